@@ -1,0 +1,1 @@
+"""Every way in: the REST server, its client and the command line."""

@@ -1,0 +1,1 @@
+"""Flux's formats: jobspec, R, idset, hostlist, durations, constraints and job ids."""

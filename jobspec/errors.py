@@ -1,0 +1,31 @@
+"""SkerryError is the root of every error that Skerry raises on purpose.
+
+SkerryError
+    FormatError      text that is not a valid idset, hostlist, duration, size, job id or R
+    JobspecError     an invalid jobspec, with a pointer to each fault
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+
+class SkerryError(Exception):
+    """Its message is a complete explanation, fit to show to a user."""
+
+
+class FormatError(SkerryError, ValueError):
+    pass
+
+
+class Fault(NamedTuple):
+    pointer: str  # RFC 6901; empty for the whole document
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.pointer}: {self.message}" if self.pointer else self.message
+
+
+class JobspecError(SkerryError, ValueError):
+    def __init__(self, faults: Iterable[Fault]) -> None:
+        self.faults = tuple(faults)
+        super().__init__("; ".join(map(str, self.faults)))

@@ -1,0 +1,89 @@
+"""A validated jobspec, as the later stages read it."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
+from skerry.jobspec.constraint import Constraint
+from skerry.jobspec.count import Count
+from skerry.jobspec.errors import Fault
+
+
+class Resource(NamedTuple):
+    type: str
+    count: Count
+    children: tuple["Resource", ...] = ()
+    label: str | None = None
+    exclusive: bool | None = None  # None: not stated
+    unit: str | None = None
+
+
+class GpuFilter(NamedTuple):
+    model: str | None = None
+    min_memory: int = 0  # bytes
+
+
+class Request(NamedTuple):
+    """All that decides where a job fits. Hashable, so that equal requests share their work."""
+
+    resources: tuple[Resource, ...]
+    constraint: Constraint | None = None
+    gpu: GpuFilter | None = None
+    locality_required: bool = False
+
+
+class Task(NamedTuple):
+    command: tuple[str, ...]
+    slot: str  # always the label of a slot in the request
+    per: Literal["per_slot", "total", "per_resource"]
+    count: int
+    resource: str | None  # the type that `per_resource` counts
+    environment: Mapping[str, str | None]  # laid over the job's; None unsets
+
+
+class File(NamedTuple):
+    path: str  # relative to the job's temporary directory
+    mode: int  # a whole st_mode, type bits included
+    data: bytes  # a link's target; empty for a directory
+    mtime: int | None = None
+
+
+class Stream(NamedTuple):
+    path: str | None = None  # a template; None keeps the output with the job
+    label: bool = False
+
+
+class Affinity(NamedTuple):
+    mode: Literal["on", "off", "per-task", "map"] = "on"
+    map: tuple[tuple[int, ...], ...] = ()  # OS CPU numbers or GPU ids, one entry a local task
+
+
+class ShellOptions(NamedTuple):
+    stdin: str | None = None  # a path template
+    stdout: Stream = Stream()
+    stderr: Stream = Stream()  # already follows stdout where only that is redirected
+    append: bool = False
+    output_limit: int | None = None  # bytes of kept output
+    cpu_affinity: Affinity = Affinity()
+    gpu_affinity: Affinity = Affinity()
+    gpu_uuids: bool = False  # gpu-ids=uuid
+    per_resource: tuple[Literal["node", "core"], int] | None = None
+    rlimits: tuple[tuple[str, int], ...] = ()  # soft limits by lower-case name; -1 is unlimited
+    exit_timeout: float | None = 30.0
+    exit_on_error: bool = False
+    signal: tuple[int, float] | None = None  # signal number, seconds before the time limit
+    taskmap: tuple[str, str] | None = None  # scheme, value
+
+
+class Jobspec(NamedTuple):
+    document: dict[str, Any]  # what is stored and served: never the short form, never a token
+    request: Request
+    tasks: tuple[Task, ...]
+    name: str
+    duration: float  # seconds; 0 is no limit
+    cwd: str | None
+    environment: Mapping[str, str] | None  # None: the jobspec gives none
+    files: tuple[File, ...]
+    shell: ShellOptions
+    dependencies: tuple[tuple[str, str], ...]  # scheme, value
+    warnings: tuple[Fault, ...]  # valid, but without effect here
+    unsupported: tuple[Fault, ...]  # valid, but Skerry cannot honour it: submission is refused

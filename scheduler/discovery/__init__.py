@@ -1,0 +1,1 @@
+"""Hardware discovery: hwloc, sysfs, NVML and isolation in, one inventory out."""

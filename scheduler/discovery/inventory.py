@@ -1,0 +1,62 @@
+"""What one machine offers, and what it has but does not offer.
+
+An inventory holds no host name, so machines that are alike have equal inventories.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True, slots=True)
+class Core:
+    id: int  # logical, as in R: the position among the usable cores
+    cpus: tuple[int, ...]  # its usable hardware threads, by OS number
+    socket: int  # logical, counting the sockets with a usable core
+    numa: int  # logical, counting the NUMA nodes with a usable core
+    isolated: bool = False  # under isolcpus, where the kernel balances no load
+
+
+@dataclass(frozen=True, slots=True)
+class MigSlice:
+    uuid: str
+    profile: str  # such as "1g.10gb"
+    memory: int | None = None  # bytes
+    gpu_instance: int | None = None
+    compute_instance: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Gpu:
+    id: int  # as in R: the position among all of the machine's GPUs, so exclusions leave gaps
+    vendor: Literal["nvidia", "amd"]
+    index: int  # what its vendor's *_VISIBLE_DEVICES variable calls it
+    pci_bus_id: str | None = None
+    uuid: str | None = None
+    model: str | None = None
+    memory: int | None = None  # bytes
+    near_cores: tuple[int, ...] = ()  # logical ids; empty if unknown
+    pci_bridges: tuple[str, ...] = ()  # from the host bridge down: a shared prefix means closeness
+    links: tuple[tuple[int, int], ...] = ()  # (peer's id, NVLink or xGMI bandwidth in MB/s)
+    minor: int | None = None  # N in /dev/nvidiaN
+    exclusive_process: bool = False  # its compute mode allows one process at a time
+    mig_mode: bool = False  # if so, only its slices are handed out
+    slices: tuple[MigSlice, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Exclusion:
+    resource: Literal["core", "cpu", "gpu", "mig"]  # cpu: threads that are no known whole core
+    count: int
+    why: str  # completes "excluded: ...", such as "outside the cpuset"
+    cpus: tuple[int, ...] = ()
+    devices: tuple[str, ...] = ()  # PCI addresses, or the UUIDs of slices
+    advice: str | None = None  # what to check or change
+
+
+@dataclass(frozen=True, slots=True)
+class Inventory:
+    cores: tuple[Core, ...]  # cores[i].id == i
+    gpus: tuple[Gpu, ...] = ()  # usable ones, by id
+    numa_memory: tuple[int, ...] = ()  # bytes, by logical NUMA node; empty if unknown
+    excluded: tuple[Exclusion, ...] = ()
+    warnings: tuple[str, ...] = ()

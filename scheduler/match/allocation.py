@@ -1,0 +1,29 @@
+"""What a job was granted. Sets of cores, GPUs and slices are integer masks."""
+
+from typing import NamedTuple
+
+
+class Slot(NamedTuple):
+    """The part of a grant on which one slot's tasks run."""
+
+    label: str
+    cores: int  # bit i: the core with id i
+    gpus: int = 0  # bit i: the GPU with id i, whole or shared
+    slices: int = 0  # bit i: the node's i-th MIG slice, counting through its GPUs in order
+
+
+class Grant(NamedTuple):
+    """All that a job holds on one node."""
+
+    rank: int
+    cores: int
+    gpus: int = 0  # whole GPUs only
+    slices: int = 0
+    gpu_shares: tuple[tuple[int, int], ...] = ()  # (GPU id, bytes)
+    memory: int = 0  # bytes
+    exclusive: bool = False
+    slots: tuple[Slot, ...] = ()  # a slot that spans nodes is listed on its first
+
+
+class Allocation(NamedTuple):
+    grants: tuple[Grant, ...]  # by rank

@@ -1,0 +1,1 @@
+"""What runs jobs on a node."""

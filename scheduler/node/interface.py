@@ -1,0 +1,87 @@
+"""What the daemon asks of whatever runs jobs, and what it hears back.
+
+A job's attempt has one *part* on each of its nodes. Every part that is launched or adopted is
+answered by exactly one `PartEnded`, after any `PartStarted` and `PartFailed`. Reports are repeated
+after a reconnection until `forget` is called, so the receiver must ignore repeats.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+from skerry.jobspec.model import Jobspec
+from skerry.scheduler.discovery.inventory import Inventory
+from skerry.scheduler.match.allocation import Allocation
+
+
+class PartKey(NamedTuple):
+    job: int
+    attempt: int
+    rank: int
+
+
+class Host(NamedTuple):
+    name: str
+    inventory: Inventory
+
+
+class Launch(NamedTuple):
+    job: int
+    attempt: int
+    jobspec: Jobspec
+    allocation: Allocation
+    hosts: tuple[Host, ...]  # one for each grant
+    uid: int
+    copy: int | None  # SKERRY_JOB_CC
+    url: str
+    token: str
+
+
+class PartStarted(NamedTuple):
+    part: PartKey
+    at: float
+
+
+class PartFailed(NamedTuple):
+    """A fatal exception. The part is already being stopped; the job's other parts are not."""
+
+    part: PartKey
+    at: float
+    type: str  # timeout, exec, exit-timeout, exit-on-error, lost
+    note: str  # one clause for the job's reason
+    bad_cpus: tuple[int, ...] = ()  # granted CPUs that turned out to be unusable
+
+
+class PartEnded(NamedTuple):
+    """The part's last process is gone, and its output is complete."""
+
+    part: PartKey
+    at: float
+    status: int | None  # the greatest wait status of its tasks; None if unknown or none ran
+    notes: tuple[str, ...] = ()  # warnings for the job, such as truncated output
+
+
+Report = PartStarted | PartFailed | PartEnded
+
+
+class Runner(Protocol):
+    """Methods other than `open` and `close` return at once, and never call `report` themselves."""
+
+    async def open(self, report: Callable[[Report], None]) -> None: ...
+
+    def launch(self, launch: Launch) -> None: ...
+
+    def adopt(self, parts: Sequence[PartKey], launch: Launch | None, started: float | None) -> None:
+        """Take back parts of one job that an earlier daemon committed to.
+
+        A part that certainly never started is started now if `launch` is given. No part starts
+        twice; one whose fate is unknown fails as lost. `started` is the job's start on record.
+        """
+
+    def stop(self, part: PartKey) -> None:
+        """SIGTERM, then SIGKILL. Harmless for a part that has ended."""
+
+    def forget(self, part: PartKey) -> None:
+        """The part's end is on disk."""
+
+    async def close(self) -> None:
+        """Leaves jobs running."""

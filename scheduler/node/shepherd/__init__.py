@@ -1,0 +1,1 @@
+"""The shepherd: the one process on a node that starts every task."""
