@@ -10,7 +10,7 @@ from skerry.jobspec.errors import Fault
 
 class Resource(NamedTuple):
     type: str
-    count: Count
+    count: Count  # type: ignore[assignment]  # hides tuple.count
     children: tuple["Resource", ...] = ()
     label: str | None = None
     exclusive: bool | None = None  # None: not stated
@@ -35,7 +35,7 @@ class Task(NamedTuple):
     command: tuple[str, ...]
     slot: str  # always the label of a slot in the request
     per: Literal["per_slot", "total", "per_resource"]
-    count: int
+    count: int  # type: ignore[assignment]  # hides tuple.count
     resource: str | None  # the type that `per_resource` counts
     environment: Mapping[str, str | None]  # laid over the job's; None unsets
 
