@@ -1,1 +1,144 @@
-"""The `skerry` command."""
+"""The `skerry` command.
+
+Each command is the module of its name, with `add_arguments(parser)` and `run(args) -> int`.
+Only the chosen one is imported, so asking for a status never loads the server or the validators.
+"""
+
+import argparse
+import importlib
+import io
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from skerry.api.text import say
+from skerry.jobspec.errors import SkerryError
+
+
+class _Command(NamedTuple):
+    summary: str
+    example: str
+    is_client: bool = True
+
+
+_COMMANDS = {
+    "serve": _Command("run the daemon", "--reserve-cpus 0-1", is_client=False),
+    "discover": _Command(
+        "show what this machine offers, and what is excluded",
+        "--topology machine.xml --nodes 4",
+        is_client=False,
+    ),
+    "validate": _Command("check jobspec files", "train.yaml", is_client=False),
+    "submit": _Command("submit a job and print its id", "-c 4 -g 1 -t 2h python train.py"),
+    "run": _Command("run a job and stream its output", "-n 2 --label-io hostname"),
+    "jobs": _Command("list jobs, newest first", "--state pending"),
+    "show": _Command("show a job in full", "f2B7xYz"),
+    "why": _Command("say why a job waits, or how it ended", "f2B7xYz"),
+    "logs": _Command("print a job's output", "-f f2B7xYz"),
+    "wait": _Command("wait for jobs to end", "--all"),
+    "cancel": _Command("cancel jobs", "--all --tag sweep"),
+    "fit": _Command("say whether jobspecs would run together, now", "setup.yaml simulate.yaml"),
+    "resources": _Command("show nodes, cores and GPUs, and what is free", "--json"),
+    "drain": _Command("start no more jobs on some nodes", "'node[2-3]' replacing a fan"),
+    "undrain": _Command("put drained nodes back to work", "'node[2-3]'"),
+}
+
+
+class _LazyParser(argparse.ArgumentParser):
+    """A command's parser, which learns its arguments only if it is the one chosen."""
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        module = importlib.import_module(f"{__name__}.{self.get_default('subcommand')}")
+        module.add_arguments(self)
+        self.set_defaults(run=module.run, usage_error=self.error)
+        namespace, unknown = super().parse_known_args(args, namespace)
+        if unknown:
+            self.error(f"unrecognized arguments: {' '.join(unknown)}")
+        return namespace, unknown
+
+    def error(self, message: str) -> Any:
+        say(f"{message}; see `{self.prog} --help`")
+        self.exit(2)
+
+
+class _PrintVersion(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any) -> None:  # type: ignore[override]
+        from importlib.metadata import version
+
+        print("skerry", version("skerry"))
+        parser.exit()
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a job's name may be in any script
+    try:
+        try:
+            return _dispatch(argv)
+        finally:
+            print(end="", flush=True)
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        _drop_unwritten_output()
+        return 128 + signal.SIGPIPE
+    except SkerryError as error:
+        say(str(error))
+    except OSError as error:
+        say(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+        _drop_unwritten_output()
+    except Exception as error:
+        if sys.flags.dev_mode:
+            raise
+        say(f"internal error: {error!r}; set PYTHONDEVMODE=1 to see where")
+    return 1
+
+
+def _dispatch(argv: Sequence[str] | None) -> int:
+    parser = _parser()
+    args = parser.parse_args(argv)
+    if "run" not in args:
+        parser.print_help(sys.stderr)
+        return 2
+    return int(args.run(args))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="skerry",
+        description="Schedule jobs on cores, GPUs and MIG slices.",
+        epilog="`skerry COMMAND --help` gives a command's options and an example.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action=_PrintVersion, nargs=0, help="print the version")
+    _add_url(parser, default=None)
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", parser_class=_LazyParser)
+    for name, command in _COMMANDS.items():
+        subparser = commands.add_parser(
+            name,
+            help=command.summary,
+            description=f"{command.summary[0].upper()}{command.summary[1:]}.",
+            epilog=f"example:\n  skerry {name} {command.example}",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        subparser.set_defaults(subcommand=name)
+        if command.is_client:
+            _add_url(subparser, default=argparse.SUPPRESS)  # keeps one given before the command
+    return parser
+
+
+def _add_url(parser: argparse.ArgumentParser, default: str | None) -> None:
+    parser.add_argument(
+        "--url",
+        default=default,
+        help="the daemon, as http://HOST:PORT, https://HOST:PORT or unix:PATH "
+        "(default: $SKERRY_URL, else the local socket)",
+    )
+
+
+def _drop_unwritten_output() -> None:
+    # The interpreter flushes once more as it exits, and would report the same failure itself.
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)

@@ -1,0 +1,91 @@
+"""Where the daemon listens, and how a client finds it."""
+
+import os
+import stat
+from pathlib import Path
+from typing import Literal, NamedTuple
+from urllib.parse import urlsplit
+
+from skerry.jobspec.errors import SkerryError
+
+
+class AddressError(SkerryError):
+    pass
+
+
+class Address(NamedTuple):
+    scheme: Literal["http", "https", "unix"]
+    path: str  # of the socket, or the prefix that a proxy puts before every route
+    host: str = ""
+    port: int = 0
+    token: str | None = None
+
+    def __str__(self) -> str:
+        if self.scheme == "unix":
+            return f"unix:{self.path}"
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return f"{self.scheme}://{host}:{self.port}{self.path}"
+
+    def __repr__(self) -> str:
+        return f"<Address {self}>"  # without the token, which must stay out of logs
+
+
+def runtime_dir() -> Path:
+    """This user's private directory for sockets, made if it is missing."""
+    base = os.environ.get("XDG_RUNTIME_DIR", "")
+    # After su or on a compute node, the variable often names a directory that is gone or closed.
+    if Path(base).is_absolute() and os.access(base, os.W_OK | os.X_OK):
+        directory = Path(base, "skerry")
+    else:
+        directory = Path(f"/tmp/skerry-{os.geteuid()}")
+    try:
+        directory.mkdir(mode=0o700, exist_ok=True)
+    except OSError as error:
+        raise AddressError(f"cannot make {directory}: {error.strerror}") from None
+    # Whoever can put a socket here receives the environment of every job that we submit.
+    if not _is_ours_alone(directory):
+        raise AddressError(
+            f"{directory} cannot be trusted: it is a link, or another user owns it or can write "
+            "to it; remove it, or set XDG_RUNTIME_DIR to a private directory"
+        )
+    return directory
+
+
+def default_socket() -> Path:
+    return runtime_dir() / "skerry.sock"
+
+
+def resolve(url: str | None = None, token: str | None = None) -> Address:
+    """The given URL and token, else SKERRY_URL and SKERRY_TOKEN, else the default socket."""
+    url = (url or os.environ.get("SKERRY_URL", "")).strip()
+    token = (token or os.environ.get("SKERRY_TOKEN", "")).strip() or None
+    if token and not (token.isascii() and token.isprintable()):
+        raise AddressError("SKERRY_TOKEN is not a token: it may hold only printable ASCII")
+    if not url:
+        return Address("unix", str(default_socket()), token=token)
+    try:
+        return _parse(url)._replace(token=token)
+    except ValueError:
+        raise AddressError(
+            f"{url!r} is not a daemon's address; write http://HOST:PORT, https://HOST:PORT "
+            "or unix:PATH"
+        ) from None
+
+
+def _parse(url: str) -> Address:
+    if url.startswith("unix:") and (path := url.removeprefix("unix:").removeprefix("//")):
+        return Address("unix", path)
+    parts = urlsplit(url)
+    is_plain = url.isascii() and url.isprintable() and not set(url) & set(" @?#")
+    if not is_plain or parts.scheme not in ("http", "https") or not parts.hostname:
+        raise ValueError(url)
+    parts.hostname.encode("idna")  # refuses an empty or overlong label
+    if parts.scheme == "https":
+        return Address("https", parts.path.rstrip("/"), parts.hostname, parts.port or 443)
+    return Address("http", parts.path.rstrip("/"), parts.hostname, parts.port or 80)
+
+
+def _is_ours_alone(directory: Path) -> bool:
+    status = directory.lstat()
+    others_can_write = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    return stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid() and not others_can_write

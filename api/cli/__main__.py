@@ -1,0 +1,5 @@
+import sys
+
+from skerry.api.cli import main
+
+sys.exit(main())

@@ -1,0 +1,165 @@
+"""Plain text for people: safe escaping, aligned columns, and the resource listing."""
+
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any
+
+Listing = dict[str, Any]  # the body of GET /v1/resources
+_Entry = dict[str, Any]
+
+REHEARSAL_NOTICE = "Rehearsal: these nodes are simulated; jobs are not pinned or contained."
+
+
+def printable(text: str) -> str:
+    """The text with every control, format and line-breaking character spelt as an escape."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def say(message: str) -> None:
+    """One line on stderr."""
+    if sys.stderr:
+        print(f"skerry: {printable(message)}", file=sys.stderr, flush=True)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def columns(rows: Iterable[Sequence[object]]) -> list[str]:
+    """One escaped line for each row, aligned. A column of empty cells takes no room."""
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
+    return [
+        "  ".join(
+            cell + " " * (width - _width(cell))
+            for cell, width in zip(row, widths, strict=True)
+            if width
+        ).rstrip()
+        for row in cells
+    ]
+
+
+def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    from rich.cells import cell_len
+
+    return cell_len(text)
+
+
+def fold_names(nodes: Iterable[_Entry], key: str = "name") -> str:
+    from skerry.jobspec import hostlist
+
+    return hostlist.encode([node[key] for node in nodes])
+
+
+def render_resources(listing: Listing) -> str:
+    lines = [REHEARSAL_NOTICE] if listing["rehearsal"] else []
+    lines += _totals(listing)
+    for alike in _grouped(listing["nodes"], _hardware):
+        heading = fold_names(alike) + (f" ({len(alike):,} nodes)" if len(alike) > 1 else "")
+        lines += ["", heading, *(f"  {line}" for line in columns(_node_rows(alike)))]
+    if listing["warnings"]:
+        lines += ["", *(f"warning: {warning}" for warning in listing["warnings"])]
+    return "".join(f"{printable(line)}\n" for line in lines)
+
+
+def _totals(listing: Listing) -> Iterator[str]:
+    totals = listing["totals"]
+    states = Counter(node["state"] for node in listing["nodes"] if node["state"] != "up")
+    unavailable = ", ".join(f"{count:,} {state}" for state, count in states.items())
+    amounts = [_amount(totals["cores"], "core"), _amount(totals["gpus"], "GPU")]
+    if totals["mig"]["total"]:
+        amounts.append(_amount(totals["mig"], "MIG slice"))
+    nodes = counted(totals["nodes"], "node") + (f" ({unavailable})" if unavailable else "")
+    yield f"{nodes}: {', '.join(amounts)}"
+    if policies := listing.get("policies"):
+        yield f"Policies: match {policies['match']}, queue {policies['queue']}"
+
+
+def _amount(amount: _Entry, noun: str) -> str:
+    text = f"no {noun}s"
+    if amount["total"]:
+        text = f"{amount['free']:,} of {counted(amount['total'], noun)} free"
+    return text + (f" ({amount['excluded']:,} more excluded)" if amount.get("excluded") else "")
+
+
+def _grouped(nodes: list[_Entry], key: Callable[[_Entry], Hashable]) -> Iterable[list[_Entry]]:
+    groups = defaultdict(list)
+    for node in nodes:
+        groups[key(node)].append(node)
+    return groups.values()
+
+
+def _hardware(node: _Entry) -> Hashable:
+    """What nodes must share to be listed together: not their state, load or serial numbers."""
+    return (
+        node["cores"]["total"],
+        node["cpus"],
+        tuple((gpu["id"], gpu["model"], gpu["pci_bus_id"]) for gpu in node["gpus"]),
+        tuple((piece["gpu"], piece["profile"]) for piece in node["mig"]),
+        tuple(map(_exclusion, node["excluded"])),
+    )
+
+
+def _node_rows(alike: list[_Entry]) -> Iterator[tuple[str, str]]:
+    first = alike[0]
+    for nodes in _grouped(alike, _node_state):
+        yield "state", _node_state(nodes[0]) + _which(nodes, among=alike)
+    for nodes in _grouped(alike, _properties):
+        if properties := _properties(nodes[0]):
+            yield "properties", properties + _which(nodes, among=alike)
+    free = sum(node["cores"]["free"] for node in alike)
+    total = first["cores"]["total"]
+    cpus = f"{total} on each node, CPUs" if len(alike) > 1 else "CPUs"
+    yield "cores", f"{free:,} of {total * len(alike):,} free; {cpus} {first['cpus'] or 'none'}"
+    yield from _device_rows(alike)
+    for exclusion in first["excluded"]:
+        yield "excluded", _exclusion(exclusion)
+        if exclusion.get("advice"):
+            yield "", exclusion["advice"]
+
+
+def _which(nodes: list[_Entry], among: list[_Entry]) -> str:
+    return f" ({fold_names(nodes)})" if len(nodes) < len(among) else ""
+
+
+def _node_state(node: _Entry) -> str:
+    return f"{node['state']}: {node['reason']}" if node.get("reason") else str(node["state"])
+
+
+def _properties(node: _Entry) -> str:
+    return ", ".join(node.get("properties", ()))
+
+
+def _device_rows(alike: list[_Entry]) -> Iterable[tuple[str, str]]:
+    labels, rows = [], []
+    for same in zip(*(node["gpus"] for node in alike), strict=True):
+        gpu = same[0]
+        labels.append(f"GPU {gpu['id']}")
+        rows.append((gpu["model"] or "unknown model", gpu["pci_bus_id"] or "", *_use(same)))
+    for same in zip(*(node["mig"] for node in alike), strict=True):
+        labels.append("MIG slice")
+        rows.append((same[0]["profile"], f"on GPU {same[0]['gpu']}", *_use(same)))
+    return zip(labels, columns(rows), strict=True)
+
+
+def _use(same: Sequence[_Entry]) -> tuple[str, str]:
+    """The state and UUID of one device, or the tally for the same device on many nodes."""
+    if len(same) == 1:
+        return same[0]["state"], same[0]["uuid"] or ""
+    states = Counter(device["state"] for device in same)
+    return ", ".join(f"{count:,} {state}" for state, count in sorted(states.items())), ""
+
+
+def _exclusion(exclusion: _Entry) -> str:
+    noun = {"core": "core", "cpu": "CPU", "gpu": "GPU", "mig": "MIG slice"}[exclusion["resource"]]
+    what = counted(exclusion["count"], noun) if exclusion.get("count") else f"{noun}s"
+    if cpus := exclusion.get("cpus"):
+        what += f" ({cpus})" if noun == "CPU" else f" (CPUs {cpus})"
+    if devices := exclusion.get("devices"):
+        what += f" ({', '.join(devices)})"
+    return f"{what}: {exclusion['why']}"
