@@ -1,7 +1,17 @@
 """Constraints (RFC 31): a test that each node of a job must pass."""
 
-from collections.abc import Collection
-from typing import NamedTuple
+import re
+from collections.abc import Collection, Iterator
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from skerry.jobspec import hostlist, idset, limits
+from skerry.jobspec.errors import FormatError, JobspecError
+from skerry.jobspec.wording import pointer_to, quote, suggestion
+
+_COMBINING = ("and", "or", "not")
+_OPERATORS = (*_COMBINING, "properties", "hostlist", "ranks")
+_FORBIDDEN_IN_PROPERTY = re.compile(r"""[!&'"^`|()\x00-\x1f]""")
 
 
 class Constraint(NamedTuple):
@@ -10,4 +20,106 @@ class Constraint(NamedTuple):
     values: tuple[str, ...] = ()  # of the others, as written
 
     def matches(self, rank: int, hostname: str, properties: Collection[str]) -> bool:
-        raise NotImplementedError
+        if self.operator == "properties":
+            return all(
+                name[1:] not in properties if name[0] == "^" else name in properties
+                for name in self.values
+            )
+        if self.operator == "hostlist":
+            names, ranges = _hosts(self.values)
+            return hostname in names or any(pattern.names(hostname) for pattern in ranges)
+        if self.operator == "ranks":
+            return bool(_rank_mask(self.values) >> rank & 1)
+        results = (operand.matches(rank, hostname, properties) for operand in self.operands)
+        if self.operator == "or":
+            return any(results) or not self.operands  # the RFC has an empty `or` match
+        return all(results) == (self.operator == "and")
+
+    def hostnames(self) -> list[str]:
+        """Every host that it names, wanted or not, once each."""
+        texts = (text for term in self._terms("hostlist") for text in term.values)
+        return list(dict.fromkeys(host for text in texts for host in hostlist.decode(text)))
+
+    def _terms(self, operator: str) -> Iterator["Constraint"]:
+        if self.operator == operator:
+            yield self
+        for operand in self.operands:
+            yield from operand._terms(operator)
+
+
+@lru_cache(maxsize=limits.CONSTRAINT_TERMS)
+def _hosts(texts: tuple[str, ...]) -> tuple[frozenset[str], list[hostlist.Pattern]]:
+    """Ranges stay unexpanded, so that a short text never holds much memory."""
+    patterns = [pattern for text in texts for pattern in hostlist.patterns(text)]
+    names = frozenset(pattern.prefix for pattern in patterns if not pattern.runs)
+    return names, [pattern for pattern in patterns if pattern.runs]
+
+
+@lru_cache(maxsize=limits.CONSTRAINT_TERMS)
+def _rank_mask(texts: tuple[str, ...]) -> int:
+    mask = 0
+    for text in texts:
+        mask |= idset.decode_mask(text)
+    return mask
+
+
+def check_property_name(name: str) -> None:
+    if not 0 < len(name) <= limits.NAME_LENGTH or _FORBIDDEN_IN_PROPERTY.search(name):
+        raise FormatError(
+            f"{quote(name)} is not a property name: expected 1 to {limits.NAME_LENGTH} "
+            "characters, none of them ! & ' \" ^ ` | ( )"
+        )
+
+
+def parse(data: Any, pointer: str = "") -> Constraint:
+    """Raises JobspecError, with pointers that start at `pointer`."""
+    return _Reader().read(data, pointer, depth=0)
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.terms = 0
+        self.hosts = 0
+
+    def read(self, data: Any, pointer: str, depth: int) -> Constraint:
+        if not isinstance(data, dict) or len(data) > 1:
+            raise JobspecError.at(
+                pointer, "expected a mapping with one operator; join several with 'and'"
+            )
+        if depth * 2 > limits.NESTING:
+            raise JobspecError.at(pointer, f"nested deeper than the limit of {limits.NESTING}")
+        operator, items = next(iter(data.items()), ("and", []))
+        pointer = pointer_to(pointer, operator)
+        if operator not in _OPERATORS:
+            raise JobspecError.at(pointer, f"unknown operator; {suggestion(operator, _OPERATORS)}")
+        if not isinstance(items, list):
+            raise JobspecError.at(pointer, "expected a list")
+        self.terms += len(items)
+        if self.terms > limits.CONSTRAINT_TERMS:
+            raise JobspecError.at(
+                pointer, f"the constraint exceeds the limit of {limits.CONSTRAINT_TERMS} terms"
+            )
+        located = [(item, f"{pointer}/{index}") for index, item in enumerate(items)]
+        if operator in _COMBINING:
+            return Constraint(operator, tuple(self.read(*each, depth + 1) for each in located))
+        return Constraint(operator, (), tuple(self._value(operator, *each) for each in located))
+
+    def _value(self, operator: str, value: Any, pointer: str) -> str:
+        if operator == "ranks" and type(value) is int:
+            value = str(value)
+        if not isinstance(value, str):
+            raise JobspecError.at(pointer, "expected a string")
+        try:
+            if operator == "properties":
+                check_property_name(value.removeprefix("^"))
+            elif operator == "ranks":
+                idset.decode_mask(value)
+            else:
+                self.hosts += sum(pattern.size() for pattern in hostlist.patterns(value))
+        except FormatError as error:
+            raise JobspecError.at(pointer, str(error)) from None
+        if self.hosts > limits.HOSTS:
+            raise JobspecError.at(
+                pointer, f"the constraint names more than the limit of {limits.HOSTS} hosts"
+            )
+        return value

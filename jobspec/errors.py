@@ -29,3 +29,7 @@ class JobspecError(SkerryError, ValueError):
     def __init__(self, faults: Iterable[Fault]) -> None:
         self.faults = tuple(faults)
         super().__init__("; ".join(map(str, self.faults)))
+
+    @classmethod
+    def at(cls, pointer: str, message: str) -> "JobspecError":
+        return cls([Fault(pointer, message)])

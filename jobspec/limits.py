@@ -1,0 +1,28 @@
+"""Every bound on what a jobspec, or one of Flux's small formats, may hold.
+
+Each lies well above real use, and past it the refusal is quick. docs/jobspecs.md lists them.
+"""
+
+DOCUMENT_BYTES = 16 << 20
+YAML_BYTES = 256 << 10  # YAML is read about a thousand times slower than JSON
+YAML_EXPANDED_VALUES = 200_000  # once aliases are expanded
+NESTING = 64  # lists and mappings inside each other
+
+VERTICES = 256
+RESOURCE_DEPTH = 16
+COUNT = 1 << 50  # room for memory in bytes, yet exact as a JSON number
+COUNT_RUNS = 1024  # in a list of counts
+TASK_ENTRIES = 256
+TASKS = 1 << 20
+DURATION = 100 * 365 * 86400
+CONSTRAINT_TERMS = 1024
+FILES = 4096
+
+NAME_LENGTH = 255  # of a job, label, type, host or property
+PATH_BYTES = 4095  # Linux's PATH_MAX, less the closing NUL
+PATH_COMPONENT_BYTES = 255
+ARGUMENT_BYTES = (128 << 10) - 1  # Linux's MAX_ARG_STRLEN, less the closing NUL
+
+IDS = 1 << 20  # in one idset, and the highest id in a mask
+HOSTS = 1 << 18  # in one hostlist, or one constraint
+CPU_NUMBER = 8191  # the highest that Linux can be built for

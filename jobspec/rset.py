@@ -1,0 +1,179 @@
+"""R version 1 (RFC 20): a concrete set of nodes, with their cores and GPUs."""
+
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+from skerry.jobspec import hostlist, idset, limits
+from skerry.jobspec.constraint import check_property_name
+from skerry.jobspec.errors import FormatError
+from skerry.jobspec.idset import encode_mask
+from skerry.jobspec.wording import pointer_to, quote
+
+
+class RNode(NamedTuple):
+    rank: int
+    hostname: str
+    cores: int  # a mask of logical ids
+    gpus: int = 0
+    properties: Collection[str] = ()  # decode gives a sorted tuple
+
+
+class RSet(NamedTuple):
+    nodes: tuple[RNode, ...]  # by ascending rank
+    nslots: int | None = None
+    starttime: float = 0  # 0 is unset
+    expiration: float = 0
+    scheduling: Any = None  # opaque; Fluxion keeps its JGF under "graph"
+
+
+def encode(
+    nodes: Sequence[RNode],
+    *,
+    nslots: int | None = None,
+    starttime: float = 0,
+    expiration: float = 0,
+) -> dict[str, Any]:
+    execution = _encode_one(*nodes[0]) if len(nodes) == 1 else _encode_many(nodes)
+    if nslots is not None:
+        execution["nslots"] = nslots
+    execution["starttime"] = starttime
+    execution["expiration"] = expiration
+    return {"version": 1, "execution": execution}
+
+
+def _encode_one(
+    rank: int, hostname: str, cores: int, gpus: int, properties: Collection[str]
+) -> dict[str, Any]:
+    """Most jobs have one node, and need no sorting or grouping."""
+    ranks = str(rank)
+    execution: dict[str, Any] = {"R_lite": [_entry(ranks, cores, gpus)], "nodelist": [hostname]}
+    if properties:
+        execution["properties"] = dict.fromkeys(sorted(properties), ranks)
+    return execution
+
+
+def _encode_many(nodes: Sequence[RNode]) -> dict[str, Any]:
+    by_children: dict[tuple[int, int], list[int]] = {}
+    by_property: dict[str, list[int]] = {}
+    hostnames = []
+    for rank, hostname, cores, gpus, properties in sorted(nodes):
+        by_children.setdefault((cores, gpus), []).append(rank)
+        hostnames.append(hostname)
+        for name in properties:
+            by_property.setdefault(name, []).append(rank)
+    execution: dict[str, Any] = {
+        "R_lite": [_entry(idset.encode(ranks), *masks) for masks, ranks in by_children.items()],
+        "nodelist": [hostlist.encode(hostnames)] if hostnames else [],
+    }
+    if by_property:
+        execution["properties"] = {
+            name: idset.encode(ranks) for name, ranks in sorted(by_property.items())
+        }
+    return execution
+
+
+def _entry(ranks: str, cores: int, gpus: int) -> dict[str, Any]:
+    children = {"core": encode_mask(cores)}
+    if gpus:
+        children["gpu"] = encode_mask(gpus)
+    return {"rank": ranks, "children": children}
+
+
+def decode(data: Any) -> RSet:
+    """Takes R as parsed from JSON."""
+    _expect(data, dict, "")
+    if type(data.get("version")) is not int or data["version"] != 1:
+        raise _invalid("/version", "expected 1")
+    execution = _expect(data.get("execution"), dict, "/execution")
+    children = _decode_children(execution.get("R_lite"))
+    hostnames = _decode_nodelist(execution.get("nodelist"), len(children))
+    properties = _decode_properties(execution.get("properties", {}), children.keys())
+    nodes = tuple(
+        RNode(rank, hostname, *children[rank], tuple(sorted(properties.get(rank, ()))))
+        for rank, hostname in zip(sorted(children), hostnames, strict=True)
+    )
+    nslots = execution.get("nslots")
+    if nslots is not None and _expect(nslots, int, "/execution/nslots") < 1:
+        raise _invalid("/execution/nslots", "expected at least 1")
+    starttime, expiration = (_decode_time(execution, key) for key in ("starttime", "expiration"))
+    if 0 < expiration < starttime:
+        raise _invalid("/execution/expiration", "it lies before the start time")
+    return RSet(nodes, nslots, starttime, expiration, data.get("scheduling"))
+
+
+def _decode_children(entries: Any) -> dict[int, tuple[int, int]]:
+    by_rank: dict[int, tuple[int, int]] = {}
+    for index, entry in enumerate(_expect(entries, list, "/execution/R_lite")):
+        where = f"/execution/R_lite/{index}"
+        children = _expect(_expect(entry, dict, where).get("children"), dict, f"{where}/children")
+        masks = (
+            _decode_mask(children.get("core"), f"{where}/children/core"),
+            _decode_mask(children.get("gpu", ""), f"{where}/children/gpu"),
+        )
+        for rank in _decode_ranks(entry.get("rank"), f"{where}/rank"):
+            if rank in by_rank:
+                raise _invalid(f"{where}/rank", f"rank {rank} is listed twice")
+            by_rank[rank] = masks
+        if len(by_rank) > limits.HOSTS:
+            raise _invalid(where, f"more than the limit of {limits.HOSTS} nodes")
+    return by_rank
+
+
+def _decode_nodelist(nodelist: Any, ranks: int) -> list[str]:
+    where = "/execution/nodelist"
+    texts = [_expect(text, str, where) for text in _expect(nodelist, list, where)]
+    try:
+        hostnames = hostlist.decode(",".join(texts))
+    except FormatError as error:
+        raise _invalid(where, str(error)) from None
+    if len(hostnames) != ranks:
+        raise _invalid(where, f"it names {len(hostnames)} hosts, but R_lite has {ranks} ranks")
+    return hostnames
+
+
+def _decode_properties(properties: Any, ranks: Collection[int]) -> dict[int, list[str]]:
+    by_rank: dict[int, list[str]] = {}
+    for name, text in _expect(properties, dict, "/execution/properties").items():
+        where = pointer_to("/execution/properties", name)
+        try:
+            check_property_name(name)
+        except FormatError as error:
+            raise _invalid("/execution/properties", str(error)) from None
+        for rank in _decode_ranks(text, where):
+            if rank not in ranks:
+                raise _invalid(where, f"rank {rank} is not in R_lite")
+            by_rank.setdefault(rank, []).append(name)
+    return by_rank
+
+
+def _decode_ranks(text: Any, where: str) -> list[int]:
+    _expect(text, str, where)
+    try:
+        return idset.decode(text)
+    except FormatError as error:
+        raise _invalid(where, str(error)) from None
+
+
+def _decode_mask(text: Any, where: str) -> int:
+    ids = _decode_ranks(text, where)
+    if ids and ids[-1] > limits.CPU_NUMBER:
+        raise _invalid(where, f"{quote(text)} has an id above the limit of {limits.CPU_NUMBER}")
+    return idset.to_mask(ids)
+
+
+def _decode_time(execution: dict[str, Any], key: str) -> float:
+    seconds: float = execution.get(key, 0)
+    if type(seconds) not in (int, float) or not 0 <= seconds < float("inf"):
+        raise _invalid(f"/execution/{key}", "expected seconds since the epoch")
+    return seconds
+
+
+def _expect(value: Any, kind: type, where: str) -> Any:
+    if type(value) is not kind:
+        expected = {dict: "a mapping", list: "a list", str: "a string", int: "an integer"}[kind]
+        raise _invalid(where, f"expected {expected}")
+    return value
+
+
+def _invalid(where: str, message: str) -> FormatError:
+    return FormatError(f"invalid R at {where}: {message}" if where else f"invalid R: {message}")

@@ -1,0 +1,27 @@
+"""The `{{id}}` tags that output paths and command arguments may hold."""
+
+import re
+from collections.abc import Mapping
+
+_ID_FORMS = ("", ".f58", ".f58plain", ".dec", ".hex", ".dothex")
+
+KNOWN_TAGS = frozenset(
+    {name + form for name in ("id", "jobid") for form in _ID_FORMS}
+    | {"name", "nnodes", "size", "ntasks", "tmpdir"}
+    | {"node.id", "node.name", "node.cores", "node.gpus", "node.ncores", "node.ngpus"}
+    | {"task.id", "task.rank", "taskid", "task.index", "task.localid"}
+)
+
+# A tag with spaces has another name, so that Jinja's `{{ name }}` reaches the command untouched.
+_TAG = re.compile(r"\{\{([^{}]*+)\}\}")
+
+
+def expand(text: str, values: Mapping[str, str]) -> str:
+    """A tag that is not in `values` stays as written, and a value is never expanded again."""
+    if "{{" not in text:
+        return text
+    return _TAG.sub(lambda match: values.get(match[1], match[0]), text)
+
+
+def tags(text: str) -> set[str]:
+    return set(_TAG.findall(text))

@@ -1,0 +1,30 @@
+"""Putting what a user wrote into a message."""
+
+from collections.abc import Iterable
+
+_SHOWN_LENGTH = 60
+
+
+def quote(text: str) -> str:
+    """Short, and with control characters escaped, so that it is safe in a terminal."""
+    return repr(text) if len(text) <= _SHOWN_LENGTH else repr(text[:_SHOWN_LENGTH]) + "..."
+
+
+def likely(word: str, known: Iterable[str]) -> str | None:
+    """The known word that `word` is probably a misspelling of."""
+    from difflib import get_close_matches
+
+    matches = get_close_matches(word[:_SHOWN_LENGTH].lower(), list(known), n=1, cutoff=0.7)
+    return matches[0] if matches else None
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown word: the likely one, or else all of them."""
+    known = sorted(known)
+    match = likely(word, known)
+    return f"did you mean {match!r}?" if match else f"expected one of: {', '.join(known)}"
+
+
+def pointer_to(parent: str, *keys: str | int) -> str:
+    """An RFC 6901 pointer to something inside `parent`."""
+    return parent + "".join("/" + str(key).replace("~", "~0").replace("/", "~1") for key in keys)
