@@ -60,3 +60,9 @@ class Inventory:
     numa_memory: tuple[int, ...] = ()  # bytes, by logical NUMA node; empty if unknown
     excluded: tuple[Exclusion, ...] = ()
     warnings: tuple[str, ...] = ()
+    nvidia_driver: str | None = None  # its version, such as "580.105.08"
+
+    @property
+    def one_slice_per_process(self) -> bool:
+        """Before R570, CUDA shows a process one MIG slice at most, and then no whole GPU."""
+        return self.nvidia_driver is not None and int(self.nvidia_driver.partition(".")[0]) < 570

@@ -1,0 +1,128 @@
+"""Which cores jobs may use, why the others are left out, and the memory beside them."""
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from skerry.jobspec.idset import encode
+from skerry.scheduler.discovery import causes
+from skerry.scheduler.discovery.hardware import Cause, Cpus, Hardware, MemoryNode, PhysicalCore
+from skerry.scheduler.discovery.inventory import Core, Exclusion, Inventory
+
+Key = TypeVar("Key", bound=Hashable)
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    """What the kernel and the user ask of us, beyond the cpuset."""
+
+    reserved: Cpus = frozenset()
+    use_isolated: bool = False
+    isolated: Cpus = frozenset()
+    affinity: Cpus | None = None
+    quota: float | None = None  # in CPUs' worth of time
+    memory: int | None = None  # bytes
+    why_absent: Cause = causes.ABSENT
+
+
+class _Selection:
+    """The cores that are left. A CPU is listed under the first cause that removes it."""
+
+    def __init__(self, cores: Iterable[PhysicalCore]) -> None:
+        self.cores = list(cores)
+        self.excluded: list[Exclusion] = []
+
+    def remove(self, cpus: Cpus, cause: Cause) -> None:
+        whole = [core for core in self.cores if core.cpus <= cpus]
+        kept = [core for core in self.cores if not core.cpus <= cpus]
+        self.cores = [core._replace(cpus=core.cpus - cpus) for core in kept]
+        if whole:
+            lost = tuple(sorted(_cpus_of(whole)))
+            self.excluded.append(Exclusion("core", len(whole), cause.why, lost, (), cause.advice))
+        self.note_threads(_cpus_of(kept) & cpus, cause)
+
+    def note_threads(self, cpus: Cpus, cause: Cause) -> None:
+        if cpus:
+            lost = tuple(sorted(cpus))
+            self.excluded.append(Exclusion("cpu", len(lost), cause.why, lost, (), cause.advice))
+
+
+def usable(hardware: Hardware, limits: Limits) -> Inventory:
+    """An inventory without its GPUs."""
+    selection = _Selection(hardware.cores)
+    warnings = []
+    selection.note_threads(hardware.absent, limits.why_absent)
+    selection.remove(hardware.disallowed, causes.CPUSET)
+    if not limits.use_isolated:
+        selection.remove(limits.isolated, causes.ISOLATED)
+    selection.remove(_outside_affinity(hardware.cpus, limits), causes.AFFINITY)
+    reserved = (core for core in hardware.cores if core.cpus & limits.reserved)
+    selection.remove(_cpus_of(reserved), causes.RESERVED)
+    if unknown := limits.reserved - hardware.cpus - hardware.absent:
+        warnings.append(f"--reserve-cpus names CPUs that this machine lacks: {encode(unknown)}")
+    if limits.quota is not None and (cap := max(int(limits.quota), 1)) < len(selection.cores):
+        warnings.append(
+            f"a cgroup CPU quota of {limits.quota:g} limits Skerry to {cap} of "
+            f"{len(selection.cores)} cores"
+        )
+        selection.remove(_cpus_of(selection.cores[cap:]), causes.QUOTA)
+
+    homes = [_home(core, hardware.memory) for core in selection.cores]
+    sockets = _number(core.package for core in selection.cores)
+    nodes = _number(homes)
+    cores = tuple(
+        Core(
+            id=position,
+            cpus=tuple(sorted(core.cpus)),
+            socket=sockets[core.package],
+            numa=nodes[home],
+            isolated=not core.cpus.isdisjoint(limits.isolated),
+        )
+        for position, (core, home) in enumerate(zip(selection.cores, homes, strict=True))
+    )
+    memory = _memory(list(nodes), hardware.memory, limits.memory)
+    return Inventory(cores, (), memory, tuple(selection.excluded), tuple(warnings))
+
+
+def _outside_affinity(cpus: Cpus, limits: Limits) -> Cpus:
+    if limits.affinity is None:
+        return frozenset()
+    # The kernel starts every process with the isolated CPUs masked, so that alone is no choice.
+    if limits.affinity.isdisjoint(limits.isolated):
+        return cpus - limits.affinity - limits.isolated
+    return cpus - limits.affinity
+
+
+def _cpus_of(cores: Iterable[PhysicalCore]) -> Cpus:
+    return frozenset(cpu for core in cores for cpu in core.cpus)
+
+
+def _number(keys: Iterable[Key]) -> dict[Key, int]:
+    return {key: number for number, key in enumerate(dict.fromkeys(keys))}
+
+
+def _home(core: PhysicalCore, nodes: tuple[MemoryNode, ...]) -> MemoryNode | None:
+    return next((node for node in nodes if not core.cpus.isdisjoint(node.cpus)), None)
+
+
+def _memory(
+    homes: list[MemoryNode | None], nodes: tuple[MemoryNode, ...], limit: int | None
+) -> tuple[int, ...]:
+    sizes = [home.size if home else 0 for home in homes]
+    if not any(sizes):
+        # All of our memory is remote. A node without CPUs may be a GPU's, so it never counts.
+        remote = sum(node.size for node in nodes if node.cpus) or limit or 0
+        sizes = [remote // len(sizes) for _ in sizes]
+    total = sum(sizes)
+    if total == 0:
+        return ()
+    return scaled(sizes, min(total, limit or total))
+
+
+def scaled(sizes: Iterable[int], total: int) -> tuple[int, ...]:
+    """The sizes in the same proportions, adding up to exactly `total`."""
+    weights = list(sizes)
+    whole = sum(weights)
+    shares = [weight * total // whole for weight in weights]
+    shares[weights.index(max(weights))] += total - sum(shares)
+    return tuple(shares)

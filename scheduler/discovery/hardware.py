@@ -1,0 +1,89 @@
+"""A machine as a source (hwloc, sysfs, NVML) reports it, before anything is excluded."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from skerry.jobspec.errors import SkerryError
+from skerry.scheduler.discovery.inventory import Gpu
+
+Vendor = Literal["nvidia", "amd"]
+Cpus = frozenset[int]  # OS numbers
+
+VENDORS: dict[int, Vendor] = {0x10DE: "nvidia", 0x1002: "amd"}
+_GPU_CLASSES = {0x0300, 0x0302, 0x0380, 0x1200}  # VGA, 3D, other display, accelerator
+_ATI_SERVER_CONSOLES = {0x4752, 0x5159, 0x515E, 0x5969}  # Rage XL, Radeon 7000, ES1000
+_BUS_ID = re.compile(r"([0-9a-f]{1,8}):([0-9a-f]{2}):([0-9a-f]{2})\.([0-9a-f])", re.IGNORECASE)
+
+
+class DiscoveryError(SkerryError):
+    """A topology that cannot be read, or a machine with nothing to schedule on."""
+
+
+class Cause(NamedTuple):
+    """Why something is left out, and what to do about it."""
+
+    why: str
+    advice: str | None = None
+
+
+class PhysicalCore(NamedTuple):
+    cpus: Cpus
+    package: int  # equal for the cores of one socket
+
+
+class MemoryNode(NamedTuple):
+    cpus: Cpus
+    size: int  # bytes that we may use
+
+
+class Card(NamedTuple):
+    """A GPU's PCI function, whether or not a driver reports it."""
+
+    bus_id: str
+    vendor: Vendor
+    near_cpus: Cpus
+    bridges: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class FoundGpu:
+    gpu: Gpu  # its id and links count the GPUs of its own vendor
+    near_cpus: Cpus = frozenset()
+    unusable: Cause | None = None
+    opens: bool = True  # if not, its vendor's runtime gives it no index
+
+
+@dataclass(frozen=True, slots=True)
+class Hardware:
+    cores: tuple[PhysicalCore, ...]  # in hwloc's logical order
+    memory: tuple[MemoryNode, ...] = ()  # a core belongs to the first that holds it
+    disallowed: Cpus = frozenset()  # CPUs of those cores that are outside the cpuset
+    absent: Cpus = frozenset()  # CPUs that exist, in no known core
+    cards: tuple[Card, ...] = ()
+    gpus: tuple[FoundGpu, ...] = ()
+    foreign_gpus: tuple[str, ...] = ()  # PCI addresses of other vendors' compute GPUs
+
+    @property
+    def cpus(self) -> Cpus:
+        return frozenset(cpu for core in self.cores for cpu in core.cpus)
+
+
+def gpu_vendor(pci_class: int, vendor: int, device: int) -> Vendor | None:
+    """Who made this PCI function, if it is a GPU that could run jobs."""
+    maker = VENDORS.get(vendor)
+    if pci_class not in _GPU_CLASSES or (maker == "amd" and device in _ATI_SERVER_CONSOLES):
+        return None
+    return maker
+
+
+def pci_order(bus_id: str) -> tuple[int, ...]:
+    match = _BUS_ID.fullmatch(bus_id)
+    if not match:
+        raise ValueError(f"{bus_id[:40]!r} is not a PCI address such as 0000:4e:00.0")
+    return tuple(int(part, 16) for part in match.groups())
+
+
+def pci_address(bus_id: str) -> str:
+    """The kernel's spelling: NVML writes 00000000:4E:00.0 for 0000:4e:00.0."""
+    return "{:04x}:{:02x}:{:02x}.{:x}".format(*pci_order(bus_id))

@@ -1,0 +1,240 @@
+"""An inventory from one node of a resource listing, which a person may have edited.
+
+Keys that describe a node's state are ignored, and whatever has an obvious default may be left out.
+"""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError
+
+from skerry.jobspec.idset import decode, encode
+from skerry.scheduler.discovery import links
+from skerry.scheduler.discovery.cores import scaled
+from skerry.scheduler.discovery.hardware import DiscoveryError, Vendor, pci_address
+from skerry.scheduler.discovery.inventory import Core, Exclusion, Gpu, Inventory, MigSlice
+
+VERSION = 1
+_MAX_ID = 65_535
+_MAX_GPUS = 1024
+
+
+def _ids(text: object) -> tuple[int, ...]:
+    if not isinstance(text, str):
+        raise ValueError('expected a set of numbers as a string, such as "0-3,8"')
+    ids = tuple(decode(text))
+    if ids and max(ids) > _MAX_ID:
+        raise ValueError(f"numbers above {_MAX_ID} are not supported")
+    return ids
+
+
+Ids = Annotated[tuple[int, ...], BeforeValidator(_ids)]
+Id = Annotated[int, Field(ge=0, le=_MAX_ID)]
+Amount = Annotated[int, Field(ge=0, lt=2**63)]
+Name = Annotated[str, Field(pattern=r"^[!-+\--~]+$")]  # goes into comma-separated variables
+Text = Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f-\x9f]*$")]  # goes to terminals
+
+
+class _Link(BaseModel):
+    gpu: Id
+    bandwidth: Amount
+
+
+class _Gpu(BaseModel):
+    id: Id
+    vendor: Vendor = "nvidia"
+    index: Id | None = None
+    pci_bus_id: Annotated[str, AfterValidator(pci_address)] | None = None
+    uuid: Name | None = None
+    model: Text | None = None
+    memory: Amount | None = None
+    near_cores: Ids = ()
+    pci_bridges: tuple[Text, ...] = ()
+    links: tuple[_Link, ...] = ()
+    minor: Id | None = None
+    exclusive_process: bool = False
+    mig_mode: bool = False
+
+
+class _Slice(BaseModel):
+    uuid: Name
+    profile: Name
+    gpu: Id
+    memory: Amount | None = None
+    gpu_instance: Id | None = None
+    compute_instance: Id | None = None
+
+
+class _Exclusion(BaseModel):
+    resource: Literal["core", "cpu", "gpu", "mig"]
+    why: Text
+    count: Id | None = None
+    cpus: Ids = ()
+    devices: tuple[Text, ...] = ()
+    advice: Text | None = None
+
+
+class _Group(BaseModel, extra="forbid"):
+    socket: Id = 0
+    numa: Id = 0
+    cores: Annotated[tuple[Annotated[Ids, Field(min_length=1)], ...], Field(min_length=1)]
+
+
+class _Topology(BaseModel, extra="forbid"):
+    version: int
+    groups: Annotated[tuple[_Group, ...], Field(min_length=1)]
+    isolated_cores: Ids = ()
+    numa_memory: tuple[Amount, ...] = ()
+    nvidia_driver: Annotated[str, Field(pattern=r"^[0-9]{1,9}(\.[0-9]+)*$")] | None = None
+
+
+class _CoreCounts(BaseModel):
+    total: Id | None = None
+    excluded: Id | None = None
+
+
+class _Node(BaseModel):
+    cores: _CoreCounts = _CoreCounts()
+    cpus: Ids | None = None
+    memory: Amount | None = None
+    gpus: Annotated[tuple[_Gpu, ...], Field(max_length=_MAX_GPUS)] = ()
+    mig: tuple[_Slice, ...] = ()
+    excluded: tuple[_Exclusion, ...] = ()
+    warnings: tuple[Text, ...] = ()
+    topology: _Topology | None = None
+
+
+def inventory_from(node: Mapping[str, Any]) -> Inventory:
+    """The inverse of `describe`. Raises DiscoveryError, with a pointer into the node."""
+    parsed = _parse(node)
+    topology = parsed.topology or _plain_topology(parsed)
+    cores = _cores(parsed, topology)
+    return Inventory(
+        cores=cores,
+        gpus=_gpus(parsed, len(cores)),
+        numa_memory=_memory(parsed, topology, 1 + max(core.numa for core in cores)),
+        excluded=tuple(_exclusion(entry, parsed) for entry in parsed.excluded),
+        warnings=parsed.warnings,
+        nvidia_driver=topology.nvidia_driver,
+    )
+
+
+def _fault(pointer: str, message: str) -> DiscoveryError:
+    return DiscoveryError(f"the recorded node is not valid at {pointer or '/'}: {message}")
+
+
+def _parse(node: object) -> _Node:
+    topology = node.get("topology") if isinstance(node, Mapping) else None
+    if isinstance(topology, Mapping) and topology.get("version", VERSION) != VERSION:
+        raise _fault(
+            "/topology/version", f"this Skerry reads {VERSION}, not {topology['version']!r}"
+        )
+    try:
+        return _Node.model_validate(node)
+    except ValidationError as error:
+        first = error.errors()[0]
+        message = {
+            "model_type": "expected an object",
+            "tuple_type": "expected a list",
+            "string_pattern_mismatch": f"{first['input']!r:.60} has characters not allowed here",
+        }.get(first["type"], first["msg"].removeprefix("Value error, "))
+        raise _fault("".join(f"/{step}" for step in first["loc"]), message) from None
+
+
+def _require_distinct(pointer: str, what: str, values: Iterable[Hashable | None]) -> None:
+    for value, uses in Counter(values).items():
+        if value is not None and uses > 1:
+            raise _fault(pointer, f"{what} {value} is listed more than once")
+
+
+def _plain_topology(node: _Node) -> _Topology:
+    """One socket, with the CPUs dealt evenly to the cores."""
+    cpus = node.cpus or tuple(range(node.cores.total or 0))
+    count = node.cores.total or len(cpus)
+    if not 0 < count <= len(cpus):
+        raise _fault("/cpus", "expected at least one core, and at least one CPU for each core")
+    cores = [
+        encode(cpus[i * len(cpus) // count : (i + 1) * len(cpus) // count]) for i in range(count)
+    ]
+    return _Topology.model_validate({"version": VERSION, "groups": [{"cores": cores}]})
+
+
+def _cores(node: _Node, topology: _Topology) -> tuple[Core, ...]:
+    placed = [(cpus, group) for group in topology.groups for cpus in group.cores]
+    isolated = set(topology.isolated_cores)
+    cores = tuple(
+        Core(position, cpus, group.socket, group.numa, position in isolated)
+        for position, (cpus, group) in enumerate(placed)
+    )
+    cpus = sorted(cpu for core in cores for cpu in core.cpus)
+    _require_distinct("/topology/groups", "CPU", cpus)
+    for level in ("socket", "numa"):
+        numbers = {getattr(core, level) for core in cores}
+        if numbers != set(range(len(numbers))):
+            raise _fault("/topology/groups", f"{level} numbers must start at 0 and have no gaps")
+    remedy = 'change both, or remove "topology"'
+    if node.cpus is not None and list(node.cpus) != cpus:
+        raise _fault("/cpus", f"/topology/groups has CPUs {encode(cpus)}; {remedy}")
+    if node.cores.total not in (None, len(cores)):
+        raise _fault("/cores/total", f"/topology/groups has {len(cores)} cores; {remedy}")
+    return cores
+
+
+def _memory(node: _Node, topology: _Topology, numa_nodes: int) -> tuple[int, ...]:
+    sizes = topology.numa_memory
+    if sizes and len(sizes) != numa_nodes:
+        raise _fault("/topology/numa_memory", f"expected {numa_nodes} sizes, one per NUMA node")
+    if not node.memory:
+        return sizes
+    return scaled(sizes if any(sizes) else [1] * numa_nodes, node.memory)
+
+
+def _gpus(node: _Node, cores: int) -> tuple[Gpu, ...]:
+    _check_references(node, cores)
+    entries = sorted(node.gpus, key=lambda entry: entry.id)
+    positions = {entry.id: position for position, entry in enumerate(entries)}
+    direct = {
+        (positions[entry.id], positions[link.gpu]): link.bandwidth
+        for entry in entries
+        for link in entry.links
+        if link.gpu in positions  # removing a GPU from the file removes the links to it
+    }
+    gpus = []
+    for entry, peers in zip(entries, links.between(len(entries), direct, {}), strict=True):
+        slices = tuple(
+            MigSlice(**piece.model_dump(exclude={"gpu"}))
+            for piece in node.mig
+            if piece.gpu == entry.id
+        )
+        derived = {
+            "index": entry.id if entry.index is None else entry.index,
+            "links": tuple((entries[peer].id, speed) for peer, speed in peers),
+            "mig_mode": entry.mig_mode or bool(slices),
+            "slices": slices,
+        }
+        gpus.append(Gpu(**dict(entry) | derived))
+    _require_distinct("/gpus", "the", (f"{gpu.vendor} index {gpu.index}" for gpu in gpus))
+    return tuple(gpus)
+
+
+def _check_references(node: _Node, cores: int) -> None:
+    _require_distinct("/gpus", "id", (gpu.id for gpu in node.gpus))
+    _require_distinct("/gpus", "UUID", (gpu.uuid for gpu in node.gpus))
+    _require_distinct("/mig", "UUID", (piece.uuid for piece in node.mig))
+    for position, gpu in enumerate(node.gpus):
+        if gpu.near_cores and max(gpu.near_cores) >= cores:
+            raise _fault(f"/gpus/{position}/near_cores", f"core ids end at {cores - 1}")
+    parents = {gpu.id for gpu in node.gpus if gpu.vendor == "nvidia"}
+    for position, piece in enumerate(node.mig):
+        if piece.gpu not in parents:
+            raise _fault(f"/mig/{position}/gpu", f"no NVIDIA GPU has the id {piece.gpu}")
+
+
+def _exclusion(entry: _Exclusion, node: _Node) -> Exclusion:
+    count = entry.count
+    if count is None:
+        only_cores = [each for each in node.excluded if each.resource == "core"] == [entry]
+        stated = node.cores.excluded if only_cores else None
+        count = stated or len(entry.cpus or entry.devices) or 1
+    return Exclusion(entry.resource, count, entry.why, entry.cpus, entry.devices, entry.advice)
