@@ -16,10 +16,14 @@ PROHIBITED = Cause("in the prohibited compute mode", "allow it with `nvidia-smi 
 NO_SLICES = Cause(
     "in MIG mode with no slices", "create slices with `nvidia-smi mig -cgi PROFILE -C`"
 )
-LOST = Cause("lost: the driver cannot reach it", "look for Xid 79 in `dmesg`, and reboot")
+LOST = Cause("lost by the driver", "look for Xid 79 in `dmesg`, and reboot")
 DENIED = Cause(
     "not open to this process", "check the permissions of /dev/nvidia* and the devices cgroup"
 )
+_CAPABILITIES = "check the permissions of /dev/nvidia-caps/* and the devices cgroup"
+UNREADABLE_SLICE = Cause("not open to this process", _CAPABILITIES)
+UNREADABLE_SLICES = Cause("in MIG mode with no slice open to this process", _CAPABILITIES)
+DISPLAY = Cause("meant for the display")
 FOREIGN = Cause("not made by NVIDIA or AMD")
 
 NOT_DISCOVERED = "on the PCI bus but not discovered"
@@ -32,6 +36,10 @@ NVIDIA_ADVICE = (
     "check that the NVIDIA driver is loaded (`nvidia-smi`) and, in a container, "
     "that it was given the GPUs"
 )
+
+
+def failing(message: str) -> Cause:
+    return Cause(f"failing ({message})", "see `nvidia-smi` and `dmesg`")
 
 
 def hidden_by(variable: str) -> Cause:

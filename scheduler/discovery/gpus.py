@@ -2,16 +2,17 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from typing import Literal
 
 from skerry.scheduler.discovery import causes
-from skerry.scheduler.discovery.hardware import Cause, FoundGpu, Hardware, Vendor, pci_order
+from skerry.scheduler.discovery.hardware import Cause, Hardware, Vendor, in_pci_order
 from skerry.scheduler.discovery.inventory import Core, Exclusion, Gpu
 
 
 def usable(hardware: Hardware, cores: tuple[Core, ...]) -> tuple[Gpu, ...]:
     ids = {
         (found.gpu.vendor, found.gpu.id): position
-        for position, found in enumerate(_in_pci_order(hardware.gpus))
+        for position, found in enumerate(in_pci_order(hardware.gpus))
         if not found.unusable
     }
     gpus = (
@@ -33,33 +34,29 @@ def usable(hardware: Hardware, cores: tuple[Core, ...]) -> tuple[Gpu, ...]:
 
 def excluded(hardware: Hardware, advice: Mapping[Vendor, str]) -> tuple[Exclusion, ...]:
     """`advice` says what to check about a card that no driver reports."""
-    left_out = [(found.unusable, found.gpu.pci_bus_id) for found in hardware.gpus if found.unusable]
+    gpus = [(found.unusable, found.gpu.pci_bus_id) for found in hardware.gpus if found.unusable]
     reported = {found.gpu.pci_bus_id for found in hardware.gpus}
     silent = [card for card in hardware.cards if card.bus_id not in reported]
-    # A GPU that the driver counts but cannot name is one of these cards, and is listed already.
-    nameless = sum(1 for found in hardware.gpus if not found.opens and not found.gpu.pci_bus_id)
-    unnamed = [card for card in silent if card.vendor == "nvidia"][:nameless]
-    left_out += [
+    # A GPU that the driver counts but cannot place is one of these cards, and is listed already.
+    nameless = sum(1 for _, bus_id in gpus if bus_id is None)
+    listed = [card for card in silent if card.vendor == "nvidia"][:nameless]
+    gpus += [
         (Cause(causes.NOT_DISCOVERED, advice[card.vendor]), card.bus_id)
         for card in silent
-        if card not in unnamed
+        if card not in listed
     ]
-    left_out += [(causes.FOREIGN, bus_id) for bus_id in hardware.foreign_gpus]
-    by_cause: dict[Cause, list[str | None]] = {}
-    for cause, bus_id in left_out:
-        by_cause.setdefault(cause, []).append(bus_id)
+    gpus += [(causes.FOREIGN, bus_id) for bus_id in hardware.foreign_gpus]
+    slices = (lost for found in hardware.gpus if not found.unusable for lost in found.lost_slices)
+    return _by_cause("gpu", gpus) + _by_cause("mig", slices)
+
+
+def _by_cause(
+    resource: Literal["gpu", "mig"], left_out: Iterable[tuple[Cause, str | None]]
+) -> tuple[Exclusion, ...]:
+    names: dict[Cause, list[str | None]] = {}
+    for cause, name in left_out:
+        names.setdefault(cause, []).append(name)
     return tuple(
-        Exclusion("gpu", len(ids), why, (), tuple(dict.fromkeys(filter(None, ids))), hint)
-        for (why, hint), ids in by_cause.items()
+        Exclusion(resource, len(each), why, (), tuple(dict.fromkeys(filter(None, each))), advice)
+        for (why, advice), each in names.items()
     )
-
-
-def _in_pci_order(gpus: Iterable[FoundGpu]) -> list[FoundGpu]:
-    """One with no address stays after the GPU before it, so losing a GPU renumbers no other."""
-    keyed = []
-    address: tuple[int, ...] = ()
-    for found in gpus:
-        if found.gpu.pci_bus_id:
-            address = pci_order(found.gpu.pci_bus_id)
-        keyed.append((address, found))
-    return [found for _, found in sorted(keyed, key=lambda pair: pair[0])]

@@ -1,6 +1,7 @@
 """A machine as a source (hwloc, sysfs, NVML) reports it, before anything is excluded."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -52,6 +53,7 @@ class FoundGpu:
     near_cpus: Cpus = frozenset()
     unusable: Cause | None = None
     opens: bool = True  # if not, its vendor's runtime gives it no index
+    lost_slices: tuple[tuple[Cause, str | None], ...] = ()  # each with its UUID, if known
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,3 +89,14 @@ def pci_order(bus_id: str) -> tuple[int, ...]:
 def pci_address(bus_id: str) -> str:
     """The kernel's spelling: NVML writes 00000000:4E:00.0 for 0000:4e:00.0."""
     return "{:04x}:{:02x}:{:02x}.{:x}".format(*pci_order(bus_id))
+
+
+def in_pci_order(gpus: Iterable[FoundGpu]) -> list[FoundGpu]:
+    """One with no address stays after the GPU before it, so losing a GPU renumbers no other."""
+    keyed = []
+    address: tuple[int, ...] = ()
+    for found in gpus:
+        if found.gpu.pci_bus_id:
+            address = pci_order(found.gpu.pci_bus_id)
+        keyed.append((address, found))
+    return [found for _, found in sorted(keyed, key=lambda pair: pair[0])]

@@ -1,29 +1,167 @@
-"""A machine's inventory: this machine's, or a recorded one's."""
+"""A machine's inventory: this machine's, or a recorded one's.
 
+lstopo, or sysfs, or a file   ->  Hardware  ->  cores.usable, gpus.usable  ->  Inventory
+NVML, visibility              -^                cgroups, affinity, options -^
+"""
+
+import codecs
 import json
-import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
-from skerry.scheduler.discovery import causes, cores, gpus, hwloc
+from skerry.scheduler.discovery import (
+    causes,
+    cgroups,
+    cores,
+    device_files,
+    gpus,
+    hwloc,
+    lstopo,
+    nvml,
+    sysfs,
+    visibility,
+)
 from skerry.scheduler.discovery.cores import Limits
-from skerry.scheduler.discovery.hardware import Hardware, PhysicalCore
+from skerry.scheduler.discovery.hardware import (
+    DiscoveryError,
+    Hardware,
+    MemoryNode,
+    PhysicalCore,
+    Vendor,
+)
+from skerry.scheduler.discovery.host import Host
 from skerry.scheduler.discovery.inventory import Inventory
-from skerry.scheduler.discovery.listing import inventory_from
+from skerry.scheduler.discovery.listing import explain, inventory_from
+
+_MAX_BYTES = 16 << 20  # the largest machines' XML is about 2 MB
+_BEFORE_XML = codecs.BOM_UTF8 + codecs.BOM_UTF16_LE + b"\0 \t\r\n"
 
 
-def discover(*, reserve_cpus: Collection[int] = (), use_isolated: bool = False) -> Inventory:
-    cpus = sorted(os.sched_getaffinity(0))
-    hardware = Hardware(tuple(PhysicalCore(frozenset([cpu]), 0) for cpu in cpus))
-    return cores.usable(hardware, Limits(frozenset(reserve_cpus), use_isolated))
+def discover(
+    *, reserve_cpus: Collection[int] = (), use_isolated: bool = False, host: Host | None = None
+) -> Inventory:
+    """This machine, as this process may use it. It blocks on programs, each under a timeout."""
+    host = host or Host()
+    hardware, warnings = _live_hardware(host)
+    survey = nvml.survey(host, hardware.cards)
+    amd = (found for found in hardware.gpus if found.gpu.vendor == "amd")
+    found, visibility_warnings = visibility.apply([*survey.gpus, *amd], host.environ)
+    limits = Limits(
+        reserved=frozenset(reserve_cpus),
+        use_isolated=use_isolated,
+        isolated=sysfs.isolated(host),
+        affinity=host.affinity,
+        quota=cgroups.cpu_quota(host),
+        memory=cgroups.memory_limit(host),
+        why_absent=causes.OFFLINE,
+    )
+    nvidia_advice = "; ".join(filter(None, (survey.failure, causes.NVIDIA_ADVICE)))
+    advice: dict[Vendor, str] = {**causes.RECORDING_ADVICE, "nvidia": nvidia_advice}
+    inventory = _inventory(replace(hardware, gpus=found), limits, advice)
+    warnings += [*survey.warnings, *visibility_warnings, *device_files.mend(host, inventory.gpus)]
+    return replace(
+        inventory, warnings=(*inventory.warnings, *warnings), nvidia_driver=survey.driver
+    )
 
 
 def read_topology(
     data: bytes, *, reserve_cpus: Collection[int] = (), use_isolated: bool = False
 ) -> Inventory:
-    if not data.lstrip().startswith(b"<"):
-        return inventory_from(json.loads(data)["nodes"][0])
-    hardware = hwloc.read(data)
-    base = cores.usable(hardware, Limits(frozenset(reserve_cpus), use_isolated))
-    excluded = base.excluded + gpus.excluded(hardware, causes.RECORDING_ADVICE)
-    return replace(base, gpus=gpus.usable(hardware, base.cores), excluded=excluded)
+    """A recorded machine: hwloc XML, or the JSON of `skerry discover`."""
+    if len(data) > _MAX_BYTES:
+        raise DiscoveryError(f"the topology is larger than the limit of {_MAX_BYTES >> 20} MB")
+    limits = Limits(frozenset(reserve_cpus), use_isolated)
+    if data.lstrip(_BEFORE_XML).startswith(b"<"):
+        return _inventory(hwloc.read(data.lstrip()), limits, causes.RECORDING_ADVICE)
+    return _restricted(inventory_from(_only_node(data)), limits)
+
+
+def _live_hardware(host: Host) -> tuple[Hardware, list[str]]:
+    warnings = []
+    try:
+        hardware = lstopo.read(host)
+    except DiscoveryError as error:
+        hardware = None
+        warnings.append(f"the topology comes from sysfs, because lstopo failed: {error}")
+    hardware = hardware or sysfs.read(host)
+    cpus = hardware.cpus
+    cpuset = cgroups.cpuset(host, "cpus")
+    disallowed = hardware.disallowed | (cpus - cpuset if cpuset else frozenset())
+    if host.affinity <= disallowed:  # we are running, so that is not our cpuset
+        disallowed = frozenset()
+    has_memory = any(node.size for node in hardware.memory)
+    return replace(
+        hardware,
+        disallowed=disallowed,
+        absent=sysfs.offline(host) - cpus,
+        memory=hardware.memory if has_memory else sysfs.memory(host, cpus),
+    ), warnings
+
+
+def _inventory(hardware: Hardware, limits: Limits, advice: Mapping[Vendor, str]) -> Inventory:
+    inventory = cores.usable(hardware, limits)
+    if not inventory.cores:
+        reasons = "; ".join(
+            explain(each, inventory) + (f": {each.advice}" if each.advice else "")
+            for each in inventory.excluded
+        )
+        raise DiscoveryError(f"the machine has no core left for jobs: {reasons}")
+    return replace(
+        inventory,
+        gpus=gpus.usable(hardware, inventory.cores),
+        excluded=inventory.excluded + gpus.excluded(hardware, advice),
+    )
+
+
+def _only_node(data: bytes) -> Mapping[str, object]:
+    expected = "expected hwloc XML (`lstopo --of xml`) or the output of `skerry discover --json`"
+    try:
+        listing = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise DiscoveryError(f"the topology cannot be read: {error}; {expected}") from None
+    match listing:
+        case {"nodes": [dict() as node]}:
+            return node
+        case {"nodes": [_, _, *_] as nodes}:
+            raise DiscoveryError(f"the topology lists {len(nodes)} nodes; expected one machine")
+        case {"topology": _} | {"cpus": _}:
+            return dict(listing)
+    raise DiscoveryError(f"the topology describes no machine; {expected}")
+
+
+def _restricted(recorded: Inventory, limits: Limits) -> Inventory:
+    """Applies the options to an inventory, whose own exclusions cannot be undone."""
+    if limits.use_isolated and any(e.why == causes.ISOLATED.why for e in recorded.excluded):
+        warning = "the recording lacks the isolated cores; record it again with --use-isolated"
+        recorded = replace(recorded, warnings=(*recorded.warnings, warning))
+    reserved = limits.reserved - {cpu for each in recorded.excluded for cpu in each.cpus}
+    if not reserved:
+        return recorded
+    isolated = frozenset(cpu for core in recorded.cores if core.isolated for cpu in core.cpus)
+    left = _inventory(_as_hardware(recorded), Limits(reserved, True, isolated), {})
+    ids = {core.cpus: core.id for core in left.cores}
+
+    def renumbered(near: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(ids[cpus] for core in near if (cpus := recorded.cores[core].cpus) in ids)
+
+    return replace(
+        left,
+        gpus=tuple(replace(gpu, near_cores=renumbered(gpu.near_cores)) for gpu in recorded.gpus),
+        excluded=recorded.excluded + left.excluded,
+        warnings=recorded.warnings + left.warnings,
+        nvidia_driver=recorded.nvidia_driver,
+    )
+
+
+def _as_hardware(recorded: Inventory) -> Hardware:
+    def cpus(ids: Collection[int]) -> frozenset[int]:
+        return frozenset(cpu for core in ids for cpu in recorded.cores[core].cpus)
+
+    sizes = recorded.numa_memory or [0] * (1 + max(core.numa for core in recorded.cores))
+    return Hardware(
+        cores=tuple(PhysicalCore(frozenset(core.cpus), core.socket) for core in recorded.cores),
+        memory=tuple(
+            MemoryNode(cpus([core.id for core in recorded.cores if core.numa == numa]), size)
+            for numa, size in enumerate(sizes)
+        ),
+    )

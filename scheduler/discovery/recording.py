@@ -207,7 +207,7 @@ def _gpus(node: _Node, cores: int) -> tuple[Gpu, ...]:
             for piece in node.mig
             if piece.gpu == entry.id
         )
-        derived = {
+        derived: dict[str, Any] = {
             "index": entry.id if entry.index is None else entry.index,
             "links": tuple((entries[peer].id, speed) for peer, speed in peers),
             "mig_mode": entry.mig_mode or bool(slices),

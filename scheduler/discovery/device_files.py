@@ -1,0 +1,53 @@
+"""The files in /dev that CUDA needs. A fresh boot may lack them until something asks."""
+
+import os
+import re
+from collections.abc import Sequence
+
+from skerry.scheduler.discovery.host import Host, text
+from skerry.scheduler.discovery.inventory import Gpu
+
+_CONTROL_MINOR = 255
+
+
+def mend(host: Host, gpus: Sequence[Gpu]) -> list[str]:
+    """Has nvidia-modprobe make what is missing. Returns a warning about what still is."""
+    nvidia = [gpu for gpu in gpus if gpu.vendor == "nvidia"]
+    if not nvidia or _exists(host, "/dev/dxg"):  # WSL reaches its GPUs through that file alone
+        return []
+    needed = _needed(host, nvidia)
+    if modprobe := host.which("nvidia-modprobe"):
+        for name, arguments in needed.items():
+            if not _exists(host, name) and host.run([modprobe, *arguments]).failure:
+                break
+    missing = [name for name in needed if not _exists(host, name)]
+    if not missing:
+        return []
+    return [
+        f"missing device files: {', '.join(missing)}. CUDA creates them if it may; if GPU jobs "
+        f"fail, run `nvidia-modprobe {' '.join(needed[missing[0]])}` or any CUDA program as root"
+    ]
+
+
+def _exists(host: Host, name: str) -> bool:
+    return os.access(host.path(name), os.F_OK)
+
+
+def _needed(host: Host, gpus: list[Gpu]) -> dict[str, list[str]]:
+    """Each file, with the arguments that make it."""
+    needed = {"/dev/nvidia-uvm": ["-u", "-c", "0"], "/dev/nvidiactl": ["-c", str(_CONTROL_MINOR)]}
+    minors = dict(
+        re.findall(r"(\S+) (\d+)", text(host.path("/proc/driver/nvidia-caps/mig-minors")))
+    )
+    for gpu in gpus:
+        if gpu.minor is not None:
+            needed[f"/dev/nvidia{gpu.minor}"] = ["-c", str(gpu.minor)]
+        for piece in gpu.slices:
+            instance = f"gi{piece.gpu_instance}"
+            for path in (instance, f"{instance}/ci{piece.compute_instance}"):
+                if minor := minors.get(f"gpu{gpu.minor}/{path}/access"):
+                    capability = (
+                        f"/proc/driver/nvidia/capabilities/gpu{gpu.minor}/mig/{path}/access"
+                    )
+                    needed[f"/dev/nvidia-caps/nvidia-cap{minor}"] = ["-f", capability]
+    return needed

@@ -1,0 +1,166 @@
+"""This machine's NVIDIA GPUs, from what nvml_probe prints."""
+
+import json
+import re
+import sys
+from collections import Counter
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from skerry.jobspec.idset import mask_ids
+from skerry.scheduler.discovery import causes, links, mig
+from skerry.scheduler.discovery.hardware import (
+    Card,
+    Cause,
+    FoundGpu,
+    in_pci_order,
+    pci_address,
+)
+from skerry.scheduler.discovery.host import Host
+from skerry.scheduler.discovery.inventory import Gpu
+
+Report = dict[str, Any]
+
+_PROBE = Path(__file__).with_name("nvml_probe.py")
+_RUNS = 2  # one more after a GPU that hangs, for the GPUs behind it
+_NO_PERMISSION, _DRIVER_NOT_LOADED, _LIBRARY_NOT_FOUND, _GPU_IS_LOST = 4, 9, 12, 15
+_PROHIBITED, _EXCLUSIVE_PROCESS = 2, 3
+_DISPLAY_ADAPTERS = ("DGX Display", "NVIDIA DGX Display")
+_LINK_SPEEDS = {1: 20_000, 7: 50_000, 8: 100_000}  # MB/s each way, by NVML's code for the version
+_USUAL_LINK_SPEED = 25_000  # NVLink 2 to 4
+
+
+@dataclass(frozen=True, slots=True)
+class Survey:
+    gpus: tuple[FoundGpu, ...] = ()
+    driver: str | None = None
+    failure: str | None = None  # why NVML reported nothing
+    warnings: tuple[str, ...] = ()
+
+
+def survey(host: Host, cards: tuple[Card, ...]) -> Survey:
+    """Asks NVML, and places each GPU by its card."""
+    cards = tuple(card for card in cards if card.vendor == "nvidia")
+    header, reports = _probe(host)
+    if "error" in header:
+        failure = header["message"]
+        unremarkable = header["error"] in (_LIBRARY_NOT_FOUND, _DRIVER_NOT_LOADED) and not cards
+        warnings = () if unremarkable else (f"no NVIDIA GPU can be used: {failure}",)
+        return Survey(failure=failure, warnings=warnings)
+    _fill_addresses(reports, cards)
+    found = [_found(position, report, cards) for position, report in enumerate(reports)]
+    peers = _links(reports)
+    gpus = []
+    ordinal = 0  # CUDA counts, in PCI order, the GPUs that it can open
+    for each in in_pci_order(found):
+        gpus.append(replace(each, gpu=replace(each.gpu, index=ordinal, links=peers[each.gpu.id])))
+        ordinal += each.opens
+    version = re.match(r"\d+(\.\d+)*", header["driver"])
+    return Survey(tuple(gpus), version[0] if version else None, warnings=_warnings(reports))
+
+
+def _probe(host: Host) -> tuple[Report, list[Report]]:
+    header: Report = {}
+    reports: list[Report] = []
+    for _ in range(_RUNS):
+        outcome = host.run([sys.executable, "-P", str(_PROBE), str(len(reports))])
+        lines = [json.loads(line) for line in outcome.output.split(b"\n")[:-1]]
+        silence: Report = {"error": None, "message": f"NVML {outcome.failure or 'gave no answer'}"}
+        header = header or (lines[0] if lines else silence)
+        if "error" in header:
+            return header, []
+        reports += lines[1:]
+        if len(reports) < header["count"]:
+            reports.append(silence | {"opened": True})
+        if len(reports) >= header["count"]:
+            break
+    unasked = header["count"] - len(reports)
+    return header, reports + [silence | {"opened": True} for _ in range(unasked)]
+
+
+def _address(bus_id: str | None) -> str | None:
+    try:
+        return pci_address(bus_id or "")
+    except ValueError:  # an integrated GPU, or a link to something that is not on the bus
+        return None
+
+
+def _fill_addresses(reports: list[Report], cards: tuple[Card, ...]) -> None:
+    """A GPU that does not answer has no address, unless the others show which card it is."""
+    for report in reports:
+        report["bus_id"] = _address(report.get("bus_id"))
+    named = {report["bus_id"] for report in reports}
+    spare = [card.bus_id for card in cards if card.bus_id not in named]
+    nameless = [report for report in reports if report["bus_id"] is None]
+    if len(spare) == len(nameless):
+        for report, bus_id in zip(nameless, spare, strict=True):
+            report["bus_id"] = bus_id
+
+
+def _found(position: int, report: Report, cards: tuple[Card, ...]) -> FoundGpu:
+    card = next((card for card in cards if card.bus_id == report["bus_id"]), None)
+    slices, unreadable = mig.slices(report)
+    gpu = Gpu(
+        id=position,
+        vendor="nvidia",
+        index=position,
+        pci_bus_id=report["bus_id"],
+        uuid=report.get("uuid"),
+        model=report.get("name"),
+        memory=report.get("memory"),
+        pci_bridges=card.bridges if card else (),
+        minor=report.get("minor"),
+        exclusive_process=report.get("compute_mode") == _EXCLUSIVE_PROCESS,
+        mig_mode=report.get("mig_mode", False),
+        slices=slices,
+    )
+    mask = sum(word << 64 * place for place, word in enumerate(report.get("cpu_words", ())))
+    return FoundGpu(
+        gpu,
+        near_cpus=(card.near_cpus if card else None) or frozenset(mask_ids(mask)),
+        unusable=_unusable(report, gpu),
+        opens="opened" in report and report.get("error") != _GPU_IS_LOST,
+        lost_slices=((causes.UNREADABLE_SLICE, None),) * unreadable,
+    )
+
+
+def _unusable(report: Report, gpu: Gpu) -> Cause | None:
+    if "error" in report:
+        known = {_GPU_IS_LOST: causes.LOST, _NO_PERMISSION: causes.DENIED}
+        return known.get(report["error"]) or causes.failing(report["message"])
+    if report["compute_mode"] == _PROHIBITED:
+        return causes.PROHIBITED
+    if gpu.model in _DISPLAY_ADAPTERS:
+        return causes.DISPLAY
+    if gpu.mig_mode and not gpu.slices:
+        return causes.UNREADABLE_SLICES if report["slices"] else causes.NO_SLICES
+    return None
+
+
+def _links(reports: list[Report]) -> list[links.Links]:
+    positions = {
+        report["bus_id"]: position
+        for position, report in enumerate(reports)
+        if report["bus_id"] and not report.get("mig_mode")
+    }
+    direct: Counter[tuple[int, int]] = Counter()
+    to_switches: Counter[int] = Counter()
+    for position, report in enumerate(reports):
+        for link in report.get("links", ()):
+            speed = _LINK_SPEEDS.get(link["version"], _USUAL_LINK_SPEED)
+            if (peer := positions.get(_address(link["peer"]))) is not None:
+                direct[position, peer] += speed
+            elif link["switch"]:
+                to_switches[position] += speed
+    return links.between(len(reports), direct, to_switches)
+
+
+def _warnings(reports: list[Report]) -> tuple[str, ...]:
+    sick = [report for report in reports if report.get("error", _NO_PERMISSION) != _NO_PERMISSION]
+    if not sick:
+        return ()
+    return (
+        f"{len(sick)} of {len(reports)} NVIDIA GPUs failed ({sick[0]['message']}), so CUDA may "
+        "number the others differently; submit with `-o gpu-ids=uuid` until that is mended",
+    )

@@ -1,0 +1,99 @@
+"""This machine's cores, memory and PCI cards, from the kernel. What it does not say is flat."""
+
+import re
+from pathlib import Path
+
+from skerry.scheduler.discovery import cgroups
+from skerry.scheduler.discovery.hardware import (
+    Card,
+    Cpus,
+    Hardware,
+    MemoryNode,
+    PhysicalCore,
+    gpu_vendor,
+)
+from skerry.scheduler.discovery.host import Host, children, id_list, id_mask, number, text
+
+_CPUS = "/sys/devices/system/cpu"
+_GROUPINGS = ("core_siblings", "die_cpus", "cluster_cpus", "book_siblings", "drawer_siblings")
+_BRIDGE = re.compile(r"(?:pci)?([0-9a-f]{4,}:[0-9a-f]{2}(?::[0-9a-f]{2}\.[0-7])?)")
+
+
+def read(host: Host) -> Hardware:
+    cpus = _online(host)
+    nodes = memory(host, cpus)
+    return Hardware(cores=_cores(host, cpus, nodes), memory=nodes, cards=_cards(host))
+
+
+def isolated(host: Host) -> Cpus:
+    return id_list(host.path(f"{_CPUS}/isolated"))
+
+
+def offline(host: Host) -> Cpus:
+    """Those that are only "possible" are empty hot-plug slots, and do not count."""
+    return id_list(host.path(f"{_CPUS}/present")) - _online(host)
+
+
+def memory(host: Host, cpus: Cpus) -> tuple[MemoryNode, ...]:
+    allowed = cgroups.cpuset(host, "mems")
+    nodes = []
+    for directory in children(host.path("/sys/devices/system/node"), "node[0-9]*"):
+        usable = not allowed or int(directory.name.removeprefix("node")) in allowed
+        near = id_list(directory / "cpulist") or id_mask(directory / "cpumap")
+        nodes.append(MemoryNode(near & cpus, _mem_total(directory / "meminfo") if usable else 0))
+    if any(node.cpus and node.size for node in nodes):
+        return tuple(nodes)
+    return (MemoryNode(cpus, _mem_total(host.path("/proc/meminfo"))),)
+
+
+def _online(host: Host) -> Cpus:
+    listed = id_list(host.path(f"{_CPUS}/online")) or frozenset(
+        int(directory.name.removeprefix("cpu"))
+        for directory in children(host.path(_CPUS), "cpu[0-9]*")
+        if text(directory / "online") != "0"
+    )
+    return listed | host.affinity  # sandboxes invent the list, but not the mask
+
+
+def _mem_total(meminfo: Path) -> int:
+    match = re.search(r"MemTotal:\s*(\d+) kB", text(meminfo))
+    return int(match[1]) * 1024 if match else 0
+
+
+def _cores(host: Host, cpus: Cpus, nodes: tuple[MemoryNode, ...]) -> tuple[PhysicalCore, ...]:
+    placed: dict[tuple[int, ...], PhysicalCore] = {}
+    remaining = set(cpus)
+    while remaining:
+        cpu = min(remaining)
+        directory = host.path(f"{_CPUS}/cpu{cpu}")
+        threads = _siblings(directory, "thread_siblings") & remaining | {cpu}
+        remaining -= threads
+        package = min(_siblings(directory, "core_siblings"), default=0)
+        groups = {group & cpus for group in _groups(directory, nodes) if cpu in group}
+        # hwloc's order: down the tree of packages, nodes and caches, each by its first CPU.
+        position = (*(min(group) for group in sorted(groups, key=len, reverse=True)), cpu)
+        placed[position] = PhysicalCore(threads, package)
+    return tuple(placed[position] for position in sorted(placed))
+
+
+def _groups(directory: Path, nodes: tuple[MemoryNode, ...]) -> list[Cpus]:
+    return [
+        *(_siblings(directory, name) for name in _GROUPINGS),
+        *map(id_mask, children(directory, "cache/index*/shared_cpu_map")),
+        *(node.cpus for node in nodes),
+    ]
+
+
+def _siblings(directory: Path, name: str) -> Cpus:
+    return id_list(directory / f"topology/{name}_list") or id_mask(directory / f"topology/{name}")
+
+
+def _cards(host: Host) -> tuple[Card, ...]:
+    cards = []
+    for device in children(host.path("/sys/bus/pci/devices"), "*:*:*.*"):
+        kind, maker, model = (number(device / n, 16) or 0 for n in ("class", "vendor", "device"))
+        if vendor := gpu_vendor(kind >> 8, maker, model):
+            above = device.resolve().parent.parts
+            bridges = tuple(match[1] for part in above if (match := _BRIDGE.fullmatch(part)))
+            cards.append(Card(device.name, vendor, id_mask(device / "local_cpus"), bridges))
+    return tuple(cards)
