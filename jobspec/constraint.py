@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from skerry.jobspec import hostlist, idset, limits
-from skerry.jobspec.errors import FormatError, JobspecError
+from skerry.jobspec.errors import FormatError, JobspecError, located
 from skerry.jobspec.wording import pointer_to, quote, suggestion
 
 _COMBINING = ("and", "or", "not")
@@ -99,25 +99,23 @@ class _Reader:
             raise JobspecError.at(
                 pointer, f"the constraint exceeds the limit of {limits.CONSTRAINT_TERMS} terms"
             )
-        located = [(item, f"{pointer}/{index}") for index, item in enumerate(items)]
+        members = [(item, f"{pointer}/{index}") for index, item in enumerate(items)]
         if operator in _COMBINING:
-            return Constraint(operator, tuple(self.read(*each, depth + 1) for each in located))
-        return Constraint(operator, (), tuple(self._value(operator, *each) for each in located))
+            return Constraint(operator, tuple(self.read(*each, depth + 1) for each in members))
+        return Constraint(operator, (), tuple(self._value(operator, *each) for each in members))
 
     def _value(self, operator: str, value: Any, pointer: str) -> str:
         if operator == "ranks" and type(value) is int:
             value = str(value)
         if not isinstance(value, str):
             raise JobspecError.at(pointer, "expected a string")
-        try:
+        with located(pointer):
             if operator == "properties":
                 check_property_name(value.removeprefix("^"))
             elif operator == "ranks":
                 idset.decode_mask(value)
             else:
                 self.hosts += sum(pattern.size() for pattern in hostlist.patterns(value))
-        except FormatError as error:
-            raise JobspecError.at(pointer, str(error)) from None
         if self.hosts > limits.HOSTS:
             raise JobspecError.at(
                 pointer, f"the constraint names more than the limit of {limits.HOSTS} hosts"

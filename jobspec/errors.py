@@ -5,7 +5,8 @@ SkerryError
     JobspecError     an invalid jobspec, with a pointer to each fault
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 
@@ -22,7 +23,9 @@ class Fault(NamedTuple):
     message: str
 
     def __str__(self) -> str:
-        return f"{self.pointer}: {self.message}" if self.pointer else self.message
+        # A pointer holds the user's keys, which must not act on a terminal.
+        pointer = self.pointer if self.pointer.isprintable() else repr(self.pointer)
+        return f"{pointer}: {self.message}" if pointer else self.message
 
 
 class JobspecError(SkerryError, ValueError):
@@ -30,6 +33,18 @@ class JobspecError(SkerryError, ValueError):
         self.faults = tuple(faults)
         super().__init__("; ".join(map(str, self.faults)))
 
+    def __reduce__(self) -> tuple[type["JobspecError"], tuple[tuple[Fault, ...]]]:
+        return type(self), (self.faults,)
+
     @classmethod
     def at(cls, pointer: str, message: str) -> "JobspecError":
         return cls([Fault(pointer, message)])
+
+
+@contextmanager
+def located(pointer: str) -> Iterator[None]:
+    """Turns a FormatError into a JobspecError at `pointer`."""
+    try:
+        yield
+    except FormatError as error:
+        raise JobspecError.at(pointer, str(error)) from None

@@ -5,8 +5,10 @@ Each lies well above real use, and past it the refusal is quick. docs/jobspecs.m
 
 DOCUMENT_BYTES = 16 << 20
 YAML_BYTES = 256 << 10  # YAML is read about a thousand times slower than JSON
-YAML_EXPANDED_VALUES = 200_000  # once aliases are expanded
+YAML_VALUES = 20_000  # with aliases expanded
 NESTING = 64  # lists and mappings inside each other
+VALUES = 100_000  # in one jobspec
+FAULTS = 20  # reported at once
 
 VERTICES = 256
 RESOURCE_DEPTH = 16
@@ -26,3 +28,4 @@ ARGUMENT_BYTES = (128 << 10) - 1  # Linux's MAX_ARG_STRLEN, less the closing NUL
 IDS = 1 << 20  # in one idset, and the highest id in a mask
 HOSTS = 1 << 18  # in one hostlist, or one constraint
 CPU_NUMBER = 8191  # the highest that Linux can be built for
+AFFINITY_MAP_IDS = 1 << 16  # over all its entries

@@ -1,0 +1,136 @@
+"""Writes a jobspec as Flux's command line would, for the short form and for our own."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from skerry.jobspec import limits, size
+from skerry.jobspec.environment import SECRET_VARIABLES
+from skerry.jobspec.errors import JobspecError, located
+
+
+def build(
+    command: Sequence[str],
+    *,
+    nodes: int | None = None,
+    tasks: int | None = None,
+    cores: int = 1,
+    gpus: int = 0,
+    memory: str | int | None = None,
+    gpu_memory: str | int | None = None,
+    mig: str | None = None,
+    gpu_model: str | None = None,
+    exclusive: bool = False,
+    duration: float = 0.0,
+    name: str | None = None,
+    cwd: str | None = None,
+    environment: Mapping[str, str | None] | None = None,
+    constraint: Mapping[str, Any] | None = None,
+    dependencies: Iterable[Mapping[str, Any] | tuple[str, str]] = (),
+    shell_options: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """A version 1 jobspec. Amounts are per task; a size is bytes, or text such as "8GB".
+
+    `nodes` without `tasks` asks for whole nodes with one task each, as in Flux, unless a share
+    of a node is named with `memory`, `gpu_memory` or `mig`. Alone, `gpu_memory` asks for a share
+    of one GPU; beside `gpus`, for whole GPUs with at least that much.
+
+    Arguments that contradict each other raise JobspecError, whose pointer names the argument.
+    Only `parse` checks the rest.
+    """
+    if isinstance(command, str):
+        raise JobspecError.at("/command", "expected a list of the program and its arguments")
+    _check_counts(nodes=nodes, tasks=tasks, cores=cores)
+    if nodes and tasks is None and memory is None and gpu_memory is None and mig is None:
+        exclusive = True
+    slot_contents = [{"type": "core", "count": cores}, *_accelerators(gpus, gpu_memory, mig)]
+    if memory is not None:
+        slot_contents.append(_sized("memory", memory, "/memory"))
+    top, task_count = _arrange(slot_contents, nodes, tasks or nodes or 1, exclusive)
+    optional = {
+        "environment": None if environment is None else _without_secrets(environment),
+        "cwd": cwd,
+        "job": {"name": name} if name else None,
+        "constraints": constraint or None,
+        "gpu": _gpu_filter(gpu_model, gpu_memory if gpus else None) or None,
+        "dependencies": [_dependency(each) for each in dependencies] or None,
+        "shell": {"options": dict(shell_options)} if shell_options else None,
+    }
+    system = {"duration": 0 if duration == math.inf else duration or 0} | {
+        key: value for key, value in optional.items() if value is not None
+    }
+    return {
+        "version": 1,
+        "resources": [top],
+        "tasks": [{"command": list(command), "slot": "task", "count": task_count}],
+        "attributes": {"system": system},
+    }
+
+
+def _check_counts(**counts: int | None) -> None:
+    for name, count in counts.items():
+        if count is not None and count < 1:
+            raise JobspecError.at(f"/{name}", f"expected at least 1, found {count}")
+
+
+def _accelerators(gpus: int, memory: str | int | None, mig: str | None) -> list[dict[str, Any]]:
+    if gpus < 0:
+        raise JobspecError.at("/gpus", f"expected at least 0, found {gpus}")
+    if mig is not None:
+        if gpus or memory is not None:
+            raise JobspecError.at(
+                "/mig", "ask for a MIG slice, or for GPUs or GPU memory, not both"
+            )
+        return [{"type": "mig" if mig == "any" else f"mig-{mig.removeprefix('mig-')}", "count": 1}]
+    if gpus:
+        return [{"type": "gpu", "count": gpus}]
+    return [] if memory is None else [_sized("gpu-memory", memory, "/gpu_memory")]
+
+
+def _sized(kind: str, amount: str | int, pointer: str) -> dict[str, Any]:
+    count, unit = _count_and_unit(amount, pointer)
+    return {"type": kind, "count": count, "unit": unit}
+
+
+def _count_and_unit(amount: str | int, pointer: str) -> tuple[int, str]:
+    with located(pointer):
+        total = size.parse(amount) if isinstance(amount, str) else amount
+    if not 0 < total <= limits.COUNT:
+        raise JobspecError.at(
+            pointer, f"expected above 0, and at most {size.describe(limits.COUNT)}"
+        )
+    return size.in_whole_units(total)
+
+
+def _arrange(
+    contents: list[dict[str, Any]], nodes: int | None, tasks: int, exclusive: bool
+) -> tuple[dict[str, Any], dict[str, int]]:
+    """The top vertex, and the task count that goes with it."""
+    if exclusive and not nodes:
+        if tasks > 1:
+            raise JobspecError.at("/exclusive", "say how many whole nodes these tasks need")
+        nodes = 1
+    slot = {"type": "slot", "count": -(-tasks // (nodes or 1)), "label": "task", "with": contents}
+    if not nodes:
+        return slot, {"per_slot": 1}
+    if nodes > tasks:
+        raise JobspecError.at("/nodes", f"{nodes} nodes need at least {nodes} tasks, not {tasks}")
+    whole = {"exclusive": True} if exclusive else {}
+    node = {"type": "node", "count": nodes, **whole, "with": [slot]}
+    return node, {"total": tasks} if tasks % nodes else {"per_slot": 1}
+
+
+def _gpu_filter(model: str | None, min_memory: str | int | None) -> dict[str, str]:
+    wanted = {"model": model} if model else {}
+    if min_memory is not None:
+        count, unit = _count_and_unit(min_memory, "/gpu_memory")
+        wanted["min_memory"] = f"{count}{unit}"
+    return wanted
+
+
+def _without_secrets(environment: Mapping[str, str | None]) -> dict[str, str | None]:
+    return {name: value for name, value in environment.items() if name not in SECRET_VARIABLES}
+
+
+def _dependency(given: Mapping[str, Any] | tuple[str, str]) -> dict[str, Any]:
+    return dict(given) if isinstance(given, Mapping) else {"scheme": given[0], "value": given[1]}

@@ -1,0 +1,162 @@
+"""Reading a JSON or YAML document into plain data, and checking that data is plain."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import orjson
+
+from skerry.jobspec import limits
+from skerry.jobspec.errors import JobspecError
+from skerry.jobspec.wording import pointer_to, quote
+
+
+def read(data: bytes | str) -> Any:
+    """Gives only what JSON can hold, or raises JobspecError."""
+    return read_with_json(data)[0]
+
+
+def read_with_json(data: bytes | str) -> tuple[Any, bytes]:
+    """Also gives the data as compact JSON, in which rare faults are quick to rule out."""
+    if len(data) > limits.DOCUMENT_BYTES:
+        raise _too_large()
+    if isinstance(data, str):
+        data = data.encode(errors="surrogatepass")
+    try:
+        value = orjson.loads(data)
+    except orjson.JSONDecodeError:
+        value = _read_text(_decode(data))
+        return value, _to_json(value)
+    compact = _to_json(value)
+    # orjson keeps the last of two equal keys. Dropping one drops a colon, which only an
+    # escaped colon could make up for.
+    if compact.count(b":") != data.count(b":") or data.find(b"\\u003") >= 0:
+        _refuse_repeated_keys(data)
+    return value, compact
+
+
+def copy_with_json(data: Any) -> tuple[Any, bytes]:
+    """The same for data that a program made. Tuples become lists."""
+    compact = _to_json(data)
+    copy = orjson.loads(compact)
+    if copy != data:  # orjson writes NaN as null, and a date as a string
+        _refuse_what_json_lacks(data)
+    return copy, compact
+
+
+def walk(value: Any, pointer: str = "") -> Iterator[tuple[str, Any]]:
+    """Every value with its pointer, parents first."""
+    yield pointer, value
+    if isinstance(value, dict | list | tuple):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from walk(item, pointer_to(pointer, key))
+
+
+def count_values(value: Any) -> int:
+    """Also enforces the limit on nesting."""
+    count = 0
+    level = [value]
+    for _ in range(limits.NESTING + 1):
+        count += len(level)
+        nested = [each for each in level if isinstance(each, (dict, list, tuple))]
+        if not nested:
+            return count
+        # By identity, so that data that contains itself cannot double at each level.
+        level = [
+            item
+            for each in {id(each): each for each in nested}.values()
+            for item in (each.values() if isinstance(each, dict) else each)
+        ]
+    raise too_deep()
+
+
+def too_deep() -> JobspecError:
+    return JobspecError.at("", f"the document is nested deeper than the limit of {limits.NESTING}")
+
+
+def _too_large() -> JobspecError:
+    return JobspecError.at(
+        "", f"the document is larger than the limit of {limits.DOCUMENT_BYTES >> 20} MB"
+    )
+
+
+def _to_json(value: Any) -> bytes:
+    try:
+        compact = orjson.dumps(value)
+    except orjson.JSONEncodeError as error:
+        count_values(value)
+        _refuse_what_json_lacks(value)
+        raise JobspecError.at("", f"the document cannot be written as JSON: {error}") from None
+    if len(compact) > limits.DOCUMENT_BYTES:
+        raise _too_large()
+    if compact.count(b"{") + compact.count(b"[") > limits.NESTING:
+        count_values(value)
+    return compact
+
+
+def _refuse_what_json_lacks(data: Any) -> None:
+    for pointer, value in walk(data):
+        if isinstance(value, dict):
+            if not all(isinstance(key, str) and _is_unicode(key) for key in value):
+                raise JobspecError.at(pointer, "every key must be a string of valid Unicode")
+        elif isinstance(value, str):
+            if not _is_unicode(value):
+                raise JobspecError.at(pointer, "not valid Unicode: it holds a lone surrogate")
+        elif isinstance(value, int | float):
+            if not (math.isfinite(value) if isinstance(value, float) else abs(value) < 1 << 63):
+                raise JobspecError.at(pointer, "expected a finite number that fits in 64 bits")
+        elif not isinstance(value, list | tuple | None):
+            raise JobspecError.at(pointer, f"JSON cannot hold a {type(value).__name__}")
+
+
+def _is_unicode(text: str) -> bool:
+    return text.encode(errors="replace").decode() == text
+
+
+def _decode(data: bytes) -> str:
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise JobspecError.at(
+            "", f"the document is not UTF-8 text (line {line}); save it as UTF-8"
+        ) from None
+
+
+def _read_text(text: str) -> Any:
+    try:
+        orjson.loads(text)
+    except orjson.JSONDecodeError as error:
+        not_json = f"not valid JSON: {error.msg} (line {error.lineno}, column {error.colno})"
+    else:
+        return read(text)  # only a byte order mark stood in the way
+
+    from skerry.jobspec import yaml_reader
+
+    try:
+        return yaml_reader.read(text)
+    except yaml_reader.NotYamlError as error:
+        meant_as_json = text.lstrip().startswith(("{", "["))
+        raise JobspecError.at("", not_json if meant_as_json else str(error)) from None
+
+
+def _refuse_repeated_keys(data: bytes) -> None:
+    import json
+
+    def visit(value: Any, pointer: str) -> None:
+        seen = set()
+        for key, item in value if isinstance(value, tuple) else enumerate(value):
+            if key in seen:
+                raise repeated_key(pointer, key)
+            seen.add(key)
+            if item and isinstance(item, tuple | list):
+                visit(item, pointer_to(pointer, key))
+
+    try:
+        visit(json.loads(data, object_pairs_hook=tuple), "")
+    except RecursionError:  # in a value that the repeated key hid
+        raise too_deep() from None
+
+
+def repeated_key(parent: str, key: str) -> JobspecError:
+    return JobspecError.at(pointer_to(parent, key), f"the key {quote(key)} is given twice")

@@ -1,0 +1,89 @@
+"""Reads the files that a jobspec carries (RFC 37)."""
+
+import binascii
+import stat
+from typing import Any
+
+import orjson
+
+from skerry.jobspec.errors import JobspecError
+from skerry.jobspec.model import File
+from skerry.jobspec.notes import Notes
+from skerry.jobspec.paths import check_path
+from skerry.jobspec.wording import pointer_to, quote
+
+FILES = "/attributes/system/files"
+_SET_ID = stat.S_ISUID | stat.S_ISGID
+
+
+def read_files(entries: dict[str, Any], notes: Notes) -> tuple[File, ...]:
+    """Sorted by path, so that a directory comes before what it holds."""
+    paths = sorted(entries, key=lambda path: path.split("/"))
+    files = tuple(_read_file(path, entries[path], notes) for path in paths)
+    for file, following in zip(files, paths[1:], strict=False):
+        if following.startswith(file.path + "/") and not stat.S_ISDIR(file.mode):
+            raise JobspecError.at(
+                pointer_to(FILES, following),
+                f"the path passes through {quote(file.path)}, which is not a directory",
+            )
+    return files
+
+
+def _read_file(path: str, entry: dict[str, Any], notes: Notes) -> File:
+    pointer = pointer_to(FILES, path)
+    check_path(path, pointer)
+    if not {"", ".", ".."}.isdisjoint(path.split("/")):
+        raise JobspecError.at(pointer, "expected a relative path with no empty, . or .. parts")
+    mode = int(entry["mode"])
+    if mode & _SET_ID:
+        notes.warn(f"{pointer}/mode", "the setuid and setgid bits have no effect")
+    if stat.S_ISREG(mode):
+        data = _contents(entry, pointer, notes)
+    elif stat.S_ISLNK(mode):
+        data = _link_target(entry.get("data"), f"{pointer}/data")
+    elif not stat.S_ISDIR(mode):
+        raise JobspecError.at(
+            f"{pointer}/mode",
+            "expected the whole st_mode of a file, directory or link, "
+            "such as 33188 (0o100644) or 33261 (0o100755)",
+        )
+    elif "data" in entry:
+        raise JobspecError.at(f"{pointer}/data", "a directory has no data")
+    else:
+        data = b""
+    return File(path, mode & ~_SET_ID, data, int(entry["mtime"]) if "mtime" in entry else None)
+
+
+def _contents(entry: dict[str, Any], pointer: str, notes: Notes) -> bytes:
+    encoding = entry.get("encoding")
+    if encoding == "blobvec":
+        notes.cannot_honour(
+            f"{pointer}/encoding", "blobvec refers to a Flux content store; use utf-8 or base64"
+        )
+        return b""
+    if encoding is None and "data" in entry:
+        if isinstance(entry["data"], str):
+            notes.warn(f"{pointer}/data", "is written as quoted JSON; for text, set encoding utf-8")
+        return orjson.dumps(entry["data"])
+    text = entry.get("data", "")
+    if not isinstance(text, str):
+        raise JobspecError.at(f"{pointer}/data", f"expected a string for the encoding {encoding}")
+    data = _from_base64(text, f"{pointer}/data") if encoding == "base64" else text.encode()
+    if entry.get("size", len(data)) != len(data):
+        notes.warn(f"{pointer}/size", f"has no effect: the data has {len(data)} bytes")
+    return data
+
+
+def _from_base64(text: str, pointer: str) -> bytes:
+    try:
+        # The base64 program wraps its lines.
+        return binascii.a2b_base64("".join(text.split()), strict_mode=True)
+    except ValueError:
+        raise JobspecError.at(pointer, "not valid base64") from None
+
+
+def _link_target(target: Any, pointer: str) -> bytes:
+    if not isinstance(target, str) or "\0" in target:
+        raise JobspecError.at(pointer, "expected the link's target, as a path")
+    check_path(target, pointer)
+    return target.encode()

@@ -1,0 +1,199 @@
+"""From a document to a Jobspec: first the schema, then what a schema cannot say.
+
+This is on the path of every submission. Rare faults are ruled out on the document's JSON text,
+and the parts that many jobs share, the request and the shell options, are read once.
+"""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, TypeVar
+
+import orjson
+
+from skerry.jobspec import limits, short_form, validator
+from skerry.jobspec.document import copy_with_json, count_values, read_with_json, walk
+from skerry.jobspec.environment import clean_environment
+from skerry.jobspec.errors import JobspecError
+from skerry.jobspec.files import FILES, read_files
+from skerry.jobspec.model import Jobspec, ShellOptions, Task
+from skerry.jobspec.notes import Notes
+from skerry.jobspec.paths import check_path
+from skerry.jobspec.request import read_layout
+from skerry.jobspec.shell import OPTIONS, read_shell_options
+from skerry.jobspec.strict import check_strict_v1
+from skerry.jobspec.tasks import read_tasks
+from skerry.jobspec.wording import pointer_to, quote
+
+_Part = TypeVar("_Part")
+
+_SYSTEM = "/attributes/system"
+_DEFAULT_SHELL = ShellOptions()
+_WITHOUT_EFFECT = {
+    "queue": "there is one queue",
+    "bank": "there is no accounting",
+    "project": "there is no accounting",
+    "preemptible-after": "jobs are never preempted",
+}
+_KNOWN = validator.known_keys("system")
+_UNREMARKABLE = _KNOWN - _WITHOUT_EFFECT.keys()
+# With these, the shared parts take a few tens of MB at worst.
+_SHARED_PARTS = 2048
+_SHARED_PART_BYTES = 2048
+
+
+def load(data: bytes | str, *, strict_v1: bool = False) -> Jobspec:
+    """Reads a jobspec or the short form, in JSON or YAML. Raises JobspecError."""
+    document, compact = read_with_json(data)
+    return _validate(document, compact, strict_v1)
+
+
+def parse(data: Any, *, strict_v1: bool = False) -> Jobspec:
+    """The same for data already read. The result shares nothing with `data`."""
+    document, compact = copy_with_json(data)
+    return _validate(document, compact, strict_v1)
+
+
+def _validate(document: Any, compact: bytes, strict_v1: bool) -> Jobspec:
+    if len(compact) > limits.VALUES and count_values(document) > limits.VALUES:
+        raise JobspecError.at("", f"the jobspec has more than the limit of {limits.VALUES} values")
+    if not validator.accepts(document):
+        raise validator.refusal(document)
+    if len(compact) > limits.ARGUMENT_BYTES or compact.find(b"\\u0000") >= 0:
+        _check_strings(document)
+    if "resources" in document:
+        return _read_jobspec(document, strict_v1)
+    expanded = short_form.expand(document)
+    try:
+        return _read_jobspec(expanded, strict_v1)
+    except JobspecError as error:
+        raise JobspecError(map(short_form.as_written, error.faults)) from None
+
+
+def _check_strings(document: dict[str, Any]) -> None:
+    """Refuses what the kernel would: a NUL, or an argument or variable that is too long."""
+    for pointer, value in walk(document):
+        in_file = pointer.startswith(f"{FILES}/") and pointer.count("/") > FILES.count("/") + 1
+        if in_file or pointer.startswith("/attributes/user/"):
+            continue
+        text = value if isinstance(value, str) else ""
+        if "\0" in pointer or "\0" in text:
+            raise JobspecError.at(pointer, "a NUL character is not allowed here")
+        parent, _, key = pointer.rpartition("/")
+        passed = f"{key}={text}" if parent.endswith("/environment") else text
+        if len(passed.encode()) > limits.ARGUMENT_BYTES:
+            raise JobspecError.at(
+                pointer, f"longer than the limit of {limits.ARGUMENT_BYTES} bytes"
+            )
+
+
+def _shared(read: Callable[..., _Part]) -> Callable[..., _Part]:
+    """Gives one result, the same object, for arguments that are the same as JSON."""
+
+    @lru_cache(maxsize=_SHARED_PARTS)
+    def from_json(key: bytes) -> _Part:
+        return read(*orjson.loads(key))
+
+    def read_shared(*parts: Any) -> _Part:
+        key = orjson.dumps(parts)
+        return from_json(key) if len(key) <= _SHARED_PART_BYTES else read(*parts)
+
+    return read_shared
+
+
+_read_layout = _shared(read_layout)
+_read_shell_options = _shared(read_shell_options)
+
+
+def _read_jobspec(document: dict[str, Any], strict_v1: bool) -> Jobspec:
+    system = (document["attributes"] or {}).get("system") or {}
+    get = system.get
+    request, slots, layout_notes = _read_layout(
+        document["resources"], get("constraints"), get("gpu"), get("locality")
+    )
+    notes = Notes()
+    if layout_notes.warnings or layout_notes.unsupported:
+        notes.include(layout_notes)
+    if not _UNREMARKABLE.issuperset(system):
+        _note_system_keys(system, notes)
+    shell = _read_shell(system, notes) if "shell" in system else _DEFAULT_SHELL
+    tasks = read_tasks(document["tasks"], slots, shell, notes)
+    if document["version"] == 1:
+        _check_version_1(system, tasks)
+    name = _given_name(system["job"], notes) if "job" in system else None
+    files = read_files(system["files"], notes) if "files" in system else ()
+    dependencies = _dependencies(system["dependencies"], notes) if "dependencies" in system else ()
+    spec = Jobspec(
+        document,
+        request,
+        tasks,
+        name or tasks[0].command[0].rpartition("/")[2][: limits.NAME_LENGTH],
+        float(get("duration", 0)),
+        _cwd(system["cwd"]) if "cwd" in system else None,
+        _environment(system["environment"]) if "environment" in system else None,
+        files,
+        shell,
+        dependencies,
+        notes.warnings,
+        notes.unsupported,
+    )
+    if strict_v1:
+        check_strict_v1(document)
+    return spec
+
+
+def _check_version_1(system: dict[str, Any], tasks: tuple[Task, ...]) -> None:
+    if "duration" not in system:
+        raise JobspecError.at(
+            f"{_SYSTEM}/duration", "version 1 requires a duration in seconds; 0 is no limit"
+        )
+    for task in tasks:
+        if task.resource:
+            raise JobspecError.at(
+                f"/tasks/{tasks.index(task)}/count/per_resource",
+                "version 1 has only 'per_slot' and 'total'; use version 999",
+            )
+
+
+def _note_system_keys(system: dict[str, Any], notes: Notes) -> None:
+    notes.warn_of_unknown(_SYSTEM, system, _KNOWN)
+    for key, why in _WITHOUT_EFFECT.items():
+        if key in system:
+            notes.warn(pointer_to(_SYSTEM, key), f"has no effect: {why}")
+
+
+def _read_shell(system: dict[str, Any], notes: Notes) -> ShellOptions:
+    notes.warn_of_unknown(f"{_SYSTEM}/shell", system["shell"], ("options",))
+    shell, shell_notes = _read_shell_options(system["shell"].get("options", {}))
+    notes.include(shell_notes)
+    if shell.signal and not system.get("duration"):
+        notes.warn(f"{OPTIONS}/signal", "has no effect: the job has no time limit")
+    return shell
+
+
+def _given_name(job: dict[str, Any], notes: Notes) -> str | None:
+    notes.warn_of_unknown(f"{_SYSTEM}/job", job, ("name",))
+    return job.get("name")
+
+
+def _cwd(path: str) -> str:
+    if not path.startswith("/"):
+        raise JobspecError.at(f"{_SYSTEM}/cwd", f"expected an absolute path, found {quote(path)}")
+    check_path(path, f"{_SYSTEM}/cwd")
+    return path
+
+
+def _environment(variables: dict[str, Any]) -> dict[str, str]:
+    clean_environment(variables, f"{_SYSTEM}/environment")
+    if None in variables.values():
+        return {name: value for name, value in variables.items() if value is not None}
+    return variables
+
+
+def _dependencies(entries: list[Any], notes: Notes) -> tuple[tuple[str, str], ...]:
+    for index, entry in enumerate(entries):
+        pointer = f"{_SYSTEM}/dependencies/{index}"
+        # Flux's own command line writes this one value as a number.
+        if not isinstance(entry["value"], str) and entry["scheme"] != "begin-time":
+            raise JobspecError.at(f"{pointer}/value", "expected a string; put it in quotes")
+        notes.cannot_honour(pointer, f"the dependency {quote(entry['scheme'])} is not supported")
+    return tuple((entry["scheme"], str(entry["value"])) for entry in entries)

@@ -1,0 +1,218 @@
+"""Reads `attributes.system.shell.options`."""
+
+import math
+import re
+import signal
+from typing import Any, Literal
+
+from skerry.jobspec import duration, idset, limits, size, taskmap, template
+from skerry.jobspec.errors import FormatError, JobspecError, located
+from skerry.jobspec.model import Affinity, ShellOptions, Stream
+from skerry.jobspec.notes import Notes
+from skerry.jobspec.paths import check_path
+from skerry.jobspec.validator import known_keys
+from skerry.jobspec.wording import likely, pointer_to, quote, suggestion
+
+OPTIONS = "/attributes/system/shell/options"
+
+_DEFAULTS = ShellOptions()
+_RLIMITS = frozenset(
+    {"as", "core", "cpu", "data", "fsize", "memlock", "msgqueue", "nice", "nofile", "nproc"}
+    | {"rss", "rtprio", "rttime", "sigpending", "stack"}
+)
+# Flux's other options. A job that asks for one of the second set would go wrong without it.
+_WITHOUT_EFFECT = frozenset(
+    {"hwloc", "initrc", "mpi", "nosetpgrp", "oom", "pmi", "pmi-simple", "sysmon", "verbose"}
+    | {"rexec", "rexec-shutdown-timeout", "coprocess-kill-timeout", "userrc"}
+)
+_UNSUPPORTED = frozenset({"coprocess", "env-expand", "pty", "stage-in", "stop-tasks-in-exec"})
+_KNOWN = known_keys("shellOptions") | _WITHOUT_EFFECT | _UNSUPPORTED
+_AFFINITY_MODES: dict[str, Literal["on", "off", "per-task"]] = {
+    "on": "on",
+    "off": "off",
+    "per-task": "per-task",
+}
+_HEX_MASK = re.compile(r"0x[0-9a-fA-F]+(?:,(?:0x)?[0-9a-fA-F]{0,8})*+")
+
+
+def read_shell_options(options: dict[str, Any]) -> tuple[ShellOptions, Notes]:
+    notes = Notes()
+    _note_other_options(options, notes)
+    output = options.get("output", {})
+    notes.warn_of_unknown(f"{OPTIONS}/output", output, known_keys("shellOptions", "output"))
+    stdout = _stream(output, "stdout", Stream(), notes)
+    per_resource = options.get("per-resource")
+    shell = ShellOptions(
+        stdin=_stdin(options.get("input", {}), notes),
+        stdout=stdout,
+        stderr=_stream(output, "stderr", stdout if stdout.path else Stream(), notes),
+        append=output.get("mode") == "append",
+        output_limit=_output_limit(output.get("limit", 0)),
+        cpu_affinity=_affinity(options, "cpu-affinity", notes),
+        gpu_affinity=_affinity(options, "gpu-affinity", notes),
+        gpu_uuids=options.get("gpu-ids") == "uuid",
+        per_resource=per_resource and (per_resource["type"], int(per_resource.get("count", 1))),
+        rlimits=_rlimits(options.get("rlimit", {})),
+        exit_timeout=_exit_timeout(options.get("exit-timeout", _DEFAULTS.exit_timeout)),
+        exit_on_error=bool(options.get("exit-on-error")),
+        signal=_signal(options["signal"]) if "signal" in options else None,
+        taskmap=_taskmap(options["taskmap"], notes) if "taskmap" in options else None,
+    )
+    return shell, notes
+
+
+def _note_other_options(options: dict[str, Any], notes: Notes) -> None:
+    notes.warn_of_unknown(OPTIONS, options, _KNOWN)
+    for name, value in options.items():
+        if name in _UNSUPPORTED and value not in (0, None):
+            notes.cannot_honour(f"{OPTIONS}/{name}", f"the shell option {name!r} is not supported")
+        elif name in _WITHOUT_EFFECT:
+            notes.warn(f"{OPTIONS}/{name}", "this option of Flux's shell has no effect here")
+
+
+def _stdin(inputs: dict[str, Any], notes: Notes) -> str | None:
+    pointer = f"{OPTIONS}/input/stdin"
+    stdin = inputs.get("stdin", {})
+    notes.warn_of_unknown(f"{OPTIONS}/input", inputs, ["stdin"])
+    notes.warn_of_unknown(pointer, stdin, known_keys("shellOptions", "input", "stdin"))
+    if stdin.get("type") == "service":
+        notes.warn(f"{pointer}/type", "has no effect: without a file, standard input is empty")
+    return _file_path(stdin, pointer, "service", notes)
+
+
+def _stream(output: dict[str, Any], name: str, default: Stream, notes: Notes) -> Stream:
+    pointer = f"{OPTIONS}/output/{name}"
+    stream = output.get(name, {})
+    notes.warn_of_unknown(pointer, stream, known_keys("stream"))
+    if stream.get("buffer", {}).get("type") == "line":
+        notes.warn(f"{pointer}/buffer", "has no effect: output is written as it comes")
+    if "type" in stream or "path" in stream:
+        default = Stream(_file_path(stream, pointer, "kvs", notes))
+    return Stream(default.path, bool(stream.get("label", default.label)))
+
+
+def _file_path(stream: dict[str, Any], pointer: str, fileless: str, notes: Notes) -> str | None:
+    kind = stream.get("type", "file" if "path" in stream else fileless)
+    if kind == "file":
+        _check_path_template(stream.get("path", ""), f"{pointer}/path")
+        return str(stream["path"])
+    if kind != fileless:
+        notes.cannot_honour(
+            f"{pointer}/type",
+            f"the type {quote(kind)} is not supported; {suggestion(kind, ['file', fileless])}",
+        )
+    elif "path" in stream:
+        notes.warn(f"{pointer}/path", "has no effect unless the type is 'file'")
+    return None
+
+
+def _check_path_template(path: str, pointer: str) -> None:
+    check_path(path, pointer)
+    for tag in sorted(template.tags(path) - template.KNOWN_TAGS):
+        match = tag.strip() if tag.strip() in template.KNOWN_TAGS else None
+        match = match or likely(tag, template.KNOWN_TAGS)
+        hint = "did you mean {{" + match + "}}?" if match else "expected one such as {{id}}"
+        raise JobspecError.at(pointer, f"unknown tag {quote('{{' + tag + '}}')}; {hint}")
+
+
+def _output_limit(limit: float | str) -> int | None:
+    if isinstance(limit, str):
+        with located(f"{OPTIONS}/output/limit"):
+            limit = size.parse(limit + "B" if limit.isdigit() else limit)
+    return min(int(limit), limits.COUNT) or None
+
+
+def _affinity(options: dict[str, Any], name: str, notes: Notes) -> Affinity:
+    pointer = f"{OPTIONS}/{name}"
+    text = options.get(name, "on")
+    if text == "verbose" or text.startswith("verbose,") or text.endswith(",verbose"):
+        notes.warn(pointer, "'verbose' has no effect")
+        text = text.removesuffix("verbose").removeprefix("verbose").strip(",") or "on"
+    if text in _AFFINITY_MODES:
+        return Affinity(_AFFINITY_MODES[text])
+    if not text.startswith("map:"):
+        hint = suggestion(text, [*_AFFINITY_MODES, "map:LIST"])
+        raise JobspecError.at(pointer, f"unknown value {quote(text)}; {hint}")
+    with located(pointer):
+        return Affinity("map", _affinity_map(text.removeprefix("map:")))
+
+
+def _affinity_map(text: str) -> tuple[tuple[int, ...], ...]:
+    entries = []
+    remaining = limits.AFFINITY_MAP_IDS - text.count(",")
+    for entry in text.split(";"):
+        mask = _affinity_mask(entry) if remaining > 0 else 1
+        remaining -= mask.bit_count()
+        if remaining < 0:
+            raise FormatError(f"the map has more than the limit of {limits.AFFINITY_MAP_IDS} ids")
+        if not 0 < mask.bit_length() <= limits.CPU_NUMBER + 1:
+            raise FormatError(f"{quote(entry)} must name ids from 0 to {limits.CPU_NUMBER}")
+        entries.append(tuple(idset.mask_ids(mask)))
+    return tuple(entries)
+
+
+def _affinity_mask(entry: str) -> int:
+    """A list in any order, or a hex mask, which hwloc writes in words of 32 bits."""
+    if _HEX_MASK.fullmatch(entry):
+        return int("".join(word.removeprefix("0x").zfill(8) for word in entry.split(",")), 16)
+    mask = 0
+    for part in entry.split(","):
+        for first, last in idset.decode_runs(part):
+            if last > limits.CPU_NUMBER:
+                return 0
+            mask |= (2 << last) - (1 << first)
+    return mask
+
+
+def _rlimits(written: dict[str, Any]) -> tuple[tuple[str, int], ...]:
+    rlimits = {}
+    for name, value in written.items():
+        if name not in _RLIMITS and name != "ofile":
+            raise JobspecError.at(
+                pointer_to(f"{OPTIONS}/rlimit", name),
+                f"unknown limit; {suggestion(name, _RLIMITS)}",
+            )
+        rlimits["nofile" if name == "ofile" else name] = min(int(value), (1 << 63) - 1)
+    return tuple(rlimits.items())
+
+
+def _seconds(written: float | str, pointer: str) -> float:
+    with located(pointer):
+        return duration.parse(written) if isinstance(written, str) else float(written)
+
+
+def _exit_timeout(written: Any) -> float | None:
+    seconds = math.inf if written == "none" else _seconds(written, f"{OPTIONS}/exit-timeout")
+    return seconds if seconds <= limits.DURATION else None
+
+
+def _signal(written: Any) -> tuple[int, float]:
+    settings = written if isinstance(written, dict) else {}  # a bare flag takes Flux's defaults
+    pointer = f"{OPTIONS}/signal/timeleft"
+    timeleft = _seconds(settings.get("timeleft", 60), pointer)
+    if timeleft > limits.DURATION:
+        raise JobspecError.at(pointer, f"expected at most {limits.DURATION} seconds")
+    return int(settings.get("signum", signal.SIGUSR1)), timeleft
+
+
+def _taskmap(written: dict[str, Any], notes: Notes) -> tuple[str, str]:
+    pointer = f"{OPTIONS}/taskmap/value"
+    scheme, value = written["scheme"], str(written.get("value", ""))
+    if scheme == "cyclic":
+        value = value or "1"
+        if not re.fullmatch("[1-9][0-9]{0,6}", value):
+            raise JobspecError.at(pointer, f"expected a stride of at least 1, found {quote(value)}")
+    elif scheme == "manual":
+        with located(pointer):
+            if not taskmap.parse(value):
+                raise FormatError("expected a task map, such as [[0,2,4,1]]")
+    elif scheme == "hostfile":
+        check_path(value, pointer)
+    elif scheme != "block":
+        hint = suggestion(scheme, ["block", "cyclic", "manual", "hostfile"])
+        notes.cannot_honour(
+            f"{OPTIONS}/taskmap/scheme", f"the scheme {quote(scheme)} is not supported; {hint}"
+        )
+    elif value:
+        notes.warn(pointer, "has no effect with the scheme 'block'")
+    return scheme, value

@@ -1,0 +1,48 @@
+"""The short form: `{"command": ["python", "train.py"], "cores": 4, "gpus": 1}`."""
+
+import math
+from typing import Any
+
+from skerry.jobspec import duration, limits
+from skerry.jobspec.build import build
+from skerry.jobspec.errors import Fault, JobspecError, located
+
+_ORIGINS = {
+    "/tasks/0/command": "/command",
+    "/attributes/system/environment": "/environment",
+    "/attributes/system/cwd": "/cwd",
+    "/attributes/system/job/name": "/name",
+}
+
+
+def expand(short: dict[str, Any]) -> dict[str, Any]:
+    """The jobspec that a short form stands for. The schema has accepted it."""
+    options = dict(short)
+    for key in options.keys() & {"tasks", "nodes", "cores", "gpus"}:
+        options[key] = int(options[key])  # JSON's 1e3 is a float
+    if isinstance(options.get("duration"), str):
+        options["duration"] = _seconds(options["duration"])
+    # Flux gives whole nodes unless tasks are counted, which would override what these keys say.
+    if "nodes" in options and not options.keys().isdisjoint(("cores", "gpus", "exclusive")):
+        options.setdefault("tasks", options["nodes"])
+    return build(**options)
+
+
+def _seconds(text: str) -> float:
+    with located("/duration"):
+        seconds = duration.parse(text)
+    if limits.DURATION < seconds < math.inf:
+        raise JobspecError.at("/duration", f"expected at most {limits.DURATION} seconds")
+    return seconds
+
+
+def as_written(fault: Fault) -> Fault:
+    """A fault in the expanded jobspec, pointing into the short form instead."""
+    for expanded, short in _ORIGINS.items():
+        if fault.pointer.startswith(expanded):
+            return Fault(short + fault.pointer.removeprefix(expanded), fault.message)
+    if fault.pointer == "/tasks":
+        return fault
+    if fault.pointer.endswith("/type"):
+        return Fault("/mig", fault.message)
+    return Fault("", fault.message)
