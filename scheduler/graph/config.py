@@ -1,0 +1,211 @@
+"""The cluster's part of the config file.
+
+[[node]]   defines nodes (with `topology` or `cores`), or adds to nodes that exist
+[[rack]]   puts nodes in a rack
+[pools]    amounts that belong to the whole cluster
+"""
+
+import os
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import cache, partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from skerry.jobspec import hostlist, limits, size
+from skerry.jobspec.wording import likely, quote
+from skerry.scheduler.graph import assembly, config_hardware, fields
+from skerry.scheduler.graph.cluster import Cluster, ClusterError, Group, Node, Pool
+from skerry.scheduler.graph.fields import field, located, optional
+from skerry.scheduler.graph.load import load_cluster
+
+CLUSTER_KEYS = ("node", "rack", "pools")
+
+_HARDWARE_KEYS = ("topology", *config_hardware.KEYS)
+_NODE_KEYS = ("hosts", "properties", "pools", *_HARDWARE_KEYS)
+_RACK_KEYS = ("name", "hosts", "properties", "pools")
+_EVERY_HOST = "*"
+_NAMES_COMPARED = 1000  # for a suggestion, which is slow
+
+_Table = dict[str, Any]
+_Nodes = dict[str, Node]  # by name, in rank order
+
+_amount = fields.whole(0, limits.COUNT)
+
+
+def defines_nodes(tables: Mapping[str, Any]) -> bool:
+    """Whether the file makes nodes up, and so describes a rehearsal."""
+    return any(_has_hardware(table) for _, table in _each(tables, "node", _NODE_KEYS))
+
+
+def apply(
+    cluster: Cluster | None,
+    tables: Mapping[str, Any],
+    base: Path,
+    *,
+    reserve_cpus: Collection[int] = (),
+    use_isolated: bool = False,
+) -> Cluster:
+    """The nodes that the file defines rank after the cluster's. Other top-level keys are ignored.
+
+    Errors name the table and the key, but not the config file.
+    """
+    if cluster is not None and not tables.keys() & CLUSTER_KEYS:
+        return cluster
+    cluster = Cluster(()) if cluster is None else cluster
+    nodes = {node.name: node for node in cluster.nodes}
+    load = cache(partial(load_cluster, reserve_cpus=reserve_cpus, use_isolated=use_isolated))
+    node_tables = list(_each(tables, "node", _NODE_KEYS))
+    for where, table in node_tables:
+        if _has_hardware(table):
+            with located(where):
+                _define(nodes, table, _machine(table, lambda name: load(base / name)))
+    if not nodes:
+        raise ClusterError("there are no nodes: give a [[node]] table 'cores' or 'topology'")
+    for where, table in node_tables:
+        with located(where):
+            _add_to_nodes(nodes, table)
+    for where, table in _each(tables, "rack", _RACK_KEYS):
+        with located(where):
+            _add_rack(nodes, table)
+    pools = _overlaid(cluster.pools, optional(dict(tables), "pools", _pools, ()))
+    return assembly.ranked(list(nodes.values()), name=cluster.name, pools=pools)
+
+
+def _each(
+    tables: Mapping[str, Any], key: str, known: Collection[str]
+) -> Iterator[tuple[str, _Table]]:
+    entries = tables.get(key, [])
+    if not isinstance(entries, list):
+        raise ClusterError(f"{key}: expected [[{key}]] tables, with double brackets")
+    for number, table in enumerate(entries, start=1):
+        where = f"[[{key}]] number {number}"
+        with located(where):
+            fields.refuse_unknown(table, known)
+        yield where, table
+
+
+def _has_hardware(table: _Table) -> bool:
+    return bool(table.keys() & _HARDWARE_KEYS)
+
+
+def _machine(table: _Table, load: Callable[[Path], Cluster]) -> Node:
+    if "topology" not in table:
+        if "cores" not in table:
+            raise ClusterError("hardware keys define new nodes, which need 'cores' or 'topology'")
+        return Node("", 0, config_hardware.read(table))
+    for key in filter(table.__contains__, config_hardware.KEYS):
+        raise ClusterError(f"{key}: the topology file says that already, so leave one of them out")
+    recorded = field(table, "topology", lambda name: load(_path(name))).nodes
+    if len(recorded) > 1:
+        raise ClusterError(f"topology: expected one machine, but the file has {len(recorded):,}")
+    return replace(recorded[0], ancestors=())
+
+
+def _path(value: Any) -> Path:
+    return Path(os.path.expanduser(fields.text(value)))  # noqa: PTH111 (Path's raises on ~nobody)
+
+
+def _define(nodes: _Nodes, table: _Table, machine: Node) -> None:
+    names = field(table, "hosts", _names)
+    assembly.check_node_count(len(nodes) + len(names))
+    for name in names:
+        if name == _EVERY_HOST:
+            raise ClusterError("hosts: '*' picks nodes that exist, so it cannot name new ones")
+        if name in nodes:
+            raise ClusterError(
+                f"hosts: there is already a node named {quote(name)}; to add to it, leave out "
+                "the hardware keys"
+            )
+        nodes[name] = replace(machine, name=name)
+
+
+def _names(value: Any) -> list[str]:
+    names = hostlist.decode(",".join(fields.texts(value)))
+    if not names:
+        raise fields.unexpected(value, 'a hostlist, such as "node[0-3]"')
+    return [assembly.name(name) for name in names]
+
+
+def _existing(nodes: _Nodes, value: Any) -> list[str]:
+    names = _names(value)
+    if names == [_EVERY_HOST]:
+        return list(nodes)
+    for name in names:
+        if name not in nodes:
+            near = likely(name, islice(nodes, _NAMES_COMPARED))
+            hint = f"did you mean {near!r}? " if near else ""
+            known = quote(hostlist.encode(nodes))
+            raise ClusterError(f"no node is named {quote(name)}; {hint}the nodes are {known}")
+    return names
+
+
+def _add_to_nodes(nodes: _Nodes, table: _Table) -> None:
+    properties = optional(table, "properties", assembly.properties, frozenset())
+    pools = optional(table, "pools", _pools, ())
+    for name in field(table, "hosts", partial(_existing, nodes)):
+        node = nodes[name]
+        nodes[name] = replace(
+            node, properties=node.properties | properties, pools=_overlaid(node.pools, pools)
+        )
+
+
+def _add_rack(nodes: _Nodes, table: _Table) -> None:
+    """A rack that exists already, from a graph or an earlier table, is added to."""
+    name = field(table, "name", assembly.name)
+    if name in nodes:
+        raise ClusterError(f"name: {quote(name)} is a node's name")
+    properties = optional(table, "properties", assembly.properties, frozenset())
+    pools = optional(table, "pools", _pools, ())
+    members = [node for node in nodes.values() if _is_in(node, name)]
+    ancestors = members[0].ancestors if members else (Group("rack", name),)
+    ancestors = ancestors[: 1 + [group.name for group in ancestors].index(name)]
+    if "hosts" in table or not members:
+        hosts = field(table, "hosts", partial(_existing, nodes))
+        newcomers = (nodes[host] for host in hosts if not _is_in(nodes[host], name))
+        members += [_moved(node, ancestors) for node in newcomers]
+    for node in members:
+        groups = tuple(
+            group._replace(pools=_overlaid(group.pools, pools)) if group.name == name else group
+            for group in node.ancestors
+        )
+        nodes[node.name] = replace(node, properties=node.properties | properties, ancestors=groups)
+
+
+def _is_in(node: Node, rack: str) -> bool:
+    return any(group.name == rack for group in node.ancestors)
+
+
+def _moved(node: Node, ancestors: tuple[Group, ...]) -> Node:
+    if node.ancestors:
+        group = node.ancestors[-1]
+        raise ClusterError(f"hosts: {node.name} is already in the {group.type} {quote(group.name)}")
+    return replace(node, ancestors=ancestors)
+
+
+def _pools(value: Any) -> tuple[Pool, ...]:
+    return tuple(
+        field(value, key, partial(_pool, key)) for key in map(_pool_type, fields.mapping(value))
+    )
+
+
+def _pool_type(key: str) -> str:
+    if assembly.is_built_in(key):
+        raise ClusterError(f"{quote(key)} is one of Skerry's own resource types, so not a pool")
+    return assembly.name(key)
+
+
+def _pool(pool_type: str, value: Any) -> Pool:
+    if isinstance(value, dict):
+        fields.refuse_unknown(value, ("amount", "unit"))
+        unit = optional(value, "unit", fields.text, None)
+        return Pool(pool_type, field(value, "amount", _amount), unit or None)
+    if isinstance(value, str):
+        return Pool(pool_type, *size.in_whole_units(config_hardware.amount_of_bytes(value)))
+    return Pool(pool_type, _amount(value))
+
+
+def _overlaid(pools: Iterable[Pool], given: Iterable[Pool]) -> tuple[Pool, ...]:
+    """A pool replaces one of its type, and one of 0 removes it."""
+    return assembly.summed({pool.type: pool for pool in (*pools, *given)}.values())

@@ -1,0 +1,141 @@
+"""A cluster in the JSON Graph Format, as Fluxion writes it: defaults are left out."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from skerry.jobspec import idset, size
+from skerry.scheduler.discovery.inventory import Core, Inventory
+from skerry.scheduler.graph import jgf_devices
+from skerry.scheduler.graph.cluster import Cluster, Group, Node, Pool
+
+_Metadata = dict[str, Any]
+_Home = tuple[tuple[str, int], ...]  # containers inside a node, outermost first
+
+
+class _Inner(NamedTuple):
+    """A vertex inside a node, worked out once for all the nodes that are alike."""
+
+    parent: int  # its position in the node's list, where 0 is the node itself
+    path: str  # from the node down
+    metadata: _Metadata
+
+
+def encode(cluster: Cluster) -> dict[str, Any]:
+    """Vertices share their `properties` objects, so change none of them."""
+    graph = _Graph()
+    insides: dict[tuple[int, tuple[Pool, ...]], list[_Inner]] = {}
+    root = graph.group("", Group("cluster", cluster.name, cluster.pools))
+    for node in cluster.nodes:
+        parent = root
+        for group in node.ancestors:
+            parent = graph.group(parent, group)
+        key = id(node.inventory), node.pools
+        if key not in insides:
+            insides[key] = _Inside(node.inventory, node.pools).vertices
+        graph.node(parent, node, insides[key])
+    return {"graph": {"nodes": graph.vertices, "edges": graph.edges}}
+
+
+class _Graph:
+    def __init__(self) -> None:
+        self.vertices: list[dict[str, Any]] = []
+        self.edges: list[dict[str, str]] = []
+        self._groups: dict[str, str] = {}  # from path to vertex id
+        self._counts: dict[str, int] = defaultdict(int)
+
+    def group(self, parent: str, group: Group) -> str:
+        """Takes and returns a path."""
+        path = f"{parent}/{group.name}"
+        if path not in self._groups:
+            metadata = {"type": group.type, "name": group.name, "id": self._counts[group.type]}
+            self._counts[group.type] += 1
+            key = self._groups[path] = self._add(self._groups.get(parent), path, -1, metadata)
+            for pool in group.pools:
+                self._add(key, f"{path}/{pool.type}0", -1, _pool(pool))
+        return path
+
+    def node(self, parent: str, node: Node, inside: Iterable[_Inner]) -> None:
+        path = f"{parent}/{node.name}"
+        metadata: _Metadata = {"type": "node", "name": node.name, "id": node.rank}
+        if node.properties:
+            metadata["properties"] = dict.fromkeys(sorted(node.properties), "")
+        keys = [self._add(self._groups[parent], path, node.rank, metadata)]
+        for inner in inside:
+            keys.append(self._add(keys[inner.parent], path + inner.path, node.rank, inner.metadata))
+
+    def _add(self, parent: str | None, path: str, rank: int, metadata: _Metadata) -> str:
+        key = str(len(self.vertices))
+        placed = {**metadata, "rank": rank, "paths": {"containment": path}}
+        self.vertices.append({"id": key, "metadata": placed})
+        if parent is not None:
+            self.edges.append({"source": parent, "target": key})
+        return key
+
+
+class _Inside:
+    def __init__(self, inventory: Inventory, pools: Iterable[Pool]) -> None:
+        self.vertices: list[_Inner] = []
+        self._homes = _homes(inventory.cores)
+        self._positions: dict[_Home, int] = {(): 0}
+        for core, home in zip(inventory.cores, self._homes, strict=True):
+            cpus = {} if core.cpus == (core.id,) else {"cpus": idset.encode(core.cpus)}
+            self._add(self._position(home), _metadata("core", core.id, cpus))
+        slices = 0
+        for gpu in inventory.gpus:
+            metadata = _metadata("gpu", gpu.id, jgf_devices.gpu_properties(gpu))
+            position = self._add(self._around(gpu.near_cores), metadata)
+            for piece in gpu.slices:
+                self._add(position, _metadata("mig", slices, jgf_devices.slice_properties(piece)))
+                slices += 1
+        for numa, amount in enumerate(inventory.numa_memory):
+            if amount:
+                cores = [core.id for core in inventory.cores if core.numa == numa]
+                self._add(self._around(cores), _memory(numa, amount))
+        for pool in pools:
+            self._add(0, _pool(pool))
+
+    def _position(self, home: _Home) -> int:
+        if home not in self._positions:
+            self._positions[home] = self._add(self._position(home[:-1]), _metadata(*home[-1], {}))
+        return self._positions[home]
+
+    def _around(self, cores: Iterable[int]) -> int:
+        """The innermost container that holds all of these cores."""
+        homes = {self._homes[core] for core in cores}
+        while len(homes) > 1:
+            homes = {home[:-1] for home in homes}
+        return self._positions[homes.pop()] if homes else 0
+
+    def _add(self, parent: int, metadata: _Metadata) -> int:
+        above = self.vertices[parent - 1].path if parent else ""
+        self.vertices.append(
+            _Inner(parent, f"{above}/{metadata['type']}{metadata['id']}", metadata)
+        )
+        return len(self.vertices)
+
+
+def _homes(cores: tuple[Core, ...]) -> list[_Home]:
+    """Each core's containers. NUMA nodes that are just the sockets again go unsaid."""
+    if all(core.numa == core.socket for core in cores):
+        return [(("socket", core.socket),) for core in cores]
+    if len({core.numa for core in cores}) < len({core.socket for core in cores}):
+        return [(("numanode", core.numa), ("socket", core.socket)) for core in cores]
+    return [(("socket", core.socket), ("numanode", core.numa)) for core in cores]
+
+
+def _metadata(resource_type: str, number: int, properties: Mapping[str, str]) -> _Metadata:
+    metadata: _Metadata = {"type": resource_type, "id": number}
+    return metadata | {"properties": properties} if properties else metadata
+
+
+def _memory(numa: int, amount: int) -> _Metadata:
+    """Fluxion ignores units, and a jobspec's memory is in GB, so the size is in whole GB."""
+    whole, rest = divmod(amount, size.unit_bytes("GB"))
+    exact = {"exact": jgf_devices.size_text(amount)} if rest else {}
+    return _metadata("memory", numa, exact) | {"size": whole, "unit": "GB"}
+
+
+def _pool(pool: Pool) -> _Metadata:
+    metadata = _metadata(pool.type, 0, {}) | {"size": pool.amount}
+    return metadata | {"unit": pool.unit} if pool.unit else metadata

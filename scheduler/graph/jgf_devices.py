@@ -1,0 +1,101 @@
+"""GPUs and MIG slices as JGF properties, which are strings. Fluxion carries them unread."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from skerry.jobspec import idset, size
+from skerry.scheduler.discovery.hardware import Vendor
+from skerry.scheduler.discovery.inventory import Gpu, MigSlice
+from skerry.scheduler.graph import fields
+from skerry.scheduler.graph.fields import optional
+
+_NUMBER = "[0-9]{1,9}"
+
+
+def gpu_properties(gpu: Gpu) -> dict[str, str]:
+    return _strings(
+        vendor=gpu.vendor,
+        model=gpu.model,
+        memory=size_text(gpu.memory) if gpu.memory else None,
+        uuid=gpu.uuid,
+        index=None if gpu.index == gpu.id else gpu.index,
+        minor=gpu.minor,
+        pci_bus_id=gpu.pci_bus_id,
+        pci_bridges=",".join(gpu.pci_bridges) or None,
+        near_cores=idset.encode(gpu.near_cores) or None,
+        links=",".join(f"{peer}:{bandwidth}" for peer, bandwidth in gpu.links) or None,
+        compute_mode="exclusive_process" if gpu.exclusive_process else None,
+        mig_mode="enabled" if gpu.mig_mode else None,
+    )
+
+
+def read_gpu(
+    gpu_id: int, given: dict[str, str], near_cores: Iterable[int], slices: tuple[MigSlice, ...]
+) -> Gpu:
+    return Gpu(
+        id=gpu_id,
+        vendor=vendor(given.get("vendor", "nvidia")),
+        index=optional(given, "index", _number, gpu_id),
+        pci_bus_id=given.get("pci_bus_id"),
+        uuid=given.get("uuid"),
+        model=given.get("model"),
+        memory=optional(given, "memory", size.parse, None),
+        near_cores=tuple(near_cores),
+        pci_bridges=tuple(filter(None, given.get("pci_bridges", "").split(","))),
+        links=optional(given, "links", _links, ()),
+        minor=optional(given, "minor", _number, None),
+        exclusive_process=given.get("compute_mode") == "exclusive_process",
+        mig_mode=bool(slices) or given.get("mig_mode") == "enabled",
+        slices=slices,
+    )
+
+
+def slice_properties(piece: MigSlice) -> dict[str, str]:
+    return _strings(
+        profile=piece.profile,
+        uuid=piece.uuid,
+        memory=size_text(piece.memory) if piece.memory else None,
+        gpu_instance=piece.gpu_instance,
+        compute_instance=piece.compute_instance,
+    )
+
+
+def read_slice(given: Mapping[str, str]) -> MigSlice:
+    return MigSlice(
+        uuid=fields.field(given, "uuid", fields.text),
+        profile=fields.field(given, "profile", fields.text),
+        memory=optional(given, "memory", size.parse, None),
+        gpu_instance=optional(given, "gpu_instance", _number, None),
+        compute_instance=optional(given, "compute_instance", _number, None),
+    )
+
+
+def vendor(value: Any) -> Vendor:
+    match fields.text(value).lower():
+        case "nvidia":
+            return "nvidia"
+        case "amd":
+            return "amd"
+    raise fields.unexpected(value, "'nvidia' or 'amd'")
+
+
+def size_text(amount: int) -> str:
+    return "{}{}".format(*size.in_whole_units(amount))
+
+
+def _strings(**values: object) -> dict[str, str]:
+    return {key: str(value) for key, value in values.items() if value is not None}
+
+
+def _number(text: str) -> int:
+    if not re.fullmatch(_NUMBER, text):
+        raise fields.unexpected(text, "a whole number")
+    return int(text)
+
+
+def _links(text: str) -> tuple[tuple[int, int], ...]:
+    if not re.fullmatch(f"{_NUMBER}:{_NUMBER}(,{_NUMBER}:{_NUMBER})*", text):
+        raise fields.unexpected(text, "pairs of a GPU's id and a bandwidth, such as '1:50000'")
+    pairs = (pair.split(":") for pair in text.split(","))
+    return tuple((int(peer), int(bandwidth)) for peer, bandwidth in pairs)

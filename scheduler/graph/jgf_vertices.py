@@ -1,0 +1,131 @@
+"""A JGF document as the tree of its containment subsystem, with Fluxion's defaults filled in."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from skerry.jobspec import limits
+from skerry.jobspec.errors import SkerryError
+from skerry.jobspec.wording import quote
+from skerry.scheduler.graph import fields
+from skerry.scheduler.graph.cluster import ClusterError
+from skerry.scheduler.graph.fields import field, optional
+
+CONTAINMENT = "containment"
+_MAX_DEPTH = 32
+
+_index = fields.whole(-1, 1 << 63)
+_amount = fields.whole(0, limits.COUNT)
+
+
+@dataclass(slots=True)
+class Vertex:
+    type: str
+    name: str
+    id: int  # within its type; -1 if it has none
+    rank: int  # -1 if it has none
+    size: int
+    unit: str
+    properties: tuple[tuple[str, str], ...]
+    children: list["Vertex"]
+
+    def walk(self) -> Iterator["Vertex"]:
+        waiting = [self]
+        while waiting:
+            yield (vertex := waiting.pop())
+            waiting += vertex.children
+
+
+def read_tree(graph: Any) -> tuple[Vertex, set[str]]:
+    """The root, and the names of the other subsystems, which are left out."""
+    vertices: dict[str, Vertex | None] = {}
+    subsystems: set[str] = set()
+    for position, entry in enumerate(field(graph, "nodes", fields.sequence)):
+        try:
+            key = field(entry, "id", _key)
+            if key in vertices:
+                raise ClusterError(f"an earlier vertex also has the id {quote(key)}")
+            metadata = field(entry, "metadata", fields.mapping)
+            paths = field(metadata, "paths", fields.mapping)
+            subsystems.update(paths)
+            vertices[key] = _vertex(metadata, paths) if CONTAINMENT in paths else None
+        except SkerryError as error:
+            raise ClusterError(f"graph.nodes[{position}]: {error}") from None
+    parents = _connect(vertices, optional(graph, "edges", fields.sequence, []))
+    contained = {key: vertex for key, vertex in vertices.items() if vertex}
+    return _only_root(contained, parents), subsystems - {CONTAINMENT}
+
+
+def _key(value: Any) -> str:
+    return str(value) if type(value) is int else fields.text(value)
+
+
+def _vertex(metadata: dict[str, Any], paths: dict[str, Any]) -> Vertex:
+    path = field(paths, CONTAINMENT, fields.text)
+    name = optional(metadata, "name", fields.text, "") or path.rpartition("/")[2]
+    number = optional(metadata, "id", _index, None)
+    if number is None:
+        digits = name[len(name.rstrip("0123456789")) :]
+        number = int(digits[-18:] or -1)
+    return Vertex(
+        field(metadata, "type", fields.text),
+        name,
+        number,
+        optional(metadata, "rank", _index, -1),
+        optional(metadata, "size", _amount, 1),
+        optional(metadata, "unit", fields.text, ""),
+        optional(metadata, "properties", _properties, ()),
+        [],
+    )
+
+
+def _properties(value: Any) -> tuple[tuple[str, str], ...]:
+    return tuple([(key, fields.text(each)) for key, each in fields.mapping(value).items()])
+
+
+def _connect(vertices: dict[str, Vertex | None], edges: list[Any]) -> dict[str, Vertex]:
+    parents: dict[str, Vertex] = {}
+    for position, edge in enumerate(edges):
+        try:
+            source, target = field(edge, "source", _key), field(edge, "target", _key)
+            for key in (source, target):
+                if key not in vertices:
+                    raise ClusterError(f"no vertex has the id {quote(key)}")
+            parent, child = vertices[source], vertices[target]
+            if not (parent and child and optional(edge, "metadata", _contains, True)):
+                continue
+            if target not in parents:
+                parents[target] = parent
+                parent.children.append(child)
+            elif parents[target] is not parent:
+                both = f"{quote(parents[target].name)} and {quote(parent.name)}"
+                raise ClusterError(f"{quote(child.name)} is inside both {both}")
+        except SkerryError as error:
+            raise ClusterError(f"graph.edges[{position}]: {error}") from None
+    return parents
+
+
+def _contains(metadata: Any) -> bool:
+    """Older files name each edge's relation by subsystem, and have edges back up, named "in"."""
+    relations = fields.mapping(metadata).get("name")
+    if isinstance(relations, dict):
+        return bool(relations.get(CONTAINMENT, "in") != "in")
+    return optional(metadata, "subsystem", fields.text, CONTAINMENT) == CONTAINMENT
+
+
+def _only_root(vertices: dict[str, Vertex], parents: dict[str, Vertex]) -> Vertex:
+    if not vertices:
+        raise ClusterError("it describes no nodes")
+    roots = [vertex for key, vertex in vertices.items() if key not in parents]
+    if len(roots) > 1:
+        first, second = (quote(root.name) for root in roots[:2])
+        raise ClusterError(f"no edge leads to {first} or to {second}, but a graph has one root")
+    level, reached = roots, 0
+    for _ in range(_MAX_DEPTH):
+        reached += len(level)
+        level = [child for vertex in level for child in vertex.children]
+    if level:
+        raise ClusterError(f"the graph is deeper than the limit of {_MAX_DEPTH} levels")
+    if reached < len(vertices):
+        raise ClusterError("the graph's edges form a cycle")
+    return roots[0]

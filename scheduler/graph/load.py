@@ -1,0 +1,113 @@
+"""What `--topology FILE [--nodes N]` means: copies of a recorded machine, or a whole cluster."""
+
+import json
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from skerry.jobspec.wording import quote
+from skerry.scheduler.discovery.inventory import Inventory
+from skerry.scheduler.discovery.listing import inventory_from
+from skerry.scheduler.discovery.machine import read_topology
+from skerry.scheduler.graph import assembly, fields, jgf_reader, rset
+from skerry.scheduler.graph.cluster import Cluster, ClusterError, Node
+from skerry.scheduler.graph.fields import field, located, optional
+
+MAX_FILE_BYTES = 512 << 20  # the JGF of 11,000 nodes of 96 cores takes a third of this
+
+_EXPECTED = "expected hwloc XML, the JSON of `skerry discover --json`, JGF or R"
+_BEFORE_XML = b"\xef\xbb\xbf\xff\xfe\0 \t\r\n"  # byte order marks, UTF-16's zeros, white space
+
+
+def load_cluster(
+    path: Path,
+    *,
+    nodes: int | None = None,
+    reserve_cpus: Collection[int] = (),
+    use_isolated: bool = False,
+) -> Cluster:
+    if nodes is not None:
+        with located("--nodes"):
+            fields.whole(1, assembly.MAX_NODES)(nodes)
+    with located(str(path)):
+        data = _read(path)
+        document = None if data.lstrip(_BEFORE_XML).startswith(b"<") else _parse(data)
+        if document is None or _is_one_machine(document):
+            inventory = read_topology(data, reserve_cpus=reserve_cpus, use_isolated=use_isolated)
+            properties = _properties(document["nodes"][0]) if document else frozenset()
+            cluster = Cluster([Node("node0", 0, inventory, properties)])
+        elif reserve_cpus:
+            raise ClusterError(
+                "--reserve-cpus applies to a recorded machine, but this file describes a cluster: "
+                "leave those cores out of the file instead"
+            )
+        else:
+            cluster = _whole_cluster(document)
+        return cluster if nodes is None else _copies(cluster, nodes)
+
+
+def _read(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1) if path.stat().st_size <= MAX_FILE_BYTES else None
+    except OSError as error:
+        raise ClusterError(f"cannot be read: {error.strerror}") from None
+    if data is None or len(data) > MAX_FILE_BYTES:
+        raise ClusterError(f"it is larger than the limit of {MAX_FILE_BYTES >> 20} MB")
+    return data
+
+
+def _parse(data: bytes) -> dict[str, Any]:
+    try:
+        document = json.loads(data)
+    except RecursionError:
+        raise ClusterError(f"it is nested too deeply; {_EXPECTED}") from None
+    except ValueError as error:
+        fault = f"is not valid JSON ({error})" if data.strip() else "is empty"
+        raise ClusterError(f"it {fault}; {_EXPECTED}") from None
+    if not isinstance(document, dict) or not document.keys() & {"nodes", "graph", "execution"}:
+        raise ClusterError(f"it has none of the keys 'nodes', 'graph' and 'execution'; {_EXPECTED}")
+    return document
+
+
+def _is_one_machine(document: dict[str, Any]) -> bool:
+    return "nodes" in document and len(field(document, "nodes", fields.sequence)) == 1
+
+
+def _whole_cluster(document: dict[str, Any]) -> Cluster:
+    if "nodes" in document:
+        return _from_listing(document["nodes"])
+    if "execution" in document:
+        return rset.decode(document)
+    return jgf_reader.Reader(field(document, "graph", fields.mapping)).cluster()
+
+
+def _from_listing(entries: list[Any]) -> Cluster:
+    """A saved GET /v1/resources. What was busy, drained or down is free again."""
+    assembly.check_node_count(len(entries))
+    alike: dict[Inventory, Inventory] = {}
+    nodes = []
+    for position, entry in enumerate(entries):
+        with located(f"nodes[{position}]"):
+            name = field(entry, "name", assembly.name)
+        with located(f"node {quote(name)}"):
+            rank = optional(entry, "rank", fields.whole(0, 1 << 63), position)
+            inventory = inventory_from(entry)
+            inventory = alike.setdefault(inventory, inventory)
+            nodes.append(Node(name, rank, inventory, _properties(entry)))
+    return assembly.ranked(sorted(nodes, key=lambda node: node.rank))
+
+
+def _properties(entry: Any) -> frozenset[str]:
+    return optional(entry, "properties", assembly.properties, frozenset())
+
+
+def _copies(cluster: Cluster, count: int) -> Cluster:
+    if len(cluster.nodes) > 1:
+        raise ClusterError(
+            f"--nodes makes copies of one machine, but this file describes {len(cluster.nodes):,}: "
+            "leave --nodes out"
+        )
+    copies = (replace(cluster.nodes[0], name=f"node{rank}", rank=rank) for rank in range(count))
+    return Cluster(copies, name=cluster.name, pools=cluster.pools)

@@ -1,0 +1,83 @@
+"""A cluster as an inventory in R version 1, and back."""
+
+from dataclasses import replace
+from typing import Any
+
+from skerry.jobspec import idset, rset
+from skerry.jobspec.wording import quote
+from skerry.scheduler.discovery.inventory import Core, Gpu, Inventory
+from skerry.scheduler.graph import assembly, jgf_reader
+from skerry.scheduler.graph.cluster import Cluster, Node
+from skerry.scheduler.graph.fields import located
+
+_SHORTHAND = "fluxion:jgf_shorthand"  # a graph that leaves out what is inside whole nodes
+
+
+def encode(cluster: Cluster) -> dict[str, Any]:
+    """R has no word for a MIG slice, and its GPUs are whole, so those in MIG mode are left out."""
+    masks = {shape: _masks(shape.inventory) for shape in set(cluster.shapes)}
+    return rset.encode(
+        [
+            rset.RNode(node.rank, node.name, *masks[shape], node.properties)
+            for node, shape in zip(cluster.nodes, cluster.shapes, strict=True)
+        ]
+    )
+
+
+def _masks(inventory: Inventory) -> tuple[int, int]:
+    whole_gpus = (gpu.id for gpu in inventory.gpus if not gpu.mig_mode)
+    return (1 << len(inventory.cores)) - 1, idset.to_mask(whole_gpus)
+
+
+def decode(document: dict[str, Any]) -> Cluster:
+    match document:
+        case {"scheduling": {"graph": graph} as scheduling} if (
+            scheduling.get("writer") != _SHORTHAND
+        ):
+            with located("scheduling"):
+                reader = jgf_reader.Reader(graph)
+            # R had no nodelist, and no properties, when Fluxion first put its graph there.
+            if isinstance(document["execution"], dict) and "nodelist" in document["execution"]:
+                _add_execution(reader, rset.decode(document))
+            return reader.cluster()
+    listed = rset.decode(document).nodes
+    assembly.check_node_count(len(listed))
+    inventories: dict[tuple[int, int], Inventory] = {}
+    nodes = []
+    for rank, host, cores, gpus, properties in listed:
+        with located(f"node {quote(host)}"):
+            if (cores, gpus) not in inventories:
+                inventories[cores, gpus] = _inventory(idset.mask_ids(cores), idset.mask_ids(gpus))
+            names = assembly.properties(list(properties))
+            nodes.append(Node(assembly.name(host), rank, inventories[cores, gpus], names))
+    return assembly.ranked(nodes, warnings=_other_children(document["execution"]["R_lite"]))
+
+
+def _inventory(core_ids: list[int], gpu_ids: list[int]) -> Inventory:
+    """As in a nested Flux instance, cores are numbered from 0 and GPUs keep their ids."""
+    return Inventory(
+        cores=tuple(Core(core, (given,), socket=0, numa=0) for core, given in enumerate(core_ids)),
+        gpus=tuple(Gpu(gpu, "nvidia", gpu) for gpu in gpu_ids),
+        warnings=assembly.renumbering(core_ids),
+    )
+
+
+def _other_children(entries: list[dict[str, Any]]) -> list[str]:
+    others = {key for entry in entries for key in entry["children"]} - {"core", "gpu"}
+    return [f"R gives no amount for {quote(key)}, so it is left out" for key in sorted(others)]
+
+
+def _add_execution(reader: jgf_reader.Reader, execution: rset.RSet) -> None:
+    """Flux keeps properties, such as those of queues, outside the graph."""
+    by_rank = {(node.rank, node.hostname): node for node in execution.nodes}
+    by_host = {node.hostname: node for node in execution.nodes}
+    agree = len(reader.nodes) == len(execution.nodes)
+    for position, node in enumerate(reader.nodes):
+        listed = by_rank.get((node.rank, node.name)) or by_host.get(node.name)
+        if listed:
+            properties = node.properties | assembly.properties(list(listed.properties))
+            reader.nodes[position] = replace(node, properties=properties)
+        if not listed or listed.cores.bit_count() != len(node.inventory.cores):
+            agree = False
+    if not agree:
+        reader.warnings.append("R_lite and the graph differ in nodes or cores; the graph is used")
