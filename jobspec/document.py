@@ -10,6 +10,8 @@ from skerry.jobspec import limits
 from skerry.jobspec.errors import JobspecError
 from skerry.jobspec.wording import pointer_to, quote
 
+Keys = tuple[str | int, ...]
+
 
 def read(data: bytes | str) -> Any:
     """Gives only what JSON can hold, or raises JobspecError."""
@@ -30,7 +32,8 @@ def read_with_json(data: bytes | str) -> tuple[Any, bytes]:
     compact = _to_json(value)
     # orjson keeps the last of two equal keys. Dropping one drops a colon, which only an
     # escaped colon could make up for.
-    if compact.count(b":") != data.count(b":") or data.find(b"\\u003") >= 0:
+    escapes = data.find(b"\\u003") >= 0
+    if isinstance(value, (dict, list)) and (escapes or compact.count(b":") != data.count(b":")):
         _refuse_repeated_keys(data)
     return value, compact
 
@@ -44,12 +47,12 @@ def copy_with_json(data: Any) -> tuple[Any, bytes]:
     return copy, compact
 
 
-def walk(value: Any, pointer: str = "") -> Iterator[tuple[str, Any]]:
-    """Every value with its pointer, parents first."""
-    yield pointer, value
+def walk(value: Any, path: Keys = ()) -> Iterator[tuple[Keys, Any]]:
+    """Every value with the keys that lead to it, parents first."""
+    yield path, value
     if isinstance(value, dict | list | tuple):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from walk(item, pointer_to(pointer, key))
+            yield from walk(item, (*path, key))
 
 
 def count_values(value: Any) -> int:
@@ -95,21 +98,26 @@ def _to_json(value: Any) -> bytes:
 
 
 def _refuse_what_json_lacks(data: Any) -> None:
-    for pointer, value in walk(data):
-        if isinstance(value, dict):
-            if not all(isinstance(key, str) and _is_unicode(key) for key in value):
-                raise JobspecError.at(pointer, "every key must be a string of valid Unicode")
-        elif isinstance(value, str):
-            if not _is_unicode(value):
-                raise JobspecError.at(pointer, "not valid Unicode: it holds a lone surrogate")
-        elif isinstance(value, int | float):
-            if not (math.isfinite(value) if isinstance(value, float) else abs(value) < 1 << 63):
-                raise JobspecError.at(pointer, "expected a finite number that fits in 64 bits")
-        elif not isinstance(value, list | tuple | None):
-            raise JobspecError.at(pointer, f"JSON cannot hold a {type(value).__name__}")
+    for path, value in walk(data):
+        if why := _why_not_json(value):
+            raise JobspecError.at(pointer_to("", *path), why)
 
 
-def _is_unicode(text: str) -> bool:
+def _why_not_json(value: Any) -> str | None:
+    if isinstance(value, dict):
+        is_text = all(isinstance(key, str) and is_unicode(key) for key in value)
+        return None if is_text else "every key must be a string of valid Unicode"
+    if isinstance(value, str):
+        return None if is_unicode(value) else "not valid Unicode: it holds a lone surrogate"
+    if isinstance(value, int | float):
+        fits = math.isfinite(value) if isinstance(value, float) else -(1 << 63) <= value < 1 << 64
+        return None if fits else "expected a finite number that fits in 64 bits"
+    if isinstance(value, list | tuple | None):
+        return None
+    return f"JSON cannot hold a value of the type {type(value).__name__}"
+
+
+def is_unicode(text: str) -> bool:
     return text.encode(errors="replace").decode() == text
 
 
@@ -143,17 +151,17 @@ def _read_text(text: str) -> Any:
 def _refuse_repeated_keys(data: bytes) -> None:
     import json
 
-    def visit(value: Any, pointer: str) -> None:
+    def visit(value: Any, path: Keys) -> None:
         seen = set()
         for key, item in value if isinstance(value, tuple) else enumerate(value):
             if key in seen:
-                raise repeated_key(pointer, key)
+                raise repeated_key(pointer_to("", *path), key)
             seen.add(key)
             if item and isinstance(item, tuple | list):
-                visit(item, pointer_to(pointer, key))
+                visit(item, (*path, key))
 
     try:
-        visit(json.loads(data, object_pairs_hook=tuple), "")
+        visit(json.loads(data, object_pairs_hook=tuple), ())
     except RecursionError:  # in a value that the repeated key hid
         raise too_deep() from None
 

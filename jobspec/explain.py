@@ -59,11 +59,12 @@ def _wrong_type(error: Any) -> str:
     types = error.validator_value
     types = [types] if isinstance(types, str) else [each for each in types if each != "null"]
     found = error.instance
-    message = f"expected {' or '.join(_TYPES[each] for each in types)}, found {_describe(found)}"
+    expected = " or ".join(", ".join(_TYPES[each] for each in types).rsplit(", ", 1))
+    message = f"expected {expected}, found {_describe(found)}"
     key = error.absolute_path[-1] if error.absolute_path else None
     if key in _ADVICE_ON_TYPE and "description" in error.schema:
         return f"{message}; {_ADVICE_ON_TYPE[key]}"
-    if types == ["string"] and isinstance(found, int | float):
+    if types == ["string"] and isinstance(found, int | float | None):
         return f"{message}; put it in quotes"
     return message
 

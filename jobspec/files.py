@@ -12,7 +12,7 @@ from skerry.jobspec.notes import Notes
 from skerry.jobspec.paths import check_path
 from skerry.jobspec.wording import pointer_to, quote
 
-FILES = "/attributes/system/files"
+_FILES = "/attributes/system/files"
 _SET_ID = stat.S_ISUID | stat.S_ISGID
 
 
@@ -23,14 +23,14 @@ def read_files(entries: dict[str, Any], notes: Notes) -> tuple[File, ...]:
     for file, following in zip(files, paths[1:], strict=False):
         if following.startswith(file.path + "/") and not stat.S_ISDIR(file.mode):
             raise JobspecError.at(
-                pointer_to(FILES, following),
+                pointer_to(_FILES, following),
                 f"the path passes through {quote(file.path)}, which is not a directory",
             )
     return files
 
 
 def _read_file(path: str, entry: dict[str, Any], notes: Notes) -> File:
-    pointer = pointer_to(FILES, path)
+    pointer = pointer_to(_FILES, path)
     check_path(path, pointer)
     if not {"", ".", ".."}.isdisjoint(path.split("/")):
         raise JobspecError.at(pointer, "expected a relative path with no empty, . or .. parts")

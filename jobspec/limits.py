@@ -28,4 +28,4 @@ ARGUMENT_BYTES = (128 << 10) - 1  # Linux's MAX_ARG_STRLEN, less the closing NUL
 IDS = 1 << 20  # in one idset, and the highest id in a mask
 HOSTS = 1 << 18  # in one hostlist, or one constraint
 CPU_NUMBER = 8191  # the highest that Linux can be built for
-AFFINITY_MAP_IDS = 1 << 16  # over all its entries
+AFFINITY_MAP_IDS = 1 << 14  # over all its entries

@@ -14,7 +14,7 @@ from skerry.jobspec import limits, short_form, validator
 from skerry.jobspec.document import copy_with_json, count_values, read_with_json, walk
 from skerry.jobspec.environment import clean_environment
 from skerry.jobspec.errors import JobspecError
-from skerry.jobspec.files import FILES, read_files
+from skerry.jobspec.files import read_files
 from skerry.jobspec.model import Jobspec, ShellOptions, Task
 from skerry.jobspec.notes import Notes
 from skerry.jobspec.paths import check_path
@@ -22,7 +22,7 @@ from skerry.jobspec.request import read_layout
 from skerry.jobspec.shell import OPTIONS, read_shell_options
 from skerry.jobspec.strict import check_strict_v1
 from skerry.jobspec.tasks import read_tasks
-from skerry.jobspec.wording import pointer_to, quote
+from skerry.jobspec.wording import likely, pointer_to, quote
 
 _Part = TypeVar("_Part")
 
@@ -36,9 +36,7 @@ _WITHOUT_EFFECT = {
 }
 _KNOWN = validator.known_keys("system")
 _UNREMARKABLE = _KNOWN - _WITHOUT_EFFECT.keys()
-# With these, the shared parts take a few tens of MB at worst.
-_SHARED_PARTS = 2048
-_SHARED_PART_BYTES = 2048
+_SHARED_PART_BYTES = 2048  # a larger part is read each time, which bounds the caches' memory
 
 
 def load(data: bytes | str, *, strict_v1: bool = False) -> Jobspec:
@@ -58,38 +56,37 @@ def _validate(document: Any, compact: bytes, strict_v1: bool) -> Jobspec:
         raise JobspecError.at("", f"the jobspec has more than the limit of {limits.VALUES} values")
     if not validator.accepts(document):
         raise validator.refusal(document)
-    if len(compact) > limits.ARGUMENT_BYTES or compact.find(b"\\u0000") >= 0:
-        _check_strings(document)
     if "resources" in document:
+        if len(compact) > limits.ARGUMENT_BYTES or compact.find(b"\\u0000") >= 0:
+            _check_strings(document)
         return _read_jobspec(document, strict_v1)
     expanded = short_form.expand(document)
     try:
-        return _read_jobspec(expanded, strict_v1)
+        return parse(expanded, strict_v1=strict_v1)
     except JobspecError as error:
         raise JobspecError(map(short_form.as_written, error.faults)) from None
 
 
 def _check_strings(document: dict[str, Any]) -> None:
     """Refuses what the kernel would: a NUL, or an argument or variable that is too long."""
-    for pointer, value in walk(document):
-        in_file = pointer.startswith(f"{FILES}/") and pointer.count("/") > FILES.count("/") + 1
-        if in_file or pointer.startswith("/attributes/user/"):
+    for path, value in walk(document):
+        is_file_data = len(path) > 4 and path[:3] == ("attributes", "system", "files")
+        if not path or is_file_data or path[:2] == ("attributes", "user"):
             continue
         text = value if isinstance(value, str) else ""
-        if "\0" in pointer or "\0" in text:
-            raise JobspecError.at(pointer, "a NUL character is not allowed here")
-        parent, _, key = pointer.rpartition("/")
-        passed = f"{key}={text}" if parent.endswith("/environment") else text
+        if "\0" in text or "\0" in str(path[-1]):
+            raise JobspecError.at(pointer_to("", *path), "a NUL character is not allowed here")
+        passed = f"{path[-1]}={text}" if path[-2:-1] == ("environment",) else text
         if len(passed.encode()) > limits.ARGUMENT_BYTES:
             raise JobspecError.at(
-                pointer, f"longer than the limit of {limits.ARGUMENT_BYTES} bytes"
+                pointer_to("", *path), f"longer than the limit of {limits.ARGUMENT_BYTES} bytes"
             )
 
 
-def _shared(read: Callable[..., _Part]) -> Callable[..., _Part]:
+def _shared(read: Callable[..., _Part], most: int) -> Callable[..., _Part]:
     """Gives one result, the same object, for arguments that are the same as JSON."""
 
-    @lru_cache(maxsize=_SHARED_PARTS)
+    @lru_cache(maxsize=most)
     def from_json(key: bytes) -> _Part:
         return read(*orjson.loads(key))
 
@@ -100,8 +97,8 @@ def _shared(read: Callable[..., _Part]) -> Callable[..., _Part]:
     return read_shared
 
 
-_read_layout = _shared(read_layout)
-_read_shell_options = _shared(read_shell_options)
+_read_layout = _shared(read_layout, most=2048)
+_read_shell_options = _shared(read_shell_options, most=128)
 
 
 def _read_jobspec(document: dict[str, Any], strict_v1: bool) -> Jobspec:
@@ -117,8 +114,6 @@ def _read_jobspec(document: dict[str, Any], strict_v1: bool) -> Jobspec:
         _note_system_keys(system, notes)
     shell = _read_shell(system, notes) if "shell" in system else _DEFAULT_SHELL
     tasks = read_tasks(document["tasks"], slots, shell, notes)
-    if document["version"] == 1:
-        _check_version_1(system, tasks)
     name = _given_name(system["job"], notes) if "job" in system else None
     files = read_files(system["files"], notes) if "files" in system else ()
     dependencies = _dependencies(system["dependencies"], notes) if "dependencies" in system else ()
@@ -136,6 +131,8 @@ def _read_jobspec(document: dict[str, Any], strict_v1: bool) -> Jobspec:
         notes.warnings,
         notes.unsupported,
     )
+    if document["version"] == 1:
+        _check_version_1(system, tasks)
     if strict_v1:
         check_strict_v1(document)
     return spec
@@ -143,6 +140,10 @@ def _read_jobspec(document: dict[str, Any], strict_v1: bool) -> Jobspec:
 
 def _check_version_1(system: dict[str, Any], tasks: tuple[Task, ...]) -> None:
     if "duration" not in system:
+        if meant := likely("duration", system.keys() - _KNOWN):
+            raise JobspecError.at(
+                pointer_to(_SYSTEM, meant), "unknown key; did you mean 'duration'?"
+            )
         raise JobspecError.at(
             f"{_SYSTEM}/duration", "version 1 requires a duration in seconds; 0 is no limit"
         )

@@ -43,6 +43,6 @@ def as_written(fault: Fault) -> Fault:
             return Fault(short + fault.pointer.removeprefix(expanded), fault.message)
     if fault.pointer == "/tasks":
         return fault
-    if fault.pointer.endswith("/type"):
+    if fault.pointer.endswith("/type"):  # the only type that the user writes
         return Fault("/mig", fault.message)
     return Fault("", fault.message)

@@ -14,8 +14,9 @@ def likely(word: str, known: Iterable[str]) -> str | None:
     """The known word that `word` is probably a misspelling of."""
     from difflib import get_close_matches
 
-    matches = get_close_matches(word[:_SHOWN_LENGTH].lower(), list(known), n=1, cutoff=0.7)
-    return matches[0] if matches else None
+    by_lower_case = {each.lower(): each for each in sorted(known)}
+    matches = get_close_matches(word[:_SHOWN_LENGTH].lower(), by_lower_case, n=1, cutoff=0.7)
+    return by_lower_case[matches[0]] if matches else None
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

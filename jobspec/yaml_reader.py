@@ -13,7 +13,7 @@ from ruamel.yaml import YAML, YAMLError, events
 from ruamel.yaml.error import MarkedYAMLError
 
 from skerry.jobspec import limits
-from skerry.jobspec.document import repeated_key, too_deep
+from skerry.jobspec.document import is_unicode, repeated_key, too_deep
 from skerry.jobspec.errors import JobspecError, SkerryError
 from skerry.jobspec.wording import pointer_to, quote
 
@@ -119,7 +119,7 @@ class _Builder:
                     pointer, "a key must be text; put a value that starts with { or [ in quotes"
                 )
             key = event.value
-            if key.encode(errors="replace").decode() != key:
+            if not is_unicode(key):
                 raise JobspecError.at(pointer, f"the key {quote(key)} is not valid Unicode")
             if key in own:
                 raise repeated_key(pointer, key)
