@@ -16,6 +16,7 @@ from skerry.scheduler.graph.cluster import Cluster, ClusterError, Node, Pool
 
 MAX_NODES = 100_000  # nine times the largest machine that Flux runs
 MAX_PER_NODE = limits.CPU_NUMBER + 1  # cores, or GPUs
+MAX_BYTES = 1 << 60  # so that a size fits in 64 bits
 
 _NAME = re.compile(rf"[^\s\[\],/]{{1,{limits.NAME_LENGTH}}}")
 _BUILT_IN = re.compile("cluster|rack|node|slot|socket|numanode|core|memory|gpu(-memory)?|mig(-.*)?")
@@ -35,6 +36,14 @@ def properties(value: Any) -> frozenset[str]:
     for each in names:
         check_property_name(each)
     return frozenset(names)
+
+
+def amount_of_bytes(value: Any) -> int:
+    if not isinstance(value, str):
+        raise fields.unexpected(value, 'a size with its unit, such as "64GB"')
+    if not 0 < (amount := size.parse(value)) <= MAX_BYTES:
+        raise fields.unexpected(value, f"a size above 0 and up to {size.describe(MAX_BYTES)}")
+    return amount
 
 
 def is_built_in(resource_type: str) -> bool:

@@ -202,7 +202,7 @@ def _pool(pool_type: str, value: Any) -> Pool:
         unit = optional(value, "unit", fields.text, None)
         return Pool(pool_type, field(value, "amount", _amount), unit or None)
     if isinstance(value, str):
-        return Pool(pool_type, *size.in_whole_units(config_hardware.amount_of_bytes(value)))
+        return Pool(pool_type, *size.in_whole_units(assembly.amount_of_bytes(value)))
     return Pool(pool_type, _amount(value))
 
 

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from skerry.jobspec import limits, size
 from skerry.scheduler.discovery.inventory import Core, Gpu, Inventory
 from skerry.scheduler.graph import assembly, fields, jgf_devices
 from skerry.scheduler.graph.cluster import ClusterError
@@ -27,7 +26,7 @@ def read(table: dict[str, Any]) -> Inventory:
     cores = tuple(
         Core(core, (core,), core * sockets // count, core * numas // count) for core in range(count)
     )
-    memory = optional(table, "memory", amount_of_bytes, 0)
+    memory = optional(table, "memory", assembly.amount_of_bytes, 0)
     shares = tuple((memory + numa) // numas for numa in range(numas)) if memory else ()
     return Inventory(cores, _gpus(table, count, max(sockets, numas)), shares)
 
@@ -40,20 +39,10 @@ def _gpus(table: dict[str, Any], cores: int, parts: int) -> tuple[Gpu, ...]:
         return ()
     vendor = optional(table, "gpu-vendor", jgf_devices.vendor, None) or "nvidia"
     model = optional(table, "gpu-model", fields.text, None)
-    memory = optional(table, "gpu-memory", amount_of_bytes, None)
+    memory = optional(table, "gpu-memory", assembly.amount_of_bytes, None)
     width = cores // parts
     near = [tuple(range(first, first + width)) for first in range(0, cores, width)]
     return tuple(
         Gpu(gpu, vendor, gpu, model=model, memory=memory, near_cores=near[gpu * parts // count])
         for gpu in range(count)
     )
-
-
-def amount_of_bytes(value: Any) -> int:
-    if not isinstance(value, str):
-        raise fields.unexpected(value, 'a size with its unit, such as "64GB"')
-    if not 0 < (amount := size.parse(value)) <= limits.COUNT << 10:
-        raise fields.unexpected(
-            value, f"a size above 0 and up to {size.describe(limits.COUNT << 10)}"
-        )
-    return amount

@@ -1,13 +1,16 @@
 """GPUs and MIG slices as JGF properties, which are strings. Fluxion carries them unread."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from skerry.jobspec import idset, size
+from skerry.jobspec.wording import quote
 from skerry.scheduler.discovery.hardware import Vendor
 from skerry.scheduler.discovery.inventory import Gpu, MigSlice
-from skerry.scheduler.graph import fields
+from skerry.scheduler.graph import assembly, fields
+from skerry.scheduler.graph.cluster import ClusterError
 from skerry.scheduler.graph.fields import optional
 
 _NUMBER = "[0-9]{1,9}"
@@ -38,12 +41,12 @@ def read_gpu(
         vendor=vendor(given.get("vendor", "nvidia")),
         index=optional(given, "index", _number, gpu_id),
         pci_bus_id=given.get("pci_bus_id"),
-        uuid=given.get("uuid"),
+        uuid=optional(given, "uuid", _word, None),
         model=given.get("model"),
-        memory=optional(given, "memory", size.parse, None),
+        memory=optional(given, "memory", assembly.amount_of_bytes, None),
         near_cores=tuple(near_cores),
         pci_bridges=tuple(filter(None, given.get("pci_bridges", "").split(","))),
-        links=optional(given, "links", _links, ()),
+        links=tuple(link for link in optional(given, "links", _links, ()) if link[0] != gpu_id),
         minor=optional(given, "minor", _number, None),
         exclusive_process=given.get("compute_mode") == "exclusive_process",
         mig_mode=bool(slices) or given.get("mig_mode") == "enabled",
@@ -63,12 +66,22 @@ def slice_properties(piece: MigSlice) -> dict[str, str]:
 
 def read_slice(given: Mapping[str, str]) -> MigSlice:
     return MigSlice(
-        uuid=fields.field(given, "uuid", fields.text),
-        profile=fields.field(given, "profile", fields.text),
-        memory=optional(given, "memory", size.parse, None),
+        uuid=fields.field(given, "uuid", _word),
+        profile=fields.field(given, "profile", _word),
+        memory=optional(given, "memory", assembly.amount_of_bytes, None),
         gpu_instance=optional(given, "gpu_instance", _number, None),
         compute_instance=optional(given, "compute_instance", _number, None),
     )
+
+
+def refuse_repeats(gpus: Sequence[Gpu]) -> None:
+    """Two devices that tasks would know by one name would be booked twice."""
+    uuids = [gpu.uuid for gpu in gpus] + [piece.uuid for gpu in gpus for piece in gpu.slices]
+    labels = Counter(f"UUID {quote(uuid)}" for uuid in uuids if uuid)
+    labels.update(f"{gpu.vendor} index {gpu.index}" for gpu in gpus)
+    for label, uses in labels.items():
+        if uses > 1:
+            raise ClusterError(f"{uses} of its devices have the {label}")
 
 
 def vendor(value: Any) -> Vendor:
@@ -86,6 +99,12 @@ def size_text(amount: int) -> str:
 
 def _strings(**values: object) -> dict[str, str]:
     return {key: str(value) for key, value in values.items() if value is not None}
+
+
+def _word(text: str) -> str:
+    if not re.fullmatch(r"[^\s,]+", text):  # it goes into comma-separated variables
+        raise fields.unexpected(text, "a name with no space or comma")
+    return text
 
 
 def _number(text: str) -> int:

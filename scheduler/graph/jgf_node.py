@@ -53,6 +53,7 @@ def read_node(node: Vertex) -> tuple[Inventory, tuple[Pool, ...]]:
         _gpu(gpu_id, part, _nearest(part, below), logical)
         for gpu_id, part in _by_id(parts.pop("gpu", []), warnings).items()
     )
+    jgf_devices.refuse_repeats(gpus)
     memory = _numa_memory(parts.pop("memory", []), cores, below)
     for resource_type in filter(assembly.is_built_in, parts):
         raise ClusterError(f"a {quote(resource_type)} vertex cannot stand there, inside a node")
@@ -161,6 +162,8 @@ def _numa_memory(
         for numa in numas:
             amounts[numa] += share
         amounts[numas[0]] += rest
+    if sum(amounts) > assembly.MAX_BYTES:
+        raise ClusterError(f"its memory exceeds the limit of {size.describe(assembly.MAX_BYTES)}")
     return tuple(amounts) if any(amounts) else ()
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from skerry.jobspec import document, limits
 from skerry.jobspec.wording import quote
 from skerry.scheduler.discovery.inventory import Inventory
 from skerry.scheduler.discovery.listing import inventory_from
@@ -17,6 +18,8 @@ from skerry.scheduler.graph.fields import field, located, optional
 MAX_FILE_BYTES = 512 << 20  # the JGF of 11,000 nodes of 96 cores takes a third of this
 
 _EXPECTED = "expected hwloc XML, the JSON of `skerry discover --json`, JGF or R"
+_CLUSTER_KEYS = ("nodes", "graph", "execution")
+_MACHINE_KEYS = ("topology", "cpus")
 _BEFORE_XML = b"\xef\xbb\xbf\xff\xfe\0 \t\r\n"  # byte order marks, UTF-16's zeros, white space
 
 
@@ -32,18 +35,17 @@ def load_cluster(
             fields.whole(1, assembly.MAX_NODES)(nodes)
     with located(str(path)):
         data = _read(path)
-        document = None if data.lstrip(_BEFORE_XML).startswith(b"<") else _parse(data)
-        if document is None or _is_one_machine(document):
+        parsed = {} if data.lstrip(_BEFORE_XML).startswith(b"<") else _parse(data)
+        if (machine := _only_machine(parsed)) is not None:
             inventory = read_topology(data, reserve_cpus=reserve_cpus, use_isolated=use_isolated)
-            properties = _properties(document["nodes"][0]) if document else frozenset()
-            cluster = Cluster([Node("node0", 0, inventory, properties)])
+            cluster = Cluster([Node("node0", 0, inventory, _properties(machine))])
         elif reserve_cpus:
             raise ClusterError(
                 "--reserve-cpus applies to a recorded machine, but this file describes a cluster: "
                 "leave those cores out of the file instead"
             )
         else:
-            cluster = _whole_cluster(document)
+            cluster = _whole_cluster(parsed)
         return cluster if nodes is None else _copies(cluster, nodes)
 
 
@@ -59,28 +61,30 @@ def _read(path: Path) -> bytes:
 
 
 def _parse(data: bytes) -> dict[str, Any]:
+    """A large cluster's graph is far past the limit on a jobspec, and is always JSON."""
     try:
-        document = json.loads(data)
-    except RecursionError:
-        raise ClusterError(f"it is nested too deeply; {_EXPECTED}") from None
-    except ValueError as error:
-        fault = f"is not valid JSON ({error})" if data.strip() else "is empty"
-        raise ClusterError(f"it {fault}; {_EXPECTED}") from None
-    if not isinstance(document, dict) or not document.keys() & {"nodes", "graph", "execution"}:
-        raise ClusterError(f"it has none of the keys 'nodes', 'graph' and 'execution'; {_EXPECTED}")
-    return document
+        parsed = document.read(data) if len(data) <= limits.DOCUMENT_BYTES else json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise ClusterError(f"{error}; {_EXPECTED}") from None
+    if not isinstance(parsed, dict) or not parsed.keys() & {*_CLUSTER_KEYS, *_MACHINE_KEYS}:
+        raise ClusterError(f"it describes no machine or cluster; {_EXPECTED}")
+    return parsed
 
 
-def _is_one_machine(document: dict[str, Any]) -> bool:
-    return "nodes" in document and len(field(document, "nodes", fields.sequence)) == 1
+def _only_machine(parsed: dict[str, Any]) -> Any:
+    """The node of a listing that has just one, or the document if it is such a node itself."""
+    if not parsed.keys() & _CLUSTER_KEYS:
+        return parsed
+    entries = field(parsed, "nodes", fields.sequence) if "nodes" in parsed else []
+    return fields.mapping(entries[0]) if len(entries) == 1 else None
 
 
-def _whole_cluster(document: dict[str, Any]) -> Cluster:
-    if "nodes" in document:
-        return _from_listing(document["nodes"])
-    if "execution" in document:
-        return rset.decode(document)
-    return jgf_reader.Reader(field(document, "graph", fields.mapping)).cluster()
+def _whole_cluster(parsed: dict[str, Any]) -> Cluster:
+    if "nodes" in parsed:
+        return _from_listing(parsed["nodes"])
+    if "execution" in parsed:
+        return rset.decode(parsed)
+    return jgf_reader.Reader(field(parsed, "graph", fields.mapping)).cluster()
 
 
 def _from_listing(entries: list[Any]) -> Cluster:

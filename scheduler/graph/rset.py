@@ -6,9 +6,9 @@ from typing import Any
 from skerry.jobspec import idset, rset
 from skerry.jobspec.wording import quote
 from skerry.scheduler.discovery.inventory import Core, Gpu, Inventory
-from skerry.scheduler.graph import assembly, jgf_reader
-from skerry.scheduler.graph.cluster import Cluster, Node
-from skerry.scheduler.graph.fields import located
+from skerry.scheduler.graph import assembly, fields, jgf_reader
+from skerry.scheduler.graph.cluster import Cluster, ClusterError, Node
+from skerry.scheduler.graph.fields import field, located
 
 _SHORTHAND = "fluxion:jgf_shorthand"  # a graph that leaves out what is inside whole nodes
 
@@ -30,16 +30,11 @@ def _masks(inventory: Inventory) -> tuple[int, int]:
 
 
 def decode(document: dict[str, Any]) -> Cluster:
-    match document:
-        case {"scheduling": {"graph": graph} as scheduling} if (
-            scheduling.get("writer") != _SHORTHAND
-        ):
-            with located("scheduling"):
-                reader = jgf_reader.Reader(graph)
-            # R had no nodelist, and no properties, when Fluxion first put its graph there.
-            if isinstance(document["execution"], dict) and "nodelist" in document["execution"]:
-                _add_execution(reader, rset.decode(document))
-            return reader.cluster()
+    match document.get("scheduling"):
+        case {"graph": graph} as scheduling if scheduling.get("writer") != _SHORTHAND:
+            return _from_graph(graph, document)
+    if "nodelist" not in field(document, "execution", fields.mapping):
+        raise ClusterError('its nodes have no names: add "nodelist": ["node[0-3]"] to "execution"')
     listed = rset.decode(document).nodes
     assembly.check_node_count(len(listed))
     inventories: dict[tuple[int, int], Inventory] = {}
@@ -65,6 +60,16 @@ def _inventory(core_ids: list[int], gpu_ids: list[int]) -> Inventory:
 def _other_children(entries: list[dict[str, Any]]) -> list[str]:
     others = {key for entry in entries for key in entry["children"]} - {"core", "gpu"}
     return [f"R gives no amount for {quote(key)}, so it is left out" for key in sorted(others)]
+
+
+def _from_graph(graph: Any, document: dict[str, Any]) -> Cluster:
+    with located("scheduling"):
+        reader = jgf_reader.Reader(graph)
+    # Older files have no nodelist, and resource-query writes no ranks if its graph has none.
+    match document["execution"]:
+        case {"nodelist": _, "R_lite": [{"rank": _}, *_]}:
+            _add_execution(reader, rset.decode(document))
+    return reader.cluster()
 
 
 def _add_execution(reader: jgf_reader.Reader, execution: rset.RSet) -> None:
