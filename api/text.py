@@ -5,6 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
+from skerry.jobspec import hostlist, size
+
 Listing = dict[str, Any]  # the body of GET /v1/resources
 _Entry = dict[str, Any]
 
@@ -50,17 +52,16 @@ def _width(text: str) -> int:
     return cell_len(text)
 
 
-def fold_names(nodes: Iterable[_Entry], key: str = "name") -> str:
-    from skerry.jobspec import hostlist
-
-    return hostlist.encode([node[key] for node in nodes])
+def render_node_states(nodes: list[_Entry]) -> str:
+    lines = [f"{_names(same)} {_node_state(same[0])}" for same in _grouped(nodes, _node_state)]
+    return "".join(f"{printable(line)}\n" for line in lines)
 
 
 def render_resources(listing: Listing) -> str:
     lines = [REHEARSAL_NOTICE] if listing["rehearsal"] else []
     lines += _totals(listing)
     for alike in _grouped(listing["nodes"], _hardware):
-        heading = fold_names(alike) + (f" ({len(alike):,} nodes)" if len(alike) > 1 else "")
+        heading = _names(alike) + (f" ({len(alike):,} nodes)" if len(alike) > 1 else "")
         lines += ["", heading, *(f"  {line}" for line in columns(_node_rows(alike)))]
     if listing["warnings"]:
         lines += ["", *(f"warning: {warning}" for warning in listing["warnings"])]
@@ -85,6 +86,10 @@ def _amount(amount: _Entry, noun: str) -> str:
     if amount["total"]:
         text = f"{amount['free']:,} of {counted(amount['total'], noun)} free"
     return text + (f" ({amount['excluded']:,} more excluded)" if amount.get("excluded") else "")
+
+
+def _names(nodes: list[_Entry]) -> str:
+    return hostlist.encode(node["name"] for node in nodes)
 
 
 def _grouped(nodes: list[_Entry], key: Callable[[_Entry], Hashable]) -> Iterable[list[_Entry]]:
@@ -116,6 +121,8 @@ def _node_rows(alike: list[_Entry]) -> Iterator[tuple[str, str]]:
     total = first["cores"]["total"]
     cpus = f"{total} on each node, CPUs" if len(alike) > 1 else "CPUs"
     yield "cores", f"{free:,} of {total * len(alike):,} free; {cpus} {first['cpus'] or 'none'}"
+    if first["memory"]:
+        yield "memory", _span([node["memory"] or 0 for node in alike])
     yield from _device_rows(alike)
     for exclusion in first["excluded"]:
         yield "excluded", _exclusion(exclusion)
@@ -123,8 +130,13 @@ def _node_rows(alike: list[_Entry]) -> Iterator[tuple[str, str]]:
             yield "", exclusion["advice"]
 
 
+def _span(sizes: list[int]) -> str:
+    """Machines that are otherwise alike often differ by a few megabytes."""
+    return " to ".join(dict.fromkeys(map(size.describe, (min(sizes), max(sizes)))))
+
+
 def _which(nodes: list[_Entry], among: list[_Entry]) -> str:
-    return f" ({fold_names(nodes)})" if len(nodes) < len(among) else ""
+    return f" ({_names(nodes)})" if len(nodes) < len(among) else ""
 
 
 def _node_state(node: _Entry) -> str:
@@ -140,24 +152,25 @@ def _device_rows(alike: list[_Entry]) -> Iterable[tuple[str, str]]:
     for same in zip(*(node["gpus"] for node in alike), strict=True):
         gpu = same[0]
         labels.append(f"GPU {gpu['id']}")
-        rows.append((gpu["model"] or "unknown model", gpu["pci_bus_id"] or "", *_use(same)))
+        rows.append((gpu["model"] or "unknown model", gpu["pci_bus_id"] or "", *_details(same)))
     for same in zip(*(node["mig"] for node in alike), strict=True):
         labels.append("MIG slice")
-        rows.append((same[0]["profile"], f"on GPU {same[0]['gpu']}", *_use(same)))
+        rows.append((same[0]["profile"], f"on GPU {same[0]['gpu']}", *_details(same)))
     return zip(labels, columns(rows), strict=True)
 
 
-def _use(same: Sequence[_Entry]) -> tuple[str, str]:
-    """The state and UUID of one device, or the tally for the same device on many nodes."""
+def _details(same: Sequence[_Entry]) -> tuple[str, str, str]:
+    """One device's memory, state and UUID; for the same device on many nodes, a tally."""
+    memory = size.describe(same[0]["memory"]) if same[0]["memory"] else ""
     if len(same) == 1:
-        return same[0]["state"], same[0]["uuid"] or ""
+        return memory, same[0]["state"], same[0]["uuid"] or ""
     states = Counter(device["state"] for device in same)
-    return ", ".join(f"{count:,} {state}" for state, count in sorted(states.items())), ""
+    return memory, ", ".join(f"{count:,} {state}" for state, count in sorted(states.items())), ""
 
 
 def _exclusion(exclusion: _Entry) -> str:
     noun = {"core": "core", "cpu": "CPU", "gpu": "GPU", "mig": "MIG slice"}[exclusion["resource"]]
-    what = counted(exclusion["count"], noun) if exclusion.get("count") else f"{noun}s"
+    what = counted(exclusion["count"], noun)
     if cpus := exclusion.get("cpus"):
         what += f" ({cpus})" if noun == "CPU" else f" (CPUs {cpus})"
     if devices := exclusion.get("devices"):

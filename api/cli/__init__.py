@@ -11,10 +11,11 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from skerry.api.text import say
 from skerry.jobspec.errors import SkerryError
+from skerry.jobspec.wording import quote, suggestion
 
 
 class _Command(NamedTuple):
@@ -46,7 +47,18 @@ _COMMANDS = {
 }
 
 
-class _LazyParser(argparse.ArgumentParser):
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        say(f"{message}; see `{self.prog} --help`")
+        self.exit(2)
+
+    def _check_value(self, action: argparse.Action, value: Any) -> None:
+        if action.metavar == "COMMAND" and action.choices and value not in action.choices:
+            self.error(f"unknown command {quote(value)}; {suggestion(value, action.choices)}")
+        super()._check_value(action, value)
+
+
+class _LazyParser(_Parser):
     """A command's parser, which learns its arguments only if it is the one chosen."""
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
@@ -58,13 +70,9 @@ class _LazyParser(argparse.ArgumentParser):
             self.error(f"unrecognized arguments: {' '.join(unknown)}")
         return namespace, unknown
 
-    def error(self, message: str) -> Any:
-        say(f"{message}; see `{self.prog} --help`")
-        self.exit(2)
-
 
 class _PrintVersion(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: Any) -> None:  # type: ignore[override]
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any) -> None:
         from importlib.metadata import version
 
         print("skerry", version("skerry"))
@@ -78,17 +86,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         try:
             return _dispatch(argv)
         finally:
-            print(end="", flush=True)
+            _flush()
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:
-        _drop_unwritten_output()
         return 128 + signal.SIGPIPE
     except SkerryError as error:
         say(str(error))
     except OSError as error:
-        say(f"{error.filename}: {error.strerror}" if error.filename else str(error))
-        _drop_unwritten_output()
+        message = error.strerror or str(error)
+        say(f"{error.filename}: {message}" if error.filename else message)
     except Exception as error:
         if sys.flags.dev_mode:
             raise
@@ -106,7 +113,7 @@ def _dispatch(argv: Sequence[str] | None) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="skerry",
         description="Schedule jobs on cores, GPUs and MIG slices.",
         epilog="`skerry COMMAND --help` gives a command's options and an example.",
@@ -139,6 +146,10 @@ def _add_url(parser: argparse.ArgumentParser, default: str | None) -> None:
     )
 
 
-def _drop_unwritten_output() -> None:
-    # The interpreter flushes once more as it exits, and would report the same failure itself.
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+def _flush() -> None:
+    try:
+        print(end="", flush=True)
+    except OSError:
+        # The interpreter flushes once more as it exits, and would report the same failure itself.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise

@@ -1,0 +1,162 @@
+"""One HTTP exchange with the daemon, over TCP, TLS or a Unix socket.
+
+SkerryError
+    UnreachableError        no daemon answered, or the connection broke
+        NoConnectionError   nothing was sent
+    RefusedError            the daemon answered with a problem document
+"""
+
+import http.client
+import json
+import socket
+import ssl
+from collections.abc import Iterator, Mapping
+from contextlib import closing, suppress
+from http import HTTPStatus
+from typing import Any, NamedTuple
+from urllib.parse import urlencode
+
+from skerry.api.address import Address, AddressError
+from skerry.jobspec.errors import SkerryError
+
+Json = dict[str, Any]
+
+_CONNECT_TIMEOUT = 10.0
+_CHUNK = 1 << 20
+
+
+class UnreachableError(SkerryError):
+    pass
+
+
+class NoConnectionError(UnreachableError):
+    pass
+
+
+class RefusedError(SkerryError):
+    def __init__(self, status: int, problem: Json) -> None:
+        self.status = status
+        self.problem = problem
+        advice = "; pass it in SKERRY_TOKEN" if status == HTTPStatus.UNAUTHORIZED else ""
+        super().__init__(f"{problem.get('detail') or problem['title']}{advice}")
+
+
+class Request(NamedTuple):
+    method: str
+    path: str
+    query: Mapping[str, object] = {}  # None leaves a name out, and a list repeats it
+    body: Json | None = None
+    headers: Mapping[str, str] = {}
+    timeout: float | None = 120.0  # of silence; a large submission is answered once it is on disk
+
+
+class Transport:
+    """Each request has its own connection, so threads may share one of these."""
+
+    def __init__(self, address: Address) -> None:
+        self.address = address
+        self.has_answered = False
+
+    def call(self, request: Request) -> Json:
+        reply = _json_object(b"".join(self.stream(request)))
+        if reply is None:
+            raise self._stranger("its reply is not JSON")
+        return reply
+
+    def stream(self, request: Request) -> Iterator[bytes]:
+        with closing(self._connect()) as connection:
+            try:
+                connection.sock.settimeout(request.timeout)
+                self._send(connection, request)
+                with connection.getresponse() as response:
+                    self._check(response)
+                    self.has_answered = True
+                    while chunk := response.read1(_CHUNK):
+                        yield chunk
+                    if response.length:
+                        raise http.client.IncompleteRead(b"", response.length)
+            except (OSError, http.client.IncompleteRead) as error:
+                raise UnreachableError(f"lost the daemon at {self.address}: {error}") from error
+            except http.client.HTTPException as error:
+                raise self._stranger("its reply is not HTTP") from error
+
+    def _connect(self) -> http.client.HTTPConnection:
+        where = self.address
+        connection: http.client.HTTPConnection
+        if where.scheme == "unix":
+            connection = _UnixConnection(where.path)
+        else:
+            kind = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
+            connection = kind[where.scheme](where.host, where.port, timeout=_CONNECT_TIMEOUT)
+        try:
+            connection.connect()
+        except OSError as error:
+            connection.close()
+            raise NoConnectionError(_why_no_connection(where, error)) from error
+        # Followed output may be silent for days; only probes can tell that from a dead host.
+        connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        return connection
+
+    def _send(self, connection: http.client.HTTPConnection, request: Request) -> None:
+        target = request.path if self.address.scheme == "unix" else self.address.path + request.path
+        given = {name: value for name, value in request.query.items() if value is not None}
+        if query := urlencode(given, doseq=True, errors="replace"):
+            target += f"?{query}"
+        headers, body = dict(request.headers), None
+        if request.body is not None:
+            headers["Content-Type"] = "application/json"
+            body = json.dumps(request.body, separators=(",", ":")).encode()
+        if self.address.token:
+            headers["Authorization"] = f"Bearer {self.address.token}"
+        # The daemon refuses an oversized body without reading it all; its reply is still there.
+        with suppress(BrokenPipeError, ConnectionResetError):
+            connection.request(request.method, target, body, headers)
+
+    def _check(self, response: http.client.HTTPResponse) -> None:
+        if response.status < HTTPStatus.MULTIPLE_CHOICES:
+            return
+        problem = _json_object(response.read(_CHUNK))
+        if problem and "title" in problem:
+            raise RefusedError(response.status, problem)
+        answer = f"it answered {response.status} {response.reason}"
+        if response.status >= HTTPStatus.INTERNAL_SERVER_ERROR:  # a proxy, or a stopping server
+            raise UnreachableError(f"the daemon at {self.address} is not serving: {answer}")
+        raise self._stranger(answer)
+
+    def _stranger(self, evidence: str) -> AddressError:
+        return AddressError(f"{self.address} is not a Skerry daemon: {evidence}")
+
+
+class _UnixConnection(http.client.HTTPConnection):
+    def __init__(self, path: str) -> None:
+        super().__init__("localhost")
+        self._path = path
+
+    def connect(self) -> None:
+        # With a timeout, connecting to a busy Unix socket fails at once instead of waiting.
+        self.sock = socket.socket(socket.AF_UNIX)
+        self.sock.connect(self._path)
+
+
+def _why_no_connection(where: Address, error: OSError) -> str:
+    if isinstance(error, FileNotFoundError | ConnectionRefusedError):
+        return (
+            f"no daemon at {where}; start one with `skerry serve`, "
+            "or name another with --url or SKERRY_URL"
+        )
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return (
+            f"cannot trust {where}: {error.verify_message}; "
+            "set SSL_CERT_FILE to the certificate of its issuer"
+        )
+    if isinstance(error, ssl.SSLError):
+        return f"cannot speak TLS with {where} ({error.reason}); should that be http://?"
+    return f"cannot reach {where}: {error.strerror or error}"
+
+
+def _json_object(data: bytes) -> Json | None:
+    try:
+        value = json.loads(data)
+    except ValueError:
+        return None
+    return value if isinstance(value, dict) else None

@@ -1,0 +1,230 @@
+"""Flux's options for a job, and the jobspec that they stand for.
+
+Values stay text until a jobspec is written, since `{cc}` may stand in any of them.
+"""
+
+import argparse
+import json
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import parse_qsl
+
+from skerry.api.cli import _environment
+from skerry.api.cli._arguments import whole_number
+from skerry.api.client import Json
+from skerry.api.text import say
+from skerry.jobspec import duration, limits, requires, size
+from skerry.jobspec.build import build
+from skerry.jobspec.errors import FormatError, JobspecError, SkerryError
+from skerry.jobspec.wording import quote
+
+
+class _Amount(NamedTuple):
+    flags: str
+    metavar: str
+    parse: Callable[[str], object]
+    help: str
+
+
+_positive = partial(whole_number, least=1)
+
+# By their names in `build`.
+_AMOUNTS = {
+    "nodes": _Amount("-N --nodes", "N", _positive, "nodes; whole ones, unless -n is given"),
+    "tasks": _Amount("-n --ntasks", "N", _positive, "tasks (default: 1, or one on each node)"),
+    "cores": _Amount("-c --cores-per-task", "N", _positive, "cores for each task (default: 1)"),
+    "gpus": _Amount("-g --gpus-per-task", "N", whole_number, "GPUs for each task"),
+    "memory": _Amount("--mem", "SIZE", size.parse, "memory for each task, such as 8GB"),
+    "gpu_memory": _Amount(
+        "--gpu-mem", "SIZE", size.parse, "a share of one GPU; with -g, the least that each has"
+    ),
+    "mig": _Amount("--mig", "PROFILE", str, "a MIG slice for each task, such as 1g.10gb, or any"),
+    "gpu_model": _Amount("--gpu-model", "NAME", str, "only GPUs of this model, such as A100"),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("resources (not with -f)").add_argument
+    for name, amount in _AMOUNTS.items():
+        add(*amount.flags.split(), dest=name, metavar=amount.metavar, help=amount.help)
+    add("-x", "--exclusive", action="store_true", help="whole nodes, shared with no other job")
+
+    add = parser.add_argument_group("the job").add_argument
+    repeated = partial(add, action="append", default=[])
+    add("-t", "--time-limit", metavar="TIME", help="minutes, or with a unit: 30s, 1.5h, 2d")
+    add("--job-name", metavar="NAME", help="default: the program's name")
+    repeated("--requires", metavar="TEST", help="only such nodes: 'ssd and not host:node[0-3]'")
+    repeated("--dependency", metavar="SCHEME:VALUE", help="wait for another job: afterok:ID")
+    add("--cwd", metavar="DIR", help="where the tasks start (default: here)")
+    repeated(
+        "--env",
+        metavar="RULE",
+        help="change the copy of this environment, in order: NAME=VALUE sets, --env=-PATTERN "
+        "removes, PATTERN copies again, ^FILE reads rules",
+    )
+    add("--input", metavar="FILE", help="each task's stdin (default: empty)")
+    add("--output", metavar="FILE", help="send output to a file, such as 'out-{{id}}.txt'")
+    add("--error", metavar="FILE", help="send stderr to a file of its own")
+    add("-l", "--label-io", action="store_true", help="start each line with its task's rank")
+    repeated("-o", "--setopt", metavar="KEY[=VALUE]", help="such as cpu-affinity=per-task")
+
+
+def is_utf8(text: str) -> bool:
+    """Python holds the bytes of arguments and variables that are not UTF-8 as surrogates."""
+    return text.isascii() or not re.search("[\ud800-\udfff]", text)
+
+
+class JobspecWriter:
+    """Reads the file and the environment once, however many copies it is asked for."""
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        self._file = None if args.file is None else _read_file(args)
+        self._inherited = dict(os.environ)
+        self._left_out: set[str] = set()
+
+    def __call__(self, args: argparse.Namespace) -> Json:
+        if self._file is None:
+            return _build(
+                args.command,
+                **dict(_amounts(args)),
+                exclusive=args.exclusive,
+                cwd=_absolute(args.cwd or ""),
+                environment=self._environment(self._inherited, args.env),
+                **_settings(args),
+            )
+        return self._file_with_options(self._file, args)
+
+    def _file_with_options(self, jobspec: Json, args: argparse.Namespace) -> Json:
+        attributes = jobspec["attributes"] or {}
+        written = attributes.get("system") or {}
+        cwd = args.cwd and _absolute(args.cwd)
+        given = _build(["unused"], cwd=cwd, **_settings(args))["attributes"]["system"]
+        if args.time_limit is None:
+            del given["duration"]
+        system = _merged(written, given)
+        if "constraints" in given and "constraints" in written:
+            system["constraints"] = {"and": [written["constraints"], given["constraints"]]}
+        if "dependencies" in given:
+            system["dependencies"] = written.get("dependencies", []) + given["dependencies"]
+        if args.env:
+            start = written.get("environment", self._inherited)
+            system["environment"] = self._environment(start, args.env)
+        return {**jobspec, "attributes": {**attributes, "system": system}} if system else jobspec
+
+    def _environment(self, start: dict[str, str], rules: list[str]) -> dict[str, str]:
+        environment = _environment.apply_rules(start, rules)
+        for name in [name for name, value in environment.items() if not is_utf8(name + value)]:
+            del environment[name]
+            if name not in self._left_out:
+                self._left_out.add(name)
+                say(f"warning: the variable {name} is not UTF-8, so the job does not get it")
+        return environment
+
+
+def _read_file(args: argparse.Namespace) -> Json:
+    from skerry.api.cli import _jobspec_file  # loads the validators
+
+    flags = [_flag(name) for name in _AMOUNTS if getattr(args, name) is not None]
+    if flags := flags + ["-x"] * args.exclusive:
+        args.usage_error(f"{', '.join(flags)} cannot go with -f: the file names its resources")
+    return _jobspec_file.load(args.file).document
+
+
+def _build(command: list[str], **options: Any) -> Json:
+    try:
+        return build(command, **options)
+    except JobspecError as error:
+        pointer, message = error.faults[0]
+        raise SkerryError(f"{_flag(pointer.lstrip('/'))}: {message}") from error
+
+
+def _flag(name: str) -> str:
+    return _AMOUNTS[name].flags.split()[0] if name in _AMOUNTS else f"--{name}"
+
+
+def _parsed(args: argparse.Namespace, flag: str, parse: Callable[[str], Any], text: str) -> Any:
+    try:
+        return parse(text)
+    except (FormatError, JobspecError) as error:
+        args.usage_error(f"argument {flag}: {error}")
+
+
+def _amounts(args: argparse.Namespace) -> Iterator[tuple[str, object]]:
+    for name, amount in _AMOUNTS.items():
+        if (text := getattr(args, name)) is not None:
+            yield name, _parsed(args, _flag(name), amount.parse, text)
+
+
+def _settings(args: argparse.Namespace) -> Json:
+    settings = {
+        "name": args.job_name,
+        "dependencies": [_dependency(text) for text in args.dependency],
+        "shell_options": _shell_options(args),
+    }
+    if args.time_limit is not None:
+        settings["duration"] = _parsed(args, "-t", _time_limit, args.time_limit)
+    if args.requires:
+        # Flux joins them with spaces, which lets an `or` in one reach into the next.
+        text = " and ".join(f"({each})" if args.requires[1:] else each for each in args.requires)
+        settings["constraint"] = _parsed(args, "--requires", requires.parse, text)
+    return settings
+
+
+def _time_limit(text: str) -> float:
+    seconds = duration.parse(text)
+    return seconds if text[-1].isalpha() else seconds * 60
+
+
+def _absolute(directory: str) -> str:
+    try:
+        path = str(Path(directory).absolute())
+    except FileNotFoundError:
+        raise SkerryError("this directory has been removed; give another with --cwd") from None
+    if not is_utf8(path):
+        raise SkerryError(f"{path} is not UTF-8; give another directory with --cwd")
+    return path
+
+
+def _dependency(text: str) -> dict[str, str]:
+    """From SCHEME:VALUE?KEY=VALUE&..., where `singleton` needs no value."""
+    address, _, query = text.partition("?")
+    scheme, _, value = address.partition(":")
+    return {**dict(parse_qsl(query)), "scheme": scheme, "value": value}
+
+
+def _shell_options(args: argparse.Namespace) -> Json:
+    files = {"input.stdin": args.input, "output.stdout": args.output, "output.stderr": args.error}
+    settings: list[tuple[str, object]] = [
+        (key, {"type": "file", "path": path}) for key, path in files.items() if path is not None
+    ]
+    if args.label_io:
+        settings += [("output.stdout.label", True), ("output.stderr.label", True)]
+    settings += [_parsed(args, "-o", _shell_option, text) for text in args.setopt]
+    options: Json = {}
+    for key, value in settings:
+        for part in reversed(key.split(".")):
+            value = {part: value}
+        options = _merged(options, value)
+    return options
+
+
+def _shell_option(text: str) -> tuple[str, object]:
+    key, has_value, value = text.partition("=")
+    if "" in key.split(".") or key.count(".") > limits.NESTING:
+        raise FormatError(f"expected KEY or KEY=VALUE, not {quote(text)}")
+    if not has_value:
+        return key, 1
+    with suppress(ValueError, RecursionError):
+        return key, json.loads(value, parse_constant=str)
+    return key, value
+
+
+def _merged(base: Any, changes: Any) -> Any:
+    if not (isinstance(base, dict) and isinstance(changes, dict)):
+        return changes
+    return base | {key: _merged(base.get(key), value) for key, value in changes.items()}

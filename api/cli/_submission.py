@@ -1,0 +1,122 @@
+"""What `submit` and `run` share: their arguments, the copies that `--cc` makes, and sending."""
+
+import argparse
+import json
+import re
+from typing import Any, NamedTuple
+
+from skerry.api.cli import _arguments, _job_options
+from skerry.api.client import Client, Json
+from skerry.api.text import say
+from skerry.jobspec import idset
+from skerry.jobspec.errors import FormatError
+
+_MAX_COPIES = 100_000  # what the daemon takes in one call
+_COPY_NUMBER = re.compile(r"(?<!\{)\{cc\}")  # not inside a {{tag}} of an output template
+
+
+class Submission(NamedTuple):
+    jobspecs: list[Json]  # one for each copy, or one for all of them
+    copies: list[int] | None
+    urgency: int | None
+    tags: list[str]
+
+    def send(self, client: Client) -> list[str]:
+        """The new jobs' ids."""
+        if self.copies is None:
+            reply = client.submit(self.jobspecs[0], self.urgency, self.tags)
+            ids = [reply["id"]]
+        else:
+            bulk: Json = {"jobspecs": self.jobspecs}
+            if len(self.jobspecs) == 1:
+                bulk = {"jobspec": self.jobspecs[0], "copies": len(self.copies)}
+            reply = client.submit_bulk({**bulk, "cc": self.copies}, self.urgency, self.tags)
+            ids = reply["ids"]
+        for warning in reply["warnings"]:
+            say(f"warning: {warning}")
+        return ids
+
+    def print(self) -> None:
+        from skerry.jobspec.parse import parse  # slow to load, and the daemon does this otherwise
+
+        parsed = [parse(jobspec) for jobspec in self.jobspecs]
+        for fault in dict.fromkeys(f for each in parsed for f in each.warnings + each.unsupported):
+            say(f"warning: {fault}")
+        for each in parsed * (len(self.copies or [0]) // len(parsed)):
+            print(json.dumps(each.document, indent=None if self.copies else 2))
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [options] [--] COMMAND...\n       %(prog)s [options] -f FILE"
+    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    parser.add_argument("-f", "--file", help="a jobspec, in JSON or YAML; - is stdin")
+    _job_options.add_arguments(parser)
+    group = parser.add_argument_group("submission")
+    group.add_argument(
+        "--urgency",
+        type=_arguments.parsed_by(_urgency),
+        metavar="N",
+        help="0 to 31, or hold (0), default (16), expedite (31)",
+    )
+    group.add_argument("--tag", action="append", default=[], help="a label to select jobs by")
+    group.add_argument(
+        "--cc",
+        type=_arguments.parsed_by(_copy_numbers),
+        metavar="IDSET",
+        help="one copy for each number in a set such as 1-10; it is in SKERRY_JOB_CC, "
+        "and replaces {cc} in the command and the options above",
+    )
+    group.add_argument("--dry-run", action="store_true", help="print the jobspec; submit nothing")
+
+
+def prepare(args: argparse.Namespace) -> Submission:
+    if args.command[:1] == ["--"]:
+        del args.command[0]
+    if bool(args.command) == (args.file is not None):
+        args.usage_error("give either a command or -f FILE")
+    _check_encoding(args)
+    write = _job_options.JobspecWriter(args)
+    if args.cc and any(_COPY_NUMBER.search(text) for text in _texts(args)):
+        jobspecs = [write(_numbered(args, number)) for number in args.cc]
+    else:
+        jobspecs = [write(args)]
+    return Submission(jobspecs, args.cc, args.urgency, args.tag)
+
+
+def _texts(args: argparse.Namespace) -> list[str]:
+    """The arguments that go into the job."""
+    values = (value for name, value in vars(args).items() if name != "file")
+    lists = (value if isinstance(value, list) else [value] for value in values)
+    return [item for items in lists for item in items if isinstance(item, str)]
+
+
+def _check_encoding(args: argparse.Namespace) -> None:
+    for text in _texts(args):
+        if not _job_options.is_utf8(text):
+            args.usage_error(f"{text} is not UTF-8, and a jobspec can hold nothing else")
+
+
+def _numbered(args: argparse.Namespace, number: int) -> argparse.Namespace:
+    def replaced(value: Any) -> Any:
+        if isinstance(value, list):
+            return [replaced(item) for item in value]
+        return _COPY_NUMBER.sub(str(number), value) if isinstance(value, str) else value
+
+    return argparse.Namespace(
+        **{name: replaced(value) for name, value in vars(args).items() if name != "cc"}
+    )
+
+
+def _urgency(text: str) -> int:
+    named = {"hold": 0, "default": 16, "expedite": 31}
+    urgency = named[text] if text in named else _arguments.whole_number(text)
+    if urgency > named["expedite"]:
+        raise FormatError(f"expected 0 to 31, not {text}")
+    return urgency
+
+
+def _copy_numbers(text: str) -> list[int]:
+    numbers = idset.decode(text)
+    if not 0 < len(numbers) <= _MAX_COPIES:
+        raise FormatError(f"expected 1 to {_MAX_COPIES:,} numbers, not {len(numbers):,}")
+    return numbers

@@ -1,0 +1,39 @@
+import argparse
+from functools import partial
+from pathlib import Path
+
+from skerry.api.cli import _arguments
+from skerry.api.text import render_resources
+from skerry.jobspec import idset
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--topology", type=Path, metavar="FILE", help="a recorded machine, in place of this one"
+    )
+    parser.add_argument(
+        "--nodes",
+        type=_arguments.parsed_by(partial(_arguments.whole_number, least=1)),
+        metavar="N",
+        help="that many copies of the recorded machine",
+    )
+    parser.add_argument(
+        "--reserve-cpus",
+        type=_arguments.parsed_by(idset.decode),
+        default=(),
+        metavar="LIST",
+        help="OS CPU numbers to keep for the system, such as 0-1,64-65",
+    )
+    parser.add_argument("--use-isolated", action="store_true", help="take isolcpus cores in")
+    _arguments.add_json(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    from skerry.scheduler.survey import survey  # loads networkx, which --help does not need
+
+    listing = survey(args.topology, args.nodes, args.reserve_cpus, args.use_isolated)
+    if args.json:
+        _arguments.print_json(listing)
+    else:
+        print(render_resources(listing), end="")
+    return 0

@@ -1,0 +1,95 @@
+import argparse
+import signal
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+from skerry.api.cli import _job_text, _submission
+from skerry.api.cli._streaming import STDERR, STDOUT, copy_output, together
+from skerry.api.client import Client
+from skerry.api.text import say
+from skerry.jobspec.errors import SkerryError
+
+_FIRST_LOOK = 0.25  # a shorter wait is not worth a word
+_SLOWEST_LOOK = 10.0  # the daemon works a reason out anew each time
+_CANCEL_GRACE = 2.0
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    _submission.add_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    submission = _submission.prepare(args)
+    if args.dry_run:
+        submission.print()
+        return 0
+    client = Client(args.url, on_outage=say)
+    # Set before submitting, so that no signal can leave a job behind.
+    interrupted = _catch_signals()
+    ids = submission.send(client)
+    with _canceling(client, ids, interrupted):
+        return max(_attach(client, job_id) for job_id in ids)
+
+
+def _catch_signals() -> threading.Event:
+    interrupted = threading.Event()
+
+    def on_signal(number: int, _frame: object) -> None:
+        if interrupted.is_set():
+            raise SystemExit(128 + number)
+        interrupted.set()
+
+    signal.signal(signal.SIGINT, on_signal)
+    signal.signal(signal.SIGTERM, on_signal)
+    return interrupted
+
+
+@contextmanager
+def _canceling(client: Client, ids: Sequence[str], interrupted: threading.Event) -> Iterator[None]:
+    """Cancels the jobs once interrupted, or once nobody reads their output."""
+
+    def cancel() -> None:
+        interrupted.wait()
+        try:
+            for job_id in reversed(ids):
+                client.cancel(job_id)
+        except SkerryError as error:
+            say(f"could not cancel: {error}")
+
+    canceler = threading.Thread(target=cancel, daemon=True)
+    canceler.start()
+    try:
+        yield
+    except BrokenPipeError:
+        interrupted.set()
+        raise
+    finally:
+        # Wrappers such as timeout(1) signal twice at once; the cancel must still get out.
+        if interrupted.is_set():
+            canceler.join(_CANCEL_GRACE)
+            if canceler.is_alive():
+                say("the daemon has not confirmed the cancel; check with `skerry jobs`")
+
+
+def _attach(client: Client, job_id: str) -> int:
+    together(
+        partial(_explain_waiting, client, job_id),
+        partial(copy_output, client, job_id, "stdout", STDOUT, follow=True),
+        partial(copy_output, client, job_id, "stderr", STDERR, follow=True),
+    )
+    job = client.wait(job_id)
+    if job["result"] != "COMPLETED":
+        say(_job_text.sentence(job))
+    return _job_text.exit_code(job)
+
+
+def _explain_waiting(client: Client, job_id: str) -> None:
+    """Says why the job waits, and again whenever the kind of reason changes."""
+    pause, told = _FIRST_LOOK, None
+    while _job_text.is_pending(job := client.job(job_id, wait=pause)):
+        if job["reason"] and job["reason"]["code"] != told:
+            told = job["reason"]["code"]
+            say(_job_text.sentence(job))
+        pause = min(2 * pause, _SLOWEST_LOOK)

@@ -1,0 +1,50 @@
+import argparse
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from skerry.api.cli import _arguments, _jobspec_file
+from skerry.api.text import printable
+from skerry.jobspec.errors import Fault, JobspecError
+from skerry.jobspec.parse import load
+
+_LABELS = {"errors": "error", "unsupported": "valid, but refused at submit", "warnings": "warning"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("files", nargs="+", metavar="FILE", help="JSON or YAML; - is stdin")
+    parser.add_argument(
+        "--strict-v1", action="store_true", help="accept only version 1 jobspecs (RFC 25)"
+    )
+    _arguments.add_json(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    verdicts = [_judge(name, args.strict_v1) for name in args.files]
+    if args.json:
+        _arguments.print_json({"files": verdicts})
+    else:
+        for verdict in verdicts:
+            print("\n".join(map(printable, _lines(verdict))))
+    return 0 if all(verdict["valid"] for verdict in verdicts) else 1
+
+
+def _judge(name: str, strict_v1: bool) -> dict[str, Any]:
+    try:
+        jobspec = load(_jobspec_file.read(name), strict_v1=strict_v1)
+    except JobspecError as error:
+        return _verdict(name, errors=error.faults)
+    except OSError as error:
+        return _verdict(name, errors=[Fault("", f"cannot be read: {error.strerror}")])
+    return _verdict(name, unsupported=jobspec.unsupported, warnings=jobspec.warnings)
+
+
+def _verdict(name: str, **faults: Iterable[Fault]) -> dict[str, Any]:
+    found = {kind: [fault._asdict() for fault in faults.get(kind, ())] for kind in _LABELS}
+    return {"file": name, "valid": not found["errors"], **found}
+
+
+def _lines(verdict: dict[str, Any]) -> Iterator[str]:
+    yield f"{verdict['file']}: {'valid' if verdict['valid'] else 'invalid'}"
+    for kind, label in _LABELS.items():
+        for fault in verdict[kind]:
+            yield f"  {label}: {Fault(**fault)}"

@@ -1,0 +1,166 @@
+"""A client of the REST API, on the standard library alone so that it loads quickly."""
+
+import math
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, suppress
+from typing import Literal
+from urllib.parse import quote
+
+from skerry.api import address
+from skerry.api._transport import (
+    Json,
+    NoConnectionError,
+    RefusedError,
+    Request,
+    Transport,
+    UnreachableError,
+)
+from skerry.jobspec import jobid
+
+__all__ = ["Client", "Json", "RefusedError", "StreamName", "UnreachableError"]
+
+StreamName = Literal["stdout", "stderr"]
+
+_LONG_POLL = 30.0  # below the idle limit of common proxies
+_RESTART_PATIENCE = 600.0  # long enough to upgrade the daemon
+_SUBMIT_PATIENCE = 20.0  # long enough to restart it
+_SLOWEST_RETRY = 1.0
+_FRUITLESS_READS = 3
+_PAGE = 1000  # the most that the daemon lists at once
+
+
+class Client:
+    """Threads may share one.
+
+    Calls about jobs ride out a restart of a daemon that this client has reached before, and
+    `on_outage` is told when they begin to. With no daemon from the outset, they fail at once.
+    """
+
+    def __init__(
+        self,
+        url: str | None = None,
+        token: str | None = None,
+        on_outage: Callable[[str], None] | None = None,
+    ) -> None:
+        self._transport = Transport(address.resolve(url, token))
+        self._on_outage = on_outage
+        self._outage = threading.Lock()
+
+    def submit(self, jobspec: Json, urgency: int | None = None, tags: Sequence[str] = ()) -> Json:
+        return self._submit("/v1/jobs", jobspec, urgency, tags)
+
+    def submit_bulk(self, bulk: Json, urgency: int | None = None, tags: Sequence[str] = ()) -> Json:
+        """Submits all of `{"jobspecs": [...]}` or `{"jobspec": ..., "copies": n}`, or none."""
+        return self._submit("/v1/jobs/bulk", bulk, urgency, tags)
+
+    def job(self, job_id: str, wait: float | None = None) -> Json:
+        """The job, after giving it `wait` seconds (a minute at most) to end."""
+        return self._patiently(Request("GET", _job_path(job_id), {"wait": wait}))
+
+    def jobs(self, limit: int | None = None, **filters: str | Sequence[str] | None) -> Json:
+        """The newest `limit` matching jobs, or all of them, as one page."""
+        jobs: list[Json] = []
+        cursor = None
+        while True:
+            size = _PAGE if limit is None else min(_PAGE, limit - len(jobs))
+            query = {**filters, "limit": size, "cursor": cursor}
+            page = self._patiently(Request("GET", "/v1/jobs", query))
+            jobs += page["jobs"]
+            cursor = page["next"]
+            if cursor is None or len(jobs) == limit:
+                return {**page, "jobs": jobs}
+
+    def wait(self, job_id: str, timeout: float = math.inf) -> Json:
+        """The job once it is inactive, or as it stands after `timeout` seconds."""
+        deadline = time.monotonic() + timeout
+        while True:
+            left = max(0.0, deadline - time.monotonic())
+            query = {"wait": round(min(left, _LONG_POLL), 3)}
+            job = self._patiently(Request("GET", _job_path(job_id), query), deadline)
+            if job["state"] == "INACTIVE" or time.monotonic() >= deadline:
+                return job
+
+    def read(self, job_id: str, part: Literal["jobspec", "R", "eventlog"]) -> bytes:
+        return b"".join(self._transport.stream(Request("GET", f"{_job_path(job_id)}/{part}")))
+
+    def output(self, job_id: str, stream: StreamName, follow: bool = False) -> Iterator[bytes]:
+        """The job's output so far or, with `follow`, until the job is inactive."""
+        path = f"{_job_path(job_id)}/{stream}"
+        offset = fruitless_reads = 0
+        while True:
+            query = {"offset": offset, "follow": "true" if follow else None}
+            try:
+                for chunk in self._transport.stream(Request("GET", path, query, timeout=None)):
+                    offset += len(chunk)
+                    fruitless_reads = 0
+                    yield chunk
+                return
+            except UnreachableError:
+                if fruitless_reads == _FRUITLESS_READS or not self._transport.has_answered:
+                    raise
+            # This waits out a restart. Proxies cut off a silent job's stream again and again, so
+            # only the reads of an ended job are counted.
+            fruitless_reads += self.job(job_id, wait=0.25)["state"] == "INACTIVE"
+
+    def cancel(self, job_id: str) -> Json:
+        return self._patiently(Request("POST", f"{_job_path(job_id)}/cancel"))
+
+    def fit(self, jobspecs: Sequence[Json]) -> Json:
+        return self._transport.call(Request("POST", "/v1/fit", body={"jobspecs": jobspecs}))
+
+    def resources(self, form: Literal["R", "jgf"] | None = None) -> Json:
+        return self._transport.call(Request("GET", "/v1/resources", {"format": form}))
+
+    def drain(self, node: str, reason: str | None = None) -> Json:
+        body = {"reason": reason} if reason else {}
+        return self._transport.call(Request("POST", f"{_node_path(node)}/drain", body=body))
+
+    def undrain(self, node: str) -> Json:
+        return self._transport.call(Request("POST", f"{_node_path(node)}/undrain"))
+
+    def _submit(self, path: str, body: Json, urgency: int | None, tags: Sequence[str]) -> Json:
+        # With a key, sending it again after a lost reply returns the same jobs.
+        key = {"Idempotency-Key": os.urandom(16).hex()}
+        request = Request("POST", path, {"urgency": urgency, "tag": tags}, body, key)
+        try:
+            return self._transport.call(request)
+        except NoConnectionError:
+            raise
+        except UnreachableError as error:
+            lost = error
+        try:
+            return self._retry(request, lost, time.monotonic() + _SUBMIT_PATIENCE)
+        except UnreachableError as error:
+            raise UnreachableError(f"{lost}; the job may have been submitted") from error
+
+    def _patiently(self, request: Request, deadline: float = math.inf) -> Json:
+        try:
+            return self._transport.call(request)
+        except UnreachableError as error:
+            if not self._transport.has_answered:
+                raise
+            return self._retry(request, error, min(deadline, time.monotonic() + _RESTART_PATIENCE))
+
+    def _retry(self, request: Request, error: UnreachableError, deadline: float) -> Json:
+        # Of the threads that meet one outage, only the first reports it.
+        with ExitStack() as reporting:
+            if self._on_outage and self._outage.acquire(blocking=False):
+                reporting.callback(self._outage.release)
+                self._on_outage(f"{error}; trying again")
+            pause = 0.05
+            while time.monotonic() < deadline:
+                time.sleep(pause := min(1.5 * pause, _SLOWEST_RETRY))
+                with suppress(UnreachableError):
+                    return self._transport.call(request)
+        raise error
+
+
+def _job_path(job_id: str) -> str:
+    return f"/v1/jobs/{jobid.encode(jobid.decode(job_id))}"
+
+
+def _node_path(node: str) -> str:
+    return f"/v1/nodes/{quote(node, safe='', errors='replace')}"
