@@ -77,6 +77,9 @@ class Runner(Protocol):
         twice; one whose fate is unknown fails as lost. `started` is the job's start on record.
         """
 
+    def adopted(self) -> None:
+        """Every job has been adopted: whatever else the node holds is killed and forgotten."""
+
     def stop(self, part: PartKey) -> None:
         """SIGTERM, then SIGKILL. Harmless for a part that has ended."""
 

@@ -1,0 +1,57 @@
+"""The variables that show a task its GPUs and MIG slices, and hide the rest."""
+
+from typing import NamedTuple
+
+from skerry.scheduler.discovery.inventory import Gpu, Inventory, MigSlice
+from skerry.scheduler.match.allocation import Slot
+
+NONE = "-1"  # to both vendors; HIP takes an empty value to mean all
+# Each filters again after ROCR_VISIBLE_DEVICES, so a value from the submitter would hide GPUs.
+_SECOND_FILTERS = ("HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
+
+
+class Device(NamedTuple):
+    gpu: Gpu
+    slice: MigSlice | None = None
+
+    @property
+    def uuid(self) -> str | None:
+        return (self.slice or self.gpu).uuid
+
+
+def devices_in(slot: Slot, inventory: Inventory) -> list[Device]:
+    found = [Device(gpu) for gpu in inventory.gpus if slot.gpus >> gpu.id & 1]
+    if slot.slices:
+        every = (Device(gpu, one) for gpu in inventory.gpus for one in gpu.slices)
+        found += (device for index, device in enumerate(every) if slot.slices >> index & 1)
+    return found
+
+
+def gpu_variables(devices: list[Device], inventory: Inventory, uuids: bool) -> dict[str, str]:
+    nvidia = [device for device in devices if device.gpu.vendor == "nvidia"]
+    uuids_needed = any(gpu.slices or gpu.mig_mode for gpu in inventory.gpus)
+    variables = {
+        "CUDA_VISIBLE_DEVICES": _names(nvidia, uuids or uuids_needed),
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+        "SKERRY_GPU_UUIDS": ",".join(device.uuid for device in devices if device.uuid),
+    }
+    vendors = {gpu.vendor for gpu in inventory.gpus}
+    if "amd" in vendors:
+        amd = [device for device in devices if device.gpu.vendor == "amd"]
+        variables["ROCR_VISIBLE_DEVICES"] = _names(amd, uuids)
+        renumbered = "HIP_VISIBLE_DEVICES" if "nvidia" in vendors else "CUDA_VISIBLE_DEVICES"
+        variables[renumbered] = ",".join(map(str, range(len(amd)))) or NONE
+    return variables
+
+
+def harmful_variables(inventory: Inventory) -> tuple[str, ...]:
+    return _SECOND_FILTERS if any(gpu.vendor == "amd" for gpu in inventory.gpus) else ()
+
+
+def _names(devices: list[Device], uuids: bool) -> str:
+    # A list may not mix the two styles, and a recorded machine may lack UUIDs.
+    known = [one.uuid for one in devices if one.uuid and one.uuid.startswith(("GPU-", "MIG-"))]
+    if uuids and len(known) == len(devices):
+        return ",".join(known) or NONE
+    names = (one.slice.uuid if one.slice else str(one.gpu.index) for one in devices)
+    return ",".join(names) or NONE

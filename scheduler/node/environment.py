@@ -1,0 +1,55 @@
+"""A task's environment, apart from its GPU variables."""
+
+from collections.abc import Mapping
+
+from skerry.jobspec import jobid
+from skerry.scheduler.node.devices import harmful_variables
+from skerry.scheduler.node.interface import Host, Launch
+from skerry.scheduler.node.output import account
+
+_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+# With FLUX_URI, a program would ask the submitter's Flux about a job that it has never seen.
+_NEVER = ("FLUX_URI", "SKERRY_JOIN_TOKEN")
+
+
+def part_environment(
+    launch: Launch, host: Host, size: int, tmpdir: str, changes: Mapping[str, str | None]
+) -> dict[str, str]:
+    """What a node's tasks have in common. `changes` come from their entry in the jobspec."""
+    given = launch.jobspec.environment
+    variables = _login(launch.uid) if given is None else dict(given)
+    for name, value in changes.items():
+        if value is None:
+            variables.pop(name, None)
+        else:
+            variables[name] = value
+    for name in _NEVER + harmful_variables(host.inventory):
+        variables.pop(name, None)
+    if "HOSTNAME" in variables:
+        variables["HOSTNAME"] = host.name
+    variables["SKERRY_JOB_ID"] = variables["FLUX_JOB_ID"] = jobid.encode(launch.job)
+    variables["SKERRY_JOB_SIZE"] = variables["FLUX_JOB_SIZE"] = str(size)
+    variables["SKERRY_JOB_NNODES"] = variables["FLUX_JOB_NNODES"] = str(len(launch.hosts))
+    variables["SKERRY_JOB_TMPDIR"] = variables["FLUX_JOB_TMPDIR"] = tmpdir
+    # Flux's own client puts the copy's number in the jobspec.
+    copy = variables.get("FLUX_JOB_CC") if launch.copy is None else str(launch.copy)
+    if copy is not None:
+        variables["SKERRY_JOB_CC"] = variables["FLUX_JOB_CC"] = copy
+    variables["SKERRY_NODE"] = host.name
+    variables["SKERRY_URL"] = launch.url
+    variables["SKERRY_TOKEN"] = launch.token
+    return variables
+
+
+def rank_variables(rank: int, index: int) -> dict[str, str]:
+    return {
+        "SKERRY_TASK_RANK": str(rank),
+        "FLUX_TASK_RANK": str(rank),
+        "SKERRY_TASK_LOCAL_ID": str(index),
+        "FLUX_TASK_LOCAL_ID": str(index),
+    }
+
+
+def _login(uid: int) -> dict[str, str]:
+    user, home = account(uid)
+    return {"PATH": _PATH, "HOME": home, "USER": user, "LANG": "C.UTF-8"}

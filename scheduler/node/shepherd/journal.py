@@ -1,0 +1,115 @@
+"""What the next shepherd must know: which parts were begun, and how they ended.
+
+Lines of JSON, after a header with the format's version and the boot id. Nothing is synced: a
+write survives the shepherd's death, and after a reboot the journal is not trusted to be complete.
+"""
+
+import contextlib
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from .protocol import REFUSAL, Key, Message, encode
+
+VERSION = 1
+COMPACT_AFTER = 1 << 20  # bytes of growth: some thousands of jobs
+
+
+class Journal:
+    def __init__(self, directory: Path) -> None:
+        self._path = directory / "journal"
+        self._boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        self._unwritten: list[Message] = []
+        self._fd = -1
+        self._room = 0
+        # The last word on each part: ["begun", key, tag, tmpdir] or ["ended", key, reports].
+        self.records: dict[Key, Message] = {}
+        # Why a part with no record may have started all the same; None if it cannot have.
+        self.doubt: str | None = None
+        self._load()
+        self.compact()
+
+    def begin(self, key: Key, tag: int, tmpdir: str) -> None:
+        """Raises OSError if the record is not written, and then the part must not start."""
+        record = ["begun", key, tag, tmpdir]
+        self._append([*self._unwritten, record])
+        self.records[key] = record
+
+    def end(self, key: Key, reports: list[Message]) -> None:
+        self.records[key] = ["ended", key, reports]
+        self._unwritten.append(self.records[key])
+
+    def forget(self, key: Key) -> None:
+        if self.records.pop(key, None):
+            self._unwritten.append(["forgotten", key])
+
+    def dispel_doubt(self) -> None:
+        if self.doubt:
+            self.doubt = None
+            self._unwritten.append(["trusted"])
+
+    def flush(self) -> None:
+        # On a full disk the records wait in memory, and the daemon still hears of them.
+        with contextlib.suppress(OSError):
+            if self._unwritten:
+                self._append(self._unwritten)
+            if self._room < 0:
+                self.compact()
+
+    def compact(self) -> None:
+        header = {"version": VERSION, "boot": self._boot, "doubt": self.doubt}
+        text = b"".join(map(encode, [header, *self.records.values()]))
+        fresh = self._path.with_suffix(".new")
+        fd = os.open(fresh, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND, 0o600)
+        try:
+            write_all(fd, text)
+            fresh.replace(self._path)
+        except OSError:
+            os.close(fd)
+            raise
+        if self._fd >= 0:
+            os.close(self._fd)
+        self._fd, self._room = fd, COMPACT_AFTER + len(text)
+        self._unwritten = []
+
+    def _append(self, records: list[Message]) -> None:
+        # The leading newline keeps a torn record from spoiling the next one.
+        text = b"\n" + b"".join(map(encode, records))
+        write_all(self._fd, text)
+        self._room -= len(text)
+        self._unwritten = []
+
+    def _load(self) -> None:
+        try:
+            header, *lines = self._path.read_bytes().split(b"\n")
+        except FileNotFoundError:
+            self.doubt = "the node has no record of it"
+            return
+        for line in [header, *filter(None, lines)]:
+            try:
+                self._replay(json.loads(line.decode()))
+            except (ValueError, LookupError, TypeError):
+                self.doubt = "the shepherd's journal was damaged"
+                print(f"{self._path}: skipped a damaged record", file=sys.stderr)
+
+    def _replay(self, record: Any) -> None:
+        match record:
+            case {"version": version} if version > VERSION:
+                sys.exit(f"{REFUSAL}{self._path} was written by a newer Skerry (format {version})")
+            case {"boot": boot, "doubt": doubt}:
+                self.doubt = doubt if boot == self._boot else "the node was rebooted"
+            case ["begun", key, _, _] | ["ended", key, _]:
+                self.records[tuple(key)] = record
+            case ["forgotten", key]:
+                self.records.pop(tuple(key), None)
+            case ["trusted"]:
+                self.doubt = None
+            case _:
+                raise ValueError(record)
+
+
+def write_all(fd: int, data: bytes) -> None:
+    while data:
+        data = data[os.write(fd, data) :]

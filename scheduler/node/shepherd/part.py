@@ -1,0 +1,303 @@
+"""One part's life.
+
+    waiting -> starting -> running -> draining -> cleaning -> ended
+
+It drains from when its last task has exited until its last process is gone.
+"""
+
+import contextlib
+import math
+import os
+import signal
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Protocol
+
+from . import limits, processes, spawn, starter, tmpdir
+from .forking import fork
+from .mounts import Mounts
+from .processes import Process, now
+from .protocol import Key, Message, Plan
+from .relay import truncation_note
+from .streams import OUTPUTS
+
+_POLL = 0.1  # seconds between looks at a draining part
+_LINGER = 0.1  # lets a background filter such as tee finish before it is told to stop
+_OUTPUT_POLL = 1.0
+_START_PATIENCE = 300.0  # the least that a job with a time limit may take to start
+
+
+class Owner(Protocol):
+    def watch(self, pid: int, part: "Part") -> None: ...
+    def wake_by(self, deadline: float) -> None: ...
+    def inspect_soon(self, part: "Part") -> None: ...
+    def report(self, part: "Part", message: Message) -> None: ...
+
+
+class Part:
+    def __init__(self, owner: Owner, key: Key, tag: int) -> None:
+        self._owner = owner
+        self.key = key
+        self.tag = tag
+        self.tmpdir = ""
+        self.began = math.inf
+        self.first_pid = 0
+        self.tasks: dict[int, int] = {}  # the ranks of the living, by pid
+        self.starter = 0
+        self.inherited = False  # from a shepherd that died
+        self.signalled: set[tuple[int, float]] = set()  # pid, and when it began
+        self.stop_signal = 0
+        self.reports: list[Message] = []
+        self._plan: Plan
+        self._relay = 0
+        self._cleaner = 0
+        self._mailbox: starter.Mailbox | None = None
+        self._signal_due = False
+        self._drained = False
+        self._failed = False
+        self._lost = ""
+        self._status: int | None = None
+        self._notes: list[str] = []
+        self._kept: dict[str, str] = {}  # stream names, by path
+        self._alarms: dict[Callable[[], None], float] = {}
+
+    @property
+    def working(self) -> bool:
+        return bool(self.tasks or self.starter)
+
+    @property
+    def has_processes(self) -> bool:
+        """Whether any may exist."""
+        return bool(self.first_pid or self.inherited) and not self._drained
+
+    def start(self, plan: Plan, mounts: Mounts) -> None:
+        self._plan = plan
+        self.began = now()
+        if not plan["tasks"]:
+            self._hear([["started", time.time(), self.began]])
+            return
+        try:
+            os.mkdir(plan["tmpdir"], 0o700)  # noqa: PTH102
+            self.tmpdir = plan["tmpdir"]
+            self._spawn(mounts)
+        except (OSError, ValueError) as error:
+            self.fail("exec", f"cannot start its tasks: {error}")
+
+    def _spawn(self, mounts: Mounts) -> None:
+        plan = self._plan
+        wanted = limits.sort_out(plan.get("rlimits", ()), self.tag)
+        self._notes += wanted.notes
+        events: list[Message] = []
+        with limits.borrow(wanted.borrowed):
+            if not wanted.harsh and starter.is_quick(plan, mounts):
+                spawn.start_tasks(plan, {}, events.append)
+            else:
+                self._mailbox = starter.Mailbox()
+                self.starter = self._watch(starter.fork_starter(plan, wanted.harsh, self._mailbox))
+        if not self.starter:
+            self._hear(events)
+        elif "duration" in plan:
+            self._set_alarm(self._give_up_starting, max(plan["duration"], _START_PATIENCE))
+
+    def inherit(self, directory: str, why: str) -> None:
+        """Kills whatever is left of a part whose fate is unknown, and then reports it lost."""
+        self.inherited = True
+        self.tmpdir = directory
+        self._lost = why
+        self.kill()
+
+    def _watch(self, pid: int) -> int:
+        self._owner.watch(pid, self)
+        self.first_pid = self.first_pid or pid
+        return pid
+
+    def _hear(self, events: list[Message]) -> None:
+        for event in events:
+            match event:
+                case ["task", pid, rank]:
+                    self.tasks[self._watch(pid)] = rank
+                case ["started", at, clock]:
+                    self._owner.report(self, ["started", self.key, at])
+                    self._set_limits(now() - clock)
+                case ["relay", pid]:
+                    self._relay = self._watch(pid)
+                case ["note", note]:
+                    self._notes.append(note)
+                case ["failed", note, status, bad_cpus]:
+                    self._status = status
+                    self.fail("exec", note, bad_cpus=bad_cpus)
+        if not self.working:
+            self._owner.inspect_soon(self)
+
+    def _set_limits(self, elapsed: float) -> None:
+        plan = self._plan
+        if "duration" in plan:
+            self._set_alarm(self._time_out, plan["duration"] - elapsed)
+            if "signal" in plan:
+                self._set_alarm(self._warn, plan["duration"] - plan["signal"][1] - elapsed)
+        for task in plan["tasks"][:1]:
+            self._kept = {task[name]["path"]: name for name in OUTPUTS if task[name]["kept"]}
+        self._set_alarm(self._watch_output, _OUTPUT_POLL)
+
+    def on_exit(self, pid: int, status: int) -> None:
+        if pid in self.tasks:
+            self._on_task_exit(self.tasks.pop(pid), status)
+        elif pid == self.starter:
+            self.starter = 0
+            self._collect()
+            if status and not self.stop_signal:
+                self.fail("exec", f"the process that starts its tasks {_describe(status)}")
+        elif pid == self._relay:
+            self._relay = 0
+            self._collect()
+            if status:
+                self._notes.append("some output was not written")
+        else:
+            self._cleaner = 0
+        if not self.working:
+            self._owner.inspect_soon(self)
+
+    def _collect(self) -> None:
+        if self._mailbox:
+            self._hear(self._mailbox.collect())
+
+    def _on_task_exit(self, rank: int, status: int) -> None:
+        self._status = max(status, self._status or 0)
+        if not self.tasks or self.stop_signal:
+            return
+        if status and self._plan.get("exit_on_error"):
+            self.fail("exit-on-error", f"task {rank} {_describe(status)}, with exit-on-error set")
+        elif "exit_timeout" in self._plan and len(self.tasks) + 1 == len(self._plan["tasks"]):
+            self._set_alarm(partial(self._outstay, rank), self._plan["exit_timeout"])
+
+    def fail(
+        self, kind: str, note: str, signum: int = signal.SIGTERM, bad_cpus: list[int] | None = None
+    ) -> None:
+        if not self._failed:
+            self._failed = True
+            self._owner.report(self, ["failed", self.key, time.time(), kind, note, bad_cpus or []])
+        self.stop(signum)
+
+    def stop(self, signum: int = signal.SIGTERM) -> None:
+        if self.stop_signal:
+            return
+        self.stop_signal = signum
+        self._signal_due = True
+        if self.has_processes:
+            self._set_alarm(self.kill, self._plan["grace"])
+        self._owner.inspect_soon(self)
+
+    def kill(self) -> None:
+        self.stop_signal = signal.SIGKILL
+        self._owner.inspect_soon(self)
+
+    def inspect(self, members: list[Process]) -> None:
+        """Moves on, given those of the part's processes that are left."""
+        if not members and not self.working:
+            self._finish()
+            return
+        if self.stop_signal == signal.SIGKILL or self._signal_due or not self.working:
+            self._signal(members)
+        if self.stop_signal == signal.SIGKILL or not self.working:
+            self._set_alarm(self._look_again, _POLL)
+        if not self.stop_signal and self.stop not in self._alarms:
+            self._set_alarm(self.stop, _LINGER)
+
+    def _signal(self, members: list[Process]) -> None:
+        if not self.stop_signal:
+            return
+        self._signal_due = False
+        self._signal_tasks(self.stop_signal)
+        for member in members:
+            identity = member.pid, member.began
+            due = identity not in self.signalled or self.stop_signal == signal.SIGKILL
+            if due and member.group not in self.tasks:
+                processes.send(member, self.stop_signal)
+            self.signalled.add(identity)
+
+    def _signal_tasks(self, signum: int) -> None:
+        for pid in self.tasks:  # not yet reaped, so each still names its own group
+            with contextlib.suppress(OSError):
+                os.killpg(pid, signum)
+
+    def _finish(self) -> None:
+        if not self._drained:
+            self._drained = True
+            self._alarms.clear()
+            if self._relay:
+                self._set_alarm(self._abandon_output, self._plan["grace"])
+        if self._relay or self._cleaner or self._start_cleaner():
+            return
+        self._alarms.clear()  # they refer back to the part
+        self._cap_output()
+        if self._mailbox:
+            os.close(self._mailbox.fd)
+        if self._lost:
+            self.fail("lost", self._lost)
+        notes = list(dict.fromkeys(self._notes))
+        self._owner.report(self, ["ended", self.key, time.time(), self._status, notes])
+
+    def _start_cleaner(self) -> bool:
+        directory, self.tmpdir = self.tmpdir, ""
+        if directory and not tmpdir.remove_if_empty(directory):
+            try:
+                self._cleaner = self._watch(fork(partial(tmpdir.remove, directory)))
+            except OSError as error:
+                self._notes.append(f"{directory} was not removed: {error.strerror}")
+        return bool(self._cleaner)
+
+    def _cap_output(self) -> None:
+        # Tasks append, so after a cut they go on writing at the limit.
+        for path, name in self._kept.items():
+            with contextlib.suppress(OSError):
+                if os.stat(path).st_size > self._plan["kept_limit"]:  # noqa: PTH116
+                    os.truncate(path, self._plan["kept_limit"])
+                    note = truncation_note(name, self._plan["kept_limit"])
+                    self._notes += [] if note in self._notes else [note]
+
+    def _set_alarm(self, action: Callable[[], None], delay: float) -> None:
+        self._alarms[action] = now() + delay
+        self._owner.wake_by(self._alarms[action])
+
+    def ring(self, moment: float) -> None:
+        for action, deadline in sorted(self._alarms.items(), key=lambda alarm: alarm[1]):
+            if deadline <= moment:
+                del self._alarms[action]
+                action()
+            else:
+                self._owner.wake_by(deadline)
+
+    def _look_again(self) -> None:
+        self._owner.inspect_soon(self)
+
+    def _watch_output(self) -> None:
+        self._cap_output()
+        self._set_alarm(self._watch_output, _OUTPUT_POLL)
+
+    def _warn(self) -> None:
+        self._signal_tasks(self._plan["signal"][0])
+
+    def _time_out(self) -> None:
+        if self.tasks and not self.stop_signal:
+            note = f"reached its time limit of {self._plan['duration']:g} s"
+            self.fail("timeout", note, signal.SIGALRM)
+
+    def _give_up_starting(self) -> None:
+        if self.starter and not self.stop_signal:
+            self.fail("timeout", "its time ran out while it waited to open its files")
+
+    def _outstay(self, rank: int) -> None:
+        if self.tasks and not self.stop_signal:
+            wait = self._plan["exit_timeout"]
+            note = f"other tasks still ran {wait:g} s after task {rank} exited (see exit-timeout)"
+            self.fail("exit-timeout", note)
+
+    def _abandon_output(self) -> None:
+        if self._relay:
+            os.kill(self._relay, signal.SIGKILL)
+
+
+def _describe(status: int) -> str:
+    code = os.waitstatus_to_exitcode(status)
+    return f"exited with code {code}" if code >= 0 else f"was killed by signal {-code}"

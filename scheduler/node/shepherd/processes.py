@@ -1,0 +1,108 @@
+"""Reading the kernel's process table.
+
+Every task carries its part's *tag* as its soft limit on file locks. Linux ignores that limit, and
+it survives fork, exec, setsid and an emptied environment, so it tells whose an orphan is.
+"""
+
+import contextlib
+import os
+import resource
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+RLIMIT_LOCKS = 10
+TICK = 1 / os.sysconf("SC_CLK_TCK")
+# Within so short a time pids cannot have gone full circle, so those handed out form one range.
+_RECENT_SECONDS = 0.25
+_RECENT_PIDS = 512  # a longer range is no quicker to probe than the whole table
+
+
+class Process(NamedTuple):
+    pid: int
+    parent: int
+    group: int
+    began: float  # on the clock of `now`, rounded down to a TICK
+    dead: bool  # a zombie
+
+
+def now() -> float:
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
+def _read(path: str) -> bytes:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        return os.read(fd, 4096)
+    finally:
+        os.close(fd)
+
+
+def look_up(pid: int) -> Process | None:
+    try:
+        fields = _read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+    except OSError:
+        return None
+    # A leader that has exited shows as a zombie while its other threads run on.
+    dead = fields[0] in b"ZX" and int(fields[17]) <= 1
+    return Process(pid, int(fields[1]), int(fields[2]), int(fields[19]) * TICK, dead)
+
+
+def all_pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()]  # noqa: PTH208
+
+
+def pids_since(first: int, began: float) -> Iterable[int]:
+    """At least the pids of all processes started after `first`, which started after `began`."""
+    if now() - began < _RECENT_SECONDS:
+        last = int(_read("/proc/loadavg").split()[-1])
+        if 0 <= last - first < _RECENT_PIDS:
+            return range(first + 1, last + 1)
+    return all_pids()
+
+
+def is_child(pid: int) -> bool:
+    try:
+        os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
+
+
+def reap() -> tuple[dict[int, int], bool]:
+    """The wait status of each child that has ended, and whether any child is left."""
+    ended: dict[int, int] = {}
+    while True:
+        try:
+            pid, status = os.waitpid(-1, os.WNOHANG)
+        except ChildProcessError:
+            return ended, False
+        if not pid:
+            return ended, True
+        ended[pid] = status
+
+
+def tag_of(pid: int) -> int | None:
+    try:
+        return resource.prlimit(pid, RLIMIT_LOCKS)[0]
+    except OSError:
+        return None
+
+
+def tmpdir_of(pid: int) -> str | None:
+    """The job directory named in a process's environment: a second mark, should the tag be gone."""
+    try:
+        environment = Path(f"/proc/{pid}/environ").read_bytes()
+    except OSError:
+        return None
+    value = (b"\0" + environment).partition(b"\0SKERRY_JOB_TMPDIR=")[2].partition(b"\0")[0]
+    return os.fsdecode(value) or None
+
+
+def send(process: Process, signum: int) -> None:
+    """Signals the process, unless its pid has passed to another."""
+    current = look_up(process.pid)
+    if current and current.began == process.began:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(process.pid, signum)

@@ -1,0 +1,87 @@
+"""What the daemon and the shepherd say to each other: lines of JSON, each a list of messages.
+
+    shepherd  ["hello", VERSION]                 first, and alone on its line
+    daemon    ["launch", key, plan]              a plan that is a string says why it cannot run
+              ["adopt", key, plan or null]       repeats a part's reports, or starts or loses it
+              ["adopted"]                        parts not named on this connection are stale
+              ["stop", key]
+              ["forget", key]
+    shepherd  ["started", key, at]
+              ["failed", key, at, type, note, bad CPUs]
+              ["ended", key, at, status, notes]
+
+A shepherd outlives an upgrade, so a change that an older one would misread needs a new VERSION.
+"""
+
+import json
+import socket
+import struct
+from typing import Any, NotRequired, TypedDict
+
+VERSION = 1
+ADDRESS_FILE = "address"  # JSON: the shepherd's "host", "pid" and "sockets"
+REFUSAL = "the shepherd cannot start: "  # begins what it writes to stderr then
+
+Key = tuple[int, int, int]  # job, attempt, rank
+Message = list[Any]
+
+
+class Sink(TypedDict):
+    path: str
+    kept: bool  # in the state directory, rather than where the user said
+    label: bool
+
+
+class TaskPlan(TypedDict):
+    rank: int
+    argv: list[str]
+    environment: int  # which of the plan's environments
+    variables: dict[str, str]  # laid over that
+    cpus: list[int] | None  # None: not pinned
+    stdin: str | None
+    stdout: Sink
+    stderr: Sink
+
+
+class Plan(TypedDict):
+    tasks: list[TaskPlan]
+    environments: list[dict[str, str]]
+    cwd: str
+    tmpdir: str
+    grace: float  # seconds from a request to stop until SIGKILL
+    kept_limit: int  # bytes a stream, checked now and then
+    files: NotRequired[list[tuple[str, int, str, int | None]]]  # path, mode, base64, mtime
+    rlimits: NotRequired[list[tuple[str, int]]]
+    output_limit: NotRequired[int]  # bytes a kept stream, exactly
+    truncate: NotRequired[list[str]]
+    after: NotRequired[Key]  # a part that must start first, as it truncates a shared file
+    duration: NotRequired[float]
+    signal: NotRequired[tuple[int, float]]
+    exit_timeout: NotRequired[float]
+    exit_on_error: NotRequired[bool]
+
+
+_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+def encode(value: object) -> bytes:
+    return f"{_to_json(value)}\n".encode()
+
+
+class Decoder:
+    """Turns a stream's chunks into messages."""
+
+    def __init__(self) -> None:
+        self._pending = bytearray()
+
+    def feed(self, chunk: bytes) -> list[Message]:
+        self._pending += chunk
+        if b"\n" not in chunk:
+            return []
+        *lines, self._pending = self._pending.split(b"\n")
+        return [message for line in lines for message in json.loads(line.decode())]
+
+
+def peer_uid(connection: socket.socket) -> int:
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    return int(struct.unpack("iII", credentials)[1])

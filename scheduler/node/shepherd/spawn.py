@@ -1,0 +1,172 @@
+"""Starts a part's tasks from the calling process, which lends them its directory and its CPUs.
+
+What happens is told as events, since the caller may be a fork of the shepherd:
+
+    ["task", pid, rank]    ["started", epoch time, boot time]    ["note", text]
+    ["relay", pid]         ["failed", note, status, bad CPUs]
+"""
+
+import errno
+import os
+import subprocess
+import time
+from collections.abc import Callable, Iterable
+from functools import partial
+
+from . import limits, relay, tmpdir
+from .failure import LaunchError, trying_to
+from .forking import fork
+from .processes import now
+from .protocol import Message, Plan, TaskPlan
+from .streams import Streams
+
+Tell = Callable[[Message], None]
+
+_OWN_CPUS = os.sched_getaffinity(0)
+_DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
+
+
+def start_tasks(plan: Plan, harsh: limits.Limits, tell: Tell, keep: Iterable[int] = ()) -> None:
+    """`keep` holds the descriptors that `tell` needs."""
+    streams = Streams(plan)
+    try:
+        _enter(plan)
+        descriptors = streams.open()
+        if streams.channels:
+            tell(["relay", _start_relay(streams.channels, tell, keep)])
+        _start_each(plan, descriptors, harsh, tell)
+    except LaunchError as error:
+        tell(["failed", str(error), error.status, error.bad_cpus])
+    except (OSError, ValueError, OverflowError, subprocess.SubprocessError) as error:
+        tell(["failed", f"cannot start its tasks: {error}", None, []])
+    finally:
+        streams.close()
+        os.chdir("/")
+        _unpin()
+
+
+def _enter(plan: Plan) -> None:
+    if "files" in plan:
+        tmpdir.unpack(plan["tmpdir"], plan["files"])
+    with trying_to(f"enter the working directory {plan['cwd']!r}"):
+        os.chdir(plan["cwd"])
+
+
+def _start_relay(channels: dict[int, relay.Channel], tell: Tell, keep: Iterable[int]) -> int:
+    needed = {*keep, *channels, *(channel.target for channel in channels.values())}
+    return fork(partial(relay.run, channels, lambda note: tell(["note", note])), needed)
+
+
+def _start_each(
+    plan: Plan, descriptors: list[tuple[int, int, int]], harsh: limits.Limits, tell: Tell
+) -> None:
+    tasks = plan["tasks"]
+    # All of the CPUs are checked before any task starts.
+    pinned = {cpu for task in tasks for cpu in task["cpus"] or ()}
+    if pinned:
+        _pin(pinned)
+    for task, streams in zip(tasks, descriptors, strict=True):
+        if task["cpus"] and pinned != set(task["cpus"]):
+            pinned = set(task["cpus"])
+            _pin(pinned)
+        started = ["started", time.time(), now()]
+        tell(["task", _start(task, environment_of(plan, task), streams, harsh), task["rank"]])
+        if task is tasks[0]:
+            tell(started)
+
+
+def environment_of(plan: Plan, task: TaskPlan) -> dict[str, str]:
+    return plan["environments"][task["environment"]] | task["variables"]
+
+
+def _pin(cpus: set[int]) -> None:
+    # The kernel silently drops CPUs that it will not give, and refuses only if none is left.
+    try:
+        os.sched_setaffinity(0, cpus)
+        missing = cpus - os.sched_getaffinity(0)
+    except OSError:
+        missing = cpus
+    if missing:
+        names = ",".join(map(str, sorted(missing)))
+        subject = f"CPUs {names} are" if len(missing) > 1 else f"CPU {names} is"
+        raise LaunchError(f"{subject} offline or outside the cpuset", bad_cpus=missing)
+
+
+def _unpin() -> None:
+    try:
+        os.sched_setaffinity(0, _OWN_CPUS)
+    except OSError:  # all of them have been taken away
+        os.sched_setaffinity(0, range(os.sysconf("SC_NPROCESSORS_CONF")))
+
+
+def candidates(program: str, environment: dict[str, str]) -> list[str]:
+    """Where a program is looked for, in order."""
+    if "/" in program:
+        return [program]
+    directories = environment.get("PATH", _DEFAULT_PATH).split(":")
+    return [f"{directory or '.'}/{program}" for directory in directories]
+
+
+def is_program(path: str) -> bool:
+    return os.access(path, os.X_OK) and os.path.isfile(path)  # noqa: PTH113
+
+
+def _find(program: str, environment: dict[str, str]) -> str:
+    paths = candidates(program, environment)
+    for path in paths:
+        if is_program(path):
+            return path
+    for path in paths:
+        if os.access(path, os.F_OK):
+            raise LaunchError(f"{path!r} is not an executable file", 126)
+    where = "" if "/" in program else " in the job's PATH"
+    raise LaunchError(f"the program {program!r} was not found{where}", 127)
+
+
+def _start(
+    task: TaskPlan, environment: dict[str, str], streams: tuple[int, int, int], harsh: limits.Limits
+) -> int:
+    argv = task["argv"]
+    path = _find(argv[0], environment)
+    try:
+        try:
+            return _execute(path, argv, environment, streams, harsh)
+        except OSError as error:
+            if error.errno != errno.ENOEXEC or not _is_text(path):
+                raise
+            # As execvp does for a script with no #! line.
+            return _execute("/bin/sh", ["sh", path, *argv[1:]], environment, streams, harsh)
+    except FileNotFoundError as error:
+        note = (
+            f"cannot run {path!r}: its interpreter was not found (check its #! line and line ends)"
+        )
+        raise LaunchError(note, 127) from error
+    except OSError as error:
+        raise LaunchError(f"cannot run {path!r}: {error.strerror}", 126) from error
+
+
+def _is_text(path: str) -> bool:
+    with open(path, "rb") as file:  # noqa: PTH123
+        return b"\0" not in file.readline(256)
+
+
+def _execute(
+    path: str,
+    argv: list[str],
+    environment: dict[str, str],
+    streams: tuple[int, int, int],
+    harsh: limits.Limits,
+) -> int:
+    # Popen uses vfork unless it is given a function to run.
+    child = subprocess.Popen(
+        argv,
+        executable=path,
+        env=environment,
+        stdin=streams[0] or None,
+        stdout=streams[1],
+        stderr=streams[2],
+        start_new_session=True,
+        preexec_fn=partial(limits.apply, harsh) if harsh else None,
+    )
+    child.returncode = 0  # or Popen would reap it, and the shepherd never learn its status
+    return child.pid

@@ -1,0 +1,178 @@
+"""All of the node's parts: obeys the daemon's messages, and collects the reports for it."""
+
+import math
+import zlib
+from collections import deque
+from pathlib import Path
+
+from . import processes
+from .journal import Journal
+from .mounts import Mounts
+from .part import Part
+from .processes import now
+from .protocol import Key, Message, Plan
+from .strays import Census
+
+_STARTS_PER_TURN = 8  # so that a burst of launches delays no exit or time limit for long
+
+
+class Supervisor:
+    def __init__(self, directory: Path) -> None:
+        self.outbox: list[Message] = []
+        self.parts: dict[Key, Part] = {}  # those that have not ended
+        self._journal = Journal(directory)
+        self._mounts = Mounts()
+        self._salt = zlib.crc32(bytes(directory))
+        self._children: dict[int, Part] = {}
+        self._childless = True
+        self._queue: deque[tuple[Part, Plan]] = deque()
+        self._followers: dict[Key, tuple[Part, Plan]] = {}  # by the part that each waits for
+        self._to_inspect: dict[Part, None] = {}
+        self._claimed: set[Key] = set()  # named by the daemon that is connected
+        self._stale: set[Key] = set()
+        self._next_alarm = math.inf
+        why = self._journal.doubt or "the shepherd process that ran it was killed"
+        for key, (kind, _, *details) in self._journal.records.items():
+            if kind == "begun":
+                self._add(key, details[0]).inherit(details[1], why)
+
+    def on_connection_change(self) -> None:
+        self._claimed.clear()
+        self.outbox.clear()
+
+    def obey(self, message: Message) -> None:
+        match message:
+            case ["launch", key, plan]:
+                if not self._claim(tuple(key)):
+                    self._launch(tuple(key), plan)
+            case ["forget", key]:
+                self._forget(tuple(key))
+            case ["stop", key]:
+                if part := self.parts.get(tuple(key)):
+                    part.stop()
+            case ["adopt", key, plan]:
+                if not self._claim(tuple(key)):
+                    self._adopt_unknown(tuple(key), plan)
+            case ["adopted"]:
+                self._journal.dispel_doubt()
+                for key in {*self.parts, *self._journal.records} - self._claimed:
+                    self._forget(key)
+
+    def patience(self) -> float | None:
+        """Seconds until `turn` has something to do, unless a child or the daemon stirs."""
+        if self._queue or self._to_inspect:
+            return 0
+        return max(0, self._next_alarm - now()) if self._next_alarm < math.inf else None
+
+    def turn(self) -> None:
+        for _ in range(min(len(self._queue), _STARTS_PER_TURN)):
+            self._start(*self._queue.popleft())
+        self._reap()
+        if (moment := now()) >= self._next_alarm:
+            self._next_alarm = math.inf
+            for part in self.parts.values():
+                part.ring(moment)
+        if self._to_inspect:
+            self._inspect()
+        self._journal.flush()
+
+    def watch(self, pid: int, part: Part) -> None:
+        self._children[pid] = part
+
+    def wake_by(self, deadline: float) -> None:
+        self._next_alarm = min(self._next_alarm, deadline)
+
+    def inspect_soon(self, part: Part) -> None:
+        self._to_inspect[part] = None
+
+    def report(self, part: Part, message: Message) -> None:
+        key = part.key
+        part.reports.append(message)
+        if key in self._claimed:
+            self.outbox.append(message)
+        if key in self._followers:
+            self._queue.append(self._followers.pop(key))
+        if message[0] == "ended":
+            del self.parts[key]
+            self._to_inspect.pop(part, None)
+            self._journal.end(key, part.reports)
+            if key in self._stale:
+                self._stale.remove(key)
+                self._journal.forget(key)
+
+    def _add(self, key: Key, tag: int | None = None) -> Part:
+        # A tag follows from its key, so a part's processes can be found even if its record is lost.
+        tag = tag or hash((self._salt, *key)) % 2**61 + 2**61
+        self.parts[key] = Part(self, key, tag)
+        return self.parts[key]
+
+    def _claim(self, key: Key) -> bool:
+        """Repeats the part's reports. Returns whether it is known."""
+        self._claimed.add(key)
+        self._stale.discard(key)
+        if key in self.parts:
+            self.outbox += self.parts[key].reports
+        elif key in self._journal.records:
+            self.outbox += self._journal.records[key][2]
+        else:
+            return False
+        return True
+
+    def _adopt_unknown(self, key: Key, plan: Plan | str | None) -> None:
+        if plan and not self._journal.doubt:
+            self._launch(key, plan)
+        else:
+            self._add(key).inherit("", self._journal.doubt or "the node has no record of it")
+
+    def _launch(self, key: Key, plan: Plan | str) -> None:
+        part = self._add(key)
+        if isinstance(plan, str):
+            part.fail("exec", plan)
+            return
+        leader = self.parts.get(tuple(plan["after"])) if "after" in plan else None  # type: ignore[arg-type]
+        if leader and not leader.reports:
+            self._followers[leader.key] = part, plan
+        else:
+            self._queue.append((part, plan))
+
+    def _start(self, part: Part, plan: Plan) -> None:
+        if part.stop_signal:
+            return
+        try:
+            self._journal.begin(part.key, part.tag, plan["tmpdir"])
+        except OSError as error:
+            part.fail("exec", f"cannot write to the state directory: {error.strerror}")
+        else:
+            part.start(plan, self._mounts)
+
+    def _forget(self, key: Key) -> None:
+        self._claimed.discard(key)
+        if key in self.parts:
+            # Its cores may be handed out at any moment, so it gets no grace.
+            self._stale.add(key)
+            self.parts[key].kill()
+        else:
+            self._journal.forget(key)
+
+    def _reap(self) -> None:
+        ended, any_left = processes.reap()
+        self._childless = not any_left
+        # Starters go first, as they name the tasks that have come to us with their exit.
+        starters = [pid for pid in ended if (p := self._children.get(pid)) and p.starter == pid]
+        for pid in dict.fromkeys([*starters, *ended]):
+            if part := self._children.pop(pid, None):
+                part.on_exit(pid, ended[pid])
+            else:
+                self._on_orphan_exit()
+
+    def _on_orphan_exit(self) -> None:
+        for part in self.parts.values():
+            if part.has_processes and not part.working:
+                self.inspect_soon(part)
+
+    def _inspect(self) -> None:
+        census = Census(self.parts.values(), self._children)
+        parts, self._to_inspect = self._to_inspect, {}
+        for part in parts:
+            worth_a_look = part.has_processes and (part.inherited or not self._childless)
+            part.inspect(census.members(part) if worth_a_look else [])

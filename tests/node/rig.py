@@ -1,0 +1,191 @@
+"""A real LocalRunner and shepherd, driven from ordinary test code."""
+
+import asyncio
+import contextlib
+import itertools
+import json
+import os
+import signal
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import uvloop
+
+from skerry.jobspec.count import Count
+from skerry.jobspec.model import Jobspec, Request, Resource, ShellOptions, Task
+from skerry.scheduler.discovery.inventory import Core, Gpu, Inventory
+from skerry.scheduler.match.allocation import Allocation, Grant, Slot
+from skerry.scheduler.node.interface import (
+    Host,
+    Launch,
+    PartEnded,
+    PartFailed,
+    PartKey,
+    PartStarted,
+)
+from skerry.scheduler.node.local import LocalRunner
+from skerry.scheduler.node.output import kept_path
+
+CPUS = sorted(os.sched_getaffinity(0))
+HERE = Inventory(tuple(Core(index, (cpu,), 0, 0) for index, cpu in enumerate(CPUS)))
+_ids = itertools.count(1 << 24)
+
+
+def nvidia(number, **fields):
+    return Gpu(number, "nvidia", number, uuid=f"GPU-{number}a", **fields)
+
+
+def machine(cores=4, gpus=()):
+    """Two threads a core, numbered (n, n + cores), and two sockets."""
+    halves = [index * 2 // cores for index in range(cores)]
+    return Inventory(
+        tuple(Core(n, (n, n + cores), half, half) for n, half in enumerate(halves)), tuple(gpus)
+    )
+
+
+def grant(*slots, rank=0, **fields):
+    """Slots are masks of cores, (cores, GPUs) or Slots."""
+    slots = [slot if isinstance(slot, tuple) else (slot,) for slot in slots]
+    slots = tuple(slot if isinstance(slot, Slot) else Slot("task", *slot) for slot in slots)
+    held = {name: sum(getattr(slot, name) for slot in slots) for name in Slot._fields[1:]}
+    return Grant(rank, slots=slots, **held | fields)
+
+
+def task(command, per="per_slot", count=1, slot="task", resource=None, environment=None):
+    command = ("sh", "-c", command) if isinstance(command, str) else tuple(command)
+    return Task(command, slot, per, count, resource, environment or {})
+
+
+def vertex(kind, count=1, *children, label=None):
+    return Resource(kind, Count(count, count), children, label)
+
+
+def job(*tasks, grants=None, on=HERE, resources=None, copy=None, **fields):
+    """Other keywords are fields of the jobspec or of its shell options."""
+    grants = tuple(grants or [grant(1)])
+    shell = {name: fields.pop(name) for name in ShellOptions._fields if name in fields}
+    jobspec = Jobspec(
+        document={},
+        request=Request((resources or vertex("slot", 1, vertex("core"), label="task"),)),
+        tasks=tuple(one if isinstance(one, Task) else task(one) for one in tasks),
+        name="demo",
+        duration=0,
+        cwd="/",
+        environment=None,
+        files=(),
+        shell=ShellOptions(**shell),
+        dependencies=(),
+        warnings=(),
+        unsupported=(),
+    )._replace(**fields)
+    hosts = tuple(Host(f"node{one.rank}", on) for one in grants)
+    allocation = Allocation(grants)
+    return Launch(next(_ids), 1, jobspec, allocation, hosts, os.getuid(), copy, "unix:/s", "key")
+
+
+def keys(launch):
+    return [PartKey(launch.job, launch.attempt, one.rank) for one in launch.allocation.grants]
+
+
+def is_alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+class Outcome(NamedTuple):
+    started: PartStarted | None
+    failure: PartFailed | None
+    status: int | None
+    notes: tuple
+    stdout: str
+    stderr: str
+
+
+class Rig:
+    def __init__(self, directory):
+        self.state = directory / "state"
+        self.runtime = directory / "run"
+        self.runtime.mkdir()
+        self.loop = uvloop.new_event_loop()
+        self.runner = None
+        self.reports = []
+
+    def open(self, adopt=(), pinned=False, grace=0.3, **settings):
+        """`adopt` holds the arguments for each job to adopt."""
+        self.close()
+        self.reports = []
+        self.runner = LocalRunner(self.state, self.runtime, pinned=pinned, grace=grace, **settings)
+        self.loop.run_until_complete(self.runner.open(self.reports.append))
+        for arguments in adopt:
+            self.runner.adopt(*arguments)
+        self.runner.adopted()
+        self.loop.run_until_complete(asyncio.sleep(0))
+        return self
+
+    def close(self):
+        if self.runner:
+            self.loop.run_until_complete(self.runner.close())
+        self.runner = None
+
+    def dispose(self):
+        if self.shepherd and is_alive(self.shepherd):
+            self.open()  # kills whatever a test left running
+        self.close()
+        self.until(lambda: not (self.shepherd and is_alive(self.shepherd)))
+        self.loop.run_until_complete(self.loop.shutdown_default_executor())
+        self.loop.close()
+
+    @property
+    def shepherd(self):
+        with contextlib.suppress(FileNotFoundError):
+            return json.loads((self.state / "shepherd" / "address").read_text())["pid"]
+
+    def kill_shepherd(self):
+        pid = self.shepherd
+        os.kill(pid, signal.SIGKILL)
+        self.until(lambda: not is_alive(pid))
+
+    def until(self, condition):
+        async def poll():
+            deadline = time.monotonic() + 60
+            while not (value := condition()):
+                assert time.monotonic() < deadline, f"still waiting, after {self.reports}"
+                await asyncio.sleep(0.002)
+            return value
+
+        return self.loop.run_until_complete(poll())
+
+    def heard(self, kind, key):
+        return next((one for one in self.reports if type(one) is kind and one.part == key), None)
+
+    def output(self, launch, stream="stdout"):
+        path = kept_path(self.state, launch.job, stream)
+        return path.read_text() if path.exists() else ""
+
+    def start(self, launch, words=1):
+        """Returns the first words that the job prints."""
+        self.runner.launch(launch)
+        self.until(lambda: self.heard(PartStarted, keys(launch)[0]))
+        self.until(lambda: len(self.output(launch).split()) >= words)
+        return self.output(launch).split()
+
+    def wait(self, launch):
+        """The outcome of the job's first part, once all have ended."""
+        self.until(lambda: all(self.heard(PartEnded, key) for key in keys(launch)))
+        key = keys(launch)[0]
+        ended = self.heard(PartEnded, key)
+        return Outcome(
+            self.heard(PartStarted, key),
+            self.heard(PartFailed, key),
+            ended.status,
+            ended.notes,
+            self.output(launch),
+            self.output(launch, "stderr"),
+        )
+
+    def run(self, launch):
+        self.runner.launch(launch)
+        return self.wait(launch)
