@@ -11,18 +11,18 @@ if TYPE_CHECKING:
     from skerry.jobspec.errors import JobspecError, SkerryError
     from skerry.jobspec.model import Jobspec
     from skerry.jobspec.parse import load, parse
-    from skerry.jobspec.validator import SCHEMA
+    from skerry.jobspec.validator import schema
 
-__all__ = ["SCHEMA", "Jobspec", "JobspecError", "SkerryError", "build", "load", "parse"]
+__all__ = ["Jobspec", "JobspecError", "SkerryError", "build", "load", "parse", "schema"]
 
 _HOMES = {
-    "SCHEMA": "validator",
     "Jobspec": "model",
     "JobspecError": "errors",
     "SkerryError": "errors",
     "build": "build",
     "load": "parse",
     "parse": "parse",
+    "schema": "validator",
 }
 
 
@@ -32,8 +32,9 @@ class _Package(type(sys)):  # type: ignore[misc]
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         from importlib import import_module
 
-        vars(self)[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
-        return vars(self)[name]
+        value = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        setattr(self, name, value)
+        return value
 
     def __setattr__(self, name: str, value: object) -> None:
         # Importing the modules `parse` and `build` must not hide the functions of those names.

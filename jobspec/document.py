@@ -136,6 +136,9 @@ def _read_text(text: str) -> Any:
         orjson.loads(text)
     except orjson.JSONDecodeError as error:
         not_json = f"not valid JSON: {error.msg} (line {error.lineno}, column {error.colno})"
+        # YAML would take a line break inside a string, and turn it into a space.
+        if text.lstrip().startswith("{") and "control character" in error.msg:
+            raise JobspecError.at("", not_json) from None
     else:
         return read(text)  # only a byte order mark stood in the way
 
@@ -144,7 +147,7 @@ def _read_text(text: str) -> Any:
     try:
         return yaml_reader.read(text)
     except yaml_reader.NotYamlError as error:
-        meant_as_json = text.lstrip().startswith(("{", "["))
+        meant_as_json = text.lstrip().startswith(("{", "[", "//", "/*"))
         raise JobspecError.at("", not_json if meant_as_json else str(error)) from None
 
 
@@ -155,7 +158,7 @@ def _refuse_repeated_keys(data: bytes) -> None:
         seen = set()
         for key, item in value if isinstance(value, tuple) else enumerate(value):
             if key in seen:
-                raise repeated_key(pointer_to("", *path), key)
+                raise repeated_key(pointer_to("", *path), str(key))
             seen.add(key)
             if item and isinstance(item, tuple | list):
                 visit(item, (*path, key))

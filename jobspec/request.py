@@ -36,7 +36,8 @@ def read_layout(
     tree = _TreeReader(notes).read(resources, "/resources", depth=1)
     slots = dict(_slots(tree, least=1, exact=True))
     if not slots:
-        raise JobspecError.at("/resources", "there is no vertex of type 'slot' for tasks to run in")
+        found = ", ".join(map(quote, _contents(tree))) or "nothing"
+        raise JobspecError.at("/resources", f"tasks need a vertex of type 'slot'; found {found}")
     if gpu and not any(kind.startswith(("gpu", "mig")) for kind in _contents(tree)):
         notes.warn("/attributes/system/gpu", "has no effect: the job asks for no GPU")
     request = Request(

@@ -8,20 +8,25 @@ import orjson
 
 from skerry.jobspec.errors import JobspecError
 
-SCHEMA: dict[str, Any] = orjson.loads(Path(__file__).with_name("schema.json").read_bytes())
 
-accepts = jsonschema_rs.validator_for(SCHEMA).is_valid
+def schema() -> dict[str, Any]:
+    """The JSON Schema of a jobspec or its short form."""
+    return dict(orjson.loads(Path(__file__).with_name("schema.json").read_bytes()))
+
+
+_SCHEMA = schema()
+accepts = jsonschema_rs.validator_for(_SCHEMA).is_valid
 
 
 def refusal(data: Any) -> JobspecError:
     from skerry.jobspec.explain import explain
 
-    return JobspecError(explain(SCHEMA, data))
+    return JobspecError(explain(_SCHEMA, data))
 
 
 def known_keys(definition: str, *path: str) -> frozenset[str]:
     """The keys that the schema describes for one of its mappings."""
-    schema = SCHEMA["$defs"][definition]
+    mapping = _SCHEMA["$defs"][definition]
     for key in path:
-        schema = schema["properties"][key]
-    return frozenset(schema["properties"])
+        mapping = mapping["properties"][key]
+    return frozenset(mapping["properties"])

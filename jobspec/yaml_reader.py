@@ -9,8 +9,8 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ruamel.yaml import YAML, YAMLError, events
-from ruamel.yaml.error import MarkedYAMLError
+from ruamel.yaml import YAML, events
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from skerry.jobspec import limits
 from skerry.jobspec.document import is_unicode, repeated_key, too_deep
@@ -61,10 +61,20 @@ def _events(text: str) -> Iterator[Any]:
     except MarkedYAMLError as error:
         mark = error.problem_mark
         place = f" (line {mark.line + 1}, column {mark.column + 1})" if mark else ""
-        raise NotYamlError(f"not valid YAML: {error.problem}{place}") from None
+        raise NotYamlError(f"not valid YAML: {error.problem}{place}{_hint(text)}") from None
     # The scanner lets the others out for a bad escape and an unknown %YAML version.
     except (YAMLError, ValueError, OverflowError, AssertionError) as error:
         raise NotYamlError(f"not valid YAML: {str(error).splitlines()[0]}") from None
+
+
+def _hint(text: str) -> str:
+    """Blanks that look like spaces, and so hide the cause of a syntax error."""
+    match = re.search(r"(?m)^ *\t|\xa0", text)
+    if not match:
+        return ""
+    blank = "a no-break space" if match[0] == "\xa0" else "a tab in its indentation"
+    line = text.count("\n", 0, match.start()) + 1
+    return f"; line {line} has {blank}, where YAML needs plain spaces"
 
 
 class _Builder:
