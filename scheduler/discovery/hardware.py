@@ -11,6 +11,7 @@ from skerry.scheduler.discovery.inventory import Gpu
 Vendor = Literal["nvidia", "amd"]
 Cpus = frozenset[int]  # OS numbers
 
+MAX_GPUS = 1024  # on one machine
 VENDORS: dict[int, Vendor] = {0x10DE: "nvidia", 0x1002: "amd"}
 _GPU_CLASSES = {0x0300, 0x0302, 0x0380, 0x1200}  # VGA, 3D, other display, accelerator
 _ATI_SERVER_CONSOLES = {0x4752, 0x5159, 0x515E, 0x5969}  # Rage XL, Radeon 7000, ES1000

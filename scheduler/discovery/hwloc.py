@@ -6,11 +6,10 @@ Objects are related by their cpusets, since the nesting differs between the form
 from xml.etree.ElementTree import Element
 
 from skerry.jobspec.idset import mask_ids
+from skerry.jobspec.limits import CPU_NUMBER
 from skerry.scheduler.discovery import hwloc_gpus, hwloc_xml
 from skerry.scheduler.discovery.hardware import DiscoveryError, Hardware, MemoryNode, PhysicalCore
-from skerry.scheduler.discovery.hwloc_xml import Placed, bitmap, infos, required
-
-_MAX_INDEX = 65_535
+from skerry.scheduler.discovery.hwloc_xml import Placed, amount, bitmap, infos, required
 
 
 def read(data: bytes) -> Hardware:
@@ -89,11 +88,8 @@ def _kind(node: Element) -> str | None:
 
 
 def _size(node: Element) -> int:
-    return max(int(node.get("local_memory", "0")), 0)
+    return amount(node.get("local_memory", "0"))
 
 
 def _os_index(element: Element) -> int:
-    index = int(required(element, "os_index"))
-    if not 0 <= index <= _MAX_INDEX:
-        raise ValueError(f"os_index {index} is not between 0 and {_MAX_INDEX}")
-    return index
+    return amount(required(element, "os_index"), CPU_NUMBER)

@@ -13,6 +13,7 @@ from xml.etree.ElementTree import Element
 from skerry.jobspec.idset import mask_ids
 from skerry.scheduler.discovery import links
 from skerry.scheduler.discovery.hardware import (
+    MAX_GPUS,
     VENDORS,
     Card,
     Cpus,
@@ -22,11 +23,13 @@ from skerry.scheduler.discovery.hardware import (
     pci_address,
     pci_order,
 )
-from skerry.scheduler.discovery.hwloc_xml import Placed, bitmap, distances, infos, required
+from skerry.scheduler.discovery.hwloc_xml import Placed, amount, bitmap, distances, infos, required
 from skerry.scheduler.discovery.inventory import Gpu
 
-_DEVICE_NAME = re.compile(r"(cuda|nvml|rsmi|ze|opencl)(?:\d+d)?(\d+)")
+_DEVICE_NAME = re.compile(r"(cuda|nvml|rsmi|ze|opencl)(?:\d+d)?(\d{1,4})")
 _PCI_TYPE = re.compile(r"([0-9a-f]{4}) \[([0-9a-f]{4}):([0-9a-f]{4})\]")
+_UUID = re.compile(r"[0-]*[1-9a-f][0-9a-f-]*", re.IGNORECASE)
+_HOST_BRIDGE = re.compile(r"([0-9a-f]+):\[([0-9a-f]+)-")
 _BACKEND_VENDORS: dict[str, Vendor] = {"cuda": "nvidia", "nvml": "nvidia", "rsmi": "amd"}
 _VENDOR_NAMES: dict[str, Vendor] = {"NVIDIA": "nvidia", "AMD": "amd", "Advanced Micro": "amd"}
 _MEMORY_KEYS = ("CUDAGlobalMemorySize", "RSMIVRAMSize", "OpenCLGlobalMemorySize")  # in KiB
@@ -65,6 +68,8 @@ def gpus(
 ) -> tuple[tuple[FoundGpu, ...], tuple[str, ...]]:
     """The NVIDIA and AMD GPUs, and the addresses of any others."""
     devices = _devices(objects)
+    if len(devices) > MAX_GPUS:
+        raise ValueError(f"it has more than {MAX_GPUS} GPUs")
     switches = {
         element.get("gp_index") for element, _ in objects if element.get("type") == "PCIDev"
     }
@@ -74,7 +79,7 @@ def gpus(
         peers = _links(topology, matrix, own, switches)
         indexes = _amd_indexes(own) if vendor == "amd" else list(range(len(own)))
         for position, (device, uuid) in enumerate(zip(own, _uuids(own), strict=True)):
-            memory = device.info(*_MEMORY_KEYS)
+            kibibytes = amount((device.info(*_MEMORY_KEYS) or "0").removesuffix("KiB"))
             gpu = Gpu(
                 id=position,
                 vendor=vendor,
@@ -82,7 +87,7 @@ def gpus(
                 pci_bus_id=device.bus_id,
                 uuid=uuid,
                 model=_model(device, own),
-                memory=(max(int(memory.removesuffix("KiB")), 0) * 1024 or None) if memory else None,
+                memory=kibibytes * 1024 or None,
                 pci_bridges=_bridges(device.ancestors),
                 links=peers[position],
             )
@@ -137,11 +142,13 @@ def _near_cpus(ancestors: tuple[Element, ...], known: int) -> Cpus:
 
 def _bridges(ancestors: tuple[Element, ...]) -> tuple[str, ...]:
     """Named as in sysfs: 0000:40 for a host bridge, and a PCI address for the others."""
-    return tuple(
-        bridge.get("pci_busid") or bridge.get("bridge_pci", "").replace("[", "").partition("-")[0]
-        for bridge in reversed(ancestors)
-        if bridge.get("type") == "Bridge"
-    )
+    names = []
+    for bridge in reversed(ancestors):
+        if bridge.get("type") == "Bridge" and "pci_busid" in bridge.attrib:
+            names.append(pci_address(bridge.attrib["pci_busid"]))
+        elif buses := _HOST_BRIDGE.match(bridge.get("bridge_pci", "")):
+            names.append(f"{buses[1]}:{buses[2]}")
+    return tuple(names)
 
 
 def _model(device: _Device, devices: list[_Device]) -> str | None:
@@ -154,7 +161,8 @@ def _uuids(devices: list[_Device]) -> list[str | None]:
     """Published files often have them zeroed or made equal, and then they identify nothing."""
     values = [(d.info("NVIDIAUUID", "AMDUUID") or "").removeprefix("GPU-") for d in devices]
     uses = Counter(values)
-    return [f"GPU-{value}" if uses[value] == 1 and value.strip("0-") else None for value in values]
+    real = {value for value in values if uses[value] == 1 and _UUID.fullmatch(value)}
+    return [f"GPU-{value}" if value in real else None for value in values]
 
 
 def _amd_indexes(devices: list[_Device]) -> list[int]:

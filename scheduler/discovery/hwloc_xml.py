@@ -5,11 +5,13 @@ from typing import NamedTuple, NoReturn
 from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
 
+from skerry.jobspec.limits import CPU_NUMBER
 from skerry.scheduler.discovery.hardware import DiscoveryError
 
 _VERSIONS = ("1", "2", "3")
 _MAX_DEPTH = 100  # real machines reach about 20
-_MAX_BITMAP_WORDS = 2048  # 65,536 CPUs; Linux allows 8,192
+_MAX_BITMAP_WORDS = (CPU_NUMBER + 1) // 32
+_MAX_AMOUNT = 1 << 50  # sums of these, in bytes, must fit 64 bits
 _ALL_HIGHER_BITS = "0xf...f"
 
 
@@ -63,7 +65,18 @@ def required(element: Element, attribute: str) -> str:
 
 
 def infos(element: Element) -> dict[str, str]:
-    return {info.get("name", ""): info.get("value", "") for info in element.findall("info")}
+    """Values are made safe to print."""
+    return {
+        info.get("name", ""): "".join(filter(str.isprintable, info.get("value", "")))
+        for info in element.findall("info")
+    }
+
+
+def amount(text: str, limit: int = _MAX_AMOUNT) -> int:
+    value = int(text)
+    if not 0 <= value <= limit:
+        raise ValueError(f"{value} is not between 0 and {limit}")
+    return value
 
 
 def bitmap(element: Element, attribute: str, default: int = 0) -> int:
@@ -90,7 +103,7 @@ def distances(topology: Element, name: str) -> Iterator[tuple[str, str, int]]:
                 raise ValueError(f"{name} has {len(values)} values for {len(indexes)} objects")
             for position, value in enumerate(values):
                 row, column = divmod(position, len(indexes))
-                yield indexes[row], indexes[column], int(value)
+                yield indexes[row], indexes[column], amount(value)
 
 
 def _words(matrix: Element, tag: str) -> list[str]:

@@ -5,10 +5,11 @@ NVML, visibility              -^                cgroups, affinity, options -^
 """
 
 import codecs
-import json
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
+from skerry.jobspec import document
+from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.discovery import (
     causes,
     cgroups,
@@ -116,8 +117,8 @@ def _inventory(hardware: Hardware, limits: Limits, advice: Mapping[Vendor, str])
 def _only_node(data: bytes) -> Mapping[str, object]:
     expected = "expected hwloc XML (`lstopo --of xml`) or the output of `skerry discover --json`"
     try:
-        listing = json.loads(data)
-    except (ValueError, RecursionError) as error:
+        listing = document.read(data)
+    except SkerryError as error:
         raise DiscoveryError(f"the topology cannot be read: {error}; {expected}") from None
     match listing:
         case {"nodes": [dict() as node]}:

@@ -27,8 +27,8 @@ _RUNS = 2  # one more after a GPU that hangs, for the GPUs behind it
 _NO_PERMISSION, _DRIVER_NOT_LOADED, _LIBRARY_NOT_FOUND, _GPU_IS_LOST = 4, 9, 12, 15
 _PROHIBITED, _EXCLUSIVE_PROCESS = 2, 3
 _DISPLAY_ADAPTERS = ("DGX Display", "NVIDIA DGX Display")
-_LINK_SPEEDS = {1: 20_000, 7: 50_000, 8: 100_000}  # MB/s each way, by NVML's code for the version
-_USUAL_LINK_SPEED = 25_000  # NVLink 2 to 4
+_LINK_SPEEDS = {1: 20_000, 7: 50_000}  # MB/s each way, by NVML's code for the version
+_USUAL_LINK_SPEED = 25_000  # NVLink 2 to 4, and a floor for versions that we do not know
 
 
 @dataclass(frozen=True, slots=True)

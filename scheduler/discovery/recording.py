@@ -9,28 +9,28 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError
 
-from skerry.jobspec.idset import decode, encode
+from skerry.jobspec.idset import decode, decode_runs, encode
+from skerry.jobspec.limits import CPU_NUMBER
 from skerry.scheduler.discovery import links
 from skerry.scheduler.discovery.cores import scaled
-from skerry.scheduler.discovery.hardware import DiscoveryError, Vendor, pci_address
+from skerry.scheduler.discovery.hardware import MAX_GPUS, DiscoveryError, Vendor, pci_address
 from skerry.scheduler.discovery.inventory import Core, Exclusion, Gpu, Inventory, MigSlice
 
 VERSION = 1
-_MAX_ID = 65_535
-_MAX_GPUS = 1024
+_MAX_THREADS = 256  # in a core
 
 
 def _ids(text: object) -> tuple[int, ...]:
     if not isinstance(text, str):
         raise ValueError('expected a set of numbers as a string, such as "0-3,8"')
-    ids = tuple(decode(text))
-    if ids and max(ids) > _MAX_ID:
-        raise ValueError(f"numbers above {_MAX_ID} are not supported")
-    return ids
+    if any(last > CPU_NUMBER for _, last in decode_runs(text)):
+        raise ValueError(f"numbers above {CPU_NUMBER} are not supported")
+    return tuple(decode(text))
 
 
 Ids = Annotated[tuple[int, ...], BeforeValidator(_ids)]
-Id = Annotated[int, Field(ge=0, le=_MAX_ID)]
+Threads = Annotated[Ids, Field(min_length=1, max_length=_MAX_THREADS)]
+Id = Annotated[int, Field(ge=0, le=CPU_NUMBER + 1)]
 Amount = Annotated[int, Field(ge=0, lt=2**63)]
 Name = Annotated[str, Field(pattern=r"^[!-+\--~]+$")]  # goes into comma-separated variables
 Text = Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f-\x9f]*$")]  # goes to terminals
@@ -78,7 +78,7 @@ class _Exclusion(BaseModel):
 class _Group(BaseModel, extra="forbid"):
     socket: Id = 0
     numa: Id = 0
-    cores: Annotated[tuple[Annotated[Ids, Field(min_length=1)], ...], Field(min_length=1)]
+    cores: Annotated[tuple[Threads, ...], Field(min_length=1)]
 
 
 class _Topology(BaseModel, extra="forbid"):
@@ -98,7 +98,7 @@ class _Node(BaseModel):
     cores: _CoreCounts = _CoreCounts()
     cpus: Ids | None = None
     memory: Amount | None = None
-    gpus: Annotated[tuple[_Gpu, ...], Field(max_length=_MAX_GPUS)] = ()
+    gpus: Annotated[tuple[_Gpu, ...], Field(max_length=MAX_GPUS)] = ()
     mig: tuple[_Slice, ...] = ()
     excluded: tuple[_Exclusion, ...] = ()
     warnings: tuple[Text, ...] = ()
@@ -152,8 +152,8 @@ def _plain_topology(node: _Node) -> _Topology:
     """One socket, with the CPUs dealt evenly to the cores."""
     cpus = node.cpus or tuple(range(node.cores.total or 0))
     count = node.cores.total or len(cpus)
-    if not 0 < count <= len(cpus):
-        raise _fault("/cpus", "expected at least one core, and at least one CPU for each core")
+    if not 0 < count <= len(cpus) <= count * _MAX_THREADS:
+        raise _fault("/cpus", f"expected at least one core, and 1 to {_MAX_THREADS} CPUs for each")
     cores = [
         encode(cpus[i * len(cpus) // count : (i + 1) * len(cpus) // count]) for i in range(count)
     ]

@@ -66,7 +66,11 @@ def _cores(host: Host, cpus: Cpus, nodes: tuple[MemoryNode, ...]) -> tuple[Physi
     while remaining:
         cpu = min(remaining)
         directory = host.path(f"{_CPUS}/cpu{cpu}")
-        threads = _siblings(directory, "thread_siblings") & remaining | {cpu}
+        siblings = _siblings(directory, "thread_siblings") & remaining | {cpu}
+        # AMD's Bulldozer lists the two cores of a module as siblings.
+        threads = frozenset(
+            each for each in siblings if _core_id(host, each) == _core_id(host, cpu)
+        )
         remaining -= threads
         package = min(_siblings(directory, "core_siblings"), default=0)
         groups = {group & cpus for group in _groups(directory, nodes) if cpu in group}
@@ -74,6 +78,10 @@ def _cores(host: Host, cpus: Cpus, nodes: tuple[MemoryNode, ...]) -> tuple[Physi
         position = (*(min(group) for group in sorted(groups, key=len, reverse=True)), cpu)
         placed[position] = PhysicalCore(threads, package)
     return tuple(placed[position] for position in sorted(placed))
+
+
+def _core_id(host: Host, cpu: int) -> int | None:
+    return number(host.path(f"{_CPUS}/cpu{cpu}/topology/core_id"))
 
 
 def _groups(directory: Path, nodes: tuple[MemoryNode, ...]) -> list[Cpus]:
