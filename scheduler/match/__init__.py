@@ -1,1 +1,16 @@
-"""Matching: a request and a free state in, an allocation or the reason out."""
+"""Request + free state -> allocation, or the reason why not.
+
+The model. A node's free resources are a `Stock`: masks of cores, GPUs and slices, and amounts.
+A set of nodes is an integer, with bit r for rank r. Counts only filter; the verdict on a node
+comes from placing a `Load` on its stock, which depends on nothing else and is memoised.
+
+    state, stock, index, layout     what is free, on an index compiled from the resource graph
+    need, ranges, plan              a request, compiled
+    load, shortfall, placement      one node: what is asked of it, why not, and where
+    picks, gpus                     which cores and GPUs are best, and which qualify
+    policy, single, composite       which nodes: their order, one kind of part, or several
+    search                          bounded backtracking, for requests whose parts compete
+    matcher, refusal                the way in, and refusals as data
+    calendar, timeline, open_ended  the same over time, for backfill
+    allocation, record              the result, and its stored form
+"""

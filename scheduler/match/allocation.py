@@ -23,7 +23,15 @@ class Grant(NamedTuple):
     memory: int = 0  # bytes
     exclusive: bool = False
     slots: tuple[Slot, ...] = ()  # a slot that spans nodes is listed on its first
+    pools: tuple[tuple[str, int], ...] = ()  # (type, amount) of the node's own pools
 
 
 class Allocation(NamedTuple):
     grants: tuple[Grant, ...]  # by rank
+    pools: tuple[tuple[str, int], ...] = ()  # (vertex in Cluster.graph, amount), above the nodes
+
+
+class Restored(Allocation):
+    """Read back from the store. Its amounts may exceed what a changed machine now has."""
+
+    __slots__ = ()

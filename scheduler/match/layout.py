@@ -1,0 +1,108 @@
+"""A shape's graph, compiled to masks."""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from itertools import permutations, takewhile
+from typing import NamedTuple
+
+from skerry.jobspec.idset import mask_ids, to_mask
+from skerry.scheduler.discovery.inventory import Gpu, MigSlice
+from skerry.scheduler.graph.shape import NODE, Shape, Vertex
+
+DOMAIN_TYPES = ("socket", "numanode")
+
+
+class Domain(NamedTuple):
+    """A part of a node, and all that is below it."""
+
+    type: str
+    cores: int
+    gpus: int  # those in MIG mode too
+    slices: int
+    memory: int
+
+    def contains(self, other: "Domain") -> bool:
+        return not other.cores & ~self.cores
+
+
+class Layout:
+    def __init__(self, shape: Shape) -> None:
+        self._graph = shape.graph
+        inventory = shape.inventory
+        self.gpu: dict[int, Gpu] = {gpu.id: gpu for gpu in inventory.gpus}
+        self.slice: Sequence[tuple[Gpu, MigSlice]] = [
+            (gpu, piece) for gpu in inventory.gpus for piece in gpu.slices
+        ]
+        self.cores = (1 << len(inventory.cores)) - 1
+        self.gpus = to_mask(gpu.id for gpu in inventory.gpus if not gpu.mig_mode)
+        self.slices = (1 << len(self.slice)) - 1
+        self.memory = sum(inventory.numa_memory)
+        self.pools: dict[str, int] = {}
+        for pool in shape.pools:
+            self.pools[pool.type] = self.pools.get(pool.type, 0) + pool.amount
+        self.node = Domain("node", self.cores, to_mask(self.gpu), self.slices, self.memory)
+        self.slices_of = {gpu: self._below(("gpu", gpu), "mig") for gpu in self.gpu}
+        self.near = {gpu: self._below(("gpu", gpu), "core") or self.cores for gpu in self.gpu}
+        self.domains = {kind: self._domains(kind, inventory.numa_memory) for kind in DOMAIN_TYPES}
+        # Smallest first. Where sockets and NUMA nodes coincide, one level does for both.
+        levels = {tuple(each.cores for each in level): level for level in self.domains.values()}
+        self.levels = sorted(levels.values(), key=len, reverse=True)
+        self.neighbourhoods = [self._around(cores) for cores in dict.fromkeys(self.near.values())]
+        self._paths = {gpu: self._pcie_path(("gpu", gpu)) for gpu in self.gpu}
+
+    @cached_property
+    def bandwidth(self) -> dict[tuple[int, int], int]:
+        return {pair: self._bandwidth(*pair) for pair in permutations(self.gpu, 2)}
+
+    @cached_property
+    def distance(self) -> dict[tuple[int, int], int]:
+        return {pair: self._distance(*pair) for pair in permutations(self.gpu, 2)}
+
+    def slices_on(self, gpus: int) -> int:
+        return sum(self.slices_of.get(gpu, 0) for gpu in mask_ids(gpus)) if self.slices else 0
+
+    def gpus_under(self, slices: int) -> int:
+        return to_mask(gpu for gpu, own in self.slices_of.items() if own & slices)
+
+    def _bandwidth(self, gpu: int, peer: int) -> int:
+        link = self._graph.get_edge_data(("gpu", gpu), ("gpu", peer), {})
+        return int(link.get("bandwidth", 0))
+
+    def _distance(self, gpu: int, peer: int) -> int:
+        """Grows with the PCIe hops between two GPUs, and much more with each domain crossed."""
+        ours, theirs = self._paths[gpu], self._paths[peer]
+        pairs = zip(ours, theirs, strict=False)
+        shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+        both = self.near[gpu] | self.near[peer]
+        crossed = sum(all(both & ~each.cores for each in level) for level in self.levels)
+        return 100 * crossed + len(ours) + len(theirs) - 2 * shared
+
+    def _below(self, vertex: Vertex, kind: str) -> int:
+        return to_mask(int(number) for found, number in self._graph[vertex] if found == kind)
+
+    def _domains(self, kind: str, numa_memory: Sequence[int]) -> list[Domain]:
+        domains = []
+        for vertex in sorted(vertex for vertex in self._graph if vertex[0] == kind):
+            cores, gpus = self._below(vertex, "core"), self._below(vertex, "gpu")
+            memory = sum(self._memory_share(cores, numa_memory))
+            domains.append(Domain(kind, cores, gpus, self.slices_on(gpus), memory))
+        return domains
+
+    def _memory_share(self, cores: int, numa_memory: Sequence[int]) -> Iterable[int]:
+        """Sockets that share a NUMA node divide its memory by their cores."""
+        for number, size in enumerate(numa_memory):
+            if ("numanode", number) in self._graph:
+                own = self._below(("numanode", number), "core")
+                yield size * (own & cores).bit_count() // own.bit_count()
+
+    def _around(self, cores: int) -> Domain:
+        gpus = to_mask(gpu for gpu, near in self.near.items() if not cores & ~near)
+        return Domain("neighbourhood", cores, gpus, self.slices_on(gpus), self.memory)
+
+    def _pcie_path(self, vertex: Vertex) -> list[Vertex]:
+        path: list[Vertex] = []
+        while vertex != NODE and vertex not in path:
+            path.append(vertex)
+            parents = self._graph.pred[vertex].items()
+            vertex = next((parent for parent, edge in parents if edge["kind"] == "pcie"), NODE)
+        return path[::-1]

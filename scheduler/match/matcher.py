@@ -1,0 +1,96 @@
+"""The way in: where a request fits now, whether it ever could, and why not."""
+
+from collections.abc import Callable
+from functools import lru_cache
+
+from skerry.jobspec.constraint import Constraint
+from skerry.jobspec.errors import SkerryError
+from skerry.jobspec.model import Request
+from skerry.scheduler.graph.cluster import Cluster
+from skerry.scheduler.match.allocation import Allocation
+from skerry.scheduler.match.index import Index
+from skerry.scheduler.match.load import Terms
+from skerry.scheduler.match.need import Misplaced, Reader
+from skerry.scheduler.match.part import Bench
+from skerry.scheduler.match.plan import Plan
+from skerry.scheduler.match.policy import BY_NAME
+from skerry.scheduler.match.refusal import Refusal, blame_outages, explain
+from skerry.scheduler.match.search import GaveUp
+from skerry.scheduler.match.site import Site
+from skerry.scheduler.match.state import State
+
+POLICIES = tuple(BY_NAME)
+_PLANS = 2_048
+_CONSTRAINTS = 256
+
+
+class PolicyError(SkerryError, ValueError):
+    pass
+
+
+class Matcher:
+    """Holds only caches. No method changes the state that it is given."""
+
+    def __init__(self, cluster: Cluster, policy: str = "pack", *, mig_as_gpu: bool = False) -> None:
+        if policy not in BY_NAME:
+            raise PolicyError(f"unknown match policy {policy!r}: expected {', '.join(POLICIES)}")
+        self.cluster = cluster
+        self.policy = policy
+        self.mig_as_gpu = mig_as_gpu
+        self._site = Site.of(cluster)
+        self._bench = Bench(self._site, BY_NAME[policy])
+        self.plan: Callable[[Request], Plan | Refusal] = lru_cache(_PLANS)(self._compile)
+        self._allowed = lru_cache(_CONSTRAINTS)(self._nodes_matching)
+        self._ever = lru_cache(_PLANS)(lambda request: self._fits(request, self._site.unused))
+
+    def match(self, request: Request, state: State, among: int | None = None) -> Allocation | None:
+        """`among` is a mask of the only ranks to consider."""
+        plan = self.plan(request)
+        return plan.match(state.index, among) if isinstance(plan, Plan) else None
+
+    def can_ever_fit(self, request: Request) -> bool:
+        """On the empty cluster, with every node, core and GPU in service."""
+        return self._ever(request)
+
+    def fits(self, request: Request, state: State) -> bool:
+        """As `match`, but quicker where there are ranges: it stops at their least."""
+        return self._fits(request, state.index)
+
+    def diagnose(self, request: Request, state: State) -> Refusal | None:
+        """None if the request fits."""
+        plan = self.plan(request)
+        if isinstance(plan, Refusal):
+            return plan
+        if not self.can_ever_fit(request):
+            return explain(plan, self._site.unused, never=True)
+        if self.fits(request, state):
+            return None
+        refusal = explain(plan, state.index, never=False)
+        if any(state.outages) and not self.fits(request, state.emptied()):
+            return blame_outages(refusal, state.outages.nodes & plan.allowed)
+        return refusal
+
+    def _fits(self, request: Request, index: Index) -> bool:
+        plan = self.plan(request)
+        try:
+            return isinstance(plan, Plan) and plan.least.match(index, None) is not None
+        except GaveUp:
+            return False
+
+    def _compile(self, request: Request) -> Plan | Refusal:
+        try:
+            needs = Reader(self._site, request.locality_required).read(request.resources)
+        except Misplaced as unknown:
+            return Refusal(True, "unknown_type", unknown.kind, 1, 0, unknown.parent)
+        policy = self._bench.policy
+        terms = Terms(policy.picks, request.gpu, self.mig_as_gpu, policy.whole_nodes)
+        return Plan(needs, terms, self._allowed(request.constraint), self._bench)
+
+    def _nodes_matching(self, constraint: Constraint | None) -> int:
+        if constraint is None:
+            return self._site.everyone
+        return sum(
+            1 << node.rank
+            for node in self.cluster.nodes
+            if constraint.matches(node.rank, node.name, node.properties)
+        )

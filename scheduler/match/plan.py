@@ -1,0 +1,86 @@
+"""A request, compiled for one cluster and policy."""
+
+from collections.abc import Callable
+from functools import lru_cache
+
+from skerry.jobspec.count import Count
+from skerry.scheduler.match.allocation import Allocation
+from skerry.scheduler.match.composite import Composite
+from skerry.scheduler.match.index import Index
+from skerry.scheduler.match.load import Terms
+from skerry.scheduler.match.need import ONE, Need
+from skerry.scheduler.match.part import Bench, Part
+from skerry.scheduler.match.ranges import Needs, at, at_least, grow, ranges_in, with_count
+from skerry.scheduler.match.search import GaveUp
+from skerry.scheduler.match.single import Single
+
+_VARIANTS = 32  # of one request with ranges: about what resolving two of them tries
+
+
+class Plan:
+    """Ranges of nodes and of slots that name none grow first, and then the ranges inside them."""
+
+    def __init__(self, needs: Needs, terms: Terms, allowed: int, bench: Bench) -> None:
+        self.needs = needs = _simplified(needs)
+        self.allowed = allowed
+        self._compile: Callable[[Needs], Single | Composite] = lru_cache(_VARIANTS)(
+            lambda variant: _compile(variant, terms, allowed, bench)
+        )
+        self.solver = self._compile(needs)
+        self.least = self._compile(at_least(needs))
+        paths = list(ranges_in(needs))
+        self._outer = [path for path in paths if len(path) == 1 or _is_outer(at(needs, path[:-1]))]
+        # Fluxion takes what the next node has; `pack` looks for the nodes that have most.
+        self._inner = [path for path in paths if path not in self._outer and bench.policy.packs]
+        self.match: Callable[[Index, int | None], Allocation | None] = self._match_ranges
+        if isinstance(self.solver, Single) and not self._inner:
+            self.match = self.solver.match
+
+    @property
+    def demands(self) -> list[tuple[Part, int]]:
+        """Each part, and the least number of its units."""
+        if isinstance(self.least, Single):
+            return [(self.least.part, self.least.count.min)]
+        parts = self.least.parts
+        return [(parts[need], count) for need, count in self.least.demands if need in parts]
+
+    def _match_ranges(self, index: Index, among: int | None) -> Allocation | None:
+        def attempt(needs: Needs) -> Allocation | None:
+            try:
+                return self._compile(needs).match(index, among)
+            except GaveUp:
+                return None
+
+        needs = self.needs
+        if not self._outer and not self._inner:
+            return attempt(needs)
+        least = attempt(at_least(needs))
+        if least is None:
+            return None
+        paths = self._outer + self._inner
+        if self._outer and isinstance(self.solver, Single):
+            units = self.solver.counted(index, among)[1]
+            needs, paths = with_count(needs, (0,), Count(units, units)), self._inner
+        for path in paths:
+            needs = grow(needs, path, lambda trial: attempt(trial) is not None)
+        return attempt(needs) or least
+
+
+def _is_outer(parent: Need) -> bool:
+    return parent.wide and parent.type != "node"
+
+
+def _compile(needs: Needs, terms: Terms, allowed: int, bench: Bench) -> Single | Composite:
+    if len(needs) == 1 and not _is_outer(needs[0]):
+        return Single(Part(needs[0], terms, allowed, bench))
+    return Composite(needs, terms, allowed, bench)
+
+
+def _simplified(needs: Needs) -> Needs:
+    """A slot of one node is a node with one slot, which needs no search."""
+    if len(needs) == 1 and needs[0].type == "slot" and len(needs[0].children) == 1:
+        slot, node = needs[0], needs[0].children[0]
+        if node.type == "node" and node.count == ONE:
+            contents = (Need("slot", children=node.children, label=slot.label),)
+            return (node._replace(count=slot.count, children=contents),)
+    return needs

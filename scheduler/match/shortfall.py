@@ -1,0 +1,136 @@
+"""Counting: whether a node has enough of everything for a load and, if not, what it lacks."""
+
+from typing import NamedTuple
+
+from skerry.jobspec.idset import mask_ids
+from skerry.scheduler.match.gpus import Eligible
+from skerry.scheduler.match.layout import Domain, Layout
+from skerry.scheduler.match.load import CORE, DEVICE, GPU, GPU_OR_SLICE, MIG, Amounts, Box
+from skerry.scheduler.match.stock import Stock
+
+
+class Shortfall(NamedTuple):
+    """Memory and GPU memory are in bytes.
+
+    Where there is enough of everything but no arrangement works, the resource is "slot".
+    """
+
+    resource: str
+    wanted: int
+    available: int
+    per: str = "node"  # or socket, numanode, or neighbourhood: the cores near a GPU
+
+
+class Supply:
+    """What a stock offers to one request."""
+
+    __slots__ = ("cores", "eligible", "gpus", "layout", "slices", "stock")
+
+    def __init__(self, stock: Stock, eligible: Eligible) -> None:
+        self.stock, self.layout, self.eligible = stock, stock.layout, eligible
+        self.cores, self.gpus, self.slices = stock.offered()
+
+    def of(self, key: tuple[str, int], domain: Domain) -> int:
+        kind, size = key
+        if kind == "core":
+            return (self.cores & domain.cores).bit_count()
+        if kind == "gpu":
+            return (self.gpus & domain.gpus & self.eligible.gpus).bit_count()
+        if kind == "memory":
+            return max(min(self.stock.memory, domain.memory), 0)
+        if kind == "gpu-memory":
+            return sum(room // size for room in self.rooms(domain).values())
+        if kind == GPU_OR_SLICE:
+            return self.of(GPU, domain) + self.of(MIG, domain)
+        if kind == "mig" or kind.startswith("mig-"):
+            fitting = self.eligible.slices if kind == "mig" else self.eligible.profiles.get(kind, 0)
+            return (self.slices & domain.slices & fitting).bit_count()
+        return max(self.stock.pool(kind), 0)
+
+    def rooms(self, domain: Domain) -> dict[int, int]:
+        """The bytes that shares can have on each GPU."""
+        usable = self.eligible.shareable & domain.gpus
+        rooms = {gpu: self.layout.gpu[gpu].memory or 0 for gpu in mask_ids(self.gpus & usable)}
+        return rooms | {g: n for g, n in self.stock.room_in_shared().items() if usable >> g & 1}
+
+    def copies(self, amounts: Amounts, domain: Domain) -> int:
+        return min([self.of(key, domain) // amount for key, amount in amounts.items()], default=1)
+
+    def is_idle(self, domain: Domain) -> bool:
+        stock = self.stock
+        held_gpus = domain.gpus & self.layout.gpus & ~stock.gpus
+        held = domain.cores & ~stock.cores or held_gpus or domain.slices & ~stock.slices
+        return not held and stock.memory >= domain.memory
+
+    def shortfall(self, box: Box, domain: Domain) -> Shortfall | None:
+        """What one instance of the box lacks in the domain. None is no proof that it fits."""
+        lacking = self._lacking(box.total, domain)
+        if lacking is None and box.confined:
+            for inner, count in box.confined:
+                if lacking := self._too_few_places(inner, count, domain):
+                    break
+        return lacking
+
+    def places(self, box: Box, scope: Domain) -> list[tuple[Domain, int]]:
+        """Where a confined box can go, and how many of it."""
+        domains = self._domains(box, scope)
+        if box.local:
+            return [(domain, self.copies(box.total, domain)) for domain in domains]
+        usable = [domain for domain in domains if not box.exclusive or self.is_idle(domain)]
+        return [(domain, 1) for domain in usable if not self.shortfall(box, domain)]
+
+    def _lacking(self, amounts: Amounts, domain: Domain) -> Shortfall | None:
+        worst = None
+        for key, wanted in amounts.items():
+            if key == DEVICE:
+                wanted += amounts.get(GPU, 0) + amounts.get(MIG, 0)
+            available = self.of(key, domain)
+            # A missing GPU says more than missing cores do.
+            if available < wanted and (worst is None or worst.resource == "core"):
+                worst = self._describe(key, wanted, available, domain)
+        return worst
+
+    def _describe(self, key: tuple[str, int], wanted: int, found: int, domain: Domain) -> Shortfall:
+        kind, size = key
+        if kind == "gpu-memory":
+            found = found * size or max(self.rooms(domain).values(), default=0)
+            wanted *= size
+        return Shortfall("gpu" if key == DEVICE else kind, wanted, found, domain.type)
+
+    def _too_few_places(self, box: Box, count: int, scope: Domain) -> Shortfall | None:
+        room = sum(capacity for _, capacity in self.places(box, scope))
+        if room >= count:
+            return None
+        domains = self._domains(box, scope)
+        if not room:
+            reasons = [self.shortfall(box, domain) for domain in domains]
+            if reasons and all(reasons):
+                return max(filter(None, reasons), key=lambda each: each.available / each.wanted)
+        return Shortfall(box.type, count, room, scope.type)
+
+    def _domains(self, box: Box, scope: Domain) -> list[Domain]:
+        if not box.local:
+            return [each for each in self.layout.domains[box.type] if scope.contains(each)]
+        domains = _local_domains(self.layout, box)
+        if scope is self.layout.node:
+            return domains
+        parts = (
+            each._replace(
+                cores=each.cores & scope.cores,
+                gpus=each.gpus & scope.gpus,
+                slices=each.slices & scope.slices,
+            )
+            for each in domains
+        )
+        return [part for part in parts if part.cores]
+
+
+def _local_domains(layout: Layout, slot: Box) -> list[Domain]:
+    """Near its GPUs, or else in one NUMA node, or one socket if no NUMA node is that large."""
+    if slot.needs_devices:
+        return layout.neighbourhoods
+    level: list[Domain] = []
+    for level in layout.levels:
+        if any(domain.cores.bit_count() >= slot.total[CORE] for domain in level):
+            break
+    return [domain._replace(memory=layout.memory) for domain in level]

@@ -1,0 +1,143 @@
+"""What is free in a cluster."""
+
+from copy import copy
+from typing import NamedTuple
+
+from skerry.scheduler.graph.cluster import Cluster
+from skerry.scheduler.match.allocation import Allocation, Restored
+from skerry.scheduler.match.bits import ascending
+from skerry.scheduler.match.site import Site
+from skerry.scheduler.match.stock import BookingError
+
+__all__ = ["BookingError", "Free", "State", "Totals"]
+
+
+class Free(NamedTuple):
+    """What is neither held nor withdrawn on a node, drained or not."""
+
+    cores: int
+    gpus: int  # whole: with no share on them
+    slices: int
+    memory: int
+    shares: tuple[tuple[int, int], ...]  # (GPU id, bytes left), for each GPU that has a share
+    pools: tuple[tuple[str, int], ...]
+    exclusive: bool  # one job holds the whole node
+
+
+class Totals(NamedTuple):
+    """Counts of what is free on the available nodes."""
+
+    nodes: int  # wholly idle
+    cores: int
+    gpus: int
+    slices: int
+
+
+class Outages(NamedTuple):
+    """Replaced, never changed, so that `is` tells whether anything has happened."""
+
+    nodes: int
+    devices: dict[int, tuple[int, int]]  # rank -> withdrawn cores and GPUs
+
+
+class State:
+    def __init__(self, cluster: Cluster) -> None:
+        self.cluster = cluster
+        self.site = Site.of(cluster)
+        self.index = self.site.unused.copy()
+        self.outages = Outages(0, {})
+
+    def copy(self) -> "State":
+        twin = copy(self)
+        twin.index = self.index.copy()
+        return twin
+
+    def emptied(self) -> "State":
+        """The cluster with no jobs, but with the same nodes, cores and GPUs out of service."""
+        empty = State(self.cluster)
+        empty.adopt(self.outages)
+        return empty
+
+    def take(self, allocation: Allocation) -> None:
+        """Raises BookingError, and changes nothing, if any of it is held already."""
+        index = self.index
+        changes = {}
+        for grant in self.site.bookings(allocation):
+            stock = index.stocks[grant.rank]
+            if not stock.has_devices_of(grant) or grant.rank in changes:
+                raise BookingError(f"booked twice: {grant}")
+            changes[grant.rank] = stock = stock.without(grant)
+            has_amounts = not grant.exclusive and (grant.memory or grant.gpu_shares or grant.pools)
+            if has_amounts and stock.overdrawn_by(grant) and not isinstance(allocation, Restored):
+                raise BookingError(f"more than is free: {grant}")
+        for rank, stock in changes.items():
+            index.put(rank, stock)
+
+    def release(self, allocation: Allocation) -> None:
+        """Raises BookingError, and changes nothing, if any of it is not held."""
+        index = self.index
+        grants = self.site.bookings(allocation)
+        for rank, stock in [(each.rank, index.stocks[each.rank].plus(each)) for each in grants]:
+            index.put(rank, stock)
+
+    def set_available(self, rank: int, available: bool) -> None:
+        if available != self.is_available(rank):
+            self.outages = self.outages._replace(nodes=self.outages.nodes ^ 1 << rank)
+            self.index.set_available(rank, available)
+
+    def is_available(self, rank: int) -> bool:
+        return not self.outages.nodes >> rank & 1
+
+    def withdraw(self, rank: int, *, cores: int = 0, gpus: int = 0) -> None:
+        """Stop offering these, and the GPUs' slices. A job that holds one keeps it."""
+        out_cores, out_gpus = self.withdrawn(rank)
+        self._set_withdrawn(rank, out_cores | cores, out_gpus | gpus)
+
+    def restore(self, rank: int, *, cores: int = 0, gpus: int = 0) -> None:
+        out_cores, out_gpus = self.withdrawn(rank)
+        self._set_withdrawn(rank, out_cores & ~cores, out_gpus & ~gpus)
+
+    def withdrawn(self, rank: int) -> tuple[int, int]:
+        return self.outages.devices.get(rank, (0, 0))
+
+    def adopt(self, outages: Outages) -> None:
+        """Take out of service exactly what another state of this cluster has."""
+        for rank in ascending(self.outages.nodes ^ outages.nodes):
+            self.index.set_available(rank, not outages.nodes >> rank & 1)
+        for rank in self.outages.devices.keys() | outages.devices.keys():
+            self._mark(rank, *outages.devices.get(rank, (0, 0)))
+        self.outages = outages
+
+    def free(self, rank: int) -> Free:
+        stock = self.index.stocks[rank]
+        shares = tuple(stock.room_in_shared().items())
+        pools = tuple((name, max(stock.pool(name), 0)) for name in stock.layout.pools)
+        return Free(*stock.offered(), max(stock.memory, 0), shares, pools, stock.exclusive)
+
+    def free_pools(self) -> dict[str, int]:
+        """What is left of each pool above the nodes, by its vertex in the cluster's graph."""
+        return dict(self.free(self.site.commons).pools)
+
+    def totals(self) -> Totals:
+        index = self.index
+        nodes = cores = gpus = 0
+        for bucket in ascending(index.filled & index.grid.all):
+            counts, size = index.grid.counts[bucket], index.nodes[bucket].bit_count()
+            nodes += size * counts.idle
+            cores += size * counts.cores
+            gpus += size * counts.gpus
+        sliced = sum(ranks for layout, ranks in self.site.ranks_of.items() if layout.slices)
+        stocks = (index.stocks[rank] for rank in ascending(sliced & ~self.outages.nodes))
+        return Totals(nodes, cores, gpus, sum(stock.offered()[2].bit_count() for stock in stocks))
+
+    def _set_withdrawn(self, rank: int, cores: int, gpus: int) -> None:
+        if (cores, gpus) != self.withdrawn(rank):
+            devices = self.outages.devices | {rank: (cores, gpus)}
+            if not cores | gpus:
+                del devices[rank]
+            self.outages = self.outages._replace(devices=devices)
+            self._mark(rank, cores, gpus)
+
+    def _mark(self, rank: int, cores: int, gpus: int) -> None:
+        stock = self.index.stocks[rank]
+        self.index.put(rank, stock._replace(out_cores=cores, out_gpus=gpus))

@@ -1,0 +1,157 @@
+"""What no job holds on one node, and the arithmetic on it."""
+
+from collections.abc import Iterable
+from typing import NamedTuple, TypeVar
+
+from skerry.jobspec.errors import SkerryError
+from skerry.jobspec.idset import to_mask
+from skerry.scheduler.match.allocation import Grant
+from skerry.scheduler.match.layout import Layout
+
+_Key = TypeVar("_Key", int, str)
+_new = tuple.__new__  # a third of the cost of calling the class
+
+
+class BookingError(SkerryError):
+    """A resource was taken twice, or released when nobody held it."""
+
+
+class Stock(NamedTuple):
+    layout: Layout
+    cores: int
+    gpus: int  # neither held whole nor shared
+    slices: int
+    memory: int
+    shared: tuple[tuple[int, int], ...]  # (GPU id, bytes held), by id
+    drawn: tuple[tuple[str, int], ...]  # (pool, amount held), by name
+    exclusive: bool  # one job has the node, and the fields above say that nothing is free
+    out_cores: int  # withdrawn: never offered, whether held or not
+    out_gpus: int
+
+    @classmethod
+    def unused(cls, layout: Layout, out_cores: int = 0, out_gpus: int = 0) -> "Stock":
+        whole = layout.cores, layout.gpus, layout.slices, layout.memory
+        return _new(cls, (layout, *whole, (), (), False, out_cores, out_gpus))
+
+    @property
+    def idle(self) -> bool:
+        layout = self.layout
+        return (
+            self.cores == layout.cores
+            and self.gpus == layout.gpus
+            and self.slices == layout.slices
+            and self.memory == layout.memory
+            and not (self.drawn or self.exclusive)
+        )
+
+    def offered(self) -> tuple[int, int, int]:
+        """The cores, whole GPUs and slices that a job can have."""
+        if self.out_cores or self.out_gpus:
+            slices = self.slices & ~self.layout.slices_on(self.out_gpus)
+            return self.cores & ~self.out_cores, self.gpus & ~self.out_gpus, slices
+        return self.cores, self.gpus, self.slices
+
+    def pool(self, name: str) -> int:
+        return (
+            0 if self.exclusive else self.layout.pools.get(name, 0) - dict(self.drawn).get(name, 0)
+        )
+
+    def room_in_shared(self) -> dict[int, int]:
+        """The bytes left on each GPU that already has a share."""
+        return {
+            gpu: max((self.layout.gpu[gpu].memory or 0) - held, 0)
+            for gpu, held in self.shared
+            if not self.out_gpus >> gpu & 1
+        }
+
+    def has_devices_of(self, grant: Grant) -> bool:
+        """Whether the grant's cores, GPUs and slices are unheld, whatever its amounts."""
+        if grant.exclusive:
+            return self.idle
+        if grant.cores & ~self.cores or grant.gpus & ~self.gpus or grant.slices & ~self.slices:
+            return False
+        if grant.gpu_shares and _ids(grant.gpu_shares) & ~(self.gpus | _ids(self.shared)):
+            return False
+        return not self.exclusive
+
+    def overdrawn_by(self, grant: Grant) -> bool:
+        """Whether an amount that the grant has just taken is now below zero."""
+        if grant.memory and self.memory < 0:
+            return True
+        for gpu, _ in grant.gpu_shares:
+            if dict(self.shared)[gpu] > (self.layout.gpu[gpu].memory or 0):
+                return True
+        return bool(grant.pools) and any(self.pool(name) < 0 for name, _ in grant.pools)
+
+    def without(self, grant: Grant) -> "Stock":
+        """Unchecked: whatever is already held stays held."""
+        layout, cores, gpus, slices, memory, shared, drawn, exclusive, out_cores, out_gpus = self
+        if exclusive or grant.exclusive:
+            return _new(Stock, (layout, 0, 0, 0, 0, (), (), True, out_cores, out_gpus))
+        if grant.gpu_shares or shared:
+            shareable = (gpus | _ids(shared)) & ~grant.gpus
+            shared = _sum(shared, grant.gpu_shares, 1)
+            shared = tuple(share for share in shared if shareable >> share[0] & 1)
+            gpus &= ~_ids(shared)
+        if grant.pools:
+            drawn = _sum(drawn, grant.pools, 1)
+        cores &= ~grant.cores
+        gpus &= ~grant.gpus
+        slices &= ~grant.slices
+        memory -= grant.memory
+        return _new(
+            Stock, (layout, cores, gpus, slices, memory, shared, drawn, False, out_cores, out_gpus)
+        )
+
+    def plus(self, grant: Grant) -> "Stock":
+        layout, cores, gpus, slices, memory, shared, drawn, exclusive, out_cores, out_gpus = self
+        if exclusive and grant.exclusive:
+            return Stock.unused(layout, out_cores, out_gpus)
+        unheld = grant.cores & cores or grant.gpus & gpus or grant.slices & slices
+        cores |= grant.cores
+        gpus |= grant.gpus
+        slices |= grant.slices
+        memory += grant.memory
+        if grant.gpu_shares:
+            shared = _sum(shared, grant.gpu_shares, -1)
+            gpus |= _ids(grant.gpu_shares) & ~_ids(shared)
+            unheld = unheld or any(held < 0 for _, held in shared)
+        if grant.pools:
+            drawn = _sum(drawn, grant.pools, -1)
+            unheld = unheld or any(held < 0 for _, held in drawn)
+        if unheld or exclusive or grant.exclusive or memory > layout.memory:
+            raise BookingError(f"released, but not held: {grant}")
+        return _new(
+            Stock, (layout, cores, gpus, slices, memory, shared, drawn, False, out_cores, out_gpus)
+        )
+
+    def meet(self, other: "Stock") -> "Stock":
+        """What is free in both: the same node at two times."""
+        if self.exclusive or other.exclusive:
+            return self if self.exclusive else other
+        shareable = (self.gpus | _ids(self.shared)) & (other.gpus | _ids(other.shared))
+        return self._replace(
+            cores=self.cores & other.cores,
+            gpus=self.gpus & other.gpus,
+            slices=self.slices & other.slices,
+            memory=min(self.memory, other.memory),
+            shared=tuple(s for s in _most(self.shared + other.shared) if shareable >> s[0] & 1),
+            drawn=_most(self.drawn + other.drawn),
+        )
+
+
+def _ids(shares: Iterable[tuple[int, int]]) -> int:
+    return to_mask(gpu for gpu, _ in shares)
+
+
+def _sum(
+    amounts: Iterable[tuple[_Key, int]], changes: Iterable[tuple[_Key, int]], sign: int
+) -> tuple[tuple[_Key, int], ...]:
+    totals = dict(amounts)
+    for key, amount in changes:
+        totals[key] = totals.get(key, 0) + sign * amount
+    return tuple(sorted(item for item in totals.items() if item[1]))
+
+
+def _most(amounts: Iterable[tuple[_Key, int]]) -> tuple[tuple[_Key, int], ...]:
+    return tuple(dict(sorted(amounts)).items())
