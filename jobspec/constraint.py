@@ -59,7 +59,8 @@ def _hosts(texts: tuple[str, ...]) -> tuple[frozenset[str], list[hostlist.Patter
 def _rank_mask(texts: tuple[str, ...]) -> int:
     mask = 0
     for text in texts:
-        mask |= idset.decode_mask(text)
+        for first, last in idset.decode_runs(text):
+            mask |= (2 << last) - (1 << first)
     return mask
 
 
@@ -79,6 +80,7 @@ def parse(data: Any, pointer: str = "") -> Constraint:
 class _Reader:
     def __init__(self) -> None:
         self.terms = 0
+        self.characters = 0
         self.hosts = 0
 
     def read(self, data: Any, pointer: str, depth: int) -> Constraint:
@@ -109,11 +111,18 @@ class _Reader:
             value = str(value)
         if not isinstance(value, str):
             raise JobspecError.at(pointer, "expected a string")
+        self.characters += len(value)
+        if self.characters > limits.CONSTRAINT_CHARACTERS:
+            raise JobspecError.at(
+                pointer,
+                f"the constraint exceeds the limit of {limits.CONSTRAINT_CHARACTERS} characters",
+            )
         with located(pointer):
             if operator == "properties":
                 check_property_name(value.removeprefix("^"))
             elif operator == "ranks":
-                idset.decode_mask(value)
+                if any(last > limits.HOSTS for _, last in idset.decode_runs(value)):
+                    raise FormatError(f"a rank may be at most {limits.HOSTS}")
             else:
                 self.hosts += sum(pattern.size() for pattern in hostlist.patterns(value))
         if self.hosts > limits.HOSTS:

@@ -15,10 +15,10 @@ Keys = tuple[str | int, ...]
 
 def read(data: bytes | str) -> Any:
     """Gives only what JSON can hold, or raises JobspecError."""
-    return read_with_json(data)[0]
+    return read_with_json(data, limits.DOCUMENT_VALUES)[0]
 
 
-def read_with_json(data: bytes | str) -> tuple[Any, bytes]:
+def read_with_json(data: bytes | str, most_values: int) -> tuple[Any, bytes]:
     """Also gives the data as compact JSON, in which rare faults are quick to rule out."""
     if len(data) > limits.DOCUMENT_BYTES:
         raise _too_large()
@@ -28,8 +28,8 @@ def read_with_json(data: bytes | str) -> tuple[Any, bytes]:
         value = orjson.loads(data)
     except orjson.JSONDecodeError:
         value = _read_text(_decode(data))
-        return value, _to_json(value)
-    compact = _to_json(value)
+        return value, _to_json(value, most_values)
+    compact = _to_json(value, most_values)
     # orjson keeps the last of two equal keys. Dropping one drops a colon, which only an
     # escaped colon could make up for.
     escapes = data.find(b"\\u003") >= 0
@@ -38,9 +38,9 @@ def read_with_json(data: bytes | str) -> tuple[Any, bytes]:
     return value, compact
 
 
-def copy_with_json(data: Any) -> tuple[Any, bytes]:
+def copy_with_json(data: Any, most_values: int) -> tuple[Any, bytes]:
     """The same for data that a program made. Tuples become lists."""
-    compact = _to_json(data)
+    compact = _to_json(data, most_values)
     copy = orjson.loads(compact)
     if copy != data:  # orjson writes NaN as null, and a date as a string
         _refuse_what_json_lacks(data)
@@ -55,20 +55,21 @@ def walk(value: Any, path: Keys = ()) -> Iterator[tuple[Keys, Any]]:
             yield from walk(item, (*path, key))
 
 
-def count_values(value: Any) -> int:
-    """Also enforces the limit on nesting."""
-    count = 0
+def _check_extent(value: Any, most_values: int) -> None:
+    """Level by level, so that it ends even on data that contains itself."""
+    count = 1
     level = [value]
     for _ in range(limits.NESTING + 1):
-        count += len(level)
         nested = [each for each in level if isinstance(each, (dict, list, tuple))]
         if not nested:
-            return count
-        # By identity, so that data that contains itself cannot double at each level.
+            return
+        count += sum(map(len, nested))
+        if count > most_values:
+            raise JobspecError.at(
+                "", f"the document has more than the limit of {most_values} values"
+            )
         level = [
-            item
-            for each in {id(each): each for each in nested}.values()
-            for item in (each.values() if isinstance(each, dict) else each)
+            item for each in nested for item in (each.values() if isinstance(each, dict) else each)
         ]
     raise too_deep()
 
@@ -83,17 +84,17 @@ def _too_large() -> JobspecError:
     )
 
 
-def _to_json(value: Any) -> bytes:
+def _to_json(value: Any, most_values: int) -> bytes:
     try:
         compact = orjson.dumps(value)
     except orjson.JSONEncodeError as error:
-        count_values(value)
+        _check_extent(value, most_values)
         _refuse_what_json_lacks(value)
         raise JobspecError.at("", f"the document cannot be written as JSON: {error}") from None
     if len(compact) > limits.DOCUMENT_BYTES:
         raise _too_large()
-    if compact.count(b"{") + compact.count(b"[") > limits.NESTING:
-        count_values(value)
+    if len(compact) > most_values or compact.count(b"{") + compact.count(b"[") > limits.NESTING:
+        _check_extent(value, most_values)
     return compact
 
 

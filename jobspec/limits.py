@@ -4,6 +4,7 @@ Each lies well above real use, and past it the refusal is quick. docs/jobspecs.m
 """
 
 DOCUMENT_BYTES = 16 << 20
+DOCUMENT_VALUES = 2_000_000  # a document may hold many jobspecs
 YAML_BYTES = 256 << 10  # YAML is read about a thousand times slower than JSON
 YAML_VALUES = 20_000  # with aliases expanded
 NESTING = 64  # lists and mappings inside each other
@@ -18,6 +19,7 @@ TASK_ENTRIES = 256
 TASKS = 1 << 20
 DURATION = 100 * 365 * 86400
 CONSTRAINT_TERMS = 1024
+CONSTRAINT_CHARACTERS = 100_000  # over all its values
 FILES = 4096
 
 NAME_LENGTH = 255  # of a job, label, type, host or property
@@ -26,6 +28,6 @@ PATH_COMPONENT_BYTES = 255
 ARGUMENT_BYTES = (128 << 10) - 1  # Linux's MAX_ARG_STRLEN, less the closing NUL
 
 IDS = 1 << 20  # in one idset, and the highest id in a mask
-HOSTS = 1 << 18  # in one hostlist, or one constraint
+HOSTS = 1 << 18  # in one hostlist or constraint, and the highest rank that a constraint names
 CPU_NUMBER = 8191  # the highest that Linux can be built for
 AFFINITY_MAP_IDS = 1 << 14  # over all its entries

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import orjson
 
 from skerry.jobspec import limits, short_form, validator
-from skerry.jobspec.document import copy_with_json, count_values, read_with_json, walk
+from skerry.jobspec.document import copy_with_json, read_with_json, walk
 from skerry.jobspec.environment import clean_environment
 from skerry.jobspec.errors import JobspecError
 from skerry.jobspec.files import read_files
@@ -41,19 +41,17 @@ _SHARED_PART_BYTES = 2048  # a larger part is read each time, which bounds the c
 
 def load(data: bytes | str, *, strict_v1: bool = False) -> Jobspec:
     """Reads a jobspec or the short form, in JSON or YAML. Raises JobspecError."""
-    document, compact = read_with_json(data)
+    document, compact = read_with_json(data, limits.VALUES)
     return _validate(document, compact, strict_v1)
 
 
 def parse(data: Any, *, strict_v1: bool = False) -> Jobspec:
     """The same for data already read. The result shares nothing with `data`."""
-    document, compact = copy_with_json(data)
+    document, compact = copy_with_json(data, limits.VALUES)
     return _validate(document, compact, strict_v1)
 
 
 def _validate(document: Any, compact: bytes, strict_v1: bool) -> Jobspec:
-    if len(compact) > limits.VALUES and count_values(document) > limits.VALUES:
-        raise JobspecError.at("", f"the jobspec has more than the limit of {limits.VALUES} values")
     if not validator.accepts(document):
         raise validator.refusal(document)
     if "resources" in document:

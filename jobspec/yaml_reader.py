@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.scanner import Scanner
 
 from skerry.jobspec import limits
 from skerry.jobspec.document import is_unicode, repeated_key, too_deep
@@ -55,9 +56,22 @@ def read(text: str) -> Any:
     return _Builder(_events(text)).document()
 
 
+class _ShallowScanner(Scanner):
+    """Scanning runs ahead of the events, and takes seconds over a thousand opening brackets."""
+
+    def fetch_more_tokens(self) -> Any:
+        if self.flow_level > limits.NESTING:
+            raise too_deep()
+        return super().fetch_more_tokens()
+
+
 def _events(text: str) -> Iterator[Any]:
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Scanner = _ShallowScanner
     try:
-        yield from YAML(typ="safe", pure=True).parse(text)
+        yield from yaml.parse(text)
+    except JobspecError:
+        raise
     except MarkedYAMLError as error:
         mark = error.problem_mark
         place = f" (line {mark.line + 1}, column {mark.column + 1})" if mark else ""
