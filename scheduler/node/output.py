@@ -1,6 +1,7 @@
 """Where a job's output goes."""
 
 import pwd
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path, PurePath
 from typing import Literal
@@ -25,7 +26,7 @@ def kept_stem(state_dir: Path, job: int) -> str:
 
 
 def redirected_path(
-    jobspec: Jobspec, job: int, stream: StreamName, uid: int, counts: list[int] | None = None
+    jobspec: Jobspec, job: int, stream: StreamName, uid: int, counts: Sequence[int] | None = None
 ) -> str | None:
     """The file that a stream is sent to, or None if it is kept.
 
@@ -41,7 +42,7 @@ def redirected_path(
     return str(PurePath(working_directory(jobspec, uid), path))
 
 
-def job_tags(jobspec: Jobspec, job: int, counts: list[int] | None) -> dict[str, str]:
+def job_tags(jobspec: Jobspec, job: int, counts: Sequence[int] | None) -> dict[str, str]:
     f58 = jobid.encode(job)
     forms = {"": f58, ".f58": f58, ".f58plain": f58, ".dec": str(job)}
     forms |= {".hex": jobid.to_hex(job), ".dothex": jobid.to_dothex(job)}

@@ -16,6 +16,13 @@ from skerry.scheduler.node.ranks import task_ranks
 from skerry.scheduler.node.shepherd.protocol import Plan, Sink, TaskPlan
 from skerry.scheduler.node.shepherd.streams import OUTPUTS
 
+# Opened as written, the two devices would be the shepherd's own streams.
+_KEPT_NAMES: dict[str | None, output.StreamName | None] = {
+    None: None,
+    "/dev/stdout": "stdout",
+    "/dev/stderr": "stderr",
+}
+
 
 class Settings(NamedTuple):
     state_dir: Path
@@ -43,9 +50,9 @@ def _assign_truncation(plans: list[Plan], launch: Launch) -> None:
         paths = {sink["path"] for sink in sinks if not sink["kept"]}
         plan["truncate"] = sorted(paths - seen)
         seen |= paths
-        if previous:
+        if previous is not None:
             plan["after"] = previous
-        previous = launch.job, launch.attempt, grant.rank
+        previous = grant.rank
 
 
 class _Job:
@@ -144,7 +151,8 @@ class _Part:
         }
 
     def _sink(self, stream: Stream, name: output.StreamName, index: int) -> Sink:
-        if stream.path is None:
+        if stream.path in _KEPT_NAMES:
+            name = _KEPT_NAMES[stream.path] or name
             return {"path": f"{self._job.kept_stem}.{name}", "kept": True, "label": stream.label}
         return {"path": self._expand(stream.path, index), "kept": False, "label": stream.label}
 

@@ -28,6 +28,7 @@ class Journal:
         self.records: dict[Key, Message] = {}
         # Why a part with no record may have started all the same; None if it cannot have.
         self.doubt: str | None = None
+        self.spares = ""  # the prefix of temporary directories that may be left over
         self._load()
         self.compact()
 
@@ -45,6 +46,10 @@ class Journal:
         if self.records.pop(key, None):
             self._unwritten.append(["forgotten", key])
 
+    def record_spares(self, prefix: str) -> None:
+        self.spares = prefix
+        self._unwritten.append(["spares", prefix])
+
     def dispel_doubt(self) -> None:
         if self.doubt:
             self.doubt = None
@@ -60,7 +65,7 @@ class Journal:
 
     def compact(self) -> None:
         header = {"version": VERSION, "boot": self._boot, "doubt": self.doubt}
-        text = b"".join(map(encode, [header, *self.records.values()]))
+        text = b"".join(map(encode, [header, ["spares", self.spares], *self.records.values()]))
         fresh = self._path.with_suffix(".new")
         fd = os.open(fresh, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND, 0o600)
         try:
@@ -104,6 +109,8 @@ class Journal:
                 self.records[tuple(key)] = record
             case ["forgotten", key]:
                 self.records.pop(tuple(key), None)
+            case ["spares", str(prefix)]:
+                self.spares = prefix
             case ["trusted"]:
                 self.doubt = None
             case _:

@@ -15,6 +15,7 @@ from pathlib import Path
 from .link import Link
 from .processes import now
 from .protocol import REFUSAL
+from .spawn import IGNORED_SIGNALS
 from .supervisor import Supervisor
 
 _PR_SET_NAME = 15
@@ -43,6 +44,7 @@ def main() -> None:
     gc.freeze()
     _serve(link, supervisor)
     link.close()
+    supervisor.spares.clear()
 
 
 def _lock(path: Path) -> None:
@@ -62,9 +64,8 @@ def _become_shepherd() -> None:
     if libc.prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0))):
         raise OSError(ctypes.get_errno(), "cannot become a subreaper")
     libc.prctl(_PR_SET_NAME, b"skerry-shepherd")
-    # Tasks would inherit whatever the daemon ignored or blocked, as under nohup. The last two stay
-    # ignored here, and are restored for each task.
-    fixed = {signal.SIGKILL, signal.SIGSTOP, signal.SIGPIPE, signal.SIGXFSZ}
+    # Tasks would inherit whatever the daemon ignored or blocked, as under nohup.
+    fixed = {signal.SIGKILL, signal.SIGSTOP, *IGNORED_SIGNALS}
     for signum in signal.valid_signals() - fixed:
         signal.signal(signum, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())

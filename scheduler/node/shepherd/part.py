@@ -29,6 +29,8 @@ _START_PATIENCE = 300.0  # the least that a job with a time limit may take to st
 
 
 class Owner(Protocol):
+    spares: tmpdir.Spares
+
     def watch(self, pid: int, part: "Part") -> None: ...
     def wake_by(self, deadline: float) -> None: ...
     def inspect_soon(self, part: "Part") -> None: ...
@@ -78,7 +80,7 @@ class Part:
             self._hear([["started", time.time(), self.began]])
             return
         try:
-            os.mkdir(plan["tmpdir"], 0o700)  # noqa: PTH102
+            self._owner.spares.make(plan["tmpdir"])
             self.tmpdir = plan["tmpdir"]
             self._spawn(mounts)
         except (OSError, ValueError) as error:
@@ -240,7 +242,7 @@ class Part:
 
     def _start_cleaner(self) -> bool:
         directory, self.tmpdir = self.tmpdir, ""
-        if directory and not tmpdir.remove_if_empty(directory):
+        if directory and not self._owner.spares.take_back(directory):
             try:
                 self._cleaner = self._watch(fork(partial(tmpdir.remove, directory)))
             except OSError as error:

@@ -54,7 +54,7 @@ class Plan(TypedDict):
     rlimits: NotRequired[list[tuple[str, int]]]
     output_limit: NotRequired[int]  # bytes a kept stream, exactly
     truncate: NotRequired[list[str]]
-    after: NotRequired[Key]  # a part that must start first, as it truncates a shared file
+    after: NotRequired[int]  # a rank that must start first, as it truncates a shared file
     duration: NotRequired[float]
     signal: NotRequired[tuple[int, float]]
     exit_timeout: NotRequired[float]

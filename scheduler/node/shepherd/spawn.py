@@ -8,20 +8,22 @@ What happens is told as events, since the caller may be a fork of the shepherd:
 
 import errno
 import os
+import signal
 import subprocess
 import time
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import lru_cache, partial
 
 from . import limits, relay, tmpdir
 from .failure import LaunchError, trying_to
 from .forking import fork
 from .processes import now
-from .protocol import Message, Plan, TaskPlan
+from .protocol import Message, Plan
 from .streams import Streams
 
 Tell = Callable[[Message], None]
 
+IGNORED_SIGNALS = signal.SIGPIPE, signal.SIGXFSZ  # by Python, but not by tasks
 _OWN_CPUS = os.sched_getaffinity(0)
 _DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
 
@@ -42,7 +44,8 @@ def start_tasks(plan: Plan, harsh: limits.Limits, tell: Tell, keep: Iterable[int
     finally:
         streams.close()
         os.chdir("/")
-        _unpin()
+        if plan["tasks"][0]["cpus"]:
+            _unpin()
 
 
 def _enter(plan: Plan) -> None:
@@ -70,13 +73,10 @@ def _start_each(
             pinned = set(task["cpus"])
             _pin(pinned)
         started = ["started", time.time(), now()]
-        tell(["task", _start(task, environment_of(plan, task), streams, harsh), task["rank"]])
+        environment = plan["environments"][task["environment"]] | task["variables"]
+        tell(["task", _start(task["argv"], environment, streams, harsh), task["rank"]])
         if task is tasks[0]:
             tell(started)
-
-
-def environment_of(plan: Plan, task: TaskPlan) -> dict[str, str]:
-    return plan["environments"][task["environment"]] | task["variables"]
 
 
 def _pin(cpus: set[int]) -> None:
@@ -99,12 +99,13 @@ def _unpin() -> None:
         os.sched_setaffinity(0, range(os.sysconf("SC_NPROCESSORS_CONF")))
 
 
-def candidates(program: str, environment: dict[str, str]) -> list[str]:
+@lru_cache(maxsize=256)
+def candidates(program: str, search_path: str | None) -> tuple[str, ...]:
     """Where a program is looked for, in order."""
     if "/" in program:
-        return [program]
-    directories = environment.get("PATH", _DEFAULT_PATH).split(":")
-    return [f"{directory or '.'}/{program}" for directory in directories]
+        return (program,)
+    directories = (_DEFAULT_PATH if search_path is None else search_path).split(":")
+    return tuple(f"{directory or '.'}/{program}" for directory in directories)
 
 
 def is_program(path: str) -> bool:
@@ -112,7 +113,7 @@ def is_program(path: str) -> bool:
 
 
 def _find(program: str, environment: dict[str, str]) -> str:
-    paths = candidates(program, environment)
+    paths = candidates(program, environment.get("PATH"))
     for path in paths:
         if is_program(path):
             return path
@@ -124,9 +125,11 @@ def _find(program: str, environment: dict[str, str]) -> str:
 
 
 def _start(
-    task: TaskPlan, environment: dict[str, str], streams: tuple[int, int, int], harsh: limits.Limits
+    argv: list[str],
+    environment: dict[str, str],
+    streams: tuple[int, int, int],
+    harsh: limits.Limits,
 ) -> int:
-    argv = task["argv"]
     path = _find(argv[0], environment)
     try:
         try:
@@ -157,7 +160,15 @@ def _execute(
     streams: tuple[int, int, int],
     harsh: limits.Limits,
 ) -> int:
-    # Popen uses vfork unless it is given a function to run.
+    if not harsh:
+        return os.posix_spawn(
+            path,
+            argv,
+            environment,
+            file_actions=[(os.POSIX_SPAWN_DUP2, fd, to) for to, fd in enumerate(streams) if fd],
+            setsid=True,
+            setsigdef=IGNORED_SIGNALS,
+        )
     child = subprocess.Popen(
         argv,
         executable=path,
@@ -166,7 +177,7 @@ def _execute(
         stdout=streams[1],
         stderr=streams[2],
         start_new_session=True,
-        preexec_fn=partial(limits.apply, harsh) if harsh else None,
+        preexec_fn=partial(limits.apply, harsh),
     )
     child.returncode = 0  # or Popen would reap it, and the shepherd never learn its status
     return child.pid

@@ -6,6 +6,7 @@ may block as long as it likes. When the starter exits, its tasks become the shep
 
 import os
 import resource
+from itertools import takewhile
 
 from . import limits, spawn
 from .forking import fork
@@ -18,25 +19,37 @@ _FEW_TASKS = 8  # about a millisecond each
 def is_quick(plan: Plan, mounts: Mounts) -> bool:
     if "files" in plan or "output_limit" in plan or len(plan["tasks"]) > _FEW_TASKS:
         return False
-    return mounts.is_local(plan["cwd"]) and all(
-        _has_plain_streams(task) and _has_local_program(plan, task, mounts)
+    cwd = plan["cwd"]
+    return mounts.is_local(cwd) and all(
+        _has_plain_streams(task, cwd, mounts) and _has_local_program(task, plan, mounts)
         for task in plan["tasks"]
     )
 
 
-def _has_plain_streams(task: TaskPlan) -> bool:
-    sinks = task["stdout"], task["stderr"]
-    return task["stdin"] is None and all(sink["kept"] and not sink["label"] for sink in sinks)
+def _has_plain_streams(task: TaskPlan, cwd: str, mounts: Mounts) -> bool:
+    if task["stdin"] is not None:
+        return False
+    return all(
+        not sink["label"] and (sink["kept"] or _is_new_local_file(sink["path"], cwd, mounts))
+        for sink in (task["stdout"], task["stderr"])
+    )
 
 
-def _has_local_program(plan: Plan, task: TaskPlan, mounts: Mounts) -> bool:
-    for candidate in spawn.candidates(task["argv"][0], spawn.environment_of(plan, task)):
-        path = candidate if candidate.startswith("/") else f"{plan['cwd']}/{candidate}"
-        if not mounts.is_local(path):
-            return False
-        if spawn.is_program(path):
-            break
-    return True
+def _is_new_local_file(path: str, cwd: str, mounts: Mounts) -> bool:
+    # One that exists may be a FIFO, or so large that truncating it takes seconds.
+    path = _absolute(path, cwd)
+    return mounts.is_local(path) and not os.access(path, os.F_OK)
+
+
+def _has_local_program(task: TaskPlan, plan: Plan, mounts: Mounts) -> bool:
+    search_path = plan["environments"][task["environment"]].get("PATH")
+    paths = [_absolute(one, plan["cwd"]) for one in spawn.candidates(task["argv"][0], search_path)]
+    local = list(takewhile(mounts.is_local, paths))
+    return len(local) == len(paths) or any(map(spawn.is_program, local))
+
+
+def _absolute(path: str, cwd: str) -> str:
+    return path if path.startswith("/") else f"{cwd}/{path}"
 
 
 class Mailbox:

@@ -12,6 +12,7 @@ from .part import Part
 from .processes import now
 from .protocol import Key, Message, Plan
 from .strays import Census
+from .tmpdir import Spares
 
 _STARTS_PER_TURN = 8  # so that a burst of launches delays no exit or time limit for long
 
@@ -21,6 +22,7 @@ class Supervisor:
         self.outbox: list[Message] = []
         self.parts: dict[Key, Part] = {}  # those that have not ended
         self._journal = Journal(directory)
+        self.spares = Spares(self._journal.record_spares, self._journal.spares)
         self._mounts = Mounts()
         self._salt = zlib.crc32(bytes(directory))
         self._children: dict[int, Part] = {}
@@ -129,7 +131,7 @@ class Supervisor:
         if isinstance(plan, str):
             part.fail("exec", plan)
             return
-        leader = self.parts.get(tuple(plan["after"])) if "after" in plan else None  # type: ignore[arg-type]
+        leader = self.parts.get((key[0], key[1], plan.get("after", -1)))
         if leader and not leader.reports:
             self._followers[leader.key] = part, plan
         else:

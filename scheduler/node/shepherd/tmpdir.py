@@ -5,9 +5,12 @@ import contextlib
 import os
 import shutil
 import stat
+from collections.abc import Callable
 from pathlib import Path
 
 from .failure import LaunchError, trying_to
+
+_SPARES = 64
 
 
 def unpack(directory: str, files: list[tuple[str, int, str, int | None]]) -> None:
@@ -38,7 +41,56 @@ def _create(path: Path, mode: int, data: bytes) -> None:
         path.write_bytes(data)
 
 
-def remove_if_empty(directory: str) -> bool:
+class Spares:
+    """Empty directories are renamed and used again: rmdir can wait milliseconds for the disk.
+
+    They are named by a prefix and a number. `record` is told the prefix before it is first used.
+    """
+
+    def __init__(self, record: Callable[[str], None], earlier_prefix: str) -> None:
+        self._record = record
+        self._prefix = ""
+        self._count = 0
+        for number in range(_SPARES if earlier_prefix else 0):
+            _remove_if_empty(f"{earlier_prefix}{number}")
+
+    def make(self, directory: str) -> None:
+        if self._count:
+            self._count -= 1
+            spare = f"{self._prefix}{self._count}"
+            with contextlib.suppress(OSError):
+                if _is_private(spare):
+                    os.rename(spare, directory)  # noqa: PTH104
+                    return
+        os.mkdir(directory, 0o700)  # noqa: PTH102
+
+    def take_back(self, directory: str) -> bool:
+        """Returns whether the directory is gone, which it is unless something is in it."""
+        if not self._prefix:
+            self._prefix = f"{Path(directory).parent}/skerry-spare-{os.urandom(8).hex()}-"
+            self._record(self._prefix)
+        with contextlib.suppress(OSError):
+            if self._count < _SPARES and _is_private(directory):
+                with os.scandir(directory) as entries:
+                    if next(entries, None):
+                        return False
+                os.rename(directory, f"{self._prefix}{self._count}")  # noqa: PTH104
+                self._count += 1
+                return True
+        return _remove_if_empty(directory)
+
+    def clear(self) -> None:
+        while self._count:
+            self._count -= 1
+            _remove_if_empty(f"{self._prefix}{self._count}")
+
+
+def _is_private(directory: str) -> bool:
+    about = os.lstat(directory)
+    return about.st_mode == stat.S_IFDIR | 0o700 and about.st_uid == os.geteuid()
+
+
+def _remove_if_empty(directory: str) -> bool:
     try:
         os.rmdir(directory)  # noqa: PTH106
     except OSError as error:
