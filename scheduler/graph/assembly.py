@@ -1,6 +1,7 @@
 """What every description of a cluster shares: its limits, its names, and how nodes get ranks."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -47,8 +48,12 @@ def amount_of_bytes(value: Any) -> int:
 
 
 def is_built_in(resource_type: str) -> bool:
-    """Whether a jobspec gives this type a meaning of its own, so that no pool can have it."""
-    return bool(_BUILT_IN.fullmatch(resource_type))
+    """Whether a jobspec gives this type a meaning of its own, so that no pool can have it.
+
+    A near miss, such as "GPUs", counts too: as a pool it would hide the mistake.
+    """
+    plain = unicodedata.normalize("NFKC", resource_type).lower().rstrip("s.")
+    return bool(_BUILT_IN.fullmatch(plain))
 
 
 def summed(pools: Iterable[Pool]) -> tuple[Pool, ...]:

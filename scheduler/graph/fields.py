@@ -28,7 +28,7 @@ def field(table: Any, key: str, read: Callable[[Any], T]) -> T:
 
 
 def optional(table: Any, key: str, read: Callable[[Any], T], default: D) -> T | D:
-    value = mapping(table).get(key)
+    value = (table if type(table) is dict else mapping(table)).get(key)
     if value is None:
         return default
     try:

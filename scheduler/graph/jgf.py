@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from skerry.jobspec import idset, size
 from skerry.scheduler.discovery.inventory import Core, Inventory
 from skerry.scheduler.graph import jgf_devices
+from skerry.scheduler.graph.bulk import collector_paused
 from skerry.scheduler.graph.cluster import Cluster, Group, Node, Pool
 
 _Metadata = dict[str, Any]
@@ -21,6 +22,7 @@ class _Inner(NamedTuple):
     metadata: _Metadata
 
 
+@collector_paused()
 def encode(cluster: Cluster) -> dict[str, Any]:
     """Vertices share their `properties` objects, so change none of them."""
     graph = _Graph()

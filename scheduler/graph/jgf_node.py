@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from skerry.jobspec import idset, limits, size
-from skerry.jobspec.wording import quote
+from skerry.jobspec.wording import quote, suggestion
 from skerry.scheduler.discovery.inventory import Core, Gpu, Inventory
 from skerry.scheduler.graph import assembly, jgf_devices
 from skerry.scheduler.graph.cluster import ClusterError, Pool
@@ -56,7 +56,10 @@ def read_node(node: Vertex) -> tuple[Inventory, tuple[Pool, ...]]:
     jgf_devices.refuse_repeats(gpus)
     memory = _numa_memory(parts.pop("memory", []), cores, below)
     for resource_type in filter(assembly.is_built_in, parts):
-        raise ClusterError(f"a {quote(resource_type)} vertex cannot stand there, inside a node")
+        raise ClusterError(
+            f"a {quote(resource_type)} vertex cannot stand there; "
+            + suggestion(resource_type, ("socket", "numanode", "core", "gpu", "memory"))
+        )
     pools = assembly.summed(pool_of(part.vertex) for same in parts.values() for part in same)
     return Inventory(cores, gpus, memory, warnings=tuple(warnings)), pools
 

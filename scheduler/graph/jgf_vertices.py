@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeVar
 
 from skerry.jobspec import limits
 from skerry.jobspec.errors import SkerryError
@@ -13,6 +14,8 @@ from skerry.scheduler.graph.fields import field, optional
 
 CONTAINMENT = "containment"
 _MAX_DEPTH = 32
+
+_T = TypeVar("_T")
 
 _index = fields.whole(-1, 1 << 63)
 _amount = fields.whole(0, limits.COUNT)
@@ -36,28 +39,70 @@ class Vertex:
             waiting += vertex.children
 
 
+class _Entry(NamedTuple):
+    key: str
+    vertex: Vertex | None  # None outside the containment subsystem
+    subsystems: tuple[str, ...]
+
+
+class _Edge(NamedTuple):
+    source: str
+    target: str
+    contains: bool
+
+
+def compact(item: dict[str, Any]) -> Any:
+    """A hook for the JSON parser, so that a large file's raw objects are never held all at once.
+
+    A faulty object stays as it is, for `read_tree` to report with its position.
+    """
+    try:
+        if "source" in item:
+            return _edge(item)
+        return _entry(item) if "metadata" in item else item
+    except SkerryError:
+        return item
+
+
 def read_tree(graph: Any) -> tuple[Vertex, set[str]]:
     """The root, and the names of the other subsystems, which are left out."""
     vertices: dict[str, Vertex | None] = {}
     subsystems: set[str] = set()
-    for position, entry in enumerate(field(graph, "nodes", fields.sequence)):
+    for position, item in enumerate(field(graph, "nodes", fields.sequence)):
         try:
-            key = field(entry, "id", _key)
-            if key in vertices:
-                raise ClusterError(f"an earlier vertex also has the id {quote(key)}")
-            metadata = field(entry, "metadata", fields.mapping)
-            paths = field(metadata, "paths", fields.mapping)
-            subsystems.update(paths)
-            vertices[key] = _vertex(metadata, paths) if CONTAINMENT in paths else None
+            entry = item if isinstance(item, _Entry) else _entry(item)
+            if entry.key in vertices:
+                raise ClusterError(f"an earlier vertex also has the id {quote(entry.key)}")
         except SkerryError as error:
             raise ClusterError(f"graph.nodes[{position}]: {error}") from None
+        vertices[entry.key] = entry.vertex
+        subsystems.update(entry.subsystems)
     parents = _connect(vertices, optional(graph, "edges", fields.sequence, []))
     contained = {key: vertex for key, vertex in vertices.items() if vertex}
     return _only_root(contained, parents), subsystems - {CONTAINMENT}
 
 
+def _entry(item: Any) -> _Entry:
+    key = field(item, "id", _key)
+    metadata = field(item, "metadata", fields.mapping)
+    paths = field(metadata, "paths", fields.mapping)
+    vertex = _vertex(metadata, paths) if CONTAINMENT in paths else None
+    return _Entry(key, vertex, _shared(tuple(paths)))
+
+
+def _edge(item: Any) -> _Edge:
+    source, target = field(item, "source", _key), field(item, "target", _key)
+    return _Edge(source, target, optional(item, "metadata", _contains, True))
+
+
 def _key(value: Any) -> str:
     return str(value) if type(value) is int else fields.text(value)
+
+
+@lru_cache(maxsize=4096)
+def _shared(value: _T) -> _T:
+    """An equal value that was seen before: the same few names fill every node."""
+    return value
 
 
 def _vertex(metadata: dict[str, Any], paths: dict[str, Any]) -> Vertex:
@@ -68,13 +113,13 @@ def _vertex(metadata: dict[str, Any], paths: dict[str, Any]) -> Vertex:
         digits = name[len(name.rstrip("0123456789")) :]
         number = int(digits[-18:] or -1)
     return Vertex(
-        field(metadata, "type", fields.text),
-        name,
+        _shared(field(metadata, "type", fields.text)),
+        _shared(name),
         number,
         optional(metadata, "rank", _index, -1),
         optional(metadata, "size", _amount, 1),
         optional(metadata, "unit", fields.text, ""),
-        optional(metadata, "properties", _properties, ()),
+        _shared(optional(metadata, "properties", _properties, ())),
         [],
     )
 
@@ -85,14 +130,14 @@ def _properties(value: Any) -> tuple[tuple[str, str], ...]:
 
 def _connect(vertices: dict[str, Vertex | None], edges: list[Any]) -> dict[str, Vertex]:
     parents: dict[str, Vertex] = {}
-    for position, edge in enumerate(edges):
+    for position, item in enumerate(edges):
         try:
-            source, target = field(edge, "source", _key), field(edge, "target", _key)
+            source, target, contains = item if isinstance(item, _Edge) else _edge(item)
             for key in (source, target):
                 if key not in vertices:
                     raise ClusterError(f"no vertex has the id {quote(key)}")
             parent, child = vertices[source], vertices[target]
-            if not (parent and child and optional(edge, "metadata", _contains, True)):
+            if not (parent and child and contains):
                 continue
             if target not in parents:
                 parents[target] = parent

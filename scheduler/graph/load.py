@@ -11,7 +11,8 @@ from skerry.jobspec.wording import quote
 from skerry.scheduler.discovery.inventory import Inventory
 from skerry.scheduler.discovery.listing import inventory_from
 from skerry.scheduler.discovery.machine import read_topology
-from skerry.scheduler.graph import assembly, fields, jgf_reader, rset
+from skerry.scheduler.graph import assembly, fields, jgf_reader, jgf_vertices, rset
+from skerry.scheduler.graph.bulk import collector_paused
 from skerry.scheduler.graph.cluster import Cluster, ClusterError, Node
 from skerry.scheduler.graph.fields import field, located, optional
 
@@ -23,6 +24,7 @@ _MACHINE_KEYS = ("topology", "cpus")
 _BEFORE_XML = b"\xef\xbb\xbf\xff\xfe\0 \t\r\n"  # byte order marks, UTF-16's zeros, white space
 
 
+@collector_paused()
 def load_cluster(
     path: Path,
     *,
@@ -63,7 +65,10 @@ def _read(path: Path) -> bytes:
 def _parse(data: bytes) -> dict[str, Any]:
     """A large cluster's graph is far past the limit on a jobspec, and is always JSON."""
     try:
-        parsed = document.read(data) if len(data) <= limits.DOCUMENT_BYTES else json.loads(data)
+        if len(data) <= limits.DOCUMENT_BYTES:
+            parsed = document.read(data)
+        else:
+            parsed = json.loads(data, object_hook=jgf_vertices.compact)
     except (ValueError, RecursionError) as error:
         raise ClusterError(f"{error}; {_EXPECTED}") from None
     if not isinstance(parsed, dict) or not parsed.keys() & {*_CLUSTER_KEYS, *_MACHINE_KEYS}:
@@ -90,16 +95,17 @@ def _whole_cluster(parsed: dict[str, Any]) -> Cluster:
 def _from_listing(entries: list[Any]) -> Cluster:
     """A saved GET /v1/resources. What was busy, drained or down is free again."""
     assembly.check_node_count(len(entries))
-    alike: dict[Inventory, Inventory] = {}
+    alike: dict[str, Inventory] = {}
     nodes = []
     for position, entry in enumerate(entries):
         with located(f"nodes[{position}]"):
             name = field(entry, "name", assembly.name)
         with located(f"node {quote(name)}"):
             rank = optional(entry, "rank", fields.whole(0, 1 << 63), position)
-            inventory = inventory_from(entry)
-            inventory = alike.setdefault(inventory, inventory)
-            nodes.append(Node(name, rank, inventory, _properties(entry)))
+            hardware = repr(entry | {"name": None, "rank": None})
+            if hardware not in alike:
+                alike[hardware] = inventory_from(entry)
+            nodes.append(Node(name, rank, alike[hardware], _properties(entry)))
     return assembly.ranked(sorted(nodes, key=lambda node: node.rank))
 
 

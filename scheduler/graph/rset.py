@@ -31,7 +31,7 @@ def _masks(inventory: Inventory) -> tuple[int, int]:
 
 def decode(document: dict[str, Any]) -> Cluster:
     match document.get("scheduling"):
-        case {"graph": graph} as scheduling if scheduling.get("writer") != _SHORTHAND:
+        case {"graph": graph, **rest} if rest.get("writer") != _SHORTHAND:
             return _from_graph(graph, document)
     if "nodelist" not in field(document, "execution", fields.mapping):
         raise ClusterError('its nodes have no names: add "nodelist": ["node[0-3]"] to "execution"')

@@ -1,5 +1,6 @@
 import pytest
 
+from skerry.jobspec import limits
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.graph import jgf
 from skerry.scheduler.graph.cluster import Group, Pool
@@ -159,6 +160,7 @@ def with_edges(*pairs):
             ),
             "2 of its devices have the nvidia index 0",
         ),
+        (graph(node("a", 0, *cores(0), vertex("GPU", 0))), "did you mean 'gpu'"),
         (with_edges("01", "12", "17"), r"graph.edges\[2\]: no vertex has the id '7'"),
         (with_edges("01", "12"), "no edge leads to 'cluster0' or to 'core1'"),
         (with_edges("01", "12", "13", "03"), "'core1' is inside both 'a' and 'cluster0'"),
@@ -198,6 +200,16 @@ def test_written_vertices_hang_where_fluxion_expects_them(tmp_path):
 def test_numa_nodes_are_written_where_they_differ_from_sockets(tmp_path, sockets, numas, path):
     toml = f'node = [{{hosts = "a", cores = 2, sockets = {sockets}, numa-nodes = {numas}}}]'
     assert f"/cluster/a/{path}" in written_paths(tmp_path, toml)
+
+
+def test_a_graph_too_large_for_a_jobspec_loads_and_fails_like_a_small_one(tmp_path):
+    document = graph(vertex("rack", 0, node("a", 0, *cores(0, 1), memory(0, 4))))
+    padding = {"comment": " " * limits.DOCUMENT_BYTES}
+    assert load(tmp_path, document | padding).nodes == load(tmp_path, document).nodes
+
+    del document["graph"]["nodes"][3]["metadata"]["type"]
+    with pytest.raises(SkerryError, match=r"graph.nodes\[3\]: 'type' is missing"):
+        load(tmp_path, document | padding)
 
 
 def test_an_edited_memory_size_overrides_the_exact_one_written_beside_it(tmp_path):
