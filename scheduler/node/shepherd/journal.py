@@ -29,6 +29,7 @@ class Journal:
         # Why a part with no record may have started all the same; None if it cannot have.
         self.doubt: str | None = None
         self.spares = ""  # the prefix of temporary directories that may be left over
+        self._flaw: str | None = None  # found while loading, so no record can dispel it
         self._load()
         self.compact()
 
@@ -96,15 +97,18 @@ class Journal:
             try:
                 self._replay(json.loads(line.decode()))
             except (ValueError, LookupError, TypeError):
-                self.doubt = "the shepherd's journal was damaged"
+                self._flaw = "the shepherd's journal was damaged"
                 print(f"{self._path}: skipped a damaged record", file=sys.stderr)
+        self.doubt = self._flaw or self.doubt
 
     def _replay(self, record: Any) -> None:
         match record:
             case {"version": version} if version > VERSION:
                 sys.exit(f"{REFUSAL}{self._path} was written by a newer Skerry (format {version})")
             case {"boot": boot, "doubt": doubt}:
-                self.doubt = doubt if boot == self._boot else "the node was rebooted"
+                self.doubt = doubt
+                if boot != self._boot:
+                    self._flaw = "the node was rebooted"
             case ["begun", key, _, _] | ["ended", key, _]:
                 self.records[tuple(key)] = record
             case ["forgotten", key]:

@@ -34,11 +34,7 @@ def sort_out(requested: Iterable[tuple[str, int]], tag: int) -> Wanted:
     if tag <= _size(resource.getrlimit(RLIMIT_LOCKS)[1]):
         wanted.borrowed[RLIMIT_LOCKS] = tag
     for name, value in requested:
-        kind = getattr(resource, f"RLIMIT_{name.upper()}", None)
-        if kind is None:
-            if value >= 0:
-                wanted.notes.append(f"rlimit {name} has no effect here")
-            continue
+        kind = getattr(resource, f"RLIMIT_{name.upper()}")
         soft, hard = map(_size, resource.getrlimit(kind))
         size = _size(value)
         if size > hard:

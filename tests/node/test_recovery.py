@@ -1,0 +1,172 @@
+"""The daemon, the shepherd or the machine goes away while jobs run."""
+
+import json
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from skerry.scheduler.node.contact import ShepherdError
+from skerry.scheduler.node.interface import PartEnded, PartKey
+from skerry.scheduler.node.shepherd.journal import COMPACT_AFTER, Journal
+from tests.node.rig import is_alive, job, keys
+
+FAMILY = "echo $$; (env -i setsid sleep 100 & echo $!); exec sleep 100"
+
+
+def again(launch, started=None):
+    return keys(launch), launch, started
+
+
+def shut_down(node):
+    node.close()
+    node.until(lambda: not is_alive(node.shepherd))
+
+
+def journal(node):
+    return node.state / "shepherd" / "journal"
+
+
+def gated(tmp_path):
+    return job(f"echo once; until [ -e {tmp_path}/go ]; do sleep 0.02; done; exit 7")
+
+
+def test_a_running_job_is_adopted_even_when_the_runtime_directory_is_gone(node, tmp_path):
+    launch = gated(tmp_path)
+    node.start(launch)
+    shepherd, started = node.shepherd, node.reports[0]
+    node.close()
+    shutil.rmtree(node.runtime)
+
+    node.open([again(launch)])
+    (tmp_path / "go").touch()
+    outcome = node.wait(launch)
+    assert (outcome.started, outcome.status, outcome.stdout) == (started, 7 << 8, "once\n")
+    assert node.shepherd == shepherd
+
+
+def test_a_job_that_ends_with_no_daemon_keeps_its_exit_code_until_forgotten(node, tmp_path):
+    launch = gated(tmp_path)
+    node.start(launch)
+    node.close()
+    (tmp_path / "go").touch()
+    for _ in range(2):
+        shut_down(node)
+        outcome = node.open([again(launch)]).wait(launch)
+        assert (outcome.status, outcome.failure, outcome.stdout) == (7 << 8, None, "once\n")
+
+    node.runner.forget(*keys(launch))
+    shut_down(node)
+    assert str(launch.job) not in journal(node.open()).read_text()
+
+
+def test_a_time_limit_holds_with_no_daemon(node):
+    launch = job("echo up; exec sleep 100", duration=0.5)
+    node.start(launch)
+    shut_down(node)
+    outcome = node.open([again(launch)]).wait(launch)
+    assert (outcome.failure.type, outcome.status) == ("timeout", signal.SIGALRM)
+
+
+def test_only_a_part_that_certainly_never_started_is_started_on_adoption(node):
+    shut_down(node)
+    fresh, on_record, unwanted = job("echo ran"), job("echo ran"), job("echo ran")
+    node.open([again(fresh), again(on_record, 1.0), (keys(unwanted), None, None)])
+    assert node.wait(fresh).stdout == "ran\n"
+    for launch in (on_record, unwanted):
+        outcome = node.wait(launch)
+        assert (outcome.failure.type, outcome.stdout) == ("lost", "")
+
+
+def test_what_the_daemon_does_not_adopt_is_killed(node):
+    pids = node.start(job(FAMILY), 2)
+    node.open()
+    node.until(lambda: not any(map(is_alive, pids)))
+    shut_down(node)
+    assert node.reports == []
+
+
+def test_a_killed_shepherd_is_replaced_and_its_jobs_are_killed_before_they_are_lost(node):
+    launch, meanwhile = job(FAMILY), job("echo ran")
+    pids = node.start(launch, 2)
+    with subprocess.Popen(["sleep", "100"]) as bystander:
+        node.kill_shepherd()
+        node.runner.launch(meanwhile)
+        outcome = node.wait(launch)
+        survived = bystander.poll() is None
+        bystander.kill()
+    assert survived
+    assert not any(map(is_alive, pids))
+    assert (outcome.failure.type, outcome.status) == ("lost", None)
+    assert "shepherd" in outcome.failure.note
+    assert node.wait(meanwhile).stdout == "ran\n"
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda data: data[:-9], lambda data: data[:-9] + bytes(4096), lambda data: b""],
+    ids=["cut off", "zero-filled", "empty"],
+)
+def test_a_damaged_journal_starts_nothing_twice_and_leaves_nothing_running(node, damage, caplog):
+    launch = job(f"rmdir $SKERRY_JOB_TMPDIR; {FAMILY}")
+    pids = node.start(launch, 2)
+    node.close()
+    node.kill_shepherd()
+    journal(node).write_bytes(damage(journal(node).read_bytes()))
+
+    outcome = node.open([again(launch)]).wait(launch)
+    assert (outcome.failure.type, outcome.stdout.split()) == ("lost", pids)
+    assert not any(map(is_alive, pids))
+    assert "journal was damaged" in outcome.failure.note
+    assert "damaged record" in caplog.text
+    assert node.run(job("true")).status == 0
+
+
+def test_after_a_reboot_a_part_with_no_record_is_lost(node):
+    shut_down(node)
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    journal(node).write_text(journal(node).read_text().replace(boot, "an earlier boot"))
+    Journal(journal(node).parent).compact()  # as a shepherd that no daemon reached would
+    launch = job("echo ran")
+    outcome = node.open([again(launch)]).wait(launch)
+    assert (outcome.failure.note, outcome.stdout) == ("the node was rebooted", "")
+
+
+def test_a_journal_from_a_newer_version_is_refused_and_left_alone(node):
+    shut_down(node)
+    newer = json.dumps({"version": 99})
+    journal(node).write_text(newer)
+    with pytest.raises(ShepherdError, match="written by a newer Skerry"):
+        node.open()
+    assert journal(node).read_text() == newer
+
+
+def test_the_journal_stays_small_and_keeps_what_is_unacknowledged(node):
+    kept = job("exit 5")
+    node.run(kept)
+    shut_down(node)
+    book = Journal(journal(node).parent)
+    for number in range(5000):
+        book.begin(PartKey(number, 1, 0), 1, "x" * 500)
+        book.forget(PartKey(number, 1, 0))
+        book.flush()
+    assert journal(node).stat().st_size < 1.1 * COMPACT_AFTER
+    assert node.open([again(kept)]).wait(kept).status == 5 << 8
+
+
+def test_no_job_runs_twice_or_goes_unanswered_while_shepherds_are_killed(node):
+    launches = []
+    for _ in range(4):
+        batch = [job("echo ran") for _ in range(40)]
+        launches += batch
+        for launch in batch:
+            node.runner.launch(launch)
+        node.wait(batch[3])
+        node.kill_shepherd()
+    for launch in launches:
+        outcome = node.wait(launch)
+        assert outcome.stdout == "ran\n" or (outcome.stdout, outcome.failure.type) == ("", "lost")
+    assert sum(type(report) is PartEnded for report in node.reports) == len(launches)
+    node.run(job("true"))

@@ -1,0 +1,120 @@
+import os
+import stat
+
+import pytest
+
+from skerry.jobspec import jobid
+from skerry.jobspec.model import Stream
+from skerry.scheduler.node.output import kept_path, redirected_path
+from tests.node.rig import grant, job, keys, machine, task
+
+
+def redirected(path, label=False):
+    return dict.fromkeys(("stdout", "stderr"), Stream(str(path), label))
+
+
+def test_kept_output_is_raw_private_and_written_straight_to_its_file(node):
+    launch = job(r"printf '\377\0'; readlink /proc/$$/fd/1 | cat >&2; cat")
+    node.runner.launch(launch)
+    node.until(lambda: len(node.reports) == 2)
+    path = kept_path(node.state, launch.job, "stdout")
+    assert path.read_bytes() == b"\xff\0"
+    assert node.output(launch, "stderr") == f"{path}\n"
+    modes = [stat.S_IMODE(one.stat().st_mode) for one in (path, *path.parents[:2])]
+    assert modes == [0o600, 0o700, 0o700]
+
+
+def test_paths_are_templates_that_start_at_the_working_directory(node, tmp_path):
+    for rank in (0, 1):
+        (tmp_path / f"in{rank}").write_text(f"for {rank}\n")
+    streams = redirected("{{name}}-{{id}}.{{task.id}}") | {"stdin": "in{{taskid}}"}
+    launch = job(task("cat; echo oops >&2", count=2), cwd=str(tmp_path), **streams)
+    assert node.run(launch).stdout == ""
+    stem = f"{tmp_path}/demo-{jobid.encode(launch.job)}"
+    assert (tmp_path / f"{stem}.1").read_text() == "for 1\noops\n"
+    told = redirected_path(launch.jobspec, launch.job, "stderr", launch.uid)
+    assert told == stem + ".{{task.id}}"
+
+
+@pytest.mark.parametrize(
+    ("before", "append", "left"),
+    [(None, False, []), ("old\n", False, []), ("old\n", True, ["old"])],
+)
+def test_tasks_on_several_nodes_share_a_file(node, tmp_path, before, append, left):
+    path = tmp_path / "out"
+    if before:
+        path.write_text(before)
+    grants = [grant(1, 2, rank=rank) for rank in range(4)]
+    options = {"on": machine(), "append": append} | redirected(path)
+    node.run(job("echo $SKERRY_TASK_RANK", grants=grants, **options))
+    assert sorted(path.read_text().split()) == [*"01234567", *left]
+
+
+def test_errors_can_be_sent_to_the_jobs_stdout(node):
+    assert node.run(job("echo oops >&2", stderr=Stream("/dev/stdout"))).stdout == "oops\n"
+
+
+def test_labels_mark_whole_lines(node):
+    entry = task("printf a; echo b; seq 20000; printf end; echo plain >&2", count=2)
+    outcome = node.run(job(entry, stdout=Stream(label=True)))
+    for label in ("0: ", "1: "):
+        own = [line[3:] for line in outcome.stdout.splitlines() if line.startswith(label)]
+        assert own == ["ab", *map(str, range(1, 20001)), "end"]
+    assert outcome.stderr == "plain\nplain\n"
+
+
+def test_hundreds_of_labelled_tasks_all_report(node):
+    outcome = node.run(job(task(["echo", "{{task.id}}"], count=200), stdout=Stream(label=True)))
+    assert set(outcome.stdout.splitlines()) == {f"{rank}: {rank}" for rank in range(200)}
+
+
+def test_output_past_its_limit_is_dropped_and_that_is_stated(node):
+    grants = [grant(1), grant(1, rank=1)]
+    outcome = node.run(job("head -c 500000 /dev/zero; echo e >&2", grants=grants, output_limit=999))
+    assert (outcome.status, len(outcome.stdout), outcome.stderr) == (0, 999, "e\ne\n")
+    assert outcome.notes == ("stdout was truncated at the limit of 999 bytes",)
+
+
+def test_kept_output_has_a_limit_by_default(node):
+    node.open(kept_limit=5)
+    launch = job("echo 123456789; exec sleep 100")
+    node.start(launch)
+    node.until(lambda: node.output(launch) == "12345")
+    node.runner.stop(*keys(launch))
+    assert node.wait(launch).notes == ("stdout was truncated at the limit of 5 bytes",)
+
+
+def test_a_full_disk_under_labelled_output_is_a_note(node):
+    outcome = node.run(job("echo hi", **redirected("/dev/full", label=True)))
+    assert outcome.notes == ("some stdout could not be written: No space left on device",)
+
+
+@pytest.mark.parametrize("streams", [{"stdin": "/no/such"}, redirected("/no/such")])
+def test_a_file_that_cannot_be_opened_fails_the_job(node, streams):
+    assert "cannot open '/no/such' for std" in node.run(job("true", **streams)).failure.note
+
+
+def test_a_fifo_holds_up_only_its_own_job_and_not_its_time_limit(node, tmp_path):
+    for name in ("in", "out"):
+        os.mkfifo(tmp_path / name)
+    reading = job(["cat"], stdin=f"{tmp_path}/in", duration=2)
+    writing = job("echo hi", **redirected(tmp_path / "out"))
+    node.runner.launch(reading)
+    node.runner.launch(writing)
+    other = node.run(job("echo free"))
+    assert other.stdout == "free\n"
+
+    (tmp_path / "in").write_text("at last")
+    outcome = node.wait(reading)
+    assert (outcome.stdout, outcome.failure) == ("at last", None)
+    assert outcome.started.at > other.started.at
+    node.runner.stop(*keys(writing))
+    assert node.wait(writing)[:3] == (None, None, None)
+
+
+def test_a_reader_that_never_reads_cannot_keep_a_finished_job_alive(node, tmp_path):
+    os.mkfifo(tmp_path / "out")
+    reader = os.open(tmp_path / "out", os.O_RDONLY | os.O_NONBLOCK)
+    outcome = node.run(job("yes | head -c 60000", **redirected(tmp_path / "out", label=True)))
+    os.close(reader)
+    assert (outcome.status, outcome.notes) == (0, ("some output was not written",))
