@@ -1,7 +1,10 @@
 import os
+from contextlib import ExitStack
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from tests.daemon import Daemon
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow]
@@ -16,3 +19,16 @@ def pytest_runtest_makereport(item):
         report.outcome = "failed"
         report.longrepr = f"only GPU tests may skip in CI: {report.longrepr[2]}"
     return report
+
+
+@pytest.fixture
+def serve(tmp_path_factory):
+    """Starts real daemons with the given options, and ends them and their jobs afterwards."""
+    with ExitStack() as started:
+
+        def start(*options, **how):
+            daemon = Daemon(tmp_path_factory.mktemp("daemon"), options, **how)
+            started.callback(daemon.close)
+            return daemon.start()
+
+        yield start

@@ -1,1 +1,1 @@
-"""The queue: which waiting job goes next."""
+"""The queue: `line` keeps waiting jobs in order, and `planner` decides which of them start."""

@@ -1,0 +1,132 @@
+"""The options of `skerry serve`, from the command line and from the config file."""
+
+import argparse
+import tomllib
+from collections.abc import Callable, Collection
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from skerry.api.cli._arguments import parsed_by, whole_number
+from skerry.api.server.settings import Settings
+from skerry.jobspec import idset
+from skerry.jobspec.errors import FormatError, SkerryError
+from skerry.jobspec.wording import quote, suggestion
+from skerry.scheduler.graph.config import CLUSTER_KEYS
+from skerry.scheduler.match.matcher import POLICIES as MATCH_POLICIES
+from skerry.scheduler.queue.planner import POLICIES as QUEUE_POLICIES
+
+
+class _Option(NamedTuple):
+    help: str
+    metavar: str | None = None
+    parse: Callable[[str], object] | None = None  # None for a switch
+
+
+def _host_and_port(text: str) -> tuple[str, int]:
+    host, _, port = text.rpartition(":")
+    if not (host and port.isascii() and port.isdigit() and len(port) <= 5 and int(port) < 2**16):
+        raise FormatError(f"expected HOST:PORT, such as 127.0.0.1:8750, not {quote(text)}")
+    return host.strip("[]"), int(port)
+
+
+def _path(text: str) -> Path:
+    try:
+        if text and "\0" not in text:
+            return Path(text).expanduser()
+    except RuntimeError:  # ~nobody-known
+        pass
+    raise FormatError(f"{quote(text)} is not a path")
+
+
+def _choice(help: str, choices: Collection[str]) -> _Option:
+    def parse(text: str) -> str:
+        if text not in choices:
+            raise FormatError(f"unknown value {quote(text)}; {suggestion(text, choices)}")
+        return text
+
+    return _Option(help, "|".join(choices), parse)
+
+
+_OPTIONS = {
+    "listen": _Option(
+        "default 127.0.0.1:8750; port 0 takes a free one", "HOST:PORT", _host_and_port
+    ),
+    "allow-plain-http": _Option("listen beyond loopback without TLS, as behind a proxy"),
+    "open-resources": _Option(
+        "whether GET /v1/resources needs no token (default: none from this machine)"
+    ),
+    "state": _Option(
+        "for the database, job output and token (~/.local/state/skerry)", "DIR", _path
+    ),
+    "topology": _Option("rehearse on a recorded machine or cluster", "FILE", _path),
+    "nodes": _Option(
+        "that many copies of the recorded machine", "N", partial(whole_number, least=1)
+    ),
+    "exec": _choice("none starts no processes: jobs only hold resources", ("real", "none")),
+    "reserve-cpus": _Option("OS CPU numbers to keep for the system", "LIST", idset.decode),
+    "use-isolated": _Option("take isolcpus cores in"),
+    "match-policy": _choice("where jobs go (default pack)", MATCH_POLICIES),
+    "queue-policy": _choice("which job goes next (default easy)", QUEUE_POLICIES),
+    "mig-as-gpu": _Option("let MIG slices meet requests for GPUs"),
+    "containment": _choice(
+        "enforce grants in the kernel (default auto)", ("auto", "off", "required")
+    ),
+}
+
+
+def add_to(parser: argparse.ArgumentParser) -> None:
+    for name, option in _OPTIONS.items():
+        if option.parse:
+            kind: dict[str, Any] = {"type": parsed_by(option.parse), "metavar": option.metavar}
+        else:
+            kind = {"action": argparse.BooleanOptionalAction}
+        parser.add_argument(f"--{name}", help=option.help, **kind)
+
+
+def settings_from(args: argparse.Namespace) -> Settings:
+    """The command line overrides the config file."""
+    values = _read_config(args.config) if args.config else {}
+    for name in _OPTIONS:
+        if (given := getattr(args, _field(name))) is not None:
+            values[_field(name)] = given
+    return Settings(**values)
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    try:
+        table = tomllib.loads(path.read_text("utf-8-sig"))
+    except (ValueError, RecursionError) as error:
+        raise SkerryError(f"{path} is not TOML in UTF-8: {error}") from None
+    cluster = {key: table.pop(key) for key in CLUSTER_KEYS if key in table}
+    values: dict[str, Any] = {"config": path, "cluster_tables": cluster}
+    for key, written in table.items():
+        try:
+            if _field(key) in values and key.replace("_", "-") in _OPTIONS:
+                raise FormatError("it is set twice, with - and with _")
+            value = _config_value(key.replace("_", "-"), written)
+        except FormatError as error:
+            raise SkerryError(f"{path}: {quote(key)}: {error}") from None
+        values[_field(key)] = path.parent / value if isinstance(value, Path) else value
+    return values
+
+
+def _config_value(name: str, written: object) -> object:
+    if name not in _OPTIONS:
+        raise FormatError(f"unknown option; {suggestion(name, [*_OPTIONS, *CLUSTER_KEYS])}")
+    option = _OPTIONS[name]
+    if option.parse is None:
+        if not isinstance(written, bool):
+            raise FormatError("expected true or false, without quotes")
+        return written
+    if option.metavar == "LIST" and isinstance(written, list):
+        written = ",".join(map(str, written))
+    if isinstance(written, float) and written.is_integer():
+        written = int(written)
+    if isinstance(written, bool) or not isinstance(written, str | int):
+        raise FormatError(f"expected {option.metavar}")
+    return option.parse(str(written))
+
+
+def _field(name: str) -> str:
+    return name.replace("-", "_")

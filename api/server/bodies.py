@@ -1,0 +1,99 @@
+"""Request bodies, JSON or YAML, read into jobspecs that Skerry can honour."""
+
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+from skerry.api.server.problems import faults_under
+from skerry.jobspec import document
+from skerry.jobspec.errors import Fault, JobspecError
+from skerry.jobspec.model import Jobspec
+from skerry.jobspec.parse import load, parse
+from skerry.jobspec.wording import pointer_to, quote, suggestion
+
+MAX_BULK_JOBS = 100_000
+MAX_FIT_JOBS = 1_000
+MAX_DRAIN_REASON = 1_000
+_MAX_COPY_NUMBER = 2**31 - 1
+
+
+class Bulk(NamedTuple):
+    jobspecs: list[Jobspec]
+    copies: Sequence[int] | None
+
+
+def read_jobspec(body: bytes) -> Jobspec:
+    return _supported(load(body))
+
+
+def read_bulk(body: bytes) -> Bulk:
+    fields = _mapping(body, ("jobspecs", "jobspec", "copies", "cc"))
+    if ("jobspecs" in fields) == ("jobspec" in fields):
+        raise _invalid("", 'expected either "jobspecs", or "jobspec" with "copies"')
+    if "jobspecs" in fields:
+        if "copies" in fields:
+            raise _invalid("/copies", 'goes with "jobspec", not with "jobspecs"')
+        jobspecs = _jobspec_list(fields["jobspecs"], MAX_BULK_JOBS)
+        return Bulk(jobspecs, _copy_numbers(fields.get("cc"), len(jobspecs)))
+    count = _whole_number(fields.get("copies", 1), "/copies", 1, MAX_BULK_JOBS)
+    jobspec = _jobspec_at("/jobspec", fields["jobspec"])
+    return Bulk([jobspec] * count, _copy_numbers(fields.get("cc"), count) or range(count))
+
+
+def read_fit(body: bytes) -> list[Jobspec]:
+    return _jobspec_list(_mapping(body, ("jobspecs",)).get("jobspecs"), MAX_FIT_JOBS)
+
+
+def read_drain_reason(body: bytes) -> str:
+    reason = _mapping(body, ("reason",)).get("reason") if body.strip() else None
+    if reason is not None and not (isinstance(reason, str) and len(reason) <= MAX_DRAIN_REASON):
+        raise _invalid("/reason", f"expected text of at most {MAX_DRAIN_REASON} characters")
+    return reason or "no reason was given"
+
+
+def _mapping(body: bytes, keys: Collection[str]) -> dict[str, Any]:
+    fields = document.read(body)
+    if not isinstance(fields, dict):
+        raise _invalid("", f"expected a mapping with {' or '.join(map(repr, keys))}")
+    for key in fields:
+        if key not in keys:
+            raise _invalid(
+                pointer_to("", key), f"unknown key {quote(key)}; {suggestion(key, keys)}"
+            )
+    return fields
+
+
+def _jobspec_list(items: object, most: int) -> list[Jobspec]:
+    if not isinstance(items, list) or not 1 <= len(items) <= most:
+        raise _invalid("/jobspecs", f"expected a list of 1 to {most:,} jobspecs")
+    return [_jobspec_at(f"/jobspecs/{index}", item) for index, item in enumerate(items)]
+
+
+def _jobspec_at(pointer: str, data: object) -> Jobspec:
+    try:
+        return _supported(parse(data))
+    except JobspecError as error:
+        raise faults_under(pointer, error.faults) from None
+
+
+def _supported(jobspec: Jobspec) -> Jobspec:
+    if jobspec.unsupported:
+        raise JobspecError(jobspec.unsupported)
+    return jobspec
+
+
+def _copy_numbers(numbers: object, count: int) -> list[int] | None:
+    if numbers is None:
+        return None
+    if not isinstance(numbers, list) or len(numbers) != count:
+        raise _invalid("/cc", f"expected a list with one number for each of the {count:,} jobs")
+    return [_whole_number(n, f"/cc/{i}", 0, _MAX_COPY_NUMBER) for i, n in enumerate(numbers)]
+
+
+def _whole_number(value: object, pointer: str, least: int, most: int) -> int:
+    if (type(value) is int or type(value) is float) and least <= value <= most and value % 1 == 0:
+        return int(value)
+    raise _invalid(pointer, f"expected a whole number from {least} to {most:,}")
+
+
+def _invalid(pointer: str, message: str) -> JobspecError:
+    return JobspecError([Fault(pointer, message)])

@@ -1,0 +1,150 @@
+"""Routes about jobs that exist: list, show, wait, cancel, and their documents and output."""
+
+import sqlite3
+import time
+from collections.abc import Sequence
+from typing import Annotated, Literal
+
+import orjson
+from fastapi import APIRouter, Query, Request, Response
+
+from skerry.api.server.auth import caller_of
+from skerry.api.server.exchange import daemon_of, reply
+from skerry.api.server.output import stream_output
+from skerry.api.server.problems import ProblemError
+from skerry.jobspec import jobid
+from skerry.jobspec.errors import FormatError
+from skerry.jobspec.wording import quote, suggestion
+from skerry.scheduler import placement
+from skerry.scheduler.job_view import view, view_of
+from skerry.scheduler.messages import JobCanceled
+from skerry.scheduler.node.output import kept_path
+from skerry.scheduler.store.reader import STATE_FILTERS, JobQuery
+
+router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
+
+MAX_PAGE = 1000
+MAX_WAIT_SECONDS = 3600
+
+# Each may be repeated, or hold several values separated by commas.
+Several = Annotated[Sequence[str], Query(max_length=MAX_PAGE)]
+
+
+@router.get("")
+async def list_jobs(
+    request: Request,
+    state: Several = (),
+    id: Several = (),
+    name: str | None = None,
+    tag: str | None = None,
+    user: str | None = None,
+    limit: Annotated[int, Query(ge=1)] = 100,
+    cursor: str | None = None,
+) -> Response:
+    """Newest first, at most 1,000 a page. Pass the reply's `next` as `cursor` for more."""
+    daemon = daemon_of(request)
+    limit = min(limit, MAX_PAGE)
+    query = JobQuery(
+        limit=limit + 1,
+        states=list({_state_filter(value): None for value in _split(state)}),
+        ids=[jobid.decode(value) for value in _split(id)],
+        name=name,
+        tag=tag,
+        user=user,
+        before=jobid.decode(cursor) if cursor else None,
+    )
+    rows = daemon.reader.jobs(query)
+    jobs = [view(daemon, row) for row in rows[:limit]]
+    following = jobs[-1]["id"] if len(rows) > limit else None
+    return reply({"jobs": jobs, "next": following, "rehearsal": request.app.state.rehearsal})
+
+
+@router.get("/{id}")
+async def show(
+    request: Request, id: str, wait: Annotated[float, Query(ge=0, allow_inf_nan=False)] = 0
+) -> Response:
+    """With `wait`, the reply comes when the job is inactive, or after that many seconds."""
+    job = _find(request, id)["id"]
+    if wait:
+        await daemon_of(request).wait(job, min(wait, MAX_WAIT_SECONDS))
+    return reply(view_of(daemon_of(request), job))
+
+
+@router.post("/{id}/cancel")
+async def cancel(request: Request, id: str) -> Response:
+    """SIGTERM, then SIGKILL. Harmless if the job has ended."""
+    job, user = _find(request, id)["id"], caller_of(request).user
+    await daemon_of(request).apply(JobCanceled(job, time.time(), user.uid, user.name))
+    return reply(view_of(daemon_of(request), job))
+
+
+@router.get("/{id}/jobspec")
+async def show_jobspec(request: Request, id: str) -> Response:
+    document = daemon_of(request).reader.document(_find(request, id)["jobspec"])
+    return Response(document, media_type="application/json")
+
+
+@router.get("/{id}/R")
+async def show_r(request: Request, id: str) -> Response:
+    """What the job was granted, as Flux's R version 1."""
+    row = _find(request, id)
+    job = view(daemon_of(request), row)
+    if row["placement"] is None:
+        raise ProblemError(404, f"job {job['id']} has no R: it has not been granted resources")
+    granted = orjson.loads(row["placement"])
+    return reply(placement.to_r(granted, row["nslots"], job["t_run"], job["expiration"]))
+
+
+@router.get("/{id}/eventlog")
+async def show_eventlog(request: Request, id: str) -> Response:
+    """Flux's event log: one JSON object a line."""
+    lines = daemon_of(request).reader.eventlog(_find(request, id)["id"])
+    return Response(lines, media_type="application/x-ndjson")
+
+
+Offset = Annotated[int, Query(ge=0, lt=2**62)]
+
+
+@router.get("/{id}/stdout")
+async def stdout(request: Request, id: str, offset: Offset = 0, follow: bool = False) -> Response:
+    """Raw bytes from `offset` on. With `follow`, until the job is inactive."""
+    return _output(request, id, "stdout", offset, follow)
+
+
+@router.get("/{id}/stderr")
+async def stderr(request: Request, id: str, offset: Offset = 0, follow: bool = False) -> Response:
+    """As for stdout."""
+    return _output(request, id, "stderr", offset, follow)
+
+
+def _output(
+    request: Request, id: str, stream: Literal["stdout", "stderr"], offset: int, follow: bool
+) -> Response:
+    daemon, row = daemon_of(request), _find(request, id)
+    if path := view(daemon, row)[f"{stream}_path"]:
+        raise ProblemError(409, f"the {stream} of this job is not kept here: it goes to {path}")
+    kept = kept_path(request.app.state.state_dir, row["id"], stream)
+    return stream_output(daemon, row["id"], kept, offset, follow=follow)
+
+
+def _find(request: Request, id: str) -> sqlite3.Row:
+    try:
+        row = daemon_of(request).reader.job(jobid.decode(id))
+    except FormatError as error:
+        raise ProblemError(404, str(error)) from None
+    if row is None:
+        raise ProblemError(404, f"there is no job {quote(id)}")
+    return row
+
+
+def _split(values: Sequence[str]) -> list[str]:
+    split = [part for value in values for part in value.split(",")]
+    if len(split) > MAX_PAGE:
+        raise ProblemError(422, f"a filter may hold {MAX_PAGE:,} values at most")
+    return split
+
+
+def _state_filter(value: str) -> str:
+    if value.lower() not in STATE_FILTERS:
+        raise ProblemError(422, f"unknown state {quote(value)}; {suggestion(value, STATE_FILTERS)}")
+    return value.lower()

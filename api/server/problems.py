@@ -1,0 +1,70 @@
+"""Errors, as RFC 9457 problem documents."""
+
+from collections.abc import Iterable, Mapping
+from http import HTTPStatus
+from typing import Any
+
+import orjson
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from skerry.jobspec.errors import Fault, JobspecError, SkerryError
+from skerry.scheduler.store.database import StoreError
+
+MEDIA_TYPE = "application/problem+json"
+
+
+class ProblemError(SkerryError):
+    def __init__(
+        self, status: int, detail: str, headers: Mapping[str, str] | None = None, **members: Any
+    ) -> None:
+        super().__init__(detail)
+        self.status = status
+        self.headers = headers
+        self.members = members
+
+    def response(self) -> Response:
+        document = {
+            "type": "about:blank",
+            "title": HTTPStatus(self.status).phrase,
+            "status": self.status,
+            "detail": str(self),
+            **self.members,
+        }
+        return Response(orjson.dumps(document), self.status, self.headers, MEDIA_TYPE)
+
+
+def faults_under(pointer: str, faults: Iterable[Fault]) -> JobspecError:
+    """The same faults, for a jobspec that stands at `pointer` in a larger body."""
+    return JobspecError(Fault(pointer + fault.pointer, fault.message) for fault in faults)
+
+
+def install(app: FastAPI) -> None:
+    for kind in SkerryError, HTTPException, RequestValidationError, ClientDisconnect:
+        app.add_exception_handler(kind, _respond)
+
+
+async def _respond(request: Request, error: Exception) -> Response:
+    return _as_problem(request, error).response()
+
+
+def _as_problem(request: Request, error: Exception) -> ProblemError:
+    match error:
+        case ProblemError():
+            return error
+        case JobspecError():
+            return ProblemError(422, str(error), errors=[f._asdict() for f in error.faults])
+        case StoreError():
+            return ProblemError(507, str(error))
+        case HTTPException():
+            detail = f"there is no route {request.method} {request.url.path}; /docs lists them"
+            return ProblemError(error.status_code, detail, error.headers)
+        case RequestValidationError():
+            faults = (f"{fault['loc'][1]}: {fault['msg']}" for fault in error.errors())
+            return ProblemError(422, "; ".join(faults))
+        case ClientDisconnect():
+            return ProblemError(400, "the request was cut off")
+        case _:
+            return ProblemError(422, str(error))

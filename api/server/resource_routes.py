@@ -1,0 +1,66 @@
+"""Routes about the cluster: the resource listing, drain and undrain."""
+
+import asyncio
+from typing import Literal
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import PlainTextResponse
+
+from skerry.api.server import bodies
+from skerry.api.server.auth import require_admin
+from skerry.api.server.exchange import body_example, daemon_of, decode, read_body, reply
+from skerry.api.server.problems import ProblemError
+from skerry.api.text import Listing, render_resources
+from skerry.jobspec.wording import quote
+from skerry.scheduler import listing
+from skerry.scheduler.graph import jgf, rset
+from skerry.scheduler.messages import NodeDrained, NodeUndrained
+
+router = APIRouter(prefix="/v1", tags=["resources"])
+
+
+@router.get("/resources")
+async def resources(
+    request: Request, format: Literal["json", "R", "jgf", "text"] = "json"
+) -> Response:
+    """Nodes, cores, GPUs and MIG slices: what is free, and what is excluded and why."""
+    if format in ("R", "jgf"):
+        encode = rset.encode if format == "R" else jgf.encode
+        return reply(await asyncio.to_thread(encode, daemon_of(request).cluster))
+    if format == "text":
+        return PlainTextResponse(render_resources(_listing(request)))
+    return reply(_listing(request))
+
+
+@router.post(
+    "/nodes/{name}/drain", openapi_extra=body_example({"reason": "a bad fan"}, required=False)
+)
+async def drain(request: Request, name: str) -> Response:
+    """Start no more jobs on the node. Those that run there carry on."""
+    require_admin(request, "drain a node")
+    why = await decode(await read_body(request), bodies.read_drain_reason)
+    return await _change(request, NodeDrained(_rank_of(request, name), why))
+
+
+@router.post("/nodes/{name}/undrain")
+async def undrain(request: Request, name: str) -> Response:
+    require_admin(request, "undrain a node")
+    return await _change(request, NodeUndrained(_rank_of(request, name)))
+
+
+async def _change(request: Request, event: NodeDrained | NodeUndrained) -> Response:
+    daemon = daemon_of(request)
+    await daemon.apply(event)
+    return reply(listing.node_entry(daemon.core.planner.resources, event.rank))
+
+
+def _listing(request: Request) -> Listing:
+    planner = daemon_of(request).core.planner
+    return listing.of_planner(planner, rehearsal=request.app.state.rehearsal)
+
+
+def _rank_of(request: Request, name: str) -> int:
+    rank = daemon_of(request).cluster.rank_of(name)
+    if rank is None:
+        raise ProblemError(404, f"there is no node {quote(name)}; /v1/resources lists them")
+    return rank

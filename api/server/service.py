@@ -1,0 +1,127 @@
+"""The life of `skerry serve`: find the hardware, open the store, listen, and stop when told."""
+
+import asyncio
+import os
+import signal
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import AsyncExitStack, closing, contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import uvicorn
+
+from skerry.api import address
+from skerry.api.server import listeners
+from skerry.api.server.app import create_app
+from skerry.api.server.auth import Access
+from skerry.api.server.settings import Settings
+from skerry.api.text import Listing
+from skerry.scheduler import listing, state_dir
+from skerry.scheduler.core import Core
+from skerry.scheduler.daemon import Daemon
+from skerry.scheduler.holding import HoldingRunner
+from skerry.scheduler.node.interface import Runner
+from skerry.scheduler.node.local import LocalRunner
+from skerry.scheduler.queue.planner import Planner
+from skerry.scheduler.resources import Resources
+from skerry.scheduler.store.database import open_database
+from skerry.scheduler.survey import find_site
+
+# Time for replies that are ready to leave, before the connections that are left are cut.
+_LAST_REPLIES_SECONDS = 0.3
+
+
+class Serving(NamedTuple):
+    """What a daemon that has started tells its user."""
+
+    resources: Listing
+    state: Path
+    tcp: tuple[str, int]
+    socket: Path
+    is_default: bool  # clients find it without being told where
+    token_file: Path | None  # None: the token came from the environment
+
+
+async def serve(settings: Settings, announce: Callable[[Serving], None]) -> None:
+    site = find_site(settings.source)
+    resources = Resources(site.cluster, settings.match_policy, mig_as_gpu=settings.mig_as_gpu)
+    planner = Planner(resources, settings.queue_policy)
+    state = state_dir.prepare(settings.state)
+    async with AsyncExitStack() as stack:
+        database = stack.enter_context(closing(open_database(state / state_dir.DATABASE)))
+        tcp = stack.enter_context(
+            listeners.bind_tcp(*settings.listen, allow_plain_http=settings.allow_plain_http)
+        )
+        path = listeners.own_socket_path(state)
+        unix = stack.enter_context(listeners.bind_unix(path))
+        runner, mode = _runner_for(settings, state, rehearsal=site.rehearsal)
+        daemon = Daemon(database, Core(planner), runner, url=f"unix:{path}", mode=mode)
+        stack.push_async_callback(daemon.close)
+        await daemon.open()
+
+        given_token = os.environ.get("SKERRY_TOKEN", "").strip()
+        access = Access(given_token or state_dir.owner_token(state), settings.open_resources)
+        app = create_app(daemon, access, state, rehearsal=site.rehearsal)
+        config = uvicorn.Config(
+            app,
+            http=listeners.PeerAwareProtocol,
+            ws="none",
+            lifespan="off",
+            proxy_headers=False,
+            server_header=False,
+            access_log=False,
+            log_config=None,
+            timeout_keep_alive=75,
+            timeout_graceful_shutdown=2,
+        )
+        server = _Server(config, daemon)
+        with server.capture_signals():
+            announce(
+                Serving(
+                    listing.of_planner(planner, rehearsal=site.rehearsal),
+                    state,
+                    tcp.getsockname()[:2],
+                    socket=path,
+                    is_default=listeners.become_default(path),
+                    token_file=None if given_token else state / state_dir.TOKEN,
+                )
+            )
+            await server.serve([tcp, unix])
+        if daemon.crashed.done():
+            daemon.crashed.result()
+
+
+def _runner_for(settings: Settings, state: Path, *, rehearsal: bool) -> tuple[Runner, str]:
+    """The runner, and the name under which the store remembers its kind."""
+    if settings.exec == "none":
+        return HoldingRunner(), "a run with --exec none"
+    runner = LocalRunner(state, address.runtime_dir(), pinned=not rehearsal)
+    return runner, "a rehearsal" if rehearsal else "a real run"
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, daemon: Daemon) -> None:
+        super().__init__(config)
+        self._daemon = daemon
+        daemon.crashed.add_done_callback(lambda _: self._stop())
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Unlike uvicorn's, this does not raise the signal again: a clean stop exits with 0."""
+        for number in signal.SIGTERM, signal.SIGINT:
+            asyncio.get_running_loop().add_signal_handler(number, self._stop)
+        yield
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._daemon.release_waiters()
+        asyncio.get_running_loop().call_later(_LAST_REPLIES_SECONDS, self._cut_connections)
+        await super().shutdown(sockets)
+
+    def _stop(self) -> None:
+        self.should_exit = True
+
+    def _cut_connections(self) -> None:
+        # Followed output must be seen to break off: a tidy end would say that it is complete.
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()

@@ -1,0 +1,101 @@
+"""Routes that take jobspecs: submit, bulk and fit."""
+
+import hashlib
+import time
+from collections.abc import Sequence
+from typing import Annotated
+
+from fastapi import APIRouter, Header, Query, Request, Response
+from pydantic import StringConstraints
+
+from skerry.api.server import bodies
+from skerry.api.server.auth import caller_of, require_admin
+from skerry.api.server.exchange import body_example, daemon_of, decode, read_body, reply
+from skerry.api.server.problems import ProblemError
+from skerry.jobspec import jobid
+from skerry.scheduler import placement
+from skerry.scheduler.job import DEFAULT_URGENCY, HOLD_URGENCY, MAX_URGENCY
+from skerry.scheduler.job_view import view_of
+from skerry.scheduler.submission import Idempotency, Submission, UnsatisfiableError
+from skerry.scheduler.why.fit import try_together
+
+router = APIRouter(tags=["submit"])
+
+Urgency = Annotated[int, Query(ge=HOLD_URGENCY, le=MAX_URGENCY, description="0 holds the job")]
+Tags = Annotated[
+    Sequence[Annotated[str, StringConstraints(min_length=1, max_length=255)]], Query(max_length=32)
+]
+Key = Annotated[str | None, Header(alias="Idempotency-Key", min_length=1, max_length=255)]
+
+_EXAMPLE = {"command": ["python", "train.py"], "cores": 4, "gpus": 1}
+_MAX_WARNINGS = 20
+
+
+@router.post("/v1/jobs", status_code=201, openapi_extra=body_example(_EXAMPLE))
+async def submit(
+    request: Request, urgency: Urgency = DEFAULT_URGENCY, tag: Tags = (), key: Key = None
+) -> Response:
+    """Submit a jobspec or its short form, in JSON or YAML. The reply comes once it is on disk."""
+    body = await read_body(request)
+    bulk = bodies.Bulk([await decode(body, bodies.read_jobspec)], None)
+    (job,) = await _submit(request, body, bulk, urgency, tag, key)
+    location = {"Location": f"/v1/jobs/{jobid.encode(job)}"}
+    return reply(view_of(daemon_of(request), job), 201, location)
+
+
+@router.post(
+    "/v1/jobs/bulk", status_code=201, openapi_extra=body_example({"jobspec": _EXAMPLE, "copies": 8})
+)
+async def submit_many(
+    request: Request, urgency: Urgency = DEFAULT_URGENCY, tag: Tags = (), key: Key = None
+) -> Response:
+    """Submit a list of `jobspecs`, or `copies` of one `jobspec`: all of them, or none."""
+    body = await read_body(request)
+    bulk = await decode(body, bodies.read_bulk)
+    ids = await _submit(request, body, bulk, urgency, tag, key)
+    warnings = dict.fromkeys(fault for jobspec in bulk.jobspecs for fault in jobspec.warnings)
+    shown = [str(fault) for fault in warnings][:_MAX_WARNINGS]
+    return reply({"ids": [jobid.encode(job) for job in ids], "warnings": shown}, 201)
+
+
+@router.post("/v1/fit", openapi_extra=body_example({"jobspecs": [_EXAMPLE, _EXAMPLE]}))
+async def fit(request: Request) -> Response:
+    """Would these run together, if they were submitted now in this order? Changes nothing."""
+    jobspecs = await decode(await read_body(request), bodies.read_fit)
+    daemon = daemon_of(request)
+    trials = try_together(daemon.core.planner, jobspecs, time.time())
+    results = [
+        {
+            "status": trial.status,
+            "placement": trial.allocation
+            and placement.describe(jobspec, trial.allocation, daemon.cluster),
+            "reason": trial.reason,
+        }
+        for jobspec, trial in zip(jobspecs, trials, strict=True)
+    ]
+    return reply({"fits": all(trial.allocation for trial in trials), "results": results})
+
+
+async def _submit(
+    request: Request,
+    body: bytes,
+    bulk: bodies.Bulk,
+    urgency: int,
+    tags: Sequence[str],
+    key: str | None,
+) -> list[int]:
+    if urgency > DEFAULT_URGENCY:
+        require_admin(request, f"raise urgency above {DEFAULT_URGENCY}")
+    tags = list(dict.fromkeys(tags))
+    idempotency = None
+    if key:
+        asked = repr((request.scope["path"], urgency, tags)).encode() + body
+        idempotency = Idempotency(key, hashlib.sha256(asked).digest())
+    user = caller_of(request).user
+    submission = Submission(bulk.jobspecs, user, urgency, tags, bulk.copies, idempotency)
+    try:
+        return await daemon_of(request).submit(submission)
+    except UnsatisfiableError as error:
+        which = f"jobspec {error.index}" if len(bulk.jobspecs) > 1 else "the job"
+        detail = f"{which} can never run here: {error}"
+        raise ProblemError(422, detail, reason=error.reason, index=error.index) from None

@@ -1,0 +1,261 @@
+"""The daemon: it feeds events to the core, commits what the core decides, and only then acts.
+
+All of that happens in one *turn* of the event loop, so no request ever sees an uncommitted job.
+Whatever arrives during a commit shares the next one.
+"""
+
+import asyncio
+import logging
+import secrets
+import sqlite3
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+
+from skerry.jobspec.errors import SkerryError
+from skerry.scheduler import placement
+from skerry.scheduler.core import Core, open_parts
+from skerry.scheduler.intake import Intake
+from skerry.scheduler.job import Job, JobState
+from skerry.scheduler.job_tokens import JobTokens
+from skerry.scheduler.match.record import to_record
+from skerry.scheduler.messages import (
+    ClockTicked,
+    Command,
+    Event,
+    Forget,
+    JobsSubmitted,
+    NodeDrained,
+    Record,
+    RecordDrain,
+    Start,
+    Stop,
+)
+from skerry.scheduler.node.interface import Launch, Runner
+from skerry.scheduler.recovery import recover
+from skerry.scheduler.store.database import StoreError
+from skerry.scheduler.store.jobspecs import JobspecShelf
+from skerry.scheduler.store.reader import JobQuery, Reader
+from skerry.scheduler.store.writer import Writer
+from skerry.scheduler.submission import Submission, UnsatisfiableError
+from skerry.scheduler.why.explainer import Explainer
+
+log = logging.getLogger(__name__)
+
+_COMMIT_RETRY_SECONDS = 1.0
+
+
+class Daemon:
+    def __init__(
+        self, database: sqlite3.Connection, core: Core, runner: Runner, *, url: str, mode: str
+    ) -> None:
+        """`url` is where tasks reach the daemon; `mode` names the way in which `runner` runs."""
+        self.core = core
+        self.reader = Reader(database)
+        self.cluster = core.planner.resources.cluster
+        self.explainer = Explainer(core.planner)
+        self._writer = Writer(database)
+        self._runner = runner
+        self._url = url
+        self._settle(mode)
+        self.job_tokens = JobTokens(self.reader.setting("job_secret"), core.active)
+        self.jobspecs = JobspecShelf(self.reader, self._writer)
+        self._intake = Intake(
+            self.reader, self._writer, self.jobspecs, self.reader.setting("epoch")
+        )
+        self._loop = asyncio.get_running_loop()
+        self.crashed: asyncio.Future[None] = self._loop.create_future()
+        self._events: list[Event] = []
+        self._uncommitted: list[Command] = []  # between turns, only while commits are failing
+        self._commit_waiters: list[asyncio.Future[None]] = []
+        self._end_waiters: defaultdict[int, set[asyncio.Future[None]]] = defaultdict(set)
+        self._next_turn: asyncio.Handle | None = None
+        self._turn_is_due = False
+
+    async def open(self) -> None:
+        jobs, displaced = recover(self.reader, self.jobspecs, self.cluster)
+        self.core.restore(jobs)
+        for name, why in self.reader.drains().items():
+            if (rank := self.cluster.rank_of(name)) is not None:
+                self.core.handle(NodeDrained(rank, why))
+        await self._runner.open(self.post)
+        for job in jobs:
+            if job.allocation is not None:
+                self._adopt(job, may_start=job.state is JobState.RUN and job.id not in displaced)
+        self._runner.adopted()
+        self._turn()
+
+    async def close(self) -> None:
+        """Leaves jobs running. What they do meanwhile is heard at the next start."""
+        await self._runner.close()
+        if self._next_turn:
+            self._next_turn.cancel()
+
+    async def submit(self, submission: Submission) -> list[int]:
+        """The new jobs' ids, once they are on disk."""
+        if earlier := self._intake.replay(submission.user, submission.idempotency):
+            return earlier
+        previous = None
+        for index, jobspec in enumerate(submission.jobspecs):
+            if jobspec.request is not previous:
+                previous = jobspec.request
+                if reason := self.explainer.why_never(jobspec.request):
+                    raise UnsatisfiableError(index, reason)
+        answer = self._intake.add(submission)
+        self._turn_soon()
+        return await answer
+
+    def post(self, event: Event) -> None:
+        self._events.append(event)
+        self._turn_soon()
+
+    async def apply(self, event: Event) -> None:
+        """Returns once the event's effects are on disk."""
+        committed = self._loop.create_future()
+        self._commit_waiters.append(committed)
+        self.post(event)
+        await committed
+
+    async def wait(self, job: int, seconds: float) -> None:
+        """Returns when the job is inactive, the time is up, or waiters are released."""
+        if job not in self.core.active:
+            return
+        ended = self._loop.create_future()
+        self._end_waiters[job].add(ended)
+        timer = self._loop.call_later(seconds, _wake, (ended,))
+        try:
+            await ended
+        finally:
+            timer.cancel()
+            self._end_waiters[job].discard(ended)
+            if not self._end_waiters[job]:
+                del self._end_waiters[job]
+
+    def release_waiters(self) -> None:
+        for waiters in self._end_waiters.values():
+            _wake(tuple(waiters))
+
+    def _settle(self, mode: str) -> None:
+        earlier = self.reader.setting("mode")
+        # Otherwise rehearsed jobs could really run, or real ones be reported as done.
+        if earlier not in (None, mode) and self.reader.jobs(JobQuery(1, ["active"])):
+            raise SkerryError(
+                f"the state directory holds unfinished jobs from {earlier}, and this is {mode}; "
+                "finish or cancel them under the earlier options, or choose another --state"
+            )
+        if earlier != mode:
+            with self._writer.transaction():
+                self._writer.set_setting("mode", mode)
+                if earlier is None:
+                    self._writer.set_setting("epoch", time.time())
+                    self._writer.set_setting("job_secret", secrets.token_bytes(32))
+
+    def _adopt(self, job: Job, *, may_start: bool) -> None:
+        parts = open_parts(job)
+        launch = self._launch_of(job) if may_start else None
+        self._runner.adopt(parts, launch, job.t_run if job.started else None)
+        if job.state is JobState.CLEANUP:
+            for part in parts:
+                self._runner.stop(part)
+
+    def _turn_soon(self) -> None:
+        if not self._turn_is_due:
+            self._turn_is_due = True
+            if self._next_turn:
+                self._next_turn.cancel()
+            self._next_turn = self._loop.call_soon(self._turn)
+
+    def _turn(self) -> None:
+        if self._next_turn:
+            self._next_turn.cancel()
+        self._turn_is_due = False
+        if self.crashed.done():
+            return
+        try:
+            delay = self._decide_commit_and_act()
+        except Exception as error:
+            # Memory and disk may now disagree. The disk is right, and a restart reads it again.
+            self.crashed.set_exception(error)
+            return
+        if delay is not None and not self._turn_is_due:
+            self._next_turn = self._loop.call_later(max(delay, 0), self._turn)
+
+    def _decide_commit_and_act(self) -> float | None:
+        """One turn. Returns the seconds until the next is needed, even if nothing happens."""
+        now = time.time()
+        was_failing = bool(self._uncommitted)
+        events, self._events = [JobsSubmitted(self._intake.commit(now)), *self._events], []
+        waiters, self._commit_waiters = self._commit_waiters, []
+        if not was_failing:
+            events.append(ClockTicked(now))
+        for event in events:
+            self._uncommitted += self.core.handle(event)
+        try:
+            self._commit(self._uncommitted)
+        except StoreError as error:
+            if not was_failing:
+                log.error("%s; no job starts or ends until that is mended", error)
+            _wake(waiters, StoreError(f"{error}; this takes effect once that is mended"))
+            return _COMMIT_RETRY_SECONDS
+        commands, self._uncommitted = self._uncommitted, []
+        for command in commands:
+            self._perform(command)
+        _wake(waiters)
+        tick = self.core.next_tick()
+        return None if tick is None else tick - time.time()
+
+    def _commit(self, commands: Sequence[Command]) -> None:
+        if not commands:
+            return
+        with self._writer.transaction():
+            self._writer.update_jobs([c for c in commands if isinstance(c, Record)])
+            for command in commands:
+                if isinstance(command, Start):
+                    self._store_allocation(command.job)
+                elif isinstance(command, RecordDrain):
+                    self._writer.set_drain(command.node, command.why)
+
+    def _store_allocation(self, job: Job) -> None:
+        assert job.allocation is not None, f"job {job.id} starts without an allocation"
+        jobspec = self.jobspecs.get(job.jobspec_id)
+        self._writer.add_allocation(
+            job,
+            sum([len(grant.slots) for grant in job.allocation.grants]),
+            to_record(job.allocation, self.cluster),
+            placement.describe(jobspec, job.allocation, self.cluster),
+        )
+
+    def _perform(self, command: Command) -> None:
+        if isinstance(command, Record):
+            if command.job.state is JobState.INACTIVE and command.job.id in self._end_waiters:
+                _wake(tuple(self._end_waiters[command.job.id]))
+        elif isinstance(command, Start):
+            self._runner.launch(self._launch_of(command.job))
+        elif isinstance(command, Forget):
+            self._runner.forget(command.part)
+        elif isinstance(command, Stop):
+            self._runner.stop(command.part)
+
+    def _launch_of(self, job: Job) -> Launch:
+        assert job.allocation is not None, f"job {job.id} launches without an allocation"
+        return Launch(
+            job=job.id,
+            attempt=job.attempt,
+            jobspec=self.jobspecs.get(job.jobspec_id),
+            allocation=job.allocation,
+            hosts=placement.hosts_of(job.allocation, self.cluster),
+            uid=job.uid,
+            copy=job.copy,
+            url=self._url,
+            token=self.job_tokens.issue(job),
+        )
+
+
+def _wake(waiters: Sequence[asyncio.Future[None]], error: Exception | None = None) -> None:
+    for waiter in waiters:
+        if waiter.done():
+            continue
+        if error:
+            waiter.set_exception(error)
+        else:
+            waiter.set_result(None)

@@ -1,0 +1,60 @@
+"""`--exec none`: a runner that starts nothing. Each job holds its grant for its duration."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+
+from skerry.scheduler.node.interface import (
+    Launch,
+    PartEnded,
+    PartFailed,
+    PartKey,
+    PartStarted,
+    Report,
+)
+
+
+class HoldingRunner:
+    def __init__(self) -> None:
+        self._timers: dict[PartKey, asyncio.Handle] = {}
+
+    async def open(self, report: Callable[[Report], None]) -> None:
+        self._report = report
+        self._loop = asyncio.get_running_loop()
+
+    def launch(self, launch: Launch) -> None:
+        grants = launch.allocation.grants
+        self.adopt([PartKey(launch.job, launch.attempt, g.rank) for g in grants], launch, None)
+
+    def adopt(self, parts: Sequence[PartKey], launch: Launch | None, started: float | None) -> None:
+        now = time.time()
+        if launch is None:
+            lost = PartFailed(parts[0], now, "lost", "its resources are no longer in the cluster")
+            self._loop.call_soon(self._report, lost)
+        elif started is None:
+            self._loop.call_soon(self._report, PartStarted(parts[0], now))
+        left = (started or now) + launch.jobspec.duration - now if launch else 0
+        for part in parts:
+            self._end_after(left, part, 0 if launch else None)
+
+    def adopted(self) -> None:
+        """Nothing outlives the daemon here, so nothing can be stale."""
+
+    def stop(self, part: PartKey) -> None:
+        if timer := self._timers.get(part):
+            timer.cancel()
+            self._end_after(0, part, None)
+
+    def forget(self, part: PartKey) -> None:
+        """No report is repeated here."""
+
+    async def close(self) -> None:
+        for timer in self._timers.values():
+            timer.cancel()
+
+    def _end_after(self, seconds: float, part: PartKey, status: int | None) -> None:
+        self._timers[part] = self._loop.call_later(max(seconds, 0), self._end, part, status)
+
+    def _end(self, part: PartKey, status: int | None) -> None:
+        del self._timers[part]
+        self._report(PartEnded(part, time.time(), status))

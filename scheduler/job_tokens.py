@@ -1,0 +1,28 @@
+"""The token that a job's tasks get. It is derived, so it is never stored, and ends with the job."""
+
+import hmac
+from collections.abc import Mapping
+
+from skerry.scheduler.job import Job
+
+JOB_TOKEN_PREFIX = "job."
+
+
+class JobTokens:
+    def __init__(self, secret: bytes, active: Mapping[int, Job]) -> None:
+        self._secret = secret
+        self._active = active
+
+    def issue(self, job: Job) -> str:
+        signature = hmac.digest(self._secret, b"%d.%d" % (job.id, job.attempt), "sha256")
+        return f"{JOB_TOKEN_PREFIX}{job.id:016x}.{signature.hex()}"
+
+    def holder(self, token: str) -> Job | None:
+        try:
+            _, id_in_hex, _ = token.split(".")
+            job = self._active.get(int(id_in_hex, 16))
+        except ValueError:
+            return None
+        if job and job.attempt and hmac.compare_digest(self.issue(job).encode(), token.encode()):
+            return job
+        return None

@@ -1,0 +1,130 @@
+"""The body of GET /v1/resources. It may be open to anyone, so it says nothing about jobs."""
+
+from collections import Counter, defaultdict
+from dataclasses import replace
+from typing import Any
+
+from skerry.jobspec import hostlist
+from skerry.scheduler.discovery.listing import describe
+from skerry.scheduler.match.state import Free
+from skerry.scheduler.queue.planner import Planner
+from skerry.scheduler.resources import Resources
+
+Json = dict[str, Any]
+
+
+def of_planner(planner: Planner, *, rehearsal: bool) -> Json:
+    policies = {"match": planner.resources.matcher.policy, "queue": planner.policy}
+    return of_resources(planner.resources, rehearsal=rehearsal) | {"policies": policies}
+
+
+def of_resources(resources: Resources, *, rehearsal: bool) -> Json:
+    described: dict[int, Json] = {}  # nodes that are alike share their inventory
+    nodes = []
+    for node in resources.cluster.nodes:
+        if node.rank in resources.withdrawn:
+            nodes.append(node_entry(resources, node.rank))
+            continue
+        if id(node.inventory) not in described:
+            described[id(node.inventory)] = describe(node.inventory)
+        nodes.append(_node_entry(resources, node.rank, described[id(node.inventory)]))
+    return {
+        "rehearsal": rehearsal,
+        "warnings": _warnings(nodes),
+        "totals": _totals(nodes),
+        "pools": _shared_pools(resources),
+        "nodes": nodes,
+    }
+
+
+def node_entry(resources: Resources, rank: int) -> Json:
+    inventory = resources.cluster.nodes[rank].inventory
+    described = describe(replace(inventory, excluded=tuple(resources.exclusions(rank))))
+    return _node_entry(resources, rank, described)
+
+
+def _node_entry(resources: Resources, rank: int, described: Json) -> Json:
+    node, free = resources.cluster.nodes[rank], resources.state.free(rank)
+    why_drained = resources.drained.get(rank)
+    idle = "free" if why_drained is None else "drained"
+    failed_cores, _ = resources.state.withdrawn(rank)
+    return {
+        "name": node.name,
+        "rank": rank,
+        "state": "up" if why_drained is None else "drained",
+        "reason": why_drained,
+        "properties": sorted(node.properties),
+        "cores": {
+            "total": len(node.inventory.cores) - failed_cores.bit_count(),
+            "free": free.cores.bit_count() if why_drained is None else 0,
+            "excluded": _excluded(described, "core"),
+        },
+        **described,
+        "memory_free": free.memory if described["memory"] else None,
+        "gpus": [gpu | _gpu_use(gpu, free, idle) for gpu in described["gpus"]],
+        "mig": [
+            piece | {"state": idle if free.slices >> number & 1 else "allocated"}
+            for number, piece in enumerate(described["mig"])
+        ],
+        "pools": [
+            {"type": pool.type, "total": pool.amount, "free": left, "unit": pool.unit}
+            for pool in node.pools
+            for name, left in free.pools
+            if name == pool.type
+        ],
+    }
+
+
+def _gpu_use(gpu: Json, free: Free, idle: str) -> Json:
+    if gpu["mig_mode"]:
+        return {"state": "mig"}
+    for shared, room in free.shares:
+        if shared == gpu["id"]:
+            return {"state": "shared", "memory_free": room}
+    return {"state": idle if free.gpus >> gpu["id"] & 1 else "allocated"}
+
+
+def _shared_pools(resources: Resources) -> list[Json]:
+    left = resources.state.free_pools()
+    return [
+        {
+            "type": pool.type,
+            "in": region.group.name,
+            "total": pool.amount,
+            "free": left[f"{region.path}:{pool.type}"],
+            "unit": pool.unit,
+        }
+        for region in resources.cluster.regions
+        for pool in region.group.pools
+    ]
+
+
+def _totals(nodes: list[Json]) -> Json:
+    gpus = Counter(gpu["state"] for node in nodes for gpu in node["gpus"] if not gpu["mig_mode"])
+    slices = Counter(piece["state"] for node in nodes for piece in node["mig"])
+    return {
+        "nodes": len(nodes),
+        "cores": {
+            key: sum(node["cores"][key] for node in nodes) for key in ("total", "free", "excluded")
+        },
+        "gpus": {
+            "total": gpus.total(),
+            "free": gpus["free"],
+            "excluded": sum(_excluded(node, "gpu") for node in nodes),
+        },
+        "mig": {"total": slices.total(), "free": slices["free"]},
+    }
+
+
+def _excluded(node: Json, resource: str) -> int:
+    return sum(each["count"] for each in node["excluded"] if each["resource"] == resource)
+
+
+def _warnings(nodes: list[Json]) -> list[str]:
+    names = defaultdict(list)
+    for node in nodes:
+        for warning in node["warnings"]:
+            names[warning].append(node["name"])
+    if len(nodes) == 1:
+        return list(names)
+    return [f"{hostlist.encode(hosts)}: {warning}" for warning, hosts in names.items()]

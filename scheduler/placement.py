@@ -1,0 +1,88 @@
+"""An allocation as users see it: a job's `placement`, and its R."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from skerry.jobspec import idset, rset
+from skerry.jobspec.model import Jobspec
+from skerry.scheduler.graph.cluster import Cluster, Node
+from skerry.scheduler.match.allocation import Allocation, Grant
+from skerry.scheduler.node.interface import Host
+from skerry.scheduler.node.layout import task_counts
+
+Placement = list[dict[str, Any]]
+
+
+def hosts_of(allocation: Allocation, cluster: Cluster) -> tuple[Host, ...]:
+    nodes = [cluster.nodes[grant.rank] for grant in allocation.grants]
+    return tuple([Host(node.name, node.inventory) for node in nodes])
+
+
+def describe(jobspec: Jobspec, allocation: Allocation, cluster: Cluster) -> Placement:
+    tasks = task_counts(jobspec, allocation, hosts_of(allocation, cluster))
+    return [
+        _describe_grant(grant, cluster.nodes[grant.rank], count)
+        for grant, count in zip(allocation.grants, tasks, strict=True)
+    ]
+
+
+def to_r(
+    placement: Placement, nslots: int, start: float, expiration: float | None
+) -> dict[str, Any]:
+    nodes = [
+        rset.RNode(
+            entry["rank"],
+            entry["node"],
+            idset.decode_mask(entry["cores"]),
+            idset.to_mask(gpu["id"] for gpu in entry["gpus"]),
+            frozenset(entry.get("properties", ())),
+        )
+        for entry in placement
+    ]
+    return rset.encode(nodes, nslots=nslots, starttime=start, expiration=expiration or 0)
+
+
+def _describe_grant(grant: Grant, node: Node, tasks: int) -> dict[str, Any]:
+    cores = node.inventory.cores
+    entry = {
+        "node": node.name,
+        "rank": grant.rank,
+        "tasks": tasks,
+        "cores": idset.encode_mask(grant.cores),
+        "cpus": _cpu_list(tuple([cores[core].cpus for core in idset.mask_ids(grant.cores)])),
+        "gpus": _gpus(grant, node) if grant.gpus or grant.gpu_shares else [],
+        "mig": _slices(grant, node) if grant.slices else [],
+    }
+    if grant.memory:
+        entry["memory"] = grant.memory
+    if grant.exclusive:
+        entry["exclusive"] = True
+    # A name that starts with "+" is local to the instance (RFC 20).
+    if properties := sorted(name for name in node.properties if not name.startswith("+")):
+        entry["properties"] = properties
+    return entry
+
+
+@lru_cache(maxsize=4096)
+def _cpu_list(threads_by_core: Sequence[Sequence[int]]) -> str:
+    return idset.encode(cpu for threads in threads_by_core for cpu in threads)
+
+
+def _gpus(grant: Grant, node: Node) -> list[dict[str, Any]]:
+    shares = dict(grant.gpu_shares)
+    return [
+        {"id": gpu.id, "uuid": gpu.uuid, "pci_bus_id": gpu.pci_bus_id}
+        | ({"share": shares[gpu.id]} if gpu.id in shares else {})
+        for gpu in node.inventory.gpus
+        if grant.gpus >> gpu.id & 1 or gpu.id in shares
+    ]
+
+
+def _slices(grant: Grant, node: Node) -> list[dict[str, Any]]:
+    slices = [(gpu, piece) for gpu in node.inventory.gpus for piece in gpu.slices]
+    return [
+        {"uuid": piece.uuid, "profile": piece.profile, "gpu": gpu.id}
+        for number, (gpu, piece) in enumerate(slices)
+        if grant.slices >> number & 1
+    ]

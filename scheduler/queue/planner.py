@@ -1,0 +1,137 @@
+"""Which waiting jobs start, and which get a reservation.
+
+Jobs are taken in turn. One that fits now, and delays no reservation, starts. One that does not
+gets a reservation while the policy has any left, and is otherwise parked. Reservations and parking
+last until resources come back or a job jumps the queue, so nothing is tried again in vain.
+"""
+
+from collections.abc import Iterator
+from math import inf
+from typing import NamedTuple
+
+from skerry.jobspec.model import Request
+from skerry.scheduler.job import HOLD_URGENCY, Job
+from skerry.scheduler.match.allocation import Allocation
+from skerry.scheduler.match.calendar import Calendar, Reservation
+from skerry.scheduler.queue.line import Line, turn_of
+from skerry.scheduler.resources import Resources
+
+
+class _Policy(NamedTuple):
+    reservations: int
+    backfills: bool = True
+
+
+_BY_NAME = {
+    "fcfs": _Policy(1, backfills=False),  # its one reservation only gives the estimate
+    "easy": _Policy(1),
+    "hybrid": _Policy(64),
+    "conservative": _Policy(1000),  # rebuilding more after every exit would cost seconds
+}
+POLICIES = tuple(_BY_NAME)
+
+# A pass stops after about this much work, some 20 ms with its commit, so that requests are
+# answered in between. The unit is one job that is looked at and left waiting.
+_PASS_BUDGET = 2000
+_COST_OF_START = 8
+_COST_OF_RESERVATION = 50
+
+
+class Planner:
+    def __init__(self, resources: Resources, policy: str = "easy") -> None:
+        self.resources = resources
+        self.policy = policy
+        self.calendar = Calendar(resources.matcher, resources.state)
+        self.reserved: dict[Job, Reservation] = {}  # in turn; these are not in the line
+        self.ends: dict[int, float] = {}  # when each running job is expected to end
+        self.revision = 0  # changes whenever a waiting job's reason may
+        self._policy = _BY_NAME[policy]
+        self._line = Line()
+        self._too_long: dict[Request, float] = {}  # the least duration for which each has failed
+
+    @property
+    def blocker(self) -> Job | None:
+        """The job that, without backfill, holds up all the others."""
+        return None if self._policy.backfills else next(iter(self.reserved), None)
+
+    @property
+    def has_work(self) -> bool:
+        return self.blocker is None and self._line.first() is not None
+
+    def enqueue(self, job: Job) -> None:
+        if job.urgency == HOLD_URGENCY:
+            return
+        if self.reserved and turn_of(job) < turn_of(next(reversed(self.reserved))):
+            self.replan()
+        self._line.add(job)
+
+    def dequeue(self, job: Job) -> None:
+        if job in self.reserved:
+            self.replan()
+        if job.urgency != HOLD_URGENCY:
+            self._line.remove(job)
+
+    def occupy(self, job: Job) -> None:
+        """For a job that was running before a restart."""
+        assert job.allocation is not None, f"job {job.id} has no allocation to occupy"
+        self._take(job, job.allocation, job.expiration or inf)
+
+    def release(self, job: Job) -> None:
+        assert job.allocation is not None, f"job {job.id} has no allocation to release"
+        self.resources.release(job.id)
+        self.calendar.remove(job.id)
+        del self.ends[job.id]
+        self.replan()
+
+    def replan(self) -> None:
+        """Drop all reservations, and give every waiting job another try."""
+        self.revision += 1
+        self.calendar.clear()
+        self._too_long.clear()
+        for job in reversed(self.reserved):
+            self._line.add(job)
+        self.reserved.clear()
+        self._line.unpark_all()
+
+    def plan(self, now: float) -> Iterator[tuple[Job, Allocation]]:
+        """One bounded pass. What it yields is already booked."""
+        budget = _PASS_BUDGET
+        while budget > 0 and self.blocker is None and (job := self._line.first()):
+            if allocation := self._match(job, now):
+                self._line.remove(job)
+                self._take(job, allocation, now + (job.duration or inf))
+                budget -= _COST_OF_START + len(allocation.grants)
+                yield job, allocation
+            elif self._reserve(job, now):
+                budget -= _COST_OF_RESERVATION
+            else:
+                self._line.park_kind_of(job)
+                budget -= 1
+
+    def _match(self, job: Job, now: float) -> Allocation | None:
+        duration = job.duration or inf
+        too_long = self._too_long.get(job.request)
+        if too_long is not None and duration >= too_long:
+            return None
+        allocation = self.calendar.match(job.request, now, duration)
+        if allocation is None:
+            fits_briefly = self.resources.matcher.fits(job.request, self.resources.state)
+            self._too_long[job.request] = duration if fits_briefly else 0
+        return allocation
+
+    def _reserve(self, job: Job, now: float) -> bool:
+        if len(self.reserved) >= self._policy.reservations:
+            return False
+        reservation = self.calendar.reserve(job.id, job.request, now, job.duration)
+        if reservation is None:  # It waits for a drained node, and so holds up nobody.
+            return False
+        self._line.remove(job)
+        self.reserved[job] = reservation
+        self.revision += 1
+        return True
+
+    def _take(self, job: Job, allocation: Allocation, end: float) -> None:
+        self.resources.take(job.id, allocation)
+        self.calendar.add(job.id, allocation, end)
+        self.ends[job.id] = end
+        self.revision += 1

@@ -1,0 +1,44 @@
+"""The state directory: the database, job output, and the owner's token."""
+
+import hashlib
+import os
+import secrets
+from pathlib import Path
+
+from skerry.jobspec.errors import SkerryError
+
+DATABASE = "skerry.db"
+TOKEN = "token"
+
+
+def default_path() -> Path:
+    base = Path(os.environ.get("XDG_STATE_HOME", ""))
+    return (base if base.is_absolute() else Path.home() / ".local" / "state") / "skerry"
+
+
+def prepare(path: Path) -> Path:
+    """The directory's real path, made private."""
+    try:
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        # A directory that holds other things keeps its mode; our own files are private anyway.
+        if path.stat().st_uid == os.geteuid() and not any(path.iterdir()):
+            path.chmod(0o700)
+    except OSError as error:
+        raise SkerryError(f"cannot keep state in {path}: {error.strerror}") from None
+    return path.resolve()
+
+
+def owner_token(path: Path) -> str:
+    """The token kept in the directory, made if there is none. Only the daemon may call this."""
+    file = path / TOKEN
+    file.touch(mode=0o600)
+    token = file.read_text("utf-8-sig").strip()
+    if not token:
+        token = secrets.token_urlsafe(32)
+        file.write_text(f"{token}\n", "utf-8")
+    return token
+
+
+def short_name(path: Path) -> str:
+    """Stands for the directory where its path would be too long, as in a socket's name."""
+    return hashlib.sha256(os.fsencode(path)).hexdigest()[:12]

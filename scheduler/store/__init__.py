@@ -1,0 +1,1 @@
+"""Jobs on disk, in SQLite: `database` opens the file, `writer` changes it, `reader` queries it."""

@@ -1,0 +1,109 @@
+"""Queries on the store. Every one that a request can cause uses an index."""
+
+import sqlite3
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import orjson
+
+from skerry.scheduler.job import JobState
+
+_LARGEST_ID = 2**63 - 1  # SQLite's; ids reach it after 17 years
+
+# SQLite uses a partial index only for a query that repeats the index's own condition.
+_ACTIVE = "state != 'INACTIVE'"
+_RUNNING = "state IN ('RUN', 'CLEANUP')"
+STATE_FILTERS = {
+    "active": _ACTIVE,
+    "pending": f"{_ACTIVE} AND state IN ('DEPEND', 'SCHED')",
+    "running": _RUNNING,
+    JobState.DEPEND.lower(): f"{_ACTIVE} AND state = 'DEPEND'",
+    JobState.SCHED.lower(): f"{_ACTIVE} AND state = 'SCHED'",
+    JobState.RUN.lower(): f"{_RUNNING} AND state = 'RUN'",
+    JobState.CLEANUP.lower(): f"{_RUNNING} AND state = 'CLEANUP'",
+    JobState.INACTIVE.lower(): "state = 'INACTIVE'",
+}
+
+_JOB_ROWS = """
+    SELECT jobs.*, jobspecs.summary, allocations.nslots, allocations.placement FROM jobs
+    JOIN jobspecs ON jobspecs.id = jobs.jobspec
+    LEFT JOIN allocations ON allocations.job = jobs.id AND allocations.attempt = jobs.attempt
+"""
+
+
+class JobQuery(NamedTuple):
+    limit: int
+    states: Sequence[str] = ()  # keys of STATE_FILTERS; a job passes if it is in any
+    ids: Sequence[int] = ()
+    name: str | None = None
+    tag: str | None = None
+    user: str | None = None
+    before: int | None = None  # only older jobs than this one
+
+
+class Reader:
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        self._db = connection
+
+    def setting(self, name: str) -> Any:
+        return self._value("SELECT value FROM settings WHERE name = ?", name)
+
+    def last_job_id(self) -> int:
+        return self._value("SELECT max(id) FROM jobs") or 0
+
+    def job(self, job: int) -> sqlite3.Row | None:
+        rows = self._db.execute(f"{_JOB_ROWS} WHERE jobs.id = ?", (_clamp(job),))
+        return next(iter(rows.fetchall()), None)
+
+    def jobs(self, query: JobQuery) -> list[sqlite3.Row]:
+        """Newest first."""
+        # Walking the tag's own index spares a sort of all the jobs that carry it.
+        join, key = (
+            ("JOIN tags ON tags.job = jobs.id", "tags.job") if query.tag else ("", "jobs.id")
+        )
+        conditions = [f"{key} < ?"]
+        values: list[object] = [_LARGEST_ID if query.before is None else _clamp(query.before)]
+        for column, value in ("name", query.name), ("user", query.user), ("tag", query.tag or None):
+            if value is not None:
+                conditions.append(f"{column} = ?")
+                values.append(value)
+        if query.states:
+            conditions.append(f"({' OR '.join(STATE_FILTERS[name] for name in query.states)})")
+        if query.ids:
+            conditions.append(f"jobs.id IN ({','.join('?' * len(query.ids))})")
+            values += map(_clamp, query.ids)
+        sql = f"{_JOB_ROWS} {join} WHERE {' AND '.join(conditions)} ORDER BY {key} DESC LIMIT ?"
+        return self._db.execute(sql, (*values, query.limit)).fetchall()
+
+    def active_jobs(self) -> Iterator[sqlite3.Row]:
+        """Oldest first, each with the record of its allocation if it has one."""
+        return self._db.execute(
+            "SELECT jobs.*, allocations.record FROM jobs LEFT JOIN allocations"
+            " ON allocations.job = jobs.id AND allocations.attempt = jobs.attempt"
+            f" WHERE {_ACTIVE} ORDER BY jobs.id"
+        )
+
+    def document(self, jobspec_id: int) -> bytes:
+        return bytes(self._value("SELECT document FROM jobspecs WHERE id = ?", jobspec_id))
+
+    def eventlog(self, job: int) -> bytes:
+        rows = self._db.execute("SELECT lines FROM events WHERE job = ? ORDER BY seq", (job,))
+        return b"".join(lines for (lines,) in rows)
+
+    def earlier_submission(self, user: str, key: str) -> tuple[bytes, list[int]] | None:
+        """The digest of the request that first used this idempotency key, and its jobs."""
+        row = self._db.execute(
+            "SELECT digest, jobs FROM idempotency WHERE user = ? AND key = ?", (user, key)
+        ).fetchone()
+        return (row["digest"], orjson.loads(row["jobs"])) if row else None
+
+    def drains(self) -> dict[str, str]:
+        return dict(self._db.execute("SELECT node, why FROM drains"))
+
+    def _value(self, sql: str, *values: object) -> Any:
+        row = self._db.execute(sql, values).fetchone()
+        return row[0] if row else None
+
+
+def _clamp(job: int) -> int:
+    return min(job, _LARGEST_ID)

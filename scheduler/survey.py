@@ -1,0 +1,68 @@
+"""Where the cluster comes from: this machine, a recording, or the config file."""
+
+import socket
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from skerry.jobspec.errors import SkerryError
+from skerry.scheduler import listing
+from skerry.scheduler.discovery.machine import discover
+from skerry.scheduler.graph import config
+from skerry.scheduler.graph.cluster import Cluster
+from skerry.scheduler.graph.load import load_cluster
+from skerry.scheduler.resources import Resources
+
+
+class Site(NamedTuple):
+    cluster: Cluster
+    rehearsal: bool
+
+
+class Source(NamedTuple):
+    topology: Path | None = None
+    nodes: int | None = None
+    reserve_cpus: Collection[int] = ()
+    use_isolated: bool = False
+    tables: Mapping[str, Any] | None = None  # the cluster's part of the config file
+    config: Path = Path()  # that file
+
+
+def find_site(source: Source) -> Site:
+    usable: dict[str, Any] = {
+        "reserve_cpus": source.reserve_cpus,
+        "use_isolated": source.use_isolated,
+    }
+    if source.nodes is not None and source.topology is None:
+        raise SkerryError(
+            "--nodes makes copies of a recorded machine, so it needs --topology; "
+            "to record this one: skerry discover --json > machine.json"
+        )
+    with _blaming(source.config):
+        described = bool(source.tables and config.defines_nodes(source.tables))
+    cluster = None
+    if source.topology:
+        cluster = load_cluster(source.topology, nodes=source.nodes, **usable)
+    elif not described:
+        cluster = Cluster.of([(socket.gethostname().partition(".")[0], discover(**usable))])
+    if cluster is None or source.tables:
+        with _blaming(source.config):
+            cluster = config.apply(cluster, source.tables or {}, source.config.parent, **usable)
+    return Site(cluster, rehearsal=described or source.topology is not None)
+
+
+@contextmanager
+def _blaming(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except SkerryError as error:
+        raise SkerryError(f"{file}: {error}") from None
+
+
+def survey(
+    topology: Path | None, nodes: int | None, reserve_cpus: Collection[int], use_isolated: bool
+) -> dict[str, Any]:
+    """What GET /v1/resources would say of an idle daemon with these options."""
+    site = find_site(Source(topology, nodes, reserve_cpus, use_isolated))
+    return listing.of_resources(Resources(site.cluster), rehearsal=site.rehearsal)

@@ -1,0 +1,150 @@
+"""Whether a request would start now, given what runs and what is reserved, and if not, why."""
+
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from math import inf
+
+from skerry.jobspec import duration as durations
+from skerry.jobspec import jobid
+from skerry.jobspec.model import Request
+from skerry.scheduler.match.allocation import Allocation, Grant
+from skerry.scheduler.match.calendar import Calendar
+from skerry.scheduler.match.state import State
+from skerry.scheduler.queue.planner import Planner
+from skerry.scheduler.reason import Reason
+from skerry.scheduler.why import smaller
+from skerry.scheduler.why.shortage import Shortage, unknown_host
+
+_Held = tuple[int | str, Allocation]
+
+
+class Prospect:
+    """A view of the planner. It changes nothing there: `suppose` first makes a private copy."""
+
+    def __init__(self, planner: Planner, now: float) -> None:
+        self._planner, self._now = planner, now
+        self._resources = planner.resources
+        self._matcher = planner.resources.matcher
+        self._state, self._calendar = planner.resources.state, planner.calendar
+        self._supposed: list[_Held] = []
+
+    def place(self, request: Request, duration: float) -> Allocation | None:
+        if self._planner.blocker:
+            return None
+        return self._calendar.match(request, self._now, duration)
+
+    def suppose(self, name: str, allocation: Allocation, duration: float) -> None:
+        """Carry on as if a job of that name had started."""
+        if not self._supposed:
+            self._fork()
+        self._state.take(allocation)
+        self._calendar.add(name, allocation, self._now + (duration or inf))
+        self._supposed.append((name, allocation))
+
+    def why_never(self, request: Request) -> Reason | None:
+        if reason := unknown_host(request, self._resources):
+            return reason
+        if self._matcher.can_ever_fit(request):
+            return None
+        return self._shortage(request, self._state)
+
+    def why_not_now(self, request: Request, duration: float, *, is_first: bool) -> Reason:
+        """`is_first`: no reservation but its own stands ahead of the job."""
+        if reason := self._shortage(request, self._state):
+            if reason["code"] != "unsatisfiable":
+                self._suggest_less(reason, request, duration, is_first)
+            return reason
+        if blocker := self._planner.blocker:
+            ahead = jobid.encode(blocker.id)
+            reason = self._shortage(blocker.request, self._state) or {"message": "is starting"}
+            message = f"first come, first served: it is behind {ahead}, which {reason['message']}"
+            return reason | {"code": "queued", "behind": ahead, "message": message}
+        if self.place(request, duration):
+            return {"code": "starting", "message": "it fits, and starts in the next pass"}
+        return self._why_reserved(request, duration)
+
+    def _shortage(
+        self, request: Request, state: State, reservations: Iterable[_Held] = ()
+    ) -> Reason | None:
+        refusal = self._matcher.diagnose(request, state)
+        if refusal is None:
+            return None
+
+        def holders(rank: int | None) -> Iterator[_Held]:
+            for name, allocation in chain(self._supposed, reservations):
+                if rank is None or any(grant.rank == rank for grant in allocation.grants):
+                    yield name, allocation
+            yield from self._resources.holders(rank)
+
+        return Shortage(request, refusal, self._resources, holders).reason()
+
+    def _suggest_less(
+        self, reason: Reason, request: Request, duration: float, is_first: bool
+    ) -> None:
+        def would_start(trial: Request) -> bool:
+            if is_first:
+                return self._matcher.fits(trial, self._state)
+            return self.place(trial, duration) is not None
+
+        reason["would_start_with"] = smaller.suggest(request, reason["resource"], would_start)
+        if reason["would_start_with"]:
+            reason["message"] += f"; {smaller.describe(reason['would_start_with'])}"
+
+    def _why_reserved(self, request: Request, duration: float) -> Reason:
+        """For a request whose resources are free, but promised to jobs ahead of it."""
+        end = self._now + (duration or inf)
+        crossed = {
+            jobid.encode(job.id): reservation
+            for job, reservation in self._planner.reserved.items()
+            if reservation.start < end or end == inf
+        }
+        unreserved = self._state.copy()
+        promised = [
+            (f"the reservation for {job}", _take_what_is_free(unreserved, reservation.allocation))
+            for job, reservation in crossed.items()
+        ]
+        first = next(iter(crossed), "a job ahead of it")
+        reason = self._shortage(request, unreserved, promised) or {
+            "message": f"it fits what is free, but would delay the reservation for {first}"
+        }
+        reason |= {"code": "reserved", "behind": first}
+        gap = min((each.start for each in crossed.values()), default=inf) - self._now
+        if 1 <= gap < inf and self.place(request, int(gap)):
+            reason["would_start_with"] = {"resource": "duration", "count": int(gap)}
+            limit = durations.describe(int(gap))
+            reason["message"] += f"; with a time limit under {limit} it would start now"
+        elif "resource" in reason:
+            self._suggest_less(reason, request, duration, is_first=False)
+        return reason
+
+    def _fork(self) -> None:
+        planner = self._planner
+        self._state = self._state.copy()
+        self._calendar = Calendar(self._matcher, self._state)
+        if not planner.reserved:
+            return
+        for running, allocation in self._resources.held.items():
+            self._calendar.add(running, allocation, planner.ends[running])
+        for job, reservation in planner.reserved.items():
+            if reservation.start == inf:
+                self._calendar.reserve(job.id, job.request, self._now, job.duration)
+            else:
+                self._calendar.book(reservation, self._now)
+
+
+def _take_what_is_free(state: State, allocation: Allocation) -> Allocation:
+    grants = []
+    for wanted in allocation.grants:
+        free = state.free(wanted.rank)
+        grant = Grant(
+            wanted.rank,
+            wanted.cores & free.cores,
+            wanted.gpus & free.gpus,
+            wanted.slices & free.slices,
+            memory=min(wanted.memory, free.memory),
+        )
+        if grant != Grant(wanted.rank, 0):
+            grants.append(grant)
+    taken = Allocation(tuple(grants))
+    state.take(taken)
+    return taken

@@ -1,0 +1,206 @@
+"""The reason for a request that does not fit.
+
+The sentence has four parts, of which the last two may be empty:
+what it needs; what there is; who holds the rest and what is excluded; the other nodes.
+"""
+
+from skerry.jobspec import idset
+from skerry.jobspec.model import Request
+from skerry.jobspec.wording import quote
+from skerry.scheduler.discovery.inventory import Exclusion
+from skerry.scheduler.discovery.listing import explain as explain_exclusion
+from skerry.scheduler.match.bits import ascending
+from skerry.scheduler.match.refusal import Refusal
+from skerry.scheduler.reason import Reason
+from skerry.scheduler.resources import Resources
+from skerry.scheduler.why import holders, offer, words
+from skerry.scheduler.why.holders import Holders
+
+_WHERE = {
+    "node": "on one node",
+    "socket": "in one socket",
+    "numanode": "in one NUMA node",
+    "neighbourhood": "near one GPU",
+    "cluster": "in all",
+}
+# What is said of one node, and of several.
+_NODES_THAT = {
+    "busy": ("is busy", "are busy"),
+    "exclusive": ("is held whole", "are held whole"),
+    "drained": ("is drained", "are drained"),
+    "withdrawn": ("has parts out of service", "have parts out of service"),
+    "constraint": ("fails its constraint", "fail its constraint"),
+    "too_small": ("is too small", "are too small"),
+    "gpu_filter": ("has other GPUs", "have other GPUs"),
+    "locality": ("cannot keep a slot local", "cannot keep a slot local"),
+    "search_limit": ("has too many arrangements to try", "have too many arrangements to try"),
+}
+_WITHOUT_NUMBERS = {
+    "together": "each part of the request fits, but not all of them at once",
+    "search_limit": "the request can be arranged in too many ways to try them all; simplify it",
+}
+
+
+def unknown_host(request: Request, resources: Resources) -> Reason | None:
+    """As in Flux, naming a host that is not here is a mistake even if others would do."""
+    cluster = resources.cluster
+    for host in request.constraint.hostnames() if request.constraint else ():
+        if cluster.rank_of(host) is None:
+            known = words.node_names(cluster, (1 << len(cluster.nodes)) - 1)
+            message = f"its constraint names the host {quote(host)}, but the nodes here are {known}"
+            return {
+                "code": "unsatisfiable",
+                "cause": "constraint",
+                "host": host,
+                "message": message,
+            }
+    return None
+
+
+class Shortage:
+    def __init__(
+        self, request: Request, refusal: Refusal, resources: Resources, holding: Holders
+    ) -> None:
+        self._request, self._refusal, self._resources = request, refusal, resources
+        self._cluster = resources.cluster
+        nearest = refusal.nearest
+        self._counts_nodes = refusal.resource == "node"
+        # A lack of nodes is explained by what the node that comes closest lacks.
+        is_local = nearest and (refusal.per != "cluster" or self._counts_nodes)
+        self._rank = nearest.rank if nearest and is_local else None
+        self._scarce = nearest.shortfall.resource if nearest and is_local else refusal.resource
+        self._holding = holders.find(
+            (lambda _: ()) if refusal.never else holding, self._scarce, self._rank
+        )
+        self._excluded_on, self._exclusions = self._find_exclusions()
+
+    def reason(self) -> Reason:
+        refusal = self._refusal
+        return {
+            "code": self._code(),
+            "cause": refusal.cause,
+            "resource": refusal.resource,
+            "requested": refusal.wanted,
+            "available": refusal.available,
+            "per": refusal.per,
+            "node": None if self._rank is None else self._name(self._rank),
+            "nodes": {"needed": refusal.nodes_needed, "fitting": refusal.nodes_fitting}
+            | refusal.nodes,
+            "held_by": self._holding.largest,
+            "excluded": [
+                {
+                    "resource": e.resource,
+                    "count": e.count,
+                    "cpus": idset.encode(e.cpus),
+                    "why": e.why,
+                }
+                for e in self._exclusions
+            ],
+            "estimated_start": None,
+            "message": self._sentence(),
+        }
+
+    def _code(self) -> str:
+        if self._refusal.never:
+            return "unsatisfiable"
+        is_out_of_service = self._refusal.cause in ("drained", "withdrawn")
+        return "resources_unavailable" if is_out_of_service else "resources_busy"
+
+    def _sentence(self) -> str:
+        refusal = self._refusal
+        if refusal.cause == "unknown_type":
+            return offer.unknown_type(self._cluster, refusal.resource, refusal.per)
+        if refusal.cause in _WITHOUT_NUMBERS:
+            return _WITHOUT_NUMBERS[refusal.cause]
+        details = [holders.describe(self._holding, self._scarce), *self._exclusion_clauses()]
+        supply = self._supply()
+        if detail := words.series([clause for clause in details if clause], ", and "):
+            supply = f"{supply}: {detail}"
+        parts = [self._need(), supply, self._other_nodes(), self._alternatives()]
+        return "; ".join(filter(None, parts))
+
+    def _need(self) -> str:
+        refusal = self._refusal
+        need = f"needs {words.quantity(refusal.resource, refusal.wanted)}"
+        if self._request.gpu and self._is_about_gpus():
+            need += offer.wanted_gpus(self._request.gpu)
+        if refusal.per == "node" and refusal.nodes_needed > 1:
+            need += f" on each of {refusal.nodes_needed:,} nodes"
+        elif not self._counts_nodes:
+            need += f" {_WHERE.get(refusal.per, f'in one {refusal.per}')}"
+        if self._request.constraint and "constraint" in refusal.ranks:
+            need += f" with the constraint '{offer.constraint_text(self._request.constraint)}'"
+        return need
+
+    def _supply(self) -> str:
+        refusal = self._refusal
+        amount = words.bare(refusal.resource, refusal.available)
+        if self._counts_nodes:
+            return self._supply_of_nodes(amount)
+        free = "" if refusal.never else " free"
+        if self._rank is None:
+            is_limited = "constraint" in refusal.ranks or "too_small" in refusal.ranks
+            holder = "the nodes that could take it have" if is_limited else "the cluster has"
+            return f"{holder} {amount}{free}"
+        if len(self._cluster.nodes) == 1:
+            return f"{self._name(self._rank)} has {amount}{free}"
+        return f"{self._name(self._rank)} comes closest, with {amount}{free}"
+
+    def _supply_of_nodes(self, amount: str) -> str:
+        refusal, nearest = self._refusal, self._refusal.nearest
+        if refusal.never and not refusal.ranks:
+            return f"the cluster has {amount}"
+        supply = f"{amount} can take it{'' if refusal.never else ' now'}"
+        if nearest is None:
+            return supply
+        lacking, name = nearest.shortfall, self._name(nearest.rank)
+        if lacking.resource == "node":
+            return f"{supply}, and {name} is in use"
+        wanted = words.quantity(lacking.resource, lacking.wanted)
+        found = words.bare(lacking.resource, lacking.available)
+        return f"{supply}, and {name} has {found} of the {wanted}{'' if refusal.never else ' free'}"
+
+    def _find_exclusions(self) -> tuple[int, list[Exclusion]]:
+        """Those of the scarce resource: on the nearest node, else on the first that has any."""
+        kinds = ("gpu", "mig") if self._is_about_gpus() else ("core", "cpu")
+        if self._is_about_gpus() or self._scarce in ("core", "slot"):
+            everywhere = self._rank is None or self._refusal.never
+            ranks = [] if self._rank is None else [self._rank]
+            for rank in [*ranks, *(range(len(self._cluster.nodes)) if everywhere else ())]:
+                if found := [e for e in self._resources.exclusions(rank) if e.resource in kinds]:
+                    return rank, found
+        return 0, []
+
+    def _exclusion_clauses(self) -> list[str]:
+        node = self._cluster.nodes[self._excluded_on]
+        clauses = [explain_exclusion(exclusion, node.inventory) for exclusion in self._exclusions]
+        if clauses and self._excluded_on != self._rank:
+            clauses[0] = f"on {node.name}, {clauses[0]}"
+        return clauses
+
+    def _other_nodes(self) -> str | None:
+        ranks, total = self._refusal.ranks, len(self._cluster.nodes)
+        tally = [
+            f"{count:,} {_NODES_THAT[cause][count > 1]}"
+            for cause, count in sorted(self._refusal.nodes.items(), key=lambda item: -item[1])
+            if cause != "drained"
+        ]
+        clauses = [f"of {total:,} nodes, {words.series(tally)}"] if tally and total > 1 else []
+        if drained := ranks.get("drained"):
+            why = self._resources.drained.get(next(ascending(drained)), "down")
+            state = _NODES_THAT["drained"][drained.bit_count() > 1]
+            clauses.append(f"{words.node_names(self._cluster, drained)} {state} ({why})")
+        return "; ".join(clauses) or None
+
+    def _alternatives(self) -> str | None:
+        if self._refusal.never and self._refusal.cause == "gpu_filter":
+            return offer.gpu_models(self._cluster)
+        if self._refusal.never and self._is_about_gpus():
+            return offer.slices(self._cluster, self._scarce)
+        return None
+
+    def _is_about_gpus(self) -> bool:
+        return self._scarce.startswith(("gpu", "mig"))
+
+    def _name(self, rank: int) -> str:
+        return self._cluster.nodes[rank].name

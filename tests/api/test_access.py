@@ -1,0 +1,114 @@
+import os
+import stat
+import subprocess
+
+import httpx
+import pytest
+
+from tests import needs
+from tests.api.shapes import shell
+from tests.daemon import SKERRY, eventually
+
+
+def anonymous(daemon, path, method="GET", **headers):
+    named = {name.replace("_", "-"): value for name, value in headers.items()}
+    return httpx.request(method, daemon.url + path, headers=named, trust_env=False)
+
+
+def test_every_documented_route_but_the_open_ones_needs_the_token(serve):
+    daemon = serve("--no-open-resources")
+    routes = anonymous(daemon, "/openapi.json").json()["paths"]
+    assert len(routes) > 10
+
+    for path, methods in routes.items():
+        for method in methods:
+            expected = 200 if path in ("/healthz", "/v1/schema/jobspec") else 401
+            assert anonymous(daemon, path, method).status_code == expected, path
+            assert (
+                anonymous(daemon, path, method, authorization="Bearer no").status_code == expected
+            )
+
+
+def test_resources_are_open_only_to_a_direct_client_on_this_machine(serve):
+    daemon = serve()
+    job = daemon.submit({"command": ["sleep", "600"], "name": "secret-project"})
+
+    listing = anonymous(daemon, "/v1/resources")
+
+    assert listing.status_code == 200
+    assert job["id"] not in listing.text
+    assert "secret-project" not in listing.text
+    assert anonymous(daemon, "/v1/resources", host="rebound.example").status_code == 401
+    assert anonymous(daemon, "/v1/resources", x_forwarded_for="192.0.2.1").status_code == 401
+    daemon.restart("--open-resources")
+    assert anonymous(daemon, "/v1/resources", host="proxy.example").status_code == 200
+
+
+def test_a_jobs_token_is_no_admins_and_ends_with_the_job(serve):
+    daemon = serve()
+    job = daemon.submit(shell("echo $SKERRY_TOKEN; sleep 600"))
+    as_job = {"Authorization": "Bearer " + eventually(lambda: daemon.stdout(job)).strip()}
+    node = job["placement"][0]["node"]
+
+    assert daemon.http.get("/v1/jobs", headers=as_job).status_code == 200
+    assert daemon.http.post(f"/v1/nodes/{node}/drain", headers=as_job).status_code == 403
+    urgent = daemon.http.post("/v1/jobs?urgency=17", json=shell("true"), headers=as_job)
+    assert urgent.status_code == 403
+
+    daemon.wait(daemon.cancel(job))
+    assert daemon.http.get("/v1/jobs", headers=as_job).status_code == 401
+
+
+def test_the_socket_knows_its_owner_and_turns_other_users_away(serve):
+    needs.root()
+    daemon = serve()
+    socket = (daemon.runtime / "skerry" / "skerry.sock").resolve()
+    for opened in daemon.runtime, socket.parent, socket:
+        opened.chmod(0o777)
+    curl = [needs.program("curl"), "-so/dev/null", "-w%{http_code}", "--unix-socket", socket]
+
+    def status_for(uid):
+        return subprocess.check_output([*curl, "http://skerry/v1/jobs"], user=uid, text=True)
+
+    assert (status_for(0), status_for(65534)) == ("200", "403")
+
+
+def test_state_is_private_and_the_banner_keeps_the_token_out_of_logs(serve):
+    daemon = serve()
+    daemon.run(shell("echo private"))
+
+    for path in daemon.state, *daemon.state.rglob("*"):
+        assert stat.S_IMODE(path.stat().st_mode) & 0o077 == 0, path
+    assert daemon.token not in daemon.log
+
+
+def test_the_banners_curl_lines_work_as_pasted(serve):
+    needs.program("curl")
+    daemon = serve()
+    lines = [line for line in daemon.log.splitlines() if line.startswith("  curl")]
+
+    listing, job = (subprocess.check_output(line, shell=True, text=True) for line in lines)
+
+    assert '"totals"' in listing
+    assert daemon.jobs()[0]["id"] in job
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        (["--listen", "0.0.0.0:0"], "--allow-plain-http"),
+        (["--listen", "8750"], "HOST:PORT"),
+        (["--nodes", "4"], "--topology"),
+        (["--topology", "missing.xml"], "missing.xml"),
+        (["--match-policy", "pakc"], "'pack'"),
+    ],
+)
+def test_serve_refuses_bad_options_with_one_clear_line(tmp_path, options, words):
+    environment = {**os.environ, "XDG_RUNTIME_DIR": str(tmp_path)}
+    command = [*SKERRY, "serve", "--state", tmp_path / "state", *options]
+
+    result = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
+
+    assert result.returncode != 0
+    assert words in result.stderr
+    assert result.stderr.count("\n") == 1
