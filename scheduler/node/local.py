@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import orjson
+
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.node.contact import Connection, reach_shepherd
 from skerry.scheduler.node.interface import (
@@ -114,7 +116,7 @@ class LocalRunner:
     def _flush(self) -> None:
         messages, self._outbox = self._outbox, []
         if messages and self._writer and not self._writer.is_closing():
-            self._writer.write(encode(messages))
+            self._writer.write(_encode(messages))
 
     def _resume(self, connection: Connection) -> asyncio.StreamReader:
         """Tells a shepherd, new or old, all that it may have missed."""
@@ -168,3 +170,10 @@ class LocalRunner:
             self._report(report)
         except Exception:
             log.exception("could not handle %s", report)
+
+
+def _encode(messages: list[Message]) -> bytes:
+    try:
+        return orjson.dumps(messages, default=tuple, option=orjson.OPT_APPEND_NEWLINE)
+    except orjson.JSONEncodeError:  # a path that is not UTF-8
+        return encode(messages)

@@ -9,19 +9,13 @@ from typing import NamedTuple
 
 from skerry.jobspec import idset, template
 from skerry.jobspec.model import Stream, Task
-from skerry.scheduler.node import affinity, environment, layout, output
-from skerry.scheduler.node.devices import gpu_variables
+from skerry.scheduler.node import environment, layout, output
 from skerry.scheduler.node.interface import Launch
-from skerry.scheduler.node.ranks import task_ranks
+from skerry.scheduler.node.seating import Seat, Seating
 from skerry.scheduler.node.shepherd.protocol import Plan, Sink, TaskPlan
 from skerry.scheduler.node.shepherd.streams import OUTPUTS
 
-# Opened as written, the two devices would be the shepherd's own streams.
-_KEPT_NAMES: dict[str | None, output.StreamName | None] = {
-    None: None,
-    "/dev/stdout": "stdout",
-    "/dev/stderr": "stderr",
-}
+_seating = Seating()
 
 
 class Settings(NamedTuple):
@@ -59,11 +53,10 @@ class _Job:
     def __init__(self, launch: Launch, settings: Settings) -> None:
         self.launch = launch
         self.settings = settings
-        self.crews = layout.lay_out(launch.jobspec, launch.allocation, launch.hosts)
-        self.counts = [sum(crew.size for crew in node) for node in self.crews]
-        self.size = sum(self.counts)
         self.cwd = output.working_directory(launch.jobspec, launch.uid)
-        self.ranks = task_ranks(launch.jobspec, self.counts, launch.hosts, self.cwd)
+        self.seats = _seating.seats(launch, self.cwd)
+        self.counts = list(map(len, self.seats))
+        self.size = sum(self.counts)
         self.kept_stem = output.kept_stem(settings.state_dir, launch.job)
         self.common = self._common()
 
@@ -112,24 +105,14 @@ class _Part:
         self._tmpdir = f"{tempfile.gettempdir()}/skerry-job-{os.urandom(8).hex()}"
 
     def plan(self) -> Plan:
-        job, shell = self._job, self._shell
-        crews = job.crews[self._node]
-        cpus = affinity.task_cpus(shell.cpu_affinity, crews, self._grant, self._host)
-        devices = affinity.task_devices(shell.gpu_affinity, crews, self._grant, self._host)
-        plan = job.common.copy()
-        plan["tmpdir"], plan["tasks"], plan["environments"] = self._tmpdir, [], []
-        entry = None
-        for crew in crews:
-            if crew.task is not entry:
-                entry = crew.task
-                plan["environments"].append(self._environment(entry))
-            for index in range(len(plan["tasks"]), len(plan["tasks"]) + crew.size):
-                task = self._task(crew.task, index, len(plan["environments"]) - 1)
-                task["cpus"] = cpus[index] if job.settings.pinned else None
-                task["variables"] |= gpu_variables(
-                    devices[index], self._host.inventory, shell.gpu_uuids
-                )
-                plan["tasks"].append(task)
+        seats, entries = self._job.seats[self._node], self._job.launch.jobspec.tasks
+        used = list(dict.fromkeys([seat.entry for seat in seats]))
+        plan = self._job.common.copy()
+        plan["tmpdir"] = self._tmpdir
+        plan["environments"] = [self._environment(entries[entry]) for entry in used]
+        plan["tasks"] = [
+            self._task(seat, index, used.index(seat.entry)) for index, seat in enumerate(seats)
+        ]
         return plan
 
     def _environment(self, entry: Task) -> dict[str, str]:
@@ -137,29 +120,30 @@ class _Part:
             self._job.launch, self._host, self._job.size, self._tmpdir, entry.environment
         )
 
-    def _task(self, entry: Task, index: int, environment_index: int) -> TaskPlan:
-        rank = self._job.ranks[self._node][index]
+    def _task(self, seat: Seat, index: int, environment_index: int) -> TaskPlan:
+        command = self._job.launch.jobspec.tasks[seat.entry].command
         return {
-            "rank": rank,
-            "argv": [self._expand(word, index) for word in entry.command],
+            "rank": seat.rank,
+            "argv": [self._expand(word, index) for word in command],
             "environment": environment_index,
-            "variables": environment.rank_variables(rank, index),
-            "cpus": None,
+            "variables": seat.variables,
+            "cpus": seat.cpus if self._job.settings.pinned else None,
             "stdin": self._shell.stdin and self._expand(self._shell.stdin, index),
             "stdout": self._sink(self._shell.stdout, "stdout", index),
             "stderr": self._sink(self._shell.stderr, "stderr", index),
         }
 
-    def _sink(self, stream: Stream, name: output.StreamName, index: int) -> Sink:
-        if stream.path in _KEPT_NAMES:
-            name = _KEPT_NAMES[stream.path] or name
+    def _sink(self, stream: Stream, name: str, index: int) -> Sink:
+        # Opened as written, these two would be the shepherd's own streams.
+        if stream.path is None or stream.path in ("/dev/stdout", "/dev/stderr"):
+            name = stream.path.removeprefix("/dev/") if stream.path else name
             return {"path": f"{self._job.kept_stem}.{name}", "kept": True, "label": stream.label}
         return {"path": self._expand(stream.path, index), "kept": False, "label": stream.label}
 
     def _expand(self, text: str, index: int) -> str:
         if "{{" not in text:
             return text
-        rank = str(self._job.ranks[self._node][index])
+        rank = str(self._job.seats[self._node][index].rank)
         own = dict.fromkeys(("task.id", "task.rank", "taskid"), rank)
         own |= dict.fromkeys(("task.index", "task.localid"), str(index))
         return template.expand(text, self._tags | own)

@@ -185,3 +185,11 @@ def test_gpu_variables_suit_the_nodes_vendors(gpus, held, options, expected):
     seen = plan["environments"][0] | plan["tasks"][0]["variables"]
     visible = {name.split("_")[0]: seen[name] for name in seen if name.endswith("VISIBLE_DEVICES")}
     assert visible | {"UUIDS": seen["SKERRY_GPU_UUIDS"]} == {"UUIDS": ""} | expected
+
+
+def test_jobs_that_land_on_the_same_slot_keep_their_own_options_and_machines():
+    held = [grant((1, 1))]
+    assert bindings(job("x", grants=held, on=FOUR_GPUS)) == [([0, 4], "0")]
+    assert bindings(job("x", grants=held, on=FOUR_GPUS, gpu_uuids=True)) == [([0, 4], "GPU-0a")]
+    assert bindings(job("x", grants=held, on=machine(2, [nvidia(0)]))) == [([0, 2], "0")]
+    assert len(bindings(job(task("x", count=2), grants=held, on=FOUR_GPUS))) == 2

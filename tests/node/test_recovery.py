@@ -136,7 +136,7 @@ def test_after_a_reboot_a_part_with_no_record_is_lost(node):
 
 def test_a_journal_from_a_newer_version_is_refused_and_left_alone(node):
     shut_down(node)
-    newer = json.dumps({"version": 99})
+    newer = json.dumps([{"version": 99}])
     journal(node).write_text(newer)
     with pytest.raises(ShepherdError, match="written by a newer Skerry"):
         node.open()

@@ -1,5 +1,4 @@
-import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 
 class LaunchError(Exception):
@@ -9,11 +8,3 @@ class LaunchError(Exception):
         super().__init__(note)
         self.status = None if exit_code is None else exit_code << 8
         self.bad_cpus = sorted(bad_cpus)
-
-
-@contextlib.contextmanager
-def trying_to(action: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise LaunchError(f"cannot {action}: {error.strerror}") from error

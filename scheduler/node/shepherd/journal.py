@@ -1,7 +1,8 @@
 """What the next shepherd must know: which parts were begun, and how they ended.
 
-Lines of JSON, after a header with the format's version and the boot id. Nothing is synced: a
-write survives the shepherd's death, and after a reboot the journal is not trusted to be complete.
+Each line is a JSON list of records, the first being the format's version and the boot id. Nothing
+is synced: a write survives the shepherd's death, and after a reboot the journal is not trusted to
+be complete.
 """
 
 import contextlib
@@ -21,7 +22,7 @@ class Journal:
     def __init__(self, directory: Path) -> None:
         self._path = directory / "journal"
         self._boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        self._unwritten: list[Message] = []
+        self.unwritten: list[Message] = []
         self._fd = -1
         self._room = 0
         # The last word on each part: ["begun", key, tag, tmpdir] or ["ended", key, reports].
@@ -36,37 +37,38 @@ class Journal:
     def begin(self, key: Key, tag: int, tmpdir: str) -> None:
         """Raises OSError if the record is not written, and then the part must not start."""
         record = ["begun", key, tag, tmpdir]
-        self._append([*self._unwritten, record])
+        self._append([*self.unwritten, record])
         self.records[key] = record
 
     def end(self, key: Key, reports: list[Message]) -> None:
         self.records[key] = ["ended", key, reports]
-        self._unwritten.append(self.records[key])
+        self.unwritten.append(self.records[key])
 
     def forget(self, key: Key) -> None:
         if self.records.pop(key, None):
-            self._unwritten.append(["forgotten", key])
+            self.unwritten.append(["forgotten", key])
 
     def record_spares(self, prefix: str) -> None:
         self.spares = prefix
-        self._unwritten.append(["spares", prefix])
+        self.unwritten.append(["spares", prefix])
 
     def dispel_doubt(self) -> None:
         if self.doubt:
             self.doubt = None
-            self._unwritten.append(["trusted"])
+            self.unwritten.append(["trusted"])
 
     def flush(self) -> None:
         # On a full disk the records wait in memory, and the daemon still hears of them.
         with contextlib.suppress(OSError):
-            if self._unwritten:
-                self._append(self._unwritten)
+            if self.unwritten:
+                self._append(self.unwritten)
             if self._room < 0:
                 self.compact()
 
     def compact(self) -> None:
         header = {"version": VERSION, "boot": self._boot, "doubt": self.doubt}
-        text = b"".join(map(encode, [header, ["spares", self.spares], *self.records.values()]))
+        records = [header, ["spares", self.spares], *self.records.values()]
+        text = b"".join(encode([record]) for record in records)
         fresh = self._path.with_suffix(".new")
         fd = os.open(fresh, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND, 0o600)
         try:
@@ -78,14 +80,14 @@ class Journal:
         if self._fd >= 0:
             os.close(self._fd)
         self._fd, self._room = fd, COMPACT_AFTER + len(text)
-        self._unwritten = []
+        self.unwritten = []
 
     def _append(self, records: list[Message]) -> None:
         # The leading newline keeps a torn record from spoiling the next one.
-        text = b"\n" + b"".join(map(encode, records))
+        text = b"\n" + encode(records)
         write_all(self._fd, text)
         self._room -= len(text)
-        self._unwritten = []
+        self.unwritten = []
 
     def _load(self) -> None:
         try:
@@ -95,7 +97,8 @@ class Journal:
             return
         for line in [header, *filter(None, lines)]:
             try:
-                self._replay(json.loads(line.decode()))
+                for record in json.loads(line.decode()):
+                    self._replay(record)
             except (ValueError, LookupError, TypeError):
                 self._flaw = "the shepherd's journal was damaged"
                 print(f"{self._path}: skipped a damaged record", file=sys.stderr)

@@ -1,8 +1,7 @@
 """Soft resource limits. Tasks inherit them from whichever process starts them."""
 
-import contextlib
 import resource
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from .processes import RLIMIT_LOCKS
@@ -58,12 +57,3 @@ def apply(limits: Limits) -> Limits:
         before[kind], hard = resource.getrlimit(kind)
         resource.setrlimit(kind, (soft, hard))
     return before
-
-
-@contextlib.contextmanager
-def borrow(limits: Limits) -> Iterator[None]:
-    before = apply(limits)
-    try:
-        yield
-    finally:
-        apply(before)

@@ -44,7 +44,7 @@ def main() -> None:
     gc.freeze()
     _serve(link, supervisor)
     link.close()
-    supervisor.spares.clear()
+    supervisor.close()
 
 
 def _lock(path: Path) -> None:

@@ -17,7 +17,7 @@ class Mounts:
     def __init__(self, table: Path = Path("/proc/self/mounts")) -> None:
         self._table = table
         self._remote: set[str] = set()
-        self._answers: dict[str, bool] = {}
+        self._answers: dict[str | tuple[str, ...], bool] = {}
         self._stale_at = 0.0
 
     def is_local(self, path: str) -> bool:
@@ -26,6 +26,12 @@ class Mounts:
         if path not in self._answers:
             self._answers[path] = self._walk(path)
         return self._answers[path]
+
+    def are_local(self, paths: tuple[str, ...]) -> bool:
+        if now() > self._stale_at or paths not in self._answers:
+            answer = all(map(self.is_local, paths))
+            self._answers[paths] = answer
+        return self._answers[paths]
 
     def _refresh(self) -> None:
         rows = (line.split(b" ") for line in self._table.read_bytes().splitlines())

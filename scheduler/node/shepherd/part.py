@@ -91,12 +91,15 @@ class Part:
         wanted = limits.sort_out(plan.get("rlimits", ()), self.tag)
         self._notes += wanted.notes
         events: list[Message] = []
-        with limits.borrow(wanted.borrowed):
+        own_limits = limits.apply(wanted.borrowed)
+        try:
             if not wanted.harsh and starter.is_quick(plan, mounts):
                 spawn.start_tasks(plan, {}, events.append)
             else:
                 self._mailbox = starter.Mailbox()
                 self.starter = self._watch(starter.fork_starter(plan, wanted.harsh, self._mailbox))
+        finally:
+            limits.apply(own_limits)
         if not self.starter:
             self._hear(events)
         elif "duration" in plan:
@@ -138,8 +141,6 @@ class Part:
             self._set_alarm(self._time_out, plan["duration"] - elapsed)
             if "signal" in plan:
                 self._set_alarm(self._warn, plan["duration"] - plan["signal"][1] - elapsed)
-        for task in plan["tasks"][:1]:
-            self._kept = {task[name]["path"]: name for name in OUTPUTS if task[name]["kept"]}
         self._set_alarm(self._watch_output, _OUTPUT_POLL)
 
     def on_exit(self, pid: int, status: int) -> None:
@@ -274,6 +275,9 @@ class Part:
         self._owner.inspect_soon(self)
 
     def _watch_output(self) -> None:
+        # A job that ends before this first look has had no time to reach the limit.
+        task = self._plan["tasks"][0]
+        self._kept = {task[name]["path"]: name for name in OUTPUTS if task[name]["kept"]}
         self._cap_output()
         self._set_alarm(self._watch_output, _OUTPUT_POLL)
 

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
 
 from . import limits, relay, tmpdir
-from .failure import LaunchError, trying_to
+from .failure import LaunchError
 from .forking import fork
 from .processes import now
 from .protocol import Message, Plan
@@ -51,8 +51,11 @@ def start_tasks(plan: Plan, harsh: limits.Limits, tell: Tell, keep: Iterable[int
 def _enter(plan: Plan) -> None:
     if "files" in plan:
         tmpdir.unpack(plan["tmpdir"], plan["files"])
-    with trying_to(f"enter the working directory {plan['cwd']!r}"):
+    try:
         os.chdir(plan["cwd"])
+    except OSError as error:
+        note = f"cannot enter the working directory {plan['cwd']!r}: {error.strerror}"
+        raise LaunchError(note) from error
 
 
 def _start_relay(channels: dict[int, relay.Channel], tell: Tell, keep: Iterable[int]) -> int:
@@ -109,7 +112,7 @@ def candidates(program: str, search_path: str | None) -> tuple[str, ...]:
 
 
 def is_program(path: str) -> bool:
-    return os.access(path, os.X_OK) and os.path.isfile(path)  # noqa: PTH113
+    return os.access(path, os.X_OK) and not os.access(f"{path}/", os.F_OK)  # nor a directory
 
 
 def _find(program: str, environment: dict[str, str]) -> str:

@@ -6,6 +6,7 @@ may block as long as it likes. When the starter exits, its tasks become the shep
 
 import os
 import resource
+from functools import lru_cache
 from itertools import takewhile
 
 from . import limits, spawn
@@ -43,9 +44,15 @@ def _is_new_local_file(path: str, cwd: str, mounts: Mounts) -> bool:
 
 def _has_local_program(task: TaskPlan, plan: Plan, mounts: Mounts) -> bool:
     search_path = plan["environments"][task["environment"]].get("PATH")
-    paths = [_absolute(one, plan["cwd"]) for one in spawn.candidates(task["argv"][0], search_path)]
-    local = list(takewhile(mounts.is_local, paths))
-    return len(local) == len(paths) or any(map(spawn.is_program, local))
+    paths = _absolute_candidates(task["argv"][0], search_path, plan["cwd"])
+    if mounts.are_local(paths):
+        return True
+    return any(map(spawn.is_program, takewhile(mounts.is_local, paths)))
+
+
+@lru_cache(maxsize=256)
+def _absolute_candidates(program: str, search_path: str | None, cwd: str) -> tuple[str, ...]:
+    return tuple(_absolute(path, cwd) for path in spawn.candidates(program, search_path))
 
 
 def _absolute(path: str, cwd: str) -> str:

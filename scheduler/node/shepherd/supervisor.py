@@ -14,6 +14,9 @@ from .protocol import Key, Message, Plan
 from .strays import Census
 from .tmpdir import Spares
 
+# Seconds for which news that frees no resources may wait for company. A short job's start and end
+# then wake the daemon once, and its journal records share a write with the next job's.
+_LULL = 0.01
 _STARTS_PER_TURN = 8  # so that a burst of launches delays no exit or time limit for long
 
 
@@ -33,6 +36,8 @@ class Supervisor:
         self._claimed: set[Key] = set()  # named by the daemon that is connected
         self._stale: set[Key] = set()
         self._next_alarm = math.inf
+        self._lull_ends = math.inf
+        self._held: list[Message] = []  # reports that can wait
         why = self._journal.doubt or "the shepherd process that ran it was killed"
         for key, (kind, _, *details) in self._journal.records.items():
             if kind == "begun":
@@ -40,6 +45,7 @@ class Supervisor:
 
     def on_connection_change(self) -> None:
         self._claimed.clear()
+        self._held.clear()
         self.outbox.clear()
 
     def obey(self, message: Message) -> None:
@@ -64,7 +70,8 @@ class Supervisor:
         """Seconds until `turn` has something to do, unless a child or the daemon stirs."""
         if self._queue or self._to_inspect:
             return 0
-        return max(0, self._next_alarm - now()) if self._next_alarm < math.inf else None
+        deadline = min(self._next_alarm, self._lull_ends)
+        return max(0, deadline - now()) if deadline < math.inf else None
 
     def turn(self) -> None:
         for _ in range(min(len(self._queue), _STARTS_PER_TURN)):
@@ -76,7 +83,16 @@ class Supervisor:
                 part.ring(moment)
         if self._to_inspect:
             self._inspect()
+        if moment >= self._lull_ends:
+            self._lull_ends = math.inf
+            self._release_reports()
+            self._journal.flush()
+        elif self._lull_ends == math.inf and (self._held or self._journal.unwritten):
+            self._lull_ends = moment + _LULL
+
+    def close(self) -> None:
         self._journal.flush()
+        self.spares.clear()
 
     def watch(self, pid: int, part: Part) -> None:
         self._children[pid] = part
@@ -91,7 +107,9 @@ class Supervisor:
         key = part.key
         part.reports.append(message)
         if key in self._claimed:
-            self.outbox.append(message)
+            self._held.append(message)
+            if message[0] != "started":
+                self._release_reports()
         if key in self._followers:
             self._queue.append(self._followers.pop(key))
         if message[0] == "ended":
@@ -101,6 +119,10 @@ class Supervisor:
             if key in self._stale:
                 self._stale.remove(key)
                 self._journal.forget(key)
+
+    def _release_reports(self) -> None:
+        self.outbox += self._held
+        self._held.clear()
 
     def _add(self, key: Key, tag: int | None = None) -> Part:
         # A tag follows from its key, so a part's processes can be found even if its record is lost.
@@ -159,6 +181,8 @@ class Supervisor:
     def _reap(self) -> None:
         ended, any_left = processes.reap()
         self._childless = not any_left
+        if not ended:
+            return
         # Starters go first, as they name the tasks that have come to us with their exit.
         starters = [pid for pid in ended if (p := self._children.get(pid)) and p.starter == pid]
         for pid in dict.fromkeys([*starters, *ended]):

@@ -8,27 +8,29 @@ import stat
 from collections.abc import Callable
 from pathlib import Path
 
-from .failure import LaunchError, trying_to
+from .failure import LaunchError
 
 _SPARES = 64
 
 
 def unpack(directory: str, files: list[tuple[str, int, str, int | None]]) -> None:
-    # Links come last, so that nothing is written through one.
-    for name, mode, data, _ in sorted(files, key=lambda file: stat.S_ISLNK(file[1])):
-        path = Path(directory, name)
-        if not path.parent.resolve().is_relative_to(Path(directory).resolve()):
-            raise LaunchError(f"the file {name!r} lies outside the job's temporary directory")
-        with trying_to(f"unpack the file {name!r}"):
+    try:
+        # Links come last, so that no file is written through one.
+        for name, mode, data, _ in sorted(files, key=lambda file: stat.S_ISLNK(file[1])):
+            path = Path(directory, name)
+            if not path.parent.resolve().is_relative_to(Path(directory).resolve()):
+                raise LaunchError(f"the file {name!r} lies outside the job's temporary directory")
             _create(path, mode, binascii.a2b_base64(data))
-    # Deepest first, since a directory's mode may shut us out of it.
-    for name, mode, _, mtime in sorted(files, key=lambda file: file[0], reverse=True):
-        path = Path(directory, name)
-        with trying_to(f"unpack the file {name!r}"):
+        # Deepest first, since a directory's mode may shut us out of it.
+        for name, mode, _, mtime in sorted(files, key=lambda file: file[0], reverse=True):
             if mtime is not None:
-                os.utime(path, (mtime, mtime), follow_symlinks=False)
+                os.utime(Path(directory, name), (mtime, mtime), follow_symlinks=False)
             if not stat.S_ISLNK(mode):
-                path.chmod(mode & 0o777)
+                Path(directory, name).chmod(mode & 0o777)
+    except OSError as error:
+        raise LaunchError(f"cannot unpack the file {name!r}: {error.strerror}") from error
+    except RuntimeError as error:
+        raise LaunchError(f"cannot unpack the file {name!r}: its links form a loop") from error
 
 
 def _create(path: Path, mode: int, data: bytes) -> None:
@@ -62,6 +64,7 @@ class Spares:
                 if _is_private(spare):
                     os.rename(spare, directory)  # noqa: PTH104
                     return
+                os.rmdir(spare)  # noqa: PTH106
         os.mkdir(directory, 0o700)  # noqa: PTH102
 
     def take_back(self, directory: str) -> bool:
@@ -70,7 +73,7 @@ class Spares:
             self._prefix = f"{Path(directory).parent}/skerry-spare-{os.urandom(8).hex()}-"
             self._record(self._prefix)
         with contextlib.suppress(OSError):
-            if self._count < _SPARES and _is_private(directory):
+            if self._count < _SPARES:
                 with os.scandir(directory) as entries:
                     if next(entries, None):
                         return False
