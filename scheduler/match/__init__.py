@@ -4,13 +4,15 @@ The model. A node's free resources are a `Stock`: masks of cores, GPUs and slice
 A set of nodes is an integer, with bit r for rank r. Counts only filter; the verdict on a node
 comes from placing a `Load` on its stock, which depends on nothing else and is memoised.
 
-    state, stock, index, layout     what is free, on an index compiled from the resource graph
-    need, ranges, plan              a request, compiled
+    site, layout                    the resource graph, compiled
+    state, stock, index, measures   what is free, and finding it
+    need, ranges, plan, part        a request, compiled
     load, shortfall, placement      one node: what is asked of it, why not, and where
     picks, gpus                     which cores and GPUs are best, and which qualify
     policy, single, composite       which nodes: their order, one kind of part, or several
     search                          bounded backtracking, for requests whose parts compete
     matcher, refusal                the way in, and refusals as data
-    calendar, timeline, open_ended  the same over time, for backfill
+    calendar, timeline              the same over time, for backfill
+    open_ended, thrift              reservations with no known start; and sparing what is free
     allocation, record              the result, and its stored form
 """

@@ -12,7 +12,6 @@ from skerry.scheduler.match.load import Load, Terms
 from skerry.scheduler.match.need import Need
 from skerry.scheduler.match.placement import Placement, place
 from skerry.scheduler.match.policy import Order, Policy
-from skerry.scheduler.match.ranges import Needs
 from skerry.scheduler.match.shortfall import Shortfall, Supply
 from skerry.scheduler.match.site import Site
 from skerry.scheduler.match.stock import Stock
@@ -28,7 +27,7 @@ class Bench:
         self.site = site
         self.policy = policy
         self.place: Callable[[Load, Stock], Placement | Shortfall] = lru_cache(_PLACEMENTS)(place)
-        self.load: Callable[[Needs, bool, Terms], Load] = lru_cache(_LOADS)(Load)
+        self.load = lru_cache(_LOADS)(Load)
 
 
 class Part:

@@ -6,7 +6,7 @@ those with the least choice first, so that cores never need a second try; device
 
 from collections.abc import Iterator
 from itertools import combinations
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from skerry.jobspec.idset import mask_ids, to_mask
 from skerry.scheduler.match.allocation import Slot
@@ -63,7 +63,7 @@ def _largest(load: Load, stock: Stock) -> Placement | Shortfall:
 
 # One instance of a box: the box, where it must lie, the slots that it is part of (each as
 # [label, cores, GPUs, slices]), and the exclusive domains that it is in.
-_Tally = list  # type: ignore[type-arg]
+_Tally = list[Any]
 _Order = tuple[Box, Domain, tuple[_Tally, ...], tuple[Domain, ...]]
 
 

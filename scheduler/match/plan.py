@@ -1,7 +1,7 @@
 """A request, compiled for one cluster and policy."""
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 from skerry.jobspec.count import Count
 from skerry.scheduler.match.allocation import Allocation
@@ -23,6 +23,7 @@ class Plan:
     def __init__(self, needs: Needs, terms: Terms, allowed: int, bench: Bench) -> None:
         self.needs = needs = _simplified(needs)
         self.allowed = allowed
+        self._grid = bench.site.grid
         self._compile: Callable[[Needs], Single | Composite] = lru_cache(_VARIANTS)(
             lambda variant: _compile(variant, terms, allowed, bench)
         )
@@ -43,6 +44,18 @@ class Plan:
             return [(self.least.part, self.least.count.min)]
         parts = self.least.parts
         return [(parts[need], count) for need, count in self.least.demands if need in parts]
+
+    @cached_property
+    def fewest_nodes(self) -> int:
+        """A lower bound."""
+        cores = max(self._grid.row - 1, 1)
+        return max(
+            (
+                count if part.one_per_node else max(-(-count * part.unit.cores // cores), 1)
+                for part, count in self.demands
+            ),
+            default=0,
+        )
 
     def _match_ranges(self, index: Index, among: int | None) -> Allocation | None:
         def attempt(needs: Needs) -> Allocation | None:

@@ -1,0 +1,224 @@
+"""Matching over time, on exact resources: the backfill that a queue policy is built from.
+
+    calendar.add(job, allocation, end)     with every state.take
+    calendar.remove(job)                   with every state.release
+
+    calendar.clear()                       to start a pass; then, for each job in order:
+    calendar.match(request, now, duration) or calendar.reserve(job, request, now, duration)
+
+A duration of 0 or `math.inf` is no limit. Reservations are disposable: `clear`, `remove`,
+`set_end` and any change in what is out of service drop them all. Until then they hold, so jobs
+that arrive later can be matched against them.
+"""
+
+from bisect import bisect_left, insort
+from collections.abc import Hashable
+from functools import reduce
+from itertools import count
+from math import inf, nextafter
+from operator import or_
+from typing import NamedTuple
+
+from skerry.jobspec.model import Request
+from skerry.scheduler.match.allocation import Allocation, Grant
+from skerry.scheduler.match.bits import lowest
+from skerry.scheduler.match.matcher import Matcher
+from skerry.scheduler.match.open_ended import OpenEnded
+from skerry.scheduler.match.plan import Plan
+from skerry.scheduler.match.single import Single
+from skerry.scheduler.match.state import State
+from skerry.scheduler.match.thrift import moved, swapped
+from skerry.scheduler.match.timeline import ANY, IDLE, WITH_CORE, WITH_GPU, End, Sieve, Timeline
+
+_VIEWS = 8  # of the present, each for the jobs that would end between the same two reservations
+
+
+class Reservation(NamedTuple):
+    start: float  # math.inf if it waits for a job that has no time limit
+    allocation: Allocation  # empty if that is so, and earlier reservations leave it nothing
+    end: float
+
+
+class _View:
+    """What is free from now until some time. `stale` nodes are brought up to date when needed."""
+
+    def __init__(self, timeline: Timeline) -> None:
+        self.state = timeline.present.copy()
+        self.stale = timeline.changing
+
+
+class Calendar:
+    def __init__(self, matcher: Matcher, state: State) -> None:
+        self._matcher, self._state = matcher, state
+        self._running: dict[Hashable, End] = {}
+        self._numbers = count()
+        self._ends: list[End] = []  # in order, as of when the last timeline was made
+        self._arrivals: dict[Hashable, End] = {}
+        self._departures: list[End] = []
+        self._open_ended = OpenEnded(matcher, state)
+        self._timeline: Timeline | None = None
+        self._starts: list[float] = []  # of the reservations, in order
+        self._views: dict[float, _View] = {}
+
+    def add(self, job: Hashable, allocation: Allocation, end: float) -> None:
+        """`end` is when the job is expected to end, or math.inf."""
+        self._running[job] = entry = end, next(self._numbers), allocation
+        if end == inf:
+            self._open_ended.add(job, allocation)
+        else:
+            self._arrivals[job] = entry
+        if timeline := self._timeline:
+            now = timeline.times[0]
+            self._outdate(timeline.book(allocation, now, max(end, nextafter(now, inf))))
+
+    def remove(self, job: Hashable) -> None:
+        end, _, allocation = entry = self._running.pop(job)
+        if end == inf:
+            self._open_ended.remove(job, allocation)
+        elif self._arrivals.pop(job, None) is None:
+            self._departures.append(entry)
+        self.clear()
+
+    def set_end(self, job: Hashable, end: float) -> None:
+        if end != self._running[job][0]:
+            allocation = self._running[job][2]
+            self.remove(job)
+            self.add(job, allocation, end)
+
+    def clear(self) -> None:
+        self._timeline = None
+        self._starts.clear()
+        self._views.clear()
+        self._open_ended.clear()
+
+    @property
+    def has_reservations(self) -> bool:
+        """False again once they have been dropped, for whatever reason."""
+        if self._timeline and self._timeline.present.outages is not self._state.outages:
+            self.clear()
+        return bool(self._starts)
+
+    def match(self, request: Request, now: float, duration: float) -> Allocation | None:
+        """Where the job can start now without delaying a reservation. Changes nothing."""
+        allocation = self._matcher.match(request, self._state)
+        if allocation is None or not self._starts or not self.has_reservations:
+            return allocation
+        timeline, end = self._timeline_at(now), now + (duration or inf)
+        crossed = len(self._starts) if end == inf else bisect_left(self._starts, end)
+        if not crossed:
+            return allocation
+        # Only a reservation's start takes anything away, so look no further than the last one.
+        end = inf if end == inf else nextafter(self._starts[crossed - 1], inf)
+        if end not in self._views:
+            if len(self._views) == _VIEWS:
+                del self._views[next(iter(self._views))]
+            self._views[end] = _View(timeline)
+        view, sieve = self._views[end], self._sieve(request)
+        nodes = timeline.passing(sieve, end)
+        if nodes.bit_count() < sieve.count:
+            return None
+        return self._match_in(view, request, nodes, timeline.times[0], end)
+
+    def reserve(
+        self, job: Hashable, request: Request, now: float, duration: float
+    ) -> Reservation | None:
+        """Books the earliest start that delays no earlier reservation, which may be now.
+
+        None if the request does not fit what is in service: such a job blocks nobody.
+        """
+        plan, duration = self._matcher.plan(request), duration or inf
+        timeline = self._timeline_at(now)
+        if not isinstance(plan, Plan) or not self._open_ended.in_service(request):
+            return None
+        if self._open_ended.may_have_a_start(request, endless=duration == inf) and (
+            reservation := self._earliest(timeline, request, now, duration)
+        ):
+            self.book(reservation, now)
+            return reservation
+        allocation = self._open_ended.claim(job, request, plan)
+        self._outdate(timeline.claim(allocation))
+        self._starts.append(inf)
+        return Reservation(inf, allocation, inf)
+
+    def book(self, reservation: Reservation, now: float) -> None:
+        """Holds a reservation with a known start, such as one that was dropped and should stay."""
+        start, allocation, end = reservation
+        self._outdate(self._timeline_at(now).book(allocation, start, end))
+        insort(self._starts, start)
+        if end == inf:
+            self._open_ended.promise(allocation)
+
+    def _earliest(
+        self, timeline: Timeline, request: Request, now: float, duration: float
+    ) -> Reservation | None:
+        view, sieve = _View(timeline), self._sieve(request)
+        seen_first = seen_last = -1
+        for first, last, nodes in timeline.openings(sieve, now, duration):
+            since = timeline.times[first]
+            start = max(since, now)
+            end = max(start + duration, nextafter(start, inf))
+            if seen_first < 0:
+                view.stale = timeline.changing
+            else:
+                view.stale = reduce(or_, timeline.touched[seen_first + 1 : first + 1], view.stale)
+                view.stale = reduce(or_, timeline.touched[seen_last + 1 : last + 1], view.stale)
+            seen_first, seen_last = first, last
+            if allocation := self._match_in(view, request, nodes, since, end):
+                if first:
+                    allocation = self._sparing(request, allocation, view.state, nodes, sieve)
+                return Reservation(start, allocation, end)
+        return None
+
+    def _match_in(
+        self, view: _View, request: Request, nodes: int, start: float, end: float
+    ) -> Allocation | None:
+        assert self._timeline, "a view outlived its timeline"
+        due = view.stale & (nodes | 1 << self._state.site.commons)
+        self._timeline.show(view.state, due, start, end)
+        view.stale ^= due
+        return self._matcher.match(request, view.state, nodes)
+
+    def _sparing(
+        self, request: Request, allocation: Allocation, view: State, nodes: int, sieve: Sieve
+    ) -> Allocation:
+        """Prefers what is busy until then, so that what is free now stays open to longer jobs."""
+        live = self._state.index
+        if self._matcher.policy == "pack" and (idle := nodes & live.nodes_in(live.grid.idle)):
+            busy = nodes ^ idle
+            fewer = busy | lowest(idle, max(sieve.count - busy.bit_count(), 0))
+            allocation = self._matcher.match(request, view, fewer) or allocation
+
+        def busy_first(grant: Grant, cores: int, gpus: int) -> tuple[int, int]:
+            free = live.stocks[grant.rank]
+            return swapped(grant.cores, cores, ~free.cores), swapped(grant.gpus, gpus, ~free.gpus)
+
+        return moved(self._matcher, request, allocation, view, busy_first)
+
+    def _sieve(self, request: Request) -> Sieve:
+        plan = self._matcher.plan(request)
+        assert isinstance(plan, Plan), "only a request that can fit gets this far"
+        if not isinstance(plan.least, Single):
+            return Sieve(ANY, plan.allowed, 0)
+        part = plan.least.part
+        unit = part.unit
+        kind = (
+            IDLE if unit.exclusive else WITH_GPU if unit.gpus else WITH_CORE if unit.cores else ANY
+        )
+        return Sieve(kind, part.hosts & ~self._state.outages.nodes, plan.fewest_nodes)
+
+    def _timeline_at(self, now: float) -> Timeline:
+        if self._timeline and self._timeline.present.outages is self._state.outages:
+            return self._timeline
+        self.clear()
+        for entry in self._departures:
+            del self._ends[bisect_left(self._ends, entry[:2])]
+        for entry in self._arrivals.values():
+            insort(self._ends, entry)
+        self._departures.clear()
+        self._arrivals.clear()
+        self._timeline = Timeline(self._state, self._ends, now)
+        return self._timeline
+
+    def _outdate(self, nodes: int) -> None:
+        for view in self._views.values():
+            view.stale |= nodes

@@ -1,0 +1,176 @@
+"""The cluster after every job with a time limit has ended, and reservations that must wait longer.
+
+A job that waits for jobs without a limit has no known start, but it still claims exact resources,
+on the freest nodes. Later jobs without a limit may not take them, and the claim moves only to
+resources of which less is still held. So what it waits for can only shrink, and it cannot starve.
+"""
+
+from collections.abc import Hashable, Iterator
+from itertools import chain, islice
+
+from skerry.jobspec.idset import to_mask
+from skerry.jobspec.model import Request
+from skerry.scheduler.match.allocation import Allocation, Grant
+from skerry.scheduler.match.bits import ascending
+from skerry.scheduler.match.matcher import Matcher
+from skerry.scheduler.match.plan import Plan
+from skerry.scheduler.match.policy import freest_buckets
+from skerry.scheduler.match.state import BookingError, State
+from skerry.scheduler.match.thrift import first_of, moved, swapped
+
+
+class OpenEnded:
+    def __init__(self, matcher: Matcher, state: State) -> None:
+        self._matcher, self._live = matcher, state
+        self._empty = state.emptied()
+        self._lasting = state.emptied()  # with only the jobs that have no limit
+        self._holders: dict[int, dict[Hashable, Grant]] = {}  # those jobs by rank, oldest first
+        # Applied only when needed, so that a job that comes and goes in between costs nothing.
+        self._arrivals: dict[Hashable, Allocation] = {}
+        self._departures: list[tuple[Hashable, Allocation]] = []
+        self._promised: tuple[State, State] | None = None  # both, less what is reserved for good
+        self._claims: dict[Hashable, tuple[Request, Allocation]] = {}
+        self._earlier_claims = self._claims.copy()
+
+    def add(self, job: Hashable, allocation: Allocation) -> None:
+        self._arrivals[job] = allocation
+        if self._promised:
+            _deduct(self._promised[1], allocation)
+
+    def remove(self, job: Hashable, allocation: Allocation) -> None:
+        if self._arrivals.pop(job, None) is None:
+            self._departures.append((job, allocation))
+
+    def clear(self) -> None:
+        self._promised = None
+        if self._claims:
+            self._earlier_claims, self._claims = self._claims, {}
+
+    def promise(self, allocation: Allocation) -> None:
+        """Notes a reservation that has no end."""
+        for state in self._unpromised():
+            _deduct(state, allocation)
+
+    def in_service(self, request: Request) -> bool:
+        self._catch_up()
+        return self._matcher.fits(request, self._empty)
+
+    def may_have_a_start(self, request: Request, *, endless: bool) -> bool:
+        self._catch_up()
+        state = self._promised[1] if endless and self._promised else self._lasting
+        return self._matcher.fits(request, state)
+
+    def claim(self, job: Hashable, request: Request, plan: Plan) -> Allocation:
+        """Empty if earlier reservations have claimed too much: they go first in any case."""
+        ultimate, final = self._unpromised()
+        if not self._matcher.fits(request, ultimate):
+            return Allocation(())
+        allocation = self._freest(request, plan, ultimate, final)
+        asked, earlier = self._earlier_claims.get(job, (None, allocation))
+        stays = asked == request and self._still_held(earlier) <= self._still_held(allocation)
+        if stays and _is_free(earlier, ultimate):
+            allocation = earlier
+        self._claims[job] = request, allocation
+        self.promise(allocation)
+        return allocation
+
+    def _freest(self, request: Request, plan: Plan, ultimate: State, final: State) -> Allocation:
+        """Matches as if the fewest nodes, freest first, had been vacated."""
+        remaining = self._by_freedom(plan, ultimate, final)
+        ranks = [final.site.commons]
+
+        def vacated(count: int) -> State:
+            ranks.extend(islice(remaining, max(count + 1 - len(ranks), 0)))
+            view = final.copy()
+            for rank in ranks[: count + 1]:
+                view.index.put(rank, ultimate.index.stocks[rank])
+            return view
+
+        too_few = plan.fewest_nodes - 1
+        count, found = too_few + 1, None
+        while found is None or count > too_few:
+            view = vacated(count)
+            if allocation := self._matcher.match(request, view):
+                found, enough = (allocation, view), count
+            elif found is None and count >= len(ranks):
+                return Allocation(())  # the search of a composite request gave up
+            else:
+                too_few = count
+            count = (too_few + enough) // 2 if found else count * 2 + 1
+        return moved(
+            self._matcher, request, *found, lambda *offer: self._least_missed(final, *offer)
+        )
+
+    def _by_freedom(self, plan: Plan, ultimate: State, final: State) -> Iterator[int]:
+        parts = [part for part, _ in plan.demands]
+        useful = 0
+        for part in parts:
+            useful |= part.hosts & ultimate.index.nodes_in(part.buckets)
+        index = final.index
+        gpus_first = any(part.unit.gpus for part in parts)
+        buckets = freest_buckets(index, index.grid.all, gpus_first=gpus_first)
+        freest = chain.from_iterable(ascending(index.nodes[b] & useful) for b in buckets)
+        return chain(freest, ascending(plan.allowed & ~useful))  # an exclusive rack needs those too
+
+    def _least_missed(self, final: State, grant: Grant, cores: int, gpus: int) -> tuple[int, int]:
+        """Gathers what the job lacks as it comes free, but leaves the cores that it does not."""
+        stock, count = final.index.stocks[grant.rank], grant.cores.bit_count()
+        gpus = swapped(grant.gpus, gpus, stock.gpus)
+        holders = list(self._holders.get(grant.rank, {}).values())
+        if (stock.cores & cores).bit_count() < count:
+            return first_of(count, cores, stock.cores, *(held.cores for held in holders)), gpus
+        wanted = gpus | _shared(grant)
+        awaited = [h for h in holders if (h.gpus | _shared(h)) & wanted or h.slices & grant.slices]
+        if grant.memory > stock.memory:
+            awaited += [held for held in holders if held.memory]
+        busy = stock.cores & ~self._live.index.stocks[grant.rank].cores
+        return first_of(count, cores, *(held.cores for held in awaited), busy, stock.cores), gpus
+
+    def _still_held(self, allocation: Allocation) -> tuple[int, int, int]:
+        devices = cores = memory = 0
+        for grant in allocation.grants:
+            stock = self._lasting.index.stocks[grant.rank]
+            devices += ((grant.gpus | _shared(grant)) & ~stock.gpus).bit_count()
+            devices += (grant.slices & ~stock.slices).bit_count()
+            cores += (grant.cores & ~stock.cores).bit_count()
+            memory += max(grant.memory - stock.memory, 0)
+        return devices, cores, memory
+
+    def _unpromised(self) -> tuple[State, State]:
+        self._catch_up()
+        if self._promised is None:
+            self._promised = self._empty.copy(), self._lasting.copy()
+        return self._promised
+
+    def _catch_up(self) -> None:
+        if self._empty.outages is not self._live.outages:
+            self._empty.adopt(self._live.outages)
+            self._lasting.adopt(self._live.outages)
+            self._earlier_claims = {}
+        for job, allocation in self._departures:
+            self._lasting.release(allocation)
+            for grant in allocation.grants:
+                del self._holders[grant.rank][job]
+        for job, allocation in self._arrivals.items():
+            self._lasting.take(allocation)
+            for grant in allocation.grants:
+                self._holders.setdefault(grant.rank, {})[job] = grant
+        self._departures.clear()
+        self._arrivals.clear()
+
+
+def _shared(grant: Grant) -> int:
+    return to_mask(gpu for gpu, _ in grant.gpu_shares) if grant.gpu_shares else 0
+
+
+def _deduct(state: State, allocation: Allocation) -> None:
+    for grant in state.site.bookings(allocation):
+        state.index.put(grant.rank, state.index.stocks[grant.rank].without(grant))
+
+
+def _is_free(allocation: Allocation, state: State) -> bool:
+    try:
+        state.copy().take(allocation)
+    except BookingError:
+        return False
+    return True

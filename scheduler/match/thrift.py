@@ -1,0 +1,43 @@
+"""Moving a reservation, within its nodes, onto the cores and GPUs that others will miss least."""
+
+from collections.abc import Callable
+
+from skerry.jobspec.model import Request
+from skerry.scheduler.match.allocation import Allocation, Grant
+from skerry.scheduler.match.bits import lowest
+from skerry.scheduler.match.matcher import Matcher
+from skerry.scheduler.match.state import State
+
+# A grant, and the cores and GPUs that its node will offer -> those that it should take instead.
+Choice = Callable[[Grant, int, int], tuple[int, int]]
+
+
+def moved(
+    matcher: Matcher, request: Request, allocation: Allocation, view: State, choose: Choice
+) -> Allocation:
+    """The allocation as it was, if the request does not fit the choice. Spoils the view."""
+    nodes, differs = 0, False
+    for grant in allocation.grants:
+        nodes |= 1 << grant.rank
+        if grant.exclusive:
+            continue
+        stock = view.index.stocks[grant.rank]
+        cores, gpus = choose(grant, *stock.offered()[:2])
+        differs |= (cores, gpus) != (grant.cores, grant.gpus)
+        if grant.gpu_shares:
+            gpus = stock.gpus
+        view.index.put(grant.rank, stock._replace(cores=cores, gpus=gpus))
+    return (differs and matcher.match(request, view, nodes)) or allocation
+
+
+def first_of(count: int, offered: int, *preferences: int) -> int:
+    """That many of the offered bits, from each mask in turn."""
+    taken = 0
+    for mask in (*preferences, offered):
+        taken |= lowest(offered & mask & ~taken, count - taken.bit_count())
+    return taken
+
+
+def swapped(taken: int, offered: int, preferred: int) -> int:
+    """As many bits as were taken, with as many preferred ones as are offered."""
+    return first_of(taken.bit_count(), offered, taken & preferred, preferred, taken)

@@ -1,0 +1,202 @@
+"""What will be free when, as running jobs end and reservations come and go.
+
+Each node that changes has exact `steps`. Time as a whole is cut into segments at every change, and
+a segment holds only sets of nodes, so that a search passes over most of them at a glance. Segments
+are made as far ahead as a search has looked. Every booking starts within them, so beyond the last
+one resources only come free.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+from heapq import heappop, heappush
+from math import inf, nextafter
+from typing import NamedTuple
+
+from skerry.scheduler.match.allocation import Allocation, Grant
+from skerry.scheduler.match.bits import ascending
+from skerry.scheduler.match.state import State
+from skerry.scheduler.match.stock import Stock
+
+IDLE, WITH_CORE, WITH_GPU, ANY = range(4)  # the sets of nodes that each segment holds
+End = tuple[float, int, Allocation]  # the number is unique
+
+
+class Sieve(NamedTuple):
+    """A request needs at least `count` of the `hosts` to be in one of the sets."""
+
+    kind: int
+    hosts: int
+    count: int  # type: ignore[assignment]  # hides tuple.count
+
+
+class Timeline:
+    def __init__(self, state: State, ends: Sequence[End], now: float) -> None:
+        """`ends` is in order, and must not change while the timeline is in use."""
+        self.present = state.copy()
+        self._site = site = state.site
+        self._ends, self._ended = ends, 0
+        self._soon = nextafter(now, inf)  # when a job that has overrun is expected to end
+        self._expiries: list[tuple[float, int]] = []  # heap: (a booking's end, its nodes)
+        self._steps: dict[int, tuple[list[float], list[Stock]]] = {}
+        self._claims: dict[int, list[Grant]] = {}
+        self.changing = 0  # the nodes with steps or claims
+        self.times = [now]
+        self.touched = [0]  # by segment: the nodes that change as it starts
+        grid, nodes_in = site.grid, state.index.nodes_in
+        buckets = grid.idle, grid.at_least(1, 0, idle=False), grid.at_least(0, 1, idle=False)
+        self.sets = [[nodes_in(each)] for each in buckets] + [[site.everyone]]
+
+    def book(self, allocation: Allocation, start: float, end: float) -> int:
+        """Returns the nodes that it changes."""
+        nodes, start = 0, max(start, self.times[0])
+        losses: dict[tuple[int, float, float], int] = {}
+        first = self._segment_at(start)
+        for grant in self._site.bookings(allocation):
+            node = 1 << grant.rank
+            nodes |= node
+            times, stocks = self._steps_of(grant.rank)
+            for step in range(_split(times, stocks, start), _split(times, stocks, end)):
+                stocks[step] = stocks[step].without(grant)
+                until = times[step + 1] if step + 1 < len(times) else inf
+                for kind, member in enumerate(_memberships(stocks[step])):
+                    if not member:
+                        key = kind, times[step], until
+                        losses[key] = losses.get(key, 0) | node
+        self.touched[first] |= nodes
+        self.changing |= nodes
+        if end <= self.times[-1]:
+            last = self._segment_at(end)
+            self.touched[last] |= nodes
+        elif end != inf:
+            heappush(self._expiries, (end, nodes))
+        for (kind, since, until), lost in losses.items():
+            span = slice(bisect_left(self.times, since), bisect_left(self.times, until))
+            kept = self._site.everyone & ~lost
+            self.sets[kind][span] = [members & kept for members in self.sets[kind][span]]
+        return nodes
+
+    def claim(self, allocation: Allocation) -> int:
+        """Books from an unknown time on, which stands in the way only of what never ends."""
+        nodes = 0
+        for grant in self._site.bookings(allocation):
+            self._claims.setdefault(grant.rank, []).append(grant)
+            nodes |= 1 << grant.rank
+        self.changing |= nodes
+        return nodes
+
+    def throughout(self, rank: int, start: float, end: float) -> Stock:
+        """What stays free on a node from the start until just before the end."""
+        if rank in self._steps:
+            times, stocks = self._steps[rank]
+            first = bisect_right(times, start) - 1
+            stock = stocks[first]
+            for later in stocks[first + 1 : bisect_left(times, end)]:
+                stock = stock.meet(later)
+        else:
+            stock = self.present.index.stocks[rank]
+        for grant in self._claims.get(rank, ()) if end == inf else ():
+            stock = stock.without(grant)
+        return stock
+
+    def show(self, view: State, nodes: int, start: float, end: float) -> None:
+        for rank in ascending(nodes):
+            view.index.put(rank, self.throughout(rank, start, end))
+
+    def passing(self, sieve: Sieve, end: float) -> int:
+        """The nodes that pass from now until just before the end."""
+        nodes = sieve.hosts
+        for members in self.sets[sieve.kind][: bisect_left(self.times, end)]:
+            nodes &= members
+            if not nodes:
+                break
+        return nodes
+
+    def openings(self, sieve: Sieve, now: float, duration: float) -> Iterator[tuple[int, int, int]]:
+        """Each (first segment, last segment, nodes) for which enough nodes pass throughout."""
+        times, sets = self.times, self.sets[sieve.kind]
+        first = reach = 0
+        suffixes: list[int] = []  # the nodes that pass from each later first segment to `reach`
+        beyond = sieve.hosts  # and those that pass after it
+        while first < len(times) or self._extend():
+            end = max(times[first], now) + duration
+            last = max(bisect_left(times, end) - 1, first)
+            if not suffixes:
+                # Backwards: a window that is too narrow at its end rules out every earlier start.
+                nodes = beyond = sieve.hosts
+                for segment in range(last, first - 1, -1):
+                    nodes &= sets[segment]
+                    if nodes.bit_count() < sieve.count:
+                        break
+                    suffixes.append(nodes)
+                reach = last
+                if first != last + 1 - len(suffixes):
+                    first = last + 1 - len(suffixes)
+                    continue
+            for segment in range(reach + 1, last + 1):
+                beyond &= sets[segment]
+            reach = last
+            nodes = suffixes.pop() & beyond
+            if nodes.bit_count() >= sieve.count:
+                yield first, last, nodes
+            first += 1
+
+    def _next_change(self) -> float:
+        ends, expiries = self._ends, self._expiries
+        running = max(ends[self._ended][0], self._soon) if self._ended < len(ends) else inf
+        return min(running, expiries[0][0]) if expiries else running
+
+    def _extend(self) -> bool:
+        time, ends, nodes = self._next_change(), self._ends, 0
+        if time == inf:
+            return False
+        while self._ended < len(ends) and ends[self._ended][0] <= time:
+            for grant in self._site.bookings(ends[self._ended][2]):
+                times, stocks = self._steps_of(grant.rank)
+                for step in range(_split(times, stocks, time), len(times)):
+                    stocks[step] = stocks[step].plus(grant)
+                nodes |= 1 << grant.rank
+            self._ended += 1
+        while self._expiries and self._expiries[0][0] <= time:
+            nodes |= heappop(self._expiries)[1]
+        self._insert(len(self.times), time)
+        self.touched[-1] = nodes
+        self.changing |= nodes
+        for rank in ascending(nodes):
+            for sets, member in zip(
+                self.sets, _memberships(self.throughout(rank, time, time)), strict=False
+            ):
+                if member:
+                    sets[-1] |= 1 << rank
+        return True
+
+    def _segment_at(self, time: float) -> int:
+        while self._next_change() <= time:
+            self._extend()
+        segment = bisect_left(self.times, time)
+        if segment == len(self.times) or self.times[segment] != time:
+            self._insert(segment, time)
+        return segment
+
+    def _insert(self, segment: int, time: float) -> None:
+        self.times.insert(segment, time)
+        self.touched.insert(segment, 0)
+        for sets in self.sets:
+            sets.insert(segment, sets[segment - 1])
+
+    def _steps_of(self, rank: int) -> tuple[list[float], list[Stock]]:
+        if rank not in self._steps:
+            self._steps[rank] = [self.times[0]], [self.present.index.stocks[rank]]
+        return self._steps[rank]
+
+
+def _split(times: list[float], stocks: list[Stock], time: float) -> int:
+    """The step that starts at this time."""
+    step = bisect_left(times, time)
+    if time != inf and (step == len(times) or times[step] != time):
+        times.insert(step, time)
+        stocks.insert(step, stocks[step - 1])
+    return step
+
+
+def _memberships(stock: Stock) -> tuple[bool, bool, bool]:
+    return stock.idle, bool(stock.cores), bool(stock.gpus)
