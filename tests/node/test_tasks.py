@@ -63,7 +63,11 @@ def test_a_job_that_states_nothing_gets_a_logins_minimum_at_home(node):
     plain = {name for name in seen if not name.startswith(("SKERRY", "FLUX", "CUDA"))}
     assert plain == {"PATH", "HOME", "USER", "LANG"}
     assert (seen["HOME"], seen["USER"]) == (account.pw_dir, account.pw_name)
-    assert node.run(job(["pwd"], cwd=None)).stdout == f"{Path(account.pw_dir).resolve()}\n"
+    at_home, home = node.run(job(["pwd"], cwd=None)), Path(account.pw_dir)
+    if home.is_dir():
+        assert at_home.stdout == f"{home.resolve()}\n"
+    else:
+        assert f"working directory '{home}'" in at_home.failure.note
 
 
 def test_gpus_are_listed_one_by_one_and_hidden_from_a_job_without_any(node):
