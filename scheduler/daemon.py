@@ -51,6 +51,7 @@ class Daemon:
     ) -> None:
         """`url` is where tasks reach the daemon; `mode` names the way in which `runner` runs."""
         self.core = core
+        self.database = database
         self.reader = Reader(database)
         self.cluster = core.planner.resources.cluster
         self.explainer = Explainer(core.planner)

@@ -3,13 +3,12 @@
 import argparse
 import tomllib
 from collections.abc import Callable, Collection
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from skerry.api.cli._arguments import parsed_by, whole_number
 from skerry.api.server.settings import Settings
-from skerry.jobspec import idset
+from skerry.jobspec import duration, idset, size
 from skerry.jobspec.errors import FormatError, SkerryError
 from skerry.jobspec.wording import quote, suggestion
 from skerry.scheduler.graph.config import CLUSTER_KEYS
@@ -39,6 +38,17 @@ def _path(text: str) -> Path:
     raise FormatError(f"{quote(text)} is not a path")
 
 
+def _at_least_one(text: str) -> int:
+    return whole_number(text, least=1)
+
+
+def _age(text: str) -> float:
+    # Someone who writes 30 and means days must not lose their history within the minute.
+    if not text[-1:].isalpha():
+        raise FormatError(f"{quote(text)} needs a unit, as in 30d or 12h")
+    return duration.parse(text)
+
+
 def _choice(help: str, choices: Collection[str]) -> _Option:
     def parse(text: str) -> str:
         if text not in choices:
@@ -60,15 +70,20 @@ _OPTIONS = {
         "for the database, job output and token (~/.local/state/skerry)", "DIR", _path
     ),
     "topology": _Option("rehearse on a recorded machine or cluster", "FILE", _path),
-    "nodes": _Option(
-        "that many copies of the recorded machine", "N", partial(whole_number, least=1)
-    ),
+    "nodes": _Option("that many copies of the recorded machine", "N", _at_least_one),
     "exec": _choice("none starts no processes: jobs only hold resources", ("real", "none")),
     "reserve-cpus": _Option("OS CPU numbers to keep for the system", "LIST", idset.decode),
     "use-isolated": _Option("take isolcpus cores in"),
     "match-policy": _choice("where jobs go (default pack)", MATCH_POLICIES),
     "queue-policy": _choice("which job goes next (default easy)", QUEUE_POLICIES),
     "mig-as-gpu": _Option("let MIG slices meet requests for GPUs"),
+    "mps": _Option("cap GPU shares with NVIDIA's Multi-Process Service"),
+    "use-busy-gpus": _Option("hand out GPUs even while other programs use them"),
+    "ignore-xids": _Option("GPU errors that should drain nothing", "LIST", idset.decode),
+    "max-jobs": _Option("the most jobs that may be active (default 1000000)", "N", _at_least_one),
+    "max-output": _Option("the most that is kept of a stream (default 16GB)", "SIZE", size.parse),
+    "keep-for": _Option("delete jobs this long after they end, such as 30d", "TIME", _age),
+    "keep-jobs": _Option("delete the oldest finished jobs beyond this many", "N", _at_least_one),
     "containment": _choice(
         "enforce grants in the kernel (default auto)", ("auto", "off", "required")
     ),

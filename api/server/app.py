@@ -1,19 +1,18 @@
 """The FastAPI application."""
 
 from importlib.metadata import version
-from pathlib import Path
 
 from fastapi import FastAPI, Response
 from fastapi.responses import RedirectResponse
 
-from skerry.api.server import job_routes, problems, resource_routes, submit_routes
+from skerry.api.server import job_routes, operator_routes, problems, resource_routes, submit_routes
 from skerry.api.server.auth import Access, Authentication
 from skerry.api.server.exchange import reply
 from skerry.jobspec.validator import schema
-from skerry.scheduler.daemon import Daemon
+from skerry.scheduler.instance import Instance
 
 
-def create_app(daemon: Daemon, access: Access, state_dir: Path, *, rehearsal: bool) -> FastAPI:
+def create_app(instance: Instance, access: Access) -> FastAPI:
     app = FastAPI(
         title="Skerry",
         summary="Schedules Flux jobspecs on cores, GPUs and MIG slices.",
@@ -21,15 +20,13 @@ def create_app(daemon: Daemon, access: Access, state_dir: Path, *, rehearsal: bo
         redoc_url=None,
         swagger_ui_oauth2_redirect_url=None,
     )
-    app.state.daemon = daemon
-    app.state.state_dir = state_dir
-    app.state.rehearsal = rehearsal
-    for routes in submit_routes, job_routes, resource_routes:
+    app.state.instance = instance
+    for routes in submit_routes, job_routes, resource_routes, operator_routes:
         app.include_router(routes.router)
     app.add_api_route("/healthz", _healthz, tags=["service"], summary="Liveness")
     app.add_api_route("/v1/schema/jobspec", _schema, tags=["service"], summary="Jobspec schema")
     app.add_api_route("/", _home, include_in_schema=False)
-    app.add_middleware(Authentication, access=access, job_tokens=daemon.job_tokens)
+    app.add_middleware(Authentication, access=access, job_tokens=instance.daemon.job_tokens)
     problems.install(app)
     _document_tokens(app)
     return app

@@ -10,6 +10,7 @@ from fastapi import Request, Response
 from skerry.api.server.problems import ProblemError
 from skerry.jobspec import limits, size
 from skerry.scheduler.daemon import Daemon
+from skerry.scheduler.instance import Instance
 
 T = TypeVar("T")
 
@@ -17,9 +18,13 @@ T = TypeVar("T")
 _INLINE_BYTES = 16 << 10
 
 
+def instance_of(request: Request) -> Instance:
+    instance: Instance = request.app.state.instance
+    return instance
+
+
 def daemon_of(request: Request) -> Daemon:
-    daemon: Daemon = request.app.state.daemon
-    return daemon
+    return instance_of(request).daemon
 
 
 async def read_body(request: Request) -> bytes:

@@ -9,7 +9,7 @@ import orjson
 from fastapi import APIRouter, Query, Request, Response
 
 from skerry.api.server.auth import caller_of
-from skerry.api.server.exchange import daemon_of, reply
+from skerry.api.server.exchange import daemon_of, instance_of, reply
 from skerry.api.server.output import stream_output
 from skerry.api.server.problems import ProblemError
 from skerry.jobspec import jobid
@@ -56,7 +56,7 @@ async def list_jobs(
     rows = daemon.reader.jobs(query)
     jobs = [view(daemon, row) for row in rows[:limit]]
     following = jobs[-1]["id"] if len(rows) > limit else None
-    return reply({"jobs": jobs, "next": following, "rehearsal": request.app.state.rehearsal})
+    return reply({"jobs": jobs, "next": following, "rehearsal": instance_of(request).rehearsal})
 
 
 @router.get("/{id}")
@@ -123,7 +123,7 @@ def _output(
     daemon, row = daemon_of(request), _find(request, id)
     if path := view(daemon, row)[f"{stream}_path"]:
         raise ProblemError(409, f"the {stream} of this job is not kept here: it goes to {path}")
-    kept = kept_path(request.app.state.state_dir, row["id"], stream)
+    kept = kept_path(instance_of(request).state, row["id"], stream)
     return stream_output(daemon, row["id"], kept, offset, follow=follow)
 
 

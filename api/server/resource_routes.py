@@ -8,9 +8,16 @@ from fastapi.responses import PlainTextResponse
 
 from skerry.api.server import bodies
 from skerry.api.server.auth import require_admin
-from skerry.api.server.exchange import body_example, daemon_of, decode, read_body, reply
+from skerry.api.server.exchange import (
+    body_example,
+    daemon_of,
+    decode,
+    instance_of,
+    read_body,
+    reply,
+)
 from skerry.api.server.problems import ProblemError
-from skerry.api.text import Listing, render_resources
+from skerry.api.text import render_resources
 from skerry.jobspec.wording import quote
 from skerry.scheduler import listing
 from skerry.scheduler.graph import jgf, rset
@@ -28,8 +35,8 @@ async def resources(
         encode = rset.encode if format == "R" else jgf.encode
         return reply(await asyncio.to_thread(encode, daemon_of(request).cluster))
     if format == "text":
-        return PlainTextResponse(render_resources(_listing(request)))
-    return reply(_listing(request))
+        return PlainTextResponse(render_resources(instance_of(request).listing()))
+    return reply(instance_of(request).listing())
 
 
 @router.post(
@@ -52,11 +59,6 @@ async def _change(request: Request, event: NodeDrained | NodeUndrained) -> Respo
     daemon = daemon_of(request)
     await daemon.apply(event)
     return reply(listing.node_entry(daemon.core.planner.resources, event.rank))
-
-
-def _listing(request: Request) -> Listing:
-    planner = daemon_of(request).core.planner
-    return listing.of_planner(planner, rehearsal=request.app.state.rehearsal)
 
 
 def _rank_of(request: Request, name: str) -> int:

@@ -11,20 +11,14 @@ from typing import NamedTuple
 
 import uvicorn
 
-from skerry.api import address
 from skerry.api.server import listeners
 from skerry.api.server.app import create_app
 from skerry.api.server.auth import Access
 from skerry.api.server.settings import Settings
 from skerry.api.text import Listing
-from skerry.scheduler import listing, state_dir
-from skerry.scheduler.core import Core
+from skerry.scheduler import state_dir
 from skerry.scheduler.daemon import Daemon
-from skerry.scheduler.holding import HoldingRunner
-from skerry.scheduler.node.interface import Runner
-from skerry.scheduler.node.local import LocalRunner
-from skerry.scheduler.queue.planner import Planner
-from skerry.scheduler.resources import Resources
+from skerry.scheduler.instance import Home, Instance
 from skerry.scheduler.store.database import open_database
 from skerry.scheduler.survey import find_site
 
@@ -45,8 +39,6 @@ class Serving(NamedTuple):
 
 async def serve(settings: Settings, announce: Callable[[Serving], None]) -> None:
     site = find_site(settings.source)
-    resources = Resources(site.cluster, settings.match_policy, mig_as_gpu=settings.mig_as_gpu)
-    planner = Planner(resources, settings.queue_policy)
     state = state_dir.prepare(settings.state)
     async with AsyncExitStack() as stack:
         database = stack.enter_context(closing(open_database(state / state_dir.DATABASE)))
@@ -55,14 +47,13 @@ async def serve(settings: Settings, announce: Callable[[Serving], None]) -> None
         )
         path = listeners.own_socket_path(state)
         unix = stack.enter_context(listeners.bind_unix(path))
-        runner, mode = _runner_for(settings, state, rehearsal=site.rehearsal)
-        daemon = Daemon(database, Core(planner), runner, url=f"unix:{path}", mode=mode)
-        stack.push_async_callback(daemon.close)
-        await daemon.open()
+        instance = Instance(settings, site, Home(state, database, path))
+        await stack.enter_async_context(instance.running())
+        daemon = instance.daemon
 
         given_token = os.environ.get("SKERRY_TOKEN", "").strip()
         access = Access(given_token or state_dir.owner_token(state), settings.open_resources)
-        app = create_app(daemon, access, state, rehearsal=site.rehearsal)
+        app = create_app(instance, access)
         config = uvicorn.Config(
             app,
             http=listeners.PeerAwareProtocol,
@@ -79,7 +70,7 @@ async def serve(settings: Settings, announce: Callable[[Serving], None]) -> None
         with server.capture_signals():
             announce(
                 Serving(
-                    listing.of_planner(planner, rehearsal=site.rehearsal),
+                    instance.listing(),
                     state,
                     tcp.getsockname()[:2],
                     socket=path,
@@ -90,14 +81,6 @@ async def serve(settings: Settings, announce: Callable[[Serving], None]) -> None
             await server.serve([tcp, unix])
         if daemon.crashed.done():
             daemon.crashed.result()
-
-
-def _runner_for(settings: Settings, state: Path, *, rehearsal: bool) -> tuple[Runner, str]:
-    """The runner, and the name under which the store remembers its kind."""
-    if settings.exec == "none":
-        return HoldingRunner(), "a run with --exec none"
-    runner = LocalRunner(state, address.runtime_dir(), pinned=not rehearsal)
-    return runner, "a rehearsal" if rehearsal else "a real run"
 
 
 class _Server(uvicorn.Server):

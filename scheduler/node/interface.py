@@ -36,6 +36,24 @@ class Launch(NamedTuple):
     token: str
 
 
+class Usage(NamedTuple):
+    cpu_seconds: float
+    peak_memory: int  # bytes
+
+
+class Process(NamedTuple):
+    pid: int
+    command: str  # its short name
+    cpus: tuple[int, ...]  # its affinity, as it is now
+
+
+class Live(NamedTuple):
+    """A running part."""
+
+    processes: tuple[Process, ...]
+    usage: Usage  # so far
+
+
 class PartStarted(NamedTuple):
     part: PartKey
     at: float
@@ -58,6 +76,7 @@ class PartEnded(NamedTuple):
     at: float
     status: int | None  # the greatest wait status of its tasks; None if unknown or none ran
     notes: tuple[str, ...] = ()  # warnings for the job, such as truncated output
+    usage: Usage | None = None
 
 
 Report = PartStarted | PartFailed | PartEnded

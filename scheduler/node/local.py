@@ -20,7 +20,7 @@ from skerry.scheduler.node.interface import (
     Report,
 )
 from skerry.scheduler.node.output import KEPT_LIMIT
-from skerry.scheduler.node.plan import Settings, plans_for
+from skerry.scheduler.node.plan import Amendment, Settings, plans_for
 from skerry.scheduler.node.shepherd.protocol import Decoder, Message, Plan, encode
 
 log = logging.getLogger(__name__)
@@ -47,8 +47,9 @@ class LocalRunner:
         pinned: bool,
         grace: float = 5.0,
         kept_limit: int = KEPT_LIMIT,
+        amendments: Sequence[Amendment] = (),
     ) -> None:
-        self._settings = Settings(state_dir.resolve(), pinned, grace, kept_limit)
+        self._settings = Settings(state_dir.resolve(), pinned, grace, kept_limit, amendments)
         self._directories = self._settings.state_dir / "shepherd", runtime_dir.absolute()
         self._parts: dict[PartKey, _Part] = {}  # until they are forgotten
         self._adopted = False

@@ -3,6 +3,7 @@
 import base64
 import os
 import tempfile
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -18,17 +19,25 @@ from skerry.scheduler.node.shepherd.streams import OUTPUTS
 _seating = Seating()
 
 
+# Changes the plan for the launch's grant of that index. It may raise SkerryError to fail the job.
+Amendment = Callable[[Plan, Launch, int], None]
+
+
 class Settings(NamedTuple):
     state_dir: Path
     pinned: bool
     grace: float
     kept_limit: int
+    amendments: Sequence[Amendment] = ()
 
 
 def plans_for(launch: Launch, settings: Settings) -> list[Plan]:
     """One for each grant. Raises SkerryError if the job cannot be laid out."""
     job = _Job(launch, settings)
     plans = [_Part(job, node).plan() for node in range(len(launch.hosts))]
+    for amend in settings.amendments:
+        for node, plan in enumerate(plans):
+            amend(plan, launch, node)
     shell = launch.jobspec.shell
     if not shell.append and (shell.stdout.path or shell.stderr.path):
         _assign_truncation(plans, launch)

@@ -54,4 +54,14 @@ CREATE TABLE idempotency (
     UNIQUE (user, key)
 );
 
+CREATE TABLE tokens (
+    id INTEGER PRIMARY KEY AUTOINCREMENT,
+    digest BLOB NOT NULL UNIQUE,
+    user TEXT NOT NULL,
+    role TEXT NOT NULL,
+    label TEXT,
+    t_created REAL NOT NULL,
+    t_expires REAL
+);
+
 CREATE TABLE drains (node TEXT PRIMARY KEY, why TEXT NOT NULL) WITHOUT ROWID;

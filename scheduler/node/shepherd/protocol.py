@@ -59,6 +59,8 @@ class Plan(TypedDict):
     signal: NotRequired[tuple[int, float]]
     exit_timeout: NotRequired[float]
     exit_on_error: NotRequired[bool]
+    # Runs as a task would once the tasks are gone, however they ended. The part waits for it.
+    cleanup: NotRequired[list[str]]
 
 
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
