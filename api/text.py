@@ -77,15 +77,18 @@ def _totals(listing: Listing) -> Iterator[str]:
         amounts.append(_amount(totals["mig"], "MIG slice"))
     nodes = counted(totals["nodes"], "node") + (f" ({unavailable})" if unavailable else "")
     yield f"{nodes}: {', '.join(amounts)}"
+    for pool in listing["pools"]:
+        yield f"{pool['type']} in {pool['in']}: {_pool_use([pool])}"
     if policies := listing.get("policies"):
         yield f"Policies: match {policies['match']}, queue {policies['queue']}"
 
 
 def _amount(amount: _Entry, noun: str) -> str:
-    text = f"no {noun}s"
-    if amount["total"]:
-        text = f"{amount['free']:,} of {counted(amount['total'], noun)} free"
-    return text + (f" ({amount['excluded']:,} more excluded)" if amount.get("excluded") else "")
+    excluded = amount.get("excluded")
+    if not amount["total"]:
+        return f"no usable {noun}s ({excluded:,} excluded)" if excluded else f"no {noun}s"
+    free = f"{amount['free']:,} of {counted(amount['total'], noun)} free"
+    return f"{free} ({excluded:,} more excluded)" if excluded else free
 
 
 def _names(nodes: list[_Entry]) -> str:
@@ -106,6 +109,7 @@ def _hardware(node: _Entry) -> Hashable:
         node["cpus"],
         tuple((gpu["id"], gpu["model"], gpu["pci_bus_id"]) for gpu in node["gpus"]),
         tuple((piece["gpu"], piece["profile"]) for piece in node["mig"]),
+        tuple(pool["type"] for pool in node["pools"]),
         tuple(map(_exclusion, node["excluded"])),
     )
 
@@ -123,11 +127,19 @@ def _node_rows(alike: list[_Entry]) -> Iterator[tuple[str, str]]:
     yield "cores", f"{free:,} of {total * len(alike):,} free; {cpus} {first['cpus'] or 'none'}"
     if first["memory"]:
         yield "memory", _span([node["memory"] or 0 for node in alike])
+    for same in zip(*(node["pools"] for node in alike), strict=True):
+        yield same[0]["type"], _pool_use(same)
     yield from _device_rows(alike)
     for exclusion in first["excluded"]:
         yield "excluded", _exclusion(exclusion)
         if exclusion.get("advice"):
             yield "", exclusion["advice"]
+
+
+def _pool_use(pools: Sequence[_Entry]) -> str:
+    free, total = (sum(pool[key] for pool in pools) for key in ("free", "total"))
+    unit = f" {pools[0]['unit']}" if pools[0]["unit"] else ""
+    return f"{free:,} of {total:,}{unit} free"
 
 
 def _span(sizes: list[int]) -> str:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import pytest
 
 from skerry.api.cli import main
-from tests.daemon import SKERRY
+from tests.daemon import SKERRY, Daemon, eventually
 
 
 class Outcome(NamedTuple):
@@ -34,6 +34,27 @@ def skerry(capsys, monkeypatch, tmp_path):
         return Outcome(code, *capsys.readouterr())
 
     return call
+
+
+@pytest.fixture(scope="module")
+def module_daemon(request, tmp_path_factory):
+    daemon = Daemon(tmp_path_factory.mktemp("daemon"), request.module.SERVE_OPTIONS)
+    try:
+        yield daemon.start()
+    finally:
+        daemon.close()
+
+
+@pytest.fixture
+def daemon(module_daemon, monkeypatch, no_outside_daemon):
+    """The module's daemon, idle, though earlier tests' jobs are in its history."""
+    daemon = module_daemon
+    monkeypatch.setenv("XDG_RUNTIME_DIR", daemon.env["XDG_RUNTIME_DIR"])
+    yield daemon
+    eventually(lambda: not [daemon.cancel(job) for job in daemon.jobs(state="active")])
+    for node in daemon.resources()["nodes"]:
+        daemon.http.post(f"/v1/nodes/{node['name']}/undrain")
+    (daemon.directory / "go").unlink(missing_ok=True)
 
 
 @pytest.fixture

@@ -1,0 +1,104 @@
+import os
+import shlex
+import subprocess
+import sys
+from importlib.metadata import version
+
+import pytest
+
+from skerry.api.cli import _COMMANDS, _parser
+from tests.daemon import SKERRY
+
+HEAVY = {"fastapi", "starlette", "uvicorn", "networkx", "rich", "jsonschema", "jsonschema_rs"}
+HEAVY |= {"ruamel", "httpx", "pydantic", "asyncio", "sqlite3"}
+
+
+def test_the_version_is_the_distributions(skerry):
+    assert skerry("--version") == (0, f"skerry {version('skerry')}\n", "")
+
+
+@pytest.mark.parametrize("command", _COMMANDS)
+def test_each_commands_help_ends_with_an_example_that_parses(skerry, command):
+    outcome = skerry(command, "--help")
+    program, *example = shlex.split(outcome.stdout.splitlines()[-1])
+
+    assert (outcome.returncode, program) == (0, "skerry")
+    assert _parser().parse_args(example).subcommand == command
+
+
+def test_no_command_lists_the_commands(skerry):
+    outcome = skerry()
+    assert outcome.returncode == 2
+    assert all(command in outcome.stderr for command in _COMMANDS)
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["jobs", "--colour"], "unrecognized arguments: --colour; see `skerry jobs --help`"),
+        (["sumbit"], "did you mean 'submit'?"),
+        (["show", "../healthz"], "'../healthz' is not a job id"),
+        (["jobs", "--limit", "-1"], "expected a whole number"),
+        (["wait"], "give either job ids or --all"),
+        (["cancel", "f2", "--all"], "give either job ids or --all"),
+        (["cancel", "f2", "--tag", "x"], "go with --all"),
+        (["drain", "node[3-"], "hostlist"),
+    ],
+)
+def test_a_misused_command_says_so_in_one_line(skerry, args, message):
+    outcome = skerry(*args)
+    assert (outcome.returncode, outcome.stdout) == (2, "")
+    assert message in outcome.stderr
+    assert outcome.stderr.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    "command", ["jobs", "show f2", "logs -f f2", "wait --all", "submit true", "undrain node0"]
+)
+def test_without_a_daemon_it_says_how_to_start_one(skerry, tmp_path, command):
+    outcome = skerry(*command.split())
+    assert outcome.returncode == 1
+    assert outcome.stderr.startswith(
+        f"skerry: no daemon at unix:{tmp_path}/skerry/skerry.sock; start one with `skerry serve`"
+    )
+
+
+def test_the_url_may_stand_before_or_after_the_command(skerry, monkeypatch, tmp_path):
+    monkeypatch.setenv("SKERRY_URL", f"unix:{tmp_path}/variable")
+    assert f"{tmp_path}/variable;" in skerry("jobs").stderr
+    assert f"{tmp_path}/before;" in skerry("--url", f"unix:{tmp_path}/before", "jobs").stderr
+    assert f"{tmp_path}/after;" in skerry("jobs", "--url", f"unix:{tmp_path}/after").stderr
+
+
+@pytest.mark.parametrize("args", [["--help"], ["submit", "--dry-run", "--cc=1-200", "true"]])
+def test_a_closed_pipe_ends_it_quietly(args):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "wb") as closed:
+        done = subprocess.run([*SKERRY, *args], stdout=closed, stderr=subprocess.PIPE, check=False)
+    assert done.stderr == b""
+    assert done.returncode in (0, 141)
+
+
+def test_a_full_disk_is_one_line():
+    with open("/dev/full", "wb") as full:  # noqa: PTH123
+        command = [*SKERRY, "submit", "--dry-run", "true"]
+        done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, check=False)
+    assert (done.returncode, done.stderr) == (1, b"skerry: No space left on device\n")
+
+
+def test_asking_a_daemon_loads_neither_the_server_nor_the_validators(serve):
+    daemon = serve("--exec", "none")
+    job = daemon.submit({"command": ["true"]})["id"]
+    commands = ["jobs", "resources", "submit true", "run true"]
+    commands += [f"{command} {job}" for command in ("show", "why", "logs", "wait", "cancel")]
+    script = (
+        "import sys; from skerry.api.cli import main\n"
+        "assert not any(main(command.split()) for command in sys.argv[1:])\n"
+        "print(*sys.modules)"
+    )
+    output = subprocess.check_output([sys.executable, "-c", script, *commands], env=daemon.env)
+    loaded = set(output.decode().splitlines()[-1].split())
+
+    assert "skerry.api.client" in loaded
+    assert not loaded & {*HEAVY, "skerry.scheduler", "skerry.api.server"}
