@@ -1,3 +1,5 @@
+"""Submit a job, stay with it until it ends, and stand in for it: output, signals, exit code."""
+
 import argparse
 import signal
 import threading

@@ -1,3 +1,5 @@
+"""Submit a job. Only ids go to stdout, so that a script can capture them."""
+
 import argparse
 
 from skerry.api.cli import _submission
