@@ -2,15 +2,18 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from skerry.scheduler.node.interface import (
+    Enforcement,
     Launch,
+    Live,
     PartEnded,
     PartFailed,
     PartKey,
     PartStarted,
     Report,
+    unenforced,
 )
 
 
@@ -47,6 +50,12 @@ class HoldingRunner:
 
     def forget(self, part: PartKey) -> None:
         """No report is repeated here."""
+
+    async def inspect(self, jobs: Collection[int] | None = None) -> dict[PartKey, Live]:
+        return {}
+
+    def enforcement(self) -> Enforcement:
+        return unenforced("nothing is run")
 
     async def close(self) -> None:
         for timer in self._timers.values():

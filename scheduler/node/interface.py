@@ -5,8 +5,8 @@ answered by exactly one `PartEnded`, after any `PartStarted` and `PartFailed`. R
 after a reconnection until `forget` is called, so the receiver must ignore repeats.
 """
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Collection, Sequence
+from typing import Literal, NamedTuple, Protocol, TypedDict
 
 from skerry.jobspec.model import Jobspec
 from skerry.scheduler.discovery.inventory import Inventory
@@ -64,7 +64,7 @@ class PartFailed(NamedTuple):
 
     part: PartKey
     at: float
-    type: str  # timeout, exec, exit-timeout, exit-on-error, lost
+    type: str  # timeout, exec, exit-timeout, exit-on-error, oom, lost
     note: str  # one clause for the job's reason
     bad_cpus: tuple[int, ...] = ()  # granted CPUs that turned out to be unusable
 
@@ -81,9 +81,23 @@ class PartEnded(NamedTuple):
 
 Report = PartStarted | PartFailed | PartEnded
 
+Containment = Literal["auto", "off", "required"]
+
+
+class Enforced(TypedDict):
+    enforced: bool
+    how: str  # such as "cgroup v2 cpuset", or why not
+
+
+Enforcement = dict[str, Enforced]  # of "cpus", "memory" and "gpus"
+
+
+def unenforced(why: str) -> Enforcement:
+    return {kind: {"enforced": False, "how": why} for kind in ("cpus", "memory", "gpus")}
+
 
 class Runner(Protocol):
-    """Methods other than `open` and `close` return at once, and never call `report` themselves."""
+    """Methods that are not async return at once, and never call `report` themselves."""
 
     async def open(self, report: Callable[[Report], None]) -> None: ...
 
@@ -104,6 +118,12 @@ class Runner(Protocol):
 
     def forget(self, part: PartKey) -> None:
         """The part's end is on disk."""
+
+    async def inspect(self, jobs: Collection[int] | None = None) -> dict[PartKey, Live]:
+        """The running parts of those jobs, or of all. Empty if the node does not answer in time."""
+
+    def enforcement(self) -> Enforcement:
+        """What the kernel holds jobs to. Valid after `open`."""
 
     async def close(self) -> None:
         """Leaves jobs running."""

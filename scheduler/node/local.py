@@ -2,8 +2,9 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,12 +13,18 @@ import orjson
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.node.contact import Connection, reach_shepherd
 from skerry.scheduler.node.interface import (
+    Containment,
+    Enforcement,
     Launch,
+    Live,
     PartEnded,
     PartFailed,
     PartKey,
     PartStarted,
+    Process,
     Report,
+    Usage,
+    unenforced,
 )
 from skerry.scheduler.node.output import KEPT_LIMIT
 from skerry.scheduler.node.plan import Amendment, Settings, plans_for
@@ -26,6 +33,7 @@ from skerry.scheduler.node.shepherd.protocol import Decoder, Message, Plan, enco
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 2.0
+_ANSWER_SECONDS = 3.0
 
 
 @dataclass(slots=True)
@@ -45,6 +53,7 @@ class LocalRunner:
         runtime_dir: Path,
         *,
         pinned: bool,
+        containment: Containment = "off",
         grace: float = 5.0,
         kept_limit: int = KEPT_LIMIT,
         amendments: Sequence[Amendment] = (),
@@ -52,12 +61,17 @@ class LocalRunner:
         self._settings = Settings(state_dir.resolve(), pinned, grace, kept_limit, amendments)
         self._directories = self._settings.state_dir / "shepherd", runtime_dir.absolute()
         self._parts: dict[PartKey, _Part] = {}  # until they are forgotten
+        self._containment = containment
+        self._questions: dict[int, asyncio.Future[list[Message]]] = {}
+        self._numbers = itertools.count()
         self._adopted = False
         self._outbox: list[Message] = []
         self._writer: asyncio.StreamWriter | None = None
         self._listener: asyncio.Task[None] | None = None
 
     async def open(self, report: Callable[[Report], None]) -> None:
+        if self._containment == "required":
+            raise SkerryError("containment is required, but nothing can be enforced here")
         self._report = report
         self._loop = asyncio.get_running_loop()
         reader = self._resume(await reach_shepherd(*self._directories))
@@ -87,6 +101,28 @@ class LocalRunner:
     def forget(self, part: PartKey) -> None:
         if self._parts.pop(part, None):
             self._send(["forget", part])
+
+    async def inspect(self, jobs: Collection[int] | None = None) -> dict[PartKey, Live]:
+        if not self._writer or not self._parts:
+            return {}
+        number = next(self._numbers)
+        answer = self._questions[number] = self._loop.create_future()
+        self._send(["inspect", number, None if jobs is None else list(jobs)])
+        try:
+            parts = await asyncio.wait_for(answer, _ANSWER_SECONDS)
+        except TimeoutError:
+            return {}
+        finally:
+            del self._questions[number]
+        return {
+            PartKey(*key): Live(
+                tuple(Process(pid, name, tuple(cpus)) for pid, name, cpus in found), Usage(*usage)
+            )
+            for key, found, usage in parts
+        }
+
+    def enforcement(self) -> Enforcement:
+        return unenforced("containment is off")
 
     async def close(self) -> None:
         if self._listener:
@@ -153,6 +189,11 @@ class LocalRunner:
                 await asyncio.sleep(_RETRY_SECONDS)
 
     def _hear(self, message: Message) -> None:
+        if message[0] == "live":
+            answer = self._questions.get(message[1])
+            if answer and not answer.done():
+                answer.set_result(message[2])
+            return
         kind, key, at, *details = message
         key = PartKey(*key)
         part = self._parts.get(key)
@@ -166,7 +207,8 @@ class LocalRunner:
             report = PartFailed(key, at, details[0], details[1], tuple(details[2]))
         else:
             part.ended = True
-            report = PartEnded(key, at, details[0], tuple(details[1]))
+            status, notes, usage = details
+            report = PartEnded(key, at, status, tuple(notes), usage and Usage(*usage))
         try:
             self._report(report)
         except Exception:

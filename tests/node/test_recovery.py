@@ -149,7 +149,7 @@ def test_the_journal_stays_small_and_keeps_what_is_unacknowledged(node):
     shut_down(node)
     book = Journal(journal(node).parent)
     for number in range(5000):
-        book.begin(PartKey(number, 1, 0), 1, "x" * 500)
+        book.begin(PartKey(number, 1, 0), 1, "x" * 500, None)
         book.forget(PartKey(number, 1, 0))
         book.flush()
     assert journal(node).stat().st_size < 1.1 * COMPACT_AFTER

@@ -25,7 +25,7 @@ class Journal:
         self.unwritten: list[Message] = []
         self._fd = -1
         self._room = 0
-        # The last word on each part: ["begun", key, tag, tmpdir] or ["ended", key, reports].
+        # The last word on each part: ["begun", key, tag, tmpdir, cleanup], or "ended".
         self.records: dict[Key, Message] = {}
         # Why a part with no record may have started all the same; None if it cannot have.
         self.doubt: str | None = None
@@ -34,9 +34,9 @@ class Journal:
         self._load()
         self.compact()
 
-    def begin(self, key: Key, tag: int, tmpdir: str) -> None:
+    def begin(self, key: Key, tag: int, tmpdir: str, cleanup: object) -> None:
         """Raises OSError if the record is not written, and then the part must not start."""
-        record = ["begun", key, tag, tmpdir]
+        record = ["begun", key, tag, tmpdir, cleanup]
         self._append([*self.unwritten, record])
         self.records[key] = record
 
@@ -112,7 +112,7 @@ class Journal:
                 self.doubt = doubt
                 if boot != self._boot:
                     self._flaw = "the node was rebooted"
-            case ["begun", key, _, _] | ["ended", key, _]:
+            case ["begun", key, _, _, _] | ["ended", key, _]:
                 self.records[tuple(key)] = record
             case ["forgotten", key]:
                 self.records.pop(tuple(key), None)

@@ -14,10 +14,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Protocol
 
-from . import limits, processes, spawn, starter, tmpdir
+from . import cleanup, limits, processes, spawn, starter, tmpdir
 from .forking import fork
 from .mounts import Mounts
-from .processes import Process, now
+from .processes import Exit, Process, now
 from .protocol import Key, Message, Plan
 from .relay import truncation_note
 from .streams import OUTPUTS
@@ -54,6 +54,9 @@ class Part:
         self._plan: Plan
         self._relay = 0
         self._cleaner = 0
+        self._cleanup: cleanup.Command | None = None
+        self._cpu_seconds = 0.0
+        self._peak_memory = 0
         self._mailbox: starter.Mailbox | None = None
         self._signal_due = False
         self._drained = False
@@ -76,6 +79,7 @@ class Part:
     def start(self, plan: Plan, mounts: Mounts) -> None:
         self._plan = plan
         self.began = now()
+        self._cleanup = cleanup.command_in(plan)
         if not plan["tasks"]:
             self._hear([["started", time.time(), self.began]])
             return
@@ -105,10 +109,11 @@ class Part:
         elif "duration" in plan:
             self._set_alarm(self._give_up_starting, max(plan["duration"], _START_PATIENCE))
 
-    def inherit(self, directory: str, why: str) -> None:
+    def inherit(self, directory: str, command: cleanup.Command | None, why: str) -> None:
         """Kills whatever is left of a part whose fate is unknown, and then reports it lost."""
         self.inherited = True
         self.tmpdir = directory
+        self._cleanup = command
         self._lost = why
         self.kill()
 
@@ -143,8 +148,18 @@ class Part:
                 self._set_alarm(self._warn, plan["duration"] - plan["signal"][1] - elapsed)
         self._set_alarm(self._watch_output, _OUTPUT_POLL)
 
-    def on_exit(self, pid: int, status: int) -> None:
+    def live(self, members: list[Process]) -> Message:
+        """Its processes, and its usage so far."""
+        self._peak_memory = max(self._peak_memory, sum(one.memory for one in members))
+        cpu_seconds = self._cpu_seconds + sum(one.cpu_seconds for one in members)
+        found = [[one.pid, one.name, processes.cpus_of(one.pid)] for one in members if not one.dead]
+        return [found, [cpu_seconds, self._peak_memory]]
+
+    def on_exit(self, pid: int, end: Exit) -> None:
+        status = end.status
         if pid in self.tasks:
+            self._cpu_seconds += end.cpu_seconds
+            self._peak_memory = max(self._peak_memory, end.peak_memory)
             self._on_task_exit(self.tasks.pop(pid), status)
         elif pid == self.starter:
             self.starter = 0
@@ -230,7 +245,7 @@ class Part:
             self._alarms.clear()
             if self._relay:
                 self._set_alarm(self._abandon_output, self._plan["grace"])
-        if self._relay or self._cleaner or self._start_cleaner():
+        if self._relay or self._cleaner or self._start_cleanup() or self._start_cleaner():
             return
         self._alarms.clear()  # they refer back to the part
         self._cap_output()
@@ -239,7 +254,24 @@ class Part:
         if self._lost:
             self.fail("lost", self._lost)
         notes = list(dict.fromkeys(self._notes))
-        self._owner.report(self, ["ended", self.key, time.time(), self._status, notes])
+        ran = self.first_pid and not self.inherited
+        usage = [self._cpu_seconds, self._peak_memory] if ran else None
+        self._owner.report(self, ["ended", self.key, time.time(), self._status, notes, usage])
+
+    def _start_cleanup(self) -> bool:
+        command, self._cleanup = self._cleanup, None
+        if command:
+            try:
+                self._cleaner = self._watch(cleanup.start(command))
+            except OSError as error:
+                self._notes.append(f"its cleanup command did not run: {error.strerror}")
+            else:
+                self._set_alarm(partial(self._abandon_cleanup, self._cleaner), cleanup.SECONDS)
+        return bool(self._cleaner)
+
+    def _abandon_cleanup(self, pid: int) -> None:
+        if self._cleaner == pid:
+            os.killpg(pid, signal.SIGKILL)
 
     def _start_cleaner(self) -> bool:
         directory, self.tmpdir = self.tmpdir, ""

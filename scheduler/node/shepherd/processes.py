@@ -25,6 +25,15 @@ class Process(NamedTuple):
     group: int
     began: float  # on the clock of `now`, rounded down to a TICK
     dead: bool  # a zombie
+    name: str
+    cpu_seconds: float  # with those of the children that it has waited for
+    memory: int  # resident bytes
+
+
+class Exit(NamedTuple):
+    status: int
+    cpu_seconds: float
+    peak_memory: int
 
 
 def now() -> float:
@@ -41,12 +50,23 @@ def _read(path: str) -> bytes:
 
 def look_up(pid: int) -> Process | None:
     try:
-        fields = _read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+        head, _, rest = _read(f"/proc/{pid}/stat").rpartition(b")")
     except OSError:
         return None
+    fields = rest.split()
     # A leader that has exited shows as a zombie while its other threads run on.
     dead = fields[0] in b"ZX" and int(fields[17]) <= 1
-    return Process(pid, int(fields[1]), int(fields[2]), int(fields[19]) * TICK, dead)
+    name = head.partition(b"(")[2].decode(errors="replace")
+    began, cpu_seconds = int(fields[19]) * TICK, sum(map(int, fields[11:15])) * TICK
+    memory = int(fields[21]) * resource.getpagesize()
+    return Process(pid, int(fields[1]), int(fields[2]), began, dead, name, cpu_seconds, memory)
+
+
+def cpus_of(pid: int) -> list[int]:
+    try:
+        return sorted(os.sched_getaffinity(pid))
+    except OSError:
+        return []
 
 
 def all_pids() -> list[int]:
@@ -70,17 +90,17 @@ def is_child(pid: int) -> bool:
     return True
 
 
-def reap() -> tuple[dict[int, int], bool]:
-    """The wait status of each child that has ended, and whether any child is left."""
-    ended: dict[int, int] = {}
+def reap() -> tuple[dict[int, Exit], bool]:
+    """Each child that has ended, and whether any child is left."""
+    ended: dict[int, Exit] = {}
     while True:
         try:
-            pid, status = os.waitpid(-1, os.WNOHANG)
+            pid, status, used = os.wait4(-1, os.WNOHANG)
         except ChildProcessError:
             return ended, False
         if not pid:
             return ended, True
-        ended[pid] = status
+        ended[pid] = Exit(status, used.ru_utime + used.ru_stime, used.ru_maxrss << 10)
 
 
 def tag_of(pid: int) -> int | None:

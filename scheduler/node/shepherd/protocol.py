@@ -6,9 +6,11 @@
               ["adopted"]                        parts not named on this connection are stale
               ["stop", key]
               ["forget", key]
+              ["inspect", number, jobs or null]
     shepherd  ["started", key, at]
               ["failed", key, at, type, note, bad CPUs]
-              ["ended", key, at, status, notes]
+              ["ended", key, at, status, notes, usage or null]
+              ["live", number, [[key, [[pid, name, CPUs], ...], usage], ...]]
 
 A shepherd outlives an upgrade, so a change that an older one would misread needs a new VERSION.
 """

@@ -5,7 +5,7 @@ import zlib
 from collections import deque
 from pathlib import Path
 
-from . import processes
+from . import cleanup, processes
 from .journal import Journal
 from .mounts import Mounts
 from .part import Part
@@ -41,7 +41,7 @@ class Supervisor:
         why = self._journal.doubt or "the shepherd process that ran it was killed"
         for key, (kind, _, *details) in self._journal.records.items():
             if kind == "begun":
-                self._add(key, details[0]).inherit(details[1], why)
+                self._add(key, details[0]).inherit(details[1], details[2], why)
 
     def on_connection_change(self) -> None:
         self._claimed.clear()
@@ -61,6 +61,9 @@ class Supervisor:
             case ["adopt", key, plan]:
                 if not self._claim(tuple(key)):
                     self._adopt_unknown(tuple(key), plan)
+            case ["inspect", number, jobs]:
+                self._release_reports()
+                self.outbox.append(["live", number, self._live(jobs)])
             case ["adopted"]:
                 self._journal.dispel_doubt()
                 for key in {*self.parts, *self._journal.records} - self._claimed:
@@ -120,6 +123,14 @@ class Supervisor:
                 self._stale.remove(key)
                 self._journal.forget(key)
 
+    def _live(self, jobs: list[int] | None) -> list[Message]:
+        census = Census(self.parts.values(), self._children)
+        return [
+            [key, *part.live(census.members(part))]
+            for key, part in self.parts.items()
+            if part.has_processes and (jobs is None or key[0] in jobs)
+        ]
+
     def _release_reports(self) -> None:
         self.outbox += self._held
         self._held.clear()
@@ -146,7 +157,7 @@ class Supervisor:
         if plan and not self._journal.doubt:
             self._launch(key, plan)
         else:
-            self._add(key).inherit("", self._journal.doubt or "the node has no record of it")
+            self._add(key).inherit("", None, self._journal.doubt or "the node has no record of it")
 
     def _launch(self, key: Key, plan: Plan | str) -> None:
         part = self._add(key)
@@ -163,7 +174,7 @@ class Supervisor:
         if part.stop_signal:
             return
         try:
-            self._journal.begin(part.key, part.tag, plan["tmpdir"])
+            self._journal.begin(part.key, part.tag, plan["tmpdir"], cleanup.command_in(plan))
         except OSError as error:
             part.fail("exec", f"cannot write to the state directory: {error.strerror}")
         else:
