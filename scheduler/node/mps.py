@@ -1,0 +1,236 @@
+"""GPU shares: tells each task its size, and caps it through NVIDIA's Multi-Process Service.
+
+There is a control daemon for each user and GPU. One server would make a second user wait for the
+first to finish, and would stay on GPUs that have been given out whole.
+"""
+
+import asyncio
+import json
+import logging
+import os
+import shutil
+import tempfile
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from skerry.scheduler.discovery.inventory import Inventory
+from skerry.scheduler.match.allocation import Grant
+from skerry.scheduler.node import layout
+from skerry.scheduler.node.devices import Device, devices_in
+from skerry.scheduler.node.interface import Launch
+from skerry.scheduler.node.mps_control import PIPE_VARIABLE, PROGRAM, Control, MpsError
+from skerry.scheduler.node.shepherd.protocol import Plan, TaskPlan
+
+log = logging.getLogger(__name__)
+
+SIZE_VARIABLE = "SKERRY_GPU_MEMORY"
+NO_MPS = "/dev/null"  # as a pipe directory: nobody can listen below it
+_MEMORY_CAP = "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"
+_THREAD_CAP = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"
+_RECORD_VERSION = 1
+_LONGEST_PARENT = 50  # bytes; a socket's whole path may have 107
+
+# Becomes the task once the path $2 exists, or is gone if $1 is "!". The file $3 may say why not.
+_GATE = (
+    "/bin/sh",
+    "-c",
+    'n=0; until test $1 -e "$2"; do'
+    ' if [ -s "$3" ]; then command -p cat "$3" >&2; exit 126; fi;'
+    ' if [ $((n += 1)) -gt 1500 ]; then echo "skerry: MPS did not get ready" >&2; exit 126; fi;'
+    ' command -p sleep 0.02; done; shift 3; exec "$@"',
+    "skerry",
+)
+
+
+def gate_of(argv: list[str]) -> list[str]:
+    """The words at the start of a task's command that wait for MPS, which belong on the host."""
+    if tuple(argv[: len(_GATE)]) != _GATE:
+        return []
+    own = len(_GATE) + 3
+    return argv[:own] + gate_of(argv[own:])
+
+
+def devices_of(task: TaskPlan, grant: Grant, inventory: Inventory) -> list[Device]:
+    """The GPUs and slices that a task is shown, in its own order."""
+    held = devices_in(layout.whole(grant), inventory)
+    shown = task["variables"]["SKERRY_GPU_UUIDS"].split(",")
+    named = [one for uuid in dict.fromkeys(shown) for one in held if one.uuid == uuid]
+    return named + [one for one in held if not one.uuid]
+
+
+class Mps:
+    def __init__(
+        self, state_dir: Path, runtime_dir: Path, inventory: Inventory, *, enabled: bool
+    ) -> None:
+        self._record = state_dir / "mps.json"
+        self._runtime_dir = runtime_dir.absolute()
+        self._nvidia = [gpu for gpu in inventory.gpus if gpu.vendor == "nvidia"]
+        self._enabled = enabled
+        self._keepers: dict[Control, asyncio.Task[None]] = {}
+        self._leaving: dict[Control, asyncio.Task[None]] = {}
+        self._saving = asyncio.Lock()
+
+    async def open(self) -> None:
+        """Takes over the daemons that were left running. Raises MpsError if MPS does not work."""
+        if self._enabled:
+            await self._try_out()
+        for control in await asyncio.to_thread(self._load):
+            self._keepers[control] = asyncio.create_task(control.keep(self._save))
+
+    def amend(self, plan: Plan, launch: Launch, node: int) -> None:
+        for environment in plan["environments"]:
+            if SIZE_VARIABLE in environment:  # submitted from a share, whose caps are not its own
+                for name in (SIZE_VARIABLE, PIPE_VARIABLE, _MEMORY_CAP, _THREAD_CAP):
+                    environment.pop(name, None)
+            if self._nvidia:
+                environment.setdefault(PIPE_VARIABLE, NO_MPS)
+        grant = launch.allocation.grants[node]
+        if grant.gpus and (self._keepers or self._leaving):
+            self._vacate(plan, grant.gpus, launch.hosts[node].inventory)
+        if grant.gpu_shares:
+            self._divide(plan, launch, node)
+
+    def describe(self) -> dict[str, Any]:
+        if not self._enabled:
+            how = "shares are advisory: start the daemon with --mps to cap them"
+            return {"enforced": False, "how": how}
+        if failure := next((one.failure for one in self._keepers if one.failure), None):
+            return {"enforced": False, "how": f"shares fail to start: {failure}"}
+        return {"enforced": True, "how": "MPS caps each share's memory and threads"}
+
+    async def close(self, in_use: bool) -> None:
+        """With `in_use`, the control daemons stay for the next Skerry daemon."""
+        had_any = self._keepers or self._leaving
+        for control, keeper in list(self._keepers.items()):
+            keeper.cancel()
+            if in_use:
+                await control.settle()
+            else:
+                self._retire(control)
+        await asyncio.gather(*self._leaving.values())
+        if had_any:
+            await self._save()
+
+    async def _try_out(self) -> None:
+        uuid = next((gpu.uuid for gpu in self._nvidia if gpu.uuid), None)
+        if not uuid:
+            raise MpsError("--mps needs an NVIDIA GPU, and this node offers none")
+        if not shutil.which(PROGRAM):
+            raise MpsError(f"--mps needs {PROGRAM} on PATH; it comes with NVIDIA's driver")
+        control = self._create(os.geteuid(), (uuid,))
+        try:
+            await control.ensure(lambda: asyncio.sleep(0))
+        finally:
+            await control.stop()
+
+    def _divide(self, plan: Plan, launch: Launch, node: int) -> None:
+        """Tasks that see the same share get equal parts of it."""
+        grant, inventory = launch.allocation.grants[node], launch.hosts[node].inventory
+        shares: Counter[int] = Counter()
+        for gpu, size in grant.gpu_shares:
+            shares[gpu] += size
+        seen = [devices_of(task, grant, inventory) for task in plan["tasks"]]
+        users = Counter(device.gpu.id for devices in seen for device in devices)
+        parts = {gpu: size // users[gpu] for gpu, size in shares.items() if users[gpu]}
+        for task, devices in zip(plan["tasks"], seen, strict=True):
+            if not any(device.gpu.id in parts for device in devices):
+                continue
+            sizes = {one: parts.get(one.gpu.id, _memory(one)) for one in devices}
+            task["variables"] = task["variables"] | {
+                SIZE_VARIABLE: ",".join(map(str, sizes.values()))
+            }
+            nvidia = {one: size for one, size in sizes.items() if one.gpu.vendor == "nvidia"}
+            if self._enabled and any(one.gpu.id in parts for one in nvidia):
+                self._cap(task, launch.uid, nvidia)
+
+    def _cap(self, task: TaskPlan, uid: int, sizes: dict[Device, int]) -> None:
+        caps = {str(one.uuid): max(1, size >> 20) for one, size in sizes.items()}
+        # CUDA takes one percentage for all of a process's GPUs.
+        percentage = max(100 * size // (_memory(one) or size or 1) for one, size in sizes.items())
+        control = self._control(uid, tuple(sorted(caps)))
+        control.doubt()
+        task["variables"] |= {
+            "CUDA_VISIBLE_DEVICES": ",".join(caps),
+            PIPE_VARIABLE: str(control.pipe),
+            _MEMORY_CAP: ",".join(f"{uuid}={size}M" for uuid, size in caps.items()),
+            _THREAD_CAP: str(min(100, max(1, percentage))),
+        }
+        # A client that finds no daemon runs uncapped, and says nothing.
+        ready, failed = control.directory / "ready", control.directory / "failed"
+        task["argv"] = [*_GATE, "", str(ready), str(failed), *task["argv"]]
+
+    def _control(self, uid: int, gpus: tuple[str, ...]) -> Control:
+        for control in self._keepers:
+            if (control.uid, control.gpus) == (uid, gpus):
+                return control
+        control = self._create(uid, gpus)
+        self._keepers[control] = asyncio.create_task(control.keep(self._save))
+        return control
+
+    def _create(self, uid: int, gpus: tuple[str, ...]) -> Control:
+        # Other users cannot enter the runtime directory.
+        fits = uid == os.geteuid() and len(os.fsencode(self._runtime_dir)) <= _LONGEST_PARENT
+        try:
+            made = tempfile.mkdtemp(prefix="skerry-mps-", dir=self._runtime_dir if fits else "/tmp")
+        except OSError as error:
+            raise MpsError(f"cannot make a pipe directory for MPS: {error}") from None
+        return Control(uid, gpus, Path(made), [])
+
+    def _vacate(self, plan: Plan, whole: int, inventory: Inventory) -> None:
+        """A GPU that is given out whole has no shares left, so its MPS servers can go."""
+        gpus = {gpu.uuid: gpu for gpu in inventory.gpus if whole >> gpu.id & 1}
+        for control in [*self._keepers, *self._leaving]:
+            held = [gpus[uuid] for uuid in control.gpus if uuid in gpus]
+            if held and control in self._keepers:
+                self._retire(control)
+            if any(gpu.exclusive_process for gpu in held):  # it admits nobody until they have gone
+                for task in plan["tasks"]:
+                    task["argv"] = [*_GATE, "!", str(control.directory), "", *task["argv"]]
+
+    def _retire(self, control: Control) -> None:
+        self._keepers.pop(control).cancel()
+        self._leaving[control] = asyncio.create_task(self._see_off(control))
+
+    async def _see_off(self, control: Control) -> None:
+        await control.stop()
+        await self._save(without=control)
+        del self._leaving[control]
+
+    def _load(self) -> list[Control]:
+        try:
+            record = json.loads(self._record.read_bytes())
+            if (record["version"], record["boot"]) != (_RECORD_VERSION, _boot_id()):
+                return []
+            return [
+                Control(uid, tuple(gpus), Path(directory), sessions)
+                for uid, gpus, directory, sessions in record["daemons"]
+            ]
+        except FileNotFoundError:
+            return []
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            log.warning("cannot take over the MPS daemons in %s: %r", self._record, error)
+            return []
+
+    async def _save(self, without: Control | None = None) -> None:
+        async with self._saving:
+            controls = [one for one in (*self._keepers, *self._leaving) if one is not without]
+            daemons = [(one.uid, one.gpus, str(one.directory), one.sessions) for one in controls]
+            record = {"version": _RECORD_VERSION, "boot": _boot_id(), "daemons": daemons}
+            try:
+                await asyncio.to_thread(self._write, json.dumps(record))
+            except OSError as error:
+                log.warning("cannot record the MPS daemons in %s: %s", self._record, error)
+
+    def _write(self, text: str) -> None:
+        draft = self._record.with_suffix(".new")
+        draft.write_text(text, "utf-8")
+        draft.replace(self._record)
+
+
+def _memory(device: Device) -> int:
+    return (device.slice or device.gpu).memory or 0
+
+
+def _boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text("ascii").strip()
