@@ -133,7 +133,7 @@ class Calendar:
         if self._open_ended.may_have_a_start(request, endless=duration == inf) and (
             reservation := self._earliest(timeline, request, now, duration)
         ):
-            self.book(reservation, now)
+            self._hold(timeline, reservation)
             return reservation
         allocation = self._open_ended.claim(job, request, plan)
         self._outdate(timeline.claim(allocation))
@@ -142,8 +142,13 @@ class Calendar:
 
     def book(self, reservation: Reservation, now: float) -> None:
         """Holds a reservation with a known start, such as one that was dropped and should stay."""
+        timeline = self._timeline_at(now)
+        timeline.look_ahead(reservation.start)
+        self._hold(timeline, reservation)
+
+    def _hold(self, timeline: Timeline, reservation: Reservation) -> None:
         start, allocation, end = reservation
-        self._outdate(self._timeline_at(now).book(allocation, start, end))
+        self._outdate(timeline.book(allocation, start, end))
         insort(self._starts, start)
         if end == inf:
             self._open_ended.promise(allocation)

@@ -69,7 +69,7 @@ class Composite:
         return any(found >= count for found, _ in enumerate(usable, 1))
 
     def room(self, part: Part, index: Index, among: int, enough: int) -> int:
-        narrowed = part.narrow(index, among)
+        narrowed = part.narrow(among)
         found = 0
         if part.has_room(index, narrowed, enough):
             for rank in part.candidates(index, narrowed, self.bench.policy.order, part.buckets):
@@ -217,7 +217,7 @@ class _Attempt:
         among = self.among & scope.region.ranks & ~self.closed
         if part.one_per_node:
             among &= ~(self.used if part.need.exclusive else self.counted)
-        order, narrowed = self.plan.bench.policy.order, part.narrow(self.index, among) or 0
+        order, narrowed = self.plan.bench.policy.order, part.narrow(among) or 0
         own = narrowed & self.used  # loose memory, say, should join the job's slots
         ranks = chain(
             part.candidates(self.index, own, order, part.buckets),

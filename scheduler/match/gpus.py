@@ -59,7 +59,9 @@ def advertised_memory(gpu: Gpu) -> int:
 
 def _advertised(name: str, reported: int | None) -> int:
     size = _round_up(reported or 0, _GB)
-    if named := _NAMED_SIZE.search(name):
+    named = _NAMED_SIZE.search(name)
+    # The 480GB in a GH200's name is its CPU's memory.
+    if named and (not reported or int(named[1]) * _GB < 1.25 * size):
         return max(size, int(named[1]) * _GB)
     # Error correction takes a sixteenth of GDDR memory: a "24GB" A10 has 23,028 MiB.
     raw = (reported or 0) * 16 // 15

@@ -43,9 +43,10 @@ class Grid:
         self.idle = ((1 << self.block) - 1) * (1 << self.block | 1 << 3 * self.block)
 
     def bucket_of(self, stock: Stock) -> int:
-        block = (2 if stock.layout.gpu else 0) + stock.idle
-        gpus = (stock.gpus & ~stock.out_gpus).bit_count()
-        return block * self.block + gpus * self.row + (stock.cores & ~stock.out_cores).bit_count()
+        layout, cores, gpus, _, _, _, _, _, out_cores, out_gpus = stock
+        block = (2 if layout.gpu else 0) + (cores == layout.cores and stock.idle)
+        row = (gpus & ~out_gpus).bit_count()
+        return block * self.block + row * self.row + (cores & ~out_cores).bit_count()
 
     def at_least(self, cores: int, gpus: int, *, idle: bool) -> int:
         if cores >= self.row:
@@ -109,7 +110,6 @@ class Index:
     def __init__(self, grid: Grid, stocks: list[Stock]) -> None:
         self.grid = grid
         self.stocks = stocks
-        self.everyone = (1 << len(stocks)) - 1
         self.nodes = [0] * (grid.unavailable + 1)  # by bucket
         self.filled = 0  # the buckets that have a node
         self._buckets = [grid.bucket_of(stock) for stock in stocks]

@@ -47,6 +47,7 @@ class Layout:
         # Smallest first. Where sockets and NUMA nodes coincide, one level does for both.
         levels = {tuple(each.cores for each in level): level for level in self.domains.values()}
         self.levels = sorted(levels.values(), key=len, reverse=True)
+        self.smallest_domains = {domain.cores for domain in self.levels[0]}
         self.neighbourhoods = [self._around(cores) for cores in dict.fromkeys(self.near.values())]
         self._paths = {gpu: self._pcie_path(("gpu", gpu)) for gpu in self.gpu}
 

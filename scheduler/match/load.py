@@ -75,6 +75,7 @@ class Load:
         self.box = Box(Need("node", children=needs), terms)
         total = self.box.total
         self.cores, self.gpus = total.get(CORE, 0), total.get(GPU, 0)
+        self.plain = None if self.exclusive or self.ranges else _plain_slot(self.box)
         self.pools = tuple(
             sorted(
                 (key[0], amount)
@@ -82,6 +83,16 @@ class Load:
                 if key not in (CORE, MEMORY) and not is_any_device(key)
             )
         )
+
+
+def _plain_slot(node: Box) -> Box | None:
+    """The slot, if the load is only equal slots of cores, whole GPUs and memory, as most are."""
+    if len(node.boxes) != 1 or node.cores or node.devices or node.confined:
+        return None
+    slot = node.boxes[0]
+    if slot.boxes or slot.whole or slot.label is None or node.total.keys() - {CORE, GPU, MEMORY}:
+        return None
+    return slot
 
 
 def is_any_device(key: tuple[str, int]) -> bool:

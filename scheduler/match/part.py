@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache
 from itertools import chain
 
+from skerry.jobspec.idset import to_mask
 from skerry.scheduler.match import measures
 from skerry.scheduler.match.bits import ascending
 from skerry.scheduler.match.gpus import eligible
@@ -18,6 +19,7 @@ from skerry.scheduler.match.stock import Stock
 
 _PLACEMENTS = 16_384  # of about 600 bytes each, and more for a node full of slots
 _LOADS = 4_096
+_MISSES = 6  # about as dear as reading a gauge
 
 
 class Bench:
@@ -54,26 +56,45 @@ class Part:
             self._loads[units] = self.bench.load((self.need.times(units),), False, self.unit.terms)
         return self._loads[units]
 
-    def narrow(self, index: Index, among: int | None) -> int | None:
-        """Those of the nodes that have the right shape and amounts. None stands for all."""
-        if self._hosts is not None:
-            among = self._hosts if among is None else among & self._hosts
-        for measure, least in self._floors:
-            if among != 0:
-                among = index.gauge(measure).at_least(least, among or self.hosts)
-        return among
+    def narrow(self, among: int | None) -> int | None:
+        """Those of the nodes that have the right shape. None stands for all."""
+        if self._hosts is None:
+            return among
+        return self._hosts if among is None else among & self._hosts
 
     def candidates(
         self, index: Index, among: int | None, order: Order, buckets: int
     ) -> Iterator[int]:
         if self._preference is None:
-            return order(index, buckets, among)
+            if not self._floors:
+                return order(index, buckets, among)
+            return self._with_amounts(index, among, order, buckets)
         measure, least = self._preference
         gauge = index.gauge(measure)
-        among = self.hosts if among is None else among
+        among = self._gauged(index, among)
         preferred = gauge.at_least(least, among)
         tiers = chain(gauge.least_first(preferred), [among ^ preferred])
         return chain.from_iterable(order(index, buckets, tier) for tier in tiers)
+
+    def _with_amounts(
+        self, index: Index, among: int | None, order: Order, buckets: int
+    ) -> Iterator[int]:
+        """Amounts are seldom what runs out, so the gauges are read only after a few misses."""
+        seen, misses = [], 0
+        for rank in order(index, buckets, among):
+            seen.append(rank)
+            stock = index.stocks[rank]
+            if all(read(stock, argument) >= least for (read, argument), least in self._floors):
+                yield rank
+            elif (misses := misses + 1) > _MISSES:
+                yield from order(index, buckets, self._gauged(index, among) & ~to_mask(seen))
+                return
+
+    def _gauged(self, index: Index, among: int | None) -> int:
+        among = self.hosts if among is None else among
+        for measure, least in self._floors:
+            among = index.gauge(measure).at_least(least, among)
+        return among
 
     def has_room(self, index: Index, among: int | None, units: int) -> bool:
         """By free cores and GPUs alone, so False is certain and True is not."""
@@ -98,6 +119,10 @@ class Part:
         place = self.bench.place
         if self.one_per_node or limit == 1:
             limit = 1
+        elif self.unit.plain and not self._floors and not self.unit.terms.gpu:
+            cores, gpus, _ = stock.offered()
+            limit = min(limit, cores.bit_count() // self.unit.cores)
+            limit = min(limit, gpus.bit_count() // self.unit.gpus) if self.unit.gpus else limit
         else:
             supply = Supply(stock, eligible(stock.layout, self.unit.terms.gpu))
             copies = supply.copies(self.unit.box.total, stock.layout.node)

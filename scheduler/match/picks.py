@@ -78,7 +78,12 @@ class Nearest:
         for reach, sharers in _outwards(layout, own):
             here = free & reach & ~taken
             share = -(-(count - taken.bit_count()) // sharers)
-            taken |= here if here.bit_count() <= share else _gather(layout, here, share, idle)
+            if here.bit_count() <= share:
+                taken |= here
+            elif reach in layout.smallest_domains:
+                taken |= lowest(here, share)
+            else:
+                taken |= _gather(layout, here, share, idle)
             if taken.bit_count() == count:
                 break
         return taken

@@ -12,7 +12,7 @@ from skerry.jobspec.idset import mask_ids, to_mask
 from skerry.scheduler.match.allocation import Slot
 from skerry.scheduler.match.gpus import eligible
 from skerry.scheduler.match.layout import Domain
-from skerry.scheduler.match.load import GPU_OR_SLICE, Box, Load
+from skerry.scheduler.match.load import GPU_OR_SLICE, MEMORY, Box, Load
 from skerry.scheduler.match.ranges import Needs, at_least, grow
 from skerry.scheduler.match.search import DeadEnd, GaveUp, Trail, explore
 from skerry.scheduler.match.shortfall import Shortfall, Supply
@@ -21,6 +21,7 @@ from skerry.scheduler.match.stock import Stock
 _ALLOWANCE = 20_000  # choices replayed on one node: about a tenth of a second
 NO_ARRANGEMENT = Shortfall("slot", 1, 0)
 TOO_INTRICATE = Shortfall("slot", 1, 0, "search")
+_new = tuple.__new__
 
 
 class Placement(NamedTuple):
@@ -37,6 +38,8 @@ class Placement(NamedTuple):
 
 
 def place(load: Load, stock: Stock) -> Placement | Shortfall:
+    if load.plain and (quick := _place_plain(load, load.plain, stock)):
+        return quick
     supply = Supply(stock, eligible(stock.layout, load.terms.gpu))
     if load.exclusive and not stock.idle:
         return Shortfall("node", 1, 0)
@@ -49,6 +52,24 @@ def place(load: Load, stock: Stock) -> Placement | Shortfall:
     if placement and load.ranges:
         return _largest(load, stock)
     return placement or NO_ARRANGEMENT
+
+
+def _place_plain(load: Load, slot: Box, stock: Stock) -> Placement | None:
+    """What the general way would choose, in a third of the time."""
+    layout, terms, memory = stock.layout, load.terms, load.box.total.get(MEMORY, 0)
+    cores, gpus, slices = stock.offered()
+    usable = gpus & eligible(layout, terms.gpu).gpus if terms.gpu else gpus
+    if cores.bit_count() < load.cores or usable.bit_count() < load.gpus or memory > stock.memory:
+        return None
+    idle = gpus | layout.gpus_under(slices) if slices else gpus
+    free, each, slots = cores, load.gpus // slot.count, []
+    for _ in range(slot.count):
+        own = each and terms.picks.gpus(layout, usable & idle, each, free, slot.cores)
+        idle ^= own
+        taken = terms.picks.cores(layout, free, slot.cores, own, idle)
+        free ^= taken
+        slots.append(_new(Slot, (slot.label, taken, own, 0)))
+    return _new(Placement, (cores ^ free, gpus & ~idle, 0, (), memory, False, tuple(slots), ()))
 
 
 def _largest(load: Load, stock: Stock) -> Placement | Shortfall:

@@ -8,7 +8,7 @@ from skerry.scheduler.match.bits import ascending
 from skerry.scheduler.match.composite import Composite
 from skerry.scheduler.match.gpus import eligible
 from skerry.scheduler.match.index import Index
-from skerry.scheduler.match.load import DEVICE, Load
+from skerry.scheduler.match.load import DEVICE, MEMORY, Load
 from skerry.scheduler.match.need import Need
 from skerry.scheduler.match.part import Part
 from skerry.scheduler.match.placement import TOO_INTRICATE, Placement
@@ -118,7 +118,7 @@ class _Survey:
             if ranks and not self._refuses(Stock.unused(layout), ranks, "too_small"):
                 self._note("drained", ranks & index.unavailable)
                 for rank in ascending(ranks & ~index.unavailable):
-                    stock = index.stocks[rank]
+                    stock = _representative(index.stocks[rank], part.unit)
                     self.usable[stock] = self.usable.get(stock, 0) | 1 << rank
         for stock, ranks in self.usable.items():
             in_service = Stock.unused(stock.layout, stock.out_cores, stock.out_gpus)
@@ -189,6 +189,17 @@ class _Survey:
     def _note(self, cause: Cause, ranks: int) -> None:
         if ranks:
             self.ranks[cause] = self.ranks.get(cause, 0) | ranks
+
+
+def _representative(stock: Stock, unit: Load) -> Stock:
+    """A stock that gets the same verdict, and that many more nodes have in common."""
+    if unit.box.confined or stock.out_cores or stock.idle:
+        return stock
+    if not unit.exclusive:
+        layout = stock.layout
+        memory = stock.memory if MEMORY in unit.box.total else layout.memory
+        stock = stock._replace(memory=memory, gpus=stock.gpus if unit.box.needs_devices else 0)
+    return stock._replace(cores=(1 << stock.cores.bit_count()) - 1)
 
 
 def _anywhere(needs: Needs) -> Needs:

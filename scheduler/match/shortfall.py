@@ -126,8 +126,16 @@ class Supply:
 
 
 def _local_domains(layout: Layout, slot: Box) -> list[Domain]:
-    """Near its GPUs, or else in one NUMA node, or one socket if no NUMA node is that large."""
+    """Near its GPUs, or in their NUMA node if it is too large for that.
+
+    Without GPUs: in one NUMA node, or in one socket if it is too large for that.
+    """
     if slot.needs_devices:
+        cores, gpus = slot.total[CORE], slot.total.get(GPU, 0)
+        numa = [each._replace(memory=layout.memory) for each in layout.domains["numanode"]]
+        for domains in layout.neighbourhoods, numa:
+            if any(d.cores.bit_count() >= cores and d.gpus.bit_count() >= gpus for d in domains):
+                return domains
         return layout.neighbourhoods
     level: list[Domain] = []
     for level in layout.levels:

@@ -41,7 +41,7 @@ class Single:
         part, count = self.part, self.count
         if not part.buckets & index.filled:
             return None, 0
-        among = part.narrow(index, among)
+        among = part.narrow(among)
         if among == 0 or (count.min > 1 and not part.has_room(index, among, count.min)):
             return None, 0
         grants, found = self._find(index, among, self._limit)

@@ -19,6 +19,9 @@ from skerry.scheduler.match.stock import Stock
 
 IDLE, WITH_CORE, WITH_GPU, ANY = range(4)  # the sets of nodes that each segment holds
 End = tuple[float, int, Allocation]  # the number is unique
+# Jobs that start together end together, by the thousand. Such a moment is cut into several
+# segments with the same time, so that a search can stop as soon as it has enough.
+_ENDS_AT_ONCE = 24
 
 
 class Sieve(NamedTuple):
@@ -46,8 +49,12 @@ class Timeline:
         buckets = grid.idle, grid.at_least(1, 0, idle=False), grid.at_least(0, 1, idle=False)
         self.sets = [[nodes_in(each)] for each in buckets] + [[site.everyone]]
 
+    def look_ahead(self, time: float) -> None:
+        while self._next_change() <= time:
+            self._extend()
+
     def book(self, allocation: Allocation, start: float, end: float) -> int:
-        """Returns the nodes that it changes."""
+        """The start must be no further ahead than has been looked. Returns its nodes."""
         nodes, start = 0, max(start, self.times[0])
         losses: dict[tuple[int, float, float], int] = {}
         first = self._segment_at(start)
@@ -149,7 +156,8 @@ class Timeline:
         time, ends, nodes = self._next_change(), self._ends, 0
         if time == inf:
             return False
-        while self._ended < len(ends) and ends[self._ended][0] <= time:
+        limit = min(len(ends), self._ended + _ENDS_AT_ONCE)
+        while self._ended < limit and ends[self._ended][0] <= time:
             for grant in self._site.bookings(ends[self._ended][2]):
                 times, stocks = self._steps_of(grant.rank)
                 for step in range(_split(times, stocks, time), len(times)):
@@ -170,8 +178,6 @@ class Timeline:
         return True
 
     def _segment_at(self, time: float) -> int:
-        while self._next_change() <= time:
-            self._extend()
         segment = bisect_left(self.times, time)
         if segment == len(self.times) or self.times[segment] != time:
             self._insert(segment, time)

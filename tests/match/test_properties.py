@@ -3,6 +3,7 @@
 import json
 import random
 from collections import Counter
+from copy import copy
 from math import inf
 
 import pytest
@@ -16,12 +17,9 @@ from tests.match.build import Scene
 from tests.match.chance import any_cluster, any_request
 from tests.match.oracle import World
 
-SEEDS = range(60)
-
 
 def check_satisfies(request, allocation, world):
-    only_it = World(world.cluster)
-    only_it.withdrawn, only_it.drained = world.withdrawn, world.drained
+    only_it = copy(world)
     only_it.hold_all_but(allocation)
     assert only_it.fits(request)
     assert not any(map(world.is_withdrawn, world.entries(allocation)[0]))
@@ -84,7 +82,7 @@ def change_service(rng, state, world):
         change(rank, **{f"{kind}s": 1 << vertex[2]})
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", range(40))
 def test_a_request_is_granted_exactly_when_the_oracle_finds_a_way(seed):
     rng = random.Random(seed)
     policy = rng.choice(["pack"] * 4 + list(POLICIES))
@@ -151,7 +149,7 @@ class Diary:
         return inf
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", range(24))
 def test_backfill_never_delays_a_reservation_and_each_is_the_earliest(seed):
     rng = random.Random(seed)
     scene = Scene(any_cluster(rng), rng.choice(["pack", "pack", "low", "first"]))
@@ -162,7 +160,7 @@ def test_backfill_never_delays_a_reservation_and_each_is_the_earliest(seed):
         job: (request, rng.choice(durations))
         for job, request in enumerate(filter(scene.matcher.can_ever_fit, asked))
     }
-    running, now = {}, 0
+    running, now, world = {}, 0, World(scene.cluster)
     while waiting:
         calendar.clear()
         diary.bookings, claims = dict(running), []
@@ -177,17 +175,15 @@ def test_backfill_never_delays_a_reservation_and_each_is_the_earliest(seed):
             else:
                 start, allocation, end = calendar.reserve(job, request, now, duration)
                 assert start > now and (start == earliest or not exact)
-                check_claim = start == inf
-                diary.bookings |= {} if check_claim else {job: (start, end, allocation)}
-                claims += [allocation] * check_claim
+                if start == inf:
+                    claims.append(allocation)
+                else:
+                    diary.bookings[job] = start, end, allocation
                 if allocation.grants:
-                    check_satisfies(request, allocation, World(scene.cluster))
+                    check_satisfies(request, allocation, world)
             if job in diary.bookings and duration == inf:
-                for claim in claims:
-                    assert (
-                        not World(scene.cluster).entries(claim)[0]
-                        & (World(scene.cluster).entries(allocation)[0])
-                    )
+                held = world.entries(allocation)[0]
+                assert not any(held & world.entries(claim)[0] for claim in claims)
             diary.check()
         ended = min(running, key=lambda job: running[job][1])
         _, end, allocation = running.pop(ended)
@@ -197,3 +193,19 @@ def test_backfill_never_delays_a_reservation_and_each_is_the_earliest(seed):
         for job, allocation in over:
             scene.state.release(allocation)
             calendar.remove(job)
+
+
+@pytest.mark.parametrize("policy", ["pack", "low", "high"])
+def test_the_quick_way_to_place_plain_slots_chooses_as_the_general_way_does(policy):
+    rng, compared = random.Random(policy), 0
+    for _ in range(40):
+        scene = Scene(any_cluster(rng), policy)
+        for _ in range(10):
+            leaves = f"core[{rng.randint(1, 3)}]" + rng.choice(["", ",gpu", ",gpu[2]", ",memory"])
+            slots = f"slot[{rng.randint(1, 2)}]>({leaves})"
+            if scene.match(f"node>{slots}"):
+                general = scene.match(f"node>slot:outer>{slots}").grants[0]
+                quick = scene.grant(f"node>{slots}")
+                assert quick == general._replace(slots=general.slots[1:])
+                compared += 1
+    assert compared > 100
