@@ -12,7 +12,7 @@ that arrive later can be matched against them.
 """
 
 from bisect import bisect_left, insort
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from functools import reduce
 from itertools import count
 from math import inf, nextafter
@@ -31,6 +31,7 @@ from skerry.scheduler.match.thrift import moved, swapped
 from skerry.scheduler.match.timeline import ANY, IDLE, WITH_CORE, WITH_GPU, End, Sieve, Timeline
 
 _VIEWS = 8  # of the present, each for the jobs that would end between the same two reservations
+_EXACT_TRIES = 48  # of a request with several parts, each of which may take milliseconds
 
 
 class Reservation(NamedTuple):
@@ -158,7 +159,8 @@ class Calendar:
     ) -> Reservation | None:
         view, sieve = _View(timeline), self._sieve(request)
         seen_first = seen_last = -1
-        for first, last, nodes in timeline.openings(sieve, now, duration):
+        openings = timeline.openings(sieve, now, duration)
+        for first, last, nodes in openings if sieve.count else _thinned(openings):
             since = timeline.times[first]
             start = max(since, now)
             end = max(start + duration, nextafter(start, inf))
@@ -227,3 +229,15 @@ class Calendar:
     def _outdate(self, nodes: int) -> None:
         for view in self._views.values():
             view.stale |= nodes
+
+
+def _thinned(openings: Iterator[tuple[int, int, int]]) -> Iterator[tuple[int, int, int]]:
+    """The first few, then ever fewer, and always the last."""
+    due, skipped = 0, None
+    for number, opening in enumerate(openings):
+        skipped = opening if number < due else None
+        if not skipped:
+            due = number + 1 if number < _EXACT_TRIES else number + number // 4
+            yield opening
+    if skipped:
+        yield skipped

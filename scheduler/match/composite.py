@@ -22,7 +22,8 @@ from skerry.scheduler.match.placement import TOO_INTRICATE, Placement
 from skerry.scheduler.match.ranges import Needs
 from skerry.scheduler.match.search import DeadEnd, GaveUp, Trail, explore
 
-_ALLOWANCE = 30_000  # choices replayed: a few tenths of a second
+# Choices replayed. On idle nodes the answer is final, and worth a few tenths of a second.
+_ALLOWANCE, _ALLOWANCE_WHEN_BUSY = 30_000, 3_000
 
 
 class Scope(NamedTuple):
@@ -54,7 +55,9 @@ class Composite:
             return None
         if next(self.overall_shortfalls(index, among), None):
             return None
-        return explore(lambda trail: _Attempt(self, index, among, trail).run(), _ALLOWANCE)
+        busy = index.nodes_in(index.grid.all ^ index.grid.idle) & among
+        allowance = _ALLOWANCE_WHEN_BUSY if busy else _ALLOWANCE
+        return explore(lambda trail: _Attempt(self, index, among, trail).run(), allowance)
 
     def suffices(self, need: Need, times: int, region: Region, index: Index, among: int) -> bool:
         """Whether each part would fit if it were alone."""

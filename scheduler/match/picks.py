@@ -1,6 +1,6 @@
 """Which cores and GPUs of a node are best. Every method is given enough to choose from."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import lru_cache
 from itertools import combinations
 from math import comb
@@ -14,7 +14,7 @@ from skerry.scheduler.match.layout import Domain, Layout
 _MOST_SETS = 300
 
 
-class Picks(Protocol):
+class Picks(Hashable, Protocol):
     """`idle` is the GPUs that nobody has, and `own` those of the slot that is being placed."""
 
     def domains(self, domains: list[tuple[Domain, int]], free: int, idle: int) -> None:

@@ -121,3 +121,10 @@ def test_stored_jobs_are_taken_back_though_the_memory_has_shrunk():
 def test_a_record_from_a_newer_release_is_refused():
     with pytest.raises(FormatError, match="format 2"):
         from_record({"version": 2}, cluster())
+
+
+def test_parts_that_fit_only_one_at_a_time_are_refused_together():
+    text = "slot:a[{}]>core[3],slot:b[{}]>core[2]"
+    assert Scene(copies(machine(4), 2)).why(text.format(2, 1) + ",slot:c>memory").resource == "core"
+    assert Scene(copies(machine(4), 3)).why(text.format(3, 1)).cause == "together"
+    assert Scene(copies(machine(4), 900)).why(text.format(800, 300)).cause == "search_limit"
