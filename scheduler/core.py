@@ -6,30 +6,24 @@ Resources come back only when a job's last part has ended: a cancel or a time li
 
 import heapq
 from collections.abc import Iterable
-from typing import assert_never
 
 from skerry.jobspec import duration
-from skerry.scheduler import lifecycle
+from skerry.scheduler import lifecycle, outages
 from skerry.scheduler.job import Job, JobState
 from skerry.scheduler.messages import (
     ClockTicked,
     Command,
     Event,
     Forget,
+    GpuUsageMeasured,
     JobCanceled,
     JobsSubmitted,
-    NodeDrained,
-    NodeUndrained,
     Record,
-    RecordDrain,
     Start,
     Stop,
 )
 from skerry.scheduler.node.interface import PartEnded, PartFailed, PartKey, PartStarted
 from skerry.scheduler.queue.planner import Planner
-
-# A job on thousands of nodes could otherwise collect a note from each.
-_MAX_NOTES = 20
 
 
 class Core:
@@ -62,12 +56,10 @@ class Core:
                 return self._on_failed(event)
             case JobCanceled():
                 return self._on_canceled(event)
-            case NodeDrained():
-                return self._set_drained(event.rank, event.why)
-            case NodeUndrained():
-                return self._set_drained(event.rank, None)
+            case GpuUsageMeasured():
+                return self._on_gpu_usage(event)
             case _:
-                assert_never(event)
+                return outages.handle(event, self.planner, self.active)
 
     def next_tick(self) -> float | None:
         """When the core wants a tick even if nothing happens; 0 means at once."""
@@ -117,7 +109,9 @@ class Core:
             return [Forget(event.part)]
         job.open_ranks.remove(event.part.rank)
         if event.notes:
-            job.notes = tuple(dict.fromkeys(job.notes + event.notes))[:_MAX_NOTES]
+            lifecycle.add_notes(job, event.notes)
+        if event.usage:
+            lifecycle.add_usage(job, event.usage)
         is_first_exit = job.status is None and event.status is not None
         if event.status is not None:
             job.status = max(job.status or 0, event.status)
@@ -147,10 +141,12 @@ class Core:
         del self.active[job.id]
         return [Record(job, entries + lifecycle.end(job, at))]
 
-    def _set_drained(self, rank: int, why: str | None) -> list[Command]:
-        self.planner.resources.set_drained(rank, why)
-        self.planner.replan()
-        return [RecordDrain(self.planner.resources.cluster.nodes[rank].name, why)]
+    def _on_gpu_usage(self, event: GpuUsageMeasured) -> list[Command]:
+        if job := self.active.get(event.job):
+            measured = {"gpu_utilisation": event.utilisation, "peak_gpu_memory": event.peak_memory}
+            known = {name: value for name, value in measured.items() if value is not None}
+            job.usage = (job.usage or {}) | known
+        return []  # It is stored with the job's end, which follows.
 
     def _job_running(self, part: PartKey) -> Job | None:
         job = self.active.get(part.job)

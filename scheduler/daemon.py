@@ -6,15 +6,15 @@ Whatever arrives during a commit shares the next one.
 
 import asyncio
 import logging
-import secrets
 import sqlite3
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Protocol
 
-from skerry.jobspec.errors import SkerryError
-from skerry.scheduler import placement
+from skerry.scheduler import placement, recovery
 from skerry.scheduler.core import Core, open_parts
+from skerry.scheduler.graph.cluster import Cluster
 from skerry.scheduler.intake import Intake
 from skerry.scheduler.job import Job, JobState
 from skerry.scheduler.job_tokens import JobTokens
@@ -25,19 +25,18 @@ from skerry.scheduler.messages import (
     Event,
     Forget,
     JobsSubmitted,
-    NodeDrained,
     Record,
     RecordDrain,
+    RecordUndrain,
     Start,
     Stop,
 )
-from skerry.scheduler.node.interface import Launch, Runner
-from skerry.scheduler.recovery import recover
+from skerry.scheduler.node.interface import Launch, PartEnded, PartKey, Report, Runner
 from skerry.scheduler.store.database import StoreError
 from skerry.scheduler.store.jobspecs import JobspecShelf
-from skerry.scheduler.store.reader import JobQuery, Reader
+from skerry.scheduler.store.reader import Reader
 from skerry.scheduler.store.writer import Writer
-from skerry.scheduler.submission import Submission, UnsatisfiableError
+from skerry.scheduler.submission import QueueFullError, Submission, UnsatisfiableError
 from skerry.scheduler.why.explainer import Explainer
 
 log = logging.getLogger(__name__)
@@ -45,25 +44,32 @@ log = logging.getLogger(__name__)
 _COMMIT_RETRY_SECONDS = 1.0
 
 
+class Observer(Protocol):
+    """Something that follows jobs as they run."""
+
+    def job_runs(self, job: Job) -> None: ...
+
+    def part_ends(self, part: PartKey) -> Sequence[Event]:
+        """What the core should hear just before it hears of this end."""
+
+
 class Daemon:
     def __init__(
-        self, database: sqlite3.Connection, core: Core, runner: Runner, *, url: str, mode: str
+        self, database: sqlite3.Connection, core: Core, runner: Runner, *, url: str, max_jobs: int
     ) -> None:
-        """`url` is where tasks reach the daemon; `mode` names the way in which `runner` runs."""
+        """The database must have been through `settle`. `url` is where tasks reach the daemon."""
         self.core = core
         self.database = database
         self.reader = Reader(database)
-        self.cluster = core.planner.resources.cluster
+        self.writer = Writer(database)
         self.explainer = Explainer(core.planner)
-        self._writer = Writer(database)
+        self.job_tokens = JobTokens(self.reader.setting("job_secret"), core.active)
+        self.jobspecs = JobspecShelf(self.reader, self.writer)
+        self.observer: Observer | None = None
         self._runner = runner
         self._url = url
-        self._settle(mode)
-        self.job_tokens = JobTokens(self.reader.setting("job_secret"), core.active)
-        self.jobspecs = JobspecShelf(self.reader, self._writer)
-        self._intake = Intake(
-            self.reader, self._writer, self.jobspecs, self.reader.setting("epoch")
-        )
+        self._max_jobs = max_jobs
+        self._intake = Intake(self.reader, self.writer, self.jobspecs)
         self._loop = asyncio.get_running_loop()
         self.crashed: asyncio.Future[None] = self._loop.create_future()
         self._events: list[Event] = []
@@ -71,31 +77,46 @@ class Daemon:
         self._commit_waiters: list[asyncio.Future[None]] = []
         self._end_waiters: defaultdict[int, set[asyncio.Future[None]]] = defaultdict(set)
         self._next_turn: asyncio.Handle | None = None
-        self._turn_is_due = False
+        self._turn_is_due = True  # No turn is taken before `start`, or after `close`.
 
-    async def open(self) -> None:
-        jobs, displaced = recover(self.reader, self.jobspecs, self.cluster)
+    @property
+    def cluster(self) -> Cluster:
+        return self.core.planner.resources.cluster
+
+    async def open(self, *, is_local: bool) -> None:
+        """Takes back what the last daemon left."""
+        for drain in recovery.drains(self.reader, self.cluster):
+            self.core.handle(drain)
+        jobs, displaced = recovery.recover(
+            self.reader, self.jobspecs, self.cluster, is_local=is_local
+        )
         self.core.restore(jobs)
-        for name, why in self.reader.drains().items():
-            if (rank := self.cluster.rank_of(name)) is not None:
-                self.core.handle(NodeDrained(rank, why))
-        await self._runner.open(self.post)
+        await self._runner.open(self._hear)
         for job in jobs:
             if job.allocation is not None:
                 self._adopt(job, may_start=job.state is JobState.RUN and job.id not in displaced)
         self._runner.adopted()
+
+    def start(self) -> None:
         self._turn()
 
     async def close(self) -> None:
         """Leaves jobs running. What they do meanwhile is heard at the next start."""
-        await self._runner.close()
+        self._turn_is_due = True
         if self._next_turn:
             self._next_turn.cancel()
+        await self._runner.close()
 
     async def submit(self, submission: Submission) -> list[int]:
         """The new jobs' ids, once they are on disk."""
         if earlier := self._intake.replay(submission.user, submission.idempotency):
             return earlier
+        active = len(self.core.active) + self._intake.jobs_waiting
+        if active + len(submission.jobspecs) > self._max_jobs:
+            raise QueueFullError(
+                f"{active:,} jobs are active, and the daemon allows {self._max_jobs:,} "
+                "(--max-jobs); submit these when some have ended"
+            )
         previous = None
         for index, jobspec in enumerate(submission.jobspecs):
             if jobspec.request is not previous:
@@ -136,25 +157,17 @@ class Daemon:
         for waiters in self._end_waiters.values():
             _wake(tuple(waiters))
 
-    def _settle(self, mode: str) -> None:
-        earlier = self.reader.setting("mode")
-        # Otherwise rehearsed jobs could really run, or real ones be reported as done.
-        if earlier not in (None, mode) and self.reader.jobs(JobQuery(1, ["active"])):
-            raise SkerryError(
-                f"the state directory holds unfinished jobs from {earlier}, and this is {mode}; "
-                "finish or cancel them under the earlier options, or choose another --state"
-            )
-        if earlier != mode:
-            with self._writer.transaction():
-                self._writer.set_setting("mode", mode)
-                if earlier is None:
-                    self._writer.set_setting("epoch", time.time())
-                    self._writer.set_setting("job_secret", secrets.token_bytes(32))
+    def _hear(self, report: Report) -> None:
+        if self.observer and isinstance(report, PartEnded):
+            self._events += self.observer.part_ends(report.part)
+        self.post(report)
 
     def _adopt(self, job: Job, *, may_start: bool) -> None:
         parts = open_parts(job)
         launch = self._launch_of(job) if may_start else None
         self._runner.adopt(parts, launch, job.t_run if job.started else None)
+        if self.observer:
+            self.observer.job_runs(job)
         if job.state is JobState.CLEANUP:
             for part in parts:
                 self._runner.stop(part)
@@ -208,18 +221,20 @@ class Daemon:
     def _commit(self, commands: Sequence[Command]) -> None:
         if not commands:
             return
-        with self._writer.transaction():
-            self._writer.update_jobs([c for c in commands if isinstance(c, Record)])
+        with self.writer.transaction():
+            self.writer.update_jobs([c for c in commands if isinstance(c, Record)])
             for command in commands:
                 if isinstance(command, Start):
                     self._store_allocation(command.job)
                 elif isinstance(command, RecordDrain):
-                    self._writer.set_drain(command.node, command.why)
+                    self.writer.add_drain(*command)
+                elif isinstance(command, RecordUndrain):
+                    self.writer.remove_drains(command.node)
 
     def _store_allocation(self, job: Job) -> None:
         assert job.allocation is not None, f"job {job.id} starts without an allocation"
         jobspec = self.jobspecs.get(job.jobspec_id)
-        self._writer.add_allocation(
+        self.writer.add_allocation(
             job,
             sum([len(grant.slots) for grant in job.allocation.grants]),
             to_record(job.allocation, self.cluster),
@@ -232,6 +247,8 @@ class Daemon:
                 _wake(tuple(self._end_waiters[command.job.id]))
         elif isinstance(command, Start):
             self._runner.launch(self._launch_of(command.job))
+            if self.observer:
+                self.observer.job_runs(command.job)
         elif isinstance(command, Forget):
             self._runner.forget(command.part)
         elif isinstance(command, Stop):

@@ -1,8 +1,9 @@
-"""A daemon, put together from its options and taken apart again."""
+"""A daemon and all that works beside it, put together from the options and taken apart again."""
 
+import asyncio
 import sqlite3
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,9 +13,13 @@ from skerry.scheduler.daemon import Daemon
 from skerry.scheduler.holding import HoldingRunner
 from skerry.scheduler.node.interface import Runner
 from skerry.scheduler.node.local import LocalRunner
+from skerry.scheduler.node.mps import Mps
 from skerry.scheduler.options import Options
 from skerry.scheduler.queue.planner import Planner
 from skerry.scheduler.resources import Resources
+from skerry.scheduler.store.backup import Backups
+from skerry.scheduler.store.identity import Mode, settle
+from skerry.scheduler.store.retention import Retention
 from skerry.scheduler.survey import Site
 
 
@@ -31,30 +36,57 @@ class Instance:
         self.options = options
         self.state = home.state
         self.rehearsal = site.rehearsal
+        self._mode = _mode_of(options, site)
+        settle(home.database, self._mode)
+        inventory = site.cluster.nodes[0].inventory
+        uses_mps = options.mps and self._mode is Mode.REAL
+        self._mps = Mps(home.state, home.socket.parent, inventory, enabled=uses_mps)
+        self.runner = self._make_runner(home)
         resources = Resources(site.cluster, options.match_policy, mig_as_gpu=options.mig_as_gpu)
         core = Core(Planner(resources, options.queue_policy))
-        self.runner, mode = self._choose_runner(home)
-        self.daemon = Daemon(home.database, core, self.runner, url=f"unix:{home.socket}", mode=mode)
+        url = f"unix:{home.socket}"
+        self.daemon = Daemon(home.database, core, self.runner, url=url, max_jobs=options.max_jobs)
+        self.backups = Backups(home.database, home.state)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        try:
-            await self.daemon.open()
+        daemon, options = self.daemon, self.options
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback(self.backups.close)
+            stack.push_async_callback(self._close_mps)
+            await self._mps.open()
+            stack.push_async_callback(daemon.close)
+            await daemon.open(is_local=self._mode is Mode.REAL)
+            daemon.start()
+            if options.keep_for is not None or options.keep_jobs:
+                limits = options.keep_for, options.keep_jobs
+                retention = Retention(daemon.reader, daemon.writer, self.state, *limits)
+                stack.callback(asyncio.create_task(retention.run()).cancel)
             yield
-        finally:
-            await self.daemon.close()
 
     def listing(self) -> dict[str, Any]:
-        return listing.of_planner(self.daemon.core.planner, rehearsal=self.rehearsal)
+        body = listing.of_planner(self.daemon.core.planner, rehearsal=self.rehearsal)
+        body["enforcement"] = {**self.runner.enforcement(), "shares": self._mps.describe()}
+        return body
 
-    def _choose_runner(self, home: Home) -> tuple[Runner, str]:
-        """The runner, and the name under which the store remembers its kind."""
-        if self.options.exec == "none":
-            return HoldingRunner(), "a run with --exec none"
-        runner = LocalRunner(
+    def _make_runner(self, home: Home) -> Runner:
+        if self._mode is Mode.NONE:
+            return HoldingRunner()
+        return LocalRunner(
             home.state,
             home.socket.parent,
             pinned=not self.rehearsal,
+            containment=self.options.containment,
             kept_limit=self.options.max_output,
+            amendments=[self._mps.amend],
         )
-        return runner, "a rehearsal" if self.rehearsal else "a real run"
+
+    async def _close_mps(self) -> None:
+        held = self.daemon.core.planner.resources.held.values()
+        await self._mps.close(in_use=any(g.gpu_shares for each in held for g in each.grants))
+
+
+def _mode_of(options: Options, site: Site) -> Mode:
+    if options.exec == "none":
+        return Mode.NONE
+    return Mode.REHEARSAL if site.rehearsal else Mode.REAL

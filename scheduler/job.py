@@ -6,6 +6,7 @@ store until the job starts, so that a long queue takes little memory.
 
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import Any
 
 from skerry.jobspec.model import Jobspec, Request
 from skerry.scheduler.match.allocation import Allocation
@@ -56,6 +57,9 @@ class Job:
     result: Result | None = None  # decided by the first fatal exception, else at the end
     reason: Reason | None = None  # why it ended badly; why it waits is worked out on demand
     notes: tuple[str, ...] = ()
+    usage: dict[str, float] | None = None
+    # Its allocation by hardware names, once the cluster that granted it has been replaced.
+    record: dict[str, Any] | None = None
 
     @classmethod
     def of(cls, id: int, jobspec: Jobspec, t_submit: float) -> "Job":

@@ -13,6 +13,10 @@ from skerry.scheduler.job import JobState
 from skerry.scheduler.node.output import redirected_path
 from skerry.scheduler.reason import Reason
 
+UNKNOWN_USAGE: dict[str, float | None] = dict.fromkeys(
+    ("cpu_seconds", "peak_memory", "gpu_utilisation", "peak_gpu_memory")
+)
+
 
 def view_of(daemon: Daemon, job: int) -> dict[str, Any]:
     row = daemon.reader.job(job)
@@ -24,7 +28,7 @@ def view(daemon: Daemon, row: sqlite3.Row) -> dict[str, Any]:
     summary = orjson.loads(row["summary"])
     placement = _decoded(row["placement"])
     tasks = [entry["tasks"] for entry in placement]
-    t_run, duration, status = row["t_run"], summary["duration"], row["status"]
+    t_run, duration, status = row["t_run"], row["duration"], row["status"]
     has_status = status is not None and row["state"] == JobState.INACTIVE
     job = {
         "id": jobid.encode(row["id"]),
@@ -46,6 +50,7 @@ def view(daemon: Daemon, row: sqlite3.Row) -> dict[str, Any]:
         "urgency": row["urgency"],
         "tags": _decoded(row["tags"]),
         "warnings": summary["warnings"] + _decoded(row["notes"]),
+        "usage": UNKNOWN_USAGE | orjson.loads(row["usage"]) if row["usage"] else UNKNOWN_USAGE,
         "stdout_path": None,
         "stderr_path": None,
     }

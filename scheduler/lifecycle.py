@@ -7,10 +7,12 @@ from typing import Any
 from skerry.scheduler.job import MAX_URGENCY, Job, JobState, Result
 from skerry.scheduler.match.allocation import Allocation
 from skerry.scheduler.messages import LogEntry
+from skerry.scheduler.node.interface import Usage
 from skerry.scheduler.reason import Reason
 
 _RESULT_OF_EXCEPTION = {"cancel": Result.CANCELED, "timeout": Result.TIMEOUT}
 _EXPEDITED_PRIORITY = 2**32 - 1
+_MOST_NOTES = 20  # A job on thousands of nodes could collect one from each.
 
 
 def submission_entries(at: float, uid: int, urgency: int) -> list[LogEntry]:
@@ -64,6 +66,17 @@ def end(job: Job, at: float) -> list[LogEntry]:
         job.result = Result.FAILED if job.status else Result.COMPLETED
         job.reason = _exit_reason(job.status) if job.status else None
     return entries
+
+
+def add_notes(job: Job, notes: tuple[str, ...]) -> None:
+    job.notes = tuple(dict.fromkeys(job.notes + notes))[:_MOST_NOTES]
+
+
+def add_usage(job: Job, part: Usage) -> None:
+    """CPU time adds up over the nodes; peak memory is that of the node that had most."""
+    usage = job.usage = job.usage or {}
+    usage["cpu_seconds"] = round(usage.get("cpu_seconds", 0) + part.cpu_seconds, 6)
+    usage["peak_memory"] = max(usage.get("peak_memory", 0), part.peak_memory)
 
 
 def exit_code(status: int) -> int:

@@ -8,7 +8,7 @@ from skerry.jobspec import hostlist
 from skerry.scheduler.discovery.listing import describe
 from skerry.scheduler.match.state import Free
 from skerry.scheduler.queue.planner import Planner
-from skerry.scheduler.resources import Resources
+from skerry.scheduler.resources import GpuOutage, Resources
 
 Json = dict[str, Any]
 
@@ -48,6 +48,8 @@ def _node_entry(resources: Resources, rank: int, described: Json) -> Json:
     why_drained = resources.drained.get(rank)
     idle = "free" if why_drained is None else "drained"
     failed_cores, _ = resources.state.withdrawn(rank)
+    outages = resources.gpu_outages(rank)
+    gpus = [gpu | _gpu_use(gpu, free, idle, outages.get(gpu["id"])) for gpu in described["gpus"]]
     return {
         "name": node.name,
         "rank": rank,
@@ -61,9 +63,9 @@ def _node_entry(resources: Resources, rank: int, described: Json) -> Json:
         },
         **described,
         "memory_free": free.memory if described["memory"] else None,
-        "gpus": [gpu | _gpu_use(gpu, free, idle) for gpu in described["gpus"]],
+        "gpus": gpus,
         "mig": [
-            piece | {"state": idle if free.slices >> number & 1 else "allocated"}
+            piece | _use(free.slices >> number & 1, idle, outages.get(piece["gpu"]))
             for number, piece in enumerate(described["mig"])
         ],
         "pools": [
@@ -75,13 +77,19 @@ def _node_entry(resources: Resources, rank: int, described: Json) -> Json:
     }
 
 
-def _gpu_use(gpu: Json, free: Free, idle: str) -> Json:
-    if gpu["mig_mode"]:
-        return {"state": "mig"}
+def _gpu_use(gpu: Json, free: Free, idle: str, outage: GpuOutage | None) -> Json:
+    if gpu["mig_mode"] and not outage:
+        return {"state": "mig", "reason": None}
     for shared, room in free.shares:
         if shared == gpu["id"]:
-            return {"state": "shared", "memory_free": room}
-    return {"state": idle if free.gpus >> gpu["id"] & 1 else "allocated"}
+            return {"state": "shared", "reason": None, "memory_free": room}
+    return _use(free.gpus >> gpu["id"] & 1, idle, outage)
+
+
+def _use(is_free: int, idle: str, outage: GpuOutage | None) -> Json:
+    if outage:
+        return {"state": outage.state, "reason": outage.why}
+    return {"state": idle if is_free else "allocated", "reason": None}
 
 
 def _shared_pools(resources: Resources) -> list[Json]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from skerry.scheduler.graph.cluster import Cluster
 from skerry.scheduler.job import Job
 from skerry.scheduler.node.interface import PartKey, Report
 
@@ -26,7 +27,33 @@ class NodeDrained(NamedTuple):
 
 
 class NodeUndrained(NamedTuple):
+    """Its drained GPUs too."""
+
     rank: int
+
+
+class GpuDrained(NamedTuple):
+    rank: int
+    gpu: str  # its UUID or PCI address, which outlast a rescan
+    why: str
+
+
+class GpuUseChanged(NamedTuple):
+    """A program that is not ours has begun to use a GPU, or has stopped."""
+
+    rank: int
+    gpu: str
+    why: str | None
+
+
+class GpuUsageMeasured(NamedTuple):
+    job: int
+    utilisation: float | None
+    peak_memory: int | None
+
+
+class HardwareChanged(NamedTuple):
+    cluster: Cluster  # the same nodes, discovered again
 
 
 class ClockTicked(NamedTuple):
@@ -35,7 +62,8 @@ class ClockTicked(NamedTuple):
     at: float
 
 
-Event = JobsSubmitted | JobCanceled | NodeDrained | NodeUndrained | ClockTicked | Report
+ClusterEvent = NodeDrained | NodeUndrained | GpuDrained | GpuUseChanged | HardwareChanged
+Event = JobsSubmitted | JobCanceled | GpuUsageMeasured | ClockTicked | Report | ClusterEvent
 
 
 class Record(NamedTuple):
@@ -47,7 +75,12 @@ class Record(NamedTuple):
 
 class RecordDrain(NamedTuple):
     node: str
-    why: str | None  # None: no longer drained
+    gpu: str  # empty for the whole node
+    why: str
+
+
+class RecordUndrain(NamedTuple):
+    node: str
 
 
 class Start(NamedTuple):
@@ -62,4 +95,4 @@ class Forget(NamedTuple):
     part: PartKey
 
 
-Command = Record | RecordDrain | Start | Stop | Forget
+Command = Record | RecordDrain | RecordUndrain | Start | Stop | Forget

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from skerry.scheduler import state_dir
+from skerry.scheduler.node.interface import Containment
 from skerry.scheduler.node.output import KEPT_LIMIT
 from skerry.scheduler.survey import Source
 
@@ -20,7 +21,7 @@ class Options:
     use_isolated: bool = False
     match_policy: str = "pack"
     queue_policy: str = "easy"
-    containment: str = "auto"
+    containment: Containment = "auto"
     mig_as_gpu: bool = False
     mps: bool = False
     use_busy_gpus: bool = False

@@ -1,24 +1,48 @@
 """The cluster as it stands: what is free, who holds the rest, and what is out of service."""
 
 from collections.abc import Collection, Iterable
+from functools import partial
+from typing import Final, Literal, NamedTuple
 
 from skerry.jobspec.idset import to_mask
-from skerry.scheduler.discovery.inventory import Exclusion
+from skerry.scheduler.discovery.inventory import Exclusion, Gpu
 from skerry.scheduler.graph.cluster import Cluster
 from skerry.scheduler.match.allocation import Allocation
 from skerry.scheduler.match.matcher import Matcher
 from skerry.scheduler.match.state import State
 
+_MILDER_FIRST: Final = ("busy", "drained")
+
+
+class GpuOutage(NamedTuple):
+    state: Literal["drained", "busy"]
+    why: str
+
+
+def name_of(gpu: Gpu) -> str:
+    """What a GPU is known by across restarts and rescans."""
+    return gpu.uuid or gpu.pci_bus_id or str(gpu.id)
+
 
 class Resources:
     def __init__(self, cluster: Cluster, policy: str = "pack", *, mig_as_gpu: bool = False) -> None:
-        self.cluster = cluster
-        self.matcher = Matcher(cluster, policy, mig_as_gpu=mig_as_gpu)
-        self.state = State(cluster)
+        self._matcher_for = partial(Matcher, policy=policy, mig_as_gpu=mig_as_gpu)
         self.drained: dict[int, str] = {}  # why, by rank
-        self.withdrawn: dict[int, list[Exclusion]] = {}  # what has failed since discovery, by rank
+        self._gpu_outages: dict[int, dict[tuple[str, str], str]] = {}  # rank, (GPU, state), why
+        self.start_over(cluster)
+
+    def start_over(self, cluster: Cluster) -> None:
+        """Take these nodes' hardware as it now is. Drains stay; what jobs hold is forgotten."""
+        self.cluster = cluster
+        self.matcher = self._matcher_for(cluster)
+        self.state = State(cluster)
+        self.withdrawn: dict[int, list[Exclusion]] = {}  # cores lost since discovery, by rank
         self.held: dict[int, Allocation] = {}  # by job id, in the order in which they started
         self._held_on: dict[int, dict[int, Allocation]] = {}  # the same, for each rank
+        for rank in self.drained:
+            self.state.set_available(rank, False)
+        for rank in self._gpu_outages:
+            self._withdraw_gpus(rank)
 
     def take(self, job: int, allocation: Allocation) -> None:
         self.state.take(allocation)
@@ -35,12 +59,35 @@ class Resources:
         """The jobs on that node, or anywhere."""
         return (self.held if rank is None else self._held_on.get(rank, {})).items()
 
-    def set_drained(self, rank: int, why: str | None) -> None:
-        self.state.set_available(rank, why is None)
+    def drain(self, rank: int, why: str) -> None:
+        self.drained[rank] = why
+        self.state.set_available(rank, False)
+
+    def undrain(self, rank: int) -> None:
+        self.drained.pop(rank, None)
+        self.state.set_available(rank, True)
+        for gpu, _ in list(self._gpu_outages.get(rank, ())):
+            self.set_gpu_outage(rank, gpu, "drained", None)
+
+    def set_gpu_outage(
+        self, rank: int, gpu: str, state: Literal["drained", "busy"], why: str | None
+    ) -> None:
+        outages = self._gpu_outages.setdefault(rank, {})
         if why is None:
-            self.drained.pop(rank, None)
+            outages.pop((gpu, state), None)
         else:
-            self.drained[rank] = why
+            outages[gpu, state] = why
+        self._withdraw_gpus(rank)
+
+    def gpu_outages(self, rank: int) -> dict[int, GpuOutage]:
+        """By GPU id. A GPU that is both drained and busy is drained."""
+        outages = self._gpu_outages.get(rank)
+        return {
+            gpu.id: GpuOutage(state, outages[name_of(gpu), state])
+            for gpu in (self.cluster.nodes[rank].inventory.gpus if outages else ())
+            for state in _MILDER_FIRST
+            if outages and (name_of(gpu), state) in outages
+        }
 
     def withdraw_cpus(self, rank: int, cpus: Collection[int]) -> None:
         """Stop offering the cores of CPUs that turned out to be unusable."""
@@ -59,9 +106,15 @@ class Resources:
                 len(cores),
                 "went offline or left the cpuset after discovery",
                 cpus=tuple(sorted(cpu for core in cores for cpu in core.cpus)),
-                advice="once they are back, restart the daemon; running jobs carry on",
+                advice="once they are back, run `skerry rescan`",
             )
             self.withdrawn.setdefault(rank, []).append(exclusion)
 
     def exclusions(self, rank: int) -> list[Exclusion]:
         return [*self.cluster.nodes[rank].inventory.excluded, *self.withdrawn.get(rank, ())]
+
+    def _withdraw_gpus(self, rank: int) -> None:
+        _, before = self.state.withdrawn(rank)
+        now = to_mask(self.gpu_outages(rank))
+        self.state.restore(rank, gpus=before & ~now)
+        self.state.withdraw(rank, gpus=now)

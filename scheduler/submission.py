@@ -39,3 +39,7 @@ class UnsatisfiableError(SkerryError):
 
 class KeyReusedError(SkerryError):
     """An idempotency key came with another request than the first time."""
+
+
+class QueueFullError(SkerryError):
+    """As many jobs are active as the daemon allows."""

@@ -5,14 +5,16 @@ gets a reservation while the policy has any left, and is otherwise parked. Reser
 last until resources come back or a job jumps the queue, so nothing is tried again in vain.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from math import inf
 from typing import NamedTuple
 
 from skerry.jobspec.model import Request
+from skerry.scheduler.graph.cluster import Cluster
 from skerry.scheduler.job import HOLD_URGENCY, Job
 from skerry.scheduler.match.allocation import Allocation
 from skerry.scheduler.match.calendar import Calendar, Reservation
+from skerry.scheduler.match.record import from_record, to_record
 from skerry.scheduler.queue.line import Line, turn_of
 from skerry.scheduler.resources import Resources
 
@@ -72,7 +74,7 @@ class Planner:
             self._line.remove(job)
 
     def occupy(self, job: Job) -> None:
-        """For a job that was running before a restart."""
+        """For a job that was running before a restart or a rescan."""
         assert job.allocation is not None, f"job {job.id} has no allocation to occupy"
         self._take(job, job.allocation, job.expiration or inf)
 
@@ -81,6 +83,18 @@ class Planner:
         self.resources.release(job.id)
         self.calendar.remove(job.id)
         del self.ends[job.id]
+        self.replan()
+
+    def change_cluster(self, cluster: Cluster, running: Sequence[Job]) -> None:
+        """Running jobs keep whatever of their grants the new cluster has."""
+        before, held = self.resources.cluster, self.resources.held
+        self.resources.start_over(cluster)
+        self.calendar = Calendar(self.resources.matcher, self.resources.state)
+        for job in running:
+            # From the first grant each time, so that hardware that comes back is theirs again.
+            job.record = job.record or to_record(held[job.id], before)
+            job.allocation = from_record(job.record, cluster)
+            self.occupy(job)
         self.replan()
 
     def replan(self) -> None:

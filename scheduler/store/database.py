@@ -1,14 +1,14 @@
 """Opening the database: one owner, a known version, and commits that are really on disk."""
 
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import resources
 from pathlib import Path
 
 from skerry.jobspec.errors import SkerryError
 
-# schema-N.sql takes a database from version N - 1 to N. A released script never changes.
+# To change the schema, raise this and add schema-N.sql. A released script never changes.
 SCHEMA_VERSION = 1
 
 
@@ -17,8 +17,10 @@ class StoreError(SkerryError):
 
 
 def open_database(path: Path) -> sqlite3.Connection:
-    path.touch(mode=0o600)  # It holds users' environments.
-    connection = sqlite3.connect(path, isolation_level=None, timeout=0)
+    if not path.exists():
+        path.touch(mode=0o600)  # It holds users' environments.
+    # Only a backup uses the connection from another thread.
+    connection = sqlite3.connect(path, isolation_level=None, timeout=0, check_same_thread=False)
     connection.row_factory = sqlite3.Row
     try:
         # Exclusive locking keeps a second daemon out, and lets WAL work on NFS: it then needs no
@@ -26,7 +28,7 @@ def open_database(path: Path) -> sqlite3.Connection:
         connection.execute("PRAGMA locking_mode = EXCLUSIVE")
         connection.execute("PRAGMA journal_mode = WAL")
         connection.execute("PRAGMA synchronous = FULL")
-        _migrate(connection, path)
+        migrate(connection, path, _scripts())
     except sqlite3.Error as error:
         connection.close()
         if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
@@ -50,13 +52,19 @@ def transaction(connection: sqlite3.Connection) -> Iterator[None]:
         raise StoreError(f"cannot write to the state directory: {error}") from None
 
 
-def _migrate(connection: sqlite3.Connection, path: Path) -> None:
+def migrate(connection: sqlite3.Connection, path: Path, scripts: Sequence[str]) -> None:
+    """Script n takes a database from version n to n + 1, wholly or not at all."""
     (found,) = connection.execute("PRAGMA user_version").fetchone()
-    if found > SCHEMA_VERSION:
+    if found > len(scripts):
         raise StoreError(
             f"{path} was written by a newer Skerry (format {found}; this one reads up to "
-            f"{SCHEMA_VERSION}); upgrade Skerry, or choose another --state"
+            f"{len(scripts)}); upgrade Skerry, or choose another --state"
         )
-    for version in range(found + 1, SCHEMA_VERSION + 1):
-        script = resources.files(__package__).joinpath(f"schema-{version}.sql").read_text("utf-8")
-        connection.executescript(f"BEGIN; {script}; PRAGMA user_version = {version}; COMMIT;")
+    for version, script in enumerate(scripts[found:], found + 1):
+        with connection:
+            connection.executescript(f"BEGIN; {script}; PRAGMA user_version = {version};")
+
+
+def _scripts() -> list[str]:
+    folder = resources.files(__package__)
+    return [(folder / f"schema-{n}.sql").read_text("utf-8") for n in range(1, SCHEMA_VERSION + 1)]

@@ -1,6 +1,7 @@
 """Stored jobspecs, with the most recent kept parsed."""
 
 from collections import OrderedDict
+from collections.abc import Mapping
 
 import orjson
 
@@ -9,29 +10,49 @@ from skerry.jobspec.parse import parse
 from skerry.scheduler.store.reader import Reader
 from skerry.scheduler.store.writer import Writer
 
-# Enough for a burst of submissions to start without being parsed twice.
-_KEPT = 512
+# Of documents as stored. Parsed, they take some ten times as much.
+_KEPT_BYTES = 4 << 20
 
 
 class JobspecShelf:
     def __init__(self, reader: Reader, writer: Writer) -> None:
         self._reader = reader
         self._writer = writer
-        self._recent: OrderedDict[int, Jobspec] = OrderedDict()
+        self._recent: OrderedDict[int, tuple[Jobspec, int]] = OrderedDict()
+        self._bytes = 0
 
-    def add(self, jobspec: Jobspec) -> int:
-        jobspec_id = self._writer.add_jobspec(jobspec)
-        self._keep(jobspec_id, jobspec)
-        return jobspec_id
+    def add(self, jobspecs: Mapping[int, Jobspec]) -> None:
+        rows = [(id, _summary(each), orjson.dumps(each.document)) for id, each in jobspecs.items()]
+        self._writer.add_jobspecs(rows)
+        room = _KEPT_BYTES
+        for id, _, document in rows:  # Of a large batch keep the first, since they start first.
+            self._keep(id, jobspecs[id], len(document))
+            room -= len(document)
+            if room < len(document):
+                break
 
-    def get(self, jobspec_id: int) -> Jobspec:
-        jobspec = self._recent.get(jobspec_id)
-        if jobspec is None:
-            jobspec = parse(orjson.loads(self._reader.document(jobspec_id)))
-            self._keep(jobspec_id, jobspec)
+    def get(self, id: int) -> Jobspec:
+        if kept := self._recent.get(id):
+            return kept[0]
+        document = self._reader.document(id)
+        jobspec = parse(orjson.loads(document))
+        self._keep(id, jobspec, len(document))
         return jobspec
 
-    def _keep(self, jobspec_id: int, jobspec: Jobspec) -> None:
-        self._recent[jobspec_id] = jobspec
-        if len(self._recent) > _KEPT:
-            self._recent.popitem(last=False)
+    def _keep(self, id: int, jobspec: Jobspec, size: int) -> None:
+        self._bytes += size
+        while self._bytes > _KEPT_BYTES and self._recent:
+            self._bytes -= self._recent.popitem(last=False)[1][1]
+        self._recent[id] = jobspec, size
+
+
+def _summary(jobspec: Jobspec) -> bytes:
+    """What a listing shows of a jobspec, so that listing never reads whole documents."""
+    shell = jobspec.shell
+    return orjson.dumps(
+        {
+            "command": jobspec.tasks[0].command,
+            "redirected": bool(shell.stdout.path or shell.stderr.path),
+            "warnings": [str(warning) for warning in jobspec.warnings],
+        }
+    )

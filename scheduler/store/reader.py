@@ -97,8 +97,23 @@ class Reader:
         ).fetchone()
         return (row["digest"], orjson.loads(row["jobs"])) if row else None
 
-    def drains(self) -> dict[str, str]:
-        return dict(self._db.execute("SELECT node, why FROM drains"))
+    def drains(self) -> list[sqlite3.Row]:
+        return self._db.execute("SELECT node, gpu, why FROM drains").fetchall()
+
+    def ended_by(self, moment: float, limit: int) -> list[sqlite3.Row]:
+        return self._db.execute(
+            "SELECT id, jobspec, tags FROM jobs WHERE t_inactive <= ? ORDER BY t_inactive LIMIT ?",
+            (moment, limit),
+        ).fetchall()
+
+    def end_of_latest(self, count: int) -> float | None:
+        """When the earliest of the last `count` jobs to end did so; None if there are fewer."""
+        moment: float | None = self._value(
+            "SELECT t_inactive FROM jobs WHERE t_inactive IS NOT NULL"
+            " ORDER BY t_inactive DESC LIMIT 1 OFFSET ?",
+            count - 1,
+        )
+        return moment
 
     def _value(self, sql: str, *values: object) -> Any:
         row = self._db.execute(sql, values).fetchone()

@@ -1,11 +1,13 @@
 CREATE TABLE settings (name TEXT PRIMARY KEY, value) WITHOUT ROWID;
 
--- Copies of a job share one row.
+-- Copies of a job have consecutive ids and share one row, which has the id of the first.
 CREATE TABLE jobspecs (id INTEGER PRIMARY KEY, summary BLOB NOT NULL, document BLOB NOT NULL);
 
 CREATE TABLE jobs (
     id INTEGER PRIMARY KEY,
     jobspec INTEGER NOT NULL,
+    kind INTEGER NOT NULL, -- equal only for equal requests, so that a restart parses each once
+    duration REAL NOT NULL,
     name TEXT NOT NULL,
     user TEXT NOT NULL,
     uid INTEGER NOT NULL,
@@ -22,10 +24,12 @@ CREATE TABLE jobs (
     status INTEGER,
     result TEXT,
     reason BLOB,
-    notes BLOB
+    notes BLOB,
+    usage BLOB
 );
 CREATE INDEX jobs_active ON jobs (id) WHERE state != 'INACTIVE';
 CREATE INDEX jobs_running ON jobs (id) WHERE state IN ('RUN', 'CLEANUP');
+CREATE INDEX jobs_by_end ON jobs (t_inactive) WHERE t_inactive IS NOT NULL;
 CREATE INDEX jobs_by_name ON jobs (name);
 CREATE INDEX jobs_by_user ON jobs (user);
 
@@ -46,11 +50,11 @@ CREATE TABLE events (seq INTEGER PRIMARY KEY AUTOINCREMENT, job INTEGER NOT NULL
 CREATE INDEX events_by_job ON events (job);
 
 CREATE TABLE idempotency (
+    first_job INTEGER PRIMARY KEY,
     user TEXT NOT NULL,
     key TEXT NOT NULL,
     digest BLOB NOT NULL,
     jobs BLOB NOT NULL,
-    t_submit REAL NOT NULL,
     UNIQUE (user, key)
 );
 
@@ -64,4 +68,5 @@ CREATE TABLE tokens (
     t_expires REAL
 );
 
-CREATE TABLE drains (node TEXT PRIMARY KEY, why TEXT NOT NULL) WITHOUT ROWID;
+-- `gpu` is a UUID or a PCI address, or empty for the whole node.
+CREATE TABLE drains (node TEXT, gpu TEXT, why TEXT NOT NULL, PRIMARY KEY (node, gpu)) WITHOUT ROWID;

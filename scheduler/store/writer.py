@@ -3,12 +3,10 @@
 import sqlite3
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
 
 import orjson
 
 from skerry.jobspec import idset
-from skerry.jobspec.model import Jobspec
 from skerry.scheduler import lifecycle
 from skerry.scheduler.job import Job
 from skerry.scheduler.messages import LogEntry, Record
@@ -26,38 +24,37 @@ class Writer:
     def set_setting(self, name: str, value: object) -> None:
         self._db.execute("REPLACE INTO settings VALUES (?, ?)", (name, value))
 
-    def add_jobspec(self, jobspec: Jobspec) -> int:
-        row = orjson.dumps(_summary(jobspec)), orjson.dumps(jobspec.document)
-        cursor = self._db.execute("INSERT INTO jobspecs (summary, document) VALUES (?, ?)", row)
-        assert cursor.lastrowid is not None, "an insert always gives a row id"
-        return cursor.lastrowid
+    def add_jobspecs(self, rows: Iterable[tuple[int, bytes, bytes]]) -> None:
+        """Each row is an id, a summary and a document."""
+        self._db.executemany("INSERT INTO jobspecs VALUES (?, ?, ?)", rows)
 
-    def add_jobs(self, submission: Submission, jobs: Sequence[Job]) -> None:
+    def add_jobs(self, submission: Submission, jobs: Sequence[Job], kinds: Sequence[int]) -> None:
         user, urgency, at = submission.user, submission.urgency, jobs[0].t_submit
-        tags = orjson.dumps(submission.tags) if submission.tags else None
+        shared = *user, urgency, orjson.dumps(submission.tags) if submission.tags else None, at
         self._db.executemany(
-            "INSERT INTO jobs (id, jobspec, name, user, uid, urgency, copy, tags, t_submit)"
-            " VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            "INSERT INTO jobs (id, jobspec, kind, duration, name, copy, user, uid, urgency, tags,"
+            " t_submit) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
             [
-                (job.id, job.jobspec_id, spec.name, *user, urgency, job.copy, tags, at)
-                for job, spec in zip(jobs, submission.jobspecs, strict=True)
+                (job.id, job.jobspec_id, kind, job.duration, jobspec.name, job.copy, *shared)
+                for job, kind, jobspec in zip(jobs, kinds, submission.jobspecs, strict=True)
             ],
         )
         lines = _lines(lifecycle.submission_entries(at, user.uid, urgency))
-        self._add_events((job.id, lines) for job in jobs)
+        self._add_events([(job.id, lines) for job in jobs])
         for tag in submission.tags:
             self._db.executemany("INSERT INTO tags VALUES (?, ?)", ((tag, job.id) for job in jobs))
         if submission.idempotency:
             ids = orjson.dumps([job.id for job in jobs])
             self._db.execute(
                 "INSERT INTO idempotency VALUES (?, ?, ?, ?, ?)",
-                (user.name, *submission.idempotency, ids, at),
+                (jobs[0].id, user.name, *submission.idempotency, ids),
             )
 
     def update_jobs(self, records: Sequence[Record]) -> None:
         self._db.executemany(
             "UPDATE jobs SET state = ?, attempt = ?, started = ?, open_ranks = ?, t_run = ?,"
-            " t_inactive = ?, status = ?, result = ?, reason = ?, notes = ? WHERE id = ?",
+            " t_inactive = ?, status = ?, result = ?, reason = ?, notes = ?, usage = ?"
+            " WHERE id = ?",
             map(_changeable_columns, dict.fromkeys(record.job for record in records)),
         )
         self._add_events((job.id, _lines(entries)) for job, entries in records if entries)
@@ -68,24 +65,30 @@ class Writer:
             (job.id, job.attempt, nslots, orjson.dumps(record), orjson.dumps(placement)),
         )
 
-    def set_drain(self, node: str, why: str | None) -> None:
-        if why is None:
-            self._db.execute("DELETE FROM drains WHERE node = ?", (node,))
-        else:
-            self._db.execute("REPLACE INTO drains VALUES (?, ?)", (node, why))
+    def add_drain(self, node: str, gpu: str, why: str) -> None:
+        self._db.execute("REPLACE INTO drains VALUES (?, ?, ?)", (node, gpu, why))
+
+    def remove_drains(self, node: str) -> None:
+        self._db.execute("DELETE FROM drains WHERE node = ?", (node,))
+
+    def remove_jobs(self, rows: Sequence[sqlite3.Row]) -> None:
+        ids = [(row["id"],) for row in rows]
+        self._db.executemany("DELETE FROM jobs WHERE id = ?", ids)
+        self._db.executemany("DELETE FROM events WHERE job = ?", ids)
+        self._db.executemany("DELETE FROM allocations WHERE job = ?", ids)
+        self._db.executemany("DELETE FROM idempotency WHERE first_job = ?", ids)
+        self._db.executemany(
+            "DELETE FROM tags WHERE tag = ? AND job = ?",
+            [(tag, row["id"]) for row in rows for tag in orjson.loads(row["tags"] or "[]")],
+        )
+        self._db.executemany(
+            "DELETE FROM jobspecs WHERE id = ?1"
+            " AND ?1 IS NOT (SELECT jobspec FROM jobs WHERE id >= ?1 ORDER BY id LIMIT 1)",
+            {(row["jobspec"],) for row in rows},
+        )
 
     def _add_events(self, rows: Iterable[tuple[int, bytes]]) -> None:
         self._db.executemany("INSERT INTO events (job, lines) VALUES (?, ?)", rows)
-
-
-def _summary(jobspec: Jobspec) -> dict[str, Any]:
-    """What a listing shows of a jobspec, so that listing never reads whole documents."""
-    return {
-        "command": jobspec.tasks[0].command,
-        "duration": jobspec.duration,
-        "redirected": bool(jobspec.shell.stdout.path or jobspec.shell.stderr.path),
-        "warnings": [str(warning) for warning in jobspec.warnings],
-    }
 
 
 def _changeable_columns(job: Job) -> tuple[object, ...]:
@@ -100,6 +103,7 @@ def _changeable_columns(job: Job) -> tuple[object, ...]:
         job.result and job.result.value,
         job.reason and orjson.dumps(job.reason),
         orjson.dumps(job.notes) if job.notes else None,
+        job.usage and orjson.dumps(job.usage),
         job.id,
     )
 

@@ -167,9 +167,16 @@ class Shortage:
             everywhere = self._rank is None or self._refusal.never
             ranks = [] if self._rank is None else [self._rank]
             for rank in [*ranks, *(range(len(self._cluster.nodes)) if everywhere else ())]:
-                if found := [e for e in self._resources.exclusions(rank) if e.resource in kinds]:
+                if found := [e for e in self._all_exclusions(rank) if e.resource in kinds]:
                     return rank, found
         return 0, []
+
+    def _all_exclusions(self, rank: int) -> list[Exclusion]:
+        outages = {} if self._refusal.never else self._resources.gpu_outages(rank)
+        return self._resources.exclusions(rank) + [
+            Exclusion("gpu", 1, f"{outage.state}, {outage.why}", devices=(f"GPU {gpu}",))
+            for gpu, outage in outages.items()
+        ]
 
     def _exclusion_clauses(self) -> list[str]:
         node = self._cluster.nodes[self._excluded_on]

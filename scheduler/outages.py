@@ -1,0 +1,67 @@
+"""The core's answers to events about the cluster: drains, busy GPUs and changed hardware."""
+
+from collections.abc import Mapping
+from typing import assert_never
+
+from skerry.jobspec.idset import to_mask
+from skerry.scheduler import lifecycle
+from skerry.scheduler.job import Job
+from skerry.scheduler.match.allocation import Grant
+from skerry.scheduler.messages import (
+    ClusterEvent,
+    Command,
+    GpuDrained,
+    GpuUseChanged,
+    HardwareChanged,
+    NodeDrained,
+    NodeUndrained,
+    Record,
+    RecordDrain,
+    RecordUndrain,
+)
+from skerry.scheduler.queue.planner import Planner
+from skerry.scheduler.resources import Resources, name_of
+
+
+def handle(event: ClusterEvent, planner: Planner, active: Mapping[int, Job]) -> list[Command]:
+    """Running jobs are never disturbed: only what starts next changes."""
+    resources = planner.resources
+    nodes = resources.cluster.nodes
+    planner.replan()
+    match event:
+        case NodeDrained(rank, why):
+            resources.drain(rank, why)
+            return [RecordDrain(nodes[rank].name, "", why)]
+        case NodeUndrained(rank):
+            resources.undrain(rank)
+            return [RecordUndrain(nodes[rank].name)]
+        case GpuDrained(rank, gpu, why):
+            resources.set_gpu_outage(rank, gpu, "drained", why)
+            return [RecordDrain(nodes[rank].name, gpu, why), *_warn_users(event, resources, active)]
+        case GpuUseChanged(rank, gpu, why_busy):
+            resources.set_gpu_outage(rank, gpu, "busy", why_busy)
+        case HardwareChanged(cluster):
+            planner.change_cluster(cluster, [active[job] for job in resources.held])
+        case _:
+            assert_never(event)
+    return []
+
+
+def _warn_users(event: GpuDrained, resources: Resources, active: Mapping[int, Job]) -> list[Record]:
+    gpus = resources.cluster.nodes[event.rank].inventory.gpus
+    failed = sum(1 << gpu.id for gpu in gpus if name_of(gpu) == event.gpu)
+    slices = [gpu.id for gpu in gpus for _ in gpu.slices]
+    on_failed = sum(1 << number for number, gpu in enumerate(slices) if failed >> gpu & 1)
+    jobs = [
+        active[job]
+        for job, allocation in resources.holders(event.rank)
+        for grant in allocation.grants
+        if grant.rank == event.rank and (grant.slices & on_failed or _gpus_of(grant) & failed)
+    ]
+    for job in jobs:
+        lifecycle.add_notes(job, (f"its GPU {event.gpu} was drained while it ran: {event.why}",))
+    return [Record(job, ()) for job in jobs]
+
+
+def _gpus_of(grant: Grant) -> int:
+    return grant.gpus | to_mask(gpu for gpu, _ in grant.gpu_shares)
