@@ -1,0 +1,89 @@
+"""Which jobs `skerry simulate` replays, and on which cluster. Each comes with a name to show."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from rich.progress import Progress
+
+from skerry.api.cli import _serve_options
+from skerry.api.client import Client, UnreachableError
+from skerry.api.server.settings import Settings
+from skerry.jobspec.model import Request
+from skerry.jobspec.parse import load
+from skerry.scheduler.graph import config, jgf_reader
+from skerry.scheduler.graph.cluster import Cluster, ClusterError
+from skerry.scheduler.simulation import files, history
+from skerry.scheduler.simulation.trace import Machine, Trace, TraceError
+from skerry.scheduler.survey import find_site
+
+
+def settings_from(args: argparse.Namespace) -> Settings:
+    """Those that `skerry serve` would have with the same --config, --topology and --nodes."""
+    serve = argparse.ArgumentParser()
+    _serve_options.add_to(serve)
+    given = argparse.Namespace(config=args.config, topology=args.topology, nodes=args.nodes)
+    return _serve_options.settings_from(serve.parse_args([], given))
+
+
+def trace_from(args: argparse.Namespace, progress: Progress) -> tuple[str, Trace]:
+    if args.trace:
+        name = "standard input" if args.trace == files.STDIN else args.trace.absolute().name
+        return name, files.read_trace(args.trace, args.processor, args.limit)
+    files.refuse_processor(args.processor)
+    client = Client(args.url)
+    try:
+        listing = client.jobs()
+    except UnreachableError as error:
+        raise TraceError(f"no trace is named, so the daemon was asked, but {error}") from None
+    task = progress.add_task("jobspecs", total=args.limit or len(listing["jobs"]))
+
+    def request_of(job_id: str) -> Request:
+        progress.advance(task)
+        return load(client.read(job_id, "jobspec")).request
+
+    trace = history.read(listing, args.limit, request_of)
+    progress.remove_task(task)
+    return "the daemon's history", trace
+
+
+def cluster_for(trace: Trace, settings: Settings, args: argparse.Namespace) -> tuple[str, Cluster]:
+    source = settings.source
+    if source.topology or source.nodes or _defines_nodes(settings):
+        return (source.topology or source.config).name, find_site(source).cluster
+    if trace.machine:
+        origin, cluster = "the trace's header", _like(trace.machine, args.processor)
+    elif args.trace is None:
+        graph = Client(args.url).resources("jgf")["graph"]
+        origin, cluster = "the daemon", jgf_reader.Reader(graph).cluster()
+    else:
+        return "this machine", find_site(source).cluster
+    try:
+        return origin, config.apply(cluster, settings.cluster_tables, source.config.parent)
+    except ClusterError as error:
+        raise ClusterError(f"{source.config}: {error}") from None
+
+
+def _defines_nodes(settings: Settings) -> bool:
+    try:
+        return config.defines_nodes(settings.cluster_tables)
+    except ClusterError as error:
+        raise ClusterError(f"{settings.config}: {error}") from None
+
+
+def _like(machine: Machine, processor: str | None) -> Cluster:
+    nodes = machine.processors if processor == "node" else machine.nodes
+    each, larger = divmod(machine.processors, nodes)
+    tables: list[dict[str, Any]] = [
+        {"hosts": f"node[{first}-{end - 1}]", "cores": size}
+        | ({"gpus": size} if processor == "gpu" else {})
+        for first, end, size in ((0, larger, each + 1), (larger, nodes, each))
+        if first < end
+    ]
+    try:
+        return config.apply(None, {"node": tables}, Path())
+    except ClusterError as error:
+        raise ClusterError(
+            f"cannot build the machine in the trace's header, of {machine.processors:,} processors "
+            f"({error}); describe one with --topology or --config"
+        ) from None

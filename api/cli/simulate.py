@@ -1,0 +1,156 @@
+import argparse
+import math
+import sys
+from collections.abc import Collection, Iterator
+from functools import partial
+from itertools import product
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from skerry.api.cli import _arguments, _simulation_input, _simulation_svg, _simulation_text
+from skerry.api.server.settings import Settings
+from skerry.jobspec.errors import FormatError
+from skerry.jobspec.wording import quote, suggestion
+from skerry.scheduler.graph.cluster import Cluster
+from skerry.scheduler.match.matcher import POLICIES as MATCH_POLICIES
+from skerry.scheduler.queue.planner import POLICIES as QUEUE_POLICIES
+from skerry.scheduler.queue.planner import Planner
+from skerry.scheduler.resources import Resources
+from skerry.scheduler.simulation.replay import Schedule, replay
+from skerry.scheduler.simulation.study import Study
+from skerry.scheduler.simulation.trace import TimeLimits, Trace
+
+_GREATEST_FACTOR = 1_000_000
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add, parsed_by = parser.add_argument, _arguments.parsed_by
+    count = parsed_by(partial(_arguments.whole_number, least=1))
+    add(
+        "trace",
+        nargs="?",
+        type=Path,
+        metavar="TRACE",
+        help="SWF or the output of `skerry jobs --json`, plain or gzipped (- is standard input), "
+        "or a stopped daemon's state directory (default: the running daemon's history)",
+    )
+    add("--topology", type=Path, metavar="FILE", help="the recorded machine or cluster to run on")
+    add("--nodes", type=count, metavar="N", help="that many copies of the recorded machine")
+    add("--config", type=Path, metavar="FILE", help="a config file of `skerry serve`")
+    for kind, known, default in ("queue", QUEUE_POLICIES, "all"), ("match", MATCH_POLICIES, "pack"):
+        add(
+            f"--{kind}-policy",
+            action="extend",
+            type=parsed_by(partial(_policies, known)),
+            metavar="P[,P...]",
+            help=f"those to compare, of {', '.join(known)}, or all (default: {default})",
+        )
+    add(
+        "--limit",
+        type=parsed_by(_arguments.whole_number),
+        metavar="N",
+        help="replay only the first N jobs (default: all, as does 0)",
+    )
+    add(
+        "--load",
+        type=parsed_by(partial(_factor, 0.001)),
+        default=1.0,
+        metavar="FACTOR",
+        help="jobs arrive this many times as fast",
+    )
+    add(
+        "--time-limits",
+        type=parsed_by(_time_limits),
+        default="recorded",
+        metavar="recorded|exact|none|FACTOR",
+        help="what backfill is told of each job: its recorded limit (the default), its run time, "
+        "nothing, or a multiple of its run time",
+    )
+    add(
+        "--processor",
+        choices=("core", "gpu", "node"),
+        help="what an SWF processor becomes: a core (the default), a GPU with a core, or a node",
+    )
+    add("--per-job", action="store_true", help="show every job, however many there are")
+    add("--svg", type=Path, metavar="FILE", help="also draw the timeline in this file")
+    add("--json", action="store_true", help="print JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.svg:
+        _check_svg_path(args)
+    settings = _simulation_input.settings_from(args)
+    with _progress() as progress:
+        source, recorded = _simulation_input.trace_from(args, progress)
+        origin, cluster = _simulation_input.cluster_for(recorded, settings, args)
+        trace = recorded.at_load(args.load).with_limits(args.time_limits)
+        schedules = list(_replays(trace, cluster, settings, args, progress))
+    study = Study(source, trace, args.load, args.time_limits, origin, cluster, schedules)
+    try:
+        if args.svg:
+            args.svg.write_text(_simulation_svg.draw(study), "utf-8")
+    finally:  # A full disk must not cost the results.
+        if args.json:
+            _arguments.print_json(study.to_json(per_job=args.per_job))
+        else:
+            print(*_simulation_text.report(study, per_job=args.per_job), sep="\n")
+    return 0
+
+
+def _check_svg_path(args: argparse.Namespace) -> None:
+    if args.svg.is_dir() or not args.svg.parent.is_dir():
+        args.usage_error(f"--svg needs a file in a directory that exists, not {args.svg}")
+    inputs = filter(None, (args.trace, args.topology, args.config))
+    if args.svg.resolve() in map(Path.resolve, inputs):
+        args.usage_error(f"--svg would overwrite {args.svg}, which this command reads")
+
+
+def _replays(
+    trace: Trace, cluster: Cluster, settings: Settings, args: argparse.Namespace, progress: Progress
+) -> Iterator[Schedule]:
+    pairs = product(
+        args.queue_policy or QUEUE_POLICIES, args.match_policy or [settings.match_policy]
+    )
+    for queue, match in dict.fromkeys(pairs):
+        planner = Planner(Resources(cluster, match, mig_as_gpu=settings.mig_as_gpu), queue)
+        task = progress.add_task(f"{queue}/{match}", total=len(trace.jobs))
+        yield replay(trace.jobs, planner, partial(progress.advance, task))
+
+
+def _progress() -> Progress:
+    return Progress(
+        *Progress.get_default_columns(),
+        MofNCompleteColumn(),
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+        disable=not (sys.stderr and sys.stderr.isatty()),
+    )
+
+
+def _policies(known: Collection[str], text: str) -> list[str]:
+    names = [name.strip() for name in text.split(",")]
+    for name in names:
+        if name != "all" and name not in known:
+            raise FormatError(f"unknown policy {quote(name)}; {suggestion(name, known)}")
+    return list(known) if "all" in names else names
+
+
+def _factor(least: float, text: str, others: str = "") -> float:
+    try:
+        factor = float(text.removesuffix("x"))
+    except ValueError:
+        factor = math.nan
+    if not least <= factor <= _GREATEST_FACTOR:
+        raise FormatError(
+            f"expected {others}a factor from {least:g} to {_GREATEST_FACTOR}, such as 1.5, "
+            f"not {quote(text)}"
+        )
+    return factor
+
+
+def _time_limits(text: str) -> TimeLimits:
+    named: dict[str, TimeLimits] = {"recorded": "recorded", "exact": 1.0, "none": "none"}
+    return named.get(text) or _factor(1, text, others=f"{', '.join(named)} or ")

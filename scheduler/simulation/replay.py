@@ -1,0 +1,121 @@
+"""One trace under one policy. This stands in for the daemon's clock and for the nodes."""
+
+import heapq
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from math import inf
+from typing import NamedTuple
+
+from skerry.jobspec import idset
+from skerry.scheduler.core import Core, open_parts
+from skerry.scheduler.discovery.inventory import Inventory
+from skerry.scheduler.graph.cluster import Cluster
+from skerry.scheduler.job import Job
+from skerry.scheduler.match.allocation import Grant
+from skerry.scheduler.messages import ClockTicked, JobsSubmitted, Start
+from skerry.scheduler.node.interface import PartEnded, PartStarted
+from skerry.scheduler.queue.planner import Planner
+from skerry.scheduler.simulation.trace import Skipped, TracedJob, TraceError, explain_first
+from skerry.scheduler.why.explainer import Explainer
+
+_MOST_WITH_GRANTS = 2000  # jobs; more are too small to draw, and their grants fill the memory
+
+
+class Run(NamedTuple):
+    job: TracedJob
+    start: float
+    cores: int
+    gpus: float  # a slice or a share counts as its part of a GPU
+    grants: tuple[Grant, ...]  # empty in a long trace
+
+    @property
+    def wait(self) -> float:
+        return self.start - self.job.submit
+
+    @property
+    def end(self) -> float:
+        return self.start + self.job.run_time
+
+
+class Schedule(NamedTuple):
+    queue_policy: str
+    match_policy: str
+    runs: Sequence[Run]  # in order of submission; never empty
+    skipped: Sequence[Skipped]
+
+
+def replay(jobs: Sequence[TracedJob], planner: Planner, on_done: Callable[[int], None]) -> Schedule:
+    """`planner` must be unused. `on_done` is told how many more jobs have been dealt with."""
+    explainer = Explainer(planner)
+    why_never = cache(explainer.why_never)
+    accepted, skipped = [], []
+    for job in jobs:
+        if reason := why_never(job.request):
+            skipped.append(Skipped(job.id, "can never fit", reason["message"]))
+        else:
+            accepted.append(job)
+    on_done(len(skipped))
+
+    core, runs = Core(planner), {}
+    for started in _starts(accepted, core):
+        assert started.allocation and started.t_run is not None, "a started job has both"
+        grants = started.allocation.grants
+        runs[started.id] = Run(
+            accepted[started.id],
+            started.t_run,
+            sum(grant.cores.bit_count() for grant in grants),
+            _gpus_in(grants, planner.resources.cluster),
+            grants if len(accepted) <= _MOST_WITH_GRANTS else (),
+        )
+        on_done(1)
+    for left in core.active.values():
+        why = explainer.why_waiting(left, left.t_submit)["message"]
+        skipped.append(Skipped(accepted[left.id].id, "never starts", why))
+    if not runs:
+        raise TraceError(f"no job can run on this cluster{explain_first(skipped)}")
+    in_order = [runs[id] for id in sorted(runs)]
+    return Schedule(planner.policy, planner.resources.matcher.policy, in_order, skipped)
+
+
+def _starts(jobs: Sequence[TracedJob], core: Core) -> Iterator[Job]:
+    """A job's id is its position. At each instant, ends come first, then arrivals, then starts."""
+    arrivals = deque(enumerate(jobs))
+    ends: list[tuple[float, int]] = []
+    while arrivals or ends:
+        now = min(arrivals[0][1].submit if arrivals else inf, ends[0][0] if ends else inf)
+        while ends and ends[0][0] == now:
+            for part in open_parts(core.active[heapq.heappop(ends)[1]]):
+                core.handle(PartEnded(part, now, 0))
+        while arrivals and arrivals[0][1].submit == now:
+            id, job = arrivals.popleft()
+            core.handle(JobsSubmitted([Job(id, job.request, job.limit or 0, now, job.urgency)]))
+        while core.next_tick() == 0:
+            for command in core.handle(ClockTicked(now)):
+                if isinstance(command, Start):
+                    started = command.job
+                    core.handle(PartStarted(open_parts(started)[0], now))
+                    heapq.heappush(ends, (now + jobs[started.id].run_time, started.id))
+                    yield started
+
+
+def _gpus_in(grants: Sequence[Grant], cluster: Cluster) -> float:
+    return sum(
+        sum(gpu_parts(grant, cluster.nodes[grant.rank].inventory).values())
+        for grant in grants
+        if grant.gpus or grant.slices or grant.gpu_shares
+    )
+
+
+def gpu_parts(grant: Grant, inventory: Inventory) -> dict[int, float]:
+    """How much of each GPU, by id, the grant holds. Slices and shares go by their memory."""
+    parts = dict.fromkeys(idset.mask_ids(grant.gpus), 1.0)
+    shares, slices = dict(grant.gpu_shares), grant.slices
+    for gpu in inventory.gpus:
+        if gpu.id in shares and gpu.memory:
+            parts[gpu.id] = min(shares[gpu.id] / gpu.memory, 1)
+        sizes = [piece.memory or 1 for piece in gpu.slices]
+        if held := sum(size for number, size in enumerate(sizes) if slices >> number & 1):
+            parts[gpu.id] = held / sum(sizes)
+        slices >>= len(sizes)
+    return parts
