@@ -42,7 +42,9 @@ class Instance:
         uses_mps = options.mps and self._mode is Mode.REAL
         self._mps = Mps(home.state, home.socket.parent, inventory, enabled=uses_mps)
         self.runner = self._make_runner(home)
-        resources = Resources(site.cluster, options.match_policy, mig_as_gpu=options.mig_as_gpu)
+        resources = Resources(
+            site.cluster, options.match_policy, mig_as_gpu=options.mig_as_gpu, mps=options.mps
+        )
         core = Core(Planner(resources, options.queue_policy))
         url = f"unix:{home.socket}"
         self.daemon = Daemon(home.database, core, self.runner, url=url, max_jobs=options.max_jobs)

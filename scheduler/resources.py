@@ -25,8 +25,10 @@ def name_of(gpu: Gpu) -> str:
 
 
 class Resources:
-    def __init__(self, cluster: Cluster, policy: str = "pack", *, mig_as_gpu: bool = False) -> None:
-        self._matcher_for = partial(Matcher, policy=policy, mig_as_gpu=mig_as_gpu)
+    def __init__(
+        self, cluster: Cluster, policy: str = "pack", *, mig_as_gpu: bool = False, mps: bool = False
+    ) -> None:
+        self._matcher_for = partial(Matcher, policy=policy, mig_as_gpu=mig_as_gpu, mps=mps)
         self.drained: dict[int, str] = {}  # why, by rank
         self._gpu_outages: dict[int, dict[tuple[str, str], str]] = {}  # rank, (GPU, state), why
         self.start_over(cluster)

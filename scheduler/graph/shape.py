@@ -94,8 +94,8 @@ def outline(inventory: Inventory) -> Hashable:
         (
             (gpu.id, gpu.model, gpu.memory, gpu.exclusive_process, gpu.mig_mode),
             (gpu.near_cores, gpu.pci_bridges, gpu.links),
-            tuple((piece.profile, piece.memory) for piece in gpu.slices),
+            tuple((piece.profile, piece.memory, piece.gpu_instance) for piece in gpu.slices),
         )
         for gpu in inventory.gpus
     )
-    return cores, gpus, inventory.numa_memory
+    return cores, gpus, inventory.numa_memory, inventory.one_slice_per_process

@@ -23,7 +23,7 @@ class Eligible(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def eligible(layout: Layout, wanted: GpuFilter | None) -> Eligible:
+def eligible(layout: Layout, wanted: GpuFilter | None, mps: bool) -> Eligible:
     model, least = wanted or GpuFilter()
     gpus = [
         gpu
@@ -38,7 +38,7 @@ def eligible(layout: Layout, wanted: GpuFilter | None) -> Eligible:
             profiles[name] = profiles.get(name, 0) | 1 << number
     return Eligible(
         to_mask(gpu.id for gpu in gpus),
-        to_mask(gpu.id for gpu in gpus if gpu.memory and not gpu.exclusive_process),
+        to_mask(gpu.id for gpu in gpus if gpu.memory and (mps or not gpu.exclusive_process)),
         sum(profiles.values()),
         profiles,
         tuple(profiles.values()),

@@ -41,6 +41,7 @@ class Grid:
         self.unavailable = len(self.counts)  # the bucket of drained nodes, which nobody wants
         self.all = (1 << self.unavailable) - 1
         self.idle = ((1 << self.block) - 1) * (1 << self.block | 1 << 3 * self.block)
+        self.with_cores = self.at_least(1, 0, idle=False)
 
     def bucket_of(self, stock: Stock) -> int:
         layout, cores, gpus, _, _, _, _, _, out_cores, out_gpus = stock
@@ -140,6 +141,10 @@ class Index:
     @property
     def unavailable(self) -> int:
         return self.nodes[self.grid.unavailable]
+
+    @property
+    def has_free_core(self) -> bool:
+        return bool(self.filled & self.grid.with_cores)
 
     def gauge(self, measure: Measure) -> Gauge:
         gauge = self._gauges.get(measure)

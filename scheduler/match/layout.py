@@ -36,6 +36,8 @@ class Layout:
         self.cores = (1 << len(inventory.cores)) - 1
         self.gpus = to_mask(gpu.id for gpu in inventory.gpus if not gpu.mig_mode)
         self.slices = (1 << len(self.slice)) - 1
+        self.one_slice_per_process = inventory.one_slice_per_process
+        self._split = _split_instances(self.slice)
         self.memory = sum(inventory.numa_memory)
         self.pools: dict[str, int] = {}
         for pool in shape.pools:
@@ -64,6 +66,22 @@ class Layout:
 
     def gpus_under(self, slices: int) -> int:
         return to_mask(gpu for gpu, own in self.slices_of.items() if own & slices)
+
+    def visible_beside(self, gpus: int, slices: int) -> int:
+        """The slices that CUDA would still show to a process that has these devices."""
+        if self.one_slice_per_process and gpus | slices:
+            return 0
+        return self.slices ^ sum(instance for instance in self._split if instance & slices)
+
+    def instances_in(self, slices: int) -> int:
+        """How many GPU instances they belong to."""
+        unsplit = slices & ~sum(self._split)
+        return unsplit.bit_count() + sum(bool(slices & instance) for instance in self._split)
+
+    def alike(self, slices: int) -> list[int]:
+        """Divides slices of one profile on one GPU. The emptiest GPU instance comes first."""
+        groups = [slices & ~sum(self._split), *(slices & instance for instance in self._split)]
+        return sorted(filter(None, groups), key=int.bit_count, reverse=True)
 
     def _bandwidth(self, gpu: int, peer: int) -> int:
         link = self._graph.get_edge_data(("gpu", gpu), ("gpu", peer), {})
@@ -107,3 +125,13 @@ class Layout:
             parents = self._graph.pred[vertex].items()
             vertex = next((parent for parent, edge in parents if edge["kind"] == "pcie"), NODE)
         return path[::-1]
+
+
+def _split_instances(slices: Sequence[tuple[Gpu, MigSlice]]) -> list[int]:
+    """The slices of each GPU instance that has several compute instances."""
+    instances: dict[tuple[int, int], int] = {}
+    for number, (gpu, piece) in enumerate(slices):
+        if piece.gpu_instance is not None:
+            key = gpu.id, piece.gpu_instance
+            instances[key] = instances.get(key, 0) | 1 << number
+    return [mask for mask in instances.values() if mask.bit_count() > 1]

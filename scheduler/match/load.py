@@ -23,6 +23,7 @@ class Terms(NamedTuple):
     picks: Picks
     gpu: GpuFilter | None
     mig_as_gpu: bool
+    mps: bool  # through it, even a GPU in exclusive-process mode can be shared
     whole_nodes: bool
 
 
@@ -51,7 +52,12 @@ class Box:
         self.cores, self.memory = own[CORE], own[MEMORY]
         self.devices = sorted(((key, n) for key, n in own.items() if is_any_device(key)), key=_turn)
         self.total: Amounts = _implied(own)  # of one instance, and all that is in it
+        # Here and below: the slices that are asked for beside other devices, with those devices.
+        self.bundles: list[Amounts] = []
+        if MIG in self.total and sum(count for _, count in self.devices) > 1:
+            self.bundles.append(_implied(dict(self.devices)))
         for box in self.boxes:
+            self.bundles += box.bundles
             for key, amount in box.total.items():
                 self.total[key] = self.total.get(key, 0) + amount * box.count
         self.needs_devices = any(map(is_any_device, self.total))

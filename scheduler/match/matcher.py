@@ -31,12 +31,15 @@ class PolicyError(SkerryError, ValueError):
 class Matcher:
     """Holds only caches. No method changes the state that it is given."""
 
-    def __init__(self, cluster: Cluster, policy: str = "pack", *, mig_as_gpu: bool = False) -> None:
+    def __init__(
+        self, cluster: Cluster, policy: str = "pack", *, mig_as_gpu: bool = False, mps: bool = False
+    ) -> None:
         if policy not in BY_NAME:
             raise PolicyError(f"unknown match policy {policy!r}: expected {', '.join(POLICIES)}")
         self.cluster = cluster
         self.policy = policy
         self.mig_as_gpu = mig_as_gpu
+        self.mps = mps
         self._site = Site.of(cluster)
         self._bench = Bench(self._site, BY_NAME[policy])
         self.plan: Callable[[Request], Plan | Refusal] = lru_cache(_PLANS)(self._compile)
@@ -83,7 +86,7 @@ class Matcher:
         except Misplaced as unknown:
             return Refusal(True, "unknown_type", unknown.kind, 1, 0, unknown.parent)
         policy = self._bench.policy
-        terms = Terms(policy.picks, request.gpu, self.mig_as_gpu, policy.whole_nodes)
+        terms = Terms(policy.picks, request.gpu, self.mig_as_gpu, self.mps, policy.whole_nodes)
         return Plan(needs, terms, self._allowed(request.constraint), self._bench)
 
     def _nodes_matching(self, constraint: Constraint | None) -> int:

@@ -7,7 +7,6 @@ from itertools import chain
 from skerry.jobspec.idset import to_mask
 from skerry.scheduler.match import measures
 from skerry.scheduler.match.bits import ascending
-from skerry.scheduler.match.gpus import eligible
 from skerry.scheduler.match.index import Index
 from skerry.scheduler.match.load import Load, Terms
 from skerry.scheduler.match.need import Need
@@ -124,7 +123,7 @@ class Part:
             limit = min(limit, cores.bit_count() // self.unit.cores)
             limit = min(limit, gpus.bit_count() // self.unit.gpus) if self.unit.gpus else limit
         else:
-            supply = Supply(stock, eligible(stock.layout, self.unit.terms.gpu))
+            supply = Supply(stock, self.unit.terms)
             copies = supply.copies(self.unit.box.total, stock.layout.node)
             limit = min(limit, copies if self.unit.box.total else stock.layout.cores.bit_count())
         good, best, trial = 0, None, limit
@@ -138,5 +137,5 @@ class Part:
         return good, best
 
     def _counts_suffice(self, stock: Stock) -> bool:
-        supply = Supply(stock, eligible(stock.layout, self.unit.terms.gpu))
+        supply = Supply(stock, self.unit.terms)
         return supply.shortfall(self.unit.box, stock.layout.node) is None

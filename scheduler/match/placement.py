@@ -40,7 +40,7 @@ class Placement(NamedTuple):
 def place(load: Load, stock: Stock) -> Placement | Shortfall:
     if load.plain and (quick := _place_plain(load, load.plain, stock)):
         return quick
-    supply = Supply(stock, eligible(stock.layout, load.terms.gpu))
+    supply = Supply(stock, load.terms)
     if load.exclusive and not stock.idle:
         return Shortfall("node", 1, 0)
     if lacking := supply.shortfall(load.box, stock.layout.node):
@@ -58,7 +58,7 @@ def _place_plain(load: Load, slot: Box, stock: Stock) -> Placement | None:
     """What the general way would choose, in a third of the time."""
     layout, terms, memory = stock.layout, load.terms, load.box.total.get(MEMORY, 0)
     cores, gpus, slices = stock.offered()
-    usable = gpus & eligible(layout, terms.gpu).gpus if terms.gpu else gpus
+    usable = gpus & eligible(layout, terms.gpu, terms.mps).gpus if terms.gpu else gpus
     if cores.bit_count() < load.cores or usable.bit_count() < load.gpus or memory > stock.memory:
         return None
     idle = gpus | layout.gpus_under(slices) if slices else gpus
@@ -201,7 +201,8 @@ class _Attempt:
                     self.shares[gpu] = self.shares.get(gpu, 0) + size
                     whole, piece = 1 << gpu, 0
                 else:
-                    whole, piece = pick(self._single_devices(kind, box, scope))
+                    visible = self.layout.visible_beside(gpus, slices)
+                    whole, piece = pick(self._single_devices(kind, box, scope, visible))
                 self.gpus &= ~whole
                 self.slices ^= piece
                 gpus |= whole
@@ -224,19 +225,21 @@ class _Attempt:
         yield from (gpu for gpu in fitting if gpu in self.shares or not self.supply.gpus >> gpu & 1)
         yield from (gpu.bit_length() - 1 for gpu in self._gpu_sets(1, box, scope, to_mask(fitting)))
 
-    def _single_devices(self, kind: str, box: Box, scope: Domain) -> Iterator[tuple[int, int]]:
-        """As (GPU, slice) masks. Slices of one profile on one GPU are alike, so one is offered."""
+    def _single_devices(
+        self, kind: str, box: Box, scope: Domain, visible: int
+    ) -> Iterator[tuple[int, int]]:
+        """As (GPU, slice) masks. Of slices that are alike, one is offered."""
         if kind == GPU_OR_SLICE:
             yield from ((gpu, 0) for gpu in self._gpu_sets(1, box, scope))
         allowed, layout = self.supply.eligible, self.layout
         named = kind.startswith("mig-")
         for profile in [allowed.profiles.get(kind, 0)] if named else allowed.smallest_first:
-            free = self.slices & scope.slices & profile
+            free = self.slices & scope.slices & profile & visible
             if parents := layout.gpus_under(free):
                 best = self.picks.gpus(layout, parents, 1, self.cores & scope.cores, box.cores)
                 for parent in (*mask_ids(best), *mask_ids(parents ^ best)):
-                    pieces = free & layout.slices_of[parent]
-                    yield 0, pieces & -pieces
+                    for pieces in layout.alike(free & layout.slices_of[parent]):
+                        yield 0, pieces & -pieces
 
     def _result(self) -> Placement:
         supply, layout = self.supply, self.layout

@@ -6,7 +6,6 @@ from typing import Literal, NamedTuple
 
 from skerry.scheduler.match.bits import ascending
 from skerry.scheduler.match.composite import Composite
-from skerry.scheduler.match.gpus import eligible
 from skerry.scheduler.match.index import Index
 from skerry.scheduler.match.load import DEVICE, MEMORY, Load
 from skerry.scheduler.match.need import Need
@@ -52,7 +51,7 @@ class Refusal:
     resource: str
     wanted: int  # memory and gpu-memory are in bytes
     available: int
-    per: str  # where: cluster (in all), node, socket, numanode or neighbourhood (near one GPU)
+    per: str  # where: cluster (in all), node, or as in a Shortfall
     nodes_needed: int = 0  # 0 if the request names no nodes and may use several
     nodes_fitting: int = 0  # those that could take one node's or one slot's worth
     ranks: Mapping[Cause, int] = field(default_factory=dict)  # the others, by first cause, as masks
@@ -154,8 +153,7 @@ class _Survey:
     def _in_all(self, count: int) -> Shortfall | None:
         unit = self.part.unit
         supplies = [
-            (Supply(stock, eligible(stock.layout, unit.terms.gpu)), ranks.bit_count())
-            for stock, ranks in self.usable.items()
+            (Supply(stock, unit.terms), ranks.bit_count()) for stock, ranks in self.usable.items()
         ]
         for key, each in sorted(unit.box.total.items(), key=lambda item: item[0][0] == "core"):
             found = sum(supply.of(key, supply.layout.node) * nodes for supply, nodes in supplies)

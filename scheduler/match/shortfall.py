@@ -3,10 +3,12 @@
 from typing import NamedTuple
 
 from skerry.jobspec.idset import mask_ids
-from skerry.scheduler.match.gpus import Eligible
+from skerry.scheduler.match.gpus import eligible
 from skerry.scheduler.match.layout import Domain, Layout
-from skerry.scheduler.match.load import CORE, DEVICE, GPU, GPU_OR_SLICE, MIG, Amounts, Box
+from skerry.scheduler.match.load import CORE, DEVICE, GPU, GPU_OR_SLICE, MIG, Amounts, Box, Terms
 from skerry.scheduler.match.stock import Stock
+
+_SLICES_PER_PROCESS = 64  # since driver R570
 
 
 class Shortfall(NamedTuple):
@@ -18,7 +20,8 @@ class Shortfall(NamedTuple):
     resource: str
     wanted: int
     available: int
-    per: str = "node"  # or socket, numanode, or neighbourhood: the cores near a GPU
+    # Or socket, numanode, neighbourhood (the cores near a GPU), or process (as CUDA limits it).
+    per: str = "node"
 
 
 class Supply:
@@ -26,8 +29,9 @@ class Supply:
 
     __slots__ = ("cores", "eligible", "gpus", "layout", "slices", "stock")
 
-    def __init__(self, stock: Stock, eligible: Eligible) -> None:
-        self.stock, self.layout, self.eligible = stock, stock.layout, eligible
+    def __init__(self, stock: Stock, terms: Terms) -> None:
+        self.stock, self.layout = stock, stock.layout
+        self.eligible = eligible(stock.layout, terms.gpu, terms.mps)
         self.cores, self.gpus, self.slices = stock.offered()
 
     def of(self, key: tuple[str, int], domain: Domain) -> int:
@@ -43,8 +47,7 @@ class Supply:
         if kind == GPU_OR_SLICE:
             return self.of(GPU, domain) + self.of(MIG, domain)
         if kind == "mig" or kind.startswith("mig-"):
-            fitting = self.eligible.slices if kind == "mig" else self.eligible.profiles.get(kind, 0)
-            return (self.slices & domain.slices & fitting).bit_count()
+            return self._slices(kind, domain).bit_count()
         return max(self.stock.pool(kind), 0)
 
     def rooms(self, domain: Domain) -> dict[int, int]:
@@ -65,6 +68,8 @@ class Supply:
     def shortfall(self, box: Box, domain: Domain) -> Shortfall | None:
         """What one instance of the box lacks in the domain. None is no proof that it fits."""
         lacking = self._lacking(box.total, domain)
+        for bundle in box.bundles:
+            lacking = lacking or self._hidden(bundle, domain)
         if lacking is None and box.confined:
             for inner, count in box.confined:
                 if lacking := self._too_few_places(inner, count, domain):
@@ -78,6 +83,23 @@ class Supply:
             return [(domain, self.copies(box.total, domain)) for domain in domains]
         usable = [domain for domain in domains if not box.exclusive or self.is_idle(domain)]
         return [(domain, 1) for domain in usable if not self.shortfall(box, domain)]
+
+    def _slices(self, kind: str, domain: Domain) -> int:
+        fitting = self.eligible.slices if kind == "mig" else self.eligible.profiles.get(kind, 0)
+        return self.slices & domain.slices & fitting
+
+    def _hidden(self, bundle: Amounts, domain: Domain) -> Shortfall | None:
+        """What the driver would keep from a process that was given all of these devices."""
+        if self.layout.one_slice_per_process:
+            if bundle[MIG] > 1:
+                return Shortfall("mig", bundle[MIG], 1, "process")
+            return Shortfall("gpu", bundle.get(GPU, 1), 0, "process")
+        for (kind, _), wanted in bundle.items():
+            if kind.startswith("mig"):
+                shown = self.layout.instances_in(self._slices(kind, domain))
+                if wanted > (shown := min(shown, _SLICES_PER_PROCESS)):
+                    return Shortfall(kind, wanted, shown, "process")
+        return None
 
     def _lacking(self, amounts: Amounts, domain: Domain) -> Shortfall | None:
         worst = None

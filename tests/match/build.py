@@ -65,14 +65,19 @@ def machine(cores=4, gpus=0, *, sockets=1, numas=1, memory=16):
 
 
 def gpu(number, *profiles, **fields):
-    slices = tuple(MigSlice(f"MIG-{number}-{n}", profile) for n, profile in enumerate(profiles))
+    """A profile may name its GPU instance: `1c.3g.20gb@2`."""
+    slices = tuple(
+        MigSlice(f"MIG-{number}-{n}", profile, gpu_instance=int(instance or 100 + n))
+        for n, text in enumerate(profiles)
+        for profile, _, instance in [text.partition("@")]
+    )
     usual = {"uuid": f"GPU-{number}", "model": "NVIDIA A100", "memory": 40 * GB}
     usual |= {"slices": slices, "mig_mode": bool(slices)}
     return Gpu(number, "nvidia", number, **usual | fields)
 
 
-def with_gpus(*gpus, cores=8):
-    return Inventory(machine(cores).cores, gpus, (64 * GB,))
+def with_gpus(*gpus, cores=8, driver=None):
+    return Inventory(machine(cores).cores, gpus, (64 * GB,), nvidia_driver=driver)
 
 
 @cache

@@ -15,7 +15,8 @@ def any_machine(rng):
     gpus = []
     for number in rng.sample(range(5), rng.choice([0, 1, 2, 2, 3])):
         first = each * rng.randrange(sockets * numas)
-        profiles = rng.choices(["1g.5gb", "2g.10gb"], k=rng.choice([0, 0, 0, 2, 3]))
+        kinds = ["1g.5gb", "2g.10gb", "1g.5gb@1", "2g.10gb@1"]
+        profiles = rng.choices(kinds, k=rng.choice([0, 0, 0, 2, 3]))
         fields = {
             "near_cores": rng.choice([tuple(range(first, first + each))] * 4 + [()]),
             "model": rng.choice(["A100", "A100", "H100"]),
@@ -23,7 +24,8 @@ def any_machine(rng):
             "exclusive_process": rng.random() < 0.15,
         }
         gpus.append(gpu(number, *profiles, **fields))
-    return replace(plain, gpus=tuple(sorted(gpus, key=lambda each: each.id)))
+    gpus.sort(key=lambda each: each.id)
+    return replace(plain, gpus=tuple(gpus), nvidia_driver=rng.choice(["535.54", "580.65", None]))
 
 
 def any_cluster(rng):
@@ -56,7 +58,7 @@ def any_request(rng):
         extras = [
             *[f"gpu{count(1, 1, 2)}"] * 3,
             f"memory{count(1, 2, 4)}",
-            rng.choice(["mig", "mig-1g.5gb", "mig-2g.10gb", "mig,mig-1g.5gb"]),
+            rng.choice(["mig", "mig-1g.5gb", "mig-2g.10gb", "mig,mig-1g.5gb", "mig[2]"]),
             f"gpu-memory[{rng.choice([3, 5, 10])}]",
             f"ssd{count(1, 2)}",
         ]

@@ -23,13 +23,14 @@ class Leaf(NamedTuple):
     amount: int
     scope: object
     claims: tuple  # the exclusive vertices that it is in
+    process: object  # the same for leaves that are listed side by side
 
 
 class World:
     """Every vertex of a cluster, and a ledger of who holds what."""
 
-    def __init__(self, cluster):
-        self.cluster = cluster
+    def __init__(self, cluster, *, mps=False):
+        self.cluster, self.mps = cluster, mps
         self.graph = graph = nx.DiGraph()
         for path, vertex in cluster.graph.nodes.items():
             graph.add_node(path, **vertex)
@@ -125,7 +126,7 @@ class World:
             or request.constraint.matches(node.rank, node.name, node.properties)
         }
         walk = _Walk(self, usable, request.gpu)
-        pending = [(each, self.root, (), False, False) for each in request.resources]
+        pending = [(each, self.root, (), False, False, object()) for each in request.resources]
         return any(walk.fills(*choice) for choice in walk.choices(pending, (), (), ()))
 
 
@@ -161,7 +162,7 @@ class _Walk:
         if not pending:
             yield claimed, leaves
             return
-        (resource, scope, claims, exclusive, in_slot), *rest = pending
+        (resource, scope, claims, exclusive, in_slot, process), *rest = pending
         kind, count = resource.type, resource.count.min
         if kind == "slot":
             for inner in self._slots(resource, scope, claims):
@@ -174,14 +175,16 @@ class _Walk:
             options = [v for v in self.world.of_type(kind, scope) if self._is_open(v, exclusive)]
             for chosen in combinations([v for v in options if v not in counted], count):
                 inner = [
-                    (child, vertex, (*claims, vertex) if exclusive else claims, exclusive, in_slot)
+                    (child, vertex, within, exclusive, in_slot, own)
                     for vertex in chosen
+                    for within, own in [((*claims, vertex) if exclusive else claims, object())]
                     for child in children
                 ]
                 more = tuple((vertex, claims) for vertex in chosen if exclusive)
                 yield from self.choices(inner + rest, counted + chosen, claimed + more, leaves)
         else:
-            leaf = Leaf(kind, count, self.world.root if kind == "license" else scope, claims)
+            scope = self.world.root if kind == "license" else scope
+            leaf = Leaf(kind, count, scope, claims, process)
             yield from self.choices(rest, counted, claimed, (*leaves, leaf))
 
     def _slots(self, slot, scope, claims):
@@ -193,7 +196,8 @@ class _Walk:
                 nodes = [node for node in world.of_type("node", scope) if self._is_open(node)]
                 homes = combinations_with_replacement(nodes, count)
         for scopes in homes:
-            yield [(child, home, claims, True, True) for home in scopes for child in children]
+            slots = [(home, object()) for home in scopes]
+            yield [(c, home, claims, True, True, own) for home, own in slots for c in children]
 
     def _is_open(self, vertex, exclusive=False):
         world = self.world
@@ -221,7 +225,7 @@ class _Walk:
         return (
             self._amounts_suffice(claimed, leaves)
             and _can_pair([offered(x, "core") for x in _each(leaves, "core")])
-            and _can_pair([self._slices(x, offered(x, "mig")) for x in _each(leaves, "mig")])
+            and self._slices_suffice(leaves, offered)
             and self._gpus_suffice(leaves, offered)
         )
 
@@ -247,6 +251,31 @@ class _Walk:
                 wanted[f"{world.root}:license"] += leaf.amount
         return all(world.drawn[key] + n <= world.sizes.get(key, 0) for key, n in wanted.items())
 
+    def _slices_suffice(self, leaves, offered):
+        world, wishes = self.world, _each(leaves, "mig")
+        options = [self._slices(leaf, offered(leaf, "mig")) for leaf in wishes]
+        if not _can_pair(options):
+            return False
+        devices = Counter(x.process for x in _each(leaves, "gpu") + wishes)
+        devices.update(x.process for x in leaves if x.type == "gpu-memory")
+        inventories = [world.cluster.nodes[world.rank(x.scope)].inventory for x in wishes]
+        for leaf, inventory in zip(wishes, inventories, strict=True):
+            if devices[leaf.process] > 1 and (inventory.nvidia_driver or "999") < "570":
+                return False
+
+        def can_go_on(done, used):
+            if done == len(wishes):
+                return True
+            instances = [(g.id, s.gpu_instance) for g in inventories[done].gpus for s in g.slices]
+            return any(
+                can_go_on(done + 1, used | {vertex, seen})
+                for vertex in options[done]
+                for seen in [(wishes[done].process, instances[vertex[2]])]
+                if not {vertex, seen} & used
+            )
+
+        return can_go_on(0, frozenset())
+
     def _slices(self, leaf, vertices):
         nodes = self.world.graph.nodes
         return [
@@ -267,7 +296,10 @@ class _Walk:
             return [v for v in found if self._qualifies(v) and not nodes[v]["gpu"].mig_mode]
 
         shares = [leaf for leaf in leaves if leaf.type == "gpu-memory"]
-        hosts = [[v for v in gpus(x) if not nodes[v]["gpu"].exclusive_process] for x in shares]
+        hosts = [
+            [v for v in gpus(share) if world.mps or not nodes[v]["gpu"].exclusive_process]
+            for share in shares
+        ]
         for choice in product(*hosts):
             drawn = world.drawn.copy()
             for share, host in zip(shares, choice, strict=True):

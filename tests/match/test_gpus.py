@@ -1,12 +1,16 @@
 """MIG slices, shares, and choosing GPUs by model and memory."""
 
+from dataclasses import replace
+
 import pytest
 
+from skerry.jobspec.idset import mask_ids
 from skerry.jobspec.model import GpuFilter
 from tests.match.build import GB, Scene, cluster, copies, gpu, with_gpus
 
 MB = 2**20
 MIXED = with_gpus(gpu(0), gpu(1, "3g.20gb", "1g.5gb", "2g.10gb"), gpu(2, mig_mode=True))
+SPLIT = with_gpus(gpu(0, *(f"1c.2g.10gb@{number // 2}" for number in range(6))))
 
 
 def test_a_gpu_in_mig_mode_is_never_given_whole():
@@ -27,6 +31,34 @@ def test_any_slice_is_the_smallest_that_is_free_on_any_node():
 def test_any_slice_leaves_the_profile_that_the_same_job_names():
     grant = Scene(MIXED).grant("node>(slot:any>mig,slot:small>mig-1g.5gb)")
     assert {slot.label: slot.slices for slot in grant.slots} == {"any": 0b100, "small": 0b010}
+
+
+def test_compute_instances_are_slices_and_jobs_get_different_gpu_instances_first():
+    scene = Scene(SPLIT)
+    assert [scene.grant("slot>mig-1c.2g.10gb").slices for _ in range(6)] == [1, 4, 16, 2, 8, 32]
+
+
+def test_a_slot_gets_one_compute_instance_of_each_gpu_instance_at_most():
+    scene = Scene(SPLIT)
+    refusal = scene.why("slot>mig[4]")
+    assert (refusal.never, refusal.available, refusal.per) == (True, 3, "process")
+    for slot in scene.grant("slot[3]>mig[2]").slots:
+        assert len({number // 2 for number in mask_ids(slot.slices)}) == 2
+
+
+@pytest.mark.parametrize("devices", ["mig[2]", "mig,mig-1g.5gb", "gpu,mig", "gpu-memory,mig"])
+def test_before_driver_570_a_slice_is_its_slots_only_device(devices):
+    old, new = (replace(MIXED, nvidia_driver=version) for version in ("565.57.01", "570.86.15"))
+    refusal = Scene(old).why(f"slot>({devices})")
+    assert (refusal.never, refusal.per) == (True, "process")
+    assert Scene(cluster(old, new)).grant(f"slot>({devices})").rank == 1
+    assert Scene(old).grant("node>(slot:a[3]>mig,slot:b>gpu)").slices == 0b111
+
+
+def test_a_process_is_shown_64_slices_at_most():
+    scene = Scene(with_gpus(*(gpu(n, *["1g.5gb"] * 7) for n in range(10))))
+    assert scene.ever("slot>mig[64]")
+    assert scene.why("slot>mig[65]").available == 64
 
 
 def test_mig_as_gpu_gives_slices_to_slots_of_one_gpu():
@@ -58,7 +90,12 @@ def test_a_share_lies_on_one_gpu():
     assert (refusal.resource, refusal.wanted, refusal.available) == ("gpu-memory", 41 * GB, 40 * GB)
 
 
-def test_an_exclusive_process_gpu_is_not_shared():
+def test_an_exclusive_process_gpu_is_shared_through_mps():
+    scene = Scene(with_gpus(gpu(0, exclusive_process=True)), mps=True)
+    assert [scene.grant("slot>gpu-memory[20]").gpu_shares for _ in "ab"] == [((0, 20 * GB),)] * 2
+
+
+def test_an_exclusive_process_gpu_is_not_shared_otherwise():
     scene = Scene(with_gpus(gpu(0, exclusive_process=True), gpu(1)))
     assert scene.grant("slot>gpu-memory[40]").gpu_shares == ((1, 40 * GB),)
     assert scene.match("slot>gpu-memory[1]") is None

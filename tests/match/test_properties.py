@@ -86,9 +86,10 @@ def change_service(rng, state, world):
 def test_a_request_is_granted_exactly_when_the_oracle_finds_a_way(seed):
     rng = random.Random(seed)
     policy = rng.choice(["pack"] * 4 + list(POLICIES))
-    scene = Scene(any_cluster(rng), policy)
+    mps = seed % 4 == 0
+    scene = Scene(any_cluster(rng), policy, mps=mps)
     matcher, state, cluster = scene.matcher, scene.state, scene.cluster
-    world, empty, running = World(cluster), World(cluster), []
+    world, empty, running = World(cluster, mps=mps), World(cluster, mps=mps), []
     for _ in range(40):
         text, request = any_request(rng)
         assert matcher.can_ever_fit(request) == empty.fits(request), text
