@@ -62,6 +62,7 @@ CREATE TABLE tokens (
     id INTEGER PRIMARY KEY AUTOINCREMENT,
     digest BLOB NOT NULL UNIQUE,
     user TEXT NOT NULL,
+    uid INTEGER NOT NULL, -- whom its jobs ran as when it was made
     role TEXT NOT NULL,
     label TEXT,
     t_created REAL NOT NULL,
