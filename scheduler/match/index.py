@@ -41,7 +41,7 @@ class Grid:
         self.unavailable = len(self.counts)  # the bucket of drained nodes, which nobody wants
         self.all = (1 << self.unavailable) - 1
         self.idle = ((1 << self.block) - 1) * (1 << self.block | 1 << 3 * self.block)
-        self.with_cores = self.at_least(1, 0, idle=False)
+        self.with_room = self.at_least(1, 0, idle=False) | self.idle
 
     def bucket_of(self, stock: Stock) -> int:
         layout, cores, gpus, _, _, _, _, _, out_cores, out_gpus = stock
@@ -134,6 +134,26 @@ class Index:
         if self._buckets[rank] != self.grid.unavailable:
             self._move(rank, self.grid.bucket_of(stock))
 
+    def put_all(self, ranks: list[int], stock: Stock) -> None:
+        """As `put` for each. The nodes must have equal stocks now."""
+        stocks, buckets, grid = self.stocks, self._buckets, self.grid
+        for gauge in self._gauges.values():
+            for rank in ranks:
+                gauge.stale.setdefault(rank, stocks[rank])
+        before, after = grid.bucket_of(stocks[ranks[0]]), grid.bucket_of(stock)
+        moved, base = 0, min(ranks)
+        for rank in ranks:
+            stocks[rank] = stock
+            if buckets[rank] == before:  # not drained
+                buckets[rank] = after
+                moved |= 1 << rank - base
+        if moved:
+            self._shift(moved << base, before, after)
+
+    def kind_of(self, rank: int) -> int:
+        """Its block of buckets: whether it has GPUs, and whether it is idle."""
+        return self._buckets[rank] // self.grid.block
+
     def set_available(self, rank: int, available: bool) -> None:
         grid = self.grid
         self._move(rank, grid.bucket_of(self.stocks[rank]) if available else grid.unavailable)
@@ -143,8 +163,9 @@ class Index:
         return self.nodes[self.grid.unavailable]
 
     @property
-    def has_free_core(self) -> bool:
-        return bool(self.filled & self.grid.with_cores)
+    def is_full(self) -> bool:
+        """Every slot takes a core or a whole node, so then no request fits."""
+        return not self.filled & self.grid.with_room
 
     def gauge(self, measure: Measure) -> Gauge:
         gauge = self._gauges.get(measure)
@@ -161,15 +182,17 @@ class Index:
 
     def _move(self, rank: int, bucket: int) -> None:
         before = self._buckets[rank]
-        if before == bucket:
-            return
-        self._buckets[rank] = bucket
-        nodes, node = self.nodes, 1 << rank
-        nodes[before] ^= node
+        if before != bucket:
+            self._buckets[rank] = bucket
+            self._shift(1 << rank, before, bucket)
+
+    def _shift(self, moved: int, before: int, bucket: int) -> None:
+        nodes = self.nodes
+        nodes[before] ^= moved
         if not nodes[before]:
             self.filled ^= 1 << before
         if nodes[bucket]:
-            nodes[bucket] |= node
+            nodes[bucket] |= moved
         else:
-            nodes[bucket] = node
+            nodes[bucket] = moved
             self.filled |= 1 << bucket

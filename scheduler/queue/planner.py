@@ -33,9 +33,9 @@ _BY_NAME = {
 POLICIES = tuple(_BY_NAME)
 
 # A pass stops after about this much work, some 20 ms with its commit, so that requests are
-# answered in between. The unit is one job that is looked at and left waiting.
+# answered in between. The unit is about 10 microseconds.
 _PASS_BUDGET = 2000
-_COST_OF_START = 8
+_COST_OF_MATCH = 8
 _COST_OF_RESERVATION = 50
 
 
@@ -58,7 +58,7 @@ class Planner:
 
     @property
     def has_work(self) -> bool:
-        return self.blocker is None and self._line.first() is not None
+        return self._next() is not None
 
     def enqueue(self, job: Job) -> None:
         if job.urgency == HOLD_URGENCY:
@@ -110,27 +110,36 @@ class Planner:
     def plan(self, now: float) -> Iterator[tuple[Job, Allocation]]:
         """One bounded pass. What it yields is already booked."""
         budget = _PASS_BUDGET
-        while budget > 0 and self.blocker is None and (job := self._line.first()):
-            if allocation := self._match(job, now):
+        while budget > 0 and (job := self._next()):
+            budget -= _COST_OF_MATCH
+            if allocation := self._match(job.request, job.duration or inf, now):
                 self._line.remove(job)
                 self._take(job, allocation, now + (job.duration or inf))
-                budget -= _COST_OF_START + len(allocation.grants)
+                budget -= len(allocation.grants)
                 yield job, allocation
             elif self._reserve(job, now):
                 budget -= _COST_OF_RESERVATION
-            else:
+            elif self._match(job.request, self._line.shortest_like(job), now):
                 self._line.park_kind_of(job)
-                budget -= 1
+            else:
+                self._line.park_family_of(job)
 
-    def _match(self, job: Job, now: float) -> Allocation | None:
-        duration = job.duration or inf
-        too_long = self._too_long.get(job.request)
+    def _next(self) -> Job | None:
+        """The next job worth a try. On a full cluster that is none, however long the line."""
+        if len(self.reserved) >= self._policy.reservations and (
+            not self._policy.backfills or self.resources.state.index.is_full
+        ):
+            return None
+        return self._line.first()
+
+    def _match(self, request: Request, duration: float, now: float) -> Allocation | None:
+        too_long = self._too_long.get(request)
         if too_long is not None and duration >= too_long:
             return None
-        allocation = self.calendar.match(job.request, now, duration)
+        allocation = self.calendar.match(request, now, duration)
         if allocation is None:
-            fits_briefly = self.resources.matcher.fits(job.request, self.resources.state)
-            self._too_long[job.request] = duration if fits_briefly else 0
+            fits_briefly = self.resources.matcher.fits(request, self.resources.state)
+            self._too_long[request] = duration if fits_briefly else 0
         return allocation
 
     def _reserve(self, job: Job, now: float) -> bool:

@@ -53,7 +53,7 @@ def describe(holding: Holding, resource: str) -> str | None:
         more = [words.quantity("other job", holding.others)] if holding.others else []
     jobs = words.series(holding.largest + more)
     if holding.amount is None:
-        return f"the rest is held by {jobs}"
+        return f"{'it runs' if resource == 'node' else 'the rest is held by'} {jobs}"
     amount = holding.amount
     return f"{words.bare(resource, amount)} {words.verb(resource, amount)} held by {jobs}"
 

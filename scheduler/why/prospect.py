@@ -1,6 +1,7 @@
 """Whether a request would start now, given what runs and what is reserved, and if not, why."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import chain
 from math import inf
 
@@ -46,37 +47,31 @@ class Prospect:
             return reason
         if self._matcher.can_ever_fit(request):
             return None
-        return self._shortage(request, self._state)
+        return self._shortage(request)
 
     def why_not_now(self, request: Request, duration: float, *, is_first: bool) -> Reason:
         """`is_first`: no reservation but its own stands ahead of the job."""
-        if reason := self._shortage(request, self._state):
+        if reason := self._shortage(request):
             if reason["code"] != "unsatisfiable":
                 self._suggest_less(reason, request, duration, is_first)
             return reason
         if blocker := self._planner.blocker:
             ahead = jobid.encode(blocker.id)
-            reason = self._shortage(blocker.request, self._state) or {"message": "is starting"}
+            reason = self._shortage(blocker.request) or {"message": "is starting"}
             message = f"first come, first served: it is behind {ahead}, which {reason['message']}"
             return reason | {"code": "queued", "behind": ahead, "message": message}
         if self.place(request, duration):
             return {"code": "starting", "message": "it fits, and starts in the next pass"}
         return self._why_reserved(request, duration)
 
-    def _shortage(
-        self, request: Request, state: State, reservations: Iterable[_Held] = ()
-    ) -> Reason | None:
-        refusal = self._matcher.diagnose(request, state)
+    def _shortage(self, request: Request) -> Reason | None:
+        refusal = self._matcher.diagnose(request, self._state)
         if refusal is None:
             return None
+        return Shortage(request, refusal, self._resources, self._holders).reason()
 
-        def holders(rank: int | None) -> Iterator[_Held]:
-            for name, allocation in chain(self._supposed, reservations):
-                if rank is None or any(grant.rank == rank for grant in allocation.grants):
-                    yield name, allocation
-            yield from self._resources.holders(rank)
-
-        return Shortage(request, refusal, self._resources, holders).reason()
+    def _holders(self, rank: int | None) -> Iterator[_Held]:
+        return chain(_on_node(self._supposed, rank), self._resources.holders(rank))
 
     def _suggest_less(
         self, reason: Reason, request: Request, duration: float, is_first: bool
@@ -100,14 +95,19 @@ class Prospect:
         }
         unreserved = self._state.copy()
         promised = [
-            (f"the reservation for {job}", _take_what_is_free(unreserved, reservation.allocation))
+            (job, _take_what_is_free(unreserved, reservation.allocation))
             for job, reservation in crossed.items()
         ]
-        first = next(iter(crossed), "a job ahead of it")
-        reason = self._shortage(request, unreserved, promised) or {
-            "message": f"it fits what is free, but would delay the reservation for {first}"
-        }
-        reason |= {"code": "reserved", "behind": first}
+        reason: Reason = {}
+        opening = "enough is free"
+        if refusal := self._matcher.diagnose(request, unreserved):
+            shortage = Shortage(request, refusal, self._resources, partial(_on_node, promised))
+            reason, opening = shortage.reason(), f"{shortage.need()}; {opening}"
+        behind = next(iter(reason.get("held_by") or crossed), None)
+        wait = crossed[behind].start - self._now if behind else inf
+        when = f", due to start in {durations.describe(int(wait))}" if 1 <= wait < inf else ""
+        message = f"{opening}, but it is reserved for {behind or 'a job ahead of it'}{when}"
+        reason |= {"code": "reserved", "cause": "reserved", "behind": behind, "message": message}
         gap = min((each.start for each in crossed.values()), default=inf) - self._now
         if 1 <= gap < inf and self.place(request, int(gap)):
             reason["would_start_with"] = {"resource": "duration", "count": int(gap)}
@@ -130,6 +130,12 @@ class Prospect:
                 self._calendar.reserve(job.id, job.request, self._now, job.duration)
             else:
                 self._calendar.book(reservation, self._now)
+
+
+def _on_node(jobs: Iterable[_Held], rank: int | None) -> Iterator[_Held]:
+    for name, allocation in jobs:
+        if rank is None or any(grant.rank == rank for grant in allocation.grants):
+            yield name, allocation
 
 
 def _take_what_is_free(state: State, allocation: Allocation) -> Allocation:

@@ -69,6 +69,9 @@ class Shortage:
         self._cluster = resources.cluster
         nearest = refusal.nearest
         self._counts_nodes = refusal.resource == "node"
+        self._groups = sum(
+            region.group.type == refusal.resource for region in self._cluster.regions
+        )
         # A lack of nodes is explained by what the node that comes closest lacks.
         is_local = nearest and (refusal.per != "cluster" or self._counts_nodes)
         self._rank = nearest.rank if nearest and is_local else None
@@ -120,17 +123,17 @@ class Shortage:
         supply = self._supply()
         if detail := words.series([clause for clause in details if clause], ", and "):
             supply = f"{supply}: {detail}"
-        parts = [self._need(), supply, self._other_nodes(), self._alternatives()]
+        parts = [self.need(), supply, self._other_nodes(), self._alternatives()]
         return "; ".join(filter(None, parts))
 
-    def _need(self) -> str:
+    def need(self) -> str:
         refusal = self._refusal
         need = f"needs {words.quantity(refusal.resource, refusal.wanted)}"
         if self._request.gpu and self._is_about_gpus():
             need += offer.wanted_gpus(self._request.gpu)
         if refusal.per == "node" and refusal.nodes_needed > 1:
             need += f" on each of {refusal.nodes_needed:,} nodes"
-        elif not self._counts_nodes:
+        elif not self._counts_nodes and not self._groups:
             need += f" {_WHERE.get(refusal.per, f'in one {refusal.per}')}"
         if self._request.constraint and "constraint" in refusal.ranks:
             need += f" with the constraint '{offer.constraint_text(self._request.constraint)}'"
@@ -141,6 +144,8 @@ class Shortage:
         amount = words.bare(refusal.resource, refusal.available)
         if self._counts_nodes:
             return self._supply_of_nodes(amount)
+        if self._groups:
+            return f"{amount} of the {self._groups:,} can take it{'' if refusal.never else ' now'}"
         free = "" if refusal.never else " free"
         if self._rank is None:
             is_limited = "constraint" in refusal.ranks or "too_small" in refusal.ranks
@@ -197,6 +202,8 @@ class Shortage:
             if cause != "drained"
         ]
         clauses = [f"of {total:,} nodes, {words.series(tally)}"] if tally and total > 1 else []
+        if clauses and total in self._refusal.nodes.values():
+            clauses = [f"all {total:,} nodes {tally[0].partition(' ')[2]}"]
         if drained := ranks.get("drained"):
             why = self._resources.drained.get(next(ascending(drained)), "down")
             state = _NODES_THAT["drained"][drained.bit_count() > 1]

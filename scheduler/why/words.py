@@ -15,8 +15,9 @@ def quantity(resource: str, amount: int) -> str:
     """Such as "20 cores" or "8GB of memory"."""
     if resource in _SIZES:
         return f"{size.describe(amount)} {_SIZES[resource]}"
-    noun = f"{resource[4:]} MIG slice" if resource.startswith("mig-") else _NOUNS.get(resource)
-    return f"{amount:,} {noun or resource}{'' if amount == 1 else 's'}"
+    if resource.startswith("mig-"):
+        return f"{quantity('mig', amount)} ({resource.removeprefix('mig-')})"
+    return f"{amount:,} {_NOUNS.get(resource, resource)}{'' if amount == 1 else 's'}"
 
 
 def bare(resource: str, amount: int) -> str:

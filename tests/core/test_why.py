@@ -1,0 +1,146 @@
+"""Reasons, as sentences and as data."""
+
+from dataclasses import replace
+
+import pytest
+
+from skerry.jobspec.constraint import Constraint
+from skerry.jobspec.model import GpuFilter
+from skerry.scheduler.discovery.inventory import Exclusion
+from skerry.scheduler.graph.cluster import Pool
+from skerry.scheduler.messages import GpuDrained, JobsSubmitted, NodeDrained
+from skerry.scheduler.node.interface import PartFailed, PartKey
+from tests.core.bench import Bench, name
+from tests.match.build import copies, gpu, machine, racks, with_gpus
+
+
+def two_nodes_one_drained():
+    bench = Bench(copies(machine(8, 4), 2))
+    bench.tell(NodeDrained(1, "a bad fan"))
+    return bench
+
+
+@pytest.mark.parametrize(
+    ("wanted", "options", "words"),
+    [
+        ("node>slot>gpu[5]", {}, "needs 5 GPUs on one node; node0 comes closest, with 4; all 2"),
+        ("slot[3]>node", {}, "needs 3 nodes; the cluster has 2"),
+        ("slot[17]>core", {}, "needs 17 cores in all; the cluster has 16"),
+        ("slot>memory[100]", {}, "100 GB of memory on one node; node0 comes closest, with 16 GB"),
+        ("slot>gpus", {}, "does not have; did you mean 'gpu'?"),
+        ("slot>gpu", {"gpu": GpuFilter("H100")}, "the GPUs here are NVIDIA A100 (40 GB)"),
+        (
+            "slot>core",
+            {"constraint": Constraint("hostlist", (), ("nod7",))},
+            "names the host 'nod7', but the nodes here are node[0-1]",
+        ),
+        (
+            "slot>core",
+            {"constraint": Constraint("properties", (), ("fast",))},
+            "with the constraint 'fast'; none can take it; all 2 nodes fail its constraint",
+        ),
+    ],
+)
+def test_what_can_never_fit_is_refused_with_what_there_is(wanted, options, words):
+    reason = two_nodes_one_drained().why_never(wanted, **options)
+
+    assert reason["code"] == "unsatisfiable"
+    assert words in reason["message"]
+
+
+def test_a_job_that_needs_a_drained_node_waits_and_names_it():
+    bench = two_nodes_one_drained()
+    assert bench.why_never("slot[2]>node") is None
+
+    reason = bench.why(bench.submit("slot[2]>node"))
+
+    assert (reason["code"], reason["estimated_start"]) == ("resources_unavailable", None)
+    assert "needs 2 nodes; 1 can take it now; node1 is drained (a bad fan)" in reason["message"]
+
+
+def test_reserved_cores_are_counted_beside_the_held_ones():
+    reserved = Exclusion("core", 2, "reserved by --reserve-cpus", cpus=(42, 43))
+    bench = Bench(replace(machine(42), excluded=(reserved,)))
+    holder = bench.submit("slot>core[24]", 100)
+
+    reason = bench.why(bench.submit("slot>core[20]"))
+
+    assert reason["message"] == (
+        f"needs 20 cores on one node; node0 has 18 free: 24 are held by {name(holder)}, and 2 of "
+        "its 44 cores are excluded by --reserve-cpus (CPUs 42-43); with 18 cores it would start now"
+    )
+    assert (reason["requested"], reason["available"], reason["estimated_start"]) == (20, 18, 100)
+    assert (reason["held_by"], reason["excluded"][0]["count"]) == ([name(holder)], 2)
+    assert reason["would_start_with"] == {"resource": "core", "count": 18}
+
+
+def test_the_reason_is_one_sentence_on_4000_nodes_and_its_suggestion_starts():
+    bench = Bench(copies(machine(8, 4), 4000))
+    bench.tell(JobsSubmitted([bench.job("slot>(core[2],gpu[4])", 100) for _ in range(3996)]))
+    bench.tell(NodeDrained(3999, "a bad fan"))
+    wide = bench.submit("node[64]>slot>gpu[4]", 50)
+
+    reason = bench.why(wide)
+
+    assert reason["nodes"] == {"needed": 64, "fitting": 3, "busy": 3996, "drained": 1}
+    assert "of 4,000 nodes, 3,996 are busy; node3999 is drained" in reason["message"]
+    assert len(reason["message"]) < 250
+    assert reason["would_start_with"] == {"resource": "node", "count": 3}
+    bench.cancel(wide)
+    assert bench.submit("node[3]>slot>gpu[4]", 50).t_run == 0
+
+
+def test_a_job_kept_from_free_cores_names_the_reservation_and_the_limit_that_would_do():
+    bench = Bench(machine(8))
+    bench.submit("slot>core[4]", 100)
+    wide = bench.submit("slot>core[8]", 100)
+
+    reason = bench.why(bench.submit("slot>core[2]", 500))
+
+    assert (reason["code"], reason["behind"]) == ("reserved", name(wide))
+    assert reason["message"] == (
+        f"needs 2 cores on one node; enough is free, but it is reserved for {name(wide)}, due to "
+        "start in 1m 40s; with a time limit under 1m 40s it would start now"
+    )
+    assert bench.submit("slot>core[2]", reason["would_start_with"]["count"]).t_run == 0
+
+
+def test_the_reservation_that_is_named_is_the_one_in_the_way():
+    bench = Bench(machine(8, 1), "conservative")
+    bench.submit("slot>gpu", 100)
+    bench.submit("slot>core[3]", 200)
+    bench.submit("slot>gpu", 10)
+    wide = bench.submit("slot>core[8]", 10)
+
+    assert bench.why(bench.submit("slot>core[2]", 500))["behind"] == name(wide)
+
+
+def test_pools_and_racks_are_explained_in_their_own_terms():
+    bench = Bench(racks(machine(), 2, 2, pools=[Pool("licence", 3)]))
+    holder = bench.submit("slot[2]>(core,licence)")
+
+    message = bench.why(bench.submit("slot[2]>(core,licence)"))["message"]
+
+    assert f"2 licences in all; the cluster has 1 free: 2 are held by {name(holder)}" in message
+    assert bench.why_never("rack>slot[3]>node")["message"] == (
+        "needs 1 rack; none of the 2 can take it"
+    )
+
+
+def test_a_failed_gpu_and_a_vanished_cpu_are_named():
+    bench = Bench(machine(4, 2))
+    failed = bench.submit("slot>core")
+    bench.tell(PartFailed(PartKey(failed.id, 1, 0), 0, "exec", "CPU 0 has gone", (0,)))
+    bench.finish(failed)
+    bench.tell(GpuDrained(0, "GPU-1", "Xid 79"))
+
+    for wanted, words in ("slot>gpu[2]", "Xid 79 (GPU 1)"), ("slot>core[4]", "discovery (CPU 0)"):
+        reason = bench.why(bench.submit(wanted))
+        assert (reason["code"], words in reason["message"]) == ("resources_unavailable", True)
+
+
+@pytest.mark.parametrize("wanted", ["slot>gpu", "slot>mig-2g.10gb"])
+def test_a_refusal_on_a_partitioned_gpu_names_the_slices_on_offer(wanted):
+    reason = Bench(with_gpus(gpu(0, "1g.5gb", "3g.20gb"))).why_never(wanted)
+
+    assert "the MIG slices on offer are mig-1g.5gb and mig-3g.20gb" in reason["message"]
