@@ -9,6 +9,7 @@ comes from placing a `Load` on its stock, which depends on nothing else and is m
     need, ranges, plan, part        a request, compiled
     load, shortfall, placement      one node: what is asked of it, why not, and where
     picks, gpus                     which cores and GPUs are best, and which qualify
+    strain                          whether another node might do better
     policy, single, composite       which nodes: their order, one kind of part, or several
     search                          bounded backtracking, for requests whose parts compete
     matcher, refusal                the way in, and refusals as data

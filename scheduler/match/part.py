@@ -15,6 +15,7 @@ from skerry.scheduler.match.policy import Order, Policy
 from skerry.scheduler.match.shortfall import Shortfall, Supply
 from skerry.scheduler.match.site import Site
 from skerry.scheduler.match.stock import Stock
+from skerry.scheduler.match.strain import place_and_judge
 
 _PLACEMENTS = 16_384  # of about 600 bytes each, and more for a node full of slots
 _LOADS = 4_096
@@ -27,7 +28,9 @@ class Bench:
     def __init__(self, site: Site, policy: Policy) -> None:
         self.site = site
         self.policy = policy
-        self.place: Callable[[Load, Stock], Placement | Shortfall] = lru_cache(_PLACEMENTS)(place)
+        self.place: Callable[[Load, Stock], Placement | Shortfall] = lru_cache(_PLACEMENTS)(
+            place_and_judge if policy.packs else place
+        )
         self.load = lru_cache(_LOADS)(Load)
 
 
@@ -47,7 +50,7 @@ class Part:
         )
         self._hosts = None if self.hosts == bench.site.everyone else self.hosts
         self._floors = [] if unit.exclusive else measures.floors(unit.box.total)
-        self._preference = measures.preference(unit.box.total) if bench.policy.packs else None
+        self.preference = measures.preference(unit.box.total) if bench.policy.packs else None
         self._loads = {1: unit}  # no more than a node has cores or devices
 
     def load(self, units: int) -> Load:
@@ -64,11 +67,11 @@ class Part:
     def candidates(
         self, index: Index, among: int | None, order: Order, buckets: int
     ) -> Iterator[int]:
-        if self._preference is None:
+        if self.preference is None:
             if not self._floors:
                 return order(index, buckets, among)
             return self._with_amounts(index, among, order, buckets)
-        measure, least = self._preference
+        measure, least = self.preference
         gauge = index.gauge(measure)
         among = self._gauged(index, among)
         preferred = gauge.at_least(least, among)

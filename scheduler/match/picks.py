@@ -91,20 +91,20 @@ class Nearest:
 
 def _gather(layout: Layout, free: int, count: int, idle: int) -> int:
     """From the fullest domain that has enough, and last of all from beside an idle GPU."""
-    quiet = free & ~_beside(layout, idle) if idle else free
+    quiet = free & ~beside(layout, idle) if idle else free
     for pool in (free,) if quiet in (0, free) else (quiet, free):
         if pool.bit_count() < count:
             continue
         for level in layout.levels:
-            best, tightest = 0, 0
+            best, least = 0, (False, 0, 0)
             for domain in level:
                 spare = (pool & domain.cores).bit_count() - count
                 if spare < 0:
                     continue
-                if spare < (domain.gpus & idle).bit_count():  # it would leave a GPU no core
-                    spare += layout.cores.bit_length()
-                if not best or spare < tightest:
-                    best, tightest = pool & domain.cores, spare
+                strands_a_gpu = spare < (domain.gpus & idle).bit_count()
+                cost = strands_a_gpu, max(count - (quiet & domain.cores).bit_count(), 0), spare
+                if not best or cost < least:
+                    best, least = pool & domain.cores, cost
             if best and level is layout.levels[0] and best & quiet in (0, best):
                 return lowest(best, count)
             if best:
@@ -126,7 +126,7 @@ def _span(layout: Layout, free: int, count: int, quiet: int) -> int:
 
 
 @lru_cache(maxsize=4096)
-def _beside(layout: Layout, gpus: int) -> int:
+def beside(layout: Layout, gpus: int) -> int:
     cores = 0
     for gpu in mask_ids(gpus):
         cores |= layout.near[gpu]
@@ -137,7 +137,7 @@ def _beside(layout: Layout, gpus: int) -> int:
 def _outwards(layout: Layout, gpus: int) -> tuple[tuple[int, int], ...]:
     """Where to look for these GPUs' cores, in turn, and among how many places to divide them."""
     homes = list(dict.fromkeys(layout.near[gpu] for gpu in mask_ids(gpus)))
-    near = _beside(layout, gpus)
+    near = beside(layout, gpus)
     wider = [sum(each.cores for each in level if each.cores & near) for level in layout.levels]
     return (
         *((home, len(homes) - position) for position, home in enumerate(homes)),
@@ -153,11 +153,11 @@ def _best_connected(layout: Layout, free: int, count: int) -> tuple[tuple[int, i
         sets = list(combinations(ids, count))
     else:
         sets = sorted({_grown(layout, ids, seed, count) for seed in ids})
-    costs = [_link_cost(layout, gpus) for gpus in sets]
+    costs = [link_cost(layout, gpus) for gpus in sets]
     least = min(costs)
     best = [gpus for gpus, cost in zip(sets, costs, strict=True) if cost == least]
     best.sort(key=lambda gpus: _loss(layout, gpus, ids))
-    return tuple((to_mask(gpus), _beside(layout, to_mask(gpus))) for gpus in best)
+    return tuple((to_mask(gpus), beside(layout, to_mask(gpus))) for gpus in best)
 
 
 def _grown(layout: Layout, ids: list[int], seed: int, count: int) -> tuple[int, ...]:
@@ -168,7 +168,7 @@ def _grown(layout: Layout, ids: list[int], seed: int, count: int) -> tuple[int, 
     return tuple(sorted(chosen))
 
 
-def _link_cost(layout: Layout, gpus: Sequence[int]) -> tuple[int, int, int]:
+def link_cost(layout: Layout, gpus: Sequence[int]) -> tuple[int, int, int]:
     return _cost(layout, list(combinations(gpus, 2)))
 
 

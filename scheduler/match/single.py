@@ -10,9 +10,12 @@ from skerry.scheduler.match.index import Index
 from skerry.scheduler.match.part import Part
 from skerry.scheduler.match.placement import Placement
 from skerry.scheduler.match.policy import fewest_nodes
+from skerry.scheduler.match.shortfall import Shortfall
+from skerry.scheduler.match.strain import Strained
 
 _UNBOUNDED = 1 << 62
 _TRIES_ON_ONE_NODE = 4  # keeping slots together is only a preference, so do not look far
+_TRIES_FOR_LOCALITY = 4  # and so is this: the nodes passed over, before one of them is taken
 _new = tuple.__new__
 
 
@@ -23,6 +26,8 @@ class Single:
         self._policy = policy = part.bench.policy
         self._place = part.bench.place
         self._limit = self.count.largest(_UNBOUNDED)
+        # Filling shared GPUs, and taking the smallest slice, come before locality.
+        self._patience = 0 if part.preference else _TRIES_FOR_LOCALITY
         self._find = self._on_nodes
         if not part.one_per_node and policy.spreads:
             self._find = self._by_core_id
@@ -58,14 +63,29 @@ class Single:
 
     def _on_nodes(self, index: Index, among: int | None, limit: int) -> tuple[list[Grant], int]:
         part, place, stocks = self.part, self._place, index.stocks
-        unit = part.unit
-        grants = []
+        unit, patience, stock = part.unit, self._patience, None
+        grants: list[Grant] = []
+        passed: list[Grant] = []
         for rank in part.candidates(index, among, self._policy.order, part.buckets):
-            placement = place(unit, stocks[rank])
-            if isinstance(placement, Placement):
-                grants.append(_new(Grant, (rank, *placement)))
+            if passed and (not patience or index.kind_of(rank) != index.kind_of(passed[0].rank)):
+                grants += passed[: limit - len(grants)]
+                passed.clear()
                 if len(grants) == limit:
                     break
+            if stocks[rank] is not stock:
+                stock = stocks[rank]
+                placement = place(unit, stock)
+            if isinstance(placement, Shortfall):
+                continue
+            if patience and isinstance(placement, Strained):
+                passed.append(_new(Grant, (rank, *placement)))
+                patience -= 1
+                continue
+            grants.append(_new(Grant, (rank, *placement)))
+            if len(grants) == limit:
+                break
+        if passed:
+            grants += passed[: limit - len(grants)]
         return grants, len(grants)
 
     def _in_slots(self, index: Index, among: int | None, limit: int) -> tuple[list[Grant], int]:
@@ -90,14 +110,17 @@ class Single:
         first = next(part.candidates(index, among, self._policy.order, part.buckets), None)
         if first is None:
             return None
-        start = index.grid.bucket_of(index.stocks[first]) // block * block
-        buckets = self._together & ((1 << block) - 1) << start
+        buckets = self._together & ((1 << block) - 1) << index.kind_of(first) * block
         ranks = part.candidates(index, among, self._policy.order, buckets)
+        fallback = None
         for rank in islice(ranks, _TRIES_ON_ONE_NODE):
             units, placement = part.most(index.stocks[rank], self._limit)
             if placement and units == self._limit:
-                return _new(Grant, (rank, *placement))
-        return None
+                grant = _new(Grant, (rank, *placement))
+                if not self._patience or not isinstance(placement, Strained):
+                    return grant
+                fallback = fallback or grant
+        return fallback
 
     def _by_core_id(self, index: Index, among: int | None, limit: int) -> tuple[list[Grant], int]:
         """Core 0 of every node goes before any core 1, or the reverse."""

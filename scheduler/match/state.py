@@ -1,13 +1,14 @@
 """What is free in a cluster."""
 
+from collections.abc import Callable
 from copy import copy
 from typing import NamedTuple
 
 from skerry.scheduler.graph.cluster import Cluster
-from skerry.scheduler.match.allocation import Allocation, Restored
+from skerry.scheduler.match.allocation import Allocation, Grant, Restored
 from skerry.scheduler.match.bits import ascending
 from skerry.scheduler.match.site import Site
-from skerry.scheduler.match.stock import BookingError
+from skerry.scheduler.match.stock import BookingError, Stock
 
 __all__ = ["BookingError", "Free", "State", "Totals"]
 
@@ -60,25 +61,11 @@ class State:
 
     def take(self, allocation: Allocation) -> None:
         """Raises BookingError, and changes nothing, if any of it is held already."""
-        index = self.index
-        changes = {}
-        for grant in self.site.bookings(allocation):
-            stock = index.stocks[grant.rank]
-            if not stock.has_devices_of(grant) or grant.rank in changes:
-                raise BookingError(f"booked twice: {grant}")
-            changes[grant.rank] = stock = stock.without(grant)
-            has_amounts = not grant.exclusive and (grant.memory or grant.gpu_shares or grant.pools)
-            if has_amounts and stock.overdrawn_by(grant) and not isinstance(allocation, Restored):
-                raise BookingError(f"more than is free: {grant}")
-        for rank, stock in changes.items():
-            index.put(rank, stock)
+        self._apply(allocation, _taken_back if isinstance(allocation, Restored) else _taken)
 
     def release(self, allocation: Allocation) -> None:
         """Raises BookingError, and changes nothing, if any of it is not held."""
-        index = self.index
-        grants = self.site.bookings(allocation)
-        for rank, stock in [(each.rank, index.stocks[each.rank].plus(each)) for each in grants]:
-            index.put(rank, stock)
+        self._apply(allocation, Stock.plus)
 
     def set_available(self, rank: int, available: bool) -> None:
         if available != self.is_available(rank):
@@ -130,6 +117,26 @@ class State:
         stocks = (index.stocks[rank] for rank in ascending(sliced & ~self.outages.nodes))
         return Totals(nodes, cores, gpus, sum(stock.offered()[2].bit_count() for stock in stocks))
 
+    def _apply(self, allocation: Allocation, change: Callable[[Stock, Grant], Stock]) -> None:
+        grants, index = self.site.bookings(allocation), self.index
+        if len(grants) == 1:
+            index.put(grants[0].rank, change(index.stocks[grants[0].rank], grants[0]))
+            return
+        # A wide job has the same of many nodes that are alike, so work each such run out once.
+        runs: list[tuple[list[int], Stock]] = []
+        ranks: list[int] = []
+        stocks, previous, before, fields = index.stocks, -1, None, None
+        for grant in grants:
+            rank, own = grant[0], grant[1:]
+            if rank <= previous:
+                raise BookingError(f"listed twice, or out of order: {grant}")
+            if stocks[rank] is not before or own != fields:
+                before, fields, ranks = stocks[rank], own, []
+                runs.append((ranks, change(before, grant)))
+            ranks.append(previous := rank)
+        for ranks, stock in runs:
+            index.put_all(ranks, stock)
+
     def _set_withdrawn(self, rank: int, cores: int, gpus: int) -> None:
         if (cores, gpus) != self.withdrawn(rank):
             devices = self.outages.devices | {rank: (cores, gpus)}
@@ -141,3 +148,17 @@ class State:
     def _mark(self, rank: int, cores: int, gpus: int) -> None:
         stock = self.index.stocks[rank]
         self.index.put(rank, stock._replace(out_cores=cores, out_gpus=gpus))
+
+
+def _taken(stock: Stock, grant: Grant) -> Stock:
+    stock = _taken_back(stock, grant)
+    has_amounts = not grant.exclusive and (grant.memory or grant.gpu_shares or grant.pools)
+    if has_amounts and stock.overdrawn_by(grant):
+        raise BookingError(f"more than is free: {grant}")
+    return stock
+
+
+def _taken_back(stock: Stock, grant: Grant) -> Stock:
+    if not stock.has_devices_of(grant):
+        raise BookingError(f"booked twice: {grant}")
+    return stock.without(grant)

@@ -85,6 +85,17 @@ def test_shares_are_packed_onto_few_gpus_and_a_shared_gpu_is_not_given_whole():
     assert scene.match("slot[3]>(core,gpu)") is not None
 
 
+def test_the_shares_of_one_job_fill_one_gpu_before_the_next():
+    grant = Scene(with_gpus(gpu(0), gpu(1), gpu(2))).grant("slot[5]>gpu-memory[10]")
+    assert sorted(size for _, size in grant.gpu_shares) == [10 * GB, 40 * GB]
+
+
+def test_a_share_joins_a_shared_gpu_though_another_node_is_fuller():
+    scene = Scene(copies(with_gpus(gpu(0), gpu(1)), 2))
+    scene.start("slot>(core[7],gpu)")
+    assert [scene.grant(f"slot>(core[{n}],gpu-memory[5])").rank for n in (2, 1)] == [1, 1]
+
+
 def test_a_share_lies_on_one_gpu():
     refusal = Scene(with_gpus(gpu(0), gpu(1))).why("slot>gpu-memory[41]")
     assert (refusal.resource, refusal.wanted, refusal.available) == ("gpu-memory", 41 * GB, 40 * GB)
@@ -133,6 +144,12 @@ def test_a_gpu_meets_its_advertised_size_and_no_more(name, reported, advertised)
     scene = Scene(with_gpus(gpu(0, model=name, memory=reported * MB)))
     assert scene.ever("slot>gpu", gpu=GpuFilter(min_memory=advertised * GB))
     assert not scene.ever("slot>gpu", gpu=GpuFilter(min_memory=(advertised + 1) * GB))
+
+
+def test_a_job_with_no_filter_leaves_the_largest_gpu_for_one_that_needs_it():
+    scene = Scene(with_gpus(gpu(0, memory=80 * GB), gpu(1)))
+    assert scene.grant("slot>gpu").gpus == 0b10
+    assert scene.grant("slot>gpu-memory[1]", gpu=GpuFilter(min_memory=80 * GB)).gpu_shares
 
 
 def test_the_filter_chooses_among_the_gpus_and_slices_of_one_node():

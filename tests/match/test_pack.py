@@ -5,6 +5,7 @@ from itertools import combinations
 import pytest
 
 from skerry.jobspec.idset import mask_ids
+from skerry.scheduler.match.allocation import Allocation, Grant
 from tests.match.build import (
     Scene,
     cluster,
@@ -101,6 +102,12 @@ def test_single_gpus_break_up_as_few_linked_pairs_as_they_can():
     assert second.id in dict(first.links)
 
 
+def test_amd_gpus_with_equal_xgmi_links_are_chosen_from_one_package():
+    scene = Scene(recorded(TIOGA))
+    assert scene.grant("slot>(core,gpu)").gpus == 0b1
+    assert scene.grant("slot>(core,gpu[2])").gpus in (0b1100, 0b110000, 0b11000000)
+
+
 def test_links_count_for_more_than_pcie_distance():
     def linked(number, bridge, *links):
         return gpu(number, pci_bridges=("host", bridge), links=links)
@@ -131,6 +138,40 @@ def test_a_slot_stays_in_one_socket_when_it_can_and_spans_when_it_must():
     scene = Scene(inventory)
     spans = [sockets_of(scene.grant(f"slot>core[{n}]"), inventory) for n in (5, 5, 6)]
     assert spans == [{0}, {1}, {0, 1}]
+
+
+def test_a_slot_stays_in_one_numa_node_of_its_socket_when_it_can():
+    inventory = recorded(XE8640)
+    scene = Scene(inventory)
+    for cores, numa_nodes in (10, 1), (10, 1), (14, 1), (20, 2), (10, 1):
+        grant = scene.grant(f"slot>core[{cores}]")
+        assert len({inventory.cores[core].numa for core in mask_ids(grant.cores)}) == numa_nodes
+        assert len(sockets_of(grant, inventory)) == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "held"),
+    [
+        ("slot>core[2]", Grant(0, 0b0111_0111)),
+        ("slot[2]>core[2]", Grant(0, 0b0001_0111)),
+        ("slot>(core,gpu)", Grant(0, 0b0000_1111, gpus=0b1100)),
+        ("slot>(core,gpu[2])", Grant(0, 0b0001_0001, gpus=0b0101)),
+    ],
+)
+def test_another_partly_used_node_is_taken_if_the_slots_are_local_there(text, held):
+    scene = Scene(copies(machine(8, 4, sockets=2), 3))
+    scene.state.take(Allocation((held,)))
+    assert list(cores_by_rank(scene.match(text))) == [0]  # rather than open an empty node
+    scene.state.take(Allocation((Grant(1, 0b1),)))
+    assert list(cores_by_rank(scene.match(text))) == [1]
+
+
+def test_a_wide_job_takes_the_nodes_where_it_is_local_first_and_then_the_other_used_ones():
+    scene = Scene(copies(machine(8, sockets=2), 12))
+    scattered = [Grant(rank, 0b0111_0111) for rank in (0, 1, 2, 4, 5, 6, 7)]
+    scene.state.take(Allocation(tuple(sorted([*scattered, Grant(3, 0b0011_1111)]))))
+    for count, ranks in (1, [3]), (3, [0, 1, 3]), (9, list(range(9))):
+        assert list(cores_by_rank(scene.match(f"node[{count}]>slot>core[2]"))) == ranks
 
 
 def test_cpu_jobs_fill_nodes_without_gpus_first():

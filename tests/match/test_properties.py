@@ -13,7 +13,7 @@ from skerry.scheduler.match.calendar import Calendar
 from skerry.scheduler.match.matcher import POLICIES
 from skerry.scheduler.match.record import from_record, to_record
 from skerry.scheduler.match.state import State
-from tests.match.build import Scene
+from tests.match.build import Scene, request
 from tests.match.chance import any_cluster, any_request
 from tests.match.oracle import World
 
@@ -204,8 +204,9 @@ def test_the_quick_way_to_place_plain_slots_chooses_as_the_general_way_does(poli
         for _ in range(10):
             leaves = f"core[{rng.randint(1, 3)}]" + rng.choice(["", ",gpu", ",gpu[2]", ",memory"])
             slots = f"slot[{rng.randint(1, 2)}]>({leaves})"
-            if scene.match(f"node>{slots}"):
-                general = scene.match(f"node>slot:outer>{slots}").grants[0]
+            if found := scene.match(f"node>{slots}"):
+                there, nested = 1 << found.grants[0].rank, request(f"node>slot:outer>{slots}")
+                general = scene.matcher.match(nested, scene.state, there).grants[0]
                 quick = scene.grant(f"node>{slots}")
                 assert quick == general._replace(slots=general.slots[1:])
                 compared += 1

@@ -3,6 +3,7 @@
 import pytest
 
 from skerry.jobspec.constraint import Constraint
+from skerry.jobspec.request import read_layout
 from skerry.scheduler.graph.cluster import Cluster, ClusterError, Node, Pool
 from skerry.scheduler.match.allocation import Slot
 from skerry.scheduler.match.matcher import POLICIES, Matcher, PolicyError
@@ -54,6 +55,24 @@ def test_one_part_leaves_another_the_only_nodes_that_suit_it(policy):
         assert len(scene.start("node[30]>slot:a>core[8],node[30]>slot:b>(core,gpu)").grants) == 60
 
 
+@pytest.mark.parametrize(
+    ("policy", "placed"),
+    [
+        ("first", [(2, "3"), (1, "3"), (0, "3")]),
+        ("low", [(0, "0"), (1, "0"), (2, "0")]),
+        ("high", [(2, "3"), (1, "3"), (0, "3")]),
+        ("lonode", [(0, "0"), (0, "1"), (0, "2")]),
+        ("hinode", [(2, "3"), (2, "2"), (2, "1")]),
+        ("lonodex", [(0, "0-3"), (1, "0-3"), (2, "0-3")]),
+        ("hinodex", [(2, "0-3"), (1, "0-3"), (0, "0-3")]),
+        ("firstnodex", [(2, "0-3"), (1, "0-3"), (0, "0-3")]),
+    ],
+)
+def test_each_of_fluxions_policies_has_its_own_order(policy, placed):
+    scene = Scene(copies(machine(4), 3), policy)
+    assert [cores_by_rank(scene.start("slot>core")).popitem() for _ in placed] == placed
+
+
 def test_a_range_takes_the_largest_count_that_is_free():
     scene = Scene(copies(machine(8), 2))
     scene.start("slot>core[5]")
@@ -62,6 +81,27 @@ def test_a_range_takes_the_largest_count_that_is_free():
     assert cores_by_rank(scene.match("node[2]>slot>core[1-]")) == {0: "5-7", 1: "0-7"}
     assert sum(len(g.slots) for g in scene.match("slot[1-99*2]>core").grants) == 8
     assert sum(len(g.slots) for g in scene.match("slot[1-]>core").grants) == 11
+
+
+@pytest.mark.parametrize(
+    ("count", "granted"),
+    [("3", 3), ("2+", 11), ("2-9:3", 8), ("2-32:2:*", 8), ("3+:2:^", 9), ("4,9,16", 9)],
+)
+@pytest.mark.parametrize("kind", ["slot", "core"])
+def test_a_count_string_gets_the_largest_of_its_counts_that_fits(kind, count, granted):
+    counts = {"slot": 1, "core": 1, kind: count}
+    cores = [{"type": "core", "count": counts["core"]}]
+    slot = {"type": "slot", "count": counts["slot"], "label": "task", "with": cores}
+    scene = Scene(machine(11))
+    (grant,) = scene.matcher.match(read_layout([slot], *[None] * 3).request, scene.state).grants
+    assert grant.cores.bit_count() == granted
+
+
+@pytest.mark.parametrize(("kind", "cores"), [("numanode", 2), ("socket", 4), ("node", 8)])
+def test_an_exclusive_vertex_keeps_other_jobs_out_of_it_and_no_further(kind, cores):
+    scene = Scene(copies(machine(8, sockets=2, numas=2), 2))
+    assert scene.grant(f"{kind}[1]x>slot>core").cores.bit_count() == cores
+    assert sum(len(grant.slots) for grant in scene.start("slot[1-]>core").grants) == 16 - cores
 
 
 def test_an_inner_range_leaves_enough_for_every_slot():

@@ -25,6 +25,14 @@ def test_a_double_booking_raises_and_books_nothing():
     assert [scene.state.free(rank).cores for rank in (0, 1)] == [0b11, 0b10]
 
 
+def test_a_wide_job_leaves_a_node_that_was_drained_under_it_drained():
+    scene = Scene(copies(machine(4), 4))
+    wide = scene.start("node[4]>slot>core[4]")
+    scene.state.set_available(2, False)
+    scene.state.release(wide)
+    assert [grant.rank for grant in scene.start("node[1-]>slot>core[4]").grants] == [0, 1, 3]
+
+
 def test_memory_cannot_be_booked_twice_either():
     scene = Scene(machine(2, memory=4))
     (grant,) = scene.start("slot>(core,memory[3])").grants
