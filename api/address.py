@@ -2,11 +2,14 @@
 
 import os
 import stat
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 from urllib.parse import urlsplit
 
 from skerry.jobspec.errors import SkerryError
+
+DEFAULT_NAME = "skerry.sock"
 
 
 class AddressError(SkerryError):
@@ -43,7 +46,7 @@ def runtime_dir() -> Path:
     except OSError as error:
         raise AddressError(f"cannot make {directory}: {error.strerror}") from None
     # Whoever can put a socket here receives the environment of every job that we submit.
-    if not _is_ours_alone(directory):
+    if not _is_only_writable_by(os.geteuid(), directory):
         raise AddressError(
             f"{directory} cannot be trusted: it is a link, or another user owns it or can write "
             "to it; remove it, or set XDG_RUNTIME_DIR to a private directory"
@@ -52,7 +55,33 @@ def runtime_dir() -> Path:
 
 
 def default_socket() -> Path:
-    return runtime_dir() / "skerry.sock"
+    return runtime_dir() / DEFAULT_NAME
+
+
+def shared_dir() -> Path:
+    """Where daemons that run as root keep their sockets, for every user of the machine."""
+    return Path(os.environ.get("SKERRY_SHARED_DIR") or "/run/skerry").absolute()
+
+
+def is_roots_alone(directory: Path) -> bool:
+    try:
+        return _is_only_writable_by(0, directory)
+    except OSError:
+        return False
+
+
+def _local_socket() -> Path:
+    """That of this user's own daemon if there is one, else that of the machine's."""
+    shared = shared_dir() / DEFAULT_NAME
+    # Root with a runtime directory that no login gave it has set a daemon apart on purpose.
+    runtime = os.environ.get("XDG_RUNTIME_DIR") or "/run/user/0"
+    is_set_apart = os.geteuid() == 0 and not runtime.startswith("/run/user/")
+    if is_set_apart or not (is_roots_alone(shared.parent) and os.access(shared, os.F_OK)):
+        return default_socket()
+    with suppress(AddressError):
+        if (own := default_socket()).exists():
+            return own
+    return shared
 
 
 def resolve(url: str | None = None, token: str | None = None) -> Address:
@@ -62,7 +91,7 @@ def resolve(url: str | None = None, token: str | None = None) -> Address:
     if token and not (token.isascii() and token.isprintable()):
         raise AddressError("SKERRY_TOKEN is not a token: it may hold only printable ASCII")
     if not url:
-        return Address("unix", str(default_socket()), token=token)
+        return Address("unix", str(_local_socket()), token=token)
     try:
         return _parse(url)._replace(token=token)
     except ValueError:
@@ -85,7 +114,7 @@ def _parse(url: str) -> Address:
     return Address("http", parts.path.rstrip("/"), parts.hostname, parts.port or 80)
 
 
-def _is_ours_alone(directory: Path) -> bool:
+def _is_only_writable_by(uid: int, directory: Path) -> bool:
     status = directory.lstat()
     others_can_write = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
-    return stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid() and not others_can_write
+    return stat.S_ISDIR(status.st_mode) and status.st_uid == uid and not others_can_write

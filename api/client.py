@@ -121,6 +121,21 @@ class Client:
     def undrain(self, node: str) -> Json:
         return self._transport.call(Request("POST", f"{_node_path(node)}/undrain"))
 
+    def whoami(self) -> Json:
+        return self._patiently(Request("GET", "/v1/whoami"))
+
+    def create_token(
+        self, user: str, role: str = "user", label: str | None = None, lifetime: str | None = None
+    ) -> Json:
+        body = {"user": user, "role": role, "label": label, "lifetime": lifetime}
+        return self._transport.call(Request("POST", "/v1/tokens", body=body))
+
+    def tokens(self) -> Json:
+        return self._transport.call(Request("GET", "/v1/tokens"))
+
+    def revoke_token(self, token_id: int) -> Json:
+        return self._transport.call(Request("DELETE", f"/v1/tokens/{token_id:d}"))
+
     def _submit(self, path: str, body: Json, urgency: int | None, tags: Sequence[str]) -> Json:
         # With a key, sending it again after a lost reply returns the same jobs.
         key = {"Idempotency-Key": os.urandom(16).hex()}

@@ -63,7 +63,7 @@ class Daemon:
         self.reader = Reader(database)
         self.writer = Writer(database)
         self.explainer = Explainer(core.planner)
-        self.job_tokens = JobTokens(self.reader.setting("job_secret"), core.active)
+        self.job_tokens = JobTokens(self.reader, core.active)
         self.jobspecs = JobspecShelf(self.reader, self.writer)
         self.observer: Observer | None = None
         self._runner = runner

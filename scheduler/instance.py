@@ -28,7 +28,8 @@ class Home(NamedTuple):
 
     state: Path
     database: sqlite3.Connection
-    socket: Path  # on which tasks reach it; its directory is private and local
+    socket: Path  # on which tasks reach it
+    runtime: Path  # a directory that is private and local
 
 
 class Instance:
@@ -40,7 +41,7 @@ class Instance:
         settle(home.database, self._mode)
         inventory = site.cluster.nodes[0].inventory
         uses_mps = options.mps and self._mode is Mode.REAL
-        self._mps = Mps(home.state, home.socket.parent, inventory, enabled=uses_mps)
+        self._mps = Mps(home.state, home.runtime, inventory, enabled=uses_mps)
         self.runner = self._make_runner(home)
         resources = Resources(
             site.cluster, options.match_policy, mig_as_gpu=options.mig_as_gpu, mps=options.mps
@@ -76,7 +77,7 @@ class Instance:
             return HoldingRunner()
         return LocalRunner(
             home.state,
-            home.socket.parent,
+            home.runtime,
             pinned=not self.rehearsal,
             containment=self.options.containment,
             kept_limit=self.options.max_output,

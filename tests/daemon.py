@@ -36,7 +36,9 @@ class Daemon:
         self.prefix = list(prefix)  # such as taskset and its arguments
         self.runtime = Path(tempfile.mkdtemp(prefix="skerry-"))  # short, for sockets
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("SKERRY_", "XDG_"))}
-        self.env = {**inherited, "XDG_RUNTIME_DIR": str(self.runtime), **(env or {})}
+        self.runtime.chmod(0o711)  # other users' jobs reach a root daemon's socket
+        sockets = {"XDG_RUNTIME_DIR": self.runtime, "SKERRY_SHARED_DIR": self.runtime / "shared"}
+        self.env = {**inherited, **{k: str(v) for k, v in sockets.items()}, **(env or {})}
         self.port = 0
         self.process = None
         self.http = None

@@ -14,7 +14,7 @@ def run(args: argparse.Namespace) -> int:
     client = Client(args.url, on_outage=say)
     ids = args.ids
     if args.all:
-        jobs = client.jobs(None, state="active", **_arguments.filters(args))["jobs"]
+        jobs = client.jobs(None, state="active", **_arguments.filters_for_all(args, client))["jobs"]
         # Waiting jobs go first, or they would start on what the running ones give up.
         ids = [job["id"] for job in sorted(jobs, key=_job_text.is_pending, reverse=True)]
     refusals = 0

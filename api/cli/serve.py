@@ -48,6 +48,7 @@ def _directions(serving: "Serving") -> Iterator[str]:
     if not serving.is_default:
         yield "Another daemon has the default socket. For the skerry command to reach this one:"
         yield f"  export SKERRY_URL={shlex.quote(f'unix:{serving.socket}')}"
+    yield serving.notice or "The daemon is root: each job runs as the user who submitted it."
     yield "Try:"
     yield f"{curl} {url}/v1/resources"
     yield f"""{curl} -d '{{"command": ["hostname"]}}' {url}/v1/jobs"""

@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> int:
     deadline = time.monotonic() + args.timeout
     # Looking all ids up first reports a wrong one now, rather than after the others have ended.
     chosen: Iterable[Json] = (
-        _all_jobs(client, _arguments.filters(args))
+        _all_jobs(client, _arguments.filters_for_all(args, client))
         if args.all
         else [client.job(job_id) for job_id in dict.fromkeys(args.ids)]
     )

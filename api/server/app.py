@@ -5,7 +5,14 @@ from importlib.metadata import version
 from fastapi import FastAPI, Response
 from fastapi.responses import RedirectResponse
 
-from skerry.api.server import job_routes, operator_routes, problems, resource_routes, submit_routes
+from skerry.api.server import (
+    job_routes,
+    operator_routes,
+    problems,
+    resource_routes,
+    submit_routes,
+    token_routes,
+)
 from skerry.api.server.auth import Access, Authentication
 from skerry.api.server.exchange import reply
 from skerry.jobspec.validator import schema
@@ -21,7 +28,8 @@ def create_app(instance: Instance, access: Access) -> FastAPI:
         swagger_ui_oauth2_redirect_url=None,
     )
     app.state.instance = instance
-    for routes in submit_routes, job_routes, resource_routes, operator_routes:
+    app.state.access = access
+    for routes in submit_routes, job_routes, resource_routes, token_routes, operator_routes:
         app.include_router(routes.router)
     app.add_api_route("/healthz", _healthz, tags=["service"], summary="Liveness")
     app.add_api_route("/v1/schema/jobspec", _schema, tags=["service"], summary="Jobspec schema")

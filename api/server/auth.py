@@ -1,33 +1,44 @@
-"""Who is asking: the peer's uid on the Unix socket, a bearer token over TCP."""
+"""Who is asking: the peer's uid on the Unix socket, a bearer token over TCP.
+
+This is on the path of every request, so it works from memory alone.
+"""
 
 import hmac
-import ipaddress
-import os
-import pwd
 from typing import NamedTuple
-from urllib.parse import urlsplit
 
-from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from skerry.api.server import browsers
+from skerry.api.server.accounts import Accounts
 from skerry.api.server.problems import ProblemError
 from skerry.scheduler.job_tokens import JOB_TOKEN_PREFIX, JobTokens
+from skerry.scheduler.store.tokens import USER_TOKEN_PREFIX, Role, Tokens
 from skerry.scheduler.submission import User
 
-_PUBLIC_PATHS = {"/healthz", "/docs", "/openapi.json", "/v1/schema/jobspec", "/"}
-_FORWARDING_HEADERS = ("forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip", "via")
+PUBLIC_PATHS = {"/healthz", "/docs", "/openapi.json", "/v1/schema/jobspec", "/"}
+_POSTS_THAT_CHANGE_NOTHING = {"/v1/fit"}
 _CHALLENGE = {"WWW-Authenticate": "Bearer"}
 
 
 class Caller(NamedTuple):
     user: User
-    is_admin: bool
+    role: Role
+
+    @property
+    def is_admin(self) -> bool:
+        return self.role is Role.ADMIN
+
+    def may_see_inside(self, owner: str) -> bool:
+        """Whether a job of this user's is the caller's to read and to cancel."""
+        return self.role is Role.ADMIN or self.user.name == owner
 
 
 class Access(NamedTuple):
     owner_token: str
     open_resources: bool | None  # None: only to a client on this machine
+    accounts: Accounts
+    tokens: Tokens
 
 
 class Authentication:
@@ -36,56 +47,81 @@ class Authentication:
     def __init__(self, app: ASGIApp, access: Access, job_tokens: JobTokens) -> None:
         self._app = app
         self._access = access
+        self._accounts = access.accounts
         self._job_tokens = job_tokens
-        self._owner = Caller(_own_user(), is_admin=True)
+        self._owner = Caller(access.accounts.own, Role.ADMIN)
+        self._owner_token = access.owner_token.encode()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            scope["state"]["caller"] = self._identify(scope)
+            scope["state"]["caller"] = self._admit(scope)
         except ProblemError as problem:
             await problem.response()(scope, receive, send)
         else:
             await self._app(scope, receive, send)
 
-    def _identify(self, scope: Scope) -> Caller | None:
-        if scope["path"] in _PUBLIC_PATHS:
+    def _admit(self, scope: Scope) -> Caller | None:
+        if scope["path"] in PUBLIC_PATHS:
             return None
-        headers = Headers(scope=scope)
-        scheme, _, token = headers.get("authorization", "").partition(" ")
-        token = token.strip() if scheme.lower() == "bearer" else ""
-        peer_uid = scope["state"].get("peer_uid")
-        if peer_uid not in (None, self._owner.user.uid):
-            raise ProblemError(403, f"this socket serves only {self._owner.user.name}")
-        if hmac.compare_digest(token.encode("latin-1"), self._access.owner_token.encode()):
-            return self._owner
-        if self._job_tokens.holder(token):
-            return Caller(self._owner.user, is_admin=False)
-        if peer_uid is not None and not token.startswith(JOB_TOKEN_PREFIX):
-            return self._owner
-        if token:
+        headers = dict(scope["headers"])
+        if browsers.is_from_another_site(headers):
+            raise ProblemError(403, "a page of another site may not use this API")
+        caller = self._identify(scope["state"].get("peer_uid"), headers)
+        if caller is None:
+            if self._is_open(scope, headers):
+                return None
             raise ProblemError(
-                401, "this token is not valid here, or its job has ended", _CHALLENGE
+                401,
+                "this route needs the header 'Authorization: Bearer TOKEN'; the owner's token is "
+                "in the file 'token' in the daemon's state directory",
+                _CHALLENGE,
             )
-        if self._is_open(scope, headers):
+        if caller.role is Role.READ_ONLY and not _changes_nothing(scope):
+            raise ProblemError(403, "this token is read-only")
+        return caller
+
+    def _identify(self, peer_uid: int | None, headers: browsers.RawHeaders) -> Caller | None:
+        own = self._accounts.own
+        if peer_uid not in (None, own.uid) and not self._accounts.are_separate:
+            raise ProblemError(403, f"this socket serves only {own.name}")
+        scheme, _, secret = headers.get(b"authorization", b"").partition(b" ")
+        secret = secret.strip() if scheme.lower() == b"bearer" else b""
+        if hmac.compare_digest(secret, self._owner_token):
+            return self._owner
+        token = secret.decode("latin-1")
+        # On the socket, any other token is taken to be meant for another daemon.
+        if token.startswith((JOB_TOKEN_PREFIX, USER_TOKEN_PREFIX)) or (token and peer_uid is None):
+            return self._holder(token)
+        if peer_uid is None or browsers.may_be_relayed(headers):
             return None
+        if peer_uid == own.uid:
+            return self._owner
+        if name := self._accounts.name_of(peer_uid):
+            return Caller(User(name, peer_uid), Role.USER)
+        raise ProblemError(403, f"uid {peer_uid} has no account here, so no job can run as it")
+
+    def _holder(self, secret: str) -> Caller:
+        if secret.startswith(JOB_TOKEN_PREFIX):
+            if user := self._job_tokens.holder(secret):
+                return Caller(user, Role.USER)
+        elif token := self._access.tokens.find(secret):
+            return Caller(self._accounts.acting(token.user), token.role)
         raise ProblemError(
             401,
-            "this route needs the header 'Authorization: Bearer TOKEN'; "
-            "the token is in the file 'token' in the daemon's state directory",
+            "this token is not valid here: it is unknown, revoked or expired, or its job has ended",
             _CHALLENGE,
         )
 
-    def _is_open(self, scope: Scope, headers: Headers) -> bool:
+    def _is_open(self, scope: Scope, headers: browsers.RawHeaders) -> bool:
         if (scope["method"], scope["path"]) != ("GET", "/v1/resources"):
             return False
         if self._access.open_resources is not None:
             return self._access.open_resources
-        # The Host check stops DNS rebinding; a proxy on this machine makes every peer loopback.
-        return (
-            is_loopback(scope["client"][0] if scope["client"] else "")
-            and is_loopback(_host_name(headers.get("host", "")))
-            and not any(name in headers for name in _FORWARDING_HEADERS)
-        )
+        return browsers.is_direct_and_local(scope["client"][0] if scope["client"] else "", headers)
+
+
+def _changes_nothing(scope: Scope) -> bool:
+    return scope["method"] in ("GET", "HEAD") or scope["path"] in _POSTS_THAT_CHANGE_NOTHING
 
 
 def caller_of(request: Request) -> Caller:
@@ -97,25 +133,3 @@ def caller_of(request: Request) -> Caller:
 def require_admin(request: Request, action: str) -> None:
     if not caller_of(request).is_admin:
         raise ProblemError(403, f"only an admin may {action}, and a job's token is never one")
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback
-    except ValueError:
-        return host == "localhost"
-
-
-def _host_name(host_header: str) -> str:
-    try:
-        return urlsplit(f"//{host_header}").hostname or ""
-    except ValueError:
-        return ""
-
-
-def _own_user() -> User:
-    uid = os.geteuid()
-    try:
-        return User(pwd.getpwuid(uid).pw_name, uid)
-    except KeyError:  # as in a container started with --user
-        return User(str(uid), uid)

@@ -1,24 +1,35 @@
 """Request bodies, JSON or YAML, read into jobspecs that Skerry can honour."""
 
+import re
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from skerry.api.server.problems import faults_under
-from skerry.jobspec import document
-from skerry.jobspec.errors import Fault, JobspecError
+from skerry.jobspec import document, duration, limits
+from skerry.jobspec.errors import Fault, JobspecError, located
 from skerry.jobspec.model import Jobspec
 from skerry.jobspec.parse import load, parse
 from skerry.jobspec.wording import pointer_to, quote, suggestion
+from skerry.scheduler.store.tokens import Role
 
 MAX_BULK_JOBS = 100_000
 MAX_FIT_JOBS = 1_000
 MAX_DRAIN_REASON = 1_000
+MAX_TOKEN_LABEL = 255
 _MAX_COPY_NUMBER = 2**31 - 1
+_USER_NAME = re.compile(r"\w[\w.@$\\-]{0,63}")  # Active Directory's names hold @, $ and \
 
 
 class Bulk(NamedTuple):
     jobspecs: list[Jobspec]
     copies: Sequence[int] | None
+
+
+class NewToken(NamedTuple):
+    user: str
+    role: Role
+    label: str | None
+    lifetime: float | None
 
 
 def read_jobspec(body: bytes) -> Jobspec:
@@ -45,9 +56,35 @@ def read_fit(body: bytes) -> list[Jobspec]:
 
 def read_drain_reason(body: bytes) -> str:
     reason = _mapping(body, ("reason",)).get("reason") if body.strip() else None
-    if reason is not None and not (isinstance(reason, str) and len(reason) <= MAX_DRAIN_REASON):
-        raise _invalid("/reason", f"expected text of at most {MAX_DRAIN_REASON} characters")
-    return reason or "no reason was given"
+    return _text(reason, "/reason", MAX_DRAIN_REASON) or "no reason was given"
+
+
+def read_new_token(body: bytes) -> NewToken:
+    fields = _mapping(body, NewToken._fields)
+    user, role = fields.get("user"), fields.get("role", Role.USER)
+    if not (isinstance(user, str) and _USER_NAME.fullmatch(user)):
+        raise _invalid("/user", "expected a user's name: up to 64 letters, digits and ._-@$")
+    if role not in list(Role):
+        raise _invalid("/role", f"expected one of: {', '.join(Role)}")
+    label = _text(fields.get("label"), "/label", MAX_TOKEN_LABEL)
+    return NewToken(user, Role(role), label, _lifetime(fields.get("lifetime")))
+
+
+def _lifetime(written: object) -> float | None:
+    if written is None:
+        return None
+    # A bare number is minutes in `skerry submit -t` and seconds in a jobspec.
+    if isinstance(written, str) and written[-1:].isalpha():
+        with located("/lifetime"):
+            if 0 < (seconds := duration.parse(written)) <= limits.DURATION:
+                return seconds
+    raise _invalid("/lifetime", "expected a time above zero with a unit, such as 90d or 12h")
+
+
+def _text(value: object, pointer: str, most: int) -> str | None:
+    if value is None or (isinstance(value, str) and len(value) <= most):
+        return value
+    raise _invalid(pointer, f"expected text of at most {most:,} characters")
 
 
 def _mapping(body: bytes, keys: Collection[str]) -> dict[str, Any]:

@@ -1,8 +1,9 @@
 """Routes about jobs that exist: list, show, wait, cancel, and their documents and output."""
 
-import sqlite3
+import asyncio
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Annotated, Literal
 
 import orjson
@@ -10,13 +11,13 @@ from fastapi import APIRouter, Query, Request, Response
 
 from skerry.api.server.auth import caller_of
 from skerry.api.server.exchange import daemon_of, instance_of, reply
+from skerry.api.server.lookup import any_job, owned_job, visible_view
 from skerry.api.server.output import stream_output
 from skerry.api.server.problems import ProblemError
 from skerry.jobspec import jobid
-from skerry.jobspec.errors import FormatError
 from skerry.jobspec.wording import quote, suggestion
 from skerry.scheduler import placement
-from skerry.scheduler.job_view import view, view_of
+from skerry.scheduler.job_view import view
 from skerry.scheduler.messages import JobCanceled
 from skerry.scheduler.node.output import kept_path
 from skerry.scheduler.store.reader import STATE_FILTERS, JobQuery
@@ -54,7 +55,7 @@ async def list_jobs(
         before=jobid.decode(cursor) if cursor else None,
     )
     rows = daemon.reader.jobs(query)
-    jobs = [view(daemon, row) for row in rows[:limit]]
+    jobs = [visible_view(request, row) for row in rows[:limit]]
     following = jobs[-1]["id"] if len(rows) > limit else None
     return reply({"jobs": jobs, "next": following, "rehearsal": instance_of(request).rehearsal})
 
@@ -64,30 +65,31 @@ async def show(
     request: Request, id: str, wait: Annotated[float, Query(ge=0, allow_inf_nan=False)] = 0
 ) -> Response:
     """With `wait`, the reply comes when the job is inactive, or after that many seconds."""
-    job = _find(request, id)["id"]
-    if wait:
-        await daemon_of(request).wait(job, min(wait, MAX_WAIT_SECONDS))
-    return reply(view_of(daemon_of(request), job))
+    row = any_job(request, id)
+    if wait and row["id"] in daemon_of(request).core.active:
+        await _wait_while_connected(request, row["id"], min(wait, MAX_WAIT_SECONDS))
+        row = any_job(request, id)
+    return reply(visible_view(request, row))
 
 
 @router.post("/{id}/cancel")
 async def cancel(request: Request, id: str) -> Response:
     """SIGTERM, then SIGKILL. Harmless if the job has ended."""
-    job, user = _find(request, id)["id"], caller_of(request).user
+    job, user = owned_job(request, id)["id"], caller_of(request).user
     await daemon_of(request).apply(JobCanceled(job, time.time(), user.uid, user.name))
-    return reply(view_of(daemon_of(request), job))
+    return reply(visible_view(request, any_job(request, id)))
 
 
 @router.get("/{id}/jobspec")
 async def show_jobspec(request: Request, id: str) -> Response:
-    document = daemon_of(request).reader.document(_find(request, id)["jobspec"])
+    document = daemon_of(request).reader.document(owned_job(request, id)["jobspec"])
     return Response(document, media_type="application/json")
 
 
 @router.get("/{id}/R")
 async def show_r(request: Request, id: str) -> Response:
     """What the job was granted, as Flux's R version 1."""
-    row = _find(request, id)
+    row = any_job(request, id)
     job = view(daemon_of(request), row)
     if row["placement"] is None:
         raise ProblemError(404, f"job {job['id']} has no R: it has not been granted resources")
@@ -98,7 +100,7 @@ async def show_r(request: Request, id: str) -> Response:
 @router.get("/{id}/eventlog")
 async def show_eventlog(request: Request, id: str) -> Response:
     """Flux's event log: one JSON object a line."""
-    lines = daemon_of(request).reader.eventlog(_find(request, id)["id"])
+    lines = daemon_of(request).reader.eventlog(owned_job(request, id)["id"])
     return Response(lines, media_type="application/x-ndjson")
 
 
@@ -120,21 +122,28 @@ async def stderr(request: Request, id: str, offset: Offset = 0, follow: bool = F
 def _output(
     request: Request, id: str, stream: Literal["stdout", "stderr"], offset: int, follow: bool
 ) -> Response:
-    daemon, row = daemon_of(request), _find(request, id)
+    daemon, row = daemon_of(request), owned_job(request, id)
     if path := view(daemon, row)[f"{stream}_path"]:
         raise ProblemError(409, f"the {stream} of this job is not kept here: it goes to {path}")
     kept = kept_path(instance_of(request).state, row["id"], stream)
     return stream_output(daemon, row["id"], kept, offset, follow=follow)
 
 
-def _find(request: Request, id: str) -> sqlite3.Row:
-    try:
-        row = daemon_of(request).reader.job(jobid.decode(id))
-    except FormatError as error:
-        raise ProblemError(404, str(error)) from None
-    if row is None:
-        raise ProblemError(404, f"there is no job {quote(id)}")
-    return row
+async def _wait_while_connected(request: Request, job: int, seconds: float) -> None:
+    """Otherwise clients that hang up would leave any number of waits behind."""
+
+    async def hang_up() -> None:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+        timeout.reschedule(0)
+
+    with suppress(TimeoutError):
+        async with asyncio.timeout(None) as timeout:
+            watch = asyncio.create_task(hang_up())
+            try:
+                await daemon_of(request).wait(job, seconds)
+            finally:
+                watch.cancel()
 
 
 def _split(values: Sequence[str]) -> list[str]:

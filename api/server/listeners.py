@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import logging
 import os
 import socket
 import struct
@@ -12,9 +13,11 @@ from pathlib import Path
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from skerry.api import address
-from skerry.api.server.auth import is_loopback
+from skerry.api.server.browsers import is_loopback
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler import state_dir
+
+log = logging.getLogger(__name__)
 
 _CREDENTIALS = struct.Struct("iII")  # struct ucred: pid, uid, gid
 
@@ -48,9 +51,29 @@ def bind_tcp(host: str, port: int, *, allow_plain_http: bool) -> socket.socket:
         raise SkerryError(f"cannot listen on {host}:{port}: {error}") from None
 
 
-def own_socket_path(state: Path) -> Path:
+def socket_path(state: Path) -> Path:
     """The same for every daemon on this state directory, so that running jobs find the next."""
-    return address.runtime_dir() / f"{state_dir.short_name(state)}.sock"
+    directory = _prepare_shared_dir() if os.geteuid() == 0 else None
+    return (directory or address.runtime_dir()) / f"{state_dir.short_name(state)}.sock"
+
+
+def is_shared(path: Path) -> bool:
+    return os.geteuid() == 0 and path.parent == address.shared_dir()
+
+
+def _prepare_shared_dir() -> Path | None:
+    directory = address.shared_dir()
+    with suppress(OSError):  # It exists, or /run is read-only or not ours, as in some containers.
+        directory.mkdir()
+        directory.chmod(0o755)
+    if address.is_roots_alone(directory) and os.access(directory, os.W_OK):
+        return directory
+    log.warning(
+        "other users and their jobs get no socket, since %s cannot be made or is not root's "
+        "alone; mend that, or set SKERRY_SHARED_DIR",
+        directory,
+    )
+    return None
 
 
 @contextmanager
@@ -62,7 +85,7 @@ def bind_unix(path: Path) -> Iterator[socket.socket]:
             listener.bind(str(path))
         except OSError as error:
             raise SkerryError(f"cannot listen on {path}: {error}; check XDG_RUNTIME_DIR") from None
-        path.chmod(0o600)
+        path.chmod(0o666 if is_shared(path) else 0o600)
         listener.listen()
         try:
             yield listener
@@ -71,8 +94,14 @@ def bind_unix(path: Path) -> Iterator[socket.socket]:
 
 
 def become_default(path: Path) -> bool:
-    """Point the default socket at ours, unless another of this user's daemons answers there."""
-    default = address.default_socket()
+    """Whether this user's commands will find our socket without being told."""
+    if is_shared(path):
+        _link(path.with_name(address.DEFAULT_NAME), path)
+    return _link(address.default_socket(), path)
+
+
+def _link(default: Path, path: Path) -> bool:
+    """Point a default socket at ours, unless another daemon answers there."""
     if default.resolve() == path.resolve():
         return True
     with socket.socket(socket.AF_UNIX) as probe, suppress(OSError):
@@ -81,6 +110,6 @@ def become_default(path: Path) -> bool:
         return False
     link = default.with_name(f"link-{os.getpid()}")
     link.unlink(missing_ok=True)
-    link.symlink_to(path.name)
+    link.symlink_to(path)
     link.replace(default)
     return True

@@ -1,6 +1,7 @@
 """Finding the job that a path names, and deciding whether the caller may see inside it."""
 
 import sqlite3
+from typing import Any
 
 from fastapi import Request
 
@@ -10,6 +11,15 @@ from skerry.api.server.problems import ProblemError
 from skerry.jobspec import jobid
 from skerry.jobspec.errors import FormatError
 from skerry.jobspec.wording import quote
+from skerry.scheduler.job_view import view
+
+# What anyone who may list jobs sees of another's. A field that is not named here is null for them.
+_PUBLIC_FIELDS = {
+    *("id", "name", "user", "state", "result", "exit_code", "urgency", "tags", "duration"),
+    *("t_submit", "t_run", "t_inactive", "expiration", "placement", "nnodes", "ntasks", "usage"),
+}
+# Other endings quote the job's command or its paths.
+_PUBLIC_ENDINGS = {"exit", "signal", "cancel", "timeout"}
 
 
 def any_job(request: Request, id: str) -> sqlite3.Row:
@@ -25,6 +35,19 @@ def any_job(request: Request, id: str) -> sqlite3.Row:
 def owned_job(request: Request, id: str) -> sqlite3.Row:
     """The job, if the caller is its owner or an admin."""
     row, caller = any_job(request, id), caller_of(request)
-    if not caller.is_admin and caller.user.name != row["user"]:
-        raise ProblemError(403, f"job {id} belongs to {row['user']}; ask them or an admin")
+    if not caller.may_see_inside(row["user"]):
+        job = jobid.encode(row["id"])
+        raise ProblemError(403, f"job {job} belongs to {row['user']}; ask them or an admin")
     return row
+
+
+def visible_view(request: Request, row: sqlite3.Row) -> dict[str, Any]:
+    """The job as this caller may see it."""
+    job = view(daemon_of(request), row)
+    if caller_of(request).may_see_inside(row["user"]):
+        return job
+    reason = job["reason"]
+    if reason and row["result"] and reason["code"] not in _PUBLIC_ENDINGS:
+        reason = {"code": reason["code"], "message": "only its owner or an admin may see why"}
+    shown = {field: value if field in _PUBLIC_FIELDS else None for field, value in job.items()}
+    return shown | {"reason": reason, "warnings": []}

@@ -11,7 +11,9 @@ from typing import NamedTuple
 
 import uvicorn
 
+from skerry.api import address
 from skerry.api.server import listeners
+from skerry.api.server.accounts import Accounts
 from skerry.api.server.app import create_app
 from skerry.api.server.auth import Access
 from skerry.api.server.settings import Settings
@@ -20,6 +22,7 @@ from skerry.scheduler import state_dir
 from skerry.scheduler.daemon import Daemon
 from skerry.scheduler.instance import Home, Instance
 from skerry.scheduler.store.database import open_database
+from skerry.scheduler.store.tokens import Tokens
 from skerry.scheduler.survey import find_site
 
 # Time for replies that are ready to leave, before the connections that are left are cut.
@@ -35,6 +38,7 @@ class Serving(NamedTuple):
     socket: Path
     is_default: bool  # clients find it without being told where
     token_file: Path | None  # None: the token came from the environment
+    notice: str | None  # about whom jobs run as
 
 
 async def serve(settings: Settings, announce: Callable[[Serving], None]) -> None:
@@ -45,14 +49,15 @@ async def serve(settings: Settings, announce: Callable[[Serving], None]) -> None
         tcp = stack.enter_context(
             listeners.bind_tcp(*settings.listen, allow_plain_http=settings.allow_plain_http)
         )
-        path = listeners.own_socket_path(state)
+        path = listeners.socket_path(state)
         unix = stack.enter_context(listeners.bind_unix(path))
-        instance = Instance(settings, site, Home(state, database, path))
+        instance = Instance(settings, site, Home(state, database, path, address.runtime_dir()))
         await stack.enter_async_context(instance.running())
         daemon = instance.daemon
 
         given_token = os.environ.get("SKERRY_TOKEN", "").strip()
-        access = Access(given_token or state_dir.owner_token(state), settings.open_resources)
+        owner_token = given_token or state_dir.owner_token(state)
+        access = Access(owner_token, settings.open_resources, Accounts(), Tokens(database))
         app = create_app(instance, access)
         config = uvicorn.Config(
             app,
@@ -76,6 +81,7 @@ async def serve(settings: Settings, announce: Callable[[Serving], None]) -> None
                     socket=path,
                     is_default=listeners.become_default(path),
                     token_file=None if given_token else state / state_dir.TOKEN,
+                    notice=access.accounts.notice,
                 )
             )
             await server.serve([tcp, unix])

@@ -59,20 +59,6 @@ def test_a_jobs_token_is_no_admins_and_ends_with_the_job(serve):
     assert daemon.http.get("/v1/jobs", headers=as_job).status_code == 401
 
 
-def test_the_socket_knows_its_owner_and_turns_other_users_away(serve):
-    needs.root()
-    daemon = serve()
-    socket = (daemon.runtime / "skerry" / "skerry.sock").resolve()
-    for opened in daemon.runtime, socket.parent, socket:
-        opened.chmod(0o777)
-    curl = [needs.program("curl"), "-so/dev/null", "-w%{http_code}", "--unix-socket", socket]
-
-    def status_for(uid):
-        return subprocess.check_output([*curl, "http://skerry/v1/jobs"], user=uid, text=True)
-
-    assert (status_for(0), status_for(65534)) == ("200", "403")
-
-
 def test_state_is_private_and_the_banner_keeps_the_token_out_of_logs(serve):
     daemon = serve()
     daemon.run(shell("echo private"))
@@ -104,7 +90,11 @@ def test_the_banners_curl_lines_work_as_pasted(serve):
     ],
 )
 def test_serve_refuses_bad_options_with_one_clear_line(tmp_path, options, words):
-    environment = {**os.environ, "XDG_RUNTIME_DIR": str(tmp_path)}
+    environment = {
+        **os.environ,
+        "XDG_RUNTIME_DIR": str(tmp_path),
+        "SKERRY_SHARED_DIR": str(tmp_path / "shared"),
+    }
     command = [*SKERRY, "serve", "--state", tmp_path / "state", *options]
 
     result = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)

@@ -1,0 +1,77 @@
+import argparse
+import time
+
+from skerry.api.cli import _arguments
+from skerry.api.client import Client, Json
+from skerry.api.text import columns, say
+
+_HEADINGS = ("ID", "USER", "ROLE", "CREATED", "EXPIRES", "LABEL")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(
+        metavar="ACTION", required=True, parser_class=argparse.ArgumentParser
+    )
+    create = actions.add_parser("create", help="make a token and print it, this once")
+    create.add_argument("user", metavar="USER", help="under a root daemon, a Unix account")
+    create.add_argument(
+        "--role", choices=("admin", "user", "read-only"), default="user", help="default: user"
+    )
+    create.add_argument("--label", help="a note on what it is for")
+    create.add_argument("--lifetime", metavar="TIME", help="such as 90d (default: until revoked)")
+    _arguments.add_json(create)
+    create.set_defaults(act=_create)
+
+    listing = actions.add_parser("list", help="list tokens, without their secrets")
+    _arguments.add_json(listing)
+    listing.set_defaults(act=_list)
+
+    revoke = actions.add_parser("revoke", help="end tokens at once; their jobs carry on")
+    revoke.add_argument(
+        "ids", nargs="+", type=_arguments.parsed_by(_arguments.whole_number), metavar="ID"
+    )
+    revoke.set_defaults(act=_revoke)
+
+    for action in create, listing, revoke:
+        action.add_argument("--url", default=argparse.SUPPRESS, help=argparse.SUPPRESS)
+
+
+def run(args: argparse.Namespace) -> int:
+    args.act(Client(args.url), args)
+    return 0
+
+
+def _create(client: Client, args: argparse.Namespace) -> None:
+    made = client.create_token(args.user, args.role, args.label, args.lifetime)
+    if args.json:
+        _arguments.print_json(made)
+    else:
+        print(made["token"], flush=True)
+        say(f"made {_in_words(made)}; it cannot be shown again")
+    for warning in made["warnings"]:
+        say(warning)
+
+
+def _list(client: Client, args: argparse.Namespace) -> None:
+    listing = client.tokens()
+    if args.json:
+        _arguments.print_json(listing)
+    else:
+        print("\n".join(columns([_HEADINGS, *map(_row, listing["tokens"])])))
+
+
+def _revoke(client: Client, args: argparse.Namespace) -> None:
+    for id in dict.fromkeys(args.ids):
+        say(f"revoked {_in_words(client.revoke_token(id))}")
+
+
+def _in_words(token: Json) -> str:
+    return f"token {token['id']} for {token['user']}, with the role {token['role']}"
+
+
+def _row(token: Json) -> tuple[object, ...]:
+    created, expires = (
+        time.strftime("%Y-%m-%d %H:%M", time.localtime(moment)) if moment else "never"
+        for moment in (token["t_created"], token["t_expires"])
+    )
+    return token["id"], token["user"], token["role"], created, expires, token["label"] or ""

@@ -1,0 +1,64 @@
+"""Unix accounts: whose a uid is, and whom a user's jobs run as."""
+
+import os
+import pwd
+import time
+
+from skerry.api.server.problems import ProblemError
+from skerry.jobspec.wording import quote
+from skerry.scheduler.submission import User
+
+# A look-up may go to LDAP, so it is not made for each request; yet a closed account must stop.
+_REMEMBERED_SECONDS = 60.0
+
+
+class Accounts:
+    def __init__(self) -> None:
+        self._names: dict[int, tuple[str | None, float]] = {}
+        uid = os.geteuid()
+        self.own = User(self.name_of(uid) or str(uid), uid)  # a container's uid may have no name
+        self.are_separate = uid == 0  # each job runs as its own user
+
+    @property
+    def notice(self) -> str | None:
+        if self.are_separate:
+            return None
+        return (
+            f"The daemon is not root, so every job runs as its own account, {self.own.name}: "
+            f"whoever holds a token that can submit can do all that {self.own.name} can."
+        )
+
+    def name_of(self, uid: int) -> str | None:
+        name, until = self._names.get(uid, (None, 0.0))
+        if time.monotonic() >= until:
+            try:
+                name = pwd.getpwuid(uid).pw_name
+            except KeyError:
+                return None
+            self._names[uid] = name, time.monotonic() + _REMEMBERED_SECONDS
+        return name
+
+    def user_named(self, name: str) -> User:
+        """Whom a new token for this name stands for."""
+        if not self.are_separate:
+            return User(name, self.own.uid)
+        try:
+            uid = pwd.getpwnam(name).pw_uid
+        except KeyError:
+            raise ProblemError(
+                422, f"jobs run as their users here, and there is no Unix account {quote(name)}"
+            ) from None
+        self._names.pop(uid, None)
+        return User(self.name_of(uid) or name, uid)
+
+    def acting(self, user: User) -> User:
+        """Whom a stored token stands for now: accounts, and the daemon's own, can change."""
+        if not self.are_separate:
+            return user if user.uid == self.own.uid else User(user.name, self.own.uid)
+        if self.name_of(user.uid) != user.name:
+            raise ProblemError(
+                403,
+                f"this token is for {user.name} with uid {user.uid}, and there is no such "
+                "account; ask an admin for a new token",
+            )
+        return user
