@@ -57,6 +57,13 @@ class Affinity(NamedTuple):
     map: tuple[tuple[int, ...], ...] = ()  # OS CPU numbers or GPU ids, one entry a local task
 
 
+class Container(NamedTuple):
+    image: str
+    in_registry: bool = True  # as opposed to a file, or an address that only Apptainer knows
+    runtime: Literal["podman", "docker", "apptainer"] | None = None  # None: any that the node has
+    mounts: tuple[str, ...] = ()
+
+
 class ShellOptions(NamedTuple):
     stdin: str | None = None  # a path template
     stdout: Stream = Stream()
@@ -72,6 +79,7 @@ class ShellOptions(NamedTuple):
     exit_on_error: bool = False
     signal: tuple[int, float] | None = None  # signal number, seconds before the time limit
     taskmap: tuple[str, str] | None = None  # scheme, value
+    container: Container | None = None
 
 
 class Jobspec(NamedTuple):

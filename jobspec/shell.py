@@ -6,6 +6,7 @@ import signal
 from typing import Any, Literal
 
 from skerry.jobspec import duration, idset, limits, size, taskmap, template
+from skerry.jobspec.container import read_container
 from skerry.jobspec.errors import FormatError, JobspecError, located
 from skerry.jobspec.model import Affinity, ShellOptions, Stream
 from skerry.jobspec.notes import Notes
@@ -42,6 +43,7 @@ def read_shell_options(options: dict[str, Any]) -> tuple[ShellOptions, Notes]:
     notes.warn_of_unknown(f"{OPTIONS}/output", output, known_keys("shellOptions", "output"))
     stdout = _stream(output, "stdout", Stream(), notes)
     per_resource = options.get("per-resource")
+    container = options.get("container")
     shell = ShellOptions(
         stdin=_stdin(options.get("input", {}), notes),
         stdout=stdout,
@@ -57,6 +59,7 @@ def read_shell_options(options: dict[str, Any]) -> tuple[ShellOptions, Notes]:
         exit_on_error=bool(options.get("exit-on-error")),
         signal=_signal(options["signal"]) if "signal" in options else None,
         taskmap=_taskmap(options["taskmap"], notes) if "taskmap" in options else None,
+        container=container and read_container(container, f"{OPTIONS}/container"),
     )
     return shell, notes
 

@@ -12,6 +12,7 @@ _ORIGINS = {
     "/attributes/system/environment": "/environment",
     "/attributes/system/cwd": "/cwd",
     "/attributes/system/job/name": "/name",
+    "/attributes/system/shell/options/container": "/container",
 }
 
 
@@ -22,6 +23,8 @@ def expand(short: dict[str, Any]) -> dict[str, Any]:
         options[key] = int(options[key])  # JSON's 1e3 is a float
     if isinstance(options.get("duration"), str):
         options["duration"] = _seconds(options["duration"])
+    if "container" in options:
+        options["shell_options"] = {"container": options.pop("container")}
     # Flux gives whole nodes unless tasks are counted, which would override what these keys say.
     if "nodes" in options and not options.keys().isdisjoint(("cores", "gpus", "exclusive")):
         options.setdefault("tasks", options["nodes"])

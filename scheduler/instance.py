@@ -11,6 +11,7 @@ from skerry.scheduler import listing
 from skerry.scheduler.core import Core
 from skerry.scheduler.daemon import Daemon
 from skerry.scheduler.holding import HoldingRunner
+from skerry.scheduler.node.containers import Containers
 from skerry.scheduler.node.interface import Runner
 from skerry.scheduler.node.local import LocalRunner
 from skerry.scheduler.node.mps import Mps
@@ -56,11 +57,13 @@ class Instance:
         daemon, options = self.daemon, self.options
         async with AsyncExitStack() as stack:
             stack.push_async_callback(self.backups.close)
-            stack.push_async_callback(self._close_mps)
+            stack.push_async_callback(self._mps.close)
             await self._mps.open()
             stack.push_async_callback(daemon.close)
             await daemon.open(is_local=self._mode is Mode.REAL)
             daemon.start()
+            sweeping = self._mps.sweep(lambda: daemon.core.planner.resources.held)
+            stack.callback(asyncio.create_task(sweeping).cancel)
             if options.keep_for is not None or options.keep_jobs:
                 limits = options.keep_for, options.keep_jobs
                 retention = Retention(daemon.reader, daemon.writer, self.state, *limits)
@@ -81,12 +84,8 @@ class Instance:
             pinned=not self.rehearsal,
             containment=self.options.containment,
             kept_limit=self.options.max_output,
-            amendments=[self._mps.amend],
+            amendments=[self._mps.amend, Containers(real=not self.rehearsal).amend],
         )
-
-    async def _close_mps(self) -> None:
-        held = self.daemon.core.planner.resources.held.values()
-        await self._mps.close(in_use=any(g.gpu_shares for each in held for g in each.grants))
 
 
 def _mode_of(options: Options, site: Site) -> Mode:

@@ -33,6 +33,9 @@ class _Amount(NamedTuple):
 
 _positive = partial(whole_number, least=1)
 
+# These name places on this machine, and would hide an image's own values.
+_NOT_FOR_CONTAINERS = ("PATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "TMPDIR")
+
 # By their names in `build`.
 _AMOUNTS = {
     "nodes": _Amount("-N --nodes", "N", _positive, "nodes; whole ones, unless -n is given"),
@@ -61,6 +64,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     repeated("--requires", metavar="TEST", help="only such nodes: 'ssd and not host:node[0-3]'")
     repeated("--dependency", metavar="SCHEME:VALUE", help="wait for another job: afterok:ID")
     add("--cwd", metavar="DIR", help="where the tasks start (default: here)")
+    add("--image", metavar="IMAGE", help="run each task in a container: ubuntu:24.04, ./tool.sif")
     repeated(
         "--env",
         metavar="RULE",
@@ -89,13 +93,14 @@ class JobspecWriter:
 
     def __call__(self, args: argparse.Namespace) -> Json:
         if self._file is None:
+            settings = _settings(args)
             return _build(
                 args.command,
                 **dict(_amounts(args)),
                 exclusive=args.exclusive,
                 cwd=_absolute(args.cwd or ""),
-                environment=self._environment(self._inherited, args.env),
-                **_settings(args),
+                environment=self._environment(self._copied(settings["shell_options"]), args.env),
+                **settings,
             )
         return self._file_with_options(self._file, args)
 
@@ -112,9 +117,15 @@ class JobspecWriter:
         if "dependencies" in given:
             system["dependencies"] = written.get("dependencies", []) + given["dependencies"]
         if args.env:
-            start = written.get("environment", self._inherited)
+            options = system.get("shell", {}).get("options", {})
+            start = written.get("environment", self._copied(options))
             system["environment"] = self._environment(start, args.env)
         return {**jobspec, "attributes": {**attributes, "system": system}} if system else jobspec
+
+    def _copied(self, shell_options: Json) -> dict[str, str]:
+        if "container" not in shell_options:
+            return self._inherited
+        return {k: v for k, v in self._inherited.items() if k not in _NOT_FOR_CONTAINERS}
 
     def _environment(self, start: dict[str, str], rules: list[str]) -> dict[str, str]:
         environment = _environment.apply_rules(start, rules)
@@ -202,6 +213,8 @@ def _shell_options(args: argparse.Namespace) -> Json:
     settings: list[tuple[str, object]] = [
         (key, {"type": "file", "path": path}) for key, path in files.items() if path is not None
     ]
+    if args.image is not None:
+        settings.append(("container.image", args.image))
     if args.label_io:
         settings += [("output.stdout.label", True), ("output.stderr.label", True)]
     settings += [_parsed(args, "-o", _shell_option, text) for text in args.setopt]

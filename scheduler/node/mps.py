@@ -11,11 +11,12 @@ import os
 import shutil
 import tempfile
 from collections import Counter
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from skerry.scheduler.discovery.inventory import Inventory
-from skerry.scheduler.match.allocation import Grant
+from skerry.scheduler.match.allocation import Allocation, Grant
 from skerry.scheduler.node import layout
 from skerry.scheduler.node.devices import Device, devices_in
 from skerry.scheduler.node.interface import Launch
@@ -29,16 +30,19 @@ NO_MPS = "/dev/null"  # as a pipe directory: nobody can listen below it
 _MEMORY_CAP = "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"
 _THREAD_CAP = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"
 _RECORD_VERSION = 1
+_SWEEP_EVERY = 2.0  # seconds; an idle server holds GPU memory
 _LONGEST_PARENT = 50  # bytes; a socket's whole path may have 107
 
 # Becomes the task once the path $2 exists, or is gone if $1 is "!". The file $3 may say why not.
+# Unlike dash, bash passes on variables of any name; with -p and --norc it obeys none of them.
 _GATE = (
-    "/bin/sh",
-    "-c",
-    'n=0; until test $1 -e "$2"; do'
-    ' if [ -s "$3" ]; then command -p cat "$3" >&2; exit 126; fi;'
-    ' if [ $((n += 1)) -gt 1500 ]; then echo "skerry: MPS did not get ready" >&2; exit 126; fi;'
-    ' command -p sleep 0.02; done; shift 3; exec "$@"',
+    "/bin/bash",
+    "--norc",
+    "-pc",
+    '(n=0; until test $1 -e "$2"; do'
+    ' if [ -s "$3" ]; then command -p cat "$3"; exit 1; fi;'
+    ' if ((++n > 1500)); then echo "skerry: MPS did not get ready"; exit 1; fi;'
+    ' command -p sleep 0.02; done) >&2 || exit 126; shift 3; exec -- "$@"',
     "skerry",
 )
 
@@ -56,7 +60,12 @@ def devices_of(task: TaskPlan, grant: Grant, inventory: Inventory) -> list[Devic
     held = devices_in(layout.whole(grant), inventory)
     shown = task["variables"]["SKERRY_GPU_UUIDS"].split(",")
     named = [one for uuid in dict.fromkeys(shown) for one in held if one.uuid == uuid]
-    return named + [one for one in held if not one.uuid]
+    return named + [one for one in held if not one.uuid and _is_shown_by_index(one, task)]
+
+
+def _is_shown_by_index(device: Device, task: TaskPlan) -> bool:
+    variable = "ROCR_VISIBLE_DEVICES" if device.gpu.vendor == "amd" else "CUDA_VISIBLE_DEVICES"
+    return str(device.gpu.index) in task["variables"][variable].split(",")
 
 
 class Mps:
@@ -70,6 +79,7 @@ class Mps:
         self._keepers: dict[Control, asyncio.Task[None]] = {}
         self._leaving: dict[Control, asyncio.Task[None]] = {}
         self._saving = asyncio.Lock()
+        self._held: Callable[[], Mapping[int, Allocation]] | None = None
 
     async def open(self) -> None:
         """Takes over the daemons that were left running. Raises MpsError if MPS does not work."""
@@ -78,18 +88,29 @@ class Mps:
         for control in await asyncio.to_thread(self._load):
             self._keepers[control] = asyncio.create_task(control.keep(self._save))
 
+    async def sweep(self, held: Callable[[], Mapping[int, Allocation]]) -> None:
+        """Ends each daemon when its jobs have ended, until cancelled. `held` has them all by id."""
+        self._held = held
+        sharing = {job for job, got in held().items() if any(g.gpu_shares for g in got.grants)}
+        for control in self._keepers:
+            control.jobs |= sharing  # any of them may use a daemon that was taken over
+        while self._enabled or self._keepers:
+            self._retire_idle()
+            await asyncio.sleep(_SWEEP_EVERY)
+
     def amend(self, plan: Plan, launch: Launch, node: int) -> None:
+        grant, inventory = launch.allocation.grants[node], launch.hosts[node].inventory
+        has_nvidia = any(gpu.vendor == "nvidia" for gpu in inventory.gpus)
         for environment in plan["environments"]:
             if SIZE_VARIABLE in environment:  # submitted from a share, whose caps are not its own
                 for name in (SIZE_VARIABLE, PIPE_VARIABLE, _MEMORY_CAP, _THREAD_CAP):
                     environment.pop(name, None)
-            if self._nvidia:
+            if has_nvidia:
                 environment.setdefault(PIPE_VARIABLE, NO_MPS)
-        grant = launch.allocation.grants[node]
-        if grant.gpus and (self._keepers or self._leaving):
-            self._vacate(plan, grant.gpus, launch.hosts[node].inventory)
         if grant.gpu_shares:
             self._divide(plan, launch, node)
+        if self._keepers or self._leaving:
+            self._vacate(plan, layout.whole(grant).gpus, inventory)
 
     def describe(self) -> dict[str, Any]:
         if not self._enabled:
@@ -99,15 +120,13 @@ class Mps:
             return {"enforced": False, "how": f"shares fail to start: {failure}"}
         return {"enforced": True, "how": "MPS caps each share's memory and threads"}
 
-    async def close(self, in_use: bool) -> None:
-        """With `in_use`, the control daemons stay for the next Skerry daemon."""
+    async def close(self) -> None:
+        """Daemons that are in use stay for the next Skerry daemon."""
         had_any = self._keepers or self._leaving
-        for control, keeper in list(self._keepers.items()):
+        self._retire_idle()
+        for control, keeper in self._keepers.items():
             keeper.cancel()
-            if in_use:
-                await control.settle()
-            else:
-                self._retire(control)
+            await control.let_tasks_in(self._save)
         await asyncio.gather(*self._leaving.values())
         if had_any:
             await self._save()
@@ -142,18 +161,21 @@ class Mps:
             }
             nvidia = {one: size for one, size in sizes.items() if one.gpu.vendor == "nvidia"}
             if self._enabled and any(one.gpu.id in parts for one in nvidia):
-                self._cap(task, launch.uid, nvidia)
+                self._cap(task, launch, nvidia)
 
-    def _cap(self, task: TaskPlan, uid: int, sizes: dict[Device, int]) -> None:
-        caps = {str(one.uuid): max(1, size >> 20) for one, size in sizes.items()}
+    def _cap(self, task: TaskPlan, launch: Launch, sizes: dict[Device, int]) -> None:
+        uuids = tuple(str(one.uuid) for one in sizes)
+        # By ordinal, since some drivers ignore a cap by UUID. The daemon has the same order.
+        caps = (f"{n}={max(1, size >> 20)}M" for n, size in enumerate(sizes.values()))
         # CUDA takes one percentage for all of a process's GPUs.
         percentage = max(100 * size // (_memory(one) or size or 1) for one, size in sizes.items())
-        control = self._control(uid, tuple(sorted(caps)))
+        control = self._control(launch.uid, uuids)
+        control.jobs.add(launch.job)
         control.doubt()
         task["variables"] |= {
-            "CUDA_VISIBLE_DEVICES": ",".join(caps),
+            "CUDA_VISIBLE_DEVICES": ",".join(uuids),
             PIPE_VARIABLE: str(control.pipe),
-            _MEMORY_CAP: ",".join(f"{uuid}={size}M" for uuid, size in caps.items()),
+            _MEMORY_CAP: ",".join(caps),
             _THREAD_CAP: str(min(100, max(1, percentage))),
         }
         # A client that finds no daemon runs uncapped, and says nothing.
@@ -177,20 +199,24 @@ class Mps:
             raise MpsError(f"cannot make a pipe directory for MPS: {error}") from None
         return Control(uid, gpus, Path(made), [])
 
-    def _vacate(self, plan: Plan, whole: int, inventory: Inventory) -> None:
-        """A GPU that is given out whole has no shares left, so its MPS servers can go."""
-        gpus = {gpu.uuid: gpu for gpu in inventory.gpus if whole >> gpu.id & 1}
-        for control in [*self._keepers, *self._leaving]:
-            held = [gpus[uuid] for uuid in control.gpus if uuid in gpus]
-            if held and control in self._keepers:
-                self._retire(control)
-            if any(gpu.exclusive_process for gpu in held):  # it admits nobody until they have gone
+    def _vacate(self, plan: Plan, granted: int, inventory: Inventory) -> None:
+        """Clears the job's GPUs of idle servers. One in exclusive mode admits nobody until then."""
+        gpus = [gpu for gpu in inventory.gpus if granted >> gpu.id & 1]
+        self._retire_idle(lambda control: any(gpu.uuid in control.gpus for gpu in gpus))
+        for control in self._leaving:
+            if any(gpu.exclusive_process and gpu.uuid in control.gpus for gpu in gpus):
                 for task in plan["tasks"]:
                     task["argv"] = [*_GATE, "!", str(control.directory), "", *task["argv"]]
 
-    def _retire(self, control: Control) -> None:
-        self._keepers.pop(control).cancel()
-        self._leaving[control] = asyncio.create_task(self._see_off(control))
+    def _retire_idle(self, chosen: Callable[[Control], bool] = lambda _: True) -> None:
+        if not self._held:  # the jobs have not been recovered
+            return
+        held = self._held()
+        for control in list(filter(chosen, self._keepers)):
+            control.jobs = {job for job in control.jobs if job in held}
+            if not control.jobs:
+                self._keepers.pop(control).cancel()
+                self._leaving[control] = asyncio.create_task(self._see_off(control))
 
     async def _see_off(self, control: Control) -> None:
         await control.stop()

@@ -48,6 +48,7 @@ class Control:
         self.pipe = directory / "pipe"
         # The pid of each daemon started here, newest last. A dead one's server may still serve.
         self.sessions = sessions
+        self.jobs: set[int] = set()  # those that may still use it
         self.failure: str | None = None
         self._answered = 0.0
         self._doubt = asyncio.Event()
@@ -86,15 +87,16 @@ class Control:
                 raise MpsError(self.failure) from None
             self.failure, self._answered = None, time.monotonic()
 
-    async def settle(self) -> None:
-        """Waits for a start that is under way."""
-        async with self._mending:
-            pass
+    async def let_tasks_in(self, started: Callable[[], Awaitable[None]]) -> None:
+        """Gives an answer to any task that is held back, as nobody else will."""
+        if not (self.directory / "ready").exists():
+            with contextlib.suppress(MpsError):
+                await self.ensure(started)
 
     async def stop(self) -> None:
         """Ends the daemon and its servers, which must have no clients."""
-        await self.settle()
-        await asyncio.to_thread(self._destroy)
+        async with self._mending:
+            await asyncio.to_thread(self._destroy)
 
     def _unmark(self) -> None:
         for name in ("ready", "failed"):
