@@ -8,10 +8,12 @@ SkerryError
 
 import http.client
 import json
+import os
 import socket
 import ssl
 from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
+from functools import cached_property
 from http import HTTPStatus
 from typing import Any, NamedTuple
 from urllib.parse import urlencode
@@ -76,18 +78,37 @@ class Transport:
                     if response.length:
                         raise http.client.IncompleteRead(b"", response.length)
             except (OSError, http.client.IncompleteRead) as error:
-                raise UnreachableError(f"lost the daemon at {self.address}: {error}") from error
+                is_unheard = self.address.scheme == "http" and not self.has_answered
+                hint = "; should that be https://?" if is_unheard else ""
+                raise UnreachableError(
+                    f"lost the daemon at {self.address}: {error}{hint}"
+                ) from error
             except http.client.HTTPException as error:
                 raise self._stranger("its reply is not HTTP") from error
+
+    @cached_property
+    def _tls(self) -> ssl.SSLContext:
+        # SSL_CERT_FILE works too, but jobs would inherit it and then trust no public site.
+        issuer = os.environ.get("SKERRY_CA_FILE") or None
+        try:
+            return ssl.create_default_context(cafile=issuer)
+        except OSError as error:
+            why = (
+                "it holds no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
+            )
+            raise AddressError(f"cannot use SKERRY_CA_FILE, {issuer}: {why}") from None
 
     def _connect(self) -> http.client.HTTPConnection:
         where = self.address
         connection: http.client.HTTPConnection
         if where.scheme == "unix":
             connection = _UnixConnection(where.path)
+        elif where.scheme == "http":
+            connection = http.client.HTTPConnection(where.host, where.port, _CONNECT_TIMEOUT)
         else:
-            kind = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
-            connection = kind[where.scheme](where.host, where.port, timeout=_CONNECT_TIMEOUT)
+            connection = http.client.HTTPSConnection(
+                where.host, where.port, timeout=_CONNECT_TIMEOUT, context=self._tls
+            )
         try:
             connection.connect()
         except OSError as error:
@@ -109,7 +130,7 @@ class Transport:
         if self.address.token:
             headers["Authorization"] = f"Bearer {self.address.token}"
         # The daemon refuses an oversized body without reading it all; its reply is still there.
-        with suppress(BrokenPipeError, ConnectionResetError):
+        with suppress(BrokenPipeError, ConnectionResetError, ssl.SSLEOFError):
             connection.request(request.method, target, body, headers)
 
     def _check(self, response: http.client.HTTPResponse) -> None:
@@ -117,6 +138,9 @@ class Transport:
             return
         problem = _json_object(response.read(_CHUNK))
         if problem and "title" in problem:
+            if response.status == HTTPStatus.SERVICE_UNAVAILABLE:  # busy, and worth another try
+                self.has_answered = True
+                raise UnreachableError(str(RefusedError(response.status, problem)))
             raise RefusedError(response.status, problem)
         answer = f"it answered {response.status} {response.reason}"
         if response.status >= HTTPStatus.INTERNAL_SERVER_ERROR:  # a proxy, or a stopping server
@@ -147,7 +171,7 @@ def _why_no_connection(where: Address, error: OSError) -> str:
     if isinstance(error, ssl.SSLCertVerificationError):
         return (
             f"cannot trust {where}: {error.verify_message}; "
-            "set SSL_CERT_FILE to the certificate of its issuer"
+            "set SKERRY_CA_FILE to the certificate of its issuer"
         )
     if isinstance(error, ssl.SSLError):
         return f"cannot speak TLS with {where} ({error.reason}); should that be http://?"

@@ -57,8 +57,9 @@ class Daemon:
             )
         eventually(lambda: "/v1/jobs" in self.log or self.process.poll() is not None, 60)
         assert self.process.poll() is None, f"the daemon did not start:\n{self.log}"
-        self.port = int(re.search(r"Listening on http://[\d.]+:(\d+)", self.log)[1])
-        self.url = f"http://127.0.0.1:{self.port}"
+        scheme, port = re.search(r"Listening on (https?)://[\d.]+:(\d+)", self.log).groups()
+        self.port = int(port)
+        self.url = f"{scheme}://127.0.0.1:{self.port}"
         self.token = self.env.get("SKERRY_TOKEN") or (self.state / "token").read_text().strip()
         headers = {"Authorization": f"Bearer {self.token}"}
         self.http = httpx.Client(base_url=self.url, headers=headers, timeout=60, trust_env=False)

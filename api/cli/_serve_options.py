@@ -62,6 +62,8 @@ _OPTIONS = {
     "listen": _Option(
         "default 127.0.0.1:8750; port 0 takes a free one", "HOST:PORT", _host_and_port
     ),
+    "tls-cert": _Option("serve HTTPS with this PEM certificate chain", "FILE", _path),
+    "tls-key": _Option("its key, if that is not in the same file", "FILE", _path),
     "allow-plain-http": _Option("listen beyond loopback without TLS, as behind a proxy"),
     "open-resources": _Option(
         "whether GET /v1/resources needs no token (default: none from this machine)"

@@ -1,16 +1,26 @@
 import argparse
 import logging
 import shlex
+import socket
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from skerry.api.address import Address
 from skerry.api.cli import _serve_options
 from skerry.api.text import printable, render_resources
 
 if TYPE_CHECKING:
     from skerry.api.server.service import Serving
+
+
+class _EscapingFormatter(logging.Formatter):
+    """A message may quote a user's text, which must neither start a line nor act on a terminal."""
+
+    def formatMessage(self, record: logging.LogRecord) -> str:  # noqa: N802
+        return printable(super().formatMessage(record).rstrip())
+
+    def formatException(self, ei: Any) -> str:  # noqa: N802
+        return "\n".join(f"  {printable(line)}" for line in super().formatException(ei).split("\n"))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +35,11 @@ def run(args: argparse.Namespace) -> int:
 
     from skerry.api.server.service import serve
 
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
+    handler = logging.StreamHandler()
+    handler.setFormatter(_EscapingFormatter("%(asctime)s %(levelname)s %(message)s"))
+    logging.basicConfig(handlers=[handler], level=logging.WARNING)
+    # Its warnings are about bad requests, with which a stranger could fill the disk.
+    logging.getLogger("uvicorn.error").setLevel(logging.ERROR)
     uvloop.run(serve(_serve_options.settings_from(args), _announce))
     return 0
 
@@ -36,15 +50,17 @@ def _announce(serving: "Serving") -> None:
 
 
 def _directions(serving: "Serving") -> Iterator[str]:
-    host, port = serving.tcp
-    url = Address("http", "", {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)
+    host = serving.url.host
+    url = serving.url._replace(host={"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host))
+    if url.scheme == "https" and url.host != host:
+        url = url._replace(host=socket.gethostname())  # more likely to be on the certificate
     # The token itself stays out of the output, which often ends in a log.
     token = (
         f"$(cat {shlex.quote(str(serving.token_file))})" if serving.token_file else "$SKERRY_TOKEN"
     )
     curl = f'  curl -H "Authorization: Bearer {token}"'
     yield f"State is kept in {serving.state}"
-    yield f"Listening on {Address('http', '', host, port)} and unix:{serving.socket}"
+    yield f"Listening on {serving.url} and unix:{serving.socket}"
     if not serving.is_default:
         yield "Another daemon has the default socket. For the skerry command to reach this one:"
         yield f"  export SKERRY_URL={shlex.quote(f'unix:{serving.socket}')}"

@@ -1,16 +1,13 @@
-"""The daemon's sockets: one TCP port, and a Unix socket that knows who is at the other end."""
+"""The daemon's sockets: one TCP port, with or without TLS, and a Unix socket."""
 
-import asyncio
 import errno
 import logging
 import os
 import socket
-import struct
+import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from skerry.api import address
 from skerry.api.server.browsers import is_loopback
@@ -19,28 +16,40 @@ from skerry.scheduler import state_dir
 
 log = logging.getLogger(__name__)
 
-_CREDENTIALS = struct.Struct("iII")  # struct ucred: pid, uid, gid
+
+def load_tls(certificate: Path | None, key: Path | None) -> ssl.SSLContext | None:
+    if certificate is None:
+        if key:
+            raise SkerryError("--tls-key needs --tls-cert")
+        return None
+
+    def refuse_to_ask() -> bytes:
+        raise SkerryError(f"the key in {key or certificate} has a passphrase; store it without")
+
+    for file in certificate, key or certificate:
+        file.open("rb").close()  # OpenSSL would not say which it cannot read
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(certificate, key, refuse_to_ask)
+    except ssl.SSLError as error:
+        if error.reason == "KEY_VALUES_MISMATCH":
+            raise SkerryError(f"{key or certificate} is not the key of {certificate}") from None
+        raise SkerryError(
+            f"expected a PEM certificate in {certificate}, and its PEM key in "
+            f"{key or 'the same file or in --tls-key'}"
+        ) from None
+    return context
 
 
-class PeerAwareProtocol(HttpToolsProtocol):
-    """Puts a Unix peer's uid in each request's state, as `peer_uid`."""
-
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        peer = transport.get_extra_info("socket")
-        if peer.family == socket.AF_UNIX:
-            credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-            self.app_state = {"peer_uid": _CREDENTIALS.unpack(credentials)[1]}
-
-
-def bind_tcp(host: str, port: int, *, allow_plain_http: bool) -> socket.socket:
+def bind_tcp(host: str, port: int, *, beyond_loopback: bool) -> socket.socket:
     try:
         options = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         family, *_, where = min(options, key=lambda option: option[0] != socket.AF_INET)
-        if not allow_plain_http and not is_loopback(str(where[0])):
+        if not beyond_loopback and not is_loopback(str(where[0])):
             raise SkerryError(
                 f"{host} is not a loopback address, so tokens would cross the network unencrypted; "
-                "if a proxy or a private network protects them, pass --allow-plain-http"
+                "pass --tls-cert and --tls-key or, if a proxy or a private network protects them, "
+                "--allow-plain-http"
             )
         return socket.create_server(where, family=family)
     except (OSError, UnicodeError) as error:

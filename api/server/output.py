@@ -8,7 +8,7 @@ from fastapi.responses import StreamingResponse
 
 from skerry.scheduler.daemon import Daemon
 
-_CHUNK_BYTES = 512 << 10
+_CHUNK_BYTES = 256 << 10
 
 # Tasks write straight to the file, which may be on NFS, where nothing announces a write.
 _FIRST_POLL_SECONDS = 0.01

@@ -11,9 +11,12 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from skerry.jobspec.errors import Fault, JobspecError, SkerryError
+from skerry.jobspec.wording import quote
 from skerry.scheduler.store.database import StoreError
+from skerry.scheduler.submission import QueueFullError
 
 MEDIA_TYPE = "application/problem+json"
+RETRY_SOON = {"Retry-After": "1"}
 
 
 class ProblemError(SkerryError):
@@ -56,10 +59,13 @@ def _as_problem(request: Request, error: Exception) -> ProblemError:
             return error
         case JobspecError():
             return ProblemError(422, str(error), errors=[f._asdict() for f in error.faults])
+        case QueueFullError():
+            return ProblemError(429, str(error))
         case StoreError():
             return ProblemError(507, str(error))
         case HTTPException():
-            detail = f"there is no route {request.method} {request.url.path}; /docs lists them"
+            route = f"{request.method} {quote(request.scope['path'])}"
+            detail = f"there is no route {route}; /docs lists them"
             return ProblemError(error.status_code, detail, error.headers)
         case RequestValidationError():
             faults = (f"{fault['loc'][1]}: {fault['msg']}" for fault in error.errors())

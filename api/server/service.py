@@ -6,16 +6,19 @@ import signal
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack, closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import uvicorn
 
 from skerry.api import address
-from skerry.api.server import listeners
+from skerry.api.server import limits, listeners
 from skerry.api.server.accounts import Accounts
 from skerry.api.server.app import create_app
 from skerry.api.server.auth import Access
+from skerry.api.server.connection import Connection
+from skerry.api.server.door import Door
 from skerry.api.server.settings import Settings
 from skerry.api.text import Listing
 from skerry.scheduler import state_dir
@@ -34,7 +37,7 @@ class Serving(NamedTuple):
 
     resources: Listing
     state: Path
-    tcp: tuple[str, int]
+    url: address.Address
     socket: Path
     is_default: bool  # clients find it without being told where
     token_file: Path | None  # None: the token came from the environment
@@ -42,12 +45,14 @@ class Serving(NamedTuple):
 
 
 async def serve(settings: Settings, announce: Callable[[Serving], None]) -> None:
+    tls = listeners.load_tls(settings.tls_cert, settings.tls_key)
     site = find_site(settings.source)
     state = state_dir.prepare(settings.state)
     async with AsyncExitStack() as stack:
         database = stack.enter_context(closing(open_database(state / state_dir.DATABASE)))
+        is_protected = tls is not None or settings.allow_plain_http
         tcp = stack.enter_context(
-            listeners.bind_tcp(*settings.listen, allow_plain_http=settings.allow_plain_http)
+            listeners.bind_tcp(*settings.listen, beyond_loopback=is_protected)
         )
         path = listeners.socket_path(state)
         unix = stack.enter_context(listeners.bind_unix(path))
@@ -61,14 +66,14 @@ async def serve(settings: Settings, announce: Callable[[Serving], None]) -> None
         app = create_app(instance, access)
         config = uvicorn.Config(
             app,
-            http=listeners.PeerAwareProtocol,
+            http="httptools",
             ws="none",
             lifespan="off",
             proxy_headers=False,
             server_header=False,
             access_log=False,
             log_config=None,
-            timeout_keep_alive=75,
+            timeout_keep_alive=limits.IDLE_SECONDS,
             timeout_graceful_shutdown=2,
         )
         server = _Server(config, daemon)
@@ -77,14 +82,16 @@ async def serve(settings: Settings, announce: Callable[[Serving], None]) -> None
                 Serving(
                     instance.listing(),
                     state,
-                    tcp.getsockname()[:2],
+                    address.Address("https" if tls else "http", "", *tcp.getsockname()[:2]),
                     socket=path,
                     is_default=listeners.become_default(path),
                     token_file=None if given_token else state / state_dir.TOKEN,
                     notice=access.accounts.notice,
                 )
             )
-            await server.serve([tcp, unix])
+            server.door.open(tcp, tls)
+            server.door.open(unix)
+            await server.serve(sockets=[])
         if daemon.crashed.done():
             daemon.crashed.result()
 
@@ -93,6 +100,7 @@ class _Server(uvicorn.Server):
     def __init__(self, config: uvicorn.Config, daemon: Daemon) -> None:
         super().__init__(config)
         self._daemon = daemon
+        self.door = Door(partial(Connection, config, self.server_state))
         daemon.crashed.add_done_callback(lambda _: self._stop())
 
     @contextmanager
@@ -103,14 +111,11 @@ class _Server(uvicorn.Server):
         yield
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self.door.close()
         self._daemon.release_waiters()
-        asyncio.get_running_loop().call_later(_LAST_REPLIES_SECONDS, self._cut_connections)
+        # Followed output must be seen to break off: a tidy end would say that it is complete.
+        asyncio.get_running_loop().call_later(_LAST_REPLIES_SECONDS, self.door.cut_all)
         await super().shutdown(sockets)
 
     def _stop(self) -> None:
         self.should_exit = True
-
-    def _cut_connections(self) -> None:
-        # Followed output must be seen to break off: a tidy end would say that it is complete.
-        for connection in list(self.server_state.connections):
-            connection.transport.abort()
