@@ -83,7 +83,7 @@ class Client:
             if job["state"] == "INACTIVE" or time.monotonic() >= deadline:
                 return job
 
-    def read(self, job_id: str, part: Literal["jobspec", "R", "eventlog"]) -> bytes:
+    def read(self, job_id: str, part: Literal["jobspec", "R", "eventlog", "processes"]) -> bytes:
         return b"".join(self._transport.stream(Request("GET", f"{_job_path(job_id)}/{part}")))
 
     def output(self, job_id: str, stream: StreamName, follow: bool = False) -> Iterator[bytes]:
@@ -120,6 +120,9 @@ class Client:
 
     def undrain(self, node: str) -> Json:
         return self._transport.call(Request("POST", f"{_node_path(node)}/undrain"))
+
+    def rescan(self, node: str) -> Json:
+        return self._transport.call(Request("POST", f"{_node_path(node)}/rescan"))
 
     def whoami(self) -> Json:
         return self._patiently(Request("GET", "/v1/whoami"))

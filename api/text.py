@@ -60,12 +60,36 @@ def render_node_states(nodes: list[_Entry]) -> str:
 def render_resources(listing: Listing) -> str:
     lines = [REHEARSAL_NOTICE] if listing["rehearsal"] else []
     lines += _totals(listing)
-    for alike in _grouped(listing["nodes"], _hardware):
-        heading = _names(alike) + (f" ({len(alike):,} nodes)" if len(alike) > 1 else "")
-        lines += ["", heading, *(f"  {line}" for line in columns(_node_rows(alike)))]
-    if listing["warnings"]:
-        lines += ["", *(f"warning: {warning}" for warning in listing["warnings"])]
+    lines += _node_lines(listing["nodes"])
+    if not listing["rehearsal"] and "enforcement" in listing:
+        lines += ["", "Enforcement", *(f"  {line}" for line in columns(_enforcement(listing)))]
+    return _page(lines, listing["warnings"])
+
+
+def render_nodes(nodes: list[_Entry]) -> str:
+    warnings = dict.fromkeys(warning for node in nodes for warning in node["warnings"])
+    return _page(list(_node_lines(nodes))[1:], list(warnings))
+
+
+def _page(lines: list[str], warnings: list[str]) -> str:
+    if warnings:
+        lines = [*lines, "", *(f"warning: {warning}" for warning in warnings)]
     return "".join(f"{printable(line)}\n" for line in lines)
+
+
+def _node_lines(nodes: list[_Entry]) -> Iterator[str]:
+    for alike in _grouped(nodes, _hardware):
+        yield ""
+        yield _names(alike) + (f" ({len(alike):,} nodes)" if len(alike) > 1 else "")
+        yield from (f"  {line}" for line in columns(_node_rows(alike)))
+
+
+def _enforcement(listing: Listing) -> Iterator[tuple[str, str, str]]:
+    has_gpus = any(node["gpus"] for node in listing["nodes"])
+    for kind, entry in listing["enforcement"].items():
+        if has_gpus or kind not in ("gpus", "shares"):
+            label = {"cpus": "CPUs", "gpus": "GPUs", "shares": "GPU shares"}.get(kind, kind)
+            yield label, "enforced" if entry["enforced"] else "not enforced", entry["how"]
 
 
 def _totals(listing: Listing) -> Iterator[str]:
@@ -108,6 +132,7 @@ def _hardware(node: _Entry) -> Hashable:
         node["cores"]["total"],
         node["cpus"],
         tuple((gpu["id"], gpu["model"], gpu["pci_bus_id"]) for gpu in node["gpus"]),
+        tuple(tuple(link.values()) for gpu in node["gpus"] for link in gpu["links"]),
         tuple((piece["gpu"], piece["profile"]) for piece in node["mig"]),
         tuple(pool["type"] for pool in node["pools"]),
         tuple(map(_exclusion, node["excluded"])),
@@ -130,6 +155,9 @@ def _node_rows(alike: list[_Entry]) -> Iterator[tuple[str, str]]:
     for same in zip(*(node["pools"] for node in alike), strict=True):
         yield same[0]["type"], _pool_use(same)
     yield from _device_rows(alike)
+    yield from _gpu_reasons(alike)
+    for number, line in enumerate(_peer_matrix(first["gpus"])):
+        yield "" if number else "peer links", line
     for exclusion in first["excluded"]:
         yield "excluded", _exclusion(exclusion)
         if exclusion.get("advice"):
@@ -175,9 +203,40 @@ def _details(same: Sequence[_Entry]) -> tuple[str, str, str]:
     """One device's memory, state and UUID; for the same device on many nodes, a tally."""
     memory = size.describe(same[0]["memory"]) if same[0]["memory"] else ""
     if len(same) == 1:
-        return memory, same[0]["state"], same[0]["uuid"] or ""
+        return memory, _device_state(same[0]), same[0]["uuid"] or ""
     states = Counter(device["state"] for device in same)
     return memory, ", ".join(f"{count:,} {state}" for state, count in sorted(states.items())), ""
+
+
+def _device_state(device: _Entry) -> str:
+    state: str = device["state"]
+    if state == "shared":
+        state += f", {size.describe(device['memory_free'])} free"
+    return f"{state}, exclusive-process" if device.get("exclusive_process") else state
+
+
+def _gpu_reasons(alike: list[_Entry]) -> Iterator[tuple[str, str]]:
+    nodes = defaultdict(list)
+    for node in alike:
+        for gpu in node["gpus"]:
+            if gpu["reason"]:
+                state = "drained" if gpu["state"] == "drained" else "busy"
+                nodes[state, gpu["id"], gpu["reason"]].append(node)
+    for (state, gpu, reason), same in nodes.items():
+        yield state, f"GPU {gpu}: {reason}{_which(same, among=alike)}"
+
+
+def _peer_matrix(gpus: list[_Entry]) -> list[str]:
+    """From each row's GPU to each column's. A pair with no link talks over PCIe."""
+    if not any(gpu["links"] for gpu in gpus):
+        return []
+    ids = [gpu["id"] for gpu in gpus]
+    rows = [["GB/s", *(f"to {peer}" for peer in ids)]]
+    for gpu in gpus:
+        speeds = {link["gpu"]: f"{link['bandwidth'] / 1000:g}" for link in gpu["links"]}
+        cells = ("." if peer == gpu["id"] else speeds.get(peer, "PCIe") for peer in ids)
+        rows.append([f"GPU {gpu['id']}", *cells])
+    return columns(rows)
 
 
 def _exclusion(exclusion: _Entry) -> str:

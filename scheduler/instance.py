@@ -11,6 +11,7 @@ from skerry.scheduler import listing
 from skerry.scheduler.core import Core
 from skerry.scheduler.daemon import Daemon
 from skerry.scheduler.holding import HoldingRunner
+from skerry.scheduler.messages import NodeUndrained
 from skerry.scheduler.node.containers import Containers
 from skerry.scheduler.node.interface import Runner
 from skerry.scheduler.node.local import LocalRunner
@@ -22,6 +23,7 @@ from skerry.scheduler.store.backup import Backups
 from skerry.scheduler.store.identity import Mode, settle
 from skerry.scheduler.store.retention import Retention
 from skerry.scheduler.survey import Site
+from skerry.scheduler.watch.machine import Machine
 
 
 class Home(NamedTuple):
@@ -45,12 +47,19 @@ class Instance:
         self._mps = Mps(home.state, home.runtime, inventory, enabled=uses_mps)
         self.runner = self._make_runner(home)
         resources = Resources(
-            site.cluster, options.match_policy, mig_as_gpu=options.mig_as_gpu, mps=options.mps
+            site.cluster,
+            options.match_policy,
+            mig_as_gpu=options.mig_as_gpu,
+            mps=options.mps,
+            use_busy_gpus=options.use_busy_gpus,
         )
         core = Core(Planner(resources, options.queue_policy))
         url = f"unix:{home.socket}"
         self.daemon = Daemon(home.database, core, self.runner, url=url, max_jobs=options.max_jobs)
         self.backups = Backups(home.database, home.state)
+        self.machine: Machine | None = None
+        if not site.rehearsal:
+            self.machine = Machine(self.daemon, self.runner, options, self._mps.sessions_on)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -61,6 +70,9 @@ class Instance:
             await self._mps.open()
             stack.push_async_callback(daemon.close)
             await daemon.open(is_local=self._mode is Mode.REAL)
+            if self.machine:
+                stack.push_async_callback(self.machine.close)
+                await self.machine.open()
             daemon.start()
             sweeping = self._mps.sweep(lambda: daemon.core.planner.resources.held)
             stack.callback(asyncio.create_task(sweeping).cancel)
@@ -73,7 +85,12 @@ class Instance:
     def listing(self) -> dict[str, Any]:
         body = listing.of_planner(self.daemon.core.planner, rehearsal=self.rehearsal)
         body["enforcement"] = {**self.runner.enforcement(), "shares": self._mps.describe()}
+        if self.machine:
+            body["warnings"] += self.machine.gpus.warnings
         return body
+
+    async def undrain(self, rank: int) -> None:
+        await (self.machine.undrain() if self.machine else self.daemon.apply(NodeUndrained(rank)))
 
     def _make_runner(self, home: Home) -> Runner:
         if self._mode is Mode.NONE:

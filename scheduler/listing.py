@@ -50,6 +50,8 @@ def _node_entry(resources: Resources, rank: int, described: Json) -> Json:
     failed_cores, _ = resources.state.withdrawn(rank)
     outages = resources.gpu_outages(rank)
     gpus = [gpu | _gpu_use(gpu, free, idle, outages.get(gpu["id"])) for gpu in described["gpus"]]
+    for gpu in gpus:
+        gpu["reason"] = gpu["reason"] or resources.why_gpu_busy(rank, gpu["uuid"])
     return {
         "name": node.name,
         "rank": rank,

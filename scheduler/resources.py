@@ -26,8 +26,15 @@ def name_of(gpu: Gpu) -> str:
 
 class Resources:
     def __init__(
-        self, cluster: Cluster, policy: str = "pack", *, mig_as_gpu: bool = False, mps: bool = False
+        self,
+        cluster: Cluster,
+        policy: str = "pack",
+        *,
+        mig_as_gpu: bool = False,
+        mps: bool = False,
+        use_busy_gpus: bool = False,
     ) -> None:
+        self._withholding = ("drained",) if use_busy_gpus else _MILDER_FIRST
         self._matcher_for = partial(Matcher, policy=policy, mig_as_gpu=mig_as_gpu, mps=mps)
         self.drained: dict[int, str] = {}  # why, by rank
         self._gpu_outages: dict[int, dict[tuple[str, str], str]] = {}  # rank, (GPU, state), why
@@ -82,14 +89,21 @@ class Resources:
         self._withdraw_gpus(rank)
 
     def gpu_outages(self, rank: int) -> dict[int, GpuOutage]:
-        """By GPU id. A GPU that is both drained and busy is drained."""
+        """The GPUs that are withheld, by id. One that is both drained and busy is drained."""
         outages = self._gpu_outages.get(rank)
         return {
             gpu.id: GpuOutage(state, outages[name_of(gpu), state])
             for gpu in (self.cluster.nodes[rank].inventory.gpus if outages else ())
-            for state in _MILDER_FIRST
+            for state in self._withholding
             if outages and (name_of(gpu), state) in outages
         }
+
+    def is_gpu_drained(self, rank: int, gpu: str) -> bool:
+        return (gpu, "drained") in self._gpu_outages.get(rank, ())
+
+    def why_gpu_busy(self, rank: int, gpu: str) -> str | None:
+        """Whether or not that keeps it from jobs."""
+        return self._gpu_outages.get(rank, {}).get((gpu, "busy"))
 
     def withdraw_cpus(self, rank: int, cpus: Collection[int]) -> None:
         """Stop offering the cores of CPUs that turned out to be unusable."""

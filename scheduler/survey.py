@@ -60,9 +60,7 @@ def _blaming(file: Path) -> Iterator[None]:
         raise SkerryError(f"{file}: {error}") from None
 
 
-def survey(
-    topology: Path | None, nodes: int | None, reserve_cpus: Collection[int], use_isolated: bool
-) -> dict[str, Any]:
-    """What GET /v1/resources would say of an idle daemon with these options."""
-    site = find_site(Source(topology, nodes, reserve_cpus, use_isolated))
+def survey(source: Source) -> dict[str, Any]:
+    """What GET /v1/resources would say of an idle daemon."""
+    site = find_site(source)
     return listing.of_resources(Resources(site.cluster), rehearsal=site.rehearsal)

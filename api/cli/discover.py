@@ -9,6 +9,9 @@ from skerry.jobspec import idset
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
+        "--config", type=Path, metavar="FILE", help="the TOML file of `skerry serve`"
+    )
+    parser.add_argument(
         "--topology", type=Path, metavar="FILE", help="a recorded machine, in place of this one"
     )
     parser.add_argument(
@@ -20,18 +23,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--reserve-cpus",
         type=_arguments.parsed_by(idset.decode),
-        default=(),
         metavar="LIST",
         help="OS CPU numbers to keep for the system, such as 0-1,64-65",
     )
-    parser.add_argument("--use-isolated", action="store_true", help="take isolcpus cores in")
+    parser.add_argument(
+        "--use-isolated", action=argparse.BooleanOptionalAction, help="take isolcpus cores in"
+    )
     _arguments.add_json(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    from skerry.scheduler.survey import survey  # loads networkx, which --help does not need
+    # These load networkx, which --help does not need.
+    from skerry.api.cli import _serve_options
+    from skerry.scheduler.survey import survey
 
-    listing = survey(args.topology, args.nodes, args.reserve_cpus, args.use_isolated)
+    serve = argparse.ArgumentParser()
+    _serve_options.add_to(serve)
+    listing = survey(_serve_options.settings_from(serve.parse_args([], args)).source)
     if args.json:
         _arguments.print_json(listing)
     else:

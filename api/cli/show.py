@@ -3,13 +3,19 @@ import json
 import shlex
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 
-from skerry.api.cli import _arguments, _job_text, _placement_text
-from skerry.api.client import Client, Json
+from skerry.api.cli import _arguments, _job_text, _placement_text, _process_text
+from skerry.api.client import Client, Json, RefusedError
 from skerry.api.text import columns
 from skerry.jobspec import duration
 
-_PARTS = {"jobspec": "its jobspec", "R": "its resources, as R", "eventlog": "its event log"}
+_PARTS = {
+    "jobspec": "its jobspec",
+    "R": "its resources, as R",
+    "eventlog": "its event log",
+    "processes": "its live processes with their CPUs and GPUs, as JSON",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,12 +38,20 @@ def run(args: argparse.Namespace) -> int:
     elif args.json:
         _arguments.print_json(client.job(args.id))
     else:
-        rows = [row for row in _rows(client.job(args.id)) if row[1] not in (None, "")]
+        job = client.job(args.id)
+        rows = [row for row in _rows(job, _live(client, job)) if row[1] not in (None, "")]
         print("\n".join(columns(rows)))
     return 0
 
 
-def _rows(job: Json) -> Iterator[tuple[str, object]]:
+def _live(client: Client, job: Json) -> Json:
+    if job["state"] in ("RUN", "CLEANUP"):
+        with suppress(RefusedError):  # It is another user's.
+            return dict(json.loads(client.read(job["id"], "processes")))
+    return {"placement": [], "processes": [], "usage": job["usage"]}
+
+
+def _rows(job: Json, live: Json) -> Iterator[tuple[str, object]]:
     yield "id", job["id"]
     yield "name", job["name"]
     yield "user", job["user"]
@@ -58,6 +72,9 @@ def _rows(job: Json) -> Iterator[tuple[str, object]]:
     yield "run time", _job_text.run_time(job)
     for number, line in enumerate(_placement_text.describe(job["placement"] or ())):
         yield "" if number else "placement", line
+    for number, line in enumerate(_process_text.describe(live)):
+        yield "" if number else "processes", line
+    yield from _process_text.usage(live["usage"])
     yield "stdout", job["stdout_path"]
     yield "stderr", job["stderr_path"]
     for warning in job["warnings"]:

@@ -7,6 +7,7 @@ from fastapi.responses import RedirectResponse
 
 from skerry.api.server import (
     job_routes,
+    machine_routes,
     operator_routes,
     problems,
     resource_routes,
@@ -29,7 +30,14 @@ def create_app(instance: Instance, access: Access) -> FastAPI:
     )
     app.state.instance = instance
     app.state.access = access
-    for routes in submit_routes, job_routes, resource_routes, token_routes, operator_routes:
+    for routes in (
+        submit_routes,
+        job_routes,
+        resource_routes,
+        machine_routes,
+        token_routes,
+        operator_routes,
+    ):
         app.include_router(routes.router)
     app.add_api_route("/healthz", _healthz, tags=["service"], summary="Liveness")
     app.add_api_route("/v1/schema/jobspec", _schema, tags=["service"], summary="Jobspec schema")

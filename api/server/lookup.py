@@ -1,4 +1,4 @@
-"""Finding the job that a path names, and deciding whether the caller may see inside it."""
+"""Finding the job or node that a path names, and deciding what the caller may see of it."""
 
 import sqlite3
 from typing import Any
@@ -39,6 +39,13 @@ def owned_job(request: Request, id: str) -> sqlite3.Row:
         job = jobid.encode(row["id"])
         raise ProblemError(403, f"job {job} belongs to {row['user']}; ask them or an admin")
     return row
+
+
+def node_rank(request: Request, name: str) -> int:
+    rank = daemon_of(request).cluster.rank_of(name)
+    if rank is None:
+        raise ProblemError(404, f"there is no node {quote(name)}; /v1/resources lists them")
+    return rank
 
 
 def visible_view(request: Request, row: sqlite3.Row) -> dict[str, Any]:

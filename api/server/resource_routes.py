@@ -16,12 +16,11 @@ from skerry.api.server.exchange import (
     read_body,
     reply,
 )
-from skerry.api.server.problems import ProblemError
+from skerry.api.server.lookup import node_rank
 from skerry.api.text import render_resources
-from skerry.jobspec.wording import quote
 from skerry.scheduler import listing
 from skerry.scheduler.graph import jgf, rset
-from skerry.scheduler.messages import NodeDrained, NodeUndrained
+from skerry.scheduler.messages import NodeDrained
 
 router = APIRouter(prefix="/v1", tags=["resources"])
 
@@ -46,23 +45,18 @@ async def drain(request: Request, name: str) -> Response:
     """Start no more jobs on the node. Those that run there carry on."""
     require_admin(request, "drain a node")
     why = await decode(await read_body(request), bodies.read_drain_reason)
-    return await _change(request, NodeDrained(_rank_of(request, name), why))
+    rank = node_rank(request, name)
+    await daemon_of(request).apply(NodeDrained(rank, why))
+    return _entry(request, rank)
 
 
 @router.post("/nodes/{name}/undrain")
 async def undrain(request: Request, name: str) -> Response:
     require_admin(request, "undrain a node")
-    return await _change(request, NodeUndrained(_rank_of(request, name)))
+    rank = node_rank(request, name)
+    await instance_of(request).undrain(rank)
+    return _entry(request, rank)
 
 
-async def _change(request: Request, event: NodeDrained | NodeUndrained) -> Response:
-    daemon = daemon_of(request)
-    await daemon.apply(event)
-    return reply(listing.node_entry(daemon.core.planner.resources, event.rank))
-
-
-def _rank_of(request: Request, name: str) -> int:
-    rank = daemon_of(request).cluster.rank_of(name)
-    if rank is None:
-        raise ProblemError(404, f"there is no node {quote(name)}; /v1/resources lists them")
-    return rank
+def _entry(request: Request, rank: int) -> Response:
+    return reply(listing.node_entry(daemon_of(request).core.planner.resources, rank))

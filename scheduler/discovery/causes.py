@@ -26,6 +26,7 @@ UNREADABLE_SLICES = Cause("in MIG mode with no slice open to this process", _CAP
 DISPLAY = Cause("meant for the display")
 FOREIGN = Cause("not made by NVIDIA or AMD")
 
+FAILING = "failing"
 NOT_DISCOVERED = "on the PCI bus but not discovered"
 RECORDING_ADVICE: dict[Vendor, str] = {
     "nvidia": "check that the NVIDIA driver is loaded (`nvidia-smi`), and record with "
@@ -39,7 +40,7 @@ NVIDIA_ADVICE = (
 
 
 def failing(message: str) -> Cause:
-    return Cause(f"failing ({message})", "see `nvidia-smi` and `dmesg`")
+    return Cause(f"{FAILING} ({message})", "see `nvidia-smi` and `dmesg`")
 
 
 def hidden_by(variable: str) -> Cause:

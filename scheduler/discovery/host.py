@@ -41,7 +41,7 @@ class Host:
 
     def run(self, command: Sequence[str], environ: Mapping[str, str] | None = None) -> Outcome:
         """Returns within the timeout, even if the program cannot be killed."""
-        timeout = self._timeout()
+        timeout = self.timeout()
         environ = self.environ if environ is None else environ
         try:
             process = subprocess.Popen(
@@ -61,9 +61,9 @@ class Host:
         finally:
             if process.returncode is None:
                 _abandon(process)
-        return Outcome(output, _failure(process.returncode, errors))
+        return Outcome(output, failure_of(process.returncode, errors))
 
-    def _timeout(self) -> float:
+    def timeout(self) -> float:
         text = self.environ.get(_TIMEOUT_VARIABLE)
         try:
             seconds = float(text or _TIMEOUT)
@@ -85,7 +85,7 @@ def _abandon(process: subprocess.Popen[bytes]) -> None:
     reaper.join(timeout=1)
 
 
-def _failure(status: int, errors: bytes) -> str | None:
+def failure_of(status: int, errors: bytes) -> str | None:
     if status < 0:
         return f"crashed ({signal.strsignal(-status)})"
     if status > 0:

@@ -22,7 +22,7 @@ def slices(parent: dict[str, Any]) -> tuple[tuple[MigSlice, ...], int]:
             report["compute_instance"],
         )
         for report in reports
-        if "error" not in report and (uuid := _uuid(report, parent))
+        if report and (uuid := uuid_of(report, parent))
     )
     return found, len(reports) - len(found)
 
@@ -34,7 +34,7 @@ def old_name(
     return f"MIG-{parent_uuid}/{gpu_instance}/{compute_instance}"
 
 
-def _uuid(report: dict[str, Any], parent: dict[str, Any]) -> str | None:
+def uuid_of(report: dict[str, Any], parent: dict[str, Any]) -> str | None:
     uuid: str = report["uuid"] or ""
     if uuid.startswith("MIG-"):
         return uuid

@@ -14,6 +14,7 @@ import pynvml
 
 Report = dict[str, Any]
 
+UNSUPPORTED = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
 _CPU_WORDS = 8192 // 64
 _SWITCH = 2  # a link's remote device type
 
@@ -24,18 +25,18 @@ def _reports(first: int) -> Iterator[Report]:
         count = pynvml.nvmlDeviceGetCount()
         driver = pynvml.nvmlSystemGetDriverVersion()
     except pynvml.NVMLError as error:
-        yield _error(error)
+        yield described(error)
         return
     yield {"driver": driver, "count": count}
     for index in range(first, count):
         yield _gpu(index)
 
 
-def _error(error: Any) -> Report:
+def described(error: Any) -> Report:
     return {"error": error.value, "message": f"NVML says {str(error)!r}"}
 
 
-def _optional(query: str, *arguments: object) -> Any:
+def optional(query: str, *arguments: object) -> Any:
     """None if this GPU, this driver or this user has no answer."""
     try:
         return getattr(pynvml, f"nvmlDeviceGet{query}")(*arguments)
@@ -50,48 +51,60 @@ def _gpu(index: int) -> Report:
     try:
         handle = pynvml.nvmlDeviceGetHandleByIndex(index)
         report["opened"] = True
-        report["bus_id"] = getattr(_optional("PciInfo", handle), "busId", None)
+        report["bus_id"] = getattr(optional("PciInfo", handle), "busId", None)
         report["uuid"] = pynvml.nvmlDeviceGetUUID(handle)
-        report["name"] = _optional("Name", handle)
-        report["minor"] = _optional("MinorNumber", handle)
-        report["memory"] = getattr(_optional("MemoryInfo", handle), "total", None)
-        report["compute_mode"] = _optional("ComputeMode", handle)
-        report["cpu_words"] = list(_optional("CpuAffinity", handle, _CPU_WORDS) or ())
-        report["mig_mode"] = _mig_mode(handle)
+        report["name"] = optional("Name", handle)
+        report["minor"] = optional("MinorNumber", handle)
+        report["memory"] = getattr(optional("MemoryInfo", handle), "total", None)
+        report["compute_mode"] = optional("ComputeMode", handle)
+        report["cpu_words"] = list(optional("CpuAffinity", handle, _CPU_WORDS) or ())
+        report["mig_mode"] = is_in_mig_mode(handle)
         report["slices"] = list(_slices(handle)) if report["mig_mode"] else []
         report["links"] = [] if report["mig_mode"] else _links(handle)
     except pynvml.NVMLError as error:
-        report |= _error(error)
+        report |= described(error)
     return report
 
 
-def _mig_mode(handle: object) -> bool:
+def is_in_mig_mode(handle: object) -> bool:
     try:
         current, _pending = pynvml.nvmlDeviceGetMigMode(handle)
     except pynvml.NVMLError as error:
         # After any other error it may be in MIG mode, and then must not be handed out whole.
-        if error.value in (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND):
+        if error.value in UNSUPPORTED:
             return False
         raise
     return bool(current)
 
 
-def _slices(parent: object) -> Iterator[Report]:
+def slice_handles(parent: object) -> Iterator[object | None]:
+    """None for a slice that cannot be opened."""
     holes = (pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_ERROR_INVALID_ARGUMENT)
     for index in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(parent)):
         try:
-            handle = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(parent, index)
+            yield pynvml.nvmlDeviceGetMigDeviceHandleByIndex(parent, index)
         except pynvml.NVMLError as error:
             if error.value not in holes:
-                yield _error(error)
+                yield None
+
+
+def slice_names(handle: object) -> Report:
+    return {
+        "uuid": optional("UUID", handle),
+        "gpu_instance": optional("GpuInstanceId", handle),
+        "compute_instance": optional("ComputeInstanceId", handle),
+    }
+
+
+def _slices(parent: object) -> Iterator[Report | None]:
+    for handle in slice_handles(parent):
+        if handle is None:
+            yield None
             continue
-        attributes = _optional("Attributes", handle)
-        memory = getattr(_optional("MemoryInfo", handle), "total", None)
-        yield {
-            "uuid": _optional("UUID", handle),
-            "name": _optional("Name", handle),
-            "gpu_instance": _optional("GpuInstanceId", handle),
-            "compute_instance": _optional("ComputeInstanceId", handle),
+        attributes = optional("Attributes", handle)
+        memory = getattr(optional("MemoryInfo", handle), "total", None)
+        yield slice_names(handle) | {
+            "name": optional("Name", handle),
             "memory": memory or (attributes and attributes.memorySizeMB << 20),
             "gpu_slices": attributes and attributes.gpuInstanceSliceCount,
             "compute_slices": attributes and attributes.computeInstanceSliceCount,
@@ -101,12 +114,12 @@ def _slices(parent: object) -> Iterator[Report]:
 def _links(handle: object) -> list[Report]:
     links = [
         {
-            "version": _optional("NvLinkVersion", handle, link),
-            "peer": getattr(_optional("NvLinkRemotePciInfo", handle, link), "busId", None),
-            "switch": _optional("NvLinkRemoteDeviceType", handle, link) == _SWITCH,
+            "version": optional("NvLinkVersion", handle, link),
+            "peer": getattr(optional("NvLinkRemotePciInfo", handle, link), "busId", None),
+            "switch": optional("NvLinkRemoteDeviceType", handle, link) == _SWITCH,
         }
         for link in range(pynvml.NVML_NVLINK_MAX_LINKS)
-        if _optional("NvLinkState", handle, link)
+        if optional("NvLinkState", handle, link)
     ]
     if links and not any(link["switch"] for link in links):
         # Older drivers, and guests that cannot see the switches, only count such links.
@@ -116,7 +129,7 @@ def _links(handle: object) -> list[Report]:
 
 
 def _switch_link_count(handle: object) -> int:
-    fields = _optional("FieldValues", handle, [pynvml.NVML_FI_DEV_NVSWITCH_CONNECTED_LINK_COUNT])
+    fields = optional("FieldValues", handle, [pynvml.NVML_FI_DEV_NVSWITCH_CONNECTED_LINK_COUNT])
     return int(fields[0].value.uiVal) if fields and fields[0].nvmlReturn == 0 else 0
 
 

@@ -112,6 +112,11 @@ class Mps:
         if self._keepers or self._leaving:
             self._vacate(plan, layout.whole(grant).gpus, inventory)
 
+    def sessions_on(self, gpu: str) -> list[int]:
+        """The session ids under which our servers run on the GPU of this UUID."""
+        controls = (*self._keepers, *self._leaving)
+        return [session for one in controls if gpu in one.gpus for session in one.sessions]
+
     def describe(self) -> dict[str, Any]:
         if not self._enabled:
             how = "shares are advisory: start the daemon with --mps to cap them"

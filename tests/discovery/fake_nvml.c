@@ -9,9 +9,10 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { HANG = -1, CRASH = -2, NOT_SUPPORTED = 3, DRIVER_NOT_LOADED = 9 };
+enum { HANG = -1, CRASH = -2 };
+enum { NOT_SUPPORTED = 3, INSUFFICIENT_SIZE = 7, DRIVER_NOT_LOADED = 9, TIMEOUT = 10 };
 
-static int answer(const char *function, size_t handle, unsigned argument, void *out)
+static int look_up(const char *function, size_t handle, unsigned argument, void *out)
 {
     const char *path = getenv("FAKE_NVML");
     FILE *file = path ? fopen(path, "r") : NULL;
@@ -30,16 +31,39 @@ static int answer(const char *function, size_t handle, unsigned argument, void *
     }
     free(line);
     fclose(file);
+    return status;
+}
+
+static int answer(const char *function, size_t handle, unsigned argument, void *out)
+{
+    int status;
+    while ((status = look_up(function, handle, argument, out)) == HANG)
+        usleep(100000);
     if (status == CRASH)
         raise(SIGKILL); /* unlike SIGSEGV, it leaves no core file */
-    while (status == HANG)
-        pause();
+    return status;
+}
+
+/* An array: argument 0 gives its length, and argument 1 the length again and then the items. */
+static int list(const char *function, size_t device, unsigned *count, void *out, size_t item_size)
+{
+    if (!out) {
+        int status = answer(function, device, 0, count);
+        return status || !*count ? status : INSUFFICIENT_SIZE;
+    }
+    unsigned whole[4096] = {0};
+    int status = answer(function, device, 1, whole);
+    *count = whole[0];
+    memcpy(out, whole + 1, *count * item_size);
     return status;
 }
 
 #define GET(name) int name(size_t device, void *out) { return answer(#name, device, 0, out); }
 #define GET_NTH(name) \
     int name(size_t device, unsigned n, void *out) { return answer(#name, device, n, out); }
+
+#define GET_PROCESSES(name) \
+    int name(size_t device, unsigned *n, void *out) { return list(#name, device, n, out, 24); }
 
 int nvmlInitWithFlags(unsigned flags) { return answer(__func__, 0, 0, NULL); }
 int nvmlShutdown(void) { return 0; }
@@ -58,6 +82,9 @@ GET(nvmlDeviceGetMaxMigDeviceCount)
 GET(nvmlDeviceGetGpuInstanceId)
 GET(nvmlDeviceGetComputeInstanceId)
 GET(nvmlDeviceGetAttributes_v2)
+GET(nvmlDeviceGetUtilizationRates)
+GET_PROCESSES(nvmlDeviceGetComputeRunningProcesses_v3)
+GET_PROCESSES(nvmlDeviceGetGraphicsRunningProcesses_v3)
 GET_NTH(nvmlDeviceGetMigDeviceHandleByIndex)
 GET_NTH(nvmlDeviceGetNvLinkState)
 GET_NTH(nvmlDeviceGetNvLinkVersion)
@@ -73,6 +100,31 @@ int nvmlDeviceGetMigMode(size_t device, void *current, void *pending)
 {
     answer(__func__, device, 1, pending);
     return answer(__func__, device, 0, current);
+}
+
+int nvmlDeviceGetProcessUtilization(size_t device, void *out, unsigned *count)
+{
+    return list(__func__, device, count, out, 32);
+}
+
+static unsigned next_event; /* Events from before the set was made are not replayed. */
+
+int nvmlEventSetCreate(size_t *set)
+{
+    *set = 1;
+    return answer(__func__, 0, 0, &next_event);
+}
+
+int nvmlDeviceRegisterEvents(size_t device) { return answer(__func__, device, 0, NULL); }
+
+int nvmlEventSetWait_v2(size_t set, void *event, unsigned milliseconds)
+{
+    for (unsigned waited = 0; waited < milliseconds; waited += 50, usleep(50000))
+        if (answer(__func__, 0, next_event, event) == 0) {
+            next_event++;
+            return 0;
+        }
+    return TIMEOUT;
 }
 
 int nvmlDeviceGetFieldValues(size_t device, int count, unsigned *first_field)

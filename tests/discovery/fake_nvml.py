@@ -9,6 +9,7 @@ To answer another query, add its line to fake_nvml.c and its answer to `_gpu_ans
 
 import json
 import re
+import struct
 import subprocess
 from ctypes import c_size_t, c_uint
 from dataclasses import dataclass, field
@@ -26,6 +27,14 @@ MIB = 1 << 20
 
 
 @dataclass
+class FakeProcess:
+    pid: int
+    memory: int = 500 * MIB
+    kind: str = "C"  # as nvidia-smi has it: C computes, G draws, C+G does both
+    utilisation: int = 0
+
+
+@dataclass
 class FakeSlice:
     uuid: str
     name: str
@@ -34,6 +43,7 @@ class FakeSlice:
     memory: int = 9984 * MIB
     widths: tuple = (1, 1)  # of the GPU instance and the compute instance
     errors: dict = field(default_factory=dict)
+    processes: tuple = ()
 
 
 @dataclass
@@ -49,6 +59,9 @@ class FakeGpu:
     mig_pending: bool = False
     links: tuple = ()  # for each NVLink, the peer's bus id, SWITCH, or None if it is down
     errors: dict = field(default_factory=dict)  # such as {"MemoryInfo": NVML_ERROR_NO_PERMISSION}
+    processes: tuple = ()
+    utilisation: int = 0
+    recovery_action: int = 0
 
 
 def gpu(n, **changes):
@@ -77,6 +90,7 @@ class FakeDriver:
         subprocess.run([needs.program("cc"), "-shared", "-fPIC", "-o", library, source], check=True)
         self._answers = directory / "nvml-answers"
         self.environ = {"LD_LIBRARY_PATH": str(directory), "FAKE_NVML": str(self._answers)}
+        self._events = []
 
     def set(self, gpus, version="580.105.08", start_status=0):
         """Takes effect at once, in running processes too."""
@@ -90,6 +104,19 @@ class FakeDriver:
             lines.append(_line("HandleByIndex_v2", 0, index, c_size_t(handle), device.errors))
             lines += _lines(handle, _gpu_answers(device), device.errors)
             lines += _slice_lines(handle, device.slices or [])
+            status = device.errors.get("RegisterEvents", 0)
+            lines.append(f"nvmlDeviceRegisterEvents {handle} 0 {status} ")
+        self._lines = lines
+        self._write()
+
+    def xid(self, index, number):
+        kind = pynvml.nvmlEventTypeXidCriticalError
+        self._events.append(struct.pack("PQQii", 100 * (index + 1), kind, number, -1, -1))
+        self._write()
+
+    def _write(self):
+        lines = [*self._lines, f"nvmlEventSetCreate 0 0 0 {_hex(len(self._events))}"]
+        lines += (f"nvmlEventSetWait_v2 0 {n} 0 {e.hex()}" for n, e in enumerate(self._events))
         draft = self._answers.with_suffix(".new")
         draft.write_text("".join(f"{line}\n" for line in lines))
         draft.replace(self._answers)
@@ -135,6 +162,26 @@ def _gpu_answers(device):
     count = pynvml.c_nvmlFieldValue_t(fieldId=pynvml.NVML_FI_DEV_NVSWITCH_CONNECTED_LINK_COUNT)
     count.value.uiVal = device.links.count(SWITCH)
     yield "FieldValues", count.fieldId, count
+    recovery = pynvml.c_nvmlFieldValue_t(fieldId=230)
+    recovery.value.uiVal = device.recovery_action
+    yield "FieldValues", recovery.fieldId, recovery
+    if device.slices is None:
+        yield "UtilizationRates", 0, pynvml.c_nvmlUtilization_t(gpu=device.utilisation)
+        yield from _process_answers(device.processes)
+
+
+def _process_answers(processes):
+    def array(query, items):
+        yield query, 0, len(items)
+        yield query, 1, struct.pack("I", len(items)) + b"".join(items)
+
+    for kind in "Compute", "Graphics":
+        listed = [
+            struct.pack("IQii", p.pid, p.memory, -1, -1) for p in processes if kind[0] in p.kind
+        ]
+        yield from array(f"{kind}RunningProcesses_v3", listed)
+    samples = [struct.pack("IQIIII", p.pid, 0, p.utilisation, 0, 0, 0) for p in processes]
+    yield from array("ProcessUtilization", samples)
 
 
 def _slice_lines(parent, slices):
@@ -157,6 +204,7 @@ def _slice_answers(piece):
     attributes = pynvml.c_nvmlDeviceAttributes(memorySizeMB=piece.memory // MIB)
     attributes.gpuInstanceSliceCount, attributes.computeInstanceSliceCount = piece.widths
     yield "Attributes_v2", 0, attributes
+    yield from _process_answers(piece.processes)
 
 
 def recorded(name):

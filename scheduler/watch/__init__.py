@@ -1,0 +1,4 @@
+"""Watches this machine's NVIDIA GPUs while the daemon runs.
+
+probe (a process)  ->  lookout  ->  health, tenants, meter  ->  gpu_watch  ->  events for the core
+"""

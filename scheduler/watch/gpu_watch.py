@@ -1,0 +1,223 @@
+"""Looks at this machine's GPUs every second, and tells the core what it should know."""
+
+import asyncio
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Sequence
+
+from skerry.jobspec import idset
+from skerry.scheduler.daemon import Daemon
+from skerry.scheduler.discovery.inventory import Gpu, Inventory
+from skerry.scheduler.discovery.nvml import Report
+from skerry.scheduler.job import Job
+from skerry.scheduler.match.record import to_record
+from skerry.scheduler.messages import Event, GpuDrained, GpuUsageMeasured, GpuUseChanged
+from skerry.scheduler.node.interface import PartKey, Runner
+from skerry.scheduler.watch import health, sight
+from skerry.scheduler.watch.lookout import BlindError, Lookout
+from skerry.scheduler.watch.meter import Meter
+from skerry.scheduler.watch.tenants import Tenants
+
+log = logging.getLogger(__name__)
+
+RANK = 0  # of the daemon's own machine
+_INTERVAL = 1.0  # seconds; the driver measures utilisation over about as long
+_LONGEST_PAUSE = 30.0  # between tries at a driver that fails
+_STORE_EVERY = 30.0  # seconds of usage that a crash may lose
+_UNSEEN = "failures, other programs and usage go unnoticed"
+
+
+class GpuWatch:
+    def __init__(
+        self,
+        daemon: Daemon,
+        runner: Runner,
+        *,
+        ignored_xids: Collection[int],
+        mps_sessions: Callable[[str], Collection[int]],
+        on_change: Callable[[], None],
+    ) -> None:
+        """`on_change` is called when the GPUs are no longer laid out as at the last look."""
+        self.warnings: list[str] = []
+        self.faults: dict[str, str] = {}  # that were still there when each GPU last answered
+        self.sight: sight.Sight = {}
+        self.tenants = Tenants(mps_sessions)
+        self._daemon, self._runner = daemon, runner
+        self._resources = daemon.core.planner.resources
+        self._ignored_xids = ignored_xids
+        self._on_change = on_change
+        self._lookout = Lookout(self._hear_xid)
+        self._gpus: dict[str, Gpu] = {}
+        self._meters: dict[int, Meter] = {}
+        self._busy: dict[str, str | None] = {}
+        self._drains_posted: set[str] = set()  # that the core may not have heard yet
+        self._layouts: dict[str, Hashable] | None = None
+        self._looking = asyncio.Lock()
+        self._looked_at = self._rested_since = 0.0  # when the last look began, and ended
+        self._pause = _INTERVAL
+        self._task: asyncio.Task[None] | None = None
+
+    async def follow(self, inventory: Inventory) -> None:
+        """Watches these GPUs from now on, and returns after a first look at them."""
+        self._gpus = {g.uuid: g for g in inventory.gpus if g.vendor == "nvidia" and g.uuid}
+        if self._task is None:
+            if inventory.nvidia_driver is None:
+                return
+            for job in self._resources.held:
+                self.job_runs(self._daemon.core.active[job])
+            self._daemon.observer = self
+            self._task = asyncio.create_task(self._keep_looking())
+        await self.look(afresh=True)
+
+    async def look(self, *, afresh: bool = False) -> None:
+        """`afresh` opens the driver anew, which it takes to see a GPU that has come back."""
+        asked_at = time.monotonic()
+        async with self._looking:
+            if self._task is None or (self._looked_at > asked_at and not afresh):
+                return
+            if afresh:
+                await self._lookout.let_go()
+            self._looked_at = time.monotonic()
+            try:
+                reports = await self._lookout.look()
+            except BlindError as error:
+                self.sight = {}
+                self._warn([f"the GPUs are not watched: {error}; {_UNSEEN}"])
+                self._check_layouts([])
+                self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+            else:
+                await self._take_in(reports)
+            self._rested_since = time.monotonic()
+
+    async def close(self) -> None:
+        if self._task:
+            task, self._task = self._task, None
+            task.cancel()
+            await asyncio.wait([task])
+            self._store_usage()
+            await asyncio.sleep(0)  # for the daemon's turn
+            await self._lookout.let_go()
+
+    def job_runs(self, job: Job) -> None:
+        assert job.allocation is not None, f"job {job.id} runs without an allocation"
+        # The record names devices by UUID, even one that is missing just now.
+        record = job.record or to_record(job.allocation, self._daemon.cluster)
+        name = self._daemon.cluster.nodes[RANK].name
+        grant = next((grant for names, grant in record["nodes"] if name in names), {})
+        whole = frozenset((*grant.get("gpus", ()), *grant.get("mig", ())))
+        shared = frozenset(gpu for gpu, _ in grant.get("shares", ()))
+        if whole or shared:
+            meter = self._meters[job.id] = Meter(job.id, whole, shared, time.monotonic())
+            meter.resume(job.usage or {}, max(time.time() - (job.t_run or 0), 0))
+            self.tenants.move_in(job.id, meter.devices)
+
+    def part_ends(self, part: PartKey) -> Sequence[Event]:
+        if part.rank != RANK or not (meter := self._meters.pop(part.job, None)):
+            return ()
+        self.tenants.move_out(part.job, meter.devices, time.monotonic())
+        return (meter.reading(),)
+
+    def usage_of(self, job: int) -> GpuUsageMeasured | None:
+        return self._meters[job].reading() if job in self._meters else None
+
+    async def _keep_looking(self) -> None:
+        stored_at = time.monotonic()
+        while True:
+            await asyncio.sleep(_INTERVAL)
+            if RANK in self._resources.drained and not self._meters:
+                await self._stand_aside()
+            elif self._pause == _INTERVAL or time.monotonic() > self._rested_since + self._pause:
+                try:
+                    await self.look()
+                except Exception:
+                    log.exception("could not look at the GPUs")
+            if time.monotonic() > stored_at + _STORE_EVERY:
+                stored_at = time.monotonic()
+                self._store_usage()
+
+    async def _stand_aside(self) -> None:
+        """A GPU cannot be reset, nor its MIG mode switched, while any process has it open."""
+        async with self._looking:
+            if time.monotonic() < self._rested_since + _INTERVAL:  # an undrain is under way
+                return
+            await self._lookout.let_go()
+            self.sight = {}
+            for uuid in list(self._busy):
+                self._set_busy(uuid, None)
+
+    async def _take_in(self, reports: list[Report]) -> None:
+        self._check_health(reports)
+        self._check_layouts(reports)
+        self.sight = sight.devices(reports)
+        self.tenants.see(self.sight, time.monotonic())
+        if self.tenants.has_questions():
+            live = await self._runner.inspect()
+            here = {part.job: each for part, each in live.items() if part.rank == RANK}
+            self.tenants.identify({job: {p.pid for p in here[job].processes} for job in here})
+        for meter in self._meters.values():
+            meter.add(self.sight, self.tenants, self._looked_at)
+        answered = {report["uuid"] for report in reports if "error" not in report}
+        for uuid, gpu in self._gpus.items():
+            if uuid in answered:
+                # Slices that are not ours are their owners' business.
+                devices = [uuid, *(piece.uuid for piece in gpu.slices)]
+                self._set_busy(uuid, self.tenants.why_busy(devices, self._looked_at))
+        if answered:
+            self._pause = _INTERVAL
+        else:  # The driver may have been reloaded.
+            self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+            await self._lookout.let_go()
+
+    def _check_health(self, reports: list[Report]) -> None:
+        troubles = defaultdict(list)
+        deaf = {report["uuid"]: report.get("deaf") for report in reports}
+        self._drains_posted.clear()
+        for uuid, gpu in self._gpus.items():
+            fault, blindness = health.of_gpu(uuid, reports, self._ignored_xids)
+            if fault:
+                self.faults[uuid] = fault
+                self._drain(uuid, fault)
+            elif blindness:
+                troubles[f"is not watched: {blindness}; {_UNSEEN}"].append(gpu.id)
+            else:
+                self.faults.pop(uuid, None)
+                if deaf[uuid]:
+                    troubles[f"is not watched for Xid errors: {deaf[uuid]}"].append(gpu.id)
+        self._warn([f"GPU {idset.encode(ids)} {trouble}" for trouble, ids in troubles.items()])
+
+    def _check_layouts(self, reports: list[Report]) -> None:
+        before, now = self._layouts, sight.layouts(reports)
+        # Discovery leaves out a GPU that fails, so the return of one that is not listed is news.
+        kept = {uuid: old for uuid, old in (before or {}).items() if uuid in self._gpus}
+        self._layouts = kept | now
+        if before is not None and not now.items() <= before.items():
+            self._on_change()
+
+    def _hear_xid(self, uuid: str, xid: int) -> None:
+        if uuid in self._gpus:
+            log.warning("GPU %s (%s) reported Xid %s", self._gpus[uuid].id, uuid, xid)
+            if fault := health.fault_of_xid(xid, self._ignored_xids):
+                self._drain(uuid, fault)
+
+    def _drain(self, uuid: str, why: str) -> None:
+        """The first reason stays: later errors follow from it."""
+        if uuid not in self._drains_posted and not self._resources.is_gpu_drained(RANK, uuid):
+            log.warning("draining GPU %s (%s): %s", self._gpus[uuid].id, uuid, why)
+            self._drains_posted.add(uuid)
+            self._daemon.post(GpuDrained(RANK, uuid, why))
+
+    def _set_busy(self, uuid: str, why: str | None) -> None:
+        if why != self._busy.get(uuid):
+            self._busy[uuid] = why
+            self._daemon.post(GpuUseChanged(RANK, uuid, why))
+
+    def _warn(self, warnings: list[str]) -> None:
+        for warning in warnings:
+            if warning not in self.warnings:
+                log.warning("%s", warning)
+        self.warnings = warnings
+
+    def _store_usage(self) -> None:
+        for meter in self._meters.values():
+            self._daemon.post(meter.reading())

@@ -1,0 +1,129 @@
+"""The daemon's own machine: watched as it runs, and discovered again when it changes."""
+
+import asyncio
+import logging
+import threading
+from collections.abc import Callable, Collection
+from concurrent.futures import Future
+from dataclasses import replace
+
+from skerry.jobspec.errors import SkerryError
+from skerry.scheduler.daemon import Daemon
+from skerry.scheduler.discovery import causes
+from skerry.scheduler.discovery.inventory import Inventory
+from skerry.scheduler.discovery.machine import discover
+from skerry.scheduler.graph.cluster import Cluster
+from skerry.scheduler.messages import GpuDrained, HardwareChanged, NodeUndrained
+from skerry.scheduler.node.interface import Runner
+from skerry.scheduler.options import Options
+from skerry.scheduler.watch.gpu_watch import RANK, GpuWatch
+
+log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 10.0
+_TRIES = 3  # at a rescan that nobody asked for, since the driver may be busy with the change
+
+
+class Machine:
+    def __init__(
+        self,
+        daemon: Daemon,
+        runner: Runner,
+        options: Options,
+        mps_sessions: Callable[[str], Collection[int]],
+    ) -> None:
+        self.gpus = GpuWatch(
+            daemon,
+            runner,
+            ignored_xids=options.ignore_xids,
+            mps_sessions=mps_sessions,
+            on_change=self._rescan_soon,
+        )
+        self._daemon = daemon
+        self._options = options
+        self._scanning = asyncio.Lock()
+        self._has_changed = False  # since the last scan began
+        self._catching_up: asyncio.Task[None] | None = None
+
+    async def open(self) -> None:
+        await self._follow(self._daemon.cluster.nodes[RANK].inventory)
+
+    async def close(self) -> None:
+        if self._catching_up:
+            self._catching_up.cancel()
+        await self.gpus.close()
+
+    async def rescan(self) -> None:
+        async with self._scanning:
+            await self._scan()
+
+    async def undrain(self) -> None:
+        """Looks first, so that no job starts on a GPU that is still broken, busy or gone."""
+        await self.gpus.look(afresh=True)
+        async with self._scanning:
+            if self._has_changed:
+                await self._scan()
+        still_broken = [GpuDrained(RANK, uuid, why) for uuid, why in self.gpus.faults.items()]
+        *events, last = NodeUndrained(RANK), *still_broken
+        for event in events:
+            self._daemon.post(event)
+        await self._daemon.apply(last)
+
+    async def _follow(self, inventory: Inventory) -> None:
+        if self._options.exec != "none":
+            await self.gpus.follow(inventory)
+
+    async def _scan(self) -> None:
+        if self._options.exec != "none":
+            await self.gpus.look()  # A change that it reports is about to be taken in.
+        self._has_changed = False
+        inventory = await self._discover()
+        await self._follow(inventory)
+        cluster = self._daemon.cluster
+        nodes = [replace(n, inventory=inventory) if n.rank == RANK else n for n in cluster.nodes]
+        changed = Cluster(nodes, name=cluster.name, pools=cluster.pools)
+        await self._daemon.apply(HardwareChanged(changed))
+
+    def _rescan_soon(self) -> None:
+        self._has_changed = True
+        if self._catching_up is None or self._catching_up.done():
+            self._catching_up = asyncio.create_task(self._catch_up())
+
+    async def _catch_up(self) -> None:
+        failures = 0
+        while self._has_changed and failures < _TRIES:
+            async with self._scanning:
+                if not self._has_changed:
+                    return
+                log.warning("the GPUs have changed; rescanning")
+                try:
+                    await self._scan()
+                    if _is_complete(self._daemon.cluster.nodes[RANK].inventory):
+                        continue
+                except SkerryError as error:
+                    log.error("the rescan failed: %s", error)
+            failures += 1
+            self._has_changed = True
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _discover(self) -> Inventory:
+        """Not in the loop's executor, which would keep a stopping daemon waiting for the driver."""
+        options = self._options
+        found: Future[Inventory] = Future()
+        found.set_running_or_notify_cancel()
+
+        def work() -> None:
+            try:
+                found.set_result(
+                    discover(reserve_cpus=options.reserve_cpus, use_isolated=options.use_isolated)
+                )
+            except Exception as error:
+                found.set_exception(error)
+
+        threading.Thread(target=work, daemon=True).start()
+        return await asyncio.wrap_future(found)
+
+
+def _is_complete(inventory: Inventory) -> bool:
+    failing = any(each.why.startswith(causes.FAILING) for each in inventory.excluded)
+    return inventory.nvidia_driver is not None and not failing

@@ -1,0 +1,193 @@
+"""A program that keeps NVML open. For each line that it reads, it prints a look at every GPU.
+
+Xid errors are printed as they happen. Each GPU is asked in a thread of its own, so one that hangs
+hides no other; the argument is how many seconds it gets.
+"""
+
+import contextlib
+import json
+import os
+import sys
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from queue import SimpleQueue
+from statistics import fmean
+from typing import Any
+
+import pynvml
+
+from skerry.scheduler.discovery.nvml_probe import (
+    UNSUPPORTED,
+    Report,
+    described,
+    is_in_mig_mode,
+    optional,
+    slice_handles,
+    slice_names,
+)
+
+_RECOVERY_ACTION = 230  # a field that older versions of pynvml have no name for
+_XID_WAIT_MILLISECONDS = 1000
+
+
+class _Gpu:
+    def __init__(self, index: int, events: object) -> None:
+        self.handle: Any = None
+        self.uuid: str | None = None  # kept, since a GPU that is lost no longer tells
+        self._index = index
+        self._events = events
+        self._is_heard = False
+        self._sampled_until = time.time_ns() // 1000
+
+    def look(self) -> Report:
+        try:
+            self.handle = self.handle or pynvml.nvmlDeviceGetHandleByIndex(self._index)
+            self.uuid = self.uuid or pynvml.nvmlDeviceGetUUID(self.handle)
+            return {"uuid": self.uuid, "deaf": self._listen(), **self._state()}
+        except pynvml.NVMLError as error:
+            return {"uuid": self.uuid, **described(error)}
+
+    def _listen(self) -> str | None:
+        """Why its Xid errors go unheard, unless it has none to offer."""
+        try:
+            if self._events and not self._is_heard:
+                kinds = pynvml.nvmlEventTypeXidCriticalError
+                pynvml.nvmlDeviceRegisterEvents(self.handle, kinds, self._events)
+        except pynvml.NVMLError as error:
+            if error.value not in UNSUPPORTED:
+                return str(described(error)["message"])
+        self._is_heard = True
+        return None
+
+    def _state(self) -> Report:
+        fields = optional("FieldValues", self.handle, [_RECOVERY_ACTION])
+        state = {
+            "recovery": fields[0].value.uiVal if fields and fields[0].nvmlReturn == 0 else 0,
+            "compute_mode": optional("ComputeMode", self.handle),
+            "mig_mode": is_in_mig_mode(self.handle),
+        }
+        if state["mig_mode"]:
+            # Handles are reused after a repartition, so none is kept.
+            slices = [
+                slice_names(handle) | {"processes": _processes(handle)}
+                for handle in slice_handles(self.handle)
+                if handle is not None
+            ]
+            return state | {"slices": slices}
+        processes = _processes(self.handle)
+        if processes:
+            self._add_utilisation(processes)
+        rates = optional("UtilizationRates", self.handle)
+        return state | {"processes": processes, "utilisation": rates and rates.gpu}
+
+    def _add_utilisation(self, processes: list[Report]) -> None:
+        try:
+            samples = pynvml.nvmlDeviceGetProcessUtilization(self.handle, self._sampled_until)
+        except pynvml.NVMLError as error:
+            if error.value != pynvml.NVML_ERROR_NOT_FOUND:  # which means that all were idle
+                return
+            samples = []
+        by_pid = defaultdict(list)
+        for sample in samples:
+            by_pid[sample.pid].append(sample.smUtil)
+            self._sampled_until = max(self._sampled_until, sample.timeStamp)
+        for process in processes:
+            process["utilisation"] = fmean(by_pid[process["pid"]] or [0])
+
+
+def _processes(handle: object) -> list[Report] | None:
+    computing = _running("Compute", handle)
+    if computing is None:
+        return None
+    computing |= _running("MPSCompute", handle) or {}
+    drawing = _running("Graphics", handle) or {}
+    return [
+        {"pid": pid, "memory": memory, "computes": pid in computing, "draws": pid in drawing}
+        for pid, memory in (drawing | computing).items()
+    ]
+
+
+def _running(kind: str, handle: object) -> dict[int, int | None] | None:
+    """Each process's memory. None if the driver keeps no such list."""
+    for version in "v3", "v2":  # R470 has only the older
+        if query := getattr(pynvml, f"nvmlDeviceGet{kind}RunningProcesses_{version}", None):
+            try:
+                return {process.pid: process.usedGpuMemory for process in query(handle)}
+            except pynvml.NVMLError as error:
+                if error.value not in UNSUPPORTED:
+                    raise
+    return None
+
+
+class _Probe:
+    def __init__(self, patience: float, say: Callable[[Report], None]) -> None:
+        pynvml.nvmlInit()
+        self._patience = patience
+        self._say = say
+        self._events = None
+        with contextlib.suppress(pynvml.NVMLError):
+            self._events = pynvml.nvmlEventSetCreate()
+        self._gpus = [_Gpu(index, self._events) for index in range(pynvml.nvmlDeviceGetCount())]
+        self._threads = ThreadPoolExecutor(len(self._gpus) or 1)
+        self._asked: dict[_Gpu, Future[Report]] = {}
+
+    def look(self) -> None:
+        is_first = not self._asked
+        ready = [gpu for gpu in self._gpus if gpu not in self._asked or self._asked[gpu].done()]
+        asked = {gpu: self._threads.submit(gpu.look) for gpu in ready}
+        self._asked |= asked
+        answered, _ = wait(asked.values(), self._patience)
+        silence = {"error": None, "message": f"NVML did not answer within {self._patience:g} s"}
+        reports = [
+            asked[gpu].result() if asked.get(gpu) in answered else {"uuid": gpu.uuid, **silence}
+            for gpu in self._gpus
+        ]
+        self._say({"gpus": reports})
+        if is_first and self._events and self._gpus:
+            threading.Thread(target=self._hear_xids).start()
+
+    def _hear_xids(self) -> None:
+        while True:
+            try:
+                event = pynvml.nvmlEventSetWait(self._events, _XID_WAIT_MILLISECONDS)
+            except pynvml.NVMLError as error:
+                if error.value != pynvml.NVML_ERROR_TIMEOUT:  # A lost GPU fails it at once.
+                    time.sleep(_XID_WAIT_MILLISECONDS / 1000)
+                continue
+            for gpu in self._gpus:
+                if gpu.handle and bytes(gpu.handle) == bytes(event.device):
+                    self._say({"xid": event.eventData, "uuid": gpu.uuid})
+
+
+def _serve(requests: SimpleQueue[str], say: Callable[[Report], None]) -> None:
+    try:
+        probe = _Probe(float(sys.argv[1]), say)
+    except pynvml.NVMLError as error:
+        say(described(error))
+        return
+    while requests.get():
+        probe.look()
+
+
+def main() -> None:
+    output = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # the CUDA toolkit's stub of the library prints a warning
+    saying = threading.Lock()
+
+    def say(report: Report) -> None:
+        with saying, contextlib.suppress(BrokenPipeError):
+            print(json.dumps(report), file=output, flush=True)
+
+    # This thread never enters the driver, so the probe ends with the daemon even if NVML hangs.
+    requests: SimpleQueue[str] = SimpleQueue()
+    threading.Thread(target=_serve, args=(requests, say)).start()
+    for line in sys.stdin:
+        requests.put(line)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()
