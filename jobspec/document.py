@@ -12,6 +12,8 @@ from skerry.jobspec.wording import pointer_to, quote
 
 Keys = tuple[str | int, ...]
 
+_SLICE_BYTES = 64 << 10
+
 
 def read(data: bytes | str) -> Any:
     """Gives only what JSON can hold, or raises JobspecError."""
@@ -24,6 +26,8 @@ def read_with_json(data: bytes | str, most_values: int) -> tuple[Any, bytes]:
         raise _too_large()
     if isinstance(data, str):
         data = data.encode(errors="surrogatepass")
+    if len(data) > limits.YAML_BYTES:
+        _check_punctuation(data, most_values)
     try:
         value = orjson.loads(data)
     except orjson.JSONDecodeError:
@@ -65,13 +69,29 @@ def _check_extent(value: Any, most_values: int) -> None:
             return
         count += sum(map(len, nested))
         if count > most_values:
-            raise JobspecError.at(
-                "", f"the document has more than the limit of {most_values} values"
-            )
+            raise _too_many(most_values)
         level = [
             item for each in nested for item in (each.values() if isinstance(each, dict) else each)
         ]
     raise too_deep()
+
+
+def _check_punctuation(data: bytes, most_values: int) -> None:
+    """Refuses JSON with too many values unread: as objects they take 30 times its size."""
+    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    commas = openings = in_string = 0
+    for start in range(0, len(unescaped), _SLICE_BYTES):
+        pieces = unescaped[start : start + _SLICE_BYTES].split(b'"')
+        outside = b"".join(pieces[in_string::2])
+        in_string = (in_string + len(pieces) - 1) % 2
+        commas += outside.count(b",")
+        openings += outside.count(b"[") + outside.count(b"{")
+        if max(commas, openings) > most_values:
+            raise _too_many(most_values)
+
+
+def _too_many(most_values: int) -> JobspecError:
+    return JobspecError.at("", f"the document has more than the limit of {most_values} values")
 
 
 def too_deep() -> JobspecError:
@@ -136,6 +156,8 @@ def _read_text(text: str) -> Any:
     try:
         orjson.loads(text)
     except orjson.JSONDecodeError as error:
+        if "depth limit" in error.msg:
+            raise too_deep() from None
         not_json = f"not valid JSON: {error.msg} (line {error.lineno}, column {error.colno})"
         # YAML would take a line break inside a string, and turn it into a space.
         if text.lstrip().startswith("{") and "control character" in error.msg:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 _SHOWN_LENGTH = 60
+_KEY_LENGTH = 4096  # A longer key is cut, or one fault could be as large as its document.
 
 
 def quote(text: str) -> str:
@@ -28,4 +29,5 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 def pointer_to(parent: str, *keys: str | int) -> str:
     """An RFC 6901 pointer to something inside `parent`."""
-    return parent + "".join("/" + str(key).replace("~", "~0").replace("/", "~1") for key in keys)
+    shown = (str(key)[:_KEY_LENGTH] for key in keys)
+    return parent + "".join("/" + key.replace("~", "~0").replace("/", "~1") for key in shown)

@@ -9,12 +9,11 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ruamel.yaml import YAML, events
-from ruamel.yaml.error import MarkedYAMLError, YAMLError
-from ruamel.yaml.scanner import Scanner
+import yaml
+from yaml import events
 
 from skerry.jobspec import limits
-from skerry.jobspec.document import is_unicode, repeated_key, too_deep
+from skerry.jobspec.document import repeated_key, too_deep
 from skerry.jobspec.errors import JobspecError, SkerryError
 from skerry.jobspec.wording import pointer_to, quote
 
@@ -53,31 +52,23 @@ def read(text: str) -> Any:
         raise NotYamlError(
             f"the document is larger than YAML's limit of {limits.YAML_BYTES >> 10} KB; use JSON"
         )
+    # libyaml compares each directive with all the earlier ones.
+    if text.count("%TAG") > limits.NESTING:
+        raise NotYamlError(f"the document has more than {limits.NESTING} %TAG directives")
     return _Builder(_events(text)).document()
 
 
-class _ShallowScanner(Scanner):
-    """Scanning runs ahead of the events, and takes seconds over a thousand opening brackets."""
-
-    def fetch_more_tokens(self) -> Any:
-        if self.flow_level > limits.NESTING:
-            raise too_deep()
-        return super().fetch_more_tokens()
-
-
 def _events(text: str) -> Iterator[Any]:
-    yaml = YAML(typ="safe", pure=True)
-    yaml.Scanner = _ShallowScanner
+    """From libyaml: a parser in Python takes seconds over a document of the size that we allow."""
     try:
-        yield from yaml.parse(text)
-    except JobspecError:
-        raise
-    except MarkedYAMLError as error:
+        yield from yaml.parse(text, yaml.CBaseLoader)
+    except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         place = f" (line {mark.line + 1}, column {mark.column + 1})" if mark else ""
-        raise NotYamlError(f"not valid YAML: {error.problem}{place}{_hint(text)}") from None
-    # The scanner lets the others out for a bad escape and an unknown %YAML version.
-    except (YAMLError, ValueError, OverflowError, AssertionError) as error:
+        is_sigil = error.context in ("while scanning an alias", "while scanning an anchor")
+        hint = "; if this is text that starts with * or &, quote it" if is_sigil else _hint(text)
+        raise NotYamlError(f"not valid YAML: {error.problem}{place}{hint}") from None
+    except (yaml.YAMLError, UnicodeError) as error:  # The second is for a bad escape in a tag.
         raise NotYamlError(f"not valid YAML: {str(error).splitlines()[0]}") from None
 
 
@@ -143,8 +134,6 @@ class _Builder:
                     pointer, "a key must be text; put a value that starts with { or [ in quotes"
                 )
             key = event.value
-            if not is_unicode(key):
-                raise JobspecError.at(pointer, f"the key {quote(key)} is not valid Unicode")
             if key in own:
                 raise repeated_key(pointer, key)
             self._spend(0, len(key))

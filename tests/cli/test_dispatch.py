@@ -10,7 +10,7 @@ from skerry.api.cli import _COMMANDS, _parser
 from tests.daemon import SKERRY
 
 HEAVY = {"fastapi", "starlette", "uvicorn", "networkx", "rich", "jsonschema", "jsonschema_rs"}
-HEAVY |= {"ruamel", "httpx", "pydantic", "asyncio", "sqlite3"}
+HEAVY |= {"yaml", "httpx", "pydantic", "asyncio", "sqlite3"}
 
 
 def test_the_version_is_the_distributions(skerry):

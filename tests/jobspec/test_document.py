@@ -99,12 +99,14 @@ UNREADABLE = {
     "large": (b" " * (limits.DOCUMENT_BYTES + 1), "limit of 16 MB"),
     "large YAML": ("a: " + "x" * limits.YAML_BYTES, "use JSON"),
     "UTF-16": ("a: 1".encode("utf-16"), "save it as UTF-8"),
-    "lone surrogate": (r'{"a": "\ud800"}', "/a: not valid Unicode"),
+    "lone surrogate": (r'{"a": "\ud800"}', "surrogate"),
     "cut-off JSON": ('{"a": [1,\n', "not valid JSON"),
     "JSON comment": ('// hello\n{\n"a": 1}', "not valid JSON"),
     "line break in a JSON string": ('{"a": "cd x\nls"}', "not valid JSON"),
     "tab": ("a:\n\tb: 1", "line 2 has a tab"),
     "no-break space": ("a:\xa01\nb: 2", "line 1 has a no-break space"),
+    "many directives": ("%TAG !a! b\n" * 100 + "---\na", "directives"),
+    "many values": ("[" + "{}," * limits.DOCUMENT_VALUES + "1", "limit of 2000000 values"),
     "bad escape": (r'a: "\UFFFFFFFF"', "not valid YAML"),
     "unknown version": ("%YAML 1.9\n---\na: 1", "not valid YAML"),
 }
@@ -114,6 +116,11 @@ UNREADABLE = {
 def test_an_unreadable_document_is_refused_with_its_cause(case):
     text, cause = UNREADABLE[case]
     assert cause in str(only_fault(text, read))
+
+
+def test_punctuation_in_json_strings_is_not_counted_as_values():
+    value = ["\\", '"', ",[{" * limits.DOCUMENT_VALUES, '\\",']
+    assert read(json.dumps(value)) == value
 
 
 def test_colons_and_escapes_in_json_strings_are_no_repeated_keys():

@@ -195,7 +195,7 @@ def test_ids_and_building_load_no_validator():
     loaded = printed_by_a_fresh_interpreter(
         "import sys; from skerry.jobspec import build, jobid, requires; print(*sys.modules)"
     )
-    assert not {"orjson", "jsonschema", "jsonschema_rs", "ruamel.yaml"} & set(loaded)
+    assert not {"orjson", "jsonschema", "jsonschema_rs", "yaml"} & set(loaded)
 
 
 def test_parse_and_build_are_functions_whatever_was_imported_first():
