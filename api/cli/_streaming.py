@@ -1,29 +1,42 @@
-"""Copying a job's output, byte for byte, to our own."""
+"""Copying a job's output to our own: byte for byte, unless that is a terminal."""
 
+import codecs
 import os
 import queue
+import re
 import select
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from http import HTTPStatus
 
 from skerry.api.client import Client, RefusedError, StreamName
+from skerry.api.text import printable
 
 STDOUT, STDERR = 1, 2
+
+# All but tab, line feed, and the carriage return that progress bars need; and what reorders text.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]+")
 
 
 def copy_output(
     client: Client, job_id: str, stream: StreamName, descriptor: int, follow: bool
 ) -> str | None:
     """Returns where the stream went, in a sentence, if the job sent it to a file."""
+    chunks = client.output(job_id, stream, follow)
     try:
-        for chunk in client.output(job_id, stream, follow):
+        for chunk in _as_plain_text(chunks) if os.isatty(descriptor) else chunks:
             _write(descriptor, chunk)
     except RefusedError as error:
         if error.status != HTTPStatus.CONFLICT:
             raise
         return str(error)
     return None
+
+
+def _as_plain_text(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """A terminal obeys what it is sent, and an admin reads anyone's output."""
+    for text in codecs.iterdecode(chunks, "utf-8", "backslashreplace"):
+        yield _CONTROLS.sub(lambda found: printable(found[0]), text).encode()
 
 
 def _write(descriptor: int, data: bytes) -> None:

@@ -8,6 +8,7 @@ from fastapi.responses import RedirectResponse
 from skerry.api.server import (
     job_routes,
     machine_routes,
+    openapi,
     operator_routes,
     problems,
     resource_routes,
@@ -44,16 +45,8 @@ def create_app(instance: Instance, access: Access) -> FastAPI:
     app.add_api_route("/", _home, include_in_schema=False)
     app.add_middleware(Authentication, access=access, job_tokens=instance.daemon.job_tokens)
     problems.install(app)
-    _document_tokens(app)
+    openapi.complete(app)
     return app
-
-
-def _document_tokens(app: FastAPI) -> None:
-    """The middleware checks tokens, so FastAPI does not know of them by itself."""
-    document = app.openapi()
-    schemes = {"token": {"type": "http", "scheme": "bearer"}}
-    document.setdefault("components", {})["securitySchemes"] = schemes
-    document["security"] = [{"token": []}]
 
 
 async def _healthz() -> Response:

@@ -4,18 +4,17 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
+from skerry.api.server import limits
+from skerry.api.server.effort import rationed
 from skerry.api.server.problems import faults_under
-from skerry.jobspec import document, duration, limits
+from skerry.jobspec import document, duration
 from skerry.jobspec.errors import Fault, JobspecError, located
+from skerry.jobspec.limits import DURATION
 from skerry.jobspec.model import Jobspec
 from skerry.jobspec.parse import load, parse
 from skerry.jobspec.wording import pointer_to, quote, suggestion
 from skerry.scheduler.store.tokens import Role
 
-MAX_BULK_JOBS = 100_000
-MAX_FIT_JOBS = 1_000
-MAX_DRAIN_REASON = 1_000
-MAX_TOKEN_LABEL = 255
 _MAX_COPY_NUMBER = 2**31 - 1
 _USER_NAME = re.compile(r"\w[\w.@$\\-]{0,63}")  # Active Directory's names hold @, $ and \
 
@@ -43,20 +42,20 @@ def read_bulk(body: bytes) -> Bulk:
     if "jobspecs" in fields:
         if "copies" in fields:
             raise _invalid("/copies", 'goes with "jobspec", not with "jobspecs"')
-        jobspecs = _jobspec_list(fields["jobspecs"], MAX_BULK_JOBS)
+        jobspecs = _jobspec_list(fields["jobspecs"], limits.BULK_JOBS)
         return Bulk(jobspecs, _copy_numbers(fields.get("cc"), len(jobspecs)))
-    count = _whole_number(fields.get("copies", 1), "/copies", 1, MAX_BULK_JOBS)
+    count = _whole_number(fields.get("copies", 1), "/copies", 1, limits.BULK_JOBS)
     jobspec = _jobspec_at("/jobspec", fields["jobspec"])
     return Bulk([jobspec] * count, _copy_numbers(fields.get("cc"), count) or range(count))
 
 
 def read_fit(body: bytes) -> list[Jobspec]:
-    return _jobspec_list(_mapping(body, ("jobspecs",)).get("jobspecs"), MAX_FIT_JOBS)
+    return _jobspec_list(_mapping(body, ("jobspecs",)).get("jobspecs"), limits.FIT_JOBS)
 
 
 def read_drain_reason(body: bytes) -> str:
     reason = _mapping(body, ("reason",)).get("reason") if body.strip() else None
-    return _text(reason, "/reason", MAX_DRAIN_REASON) or "no reason was given"
+    return _text(reason, "/reason", limits.DRAIN_REASON) or "no reason was given"
 
 
 def read_new_token(body: bytes) -> NewToken:
@@ -66,7 +65,7 @@ def read_new_token(body: bytes) -> NewToken:
         raise _invalid("/user", "expected a user's name: up to 64 letters, digits and ._-@$")
     if role not in list(Role):
         raise _invalid("/role", f"expected one of: {', '.join(Role)}")
-    label = _text(fields.get("label"), "/label", MAX_TOKEN_LABEL)
+    label = _text(fields.get("label"), "/label", limits.TOKEN_LABEL)
     return NewToken(user, Role(role), label, _lifetime(fields.get("lifetime")))
 
 
@@ -76,7 +75,7 @@ def _lifetime(written: object) -> float | None:
     # A bare number is minutes in `skerry submit -t` and seconds in a jobspec.
     if isinstance(written, str) and written[-1:].isalpha():
         with located("/lifetime"):
-            if 0 < (seconds := duration.parse(written)) <= limits.DURATION:
+            if 0 < (seconds := duration.parse(written)) <= DURATION:
                 return seconds
     raise _invalid("/lifetime", "expected a time above zero with a unit, such as 90d or 12h")
 
@@ -102,7 +101,7 @@ def _mapping(body: bytes, keys: Collection[str]) -> dict[str, Any]:
 def _jobspec_list(items: object, most: int) -> list[Jobspec]:
     if not isinstance(items, list) or not 1 <= len(items) <= most:
         raise _invalid("/jobspecs", f"expected a list of 1 to {most:,} jobspecs")
-    return [_jobspec_at(f"/jobspecs/{index}", item) for index, item in enumerate(items)]
+    return [_jobspec_at(f"/jobspecs/{index}", item) for index, item in enumerate(rationed(items))]
 
 
 def _jobspec_at(pointer: str, data: object) -> Jobspec:

@@ -10,7 +10,7 @@ import orjson
 from fastapi import APIRouter, Query, Request, Response
 
 from skerry.api.server.auth import caller_of
-from skerry.api.server.exchange import daemon_of, instance_of, reply
+from skerry.api.server.exchange import daemon_of, instance_of, replies_with, reply
 from skerry.api.server.lookup import any_job, owned_job, visible_view
 from skerry.api.server.output import stream_output
 from skerry.api.server.problems import ProblemError
@@ -97,7 +97,7 @@ async def show_r(request: Request, id: str) -> Response:
     return reply(placement.to_r(granted, row["nslots"], job["t_run"], job["expiration"]))
 
 
-@router.get("/{id}/eventlog")
+@router.get("/{id}/eventlog", **replies_with("application/x-ndjson"))
 async def show_eventlog(request: Request, id: str) -> Response:
     """Flux's event log: one JSON object a line."""
     lines = daemon_of(request).reader.eventlog(owned_job(request, id)["id"])
@@ -107,13 +107,13 @@ async def show_eventlog(request: Request, id: str) -> Response:
 Offset = Annotated[int, Query(ge=0, lt=2**62)]
 
 
-@router.get("/{id}/stdout")
+@router.get("/{id}/stdout", **replies_with("application/octet-stream"))
 async def stdout(request: Request, id: str, offset: Offset = 0, follow: bool = False) -> Response:
     """Raw bytes from `offset` on. With `follow`, until the job is inactive."""
     return _output(request, id, "stdout", offset, follow)
 
 
-@router.get("/{id}/stderr")
+@router.get("/{id}/stderr", **replies_with("application/octet-stream"))
 async def stderr(request: Request, id: str, offset: Offset = 0, follow: bool = False) -> Response:
     """As for stdout."""
     return _output(request, id, "stderr", offset, follow)

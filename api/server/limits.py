@@ -20,4 +20,6 @@ IDLE_SECONDS = 75  # above the 60 of common proxies, so that it is they who clos
 HELD_BODY_BYTES = 64 << 20
 UNREAD_BYTES = 128 << 20
 
-DECODE_SECONDS = 20.0  # of CPU, for all the jobspecs in a body
+# For reading all the jobspecs of one body.
+DECODE_SECONDS = 30  # of CPU
+DECODE_BYTES = 400 << 20

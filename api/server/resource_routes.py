@@ -14,6 +14,7 @@ from skerry.api.server.exchange import (
     decode,
     instance_of,
     read_body,
+    replies_with,
     reply,
 )
 from skerry.api.server.lookup import node_rank
@@ -25,7 +26,7 @@ from skerry.scheduler.messages import NodeDrained
 router = APIRouter(prefix="/v1", tags=["resources"])
 
 
-@router.get("/resources")
+@router.get("/resources", **replies_with("application/json", "text/plain"))
 async def resources(
     request: Request, format: Literal["json", "R", "jgf", "text"] = "json"
 ) -> Response:

@@ -1,7 +1,7 @@
 """Stored jobspecs, with the most recent kept parsed."""
 
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import orjson
 
@@ -12,6 +12,10 @@ from skerry.scheduler.store.writer import Writer
 
 # Of documents as stored. Parsed, they take some ten times as much.
 _KEPT_BYTES = 4 << 20
+
+# A page of the listing may repeat one summary a thousand times.
+_COMMAND_LENGTH = 8192
+_WARNING_LENGTH = 400
 
 
 class JobspecShelf:
@@ -51,8 +55,17 @@ def _summary(jobspec: Jobspec) -> bytes:
     shell = jobspec.shell
     return orjson.dumps(
         {
-            "command": jobspec.tasks[0].command,
+            "command": _shortened(jobspec.tasks[0].command),
             "redirected": bool(shell.stdout.path or shell.stderr.path),
-            "warnings": [str(warning) for warning in jobspec.warnings],
+            "warnings": [str(warning)[:_WARNING_LENGTH] for warning in jobspec.warnings],
         }
     )
+
+
+def _shortened(command: Sequence[str]) -> Sequence[str]:
+    room = _COMMAND_LENGTH
+    for index, word in enumerate(command):
+        if len(word) > room:
+            return [*command[:index], f"{word[: max(room, 0)]}..."]
+        room -= len(word) + 1
+    return command
