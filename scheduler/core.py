@@ -145,8 +145,10 @@ class Core:
         if job := self.active.get(event.job):
             measured = {"gpu_utilisation": event.utilisation, "peak_gpu_memory": event.peak_memory}
             known = {name: value for name, value in measured.items() if value is not None}
-            job.usage = (job.usage or {}) | known
-        return []  # It is stored with the job's end, which follows.
+            if not known.items() <= (job.usage or {}).items():
+                job.usage = (job.usage or {}) | known
+                return [Record(job, ())]
+        return []
 
     def _job_running(self, part: PartKey) -> Job | None:
         job = self.active.get(part.job)

@@ -1,6 +1,6 @@
 """The cluster as it stands: what is free, who holds the rest, and what is out of service."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from functools import partial
 from typing import Final, Literal, NamedTuple
 
@@ -11,11 +11,12 @@ from skerry.scheduler.match.allocation import Allocation
 from skerry.scheduler.match.matcher import Matcher
 from skerry.scheduler.match.state import State
 
+_Outage = Literal["drained", "busy"]
 _MILDER_FIRST: Final = ("busy", "drained")
 
 
 class GpuOutage(NamedTuple):
-    state: Literal["drained", "busy"]
+    state: _Outage
     why: str
 
 
@@ -34,7 +35,7 @@ class Resources:
         mps: bool = False,
         use_busy_gpus: bool = False,
     ) -> None:
-        self._withholding = ("drained",) if use_busy_gpus else _MILDER_FIRST
+        self._withholding: Sequence[_Outage] = ("drained",) if use_busy_gpus else _MILDER_FIRST
         self._matcher_for = partial(Matcher, policy=policy, mig_as_gpu=mig_as_gpu, mps=mps)
         self.drained: dict[int, str] = {}  # why, by rank
         self._gpu_outages: dict[int, dict[tuple[str, str], str]] = {}  # rank, (GPU, state), why
@@ -78,9 +79,7 @@ class Resources:
         for gpu, _ in list(self._gpu_outages.get(rank, ())):
             self.set_gpu_outage(rank, gpu, "drained", None)
 
-    def set_gpu_outage(
-        self, rank: int, gpu: str, state: Literal["drained", "busy"], why: str | None
-    ) -> None:
+    def set_gpu_outage(self, rank: int, gpu: str, state: _Outage, why: str | None) -> None:
         outages = self._gpu_outages.setdefault(rank, {})
         if why is None:
             outages.pop((gpu, state), None)

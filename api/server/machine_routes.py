@@ -17,7 +17,7 @@ router = APIRouter(prefix="/v1")
 async def processes(request: Request, id: str) -> Response:
     """The CPUs and GPUs that each of the job's processes is on, its placement, and its usage."""
     instance, row = instance_of(request), owned_job(request, id)
-    daemon, watch = instance.daemon, instance.machine and instance.machine.gpus
+    daemon, watch = instance.daemon, instance.machine.gpus if instance.machine else None
     job = view(daemon, row)
     return reply(await live.describe(row["id"], job, daemon.cluster, instance.runner, watch))
 

@@ -5,6 +5,7 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import Any
 
 from skerry.jobspec import idset
 from skerry.scheduler.daemon import Daemon
@@ -104,7 +105,9 @@ class GpuWatch:
         # The record names devices by UUID, even one that is missing just now.
         record = job.record or to_record(job.allocation, self._daemon.cluster)
         name = self._daemon.cluster.nodes[RANK].name
-        grant = next((grant for names, grant in record["nodes"] if name in names), {})
+        grant: dict[str, Any] = next(
+            (grant for names, grant in record["nodes"] if name in names), {}
+        )
         whole = frozenset((*grant.get("gpus", ()), *grant.get("mig", ())))
         shared = frozenset(gpu for gpu, _ in grant.get("shares", ()))
         if whole or shared:

@@ -60,7 +60,7 @@ def _gpu_uses(job: int, watch: GpuWatch, cluster: Cluster) -> dict[int | None, l
 
 def _processes(live: Live, uses: dict[int | None, list[Json]] | None) -> list[Json]:
     unmatched = (uses or {}).get(None, [])
-    otherwise = None if uses is None or unmatched else []
+    otherwise: list[Json] | None = None if uses is None or unmatched else []
     return [
         {
             "pid": process.pid,
