@@ -1,8 +1,10 @@
 """A real `skerry serve`, with a state and a runtime directory of its own."""
 
+import fcntl
 import os
 import re
 import shutil
+import struct
 import subprocess
 import sys
 import tempfile
@@ -68,6 +70,16 @@ class Daemon:
     @property
     def log(self):
         return (self.directory / "serve.log").read_text()
+
+    def shepherd(self):
+        """The pid of whichever holds the lock in this state directory, or None."""
+        flock = struct.Struct("hhqqi4x")
+        try:
+            with (self.state / "shepherd" / "lock").open("rb") as lock:
+                answer = fcntl.fcntl(lock, fcntl.F_GETLK, flock.pack(fcntl.F_WRLCK, 0, 0, 0, 0))
+        except FileNotFoundError:
+            return None
+        return flock.unpack(answer)[-1] or None
 
     def stop(self, kill=False):
         if self.http:
