@@ -11,7 +11,8 @@ from skerry.jobspec.model import Jobspec, Stream
 
 StreamName = Literal["stdout", "stderr"]
 
-# Bytes a stream, unless the job sets output.limit. A running job's file may briefly be longer.
+# Bytes a stream, and the most that output.limit can ask for.
+# A running job's file may briefly be longer.
 KEPT_LIMIT = 16 << 30
 _SHARDS = 251  # a prime, as the low bits of job ids are mostly zero
 

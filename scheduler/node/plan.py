@@ -75,14 +75,15 @@ class _Job:
 
     def _common(self) -> Plan:
         jobspec, shell = self.launch.jobspec, self.launch.jobspec.shell
-        limit = shell.output_limit
+        most = self.settings.kept_limit
+        limit = None if shell.output_limit is None else min(shell.output_limit, most)
         plan: Plan = {
             "tasks": [],
             "environments": [],
             "tmpdir": "",
             "cwd": self.cwd,
             "grace": self.settings.grace,
-            "kept_limit": self.settings.kept_limit if limit is None else limit,
+            "kept_limit": most if limit is None else limit,
         }
         if jobspec.files:
             plan["files"] = [

@@ -25,6 +25,7 @@ from .streams import OUTPUTS
 _POLL = 0.1  # seconds between looks at a draining part
 _LINGER = 0.1  # lets a background filter such as tee finish before it is told to stop
 _OUTPUT_POLL = 1.0
+_BYTES_IN_A_POLL = 8 << 30  # A job that ends before the first look cannot reach a larger limit.
 _START_PATIENCE = 300.0  # the least that a job with a time limit may take to start
 
 
@@ -146,7 +147,10 @@ class Part:
             self._set_alarm(self._time_out, plan["duration"] - elapsed)
             if "signal" in plan:
                 self._set_alarm(self._warn, plan["duration"] - plan["signal"][1] - elapsed)
-        self._set_alarm(self._watch_output, _OUTPUT_POLL)
+        if plan["kept_limit"] < _BYTES_IN_A_POLL:
+            self._watch_output()
+        else:
+            self._set_alarm(self._watch_output, _OUTPUT_POLL)
 
     def live(self, members: list[Process]) -> Message:
         """Its processes, and its usage so far."""
@@ -307,7 +311,6 @@ class Part:
         self._owner.inspect_soon(self)
 
     def _watch_output(self) -> None:
-        # A job that ends before this first look has had no time to reach the limit.
         task = self._plan["tasks"][0]
         self._kept = {task[name]["path"]: name for name in OUTPUTS if task[name]["kept"]}
         self._cap_output()
