@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from skerry.api.server.service import Serving
 
 
-class _EscapingFormatter(logging.Formatter):
+class EscapingFormatter(logging.Formatter):
     """A message may quote a user's text, which must neither start a line nor act on a terminal."""
 
     def formatMessage(self, record: logging.LogRecord) -> str:  # noqa: N802
@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
     from skerry.api.server.service import serve
 
     handler = logging.StreamHandler()
-    handler.setFormatter(_EscapingFormatter("%(asctime)s %(levelname)s %(message)s"))
+    handler.setFormatter(EscapingFormatter("%(asctime)s %(levelname)s %(message)s"))
     logging.basicConfig(handlers=[handler], level=logging.WARNING)
     # Its warnings are about bad requests, with which a stranger could fill the disk.
     logging.getLogger("uvicorn.error").setLevel(logging.ERROR)

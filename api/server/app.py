@@ -26,6 +26,7 @@ def create_app(instance: Instance, access: Access) -> FastAPI:
         title="Skerry",
         summary="Schedules Flux jobspecs on cores, GPUs and MIG slices.",
         version=version("skerry"),
+        redirect_slashes=False,  # It would build a Location from what the client sent.
         redoc_url=None,
         swagger_ui_oauth2_redirect_url=None,
     )
