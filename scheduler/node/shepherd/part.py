@@ -216,6 +216,8 @@ class Part:
 
     def inspect(self, members: list[Process]) -> None:
         """Moves on, given those of the part's processes that are left."""
+        if not self.working and (self._cleaner or self._start_cleanup()):
+            return
         if not members and not self.working:
             self._finish()
             return
@@ -231,6 +233,8 @@ class Part:
             return
         self._signal_due = False
         self._signal_tasks(self.stop_signal)
+        if self._cleanup:  # it may need the others, as Podman needs a container's monitor
+            return
         for member in members:
             identity = member.pid, member.began
             due = identity not in self.signalled or self.stop_signal == signal.SIGKILL
@@ -249,7 +253,7 @@ class Part:
             self._alarms.clear()
             if self._relay:
                 self._set_alarm(self._abandon_output, self._plan["grace"])
-        if self._relay or self._cleaner or self._start_cleanup() or self._start_cleaner():
+        if self._relay or self._start_cleaner():
             return
         self._alarms.clear()  # they refer back to the part
         self._cap_output()

@@ -61,7 +61,8 @@ class Plan(TypedDict):
     signal: NotRequired[tuple[int, float]]
     exit_timeout: NotRequired[float]
     exit_on_error: NotRequired[bool]
-    # Runs as a task would once the tasks are gone, however they ended. The part waits for it.
+    # Runs as a task would once the tasks are gone, however they ended. The part waits for it, and
+    # until then signals only its tasks.
     cleanup: NotRequired[list[str]]
 
 
