@@ -1,11 +1,11 @@
 """Every bound on what a jobspec, or one of Flux's small formats, may hold.
 
-Each lies well above real use, and past it the refusal is quick. docs/jobspecs.md lists them.
+Each lies well above real use, and past it the refusal is quick. docs/limits.md lists them.
 """
 
 DOCUMENT_BYTES = 16 << 20
 DOCUMENT_VALUES = 2_000_000  # a document may hold many jobspecs
-YAML_BYTES = 256 << 10  # YAML is read about a thousand times slower than JSON
+YAML_BYTES = 256 << 10  # YAML is read about a hundred times slower than JSON
 YAML_VALUES = 20_000  # with aliases expanded
 NESTING = 64  # lists and mappings inside each other
 VALUES = 100_000  # in one jobspec
