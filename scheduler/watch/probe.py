@@ -71,12 +71,8 @@ class _Gpu:
         }
         if state["mig_mode"]:
             # Handles are reused after a repartition, so none is kept.
-            slices = [
-                slice_names(handle) | {"processes": _processes(handle)}
-                for handle in slice_handles(self.handle)
-                if handle is not None
-            ]
-            return state | {"slices": slices}
+            handles = slice_handles(self.handle)
+            return state | {"slices": [_slice(each) for each in handles if each is not None]}
         processes = _processes(self.handle)
         if processes:
             self._add_utilisation(processes)
@@ -98,12 +94,22 @@ class _Gpu:
             process["utilisation"] = fmean(by_pid[process["pid"]] or [0])
 
 
+def _slice(handle: object) -> Report:
+    report = slice_names(handle) | {"processes": None}
+    with contextlib.suppress(pynvml.NVMLError):  # It may be closed to us, or just destroyed.
+        report["processes"] = _processes(handle)
+    return report
+
+
 def _processes(handle: object) -> list[Report] | None:
     computing = _running("Compute", handle)
     if computing is None:
         return None
-    computing |= _running("MPSCompute", handle) or {}
-    drawing = _running("Graphics", handle) or {}
+    drawing: dict[int, int | None] = {}
+    with contextlib.suppress(pynvml.NVMLError):
+        computing |= _running("MPSCompute", handle) or {}
+    with contextlib.suppress(pynvml.NVMLError):
+        drawing = _running("Graphics", handle) or {}
     return [
         {"pid": pid, "memory": memory, "computes": pid in computing, "draws": pid in drawing}
         for pid, memory in (drawing | computing).items()

@@ -8,11 +8,12 @@ its device when it was first seen, and is an intruder once it has outlived them 
 import os
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from math import inf
 from pathlib import Path
 
-from skerry.scheduler.discovery.host import text
+from skerry.scheduler.discovery.host import children, text
 from skerry.scheduler.watch.sight import GpuProcess, Sight
 
 LINGER = 2.0  # seconds for which the driver may still list a process that has ended
@@ -102,7 +103,7 @@ class Tenants:
             owner = owners.get(pid)
             if owner in self._holders[device]:
                 sighting.owner, sighting.suspects = owner, {owner}
-            elif owner is not None and _shares_pids_with_driver():  # else it may be chance
+            elif owner is not None and _is_same_to_the_driver(pid):
                 sighting.owner, sighting.suspects = owner, set()
             elif sighting.suspects <= pids.keys():
                 sighting.tries += 1
@@ -150,6 +151,17 @@ def _shares_pids_with_driver() -> bool:
         return str(Path("/proc/self/ns/pid").readlink()) == _INITIAL_PID_NAMESPACE
     except OSError:
         return False
+
+
+def _is_same_to_the_driver(pid: int) -> bool:
+    """In a container some drivers give its own pids, and others the host's, which may coincide."""
+    if _shares_pids_with_driver():
+        return True
+    for descriptor in children(Path(f"/proc/{pid}/fd"), "*"):
+        with suppress(OSError):
+            if descriptor.readlink().name == "nvidiactl":
+                return True
+    return False
 
 
 def _is_beside_us(pid: int) -> bool:
