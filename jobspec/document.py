@@ -32,8 +32,8 @@ def read_with_json(data: bytes | str, most_values: int) -> tuple[Any, bytes]:
         value = orjson.loads(data)
     except orjson.JSONDecodeError:
         value = _read_text(_decode(data))
-        return value, _to_json(value, most_values)
-    compact = _to_json(value, most_values)
+        return value, to_json(value, most_values)
+    compact = to_json(value, most_values)
     # orjson keeps the last of two equal keys. Dropping one drops a colon, which only an
     # escaped colon could make up for.
     escapes = data.find(b"\\u003") >= 0
@@ -44,7 +44,7 @@ def read_with_json(data: bytes | str, most_values: int) -> tuple[Any, bytes]:
 
 def copy_with_json(data: Any, most_values: int) -> tuple[Any, bytes]:
     """The same for data that a program made. Tuples become lists."""
-    compact = _to_json(data, most_values)
+    compact = to_json(data, most_values)
     copy = orjson.loads(compact)
     if copy != data:  # orjson writes NaN as null, and a date as a string
         _refuse_what_json_lacks(data)
@@ -104,7 +104,7 @@ def _too_large() -> JobspecError:
     )
 
 
-def _to_json(value: Any, most_values: int) -> bytes:
+def to_json(value: Any, most_values: int) -> bytes:
     try:
         compact = orjson.dumps(value)
     except orjson.JSONEncodeError as error:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import orjson
 
 from skerry.jobspec import limits, short_form, validator
-from skerry.jobspec.document import copy_with_json, read_with_json, walk
+from skerry.jobspec.document import copy_with_json, read_with_json, to_json, walk
 from skerry.jobspec.environment import clean_environment
 from skerry.jobspec.errors import JobspecError
 from skerry.jobspec.files import read_files
@@ -49,6 +49,11 @@ def parse(data: Any, *, strict_v1: bool = False) -> Jobspec:
     """The same for data already read. The result shares nothing with `data`."""
     document, compact = copy_with_json(data, limits.VALUES)
     return _validate(document, compact, strict_v1)
+
+
+def take(data: Any) -> Jobspec:
+    """The same for a part of what `document.read` gave. It is kept, and may be changed."""
+    return _validate(data, to_json(data, limits.VALUES), strict_v1=False)
 
 
 def _validate(document: Any, compact: bytes, strict_v1: bool) -> Jobspec:

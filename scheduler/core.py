@@ -5,7 +5,7 @@ Resources come back only when a job's last part has ended: a cancel or a time li
 """
 
 import heapq
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from skerry.jobspec import duration
 from skerry.scheduler import lifecycle, outages
@@ -40,6 +40,15 @@ class Core:
                 self.planner.enqueue(job)
             else:
                 self.planner.occupy(job)
+
+    def retract(self, jobs: Sequence[Job]) -> None:
+        """Forget new jobs that could not be stored. None of their commands was performed."""
+        for job in jobs:
+            del self.active[job.id]
+            if job.allocation is None:
+                self.planner.dequeue(job)
+            else:
+                self.planner.release(job)
 
     def handle(self, event: Event) -> list[Command]:
         match event:

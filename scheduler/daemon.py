@@ -31,7 +31,7 @@ from skerry.scheduler.messages import (
     Start,
     Stop,
 )
-from skerry.scheduler.node.interface import Launch, PartEnded, PartKey, Report, Runner
+from skerry.scheduler.node.interface import Launch, PartEnded, PartKey, PartStarted, Report, Runner
 from skerry.scheduler.store.database import StoreError
 from skerry.scheduler.store.jobspecs import JobspecShelf
 from skerry.scheduler.store.reader import Reader
@@ -42,6 +42,8 @@ from skerry.scheduler.why.explainer import Explainer
 log = logging.getLogger(__name__)
 
 _COMMIT_RETRY_SECONDS = 1.0
+# Nothing waits for a start to be on disk, so it may wait this long to share another's commit.
+_START_SECONDS = 0.01
 
 
 class Observer(Protocol):
@@ -74,6 +76,7 @@ class Daemon:
         self.crashed: asyncio.Future[None] = self._loop.create_future()
         self._events: list[Event] = []
         self._uncommitted: list[Command] = []  # between turns, only while commits are failing
+        self._has_complained = False
         self._commit_waiters: list[asyncio.Future[None]] = []
         self._end_waiters: defaultdict[int, set[asyncio.Future[None]]] = defaultdict(set)
         self._next_turn: asyncio.Handle | None = None
@@ -109,8 +112,8 @@ class Daemon:
 
     async def submit(self, submission: Submission) -> list[int]:
         """The new jobs' ids, once they are on disk."""
-        if earlier := self._intake.replay(submission.user, submission.idempotency):
-            return earlier
+        if earlier := self._intake.replay(submission):
+            return await earlier
         active = len(self.core.active) + self._intake.jobs_waiting
         if active + len(submission.jobspecs) > self._max_jobs:
             raise QueueFullError(
@@ -160,7 +163,16 @@ class Daemon:
     def _hear(self, report: Report) -> None:
         if self.observer and isinstance(report, PartEnded):
             self._events += self.observer.part_ends(report.part)
-        self.post(report)
+        if not isinstance(report, PartStarted):
+            self.post(report)
+            return
+        if not self._events:
+            self._loop.call_later(_START_SECONDS, self._turn_for_late_events)
+        self._events.append(report)
+
+    def _turn_for_late_events(self) -> None:
+        if self._events:
+            self._turn_soon()
 
     def _adopt(self, job: Job, *, may_start: bool) -> None:
         parts = open_parts(job)
@@ -198,30 +210,47 @@ class Daemon:
         """One turn. Returns the seconds until the next is needed, even if nothing happens."""
         now = time.time()
         was_failing = bool(self._uncommitted)
-        events, self._events = [JobsSubmitted(self._intake.commit(now)), *self._events], []
+        new = self._intake.admit(now)
+        events, self._events = [JobsSubmitted(new), *self._events], []
         waiters, self._commit_waiters = self._commit_waiters, []
         if not was_failing:
             events.append(ClockTicked(now))
         for event in events:
             self._uncommitted += self.core.handle(event)
         try:
-            self._commit(self._uncommitted)
+            if new or self._uncommitted:
+                self._commit(self._uncommitted, has_new_jobs=bool(new))
         except StoreError as error:
-            if not was_failing:
+            if new:  # They are refused. Without them there may be room for the rest.
+                self._refuse(new, error)
+                self._commit_waiters = waiters
+                return 0
+            if not self._has_complained:
                 log.error("%s; no job starts or ends until that is mended", error)
+            self._has_complained = True
             _wake(waiters, StoreError(f"{error}; this takes effect once that is mended"))
             return _COMMIT_RETRY_SECONDS
-        commands, self._uncommitted = self._uncommitted, []
+        commands, self._uncommitted, self._has_complained = self._uncommitted, [], False
         for command in commands:
             self._perform(command)
+        self._intake.answer()
         _wake(waiters)
         tick = self.core.next_tick()
         return None if tick is None else tick - time.time()
 
-    def _commit(self, commands: Sequence[Command]) -> None:
-        if not commands:
-            return
+    def _refuse(self, new: Sequence[Job], error: StoreError) -> None:
+        self.core.retract(new)
+        self._uncommitted = [
+            command
+            for command in self._uncommitted
+            if not isinstance(command, Record | Start) or command.job.id < new[0].id
+        ]
+        self._intake.answer(error)
+
+    def _commit(self, commands: Sequence[Command], *, has_new_jobs: bool) -> None:
         with self.writer.transaction():
+            if has_new_jobs:
+                self._intake.write()
             self.writer.update_jobs([c for c in commands if isinstance(c, Record)])
             for command in commands:
                 if isinstance(command, Start):

@@ -1,91 +1,92 @@
-"""Accepting jobs: ids, idempotency, and one commit for all the submissions that are waiting."""
+"""Accepting jobs: ids, idempotency, and the batch of submissions that one commit stores."""
 
 import asyncio
 import secrets
 from collections.abc import Hashable, Iterator
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 from skerry.jobspec import jobid
 from skerry.scheduler.job import Job
-from skerry.scheduler.store.database import StoreError
 from skerry.scheduler.store.jobspecs import JobspecShelf
 from skerry.scheduler.store.reader import Reader
 from skerry.scheduler.store.writer import Writer
-from skerry.scheduler.submission import Idempotency, KeyReusedError, Submission, User
+from skerry.scheduler.submission import KeyReusedError, Submission
 
 _MOST_KINDS = 4096
 
 
-class _Waiting(NamedTuple):
+@dataclass(slots=True)
+class _Entry:
     submission: Submission
-    answer: asyncio.Future[list[int]]
+    answers: list[asyncio.Future[list[int]]] = field(default_factory=list)  # retries share a job
+    jobs: list[Job] = field(default_factory=list)
 
 
 class Intake:
+    """Each turn of the daemon calls `admit`, `write` and `answer`, in that order."""
+
     def __init__(self, reader: Reader, writer: Writer, shelf: JobspecShelf) -> None:
         self._reader = reader
         self._writer = writer
         self._shelf = shelf
         self._epoch: float = reader.setting("epoch")  # job ids count milliseconds from here
         self._last_id = reader.last_job_id()
-        self._waiting: list[_Waiting] = []
+        self._batch: list[_Entry] = []
+        self._by_key: dict[tuple[str, str], _Entry] = {}
         self._kinds: dict[Hashable, int] = {}
         self.jobs_waiting = 0
 
-    def add(self, submission: Submission) -> asyncio.Future[list[int]]:
+    def replay(self, submission: Submission) -> asyncio.Future[list[int]] | None:
+        """The jobs that this very request made before, or is about to."""
+        if submission.idempotency is None:
+            return None
+        key, digest = submission.idempotency
         answer: asyncio.Future[list[int]] = asyncio.get_running_loop().create_future()
-        self._waiting.append(_Waiting(submission, answer))
-        self.jobs_waiting += len(submission.jobspecs)
+        if entry := self._by_key.get((submission.user.name, key)):
+            if entry.submission.idempotency != submission.idempotency:
+                raise _key_reused("a job")
+            entry.answers.append(answer)
+        elif earlier := self._reader.earlier_submission(submission.user.name, key):
+            if earlier[0] != digest:
+                raise _key_reused(f"job {jobid.encode(earlier[1][0])}")
+            answer.set_result(earlier[1])
+        else:
+            return None
         return answer
 
-    def replay(self, user: User, idempotency: Idempotency | None) -> list[int] | None:
-        """The jobs that this very request made before, if it did."""
-        earlier = idempotency and self._reader.earlier_submission(user.name, idempotency.key)
-        if not idempotency or not earlier:
-            return None
-        digest, ids = earlier
-        if digest != idempotency.digest:
-            raise KeyReusedError(
-                f"this Idempotency-Key made job {jobid.encode(ids[0])} from a different request; "
-                "use a new key for a new job"
-            )
-        return ids
+    def add(self, submission: Submission) -> asyncio.Future[list[int]]:
+        entry = _Entry(submission, [asyncio.get_running_loop().create_future()])
+        self._batch.append(entry)
+        if submission.idempotency:
+            self._by_key[submission.user.name, submission.idempotency.key] = entry
+        self.jobs_waiting += len(submission.jobspecs)
+        return entry.answers[0]
 
-    def commit(self, now: float) -> list[Job]:
-        """Store what is waiting, answer each submitter, and return the new jobs."""
-        if not self._waiting:
-            return []
-        batch = [waiting for waiting in self._waiting if not waiting.answer.cancelled()]
-        self._waiting, self.jobs_waiting = [], 0
-        jobs: list[Job] = []
-        outcomes: list[list[int] | Exception]
-        try:
-            with self._writer.transaction():
-                outcomes = [self._store(waiting.submission, now, jobs) for waiting in batch]
-        except StoreError as error:
-            jobs, outcomes = [], [error] * len(batch)
-        for waiting, outcome in zip(batch, outcomes, strict=True):
-            if isinstance(outcome, Exception):
-                waiting.answer.set_exception(outcome)
-            else:
-                waiting.answer.set_result(outcome)
-        return jobs
+    def admit(self, now: float) -> list[Job]:
+        for entry in self._batch:
+            entry.jobs = list(self._jobs_of(entry.submission, now))
+        return [job for entry in self._batch for job in entry.jobs]
 
-    def _store(self, submission: Submission, now: float, new: list[Job]) -> list[int] | Exception:
-        try:
-            # Checked again here, since a retry can arrive in the same batch as its original.
-            if earlier := self.replay(submission.user, submission.idempotency):
-                return earlier
-        except KeyReusedError as error:
-            return error
-        jobs = list(self._jobs_of(submission, now))
-        jobspecs = submission.jobspecs
+    def write(self) -> None:
         self._shelf.add(
-            {job.jobspec_id: jobspec for job, jobspec in zip(jobs, jobspecs, strict=True)}
+            {
+                job.jobspec_id: jobspec
+                for entry in self._batch
+                for job, jobspec in zip(entry.jobs, entry.submission.jobspecs, strict=True)
+            }
         )
-        self._writer.add_jobs(submission, jobs, [self._kind_of(job) for job in jobs])
-        new += jobs
-        return [job.id for job in jobs]
+        self._writer.add_jobs([(e.submission, e.jobs) for e in self._batch], self._kind_of)
+
+    def answer(self, error: Exception | None = None) -> None:
+        for entry in self._batch:
+            for answer in entry.answers:
+                if answer.done():
+                    continue
+                if error:
+                    answer.set_exception(error)
+                else:
+                    answer.set_result([job.id for job in entry.jobs])
+        self._batch, self._by_key, self.jobs_waiting = [], {}, 0
 
     def _jobs_of(self, submission: Submission, now: float) -> Iterator[Job]:
         milliseconds = max(0, int((now - self._epoch) * 1000))
@@ -110,3 +111,9 @@ class Intake:
                 self._kinds.clear()
             kind = self._kinds[key] = secrets.randbits(63)
         return kind
+
+
+def _key_reused(made: str) -> KeyReusedError:
+    return KeyReusedError(
+        f"this Idempotency-Key made {made} from a different request; use a new key for a new job"
+    )

@@ -2,7 +2,10 @@
 
 import os
 import signal
+from collections.abc import Iterable
 from typing import Any
+
+import orjson
 
 from skerry.scheduler.job import MAX_URGENCY, Job, JobState, Result
 from skerry.scheduler.match.allocation import Allocation
@@ -24,6 +27,10 @@ def submission_entries(at: float, uid: int, urgency: int) -> list[LogEntry]:
         {"timestamp": at, "name": "depend"},
         {"timestamp": at, "name": "priority", "context": {"priority": priority}},
     ]
+
+
+def as_lines(entries: Iterable[LogEntry]) -> bytes:
+    return b"".join([orjson.dumps(entry, option=orjson.OPT_APPEND_NEWLINE) for entry in entries])
 
 
 def allocate(job: Job, allocation: Allocation, at: float) -> list[LogEntry]:

@@ -17,6 +17,7 @@ from skerry.api.server import (
 )
 from skerry.api.server.auth import Access, Authentication
 from skerry.api.server.exchange import reply
+from skerry.api.server.shortcut import SubmitShortcut
 from skerry.jobspec.validator import schema
 from skerry.scheduler.instance import Instance
 
@@ -44,6 +45,7 @@ def create_app(instance: Instance, access: Access) -> FastAPI:
     app.add_api_route("/healthz", _healthz, tags=["service"], summary="Liveness")
     app.add_api_route("/v1/schema/jobspec", _schema, tags=["service"], summary="Jobspec schema")
     app.add_api_route("/", _home, include_in_schema=False)
+    app.add_middleware(SubmitShortcut)  # The middleware that is added last runs first.
     app.add_middleware(Authentication, access=access, job_tokens=instance.daemon.job_tokens)
     problems.install(app)
     openapi.complete(app)

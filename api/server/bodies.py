@@ -11,7 +11,7 @@ from skerry.jobspec import document, duration
 from skerry.jobspec.errors import Fault, JobspecError, located
 from skerry.jobspec.limits import DURATION
 from skerry.jobspec.model import Jobspec
-from skerry.jobspec.parse import load, parse
+from skerry.jobspec.parse import load, take
 from skerry.jobspec.wording import pointer_to, quote, suggestion
 from skerry.scheduler.store.tokens import Role
 
@@ -106,7 +106,7 @@ def _jobspec_list(items: object, most: int) -> list[Jobspec]:
 
 def _jobspec_at(pointer: str, data: object) -> Jobspec:
     try:
-        return _supported(parse(data))
+        return _supported(take(data))
     except JobspecError as error:
         raise faults_under(pointer, error.faults) from None
 

@@ -46,10 +46,10 @@ def faults_under(pointer: str, faults: Iterable[Fault]) -> JobspecError:
 
 def install(app: FastAPI) -> None:
     for kind in SkerryError, HTTPException, RequestValidationError, ClientDisconnect:
-        app.add_exception_handler(kind, _respond)
+        app.add_exception_handler(kind, respond)
 
 
-async def _respond(request: Request, error: Exception) -> Response:
+async def respond(request: Request, error: Exception) -> Response:
     return _as_problem(request, error).response()
 
 

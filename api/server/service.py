@@ -1,6 +1,7 @@
 """The life of `skerry serve`: find the hardware, open the store, listen, and stop when told."""
 
 import asyncio
+import gc
 import os
 import signal
 import socket
@@ -76,6 +77,7 @@ async def serve(settings: Settings, announce: Callable[[Serving], None]) -> None
             timeout_keep_alive=limits.IDLE_SECONDS,
             timeout_graceful_shutdown=2,
         )
+        _calm_the_collector()
         server = _Server(config, daemon)
         with server.capture_signals():
             announce(
@@ -94,6 +96,12 @@ async def serve(settings: Settings, announce: Callable[[Serving], None]) -> None
             await server.serve(sockets=[])
         if daemon.crashed.done():
             daemon.crashed.result()
+
+
+def _calm_the_collector() -> None:
+    """By default it takes a third of a bulk submission, scanning objects that all live on."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 class _Server(uvicorn.Server):

@@ -21,11 +21,13 @@ from skerry.scheduler.why.fit import try_together
 
 router = APIRouter(tags=["submit"])
 
+KEY_LENGTH = 255
+
 Urgency = Annotated[int, Query(ge=HOLD_URGENCY, le=MAX_URGENCY, description="0 holds the job")]
 Tags = Annotated[
     Sequence[Annotated[str, StringConstraints(min_length=1, max_length=255)]], Query(max_length=32)
 ]
-Key = Annotated[str | None, Header(alias="Idempotency-Key", min_length=1, max_length=255)]
+Key = Annotated[str | None, Header(alias="Idempotency-Key", min_length=1, max_length=KEY_LENGTH)]
 
 _EXAMPLE = {"command": ["python", "train.py"], "cores": 4, "gpus": 1}
 _MAX_WARNINGS = 20
@@ -96,6 +98,7 @@ async def _submit(
     try:
         return await daemon_of(request).submit(submission)
     except UnsatisfiableError as error:
-        which = f"jobspec {error.index}" if len(bulk.jobspecs) > 1 else "the job"
+        are_alike = bulk.jobspecs[0] is bulk.jobspecs[-1]
+        which = "the job" if are_alike else f"the job at /jobspecs/{error.index}"
         detail = f"{which} can never run here: {error}"
         raise ProblemError(422, detail, reason=error.reason, index=error.index) from None

@@ -124,13 +124,22 @@ class Planner:
             else:
                 self._line.park_family_of(job)
 
+    def estimate(self, now: float) -> None:
+        """Makes the reservation that a pass leaves out on a full cluster."""
+        for _ in range(_PASS_BUDGET // _COST_OF_RESERVATION):
+            job = self._line.first()
+            if not job or self.reserved or not self.resources.state.index.is_full:
+                return
+            if not self._reserve(job, now):
+                self._line.park_family_of(job)
+
     def _next(self) -> Job | None:
         """The next job worth a try. On a full cluster that is none, however long the line."""
-        if len(self.reserved) >= self._policy.reservations and (
-            not self._policy.backfills or self.resources.state.index.is_full
-        ):
-            return None
-        return self._line.first()
+        left = self._policy.reservations - len(self.reserved)
+        if self.resources.state.index.is_full:
+            # A lone reservation would now protect nothing, so it is left to `estimate`.
+            return self._line.first() if left and self._policy.reservations > 1 else None
+        return self._line.first() if left or self._policy.backfills else None
 
     def _match(self, request: Request, duration: float, now: float) -> Allocation | None:
         too_long = self._too_long.get(request)

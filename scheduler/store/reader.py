@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
+from skerry.scheduler import lifecycle
 from skerry.scheduler.job import JobState
 
 _LARGEST_ID = 2**63 - 1  # SQLite's; ids reach it after 17 years
@@ -88,7 +89,9 @@ class Reader:
 
     def eventlog(self, job: int) -> bytes:
         rows = self._db.execute("SELECT lines FROM events WHERE job = ? ORDER BY seq", (job,))
-        return b"".join(lines for (lines,) in rows)
+        later = b"".join(lines for (lines,) in rows)
+        submitted = self._db.execute("SELECT t_submit, uid, urgency FROM jobs WHERE id = ?", (job,))
+        return lifecycle.as_lines(lifecycle.submission_entries(*submitted.fetchone())) + later
 
     def earlier_submission(self, user: str, key: str) -> tuple[bytes, list[int]] | None:
         """The digest of the request that first used this idempotency key, and its jobs."""

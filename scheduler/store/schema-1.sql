@@ -40,12 +40,13 @@ CREATE TABLE allocations (
     nslots INTEGER NOT NULL,
     record BLOB NOT NULL,
     placement BLOB NOT NULL,
-    UNIQUE (job, attempt)
-);
+    PRIMARY KEY (job, attempt)
+) WITHOUT ROWID;
 
 CREATE TABLE tags (tag TEXT, job INTEGER, PRIMARY KEY (tag, job)) WITHOUT ROWID;
 
--- A row holds the event log lines of one step. AUTOINCREMENT never gives a number out twice.
+-- A row holds the event log lines of one commit; a job's first lines follow from its row in `jobs`.
+-- AUTOINCREMENT never gives a number out twice.
 CREATE TABLE events (seq INTEGER PRIMARY KEY AUTOINCREMENT, job INTEGER NOT NULL, lines BLOB NOT NULL);
 CREATE INDEX events_by_job ON events (job);
 

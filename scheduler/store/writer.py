@@ -1,7 +1,7 @@
 """Changes to the store. Each method must be called inside `transaction`."""
 
 import sqlite3
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 
 import orjson
@@ -28,27 +28,23 @@ class Writer:
         """Each row is an id, a summary and a document."""
         self._db.executemany("INSERT INTO jobspecs VALUES (?, ?, ?)", rows)
 
-    def add_jobs(self, submission: Submission, jobs: Sequence[Job], kinds: Sequence[int]) -> None:
-        user, urgency, at = submission.user, submission.urgency, jobs[0].t_submit
-        shared = *user, urgency, orjson.dumps(submission.tags) if submission.tags else None, at
+    def add_jobs(
+        self, batch: Sequence[tuple[Submission, Sequence[Job]]], kind_of: Callable[[Job], int]
+    ) -> None:
         self._db.executemany(
             "INSERT INTO jobs (id, jobspec, kind, duration, name, copy, user, uid, urgency, tags,"
             " t_submit) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-            [
-                (job.id, job.jobspec_id, kind, job.duration, jobspec.name, job.copy, *shared)
-                for job, kind, jobspec in zip(jobs, kinds, submission.jobspecs, strict=True)
-            ],
+            (row for submission, jobs in batch for row in _new_rows(submission, jobs, kind_of)),
         )
-        lines = _lines(lifecycle.submission_entries(at, user.uid, urgency))
-        self._add_events([(job.id, lines) for job in jobs])
-        for tag in submission.tags:
-            self._db.executemany("INSERT INTO tags VALUES (?, ?)", ((tag, job.id) for job in jobs))
-        if submission.idempotency:
-            ids = orjson.dumps([job.id for job in jobs])
-            self._db.execute(
-                "INSERT INTO idempotency VALUES (?, ?, ?, ?, ?)",
-                (jobs[0].id, user.name, *submission.idempotency, ids),
-            )
+        for submission, jobs in batch:
+            for tag in submission.tags:
+                self._db.executemany("INSERT INTO tags VALUES (?, ?)", ((tag, j.id) for j in jobs))
+            if submission.idempotency:
+                ids = orjson.dumps([job.id for job in jobs])
+                self._db.execute(
+                    "INSERT INTO idempotency VALUES (?, ?, ?, ?, ?)",
+                    (jobs[0].id, submission.user.name, *submission.idempotency, ids),
+                )
 
     def update_jobs(self, records: Sequence[Record]) -> None:
         self._db.executemany(
@@ -57,7 +53,13 @@ class Writer:
             " WHERE id = ?",
             map(_changeable_columns, dict.fromkeys(record.job for record in records)),
         )
-        self._add_events((job.id, _lines(entries)) for job, entries in records if entries)
+        steps: dict[int, list[LogEntry]] = {}
+        for job, entries in records:
+            steps.setdefault(job.id, []).extend(entries)
+        self._db.executemany(
+            "INSERT INTO events (job, lines) VALUES (?, ?)",
+            [(job, lifecycle.as_lines(entries)) for job, entries in steps.items() if entries],
+        )
 
     def add_allocation(self, job: Job, nslots: int, record: object, placement: object) -> None:
         self._db.execute(
@@ -87,8 +89,14 @@ class Writer:
             {(row["jobspec"],) for row in rows},
         )
 
-    def _add_events(self, rows: Iterable[tuple[int, bytes]]) -> None:
-        self._db.executemany("INSERT INTO events (job, lines) VALUES (?, ?)", rows)
+
+def _new_rows(
+    submission: Submission, jobs: Sequence[Job], kind_of: Callable[[Job], int]
+) -> Iterator[tuple[object, ...]]:
+    tags = orjson.dumps(submission.tags) if submission.tags else None
+    shared = *submission.user, submission.urgency, tags, jobs[0].t_submit
+    for job, jobspec in zip(jobs, submission.jobspecs, strict=True):
+        yield job.id, job.jobspec_id, kind_of(job), job.duration, jobspec.name, job.copy, *shared
 
 
 def _changeable_columns(job: Job) -> tuple[object, ...]:
@@ -106,7 +114,3 @@ def _changeable_columns(job: Job) -> tuple[object, ...]:
         job.usage and orjson.dumps(job.usage),
         job.id,
     )
-
-
-def _lines(entries: Iterable[LogEntry]) -> bytes:
-    return b"".join([orjson.dumps(entry, option=orjson.OPT_APPEND_NEWLINE) for entry in entries])

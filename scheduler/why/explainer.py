@@ -24,6 +24,7 @@ class Explainer:
         if job.urgency == HOLD_URGENCY:
             return {"code": "held", "message": "it is held, since its urgency is 0"}
         planner = self._planner
+        planner.estimate(now)
         if self._valid_for != (planner.revision, int(now)) or len(self._reasons) > _MOST_KEPT:
             self._valid_for = planner.revision, int(now)
             self._reasons.clear()

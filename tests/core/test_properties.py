@@ -62,6 +62,7 @@ def test_backfill_never_delays_the_first_reservation(policy, seed):
         bench.run_until(bench.now + rng.choice([0, 1, 5]))
         duration = rng.randint(1, 40)
         bench.submit(rng.choice(wanted), duration, runs_for=rng.choice([duration, duration / 2]))
+        bench.planner.estimate(bench.now)
         for job, reservation in list(bench.planner.reserved.items())[:1]:
             promised[job] = min(reservation.start, promised.get(job, inf))
 

@@ -1,0 +1,138 @@
+"""A real daemon to measure, and clients that cost little beside it."""
+
+import asyncio
+import http.client
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import orjson
+import uvloop
+
+from skerry.jobspec.build import build
+
+GPU_NODE = Path(__file__).resolve().parent.parent / "examples/topologies/gpu-node.xml"
+TOKEN = os.urandom(16).hex()
+TRUE = build(["true"])
+
+
+class Daemon:
+    def __init__(self, directory: Path, options: Sequence[object]) -> None:
+        command = [sys.executable, "-m", "skerry.api.cli", "serve", "--listen", "127.0.0.1:0"]
+        self.process = subprocess.Popen(
+            [*command, "--state", str(directory / "state"), *map(str, options)],
+            env=os.environ | {"SKERRY_TOKEN": TOKEN, "XDG_RUNTIME_DIR": str(directory)},
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        assert self.process.stdout
+        found = (
+            re.match(r"Listening on http://[\d.]+:(\d+)", line) for line in self.process.stdout
+        )
+        self.port = int(next(filter(None, found))[1])
+        self._http = self.connect()
+        self.call("GET", "/healthz")
+
+    def connect(self) -> http.client.HTTPConnection:
+        return http.client.HTTPConnection("127.0.0.1", self.port)
+
+    def call(self, method: str, path: str, body: object = None) -> Any:
+        return call(self._http, method, path, body)
+
+    def submit_copies(self, jobspec: object, copies: int, query: str = "") -> list[str]:
+        bulk = {"jobspec": jobspec, "copies": copies}
+        return list(self.call("POST", f"/v1/jobs/bulk{query}", bulk)["ids"])
+
+    def wait(self, job: str) -> None:
+        ended = self.call("GET", f"/v1/jobs/{job}?wait=3600")
+        assert ended["result"] == "COMPLETED", ended
+
+    def run_copies(self, copies: int, query: str = "") -> float:
+        """Jobs a second, from the start of the request to the end of the last `true` job."""
+        start = time.perf_counter()
+        ids = self.submit_copies(TRUE, copies, query)
+        for job in reversed(ids[-2 * len(os.sched_getaffinity(0)) :]):
+            self.wait(job)
+        return copies / (time.perf_counter() - start)
+
+    def peak_megabytes(self) -> float:
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) / 1024
+
+    def stop(self) -> None:
+        self._http.close()
+        self.process.terminate()
+        self.process.communicate()
+
+
+@contextmanager
+def scratch() -> Iterator[Path]:
+    """Under $TMPDIR, which must be on a disk for commits to cost what they should."""
+    with tempfile.TemporaryDirectory(prefix="skerry-", ignore_cleanup_errors=True) as directory:
+        yield Path(directory)
+
+
+@contextmanager
+def serving(*options: object) -> Iterator[Daemon]:
+    with scratch() as directory:
+        daemon = Daemon(directory, options)
+        try:
+            yield daemon
+        finally:
+            daemon.stop()
+
+
+def call(connection: http.client.HTTPConnection, method: str, path: str, body: object) -> Any:
+    data = body if body is None or isinstance(body, bytes) else orjson.dumps(body)
+    connection.request(method, path, data, {"Authorization": f"Bearer {TOKEN}"})
+    response = connection.getresponse()
+    reply = orjson.loads(response.read())
+    assert response.status < 300, reply
+    return reply
+
+
+def distinct_jobspecs(count: int) -> list[dict[str, Any]]:
+    """About 500 bytes each. No two are equal, and there are 8 requests among them."""
+    environment = {"PATH": "/usr/local/bin:/usr/bin:/bin", "HOME": "/home/sweep", "LANG": "C.UTF-8"}
+    return [
+        build(
+            ["python", "simulate.py", "--seed", str(number)],
+            cores=1 + number % 8,
+            duration=3600,
+            name=f"sweep-{number}",
+            cwd=f"/scratch/sweep/{number}",
+            environment=environment,
+        )
+        for number in range(count)
+    ]
+
+
+def post_rate(port: int, path: str, bodies: Sequence[object], connections: int = 32) -> float:
+    """Replies a second, with one request at a time on each connection."""
+    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {TOKEN}\r\n".encode()
+    requests = iter(
+        [b"%bContent-Length: %d\r\n\r\n%b" % (head, len(b), b) for b in map(orjson.dumps, bodies)]
+    )
+
+    async def post() -> None:
+        reader, writer = await asyncio.open_connection("127.0.0.1", port)
+        for request in requests:
+            writer.write(request)
+            headers = await reader.readuntil(b"\r\n\r\n")
+            reply = await reader.readexactly(int(headers.partition(b"length:")[2].split()[0]))
+            assert headers.startswith(b"HTTP/1.1 20"), reply
+        writer.close()
+
+    async def post_all() -> None:
+        await asyncio.gather(*(post() for _ in range(connections)))
+
+    start = time.perf_counter()
+    uvloop.run(post_all())
+    return len(bodies) / (time.perf_counter() - start)
