@@ -76,7 +76,7 @@ def _common(box: Box) -> list[str]:
         f"--workdir={box.cwd}",
         *["--interactive"] * box.has_stdin,
         *_mounts(box),
-        *(f"--ulimit={name}={_soft_and_hard(name, soft)}" for name, soft in box.rlimits),
+        *(f"--ulimit={name}={_attainable(name, soft)}" for name, soft in box.rlimits),
         *box.gpu_options,
     ]
 
@@ -92,11 +92,11 @@ def _mounts(box: Box) -> list[str]:
     return [f'--mount=type=bind,"source={path}","destination={path}"' for path in quoted]
 
 
-def _soft_and_hard(name: str, soft: int) -> str:
+def _attainable(name: str, soft: int) -> int:
     if name == "as":
         raise SkerryError("Docker and Podman cannot set the rlimit 'as'; ask for memory instead")
     _, hard = resource.getrlimit(getattr(resource, f"RLIMIT_{name.upper()}"))
-    return f"{hard if soft < 0 or 0 <= hard < soft else soft}:{hard}"
+    return hard if soft < 0 or 0 <= hard < soft else soft
 
 
 def _groups(uid: int) -> list[int]:

@@ -1,0 +1,162 @@
+"""Shares through a real daemon, over stand-ins for NVIDIA's driver and its MPS control daemon."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests import mps
+from tests.api.shapes import SLEEP, shell
+from tests.daemon import SKERRY, eventually
+from tests.discovery.fake_nvml import FakeDriver, gpu
+
+PRINT_ENVIRONMENT = [sys.executable, "-c", "import json, os; print(json.dumps(dict(os.environ)))"]
+PIPE = "CUDA_MPS_PIPE_DIRECTORY"
+MEMORY_CAP = "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"
+THREAD_CAP = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"
+EXCLUSIVE_PROCESS = 3
+
+two_jobs_at_once = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs 2 cores")
+
+
+@pytest.fixture
+def driver(tmp_path):
+    driver = FakeDriver(tmp_path)
+    driver.set([gpu(0)])
+    source = Path(__file__).with_name("fake_mps_control.py").read_text()
+    (tmp_path / mps.PROGRAM).write_text(f"#!{sys.executable} -IS\n{source}")
+    (tmp_path / mps.PROGRAM).chmod(0o755)
+    driver.environ["PATH"] = f"{tmp_path}:{os.environ['PATH']}"
+    return driver
+
+
+def environment_of(daemon, **fields):
+    return json.loads(daemon.run({"command": PRINT_ENVIRONMENT, **fields}))
+
+
+def running_share(daemon):
+    job = daemon.submit(shell("echo up; exec sleep 600", gpu_memory="8GB"))
+    eventually(lambda: daemon.stdout(job))
+    return job
+
+
+def test_without_mps_shares_are_advisory_and_no_job_can_reach_an_mps_daemon(serve, driver):
+    daemon = serve(env=driver.environ)
+
+    share = environment_of(daemon, gpu_memory="8GB")
+    whole = environment_of(daemon, gpus=1, environment=share | {MEMORY_CAP: "0=1M"})
+    own_choice = environment_of(daemon, gpus=1, environment={PIPE: "/run/mine"})
+
+    assert share["SKERRY_GPU_MEMORY"] == str(8 << 30)
+    assert (share[PIPE], whole[PIPE], own_choice[PIPE]) == ("/dev/null", "/dev/null", "/run/mine")
+    assert not {MEMORY_CAP, THREAD_CAP} & share.keys()
+    assert not {MEMORY_CAP, "SKERRY_GPU_MEMORY"} & whole.keys()
+    assert daemon.resources()["enforcement"]["shares"]["enforced"] is False
+    assert "shares are advisory" in daemon.cli("resources").stdout
+
+
+def test_a_share_is_capped_by_a_private_daemon_that_goes_when_it_is_idle(serve, driver):
+    daemon = serve("--mps", env=driver.environ)
+    assert mps.is_gone(daemon)
+    given = {"n": "kept", "BASH_FUNC_module%%": "() { :; }", MEMORY_CAP: "0=80G", PIPE: "/run/mine"}
+
+    share = environment_of(daemon, gpu_memory="20GB", environment=given)
+    mode = daemon.run(shell(f"test -S ${PIPE}/control && stat -c %a ${PIPE}", gpu_memory="1GB"))
+
+    assert (share[MEMORY_CAP], share[THREAD_CAP]) == ("0=20480M", "25")
+    assert share["CUDA_VISIBLE_DEVICES"] == gpu(0).uuid
+    assert Path(share[PIPE]).is_relative_to(daemon.runtime)
+    assert mode == "700\n"
+    assert (share["n"], share["BASH_FUNC_module%%"]) == ("kept", "() { :; }")
+    assert daemon.resources()["enforcement"]["shares"]["enforced"] is True
+    eventually(lambda: mps.is_gone(daemon))
+
+
+@two_jobs_at_once
+def test_tasks_divide_the_share_that_they_all_see(serve, driver):
+    daemon = serve("--mps", env=driver.environ)
+
+    caps = daemon.run(shell(f"echo ${MEMORY_CAP}", gpu_memory="4GB", tasks=2))
+
+    assert caps.split() == ["0=4096M", "0=4096M"]
+    daemon.stop()
+    assert mps.is_gone(daemon)
+
+
+@two_jobs_at_once
+def test_the_control_daemon_outlives_restarts_while_a_share_runs(serve, driver):
+    daemon = serve("--mps", env=driver.environ)
+    job = running_share(daemon)
+    before = mps.processes(daemon)
+
+    daemon.restart(kill=True)
+    assert MEMORY_CAP in environment_of(daemon, gpu_memory="1GB")
+    assert (mps.processes(daemon), daemon.job(job)["state"]) == (before, "RUN")
+
+    daemon.options = []  # even a daemon without --mps clears up
+    daemon.restart()
+    assert mps.processes(daemon) == before
+    daemon.cancel(job)
+    eventually(lambda: mps.is_gone(daemon))
+
+
+@two_jobs_at_once
+def test_a_stuck_control_daemon_delays_only_shares_and_is_replaced(serve, driver):
+    driver.set([gpu(0), gpu(1)])
+    daemon = serve("--mps", env=driver.environ)
+    job = running_share(daemon)
+    stuck = mps.control_pid(daemon)
+    os.kill(stuck, signal.SIGSTOP)
+
+    assert environment_of(daemon, gpus=1)[PIPE] == "/dev/null"
+    assert mps.control_pid(daemon) == stuck
+
+    while stuck in mps.processes(daemon):  # an answer is trusted for a second
+        assert MEMORY_CAP in environment_of(daemon, gpu_memory="1GB")
+    assert daemon.job(job)["state"] == "RUN"
+    daemon.cancel(job)
+    eventually(lambda: mps.is_gone(daemon))
+
+
+def test_a_share_fails_rather_than_run_uncapped(serve, driver, tmp_path):
+    daemon = serve("--mps", env=driver.environ)
+    (tmp_path / "broken").touch()
+
+    job = daemon.wait(daemon.submit({"command": SLEEP, "gpu_memory": "1GB"}))
+
+    assert (job["result"], job["exit_code"]) == ("FAILED", 126)
+    assert "no GPU answers" in daemon.get(f"/v1/jobs/{job['id']}/stderr").text
+    (tmp_path / "broken").unlink()
+    assert MEMORY_CAP in environment_of(daemon, gpu_memory="1GB")
+
+
+def test_a_gpu_in_exclusive_mode_is_rid_of_mps_before_it_is_used_whole(serve, driver):
+    driver.set([gpu(0, compute_mode=EXCLUSIVE_PROCESS)])
+    daemon = serve("--mps", env=driver.environ)
+    share = running_share(daemon)
+    server = max(mps.processes(daemon))
+    whole = daemon.submit(shell(f"! grep -qs nvidia /proc/{server}/cmdline", gpus=1))
+
+    daemon.cancel(share)
+
+    assert daemon.wait(whole)["result"] == "COMPLETED"
+
+
+@pytest.mark.parametrize(
+    ("gpus", "why"), [([], "needs an NVIDIA GPU"), ([gpu(0)], "no GPU answers")]
+)
+def test_the_daemon_refuses_to_start_if_mps_cannot_work(driver, tmp_path, gpus, why):
+    driver.set(gpus)
+    (tmp_path / "broken").touch()
+    command = [*SKERRY, "serve", "--mps", "--state", tmp_path / "state", "--listen", "127.0.0.1:0"]
+    environment = os.environ | driver.environ | {"XDG_RUNTIME_DIR": str(tmp_path)}
+
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+
+    assert done.returncode == 1
+    assert why in done.stderr
+    assert "Traceback" not in done.stderr

@@ -1,0 +1,100 @@
+"""Shares of a real NVIDIA GPU, with and without MPS."""
+
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests import mps, needs
+from tests.daemon import eventually
+from tests.gpu.test_real_gpu import ENVIRONMENT, first_gpu  # noqa: F401
+
+pytestmark = pytest.mark.gpu
+
+PROGRAM = [sys.executable, str(Path(__file__).with_name("cuda_share.py"))]
+DOUBLED = [0, 2, 4, 6, 8, 10, 12, 14]
+WITHIN, BEYOND = 1024, 3072  # MiB, of a share of 2 GB
+OUT_OF_MEMORY = "cuMemAlloc_v2 failed with CUDA error 2"
+
+
+@pytest.fixture
+def on_gpu(serve, first_gpu):  # noqa: F811
+    def start(*options):
+        if "--mps" in options:
+            needs.program(mps.PROGRAM)
+        return serve(*options, env={"CUDA_VISIBLE_DEVICES": first_gpu})
+
+    return start
+
+
+def holding(*arguments, **fields):
+    command = [*PROGRAM, *map(str, arguments)]
+    return {"command": command, "environment": ENVIRONMENT, **(fields or {"gpu_memory": "2GB"})}
+
+
+def stderr(daemon, job):
+    return daemon.get(f"/v1/jobs/{job['id']}/stderr").text
+
+
+def report_of(daemon, job):
+    eventually(lambda: daemon.stdout(job) or daemon.job(job)["result"])
+    assert daemon.stdout(job), (daemon.job(job), stderr(daemon, job), daemon.log)
+    return json.loads(daemon.stdout(job))
+
+
+def assert_capped(daemon):
+    greedy = daemon.wait(daemon.submit(holding(BEYOND)))
+    assert greedy["result"] == "FAILED"
+    assert OUT_OF_MEMORY in stderr(daemon, greedy), daemon.log
+
+
+def test_two_shares_run_at_once_and_without_mps_nothing_caps_them(on_gpu, tmp_path):
+    daemon, release = on_gpu(), tmp_path / "release"
+
+    jobs = [daemon.submit(holding(size, release)) for size in (WITHIN, BEYOND)]
+    first, second = (report_of(daemon, job) for job in jobs)
+
+    assert first == second
+    assert (len(first["gpus"]), first["result"]) == (1, DOUBLED)
+    assert [daemon.job(job)["state"] for job in jobs] == ["RUN", "RUN"]
+    release.touch()
+    assert [daemon.wait(job)["result"] for job in jobs] == ["COMPLETED", "COMPLETED"]
+
+
+def test_under_mps_a_share_that_exceeds_its_cap_fails_alone(on_gpu, tmp_path):
+    daemon, release = on_gpu("--mps"), tmp_path / "release"
+    jobs = [daemon.submit(holding(WITHIN, release, gpu_memory=size)) for size in ("2GB", "8GB")]
+    small, large = (report_of(daemon, job) for job in jobs)
+
+    assert_capped(daemon)
+
+    assert len(mps.processes(daemon)) == 2  # a control daemon and its server
+    release.touch()
+    assert [daemon.wait(job)["result"] for job in jobs] == ["COMPLETED", "COMPLETED"]
+    whole = report_of(daemon, daemon.submit(holding(BEYOND, gpus=1)))
+    print("multiprocessors:", small["processors"], large["processors"], whole["processors"])
+    assert small["processors"] < large["processors"] < whole["processors"]
+    eventually(lambda: mps.is_gone(daemon))
+
+
+def test_shares_outlive_the_daemon_and_the_control_daemon(on_gpu, tmp_path):
+    daemon, release = on_gpu("--mps"), tmp_path / "release"
+    job = daemon.submit(holding(WITHIN, release))
+    report_of(daemon, job)
+    before = mps.processes(daemon)
+
+    daemon.restart(kill=True)
+    assert_capped(daemon)
+    assert mps.processes(daemon) == before
+
+    control = mps.control_pid(daemon)
+    os.kill(control, signal.SIGKILL)
+    eventually(lambda: mps.control_pid(daemon) != control)
+    assert_capped(daemon)
+
+    release.touch()
+    assert daemon.wait(job)["result"] == "COMPLETED", stderr(daemon, job)
+    eventually(lambda: mps.is_gone(daemon))
