@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from skerry.scheduler import listing
 from skerry.scheduler.core import Core
 from skerry.scheduler.daemon import Daemon
+from skerry.scheduler.discovery.inventory import Inventory
 from skerry.scheduler.holding import HoldingRunner
 from skerry.scheduler.messages import NodeUndrained
 from skerry.scheduler.node.containers import Containers
@@ -45,7 +46,7 @@ class Instance:
         inventory = site.cluster.nodes[0].inventory
         uses_mps = options.mps and self._mode is Mode.REAL
         self._mps = Mps(home.state, home.runtime, inventory, enabled=uses_mps)
-        self.runner = self._make_runner(home)
+        self.runner = self._make_runner(home, inventory)
         resources = Resources(
             site.cluster,
             options.match_policy,
@@ -92,7 +93,7 @@ class Instance:
     async def undrain(self, rank: int) -> None:
         await (self.machine.undrain() if self.machine else self.daemon.apply(NodeUndrained(rank)))
 
-    def _make_runner(self, home: Home) -> Runner:
+    def _make_runner(self, home: Home, inventory: Inventory) -> Runner:
         if self._mode is Mode.NONE:
             return HoldingRunner()
         return LocalRunner(
@@ -100,6 +101,7 @@ class Instance:
             home.runtime,
             pinned=not self.rehearsal,
             containment=self.options.containment,
+            inventory=inventory,
             kept_limit=self.options.max_output,
             amendments=[self._mps.amend, Containers(real=not self.rehearsal).amend],
         )

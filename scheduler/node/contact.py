@@ -8,7 +8,9 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.node.shepherd import protocol
@@ -18,20 +20,32 @@ log = logging.getLogger(__name__)
 # Imported under its bare name, so that nothing else of Skerry is loaded.
 _BOOT = "import sys; sys.path.append(sys.argv.pop(1)); from shepherd.main import main; main()"
 _PATIENCE = 30.0  # seconds
+_LONGEST_LINE = 1 << 28  # an introduction names every part
 
-Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+
+class Introduction(NamedTuple):
+    parts: frozenset[protocol.Key]
+    doubts: bool  # whether others may have started too
+    abilities: protocol.Abilities
+
+    def claim_to(self, parts: Iterable[protocol.Key]) -> tuple[bool, bool]:
+        """The greatest claim is that of the shepherd that should be asked about them."""
+        return not self.parts.isdisjoint(parts), self.doubts
+
+
+Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter, Introduction]
 
 
 class ShepherdError(SkerryError):
     pass
 
 
-async def reach_shepherd(directory: Path, runtime_dir: Path) -> Connection:
+async def reach_shepherd(directory: Path, runtime_dir: Path, contain: bool) -> Connection:
     deadline = time.monotonic() + _PATIENCE
-    connection = await _connect(directory)
+    connection = await _connect(directory, contain)
     while not connection and time.monotonic() < deadline:
         await asyncio.to_thread(_start, directory, runtime_dir)
-        connection = await _connect(directory)
+        connection = await _connect(directory, contain)
         if not connection:
             await asyncio.sleep(0.1)  # one that is about to exit still holds the lock
     if not connection:
@@ -50,30 +64,48 @@ def _address(directory: Path) -> dict[str, list[str]]:
         return {}
 
 
-async def _connect(directory: Path) -> Connection | None:
+async def _connect(directory: Path, contain: bool) -> Connection | None:
     for address in _address(directory).get("sockets", ()):
         peer = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         # Anyone may take a dead shepherd's name, and launches hold users' secrets.
         if peer.connect_ex(address) or protocol.peer_uid(peer) != os.geteuid():
             peer.close()
             continue
-        reader, writer = await asyncio.open_unix_connection(sock=peer)
-        greeted = False
+        reader, writer = await asyncio.open_unix_connection(sock=peer, limit=_LONGEST_LINE)
+        introduction = None
         try:
-            greeted = await _is_greeted(reader)
+            if await _is_greeted(reader):
+                writer.write(protocol.encode([["open", contain]]))
+                introduction = await _introduction(reader)
         finally:
-            if not greeted:
+            if not introduction:
                 writer.close()
-        if greeted:
-            return reader, writer
+        if introduction:
+            return reader, writer, introduction
     return None
 
 
-async def _is_greeted(reader: asyncio.StreamReader) -> bool:
+async def _read_line(reader: asyncio.StreamReader) -> bytes:
     try:
-        hello = await asyncio.wait_for(reader.readline(), _PATIENCE)
+        line = await asyncio.wait_for(reader.readline(), _PATIENCE)
     except OSError:
-        return False
+        return b""
+    return line if line.endswith(b"\n") else b""
+
+
+async def _introduction(reader: asyncio.StreamReader) -> Introduction | None:
+    if not (line := await _read_line(reader)):
+        return None
+    # An answer to the last daemon may come first.
+    for kind, *details in json.loads(line):
+        if kind == "opened":
+            keys, doubts, abilities = details
+            return Introduction(frozenset(map(tuple, keys)), doubts, abilities)
+    return await _introduction(reader)
+
+
+async def _is_greeted(reader: asyncio.StreamReader) -> bool:
+    hello = await _read_line(reader)
     if hello and (version := json.loads(hello)[0][1]) != protocol.VERSION:
         raise ShepherdError(
             f"the running shepherd speaks protocol {version}, and this Skerry {protocol.VERSION}; "

@@ -1,5 +1,6 @@
 """The variables that show a task its GPUs and MIG slices, and hide the rest."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from skerry.scheduler.discovery.inventory import Gpu, Inventory, MigSlice
@@ -27,8 +28,16 @@ def devices_in(slot: Slot, inventory: Inventory) -> list[Device]:
     return found
 
 
-def gpu_variables(devices: list[Device], inventory: Inventory, uuids: bool) -> dict[str, str]:
+def gpu_variables(
+    devices: list[Device], inventory: Inventory, uuids: bool, unhidden: list[Device] | None = None
+) -> dict[str, str]:
+    """If the node's other NVIDIA GPUs are hidden, CUDA counts only those in `unhidden`."""
     nvidia = [device for device in devices if device.gpu.vendor == "nvidia"]
+    if unhidden is not None:
+        order = sorted({one.gpu.index for one in unhidden if one.gpu.vendor == "nvidia"})
+        nvidia = [
+            one._replace(gpu=replace(one.gpu, index=order.index(one.gpu.index))) for one in nvidia
+        ]
     uuids_needed = any(gpu.slices or gpu.mig_mode for gpu in inventory.gpus)
     variables = {
         "CUDA_VISIBLE_DEVICES": _names(nvidia, uuids or uuids_needed),

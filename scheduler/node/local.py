@@ -1,51 +1,51 @@
-"""Runs jobs on this machine, through the shepherd of the state directory."""
+"""Runs jobs on this machine, through the shepherds of the state directory.
+
+One shepherd is enough until launches come faster than it can start them: it waits while each child
+calls exec. On a machine with many cores, more are then started, and share the launches by core.
+"""
 
 import asyncio
-import contextlib
-import itertools
 import logging
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+import os
+import time
+from collections.abc import Callable, Collection, Coroutine, Sequence
 from pathlib import Path
 
-import orjson
-
 from skerry.jobspec.errors import SkerryError
-from skerry.scheduler.node.contact import Connection, reach_shepherd
+from skerry.scheduler.discovery.inventory import Inventory
+from skerry.scheduler.node.client import Client
+from skerry.scheduler.node.containment import Enforcer
 from skerry.scheduler.node.interface import (
     Containment,
     Enforcement,
     Launch,
     Live,
-    PartEnded,
-    PartFailed,
     PartKey,
-    PartStarted,
     Process,
     Report,
     Usage,
     unenforced,
 )
 from skerry.scheduler.node.output import KEPT_LIMIT
-from skerry.scheduler.node.plan import Amendment, Settings, plans_for
-from skerry.scheduler.node.shepherd.protocol import Decoder, Message, Plan, encode
+from skerry.scheduler.node.plan import Amendment, Settings, other_user, plans_for
+from skerry.scheduler.node.ranks import hostfile_path
+from skerry.scheduler.node.shepherd.protocol import READ_SECONDS, Plan
 
 log = logging.getLogger(__name__)
 
-_RETRY_SECONDS = 2.0
 _ANSWER_SECONDS = 3.0
+_CPUS_PER_SHEPHERD = 4
+_MOST_SHEPHERDS = 4  # more than keep up with the daemon
+_RUSH, _RUSH_SECONDS = 50, 0.25  # so many launches in so short a time call for them all
 
-
-@dataclass(slots=True)
-class _Part:
-    plan: Plan | str | None  # kept for as long as the part may still have to be started
-    sent: bool  # whether any shepherd may have heard of it
-    stopped: bool = False
-    ended: bool = False
+Deliver = Callable[[PartKey, Plan | str], None]
 
 
 class LocalRunner:
-    """A Runner. `grace` is the time between asking a job to stop and killing it."""
+    """A Runner. `grace` is the time between asking a job to stop and killing it.
+
+    `inventory` is this machine's, and tells `enforcement` which GPUs there are to hide.
+    """
 
     def __init__(
         self,
@@ -54,169 +54,187 @@ class LocalRunner:
         *,
         pinned: bool,
         containment: Containment = "off",
+        inventory: Inventory | None = None,
         grace: float = 5.0,
         kept_limit: int = KEPT_LIMIT,
         amendments: Sequence[Amendment] = (),
+        shepherds: int | None = None,
+        device_root: Path = Path("/"),
     ) -> None:
         self._settings = Settings(state_dir.resolve(), pinned, grace, kept_limit, amendments)
-        self._directories = self._settings.state_dir / "shepherd", runtime_dir.absolute()
-        self._parts: dict[PartKey, _Part] = {}  # until they are forgotten
+        self._runtime_dir = runtime_dir.absolute()
         self._containment = containment
-        self._questions: dict[int, asyncio.Future[list[Message]]] = {}
-        self._numbers = itertools.count()
-        self._adopted = False
-        self._outbox: list[Message] = []
-        self._writer: asyncio.StreamWriter | None = None
-        self._listener: asyncio.Task[None] | None = None
+        self._contains = pinned and containment != "off"
+        self._inventory = inventory
+        self._device_root = device_root
+        by_size = min(_MOST_SHEPHERDS, len(os.sched_getaffinity(0)) // _CPUS_PER_SHEPHERD)
+        self._most_shepherds = shepherds or by_size
+        self._clients: list[Client] = []
+        self._chores: set[asyncio.Task[None]] = set()
+        self._unplanned: dict[PartKey, Deliver] = {}  # while their hostfile is being read
+        self._rush_ends = self._tally_began = 0.0
+        self._tally = 0
 
     async def open(self, report: Callable[[Report], None]) -> None:
-        if self._containment == "required":
-            raise SkerryError("containment is required, but nothing can be enforced here")
         self._report = report
         self._loop = asyncio.get_running_loop()
-        reader = self._resume(await reach_shepherd(*self._directories))
-        self._listener = asyncio.create_task(self._listen(reader))
+        self._add_client()
+        while self._directory(len(self._clients)).exists():
+            self._add_client()
+        try:
+            for client in self._clients:
+                await client.open()
+            if self._contains:
+                enforcer = Enforcer(self._clients[0].introduction.abilities, self._device_root)
+                self._settings = self._settings._replace(enforcer=enforcer)
+            self._check_containment()
+        except BaseException:
+            await self.close()
+            raise
 
     def launch(self, launch: Launch) -> None:
-        for key, plan in self._plans(launch).items():
-            self._parts[key] = _Part(plan, sent=self._writer is not None)
-            self._send(["launch", key, plan])
+        self._plan(launch, _keys(launch), self._client_for(launch).launch)
 
     def adopt(self, parts: Sequence[PartKey], launch: Launch | None, started: float | None) -> None:
+        # A job's parts are with one shepherd. If none knows them, any that has doubts must say so.
+        client = max(self._clients, key=lambda one: one.introduction.claim_to(parts))
         # All parts are sent at once, so once any has started, one with no record is in doubt.
-        plans = self._plans(launch) if launch and started is None else {}
-        for key in parts:
-            self._parts[key] = _Part(plans.get(key), sent=True)
-            self._send(["adopt", key, plans.get(key)])
+        if launch and started is None:
+            self._plan_for_adoption(launch, parts, client)
+        else:
+            for key in parts:
+                client.adopt(key, None)
 
     def adopted(self) -> None:
-        self._adopted = True
-        self._send(["adopted"])
+        for client in self._clients:
+            client.adopted()
 
     def stop(self, part: PartKey) -> None:
-        if part in self._parts:
-            self._parts[part].stopped = True
-            self._send(["stop", part])
+        if deliver := self._unplanned.pop(part, None):
+            deliver(part, "it was stopped while its hostfile was being read")
+        for client in self._clients:
+            client.stop(part)
 
     def forget(self, part: PartKey) -> None:
-        if self._parts.pop(part, None):
-            self._send(["forget", part])
+        for client in self._clients:
+            client.forget(part)
 
     async def inspect(self, jobs: Collection[int] | None = None) -> dict[PartKey, Live]:
-        if not self._writer or not self._parts:
-            return {}
-        number = next(self._numbers)
-        answer = self._questions[number] = self._loop.create_future()
-        self._send(["inspect", number, None if jobs is None else list(jobs)])
-        try:
-            parts = await asyncio.wait_for(answer, _ANSWER_SECONDS)
-        except TimeoutError:
-            return {}
-        finally:
-            del self._questions[number]
+        wanted = None if jobs is None else list(jobs)
+        busy = (client for client in self._clients if client.is_connected and client.parts)
+        questions = [client.ask("inspect", wanted, seconds=_ANSWER_SECONDS) for client in busy]
         return {
             PartKey(*key): Live(
                 tuple(Process(pid, name, tuple(cpus)) for pid, name, cpus in found), Usage(*usage)
             )
-            for key, found, usage in parts
+            for parts in await asyncio.gather(*questions)
+            for key, found, usage in parts or ()
         }
 
     def enforcement(self) -> Enforcement:
-        return unenforced("containment is off")
+        if enforcer := self._settings.enforcer:
+            return enforcer.describe(self._inventory)
+        off = self._containment == "off"
+        return unenforced("containment is off" if off else "a rehearsal is not contained")
 
     async def close(self) -> None:
-        if self._listener:
-            self._listener.cancel()
-            await asyncio.wait([self._listener])
-        self._flush()
-        if writer := self._writer:
-            self._writer = None
-            writer.close()
-            try:
-                await asyncio.wait_for(writer.wait_closed(), _RETRY_SECONDS)
-            except OSError:
-                writer.transport.abort()
+        for chore in self._chores:
+            chore.cancel()
+        if self._chores:
+            await asyncio.wait(self._chores)
+        for client in self._clients:
+            await client.close()
 
-    def _plans(self, launch: Launch) -> dict[PartKey, Plan | str]:
-        keys = [PartKey(launch.job, launch.attempt, one.rank) for one in launch.allocation.grants]
+    def _check_containment(self) -> None:
+        lacking = [
+            f"{kind}: {state['how']}"
+            for kind, state in self.enforcement().items()
+            if not state["enforced"]
+        ]
+        if lacking and self._containment == "required":
+            raise SkerryError(
+                f"containment is required, but is not possible for {'; '.join(lacking)}. "
+                "With --containment auto, jobs run with what can be enforced"
+            )
+
+    def _directory(self, number: int) -> Path:
+        return self._settings.state_dir / (f"shepherd-{number + 1}" if number else "shepherd")
+
+    def _add_client(self) -> Client:
+        directory = self._directory(len(self._clients))
+        client = Client(self._loop, directory, self._runtime_dir, self._contains, self._report)
+        self._clients.append(client)
+        return client
+
+    def _client_for(self, launch: Launch) -> Client:
+        if self._most_shepherds > 1 and self._is_rushed():
+            grant = launch.allocation.grants[0]
+            client = self._clients[(grant.rank + grant.cores.bit_length()) % len(self._clients)]
+            if client.is_connected:
+                return client
+        return self._clients[0]
+
+    def _is_rushed(self) -> bool:
+        self._tally += 1
+        now = time.monotonic()
+        if self._tally == _RUSH:
+            if now - self._tally_began < _RUSH_SECONDS:
+                self._rush_ends = now + _RUSH_SECONDS
+                if fresh := range(len(self._clients), self._most_shepherds):
+                    self._start_chore(self._reinforce([self._add_client() for _ in fresh]))
+            self._tally, self._tally_began = 0, now
+        return now < self._rush_ends
+
+    async def _reinforce(self, clients: list[Client]) -> None:
         try:
-            return dict(zip(keys, plans_for(launch, self._settings), strict=True))
+            for client in clients:  # in order, since `open` stops at the first missing directory
+                client.adopted()
+                await client.open()
+        except (SkerryError, OSError) as error:
+            log.warning("cannot start another shepherd: %s", error)
+
+    def _start_chore(self, work: Coroutine[None, None, None]) -> None:
+        chore = self._loop.create_task(work)
+        self._chores.add(chore)
+        chore.add_done_callback(self._chores.discard)
+
+    def _plan_for_adoption(self, launch: Launch, parts: Sequence[PartKey], client: Client) -> None:
+        # `adopted` follows at once. It would kill a part that runs, and dispel the doubt.
+        if hostfile_path(launch) and any(client.introduction.claim_to(parts)):
+            for key in parts:
+                client.adopt(key, None)
+        else:
+            self._plan(launch, parts, client.adopt)
+
+    def _plan(self, launch: Launch, parts: Sequence[PartKey], deliver: Deliver) -> None:
+        if path := hostfile_path(launch):
+            self._unplanned |= dict.fromkeys(parts, deliver)
+            self._start_chore(self._plan_by_hostfile(launch, parts, path))
+            return
+        plans = self._plans(launch)
+        for key in parts:
+            deliver(key, plans[key])
+
+    async def _plan_by_hostfile(self, launch: Launch, parts: Sequence[PartKey], path: str) -> None:
+        question = "read", path, other_user(launch.uid)
+        answer = await self._clients[0].ask(*question, seconds=READ_SECONDS + _ANSWER_SECONDS)
+        text, why_not = answer or (None, "the shepherd did not answer")
+        plans: dict[PartKey, Plan | str]
+        if text is None:
+            plans = dict.fromkeys(parts, f"cannot read the hostfile {path!r}: {why_not}")
+        else:
+            plans = self._plans(launch, text)
+        for key in parts:
+            if deliver := self._unplanned.pop(key, None):
+                deliver(key, plans[key])
+
+    def _plans(self, launch: Launch, hostfile: str = "") -> dict[PartKey, Plan | str]:
+        keys = _keys(launch)
+        try:
+            return dict(zip(keys, plans_for(launch, self._settings, hostfile), strict=True))
         except SkerryError as error:
             return dict.fromkeys(keys, str(error))
 
-    def _send(self, message: Message) -> None:
-        if self._writer:
-            if not self._outbox:
-                self._loop.call_soon(self._flush)
-            self._outbox.append(message)
 
-    def _flush(self) -> None:
-        messages, self._outbox = self._outbox, []
-        if messages and self._writer and not self._writer.is_closing():
-            self._writer.write(_encode(messages))
-
-    def _resume(self, connection: Connection) -> asyncio.StreamReader:
-        """Tells a shepherd, new or old, all that it may have missed."""
-        reader, self._writer = connection
-        for key, part in self._parts.items():
-            self._send(["adopt" if part.sent else "launch", key, part.plan])
-            part.sent = True
-            if part.stopped:
-                self._send(["stop", key])
-        if self._adopted:
-            self._send(["adopted"])
-        return reader
-
-    async def _listen(self, reader: asyncio.StreamReader) -> None:
-        while True:
-            decoder = Decoder()
-            with contextlib.suppress(OSError):
-                while chunk := await reader.read(1 << 18):
-                    for message in decoder.feed(chunk):
-                        self._hear(message)
-            if self._writer:
-                self._writer.close()
-            self._writer, self._outbox = None, []
-            log.warning("lost the shepherd; reaching it again, or starting another")
-            reader = self._resume(await self._reconnect())
-
-    async def _reconnect(self) -> Connection:
-        while True:
-            try:
-                return await reach_shepherd(*self._directories)
-            except (SkerryError, OSError) as error:
-                log.error("no job can start: %s", error)
-                await asyncio.sleep(_RETRY_SECONDS)
-
-    def _hear(self, message: Message) -> None:
-        if message[0] == "live":
-            answer = self._questions.get(message[1])
-            if answer and not answer.done():
-                answer.set_result(message[2])
-            return
-        kind, key, at, *details = message
-        key = PartKey(*key)
-        part = self._parts.get(key)
-        if not part or part.ended:
-            return
-        part.plan = None
-        report: Report
-        if kind == "started":
-            report = PartStarted(key, at)
-        elif kind == "failed":
-            report = PartFailed(key, at, details[0], details[1], tuple(details[2]))
-        else:
-            part.ended = True
-            status, notes, usage = details
-            report = PartEnded(key, at, status, tuple(notes), usage and Usage(*usage))
-        try:
-            self._report(report)
-        except Exception:
-            log.exception("could not handle %s", report)
-
-
-def _encode(messages: list[Message]) -> bytes:
-    try:
-        return orjson.dumps(messages, default=tuple, option=orjson.OPT_APPEND_NEWLINE)
-    except orjson.JSONEncodeError:  # a path that is not UTF-8
-        return encode(messages)
+def _keys(launch: Launch) -> list[PartKey]:
+    return [PartKey(launch.job, launch.attempt, one.rank) for one in launch.allocation.grants]

@@ -1,5 +1,6 @@
 """Where a job's output goes."""
 
+import os
 import pwd
 from collections.abc import Sequence
 from functools import cache
@@ -12,13 +13,12 @@ from skerry.jobspec.model import Jobspec, Stream
 StreamName = Literal["stdout", "stderr"]
 
 # Bytes a stream, and the most that output.limit can ask for.
-# A running job's file may briefly be longer.
 KEPT_LIMIT = 16 << 30
 _SHARDS = 251  # a prime, as the low bits of job ids are mostly zero
 
 
 def kept_path(state_dir: Path, job: int, stream: StreamName) -> Path:
-    """The file for output that is not redirected. It exists once the job has started."""
+    """The file for output that is not redirected. It exists once the job has written to it."""
     return Path(f"{kept_stem(state_dir, job)}.{stream}")
 
 
@@ -60,9 +60,11 @@ def working_directory(jobspec: Jobspec, uid: int) -> str:
 
 @cache
 def account(uid: int) -> tuple[str, str]:
-    """The user's name and home. A container's uid often has neither."""
+    """The name and home of the account that runs the user's jobs."""
+    if os.geteuid():  # only root runs jobs as others
+        uid = os.geteuid()
     try:
         entry = pwd.getpwuid(uid)
-    except KeyError:
+    except KeyError:  # as is common in a container
         return str(uid), "/"
     return entry.pw_name, entry.pw_dir or "/"

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from skerry.jobspec import idset, template
 from skerry.jobspec.model import Stream, Task
 from skerry.scheduler.node import environment, layout, output
+from skerry.scheduler.node.containment import Enforcer
 from skerry.scheduler.node.interface import Launch
 from skerry.scheduler.node.seating import Seat, Seating
 from skerry.scheduler.node.shepherd.protocol import Plan, Sink, TaskPlan
@@ -29,11 +30,17 @@ class Settings(NamedTuple):
     grace: float
     kept_limit: int
     amendments: Sequence[Amendment] = ()
+    enforcer: Enforcer | None = None
 
 
-def plans_for(launch: Launch, settings: Settings) -> list[Plan]:
+def other_user(uid: int) -> int | None:
+    """The uid to run a user's job as, unless that is the daemon's own."""
+    return uid if uid and not os.geteuid() else None
+
+
+def plans_for(launch: Launch, settings: Settings, hostfile: str = "") -> list[Plan]:
     """One for each grant. Raises SkerryError if the job cannot be laid out."""
-    job = _Job(launch, settings)
+    job = _Job(launch, settings, hostfile)
     plans = [_Part(job, node).plan() for node in range(len(launch.hosts))]
     for amend in settings.amendments:
         for node, plan in enumerate(plans):
@@ -59,11 +66,17 @@ def _assign_truncation(plans: list[Plan], launch: Launch) -> None:
 
 
 class _Job:
-    def __init__(self, launch: Launch, settings: Settings) -> None:
+    def __init__(self, launch: Launch, settings: Settings, hostfile: str) -> None:
         self.launch = launch
         self.settings = settings
         self.cwd = output.working_directory(launch.jobspec, launch.uid)
-        self.seats = _seating.seats(launch, self.cwd)
+        enforcer = settings.enforcer
+        self.bounds = [
+            enforcer.bounds(grant, host.inventory) if enforcer else None
+            for grant, host in zip(launch.allocation.grants, launch.hosts, strict=True)
+        ]
+        hiding = [bounds is not None and "gpus" in bounds for bounds in self.bounds]
+        self.seats = _seating.seats(launch, hostfile, hiding)
         self.counts = list(map(len, self.seats))
         self.size = sum(self.counts)
         self.kept_stem = output.kept_stem(settings.state_dir, launch.job)
@@ -92,8 +105,8 @@ class _Job:
             ]
         if shell.rlimits:
             plan["rlimits"] = list(shell.rlimits)
-        if limit is not None:
-            plan["output_limit"] = limit
+        if user := other_user(self.launch.uid):
+            plan["user"] = user
         if jobspec.duration:
             plan["duration"] = jobspec.duration
         if shell.signal:
@@ -119,6 +132,8 @@ class _Part:
         used = list(dict.fromkeys([seat.entry for seat in seats]))
         plan = self._job.common.copy()
         plan["tmpdir"] = self._tmpdir
+        if (bounds := self._job.bounds[self._node]) is not None:
+            plan["bounds"] = bounds
         plan["environments"] = [self._environment(entries[entry]) for entry in used]
         plan["tasks"] = [
             self._task(seat, index, used.index(seat.entry)) for index, seat in enumerate(seats)

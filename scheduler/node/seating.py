@@ -1,10 +1,11 @@
 """Each task's rank, CPUs and GPUs: the part of a launch that does not depend on the job's id."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from skerry.jobspec.model import Jobspec
 from skerry.scheduler.node import affinity, layout
-from skerry.scheduler.node.devices import gpu_variables
+from skerry.scheduler.node.devices import devices_in, gpu_variables
 from skerry.scheduler.node.environment import rank_variables
 from skerry.scheduler.node.interface import Launch
 from skerry.scheduler.node.ranks import task_ranks
@@ -26,15 +27,18 @@ class Seating:
         # Each inventory is held, so that the id in its key cannot pass to another.
         self._known: dict[object, tuple[object, list[list[Seat]]]] = {}
 
-    def seats(self, launch: Launch, cwd: str) -> list[list[Seat]]:
-        """Each node's seats, which must not be changed. Raises SkerryError if there are none."""
+    def seats(self, launch: Launch, hostfile: str, hiding: Sequence[bool]) -> list[list[Seat]]:
+        """Each node's seats, which must not be changed. Raises SkerryError if there are none.
+
+        `hiding` says, for each node, whether the GPUs of others are hidden there.
+        """
         jobspec, inventory = launch.jobspec, launch.hosts[0].inventory
         if len(launch.hosts) > 1 or not _has_one_task_a_slot(jobspec):
-            return _seats(launch, cwd)
-        key = launch.allocation, id(inventory), jobspec.tasks[0].slot, _options(jobspec)
+            return _seats(launch, hostfile, hiding)
+        key = launch.allocation, id(inventory), jobspec.tasks[0].slot, _options(jobspec), hiding[0]
         if known := self._known.get(key):
             return known[1]
-        seats = _seats(launch, cwd)
+        seats = _seats(launch, hostfile, hiding)
         if len(self._known) >= _REMEMBERED:
             self._known.clear()
         if len(seats[0]) == 1:
@@ -52,19 +56,23 @@ def _options(jobspec: Jobspec) -> object:
     return jobspec.shell.cpu_affinity, jobspec.shell.gpu_affinity, jobspec.shell.gpu_uuids
 
 
-def _seats(launch: Launch, cwd: str) -> list[list[Seat]]:
+def _seats(launch: Launch, hostfile: str, hiding: Sequence[bool]) -> list[list[Seat]]:
     crews = layout.lay_out(launch.jobspec, launch.allocation, launch.hosts)
     counts = [sum(crew.size for crew in node) for node in crews]
-    ranks = task_ranks(launch.jobspec, counts, launch.hosts, cwd)
-    return [_node_seats(launch, node, crews[node], list(ranks[node])) for node in range(len(crews))]
+    ranks = task_ranks(launch, counts, hostfile)
+    return [
+        _node_seats(launch, node, crews[node], list(ranks[node]), hiding[node])
+        for node in range(len(crews))
+    ]
 
 
 def _node_seats(
-    launch: Launch, node: int, crews: list[layout.Crew], ranks: list[int]
+    launch: Launch, node: int, crews: list[layout.Crew], ranks: list[int], hiding: bool
 ) -> list[Seat]:
     shell, grant, host = launch.jobspec.shell, launch.allocation.grants[node], launch.hosts[node]
     cpus = affinity.task_cpus(shell.cpu_affinity, crews, grant, host)
     devices = affinity.task_devices(shell.gpu_affinity, crews, grant, host)
+    unhidden = devices_in(layout.whole(grant), host.inventory) if hiding else None
     entries = [n for crew in crews for n in [launch.jobspec.tasks.index(crew.task)] * crew.size]
     return [
         Seat(
@@ -72,7 +80,7 @@ def _node_seats(
             rank,
             cpus[index],
             rank_variables(rank, index)
-            | gpu_variables(devices[index], host.inventory, shell.gpu_uuids),
+            | gpu_variables(devices[index], host.inventory, shell.gpu_uuids, unhidden),
         )
         for index, rank in enumerate(ranks)
     ]

@@ -2,6 +2,7 @@ import tempfile
 
 import pytest
 
+from tests import needs
 from tests.node.rig import Rig
 
 
@@ -14,5 +15,16 @@ def node(tmp_path, monkeypatch):
     rig = Rig(tmp_path)
     yield rig.open()
     rig.dispose()
-    assert "Traceback" not in (rig.state / "shepherd" / "log").read_text()
+    assert not any("Traceback" in log.read_text() for log in rig.state.glob("shepherd*/log"))
     assert not list(scratch.iterdir())
+
+
+@pytest.fixture
+def contained(node):
+    """The same, pinned and with everything enforced."""
+    needs.root()
+    node.open(pinned=True, containment="auto")
+    for kind, state in node.runner.enforcement().items():
+        if not state["enforced"]:
+            pytest.skip(f"needs cgroups for {kind}: {state['how']}")
+    return node

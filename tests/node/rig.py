@@ -1,11 +1,11 @@
 """A real LocalRunner and shepherd, driven from ordinary test code."""
 
 import asyncio
-import contextlib
 import itertools
 import json
 import os
 import signal
+import sys
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -84,6 +84,10 @@ def job(*tasks, grants=None, on=HERE, resources=None, copy=None, **fields):
     return Launch(next(_ids), 1, jobspec, allocation, hosts, os.getuid(), copy, "unix:/s", "key")
 
 
+def python(source):
+    return [sys.executable, "-Sc", source]
+
+
 def keys(launch):
     return [PartKey(launch.job, launch.attempt, one.rank) for one in launch.allocation.grants]
 
@@ -113,11 +117,13 @@ class Rig:
         self.runner = None
         self.reports = []
 
-    def open(self, adopt=(), pinned=False, grace=0.3, **settings):
+    def open(self, adopt=(), pinned=False, grace=0.3, shepherds=1, **settings):
         """`adopt` holds the arguments for each job to adopt."""
         self.close()
         self.reports = []
-        self.runner = LocalRunner(self.state, self.runtime, pinned=pinned, grace=grace, **settings)
+        self.runner = LocalRunner(
+            self.state, self.runtime, pinned=pinned, grace=grace, shepherds=shepherds, **settings
+        )
         self.loop.run_until_complete(self.runner.open(self.reports.append))
         for arguments in adopt:
             self.runner.adopt(*arguments)
@@ -131,17 +137,22 @@ class Rig:
         self.runner = None
 
     def dispose(self):
-        if self.shepherd and is_alive(self.shepherd):
+        if any(map(is_alive, self.shepherds)):
             self.open()  # kills whatever a test left running
         self.close()
-        self.until(lambda: not (self.shepherd and is_alive(self.shepherd)))
+        self.until(lambda: not any(map(is_alive, self.shepherds)))
         self.loop.run_until_complete(self.loop.shutdown_default_executor())
         self.loop.close()
 
     @property
+    def shepherds(self):
+        directories = sorted(self.state.glob("shepherd*"))
+        addresses = [one / "address" for one in directories if (one / "address").exists()]
+        return [json.loads(address.read_text())["pid"] for address in addresses]
+
+    @property
     def shepherd(self):
-        with contextlib.suppress(FileNotFoundError):
-            return json.loads((self.state / "shepherd" / "address").read_text())["pid"]
+        return self.shepherds[0]
 
     def kill_shepherd(self):
         pid = self.shepherd
@@ -185,6 +196,10 @@ class Rig:
             self.output(launch),
             self.output(launch, "stderr"),
         )
+
+    def usage_of(self, launch):
+        self.wait(launch)
+        return self.heard(PartEnded, keys(launch)[0]).usage
 
     def run(self, launch):
         self.runner.launch(launch)

@@ -116,12 +116,10 @@ def test_the_per_resource_option_replaces_the_count():
     assert counts(job("x", grants=grants, per_resource=("node", 3))) == [3, 3]
 
 
-def test_task_maps_number_the_tasks(tmp_path):
-    (tmp_path / "hosts").write_bytes(b"\xef\xbb\xbfnode1\r\n# a comment\r\nnode0\r\n")
+def test_task_maps_number_the_tasks():
     assert ranks(None) == ranks(("cyclic", "2")) == [[0, 1], [2, 3]]
     assert ranks(("cyclic", "")) == [[0, 2], [1, 3]]
     assert ranks(("manual", "0,3;1-2")) == [[0, 3], [1, 2]]
-    assert ranks(("hostfile", f"{tmp_path}/hosts")) == [[1, 3], [0, 2]]
 
 
 def test_maps_are_reused_in_turn():
@@ -138,8 +136,6 @@ def test_maps_are_reused_in_turn():
     [
         ({"taskmap": ("manual", "0-2;3")}, "puts 3 tasks on node0, which runs 2"),
         ({"taskmap": ("manual", "0;1;2-3")}, "names node 2, but the job has 2"),
-        ({"taskmap": ("hostfile", "no/such")}, "cannot read the hostfile '/no/such'"),
-        ({"taskmap": ("hostfile", "/dev/zero")}, "must be a regular file"),
         ({"cpu_affinity": Affinity("map", ((2,),))}, "CPUs 2, but on node0 the job has 0-1,4-5"),
         ({"gpu_affinity": Affinity("map", ((1,),))}, "GPUs 1, but on node0 the job has none"),
         ({"grants": [grant((0, 1))]}, "no core on node0"),

@@ -1,9 +1,11 @@
 """The daemon, the shepherd or the machine goes away while jobs run."""
 
+import fcntl
 import json
 import shutil
 import signal
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -11,7 +13,7 @@ import pytest
 from skerry.scheduler.node.contact import ShepherdError
 from skerry.scheduler.node.interface import PartEnded, PartKey
 from skerry.scheduler.node.shepherd.journal import COMPACT_AFTER, Journal
-from tests.node.rig import is_alive, job, keys
+from tests.node.rig import grant, is_alive, job, keys, machine
 
 FAMILY = "echo $$; (env -i setsid sleep 100 & echo $!); exec sleep 100"
 
@@ -154,6 +156,26 @@ def test_the_journal_stays_small_and_keeps_what_is_unacknowledged(node):
         book.flush()
     assert journal(node).stat().st_size < 1.1 * COMPACT_AFTER
     assert node.open([again(kept)]).wait(kept).status == 5 << 8
+
+
+def test_a_rush_is_shared_among_shepherds_and_each_job_is_adopted_from_its_own(node, tmp_path):
+    node.open(shepherds=2)
+    line = f"echo $PPID; exec flock -s {tmp_path}/gate false"
+    with (tmp_path / "gate").open("w") as gate:
+        fcntl.flock(gate, fcntl.LOCK_EX)
+        parents = set()
+        while len(parents) < 2:
+            for _ in range(100):  # they count as launches, and cost nothing
+                node.runner.launch(job("true", grants=[grant(0)]))
+            launches = [job(line, grants=[grant(core)], on=machine()) for core in (1, 2)]
+            for launch in launches:
+                node.runner.launch(launch)
+            parents = {int(node.until(partial(node.output, launch))) for launch in launches}
+        assert parents == set(node.shepherds)
+        node.open([again(launch) for launch in launches])
+    for launch in launches:
+        outcome = node.wait(launch)
+        assert (outcome.status, len(outcome.stdout.split())) == (1 << 8, 1)
 
 
 def test_no_job_runs_twice_or_goes_unanswered_while_shepherds_are_killed(node):

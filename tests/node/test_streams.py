@@ -1,4 +1,5 @@
 import os
+import resource
 import stat
 
 import pytest
@@ -6,22 +7,54 @@ import pytest
 from skerry.jobspec import jobid
 from skerry.jobspec.model import Stream
 from skerry.scheduler.node.output import kept_path, redirected_path
-from tests.node.rig import grant, job, keys, machine, task
+from tests.node.rig import grant, is_alive, job, keys, machine, task
 
 
 def redirected(path, label=False):
     return dict.fromkeys(("stdout", "stderr"), Stream(str(path), label))
 
 
-def test_kept_output_is_raw_private_and_written_straight_to_its_file(node):
-    launch = job(r"printf '\377\0'; readlink /proc/$$/fd/1 | cat >&2; cat")
+def test_kept_output_is_raw_and_private(node):
+    launch = job(r"printf '\377\0'; cat")
     node.runner.launch(launch)
     node.until(lambda: len(node.reports) == 2)
     path = kept_path(node.state, launch.job, "stdout")
     assert path.read_bytes() == b"\xff\0"
-    assert node.output(launch, "stderr") == f"{path}\n"
     modes = [stat.S_IMODE(one.stat().st_mode) for one in (path, *path.parents[:2])]
     assert modes == [0o600, 0o700, 0o700]
+
+
+@pytest.mark.parametrize("way", [{}, {"stdin": os.devnull}], ids=["direct", "forked"])
+def test_opening_a_stream_again_loses_nothing(node, tmp_path, way):
+    line = "echo a; echo b >&2; sleep 0.05; echo c > /dev/stdout; echo d > /dev/stderr"
+    outcome = node.run(job(line, **way))
+    assert (outcome.stdout, outcome.stderr) == ("a\nc\n", "b\nd\n")
+    node.run(job(line, **redirected(tmp_path / "out"), **way))
+    assert (tmp_path / "out").read_text() == "a\nb\nc\nd\n"
+
+
+def test_a_flood_arrives_whole_and_does_not_pass_through_the_shepherd(node):
+    outcome = node.run(job("echo first >&2; seq 2000000; echo last >&2"))
+    assert outcome.stdout.split() == list(map(str, range(1, 2000001)))
+    assert outcome.stderr == "first\nlast\n"
+    with open(f"/proc/{node.shepherd}/task/{node.shepherd}/io") as counts:  # noqa: PTH123
+        written = dict(line.split(": ") for line in counts)["wchar"]
+    assert int(written) < len(outcome.stdout) / 4
+
+
+def test_more_jobs_can_write_than_the_soft_limit_on_open_files_allows(node):
+    node.close()
+    node.until(lambda: not is_alive(node.shepherd))
+    before = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (300, before[1]))
+    try:
+        node.open()
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, before)
+    launches = [job("ulimit -Sn; echo >&2; exec sleep 100") for _ in range(90)]
+    for launch in launches:
+        node.runner.launch(launch)
+    node.until(lambda: all(node.output(launch) == "300\n" for launch in launches))
 
 
 def test_paths_are_templates_that_start_at_the_working_directory(node, tmp_path):
@@ -110,6 +143,29 @@ def test_a_fifo_holds_up_only_its_own_job_and_not_its_time_limit(node, tmp_path)
     assert outcome.started.at > other.started.at
     node.runner.stop(*keys(writing))
     assert node.wait(writing)[:3] == (None, None, None)
+
+
+def test_a_hostfile_numbers_the_tasks(node, tmp_path):
+    (tmp_path / "hosts").write_bytes(b"\xef\xbb\xbfnode1\r\n# a comment\r\nnode0\r\n")
+    options = {"cwd": str(tmp_path), "taskmap": ("hostfile", "hosts")}
+    launch = job("echo {{task.id}}$SKERRY_NODE", grants=[grant(1), grant(1, rank=1)], **options)
+    assert sorted(node.run(launch).stdout.split()) == ["0node1", "1node0"]
+
+    cancelled = job("echo ran", **options)
+    node.runner.launch(cancelled)
+    node.runner.stop(*keys(cancelled))
+    assert node.wait(cancelled).started is None
+
+
+@pytest.mark.parametrize(
+    ("name", "why"),
+    [("missing", "No such file"), ("fifo", "regular file"), ("/dev/zero", "regular file")],
+)
+def test_a_hostfile_that_cannot_be_read_fails_its_job(node, tmp_path, name, why):
+    os.mkfifo(tmp_path / "fifo")
+    note = node.run(job("true", cwd=str(tmp_path), taskmap=("hostfile", name))).failure.note
+    assert note.startswith(f"cannot read the hostfile '{tmp_path / name}': ")
+    assert why in note
 
 
 def test_a_reader_that_never_reads_cannot_keep_a_finished_job_alive(node, tmp_path):

@@ -1,4 +1,4 @@
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 
 class LaunchError(Exception):
@@ -8,3 +8,15 @@ class LaunchError(Exception):
         super().__init__(note)
         self.status = None if exit_code is None else exit_code << 8
         self.bad_cpus = sorted(bad_cpus)
+
+
+def unusable_cpus(cpus: Collection[int]) -> LaunchError:
+    names = ",".join(map(str, sorted(cpus)))
+    subject = f"CPUs {names} are" if len(cpus) > 1 else f"CPU {names} is"
+    return LaunchError(f"{subject} offline or outside the cpuset", bad_cpus=cpus)
+
+
+def as_event(error: Exception) -> list[object]:
+    if isinstance(error, LaunchError):
+        return ["failed", str(error), error.status, error.bad_cpus]
+    return ["failed", f"cannot start its tasks: {error}", None, []]

@@ -1,8 +1,32 @@
+"""Forks of the shepherd, and how they report to it."""
+
 import gc
 import os
+import resource
 import signal
 import traceback
 from collections.abc import Callable, Iterable
+
+from .protocol import Decoder, Message, encode
+
+
+class Mailbox:
+    """Events from forks. It is a file in memory, so it never fills up."""
+
+    def __init__(self) -> None:
+        self.fd = os.memfd_create("events")
+        self._offset = 0
+
+    def post(self, event: Message) -> None:
+        os.write(self.fd, encode([event]))
+
+    def collect(self) -> list[Message]:
+        text = os.pread(self.fd, os.fstat(self.fd).st_size, self._offset)
+        self._offset += text.rfind(b"\n") + 1
+        return Decoder().feed(text)
+
+    def close(self) -> None:
+        os.close(self.fd)
 
 
 def fork(work: Callable[[], None], keep: Iterable[int] = ()) -> int:
@@ -18,7 +42,7 @@ def fork(work: Callable[[], None], keep: Iterable[int] = ()) -> int:
         for fd in sorted(keep):
             os.closerange(low, fd)
             low = fd + 1
-        os.closerange(low, os.sysconf("SC_OPEN_MAX"))
+        os.closerange(low, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
         work()
     except BaseException:
         traceback.print_exc()

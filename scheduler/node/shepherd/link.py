@@ -4,6 +4,7 @@ import contextlib
 import os
 import select
 import socket
+from collections.abc import Callable
 from pathlib import Path
 
 from .protocol import ADDRESS_FILE, VERSION, Decoder, Message, encode, peer_uid
@@ -21,6 +22,7 @@ class Link:
         self._decoder = Decoder()
         self._unsent = bytearray()
         self._listeners: dict[int, socket.socket] = {}
+        self._handlers: dict[int, Callable[[], object]] = {}
         name = f"shepherd-{os.urandom(8).hex()}"
         self._path = runtime / name
         addresses = [self._listen(f"\0skerry-{name}")]
@@ -39,7 +41,8 @@ class Link:
         self._poller.register(listener, select.POLLIN)
         return address
 
-    def wake_on(self, fd: int) -> None:
+    def wake_on(self, fd: int, handle: Callable[[], object]) -> None:
+        self._handlers[fd] = handle
         self._poller.register(fd, select.POLLIN)
 
     def wait(self, seconds: float | None) -> None:
@@ -51,7 +54,7 @@ class Link:
             if self.daemon and fd == self.daemon.fileno():
                 self._receive(self.daemon)
             else:
-                os.read(fd, 4096)
+                self._handlers[fd]()
 
     def flush(self) -> None:
         if self._supervisor.outbox:

@@ -12,10 +12,10 @@ import signal
 import sys
 from pathlib import Path
 
+from .libc import IGNORED_SIGNALS, libc
 from .link import Link
 from .processes import now
 from .protocol import REFUSAL
-from .spawn import IGNORED_SIGNALS
 from .supervisor import Supervisor
 
 _PR_SET_NAME = 15
@@ -40,7 +40,9 @@ def main() -> None:
     os.dup2(log, 2)
     os.close(log)
     os.umask(0o022)
-    link.wake_on(_child_signals())
+    signals = _child_signals()
+    link.wake_on(signals, lambda: os.read(signals, 4096))
+    link.wake_on(supervisor.carrier.poller.fileno(), supervisor.carrier.carry)
     gc.freeze()
     _serve(link, supervisor)
     link.close()
@@ -60,7 +62,6 @@ def _lock(path: Path) -> None:
 
 def _become_shepherd() -> None:
     os.setsid()
-    libc = ctypes.CDLL(None, use_errno=True)
     if libc.prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0))):
         raise OSError(ctypes.get_errno(), "cannot become a subreaper")
     libc.prctl(_PR_SET_NAME, b"skerry-shepherd")

@@ -35,7 +35,7 @@ class Mounts:
 
     def _refresh(self) -> None:
         rows = (line.split(b" ") for line in self._table.read_bytes().splitlines())
-        self._remote = {_unescape(row[1]) for row in rows if row[2] not in _LOCAL_TYPES}
+        self._remote = {unescape(row[1]) for row in rows if row[2] not in _LOCAL_TYPES}
         self._answers = {}
         self._stale_at = now() + _FRESH_SECONDS
 
@@ -61,5 +61,5 @@ class Mounts:
         return not names
 
 
-def _unescape(field: bytes) -> str:
+def unescape(field: bytes) -> str:
     return os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code[1], 8)]), field))

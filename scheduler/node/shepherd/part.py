@@ -14,23 +14,29 @@ from collections.abc import Callable
 from functools import partial
 from typing import Protocol
 
-from . import cleanup, limits, processes, spawn, starter, tmpdir
-from .forking import fork
+from . import limits, processes, relay, spawn, starter, tmpdir
+from .aftermath import COMMAND_SECONDS, Aftermath, Command, command_in
+from .carrier import Carrier, Outlet
+from .cgroups import Cgroups
+from .failure import as_event
+from .forking import Mailbox
+from .group import Group
 from .mounts import Mounts
 from .processes import Exit, Process, now
 from .protocol import Key, Message, Plan
-from .relay import truncation_note
-from .streams import OUTPUTS
+from .streams import Streams
+from .usage import Meter
 
 _POLL = 0.1  # seconds between looks at a draining part
 _LINGER = 0.1  # lets a background filter such as tee finish before it is told to stop
-_OUTPUT_POLL = 1.0
-_BYTES_IN_A_POLL = 8 << 30  # A job that ends before the first look cannot reach a larger limit.
 _START_PATIENCE = 300.0  # the least that a job with a time limit may take to start
 
 
 class Owner(Protocol):
     spares: tmpdir.Spares
+    mounts: Mounts
+    carrier: Carrier
+    cgroups: Cgroups
 
     def watch(self, pid: int, part: "Part") -> None: ...
     def wake_by(self, deadline: float) -> None: ...
@@ -53,19 +59,18 @@ class Part:
         self.stop_signal = 0
         self.reports: list[Message] = []
         self._plan: Plan
-        self._relay = 0
-        self._cleaner = 0
-        self._cleanup: cleanup.Command | None = None
-        self._cpu_seconds = 0.0
-        self._peak_memory = 0
-        self._mailbox: starter.Mailbox | None = None
-        self._signal_due = False
+        self.group: Group | None = None
+        self.meter = Meter()
+        self._relays: set[int] = set()
+        self._outlet: Outlet | None = None
+        self._aftermath = Aftermath()
         self._drained = False
+        self._mailbox: Mailbox | None = None
+        self._signal_due = False
         self._failed = False
         self._lost = ""
         self._status: int | None = None
         self._notes: list[str] = []
-        self._kept: dict[str, str] = {}  # stream names, by path
         self._alarms: dict[Callable[[], None], float] = {}
 
     @property
@@ -77,44 +82,53 @@ class Part:
         """Whether any may exist."""
         return bool(self.first_pid or self.inherited) and not self._drained
 
-    def start(self, plan: Plan, mounts: Mounts) -> None:
+    def start(self, plan: Plan) -> None:
         self._plan = plan
         self.began = now()
-        self._cleanup = cleanup.command_in(plan)
+        self._aftermath.command = command_in(plan)
         if not plan["tasks"]:
             self._hear([["started", time.time(), self.began]])
             return
+        events: list[Message] = []
+        streams = Streams(plan)
         try:
             self._owner.spares.make(plan["tmpdir"])
             self.tmpdir = plan["tmpdir"]
-            self._spawn(mounts)
-        except (OSError, ValueError) as error:
-            self.fail("exec", f"cannot start its tasks: {error}")
-
-    def _spawn(self, mounts: Mounts) -> None:
-        plan = self._plan
-        wanted = limits.sort_out(plan.get("rlimits", ()), self.tag)
-        self._notes += wanted.notes
-        events: list[Message] = []
-        own_limits = limits.apply(wanted.borrowed)
-        try:
-            if not wanted.harsh and starter.is_quick(plan, mounts):
-                spawn.start_tasks(plan, {}, events.append)
-            else:
-                self._mailbox = starter.Mailbox()
-                self.starter = self._watch(starter.fork_starter(plan, wanted.harsh, self._mailbox))
+            if "bounds" in plan:
+                self.group = self._owner.cgroups.take(plan["bounds"])
+            streams.open_kept()
+            self._spawn(streams, events.append)
+        except spawn.ERRORS as error:
+            events.append(as_event(error))
         finally:
-            limits.apply(own_limits)
+            self._outlet = Outlet(self._note, self._relay_output)
+            self._owner.carrier.add(self._outlet, streams.take_channels())
+            streams.close()
         if not self.starter:
             self._hear(events)
         elif "duration" in plan:
             self._set_alarm(self._give_up_starting, max(plan["duration"], _START_PATIENCE))
 
-    def inherit(self, directory: str, command: cleanup.Command | None, why: str) -> None:
+    def _spawn(self, streams: Streams, tell: spawn.Tell) -> None:
+        plan, owner = self._plan, self._owner
+        wanted = limits.sort_out(plan.get("rlimits", ()), self.tag)
+        self._notes += wanted.notes
+        own_limits = limits.apply(wanted.borrowed)
+        try:
+            if not wanted.harsh and starter.is_quick(plan, owner.mounts):
+                starter.start_here(plan, streams, self.group, owner.cgroups.spawns_directly, tell)
+            else:
+                self._mailbox = Mailbox()
+                pid = starter.fork_starter(plan, streams, self.group, wanted.harsh, self._mailbox)
+                self.starter = self._watch(pid)
+        finally:
+            limits.apply(own_limits)
+
+    def inherit(self, directory: str, command: Command | None, why: str) -> None:
         """Kills whatever is left of a part whose fate is unknown, and then reports it lost."""
         self.inherited = True
         self.tmpdir = directory
-        self._cleanup = command
+        self._aftermath.command = command
         self._lost = why
         self.kill()
 
@@ -132,9 +146,9 @@ class Part:
                     self._owner.report(self, ["started", self.key, at])
                     self._set_limits(now() - clock)
                 case ["relay", pid]:
-                    self._relay = self._watch(pid)
+                    self._relays.add(self._watch(pid))
                 case ["note", note]:
-                    self._notes.append(note)
+                    self._note(note)
                 case ["failed", note, status, bad_cpus]:
                     self._status = status
                     self.fail("exec", note, bad_cpus=bad_cpus)
@@ -147,36 +161,56 @@ class Part:
             self._set_alarm(self._time_out, plan["duration"] - elapsed)
             if "signal" in plan:
                 self._set_alarm(self._warn, plan["duration"] - plan["signal"][1] - elapsed)
-        if plan["kept_limit"] < _BYTES_IN_A_POLL:
-            self._watch_output()
-        else:
-            self._set_alarm(self._watch_output, _OUTPUT_POLL)
+
+    def _note(self, note: str) -> None:
+        if note not in self._notes:
+            self._notes.append(note)
+
+    def _relay_output(self) -> None:
+        assert self._outlet, f"part {self.key} has no output"
+        with contextlib.suppress(OSError):  # then the shepherd goes on carrying it
+            self._mailbox = self._mailbox or Mailbox()
+            self._relays.add(self._watch(relay.start(self._outlet.channels, self._mailbox)))
+            self._owner.carrier.release(self._outlet)
+
+    def measure(self, members: Callable[["Part"], list[Process]]) -> None:
+        resident = self.group.resident() if self.group else None
+        self.meter.sample(
+            sum(one.memory for one in members(self)) if resident is None else resident
+        )
+        self._check_memory()
+
+    def _check_memory(self) -> None:
+        if self.group and not self.stop_signal and (found := self.group.out_of_memory()):
+            note, peak = found
+            self.meter.sample(peak)
+            self.fail("oom", note)
 
     def live(self, members: list[Process]) -> Message:
         """Its processes, and its usage so far."""
-        self._peak_memory = max(self._peak_memory, sum(one.memory for one in members))
-        cpu_seconds = self._cpu_seconds + sum(one.cpu_seconds for one in members)
+        self.measure(lambda _: members)
+        cpu_seconds = self.meter.cpu_seconds + sum(one.cpu_seconds for one in members)
         found = [[one.pid, one.name, processes.cpus_of(one.pid)] for one in members if not one.dead]
-        return [found, [cpu_seconds, self._peak_memory]]
+        return [found, [cpu_seconds, self.meter.peak_memory]]
 
     def on_exit(self, pid: int, end: Exit) -> None:
         status = end.status
+        self._check_memory()
         if pid in self.tasks:
-            self._cpu_seconds += end.cpu_seconds
-            self._peak_memory = max(self._peak_memory, end.peak_memory)
+            self.meter.add(end)
             self._on_task_exit(self.tasks.pop(pid), status)
         elif pid == self.starter:
             self.starter = 0
             self._collect()
             if status and not self.stop_signal:
                 self.fail("exec", f"the process that starts its tasks {_describe(status)}")
-        elif pid == self._relay:
-            self._relay = 0
+        elif pid in self._relays:
+            self._relays.remove(pid)
             self._collect()
             if status:
-                self._notes.append("some output was not written")
+                self._note("some output was not written")
         else:
-            self._cleaner = 0
+            self._aftermath.pid = 0
         if not self.working:
             self._owner.inspect_soon(self)
 
@@ -216,7 +250,7 @@ class Part:
 
     def inspect(self, members: list[Process]) -> None:
         """Moves on, given those of the part's processes that are left."""
-        if not self.working and (self._cleaner or self._start_cleanup()):
+        if not self.working and self._runs_cleanup():
             return
         if not members and not self.working:
             self._finish()
@@ -233,7 +267,7 @@ class Part:
             return
         self._signal_due = False
         self._signal_tasks(self.stop_signal)
-        if self._cleanup:  # it may need the others, as Podman needs a container's monitor
+        if self._aftermath.command:  # it may need the others, as Podman needs a container's monitor
             return
         for member in members:
             identity = member.pid, member.began
@@ -251,53 +285,37 @@ class Part:
         if not self._drained:
             self._drained = True
             self._alarms.clear()
-            if self._relay:
+            if self._outlet:
+                self._owner.carrier.drain(self._outlet)
+                self._outlet = None
+            if self._relays:
                 self._set_alarm(self._abandon_output, self._plan["grace"])
-        if self._relay or self._start_cleaner():
+        if self._relays or self._removes_tmpdir():
             return
         self._alarms.clear()  # they refer back to the part
-        self._cap_output()
+        if self.group:
+            self._owner.cgroups.give_back(self.group, now() - self.began, self._failed)
         if self._mailbox:
-            os.close(self._mailbox.fd)
+            self._mailbox.close()
         if self._lost:
             self.fail("lost", self._lost)
-        notes = list(dict.fromkeys(self._notes))
         ran = self.first_pid and not self.inherited
-        usage = [self._cpu_seconds, self._peak_memory] if ran else None
-        self._owner.report(self, ["ended", self.key, time.time(), self._status, notes, usage])
+        usage = [self.meter.cpu_seconds, self.meter.peak_memory] if ran else None
+        self._owner.report(self, ["ended", self.key, time.time(), self._status, self._notes, usage])
 
-    def _start_cleanup(self) -> bool:
-        command, self._cleanup = self._cleanup, None
-        if command:
-            try:
-                self._cleaner = self._watch(cleanup.start(command))
-            except OSError as error:
-                self._notes.append(f"its cleanup command did not run: {error.strerror}")
-            else:
-                self._set_alarm(partial(self._abandon_cleanup, self._cleaner), cleanup.SECONDS)
-        return bool(self._cleaner)
+    def _runs_cleanup(self) -> bool:
+        aftermath = self._aftermath
+        if aftermath.command and aftermath.start_command(self._note):
+            self._set_alarm(partial(aftermath.abandon, self._watch(aftermath.pid)), COMMAND_SECONDS)
+        return bool(aftermath.pid)
 
-    def _abandon_cleanup(self, pid: int) -> None:
-        if self._cleaner == pid:
-            os.killpg(pid, signal.SIGKILL)
-
-    def _start_cleaner(self) -> bool:
-        directory, self.tmpdir = self.tmpdir, ""
-        if directory and not self._owner.spares.take_back(directory):
-            try:
-                self._cleaner = self._watch(fork(partial(tmpdir.remove, directory)))
-            except OSError as error:
-                self._notes.append(f"{directory} was not removed: {error.strerror}")
-        return bool(self._cleaner)
-
-    def _cap_output(self) -> None:
-        # Tasks append, so after a cut they go on writing at the limit.
-        for path, name in self._kept.items():
-            with contextlib.suppress(OSError):
-                if os.stat(path).st_size > self._plan["kept_limit"]:  # noqa: PTH116
-                    os.truncate(path, self._plan["kept_limit"])
-                    note = truncation_note(name, self._plan["kept_limit"])
-                    self._notes += [] if note in self._notes else [note]
+    def _removes_tmpdir(self) -> bool:
+        if not self.tmpdir:
+            return False
+        spares = None if self.inherited or "user" in self._plan else self._owner.spares
+        if self._aftermath.start_removal(self.tmpdir, spares, self._note):
+            self._watch(self._aftermath.pid)
+        return bool(self._aftermath.pid)
 
     def _set_alarm(self, action: Callable[[], None], delay: float) -> None:
         self._alarms[action] = now() + delay
@@ -313,12 +331,6 @@ class Part:
 
     def _look_again(self) -> None:
         self._owner.inspect_soon(self)
-
-    def _watch_output(self) -> None:
-        task = self._plan["tasks"][0]
-        self._kept = {task[name]["path"]: name for name in OUTPUTS if task[name]["kept"]}
-        self._cap_output()
-        self._set_alarm(self._watch_output, _OUTPUT_POLL)
 
     def _warn(self) -> None:
         self._signal_tasks(self._plan["signal"][0])
@@ -339,8 +351,8 @@ class Part:
             self.fail("exit-timeout", note)
 
     def _abandon_output(self) -> None:
-        if self._relay:
-            os.kill(self._relay, signal.SIGKILL)
+        for pid in self._relays:
+            os.kill(pid, signal.SIGKILL)
 
 
 def _describe(status: int) -> str:

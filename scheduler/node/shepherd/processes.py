@@ -6,17 +6,15 @@ it survives fork, exec, setsid and an emptied environment, so it tells whose an 
 
 import contextlib
 import os
+import re
 import resource
 import time
-from collections.abc import Iterable
+from collections.abc import Container
 from pathlib import Path
 from typing import NamedTuple
 
 RLIMIT_LOCKS = 10
 TICK = 1 / os.sysconf("SC_CLK_TCK")
-# Within so short a time pids cannot have gone full circle, so those handed out form one range.
-_RECENT_SECONDS = 0.25
-_RECENT_PIDS = 512  # a longer range is no quicker to probe than the whole table
 
 
 class Process(NamedTuple):
@@ -34,6 +32,7 @@ class Exit(NamedTuple):
     status: int
     cpu_seconds: float
     peak_memory: int
+    tag: int | None  # of an orphan
 
 
 def now() -> float:
@@ -73,16 +72,16 @@ def all_pids() -> list[int]:
     return [int(name) for name in os.listdir("/proc") if name.isdigit()]  # noqa: PTH208
 
 
-def pids_since(first: int, began: float) -> Iterable[int]:
-    """At least the pids of all processes started after `first`, which started after `began`."""
-    if now() - began < _RECENT_SECONDS:
-        last = int(_read("/proc/loadavg").split()[-1])
-        if 0 <= last - first < _RECENT_PIDS:
-            return range(first + 1, last + 1)
-    return all_pids()
+def children() -> list[int]:
+    """Ours, zombies included. None is missed, since only our own reaping shortens the list."""
+    try:
+        with open(f"/proc/self/task/{os.getpid()}/children", "rb", buffering=0) as file:  # noqa: PTH123
+            return list(map(int, file.read().split()))
+    except FileNotFoundError:  # the kernel was built without it
+        return list(filter(_is_child, all_pids()))
 
 
-def is_child(pid: int) -> bool:
+def _is_child(pid: int) -> bool:
     try:
         os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     except ChildProcessError:
@@ -90,23 +89,30 @@ def is_child(pid: int) -> bool:
     return True
 
 
-def reap() -> tuple[dict[int, Exit], bool]:
+def reap(known: Container[int]) -> tuple[dict[int, Exit], bool]:
     """Each child that has ended, and whether any child is left."""
     ended: dict[int, Exit] = {}
     while True:
         try:
-            pid, status, used = os.wait4(-1, os.WNOHANG)
+            child = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
         except ChildProcessError:
             return ended, False
-        if not pid:
+        if not child:
             return ended, True
-        ended[pid] = Exit(status, used.ru_utime + used.ru_stime, used.ru_maxrss << 10)
+        tag = None if child.si_pid in known else tag_of(child.si_pid)
+        pid, status, used = os.wait4(child.si_pid, 0)
+        ended[pid] = Exit(status, used.ru_utime + used.ru_stime, used.ru_maxrss << 10, tag)
 
 
 def tag_of(pid: int) -> int | None:
     try:
         return resource.prlimit(pid, RLIMIT_LOCKS)[0]
-    except OSError:
+    except ProcessLookupError:
+        return None
+    except OSError:  # another user's, and in a container even root may not ask
+        with contextlib.suppress(OSError):
+            if found := re.search(rb"Max file locks +(\d+)", _read(f"/proc/{pid}/limits")):
+                return int(found[1])
         return None
 
 

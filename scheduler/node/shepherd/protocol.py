@@ -1,16 +1,19 @@
 """What the daemon and the shepherd say to each other: lines of JSON, each a list of messages.
 
     shepherd  ["hello", VERSION]                 first, and alone on its line
+    daemon    ["open", whether to contain]       next
+    shepherd  ["opened", keys, doubt, abilities] its parts; whether others may have started too
     daemon    ["launch", key, plan]              a plan that is a string says why it cannot run
               ["adopt", key, plan or null]       repeats a part's reports, or starts or loses it
               ["adopted"]                        parts not named on this connection are stale
               ["stop", key]
               ["forget", key]
-              ["inspect", number, jobs or null]
+              ["inspect", number, jobs or null]    answer: [[key, [[pid, name, CPUs]], usage]]
+              ["read", number, path, uid or null]  answer: [text, null] or [null, why not]
     shepherd  ["started", key, at]
               ["failed", key, at, type, note, bad CPUs]
               ["ended", key, at, status, notes, usage or null]
-              ["live", number, [[key, [[pid, name, CPUs], ...], usage], ...]]
+              ["answer", number, answer]
 
 A shepherd outlives an upgrade, so a change that an older one would misread needs a new VERSION.
 """
@@ -23,9 +26,19 @@ from typing import Any, NotRequired, TypedDict
 VERSION = 1
 ADDRESS_FILE = "address"  # JSON: the shepherd's "host", "pid" and "sockets"
 REFUSAL = "the shepherd cannot start: "  # begins what it writes to stderr then
+READ_SECONDS = 20  # then a file is taken to be out of reach
 
 Key = tuple[int, int, int]  # job, attempt, rank
 Message = list[Any]
+Abilities = dict[str, tuple[bool, str]]  # for each kind of bound: whether, and how or why not
+
+
+class Bounds(TypedDict, total=False):
+    """What the kernel is to hold a part to."""
+
+    cpus: list[int]
+    memory: int  # bytes
+    gpus: list[tuple[int, list[int]]]  # the character devices that it may not open: major, minors
 
 
 class Sink(TypedDict):
@@ -51,10 +64,11 @@ class Plan(TypedDict):
     cwd: str
     tmpdir: str
     grace: float  # seconds from a request to stop until SIGKILL
-    kept_limit: int  # bytes a stream, checked now and then
+    kept_limit: int  # bytes a stream
+    user: NotRequired[int]  # a uid other than the shepherd's
+    bounds: NotRequired[Bounds]
     files: NotRequired[list[tuple[str, int, str, int | None]]]  # path, mode, base64, mtime
     rlimits: NotRequired[list[tuple[str, int]]]
-    output_limit: NotRequired[int]  # bytes a kept stream, exactly
     truncate: NotRequired[list[str]]
     after: NotRequired[int]  # a rank that must start first, as it truncates a shared file
     duration: NotRequired[float]

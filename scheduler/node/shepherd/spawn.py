@@ -8,47 +8,28 @@ What happens is told as events, since the caller may be a fork of the shepherd:
 
 import errno
 import os
-import signal
 import subprocess
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import lru_cache, partial
 
-from . import limits, relay, tmpdir
-from .failure import LaunchError
-from .forking import fork
+from . import limits, tmpdir
+from .failure import LaunchError, unusable_cpus
+from .libc import IGNORED_SIGNALS, spawn_into
 from .processes import now
 from .protocol import Message, Plan
 from .streams import Streams
 
 Tell = Callable[[Message], None]
 
-IGNORED_SIGNALS = signal.SIGPIPE, signal.SIGXFSZ  # by Python, but not by tasks
+ERRORS = LaunchError, OSError, ValueError, OverflowError, subprocess.SubprocessError
+
 _OWN_CPUS = os.sched_getaffinity(0)
 _DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
 
 
-def start_tasks(plan: Plan, harsh: limits.Limits, tell: Tell, keep: Iterable[int] = ()) -> None:
-    """`keep` holds the descriptors that `tell` needs."""
-    streams = Streams(plan)
-    try:
-        _enter(plan)
-        descriptors = streams.open()
-        if streams.channels:
-            tell(["relay", _start_relay(streams.channels, tell, keep)])
-        _start_each(plan, descriptors, harsh, tell)
-    except LaunchError as error:
-        tell(["failed", str(error), error.status, error.bad_cpus])
-    except (OSError, ValueError, OverflowError, subprocess.SubprocessError) as error:
-        tell(["failed", f"cannot start its tasks: {error}", None, []])
-    finally:
-        streams.close()
-        os.chdir("/")
-        if plan["tasks"][0]["cpus"]:
-            _unpin()
-
-
-def _enter(plan: Plan) -> None:
+def prepare(plan: Plan, streams: Streams) -> list[tuple[int, int, int]]:
+    """Returns each task's standard streams."""
     if "files" in plan:
         tmpdir.unpack(plan["tmpdir"], plan["files"])
     try:
@@ -56,15 +37,15 @@ def _enter(plan: Plan) -> None:
     except OSError as error:
         note = f"cannot enter the working directory {plan['cwd']!r}: {error.strerror}"
         raise LaunchError(note) from error
+    return streams.open()
 
 
-def _start_relay(channels: dict[int, relay.Channel], tell: Tell, keep: Iterable[int]) -> int:
-    needed = {*keep, *channels, *(channel.target for channel in channels.values())}
-    return fork(partial(relay.run, channels, lambda note: tell(["note", note])), needed)
-
-
-def _start_each(
-    plan: Plan, descriptors: list[tuple[int, int, int]], harsh: limits.Limits, tell: Tell
+def start_each(
+    plan: Plan,
+    descriptors: list[tuple[int, int, int]],
+    tell: Tell,
+    harsh: limits.Limits,
+    cgroup: str = "",
 ) -> None:
     tasks = plan["tasks"]
     # All of the CPUs are checked before any task starts.
@@ -77,7 +58,7 @@ def _start_each(
             _pin(pinned)
         started = ["started", time.time(), now()]
         environment = plan["environments"][task["environment"]] | task["variables"]
-        tell(["task", _start(task["argv"], environment, streams, harsh), task["rank"]])
+        tell(["task", _start(task["argv"], environment, streams, harsh, cgroup), task["rank"]])
         if task is tasks[0]:
             tell(started)
 
@@ -90,12 +71,10 @@ def _pin(cpus: set[int]) -> None:
     except OSError:
         missing = cpus
     if missing:
-        names = ",".join(map(str, sorted(missing)))
-        subject = f"CPUs {names} are" if len(missing) > 1 else f"CPU {names} is"
-        raise LaunchError(f"{subject} offline or outside the cpuset", bad_cpus=missing)
+        raise unusable_cpus(missing)
 
 
-def _unpin() -> None:
+def unpin() -> None:
     try:
         os.sched_setaffinity(0, _OWN_CPUS)
     except OSError:  # all of them have been taken away
@@ -132,16 +111,17 @@ def _start(
     environment: dict[str, str],
     streams: tuple[int, int, int],
     harsh: limits.Limits,
+    cgroup: str,
 ) -> int:
     path = _find(argv[0], environment)
     try:
         try:
-            return _execute(path, argv, environment, streams, harsh)
+            return _execute(path, argv, environment, streams, harsh, cgroup)
         except OSError as error:
             if error.errno != errno.ENOEXEC or not _is_text(path):
                 raise
             # As execvp does for a script with no #! line.
-            return _execute("/bin/sh", ["sh", path, *argv[1:]], environment, streams, harsh)
+            return _execute("/bin/sh", ["sh", path, *argv[1:]], environment, streams, harsh, cgroup)
     except FileNotFoundError as error:
         note = (
             f"cannot run {path!r}: its interpreter was not found (check its #! line and line ends)"
@@ -162,7 +142,10 @@ def _execute(
     environment: dict[str, str],
     streams: tuple[int, int, int],
     harsh: limits.Limits,
+    cgroup: str,
 ) -> int:
+    if cgroup:
+        return spawn_into(cgroup, path, argv, environment, streams)
     if not harsh:
         return os.posix_spawn(
             path,

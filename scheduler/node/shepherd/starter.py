@@ -9,16 +9,25 @@ import resource
 from functools import lru_cache
 from itertools import takewhile
 
-from . import limits, spawn
-from .forking import fork
+from . import limits, relay, spawn, users
+from .failure import as_event
+from .forking import Mailbox, fork
+from .group import Group
 from .mounts import Mounts
-from .protocol import Decoder, Message, Plan, TaskPlan, encode
+from .protocol import Plan, TaskPlan
+from .spawn import Tell
+from .streams import Streams
 
 _FEW_TASKS = 8  # about a millisecond each
+# The shepherd steps into a job's cgroup for a moment, and must not be there when memory runs out.
+_ROOMY = 256 << 20
 
 
 def is_quick(plan: Plan, mounts: Mounts) -> bool:
-    if "files" in plan or "output_limit" in plan or len(plan["tasks"]) > _FEW_TASKS:
+    if "files" in plan or "user" in plan or len(plan["tasks"]) > _FEW_TASKS:
+        return False
+    memory = plan["bounds"].get("memory") if "bounds" in plan else None
+    if memory and (memory < _ROOMY or len(plan["tasks"]) > 1):
         return False
     cwd = plan["cwd"]
     return mounts.is_local(cwd) and all(
@@ -59,30 +68,54 @@ def _absolute(path: str, cwd: str) -> str:
     return path if path.startswith("/") else f"{cwd}/{path}"
 
 
-class Mailbox:
-    """Events from a starter and its relay. It is a file in memory, so it never fills up."""
+def start_here(plan: Plan, streams: Streams, group: Group | None, direct: bool, tell: Tell) -> None:
+    """Children inherit the cgroup that we visit. With `direct`, they can be born into a v2 one."""
+    # Some kernels give a child that is born into a cgroup all of that cgroup's CPUs.
+    direct = direct and (not group or _all_share_its_cpus(plan, group))
+    try:
+        descriptors = spawn.prepare(plan, streams)
+        try:
+            if group:
+                group.enter(but_unified=direct)
+            spawn.start_each(plan, descriptors, tell, {}, group.unified if group and direct else "")
+        finally:
+            if group:
+                group.leave(but_unified=direct)
+    except spawn.ERRORS as error:
+        tell(as_event(error))
+    finally:
+        os.chdir("/")
+        if group or plan["tasks"][0]["cpus"]:
+            spawn.unpin()
 
-    def __init__(self) -> None:
-        self.fd = os.memfd_create("events")
-        self._offset = 0
 
-    def post(self, event: Message) -> None:
-        os.write(self.fd, encode([event]))
-
-    def collect(self) -> list[Message]:
-        text = os.pread(self.fd, os.fstat(self.fd).st_size, self._offset)
-        self._offset += text.rfind(b"\n") + 1
-        return Decoder().feed(text)
+def _all_share_its_cpus(plan: Plan, group: Group) -> bool:
+    cpus = group.bounds.get("cpus")
+    return not cpus or all(task["cpus"] in (None, cpus) for task in plan["tasks"])
 
 
-def fork_starter(plan: Plan, harsh: limits.Limits, mailbox: Mailbox) -> int:
+def fork_starter(
+    plan: Plan, streams: Streams, group: Group | None, harsh: limits.Limits, mailbox: Mailbox
+) -> int:
     def work() -> None:
-        # Whatever the shepherd cannot undo, such as a change of user or cgroup, belongs here.
         os.setsid()
+        streams.take_channels()  # the shepherd carries those
         task_limits = _make_room_for_streams(len(plan["tasks"])) | harsh
-        spawn.start_tasks(plan, task_limits, mailbox.post, [mailbox.fd])
+        try:
+            if group:
+                group.enter()
+            if "user" in plan:
+                os.chown(plan["tmpdir"], plan["user"], -1, follow_symlinks=False)
+                streams.give_to(plan["user"])
+                users.become(plan["user"])
+            descriptors = spawn.prepare(plan, streams)
+            if channels := streams.take_channels():
+                mailbox.post(["relay", relay.start(channels, mailbox)])
+            spawn.start_each(plan, descriptors, mailbox.post, task_limits)
+        except spawn.ERRORS as error:
+            mailbox.post(as_event(error))
 
-    return fork(work, [mailbox.fd])
+    return fork(work, [mailbox.fd, *streams.held])
 
 
 def _make_room_for_streams(tasks: int) -> limits.Limits:

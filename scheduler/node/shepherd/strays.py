@@ -1,12 +1,13 @@
 """Which processes belong to a part.
 
 The shepherd is a subreaper, so each process of a part is one of its children or descends from one.
-Only the parts of a shepherd that died have processes elsewhere.
+Only the parts of a shepherd that died have processes elsewhere. An orphan's cgroup says whose it
+is; without one, its marks do.
 """
 
 import os
 from collections import defaultdict
-from collections.abc import Collection, Container
+from collections.abc import Callable, Collection, Container
 from functools import cached_property
 
 from . import processes
@@ -17,28 +18,33 @@ from .processes import Process
 class Census:
     """One look at the process table, read only as far as the questions need."""
 
-    def __init__(self, parts: Collection[Part], known: Container[int]) -> None:
+    def __init__(
+        self, parts: Collection[Part], known: Container[int], left_behind: Callable[[], set[int]]
+    ) -> None:
         self._parts = parts
         self._known = known  # the children that the shepherd waits for by pid
+        self._left_behind = left_behind
 
     def members(self, part: Part) -> list[Process]:
-        """All of the part's processes but its relay."""
+        """All of the part's processes but its relays."""
         if part.inherited:
-            return [found for found in self._families(self._marked(part)) if not found.dead]
-        roots = [*part.tasks, *self._orphans(part)]
+            unmarked = (pid for pid in self._in_old_cgroups if not self._owners.get(pid))
+            roots = [*self._marked(part), *unmarked]
+            return [found for found in self._families(roots) if not found.dead]
+        roots = [*part.tasks, *(pid for pid in self._orphans if self._owns(part, pid))]
         if part.starter:
             roots.append(part.starter)
+        if part.group and self._orphans:  # which may have forked and exited since they were listed
+            roots += (pid for pid in part.group.pids() if pid not in self._known)
         return self._families(roots) if roots else []
 
-    def _orphans(self, part: Part) -> list[int]:
-        return [
-            pid
-            for pid in processes.pids_since(part.first_pid, part.began)
-            if pid not in self._known and processes.is_child(pid) and self._owns(part, pid)
-        ]
+    @cached_property
+    def _orphans(self) -> dict[int, Part | None]:
+        pids = (pid for pid in processes.children() if pid not in self._known)
+        return {pid: self._parts_by_pid.get(pid) or self._owner(pid) for pid in pids}
 
     def _owns(self, part: Part, pid: int) -> bool:
-        owner = self._owner(pid)
+        owner = self._orphans[pid]
         if owner:
             return owner is part
         orphan = processes.look_up(pid)
@@ -72,6 +78,15 @@ class Census:
         # A root born since the table was read must still hold its part open.
         late = (processes.look_up(pid) for pid in roots if pid not in found)
         return [*found.values(), *filter(None, late)]
+
+    @cached_property
+    def _in_old_cgroups(self) -> set[int]:
+        # Listed after the table was read, so none of its entries is a stranger with the same pid.
+        return self._left_behind()
+
+    @cached_property
+    def _parts_by_pid(self) -> dict[int, Part]:
+        return {pid: part for part in self._parts if part.group for pid in part.group.pids()}
 
     @cached_property
     def _parts_by_mark(self) -> dict[int | str | None, Part]:

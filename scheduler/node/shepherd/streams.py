@@ -1,27 +1,47 @@
-"""Opening the standard streams of a part's tasks."""
+"""Opening the standard streams of a part's tasks.
+
+Output that is bound for a regular file goes through a pipe. Given the file itself, a script would
+empty it with `> /dev/stderr`.
+"""
 
 import contextlib
 import os
-from pathlib import Path
+import stat
 from typing import Literal
 
 from .failure import LaunchError
 from .protocol import Plan, TaskPlan
-from .relay import Channel
+from .relay import WRITE, Channel, open_kept
 
 OUTPUTS: tuple[Literal["stdout", "stderr"], ...] = ("stdout", "stderr")
-# Always appending lets tasks share a file without overwriting each other.
-_WRITE = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOCTTY
 
 
 class Streams:
-    """Holds the descriptors until the tasks have their own."""
-
     def __init__(self, plan: Plan) -> None:
+        self.held: set[int] = set()  # until the tasks have their own
         self._plan = plan
-        self._files: dict[str, int] = {}
-        self._opened: list[int] = []
-        self.channels: dict[int, Channel] = {}  # what a relay must carry, by pipe
+        self._files: dict[str, int] = {}  # by path, for labelled streams
+        self._shared: dict[str, int] = {}  # by path, what unlabelled streams write to
+        self._channels: dict[int, Channel] = {}
+
+    def open_kept(self) -> None:
+        """What only the shepherd's own account may do: the state directory is private."""
+        for task in self._plan["tasks"]:
+            for name in OUTPUTS:
+                sink = task[name]
+                path = sink["path"]
+                if not sink["kept"]:
+                    continue
+                if not sink["label"] and path not in self._shared:
+                    channel = Channel(name, -1, b"", self._plan["kept_limit"], path)
+                    self._shared[path] = self._pipe(channel)
+                elif sink["label"] and path not in self._files:
+                    self._files[path] = self._hold(open_kept(path))
+
+    def give_to(self, uid: int) -> None:
+        """Only a pipe's owner can open it again, as /dev/stdout."""
+        for pipe in self._shared.values():
+            os.fchown(pipe, uid, -1)
 
     def open(self) -> list[tuple[int, int, int]]:
         """Each task's stdin, stdout and stderr. Blocks on a FIFO until its other end is opened."""
@@ -35,47 +55,49 @@ class Streams:
             for stdin, task in zip(inputs, self._plan["tasks"], strict=True)
         ]
 
+    def take_channels(self) -> dict[int, Channel]:
+        """What must be carried, by pipe. The caller is to close the pipes and their targets."""
+        channels, self._channels = self._channels, {}
+        self.held.difference_update([channel.target for channel in channels.values()])
+        return channels
+
     def close(self) -> None:
-        for fd in self._opened:
+        for fd in self.held:
             os.close(fd)
+
+    def _hold(self, fd: int) -> int:
+        self.held.add(fd)
+        return fd
+
+    def _pipe(self, channel: Channel) -> int:
+        reading, writing = os.pipe()
+        self._channels[reading] = channel
+        return self._hold(writing)
 
     def _input(self, path: str | None) -> int:
         if path is None:
             return 0  # the shepherd's own is /dev/null
         try:
-            self._opened.append(os.open(path, os.O_RDONLY | os.O_NOCTTY))
+            return self._hold(os.open(path, os.O_RDONLY | os.O_NOCTTY))
         except OSError as error:
             raise LaunchError(f"cannot open {path!r} for stdin: {error.strerror}") from error
-        return self._opened[-1]
 
     def _output(self, task: TaskPlan, name: Literal["stdout", "stderr"]) -> int:
         sink = task[name]
         path = sink["path"]
+        if sink["label"]:
+            limit = self._plan["kept_limit"] if sink["kept"] else None
+            return self._pipe(Channel(name, self._file(path, name), b"%d: " % task["rank"], limit))
+        if path not in self._shared:
+            file = self._file(path, name)
+            regular = stat.S_ISREG(os.fstat(file).st_mode)
+            self._shared[path] = self._pipe(Channel(name, file, b"", None)) if regular else file
+        return self._shared[path]
+
+    def _file(self, path: str, name: str) -> int:
         if path not in self._files:
             try:
-                self._files[path] = _open_kept(path) if sink["kept"] else _open_named(path)
+                self._files[path] = self._hold(os.open(path, WRITE, 0o666))
             except OSError as error:
                 raise LaunchError(f"cannot open {path!r} for {name}: {error.strerror}") from error
-            self._opened.append(self._files[path])
-        limit = self._plan.get("output_limit") if sink["kept"] else None
-        if limit is None and not sink["label"]:
-            return self._files[path]
-        reading, writing = os.pipe()
-        self._opened += reading, writing
-        label = b"%d: " % task["rank"] if sink["label"] else b""
-        self.channels[reading] = Channel(name, self._files[path], label, limit)
-        return writing
-
-
-def _open_named(path: str) -> int:
-    return os.open(path, _WRITE, 0o666)
-
-
-def _open_kept(path: str) -> int:
-    try:
-        return os.open(path, _WRITE, 0o600)
-    except FileNotFoundError:
-        shard = Path(path).parent
-        for directory in (shard.parent, shard):
-            directory.mkdir(0o700, exist_ok=True)
-        return os.open(path, _WRITE, 0o600)
+        return self._files[path]

@@ -1,15 +1,20 @@
 """All of the node's parts: obeys the daemon's messages, and collects the reports for it."""
 
 import math
+import time
 import zlib
 from collections import deque
 from pathlib import Path
 
-from . import cleanup, processes
+from . import processes
+from .aftermath import command_in
+from .carrier import Carrier
+from .cgroups import Cgroups
+from .hostfile import Reading
 from .journal import Journal
 from .mounts import Mounts
 from .part import Part
-from .processes import now
+from .processes import Exit, now
 from .protocol import Key, Message, Plan
 from .strays import Census
 from .tmpdir import Spares
@@ -18,6 +23,9 @@ from .tmpdir import Spares
 # then wake the daemon once, and its journal records share a write with the next job's.
 _LULL = 0.01
 _STARTS_PER_TURN = 8  # so that a burst of launches delays no exit or time limit for long
+_ROUND = 0.5  # the least seconds between looks at the memory of running parts
+_SETTLED = 0.1  # a younger part is not worth that look
+_ROUND_SHARE = 0.01  # the most of a CPU that the looks may take
 
 
 class Supervisor:
@@ -26,8 +34,11 @@ class Supervisor:
         self.parts: dict[Key, Part] = {}  # those that have not ended
         self._journal = Journal(directory)
         self.spares = Spares(self._journal.record_spares, self._journal.spares)
-        self._mounts = Mounts()
-        self._salt = zlib.crc32(bytes(directory))
+        self.mounts = Mounts()
+        self.carrier = Carrier()
+        self.cgroups = Cgroups(directory)
+        self._salt = zlib.crc32(bytes(directory.parent))
+        self._readings: dict[int, Reading] = {}  # by pid
         self._children: dict[int, Part] = {}
         self._childless = True
         self._queue: deque[tuple[Part, Plan]] = deque()
@@ -37,6 +48,7 @@ class Supervisor:
         self._stale: set[Key] = set()
         self._next_alarm = math.inf
         self._lull_ends = math.inf
+        self._next_round = math.inf
         self._held: list[Message] = []  # reports that can wait
         why = self._journal.doubt or "the shepherd process that ran it was killed"
         for key, (kind, _, *details) in self._journal.records.items():
@@ -61,19 +73,35 @@ class Supervisor:
             case ["adopt", key, plan]:
                 if not self._claim(tuple(key)):
                     self._adopt_unknown(tuple(key), plan)
-            case ["inspect", number, jobs]:
-                self._release_reports()
-                self.outbox.append(["live", number, self._live(jobs)])
             case ["adopted"]:
                 self._journal.dispel_doubt()
                 for key in {*self.parts, *self._journal.records} - self._claimed:
                     self._forget(key)
+            case _:
+                self._answer(message)
+
+    def _answer(self, question: Message) -> None:
+        match question:
+            case ["open", contain]:
+                keys, doubt = list({*self.parts, *self._journal.records}), bool(self._journal.doubt)
+                self.outbox.append(["opened", keys, doubt, self.cgroups.open() if contain else {}])
+            case ["inspect", number, jobs]:
+                live = self._live(jobs)
+                self._release_reports()
+                self.outbox.append(["answer", number, live])
+            case ["read", number, path, uid]:
+                try:
+                    reading = Reading(number, path, uid)
+                except OSError as error:
+                    self.outbox.append(["answer", number, [None, error.strerror]])
+                else:
+                    self._readings[reading.pid] = reading
 
     def patience(self) -> float | None:
         """Seconds until `turn` has something to do, unless a child or the daemon stirs."""
         if self._queue or self._to_inspect:
             return 0
-        deadline = min(self._next_alarm, self._lull_ends)
+        deadline = min(self._next_alarm, self._lull_ends, self._next_round)
         return max(0, deadline - now()) if deadline < math.inf else None
 
     def turn(self) -> None:
@@ -84,18 +112,26 @@ class Supervisor:
             self._next_alarm = math.inf
             for part in self.parts.values():
                 part.ring(moment)
+        if moment >= self._next_round:
+            self._make_round(moment)
         if self._to_inspect:
             self._inspect()
+        if self._next_round == math.inf and (self.parts or not self.cgroups.is_tidy):
+            self._next_round = moment + _ROUND
         if moment >= self._lull_ends:
             self._lull_ends = math.inf
             self._release_reports()
             self._journal.flush()
-        elif self._lull_ends == math.inf and (self._held or self._journal.unwritten):
+            self.carrier.watch()
+        elif self._lull_ends == math.inf and (
+            self._held or self._journal.unwritten or self.carrier.unwatched
+        ):
             self._lull_ends = moment + _LULL
 
     def close(self) -> None:
         self._journal.flush()
         self.spares.clear()
+        self.cgroups.close()
 
     def watch(self, pid: int, part: Part) -> None:
         self._children[pid] = part
@@ -123,8 +159,22 @@ class Supervisor:
                 self._stale.remove(key)
                 self._journal.forget(key)
 
+    def _census(self) -> Census:
+        known = self._children.keys() | self._readings if self._readings else self._children
+        return Census(self.parts.values(), known, self.cgroups.left_behind)
+
+    def _make_round(self, moment: float) -> None:
+        before, census = time.process_time(), self._census()
+        for part in self.parts.values():
+            if part.has_processes and not part.inherited and moment - part.began > _SETTLED:
+                part.measure(census.members)
+        if not any(part.inherited for part in self.parts.values()):  # their cleanup comes first
+            self.cgroups.tidy()
+        pause = max(_ROUND, (time.process_time() - before) / _ROUND_SHARE)
+        self._next_round = moment + pause if self.parts else math.inf
+
     def _live(self, jobs: list[int] | None) -> list[Message]:
-        census = Census(self.parts.values(), self._children)
+        census = self._census()
         return [
             [key, *part.live(census.members(part))]
             for key, part in self.parts.items()
@@ -174,11 +224,11 @@ class Supervisor:
         if part.stop_signal:
             return
         try:
-            self._journal.begin(part.key, part.tag, plan["tmpdir"], cleanup.command_in(plan))
+            self._journal.begin(part.key, part.tag, plan["tmpdir"], command_in(plan))
         except OSError as error:
             part.fail("exec", f"cannot write to the state directory: {error.strerror}")
         else:
-            part.start(plan, self._mounts)
+            part.start(plan)
 
     def _forget(self, key: Key) -> None:
         self._claimed.discard(key)
@@ -190,7 +240,7 @@ class Supervisor:
             self._journal.forget(key)
 
     def _reap(self) -> None:
-        ended, any_left = processes.reap()
+        ended, any_left = processes.reap(self._children)
         self._childless = not any_left
         if not ended:
             return
@@ -199,16 +249,20 @@ class Supervisor:
         for pid in dict.fromkeys([*starters, *ended]):
             if part := self._children.pop(pid, None):
                 part.on_exit(pid, ended[pid])
+            elif reading := self._readings.pop(pid, None):
+                self.outbox.append(reading.answer())
             else:
-                self._on_orphan_exit()
+                self._on_orphan_exit(ended[pid])
 
-    def _on_orphan_exit(self) -> None:
+    def _on_orphan_exit(self, end: Exit) -> None:
         for part in self.parts.values():
+            if part.tag == end.tag:
+                part.meter.add(end)
             if part.has_processes and not part.working:
                 self.inspect_soon(part)
 
     def _inspect(self) -> None:
-        census = Census(self.parts.values(), self._children)
+        census = self._census()
         parts, self._to_inspect = self._to_inspect, {}
         for part in parts:
             worth_a_look = part.has_processes and (part.inherited or not self._childless)

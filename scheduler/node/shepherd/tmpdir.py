@@ -54,7 +54,7 @@ class Spares:
         self._prefix = ""
         self._count = 0
         for number in range(_SPARES if earlier_prefix else 0):
-            _remove_if_empty(f"{earlier_prefix}{number}")
+            remove_if_empty(f"{earlier_prefix}{number}")
 
     def make(self, directory: str) -> None:
         if self._count:
@@ -80,12 +80,12 @@ class Spares:
                 os.rename(directory, f"{self._prefix}{self._count}")  # noqa: PTH104
                 self._count += 1
                 return True
-        return _remove_if_empty(directory)
+        return remove_if_empty(directory)
 
     def clear(self) -> None:
         while self._count:
             self._count -= 1
-            _remove_if_empty(f"{self._prefix}{self._count}")
+            remove_if_empty(f"{self._prefix}{self._count}")
 
 
 def _is_private(directory: str) -> bool:
@@ -93,7 +93,7 @@ def _is_private(directory: str) -> bool:
     return about.st_mode == stat.S_IFDIR | 0o700 and about.st_uid == os.geteuid()
 
 
-def _remove_if_empty(directory: str) -> bool:
+def remove_if_empty(directory: str) -> bool:
     try:
         os.rmdir(directory)  # noqa: PTH106
     except OSError as error:

@@ -1,0 +1,191 @@
+"""The daemon's side of one shepherd: what it has been told, and must be told again if it is new."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from skerry.jobspec.errors import SkerryError
+from skerry.scheduler.node.contact import Connection, Introduction, reach_shepherd
+from skerry.scheduler.node.interface import (
+    PartEnded,
+    PartFailed,
+    PartKey,
+    PartStarted,
+    Report,
+    Usage,
+)
+from skerry.scheduler.node.shepherd.protocol import Decoder, Message, Plan, encode
+
+log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 2.0
+
+
+@dataclass(slots=True)
+class _Part:
+    plan: Plan | str | None  # kept for as long as the part may still have to be started
+    sent: bool  # whether any shepherd may have heard of it
+    stopped: bool = False
+    ended: bool = False
+
+
+class Client:
+    def __init__(
+        self,
+        loop: asyncio.AbstractEventLoop,
+        directory: Path,
+        runtime_dir: Path,
+        contain: bool,
+        report: Callable[[Report], None],
+    ) -> None:
+        self.parts: dict[PartKey, _Part] = {}  # until they are forgotten
+        self.introduction: Introduction
+        self._where = directory, runtime_dir, contain
+        self._report = report
+        self._loop = loop
+        self._questions: dict[int, asyncio.Future[Any]] = {}
+        # An answer to an earlier daemon must not pass for one to us.
+        self._numbers = itertools.count(time.time_ns() // 1000)
+        self._adopted = False
+        self._outbox: list[Message] = []
+        self._writer: asyncio.StreamWriter | None = None
+        self._listener: asyncio.Task[None] | None = None
+
+    @property
+    def is_connected(self) -> bool:
+        return self._writer is not None
+
+    async def open(self) -> None:
+        reader = self._resume(await reach_shepherd(*self._where))
+        self._listener = asyncio.create_task(self._listen(reader))
+
+    def launch(self, key: PartKey, plan: Plan | str) -> None:
+        self.parts[key] = _Part(plan, self._writer is not None)
+        self._send(["launch", tuple(key), plan])
+
+    def adopt(self, key: PartKey, plan: Plan | str | None) -> None:
+        self.parts[key] = _Part(plan, sent=True)
+        self._send(["adopt", key, plan])
+
+    def adopted(self) -> None:
+        self._adopted = True
+        self._send(["adopted"])
+
+    def stop(self, key: PartKey) -> None:
+        if key in self.parts:
+            self.parts[key].stopped = True
+            self._send(["stop", key])
+
+    def forget(self, key: PartKey) -> None:
+        if self.parts.pop(key, None):
+            self._send(["forget", tuple(key)])
+
+    async def ask(self, kind: str, *details: object, seconds: float) -> Any:
+        """The shepherd's answer, or None if it gives none in time."""
+        number = next(self._numbers)
+        answer = self._questions[number] = self._loop.create_future()
+        self._send([kind, number, *details])
+        try:
+            return await asyncio.wait_for(answer, seconds)
+        except TimeoutError:
+            return None
+        finally:
+            del self._questions[number]
+
+    async def close(self) -> None:
+        if self._listener:
+            self._listener.cancel()
+            await asyncio.wait([self._listener])
+        self._flush()
+        if writer := self._writer:
+            self._writer = None
+            writer.close()
+            try:
+                await asyncio.wait_for(writer.wait_closed(), _RETRY_SECONDS)
+            except OSError:
+                writer.transport.abort()
+
+    def _send(self, message: Message) -> None:
+        if self._writer:
+            if not self._outbox:
+                self._loop.call_soon(self._flush)
+            self._outbox.append(message)
+
+    def _flush(self) -> None:
+        messages, self._outbox = self._outbox, []
+        if messages and self._writer and not self._writer.is_closing():
+            self._writer.write(_encode(messages))
+
+    def _resume(self, connection: Connection) -> asyncio.StreamReader:
+        """Tells a shepherd, new or old, all that it may have missed."""
+        reader, self._writer, self.introduction = connection
+        for key, part in self.parts.items():
+            self._send(["adopt" if part.sent else "launch", key, part.plan])
+            part.sent = True
+            if part.stopped:
+                self._send(["stop", key])
+        if self._adopted:
+            self._send(["adopted"])
+        return reader
+
+    async def _listen(self, reader: asyncio.StreamReader) -> None:
+        while True:
+            decoder = Decoder()
+            with contextlib.suppress(OSError):
+                while chunk := await reader.read(1 << 18):
+                    for message in decoder.feed(chunk):
+                        self._hear(message)
+            if self._writer:
+                self._writer.close()
+            self._writer, self._outbox = None, []
+            log.warning("lost the shepherd; reaching it again, or starting another")
+            reader = self._resume(await self._reconnect())
+
+    async def _reconnect(self) -> Connection:
+        while True:
+            try:
+                return await reach_shepherd(*self._where)
+            except (SkerryError, OSError) as error:
+                log.error("no job can start: %s", error)
+                await asyncio.sleep(_RETRY_SECONDS)
+
+    def _hear(self, message: Message) -> None:
+        if message[0] == "answer":
+            answer = self._questions.get(message[1])
+            if answer and not answer.done():
+                answer.set_result(message[2])
+            return
+        kind, key, at, *details = message
+        key = PartKey(*key)
+        part = self.parts.get(key)
+        if not part or part.ended:
+            return
+        part.plan = None
+        report: Report
+        if kind == "started":
+            report = PartStarted(key, at)
+        elif kind == "failed":
+            report = PartFailed(key, at, details[0], details[1], tuple(details[2]))
+        else:
+            part.ended = True
+            status, notes, usage = details
+            report = PartEnded(key, at, status, tuple(notes), usage and Usage(*usage))
+        try:
+            self._report(report)
+        except Exception:
+            log.exception("could not handle %s", report)
+
+
+def _encode(messages: list[Message]) -> bytes:
+    try:
+        return orjson.dumps(messages, default=tuple, option=orjson.OPT_APPEND_NEWLINE)
+    except orjson.JSONEncodeError:  # a path that is not UTF-8
+        return encode(messages)

@@ -1,0 +1,111 @@
+"""What a node can hold jobs to, and the bounds of each part."""
+
+import contextlib
+import os
+import re
+from functools import cached_property
+from pathlib import Path
+
+from skerry.jobspec.idset import mask_ids
+from skerry.scheduler.discovery.inventory import Inventory
+from skerry.scheduler.match.allocation import Grant
+from skerry.scheduler.node.devices import Device, devices_in
+from skerry.scheduler.node.interface import Enforcement
+from skerry.scheduler.node.layout import whole
+from skerry.scheduler.node.shepherd.protocol import Abilities, Bounds
+
+_NVIDIA_MINORS = range(32)  # all that the driver can have, so GPUs that we never saw are hidden too
+_CAPABILITY = re.compile(r"^gpu(\d+)/(gi\S+)/access (\d+)$", re.MULTILINE)
+_REMEMBERED = 1024
+
+
+class Enforcer:
+    """`abilities` are the shepherd's. The driver's files are looked for below `root`."""
+
+    def __init__(self, abilities: Abilities, root: Path = Path("/")) -> None:
+        self._abilities = abilities
+        self._able = {kind for kind, (able, _) in abilities.items() if able}
+        self._root = root
+        self._known: dict[tuple[int, Grant], tuple[Inventory, Bounds | None]] = {}
+
+    def describe(self, inventory: Inventory | None) -> Enforcement:
+        found = dict(self._abilities)
+        if inventory and not _has_gpus(inventory):
+            found["gpus"] = True, "the node has no GPUs"
+        elif inventory and "gpus" in self._able:
+            amd = any(gpu.vendor == "amd" for gpu in inventory.gpus)
+            if why := "AMD GPUs cannot be hidden" if amd else self._obstacle(inventory):
+                found["gpus"] = False, why
+        return {
+            kind: {"enforced": found[kind][0], "how": found[kind][1]}
+            for kind in ("cpus", "memory", "gpus")
+        }
+
+    def bounds(self, grant: Grant, inventory: Inventory) -> Bounds | None:
+        """They must not be changed. None if the part needs no cgroup."""
+        key = id(inventory), grant  # the inventory is held, so its id cannot pass to another
+        if key not in self._known:
+            if len(self._known) >= _REMEMBERED:
+                self._known.clear()
+            self._known[key] = inventory, self._bounds(grant, inventory)
+        return self._known[key][1]
+
+    def _bounds(self, grant: Grant, inventory: Inventory) -> Bounds | None:
+        bounds: Bounds = {}
+        if "cpus" in self._able and grant.cores:
+            cores = (inventory.cores[core] for core in mask_ids(grant.cores))
+            bounds["cpus"] = [cpu for core in cores for cpu in core.cpus]
+        if "memory" in self._able and grant.memory:
+            bounds["memory"] = grant.memory
+        if "gpus" in self._able and _has_gpus(inventory) and not self._obstacle(inventory):
+            held = devices_in(whole(grant), inventory)
+            bounds["gpus"] = self._hidden([one for one in held if one.gpu.vendor == "nvidia"])
+        return bounds if bounds or "memory" in self._able else None
+
+    def _obstacle(self, inventory: Inventory) -> str | None:
+        """Why NVIDIA GPUs cannot be hidden. Their indices must then stay as they are."""
+        if any(gpu.vendor == "nvidia" and gpu.minor is None for gpu in inventory.gpus):
+            return "the driver does not say which device file is which GPU"
+        if not self._major("dev/nvidiactl"):
+            return "there is no /dev/nvidiactl, so GPUs are not reached through device files"
+        if any(gpu.slices for gpu in inventory.gpus) and not all(self._capabilities):
+            return "the MIG capability files in /dev/nvidia-caps are missing"
+        return None
+
+    def _hidden(self, held: list[Device]) -> list[tuple[int, list[int]]]:
+        minors = {device.gpu.minor for device in held}
+        hidden = [(self._major("dev/nvidiactl"), [n for n in _NVIDIA_MINORS if n not in minors])]
+        if slices := [(device.gpu.minor, device.slice) for device in held if device.slice]:
+            # A slice needs its parent's file, so the parent's other slices are hidden one by one.
+            needed = {
+                (minor, f"gi{one.gpu_instance}{compute}")
+                for minor, one in slices
+                for compute in ("", f"/ci{one.compute_instance}")
+            }
+            major, table = self._capabilities
+            others = [n for name, n in table.items() if name[0] in minors and name not in needed]
+            hidden.append((major, others))
+        return hidden
+
+    @property
+    def _capabilities(self) -> tuple[int, dict[tuple[int, str], int]]:
+        """Their major, and their minors by the GPU's minor and the instance."""
+        files = self._root.glob("dev/nvidia-caps/nvidia-cap*")
+        return self._major(next(files, "dev/nvidia-caps")), self._capability_minors
+
+    @cached_property
+    def _capability_minors(self) -> dict[tuple[int, str], int]:
+        with contextlib.suppress(OSError):
+            text = (self._root / "proc/driver/nvidia-caps/mig-minors").read_text()
+            return {(int(gpu), name): int(minor) for gpu, name, minor in _CAPABILITY.findall(text)}
+        return {}
+
+    def _major(self, name: str | Path) -> int:
+        try:
+            return os.major((self._root / name).stat().st_rdev)
+        except OSError:
+            return 0
+
+
+def _has_gpus(inventory: Inventory) -> bool:
+    return bool(inventory.gpus) or any(one.resource == "gpu" for one in inventory.excluded)

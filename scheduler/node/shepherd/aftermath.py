@@ -1,0 +1,89 @@
+"""What is left to do once a part's tasks are gone: its cleanup command, and its directory."""
+
+import contextlib
+import os
+import signal
+from collections.abc import Callable
+from functools import partial
+from typing import NotRequired, TypedDict
+
+from . import tmpdir, users
+from .failure import LaunchError
+from .forking import fork
+from .libc import IGNORED_SIGNALS
+from .protocol import Plan
+
+COMMAND_SECONDS = 30.0  # then it is killed
+
+
+class Command(TypedDict):
+    """It goes into the journal, for the sake of a part that is lost with its shepherd."""
+
+    argv: list[str]
+    environment: dict[str, str]
+    user: NotRequired[int]
+
+
+def command_in(plan: Plan) -> Command | None:
+    if "cleanup" not in plan or not plan["tasks"]:
+        return None
+    first = plan["tasks"][0]
+    environment = plan["environments"][first["environment"]] | first["variables"]
+    command: Command = {"argv": plan["cleanup"], "environment": environment}
+    if "user" in plan:
+        command["user"] = plan["user"]
+    return command
+
+
+class Aftermath:
+    def __init__(self) -> None:
+        self.command: Command | None = None  # until it is started
+        self.pid = 0  # of the step that is under way
+        self._emptied = False
+
+    def start_command(self, warn: Callable[[str], None]) -> bool:
+        """Returns whether a process was started, as `start_removal` does."""
+        command, self.command = self.command, None
+        if command:
+            try:
+                self.pid = fork(partial(_run, command))
+            except OSError as error:
+                warn(f"its cleanup command did not run: {error.strerror}")
+        return bool(self.pid)
+
+    def abandon(self, pid: int) -> None:
+        if self.pid == pid:
+            with contextlib.suppress(OSError):
+                os.killpg(pid, signal.SIGKILL)
+
+    def start_removal(
+        self, directory: str, spares: tmpdir.Spares | None, warn: Callable[[str], None]
+    ) -> bool:
+        gone = spares.take_back(directory) if spares else tmpdir.remove_if_empty(directory)
+        if gone or self._emptied:
+            return False
+        self._emptied = True
+        try:
+            self.pid = fork(partial(_remove, directory))
+        except OSError as error:
+            warn(f"{directory} was not removed: {error.strerror}")
+        return bool(self.pid)
+
+
+def _run(command: Command) -> None:
+    os.setsid()
+    os.dup2(1, 2)  # both to /dev/null
+    for signum in IGNORED_SIGNALS:
+        signal.signal(signum, signal.SIG_DFL)
+    try:
+        users.become(command.get("user"))
+        os.execvpe(command["argv"][0], command["argv"], command["environment"])
+    except (OSError, LaunchError):
+        os._exit(127)
+
+
+def _remove(directory: str) -> None:
+    # As its owner, who could otherwise steer root through links that are swapped meanwhile.
+    with contextlib.suppress(OSError, LaunchError):
+        users.become(os.lstat(directory).st_uid)
+        tmpdir.remove(directory)

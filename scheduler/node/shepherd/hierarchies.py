@@ -1,0 +1,138 @@
+"""Finding our own cgroups, and making a directory for jobs below each.
+
+In v2, a cgroup that holds processes cannot give its children controllers. So its processes move to
+a child, REST, which leaves their limits as they were. The last shepherd to leave moves them back.
+"""
+
+import contextlib
+import errno
+import fcntl
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+from .mounts import unescape
+
+UNIFIED = ""  # the controller list of the v2 hierarchy
+REST = "skerry-rest"
+
+_MOUNT = re.compile(rb"^\S+ \S+ \S+ (\S+) (\S+) .* - (cgroup2?) \S+ (\S+)$", re.MULTILINE)
+_MOVE_ATTEMPTS = 20  # processes may be born while the others are moved
+
+
+def write(path: str | Path, value: object) -> None:
+    fd = os.open(path, os.O_WRONLY)
+    try:
+        os.write(fd, str(value).encode())
+    finally:
+        os.close(fd)
+
+
+def own_cgroups() -> dict[str, Path]:
+    """Our directory for each v1 controller that is mounted, and for UNIFIED."""
+    lines = re.findall(r"^\d+:([^:]*):(.*)$", Path("/proc/self/cgroup").read_text(), re.MULTILINE)
+    memberships = {name: PurePosixPath(path) for names, path in lines for name in names.split(",")}
+    found = {}
+    for top, point, kind, options in _MOUNT.findall(Path("/proc/self/mountinfo").read_bytes()):
+        for name in [UNIFIED] if kind == b"cgroup2" else options.decode().split(","):
+            own = memberships.get(name)
+            if own and own.is_relative_to(unescape(top)) and ".." not in own.parts:
+                directory = Path(unescape(point), own.relative_to(unescape(top)))
+                if os.access(directory / "cgroup.procs", os.F_OK):  # or another mount hides it
+                    found[name] = directory.parent if directory.name == REST else directory
+    return found
+
+
+class Hierarchy:
+    def __init__(self, own: Path, name: str, unified: bool) -> None:
+        self.own = own
+        self.base = own / name  # jobs' cgroups go in here
+        self.unified = unified
+        # In v1, moving a thread takes no system-wide lock, and we have only one.
+        self.door = "cgroup.procs" if unified else "tasks"
+        self.way_home = f"{own}/{self.door}"
+
+    def offered(self) -> list[str]:
+        return (self.own / "cgroup.controllers").read_text().split()
+
+    def open(self, controllers: list[str]) -> None:
+        """Raises OSError, and then `remove` must still be called."""
+        os.close(os.open(self.way_home, os.O_WRONLY))
+        with _locked(self.own):
+            self.base.mkdir()
+            if not self.unified:
+                return
+            if wanted := " ".join(f"+{name}" for name in controllers):
+                self._hand_down(wanted)
+                write(self.base / "cgroup.subtree_control", wanted)
+            if (self.own / REST).exists():
+                self.way_home = f"{self.own}/{REST}/{self.door}"
+
+    def _hand_down(self, controllers: str) -> None:
+        is_root = not (self.own / "cgroup.type").exists()  # which may hold processes
+        for attempts_left in reversed(range(_MOVE_ATTEMPTS)):
+            if not is_root:
+                (self.own / REST).mkdir(exist_ok=True)
+                _move_all(self.own, self.own / REST)
+            try:
+                write(self.own / "cgroup.subtree_control", controllers)
+            except OSError as error:
+                if error.errno != errno.EBUSY or not attempts_left:
+                    raise
+            else:
+                return
+
+
+def remove(base: Path) -> bool:
+    """Undoes `Hierarchy.open`. Returns False if processes are still in the way."""
+    if not remove_tree(str(base)):
+        return False
+    own, rest = base.parent, base.parent / REST
+    with contextlib.suppress(OSError), _locked(own):
+        if [child for child in own.iterdir() if child.is_dir()] == [rest]:
+            for name in (own / "cgroup.subtree_control").read_text().split():
+                write(own / "cgroup.subtree_control", f"-{name}")
+            for _ in range(_MOVE_ATTEMPTS):
+                _move_all(rest, own)
+                if remove_tree(str(rest)):
+                    break
+    return True
+
+
+def remove_tree(directory: str) -> bool:
+    """Returns whether it is gone. A job may have made cgroups of its own inside."""
+    for parent, _, _ in os.walk(directory, topdown=False):
+        with contextlib.suppress(OSError):
+            os.rmdir(parent)  # noqa: PTH106
+    return not os.access(directory, os.F_OK)
+
+
+def pids_below(directory: str) -> set[int]:
+    found: set[int] = set()
+    for parent, _, _ in os.walk(directory):
+        with contextlib.suppress(OSError):
+            found.update(_pids_in(Path(parent)))
+    return found - {os.getpid()}
+
+
+def _pids_in(directory: Path) -> Iterator[int]:
+    # 0 stands for a process of another pid namespace.
+    return filter(None, map(int, (directory / "cgroup.procs").read_text().split()))
+
+
+def _move_all(source: Path, target: Path) -> None:
+    for pid in _pids_in(source):
+        with contextlib.suppress(ProcessLookupError):
+            write(target / "cgroup.procs", pid)
+
+
+@contextlib.contextmanager
+def _locked(directory: Path) -> Iterator[None]:
+    """Against other shepherds in the same cgroup."""
+    fd = os.open(directory, os.O_RDONLY)
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(fd)

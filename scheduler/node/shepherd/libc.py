@@ -1,0 +1,66 @@
+"""What the C library has and Python's `os` lacks."""
+
+import ctypes
+import errno
+import os
+import signal
+from collections.abc import Mapping, Sequence
+
+libc = ctypes.CDLL(None, use_errno=True)
+
+IGNORED_SIGNALS = signal.SIGPIPE, signal.SIGXFSZ  # by Python, but not by tasks
+
+_SETSIGDEF, _SETSID, _SETCGROUP = 0x04, 0x80, 0x100
+_Opaque = ctypes.c_uint64 * 64  # larger than posix_spawn's structures, and than a signal set
+
+
+def can_spawn_into(cgroup: str) -> bool:
+    """It takes glibc 2.39 and Linux 5.7, and a container's seccomp filter may forbid it."""
+    if not hasattr(libc, "posix_spawnattr_setcgroup_np"):
+        return False
+    try:
+        spawn_into(cgroup, "/dev/null/none", ["none"], {}, (0, 1, 2))
+    except OSError as error:
+        return error.errno == errno.ENOTDIR
+    return False
+
+
+def spawn_into(
+    cgroup: str, path: str, argv: list[str], environment: Mapping[str, str], streams: Sequence[int]
+) -> int:
+    """As `os.posix_spawn`, but the child is born in that v2 cgroup, and so is never moved."""
+    arguments = _strings(argv)
+    variables = _strings([f"{name}={value}" for name, value in environment.items()])
+    attributes, actions, signals, pid = _Opaque(), _Opaque(), _Opaque(), ctypes.c_int()
+    fd = os.open(cgroup, os.O_RDONLY)
+    try:
+        for signum in IGNORED_SIGNALS:
+            libc.sigaddset(signals, signum)
+        _check(libc.posix_spawnattr_init(attributes))
+        _check(libc.posix_spawnattr_setflags(attributes, _SETSIGDEF | _SETSID | _SETCGROUP))
+        _check(libc.posix_spawnattr_setsigdefault(attributes, signals))
+        _check(libc.posix_spawnattr_setcgroup_np(attributes, fd))
+        _check(libc.posix_spawn_file_actions_init(actions))
+        for number, stream in enumerate(streams):
+            if stream != number:
+                _check(libc.posix_spawn_file_actions_adddup2(actions, stream, number))
+        program = os.fsencode(path)
+        _check(
+            libc.posix_spawn(ctypes.byref(pid), program, actions, attributes, arguments, variables)
+        )
+    finally:
+        libc.posix_spawn_file_actions_destroy(actions)
+        os.close(fd)
+    return pid.value
+
+
+def _strings(texts: list[str]) -> "ctypes.Array[ctypes.c_char_p]":
+    encoded = os.fsencode("\0".join(texts)).split(b"\0") if texts else []
+    if len(encoded) != len(texts):
+        raise ValueError("embedded null byte")
+    return (ctypes.c_char_p * (len(texts) + 1))(*encoded)
+
+
+def _check(code: int) -> None:
+    if code:
+        raise OSError(code, os.strerror(code))
