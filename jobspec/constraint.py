@@ -35,10 +35,12 @@ class Constraint(NamedTuple):
             return any(results) or not self.operands  # the RFC has an empty `or` match
         return all(results) == (self.operator == "and")
 
-    def hostnames(self) -> list[str]:
-        """Every host that it names, wanted or not, once each."""
-        texts = (text for term in self._terms("hostlist") for text in term.values)
-        return list(dict.fromkeys(host for text in texts for host in hostlist.decode(text)))
+    def hostnames(self) -> Iterator[str]:
+        """Every host that it names, wanted or not."""
+        for term in self._terms("hostlist"):
+            for text in term.values:
+                for pattern in hostlist.patterns(text):
+                    yield from pattern.hosts()
 
     def _terms(self, operator: str) -> Iterator["Constraint"]:
         if self.operator == operator:

@@ -36,12 +36,19 @@ from skerry.scheduler.store.database import StoreError
 from skerry.scheduler.store.jobspecs import JobspecShelf
 from skerry.scheduler.store.reader import Reader
 from skerry.scheduler.store.writer import Writer
-from skerry.scheduler.submission import QueueFullError, Submission, UnsatisfiableError
+from skerry.scheduler.submission import (
+    QueueFullError,
+    Submission,
+    TooCostlyError,
+    UnsatisfiableError,
+)
 from skerry.scheduler.why.explainer import Explainer
 
 log = logging.getLogger(__name__)
 
 _COMMIT_RETRY_SECONDS = 1.0
+_CHECKING_SECONDS = 30.0
+_CHECKING_STRETCH_SECONDS = 0.02
 # Nothing waits for a start to be on disk, so it may wait this long to share another's commit.
 _START_SECONDS = 0.01
 
@@ -114,21 +121,38 @@ class Daemon:
         """The new jobs' ids, once they are on disk."""
         if earlier := self._intake.replay(submission):
             return await earlier
+        # While it gave way to others, a retry of this very submission may have come in.
+        gave_way = await self._refuse_what_never_fits(submission)
+        if gave_way and (earlier := self._intake.replay(submission)):
+            return await earlier
         active = len(self.core.active) + self._intake.jobs_waiting
         if active + len(submission.jobspecs) > self._max_jobs:
             raise QueueFullError(
                 f"{active:,} jobs are active, and the daemon allows {self._max_jobs:,} "
                 "(--max-jobs); submit these when some have ended"
             )
-        previous = None
-        for index, jobspec in enumerate(submission.jobspecs):
-            if jobspec.request is not previous:
-                previous = jobspec.request
-                if reason := self.explainer.why_never(jobspec.request):
-                    raise UnsatisfiableError(index, reason)
         answer = self._intake.add(submission)
         self._turn_soon()
         return await answer
+
+    async def _refuse_what_never_fits(self, submission: Submission) -> bool:
+        """Says whether it took so long that it let other work run meanwhile."""
+        previous, spent, began = None, 0.0, time.monotonic()
+        for index, jobspec in enumerate(submission.jobspecs):
+            if jobspec.request is previous:
+                continue
+            if index and (stretch := time.monotonic() - began) > _CHECKING_STRETCH_SECONDS:
+                if (spent := spent + stretch) > _CHECKING_SECONDS:
+                    raise TooCostlyError(
+                        f"checking that the first {index:,} jobspecs can fit took all the time "
+                        "that one request may; send fewer at once"
+                    )
+                await asyncio.sleep(0)
+                began = time.monotonic()
+            previous = jobspec.request
+            if reason := self.explainer.why_never(jobspec.request):
+                raise UnsatisfiableError(index, reason)
+        return spent > 0
 
     def post(self, event: Event) -> None:
         self._events.append(event)
@@ -143,7 +167,8 @@ class Daemon:
 
     async def wait(self, job: int, seconds: float) -> None:
         """Returns when the job is inactive, the time is up, or waiters are released."""
-        if job not in self.core.active:
+        is_unstored = any(isinstance(c, Record) and c.job.id == job for c in self._uncommitted)
+        if job not in self.core.active and not is_unstored:
             return
         ended = self._loop.create_future()
         self._end_waiters[job].add(ended)

@@ -43,3 +43,7 @@ class KeyReusedError(SkerryError):
 
 class QueueFullError(SkerryError):
     """As many jobs are active as the daemon allows."""
+
+
+class TooCostlyError(SkerryError):
+    """A submission holds more requests that are hard to match than there is time to check."""

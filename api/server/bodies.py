@@ -101,7 +101,8 @@ def _mapping(body: bytes, keys: Collection[str]) -> dict[str, Any]:
 def _jobspec_list(items: object, most: int) -> list[Jobspec]:
     if not isinstance(items, list) or not 1 <= len(items) <= most:
         raise _invalid("/jobspecs", f"expected a list of 1 to {most:,} jobspecs")
-    return [_jobspec_at(f"/jobspecs/{index}", item) for index, item in enumerate(rationed(items))]
+    in_time = rationed(items, limits.DECODE_SECONDS)
+    return [_jobspec_at(f"/jobspecs/{index}", item) for index, item in enumerate(in_time)]
 
 
 def _jobspec_at(pointer: str, data: object) -> Jobspec:

@@ -89,7 +89,7 @@ async def in_turn(decoder: Callable[[bytes], T], body: bytes) -> T:
             body = b""
 
 
-def rationed(items: Sequence[T]) -> Iterator[T]:
+def rationed(items: Sequence[T], seconds: float) -> Iterator[T]:
     """The items, for as long as the work on them stays within its limits.
 
     Each jobspec is bounded, but a body could hold thousands that each go to their bounds.
@@ -99,7 +99,7 @@ def rationed(items: Sequence[T]) -> Iterator[T]:
     for done, item in enumerate(items):
         if time.monotonic() > next_look:
             next_look = time.monotonic() + _LOOK_SECONDS
-            is_slow = time.thread_time() - began > limits.DECODE_SECONDS
+            is_slow = time.thread_time() - began > seconds
             if is_slow or _resident_bytes() - memory > limits.DECODE_BYTES:
                 raise ProblemError(
                     413,

@@ -1,7 +1,9 @@
 """What clients may take of the daemon. docs/limits.md lists these beside the jobspec's limits."""
 
 BULK_JOBS = 100_000
+BULK_TAGS = 400_000  # tags times jobs
 FIT_JOBS = 1_000
+FIT_SECONDS = 3  # of CPU, in which nothing else may change the cluster
 DRAIN_REASON = 1_000
 TOKEN_LABEL = 255
 

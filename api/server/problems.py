@@ -13,7 +13,7 @@ from starlette.requests import ClientDisconnect
 from skerry.jobspec.errors import Fault, JobspecError, SkerryError
 from skerry.jobspec.wording import quote
 from skerry.scheduler.store.database import StoreError
-from skerry.scheduler.submission import QueueFullError
+from skerry.scheduler.submission import QueueFullError, TooCostlyError
 
 MEDIA_TYPE = "application/problem+json"
 RETRY_SOON = {"Retry-After": "1"}
@@ -61,6 +61,8 @@ def _as_problem(request: Request, error: Exception) -> ProblemError:
             return ProblemError(422, str(error), errors=[f._asdict() for f in error.faults])
         case QueueFullError():
             return ProblemError(429, str(error))
+        case TooCostlyError():
+            return ProblemError(413, str(error))
         case StoreError():
             return ProblemError(507, str(error))
         case HTTPException():

@@ -8,8 +8,9 @@ from typing import Annotated
 from fastapi import APIRouter, Header, Query, Request, Response
 from pydantic import StringConstraints
 
-from skerry.api.server import bodies
+from skerry.api.server import bodies, limits
 from skerry.api.server.auth import caller_of, require_admin
+from skerry.api.server.effort import rationed
 from skerry.api.server.exchange import body_example, daemon_of, decode, read_body, reply
 from skerry.api.server.problems import ProblemError
 from skerry.jobspec import jobid
@@ -65,7 +66,7 @@ async def fit(request: Request) -> Response:
     """Would these run together, if they were submitted now in this order? Changes nothing."""
     jobspecs = await decode(await read_body(request), bodies.read_fit)
     daemon = daemon_of(request)
-    trials = try_together(daemon.core.planner, jobspecs, time.time())
+    trials = try_together(daemon.core.planner, rationed(jobspecs, limits.FIT_SECONDS), time.time())
     results = [
         {
             "status": trial.status,
@@ -89,6 +90,8 @@ async def _submit(
     if urgency > DEFAULT_URGENCY:
         require_admin(request, f"raise urgency above {DEFAULT_URGENCY}")
     tags = list(dict.fromkeys(tags))
+    if len(tags) * len(bulk.jobspecs) > limits.BULK_TAGS:
+        raise ProblemError(422, f"tags times jobs may be {limits.BULK_TAGS:,} at most")
     idempotency = None
     if key:
         asked = repr((request.scope["path"], urgency, tags)).encode() + body

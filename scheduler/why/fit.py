@@ -1,6 +1,6 @@
 """Would these jobs run together, if they were submitted now?"""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from skerry.jobspec.model import Jobspec
@@ -16,7 +16,7 @@ class Trial(NamedTuple):
     reason: Reason | None = None
 
 
-def try_together(planner: Planner, jobspecs: Sequence[Jobspec], now: float) -> list[Trial]:
+def try_together(planner: Planner, jobspecs: Iterable[Jobspec], now: float) -> list[Trial]:
     prospect = Prospect(planner, now)
     trials = []
     for number, jobspec in enumerate(jobspecs, 1):

@@ -58,6 +58,11 @@ PAST_A_LIMIT = {
     "copies": ("/v1/jobs/bulk", {"jobspec": TRUE, "copies": 10**12}, "100,000"),
     "fit": ("/v1/fit", {"jobspecs": [TRUE] * 1001}, "1,000"),
     "tags": ("/v1/jobs?" + "tag=a&" * 33, TRUE, "32"),
+    "tags of copies": (
+        "/v1/jobs/bulk?tag=a&tag=b&tag=c&tag=d&tag=e",
+        {"jobspec": TRUE, "copies": 100_000},
+        "400,000",
+    ),
     "drain reason": ("/v1/nodes/node0/drain", {"reason": "x" * 1001}, "1,000"),
 }
 
@@ -147,7 +152,12 @@ def test_many_large_bodies_at_once_share_a_budget_and_small_ones_still_pass(daem
 
 
 def test_jobspecs_that_are_each_within_bounds_cannot_add_up_without_bound(serve):
-    daemon = serve(*REHEARSAL, command=skerry_with("limits.DECODE_BYTES = 30 << 20"))
+    changes = (
+        "limits.DECODE_BYTES = 30 << 20",
+        "limits.FIT_SECONDS = daemon._CHECKING_SECONDS = 0.1",
+    )
+    command = skerry_with("from skerry.scheduler import daemon", *changes)
+    daemon = serve(*REHEARSAL, "--nodes", 64, command=command)
     maps = ({"options": {"cpu-affinity": f"map:{n}-8000;0-8000"}} for n in range(2000))
     jobspecs = [on_one_node(1, shell=each) for each in maps]
 
@@ -155,6 +165,12 @@ def test_jobspecs_that_are_each_within_bounds_cannot_add_up_without_bound(serve)
 
     assert response.status_code == 413
     assert "took all the memory" in response.json()["detail"]
+
+    tests = ({"hostlist": ["node[0-63]"] * count} for count in range(950, 1000))
+    body = {"jobspecs": [on_one_node(1, constraints=each) for each in tests]}
+    for path in "/v1/fit", "/v1/jobs/bulk":
+        assert "took all the time" in daemon.http.post(path, json=body).json()["detail"]
+    assert daemon.jobs() == []
 
 
 def test_slow_clients_are_cut_and_patient_ones_are_not(serve):

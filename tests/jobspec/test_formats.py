@@ -166,7 +166,7 @@ def test_r_that_contradicts_itself_is_refused(change, message):
 
 def test_a_constraint_lists_each_host_that_it_names():
     data = {"or": [{"hostlist": ["n[1-2]"]}, {"not": [{"hostlist": ["n2,x"]}]}]}
-    assert constraint.parse(data).hostnames() == ["n1", "n2", "x"]
+    assert set(constraint.parse(data).hostnames()) == {"n1", "n2", "x"}
 
 
 def has(*names):
