@@ -61,16 +61,20 @@ class _TreeReader:
             raise JobspecError.at(pointer, f"more than the limit of {limits.VERTICES} vertices")
         if depth > limits.RESOURCE_DEPTH:
             raise JobspecError.at(pointer, f"deeper than the limit of {limits.RESOURCE_DEPTH}")
-        read = [
-            self._vertex(vertex, f"{pointer}/{index}", depth)
-            for index, vertex in enumerate(vertices)
-        ]
-        return tuple(resource for resource in read if resource.count.min)
+        read = []
+        for index, vertex in enumerate(vertices):
+            resource = self._vertex(vertex, f"{pointer}/{index}", depth)
+            if resource.count.min:
+                read.append(resource)
+        return tuple(read)
 
     def _vertex(self, vertex: dict[str, Any], pointer: str, depth: int) -> Resource:
         kind, label, unit = vertex["type"], vertex.get("label"), vertex.get("unit") or None
-        with located(f"{pointer}/count"):
-            amount = count.parse(vertex["count"])
+        if type(written := vertex["count"]) is int:  # cannot be at fault, and `located` is slow
+            amount = count.Count(written, written)
+        else:
+            with located(f"{pointer}/count"):
+                amount = count.parse(written)
         if amount.min == 0 and kind in _NEVER_ZERO:
             raise JobspecError.at(f"{pointer}/count", f"expected at least 1 {kind}, found 0")
         if kind in _SIZED_TYPES:
@@ -78,8 +82,11 @@ class _TreeReader:
                 size.unit_bytes(unit)
         if label is not None:
             self._claim_label(label, kind, pointer)
-        self._note(vertex, pointer)
-        children = self.read(vertex.get("with", []), f"{pointer}/with", depth + ("with" in vertex))
+        if kind not in _COUNTED_TYPES or unit or "id" in vertex:
+            self._note(vertex, pointer)
+        children = (
+            self.read(vertex["with"], f"{pointer}/with", depth + 1) if "with" in vertex else ()
+        )
         if kind == "slot" and label is None:
             raise JobspecError.at(f"{pointer}/label", "a slot needs a label, for tasks to name")
         if kind == "slot" and not children:
@@ -113,6 +120,8 @@ class _TreeReader:
 def _slots(tree: tuple[Resource, ...], least: int, exact: bool) -> Iterator[tuple[str, Slot]]:
     """Inner slots come before the slots that hold them."""
     for resource in tree:
+        if not resource.children and resource.type not in _SLOT_TYPES:
+            continue
         here = least * resource.count.min, exact and resource.count.min == resource.count.max
         yield from _slots(resource.children, *here)
         if resource.type in _SLOT_TYPES and resource.label:
@@ -122,8 +131,10 @@ def _slots(tree: tuple[Resource, ...], least: int, exact: bool) -> Iterator[tupl
 def _contents(tree: tuple[Resource, ...]) -> dict[str, int]:
     totals: dict[str, int] = {}
     for resource in tree:
-        for kind, each in [(resource.type, 1), *_contents(resource.children).items()]:
-            totals[kind] = totals.get(kind, 0) + each * resource.count.min
+        least = resource.count.min
+        totals[resource.type] = totals.get(resource.type, 0) + least
+        for kind, each in _contents(resource.children).items() if resource.children else ():
+            totals[kind] = totals.get(kind, 0) + each * least
     return totals
 
 

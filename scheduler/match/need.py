@@ -36,7 +36,7 @@ class Need(NamedTuple):
         return ceil(self.count.min * self.scale)
 
     def times(self, count: int) -> "Need":
-        return self._replace(count=Count(count, count))
+        return Need(self.type, Count(count, count), *self[2:])
 
     def walk(self) -> Iterator["Need"]:
         yield self
@@ -149,9 +149,9 @@ class Reader:
 
 def _below(resource: Resource, place: _Place) -> _Place:
     if resource.type == "slot":
-        return place._replace(in_slot=True, exclusive=resource.exclusive is not False)
+        return _Place(place.parent, place.in_node, True, resource.exclusive is not False)
     exclusive = place.exclusive if resource.exclusive is None else resource.exclusive
-    return place._replace(parent=resource.type, exclusive=exclusive)
+    return _Place(resource.type, place.in_node, place.in_slot, exclusive)
 
 
 def _leaf(resource: Resource, scale: Fraction | int, *, wide: bool = False) -> Need:

@@ -1,7 +1,7 @@
 """A request, compiled for one cluster and policy."""
 
 from collections.abc import Callable
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 
 from skerry.jobspec.count import Count
 from skerry.scheduler.match.allocation import Allocation
@@ -24,12 +24,14 @@ class Plan:
         self.needs = needs = _simplified(needs)
         self.allowed = allowed
         self._grid = bench.site.grid
-        self._compile: Callable[[Needs], Single | Composite] = lru_cache(_VARIANTS)(
-            lambda variant: _compile(variant, terms, allowed, bench)
-        )
-        self.solver = self._compile(needs)
-        self.least = self._compile(at_least(needs))
         paths = list(ranges_in(needs))
+        self._compile: Callable[[Needs], Single | Composite] = partial(
+            _compile, terms=terms, allowed=allowed, bench=bench
+        )
+        if paths:
+            self._compile = lru_cache(_VARIANTS)(self._compile)
+        self.solver = self._compile(needs)
+        self.least = self._compile(at_least(needs)) if paths else self.solver
         self._outer = [path for path in paths if len(path) == 1 or _is_outer(at(needs, path[:-1]))]
         # Fluxion takes what the next node has; `pack` looks for the nodes that have most.
         self._inner = [path for path in paths if path not in self._outer and bench.policy.packs]
@@ -59,8 +61,9 @@ class Plan:
 
     def _match_ranges(self, index: Index, among: int | None) -> Allocation | None:
         def attempt(needs: Needs) -> Allocation | None:
+            solver = self.solver if needs is self.needs else self._compile(needs)
             try:
-                return self._compile(needs).match(index, among)
+                return solver.match(index, among)
             except GaveUp:
                 return None
 

@@ -28,6 +28,9 @@ class Single:
         self._limit = self.count.largest(_UNBOUNDED)
         # Filling shared GPUs, and taking the smallest slice, come before locality.
         self._patience = 0 if part.preference else _TRIES_FOR_LOCALITY
+        # Most jobs want one unit and get the first node in line, so try that without a search.
+        is_simple = self._limit == 1 and part.unit.cores and part.narrow(None) is None
+        self._tries_the_fullest = policy.packs and is_simple and not part.preference
         self._find = self._on_nodes
         if not part.one_per_node and policy.spreads:
             self._find = self._by_core_id
@@ -39,6 +42,16 @@ class Single:
             )
 
     def match(self, index: Index, among: int | None) -> Allocation | None:
+        if (
+            self._tries_the_fullest
+            and among is None
+            and (buckets := self.part.buckets & index.filled)
+        ):
+            nodes = index.nodes[(buckets & -buckets).bit_length() - 1]
+            rank = (nodes ^ nodes - 1).bit_length() - 1
+            placement = self._place(self.part.unit, index.stocks[rank])
+            if type(placement) is Placement:
+                return _new(Allocation, ((_new(Grant, (rank, *placement)),), ()))
         return self.counted(index, among)[0]
 
     def counted(self, index: Index, among: int | None) -> tuple[Allocation | None, int]:
