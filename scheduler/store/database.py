@@ -7,6 +7,7 @@ from importlib import resources
 from pathlib import Path
 
 from skerry.jobspec.errors import SkerryError
+from skerry.scheduler.store.torn_log import report_torn_log
 
 # To change the schema, raise this and add schema-N.sql. A released script never changes.
 SCHEMA_VERSION = 1
@@ -28,7 +29,8 @@ def open_database(path: Path) -> sqlite3.Connection:
         connection.execute("PRAGMA locking_mode = EXCLUSIVE")
         connection.execute("PRAGMA journal_mode = WAL")
         connection.execute("PRAGMA synchronous = FULL")
-        migrate(connection, path, _scripts())
+        report_torn_log(connection, path)
+        migrate(connection, path, scripts())
     except sqlite3.Error as error:
         connection.close()
         if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
@@ -52,19 +54,19 @@ def transaction(connection: sqlite3.Connection) -> Iterator[None]:
         raise StoreError(f"cannot write to the state directory: {error}") from None
 
 
-def migrate(connection: sqlite3.Connection, path: Path, scripts: Sequence[str]) -> None:
+def migrate(connection: sqlite3.Connection, path: Path, steps: Sequence[str]) -> None:
     """Script n takes a database from version n to n + 1, wholly or not at all."""
     (found,) = connection.execute("PRAGMA user_version").fetchone()
-    if found > len(scripts):
+    if found > len(steps):
         raise StoreError(
             f"{path} was written by a newer Skerry (format {found}; this one reads up to "
-            f"{len(scripts)}); upgrade Skerry, or choose another --state"
+            f"{len(steps)}); upgrade Skerry, or choose another --state"
         )
-    for version, script in enumerate(scripts[found:], found + 1):
+    for version, script in enumerate(steps[found:], found + 1):
         with connection:
             connection.executescript(f"BEGIN; {script}; PRAGMA user_version = {version};")
 
 
-def _scripts() -> list[str]:
+def scripts() -> list[str]:
     folder = resources.files(__package__)
     return [(folder / f"schema-{n}.sql").read_text("utf-8") for n in range(1, SCHEMA_VERSION + 1)]
