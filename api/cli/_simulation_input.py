@@ -1,6 +1,7 @@
 """Which jobs `skerry simulate` replays, and on which cluster. Each comes with a name to show."""
 
 import argparse
+from math import ceil
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,12 @@ from skerry.jobspec.parse import load
 from skerry.scheduler.graph import config, jgf_reader
 from skerry.scheduler.graph.cluster import Cluster, ClusterError
 from skerry.scheduler.simulation import files, history
-from skerry.scheduler.simulation.trace import Machine, Trace, TraceError
+from skerry.scheduler.simulation.trace import Trace, TraceError
 from skerry.scheduler.survey import find_site
+
+# SWF does not say where jobs ran, so any processor is as good as another. On large nodes a job has
+# few parts, and a replay is some six times quicker than on nodes of one processor.
+_PROCESSORS_A_NODE = 64
 
 
 def settings_from(args: argparse.Namespace) -> Settings:
@@ -51,8 +56,8 @@ def cluster_for(trace: Trace, settings: Settings, args: argparse.Namespace) -> t
     source = settings.source
     if source.topology or source.nodes or _defines_nodes(settings):
         return (source.topology or source.config).name, find_site(source).cluster
-    if trace.machine:
-        origin, cluster = "the trace's header", _like(trace.machine, args.processor)
+    if trace.processors:
+        origin, cluster = "the trace's header", _machine_of(trace.processors, args.processor)
     elif args.trace is None:
         graph = Client(args.url).resources("jgf")["graph"]
         origin, cluster = "the daemon", jgf_reader.Reader(graph).cluster()
@@ -71,9 +76,9 @@ def _defines_nodes(settings: Settings) -> bool:
         raise ClusterError(f"{settings.config}: {error}") from None
 
 
-def _like(machine: Machine, processor: str | None) -> Cluster:
-    nodes = machine.processors if processor == "node" else machine.nodes
-    each, larger = divmod(machine.processors, nodes)
+def _machine_of(processors: int, processor: str | None) -> Cluster:
+    nodes = processors if processor == "node" else ceil(processors / _PROCESSORS_A_NODE)
+    each, larger = divmod(processors, nodes)
     tables: list[dict[str, Any]] = [
         {"hosts": f"node[{first}-{end - 1}]", "cores": size}
         | ({"gpus": size} if processor == "gpu" else {})
@@ -84,6 +89,6 @@ def _like(machine: Machine, processor: str | None) -> Cluster:
         return config.apply(None, {"node": tables}, Path())
     except ClusterError as error:
         raise ClusterError(
-            f"cannot build the machine in the trace's header, of {machine.processors:,} processors "
+            f"cannot build the machine in the trace's header, of {processors:,} processors "
             f"({error}); describe one with --topology or --config"
         ) from None

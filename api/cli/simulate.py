@@ -64,8 +64,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--time-limits",
         type=parsed_by(_time_limits),
         default="recorded",
-        metavar="recorded|exact|none|FACTOR",
-        help="what backfill is told of each job: its recorded limit (the default), its run time, "
+        metavar="recorded|none|FACTOR",
+        help="what backfill is told of each job: its recorded limit (the default), "
         "nothing, or a multiple of its run time",
     )
     add(
@@ -152,5 +152,5 @@ def _factor(least: float, text: str, others: str = "") -> float:
 
 
 def _time_limits(text: str) -> TimeLimits:
-    named: dict[str, TimeLimits] = {"recorded": "recorded", "exact": 1.0, "none": "none"}
+    named: dict[str, TimeLimits] = {"recorded": "recorded", "none": "none"}
     return named.get(text) or _factor(1, text, others=f"{', '.join(named)} or ")

@@ -16,7 +16,7 @@ from skerry.scheduler.state_dir import DATABASE
 from skerry.scheduler.store.database import SCHEMA_VERSION
 from skerry.scheduler.store.reader import JobQuery, Reader
 
-_COLUMNS = ("name", "user", "t_submit", "t_run", "t_inactive", "urgency")
+_COLUMNS = ("name", "user", "t_submit", "t_run", "t_inactive", "duration", "urgency")
 _NO_LIMIT = -1  # as SQLite has it
 
 
@@ -46,11 +46,7 @@ def _read(database: sqlite3.Connection, most: int | None) -> Trace:
         )
     reader = Reader(database)
     rows = {jobid.encode(row["id"]): row for row in reader.jobs(JobQuery(_NO_LIMIT))}
-    jobs = [
-        {"id": id, "duration": orjson.loads(row["summary"])["duration"]}
-        | {column: row[column] for column in _COLUMNS}
-        for id, row in rows.items()
-    ]
+    jobs = [{"id": id} | {column: row[column] for column in _COLUMNS} for id, row in rows.items()]
 
     @cache
     def stored_request(jobspec_id: int) -> Request:

@@ -10,9 +10,6 @@ from skerry.scheduler.simulation import measures
 from skerry.scheduler.simulation.replay import Run, Schedule
 from skerry.scheduler.simulation.trace import TimeLimits, Trace
 
-_FORMAT = 1
-_STEPS = 100
-
 
 @dataclass(frozen=True)
 class Study:
@@ -45,7 +42,6 @@ class Study:
 
     def to_json(self, *, per_job: bool) -> dict[str, Any]:
         return {
-            "version": _FORMAT,
             "trace": {
                 "source": self.source,
                 "jobs": len(self.trace.jobs),
@@ -56,17 +52,10 @@ class Study:
             },
             "cluster": {"source": self.origin, **self.capacity._asdict()},
             "results": [
-                summary
-                | {"timeline": self._timeline(schedule)}
-                | ({"schedule": list(map(_row, schedule.runs))} if per_job else {})
+                summary | ({"schedule": list(map(_row, schedule.runs))} if per_job else {})
                 for schedule, summary in zip(self.schedules, self.summaries, strict=True)
             ],
         }
-
-    def _timeline(self, schedule: Schedule) -> dict[str, Any]:
-        kinds: tuple[measures.Curve, ...] = "cores", "gpus", "waiting"
-        curves = {str(kind): self.curve(schedule, kind, _STEPS) for kind in kinds}
-        return {"step": self.horizon / _STEPS, **curves}
 
 
 def _row(run: Run) -> dict[str, Any]:

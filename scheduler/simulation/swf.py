@@ -4,13 +4,13 @@ import re
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import lru_cache
-from math import ceil, nan
+from math import nan
 from operator import itemgetter
 
 from skerry.jobspec.count import Count
 from skerry.jobspec.model import Request, Resource
 from skerry.jobspec.wording import quote
-from skerry.scheduler.simulation.trace import LATEST, Machine, Skipped, Trace, TracedJob, TraceError
+from skerry.scheduler.simulation.trace import LATEST, Skipped, Trace, TracedJob, TraceError
 
 _FIELDS = 18  # some logs add their own after these
 _NUMBERS = {
@@ -25,7 +25,6 @@ _USER = 12
 _PARTIAL = (2, 3, 4)  # one stretch of a checkpointed job, which has a line for the whole too
 _CANCELED = 5
 _SIZE = re.compile(r"[;\s]*(MaxNodes|MaxProcs)\s*:\s*([0-9][0-9,]{0,14})", re.IGNORECASE)
-_USUAL_NODE = 64  # processors, where the header does not count nodes
 
 
 def read(lines: Iterable[str], processor: str, most: int | None) -> Trace:
@@ -43,7 +42,7 @@ def read(lines: Iterable[str], processor: str, most: int | None) -> Trace:
             sizes[size[1].lower()] = int(size[2].replace(",", ""))
     entries.sort(key=itemgetter(0))
     trace = Trace.of(map(itemgetter(1), entries), most)
-    return replace(trace, machine=_machine(sizes.get("maxnodes", 0), sizes.get("maxprocs", 0)))
+    return replace(trace, processors=sizes.get("maxprocs") or sizes.get("maxnodes", 0))
 
 
 def _entry(fields: list[str], processor: str) -> tuple[float, TracedJob | Skipped]:
@@ -103,10 +102,3 @@ def _request(processors: int, processor: str) -> Request:
         return Request((Resource("node", each, (slot,), exclusive=True),))
     contents = (core, Resource("gpu", one)) if processor == "gpu" else (core,)
     return Request((Resource("slot", each, contents, "task"),))
-
-
-def _machine(nodes: int, processors: int) -> Machine | None:
-    processors = processors or nodes
-    if not processors:
-        return None
-    return Machine(min(nodes or ceil(processors / _USUAL_NODE), processors), processors)

@@ -36,19 +36,12 @@ class Skipped(NamedTuple):
     detail: str | None = None
 
 
-class Machine(NamedTuple):
-    """Where the jobs ran."""
-
-    nodes: int
-    processors: int
-
-
 @dataclass(frozen=True)
 class Trace:
     jobs: Sequence[TracedJob]  # in order of submission
     skipped: Sequence[Skipped]
     notes: tuple[str, ...] = ()  # what had to be assumed
-    machine: Machine | None = None
+    processors: int = 0  # of the machine where the jobs ran, if that is known
 
     @classmethod
     def of(cls, entries: Iterable[TracedJob | Skipped], most: int | None) -> "Trace":
