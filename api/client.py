@@ -124,6 +124,9 @@ class Client:
     def rescan(self, node: str) -> Json:
         return self._transport.call(Request("POST", f"{_node_path(node)}/rescan"))
 
+    def backup(self) -> Iterator[bytes]:
+        return self._transport.stream(Request("GET", "/v1/backup", timeout=None))
+
     def whoami(self) -> Json:
         return self._patiently(Request("GET", "/v1/whoami"))
 

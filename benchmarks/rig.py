@@ -9,7 +9,8 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from skerry.jobspec.build import build
 GPU_NODE = Path(__file__).resolve().parent.parent / "examples/topologies/gpu-node.xml"
 TOKEN = os.urandom(16).hex()
 TRUE = build(["true"])
+_SOCKETS = ("XDG_RUNTIME_DIR", "SKERRY_SHARED_DIR")  # kept apart from a daemon in real use
 
 
 class Daemon:
@@ -28,7 +30,7 @@ class Daemon:
         command = [sys.executable, "-m", "skerry.api.cli", "serve", "--listen", "127.0.0.1:0"]
         self.process = subprocess.Popen(
             [*command, "--state", str(directory / "state"), *map(str, options)],
-            env=os.environ | {"SKERRY_TOKEN": TOKEN, "XDG_RUNTIME_DIR": str(directory)},
+            env=os.environ | {"SKERRY_TOKEN": TOKEN} | dict.fromkeys(_SOCKETS, str(directory)),
             stdout=subprocess.PIPE,
             text=True,
         )
@@ -38,12 +40,20 @@ class Daemon:
         )
         self.port = int(next(filter(None, found))[1])
         self._http = self.connect()
+        self._last_used = time.monotonic()
         self.call("GET", "/healthz")
+
+    @cached_property
+    def node(self) -> str:
+        return str(self.call("GET", "/v1/resources")["nodes"][0]["name"])
 
     def connect(self) -> http.client.HTTPConnection:
         return http.client.HTTPConnection("127.0.0.1", self.port)
 
     def call(self, method: str, path: str, body: object = None) -> Any:
+        if time.monotonic() - self._last_used > 5:  # The daemon closes idle connections.
+            self._http.close()
+        self._last_used = time.monotonic()
         return call(self._http, method, path, body)
 
     def submit_copies(self, jobspec: object, copies: int, query: str = "") -> list[str]:
@@ -66,7 +76,7 @@ class Daemon:
         status = Path(f"/proc/{self.process.pid}/status").read_text()
         return int(status.partition("VmHWM:")[2].split()[0]) / 1024
 
-    def stop(self) -> None:
+    def close(self) -> None:
         self._http.close()
         self.process.terminate()
         self.process.communicate()
@@ -81,12 +91,8 @@ def scratch() -> Iterator[Path]:
 
 @contextmanager
 def serving(*options: object) -> Iterator[Daemon]:
-    with scratch() as directory:
-        daemon = Daemon(directory, options)
-        try:
-            yield daemon
-        finally:
-            daemon.stop()
+    with scratch() as directory, closing(Daemon(directory, options)) as daemon:
+        yield daemon
 
 
 def call(connection: http.client.HTTPConnection, method: str, path: str, body: object) -> Any:

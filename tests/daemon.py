@@ -102,7 +102,7 @@ class Daemon:
         finally:
             self.stop()
             shutil.rmtree(self.runtime, ignore_errors=True)
-        assert "Traceback" not in self.log, self.log
+        assert "Traceback" not in self.log and "internal error" not in self.log, self.log
 
     def cli(self, *args, **options):
         options = {"capture_output": True, "text": True, "cwd": self.directory, **options}

@@ -45,6 +45,7 @@ _COMMANDS = {
     "drain": _Command("start no more jobs on some nodes", "'node[2-3]' replacing a fan"),
     "undrain": _Command("put drained nodes back to work", "'node[2-3]'"),
     "rescan": _Command("discover the hardware again, as after a change of MIG slices", "node0"),
+    "backup": _Command("copy the database while the daemon runs", "monday.db"),
     "token": _Command("create, list and revoke users' tokens", "create ada --lifetime 90d"),
     "simulate": _Command("replay a job trace, and compare policies", "trace.swf.gz --load 1.5"),
 }

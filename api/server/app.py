@@ -6,10 +6,10 @@ from fastapi import FastAPI, Response
 from fastapi.responses import RedirectResponse
 
 from skerry.api.server import (
+    backup_routes,
     job_routes,
     machine_routes,
     openapi,
-    operator_routes,
     problems,
     resource_routes,
     submit_routes,
@@ -39,7 +39,7 @@ def create_app(instance: Instance, access: Access) -> FastAPI:
         resource_routes,
         machine_routes,
         token_routes,
-        operator_routes,
+        backup_routes,
     ):
         app.include_router(routes.router)
     app.add_api_route("/healthz", _healthz, tags=["service"], summary="Liveness")

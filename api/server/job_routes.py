@@ -17,6 +17,7 @@ from skerry.api.server.problems import ProblemError
 from skerry.jobspec import jobid
 from skerry.jobspec.wording import quote, suggestion
 from skerry.scheduler import placement
+from skerry.scheduler.job import JobState
 from skerry.scheduler.job_view import view
 from skerry.scheduler.messages import JobCanceled
 from skerry.scheduler.node.output import kept_path
@@ -66,7 +67,7 @@ async def show(
 ) -> Response:
     """With `wait`, the reply comes when the job is inactive, or after that many seconds."""
     row = any_job(request, id)
-    if wait and row["id"] in daemon_of(request).core.active:
+    if wait and row["state"] != JobState.INACTIVE:
         await _wait_while_connected(request, row["id"], min(wait, MAX_WAIT_SECONDS))
         row = any_job(request, id)
     return reply(visible_view(request, row))

@@ -51,6 +51,12 @@ def slices(cluster: Cluster, short_of: str) -> str | None:
     return on_offer
 
 
+def unshareable_gpus(cluster: Cluster) -> str | None:
+    if not any(gpu.exclusive_process for gpu in _gpus(cluster)):
+        return None
+    return "a GPU in exclusive-process mode is shared only if the daemon is started with --mps"
+
+
 def constraint_text(constraint: Constraint) -> str:
     """In the language of --requires."""
     text = _expression(constraint)

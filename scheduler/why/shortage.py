@@ -43,6 +43,10 @@ _WITHOUT_NUMBERS = {
     "together": "each part of the request fits, but not all of them at once",
     "search_limit": "the request can be arranged in too many ways to try them all; simplify it",
 }
+_DRIVER_LIMIT = (
+    "CUDA shows a process one MIG slice of each GPU instance, and before driver R570 one slice and "
+    "nothing else, so ask for a slot for each"
+)
 
 
 def unknown_host(request: Request, resources: Resources) -> Reason | None:
@@ -176,20 +180,26 @@ class Shortage:
             everywhere = self._rank is None or self._refusal.never
             ranks = [] if self._rank is None else [self._rank]
             for rank in [*ranks, *(range(len(self._cluster.nodes)) if everywhere else ())]:
-                if found := [e for e in self._all_exclusions(rank) if e.resource in kinds]:
+                excluded = self._resources.exclusions(rank) + self._outages(rank)
+                if found := [each for each in excluded if each.resource in kinds]:
                     return rank, found
         return 0, []
 
-    def _all_exclusions(self, rank: int) -> list[Exclusion]:
+    def _outages(self, rank: int) -> list[Exclusion]:
         outages = {} if self._refusal.never else self._resources.gpu_outages(rank)
-        return self._resources.exclusions(rank) + [
-            Exclusion("gpu", 1, f"{outage.state}, {outage.why}", devices=(f"GPU {gpu}",))
+        return [
+            Exclusion("gpu", 1, f"{outage.state}: {outage.why}", devices=(f"GPU {gpu}",))
             for gpu, outage in outages.items()
         ]
 
     def _exclusion_clauses(self) -> list[str]:
         node = self._cluster.nodes[self._excluded_on]
-        clauses = [explain_exclusion(exclusion, node.inventory) for exclusion in self._exclusions]
+        clauses = [
+            f"{each.devices[0]} is {each.why}"
+            if each in self._outages(node.rank)
+            else explain_exclusion(each, node.inventory)
+            for each in self._exclusions
+        ]
         if clauses and self._excluded_on != self._rank:
             clauses[0] = f"on {node.name}, {clauses[0]}"
         return clauses
@@ -215,6 +225,10 @@ class Shortage:
             return _SLICE_LIMIT
         if self._refusal.never and self._refusal.cause == "gpu_filter":
             return offer.gpu_models(self._cluster)
+        if self._refusal.per == "process":
+            return _DRIVER_LIMIT
+        if self._scarce == "gpu-memory" and not self._resources.matcher.mps:
+            return offer.unshareable_gpus(self._cluster)
         if self._refusal.never and self._is_about_gpus():
             return offer.slices(self._cluster, self._scarce)
         return None

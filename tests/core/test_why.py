@@ -134,7 +134,10 @@ def test_a_failed_gpu_and_a_vanished_cpu_are_named():
     bench.finish(failed)
     bench.tell(GpuDrained(0, "GPU-1", "Xid 79"))
 
-    for wanted, words in ("slot>gpu[2]", "Xid 79 (GPU 1)"), ("slot>core[4]", "discovery (CPU 0)"):
+    for wanted, words in (
+        ("slot>gpu[2]", "GPU 1 is drained: Xid 79"),
+        ("slot>core[4]", "discovery (CPU 0)"),
+    ):
         reason = bench.why(bench.submit(wanted))
         assert (reason["code"], words in reason["message"]) == ("resources_unavailable", True)
 
@@ -144,3 +147,18 @@ def test_a_refusal_on_a_partitioned_gpu_names_the_slices_on_offer(wanted):
     reason = Bench(with_gpus(gpu(0, "1g.5gb", "3g.20gb"))).why_never(wanted)
 
     assert "the MIG slices on offer are mig-1g.5gb and mig-3g.20gb" in reason["message"]
+
+
+def test_a_share_of_an_exclusive_process_gpu_is_refused_with_the_remedy():
+    reason = Bench(with_gpus(gpu(0, exclusive_process=True))).why_never("slot>gpu-memory[1]")
+
+    assert "exclusive-process mode" in reason["message"]
+    assert "--mps" in reason["message"]
+
+
+def test_slices_that_one_process_could_not_see_are_refused_with_the_drivers_limit():
+    old = replace(with_gpus(gpu(0, "1g.5gb", "1g.5gb")), nvidia_driver="535.104.05")
+
+    message = Bench(old).why_never("slot>mig[2]")["message"]
+
+    assert "needs 2 MIG slices in one process; node0 has 1; CUDA shows a process" in message

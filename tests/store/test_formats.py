@@ -1,0 +1,71 @@
+"""format-N.db is a database of that format, and format-N.json what its daemon said of it.
+
+Both stay as they are for ever. A new format adds a pair.
+"""
+
+import json
+import shutil
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from skerry.scheduler.store.database import SCHEMA_VERSION, migrate, scripts
+from tests.daemon import GPU_NODE, Daemon
+
+HERE = Path(__file__).parent
+FORMATS = range(1, SCHEMA_VERSION + 1)
+
+
+def stored(version, path):
+    shutil.copy(HERE / f"format-{version}.db", path)
+    return closing(sqlite3.connect(path, isolation_level=None))
+
+
+def ask(database, sql):
+    return database.execute(sql).fetchall()
+
+
+@pytest.mark.parametrize("version", FORMATS)
+def test_a_stored_database_opens_whole_and_its_queue_carries_on(version, tmp_path):
+    expected = json.loads((HERE / f"format-{version}.json").read_text())
+    daemon = Daemon(tmp_path, ["--topology", GPU_NODE, "--nodes", 2, "--exec", "none"])
+    daemon.state.mkdir()
+    shutil.copy(HERE / f"format-{version}.db", daemon.state / "skerry.db")
+
+    with closing(daemon.start()):
+        for job, then in zip(daemon.jobs(), expected["jobs"], strict=True):
+            assert {field: job[field] for field in then} == then
+        assert daemon.resources()["nodes"][1]["reason"] == "a bad fan"
+        reader = {"Authorization": f"Bearer {expected['token']}"}
+        assert daemon.http.get("/v1/whoami", headers=reader).json()["role"] == "read-only"
+        (running,), (waiting,) = daemon.jobs(name="running"), daemon.jobs(name="waiting")
+        body = {"command": ["train"], "name": "waiting", "gpus": 1, "environment": {"SEED": "7"}}
+        replay = daemon.http.post("/v1/jobs", json=body, headers={"Idempotency-Key": "once"})
+        assert (replay.json()["id"] == waiting["id"]) == (replay.json()["user"] == waiting["user"])
+        daemon.cancel(running)
+        assert daemon.wait(waiting)["result"] == "COMPLETED"
+
+
+@pytest.mark.parametrize("version", FORMATS)
+def test_a_stored_database_migrates_to_the_schema_of_a_new_one(version, tmp_path):
+    schema = "SELECT name, sql FROM sqlite_master ORDER BY name"
+    with stored(version, tmp_path / "old") as old, closing(sqlite3.connect(":memory:")) as new:
+        migrate(old, tmp_path, scripts())
+        migrate(new, tmp_path, scripts())
+
+        assert ask(old, schema) == ask(new, schema)
+
+
+def test_each_migration_applies_wholly_or_not_at_all(tmp_path):
+    sound = "ALTER TABLE jobs ADD COLUMN queue TEXT; UPDATE jobs SET queue = name"
+    broken = "DELETE FROM jobs; SELECT * FROM missing"
+    with stored(1, tmp_path / "old") as database:
+        names = ask(database, "SELECT name FROM jobs ORDER BY id")
+
+        with pytest.raises(sqlite3.OperationalError, match="missing"):
+            migrate(database, tmp_path, [*scripts(), sound, broken])
+
+        assert ask(database, "PRAGMA user_version") == [(SCHEMA_VERSION + 1,)]
+        assert ask(database, "SELECT queue FROM jobs ORDER BY id") == names != []

@@ -1,0 +1,120 @@
+"""Backups, retention and a full disk, through a real daemon."""
+
+import sqlite3
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+
+import pytest
+
+from tests import needs
+from tests.api.shapes import SLEEP, shell
+from tests.daemon import GPU_NODE, Daemon, eventually
+
+WHOLE_NODE = {"command": SLEEP, "nodes": 1}
+
+
+def rows_in(path):
+    with closing(sqlite3.connect(path)) as database:
+        assert database.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
+        tables = ["jobs", "jobspecs", "events", "allocations", "tags", "idempotency"]
+        return {t: database.execute(f"SELECT count(*) FROM {t}").fetchone()[0] for t in tables}
+
+
+def test_a_backup_taken_under_load_restores_every_job_acknowledged_before_it(serve, tmp_path):
+    daemon = serve("--topology", GPU_NODE)
+    done, running = daemon.wait(daemon.submit(shell("exit 3"))), daemon.submit(WHOLE_NODE)
+    bulky = [shell("true", environment={"PAD": f"{n}" * 9000}) for n in range(200)]
+    held = daemon.http.post("/v1/jobs/bulk?urgency=0", json={"jobspecs": bulky}).json()["ids"]
+    restored = Daemon(tmp_path, ["--topology", GPU_NODE])
+    restored.state.mkdir()
+    copy = restored.state / "skerry.db"
+
+    with ThreadPoolExecutor() as pool:
+        backup = pool.submit(daemon.cli, "backup", copy)
+        for _ in range(300):
+            if not backup.done():
+                daemon.submit(shell("true"), urgency=0)
+
+    assert backup.result().returncode == 0, backup.result().stderr
+    assert copy.stat().st_mode & 0o777 == 0o600
+    assert rows_in(copy)["jobs"] >= 202
+    assert "exists" in daemon.cli("backup", copy).stderr
+    with closing(restored.start()):
+        assert restored.job(done)["exit_code"] == 3
+        assert restored.wait(running)["reason"]["code"] == "lost"
+        assert restored.get(f"/v1/jobs/{held[-1]}/jobspec").text.count("199") >= 9000
+    assert daemon.job(running)["state"] == "RUN"
+
+
+def test_only_an_admin_may_take_a_backup(serve):
+    daemon = serve("--exec", "none")
+    token = daemon.http.post("/v1/tokens", json={"user": "nobody", "role": "read-only"}).json()
+
+    refused = daemon.http.get("/v1/backup", headers={"Authorization": f"Bearer {token['token']}"})
+
+    assert refused.status_code == 403
+
+
+@pytest.mark.parametrize(("option", "kept"), [("--keep-for=1s", 0), ("--keep-jobs=1", 1)])
+def test_retention_deletes_old_jobs_and_their_output_but_not_active_ones(serve, option, kept):
+    daemon = serve("--topology", GPU_NODE, option)
+    first = daemon.http.post(
+        "/v1/jobs?tag=old", json=shell("echo gone"), headers={"Idempotency-Key": "once"}
+    ).json()
+    daemon.wait(first)
+    copies = {"jobspec": shell("echo $SKERRY_JOB_CC; [ $SKERRY_JOB_CC = 0 ] || sleep 600")}
+    ended, active = daemon.http.post("/v1/jobs/bulk", json=copies | {"copies": 2}).json()["ids"]
+    daemon.wait(ended)
+
+    eventually(lambda: len(daemon.jobs()) == 1 + kept)
+
+    assert [job["id"] for job in daemon.jobs()] == [active, ended][: 1 + kept]
+    assert daemon.http.get(f"/v1/jobs/{first['id']}").status_code == 404
+    files = [path for path in (daemon.state / "output").rglob("*") if path.is_file()]
+    assert sorted("".join(path.read_text() for path in files).split()) == ["0", "1"][1 - kept :]
+    daemon.stop()
+    left = rows_in(daemon.state / "skerry.db")
+    assert (left["jobspecs"], left["tags"], left["idempotency"]) == (1, 0, 0)
+    assert daemon.start().job(active)["state"] == "RUN"
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    needs.root()
+    disk = tmp_path / "state"
+    disk.mkdir()
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "small", disk]).returncode:
+        pytest.skip("needs the right to mount a tmpfs")
+    yield disk
+    subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+def test_a_full_disk_refuses_new_work_and_loses_none(small_disk, tmp_path):
+    gate, starts, ballast = tmp_path / "gate", tmp_path / "starts", small_disk / "ballast"
+    with closing(Daemon(tmp_path, ["--topology", GPU_NODE]).start()) as daemon:
+        until_told = f"until [ -e {gate} ]; do sleep 0.05; done; exit 7"
+        running = daemon.submit(shell(until_told, cores=39))
+        waiting = daemon.submit(shell(f"echo waiting >> {starts}", cores=40, duration="1h"))
+        with suppress(OSError), ballast.open("wb", buffering=0) as file:
+            while file.write(bytes(4096)):
+                pass
+
+        refused = daemon.http.post(
+            "/v1/jobs", json=shell(f"echo no >> {starts}"), params={"urgency": 31}
+        )
+        assert refused.status_code == 507
+        assert "full" in refused.json()["detail"]
+        assert daemon.resources()["totals"]["cores"]["free"] == 1
+        gate.touch()
+        eventually(lambda: "no job starts or ends" in daemon.log)
+        assert daemon.http.post("/v1/jobs", json=shell("true")).status_code == 507
+        assert (len(daemon.jobs()), starts.exists()) == (2, False)
+
+        ballast.unlink()
+        assert daemon.wait(running)["exit_code"] == 7
+        assert daemon.wait(waiting)["result"] == "COMPLETED"
+        assert daemon.run(shell("echo again")) == "again\n"
+        assert starts.read_text() == "waiting\n"
+        daemon.stop()
+        assert rows_in(small_disk / "skerry.db")["jobs"] == 3
