@@ -35,7 +35,8 @@ def podman():
 @pytest.fixture(scope="module")
 def daemon(podman, tmp_path_factory):
     environment = {"PATH": f"{podman.parent}:{os.environ['PATH']}", "DAEMONS_OWN": "1"}
-    daemon = Daemon(tmp_path_factory.mktemp("daemon"), [], environment)
+    # Uncontained, so that only Podman's options can hold a job to its resources.
+    daemon = Daemon(tmp_path_factory.mktemp("daemon"), ["--containment", "off"], environment)
     with contextlib.closing(daemon):
         yield daemon.start()
 
@@ -174,6 +175,24 @@ def test_a_missing_runtime_fails_the_job_by_name(serve, tmp_path):
 
     assert job["result"] == "FAILED"
     assert "needs apptainer, which is not on the PATH of" in job["reason"]["message"]
+
+
+def test_a_root_daemon_runs_the_client_and_the_removal_as_the_jobs_user(serve):
+    needs.root()
+    with tempfile.TemporaryDirectory(dir="/tmp") as public:
+        Path(public).chmod(0o1777)
+        client = Path(public, "docker")
+        client.write_text(f"#!/bin/sh\necho $1 $(id -un) ${{DOCKER_CONFIG-none}} >> {public}/log\n")
+        client.chmod(0o755)
+        daemon = serve(env={"PATH": f"{public}:/usr/bin:/bin", "DOCKER_CONFIG": "roots"})
+        token = daemon.http.post("/v1/tokens", json={"user": "nobody"}).json()["token"]
+        jobspec = boxed(":", public, {"runtime": "docker"})
+
+        theirs = {"Authorization": f"Bearer {token}"}
+        job = daemon.wait(daemon.http.post("/v1/jobs", json=jobspec, headers=theirs).json())
+
+        assert job["result"] == "COMPLETED", job
+        assert Path(public, "log").read_text() == "run nobody none\nrm nobody none\n"
 
 
 def test_dockers_client_asks_for_the_jobs_gpus_by_uuid_and_for_removal(serve, tmp_path):

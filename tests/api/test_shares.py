@@ -122,6 +122,19 @@ def test_a_stuck_control_daemon_delays_only_shares_and_is_replaced(serve, driver
     eventually(lambda: mps.is_gone(daemon))
 
 
+def test_a_share_in_a_container_has_its_caps_and_pipes_inside(serve, driver, tmp_path):
+    (tmp_path / "podman").write_text(f'#!/bin/sh\ntest -S ${PIPE}/control && echo ${PIPE} "$@"\n')
+    (tmp_path / "podman").chmod(0o755)
+    daemon = serve("--mps", env=driver.environ)
+
+    jobspec = {"command": ["train"], "gpu_memory": "1GB", "container": {"image": "ubuntu"}}
+    pipe, *words = daemon.run(jobspec).split()
+
+    assert f'--mount=type=bind,"source={pipe}","destination={pipe}"' in words
+    assert {f"--env={name}" for name in (PIPE, MEMORY_CAP, THREAD_CAP)} <= set(words)
+    assert words[-3:] == ["--", "ubuntu", "train"]
+
+
 def test_a_share_fails_rather_than_run_uncapped(serve, driver, tmp_path):
     daemon = serve("--mps", env=driver.environ)
     (tmp_path / "broken").touch()
