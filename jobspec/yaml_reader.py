@@ -104,7 +104,7 @@ class _Builder:
 
     def _value(self, event: Any, pointer: str, depth: int) -> Any:
         if isinstance(event, events.AliasEvent):
-            return self._alias(event.anchor, pointer)
+            return self._alias(str(event.anchor), pointer)
         values, characters = self._values, self._characters
         is_scalar = isinstance(event, events.ScalarEvent)
         self._spend(1, len(event.value) if is_scalar else 0)

@@ -30,6 +30,7 @@ class Door:
     def __init__(self, connect: Callable[..., Connection]) -> None:
         self._connect = connect
         self._loop = asyncio.get_running_loop()
+        self._owner = os.geteuid()
         self._most = _room_for_connections()
         self._listeners: dict[socket.socket, ssl.SSLContext | None] = {}
         # Oldest first. One that has a task is still being set up.
@@ -74,7 +75,7 @@ class Door:
     def _admit(self, peer: socket.socket, tls: ssl.SSLContext | None) -> None:
         peer.setblocking(False)
         uid = _peer_uid(peer)
-        most = self._most + (limits.OWNERS_CONNECTIONS if uid == os.geteuid() else 0)
+        most = self._most + (limits.OWNERS_CONNECTIONS if uid == self._owner else 0)
         if len(self._connections) >= most and not self._make_room():
             self._turn_away(peer, is_plain=tls is None)
             return
@@ -88,21 +89,19 @@ class Door:
             )
         )
         self._connections[connection] = setting_up
-        setting_up.add_done_callback(partial(self._settle, connection, peer))
+        setting_up.add_done_callback(partial(self._settle, connection))
 
-    def _settle(
-        self, connection: Connection, peer: socket.socket, setting_up: asyncio.Task[object]
-    ) -> None:
+    def _settle(self, connection: Connection, setting_up: asyncio.Task[object]) -> None:
         if setting_up.cancelled() or setting_up.exception():  # as after a failed handshake
             self._forget(connection)
-            peer.close()
         elif connection in self._connections:
             self._connections[connection] = None
 
     def _make_room(self) -> bool:
         """Connections that ask for nothing must not keep out one that will."""
         for connection, setting_up in self._connections.items():
-            if not connection.is_serving and (setting_up or not connection.unread_bytes):
+            is_idle = not connection.is_serving and (setting_up or not connection.unread_bytes)
+            if is_idle and connection.app_state["peer_uid"] != self._owner:
                 self._cut(connection)
                 return True
         return False

@@ -1,7 +1,6 @@
 import json
 import re
 import socket
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -10,18 +9,12 @@ import pytest
 
 from skerry.api.server import limits
 from skerry.jobspec.limits import DOCUMENT_BYTES
-from tests.api.callers import connect, head, over_socket, until_closed
+from tests.api.callers import connect, head, over_socket, skerry_with, until_closed
 from tests.api.shapes import on_one_node, shell
 from tests.daemon import GPU_NODE, Daemon, eventually
 
 REHEARSAL = ["--topology", GPU_NODE]
 TRUE = {"command": ["true"]}
-
-
-def skerry_with(*changes):
-    """The command, with a clock or a limit changed so that a test need not wait or be large."""
-    imports = "from skerry.api.server import door, limits; from skerry.api.cli import main"
-    return [sys.executable, "-c", "; ".join([imports, *changes, "raise SystemExit(main())"])]
 
 
 @pytest.fixture(scope="module")

@@ -1,12 +1,14 @@
 import socket
 import subprocess
+from pathlib import Path
 
 import pytest
 
 from skerry.api.server.listeners import bind_tcp, load_tls
 from skerry.jobspec.errors import SkerryError
 from tests import needs
-from tests.daemon import GPU_NODE
+from tests.api.callers import connect, skerry_with, until_closed
+from tests.daemon import GPU_NODE, eventually
 
 
 @pytest.fixture(scope="module")
@@ -38,6 +40,20 @@ def test_a_client_that_trusts_the_authority_runs_a_job_and_others_are_told_what_
     assert "set SKERRY_CA_FILE" in daemon.cli("jobs", env=remote).stderr
     assert "https://?" in daemon.cli("jobs", "--url", plain, env=remote).stderr
     assert "COMPLETED" in daemon.cli("jobs").stdout, "the Unix socket needs no TLS"
+
+
+def test_handshakes_that_fail_or_never_end_leave_nothing_open(serve, pem):
+    tls = "--tls-cert", pem / "head.pem", "--tls-key", pem / "head.key"
+    command = skerry_with("limits.CONNECTIONS = 10", "door.TICK_SECONDS = 0.05")
+    daemon = serve("--exec", "none", "--topology", GPU_NODE, *tls, command=command)
+    files = Path(f"/proc/{daemon.process.pid}/fd")
+    assert daemon.cli("jobs").returncode == 0
+    before = len(list(files.iterdir()))
+
+    for peer in [connect(daemon, sent) for sent in (b"", b"\x16\x03", b"GET / HTTP/1.1\r\n") * 30]:
+        assert b"HTTP" not in until_closed(peer)
+
+    eventually(lambda: len(list(files.iterdir())) <= before)
 
 
 @pytest.mark.parametrize(
