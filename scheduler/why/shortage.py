@@ -35,10 +35,6 @@ _NODES_THAT = {
     "locality": ("cannot keep a slot local", "cannot keep a slot local"),
     "search_limit": ("has too many arrangements to try", "have too many arrangements to try"),
 }
-_SLICE_LIMIT = (
-    "CUDA shows a process one slice of each GPU instance, and before driver R570 one slice and "
-    "nothing else: give each slice a task of its own"
-)
 _WITHOUT_NUMBERS = {
     "together": "each part of the request fits, but not all of them at once",
     "search_limit": "the request can be arranged in too many ways to try them all; simplify it",
@@ -221,8 +217,6 @@ class Shortage:
         return "; ".join(clauses) or None
 
     def _alternatives(self) -> str | None:
-        if self._refusal.never and self._refusal.per == "process":
-            return _SLICE_LIMIT
         if self._refusal.never and self._refusal.cause == "gpu_filter":
             return offer.gpu_models(self._cluster)
         if self._refusal.per == "process":
