@@ -13,6 +13,7 @@ import pytest
 from skerry.scheduler.node.contact import ShepherdError
 from skerry.scheduler.node.interface import PartEnded, PartKey
 from skerry.scheduler.node.shepherd.journal import COMPACT_AFTER, Journal
+from skerry.scheduler.node.shepherd.tmpdir import Spares
 from tests.node.rig import grant, is_alive, job, keys, machine
 
 FAMILY = "echo $$; (env -i setsid sleep 100 & echo $!); exec sleep 100"
@@ -176,6 +177,16 @@ def test_a_rush_is_shared_among_shepherds_and_each_job_is_adopted_from_its_own(n
     for launch in launches:
         outcome = node.wait(launch)
         assert (outcome.status, len(outcome.stdout.split())) == (1 << 8, 1)
+
+
+def test_a_spare_directory_is_removed_however_soon_its_shepherd_was_killed(tmp_path):
+    (tmp_path / "job").mkdir()
+    assert Spares(Journal(tmp_path).record_spares, "").take_back(str(tmp_path / "job"))
+    assert len(list(tmp_path.glob("skerry-spare-*"))) == 1
+
+    successor = Journal(tmp_path)
+    Spares(successor.record_spares, successor.spares)
+    assert not list(tmp_path.glob("skerry-spare-*"))
 
 
 def test_no_job_runs_twice_or_goes_unanswered_while_shepherds_are_killed(node):

@@ -51,6 +51,7 @@ class Journal:
     def record_spares(self, prefix: str) -> None:
         self.spares = prefix
         self.unwritten.append(["spares", prefix])
+        self.flush()  # before any directory has such a name, which nobody else could find
 
     def dispel_doubt(self) -> None:
         if self.doubt:
