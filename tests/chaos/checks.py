@@ -126,8 +126,8 @@ def none_held_twice(evidence):
 def nothing_left(evidence):
     if evidence.processes_left:
         yield f"processes are left: {evidence.processes_left}"
-    if evidence.files_left:
-        yield f"temporary directories are left: {evidence.files_left}"
+    if evidence.directories_left:
+        yield f"directories are left: {evidence.directories_left}"
     for kind in "cores", "gpus":
         count = evidence.resources["totals"][kind]
         if count["free"] != count["total"]:

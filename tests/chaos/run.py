@@ -36,7 +36,7 @@ class Evidence:
     resources: dict
     trace: list[list[str]]
     processes_left: list[int]
-    files_left: list[str]
+    directories_left: list[str]
     logs: str
     tally: Counter
 
@@ -132,7 +132,7 @@ def _gather(victims, client, work, tally):
         resources,
         [line.split() for line in (work / "trace").read_text().splitlines()],
         [*processes_left, *filter(None, [victims.daemon.shepherd()])],
-        [path.name for path in (work.parent / "tmp").iterdir()],
+        victims.directories_left(),
         victims.logs(),
         tally,
     )

@@ -1,5 +1,6 @@
 """A daemon that can be killed before it is ready, and its shepherd."""
 
+import json
 import multiprocessing
 import os
 import signal
@@ -66,6 +67,13 @@ class Victims:
                 self.shepherd_kills.append((before, time.time()))
                 return True
         return False
+
+    def directories_left(self):
+        """Jobs' temporary directories, and cgroups."""
+        record = self.daemon.state / "shepherd" / "cgroups"
+        cgroups = json.loads(record.read_text()) if record.exists() else []
+        paths = *(self.daemon.directory / "tmp").iterdir(), *map(Path, cgroups)
+        return [str(path) for path in paths if path.exists()]
 
     def logs(self):
         paths = self._log, self.daemon.state / "shepherd" / "log"
