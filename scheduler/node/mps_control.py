@@ -3,6 +3,7 @@
 Its directory belongs to Skerry, and holds:
 
     pipe/    the user's own: the daemon's sockets
+    old-N/   the same, of a daemon that was replaced
     log      what the daemon printed
     ready    there while the daemon is known to answer
     failed   why it could not be started
@@ -46,7 +47,7 @@ class Control:
         self.gpus = gpus
         self.directory = directory
         self.pipe = directory / "pipe"
-        # The pid of each daemon started here, newest last. A dead one's server may still serve.
+        # The pid of each daemon started here, newest last. An older one may still have clients.
         self.sessions = sessions
         self.jobs: set[int] = set()  # those that may still use it
         self.failure: str | None = None
@@ -150,11 +151,15 @@ class Control:
         return done.returncode == 0 and done.stdout[:1].isdigit()
 
     def _start(self) -> None:
+        self._claim_directory()
         if self.sessions:
             log.warning("the MPS daemon of %s is dead or stuck; starting another", self.gpus[0])
-            _kill(lambda: self.sessions[-1:] if self._is_running() else [])
+            # It is not killed, as its clients would fail. They need no path to stay connected.
+            with contextlib.suppress(FileNotFoundError):
+                self.pipe.rename(self.directory / f"old-{time.time_ns()}")
             self.sessions = sorted(set(_members(self.sessions).values()))
-        self._make_directories()
+        self.pipe.mkdir(mode=0o700, exist_ok=True)
+        os.chown(self.pipe, self.uid, -1)
         with (self.directory / "log").open("wb") as output:
             process = subprocess.Popen(
                 [PROGRAM, "-f"],
@@ -167,14 +172,12 @@ class Control:
         self.sessions.append(process.pid)
         threading.Thread(target=process.wait, daemon=True).start()
 
-    def _make_directories(self) -> None:
+    def _claim_directory(self) -> None:
         self.directory.mkdir(mode=0o700, exist_ok=True)
         # A cleaner may have removed it from /tmp, and someone else taken its name.
         if self.directory.lstat().st_uid != os.geteuid():
             raise MpsError(f"{self.directory} belongs to another user")
         self.directory.chmod(0o711)
-        self.pipe.mkdir(mode=0o700, exist_ok=True)
-        os.chown(self.pipe, self.uid, -1)
 
     def _as_its_user(self) -> dict[str, Any]:
         inherited = ("PATH", "LD_LIBRARY_PATH")
@@ -191,14 +194,14 @@ class Control:
         return how
 
     def _destroy(self) -> None:
-        _kill(lambda: list(_members(self.sessions)))
+        _kill(self.sessions)
         shutil.rmtree(self.directory, ignore_errors=True)
 
 
-def _kill(find: Callable[[], list[int]]) -> None:
+def _kill(sessions: list[int]) -> None:
     """Asking a stuck daemon to quit would wait for ever."""
     deadline = time.monotonic() + _PATIENCE
-    while (pids := find()) and time.monotonic() < deadline:
+    while (pids := _members(sessions)) and time.monotonic() < deadline:
         for pid in pids:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.kill(pid, signal.SIGKILL)

@@ -115,9 +115,9 @@ def test_a_stuck_control_daemon_delays_only_shares_and_is_replaced(serve, driver
     assert environment_of(daemon, gpus=1)[PIPE] == "/dev/null"
     assert mps.control_pid(daemon) == stuck
 
-    while stuck in mps.processes(daemon):  # an answer is trusted for a second
+    while mps.control_pid(daemon) == stuck:  # an answer is trusted for a second
         assert MEMORY_CAP in environment_of(daemon, gpu_memory="1GB")
-    assert daemon.job(job)["state"] == "RUN"
+    assert stuck in mps.processes(daemon)  # its shares would fail without it
     daemon.cancel(job)
     eventually(lambda: mps.is_gone(daemon))
 

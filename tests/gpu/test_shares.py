@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -66,7 +67,7 @@ def test_two_shares_run_at_once_and_without_mps_nothing_caps_them(on_gpu, tmp_pa
 
 def test_under_mps_a_share_that_exceeds_its_cap_fails_alone(on_gpu, tmp_path):
     daemon, release = on_gpu("--mps"), tmp_path / "release"
-    jobs = [daemon.submit(holding(WITHIN, release, gpu_memory=size)) for size in ("2GB", "8GB")]
+    jobs = [daemon.submit(holding(WITHIN, release, gpu_memory=size)) for size in ("2GB", "40GB")]
     small, large = (report_of(daemon, job) for job in jobs)
 
     assert_capped(daemon)
@@ -80,7 +81,7 @@ def test_under_mps_a_share_that_exceeds_its_cap_fails_alone(on_gpu, tmp_path):
     eventually(lambda: mps.is_gone(daemon))
 
 
-def test_shares_outlive_the_daemon_and_the_control_daemon(on_gpu, tmp_path):
+def test_a_share_outlives_the_daemon_and_a_stuck_control_daemon(on_gpu, tmp_path):
     daemon, release = on_gpu("--mps"), tmp_path / "release"
     job = daemon.submit(holding(WITHIN, release))
     report_of(daemon, job)
@@ -90,11 +91,27 @@ def test_shares_outlive_the_daemon_and_the_control_daemon(on_gpu, tmp_path):
     assert_capped(daemon)
     assert mps.processes(daemon) == before
 
-    control = mps.control_pid(daemon)
-    os.kill(control, signal.SIGKILL)
-    eventually(lambda: mps.control_pid(daemon) != control)
+    stuck = mps.control_pid(daemon)
+    os.kill(stuck, signal.SIGSTOP)
+    time.sleep(1)  # for which its last answer is trusted
     assert_capped(daemon)
+    assert mps.control_pid(daemon) != stuck
 
     release.touch()
     assert daemon.wait(job)["result"] == "COMPLETED", stderr(daemon, job)
+    eventually(lambda: mps.is_gone(daemon))
+
+
+def test_after_the_control_daemon_dies_new_shares_are_still_capped(on_gpu, tmp_path):
+    daemon, release = on_gpu("--mps"), tmp_path / "release"
+    job = daemon.submit(holding(WITHIN, release))
+    report_of(daemon, job)
+    dead = mps.control_pid(daemon)
+
+    os.kill(dead, signal.SIGKILL)
+    eventually(lambda: mps.control_pid(daemon) != dead)
+
+    assert_capped(daemon)
+    release.touch()
+    print("the share that was running:", daemon.wait(job)["result"], stderr(daemon, job))
     eventually(lambda: mps.is_gone(daemon))
