@@ -117,7 +117,7 @@ def none_held_twice(evidence):
             if id not in seen:
                 holders[resource] = id
             elif holders[resource] != id:
-                clashes[id, holders[resource]] = resource
+                clashes.setdefault((id, holders[resource]), resource)
         seen.add(id)
     for (first, second), resource in clashes.items():
         yield f"{first} was still running when {second} began on {resource}"

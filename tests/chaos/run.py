@@ -8,7 +8,6 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from json import loads
 from random import Random
 
 from tests.chaos.victims import Victims, processes_in
@@ -56,7 +55,7 @@ def run(directory, setup, kills, seed):
             return _gather(victims, client, work, tally)
         finally:
             client.has_enough.set()
-            client.http.close()
+            client.patience = 0
             _clear_up(victims, work)
 
 
@@ -115,7 +114,7 @@ def _wind_down(victims, client, working):
 
 def _gather(victims, client, work, tally):
     processes_left = processes_in(work)
-    jobs, resources = client.all_jobs(), client.get("/v1/resources").json()
+    jobs, resources = client.all_jobs(), client.get("/v1/resources")
     grants = {job["id"]: _grants(client, job["id"]) for job in jobs}
     victims.process.terminate()
     victims.process.join(30)
@@ -139,8 +138,7 @@ def _gather(victims, client, work, tally):
 
 
 def _grants(client, job):
-    events = map(loads, client.get(f"/v1/jobs/{job}/eventlog").text.splitlines())
-    return [event["timestamp"] for event in events if event["name"] == "alloc"]
+    return [event["timestamp"] for event in client.eventlog(job) if event["name"] == "alloc"]
 
 
 def _clear_up(victims, work):

@@ -1,18 +1,19 @@
 """A client that submits and cancels, and repeats each request until it is answered."""
 
+import json
+import socket
 import threading
 import time
+from contextlib import closing
+from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 from typing import NamedTuple
-
-import httpx
 
 from skerry.jobspec.build import build
 
 TASK = Path(__file__).with_name("task.sh")
 FOR_EVER = -1
 _BACKLOG = 16  # active jobs: enough that some always wait, and few enough to drain quickly
-_PATIENCE = 120  # seconds without an answer
 
 
 class Plan(NamedTuple):
@@ -54,29 +55,29 @@ def plan_job(random, totals):
 
 
 class Client:
-    def __init__(self, socket, cwd, random):
+    def __init__(self, socket_path, cwd, random):
         self.acknowledged = {}  # plans by job id, in order
         self.cancels = {}  # by job id, the state that the reply showed
         self.replays = []  # the ids of a submission, and those given when it was sent again
         self.retries = 0
         self.submitting = threading.Event()
         self.has_enough = threading.Event()
-        transport = httpx.HTTPTransport(uds=str(socket))
-        self.http = httpx.Client(transport=transport, base_url="http://localhost", timeout=60)
+        self.patience = 120  # seconds without an answer
+        self._socket_path = str(socket_path)
         self._cwd = cwd
         self._random = random
         self._sent = []
 
     def work(self):
-        totals = self.get("/v1/resources").json()["totals"]
+        totals = self.get("/v1/resources")["totals"]
         while not self.has_enough.is_set():
             active = self.active()
             if len(active) < _BACKLOG:
                 self.submit([plan_job(self._random, totals) for _ in range(4)])
             if active and self._random.random() < 0.1:
                 job = self._random.choice(active)["id"]
-                reply = self._ask("POST", f"/v1/jobs/{job}/cancel").json()
-                self.cancels.setdefault(job, reply["state"])
+                reply = self._ask("POST", f"/v1/jobs/{job}/cancel")
+                self.cancels.setdefault(job, json.loads(reply)["state"])
             if self._sent and self._random.random() < 0.05:
                 key, path, body, ids = self._random.choice(self._sent)
                 self.replays.append((ids, self._post(key, path, body)))
@@ -102,34 +103,46 @@ class Client:
         self.acknowledged.update(zip(ids, plans, strict=True))
 
     def active(self):
-        return self.get("/v1/jobs", state="active").json()["jobs"]
+        return self.get("/v1/jobs?state=active")["jobs"]
 
     def all_jobs(self):
         """Oldest first."""
-        page = self.get("/v1/jobs", limit=1000).json()
+        page = self.get("/v1/jobs?limit=1000")
         jobs = page["jobs"]
         while page["next"]:
-            page = self.get("/v1/jobs", limit=1000, cursor=page["next"]).json()
+            page = self.get(f"/v1/jobs?limit=1000&cursor={page['next']}")
             jobs += page["jobs"]
         return jobs[::-1]
 
-    def get(self, path, **params):
-        return self._ask("GET", path, params=params)
+    def eventlog(self, job):
+        return list(map(json.loads, self._ask("GET", f"/v1/jobs/{job}/eventlog").splitlines()))
+
+    def get(self, path):
+        return json.loads(self._ask("GET", path))
 
     def _post(self, key, path, body):
-        reply = self._ask("POST", path, json=body, headers={"Idempotency-Key": key}).json()
+        reply = json.loads(self._ask("POST", path, json.dumps(body), {"Idempotency-Key": key}))
         return reply.get("ids") or [reply["id"]]
 
-    def _ask(self, method, path, **request):
-        deadline = time.monotonic() + _PATIENCE
-        while time.monotonic() < deadline and not self.http.is_closed:
+    def _ask(self, method, path, body=None, headers=()):
+        began = time.monotonic()
+        while time.monotonic() - began < self.patience:
             try:
-                response = self.http.request(method, path, **request)
-            except httpx.TransportError as error:
-                was_sent = not isinstance(error, httpx.ConnectError)
-                self.retries += was_sent and "headers" in request
+                return self._ask_once(method, path, body, dict(headers))
+            except (FileNotFoundError, ConnectionRefusedError):
                 time.sleep(0.03)
-            else:
-                assert response.is_success, f"{method} {path}: {response.text}"
-                return response
+            except (ConnectionError, HTTPException):
+                self.retries += body is not None
         raise TimeoutError(f"no answer to {method} {path}")
+
+    def _ask_once(self, method, path, body, headers):
+        # Not httpx, which leaks a Unix socket each time that it cannot connect.
+        with closing(HTTPConnection("localhost")) as connection:
+            connection.sock = socket.socket(socket.AF_UNIX)
+            connection.sock.settimeout(60)
+            connection.sock.connect(self._socket_path)
+            connection.request(method, path, body, headers)
+            with connection.getresponse() as response:
+                reply = response.read()
+        assert response.status < 300, f"{method} {path}: {reply}"
+        return reply
