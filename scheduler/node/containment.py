@@ -30,7 +30,7 @@ class Enforcer:
 
     def describe(self, inventory: Inventory | None) -> Enforcement:
         found = dict(self._abilities)
-        if inventory and not _has_gpus(inventory):
+        if inventory and not self._has_gpus(inventory):
             found["gpus"] = True, "the node has no GPUs"
         elif inventory and "gpus" in self._able:
             amd = any(gpu.vendor == "amd" for gpu in inventory.gpus)
@@ -57,10 +57,15 @@ class Enforcer:
             bounds["cpus"] = [cpu for core in cores for cpu in core.cpus]
         if "memory" in self._able and grant.memory:
             bounds["memory"] = grant.memory
-        if "gpus" in self._able and _has_gpus(inventory) and not self._obstacle(inventory):
+        if "gpus" in self._able and self._has_gpus(inventory) and not self._obstacle(inventory):
             held = devices_in(whole(grant), inventory)
             bounds["gpus"] = self._hidden([one for one in held if one.gpu.vendor == "nvidia"])
         return bounds if bounds or "memory" in self._able else None
+
+    def _has_gpus(self, inventory: Inventory) -> bool:
+        """Excluded NVIDIA GPUs count, as no job should reach them."""
+        excluded = any(one.resource == "gpu" for one in inventory.excluded)
+        return bool(inventory.gpus or (excluded and self._major("dev/nvidiactl")))
 
     def _obstacle(self, inventory: Inventory) -> str | None:
         """Why NVIDIA GPUs cannot be hidden. Their indices must then stay as they are."""
@@ -105,7 +110,3 @@ class Enforcer:
             return os.major((self._root / name).stat().st_rdev)
         except OSError:
             return 0
-
-
-def _has_gpus(inventory: Inventory) -> bool:
-    return bool(inventory.gpus) or any(one.resource == "gpu" for one in inventory.excluded)

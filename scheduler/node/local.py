@@ -1,7 +1,7 @@
 """Runs jobs on this machine, through the shepherds of the state directory.
 
-One shepherd is enough until launches come faster than it can start them: it waits while each child
-calls exec. On a machine with many cores, more are then started, and share the launches by core.
+One shepherd is enough until launches come faster than it can start them: it moves to each task's
+core, and waits there behind the task. More are then started, and share the launches by core.
 """
 
 import asyncio
@@ -34,9 +34,8 @@ from skerry.scheduler.node.shepherd.protocol import READ_SECONDS, Plan
 log = logging.getLogger(__name__)
 
 _ANSWER_SECONDS = 3.0
-_CPUS_PER_SHEPHERD = 4
-_MOST_SHEPHERDS = 4  # more than keep up with the daemon
-_RUSH, _RUSH_SECONDS = 50, 0.25  # so many launches in so short a time call for them all
+_MOST_SHEPHERDS = 6  # together they outrun the daemon
+_RUSH, _RUSH_SECONDS = 50, 0.5  # so many launches in so short a time call for them all
 
 Deliver = Callable[[PartKey, Plan | str], None]
 
@@ -67,8 +66,7 @@ class LocalRunner:
         self._contains = pinned and containment != "off"
         self._inventory = inventory
         self._device_root = device_root
-        by_size = min(_MOST_SHEPHERDS, len(os.sched_getaffinity(0)) // _CPUS_PER_SHEPHERD)
-        self._most_shepherds = shepherds or by_size
+        self._most_shepherds = shepherds or min(_MOST_SHEPHERDS, len(os.sched_getaffinity(0)))
         self._clients: list[Client] = []
         self._chores: set[asyncio.Task[None]] = set()
         self._unplanned: dict[PartKey, Deliver] = {}  # while their hostfile is being read

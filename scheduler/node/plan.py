@@ -88,15 +88,14 @@ class _Job:
 
     def _common(self) -> Plan:
         jobspec, shell = self.launch.jobspec, self.launch.jobspec.shell
-        most = self.settings.kept_limit
-        limit = None if shell.output_limit is None else min(shell.output_limit, most)
+        most, limit = self.settings.kept_limit, shell.output_limit
         plan: Plan = {
             "tasks": [],
             "environments": [],
             "tmpdir": "",
             "cwd": self.cwd,
             "grace": self.settings.grace,
-            "kept_limit": most if limit is None else limit,
+            "kept_limit": most if limit is None else min(limit, most),
         }
         if jobspec.files:
             plan["files"] = [

@@ -2,10 +2,9 @@
 
 import subprocess
 
-import pytest
-
 from tests import needs
 from tests.daemon import GPU_NODE, SKERRY
+from tests.node.rig import require
 from tests.node.trial import WIDEN, filling
 
 KINDS = "cpus", "memory", "gpus"
@@ -28,13 +27,12 @@ def enforcement(daemon):
 def test_by_default_a_job_is_held_to_its_cores_and_its_memory(serve):
     needs.root()
     daemon = serve()
-    for enforced, how in enforcement(daemon)[:2]:
-        if not enforced:
-            pytest.skip(f"needs cgroups: {how}")
-        assert how.startswith("cgroup v")
+    require(daemon.resources()["enforcement"], "memory")
+    (cpusets, _), (_, how), _ = enforcement(daemon)
+    assert how in ("cgroup v1 memory", "cgroup v2 memory")
 
     widened = daemon.wait(daemon.submit(shell(WIDEN)))
-    assert daemon.stdout(widened).strip() == widened["placement"][0]["cpus"]
+    assert (daemon.stdout(widened).strip() == widened["placement"][0]["cpus"]) == cpusets
 
     hungry = daemon.wait(daemon.submit(shell(filling(100), memory="64MB")))
     assert (hungry["result"], hungry["reason"]["code"]) == ("FAILED", "oom")

@@ -6,6 +6,7 @@ import pytest
 
 from tests import needs
 from tests.gpu.test_real_gpu import KERNEL, first_gpu, kernel_job  # noqa: F401
+from tests.node.rig import require
 from tests.node.trial import WIDEN, filling
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("first_gpu")]
@@ -16,7 +17,9 @@ CHEAT = ["env", "-u", "CUDA_VISIBLE_DEVICES", *KERNEL]
 @pytest.fixture
 def daemon(serve):
     needs.root()
-    return serve("--containment", "required")
+    daemon = serve()
+    require(daemon.resources()["enforcement"], "gpus", "memory")
+    return daemon
 
 
 def test_a_job_that_unsets_the_variable_finds_only_its_own_gpus(daemon):
@@ -35,10 +38,14 @@ def test_a_job_that_unsets_the_variable_finds_only_its_own_gpus(daemon):
     assert json.loads(daemon.run(kernel_job(command=CHEAT)))["gpus"] != []
 
 
-def test_a_gpu_job_is_held_to_its_cores_and_its_memory(daemon):
-    line = f"{WIDEN}; {filling(600)}"
-    job = {"command": ["sh", "-c", line], "cores": 2, "gpus": 1, "memory": "512MB"}
+def test_a_gpu_job_is_held_to_its_memory(daemon):
+    job = {"command": ["sh", "-c", filling(600)], "gpus": 1, "memory": "512MB"}
     ended = daemon.wait(daemon.submit(job))
     print(ended["reason"], ended["usage"])
+    assert (ended["result"], ended["reason"]["code"]) == ("FAILED", "oom")
+
+
+def test_a_gpu_job_is_held_to_its_cores(daemon):
+    require(daemon.resources()["enforcement"], "cpus")
+    ended = daemon.wait(daemon.submit({"command": ["sh", "-c", WIDEN], "cores": 2, "gpus": 1}))
     assert daemon.stdout(ended).strip() == ended["placement"][0]["cpus"]
-    assert ended["reason"]["code"] == "oom"

@@ -3,7 +3,7 @@ import tempfile
 import pytest
 
 from tests import needs
-from tests.node.rig import Rig
+from tests.node.rig import Rig, require
 
 
 @pytest.fixture
@@ -21,10 +21,14 @@ def node(tmp_path, monkeypatch):
 
 @pytest.fixture
 def contained(node):
-    """The same, pinned and with everything enforced."""
+    """The same, pinned and contained. Not every v2 cgroup is given cpusets."""
     needs.root()
     node.open(pinned=True, containment="auto")
-    for kind, state in node.runner.enforcement().items():
-        if not state["enforced"]:
-            pytest.skip(f"needs cgroups for {kind}: {state['how']}")
+    require(node.runner.enforcement(), "memory", "gpus")
     return node
+
+
+@pytest.fixture
+def confined(contained):
+    require(contained.runner.enforcement(), "cpus")
+    return contained

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+import pytest
 import uvloop
 
 from skerry.jobspec.count import Count
@@ -86,6 +87,12 @@ def job(*tasks, grants=None, on=HERE, resources=None, copy=None, **fields):
 
 def python(source):
     return [sys.executable, "-Sc", source]
+
+
+def require(enforcement, *kinds):
+    for kind in kinds:
+        if not enforcement[kind]["enforced"]:
+            pytest.skip(f"needs containment of {kind}: {enforcement[kind]['how']}")
 
 
 def keys(launch):

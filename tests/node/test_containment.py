@@ -53,15 +53,15 @@ def trial(root):
 
 @two_cpus
 @both_ways
-def test_a_job_that_widens_its_affinity_gains_nothing(contained, way):
-    home = Path(f"/proc/{contained.shepherd}/cgroup").read_text()
+def test_a_job_that_widens_its_affinity_gains_nothing(confined, way):
+    home = Path(f"/proc/{confined.shepherd}/cgroup").read_text()
     for core in (0, 1, 0):
-        outcome = contained.run(job(WIDEN, grants=[grant(1 << core)], **way))
+        outcome = confined.run(job(WIDEN, grants=[grant(1 << core)], **way))
         assert outcome.stdout == f"{CPUS[core]}\n"
     unpinned = job(WIDEN, grants=[grant(2)], cpu_affinity=Affinity("off"), **way)
-    assert contained.run(unpinned).stdout == f"{CPUS[1]}\n"
-    assert Path(f"/proc/{contained.shepherd}/cgroup").read_text() == home
-    assert sorted(os.sched_getaffinity(contained.shepherd)) == CPUS
+    assert confined.run(unpinned).stdout == f"{CPUS[1]}\n"
+    assert Path(f"/proc/{confined.shepherd}/cgroup").read_text() == home
+    assert sorted(os.sched_getaffinity(confined.shepherd)) == CPUS
 
 
 @two_cpus
@@ -70,6 +70,12 @@ def test_tasks_keep_their_own_cpus_inside_the_jobs(contained, way):
     show = python("import os; os.write(1, b'%a ' % os.sched_getaffinity(0))")
     launch = job(show, grants=[grant(1, 2)], cpu_affinity=Affinity("per-task"), **way)
     assert set(contained.run(launch).stdout.split()) == {f"{{{cpu}}}" for cpu in CPUS[:2]}
+
+
+def test_the_shepherd_is_back_in_its_own_cgroup_after_a_launch_that_fails(contained):
+    home = Path(f"/proc/{contained.shepherd}/cgroup").read_text()
+    assert contained.run(job(["no-such-program"])).status == 127 << 8
+    assert Path(f"/proc/{contained.shepherd}/cgroup").read_text() == home
 
 
 def test_a_contained_task_starts_like_any_other(contained, tmp_path):
@@ -83,8 +89,8 @@ def test_a_contained_task_starts_like_any_other(contained, tmp_path):
     assert int(fields["NSsid"].split()[-1]) != contained.shepherd
 
 
-def test_a_cpu_that_has_gone_is_named(contained):
-    outcome = contained.run(job("echo ran", on=Inventory((Core(0, (CPUS[0], 8000), 0, 0),))))
+def test_a_cpu_that_has_gone_is_named(confined):
+    outcome = confined.run(job("echo ran", on=Inventory((Core(0, (CPUS[0], 8000), 0, 0),))))
     assert (outcome.failure.bad_cpus, outcome.stdout) == ((8000,), "")
 
 
@@ -231,8 +237,10 @@ def test_a_user_can_contain_jobs_in_a_delegated_cgroup(contained, tmp_path):
     outcome = contained.run(job(line, grants=[grant(3, memory=2048 * MIB)], **fields))
     assert outcome.stderr == ""
     seen = json.loads(outcome.stdout)
-    assert [state["enforced"] for state in seen["enforcement"].values()] == [True, True, False]
-    assert (seen["cpus"], seen["memory"], seen["index"]) == (str(CPUS[0]), "oom", "2")
+    cpusets = contained.runner.enforcement()["cpus"]["enforced"]
+    assert [state["enforced"] for state in seen["enforcement"].values()] == [cpusets, True, False]
+    assert (seen["cpus"] == str(CPUS[0])) == cpusets
+    assert (seen["memory"], seen["index"]) == ("oom", "2")
 
 
 def test_gpus_are_hidden_by_cgroup_v2_alone(tmp_path):

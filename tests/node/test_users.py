@@ -91,9 +91,9 @@ def test_a_users_strays_die_with_their_own_job(node):
     node.wait(neighbour)
 
 
-def test_a_user_cannot_leave_the_cgroup(contained):
+def test_a_user_cannot_leave_the_cgroup(confined):
     line = """
         for door in $(find /sys/fs/cgroup -maxdepth 2 -name cgroup.procs); do echo $$ > $door; done
         taskset -c 0-1023 grep Cpus_allowed_list /proc/self/status
     """
-    assert contained.run(theirs(line)).stdout.split()[1] == str(CPUS[0])
+    assert confined.run(theirs(line)).stdout.split()[1] == str(CPUS[0])

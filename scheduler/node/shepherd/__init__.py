@@ -5,7 +5,12 @@ It imports the standard library and this package only, so its imports are relati
     main        detaches, takes the lock and runs the loop
     link        the daemon's connection; `protocol` is what travels on it
     supervisor  obeys the daemon, reaps children and records ends in the `journal`
-    part        one part's life; `strays` finds its processes, from what `processes` reads
-    spawn       starts a part's tasks, with `limits`, `streams`, `relay` and `tmpdir`
-    starter     runs `spawn` in place, or in a fork where `mounts` says that it could block
+    part        one part's life, with its `alarms`, its `usage` and its `aftermath`
+    strays      finds a part's processes, from what `processes` reads
+    spawn       starts a part's tasks, with `limits`, `streams` and `tmpdir`
+    starter     runs `spawn` in place, or in a fork: where `mounts` says that it could block, and
+                for other `users`
+    carrier     copies output to its files, or leaves that to a `relay`
+    cgroups     makes each part a `group` in our `hierarchies`, in v2 with a `device_filter`
+    hostfile    reads a user's file for the daemon
 """

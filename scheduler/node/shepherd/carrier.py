@@ -57,9 +57,9 @@ class Carrier:
         """Takes what is in the pipes, and does not wait for any writer outside the job."""
         for pipe in outlet.channels:
             os.set_blocking(pipe, False)
-            for _ in range(_MUCH // CHUNK):
-                if self._copy(outlet, pipe) < CHUNK:
-                    break
+            enough = outlet.carried + _MUCH
+            while self._copy(outlet, pipe) == CHUNK and outlet.carried < enough:
+                pass
         self.release(outlet)
 
     def release(self, outlet: Outlet) -> None:

@@ -9,6 +9,7 @@ import errno
 import fcntl
 import os
 import re
+import time
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
@@ -19,6 +20,7 @@ REST = "skerry-rest"
 
 _MOUNT = re.compile(rb"^\S+ \S+ \S+ (\S+) (\S+) .* - (cgroup2?) \S+ (\S+)$", re.MULTILINE)
 _MOVE_ATTEMPTS = 20  # processes may be born while the others are moved
+_LOCK_SECONDS = 2.0  # any user can take the lock, so it is not awaited for ever
 
 
 def write(path: str | Path, value: object) -> None:
@@ -127,12 +129,22 @@ def _move_all(source: Path, target: Path) -> None:
             write(target / "cgroup.procs", pid)
 
 
+def _try_lock(fd: int) -> bool:
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
 @contextlib.contextmanager
 def _locked(directory: Path) -> Iterator[None]:
     """Against other shepherds in the same cgroup."""
     fd = os.open(directory, os.O_RDONLY)
     try:
-        fcntl.flock(fd, fcntl.LOCK_EX)
+        deadline = time.monotonic() + _LOCK_SECONDS
+        while not _try_lock(fd) and time.monotonic() < deadline:
+            time.sleep(0.005)
         yield
     finally:
         os.close(fd)

@@ -30,7 +30,7 @@ class Wanted(NamedTuple):
 
 def sort_out(requested: Iterable[tuple[str, int]], tag: int) -> Wanted:
     wanted = Wanted({}, {}, [])
-    if tag <= _size(resource.getrlimit(RLIMIT_LOCKS)[1]):
+    if tag <= _GREATEST_TAG:
         wanted.borrowed[RLIMIT_LOCKS] = tag
     for name, value in requested:
         kind = getattr(resource, f"RLIMIT_{name.upper()}")
@@ -48,6 +48,9 @@ def sort_out(requested: Iterable[tuple[str, int]], tag: int) -> Wanted:
 
 def _size(limit: int) -> int:
     return _UNLIMITED if limit < 0 else min(limit, _UNLIMITED)
+
+
+_GREATEST_TAG = _size(resource.getrlimit(RLIMIT_LOCKS)[1])
 
 
 def apply(limits: Limits) -> Limits:

@@ -10,19 +10,19 @@ import math
 import os
 import signal
 import time
-from collections.abc import Callable
 from functools import partial
 from typing import Protocol
 
 from . import limits, processes, relay, spawn, starter, tmpdir
 from .aftermath import COMMAND_SECONDS, Aftermath, Command, command_in
+from .alarms import Alarms
 from .carrier import Carrier, Outlet
 from .cgroups import Cgroups
 from .failure import as_event
 from .forking import Mailbox
 from .group import Group
 from .mounts import Mounts
-from .processes import Exit, Process, now
+from .processes import Exit, Process, describe, now
 from .protocol import Key, Message, Plan
 from .streams import Streams
 from .usage import Meter
@@ -51,7 +51,7 @@ class Part:
         self.tag = tag
         self.tmpdir = ""
         self.began = math.inf
-        self.first_pid = 0
+        self._has_forked = False
         self.tasks: dict[int, int] = {}  # the ranks of the living, by pid
         self.starter = 0
         self.inherited = False  # from a shepherd that died
@@ -71,7 +71,7 @@ class Part:
         self._lost = ""
         self._status: int | None = None
         self._notes: list[str] = []
-        self._alarms: dict[Callable[[], None], float] = {}
+        self.alarms = Alarms(owner.wake_by)
 
     @property
     def working(self) -> bool:
@@ -80,7 +80,7 @@ class Part:
     @property
     def has_processes(self) -> bool:
         """Whether any may exist."""
-        return bool(self.first_pid or self.inherited) and not self._drained
+        return (self._has_forked or self.inherited) and not self._drained
 
     def start(self, plan: Plan) -> None:
         self._plan = plan
@@ -107,7 +107,7 @@ class Part:
         if not self.starter:
             self._hear(events)
         elif "duration" in plan:
-            self._set_alarm(self._give_up_starting, max(plan["duration"], _START_PATIENCE))
+            self.alarms.set(self._give_up_starting, max(plan["duration"], _START_PATIENCE))
 
     def _spawn(self, streams: Streams, tell: spawn.Tell) -> None:
         plan, owner = self._plan, self._owner
@@ -134,7 +134,7 @@ class Part:
 
     def _watch(self, pid: int) -> int:
         self._owner.watch(pid, self)
-        self.first_pid = self.first_pid or pid
+        self._has_forked = True
         return pid
 
     def _hear(self, events: list[Message]) -> None:
@@ -158,9 +158,9 @@ class Part:
     def _set_limits(self, elapsed: float) -> None:
         plan = self._plan
         if "duration" in plan:
-            self._set_alarm(self._time_out, plan["duration"] - elapsed)
+            self.alarms.set(self._time_out, plan["duration"] - elapsed)
             if "signal" in plan:
-                self._set_alarm(self._warn, plan["duration"] - plan["signal"][1] - elapsed)
+                self.alarms.set(self._warn, plan["duration"] - plan["signal"][1] - elapsed)
 
     def _note(self, note: str) -> None:
         if note not in self._notes:
@@ -173,29 +173,15 @@ class Part:
             self._relays.add(self._watch(relay.start(self._outlet.channels, self._mailbox)))
             self._owner.carrier.release(self._outlet)
 
-    def measure(self, members: Callable[["Part"], list[Process]]) -> None:
-        resident = self.group.resident() if self.group else None
-        self.meter.sample(
-            sum(one.memory for one in members(self)) if resident is None else resident
-        )
-        self._check_memory()
-
-    def _check_memory(self) -> None:
+    def check_memory(self) -> None:
         if self.group and not self.stop_signal and (found := self.group.out_of_memory()):
             note, peak = found
             self.meter.sample(peak)
             self.fail("oom", note)
 
-    def live(self, members: list[Process]) -> Message:
-        """Its processes, and its usage so far."""
-        self.measure(lambda _: members)
-        cpu_seconds = self.meter.cpu_seconds + sum(one.cpu_seconds for one in members)
-        found = [[one.pid, one.name, processes.cpus_of(one.pid)] for one in members if not one.dead]
-        return [found, [cpu_seconds, self.meter.peak_memory]]
-
     def on_exit(self, pid: int, end: Exit) -> None:
         status = end.status
-        self._check_memory()
+        self.check_memory()
         if pid in self.tasks:
             self.meter.add(end)
             self._on_task_exit(self.tasks.pop(pid), status)
@@ -203,7 +189,7 @@ class Part:
             self.starter = 0
             self._collect()
             if status and not self.stop_signal:
-                self.fail("exec", f"the process that starts its tasks {_describe(status)}")
+                self.fail("exec", f"the process that starts its tasks {describe(status)}")
         elif pid in self._relays:
             self._relays.remove(pid)
             self._collect()
@@ -223,9 +209,9 @@ class Part:
         if not self.tasks or self.stop_signal:
             return
         if status and self._plan.get("exit_on_error"):
-            self.fail("exit-on-error", f"task {rank} {_describe(status)}, with exit-on-error set")
+            self.fail("exit-on-error", f"task {rank} {describe(status)}, with exit-on-error set")
         elif "exit_timeout" in self._plan and len(self.tasks) + 1 == len(self._plan["tasks"]):
-            self._set_alarm(partial(self._outstay, rank), self._plan["exit_timeout"])
+            self.alarms.set(partial(self._outstay, rank), self._plan["exit_timeout"])
 
     def fail(
         self, kind: str, note: str, signum: int = signal.SIGTERM, bad_cpus: list[int] | None = None
@@ -241,7 +227,7 @@ class Part:
         self.stop_signal = signum
         self._signal_due = True
         if self.has_processes:
-            self._set_alarm(self.kill, self._plan["grace"])
+            self.alarms.set(self.kill, self._plan["grace"])
         self._owner.inspect_soon(self)
 
     def kill(self) -> None:
@@ -258,9 +244,9 @@ class Part:
         if self.stop_signal == signal.SIGKILL or self._signal_due or not self.working:
             self._signal(members)
         if self.stop_signal == signal.SIGKILL or not self.working:
-            self._set_alarm(self._look_again, _POLL)
-        if not self.stop_signal and self.stop not in self._alarms:
-            self._set_alarm(self.stop, _LINGER)
+            self.alarms.set(self._look_again, _POLL)
+        if not self.stop_signal and self.stop not in self.alarms:
+            self.alarms.set(self.stop, _LINGER)
 
     def _signal(self, members: list[Process]) -> None:
         if not self.stop_signal:
@@ -284,29 +270,29 @@ class Part:
     def _finish(self) -> None:
         if not self._drained:
             self._drained = True
-            self._alarms.clear()
+            self.alarms.clear()
             if self._outlet:
                 self._owner.carrier.drain(self._outlet)
                 self._outlet = None
             if self._relays:
-                self._set_alarm(self._abandon_output, self._plan["grace"])
+                self.alarms.set(self._abandon_output, self._plan["grace"])
         if self._relays or self._removes_tmpdir():
             return
-        self._alarms.clear()  # they refer back to the part
+        self.alarms.clear()  # they refer back to the part
         if self.group:
             self._owner.cgroups.give_back(self.group, now() - self.began, self._failed)
         if self._mailbox:
             self._mailbox.close()
         if self._lost:
             self.fail("lost", self._lost)
-        ran = self.first_pid and not self.inherited
+        ran = self._has_forked and not self.inherited
         usage = [self.meter.cpu_seconds, self.meter.peak_memory] if ran else None
         self._owner.report(self, ["ended", self.key, time.time(), self._status, self._notes, usage])
 
     def _runs_cleanup(self) -> bool:
         aftermath = self._aftermath
         if aftermath.command and aftermath.start_command(self._note):
-            self._set_alarm(partial(aftermath.abandon, self._watch(aftermath.pid)), COMMAND_SECONDS)
+            self.alarms.set(partial(aftermath.abandon, self._watch(aftermath.pid)), COMMAND_SECONDS)
         return bool(aftermath.pid)
 
     def _removes_tmpdir(self) -> bool:
@@ -316,18 +302,6 @@ class Part:
         if self._aftermath.start_removal(self.tmpdir, spares, self._note):
             self._watch(self._aftermath.pid)
         return bool(self._aftermath.pid)
-
-    def _set_alarm(self, action: Callable[[], None], delay: float) -> None:
-        self._alarms[action] = now() + delay
-        self._owner.wake_by(self._alarms[action])
-
-    def ring(self, moment: float) -> None:
-        for action, deadline in sorted(self._alarms.items(), key=lambda alarm: alarm[1]):
-            if deadline <= moment:
-                del self._alarms[action]
-                action()
-            else:
-                self._owner.wake_by(deadline)
 
     def _look_again(self) -> None:
         self._owner.inspect_soon(self)
@@ -353,8 +327,3 @@ class Part:
     def _abandon_output(self) -> None:
         for pid in self._relays:
             os.kill(pid, signal.SIGKILL)
-
-
-def _describe(status: int) -> str:
-    code = os.waitstatus_to_exitcode(status)
-    return f"exited with code {code}" if code >= 0 else f"was killed by signal {-code}"

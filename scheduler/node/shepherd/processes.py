@@ -10,6 +10,7 @@ import re
 import resource
 import time
 from collections.abc import Container
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,8 +36,7 @@ class Exit(NamedTuple):
     tag: int | None  # of an orphan
 
 
-def now() -> float:
-    return time.clock_gettime(time.CLOCK_BOOTTIME)
+now = partial(time.clock_gettime, time.CLOCK_BOOTTIME)
 
 
 def _read(path: str) -> bytes:
@@ -102,6 +102,11 @@ def reap(known: Container[int]) -> tuple[dict[int, Exit], bool]:
         tag = None if child.si_pid in known else tag_of(child.si_pid)
         pid, status, used = os.wait4(child.si_pid, 0)
         ended[pid] = Exit(status, used.ru_utime + used.ru_stime, used.ru_maxrss << 10, tag)
+
+
+def describe(status: int) -> str:
+    code = os.waitstatus_to_exitcode(status)
+    return f"exited with code {code}" if code >= 0 else f"was killed by signal {-code}"
 
 
 def tag_of(pid: int) -> int | None:

@@ -111,7 +111,7 @@ class Supervisor:
         if (moment := now()) >= self._next_alarm:
             self._next_alarm = math.inf
             for part in self.parts.values():
-                part.ring(moment)
+                part.alarms.ring(moment)
         if moment >= self._next_round:
             self._make_round(moment)
         if self._to_inspect:
@@ -167,7 +167,7 @@ class Supervisor:
         before, census = time.process_time(), self._census()
         for part in self.parts.values():
             if part.has_processes and not part.inherited and moment - part.began > _SETTLED:
-                part.measure(census.members)
+                _measure(part, census)
         if not any(part.inherited for part in self.parts.values()):  # their cleanup comes first
             self.cgroups.tidy()
         pause = max(_ROUND, (time.process_time() - before) / _ROUND_SHARE)
@@ -176,7 +176,7 @@ class Supervisor:
     def _live(self, jobs: list[int] | None) -> list[Message]:
         census = self._census()
         return [
-            [key, *part.live(census.members(part))]
+            [key, *_describe(part, census)]
             for key, part in self.parts.items()
             if part.has_processes and (jobs is None or key[0] in jobs)
         ]
@@ -267,3 +267,20 @@ class Supervisor:
         for part in parts:
             worth_a_look = part.has_processes and (part.inherited or not self._childless)
             part.inspect(census.members(part) if worth_a_look else [])
+
+
+def _measure(part: Part, census: Census) -> None:
+    resident = part.group.resident() if part.group else None
+    if resident is None:
+        resident = sum(one.memory for one in census.members(part))
+    part.meter.sample(resident)
+    part.check_memory()
+
+
+def _describe(part: Part, census: Census) -> Message:
+    """Its processes, and its usage so far."""
+    _measure(part, census)
+    members = census.members(part)
+    cpu_seconds = part.meter.cpu_seconds + sum(one.cpu_seconds for one in members)
+    found = [[one.pid, one.name, processes.cpus_of(one.pid)] for one in members if not one.dead]
+    return [found, [cpu_seconds, part.meter.peak_memory]]
