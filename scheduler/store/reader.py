@@ -64,10 +64,15 @@ class Reader:
         )
         conditions = [f"{key} < ?"]
         values: list[object] = [_LARGEST_ID if query.before is None else _clamp(query.before)]
-        for column, value in ("name", query.name), ("user", query.user), ("tag", query.tag or None):
+        only_active = bool(query.states) and "inactive" not in query.states
+        # A user can have a million finished jobs: the plus keeps SQLite off that index.
+        user = "+user" if only_active or query.name or query.ids else "user"
+        for column, value in ("name", query.name), (user, query.user), ("tag", query.tag or None):
             if value is not None:
                 conditions.append(f"{column} = ?")
                 values.append(value)
+        if only_active and len(query.states) > 1:
+            conditions.append(_ACTIVE)
         if query.states:
             conditions.append(f"({' OR '.join(STATE_FILTERS[name] for name in query.states)})")
         if query.ids:

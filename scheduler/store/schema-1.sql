@@ -29,6 +29,7 @@ CREATE TABLE jobs (
 );
 CREATE INDEX jobs_active ON jobs (id) WHERE state != 'INACTIVE';
 CREATE INDEX jobs_running ON jobs (id) WHERE state IN ('RUN', 'CLEANUP');
+CREATE INDEX jobs_finished ON jobs (id) WHERE state = 'INACTIVE';
 CREATE INDEX jobs_by_end ON jobs (t_inactive) WHERE t_inactive IS NOT NULL;
 CREATE INDEX jobs_by_name ON jobs (name);
 CREATE INDEX jobs_by_user ON jobs (user);
