@@ -13,6 +13,7 @@ import struct
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from itertools import chain, islice
 
 from skerry.api.server import limits
 from skerry.api.server.connection import Connection, last_words
@@ -99,8 +100,11 @@ class Door:
 
     def _make_room(self) -> bool:
         """Connections that ask for nothing must not keep out one that will."""
-        for connection, setting_up in self._connections.items():
-            is_idle = not connection.is_serving and (setting_up or not connection.unread_bytes)
+        # Those that never asked go first, except the newest, which may not have been read yet.
+        older = islice(self._connections, len(self._connections) // 2)
+        for connection in chain((each for each in older if not each.cycle), self._connections):
+            is_set_up = not self._connections[connection]
+            is_idle = not connection.is_serving and not (is_set_up and connection.unread_bytes)
             if is_idle and connection.app_state["peer_uid"] != self._owner:
                 self._cut(connection)
                 return True
