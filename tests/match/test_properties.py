@@ -13,7 +13,8 @@ from skerry.scheduler.match.calendar import Calendar
 from skerry.scheduler.match.matcher import POLICIES
 from skerry.scheduler.match.record import from_record, to_record
 from skerry.scheduler.match.state import State
-from tests.match.build import Scene, request
+from tests.match import build
+from tests.match.build import Scene
 from tests.match.chance import any_cluster, any_request
 from tests.match.oracle import World
 
@@ -205,7 +206,7 @@ def test_the_quick_way_to_place_plain_slots_chooses_as_the_general_way_does(poli
             leaves = f"core[{rng.randint(1, 3)}]" + rng.choice(["", ",gpu", ",gpu[2]", ",memory"])
             slots = f"slot[{rng.randint(1, 2)}]>({leaves})"
             if found := scene.match(f"node>{slots}"):
-                there, nested = 1 << found.grants[0].rank, request(f"node>slot:outer>{slots}")
+                there, nested = 1 << found.grants[0].rank, build.request(f"node>slot:outer>{slots}")
                 general = scene.matcher.match(nested, scene.state, there).grants[0]
                 quick = scene.grant(f"node>{slots}")
                 assert quick == general._replace(slots=general.slots[1:])
