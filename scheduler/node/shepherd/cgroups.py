@@ -124,6 +124,7 @@ class Cgroups:
     def _open_hierarchy(self, hierarchy: Hierarchy, kinds: list[str]) -> None:
         self._bases.append(hierarchy.base)
         fresh = self._record.with_suffix(".new")
+        fresh.touch(0o600)
         fresh.write_bytes(encode([str(base) for base in self._leftovers + self._bases]))
         fresh.replace(self._record)
         wanted = [_CONTROLLERS[kind] for kind in kinds if hierarchy.unified and kind != "gpus"]
