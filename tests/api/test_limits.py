@@ -1,12 +1,14 @@
 import json
 import re
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import pytest
 
+from skerry.api.client import Client
 from skerry.api.server import limits
 from skerry.jobspec.limits import DOCUMENT_BYTES
 from tests.api.callers import connect, head, over_socket, skerry_with, until_closed
@@ -147,9 +149,9 @@ def test_many_large_bodies_at_once_share_a_budget_and_small_ones_still_pass(daem
 def test_jobspecs_that_are_each_within_bounds_cannot_add_up_without_bound(serve):
     changes = (
         "limits.DECODE_BYTES = 30 << 20",
-        "limits.FIT_SECONDS = daemon._CHECKING_SECONDS = 0.1",
+        "limits.FIT_SECONDS = screening._MOST_SECONDS = 0.1",
     )
-    command = skerry_with("from skerry.scheduler import daemon", *changes)
+    command = skerry_with("from skerry.scheduler import screening", *changes)
     daemon = serve(*REHEARSAL, "--nodes", 64, command=command)
     maps = ({"options": {"cpu-affinity": f"map:{n}-8000;0-8000"}} for n in range(2000))
     jobspecs = [on_one_node(1, shell=each) for each in maps]
@@ -220,3 +222,26 @@ def test_connections_are_limited_but_idle_ones_give_way_and_the_owner_gets_in(se
     first.recv(1, socket.MSG_PEEK)
     assert len(until_closed(connect(daemon, ask))) > 10_000_000
     assert len(until_closed(first)) < 10_000_000, "the longest unread reply is dropped"
+
+
+def test_the_client_rides_out_a_busy_daemon_and_its_own_slow_reading(serve):
+    changes = (
+        "limits.HELD_BODY_BYTES = 1 << 20",
+        "limits.UNREAD_SECONDS = 2",
+        "limits.BODY_SILENCE_SECONDS = 600",
+    )
+    daemon = serve(*REHEARSAL, command=skerry_with("door.TICK_SECONDS = 0.1", *changes))
+    hog = connect(daemon, head(daemon, "POST /v1/jobs", "Content-Length: 2000000") + b" " * 10**6)
+    large = shell("head -c 30000000 /dev/zero", environment={"A": "a" * 100_000, "PATH": "/bin"})
+    daemon.run(TRUE)  # time for the daemon to read all that
+    eventually(lambda: daemon.http.post("/v1/fit", json=large).status_code == 503)
+    outages = []
+    client = Client(daemon.url, daemon.token, lambda why: (outages.append(why), hog.close()))
+
+    job = daemon.wait(client.submit(large))
+
+    assert "busy" in outages[0]
+    chunks = client.output(job["id"], "stdout")
+    first = next(chunks)
+    time.sleep(1)
+    assert len(first) + sum(map(len, chunks)) == 30_000_000

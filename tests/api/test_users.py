@@ -148,8 +148,9 @@ def test_all_means_ones_own_jobs_even_for_an_admin(daemon):
     assert daemon.job(others)["result"] == "CANCELED"
 
 
-def test_under_root_a_job_runs_as_its_user_and_its_token_is_no_more_than_that_user(daemon):
+def test_under_root_a_job_runs_as_its_user_and_its_token_is_no_more_than_that_user(serve):
     needs.root()
+    daemon = serve()
     uid = pwd.getpwnam(ADA).pw_uid
     ask = 'curl -s --unix-socket "${SKERRY_URL#unix:}" -H "Authorization: Bearer $SKERRY_TOKEN"'
     jobspec = shell(f"id -u; {ask} http://skerry/v1/whoami") | {"cwd": "/"}
