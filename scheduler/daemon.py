@@ -8,11 +8,10 @@ import asyncio
 import logging
 import sqlite3
 import time
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Protocol
 
-from skerry.scheduler import placement, recovery
+from skerry.scheduler import placement, recovery, screening
 from skerry.scheduler.core import Core, open_parts
 from skerry.scheduler.graph.cluster import Cluster
 from skerry.scheduler.intake import Intake
@@ -36,19 +35,13 @@ from skerry.scheduler.store.database import StoreError
 from skerry.scheduler.store.jobspecs import JobspecShelf
 from skerry.scheduler.store.reader import Reader
 from skerry.scheduler.store.writer import Writer
-from skerry.scheduler.submission import (
-    QueueFullError,
-    Submission,
-    TooCostlyError,
-    UnsatisfiableError,
-)
+from skerry.scheduler.submission import QueueFullError, Submission
+from skerry.scheduler.waiters import EndWaiters, wake
 from skerry.scheduler.why.explainer import Explainer
 
 log = logging.getLogger(__name__)
 
 _COMMIT_RETRY_SECONDS = 1.0
-_CHECKING_SECONDS = 30.0
-_CHECKING_STRETCH_SECONDS = 0.02
 # Nothing waits for a start to be on disk, so it may wait this long to share another's commit.
 _START_SECONDS = 0.01
 
@@ -85,7 +78,7 @@ class Daemon:
         self._uncommitted: list[Command] = []  # between turns, only while commits are failing
         self._has_complained = False
         self._commit_waiters: list[asyncio.Future[None]] = []
-        self._end_waiters: defaultdict[int, set[asyncio.Future[None]]] = defaultdict(set)
+        self._end_waiters = EndWaiters()
         self._next_turn: asyncio.Handle | None = None
         self._turn_is_due = True  # No turn is taken before `start`, or after `close`.
 
@@ -122,7 +115,7 @@ class Daemon:
         if earlier := self._intake.replay(submission):
             return await earlier
         # While it gave way to others, a retry of this very submission may have come in.
-        gave_way = await self._refuse_what_never_fits(submission)
+        gave_way = await screening.refuse_what_never_fits(submission, self.explainer)
         if gave_way and (earlier := self._intake.replay(submission)):
             return await earlier
         active = len(self.core.active) + self._intake.jobs_waiting
@@ -134,25 +127,6 @@ class Daemon:
         answer = self._intake.add(submission)
         self._turn_soon()
         return await answer
-
-    async def _refuse_what_never_fits(self, submission: Submission) -> bool:
-        """Says whether it took so long that it let other work run meanwhile."""
-        previous, spent, began = None, 0.0, time.monotonic()
-        for index, jobspec in enumerate(submission.jobspecs):
-            if jobspec.request is previous:
-                continue
-            if index and (stretch := time.monotonic() - began) > _CHECKING_STRETCH_SECONDS:
-                if (spent := spent + stretch) > _CHECKING_SECONDS:
-                    raise TooCostlyError(
-                        f"checking that the first {index:,} jobspecs can fit took all the time "
-                        "that one request may; send fewer at once"
-                    )
-                await asyncio.sleep(0)
-                began = time.monotonic()
-            previous = jobspec.request
-            if reason := self.explainer.why_never(jobspec.request):
-                raise UnsatisfiableError(index, reason)
-        return spent > 0
 
     def post(self, event: Event) -> None:
         self._events.append(event)
@@ -168,22 +142,11 @@ class Daemon:
     async def wait(self, job: int, seconds: float) -> None:
         """Returns when the job is inactive, the time is up, or waiters are released."""
         is_unstored = any(isinstance(c, Record) and c.job.id == job for c in self._uncommitted)
-        if job not in self.core.active and not is_unstored:
-            return
-        ended = self._loop.create_future()
-        self._end_waiters[job].add(ended)
-        timer = self._loop.call_later(seconds, _wake, (ended,))
-        try:
-            await ended
-        finally:
-            timer.cancel()
-            self._end_waiters[job].discard(ended)
-            if not self._end_waiters[job]:
-                del self._end_waiters[job]
+        if job in self.core.active or is_unstored:
+            await self._end_waiters.wait(job, seconds)
 
     def release_waiters(self) -> None:
-        for waiters in self._end_waiters.values():
-            _wake(tuple(waiters))
+        self._end_waiters.release_all()
 
     def _hear(self, report: Report) -> None:
         if self.observer and isinstance(report, PartEnded):
@@ -253,13 +216,13 @@ class Daemon:
             if not self._has_complained:
                 log.error("%s; no job starts or ends until that is mended", error)
             self._has_complained = True
-            _wake(waiters, StoreError(f"{error}; this takes effect once that is mended"))
+            wake(waiters, StoreError(f"{error}; this takes effect once that is mended"))
             return _COMMIT_RETRY_SECONDS
         commands, self._uncommitted, self._has_complained = self._uncommitted, [], False
         for command in commands:
             self._perform(command)
         self._intake.answer()
-        _wake(waiters)
+        wake(waiters)
         tick = self.core.next_tick()
         return None if tick is None else tick - time.time()
 
@@ -297,8 +260,8 @@ class Daemon:
 
     def _perform(self, command: Command) -> None:
         if isinstance(command, Record):
-            if command.job.state is JobState.INACTIVE and command.job.id in self._end_waiters:
-                _wake(tuple(self._end_waiters[command.job.id]))
+            if command.job.state is JobState.INACTIVE:
+                self._end_waiters.release(command.job.id)
         elif isinstance(command, Start):
             self._runner.launch(self._launch_of(command.job))
             if self.observer:
@@ -321,13 +284,3 @@ class Daemon:
             url=self._url,
             token=self.job_tokens.issue(job),
         )
-
-
-def _wake(waiters: Sequence[asyncio.Future[None]], error: Exception | None = None) -> None:
-    for waiter in waiters:
-        if waiter.done():
-            continue
-        if error:
-            waiter.set_exception(error)
-        else:
-            waiter.set_result(None)
