@@ -1,8 +1,8 @@
 """Which processes belong to a part.
 
 The shepherd is a subreaper, so each process of a part is one of its children or descends from one.
-Only the parts of a shepherd that died have processes elsewhere. An orphan's cgroup says whose it
-is; without one, its marks do.
+Only the parts of a shepherd that died have processes elsewhere. An orphan's marks say whose it is,
+and if it has shed them, its cgroup does.
 """
 
 import os
@@ -41,7 +41,7 @@ class Census:
     @cached_property
     def _orphans(self) -> dict[int, Part | None]:
         pids = (pid for pid in processes.children() if pid not in self._known)
-        return {pid: self._parts_by_pid.get(pid) or self._owner(pid) for pid in pids}
+        return {pid: self._owner(pid) or self._parts_by_pid.get(pid) for pid in pids}
 
     def _owns(self, part: Part, pid: int) -> bool:
         owner = self._orphans[pid]
