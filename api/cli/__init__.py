@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from skerry.api.text import say
 from skerry.jobspec.errors import SkerryError
-from skerry.jobspec.wording import quote, suggestion
+from skerry.jobspec.wording import likely, quote, suggestion
 
 
 class _Command(NamedTuple):
@@ -71,8 +71,17 @@ class _LazyParser(_Parser):
         self.set_defaults(run=module.run, usage_error=self.error)
         namespace, unknown = super().parse_known_args(args, namespace)
         if unknown:
-            self.error(f"unrecognized arguments: {' '.join(unknown)}")
+            self.error(f"unrecognized arguments: {' '.join(unknown)}{self._hint(unknown[0])}")
         return namespace, unknown
+
+    def _hint(self, argument: str) -> str:
+        if not argument.startswith("--"):
+            return ""
+        word = argument[2:].partition("=")[0]
+        names = [flag[2:] for flag in self._option_string_actions if flag.startswith("--")]
+        longer = (name for name in names if word in name.split("-"))  # --time for --time-limit
+        name = next(longer, None) or likely(word, names)
+        return f" (did you mean --{name}?)" if name else ""
 
 
 class _PrintVersion(argparse.Action):

@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
-from skerry.jobspec import jobid
+from skerry.jobspec import idset, jobid, limits
 from skerry.jobspec.errors import FormatError
 
 if TYPE_CHECKING:
@@ -30,6 +30,17 @@ def whole_number(text: str, least: int = 0) -> int:
     if not (text.isascii() and text.isdigit() and len(text) < 19 and int(text) >= least):
         raise FormatError(f"expected a whole number of at least {least}, not {text!r}")
     return int(text)
+
+
+def number_list(text: str) -> list[int]:
+    """As taskset reads one: sibling threads are often written side by side, as in 0,64,1,65."""
+    parts = [part.strip() for part in text.strip("[] ").split(",")]
+    numbers: set[int] = set()
+    for part in parts:
+        numbers.update(idset.decode(part))
+        if len(numbers) > limits.IDS:
+            raise FormatError(f"expected at most {limits.IDS:,} numbers")
+    return sorted(numbers)
 
 
 job_id = parsed_by(lambda text: jobid.encode(jobid.decode(text)))

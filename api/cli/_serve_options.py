@@ -6,9 +6,9 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from skerry.api.cli._arguments import parsed_by, whole_number
+from skerry.api.cli._arguments import number_list, parsed_by, whole_number
 from skerry.api.server.settings import Settings
-from skerry.jobspec import duration, idset, size
+from skerry.jobspec import duration, size
 from skerry.jobspec.errors import FormatError, SkerryError
 from skerry.jobspec.wording import quote, suggestion
 from skerry.scheduler.graph.config import CLUSTER_KEYS
@@ -74,14 +74,14 @@ _OPTIONS = {
     "topology": _Option("rehearse on a recorded machine or cluster", "FILE", _path),
     "nodes": _Option("that many copies of the recorded machine", "N", _at_least_one),
     "exec": _choice("none starts no processes: jobs only hold resources", ("real", "none")),
-    "reserve-cpus": _Option("OS CPU numbers to keep for the system", "LIST", idset.decode),
+    "reserve-cpus": _Option("OS CPU numbers to keep for the system", "LIST", number_list),
     "use-isolated": _Option("take isolcpus cores in"),
     "match-policy": _choice("where jobs go (default pack)", MATCH_POLICIES),
     "queue-policy": _choice("which job goes next (default easy)", QUEUE_POLICIES),
     "mig-as-gpu": _Option("let MIG slices meet requests for GPUs"),
     "mps": _Option("cap GPU shares with NVIDIA's Multi-Process Service"),
     "use-busy-gpus": _Option("hand out GPUs even while other programs use them"),
-    "ignore-xids": _Option("GPU errors that should drain nothing", "LIST", idset.decode),
+    "ignore-xids": _Option("GPU errors that should drain nothing", "LIST", number_list),
     "max-jobs": _Option("the most jobs that may be active (default 1000000)", "N", _at_least_one),
     "max-output": _Option("the most that is kept of a stream (default 16GB)", "SIZE", size.parse),
     "keep-for": _Option("delete jobs this long after they end, such as 30d", "TIME", _age),

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import re
 from typing import Any, NamedTuple
 
@@ -74,6 +75,8 @@ def prepare(args: argparse.Namespace) -> Submission:
         del args.command[0]
     if bool(args.command) == (args.file is not None):
         args.usage_error("give either a command or -f FILE")
+    if len(args.command) == 1 and _is_jobspec_file(args.command[0]):
+        args.usage_error(f"{args.command[0]} is not a program; give a jobspec with -f")
     _check_encoding(args)
     write = _job_options.JobspecWriter(args)
     if args.cc and any(_COPY_NUMBER.search(text) for text in _texts(args)):
@@ -81,6 +84,11 @@ def prepare(args: argparse.Namespace) -> Submission:
     else:
         jobspecs = [write(args)]
     return Submission(jobspecs, args.cc, args.urgency, args.tag)
+
+
+def _is_jobspec_file(name: str) -> bool:
+    is_document = name.endswith((".json", ".yaml", ".yml"))
+    return is_document and os.access(name, os.R_OK) and not os.access(name, os.X_OK)
 
 
 def _texts(args: argparse.Namespace) -> list[str]:

@@ -4,7 +4,6 @@ from pathlib import Path
 
 from skerry.api.cli import _arguments
 from skerry.api.text import render_resources
-from skerry.jobspec import idset
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--reserve-cpus",
-        type=_arguments.parsed_by(idset.decode),
+        type=_arguments.parsed_by(_arguments.number_list),
         metavar="LIST",
         help="OS CPU numbers to keep for the system, such as 0-1,64-65",
     )

@@ -7,7 +7,7 @@ from importlib.metadata import version
 import pytest
 
 from skerry.api.cli import _COMMANDS, _parser
-from tests.daemon import SKERRY
+from tests.daemon import GPU_NODE, SKERRY
 
 HEAVY = {"fastapi", "starlette", "uvicorn", "networkx", "rich", "jsonschema", "jsonschema_rs"}
 HEAVY |= {"yaml", "httpx", "pydantic", "asyncio", "sqlite3"}
@@ -36,6 +36,8 @@ def test_no_command_lists_the_commands(skerry):
     ("args", "message"),
     [
         (["jobs", "--colour"], "unrecognized arguments: --colour; see `skerry jobs --help`"),
+        (["run", "--gpus", "1", "true"], "--gpus (did you mean --gpus-per-task?)"),
+        (["jobs", "--stat=run"], "did you mean --state?"),
         (["sumbit"], "did you mean 'submit'?"),
         (["show", "../healthz"], "'../healthz' is not a job id"),
         (["jobs", "--limit", "-1"], "expected a whole number"),
@@ -102,3 +104,14 @@ def test_asking_a_daemon_loads_neither_the_server_nor_the_validators(serve):
 
     assert "skerry.api.client" in loaded
     assert not loaded & {*HEAVY, "skerry.scheduler", "skerry.api.server"}
+
+
+def test_cpus_may_be_reserved_in_any_order(skerry, tmp_path):
+    (tmp_path / "skerry.toml").write_text("reserve-cpus = [5, 2, 3]")
+
+    def listing(*options):
+        return skerry("discover", "--topology", GPU_NODE, *options).stdout
+
+    assert "reserved by --reserve-cpus" in listing("--reserve-cpus=2-3,5")
+    assert listing("--reserve-cpus=5, 2-3,2") == listing("--reserve-cpus=2-3,5")
+    assert listing("--config=skerry.toml") == listing("--reserve-cpus=2-3,5")

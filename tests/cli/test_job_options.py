@@ -164,6 +164,7 @@ def test_options_other_than_resources_are_laid_over_a_file(dry_run, tmp_path):
     [
         ("", "give either a command or -f FILE"),
         ("-f job.yaml true", "give either a command or -f FILE"),
+        ("job.yaml", "job.yaml is not a program; give a jobspec with -f"),
         ("-f job.yaml -g1 -x", "-g, -x cannot go with -f"),
         ("-f missing.yaml", "missing.yaml: No such file or directory"),
         ("-n0 true", "argument -n: expected a whole number of at least 1"),
