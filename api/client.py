@@ -60,16 +60,24 @@ class Client:
         """The job, after giving it `wait` seconds (a minute at most) to end."""
         return self._patiently(Request("GET", _job_path(job_id), {"wait": wait}))
 
-    def jobs(self, limit: int | None = None, **filters: str | Sequence[str] | None) -> Json:
-        """The newest `limit` matching jobs, or all of them, as one page."""
+    def jobs(
+        self,
+        limit: int | None = None,
+        keep: Callable[[Json], bool] | None = None,
+        **filters: str | Sequence[str] | None,
+    ) -> Json:
+        """The newest `limit` jobs that match and that `keep` accepts, or all, as one page."""
         jobs: list[Json] = []
         cursor = None
         while True:
-            size = _PAGE if limit is None else min(_PAGE, limit - len(jobs))
+            size = _PAGE if limit is None or keep else min(_PAGE, limit - len(jobs))
             query = {**filters, "limit": size, "cursor": cursor}
             page = self._patiently(Request("GET", "/v1/jobs", query))
-            jobs += page["jobs"]
+            jobs += filter(keep, page["jobs"])
             cursor = page["next"]
+            if limit is not None and len(jobs) > limit:
+                del jobs[limit:]
+                page["next"] = jobs[-1]["id"]
             if cursor is None or len(jobs) == limit:
                 return {**page, "jobs": jobs}
 

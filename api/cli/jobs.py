@@ -6,6 +6,7 @@ from skerry.api.text import REHEARSAL_NOTICE, columns, say
 
 _HEADINGS = ("ID", "USER", "NAME", "STATE", "TASKS", "NODES", "TIME", "INFO")
 _NAME_WIDTH = 32
+_RESULTS = ("completed", "failed", "canceled", "timeout")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,7 +14,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "ids", nargs="*", type=_arguments.job_id, metavar="ID", help="only these jobs"
     )
     parser.add_argument(
-        "--state", help="only jobs in this state: pending, running, active, or a state's name"
+        "--state",
+        help="pending, running, active, inactive, or what the STATE column shows, such as failed; "
+        "separate several with commas",
     )
     _arguments.add_filters(parser)
     parser.add_argument(
@@ -27,9 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    listing = Client(args.url, on_outage=say).jobs(
-        args.limit or None, id=args.ids, state=args.state, **_arguments.filters(args)
-    )
+    listing = _listing(args)
     if args.json:
         _arguments.print_json(listing)
         return 0
@@ -39,6 +40,20 @@ def run(args: argparse.Namespace) -> int:
     if listing["rehearsal"]:
         print(f"\n{REHEARSAL_NOTICE}")
     return 0
+
+
+def _listing(args: argparse.Namespace) -> Json:
+    """The daemon selects by state; the result is looked at here."""
+    states = args.state.lower().split(",") if args.state else []
+    results = {None, *(state.upper() for state in states if state in _RESULTS)}
+    by_result = len(results) > 1 and "inactive" not in states
+    return Client(args.url, on_outage=say).jobs(
+        args.limit or None,
+        (lambda job: job["result"] in results) if by_result else None,
+        id=args.ids,
+        state=["inactive" if state in _RESULTS else state for state in states],
+        **_arguments.filters(args),
+    )
 
 
 def _row(job: Json) -> tuple[object, ...]:

@@ -93,6 +93,11 @@ def test_jobs_filters_and_pages(daemon, skerry, submit):
     assert listed(skerry("jobs", "--json", "--state=running")) == named
     assert listed(skerry("jobs", "--json", "--name=a&b=c")) == named
     assert listed(skerry("jobs", "--json", many[0], many[7])) == [many[7], many[0]]
+    (canceled,) = submit("--urgency=hold", "--tag=many")
+    daemon.cancel(canceled)
+    assert listed(skerry("jobs", "--json", "--tag=many", "--state=CANCELED,failed")) == [canceled]
+    two = skerry("jobs", "--json", "--limit=2", "--state=completed,run")
+    assert (listed(two), json.loads(two.stdout)["next"]) == ([*named, many[-1]], many[-1])
     assert "these are the newest 100" in skerry("jobs").stderr
     assert "did you mean 'running'?" in skerry("jobs", "--state=runing").stderr
 
