@@ -64,7 +64,8 @@ def _wrong_type(error: Any) -> str:
     key = error.absolute_path[-1] if error.absolute_path else None
     if key in _ADVICE_ON_TYPE and "description" in error.schema:
         return f"{message}; {_ADVICE_ON_TYPE[key]}"
-    if types == ["string"] and isinstance(found, int | float | None):
+    is_bare_word = found is None and isinstance(key, int)  # as ~ is in [ls, ~]
+    if types == ["string"] and (is_bare_word or isinstance(found, int | float)):
         return f"{message}; put it in quotes"
     return message
 

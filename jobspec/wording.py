@@ -4,6 +4,20 @@ from collections.abc import Iterable
 
 _SHOWN_LENGTH = 60
 _KEY_LENGTH = 4096  # A longer key is cut, or one fault could be as large as its document.
+# What other schedulers call our words. By spelling alone, "cpus" would be taken for "gpus".
+_SYNONYMS = {
+    "cpu": ("core", "cores"),
+    "cpus": ("cores", "core"),
+    "ncpus": ("cores",),
+    "cmd": ("command",),
+    "env": ("environment",),
+    "mem": ("memory",),
+    "time": ("duration",),
+    "time_limit": ("duration",),
+    "timeout": ("duration",),
+    "walltime": ("duration",),
+    "workdir": ("cwd",),
+}
 
 
 def quote(text: str) -> str:
@@ -16,7 +30,9 @@ def likely(word: str, known: Iterable[str]) -> str | None:
     from difflib import get_close_matches
 
     by_lower_case = {each.lower(): each for each in sorted(known)}
-    matches = get_close_matches(word[:_SHOWN_LENGTH].lower(), by_lower_case, n=1, cutoff=0.7)
+    word = word[:_SHOWN_LENGTH].lower()
+    matches = [each for each in _SYNONYMS.get(word, ()) if each in by_lower_case]
+    matches = matches or get_close_matches(word, by_lower_case, n=1, cutoff=0.7)
     return by_lower_case[matches[0]] if matches else None
 
 

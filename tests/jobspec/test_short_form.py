@@ -51,6 +51,9 @@ def test_a_duration_is_seconds_or_text(written, seconds):
     ("keys", "pointer", "words"),
     [
         ({"gpu": 1}, "/gpu", "did you mean 'gpus'"),
+        ({"cpus": 4}, "/cpus", "did you mean 'cores'"),
+        ({"env": {}}, "/env", "did you mean 'environment'"),
+        ({"command": ["ls", None]}, "/command/1", "put it in quotes"),
         ({"command": "ls -l"}, "/command", "expected a list"),
         ({"command": ["a", "\0"]}, "/command/1", "NUL"),
         ({"cores": 0}, "/cores", "at least 1"),
@@ -70,6 +73,10 @@ def test_a_fault_points_into_what_the_user_wrote(keys, pointer, words):
     fault = only_fault({"command": ["app"], **keys})
     assert fault.pointer == pointer
     assert words in fault.message
+
+
+def test_a_key_with_no_value_is_not_sent_to_look_for_quotes():
+    assert only_fault({"command": ["app"], "name": None}).message == "expected a string, found null"
 
 
 def test_a_misspelt_command_is_one_fault():
