@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 from typing import Any
 
-from skerry.jobspec import hostlist
+from skerry.jobspec import hostlist, idset
 from skerry.scheduler.discovery.listing import describe
 from skerry.scheduler.match.state import Free
 from skerry.scheduler.queue.planner import Planner
@@ -40,6 +40,8 @@ def of_resources(resources: Resources, *, rehearsal: bool) -> Json:
 def node_entry(resources: Resources, rank: int) -> Json:
     inventory = resources.cluster.nodes[rank].inventory
     described = describe(replace(inventory, excluded=tuple(resources.exclusions(rank))))
+    if gone := {cpu for each in resources.withdrawn.get(rank, ()) for cpu in each.cpus}:
+        described["cpus"] = idset.encode(set(idset.decode(described["cpus"])) - gone)
     return _node_entry(resources, rank, described)
 
 
