@@ -65,6 +65,11 @@ def account(uid: int) -> tuple[str, str]:
         uid = os.geteuid()
     try:
         entry = pwd.getpwuid(uid)
+        name, home = entry.pw_name, entry.pw_dir
     except KeyError:  # as is common in a container
-        return str(uid), "/"
-    return entry.pw_name, entry.pw_dir or "/"
+        name, home = str(uid), ""
+    # A service account may have no home but the one that its daemon was given.
+    given = os.environ.get("HOME", "")
+    if home in ("", "/nonexistent") and uid == os.geteuid() and given.startswith("/"):
+        home = given
+    return name, home or "/"

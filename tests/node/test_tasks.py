@@ -13,6 +13,7 @@ import pytest
 from skerry.jobspec import jobid
 from skerry.jobspec.model import Affinity, File
 from skerry.scheduler.discovery.inventory import Core, Inventory
+from skerry.scheduler.node import output
 from skerry.scheduler.node.shepherd.mounts import Mounts
 from tests.node.rig import CPUS, Rig, grant, job, machine, nvidia, task
 
@@ -62,12 +63,21 @@ def test_a_job_that_states_nothing_gets_a_logins_minimum_at_home(node):
     seen = variables(node.run(job(["env"])))
     plain = {name for name in seen if not name.startswith(("SKERRY", "FLUX", "CUDA"))}
     assert plain == {"PATH", "HOME", "USER", "LANG"}
-    assert (seen["HOME"], seen["USER"]) == (account.pw_dir, account.pw_name)
-    at_home, home = node.run(job(["pwd"], cwd=None)), Path(account.pw_dir)
+    home = Path.home() if account.pw_dir == "/nonexistent" else Path(account.pw_dir)
+    assert (seen["HOME"], seen["USER"]) == (str(home), account.pw_name)
+    at_home = node.run(job(["pwd"], cwd=None))
     if home.is_dir():
         assert at_home.stdout == f"{home.resolve()}\n"
     else:
         assert f"working directory '{home}'" in at_home.failure.note
+
+
+def test_a_daemon_whose_account_has_no_home_lends_its_own_to_no_one_else(monkeypatch):
+    unknown = 2**31 - 7
+    monkeypatch.setenv("HOME", "/srv/skerry")
+    for daemons_uid, home in (unknown, "/srv/skerry"), (0, "/"):
+        monkeypatch.setattr(os, "geteuid", lambda uid=daemons_uid: uid)
+        assert output.account.__wrapped__(unknown) == (str(unknown), home)
 
 
 def test_gpus_are_listed_one_by_one_and_hidden_from_a_job_without_any(node):
