@@ -159,6 +159,8 @@ def _read_text(text: str) -> Any:
         if "depth limit" in error.msg:
             raise too_deep() from None
         not_json = f"not valid JSON: {error.msg} (line {error.lineno}, column {error.colno})"
+        if text.startswith(("//", "/*"), error.pos):
+            not_json += "; JSON has no comments"
         # YAML would take a line break inside a string, and turn it into a space.
         if text.lstrip().startswith("{") and "control character" in error.msg:
             raise JobspecError.at("", not_json) from None

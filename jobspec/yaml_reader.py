@@ -73,7 +73,9 @@ def _events(text: str) -> Iterator[Any]:
 
 
 def _hint(text: str) -> str:
-    """Blanks that look like spaces, and so hide the cause of a syntax error."""
+    """Causes that a syntax error hides, such as blanks that look like spaces."""
+    if text.lstrip().startswith("```"):
+        return "; remove the ``` lines around it"
     match = re.search(r"(?m)^ *\t|\xa0", text)
     if not match:
         return ""
