@@ -27,7 +27,8 @@ def describe(live: Json) -> list[str]:
     alike = defaultdict(list)
     for process in sorted(live["processes"], key=lambda each: not each["gpus"]):
         node = f"{process['node']}: " if len(parts) > 1 else ""
-        where = _where(process, parts.get(process["node"]))
+        part = parts.get(process["node"])
+        where = "a rehearsal, so not pinned" if live["rehearsal"] else _where(process, part)
         alike[node, process["command"], where].append(process["pid"])
     lines = [
         f"{node}{_who(command, pids)}: {where}" for (node, command, where), pids in alike.items()

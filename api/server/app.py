@@ -43,6 +43,7 @@ def create_app(instance: Instance, access: Access) -> FastAPI:
     ):
         app.include_router(routes.router)
     app.add_api_route("/healthz", _healthz, tags=["service"], summary="Liveness")
+    app.add_api_route("/healthz", _healthz, methods=["HEAD"], include_in_schema=False)
     app.add_api_route("/v1/schema/jobspec", _schema, tags=["service"], summary="Jobspec schema")
     app.add_api_route("/", _home, include_in_schema=False)
     app.add_middleware(SubmitShortcut)  # The middleware that is added last runs first.

@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 
 import orjson
 from fastapi import APIRouter, Query, Request, Response
+from pydantic import BeforeValidator
 
 from skerry.api.server.auth import caller_of
 from skerry.api.server.exchange import daemon_of, instance_of, replies_with, reply
@@ -106,16 +107,18 @@ async def show_eventlog(request: Request, id: str) -> Response:
 
 
 Offset = Annotated[int, Query(ge=0, lt=2**62)]
+# FastAPI would refuse a bare `?follow`.
+Follow = Annotated[bool, BeforeValidator(lambda value: value == "" or value), Query()]
 
 
 @router.get("/{id}/stdout", **replies_with("application/octet-stream"))
-async def stdout(request: Request, id: str, offset: Offset = 0, follow: bool = False) -> Response:
+async def stdout(request: Request, id: str, offset: Offset = 0, follow: Follow = False) -> Response:
     """Raw bytes from `offset` on. With `follow`, until the job is inactive."""
     return _output(request, id, "stdout", offset, follow)
 
 
 @router.get("/{id}/stderr", **replies_with("application/octet-stream"))
-async def stderr(request: Request, id: str, offset: Offset = 0, follow: bool = False) -> Response:
+async def stderr(request: Request, id: str, offset: Offset = 0, follow: Follow = False) -> Response:
     """As for stdout."""
     return _output(request, id, "stderr", offset, follow)
 

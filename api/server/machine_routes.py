@@ -19,7 +19,8 @@ async def processes(request: Request, id: str) -> Response:
     instance, row = instance_of(request), owned_job(request, id)
     daemon, watch = instance.daemon, instance.machine.gpus if instance.machine else None
     job = view(daemon, row)
-    return reply(await live.describe(row["id"], job, daemon.cluster, instance.runner, watch))
+    found = await live.describe(row["id"], job, daemon.cluster, instance.runner, watch)
+    return reply(found | {"rehearsal": instance.rehearsal})
 
 
 @router.post("/nodes/{name}/rescan", tags=["resources"])

@@ -19,6 +19,7 @@ def test_every_documented_route_but_the_open_ones_needs_the_token(serve):
     daemon = serve("--no-open-resources")
     routes = anonymous(daemon, "/openapi.json").json()["paths"]
     assert len(routes) > 10
+    assert anonymous(daemon, "/healthz", "HEAD").status_code == 200  # as some probes ask
 
     for path, methods in routes.items():
         for method in methods:

@@ -17,6 +17,7 @@ def test_both_jobs_share_a_node_of_44_cores(serve):
 
     assert eventually(lambda: daemon.stdout(ddcmd)) == "0,1,2,3\n"
     assert [daemon.job(job)["state"] for job in (createsim, ddcmd)] == ["RUN", "RUN"]
+    assert "): a rehearsal, so not pinned\n" in daemon.cli("show", ddcmd["id"]).stdout
     assert daemon.resources()["totals"]["cores"] == {"total": 44, "free": 0, "excluded": 0}
 
 

@@ -145,7 +145,7 @@ def test_output_is_raw_bytes_that_can_be_followed_and_read_by_offset(serve, tmp_
     )
     route = f"/v1/jobs/{job['id']}/stdout"
 
-    with daemon.http.stream("GET", route, params={"follow": True}) as response:
+    with daemon.http.stream("GET", f"{route}?follow") as response:
         chunks = response.iter_bytes()
         assert next(chunks) == b"a\xff\0"
         go.touch()

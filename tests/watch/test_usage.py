@@ -92,7 +92,8 @@ def test_only_a_running_job_has_processes_and_only_its_owner_sees_them(node):
     token = node.http.post("/v1/tokens", json={"user": "nobody"}).json()["token"]
     stranger = {"Authorization": f"Bearer {token}"}
 
-    assert node.live(job) == {"placement": job["placement"], "processes": [], "usage": job["usage"]}
+    nothing_live = {"placement": job["placement"], "processes": [], "usage": job["usage"]}
+    assert node.live(job) == nothing_live | {"rehearsal": False}
     assert node.http.get("/v1/jobs/f9999/processes").status_code == 404
     assert node.http.get(f"/v1/jobs/{job['id']}/processes", headers=stranger).status_code == 403
     assert (
