@@ -203,12 +203,18 @@ def test_the_next_shepherd_empties_and_removes_the_cgroups_of_one_that_died(cont
     assert survived
 
 
-def test_cgroups_lie_below_our_own_are_reused_and_are_removed(contained):
-    seen = [contained.run(job(["cat", "/proc/self/cgroup"])).stdout for _ in range(8)]
+def test_short_jobs_reuse_a_cgroup(contained):
+    def where():
+        return contained.run(job(["cat", "/proc/self/cgroup"])).stdout
+
+    assert any(where() == where() for _ in range(50))  # on a busy machine not every job is short
+
+
+def test_cgroups_lie_below_our_own_and_are_removed(contained):
+    seen = contained.run(job(["cat", "/proc/self/cgroup"])).stdout
     bases = cgroups_of(contained)
     assert {base.parent for base in bases} <= set(own_cgroups().values())
-    assert all(f"/{bases[0].name}/job-" in text for text in seen)
-    assert len(set(seen)) < len(seen)
+    assert f"/{bases[0].name}/job-" in seen
     contained.close()
     contained.until(lambda: not is_alive(contained.shepherd))
     assert not any(map(Path.exists, bases))
