@@ -64,6 +64,7 @@ class Client:
         self,
         limit: int | None = None,
         keep: Callable[[Json], bool] | None = None,
+        /,
         **filters: str | Sequence[str] | None,
     ) -> Json:
         """The newest `limit` jobs that match and that `keep` accepts, or all, as one page."""
