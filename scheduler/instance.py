@@ -88,6 +88,8 @@ class Instance:
         body["enforcement"] = {**self.runner.enforcement(), "shares": self._mps.describe()}
         if self.machine:
             body["warnings"] += self.machine.gpus.warnings
+            if self._mode is Mode.NONE:
+                body["warnings"].append("with --exec none, jobs complete without being run")
         return body
 
     async def undrain(self, rank: int) -> None:

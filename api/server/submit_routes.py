@@ -14,6 +14,7 @@ from skerry.api.server.effort import rationed
 from skerry.api.server.exchange import body_example, daemon_of, decode, read_body, reply
 from skerry.api.server.problems import ProblemError
 from skerry.jobspec import jobid
+from skerry.jobspec.wording import quote, suggestion
 from skerry.scheduler import placement
 from skerry.scheduler.job import DEFAULT_URGENCY, HOLD_URGENCY, MAX_URGENCY
 from skerry.scheduler.job_view import view_of
@@ -32,6 +33,7 @@ Key = Annotated[str | None, Header(alias="Idempotency-Key", min_length=1, max_le
 
 _EXAMPLE = {"command": ["python", "train.py"], "cores": 4, "gpus": 1}
 _MAX_WARNINGS = 20
+_QUERY = ("urgency", "tag")
 
 
 @router.post("/v1/jobs", status_code=201, openapi_extra=body_example(_EXAMPLE))
@@ -87,6 +89,10 @@ async def _submit(
     tags: Sequence[str],
     key: str | None,
 ) -> list[int]:
+    # FastAPI would ignore a misspelt urgency, and run a job that was meant to be held.
+    for name in request.query_params if request.scope["query_string"] else ():
+        if name not in _QUERY:
+            raise ProblemError(422, f"unknown parameter {quote(name)}; {suggestion(name, _QUERY)}")
     if urgency > DEFAULT_URGENCY:
         require_admin(request, f"raise urgency above {DEFAULT_URGENCY}")
     tags = list(dict.fromkeys(tags))

@@ -72,7 +72,8 @@ def read(
             "expected what `skerry jobs --json` prints"
         ) from None
     # Listings put the newest first, and the jobs of one submission share their time.
-    oldest_first = sorted(listing.jobs[::-1], key=lambda job: job.t_submit)
+    oldest_first = listing.jobs[::-1]
+    oldest_first.sort(key=lambda job: job.t_submit)
     trace = Trace.of((_entry(job, request_of) for job in oldest_first), most)
     if listing.next is not None:
         trace = trace.noting(

@@ -36,6 +36,8 @@ def test_what_cannot_be_honoured_is_refused_and_what_has_no_effect_is_a_warning(
     assert "blobvec" in refused.json()["detail"]
 
     assert "bank" in daemon.submit(on_one_node(1, bank="physics"))["warnings"][0]
+    misspelt = daemon.http.post("/v1/jobs?urgncy=0", json=on_one_node(1))
+    assert (misspelt.status_code, "'urgency'" in misspelt.json()["detail"]) == (422, True)
 
 
 def test_every_public_jobspec_is_run_or_refused_with_a_reason(daemon):
