@@ -98,7 +98,9 @@ class Core:
         job = self._job_running(event.part)
         if job is None or job.started:
             return []
-        return [Record(job, lifecycle.start(job, event.at))]
+        entries = lifecycle.start(job, event.at)
+        self.planner.note_start(job)
+        return [Record(job, entries)]
 
     def _on_failed(self, event: PartFailed) -> list[Command]:
         job = self._job_running(event.part)

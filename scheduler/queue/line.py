@@ -38,6 +38,9 @@ class Line:
         self._families: Turns[_Family] = Turns()
         self._with_parking: dict[_Family, None] = {}
 
+    def __contains__(self, job: Job) -> bool:
+        return job.id in self._family_of
+
     def add(self, job: Job) -> None:
         """The job must be newer than all of its kind, or else older than all of them."""
         family = self._by_request.get(job.request)

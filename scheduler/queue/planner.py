@@ -1,11 +1,16 @@
 """Which waiting jobs start, and which get a reservation.
 
 Jobs are taken in turn. One that fits now, and delays no reservation, starts. One that does not
-gets a reservation while the policy has any left, and is otherwise parked. Reservations and parking
-last until resources come back or a job jumps the queue, so nothing is tried again in vain.
+is owed a reservation while the policy has any left, and is otherwise parked. Reservations and
+parking last until resources come back or a job jumps the queue, so nothing is tried again in vain.
+
+What is owed is reserved only as far as it takes to rule out a later job that fits, since more
+reservations could not let it in. No job starts until all ahead of it have theirs.
 """
 
+from collections import deque
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from math import inf
 from typing import NamedTuple
 
@@ -37,6 +42,8 @@ POLICIES = tuple(_BY_NAME)
 _PASS_BUDGET = 2000
 _COST_OF_MATCH = 8
 _COST_OF_RESERVATION = 50
+_LATE_SECONDS = 1.0  # a launch that takes less is not worth new reservations
+_NOTHING = Reservation(inf, Allocation(()), inf)
 
 
 class Planner:
@@ -48,35 +55,49 @@ class Planner:
         self.ends: dict[int, float] = {}  # when each running job is expected to end
         self.revision = 0  # changes whenever a waiting job's reason may
         self._policy = _BY_NAME[policy]
+        # Whether spare passes make what is owed. A lone reservation can wait until someone asks.
+        self.keeps_estimates = self._policy.reservations > 1
+        self._owed: deque[Job] = deque()  # in turn, behind those; nor are these in the line
+        self._in_service = resources.state.emptied()
         self._line = Line()
         self._too_long: dict[Request, float] = {}  # the least duration for which each has failed
 
     @property
     def blocker(self) -> Job | None:
         """The job that, without backfill, holds up all the others."""
-        return None if self._policy.backfills else next(iter(self.reserved), None)
+        return None if self._policy.backfills else next(chain(self.reserved, self._owed), None)
 
     @property
     def has_work(self) -> bool:
-        return self._next() is not None
+        return self._next() is not None or (self.keeps_estimates and bool(self._owed))
 
     def enqueue(self, job: Job) -> None:
         if job.urgency == HOLD_URGENCY:
             return
-        if self.reserved and turn_of(job) < turn_of(next(reversed(self.reserved))):
+        last = next(reversed(self._owed or self.reserved), None)
+        if last and turn_of(job) < turn_of(last):
             self.replan()
         self._line.add(job)
 
     def dequeue(self, job: Job) -> None:
-        if job in self.reserved:
+        if job.urgency == HOLD_URGENCY:
+            return
+        if job not in self._line:
             self.replan()
-        if job.urgency != HOLD_URGENCY:
-            self._line.remove(job)
+        self._line.remove(job)
 
     def occupy(self, job: Job) -> None:
         """For a job that was running before a restart or a rescan."""
         assert job.allocation is not None, f"job {job.id} has no allocation to occupy"
         self._take(job, job.allocation, job.expiration or inf)
+
+    def note_start(self, job: Job) -> None:
+        """A limit runs from the real start, so a slow launch moves the estimates behind it."""
+        end = job.expiration
+        if end is not None and end > self.ends[job.id] + _LATE_SECONDS:
+            self.ends[job.id] = end
+            self.calendar.set_end(job.id, end)
+            self.replan()
 
     def release(self, job: Job) -> None:
         assert job.allocation is not None, f"job {job.id} has no allocation to release"
@@ -102,9 +123,10 @@ class Planner:
         self.revision += 1
         self.calendar.clear()
         self._too_long.clear()
-        for job in reversed(self.reserved):
+        for job in chain(reversed(self._owed), reversed(self.reserved)):
             self._line.add(job)
         self.reserved.clear()
+        self._owed.clear()
         self._line.unpark_all()
 
     def plan(self, now: float) -> Iterator[tuple[Job, Allocation]]:
@@ -112,34 +134,38 @@ class Planner:
         budget = _PASS_BUDGET
         while budget > 0 and (job := self._next()):
             budget -= _COST_OF_MATCH
-            if allocation := self._match(job.request, job.duration or inf, now):
+            allocation = self._match(job.request, job.duration or inf, now)
+            if allocation and self._owed:
+                # Ever more at once, so that a job that does start is matched only a few times.
+                budget -= self._reserve_owed(now, len(self.reserved) // 2 + 1, budget)
+            elif allocation:
                 self._line.remove(job)
                 self._take(job, allocation, now + (job.duration or inf))
                 budget -= len(allocation.grants)
                 yield job, allocation
-            elif self._reserve(job, now):
-                budget -= _COST_OF_RESERVATION
+            elif self._reservations_left() and self._is_in_service(job.request):
+                self._line.remove(job)
+                self._owed.append(job)
+                self.revision += 1
             elif self._match(job.request, self._line.shortest_like(job), now):
                 self._line.park_kind_of(job)
             else:
                 self._line.park_family_of(job)
+        if self.keeps_estimates and budget > 0:
+            self._reserve_owed(now, len(self._owed), budget)
 
     def estimate(self, now: float) -> None:
-        """Makes the reservation that a pass leaves out on a full cluster."""
-        for _ in range(_PASS_BUDGET // _COST_OF_RESERVATION):
-            job = self._line.first()
-            if not job or self.reserved or not self.resources.state.index.is_full:
-                return
-            if not self._reserve(job, now):
-                self._line.park_family_of(job)
+        """Makes the first reservation, if no pass has needed it yet."""
+        if self._owed and not self.reserved:
+            self._reserve_owed(now, 1, _PASS_BUDGET)
 
     def _next(self) -> Job | None:
-        """The next job worth a try. On a full cluster that is none, however long the line."""
-        left = self._policy.reservations - len(self.reserved)
-        if self.resources.state.index.is_full:
-            # A lone reservation would now protect nothing, so it is left to `estimate`.
-            return self._line.first() if left and self._policy.reservations > 1 else None
-        return self._line.first() if left or self._policy.backfills else None
+        """The next job that could start, or be owed a reservation."""
+        may_start = self._policy.backfills and not self.resources.state.index.is_full
+        return self._line.first() if may_start or self._reservations_left() else None
+
+    def _reservations_left(self) -> int:
+        return self._policy.reservations - len(self.reserved) - len(self._owed)
 
     def _match(self, request: Request, duration: float, now: float) -> Allocation | None:
         too_long = self._too_long.get(request)
@@ -151,16 +177,27 @@ class Planner:
             self._too_long[request] = duration if fits_briefly else 0
         return allocation
 
-    def _reserve(self, job: Job, now: float) -> bool:
-        if len(self.reserved) >= self._policy.reservations:
-            return False
-        reservation = self.calendar.reserve(job.id, job.request, now, job.duration)
-        if reservation is None:  # It waits for a drained node, and so holds up nobody.
-            return False
-        self._line.remove(job)
-        self.reserved[job] = reservation
-        self.revision += 1
-        return True
+    def _is_in_service(self, request: Request) -> bool:
+        """If not, it waits for a drained node, and so holds up nobody."""
+        state, matcher = self.resources.state, self.resources.matcher
+        if not any(state.outages):
+            return matcher.can_ever_fit(request)
+        if self._in_service.outages is not state.outages:
+            self._in_service = state.emptied()
+        return matcher.fits(request, self._in_service)
+
+    def _reserve_owed(self, now: float, most: int, budget: int) -> int:
+        """At least one, if any is owed. Returns the cost."""
+        cost = 0
+        for _ in range(min(most, len(self._owed))):
+            job = self._owed.popleft()
+            reservation = self.calendar.reserve(job.id, job.request, now, job.duration)
+            self.reserved[job] = reservation = reservation or _NOTHING  # if its search gave up
+            self.revision += 1
+            cost += _COST_OF_RESERVATION + 2 * len(reservation.allocation.grants)
+            if cost >= budget:
+                break
+        return cost
 
     def _take(self, job: Job, allocation: Allocation, end: float) -> None:
         self.resources.take(job.id, allocation)

@@ -57,6 +57,7 @@ def replay(jobs: Sequence[TracedJob], planner: Planner, on_done: Callable[[int],
             accepted.append(job)
     on_done(len(skipped))
 
+    planner.keeps_estimates = False  # Nobody asks when a job will start.
     core, runs = Core(planner), {}
     for started in _starts(accepted, core):
         assert started.allocation and started.t_run is not None, "a started job has both"

@@ -2,8 +2,10 @@
 
 import pytest
 
+from skerry.scheduler.core import open_parts
 from skerry.scheduler.match.matcher import Matcher
-from skerry.scheduler.messages import JobsSubmitted, NodeDrained, NodeUndrained
+from skerry.scheduler.messages import ClockTicked, JobsSubmitted, NodeDrained, NodeUndrained
+from skerry.scheduler.node.interface import PartStarted
 from skerry.scheduler.queue.planner import POLICIES
 from tests.core.bench import Bench, name
 from tests.match.build import copies, machine, request
@@ -166,3 +168,44 @@ def test_an_exit_costs_a_few_matches_however_many_jobs_wait(waiting, monkeypatch
 
     assert len(bench.waiting) == before - 1
     assert len(tried) < 10
+
+
+@pytest.mark.parametrize("policy", BACKFILLING)
+def test_a_stream_of_limited_jobs_delays_a_wide_one_by_one_limit_at_most(policy):
+    bench = Bench(machine(4), policy)
+    bench.submit("slot>core", runs_for=50)
+    wide = bench.submit("slot>core[4]", runs_for=5)
+
+    for moment in range(1, 120, 7):
+        bench.run_until(moment)
+        bench.submit("slot>core", 20)
+
+    assert 50 < wide.t_run <= 50 + 20
+
+
+def test_a_slow_launch_moves_the_estimates_behind_it():
+    bench = Bench(machine(4))
+    slow, waiting = bench.job("slot>core[4]", 3), bench.job("slot>core[4]", 3)
+    bench.core.handle(JobsSubmitted([slow, waiting]))
+    bench.core.handle(ClockTicked(0))
+    assert bench.why(waiting)["estimated_start"] == 3
+
+    bench.now = 5
+    bench.tell(PartStarted(open_parts(slow)[0], 5))
+
+    assert bench.why(waiting)["estimated_start"] == slow.expiration == 8
+
+
+def test_only_reservations_that_could_matter_are_made_if_nobody_wants_estimates():
+    bench = Bench(machine(4), "conservative")
+    bench.planner.keeps_estimates = False
+    bench.submit("slot>core[2]", 100)
+    wide = [bench.submit("slot>core[4]", 100) for _ in range(50)]
+    assert not bench.planner.reserved
+
+    long = bench.submit("slot>core", 500)
+    assert (long.t_run, list(bench.planner.reserved)) == (None, wide[:1])
+
+    bench.cancel(wide[7])
+    assert bench.submit("slot>core", 50).t_run == 0
+    assert list(bench.planner.reserved) == [*wide[:7], *wide[8:], long]
