@@ -24,7 +24,7 @@ def view_of(daemon: Daemon, job: int) -> dict[str, Any]:
     return view(daemon, row)
 
 
-def view(daemon: Daemon, row: sqlite3.Row) -> dict[str, Any]:
+def view(daemon: Daemon, row: sqlite3.Row, *, in_haste: bool = False) -> dict[str, Any]:
     summary = orjson.loads(row["summary"])
     placement = _decoded(row["placement"])
     tasks = [entry["tasks"] for entry in placement]
@@ -41,7 +41,7 @@ def view(daemon: Daemon, row: sqlite3.Row) -> dict[str, Any]:
         "t_run": t_run,
         "t_inactive": row["t_inactive"],
         "expiration": t_run + duration if t_run and duration else None,
-        "reason": _reason(daemon, row),
+        "reason": _reason(daemon, row, in_haste),
         "placement": placement,
         "nnodes": len(tasks) or None,
         "ntasks": sum(tasks) or None,
@@ -61,7 +61,7 @@ def view(daemon: Daemon, row: sqlite3.Row) -> dict[str, Any]:
     return job
 
 
-def _reason(daemon: Daemon, row: sqlite3.Row) -> Reason | None:
+def _reason(daemon: Daemon, row: sqlite3.Row, in_haste: bool) -> Reason | None:
     if row["state"] != JobState.SCHED:
         return orjson.loads(row["reason"]) if row["reason"] else None
     job = daemon.core.active.get(row["id"])
@@ -70,7 +70,7 @@ def _reason(daemon: Daemon, row: sqlite3.Row) -> Reason | None:
             "code": "store_failing",
             "message": "the daemon cannot write to its state directory",
         }
-    return daemon.explainer.why_waiting(job, time.time())
+    return daemon.explainer.why_waiting(job, time.time(), in_haste=in_haste)
 
 
 def _decoded(column: bytes | None) -> list[Any]:

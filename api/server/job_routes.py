@@ -27,6 +27,7 @@ from skerry.scheduler.store.reader import STATE_FILTERS, JobQuery
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
 
 MAX_PAGE = 1000
+_EXPLAINING_SECONDS = 0.25  # of one listing, during which nothing else is answered
 MAX_WAIT_SECONDS = 3600
 
 # Each may be repeated, or hold several values separated by commas.
@@ -57,7 +58,8 @@ async def list_jobs(
         before=jobid.decode(cursor) if cursor else None,
     )
     rows = daemon.reader.jobs(query)
-    jobs = [visible_view(request, row) for row in rows[:limit]]
+    late = time.thread_time() + _EXPLAINING_SECONDS
+    jobs = [visible_view(request, row, in_haste=time.thread_time() > late) for row in rows[:limit]]
     following = jobs[-1]["id"] if len(rows) > limit else None
     return reply({"jobs": jobs, "next": following, "rehearsal": instance_of(request).rehearsal})
 

@@ -48,9 +48,9 @@ def node_rank(request: Request, name: str) -> int:
     return rank
 
 
-def visible_view(request: Request, row: sqlite3.Row) -> dict[str, Any]:
+def visible_view(request: Request, row: sqlite3.Row, *, in_haste: bool = False) -> dict[str, Any]:
     """The job as this caller may see it."""
-    job = view(daemon_of(request), row)
+    job = view(daemon_of(request), row, in_haste=in_haste)
     if caller_of(request).may_see_inside(row["user"]):
         return job
     reason = job["reason"]

@@ -86,6 +86,13 @@ class Calendar:
             self.remove(job)
             self.add(job, allocation, end)
 
+    def fork(self, state: State) -> "Calendar":
+        """The same reservations over a copy of the state. It is good only for `match` and `add`."""
+        twin = Calendar(self._matcher, state)
+        if self.has_reservations and self._timeline:
+            twin._timeline, twin._starts = self._timeline.copy(), self._starts[:]
+        return twin
+
     def clear(self) -> None:
         self._timeline = None
         self._starts.clear()

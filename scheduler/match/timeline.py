@@ -8,6 +8,7 @@ one resources only come free.
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
+from copy import copy
 from heapq import heappop, heappush
 from math import inf, nextafter
 from typing import NamedTuple
@@ -48,6 +49,13 @@ class Timeline:
         grid, nodes_in = site.grid, state.index.nodes_in
         buckets = grid.idle, grid.at_least(1, 0, idle=False), grid.at_least(0, 1, idle=False)
         self.sets = [[nodes_in(each)] for each in buckets] + [[site.everyone]]
+
+    def copy(self) -> "Timeline":
+        twin = copy(self)
+        twin._expiries, twin.times, twin.touched = self._expiries[:], self.times[:], self.touched[:]
+        twin._steps = {rank: (times[:], stocks[:]) for rank, (times, stocks) in self._steps.items()}
+        twin.sets = [sets[:] for sets in self.sets]
+        return twin
 
     def look_ahead(self, time: float) -> None:
         while self._next_change() <= time:

@@ -17,6 +17,7 @@ class Trial(NamedTuple):
 
 
 def try_together(planner: Planner, jobspecs: Iterable[Jobspec], now: float) -> list[Trial]:
+    planner.estimate(now)
     prospect = Prospect(planner, now)
     trials = []
     for number, jobspec in enumerate(jobspecs, 1):

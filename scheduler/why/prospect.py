@@ -4,12 +4,12 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import chain
 from math import inf
+from typing import TypeVar
 
 from skerry.jobspec import duration as durations
 from skerry.jobspec import jobid
 from skerry.jobspec.model import Request
 from skerry.scheduler.match.allocation import Allocation, Grant
-from skerry.scheduler.match.calendar import Calendar
 from skerry.scheduler.match.state import State
 from skerry.scheduler.queue.planner import Planner
 from skerry.scheduler.reason import Reason
@@ -17,6 +17,7 @@ from skerry.scheduler.why import smaller
 from skerry.scheduler.why.shortage import Shortage, unknown_host
 
 _Held = tuple[int | str, Allocation]
+_Key = TypeVar("_Key", int, str)
 
 
 class Prospect:
@@ -37,7 +38,8 @@ class Prospect:
     def suppose(self, name: str, allocation: Allocation, duration: float) -> None:
         """Carry on as if a job of that name had started."""
         if not self._supposed:
-            self._fork()
+            self._state = self._state.copy()
+            self._calendar = self._calendar.fork(self._state)
         self._state.take(allocation)
         self._calendar.add(name, allocation, self._now + (duration or inf))
         self._supposed.append((name, allocation))
@@ -81,9 +83,10 @@ class Prospect:
                 return self._matcher.fits(trial, self._state)
             return self.place(trial, duration) is not None
 
-        reason["would_start_with"] = smaller.suggest(request, reason["resource"], would_start)
-        if reason["would_start_with"]:
-            reason["message"] += f"; {smaller.describe(reason['would_start_with'])}"
+        less = smaller.suggest(request, reason["resource"], would_start)
+        reason["would_start_with"] = less and {"resource": less.resource, "count": less.count}
+        if less:
+            reason["message"] += f"; {less}"
 
     def _why_reserved(self, request: Request, duration: float) -> Reason:
         """For a request whose resources are free, but promised to jobs ahead of it."""
@@ -94,10 +97,13 @@ class Prospect:
             if reservation.start < end or end == inf
         }
         unreserved = self._state.copy()
-        promised = [
-            (job, _take_what_is_free(unreserved, reservation.allocation))
-            for job, reservation in crossed.items()
-        ]
+        promised = []
+        # No further than it takes: the job's own reservation, and later ones, are not in its way.
+        for job, reservation in crossed.items():
+            taken = _take_what_is_free(unreserved, reservation.allocation)
+            promised.append((job, taken))
+            if any(taken) and not self._matcher.fits(request, unreserved):
+                break
         reason: Reason = {}
         opening = "enough is free"
         if refusal := self._matcher.diagnose(request, unreserved):
@@ -108,28 +114,15 @@ class Prospect:
         when = f", due to start in {durations.describe(int(wait))}" if 1 <= wait < inf else ""
         message = f"{opening}, but it is reserved for {behind or 'a job ahead of it'}{when}"
         reason |= {"code": "reserved", "cause": "reserved", "behind": behind, "message": message}
-        gap = min((each.start for each in crossed.values()), default=inf) - self._now
-        if 1 <= gap < inf and self.place(request, int(gap)):
-            reason["would_start_with"] = {"resource": "duration", "count": int(gap)}
-            limit = durations.describe(int(gap))
+        soonest = min((each.start for each in crossed.values()), default=inf) - self._now
+        gaps = (int(gap) for gap in (wait, soonest) if 1 <= gap < inf)
+        if gap := next((gap for gap in gaps if self.place(request, gap)), None):
+            reason["would_start_with"] = {"resource": "duration", "count": gap}
+            limit = durations.describe(gap)
             reason["message"] += f"; with a time limit under {limit} it would start now"
         elif "resource" in reason:
             self._suggest_less(reason, request, duration, is_first=False)
         return reason
-
-    def _fork(self) -> None:
-        planner = self._planner
-        self._state = self._state.copy()
-        self._calendar = Calendar(self._matcher, self._state)
-        if not planner.reserved:
-            return
-        for running, allocation in self._resources.held.items():
-            self._calendar.add(running, allocation, planner.ends[running])
-        for job, reservation in planner.reserved.items():
-            if reservation.start == inf:
-                self._calendar.reserve(job.id, job.request, self._now, job.duration)
-            else:
-                self._calendar.book(reservation, self._now)
 
 
 def _on_node(jobs: Iterable[_Held], rank: int | None) -> Iterator[_Held]:
@@ -142,15 +135,25 @@ def _take_what_is_free(state: State, allocation: Allocation) -> Allocation:
     grants = []
     for wanted in allocation.grants:
         free = state.free(wanted.rank)
+        room = dict(free.shares)
+        room |= {gpu: size for gpu, size in wanted.gpu_shares if free.gpus >> gpu & 1}
         grant = Grant(
             wanted.rank,
             wanted.cores & free.cores,
             wanted.gpus & free.gpus,
             wanted.slices & free.slices,
-            memory=min(wanted.memory, free.memory),
+            _up_to(wanted.gpu_shares, room),
+            min(wanted.memory, free.memory),
+            pools=_up_to(wanted.pools, dict(free.pools)),
         )
         if grant != Grant(wanted.rank, 0):
             grants.append(grant)
-    taken = Allocation(tuple(grants))
+    taken = Allocation(tuple(grants), _up_to(allocation.pools, state.free_pools()))
     state.take(taken)
     return taken
+
+
+def _up_to(
+    wanted: Iterable[tuple[_Key, int]], free: dict[_Key, int]
+) -> tuple[tuple[_Key, int], ...]:
+    return tuple((key, min(amount, free[key])) for key, amount in wanted if free.get(key))

@@ -76,8 +76,10 @@ class Shortage:
         is_local = nearest and (refusal.per != "cluster" or self._counts_nodes)
         self._rank = nearest.rank if nearest and is_local else None
         self._scarce = nearest.shortfall.resource if nearest and is_local else refusal.resource
+        # Where every node in service could take it, no job is in its way.
+        is_unheld = refusal.never or (self._counts_nodes and not nearest)
         self._holding = holders.find(
-            (lambda _: ()) if refusal.never else holding, self._scarce, self._rank
+            (lambda _: ()) if is_unheld else holding, self._scarce, self._rank
         )
         self._excluded_on, self._exclusions = self._find_exclusions()
 
@@ -145,6 +147,8 @@ class Shortage:
         if self._counts_nodes:
             return self._supply_of_nodes(amount)
         if self._groups:
+            if refusal.available == self._groups:
+                return f"the cluster has {amount}"
             return f"{amount} of the {self._groups:,} can take it{'' if refusal.never else ' now'}"
         free = "" if refusal.never else " free"
         if self._rank is None:
@@ -165,6 +169,9 @@ class Shortage:
         lacking, name = nearest.shortfall, self._name(nearest.rank)
         if lacking.resource == "node":
             return f"{supply}, and {name} is in use"
+        if lacking.wanted == 1:
+            free = "" if refusal.never else " free"
+            return f"{supply}, and {name} has no{free} {words.noun(lacking.resource)}"
         wanted = words.quantity(lacking.resource, lacking.wanted)
         found = words.bare(lacking.resource, lacking.available)
         return f"{supply}, and {name} has {found} of the {wanted}{'' if refusal.never else ' free'}"
@@ -210,11 +217,18 @@ class Shortage:
         clauses = [f"of {total:,} nodes, {words.series(tally)}"] if tally and total > 1 else []
         if clauses and total in self._refusal.nodes.values():
             clauses = [f"all {total:,} nodes {tally[0].partition(' ')[2]}"]
-        if drained := ranks.get("drained"):
-            why = self._resources.drained.get(next(ascending(drained)), "down")
-            state = _NODES_THAT["drained"][drained.bit_count() > 1]
-            clauses.append(f"{words.node_names(self._cluster, drained)} {state} ({why})")
+        drained = ranks.get("drained", 0)
+        if not drained and self._refusal.cause == "drained":  # as when a rack is not whole
+            drained = self._resources.state.outages.nodes
+        if drained:
+            clauses.append(self._drained_nodes(drained))
         return "; ".join(clauses) or None
+
+    def _drained_nodes(self, ranks: int) -> str:
+        whys = [self._resources.drained.get(rank, "down") for rank in ascending(ranks)]
+        why = whys[0] if len(set(whys)) == 1 else f"{self._name(next(ascending(ranks)))}: {whys[0]}"
+        state = _NODES_THAT["drained"][len(whys) > 1]
+        return f"{words.node_names(self._cluster, ranks)} {state} ({why})"
 
     def _alternatives(self) -> str | None:
         if self._refusal.never and self._refusal.cause == "gpu_filter":

@@ -1,7 +1,7 @@
 """What smaller request would start now."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import NamedTuple
 
 from skerry.jobspec import size
 from skerry.jobspec.count import Count
@@ -11,11 +11,22 @@ from skerry.scheduler.why import words
 _Path = tuple[int, ...]
 _SIZED = ("memory", "gpu-memory")
 _MOST_VERTICES_TRIED = 4
+_PRECISION = 32  # A large count is found to within this part of it: each trial of one is slow.
+
+
+class Suggestion(NamedTuple):
+    resource: str
+    count: int  # type: ignore[assignment]  # hides tuple.count
+    within: str | None  # the type of the vertex above it, if the request has several of those
+
+    def __str__(self) -> str:
+        each = f" in each {words.noun(self.within)}" if self.within else ""
+        return f"with {words.quantity(self.resource, self.count)}{each} it would start now"
 
 
 def suggest(
     request: Request, short_of: str, would_start: Callable[[Request], bool]
-) -> dict[str, Any] | None:
+) -> Suggestion | None:
     """One count to lower, and its largest value that starts: first that of the scarce resource."""
     lowerable = [
         (path, vertex)
@@ -26,19 +37,23 @@ def suggest(
     for path, vertex in lowerable[:_MOST_VERTICES_TRIED]:
         if count := _largest_that_starts(request, path, vertex.count.min, would_start):
             amount = count * size.unit_bytes(vertex.unit) if vertex.type in _SIZED else count
-            return {"resource": vertex.type, "count": amount}
+            return Suggestion(vertex.type, amount, _repeated_above(request.resources, path))
     return None
 
 
-def describe(suggestion: dict[str, Any]) -> str:
-    return f"with {words.quantity(suggestion['resource'], suggestion['count'])} it would start now"
+def _repeated_above(resources: tuple[Resource, ...], path: _Path) -> str | None:
+    above = []
+    for position in path[:-1]:
+        above.append(resources[position])
+        resources = above[-1].children
+    return above[-1].type if any(vertex.count.max != 1 for vertex in above) else None
 
 
 def _largest_that_starts(
     request: Request, path: _Path, asked: int, would_start: Callable[[Request], bool]
 ) -> int:
     starts, fails, trial = 0, asked, 1  # On a full cluster the first trial settles it.
-    while fails - starts > 1:
+    while fails - starts > max(1, starts // _PRECISION):
         if would_start(request._replace(resources=_with_count(request.resources, path, trial))):
             starts = trial
         else:

@@ -11,13 +11,17 @@ _NOUNS = {"gpu": "GPU", "mig": "MIG slice", "numanode": "NUMA node"}
 _MOST_NAME_CHARACTERS = 60
 
 
+def noun(resource: str) -> str:
+    return _NOUNS.get(resource, resource)
+
+
 def quantity(resource: str, amount: int) -> str:
     """Such as "20 cores" or "8GB of memory"."""
     if resource in _SIZES:
         return f"{size.describe(amount)} {_SIZES[resource]}"
     if resource.startswith("mig-"):
         return f"{quantity('mig', amount)} ({resource.removeprefix('mig-')})"
-    return f"{amount:,} {_NOUNS.get(resource, resource)}{'' if amount == 1 else 's'}"
+    return f"{amount:,} {noun(resource)}{'' if amount == 1 else 's'}"
 
 
 def bare(resource: str, amount: int) -> str:

@@ -4,12 +4,14 @@ from dataclasses import replace
 
 import pytest
 
+from skerry.jobspec import build, parse
 from skerry.jobspec.constraint import Constraint
 from skerry.jobspec.model import GpuFilter
 from skerry.scheduler.discovery.inventory import Exclusion
 from skerry.scheduler.graph.cluster import Pool
 from skerry.scheduler.messages import GpuDrained, JobsSubmitted, NodeDrained
 from skerry.scheduler.node.interface import PartFailed, PartKey
+from skerry.scheduler.why.fit import try_together
 from tests.core.bench import Bench, name
 from tests.match.build import copies, gpu, machine, racks, with_gpus
 
@@ -162,3 +164,76 @@ def test_slices_that_one_process_could_not_see_are_refused_with_the_drivers_limi
     message = Bench(old).why_never("slot>mig[2]")["message"]
 
     assert "needs 2 MIG slices in one process; node0 has 1; CUDA shows a process" in message
+
+
+def test_a_job_is_never_said_to_wait_for_its_own_reservation_or_a_later_one():
+    bench = Bench(machine(8), "conservative")
+    bench.submit("slot>core[4]", 100)
+    wide = bench.submit("slot>core[5]", 100)
+    waiting = bench.submit("slot>core[4]", 500)
+    bench.submit("slot>core[8]", 10)
+
+    reason = bench.why(waiting)
+
+    assert (reason["behind"], reason["held_by"]) == (name(wide), [name(wide)])
+
+
+def test_the_job_for_which_a_licence_is_reserved_is_the_one_named():
+    bench = Bench(racks(machine(8, 1), 1, 1, pools=[Pool("licence", 2)]), "conservative")
+    bench.submit("slot>(gpu,licence)", 100)
+    bench.submit("slot>gpu", 10)
+    both = bench.submit("slot>licence[2]", 100)
+
+    reason = bench.why(bench.submit("slot>licence", 500))
+
+    assert (reason["resource"], reason["behind"]) == ("licence", name(both))
+
+
+def test_drained_nodes_keep_their_own_reasons_and_no_job_is_blamed_for_them():
+    bench = Bench(racks(machine(), 2, 2))
+    bench.submit("slot>core")
+    bench.tell(NodeDrained(2, "a bad fan"), NodeDrained(3, "a bad disk"))
+
+    nodes, whole = (bench.why(bench.submit(each)) for each in ("node[4]>slot>core", "slot>rack[2]"))
+
+    drained = "node[2-3] are drained (node2: a bad fan)"
+    assert nodes["message"].startswith(f"needs 4 nodes; 2 can take it now; {drained}")
+    assert nodes["held_by"] == []
+    assert drained in whole["message"]
+
+
+def test_a_suggestion_says_where_its_count_applies():
+    bench = Bench(machine(8))
+    bench.submit("slot>core[2]")
+
+    message = bench.why(bench.submit("slot[2]>core[4]"))["message"]
+
+    assert message.endswith("with 3 cores in each slot it would start now")
+
+
+def test_in_haste_only_what_is_already_known_is_told():
+    bench = Bench(machine(4))
+    bench.submit("slot>core[4]", 100)
+    first, alike, other = (bench.submit(f"slot>core[{count}]") for count in (2, 2, 3))
+
+    def in_haste(job):
+        return bench.explainer.why_waiting(job, bench.now, in_haste=True)
+
+    assert (in_haste(first)["code"], in_haste(first)["estimated_start"]) == ("unexplained", 100)
+    assert bench.why(alike) == in_haste(alike)
+    assert in_haste(other)["code"] == "unexplained"
+
+
+@pytest.mark.parametrize(("limit", "spare"), [(0, 0), (100, 2)])
+def test_trying_jobs_together_respects_reservations_and_leaves_them_as_they_were(limit, spare):
+    bench = Bench(machine(8))
+    bench.submit("slot>core[4]", limit)
+    bench.submit("slot>core[6]", 100)
+    endless, brief = (parse(build(["true"], duration=seconds)) for seconds in (0, 50))
+
+    trials = try_together(bench.planner, [endless] * 3 + [brief] * 3, bench.now)
+
+    fitting = [number for number, trial in enumerate(trials) if trial.status == "fits"]
+    assert fitting == ([0, 1, 3, 4] if spare else [3, 4, 5])
+    assert trials[2].reason["code"] == "reserved"
+    assert [bench.submit("slot>core").t_run for _ in range(3)].count(0) == spare
