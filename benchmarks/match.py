@@ -11,7 +11,6 @@ import signal
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
-from itertools import compress
 from statistics import fmean
 from typing import NamedTuple
 from unittest.mock import patch
@@ -52,21 +51,14 @@ def compare(case: Case, runs: int, with_peer: bool) -> None:
             theirs.append(fluxion.run(case.work))
     times = _cpu_each(ours) if case.repeats_requests else None, _cpu_each(uncached)
     target = f"{case.target}x" if case.target else ""
-
-    def report(name: str, peer: float | None) -> None:
-        cells = (_against(each, peer) if each else "" for each in times)
-        _row(name, _microseconds(peer) if peer else "", *cells, target)
-
-    name = case.name + _refusals("Skerry", ours[0])
-    if not theirs:
-        report(name, None)
-        return
-    # Its timer is a wall clock, so leave out the time that other processes took from it.
-    quickest = [min(each) for each in zip(*(run.seconds for run in theirs), strict=True)]
-    report(name + _refusals("Fluxion", theirs[0]), min(fmean(quickest), _cpu_each(theirs)))
-    if not all(theirs[0].granted):
-        granted = fmean(compress(quickest, theirs[0].granted))
-        report(f"{case.name}, without Fluxion's refusals", min(granted, _cpu_each(theirs)))
+    name, peer = case.name + _refusals("Skerry", ours[0]), None
+    if theirs:
+        name += _refusals("Fluxion", theirs[0])
+        # Its timer is a wall clock, so leave out the time that other processes took from it.
+        quickest = map(min, zip(*(run.seconds for run in theirs), strict=True))
+        peer = min(fmean(quickest), _cpu_each(theirs))
+    cells = (_against(each, peer) if each else "" for each in times)
+    _row(name, _microseconds(peer) if peer else "", *cells, target)
 
 
 def compare_memory(nodes: int, with_peer: bool) -> None:
