@@ -50,7 +50,9 @@ def task_devices(
             [one for gpu in dict.fromkeys(entry) for one in granted if one.gpu.id == gpu]
             for entry in islice(cycle(option.map), count)
         ]
-    if option.mode != "per-task":
+    # An old driver shows a process only the first slice that it is given: all would use that one.
+    apart = option.mode == "on" and grant.slices and host.inventory.one_slice_per_process
+    if option.mode != "per-task" and not apart:
         return [granted] * count
     # In the order of the cores that they are near, so that even shares of the two match up.
     shares = _share_out(

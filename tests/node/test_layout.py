@@ -189,3 +189,13 @@ def test_jobs_that_land_on_the_same_slot_keep_their_own_options_and_machines():
     assert bindings(job("x", grants=held, on=FOUR_GPUS, gpu_uuids=True)) == [([0, 4], "GPU-0a")]
     assert bindings(job("x", grants=held, on=machine(2, [nvidia(0)]))) == [([0, 2], "0")]
     assert len(bindings(job(task("x", count=2), grants=held, on=FOUR_GPUS))) == 2
+
+
+@pytest.mark.parametrize(
+    ("driver", "seen"), [("565.57.01", ["MIG-a", "MIG-b"]), ("570.86.15", ["MIG-a,MIG-b"] * 2)]
+)
+def test_tasks_get_their_own_slice_where_the_driver_would_show_them_only_the_first(driver, seen):
+    node = replace(machine(gpus=MIG), nvidia_driver=driver)
+    launch = job("x", grants=[grant((1, 0, 1), (2, 0, 2))], on=node)
+
+    assert [devices for _, devices in bindings(launch)] == seen
