@@ -42,6 +42,10 @@ POLICIES = tuple(_BY_NAME)
 _PASS_BUDGET = 2000
 _COST_OF_MATCH = 8
 _COST_OF_RESERVATION = 50
+_COST_OF_RESERVED_NODE = 6
+# Each exit sends the next pass back to the front. After this many in a row that never got to the
+# end of the line, one pass may look this many times as far.
+_MOST_RESTARTS = 32
 _LATE_SECONDS = 1.0  # a launch that takes less is not worth new reservations
 _NOTHING = Reservation(inf, Allocation(()), inf)
 
@@ -60,6 +64,7 @@ class Planner:
         self._owed: deque[Job] = deque()  # in turn, behind those; nor are these in the line
         self._in_service = resources.state.emptied()
         self._line = Line()
+        self._was_cut_short, self._restarts = False, 0
         self._too_long: dict[Request, float] = {}  # the least duration for which each has failed
 
     @property
@@ -121,6 +126,8 @@ class Planner:
     def replan(self) -> None:
         """Drop all reservations, and give every waiting job another try."""
         self.revision += 1
+        self._restarts += self._was_cut_short
+        self._was_cut_short = False
         self.calendar.clear()
         self._too_long.clear()
         for job in chain(reversed(self._owed), reversed(self.reserved)):
@@ -131,17 +138,19 @@ class Planner:
 
     def plan(self, now: float) -> Iterator[tuple[Job, Allocation]]:
         """One bounded pass. What it yields is already booked."""
-        budget = _PASS_BUDGET
+        reach = _MOST_RESTARTS if self._restarts >= _MOST_RESTARTS else 1
+        budget = _PASS_BUDGET * reach
         while budget > 0 and (job := self._next()):
-            budget -= _COST_OF_MATCH
             allocation = self._match(job.request, job.duration or inf, now)
+            budget -= _COST_OF_MATCH
             if allocation and self._owed:
                 # Ever more at once, so that a job that does start is matched only a few times.
                 budget -= self._reserve_owed(now, len(self.reserved) // 2 + 1, budget)
             elif allocation:
                 self._line.remove(job)
                 self._take(job, allocation, now + (job.duration or inf))
-                budget -= len(allocation.grants)
+                # However far it looks, a pass starts no more than usual.
+                budget -= len(allocation.grants) * reach + _COST_OF_MATCH * (reach - 1)
                 yield job, allocation
             elif self._reservations_left() and self._is_in_service(job.request):
                 self._line.remove(job)
@@ -151,8 +160,11 @@ class Planner:
                 self._line.park_kind_of(job)
             else:
                 self._line.park_family_of(job)
+        self._was_cut_short = budget <= 0
+        if reach > 1 or not self._was_cut_short:
+            self._restarts = 0
         if self.keeps_estimates and budget > 0:
-            self._reserve_owed(now, len(self._owed), budget)
+            self._reserve_owed(now, len(self._owed), budget // reach)
 
     def estimate(self, now: float) -> None:
         """Makes the first reservation, if no pass has needed it yet."""
@@ -194,7 +206,8 @@ class Planner:
             reservation = self.calendar.reserve(job.id, job.request, now, job.duration)
             self.reserved[job] = reservation = reservation or _NOTHING  # if its search gave up
             self.revision += 1
-            cost += _COST_OF_RESERVATION + 2 * len(reservation.allocation.grants)
+            grants = reservation.allocation.grants
+            cost += _COST_OF_RESERVATION + _COST_OF_RESERVED_NODE * len(grants)
             if cost >= budget:
                 break
         return cost

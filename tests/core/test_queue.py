@@ -5,7 +5,7 @@ import pytest
 from skerry.scheduler.core import open_parts
 from skerry.scheduler.match.matcher import Matcher
 from skerry.scheduler.messages import ClockTicked, JobsSubmitted, NodeDrained, NodeUndrained
-from skerry.scheduler.node.interface import PartStarted
+from skerry.scheduler.node.interface import PartEnded, PartStarted
 from skerry.scheduler.queue.planner import POLICIES
 from tests.core.bench import Bench, name
 from tests.match.build import copies, machine, request
@@ -209,3 +209,20 @@ def test_only_reservations_that_could_matter_are_made_if_nobody_wants_estimates(
     bench.cancel(wide[7])
     assert bench.submit("slot>core", 50).t_run == 0
     assert list(bench.planner.reserved) == [*wide[:7], *wide[8:], long]
+
+
+@pytest.mark.parametrize(("policy", "ahead"), [("easy", 400), ("hybrid", 64)])
+def test_exits_between_all_passes_do_not_hide_a_job_far_down_the_line(policy, ahead):
+    bench = Bench(machine(8, 2), policy)
+    bench.submit("slot>(core,gpu)", 1000)
+    quick = [bench.job("slot>(core,gpu)", 1, urgency=20) for _ in range(60)]
+    bench.tell(JobsSubmitted(quick[:1]))
+    blocked = [bench.job(f"slot>(gpu[2],memory[{size + 1}MB])", 10) for size in range(ahead)]
+    last = bench.job("slot>core", 100)
+    bench.core.handle(JobsSubmitted([*quick[1:], *blocked, last]))
+
+    for job in quick[:50]:
+        bench.core.handle(PartEnded(open_parts(job)[0], 0, 0))
+        bench.core.handle(ClockTicked(0))
+
+    assert last.t_run == 0
