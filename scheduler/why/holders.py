@@ -44,7 +44,7 @@ def find(holders: Holders, resource: str, rank: int | None) -> Holding:
     return Holding(names, len(amounts) - len(names), total)
 
 
-def describe(holding: Holding, resource: str) -> str | None:
+def describe(holding: Holding, resource: str, *, on_one_node: bool) -> str | None:
     if not holding.largest:
         return None
     if holding.others is None:
@@ -53,7 +53,8 @@ def describe(holding: Holding, resource: str) -> str | None:
         more = [words.quantity("other job", holding.others)] if holding.others else []
     jobs = words.series(holding.largest + more)
     if holding.amount is None:
-        return f"{'it runs' if resource == 'node' else 'the rest is held by'} {jobs}"
+        is_the_node = resource == "node" and on_one_node
+        return f"{'it runs' if is_the_node else 'the rest is held by'} {jobs}"
     amount = holding.amount
     return f"{words.bare(resource, amount)} {words.verb(resource, amount)} held by {jobs}"
 

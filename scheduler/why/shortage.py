@@ -77,7 +77,9 @@ class Shortage:
         self._rank = nearest.rank if nearest and is_local else None
         self._scarce = nearest.shortfall.resource if nearest and is_local else refusal.resource
         # Where every node in service could take it, no job is in its way.
-        is_unheld = refusal.never or (self._counts_nodes and not nearest)
+        is_unheld = refusal.never or (
+            self._counts_nodes and not nearest and refusal.cause != "busy"
+        )
         self._holding = holders.find(
             (lambda _: ()) if is_unheld else holding, self._scarce, self._rank
         )
@@ -121,7 +123,8 @@ class Shortage:
             return offer.unknown_type(self._cluster, refusal.resource, refusal.per)
         if refusal.cause in _WITHOUT_NUMBERS:
             return _WITHOUT_NUMBERS[refusal.cause]
-        details = [holders.describe(self._holding, self._scarce), *self._exclusion_clauses()]
+        held = holders.describe(self._holding, self._scarce, on_one_node=self._rank is not None)
+        details = [held, *self._exclusion_clauses()]
         supply = self._supply()
         if detail := words.series([clause for clause in details if clause], ", and "):
             supply = f"{supply}: {detail}"

@@ -237,3 +237,12 @@ def test_trying_jobs_together_respects_reservations_and_leaves_them_as_they_were
     assert fitting == ([0, 1, 3, 4] if spare else [3, 4, 5])
     assert trials[2].reason["code"] == "reserved"
     assert [bench.submit("slot>core").t_run for _ in range(3)].count(0) == spare
+
+
+def test_a_request_of_several_parts_that_lacks_nodes_names_their_holders():
+    bench = Bench(copies(machine(4, 1), 2))
+    holder = bench.submit("slot>node")
+
+    message = bench.why(bench.submit("node>slot:a>core,node>slot:b>gpu"))["message"]
+
+    assert message == f"needs 2 nodes; 1 can take it now: the rest is held by {name(holder)}"
