@@ -79,18 +79,19 @@ def _entry(
     slots = [[slot for slot in grant.slots if slot.label == task.slot] for grant in grants]
     if task.per == "per_slot":
         return [[Crew(task, task.count, slot) for slot in node] for node in slots]
-    if task.per == "total":
-        counts = _deal(task.count, [len(node) for node in slots], grants)
-        return [_spread(task, count, node) for count, node in zip(counts, slots, strict=True)]
     vertex = next(one for one in _below(jobspec.request.resources) if one.label == task.slot)
     inside = list(_below(vertex.children))
-    if any(one.type == "node" for one in inside):
+    has_spare_tasks = task.count > sum(map(len, slots)) and not all(slots)
+    if (task.resource or has_spare_tasks) and any(one.type == "node" for one in inside):
         # Such a slot is listed on its first node only, but holds all of the job's share of each.
         labels = {task.slot, *(one.label for one in inside)}
         slots = [
             [whole(grant)] if all(slot.label in labels for slot in grant.slots) else node
             for grant, node in zip(grants, slots, strict=True)
         ]
+    if task.per == "total":
+        counts = _deal(task.count, [len(node) for node in slots], grants)
+        return [_spread(task, count, node) for count, node in zip(counts, slots, strict=True)]
     return [
         _per_resource(task, node, host.inventory, vertex)
         for node, host in zip(slots, hosts, strict=True)

@@ -106,8 +106,8 @@ def test_tasks_are_counted_by_the_resources_in_their_slots(kind, expected):
 
 def test_a_slot_that_spans_nodes_has_tasks_on_each():
     request = vertex("slot", 1, vertex("node", 2, vertex("core", 2)), label="task")
-    entry = task("x", "per_resource", resource="node")
-    assert counts(job(entry, grants=[grant(3), Grant(1, 3)], resources=request)) == [1, 1]
+    for entry in task("x", "per_resource", resource="node"), task("x", "total", 2):
+        assert counts(job(entry, grants=[grant(3), Grant(1, 3)], resources=request)) == [1, 1]
 
 
 def test_the_per_resource_option_replaces_the_count():
