@@ -61,12 +61,29 @@ def test_what_only_root_may_open_is_out_of_reach(node, public):
     assert secret.read_text() == "password\n"
 
 
+@pytest.mark.parametrize("uid", [NOBODY.pw_uid, 0])
+def test_output_sent_to_a_descriptor_cannot_pass_for_news_from_the_starter(node, uid):
+    shepherd = node.shepherd
+    last = max(int(fd.name) for fd in Path(f"/proc/{shepherd}/fd").iterdir())
+    for fd in range(3, last + 8):
+        outcome = node.run(theirs("echo text", uid=uid, stdout=Stream(f"/dev/fd/{fd}")))
+        assert not outcome.failure or outcome.failure.note.startswith("cannot open")
+    assert node.shepherd == shepherd
+
+
 def test_files_and_the_temporary_directory_are_the_users(node, public):
     files = (File("d/f", stat.S_IFREG | 0o600, b"data"),)
     line = "cd $SKERRY_JOB_TMPDIR; stat -c %U%a . d/f; chmod 0 d ."
     node.run(theirs(line, files=files, stdout=Stream(f"{public}/out")))
     assert (public / "out").read_text().split() == ["nobody700", "nobody600"]
     assert (public / "out").owner() == "nobody"
+
+
+def test_a_link_in_place_of_the_temporary_directory_is_removed_and_not_followed(node, public):
+    line = "mkdir -p data/set; rmdir $SKERRY_JOB_TMPDIR; ln -s $PWD/data $SKERRY_JOB_TMPDIR"
+    outcome = node.run(theirs(line, cwd=str(public)))
+    assert (outcome.status, outcome.notes) == (0, ())
+    assert stat.S_IMODE((public / "data" / "set").stat().st_mode) == 0o755
 
 
 @pytest.mark.parametrize(("label", "prefix"), [(False, ""), (True, "0: ")])
@@ -81,6 +98,16 @@ def test_the_cleanup_command_runs_as_the_user(node, public):
     node.open(amendments=[lambda plan, *_: plan.update(cleanup=["touch", f"{public}/cleaned"])])
     node.run(theirs("true"))
     assert (public / "cleaned").owner() == "nobody"
+
+
+def test_a_cleanup_command_that_fails_is_a_warning_on_the_job(node):
+    node.open(amendments=[lambda plan, *_: plan.update(cleanup=["/bin/false", "rm", "box"])])
+    outcome = node.run(theirs("true"))
+    assert (outcome.status, outcome.failure) == (0, None)
+    assert outcome.notes == (
+        "its containers may still be running, though its resources are free: "
+        "`false rm` exited with code 1",
+    )
 
 
 def test_a_users_strays_die_with_their_own_job(node):

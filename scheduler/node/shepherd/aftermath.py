@@ -11,9 +11,11 @@ from . import tmpdir, users
 from .failure import LaunchError
 from .forking import fork
 from .libc import IGNORED_SIGNALS
+from .processes import describe
 from .protocol import Plan
 
 COMMAND_SECONDS = 30.0  # then it is killed
+_UNSURE = "its containers may still be running, though its resources are free: "
 
 
 class Command(TypedDict):
@@ -39,20 +41,30 @@ class Aftermath:
     def __init__(self) -> None:
         self.command: Command | None = None  # until it is started
         self.pid = 0  # of the step that is under way
+        self._running = ""  # the command in words, while it is that step
+        self._overdue = False
         self._emptied = False
 
     def start_command(self, warn: Callable[[str], None]) -> bool:
         """Returns whether a process was started, as `start_removal` does."""
         command, self.command = self.command, None
         if command:
+            words = " ".join([command["argv"][0].rpartition("/")[2], *command["argv"][1:2]])
             try:
-                self.pid = fork(partial(_run, command))
+                self.pid, self._running = fork(partial(_run, command)), words
             except OSError as error:
-                warn(f"its cleanup command did not run: {error.strerror}")
+                warn(f"{_UNSURE}`{words}` did not run ({error.strerror})")
         return bool(self.pid)
+
+    def on_exit(self, status: int, warn: Callable[[str], None]) -> None:
+        if status and self._running:
+            how = f"did not end within {COMMAND_SECONDS:g} s" if self._overdue else describe(status)
+            warn(f"{_UNSURE}`{self._running}` {how}")
+        self.pid, self._running = 0, ""
 
     def abandon(self, pid: int) -> None:
         if self.pid == pid:
+            self._overdue = True
             with contextlib.suppress(OSError):
                 os.killpg(pid, signal.SIGKILL)
 
@@ -60,7 +72,10 @@ class Aftermath:
         self, directory: str, spares: tmpdir.Spares | None, warn: Callable[[str], None]
     ) -> bool:
         gone = spares.take_back(directory) if spares else tmpdir.remove_if_empty(directory)
-        if gone or self._emptied:
+        if gone:
+            return False
+        if self._emptied:
+            warn(f"{directory} could not be removed")
             return False
         self._emptied = True
         try:

@@ -4,6 +4,7 @@ import gc
 import os
 import resource
 import signal
+import stat
 import traceback
 from collections.abc import Callable, Iterable
 
@@ -15,6 +16,8 @@ class Mailbox:
 
     def __init__(self) -> None:
         self.fd = os.memfd_create("events")
+        # A starter opens its job's files, which could name this one as /dev/fd/N.
+        os.fchmod(self.fd, 0)
         self._offset = 0
 
     def post(self, event: Message) -> None:
@@ -27,6 +30,12 @@ class Mailbox:
 
     def close(self) -> None:
         os.close(self.fd)
+
+
+def is_mailbox(fd: int) -> bool:
+    """For root, whom a mailbox's mode does not keep out."""
+    about = os.fstat(fd)
+    return about.st_mode == stat.S_IFREG and not about.st_nlink
 
 
 def fork(work: Callable[[], None], keep: Iterable[int] = ()) -> int:

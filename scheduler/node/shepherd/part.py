@@ -196,7 +196,7 @@ class Part:
             if status:
                 self._note("some output was not written")
         else:
-            self._aftermath.pid = 0
+            self._aftermath.on_exit(status, self._note)
         if not self.working:
             self._owner.inspect_soon(self)
 

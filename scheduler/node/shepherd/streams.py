@@ -10,6 +10,7 @@ import stat
 from typing import Literal
 
 from .failure import LaunchError
+from .forking import is_mailbox
 from .protocol import Plan, TaskPlan
 from .relay import WRITE, Channel, open_kept
 
@@ -100,4 +101,6 @@ class Streams:
                 self._files[path] = self._hold(os.open(path, WRITE, 0o666))
             except OSError as error:
                 raise LaunchError(f"cannot open {path!r} for {name}: {error.strerror}") from error
+            if is_mailbox(self._files[path]):
+                raise LaunchError(f"cannot open {path!r} for {name}: Permission denied")
         return self._files[path]

@@ -103,6 +103,9 @@ def remove_if_empty(directory: str) -> bool:
 
 def remove(directory: str) -> None:
     """Removes even what the job made read-only. This may take long."""
+    if not stat.S_ISDIR(os.lstat(directory).st_mode):  # the job put a link or a file in its place
+        Path(directory).unlink()
+        return
     _open_up(Path(directory))
     for parent, children, _ in os.walk(directory):
         for child in children:
