@@ -29,6 +29,7 @@ from skerry.scheduler.node.interface import (
 from skerry.scheduler.node.output import KEPT_LIMIT
 from skerry.scheduler.node.plan import Amendment, Settings, other_user, plans_for
 from skerry.scheduler.node.ranks import hostfile_path
+from skerry.scheduler.node.shepherd import journal
 from skerry.scheduler.node.shepherd.protocol import READ_SECONDS, Plan
 
 log = logging.getLogger(__name__)
@@ -186,6 +187,7 @@ class LocalRunner:
     async def _reinforce(self, clients: list[Client]) -> None:
         try:
             for client in clients:  # in order, since `open` stops at the first missing directory
+                journal.lay_out(self._directory(self._clients.index(client)))
                 client.adopted()
                 await client.open()
         except (SkerryError, OSError) as error:

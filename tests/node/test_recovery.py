@@ -12,7 +12,7 @@ import pytest
 
 from skerry.scheduler.node.contact import ShepherdError
 from skerry.scheduler.node.interface import PartEnded, PartKey
-from skerry.scheduler.node.shepherd.journal import COMPACT_AFTER, Journal
+from skerry.scheduler.node.shepherd.journal import COMPACT_AFTER, Journal, lay_out
 from skerry.scheduler.node.shepherd.tmpdir import Spares
 from tests.node.rig import grant, is_alive, job, keys, machine
 
@@ -177,6 +177,14 @@ def test_a_rush_is_shared_among_shepherds_and_each_job_is_adopted_from_its_own(n
     for launch in launches:
         outcome = node.wait(launch)
         assert (outcome.status, len(outcome.stdout.split())) == (1 << 8, 1)
+
+
+def test_a_further_shepherd_that_no_daemon_has_reached_yet_loses_no_job(node):
+    node.close()
+    lay_out(node.state / "shepherd-2")
+    unsent = job("echo ran")
+    node.open([again(unsent)])
+    assert node.wait(unsent).stdout == "ran\n"
 
 
 def test_a_spare_directory_is_removed_however_soon_its_shepherd_was_killed(tmp_path):

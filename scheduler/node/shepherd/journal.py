@@ -125,6 +125,13 @@ class Journal:
                 raise ValueError(record)
 
 
+def lay_out(directory: Path) -> None:
+    """For a further shepherd. Without a journal, it would doubt that it has started nothing."""
+    with contextlib.suppress(FileExistsError):
+        directory.mkdir(0o700)
+        (directory / "journal").write_bytes(encode([["trusted"]]))
+
+
 def write_all(fd: int, data: bytes) -> None:
     while data:
         data = data[os.write(fd, data) :]
