@@ -71,11 +71,11 @@ class Daemon:
     def log(self):
         return (self.directory / "serve.log").read_text()
 
-    def shepherd(self):
-        """The pid of whichever holds the lock in this state directory, or None."""
+    def shepherd(self, name="shepherd"):
+        """The pid of whichever holds that lock in this state directory, or None."""
         flock = struct.Struct("hhqqi4x")
         try:
-            with (self.state / "shepherd" / "lock").open("rb") as lock:
+            with (self.state / name / "lock").open("rb") as lock:
                 answer = fcntl.fcntl(lock, fcntl.F_GETLK, flock.pack(fcntl.F_WRLCK, 0, 0, 0, 0))
         except FileNotFoundError:
             return None

@@ -8,6 +8,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from random import Random
 
 from tests.chaos.victims import Victims, processes_in
@@ -61,12 +62,13 @@ def run(directory, setup, kills, seed):
 
 def _kill(victims, client, working, kills, random):
     tally, hits = Counter(), 0
+    aim = Random(random.random())  # apart, since the number of shepherds depends on timing
     for target, moment in zip(_deal(_TARGETS, random), _deal(_MOMENTS, random), strict=True):
         if hits == kills or working.done():
             break
         _await(moment, victims, client, random)
         was_ready = victims.is_ready()
-        steps = {"daemon": victims.kill_daemon, "shepherd": victims.kill_shepherd}
+        steps = {"daemon": victims.kill_daemon, "shepherd": partial(victims.kill_shepherds, aim)}
         names = random.sample(list(steps), 2) if target == "both" else [target]
         before = len(victims.shepherd_kills)
         for name in names:
@@ -119,7 +121,8 @@ def _gather(victims, client, work, tally):
     victims.process.terminate()
     victims.process.join(30)
     with suppress(AssertionError):
-        eventually(lambda: not victims.daemon.shepherd(), 15)
+        eventually(lambda: not victims.shepherds(), 15)
+    tally["further shepherds killed"] = victims.further_shepherds_killed
     tally["submissions sent again after a break"] = client.retries
     return Evidence(
         client.acknowledged,
@@ -130,7 +133,7 @@ def _gather(victims, client, work, tally):
         grants,
         resources,
         [line.split() for line in (work / "trace").read_text().splitlines()],
-        [*processes_left, *filter(None, [victims.daemon.shepherd()])],
+        [*processes_left, *victims.shepherds().values()],
         victims.directories_left(),
         victims.logs(),
         tally,

@@ -1,4 +1,4 @@
-"""A daemon that can be killed before it is ready, and its shepherd."""
+"""A daemon that can be killed before it is ready, and its shepherds."""
 
 import json
 import multiprocessing
@@ -7,7 +7,9 @@ import signal
 import sys
 import time
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
+from unittest.mock import patch
 
 from skerry.api.cli import main
 from tests.daemon import Daemon, eventually
@@ -18,6 +20,9 @@ _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
     ["skerry.api.cli.serve", "skerry.api.server.service", "pytest", __name__]
 )
+# Launches in half a second that call for several shepherds. With so few, each burst is a rush,
+# even on a small and busy machine.
+_RUSH = 4
 
 
 class Victims:
@@ -26,6 +31,7 @@ class Victims:
         self.daemon = Daemon(directory, options, env={"TMPDIR": str(directory / "tmp")})
         self.socket = self.daemon.runtime / "skerry" / "skerry.sock"
         self.shepherd_kills = []  # the times just before and after each
+        self.further_shepherds_killed = 0
         self.process = None
         self.seconds_to_start = 0.3  # as last measured
         self._spawned = None
@@ -58,26 +64,33 @@ class Victims:
         self.process.kill()
         self.process.join()
 
-    def kill_shepherd(self):
-        """Whether there was one."""
-        if pid := self.daemon.shepherd():
+    def shepherds(self):
+        """The pids of those that live, by the names of their directories."""
+        names = (path.name for path in self._in_shepherds("."))
+        return {name: pid for name in names if (pid := self.daemon.shepherd(name))}
+
+    def kill_shepherds(self, random):
+        """One, some or all, of as many as there are."""
+        living = list(self.shepherds().items())
+        for name, pid in random.sample(living, len(living))[: random.choice((1, 2, None))]:
             before = time.time()
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
                 self.shepherd_kills.append((before, time.time()))
-                return True
-        return False
+                self.further_shepherds_killed += name != "shepherd"
 
     def directories_left(self):
         """Jobs' temporary directories, and cgroups."""
-        record = self.daemon.state / "shepherd" / "cgroups"
-        cgroups = json.loads(record.read_text()) if record.exists() else []
-        paths = *(self.daemon.directory / "tmp").iterdir(), *map(Path, cgroups)
+        records = (json.loads(path.read_text()) for path in self._in_shepherds("cgroups"))
+        paths = *(self.daemon.directory / "tmp").iterdir(), *map(Path, chain(*records))
         return [str(path) for path in paths if path.exists()]
 
     def logs(self):
-        paths = self._log, self.daemon.state / "shepherd" / "log"
-        return "".join(path.read_text() for path in paths if path.exists())
+        return "".join(path.read_text() for path in (self._log, *self._in_shepherds("log")))
+
+    def _in_shepherds(self, name):
+        paths = (directory / name for directory in sorted(self.daemon.state.glob("shepherd*")))
+        return [path for path in paths if path.exists()]
 
 
 def _run_skerry(args, environment, log):
@@ -87,7 +100,8 @@ def _run_skerry(args, environment, log):
     with log.open("ab") as output:
         for stream in 1, 2:
             os.dup2(output.fileno(), stream)
-    sys.exit(main(args))
+    with patch("skerry.scheduler.node.local._RUSH", _RUSH):
+        sys.exit(main(args))
 
 
 def processes_in(directory):
