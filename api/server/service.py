@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import logging
 import os
 import signal
 import socket
@@ -104,6 +105,11 @@ def _calm_the_collector() -> None:
     gc.set_threshold(50_000)
 
 
+def _is_no_cancellation(record: logging.LogRecord) -> bool:
+    """A stop cancels requests that hang, such as a rescan, and uvicorn takes that for a fault."""
+    return not (record.exc_info and record.exc_info[0] is asyncio.CancelledError)
+
+
 class _Server(uvicorn.Server):
     def __init__(self, config: uvicorn.Config, daemon: Daemon) -> None:
         super().__init__(config)
@@ -123,6 +129,7 @@ class _Server(uvicorn.Server):
         self._daemon.release_waiters()
         # Followed output must be seen to break off: a tidy end would say that it is complete.
         asyncio.get_running_loop().call_later(_LAST_REPLIES_SECONDS, self.door.cut_all)
+        logging.getLogger("uvicorn.error").addFilter(_is_no_cancellation)
         await super().shutdown(sockets)
 
     def _stop(self) -> None:

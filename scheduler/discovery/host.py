@@ -1,5 +1,6 @@
 """The files and programs of the machine that we run on. Any of them may be missing, or hang."""
 
+import atexit
 import contextlib
 import math
 import os
@@ -9,6 +10,7 @@ import subprocess
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -54,11 +56,14 @@ class Host:
             )
         except OSError as error:
             return Outcome(b"", f"could not be started ({error.strerror})")
+        kill = partial(_kill, process)
+        atexit.register(kill)  # a daemon that stops does not wait for the thread of a rescan
         try:
             output, errors = process.communicate(timeout=timeout)
         except subprocess.TimeoutExpired as expired:
             return Outcome(expired.stdout or b"", f"did not answer within {timeout:g} s")
         finally:
+            atexit.unregister(kill)
             if process.returncode is None:
                 _abandon(process)
         return Outcome(output, failure_of(process.returncode, errors))
@@ -76,10 +81,14 @@ class Host:
         return seconds
 
 
-def _abandon(process: subprocess.Popen[bytes]) -> None:
-    # A process stuck in a driver outlives SIGKILL, so the waiting is left to a thread.
+def _kill(process: subprocess.Popen[bytes]) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(process.pid, signal.SIGKILL)
+
+
+def _abandon(process: subprocess.Popen[bytes]) -> None:
+    # A process stuck in a driver outlives SIGKILL, so the waiting is left to a thread.
+    _kill(process)
     reaper = threading.Thread(target=process.communicate, daemon=True)
     reaper.start()
     reaper.join(timeout=1)

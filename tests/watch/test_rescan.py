@@ -1,4 +1,6 @@
 import os
+import subprocess
+from pathlib import Path
 
 import pynvml
 import pytest
@@ -6,8 +8,9 @@ import pytest
 from tests import needs
 from tests.api.shapes import PRINT_GPUS, shell
 from tests.daemon import GPU_NODE, eventually
-from tests.discovery.fake_nvml import gpu, mig_slice
+from tests.discovery.fake_nvml import HANG, gpu, mig_slice
 from tests.watch.node import running
+from tests.watch.test_health import command_of
 
 SMALL, OTHER_SMALL, LARGE = (
     mig_slice("1g.10gb", 7),
@@ -90,6 +93,26 @@ def test_rescan_finds_cpus_that_came_back_and_a_driver_that_was_loaded_late(tmp_
         assert node.live(job)["processes"][0]["cpus"] == str(max(cpus))
         node.driver.xid(0, 79)
         node.await_states("drained")
+
+        node.end(job)
+        stop_during_a_hung_rescan(node)
+
+
+def stop_during_a_hung_rescan(node):
+    def probes():
+        found = Path(f"/proc/{node.process.pid}/task").glob("*/children")
+        pids = [pid for children in found for pid in children.read_text().split()]
+        return [pid for pid in pids if "/discovery/" in command_of(pid)]
+
+    node.set(node.gpus, start_status=HANG)
+    with subprocess.Popen([*node.command, "rescan"], env=node.env, stderr=subprocess.DEVNULL):
+        (probe,) = eventually(probes)
+        node.process.terminate()
+        assert node.process.wait(15) == 0
+    assert "Traceback" not in node.log
+    eventually(lambda: not command_of(probe))
+    node.http.close()
+    node.http = None  # nothing is left to end, so it need not be started again
 
 
 def test_a_rehearsal_and_an_unknown_node_cannot_be_rescanned(serve):
