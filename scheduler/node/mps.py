@@ -11,7 +11,7 @@ import os
 import shutil
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -174,6 +174,7 @@ class Mps:
         caps = (f"{n}={max(1, size >> 20)}M" for n, size in enumerate(sizes.values()))
         # CUDA takes one percentage for all of a process's GPUs.
         percentage = max(100 * size // (_memory(one) or size or 1) for one, size in sizes.items())
+        self._check_room_for_a_server(launch.uid, sizes)
         control = self._control(launch.uid, uuids)
         control.jobs.add(launch.job)
         control.doubt()
@@ -186,6 +187,24 @@ class Mps:
         # A client that finds no daemon runs uncapped, and says nothing.
         ready, failed = control.directory / "ready", control.directory / "failed"
         task["argv"] = [*_GATE, "", str(ready), str(failed), *task["argv"]]
+
+    def _check_room_for_a_server(self, uid: int, devices: Collection[Device]) -> None:
+        """Otherwise the task would start, and its CUDA calls fail with no word of why."""
+        wanted = uid, tuple(str(one.uuid) for one in devices)
+        held = self._held() if self._held else {}
+        for control in self._keepers:
+            if (control.uid, control.gpus) == wanted or not any(
+                job in held for job in control.jobs
+            ):
+                continue
+            for one in devices:
+                if one.gpu.exclusive_process and one.uuid in control.gpus:
+                    whose = "another set of GPUs" if control.uid == uid else "another user"
+                    raise MpsError(
+                        f"GPU {one.gpu.id} admits one MPS server, being in exclusive-process mode, "
+                        f"and has one for the shares of {whose}; submit again when those have "
+                        "ended, or have the GPU put in the default compute mode"
+                    )
 
     def _control(self, uid: int, gpus: tuple[str, ...]) -> Control:
         for control in self._keepers:

@@ -152,6 +152,13 @@ def test_a_gpu_in_exclusive_mode_is_rid_of_mps_before_it_is_used_whole(serve, dr
     daemon = serve("--mps", env=driver.environ)
     share = running_share(daemon)
     server = max(mps.processes(daemon))
+    if os.geteuid() == 0 and len(os.sched_getaffinity(0)) > 1:
+        token = daemon.http.post("/v1/tokens", json={"user": "nobody"}).json()["token"]
+        as_nobody = {"Authorization": f"Bearer {token}"}
+        theirs = daemon.http.post(
+            "/v1/jobs", json=shell("true", gpu_memory="1GB"), headers=as_nobody
+        )
+        assert "for the shares of another user" in daemon.wait(theirs.json())["reason"]["message"]
     whole = daemon.submit(shell(f"! grep -qs nvidia /proc/{server}/cmdline", gpus=1))
 
     daemon.cancel(share)
