@@ -1,11 +1,15 @@
 """The state directory: the database, job output, and the owner's token."""
 
 import hashlib
+import logging
 import os
 import secrets
+import stat
 from pathlib import Path
 
 from skerry.jobspec.errors import SkerryError
+
+log = logging.getLogger(__name__)
 
 DATABASE = "skerry.db"
 TOKEN = "token"
@@ -23,8 +27,16 @@ def prepare(path: Path) -> Path:
         # A directory that holds other things keeps its mode; our own files are private anyway.
         if path.stat().st_uid == os.geteuid() and not any(path.iterdir()):
             path.chmod(0o700)
+        about = path.stat()
     except OSError as error:
         raise SkerryError(f"cannot keep state in {path}: {error.strerror}") from None
+    # Not refused, since a container's volume is often like this, and has no other users.
+    if about.st_uid not in (0, os.geteuid()) or about.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        log.warning(
+            "others can write to %s, and so can run commands as the daemon's user; "
+            "make it that user's alone with chown and chmod 700",
+            path,
+        )
     return path.resolve()
 
 

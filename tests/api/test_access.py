@@ -5,6 +5,7 @@ import subprocess
 import httpx
 import pytest
 
+from skerry.scheduler import state_dir
 from tests import needs
 from tests.api.shapes import shell
 from tests.daemon import SKERRY, eventually
@@ -67,6 +68,17 @@ def test_state_is_private_and_the_banner_keeps_the_token_out_of_logs(serve):
     for path in daemon.state, *daemon.state.rglob("*"):
         assert stat.S_IMODE(path.stat().st_mode) & 0o077 == 0, path
     assert daemon.token not in daemon.log
+
+
+def test_a_state_directory_that_others_can_write_to_is_warned_of(tmp_path, caplog):
+    tmp_path.chmod(0o1777)
+    state_dir.prepare(tmp_path)
+    assert (stat.S_IMODE(tmp_path.stat().st_mode), caplog.text) == (0o700, "")
+
+    (tmp_path / "token").touch()
+    tmp_path.chmod(0o1777)
+    state_dir.prepare(tmp_path)
+    assert f"others can write to {tmp_path}" in caplog.text
 
 
 def test_the_banners_curl_lines_work_as_pasted(serve):
