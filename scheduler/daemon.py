@@ -31,7 +31,7 @@ from skerry.scheduler.messages import (
     Stop,
 )
 from skerry.scheduler.node.interface import Launch, PartEnded, PartKey, PartStarted, Report, Runner
-from skerry.scheduler.store.database import StoreError
+from skerry.scheduler.store.database import StoreError, Whereabouts
 from skerry.scheduler.store.jobspecs import JobspecShelf
 from skerry.scheduler.store.reader import Reader
 from skerry.scheduler.store.writer import Writer
@@ -68,6 +68,7 @@ class Daemon:
         self.job_tokens = JobTokens(self.reader, core.active)
         self.jobspecs = JobspecShelf(self.reader, self.writer)
         self.observer: Observer | None = None
+        self._whereabouts = Whereabouts(database)
         self._runner = runner
         self._url = url
         self._max_jobs = max_jobs
@@ -238,6 +239,7 @@ class Daemon:
     def _commit(self, commands: Sequence[Command], *, has_new_jobs: bool) -> None:
         with self.writer.transaction():
             if has_new_jobs:
+                self._whereabouts.check()
                 self._intake.write()
             self.writer.update_jobs([c for c in commands if isinstance(c, Record)])
             for command in commands:

@@ -132,4 +132,6 @@ def caller_of(request: Request) -> Caller:
 
 def require_admin(request: Request, action: str) -> None:
     if not caller_of(request).is_admin:
-        raise ProblemError(403, f"only an admin may {action}, and a job's token is never one")
+        is_job = f" {JOB_TOKEN_PREFIX}" in request.headers.get("authorization", "")
+        hint = ", and a job's token is never one" if is_job else ""
+        raise ProblemError(403, f"only an admin may {action}{hint}")

@@ -96,10 +96,14 @@ def bind_unix(path: Path) -> Iterator[socket.socket]:
             raise SkerryError(f"cannot listen on {path}: {error}; check XDG_RUNTIME_DIR") from None
         path.chmod(0o666 if is_shared(path) else 0o600)
         listener.listen()
+        ours = path.stat()
         try:
             yield listener
         finally:
-            path.unlink(missing_ok=True)
+            # If the state directory was deleted, another daemon may have taken the name.
+            with suppress(FileNotFoundError):
+                if os.path.samestat(path.stat(), ours):
+                    path.unlink()
 
 
 def become_default(path: Path) -> bool:

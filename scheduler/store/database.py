@@ -2,7 +2,7 @@
 
 import sqlite3
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import resources
 from pathlib import Path
 
@@ -42,6 +42,23 @@ def open_database(path: Path) -> sqlite3.Connection:
         connection.close()
         raise
     return connection
+
+
+class Whereabouts:
+    """SQLite goes on writing to a file that has been deleted, which no restart would find."""
+
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        self._path = Path(connection.execute("PRAGMA database_list").fetchone()[2])
+        self._inode = self._path.stat().st_ino
+
+    def check(self) -> None:
+        with suppress(OSError):
+            if self._path.stat().st_ino == self._inode:
+                return
+        raise StoreError(
+            f"{self._path} has been deleted or moved, so a new job would not survive a restart; "
+            "put it back, or let the jobs end and restart the daemon"
+        )
 
 
 @contextmanager

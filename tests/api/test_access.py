@@ -61,13 +61,20 @@ def test_a_jobs_token_is_no_admins_and_ends_with_the_job(serve):
     assert daemon.http.get("/v1/jobs", headers=as_job).status_code == 401
 
 
-def test_state_is_private_and_the_banner_keeps_the_token_out_of_logs(serve):
+def test_state_is_private_must_stay_in_place_and_its_token_is_kept_out_of_logs(serve):
     daemon = serve()
     daemon.run(shell("echo private"))
 
     for path in daemon.state, *daemon.state.rglob("*"):
         assert stat.S_IMODE(path.stat().st_mode) & 0o077 == 0, path
     assert daemon.token not in daemon.log
+
+    daemon.state.rename(moved := daemon.state.with_name("moved"))
+    refused = daemon.http.post("/v1/jobs", json=shell("true"))
+    assert (refused.status_code, len(daemon.jobs())) == (507, 1)
+    assert "deleted or moved" in refused.json()["detail"]
+    moved.rename(daemon.state)
+    assert daemon.run(shell("echo back")) == "back\n"
 
 
 def test_a_state_directory_that_others_can_write_to_is_warned_of(tmp_path, caplog):
