@@ -235,16 +235,17 @@ def test_without_privilege_everything_runs_and_the_reasons_are_given(tmp_path):
 
 @two_cpus
 def test_a_user_can_contain_jobs_in_a_delegated_cgroup(contained, tmp_path):
-    """The cgroup is a job's, and holds a shell beside the runner."""
+    """The cgroup is a job's, and holds the user's shell beside the runner."""
     make_gpus(tmp_path)
     delegate = " ".join(f"{base}/job-*" for base in cgroups_of(contained))
-    line = f"chown -fR 65534 {delegate}; {AS_NOBODY} {trial(tmp_path)}; true"
+    line = f'chown -fR 65534 {delegate}; exec {AS_NOBODY} sh -c "{trial(tmp_path)}; true"'
     fields = {"cwd": str(needs.ROOT), "environment": dict(os.environ)}
     outcome = contained.run(job(line, grants=[grant(3, memory=2048 * MIB)], **fields))
-    assert outcome.stderr == ""
+    assert (outcome.failure, outcome.stderr) == (None, "")  # though one of its own jobs ran out
     seen = json.loads(outcome.stdout)
     cpusets = contained.runner.enforcement()["cpus"]["enforced"]
-    assert [state["enforced"] for state in seen["enforcement"].values()] == [cpusets, True, False]
+    enforced = [state["enforced"] for state in seen["enforcement"].values()]
+    assert enforced == [cpusets, True, False], seen
     assert (seen["cpus"] == str(CPUS[0])) == cpusets
     assert (seen["memory"], seen["index"]) == ("oom", "2")
 

@@ -58,17 +58,25 @@ class Group:
 
     def out_of_memory(self) -> tuple[str, int] | None:
         """A note and the peak, if the kernel has killed any of its processes for want of memory."""
-        if not self.limit:
+        if not self.limit or not self._has_oom_kills():
             return None
         unified = self._by_kind["memory"].unified
-        if not self._counts("memory.events" if unified else "memory.oom_control").get("oom_kill"):
-            return None
         peak_file = "memory.peak" if unified else "memory.max_usage_in_bytes"
         peak = int(self._read(peak_file) or self.limit)  # v2 tells it since Linux 5.19
         numbers = f"it had used {_in_words(peak)} of the {_in_words(self.limit)} that it asked for"
         if peak < 0.9 * self.limit:
             return f"the node ran out of memory when {numbers}", peak
         return f"ran out of memory: {numbers}, and needed more", peak
+
+    def _has_oom_kills(self) -> bool:
+        """Not counting those at the limit of a cgroup that the job has made for itself."""
+        if not self._by_kind["memory"].unified:
+            return bool(self._counts("memory.oom_control").get("oom_kill"))
+        below = self._counts("memory.events")
+        if not below.get("oom_kill"):
+            return False
+        own = self._counts("memory.events.local") or below  # they were one before Linux 5.2
+        return bool(own["oom_kill"] or own["oom"])
 
     def _place(self, kind: str) -> tuple[Hierarchy, Path]:
         hierarchy = self._by_kind[kind]
