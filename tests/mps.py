@@ -24,4 +24,4 @@ def control_pid(daemon):
 
 
 def is_gone(daemon):
-    return not processes(daemon) and not list(daemon.runtime.rglob("skerry-mps-*"))
+    return not processes(daemon) and not list(daemon.runtime.glob("skerry/skerry-mps-*"))
