@@ -1,6 +1,7 @@
 """HyperQueue, if `pip install hyperqueue` was run: embedded, with no journal and no pinning.
 
 It listens on every address, so it is measured in a child with a network namespace of its own.
+That child imports nothing of Skerry: HyperQueue forks, which is slower from a larger process.
 """
 
 import importlib.util
@@ -8,10 +9,9 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from typing import Any
-
-from benchmarks.rig import scratch
 
 
 def measure(what: str, count: int) -> float | None:
@@ -48,7 +48,7 @@ def _measure_here(what: str, count: int) -> float:
     from hyperqueue import LocalCluster
     from hyperqueue.cluster import WorkerConfig
 
-    with scratch() as directory, LocalCluster(str(directory)) as cluster:
+    with tempfile.TemporaryDirectory() as directory, LocalCluster(directory) as cluster:
         client = cluster.client()
         if what == "submit":
             job, start = _job(count), time.perf_counter()

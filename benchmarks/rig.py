@@ -96,7 +96,7 @@ def serving(*options: object) -> Iterator[Daemon]:
 
 
 def call(connection: http.client.HTTPConnection, method: str, path: str, body: object) -> Any:
-    data = body if body is None or isinstance(body, bytes) else orjson.dumps(body)
+    data = None if body is None else orjson.dumps(body)
     connection.request(method, path, data, {"Authorization": f"Bearer {TOKEN}"})
     response = connection.getresponse()
     reply = orjson.loads(response.read())

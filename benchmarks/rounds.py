@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 Figures = dict[str, float]
 
 
-def medians(cases: Mapping[str, Callable[[], float | None]], rounds: int = 3) -> Figures:
+def medians(cases: Mapping[str, Callable[[], float | None]], rounds: int = 5) -> Figures:
     """A case that returns None cannot run here, and is left out."""
     samples = [{name: case() for name, case in cases.items()} for _ in range(rounds)]
     found = {name: [value for one in samples if (value := one[name])] for name in cases}

@@ -69,7 +69,7 @@ def submit_impossible(daemon: Daemon) -> None:
 
 CASES: dict[str, Callable[[Daemon], float]] = {
     "a submit": lambda d: milliseconds(lambda: d.call("POST", "/v1/jobs", TRUE)),
-    "a refusal": lambda d: milliseconds(lambda: submit_impossible(d), 350),
+    "a refusal": lambda d: milliseconds(lambda: submit_impossible(d)),
     "a page of 100": lambda d: milliseconds(lambda: d.call("GET", "/v1/jobs"), 50),
     "a page of finished": lambda d: milliseconds(
         lambda: d.call("GET", "/v1/jobs?state=inactive"), 50

@@ -10,7 +10,6 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import orjson
 from fastapi import FastAPI, Request, Response
 
 from benchmarks import hyperqueue_peer
@@ -42,8 +41,8 @@ def empty_route() -> Iterator[int]:
 
 
 def bulk_rate(daemon: Daemon, bulk: object) -> float:
-    body, start = orjson.dumps(bulk), time.perf_counter()
-    ids = daemon.call("POST", "/v1/jobs/bulk", body)["ids"]
+    start = time.perf_counter()
+    ids = daemon.call("POST", "/v1/jobs/bulk", bulk)["ids"]
     return len(ids) / (time.perf_counter() - start)
 
 

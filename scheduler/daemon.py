@@ -44,6 +44,7 @@ log = logging.getLogger(__name__)
 _COMMIT_RETRY_SECONDS = 1.0
 # Nothing waits for a start to be on disk, so it may wait this long to share another's commit.
 _START_SECONDS = 0.01
+_GATHERING = 4  # iterations of the event loop; a request takes two to get here
 
 
 class Observer(Protocol):
@@ -178,7 +179,14 @@ class Daemon:
             self._turn_is_due = True
             if self._next_turn:
                 self._next_turn.cancel()
-            self._next_turn = self._loop.call_soon(self._turn)
+            self._next_turn = self._loop.call_soon(self._gather, _GATHERING)
+
+    def _gather(self, iterations: int) -> None:
+        """Where several submissions have come at once, more are on their way to the same commit."""
+        if iterations and self._intake.jobs_waiting > 1:
+            self._next_turn = self._loop.call_soon(self._gather, iterations - 1)
+        else:
+            self._turn()
 
     def _turn(self) -> None:
         if self._next_turn:

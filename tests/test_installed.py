@@ -22,7 +22,9 @@ def run(*command):
 def source(tmp_path):
     copy = tmp_path / "source"
     for folder in SOURCES:
-        shutil.copytree(needs.ROOT / folder, copy / folder, ignore=shutil.ignore_patterns("*.pyc"))
+        shutil.copytree(
+            needs.ROOT / folder, copy / folder, ignore=shutil.ignore_patterns("*.pyc", ".*")
+        )
     for file in "pyproject.toml", "README.md", "LICENSE":
         shutil.copy(needs.ROOT / file, copy)
     return copy
@@ -43,7 +45,8 @@ def as_git_url(source):
 
 def files_in(root):
     found = (path for folder in SOURCES for path in (root / folder).rglob("*"))
-    return {path.relative_to(root) for path in found if path.is_file() and path.suffix != ".pyc"}
+    files = (path.relative_to(root) for path in found if path.is_file())
+    return {path for path in files if path.suffix not in (".pyc", ".toml")}
 
 
 @pytest.mark.timeout(600)

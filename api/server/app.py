@@ -4,6 +4,7 @@ from importlib.metadata import version
 
 from fastapi import FastAPI, Response
 from fastapi.responses import RedirectResponse
+from starlette.types import ASGIApp
 
 from skerry.api.server import (
     backup_routes,
@@ -22,7 +23,7 @@ from skerry.jobspec.validator import schema
 from skerry.scheduler.instance import Instance
 
 
-def create_app(instance: Instance, access: Access) -> FastAPI:
+def create_app(instance: Instance, access: Access) -> ASGIApp:
     app = FastAPI(
         title="Skerry",
         summary="Schedules Flux jobspecs on cores, GPUs and MIG slices.",
@@ -46,11 +47,9 @@ def create_app(instance: Instance, access: Access) -> FastAPI:
     app.add_api_route("/healthz", _healthz, methods=["HEAD"], include_in_schema=False)
     app.add_api_route("/v1/schema/jobspec", _schema, tags=["service"], summary="Jobspec schema")
     app.add_api_route("/", _home, include_in_schema=False)
-    app.add_middleware(SubmitShortcut)  # The middleware that is added last runs first.
-    app.add_middleware(Authentication, access=access, job_tokens=instance.daemon.job_tokens)
     problems.install(app)
     openapi.complete(app)
-    return app
+    return Authentication(SubmitShortcut(app), access, instance.daemon.job_tokens)
 
 
 async def _healthz() -> Response:

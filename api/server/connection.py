@@ -7,11 +7,12 @@ moment in which the daemon itself was busy.
 import asyncio
 from collections.abc import Callable
 from http import HTTPStatus
-from typing import Any
+from typing import Any, cast
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from skerry.api.server import limits
+from skerry.api.server.one_write import OneWrite
 from skerry.api.server.problems import ProblemError
 
 _HEAD_TOO_LARGE = ProblemError(
@@ -89,6 +90,8 @@ class Connection(HttpToolsProtocol):
             self._refusal = _TOO_MANY_PIPELINED
             raise OverflowError
         super().on_headers_complete()
+        if self.scope["method"] == "POST" and self.cycle:
+            self.cycle.transport = cast(asyncio.Transport, OneWrite(self.transport))
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0

@@ -16,6 +16,7 @@ class SubmitShortcut:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["path"] != "/v1/jobs" or scope["method"] != "POST" or scope["query_string"]:
             return await self._app(scope, receive, send)
+        scope["app"] = self._app  # as FastAPI would have it
         request = Request(scope, receive)
         key = request.headers.get("idempotency-key")
         if key is not None and not 0 < len(key) <= submit_routes.KEY_LENGTH:

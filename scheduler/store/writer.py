@@ -13,6 +13,13 @@ from skerry.scheduler.messages import LogEntry, Record
 from skerry.scheduler.store.database import transaction
 from skerry.scheduler.submission import Submission
 
+_INSERT = (
+    "INSERT INTO jobs (id, copy, jobspec, kind, duration, name, user, uid, urgency, tags, t_submit)"
+)
+_ADD_JOB = f"{_INSERT} VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+# Copies have consecutive ids. SQLite makes their rows in a third of the time that binding takes.
+_ADD_COPIES = f"{_INSERT} SELECT ? + key, value, ?, ?, ?, ?, ?, ?, ?, ?, ? FROM json_each(?)"
+
 
 class Writer:
     def __init__(self, connection: sqlite3.Connection) -> None:
@@ -31,12 +38,15 @@ class Writer:
     def add_jobs(
         self, batch: Sequence[tuple[Submission, Sequence[Job]]], kind_of: Callable[[Job], int]
     ) -> None:
-        self._db.executemany(
-            "INSERT INTO jobs (id, jobspec, kind, duration, name, copy, user, uid, urgency, tags,"
-            " t_submit) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-            (row for submission, jobs in batch for row in _new_rows(submission, jobs, kind_of)),
-        )
+        rows: list[tuple[object, ...]] = []
         for submission, jobs in batch:
+            new = _new_rows(submission, jobs, kind_of)
+            if submission.copies and jobs[0].jobspec_id == jobs[-1].jobspec_id:
+                first, _, *shared = next(new)
+                copies = orjson.dumps(list(submission.copies)).decode()
+                self._db.execute(_ADD_COPIES, (first, *shared, copies))
+            else:
+                rows += new
             for tag in submission.tags:
                 self._db.executemany("INSERT INTO tags VALUES (?, ?)", ((tag, j.id) for j in jobs))
             if submission.idempotency:
@@ -45,6 +55,7 @@ class Writer:
                     "INSERT INTO idempotency VALUES (?, ?, ?, ?, ?)",
                     (jobs[0].id, submission.user.name, *submission.idempotency, ids),
                 )
+        self._db.executemany(_ADD_JOB, rows)
 
     def update_jobs(self, records: Sequence[Record]) -> None:
         self._db.executemany(
@@ -96,7 +107,7 @@ def _new_rows(
     tags = orjson.dumps(submission.tags) if submission.tags else None
     shared = *submission.user, submission.urgency, tags, jobs[0].t_submit
     for job, jobspec in zip(jobs, submission.jobspecs, strict=True):
-        yield job.id, job.jobspec_id, kind_of(job), job.duration, jobspec.name, job.copy, *shared
+        yield job.id, job.copy, job.jobspec_id, kind_of(job), job.duration, jobspec.name, *shared
 
 
 def _changeable_columns(job: Job) -> tuple[object, ...]:

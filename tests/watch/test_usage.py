@@ -9,6 +9,7 @@ from skerry.scheduler.watch.meter import Meter
 from skerry.scheduler.watch.sight import Device, GpuProcess
 from skerry.scheduler.watch.tenants import Tenants
 from tests.api.shapes import shell
+from tests.daemon import eventually
 from tests.discovery.fake_nvml import MIB, FakeProcess, gpu, mig_slice
 from tests.watch.node import ELSEWHERE, needs_the_drivers_pids
 
@@ -84,7 +85,7 @@ def test_show_says_where_a_process_really_is(node):
     assert f"on GPU 1 ({GPUS[1].uuid}, not assigned)" in shown
     assert live["placement"] == [place]
     assert live["processes"][0]["gpus"][0]["id"] == 1
-    assert node.states() == ["allocated", "busy", "mig"]
+    eventually(lambda: node.states() == ["allocated", "busy", "mig"])
 
 
 def test_only_a_running_job_has_processes_and_only_its_owner_sees_them(node):
