@@ -1,6 +1,7 @@
 """Job ids (RFC 19): 64 bits, of which the top 40 are milliseconds since the instance started."""
 
 import re
+from collections.abc import Iterable
 
 from skerry.jobspec.errors import FormatError
 from skerry.jobspec.wording import quote
@@ -25,6 +26,17 @@ def encode(id: int) -> str:
         text = _PAIRS[id % 3364] + text
         id //= 3364
     return "f" + (text.removeprefix("1") or "1")
+
+
+def encode_all(ids: Iterable[int]) -> list[str]:
+    """Quicker than one by one where they are consecutive, as a submission's are."""
+    texts, high, prefix = [], 0, ""
+    for id in ids:
+        if id // 3364 != high:
+            high = id // 3364
+            prefix = encode(high)
+        texts.append(prefix + _PAIRS[id % 3364] if high else encode(id))
+    return texts
 
 
 def decode(text: str) -> int:

@@ -4,6 +4,7 @@ import asyncio
 import secrets
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
+from itertools import count, repeat
 
 from skerry.jobspec import jobid
 from skerry.scheduler.job import Job
@@ -89,18 +90,15 @@ class Intake:
         self._batch, self._by_key, self.jobs_waiting = [], {}, 0
 
     def _jobs_of(self, submission: Submission, now: float) -> Iterator[Job]:
-        milliseconds = max(0, int((now - self._epoch) * 1000))
-        previous, jobspec_id = None, 0
-        for index, jobspec in enumerate(submission.jobspecs):
-            self._last_id = jobid.next_id(self._last_id, milliseconds)
+        first = jobid.next_id(self._last_id, max(0, int((now - self._epoch) * 1000)))
+        self._last_id = first + len(submission.jobspecs) - 1
+        urgency, uid, previous, stored = submission.urgency, submission.user.uid, None, first
+        copies = submission.copies or repeat(None)
+        for id, jobspec, copy in zip(count(first), submission.jobspecs, copies):
             if jobspec is not previous:
-                previous, jobspec_id = jobspec, self._last_id
-            job = Job.of(self._last_id, jobspec, now)
-            job.jobspec_id = jobspec_id
-            job.urgency = submission.urgency
-            job.uid = submission.user.uid
-            job.copy = submission.copies[index] if submission.copies else None
-            yield job
+                previous, stored, request, limit = jobspec, id, jobspec.request, jobspec.duration
+                exits = jobspec.shell.exit_timeout, jobspec.shell.exit_on_error
+            yield Job(id, request, limit, now, urgency, uid, copy, stored, *exits, now)
 
     def _kind_of(self, job: Job) -> int:
         """A label for all that recovery would otherwise parse the job's own jobspec for."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
-from skerry.jobspec.model import Jobspec, Request
+from skerry.jobspec.model import Request
 from skerry.scheduler.match.allocation import Allocation
 from skerry.scheduler.reason import Reason
 
@@ -44,6 +44,7 @@ class Job:
     jobspec_id: int = 0  # where the store keeps its jobspec
     exit_timeout: float | None = None
     exit_on_error: bool = False
+    t_logged: float = 0.0  # of its last event, since nodes' clocks may disagree with ours
 
     state: JobState = JobState.SCHED
     attempt: int = 0  # counts its allocations
@@ -52,7 +53,6 @@ class Job:
     started: bool = False
     t_run: float | None = None  # when it was allocated, then when it really started
     t_inactive: float | None = None
-    t_logged: float = 0.0  # of its last event, since nodes' clocks may disagree with ours
     status: int | None = None  # the greatest wait status so far
     result: Result | None = None  # decided by the first fatal exception, else at the end
     reason: Reason | None = None  # why it ended badly; why it waits is worked out on demand
@@ -60,18 +60,6 @@ class Job:
     usage: dict[str, float] | None = None
     # Its allocation by hardware names, once the cluster that granted it has been replaced.
     record: dict[str, Any] | None = None
-
-    @classmethod
-    def of(cls, id: int, jobspec: Jobspec, t_submit: float) -> "Job":
-        return cls(
-            id,
-            jobspec.request,
-            jobspec.duration,
-            t_submit,
-            exit_timeout=jobspec.shell.exit_timeout,
-            exit_on_error=jobspec.shell.exit_on_error,
-            t_logged=t_submit,
-        )
 
     @property
     def expiration(self) -> float | None:

@@ -60,7 +60,7 @@ async def submit_many(
     ids = await _submit(request, body, bulk, urgency, tag, key)
     warnings = dict.fromkeys(fault for jobspec in bulk.jobspecs for fault in jobspec.warnings)
     shown = [str(fault) for fault in warnings][:_MAX_WARNINGS]
-    return reply({"ids": [jobid.encode(job) for job in ids], "warnings": shown}, 201)
+    return reply({"ids": jobid.encode_all(ids), "warnings": shown}, 201)
 
 
 @router.post("/v1/fit", openapi_extra=body_example({"jobspecs": [_EXAMPLE, _EXAMPLE]}))

@@ -43,7 +43,9 @@ class Line:
 
     def add(self, job: Job) -> None:
         """The job must be newer than all of its kind, or else older than all of them."""
-        family = self._by_request.get(job.request)
+        before = self._family_of.get(job.id - 1)  # For copies, this spares hashing the request.
+        is_copy = before and before.request is job.request
+        family = before if is_copy else self._by_request.get(job.request)
         if family is None:
             family = self._by_request[job.request] = _Family(job.request)
         self._family_of[job.id] = family

@@ -102,6 +102,8 @@ def test_a_size_needs_a_number_and_a_unit(text):
 def test_a_job_id_survives_each_text_form(id):
     for write in (jobid.encode, jobid.to_hex, jobid.to_dothex, str):
         assert jobid.decode(f" {write(id)}\n") == id
+    run = [*range(max(id - 3400, 0), id + 1, 425), id, 0]
+    assert jobid.encode_all(run) == list(map(jobid.encode, run))
 
 
 @pytest.mark.parametrize("text", ["", "f", "f0", "-1", "1_0", "٣", str(2**64), "fzzzzzzzzzzz"])
