@@ -10,6 +10,7 @@ from skerry.scheduler.discovery.inventory import Gpu, MigSlice
 from skerry.scheduler.match.allocation import Slot
 from skerry.scheduler.node.containers import Containers
 from skerry.scheduler.node.plan import Settings, plans_for
+from tests import needs
 from tests.node.rig import grant, job, machine, nvidia
 
 NVIDIA = machine(
@@ -89,7 +90,8 @@ def test_a_rehearsal_passes_no_device_cpu_or_memory_of_the_recorded_machine(plan
 def test_another_users_container_has_that_users_ids_and_none_of_the_daemons_settings(
     plan, monkeypatch
 ):
-    user = next(each for each in pwd.getpwall() if each.pw_uid not in (0, os.geteuid()))
+    needs.root()
+    user = next(each for each in pwd.getpwall() if each.pw_uid)
     monkeypatch.setenv("DOCKER_AUTH_CONFIG", "the daemon's")
 
     made = plan("docker", 1, uid=user.pw_uid)

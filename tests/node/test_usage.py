@@ -4,6 +4,7 @@ import shlex
 
 import pytest
 
+from tests.daemon import eventually
 from tests.node.rig import job, keys, python, task
 
 MIB = 1 << 20
@@ -40,6 +41,11 @@ def test_processes_that_hold_memory_at_once_add_up(either):
 def test_a_small_job_is_charged_neither_the_shepherds_memory_nor_the_file_cache(either, tmp_path):
     launch = job(f"head -c 30M /dev/zero > {tmp_path}/file; echo done; exec sleep 100")
     either.start(launch)
-    (live,) = either.loop.run_until_complete(either.runner.inspect()).values()
+
+    def peak_so_far():  # nothing, if it is looked at in the middle of its exec
+        (live,) = either.loop.run_until_complete(either.runner.inspect()).values()
+        return live.usage.peak_memory
+
+    seen = eventually(peak_so_far)
     either.runner.stop(*keys(launch))
-    assert 0 < live.usage.peak_memory <= either.usage_of(launch).peak_memory < 8 * MIB
+    assert seen <= either.usage_of(launch).peak_memory < 8 * MIB
