@@ -81,7 +81,8 @@ def _is_true(job, exits, evidence):
         return plan.beats == FOR_EVER and ran >= plan.limit - _CLOCK_SLACK
     if (job["reason"] or {}).get("code") == "lost":
         # A shepherd that died before it could say that it had started takes the job with it too.
-        since = job["t_run"] if exits else job["t_submit"]
+        # The job's other nodes may then start later still, so `t_run` is no bound.
+        since = evidence.grants[job["id"]][0] if exits else job["t_submit"]
         kills = evidence.shepherd_kills
         return any(since <= after and before <= job["t_inactive"] for before, after in kills)
     return (
