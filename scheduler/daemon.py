@@ -62,7 +62,6 @@ class Daemon:
     ) -> None:
         """The database must have been through `settle`. `url` is where tasks reach the daemon."""
         self.core = core
-        self.database = database
         self.reader = Reader(database)
         self.writer = Writer(database)
         self.explainer = Explainer(core.planner)

@@ -3,10 +3,8 @@
 from collections.abc import Mapping
 from typing import assert_never
 
-from skerry.jobspec.idset import to_mask
 from skerry.scheduler import lifecycle
 from skerry.scheduler.job import Job
-from skerry.scheduler.match.allocation import Grant
 from skerry.scheduler.messages import (
     ClusterEvent,
     Command,
@@ -19,6 +17,8 @@ from skerry.scheduler.messages import (
     RecordDrain,
     RecordUndrain,
 )
+from skerry.scheduler.node.devices import devices_in
+from skerry.scheduler.node.layout import whole
 from skerry.scheduler.queue.planner import Planner
 from skerry.scheduler.resources import Resources, name_of
 
@@ -48,20 +48,14 @@ def handle(event: ClusterEvent, planner: Planner, active: Mapping[int, Job]) -> 
 
 
 def _warn_users(event: GpuDrained, resources: Resources, active: Mapping[int, Job]) -> list[Record]:
-    gpus = resources.cluster.nodes[event.rank].inventory.gpus
-    failed = sum(1 << gpu.id for gpu in gpus if name_of(gpu) == event.gpu)
-    slices = [gpu.id for gpu in gpus for _ in gpu.slices]
-    on_failed = sum(1 << number for number, gpu in enumerate(slices) if failed >> gpu & 1)
+    inventory = resources.cluster.nodes[event.rank].inventory
     jobs = [
         active[job]
         for job, allocation in resources.holders(event.rank)
         for grant in allocation.grants
-        if grant.rank == event.rank and (grant.slices & on_failed or _gpus_of(grant) & failed)
+        if grant.rank == event.rank
+        and any(name_of(held.gpu) == event.gpu for held in devices_in(whole(grant), inventory))
     ]
     for job in jobs:
         lifecycle.add_notes(job, (f"its GPU {event.gpu} was drained while it ran: {event.why}",))
     return [Record(job, ()) for job in jobs]
-
-
-def _gpus_of(grant: Grant) -> int:
-    return grant.gpus | to_mask(gpu for gpu, _ in grant.gpu_shares)

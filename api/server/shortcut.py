@@ -1,4 +1,4 @@
-"""A plain `POST /v1/jobs` goes straight to its route, which halves what a submission costs."""
+"""A plain `POST /v1/jobs` goes straight to its route, past FastAPI's routing and parsing."""
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Receive, Scope, Send

@@ -17,7 +17,7 @@ _INSERT = (
     "INSERT INTO jobs (id, copy, jobspec, kind, duration, name, user, uid, urgency, tags, t_submit)"
 )
 _ADD_JOB = f"{_INSERT} VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
-# Copies have consecutive ids. SQLite makes their rows in a third of the time that binding takes.
+# Copies have consecutive ids. SQLite makes their rows faster than they can be bound one by one.
 _ADD_COPIES = f"{_INSERT} SELECT ? + key, value, ?, ?, ?, ?, ?, ?, ?, ?, ? FROM json_each(?)"
 
 

@@ -200,9 +200,10 @@ class Shortage:
 
     def _exclusion_clauses(self) -> list[str]:
         node = self._cluster.nodes[self._excluded_on]
+        outages = self._outages(node.rank)
         clauses = [
             f"{each.devices[0]} is {each.why}"
-            if each in self._outages(node.rank)
+            if each in outages
             else explain_exclusion(each, node.inventory)
             for each in self._exclusions
         ]
