@@ -11,7 +11,7 @@ import json
 import os
 import socket
 import ssl
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from contextlib import closing, suppress
 from functools import cached_property
 from http import HTTPStatus
@@ -42,6 +42,9 @@ class RefusedError(SkerryError):
         advice = "; pass it in SKERRY_TOKEN" if status == HTTPStatus.UNAUTHORIZED else ""
         super().__init__(f"{problem.get('detail') or problem['title']}{advice}")
 
+    def __reduce__(self) -> tuple[type["RefusedError"], tuple[int, Json]]:
+        return type(self), (self.status, self.problem)
+
 
 class Request(NamedTuple):
     method: str
@@ -65,9 +68,13 @@ class Transport:
             raise self._stranger("its reply is not JSON")
         return reply
 
-    def stream(self, request: Request) -> Iterator[bytes]:
+    def stream(
+        self, request: Request, on_connect: Callable[[socket.socket], None] | None = None
+    ) -> Generator[bytes, None, None]:
         with closing(self._connect()) as connection:
             try:
+                if on_connect:
+                    on_connect(connection.sock)
                 connection.sock.settimeout(request.timeout)
                 self._send(connection, request)
                 with connection.getresponse() as response:

@@ -1,4 +1,8 @@
-"""A client of the REST API, on the standard library alone so that it loads quickly."""
+"""The whole REST API as plain JSON, for the command line and the adapters.
+
+It is on the standard library alone, so that it loads quickly. The public client, with typed
+results, is built on it in `library`.
+"""
 
 import math
 import os
@@ -6,10 +10,11 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from typing import Literal
+from typing import Literal, TypeVar
 from urllib.parse import quote
 
 from skerry.api import address
+from skerry.api._event_stream import EventStream
 from skerry.api._transport import (
     Json,
     NoConnectionError,
@@ -20,9 +25,10 @@ from skerry.api._transport import (
 )
 from skerry.jobspec import jobid
 
-__all__ = ["Client", "Json", "RefusedError", "StreamName", "UnreachableError"]
+__all__ = ["Client", "EventStream", "Json", "RefusedError", "StreamName", "UnreachableError"]
 
 StreamName = Literal["stdout", "stderr"]
+T = TypeVar("T")
 
 _LONG_POLL = 30.0  # below the idle limit of common proxies
 _RESTART_PATIENCE = 600.0  # long enough to upgrade the daemon
@@ -37,6 +43,7 @@ class Client:
 
     Calls about jobs ride out a restart of a daemon that this client has reached before, and
     `on_outage` is told when they begin to. With no daemon from the outset, they fail at once.
+    `instance` is a job whose nested instance is meant, instead of the caller's own.
     """
 
     def __init__(
@@ -44,17 +51,35 @@ class Client:
         url: str | None = None,
         token: str | None = None,
         on_outage: Callable[[str], None] | None = None,
+        *,
+        instance: str | None = None,
+        patience: float | None = None,
     ) -> None:
         self._transport = Transport(address.resolve(url, token))
         self._on_outage = on_outage
         self._outage = threading.Lock()
+        self._where = {"instance": instance}
+        self._patience = _RESTART_PATIENCE if patience is None else patience
+        self._submit_patience = _SUBMIT_PATIENCE if patience is None else patience
 
-    def submit(self, jobspec: Json, urgency: int | None = None, tags: Sequence[str] = ()) -> Json:
-        return self._submit("/v1/jobs", jobspec, urgency, tags)
+    def submit(
+        self,
+        jobspec: Json,
+        urgency: int | None = None,
+        tags: Sequence[str] = (),
+        key: str | None = None,
+    ) -> Json:
+        return self._submit("/v1/jobs", jobspec, urgency, tags, key)
 
-    def submit_bulk(self, bulk: Json, urgency: int | None = None, tags: Sequence[str] = ()) -> Json:
+    def submit_bulk(
+        self,
+        bulk: Json,
+        urgency: int | None = None,
+        tags: Sequence[str] = (),
+        key: str | None = None,
+    ) -> Json:
         """Submits all of `{"jobspecs": [...]}` or `{"jobspec": ..., "copies": n}`, or none."""
-        return self._submit("/v1/jobs/bulk", bulk, urgency, tags)
+        return self._submit("/v1/jobs/bulk", bulk, urgency, tags, key)
 
     def job(self, job_id: str, wait: float | None = None) -> Json:
         """The job, after giving it `wait` seconds (a minute at most) to end."""
@@ -72,7 +97,7 @@ class Client:
         cursor = None
         while True:
             size = _PAGE if limit is None or keep else min(_PAGE, limit - len(jobs))
-            query = {**filters, "limit": size, "cursor": cursor}
+            query = {**self._where, **filters, "limit": size, "cursor": cursor}
             page = self._patiently(Request("GET", "/v1/jobs", query))
             jobs += filter(keep, page["jobs"])
             cursor = page["next"]
@@ -93,7 +118,8 @@ class Client:
                 return job
 
     def read(self, job_id: str, part: Literal["jobspec", "R", "eventlog", "processes"]) -> bytes:
-        return b"".join(self._transport.stream(Request("GET", f"{_job_path(job_id)}/{part}")))
+        request = Request("GET", f"{_job_path(job_id)}/{part}")
+        return self._riding_out(lambda: b"".join(self._transport.stream(request)))
 
     def output(self, job_id: str, stream: StreamName, follow: bool = False) -> Iterator[bytes]:
         """The job's output so far or, with `follow`, until the job is inactive."""
@@ -117,11 +143,93 @@ class Client:
     def cancel(self, job_id: str) -> Json:
         return self._patiently(Request("POST", f"{_job_path(job_id)}/cancel"))
 
+    def hold(self, job_id: str) -> Json:
+        return self._patiently(Request("POST", f"{_job_path(job_id)}/hold"))
+
+    def release(self, job_id: str) -> Json:
+        return self._patiently(Request("POST", f"{_job_path(job_id)}/release"))
+
+    def update(
+        self, job_id: str, urgency: int | None = None, duration: float | str | None = None
+    ) -> Json:
+        body = _given(urgency=urgency, duration=duration)
+        return self._patiently(Request("PATCH", _job_path(job_id), body=body))
+
+    def attempts(self, job_id: str) -> Json:
+        return self._patiently(Request("GET", f"{_job_path(job_id)}/attempts"))
+
+    def status_many(
+        self, ids: Sequence[str] | None = None, *, tag: str | None = None, user: str | None = None
+    ) -> Json:
+        """`{"jobs": [{"id", "state", "result", "exit_code"}], "unknown": [ids]}`.
+
+        A tag means the caller's own jobs, or those of `user`; "*" is everyone.
+        """
+        body = _given(ids=ids, tag=tag, user=user)
+        return self._patiently(Request("POST", "/v1/jobs/status", self._where, body))
+
+    def wait_many(
+        self,
+        ids: Sequence[str] | None = None,
+        *,
+        tag: str | None = None,
+        user: str | None = None,
+        until: Literal["all", "any"] = "all",
+        timeout: float = math.inf,
+    ) -> Json:
+        """As `status_many`, with `done`, which is false if `timeout` seconds were not enough."""
+        deadline = time.monotonic() + timeout
+        while True:
+            left = round(min(max(0.0, deadline - time.monotonic()), _LONG_POLL), 3)
+            body = _given(ids=ids, tag=tag, user=user, until=until, timeout=left)
+            status = self._patiently(Request("POST", "/v1/jobs/wait", self._where, body), deadline)
+            if status["done"] or time.monotonic() >= deadline:
+                return status
+
+    def cancel_many(
+        self, ids: Sequence[str] | None = None, *, tag: str | None = None, user: str | None = None
+    ) -> Json:
+        """As `status_many`, with `canceled`: how many were still active."""
+        body = _given(ids=ids, tag=tag, user=user)
+        return self._patiently(Request("POST", "/v1/jobs/cancel", self._where, body))
+
+    def events(
+        self,
+        since: str = "now",
+        *,
+        jobs: Sequence[str] = (),
+        tag: str | None = None,
+        user: str | None = None,
+        names: Sequence[str] = (),
+        tree: bool = False,
+        follow: bool = True,
+    ) -> EventStream:
+        """What happens from this call on, or since "start" or an earlier stream's cursor."""
+        filters = {"job": jobs, "tag": tag, "user": user, "name": names, "tree": tree or None}
+        query = {**self._where, **filters, "follow": None if follow else "false"}
+        return EventStream(self._transport, query, since, self._riding_out)
+
     def fit(self, jobspecs: Sequence[Json]) -> Json:
-        return self._transport.call(Request("POST", "/v1/fit", body={"jobspecs": jobspecs}))
+        return self._patiently(Request("POST", "/v1/fit", self._where, {"jobspecs": jobspecs}))
 
     def resources(self, form: Literal["R", "jgf"] | None = None) -> Json:
-        return self._transport.call(Request("GET", "/v1/resources", {"format": form}))
+        return self._patiently(Request("GET", "/v1/resources", {**self._where, "format": form}))
+
+    def instance(self) -> Json:
+        return self._patiently(Request("GET", "/v1/instance", self._where))
+
+    def queues(self) -> Json:
+        return self._patiently(Request("GET", "/v1/queues"))
+
+    def usage(
+        self,
+        since: float | None = None,
+        until: float | None = None,
+        user: str | None = None,
+        by: Literal["user", "queue"] | None = None,
+    ) -> Json:
+        query = {"since": since, "until": until, "user": user, "by": by}
+        return self._patiently(Request("GET", "/v1/usage", query))
 
     def drain(self, node: str, reason: str | None = None) -> Json:
         body = {"reason": reason} if reason else {}
@@ -132,6 +240,9 @@ class Client:
 
     def rescan(self, node: str) -> Json:
         return self._transport.call(Request("POST", f"{_node_path(node)}/rescan"))
+
+    def remove_node(self, node: str) -> Json:
+        return self._transport.call(Request("DELETE", _node_path(node)))
 
     def backup(self) -> Iterator[bytes]:
         return self._transport.stream(Request("GET", "/v1/backup", timeout=None))
@@ -151,30 +262,47 @@ class Client:
     def revoke_token(self, token_id: int) -> Json:
         return self._transport.call(Request("DELETE", f"/v1/tokens/{token_id:d}"))
 
-    def _submit(self, path: str, body: Json, urgency: int | None, tags: Sequence[str]) -> Json:
+    def _submit(
+        self, path: str, body: Json, urgency: int | None, tags: Sequence[str], key: str | None
+    ) -> Json:
         # With a key, sending it again after a lost reply returns the same jobs.
-        key = {"Idempotency-Key": os.urandom(16).hex()}
-        request = Request("POST", path, {"urgency": urgency, "tag": tags}, body, key)
+        headers = {"Idempotency-Key": key or os.urandom(16).hex()}
+        query = {**self._where, "urgency": urgency, "tag": tags}
+        lost: list[UnreachableError] = []
+
+        def send() -> Json:
+            try:
+                return self._transport.call(Request("POST", path, query, body, headers))
+            except UnreachableError as error:
+                if not lost and not isinstance(error, NoConnectionError):
+                    lost.append(error)
+                raise
+
         try:
-            return self._transport.call(request)
-        except NoConnectionError:
+            return send()
+        except UnreachableError as error:
+            if not lost and not self._transport.has_answered:
+                raise
+            first = error
+        try:
+            return self._retry(send, first, time.monotonic() + self._submit_patience)
+        except UnreachableError as error:
+            if lost:
+                raise UnreachableError(f"{lost[0]}; the job may have been submitted") from error
             raise
-        except UnreachableError as error:
-            lost = error
-        try:
-            return self._retry(request, lost, time.monotonic() + _SUBMIT_PATIENCE)
-        except UnreachableError as error:
-            raise UnreachableError(f"{lost}; the job may have been submitted") from error
 
     def _patiently(self, request: Request, deadline: float = math.inf) -> Json:
+        return self._riding_out(lambda: self._transport.call(request), deadline)
+
+    def _riding_out(self, attempt: Callable[[], T], deadline: float = math.inf) -> T:
         try:
-            return self._transport.call(request)
+            return attempt()
         except UnreachableError as error:
             if not self._transport.has_answered:
                 raise
-            return self._retry(request, error, min(deadline, time.monotonic() + _RESTART_PATIENCE))
+            return self._retry(attempt, error, min(deadline, time.monotonic() + self._patience))
 
-    def _retry(self, request: Request, error: UnreachableError, deadline: float) -> Json:
+    def _retry(self, attempt: Callable[[], T], error: UnreachableError, deadline: float) -> T:
         # Of the threads that meet one outage, only the first reports it.
         with ExitStack() as reporting:
             if self._on_outage and self._outage.acquire(blocking=False):
@@ -184,8 +312,12 @@ class Client:
             while time.monotonic() < deadline:
                 time.sleep(pause := min(1.5 * pause, _SLOWEST_RETRY))
                 with suppress(UnreachableError):
-                    return self._transport.call(request)
+                    return attempt()
         raise error
+
+
+def _given(**fields: object) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 def _job_path(job_id: str) -> str:
