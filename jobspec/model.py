@@ -80,6 +80,13 @@ class ShellOptions(NamedTuple):
     signal: tuple[int, float] | None = None  # signal number, seconds before the time limit
     taskmap: tuple[str, str] | None = None  # scheme, value
     container: Container | None = None
+    pmi: bool = True  # whether its tasks are offered PMI-1
+    torch: bool = False  # whether they get the variables of PyTorch's distributed start-up
+
+
+class Retry(NamedTuple):
+    times: int = 0
+    on: tuple[str, ...] = ("failure", "node-loss")
 
 
 class Jobspec(NamedTuple):
@@ -95,3 +102,7 @@ class Jobspec(NamedTuple):
     dependencies: tuple[tuple[str, str], ...]  # scheme, value
     warnings: tuple[Fault, ...]  # valid, but without effect here
     unsupported: tuple[Fault, ...]  # valid, but Skerry cannot honour it: submission is refused
+    nested: Literal["skerry", "flux"] | None = None  # its task owns an instance; whose commands
+    queue: str | None = None
+    retry: Retry = Retry()
+    preemptible_after: float | None = None

@@ -8,10 +8,11 @@ import asyncio
 import logging
 import sqlite3
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from skerry.scheduler import placement, recovery, screening
+from skerry.scheduler.barriers import Barriers
 from skerry.scheduler.core import Core, open_parts
 from skerry.scheduler.graph.cluster import Cluster
 from skerry.scheduler.intake import Intake
@@ -30,7 +31,15 @@ from skerry.scheduler.messages import (
     Start,
     Stop,
 )
-from skerry.scheduler.node.interface import Launch, PartEnded, PartKey, PartStarted, Report, Runner
+from skerry.scheduler.node.interface import (
+    Launch,
+    PartAtBarrier,
+    PartEnded,
+    PartKey,
+    PartStarted,
+    Report,
+    Runner,
+)
 from skerry.scheduler.store.database import StoreError, Whereabouts
 from skerry.scheduler.store.jobspecs import JobspecShelf
 from skerry.scheduler.store.reader import Reader
@@ -68,8 +77,10 @@ class Daemon:
         self.job_tokens = JobTokens(self.reader, core.active)
         self.jobspecs = JobspecShelf(self.reader, self.writer)
         self.observer: Observer | None = None
+        self.on_commit: list[Callable[[], None]] = []
         self._whereabouts = Whereabouts(database)
         self._runner = runner
+        self._barriers = Barriers(runner, core.active)
         self._url = url
         self._max_jobs = max_jobs
         self._intake = Intake(self.reader, self.writer, self.jobspecs)
@@ -150,8 +161,13 @@ class Daemon:
         self._end_waiters.release_all()
 
     def _hear(self, report: Report) -> None:
-        if self.observer and isinstance(report, PartEnded):
-            self._events += self.observer.part_ends(report.part)
+        if isinstance(report, PartAtBarrier):
+            self._barriers.arrive(report)
+            return
+        if isinstance(report, PartEnded):
+            self._barriers.part_ends(report)
+            if self.observer:
+                self._events += self.observer.part_ends(report.part)
         if not isinstance(report, PartStarted):
             self.post(report)
             return
@@ -231,6 +247,8 @@ class Daemon:
             self._perform(command)
         self._intake.answer()
         wake(waiters)
+        for notify in self.on_commit:
+            notify()
         tick = self.core.next_tick()
         return None if tick is None else tick - time.time()
 

@@ -51,6 +51,9 @@ class HoldingRunner:
     def forget(self, part: PartKey) -> None:
         """No report is repeated here."""
 
+    def pass_barrier(self, part: PartKey, number: int, pairs: dict[str, str]) -> None:
+        """No task waits here."""
+
     async def inspect(self, jobs: Collection[int] | None = None) -> dict[PartKey, Live]:
         return {}
 

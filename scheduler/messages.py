@@ -32,6 +32,32 @@ class NodeUndrained(NamedTuple):
     rank: int
 
 
+class NodeWentDown(NamedTuple):
+    """Nothing more starts there. What runs there may yet be heard from."""
+
+    rank: int
+    why: str
+
+
+class NodeCameUp(NamedTuple):
+    rank: int
+
+
+class NodeLost(NamedTuple):
+    """What ran on a node that is down is given up."""
+
+    rank: int
+    at: float
+    note: str
+
+
+class InstanceEnding(NamedTuple):
+    """The allocation that the daemon lives in is over."""
+
+    at: float
+    note: str
+
+
 class GpuDrained(NamedTuple):
     rank: int
     gpu: str  # its UUID or PCI address, which outlast a rescan
@@ -62,7 +88,8 @@ class ClockTicked(NamedTuple):
     at: float
 
 
-ClusterEvent = NodeDrained | NodeUndrained | GpuDrained | GpuUseChanged | HardwareChanged
+NodeEvent = NodeDrained | NodeUndrained | NodeWentDown | NodeCameUp
+ClusterEvent = NodeEvent | GpuDrained | GpuUseChanged | HardwareChanged
 Event = JobsSubmitted | JobCanceled | GpuUsageMeasured | ClockTicked | Report | ClusterEvent
 
 

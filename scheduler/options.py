@@ -30,6 +30,8 @@ class Options:
     max_output: int = KEPT_LIMIT
     keep_for: float | None = None
     keep_jobs: int | None = None
+    ends_at: float | None = None  # when the allocation that the daemon lives in is over
+    carries_over: bool = False  # whether its unfinished jobs are kept for the next
 
     config: Path = field(default_factory=Path)
     cluster_tables: Mapping[str, Any] = field(default_factory=dict)  # from the config file

@@ -11,8 +11,10 @@ from skerry.scheduler.messages import (
     GpuDrained,
     GpuUseChanged,
     HardwareChanged,
+    NodeCameUp,
     NodeDrained,
     NodeUndrained,
+    NodeWentDown,
     Record,
     RecordDrain,
     RecordUndrain,
@@ -35,6 +37,10 @@ def handle(event: ClusterEvent, planner: Planner, active: Mapping[int, Job]) -> 
         case NodeUndrained(rank):
             resources.undrain(rank)
             return [RecordUndrain(nodes[rank].name)]
+        case NodeWentDown(rank, why):
+            resources.set_down(rank, why)
+        case NodeCameUp(rank):
+            resources.set_down(rank, None)
         case GpuDrained(rank, gpu, why):
             resources.set_gpu_outage(rank, gpu, "drained", why)
             return [RecordDrain(nodes[rank].name, gpu, why), *_warn_users(event, resources, active)]

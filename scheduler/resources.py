@@ -38,6 +38,7 @@ class Resources:
         self._withholding: Sequence[_Outage] = ("drained",) if use_busy_gpus else _MILDER_FIRST
         self._matcher_for = partial(Matcher, policy=policy, mig_as_gpu=mig_as_gpu, mps=mps)
         self.drained: dict[int, str] = {}  # why, by rank
+        self.down: dict[int, str] = {}  # likewise
         self._gpu_outages: dict[int, dict[tuple[str, str], str]] = {}  # rank, (GPU, state), why
         self.start_over(cluster)
 
@@ -49,7 +50,7 @@ class Resources:
         self.withdrawn: dict[int, list[Exclusion]] = {}  # cores lost since discovery, by rank
         self.held: dict[int, Allocation] = {}  # by job id, in the order in which they started
         self._held_on: dict[int, dict[int, Allocation]] = {}  # the same, for each rank
-        for rank in self.drained:
+        for rank in self.drained | self.down:
             self.state.set_available(rank, False)
         for rank in self._gpu_outages:
             self._withdraw_gpus(rank)
@@ -75,9 +76,16 @@ class Resources:
 
     def undrain(self, rank: int) -> None:
         self.drained.pop(rank, None)
-        self.state.set_available(rank, True)
+        self.state.set_available(rank, rank not in self.down)
         for gpu, _ in list(self._gpu_outages.get(rank, ())):
             self.set_gpu_outage(rank, gpu, "drained", None)
+
+    def set_down(self, rank: int, why: str | None) -> None:
+        if why is None:
+            self.down.pop(rank, None)
+        else:
+            self.down[rank] = why
+        self.state.set_available(rank, why is None and rank not in self.drained)
 
     def set_gpu_outage(self, rank: int, gpu: str, state: _Outage, why: str | None) -> None:
         outages = self._gpu_outages.setdefault(rank, {})

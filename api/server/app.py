@@ -8,8 +8,10 @@ from starlette.types import ASGIApp
 
 from skerry.api.server import (
     backup_routes,
+    event_routes,
     job_routes,
     machine_routes,
+    many_routes,
     openapi,
     problems,
     resource_routes,
@@ -36,7 +38,9 @@ def create_app(instance: Instance, access: Access) -> ASGIApp:
     app.state.access = access
     for routes in (
         submit_routes,
+        many_routes,
         job_routes,
+        event_routes,
         resource_routes,
         machine_routes,
         token_routes,

@@ -41,6 +41,11 @@ def owned_job(request: Request, id: str) -> sqlite3.Row:
     return row
 
 
+def instance_meant(request: Request) -> int:
+    """The job that owns the instance which the request is about; 0 for the top."""
+    return 0
+
+
 def node_rank(request: Request, name: str) -> int:
     rank = daemon_of(request).cluster.rank_of(name)
     if rank is None:

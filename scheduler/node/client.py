@@ -88,6 +88,10 @@ class Client:
         if self.parts.pop(key, None):
             self._send(["forget", tuple(key)])
 
+    def pass_barrier(self, key: PartKey, number: int, pairs: dict[str, str]) -> None:
+        if key in self.parts:
+            self._send(["pass", key, number, pairs])
+
     async def ask(self, kind: str, *details: object, seconds: float) -> Any:
         """The shepherd's answer, or None if it gives none in time."""
         number = next(self._numbers)

@@ -22,6 +22,7 @@ class PartKey(NamedTuple):
 class Host(NamedTuple):
     name: str
     inventory: Inventory
+    address: str = "127.0.0.1"  # by which the other nodes reach it
 
 
 class Launch(NamedTuple):
@@ -79,7 +80,15 @@ class PartEnded(NamedTuple):
     usage: Usage | None = None
 
 
-Report = PartStarted | PartFailed | PartEnded
+class PartAtBarrier(NamedTuple):
+    """All of the part's tasks wait at a PMI barrier, until `pass_barrier`."""
+
+    part: PartKey
+    number: int  # counts the part's barriers
+    pairs: dict[str, str]  # what its tasks have put since the last one
+
+
+Report = PartStarted | PartFailed | PartEnded | PartAtBarrier
 
 Containment = Literal["auto", "off", "required"]
 
@@ -118,6 +127,9 @@ class Runner(Protocol):
 
     def forget(self, part: PartKey) -> None:
         """The part's end is on disk."""
+
+    def pass_barrier(self, part: PartKey, number: int, pairs: dict[str, str]) -> None:
+        """Every part has arrived. `pairs` are what they all put."""
 
     async def inspect(self, jobs: Collection[int] | None = None) -> dict[PartKey, Live]:
         """The running parts of those jobs, or of all. Empty if the node does not answer in time."""

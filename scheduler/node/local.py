@@ -118,6 +118,10 @@ class LocalRunner:
         for client in self._clients:
             client.forget(part)
 
+    def pass_barrier(self, part: PartKey, number: int, pairs: dict[str, str]) -> None:
+        for client in self._clients:
+            client.pass_barrier(part, number, pairs)
+
     async def inspect(self, jobs: Collection[int] | None = None) -> dict[PartKey, Live]:
         wanted = None if jobs is None else list(jobs)
         busy = (client for client in self._clients if client.is_connected and client.parts)

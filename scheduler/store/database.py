@@ -10,7 +10,7 @@ from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.store.torn_log import report_torn_log
 
 # To change the schema, raise this and add schema-N.sql. A released script never changes.
-SCHEMA_VERSION = 1
+SCHEMA_VERSION = 2
 
 
 class StoreError(SkerryError):

@@ -8,6 +8,7 @@ import orjson
 
 from skerry.scheduler import lifecycle
 from skerry.scheduler.job import JobState
+from skerry.scheduler.messages import LogEntry
 
 _LARGEST_ID = 2**63 - 1  # SQLite's; ids reach it after 17 years
 
@@ -95,8 +96,14 @@ class Reader:
     def eventlog(self, job: int) -> bytes:
         rows = self._db.execute("SELECT lines FROM events WHERE job = ? ORDER BY seq", (job,))
         later = b"".join(lines for (lines,) in rows)
-        submitted = self._db.execute("SELECT t_submit, uid, urgency FROM jobs WHERE id = ?", (job,))
-        return lifecycle.as_lines(lifecycle.submission_entries(*submitted.fetchone())) + later
+        row = self._db.execute("SELECT * FROM jobs WHERE id = ?", (job,)).fetchone()
+        return lifecycle.as_lines(self.first_entries(row)) + later
+
+    @staticmethod
+    def first_entries(row: sqlite3.Row) -> list[LogEntry]:
+        """The lines of a job's event log that follow from its row, and so are not in `events`."""
+        urgency = row["urgency"] if row["first_urgency"] is None else row["first_urgency"]
+        return lifecycle.submission_entries(row["t_submit"], row["uid"], urgency)
 
     def earlier_submission(self, user: str, key: str) -> tuple[bytes, list[int]] | None:
         """The digest of the request that first used this idempotency key, and its jobs."""

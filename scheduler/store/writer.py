@@ -74,7 +74,7 @@ class Writer:
 
     def add_allocation(self, job: Job, nslots: int, record: object, placement: object) -> None:
         self._db.execute(
-            "INSERT INTO allocations VALUES (?, ?, ?, ?, ?)",
+            "INSERT INTO allocations (job, attempt, nslots, record, placement) VALUES (?, ?, ?, ?, ?)",
             (job.id, job.attempt, nslots, orjson.dumps(record), orjson.dumps(placement)),
         )
 

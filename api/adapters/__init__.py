@@ -1,0 +1,1 @@
+"""Plug-ins through which workflow tools submit to Skerry."""

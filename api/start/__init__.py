@@ -1,0 +1,1 @@
+"""`skerry start`: a private instance on whatever a launcher has granted."""
