@@ -2,11 +2,15 @@
 
 import argparse
 import json
+import math
+import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, TypeVar
 
-from skerry.jobspec import idset, jobid, limits
-from skerry.jobspec.errors import FormatError
+from skerry.jobspec import duration, idset, jobid, limits
+from skerry.jobspec.errors import FormatError, JobspecError
+from skerry.jobspec.wording import quote
 
 if TYPE_CHECKING:
     from skerry.api.client import Client
@@ -26,6 +30,17 @@ def parsed_by(parse: Callable[[str], _Value]) -> Callable[[str], _Value]:
     return convert
 
 
+def parsed_later(
+    args: argparse.Namespace, flag: str, parse: Callable[[str], _Value], text: str
+) -> _Value:
+    """The same for an option that stays text at first, since `{cc}` may stand in it."""
+    try:
+        return parse(text)
+    except (FormatError, JobspecError) as error:
+        args.usage_error(f"argument {flag}: {error}")
+        raise
+
+
 def whole_number(text: str, least: int = 0) -> int:
     if not (text.isascii() and text.isdigit() and len(text) < 19 and int(text) >= least):
         raise FormatError(f"expected a whole number of at least {least}, not {text!r}")
@@ -43,11 +58,53 @@ def number_list(text: str) -> list[int]:
     return sorted(numbers)
 
 
+def time_limit(text: str) -> float:
+    seconds = duration.parse(text)
+    return seconds if text[-1].isalpha() else seconds * 60
+
+
+def urgency(text: str) -> int:
+    named = {"hold": 0, "default": 16, "expedite": 31}
+    number = named[text] if text in named else whole_number(text)
+    if number > named["expedite"]:
+        raise FormatError(f"expected 0 to 31, not {text}")
+    return number
+
+
+def moment(text: str, *, ahead: bool) -> float:
+    """Seconds since 1970. A duration counts from now, and a time of day is the nearest: in the
+    future if `ahead`, else in the past."""
+    from datetime import datetime, time, timedelta
+
+    now, sign = datetime.now(), 1 if ahead else -1
+    with suppress(FormatError, ValueError, OverflowError):
+        if text == "now":
+            return now.timestamp()
+        if re.fullmatch(r"[0-9]{10}(\.[0-9]*)?", text):
+            return float(text)
+        if re.fullmatch(r"[0-9]{1,2}(:[0-9]{2}){1,2}", text):
+            today = datetime.combine(now, time.fromisoformat(text.zfill(len(text) // 3 * 3 + 2)))
+            return (today + timedelta(days=sign * ((today > now) != ahead))).timestamp()
+        if re.match(r"[0-9]{4}-", text):
+            return datetime.fromisoformat(text).timestamp()
+        is_duration = text[-1:].isalpha() or (ahead and text.startswith("+"))
+        if is_duration and (seconds := duration.parse(text)) < math.inf:
+            return now.timestamp() + sign * seconds
+    examples = "+90m, 22:00" if ahead else "7d, 08:00"
+    raise FormatError(f"expected a time such as {examples} or 2030-01-31T22:00, not {quote(text)}")
+
+
 job_id = parsed_by(lambda text: jobid.encode(jobid.decode(text)))
 
 
 def add_json(parser: "argparse._ActionsContainer") -> None:
     parser.add_argument("--json", action="store_true", help="print JSON, as the REST API gives it")
+
+
+def add_instance(parser: "argparse._ActionsContainer") -> None:
+    parser.add_argument(
+        "--instance", type=job_id, metavar="ID", help="in the nested instance of this job"
+    )
 
 
 def print_json(value: object) -> None:

@@ -12,13 +12,12 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
-from urllib.parse import parse_qsl
 
-from skerry.api.cli import _environment
-from skerry.api.cli._arguments import whole_number
+from skerry.api.cli import _environment, _workflow_options
+from skerry.api.cli._arguments import parsed_later, time_limit, whole_number
 from skerry.api.client import Json
 from skerry.api.text import say
-from skerry.jobspec import duration, limits, requires, size
+from skerry.jobspec import limits, requires, size
 from skerry.jobspec.build import build
 from skerry.jobspec.errors import FormatError, JobspecError, SkerryError
 from skerry.jobspec.wording import quote
@@ -51,10 +50,12 @@ _AMOUNTS = {
 }
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("resources (not with -f)").add_argument
+def add_arguments(parser: argparse.ArgumentParser, unit: str) -> None:
+    """`unit` is what amounts are counted for: a task or, in a nested instance, a slot."""
+    add = parser.add_argument_group("resources" + " (not with -f)" * (unit == "task")).add_argument
     for name, amount in _AMOUNTS.items():
-        add(*amount.flags.split(), dest=name, metavar=amount.metavar, help=amount.help)
+        flags = dict.fromkeys(f"{amount.flags.replace('task', unit)} {amount.flags}".split())
+        add(*flags, dest=name, metavar=amount.metavar, help=amount.help.replace("task", unit))
     add("-x", "--exclusive", action="store_true", help="whole nodes, shared with no other job")
 
     add = parser.add_argument_group("the job").add_argument
@@ -62,7 +63,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-t", "--time-limit", metavar="TIME", help="minutes, or with a unit: 30s, 1.5h, 2d")
     add("--job-name", metavar="NAME", help="default: the program's name")
     repeated("--requires", metavar="TEST", help="only such nodes: 'ssd and not host:node[0-3]'")
-    repeated("--dependency", metavar="SCHEME:VALUE", help="wait for another job: afterok:ID")
     add("--cwd", metavar="DIR", help="where the tasks start (default: here)")
     add("--image", metavar="IMAGE", help="run each task in a container: ubuntu:24.04, ./tool.sif")
     repeated(
@@ -76,6 +76,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--error", metavar="FILE", help="send stderr to a file of its own")
     add("-l", "--label-io", action="store_true", help="start each line with its task's rank")
     repeated("-o", "--setopt", metavar="KEY[=VALUE]", help="such as cpu-affinity=per-task")
+    parser.set_defaults(setattr=[])
+    _workflow_options.add_arguments(parser)
 
 
 def is_utf8(text: str) -> bool:
@@ -84,42 +86,43 @@ def is_utf8(text: str) -> bool:
 
 
 class JobspecWriter:
-    """Reads the file and the environment once, however many copies it is asked for."""
+    """Reads the files and the environment once, however many copies it is asked for."""
 
     def __init__(self, args: argparse.Namespace) -> None:
-        self._file = None if args.file is None else _read_file(args)
+        self._files = _read_files(args) if args.files else []
         self._inherited = dict(os.environ)
         self._left_out: set[str] = set()
 
-    def __call__(self, args: argparse.Namespace) -> Json:
-        if self._file is None:
-            settings = _settings(args)
-            return _build(
-                args.command,
-                **dict(_amounts(args)),
-                exclusive=args.exclusive,
-                cwd=_absolute(args.cwd or ""),
-                environment=self._environment(self._copied(settings["shell_options"]), args.env),
-                **settings,
-            )
-        return self._file_with_options(self._file, args)
+    def __call__(self, args: argparse.Namespace) -> list[Json]:
+        if self._files:
+            given = _build(["unused"], cwd=args.cwd and _absolute(args.cwd), **_settings(args))
+            system = _with_attributes(given, args)["attributes"]["system"]
+            if args.time_limit is None:
+                del system["duration"]
+            return [self._file_with_options(file, system, args.env) for file in self._files]
+        settings = _settings(args)
+        jobspec = _build(
+            args.command,
+            **dict(_amounts(args)),
+            exclusive=args.exclusive,
+            cwd=_absolute(args.cwd or ""),
+            environment=self._environment(self._copied(settings["shell_options"]), args.env),
+            **settings,
+        )
+        return [_with_attributes(jobspec, args)]
 
-    def _file_with_options(self, jobspec: Json, args: argparse.Namespace) -> Json:
+    def _file_with_options(self, jobspec: Json, given: Json, rules: list[str]) -> Json:
         attributes = jobspec["attributes"] or {}
         written = attributes.get("system") or {}
-        cwd = args.cwd and _absolute(args.cwd)
-        given = _build(["unused"], cwd=cwd, **_settings(args))["attributes"]["system"]
-        if args.time_limit is None:
-            del given["duration"]
         system = _merged(written, given)
         if "constraints" in given and "constraints" in written:
             system["constraints"] = {"and": [written["constraints"], given["constraints"]]}
         if "dependencies" in given:
             system["dependencies"] = written.get("dependencies", []) + given["dependencies"]
-        if args.env:
+        if rules:
             options = system.get("shell", {}).get("options", {})
             start = written.get("environment", self._copied(options))
-            system["environment"] = self._environment(start, args.env)
+            system["environment"] = self._environment(start, rules)
         return {**jobspec, "attributes": {**attributes, "system": system}} if system else jobspec
 
     def _copied(self, shell_options: Json) -> dict[str, str]:
@@ -137,13 +140,13 @@ class JobspecWriter:
         return environment
 
 
-def _read_file(args: argparse.Namespace) -> Json:
+def _read_files(args: argparse.Namespace) -> list[Json]:
     from skerry.api.cli import _jobspec_file  # loads the validators
 
     flags = [_flag(name) for name in _AMOUNTS if getattr(args, name) is not None]
     if flags := flags + ["-x"] * args.exclusive:
         args.usage_error(f"{', '.join(flags)} cannot go with -f: the file names its resources")
-    return _jobspec_file.load(args.file).document
+    return [document for _, document in _jobspec_file.load_all(args.files)]
 
 
 def _build(command: list[str], **options: Any) -> Json:
@@ -158,37 +161,31 @@ def _flag(name: str) -> str:
     return _AMOUNTS[name].flags.split()[0] if name in _AMOUNTS else f"--{name}"
 
 
-def _parsed(args: argparse.Namespace, flag: str, parse: Callable[[str], Any], text: str) -> Any:
-    try:
-        return parse(text)
-    except (FormatError, JobspecError) as error:
-        args.usage_error(f"argument {flag}: {error}")
-
-
 def _amounts(args: argparse.Namespace) -> Iterator[tuple[str, object]]:
     for name, amount in _AMOUNTS.items():
         if (text := getattr(args, name)) is not None:
-            yield name, _parsed(args, _flag(name), amount.parse, text)
+            yield name, parsed_later(args, _flag(name), amount.parse, text)
 
 
 def _settings(args: argparse.Namespace) -> Json:
-    settings = {
-        "name": args.job_name,
-        "dependencies": [_dependency(text) for text in args.dependency],
-        "shell_options": _shell_options(args),
-    }
+    settings = {"name": args.job_name, "shell_options": _shell_options(args)}
     if args.time_limit is not None:
-        settings["duration"] = _parsed(args, "-t", _time_limit, args.time_limit)
+        settings["duration"] = parsed_later(args, "-t", time_limit, args.time_limit)
     if args.requires:
         # Flux joins them with spaces, which lets an `or` in one reach into the next.
         text = " and ".join(f"({each})" if args.requires[1:] else each for each in args.requires)
-        settings["constraint"] = _parsed(args, "--requires", requires.parse, text)
+        settings["constraint"] = parsed_later(args, "--requires", requires.parse, text)
     return settings
 
 
-def _time_limit(text: str) -> float:
-    seconds = duration.parse(text)
-    return seconds if text[-1].isalpha() else seconds * 60
+def _with_attributes(jobspec: Json, args: argparse.Namespace) -> Json:
+    attributes = _merged(jobspec["attributes"], {"system": _workflow_options.attributes(args)})
+    for text in args.setattr:
+        key, value = parsed_later(args, "--setattr", _setting, text)
+        key = key.removeprefix("attributes.")
+        is_whole = key.startswith(("system.", "user."))
+        attributes = _merged(attributes, _nested(key if is_whole else f"system.{key}", value))
+    return jobspec | {"attributes": attributes}
 
 
 def _absolute(directory: str) -> str:
@@ -201,13 +198,6 @@ def _absolute(directory: str) -> str:
     return path
 
 
-def _dependency(text: str) -> dict[str, str]:
-    """From SCHEME:VALUE?KEY=VALUE&..., where `singleton` needs no value."""
-    address, _, query = text.partition("?")
-    scheme, _, value = address.partition(":")
-    return {**dict(parse_qsl(query)), "scheme": scheme, "value": value}
-
-
 def _shell_options(args: argparse.Namespace) -> Json:
     files = {"input.stdin": args.input, "output.stdout": args.output, "output.stderr": args.error}
     settings: list[tuple[str, object]] = [
@@ -217,16 +207,20 @@ def _shell_options(args: argparse.Namespace) -> Json:
         settings.append(("container.image", args.image))
     if args.label_io:
         settings += [("output.stdout.label", True), ("output.stderr.label", True)]
-    settings += [_parsed(args, "-o", _shell_option, text) for text in args.setopt]
+    settings += [parsed_later(args, "-o", _setting, text) for text in args.setopt]
     options: Json = {}
     for key, value in settings:
-        for part in reversed(key.split(".")):
-            value = {part: value}
-        options = _merged(options, value)
+        options = _merged(options, _nested(key, value))
     return options
 
 
-def _shell_option(text: str) -> tuple[str, object]:
+def _nested(dotted: str, value: object) -> object:
+    for part in reversed(dotted.split(".")):
+        value = {part: value}
+    return value
+
+
+def _setting(text: str) -> tuple[str, object]:
     key, has_value, value = text.partition("=")
     if "" in key.split(".") or key.count(".") > limits.NESTING:
         raise FormatError(f"expected KEY or KEY=VALUE, not {quote(text)}")

@@ -35,6 +35,10 @@ def run_time(job: Json) -> str:
     return duration.describe((job["t_inactive"] or time.time()) - job["t_run"])
 
 
+def moment(timestamp: float | None) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(timestamp)) if timestamp else ""
+
+
 def reason(job: Json) -> str:
     if not job["reason"]:
         return ""

@@ -1,9 +1,10 @@
-"""What `submit` and `run` share: their arguments, the copies that `--cc` makes, and sending."""
+"""What `submit`, `run` and `batch` share: arguments, the copies that `--cc` makes, and sending."""
 
 import argparse
 import json
 import os
 import re
+from functools import partial
 from typing import Any, NamedTuple
 
 from skerry.api.cli import _arguments, _job_options
@@ -17,21 +18,28 @@ _COPY_NUMBER = re.compile(r"(?<!\{)\{cc\}")  # not inside a {{tag}} of an output
 
 
 class Submission(NamedTuple):
-    jobspecs: list[Json]  # one for each copy, or one for all of them
+    jobspecs: list[Json]  # one for each job, or one for all copies
     copies: list[int] | None
     urgency: int | None
     tags: list[str]
+    rules: Json  # between its jobs, as in the body of a bulk call
+
+    @property
+    def is_single(self) -> bool:
+        return self.copies is None and len(self.jobspecs) == 1
 
     def send(self, client: Client) -> list[str]:
         """The new jobs' ids."""
-        if self.copies is None:
+        if self.is_single:
             reply = client.submit(self.jobspecs[0], self.urgency, self.tags)
             ids = [reply["id"]]
         else:
             bulk: Json = {"jobspecs": self.jobspecs}
-            if len(self.jobspecs) == 1:
-                bulk = {"jobspec": self.jobspecs[0], "copies": len(self.copies)}
-            reply = client.submit_bulk({**bulk, "cc": self.copies}, self.urgency, self.tags)
+            if self.copies:
+                if len(self.jobspecs) == 1:
+                    bulk = {"jobspec": self.jobspecs[0], "copies": len(self.copies)}
+                bulk["cc"] = self.copies
+            reply = client.submit_bulk(bulk | self.rules, self.urgency, self.tags)
             ids = reply["ids"]
         for warning in reply["warnings"]:
             say(f"warning: {warning}")
@@ -43,19 +51,32 @@ class Submission(NamedTuple):
         parsed = [parse(jobspec) for jobspec in self.jobspecs]
         for fault in dict.fromkeys(f for each in parsed for f in each.warnings + each.unsupported):
             say(f"warning: {fault}")
-        for each in parsed * (len(self.copies or [0]) // len(parsed)):
-            print(json.dumps(each.document, indent=None if self.copies else 2))
+        for each in parsed * (len(self.copies or parsed) // len(parsed)):
+            print(json.dumps(each.document, indent=2 if self.is_single else None))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] [--] COMMAND...\n       %(prog)s [options] -f FILE"
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
-    parser.add_argument("-f", "--file", help="a jobspec, in JSON or YAML; - is stdin")
-    _job_options.add_arguments(parser)
+    parser.add_argument(
+        "-f",
+        "--file",
+        dest="files",
+        action="append",
+        metavar="FILE",
+        help="a jobspec or a list of them, in JSON or YAML; - is stdin; repeat it to submit "
+        "several, all or none",
+    )
+    add_options(parser, unit="task")
+
+
+def add_options(parser: argparse.ArgumentParser, unit: str) -> None:
+    parser.set_defaults(files=[], quiet=False)
+    _job_options.add_arguments(parser, unit)
     group = parser.add_argument_group("submission")
     group.add_argument(
         "--urgency",
-        type=_arguments.parsed_by(_urgency),
+        type=_arguments.parsed_by(_arguments.urgency),
         metavar="N",
         help="0 to 31, or hold (0), default (16), expedite (31)",
     )
@@ -67,23 +88,56 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="one copy for each number in a set such as 1-10; it is in SKERRY_JOB_CC, "
         "and replaces {cc} in the command and the options above",
     )
+    group.add_argument(
+        "--max-running",
+        type=_arguments.parsed_by(partial(_arguments.whole_number, least=1)),
+        metavar="N",
+        help="run at most this many of the copies or files at once",
+    )
+    group.add_argument("--together", action="store_true", help="start them all at once, or wait")
+    group.add_argument("--same-node", action="store_true", help="together, and on one node")
+    _arguments.add_instance(group)
     group.add_argument("--dry-run", action="store_true", help="print the jobspec; submit nothing")
 
 
 def prepare(args: argparse.Namespace) -> Submission:
     if args.command[:1] == ["--"]:
         del args.command[0]
-    if bool(args.command) == (args.file is not None):
+    if bool(args.command) == bool(args.files):
         args.usage_error("give either a command or -f FILE")
     if len(args.command) == 1 and _is_jobspec_file(args.command[0]):
         args.usage_error(f"{args.command[0]} is not a program; give a jobspec with -f")
+    return from_options(args)
+
+
+def from_options(args: argparse.Namespace) -> Submission:
     _check_encoding(args)
     write = _job_options.JobspecWriter(args)
-    if args.cc and any(_COPY_NUMBER.search(text) for text in _texts(args)):
-        jobspecs = [write(_numbered(args, number)) for number in args.cc]
-    else:
-        jobspecs = [write(args)]
-    return Submission(jobspecs, args.cc, args.urgency, args.tag)
+    is_numbered = args.cc and any(_COPY_NUMBER.search(text) for text in _texts(args))
+    jobspecs = write(_numbered(args, args.cc[0]) if is_numbered else args)
+    if args.cc and len(jobspecs) > 1:
+        args.usage_error(f"--cc copies one jobspec, and here are {len(jobspecs):,}")
+    if is_numbered:
+        jobspecs += [write(_numbered(args, number))[0] for number in args.cc[1:]]
+    rules = {"together": "same-node" if args.same_node else args.together}
+    rules = {
+        key: value for key, value in (rules | {"max_running": args.max_running}).items() if value
+    }
+    submission = Submission(jobspecs, args.cc, args.urgency, args.tag, rules)
+    if rules and submission.is_single:
+        args.usage_error("--max-running, --together and --same-node need --cc or several jobspecs")
+    return submission
+
+
+def submit(args: argparse.Namespace, submission: Submission) -> list[str]:
+    """Prints only ids, so that a script can capture them; or, for a dry run, the jobspecs."""
+    if args.dry_run:
+        submission.print()
+        return []
+    ids = submission.send(Client(args.url, instance=args.instance))
+    if not args.quiet:
+        print("\n".join(ids), flush=True)
+    return ids
 
 
 def _is_jobspec_file(name: str) -> bool:
@@ -93,7 +147,7 @@ def _is_jobspec_file(name: str) -> bool:
 
 def _texts(args: argparse.Namespace) -> list[str]:
     """The arguments that go into the job."""
-    values = (value for name, value in vars(args).items() if name != "file")
+    values = (value for name, value in vars(args).items() if name != "files")
     lists = (value if isinstance(value, list) else [value] for value in values)
     return [item for items in lists for item in items if isinstance(item, str)]
 
@@ -113,14 +167,6 @@ def _numbered(args: argparse.Namespace, number: int) -> argparse.Namespace:
     return argparse.Namespace(
         **{name: replaced(value) for name, value in vars(args).items() if name != "cc"}
     )
-
-
-def _urgency(text: str) -> int:
-    named = {"hold": 0, "default": 16, "expedite": 31}
-    urgency = named[text] if text in named else _arguments.whole_number(text)
-    if urgency > named["expedite"]:
-        raise FormatError(f"expected 0 to 31, not {text}")
-    return urgency
 
 
 def _copy_numbers(text: str) -> list[int]:

@@ -1,5 +1,5 @@
 import argparse
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from skerry.api.cli import _arguments, _jobspec_file, _placement_text
 from skerry.api.client import Client, Json
@@ -10,22 +10,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "files", nargs="+", metavar="FILE", help="jobspecs, placed in this order; - is stdin"
     )
+    _arguments.add_instance(parser)
     _arguments.add_json(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    jobspecs = {name: _jobspec_file.load(name).document for name in dict.fromkeys(args.files)}
-    answer = Client(args.url).fit([jobspecs[name] for name in args.files])
+    names, jobspecs = zip(*_jobspec_file.load_all(args.files), strict=True)
+    answer = Client(args.url, instance=args.instance).fit(jobspecs)
     if args.json:
         _arguments.print_json(answer)
     else:
-        print("\n".join(columns(_rows(args.files, answer["results"]))))
-        if len(args.files) > 1:
+        print("\n".join(columns(_rows(names, answer["results"]))))
+        if len(names) > 1:
             print(f"These {'can' if answer['fits'] else 'cannot'} run together now.")
     return 0 if answer["fits"] else 1
 
 
-def _rows(names: list[str], results: list[Json]) -> Iterator[tuple[str, str, str]]:
+def _rows(names: Sequence[str], results: list[Json]) -> Iterator[tuple[str, str, str]]:
     for name, result in zip(names, results, strict=True):
         if result["status"] == "fits":
             first, *others = _placement_text.describe(result["placement"]) or [""]

@@ -6,13 +6,14 @@ from skerry.api.text import render_resources
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    _arguments.add_instance(parser)
     forms = parser.add_mutually_exclusive_group()
     _arguments.add_json(forms)
     forms.add_argument("--format", choices=("R", "jgf"), help="print one of Flux's formats")
 
 
 def run(args: argparse.Namespace) -> int:
-    listing = Client(args.url).resources(args.format)
+    listing = Client(args.url, instance=args.instance).resources(args.format)
     if args.json or args.format:
         _arguments.print_json(listing)
     else:

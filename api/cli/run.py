@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> int:
     if args.dry_run:
         submission.print()
         return 0
-    client = Client(args.url, on_outage=say)
+    client = Client(args.url, on_outage=say, instance=args.instance)
     # Set before submitting, so that no signal can leave a job behind.
     interrupted = _catch_signals()
     ids = submission.send(client)

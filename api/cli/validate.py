@@ -5,7 +5,7 @@ from typing import Any
 from skerry.api.cli import _arguments, _jobspec_file
 from skerry.api.text import printable
 from skerry.jobspec.errors import Fault, JobspecError
-from skerry.jobspec.parse import load
+from skerry.jobspec.parse import parse
 
 _LABELS = {"errors": "error", "unsupported": "valid, but refused at submit", "warnings": "warning"}
 
@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    verdicts = [_judge(name, args.strict_v1) for name in args.files]
+    verdicts = [verdict for name in args.files for verdict in _judge_file(name, args.strict_v1)]
     if args.json:
         _arguments.print_json({"files": verdicts})
     else:
@@ -28,13 +28,20 @@ def run(args: argparse.Namespace) -> int:
     return 0 if all(verdict["valid"] for verdict in verdicts) else 1
 
 
-def _judge(name: str, strict_v1: bool) -> dict[str, Any]:
+def _judge_file(name: str, strict_v1: bool) -> list[dict[str, Any]]:
     try:
-        jobspec = load(_jobspec_file.read(name), strict_v1=strict_v1)
+        return [_judge(*entry, strict_v1) for entry in _jobspec_file.entries(name)]
+    except JobspecError as error:
+        return [_verdict(name, errors=error.faults)]
+    except OSError as error:
+        return [_verdict(name, errors=[Fault("", f"cannot be read: {error.strerror}")])]
+
+
+def _judge(name: str, data: Any, strict_v1: bool) -> dict[str, Any]:
+    try:
+        jobspec = parse(data, strict_v1=strict_v1)
     except JobspecError as error:
         return _verdict(name, errors=error.faults)
-    except OSError as error:
-        return _verdict(name, errors=[Fault("", f"cannot be read: {error.strerror}")])
     return _verdict(name, unsupported=jobspec.unsupported, warnings=jobspec.warnings)
 
 

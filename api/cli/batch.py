@@ -1,0 +1,80 @@
+"""Submit a script, to run once in an instance of its own. Only ids go to stdout."""
+
+import argparse
+import posixpath
+from typing import NoReturn
+
+from skerry.api.cli import _flux_options, _script, _submission
+from skerry.api.cli._submission import Submission
+from skerry.api.client import Json
+
+_SCRIPT = "{{tmpdir}}/script"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = (
+        "%(prog)s [options] [SCRIPT [ARGUMENT...]]\n       %(prog)s [options] --wrap COMMAND..."
+    )
+    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    parser.add_argument(
+        "--wrap", action="store_true", help="make a script for /bin/sh of the words that follow"
+    )
+    _submission.add_options(parser, unit="slot")
+
+
+def run(args: argparse.Namespace) -> int:
+    _submission.submit(args, prepare(args))
+    return 0
+
+
+def prepare(args: argparse.Namespace, *, is_for_flux: bool = False) -> Submission:
+    """A script with `# flux:` directives is written for Flux too."""
+    words = args.command[args.command[:1] == ["--"] :]
+    name, arguments = "batch", []
+    if args.wrap and words:
+        script = _script.Script("--wrap", " ".join(words) + "\n")
+        name = (words[0].split() or [name])[0]
+    else:
+        script = _script.read(None if words[:1] in ([], ["-"]) else words[0])
+        is_for_flux |= _take_directives(script, args)
+        name, arguments = words[0] if words and words[0] != "-" else name, words[1:]
+    if args.wrap:
+        script = script._replace(text=f"#!/bin/sh\n{script.text}")
+    args.job_name = args.job_name or posixpath.basename(name)[:255]
+    args.command = ["flux", "broker"] * is_for_flux + [_SCRIPT, *arguments]
+    if is_for_flux and args.output is None:
+        args.output = "flux-{{id}}.out"
+    submission = _submission.from_options(args)
+    file = script.as_file()
+    for jobspec in submission.jobspecs:
+        system: Json = jobspec["attributes"]["system"]
+        system["files"] = {**system.get("files", {}), "script": file}
+        if not is_for_flux:
+            system["nested"] = True
+    return submission
+
+
+def _take_directives(script: _script.Script, args: argparse.Namespace) -> bool:
+    """Lays the command line over them. Returns whether any was Flux's."""
+    directives = list(script.directives())
+    if not directives:
+        return False
+
+    class Parser(argparse.ArgumentParser):
+        def error(self, message: str) -> NoReturn:
+            args.usage_error(f"{directive.where}: {message}")
+            raise AssertionError
+
+    parser = Parser(add_help=False)
+    _submission.add_options(parser, unit="slot")
+    _flux_options.add_arguments(parser)
+    written = argparse.Namespace()
+    for directive in directives:
+        parser.parse_args(directive.arguments, written)
+    for name, value in vars(written).items():
+        given = getattr(args, name, None)
+        if isinstance(given, list) and name != "cc":
+            setattr(args, name, (value or []) + given)
+        elif given is None or given is False:
+            setattr(args, name, value)
+    return any(directive.is_for_flux for directive in directives)
