@@ -24,7 +24,6 @@ from skerry.api.server.door import Door
 from skerry.api.server.settings import Settings
 from skerry.api.text import Listing
 from skerry.scheduler import state_dir
-from skerry.scheduler.daemon import Daemon
 from skerry.scheduler.instance import Home, Instance
 from skerry.scheduler.store.database import open_database
 from skerry.scheduler.store.tokens import Tokens
@@ -60,43 +59,27 @@ async def serve(settings: Settings, announce: Callable[[Serving], None]) -> None
         unix = stack.enter_context(listeners.bind_unix(path))
         instance = Instance(settings, site, Home(state, database, path, address.runtime_dir()))
         await stack.enter_async_context(instance.running())
-        daemon = instance.daemon
 
         given_token = os.environ.get("SKERRY_TOKEN", "").strip()
         owner_token = given_token or state_dir.owner_token(state)
         access = Access(owner_token, settings.open_resources, Accounts(), Tokens(database))
-        app = create_app(instance, access)
-        config = uvicorn.Config(
-            app,
-            http="httptools",
-            ws="none",
-            lifespan="off",
-            proxy_headers=False,
-            server_header=False,
-            access_log=False,
-            log_config=None,
-            timeout_keep_alive=limits.IDLE_SECONDS,
-            timeout_graceful_shutdown=2,
-        )
-        _calm_the_collector()
-        server = _Server(config, daemon)
-        with server.capture_signals():
-            announce(
-                Serving(
-                    instance.listing(),
-                    state,
-                    address.Address("https" if tls else "http", "", *tcp.getsockname()[:2]),
-                    socket=path,
-                    is_default=listeners.become_default(path),
-                    token_file=None if given_token else state / state_dir.TOKEN,
-                    notice=access.accounts.notice,
-                )
+        server = Server(instance, access)
+        for number in signal.SIGTERM, signal.SIGINT:
+            asyncio.get_running_loop().add_signal_handler(number, server.stop)
+        announce(
+            Serving(
+                instance.listing(),
+                state,
+                address.Address("https" if tls else "http", "", *tcp.getsockname()[:2]),
+                socket=path,
+                is_default=listeners.become_default(path),
+                token_file=None if given_token else state / state_dir.TOKEN,
+                notice=access.accounts.notice,
             )
-            server.door.open(tcp, tls)
-            server.door.open(unix)
-            await server.serve(sockets=[])
-        if daemon.crashed.done():
-            daemon.crashed.result()
+        )
+        server.door.open(tcp, tls)
+        server.door.open(unix)
+        await server.until_stopped()
 
 
 def _calm_the_collector() -> None:
@@ -110,18 +93,37 @@ def _is_no_cancellation(record: logging.LogRecord) -> bool:
     return not (record.exc_info and record.exc_info[0] is asyncio.CancelledError)
 
 
-class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, daemon: Daemon) -> None:
+class Server(uvicorn.Server):
+    """The REST API of a running instance, on whatever sockets its door is given."""
+
+    def __init__(self, instance: Instance, access: Access) -> None:
+        config = uvicorn.Config(
+            create_app(instance, access),
+            http="httptools",
+            ws="none",
+            lifespan="off",
+            proxy_headers=False,
+            server_header=False,
+            access_log=False,
+            log_config=None,
+            timeout_keep_alive=limits.IDLE_SECONDS,
+            timeout_graceful_shutdown=2,
+        )
         super().__init__(config)
-        self._daemon = daemon
+        self._daemon = instance.daemon
         self.door = Door(partial(Connection, config, self.server_state))
-        daemon.crashed.add_done_callback(lambda _: self._stop())
+        self._daemon.crashed.add_done_callback(lambda _: self.stop())
+        _calm_the_collector()
+
+    async def until_stopped(self) -> None:
+        """Raises what crashed the daemon, if that is why it stopped."""
+        await self.serve(sockets=[])
+        if self._daemon.crashed.done():
+            self._daemon.crashed.result()
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """Unlike uvicorn's, this does not raise the signal again: a clean stop exits with 0."""
-        for number in signal.SIGTERM, signal.SIGINT:
-            asyncio.get_running_loop().add_signal_handler(number, self._stop)
+        """Signals are the caller's. Uvicorn would raise them again, and a clean stop exits 0."""
         yield
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -132,5 +134,5 @@ class _Server(uvicorn.Server):
         logging.getLogger("uvicorn.error").addFilter(_is_no_cancellation)
         await super().shutdown(sockets)
 
-    def _stop(self) -> None:
+    def stop(self) -> None:
         self.should_exit = True

@@ -39,9 +39,16 @@ _BEFORE_XML = codecs.BOM_UTF8 + codecs.BOM_UTF16_LE + b"\0 \t\r\n"
 
 
 def discover(
-    *, reserve_cpus: Collection[int] = (), use_isolated: bool = False, host: Host | None = None
+    *,
+    reserve_cpus: Collection[int] = (),
+    use_isolated: bool = False,
+    memory: int | None = None,
+    host: Host | None = None,
 ) -> Inventory:
-    """This machine, as this process may use it. It blocks on programs, each under a timeout."""
+    """This machine, as this process may use it. It blocks on programs, each under a timeout.
+
+    `memory` is the most to offer, in bytes, where others share the machine.
+    """
     host = host or Host()
     hardware, warnings = _live_hardware(host)
     survey = nvml.survey(host, hardware.cards)
@@ -53,7 +60,7 @@ def discover(
         isolated=sysfs.isolated(host),
         affinity=host.affinity,
         quota=cgroups.cpu_quota(host),
-        memory=cgroups.memory_limit(host),
+        memory=min(filter(None, (memory, cgroups.memory_limit(host))), default=None),
         why_absent=causes.OFFLINE,
     )
     nvidia_advice = "; ".join(filter(None, (survey.failure, causes.NVIDIA_ADVICE)))
