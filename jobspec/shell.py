@@ -23,11 +23,12 @@ _RLIMITS = frozenset(
 )
 # Flux's other options. A job that asks for one of the second set would go wrong without it.
 _WITHOUT_EFFECT = frozenset(
-    {"hwloc", "initrc", "mpi", "nosetpgrp", "oom", "pmi", "pmi-simple", "sysmon", "verbose"}
+    {"hwloc", "initrc", "nosetpgrp", "oom", "pmi-simple", "sysmon", "verbose"}
     | {"rexec", "rexec-shutdown-timeout", "coprocess-kill-timeout", "userrc"}
 )
 _UNSUPPORTED = frozenset({"coprocess", "env-expand", "pty", "stage-in", "stop-tasks-in-exec"})
-_KNOWN = known_keys("shellOptions") | _WITHOUT_EFFECT | _UNSUPPORTED
+_KNOWN = known_keys("shellOptions") | {"mpi", "pmi", "torch"} | _WITHOUT_EFFECT | _UNSUPPORTED
+_PMI_1 = frozenset({"simple", "pmi1", "pmi2"})  # Flux's names for its one server
 _AFFINITY_MODES: dict[str, Literal["on", "off", "per-task"]] = {
     "on": "on",
     "off": "off",
@@ -60,6 +61,8 @@ def read_shell_options(options: dict[str, Any]) -> tuple[ShellOptions, Notes]:
         signal=_signal(options["signal"]) if "signal" in options else None,
         taskmap=_taskmap(options["taskmap"], notes) if "taskmap" in options else None,
         container=container and read_container(container, f"{OPTIONS}/container"),
+        pmi=_pmi(options["pmi"], notes) if "pmi" in options else None,
+        torch=bool(options.get("torch")),
     )
     return shell, notes
 
@@ -69,8 +72,20 @@ def _note_other_options(options: dict[str, Any], notes: Notes) -> None:
     for name, value in options.items():
         if name in _UNSUPPORTED and value not in (0, None):
             notes.cannot_honour(f"{OPTIONS}/{name}", f"the shell option {name!r} is not supported")
-        elif name in _WITHOUT_EFFECT:
+        # In Flux, `mpi` loads settings for a kind of MPI. "none" loads none, and leaves PMI on.
+        elif name in _WITHOUT_EFFECT or (name == "mpi" and value != "none"):
             notes.warn(f"{OPTIONS}/{name}", "this option of Flux's shell has no effect here")
+
+
+def _pmi(written: Any, notes: Notes) -> bool:
+    """As in Flux, a list of the servers to offer."""
+    if not isinstance(written, str):  # a bare flag
+        return bool(written)
+    names = {name.strip() for name in written.split(",")}
+    for name in sorted(names - _PMI_1 - {"off", "none", ""})[:1]:
+        hint = "Skerry serves only PMI-1 ('simple'); start Open MPI programs with its mpirun"
+        notes.warn(f"{OPTIONS}/pmi", f"{quote(name)} has no effect: {hint}")
+    return not names.isdisjoint(_PMI_1)
 
 
 def _stdin(inputs: dict[str, Any], notes: Notes) -> str | None:

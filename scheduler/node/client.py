@@ -15,6 +15,7 @@ import orjson
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.node.contact import Connection, Introduction, reach_shepherd
 from skerry.scheduler.node.interface import (
+    PartAtBarrier,
     PartEnded,
     PartFailed,
     PartKey,
@@ -22,7 +23,7 @@ from skerry.scheduler.node.interface import (
     Report,
     Usage,
 )
-from skerry.scheduler.node.shepherd.protocol import Decoder, Message, Plan, encode
+from skerry.scheduler.node.shepherd.protocol import REVISION, Decoder, Message, Plan, encode
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +49,7 @@ class Client:
     ) -> None:
         self.parts: dict[PartKey, _Part] = {}  # until they are forgotten
         self.introduction: Introduction
+        self.is_outdated = False  # it keeps its jobs, but would not understand every new plan
         self._where = directory, runtime_dir, contain
         self._report = report
         self._loop = loop
@@ -131,6 +133,7 @@ class Client:
     def _resume(self, connection: Connection) -> asyncio.StreamReader:
         """Tells a shepherd, new or old, all that it may have missed."""
         reader, self._writer, self.introduction = connection
+        self.is_outdated = self.introduction.revision < REVISION
         for key, part in self.parts.items():
             self._send(["adopt" if part.sent else "launch", key, part.plan])
             part.sent = True
@@ -167,7 +170,7 @@ class Client:
             if answer and not answer.done():
                 answer.set_result(message[2])
             return
-        kind, key, at, *details = message
+        kind, key, *details = message
         key = PartKey(*key)
         part = self.parts.get(key)
         if not part or part.ended:
@@ -175,12 +178,15 @@ class Client:
         part.plan = None
         report: Report
         if kind == "started":
-            report = PartStarted(key, at)
+            report = PartStarted(key, *details)
         elif kind == "failed":
-            report = PartFailed(key, at, details[0], details[1], tuple(details[2]))
+            at, failure, note, bad_cpus = details
+            report = PartFailed(key, at, failure, note, tuple(bad_cpus))
+        elif kind == "barrier":
+            report = PartAtBarrier(key, *details)
         else:
             part.ended = True
-            status, notes, usage = details
+            at, status, notes, usage = details
             report = PartEnded(key, at, status, tuple(notes), usage and Usage(*usage))
         try:
             self._report(report)

@@ -27,6 +27,7 @@ class Introduction(NamedTuple):
     parts: frozenset[protocol.Key]
     doubts: bool  # whether others may have started too
     abilities: protocol.Abilities
+    revision: int
 
     def claim_to(self, parts: Iterable[protocol.Key]) -> tuple[bool, bool]:
         """The greatest claim is that of the shepherd that should be asked about them."""
@@ -74,9 +75,9 @@ async def _connect(directory: Path, contain: bool) -> Connection | None:
         reader, writer = await asyncio.open_unix_connection(sock=peer, limit=_LONGEST_LINE)
         introduction = None
         try:
-            if await _is_greeted(reader):
+            if (revision := await _greeting(reader)) is not None:
                 writer.write(protocol.encode([["open", contain]]))
-                introduction = await _introduction(reader)
+                introduction = await _introduction(reader, revision)
         finally:
             if not introduction:
                 writer.close()
@@ -93,25 +94,28 @@ async def _read_line(reader: asyncio.StreamReader) -> bytes:
     return line if line.endswith(b"\n") else b""
 
 
-async def _introduction(reader: asyncio.StreamReader) -> Introduction | None:
+async def _introduction(reader: asyncio.StreamReader, revision: int) -> Introduction | None:
     if not (line := await _read_line(reader)):
         return None
     # An answer to the last daemon may come first.
     for kind, *details in json.loads(line):
         if kind == "opened":
             keys, doubts, abilities = details
-            return Introduction(frozenset(map(tuple, keys)), doubts, abilities)
-    return await _introduction(reader)
+            return Introduction(frozenset(map(tuple, keys)), doubts, abilities, revision)
+    return await _introduction(reader, revision)
 
 
-async def _is_greeted(reader: asyncio.StreamReader) -> bool:
-    hello = await _read_line(reader)
-    if hello and (version := json.loads(hello)[0][1]) != protocol.VERSION:
+async def _greeting(reader: asyncio.StreamReader) -> int | None:
+    """The shepherd's revision, or None if it says nothing."""
+    if not (hello := await _read_line(reader)):
+        return None
+    _, version, *revision = json.loads(hello)[0]
+    if version != protocol.VERSION:
         raise ShepherdError(
             f"the running shepherd speaks protocol {version}, and this Skerry {protocol.VERSION}; "
             "it exits when its jobs have ended"
         )
-    return bool(hello)
+    return int(revision[0]) if revision else 0
 
 
 def _start(directory: Path, runtime_dir: Path) -> None:

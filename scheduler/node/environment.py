@@ -1,5 +1,6 @@
 """A task's environment, apart from its GPU variables."""
 
+import re
 from collections.abc import Mapping
 
 from skerry.jobspec import jobid
@@ -10,6 +11,8 @@ from skerry.scheduler.node.output import account
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # With FLUX_URI, a program would ask the submitter's Flux about a job that it has never seen.
 _NEVER = ("FLUX_URI", "SKERRY_JOIN_TOKEN")
+# With these, an MPI program would look for the submitter's launcher. PMIX_MCA_* are mere settings.
+_OF_A_LAUNCHER = re.compile(r"PMI_|PMIX_(?!MCA_)")
 
 
 def part_environment(
@@ -25,6 +28,8 @@ def part_environment(
             variables[name] = value
     for name in _NEVER + harmful_variables(host.inventory):
         variables.pop(name, None)
+    if "PMI" in "".join(variables):  # faster than a look at each
+        variables = {k: v for k, v in variables.items() if not _OF_A_LAUNCHER.match(k)}
     if "HOSTNAME" in variables:
         variables["HOSTNAME"] = host.name
     variables["SKERRY_JOB_ID"] = variables["FLUX_JOB_ID"] = jobid.encode(launch.job)
@@ -35,6 +40,7 @@ def part_environment(
     copy = variables.get("FLUX_JOB_CC") if launch.copy is None else str(launch.copy)
     if copy is not None:
         variables["SKERRY_JOB_CC"] = variables["FLUX_JOB_CC"] = copy
+    variables["SKERRY_JOB_ATTEMPT"] = str(launch.attempt)
     variables["SKERRY_NODE"] = host.name
     variables["SKERRY_URL"] = launch.url
     variables["SKERRY_TOKEN"] = launch.token

@@ -61,12 +61,12 @@ def _seats(launch: Launch, hostfile: str, hiding: Sequence[bool]) -> list[list[S
     counts = [sum(crew.size for crew in node) for node in crews]
     ranks = task_ranks(launch, counts, hostfile)
     return [
-        _node_seats(launch, node, crews[node], list(ranks[node]), hiding[node])
+        node_seats(launch, node, crews[node], list(ranks[node]), hiding[node])
         for node in range(len(crews))
     ]
 
 
-def _node_seats(
+def node_seats(
     launch: Launch, node: int, crews: list[layout.Crew], ranks: list[int], hiding: bool
 ) -> list[Seat]:
     shell, grant, host = launch.jobspec.shell, launch.allocation.grants[node], launch.hosts[node]

@@ -32,6 +32,7 @@ def variables(outcome):
 
 def test_the_jobspecs_environment_is_the_whole_environment(node):
     given = {"A": "ä b", "GONE": "1", "HOSTNAME": "laptop", "FLUX_URI": "local:///elsewhere"}
+    given |= {"PMI_FD": "1", "PMI_PORT": "a:1", "PMIX_RANK": "3", "PMIX_MCA_gds": "hash"}
     entry = task(["env"], environment={"GONE": None, "B": "{{id}}"})
     launch = job(entry, environment=given, copy=7)
     seen = variables(node.run(launch))
@@ -46,8 +47,10 @@ def test_the_jobspecs_environment_is_the_whole_environment(node):
     }
     assert seen == {
         **{f"{name}_{key}": twins[key] for name in ("SKERRY", "FLUX") for key in twins},
+        "SKERRY_JOB_ATTEMPT": "1",
         "A": "ä b",
         "B": "{{id}}",
+        "PMIX_MCA_gds": "hash",
         "HOSTNAME": "node0",
         "SKERRY_NODE": "node0",
         "SKERRY_URL": "unix:/s",

@@ -5,9 +5,11 @@ It imports the standard library and this package only, so its imports are relati
     main        detaches, takes the lock and runs the loop
     link        the daemon's connection; `protocol` is what travels on it
     supervisor  obeys the daemon, reaps children and records ends in the `journal`
-    part        one part's life, with its `alarms`, its `usage` and its `aftermath`
-    strays      finds a part's processes, from what `processes` reads
-    spawn       starts a part's tasks, with `limits`, `streams` and `tmpdir`
+    part        one part's life, with its `alarms` and `deadlines`, its `outflow`, `usage` and
+                `outcome`, and its `aftermath`
+    pmi         a part's server for MPI's start-up, with a `pmi_wire` to each task
+    strays      finds a part's processes, from what `processes` reads; `signalling` ends them
+    spawn       starts a part's tasks, with `limits`, `streams`, `descriptors` and `tmpdir`
     starter     runs `spawn` in place, or in a fork: where `mounts` says that it could block, and
                 for other `users`
     carrier     copies output to its files, or leaves that to a `relay`

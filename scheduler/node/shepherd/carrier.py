@@ -1,16 +1,13 @@
 """The output that the shepherd copies itself. A part that writes much gets a relay instead."""
 
-import fcntl
 import os
-import resource
 import select
 from collections.abc import Callable
 
-from . import limits
+from .descriptors import out_of_the_way
 from .relay import CHUNK, Channel
 
 _MUCH = 1 << 20  # bytes; also the most that a pipe can be made to hold
-_LOW_DESCRIPTORS = 256
 
 
 class Outlet:
@@ -32,9 +29,9 @@ class Carrier:
 
     def add(self, outlet: Outlet, channels: dict[int, Channel]) -> None:
         for low, channel in channels.items():
-            pipe = _out_of_the_way(low)
+            pipe = out_of_the_way(low)
             if channel.target >= 0:
-                channel.target = _out_of_the_way(channel.target)
+                channel.target = out_of_the_way(channel.target)
             outlet.channels[pipe] = channel
             self.unwatched[pipe] = outlet
 
@@ -78,7 +75,7 @@ class Carrier:
             if note := channel.take(chunk):
                 outlet.warn(note)
             if was_closed and channel.target >= 0:
-                channel.target = _out_of_the_way(channel.target)
+                channel.target = out_of_the_way(channel.target)
         return len(chunk)
 
     def _close(self, outlet: Outlet, pipe: int) -> None:
@@ -88,19 +85,3 @@ class Carrier:
         os.close(pipe)
         if (target := outlet.channels.pop(pipe).target) >= 0:
             os.close(target)
-
-
-def _out_of_the_way(fd: int) -> int:
-    """Moves it above the soft limit on open files, which is left alone as tasks inherit it."""
-    if fd < _LOW_DESCRIPTORS:
-        return fd
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    before = limits.apply({resource.RLIMIT_NOFILE: hard})
-    try:
-        moved = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, min(soft, 1024))
-    except OSError:
-        return fd
-    finally:
-        limits.apply(before)
-    os.close(fd)
-    return moved

@@ -4,7 +4,7 @@ import ctypes
 import errno
 import os
 import signal
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 libc = ctypes.CDLL(None, use_errno=True)
 
@@ -19,14 +19,18 @@ def can_spawn_into(cgroup: str) -> bool:
     if not hasattr(libc, "posix_spawnattr_setcgroup_np"):
         return False
     try:
-        spawn_into(cgroup, "/dev/null/none", ["none"], {}, (0, 1, 2))
+        spawn_into(cgroup, "/dev/null/none", ["none"], {}, {})
     except OSError as error:
         return error.errno == errno.ENOTDIR
     return False
 
 
 def spawn_into(
-    cgroup: str, path: str, argv: list[str], environment: Mapping[str, str], streams: Sequence[int]
+    cgroup: str,
+    path: str,
+    argv: list[str],
+    environment: Mapping[str, str],
+    streams: Mapping[int, int],
 ) -> int:
     """As `os.posix_spawn`, but the child is born in that v2 cgroup, and so is never moved."""
     arguments = _strings(argv)
@@ -41,7 +45,7 @@ def spawn_into(
         _check(libc.posix_spawnattr_setsigdefault(attributes, signals))
         _check(libc.posix_spawnattr_setcgroup_np(attributes, fd))
         _check(libc.posix_spawn_file_actions_init(actions))
-        for number, stream in enumerate(streams):
+        for number, stream in streams.items():
             if stream != number:
                 _check(libc.posix_spawn_file_actions_adddup2(actions, stream, number))
         program = os.fsencode(path)

@@ -7,7 +7,7 @@ import socket
 from collections.abc import Callable
 from pathlib import Path
 
-from .protocol import ADDRESS_FILE, VERSION, Decoder, Message, encode, peer_uid
+from .protocol import ADDRESS_FILE, REVISION, VERSION, Decoder, Message, encode, peer_uid
 from .supervisor import Supervisor
 
 
@@ -89,7 +89,7 @@ class Link:
         peer.setblocking(False)
         self.daemon, self.has_served = peer, True
         self._poller.register(peer, select.POLLIN)
-        self._queue([["hello", VERSION]])
+        self._queue([["hello", VERSION, REVISION]])
 
     def _receive(self, daemon: socket.socket) -> None:
         try:

@@ -43,6 +43,7 @@ def main() -> None:
     signals = _child_signals()
     link.wake_on(signals, lambda: os.read(signals, 4096))
     link.wake_on(supervisor.carrier.poller.fileno(), supervisor.carrier.carry)
+    link.wake_on(supervisor.switchboard.poller.fileno(), supervisor.switchboard.serve)
     gc.freeze()
     _serve(link, supervisor)
     link.close()

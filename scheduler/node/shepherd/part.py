@@ -7,21 +7,22 @@ It drains from when its last task has exited until its last process is gone.
 
 import contextlib
 import math
-import os
 import signal
 import time
 from functools import partial
 from typing import Protocol
 
-from . import limits, processes, relay, spawn, starter, tmpdir
+from . import deadlines, limits, pmi, signalling, spawn, starter, tmpdir
 from .aftermath import COMMAND_SECONDS, Aftermath, Command, command_in
 from .alarms import Alarms
-from .carrier import Carrier, Outlet
+from .carrier import Carrier
 from .cgroups import Cgroups
 from .failure import as_event
 from .forking import Mailbox
 from .group import Group
 from .mounts import Mounts
+from .outcome import Outcome
+from .outflow import Outflow
 from .processes import Exit, Process, describe, now
 from .protocol import Key, Message, Plan
 from .streams import Streams
@@ -29,7 +30,6 @@ from .usage import Meter
 
 _POLL = 0.1  # seconds between looks at a draining part
 _LINGER = 0.1  # lets a background filter such as tee finish before it is told to stop
-_START_PATIENCE = 300.0  # the least that a job with a time limit may take to start
 
 
 class Owner(Protocol):
@@ -37,11 +37,13 @@ class Owner(Protocol):
     mounts: Mounts
     carrier: Carrier
     cgroups: Cgroups
+    switchboard: pmi.Switchboard
 
     def watch(self, pid: int, part: "Part") -> None: ...
     def wake_by(self, deadline: float) -> None: ...
     def inspect_soon(self, part: "Part") -> None: ...
     def report(self, part: "Part", message: Message) -> None: ...
+    def report_barrier(self, part: "Part") -> None: ...
 
 
 class Part:
@@ -55,22 +57,22 @@ class Part:
         self.tasks: dict[int, int] = {}  # the ranks of the living, by pid
         self.starter = 0
         self.inherited = False  # from a shepherd that died
-        self.signalled: set[tuple[int, float]] = set()  # pid, and when it began
+        self.signalled: set[signalling.Identity] = set()
         self.stop_signal = 0
         self.reports: list[Message] = []
+        self.pmi: pmi.Server | None = None
+        self.barrier: Message | None = None  # its latest report of one
         self._plan: Plan
         self.group: Group | None = None
         self.meter = Meter()
-        self._relays: set[int] = set()
-        self._outlet: Outlet | None = None
+        self._outflow = Outflow(owner.carrier)
         self._aftermath = Aftermath()
         self._drained = False
         self._mailbox: Mailbox | None = None
         self._signal_due = False
         self._failed = False
         self._lost = ""
-        self._status: int | None = None
-        self._notes: list[str] = []
+        self._outcome = Outcome()
         self.alarms = Alarms(owner.wake_by)
 
     @property
@@ -97,22 +99,24 @@ class Part:
             if "bounds" in plan:
                 self.group = self._owner.cgroups.take(plan["bounds"])
             streams.open_kept()
+            if "pmi" in plan:
+                self.pmi = pmi.Server(self, self._owner.switchboard, plan["pmi"])
+                self.pmi.connect([task["rank"] for task in plan["tasks"]], streams.add_socket)
             self._spawn(streams, events.append)
         except spawn.ERRORS as error:
             events.append(as_event(error))
         finally:
-            self._outlet = Outlet(self._note, self._relay_output)
-            self._owner.carrier.add(self._outlet, streams.take_channels())
+            self._outflow.carry(streams.take_channels(), self._outcome.note, self._relay_output)
             streams.close()
         if not self.starter:
             self._hear(events)
-        elif "duration" in plan:
-            self.alarms.set(self._give_up_starting, max(plan["duration"], _START_PATIENCE))
+        else:
+            deadlines.limit_start(self, plan)
 
     def _spawn(self, streams: Streams, tell: spawn.Tell) -> None:
         plan, owner = self._plan, self._owner
         wanted = limits.sort_out(plan.get("rlimits", ()), self.tag)
-        self._notes += wanted.notes
+        self._outcome.notes += wanted.notes
         own_limits = limits.apply(wanted.borrowed)
         try:
             if not wanted.harsh and starter.is_quick(plan, owner.mounts):
@@ -144,34 +148,21 @@ class Part:
                     self.tasks[self._watch(pid)] = rank
                 case ["started", at, clock]:
                     self._owner.report(self, ["started", self.key, at])
-                    self._set_limits(now() - clock)
+                    deadlines.limit_run(self, self._plan, now() - clock)
                 case ["relay", pid]:
-                    self._relays.add(self._watch(pid))
+                    self._outflow.relays.add(self._watch(pid))
                 case ["note", note]:
-                    self._note(note)
+                    self._outcome.note(note)
                 case ["failed", note, status, bad_cpus]:
-                    self._status = status
+                    self._outcome.status = status
                     self.fail("exec", note, bad_cpus=bad_cpus)
         if not self.working:
             self._owner.inspect_soon(self)
 
-    def _set_limits(self, elapsed: float) -> None:
-        plan = self._plan
-        if "duration" in plan:
-            self.alarms.set(self._time_out, plan["duration"] - elapsed)
-            if "signal" in plan:
-                self.alarms.set(self._warn, plan["duration"] - plan["signal"][1] - elapsed)
-
-    def _note(self, note: str) -> None:
-        if note not in self._notes:
-            self._notes.append(note)
-
     def _relay_output(self) -> None:
-        assert self._outlet, f"part {self.key} has no output"
-        with contextlib.suppress(OSError):  # then the shepherd goes on carrying it
+        with contextlib.suppress(OSError):
             self._mailbox = self._mailbox or Mailbox()
-            self._relays.add(self._watch(relay.start(self._outlet.channels, self._mailbox)))
-            self._owner.carrier.release(self._outlet)
+            self._outflow.relays.add(self._watch(self._outflow.start_relay(self._mailbox)))
 
     def check_memory(self) -> None:
         if self.group and not self.stop_signal and (found := self.group.out_of_memory()):
@@ -190,13 +181,13 @@ class Part:
             self._collect()
             if status and not self.stop_signal:
                 self.fail("exec", f"the process that starts its tasks {describe(status)}")
-        elif pid in self._relays:
-            self._relays.remove(pid)
+        elif pid in self._outflow.relays:
+            self._outflow.relays.remove(pid)
             self._collect()
             if status:
-                self._note("some output was not written")
+                self._outcome.note("some output was not written")
         else:
-            self._aftermath.on_exit(status, self._note)
+            self._aftermath.on_exit(status, self._outcome.note)
         if not self.working:
             self._owner.inspect_soon(self)
 
@@ -205,13 +196,25 @@ class Part:
             self._hear(self._mailbox.collect())
 
     def _on_task_exit(self, rank: int, status: int) -> None:
-        self._status = max(status, self._status or 0)
+        self._outcome.add_exit(status)
+        if self.pmi:
+            self.pmi.on_exit(rank, status)
         if not self.tasks or self.stop_signal:
             return
         if status and self._plan.get("exit_on_error"):
             self.fail("exit-on-error", f"task {rank} {describe(status)}, with exit-on-error set")
-        elif "exit_timeout" in self._plan and len(self.tasks) + 1 == len(self._plan["tasks"]):
-            self.alarms.set(partial(self._outstay, rank), self._plan["exit_timeout"])
+        elif len(self.tasks) + 1 == len(self._plan["tasks"]):
+            deadlines.limit_stay(self, self._plan, rank)
+
+    def reach_barrier(self, number: int, pairs: dict[str, str], parties: int) -> None:
+        self.barrier = ["barrier", self.key, number, pairs, parties]
+        self._owner.report_barrier(self)
+
+    def blame(self, kind: str, note: str, status: int | None = None) -> None:
+        if not self.stop_signal:
+            if status is not None:
+                self._outcome.settle(status)
+            self.fail(kind, note)
 
     def fail(
         self, kind: str, note: str, signum: int = signal.SIGTERM, bad_cpus: list[int] | None = None
@@ -252,31 +255,25 @@ class Part:
         if not self.stop_signal:
             return
         self._signal_due = False
-        self._signal_tasks(self.stop_signal)
-        if self._aftermath.command:  # it may need the others, as Podman needs a container's monitor
-            return
-        for member in members:
-            identity = member.pid, member.began
-            due = identity not in self.signalled or self.stop_signal == signal.SIGKILL
-            if due and member.group not in self.tasks:
-                processes.send(member, self.stop_signal)
-            self.signalled.add(identity)
+        self.signal_tasks(self.stop_signal)
+        # A cleanup command may need the others, as Podman needs a container's monitor.
+        if not self._aftermath.command:
+            signalling.to_strays(members, self.tasks, self.stop_signal, self.signalled)
 
-    def _signal_tasks(self, signum: int) -> None:
-        for pid in self.tasks:  # not yet reaped, so each still names its own group
-            with contextlib.suppress(OSError):
-                os.killpg(pid, signum)
+    def signal_tasks(self, signum: int) -> None:
+        signalling.to_tasks(self.tasks, signum)
 
     def _finish(self) -> None:
         if not self._drained:
             self._drained = True
             self.alarms.clear()
-            if self._outlet:
-                self._owner.carrier.drain(self._outlet)
-                self._outlet = None
-            if self._relays:
-                self.alarms.set(self._abandon_output, self._plan["grace"])
-        if self._relays or self._removes_tmpdir():
+            if self.pmi:
+                self.pmi.close()
+                self.pmi = None
+            self._outflow.drain()
+            if self._outflow.relays:
+                self.alarms.set(self._outflow.abandon, self._plan["grace"])
+        if self._outflow.relays or self._removes_tmpdir():
             return
         self.alarms.clear()  # they refer back to the part
         if self.group:
@@ -287,11 +284,12 @@ class Part:
             self.fail("lost", self._lost)
         ran = self._has_forked and not self.inherited
         usage = [self.meter.cpu_seconds, self.meter.peak_memory] if ran else None
-        self._owner.report(self, ["ended", self.key, time.time(), self._status, self._notes, usage])
+        status, notes = self._outcome.status, self._outcome.notes
+        self._owner.report(self, ["ended", self.key, time.time(), status, notes, usage])
 
     def _runs_cleanup(self) -> bool:
         aftermath = self._aftermath
-        if aftermath.command and aftermath.start_command(self._note):
+        if aftermath.command and aftermath.start_command(self._outcome.note):
             self.alarms.set(partial(aftermath.abandon, self._watch(aftermath.pid)), COMMAND_SECONDS)
         return bool(aftermath.pid)
 
@@ -299,31 +297,9 @@ class Part:
         if not self.tmpdir:
             return False
         spares = None if self.inherited or "user" in self._plan else self._owner.spares
-        if self._aftermath.start_removal(self.tmpdir, spares, self._note):
+        if self._aftermath.start_removal(self.tmpdir, spares, self._outcome.note):
             self._watch(self._aftermath.pid)
         return bool(self._aftermath.pid)
 
     def _look_again(self) -> None:
         self._owner.inspect_soon(self)
-
-    def _warn(self) -> None:
-        self._signal_tasks(self._plan["signal"][0])
-
-    def _time_out(self) -> None:
-        if self.tasks and not self.stop_signal:
-            note = f"reached its time limit of {self._plan['duration']:g} s"
-            self.fail("timeout", note, signal.SIGALRM)
-
-    def _give_up_starting(self) -> None:
-        if self.starter and not self.stop_signal:
-            self.fail("timeout", "its time ran out while it waited to open its files")
-
-    def _outstay(self, rank: int) -> None:
-        if self.tasks and not self.stop_signal:
-            wait = self._plan["exit_timeout"]
-            note = f"other tasks still ran {wait:g} s after task {rank} exited (see exit-timeout)"
-            self.fail("exit-timeout", note)
-
-    def _abandon_output(self) -> None:
-        for pid in self._relays:
-            os.kill(pid, signal.SIGKILL)

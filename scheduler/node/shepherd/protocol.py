@@ -1,6 +1,6 @@
 """What the daemon and the shepherd say to each other: lines of JSON, each a list of messages.
 
-    shepherd  ["hello", VERSION]                 first, and alone on its line
+    shepherd  ["hello", VERSION, REVISION]       first, and alone on its line
     daemon    ["open", whether to contain]       next
     shepherd  ["opened", keys, doubt, abilities] its parts; whether others may have started too
     daemon    ["launch", key, plan]              a plan that is a string says why it cannot run
@@ -8,14 +8,17 @@
               ["adopted"]                        parts not named on this connection are stale
               ["stop", key]
               ["forget", key]
+              ["pass", key, round, pairs]      ignored unless the part waits at that round
               ["inspect", number, jobs or null]    answer: [[key, [[pid, name, CPUs]], usage]]
               ["read", number, path, uid or null]  answer: [text, null] or [null, why not]
     shepherd  ["started", key, at]
               ["failed", key, at, type, note, bad CPUs]
               ["ended", key, at, status, notes, usage or null]
+              ["barrier", key, round, pairs, parties]  only the latest is repeated
               ["answer", number, answer]
 
 A shepherd outlives an upgrade, so a change that an older one would misread needs a new VERSION.
+An addition needs a new REVISION: an older shepherd then keeps its jobs, and is given no more.
 """
 
 import json
@@ -24,9 +27,13 @@ import struct
 from typing import Any, NotRequired, TypedDict
 
 VERSION = 1
+REVISION = 1  # PMI. The first shepherds name none.
 ADDRESS_FILE = "address"  # JSON: the shepherd's "host", "pid" and "sockets"
 REFUSAL = "the shepherd cannot start: "  # begins what it writes to stderr then
 READ_SECONDS = 20  # then a file is taken to be out of reach
+PMI_STORE_BYTES = 16 << 20  # what a job's tasks may put in all; every node gets a copy
+MPI_ABORT, MPI_FAILURE = "mpi-abort", "mpi"  # types of failure
+WHILE_OTHERS_WAIT = "while others waited for it in MPI_Init or another PMI barrier"
 
 Key = tuple[int, int, int]  # job, attempt, rank
 Message = list[Any]
@@ -58,6 +65,14 @@ class TaskPlan(TypedDict):
     stderr: Sink
 
 
+class PmiPlan(TypedDict):
+    fd: int  # the number under which each task inherits its socket
+    name: str  # of the key-value store
+    size: int  # the job's tasks
+    parties: int  # the nodes that have any
+    mapping: str  # PMI_process_mapping
+
+
 class Plan(TypedDict):
     tasks: list[TaskPlan]
     environments: list[dict[str, str]]
@@ -75,6 +90,7 @@ class Plan(TypedDict):
     signal: NotRequired[tuple[int, float]]
     exit_timeout: NotRequired[float]
     exit_on_error: NotRequired[bool]
+    pmi: NotRequired[PmiPlan]
     # Runs as a task would once the tasks are gone, however they ended. The part waits for it, and
     # until then signals only its tasks.
     cleanup: NotRequired[list[str]]

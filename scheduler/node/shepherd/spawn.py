@@ -7,18 +7,19 @@ What happens is told as events, since the caller may be a fork of the shepherd:
 """
 
 import errno
+import fcntl
 import os
 import subprocess
 import time
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import lru_cache
 
 from . import limits, tmpdir
 from .failure import LaunchError, unusable_cpus
 from .libc import IGNORED_SIGNALS, spawn_into
 from .processes import now
 from .protocol import Message, Plan
-from .streams import Streams
+from .streams import Descriptors, Streams
 
 Tell = Callable[[Message], None]
 
@@ -28,8 +29,8 @@ _OWN_CPUS = os.sched_getaffinity(0)
 _DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
 
 
-def prepare(plan: Plan, streams: Streams) -> list[tuple[int, int, int]]:
-    """Returns each task's standard streams."""
+def prepare(plan: Plan, streams: Streams) -> list[Descriptors]:
+    """Returns what each task inherits."""
     if "files" in plan:
         tmpdir.unpack(plan["tmpdir"], plan["files"])
     try:
@@ -42,7 +43,7 @@ def prepare(plan: Plan, streams: Streams) -> list[tuple[int, int, int]]:
 
 def start_each(
     plan: Plan,
-    descriptors: list[tuple[int, int, int]],
+    descriptors: list[Descriptors],
     tell: Tell,
     harsh: limits.Limits,
     cgroup: str = "",
@@ -109,7 +110,7 @@ def _find(program: str, environment: dict[str, str]) -> str:
 def _start(
     argv: list[str],
     environment: dict[str, str],
-    streams: tuple[int, int, int],
+    streams: Descriptors,
     harsh: limits.Limits,
     cgroup: str,
 ) -> int:
@@ -140,7 +141,7 @@ def _execute(
     path: str,
     argv: list[str],
     environment: dict[str, str],
-    streams: tuple[int, int, int],
+    streams: Descriptors,
     harsh: limits.Limits,
     cgroup: str,
 ) -> int:
@@ -151,19 +152,43 @@ def _execute(
             path,
             argv,
             environment,
-            file_actions=[(os.POSIX_SPAWN_DUP2, fd, to) for to, fd in enumerate(streams) if fd],
+            file_actions=[(os.POSIX_SPAWN_DUP2, fd, to) for to, fd in streams.items() if fd],
             setsid=True,
             setsigdef=IGNORED_SIGNALS,
         )
-    child = subprocess.Popen(
-        argv,
-        executable=path,
-        env=environment,
-        stdin=streams[0] or None,
-        stdout=streams[1],
-        stderr=streams[2],
-        start_new_session=True,
-        preexec_fn=partial(limits.apply, harsh),
-    )
+    return _fork_and_execute(path, argv, environment, streams, harsh)
+
+
+def _fork_and_execute(
+    path: str,
+    argv: list[str],
+    environment: dict[str, str],
+    streams: Descriptors,
+    harsh: limits.Limits,
+) -> int:
+    others = {number: fd for number, fd in streams.items() if number > 2}
+
+    def prepare_child() -> None:
+        for number, fd in others.items():
+            os.dup2(fd, number)
+        limits.apply(harsh)
+
+    # Each number must be in use here, or Popen could take it for its own pipe.
+    fillers = [fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, number) for number, fd in others.items()]
+    try:
+        child = subprocess.Popen(
+            argv,
+            executable=path,
+            env=environment,
+            stdin=streams[0] or None,
+            stdout=streams[1],
+            stderr=streams[2],
+            pass_fds=list(others),
+            start_new_session=True,
+            preexec_fn=prepare_child,
+        )
+    finally:
+        for fd in fillers:
+            os.close(fd)
     child.returncode = 0  # or Popen would reap it, and the shepherd never learn its status
     return child.pid

@@ -1,4 +1,4 @@
-"""Opening the standard streams of a part's tasks.
+"""Opening the standard streams of a part's tasks, and holding their PMI sockets.
 
 Output that is bound for a regular file goes through a pipe. Given the file itself, a script would
 empty it with `> /dev/stderr`.
@@ -16,6 +16,8 @@ from .relay import WRITE, Channel, open_kept
 
 OUTPUTS: tuple[Literal["stdout", "stderr"], ...] = ("stdout", "stderr")
 
+Descriptors = dict[int, int]  # ours, by the number that a task is to have for it
+
 
 class Streams:
     def __init__(self, plan: Plan) -> None:
@@ -24,6 +26,7 @@ class Streams:
         self._files: dict[str, int] = {}  # by path, for labelled streams
         self._shared: dict[str, int] = {}  # by path, what unlabelled streams write to
         self._channels: dict[int, Channel] = {}
+        self._sockets: list[int] = []  # one for each task, or none
 
     def open_kept(self) -> None:
         """What only the shepherd's own account may do: the state directory is private."""
@@ -39,22 +42,30 @@ class Streams:
                 elif sink["label"] and path not in self._files:
                     self._files[path] = self._hold(open_kept(path))
 
+    def add_socket(self, fd: int) -> None:
+        """The next task's. Duplicated onto itself, it would stay close-on-exec in older glibc."""
+        self._hold(fd)
+        self._sockets.append(self._hold(os.dup(fd)) if fd == self._plan["pmi"]["fd"] else fd)
+
     def give_to(self, uid: int) -> None:
         """Only a pipe's owner can open it again, as /dev/stdout."""
         for pipe in self._shared.values():
             os.fchown(pipe, uid, -1)
 
-    def open(self) -> list[tuple[int, int, int]]:
-        """Each task's stdin, stdout and stderr. Blocks on a FIFO until its other end is opened."""
+    def open(self) -> list[Descriptors]:
+        """What each task inherits. Blocks on a FIFO until its other end is opened."""
         inputs = [self._input(task["stdin"]) for task in self._plan["tasks"]]
         for path in self._plan.get("truncate", ()):
             # What is missing or is no regular file needs none; other faults show on opening.
             with contextlib.suppress(OSError):
                 os.truncate(path, 0)
-        return [
-            (stdin, self._output(task, "stdout"), self._output(task, "stderr"))
+        each = [
+            {0: stdin, 1: self._output(task, "stdout"), 2: self._output(task, "stderr")}
             for stdin, task in zip(inputs, self._plan["tasks"], strict=True)
         ]
+        for descriptors, socket in zip(each, self._sockets, strict=False):
+            descriptors[self._plan["pmi"]["fd"]] = socket
+        return each
 
     def take_channels(self) -> dict[int, Channel]:
         """What must be carried, by pipe. The caller is to close the pipes and their targets."""

@@ -14,6 +14,7 @@ from .hostfile import Reading
 from .journal import Journal
 from .mounts import Mounts
 from .part import Part
+from .pmi import Switchboard
 from .processes import Exit, now
 from .protocol import Key, Message, Plan
 from .strays import Census
@@ -36,6 +37,7 @@ class Supervisor:
         self.spares = Spares(self._journal.record_spares, self._journal.spares)
         self.mounts = Mounts()
         self.carrier = Carrier()
+        self.switchboard = Switchboard()
         self.cgroups = Cgroups(directory)
         self._salt = zlib.crc32(bytes(directory.parent))
         self._readings: dict[int, Reading] = {}  # by pid
@@ -70,6 +72,9 @@ class Supervisor:
             case ["stop", key]:
                 if part := self.parts.get(tuple(key)):
                     part.stop()
+            case ["pass", key, number, pairs]:
+                if (part := self.parts.get(tuple(key))) and part.pmi:
+                    part.pmi.pass_barrier(number, pairs)
             case ["adopt", key, plan]:
                 if not self._claim(tuple(key)):
                     self._adopt_unknown(tuple(key), plan)
@@ -159,6 +164,11 @@ class Supervisor:
                 self._stale.remove(key)
                 self._journal.forget(key)
 
+    def report_barrier(self, part: Part) -> None:
+        if part.key in self._claimed and part.barrier:
+            self._held.append(part.barrier)
+            self._release_reports()
+
     def _census(self) -> Census:
         known = self._children.keys() | self._readings if self._readings else self._children
         return Census(self.parts.values(), known, self.cgroups.left_behind)
@@ -195,8 +205,8 @@ class Supervisor:
         """Repeats the part's reports. Returns whether it is known."""
         self._claimed.add(key)
         self._stale.discard(key)
-        if key in self.parts:
-            self.outbox += self.parts[key].reports
+        if part := self.parts.get(key):
+            self.outbox += [*part.reports, part.barrier] if part.barrier else part.reports
         elif key in self._journal.records:
             self.outbox += self._journal.records[key][2]
         else:
