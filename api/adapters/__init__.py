@@ -1,1 +1,9 @@
-"""Plug-ins through which workflow tools submit to Skerry."""
+"""Adapters through which workflow tools submit to Skerry.
+
+maestro, snakemake, psij, dask   one for each tool
+hooks/                           the files that the tools find; installed in the tools' own places
+_jobs, _watcher                  what the adapters share
+
+The first three tools load their adapter on every start, for all their users. So those modules
+import only the tool, and load the rest of Skerry when a job is submitted.
+"""

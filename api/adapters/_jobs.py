@@ -1,0 +1,150 @@
+"""Writing jobs, submitting them and asking after them, as every adapter does."""
+
+import re
+import shlex
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+from skerry.api.cli import _job_text
+from skerry.api.cli._job_options import is_utf8
+from skerry.api.client import Client, Json
+from skerry.api.text import printable
+from skerry.jobspec import duration, template
+from skerry.jobspec.build import build
+from skerry.jobspec.errors import FormatError, JobspecError, SkerryError
+from skerry.jobspec.wording import quote
+
+State = Literal["WAITING", "RUNNING", "COMPLETED", "FAILED", "CANCELED", "TIMEOUT", "UNKNOWN"]
+
+_PATIENCE = 600.0  # long enough to upgrade the daemon; a workflow has nothing better to do
+_CLOCK = re.compile(r"(?:([0-9]+)-(?=.*:.*:))?(?:([0-9]+):)?([0-9]+):([0-9]+(?:\.[0-9]*)?)")
+
+
+class Status(NamedTuple):
+    id: str
+    state: State
+    exit_code: int | None = None
+    why: str = ""  # a sentence, if the job was left waiting or has ended badly
+    is_lost: bool = False  # its node failed, through no fault of the job
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state not in ("WAITING", "RUNNING")
+
+
+class Scheduler:
+    """The daemon, found as the command line finds it. Once it has answered, it may restart."""
+
+    def __init__(self, url: str | None, warn: Callable[[str], None]) -> None:
+        self._warn = warn
+        self._warned: set[str] = set()
+        self.client = Client(url, on_outage=warn, patience=_PATIENCE)
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            self._warn(printable(message))
+
+    def environment(self, variables: Mapping[str, str]) -> dict[str, str]:
+        """Those that a jobspec can hold."""
+        kept = {name: value for name, value in variables.items() if name and is_utf8(name + value)}
+        for name in variables.keys() - kept.keys():
+            self.warn_once(f"the variable {name} is not UTF-8, so jobs do not get it")
+        return kept
+
+    def submit(self, jobspec: Json, urgency: int | None = None, tags: Sequence[str] = ()) -> Status:
+        job = self.client.submit(jobspec, urgency, tags)
+        for warning in job["warnings"]:
+            self.warn_once(warning)
+        must_wait = _job_text.is_pending(job) and job["reason"]["code"] != "starting"
+        return Status(job["id"], "WAITING", why=_sentence(job) if must_wait else "")
+
+    def statuses(self, ids: Sequence[str]) -> Iterator[Status]:
+        reply = self.client.status_many(ids)
+        for job_id in reply["unknown"]:
+            yield Status(job_id, "UNKNOWN", why=f"Skerry has no job {quote(job_id)}")
+        for job in reply["jobs"]:
+            if job["state"] != "INACTIVE":
+                yield Status(job["id"], "WAITING" if _job_text.is_pending(job) else "RUNNING")
+            elif job["result"] == "COMPLETED":
+                yield Status(job["id"], "COMPLETED", job["exit_code"])
+            else:
+                job = self.client.job(job["id"])
+                is_lost = (job["reason"] or {}).get("code") in ("lost", "node_lost")
+                yield Status(job["id"], job["result"], job["exit_code"], _sentence(job), is_lost)
+
+
+def jobspec(
+    command: Sequence[str],
+    *,
+    is_nested: bool = False,
+    queue: str | None = None,
+    **options: Any,
+) -> Json:
+    """As `build`, with faults that name their setting."""
+    try:
+        document = build(command, **options)
+    except JobspecError as error:
+        pointer, message = error.faults[0]
+        raise SkerryError(f"{pointer.lstrip('/')}: {message}") from None
+    system = document["attributes"]["system"]
+    if is_nested:
+        system["nested"] = True
+    if queue:
+        system["queue"] = str(queue)
+    return document
+
+
+def literal(command: Sequence[str]) -> Sequence[str]:
+    """A command that runs this one, and in which Skerry finds no `{{id}}` or other tag."""
+    if any(template.tags(word) for word in command):
+        return ["/bin/bash", "-c", f"exec -- {shell_words(command)}"]
+    return command
+
+
+def shell_words(words: Sequence[str]) -> str:
+    """Quoted for a shell, with the braces of tags set apart."""
+    return re.sub(r"\{(?=\{)", "{''", shlex.join(words))
+
+
+def to_file(path: str) -> Json:
+    return {"type": "file", "path": path}
+
+
+def file_stem(name: str) -> str:
+    """The name, fit to start that of an output file."""
+    return re.sub(r"[^\w.+=,-]", "_", name, flags=re.ASCII)[:200]
+
+
+def walltime(value: object) -> float:
+    """Seconds, from minutes, `[[D-]HH:]MM:SS`, or a number with a unit. 0 is no limit."""
+    text = str(value or 0).strip()
+    if clock := _CLOCK.fullmatch(text):
+        units = (86400, 3600, 60, 1)
+        return sum(
+            float(part or 0) * unit for part, unit in zip(clock.groups(), units, strict=True)
+        )
+    try:
+        return duration.parse(text) * (1 if text[-1:].isalpha() else 60)
+    except FormatError:
+        raise SkerryError(
+            f"{quote(text)} is not a time limit: write minutes, HH:MM:SS, or a number with a "
+            "unit, such as 90s"
+        ) from None
+
+
+def count(name: str, value: object) -> int | None:
+    """A setting that may be missing, or may have become text on its way here."""
+    if value is None or value == "":
+        return None
+    try:
+        number = float(str(value))
+    except ValueError:
+        number = -1.0
+    if number < 0 or not number.is_integer():
+        raise SkerryError(f"{name}: expected a whole number, not {quote(str(value))}")
+    return int(number)
+
+
+def _sentence(job: Json) -> str:
+    return printable(_job_text.sentence(job))

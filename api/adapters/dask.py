@@ -1,0 +1,195 @@
+"""A dask-jobqueue cluster. Each worker is a task, with cores and GPUs of its own."""
+
+import asyncio
+import logging
+import os
+import re
+import shlex
+import sys
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import dask.config
+from dask.utils import parse_bytes
+from dask_jobqueue.core import Job, JobQueueCluster
+from distributed.deploy.local import nprocesses_nthreads
+from distributed.deploy.spec import ProcessInterface
+
+from skerry.api.adapters import _jobs
+from skerry.api.adapters._watcher import Watcher
+from skerry.api.cli._script import Script
+from skerry.api.client import Json
+from skerry.jobspec.errors import SkerryError
+
+__all__ = ["SkerryCluster"]
+
+_log = logging.getLogger(__name__)
+
+_OWN_SETTINGS = ("url", "queue", "walltime", "gpus", "gpu-model", "gpu-memory", "mig")
+_UNSET = (
+    *("cores", "memory", "processes", "python", "interface", "log-directory"),
+    *("local-directory", "shared-temp-directory", "extra", "env-extra", "job-extra"),
+)
+_DEFAULTS = dict.fromkeys(_OWN_SETTINGS + _UNSET) | {
+    "name": "dask-worker",
+    "death-timeout": 60,
+    "shebang": "#!/usr/bin/env bash",
+    "worker-command": "distributed.cli.dask_worker",
+    "worker-extra-args": [],
+    "job-script-prologue": [],
+}
+dask.config.update_defaults({"jobqueue": {"skerry": _DEFAULTS}})
+
+# Dask's monitor takes the "-1" of a job without GPUs for a GPU's number, and fails to start.
+if os.environ.get("CUDA_VISIBLE_DEVICES") == "-1":
+    dask.config.set({"distributed.diagnostics.nvml": False})
+
+
+@cache
+def _connection(url: str | None) -> tuple[_jobs.Scheduler, Watcher]:
+    scheduler = _jobs.Scheduler(url, _log.warning)
+    return scheduler, Watcher(scheduler)
+
+
+class SkerryJob(Job):
+    config_name = "skerry"
+
+    def __init__(
+        self, scheduler: str, name: str, config_name: str | None = None, **options: Any
+    ) -> None:
+        def take(key: str) -> Any:
+            given = options.pop(key.replace("-", "_"), None)
+            configured = dask.config.get(f"jobqueue.{config_name or 'skerry'}.{key}", None)
+            return configured if given is None else given
+
+        self._settings = settings = {key: take(key) for key in _OWN_SETTINGS}
+        cores, memory = _jobs.count("cores", take("cores")), take("memory")
+        if not cores or not memory:
+            raise ValueError("say what each job has, as in SkerryCluster(cores=8, memory='24GB')")
+        gpus = _jobs.count("gpus", settings["gpus"]) or 0
+        is_on_gpu = bool(gpus or settings["mig"] or settings["gpu-memory"])
+        usual = gpus or 1 if is_on_gpu else nprocesses_nthreads(cores)[0]
+        workers = _jobs.count("processes", take("processes")) or usual
+        if gpus % workers or cores < workers:
+            raise ValueError(
+                f"{workers} processes cannot each have their own part of {cores} cores and "
+                f"{gpus} GPUs; the processes must divide the GPUs, and need a core each"
+            )
+        self._gpus_each = gpus // workers
+        self._memory_each = parse_bytes(memory) // workers
+
+        extra = list(take("worker-extra-args") or ())
+        if is_on_gpu and not any("--resources" in str(word) for word in extra):
+            extra += ["--resources", f"GPU={self._gpus_each or 1}"]
+        # The base class writes one worker's command, by joining these as they stand.
+        super().__init__(
+            scheduler=shlex.quote(scheduler),
+            name=shlex.quote(str(name)) + ("-$SKERRY_TASK_RANK" if workers > 1 else ""),
+            config_name=config_name,
+            cores=cores // workers,
+            memory=self._memory_each,
+            processes=1,
+            python=take("python") or shlex.quote(sys.executable),
+            local_directory=_with_variables(take("local-directory") or "$SKERRY_JOB_TMPDIR"),
+            worker_extra_args=extra,
+            **options,
+        )
+        if self.job_extra_directives:
+            raise ValueError("job_extra_directives has no meaning with Skerry")
+        self.name, self.job_header = name, ""
+        self.worker_processes, self.worker_cores = workers, cores
+        self.worker_memory = self._memory_each * workers
+        self._variables = {} if is_on_gpu else {"DASK_DISTRIBUTED__DIAGNOSTICS__NVML": "False"}
+        self._scheduler, self._watcher = _connection(settings["url"])
+
+    def jobspec(self) -> Json:
+        options: Json = {"cpu-affinity": "per-task", "gpu-affinity": "per-task"}
+        options["exit-timeout"] = "none"  # one worker may retire before the others
+        if self.log_directory is not None:
+            log = Path(self.log_directory, _jobs.file_stem(self.job_name) + "-{{id}}.log")
+            options["output"] = {"stdout": _jobs.to_file(str(log))}
+        jobspec = _jobs.jobspec(
+            ["{{tmpdir}}/script"],
+            queue=self._settings["queue"],
+            nodes=1,
+            tasks=self.worker_processes,
+            cores=self.worker_process_threads,
+            memory=f"{-(-self._memory_each // 2**20)}MB",
+            gpus=self._gpus_each,
+            gpu_model=self._settings["gpu-model"],
+            gpu_memory=self._settings["gpu-memory"],
+            mig=self._settings["mig"],
+            duration=_jobs.walltime(self._settings["walltime"]),
+            name=self.job_name,
+            cwd=str(Path.cwd()),
+            environment=self._scheduler.environment(os.environ | self._variables),
+            shell_options=options,
+        )
+        script = Script("script", self.job_script()).as_file()
+        jobspec["attributes"]["system"]["files"] = {"script": script}
+        return jobspec
+
+    def check(self) -> None:
+        """Raises now what `scale` could only log later."""
+        [fit] = self._scheduler.client.fit([self.jobspec()])["results"]
+        if fit["status"] == "unsatisfiable":
+            raise SkerryError(f"a job of this cluster can never run: {fit['reason']['message']}")
+
+    async def start(self) -> None:
+        # In a thread, since Dask's scheduler shares this loop and must go on during an outage.
+        status = await asyncio.to_thread(self._scheduler.submit, self.jobspec())
+        self.job_id = status.id
+        self._tell(status)
+        self._watcher.watch(status.id, self._tell)
+        await ProcessInterface.start(self)
+
+    async def close(self) -> None:
+        await ProcessInterface.close(self)
+        if self.job_id:
+            try:
+                await asyncio.to_thread(self._cancel)
+            except RuntimeError:  # no thread starts once Python is exiting
+                self._cancel()
+
+    def _cancel(self) -> None:
+        try:
+            self._scheduler.client.cancel_many([self.job_id])
+        except SkerryError as error:
+            _log.warning("Cannot cancel %s: %s", self.job_id, error)
+
+    def _tell(self, status: _jobs.Status) -> None:
+        if status.why and self.status.name != "closed":
+            logs = f" (see `skerry logs {status.id}`)"
+            has_logs = status.exit_code is not None and self.log_directory is None
+            _log.warning("%s: %s%s", self.name, status.why, logs if has_logs else "")
+
+
+class SkerryCluster(JobQueueCluster):
+    """Runs Dask's workers as Skerry jobs: `SkerryCluster(cores=8, memory="32GB", gpus=2)`.
+
+    `cores`, `memory` and `gpus` are those of one job, and its `processes` split them. By default
+    there is one process for each GPU. Beside dask-jobqueue's options it takes `gpu_model`,
+    `gpu_memory` and `mig` (all for each process), `walltime`, `queue` and `url`.
+    """
+
+    job_cls = SkerryJob
+
+    def __init__(self, n_workers: int = 0, **options: Any) -> None:
+        super().__init__(**options)
+        job = self._dummy_job
+        if job.worker_processes > 1:  # the base class names them only if `processes` is passed
+            self.new_spec["group"] = [f"-{rank}" for rank in range(job.worker_processes)]
+        if n_workers:
+            self.scale(n_workers)
+
+    async def _start(self) -> None:
+        await asyncio.to_thread(self._dummy_job.check)
+        await super()._start()
+
+
+def _with_variables(path: object) -> str:
+    """As one word for a shell, in which `$TMPDIR` and the like are all that is expanded."""
+    pieces = re.split(r"(\$\w+|\$\{\w+\})", os.path.expanduser(str(path)))  # noqa: PTH111
+    quoted = (f'"{piece}"' if odd % 2 else shlex.quote(piece) for odd, piece in enumerate(pieces))
+    return "".join(piece for piece in quoted if piece != "''")

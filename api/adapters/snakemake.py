@@ -1,0 +1,143 @@
+"""Snakemake's executor plugin for `--executor skerry`."""
+
+import asyncio
+import os
+import shlex
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Optional
+
+from snakemake_interface_common.exceptions import WorkflowError
+from snakemake_interface_executor_plugins.executors.base import SubmittedJobInfo
+from snakemake_interface_executor_plugins.executors.remote import RemoteExecutor
+from snakemake_interface_executor_plugins.settings import CommonSettings, ExecutorSettingsBase
+from snakemake_interface_executor_plugins.utils import encode_target_jobs_cli_args
+
+from skerry.jobspec.errors import SkerryError
+
+_LOGS = Path(".snakemake", "skerry_logs")
+_SECONDS_BETWEEN_CHECKS = 0.5  # one cheap call covers all jobs
+
+common_settings = CommonSettings(
+    non_local_exec=True,
+    implies_no_shared_fs=False,
+    job_deploy_sources=False,
+    pass_envvar_declarations_to_cmd=False,  # they go in the environment, where `ps` shows none
+    auto_deploy_default_storage_provider=False,
+)
+
+
+@dataclass
+class ExecutorSettings(ExecutorSettingsBase):
+    url: Optional[str] = field(  # noqa: UP045  Snakemake cannot read `str | None`
+        default=None,
+        metadata={"help": "The daemon's address (default: SKERRY_URL, or the local socket)."},
+    )
+
+
+class Executor(RemoteExecutor):
+    def __post_init__(self) -> None:
+        from skerry.api.adapters._jobs import Scheduler
+
+        self._tag = f"snakemake-{os.urandom(4).hex()}"
+        self._makers: dict[str, str] = {}  # the job that makes each file
+        try:
+            self._scheduler = Scheduler(self.executor_settings.url, self.logger.warning)
+            self._scheduler.client.whoami()
+        except SkerryError as error:
+            raise WorkflowError(f"Skerry: {error}") from None
+        self.logger.info(f"To list this run's jobs: skerry jobs --all --tag {self._tag}")
+        _LOGS.mkdir(exist_ok=True)
+
+    def get_job_args(self, job: Any) -> str:
+        arguments: str = super().get_job_args(job)
+        # Snakemake quotes with repr(), which lets the shell into a name that has an apostrophe.
+        for text in *encode_target_jobs_cli_args(job.get_target_spec()), *job.get_wait_for_files():
+            arguments = arguments.replace(repr(str(text)), shlex.quote(str(text)))
+        # "all" would count the CPUs in sight: twice the cores with SMT, and any in a rehearsal.
+        return f"{arguments} --cores {job.threads}" if self.cores == "all" else arguments
+
+    def run_job(self, job: Any) -> None:
+        script = self.get_jobscript(job)
+        self.write_jobscript(job, script)
+        try:
+            status = self._scheduler.submit(self._jobspec(job, script), tags=[self._tag])
+        except SkerryError as error:
+            self.report_job_error(SubmittedJobInfo(job), msg=f"Not submitted to Skerry: {error}. ")
+            return
+        self._makers |= dict.fromkeys(job.output, status.id)
+        self.logger.info(f"Job {job.jobid} is Skerry's {status.id} (log: {_log(job, status.id)}).")
+        if status.why:
+            self.logger.info(status.why)
+        self.report_job_submission(SubmittedJobInfo(job, external_jobid=status.id))
+
+    def _jobspec(self, job: Any, script: str) -> Any:
+        from skerry.api.adapters import _jobs
+
+        resources = dict(job.resources.items())
+
+        def count(name: str) -> int | None:
+            return _jobs.count(name, resources.get(name))
+
+        def text(name: str) -> str | None:
+            return str(resources[name]) if resources.get(name) else None
+
+        tasks = count("tasks") or count("nodes") or 1
+        # Before a rule's input exists, a size that depends on it is "<TBD>".
+        megabytes = count("mem_mb") if str(resources.get("mem_mb")) != "<TBD>" else None
+        earlier = {self._makers[file] for file in job.input if file in self._makers}
+        is_early = self.workflow.remote_execution_settings.immediate_submit
+        return _jobs.jobspec(
+            _jobs.literal([script]),
+            is_nested=tasks > 1,
+            queue=text("queue"),
+            nodes=count("nodes") or None,
+            tasks=tasks,
+            cores=max(job.threads, 1),
+            memory=f"{-(-megabytes // tasks)}MB" if megabytes else None,
+            gpus=count("gpu") or count("gpus") or 0,
+            gpu_model=text("gpu_model"),
+            gpu_memory=text("gpu_memory"),
+            mig=text("mig"),
+            duration=_jobs.walltime(resources.get("runtime")),
+            dependencies=[("afterok", each) for each in sorted(earlier) if is_early],
+            name=job.name[:255],
+            cwd=str(Path.cwd()),
+            environment=self._scheduler.environment(os.environ | self.envvars()),
+            shell_options={"output": {"stdout": _jobs.to_file(_log(job, "{{id}}"))}},
+        )
+
+    async def check_active_jobs(self, active_jobs: list[Any]) -> AsyncIterator[Any]:
+        if not active_jobs:  # the first check may come before __post_init__
+            return
+        by_id = {info.external_jobid: info for info in active_jobs}
+        try:
+            statuses = list(self._scheduler.statuses(list(by_id)))
+        except SkerryError as error:
+            raise WorkflowError(f"Cannot check the jobs tagged {self._tag}: {error}") from None
+        for status in statuses:
+            info = by_id[status.id]
+            if not status.has_ended:
+                yield info
+            elif status.state == "COMPLETED":
+                self.report_job_success(info)
+            else:
+                log = _log(info.job, status.id)
+                self.report_job_error(info, msg=f"{status.why}. ", aux_logs=[log])
+
+    async def sleep(self) -> None:
+        await asyncio.sleep(min(self.next_seconds_between_status_checks, _SECONDS_BETWEEN_CHECKS))
+
+    def cancel_jobs(self, active_jobs: list[Any]) -> None:
+        # By tag, since the list lacks the jobs that are being checked or submitted just now.
+        try:
+            self._scheduler.client.cancel_many(tag=self._tag)
+        except SkerryError as error:
+            self.logger.error(f"Cannot cancel the jobs tagged {self._tag}: {error}")
+
+
+def _log(job: Any, job_id: str) -> str:
+    from skerry.api.adapters._jobs import file_stem
+
+    return str(_LOGS / f"{file_stem(job.name)}.{job_id}.log")
