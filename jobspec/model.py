@@ -80,7 +80,7 @@ class ShellOptions(NamedTuple):
     signal: tuple[int, float] | None = None  # signal number, seconds before the time limit
     taskmap: tuple[str, str] | None = None  # scheme, value
     container: Container | None = None
-    pmi: bool = True  # whether its tasks are offered PMI-1
+    pmi: bool | None = None  # whether its tasks are offered PMI-1; None: if there are several
     torch: bool = False  # whether they get the variables of PyTorch's distributed start-up
 
 

@@ -17,7 +17,7 @@ from skerry.scheduler.store.tokens import USER_TOKEN_PREFIX, Role, Tokens
 from skerry.scheduler.submission import User
 
 PUBLIC_PATHS = {"/healthz", "/docs", "/openapi.json", "/v1/schema/jobspec", "/"}
-_POSTS_THAT_CHANGE_NOTHING = {"/v1/fit"}
+_POSTS_THAT_CHANGE_NOTHING = {"/v1/fit", "/v1/jobs/status", "/v1/jobs/wait"}
 _CHALLENGE = {"WWW-Authenticate": "Bearer"}
 
 

@@ -45,7 +45,7 @@ class JobQuery(NamedTuple):
 
 class Reader:
     def __init__(self, connection: sqlite3.Connection) -> None:
-        self._db = connection
+        self._db = self.db = connection
 
     def setting(self, name: str) -> Any:
         return self._value("SELECT value FROM settings WHERE name = ?", name)
