@@ -1,0 +1,83 @@
+"""Somebody with the tools and Skerry's wheel in one environment, and a daemon running."""
+
+import json
+import subprocess
+import textwrap
+
+from tests.daemon import eventually
+
+# Text that a shell, Python's repr or Skerry's {{tags}} would each change.
+AWKWARD = "it's $HOME `id` {{id}}"
+
+
+class User:
+    def __init__(self, home, daemon, directory):
+        self.home = home
+        self.daemon = daemon
+        self.directory = directory
+        self.env = daemon.env | {"PATH": f"{home}/bin:/usr/bin:/bin", "HOME": str(directory)}
+        self.env.pop("PYTHONDONTWRITEBYTECODE", None)  # the tools take seconds to compile
+        self._earlier = {job["id"] for job in daemon.jobs(limit=1000, tree=True)}
+        self._started = []
+
+    def write(self, name, text):
+        (self.directory / name).write_text(textwrap.dedent(text))
+        return name
+
+    def read(self, pattern):
+        [path] = self.directory.glob(pattern)
+        return path.read_text()
+
+    def start(self, *command):
+        """Its stdout and stderr are one pipe."""
+        process = subprocess.Popen(
+            [str(word) for word in command],
+            env=self.env,
+            cwd=self.directory,
+            text=True,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        )
+        self._started.append(process)
+        return process
+
+    def finish(self, process, code=0):
+        said, _ = process.communicate(timeout=100)
+        assert process.returncode == code, said
+        return said
+
+    def run(self, *command, code=0):
+        return self.finish(self.start(*command), code)
+
+    def jobs(self, name=None):
+        """Those of this test, in every instance, oldest first."""
+        jobs = reversed(self.daemon.jobs(limit=1000, tree=True))
+        return [j for j in jobs if j["id"] not in self._earlier and name in (None, j["name"])]
+
+    def running(self, name):
+        return eventually(lambda: [j for j in self.jobs(name) if j["state"] == "RUN"], 90)[0]
+
+    def jobspec(self, job):
+        return json.loads(self.daemon.get(f"/v1/jobs/{job['id']}/jobspec").text)
+
+    def amounts(self, job):
+        """The jobspec's resources, as a count for each type."""
+        found, vertices = {}, self.jobspec(job)["resources"]
+        for vertex in vertices:
+            count = vertex["count"]
+            found[vertex["type"]] = f"{count}{vertex['unit']}" if "unit" in vertex else count
+            vertices += vertex.get("with", [])
+        return found
+
+    def system(self, job):
+        return self.jobspec(job)["attributes"]["system"]
+
+    def leave(self):
+        for process in self._started:
+            if process.returncode is None:
+                process.kill()
+                process.communicate()
+        if self.daemon.process.poll() is not None:
+            self.daemon.start()
+        eventually(lambda: not [self.daemon.cancel(j) for j in self.daemon.jobs(state="active")])
