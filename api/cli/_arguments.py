@@ -6,14 +6,11 @@ import math
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from skerry.jobspec import duration, idset, jobid, limits
 from skerry.jobspec.errors import FormatError, JobspecError
 from skerry.jobspec.wording import quote
-
-if TYPE_CHECKING:
-    from skerry.api.client import Client
 
 _Value = TypeVar("_Value")
 
@@ -120,26 +117,3 @@ def add_filters(parser: argparse.ArgumentParser) -> None:
 def filters(args: argparse.Namespace) -> dict[str, str]:
     given = {"name": args.name, "tag": args.tag, "user": None if args.user == "all" else args.user}
     return {key: value for key, value in given.items() if value is not None}
-
-
-def filters_for_all(args: argparse.Namespace, client: "Client") -> dict[str, str]:
-    """`--all` means the caller's own jobs, even for an admin, unless it names a user."""
-    chosen = filters(args)
-    if args.user is None:
-        chosen["user"] = client.whoami()["user"]
-    return chosen
-
-
-def add_ids_or_all(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("ids", nargs="*", type=job_id, metavar="ID")
-    parser.add_argument(
-        "--all", action="store_true", help="all your active jobs; with `--user all`, everyone's"
-    )
-    add_filters(parser)
-
-
-def check_ids_or_all(args: argparse.Namespace) -> None:
-    if bool(args.ids) == args.all:
-        args.usage_error("give either job ids or --all")
-    if args.ids and filters(args):
-        args.usage_error("--name, --tag and --user go with --all")

@@ -58,6 +58,14 @@ def sentence(job: Json) -> str:
     return f"{opening} on {nodelist(job)}" if job["placement"] else opening
 
 
+def ending(attempt: Json) -> str:
+    """How an attempt ended."""
+    if attempt["reason"]:
+        return str(attempt["reason"]["message"])
+    code = f" with exit code {attempt['exit_code']}" if attempt["exit_code"] else ""
+    return f"{_VERBS.get(attempt['result'], 'is running')}{code}"
+
+
 def exit_code(job: Json) -> int:
     """Zero only for a completed job, even if a canceled one caught the signal and exited 0."""
     return 0 if job["result"] == "COMPLETED" else job["exit_code"] or 1

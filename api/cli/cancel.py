@@ -1,29 +1,42 @@
 import argparse
+from collections.abc import Sequence
 
-from skerry.api.cli import _arguments, _job_text
+from skerry.api.cli import _job_text, _selection
 from skerry.api.client import Client, RefusedError
 from skerry.api.text import counted, say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    _arguments.add_ids_or_all(parser)
+    _selection.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    _arguments.check_ids_or_all(args)
-    client = Client(args.url, on_outage=say)
-    ids = args.ids
-    if args.all:
-        jobs = client.jobs(None, state="active", **_arguments.filters_for_all(args, client))["jobs"]
+    client = _selection.client_for(args)
+    if args.ids:
+        return 1 if cancel(client, args.ids)[1] else 0
+    if tagged := _selection.by_tag(args):
+        canceled, refusals = client.cancel_many(**tagged)["canceled"], 0
+    else:
         # Waiting jobs go first, or they would start on what the running ones give up.
-        ids = [job["id"] for job in sorted(jobs, key=_job_text.is_pending, reverse=True)]
-    refusals = 0
-    for job_id in ids:
-        try:
-            client.cancel(job_id)
-        except RefusedError as error:
-            say(str(error))
-            refusals += 1
-    if args.all:
-        say(f"canceled {counted(len(ids) - refusals, 'job')}")
+        jobs = sorted(_selection.picked(client, args, "active"), key=_job_text.is_pending)
+        canceled, refusals = cancel(client, [job["id"] for job in reversed(jobs)])
+    say(f"canceled {counted(canceled, 'job')}")
     return 1 if refusals else 0
+
+
+def cancel(client: Client, ids: Sequence[str]) -> tuple[int, int]:
+    """How many were active, and how many were refused. A refusal does not stop the others."""
+    canceled = refusals = 0
+    for some in _selection.batches(ids):
+        try:
+            reply = client.cancel_many(some)
+        except RefusedError as error:
+            if not (forbidden := set(error.problem.get("forbidden", ()))):
+                raise
+            say(str(error))
+            refusals += len(forbidden)
+            reply = client.cancel_many([job_id for job_id in some if job_id not in forbidden])
+        for job_id in reply["unknown"]:
+            say(_selection.no_such_job(job_id))
+        canceled, refusals = canceled + reply["canceled"], refusals + len(reply["unknown"])
+    return canceled, refusals

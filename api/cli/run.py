@@ -9,7 +9,8 @@ from functools import partial
 
 from skerry.api.cli import _job_text, _submission
 from skerry.api.cli._streaming import STDERR, STDOUT, copy_output, together
-from skerry.api.client import Client
+from skerry.api.cli._submission import Submission
+from skerry.api.client import Client, Json
 from skerry.api.text import say
 from skerry.jobspec.errors import SkerryError
 
@@ -23,7 +24,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    submission = _submission.prepare(args)
+    return run_submission(args, _submission.prepare(args))
+
+
+def run_submission(args: argparse.Namespace, submission: Submission, explain: bool = True) -> int:
     if args.dry_run:
         submission.print()
         return 0
@@ -32,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
     interrupted = _catch_signals()
     ids = submission.send(client)
     with _canceling(client, ids, interrupted):
-        return max(_attach(client, job_id) for job_id in ids)
+        return max(attach(client, job_id, explain) for job_id in ids)
 
 
 def _catch_signals() -> threading.Event:
@@ -55,8 +59,7 @@ def _canceling(client: Client, ids: Sequence[str], interrupted: threading.Event)
     def cancel() -> None:
         interrupted.wait()
         try:
-            for job_id in reversed(ids):
-                client.cancel(job_id)
+            client.cancel_many(ids)
         except SkerryError as error:
             say(f"could not cancel: {error}")
 
@@ -75,9 +78,10 @@ def _canceling(client: Client, ids: Sequence[str], interrupted: threading.Event)
                 say("the daemon has not confirmed the cancel; check with `skerry jobs`")
 
 
-def _attach(client: Client, job_id: str) -> int:
+def attach(client: Client, job_id: str, explain: bool = True) -> int:
+    """Copies the job's output, from all its attempts, and returns its exit code."""
     together(
-        partial(_explain_waiting, client, job_id),
+        *[partial(_narrate, client, job_id)] * explain,
         partial(copy_output, client, job_id, "stdout", STDOUT, follow=True),
         partial(copy_output, client, job_id, "stderr", STDERR, follow=True),
     )
@@ -87,11 +91,23 @@ def _attach(client: Client, job_id: str) -> int:
     return _job_text.exit_code(job)
 
 
-def _explain_waiting(client: Client, job_id: str) -> None:
-    """Says why the job waits, and again whenever the kind of reason changes."""
-    pause, told = _FIRST_LOOK, None
-    while _job_text.is_pending(job := client.job(job_id, wait=pause)):
-        if job["reason"] and job["reason"]["code"] != told:
-            told = job["reason"]["code"]
+def _narrate(client: Client, job_id: str) -> None:
+    """Says why the job waits whenever the kind of reason changes, and why it was tried again."""
+    pause, told_code, told_attempts = _FIRST_LOOK, None, 0
+    while True:
+        job = client.job(job_id, wait=pause)
+        if (over := _attempts_given_up(job)) > told_attempts:
+            for each in client.attempts(job_id)["attempts"][told_attempts:over]:
+                ending = _job_text.ending(each)
+                say(f"{job_id} was queued again after attempt {each['attempt']}: {ending}")
+            pause, told_code, told_attempts = _FIRST_LOOK, None, over
+        if job["state"] == "INACTIVE":
+            return
+        if _job_text.is_pending(job) and job["reason"] and job["reason"]["code"] != told_code:
+            told_code = job["reason"]["code"]
             say(_job_text.sentence(job))
         pause = min(2 * pause, _SLOWEST_LOOK)
+
+
+def _attempts_given_up(job: Json) -> int:
+    return int(job.get("attempt", 0)) - (not _job_text.is_pending(job))

@@ -1,15 +1,16 @@
 import argparse
 import json
 import shlex
-import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from skerry.api.cli import _arguments, _job_text, _placement_text, _process_text
+from skerry.api.cli._job_text import moment
 from skerry.api.client import Client, Json, RefusedError
 from skerry.api.text import columns
 from skerry.jobspec import duration
 
+_NESTED_JOBS = 10
 _PARTS = {
     "jobspec": "its jobspec",
     "R": "its resources, as R",
@@ -39,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
         _arguments.print_json(client.job(args.id))
     else:
         job = client.job(args.id)
-        rows = [row for row in _rows(job, _live(client, job)) if row[1] not in (None, "")]
+        rows = [row for row in _rows(client, job) if row[1] not in (None, "")]
         print("\n".join(columns(rows)))
     return 0
 
@@ -51,7 +52,8 @@ def _live(client: Client, job: Json) -> Json:
     return {"placement": [], "processes": [], "usage": job["usage"]}
 
 
-def _rows(job: Json, live: Json) -> Iterator[tuple[str, object]]:
+def _rows(client: Client, job: Json) -> Iterator[tuple[str, object]]:
+    live = _live(client, job)
     yield "id", job["id"]
     yield "name", job["name"]
     yield "user", job["user"]
@@ -61,25 +63,57 @@ def _rows(job: Json, live: Json) -> Iterator[tuple[str, object]]:
     yield "command", shlex.join(job["command"] or ())
     yield "tasks", job["ntasks"]
     yield "nodes", job["nnodes"]
+    yield "instance", job.get("instance")
+    yield "queue", job.get("queue")
+    yield "group", job.get("group")
+    yield from _listed("dependencies", _dependencies(client, job))
     yield "urgency", job["urgency"]
     yield "tags", ", ".join(job["tags"])
     yield "time limit", duration.describe(job["duration"]) if job["duration"] else "none"
-    yield "submitted", _moment(job["t_submit"])
-    yield "started", _moment(job["t_run"])
-    yield "ended", _moment(job["t_inactive"])
+    yield "submitted", moment(job["t_submit"])
+    yield "started", moment(job["t_run"])
+    yield "ended", moment(job["t_inactive"])
     if job["state"] == "RUN":
-        yield "expires", _moment(job["expiration"])
+        yield "expires", moment(job["expiration"])
     yield "run time", _job_text.run_time(job)
-    for number, line in enumerate(_placement_text.describe(job["placement"] or ())):
-        yield "" if number else "placement", line
-    for number, line in enumerate(_process_text.describe(live)):
-        yield "" if number else "processes", line
+    yield from _listed("attempts", _attempts(client, job))
+    yield from _listed("placement", _placement_text.describe(job["placement"] or ()))
+    yield from _listed("processes", _process_text.describe(live))
     yield from _process_text.usage(live["usage"])
     yield "stdout", job["stdout_path"]
     yield "stderr", job["stderr_path"]
+    yield from _listed("nested jobs", _nested_jobs(client, job))
     for warning in job["warnings"]:
         yield "warning", warning
 
 
-def _moment(timestamp: float | None) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(timestamp)) if timestamp else ""
+def _listed(label: str, lines: Iterable[str]) -> Iterator[tuple[str, str]]:
+    return (("" if number else label, line) for number, line in enumerate(lines))
+
+
+def _dependencies(client: Client, job: Json) -> Iterator[str]:
+    with suppress(RefusedError):  # It is another user's.
+        attributes = json.loads(client.read(job["id"], "jobspec"))["attributes"] or {}
+        for each in (attributes.get("system") or {}).get("dependencies", ()):
+            value = (
+                moment(float(each["value"])) if each["scheme"] == "begin-time" else each["value"]
+            )
+            yield f"{each['scheme']} {value}"
+
+
+def _attempts(client: Client, job: Json) -> Iterator[str]:
+    if job.get("attempt", 0) > (0 if _job_text.is_pending(job) else 1):
+        for each in client.attempts(job["id"])["attempts"]:
+            where = f"{moment(each['t_run']) or 'never started'} on {_job_text.nodelist(each)}"
+            yield f"{each['attempt']}. {where}: {_job_text.ending(each)}"
+
+
+def _nested_jobs(client: Client, job: Json) -> Iterator[str]:
+    if not job.get("nested") or _job_text.is_pending(job):
+        return
+    with suppress(RefusedError):
+        listing = client.jobs(_NESTED_JOBS, instance=job["id"])
+        for each in reversed(listing["jobs"]):
+            yield f"{_job_text.sentence(each)} ({each['name']})"
+        if listing["next"]:
+            yield f"and older ones: `skerry jobs --instance {job['id']}`"

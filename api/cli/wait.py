@@ -1,18 +1,23 @@
 import argparse
 import math
+import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Sequence
 
-from skerry.api.cli import _arguments, _job_text
+from skerry.api.cli import _arguments, _job_text, _selection
 from skerry.api.client import Client, Json
 from skerry.api.text import say
 from skerry.jobspec import duration
+from skerry.jobspec.errors import SkerryError
 
 _TIMED_OUT = 124  # as timeout(1)
+_LOOK_SECONDS, _TERMINAL_LOOK_SECONDS = 5.0, 0.5  # between reports; the end is seen at once
+_JOBS_A_SECOND = 10_000  # Each look lists every job that is left, so many are looked at less often.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    _arguments.add_ids_or_all(parser)
+    _selection.add_arguments(parser)
     parser.add_argument(
         "--timeout",
         type=_arguments.parsed_by(duration.parse),
@@ -24,41 +29,82 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    _arguments.check_ids_or_all(args)
-    client = Client(args.url, on_outage=say)
-    deadline = time.monotonic() + args.timeout
-    # Looking all ids up first reports a wrong one now, rather than after the others have ended.
-    chosen: Iterable[Json] = (
-        _all_jobs(client, _arguments.filters_for_all(args, client))
-        if args.all
-        else [client.job(job_id) for job_id in dict.fromkeys(args.ids)]
-    )
-    jobs, code = [], 0
-    for job in chosen:
-        if job["state"] != "INACTIVE":
-            job = client.wait(job["id"], deadline - time.monotonic())
-        jobs.append(job)
-        if job["state"] != "INACTIVE":
-            say(f"gave up after {duration.describe(args.timeout)}: {_job_text.sentence(job)}")
-            code = _TIMED_OUT
-            break
-        if job["result"] != "COMPLETED":
-            say(_job_text.sentence(job))
-        code = max(code, _job_text.exit_code(job))
+    client = _selection.client_for(args)
+    waiter = Waiter(client, args.timeout)
+    is_done = True
+    while is_done and (fresh := [each for each in _ids(client, args) if each not in waiter.jobs]):
+        is_done = waiter.wait(fresh)
+    if not is_done:
+        unfinished = client.job(next(iter(waiter.active())))
+        say(f"gave up after {duration.describe(args.timeout)}: {_job_text.sentence(unfinished)}")
     if args.json:
-        _arguments.print_json({"jobs": jobs})
-    return code
+        _arguments.print_json({"jobs": _selection.in_full(client, list(waiter.jobs))})
+    return waiter.exit_code() if is_done else _TIMED_OUT
 
 
-def _all_jobs(client: Client, filters: dict[str, str]) -> Iterator[Json]:
-    """Oldest first, then whatever was submitted meanwhile, until nothing is active."""
+def _ids(client: Client, args: argparse.Namespace) -> list[str]:
+    if args.ids:
+        return list(dict.fromkeys(args.ids))
     # A tag or a name picks out one piece of work, whose early failures must count too.
-    state = None if filters.keys() & {"tag", "name"} else "active"
-    seen: set[str] = set()
-    while True:
-        listing = client.jobs(None, state=state, **filters)
-        fresh = [job for job in reversed(listing["jobs"]) if job["id"] not in seen]
-        if not fresh:
-            return
-        seen.update(job["id"] for job in fresh)
-        yield from fresh
+    if tagged := _selection.by_tag(args):
+        jobs = client.status_many(**tagged)["jobs"]
+    else:
+        jobs = _selection.picked(client, args, "active" if args.name is None else None)
+    return [job["id"] for job in jobs]
+
+
+class Waiter:
+    """Tells of each job that ends badly and, on a terminal, keeps a line of progress."""
+
+    def __init__(self, client: Client, timeout: float = math.inf) -> None:
+        self.jobs: dict[str, Json] = {}  # each one's status
+        self._client = client
+        self._deadline = time.monotonic() + timeout
+        self._on_terminal = bool(sys.stderr) and sys.stderr.isatty()
+
+    def wait(self, ids: Sequence[str]) -> bool:
+        """Whether all ended in time."""
+        # Looking all up first reports a wrong id now, rather than after the others have ended.
+        for some in _selection.batches(ids):
+            status = self._client.status_many(some)
+            if status["unknown"]:
+                raise SkerryError(_selection.no_such_job(status["unknown"][0]))
+            self._take(status["jobs"])
+        while active := self.active()[: _selection.MOST_IDS]:
+            if (left := self._deadline - time.monotonic()) <= 0:
+                return False
+            pause = _TERMINAL_LOOK_SECONDS if self._on_terminal else _LOOK_SECONDS
+            pause = min(left, max(pause, len(active) / _JOBS_A_SECOND))
+            self._show(self._progress())
+            try:
+                status = self._client.wait_many(active, timeout=pause)
+            finally:
+                self._show("")
+            if status["unknown"]:
+                raise SkerryError(f"{status['unknown'][0]} ended, and its record has been deleted")
+            self._take(status["jobs"])
+        return True
+
+    def active(self) -> list[str]:
+        return [job_id for job_id, job in self.jobs.items() if job["state"] != "INACTIVE"]
+
+    def exit_code(self) -> int:
+        return max(map(_job_text.exit_code, self.jobs.values()), default=0)
+
+    def _take(self, statuses: list[Json]) -> None:
+        self.jobs |= {job["id"]: job for job in statuses}
+        bad = [job["id"] for job in statuses if job["result"] not in (None, "COMPLETED")]
+        for job in _selection.in_full(self._client, bad):
+            say(_job_text.sentence(job))
+
+    def _progress(self) -> str:
+        counts = Counter(job["result"] or _job_text.is_pending(job) for job in self.jobs.values())
+        waiting, running = counts.pop(True, 0), counts.pop(False, 0)
+        ended, bad = counts.total(), counts.total() - counts["COMPLETED"]
+        badly = f" ({bad:,} badly)" if bad else ""
+        active = f"{running:,} running, {waiting:,} waiting"
+        return f"{ended:,} of {len(self.jobs):,} ended{badly}, {active}"
+
+    def _show(self, line: str) -> None:
+        if self._on_terminal and len(self.jobs) > 1:
+            print(f"\r\x1b[K{line}", end="", file=sys.stderr, flush=True)

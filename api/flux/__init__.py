@@ -1,1 +1,65 @@
-"""A stand-in for the `flux` command, inside instances that Flux's jobspecs ask for."""
+"""A stand-in for the `flux` command, inside the instances that Flux's jobspecs ask for.
+
+It has the commands that everyday batch scripts use, with Flux's options, output and exit codes,
+and refuses every other by name. Each is a function that adds its arguments to a parser, and
+returns the function that carries it out.
+"""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+from skerry.api.cli import guarded
+from skerry.api.text import say
+from skerry.jobspec.errors import SkerryError
+
+Run = Callable[[argparse.Namespace], int]
+
+_COMMANDS = {
+    "run": "submitting.run",
+    "submit": "submitting.submit",
+    "batch": "submitting.batch",
+    "jobs": "listing.jobs",
+    "cancel": "job.cancel",
+    "job cancel": "job.cancel",
+    "job info": "job.info",
+    "job attach": "job.attach",
+    "job status": "job.status",
+    "job wait": "job.wait",
+    "queue drain": "instance.drain",
+    "queue idle": "instance.drain",
+    "resource list": "listing.resources",
+    "resource info": "listing.resource_counts",
+    "resource R": "instance.resource_set",
+    "getattr": "instance.attribute",
+}
+_ABOUT = f"this `flux` is Skerry's stand-in, which has: {', '.join(_COMMANDS)}"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        say(f"{self.prog}: {message}; `{self.prog} --help` lists what Skerry's stand-in takes")
+        self.exit(2)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return guarded(lambda: _dispatch(list(sys.argv[1:] if argv is None else argv)))
+
+
+def _dispatch(words: list[str]) -> int:
+    if words[:1] in ([], ["help"], ["-h"], ["--help"]):
+        print(_ABOUT)
+        return 0 if words else 1
+    if words[0] == "mini" and words[1:2] in (["run"], ["submit"], ["batch"]):
+        del words[0]
+    is_group = any(name.startswith(f"{words[0]} ") for name in (*_COMMANDS, "mini "))
+    name, arguments = " ".join(words[: 1 + is_group]), words[1 + is_group :]
+    if name not in _COMMANDS:
+        raise SkerryError(f"`flux {name}` is not supported: {_ABOUT}")
+    module, _, function = _COMMANDS[name].partition(".")
+    parser = _Parser(prog=f"flux {name}")
+    parser.set_defaults(url=None, usage_error=parser.error)
+    run: Run = getattr(importlib.import_module(f"{__name__}.{module}"), function)(parser)
+    return run(parser.parse_args(arguments))

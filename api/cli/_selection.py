@@ -1,0 +1,83 @@
+"""The jobs that a command acts on: named by their ids, or picked by tag, name and user."""
+
+import argparse
+from collections.abc import Callable, Iterator, Sequence
+
+from skerry.api.cli import _arguments
+from skerry.api.client import Client, Json, RefusedError
+from skerry.api.text import counted, say
+from skerry.jobspec.wording import quote
+
+MOST_IDS = 100_000  # in the body of one call
+_MOST_IDS_IN_QUERY = 250  # Proxies cut off a request line at 4 kB.
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("ids", nargs="*", type=_arguments.job_id, metavar="ID")
+    parser.add_argument(
+        "--all", action="store_true", help="all your active jobs; with `--user all`, everyone's"
+    )
+    _arguments.add_filters(parser)
+    _arguments.add_instance(parser)
+
+
+def client_for(args: argparse.Namespace) -> Client:
+    """Also checks that the arguments make one selection."""
+    if args.ids and (args.all or _arguments.filters(args)):
+        args.usage_error("give either job ids or --all; --name, --tag and --user go with --all")
+    if not (args.ids or args.all or args.tag is not None or args.name is not None):
+        args.usage_error("give either job ids or --all, --tag or --name")
+    return Client(args.url, on_outage=say, instance=args.instance)
+
+
+def by_tag(args: argparse.Namespace) -> Json | None:
+    """The arguments of a call about many jobs, if the daemon can pick them by itself."""
+    if args.tag is None or args.name is not None:
+        return None
+    return {"tag": args.tag, "user": "*" if args.user == "all" else args.user}
+
+
+def picked(client: Client, args: argparse.Namespace, state: str | None) -> list[Json]:
+    """Oldest first. They are the caller's own, even for an admin, unless a user is named."""
+    filters = _arguments.filters(args)
+    if args.user is None:
+        filters["user"] = client.whoami()["user"]
+    return list(reversed(client.jobs(None, state=state, **filters)["jobs"]))
+
+
+def batches(ids: Sequence[str], size: int = MOST_IDS) -> Iterator[Sequence[str]]:
+    return (ids[start : start + size] for start in range(0, len(ids), size))
+
+
+def id_filters(ids: Sequence[str]) -> Iterator[str]:
+    """Values for the `id` filter of as many listings as these need."""
+    return (",".join(some) for some in batches(ids, _MOST_IDS_IN_QUERY))
+
+
+def in_full(client: Client, ids: Sequence[str]) -> list[Json]:
+    """In the order given, from whichever instance they are in."""
+    listings = (client.jobs(None, id=some, tree="true") for some in id_filters(ids))
+    found = {job["id"]: job for listing in listings for job in listing["jobs"]}
+    return [found.get(job_id) or client.job(job_id) for job_id in ids]
+
+
+def no_such_job(job_id: str) -> str:
+    return f"there is no job {quote(job_id)}"
+
+
+def change_waiting(
+    args: argparse.Namespace, verb: str, change: Callable[[Client, str], Json]
+) -> int:
+    """Goes on past a job that is refused."""
+    client = client_for(args)
+    ids = list(dict.fromkeys(args.ids)) or [job["id"] for job in picked(client, args, "pending")]
+    refusals = 0
+    for job_id in ids:
+        try:
+            change(client, job_id)
+        except RefusedError as error:
+            say(str(error))
+            refusals += 1
+    if not args.ids:
+        say(f"{verb} {counted(len(ids) - refusals, 'job')}")
+    return 1 if refusals else 0

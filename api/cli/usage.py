@@ -1,0 +1,42 @@
+import argparse
+from functools import partial
+
+from skerry.api.cli import _arguments, _job_text
+from skerry.api.client import Client
+from skerry.api.text import columns
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    past = _arguments.parsed_by(partial(_arguments.moment, ahead=False))
+    parser.add_argument(
+        "--since", type=past, metavar="WHEN", help="this long ago, or a time: 7d, 08:00, 2030-01-31"
+    )
+    parser.add_argument("--until", type=past, metavar="WHEN", help="default: now")
+    parser.add_argument("--user", help="only this user's jobs")
+    parser.add_argument("--by", choices=("user", "queue"), default="user", help="default: user")
+    _arguments.add_json(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    user = None if args.user == "all" else args.user
+    report = Client(args.url).usage(args.since, args.until, user, args.by)
+    if args.json:
+        _arguments.print_json(report)
+        return 0
+    rows = report["usage"]
+    if len(rows) > 1:
+        totals = {key: sum(row[key] for row in rows) for key in ("jobs", "core_hours", "gpu_hours")}
+        rows = [*rows, {"name": "(all)", **totals}]
+    cells = [
+        (
+            row["name"] or "-",
+            f"{row['jobs']:,}",
+            f"{row['core_hours']:,.2f}",
+            f"{row['gpu_hours']:,.2f}",
+        )
+        for row in rows
+    ]
+    print("\n".join(columns([(args.by.upper(), "JOBS", "CORE-HOURS", "GPU-HOURS"), *cells])))
+    since = _job_text.moment(report["since"]) or "the start"
+    print(f"\nFrom {since} to {_job_text.moment(report['until'])}.")
+    return 0

@@ -1,0 +1,208 @@
+"""`flux jobs`, and `flux resource list` and `info`."""
+
+import argparse
+import json
+import time
+from typing import Any
+
+from skerry.api.cli import _job_text, _selection
+from skerry.api.cli._arguments import job_id, parsed_by, whole_number
+from skerry.api.cli.jobs import select
+from skerry.api.client import Client, Json
+from skerry.api.flux import Run, table
+from skerry.jobspec import hostlist, idset, jobid
+
+_JOB_FORMAT = (
+    "{id.f58:>12} {username:<8} {name:<10.10+} {status_abbrev:>2} {ntasks:>6h} {nnodes:>6h} "
+    "{contextual_time!F:>8h} {contextual_info}"
+)
+_ID_FIELDS = ("id", "id.f58", "id.f58plain", "id.dec", "id.hex", "id.dothex")
+_COPIED = ("name", "queue", "urgency", "state", "result", "ntasks", "nnodes", "duration")
+_COPIED_TIMES = ("t_submit", "t_run", "t_inactive", "expiration")
+_JOB_HEADINGS = {
+    **dict.fromkeys(_ID_FIELDS, "JOBID"),
+    **{name: name.upper() for name in (*_COPIED, *_COPIED_TIMES)},
+    **{name: name.upper() for name in ("status", "nodelist", "ranks", "runtime", "success")},
+    "username": "USER",
+    "status_abbrev": "ST",
+    "returncode": "RC",
+    "contextual_time": "TIME",
+    "contextual_info": "INFO",
+}
+_ABBREVIATIONS = {"COMPLETED": "CD", "CANCELED": "CA", "TIMEOUT": "TO"}  # else the first letter
+
+_RESOURCE_FORMAT = "{state:>10} {nnodes:>6} {ncores:>6} {ngpus:>5} {nodelist}"
+_RESOURCE_HEADINGS = {
+    name: name.upper() for name in ("state", "nnodes", "ncores", "ngpus", "nodelist", "ranks")
+}
+_RESOURCE_STATES = ("free", "allocated", "down", "up", "all")
+
+
+def jobs(parser: argparse.ArgumentParser) -> Run:
+    add = parser.add_argument
+    add("ids", nargs="*", type=job_id, metavar="ID")
+    add("-a", "-A", dest="all", action="store_true", help="ended jobs too")
+    add("-f", "--filter", action="append", default=[], metavar="STATES", help="or results")
+    add("-c", "--count", type=parsed_by(whole_number), default=1000, metavar="N")
+    add("-u", "--user")
+    add("--name")
+    add("-q", "--queue")
+    add("-R", "--recursive", action="store_true", help="with the jobs of nested instances")
+    add("--json", action="store_true")
+    _add_format(parser, _JOB_FORMAT)
+    return _list_jobs
+
+
+def _list_jobs(args: argparse.Namespace) -> int:
+    client = Client()
+    if args.ids:
+        found = _selection.in_full(client, args.ids)
+    else:
+        states = ",".join(args.filter).lower().split(",") if args.filter else ["active"]
+        listing = select(
+            client,
+            [] if args.all and not args.filter else states,
+            args.count or None,
+            name=args.name,
+            queue=args.queue,
+            user=None if args.user == "all" else args.user,
+            tree="true" if args.recursive else None,
+        )
+        found = sorted(listing["jobs"], key=_place_in_list)
+    rows = [_job_fields(job) for job in found]
+    if args.json:
+        objects = [_as_json(row) for row in rows]
+        print(json.dumps(objects[0] if len(args.ids) == 1 else {"jobs": objects}))
+    else:
+        _print_table(args, _JOB_HEADINGS, rows)
+    return 0
+
+
+def _place_in_list(job: Json) -> tuple[float, ...]:
+    """Waiting jobs in their turn, then running and ended ones, the latest first."""
+    if _job_text.is_pending(job):
+        return 0, -job["urgency"], jobid.decode(job["id"])
+    return (2, -job["t_inactive"]) if job["state"] == "INACTIVE" else (1, -(job["t_run"] or 0))
+
+
+def _job_fields(job: Json) -> dict[str, Any]:
+    number, status = jobid.decode(job["id"]), _job_text.status(job)
+    runtime = (job["t_inactive"] or time.time()) - job["t_run"] if job["t_run"] else 0.0
+    is_pending, nodelist = _job_text.is_pending(job), _job_text.nodelist(job)
+    return {
+        **dict.fromkeys(_ID_FIELDS, job["id"]),
+        "id.dec": number,
+        "id.hex": jobid.to_hex(number),
+        "id.dothex": jobid.to_dothex(number),
+        **{name: job.get(name) for name in _COPIED},
+        **{name: job[name] or 0.0 for name in _COPIED_TIMES},
+        "username": job["user"],
+        "status": status,
+        "status_abbrev": _ABBREVIATIONS.get(status, status[0]),
+        "nodelist": nodelist,
+        "ranks": idset.encode(sorted(part["rank"] for part in job["placement"] or ())),
+        "runtime": runtime,
+        "success": job["result"] and job["result"] == "COMPLETED",
+        "returncode": _return_code(job),
+        "contextual_time": job["duration"] if is_pending else runtime,
+        "contextual_info": _job_text.reason(job) if is_pending else nodelist,
+    }
+
+
+def _return_code(job: Json) -> int | None:
+    if job["state"] != "INACTIVE" or job["exit_code"] is not None:
+        return job["exit_code"]  # type: ignore[no-any-return]
+    return -128 if job["result"] == "CANCELED" else 1
+
+
+def _as_json(row: dict[str, Any]) -> Json:
+    """Flux leaves out what is not set."""
+    fields = {
+        name: value
+        for name, value in row.items()
+        if not name.startswith(("id", "contextual_", "status_")) and value not in (None, "")
+        if value or name not in (*_COPIED_TIMES, "runtime")
+    }
+    return {"id": row["id.dec"], "jobid": row["id"], **fields}
+
+
+def resources(parser: argparse.ArgumentParser) -> Run:
+    _add_states(parser, "free,allocated,down")
+    _add_format(parser, _RESOURCE_FORMAT)
+
+    def carry_out(args: argparse.Namespace) -> int:
+        nodes = Client().resources()["nodes"]
+        rows = [_resources_in(nodes, state) for state in _states(args)]
+        if "{state" not in args.format:  # Flux adds up the rows that nothing else tells apart.
+            rows = [_resources_in(nodes, *_states(args))]
+        _print_table(args, _RESOURCE_HEADINGS, rows)
+        return 0
+
+    return carry_out
+
+
+def resource_counts(parser: argparse.ArgumentParser) -> Run:
+    _add_states(parser, "all")
+
+    def carry_out(args: argparse.Namespace) -> int:
+        row = _resources_in(Client().resources()["nodes"], *_states(args))
+        counts = {"Node": row["nnodes"], "Core": row["ncores"], "GPU": row["ngpus"]}
+        print(", ".join(f"{n} {noun}{'s' * (n != 1)}" for noun, n in counts.items()))
+        return 0
+
+    return carry_out
+
+
+def _resources_in(nodes: list[Json], *states: str) -> dict[str, Any]:
+    wanted = set(states) | ({"up", "down"} if "all" in states else set())
+    if "up" in wanted:
+        wanted |= {"free", "allocated"}
+    counted = [(node, *_counts(node, wanted)) for node in nodes]
+    counted = [each for each in counted if any(each[1:])]
+    return {
+        "state": states[0],
+        "nnodes": len(counted),
+        "ncores": sum(cores for _, cores, _ in counted),
+        "ngpus": sum(gpus for _, _, gpus in counted),
+        "nodelist": hostlist.encode(node["name"] for node, _, _ in counted),
+        "ranks": idset.encode(node["rank"] for node, _, _ in counted),
+    }
+
+
+def _counts(node: Json, states: set[str]) -> tuple[int, int]:
+    """Its cores and GPUs that are in any of these states."""
+    cores, gpus = node["cores"], [gpu for gpu in node["gpus"] if not gpu["mig_mode"]]
+    if node["state"] != "up":
+        return (cores["total"], len(gpus)) if "down" in states else (0, 0)
+    free_gpus = sum(gpu["state"] == "free" for gpu in gpus)
+    free, allocated = "free" in states, "allocated" in states
+    return (
+        free * cores["free"] + allocated * (cores["total"] - cores["free"]),
+        free * free_gpus + allocated * (len(gpus) - free_gpus),
+    )
+
+
+def _add_states(parser: argparse.ArgumentParser, default: str) -> None:
+    parser.add_argument("-s", "--states", default=default, help=", ".join(_RESOURCE_STATES))
+
+
+def _states(args: argparse.Namespace) -> list[str]:
+    states: list[str] = args.states.split(",")
+    if unknown := [state for state in states if state not in _RESOURCE_STATES]:
+        args.usage_error(f"unknown state {unknown[0]!r}")
+    return states
+
+
+def _add_format(parser: argparse.ArgumentParser, default: str) -> None:
+    def form(text: str) -> str:
+        if text != "default" and "{" not in text:
+            raise argparse.ArgumentTypeError(f"the named format {text!r} is not supported")
+        return default if text == "default" else text
+
+    parser.add_argument("-n", "--no-header", "--suppress-header", action="store_true")
+    parser.add_argument("-o", "--format", type=form, default=default)
+
+
+def _print_table(args: argparse.Namespace, headings: dict[str, str], rows: list[Json]) -> None:
+    for line in table.lines(args.format, headings, rows, header=not args.no_header):
+        print(line)
