@@ -25,6 +25,7 @@ _WIRES_PER_TURN = 64
 _PAIR_BYTES = 64  # what a pair counts beyond its text
 _LAST_READS = 64  # as much as a socket holds
 _EXIT_SECONDS = 2.0  # a task that closes its descriptor is mostly about to exit, which says more
+_GREATEST_OWN_CODE = 0xFFFF  # MPICH aborts on a fatal error too, and its codes are far greater
 _FIXED_REPLIES = {
     "get_maxes": f"maxes rc=0 kvsname_max=64 keylen_max={KEY_MAX} vallen_max={VALUE_MAX}",
     "get_appnum": "appnum rc=0 appnum=0",
@@ -69,7 +70,8 @@ class Server:
         self._switchboard = switchboard
         self._plan = plan
         self._wires: dict[int, Wire] = {}  # by rank
-        self._store = {"PMI_process_mapping": plan["mapping"]}
+        # RFC 13 wants an empty mapping where it is too long, but MPICH 4 then fails to start.
+        self._store = {"PMI_process_mapping": plan["mapping"]} if plan["mapping"] else {}
         self._fresh: dict[str, str] = {}  # put here since the last barrier
         self._room = 0
         self._round = 0
@@ -194,6 +196,8 @@ class Server:
         written = request.get("exitcode", "")
         code = int(written) if re.fullmatch(r"[-+]?[0-9]{1,10}", written) else 1
         note = f"task {rank} called MPI_Abort with code {code}"
+        if code > _GREATEST_OWN_CODE:
+            note = f"task {rank} aborted on the MPI error {code}, which its stderr explains"
         self._silence()
         self._owner.blame(MPI_ABORT, note, (code & 0xFF) << 8)
 

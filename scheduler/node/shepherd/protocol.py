@@ -70,7 +70,7 @@ class PmiPlan(TypedDict):
     name: str  # of the key-value store
     size: int  # the job's tasks
     parties: int  # the nodes that have any
-    mapping: str  # PMI_process_mapping
+    mapping: str  # PMI_process_mapping; empty if it is too long
 
 
 class Plan(TypedDict):

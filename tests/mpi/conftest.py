@@ -1,0 +1,26 @@
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests import needs
+from tests.daemon import GPU_NODE, Daemon
+from tests.node.conftest import contained, node
+
+__all__ = ["contained", "node"]
+
+
+@pytest.fixture(scope="session")
+def ranks(tmp_path_factory):
+    """The path of ranks.c, built with MPICH."""
+    program = tmp_path_factory.mktemp("mpi") / "ranks"
+    source = Path(__file__).with_name("ranks.c")
+    subprocess.run([needs.program("mpicc"), "-o", program, source], check=True)
+    return str(program)
+
+
+@pytest.fixture(scope="package")
+def rehearsal(tmp_path_factory):
+    daemon = Daemon(tmp_path_factory.mktemp("daemon"), ["--topology", GPU_NODE, "--nodes", 3])
+    yield daemon.start()
+    daemon.close()

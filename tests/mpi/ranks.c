@@ -1,0 +1,33 @@
+/* Sums the ranks. With an argument, the last rank misbehaves first, as it says. */
+#include <mpi.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+int main(int argc, char **argv) {
+    int rank, size, sum, neighbours;
+    MPI_Comm node;
+
+    MPI_Init(&argc, &argv);
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    MPI_Comm_size(MPI_COMM_WORLD, &size);
+    MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &node);
+    MPI_Comm_size(node, &neighbours);
+    MPI_Barrier(MPI_COMM_WORLD);
+    if (argc > 1 && rank == size - 1) {
+        if (!strcmp(argv[1], "abort"))
+            MPI_Abort(MPI_COMM_WORLD, 7);
+        if (!strcmp(argv[1], "err"))
+            MPI_Send(&rank, 1, MPI_INT, size, 0, MPI_COMM_WORLD);
+        if (!strcmp(argv[1], "crash"))
+            raise(SIGKILL);
+        exit(0);
+    }
+    MPI_Allreduce(&rank, &sum, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
+    char line[256];
+    snprintf(line, sizeof line, "%d of %d, %d on %s: sum %d\n", rank, size, neighbours,
+             getenv("SKERRY_NODE"), sum);
+    fputs(line, stdout); /* in one write, as MPICH turns buffering off */
+    return MPI_Finalize();
+}

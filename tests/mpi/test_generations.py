@@ -1,0 +1,55 @@
+"""A shepherd from before an upgrade, and a job's later attempts."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from skerry.jobspec.model import Stream
+from skerry.scheduler.node import shepherd
+from tests.mpi.jobs import speaker
+from tests.node.rig import Rig, job, keys, task
+
+
+def start_outdated_shepherd(rig, directory):
+    """It greets as the first release's does, and like that one overlooks a plan's `pmi`."""
+    package = Path(shutil.copytree(Path(shepherd.__file__).parent, directory / "shepherd"))
+    for name, new, old in (
+        ("link", "VERSION, REVISION]", "VERSION]"),
+        ("part", '"pmi" in plan', "False"),
+    ):
+        source = (package / f"{name}.py").read_text()
+        assert new in source
+        (package / f"{name}.py").write_text(source.replace(new, old))
+    boot = [sys.executable, "-Sc", "from shepherd.main import main; main()"]
+    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+    subprocess.run(
+        [*boot, rig.state / "shepherd", rig.runtime], cwd=directory, check=True, **streams
+    )
+
+
+def test_an_outdated_shepherd_keeps_its_jobs_and_a_new_one_serves_pmi(tmp_path, monkeypatch):
+    rig = Rig(tmp_path)
+    start_outdated_shepherd(rig, tmp_path / "old")
+    try:
+        old = job(f"echo $PPID; until [ -e {tmp_path}/done ]; do sleep 0.02; done; exit 5")
+        with monkeypatch.context() as before_the_upgrade:
+            before_the_upgrade.setattr("skerry.scheduler.node.client.REVISION", 0)
+            assert rig.open().start(old) == [str(rig.shepherd)]
+
+        rig.open(adopt=[(keys(old), None, 1.0)])
+        new = rig.run(job(task(speaker("barrier(); say(os.getppid())"), count=2)))
+        assert new.stdout.split() == [str(rig.shepherds[1])] * 2
+        (tmp_path / "done").touch()
+        assert rig.wait(old).status == 5 << 8
+    finally:
+        rig.dispose()
+
+
+def test_a_later_attempt_adds_to_the_output(node, tmp_path):
+    file = tmp_path / "out"
+    file.write_text("of another job\n")
+    launch = job("echo $SKERRY_JOB_ATTEMPT; echo $SKERRY_JOB_ATTEMPT >&2", stdout=Stream(str(file)))
+    node.run(launch)
+    assert node.run(launch._replace(attempt=2)).stderr == "1\n2\n"
+    assert file.read_text() == "1\n2\n"
