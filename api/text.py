@@ -58,12 +58,19 @@ def render_node_states(nodes: list[_Entry]) -> str:
 
 
 def render_resources(listing: Listing) -> str:
-    lines = [REHEARSAL_NOTICE] if listing["rehearsal"] else []
+    lines = [_rehearsal_notice(listing["nodes"])] if listing["rehearsal"] else []
     lines += _totals(listing)
     lines += _node_lines(listing["nodes"])
     if not listing["rehearsal"] and "enforcement" in listing:
         lines += ["", "Enforcement", *(f"  {line}" for line in columns(_enforcement(listing)))]
     return _page(lines, listing["warnings"])
+
+
+def _rehearsal_notice(nodes: list[_Entry]) -> str:
+    if all(node.get("rehearsal", True) for node in nodes):
+        return REHEARSAL_NOTICE
+    simulated = _names([node for node in nodes if node["rehearsal"]])
+    return f"Rehearsal: simulated nodes ({simulated}) run jobs that are not pinned or contained."
 
 
 def render_nodes(nodes: list[_Entry]) -> str:

@@ -1,30 +1,39 @@
 """A daemon and all that works beside it, put together from the options and taken apart again."""
 
 import asyncio
+import os
 import sqlite3
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from skerry.scheduler import listing
+from skerry.scheduler import listing, state_dir
 from skerry.scheduler.core import Core
 from skerry.scheduler.daemon import Daemon
 from skerry.scheduler.discovery.inventory import Inventory
+from skerry.scheduler.fleet import overview
+from skerry.scheduler.fleet.dispatch import Dispatcher
+from skerry.scheduler.fleet.hub import Hub
+from skerry.scheduler.fleet.member import NodeError
+from skerry.scheduler.fleet.roll import Roll
+from skerry.scheduler.hardware import OWN_RANK, Herald, OwnNode
 from skerry.scheduler.holding import HoldingRunner
-from skerry.scheduler.messages import NodeUndrained
+from skerry.scheduler.node import commands
 from skerry.scheduler.node.containers import Containers
-from skerry.scheduler.node.interface import Runner
+from skerry.scheduler.node.interface import Live, PartKey, Runner
 from skerry.scheduler.node.local import LocalRunner
 from skerry.scheduler.node.mps import Mps
 from skerry.scheduler.options import Options
 from skerry.scheduler.queue.planner import Planner
 from skerry.scheduler.resources import Resources
+from skerry.scheduler.store import nodes as stored_nodes
 from skerry.scheduler.store.backup import Backups
 from skerry.scheduler.store.identity import Mode, settle
 from skerry.scheduler.store.retention import Retention
 from skerry.scheduler.survey import Site
-from skerry.scheduler.watch.machine import Machine
+from skerry.scheduler.watch.machine import NO_RESCAN, Machine
+from skerry.scheduler.watch.processes import with_gpus
 
 
 class Home(NamedTuple):
@@ -40,15 +49,22 @@ class Instance:
     def __init__(self, options: Options, site: Site, home: Home) -> None:
         self.options = options
         self.state = home.state
-        self.rehearsal = site.rehearsal
+        self._is_rehearsed = site.rehearsal
         self._mode = _mode_of(options, site)
         settle(home.database, self._mode)
         inventory = site.cluster.nodes[0].inventory
-        uses_mps = options.mps and self._mode is Mode.REAL
+        uses_mps = options.mps and self._mode is Mode.REAL and not options.head
         self._mps = Mps(home.state, home.runtime, inventory, enabled=uses_mps)
-        self.runner = self._make_runner(home, inventory)
+        local = self._make_local_runner(home, inventory)
+        cluster, roll, dispatcher = site.cluster, None, None
+        # Nodes that have joined stay known without --agents, so that their jobs end in order.
+        if options.agents or stored_nodes.exist(home.database):
+            roll = Roll(home.database, cluster)
+            cluster = cluster.with_nodes(map(roll.node, roll.by_rank.values()))
+            dispatcher = Dispatcher(local, roll, home.state, options.max_output)
+        self.runner: Runner = HoldingRunner() if self._mode is Mode.NONE else dispatcher or local
         resources = Resources(
-            site.cluster,
+            cluster,
             options.match_policy,
             mig_as_gpu=options.mig_as_gpu,
             mps=options.mps,
@@ -58,9 +74,21 @@ class Instance:
         url = f"unix:{home.socket}"
         self.daemon = Daemon(home.database, core, self.runner, url=url, max_jobs=options.max_jobs)
         self.backups = Backups(home.database, home.state)
+        self._herald = Herald(self.daemon)
+        self._own_node = OwnNode(self._herald)
+        self.hub = Hub(roll, self._herald, dispatcher, options) if roll and dispatcher else None
+        self.join_token_file: Path | None = None  # if the secret is in one
         self.machine: Machine | None = None
-        if not site.rehearsal:
-            self.machine = Machine(self.daemon, self.runner, options, self._mps.sessions_on)
+        if not site.rehearsal and not options.head:
+            runs_jobs, sessions = self._mode is Mode.REAL, self._mps.sessions_on
+            self.machine = Machine(
+                self._own_node, local, inventory, options, sessions, watches_gpus=runs_jobs
+            )
+
+    @property
+    def rehearsal(self) -> bool:
+        """Whether any node is simulated."""
+        return self._is_rehearsed or bool(self.hub and self.hub.roll.rehearsed)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -73,9 +101,12 @@ class Instance:
             await daemon.open(is_local=self._mode is Mode.REAL)
             if self.machine:
                 stack.push_async_callback(self.machine.close)
+                self._own_node.follow_jobs(self.machine.gpus)
                 await self.machine.open()
+            if self.hub:
+                await stack.enter_async_context(self.hub.running(self._join_secret))
             daemon.start()
-            sweeping = self._mps.sweep(lambda: daemon.core.planner.resources.held)
+            sweeping = self._mps.sweep(lambda: self._own_node.running)
             stack.callback(asyncio.create_task(sweeping).cancel)
             if options.keep_for is not None or options.keep_jobs:
                 limits = options.keep_for, options.keep_jobs
@@ -86,26 +117,59 @@ class Instance:
     def listing(self) -> dict[str, Any]:
         body = listing.of_planner(self.daemon.core.planner, rehearsal=self.rehearsal)
         body["enforcement"] = {**self.runner.enforcement(), "shares": self._mps.describe()}
-        if self.machine:
-            body["warnings"] += self.machine.gpus.warnings
-            if self._mode is Mode.NONE:
-                body["warnings"].append("with --exec none, jobs complete without being run")
+        body["warnings"] += self._own_node.warnings
+        if self._mode is Mode.NONE and not self._is_rehearsed:
+            body["warnings"].append("with --exec none, jobs complete without being run")
+        if self.hub:
+            overview.complete(body, self.hub.roll, self.daemon.cluster, self._is_rehearsed)
         return body
 
-    async def undrain(self, rank: int) -> None:
-        await (self.machine.undrain() if self.machine else self.daemon.apply(NodeUndrained(rank)))
+    async def inspect(self, job: int) -> dict[PartKey, Live]:
+        parts = await self.runner.inspect([job])
+        for key, live in parts.items():
+            if self.machine and key.rank == OWN_RANK:
+                parts[key] = await with_gpus(live, job, self.machine)
+        return parts
 
-    def _make_runner(self, home: Home, inventory: Inventory) -> Runner:
-        if self._mode is Mode.NONE:
-            return HoldingRunner()
+    async def undrain(self, rank: int) -> None:
+        if self.hub and (member := self.hub.roll.by_rank.get(rank)):
+            await self.hub.undrain(member)
+        else:
+            await self._herald.undrain(rank, await self.machine.check_up() if self.machine else {})
+
+    async def rescan(self, rank: int) -> None:
+        if self.hub and (member := self.hub.roll.by_rank.get(rank)):
+            await self.hub.rescan(member)
+        elif self.machine:
+            await self.machine.rescan()
+        elif not self.options.head:
+            raise NodeError(NO_RESCAN)
+
+    async def remove(self, rank: int) -> bool:
+        """Whether the node is gone yet."""
+        if self.hub and (member := self.hub.roll.by_rank.get(rank)):
+            return await self.hub.remove(member)
+        name = self.daemon.cluster.nodes[rank].name
+        raise NodeError(f"{name} is the daemon's own node; drain it, or start with --head")
+
+    def _join_secret(self) -> str:
+        options = self.options
+        given = options.join_secret or os.environ.get("SKERRY_JOIN_TOKEN", "").strip()
+        if given and not options.join_token_file:
+            return given
+        self.join_token_file = options.join_token_file or self.state / state_dir.JOIN_TOKEN
+        return state_dir.kept_secret(self.join_token_file)
+
+    def _make_local_runner(self, home: Home, inventory: Inventory) -> LocalRunner:
+        is_real = not self._is_rehearsed
         return LocalRunner(
             home.state,
             home.runtime,
-            pinned=not self.rehearsal,
-            containment=self.options.containment,
+            pinned=is_real,
+            containment="off" if self.options.head else self.options.containment,
             inventory=inventory,
             kept_limit=self.options.max_output,
-            amendments=[self._mps.amend, Containers(real=not self.rehearsal).amend],
+            amendments=[self._mps.amend, commands.amend, Containers(real=is_real).amend],
         )
 
 

@@ -22,6 +22,8 @@ def of_resources(resources: Resources, *, rehearsal: bool) -> Json:
     described: dict[int, Json] = {}  # nodes that are alike share their inventory
     nodes = []
     for node in resources.cluster.nodes:
+        if node.is_vacant:
+            continue
         if node.rank in resources.withdrawn:
             nodes.append(node_entry(resources, node.rank))
             continue
@@ -47,8 +49,12 @@ def node_entry(resources: Resources, rank: int) -> Json:
 
 def _node_entry(resources: Resources, rank: int, described: Json) -> Json:
     node, free = resources.cluster.nodes[rank], resources.state.free(rank)
-    why_drained = resources.drained.get(rank)
-    idle = "free" if why_drained is None else "drained"
+    state, why = "up", None
+    if rank in resources.down:
+        state, why = "down", resources.down[rank]
+    elif rank in resources.drained:
+        state, why = "drained", resources.drained[rank]
+    idle = "free" if state == "up" else state
     failed_cores, _ = resources.state.withdrawn(rank)
     outages = resources.gpu_outages(rank)
     gpus = [gpu | _gpu_use(gpu, free, idle, outages.get(gpu["id"])) for gpu in described["gpus"]]
@@ -57,12 +63,12 @@ def _node_entry(resources: Resources, rank: int, described: Json) -> Json:
     return {
         "name": node.name,
         "rank": rank,
-        "state": "up" if why_drained is None else "drained",
-        "reason": why_drained,
+        "state": state,
+        "reason": why,
         "properties": sorted(node.properties),
         "cores": {
             "total": len(node.inventory.cores) - failed_cores.bit_count(),
-            "free": free.cores.bit_count() if why_drained is None else 0,
+            "free": free.cores.bit_count() if state == "up" else 0,
             "excluded": _excluded(described, "core"),
         },
         **described,

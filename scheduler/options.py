@@ -12,20 +12,34 @@ from skerry.scheduler.survey import Source
 
 
 @dataclass(frozen=True)
-class Options:
-    state: Path = field(default_factory=state_dir.default_path)
+class NodeOptions:
+    """How a machine is discovered and runs jobs, under a daemon or an agent."""
+
+    name: str | None = None  # instead of the host name
     topology: Path | None = None
-    nodes: int | None = None
-    exec: str = "real"
     reserve_cpus: Collection[int] = ()
     use_isolated: bool = False
+    memory: int | None = None  # the most to offer, in bytes
+    containment: Containment = "auto"
+    mps: bool = False
+    ignore_xids: Collection[int] = ()
+
+
+@dataclass(frozen=True)
+class Options(NodeOptions):
+    state: Path = field(default_factory=state_dir.default_path)
+    nodes: int | None = None
+    exec: str = "real"
+    head: bool = False  # whether its own machine is kept from jobs
+    agents: tuple[str, int] | None = None  # where they may join
+    join_secret: str | None = field(default=None, repr=False)  # else SKERRY_JOIN_TOKEN
+    join_token_file: Path | None = None  # comes before both; by default in the state directory
+    node_timeout: float = 15.0  # seconds of silence until a node is down
+    node_grace: float = 45.0  # and from then until its jobs are given up
     match_policy: str = "pack"
     queue_policy: str = "easy"
-    containment: Containment = "auto"
     mig_as_gpu: bool = False
-    mps: bool = False
     use_busy_gpus: bool = False
-    ignore_xids: Collection[int] = ()
     max_jobs: int = 1_000_000
     max_output: int = KEPT_LIMIT
     keep_for: float | None = None
@@ -39,4 +53,6 @@ class Options:
     @property
     def source(self) -> Source:
         usable = self.reserve_cpus, self.use_isolated
-        return Source(self.topology, self.nodes, *usable, self.cluster_tables, self.config)
+        described = self.cluster_tables, self.config
+        own = self.name, self.memory, self.head
+        return Source(self.topology, self.nodes, *usable, *described, *own)

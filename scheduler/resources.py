@@ -1,6 +1,6 @@
 """The cluster as it stands: what is free, who holds the rest, and what is out of service."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Final, Literal, NamedTuple
 
@@ -45,6 +45,8 @@ class Resources:
     def start_over(self, cluster: Cluster) -> None:
         """Take these nodes' hardware as it now is. Drains stay; what jobs hold is forgotten."""
         self.cluster = cluster
+        for rank in [rank for rank in self._gpu_outages if cluster.nodes[rank].is_vacant]:
+            del self._gpu_outages[rank]
         self.matcher = self._matcher_for(cluster)
         self.state = State(cluster)
         self.withdrawn: dict[int, list[Exclusion]] = {}  # cores lost since discovery, by rank
@@ -66,7 +68,7 @@ class Resources:
         for grant in self.held.pop(job).grants:
             del self._held_on[grant.rank][job]
 
-    def holders(self, rank: int | None) -> Iterable[tuple[int, Allocation]]:
+    def holders(self, rank: int | None) -> Collection[tuple[int, Allocation]]:
         """The jobs on that node, or anywhere."""
         return (self.held if rank is None else self._held_on.get(rank, {})).items()
 

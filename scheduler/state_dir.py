@@ -13,6 +13,7 @@ log = logging.getLogger(__name__)
 
 DATABASE = "skerry.db"
 TOKEN = "token"
+JOIN_TOKEN = "join-token"
 
 
 def default_path() -> Path:
@@ -41,10 +42,14 @@ def prepare(path: Path) -> Path:
 
 
 def owner_token(path: Path) -> str:
-    """The token kept in the directory, made if there is none. Only the daemon may call this."""
-    file = path / TOKEN
-    file.touch(mode=0o600)
-    token = file.read_text("utf-8-sig").strip()
+    return kept_secret(path / TOKEN)
+
+
+def kept_secret(file: Path) -> str:
+    """It is made if there is none. Only the daemon may call this."""
+    if not file.exists():
+        file.touch(mode=0o600)
+    token = file.read_text("utf-8-sig", "surrogateescape").strip()
     if not token:
         token = secrets.token_urlsafe(32)
         file.write_text(f"{token}\n", "utf-8")

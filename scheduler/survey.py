@@ -10,7 +10,7 @@ from skerry.jobspec.errors import SkerryError
 from skerry.scheduler import listing
 from skerry.scheduler.discovery.machine import discover
 from skerry.scheduler.graph import config
-from skerry.scheduler.graph.cluster import Cluster
+from skerry.scheduler.graph.cluster import NO_HARDWARE, Cluster
 from skerry.scheduler.graph.load import load_cluster
 from skerry.scheduler.resources import Resources
 
@@ -27,6 +27,13 @@ class Source(NamedTuple):
     use_isolated: bool = False
     tables: Mapping[str, Any] | None = None  # the cluster's part of the config file
     config: Path = Path()  # that file
+    name: str | None = None
+    memory: int | None = None
+    head: bool = False
+
+
+def host_name() -> str:
+    return socket.gethostname().partition(".")[0]
 
 
 def find_site(source: Source) -> Site:
@@ -41,11 +48,14 @@ def find_site(source: Source) -> Site:
         )
     with _blaming(source.config):
         described = bool(source.tables and config.defines_nodes(source.tables))
+    if source.head and (described or source.topology):
+        raise SkerryError("--head offers no cores, so it cannot rehearse on a described machine")
     cluster = None
     if source.topology:
         cluster = load_cluster(source.topology, nodes=source.nodes, **usable)
     elif not described:
-        cluster = Cluster.of([(socket.gethostname().partition(".")[0], discover(**usable))])
+        inventory = NO_HARDWARE if source.head else discover(memory=source.memory, **usable)
+        cluster = Cluster.of([(source.name or host_name(), inventory)])
     if cluster is None or source.tables:
         with _blaming(source.config):
             cluster = config.apply(cluster, source.tables or {}, source.config.parent, **usable)

@@ -22,14 +22,14 @@ class _Option(NamedTuple):
     parse: Callable[[str], object] | None = None  # None for a switch
 
 
-def _host_and_port(text: str) -> tuple[str, int]:
+def host_and_port(text: str) -> tuple[str, int]:
     host, _, port = text.rpartition(":")
     if not (host and port.isascii() and port.isdigit() and len(port) <= 5 and int(port) < 2**16):
         raise FormatError(f"expected HOST:PORT, such as 127.0.0.1:8750, not {quote(text)}")
     return host.strip("[]"), int(port)
 
 
-def _path(text: str) -> Path:
+def path(text: str) -> Path:
     try:
         if text and "\0" not in text:
             return Path(text).expanduser()
@@ -49,6 +49,12 @@ def _age(text: str) -> float:
     return duration.parse(text)
 
 
+def _seconds(text: str) -> float:
+    if not 0.1 <= (seconds := duration.parse(text)) <= 86400:
+        raise FormatError(f"expected a time from 0.1s to 1d, not {quote(text)}")
+    return seconds
+
+
 def _choice(help: str, choices: Collection[str]) -> _Option:
     def parse(text: str) -> str:
         if text not in choices:
@@ -60,18 +66,21 @@ def _choice(help: str, choices: Collection[str]) -> _Option:
 
 _OPTIONS = {
     "listen": _Option(
-        "default 127.0.0.1:8750; port 0 takes a free one", "HOST:PORT", _host_and_port
+        "default 127.0.0.1:8750; port 0 takes a free one", "HOST:PORT", host_and_port
     ),
-    "tls-cert": _Option("serve HTTPS with this PEM certificate chain", "FILE", _path),
-    "tls-key": _Option("its key, if that is not in the same file", "FILE", _path),
+    "tls-cert": _Option("serve HTTPS with this PEM certificate chain", "FILE", path),
+    "tls-key": _Option("its key, if that is not in the same file", "FILE", path),
     "allow-plain-http": _Option("listen beyond loopback without TLS, as behind a proxy"),
     "open-resources": _Option(
         "whether GET /v1/resources needs no token (default: none from this machine)"
     ),
-    "state": _Option(
-        "for the database, job output and token (~/.local/state/skerry)", "DIR", _path
-    ),
-    "topology": _Option("rehearse on a recorded machine or cluster", "FILE", _path),
+    "state": _Option("for the database, job output and token (~/.local/state/skerry)", "DIR", path),
+    "agents": _Option("where agents may join; port 0 takes a free one", "HOST:PORT", host_and_port),
+    "join-token-file": _Option("holds their secret, and is made if it is missing", "FILE", path),
+    "head": _Option("run no jobs on this machine, only on agents"),
+    "node-timeout": _Option("a node silent for so long is down (default 15s)", "TIME", _seconds),
+    "node-grace": _Option("and so much later its jobs fail (default 45s)", "TIME", _seconds),
+    "topology": _Option("rehearse on a recorded machine or cluster", "FILE", path),
     "nodes": _Option("that many copies of the recorded machine", "N", _at_least_one),
     "exec": _choice("none starts no processes: jobs only hold resources", ("real", "none")),
     "reserve-cpus": _Option("OS CPU numbers to keep for the system", "LIST", number_list),
@@ -92,8 +101,9 @@ _OPTIONS = {
 }
 
 
-def add_to(parser: argparse.ArgumentParser) -> None:
-    for name, option in _OPTIONS.items():
+def add_to(parser: argparse.ArgumentParser, names: Collection[str] = _OPTIONS) -> None:
+    for name in names:
+        option = _OPTIONS[name]
         if option.parse:
             kind: dict[str, Any] = {"type": parsed_by(option.parse), "metavar": option.metavar}
         else:
@@ -102,29 +112,35 @@ def add_to(parser: argparse.ArgumentParser) -> None:
 
 
 def settings_from(args: argparse.Namespace) -> Settings:
+    return Settings(**given(args))
+
+
+def given(args: argparse.Namespace) -> dict[str, Any]:
     """The command line overrides the config file."""
     values = _read_config(args.config) if args.config else {}
-    for name in _OPTIONS:
-        if (given := getattr(args, _field(name))) is not None:
-            values[_field(name)] = given
-    return Settings(**values)
+    return values | given_in(args, _OPTIONS)
 
 
-def _read_config(path: Path) -> dict[str, Any]:
+def given_in(args: argparse.Namespace, names: Collection[str]) -> dict[str, Any]:
+    values = {_field(name): getattr(args, _field(name)) for name in names}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _read_config(file: Path) -> dict[str, Any]:
     try:
-        table = tomllib.loads(path.read_text("utf-8-sig"))
+        table = tomllib.loads(file.read_text("utf-8-sig"))
     except (ValueError, RecursionError) as error:
-        raise SkerryError(f"{path} is not TOML in UTF-8: {error}") from None
+        raise SkerryError(f"{file} is not TOML in UTF-8: {error}") from None
     cluster = {key: table.pop(key) for key in CLUSTER_KEYS if key in table}
-    values: dict[str, Any] = {"config": path, "cluster_tables": cluster}
+    values: dict[str, Any] = {"config": file, "cluster_tables": cluster}
     for key, written in table.items():
         try:
             if _field(key) in values and key.replace("_", "-") in _OPTIONS:
                 raise FormatError("it is set twice, with - and with _")
             value = _config_value(key.replace("_", "-"), written)
         except FormatError as error:
-            raise SkerryError(f"{path}: {quote(key)}: {error}") from None
-        values[_field(key)] = path.parent / value if isinstance(value, Path) else value
+            raise SkerryError(f"{file}: {quote(key)}: {error}") from None
+        values[_field(key)] = file.parent / value if isinstance(value, Path) else value
     return values
 
 
@@ -140,6 +156,8 @@ def _config_value(name: str, written: object) -> object:
         written = ",".join(map(str, written))
     if isinstance(written, float) and written.is_integer():
         written = int(written)
+    if isinstance(written, float) and option.parse is _seconds:
+        written = str(written)
     if isinstance(written, bool) or not isinstance(written, str | int):
         raise FormatError(f"expected {option.metavar}")
     return option.parse(str(written))

@@ -23,6 +23,12 @@ class EscapingFormatter(logging.Formatter):
         return "\n".join(f"  {printable(line)}" for line in super().formatException(ei).split("\n"))
 
 
+def log_warnings() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(EscapingFormatter("%(asctime)s %(levelname)s %(message)s"))
+    logging.basicConfig(handlers=[handler], level=logging.WARNING)
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--config", type=Path, metavar="FILE", help="a TOML file; any option can stand in it"
@@ -35,9 +41,7 @@ def run(args: argparse.Namespace) -> int:
 
     from skerry.api.server.service import serve
 
-    handler = logging.StreamHandler()
-    handler.setFormatter(EscapingFormatter("%(asctime)s %(levelname)s %(message)s"))
-    logging.basicConfig(handlers=[handler], level=logging.WARNING)
+    log_warnings()
     # Its warnings are about bad requests, with which a stranger could fill the disk.
     logging.getLogger("uvicorn.error").setLevel(logging.ERROR)
     uvloop.run(serve(_serve_options.settings_from(args), _announce))
@@ -47,6 +51,15 @@ def run(args: argparse.Namespace) -> int:
 def _announce(serving: "Serving") -> None:
     print(render_resources(serving.resources))
     print(*map(printable, _directions(serving)), sep="\n", flush=True)
+
+
+def _for_agents(host: str, port: int, secret: Path | None) -> Iterator[str]:
+    listening = f"[{host}]" if ":" in host else host
+    reachable = socket.gethostname() if host in ("0.0.0.0", "::") else listening
+    source = f"a copy of {secret}" if secret else "the same SKERRY_JOIN_TOKEN"
+    flag = f" --join-token-file {shlex.quote(str(secret))}" if secret else ""
+    yield f"Agents may join at {listening}:{port}. On each node, with {source}:"
+    yield f"  skerry agent --join {reachable}:{port}{flag}"
 
 
 def _directions(serving: "Serving") -> Iterator[str]:
@@ -64,6 +77,8 @@ def _directions(serving: "Serving") -> Iterator[str]:
     if not serving.is_default:
         yield "Another daemon has the default socket. For the skerry command to reach this one:"
         yield f"  export SKERRY_URL={shlex.quote(f'unix:{serving.socket}')}"
+    if serving.agents:
+        yield from _for_agents(*serving.agents, serving.join_token_file)
     yield serving.notice or "The daemon is root: each job runs as the user who submitted it."
     yield "Try:"
     yield f"{curl} {url}/v1/resources"

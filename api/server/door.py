@@ -53,6 +53,13 @@ class Door:
             listener.close()
         self._listeners.clear()
 
+    def let_in(self, peer: socket.socket) -> None:
+        """A connection that an agent relays. Its uid is our own, and says nothing of the caller."""
+        if self._listeners:
+            self._admit(peer, None, None)
+        else:
+            peer.close()
+
     def cut_all(self) -> None:
         for connection in list(self._connections):
             self._cut(connection)
@@ -67,15 +74,14 @@ class Door:
                 self._loop.remove_reader(listener)
                 self._loop.call_later(TICK_SECONDS, self._reopen, listener)
                 return
-            self._admit(peer, self._listeners[listener])
+            self._admit(peer, self._listeners[listener], _peer_uid(peer))
 
     def _reopen(self, listener: socket.socket) -> None:
         if listener in self._listeners:
             self.open(listener, self._listeners[listener])
 
-    def _admit(self, peer: socket.socket, tls: ssl.SSLContext | None) -> None:
+    def _admit(self, peer: socket.socket, tls: ssl.SSLContext | None, uid: int | None) -> None:
         peer.setblocking(False)
-        uid = _peer_uid(peer)
         most = self._most + (limits.OWNERS_CONNECTIONS if uid == self._owner else 0)
         if len(self._connections) >= most and not self._make_room():
             self._turn_away(peer, is_plain=tls is None)

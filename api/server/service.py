@@ -43,6 +43,8 @@ class Serving(NamedTuple):
     is_default: bool  # clients find it without being told where
     token_file: Path | None  # None: the token came from the environment
     notice: str | None  # about whom jobs run as
+    agents: tuple[str, int] | None  # where they may join
+    join_token_file: Path | None
 
 
 async def serve(settings: Settings, announce: Callable[[Serving], None]) -> None:
@@ -75,6 +77,8 @@ async def serve(settings: Settings, announce: Callable[[Serving], None]) -> None
                 is_default=listeners.become_default(path),
                 token_file=None if given_token else state / state_dir.TOKEN,
                 notice=access.accounts.notice,
+                agents=instance.hub.address if instance.hub else None,
+                join_token_file=instance.join_token_file,
             )
         )
         server.door.open(tcp, tls)
@@ -112,6 +116,8 @@ class Server(uvicorn.Server):
         super().__init__(config)
         self._daemon = instance.daemon
         self.door = Door(partial(Connection, config, self.server_state))
+        if instance.hub:
+            instance.hub.let_in = self.door.let_in
         self._daemon.crashed.add_done_callback(lambda _: self.stop())
         _calm_the_collector()
 

@@ -16,7 +16,9 @@ from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.discovery.inventory import Inventory
 from skerry.scheduler.graph.shape import Pool, Shape, outline
 
-__all__ = ["Cluster", "ClusterError", "Group", "Node", "Pool", "Region"]
+__all__ = ["NO_HARDWARE", "Cluster", "ClusterError", "Group", "Node", "Pool", "Region"]
+
+NO_HARDWARE = Inventory(())
 
 
 class ClusterError(SkerryError, ValueError):
@@ -39,6 +41,15 @@ class Node:
     properties: frozenset[str] = frozenset()
     pools: tuple[Pool, ...] = ()
     ancestors: tuple[Group, ...] = ()  # outermost first, without the cluster itself
+
+    @staticmethod
+    def vacancy(rank: int) -> "Node":
+        """Stands where a node has left, so that the others keep their ranks."""
+        return Node(f"/{rank}", rank, NO_HARDWARE)
+
+    @property
+    def is_vacant(self) -> bool:
+        return self.name.startswith("/")  # which no real name may hold
 
 
 class Region(NamedTuple):
@@ -73,6 +84,19 @@ class Cluster:
     def of(cls, machines: Iterable[tuple[str, Inventory]]) -> "Cluster":
         """A cluster with no groups or pools, ranked in the order given."""
         return cls(Node(name, rank, inventory) for rank, (name, inventory) in enumerate(machines))
+
+    def with_nodes(self, changed: Iterable[Node]) -> "Cluster":
+        """Each takes the place of the node of its rank. Ranks that are skipped are vacant."""
+        nodes = list(self.nodes)
+        for node in changed:
+            nodes += map(Node.vacancy, range(len(nodes), node.rank + 1))
+            nodes[node.rank] = node
+        return Cluster(nodes, name=self.name, pools=self.pools)
+
+    @cached_property
+    def working_ranks(self) -> int:
+        """The nodes that have cores, as a mask: neither vacancies nor a head node."""
+        return int("".join("01"[bool(node.inventory.cores)] for node in self.nodes)[::-1] or "0", 2)
 
     def rank_of(self, name: str) -> int | None:
         return self._ranks.get(name)

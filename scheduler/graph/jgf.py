@@ -28,7 +28,7 @@ def encode(cluster: Cluster) -> dict[str, Any]:
     graph = _Graph()
     insides: dict[tuple[int, tuple[Pool, ...]], list[_Inner]] = {}
     root = graph.group("", Group("cluster", cluster.name, cluster.pools))
-    for node in cluster.nodes:
+    for node in (each for each in cluster.nodes if each.inventory.cores):
         parent = root
         for group in node.ancestors:
             parent = graph.group(parent, group)

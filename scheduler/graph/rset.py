@@ -20,6 +20,7 @@ def encode(cluster: Cluster) -> dict[str, Any]:
         [
             rset.RNode(node.rank, node.name, *masks[shape], node.properties)
             for node, shape in zip(cluster.nodes, cluster.shapes, strict=True)
+            if node.inventory.cores
         ]
     )
 

@@ -6,6 +6,7 @@ from skerry.scheduler.discovery.inventory import Inventory
 from skerry.scheduler.graph.cluster import Cluster, Pool, Region
 from skerry.scheduler.graph.shape import Shape
 from skerry.scheduler.match.allocation import Allocation, Grant
+from skerry.scheduler.match.bits import ascending
 from skerry.scheduler.match.index import Grid, Index
 from skerry.scheduler.match.layout import Layout
 from skerry.scheduler.match.stock import Stock
@@ -20,11 +21,12 @@ class Site:
         self.nodes = cluster.nodes
         self.regions = cluster.regions
         self.commons = len(cluster.nodes)
-        self.everyone = (1 << len(cluster.nodes)) - 1
+        self.everyone = cluster.working_ranks
         layouts = {shape: Layout(shape) for shape in dict.fromkeys(cluster.shapes)}
         self.ranks_of = dict.fromkeys(layouts.values(), 0)
         for rank, shape in enumerate(cluster.shapes):
             self.ranks_of[layouts[shape]] |= 1 << rank
+        self.ranks_of = {layout: ranks for layout, ranks in self.ranks_of.items() if layout.cores}
         self.node_pools = {pool.type: pool for shape in layouts for pool in shape.pools}
         self.region_types = {region.group.type for region in self.regions}
         self.shared_pools: dict[str, Pool] = {}  # one of each type
@@ -41,7 +43,8 @@ class Site:
         stocks.append(Stock.unused(Layout(Shape(Inventory(()), tuple(amounts)))))
         self.grid = Grid(list(layouts.values()))
         self.unused = Index(self.grid, stocks)
-        self.unused.set_available(self.commons, False)
+        for rank in ascending((2 << self.commons) - 1 & ~self.everyone):
+            self.unused.set_available(rank, False)
 
     @staticmethod
     def of(cluster: Cluster) -> "Site":

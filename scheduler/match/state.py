@@ -68,7 +68,7 @@ class State:
         self._apply(allocation, Stock.plus)
 
     def set_available(self, rank: int, available: bool) -> None:
-        if available != self.is_available(rank):
+        if available != self.is_available(rank) and self.site.everyone >> rank & 1:
             self.outages = self.outages._replace(nodes=self.outages.nodes ^ 1 << rank)
             self.index.set_available(rank, available)
 

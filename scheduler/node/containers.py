@@ -17,7 +17,7 @@ from skerry.jobspec import idset, jobid
 from skerry.jobspec.errors import SkerryError
 from skerry.jobspec.model import Container
 from skerry.scheduler.node import containers_runtimes as runtimes
-from skerry.scheduler.node import mps
+from skerry.scheduler.node import mps, rendezvous
 from skerry.scheduler.node.containers_gpus import gpu_access
 from skerry.scheduler.node.interface import Launch
 from skerry.scheduler.node.mps_control import PIPE_VARIABLE
@@ -45,6 +45,7 @@ class Containers:
         if not container or not plan["tasks"]:
             return
         runtime, program = _find_runtime(container, launch.hosts[node].name)
+        inheriting = rendezvous.into_container(plan, launch, runtime)
         boxes = [self._box(task, plan, launch, node, runtime) for task in plan["tasks"]]
         client = _client_environment(launch.uid, plan["tmpdir"])
         environments = [_for_image(environment, launch) for environment in plan["environments"]]
@@ -60,7 +61,7 @@ class Containers:
         options = runtimes.docker if runtime == "docker" else runtimes.podman
         for task, box in zip(plan["tasks"], boxes, strict=True):
             task["variables"] = box.variables
-            passing = [f"--env-file={plan['tmpdir']}/{files[task['environment']]}"]
+            passing = [*inheriting, f"--env-file={plan['tmpdir']}/{files[task['environment']]}"]
             passing += [f"--env={name}" for name in rest[task["environment"]] | box.variables]
             _wrap(task, [program, "run", *options(box), *passing, "--", container.image])
         plan["cleanup"] = [program, *runtimes.removal(runtime), *(box.name for box in boxes)]

@@ -6,11 +6,11 @@ after a reconnection until `forget` is called, so the receiver must ignore repea
 """
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Literal, NamedTuple, Protocol, TypedDict
+from typing import Any, Literal, NamedTuple, Protocol, TypedDict
 
 from skerry.jobspec.model import Jobspec
 from skerry.scheduler.discovery.inventory import Inventory
-from skerry.scheduler.match.allocation import Allocation
+from skerry.scheduler.match.allocation import Allocation, Slot
 
 
 class PartKey(NamedTuple):
@@ -25,7 +25,20 @@ class Host(NamedTuple):
     address: str = "127.0.0.1"  # by which the other nodes reach it
 
 
+class Share(NamedTuple):
+    """Where one node stands in a job of several, for a runner that is told of no other."""
+
+    node: int  # its position among the job's
+    nodes: int
+    size: int  # the job's tasks
+    ranks: Sequence[int]  # of its own
+    crews: Sequence[tuple[int, int, Slot]]  # the jobspec's task entry, how many, and on what
+    meeting: Sequence[Any] | None  # see rendezvous.py
+
+
 class Launch(NamedTuple):
+    """Whatever is added here must also reach agents: see fleet/orders.py."""
+
     job: int
     attempt: int
     jobspec: Jobspec
@@ -35,6 +48,7 @@ class Launch(NamedTuple):
     copy: int | None  # SKERRY_JOB_CC
     url: str
     token: str
+    share: Share | None = None  # if so, the allocation and the hosts are that node's alone
 
 
 class Usage(NamedTuple):
@@ -48,11 +62,21 @@ class Process(NamedTuple):
     cpus: tuple[int, ...]  # its affinity, as it is now
 
 
+class GpuUse(NamedTuple):
+    pid: int | None
+    gpu: int | None
+    uuid: str
+    memory: int | None
+
+
 class Live(NamedTuple):
     """A running part."""
 
     processes: tuple[Process, ...]
     usage: Usage  # so far
+    # Filled in where GPUs are watched. A use with no pid is known only by the GPU that it is on.
+    gpu_uses: tuple[GpuUse, ...] | None = None
+    gpu_usage: tuple[float | None, int | None] | None = None  # utilisation, peak memory
 
 
 class PartStarted(NamedTuple):
@@ -84,8 +108,9 @@ class PartAtBarrier(NamedTuple):
     """All of the part's tasks wait at a PMI barrier, until `pass_barrier`."""
 
     part: PartKey
-    number: int  # counts the part's barriers
+    number: int  # its round: a barrier takes two
     pairs: dict[str, str]  # what its tasks have put since the last one
+    parties: int  # the job's nodes that have tasks
 
 
 Report = PartStarted | PartFailed | PartEnded | PartAtBarrier

@@ -5,6 +5,7 @@ core, and waits there behind the task. More are then started, and share the laun
 """
 
 import asyncio
+import contextlib
 import logging
 import os
 import time
@@ -13,6 +14,7 @@ from pathlib import Path
 
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.discovery.inventory import Inventory
+from skerry.scheduler.node import truncation
 from skerry.scheduler.node.client import Client
 from skerry.scheduler.node.containment import Enforcer
 from skerry.scheduler.node.interface import (
@@ -27,7 +29,7 @@ from skerry.scheduler.node.interface import (
     unenforced,
 )
 from skerry.scheduler.node.output import KEPT_LIMIT
-from skerry.scheduler.node.plan import Amendment, Settings, other_user, plans_for
+from skerry.scheduler.node.plan import Amendment, Settings, other_user, plans_for, redirected_files
 from skerry.scheduler.node.ranks import hostfile_path
 from skerry.scheduler.node.shepherd import journal
 from skerry.scheduler.node.shepherd.protocol import READ_SECONDS, Plan
@@ -60,8 +62,10 @@ class LocalRunner:
         amendments: Sequence[Amendment] = (),
         shepherds: int | None = None,
         device_root: Path = Path("/"),
+        spools: bool = False,
     ) -> None:
-        self._settings = Settings(state_dir.resolve(), pinned, grace, kept_limit, amendments)
+        state_dir = state_dir.resolve()
+        self._settings = Settings(state_dir, pinned, grace, kept_limit, amendments, spools=spools)
         self._runtime_dir = runtime_dir.absolute()
         self._containment = containment
         self._contains = pinned and containment != "off"
@@ -69,6 +73,7 @@ class LocalRunner:
         self._device_root = device_root
         self._most_shepherds = shepherds or min(_MOST_SHEPHERDS, len(os.sched_getaffinity(0)))
         self._clients: list[Client] = []
+        self._current: list[Client] = []  # those that understand today's plans
         self._chores: set[asyncio.Task[None]] = set()
         self._unplanned: dict[PartKey, Deliver] = {}  # while their hostfile is being read
         self._rush_ends = self._tally_began = 0.0
@@ -83,8 +88,12 @@ class LocalRunner:
         try:
             for client in self._clients:
                 await client.open()
+            if all(client.is_outdated for client in self._clients):
+                journal.lay_out(self._directory(len(self._clients)))
+                await self._add_client().open()
+            self._current = [client for client in self._clients if not client.is_outdated]
             if self._contains:
-                enforcer = Enforcer(self._clients[0].introduction.abilities, self._device_root)
+                enforcer = Enforcer(self._current[0].introduction.abilities, self._device_root)
                 self._settings = self._settings._replace(enforcer=enforcer)
             self._check_containment()
         except BaseException:
@@ -92,17 +101,22 @@ class LocalRunner:
             raise
 
     def launch(self, launch: Launch) -> None:
-        self._plan(launch, _keys(launch), self._client_for(launch).launch)
+        self._plan(launch, keys_of(launch), self._client_for(launch).launch)
 
     def adopt(self, parts: Sequence[PartKey], launch: Launch | None, started: float | None) -> None:
         # A job's parts are with one shepherd. If none knows them, any that has doubts must say so.
-        client = max(self._clients, key=lambda one: one.introduction.claim_to(parts))
+        introduced = (client for client in self._clients if hasattr(client, "introduction"))
+        client = max(introduced, key=lambda c: (c.introduction.claim_to(parts), not c.is_outdated))
         # All parts are sent at once, so once any has started, one with no record is in doubt.
         if launch and started is None:
             self._plan_for_adoption(launch, parts, client)
         else:
             for key in parts:
                 client.adopt(key, None)
+
+    def inherited(self) -> list[PartKey]:
+        """The parts that the shepherds had when they were opened."""
+        return [PartKey(*key) for client in self._clients for key in client.introduction.parts]
 
     def adopted(self) -> None:
         for client in self._clients:
@@ -133,6 +147,20 @@ class LocalRunner:
             for parts in await asyncio.gather(*questions)
             for key, found, usage in parts or ()
         }
+
+    async def read(self, hostfile: str, uid: int) -> str:
+        """As that user. Raises SkerryError if it cannot be read."""
+        question = "read", hostfile, other_user(uid)
+        answer = await self._clients[0].ask(*question, seconds=READ_SECONDS + _ANSWER_SECONDS)
+        text, why_not = answer or (None, "the shepherd did not answer")
+        if text is None:
+            raise SkerryError(f"cannot read the hostfile {hostfile!r}: {why_not}")
+        return str(text)
+
+    async def truncate(self, launch: Launch) -> None:
+        """Empties the files that a node's share of a job will write to. Faults show at launch."""
+        with contextlib.suppress(SkerryError):
+            await truncation.empty(redirected_files(launch, self._settings), other_user(launch.uid))
 
     def enforcement(self) -> Enforcement:
         if enforcer := self._settings.enforcer:
@@ -167,15 +195,16 @@ class LocalRunner:
         directory = self._directory(len(self._clients))
         client = Client(self._loop, directory, self._runtime_dir, self._contains, self._report)
         self._clients.append(client)
+        self._current.append(client)
         return client
 
     def _client_for(self, launch: Launch) -> Client:
         if self._most_shepherds > 1 and self._is_rushed():
             grant = launch.allocation.grants[0]
-            client = self._clients[(grant.rank + grant.cores.bit_length()) % len(self._clients)]
+            client = self._current[(grant.rank + grant.cores.bit_length()) % len(self._current)]
             if client.is_connected:
                 return client
-        return self._clients[0]
+        return self._current[0]
 
     def _is_rushed(self) -> bool:
         self._tally += 1
@@ -183,7 +212,7 @@ class LocalRunner:
         if self._tally == _RUSH:
             if now - self._tally_began < _RUSH_SECONDS:
                 self._rush_ends = now + _RUSH_SECONDS
-                if fresh := range(len(self._clients), self._most_shepherds):
+                if fresh := range(len(self._current), self._most_shepherds):
                     self._start_chore(self._reinforce([self._add_client() for _ in fresh]))
             self._tally, self._tally_began = 0, now
         return now < self._rush_ends
@@ -204,14 +233,14 @@ class LocalRunner:
 
     def _plan_for_adoption(self, launch: Launch, parts: Sequence[PartKey], client: Client) -> None:
         # `adopted` follows at once. It would kill a part that runs, and dispel the doubt.
-        if hostfile_path(launch) and any(client.introduction.claim_to(parts)):
+        if _hostfile(launch) and any(client.introduction.claim_to(parts)):
             for key in parts:
                 client.adopt(key, None)
         else:
             self._plan(launch, parts, client.adopt)
 
     def _plan(self, launch: Launch, parts: Sequence[PartKey], deliver: Deliver) -> None:
-        if path := hostfile_path(launch):
+        if path := _hostfile(launch):
             self._unplanned |= dict.fromkeys(parts, deliver)
             self._start_chore(self._plan_by_hostfile(launch, parts, path))
             return
@@ -220,25 +249,25 @@ class LocalRunner:
             deliver(key, plans[key])
 
     async def _plan_by_hostfile(self, launch: Launch, parts: Sequence[PartKey], path: str) -> None:
-        question = "read", path, other_user(launch.uid)
-        answer = await self._clients[0].ask(*question, seconds=READ_SECONDS + _ANSWER_SECONDS)
-        text, why_not = answer or (None, "the shepherd did not answer")
-        plans: dict[PartKey, Plan | str]
-        if text is None:
-            plans = dict.fromkeys(parts, f"cannot read the hostfile {path!r}: {why_not}")
-        else:
-            plans = self._plans(launch, text)
+        try:
+            plans = self._plans(launch, await self.read(path, launch.uid))
+        except SkerryError as error:
+            plans = dict.fromkeys(parts, str(error))
         for key in parts:
             if deliver := self._unplanned.pop(key, None):
                 deliver(key, plans[key])
 
     def _plans(self, launch: Launch, hostfile: str = "") -> dict[PartKey, Plan | str]:
-        keys = _keys(launch)
+        keys = keys_of(launch)
         try:
             return dict(zip(keys, plans_for(launch, self._settings, hostfile), strict=True))
         except SkerryError as error:
             return dict.fromkeys(keys, str(error))
 
 
-def _keys(launch: Launch) -> list[PartKey]:
+def _hostfile(launch: Launch) -> str | None:
+    return None if launch.share else hostfile_path(launch)
+
+
+def keys_of(launch: Launch) -> list[PartKey]:
     return [PartKey(launch.job, launch.attempt, one.rank) for one in launch.allocation.grants]

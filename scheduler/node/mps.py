@@ -12,6 +12,7 @@ import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -250,7 +251,7 @@ class Mps:
     def _load(self) -> list[Control]:
         try:
             record = json.loads(self._record.read_bytes())
-            if (record["version"], record["boot"]) != (_RECORD_VERSION, _boot_id()):
+            if (record["version"], record["boot"]) != (_RECORD_VERSION, boot_id()):
                 return []
             return [
                 Control(uid, tuple(gpus), Path(directory), sessions)
@@ -266,7 +267,7 @@ class Mps:
         async with self._saving:
             controls = [one for one in (*self._keepers, *self._leaving) if one is not without]
             daemons = [(one.uid, one.gpus, str(one.directory), one.sessions) for one in controls]
-            record = {"version": _RECORD_VERSION, "boot": _boot_id(), "daemons": daemons}
+            record = {"version": _RECORD_VERSION, "boot": boot_id(), "daemons": daemons}
             try:
                 await asyncio.to_thread(self._write, json.dumps(record))
             except OSError as error:
@@ -282,5 +283,6 @@ def _memory(device: Device) -> int:
     return (device.slice or device.gpu).memory or 0
 
 
-def _boot_id() -> str:
+@cache
+def boot_id() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text("ascii").strip()

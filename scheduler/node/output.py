@@ -9,8 +9,11 @@ from typing import Literal
 
 from skerry.jobspec import jobid, template
 from skerry.jobspec.model import Jobspec, Stream
+from skerry.scheduler.node.interface import PartKey
 
 StreamName = Literal["stdout", "stderr"]
+STREAMS: tuple[StreamName, ...] = ("stdout", "stderr")
+SPOOL = "spool"
 
 # Bytes a stream, and the most that output.limit can ask for.
 KEPT_LIMIT = 16 << 30
@@ -26,6 +29,16 @@ def kept_stem(state_dir: Path, job: int) -> str:
     return f"{state_dir}/output/{job % _SHARDS}/{job}"
 
 
+def spool_stem(state_dir: Path, part: PartKey) -> str:
+    """Where a part's kept output waits, if it has to be brought together with other nodes'."""
+    return f"{state_dir}/{SPOOL}/{part.job}.{part.attempt}.{part.rank}"
+
+
+def kept_limit(jobspec: Jobspec, most: int) -> int:
+    limit = jobspec.shell.output_limit
+    return most if limit is None else min(limit, most)
+
+
 def redirected_path(
     jobspec: Jobspec, job: int, stream: StreamName, uid: int, counts: Sequence[int] | None = None
 ) -> str | None:
@@ -37,20 +50,22 @@ def redirected_path(
     options: Stream = getattr(jobspec.shell, stream)
     if options.path is None:
         return None
-    path = template.expand(options.path, job_tags(jobspec, job, counts))
+    shape = (len(counts), sum(counts)) if counts else None
+    path = template.expand(options.path, job_tags(jobspec, job, shape))
     if path.startswith("{{tmpdir}}"):
         return path
     return str(PurePath(working_directory(jobspec, uid), path))
 
 
-def job_tags(jobspec: Jobspec, job: int, counts: Sequence[int] | None) -> dict[str, str]:
+def job_tags(jobspec: Jobspec, job: int, shape: tuple[int, int] | None) -> dict[str, str]:
+    """`shape` is the job's numbers of nodes and of tasks."""
     f58 = jobid.encode(job)
     forms = {"": f58, ".f58": f58, ".f58plain": f58, ".dec": str(job)}
     forms |= {".hex": jobid.to_hex(job), ".dothex": jobid.to_dothex(job)}
     tags = {name + form: text for name in ("id", "jobid") for form, text in forms.items()}
     tags["name"] = jobspec.name
-    if counts:
-        tags |= {"nnodes": str(len(counts)), "size": str(sum(counts)), "ntasks": str(sum(counts))}
+    if shape:
+        tags |= {"nnodes": str(shape[0]), "size": str(shape[1]), "ntasks": str(shape[1])}
     return tags
 
 

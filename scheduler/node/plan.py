@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from skerry.jobspec import idset, template
 from skerry.jobspec.model import Stream, Task
-from skerry.scheduler.node import environment, layout, output
+from skerry.scheduler.node import environment, layout, output, rendezvous, truncation
 from skerry.scheduler.node.containment import Enforcer
-from skerry.scheduler.node.interface import Launch
-from skerry.scheduler.node.seating import Seat, Seating
+from skerry.scheduler.node.interface import Launch, PartKey, Share
+from skerry.scheduler.node.seating import Seat, Seating, node_seats
 from skerry.scheduler.node.shepherd.protocol import Plan, Sink, TaskPlan
 from skerry.scheduler.node.shepherd.streams import OUTPUTS
 
@@ -31,6 +31,7 @@ class Settings(NamedTuple):
     kept_limit: int
     amendments: Sequence[Amendment] = ()
     enforcer: Enforcer | None = None
+    spools: bool = False  # whether the jobs' kept output is on another node
 
 
 def other_user(uid: int) -> int | None:
@@ -45,10 +46,20 @@ def plans_for(launch: Launch, settings: Settings, hostfile: str = "") -> list[Pl
     for amend in settings.amendments:
         for node, plan in enumerate(plans):
             amend(plan, launch, node)
-    shell = launch.jobspec.shell
-    if not shell.append and (shell.stdout.path or shell.stderr.path):
+    if truncation.is_due(launch):
         _assign_truncation(plans, launch)
     return plans
+
+
+def redirected_files(launch: Launch, settings: Settings) -> set[str]:
+    """Of a launch for one node. Raises SkerryError as `plans_for` does."""
+    plan = _Part(_Job(launch, settings, ""), 0).plan()
+    return {str(Path(plan["cwd"], path)) for path in _redirections(plan)}
+
+
+def _redirections(plan: Plan) -> set[str]:
+    sinks = (task[name] for task in plan["tasks"] for name in OUTPUTS)
+    return {sink["path"] for sink in sinks if not sink["kept"]}
 
 
 def _assign_truncation(plans: list[Plan], launch: Launch) -> None:
@@ -56,8 +67,7 @@ def _assign_truncation(plans: list[Plan], launch: Launch) -> None:
     seen: set[str] = set()
     previous = None
     for plan, grant in zip(plans, launch.allocation.grants, strict=True):
-        sinks = (task[name] for task in plan["tasks"] for name in OUTPUTS)
-        paths = {sink["path"] for sink in sinks if not sink["kept"]}
+        paths = _redirections(plan)
         plan["truncate"] = sorted(paths - seen)
         seen |= paths
         if previous is not None:
@@ -76,26 +86,43 @@ class _Job:
             for grant, host in zip(launch.allocation.grants, launch.hosts, strict=True)
         ]
         hiding = [bounds is not None and "gpus" in bounds for bounds in self.bounds]
-        self.seats = _seating.seats(launch, hostfile, hiding)
-        self.counts = list(map(len, self.seats))
-        self.size = sum(self.counts)
-        self.kept_stem = output.kept_stem(settings.state_dir, launch.job)
+        self.meeting: rendezvous.Meeting | None = None
+        if share := launch.share:
+            self._take_share(share, hiding[0])
+        else:
+            self.seats = _seating.seats(launch, hostfile, hiding)
+            self.first_node, self.nodes = 0, len(self.seats)
+            self.size = sum(map(len, self.seats))
+            if self.size > 1 or launch.jobspec.shell.pmi or launch.jobspec.shell.torch:
+                ranks = [[seat.rank for seat in seats] for seats in self.seats]
+                self.meeting = rendezvous.meeting_of(launch, ranks)
+        if share or settings.spools:
+            key = PartKey(launch.job, launch.attempt, launch.allocation.grants[0].rank)
+            self.kept_stem = output.spool_stem(settings.state_dir, key)
+        else:
+            self.kept_stem = output.kept_stem(settings.state_dir, launch.job)
         self.common = self._common()
+
+    def _take_share(self, share: Share, hiding: bool) -> None:
+        entries = self.launch.jobspec.tasks
+        crews = [layout.Crew(entries[entry], size, slot) for entry, size, slot in share.crews]
+        self.seats = [node_seats(self.launch, 0, crews, list(share.ranks), hiding)]
+        self.first_node, self.nodes, self.size = share.node, share.nodes, share.size
+        self.meeting = rendezvous.Meeting(*share.meeting) if share.meeting else None
 
     @cached_property
     def tags(self) -> dict[str, str]:
-        return output.job_tags(self.launch.jobspec, self.launch.job, self.counts)
+        return output.job_tags(self.launch.jobspec, self.launch.job, (self.nodes, self.size))
 
     def _common(self) -> Plan:
         jobspec, shell = self.launch.jobspec, self.launch.jobspec.shell
-        most, limit = self.settings.kept_limit, shell.output_limit
         plan: Plan = {
             "tasks": [],
             "environments": [],
             "tmpdir": "",
             "cwd": self.cwd,
             "grace": self.settings.grace,
-            "kept_limit": most if limit is None else min(limit, most),
+            "kept_limit": output.kept_limit(jobspec, self.settings.kept_limit),
         }
         if jobspec.files:
             plan["files"] = [
@@ -137,12 +164,17 @@ class _Part:
         plan["tasks"] = [
             self._task(seat, index, used.index(seat.entry)) for index, seat in enumerate(seats)
         ]
+        if meeting := self._job.meeting:
+            rendezvous.amend(plan, self._job.launch, meeting, self._job.first_node + self._node)
         return plan
 
     def _environment(self, entry: Task) -> dict[str, str]:
-        return environment.part_environment(
+        variables = environment.part_environment(
             self._job.launch, self._host, self._job.size, self._tmpdir, entry.environment
         )
+        if self._job.launch.share:
+            variables["SKERRY_JOB_NNODES"] = variables["FLUX_JOB_NNODES"] = str(self._job.nodes)
+        return variables
 
     def _task(self, seat: Seat, index: int, environment_index: int) -> TaskPlan:
         command = self._job.launch.jobspec.tasks[seat.entry].command
@@ -177,7 +209,7 @@ class _Part:
         held = layout.whole(self._grant)
         return self._job.tags | {
             "tmpdir": self._tmpdir,
-            "node.id": str(self._node),
+            "node.id": str(self._job.first_node + self._node),
             "node.name": self._host.name,
             "node.cores": idset.encode_mask(held.cores),
             "node.gpus": idset.encode_mask(held.gpus),

@@ -1,20 +1,17 @@
-"""Looks at this machine's GPUs every second, and tells the core what it should know."""
+"""Looks at this machine's GPUs every second, and tells its owner what the core should know."""
 
 import asyncio
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Mapping
+from typing import Any, Protocol
 
 from skerry.jobspec import idset
-from skerry.scheduler.daemon import Daemon
 from skerry.scheduler.discovery.inventory import Gpu, Inventory
 from skerry.scheduler.discovery.nvml import Report
-from skerry.scheduler.job import Job
-from skerry.scheduler.match.record import to_record
-from skerry.scheduler.messages import Event, GpuDrained, GpuUsageMeasured, GpuUseChanged
-from skerry.scheduler.node.interface import PartKey, Runner
+from skerry.scheduler.messages import GpuUsageMeasured
+from skerry.scheduler.node.interface import Runner
 from skerry.scheduler.watch import health, sight
 from skerry.scheduler.watch.lookout import BlindError, Lookout
 from skerry.scheduler.watch.meter import Meter
@@ -22,17 +19,33 @@ from skerry.scheduler.watch.tenants import Tenants
 
 log = logging.getLogger(__name__)
 
-RANK = 0  # of the daemon's own machine
 _INTERVAL = 1.0  # seconds; the driver measures utilisation over about as long
 _LONGEST_PAUSE = 30.0  # between tries at a driver that fails
 _STORE_EVERY = 30.0  # seconds of usage that a crash may lose
 _UNSEEN = "failures, other programs and usage go unnoticed"
 
 
+class Owner(Protocol):
+    """The daemon, or an agent that speaks to it."""
+
+    def is_drained(self) -> bool: ...
+
+    def drain_gpu(self, uuid: str, why: str) -> None:
+        """Called again at each look while the fault lasts."""
+
+    def set_gpu_busy(self, uuid: str, why: str | None) -> None: ...
+
+    def set_warnings(self, warnings: list[str]) -> None: ...
+
+    def store_usage(self, reading: GpuUsageMeasured) -> None: ...
+
+    async def take_inventory(self, inventory: Inventory) -> None: ...
+
+
 class GpuWatch:
     def __init__(
         self,
-        daemon: Daemon,
+        owner: Owner,
         runner: Runner,
         *,
         ignored_xids: Collection[int],
@@ -44,15 +57,13 @@ class GpuWatch:
         self.faults: dict[str, str] = {}  # that were still there when each GPU last answered
         self.sight: sight.Sight = {}
         self.tenants = Tenants(mps_sessions)
-        self._daemon, self._runner = daemon, runner
-        self._resources = daemon.core.planner.resources
+        self.busy: dict[str, str | None] = {}
+        self._owner, self._runner = owner, runner
         self._ignored_xids = ignored_xids
         self._on_change = on_change
         self._lookout = Lookout(self._hear_xid)
         self._gpus: dict[str, Gpu] = {}
         self._meters: dict[int, Meter] = {}
-        self._busy: dict[str, str | None] = {}
-        self._drains_posted: set[str] = set()  # that the core may not have heard yet
         self._layouts: dict[str, Hashable] | None = None
         self._looking = asyncio.Lock()
         self._looked_at = self._rested_since = 0.0  # when the last look began, and ended
@@ -65,9 +76,6 @@ class GpuWatch:
         if self._task is None:
             if inventory.nvidia_driver is None:
                 return
-            for job in self._resources.held:
-                self.job_runs(self._daemon.core.active[job])
-            self._daemon.observer = self
             self._task = asyncio.create_task(self._keep_looking())
         await self.look(afresh=True)
 
@@ -100,26 +108,22 @@ class GpuWatch:
             await asyncio.sleep(0)  # for the daemon's turn
             await self._lookout.let_go()
 
-    def job_runs(self, job: Job) -> None:
-        assert job.allocation is not None, f"job {job.id} runs without an allocation"
-        # The record names devices by UUID, even one that is missing just now.
-        record = job.record or to_record(job.allocation, self._daemon.cluster)
-        name = self._daemon.cluster.nodes[RANK].name
-        grant: dict[str, Any] = next(
-            (grant for names, grant in record["nodes"] if name in names), {}
-        )
+    def job_runs(
+        self, job: int, grant: Mapping[str, Any], usage: Mapping[str, float], seconds: float
+    ) -> None:
+        """`grant` is as stored, by UUID; `usage` is what is known of its first `seconds`."""
         whole = frozenset((*grant.get("gpus", ()), *grant.get("mig", ())))
         shared = frozenset(gpu for gpu, _ in grant.get("shares", ()))
         if whole or shared:
-            meter = self._meters[job.id] = Meter(job.id, whole, shared, time.monotonic())
-            meter.resume(job.usage or {}, max(time.time() - (job.t_run or 0), 0))
-            self.tenants.move_in(job.id, meter.devices)
+            meter = self._meters[job] = Meter(job, whole, shared, time.monotonic())
+            meter.resume(usage, max(seconds, 0))
+            self.tenants.move_in(job, meter.devices)
 
-    def part_ends(self, part: PartKey) -> Sequence[Event]:
-        if part.rank != RANK or not (meter := self._meters.pop(part.job, None)):
-            return ()
-        self.tenants.move_out(part.job, meter.devices, time.monotonic())
-        return (meter.reading(),)
+    def job_ends(self, job: int) -> GpuUsageMeasured | None:
+        if not (meter := self._meters.pop(job, None)):
+            return None
+        self.tenants.move_out(job, meter.devices, time.monotonic())
+        return meter.reading()
 
     def usage_of(self, job: int) -> GpuUsageMeasured | None:
         return self._meters[job].reading() if job in self._meters else None
@@ -128,7 +132,7 @@ class GpuWatch:
         stored_at = time.monotonic()
         while True:
             await asyncio.sleep(_INTERVAL)
-            if RANK in self._resources.drained and not self._meters:
+            if self._owner.is_drained() and not self._meters:
                 await self._stand_aside()
             elif self._pause == _INTERVAL or time.monotonic() > self._rested_since + self._pause:
                 try:
@@ -146,7 +150,7 @@ class GpuWatch:
                 return
             await self._lookout.let_go()
             self.sight = {}
-            for uuid in list(self._busy):
+            for uuid in list(self.busy):
                 self._set_busy(uuid, None)
 
     async def _take_in(self, reports: list[Report]) -> None:
@@ -156,8 +160,7 @@ class GpuWatch:
         self.tenants.see(self.sight, time.monotonic())
         if self.tenants.has_questions():
             live = await self._runner.inspect()
-            here = {part.job: each for part, each in live.items() if part.rank == RANK}
-            self.tenants.identify({job: {p.pid for p in here[job].processes} for job in here})
+            self.tenants.identify({key.job: {p.pid for p in live[key].processes} for key in live})
         for meter in self._meters.values():
             meter.add(self.sight, self.tenants, self._looked_at)
         answered = {report["uuid"] for report in reports if "error" not in report}
@@ -175,12 +178,11 @@ class GpuWatch:
     def _check_health(self, reports: list[Report]) -> None:
         troubles = defaultdict(list)
         deaf = {report["uuid"]: report.get("deaf") for report in reports}
-        self._drains_posted.clear()
         for uuid, gpu in self._gpus.items():
             fault, blindness = health.of_gpu(uuid, reports, self._ignored_xids)
             if fault:
                 self.faults[uuid] = fault
-                self._drain(uuid, fault)
+                self._owner.drain_gpu(uuid, fault)
             elif blindness:
                 troubles[f"is not watched: {blindness}; {_UNSEEN}"].append(gpu.id)
             else:
@@ -201,26 +203,21 @@ class GpuWatch:
         if uuid in self._gpus:
             log.warning("GPU %s (%s) reported Xid %s", self._gpus[uuid].id, uuid, xid)
             if fault := health.fault_of_xid(xid, self._ignored_xids):
-                self._drain(uuid, fault)
-
-    def _drain(self, uuid: str, why: str) -> None:
-        """The first reason stays: later errors follow from it."""
-        if uuid not in self._drains_posted and not self._resources.is_gpu_drained(RANK, uuid):
-            log.warning("draining GPU %s (%s): %s", self._gpus[uuid].id, uuid, why)
-            self._drains_posted.add(uuid)
-            self._daemon.post(GpuDrained(RANK, uuid, why))
+                self._owner.drain_gpu(uuid, fault)
 
     def _set_busy(self, uuid: str, why: str | None) -> None:
-        if why != self._busy.get(uuid):
-            self._busy[uuid] = why
-            self._daemon.post(GpuUseChanged(RANK, uuid, why))
+        if why != self.busy.get(uuid):
+            self.busy[uuid] = why
+            self._owner.set_gpu_busy(uuid, why)
 
     def _warn(self, warnings: list[str]) -> None:
         for warning in warnings:
             if warning not in self.warnings:
                 log.warning("%s", warning)
-        self.warnings = warnings
+        if warnings != self.warnings:
+            self.warnings = warnings
+            self._owner.set_warnings(warnings)
 
     def _store_usage(self) -> None:
         for meter in self._meters.values():
-            self._daemon.post(meter.reading())
+            self._owner.store_usage(meter.reading())

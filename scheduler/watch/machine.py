@@ -1,25 +1,22 @@
-"""The daemon's own machine: watched as it runs, and discovered again when it changes."""
+"""This machine: watched as it runs, and discovered again when it changes."""
 
 import asyncio
 import logging
 import threading
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
-from dataclasses import replace
 
 from skerry.jobspec.errors import SkerryError
-from skerry.scheduler.daemon import Daemon
 from skerry.scheduler.discovery import causes
 from skerry.scheduler.discovery.inventory import Inventory
 from skerry.scheduler.discovery.machine import discover
-from skerry.scheduler.graph.cluster import Cluster
-from skerry.scheduler.messages import GpuDrained, HardwareChanged, NodeUndrained
 from skerry.scheduler.node.interface import Runner
-from skerry.scheduler.options import Options
-from skerry.scheduler.watch.gpu_watch import RANK, GpuWatch
+from skerry.scheduler.options import NodeOptions
+from skerry.scheduler.watch.gpu_watch import GpuWatch, Owner
 
 log = logging.getLogger(__name__)
 
+NO_RESCAN = "a rehearsal has no hardware to rescan; restart it to change it"
 _RETRY_SECONDS = 10.0
 _TRIES = 3  # at a rescan that nobody asked for, since the driver may be busy with the change
 
@@ -27,26 +24,32 @@ _TRIES = 3  # at a rescan that nobody asked for, since the driver may be busy wi
 class Machine:
     def __init__(
         self,
-        daemon: Daemon,
+        owner: Owner,
         runner: Runner,
-        options: Options,
+        inventory: Inventory,
+        options: NodeOptions,
         mps_sessions: Callable[[str], Collection[int]],
+        *,
+        watches_gpus: bool = True,
     ) -> None:
+        """`runner` must be this machine's alone."""
         self.gpus = GpuWatch(
-            daemon,
+            owner,
             runner,
             ignored_xids=options.ignore_xids,
             mps_sessions=mps_sessions,
             on_change=self._rescan_soon,
         )
-        self._daemon = daemon
+        self.inventory = inventory
+        self._owner = owner
         self._options = options
+        self._watches_gpus = watches_gpus
         self._scanning = asyncio.Lock()
         self._has_changed = False  # since the last scan began
         self._catching_up: asyncio.Task[None] | None = None
 
     async def open(self) -> None:
-        await self._follow(self._daemon.cluster.nodes[RANK].inventory)
+        await self._follow(self.inventory)
 
     async def close(self) -> None:
         if self._catching_up:
@@ -57,32 +60,25 @@ class Machine:
         async with self._scanning:
             await self._scan()
 
-    async def undrain(self) -> None:
-        """Looks first, so that no job starts on a GPU that is still broken, busy or gone."""
+    async def check_up(self) -> dict[str, str]:
+        """The GPUs that are still broken, and why. Before an undrain, so that no job meets one."""
         await self.gpus.look(afresh=True)
         async with self._scanning:
             if self._has_changed:
                 await self._scan()
-        still_broken = [GpuDrained(RANK, uuid, why) for uuid, why in self.gpus.faults.items()]
-        *events, last = NodeUndrained(RANK), *still_broken
-        for event in events:
-            self._daemon.post(event)
-        await self._daemon.apply(last)
+        return self.gpus.faults
 
     async def _follow(self, inventory: Inventory) -> None:
-        if self._options.exec != "none":
+        if self._watches_gpus:
             await self.gpus.follow(inventory)
 
     async def _scan(self) -> None:
-        if self._options.exec != "none":
-            await self.gpus.look()  # A change that it reports is about to be taken in.
+        await self.gpus.look()  # A change that it reports is about to be taken in.
         self._has_changed = False
         inventory = await self._discover()
         await self._follow(inventory)
-        cluster = self._daemon.cluster
-        nodes = [replace(n, inventory=inventory) if n.rank == RANK else n for n in cluster.nodes]
-        changed = Cluster(nodes, name=cluster.name, pools=cluster.pools)
-        await self._daemon.apply(HardwareChanged(changed))
+        self.inventory = inventory
+        await self._owner.take_inventory(inventory)
 
     def _rescan_soon(self) -> None:
         self._has_changed = True
@@ -98,7 +94,7 @@ class Machine:
                 log.warning("the GPUs have changed; rescanning")
                 try:
                     await self._scan()
-                    if _is_complete(self._daemon.cluster.nodes[RANK].inventory):
+                    if _is_complete(self.inventory):
                         continue
                 except SkerryError as error:
                     log.error("the rescan failed: %s", error)
@@ -108,20 +104,23 @@ class Machine:
 
     async def _discover(self) -> Inventory:
         """Not in the loop's executor, which would keep a stopping daemon waiting for the driver."""
-        options = self._options
         found: Future[Inventory] = Future()
         found.set_running_or_notify_cancel()
 
         def work() -> None:
             try:
-                found.set_result(
-                    discover(reserve_cpus=options.reserve_cpus, use_isolated=options.use_isolated)
-                )
+                found.set_result(discover_with(self._options))
             except Exception as error:
                 found.set_exception(error)
 
         threading.Thread(target=work, daemon=True).start()
         return await asyncio.wrap_future(found)
+
+
+def discover_with(options: NodeOptions) -> Inventory:
+    return discover(
+        reserve_cpus=options.reserve_cpus, use_isolated=options.use_isolated, memory=options.memory
+    )
 
 
 def _is_complete(inventory: Inventory) -> bool:

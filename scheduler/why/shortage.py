@@ -4,6 +4,8 @@ The sentence has four parts, of which the last two may be empty:
 what it needs; what there is; who holds the rest and what is excluded; the other nodes.
 """
 
+from collections.abc import Mapping
+
 from skerry.jobspec import idset
 from skerry.jobspec.model import Request
 from skerry.jobspec.wording import quote
@@ -27,7 +29,6 @@ _WHERE = {
 _NODES_THAT = {
     "busy": ("is busy", "are busy"),
     "exclusive": ("is held whole", "are held whole"),
-    "drained": ("is drained", "are drained"),
     "withdrawn": ("has parts out of service", "have parts out of service"),
     "constraint": ("fails its constraint", "fail its constraint"),
     "too_small": ("is too small", "are too small"),
@@ -50,7 +51,7 @@ def unknown_host(request: Request, resources: Resources) -> Reason | None:
     cluster = resources.cluster
     for host in request.constraint.hostnames() if request.constraint else ():
         if cluster.rank_of(host) is None:
-            known = words.node_names(cluster, (1 << len(cluster.nodes)) - 1)
+            known = words.node_names(cluster, cluster.working_ranks) or "none"
             message = f"its constraint names the host {quote(host)}, but the nodes here are {known}"
             return {
                 "code": "unsatisfiable",
@@ -119,6 +120,8 @@ class Shortage:
 
     def _sentence(self) -> str:
         refusal = self._refusal
+        if not self._cluster.working_ranks:
+            return "no node has joined yet, and the daemon's own runs no jobs (--head)"
         if refusal.cause == "unknown_type":
             return offer.unknown_type(self._cluster, refusal.resource, refusal.per)
         if refusal.cause in _WITHOUT_NUMBERS:
@@ -158,7 +161,7 @@ class Shortage:
             is_limited = "constraint" in refusal.ranks or "too_small" in refusal.ranks
             holder = "the nodes that could take it have" if is_limited else "the cluster has"
             return f"{holder} {amount}{free}"
-        if len(self._cluster.nodes) == 1:
+        if self._cluster.working_ranks.bit_count() == 1:
             return f"{self._name(self._rank)} has {amount}{free}"
         return f"{self._name(self._rank)} comes closest, with {amount}{free}"
 
@@ -212,7 +215,7 @@ class Shortage:
         return clauses
 
     def _other_nodes(self) -> str | None:
-        ranks, total = self._refusal.ranks, len(self._cluster.nodes)
+        ranks, total = self._refusal.ranks, self._cluster.working_ranks.bit_count()
         tally = [
             f"{count:,} {_NODES_THAT[cause][count > 1]}"
             for cause, count in sorted(self._refusal.nodes.items(), key=lambda item: -item[1])
@@ -225,14 +228,18 @@ class Shortage:
         if not drained and self._refusal.cause == "drained":  # as when a rack is not whole
             drained = self._resources.state.outages.nodes
         if drained:
-            clauses.append(self._drained_nodes(drained))
+            down = drained & idset.to_mask(self._resources.down)
+            clauses += self._out_of_service(down, "down", self._resources.down)
+            clauses += self._out_of_service(drained & ~down, "drained", self._resources.drained)
         return "; ".join(clauses) or None
 
-    def _drained_nodes(self, ranks: int) -> str:
-        whys = [self._resources.drained.get(rank, "down") for rank in ascending(ranks)]
+    def _out_of_service(self, ranks: int, state: str, reasons: Mapping[int, str]) -> list[str]:
+        if not ranks:
+            return []
+        whys = [reasons.get(rank, "out of service") for rank in ascending(ranks)]
         why = whys[0] if len(set(whys)) == 1 else f"{self._name(next(ascending(ranks)))}: {whys[0]}"
-        state = _NODES_THAT["drained"][len(whys) > 1]
-        return f"{words.node_names(self._cluster, ranks)} {state} ({why})"
+        verb = "is" if len(whys) == 1 else "are"
+        return [f"{words.node_names(self._cluster, ranks)} {verb} {state} ({why})"]
 
     def _alternatives(self) -> str | None:
         if self._refusal.never and self._refusal.cause == "gpu_filter":

@@ -1,0 +1,56 @@
+"""The life of `skerry agent`: find the hardware, open the tasks' socket, and join."""
+
+import asyncio
+from collections.abc import Callable
+from pathlib import Path
+
+from skerry.api import address
+from skerry.api.server import listeners
+from skerry.jobspec.errors import SkerryError
+from skerry.scheduler import state_dir
+from skerry.scheduler.discovery.inventory import Inventory
+from skerry.scheduler.fleet import logbook
+from skerry.scheduler.fleet.agent import Agent, AgentOptions, Lodging
+from skerry.scheduler.graph import assembly
+from skerry.scheduler.graph.cluster import Node
+from skerry.scheduler.graph.load import load_cluster
+from skerry.scheduler.survey import host_name
+from skerry.scheduler.watch.machine import discover_with
+
+
+async def join(
+    options: AgentOptions,
+    secret: str,
+    *,
+    inventory: Inventory | None = None,
+    socket: Path | None = None,
+    runtime: Path | None = None,
+    on_join: Callable[[Node, Path], None] = lambda node, state: None,
+) -> str:
+    """Serves until the daemon dismisses it, and returns why; or until it is cancelled.
+
+    `inventory` is this machine's, if that is known already. Tasks reach the daemon on `socket`.
+    """
+    name = assembly.name(options.name or host_name())
+    state = state_dir.prepare(options.state or logbook.default_path(name))
+    with logbook.locked(state):
+        node = await asyncio.to_thread(_find_node, name, options, inventory)
+        socket = socket or listeners.socket_path(state)
+        with listeners.bind_unix(socket) as listener:
+            lodging = Lodging(state, runtime or address.runtime_dir(), socket, listener)
+            return await Agent(options, node, lodging, lambda: on_join(node, state)).run(secret)
+
+
+def _find_node(name: str, options: AgentOptions, inventory: Inventory | None) -> Node:
+    if options.topology is None:
+        return Node(name, 0, inventory or discover_with(options))
+    recorded = load_cluster(
+        options.topology, reserve_cpus=options.reserve_cpus, use_isolated=options.use_isolated
+    )
+    rank = 0 if len(recorded.nodes) == 1 else recorded.rank_of(name)
+    if rank is None:
+        raise SkerryError(
+            f"{options.topology} describes {len(recorded.nodes):,} nodes, and none is {name}; "
+            "choose one of them with --name"
+        )
+    return Node(name, 0, recorded.nodes[rank].inventory, recorded.nodes[rank].properties)

@@ -1,0 +1,203 @@
+"""An agent: this machine as a node of a daemon elsewhere."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import socket
+from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from skerry.jobspec.errors import SkerryError
+from skerry.scheduler.fleet import orders
+from skerry.scheduler.fleet.logbook import Logbook
+from skerry.scheduler.fleet.outpost import Outpost
+from skerry.scheduler.fleet.porch import Porch
+from skerry.scheduler.fleet.pump import Context
+from skerry.scheduler.fleet.uplink import Uplink
+from skerry.scheduler.fleet.wire import Link, Message
+from skerry.scheduler.fleet.worker import Worker
+from skerry.scheduler.graph.cluster import Node
+from skerry.scheduler.node.interface import Launch, PartKey
+from skerry.scheduler.options import NodeOptions
+
+log = logging.getLogger(__name__)
+
+_ENDING_SECONDS = 8.0  # a part has 5 from SIGTERM to SIGKILL
+_PARTING_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class AgentOptions(NodeOptions):
+    join: Sequence[tuple[str, int]] = ()  # the daemon's addresses, which are tried in turn
+    state: Path | None = None  # by default its own, by name
+    leave: bool = False  # whether the node leaves for good when the agent is stopped
+
+
+class Lodging(NamedTuple):
+    """Where an agent lives."""
+
+    state: Path
+    runtime: Path  # a directory that is private and local
+    socket: Path  # on which tasks reach the daemon
+    listener: socket.socket
+
+
+class Agent:
+    def __init__(
+        self, options: AgentOptions, node: Node, lodging: Lodging, on_join: Callable[[], None]
+    ) -> None:
+        self._options, self._name, self._lodging = options, node.name, lodging
+        self._on_join = on_join
+        self._logbook = Logbook(lodging.state)
+        self._outpost = Outpost(options, node, lodging.state, lodging.runtime)
+        self._runner = self._outpost.runner
+        self._worker = Worker(
+            self._runner, lodging.state, self._outpost.part_runs, self._outpost.part_ends
+        )
+        self._link: Link | None = None
+        self._chores: set[asyncio.Task[None]] = set()
+
+    async def run(self, secret: str) -> str:
+        """Returns why it was dismissed. If cancelled it leaves jobs running, unless it `leave`s."""
+        async with AsyncExitStack() as stack:
+            context = stack.enter_context(Context())
+            self._porch = stack.enter_context(contextlib.closing(Porch(self._lodging.listener)))
+            stack.push_async_callback(self._outpost.close)
+            await self._worker.open()
+            await self._outpost.open()
+            self._worker.give_up(self._logbook.given_up, self._cut_off_note)
+            session = asyncio.create_task(Uplink(self._options.join, secret, self, context).run())
+            stack.push_async_callback(_end, session)
+            try:
+                why = await asyncio.shield(session)
+            except asyncio.CancelledError:
+                if self._options.leave:
+                    await self._leave(session)
+                raise
+            await self._end_parts(f"its node {self._name} is gone: {why}")
+            for key in list(self._worker.parts):
+                self._worker.forget(key)
+            self._logbook.served = None
+            self._logbook.save()
+            return why
+
+    def hello(self) -> dict[str, Any]:
+        return {
+            "name": self._name,
+            "identity": self._logbook.identity,
+            "served": self._logbook.served,
+            "is_root": not os.geteuid(),
+            "hardware": self._outpost.introduce(),
+        }
+
+    def on_welcome(self, link: Link, daemon: str) -> None:
+        if self._logbook.served != daemon:
+            self._logbook.served = daemon
+            self._logbook.save()
+        self._link = link
+        for each in self._worker, self._porch, self._outpost:
+            each.begin_session(link)
+        self._on_join()
+
+    def on_session_end(self) -> None:
+        self._link = None
+        for each in self._worker, self._porch, self._outpost:
+            each.end_session()
+        for chore in self._chores:
+            chore.cancel()
+
+    def on_cut_off(self) -> None:
+        if not set(running := self._worker.running()) <= set(self._logbook.given_up):
+            log.warning("cut off from the daemon for too long; ending the jobs that run here")
+            self._give_up(running, self._cut_off_note)
+
+    def hear(self, message: Message, data: bytes) -> None:
+        match message:
+            case ["launch", key, order]:
+                self._worker.launch(PartKey(*key), self._launch_in(key, order, data))
+            case ["forget", key]:
+                self._worker.forget(PartKey(*key))
+            case ["credit", size]:
+                self._worker.credit(size)
+            case ["pong", _, is_drained]:
+                self._outpost.drained = is_drained
+            case ["stop", key]:
+                self._runner.stop(PartKey(*key))
+            case ["pass", key, number, pairs]:
+                self._runner.pass_barrier(PartKey(*key), number, pairs)
+            case ["adopt", key, offsets, order, may_start]:
+                launch = order and self._launch_in(key, order, data)
+                self._worker.adopt(PartKey(*key), offsets, launch, may_start=may_start)
+            case ["adopted"]:
+                self._worker.adopted()
+                self._outpost.jobs_are_known(self._worker.held)
+            case ["ask", number, *question]:
+                chore = asyncio.create_task(self._answer(number, question, data))
+                self._chores.add(chore)
+                chore.add_done_callback(self._chores.discard)
+            case _:
+                assert self._porch.relay, "a message came without a session"
+                self._porch.relay.hear(message, data)
+
+    @property
+    def _cut_off_note(self) -> str:
+        return f"lost its node {self._name}, which was cut off from the daemon"
+
+    def _launch_in(self, key: list[int], order: orders.Order, data: bytes) -> Launch | SkerryError:
+        url, inventories = f"unix:{self._lodging.socket}", self._outpost.inventories
+        try:
+            return orders.read(
+                PartKey(*key), order, data, name=self._name, url=url, inventories=inventories
+            )
+        except SkerryError as error:
+            return error
+
+    async def _answer(self, number: int, question: Message, data: bytes) -> None:
+        link, answer = self._link, None
+        assert link, "a question came without a session"
+        try:
+            match question:
+                case ["truncate", key, order]:
+                    if isinstance(launch := self._launch_in(key, order, data), Launch):
+                        await self._runner.truncate(launch)
+                case ["inspect", keys]:
+                    answer = await self._outpost.inspect([job for job, _, _ in keys])
+                case ["rescan"]:
+                    answer = await self._outpost.rescan()
+                case ["check-up"]:
+                    answer = await self._outpost.check_up()
+        except SkerryError as error:
+            link.send("answer", number, None, str(error))
+        else:
+            link.send("answer", number, answer, None)
+
+    def _give_up(self, keys: list[PartKey], note: str) -> None:
+        earlier = [key for key in self._logbook.given_up if key in self._worker.parts]
+        self._logbook.given_up = list({*earlier, *keys})
+        with contextlib.suppress(OSError):  # They must end all the same.
+            self._logbook.save()
+        self._worker.give_up(keys, note)
+
+    async def _end_parts(self, note: str) -> None:
+        self._give_up(self._worker.running(), note)
+        await self._worker.until(lambda: not self._worker.running(), _ENDING_SECONDS)
+
+    async def _leave(self, session: asyncio.Task[str]) -> None:
+        """Jobs that ran here end first, so that their output is complete and a retry is safe."""
+        note = f"its node {self._name} is gone: it has left"
+        if link := self._link:
+            link.send("leaving")
+            await self._end_parts(note)
+            await self._worker.until(lambda: not self._worker.parts, _PARTING_SECONDS)
+            link.send("leave")
+            await asyncio.wait([session], timeout=_PARTING_SECONDS)
+        await self._end_parts(note)  # also any that was on its way
+
+
+async def _end(session: asyncio.Task[str]) -> None:
+    session.cancel()
+    await asyncio.gather(session, return_exceptions=True)

@@ -1,0 +1,269 @@
+"""The daemon's side of its agents: their sessions, and which nodes are up.
+
+    joining -> clearing stale parts -> up -> down -> lost: its jobs are given up
+
+A node goes down when its connection closes, or after `node_timeout` of silence. It is lost
+`node_grace` after that much silence. Its agent may begin a new session at any time.
+"""
+
+import asyncio
+import contextlib
+import hashlib
+import logging
+import os
+import socket
+from collections.abc import AsyncIterator, Callable, Coroutine
+from typing import TYPE_CHECKING, Any
+
+from pydantic import TypeAdapter
+
+from skerry.jobspec import duration
+from skerry.jobspec.errors import SkerryError
+from skerry.scheduler.fleet import news, wire
+from skerry.scheduler.fleet.clock import Clock
+from skerry.scheduler.fleet.dispatch import Dispatcher
+from skerry.scheduler.fleet.member import Member, NodeError
+from skerry.scheduler.fleet.registrar import Registrar
+from skerry.scheduler.fleet.relay import Relay
+from skerry.scheduler.fleet.roll import Roll
+from skerry.scheduler.fleet.wire import Hardware, Hello, Link, Message
+from skerry.scheduler.hardware import Herald
+from skerry.scheduler.messages import NodeCameUp, NodeWentDown
+from skerry.scheduler.options import Options
+
+if TYPE_CHECKING:
+    from skerry.scheduler.fleet.port import Port
+
+log = logging.getLogger(__name__)
+
+_SCAN_SECONDS = 120.0  # discovery may wait for several programs that hang
+_LEAVING_SECONDS = 10.0  # a job's other nodes may take 5 to stop it
+_NOT_ROOT = (
+    "the daemon is root, and runs each job as the user who submitted it; an agent that is not "
+    "root would give all of them its own account, so start it as root"
+)
+
+
+class Hub:
+    def __init__(
+        self, roll: Roll, herald: Herald, dispatcher: Dispatcher, options: Options
+    ) -> None:
+        self.roll = roll
+        self.let_in: Callable[[socket.socket], None] = socket.socket.close  # to the REST server
+        self._herald, self._daemon = herald, herald.daemon
+        self._dispatcher, self._options = dispatcher, options
+        secret = self._daemon.reader.setting("job_secret")
+        self._identity = hashlib.sha256(b"identity" + secret).hexdigest()[:24]
+        self._registrar = Registrar(roll, herald, self._identity, self._welcome)
+        self._clock = Clock(options.node_timeout)
+        self._port: Port | None = None
+        self._sessions: dict[Link, Member] = {}
+        self._chores: set[asyncio.Task[None]] = set()
+        self._has_changed = asyncio.Event()
+        why = "its agent has not joined since the daemon started"
+        for rank in roll.by_rank:
+            herald.resources.set_down(rank, why if options.agents else "the daemon has no --agents")
+
+    @property
+    def address(self) -> tuple[str, int] | None:
+        return self._port.address if self._port else None
+
+    @contextlib.asynccontextmanager
+    async def running(self, secret: Callable[[], str]) -> AsyncIterator[None]:
+        if self._options.agents:
+            from skerry.scheduler.fleet.port import Port
+
+            self._port = Port(self._options.agents, secret(), self._hear, self._on_closed)
+        self._start(self._registrar.run())
+        self._start(self._clock.run(self._count_the_silent))
+        try:
+            yield
+        finally:
+            for chore in self._chores:
+                chore.cancel()
+            for member in self._sessions.values():
+                member.end_session()
+            self._sessions.clear()
+            if self._port:
+                self._port.close()
+
+    async def until_up(self, agents: int) -> None:
+        while sum(member.is_ready for member in self._sessions.values()) < agents:
+            self._has_changed.clear()
+            await self._has_changed.wait()
+        await self._daemon.apply(NodeCameUp(0))  # The core has then heard of them all.
+
+    async def dismiss_all(self) -> None:
+        """Agents kill what they run, and exit. Their nodes stay known."""
+        for member in list(self._sessions.values()):
+            self._dismiss(member, "the daemon's work is done")
+
+    async def rescan(self, member: Member) -> None:
+        answer = await member.ask("rescan", seconds=_SCAN_SECONDS)
+        await self._take_hardware(member, wire.checked(TypeAdapter(Hardware), answer, "answer"))
+
+    async def undrain(self, member: Member) -> None:
+        """A node that is down tells of its broken GPUs when it is back."""
+        faults: dict[str, str] = {}
+        if member.link:
+            answer = await member.ask("check-up", seconds=_SCAN_SECONDS)
+            adapter = TypeAdapter(tuple[dict[wire.Word, wire.Text], Hardware])
+            faults, hardware = wire.checked(adapter, answer, "answer")
+            if hardware.model_dump() != member.hardware:
+                await self._take_hardware(member, hardware)
+        await self._herald.undrain(member.rank, faults)
+
+    async def remove(self, member: Member) -> bool:
+        """Whether it is gone yet. It stays while a job that had a part there runs elsewhere."""
+        if member.link and (jobs := {key.job for key in member.parts}):
+            raise NodeError(
+                f"{member.name} runs {len(jobs):,} job{'s' * (len(jobs) > 1)}; drain it and wait, "
+                "or cancel what runs there"
+            )
+        gone = self._see_off(member, "it was removed")
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(gone.wait(), _LEAVING_SECONDS)
+        return gone.is_set()
+
+    def _hear(self, link: Link, message: Message, data: bytes) -> None:
+        member = self._sessions.get(link)
+        if member is None:
+            if message[0] == "hello":
+                self._on_hello(link, message)
+            return
+        member.heard_at = self._clock.now
+        match (message[0], *wire.details_of(message)):
+            case "ping", stamp:
+                link.send("pong", stamp, member.rank in self._herald.resources.drained)
+            case ("ready",):
+                self._on_ready(member)
+            case "hardware", hardware:
+                self._start(self._try_hardware(member, hardware))
+            case "open", number:
+                self._relay(member, number)
+            case ("bye",):
+                self._end_session(member, "its agent was stopped")
+            case ("leaving",):
+                self._daemon.post(NodeWentDown(member.rank, "it is leaving"))
+            case ("leave",):
+                self._see_off(member, "it has left")
+            case other:
+                news.take_in(other, data, member, self._dispatcher, self._herald)
+
+    def _on_hello(self, link: Link, message: Message) -> None:
+        assert self._port, "a hello came through no port"
+        try:
+            if message[1:2] != [wire.VERSION]:
+                raise NodeError(
+                    f"the daemon speaks protocol {wire.VERSION} and this agent "
+                    f"{''.join(map(str, message[1:2]))[:20]}; install the same Skerry on both"
+                )
+            _, hello = wire.details_of(message)
+            self.roll.check(hello.name, hello.hardware.model_dump())
+            if not hello.is_root and not os.geteuid():
+                raise NodeError(_NOT_ROOT)
+            self._make_way_for(hello)
+        except SkerryError as error:
+            link.send("refused", str(error))
+            self._port.end(link)
+        else:
+            self._registrar.arrive(link, hello)
+
+    def _make_way_for(self, hello: Hello) -> None:
+        assert self._port, "a hello came through no port"
+        member = self.roll.by_name.get(hello.name)
+        if waiting := self._registrar.arrival_of(hello.name):
+            link, identity, address = waiting[0], waiting[1].identity, waiting[1].address
+        elif member and member.link:
+            link, identity, address = member.link, member.row.identity or "", member.row.address
+        else:
+            return
+        if identity != hello.identity and self._port.is_connected(link):
+            where = address or "the daemon's machine"
+            raise NodeError(f"an agent at {where} is already {hello.name}; choose another --name")
+        # Only a copy of its state directory can still be listening there.
+        link.send("refused", f"another agent has joined as {hello.name} with this one's identity")
+        self._port.end(link)
+        if member and member.link:
+            self._end_session(member, "it is joining again")
+
+    def _welcome(self, member: Member, link: Link) -> None:
+        member.link, member.relay = link, Relay(link)
+        member.heard_at, member.is_lost = self._clock.now, False
+        self._sessions[link] = member
+        self._daemon.post(NodeWentDown(member.rank, "it is ending the tasks of jobs that it lost"))
+        link.send("welcome", self._identity, self._options.node_timeout, self._options.node_grace)
+        self._dispatcher.brief(member)
+
+    def _on_ready(self, member: Member) -> None:
+        member.is_ready = True
+        self._daemon.post(NodeCameUp(member.rank))
+        self._has_changed.set()
+
+    def _relay(self, member: Member, number: int) -> None:
+        assert member.relay, f"{member.name} has a session but no relay"
+        if member.relay.is_full:
+            member.send("close", number)
+            return
+        try:
+            ours, theirs = socket.socketpair()
+        except OSError:  # out of files
+            member.send("close", number)
+            return
+        self.let_in(theirs)
+        member.relay.carry(number, ours)
+
+    def _on_closed(self, link: Link, why: str) -> None:
+        if member := self._sessions.get(link):
+            log.warning("%s is down: %s", member.name, why)
+            self._end_session(member, why)
+
+    def _end_session(self, member: Member, why: str) -> None:
+        if member.link and self._port:
+            self._port.end(member.link)
+            del self._sessions[member.link]
+        member.end_session()
+        self._daemon.post(NodeWentDown(member.rank, why))
+
+    def _dismiss(self, member: Member, why: str) -> None:
+        member.send("dismissed", why)
+        self._end_session(member, why)
+
+    def _see_off(self, member: Member, why: str) -> asyncio.Event:
+        self._dismiss(member, why)
+        self._registrar.lose(member, f"its node {member.name} is gone: {why}")
+        return self._registrar.remove(member)
+
+    def _count_the_silent(self) -> None:
+        timeout, grace = self._options.node_timeout, self._options.node_grace
+        for member in self.roll.by_rank.values():
+            silence = self._clock.now - member.heard_at
+            if silence < timeout or member.is_lost or self._registrar.arrival_of(member.name):
+                continue
+            if member.link:
+                self._on_closed(member.link, f"it has been silent for {duration.describe(timeout)}")
+            if silence >= timeout + grace:
+                length = duration.describe(timeout + grace)
+                self._registrar.lose(member, f"lost its node {member.name}, silent for {length}")
+
+    async def _take_hardware(self, member: Member, hardware: Hardware) -> None:
+        self.roll.check(member.name, hardware.model_dump())
+        await self._registrar.change_hardware(member, hardware)
+
+    async def _try_hardware(self, member: Member, hardware: Hardware) -> None:
+        try:
+            await self._take_hardware(member, hardware)
+        except SkerryError as error:  # It tells again when it rejoins.
+            if member.link:
+                self._on_closed(member.link, f"its new hardware was not taken in: {error}")
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+        chore = asyncio.create_task(work)
+        self._chores.add(chore)
+        chore.add_done_callback(self._on_chore_done)
+
+    def _on_chore_done(self, chore: asyncio.Task[None]) -> None:
+        self._chores.discard(chore)
+        error = None if chore.cancelled() else chore.exception()
+        if error and not self._daemon.crashed.done():
+            self._daemon.crashed.set_exception(error)

@@ -1,0 +1,133 @@
+"""A launch, cut up by node and put on the wire. No node is sent what grows with the job's size."""
+
+import os
+import pwd
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+import orjson
+
+from skerry.jobspec.errors import SkerryError
+from skerry.jobspec.model import Jobspec
+from skerry.jobspec.parse import parse
+from skerry.scheduler.discovery.inventory import Inventory
+from skerry.scheduler.fleet.member import Part
+from skerry.scheduler.match.allocation import Allocation, Grant, Slot
+from skerry.scheduler.node import layout, rendezvous
+from skerry.scheduler.node.interface import Host, Launch, PartKey, Share
+from skerry.scheduler.node.output import account
+from skerry.scheduler.node.ranks import task_ranks
+
+Order = dict[str, Any]
+
+
+def split(launch: Launch, hostfile: str = "") -> list[Launch]:
+    """One for each grant. Raises SkerryError if the job cannot be laid out."""
+    grants, entries = launch.allocation.grants, launch.jobspec.tasks
+    if len(grants) == 1:
+        return [launch]
+    crews = layout.lay_out(launch.jobspec, launch.allocation, launch.hosts)
+    counts = [sum(crew.size for crew in node) for node in crews]
+    ranks, size = task_ranks(launch, counts, hostfile), sum(counts)
+    meeting = rendezvous.meeting_of(launch, ranks)
+    launches = []
+    for node, (grant, host) in enumerate(zip(grants, launch.hosts, strict=True)):
+        own = [(entries.index(crew.task), crew.size, crew.slot) for crew in crews[node]]
+        share = Share(node, len(grants), size, ranks[node], own, meeting)
+        launches.append(
+            launch._replace(allocation=Allocation((grant,)), hosts=(host,), share=share)
+        )
+    return launches
+
+
+class Documents:
+    """A jobspec goes to many nodes, or many times to one, but is written out once."""
+
+    def __init__(self) -> None:
+        self._last: tuple[object, bytes] = None, b""
+
+    def of(self, jobspec: Jobspec) -> bytes:
+        if self._last[0] is not jobspec.document:
+            self._last = jobspec.document, orjson.dumps(jobspec.document)
+        return self._last[1]
+
+
+def write(part: Part) -> Order:
+    launch = part.launch
+    assert launch, "a part with no launch has no order"
+    grant, share = launch.allocation.grants[0], launch.share
+    cores, gpus, slices = _masks(grant)
+    return {
+        "inventory": part.digest,
+        "grant": (cores, gpus, slices, grant.gpu_shares, grant.memory, grant.exclusive),
+        "slots": [(slot.label, *_masks(slot)) for slot in grant.slots],
+        "share": share
+        and share._replace(crews=[(*crew, (s.label, *_masks(s))) for *crew, s in share.crews]),  # type: ignore[misc]
+        "address": launch.hosts[0].address,
+        "user": (launch.uid, account(launch.uid)[0]),
+        "copy": launch.copy,
+        "token": launch.token,
+        "duration": launch.jobspec.duration,
+        "kept_limit": part.kept_limit,
+        "append": launch.jobspec.shell.append,
+    }
+
+
+def read(
+    key: PartKey,
+    order: Order,
+    document: bytes,
+    *,
+    name: str,
+    url: str,
+    inventories: Mapping[str, Inventory],
+) -> Launch:
+    """Raises SkerryError if it must not run here."""
+    if (inventory := inventories.get(order["inventory"])) is None:
+        raise SkerryError("the node's hardware changed before the job could start")
+    cores, gpus, slices, shares, memory, exclusive = order["grant"]
+    masks = int(cores, 16), int(gpus, 16), int(slices, 16)
+    slots = tuple(map(_slot, order["slots"]))
+    grant = Grant(key.rank, *masks, tuple(map(tuple, shares)), memory, exclusive, slots)
+    share = order["share"] and Share(*order["share"])
+    jobspec = _parse(document)
+    shell = jobspec.shell._replace(output_limit=order["kept_limit"], append=order["append"])
+    return Launch(
+        job=key.job,
+        attempt=key.attempt,
+        jobspec=jobspec._replace(duration=order["duration"], shell=shell),
+        allocation=Allocation((grant,)),
+        hosts=(Host(name, inventory, order["address"]),),
+        uid=_local_uid(*order["user"]),
+        copy=order["copy"],
+        url=url,
+        token=order["token"],
+        share=share and share._replace(crews=[(*crew, _slot(s)) for *crew, s in share.crews]),
+    )
+
+
+def _masks(holder: Grant | Slot) -> tuple[str, str, str]:
+    """JSON has no room for a mask of more than 64 cores."""
+    return f"{holder.cores:x}", f"{holder.gpus:x}", f"{holder.slices:x}"
+
+
+def _slot(written: Sequence[str]) -> Slot:
+    return Slot(written[0], *(int(mask, 16) for mask in written[1:]))
+
+
+@lru_cache(maxsize=16)
+def _parse(document: bytes) -> Jobspec:
+    return parse(orjson.loads(document))
+
+
+def _local_uid(uid: int, name: str) -> int:
+    if os.geteuid():  # only root runs jobs as others
+        return os.geteuid()
+    try:
+        here = pwd.getpwuid(uid).pw_name if uid else name
+    except KeyError:
+        return uid
+    if here != name:
+        raise SkerryError(f"uid {uid} is {name} on the daemon's node, but {here} on this one")
+    return uid

@@ -1,0 +1,154 @@
+"""An agent's machine: what runs its parts and watches its GPUs, and what it tells of them."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from skerry.scheduler.discovery.inventory import Inventory
+from skerry.scheduler.discovery.listing import describe
+from skerry.scheduler.fleet.member import NodeError, digest
+from skerry.scheduler.fleet.wire import Link
+from skerry.scheduler.graph.cluster import Node
+from skerry.scheduler.match.allocation import Allocation
+from skerry.scheduler.messages import GpuUsageMeasured
+from skerry.scheduler.node import commands
+from skerry.scheduler.node.containers import Containers
+from skerry.scheduler.node.devices import devices_in
+from skerry.scheduler.node.interface import Launch, Live, PartKey
+from skerry.scheduler.node.layout import whole
+from skerry.scheduler.node.local import LocalRunner
+from skerry.scheduler.node.mps import Mps, boot_id
+from skerry.scheduler.options import NodeOptions
+from skerry.scheduler.watch.machine import NO_RESCAN, Machine
+from skerry.scheduler.watch.processes import with_gpus
+
+log = logging.getLogger(__name__)
+
+
+class Outpost:
+    def __init__(self, options: NodeOptions, node: Node, state: Path, runtime: Path) -> None:
+        self._is_real = is_real = options.topology is None
+        self._mps = Mps(state, runtime, node.inventory, enabled=options.mps and is_real)
+        self.runner = LocalRunner(
+            state,
+            runtime,
+            pinned=is_real,
+            containment=options.containment,
+            inventory=node.inventory,
+            amendments=[self._mps.amend, commands.amend, Containers(real=is_real).amend],
+            spools=True,
+        )
+        self._machine = Machine(
+            self, self.runner, node.inventory, options, self._mps.sessions_on, watches_gpus=is_real
+        )
+        self.inventories: dict[str, Inventory] = {}  # all that the daemon may know, by digest
+        self.drained = False
+        self._properties = sorted(node.properties)
+        self._link: Link | None = None
+        self._introduced: dict[str, Any] = {}
+        self._faults: dict[str, str] = {}  # since the last undrain
+        self._metered: dict[int, PartKey] = {}
+        self._sweeping: asyncio.Task[None] | None = None
+
+    async def open(self) -> None:
+        await self._mps.open()
+        await self._machine.open()
+
+    async def close(self) -> None:
+        if self._sweeping:
+            self._sweeping.cancel()
+        await self._machine.close()
+        await self.runner.close()
+        await self._mps.close()
+
+    def introduce(self) -> dict[str, Any]:
+        self._introduced = self._hardware()
+        return self._introduced
+
+    def begin_session(self, link: Link) -> None:
+        self._link, gpus = link, self._machine.gpus
+        if (hardware := self._hardware()) != self._introduced:
+            link.send("hardware", hardware)
+        for uuid, why in self._faults.items():
+            link.send("gpu-drained", uuid, why)
+        for gpu in self._machine.inventory.gpus if self._is_real else ():
+            if gpu.uuid:
+                link.send("gpu-busy", gpu.uuid, gpus.busy.get(gpu.uuid))
+        link.send("warnings", gpus.warnings)
+
+    def end_session(self) -> None:
+        self._link = None
+
+    def jobs_are_known(self, held: Callable[[], Mapping[int, Allocation]]) -> None:
+        self._sweeping = self._sweeping or asyncio.create_task(self._mps.sweep(held))
+
+    def part_runs(self, launch: Launch) -> None:
+        grant, inventory = launch.allocation.grants[0], launch.hosts[0].inventory
+        if self._is_real and inventory.nvidia_driver:
+            shared = {gpu for gpu, _ in grant.gpu_shares}
+            devices = [one for one in devices_in(whole(grant), inventory) if one.uuid]
+            held = {
+                "gpus": [one.uuid for one in devices if one.gpu.id not in shared],
+                "shares": [(one.uuid, 0) for one in devices if one.gpu.id in shared],
+            }
+            self._metered[launch.job] = PartKey(launch.job, launch.attempt, grant.rank)
+            self._machine.gpus.job_runs(launch.job, held, {}, 0)
+
+    def part_ends(self, part: PartKey) -> None:
+        if self._metered.get(part.job) == part:
+            if reading := self._machine.gpus.job_ends(part.job):
+                self.store_usage(reading)
+            del self._metered[part.job]
+
+    async def inspect(self, jobs: Collection[int]) -> list[tuple[PartKey, Live]]:
+        parts = await self.runner.inspect(jobs)
+        return [(key, await with_gpus(live, key.job, self._machine)) for key, live in parts.items()]
+
+    async def rescan(self) -> dict[str, Any]:
+        if not self._is_real:
+            raise NodeError(NO_RESCAN)
+        await self._machine.rescan()
+        return self._hardware()
+
+    async def check_up(self) -> tuple[dict[str, str], dict[str, Any]]:
+        self.drained = False
+        self._faults = dict(await self._machine.check_up())
+        return self._faults, self._hardware()
+
+    def is_drained(self) -> bool:
+        return self.drained
+
+    def drain_gpu(self, uuid: str, why: str) -> None:
+        if uuid not in self._faults:
+            log.warning("draining GPU %s: %s", uuid, why)
+            self._faults[uuid] = why
+            self._send("gpu-drained", uuid, why)
+
+    def set_gpu_busy(self, uuid: str, why: str | None) -> None:
+        self._send("gpu-busy", uuid, why)
+
+    def set_warnings(self, warnings: list[str]) -> None:
+        self._send("warnings", warnings)
+
+    def store_usage(self, reading: GpuUsageMeasured) -> None:
+        self._send("gpu-usage", self._metered[reading.job], *reading[1:])
+
+    async def take_inventory(self, inventory: Inventory) -> None:
+        self._send("hardware", self._hardware())
+
+    def _send(self, *message: object) -> None:
+        if self._link:
+            self._link.send(*message)
+
+    def _hardware(self) -> dict[str, Any]:
+        described = describe(self._machine.inventory)
+        self.inventories.setdefault(digest(described), self._machine.inventory)
+        return {
+            "inventory": described,
+            "properties": self._properties,
+            "rehearsal": not self._is_real,
+            "boot": boot_id(),
+            "enforcement": {**self.runner.enforcement(), "shares": self._mps.describe()},
+        }

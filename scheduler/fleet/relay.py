@@ -1,0 +1,120 @@
+"""Carries tasks' HTTP connections through a session, from the agent's socket to the daemon.
+
+open number          a task has connected (from the agent only)
+data number +bytes
+taken number bytes   so much has been passed on, and may be sent again
+close number
+"""
+
+import asyncio
+import socket
+from collections.abc import Sequence
+from typing import Any, cast
+
+from skerry.scheduler.fleet.wire import Link, ProtocolError
+
+MOST_CONNECTIONS = 512  # of one node
+_WINDOW = 256 << 10  # a slow reader holds up only its own connection
+_LARGEST_READ = 256 << 10  # of the event loop, by which a sender may overshoot the window
+
+
+class Relay:
+    """One side's connections, for as long as the session lasts."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._ends: dict[int, _End] = {}
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._ends) >= MOST_CONNECTIONS
+
+    def carry(self, number: int, peer: socket.socket) -> None:
+        if number in self._ends:
+            peer.close()
+            raise ProtocolError("it opened a connection twice")
+        self._ends[number] = _End(self._link, number, peer, self._ends)
+
+    def hear(self, message: Sequence[Any], data: bytes) -> None:
+        match message:
+            case "data", number if number in self._ends:
+                self._ends[number].write(data)
+            case "taken", number, size if number in self._ends:
+                self._ends[number].credit(size)
+            case "close", number if number in self._ends:
+                self._ends[number].finish()
+
+    def close(self) -> None:
+        for end in list(self._ends.values()):
+            end.cut()
+
+
+class _End(asyncio.Protocol):
+    def __init__(
+        self, link: Link, number: int, peer: socket.socket, ends: dict[int, "_End"]
+    ) -> None:
+        self._link, self._number, self._ends = link, number, ends
+        self._transport: asyncio.Transport | None = None
+        self._early: list[bytes] = []  # until there is a transport
+        self._is_finished = self._is_blocked = False
+        self._sent = self._received = 0  # and not yet acknowledged
+        loop = asyncio.get_running_loop()
+        self._setting_up = loop.create_task(loop.connect_accepted_socket(lambda: self, peer))
+
+    def write(self, data: bytes) -> None:
+        self._received += len(data)
+        if self._received > _WINDOW + _LARGEST_READ:
+            raise ProtocolError("it sent more on a connection than there was room for")
+        if self._transport is None:
+            self._early.append(data)
+        elif not self._transport.is_closing():
+            self._transport.write(data)
+            self._acknowledge()
+
+    def credit(self, size: int) -> None:
+        was_full, self._sent = self._sent >= _WINDOW, max(self._sent - size, 0)
+        if was_full and self._sent < _WINDOW and self._transport and not self._is_finished:
+            self._transport.resume_reading()
+
+    def finish(self) -> None:
+        """What has been written is still delivered."""
+        self._is_finished = True
+        if self._transport:
+            self._transport.close()
+
+    def cut(self) -> None:
+        self._is_finished = True
+        if self._transport:
+            self._transport.abort()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._transport.writelines(self._early)
+        self._early.clear()
+        self._acknowledge()
+        if self._is_finished:
+            self._transport.close()
+
+    def data_received(self, data: bytes) -> None:
+        self._link.send("data", self._number, data=data)
+        self._sent += len(data)
+        if self._sent >= _WINDOW and self._transport:
+            self._transport.pause_reading()
+
+    def pause_writing(self) -> None:
+        self._is_blocked = True
+
+    def resume_writing(self) -> None:
+        self._is_blocked = False
+        self._acknowledge()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        del self._ends[self._number]
+        if not self._is_finished:
+            self._is_finished = True
+            self._link.send("close", self._number)
+
+    def _acknowledge(self) -> None:
+        if self._received >= _WINDOW // 4 and not self._is_blocked:
+            self._link.send("taken", self._number, self._received)
+            self._received = 0

@@ -1,0 +1,246 @@
+"""An agent's connection: it finds the daemon, keeps a session with it, and begins the next."""
+
+import asyncio
+import contextlib
+import errno
+import logging
+import random
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import zmq
+
+from skerry.jobspec.errors import SkerryError
+from skerry.scheduler.fleet import keys, wire
+from skerry.scheduler.fleet.clock import Clock
+from skerry.scheduler.fleet.pump import Context, Pump, endpoint, monitor
+from skerry.scheduler.fleet.wire import Link, Message
+
+log = logging.getLogger(__name__)
+
+_KNOCK_SECONDS = 3.0
+_JOIN_SECONDS = 30.0  # thousands of others may be joining too
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.5
+_PINGS_A_TIMEOUT = 5
+_REJECTIONS = 3  # in a row, since a daemon that is stopping also breaks off a handshake
+_PARTING_SECONDS = 0.5
+_STOPPING_SECONDS = 6.0
+_ZMTP_SIGNATURE = b"\xff"
+_EVENTS = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
+
+
+class JoinError(SkerryError):
+    """Trying again would not help."""
+
+
+class Party(Protocol):
+    """The agent, as its connection sees it."""
+
+    def hello(self) -> dict[str, Any]: ...
+
+    def on_welcome(self, link: Link, daemon: str) -> None: ...
+
+    def hear(self, message: Message, data: bytes) -> None: ...
+
+    def on_session_end(self) -> None: ...
+
+    def on_cut_off(self) -> None:
+        """The daemon is about to give up this node's jobs."""
+
+
+class _Route(NamedTuple):
+    own: str
+    hub: str
+    port: int
+
+
+class _UnreachableError(Exception):
+    pass
+
+
+class Uplink:
+    def __init__(
+        self, addresses: Sequence[tuple[str, int]], secret: str, party: Party, context: Context
+    ) -> None:
+        self._addresses, self._party, self._context = addresses, party, context
+        self._keys = keys.derive(secret)
+        self._clock = Clock(15.0)
+        self._grace = 45.0
+        self._link: Link | None = None
+        self._ended: asyncio.Future[str] | None = None  # with the reason
+        self._has_joined = self._is_welcome = self._has_shaken_hands = False
+        self._heard_at = self._pinged_at = 0.0
+        self._trusted_at = 0.0  # the daemon's count of our silence began no sooner
+        self._dismissal: str | None = None
+        self._complaint = ""
+
+    async def run(self) -> str:
+        """Returns why the daemon has dismissed the agent. Raises JoinError if it refuses it."""
+        ticking = asyncio.create_task(self._clock.run(self._tick))
+        pause, rejections = _FIRST_PAUSE, 0
+        try:
+            while True:
+                try:
+                    route = await self._find_daemon()
+                    why = await self._hold_session(route)
+                    if self._dismissal is not None:
+                        return self._dismissal
+                    rejections = 0 if self._has_shaken_hands or not why else rejections + 1
+                    self._explain(route, why, rejections)
+                    pause = _FIRST_PAUSE if self._is_welcome else pause
+                except _UnreachableError as error:
+                    self._complain(f"cannot reach the daemon at {error}; trying on")
+                await asyncio.sleep(pause * random.uniform(0.5, 1))
+                pause = min(2 * pause, _LONGEST_PAUSE)
+        finally:
+            ticking.cancel()
+
+    def _explain(self, route: _Route, why: str, rejections: int) -> None:
+        if self._is_welcome:
+            self._complain(f"lost the daemon: {why}; joining again")
+        elif rejections >= _REJECTIONS:
+            message = (
+                f"the daemon at {route.hub}:{route.port} does not have this join secret; give the "
+                "agent its SKERRY_JOIN_TOKEN, or the file `join-token` of its state directory"
+            )
+            if not self._has_joined:
+                raise JoinError(message)
+            self._complain(message)
+
+    def _complain(self, message: str) -> None:
+        if message != self._complaint:
+            self._complaint = message
+            log.warning("%s", message)
+
+    async def _find_daemon(self) -> _Route:
+        failures = []
+        for host, port in self._addresses:
+            try:
+                return await self._knock(host, port)
+            except (OSError, UnicodeError) as error:
+                code = getattr(error, "errno", None)
+                if code == errno.ECONNREFUSED:
+                    # No daemon runs there, and the next will start its count afresh.
+                    self._trusted_at = self._clock.now
+                    why = "nothing listens there; is it running, with --agents?"
+                else:
+                    why = getattr(error, "strerror", None) or str(error) or "no answer"
+                failures.append(f"{host}:{port} ({why})")
+        raise _UnreachableError(" or ".join(failures))
+
+    async def _knock(self, host: str, port: int) -> _Route:
+        """By plain TCP, since ZeroMQ tells neither why it cannot connect nor from which address."""
+        async with asyncio.timeout(_KNOCK_SECONDS):
+            reader, writer = await asyncio.open_connection(host, port)
+        with contextlib.closing(writer):
+            own, hub = (writer.get_extra_info(name) for name in ("sockname", "peername"))
+            if not hub or own == hub:  # TCP may connect a free port to itself
+                raise ConnectionRefusedError(errno.ECONNREFUSED, "")
+            try:
+                async with asyncio.timeout(_KNOCK_SECONDS):
+                    greeting = await reader.read(1)
+            except TimeoutError:
+                self._trusted_at = self._clock.now  # A daemon that is stalled counts nothing.
+                raise OSError("it is stalled, or that is not its --agents port") from None
+        if greeting != _ZMTP_SIGNATURE:
+            raise OSError("what answers there is not a daemon's --agents port")
+        return _Route(own[0], hub[0], port)
+
+    async def _hold_session(self, route: _Route) -> str:
+        """Returns why it ended; nothing if it never began."""
+        socket = self._context.socket(zmq.DEALER)
+        socket.curve_serverkey = self._keys.hub.public
+        socket.curve_publickey, socket.curve_secretkey = self._keys.agent
+        socket.reconnect_ivl = -1  # A message meant for this session must not reach the next.
+        socket.sndhwm, socket.ipv6 = 0, ":" in route.hub
+        self._ended = asyncio.get_running_loop().create_future()
+        self._is_welcome = self._has_shaken_hands = False
+        self._heard_at = self._clock.now
+        events = monitor(socket, _EVENTS, self._on_event)
+        pump = self._pump = Pump(socket, self._receive)
+        socket.connect(endpoint(route.hub, route.port))
+        link = self._link = Link(self._transmit)
+        self._pinged_at = self._clock.now
+        addresses = {"address": route.own, "hub_address": route.hub}
+        link.send("hello", wire.VERSION, self._party.hello() | addresses)
+        try:
+            return await self._ended
+        finally:
+            is_parting = self._ended.cancelled()
+            if is_parting:
+                link.send("bye")
+            link.close()
+            socket.monitor(None, 0)
+            events.close()
+            pump.close(_PARTING_SECONDS * is_parting)
+            if self._is_welcome:
+                self._party.on_session_end()
+
+    def _transmit(self, frame: bytes) -> None:
+        try:
+            self._pump.socket.send(frame, zmq.DONTWAIT)
+        except zmq.Again:  # The monitor is about to say the same.
+            self._end_soon("the connection closed")
+        self._pump.look_soon()
+
+    def _on_event(self, event: int, _: int) -> None:
+        if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+            self._has_shaken_hands = True
+        else:
+            self._end_soon("the connection closed" if event == zmq.EVENT_DISCONNECTED else "")
+
+    def _end_soon(self, why: str) -> None:
+        """The daemon's last words may still be on their way to us."""
+        ended = self._ended
+        assert ended, "a session ends that has not begun"
+        ended.get_loop().call_later(_FIRST_PAUSE, lambda: ended.done() or ended.set_result(why))
+
+    def _end(self, why: str) -> None:
+        if self._ended and not self._ended.done():
+            self._ended.set_result(why)
+
+    def _receive(self, frames: list[zmq.Frame]) -> None:
+        assert self._ended, "a message came without a session"
+        self._heard_at, self._has_shaken_hands = self._clock.now, True
+        try:
+            messages, data = wire.decode(frames[0].bytes)
+            for message in messages:
+                if not self._ended.done():
+                    self._obey(message, data if message is messages[-1] else b"")
+        except Exception as error:  # The agent's picture may be wrong now; a restart mends it.
+            if not self._ended.done():
+                self._ended.set_exception(error)
+
+    def _obey(self, message: Message, data: bytes) -> None:
+        assert self._link, "a message came without a session"
+        match message:
+            case ["welcome", daemon, timeout, grace]:
+                self._clock.timeout, self._grace = timeout, grace
+                self._has_joined = self._is_welcome = True
+                self._trusted_at, self._complaint = self._pinged_at, ""
+                self._party.on_welcome(self._link, daemon)
+            case ["refused", why]:
+                raise JoinError(f"the daemon refuses this agent: {why}")
+            case ["dismissed", why]:
+                self._dismissal = why
+                self._end(why)
+            case ["again"]:
+                self._end("it has ended the session")
+            case _:
+                if message[0] == "pong":
+                    self._trusted_at = message[1]
+                self._party.hear(message, data)
+
+    def _tick(self) -> None:
+        now, timeout = self._clock.now, self._clock.timeout
+        if self._link and self._link.is_open:
+            if now - self._heard_at > (
+                timeout if self._is_welcome else min(2 * timeout, _JOIN_SECONDS)
+            ):
+                self._end("it is silent" if self._has_shaken_hands else "")
+            elif self._is_welcome and now - self._pinged_at >= timeout / _PINGS_A_TIMEOUT:
+                self._pinged_at = now
+                self._link.send("ping", now)
+        # Early enough for a task that ignores SIGTERM to be dead in time.
+        if now - self._trusted_at > timeout + self._grace - min(_STOPPING_SECONDS, self._grace / 4):
+            self._party.on_cut_off()

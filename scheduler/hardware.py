@@ -1,0 +1,154 @@
+"""How news of hardware reaches the core, from the daemon's own machine and from agents alike."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from skerry.scheduler.daemon import Daemon
+from skerry.scheduler.discovery.inventory import Inventory
+from skerry.scheduler.graph.cluster import Node
+from skerry.scheduler.job import Job
+from skerry.scheduler.match.allocation import Allocation
+from skerry.scheduler.match.record import to_record
+from skerry.scheduler.messages import (
+    Event,
+    GpuDrained,
+    GpuUsageMeasured,
+    GpuUseChanged,
+    HardwareChanged,
+    NodeUndrained,
+)
+from skerry.scheduler.node.interface import PartKey
+from skerry.scheduler.watch.gpu_watch import GpuWatch
+from skerry.scheduler.watch.processes import GpuUsage, across_nodes
+
+log = logging.getLogger(__name__)
+
+OWN_RANK = 0
+
+
+class Herald:
+    def __init__(self, daemon: Daemon) -> None:
+        self.daemon = daemon
+        self.resources = daemon.core.planner.resources
+        # Held from reading the cluster until the changed one is in place, lest a change be lost.
+        self.changing = asyncio.Lock()
+        self._drains_posted: set[tuple[int, str]] = set()  # that the core may not have heard yet
+        self._usage: dict[int, dict[int, GpuUsage]] = {}  # of jobs on several nodes, by rank
+        daemon.on_commit.append(self._drains_posted.clear)
+
+    async def apply(self, events: Sequence[Event]) -> None:
+        """In one turn, so that no job starts in between."""
+        for event in events[:-1]:
+            self.daemon.post(event)
+        if events:
+            await self.daemon.apply(events[-1])
+
+    def change_of(self, nodes: Iterable[Node]) -> HardwareChanged:
+        assert self.changing.locked(), "the cluster is changed without the lock"
+        return HardwareChanged(self.daemon.cluster.with_nodes(nodes))
+
+    async def undrain(self, rank: int, faults: Mapping[str, str]) -> None:
+        still_broken = [GpuDrained(rank, uuid, why) for uuid, why in faults.items()]
+        await self.apply([NodeUndrained(rank), *still_broken])
+
+    def drain_gpu(self, rank: int, uuid: str, why: str) -> None:
+        """The first reason stays: later errors follow from it."""
+        if (rank, uuid) in self._drains_posted or self.resources.is_gpu_drained(rank, uuid):
+            return
+        node = self.daemon.cluster.nodes[rank]
+        for gpu in node.inventory.gpus:
+            if gpu.uuid == uuid:
+                log.warning("draining GPU %s (%s) of %s: %s", gpu.id, uuid, node.name, why)
+        self._drains_posted.add((rank, uuid))
+        self.daemon.post(GpuDrained(rank, uuid, why))
+
+    def usage_with(self, rank: int, reading: GpuUsageMeasured) -> GpuUsageMeasured:
+        """The job's usage, given that of one of its nodes."""
+        active = self.daemon.core.active
+        job = active.get(reading.job)
+        if not job or not job.allocation or len(job.allocation.grants) == 1:
+            return reading
+        if job.id not in self._usage:
+            self._usage = {id: by_rank for id, by_rank in self._usage.items() if id in active}
+        by_rank = self._usage.setdefault(job.id, {})
+        by_rank[rank] = reading.utilisation, reading.peak_memory
+        return GpuUsageMeasured(job.id, *across_nodes(by_rank.values()))
+
+
+class _RunningHere(Mapping[int, Allocation]):
+    """The jobs with a part on the daemon's own node, nested ones too."""
+
+    def __init__(self, active: Mapping[int, Job]) -> None:
+        self._active = active
+
+    def __getitem__(self, id: int) -> Allocation:
+        job = self._active[id]
+        if job.allocation and OWN_RANK in (job.open_ranks or ()):
+            return job.allocation
+        raise KeyError(id)
+
+    def __iter__(self) -> Iterator[int]:
+        return (id for id, job in self._active.items() if OWN_RANK in (job.open_ranks or ()))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+class OwnNode:
+    """Stands between the daemon and the watch on its own machine."""
+
+    def __init__(self, herald: Herald) -> None:
+        self._herald, self._daemon = herald, herald.daemon
+        self._watch: GpuWatch
+        self.warnings: list[str] = []
+        self.running = _RunningHere(self._daemon.core.active)
+
+    def follow_jobs(self, watch: GpuWatch) -> None:
+        """Only a machine with NVIDIA's driver pays for this."""
+        self._watch = watch
+        if (
+            self._daemon.cluster.nodes[OWN_RANK].inventory.nvidia_driver
+            and not self._daemon.observer
+        ):
+            self._daemon.observer = self
+            for job in self.running:
+                self.job_runs(self._daemon.core.active[job])
+
+    def job_runs(self, job: Job) -> None:
+        assert job.allocation is not None, f"job {job.id} runs without an allocation"
+        if OWN_RANK not in (job.open_ranks or ()):
+            return
+        # The record names devices by UUID, even one that is missing just now.
+        record = job.record or to_record(job.allocation, self._daemon.cluster)
+        name = self._daemon.cluster.nodes[OWN_RANK].name
+        grant: dict[str, Any] = next((each for names, each in record["nodes"] if name in names), {})
+        self._watch.job_runs(job.id, grant, job.usage or {}, time.time() - (job.t_run or 0))
+
+    def part_ends(self, part: PartKey) -> Sequence[Event]:
+        reading = self._watch.job_ends(part.job) if part.rank == OWN_RANK else None
+        return [self._herald.usage_with(OWN_RANK, reading)] if reading else []
+
+    def is_drained(self) -> bool:
+        return OWN_RANK in self._herald.resources.drained
+
+    def drain_gpu(self, uuid: str, why: str) -> None:
+        self._herald.drain_gpu(OWN_RANK, uuid, why)
+
+    def set_gpu_busy(self, uuid: str, why: str | None) -> None:
+        self._daemon.post(GpuUseChanged(OWN_RANK, uuid, why))
+
+    def set_warnings(self, warnings: list[str]) -> None:
+        self.warnings = warnings
+
+    def store_usage(self, reading: GpuUsageMeasured) -> None:
+        self._daemon.post(self._herald.usage_with(OWN_RANK, reading))
+
+    async def take_inventory(self, inventory: Inventory) -> None:
+        async with self._herald.changing:
+            node = replace(self._daemon.cluster.nodes[OWN_RANK], inventory=inventory)
+            await self._daemon.apply(self._herald.change_of([node]))
+        self.follow_jobs(self._watch)

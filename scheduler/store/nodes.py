@@ -1,0 +1,49 @@
+"""The nodes that have joined through an agent."""
+
+import sqlite3
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import orjson
+
+from skerry.scheduler.store.database import transaction
+
+
+class StoredNode(NamedTuple):
+    name: str
+    position: int  # its rank, less the number of the daemon's own nodes
+    hardware: dict[str, Any]  # as its agent described it
+    identity: str | None  # of its agent; None until one has joined
+    address: str  # empty on the daemon's machine
+    hub_address: str  # by which it reached the daemon, likewise
+
+
+def exist(database: sqlite3.Connection) -> bool:
+    return database.execute("SELECT 1 FROM nodes").fetchone() is not None
+
+
+def load(database: sqlite3.Connection) -> list[StoredNode]:
+    rows = database.execute("SELECT name, position, inventory, address FROM nodes ORDER BY 2")
+    return [
+        StoredNode(name, position, about["hardware"], about["identity"], address, about["hub"])
+        for name, position, blob, address in rows
+        for about in [orjson.loads(blob)]
+    ]
+
+
+def save(database: sqlite3.Connection, nodes: Iterable[StoredNode], *, only: bool = False) -> None:
+    """`only`: all others are forgotten."""
+    rows = [
+        (name, position, orjson.dumps({"hardware": hardware, "identity": who, "hub": hub}), address)
+        for name, position, hardware, who, address, hub in nodes
+    ]
+    if rows or only:
+        with transaction(database):
+            if only:
+                database.execute("DELETE FROM nodes")
+            database.executemany("REPLACE INTO nodes VALUES (?, ?, ?, ?)", rows)
+
+
+def remove(database: sqlite3.Connection, names: Iterable[str]) -> None:
+    with transaction(database):
+        database.executemany("DELETE FROM nodes WHERE name = ?", [(name,) for name in names])
