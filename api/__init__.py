@@ -1,1 +1,64 @@
-"""Every way in: the REST server, its client and the command line."""
+"""Every way in: the REST server, the command line, and the Python client, which is exported here.
+
+Only the names in `__all__` are public. They load on first use, so that a command starts quickly.
+"""
+
+TYPE_CHECKING = False  # as typing's, which takes milliseconds to import
+if TYPE_CHECKING:
+    from skerry.api._transport import RefusedError, UnreachableError
+    from skerry.api.library.client import Client, Events
+    from skerry.api.library.executor import Executor, JobFailedError, JobFuture
+    from skerry.api.library.results import (
+        Amount,
+        Event,
+        Job,
+        Node,
+        Placement,
+        Reason,
+        Resources,
+        Status,
+    )
+    from skerry.jobspec.build import build
+    from skerry.jobspec.errors import SkerryError
+
+__all__ = [
+    "Amount",
+    "Client",
+    "Event",
+    "Events",
+    "Executor",
+    "Job",
+    "JobFailedError",
+    "JobFuture",
+    "Node",
+    "Placement",
+    "Reason",
+    "RefusedError",
+    "Resources",
+    "SkerryError",
+    "Status",
+    "UnreachableError",
+    "build",
+]
+
+_HOMES = (
+    "jobspec.errors",
+    "jobspec.build",
+    "api._transport",
+    "api.library.results",
+    "api.library.client",
+    "api.library.executor",
+)
+
+if not TYPE_CHECKING:  # or a type checker would accept any name
+
+    def __getattr__(name: str) -> object:
+        from importlib import import_module
+
+        for home in _HOMES if name in __all__ else ():
+            if value := getattr(import_module(f"skerry.{home}"), name, None):
+                return value
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*globals(), *__all__]

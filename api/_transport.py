@@ -133,7 +133,7 @@ class Transport:
         headers, body = dict(request.headers), None
         if request.body is not None:
             headers["Content-Type"] = "application/json"
-            body = json.dumps(request.body, separators=(",", ":")).encode()
+            body = json.dumps(request.body, separators=(",", ":"), default=os.fspath).encode()
         if self.address.token:
             headers["Authorization"] = f"Bearer {self.address.token}"
         # The daemon refuses an oversized body without reading it all; its reply is still there.

@@ -1,5 +1,160 @@
-"""The stream of events."""
+"""GET /v1/events: every job's event log as server-sent events, read from the store on demand.
 
-from fastapi import APIRouter
+Nothing is queued for a reader: it has a cursor, and the next page is read when the last has left.
+"""
 
-router = APIRouter(prefix="/v1", tags=["jobs"])
+import asyncio
+import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import suppress
+from typing import Annotated
+
+import orjson
+from fastapi import APIRouter, Header, Query, Request, Response
+from fastapi.responses import StreamingResponse
+
+from skerry.api.server import limits
+from skerry.api.server.auth import caller_of
+from skerry.api.server.event_view import EventView
+from skerry.api.server.exchange import daemon_of, replies_with
+from skerry.api.server.following import following
+from skerry.api.server.lookup import any_job
+from skerry.api.server.problems import ProblemError
+from skerry.jobspec import jobid
+from skerry.jobspec.wording import quote, suggestion
+from skerry.scheduler.job_tokens import JOB_TOKEN_PREFIX
+from skerry.scheduler.store.feed import Cursor, ForeignCursorError
+from skerry.scheduler.store.tokens import USER_TOKEN_PREFIX
+
+router = APIRouter(tags=["events"])
+
+_MEDIA_TYPE = "text/event-stream"
+_HEADERS = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
+_QUERY = ("since", "follow", "job", "name", "tag", "user", "instance", "tree")
+_GAP = "old jobs have been deleted (--keep-for, --keep-jobs), and some events are missing here"
+
+# Each may be repeated, or hold several values separated by commas.
+Several = Annotated[Sequence[str], Query(max_length=limits.EVENT_FILTER_VALUES)]
+
+
+@router.get("/v1/events", **replies_with(_MEDIA_TYPE))
+async def events(
+    request: Request,
+    since: Annotated[str, Query(description="`now`, `start`, or an event's id")] = "now",
+    follow: bool = True,
+    job: Several = (),
+    name: Several = (),
+    tag: str | None = None,
+    user: str | None = None,
+    tree: bool = False,
+    last_event_id: Annotated[str | None, Header(description="overrides `since`")] = None,
+) -> Response:
+    """What happens to jobs. Resuming from an event's id skips nothing and repeats nothing."""
+    for given in request.query_params:
+        if given not in _QUERY:
+            advice = suggestion(given, _QUERY)
+            raise ProblemError(422, f"unknown parameter {quote(given)}; {advice}")
+    feed, since = following(daemon_of(request)).feed, last_event_id or since
+    if is_new := since in ("now", "start"):
+        cursor = feed.now() if since == "now" else feed.start
+        jobs = {any_job(request, id)["id"] for id in _split(job)}
+    else:
+        try:
+            cursor = feed.cursor(since)
+        except ForeignCursorError as error:
+            raise ProblemError(410, str(error)) from None
+        jobs = {jobid.decode(id) for id in _split(job)}  # They may have been deleted since.
+    view = EventView(request, jobs, set(_split(name)), tag, user, tree=tree)
+    stream = _Stream(request, view, cursor, told=None if is_new else cursor)
+    return StreamingResponse(stream.chunks(follow), headers=_HEADERS, media_type=_MEDIA_TYPE)
+
+
+class _Stream:
+    def __init__(
+        self, request: Request, view: EventView, cursor: Cursor, told: Cursor | None
+    ) -> None:
+        self._request = request
+        self._daemon = daemon_of(request)
+        self._following = following(self._daemon)
+        self._view = view
+        self._cursor = cursor
+        self._told = told  # where the reader would resume
+        self._node_changes = getattr(self._daemon, "node_changes", 0)
+        self._committed = self._enrol(caller_of(request).user.name)
+
+    async def chunks(self, follow: bool) -> AsyncIterator[bytes]:
+        yield self._keep_alive()
+        due = time.monotonic() + limits.KEEP_ALIVE_SECONDS
+        while True:
+            async with self._following.turn():
+                if _has_lost_its_token(self._request):
+                    return
+                self._committed.clear()
+                chunk, is_last = self._read()
+            if chunk or time.monotonic() >= due:
+                yield chunk or self._keep_alive()
+                due = time.monotonic() + limits.KEEP_ALIVE_SECONDS
+            if is_last and not follow:
+                yield self._keep_alive()
+                return
+            if is_last:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(due - time.monotonic()):
+                        await self._committed.wait()
+
+    def _read(self) -> tuple[bytes, bool]:
+        view = self._view
+        page = self._following.feed.read(self._cursor, view.wants, view.jobs)
+        self._cursor = page.cursor
+        messages = []
+        if has_gap := page.has_gap and view.minds_gap():
+            messages.append(_notice("gap", message=_GAP))
+        for line in page.lines:
+            if event := view.event(line.job, line.entry):
+                self._told = line.cursor
+                messages.append(b"id: %b\ndata: %b\n\n" % (bytes(line.cursor), orjson.dumps(event)))
+        if has_gap:
+            messages.append(self._keep_alive())
+        if view.wants_nodes and self._node_changes != getattr(self._daemon, "node_changes", 0):
+            self._node_changes = getattr(self._daemon, "node_changes", 0)
+            messages.append(_notice("nodes"))
+        return b"".join(messages), page.is_last
+
+    def _keep_alive(self) -> bytes:
+        """It also moves the reader's cursor past what its filters left out."""
+        told, self._told = self._told, self._cursor
+        return b":\n\n" if told == self._cursor else b"id: %b\n\n" % bytes(self._cursor)
+
+    def _enrol(self, user: str) -> asyncio.Event:
+        streams = self._following.streams
+        if list(streams.values()).count(user) >= limits.USERS_EVENT_STREAMS:
+            raise ProblemError(429, f"a user may have {limits.USERS_EVENT_STREAMS} streams open")
+        if len(streams) >= limits.EVENT_STREAMS:
+            raise ProblemError(429, f"the daemon serves {limits.EVENT_STREAMS:,} streams at most")
+        streams[committed := asyncio.Event()] = user
+        task = asyncio.current_task()
+        assert task is not None, "a stream is being opened outside any request"
+        task.add_done_callback(lambda _: streams.pop(committed))
+        return committed
+
+
+def _notice(name: str, **more: str) -> bytes:
+    data = orjson.dumps({"job": None, "timestamp": time.time(), "name": name, **more})
+    return b"event: %b\ndata: %b\n\n" % (name.encode(), data)
+
+
+def _has_lost_its_token(request: Request) -> bool:
+    """A stream can outlast any token, and must not outlast its own."""
+    token = request.headers.get("authorization", "").partition(" ")[2].strip()
+    if token.startswith(JOB_TOKEN_PREFIX):
+        return not daemon_of(request).job_tokens.holder(token)
+    access = request.app.state.access
+    is_issued = token.startswith(USER_TOKEN_PREFIX) and token != access.owner_token
+    return is_issued and not access.tokens.find(token)
+
+
+def _split(values: Sequence[str]) -> list[str]:
+    split = [part for value in values for part in value.split(",")]
+    if len(split) > limits.EVENT_FILTER_VALUES:
+        raise ProblemError(422, f"a filter may hold {limits.EVENT_FILTER_VALUES:,} values at most")
+    return split

@@ -4,6 +4,13 @@ BULK_JOBS = 100_000
 BULK_TAGS = 400_000  # tags times jobs
 FIT_JOBS = 1_000
 FIT_SECONDS = 3  # of CPU, in which nothing else may change the cluster
+MANY_IDS = 100_000  # in one status, wait or cancel
+MANY_WAIT_SECONDS = 3600
+CANCELS_A_COMMIT = 2_000  # about 50 ms, in which nothing else is answered
+EVENT_STREAMS = 1024
+USERS_EVENT_STREAMS = 256
+EVENT_FILTER_VALUES = 1000
+KEEP_ALIVE_SECONDS = 15
 DRAIN_REASON = 1_000
 TOKEN_LABEL = 255
 

@@ -28,7 +28,19 @@ def _list(items: Json, most: int) -> Json:
 
 _COPIES = {"type": "integer", "minimum": 1, "maximum": limits.BULK_JOBS}
 _COPY_NUMBERS = _list({"type": "integer", "minimum": 0}, limits.BULK_JOBS)
+_WAITING: Json = {"until": {"enum": ["all", "any"]}, "timeout": {"type": "number", "minimum": 0}}
+
+
+def _many(**more: Json) -> Json:
+    ids = _list(_TEXT, limits.MANY_IDS) | {"minItems": 0}
+    by_tag = _object(["tag"], tag=_TEXT, user=_TEXT, **more)
+    return {"anyOf": [_object(["ids"], ids=ids, **more), by_tag]}
+
+
 _POST_BODIES = {
+    "/v1/jobs/status": _many(),
+    "/v1/jobs/wait": _many(**_WAITING),
+    "/v1/jobs/cancel": _many(),
     "/v1/jobs": _JOB,
     "/v1/jobs/bulk": {
         "anyOf": [

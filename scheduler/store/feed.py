@@ -1,0 +1,162 @@
+"""The event logs of all jobs as one sequence, read from any point.
+
+It merges two tables that only grow at their ends: `jobs`, whose rows stand for each log's first
+lines, and `events`. So a point in it is a point in each, and a submission needs no extra write.
+
+Retention leaves holes. A job's rows of `events` come after its submission and it has at least one,
+so whatever was deleted ahead of a cursor shows as a hole in the numbering of those rows.
+"""
+
+import re
+import sqlite3
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from typing import NamedTuple
+
+import orjson
+
+from skerry.jobspec.errors import FormatError, SkerryError
+from skerry.jobspec.wording import quote
+from skerry.scheduler.messages import LogEntry
+from skerry.scheduler.store.reader import Reader
+
+_LARGEST = 2**63 - 1
+_CURSOR = re.compile(r"([0-9a-f]{1,8})" + 4 * r"-([0-9a-f]{1,16})")
+_ROWS_A_PAGE = 200  # about 2 ms
+
+_SUBMISSIONS = "SELECT * FROM jobs WHERE id >= ? {} ORDER BY id"
+_STEPS = (
+    "SELECT seq, lines, id, name, user, tags, parent, result, status, reason"
+    " FROM events {} CROSS JOIN jobs ON id = job WHERE seq >= ? {} ORDER BY seq"
+)
+
+
+class ForeignCursorError(SkerryError):
+    pass
+
+
+class Cursor(NamedTuple):
+    """The last row read of each table and, if it was read only in part, how many of its lines."""
+
+    store: int
+    job: int = 0
+    job_lines: int = 0
+    seq: int = 0
+    seq_lines: int = 0
+
+    def __bytes__(self) -> bytes:
+        return b"%x-%x-%x-%x-%x" % self
+
+
+class Line(NamedTuple):
+    job: sqlite3.Row  # as it stands now
+    entry: LogEntry
+    cursor: Cursor  # just after this line
+
+
+class Page(NamedTuple):
+    lines: list[Line]
+    cursor: Cursor  # after all that was looked at, wanted or not
+    has_gap: bool
+    is_last: bool  # for now
+
+
+class Feed:
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        self._db = reader.db
+        self.start = Cursor(zlib.crc32(repr(reader.setting("epoch")).encode()))
+
+    def now(self) -> Cursor:
+        return Cursor(self.start.store, job=self._reader.last_job_id(), seq=self.last_seq())
+
+    def last_seq(self) -> int:
+        """Also if that row has been deleted."""
+        row = self._db.execute("SELECT seq FROM sqlite_sequence WHERE name = 'events'").fetchone()
+        return row[0] if row else 0
+
+    def cursor(self, text: str) -> Cursor:
+        match = _CURSOR.fullmatch(text)
+        cursor = match and Cursor(*(int(part, 16) for part in match.groups()))
+        if not cursor or max(cursor) >= _LARGEST:
+            raise FormatError(f'{quote(text)} is not "now", "start" or the id of an event')
+        if cursor.store != self.start.store or cursor.seq > self.last_seq():
+            raise ForeignCursorError(
+                f"event {text} did not happen here: the daemon has another state directory, or "
+                'one from a backup; begin again from "now" or "start"'
+            )
+        return cursor
+
+    def read(
+        self, cursor: Cursor, wanted: Callable[[sqlite3.Row], bool], only: Sequence[int] = ()
+    ) -> Page:
+        """A bounded piece of work. If `only` names the wanted jobs, a gap may be a false alarm."""
+        first_job, first_seq = cursor.job + (not cursor.job_lines), _next_seq(cursor)
+        now = self.now()
+        of_jobs, of_steps = _SUBMISSIONS.format(""), _STEPS.format("", "")
+        if only and now.seq - first_seq > _ROWS_A_PAGE + len(only):
+            among = f"IN ({','.join(map(str, only))})"
+            of_jobs = _SUBMISSIONS.format(f"AND id {among}")
+            of_steps = _STEPS.format("INDEXED BY events_by_job", f"AND job {among}")
+        lines: list[Line] = []
+        has_gap = False
+        with (
+            closing(self._db.execute(of_jobs, (first_job,))) as submissions,
+            closing(self._db.execute(of_steps, (first_seq,))) as steps,
+        ):
+            for count, (row, entries) in enumerate(_in_order(submissions, steps)):
+                if count == _ROWS_A_PAGE:
+                    return Page(lines, cursor, has_gap, is_last=False)
+                if entries is None:
+                    cursor = self._submission(cursor, row, lines if wanted(row) else None)
+                else:
+                    has_gap |= row["seq"] > _next_seq(cursor)
+                    cursor = _step(cursor, row, entries, lines if wanted(row) else None)
+        has_gap |= now.seq >= _next_seq(cursor)
+        return Page(lines, now._replace(job=max(now.job, cursor.job)), has_gap, is_last=True)
+
+    def _submission(self, before: Cursor, row: sqlite3.Row, lines: list[Line] | None) -> Cursor:
+        store, job, read, seq, seq_lines = before
+        if lines is not None:
+            entries = self._reader.first_entries(row)
+            for entry, part in _unread(entries, read if row["id"] == job else 0):
+                lines.append(Line(row, entry, Cursor(store, row["id"], part, seq, seq_lines)))
+        return Cursor(store, row["id"], 0, seq, seq_lines)
+
+
+def _step(
+    before: Cursor, row: sqlite3.Row, entries: list[LogEntry], lines: list[Line] | None
+) -> Cursor:
+    store, job, job_lines, seq, read = before
+    if lines is not None:
+        for entry, part in _unread(entries, read if row["seq"] == seq else 0):
+            lines.append(Line(row, entry, Cursor(store, job, job_lines, row["seq"], part)))
+    return Cursor(store, job, job_lines, row["seq"], 0)
+
+
+def _next_seq(cursor: Cursor) -> int:
+    return cursor.seq + (not cursor.seq_lines)
+
+
+def _unread(entries: Sequence[LogEntry], read: int) -> Iterator[tuple[LogEntry, int]]:
+    """Each with how many lines have then been read, or 0 if that is all."""
+    for number, entry in enumerate(entries[read:], read + 1):
+        yield entry, number % len(entries)
+
+
+def _in_order(
+    submissions: Iterator[sqlite3.Row], steps: Iterator[sqlite3.Row]
+) -> Iterator[tuple[sqlite3.Row, list[LogEntry] | None]]:
+    """By time, except that whatever the clocks said, a job is submitted before its steps."""
+    submission = next(submissions, None)
+    for step in steps:
+        entries = [orjson.loads(line) for line in step["lines"].splitlines()]
+        at = entries[0]["timestamp"]
+        while submission and (submission["id"] <= step["id"] or submission["t_submit"] <= at):
+            yield submission, None
+            submission = next(submissions, None)
+        yield step, entries
+    while submission:
+        yield submission, None
+        submission = next(submissions, None)
