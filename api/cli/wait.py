@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from skerry.api.cli import _arguments, _job_text, _selection
-from skerry.api.client import Client, Json
+from skerry.api.client import Client, Json, UnreachableError
 from skerry.api.text import say
 from skerry.jobspec import duration
 from skerry.jobspec.errors import SkerryError
@@ -71,15 +71,9 @@ class Waiter:
                 raise SkerryError(_selection.no_such_job(status["unknown"][0]))
             self._take(status["jobs"])
         while active := self.active()[: _selection.MOST_IDS]:
-            if (left := self._deadline - time.monotonic()) <= 0:
+            if time.monotonic() >= self._deadline:
                 return False
-            pause = _TERMINAL_LOOK_SECONDS if self._on_terminal else _LOOK_SECONDS
-            pause = min(left, max(pause, len(active) / _JOBS_A_SECOND))
-            self._show(self._progress())
-            try:
-                status = self._client.wait_many(active, timeout=pause)
-            finally:
-                self._show("")
+            status = self._look(active)
             if status["unknown"]:
                 raise SkerryError(f"{status['unknown'][0]} ended, and its record has been deleted")
             self._take(status["jobs"])
@@ -90,6 +84,18 @@ class Waiter:
 
     def exit_code(self) -> int:
         return max(map(_job_text.exit_code, self.jobs.values()), default=0)
+
+    def _look(self, active: list[str]) -> Json:
+        pause = _TERMINAL_LOOK_SECONDS if self._on_terminal else _LOOK_SECONDS
+        pause = min(max(pause, len(active) / _JOBS_A_SECOND), self._deadline - time.monotonic())
+        self._show(self._progress())
+        try:
+            return self._client.wait_many(active, timeout=pause)
+        except UnreachableError:  # The daemon may be away for much longer than a look lasts.
+            left = self._deadline - time.monotonic()
+            return self._client.wait_many(active, until="any", timeout=left)
+        finally:
+            self._show("")
 
     def _take(self, statuses: list[Json]) -> None:
         self.jobs |= {job["id"]: job for job in statuses}
