@@ -1,0 +1,92 @@
+import argparse
+import os
+from pathlib import Path
+
+from skerry.api.cli import _serve_options
+from skerry.api.cli._arguments import parsed_by, time_limit
+from skerry.api.cli.serve import log_warnings
+from skerry.api.server.settings import Settings
+from skerry.api.start.janitor import Janitor
+from skerry.api.start.launchers import Place, find_place
+from skerry.api.start.request import Request
+from skerry.jobspec import duration
+from skerry.jobspec.errors import FormatError
+
+_OTHER_DEFAULTS = {
+    "listen": "also serve on TCP; port 0 takes a free one",
+    "state": "keep history and output here, and carry unfinished jobs over to the next start",
+    "agents": "where the other ranks join (default: any interface, a free port)",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "[srun|mpirun|...] %(prog)s [options] [--] [COMMAND...]"
+    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    parser.add_argument(
+        "--wait", action="store_true", help="when the command ends, let its jobs finish"
+    )
+    parser.add_argument(
+        "-t",
+        "--time-limit",
+        type=parsed_by(lambda text: _checked(time_limit(text))),
+        metavar="TIME",
+        help="end then, if the allocation does not end sooner; minutes, or with a unit: 1.5h",
+    )
+    parser.add_argument(
+        "--alone", action="store_true", help="ignore the launcher's other ranks, as in srun --pty"
+    )
+    parser.add_argument(
+        "--join-timeout",
+        type=parsed_by(lambda text: _checked(duration.parse(text))),
+        default=120.0,
+        metavar="TIME",
+        help="how long to wait for all ranks (default 2m); seconds, or with a unit",
+    )
+    parser.add_argument(
+        "--rendezvous",
+        type=Path,
+        metavar="DIR",
+        help="a directory that all hosts share, for launchers without PMI-1 "
+        "(default ~/.cache/skerry/rendezvous)",
+    )
+    parser.add_argument("--config", type=Path, metavar="FILE", help="a TOML file, as for serve")
+    _serve_options.add_to(parser)
+    for action in parser._actions:
+        action.help = _OTHER_DEFAULTS.get(action.dest, action.help)
+
+
+def run(args: argparse.Namespace) -> int:
+    command = args.command[1:] if args.command[:1] == ["--"] else args.command
+    given = _serve_options.given(args)
+    os.environ.pop("SKERRY_JOIN_TOKEN", None)  # It would be that of an outer instance.
+    request = Request(
+        command or [os.environ.get("SHELL") or "/bin/sh"],
+        dict(os.environ),
+        Place() if args.alone else find_place(os.environ),
+        Settings(**given),
+        keeps_state="state" in given,
+        listens="listen" in given,
+        waits=args.wait,
+        time_limit=args.time_limit,
+        join_timeout=args.join_timeout,
+        rendezvous=args.rendezvous,
+    )
+    if request.place.pmi_fd is not None:
+        os.set_inheritable(request.place.pmi_fd, False)
+    if request.place.size > 1 and "join_token_file" in given:
+        args.usage_error("under a launcher the ranks make their own secret; drop --join-token-file")
+    with Janitor() as janitor:
+        import uvloop
+
+        log_warnings()
+        if request.place.rank == 0:
+            from skerry.api.start.first import lead as take_part
+        else:
+            from skerry.api.start.other import follow as take_part
+        return uvloop.run(take_part(request, janitor))
+
+
+def _checked(seconds: float) -> float:
+    if not 0 < seconds < 10**9:
+        raise FormatError("expected a time above zero, such as 90s or 2h")
+    return seconds

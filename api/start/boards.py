@@ -1,0 +1,167 @@
+"""Where the ranks of a launch find each other: the launcher's PMI store, or a shared directory.
+
+Each rank posts one card. Cards hold public keys and addresses, so a board need not be secret.
+"""
+
+import os
+import socket
+import time
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+from typing import Protocol
+from urllib.parse import quote
+
+from skerry.api.start.launchers import Place
+from skerry.jobspec import idset
+from skerry.jobspec.errors import SkerryError
+
+_LOOK_SECONDS = 0.2
+
+
+class Board(Protocol):
+    hint: str  # what else may be wrong when a rank stays away
+
+    def post(self, card: str) -> None: ...
+
+    def read(self, rank: int) -> str | None: ...
+
+    def close(self) -> None: ...
+
+
+class AbsenceError(SkerryError):
+    def __init__(self, ranks: Collection[int], size: int, seconds: float, hint: str = "") -> None:
+        which = f"rank{'s' if len(ranks) > 1 else ''} {idset.encode(ranks)}" if ranks else "some"
+        super().__init__(
+            f"{which} of {size} did not join within {seconds:g} s (--join-timeout); every rank "
+            f"must run skerry start, unless it is given --alone{hint}"
+        )
+
+
+def open_board(place: Place, directory: Path | None, seconds: float) -> Board:
+    directory = directory or Path.home() / ".cache" / "skerry" / "rendezvous"
+    if place.pmi_fd is not None:
+        try:
+            return PmiBoard(place, directory, seconds)
+        except OSError:
+            if place.launch is None:
+                raise SkerryError(
+                    "the launcher's PMI server does not answer; it serves only one program "
+                    "of each launch, so call the launcher again for each skerry start"
+                ) from None
+    if place.launch is None:
+        raise SkerryError(
+            f"this is rank {place.rank} of {place.size}, but the launcher offers neither PMI-1 "
+            "nor an id by which the ranks could find each other; pass --alone to do without them"
+        )
+    return FileBoard(place.rank, directory, place.launch)
+
+
+class FileBoard:
+    """A card may be left from an earlier launch of the same name, so read it again if it fails."""
+
+    def __init__(self, rank: int, parent: Path, launch: str) -> None:
+        self._directory = parent / quote(launch, safe="@", errors="replace")
+        self._own = self._directory / str(rank)
+        self.hint = (
+            f". The ranks meet in {parent}, which all hosts must share; name another directory "
+            "with --rendezvous or, under Slurm, use srun --mpi=pmi2"
+        )
+
+    def post(self, card: str) -> None:
+        fresh = self._own.with_suffix(".new")
+        try:
+            self._directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+            fresh.unlink(missing_ok=True)
+            fresh.touch(0o600, exist_ok=False)
+            fresh.write_text(card)
+            fresh.replace(self._own)
+        except OSError as error:
+            raise SkerryError(f"cannot write {fresh}: {error.strerror}{self.hint}") from None
+
+    def read(self, rank: int) -> str | None:
+        with suppress(OSError):
+            # NFS remembers for a minute that a file was missing, unless its directory is opened.
+            os.close(os.open(self._directory, os.O_RDONLY))
+            with (self._directory / str(rank)).open() as card:
+                if os.fstat(card.fileno()).st_uid == os.geteuid():
+                    return card.read()
+        return None
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._own.unlink()
+            self._directory.rmdir()
+
+
+class PmiBoard:
+    """A client of the PMI-1 wire protocol."""
+
+    hint = ""
+
+    def __init__(self, place: Place, directory: Path, seconds: float) -> None:
+        assert place.pmi_fd is not None
+        self._place = place
+        self._directory = directory
+        self._seconds = seconds
+        self._socket = socket.socket(fileno=place.pmi_fd)
+        self._socket.settimeout(seconds)
+        self._ask("init pmi_version=1 pmi_subversion=1")
+        self._store = self._ask("get_my_kvsname")["kvsname"]
+        self._is_stuck = False
+
+    def post(self, card: str) -> None:
+        """Returns once every rank has posted."""
+        self._ask(f"put kvsname={self._store} key=skerry-{self._place.rank} value={card}")
+        self._socket.settimeout(self._seconds / 2)
+        self._is_stuck = True
+        try:
+            self._ask("barrier_in")
+        except TimeoutError:
+            self._wait_and_call_the_roll(self._seconds / 2)
+        self._is_stuck = False
+        self._socket.settimeout(self._seconds)
+
+    def read(self, rank: int) -> str | None:
+        return self._ask(f"get kvsname={self._store} key=skerry-{rank}")["value"]
+
+    def close(self) -> None:
+        with self._socket, suppress(OSError):
+            if not self._is_stuck:
+                self._ask("finalize")
+
+    def _wait_and_call_the_roll(self, seconds: float) -> None:
+        """A barrier does not say whom it waits for, so those who wait sign a list."""
+        rank, size, _, launch, _ = self._place
+        roll = FileBoard(rank, self._directory, f"roll-{launch or self._store}")
+        absent = set(range(size))
+        deadline = time.monotonic() + seconds
+        self._socket.settimeout(_LOOK_SECONDS)
+        try:
+            with suppress(SkerryError):
+                roll.post("here")
+            while time.monotonic() < deadline:
+                with suppress(TimeoutError):
+                    self._reply()
+                    return
+                absent = {other for other in absent if not roll.read(other)}
+        finally:
+            roll.close()
+        hint = f". Hosts that do not share {self._directory} are counted as absent"
+        raise AbsenceError(() if rank in absent else absent, size, self._seconds, hint)
+
+    def _ask(self, request: str) -> dict[str, str]:
+        self._socket.sendall(f"cmd={request}\n".encode())
+        return self._reply()
+
+    def _reply(self) -> dict[str, str]:
+        line = b""
+        while not line.endswith(b"\n"):
+            if not (chunk := self._socket.recv(4096)):
+                raise ConnectionError("the launcher closed its PMI socket")
+            line += chunk
+        text = line.decode(errors="replace")
+        fields = dict(word.partition("=")[::2] for word in text.split())
+        if fields.get("rc", "0") != "0":
+            raise ConnectionError(f"the launcher's PMI server answered {text.strip()!r:.200}")
+        return fields

@@ -1,0 +1,122 @@
+"""Which launcher started this process, as its variables tell, and what to hide of them."""
+
+import os
+import re
+import stat
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from skerry.jobspec.errors import SkerryError
+
+
+class Place(NamedTuple):
+    """This process among those that were launched with it."""
+
+    rank: int = 0
+    size: int = 1
+    launcher: str | None = None
+    launch: str | None = None  # the same for all ranks, and for no other launch at this time
+    pmi_fd: int | None = None
+
+
+class _Launcher(NamedTuple):
+    rank: str
+    size: str
+    identity: tuple[str, ...]  # the first is required
+
+
+# Inner launchers come first: they inherit the variables of the allocation around them.
+_LAUNCHERS = {
+    "jsrun": _Launcher("JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE", ("PMIX_NAMESPACE", "LSB_JOBID")),
+    "mpirun": _Launcher(
+        "OMPI_COMM_WORLD_RANK",
+        "OMPI_COMM_WORLD_SIZE",
+        ("PMIX_NAMESPACE", "SLURM_JOB_ID", "LSB_JOBID", "PBS_JOBID"),
+    ),
+    "skerry": _Launcher("SKERRY_TASK_RANK", "SKERRY_JOB_SIZE", ("SKERRY_JOB_ID",)),
+    "flux": _Launcher("FLUX_TASK_RANK", "FLUX_JOB_SIZE", ("FLUX_JOB_ID",)),
+    "srun": _Launcher(
+        "SLURM_PROCID",
+        "SLURM_STEP_NUM_TASKS",
+        ("SLURM_STEP_ID", "SLURM_JOB_ID", "SLURM_RESTART_COUNT", "SLURM_CLUSTER_NAME"),
+    ),
+}
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # batch scripts and salloc's shell, which run once
+
+# With these, a job's MPI library or framework would take itself for a task of the outer launcher.
+_MISLEADING = re.compile(
+    r"(PMI|PMIX|PRTE|HYDI|JSM|PALS|SLURM|SRUN|FLUX_TASK|SKERRY_TASK)_.*"
+    r"|(FLUX|SKERRY)_JOB_(ID|ID_PATH|SIZE|NNODES|TMPDIR|CC)"
+    r"|FLUX_(URI|ENCLOSING_ID|KVS_NAMESPACE|PMI_LIBRARY_PATH|PROXY_REMOTE)"
+    r"|SKERRY_(NODE|GPU_UUIDS|JOIN_TOKEN)|SLURMD_NODENAME|I_MPI_PMI_LIBRARY"
+    r"|MPI_LOCAL(RANKID|NRANKS)|MPIR_CVAR_CH3_INTERFACE_HOSTNAME"
+    r"|OMPI_(?!(CC|CXX|FC|ALLOW_RUN_AS_ROOT.*|MCA_.*)$).*"
+    r"|OMPI_MCA_(ess.*|orte_.*|pmix|num_procs|initial_wdir|cpu_type|shmem_RUNTIME_QUERY_hint)"
+)
+# Scripts name their files after these, and nothing joins a launch because of them.
+_HARMLESS = re.compile(
+    r"SLURM_(JOB_ID|JOB_NAME|CLUSTER_NAME|SUBMIT_DIR|ARRAY_.*|RESTART_COUNT|CONF|CONF_SERVER)"
+)
+
+
+def find_place(environ: Mapping[str, str]) -> Place:
+    # A launch of one may be only the shell in which another launcher was called.
+    place = max(_places(environ), key=lambda each: each.size > 1, default=Place())
+    if (fd := _pmi_socket(environ)) is not None:
+        told = _read(environ, "PMI_RANK", "PMI_SIZE")
+        # Under Slurm, mpiexec starts its own helpers with srun, and its ranks inherit from those.
+        if place[:2] != told[:2] or "MPI_LOCALRANKID" in environ:
+            place = told._replace(launcher="mpiexec")
+        return place._replace(pmi_fd=fd)
+    if "PMI_PORT" in environ and "PMI_ID" in environ:
+        raise SkerryError("this launcher offers PMI on a port; run mpiexec without -pmi-port")
+    if "PMI_SIZE" in environ and (told := _read(environ, "PMI_RANK", "PMI_SIZE")).size > place.size:
+        raise SkerryError(
+            f"this is rank {told.rank} of {told.size}, but the launcher's PMI socket is closed; "
+            "run skerry start directly under the launcher, or pass --alone"
+        )
+    return place
+
+
+def without_launcher(environ: Mapping[str, str]) -> dict[str, str]:
+    return {
+        name: value
+        for name, value in environ.items()
+        if not _MISLEADING.fullmatch(name) or _HARMLESS.fullmatch(name)
+    }
+
+
+def slurm_step(environ: Mapping[str, str]) -> str | None:
+    step = environ.get("SLURM_STEP_ID", "")
+    return step if step.isdecimal() and int(step) < _FIRST_SPECIAL_STEP else None
+
+
+def _places(environ: Mapping[str, str]) -> Iterator[Place]:
+    for name, launcher in _LAUNCHERS.items():
+        if launcher.rank not in environ or launcher.size not in environ:
+            continue
+        if name == "srun" and slurm_step(environ) is None:
+            continue
+        place = _read(environ, launcher.rank, launcher.size)._replace(launcher=name)
+        if launcher.identity[0] in environ:
+            parts = filter(None, map(environ.get, launcher.identity))
+            place = place._replace(launch="-".join([name, *parts]))
+        yield place
+
+
+def _read(environ: Mapping[str, str], *names: str) -> Place:
+    rank, size = (environ.get(name, "") for name in names)
+    if not (rank.isdecimal() and size.isdecimal() and int(rank) < int(size)):
+        raise SkerryError(
+            f"the launcher's variables make no sense ({names[0]}={rank!r:.40}, "
+            f"{names[1]}={size!r:.40}); unset them, or pass --alone"
+        )
+    return Place(int(rank), int(size))
+
+
+def _pmi_socket(environ: Mapping[str, str]) -> int | None:
+    try:
+        fd = int(environ["PMI_FD"])
+        return fd if stat.S_ISSOCK(os.fstat(fd).st_mode) else None
+    except (KeyError, ValueError, OverflowError, OSError):
+        return None

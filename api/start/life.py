@@ -1,0 +1,107 @@
+"""The life of a private instance once it is complete: the command, the wait, and the end."""
+
+import asyncio
+import signal
+import time
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from skerry.api.start.janitor import Janitor
+from skerry.api.start.request import ENDING_SIGNALS, OTHER_SIGNALS, Request, heeded
+from skerry.api.start.script import Script
+from skerry.api.text import counted, say
+from skerry.scheduler.daemon import Daemon
+from skerry.scheduler.job import JobState
+from skerry.scheduler.messages import InstanceEnding
+
+_WIND_DOWN_SECONDS = 15.0  # before the allocation's end: jobs have 5 s to stop, and clocks differ
+_COMMAND_GRACE_SECONDS = 10.0
+_STOPPING_SECONDS = 10.0  # for all jobs; one on a node that is down never says that it has ended
+
+
+class Interruption(NamedTuple):
+    why: str
+    signal: int  # for the command
+
+
+class Life:
+    def __init__(self, request: Request, daemon: Daemon, ends_at: float | None) -> None:
+        self._request = request
+        self._daemon = daemon
+        self._ends_at = ends_at
+        self._script: Script | None = None
+        loop = asyncio.get_running_loop()
+        self.interrupted: asyncio.Future[Interruption] = loop.create_future()
+        for number in heeded([*ENDING_SIGNALS, *OTHER_SIGNALS]):
+            loop.add_signal_handler(number, self._on_signal, number)
+        daemon.crashed.add_done_callback(lambda _: self.interrupt("the daemon has failed"))
+        if ends_at:
+            left = ends_at - time.time()
+            early = min(_WIND_DOWN_SECONDS, left / 5)
+            loop.call_later(left - early, self.interrupt, "the allocation's time is up")
+
+    def interrupt(self, why: str, number: int = signal.SIGTERM) -> None:
+        if not self.interrupted.done():
+            self.interrupted.set_result(Interruption(why, number))
+            # At once: Slurm signals the jobs too, and their deaths must not count as failures.
+            self._daemon.post(InstanceEnding(time.time(), why))
+
+    async def _wait_for_jobs(self) -> bool:
+        """False if it was interrupted first."""
+        while not self.interrupted.done():
+            if self._is_done():
+                return True
+            await asyncio.wait([self.interrupted], timeout=0.05)
+        return False
+
+    async def run(self, environ: Mapping[str, str], janitor: Janitor) -> int:
+        script = self._script = Script(self._request.command, environ)
+        janitor.note("group", script.group)
+        await asyncio.wait([script.ended, self.interrupted], return_when=asyncio.FIRST_COMPLETED)
+        if self.interrupted.done():
+            say(f"stopping: {self.interrupted.result().why}")
+            script.send(self.interrupted.result().signal)
+            script.send(signal.SIGCONT)
+            await asyncio.wait([script.ended], timeout=_COMMAND_GRACE_SECONDS)
+        script.send(signal.SIGKILL)  # also to what it has left in the background
+        code = await script.ended
+        self._script = None
+        janitor.note("group", None)
+        if self._request.waits and not await self._wait_for_jobs():
+            return code or 128 + self.interrupted.result().signal
+        return code
+
+    async def end(self) -> None:
+        active = self._daemon.core.active
+        unfinished = len(active)
+        stopping = asyncio.create_task(self._stop_jobs())
+        either = stopping, self._daemon.crashed
+        await asyncio.wait(either, timeout=_STOPPING_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+        stopping.cancel()
+        if self._request.keeps_state and active:
+            jobs = counted(len(active), "unfinished job")
+            say(f"the next start with --state {self._request.settings.state} takes over {jobs}")
+        elif unfinished and not self._request.keeps_state and not self.interrupted.done():
+            say(f"canceled {counted(unfinished, 'unfinished job')}; --wait lets jobs finish")
+
+    async def _stop_jobs(self) -> None:
+        await self._daemon.apply(InstanceEnding(time.time(), "the command of skerry start ended"))
+        while any(job.allocation for job in self._daemon.core.active.values()):
+            await asyncio.sleep(0.01)
+
+    def _is_done(self) -> bool:
+        jobs = self._daemon.core.active.values()
+        if not (jobs and self._request.keeps_state and self._ends_at):
+            return not jobs
+        # Waiting out the allocation would only waste it, if what is left is too long for it.
+        left = self._ends_at - time.time()
+        ready = (job for job in jobs if job.state is not JobState.DEPEND)
+        fits = (bool(job.allocation) or job.duration <= left for job in ready)
+        return next(fits, True) is False and not any(fits)
+
+    def _on_signal(self, number: signal.Signals) -> None:
+        is_ours = not self._script and number in (signal.SIGINT, signal.SIGQUIT)
+        if is_ours or number in ENDING_SIGNALS:
+            self.interrupt(f"skerry start got {number.name}", number)
+        elif self._script:
+            self._script.send(number)

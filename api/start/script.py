@@ -1,0 +1,92 @@
+"""The user's command. It has a process group of its own, so that it gets each signal once."""
+
+import asyncio
+import errno
+import os
+import shutil
+import signal
+import subprocess
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+
+from skerry.api.text import say
+
+
+class Script:
+    def __init__(self, command: Sequence[str], environ: Mapping[str, str]) -> None:
+        self._loop = asyncio.get_running_loop()
+        self.ended: asyncio.Future[int] = self._loop.create_future()  # with a shell's exit code
+        self.group: int | None = None
+        try:
+            self._process = _spawn(command, environ)
+        except OSError as error:
+            say(f"cannot run {command[0]}: {error.strerror}")
+            self.ended.set_result(127 if isinstance(error, FileNotFoundError) else 126)
+            return
+        self.group = self._process.pid
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def send(self, number: int) -> None:
+        if self.group:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.group, number)
+
+    def _watch(self) -> None:
+        pid = self._process.pid
+        while os.WIFSTOPPED(status := os.waitpid(pid, os.WUNTRACED)[1]):
+            self._follow_stop(pid, os.WSTOPSIG(status))
+        _pass_terminal(pid, os.getpgrp())
+        code = self._process.returncode = os.waitstatus_to_exitcode(status)
+        with suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(
+                self.ended.set_result, code if code >= 0 else 128 - code
+            )
+
+    def _follow_stop(self, group: int, number: int) -> None:
+        """Gives it the terminal only when it asks, since others in a pipeline may need that."""
+        if number == signal.SIGSTOP:
+            return  # whoever sent that will also continue it
+        if number == signal.SIGTSTP or not _pass_terminal(os.getpgrp(), group):
+            _pass_terminal(group, os.getpgrp())
+            if _is_under_job_control():
+                os.killpg(0, signal.SIGSTOP)  # until the shell's fg or bg
+            elif number != signal.SIGTSTP:
+                return
+        self.send(signal.SIGCONT)
+
+
+def _spawn(command: Sequence[str], environ: Mapping[str, str]) -> subprocess.Popen[bytes]:
+    try:
+        # Open files are passed on, as for `bash <(...)`; none of our own is inheritable.
+        return subprocess.Popen(command, env=environ, process_group=0, close_fds=False)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC:
+            raise
+    # As a shell does with a script that has no #! line.
+    return _spawn(["/bin/sh", shutil.which(command[0]) or command[0], *command[1:]], environ)
+
+
+def _is_under_job_control() -> bool:
+    with suppress(OSError), _terminal():
+        return os.getpgrp() != os.getsid(0)
+    return False
+
+
+def _pass_terminal(holder: int, group: int) -> bool:
+    with suppress(OSError), _terminal() as terminal:
+        if os.tcgetpgrp(terminal) == holder:
+            # Else this call would stop us, when it takes the terminal back.
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTOU])
+            os.tcsetpgrp(terminal, group)
+            return True
+    return False
+
+
+@contextmanager
+def _terminal() -> Iterator[int]:
+    fd = os.open("/dev/tty", os.O_RDWR)
+    try:
+        yield fd
+    finally:
+        os.close(fd)
