@@ -21,6 +21,21 @@ def speaker(source):
     return python(_SPEAKER + source)
 
 
+def exchanges_until(file):
+    """Its tasks put, meet and get until the file exists, and say "busy" once well under way."""
+    return speaker(f"""
+init(); turn = 0
+while not get(f"last-{{turn - 1}}"):
+    put(f"{{turn}}-{{rank}}", rank)
+    if not rank and os.path.exists("{file}"): put(f"last-{{turn}}", 1)
+    barrier()
+    assert [int(get(f"{{turn}}-{{n}}")) for n in range(size)] == list(range(size))
+    turn += 1
+    if turn == 20: say("busy")
+    if turn > 2000: time.sleep(0.01)  # or a slow restart would let it fill the store
+ask("cmd=finalize")""")
+
+
 def jobspec(command, tasks, nodes=None, **options):
     """Its tasks are spread evenly over the nodes."""
     slot = {"type": "slot", "label": "task", "with": [{"type": "core", "count": 1}]}

@@ -4,8 +4,7 @@ import pytest
 
 from skerry.scheduler.barriers import Barriers
 from skerry.scheduler.node.interface import PartAtBarrier, PartEnded, PartFailed, PartKey
-from tests.daemon import eventually
-from tests.mpi.jobs import jobspec, speaker
+from tests.mpi.jobs import speaker
 from tests.node.rig import grant, job, keys, task
 
 EXCHANGES = """
@@ -91,21 +90,3 @@ def test_an_earlier_attempt_is_not_counted():
     barriers.expect([PartKey(1, 2, 0), PartKey(1, 2, 1)])
     assert not barriers.hear(PartAtBarrier(PartKey(1, 1, 0), 0, {}, 2))
     assert not barriers.hear(PartAtBarrier(PartKey(1, 2, 1), 0, {}, 2))
-
-
-def test_killing_the_daemon_amid_barriers_costs_no_job(rehearsal, tmp_path):
-    source = f"""
-init(); turn = 0
-while not get(f"last-{{turn - 1}}"):
-    put(f"{{turn}}-{{rank}}", rank)
-    if not rank and os.path.exists("{tmp_path}/enough"): put(f"last-{{turn}}", 1)
-    barrier()
-    assert [int(get(f"{{turn}}-{{n}}")) for n in range(size)] == list(range(size))
-    turn += 1
-    if turn == 20: say("busy")
-ask("cmd=finalize")"""
-    running = rehearsal.submit(jobspec(speaker(source), 3, 3))
-    eventually(lambda: "busy" in rehearsal.stdout(running))
-    rehearsal.restart(kill=True)
-    (tmp_path / "enough").touch()
-    assert rehearsal.wait(running)["result"] == "COMPLETED"

@@ -95,7 +95,7 @@ def test_more_tasks_than_the_shepherds_soft_limit_meet_and_leave_nothing_open(no
         ("while True: os.write(fd, b'x' * 65536)", "sent a line of over 4096 bytes"),
         ("while True: send('cmd=get_maxes')", "without reading the replies"),
         ("send('cmd=barrier_in\\ncmd=barrier_in')", "while it was in a barrier"),
-        ("while True: put(time.time(), 'v' * 1024)", "share of the job's 16 MiB"),
+        ("while True: put(time.time(), '\\xff' * 1024)", "share of the job's 16 MiB"),
     ],
 )
 def test_abuse_ends_that_job_alone(node, abuse, words):

@@ -19,7 +19,7 @@ from .descriptors import out_of_the_way, up_to_the_hard_limit
 from .failure import LaunchError
 from .pmi_wire import KEY_MAX, VALUE_MAX, ProtocolError, Request, Wire
 from .processes import describe
-from .protocol import MPI_ABORT, MPI_FAILURE, PMI_STORE_BYTES, WHILE_OTHERS_WAIT, PmiPlan
+from .protocol import MPI_ABORT, MPI_FAILURE, PMI_STORE_BYTES, WHILE_OTHERS_WAIT, PmiPlan, encode
 
 _WIRES_PER_TURN = 64
 _PAIR_BYTES = 64  # what a pair counts beyond its text
@@ -185,7 +185,7 @@ class Server:
             return 4
         if value is None or len(value) > VALUE_MAX:
             return 6
-        self._room -= len(key) + len(value) + _PAIR_BYTES
+        self._room -= len(encode([key, value])) + _PAIR_BYTES  # as it travels
         if self._room < 0:
             limit = f"{PMI_STORE_BYTES >> 20} MiB"
             raise ProtocolError(f"put more than its node's share of the job's {limit} of PMI data")
