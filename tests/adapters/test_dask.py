@@ -1,0 +1,116 @@
+"""Clusters run by the real dask-jobqueue."""
+
+import json
+import textwrap
+
+from tests.adapters.user import AWKWARD
+from tests.daemon import eventually
+
+PRELUDE = """
+import json, os, time
+from distributed import Client
+from skerry.api import SkerryError
+from skerry.api.adapters.dask import SkerryCluster
+
+LOCAL = {"scheduler_options": {"host": "127.0.0.1", "dashboard_address": None, "dashboard": False}}
+
+def tell(value):
+    print("told", json.dumps(value), flush=True)
+"""
+
+
+def start(user, text):
+    return user.start("python", user.write("program.py", PRELUDE + textwrap.dedent(text)))
+
+
+def told(process):
+    said = []
+    for line in process.stdout:
+        if line.startswith("told "):
+            return json.loads(line.removeprefix("told "))
+        said.append(line)
+    raise AssertionError("".join(said))
+
+
+def go_on(process):
+    print(file=process.stdin, flush=True)
+
+
+def test_each_worker_has_its_own_gpu_as_the_cluster_grows_and_shrinks_across_a_restart(user):
+    text = f"""
+        def describe(dask_worker):
+            gpu = os.environ["SKERRY_NODE"], os.environ["CUDA_VISIBLE_DEVICES"]
+            return dask_worker.name, gpu, dask_worker.state.nthreads, dask_worker.local_directory
+
+        with SkerryCluster(
+            name={AWKWARD!r}, cores=6, memory="4GiB", gpus=2, gpu_model="A100", walltime="00:10:00",
+            nanny=False, local_directory="$HOME/spill here", log_directory="logs", **LOCAL,
+        ) as cluster, Client(cluster) as client:
+            cluster.scale(2)
+            client.wait_for_workers(2)
+            tell(client.submit(sum, [1, 2], resources={{"GPU": 1}}).result())
+            input()
+            cluster.scale(4)
+            tell(client.submit(sum, [3, 4]).result())
+            client.wait_for_workers(4)
+            tell([sorted(cluster.plan), sorted(client.run(describe).values())])
+            cluster.scale(2)
+            while len(client.nthreads()) > 2:
+                time.sleep(0.05)
+            tell(client.submit(sum, [5, 6]).result())
+            input()
+    """
+    process = start(user, text)
+    assert told(process) == 3
+    user.daemon.stop(kill=True)
+    go_on(process)
+    assert told(process) == 7
+    user.daemon.start()
+
+    plan, workers = told(process)
+    names, gpus, threads, directories = zip(*workers, strict=True)
+    jobs = user.jobs()
+    granted = [[p["node"], str(g["id"])] for j in jobs for p in j["placement"] for g in p["gpus"]]
+    assert sorted(gpus) == sorted(granted) and len(granted) == 4
+    assert list(names) == plan == [f"{AWKWARD}-{job}-{rank}" for job in (0, 1) for rank in (0, 1)]
+    assert threads == (3,) * 4
+    assert all(each.startswith(f"{user.directory}/spill here/") for each in directories)
+    assert user.amounts(jobs[0]) == {"node": 1, "slot": 2, "core": 3, "gpu": 1, "memory": "2GB"}
+    assert (user.system(jobs[0])["duration"], user.system(jobs[0])["gpu"]["model"]) == (600, "A100")
+    assert "Registered to" in user.read(f"logs/dask-worker-{jobs[0]['id']}.log")
+
+    assert told(process) == 11
+    eventually(lambda: sorted(job["state"] for job in user.jobs()) == ["INACTIVE", "RUN"])
+    go_on(process)
+    user.finish(process)
+    eventually(lambda: all(job["state"] == "INACTIVE" for job in user.jobs()))
+
+
+def test_a_refusal_or_failure_says_why_and_no_job_outlives_the_program(user):
+    text = """
+        for options in {"gpus": 5}, {"mig": "1g.10gb"}, {"gpus": 3, "processes": 2}:
+            try:
+                SkerryCluster(cores=8, memory="8GB", **options, **LOCAL)
+            except (SkerryError, ValueError) as error:
+                tell(str(error))
+        SkerryCluster(1, cores=1, memory="1GB", job_script_prologue=["exit 7"], **LOCAL)
+        never_closed = SkerryCluster(
+            3, cores=40, processes=1, memory="1GB", job_name="idle",
+            job_script_prologue=["sleep 100"], **LOCAL,
+        )
+        input()
+    """
+    process = start(user, text)
+    assert "needs 5 GPUs" in told(process)
+    assert "1g.10gb" in told(process)
+    assert "must divide the GPUs" in told(process)
+
+    unsaid = {"failed: ", "waits: needs 40 cores"}
+    for line in process.stdout:
+        if not (unsaid := {words for words in unsaid if words not in line}):
+            break
+    assert not unsaid
+    eventually(lambda: len(user.jobs("idle")) == 3)
+    go_on(process)
+    assert "Traceback" not in user.finish(process)
+    eventually(lambda: [job["result"] for job in user.jobs("idle")] == ["CANCELED"] * 3)

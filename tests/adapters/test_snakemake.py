@@ -1,0 +1,85 @@
+"""Workflows run by the real Snakemake. Each job starts another, which takes a second or two."""
+
+import signal
+
+from tests.adapters.user import AWKWARD
+from tests.daemon import eventually
+
+SNAKEMAKE = "snakemake", "--executor", "skerry", "--jobs", 10, "--scheduler", "greedy"
+
+
+def test_rules_get_what_they_ask_for_and_a_refusal_or_failure_says_why(user):
+    name = AWKWARD.removesuffix(" {{id}}")  # braces are Snakemake's own
+    user.write(
+        "Snakefile",
+        f"""
+        envvars: "NOTE"
+
+        rule all:
+            input: {f"made/{name}"!r}, "failing", "huge", "sliced"
+
+        rule make:
+            output: "made/{{name}}"
+            threads: 6
+            resources: mem="3GB", gpu=2, gpu_model="A100", runtime="2h"
+            shell: 'echo {{threads}} $CUDA_VISIBLE_DEVICES "$NOTE" > {{output:q}}'
+
+        rule failing:
+            output: "failing"
+            resources: tasks=2, mem_mb=1000
+            shell: "skerry run -n {{resources.tasks}} sh -c 'echo task$SKERRY_TASK_RANK'; false"
+
+        rule huge:
+            output: "huge"
+            resources: gpu=1, gpu_memory="1TB"
+            shell: "true"
+
+        rule sliced:
+            output: "sliced"
+            resources: mig="1g.10gb"
+            shell: "true"
+        """,
+    )
+    user.env["NOTE"] = AWKWARD
+    said = user.run(*SNAKEMAKE, "--keep-going", "--show-failed-logs", code=1)
+
+    made, failed = user.jobs("make")[0], user.jobs("failing")[0]
+    assert user.amounts(made) == {"slot": 1, "core": 6, "gpu": 2, "memory": "3000MB"}
+    assert (user.system(made)["duration"], user.system(made)["gpu"]) == (7200, {"model": "A100"})
+    gpus = ",".join(str(gpu["id"]) for gpu in made["placement"][0]["gpus"])
+    assert (user.directory / "made" / name).read_text() == f"6 {gpus} {AWKWARD}\n"
+
+    assert user.amounts(failed) == {"slot": 2, "core": 1, "memory": "500MB"}
+    assert f"{failed['id']} failed: {failed['reason']['message']}" in said
+    assert "task1\n" in user.read(f".snakemake/skerry_logs/failing.{failed['id']}.log")
+    assert "task1\n" in said
+    refusals = [line for line in said.splitlines() if "Not submitted to Skerry" in line]
+    assert any("1 TB" in line for line in refusals) and any("1g.10gb" in line for line in refusals)
+
+
+def test_a_workflow_outlives_the_daemon_and_an_interrupt_cancels_its_jobs(user):
+    user.write(
+        "Snakefile",
+        """
+        rule second:
+            input: "first"
+            output: "second"
+            shell: "sleep 100"
+
+        rule first:
+            output: "first"
+            shell: "until [ -e go ]; do sleep 0.05; done; touch first"
+        """,
+    )
+    snakemake = user.start(*SNAKEMAKE)
+    user.running("first")
+
+    user.daemon.stop(kill=True)
+    user.write("go", "")
+    assert any("trying again" in line for line in snakemake.stdout)
+    user.daemon.start()
+    user.running("second")
+    snakemake.send_signal(signal.SIGINT)
+
+    user.finish(snakemake, code=1)
+    eventually(lambda: [job["result"] for job in user.jobs()] == ["COMPLETED", "CANCELED"])
