@@ -26,8 +26,13 @@ def build(
     cwd: str | None = None,
     environment: Mapping[str, str | None] | None = None,
     constraint: Mapping[str, Any] | None = None,
-    dependencies: Iterable[Mapping[str, Any] | tuple[str, str]] = (),
+    dependencies: Iterable[Mapping[str, Any] | tuple[str, str] | str] = (),
     shell_options: Mapping[str, Any] | None = None,
+    queue: str | None = None,
+    retries: int = 0,
+    retry_on: Iterable[str] | None = None,
+    preemptible_after: float | None = None,
+    nested: bool = False,
 ) -> dict[str, Any]:
     """A version 1 jobspec. Amounts are per task; a size is bytes, or text such as "8GB".
 
@@ -55,6 +60,11 @@ def build(
         "gpu": _gpu_filter(gpu_model, gpu_memory if gpus else None) or None,
         "dependencies": [_dependency(each) for each in dependencies] or None,
         "shell": {"options": dict(shell_options)} if shell_options else None,
+        "queue": queue,
+        "retries": retries or None,
+        "retry-on": None if retry_on is None else list(retry_on),
+        "preemptible-after": preemptible_after,
+        "nested": nested or None,
     }
     system = {"duration": 0 if duration == math.inf else duration or 0} | {
         key: value for key, value in optional.items() if value is not None
@@ -132,5 +142,8 @@ def _without_secrets(environment: Mapping[str, str | None]) -> dict[str, str | N
     return {name: value for name, value in environment.items() if name not in SECRET_VARIABLES}
 
 
-def _dependency(given: Mapping[str, Any] | tuple[str, str]) -> dict[str, Any]:
+def _dependency(given: Mapping[str, Any] | tuple[str, str] | str) -> dict[str, Any]:
+    if isinstance(given, str):
+        scheme, _, value = given.partition(":")
+        given = scheme, value
     return dict(given) if isinstance(given, Mapping) else {"scheme": given[0], "value": given[1]}

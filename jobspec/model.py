@@ -29,6 +29,8 @@ class Request(NamedTuple):
     constraint: Constraint | None = None
     gpu: GpuFilter | None = None
     locality_required: bool = False
+    members: tuple["Request", ...] = ()  # of a group that starts together; it has nothing else
+    same_node: bool = False
 
 
 class Task(NamedTuple):

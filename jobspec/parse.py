@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 
 import orjson
 
-from skerry.jobspec import limits, short_form, validator
+from skerry.jobspec import limits, short_form, validator, workflow
 from skerry.jobspec.document import copy_with_json, read_with_json, to_json, walk
 from skerry.jobspec.environment import clean_environment
 from skerry.jobspec.errors import JobspecError
 from skerry.jobspec.files import read_files
-from skerry.jobspec.model import Jobspec, ShellOptions, Task
+from skerry.jobspec.model import Jobspec, Retry, ShellOptions, Task
 from skerry.jobspec.notes import Notes
 from skerry.jobspec.paths import check_path
 from skerry.jobspec.request import read_layout
@@ -28,11 +28,10 @@ _Part = TypeVar("_Part")
 
 _SYSTEM = "/attributes/system"
 _DEFAULT_SHELL = ShellOptions()
+_NO_RETRY = Retry()
 _WITHOUT_EFFECT = {
-    "queue": "there is one queue",
-    "bank": "there is no accounting",
-    "project": "there is no accounting",
-    "preemptible-after": "jobs are never preempted",
+    "bank": "usage is counted by user and by queue",
+    "project": "usage is counted by user and by queue",
 }
 _KNOWN = validator.known_keys("system")
 _UNREMARKABLE = _KNOWN - _WITHOUT_EFFECT.keys()
@@ -119,7 +118,17 @@ def _read_jobspec(document: dict[str, Any], strict_v1: bool) -> Jobspec:
     tasks = read_tasks(document["tasks"], slots, shell, notes)
     name = _given_name(system["job"], notes) if "job" in system else None
     files = read_files(system["files"], notes) if "files" in system else ()
-    dependencies = _dependencies(system["dependencies"], notes) if "dependencies" in system else ()
+    listed = get("dependencies")
+    dependencies = workflow.read_dependencies(listed, notes) if listed else ()
+    has_retry = "retries" in system or "retry-on" in system
+    retry = workflow.read_retry(system, notes) if has_retry else _NO_RETRY
+    if document["version"] == 1:
+        _check_version_1(system, tasks)
+    nested = None
+    if "nested" in system or tasks[0].command[0].endswith("flux"):
+        nested, tasks = workflow.read_nesting(get("nested", False), tasks, notes)
+    if nested:
+        shell = shell._replace(per_resource=None, taskmap=None, exit_timeout=None)
     spec = Jobspec(
         document,
         request,
@@ -133,9 +142,11 @@ def _read_jobspec(document: dict[str, Any], strict_v1: bool) -> Jobspec:
         dependencies,
         notes.warnings,
         notes.unsupported,
+        nested,
+        get("queue"),
+        retry,
+        get("preemptible-after"),
     )
-    if document["version"] == 1:
-        _check_version_1(system, tasks)
     if strict_v1:
         check_strict_v1(document)
     return spec
@@ -191,13 +202,3 @@ def _environment(variables: dict[str, Any]) -> dict[str, str]:
     if None in variables.values():
         return {name: value for name, value in variables.items() if value is not None}
     return variables
-
-
-def _dependencies(entries: list[Any], notes: Notes) -> tuple[tuple[str, str], ...]:
-    for index, entry in enumerate(entries):
-        pointer = f"{_SYSTEM}/dependencies/{index}"
-        # Flux's own command line writes this one value as a number.
-        if not isinstance(entry["value"], str) and entry["scheme"] != "begin-time":
-            raise JobspecError.at(f"{pointer}/value", "expected a string; put it in quotes")
-        notes.cannot_honour(pointer, f"the dependency {quote(entry['scheme'])} is not supported")
-    return tuple((entry["scheme"], str(entry["value"])) for entry in entries)

@@ -10,6 +10,7 @@ from skerry.jobspec.errors import Fault, JobspecError, located
 _ORIGINS = {
     "/tasks/0/command": "/command",
     "/attributes/system/environment": "/environment",
+    "/attributes/system/dependencies": "/dependencies",
     "/attributes/system/cwd": "/cwd",
     "/attributes/system/job/name": "/name",
     "/attributes/system/shell/options/container": "/container",
@@ -21,8 +22,11 @@ def expand(short: dict[str, Any]) -> dict[str, Any]:
     options = dict(short)
     for key in options.keys() & {"tasks", "nodes", "cores", "gpus"}:
         options[key] = int(options[key])  # JSON's 1e3 is a float
-    if isinstance(options.get("duration"), str):
-        options["duration"] = _seconds(options["duration"])
+    for key in "duration", "preemptible_after":
+        if isinstance(options.get(key), str):
+            options[key] = _seconds(options[key], f"/{key}")
+    if options.get("preemptible_after") == math.inf:
+        del options["preemptible_after"]
     if "container" in options:
         options["shell_options"] = {"container": options.pop("container")}
     # Flux gives whole nodes unless tasks are counted, which would override what these keys say.
@@ -31,11 +35,11 @@ def expand(short: dict[str, Any]) -> dict[str, Any]:
     return build(**options)
 
 
-def _seconds(text: str) -> float:
-    with located("/duration"):
+def _seconds(text: str, pointer: str) -> float:
+    with located(pointer):
         seconds = duration.parse(text)
     if limits.DURATION < seconds < math.inf:
-        raise JobspecError.at("/duration", f"expected at most {limits.DURATION} seconds")
+        raise JobspecError.at(pointer, f"expected at most {limits.DURATION} seconds")
     return seconds
 
 

@@ -10,6 +10,7 @@ from skerry.jobspec.notes import Notes
 from skerry.jobspec.request import Slot
 from skerry.jobspec.shell import OPTIONS
 from skerry.jobspec.wording import quote, suggestion
+from skerry.jobspec.workflow import starts_flux_instance
 
 _HOLD_NOTHING = frozenset({"core", "gpu", "memory", "gpu-memory", "mig"})
 
@@ -38,11 +39,8 @@ def _read_task(entry: dict[str, Any], index: int, slots: dict[str, Slot], notes:
     command = tuple(entry["command"])
     if not command[0]:
         raise JobspecError.at(f"/tasks/{index}/command/0", "the program's name is empty")
-    if command[0].endswith("flux") and _starts_flux_instance(command):
-        notes.cannot_honour(
-            f"/tasks/{index}/command",
-            f"'flux {command[1]}' starts a nested Flux instance, which is not supported",
-        )
+    if index and starts_flux_instance(command):
+        notes.cannot_honour(f"/tasks/{index}/command", "an instance must be the job's only task")
     label = entry["slot"]
     if label not in slots:
         label = _stand_in_slot(label, f"/tasks/{index}/slot", slots, notes)
@@ -58,10 +56,6 @@ def _read_task(entry: dict[str, Any], index: int, slots: dict[str, Slot], notes:
             )
     environment = _read_optional_keys(entry, f"/tasks/{index}", notes) if len(entry) > 3 else {}
     return Task(command, label, per, int(count), resource, environment)
-
-
-def _starts_flux_instance(command: tuple[str, ...]) -> bool:
-    return command[0].rpartition("/")[2] == "flux" and command[1:2] in (("broker",), ("start",))
 
 
 def _stand_in_slot(label: str, pointer: str, slots: dict[str, Slot], notes: Notes) -> str:

@@ -1,30 +1,117 @@
-"""PMI barriers that span nodes: the parts' keys and values are gathered, and handed to all."""
+"""PMI barriers that span nodes: the parts' keys and values are gathered, and handed to all.
 
-from collections.abc import Mapping
+A barrier is two rounds: an even one for the exchange, and an odd one that releases the tasks (see
+`node.shepherd.pmi`). Nothing is stored. After a reconnection each part repeats its latest round,
+with what it put; the parts are never more than one round apart, so that is enough.
+"""
 
-from skerry.scheduler.job import Job
-from skerry.scheduler.node.interface import PartAtBarrier, PartEnded, Runner
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+from skerry.scheduler.node.interface import PartAtBarrier, PartEnded, PartFailed, PartKey, Report
+from skerry.scheduler.node.shepherd.processes import describe
+from skerry.scheduler.node.shepherd.protocol import MPI_ABORT, MPI_FAILURE, WHILE_OTHERS_WAIT
+
+Pass = Callable[[PartKey, int, dict[str, str]], None]
 
 
 class Barriers:
-    def __init__(self, runner: Runner, active: Mapping[int, Job]) -> None:
-        self._runner = runner
-        self._active = active
-        self._arrived: dict[tuple[int, int], dict[int, PartAtBarrier]] = {}
+    def __init__(self, pass_barrier: Pass) -> None:
+        self._pass = pass_barrier
+        self._jobs: dict[int, _Gathering] = {}
 
-    def arrive(self, report: PartAtBarrier) -> None:
-        part, job = report.part, self._active.get(report.part.job)
-        if job is None or job.attempt != part.attempt or not job.open_ranks:
-            return
-        arrived = self._arrived.setdefault(part[:2], {})
-        arrived[part.rank] = report
-        if arrived.keys() >= job.open_ranks:
-            del self._arrived[part[:2]]
-            pairs = {key: value for each in arrived.values() for key, value in each.pairs.items()}
-            for each in arrived.values():
-                self._runner.pass_barrier(each.part, each.number, pairs)
+    def expect(self, parts: Sequence[PartKey]) -> None:
+        """Takes a job's open parts, before they are launched or adopted."""
+        if len(parts) > 1:
+            self._jobs[parts[0].job] = _Gathering(parts, self._pass)
 
-    def part_ends(self, report: PartEnded) -> None:
-        """Called before the core hears of it."""
-        if self._arrived:
-            self._arrived.pop(report.part[:2], None)
+    def drop(self, job: int) -> None:
+        """For an attempt that is over although some part never reported its end."""
+        self._jobs.pop(job, None)
+
+    def hear(self, report: Report) -> Sequence[Report]:
+        """What the core is to hear instead."""
+        gathering = self._jobs.get(report.part.job)
+        if gathering is None and isinstance(report, PartAtBarrier):  # the job's last open part
+            gathering = self._jobs[report.part.job] = _Gathering([report.part], self._pass)
+        if gathering is None or report.part not in gathering.open:
+            return () if isinstance(report, PartAtBarrier) else (report,)
+        reports = list(gathering.hear(report))
+        if not gathering.open:
+            self.drop(report.part.job)
+        return reports
+
+
+class _Gathering:
+    def __init__(self, parts: Sequence[PartKey], pass_barrier: Pass) -> None:
+        self.open = set(parts)
+        self._pass = pass_barrier
+        self._parties = 0
+        self._rounds: dict[int, dict[PartKey, dict[str, str]]] = {}  # whose latest each is
+        self._passed = -1  # the latest round that is complete
+        self._pairs: dict[str, str] = {}  # its outcome
+        self._first_status: int | None = None
+        self._has_failed = False
+        # After a failure of MPI the job's status is the culprit's, however the others are killed.
+        self._is_status_settled = False
+        self._culprit: PartKey | None = None
+
+    def hear(self, report: Report) -> Iterator[Report]:
+        if isinstance(report, PartAtBarrier):
+            self._arrive(report)
+        elif isinstance(report, PartEnded):
+            yield self._end(report)
+        else:
+            if isinstance(report, PartFailed) and not self._has_failed:
+                self._has_failed, self._culprit = True, report.part
+                self._is_status_settled = report.type in (MPI_ABORT, MPI_FAILURE)
+            yield report
+        if self._rounds:
+            yield from self._advance()
+
+    def _arrive(self, report: PartAtBarrier) -> None:
+        self._leave(report.part)
+        self._parties = report.parties
+        self._rounds.setdefault(report.number, {})[report.part] = report.pairs
+        if report.number == self._passed:  # it has missed the answer
+            self._pass(report.part, report.number, self._pairs)
+
+    def _end(self, report: PartEnded) -> PartEnded:
+        self.open.remove(report.part)
+        self._leave(report.part)
+        if self._first_status is None:
+            self._first_status = report.status
+        if self._is_status_settled and report.part != self._culprit:
+            return report._replace(status=None)
+        return report
+
+    def _leave(self, part: PartKey) -> None:
+        for number, arrived in list(self._rounds.items()):
+            arrived.pop(part, None)
+            if not arrived:
+                del self._rounds[number]
+
+    def _advance(self) -> Iterator[PartFailed]:
+        for number in sorted(self._rounds):
+            arrived, ahead = self._rounds[number], self._rounds.get(number + 1, {})
+            if number <= self._passed:
+                continue
+            if number % 2:
+                if ahead or len(arrived) == len(self.open):
+                    self._complete(number, {})
+            elif len(arrived) + len(ahead) == self._parties:
+                puts = sorted((arrived | ahead).items())
+                self._complete(number, {k: v for _, pairs in puts for k, v in pairs.items()})
+            elif len(self.open) < self._parties and not self._has_failed:
+                yield self._absence(next(iter(arrived)))
+                return
+
+    def _complete(self, number: int, pairs: dict[str, str]) -> None:
+        self._passed, self._pairs = number, pairs
+        for part in self._rounds[number]:
+            self._pass(part, number, pairs)
+
+    def _absence(self, waiting: PartKey) -> PartFailed:
+        self._has_failed = self._is_status_settled = True
+        deed = "exited" if self._first_status is None else describe(self._first_status)
+        return PartFailed(waiting, time.time(), MPI_FAILURE, f"a task {deed} {WHILE_OTHERS_WAIT}")

@@ -1,117 +1,189 @@
 """The core: events in, commands out.
 
 It reads no clock and does no I/O, so the daemon, the simulator and the tests drive the same code.
-Resources come back only when a job's last part has ended: a cancel or a time limit frees nothing.
 """
 
 import heapq
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from math import inf
 
-from skerry.jobspec import duration
-from skerry.scheduler import lifecycle, outages
+from skerry.jobspec import duration, jobid
+from skerry.scheduler import arrivals, lifecycle, outages
+from skerry.scheduler.endings import Endings, open_parts
 from skerry.scheduler.job import Job, JobState
+from skerry.scheduler.lifecycle import Cause
 from skerry.scheduler.messages import (
     ClockTicked,
+    ClusterEvent,
     Command,
     Event,
     Forget,
     GpuUsageMeasured,
+    HardwareChanged,
+    InstanceEnding,
     JobCanceled,
+    JobChanged,
     JobsSubmitted,
+    NodeLost,
     Record,
+    RecordChange,
     Start,
-    Stop,
 )
+from skerry.scheduler.nest import Realm
 from skerry.scheduler.node.interface import PartEnded, PartFailed, PartKey, PartStarted
 from skerry.scheduler.queue.planner import Planner
+from skerry.scheduler.roster import Roster
+
+__all__ = ["Core", "open_parts"]
+
+_NESTS_A_TICK = 64  # so that a tick stays short however many have work
 
 
 class Core:
-    def __init__(self, planner: Planner) -> None:
+    """`ends_at` is when the top instance's time is up.
+
+    If its queue `carries_over`, the jobs that run then are queued again, and none starts that
+    would need longer.
+    """
+
+    def __init__(
+        self, planner: Planner, *, ends_at: float | None = None, carries_over: bool = False
+    ) -> None:
         self.planner = planner
-        self.active: dict[int, Job] = {}
-        self._exit_deadlines: list[tuple[float, int]] = []  # a heap of (time, job id)
-
-    def restore(self, jobs: Iterable[Job]) -> None:
-        """Take back stored jobs, oldest first. Those that run keep what they were granted."""
-        for job in jobs:
-            self.active[job.id] = job
-            if job.allocation is None:
-                self.planner.enqueue(job)
-            else:
-                self.planner.occupy(job)
-
-    def retract(self, jobs: Sequence[Job]) -> None:
-        """Forget new jobs that could not be stored. None of their commands was performed."""
-        for job in jobs:
-            del self.active[job.id]
-            if job.allocation is None:
-                self.planner.dequeue(job)
-            else:
-                self.planner.release(job)
+        self.carries_over = carries_over
+        self.roster = Roster(planner, ends_at or inf)
+        self.node_changes = 0  # counts events about the cluster
+        self.active = self.roster.active
+        self._endings = Endings(self.roster)
+        self._exit_deadlines: list[tuple[float, int, int]] = []  # a heap of (time, job, attempt)
+        if carries_over:
+            planner.last_end = ends_at or inf
 
     def handle(self, event: Event) -> list[Command]:
+        commands: list[Command] = []
         match event:
             case PartStarted():
-                return self._on_started(event)
+                commands = self._on_started(event)
             case PartEnded():
-                return self._on_ended(event)
+                commands = self._on_ended(event)
             case ClockTicked():
                 return self._on_tick(event.at)
             case JobsSubmitted():
-                self.restore(event.jobs)
-                return []
+                commands = arrivals.admit(event, self.roster, self._endings)
             case PartFailed():
-                return self._on_failed(event)
+                self._on_failed(event)
             case JobCanceled():
-                return self._on_canceled(event)
+                self._on_canceled(event)
+            case JobChanged():
+                return self._on_changed(event)
             case GpuUsageMeasured():
                 return self._on_gpu_usage(event)
+            case NodeLost():
+                commands = self._on_node_lost(event)
+            case InstanceEnding():
+                self._on_instance_ending(event)
             case _:
-                return outages.handle(event, self.planner, self.active)
+                return self._on_cluster_event(event)
+        return commands + self._endings.finish()
+
+    def restore(self, stored: JobsSubmitted, now: float) -> list[Command]:
+        """Take back stored jobs, oldest first. Those that run keep what their records name."""
+        arrivals.restore(stored, self.roster, self._endings, now)
+        return self._endings.finish()
+
+    def retract(self, jobs: Sequence[Job]) -> None:
+        """Forget new jobs that could not be stored. None of their commands was performed."""
+        arrivals.retract(jobs, self.roster)
 
     def next_tick(self) -> float | None:
         """When the core wants a tick even if nothing happens; 0 means at once."""
-        if self.planner.has_work:
-            return 0.0
-        return self._exit_deadlines[0][0] if self._exit_deadlines else None
+        roster = self.roster
+        soonest = _next_work(roster.top)
+        for owner in list(roster.stirred):
+            due = _next_work(roster.nests[owner]) if owner in roster.nests else inf
+            soonest = min(soonest, due)
+            if due == inf:
+                del roster.stirred[owner]
+        if self._exit_deadlines:
+            soonest = min(soonest, self._exit_deadlines[0][0])
+        if (alarm := roster.dependencies.next_alarm) is not None:
+            soonest = min(soonest, alarm)
+        return None if soonest == inf else soonest
 
     def _on_tick(self, now: float) -> list[Command]:
-        commands: list[Command] = []
+        roster = self.roster
         while self._exit_deadlines and self._exit_deadlines[0][0] <= now:
-            job = self.active.get(heapq.heappop(self._exit_deadlines)[1])
-            if job and job.state is JobState.RUN:
+            _, id, attempt = heapq.heappop(self._exit_deadlines)
+            job = self.active.get(id)
+            if job and job.state is JobState.RUN and job.attempt == attempt:
                 waited = duration.describe(job.exit_timeout or 0)
                 note = f"tasks were still running {waited} after the first ended (exit-timeout)"
-                commands += self._abort(job, now, "exit-timeout", note)
-        for job, allocation in self.planner.plan(now):
-            commands += (Record(job, lifecycle.allocate(job, allocation, now)), Start(job))
+                self._endings.abort(job, now, Cause("exit-timeout", note))
+        if roster.dependencies.next_alarm is not None:
+            self._endings.decide(roster.dependencies.due(now), now)
+        commands = self._endings.finish() + self._plan(0, now)
+        for owner in list(roster.stirred)[:_NESTS_A_TICK]:
+            roster.stirred[owner] = roster.stirred.pop(owner)  # to the back
+            commands += self._plan(owner, now)
         return commands
 
-    def _on_canceled(self, event: JobCanceled) -> list[Command]:
-        job = self.active.get(event.job)
-        if job is None or job.state is JobState.CLEANUP:
+    def _plan(self, owner: int, now: float) -> list[Command]:
+        roster, realm = self.roster, self.roster.realm(owner)
+        if realm is None or realm.is_closed:
             return []
-        return self._abort(job, event.at, "cancel", f"canceled by {event.user}", userid=event.uid)
+        deadline = roster.end_of(owner)
+        commands: list[Command] = []
+        for job, allocation in realm.planner.plan(now):
+            job.allocation, job.deadline = allocation, deadline
+            ranks = {grant.rank for grant in roster.in_top_terms(job).grants}
+            commands += (Record(job, lifecycle.allocate(job, ranks, now)), Start(job))
+            if job.terms.nested:
+                roster.open_nest(job)
+        if realm.planner.preemptible:
+            for job, urgent in realm.preemption.choose(now):
+                name = jobid.encode(urgent.id)
+                realm.planner.note_yield(job, now)
+                cause = Cause("preempted", f"it yielded to the more urgent {name}", {"job": name})
+                self._endings.abort(job, now, cause)
+            commands += self._endings.finish()
+        return commands
+
+    def _on_canceled(self, event: JobCanceled) -> None:
+        if job := self.active.get(event.job):
+            cause = Cause("cancel", f"canceled by {event.user}", uid=event.uid)
+            self._endings.cancel(job, event.at, cause)
+
+    def _on_changed(self, event: JobChanged) -> list[Command]:
+        job = self.active.get(event.job)
+        if job is None or job.allocation is not None:
+            return []
+        planner, is_in_line = self.roster.planner_of(job), job.state is JobState.SCHED
+        if is_in_line:
+            planner.dequeue(job)
+        entries = lifecycle.change(job, event)
+        if is_in_line:
+            planner.enqueue(job)
+        return [RecordChange(job), Record(job, entries)] if entries else []
 
     def _on_started(self, event: PartStarted) -> list[Command]:
         job = self._job_running(event.part)
         if job is None or job.started:
             return []
         entries = lifecycle.start(job, event.at)
-        self.planner.note_start(job)
+        self.roster.planner_of(job).note_start(job)
+        if verdicts := self.roster.dependencies.job_starts(job):
+            self._endings.decide(verdicts, event.at)
         return [Record(job, entries)]
 
-    def _on_failed(self, event: PartFailed) -> list[Command]:
+    def _on_failed(self, event: PartFailed) -> None:
         job = self._job_running(event.part)
         if job is None:
-            return []
+            return
         if event.bad_cpus:
             self.planner.resources.withdraw_cpus(event.part.rank, event.bad_cpus)
             self.planner.replan()
-        if job.state is JobState.CLEANUP:
-            return []
-        return self._abort(job, event.at, event.type, event.note)
+            self._tell_nests(event.part.rank)
+        self._endings.abort(job, event.at, Cause(event.type, event.note))
 
     def _on_ended(self, event: PartEnded) -> list[Command]:
         job = self._job_running(event.part)
@@ -127,30 +199,70 @@ class Core:
         if event.status is not None:
             job.status = max(job.status or 0, event.status)
         if not job.open_ranks:
-            self.planner.release(job)
-            del self.active[job.id]
-            return [Record(job, lifecycle.end(job, event.at)), Forget(event.part)]
-        commands: list[Command] = [Record(job, ()), Forget(event.part)]
+            self._endings.last_part_ended(job, event.at)
+            return [*self._endings.finish(), Forget(event.part)]
         if is_first_exit and job.state is JobState.RUN:
-            commands += self._after_first_exit(job, event.at)
-        return commands
+            self._after_first_exit(job, event.at)
+        return [Record(job, ()), Forget(event.part)]
 
-    def _after_first_exit(self, job: Job, at: float) -> list[Command]:
+    def _after_first_exit(self, job: Job, at: float) -> None:
         """Each node watches its own tasks; only the core sees across nodes."""
         if job.exit_on_error and job.status:
             note = f"a task exited with code {lifecycle.exit_code(job.status)} (exit-on-error)"
-            return self._abort(job, at, "exit-on-error", note)
-        if job.exit_timeout is not None:
-            heapq.heappush(self._exit_deadlines, (at + job.exit_timeout, job.id))
-        return []
+            self._endings.abort(job, at, Cause("exit-on-error", note))
+        elif job.exit_timeout is not None:
+            heapq.heappush(self._exit_deadlines, (at + job.exit_timeout, job.id, job.attempt))
 
-    def _abort(self, job: Job, at: float, kind: str, note: str, **context: int) -> list[Command]:
-        entries = lifecycle.fail(job, at, kind, note, **context)
-        if job.open_ranks is not None:
-            return [Record(job, entries), *map(Stop, open_parts(job))]
-        self.planner.dequeue(job)
-        del self.active[job.id]
-        return [Record(job, entries + lifecycle.end(job, at))]
+    def _on_node_lost(self, event: NodeLost) -> list[Command]:
+        """An instance outlives the loss of any node but its script's."""
+        rank, at, note = event
+        cause = Cause("node-lost", note, {"node": self.planner.resources.cluster.nodes[rank].name})
+        commands: list[Command] = []
+        for job in list(self.roster.running_on(rank)):
+            if rank in (job.open_ranks or ()):
+                self._endings.abort(job, at, cause)
+                commands += self._endings.finish()
+                commands += self._on_ended(PartEnded(PartKey(job.id, job.attempt, rank), at, None))
+            elif job.terms.nested and job.state is JobState.RUN:
+                lifecycle.add_notes(job, (note,))
+                commands.append(Record(job, ()))
+        return commands
+
+    def _on_instance_ending(self, event: InstanceEnding) -> None:
+        self.roster.top.is_closed = True
+        for job in [job for job in self.active.values() if not job.terms.parent]:
+            if not self.carries_over:
+                self._endings.cancel(job, event.at, Cause("cancel", event.note))
+            elif job.allocation is not None:
+                self._endings.abort(job, event.at, Cause("interrupted", event.note))
+
+    def interrupt_all(self, at: float, note: str) -> list[Command]:
+        """For jobs that were running when an earlier allocation was taken away."""
+        running = [job for job in self.active.values() if job.allocation is not None]
+        for job in running:
+            if not job.terms.parent:
+                self._endings.abort(job, at, Cause("interrupted", note))
+        commands = self._endings.finish()
+        for part in [part for job in running for part in open_parts(job)]:
+            commands += self._on_ended(PartEnded(part, at, None))
+        return commands
+
+    def _on_cluster_event(self, event: ClusterEvent) -> list[Command]:
+        self.node_changes += 1
+        commands = outages.handle(event, self.planner, self.active)
+        if isinstance(event, HardwareChanged):
+            for nest in self.roster.nests.values():
+                nest.regrant(self.roster.in_top_terms(nest.owner))
+                self.roster.stirred[nest.owner.id] = None
+        else:
+            self._tell_nests(event.rank)
+        return commands
+
+    def _tell_nests(self, rank: int) -> None:
+        for nest in self.roster.nests.values():
+            if nest.holds(rank):
+                nest.follow(rank)
+                self.roster.stirred[nest.owner.id] = None
 
     def _on_gpu_usage(self, event: GpuUsageMeasured) -> list[Command]:
         if job := self.active.get(event.job):
@@ -168,5 +280,7 @@ class Core:
         return None
 
 
-def open_parts(job: Job) -> list[PartKey]:
-    return [PartKey(job.id, job.attempt, rank) for rank in sorted(job.open_ranks or ())]
+def _next_work(realm: Realm) -> float:
+    if realm.is_closed:
+        return inf
+    return 0.0 if realm.planner.has_work else realm.preemption.next_look

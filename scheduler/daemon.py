@@ -9,16 +9,17 @@ import logging
 import sqlite3
 import time
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from contextlib import suppress
 
-from skerry.scheduler import placement, recovery, screening
-from skerry.scheduler.barriers import Barriers
-from skerry.scheduler.core import Core, open_parts
+from skerry.jobspec import jobid
+from skerry.scheduler import recovery, screening
+from skerry.scheduler.core import Core
 from skerry.scheduler.graph.cluster import Cluster
 from skerry.scheduler.intake import Intake
-from skerry.scheduler.job import Job, JobState
+from skerry.scheduler.job import Job, JobState, Outcome
 from skerry.scheduler.job_tokens import JobTokens
-from skerry.scheduler.match.record import to_record
+from skerry.scheduler.launching import Launcher, Observer
+from skerry.scheduler.ledger import Ledger, is_launchable
 from skerry.scheduler.messages import (
     ClockTicked,
     Command,
@@ -26,27 +27,19 @@ from skerry.scheduler.messages import (
     Forget,
     JobsSubmitted,
     Record,
-    RecordDrain,
-    RecordUndrain,
+    RecordAttempt,
     Start,
     Stop,
 )
-from skerry.scheduler.node.interface import (
-    Launch,
-    PartAtBarrier,
-    PartEnded,
-    PartKey,
-    PartStarted,
-    Report,
-    Runner,
-)
+from skerry.scheduler.nest import Realm
+from skerry.scheduler.node.interface import PartStarted, Runner
+from skerry.scheduler.queue.dependencies import outcome_of
 from skerry.scheduler.store.database import StoreError, Whereabouts
 from skerry.scheduler.store.jobspecs import JobspecShelf
 from skerry.scheduler.store.reader import Reader
 from skerry.scheduler.store.writer import Writer
-from skerry.scheduler.submission import QueueFullError, Submission
+from skerry.scheduler.submission import InstanceGoneError, QueueFullError, Submission
 from skerry.scheduler.waiters import EndWaiters, wake
-from skerry.scheduler.why.explainer import Explainer
 
 log = logging.getLogger(__name__)
 
@@ -54,15 +47,6 @@ _COMMIT_RETRY_SECONDS = 1.0
 # Nothing waits for a start to be on disk, so it may wait this long to share another's commit.
 _START_SECONDS = 0.01
 _GATHERING = 4  # iterations of the event loop; a request takes two to get here
-
-
-class Observer(Protocol):
-    """Something that follows jobs as they run."""
-
-    def job_runs(self, job: Job) -> None: ...
-
-    def part_ends(self, part: PartKey) -> Sequence[Event]:
-        """What the core should hear just before it hears of this end."""
 
 
 class Daemon:
@@ -73,15 +57,13 @@ class Daemon:
         self.core = core
         self.reader = Reader(database)
         self.writer = Writer(database)
-        self.explainer = Explainer(core.planner)
         self.job_tokens = JobTokens(self.reader, core.active)
         self.jobspecs = JobspecShelf(self.reader, self.writer)
-        self.observer: Observer | None = None
         self.on_commit: list[Callable[[], None]] = []
         self._whereabouts = Whereabouts(database)
         self._runner = runner
-        self._barriers = Barriers(runner, core.active)
-        self._url = url
+        self._launcher = Launcher(runner, core.roster, self.jobspecs, self.job_tokens, url)
+        self._ledger = Ledger(self.reader, self.writer, self.jobspecs, core.roster)
         self._max_jobs = max_jobs
         self._intake = Intake(self.reader, self.writer, self.jobspecs)
         self._loop = asyncio.get_running_loop()
@@ -98,19 +80,39 @@ class Daemon:
     def cluster(self) -> Cluster:
         return self.core.planner.resources.cluster
 
+    @property
+    def node_changes(self) -> int:
+        return self.core.node_changes
+
+    @property
+    def observer(self) -> Observer | None:
+        return self._launcher.observer
+
+    @observer.setter
+    def observer(self, observer: Observer | None) -> None:
+        self._launcher.observer = observer
+
+    def realm(self, owner: int) -> Realm:
+        """The instance that this job owns, or the top one for 0."""
+        if realm := self.core.roster.realm(owner):
+            return realm
+        raise InstanceGoneError(f"job {jobid.encode(owner)} has no instance: it is not running")
+
     async def open(self, *, is_local: bool) -> None:
         """Takes back what the last daemon left."""
         for drain in recovery.drains(self.reader, self.cluster):
             self.core.handle(drain)
-        jobs, displaced = recovery.recover(
-            self.reader, self.jobspecs, self.cluster, is_local=is_local
-        )
-        self.core.restore(jobs)
-        await self._runner.open(self._hear)
-        for job in jobs:
-            if job.allocation is not None:
-                self._adopt(job, may_start=job.state is JobState.RUN and job.id not in displaced)
-        self._runner.adopted()
+        stored = recovery.active_jobs(self.reader, self.jobspecs)
+        running = [job for job in stored.jobs if job.record]
+        if self.core.carries_over:
+            recovery.leave_behind(running)
+        elif is_local:
+            recovery.follow_renaming(running, self.cluster)
+        commands = self.core.restore(stored, time.time())
+        if self.core.carries_over:
+            commands += self.core.interrupt_all(time.time(), "its allocation was taken away")
+        self._uncommitted = [c for c in commands if not isinstance(c, Stop | Forget)]
+        await self._launcher.open(self._hear, [job for job in running if job.open_ranks])
 
     def start(self) -> None:
         self._turn()
@@ -120,6 +122,8 @@ class Daemon:
         self._turn_is_due = True
         if self._next_turn:
             self._next_turn.cancel()
+        with suppress(StoreError), self.writer.transaction():
+            self._ledger.write_recent_use()
         await self._runner.close()
 
     async def submit(self, submission: Submission) -> list[int]:
@@ -127,7 +131,10 @@ class Daemon:
         if earlier := self._intake.replay(submission):
             return await earlier
         # While it gave way to others, a retry of this very submission may have come in.
-        gave_way = await screening.refuse_what_never_fits(submission, self.explainer)
+        realm = self.realm(submission.parent)
+        if submission.parent and realm.is_closed:
+            raise InstanceGoneError(f"the instance of {jobid.encode(submission.parent)} is ending")
+        submission, gave_way = await screening.screen(submission, realm, self.reader.has_job)
         if gave_way and (earlier := self._intake.replay(submission)):
             return await earlier
         active = len(self.core.active) + self._intake.jobs_waiting
@@ -160,14 +167,7 @@ class Daemon:
     def release_waiters(self) -> None:
         self._end_waiters.release_all()
 
-    def _hear(self, report: Report) -> None:
-        if isinstance(report, PartAtBarrier):
-            self._barriers.arrive(report)
-            return
-        if isinstance(report, PartEnded):
-            self._barriers.part_ends(report)
-            if self.observer:
-                self._events += self.observer.part_ends(report.part)
+    def _hear(self, report: Event) -> None:
         if not isinstance(report, PartStarted):
             self.post(report)
             return
@@ -178,16 +178,6 @@ class Daemon:
     def _turn_for_late_events(self) -> None:
         if self._events:
             self._turn_soon()
-
-    def _adopt(self, job: Job, *, may_start: bool) -> None:
-        parts = open_parts(job)
-        launch = self._launch_of(job) if may_start else None
-        self._runner.adopt(parts, launch, job.t_run if job.started else None)
-        if self.observer:
-            self.observer.job_runs(job)
-        if job.state is JobState.CLEANUP:
-            for part in parts:
-                self._runner.stop(part)
 
     def _turn_soon(self) -> None:
         if not self._turn_is_due:
@@ -223,7 +213,9 @@ class Daemon:
         now = time.time()
         was_failing = bool(self._uncommitted)
         new = self._intake.admit(now)
-        events, self._events = [JobsSubmitted(new), *self._events], []
+        events, self._events = self._events, []
+        if new:
+            events.insert(0, JobsSubmitted(new, self._outcomes_awaited()))
         waiters, self._commit_waiters = self._commit_waiters, []
         if not was_failing:
             events.append(ClockTicked(now))
@@ -266,48 +258,27 @@ class Daemon:
             if has_new_jobs:
                 self._whereabouts.check()
                 self._intake.write()
-            self.writer.update_jobs([c for c in commands if isinstance(c, Record)])
-            for command in commands:
-                if isinstance(command, Start):
-                    self._store_allocation(command.job)
-                elif isinstance(command, RecordDrain):
-                    self.writer.add_drain(*command)
-                elif isinstance(command, RecordUndrain):
-                    self.writer.remove_drains(command.node)
+            self._ledger.write(commands)
 
-    def _store_allocation(self, job: Job) -> None:
-        assert job.allocation is not None, f"job {job.id} starts without an allocation"
-        jobspec = self.jobspecs.get(job.jobspec_id)
-        self.writer.add_allocation(
-            job,
-            sum([len(grant.slots) for grant in job.allocation.grants]),
-            to_record(job.allocation, self.cluster),
-            placement.describe(jobspec, job.allocation, self.cluster),
-        )
+    def _outcomes_awaited(self) -> dict[int, Outcome]:
+        """Of the ended jobs that new ones depend on."""
+        if not (awaited := self._intake.awaited()):
+            return {}
+        records = (command for command in self._uncommitted if isinstance(command, Record))
+        unstored = {job.id: outcome_of(job) for job, _ in records if job.t_inactive is not None}
+        return self.reader.outcomes(awaited) | unstored
 
     def _perform(self, command: Command) -> None:
         if isinstance(command, Record):
             if command.job.state is JobState.INACTIVE:
                 self._end_waiters.release(command.job.id)
+                self._launcher.drop(command.job.id)
         elif isinstance(command, Start):
-            self._runner.launch(self._launch_of(command.job))
-            if self.observer:
-                self.observer.job_runs(command.job)
+            if is_launchable(command.job):
+                self._launcher.launch(command.job)
         elif isinstance(command, Forget):
             self._runner.forget(command.part)
         elif isinstance(command, Stop):
             self._runner.stop(command.part)
-
-    def _launch_of(self, job: Job) -> Launch:
-        assert job.allocation is not None, f"job {job.id} launches without an allocation"
-        return Launch(
-            job=job.id,
-            attempt=job.attempt,
-            jobspec=self.jobspecs.get(job.jobspec_id),
-            allocation=job.allocation,
-            hosts=placement.hosts_of(job.allocation, self.cluster),
-            uid=job.uid,
-            copy=job.copy,
-            url=self._url,
-            token=self.job_tokens.issue(job),
-        )
+        elif isinstance(command, RecordAttempt):
+            self._launcher.drop(command.job)

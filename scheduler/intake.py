@@ -2,12 +2,14 @@
 
 import asyncio
 import secrets
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count, repeat
 
 from skerry.jobspec import jobid
-from skerry.scheduler.job import Job
+from skerry.jobspec.model import Jobspec
+from skerry.scheduler.job import Dependency, Job, Terms
+from skerry.scheduler.queue.dependencies import jobs_among
 from skerry.scheduler.store.jobspecs import JobspecShelf
 from skerry.scheduler.store.reader import Reader
 from skerry.scheduler.store.writer import Writer
@@ -21,6 +23,7 @@ class _Entry:
     submission: Submission
     answers: list[asyncio.Future[list[int]]] = field(default_factory=list)  # retries share a job
     jobs: list[Job] = field(default_factory=list)
+    dependencies: dict[int, Sequence[Dependency]] = field(default_factory=dict)  # by jobspec
 
 
 class Intake:
@@ -66,6 +69,8 @@ class Intake:
     def admit(self, now: float) -> list[Job]:
         for entry in self._batch:
             entry.jobs = list(self._jobs_of(entry.submission, now))
+            for job in map(entry.jobs.__getitem__, entry.submission.dependencies):
+                entry.dependencies[job.jobspec_id] = job.dependencies
         return [job for entry in self._batch for job in entry.jobs]
 
     def write(self) -> None:
@@ -77,6 +82,14 @@ class Intake:
             }
         )
         self._writer.add_jobs([(e.submission, e.jobs) for e in self._batch], self._kind_of)
+        for entry in self._batch:
+            if entry.dependencies:
+                self._writer.add_dependencies(entry.dependencies)
+
+    def awaited(self) -> set[int]:
+        """The jobs that the admitted ones depend on."""
+        lists = (listed for entry in self._batch for listed in entry.dependencies.values())
+        return {job for listed in lists for job in jobs_among(listed)}
 
     def answer(self, error: Exception | None = None) -> None:
         for entry in self._batch:
@@ -93,12 +106,18 @@ class Intake:
         first = jobid.next_id(self._last_id, max(0, int((now - self._epoch) * 1000)))
         self._last_id = first + len(submission.jobspecs) - 1
         urgency, uid, previous, stored = submission.urgency, submission.user.uid, None, first
+        terms = Terms()
         copies = submission.copies or repeat(None)
         for id, jobspec, copy in zip(count(first), submission.jobspecs, copies):
             if jobspec is not previous:
                 previous, stored, request, limit = jobspec, id, jobspec.request, jobspec.duration
                 exits = jobspec.shell.exit_timeout, jobspec.shell.exit_on_error
-            yield Job(id, request, limit, now, urgency, uid, copy, stored, *exits, now)
+                if terms != (own := _terms_of(jobspec, submission, first)):
+                    terms = own
+                awaited = _dependencies_of(submission, id, first) if terms.depends else ()
+            yield Job(
+                id, request, limit, now, urgency, uid, copy, stored, *exits, now, terms, awaited
+            )
 
     def _kind_of(self, job: Job) -> int:
         """A label for all that recovery would otherwise parse the job's own jobspec for."""
@@ -109,6 +128,29 @@ class Intake:
                 self._kinds.clear()
             kind = self._kinds[key] = secrets.randbits(63)
         return kind
+
+
+def _terms_of(jobspec: Jobspec, submission: Submission, first: int) -> Terms:
+    return Terms(
+        submission.user.name,
+        jobspec.name,
+        submission.parent,
+        jobspec.queue,
+        jobspec.nested is not None,
+        bool(jobspec.dependencies),
+        jobspec.retry,
+        jobspec.preemptible_after,
+        first if submission.together or submission.max_running else 0,
+        submission.max_running,
+        submission.together,
+    )
+
+
+def _dependencies_of(submission: Submission, job: int, first: int) -> Sequence[Dependency]:
+    return [
+        Dependency(scheme, first - 1 - value if value < 0 else value)
+        for scheme, value in submission.dependencies[job - first]
+    ]
 
 
 def _key_reused(made: str) -> KeyReusedError:

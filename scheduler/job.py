@@ -4,11 +4,13 @@ It holds only what scheduling needs. The jobspec, with its environment and files
 store until the job starts, so that a long queue takes little memory.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any
+from math import inf
+from typing import Any, Literal, NamedTuple
 
-from skerry.jobspec.model import Request
+from skerry.jobspec.model import Request, Retry
 from skerry.scheduler.match.allocation import Allocation
 from skerry.scheduler.reason import Reason
 
@@ -32,6 +34,39 @@ class Result(StrEnum):
     TIMEOUT = "TIMEOUT"
 
 
+Together = Literal["anywhere", "same-node"]
+
+
+class Terms(NamedTuple):
+    """Who a job is, and what it may and must do beyond getting resources. Copies share them."""
+
+    user: str = ""
+    name: str = ""
+    parent: int = 0  # the job that owns its instance; 0 at the top
+    queue: str | None = None
+    # The store keeps the rest in one column, by these names.
+    nested: bool = False  # it owns an instance
+    depends: bool = False  # it has dependencies, met or not
+    retry: Retry = Retry()
+    preemptible_after: float | None = None
+    call: int = 0  # the first job of its submission, if either of these ties it to the others:
+    max_running: int = 0
+    together: Together | None = None
+
+
+class Dependency(NamedTuple):
+    scheme: str
+    value: float = 0  # a job's id, or a time
+
+
+class Outcome(NamedTuple):
+    """As much of an ended job as its dependants need."""
+
+    result: Result
+    has_started: bool
+    reason: Reason | None
+
+
 @dataclass(slots=True, eq=False)
 class Job:
     id: int
@@ -45,22 +80,38 @@ class Job:
     exit_timeout: float | None = None
     exit_on_error: bool = False
     t_logged: float = 0.0  # of its last event, since nodes' clocks may disagree with ours
+    terms: Terms = Terms()  # noqa: RUF009 (it is immutable)
+    dependencies: Sequence[Dependency] = ()  # until the core has taken them in
 
     state: JobState = JobState.SCHED
     attempt: int = 0  # counts its allocations
+    retried: int = 0  # how many of its retries it has used
     allocation: Allocation | None = None  # set from RUN on
-    open_ranks: set[int] | None = None  # the parts that have not ended, from RUN on
+    open_ranks: set[int] | None = (
+        None  # the parts that have not ended, from RUN on, by the top's ranks
+    )
+    deadline: float = inf  # the end of its instance, from RUN on
     started: bool = False
     t_run: float | None = None  # when it was allocated, then when it really started
     t_inactive: float | None = None
     status: int | None = None  # the greatest wait status so far
     result: Result | None = None  # decided by the first fatal exception, else at the end
-    reason: Reason | None = None  # why it ended badly; why it waits is worked out on demand
+    reason: Reason | None = None  # why it, or its last attempt, ended badly; not why it waits
     notes: tuple[str, ...] = ()
     usage: dict[str, float] | None = None
-    # Its allocation by hardware names, once the cluster that granted it has been replaced.
+    # Its allocation by hardware names, if it is nested or the cluster has changed since.
     record: dict[str, Any] | None = None
 
     @property
     def expiration(self) -> float | None:
-        return self.t_run + self.duration if self.t_run is not None and self.duration else None
+        return expiration(self.t_run, self.duration, self.deadline)
+
+    @property
+    def has_started(self) -> bool:
+        """In any attempt."""
+        return self.started or self.attempt > (self.t_run is not None)
+
+
+def expiration(t_run: float | None, duration: float, deadline: float) -> float | None:
+    end = inf if t_run is None else min(t_run + (duration or inf), deadline)
+    return None if end == inf else end

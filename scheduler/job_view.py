@@ -2,6 +2,7 @@
 
 import sqlite3
 import time
+from math import inf
 from typing import Any
 
 import orjson
@@ -9,9 +10,11 @@ import orjson
 from skerry.jobspec import jobid
 from skerry.scheduler import lifecycle
 from skerry.scheduler.daemon import Daemon
-from skerry.scheduler.job import JobState
+from skerry.scheduler.job import JobState, expiration
 from skerry.scheduler.node.output import redirected_path
 from skerry.scheduler.reason import Reason
+from skerry.scheduler.store.terms import terms_of
+from skerry.scheduler.why.waiting import why_waiting
 
 UNKNOWN_USAGE: dict[str, float | None] = dict.fromkeys(
     ("cpu_seconds", "peak_memory", "gpu_utilisation", "peak_gpu_memory")
@@ -29,18 +32,18 @@ def view(daemon: Daemon, row: sqlite3.Row, *, in_haste: bool = False) -> dict[st
     placement = _decoded(row["placement"])
     tasks = [entry["tasks"] for entry in placement]
     t_run, duration, status = row["t_run"], row["duration"], row["status"]
-    has_status = status is not None and row["state"] == JobState.INACTIVE
+    terms = terms_of(row)
     job = {
         "id": jobid.encode(row["id"]),
         "name": row["name"],
         "user": row["user"],
         "state": row["state"],
         "result": row["result"] if row["state"] == JobState.INACTIVE else None,
-        "exit_code": lifecycle.exit_code(status) if has_status else None,
+        "exit_code": _exit_code(status) if row["state"] == JobState.INACTIVE else None,
         "t_submit": row["t_submit"],
         "t_run": t_run,
         "t_inactive": row["t_inactive"],
-        "expiration": t_run + duration if t_run and duration else None,
+        "expiration": expiration(t_run, duration, row["deadline"] or inf),
         "reason": _reason(daemon, row, in_haste),
         "placement": placement,
         "nnodes": len(tasks) or None,
@@ -51,6 +54,11 @@ def view(daemon: Daemon, row: sqlite3.Row, *, in_haste: bool = False) -> dict[st
         "tags": _decoded(row["tags"]),
         "warnings": summary["warnings"] + _decoded(row["notes"]),
         "usage": UNKNOWN_USAGE | orjson.loads(row["usage"]) if row["usage"] else UNKNOWN_USAGE,
+        "instance": jobid.encode(terms.parent) if terms.parent else None,
+        "nested": terms.nested,
+        "queue": terms.queue,
+        "group": jobid.encode(terms.call) if terms.together else None,
+        "attempt": row["attempt"],
         "stdout_path": None,
         "stderr_path": None,
     }
@@ -61,16 +69,39 @@ def view(daemon: Daemon, row: sqlite3.Row, *, in_haste: bool = False) -> dict[st
     return job
 
 
+def attempts(daemon: Daemon, row: sqlite3.Row) -> list[dict[str, Any]]:
+    """Oldest first; the last may still run."""
+    rows = [dict(earlier) for earlier in daemon.reader.earlier_attempts(row["id"])]
+    if row["t_run"] is not None:
+        rows.append(dict(row) | {"t_end": row["t_inactive"]})
+    return [
+        {
+            "attempt": each["attempt"],
+            "t_run": each["t_run"],
+            "t_end": each["t_end"],
+            "result": each["t_end"] and each["result"],
+            "exit_code": _exit_code(each["status"]) if each["t_end"] else None,
+            "reason": each["reason"] and orjson.loads(each["reason"]),
+            "placement": _decoded(each["placement"]),
+        }
+        for each in rows
+    ]
+
+
+def _exit_code(status: int | None) -> int | None:
+    return None if status is None else lifecycle.exit_code(status)
+
+
 def _reason(daemon: Daemon, row: sqlite3.Row, in_haste: bool) -> Reason | None:
-    if row["state"] != JobState.SCHED:
+    if row["state"] not in (JobState.SCHED, JobState.DEPEND):
         return orjson.loads(row["reason"]) if row["reason"] else None
     job = daemon.core.active.get(row["id"])
-    if job is None or job.state is not JobState.SCHED:
+    if job is None or job.allocation is not None:
         return {
             "code": "store_failing",
             "message": "the daemon cannot write to its state directory",
         }
-    return daemon.explainer.why_waiting(job, time.time(), in_haste=in_haste)
+    return why_waiting(job, daemon.core.roster, time.time(), in_haste=in_haste)
 
 
 def _decoded(column: bytes | None) -> list[Any]:

@@ -2,43 +2,92 @@
 
 import os
 import signal
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
+from math import inf
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import orjson
 
-from skerry.scheduler.job import MAX_URGENCY, Job, JobState, Result
-from skerry.scheduler.match.allocation import Allocation
-from skerry.scheduler.messages import LogEntry
+from skerry.jobspec import jobid
+from skerry.scheduler.job import MAX_URGENCY, Dependency, Job, JobState, Result
+from skerry.scheduler.messages import JobChanged, LogEntry, RecordAttempt
 from skerry.scheduler.node.interface import Usage
 from skerry.scheduler.reason import Reason
 
-_RESULT_OF_EXCEPTION = {"cancel": Result.CANCELED, "timeout": Result.TIMEOUT}
+_RESULT_OF_EXCEPTION = {
+    "timeout": Result.TIMEOUT,
+    **dict.fromkeys(("cancel", "preempted", "interrupted"), Result.CANCELED),
+}
 _EXPEDITED_PRIORITY = 2**32 - 1
 _MOST_NOTES = 20  # A job on thousands of nodes could collect one from each.
+_DESCRIPTIONS = {  # Flux's names for them in the event log
+    "afterok": "after-success",
+    "afternotok": "after-failure",
+    "afterany": "after-finish",
+    "afterstart": "after-start",
+    "afterexcept": "after-except",
+}
 
 
-def submission_entries(at: float, uid: int, urgency: int) -> list[LogEntry]:
+class Cause(NamedTuple):
+    """Of a fatal exception."""
+
+    kind: str
+    note: str
+    fields: Mapping[str, Any] = MappingProxyType({})  # more for the job's reason
+    uid: int | None = None  # who asked for it
+
+
+def submission_entries(at: float, uid: int, urgency: int, *, depends: bool) -> list[LogEntry]:
     submit = {"userid": uid, "urgency": urgency, "flags": 0, "version": 1}
-    priority = _EXPEDITED_PRIORITY if urgency == MAX_URGENCY else urgency
-    return [
+    entries: list[LogEntry] = [
         {"timestamp": at, "name": "submit", "context": submit},
         {"timestamp": at, "name": "validate"},
         {"timestamp": at, "name": "depend"},
-        {"timestamp": at, "name": "priority", "context": {"priority": priority}},
+        {"timestamp": at, "name": "priority", "context": _priority(urgency)},
     ]
+    return entries[:2] if depends else entries
+
+
+def note_dependency(job: Job, at: float, step: str, dependency: Dependency) -> LogEntry:
+    """`step` is "add" or "remove"."""
+    scheme, value = dependency
+    described = _DESCRIPTIONS.get(scheme, scheme)
+    if scheme != "singleton":
+        described += f"={value:.3f}" if scheme == "begin-time" else f"={jobid.encode(int(value))}"
+    return _entry(job, at, f"dependency-{step}", {"description": described})
+
+
+def become_eligible(job: Job, at: float) -> list[LogEntry]:
+    job.state = JobState.SCHED
+    return [_entry(job, at, "depend"), _entry(job, at, "priority", _priority(job.urgency))]
+
+
+def change(job: Job, event: JobChanged) -> list[LogEntry]:
+    entries, at = [], event.at
+    if event.duration is not None and event.duration != job.duration:
+        job.duration = event.duration
+        update = {"attributes.system.duration": job.duration}
+        entries.append(_entry(job, at, "jobspec-update", update))
+    if event.urgency is not None and event.urgency != job.urgency:
+        job.urgency = event.urgency
+        entries.append(_entry(job, at, "urgency", {"userid": event.uid, "urgency": job.urgency}))
+        if job.state is JobState.SCHED:
+            entries.append(_entry(job, at, "priority", _priority(job.urgency)))
+    return entries
 
 
 def as_lines(entries: Iterable[LogEntry]) -> bytes:
     return b"".join([orjson.dumps(entry, option=orjson.OPT_APPEND_NEWLINE) for entry in entries])
 
 
-def allocate(job: Job, allocation: Allocation, at: float) -> list[LogEntry]:
+def allocate(job: Job, ranks: set[int], at: float) -> list[LogEntry]:
     entry = _entry(job, at, "alloc")
     job.state = JobState.RUN
     job.attempt += 1
-    job.allocation = allocation
-    job.open_ranks = {grant.rank for grant in allocation.grants}
+    job.open_ranks = ranks
+    job.reason = None
     job.t_run = job.t_logged
     return [entry]
 
@@ -50,25 +99,46 @@ def start(job: Job, at: float) -> list[LogEntry]:
     return [entry]
 
 
-def fail(job: Job, at: float, kind: str, note: str, **context: Any) -> list[LogEntry]:
+def fail(job: Job, at: float, cause: Cause) -> list[LogEntry]:
     """A fatal exception. The first one decides the job's result."""
+    kind, note = cause.kind, cause.note
     job.state = JobState.CLEANUP
     if job.result is None:
         job.result = _RESULT_OF_EXCEPTION.get(kind, Result.FAILED)
-        job.reason = {"code": kind.replace("-", "_"), "message": note}
-    return [_entry(job, at, "exception", {"type": kind, "severity": 0, "note": note, **context})]
+        job.reason = {"code": kind.replace("-", "_"), "message": note, **cause.fields}
+    context = {"type": kind, "severity": 0, "note": note}
+    if cause.uid is not None:
+        context["userid"] = cause.uid
+    return [_entry(job, at, "exception", context)]
 
 
 def end(job: Job, at: float) -> list[LogEntry]:
+    entries = _end_attempt(job, at)
+    entries.append(_entry(job, at, "clean"))
+    job.state = JobState.INACTIVE
+    job.t_inactive = job.t_logged
+    return entries
+
+
+def requeue(job: Job, at: float) -> tuple[RecordAttempt, list[LogEntry]]:
+    """The job keeps the reason for which this attempt ended."""
+    entries = _end_attempt(job, at)
+    assert job.t_run is not None and job.result and job.reason, f"job {job.id} has not failed"
+    ending = job.status, job.result, job.reason
+    attempt = RecordAttempt(job.id, job.attempt, job.t_run, job.t_logged, *ending, job.retried)
+    entries.append(_entry(job, at, "requeue", {"attempt": job.attempt, "type": job.reason["code"]}))
+    job.state, job.started, job.deadline = JobState.SCHED, False, inf
+    job.allocation = job.open_ranks = job.record = job.t_run = job.status = job.result = None
+    return attempt, entries
+
+
+def _end_attempt(job: Job, at: float) -> list[LogEntry]:
     entries = []
     if job.status is not None:
         entries.append(_entry(job, at, "finish", {"status": job.status}))
     if job.allocation is not None:
         entries.append(_entry(job, at, "release", {"ranks": "all", "final": True}))
         entries.append(_entry(job, at, "free"))
-    entries.append(_entry(job, at, "clean"))
-    job.state = JobState.INACTIVE
-    job.t_inactive = job.t_logged
     if job.result is None:
         job.result = Result.FAILED if job.status else Result.COMPLETED
         job.reason = _exit_reason(job.status) if job.status else None
@@ -97,6 +167,10 @@ def _exit_reason(status: int) -> Reason:
         message = f"a task was killed by signal {number} ({signal.strsignal(number)})"
         return {"code": "signal", "signal": number, "message": message}
     return {"code": "exit", "message": f"a task exited with code {exit_code(status)}"}
+
+
+def _priority(urgency: int) -> dict[str, int]:
+    return {"priority": _EXPEDITED_PRIORITY if urgency == MAX_URGENCY else urgency}
 
 
 def _entry(job: Job, at: float, name: str, context: dict[str, Any] | None = None) -> LogEntry:

@@ -1,17 +1,20 @@
 """What goes into the core (events, each with its time) and what comes out (commands)."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from skerry.scheduler.graph.cluster import Cluster
-from skerry.scheduler.job import Job
-from skerry.scheduler.node.interface import PartKey, Report
+from skerry.scheduler.job import Job, Outcome, Result
+from skerry.scheduler.node.interface import PartEnded, PartFailed, PartKey, PartStarted
+from skerry.scheduler.reason import Reason
 
 LogEntry = dict[str, Any]  # one line of a job's event log (RFC 18)
 
 
 class JobsSubmitted(NamedTuple):
     jobs: Sequence[Job]
+    outcomes: Mapping[int, Outcome] = MappingProxyType({})  # of the ended jobs that they depend on
 
 
 class JobCanceled(NamedTuple):
@@ -19,6 +22,16 @@ class JobCanceled(NamedTuple):
     at: float
     uid: int
     user: str
+
+
+class JobChanged(NamedTuple):
+    """Has no effect unless the job still waits."""
+
+    job: int
+    at: float
+    uid: int
+    urgency: int | None = None
+    duration: float | None = None
 
 
 class NodeDrained(NamedTuple):
@@ -90,7 +103,9 @@ class ClockTicked(NamedTuple):
 
 NodeEvent = NodeDrained | NodeUndrained | NodeWentDown | NodeCameUp
 ClusterEvent = NodeEvent | GpuDrained | GpuUseChanged | HardwareChanged
-Event = JobsSubmitted | JobCanceled | GpuUsageMeasured | ClockTicked | Report | ClusterEvent
+PartEvent = PartStarted | PartFailed | PartEnded
+JobEvent = JobsSubmitted | JobCanceled | JobChanged | GpuUsageMeasured
+Event = JobEvent | PartEvent | ClusterEvent | NodeLost | InstanceEnding | ClockTicked
 
 
 class Record(NamedTuple):
@@ -98,6 +113,25 @@ class Record(NamedTuple):
 
     job: Job
     entries: Sequence[LogEntry]
+
+
+class RecordChange(NamedTuple):
+    """Store the job's urgency and time limit."""
+
+    job: Job
+
+
+class RecordAttempt(NamedTuple):
+    """An attempt after which the job was queued again."""
+
+    job: int
+    attempt: int
+    t_run: float
+    t_end: float
+    status: int | None
+    result: Result
+    reason: Reason
+    retried: int
 
 
 class RecordDrain(NamedTuple):
@@ -122,4 +156,5 @@ class Forget(NamedTuple):
     part: PartKey
 
 
-Command = Record | RecordDrain | RecordUndrain | Start | Stop | Forget
+Fact = Record | RecordChange | RecordAttempt | RecordDrain | RecordUndrain
+Command = Fact | Start | Stop | Forget

@@ -1,7 +1,9 @@
 """Active jobs and drains, read back from the store after a restart."""
 
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import cache
+from math import inf
 from typing import NamedTuple
 
 import orjson
@@ -9,16 +11,15 @@ import orjson
 from skerry.jobspec import idset
 from skerry.jobspec.model import Request
 from skerry.scheduler.graph.cluster import Cluster
-from skerry.scheduler.job import Job, JobState, Result
-from skerry.scheduler.match.record import from_record, to_record
-from skerry.scheduler.messages import GpuDrained, NodeDrained
+from skerry.scheduler.job import Dependency, Job, JobState, Result
+from skerry.scheduler.match.allocation import Allocation
+from skerry.scheduler.match.record import to_record
+from skerry.scheduler.messages import GpuDrained, JobsSubmitted, NodeDrained
+from skerry.scheduler.queue.dependencies import jobs_among
+from skerry.scheduler.roster import Roster
 from skerry.scheduler.store.jobspecs import JobspecShelf
 from skerry.scheduler.store.reader import Reader
-
-
-class Recovered(NamedTuple):
-    jobs: list[Job]  # oldest first
-    displaced: set[int]  # running jobs whose grant is no longer all here, as it was
+from skerry.scheduler.store.terms import terms_of
 
 
 class _Kind(NamedTuple):
@@ -27,22 +28,54 @@ class _Kind(NamedTuple):
     exit_on_error: bool
 
 
-def recover(reader: Reader, shelf: JobspecShelf, cluster: Cluster, *, is_local: bool) -> Recovered:
-    """`is_local`: the one node is this machine, whatever it was called when the jobs started."""
-    recovered = Recovered([], set())
+def active_jobs(reader: Reader, shelf: JobspecShelf) -> JobsSubmitted:
+    """Oldest first. One that runs has the record of its allocation."""
+    jobs, awaited = [], set[int]()
     kinds: dict[int, _Kind] = {}
+
+    @cache
+    def dependencies(jobspec_id: int) -> list[Dependency]:
+        listed = reader.dependencies(jobspec_id)
+        awaited.update(jobs_among(listed))
+        return listed
+
     for row in reader.active_jobs():
         if row["kind"] not in kinds:
             jobspec = shelf.get(row["jobspec"])
             shell = jobspec.shell
             kinds[row["kind"]] = _Kind(jobspec.request, shell.exit_timeout, shell.exit_on_error)
-        job = _as_submitted(row, kinds[row["kind"]])
-        recovered.jobs.append(job)
-        if row["record"] is not None:
+        jobs.append(job := _as_submitted(row, kinds[row["kind"]]))
+        if row["attempt"]:
             _add_progress(job, row)
-            if not _add_allocation(job, row, cluster, is_local):
-                recovered.displaced.add(job.id)
-    return recovered
+        elif row["state"] == "DEPEND":
+            job.state, job.dependencies = JobState.DEPEND, dependencies(row["jobspec"])
+    return JobsSubmitted(jobs, reader.outcomes(awaited))
+
+
+def follow_renaming(jobs: Sequence[Job], cluster: Cluster) -> None:
+    """The first node is this machine, whatever it was called when the jobs started."""
+    former = set()
+    for job in jobs:
+        if job.record and 0 in (job.open_ranks or ()):
+            former.add(job.record["nodes"][0][0][0])
+    former = {name for name in former if cluster.rank_of(name) is None}
+    for job in jobs if former else ():
+        for names, _ in job.record["nodes"] if job.record else ():
+            names[:] = [cluster.nodes[0].name if name in former else name for name in names]
+
+
+def leave_behind(jobs: Sequence[Job]) -> None:
+    """What these jobs held was part of another allocation, even on a node of the same name."""
+    for job in jobs:
+        job.record = to_record(Allocation(()), Cluster(()))
+
+
+def is_displaced(job: Job, roster: Roster) -> bool:
+    """Whether a restored job's grant is no longer all here, as it was."""
+    assert job.allocation is not None, f"job {job.id} does not run"
+    ranks = {grant.rank for grant in roster.in_top_terms(job).grants}
+    now = to_record(job.allocation, roster.planner_of(job).resources.cluster)
+    return not (job.open_ranks or set()) <= ranks or orjson.dumps(now) != orjson.dumps(job.record)
 
 
 def drains(reader: Reader, cluster: Cluster) -> Iterator[NodeDrained | GpuDrained]:
@@ -64,13 +97,14 @@ def _as_submitted(row: sqlite3.Row, kind: _Kind) -> Job:
         exit_timeout=kind.exit_timeout,
         exit_on_error=kind.exit_on_error,
         t_logged=row["t_run"] or row["t_submit"],
+        terms=terms_of(row),
     )
 
 
 def _add_progress(job: Job, row: sqlite3.Row) -> None:
     job.state = JobState(row["state"])
     job.attempt = row["attempt"]
-    job.open_ranks = set(idset.decode(row["open_ranks"]))
+    job.retried = row["retried"]
     job.started = bool(row["started"])
     job.t_run = row["t_run"]
     job.status = row["status"]
@@ -78,13 +112,7 @@ def _add_progress(job: Job, row: sqlite3.Row) -> None:
     job.reason = row["reason"] and orjson.loads(row["reason"])
     job.notes = tuple(orjson.loads(row["notes"] or "[]"))
     job.usage = row["usage"] and orjson.loads(row["usage"])
-
-
-def _add_allocation(job: Job, row: sqlite3.Row, cluster: Cluster, is_local: bool) -> bool:
-    """Whether all of it is still there."""
-    record = job.record = orjson.loads(row["record"])
-    if is_local:
-        record["nodes"] = [[[cluster.nodes[0].name], grant] for _, grant in record["nodes"]]
-    job.allocation = from_record(record, cluster)
-    same_ranks = (job.open_ranks or set()) <= {grant.rank for grant in job.allocation.grants}
-    return same_ranks and orjson.dumps(to_record(job.allocation, cluster)) == orjson.dumps(record)
+    if row["record"] is not None:
+        job.record = orjson.loads(row["record"])
+        job.open_ranks = set(idset.decode(row["open_ranks"] or ""))
+        job.deadline = row["deadline"] or inf

@@ -1,30 +1,93 @@
-"""Refusing a submission that can never fit, without holding up other requests."""
+"""Checking a submission against its instance, without holding up other requests."""
 
 import asyncio
 import time
+from collections.abc import Callable
+from dataclasses import replace
 
-from skerry.scheduler.submission import Submission, TooCostlyError, UnsatisfiableError
-from skerry.scheduler.why.explainer import Explainer
+from skerry.jobspec.model import Jobspec
+from skerry.scheduler.job import Job, Terms
+from skerry.scheduler.nest import Realm
+from skerry.scheduler.queue import references
+from skerry.scheduler.queue.enrolment import enrol
+from skerry.scheduler.queue.groups import joint_request
+from skerry.scheduler.submission import (
+    JobFaultError,
+    Submission,
+    TooCostlyError,
+    UnsatisfiableError,
+)
 
 _MOST_SECONDS = 30.0
 _STRETCH_SECONDS = 0.02
 
 
-async def refuse_what_never_fits(submission: Submission, explainer: Explainer) -> bool:
-    """Says whether it took so long that it let other work run meanwhile."""
-    previous, spent, began = None, 0.0, time.monotonic()
+async def screen(
+    submission: Submission, realm: Realm, exists: Callable[[int], bool]
+) -> tuple[Submission, bool]:
+    """The submission as it is to be stored, and whether other work was let run meanwhile."""
+    pace, jobspecs = _Pace(), []
+    given = enrolled = checked = None
+    is_changed = has_dependencies = False
     for index, jobspec in enumerate(submission.jobspecs):
-        if jobspec.request is previous:
-            continue
-        if index and (stretch := time.monotonic() - began) > _STRETCH_SECONDS:
-            if (spent := spent + stretch) > _MOST_SECONDS:
-                raise TooCostlyError(
-                    f"checking that the first {index:,} jobspecs can fit took all the time "
-                    "that one request may; send fewer at once"
-                )
-            await asyncio.sleep(0)
-            began = time.monotonic()
-        previous = jobspec.request
-        if reason := explainer.why_never(jobspec.request):
-            raise UnsatisfiableError(index, reason)
-    return spent > 0
+        if enrolled is None or jobspec is not given:
+            if index and pace.is_due():
+                await pace.give_way(index)
+            given, enrolled = jobspec, enrol(jobspec, realm.planner.rules, index)
+            is_changed |= enrolled is not given
+            has_dependencies |= bool(enrolled.dependencies)
+            if (asked := (enrolled.request, enrolled.duration, enrolled.queue)) != checked:
+                checked = asked
+                job = would_be(enrolled, submission.user.name, submission.parent)
+                if reason := realm.explainer.why_refused(job):
+                    raise UnsatisfiableError(index, reason)
+        jobspecs.append(enrolled)
+    if is_changed:
+        submission = submission._replace(jobspecs=jobspecs)
+    if submission.together:
+        _check_group(submission, realm)
+    if has_dependencies:
+        submission = submission._replace(dependencies=references.resolve(submission, exists))
+    return submission, pace.spent > 0
+
+
+def would_be(jobspec: Jobspec, user: str, parent: int) -> Job:
+    """Enough of a job to ask questions about. It is newer than any."""
+    terms = Terms(user, jobspec.name, parent, jobspec.queue)
+    return Job(2**64, jobspec.request, jobspec.duration, 0.0, terms=terms)
+
+
+def _check_group(submission: Submission, realm: Realm) -> None:
+    assert submission.together, "it is no group"
+    jobspecs = submission.jobspecs
+    for index, jobspec in enumerate(jobspecs):
+        if jobspec.retry.times or jobspec.preemptible_after is not None:
+            key = "retries" if jobspec.retry.times else "preemptible-after"
+            message = "a job of a group cannot be queued again, since it would then start alone"
+            raise JobFaultError(index, f"/attributes/system/{key}", message)
+        if jobspec.queue != jobspecs[0].queue:
+            message = "the jobs of a group must be in one queue"
+            raise JobFaultError(index, "/attributes/system/queue", message)
+    request = joint_request([jobspec.request for jobspec in jobspecs], submission.together)
+    first = would_be(jobspecs[0], submission.user.name, submission.parent)
+    if reason := realm.explainer.why_refused(replace(first, request=request)):
+        raise UnsatisfiableError(None, reason)
+
+
+class _Pace:
+    def __init__(self) -> None:
+        self.spent = 0.0  # before the present stretch
+        self._began = time.monotonic()
+
+    def is_due(self) -> bool:
+        return time.monotonic() - self._began > _STRETCH_SECONDS
+
+    async def give_way(self, checked: int) -> None:
+        self.spent += time.monotonic() - self._began
+        if self.spent > _MOST_SECONDS:
+            raise TooCostlyError(
+                f"checking that the first {checked:,} jobspecs can fit took all the time "
+                "that one request may; send fewer at once"
+            )
+        await asyncio.sleep(0)
+        self._began = time.monotonic()

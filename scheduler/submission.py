@@ -1,11 +1,12 @@
 """Jobs on their way in, and the ways in which they can be turned away."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
 from skerry.jobspec.errors import SkerryError
 from skerry.jobspec.model import Jobspec
-from skerry.scheduler.job import DEFAULT_URGENCY
+from skerry.scheduler.job import DEFAULT_URGENCY, Dependency, Together
 from skerry.scheduler.reason import Reason
 
 
@@ -28,13 +29,32 @@ class Submission(NamedTuple):
     tags: Sequence[str] = ()
     copies: Sequence[int] | None = None  # each job's SKERRY_JOB_CC
     idempotency: Idempotency | None = None
+    parent: int = 0  # the job that owns the instance which it is for
+    together: Together | None = None
+    max_running: int = 0
+    # Filled in by screening, for the position at which each jobspec first stands.
+    # A value of -1 - n means the submission's own job at position n.
+    dependencies: Mapping[int, Sequence[Dependency]] = MappingProxyType({})
 
 
 class UnsatisfiableError(SkerryError):
-    def __init__(self, index: int, reason: Reason) -> None:
+    def __init__(self, index: int | None, reason: Reason) -> None:
         super().__init__(reason["message"])
-        self.index = index  # of the jobspec in its submission
+        self.index = index  # of the jobspec in its submission; None for a whole group
         self.reason = reason
+
+
+class JobFaultError(SkerryError):
+    """A jobspec that is valid by itself, but not in this submission or on this daemon."""
+
+    def __init__(self, index: int, pointer: str, message: str) -> None:
+        super().__init__(message)
+        self.index = index
+        self.pointer = pointer
+
+
+class InstanceGoneError(SkerryError):
+    """The job that was to own the instance does not run, or never had one."""
 
 
 class KeyReusedError(SkerryError):

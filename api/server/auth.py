@@ -18,12 +18,13 @@ from skerry.scheduler.submission import User
 
 PUBLIC_PATHS = {"/healthz", "/docs", "/openapi.json", "/v1/schema/jobspec", "/"}
 _POSTS_THAT_CHANGE_NOTHING = {"/v1/fit", "/v1/jobs/status", "/v1/jobs/wait"}
-_CHALLENGE = {"WWW-Authenticate": "Bearer"}
+CHALLENGE = {"WWW-Authenticate": "Bearer"}
 
 
 class Caller(NamedTuple):
     user: User
     role: Role
+    instance: int = 0  # the job that owns the instance which its token is for
 
     @property
     def is_admin(self) -> bool:
@@ -74,7 +75,7 @@ class Authentication:
                 401,
                 "this route needs the header 'Authorization: Bearer TOKEN'; the owner's token is "
                 "in the file 'token' in the daemon's state directory",
-                _CHALLENGE,
+                CHALLENGE,
             )
         if caller.role is Role.READ_ONLY and not _changes_nothing(scope):
             raise ProblemError(403, "this token is read-only")
@@ -102,14 +103,15 @@ class Authentication:
 
     def _holder(self, secret: str) -> Caller:
         if secret.startswith(JOB_TOKEN_PREFIX):
-            if user := self._job_tokens.holder(secret):
-                return Caller(user, Role.USER)
+            if job := self._job_tokens.holder(secret):
+                instance = job.id if job.terms.nested else job.terms.parent
+                return Caller(User(job.terms.user, job.uid), Role.USER, instance)
         elif token := self._access.tokens.find(secret):
             return Caller(self._accounts.acting(token.user), token.role)
         raise ProblemError(
             401,
             "this token is not valid here: it is unknown, revoked or expired, or its job has ended",
-            _CHALLENGE,
+            CHALLENGE,
         )
 
     def _is_open(self, scope: Scope, headers: browsers.RawHeaders) -> bool:

@@ -1,5 +1,6 @@
 """Request bodies, JSON or YAML, read into jobspecs that Skerry can honour."""
 
+import math
 import re
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
@@ -13,15 +14,24 @@ from skerry.jobspec.limits import DURATION
 from skerry.jobspec.model import Jobspec
 from skerry.jobspec.parse import load, take
 from skerry.jobspec.wording import pointer_to, quote, suggestion
+from skerry.scheduler.job import HOLD_URGENCY, MAX_URGENCY, Together
 from skerry.scheduler.store.tokens import Role
 
 _MAX_COPY_NUMBER = 2**31 - 1
+_GROUP_JOBS = 256  # Each try at placing a group places them all.
 _USER_NAME = re.compile(r"\w[\w.@$\\-]{0,63}")  # Active Directory's names hold @, $ and \
 
 
 class Bulk(NamedTuple):
     jobspecs: list[Jobspec]
     copies: Sequence[int] | None
+    together: Together | None = None
+    max_running: int = 0
+
+
+class Change(NamedTuple):
+    urgency: int | None = None
+    duration: float | None = None
 
 
 class NewToken(NamedTuple):
@@ -36,17 +46,48 @@ def read_jobspec(body: bytes) -> Jobspec:
 
 
 def read_bulk(body: bytes) -> Bulk:
-    fields = _mapping(body, ("jobspecs", "jobspec", "copies", "cc"))
+    fields = _mapping(body, ("jobspecs", "jobspec", "copies", "cc", "together", "max_running"))
     if ("jobspecs" in fields) == ("jobspec" in fields):
         raise _invalid("", 'expected either "jobspecs", or "jobspec" with "copies"')
     if "jobspecs" in fields:
         if "copies" in fields:
             raise _invalid("/copies", 'goes with "jobspec", not with "jobspecs"')
         jobspecs = _jobspec_list(fields["jobspecs"], limits.BULK_JOBS)
-        return Bulk(jobspecs, _copy_numbers(fields.get("cc"), len(jobspecs)))
+        return _tied(Bulk(jobspecs, _copy_numbers(fields.get("cc"), len(jobspecs))), fields)
     count = _whole_number(fields.get("copies", 1), "/copies", 1, limits.BULK_JOBS)
     jobspec = _jobspec_at("/jobspec", fields["jobspec"])
-    return Bulk([jobspec] * count, _copy_numbers(fields.get("cc"), count) or range(count))
+    copies = _copy_numbers(fields.get("cc"), count) or range(count)
+    return _tied(Bulk([jobspec] * count, copies), fields)
+
+
+def _tied(bulk: Bulk, fields: dict[str, Any]) -> Bulk:
+    together, most = fields.get("together"), fields.get("max_running")
+    if together is None or together is False:
+        cap = 0 if most is None else _whole_number(most, "/max_running", 1, limits.BULK_JOBS)
+        return bulk._replace(max_running=cap)
+    if together is not True and together != "same-node":
+        raise _invalid("/together", 'expected true, false or "same-node"')
+    if most is not None:
+        raise _invalid("/max_running", "the jobs of a group all run at once")
+    if len(bulk.jobspecs) > _GROUP_JOBS:
+        raise _invalid("/together", f"a group may have {_GROUP_JOBS} jobs at most")
+    return bulk._replace(together="anywhere" if together is True else "same-node")
+
+
+def read_change(body: bytes) -> Change:
+    fields = _mapping(body, Change._fields)
+    urgency, limit = fields.get("urgency"), fields.get("duration")
+    if urgency is None and limit is None:
+        raise _invalid("", "expected a new 'urgency' or 'duration'")
+    if urgency is not None:
+        urgency = _whole_number(urgency, "/urgency", HOLD_URGENCY, MAX_URGENCY)
+    if isinstance(limit, str):
+        with located("/duration"):
+            limit = duration.parse(limit)
+        limit = 0 if limit == math.inf else limit
+    if limit is not None and (type(limit) not in (int, float) or not 0 <= limit <= DURATION):
+        raise _invalid("/duration", f"expected seconds up to {DURATION}, or a time such as 30m")
+    return Change(urgency, None if limit is None else float(limit))
 
 
 def read_fit(body: bytes) -> list[Jobspec]:

@@ -12,14 +12,20 @@ from pydantic import BeforeValidator
 
 from skerry.api.server.auth import caller_of
 from skerry.api.server.exchange import daemon_of, instance_of, replies_with, reply
-from skerry.api.server.lookup import any_job, owned_job, visible_view
+from skerry.api.server.lookup import (
+    InstanceParameter,
+    any_job,
+    instance_meant,
+    owned_job,
+    visible_view,
+)
 from skerry.api.server.output import stream_output
 from skerry.api.server.problems import ProblemError
 from skerry.jobspec import jobid
 from skerry.jobspec.wording import quote, suggestion
 from skerry.scheduler import placement
 from skerry.scheduler.job import JobState
-from skerry.scheduler.job_view import view
+from skerry.scheduler.job_view import attempts, view
 from skerry.scheduler.messages import JobCanceled
 from skerry.scheduler.node.output import kept_path
 from skerry.scheduler.store.reader import STATE_FILTERS, JobQuery
@@ -32,6 +38,8 @@ MAX_WAIT_SECONDS = 3600
 
 # Each may be repeated, or hold several values separated by commas.
 Several = Annotated[Sequence[str], Query(max_length=MAX_PAGE)]
+# FastAPI would refuse a bare `?follow`.
+Flag = Annotated[bool, BeforeValidator(lambda value: value == "" or value), Query()]
 
 
 @router.get("")
@@ -44,8 +52,14 @@ async def list_jobs(
     user: str | None = None,
     limit: Annotated[int, Query(ge=1)] = 100,
     cursor: str | None = None,
+    queue: str | None = None,
+    instance: InstanceParameter = None,
+    tree: Flag = False,
 ) -> Response:
-    """Newest first, at most 1,000 a page. Pass the reply's `next` as `cursor` for more."""
+    """Newest first, at most 1,000 a page. Pass the reply's `next` as `cursor` for more.
+
+    Jobs of nested instances are listed only with `tree`, or by `id`.
+    """
     daemon = daemon_of(request)
     limit = min(limit, MAX_PAGE)
     query = JobQuery(
@@ -56,6 +70,9 @@ async def list_jobs(
         tag=tag,
         user=user,
         before=jobid.decode(cursor) if cursor else None,
+        queue=queue,
+        parent=None if id else instance_meant(request),
+        tree=tree,
     )
     rows = daemon.reader.jobs(query)
     late = time.thread_time() + _EXPLAINING_SECONDS
@@ -101,6 +118,12 @@ async def show_r(request: Request, id: str) -> Response:
     return reply(placement.to_r(granted, row["nslots"], job["t_run"], job["expiration"]))
 
 
+@router.get("/{id}/attempts")
+async def show_attempts(request: Request, id: str) -> Response:
+    """Each time that the job ran, oldest first."""
+    return reply({"attempts": attempts(daemon_of(request), owned_job(request, id))})
+
+
 @router.get("/{id}/eventlog", **replies_with("application/x-ndjson"))
 async def show_eventlog(request: Request, id: str) -> Response:
     """Flux's event log: one JSON object a line."""
@@ -109,18 +132,16 @@ async def show_eventlog(request: Request, id: str) -> Response:
 
 
 Offset = Annotated[int, Query(ge=0, lt=2**62)]
-# FastAPI would refuse a bare `?follow`.
-Follow = Annotated[bool, BeforeValidator(lambda value: value == "" or value), Query()]
 
 
 @router.get("/{id}/stdout", **replies_with("application/octet-stream"))
-async def stdout(request: Request, id: str, offset: Offset = 0, follow: Follow = False) -> Response:
+async def stdout(request: Request, id: str, offset: Offset = 0, follow: Flag = False) -> Response:
     """Raw bytes from `offset` on. With `follow`, until the job is inactive."""
     return _output(request, id, "stdout", offset, follow)
 
 
 @router.get("/{id}/stderr", **replies_with("application/octet-stream"))
-async def stderr(request: Request, id: str, offset: Offset = 0, follow: Follow = False) -> Response:
+async def stderr(request: Request, id: str, offset: Offset = 0, follow: Flag = False) -> Response:
     """As for stdout."""
     return _output(request, id, "stderr", offset, follow)
 

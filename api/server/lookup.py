@@ -1,25 +1,33 @@
 """Finding the job or node that a path names, and deciding what the caller may see of it."""
 
 import sqlite3
-from typing import Any
+from typing import Annotated, Any
 
-from fastapi import Request
+from fastapi import Query, Request
 
-from skerry.api.server.auth import caller_of
+from skerry.api.server.auth import CHALLENGE, caller_of
 from skerry.api.server.exchange import daemon_of
 from skerry.api.server.problems import ProblemError
 from skerry.jobspec import jobid
 from skerry.jobspec.errors import FormatError
 from skerry.jobspec.wording import quote
 from skerry.scheduler.job_view import view
+from skerry.scheduler.store.terms import terms_of
 
 # What anyone who may list jobs sees of another's. A field that is not named here is null for them.
 _PUBLIC_FIELDS = {
     *("id", "name", "user", "state", "result", "exit_code", "urgency", "tags", "duration"),
     *("t_submit", "t_run", "t_inactive", "expiration", "placement", "nnodes", "ntasks", "usage"),
+    *("instance", "nested", "queue", "group", "attempt"),
 }
 # Other endings quote the job's command or its paths.
-_PUBLIC_ENDINGS = {"exit", "signal", "cancel", "timeout"}
+_PUBLIC_ENDINGS = {"exit", "signal", "cancel", "timeout", "dependency", "group", "node_lost"}
+
+
+# Read by `instance_meant`; a route takes it so that it is documented.
+InstanceParameter = Annotated[
+    str | None, Query(description="A job, to mean its nested instance instead of the caller's")
+]
 
 
 def any_job(request: Request, id: str) -> sqlite3.Row:
@@ -43,7 +51,31 @@ def owned_job(request: Request, id: str) -> sqlite3.Row:
 
 def instance_meant(request: Request) -> int:
     """The job that owns the instance which the request is about; 0 for the top."""
-    return 0
+    caller = request.scope["state"]["caller"]  # None for the open listing of resources
+    own: int = caller.instance if caller else 0
+    named = request.query_params.get("instance") if request.scope["query_string"] else None
+    if named is None:
+        return own
+    if caller is None:
+        raise ProblemError(401, "asking about a job's instance needs a token", CHALLENGE)
+    is_reading = request.method == "GET"
+    row = any_job(request, named) if is_reading else owned_job(request, named)
+    if not terms_of(row).nested:
+        raise ProblemError(409, f"job {quote(named)} has no instance; `skerry batch` gives it one")
+    if own and own not in path_to(request, row["id"]):
+        raise ProblemError(
+            403, f"job {quote(named)} is outside the instance that this token is for"
+        )
+    return int(row["id"])
+
+
+def path_to(request: Request, owner: int) -> list[int]:
+    """The owners of the instances from the top down to this one's."""
+    path = []
+    while owner:
+        path.append(owner)
+        owner = daemon_of(request).reader.parent_of(owner)
+    return path[::-1]
 
 
 def node_rank(request: Request, name: str) -> int:

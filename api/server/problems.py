@@ -13,7 +13,7 @@ from starlette.requests import ClientDisconnect
 from skerry.jobspec.errors import Fault, JobspecError, SkerryError
 from skerry.jobspec.wording import quote
 from skerry.scheduler.store.database import StoreError
-from skerry.scheduler.submission import QueueFullError, TooCostlyError
+from skerry.scheduler.submission import InstanceGoneError, QueueFullError, TooCostlyError
 
 MEDIA_TYPE = "application/problem+json"
 RETRY_SOON = {"Retry-After": "1"}
@@ -59,6 +59,8 @@ def _as_problem(request: Request, error: Exception) -> ProblemError:
             return error
         case JobspecError():
             return ProblemError(422, str(error), errors=[f._asdict() for f in error.faults])
+        case InstanceGoneError():
+            return ProblemError(409, str(error))
         case QueueFullError():
             return ProblemError(429, str(error))
         case TooCostlyError():

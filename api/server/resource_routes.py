@@ -1,6 +1,7 @@
 """Routes about the cluster: the resource listing, drain and undrain."""
 
 import asyncio
+from math import inf
 from typing import Literal
 
 from fastapi import APIRouter, Request, Response
@@ -17,8 +18,9 @@ from skerry.api.server.exchange import (
     replies_with,
     reply,
 )
-from skerry.api.server.lookup import node_rank
+from skerry.api.server.lookup import InstanceParameter, instance_meant, node_rank, path_to
 from skerry.api.text import render_resources
+from skerry.jobspec import hostlist, jobid
 from skerry.scheduler import listing
 from skerry.scheduler.graph import jgf, rset
 from skerry.scheduler.messages import NodeDrained
@@ -28,15 +30,41 @@ router = APIRouter(prefix="/v1", tags=["resources"])
 
 @router.get("/resources", **replies_with("application/json", "text/plain"))
 async def resources(
-    request: Request, format: Literal["json", "R", "jgf", "text"] = "json"
+    request: Request,
+    format: Literal["json", "R", "jgf", "text"] = "json",
+    instance: InstanceParameter = None,
 ) -> Response:
     """Nodes, cores, GPUs and MIG slices: what is free, and what is excluded and why."""
+    parent = instance_meant(request)
+    planner = daemon_of(request).realm(parent).planner
     if format in ("R", "jgf"):
         encode = rset.encode if format == "R" else jgf.encode
-        return reply(await asyncio.to_thread(encode, daemon_of(request).cluster))
-    if format == "text":
-        return PlainTextResponse(render_resources(instance_of(request).listing()))
-    return reply(instance_of(request).listing())
+        return reply(await asyncio.to_thread(encode, planner.resources.cluster))
+    if parent:
+        body = listing.of_planner(planner, rehearsal=instance_of(request).rehearsal)
+        body["instance"] = jobid.encode(parent)
+    else:
+        body = instance_of(request).listing()
+    return PlainTextResponse(render_resources(body)) if format == "text" else reply(body)
+
+
+@router.get("/instance")
+async def show_instance(request: Request, instance: InstanceParameter = None) -> Response:
+    """The instance that the caller is talking to. The top one has no id, and depth 0."""
+    parent, daemon = instance_meant(request), daemon_of(request)
+    nodes = daemon.realm(parent).planner.resources.cluster.nodes
+    path, end = path_to(request, parent), daemon.core.roster.end_of(parent)
+    return reply(
+        {
+            "id": jobid.encode(parent) if parent else None,
+            "name": daemon.core.active[parent].terms.name if parent else None,
+            "depth": len(path),
+            "path": jobid.encode_all(path),
+            "expiration": None if end == inf else end,
+            "nodes": hostlist.encode([node.name for node in nodes]),
+            "rehearsal": instance_of(request).rehearsal,
+        }
+    )
 
 
 @router.post(

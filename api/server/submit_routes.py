@@ -12,13 +12,17 @@ from skerry.api.server import bodies, limits
 from skerry.api.server.auth import caller_of, require_admin
 from skerry.api.server.effort import rationed
 from skerry.api.server.exchange import body_example, daemon_of, decode, read_body, reply
+from skerry.api.server.lookup import InstanceParameter, instance_meant
 from skerry.api.server.problems import ProblemError
 from skerry.jobspec import jobid
+from skerry.jobspec.errors import JobspecError
 from skerry.jobspec.wording import quote, suggestion
 from skerry.scheduler import placement
 from skerry.scheduler.job import DEFAULT_URGENCY, HOLD_URGENCY, MAX_URGENCY
 from skerry.scheduler.job_view import view_of
-from skerry.scheduler.submission import Idempotency, Submission, UnsatisfiableError
+from skerry.scheduler.queue.enrolment import NO_QUEUES, enrol
+from skerry.scheduler.screening import would_be
+from skerry.scheduler.submission import Idempotency, JobFaultError, Submission, UnsatisfiableError
 from skerry.scheduler.why.fit import try_together
 
 router = APIRouter(tags=["submit"])
@@ -33,12 +37,16 @@ Key = Annotated[str | None, Header(alias="Idempotency-Key", min_length=1, max_le
 
 _EXAMPLE = {"command": ["python", "train.py"], "cores": 4, "gpus": 1}
 _MAX_WARNINGS = 20
-_QUERY = ("urgency", "tag")
+_QUERY = ("urgency", "tag", "instance")
 
 
 @router.post("/v1/jobs", status_code=201, openapi_extra=body_example(_EXAMPLE))
 async def submit(
-    request: Request, urgency: Urgency = DEFAULT_URGENCY, tag: Tags = (), key: Key = None
+    request: Request,
+    urgency: Urgency = DEFAULT_URGENCY,
+    tag: Tags = (),
+    key: Key = None,
+    instance: InstanceParameter = None,
 ) -> Response:
     """Submit a jobspec or its short form, in JSON or YAML. The reply comes once it is on disk."""
     body = await read_body(request)
@@ -52,28 +60,42 @@ async def submit(
     "/v1/jobs/bulk", status_code=201, openapi_extra=body_example({"jobspec": _EXAMPLE, "copies": 8})
 )
 async def submit_many(
-    request: Request, urgency: Urgency = DEFAULT_URGENCY, tag: Tags = (), key: Key = None
+    request: Request,
+    urgency: Urgency = DEFAULT_URGENCY,
+    tag: Tags = (),
+    key: Key = None,
+    instance: InstanceParameter = None,
 ) -> Response:
     """Submit a list of `jobspecs`, or `copies` of one `jobspec`: all of them, or none."""
     body = await read_body(request)
     bulk = await decode(body, bodies.read_bulk)
     ids = await _submit(request, body, bulk, urgency, tag, key)
     warnings = dict.fromkeys(fault for jobspec in bulk.jobspecs for fault in jobspec.warnings)
+    if not daemon_of(request).core.planner.rules.queues and any(j.queue for j in bulk.jobspecs):
+        warnings[NO_QUEUES] = None
     shown = [str(fault) for fault in warnings][:_MAX_WARNINGS]
     return reply({"ids": jobid.encode_all(ids), "warnings": shown}, 201)
 
 
 @router.post("/v1/fit", openapi_extra=body_example({"jobspecs": [_EXAMPLE, _EXAMPLE]}))
-async def fit(request: Request) -> Response:
+async def fit(request: Request, instance: InstanceParameter = None) -> Response:
     """Would these run together, if they were submitted now in this order? Changes nothing."""
     jobspecs = await decode(await read_body(request), bodies.read_fit)
-    daemon = daemon_of(request)
-    trials = try_together(daemon.core.planner, rationed(jobspecs, limits.FIT_SECONDS), time.time())
+    parent, user = instance_meant(request), caller_of(request).user.name
+    realm = daemon_of(request).realm(parent)
+    jobs = (
+        would_be(enrol(jobspec, realm.planner.rules, index), user, parent)
+        for index, jobspec in enumerate(rationed(jobspecs, limits.FIT_SECONDS))
+    )
+    try:
+        trials = try_together(realm, jobs, time.time())
+    except JobFaultError as error:
+        raise JobspecError.at(f"/jobspecs/{error.index}{error.pointer}", str(error)) from None
     results = [
         {
             "status": trial.status,
             "placement": trial.allocation
-            and placement.describe(jobspec, trial.allocation, daemon.cluster),
+            and placement.describe(jobspec, trial.allocation, realm.planner.resources.cluster),
             "reason": trial.reason,
         }
         for jobspec, trial in zip(jobspecs, trials, strict=True)
@@ -98,16 +120,30 @@ async def _submit(
     tags = list(dict.fromkeys(tags))
     if len(tags) * len(bulk.jobspecs) > limits.BULK_TAGS:
         raise ProblemError(422, f"tags times jobs may be {limits.BULK_TAGS:,} at most")
-    idempotency = None
+    idempotency, parent = None, instance_meant(request)
     if key:
-        asked = repr((request.scope["path"], urgency, tags)).encode() + body
+        route = request.scope["path"] + (f" in {parent}" if parent else "")
+        asked = repr((route, urgency, tags)).encode() + body
         idempotency = Idempotency(key, hashlib.sha256(asked).digest())
     user = caller_of(request).user
-    submission = Submission(bulk.jobspecs, user, urgency, tags, bulk.copies, idempotency)
+    submission = Submission(
+        bulk.jobspecs,
+        user,
+        urgency,
+        tags,
+        bulk.copies,
+        idempotency,
+        parent,
+        bulk.together,
+        bulk.max_running,
+    )
+    are_alike = bulk.jobspecs[0] is bulk.jobspecs[-1]
     try:
         return await daemon_of(request).submit(submission)
     except UnsatisfiableError as error:
-        are_alike = bulk.jobspecs[0] is bulk.jobspecs[-1]
         which = "the job" if are_alike else f"the job at /jobspecs/{error.index}"
-        detail = f"{which} can never run here: {error}"
+        detail = f"{'the group' if error.index is None else which} can never run here: {error}"
         raise ProblemError(422, detail, reason=error.reason, index=error.index) from None
+    except JobFaultError as error:
+        where = "" if are_alike else f"/jobspecs/{error.index}"
+        raise JobspecError.at(where + error.pointer, str(error)) from None

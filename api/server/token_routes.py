@@ -19,7 +19,7 @@ _ROOT_NOTICE = "Jobs of this token run as root, so its holder can do anything on
 @router.get("/whoami")
 async def whoami(request: Request) -> Response:
     """The caller's user and role, and the uid that their jobs run as."""
-    user, role = caller_of(request)
+    user, role, _ = caller_of(request)
     return reply({"user": user.name, "uid": user.uid, "role": role})
 
 

@@ -12,7 +12,7 @@ from skerry.scheduler.match.index import Index
 from skerry.scheduler.match.load import Terms
 from skerry.scheduler.match.need import Misplaced, Reader
 from skerry.scheduler.match.part import Bench
-from skerry.scheduler.match.plan import Plan
+from skerry.scheduler.match.plan import GroupPlan, Plan
 from skerry.scheduler.match.policy import BY_NAME
 from skerry.scheduler.match.refusal import Refusal, blame_outages, explain
 from skerry.scheduler.match.search import GaveUp
@@ -44,7 +44,7 @@ class Matcher:
         self._bench = Bench(self._site, BY_NAME[policy])
         self.plan: Callable[[Request], Plan | Refusal] = lru_cache(_PLANS)(self._compile)
         self._allowed = lru_cache(_CONSTRAINTS)(self._nodes_matching)
-        self._ever = lru_cache(_PLANS)(lambda request: self._fits(request, self._site.unused))
+        self._ever = lru_cache(_PLANS)(lambda request: self.least(request) is not None)
 
     def match(self, request: Request, state: State, among: int | None = None) -> Allocation | None:
         """`among` is a mask of the only ranks to consider."""
@@ -57,10 +57,14 @@ class Matcher:
 
     def fits(self, request: Request, state: State) -> bool:
         """As `match`, but quicker where there are ranges: it stops at their least."""
-        return self._fits(request, state.index)
+        return self._least(request, state.index) is not None
+
+    def least(self, request: Request, state: State | None = None) -> Allocation | None:
+        """With ranges at their least; on the empty cluster unless a state is given."""
+        return self._least(request, state.index if state else self._site.unused)
 
     def diagnose(self, request: Request, state: State) -> Refusal | None:
-        """None if the request fits."""
+        """None if the request fits. Not for a group, whose members are diagnosed one by one."""
         plan = self.plan(request)
         if isinstance(plan, Refusal):
             return plan
@@ -73,14 +77,19 @@ class Matcher:
             return blame_outages(refusal, state.outages.nodes & plan.allowed)
         return refusal
 
-    def _fits(self, request: Request, index: Index) -> bool:
+    def _least(self, request: Request, index: Index) -> Allocation | None:
         plan = self.plan(request)
         try:
-            return isinstance(plan, Plan) and plan.least.match(index, None) is not None
+            return plan.least.match(index, None) if isinstance(plan, Plan) else None
         except GaveUp:
-            return False
+            return None
 
     def _compile(self, request: Request) -> Plan | Refusal:
+        if request.members:
+            members = [self.plan(member) for member in request.members]
+            plans = [plan for plan in members if isinstance(plan, Plan)]
+            refusal = next((plan for plan in members if isinstance(plan, Refusal)), None)
+            return refusal or GroupPlan(plans, self._site, same_node=request.same_node)
         try:
             needs = Reader(self._site, request.locality_required).read(request.resources)
         except Misplaced as unknown:

@@ -1,18 +1,21 @@
 """A request, compiled for one cluster and policy."""
 
-from collections.abc import Callable
-from functools import cached_property, lru_cache, partial
+from collections.abc import Callable, Sequence
+from functools import cached_property, lru_cache, partial, reduce
+from operator import and_, or_
 
 from skerry.jobspec.count import Count
 from skerry.scheduler.match.allocation import Allocation
 from skerry.scheduler.match.composite import Composite
 from skerry.scheduler.match.index import Index
+from skerry.scheduler.match.joint import Joint
 from skerry.scheduler.match.load import Terms
 from skerry.scheduler.match.need import ONE, Need
 from skerry.scheduler.match.part import Bench, Part
 from skerry.scheduler.match.ranges import Needs, at, at_least, grow, ranges_in, with_count
 from skerry.scheduler.match.search import GaveUp
 from skerry.scheduler.match.single import Single
+from skerry.scheduler.match.site import Site
 
 _VARIANTS = 32  # of one request with ranges: about what resolving two of them tries
 
@@ -31,7 +34,9 @@ class Plan:
         if paths:
             self._compile = lru_cache(_VARIANTS)(self._compile)
         self.solver = self._compile(needs)
-        self.least = self._compile(at_least(needs)) if paths else self.solver
+        self.least: Single | Composite | Joint = (
+            self._compile(at_least(needs)) if paths else self.solver
+        )
         self._outer = [path for path in paths if len(path) == 1 or _is_outer(at(needs, path[:-1]))]
         # Fluxion takes what the next node has; `pack` looks for the nodes that have most.
         self._inner = [path for path in paths if path not in self._outer and bench.policy.packs]
@@ -44,6 +49,7 @@ class Plan:
         """Each part, and the least number of its units."""
         if isinstance(self.least, Single):
             return [(self.least.part, self.least.count.min)]
+        assert isinstance(self.least, Composite), "a group has its members' demands"
         parts = self.least.parts
         return [(parts[need], count) for need, count in self.least.demands if need in parts]
 
@@ -80,6 +86,22 @@ class Plan:
         for path in paths:
             needs = grow(needs, path, lambda trial: attempt(trial) is not None)
         return attempt(needs) or least
+
+
+class GroupPlan(Plan):
+    """Requests that start together. Their ranges stay at the least."""
+
+    def __init__(self, members: Sequence[Plan], site: Site, *, same_node: bool) -> None:
+        self._members = members
+        self._grid = site.grid
+        self.allowed = reduce(and_ if same_node else or_, (plan.allowed for plan in members))
+        solvers = [plan.least for plan in members]
+        self.least = Joint(solvers, site, self.allowed if same_node else None)
+        self.match = self.least.match
+
+    @property
+    def demands(self) -> list[tuple[Part, int]]:
+        return [demand for plan in self._members for demand in plan.demands]
 
 
 def _is_outer(parent: Need) -> bool:

@@ -60,6 +60,8 @@ def whole(grant: Grant) -> Slot:
 
 def _crews(jobspec: Jobspec, grants: Sequence[Grant], hosts: Sequence[Host]) -> list[list[Crew]]:
     first = jobspec.tasks[0]
+    if jobspec.nested:
+        return [[] if node else [Crew(first, 1, whole(one))] for node, one in enumerate(grants)]
     if jobspec.shell.per_resource:
         kind, count = jobspec.shell.per_resource
         sizes = (count * (grant.cores.bit_count() if kind == "core" else 1) for grant in grants)

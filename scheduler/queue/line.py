@@ -1,65 +1,91 @@
-"""Waiting jobs in order: the most urgent first, and then the oldest.
+"""One user's waiting jobs in order: the most urgent first, and then the oldest.
 
-Jobs with the same request form a *family*, and those of them with the same duration and urgency a
-*kind*. A whole kind or family is parked at once, so 100,000 equal jobs cost one failed match.
+Jobs with the same request, under the same caps, form a *family*, and those of them with the same
+duration and urgency a *kind*. A whole kind or family is parked at once, so 100,000 equal jobs cost
+one failed match.
 """
 
-from collections import OrderedDict
+from collections.abc import Hashable
+from heapq import heappop, heappush
 from math import inf
 
-from skerry.jobspec.model import Request
-from skerry.scheduler.job import Job
-from skerry.scheduler.queue.turns import Turn, Turns
+from skerry.scheduler.job import MAX_URGENCY, Job
+from skerry.scheduler.queue.turns import Turns
 
 _Kind = tuple[float, int]  # duration and urgency
 
 
-def turn_of(job: Job) -> Turn:
-    return -job.urgency, job.id
+class _Jobs(dict[int, Job]):
+    """By id. Jobs join in any order, as when they are released or queued again."""
+
+    __slots__ = ("ids",)
+
+    def __init__(self) -> None:
+        self.ids: list[int] = []  # a heap, with some that have left
+
+    def oldest(self) -> int:
+        while self.ids[0] not in self:
+            heappop(self.ids)
+        return self.ids[0]
 
 
 class _Family:
-    __slots__ = ("jobs", "kinds", "request", "shortest")
+    __slots__ = ("jobs", "key", "kinds", "shortest")
 
-    def __init__(self, request: Request) -> None:
-        self.request = request
-        self.jobs: dict[_Kind, OrderedDict[int, Job]] = {}
+    def __init__(self, key: Hashable) -> None:
+        self.key = key
+        self.jobs: dict[_Kind, _Jobs] = {}
         self.kinds: Turns[_Kind] = Turns()
         self.shortest: float | None = None  # of its durations, once that has been worked out
 
     def list_kind(self, kind: _Kind) -> None:
-        self.kinds.list(kind, (-kind[1], next(iter(self.jobs[kind]))))
+        self.kinds.list(kind, (-kind[1], self.jobs[kind].oldest()))
 
 
 class Line:
     def __init__(self) -> None:
-        self._by_request: dict[Request, _Family] = {}
+        self._by_key: dict[Hashable, _Family] = {}
         self._family_of: dict[int, _Family] = {}
         self._families: Turns[_Family] = Turns()
         self._with_parking: dict[_Family, None] = {}
+        self._kinds_at = [0] * (MAX_URGENCY + 1)  # how many there are of each urgency
+        self._last: Job | None = None  # the last to be added
 
     def __contains__(self, job: Job) -> bool:
         return job.id in self._family_of
 
+    def __len__(self) -> int:
+        return len(self._family_of)
+
+    @property
+    def top_urgency(self) -> int:
+        """Parked jobs count too."""
+        return max((urgency for urgency, kinds in enumerate(self._kinds_at) if kinds), default=0)
+
+    def has_urgency(self, urgency: int) -> bool:
+        return self._kinds_at[urgency] > 0
+
     def add(self, job: Job) -> None:
-        """The job must be newer than all of its kind, or else older than all of them."""
-        before = self._family_of.get(job.id - 1)  # For copies, this spares hashing the request.
-        is_copy = before and before.request is job.request
-        family = before if is_copy else self._by_request.get(job.request)
+        last, self._last = self._last, job
+        # For copies, this spares hashing the request.
+        is_copy = last is not None and last.request is job.request and last.terms is job.terms
+        family = self._family_of.get(last.id) if last and is_copy else None
         if family is None:
-            family = self._by_request[job.request] = _Family(job.request)
+            key = _family_key(job)
+            family = self._by_key.get(key) or self._by_key.setdefault(key, _Family(key))
         self._family_of[job.id] = family
         kind = _kind_of(job)
         jobs = family.jobs.get(kind)
         if jobs is None:
-            jobs = family.jobs[kind] = OrderedDict()
+            jobs = family.jobs[kind] = _Jobs()
+            self._kinds_at[job.urgency] += 1
             if family.shortest is None or kind[0] < family.shortest:
                 family.shortest = family.shortest and kind[0]
                 self._families.parked.pop(family, None)  # It may fit where longer ones did not.
-        is_first = not jobs or job.id < next(iter(jobs))
+        is_first = not jobs or job.id < jobs.oldest()
         jobs[job.id] = job
+        heappush(jobs.ids, job.id)
         if is_first:
-            jobs.move_to_end(job.id, last=False)
             self._relist(family, kind)
 
     def remove(self, job: Job) -> None:
@@ -68,12 +94,13 @@ class Line:
         if not family.jobs[kind]:
             del family.jobs[kind]
             family.kinds.drop(kind)
+            self._kinds_at[job.urgency] -= 1
             if kind[0] == family.shortest:
                 family.shortest = None
         if family.jobs:
             self._relist(family, kind)
         else:
-            del self._by_request[family.request]
+            del self._by_key[family.key]
             self._families.drop(family)
             self._with_parking.pop(family, None)
 
@@ -127,3 +154,8 @@ class Line:
 
 def _kind_of(job: Job) -> _Kind:
     return job.duration or inf, job.urgency
+
+
+def _family_key(job: Job) -> Hashable:
+    terms = job.terms
+    return job.request, terms.queue, terms.max_running and terms.call, terms.preemptible_after

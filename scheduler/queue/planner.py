@@ -16,11 +16,17 @@ from typing import NamedTuple
 
 from skerry.jobspec.model import Request
 from skerry.scheduler.graph.cluster import Cluster
-from skerry.scheduler.job import HOLD_URGENCY, Job
+from skerry.scheduler.job import HOLD_URGENCY, Job, JobState
 from skerry.scheduler.match.allocation import Allocation
 from skerry.scheduler.match.calendar import Calendar, Reservation
+from skerry.scheduler.match.joint import Joined
 from skerry.scheduler.match.record import from_record, to_record
-from skerry.scheduler.queue.line import Line, turn_of
+from skerry.scheduler.queue.caps import Breach, Tally
+from skerry.scheduler.queue.fairness import Fairness
+from skerry.scheduler.queue.groups import Groups
+from skerry.scheduler.queue.lines import Lines
+from skerry.scheduler.queue.rules import Rules
+from skerry.scheduler.queue.size import Size, Sizes, at_least, size_of
 from skerry.scheduler.resources import Resources
 
 
@@ -51,9 +57,21 @@ _NOTHING = Reservation(inf, Allocation(()), inf)
 
 
 class Planner:
-    def __init__(self, resources: Resources, policy: str = "easy") -> None:
+    def __init__(
+        self, resources: Resources, policy: str = "easy", rules: Rules | None = None
+    ) -> None:
         self.resources = resources
         self.policy = policy
+        self.rules = rules or Rules()
+        self.last_end = inf  # A job whose time limit would pass this does not start.
+        self.fairness = Fairness(self.rules.half_life)
+        self.lines = Lines(self.fairness)
+        self.groups = Groups()
+        self.tally = Tally(self.rules, self.lines.turn_of)
+        self.sizes = Sizes(resources)
+        self.preemptible: dict[int, Job] = {}  # of the running jobs
+        self.yielding: set[int] = set()  # those of them that have been told to stop
+        self.changes = 0  # counts whatever might call for a preemption
         self.calendar = Calendar(resources.matcher, resources.state)
         self.reserved: dict[Job, Reservation] = {}  # in turn; these are not in the line
         self.ends: dict[int, float] = {}  # when each running job is expected to end
@@ -63,9 +81,18 @@ class Planner:
         self.keeps_estimates = self._policy.reservations > 1
         self._owed: deque[Job] = deque()  # in turn, behind those; nor are these in the line
         self._in_service = resources.state.emptied()
-        self._line = Line()
+        self._running: dict[int, tuple[Size, float]] = {}  # with its share of the cluster
         self._was_cut_short, self._restarts = False, 0
         self._too_long: dict[Request, float] = {}  # the least duration for which each has failed
+
+    @property
+    def backfills(self) -> bool:
+        return self._policy.backfills
+
+    @property
+    def top_urgency(self) -> int:
+        first = next(chain(self.reserved, self._owed), None)
+        return max(self.lines.top_urgency, first.urgency if first else 0)
 
     @property
     def blocker(self) -> Job | None:
@@ -77,24 +104,33 @@ class Planner:
         return self._next() is not None or (self.keeps_estimates and bool(self._owed))
 
     def enqueue(self, job: Job) -> None:
-        if job.urgency == HOLD_URGENCY:
-            return
-        last = next(reversed(self._owed or self.reserved), None)
-        if last and turn_of(job) < turn_of(last):
-            self.replan()
-        self._line.add(job)
+        if job.urgency != HOLD_URGENCY:
+            self._line_up(self.groups.ready(job) if job.terms.together else job)
 
     def dequeue(self, job: Job) -> None:
         if job.urgency == HOLD_URGENCY:
             return
-        if job not in self._line:
-            self.replan()
-        self._line.remove(job)
+        if waiting := self.groups.unready(job) if job.terms.together else job:
+            if waiting not in self.lines or self.tally.blocked:
+                self.replan()
+            self.lines.remove(waiting)
+
+    def leave_group(self, job: Job) -> None:
+        self._line_up(self.groups.leave(job))
 
     def occupy(self, job: Job) -> None:
         """For a job that was running before a restart or a rescan."""
         assert job.allocation is not None, f"job {job.id} has no allocation to occupy"
-        self._take(job, job.allocation, job.expiration or inf)
+        self._take(job, job.allocation, job.t_run or 0.0, job.expiration or inf)
+        if job.state is JobState.CLEANUP and job.id in self.preemptible:
+            self.yielding.add(job.id)
+
+    def note_yield(self, job: Job, at: float) -> None:
+        """What it holds can be reserved from now on."""
+        self.yielding.add(job.id)
+        self.ends[job.id] = at
+        self.calendar.set_end(job.id, at)
+        self.replan()
 
     def note_start(self, job: Job) -> None:
         """A limit runs from the real start, so a slow launch moves the estimates behind it."""
@@ -104,17 +140,24 @@ class Planner:
             self.calendar.set_end(job.id, end)
             self.replan()
 
-    def release(self, job: Job) -> None:
+    def release(self, job: Job, at: float) -> None:
         assert job.allocation is not None, f"job {job.id} has no allocation to release"
         self.resources.release(job.id)
         self.calendar.remove(job.id)
         del self.ends[job.id]
+        size, share = self._running.pop(job.id)
+        self.fairness.change(job.terms.user, -share, at)
+        if self.tally.covers(job):
+            self.tally.add(job, size, -1)
+        if self.preemptible.pop(job.id, None):
+            self.yielding.discard(job.id)
         self.replan()
 
     def change_cluster(self, cluster: Cluster, running: Sequence[Job]) -> None:
         """Running jobs keep whatever of their grants the new cluster has."""
         before, held = self.resources.cluster, self.resources.held
         self.resources.start_over(cluster)
+        self.sizes = Sizes(self.resources)
         self.calendar = Calendar(self.resources.matcher, self.resources.state)
         for job in running:
             # From the first grant each time, so that hardware that comes back is theirs again.
@@ -126,40 +169,42 @@ class Planner:
     def replan(self) -> None:
         """Drop all reservations, and give every waiting job another try."""
         self.revision += 1
+        self.changes += 1
+        self.tally.blocked.clear()
         self._restarts += self._was_cut_short
         self._was_cut_short = False
         self.calendar.clear()
         self._too_long.clear()
         for job in chain(reversed(self._owed), reversed(self.reserved)):
-            self._line.add(job)
+            self.lines.add(job)
         self.reserved.clear()
         self._owed.clear()
-        self._line.unpark_all()
+        self.lines.unpark_all()
 
     def plan(self, now: float) -> Iterator[tuple[Job, Allocation]]:
         """One bounded pass. What it yields is already booked."""
         reach = _MOST_RESTARTS if self._restarts >= _MOST_RESTARTS else 1
         budget = _PASS_BUDGET * reach
+        self.fairness.tick(now)
         while budget > 0 and (job := self._next()):
-            allocation = self._match(job.request, job.duration or inf, now)
             budget -= _COST_OF_MATCH
+            if self.park_if_withheld(job, now):
+                continue
+            allocation = self._match(job.request, job.duration or inf, now)
+            if allocation and self.tally.covers(job):
+                allocation, breach = self.within_caps(job, allocation, now)
+                if breach:
+                    self._park_at_cap(job, breach)
+                    continue
             if allocation and self._owed:
                 # Ever more at once, so that a job that does start is matched only a few times.
                 budget -= self._reserve_owed(now, len(self.reserved) // 2 + 1, budget)
             elif allocation:
-                self._line.remove(job)
-                self._take(job, allocation, now + (job.duration or inf))
                 # However far it looks, a pass starts no more than usual.
                 budget -= len(allocation.grants) * reach + _COST_OF_MATCH * (reach - 1)
-                yield job, allocation
-            elif self._reservations_left() and self._is_in_service(job.request):
-                self._line.remove(job)
-                self._owed.append(job)
-                self.revision += 1
-            elif self._match(job.request, self._line.shortest_like(job), now):
-                self._line.park_kind_of(job)
+                yield from self._start(job, allocation, now)
             else:
-                self._line.park_family_of(job)
+                self._put_off(job, now)
         self._was_cut_short = budget <= 0
         if reach > 1 or not self._was_cut_short:
             self._restarts = 0
@@ -171,10 +216,82 @@ class Planner:
         if self._owed and not self.reserved:
             self._reserve_owed(now, 1, _PASS_BUDGET)
 
+    def park_if_withheld(self, job: Job, now: float) -> bool:
+        """Whether something other than a lack of resources keeps it from starting."""
+        if job.duration and now + job.duration > self.last_end:
+            self.lines.of(job).park_kind_of(job)
+        elif self.yielding and job.terms.preemptible_after is not None:
+            self.lines.of(job).park_family_of(job)  # It would take the room that is being made.
+        elif self.tally.covers(job) and (
+            breach := self.tally.breach(job, self.sizes.least(job.request))
+        ):
+            self._park_at_cap(job, breach)
+        else:
+            return False
+        return True
+
+    def within_caps(
+        self, job: Job, allocation: Allocation, now: float
+    ) -> tuple[Allocation, Breach | None]:
+        """Ranges and whole nodes can come to more than the least that was checked beforehand."""
+        cluster, jobs = self.resources.cluster, len(job.request.members) or 1
+        if self.tally.breach(job, size_of(allocation, cluster, jobs)):
+            allocation = self.calendar.match(at_least(job.request), now, job.duration) or allocation
+        return allocation, self.tally.breach(job, size_of(allocation, cluster, jobs))
+
+    def users_ahead_of(self, job: Job) -> list[str]:
+        """Those with equally urgent jobs waiting who have used less of late, the least first."""
+        users = set(self.lines.users_at(job.urgency))
+        users |= {
+            j.terms.user for j in chain(self.reserved, self._owed) if j.urgency == job.urgency
+        }
+        standing = self.fairness.standing
+        return sorted((u for u in users if standing(u) < standing(job.terms.user)), key=standing)
+
+    def size_of(self, job: Job) -> Size:
+        """Of a running job."""
+        return self._running[job.id][0]
+
+    def _line_up(self, job: Job | None) -> None:
+        if job is None:
+            return
+        self.changes += 1
+        last = next(reversed(self._owed or self.reserved), None)
+        if last and self.lines.turn_of(job) < self.lines.turn_of(last):
+            self.replan()
+        self.lines.add(job)
+
+    def _start(self, job: Job, allocation: Allocation, now: float) -> list[tuple[Job, Allocation]]:
+        self.lines.remove(job)
+        starts = [(job, allocation)]
+        if isinstance(allocation, Joined):
+            starts = list(zip(self.groups.start(job), allocation.parts, strict=True))
+        for member, part in starts:
+            self._take(member, part, now, now + (member.duration or inf))
+        return starts
+
+    def _put_off(self, job: Job, now: float) -> None:
+        line = self.lines.of(job)
+        if self._reservations_left() and self._is_in_service(job.request):
+            line.remove(job)
+            self._owed.append(job)
+            self.revision += 1
+        elif self._match(job.request, line.shortest_like(job), now):
+            line.park_kind_of(job)
+        else:
+            line.park_family_of(job)
+
+    def _park_at_cap(self, job: Job, breach: Breach) -> None:
+        self.tally.note(job, breach)
+        if breach.behind:  # A more urgent job of its family would not be behind.
+            self.lines.of(job).park_kind_of(job)
+        else:
+            self.lines.of(job).park_family_of(job)
+
     def _next(self) -> Job | None:
         """The next job that could start, or be owed a reservation."""
         may_start = self._policy.backfills and not self.resources.state.index.is_full
-        return self._line.first() if may_start or self._reservations_left() else None
+        return self.lines.first() if may_start or self._reservations_left() else None
 
     def _reservations_left(self) -> int:
         return self._policy.reservations - len(self.reserved) - len(self._owed)
@@ -212,8 +329,18 @@ class Planner:
                 break
         return cost
 
-    def _take(self, job: Job, allocation: Allocation, end: float) -> None:
+    def _take(self, job: Job, allocation: Allocation, start: float, end: float) -> None:
         self.resources.take(job.id, allocation)
         self.calendar.add(job.id, allocation, end)
         self.ends[job.id] = end
         self.revision += 1
+        if job.id not in self._running:  # It is, after a rescan.
+            size = size_of(allocation, self.resources.cluster)
+            share = self.sizes.share(size)
+            self._running[job.id] = size, share
+            self.fairness.change(job.terms.user, share, start)
+            if self.tally.covers(job):
+                self.tally.add(job, size)
+            if job.terms.preemptible_after is not None:
+                self.preemptible[job.id] = job
+                self.changes += 1

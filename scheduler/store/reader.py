@@ -1,14 +1,15 @@
 """Queries on the store. Every one that a request can cause uses an index."""
 
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import orjson
 
 from skerry.scheduler import lifecycle
-from skerry.scheduler.job import JobState
+from skerry.scheduler.job import Dependency, JobState, Outcome, Result
 from skerry.scheduler.messages import LogEntry
+from skerry.scheduler.store.terms import terms_of
 
 _LARGEST_ID = 2**63 - 1  # SQLite's; ids reach it after 17 years
 
@@ -26,10 +27,20 @@ STATE_FILTERS = {
     JobState.INACTIVE.lower(): "state = 'INACTIVE'",
 }
 
-_JOB_ROWS = """
-    SELECT jobs.*, jobspecs.summary, allocations.nslots, allocations.placement FROM jobs
-    JOIN jobspecs ON jobspecs.id = jobs.jobspec
+# A job that has been queued again has no allocation until it runs again.
+_ITS_ALLOCATION = """
     LEFT JOIN allocations ON allocations.job = jobs.id AND allocations.attempt = jobs.attempt
+    AND t_run IS NOT NULL
+"""
+_JOB_ROWS = f"""
+    SELECT jobs.*, summary, nslots, placement, deadline FROM jobs
+    JOIN jobspecs ON jobspecs.id = jobs.jobspec {_ITS_ALLOCATION}
+"""
+_BELOW = """
+    WITH RECURSIVE below(id) AS (
+        SELECT id FROM jobs WHERE parent = ?
+        UNION ALL SELECT jobs.id FROM below JOIN jobs ON jobs.parent = below.id
+    ) SELECT id FROM below
 """
 
 
@@ -41,11 +52,14 @@ class JobQuery(NamedTuple):
     tag: str | None = None
     user: str | None = None
     before: int | None = None  # only older jobs than this one
+    queue: str | None = None
+    parent: int | None = None  # the owner of their instance, or 0 for the top; None for any
+    tree: bool = False  # the instances below that one too
 
 
 class Reader:
     def __init__(self, connection: sqlite3.Connection) -> None:
-        self._db = self.db = connection
+        self.db = connection
 
     def setting(self, name: str) -> Any:
         return self._value("SELECT value FROM settings WHERE name = ?", name)
@@ -54,7 +68,7 @@ class Reader:
         return self._value("SELECT max(id) FROM jobs") or 0
 
     def job(self, job: int) -> sqlite3.Row | None:
-        rows = self._db.execute(f"{_JOB_ROWS} WHERE jobs.id = ?", (_clamp(job),))
+        rows = self.db.execute(f"{_JOB_ROWS} WHERE jobs.id = ?", (_clamp(job),))
         return next(iter(rows.fetchall()), None)
 
     def jobs(self, query: JobQuery) -> list[sqlite3.Row]:
@@ -68,10 +82,18 @@ class Reader:
         only_active = bool(query.states) and "inactive" not in query.states
         # A user can have a million finished jobs: the plus keeps SQLite off that index.
         user = "+user" if only_active or query.name or query.ids else "user"
-        for column, value in ("name", query.name), (user, query.user), ("tag", query.tag or None):
+        queue = "+queue" if only_active or query.name or query.ids else "queue"
+        wanted = {"name": query.name, user: query.user, queue: query.queue}
+        for column, value in (wanted | {"tag": query.tag or None}).items():
             if value is not None:
                 conditions.append(f"{column} = ?")
                 values.append(value)
+        if query.parent:
+            parent = "+parent" if only_active or query.name or query.tag else "parent"
+            conditions.append(f"jobs.id IN ({_BELOW})" if query.tree else f"{parent} = ?")
+            values.append(query.parent)
+        elif query.parent == 0 and not query.tree:
+            conditions.append("parent IS NULL")
         if only_active and len(query.states) > 1:
             conditions.append(_ACTIVE)
         if query.states:
@@ -80,43 +102,73 @@ class Reader:
             conditions.append(f"jobs.id IN ({','.join('?' * len(query.ids))})")
             values += map(_clamp, query.ids)
         sql = f"{_JOB_ROWS} {join} WHERE {' AND '.join(conditions)} ORDER BY {key} DESC LIMIT ?"
-        return self._db.execute(sql, (*values, query.limit)).fetchall()
+        return self.db.execute(sql, (*values, query.limit)).fetchall()
 
     def active_jobs(self) -> Iterator[sqlite3.Row]:
         """Oldest first, each with the record of its allocation if it has one."""
-        return self._db.execute(
-            "SELECT jobs.*, allocations.record FROM jobs LEFT JOIN allocations"
-            " ON allocations.job = jobs.id AND allocations.attempt = jobs.attempt"
+        return self.db.execute(
+            f"SELECT jobs.*, record, deadline FROM jobs {_ITS_ALLOCATION}"
             f" WHERE {_ACTIVE} ORDER BY jobs.id"
         )
+
+    def has_job(self, job: int) -> bool:
+        return self._value("SELECT 1 FROM jobs WHERE id = ?", _clamp(job)) is not None
+
+    def parent_of(self, job: int) -> int:
+        return self._value("SELECT parent FROM jobs WHERE id = ?", job) or 0
+
+    def dependencies(self, jobspec_id: int) -> list[Dependency]:
+        listed = self._value("SELECT list FROM dependencies WHERE jobspec = ?", jobspec_id)
+        return [Dependency(*pair) for pair in orjson.loads(listed)]
+
+    def outcomes(self, jobs: Collection[int]) -> dict[int, Outcome]:
+        """Of those that have ended, and are still here."""
+        rows = self.db.execute(
+            "SELECT jobs.id, result, started OR attempt > (t_run IS NOT NULL), reason"
+            " FROM json_each(?) AS asked CROSS JOIN jobs ON jobs.id = asked.value"
+            " WHERE state = 'INACTIVE'",
+            (orjson.dumps(list(jobs)).decode(),),
+        )
+        return {
+            job: Outcome(Result(result), bool(has_started), reason and orjson.loads(reason))
+            for job, result, has_started, reason in rows
+        }
+
+    def earlier_attempts(self, job: int) -> list[sqlite3.Row]:
+        return self.db.execute(
+            "SELECT attempts.*, placement FROM attempts LEFT JOIN allocations USING (job, attempt)"
+            " WHERE job = ? ORDER BY attempt",
+            (job,),
+        ).fetchall()
 
     def document(self, jobspec_id: int) -> bytes:
         return bytes(self._value("SELECT document FROM jobspecs WHERE id = ?", jobspec_id))
 
     def eventlog(self, job: int) -> bytes:
-        rows = self._db.execute("SELECT lines FROM events WHERE job = ? ORDER BY seq", (job,))
+        rows = self.db.execute("SELECT lines FROM events WHERE job = ? ORDER BY seq", (job,))
         later = b"".join(lines for (lines,) in rows)
-        row = self._db.execute("SELECT * FROM jobs WHERE id = ?", (job,)).fetchone()
+        row = self.db.execute("SELECT * FROM jobs WHERE id = ?", (job,)).fetchone()
         return lifecycle.as_lines(self.first_entries(row)) + later
 
     @staticmethod
     def first_entries(row: sqlite3.Row) -> list[LogEntry]:
         """The lines of a job's event log that follow from its row, and so are not in `events`."""
         urgency = row["urgency"] if row["first_urgency"] is None else row["first_urgency"]
-        return lifecycle.submission_entries(row["t_submit"], row["uid"], urgency)
+        depends = row["terms"] is not None and terms_of(row).depends
+        return lifecycle.submission_entries(row["t_submit"], row["uid"], urgency, depends=depends)
 
     def earlier_submission(self, user: str, key: str) -> tuple[bytes, list[int]] | None:
         """The digest of the request that first used this idempotency key, and its jobs."""
-        row = self._db.execute(
+        row = self.db.execute(
             "SELECT digest, jobs FROM idempotency WHERE user = ? AND key = ?", (user, key)
         ).fetchone()
         return (row["digest"], orjson.loads(row["jobs"])) if row else None
 
     def drains(self) -> list[sqlite3.Row]:
-        return self._db.execute("SELECT node, gpu, why FROM drains").fetchall()
+        return self.db.execute("SELECT node, gpu, why FROM drains").fetchall()
 
     def ended_by(self, moment: float, limit: int) -> list[sqlite3.Row]:
-        return self._db.execute(
+        return self.db.execute(
             "SELECT id, jobspec, tags FROM jobs WHERE t_inactive <= ? ORDER BY t_inactive LIMIT ?",
             (moment, limit),
         ).fetchall()
@@ -131,7 +183,7 @@ class Reader:
         return moment
 
     def _value(self, sql: str, *values: object) -> Any:
-        row = self._db.execute(sql, values).fetchone()
+        row = self.db.execute(sql, values).fetchone()
         return row[0] if row else None
 
 

@@ -1,24 +1,27 @@
 """Changes to the store. Each method must be called inside `transaction`."""
 
 import sqlite3
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from math import inf
 
 import orjson
 
 from skerry.jobspec import idset
 from skerry.scheduler import lifecycle
-from skerry.scheduler.job import Job
-from skerry.scheduler.messages import LogEntry, Record
+from skerry.scheduler.job import Dependency, Job
+from skerry.scheduler.messages import LogEntry, Record, RecordAttempt
+from skerry.scheduler.queue.size import Size
+from skerry.scheduler.store import terms
 from skerry.scheduler.store.database import transaction
 from skerry.scheduler.submission import Submission
 
-_INSERT = (
-    "INSERT INTO jobs (id, copy, jobspec, kind, duration, name, user, uid, urgency, tags, t_submit)"
-)
-_ADD_JOB = f"{_INSERT} VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+_SHARED = "jobspec, kind, duration, name, queue, terms, parent, user, uid, urgency, tags, t_submit"
+_INSERT = f"INSERT INTO jobs (id, copy, {_SHARED})"
+_MARKS = ", ".join("?" * len(_SHARED.split()))
+_ADD_JOB = f"{_INSERT} VALUES (?, ?, {_MARKS})"
 # Copies have consecutive ids. SQLite makes their rows faster than they can be bound one by one.
-_ADD_COPIES = f"{_INSERT} SELECT ? + key, value, ?, ?, ?, ?, ?, ?, ?, ?, ? FROM json_each(?)"
+_ADD_COPIES = f"{_INSERT} SELECT ? + key, value, {_MARKS} FROM json_each(?)"
 
 
 class Writer:
@@ -72,10 +75,31 @@ class Writer:
             [(job, lifecycle.as_lines(entries)) for job, entries in steps.items() if entries],
         )
 
-    def add_allocation(self, job: Job, nslots: int, record: object, placement: object) -> None:
+    def add_dependencies(self, by_jobspec: Mapping[int, Sequence[Dependency]]) -> None:
+        rows = ((id, orjson.dumps(listed, default=list)) for id, listed in by_jobspec.items())
+        self._db.executemany("INSERT INTO dependencies VALUES (?, ?)", rows)
+
+    def change_job(self, job: Job) -> None:
         self._db.execute(
-            "INSERT INTO allocations (job, attempt, nslots, record, placement) VALUES (?, ?, ?, ?, ?)",
-            (job.id, job.attempt, nslots, orjson.dumps(record), orjson.dumps(placement)),
+            "UPDATE jobs SET urgency = ?, duration = ?,"
+            " first_urgency = coalesce(first_urgency, urgency),"
+            " unheld_urgency = coalesce(nullif(urgency, 0), unheld_urgency) WHERE id = ?",
+            (job.urgency, job.duration, job.id),
+        )
+
+    def add_attempt(self, attempt: RecordAttempt) -> None:
+        row = *attempt[:5], attempt.result.value, orjson.dumps(attempt.reason)
+        self._db.execute("INSERT INTO attempts VALUES (?, ?, ?, ?, ?, ?, ?)", row)
+        self._db.execute("UPDATE jobs SET retried = ? WHERE id = ?", (attempt.retried, attempt.job))
+
+    def add_allocation(
+        self, job: Job, nslots: int, record: object, placement: object, size: Size
+    ) -> None:
+        documents = orjson.dumps(record), orjson.dumps(placement)
+        deadline = None if job.deadline == inf else job.deadline
+        self._db.execute(
+            "INSERT INTO allocations VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+            (job.id, job.attempt, nslots, *documents, size.cores, size.gpus, deadline),
         )
 
     def add_drain(self, node: str, gpu: str, why: str) -> None:
@@ -89,25 +113,28 @@ class Writer:
         self._db.executemany("DELETE FROM jobs WHERE id = ?", ids)
         self._db.executemany("DELETE FROM events WHERE job = ?", ids)
         self._db.executemany("DELETE FROM allocations WHERE job = ?", ids)
+        self._db.executemany("DELETE FROM attempts WHERE job = ?", ids)
         self._db.executemany("DELETE FROM idempotency WHERE first_job = ?", ids)
         self._db.executemany(
             "DELETE FROM tags WHERE tag = ? AND job = ?",
             [(tag, row["id"]) for row in rows for tag in orjson.loads(row["tags"] or "[]")],
         )
-        self._db.executemany(
-            "DELETE FROM jobspecs WHERE id = ?1"
-            " AND ?1 IS NOT (SELECT jobspec FROM jobs WHERE id >= ?1 ORDER BY id LIMIT 1)",
-            {(row["jobspec"],) for row in rows},
-        )
+        for table, key in ("jobspecs", "id"), ("dependencies", "jobspec"):
+            self._db.executemany(
+                f"DELETE FROM {table} WHERE {key} = ?1"
+                " AND ?1 IS NOT (SELECT jobspec FROM jobs WHERE id >= ?1 ORDER BY id LIMIT 1)",
+                {(row["jobspec"],) for row in rows},
+            )
 
 
 def _new_rows(
     submission: Submission, jobs: Sequence[Job], kind_of: Callable[[Job], int]
 ) -> Iterator[tuple[object, ...]]:
     tags = orjson.dumps(submission.tags) if submission.tags else None
-    shared = *submission.user, submission.urgency, tags, jobs[0].t_submit
-    for job, jobspec in zip(jobs, submission.jobspecs, strict=True):
-        yield job.id, job.copy, job.jobspec_id, kind_of(job), job.duration, jobspec.name, *shared
+    shared = submission.parent or None, *submission.user, submission.urgency, tags, jobs[0].t_submit
+    for job in jobs:
+        own = job.duration, job.terms.name, job.terms.queue, terms.encode(job.terms)
+        yield job.id, job.copy, job.jobspec_id, kind_of(job), *own, *shared
 
 
 def _changeable_columns(job: Job) -> tuple[object, ...]:

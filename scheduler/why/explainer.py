@@ -2,10 +2,12 @@
 
 from math import inf
 
+from skerry.jobspec import jobid
 from skerry.jobspec.model import Request
-from skerry.scheduler.job import HOLD_URGENCY, Job
+from skerry.scheduler.job import HOLD_URGENCY, Job, JobState
 from skerry.scheduler.queue.planner import Planner
 from skerry.scheduler.reason import Reason
+from skerry.scheduler.why import groups, rules
 from skerry.scheduler.why.prospect import Prospect
 
 _MOST_KEPT = 4096
@@ -22,24 +24,82 @@ class Explainer:
         self._valid_for = (-1, 0)  # the planner's revision, and the second
 
     def why_never(self, request: Request) -> Reason | None:
+        if request.members:
+            return groups.why_never(self._planner, request)
         return Prospect(self._planner, 0).why_never(request)
+
+    def why_refused(self, job: Job) -> Reason | None:
+        """The job need not have been submitted."""
+        reason = self.why_never(job.request)
+        if reason is None:
+            return rules.over_limit(job, self._planner)
+        if job.terms.parent:
+            reason["instance"] = owner = jobid.encode(job.terms.parent)
+            reason["message"] += f"; this instance has only what job {owner} was granted"
+        return rules.with_queue(reason, job, self._planner)
 
     def why_waiting(self, job: Job, now: float, *, in_haste: bool = False) -> Reason:
         """`in_haste`: work out nothing new, which takes tens of milliseconds on many nodes."""
         if job.urgency == HOLD_URGENCY:
             return {"code": "held", "message": "it is held, since its urgency is 0"}
         planner = self._planner
+        if job.terms.together:
+            if (stand_in := planner.groups.stand_in_for(job)) is None:
+                return _partner_not_ready(planner.groups.first_unready(job))
+            job = stand_in
+        if reason := self._why_withheld(job, now):
+            return reason | {"estimated_start": None}
         planner.estimate(now)
+        reason = self._why_no_room(job, now, in_haste)
+        if reason["code"] == "starting" and planner.tally.covers(job):
+            reason = self._why_too_much(job, now) or reason
+        reservation = planner.reserved.get(job)
+        start = max(reservation.start, now) if reservation and reservation.start < inf else None
+        reason = reason | {"estimated_start": start}
+        if planner.yielding:
+            reason["message"] += "; preemptible jobs are stopping to make room"
+        return rules.with_users_ahead(rules.with_queue(reason, job, planner), job, planner)
+
+    def _why_withheld(self, job: Job, now: float) -> Reason | None:
+        planner = self._planner
+        if job.duration and now + job.duration > planner.last_end:
+            return rules.out_of_time(job, planner.last_end - now)
+        if planner.yielding and job.terms.preemptible_after is not None:
+            message = (
+                "preemptible jobs are stopping for more urgent ones, and none starts meanwhile"
+            )
+            return {"code": "preempting", "message": message}
+        if planner.tally.covers(job):
+            breach = planner.tally.breach(job, planner.sizes.least(job.request))
+            return breach and rules.at_cap(breach)
+        return None
+
+    def _why_too_much(self, job: Job, now: float) -> Reason | None:
+        allocation = self._planner.calendar.match(job.request, now, job.duration)
+        breach = allocation and self._planner.within_caps(job, allocation, now)[1]
+        return rules.at_cap(breach) if breach else None
+
+    def _why_no_room(self, job: Job, now: float, in_haste: bool) -> Reason:
+        planner = self._planner
         revision, second = self._valid_for
         is_old = second != int(now) and not in_haste
         if is_old or revision != planner.revision or len(self._reasons) > _MOST_KEPT:
             self._valid_for = planner.revision, int(now)
             self._reasons.clear()
         is_first = job is next(iter(planner.reserved), None)
-        key = job.request, job.duration, is_first
-        if key not in self._reasons and not in_haste:
-            prospect = Prospect(planner, now)
-            self._reasons[key] = prospect.why_not_now(job.request, job.duration, is_first=is_first)
-        reservation = planner.reserved.get(job)
-        start = max(reservation.start, now) if reservation and reservation.start < inf else None
-        return self._reasons.get(key, _UNEXPLAINED) | {"estimated_start": start}
+        key = request, duration, _ = job.request, job.duration, is_first
+        if key in self._reasons or in_haste:
+            return self._reasons.get(key, _UNEXPLAINED)
+        if request.members:
+            reason = self.why_never(request) or groups.why_not_now(planner, request, duration, now)
+        else:
+            reason = Prospect(planner, now).why_not_now(request, duration, is_first=is_first)
+        self._reasons[key] = reason
+        return reason
+
+
+def _partner_not_ready(partner: Job) -> Reason:
+    name = jobid.encode(partner.id)
+    waits = "waits for a dependency" if partner.state is JobState.DEPEND else "is held"
+    state = waits if partner.allocation is None else "has not stopped yet"
+    return {"code": "group", "job": name, "message": f"it starts with {name}, which {state}"}

@@ -1,12 +1,15 @@
 """Would these jobs run together, if they were submitted now?"""
 
 from collections.abc import Iterable
+from contextlib import ExitStack
 from typing import Literal, NamedTuple
 
-from skerry.jobspec.model import Jobspec
+from skerry.scheduler.job import Job
 from skerry.scheduler.match.allocation import Allocation
-from skerry.scheduler.queue.planner import Planner
+from skerry.scheduler.nest import Realm
+from skerry.scheduler.queue.size import size_of
 from skerry.scheduler.reason import Reason
+from skerry.scheduler.why import rules
 from skerry.scheduler.why.prospect import Prospect
 
 
@@ -16,18 +19,24 @@ class Trial(NamedTuple):
     reason: Reason | None = None
 
 
-def try_together(planner: Planner, jobspecs: Iterable[Jobspec], now: float) -> list[Trial]:
+def try_together(realm: Realm, jobs: Iterable[Job], now: float) -> list[Trial]:
+    planner = realm.planner
     planner.estimate(now)
     prospect = Prospect(planner, now)
     trials = []
-    for number, jobspec in enumerate(jobspecs, 1):
-        request, duration = jobspec.request, jobspec.duration
-        if reason := prospect.why_never(request):
-            trials.append(Trial("unsatisfiable", reason=reason))
-        elif allocation := prospect.place(request, duration):
-            prospect.suppose(f"jobspec {number} ({jobspec.name})", allocation, duration)
-            trials.append(Trial("fits", allocation))
-        else:
-            reason = prospect.why_not_now(request, duration, is_first=False)
-            trials.append(Trial("busy", reason=reason))
+    with ExitStack() as supposed:
+        for number, job in enumerate(jobs, 1):
+            if reason := realm.explainer.why_refused(job):
+                trials.append(Trial("unsatisfiable", reason=reason))
+            elif breach := planner.tally.breach(job, planner.sizes.least(job.request)):
+                trials.append(Trial("busy", reason=rules.at_cap(breach)))
+            elif allocation := prospect.place(job.request, job.duration):
+                prospect.suppose(f"jobspec {number} ({job.terms.name})", allocation, job.duration)
+                size = size_of(allocation, planner.resources.cluster)
+                planner.tally.add(job, size)
+                supposed.callback(planner.tally.add, job, size, -1)
+                trials.append(Trial("fits", allocation))
+            else:
+                reason = prospect.why_not_now(job.request, job.duration, is_first=False)
+                trials.append(Trial("busy", reason=reason))
     return trials

@@ -59,7 +59,10 @@ class Prospect:
             return reason
         if blocker := self._planner.blocker:
             ahead = jobid.encode(blocker.id)
-            reason = self._shortage(blocker.request) or {"message": "is starting"}
+            if blocker.request.members:
+                reason = {"message": "waits until its whole group fits"}
+            else:
+                reason = self._shortage(blocker.request) or {"message": "is starting"}
             message = f"first come, first served: it is behind {ahead}, which {reason['message']}"
             return reason | {"code": "queued", "behind": ahead, "message": message}
         if self.place(request, duration):

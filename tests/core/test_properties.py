@@ -6,7 +6,7 @@ from math import inf
 import pytest
 
 from skerry.scheduler.messages import NodeDrained, NodeUndrained
-from skerry.scheduler.queue.line import Line, turn_of
+from skerry.scheduler.queue.line import Line
 from tests.core.bench import Bench
 from tests.match.build import machine
 from tests.match.chance import any_cluster, any_request
@@ -69,6 +69,10 @@ def test_backfill_never_delays_the_first_reservation(policy, seed):
     bench.run_until(inf)
     assert promised
     assert [job for job, start in promised.items() if job.t_run > start] == []
+
+
+def turn_of(job):
+    return -job.urgency, job.id
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -146,8 +146,9 @@ def test_a_key_cannot_act_on_the_terminal():
     ("document", "pointer", "words"),
     [
         (jobspec(enviroment={}), f"{SYSTEM}/enviroment", "did you mean 'environment'"),
-        (jobspec(queue="debug"), f"{SYSTEM}/queue", "no effect"),
-        (jobspec(**{"preemptible-after": 5}), f"{SYSTEM}/preemptible-after", "no effect"),
+        (jobspec(bank="physics"), f"{SYSTEM}/bank", "no effect"),
+        (jobspec(**{"retry-on": ["timeout"]}), f"{SYSTEM}/retry-on", "no effect"),
+        (jobspec(tasks=[task(command=["flux", "start", "-v", "x"])]), "/tasks/0/command", "'-v'"),
         (jobspec(gpu={"model": "A100"}), f"{SYSTEM}/gpu", "asks for no GPU"),
         (jobspec([slot(1, vertex("core", id="3"))]), "/resources/0/with/0/id", "no effect"),
         (jobspec([slot(1, vertex("GPUs"))]), "/resources/0/with/0/type", "did you mean 'gpu'"),
@@ -169,7 +170,12 @@ PER_GPU = {"per_resource": {"type": "gpu", "count": 1}}
 @pytest.mark.parametrize(
     ("document", "name"),
     [
-        (jobspec(dependencies=[{"scheme": "afterok", "value": "f2"}]), "afterok"),
+        (jobspec(dependencies=[{"scheme": "after-ok", "value": "f2"}]), "mean 'afterok'"),
+        (jobspec(dependencies=[{"scheme": "afterok", "value": "setup"}]), "setup"),
+        (jobspec(dependencies=[{"scheme": "begin-time", "value": "nan"}]), "seconds since"),
+        (jobspec(retries="many"), "whole number"),
+        (jobspec(retries=1, **{"retry-on": "failure"}), "a list"),
+        (jobspec(nested="yes"), "true or false"),
         (with_file("x", encoding="blobvec", data=[]), "blobvec"),
         (jobspec(tasks=[task(command=["/usr/bin/flux", "broker"])]), "flux broker"),
         (jobspec([slot(), slot(2)]), "alternatives"),

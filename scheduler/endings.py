@@ -1,0 +1,145 @@
+"""How jobs end, and what follows: retries, and the fate of dependants, partners and nested jobs.
+
+Resources come back only when a job's last part has ended, and every job of its instance.
+One ending can bring about any number of others, so they wait in a queue instead of recursing.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterable
+from functools import partial
+
+from skerry.jobspec import jobid
+from skerry.scheduler import lifecycle
+from skerry.scheduler.job import Job, JobState
+from skerry.scheduler.lifecycle import Cause
+from skerry.scheduler.messages import Command, Record, Stop
+from skerry.scheduler.node.interface import PartKey
+from skerry.scheduler.queue.dependencies import Verdict
+from skerry.scheduler.roster import Roster
+
+_NOT_ITS_FAULT = ("preempted", "interrupted")  # It is queued again, and uses no retry.
+_RETRY_CAUSE = {"cancel": None, "timeout": "timeout", "node_lost": "node-loss", "lost": "node-loss"}
+
+
+def open_parts(job: Job) -> list[PartKey]:
+    return [PartKey(job.id, job.attempt, rank) for rank in sorted(job.open_ranks or ())]
+
+
+class Endings:
+    """Each method leaves its commands, and what follows from it, to `finish`."""
+
+    def __init__(self, roster: Roster) -> None:
+        self._roster = roster
+        self._commands: list[Command] = []
+        self._next: deque[Callable[[], None]] = deque()
+
+    def finish(self) -> list[Command]:
+        while self._next:
+            self._next.popleft()()
+        commands, self._commands = self._commands, []
+        return commands
+
+    def cancel(self, job: Job, at: float, cause: Cause) -> None:
+        """Unlike `abort`, this also keeps a job that is already stopping from coming back."""
+        if job.state is JobState.CLEANUP and self._would_come_back(job):
+            job.result = None
+            self._commands.append(Record(job, lifecycle.fail(job, at, cause)))
+        self.abort(job, at, cause)
+
+    def abort(self, job: Job, at: float, cause: Cause) -> None:
+        if job.state in (JobState.CLEANUP, JobState.INACTIVE):
+            return
+        self._stop(job, at, cause)
+        if job.terms.together and not job.has_started and cause.kind != "interrupted":
+            self._stop_partners(job, at, cause)
+
+    def last_part_ended(self, job: Job, at: float) -> None:
+        if job.terms.nested and self._roster.nests[job.id].jobs:
+            job.state = JobState.CLEANUP
+            self._commands.append(Record(job, ()))
+            self._close_nest(job, at)
+        else:
+            self._conclude(job, at)
+
+    def decide(self, verdicts: Iterable[Verdict], at: float) -> None:
+        self._next.extend(partial(self._decide, verdict, at) for verdict in verdicts)
+
+    def _decide(self, verdict: Verdict, at: float) -> None:
+        job, dependencies = verdict.job, self._roster.dependencies
+        if not dependencies.is_open(verdict):
+            return
+        if verdict.failure:
+            self.abort(job, at, verdict.failure)
+            return
+        entries = [lifecycle.note_dependency(job, at, "remove", verdict.dependency)]
+        if dependencies.settle(verdict):
+            entries += lifecycle.become_eligible(job, at)
+            self._roster.planner_of(job).enqueue(job)
+        self._commands.append(Record(job, entries))
+
+    def _stop(self, job: Job, at: float, cause: Cause) -> None:
+        if job.allocation is None:
+            self._roster.withdraw(job)
+        self._commands.append(Record(job, lifecycle.fail(job, at, cause)))
+        if job.allocation is None:
+            self._next.append(partial(self._conclude, job, at))
+        else:
+            self._commands += map(Stop, open_parts(job))
+            if job.terms.nested:
+                self._close_nest(job, at)
+
+    def _stop_partners(self, job: Job, at: float, cause: Cause) -> None:
+        name, kind = jobid.encode(job.id), "cancel" if cause.kind == "cancel" else "group"
+        note = f"{name} of its group {'was canceled' if kind == 'cancel' else 'could not start'}"
+        for partner in self._roster.planner_of(job).groups.members_with(job):
+            if partner.state is not JobState.CLEANUP:
+                self._stop(partner, at, Cause(kind, note, {"job": name}))
+
+    def _close_nest(self, owner: Job, at: float) -> None:
+        nest, name = self._roster.nests[owner.id], jobid.encode(owner.id)
+        if nest.is_closed:
+            return
+        nest.is_closed = True
+        is_timeout = owner.reason is not None and owner.reason["code"] == "timeout"
+        note = f"its instance, {name}, {'ran out of time' if is_timeout else 'ended'}"
+        for job in nest.jobs.values():
+            kind = "timeout" if is_timeout and job.allocation is not None else "cancel"
+            self._next.append(partial(self.abort, job, at, Cause(kind, note, {"instance": name})))
+
+    def _conclude(self, job: Job, at: float) -> None:
+        roster = self._roster
+        if job.allocation is not None:
+            comes_back = self._would_come_back(job)
+            roster.release(job, at)
+            if comes_back:
+                self._requeue(job, at)
+                return
+        self._commands.append(Record(job, lifecycle.end(job, at)))
+        roster.remove(job)
+        if verdicts := roster.dependencies.job_ends(job):
+            self.decide(verdicts, at)
+        if job.terms.parent:
+            nest = roster.nests[job.terms.parent]
+            if not nest.jobs and not nest.owner.open_ranks:
+                self._next.append(partial(self._conclude, nest.owner, at))
+
+    def _requeue(self, job: Job, at: float) -> None:
+        job.retried += _code(job) not in _NOT_ITS_FAULT
+        attempt, entries = lifecycle.requeue(job, at)
+        self._commands += (attempt, Record(job, entries))
+        self._roster.planner_of(job).enqueue(job)
+
+    def _would_come_back(self, job: Job) -> bool:
+        code = _code(job)
+        if code is None or job.allocation is None:
+            return False
+        if job.terms.parent and self._roster.nests[job.terms.parent].is_closed:
+            return False
+        times, causes = job.terms.retry
+        may_retry = job.retried < times and _RETRY_CAUSE.get(code, "failure") in causes
+        return may_retry or code in _NOT_ITS_FAULT
+
+
+def _code(job: Job) -> str | None:
+    """Why this attempt is ending badly, if it is."""
+    return job.reason["code"] if job.reason else "exit" if job.status else None

@@ -1,0 +1,99 @@
+"""Between the core's jobs and the runner's parts: launches and adoptions out, reports in."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from skerry.scheduler import placement, recovery
+from skerry.scheduler.barriers import Barriers
+from skerry.scheduler.endings import open_parts
+from skerry.scheduler.job import Job, JobState
+from skerry.scheduler.job_tokens import JobTokens
+from skerry.scheduler.messages import Event
+from skerry.scheduler.node.interface import (
+    Launch,
+    PartAtBarrier,
+    PartEnded,
+    PartKey,
+    Report,
+    Runner,
+)
+from skerry.scheduler.roster import Roster
+from skerry.scheduler.store.jobspecs import JobspecShelf
+
+_LEAST_SECONDS = 0.001  # A limit of 0 would be none.
+
+
+class Observer(Protocol):
+    """Something that follows jobs as they run."""
+
+    def job_runs(self, job: Job) -> None: ...
+
+    def part_ends(self, part: PartKey) -> Sequence[Event]:
+        """What the core should hear just before it hears of this end."""
+
+
+class Launcher:
+    def __init__(
+        self, runner: Runner, roster: Roster, shelf: JobspecShelf, tokens: JobTokens, url: str
+    ) -> None:
+        self.observer: Observer | None = None
+        self._runner, self._roster, self._shelf = runner, roster, shelf
+        self._tokens, self._url = tokens, url
+        self._barriers = Barriers(runner.pass_barrier)
+
+    async def open(self, tell: Callable[[Event], None], running: Sequence[Job]) -> None:
+        """Takes back the jobs that an earlier daemon left running."""
+        self._tell = tell
+        await self._runner.open(self._hear)
+        for job in running:
+            self._adopt(job)
+        self._runner.adopted()
+
+    def launch(self, job: Job) -> None:
+        if len(job.open_ranks or ()) > 1:
+            self._barriers.expect(open_parts(job))
+        self._runner.launch(self._launch_of(job))
+        if self.observer:
+            self.observer.job_runs(job)
+
+    def drop(self, job: int) -> None:
+        """Its attempt is over."""
+        self._barriers.drop(job)
+
+    def _hear(self, heard: Report) -> None:
+        for report in self._barriers.hear(heard):
+            if self.observer and isinstance(report, PartEnded):
+                for event in self.observer.part_ends(report.part):
+                    self._tell(event)
+            if not isinstance(report, PartAtBarrier):
+                self._tell(report)
+
+    def _adopt(self, job: Job) -> None:
+        parts = open_parts(job)
+        may_start = job.state is JobState.RUN and not recovery.is_displaced(job, self._roster)
+        launch = self._launch_of(job) if may_start else None
+        self._barriers.expect(parts)
+        self._runner.adopt(parts, launch, job.t_run if job.started else None)
+        if self.observer:
+            self.observer.job_runs(job)
+        if job.state is JobState.CLEANUP:
+            for part in parts:
+                self._runner.stop(part)
+
+    def _launch_of(self, job: Job) -> Launch:
+        jobspec, allocation = self._shelf.get(job.jobspec_id), self._roster.in_top_terms(job)
+        # One without a limit of its own is stopped by the core, when its instance ends.
+        left = max(job.deadline - (job.t_run or 0), _LEAST_SECONDS)
+        if (seconds := min(job.duration, left)) != jobspec.duration:
+            jobspec = jobspec._replace(duration=seconds)
+        return Launch(
+            job=job.id,
+            attempt=job.attempt,
+            jobspec=jobspec,
+            allocation=allocation,
+            hosts=placement.hosts_of(allocation, self._roster.top.planner.resources.cluster),
+            uid=job.uid,
+            copy=job.copy,
+            url=self._url,
+            token=self._tokens.issue(job),
+        )

@@ -1,0 +1,95 @@
+"""Instances within the core. Each has its own resources, queue and reasons.
+
+The top instance has the whole cluster. A nested one has what the job that owns it was granted.
+"""
+
+from typing import Any
+
+from skerry.jobspec.idset import to_mask
+from skerry.scheduler.carving import carve
+from skerry.scheduler.job import Job
+from skerry.scheduler.match.allocation import Allocation, Grant
+from skerry.scheduler.match.record import from_record
+from skerry.scheduler.queue.planner import Planner
+from skerry.scheduler.queue.preemption import Preemption
+from skerry.scheduler.resources import Resources, name_of
+from skerry.scheduler.why.explainer import Explainer
+
+
+class Realm:
+    """What every instance has."""
+
+    def __init__(self, planner: Planner) -> None:
+        self.planner = planner
+        self.explainer = Explainer(planner)
+        self.preemption = Preemption(planner)
+        self.is_closed = False  # Once it is, nothing more starts.
+
+
+class Nest(Realm):
+    """`granted` is its owner's allocation in the terms of `top`, the whole cluster."""
+
+    def __init__(self, owner: Job, granted: Allocation, top: Planner) -> None:
+        self.owner = owner
+        self.jobs: dict[int, Job] = {}  # the active ones
+        self._top = top.resources
+        self._take_in(granted)
+        matcher = self._top.matcher
+        cluster = carve(granted, self._top.cluster)
+        resources = Resources(
+            cluster, matcher.policy, mig_as_gpu=matcher.mig_as_gpu, mps=matcher.mps
+        )
+        super().__init__(Planner(resources, top.policy))
+        for rank in self._grants:
+            self.follow(rank)
+
+    def holds(self, top_rank: int) -> bool:
+        return top_rank in self._grants
+
+    def in_top_terms(self, record: dict[str, Any]) -> Allocation:
+        """The allocation of one of its jobs, as the nodes are to run it."""
+        allocation = from_record(record, self._top.cluster)
+        grants = (grant for grant in allocation.grants if grant.rank in self._grants)
+        return allocation._replace(grants=tuple(map(self._within_owner, grants)))
+
+    def follow(self, top_rank: int) -> None:
+        """Takes out of service what the top has. A drain is not meant for jobs that run."""
+        if top_rank not in self._grants:
+            return
+        resources, rank = self.planner.resources, self._ranks[top_rank]
+        resources.set_down(rank, self._top.down.get(top_rank))
+        outages = self._top.gpu_outages(top_rank)
+        for gpu in resources.cluster.nodes[rank].inventory.gpus:
+            outage = outages.get(gpu.id)
+            why = outage.why if outage and outage.state == "drained" else None
+            if why or resources.is_gpu_drained(rank, name_of(gpu)):
+                resources.set_gpu_outage(rank, name_of(gpu), "drained", why)
+        for lost in self._top.withdrawn.get(top_rank, ()):
+            resources.withdraw_cpus(rank, lost.cpus)
+        self.planner.replan()
+
+    def regrant(self, granted: Allocation) -> None:
+        """After the cluster has changed."""
+        before = self._inventories
+        self._take_in(granted)
+        if list(map(id, before)) != list(map(id, self._inventories)):
+            running = [self.jobs[job] for job in self.planner.resources.held]
+            self.planner.change_cluster(carve(granted, self._top.cluster), running)
+            for rank in self._grants:
+                self.follow(rank)
+
+    def _take_in(self, granted: Allocation) -> None:
+        self._grants = {grant.rank: grant for grant in granted.grants}
+        self._ranks = {top_rank: rank for rank, top_rank in enumerate(self._grants)}
+        self._inventories = [self._top.cluster.nodes[rank].inventory for rank in self._grants]
+
+    def _within_owner(self, grant: Grant) -> Grant:
+        """All of a node or GPU, as the instance sees it, is only as much as its owner has."""
+        owner = self._grants[grant.rank]
+        shares = tuple(share for share in owner.gpu_shares if grant.gpus >> share[0] & 1)
+        return grant._replace(
+            gpus=grant.gpus & ~to_mask(gpu for gpu, _ in shares),
+            gpu_shares=tuple(sorted(grant.gpu_shares + shares)),
+            memory=grant.memory or (0 if owner.exclusive else owner.memory),
+            exclusive=grant.exclusive and owner.exclusive,
+        )

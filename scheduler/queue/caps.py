@@ -1,0 +1,77 @@
+"""Caps on what runs at once: a user's, a queue's, or that of one submission's copies."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from skerry.scheduler.job import Job
+from skerry.scheduler.queue.rules import Caps, Rules
+from skerry.scheduler.queue.size import Size
+
+_ROUNDING = 1e-6  # of sums of fractions of GPUs
+
+
+class Scope(NamedTuple):
+    kind: str  # user, queue or copies
+    name: str | int
+
+
+class Breach(NamedTuple):
+    """The cap that keeps a job from starting."""
+
+    scope: Scope
+    resource: str  # a field of Caps
+    cap: float
+    held: float
+    wanted: float
+    behind: Job | None = None  # if there is room, which an earlier job is waiting to use
+
+
+class Tally:
+    """Jobs pass a cap in turn: else a user's small jobs could starve their own large one."""
+
+    def __init__(self, rules: Rules, turn_of: Callable[[Job], Any]) -> None:
+        self._rules = rules
+        self._turn_of = turn_of
+        self._has_rules = bool(rules.user_caps) or any(q.caps for q in rules.queues.values())
+        self._held: dict[Scope, tuple[float, ...]] = {}
+        self.blocked: dict[tuple[Scope, str], Job] = {}  # the first job to wait at each cap
+
+    def covers(self, job: Job) -> bool:
+        return self._has_rules or job.terms.max_running > 0
+
+    def add(self, job: Job, size: Size, sign: int = 1) -> None:
+        for scope, _ in self._caps_on(job):
+            before = self._held.pop(scope, (0, 0, 0))
+            after = tuple(held + sign * more for held, more in zip(before, size, strict=False))
+            if after[0]:
+                self._held[scope] = after
+
+    def breach(self, job: Job, size: Size, *, alone: bool = False) -> Breach | None:
+        """`alone`: as if nothing else ran or waited."""
+        for scope, caps in self._caps_on(job):
+            holding = (0, 0, 0) if alone else self._held.get(scope, (0, 0, 0))
+            for resource, cap, held, wanted in zip(Caps._fields, caps, holding, size, strict=False):
+                if not wanted:
+                    continue
+                if held + wanted > cap + _ROUNDING:
+                    return Breach(scope, resource, cap, held, wanted)
+                first = None if alone else self.blocked.get((scope, resource))
+                if first and self._turn_of(first) < self._turn_of(job):
+                    return Breach(scope, resource, cap, held, wanted, first)
+        return None
+
+    def note(self, job: Job, breach: Breach) -> None:
+        # One that is over the cap by itself, as after a change of rules, must hold up nobody.
+        if not breach.behind and breach.wanted <= breach.cap:
+            self.blocked.setdefault((breach.scope, breach.resource), job)
+
+    def _caps_on(self, job: Job) -> list[tuple[Scope, Caps]]:
+        terms, found = job.terms, []
+        if terms.max_running:
+            found.append((Scope("copies", terms.call), Caps(jobs=terms.max_running)))
+        if caps := self._rules.caps_of(terms.user):
+            found.append((Scope("user", terms.user), caps))
+        queue = self._rules.queues.get(terms.queue or "")
+        if queue and queue.caps:
+            found.append((Scope("queue", queue.name), queue.caps))
+        return found

@@ -1,0 +1,156 @@
+"""What each job still waits for, and whether it has now come about or never can."""
+
+import heapq
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from skerry.jobspec import jobid
+from skerry.jobspec.workflow import JOB_SCHEMES
+from skerry.scheduler.job import Dependency, Job, Outcome, Result
+from skerry.scheduler.lifecycle import Cause
+
+SINGLETON = Dependency("singleton")
+
+_Name = tuple[int, str, str]  # instance, user and job name
+_ENDINGS = {
+    Result.COMPLETED: "completed",
+    Result.FAILED: "failed",
+    Result.CANCELED: "was canceled",
+    Result.TIMEOUT: "timed out",
+}
+_NO_EXCEPTION = ("exit", "signal")
+
+
+class Verdict(NamedTuple):
+    job: Job
+    dependency: Dependency
+    failure: Cause | None = None  # None: it is met
+
+
+class Dependencies:
+    """Whoever gets a verdict must `settle` it. One about a job that has been dropped is stale."""
+
+    def __init__(self, active: Mapping[int, Job]) -> None:
+        self._active = active
+        self.unmet: dict[int, dict[Dependency, None]] = {}
+        self._dependants: dict[int, list[tuple[Job, Dependency]]] = {}  # by the job they wait for
+        self._alarms: list[tuple[float, int]] = []  # a heap of (time, job id)
+        # Active jobs, oldest first, only of the names that a singleton has had.
+        self._namesakes: dict[_Name, dict[int, Job]] = {}
+
+    @property
+    def next_alarm(self) -> float | None:
+        return self._alarms[0][0] if self._alarms else None
+
+    def arrive(self, jobs: Sequence[Job], outcomes: Mapping[int, Outcome]) -> list[Verdict]:
+        """The jobs are active already. Gives what is decided from the outset."""
+        dependent = [job for job in jobs if job.dependencies]
+        if self._namesakes:
+            self._enrol(jobs, self._namesakes)
+        names = {_name(job) for job in dependent if SINGLETON in job.dependencies}
+        if fresh := {name: dict[int, Job]() for name in names - self._namesakes.keys()}:
+            self._enrol(self._active.values(), fresh)
+            self._namesakes |= fresh
+        return [verdict for job in dependent for verdict in self._add(job, outcomes)]
+
+    def job_starts(self, job: Job) -> list[Verdict]:
+        waiting = self._dependants.get(job.id, ())
+        return [Verdict(*pair) for pair in waiting if pair[1].scheme == "afterstart"]
+
+    def job_ends(self, job: Job) -> list[Verdict]:
+        self.drop(job)
+        verdicts = []
+        if waiting := self._dependants.pop(job.id, None):
+            outcome = outcome_of(job)
+            verdicts += [_judged(dependant, each, outcome) for dependant, each in waiting]
+        if self._namesakes and (namesakes := self._namesakes.get(_name(job))):
+            del namesakes[job.id]
+            if namesakes:
+                verdicts.append(Verdict(next(iter(namesakes.values())), SINGLETON))
+            else:
+                del self._namesakes[_name(job)]
+        return verdicts
+
+    def due(self, now: float) -> Iterator[Verdict]:
+        while self._alarms and self._alarms[0][0] <= now:
+            moment, job = heapq.heappop(self._alarms)
+            if job in self.unmet:
+                yield Verdict(self._active[job], Dependency("begin-time", moment))
+
+    def is_open(self, verdict: Verdict) -> bool:
+        return verdict.dependency in self.unmet.get(verdict.job.id, ())
+
+    def settle(self, verdict: Verdict) -> bool:
+        """Whether that was the job's last."""
+        unmet = self.unmet[verdict.job.id]
+        del unmet[verdict.dependency]
+        if not unmet:
+            self.drop(verdict.job)
+        return not unmet
+
+    def drop(self, job: Job) -> None:
+        self.unmet.pop(job.id, None)
+
+    def namesake_ahead_of(self, job: Job) -> int:
+        return next(iter(self._namesakes[_name(job)]))
+
+    def _add(self, job: Job, outcomes: Mapping[int, Outcome]) -> Iterator[Verdict]:
+        self.unmet[job.id] = unmet = dict.fromkeys(job.dependencies)
+        job.dependencies = ()
+        for dependency in unmet:
+            if dependency.scheme == "begin-time":
+                heapq.heappush(self._alarms, (dependency.value, job.id))
+            elif dependency.scheme == "singleton":
+                if self.namesake_ahead_of(job) == job.id:
+                    yield Verdict(job, dependency)
+            elif (target := self._active.get(int(dependency.value))) is None:
+                # One that the store has deleted was met, or this job would have ended with it.
+                outcome = outcomes.get(int(dependency.value))
+                yield _judged(job, dependency, outcome) if outcome else Verdict(job, dependency)
+            elif dependency.scheme == "afterstart" and target.has_started:
+                yield Verdict(job, dependency)
+            else:
+                self._dependants.setdefault(target.id, []).append((job, dependency))
+
+    @staticmethod
+    def _enrol(jobs: Iterable[Job], namesakes: Mapping[_Name, dict[int, Job]]) -> None:
+        for job in jobs:
+            if (others := namesakes.get(_name(job))) is not None:
+                others[job.id] = job
+
+
+def jobs_among(dependencies: Iterable[Dependency]) -> Iterator[int]:
+    return (int(value) for scheme, value in dependencies if scheme in JOB_SCHEMES)
+
+
+def outcome_of(job: Job) -> Outcome:
+    return Outcome(job.result or Result.CANCELED, job.has_started, job.reason)
+
+
+def _name(job: Job) -> _Name:
+    return job.terms.parent, job.terms.user, job.terms.name
+
+
+def _judged(job: Job, dependency: Dependency, outcome: Outcome) -> Verdict:
+    scheme, reason = dependency.scheme, outcome.reason or {"code": "exit"}
+    is_met = {
+        "afterok": outcome.result is Result.COMPLETED,
+        "afternotok": outcome.result is not Result.COMPLETED,
+        "afterany": True,
+        "afterstart": outcome.has_started,
+        "afterexcept": reason["code"] not in _NO_EXCEPTION,
+    }[scheme]
+    if is_met:
+        return Verdict(job, dependency)
+    target = jobid.encode(int(dependency.value))
+    origin = reason["origin"] if reason["code"] == "dependency" else target
+    ending = _ENDINGS[outcome.result]
+    if origin != target:
+        ending = f"never ran, because of {origin}"
+    elif scheme == "afterstart":
+        ending += " before it started"
+    elif scheme == "afterexcept":
+        ending += " without an exception"
+    fields = {"scheme": scheme, "job": target, "origin": origin}
+    note = f"it depends on {target} ({scheme}), which {ending}"
+    return Verdict(job, dependency, Cause("dependency", note, fields))

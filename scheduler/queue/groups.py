@@ -1,0 +1,84 @@
+"""Jobs that start together. While all of them are ready, one stand-in waits in line for them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from math import inf
+
+from skerry.jobspec.model import Request
+from skerry.scheduler.job import Job, Together
+
+
+@dataclass(slots=True)
+class _Group:
+    members: dict[int, Job] = field(default_factory=dict)  # the active ones, oldest first
+    ready: set[int] = field(default_factory=set)
+    stand_in: Job | None = None
+
+
+def joint_request(requests: Sequence[Request], together: Together) -> Request:
+    return Request((), members=tuple(requests), same_node=together == "same-node")
+
+
+class Groups:
+    def __init__(self) -> None:
+        self._by_call: dict[int, _Group] = {}
+
+    def join(self, job: Job) -> None:
+        """Every member must have joined before any is ready."""
+        self._by_call.setdefault(job.terms.call, _Group()).members[job.id] = job
+
+    def leave(self, job: Job) -> Job | None:
+        """The stand-in, if the others were waiting only for this one."""
+        group = self._by_call[job.terms.call]
+        del group.members[job.id]
+        if not group.members:
+            del self._by_call[job.terms.call]
+            return None
+        return _complete(group)
+
+    def ready(self, job: Job) -> Job | None:
+        """The stand-in, if this was the last member to get ready."""
+        group = self._by_call[job.terms.call]
+        group.ready.add(job.id)
+        return _complete(group)
+
+    def unready(self, job: Job) -> Job | None:
+        """The stand-in, if there was one."""
+        group = self._by_call[job.terms.call]
+        group.ready.remove(job.id)
+        stand_in, group.stand_in = group.stand_in, None
+        return stand_in
+
+    def start(self, stand_in: Job) -> list[Job]:
+        group = self._by_call[stand_in.terms.call]
+        group.ready.clear()
+        group.stand_in = None
+        return list(group.members.values())
+
+    def members_with(self, job: Job) -> list[Job]:
+        group = self._by_call.get(job.terms.call)
+        return list(group.members.values()) if group else []
+
+    def stand_in_for(self, job: Job) -> Job | None:
+        return self._by_call[job.terms.call].stand_in
+
+    def first_unready(self, job: Job) -> Job:
+        group = self._by_call[job.terms.call]
+        return next(member for member in group.members.values() if member.id not in group.ready)
+
+
+def _complete(group: _Group) -> Job | None:
+    if len(group.ready) < len(group.members):
+        return None
+    members = list(group.members.values())
+    first = members[0]
+    longest = max(member.duration or inf for member in members)
+    group.stand_in = Job(
+        first.id,
+        joint_request([member.request for member in members], first.terms.together or "anywhere"),
+        0 if longest == inf else longest,
+        first.t_submit,
+        min(member.urgency for member in members),
+        terms=first.terms,
+    )
+    return group.stand_in

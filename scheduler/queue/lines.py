@@ -1,0 +1,52 @@
+"""All users' lines as one: by urgency, then by who has used least of late, then by age."""
+
+from skerry.scheduler.job import Job
+from skerry.scheduler.queue.fairness import Fairness
+from skerry.scheduler.queue.line import Line
+
+
+class Lines:
+    def __init__(self, fairness: Fairness) -> None:
+        self._fairness = fairness
+        self._by_user: dict[str, Line] = {}
+
+    def __contains__(self, job: Job) -> bool:
+        return job in self._by_user.get(job.terms.user, ())
+
+    @property
+    def top_urgency(self) -> int:
+        return max((line.top_urgency for line in self._by_user.values()), default=0)
+
+    def users_at(self, urgency: int) -> list[str]:
+        return [user for user, line in self._by_user.items() if line.has_urgency(urgency)]
+
+    def of(self, job: Job) -> Line:
+        """The line that it waits in."""
+        return self._by_user[job.terms.user]
+
+    def turn_of(self, job: Job) -> tuple[int, float, int]:
+        """The lower goes first."""
+        return -job.urgency, self._fairness.standing(job.terms.user), job.id
+
+    def add(self, job: Job) -> None:
+        line = self._by_user.get(job.terms.user)
+        if line is None:
+            self._by_user = {user: line for user, line in self._by_user.items() if line}
+            line = self._by_user[job.terms.user] = Line()
+        line.add(job)
+
+    def remove(self, job: Job) -> None:
+        self._by_user[job.terms.user].remove(job)
+
+    def first(self) -> Job | None:
+        """Among those that are not parked."""
+        best = None
+        for line in self._by_user.values():
+            job = line.first()
+            if job and (best is None or self.turn_of(job) < self.turn_of(best)):
+                best = job
+        return best
+
+    def unpark_all(self) -> None:
+        for line in self._by_user.values():
+            line.unpark_all()

@@ -1,0 +1,114 @@
+"""Which preemptible jobs must yield, so that more urgent ones can start.
+
+Jobs yield only if that makes enough room, the least urgent and the youngest first.
+"""
+
+from math import inf
+
+from skerry.scheduler.job import Job, JobState
+from skerry.scheduler.match.allocation import Allocation
+from skerry.scheduler.match.state import BookingError, State
+from skerry.scheduler.queue.planner import Planner
+from skerry.scheduler.queue.size import Size, size_of
+
+_MOST_SERVED = 256  # in one look; the exits that follow bring another
+_MOST_FAILURES = 8
+_REST_SECONDS = 0.0002  # after a look, for each preemptible job: some ten times what it costs
+
+
+class Preemption:
+    def __init__(self, planner: Planner) -> None:
+        self._planner = planner
+        self._seen = -1  # the planner's `changes` at the last look
+        self._rests_until = 0.0
+        self._ripens = inf  # when the next job that could help becomes preemptible
+
+    @property
+    def next_look(self) -> float:
+        if not self._planner.preemptible:
+            return inf
+        has_changed = self._seen != self._planner.changes
+        return max(self._rests_until, 0.0 if has_changed else self._ripens)
+
+    def choose(self, now: float) -> list[tuple[Job, Job]]:
+        """Each job that must yield, with the one that it yields to."""
+        planner = self._planner
+        if now < self.next_look:
+            return []
+        top = planner.top_urgency
+        lower = [j for j in planner.preemptible.values() if j.urgency < top] if top else []
+        lower = [job for job in lower if job.state is JobState.RUN]
+        ripe = [job for job in lower if _ripe_at(job) <= now]
+        self._ripens = min((at for at in map(_ripe_at, lower) if at > now), default=inf)
+        chosen = _Look(planner, ripe, now).choose() if ripe else []
+        self._rests_until = now + _REST_SECONDS * len(planner.preemptible) * (1 if ripe else 0.01)
+        self._seen = planner.changes
+        return chosen
+
+
+def _ripe_at(job: Job) -> float:
+    return (job.t_run or 0.0) + (job.terms.preemptible_after or 0.0)
+
+
+class _Look:
+    def __init__(self, planner: Planner, ripe: list[Job], now: float) -> None:
+        self._planner, self._now = planner, now
+        self._resources = planner.resources
+        self._ripe = sorted(ripe, key=lambda job: (job.urgency, -(job.t_run or 0), -job.id))
+        self._state: State = self._resources.state.copy()  # as it will be once they have left
+        for job in planner.yielding:
+            self._state.release(self._resources.held[job])
+        self._chosen: list[tuple[Job, Job]] = []
+
+    def choose(self) -> list[tuple[Job, Job]]:
+        planner, lines = self._planner, self._planner.lines
+        planner.estimate(self._now)
+        reserved = dict(planner.reserved)
+        planner.replan()
+        served: list[tuple[Job, Size]] = []
+        failures = 0
+        while self._ripe and len(served) < _MOST_SERVED and failures < _MOST_FAILURES:
+            job = lines.first()
+            if job is None or job.urgency <= self._ripe[0].urgency:
+                break
+            if planner.park_if_withheld(job, self._now):
+                continue
+            if allocation := self._make_room(job):
+                size = size_of(allocation, self._resources.cluster, len(job.request.members) or 1)
+                lines.remove(job)
+                planner.tally.add(job, size)
+                served.append((job, size))
+                continue
+            failures += 1 if planner.backfills else _MOST_FAILURES
+            lines.of(job).park_family_of(job)
+            if job in reserved:
+                self._keep_off(reserved[job].allocation)
+        for job, size in served:
+            lines.add(job)
+            planner.tally.add(job, size, -1)
+        planner.replan()
+        return self._chosen
+
+    def _make_room(self, job: Job) -> Allocation | None:
+        state, held, matcher = self._state, self._resources.held, self._resources.matcher
+        count = 0  # of the ripe jobs that are supposed to have left
+        while (allocation := matcher.least(job.request, state)) is None:
+            more = [j for j in self._ripe[count : 2 * count + 1] if j.urgency < job.urgency]
+            if not more:
+                break
+            for victim in more:
+                state.release(held[victim.id])
+            count += len(more)
+        if allocation:
+            state.take(allocation)
+        for position in reversed(range(count)):
+            try:
+                state.take(held[self._ripe[position].id])  # Those not in its way may stay.
+            except BookingError:
+                self._chosen.append((self._ripe.pop(position), job))
+        return allocation
+
+    def _keep_off(self, reservation: Allocation) -> None:
+        """Room that is made there would not be given to a later job."""
+        for grant in reservation.grants:
+            self._state.withdraw(grant.rank, cores=grant.cores, gpus=grant.gpus)

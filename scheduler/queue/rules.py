@@ -1,0 +1,151 @@
+"""A shared machine's rules, from the config file.
+
+[queues.NAME]   default, requires, defaults.duration; `limits` on one job, `caps` on all that run
+[caps.USER]     on all that a user runs at once; the user "*" is everyone without a table
+[fairness]      half-life, of the recent use by which users take turns
+"""
+
+import re
+from collections.abc import Mapping
+from math import inf
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from skerry.jobspec import constraint, duration, limits
+from skerry.jobspec.errors import FormatError
+from skerry.jobspec.wording import quote
+from skerry.scheduler.graph import fields
+from skerry.scheduler.graph.fields import located, optional
+
+RULE_KEYS = ("queues", "caps", "fairness")
+DEFAULT_HALF_LIFE = 86400.0
+EVERYONE = "*"
+
+_QUEUE_NAME = re.compile(r"\w[\w.-]{0,63}")
+_amount = fields.whole(0, limits.COUNT)
+
+
+class Caps(NamedTuple):
+    """In the order of `Size`."""
+
+    jobs: float = inf
+    cores: float = inf
+    gpus: float = inf
+
+
+class Limits(NamedTuple):
+    duration: float = inf
+    nodes: float = inf
+    cores: float = inf
+    gpus: float = inf
+
+
+class Queue(NamedTuple):
+    name: str
+    is_default: bool = False
+    requires: tuple[str, ...] = ()  # properties of the nodes that its jobs get
+    duration: float = 0.0  # for a job that gives none
+    limits: Limits = Limits()
+    caps: Caps | None = None
+
+
+class Rules(NamedTuple):
+    queues: Mapping[str, Queue] = MappingProxyType({})
+    user_caps: Mapping[str, Caps] = MappingProxyType({})
+    half_life: float = 0.0  # of recent use; 0 keeps users in the order of submission
+
+    @property
+    def default_queue(self) -> Queue | None:
+        return next((queue for queue in self.queues.values() if queue.is_default), None)
+
+    def caps_of(self, user: str) -> Caps | None:
+        return self.user_caps.get(user) or self.user_caps.get(EVERYONE)
+
+
+def read_rules(tables: Mapping[str, Any]) -> Rules:
+    """Errors name the table and the key, but not the config file."""
+    top = dict(tables)
+    queues = {}
+    for name, table in (optional(top, "queues", fields.mapping, None) or {}).items():
+        with located(f"the queue {quote(name)}"):
+            queues[name] = _queue(name, table)
+    defaults = [name for name, queue in queues.items() if queue.is_default]
+    if len(defaults) > 1:
+        raise FormatError(f"only one queue can be the default, not {' and '.join(defaults)}")
+    if len(queues) == 1:
+        queues = {name: queue._replace(is_default=True) for name, queue in queues.items()}
+    given = optional(top, "caps", fields.mapping, None) or {}
+    user_caps: dict[str, Caps] = {}
+    for user in sorted(given, key=lambda user: user != EVERYONE):
+        with located(f"the caps of {quote(user)}"):
+            if user in Caps._fields and not isinstance(given[user], dict):
+                raise FormatError(f'expected a table for each user, or [caps."{EVERYONE}"] for all')
+            user_caps[user] = _caps(given[user], user_caps.get(EVERYONE, Caps()))
+    return Rules(queues, user_caps, optional(top, "fairness", _half_life, DEFAULT_HALF_LIFE))
+
+
+def _half_life(table: Any) -> float:
+    fields.refuse_unknown(table, ("half-life",))
+    if table.get("half-life") == "off":
+        return 0.0
+    return min(optional(table, "half-life", _duration, DEFAULT_HALF_LIFE), limits.DURATION)
+
+
+def _queue(name: str, table: Any) -> Queue:
+    if not _QUEUE_NAME.fullmatch(name):
+        raise FormatError("a name is up to 64 letters, digits and ._-")
+    fields.refuse_unknown(table, ("default", "requires", "defaults", "limits", "caps"))
+    most = optional(table, "limits", _limits, Limits())
+    seconds = optional(table, "defaults", _default_duration, None) or most.duration
+    if seconds > most.duration:
+        raise FormatError("its default duration is over its limit")
+    return Queue(
+        name,
+        optional(table, "default", _switch, False),
+        tuple(optional(table, "requires", _properties, ())),
+        0.0 if seconds == inf else seconds,
+        most,
+        optional(table, "caps", lambda caps: _caps(caps, Caps()), None),
+    )
+
+
+def _caps(table: Any, inherited: Caps) -> Caps:
+    fields.refuse_unknown(table, Caps._fields)
+    return Caps(*(optional(table, key, _cap, most) for key, most in inherited._asdict().items()))
+
+
+def _cap(value: Any) -> float:
+    return inf if value in (inf, "inf") else _amount(value)
+
+
+def _limits(table: Any) -> Limits:
+    fields.refuse_unknown(table, Limits._fields)
+    amounts = (optional(table, key, _cap, inf) for key in Limits._fields[1:])
+    return Limits(optional(table, "duration", _duration, inf), *amounts)
+
+
+def _default_duration(table: Any) -> float | None:
+    fields.refuse_unknown(table, ("duration",))
+    return optional(table, "duration", _duration, None)
+
+
+def _duration(value: Any) -> float:
+    # A bare number is minutes in `skerry submit -t` and seconds in a jobspec.
+    if isinstance(value, str) and value[-1:].isalpha():
+        seconds = duration.parse(value)
+        if 0 < seconds <= limits.DURATION or seconds == inf:
+            return seconds
+    raise fields.unexpected(value, 'a time above zero with a unit, such as "30m"')
+
+
+def _properties(value: Any) -> list[str]:
+    names = fields.texts(value)
+    for name in names:
+        constraint.check_property_name(name.removeprefix("^"))
+    return names
+
+
+def _switch(value: Any) -> bool:
+    if isinstance(value, bool):
+        return value
+    raise fields.unexpected(value, "true or false, without quotes")

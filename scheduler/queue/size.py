@@ -1,0 +1,77 @@
+"""How much an allocation amounts to, for caps, fair order and usage."""
+
+from collections.abc import Callable
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+from skerry.jobspec.count import Count
+from skerry.jobspec.model import Request, Resource
+from skerry.scheduler.discovery.inventory import Inventory
+from skerry.scheduler.graph.cluster import Cluster
+from skerry.scheduler.match.allocation import Allocation, Grant
+from skerry.scheduler.resources import Resources
+
+_REMEMBERED = 2048
+
+
+class Size(NamedTuple):
+    jobs: int = 0
+    cores: int = 0
+    gpus: float = 0  # a slice or a share counts as its part of the GPU's memory
+    nodes: int = 0
+
+
+class Sizes:
+    """Sizes on one cluster, until it changes."""
+
+    def __init__(self, resources: Resources) -> None:
+        self._cluster, self._matcher = resources.cluster, resources.matcher
+        self.least: Callable[[Request], Size] = lru_cache(_REMEMBERED)(self._least)
+
+    def share(self, size: Size) -> float:
+        """Of the cluster's cores or of its GPUs, whichever is more."""
+        cores, gpus = self._totals
+        return max(size.cores / cores, size.gpus / gpus)
+
+    @cached_property
+    def _totals(self) -> tuple[int, int]:
+        inventories = [node.inventory for node in self._cluster.nodes]
+        cores = sum(len(inventory.cores) for inventory in inventories)
+        return cores or 1, sum(len(inventory.gpus) for inventory in inventories) or 1
+
+    def _least(self, request: Request) -> Size:
+        """What it would get of the empty cluster."""
+        allocation = self._matcher.least(request) or Allocation(())
+        return size_of(allocation, self._cluster, len(request.members) or 1)
+
+
+def at_least(request: Request) -> Request:
+    """With every range fixed at its least."""
+
+    def fixed(resource: Resource) -> Resource:
+        least, children = resource.count.min, tuple(map(fixed, resource.children))
+        return resource._replace(count=Count(least, least), children=children)
+
+    return request._replace(resources=tuple(map(fixed, request.resources)))
+
+
+def size_of(allocation: Allocation, cluster: Cluster, jobs: int = 1) -> Size:
+    cores = 0
+    gpus: float = 0
+    for grant in allocation.grants:
+        cores += grant.cores.bit_count()
+        gpus += grant.gpus.bit_count()
+        if grant.slices or grant.gpu_shares:
+            gpus += _fractions(grant, cluster.nodes[grant.rank].inventory)
+    return Size(jobs, cores, gpus, len(allocation.grants))
+
+
+def _fractions(grant: Grant, inventory: Inventory) -> float:
+    shares = dict(grant.gpu_shares)
+    total = sum(shares.get(gpu.id, 0) / gpu.memory for gpu in inventory.gpus if gpu.memory)
+    slices = ((gpu, piece) for gpu in inventory.gpus for piece in gpu.slices)
+    for number, (gpu, piece) in enumerate(slices):
+        if grant.slices >> number & 1:
+            known = piece.memory and gpu.memory and piece.memory / gpu.memory
+            total += known or 1 / len(gpu.slices)
+    return total

@@ -1,0 +1,83 @@
+"""The active jobs, and the instance that each belongs to."""
+
+from collections.abc import Iterator
+from math import inf
+
+from skerry.scheduler.job import Job, JobState
+from skerry.scheduler.match.allocation import Allocation
+from skerry.scheduler.match.record import to_record
+from skerry.scheduler.nest import Nest, Realm
+from skerry.scheduler.queue.dependencies import Dependencies
+from skerry.scheduler.queue.planner import Planner
+
+
+class Roster:
+    def __init__(self, planner: Planner, ends_at: float = inf) -> None:
+        self.active: dict[int, Job] = {}  # oldest first
+        self.top = Realm(planner)
+        self.nests: dict[int, Nest] = {}  # by owner, each after the one that it is in
+        self.stirred: dict[int, None] = {}  # the nests that may have something to do
+        self.dependencies = Dependencies(self.active)
+        self._ends_at = ends_at
+
+    def realm(self, owner: int) -> Realm | None:
+        return self.nests.get(owner) if owner else self.top
+
+    def planner_of(self, job: Job) -> Planner:
+        """For whoever is about to change it."""
+        if parent := job.terms.parent:
+            self.stirred[parent] = None
+            return self.nests[parent].planner
+        return self.top.planner
+
+    def end_of(self, owner: int) -> float:
+        """When that instance's time is up."""
+        return (self.active[owner].expiration or inf) if owner else self._ends_at
+
+    def in_top_terms(self, job: Job) -> Allocation:
+        assert job.allocation is not None, f"job {job.id} has no allocation"
+        if not job.terms.parent:
+            return job.allocation
+        nest = self.nests[job.terms.parent]
+        job.record = job.record or to_record(job.allocation, nest.planner.resources.cluster)
+        return nest.in_top_terms(job.record)
+
+    def add(self, job: Job) -> None:
+        """It is not yet in any line."""
+        self.active[job.id] = job
+        if job.terms.parent:
+            self.nests[job.terms.parent].jobs[job.id] = job
+        if job.terms.together:
+            self.planner_of(job).groups.join(job)
+
+    def remove(self, job: Job) -> None:
+        del self.active[job.id]
+        if job.terms.together:
+            self.planner_of(job).leave_group(job)
+        if job.terms.parent:
+            del self.nests[job.terms.parent].jobs[job.id]
+
+    def withdraw(self, job: Job) -> None:
+        """Takes a job that has no allocation out of whatever it waits in."""
+        if job.state is JobState.SCHED:
+            self.planner_of(job).dequeue(job)
+        else:
+            self.dependencies.drop(job)
+
+    def open_nest(self, owner: Job) -> None:
+        nest = self.nests[owner.id] = Nest(owner, self.in_top_terms(owner), self.top.planner)
+        nest.is_closed = owner.state is JobState.CLEANUP
+
+    def release(self, job: Job, at: float) -> None:
+        self.planner_of(job).release(job, at)
+        if job.terms.nested:
+            del self.nests[job.id]
+
+    def running_on(self, top_rank: int) -> Iterator[Job]:
+        """At any depth, the deepest first."""
+        for nest in reversed(self.nests.values()):
+            if nest.holds(top_rank):
+                running = (nest.jobs[job] for job in nest.planner.resources.held)
+                yield from (job for job in running if top_rank in (job.open_ranks or ()))
+        for job, _ in self.top.planner.resources.holders(top_rank):
+            yield self.active[job]

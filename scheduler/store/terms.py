@@ -1,0 +1,32 @@
+"""A job's terms, to and from its row."""
+
+import sqlite3
+from functools import lru_cache
+from typing import Any
+
+import orjson
+
+from skerry.jobspec.model import Retry
+from skerry.scheduler.job import Terms
+
+_IN_COLUMNS = 4  # the first fields have a column each
+_DEFAULTS = Terms()[_IN_COLUMNS:]
+
+
+def encode(terms: Terms) -> bytes | None:
+    if terms[_IN_COLUMNS:] == _DEFAULTS:
+        return None
+    fields = zip(Terms._fields[_IN_COLUMNS:], terms[_IN_COLUMNS:], _DEFAULTS, strict=True)
+    return orjson.dumps({name: own for name, own, usual in fields if own != usual}, default=list)
+
+
+def terms_of(row: sqlite3.Row) -> Terms:
+    return _decode(row["user"], row["name"], row["parent"], row["queue"], row["terms"])
+
+
+@lru_cache(maxsize=1024)
+def _decode(user: str, name: str, parent: int, queue: str | None, rest: bytes | None) -> Terms:
+    fields: dict[str, Any] = orjson.loads(rest) if rest else {}
+    if retry := fields.get("retry"):
+        fields["retry"] = Retry(retry[0], tuple(retry[1]))
+    return Terms(user, name, parent or 0, queue, **fields)

@@ -1,0 +1,88 @@
+"""Core-hours and GPU-hours in a span of time, from every attempt that the store still holds."""
+
+import asyncio
+import sqlite3
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import orjson
+
+from skerry.jobspec import idset
+
+_PAGE = 2000  # rows between which other requests are answered
+
+_COLUMNS = """
+    jobs.id, user, queue, parent, cores, gpus, iif(cores IS NULL, placement, NULL) AS placement
+"""
+# Each goes through its rows in the order of an index, from a given end time and id on.
+_LAST_ATTEMPTS = f"""
+    SELECT {_COLUMNS}, t_run, t_inactive AS t_end FROM jobs
+    JOIN allocations ON allocations.job = jobs.id AND allocations.attempt = jobs.attempt
+    WHERE t_inactive IS NOT NULL AND t_run IS NOT NULL AND (t_inactive, jobs.id) > (?, ?)
+    ORDER BY t_inactive, jobs.id LIMIT {_PAGE}
+"""
+_EARLIER_ATTEMPTS = f"""
+    SELECT {_COLUMNS}, attempts.t_run, t_end FROM attempts
+    CROSS JOIN allocations USING (job, attempt) CROSS JOIN jobs ON jobs.id = attempts.job
+    WHERE (t_end, attempts.job) > (?, ?) ORDER BY t_end, attempts.job LIMIT {_PAGE}
+"""
+_RUNNING = f"""
+    SELECT {_COLUMNS}, t_run, NULL AS t_end FROM jobs
+    JOIN allocations ON allocations.job = jobs.id AND allocations.attempt = jobs.attempt
+    WHERE state IN ('RUN', 'CLEANUP')
+"""
+
+
+class UsageQuery(NamedTuple):
+    since: float
+    until: float  # not in the future
+    by: str  # "user" or "queue"
+    user: str | None
+    parent: int  # A nested job counts in its instance; at the top, its owner has paid for it.
+
+
+@dataclass(slots=True)
+class Total:
+    jobs: set[int] = field(default_factory=set)
+    core_seconds: float = 0.0
+    gpu_seconds: float = 0.0
+
+
+async def add_up(db: sqlite3.Connection, query: UsageQuery) -> dict[str | None, Total]:
+    totals: defaultdict[str | None, Total] = defaultdict(Total)
+    counted = set()  # what runs now, and may have ended by the time that the later pages are read
+    for page in _pages(db, query.since):
+        for row in page:
+            seconds = min(row["t_end"] or query.until, query.until) - max(row["t_run"], query.since)
+            is_wanted = (row["parent"] or 0) == query.parent and query.user in (None, row["user"])
+            if seconds <= 0 or not is_wanted or (row["id"], row["t_run"]) in counted:
+                continue
+            if row["t_end"] is None:
+                counted.add((row["id"], row["t_run"]))
+            cores, gpus = _amounts(row)
+            total = totals[row[query.by]]
+            total.jobs.add(row["id"])
+            total.core_seconds += cores * seconds
+            total.gpu_seconds += gpus * seconds
+        await asyncio.sleep(0)
+    return totals
+
+
+def _pages(db: sqlite3.Connection, since: float) -> Iterator[list[sqlite3.Row]]:
+    yield db.execute(_RUNNING).fetchall()
+    for sql in _LAST_ATTEMPTS, _EARLIER_ATTEMPTS:
+        position = since, 0
+        while rows := db.execute(sql, position).fetchall():
+            yield rows
+            position = rows[-1]["t_end"], rows[-1]["id"]
+
+
+def _amounts(row: sqlite3.Row) -> tuple[float, float]:
+    if row["cores"] is not None:
+        return row["cores"], row["gpus"]
+    # Format 1 kept no amounts, nor how large a part of its GPU a slice or share was.
+    nodes = orjson.loads(row["placement"])
+    cores = sum(idset.decode_mask(node["cores"]).bit_count() for node in nodes)
+    return cores, sum(len(node["gpus"]) + len(node["mig"]) for node in nodes)

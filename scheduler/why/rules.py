@@ -1,0 +1,101 @@
+"""Reasons that come from rules, not from a lack of resources: limits, caps and fair order."""
+
+from math import inf
+
+from skerry.jobspec import duration, jobid
+from skerry.scheduler.job import Job
+from skerry.scheduler.queue.caps import Breach
+from skerry.scheduler.queue.planner import Planner
+from skerry.scheduler.reason import Reason
+from skerry.scheduler.why import words
+
+_USERS_NAMED = 3
+
+
+def over_limit(job: Job, planner: Planner) -> Reason | None:
+    """Why the rules could never let this job run."""
+    queue = planner.rules.queues.get(job.terms.queue or "")
+    if queue is None and not planner.tally.covers(job):
+        return None
+    size = planner.sizes.least(job.request)
+    if queue and not job.request.members:
+        asked = job.duration or inf, size.nodes, size.cores, size.gpus
+        for resource, most, wanted in zip(queue.limits._fields, queue.limits, asked, strict=True):
+            if wanted > most:
+                message = (
+                    f"it asks for {_amount(resource, wanted)}, but the queue {queue.name} "
+                    f"allows a job {_amount(resource, most)} at most"
+                )
+                fields = _numbers(resource, wanted, most) | {"queue": queue.name}
+                return {"code": "over_limit", **fields, "message": message}
+    if breach := planner.tally.breach(job, size, alone=True):
+        message = f"it needs {_amount(breach.resource, breach.wanted)}, but {_cap(breach)}"
+        return {"code": "over_limit", **_fields(breach), "message": message}
+    return None
+
+
+def at_cap(breach: Breach) -> Reason:
+    held = _number(breach.held)
+    use = "running" if breach.resource == "jobs" else "in use"
+    message = f"{_cap(breach)}, and {held} {'is' if held == '1' else 'are'} {use}"
+    if breach.wanted != 1:
+        message += f"; it needs {_number(breach.wanted)}"
+    reason = {"code": "cap", **_fields(breach), "in_use": breach.held, "message": message}
+    if breach.behind:
+        reason["behind"] = ahead = jobid.encode(breach.behind.id)
+        reason["message"] = f"{message}; the rest is kept for {ahead}, which is ahead of it"
+    return reason
+
+
+def out_of_time(job: Job, left: float) -> Reason:
+    message = (
+        f"its time limit is {duration.describe(job.duration)}, but this allocation has "
+        f"{duration.describe(max(int(left), 0))} left; it waits for the next"
+    )
+    return {"code": "no_time_left", **_numbers("duration", job.duration, left), "message": message}
+
+
+def with_queue(reason: Reason, job: Job, planner: Planner) -> Reason:
+    if queue := planner.rules.queues.get(job.terms.queue or ""):
+        reason["queue"] = queue.name
+        if queue.requires:
+            needed = words.series(queue.requires)
+            reason["message"] += f"; its queue, {queue.name}, has only the nodes with {needed}"
+    return reason
+
+
+def with_users_ahead(reason: Reason, job: Job, planner: Planner) -> Reason:
+    if ahead := planner.users_ahead_of(job)[:_USERS_NAMED]:
+        reason["users_ahead"] = ahead
+        reason["message"] += (
+            f"; the jobs of {words.series(ahead)} go first, since {job.terms.user} "
+            "has used more of late"
+        )
+    return reason
+
+
+def _cap(breach: Breach) -> str:
+    kind, name = breach.scope
+    subject = {"user": name, "queue": f"the queue {name}", "copies": "its submission"}[kind]
+    return f"{subject} may have {_amount(breach.resource, breach.cap)} at once"
+
+
+def _fields(breach: Breach) -> Reason:
+    kind, name = breach.scope
+    named = {} if kind == "copies" else {kind: name}
+    return {"scope": kind, **named, **_numbers(breach.resource, breach.wanted, breach.cap)}
+
+
+def _numbers(resource: str, requested: float, limit: float) -> Reason:
+    asked = None if requested == inf else requested
+    return {"resource": resource.removesuffix("s"), "requested": asked, "limit": limit}
+
+
+def _amount(resource: str, amount: float) -> str:
+    if resource == "duration":
+        return duration.describe(amount) if amount < inf else "no time limit"
+    return f"{_number(amount)} {words.noun(resource[:-1])}{'' if amount == 1 else 's'}"
+
+
+def _number(amount: float) -> str:
+    return f"{amount:,.2f}".rstrip("0").rstrip(".")

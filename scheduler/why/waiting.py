@@ -1,0 +1,70 @@
+"""Why any job that has no allocation waits: for its dependencies, or in its instance's queue."""
+
+import time
+from itertools import islice
+
+from skerry.jobspec import duration, jobid
+from skerry.scheduler.job import Dependency, Job, JobState
+from skerry.scheduler.reason import Reason
+from skerry.scheduler.roster import Roster
+from skerry.scheduler.why import words
+
+_DEPENDENCIES_NAMED = 3
+_AWAITED = {
+    "afterok": "to complete",
+    "afternotok": "to end badly",
+    "afterany": "to end",
+    "afterstart": "to start",
+    "afterexcept": "to end by an exception",
+}
+
+
+def why_waiting(job: Job, roster: Roster, now: float, *, in_haste: bool = False) -> Reason:
+    if job.state is JobState.DEPEND:
+        return _why_dependent(job, roster, now)
+    realm = roster.realm(job.terms.parent)
+    if realm is None or realm.is_closed:
+        reason = {
+            "code": "no_time_left",
+            "message": "this allocation is over; it waits for the next",
+        }
+    else:
+        reason = realm.explainer.why_waiting(job, now, in_haste=in_haste)
+    if job.reason:
+        earlier = f"attempt {job.attempt} ended, and it is queued again"
+        return reason | {
+            "previous": job.reason["code"],
+            "message": f"{reason['message']}; {earlier} ({job.reason['code'].replace('_', ' ')})",
+        }
+    return reason
+
+
+def _why_dependent(job: Job, roster: Roster, now: float) -> Reason:
+    unmet = roster.dependencies.unmet[job.id]
+    named = [_describe(each, job, roster, now) for each in islice(unmet, _DEPENDENCIES_NAMED)]
+    clauses = [clause for _, clause in named]
+    if len(unmet) > len(named):
+        clauses.append(f"for {len(unmet) - len(named):,} more")
+    return {
+        "code": "dependency",
+        "waiting_for": [fields for fields, _ in named],
+        "unmet": len(unmet),
+        "estimated_start": None,
+        "message": f"it waits {words.series(clauses)}",
+    }
+
+
+def _describe(dependency: Dependency, job: Job, roster: Roster, now: float) -> tuple[Reason, str]:
+    scheme, value = dependency
+    if scheme == "begin-time":
+        moment = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(value))
+        left = duration.describe(max(round(value - now), 1))
+        return {"scheme": scheme, "time": value}, f"until {moment}, which is in {left}"
+    if scheme == "singleton":
+        other = jobid.encode(roster.dependencies.namesake_ahead_of(job))
+        return {
+            "scheme": scheme,
+            "job": other,
+        }, f"for {other}, of the same name, to end (singleton)"
+    other = jobid.encode(int(value))
+    return {"scheme": scheme, "job": other}, f"for {other} {_AWAITED[scheme]} ({scheme})"
