@@ -1,4 +1,4 @@
-/* Sums the ranks. With an argument, the last rank misbehaves first, as it says. */
+/* Sums the ranks. With an argument, the last rank misbehaves as that says. */
 #include <mpi.h>
 #include <signal.h>
 #include <stdio.h>
@@ -15,12 +15,14 @@ int main(int argc, char **argv) {
     MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &node);
     MPI_Comm_size(node, &neighbours);
     MPI_Barrier(MPI_COMM_WORLD);
-    if (argc > 1 && rank == size - 1) {
-        if (!strcmp(argv[1], "abort"))
+    const char *deed = argc > 1 ? argv[1] : "";
+    int is_last = rank == size - 1, is_late = !strcmp(deed, "abort-late");
+    if (*deed && is_last && !is_late) {
+        if (!strcmp(deed, "abort"))
             MPI_Abort(MPI_COMM_WORLD, 7);
-        if (!strcmp(argv[1], "err"))
+        if (!strcmp(deed, "err"))
             MPI_Send(&rank, 1, MPI_INT, size, 0, MPI_COMM_WORLD);
-        if (!strcmp(argv[1], "crash"))
+        if (!strcmp(deed, "crash"))
             raise(SIGKILL);
         exit(0);
     }
@@ -29,5 +31,10 @@ int main(int argc, char **argv) {
     snprintf(line, sizeof line, "%d of %d, %d on %s: sum %d\n", rank, size, neighbours,
              getenv("SKERRY_NODE"), sum);
     fputs(line, stdout); /* in one write, as MPICH turns buffering off */
+    if (is_late) {
+        MPI_Barrier(MPI_COMM_WORLD);
+        if (is_last)
+            MPI_Abort(MPI_COMM_WORLD, 7);
+    }
     return MPI_Finalize();
 }

@@ -31,15 +31,16 @@ def fleet(tmp_path_factory):
 
 
 def test_an_all_reduce_over_three_hosts(fleet, ranks):
-    over_tcp = {"UCX_TLS": "tcp,self"}  # since the hosts share a kernel, there are other ways
-    lines = sorted(fleet.daemon.run(across(HOSTS, ranks, environment=over_tcp)).splitlines())
+    lines = sorted(fleet.daemon.run(across(HOSTS, ranks)).splitlines())
     assert [line.partition(" on ")[0] for line in lines] == [f"{n} of 3, 1" for n in range(3)]
     assert sorted(line.partition(" on ")[2] for line in lines) == [f"{h}: sum 3" for h in HOSTS]
 
 
-def test_an_abort_on_one_host_ends_the_job_on_all(fleet, ranks):
-    daemon = fleet.daemon
-    job = daemon.wait(daemon.submit(across(HOSTS, ranks, "abort", shell={"exit-timeout": "none"})))
+def test_an_all_reduce_over_tcp_and_then_an_abort_on_one_host(fleet, ranks):
+    # By itself UCX finds the hosts' common kernel. Over TCP, MPICH 4.0 may hang in MPI_Finalize.
+    how = {"environment": {"UCX_TLS": "tcp,self"}, "shell": {"exit-timeout": "none"}}
+    job = fleet.daemon.wait(fleet.daemon.submit(across(HOSTS, ranks, "abort-late", **how)))
+    assert fleet.daemon.stdout(job).count(": sum 3\n") == 3
     assert ending(job) == ("FAILED", 7, "mpi_abort", "task 2 called MPI_Abort with code 7")
 
 

@@ -30,6 +30,8 @@ from .usage import Meter
 
 _POLL = 0.1  # seconds between looks at a draining part
 _LINGER = 0.1  # lets a background filter such as tee finish before it is told to stop
+# Killed before the daemon knows why, MPI tasks would break their peers, which might be heard first.
+_DAEMON_FIRST = 1.0
 
 
 class Owner(Protocol):
@@ -211,18 +213,23 @@ class Part:
         self._owner.report_barrier(self)
 
     def blame(self, kind: str, note: str, status: int | None = None) -> None:
-        if not self.stop_signal:
-            if status is not None:
-                self._outcome.settle(status)
-            self.fail(kind, note)
+        if self.stop_signal:
+            return
+        if status is not None:
+            self._outcome.settle(status)
+        self._report_failure(kind, note, [])
+        self.alarms.set(self.stop, _DAEMON_FIRST if self._plan["pmi"]["parties"] > 1 else 0)
 
     def fail(
         self, kind: str, note: str, signum: int = signal.SIGTERM, bad_cpus: list[int] | None = None
     ) -> None:
+        self._report_failure(kind, note, bad_cpus or [])
+        self.stop(signum)
+
+    def _report_failure(self, kind: str, note: str, bad_cpus: list[int]) -> None:
         if not self._failed:
             self._failed = True
-            self._owner.report(self, ["failed", self.key, time.time(), kind, note, bad_cpus or []])
-        self.stop(signum)
+            self._owner.report(self, ["failed", self.key, time.time(), kind, note, bad_cpus])
 
     def stop(self, signum: int = signal.SIGTERM) -> None:
         if self.stop_signal:
