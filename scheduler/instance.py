@@ -70,7 +70,8 @@ class Instance:
             mps=options.mps,
             use_busy_gpus=options.use_busy_gpus,
         )
-        core = Core(Planner(resources, options.queue_policy))
+        planner = Planner(resources, options.queue_policy, options.rules)
+        core = Core(planner, ends_at=options.ends_at, carries_over=options.carries_over)
         url = f"unix:{home.socket}"
         self.daemon = Daemon(home.database, core, self.runner, url=url, max_jobs=options.max_jobs)
         self.backups = Backups(home.database, home.state)

@@ -54,6 +54,8 @@ def _node_entry(resources: Resources, rank: int, described: Json) -> Json:
         state, why = "down", resources.down[rank]
     elif rank in resources.drained:
         state, why = "drained", resources.drained[rank]
+    elif not node.inventory.cores:
+        why = "it runs no jobs (--head)"
     idle = "free" if state == "up" else state
     failed_cores, _ = resources.state.withdrawn(rank)
     outages = resources.gpu_outages(rank)

@@ -1,6 +1,6 @@
 """How a daemon is set up, apart from how it is reached."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 from skerry.scheduler import state_dir
 from skerry.scheduler.node.interface import Containment
 from skerry.scheduler.node.output import KEPT_LIMIT
+from skerry.scheduler.queue.rules import DEFAULT_HALF_LIFE, Rules
 from skerry.scheduler.survey import Source
 
 
@@ -38,6 +39,7 @@ class Options(NodeOptions):
     node_grace: float = 45.0  # and from then until its jobs are given up
     match_policy: str = "pack"
     queue_policy: str = "easy"
+    rules: Rules = Rules(half_life=DEFAULT_HALF_LIFE)  # noqa: RUF009 (it is immutable)
     mig_as_gpu: bool = False
     use_busy_gpus: bool = False
     max_jobs: int = 1_000_000
@@ -52,7 +54,22 @@ class Options(NodeOptions):
 
     @property
     def source(self) -> Source:
-        usable = self.reserve_cpus, self.use_isolated
-        described = self.cluster_tables, self.config
-        own = self.name, self.memory, self.head
-        return Source(self.topology, self.nodes, *usable, *described, *own)
+        return Source(
+            self.topology,
+            self.nodes,
+            self.reserve_cpus,
+            self.use_isolated,
+            self.cluster_tables,
+            self.config,
+            self.name,
+            self.memory,
+            self.head,
+        )
+
+
+@dataclass(frozen=True)
+class AgentOptions(NodeOptions):
+    join: Sequence[tuple[str, int]] = ()  # the daemon's addresses, which are tried in turn
+    state: Path | None = None  # by default its own, by name
+    properties: Collection[str] = ()
+    leave: bool = False  # whether the node leaves for good when the agent is stopped or lost

@@ -40,16 +40,25 @@ class Resources:
         self.drained: dict[int, str] = {}  # why, by rank
         self.down: dict[int, str] = {}  # likewise
         self._gpu_outages: dict[int, dict[tuple[str, str], str]] = {}  # rank, (GPU, state), why
+        self.withdrawn: dict[int, list[Exclusion]] = {}  # cores lost since discovery, by rank
         self.start_over(cluster)
 
     def start_over(self, cluster: Cluster) -> None:
         """Take these nodes' hardware as it now is. Drains stay; what jobs hold is forgotten."""
-        self.cluster = cluster
+        # A node that is the very same object has not been discovered again.
+        still_out = {
+            rank: self.state.withdrawn(rank)[0]
+            for rank in self.withdrawn
+            if cluster.nodes[rank] is self.cluster.nodes[rank]
+        }
+        self.cluster: Cluster = cluster
         for rank in [rank for rank in self._gpu_outages if cluster.nodes[rank].is_vacant]:
             del self._gpu_outages[rank]
         self.matcher = self._matcher_for(cluster)
-        self.state = State(cluster)
-        self.withdrawn: dict[int, list[Exclusion]] = {}  # cores lost since discovery, by rank
+        self.state: State = State(cluster)
+        self.withdrawn = {rank: self.withdrawn[rank] for rank in still_out}
+        for rank, cores in still_out.items():
+            self.state.withdraw(rank, cores=cores)
         self.held: dict[int, Allocation] = {}  # by job id, in the order in which they started
         self._held_on: dict[int, dict[int, Allocation]] = {}  # the same, for each rank
         for rank in self.drained | self.down:

@@ -14,6 +14,7 @@ from skerry.jobspec.wording import quote, suggestion
 from skerry.scheduler.graph.config import CLUSTER_KEYS
 from skerry.scheduler.match.matcher import POLICIES as MATCH_POLICIES
 from skerry.scheduler.queue.planner import POLICIES as QUEUE_POLICIES
+from skerry.scheduler.queue.rules import RULE_KEYS, read_rules
 
 
 class _Option(NamedTuple):
@@ -133,6 +134,10 @@ def _read_config(file: Path) -> dict[str, Any]:
         raise SkerryError(f"{file} is not TOML in UTF-8: {error}") from None
     cluster = {key: table.pop(key) for key in CLUSTER_KEYS if key in table}
     values: dict[str, Any] = {"config": file, "cluster_tables": cluster}
+    try:
+        values["rules"] = read_rules({key: table.pop(key) for key in RULE_KEYS if key in table})
+    except SkerryError as error:
+        raise SkerryError(f"{path}: {error}") from None
     for key, written in table.items():
         try:
             if _field(key) in values and key.replace("_", "-") in _OPTIONS:
@@ -146,7 +151,9 @@ def _read_config(file: Path) -> dict[str, Any]:
 
 def _config_value(name: str, written: object) -> object:
     if name not in _OPTIONS:
-        raise FormatError(f"unknown option; {suggestion(name, [*_OPTIONS, *CLUSTER_KEYS])}")
+        raise FormatError(
+            f"unknown option; {suggestion(name, [*_OPTIONS, *CLUSTER_KEYS, *RULE_KEYS])}"
+        )
     option = _OPTIONS[name]
     if option.parse is None:
         if not isinstance(written, bool):

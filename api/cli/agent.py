@@ -12,9 +12,9 @@ from skerry.api.server.joining import join
 from skerry.api.text import counted, printable
 from skerry.jobspec.errors import FormatError, SkerryError
 from skerry.jobspec.wording import quote
-from skerry.scheduler.fleet.agent import AgentOptions
 from skerry.scheduler.graph import assembly
 from skerry.scheduler.graph.cluster import Node
+from skerry.scheduler.options import AgentOptions
 
 _AS_FOR_SERVE = ("reserve-cpus", "use-isolated", "containment", "mps", "ignore-xids")
 
@@ -38,6 +38,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--state", type=path, metavar="DIR", help="default ~/.local/state/skerry-agents/node-NAME")
     add("--topology", type=path, metavar="FILE", help="rehearse as a recorded machine")
     add(
+        "--properties",
+        type=parsed_by(lambda text: assembly.properties(text.split(","))),
+        default=(),
+        metavar="LIST",
+        help="that jobs and queues can require, such as ssd,fast",
+    )
+    add(
         "--leave",
         action="store_true",
         help="when stopped, end the node's jobs and remove it (default: they run on)",
@@ -54,6 +61,7 @@ def run(args: argparse.Namespace) -> int:
         name=args.name,
         state=args.state,
         topology=args.topology,
+        properties=args.properties,
         leave=args.leave,
         **_serve_options.given_in(args, _AS_FOR_SERVE),
     )

@@ -10,10 +10,11 @@ from skerry.jobspec.errors import SkerryError
 from skerry.scheduler import state_dir
 from skerry.scheduler.discovery.inventory import Inventory
 from skerry.scheduler.fleet import logbook
-from skerry.scheduler.fleet.agent import Agent, AgentOptions, Lodging
+from skerry.scheduler.fleet.agent import Agent, Lodging
 from skerry.scheduler.graph import assembly
 from skerry.scheduler.graph.cluster import Node
 from skerry.scheduler.graph.load import load_cluster
+from skerry.scheduler.options import AgentOptions
 from skerry.scheduler.survey import host_name
 from skerry.scheduler.watch.machine import discover_with
 

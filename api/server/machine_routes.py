@@ -9,8 +9,8 @@ from skerry.api.server.auth import require_admin
 from skerry.api.server.exchange import instance_of, reply
 from skerry.api.server.lookup import node_rank, owned_job
 from skerry.api.server.problems import ProblemError
-from skerry.scheduler.fleet.member import NodeError
 from skerry.scheduler import listing
+from skerry.scheduler.fleet.member import NodeError
 from skerry.scheduler.job_view import view
 from skerry.scheduler.watch import processes as live
 

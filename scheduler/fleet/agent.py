@@ -5,9 +5,8 @@ import contextlib
 import logging
 import os
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,23 +17,16 @@ from skerry.scheduler.fleet.outpost import Outpost
 from skerry.scheduler.fleet.porch import Porch
 from skerry.scheduler.fleet.pump import Context
 from skerry.scheduler.fleet.uplink import Uplink
-from skerry.scheduler.fleet.wire import Link, Message
+from skerry.scheduler.fleet.wire import Link, Message, Terms
 from skerry.scheduler.fleet.worker import Worker
 from skerry.scheduler.graph.cluster import Node
 from skerry.scheduler.node.interface import Launch, PartKey
-from skerry.scheduler.options import NodeOptions
+from skerry.scheduler.options import AgentOptions
 
 log = logging.getLogger(__name__)
 
 _ENDING_SECONDS = 8.0  # a part has 5 from SIGTERM to SIGKILL
 _PARTING_SECONDS = 1.0
-
-
-@dataclass(frozen=True)
-class AgentOptions(NodeOptions):
-    join: Sequence[tuple[str, int]] = ()  # the daemon's addresses, which are tried in turn
-    state: Path | None = None  # by default its own, by name
-    leave: bool = False  # whether the node leaves for good when the agent is stopped
 
 
 class Lodging(NamedTuple):
@@ -70,7 +62,8 @@ class Agent:
             await self._worker.open()
             await self._outpost.open()
             self._worker.give_up(self._logbook.given_up, self._cut_off_note)
-            session = asyncio.create_task(Uplink(self._options.join, secret, self, context).run())
+            uplink = Uplink(self._options.join, secret, self, context, self._logbook.terms)
+            session = asyncio.create_task(uplink.run())
             stack.push_async_callback(_end, session)
             try:
                 why = await asyncio.shield(session)
@@ -94,9 +87,9 @@ class Agent:
             "hardware": self._outpost.introduce(),
         }
 
-    def on_welcome(self, link: Link, daemon: str) -> None:
-        if self._logbook.served != daemon:
-            self._logbook.served = daemon
+    def on_welcome(self, link: Link, daemon: str, terms: Terms) -> None:
+        if (self._logbook.served, self._logbook.terms) != (daemon, terms):
+            self._logbook.served, self._logbook.terms = daemon, terms
             self._logbook.save()
         self._link = link
         for each in self._worker, self._porch, self._outpost:
@@ -157,7 +150,8 @@ class Agent:
             return error
 
     async def _answer(self, number: int, question: Message, data: bytes) -> None:
-        link, answer = self._link, None
+        link = self._link
+        answer: object = None
         assert link, "a question came without a session"
         try:
             match question:
@@ -167,7 +161,7 @@ class Agent:
                 case ["inspect", keys]:
                     answer = await self._outpost.inspect([job for job, _, _ in keys])
                 case ["rescan"]:
-                    answer = await self._outpost.rescan()
+                    await self._outpost.rescan()
                 case ["check-up"]:
                     answer = await self._outpost.check_up()
         except SkerryError as error:

@@ -222,7 +222,10 @@ class Dispatcher:
     def _add(self, key: PartKey, launch: Launch | None, *, may_start: bool) -> Part:
         member = self._members.get(key.rank)
         limit = output.kept_limit(launch.jobspec, self._kept_limit) if launch else self._kept_limit
-        part = Part(launch, member.digest if member else "", may_start, limit)
+        digest = (
+            self._roll.digest_for(member, launch.hosts[0].inventory) if member and launch else ""
+        )
+        part = Part(launch, digest, may_start, limit)
         if member:
             member.parts[key] = part
         else:

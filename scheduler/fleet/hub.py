@@ -26,7 +26,7 @@ from skerry.scheduler.fleet.member import Member, NodeError
 from skerry.scheduler.fleet.registrar import Registrar
 from skerry.scheduler.fleet.relay import Relay
 from skerry.scheduler.fleet.roll import Roll
-from skerry.scheduler.fleet.wire import Hardware, Hello, Link, Message
+from skerry.scheduler.fleet.wire import Hello, Link, Message
 from skerry.scheduler.hardware import Herald
 from skerry.scheduler.messages import NodeCameUp, NodeWentDown
 from skerry.scheduler.options import Options
@@ -99,23 +99,21 @@ class Hub:
             self._dismiss(member, "the daemon's work is done")
 
     async def rescan(self, member: Member) -> None:
-        answer = await member.ask("rescan", seconds=_SCAN_SECONDS)
-        await self._take_hardware(member, wire.checked(TypeAdapter(Hardware), answer, "answer"))
+        await member.ask("rescan", seconds=_SCAN_SECONDS)
+        await self._registrar.until_refitted()  # The agent has told of its hardware by now.
 
     async def undrain(self, member: Member) -> None:
         """A node that is down tells of its broken GPUs when it is back."""
         faults: dict[str, str] = {}
         if member.link:
             answer = await member.ask("check-up", seconds=_SCAN_SECONDS)
-            adapter = TypeAdapter(tuple[dict[wire.Word, wire.Text], Hardware])
-            faults, hardware = wire.checked(adapter, answer, "answer")
-            if hardware.model_dump() != member.hardware:
-                await self._take_hardware(member, hardware)
+            faults = wire.checked(TypeAdapter(dict[wire.Word, wire.Text]), answer, "answer")
+            await self._registrar.until_refitted()
         await self._herald.undrain(member.rank, faults)
 
     async def remove(self, member: Member) -> bool:
         """Whether it is gone yet. It stays while a job that had a part there runs elsewhere."""
-        if member.link and (jobs := {key.job for key in member.parts}):
+        if member.link and (jobs := self._herald.resources.holders(member.rank)):
             raise NodeError(
                 f"{member.name} runs {len(jobs):,} job{'s' * (len(jobs) > 1)}; drain it and wait, "
                 "or cancel what runs there"
@@ -138,7 +136,7 @@ class Hub:
             case ("ready",):
                 self._on_ready(member)
             case "hardware", hardware:
-                self._start(self._try_hardware(member, hardware))
+                self._registrar.refit(member, hardware)
             case "open", number:
                 self._relay(member, number)
             case ("bye",):
@@ -245,17 +243,8 @@ class Hub:
             if silence >= timeout + grace:
                 length = duration.describe(timeout + grace)
                 self._registrar.lose(member, f"lost its node {member.name}, silent for {length}")
-
-    async def _take_hardware(self, member: Member, hardware: Hardware) -> None:
-        self.roll.check(member.name, hardware.model_dump())
-        await self._registrar.change_hardware(member, hardware)
-
-    async def _try_hardware(self, member: Member, hardware: Hardware) -> None:
-        try:
-            await self._take_hardware(member, hardware)
-        except SkerryError as error:  # It tells again when it rejoins.
-            if member.link:
-                self._on_closed(member.link, f"its new hardware was not taken in: {error}")
+                if member.hardware["is_transient"]:
+                    self._registrar.remove(member)
 
     def _start(self, work: Coroutine[Any, Any, None]) -> None:
         chore = asyncio.create_task(work)

@@ -28,5 +28,5 @@ def derive(secret: str) -> Keys:
 
 
 def _pair(seed: bytes) -> Pair:
-    secret: bytes = z85.encode(seed)  # type: ignore[no-untyped-call]
+    secret: bytes = z85.encode(seed)
     return Pair(curve_public(secret), secret)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler import state_dir
+from skerry.scheduler.fleet.wire import Terms
 from skerry.scheduler.node.interface import PartKey
 
 _VERSION = 1
@@ -39,16 +40,20 @@ class Logbook:
         self._path = state / "agent.json"
         self.identity = secrets.token_hex(12)
         self.served: str | None = None  # the daemon
+        self.terms = Terms()  # of that daemon
         self.given_up: list[PartKey] = []
         try:
             record = json.loads(self._path.read_bytes())
             self.given_up = [PartKey(*key) for key in record["given_up"]]
+            self.terms = Terms(*record["terms"])
             self.identity, self.served = str(record["identity"]), record["served"]
         except (FileNotFoundError, ValueError, KeyError, TypeError):
             self.save()
 
     def save(self) -> None:
-        record = {"identity": self.identity, "served": self.served, "given_up": self.given_up}
+        record = {"identity": self.identity, "served": self.served, "terms": self.terms}
         draft = self._path.with_suffix(".new")
-        draft.write_text(json.dumps({"version": _VERSION} | record), "utf-8")
+        draft.write_text(
+            json.dumps({"version": _VERSION, **record, "given_up": self.given_up}), "utf-8"
+        )
         draft.replace(self._path)

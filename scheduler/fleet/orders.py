@@ -62,8 +62,7 @@ def write(part: Part) -> Order:
         "inventory": part.digest,
         "grant": (cores, gpus, slices, grant.gpu_shares, grant.memory, grant.exclusive),
         "slots": [(slot.label, *_masks(slot)) for slot in grant.slots],
-        "share": share
-        and share._replace(crews=[(*crew, (s.label, *_masks(s))) for *crew, s in share.crews]),  # type: ignore[misc]
+        "share": share and {**share._asdict(), "crews": list(map(_write_crew, share.crews))},
         "address": launch.hosts[0].address,
         "user": (launch.uid, account(launch.uid)[0]),
         "copy": launch.copy,
@@ -90,7 +89,8 @@ def read(
     masks = int(cores, 16), int(gpus, 16), int(slices, 16)
     slots = tuple(map(_slot, order["slots"]))
     grant = Grant(key.rank, *masks, tuple(map(tuple, shares)), memory, exclusive, slots)
-    share = order["share"] and Share(*order["share"])
+    share = order["share"]
+    crews = [(entry, size, _slot(slot)) for entry, size, *slot in share["crews"]] if share else []
     jobspec = _parse(document)
     shell = jobspec.shell._replace(output_limit=order["kept_limit"], append=order["append"])
     return Launch(
@@ -103,13 +103,18 @@ def read(
         copy=order["copy"],
         url=url,
         token=order["token"],
-        share=share and share._replace(crews=[(*crew, _slot(s)) for *crew, s in share.crews]),
+        share=share and Share(**share | {"crews": crews}),
     )
 
 
 def _masks(holder: Grant | Slot) -> tuple[str, str, str]:
     """JSON has no room for a mask of more than 64 cores."""
     return f"{holder.cores:x}", f"{holder.gpus:x}", f"{holder.slices:x}"
+
+
+def _write_crew(crew: tuple[int, int, Slot]) -> tuple[object, ...]:
+    entry, size, slot = crew
+    return entry, size, slot.label, *_masks(slot)
 
 
 def _slot(written: Sequence[str]) -> Slot:

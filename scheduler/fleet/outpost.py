@@ -20,7 +20,7 @@ from skerry.scheduler.node.interface import Launch, Live, PartKey
 from skerry.scheduler.node.layout import whole
 from skerry.scheduler.node.local import LocalRunner
 from skerry.scheduler.node.mps import Mps, boot_id
-from skerry.scheduler.options import NodeOptions
+from skerry.scheduler.options import AgentOptions
 from skerry.scheduler.watch.machine import NO_RESCAN, Machine
 from skerry.scheduler.watch.processes import with_gpus
 
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 class Outpost:
-    def __init__(self, options: NodeOptions, node: Node, state: Path, runtime: Path) -> None:
+    def __init__(self, options: AgentOptions, node: Node, state: Path, runtime: Path) -> None:
         self._is_real = is_real = options.topology is None
         self._mps = Mps(state, runtime, node.inventory, enabled=options.mps and is_real)
         self.runner = LocalRunner(
@@ -45,7 +45,8 @@ class Outpost:
         )
         self.inventories: dict[str, Inventory] = {}  # all that the daemon may know, by digest
         self.drained = False
-        self._properties = sorted(node.properties)
+        self._properties = sorted({*node.properties, *options.properties})
+        self._is_transient = options.leave
         self._link: Link | None = None
         self._introduced: dict[str, Any] = {}
         self._faults: dict[str, str] = {}  # since the last undrain
@@ -106,16 +107,15 @@ class Outpost:
         parts = await self.runner.inspect(jobs)
         return [(key, await with_gpus(live, key.job, self._machine)) for key, live in parts.items()]
 
-    async def rescan(self) -> dict[str, Any]:
+    async def rescan(self) -> None:
         if not self._is_real:
             raise NodeError(NO_RESCAN)
         await self._machine.rescan()
-        return self._hardware()
 
-    async def check_up(self) -> tuple[dict[str, str], dict[str, Any]]:
+    async def check_up(self) -> dict[str, str]:
         self.drained = False
         self._faults = dict(await self._machine.check_up())
-        return self._faults, self._hardware()
+        return self._faults
 
     def is_drained(self) -> bool:
         return self.drained
@@ -149,6 +149,7 @@ class Outpost:
             "inventory": described,
             "properties": self._properties,
             "rehearsal": not self._is_real,
+            "is_transient": self._is_transient,
             "boot": boot_id(),
             "enforcement": {**self.runner.enforcement(), "shares": self._mps.describe()},
         }

@@ -58,7 +58,7 @@ def _overlaps(nodes: list[Node]) -> Iterator[str]:
             for cpu in core.cpus:
                 offers[cpu].append(node)
         for gpu in node.inventory.gpus:
-            for uuid in filter(None, [piece.uuid for piece in gpu.slices] or [gpu.uuid]):
+            for uuid in [piece.uuid for piece in gpu.slices] or ([gpu.uuid] if gpu.uuid else []):
                 offers[uuid].append(node)
     if shared := {what: by for what, by in offers.items() if len(by) > 1}:
         names = hostlist.encode({node.name: None for by in shared.values() for node in by})

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import partial
 
 import zmq
+from zmq.utils import z85
 
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.fleet import keys, wire
@@ -29,7 +30,7 @@ Hear = Callable[[Link, Message, bytes], None]
 
 
 class Port:
-    """`hear` may raise ProtocolError. `on_end` is never called from within a send."""
+    """`hear` may raise SkerryError, which ends the session. No send calls `on_end`."""
 
     def __init__(
         self, where: tuple[str, int], secret: str, hear: Hear, on_end: Callable[[Link, str], None]
@@ -96,7 +97,7 @@ class Port:
     def _judge(self, request: list[zmq.Frame]) -> None:
         """By RFC 27. The peer has proved that it holds the secret half of the key."""
         version, number, *_, key = (frame.bytes for frame in request)
-        expected = zmq.utils.z85.decode(self._keys.agent.public)  # type: ignore[no-untyped-call]
+        expected = z85.decode(self._keys.agent.public)
         status = b"200" if hmac.compare_digest(key, expected) else b"400"
         self._gate.socket.send_multipart([version, number, status, b"", b"", b""])
 
@@ -114,7 +115,7 @@ class Port:
             for message in messages:
                 if link.is_open:
                     self._hear(link, message, data if message is messages[-1] else b"")
-        except ProtocolError as error:
+        except SkerryError as error:
             self._transmit(peer, b'[["again"]]\n')
             if link:
                 self._break(link, f"its agent broke the protocol: {error}")

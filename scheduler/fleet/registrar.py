@@ -31,6 +31,7 @@ class Registrar:
         self._welcome = welcome
         self._arrivals: dict[str, tuple[Link, Hello]] = {}  # by name
         self._losses: dict[Member, str] = {}  # and the note for its jobs
+        self._refits: dict[Member, Hardware] = {}
         self._leaving: dict[Member, asyncio.Event] = {}
         self._has_work = asyncio.Event()
         herald.daemon.on_commit.append(self._on_commit)
@@ -53,13 +54,15 @@ class Registrar:
         self._has_work.set()
         return self._leaving.setdefault(member, asyncio.Event())
 
-    async def change_hardware(self, member: Member, hardware: Hardware) -> None:
+    def refit(self, member: Member, hardware: Hardware) -> None:
+        """Raises SkerryError if no node can have such hardware."""
+        self._roll.check(member.name, hardware.model_dump())
+        self._refits[member] = hardware
+        self._has_work.set()
+
+    async def until_refitted(self) -> None:
         async with self._herald.changing:
-            if self._roll.by_name.get(member.name) is member:
-                row = member.row._replace(hardware=hardware.model_dump())
-                # Even if nothing is new, since this takes back cores that were withdrawn.
-                self._roll.record([row])
-                await self._change([self._roll.node(member)], [])
+            await self._refit()
 
     async def run(self) -> None:
         while True:
@@ -68,6 +71,7 @@ class Registrar:
             began = time.monotonic()
             try:
                 async with self._herald.changing:
+                    await self._refit()
                     await self._admit()
                     await self._vacate()
             except StoreError as error:
@@ -84,6 +88,13 @@ class Registrar:
     def _is_unused(self, member: Member) -> bool:
         return not member.parts and not self._herald.resources.holders(member.rank)
 
+    async def _refit(self) -> None:
+        refits = {member: hardware for member, hardware in self._refits.items() if member.link}
+        self._roll.record(m.row._replace(hardware=each.model_dump()) for m, each in refits.items())
+        self._refits.clear()
+        if refits:  # Even if nothing is new, since this takes back cores that were withdrawn.
+            await self._change([self._roll.node(member) for member in refits], [])
+
     async def _admit(self) -> None:
         batch = dict(self._arrivals)
         for name, (_, hello) in batch.items():
@@ -94,15 +105,15 @@ class Registrar:
         await self._give_up_jobs()
         hellos = [hello for link, hello in batch.values() if link.is_open]
         changed = self._roll.record(self._roll.rows_for(hellos))
-        for hello in hellos:
-            self._leaving.pop(self._roll.by_name[hello.name], None)
         if changed:
             await self._change(changed, [NodeWentDown(n.rank, "it is joining") for n in changed])
         for name, (link, _) in batch.items():
-            if self._arrivals[name][0] is link:
+            member = self._roll.by_name.get(name)
+            if self._arrivals[name][0] is link and member not in self._losses:
                 del self._arrivals[name]
-                if link.is_open:
-                    self._welcome(self._roll.by_name[name], link)
+                if member and link.is_open:
+                    self._leaving.pop(member, None)
+                    self._welcome(member, link)
 
     async def _give_up_jobs(self) -> None:
         now, losses, holders = time.time(), dict(self._losses), self._herald.resources.holders

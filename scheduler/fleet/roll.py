@@ -10,20 +10,21 @@ from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.discovery.inventory import Inventory
 from skerry.scheduler.discovery.listing import describe, inventory_from
 from skerry.scheduler.fleet.member import Member, NodeError, digest
-from skerry.scheduler.fleet.wire import Hello
+from skerry.scheduler.fleet.wire import Hardware, Hello
 from skerry.scheduler.graph import assembly
 from skerry.scheduler.graph.cluster import Cluster, Node
 from skerry.scheduler.store import nodes as stored
 from skerry.scheduler.store.nodes import StoredNode
 
 LOOPBACK = "127.0.0.1"
+_MOST_CORES_BY_GPUS = 1 << 17  # the matcher has a bucket for each pair of counts
 
 
 def replace_nodes(database: sqlite3.Connection, nodes: Iterable[tuple[str, Inventory]]) -> None:
     """Before a daemon starts: it will know just these, in this order, as down until they join."""
-    about = {"properties": [], "rehearsal": False, "enforcement": {}, "boot": ""}
+    about = Hardware(inventory={}, rehearsal=False, is_transient=False, boot="", enforcement={})
     rows = [
-        StoredNode(name, position, about | {"inventory": describe(inventory)}, None, "", "")
+        StoredNode(name, position, dict(about, inventory=describe(inventory)), None, "", "")
         for position, (name, inventory) in enumerate(nodes)
     ]
     stored.save(database, rows, only=True)
@@ -50,6 +51,11 @@ class Roll:
         properties = frozenset(member.hardware["properties"])
         return Node(member.name, member.rank, self._inventory(member.hardware), properties)
 
+    def digest_for(self, member: Member, inventory: Inventory) -> str:
+        """Empty if the node's hardware has changed since a grant was made from that."""
+        known = self._inventories[member.digest]
+        return member.digest if known is inventory or known == inventory else ""
+
     def check(self, name: str, hardware: Mapping[str, Any]) -> None:
         """Raises SkerryError if no such node can join."""
         if not assembly.name(name).isprintable():
@@ -59,7 +65,11 @@ class Roll:
         if name not in self.by_name and len(self.by_name) >= assembly.MAX_NODES:
             raise NodeError(f"the daemon has {assembly.MAX_NODES:,} nodes, which is its limit")
         assembly.properties(hardware["properties"])
-        self._inventory(hardware)
+        inventory = self._inventory(hardware)
+        devices = max((gpu.id for gpu in inventory.gpus), default=0) + 1
+        is_huge = len(inventory.cores) * devices > _MOST_CORES_BY_GPUS
+        if is_huge or sum(inventory.numa_memory) > assembly.MAX_BYTES:
+            raise NodeError("it claims more cores, GPUs or memory than any machine has")
 
     def rows_for(self, hellos: Sequence[Hello]) -> list[StoredNode]:
         """A new node takes the lowest free rank, so that nodes that come and go use up none."""

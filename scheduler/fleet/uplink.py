@@ -1,31 +1,28 @@
 """An agent's connection: it finds the daemon, keeps a session with it, and begins the next."""
 
 import asyncio
-import contextlib
-import errno
 import logging
 import random
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import zmq
 
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.fleet import keys, wire
 from skerry.scheduler.fleet.clock import Clock
+from skerry.scheduler.fleet.knock import Route, UnreachableError, find_daemon
 from skerry.scheduler.fleet.pump import Context, Pump, endpoint, monitor
-from skerry.scheduler.fleet.wire import Link, Message
+from skerry.scheduler.fleet.wire import Link, Message, Terms
 
 log = logging.getLogger(__name__)
 
-_KNOCK_SECONDS = 3.0
 _JOIN_SECONDS = 30.0  # thousands of others may be joining too
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.5
 _PINGS_A_TIMEOUT = 5
 _REJECTIONS = 3  # in a row, since a daemon that is stopping also breaks off a handshake
 _PARTING_SECONDS = 0.5
 _STOPPING_SECONDS = 6.0
-_ZMTP_SIGNATURE = b"\xff"
 _EVENTS = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
 
 
@@ -38,7 +35,7 @@ class Party(Protocol):
 
     def hello(self) -> dict[str, Any]: ...
 
-    def on_welcome(self, link: Link, daemon: str) -> None: ...
+    def on_welcome(self, link: Link, daemon: str, terms: Terms) -> None: ...
 
     def hear(self, message: Message, data: bytes) -> None: ...
 
@@ -48,24 +45,19 @@ class Party(Protocol):
         """The daemon is about to give up this node's jobs."""
 
 
-class _Route(NamedTuple):
-    own: str
-    hub: str
-    port: int
-
-
-class _UnreachableError(Exception):
-    pass
-
-
 class Uplink:
     def __init__(
-        self, addresses: Sequence[tuple[str, int]], secret: str, party: Party, context: Context
+        self,
+        addresses: Sequence[tuple[str, int]],
+        secret: str,
+        party: Party,
+        context: Context,
+        terms: Terms,
     ) -> None:
         self._addresses, self._party, self._context = addresses, party, context
         self._keys = keys.derive(secret)
-        self._clock = Clock(15.0)
-        self._grace = 45.0
+        self._clock = Clock(terms.timeout)
+        self._grace = terms.grace
         self._link: Link | None = None
         self._ended: asyncio.Future[str] | None = None  # with the reason
         self._has_joined = self._is_welcome = self._has_shaken_hands = False
@@ -81,21 +73,23 @@ class Uplink:
         try:
             while True:
                 try:
-                    route = await self._find_daemon()
+                    route = await find_daemon(self._addresses)
                     why = await self._hold_session(route)
                     if self._dismissal is not None:
                         return self._dismissal
                     rejections = 0 if self._has_shaken_hands or not why else rejections + 1
                     self._explain(route, why, rejections)
                     pause = _FIRST_PAUSE if self._is_welcome else pause
-                except _UnreachableError as error:
+                except UnreachableError as error:
+                    if error.is_not_counting:
+                        self._trusted_at = self._clock.now
                     self._complain(f"cannot reach the daemon at {error}; trying on")
                 await asyncio.sleep(pause * random.uniform(0.5, 1))
                 pause = min(2 * pause, _LONGEST_PAUSE)
         finally:
             ticking.cancel()
 
-    def _explain(self, route: _Route, why: str, rejections: int) -> None:
+    def _explain(self, route: Route, why: str, rejections: int) -> None:
         if self._is_welcome:
             self._complain(f"lost the daemon: {why}; joining again")
         elif rejections >= _REJECTIONS:
@@ -112,41 +106,7 @@ class Uplink:
             self._complaint = message
             log.warning("%s", message)
 
-    async def _find_daemon(self) -> _Route:
-        failures = []
-        for host, port in self._addresses:
-            try:
-                return await self._knock(host, port)
-            except (OSError, UnicodeError) as error:
-                code = getattr(error, "errno", None)
-                if code == errno.ECONNREFUSED:
-                    # No daemon runs there, and the next will start its count afresh.
-                    self._trusted_at = self._clock.now
-                    why = "nothing listens there; is it running, with --agents?"
-                else:
-                    why = getattr(error, "strerror", None) or str(error) or "no answer"
-                failures.append(f"{host}:{port} ({why})")
-        raise _UnreachableError(" or ".join(failures))
-
-    async def _knock(self, host: str, port: int) -> _Route:
-        """By plain TCP, since ZeroMQ tells neither why it cannot connect nor from which address."""
-        async with asyncio.timeout(_KNOCK_SECONDS):
-            reader, writer = await asyncio.open_connection(host, port)
-        with contextlib.closing(writer):
-            own, hub = (writer.get_extra_info(name) for name in ("sockname", "peername"))
-            if not hub or own == hub:  # TCP may connect a free port to itself
-                raise ConnectionRefusedError(errno.ECONNREFUSED, "")
-            try:
-                async with asyncio.timeout(_KNOCK_SECONDS):
-                    greeting = await reader.read(1)
-            except TimeoutError:
-                self._trusted_at = self._clock.now  # A daemon that is stalled counts nothing.
-                raise OSError("it is stalled, or that is not its --agents port") from None
-        if greeting != _ZMTP_SIGNATURE:
-            raise OSError("what answers there is not a daemon's --agents port")
-        return _Route(own[0], hub[0], port)
-
-    async def _hold_session(self, route: _Route) -> str:
+    async def _hold_session(self, route: Route) -> str:
         """Returns why it ended; nothing if it never began."""
         socket = self._context.socket(zmq.DEALER)
         socket.curve_serverkey = self._keys.hub.public
@@ -191,13 +151,10 @@ class Uplink:
 
     def _end_soon(self, why: str) -> None:
         """The daemon's last words may still be on their way to us."""
-        ended = self._ended
-        assert ended, "a session ends that has not begun"
-        ended.get_loop().call_later(_FIRST_PAUSE, lambda: ended.done() or ended.set_result(why))
+        asyncio.get_running_loop().call_later(_FIRST_PAUSE, _settle, self._ended, why)
 
     def _end(self, why: str) -> None:
-        if self._ended and not self._ended.done():
-            self._ended.set_result(why)
+        _settle(self._ended, why)
 
     def _receive(self, frames: list[zmq.Frame]) -> None:
         assert self._ended, "a message came without a session"
@@ -218,7 +175,7 @@ class Uplink:
                 self._clock.timeout, self._grace = timeout, grace
                 self._has_joined = self._is_welcome = True
                 self._trusted_at, self._complaint = self._pinged_at, ""
-                self._party.on_welcome(self._link, daemon)
+                self._party.on_welcome(self._link, daemon, Terms(timeout, grace))
             case ["refused", why]:
                 raise JoinError(f"the daemon refuses this agent: {why}")
             case ["dismissed", why]:
@@ -234,9 +191,8 @@ class Uplink:
     def _tick(self) -> None:
         now, timeout = self._clock.now, self._clock.timeout
         if self._link and self._link.is_open:
-            if now - self._heard_at > (
-                timeout if self._is_welcome else min(2 * timeout, _JOIN_SECONDS)
-            ):
+            patience = timeout if self._is_welcome else min(2 * timeout, _JOIN_SECONDS)
+            if now - self._heard_at > patience:
                 self._end("it is silent" if self._has_shaken_hands else "")
             elif self._is_welcome and now - self._pinged_at >= timeout / _PINGS_A_TIMEOUT:
                 self._pinged_at = now
@@ -244,3 +200,8 @@ class Uplink:
         # Early enough for a task that ignores SIGTERM to be dead in time.
         if now - self._trusted_at > timeout + self._grace - min(_STOPPING_SECONDS, self._grace / 4):
             self._party.on_cut_off()
+
+
+def _settle(ended: asyncio.Future[str] | None, why: str) -> None:
+    if ended and not ended.done():
+        ended.set_result(why)

@@ -25,14 +25,17 @@ next. A frame is a line of JSON, which lists messages, and then the bytes (+) of
 
 import asyncio
 import ipaddress
+import signal
 from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import orjson
 from pydantic import AfterValidator, BaseModel, Field, TypeAdapter, ValidationError
 
+from skerry.jobspec import limits
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.node.interface import PartKey
+from skerry.scheduler.options import Options
 
 VERSION = 1
 LARGEST_FRAME = 16 << 20  # from an agent; a barrier of thousands of tasks takes a few MB
@@ -45,6 +48,12 @@ class ProtocolError(SkerryError):
     """The other side broke the protocol, which ends the session."""
 
 
+def _wait_status(status: int) -> int:
+    if status & 0x7F >= signal.NSIG:
+        raise ValueError("no such signal")
+    return status
+
+
 Count = Annotated[int, Field(ge=0, lt=1 << 63)]
 Seconds = Annotated[float, Field(ge=0, le=1e10)]
 Word = Annotated[str, Field(max_length=256)]
@@ -52,7 +61,17 @@ Text = Annotated[str, AfterValidator(lambda text: text[:4096])]
 Texts = Annotated[tuple[Text, ...], AfterValidator(lambda texts: texts[:64])]
 Key = Annotated[tuple[Annotated[int, Field(ge=0)], Count, Count], AfterValidator(PartKey._make)]
 Address = Annotated[Word, AfterValidator(lambda text: str(ipaddress.ip_address(text)))]
+Status = Annotated[int, Field(ge=0, le=0xFFFF), AfterValidator(_wait_status)]
+Failure = Annotated[Word, Field(pattern="^[a-z-]+$")]
+Cpus = Annotated[tuple[Count, ...], Field(max_length=limits.CPU_NUMBER + 1)]
 Percentage = Annotated[float, Field(ge=0, le=100)]
+
+
+class Terms(NamedTuple):
+    """The daemon's --node-timeout and --node-grace."""
+
+    timeout: float = Options.node_timeout
+    grace: float = Options.node_grace
 
 
 class Enforced(BaseModel):
@@ -64,6 +83,7 @@ class Hardware(BaseModel):
     inventory: dict[str, Any]  # as in a resource listing
     properties: Annotated[list[Word], Field(max_length=256)] = []
     rehearsal: bool
+    is_transient: bool  # whether the node is removed when it is lost
     boot: Word  # the same for nodes that share a machine
     enforcement: dict[Literal["cpus", "memory", "gpus", "shares"], Enforced]
 
@@ -83,12 +103,12 @@ _FROM_AGENTS: dict[str, Any] = {
     "ready": tuple[()],
     "ping": tuple[Seconds],
     "started": tuple[Key, Seconds],
-    "failed": tuple[Key, Seconds, Word, Text, tuple[Count, ...]],
+    "failed": tuple[Key, Seconds, Failure, Text, Cpus],
     "barrier": tuple[Key, Count, dict[str, str], Count],
     "ended": tuple[
         Key,
         Seconds,
-        Annotated[int, Field(ge=0, le=0xFFFF)] | None,
+        Status | None,
         Texts,
         tuple[Annotated[float, Field(ge=0, le=1e15)], Count] | None,
     ],

@@ -1,0 +1,67 @@
+"""Finding the daemon by plain TCP: ZeroMQ tells neither why it cannot connect, nor from where."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import Sequence
+from typing import NamedTuple
+
+_PATIENCE = 3.0  # seconds
+_ZMTP_SIGNATURE = b"\xff"
+
+
+class Route(NamedTuple):
+    own: str  # this end's address
+    hub: str
+    port: int
+
+
+class UnreachableError(Exception):
+    def __init__(self, why: str, *, is_not_counting: bool = False) -> None:
+        """`is_not_counting`: its machine answers, but no daemon there is timing our silence."""
+        super().__init__(why)
+        self.is_not_counting = is_not_counting
+
+
+async def find_daemon(addresses: Sequence[tuple[str, int]]) -> Route:
+    failures: dict[str, UnreachableError] = {}
+    for host, port in addresses:
+        try:
+            found = await asyncio.get_running_loop().getaddrinfo(
+                host, port, type=socket.SOCK_STREAM
+            )
+        except (OSError, UnicodeError):
+            failures[f"{host}:{port}"] = UnreachableError("that name does not resolve")
+            continue
+        for *_, where in sorted(found, key=lambda option: option[0] != socket.AF_INET):
+            try:
+                return await _knock(str(where[0]), port)
+            except UnreachableError as error:
+                failures.setdefault(f"{host}:{port}", error)
+    raise UnreachableError(
+        " or ".join(f"{where} ({why})" for where, why in failures.items()),
+        is_not_counting=all(failure.is_not_counting for failure in failures.values()),
+    )
+
+
+async def _knock(address: str, port: int) -> Route:
+    writer = None
+    try:
+        async with asyncio.timeout(_PATIENCE):
+            reader, writer = await asyncio.open_connection(address, port)
+            with contextlib.closing(writer):
+                own, hub = (writer.get_extra_info(name) for name in ("sockname", "peername"))
+                if not hub or own == hub:  # TCP may connect a free port to itself
+                    raise ConnectionRefusedError
+                greeting = await reader.read(1)
+    except ConnectionRefusedError:
+        why = "nothing listens there; is it running, with --agents?"
+        raise UnreachableError(why, is_not_counting=True) from None
+    except OSError as error:
+        if writer and isinstance(error, TimeoutError):
+            why = "it is stalled, or that is not its --agents port"
+            raise UnreachableError(why, is_not_counting=True) from None
+        raise UnreachableError(error.strerror or "no answer") from None
+    if greeting != _ZMTP_SIGNATURE:
+        raise UnreachableError("what answers there is not a daemon's --agents port")
+    return Route(own[0], hub[0], port)
