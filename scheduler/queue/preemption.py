@@ -3,6 +3,7 @@
 Jobs yield only if that makes enough room, the least urgent and the youngest first.
 """
 
+from bisect import bisect_left
 from math import inf
 
 from skerry.scheduler.job import Job, JobState
@@ -91,17 +92,27 @@ class _Look:
 
     def _make_room(self, job: Job) -> Allocation | None:
         state, held, matcher = self._state, self._resources.held, self._resources.matcher
-        count = 0  # of the ripe jobs that are supposed to have left
-        while (allocation := matcher.least(job.request, state)) is None:
-            more = [j for j in self._ripe[count : 2 * count + 1] if j.urgency < job.urgency]
-            if not more:
-                break
-            for victim in more:
+        most = bisect_left(self._ripe, job.urgency, key=lambda victim: victim.urgency)
+        gone = 0  # how many of the ripe jobs are supposed to have left
+
+        def place_without(count: int) -> Allocation | None:
+            nonlocal gone
+            for victim in self._ripe[gone:count]:
                 state.release(held[victim.id])
-            count += len(more)
+            for victim in self._ripe[count:gone]:
+                state.take(held[victim.id])
+            gone = count
+            return matcher.least(job.request, state)
+
+        allocation = place_without(0)
+        while allocation is None and gone < most:
+            allocation = place_without(min(2 * gone + 1, most))
+        if allocation and gone:
+            counts = range(gone)
+            allocation = place_without(bisect_left(counts, 1, key=lambda n: bool(place_without(n))))
         if allocation:
             state.take(allocation)
-        for position in reversed(range(count)):
+        for position in reversed(range(gone)):
             try:
                 state.take(held[self._ripe[position].id])  # Those not in its way may stay.
             except BookingError:

@@ -7,36 +7,74 @@ from math import inf
 from skerry.jobspec import jobid
 from skerry.scheduler.core import Core, open_parts
 from skerry.scheduler.graph.cluster import Cluster
-from skerry.scheduler.job import Job
-from skerry.scheduler.messages import ClockTicked, JobCanceled, JobsSubmitted, Start, Stop
-from skerry.scheduler.node.interface import PartEnded, PartStarted
+from skerry.scheduler.job import Dependency, Job, Terms
+from skerry.scheduler.messages import (
+    ClockTicked,
+    JobCanceled,
+    JobChanged,
+    JobsSubmitted,
+    Record,
+    Start,
+    Stop,
+)
+from skerry.scheduler.node.interface import PartEnded, PartFailed, PartStarted
+from skerry.scheduler.queue.dependencies import outcome_of
 from skerry.scheduler.queue.planner import Planner
+from skerry.scheduler.queue.rules import read_rules
 from skerry.scheduler.resources import Resources
-from skerry.scheduler.why.explainer import Explainer
+from skerry.scheduler.why.waiting import why_waiting
 from tests.match.build import cluster, request
 
 
 class Bench:
-    def __init__(self, nodes, queue="easy", match="pack"):
+    def __init__(self, nodes, queue="easy", match="pack", rules=None, **options):
         self.resources = Resources(nodes if isinstance(nodes, Cluster) else cluster(nodes), match)
-        self.planner = Planner(self.resources, queue)
-        self.core = Core(self.planner)
-        self.explainer = Explainer(self.planner)
+        self.planner = Planner(self.resources, queue, read_rules(rules) if rules else None)
+        self.core = Core(self.planner, **options)
+        self.roster = self.core.roster
+        self.explainer = self.roster.top.explainer
         self.now = 0.0
         self.stopping = []  # parts that were told to stop, and have not ended
         self._ids = count(1000)
         self._runs_for = {}
+        self._outcomes = {}  # as the store would have them
 
-    def job(self, wanted, duration=0, *, runs_for=None, urgency=16, **options):
+    def job(self, wanted, duration=0, *, runs_for=None, urgency=16, after=(), **options):
+        """`options` are its request's and its terms; `after` has (scheme, job or time)."""
+        terms = Terms(**{key: options.pop(key) for key in Terms._fields if key in options})
         wanted = request(wanted, **options) if isinstance(wanted, str) else wanted
-        job = Job(next(self._ids), wanted, duration, self.now, urgency)
+        job = Job(next(self._ids), wanted, duration, self.now, urgency, terms=terms)
+        job.dependencies = [Dependency(scheme, getattr(on, "id", on)) for scheme, on in after]
         self._runs_for[job] = runs_for or duration or inf
         return job
 
     def submit(self, *args, **options):
-        job = self.job(*args, **options)
-        self.tell(JobsSubmitted([job]))
-        return job
+        return self.submit_all(self.job(*args, **options))[0]
+
+    def submit_all(self, *jobs, **ties):
+        """`ties` are `together` or `max_running`."""
+        for job in jobs if ties else ():
+            job.terms = job.terms._replace(call=jobs[0].id, **ties)
+        self.tell(JobsSubmitted(jobs, self._outcomes))
+        return jobs
+
+    def change(self, job, **changes):
+        self.tell(JobChanged(job.id, self.now, 0, **changes))
+
+    def fail(self, job, kind):
+        self.tell(PartFailed(open_parts(job)[0], self.now, kind, "it was made to fail"))
+        self.finish(job, status=15)
+
+    def let_stop(self):
+        while self.stopping:
+            self.tell(PartEnded(self.stopping.pop(), self.now, 15))
+
+    def advance(self, moment):
+        """Ends no job."""
+        while (due := self.core.next_tick()) is not None and due <= moment:
+            self.now = max(due, self.now)
+            self.tell()
+        self.now = moment
 
     def cancel(self, job):
         self.tell(JobCanceled(job.id, self.now, 0, "root"))
@@ -49,12 +87,16 @@ class Bench:
         commands += self.core.handle(ClockTicked(self.now))
         while self.core.next_tick() == 0:
             commands += self.core.handle(ClockTicked(self.now))
+        started = [command.job for command in commands if isinstance(command, Start)]
         for command in commands:
-            if isinstance(command, Start):
-                self.core.handle(PartStarted(open_parts(command.job)[0], self.now))
-            elif isinstance(command, Stop):
+            if isinstance(command, Stop):
                 self.stopping.append(command.part)
-        self._check_books()
+            elif isinstance(command, Record) and command.job.t_inactive is not None:
+                self._outcomes[command.job.id] = outcome_of(command.job)
+        if started:
+            commands += self.tell(*(PartStarted(open_parts(job)[0], self.now) for job in started))
+        for realm in self.roster.top, *self.roster.nests.values():
+            self._check_books(realm.planner.resources)
         return commands
 
     def run_until(self, moment):
@@ -66,14 +108,15 @@ class Bench:
 
     @property
     def running(self):
-        return [self.core.active[job] for job in self.resources.held]
+        realms = self.roster.top, *self.roster.nests.values()
+        return [self.core.active[job] for each in realms for job in each.planner.resources.held]
 
     @property
     def waiting(self):
         return [job for job in self.core.active.values() if job.allocation is None]
 
     def why(self, job):
-        return self.explainer.why_waiting(job, self.now)
+        return why_waiting(job, self.roster, self.now)
 
     def why_never(self, text, **options):
         return self.explainer.why_never(request(text, **options))
@@ -81,22 +124,22 @@ class Bench:
     def _end_of(self, job):
         return job.t_run + self._runs_for[job]
 
-    def _check_books(self):
-        held = Counter()
-        for grant in (grant for job in self.running for grant in job.allocation.grants):
+    def _check_books(self, resources):
+        held, running = Counter(), map(self.core.active.get, resources.held)
+        for grant in (grant for job in running for grant in job.allocation.grants):
             for kind in "cores", "gpus", "slices":
                 mask, free = (
                     getattr(grant, kind),
-                    getattr(self.resources.state.free(grant.rank), kind),
+                    getattr(resources.state.free(grant.rank), kind),
                 )
                 assert not mask & (held[grant.rank, kind] | free), f"{kind} are booked twice"
                 held[grant.rank, kind] |= mask
-        for node in self.resources.cluster.nodes[:16]:
+        for node in resources.cluster.nodes[:16]:
             free, (out, _) = (
-                self.resources.state.free(node.rank),
-                self.resources.state.withdrawn(node.rank),
+                resources.state.free(node.rank),
+                resources.state.withdrawn(node.rank),
             )
-            if node.rank not in self.resources.drained:
+            if node.rank not in resources.drained:
                 cores = free.cores | held[node.rank, "cores"] | out
                 assert cores.bit_count() == len(node.inventory.cores), "cores have leaked"
 

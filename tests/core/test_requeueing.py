@@ -1,0 +1,160 @@
+"""Retries, preemption, lost nodes and the end of an allocation."""
+
+import pytest
+
+from skerry.jobspec.model import Retry
+from skerry.scheduler.core import open_parts
+from skerry.scheduler.messages import InstanceEnding, NodeLost, NodeWentDown
+from skerry.scheduler.node.interface import PartEnded, PartFailed
+from tests.core.bench import Bench, name
+from tests.match.build import copies, machine
+
+ONE, GPU = "slot>core", "slot>(core,gpu)"
+SWEEP = {"urgency": 8, "preemptible_after": 0}
+
+
+def lose(bench, rank):
+    bench.tell(NodeWentDown(rank, "silent"), NodeLost(rank, bench.now, f"node{rank} was lost"))
+
+
+def test_a_job_is_retried_so_often_and_its_dependants_see_only_the_last_attempt():
+    bench = Bench(machine())
+    flaky = bench.submit(ONE, retry=Retry(2))
+    rescue = bench.submit(ONE, after=[("afternotok", flaky)])
+
+    for attempt in 1, 2, 3:
+        assert (flaky.state, flaky.attempt, rescue.state) == ("RUN", attempt, "DEPEND")
+        bench.finish(flaky, status=256)
+
+    assert (flaky.result, rescue.state) == ("FAILED", "RUN")
+
+
+@pytest.mark.parametrize(
+    ("kind", "causes", "is_retried"),
+    [
+        ("timeout", ("failure", "node-loss"), False),
+        ("timeout", ("timeout",), True),
+        ("oom", ("failure",), True),
+        ("oom", ("node-loss",), False),
+        ("lost", ("node-loss",), True),
+    ],
+)
+def test_only_the_named_causes_are_retried(kind, causes, is_retried):
+    bench = Bench(machine())
+    job = bench.submit(ONE, retry=Retry(1, causes))
+
+    bench.fail(job, kind)
+
+    assert job.state == ("RUN" if is_retried else "INACTIVE")
+
+
+def test_a_cancel_during_a_failed_attempts_clean_up_is_final():
+    bench = Bench(machine())
+    job = bench.submit(ONE, retry=Retry(5))
+    bench.tell(PartFailed(open_parts(job)[0], 0, "oom", "out of memory"))
+
+    bench.cancel(job)
+    bench.let_stop()
+
+    assert (job.result, job.attempt) == ("CANCELED", 1)
+
+
+def test_a_repeated_report_of_an_earlier_attempt_leaves_the_next_alone():
+    bench = Bench(machine())
+    job = bench.submit(ONE, retry=Retry(1))
+    ended = PartEnded(open_parts(job)[0], 0, 256)
+
+    bench.tell(ended)
+    bench.tell(ended)
+
+    assert (job.state, job.attempt, job.status) == ("RUN", 2, None)
+
+
+def test_a_lost_node_fails_its_jobs_by_name_and_a_retry_goes_elsewhere():
+    bench = Bench(copies(machine(2), 2))
+    wide, retried = bench.submit("node[2]>slot>core"), bench.submit(ONE, retry=Retry(1))
+    (rank,) = retried.open_ranks
+
+    lose(bench, rank)
+    assert (wide.state, retried.state) == ("CLEANUP", "RUN")
+    bench.let_stop()
+
+    assert (wide.result, wide.reason["node"]) == ("FAILED", f"node{rank}")
+    assert retried.open_ranks == {1 - rank}
+
+
+def test_only_as_many_sweeps_yield_as_it_takes_and_they_run_again():
+    bench = Bench(machine(8, 4))
+    sweeps = [bench.submit(GPU, **SWEEP) for _ in range(6)]
+    idlers = [bench.submit(ONE, **SWEEP) for _ in range(2)]
+    urgent = bench.submit("slot>(core[2],gpu[2])")
+    bench.advance(1)
+    assert [job for job in sweeps + idlers if job.state == "CLEANUP"] == sweeps[2:4]
+    assert name(urgent) in sweeps[2].reason["message"]
+
+    bench.let_stop()
+    assert urgent.state == "RUN"
+    assert bench.why(sweeps[2])["previous"] == "preempted"
+    bench.finish(urgent)
+
+    assert [job.attempt for job in sweeps] == [1, 1, 2, 2, 0, 0]
+    assert [job.retried for job in sweeps] == [0] * 6
+
+
+def test_a_sweep_keeps_its_resources_for_the_time_that_it_asked_for():
+    bench = Bench(machine(1))
+    sweep = bench.submit(ONE, urgency=8, preemptible_after=60)
+    bench.submit(ONE)
+
+    bench.advance(59)
+    assert sweep.state == "RUN"
+    bench.advance(60)
+    assert sweep.state == "CLEANUP"
+
+
+def test_nothing_yields_in_vain_or_to_an_equal():
+    bench = Bench(machine(4))
+    bench.submit(ONE)
+    sweeps = [bench.submit(ONE, **SWEEP) for _ in range(3)]
+
+    bench.submit("slot>core[4]")
+    bench.submit(ONE)  # The room would be kept for the wide job.
+    bench.submit(ONE, urgency=8)
+    bench.advance(1000)
+
+    assert bench.running[1:] == sweeps and not bench.stopping
+
+
+def test_several_urgent_jobs_are_served_at_once_and_no_sweep_slips_back_in():
+    bench = Bench(machine(6))
+    sweeps = [bench.submit(ONE, 10, **SWEEP) for _ in range(12)]
+    urgent = bench.submit_all(*(bench.job("slot>core[2]") for _ in range(3)))
+    bench.advance(1)
+    assert len(bench.stopping) == 6
+
+    bench.let_stop()
+
+    assert bench.running == list(urgent)
+    assert sum(job.attempt for job in sweeps) == 6
+
+
+def test_an_allocations_end_caps_limits_and_cancels_everything():
+    bench = Bench(machine(1), ends_at=100)
+    running, waiting = bench.submit(ONE, 500), bench.submit(ONE)
+    assert running.expiration == 100
+
+    bench.tell(InstanceEnding(90, "the allocation is over"))
+    bench.let_stop()
+
+    assert (running.result, waiting.result) == ("CANCELED", "CANCELED")
+
+
+def test_a_queue_that_carries_over_starts_nothing_too_long_and_keeps_what_it_interrupts():
+    bench = Bench(machine(2), ends_at=100, carries_over=True)
+    long, short = bench.submit(ONE, 500), bench.submit(ONE, 50)
+    assert (bench.why(long)["code"], short.state) == ("no_time_left", "RUN")
+
+    bench.tell(InstanceEnding(40, "the allocation is over"))
+    bench.let_stop()
+
+    assert bench.waiting == [long, short] and bench.core.next_tick() is None
