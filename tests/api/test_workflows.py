@@ -99,7 +99,9 @@ def test_the_founding_pair_is_refused_as_partners_on_one_node_with_the_cause(dae
     refusal = bulk(daemon, *pair, together="same-node").json()
     jobs = daemon.jobs(id=bulk(daemon, *pair, together=True).json()["ids"])
 
-    assert "44 cores and 4 GPUs" in refusal["detail"] and "4 more that are excl" in refusal["detail"]
+    assert (
+        "44 cores and 4 GPUs" in refusal["detail"] and "4 more that are excl" in refusal["detail"]
+    )
     assert [(job["state"], job["group"]) for job in jobs] == [("RUN", jobs[1]["id"])] * 2
 
 
@@ -124,7 +126,9 @@ def test_a_preempted_job_can_save_its_work_and_comes_back(daemon):
 
     assert daemon.run({"command": ["echo", "urgent"]}) == "urgent\n"
 
-    eventually(lambda: daemon.stdout(sweep).split() == ["began"] * 2 + ["saved"] * 2 + ["began"] * 2)
+    eventually(
+        lambda: daemon.stdout(sweep).split() == ["began"] * 2 + ["saved"] * 2 + ["began"] * 2
+    )
     first, _ = daemon.get(f"/v1/jobs/{sweep['id']}/attempts").json()["attempts"]
     assert first["reason"]["code"] == "preempted"
 
@@ -195,7 +199,9 @@ def test_usage_adds_up_every_attempt_and_only_the_time_asked_about(daemon):
 def test_all_of_it_survives_a_crash(daemon, tmp_path):
     gate = shell(f"until [ -e {tmp_path}/open ]; do sleep 0.05; done")
     done = daemon.wait(daemon.submit({"command": ["true"]}))
-    retried = daemon.submit(shell(f"[ $SKERRY_JOB_ATTEMPT = 2 ] && {{ {gate['command'][2]}; }}; false", retries=1))
+    retried = daemon.submit(
+        shell(f"[ $SKERRY_JOB_ATTEMPT = 2 ] && {{ {gate['command'][2]}; }}; false", retries=1)
+    )
     after = [f"afterok:{done['id']}", f"afternotok:{retried['id']}"]
     group = bulk(daemon, gate | {"dependencies": after}, gate, together="same-node").json()["ids"]
     body = {"jobspec": gate, "copies": 3, "max_running": 1}
