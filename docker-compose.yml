@@ -1,8 +1,12 @@
 # CPUs only:   docker compose up -d
 # With GPUs:   docker compose --profile gpu up -d skerry-gpu   (needs the NVIDIA Container Toolkit)
+# With agents: docker compose up -d --scale agent=3
 # The token:   docker compose exec skerry cat /var/lib/skerry/token
 #
-# Run one of the two services, not both: each schedules the whole machine.
+# Run one of the two daemons, not both: each schedules the whole machine.
+#
+# SCALED AGENTS ALL OFFER THE CORES OF THE ONE DOCKER HOST, as the daemon does, so their jobs share
+# them; `skerry resources` warns of it. That suits a trial. For real work, see docs/deployment.md.
 
 x-daemon: &daemon
   build: .
@@ -14,10 +18,14 @@ x-daemon: &daemon
     - SKERRY_TOKEN
   ports:
     - 127.0.0.1:8750:8750
-  # Inside the container no client looks local, but the port above is on loopback only.
-  command: [--open-resources]
+  command:
+    # Inside the container no client looks local, but the port above is on loopback only.
+    - --open-resources
+    - --agents=0.0.0.0:8751
+    - --join-token-file=/var/lib/skerry-join/token
   volumes:
     - state:/var/lib/skerry
+    - join:/var/lib/skerry-join
   healthcheck:
     test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8750/healthz')"]
     interval: 10s
@@ -38,5 +46,29 @@ services:
               count: all
               capabilities: [gpu, compute, utility]
 
+  agent:
+    image: skerry # as built for the daemon
+    pull_policy: never
+    init: true
+    restart: unless-stopped
+    deploy:
+      replicas: 0
+    depends_on:
+      skerry:
+        condition: service_healthy # It has then made the join secret.
+    entrypoint: [skerry, agent]
+    command:
+      - --join=skerry:8751
+      - --join-token-file=/var/lib/skerry-join/token
+      - --state=/var/lib/skerry
+      # A container's jobs end with it, and the next one has another name.
+      - --leave
+    stop_grace_period: 20s
+    volumes:
+      - join:/var/lib/skerry-join:ro
+    healthcheck:
+      disable: true
+
 volumes:
   state:
+  join:

@@ -126,9 +126,11 @@ class PmiBoard:
         return self._ask(f"get kvsname={self._store} key=skerry-{rank}")["value"]
 
     def close(self) -> None:
+        if self._is_stuck:
+            self._socket.detach()  # If it closed now, mpiexec would kill us before we said why.
+            return
         with self._socket, suppress(OSError):
-            if not self._is_stuck:
-                self._ask("finalize")
+            self._ask("finalize")
 
     def _wait_and_call_the_roll(self, seconds: float) -> None:
         """A barrier does not say whom it waits for, so those who wait sign a list."""

@@ -57,10 +57,11 @@ class _First:
         instance = await self._open_instance()
         life = Life(request, instance.daemon, instance.options.ends_at)
         token = self._serve(instance)
-        if self._crew and instance.hub:
+        if instance.hub:
+            self._stack.push_async_callback(instance.hub.dismiss_all)  # any that the user added
+        if self._crew:
             # Before the hub closes, which agents would take for an outage.
             self._stack.push_async_callback(self._crew.dismiss)
-            self._stack.push_async_callback(instance.hub.dismiss_all)
             self._stack.callback(asyncio.create_task(self._heed(self._crew, life)).cancel)
         self._stack.push_async_callback(life.end)
         if self._crew and not await self._enlist(self._crew, instance, life):

@@ -11,7 +11,6 @@ from skerry.api.start.request import ENDING_SIGNALS, OTHER_SIGNALS, Request, hee
 from skerry.api.start.script import Script
 from skerry.api.text import counted, say
 from skerry.scheduler.daemon import Daemon
-from skerry.scheduler.job import JobState
 from skerry.scheduler.messages import InstanceEnding
 
 _WIND_DOWN_SECONDS = 15.0  # before the allocation's end: jobs have 5 s to stop, and clocks differ
@@ -28,7 +27,6 @@ class Life:
     def __init__(self, request: Request, daemon: Daemon, ends_at: float | None) -> None:
         self._request = request
         self._daemon = daemon
-        self._ends_at = ends_at
         self._script: Script | None = None
         loop = asyncio.get_running_loop()
         self.interrupted: asyncio.Future[Interruption] = loop.create_future()
@@ -51,7 +49,7 @@ class Life:
         while not self.interrupted.done():
             if self._is_done():
                 return True
-            await asyncio.wait([self.interrupted], timeout=0.05)
+            await asyncio.wait([self.interrupted], timeout=0.1)
         return False
 
     async def run(self, environ: Mapping[str, str], janitor: Janitor) -> int:
@@ -90,14 +88,11 @@ class Life:
             await asyncio.sleep(0.01)
 
     def _is_done(self) -> bool:
-        jobs = self._daemon.core.active.values()
-        if not (jobs and self._request.keeps_state and self._ends_at):
-            return not jobs
-        # Waiting out the allocation would only waste it, if what is left is too long for it.
-        left = self._ends_at - time.time()
-        ready = (job for job in jobs if job.state is not JobState.DEPEND)
-        fits = (bool(job.allocation) or job.duration <= left for job in ready)
-        return next(fits, True) is False and not any(fits)
+        core = self._daemon.core
+        if not (core.active and self._request.keeps_state):
+            return not core.active
+        # Jobs that are held, or too long or too big for this allocation, can wait for the next.
+        return core.next_tick() is None and not any(job.allocation for job in core.active.values())
 
     def _on_signal(self, number: signal.Signals) -> None:
         is_ours = not self._script and number in (signal.SIGINT, signal.SIGQUIT)

@@ -14,8 +14,7 @@ from skerry.api.start.request import ENDING_SIGNALS, OTHER_SIGNALS, Request, hee
 from skerry.api.start.sharing import Offer, Share
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.discovery.listing import describe
-from skerry.scheduler.fleet.agent import AgentOptions
-from skerry.scheduler.options import NodeOptions
+from skerry.scheduler.options import AgentOptions, NodeOptions
 
 
 async def follow(request: Request, janitor: Janitor) -> int:

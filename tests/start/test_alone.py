@@ -1,0 +1,109 @@
+"""`skerry start` with no launcher."""
+
+import os
+import pty
+import re
+import select
+import shlex
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests import needs
+from tests.daemon import GPU_NODE, SKERRY, eventually
+from tests.start.started import COMMAND, Started, environment
+
+
+def listening_ports(pid):
+    files = {str(link.readlink()) for link in Path(f"/proc/{pid}/fd").iterdir() if link.exists()}
+    tables = "".join(table.read_text() for table in Path("/proc/net").glob("tcp*"))
+    rows = map(str.split, tables.splitlines())
+    return [row[1] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in files]
+
+
+def test_the_command_gets_a_private_instance_that_ends_with_it(four_gpus):
+    outer = {"CUDA_VISIBLE_DEVICES": "3,1", "SKERRY_TOKEN": "outer", "SKERRY_URL": "unix:/outer"}
+    with Started("--containment", "off", env=four_gpus | outer) as started:
+        started.attach()
+        [node] = started.nodes().values()
+        assert [gpu["id"] for gpu in node["gpus"]] == [1, 3]
+        show = {"command": ["printenv", "CUDA_VISIBLE_DEVICES"], "gpus": 2}
+        assert started.run(show) == "1,3\n"
+
+        token = started.told["SKERRY_TOKEN"]
+        me = started.http.get("/v1/whoami", headers={"Authorization": f"Bearer {token}"}).json()
+        assert me["role"] == "user" and token not in started.log
+        assert started.told["SKERRY_URL"] in started.log
+        assert "no daemon" in started.cli("jobs", env=environment(started.directory)).stderr
+        assert not listening_ports(started.process.pid)
+
+        started.running({})
+        assert started.finish(7) == 7
+        assert started.output == ""
+        assert "canceled 1 unfinished job; --wait" in started.log
+
+
+def test_a_rehearsal_from_a_config_file_passes_signals_on_and_waits_for_its_jobs(tmp_path):
+    (config := tmp_path / "skerry.toml").write_text(f'topology = "{GPU_NODE}"\nnodes = 3\n')
+    (script := tmp_path / "no-first-line").write_text(
+        f"trap 'echo signal; exit' USR1\n{COMMAND[2]}"
+    )
+    script.chmod(0o755)
+    with Started("--wait", "--config", config, command=[script]) as started:
+        started.attach()
+        assert "a rehearsal with 120 cores, 12 GPUs on node[0-2]" in started.log
+        last = "until [ -e go ]; do sleep 0.02; done; touch $0"
+        started.submit({"command": ["sh", "-c", last, str(tmp_path / "done")]})
+        started.process.send_signal(signal.SIGUSR1)
+        assert started.process.stdout.readline() == "signal\n"
+        eventually(lambda: not [c for c in started.processes().values() if c.startswith("/bin/sh")])
+        (started.directory / "go").touch()
+        started.finish()
+        assert (tmp_path / "done").exists()
+
+
+def test_the_command_is_stopped_when_the_time_is_up():
+    with Started("-t", "2s", command=["sleep", "1000"]) as started:
+        assert started.finish() == 128 + signal.SIGTERM
+        assert "stopping: the allocation's time is up" in started.log
+
+
+def test_without_a_command_a_shell_gets_the_terminal(tmp_path):
+    bash = needs.program("bash")
+    ours, theirs = pty.openpty()
+    terminal = {"stdin": theirs, "stdout": theirs, "stderr": theirs, "start_new_session": False}
+    session = [needs.program("setsid"), "--ctty"]
+    with Started(launcher=session, command=[], env={"SHELL": bash}, **terminal) as started:
+        seen = b""
+
+        def shows(pattern):
+            nonlocal seen
+            while select.select([ours], [], [], 0)[0]:
+                seen += os.read(ours, 4096)
+            return re.search(pattern, seen)
+
+        os.write(ours, b"sh -c 'echo at $SKERRY_URL; exec sleep 1000'\n")
+        eventually(lambda: shows(rb"at unix:/"))
+        os.write(ours, b"\x03")
+        eventually(lambda: shows(rb"\^C"))
+        os.write(ours, b"exit $?\n")
+        assert started.finish() == 128 + signal.SIGINT
+    os.close(ours)
+    os.close(theirs)
+
+
+@pytest.mark.parametrize(
+    ("words", "variables", "code", "message"),
+    [
+        ("no-such-program", {}, 127, "cannot run no-such-program: No such file"),
+        ("true", {"PMI_RANK": "5", "PMI_SIZE": "2"}, 1, "PMI_RANK='5', PMI_SIZE='2'"),
+    ],
+)
+def test_mistakes_are_named(tmp_path, words, variables, code, message):
+    env = environment(tmp_path) | variables
+    done = subprocess.run(
+        [*SKERRY, "start", *shlex.split(words)], env=env, capture_output=True, text=True
+    )
+    assert (done.returncode, message in done.stderr) == (code, True), done.stderr

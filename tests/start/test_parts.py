@@ -1,0 +1,113 @@
+"""Launchers' variables, the division of a host, and the channel between ranks."""
+
+import asyncio
+import re
+from contextlib import closing
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from skerry.api.start.boards import FileBoard
+from skerry.api.start.channel import Line, Switchboard
+from skerry.api.start.launchers import Place, find_place, without_launcher
+from skerry.api.start.sharing import divide
+from skerry.jobspec.errors import SkerryError
+from skerry.scheduler.discovery.inventory import Core, Gpu, Inventory
+
+STEP = "SLURM_JOB_ID=7 SLURM_STEP_ID=2 SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=3"
+OPEN_MPI = "OMPI_COMM_WORLD_RANK=4 OMPI_COMM_WORLD_SIZE=8 PMIX_NAMESPACE=prterun-a-1@1"
+JSRUN = "JSM_NAMESPACE_RANK=2 JSM_NAMESPACE_SIZE=6 PMIX_NAMESPACE=3 LSB_JOBID=99"
+FLUX = "FLUX_TASK_RANK=1 FLUX_JOB_SIZE=2 FLUX_JOB_ID=f2B"
+
+
+def variables(text):
+    return dict(word.split("=") for word in text.split())
+
+
+@pytest.mark.parametrize(
+    ("text", "place"),
+    [
+        ("", Place()),
+        ("SLURM_JOB_ID=7 SLURM_PROCID=0 SLURM_NTASKS=3", Place()),  # a batch script
+        (f"{STEP} SLURM_STEP_ID=4294967290", Place()),  # salloc's shell
+        (STEP, Place(1, 3, "srun", "srun-2-7")),
+        (f"{STEP} SLURM_STEP_ID=3", Place(1, 3, "srun", "srun-3-7")),
+        (f"{STEP} SLURM_RESTART_COUNT=1", Place(1, 3, "srun", "srun-2-7-1")),
+        (f"{STEP} {OPEN_MPI}", Place(4, 8, "mpirun", "mpirun-prterun-a-1@1-7")),
+        (f"{OPEN_MPI} {JSRUN}", Place(2, 6, "jsrun", "jsrun-3-99")),
+        (FLUX, Place(1, 2, "flux", "flux-f2B")),
+        (f"{FLUX} FLUX_TASK_RANK=0 FLUX_JOB_SIZE=1 {STEP}", Place(1, 3, "srun", "srun-2-7")),
+    ],
+)
+def test_the_innermost_launcher_names_the_rank_and_the_launch(text, place):
+    assert find_place(variables(text)) == place
+    assert find_place(without_launcher(variables(text))) == Place()
+
+
+def test_the_users_own_settings_are_kept():
+    kept = variables("OMPI_MCA_btl=tcp OMPI_CC=gcc SLURM_ARRAY_TASK_ID=4 FLUX_HOME=x PATH=/bin")
+    assert without_launcher(kept | variables("OMPI_MCA_ess=pmi PMI_FD=5")) == kept
+
+
+def inventory(cores, gpus=()):
+    return Inventory(
+        tuple(Core(id, (core, core + 64), 0, 0) for id, core in enumerate(sorted(cores))),
+        tuple(Gpu(id, "nvidia", id, uuid=f"GPU-{id}") for id in sorted(gpus)),
+    )
+
+
+def test_equal_grants_are_cut_into_blocks():
+    shares = divide(dict.fromkeys((0, 5), inventory(range(4), range(3))))
+    assert shares[0] == ([0, 64, 1, 65], ["GPU-0", "GPU-1"], 0.5)
+    assert shares[5] == ([2, 66, 3, 67], ["GPU-2"], 0.5)
+
+
+some = st.sets(st.integers(0, 7), min_size=1)
+
+
+@given(st.lists(st.builds(inventory, some, some), min_size=2, max_size=10))
+def test_each_core_and_gpu_goes_to_one_rank_that_was_granted_it(grants):
+    shares = divide(dict(enumerate(grants)))
+    granted = [{cpu for core in grant.cores for cpu in core.cpus} for grant in grants]
+    assert sorted(cpu for share in shares.values() for cpu in share.cpus) == sorted(
+        set().union(*granted)
+    )
+    devices = [device for share in shares.values() for device in share.devices]
+    assert len(devices) == len(set(devices))
+    assert shares[0].cpus
+    for rank, share in shares.items():
+        assert set(share.cpus) <= granted[rank]
+        assert set(share.devices) <= {gpu.uuid for gpu in grants[rank].gpus if share.cpus}
+
+
+def test_only_a_rank_whose_key_is_on_the_board_gets_through_even_after_a_stale_card(tmp_path):
+    place, here = Place(1, 2), ("127.0.0.1", 0)
+    first, second = (FileBoard(rank, tmp_path, "launch") for rank in (0, 1))
+
+    async def meet():
+        with closing(Switchboard(place, here)) as earlier:
+            earlier.open(first)
+        with closing(Switchboard(place, here)) as switchboard, closing(Line()) as line:
+            second.post(line.card)
+            dialling = asyncio.create_task(line.dial(place, second, 30))
+            await asyncio.sleep(0)
+            switchboard.open(first)
+            assert await dialling == "127.0.0.1"
+            line.tell("hello")
+            assert await switchboard.hear(30) == (1, ["hello"])
+            refusal = pytest.raises(SkerryError, match="could not reach rank 0")
+            with closing(Line()) as stranger, refusal:
+                await stranger.dial(place, second, 0.3)
+
+    asyncio.run(meet())
+
+
+def test_a_rank_without_a_shared_directory_says_what_it_needs(tmp_path):
+    async def call():
+        with closing(Line()) as line:
+            await line.dial(Place(1, 2), FileBoard(1, tmp_path, "launch"), 0.1)
+
+    message = rf"rank 0 of 2 did not join.*{re.escape(str(tmp_path))}.*--rendezvous.*--mpi=pmi2"
+    with pytest.raises(SkerryError, match=message):
+        asyncio.run(call())
