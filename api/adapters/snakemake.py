@@ -47,7 +47,7 @@ class Executor(RemoteExecutor):
             self._scheduler.client.whoami()
         except SkerryError as error:
             raise WorkflowError(f"Skerry: {error}") from None
-        self.logger.info(f"To list this run's jobs: skerry jobs --all --tag {self._tag}")
+        self.logger.info(f"To list this run's jobs: skerry jobs --tag {self._tag}")
         _LOGS.mkdir(exist_ok=True)
 
     def get_job_args(self, job: Any) -> str:

@@ -44,7 +44,8 @@ def test_each_worker_has_its_own_gpu_as_the_cluster_grows_and_shrinks_across_a_r
 
         with SkerryCluster(
             name={AWKWARD!r}, cores=6, memory="4GiB", gpus=2, gpu_model="A100", walltime="00:10:00",
-            nanny=False, local_directory="$HOME/spill here", log_directory="logs", **LOCAL,
+            nanny=False, local_directory="$HOME/spill here", log_directory="logs",
+            queue="special", **LOCAL,
         ) as cluster, Client(cluster) as client:
             cluster.scale(2)
             client.wait_for_workers(2)
@@ -77,6 +78,7 @@ def test_each_worker_has_its_own_gpu_as_the_cluster_grows_and_shrinks_across_a_r
     assert all(each.startswith(f"{user.directory}/spill here/") for each in directories)
     assert user.amounts(jobs[0]) == {"node": 1, "slot": 2, "core": 3, "gpu": 1, "memory": "2GB"}
     assert (user.system(jobs[0])["duration"], user.system(jobs[0])["gpu"]["model"]) == (600, "A100")
+    assert jobs[0]["queue"] == "special"
     assert "Registered to" in user.read(f"logs/dask-worker-{jobs[0]['id']}.log")
 
     assert told(process) == 11

@@ -46,7 +46,7 @@ def test_every_field_of_a_job_reaches_skerry(user):
         )
         resources.processes_per_node = 2
         attributes = JobAttributes(
-            duration=timedelta(hours=1),
+            duration=timedelta(hours=1), queue_name="special",
             custom_attributes={{"skerry.gpu_model": "A100", "skerry.urgency": 20, "pbs.l": "x"}},
         )
         tell_end(submit(
@@ -64,7 +64,7 @@ def test_every_field_of_a_job_reaches_skerry(user):
 
     wide, whole = user.jobs()
     assert user.amounts(wide) == {"node": 2, "slot": 2, "core": 3, "gpu": 1, "memory": "2GB"}
-    assert (wide["name"], wide["urgency"]) == ("wide", 20)
+    assert (wide["name"], wide["urgency"], wide["queue"]) == ("wide", 20, "special")
     assert (user.system(wide)["duration"], user.system(wide)["gpu"]) == (3600, {"model": "A100"})
     expected = [f"node{n} read {AWKWARD} 7 inherited" for n in (0, 0, 1, 1)]
     assert sorted(user.read("there/out").splitlines()) == expected

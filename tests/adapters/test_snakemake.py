@@ -21,7 +21,7 @@ def test_rules_get_what_they_ask_for_and_a_refusal_or_failure_says_why(user):
         rule make:
             output: "made/{{name}}"
             threads: 6
-            resources: mem="3GB", gpu=2, gpu_model="A100", runtime="2h"
+            resources: mem="3GB", gpu=2, gpu_model="A100", runtime="2h", queue="special"
             shell: 'echo {{threads}} $CUDA_VISIBLE_DEVICES "$NOTE" > {{output:q}}'
 
         rule failing:
@@ -46,6 +46,7 @@ def test_rules_get_what_they_ask_for_and_a_refusal_or_failure_says_why(user):
     made, failed = user.jobs("make")[0], user.jobs("failing")[0]
     assert user.amounts(made) == {"slot": 1, "core": 6, "gpu": 2, "memory": "3000MB"}
     assert (user.system(made)["duration"], user.system(made)["gpu"]) == (7200, {"model": "A100"})
+    assert made["queue"] == "special"
     gpus = ",".join(str(gpu["id"]) for gpu in made["placement"][0]["gpus"])
     assert (user.directory / "made" / name).read_text() == f"6 {gpus} {AWKWARD}\n"
 
@@ -83,3 +84,25 @@ def test_a_workflow_outlives_the_daemon_and_an_interrupt_cancels_its_jobs(user):
 
     user.finish(snakemake, code=1)
     eventually(lambda: [job["result"] for job in user.jobs()] == ["COMPLETED", "CANCELED"])
+
+
+def test_a_workflow_submitted_all_at_once_keeps_its_order(user):
+    user.write(
+        "Snakefile",
+        """
+        rule second:
+            input: "first"
+            output: "second"
+            shell: "true"
+
+        rule first:
+            output: "first"
+            shell: "sleep 100"
+        """,
+    )
+
+    user.run(*SNAKEMAKE, "--immediate-submit", "--notemp")
+
+    first, second = user.jobs()
+    assert second["state"] == "DEPEND"
+    assert user.system(second)["dependencies"] == [{"scheme": "afterok", "value": first["id"]}]

@@ -52,8 +52,8 @@ class User:
 
     def jobs(self, name=None):
         """Those of this test, in every instance, oldest first."""
-        jobs = reversed(self.daemon.jobs(limit=1000, tree=True))
-        return [j for j in jobs if j["id"] not in self._earlier and name in (None, j["name"])]
+        jobs = self.daemon.jobs(limit=1000, tree=True, **({"name": name} if name else {}))
+        return [job for job in reversed(jobs) if job["id"] not in self._earlier]
 
     def running(self, name):
         return eventually(lambda: [j for j in self.jobs(name) if j["state"] == "RUN"], 90)[0]

@@ -1,0 +1,45 @@
+"""The examples, run side by side where their daemon is a nested or a private instance."""
+
+import shutil
+
+import pytest
+
+from tests.daemon import EXAMPLES, GPU_NODE
+
+ALL_AT_ONCE = """\
+    #!/bin/bash -e
+    maestro run -y -fg -s 1 -o out study.yaml & tools=$!
+    snakemake --executor skerry --jobs 2 --scheduler greedy results/300.txt & tools+=" $!"
+    python dask_cluster.py >dask.txt & tools+=" $!"
+    python psij_job.py
+    for tool in $tools; do wait $tool; done
+"""
+
+
+@pytest.fixture
+def examples(user):
+    shutil.copytree(EXAMPLES / "workflows", user.directory, dirs_exist_ok=True)
+
+
+def test_all_tools_share_the_gpus_of_a_batch_job(user, examples):
+    script = user.write("all.sh", ALL_AT_ONCE)
+
+    batch = user.run("skerry", "batch", "-N1", "--output", "log", script).strip()
+
+    assert user.daemon.cli("wait", batch).returncode == 0, user.read("log")
+    names = {job["name"] for job in user.jobs() if job["instance"] == batch}
+    assert names >= {"simulate_T.300", "simulate", "dask-worker", "sh"}
+    assert [job["id"] for job in user.jobs() if job["instance"] is None] == [batch]
+    assert len({line.split()[-1] for line in user.read("dask.txt").splitlines()}) == 2
+    assert user.read("results/300.txt").startswith("a system at 300 K on GPU ")
+    assert len(set(user.read("out/simulate/T.310/result.txt").splitlines())) == 2
+    assert len(user.read("gpus.txt").splitlines()) == 2
+
+
+def test_a_tool_finds_a_private_instance(user, installs, examples):
+    skerry = installs.alone() / "bin/skerry"  # already compiled
+
+    said = user.run(skerry, "start", "--topology", GPU_NODE, "--", "python", "psij_job.py")
+
+    assert "COMPLETED" in said and "process 1 sees GPUs 0,1" in said
+    assert user.jobs() == []
