@@ -23,15 +23,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--user", help="only this user's jobs")
     add("--event", action="append", default=[], metavar="NAME", help="only these: start, clean")
     _arguments.add_instance(parser)
-    add("--tree", action="store_true", help="with those of the jobs nested inside")
+    add("--tree", action="store_true", help="with those of nested jobs")
     add("--since", metavar="WHEN", help="now (the default), start, or a `cursor` from --json")
     add("--no-follow", action="store_true", help="stop at the present")
     add("--json", action="store_true", help="print one JSON object a line")
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.ids and (args.tag or args.user):
-        args.usage_error("give either job ids, or --tag and --user")
+    if args.ids and (args.tag or args.user or args.tree):
+        args.usage_error(
+            "ids go without --tag, --user and --tree; --instance ID looks inside a job"
+        )
     client = Client(args.url, on_outage=say, instance=args.instance)
     names = [name for text in args.event for name in text.split(",")]
     active = _active(client, args.ids)

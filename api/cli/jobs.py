@@ -98,7 +98,7 @@ def _table(client: Client, args: argparse.Namespace, jobs: list[Json]) -> list[s
         rows = [_row(job, depth) for job, depth in _as_tree(_with_owners(client, args, jobs))]
     else:
         rows = [_row(job, 0) for job in jobs]
-    has_queues = any(job.get("queue") for job in jobs)
+    has_queues = any(job["queue"] for job in jobs)
     return columns([[each if has_queues or each != "QUEUE" else "" for each in _HEADINGS], *rows])
 
 
@@ -131,13 +131,13 @@ def _as_tree(jobs: list[Json]) -> Iterator[tuple[Json, int]]:
 def _row(job: Json, depth: int) -> tuple[object, ...]:
     name = job["name"]
     notes = [_job_text.reason(job) or _job_text.nodelist(job)]
-    if job.get("attempt", 0) > 1:
+    if job["attempt"] > 1:
         notes.append(f"attempt {job['attempt']}")
-    if job.get("group"):
+    if job["group"]:
         notes.append(f"group {job['group']}")
     return (
         "  " * depth + job["id"],
-        job.get("queue") or "",
+        job["queue"] or "",
         job["user"],
         name if len(name) <= _NAME_WIDTH else f"{name[: _NAME_WIDTH - 3]}...",
         _job_text.status(job),

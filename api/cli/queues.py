@@ -5,7 +5,15 @@ from skerry.api.client import Client, Json
 from skerry.api.text import columns, say
 from skerry.jobspec import duration
 
-_HEADINGS = ("QUEUE", "WAITING", "RUNNING", "LIMITS", "DEFAULTS", "REQUIRES")
+_HEADINGS = (
+    "QUEUE",
+    "WAITING",
+    "RUNNING",
+    "LIMITS FOR A JOB",
+    "CAPS ON ALL",
+    "DEFAULTS",
+    "REQUIRES",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,10 +24,17 @@ def run(args: argparse.Namespace) -> int:
     listing = Client(args.url).queues()
     if args.json:
         _arguments.print_json(listing)
-    elif listing["queues"]:
-        print("\n".join(columns([_HEADINGS, *map(_row, listing["queues"])])))
+        return 0
+    tables: list[list[tuple[object, ...]]] = []
+    if listing["queues"]:
+        tables.append([_HEADINGS, *map(_row, listing["queues"])])
     else:
-        say("no queues are configured, so all jobs wait in one")
+        say("there are no named queues here, so all jobs wait in one")
+    if caps := listing["user_caps"]:
+        rows = [("(each other)" if user == "*" else user, _settings(caps[user])) for user in caps]
+        tables.append([("USER", "CAPS"), *sorted(rows, key=lambda row: row[0].startswith("("))])
+    if tables:
+        print("\n\n".join("\n".join(columns(table)) for table in tables))
     return 0
 
 
@@ -29,6 +44,7 @@ def _row(queue: Json) -> tuple[object, ...]:
         queue["waiting"],
         queue["running"],
         _settings(queue["limits"]),
+        _settings(queue["caps"]),
         _settings(queue["defaults"]),
         ", ".join(queue["requires"]) or "-",
     )
@@ -36,8 +52,7 @@ def _row(queue: Json) -> tuple[object, ...]:
 
 def _settings(settings: Json) -> str:
     described = (
-        f"{name} {duration.describe(value) if 'duration' in name else value}"
+        f"{name} {duration.describe(value) if name == 'duration' else value}"
         for name, value in settings.items()
-        if value is not None
     )
     return ", ".join(described) or "-"

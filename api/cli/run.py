@@ -110,4 +110,4 @@ def _narrate(client: Client, job_id: str) -> None:
 
 
 def _attempts_given_up(job: Json) -> int:
-    return int(job.get("attempt", 0)) - (not _job_text.is_pending(job))
+    return int(job["attempt"]) - (not _job_text.is_pending(job))

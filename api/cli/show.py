@@ -63,9 +63,9 @@ def _rows(client: Client, job: Json) -> Iterator[tuple[str, object]]:
     yield "command", shlex.join(job["command"] or ())
     yield "tasks", job["ntasks"]
     yield "nodes", job["nnodes"]
-    yield "instance", job.get("instance")
-    yield "queue", job.get("queue")
-    yield "group", job.get("group")
+    yield "instance", job["instance"]
+    yield "queue", job["queue"]
+    yield "group", job["group"]
     yield from _listed("dependencies", _dependencies(client, job))
     yield "urgency", job["urgency"]
     yield "tags", ", ".join(job["tags"])
@@ -102,14 +102,14 @@ def _dependencies(client: Client, job: Json) -> Iterator[str]:
 
 
 def _attempts(client: Client, job: Json) -> Iterator[str]:
-    if job.get("attempt", 0) > (0 if _job_text.is_pending(job) else 1):
+    if job["attempt"] > (0 if _job_text.is_pending(job) else 1):
         for each in client.attempts(job["id"])["attempts"]:
             where = f"{moment(each['t_run']) or 'never started'} on {_job_text.nodelist(each)}"
             yield f"{each['attempt']}. {where}: {_job_text.ending(each)}"
 
 
 def _nested_jobs(client: Client, job: Json) -> Iterator[str]:
-    if not job.get("nested") or _job_text.is_pending(job):
+    if not job["nested"] or _job_text.is_pending(job):
         return
     with suppress(RefusedError):
         listing = client.jobs(_NESTED_JOBS, instance=job["id"])

@@ -94,7 +94,7 @@ def _job_fields(job: Json) -> dict[str, Any]:
         "id.dec": number,
         "id.hex": jobid.to_hex(number),
         "id.dothex": jobid.to_dothex(number),
-        **{name: job.get(name) for name in _COPIED},
+        **{name: job[name] for name in _COPIED},
         **{name: job[name] or 0.0 for name in _COPIED_TIMES},
         "username": job["user"],
         "status": status,
