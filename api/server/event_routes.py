@@ -18,7 +18,7 @@ from skerry.api.server.auth import caller_of
 from skerry.api.server.event_view import EventView
 from skerry.api.server.exchange import daemon_of, replies_with
 from skerry.api.server.following import following
-from skerry.api.server.lookup import any_job
+from skerry.api.server.lookup import InstanceParameter, any_job
 from skerry.api.server.problems import ProblemError
 from skerry.jobspec import jobid
 from skerry.jobspec.wording import quote, suggestion
@@ -46,6 +46,7 @@ async def events(
     name: Several = (),
     tag: str | None = None,
     user: str | None = None,
+    instance: InstanceParameter = None,
     tree: bool = False,
     last_event_id: Annotated[str | None, Header(description="overrides `since`")] = None,
 ) -> Response:
@@ -86,11 +87,11 @@ class _Stream:
         yield self._keep_alive()
         due = time.monotonic() + limits.KEEP_ALIVE_SECONDS
         while True:
-            async with self._following.turn():
+            async with self._following.turn() as seconds:
                 if _has_lost_its_token(self._request):
                     return
                 self._committed.clear()
-                chunk, is_last = self._read()
+                chunk, is_last = self._read(seconds)
             if chunk or time.monotonic() >= due:
                 yield chunk or self._keep_alive()
                 due = time.monotonic() + limits.KEEP_ALIVE_SECONDS
@@ -102,17 +103,19 @@ class _Stream:
                     async with asyncio.timeout(due - time.monotonic()):
                         await self._committed.wait()
 
-    def _read(self) -> tuple[bytes, bool]:
+    def _read(self, seconds: float) -> tuple[bytes, bool]:
         view = self._view
-        page = self._following.feed.read(self._cursor, view.wants, view.jobs)
+        page = self._following.feed.read(
+            self._cursor, view.wanted, seconds / 2
+        )  # and as long to write
         self._cursor = page.cursor
         messages = []
         if has_gap := page.has_gap and view.minds_gap():
             messages.append(_notice("gap", message=_GAP))
-        for line in page.lines:
-            if event := view.event(line.job, line.entry):
-                self._told = line.cursor
-                messages.append(b"id: %b\ndata: %b\n\n" % (bytes(line.cursor), orjson.dumps(event)))
+        for job, entry, cursor in page.lines:
+            self._told = cursor
+            data = orjson.dumps(view.event(job, entry))
+            messages.append(b"id: %b\ndata: %b\n\n" % (bytes(cursor), data))
         if has_gap:
             messages.append(self._keep_alive())
         if view.wants_nodes and self._node_changes != self._daemon.node_changes:

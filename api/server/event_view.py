@@ -15,8 +15,8 @@ from skerry.jobspec import jobid
 from skerry.scheduler import lifecycle
 from skerry.scheduler.messages import LogEntry
 from skerry.scheduler.store import standing
+from skerry.scheduler.store.feed import Wanted
 
-_LARGEST_ID = 2**63 - 1
 # Of another user's events, only what their job shows too. Notes quote commands and paths.
 _PUBLIC_CONTEXT = {"type", "severity", "status", "urgency"}
 
@@ -34,38 +34,28 @@ class EventView:
         *,
         tree: bool,
     ) -> None:
-        self.jobs = [min(job, _LARGEST_ID) for job in jobs]
+        self.wanted = Wanted(self._accepts, names, jobs)
         self.wants_nodes = not (jobs or tag or user) and (not names or "nodes" in names)
         self._request = request
         self._caller = caller_of(request)
-        self._db = daemon_of(request).reader.db
+        self._reader = daemon_of(request).reader
         self._jobs = jobs
         self._not_missed = list(jobs)
-        self._names = names
         self._tag = tag
         self._user = user
         self._instance = instance_meant(request)
         self._tree = tree
-
-    def wants(self, job: sqlite3.Row) -> bool:
-        if self._user and job["user"] != self._user:
-            return False
-        if self._tag and self._tag not in orjson.loads(job["tags"] or "[]"):
-            return False
-        return job["id"] in self._jobs if self._jobs else self._is_within(job["parent"] or 0)
 
     def minds_gap(self) -> bool:
         """Of deleted jobs nothing is known, except that those asked for by id are gone."""
         if not self._jobs:
             return True
         before = self._not_missed
-        self._not_missed = [row["id"] for row in standing.of_ids(self._db, before)]
+        self._not_missed = [row["id"] for row in standing.of_ids(self._reader.db, before)]
         return len(self._not_missed) < len(before)
 
-    def event(self, job: sqlite3.Row, entry: LogEntry) -> dict[str, Any] | None:
+    def event(self, job: sqlite3.Row, entry: LogEntry) -> dict[str, Any]:
         name, context = entry["name"], entry.get("context", {})
-        if self._names and name not in self._names:
-            return None
         is_own = self._caller.may_see_inside(job["user"])
         if not is_own:
             context = {key: value for key, value in context.items() if key in _PUBLIC_CONTEXT}
@@ -84,6 +74,13 @@ class EventView:
             event |= self._ending(job, is_own=is_own)
         return event
 
+    def _accepts(self, job: sqlite3.Row) -> bool:
+        if self._user and job["user"] != self._user:
+            return False
+        if self._tag and self._tag not in orjson.loads(job["tags"] or "[]"):
+            return False
+        return job["id"] in self._jobs if self._jobs else self._is_within(job["parent"] or 0)
+
     def _ending(self, job: sqlite3.Row, *, is_own: bool) -> dict[str, Any]:
         reason = job["reason"] and orjson.loads(job["reason"])
         if reason and not is_own:
@@ -96,6 +93,5 @@ class EventView:
             return instance == self._instance
         # A job is younger than the one that owns its instance.
         while self._instance and instance > self._instance:
-            owners = standing.of_ids(self._db, [instance])
-            instance = (owners and owners[0]["parent"]) or 0
+            instance = self._reader.parent_of(instance)
         return self._instance in (0, instance)

@@ -10,6 +10,7 @@ from skerry.scheduler.daemon import Daemon
 from skerry.scheduler.store import standing
 from skerry.scheduler.store.feed import Feed
 
+_SHORTEST_SLICE, _LONGEST_SLICE = 0.002, 0.02  # seconds
 _BURST_SECONDS = 0.004  # of rest that readers may owe before they must take it
 
 
@@ -43,13 +44,17 @@ class Following:
         daemon.on_commit.append(self._after_commit)
 
     @asynccontextmanager
-    async def turn(self) -> AsyncIterator[None]:
-        """For a slice of reading. However many read, they take half the daemon's time at most."""
+    async def turn(self) -> AsyncIterator[float]:
+        """For a slice of reading. However many read, they take half the daemon's time at most.
+
+        It gives the slice's length: as long as the daemon has just spent on other work, so that
+        a reader keeps up with a daemon whose own turns are long.
+        """
         async with self._one_at_a_time:
-            owed = self._rested_at - time.monotonic()
+            owed, before = self._rested_at - time.monotonic(), time.thread_time()
             await asyncio.sleep(owed if owed > _BURST_SECONDS else 0)
             began, used = time.monotonic(), time.thread_time()
-            yield
+            yield min(max(used - before, _SHORTEST_SLICE), _LONGEST_SLICE)
             self._rested_at = max(self._rested_at, began) + 2 * (time.thread_time() - used)
 
     @contextmanager

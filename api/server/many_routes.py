@@ -14,6 +14,7 @@ from skerry.api.server import limits
 from skerry.api.server.auth import caller_of, require_admin
 from skerry.api.server.exchange import body_example, daemon_of, decode, read_body
 from skerry.api.server.following import following
+from skerry.api.server.lookup import InstanceParameter
 from skerry.api.server.problems import ProblemError
 from skerry.api.server.selection import Chosen, Slice, Wait, read_selection, read_wait
 from skerry.jobspec import jobid
@@ -27,14 +28,14 @@ _RUNNING = (JobState.RUN, JobState.CLEANUP)
 
 
 @router.post("/status", openapi_extra=body_example({"ids": ["f2B7xYz"]}))
-async def status(request: Request) -> Response:
+async def status(request: Request, instance: InstanceParameter = None) -> Response:
     """The state, result and exit code of the jobs with these `ids`, or of yours with a `tag`."""
     chosen = Chosen(request, await decode(await read_body(request), read_selection))
     return _listing(request, chosen)
 
 
 @router.post("/wait", openapi_extra=body_example({"tag": "sweep", "until": "all", "timeout": 0}))
-async def wait(request: Request) -> Response:
+async def wait(request: Request, instance: InstanceParameter = None) -> Response:
     """Their status, once `all` or `any` are inactive (then `done` is true) or after `timeout`."""
     asked = await decode(await read_body(request), read_wait)
     chosen = Chosen(request, asked.selection)
@@ -53,7 +54,7 @@ async def wait(request: Request) -> Response:
 
 
 @router.post("/cancel", openapi_extra=body_example({"tag": "sweep"}))
-async def cancel(request: Request) -> Response:
+async def cancel(request: Request, instance: InstanceParameter = None) -> Response:
     """Cancels those that are active, and counts them in `canceled`. None, if any is forbidden."""
     chosen = Chosen(request, await decode(await read_body(request), read_selection))
     daemon, user = daemon_of(request), caller_of(request).user
@@ -94,7 +95,7 @@ async def _wait(request: Request, chosen: Chosen, asked: Wait) -> tuple[bool, in
 
 
 async def _to_cancel(request: Request, chosen: Chosen, newest: int) -> list[int]:
-    """Waiting jobs first and the newest first, so that none starts because another has gone."""
+    """Waiting jobs first and the newest first, so that none starts or fails by another's going."""
     caller = caller_of(request)
     waiting: list[int] = []
     running: list[int] = []
@@ -110,7 +111,7 @@ async def _to_cancel(request: Request, chosen: Chosen, newest: int) -> list[int]
         others = f" (so do {len(ids) - 1:,} more)" if len(ids) > 1 else ""
         detail = f"job {ids[0]} belongs to another user{others}, so nothing was canceled"
         raise ProblemError(403, detail, forbidden=ids)
-    return sorted(waiting, reverse=True) + running
+    return sorted(waiting, reverse=True) + sorted(running, reverse=True)
 
 
 def _listing(request: Request, chosen: Chosen, newest: int | None = None, **more: Any) -> Response:

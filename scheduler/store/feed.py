@@ -9,8 +9,9 @@ so whatever was deleted ahead of a cursor shows as a hole in the numbering of th
 
 import re
 import sqlite3
+import time
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Set
 from contextlib import closing
 from typing import NamedTuple
 
@@ -23,7 +24,7 @@ from skerry.scheduler.store.reader import Reader
 
 _LARGEST = 2**63 - 1
 _CURSOR = re.compile(r"([0-9a-f]{1,8})" + 4 * r"-([0-9a-f]{1,16})")
-_ROWS_A_PAGE = 200  # about 2 ms
+_LEAST_ROWS = 100  # of a page that is not the last, however long its queries took to begin
 
 _SUBMISSIONS = "SELECT * FROM jobs WHERE id >= ? {} ORDER BY id"
 _STEPS = (
@@ -47,6 +48,12 @@ class Cursor(NamedTuple):
 
     def __bytes__(self) -> bytes:
         return b"%x-%x-%x-%x-%x" % self
+
+
+class Wanted(NamedTuple):
+    accepts: Callable[[sqlite3.Row], bool]  # a job
+    names: Set[str]  # of events; empty for all
+    jobs: Set[int]  # if known, all that it accepts
 
 
 class Line(NamedTuple):
@@ -88,15 +95,14 @@ class Feed:
             )
         return cursor
 
-    def read(
-        self, cursor: Cursor, wanted: Callable[[sqlite3.Row], bool], only: Sequence[int] = ()
-    ) -> Page:
-        """A bounded piece of work. If `only` names the wanted jobs, a gap may be a false alarm."""
+    def read(self, cursor: Cursor, wanted: Wanted, seconds: float) -> Page:
+        """As far as it gets in that time. If `wanted` names jobs, a gap may be a false alarm."""
+        late = time.monotonic() + seconds
         first_job, first_seq = cursor.job + (not cursor.job_lines), _next_seq(cursor)
         now = self.now()
         of_jobs, of_steps = _SUBMISSIONS.format(""), _STEPS.format("", "")
-        if only and now.seq - first_seq > _ROWS_A_PAGE + len(only):
-            among = f"IN ({','.join(map(str, only))})"
+        if wanted.jobs and now.seq - first_seq > _LEAST_ROWS + len(wanted.jobs):
+            among = f"IN ({','.join(str(min(job, _LARGEST)) for job in wanted.jobs)})"
             of_jobs = _SUBMISSIONS.format(f"AND id {among}")
             of_steps = _STEPS.format("INDEXED BY events_by_job", f"AND job {among}")
         lines: list[Line] = []
@@ -105,32 +111,32 @@ class Feed:
             closing(self._db.execute(of_jobs, (first_job,))) as submissions,
             closing(self._db.execute(of_steps, (first_seq,))) as steps,
         ):
-            for count, (row, entries) in enumerate(_in_order(submissions, steps)):
-                if count == _ROWS_A_PAGE:
+            for count, (row, is_step) in enumerate(_in_order(submissions, steps)):
+                if count >= _LEAST_ROWS and time.monotonic() > late:
                     return Page(lines, cursor, has_gap, is_last=False)
-                if entries is None:
-                    cursor = self._submission(cursor, row, lines if wanted(row) else None)
-                else:
+                if is_step:
                     has_gap |= row["seq"] > _next_seq(cursor)
-                    cursor = _step(cursor, row, entries, lines if wanted(row) else None)
+                    cursor = _read_step(cursor, row, wanted, lines)
+                else:
+                    cursor = _read_submission(cursor, row, wanted, lines)
         has_gap |= now.seq >= _next_seq(cursor)
         return Page(lines, now._replace(job=max(now.job, cursor.job)), has_gap, is_last=True)
 
-    def _submission(self, before: Cursor, row: sqlite3.Row, lines: list[Line] | None) -> Cursor:
-        store, job, read, seq, seq_lines = before
-        if lines is not None:
-            entries = self._reader.first_entries(row)
-            for entry, part in _unread(entries, read if row["id"] == job else 0):
-                lines.append(Line(row, entry, Cursor(store, row["id"], part, seq, seq_lines)))
-        return Cursor(store, row["id"], 0, seq, seq_lines)
+
+def _read_submission(before: Cursor, row: sqlite3.Row, wanted: Wanted, lines: list[Line]) -> Cursor:
+    store, job, read, seq, seq_lines = before
+    if wanted.accepts(row):
+        entries = Reader.first_entries(row)
+        for entry, part in _unread(entries, read if row["id"] == job else 0, wanted.names):
+            lines.append(Line(row, entry, Cursor(store, row["id"], part, seq, seq_lines)))
+    return Cursor(store, row["id"], 0, seq, seq_lines)
 
 
-def _step(
-    before: Cursor, row: sqlite3.Row, entries: list[LogEntry], lines: list[Line] | None
-) -> Cursor:
+def _read_step(before: Cursor, row: sqlite3.Row, wanted: Wanted, lines: list[Line]) -> Cursor:
     store, job, job_lines, seq, read = before
-    if lines is not None:
-        for entry, part in _unread(entries, read if row["seq"] == seq else 0):
+    if wanted.accepts(row):
+        entries = orjson.loads(b"[%b]" % row["lines"][:-1].replace(b"\n", b","))
+        for entry, part in _unread(entries, read if row["seq"] == seq else 0, wanted.names):
             lines.append(Line(row, entry, Cursor(store, job, job_lines, row["seq"], part)))
     return Cursor(store, job, job_lines, row["seq"], 0)
 
@@ -139,24 +145,26 @@ def _next_seq(cursor: Cursor) -> int:
     return cursor.seq + (not cursor.seq_lines)
 
 
-def _unread(entries: Sequence[LogEntry], read: int) -> Iterator[tuple[LogEntry, int]]:
+def _unread(entries: list[LogEntry], read: int, names: Set[str]) -> list[tuple[LogEntry, int]]:
     """Each with how many lines have then been read, or 0 if that is all."""
-    for number, entry in enumerate(entries[read:], read + 1):
-        yield entry, number % len(entries)
+    return [
+        (entry, number % len(entries))
+        for number, entry in enumerate(entries[read:], read + 1)
+        if not names or entry["name"] in names
+    ]
 
 
 def _in_order(
     submissions: Iterator[sqlite3.Row], steps: Iterator[sqlite3.Row]
-) -> Iterator[tuple[sqlite3.Row, list[LogEntry] | None]]:
+) -> Iterator[tuple[sqlite3.Row, bool]]:
     """By time, except that whatever the clocks said, a job is submitted before its steps."""
     submission = next(submissions, None)
     for step in steps:
-        entries = [orjson.loads(line) for line in step["lines"].splitlines()]
-        at = entries[0]["timestamp"]
+        at = submission and orjson.loads(step["lines"].partition(b"\n")[0])["timestamp"]
         while submission and (submission["id"] <= step["id"] or submission["t_submit"] <= at):
-            yield submission, None
+            yield submission, False
             submission = next(submissions, None)
-        yield step, entries
+        yield step, True
     while submission:
-        yield submission, None
+        yield submission, False
         submission = next(submissions, None)
