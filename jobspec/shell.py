@@ -27,7 +27,7 @@ _WITHOUT_EFFECT = frozenset(
     | {"rexec", "rexec-shutdown-timeout", "coprocess-kill-timeout", "userrc"}
 )
 _UNSUPPORTED = frozenset({"coprocess", "env-expand", "pty", "stage-in", "stop-tasks-in-exec"})
-_KNOWN = known_keys("shellOptions") | {"mpi", "pmi", "torch"} | _WITHOUT_EFFECT | _UNSUPPORTED
+_KNOWN = known_keys("shellOptions") | {"mpi", "pmi"} | _WITHOUT_EFFECT | _UNSUPPORTED
 _PMI_1 = frozenset({"simple", "pmi1", "pmi2"})  # Flux's names for its one server
 _AFFINITY_MODES: dict[str, Literal["on", "off", "per-task"]] = {
     "on": "on",

@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -185,6 +186,17 @@ def test_a_further_shepherd_that_no_daemon_has_reached_yet_loses_no_job(node):
     unsent = job("echo ran")
     node.open([again(unsent)])
     assert node.wait(unsent).stdout == "ran\n"
+
+
+def test_a_daemons_last_words_are_obeyed_although_the_next_is_already_calling(node):
+    launch = job("echo ready; exec sleep 600")
+    node.start(launch)
+    os.kill(node.shepherd, signal.SIGSTOP)
+    node.runner.stop(keys(launch)[0])
+    node.close()
+    node.loop.call_later(0.1, os.kill, node.shepherd, signal.SIGCONT)
+    node.open([(keys(launch), None, 1.0)])
+    assert node.wait(launch).status == signal.SIGTERM
 
 
 def test_a_spare_directory_is_removed_however_soon_its_shepherd_was_killed(tmp_path):

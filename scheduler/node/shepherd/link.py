@@ -85,24 +85,28 @@ class Link:
         if peer_uid(peer) != os.geteuid():
             peer.close()
             return
+        while self.daemon and self._receive(self.daemon):  # the last words of the one before
+            pass
         self._hang_up()
         peer.setblocking(False)
         self.daemon, self.has_served = peer, True
         self._poller.register(peer, select.POLLIN)
         self._queue([["hello", VERSION, REVISION]])
 
-    def _receive(self, daemon: socket.socket) -> None:
+    def _receive(self, daemon: socket.socket) -> bool:
+        """Returns whether there may be more."""
         try:
             chunk = daemon.recv(1 << 16)
             messages = self._decoder.feed(chunk)
         except BlockingIOError:
-            return
+            return False
         except (OSError, ValueError):
             chunk, messages = b"", []
         for message in messages:
             self._supervisor.obey(message)
         if not chunk:
             self._hang_up()
+        return bool(chunk)
 
     def _hang_up(self) -> None:
         if self.daemon:
