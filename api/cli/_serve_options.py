@@ -137,7 +137,7 @@ def _read_config(file: Path) -> dict[str, Any]:
     try:
         values["rules"] = read_rules({key: table.pop(key) for key in RULE_KEYS if key in table})
     except SkerryError as error:
-        raise SkerryError(f"{path}: {error}") from None
+        raise SkerryError(f"{file}: {error}") from None
     for key, written in table.items():
         try:
             if _field(key) in values and key.replace("_", "-") in _OPTIONS:

@@ -6,7 +6,7 @@ import socket
 from collections.abc import Sequence
 from typing import NamedTuple
 
-_PATIENCE = 3.0  # seconds
+_CONNECT_SECONDS = 3.0
 _ZMTP_SIGNATURE = b"\xff"
 
 
@@ -23,7 +23,8 @@ class UnreachableError(Exception):
         self.is_not_counting = is_not_counting
 
 
-async def find_daemon(addresses: Sequence[tuple[str, int]]) -> Route:
+async def find_daemon(addresses: Sequence[tuple[str, int]], patience: float) -> Route:
+    """A port that says nothing for `patience` seconds is taken for that of a stalled daemon."""
     failures: dict[str, UnreachableError] = {}
     for host, port in addresses:
         try:
@@ -35,7 +36,7 @@ async def find_daemon(addresses: Sequence[tuple[str, int]]) -> Route:
             continue
         for *_, where in sorted(found, key=lambda option: option[0] != socket.AF_INET):
             try:
-                return await _knock(str(where[0]), port)
+                return await _knock(str(where[0]), port, patience)
             except UnreachableError as error:
                 failures.setdefault(f"{host}:{port}", error)
     raise UnreachableError(
@@ -44,15 +45,16 @@ async def find_daemon(addresses: Sequence[tuple[str, int]]) -> Route:
     )
 
 
-async def _knock(address: str, port: int) -> Route:
+async def _knock(address: str, port: int, patience: float) -> Route:
     writer = None
     try:
-        async with asyncio.timeout(_PATIENCE):
+        async with asyncio.timeout(_CONNECT_SECONDS) as limit:
             reader, writer = await asyncio.open_connection(address, port)
             with contextlib.closing(writer):
                 own, hub = (writer.get_extra_info(name) for name in ("sockname", "peername"))
                 if not hub or own == hub:  # TCP may connect a free port to itself
                     raise ConnectionRefusedError
+                limit.reschedule(asyncio.get_running_loop().time() + patience)
                 greeting = await reader.read(1)
     except ConnectionRefusedError:
         why = "nothing listens there; is it running, with --agents?"

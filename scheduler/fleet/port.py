@@ -24,7 +24,7 @@ _UNSENT_FRAMES = 50_000  # an agent that falls so far behind loses its session
 _HANDSHAKE_SECONDS = 20
 _KEEPALIVE_SECONDS = 30  # ZeroMQ cannot be told to close one connection, so TCP must find the dead
 _SETTLING_SECONDS = 0.05  # from the news of a closed connection until sending to it fails
-_PARTING_SECONDS = 0.2
+_PARTING_MILLISECONDS = 200
 
 Hear = Callable[[Link, Message, bytes], None]
 
@@ -77,12 +77,13 @@ class Port:
             self.end(link)
         self._router.monitor(None, 0)
         self._monitor.close()
-        self._pump.close(_PARTING_SECONDS)
+        self._pump.close(_PARTING_MILLISECONDS)
         self._gate.close()
         self._context.term()
 
     def _make_router(self) -> zmq.Socket[bytes]:
         router = self._context.socket(zmq.ROUTER)
+        router.linger = _PARTING_MILLISECONDS
         router.curve_server = True
         router.curve_secretkey = self._keys.hub.secret
         router.zap_domain = b"skerry"

@@ -33,9 +33,10 @@ class Pump:
             self._is_due = True
             self._loop.call_soon(self._drain)
 
-    def close(self, linger: float = 0) -> None:
+    def close(self, linger: int = 0) -> None:
+        """`linger` is how many milliseconds unsent messages may take."""
         self._loop.remove_reader(self._fd)
-        self.socket.close(int(linger * 1000))
+        self.socket.close(linger)
 
     def _drain(self) -> None:
         self._is_due = False

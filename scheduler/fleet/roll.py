@@ -58,8 +58,7 @@ class Roll:
 
     def check(self, name: str, hardware: Mapping[str, Any]) -> None:
         """Raises SkerryError if no such node can join."""
-        if not assembly.name(name).isprintable():
-            raise NodeError("a node's name may hold no control characters")
+        assembly.name(name)
         if self._own.rank_of(name) is not None:
             raise NodeError(f"{name} is the daemon's own node; choose another --name")
         if name not in self.by_name and len(self.by_name) >= assembly.MAX_NODES:

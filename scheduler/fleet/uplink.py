@@ -21,7 +21,7 @@ _JOIN_SECONDS = 30.0  # thousands of others may be joining too
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.5
 _PINGS_A_TIMEOUT = 5
 _REJECTIONS = 3  # in a row, since a daemon that is stopping also breaks off a handshake
-_PARTING_SECONDS = 0.5
+_PARTING_MILLISECONDS = 500
 _STOPPING_SECONDS = 6.0
 _EVENTS = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
 
@@ -73,7 +73,9 @@ class Uplink:
         try:
             while True:
                 try:
-                    route = await find_daemon(self._addresses)
+                    route = await find_daemon(
+                        self._addresses, self._clock.timeout / _PINGS_A_TIMEOUT
+                    )
                     why = await self._hold_session(route)
                     if self._dismissal is not None:
                         return self._dismissal
@@ -112,6 +114,7 @@ class Uplink:
         socket.curve_serverkey = self._keys.hub.public
         socket.curve_publickey, socket.curve_secretkey = self._keys.agent
         socket.reconnect_ivl = -1  # A message meant for this session must not reach the next.
+        socket.linger = _PARTING_MILLISECONDS  # from the start, or a failed one would wait for ever
         socket.sndhwm, socket.ipv6 = 0, ":" in route.hub
         self._ended = asyncio.get_running_loop().create_future()
         self._is_welcome = self._has_shaken_hands = False
@@ -132,7 +135,7 @@ class Uplink:
             link.close()
             socket.monitor(None, 0)
             events.close()
-            pump.close(_PARTING_SECONDS * is_parting)
+            pump.close(_PARTING_MILLISECONDS * is_parting)
             if self._is_welcome:
                 self._party.on_session_end()
 
@@ -191,7 +194,11 @@ class Uplink:
     def _tick(self) -> None:
         now, timeout = self._clock.now, self._clock.timeout
         if self._link and self._link.is_open:
-            patience = timeout if self._is_welcome else min(2 * timeout, _JOIN_SECONDS)
+            patience = (
+                timeout if self._is_welcome else min(timeout + self._grace / 2, _JOIN_SECONDS)
+            )
+            if not self._has_shaken_hands and now - self._heard_at > timeout / _PINGS_A_TIMEOUT:
+                self._trusted_at = self._heard_at  # Its port has answered, but it is stalled.
             if now - self._heard_at > patience:
                 self._end("it is silent" if self._has_shaken_hands else "")
             elif self._is_welcome and now - self._pinged_at >= timeout / _PINGS_A_TIMEOUT:
