@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from skerry.api.cli import _arguments
 from skerry.api.client import Client, Json, RefusedError
 from skerry.api.text import counted, say
+from skerry.jobspec import jobid
 from skerry.jobspec.wording import quote
 
 MOST_IDS = 100_000  # in the body of one call
@@ -66,11 +67,17 @@ def no_such_job(job_id: str) -> str:
 
 
 def change_waiting(
-    args: argparse.Namespace, verb: str, change: Callable[[Client, str], Json]
+    args: argparse.Namespace,
+    verb: str,
+    change: Callable[[Client, str], Json],
+    *,
+    newest_first: bool = False,
 ) -> int:
     """Goes on past a job that is refused."""
     client = client_for(args)
     ids = list(dict.fromkeys(args.ids)) or [job["id"] for job in picked(client, args, "pending")]
+    if newest_first:
+        ids.sort(key=jobid.decode, reverse=True)
     refusals = 0
     for job_id in ids:
         try:

@@ -158,11 +158,15 @@ def _check_encoding(args: argparse.Namespace) -> None:
             args.usage_error(f"{text} is not UTF-8, and a jobspec can hold nothing else")
 
 
+def with_number(text: str, number: int) -> str:
+    return _COPY_NUMBER.sub(str(number), text)
+
+
 def _numbered(args: argparse.Namespace, number: int) -> argparse.Namespace:
     def replaced(value: Any) -> Any:
         if isinstance(value, list):
             return [replaced(item) for item in value]
-        return _COPY_NUMBER.sub(str(number), value) if isinstance(value, str) else value
+        return with_number(value, number) if isinstance(value, str) else value
 
     return argparse.Namespace(
         **{name: replaced(value) for name, value in vars(args).items() if name != "cc"}

@@ -33,6 +33,7 @@ def prepare(args: argparse.Namespace, *, is_for_flux: bool = False) -> Submissio
     name, arguments = "batch", []
     if args.wrap and words:
         script = _script.Script("--wrap", " ".join(words) + "\n")
+        args.wrapped = words  # so that a {cc} among them gives each copy a jobspec of its own
         name = (words[0].split() or [name])[0]
     else:
         script = _script.read(None if words[:1] in ([], ["-"]) else words[0])
@@ -46,7 +47,9 @@ def prepare(args: argparse.Namespace, *, is_for_flux: bool = False) -> Submissio
         args.output = "flux-{{id}}.out"
     submission = _submission.from_options(args)
     file = script.as_file()
-    for jobspec in submission.jobspecs:
+    for jobspec, number in zip(submission.jobspecs, submission.copies or [0], strict=False):
+        if args.cc and "wrapped" in args:
+            file = script._replace(text=_submission.with_number(script.text, number)).as_file()
         system: Json = jobspec["attributes"]["system"]
         system["files"] = {**system.get("files", {}), "script": file}
         if not is_for_flux:

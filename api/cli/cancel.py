@@ -33,7 +33,8 @@ def cancel(client: Client, ids: Sequence[str]) -> tuple[int, int]:
         except RefusedError as error:
             if not (forbidden := set(error.problem.get("forbidden", ()))):
                 raise
-            say(str(error))
+            for job_id in error.problem["forbidden"]:
+                say(f"job {job_id} belongs to another user")
             refusals += len(forbidden)
             reply = client.cancel_many([job_id for job_id in some if job_id not in forbidden])
         for job_id in reply["unknown"]:

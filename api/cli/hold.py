@@ -9,4 +9,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    return _selection.change_waiting(args, "held", Client.hold)
+    # Holding the head of the queue first would let the others start in its place.
+    return _selection.change_waiting(args, "held", Client.hold, newest_first=True)

@@ -102,10 +102,16 @@ def _dependencies(client: Client, job: Json) -> Iterator[str]:
 
 
 def _attempts(client: Client, job: Json) -> Iterator[str]:
-    if job["attempt"] > (0 if _job_text.is_pending(job) else 1):
-        for each in client.attempts(job["id"])["attempts"]:
-            where = f"{moment(each['t_run']) or 'never started'} on {_job_text.nodelist(each)}"
-            yield f"{each['attempt']}. {where}: {_job_text.ending(each)}"
+    if job["attempt"] <= (0 if _job_text.is_pending(job) else 1):
+        return
+    try:
+        attempts = client.attempts(job["id"])["attempts"]
+    except RefusedError:  # It is another user's.
+        yield str(job["attempt"])
+        return
+    for each in attempts:
+        where = f"{moment(each['t_run']) or 'never started'} on {_job_text.nodelist(each)}"
+        yield f"{each['attempt']}. {where}: {_job_text.ending(each)}"
 
 
 def _nested_jobs(client: Client, job: Json) -> Iterator[str]:

@@ -18,6 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.since and args.until and args.since > args.until:
+        args.usage_error("--since is later than --until")
     user = None if args.user == "all" else args.user
     report = Client(args.url).usage(args.since, args.until, user, args.by)
     if args.json:

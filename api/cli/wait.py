@@ -37,6 +37,8 @@ def run(args: argparse.Namespace) -> int:
     if not is_done:
         unfinished = client.job(next(iter(waiter.active())))
         say(f"gave up after {duration.describe(args.timeout)}: {_job_text.sentence(unfinished)}")
+    if not waiter.jobs and (args.tag is not None or args.name is not None):
+        say("no job matches, so there is nothing to wait for")
     if args.json:
         _arguments.print_json({"jobs": _selection.in_full(client, list(waiter.jobs))})
     return waiter.exit_code() if is_done else _TIMED_OUT

@@ -84,6 +84,12 @@ def test_wrap_makes_a_script_of_words_or_of_stdin(batch):
     )
 
 
+def test_each_copy_of_wrapped_words_has_its_number(batch):
+    copies = map(json.loads, batch("", "--cc=4-5", "--wrap", "echo {cc}").stdout.splitlines())
+    scripts = [each["attributes"]["system"]["files"]["script"]["data"] for each in copies]
+    assert scripts == ["#!/bin/sh\necho 4\n", "#!/bin/sh\necho 5\n"]
+
+
 @pytest.mark.parametrize(
     ("script", "message"),
     [

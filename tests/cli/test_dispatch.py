@@ -94,6 +94,7 @@ def test_asking_a_daemon_loads_neither_the_server_nor_the_validators(serve):
     job = daemon.submit({"command": ["true"]})["id"]
     commands = ["jobs", "resources", "submit true", "run true"]
     commands += [f"{command} {job}" for command in ("show", "why", "logs", "wait", "cancel")]
+    commands += ["batch --wrap true", "instance", "jobs --tree", "queues", "usage", f"events {job}"]
     script = (
         "import sys; from skerry.api.cli import main\n"
         "assert not any(main(command.split()) for command in sys.argv[1:])\n"

@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 
+from tests.api.callers import BOB
 from tests.daemon import GPU_NODE, SKERRY, Daemon, eventually
 
 CONFIG = """
@@ -158,6 +159,21 @@ def test_run_and_logs_go_on_across_retries(daemon, skerry, start, tmp_path):
     assert skerry("jobs", job).stdout.splitlines()[1].endswith("attempt 3")
     shown = skerry("show", job).stdout
     assert all(f" {number}. " in shown for number in (1, 2, 3)), shown
+
+
+def test_another_user_sees_a_job_but_cannot_enter_or_cancel_it(daemon, skerry, submit, monkeypatch):
+    owner = skerry("batch", "--wrap", *SLEEP).stdout.strip()
+    (retried,) = submit("--retries=1", "false")
+    daemon.wait(retried)
+    monkeypatch.setenv("SKERRY_TOKEN", skerry("token", "create", BOB).stdout.strip())
+    (own,) = submit("--urgency=hold", "true")
+
+    assert skerry("submit", "--instance", owner, "true").returncode == 1
+    assert skerry("show", owner).returncode == 0
+    assert ["attempts", "2"] in map(str.split, skerry("show", retried).stdout.splitlines())
+    outcome = skerry("cancel", owner, own)
+    assert (outcome.returncode, owner in outcome.stderr) == (1, True)
+    assert states(daemon, [owner, own]) == ["RUN", "INACTIVE"]
 
 
 def test_queues_and_usage_are_tables(daemon, skerry, submit):

@@ -69,17 +69,29 @@ def test_a_job_cannot_exceed_the_grant_and_waits_only_for_its_siblings(daemon):
     assert output_of(daemon, second) == f"{gpus_of(owner)[0]}\n"
 
 
-def test_no_job_outlasts_its_instance(daemon):
-    owner = open_instance(daemon, cores=3, duration=1)
-    jobs = [daemon.submit(build(SLEEP, duration=limit), **inside(owner)) for limit in (0, 3600)]
+def test_a_time_limit_is_cut_to_the_instances_end(daemon):
+    owner = open_instance(daemon, cores=3, duration=600)
+
+    endless, long, short = (running(daemon, build(SLEEP, duration=t), owner) for t in (0, 900, 60))
+
+    ends = pytest.approx(owner["expiration"], abs=1)
+    assert (endless["expiration"], long["expiration"]) == (ends, ends)
+    assert short["expiration"] == pytest.approx(short["t_run"] + 60, abs=1)
+
+
+def test_no_job_outlasts_an_instance_that_times_out(daemon):
+    for seconds in 0.5, 4, 30:  # A busy machine may be too slow to get a job in.
+        owner = open_instance(daemon, duration=seconds)
+        if (
+            reply := daemon.http.post("/v1/jobs", params=inside(owner), json=build(SLEEP))
+        ).is_success:
+            break
 
     ended = daemon.wait(owner)
 
-    assert ended["result"] == "TIMEOUT"
-    for job in map(daemon.job, jobs):
-        assert job["result"] in ("TIMEOUT", "CANCELED")
-        assert job["t_inactive"] <= ended["t_inactive"]
-        assert job["t_run"] is None or job["expiration"] <= ended["expiration"] + 0.5
+    job = daemon.job(reply.json())
+    assert (ended["result"], job["result"] in ("TIMEOUT", "CANCELED")) == ("TIMEOUT", True)
+    assert job["t_inactive"] <= ended["t_inactive"]
 
 
 def test_an_instance_over_several_nodes_counts_its_ranks_from_zero(daemon):

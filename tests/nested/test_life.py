@@ -44,6 +44,17 @@ def test_the_scripts_end_is_the_instances_and_its_code_is_the_jobs(daemon):
     assert parent["id"] in child["reason"]["message"]
 
 
+def test_a_preempted_script_loses_its_jobs_and_starts_again_in_a_new_instance(daemon):
+    sweep = batch(daemon, "skerry run sleep 600", "-N3", "--urgency=4", "--preemptible-after=0")
+    (first,) = eventually(lambda: daemon.jobs(instance=sweep, state="running"))
+
+    urgent = daemon.wait(daemon.submit(shell("true")))
+
+    assert urgent["t_run"] >= daemon.job(first)["t_inactive"]
+    (second,) = eventually(lambda: daemon.jobs(instance=sweep, state="running"))
+    assert (second["id"] != first["id"], daemon.job(sweep)["attempt"]) == (True, 2)
+
+
 def test_each_shell_can_ask_for_its_instance_and_the_tree_stays_on_record(daemon):
     inner = "skerry run --job-name=leaf skerry instance --json"
     script = f'id=$(skerry batch --job-name=inner --wrap "{inner}"); skerry logs -f $id'
