@@ -266,7 +266,7 @@ class Client:
         self, path: str, body: Json, urgency: int | None, tags: Sequence[str], key: str | None
     ) -> Json:
         # With a key, sending it again after a lost reply returns the same jobs.
-        headers = {"Idempotency-Key": key or os.urandom(16).hex()}
+        headers = {"Idempotency-Key": os.urandom(16).hex() if key is None else quote(key)}
         query = {**self._where, "urgency": urgency, "tag": tags}
         lost: list[UnreachableError] = []
 

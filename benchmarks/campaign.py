@@ -8,6 +8,7 @@ import argparse
 import statistics
 from collections import defaultdict
 from itertools import accumulate, pairwise
+from pathlib import Path
 
 from benchmarks.rig import GPU_NODE, TOKEN, serving
 from examples.campaign.campaign import Campaign, Run, occupancy, runs_of, steady_period
@@ -54,7 +55,11 @@ def main() -> None:
         whole = client.resources()
         campaign = Campaign(client, "/", args.seconds, pretend=True)
         jobs = campaign.run(args.rounds * whole.gpus.total, at_once=3 * whole.gpus.total)
+        times = Path(f"/proc/{daemon.process.pid}/schedstat").read_text().split()
+        ran, waited = (int(nanoseconds) / 1e9 for nanoseconds in times[:2])
     print(f"{len(jobs):,} jobs on {whole.gpus.total:,} GPUs")
+    # If the second is not small beside the first, the machine was busy and the delays are its own.
+    print(f"the daemon ran {ran:.0f} s, and waited {waited:.0f} s for a CPU")
     runs = runs_of(jobs)
     since, until = steady_period(runs)
     rate = sum(since <= run.start < until for run in runs) / (until - since)

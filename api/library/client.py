@@ -68,7 +68,7 @@ class Client:
         key: str | None = None,
     ) -> Job:
         """Returns once the job is on disk. A second submission with one `key` gives the first."""
-        return results.to_job(self._rest.submit(dict(jobspec), urgency, tags, key))
+        return results.to_job(self._rest.submit(_as_json(jobspec), urgency, tags, key))
 
     def submit_many(
         self,
@@ -84,7 +84,7 @@ class Client:
 
         For a graph, let a dependency's value be "#NAME" or "#POSITION" of jobs in this call.
         """
-        bulk = {"jobspecs": [dict(each) for each in jobspecs]}
+        bulk = {"jobspecs": [_as_json(each) for each in jobspecs]}
         if not bulk["jobspecs"]:
             return []
         return self._submit_bulk(bulk, together, max_running, urgency, tags, key)
@@ -103,7 +103,7 @@ class Client:
         """As `submit_many`. Each copy finds its number, from 0, in SKERRY_JOB_CC."""
         if copies == 0:
             return []
-        bulk = {"jobspec": dict(jobspec), "copies": copies}
+        bulk = {"jobspec": _as_json(jobspec), "copies": copies}
         return self._submit_bulk(bulk, together, max_running, urgency, tags, key)
 
     def job(self, job: str | Job) -> Job:
@@ -223,6 +223,12 @@ class Client:
             active = sum(job["state"] != "INACTIVE" for job in seen["jobs"])
             raise TimeoutError(f"{active:,} of the jobs are still active after {timeout} s")
         return results.to_statuses(seen)
+
+
+def _as_json(jobspec: Jobspec) -> rest.Json:
+    if not isinstance(jobspec, Mapping):
+        raise TypeError(f"expected a jobspec as a dict, such as `build` gives, found {jobspec!r}")
+    return dict(jobspec)
 
 
 def _id(job: str | Job) -> str:

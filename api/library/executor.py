@@ -7,6 +7,7 @@ import concurrent.futures
 import os
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
@@ -143,7 +144,9 @@ class Executor(concurrent.futures.Executor):
             os.fsdecode(word) if isinstance(word, bytes | os.PathLike) else str(word)
             for word in (*command, *arguments)
         ]
-        given = {"environment": os.environ} | self._options | options
+        given = self._options | options
+        if "environment" not in given:
+            given["environment"] = _own_environment()
         given["cwd"] = os.path.abspath(given.get("cwd") or ".")  # noqa: PTH100  it keeps symlinks
         return build(words, **given)
 
@@ -157,7 +160,7 @@ class Executor(concurrent.futures.Executor):
             ids = self.client.submit_many(jobspecs, urgency=self._urgency, tags=self._tags)
         finally:
             with self._lock:
-                futures = [self._unclaimed.pop(id, None) or self._future_of(id) for id in ids]
+                futures = [self._claim(id) for id in ids]
                 self._submitting -= 1
                 if not self._submitting:
                     self._unclaimed.clear()
@@ -165,6 +168,9 @@ class Executor(concurrent.futures.Executor):
         if self._is_broken:
             self._abandon()
         return futures
+
+    def _claim(self, job: str) -> JobFuture:
+        return self._unclaimed.pop(job) if job in self._unclaimed else self._future_of(job)
 
     def _future_of(self, job: str) -> JobFuture:
         if job not in self._active:
@@ -233,3 +239,15 @@ class Executor(concurrent.futures.Executor):
             is_finished = self._refusal and not self._active and not self._submitting
         if is_finished:
             self._events.close()
+
+
+def _own_environment() -> dict[str, str]:
+    environment = {}
+    for name, value in os.environb.items():
+        try:
+            environment[name.decode()] = value.decode()
+        except UnicodeDecodeError:
+            warnings.warn(
+                f"the variable {name!r} is not UTF-8, so jobs do not get it", stacklevel=1
+            )
+    return environment

@@ -11,6 +11,7 @@ from skerry.scheduler.store import standing
 from skerry.scheduler.store.feed import Feed
 
 _SHORTEST_SLICE, _LONGEST_SLICE = 0.002, 0.02  # seconds
+_BUSY_SECONDS = 0.25  # after a commit; an idle daemon has nothing to save its time for
 _BURST_SECONDS = 0.004  # of rest that readers may owe before they must take it
 
 
@@ -40,12 +41,12 @@ class Following:
         self._awaited: set[Awaited] = set()
         self._seq = 0  # up to which they have heard
         self._one_at_a_time = asyncio.Lock()
-        self._rested_at = 0.0
+        self._rested_at = self._committed_at = 0.0
         daemon.on_commit.append(self._after_commit)
 
     @asynccontextmanager
     async def turn(self) -> AsyncIterator[float]:
-        """For a slice of reading. However many read, they take half the daemon's time at most.
+        """For a slice of reading. However many read, they take half a busy daemon's time at most.
 
         It gives the slice's length: as long as the daemon has just spent on other work, so that
         a reader keeps up with a daemon whose own turns are long.
@@ -55,7 +56,8 @@ class Following:
             await asyncio.sleep(owed if owed > _BURST_SECONDS else 0)
             began, used = time.monotonic(), time.thread_time()
             yield min(max(used - before, _SHORTEST_SLICE), _LONGEST_SLICE)
-            self._rested_at = max(self._rested_at, began) + 2 * (time.thread_time() - used)
+            if began - self._committed_at < _BUSY_SECONDS:
+                self._rested_at = max(self._rested_at, began) + 2 * (time.thread_time() - used)
 
     @contextmanager
     def awaiting(self) -> Iterator[Awaited]:
@@ -68,6 +70,7 @@ class Following:
             self._awaited.remove(awaited)
 
     def _after_commit(self) -> None:
+        self._committed_at = time.monotonic()
         for stream in self.streams:
             stream.set()
         if self._awaited:

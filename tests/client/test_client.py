@@ -91,10 +91,12 @@ def test_groups_caps_and_changes_reach_the_daemon(client):
     assert client.release(capped).raw["urgency"] == 16
 
 
-def test_a_key_lets_a_program_that_starts_again_find_its_jobs(client, daemon, tag):
-    ids = client.submit_many([shell("true"), shell("false")], key=tag)
+def test_a_key_lets_a_program_that_starts_again_find_its_jobs(client, daemon):
+    ids = client.submit_many([shell("true"), shell("false")], key="run ☃")
 
-    again = Client(daemon.url, daemon.token).submit_many([shell("true"), shell("false")], key=tag)
+    again = Client(daemon.url, daemon.token).submit_many(
+        [shell("true"), shell("false")], key="run ☃"
+    )
 
     assert again == ids
 
@@ -117,6 +119,8 @@ def test_errors_say_what_is_wrong(client, tmp_path):
         Client(f"unix:{tmp_path}/none")
     with pytest.raises(TypeError, match="either jobs or a tag"):
         client.cancel()
+    with pytest.raises(TypeError, match="such as `build` gives"):
+        client.submit(["true"])
     with pytest.raises(RefusedError, match="can never run") as refusal:
         client.submit(build(["true"], gpus=5))
     assert pickle.loads(pickle.dumps(refusal.value)).problem["reason"]["resource"] == "gpu"

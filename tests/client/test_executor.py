@@ -2,11 +2,13 @@
 
 import asyncio
 import queue
+import threading
 from concurrent.futures import FIRST_COMPLETED, CancelledError, as_completed, wait
 
 import pytest
 
-from skerry.api import Client, Executor, JobFailedError, UnreachableError
+from skerry.api import Client, Executor, JobFailedError, SkerryError, UnreachableError
+from tests.api.callers import skerry_with
 from tests.api.shapes import SLEEP
 from tests.daemon import eventually
 
@@ -83,6 +85,13 @@ def test_a_callback_can_submit_and_asyncio_can_await(client):
         assert client.logs(asyncio.run(run(executor)).id) == b"awaited\n"
 
 
+def test_a_variable_that_is_not_text_is_left_out_with_a_warning(client, monkeypatch):
+    monkeypatch.setenv("LATIN", "caf\udce9")
+
+    with Executor(client) as executor, pytest.warns(UserWarning, match="LATIN"):
+        assert executor.submit(["sh", "-c", 'test -z "$LATIN"']).result().exit_code == 0
+
+
 def test_mistakes_fail_at_once(client):
     with pytest.raises(TypeError, match="gpu"):
         Executor(client, gpu=1)
@@ -108,3 +117,23 @@ def test_futures_outlast_a_restart_unless_patience_runs_out(client, daemon, tmp_
             daemon.start()
 
     assert kept.result().result == "COMPLETED"
+
+
+def test_a_job_that_is_deleted_before_its_end_is_read_does_not_hang_its_future(serve):
+    sweep = "from skerry.scheduler.store import retention; retention._SWEEP_SECONDS = 0.05"
+    daemon = serve("--exec", "none", "--keep-for", "0.1s", command=skerry_with(sweep))
+    client = Client(daemon.url, daemon.token)
+    is_held_up, may_go_on = threading.Event(), threading.Event()
+
+    with Executor(client, urgency=0) as executor:
+        first, missed = executor.submit(["true"]), executor.submit(["true"])
+        first.add_done_callback(lambda _: is_held_up.set() or may_go_on.wait(60))
+        client.cancel(first.job)
+        is_held_up.wait()
+        daemon.restart(kill=True)  # The executor's thread is busy, so it does not reconnect.
+        client.cancel(missed.job)
+        eventually(lambda: client.status(missed.job)[missed.job].state == "UNKNOWN")
+        may_go_on.set()
+
+    with pytest.raises(SkerryError, match="deleted before its end was seen"):
+        missed.result()
