@@ -4,6 +4,7 @@ import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
 
+from skerry.api.start.launchers import slurm_step
 from skerry.api.start.request import Request
 from skerry.api.text import counted
 from skerry.jobspec import hostlist
@@ -29,6 +30,8 @@ def summary(nodes: Sequence[Node], ends_at: float | None, *, rehearsal: bool) ->
 def warnings(request: Request, nodes: Sequence[Node], hosts: Sequence[str]) -> Iterator[str]:
     """`hosts` has an entry for each of the launcher's ranks."""
     launcher, environ = request.place.launcher, request.environ
+    if request.settings.head:
+        nodes, hosts = nodes[1:], hosts[1:]
     if len(set(hosts)) < len(hosts):
         idle = len(hosts) - len(nodes)
         yield (
@@ -58,7 +61,7 @@ def warnings(request: Request, nodes: Sequence[Node], hosts: Sequence[str]) -> I
                 f"{launcher} bound {hostlist.encode(bound)} to a part of the cores, and only that "
                 f"part is offered; for all of them use {launcher} {_UNBINDING[launcher]}"
             )
-    if launcher is None and environ.get("SLURM_JOB_NUM_NODES", "1") != "1":
+    if not (launcher or slurm_step(environ)) and environ.get("SLURM_JOB_NUM_NODES", "1") != "1":
         yield (
             f"only this host is used, of the allocation's {environ['SLURM_JOB_NUM_NODES']}; "
             "for all of them use srun --ntasks-per-node=1 skerry start"

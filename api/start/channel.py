@@ -16,6 +16,7 @@ Both ends prove the keys on their cards, so the join secret may cross it. Messag
 import asyncio
 import json
 import re
+import resource
 import socket
 import time
 from contextlib import suppress
@@ -46,6 +47,8 @@ class Switchboard:
 
     def __init__(self, place: Place, agents: tuple[str, int] | None) -> None:
         """`agents` is where the user wants the daemon's hub; else it is on every interface."""
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         self._others = range(1, place.size)
         self._ranks: dict[str, int] = {}  # by public key
         self._routes: dict[int, bytes] = {}
@@ -74,7 +77,7 @@ class Switchboard:
         if not await self._socket.poll(None if seconds is None else int(seconds * 1000)):
             return None
         route, frame = await self._socket.recv_multipart(copy=False)
-        rank = int(frame["User-Id"])  # type: ignore[index]
+        rank = int(frame["User-Id"])
         self._routes[rank] = route.bytes
         return rank, json.loads(frame.bytes)
 
@@ -119,7 +122,8 @@ class Line:
         deadline, patience, card = time.monotonic() + seconds, _FIRST_TRY_SECONDS, None
         while (left := deadline - time.monotonic()) > 0:
             if not (card := board.read(0) or card):
-                await asyncio.sleep(_LOOK_SECONDS)
+                # Ever more rarely, since thousands may be looking at one file server.
+                await asyncio.sleep(min(_LOOK_SECONDS + (seconds - left) / 20, left))
             elif address := await self._try(card, min(patience, left)):
                 return address
             else:

@@ -128,6 +128,8 @@ class Crew:
         while len(gathered) < len(ranks):
             if heard := await self._hear(_PING_SECONDS):
                 rank, (its_kind, *details) = heard
+                if its_kind == "ending":
+                    raise SkerryError(f"{self.describe([rank])} was told to stop")
                 self._unread[its_kind][rank] = details
                 continue
             missing = [rank for rank in ranks if rank not in gathered]

@@ -4,7 +4,8 @@ import asyncio
 import signal
 import time
 from collections.abc import Mapping
-from typing import NamedTuple
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 from skerry.api.start.janitor import Janitor
 from skerry.api.start.request import ENDING_SIGNALS, OTHER_SIGNALS, Request, heeded
@@ -15,7 +16,7 @@ from skerry.scheduler.messages import InstanceEnding
 
 _WIND_DOWN_SECONDS = 15.0  # before the allocation's end: jobs have 5 s to stop, and clocks differ
 _COMMAND_GRACE_SECONDS = 10.0
-_STOPPING_SECONDS = 10.0  # for all jobs; one on a node that is down never says that it has ended
+_STOPPING_SECONDS = 10.0  # for all jobs; the janitors kill what is left
 
 
 class Interruption(NamedTuple):
@@ -43,6 +44,7 @@ class Life:
             self.interrupted.set_result(Interruption(why, number))
             # At once: Slurm signals the jobs too, and their deaths must not count as failures.
             self._daemon.post(InstanceEnding(time.time(), why))
+            _tell(f"stopping: {why}")
 
     async def _wait_for_jobs(self) -> bool:
         """False if it was interrupted first."""
@@ -55,9 +57,9 @@ class Life:
     async def run(self, environ: Mapping[str, str], janitor: Janitor) -> int:
         script = self._script = Script(self._request.command, environ)
         janitor.note("group", script.group)
-        await asyncio.wait([script.ended, self.interrupted], return_when=asyncio.FIRST_COMPLETED)
+        either: list[asyncio.Future[Any]] = [script.ended, self.interrupted]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if self.interrupted.done():
-            say(f"stopping: {self.interrupted.result().why}")
             script.send(self.interrupted.result().signal)
             script.send(signal.SIGCONT)
             await asyncio.wait([script.ended], timeout=_COMMAND_GRACE_SECONDS)
@@ -78,13 +80,18 @@ class Life:
         stopping.cancel()
         if self._request.keeps_state and active:
             jobs = counted(len(active), "unfinished job")
-            say(f"the next start with --state {self._request.settings.state} takes over {jobs}")
+            _tell(f"the next start with --state {self._request.settings.state} takes over {jobs}")
         elif unfinished and not self._request.keeps_state and not self.interrupted.done():
-            say(f"canceled {counted(unfinished, 'unfinished job')}; --wait lets jobs finish")
+            _tell(f"canceled {counted(unfinished, 'unfinished job')}; --wait lets jobs finish")
 
     async def _stop_jobs(self) -> None:
         await self._daemon.apply(InstanceEnding(time.time(), "the command of skerry start ended"))
-        while any(job.allocation for job in self._daemon.core.active.values()):
+        core = self._daemon.core
+        while any(
+            rank not in core.planner.resources.down
+            for job in core.active.values()
+            for rank in job.open_ranks or ()
+        ):
             await asyncio.sleep(0.01)
 
     def _is_done(self) -> bool:
@@ -100,3 +107,8 @@ class Life:
             self.interrupt(f"skerry start got {number.name}", number)
         elif self._script:
             self._script.send(number)
+
+
+def _tell(message: str) -> None:
+    with suppress(OSError):  # The terminal or the launcher may be gone, and the end must go on.
+        say(message)

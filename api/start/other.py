@@ -41,6 +41,7 @@ async def follow(request: Request, janitor: Janitor) -> int:
 class _Other:
     def __init__(self, request: Request, janitor: Janitor, line: Line, address: str) -> None:
         self._request, self._janitor, self._line, self._address = request, janitor, line, address
+        self._offer: Offer
         self._agent: asyncio.Task[None] | None = None
 
     async def run(self) -> bool:
@@ -75,12 +76,11 @@ class _Other:
     async def _be_agent(self, name: str, port: int, secret: str) -> None:
         offer = self._offer
         shared = {each.name: getattr(offer.settings, each.name) for each in fields(NodeOptions)}
+        shared["name"] = name
         try:
             state, runtime = scratch.state_dir(self._janitor), scratch.runtime_dir(self._janitor)
             self._janitor.note("shepherds", state)
-            options = AgentOptions(
-                **shared | {"name": name}, join=[(self._address, port)], state=state
-            )
+            options = AgentOptions(**shared, join=[(self._address, port)], state=state)
             tasks_socket = runtime / "skerry.sock"
             await join(
                 options, secret, inventory=offer.inventory, socket=tasks_socket, runtime=runtime

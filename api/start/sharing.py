@@ -70,7 +70,7 @@ def divide(grants: Mapping[int, Inventory]) -> dict[int, Share]:
 
 def _devices(inventory: Inventory) -> dict[str, tuple[str, str]]:
     """Their vendors and entries in its variable, by a name that is the same in every cgroup."""
-    found = {}
+    found: dict[str, tuple[str, str]] = {}
     for gpu in inventory.gpus:
         if gpu.mig_mode:
             found |= {piece.uuid: (gpu.vendor, piece.uuid) for piece in gpu.slices}

@@ -4,15 +4,11 @@ import os
 import pty
 import re
 import select
-import shlex
 import signal
-import subprocess
 from pathlib import Path
 
-import pytest
-
 from tests import needs
-from tests.daemon import GPU_NODE, SKERRY, eventually
+from tests.daemon import GPU_NODE, eventually
 from tests.start.started import COMMAND, Started, environment
 
 
@@ -92,18 +88,3 @@ def test_without_a_command_a_shell_gets_the_terminal(tmp_path):
         assert started.finish() == 128 + signal.SIGINT
     os.close(ours)
     os.close(theirs)
-
-
-@pytest.mark.parametrize(
-    ("words", "variables", "code", "message"),
-    [
-        ("no-such-program", {}, 127, "cannot run no-such-program: No such file"),
-        ("true", {"PMI_RANK": "5", "PMI_SIZE": "2"}, 1, "PMI_RANK='5', PMI_SIZE='2'"),
-    ],
-)
-def test_mistakes_are_named(tmp_path, words, variables, code, message):
-    env = environment(tmp_path) | variables
-    done = subprocess.run(
-        [*SKERRY, "start", *shlex.split(words)], env=env, capture_output=True, text=True
-    )
-    assert (done.returncode, message in done.stderr) == (code, True), done.stderr

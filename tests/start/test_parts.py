@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from skerry.api.start.boards import FileBoard
 from skerry.api.start.channel import Line, Switchboard
 from skerry.api.start.launchers import Place, find_place, without_launcher
+from skerry.api.start.script import Script
 from skerry.api.start.sharing import divide
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.discovery.inventory import Core, Gpu, Inventory
@@ -43,6 +44,27 @@ def variables(text):
 def test_the_innermost_launcher_names_the_rank_and_the_launch(text, place):
     assert find_place(variables(text)) == place
     assert find_place(without_launcher(variables(text))) == Place()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (f"{STEP} SLURM_PROCID=3", "SLURM_PROCID='3', SLURM_STEP_NUM_TASKS='3'"),
+        ("PMI_RANK=1 PMI_SIZE=2 PMI_FD=999", "PMI socket is closed"),
+        ("PMI_PORT=a:1 PMI_ID=1", "without -pmi-port"),
+    ],
+)
+def test_a_launch_that_cannot_be_joined_is_not_taken_for_none(text, message):
+    with pytest.raises(SkerryError, match=message):
+        find_place(variables(text))
+
+
+def test_a_command_that_is_missing_ends_as_in_a_shell(capsys):
+    async def run():
+        return await Script(["no-such-program"], {}).ended
+
+    assert asyncio.run(run()) == 127
+    assert "cannot run no-such-program: No such file" in capsys.readouterr().err
 
 
 def test_the_users_own_settings_are_kept():
