@@ -33,8 +33,8 @@ def cancel(client: Client, ids: Sequence[str]) -> tuple[int, int]:
         except RefusedError as error:
             if not (forbidden := set(error.problem.get("forbidden", ()))):
                 raise
-            for job_id in error.problem["forbidden"]:
-                say(f"job {job_id} belongs to another user")
+            for job in _selection.in_full(client, error.problem["forbidden"]):
+                say(f"job {job['id']} belongs to {job['user']}, so it was not canceled")
             refusals += len(forbidden)
             reply = client.cancel_many([job_id for job_id in some if job_id not in forbidden])
         for job_id in reply["unknown"]:
