@@ -57,7 +57,7 @@ class Core:
         self._endings = Endings(self.roster)
         self._exit_deadlines: list[tuple[float, int, int]] = []  # a heap of (time, job, attempt)
         if carries_over:
-            planner.last_end = ends_at or inf
+            planner.rationing.last_end = ends_at or inf
 
     def handle(self, event: Event) -> list[Command]:
         commands: list[Command] = []
@@ -139,7 +139,7 @@ class Core:
             commands += (Record(job, lifecycle.allocate(job, ranks, now)), Start(job))
             if job.terms.nested:
                 roster.open_nest(job)
-        if realm.planner.preemptible:
+        if realm.planner.rationing.preemptible:
             for job, urgent in realm.preemption.choose(now):
                 name = jobid.encode(urgent.id)
                 realm.planner.note_yield(job, now)

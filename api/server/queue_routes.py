@@ -50,7 +50,8 @@ async def release(request: Request, id: str) -> Response:
 async def update(request: Request, id: str) -> Response:
     """Change a waiting job's urgency, its time limit, or both."""
     change = await decode(await read_body(request), bodies.read_change)
-    if (change.urgency or 0) > max(DEFAULT_URGENCY, owned_job(request, id)["urgency"]):
+    row = owned_job(request, id)
+    if (change.urgency or 0) > max(DEFAULT_URGENCY, row["urgency"]) and not row["parent"]:
         require_admin(request, f"raise urgency above {DEFAULT_URGENCY}")
     return await _change(request, id, change)
 

@@ -115,12 +115,13 @@ async def _submit(
     for name in request.query_params if request.scope["query_string"] else ():
         if name not in _QUERY:
             raise ProblemError(422, f"unknown parameter {quote(name)}; {suggestion(name, _QUERY)}")
-    if urgency > DEFAULT_URGENCY:
+    parent = instance_meant(request)
+    if urgency > DEFAULT_URGENCY and not parent:  # A nested instance is its user's own.
         require_admin(request, f"raise urgency above {DEFAULT_URGENCY}")
     tags = list(dict.fromkeys(tags))
     if len(tags) * len(bulk.jobspecs) > limits.BULK_TAGS:
         raise ProblemError(422, f"tags times jobs may be {limits.BULK_TAGS:,} at most")
-    idempotency, parent = None, instance_meant(request)
+    idempotency = None
     if key:
         route = request.scope["path"] + (f" in {parent}" if parent else "")
         asked = repr((route, urgency, tags)).encode() + body

@@ -34,7 +34,20 @@ class Tally:
         self._turn_of = turn_of
         self._has_rules = bool(rules.user_caps) or any(q.caps for q in rules.queues.values())
         self._held: dict[Scope, tuple[float, ...]] = {}
-        self.blocked: dict[tuple[Scope, str], Job] = {}  # the first job to wait at each cap
+        self._blocked: dict[tuple[Scope, str], Job] = {}  # the first job to wait at each cap
+        self._promised: dict[Scope, list[tuple[Job, Size]]] = {}  # to jobs with a reservation
+
+    @property
+    def has_waiting(self) -> bool:
+        return bool(self._blocked)
+
+    def forget_waiting(self) -> None:
+        self._blocked.clear()
+        self._promised.clear()
+
+    def promise(self, job: Job, size: Size) -> None:
+        for scope, _ in self._caps_on(job):
+            self._promised.setdefault(scope, []).append((job, size))
 
     def covers(self, job: Job) -> bool:
         return self._has_rules or job.terms.max_running > 0
@@ -55,15 +68,26 @@ class Tally:
                     continue
                 if held + wanted > cap + _ROUNDING:
                     return Breach(scope, resource, cap, held, wanted)
-                first = None if alone else self.blocked.get((scope, resource))
-                if first and self._turn_of(first) < self._turn_of(job):
+                if not alone and (first := self._ahead(job, scope, resource, cap - held - wanted)):
                     return Breach(scope, resource, cap, held, wanted, first)
         return None
 
     def note(self, job: Job, breach: Breach) -> None:
         # One that is over the cap by itself, as after a change of rules, must hold up nobody.
         if not breach.behind and breach.wanted <= breach.cap:
-            self.blocked.setdefault((breach.scope, breach.resource), job)
+            self._blocked.setdefault((breach.scope, breach.resource), job)
+
+    def _ahead(self, job: Job, scope: Scope, resource: str, spare: float) -> Job | None:
+        """An earlier job that needs what this one would take."""
+        first = self._blocked.get((scope, resource))
+        if first and self._turn_of(first) < self._turn_of(job):
+            return first
+        for other, size in self._promised.get(scope, ()):
+            if other is job:
+                break
+            if (spare := spare - getattr(size, resource)) < -_ROUNDING:
+                return other
+        return None
 
     def _caps_on(self, job: Job) -> list[tuple[Scope, Caps]]:
         terms, found = job.terms, []

@@ -16,17 +16,15 @@ from typing import NamedTuple
 
 from skerry.jobspec.model import Request
 from skerry.scheduler.graph.cluster import Cluster
-from skerry.scheduler.job import HOLD_URGENCY, Job, JobState
+from skerry.scheduler.job import HOLD_URGENCY, Job
 from skerry.scheduler.match.allocation import Allocation
 from skerry.scheduler.match.calendar import Calendar, Reservation
 from skerry.scheduler.match.joint import Joined
 from skerry.scheduler.match.record import from_record, to_record
-from skerry.scheduler.queue.caps import Breach, Tally
-from skerry.scheduler.queue.fairness import Fairness
 from skerry.scheduler.queue.groups import Groups
-from skerry.scheduler.queue.lines import Lines
+from skerry.scheduler.queue.rationing import Rationing
 from skerry.scheduler.queue.rules import Rules
-from skerry.scheduler.queue.size import Size, Sizes, at_least, size_of
+from skerry.scheduler.queue.size import Sizes
 from skerry.scheduler.resources import Resources
 
 
@@ -63,14 +61,10 @@ class Planner:
         self.resources = resources
         self.policy = policy
         self.rules = rules or Rules()
-        self.last_end = inf  # A job whose time limit would pass this does not start.
-        self.fairness = Fairness(self.rules.half_life)
-        self.lines = Lines(self.fairness)
+        self.rationing = Rationing(self.rules, resources)
+        self.lines = self.rationing.lines
+        self.fairness, self.size_of = self.rationing.fairness, self.rationing.size_of
         self.groups = Groups()
-        self.tally = Tally(self.rules, self.lines.turn_of)
-        self.sizes = Sizes(resources)
-        self.preemptible: dict[int, Job] = {}  # of the running jobs
-        self.yielding: set[int] = set()  # those of them that have been told to stop
         self.changes = 0  # counts whatever might call for a preemption
         self.calendar = Calendar(resources.matcher, resources.state)
         self.reserved: dict[Job, Reservation] = {}  # in turn; these are not in the line
@@ -81,7 +75,6 @@ class Planner:
         self.keeps_estimates = self._policy.reservations > 1
         self._owed: deque[Job] = deque()  # in turn, behind those; nor are these in the line
         self._in_service = resources.state.emptied()
-        self._running: dict[int, tuple[Size, float]] = {}  # with its share of the cluster
         self._was_cut_short, self._restarts = False, 0
         self._too_long: dict[Request, float] = {}  # the least duration for which each has failed
 
@@ -111,7 +104,7 @@ class Planner:
         if job.urgency == HOLD_URGENCY:
             return
         if waiting := self.groups.unready(job) if job.terms.together else job:
-            if waiting not in self.lines or self.tally.blocked:
+            if waiting not in self.lines or self.rationing.tally.has_waiting:
                 self.replan()
             self.lines.remove(waiting)
 
@@ -122,12 +115,10 @@ class Planner:
         """For a job that was running before a restart or a rescan."""
         assert job.allocation is not None, f"job {job.id} has no allocation to occupy"
         self._take(job, job.allocation, job.t_run or 0.0, job.expiration or inf)
-        if job.state is JobState.CLEANUP and job.id in self.preemptible:
-            self.yielding.add(job.id)
 
     def note_yield(self, job: Job, at: float) -> None:
         """What it holds can be reserved from now on."""
-        self.yielding.add(job.id)
+        self.rationing.yielding.add(job.id)
         self.ends[job.id] = at
         self.calendar.set_end(job.id, at)
         self.replan()
@@ -145,19 +136,14 @@ class Planner:
         self.resources.release(job.id)
         self.calendar.remove(job.id)
         del self.ends[job.id]
-        size, share = self._running.pop(job.id)
-        self.fairness.change(job.terms.user, -share, at)
-        if self.tally.covers(job):
-            self.tally.add(job, size, -1)
-        if self.preemptible.pop(job.id, None):
-            self.yielding.discard(job.id)
+        self.rationing.discharge(job, at)
         self.replan()
 
     def change_cluster(self, cluster: Cluster, running: Sequence[Job]) -> None:
         """Running jobs keep whatever of their grants the new cluster has."""
         before, held = self.resources.cluster, self.resources.held
         self.resources.start_over(cluster)
-        self.sizes = Sizes(self.resources)
+        self.rationing.sizes = Sizes(self.resources)
         self.calendar = Calendar(self.resources.matcher, self.resources.state)
         for job in running:
             # From the first grant each time, so that hardware that comes back is theirs again.
@@ -170,7 +156,7 @@ class Planner:
         """Drop all reservations, and give every waiting job another try."""
         self.revision += 1
         self.changes += 1
-        self.tally.blocked.clear()
+        self.rationing.tally.forget_waiting()
         self._restarts += self._was_cut_short
         self._was_cut_short = False
         self.calendar.clear()
@@ -185,16 +171,16 @@ class Planner:
         """One bounded pass. What it yields is already booked."""
         reach = _MOST_RESTARTS if self._restarts >= _MOST_RESTARTS else 1
         budget = _PASS_BUDGET * reach
-        self.fairness.tick(now)
+        self.rationing.fairness.tick(now)
         while budget > 0 and (job := self._next()):
             budget -= _COST_OF_MATCH
-            if self.park_if_withheld(job, now):
+            if self.rationing.park_if_withheld(job, now):
                 continue
             allocation = self._match(job.request, job.duration or inf, now)
-            if allocation and self.tally.covers(job):
-                allocation, breach = self.within_caps(job, allocation, now)
+            if allocation and self.rationing.tally.covers(job):
+                allocation, breach = self.rationing.within_caps(job, allocation, self.calendar, now)
                 if breach:
-                    self._park_at_cap(job, breach)
+                    self.rationing.park_at_cap(job, breach)
                     continue
             if allocation and self._owed:
                 # Ever more at once, so that a job that does start is matched only a few times.
@@ -216,41 +202,14 @@ class Planner:
         if self._owed and not self.reserved:
             self._reserve_owed(now, 1, _PASS_BUDGET)
 
-    def park_if_withheld(self, job: Job, now: float) -> bool:
-        """Whether something other than a lack of resources keeps it from starting."""
-        if job.duration and now + job.duration > self.last_end:
-            self.lines.of(job).park_kind_of(job)
-        elif self.yielding and job.terms.preemptible_after is not None:
-            self.lines.of(job).park_family_of(job)  # It would take the room that is being made.
-        elif self.tally.covers(job) and (
-            breach := self.tally.breach(job, self.sizes.least(job.request))
-        ):
-            self._park_at_cap(job, breach)
-        else:
-            return False
-        return True
-
-    def within_caps(
-        self, job: Job, allocation: Allocation, now: float
-    ) -> tuple[Allocation, Breach | None]:
-        """Ranges and whole nodes can come to more than the least that was checked beforehand."""
-        cluster, jobs = self.resources.cluster, len(job.request.members) or 1
-        if self.tally.breach(job, size_of(allocation, cluster, jobs)):
-            allocation = self.calendar.match(at_least(job.request), now, job.duration) or allocation
-        return allocation, self.tally.breach(job, size_of(allocation, cluster, jobs))
-
     def users_ahead_of(self, job: Job) -> list[str]:
         """Those with equally urgent jobs waiting who have used less of late, the least first."""
         users = set(self.lines.users_at(job.urgency))
         users |= {
             j.terms.user for j in chain(self.reserved, self._owed) if j.urgency == job.urgency
         }
-        standing = self.fairness.standing
+        standing = self.rationing.fairness.standing
         return sorted((u for u in users if standing(u) < standing(job.terms.user)), key=standing)
-
-    def size_of(self, job: Job) -> Size:
-        """Of a running job."""
-        return self._running[job.id][0]
 
     def _line_up(self, job: Job | None) -> None:
         if job is None:
@@ -275,18 +234,12 @@ class Planner:
         if self._reservations_left() and self._is_in_service(job.request):
             line.remove(job)
             self._owed.append(job)
+            self.rationing.keep_room_for(job)
             self.revision += 1
         elif self._match(job.request, line.shortest_like(job), now):
             line.park_kind_of(job)
         else:
             line.park_family_of(job)
-
-    def _park_at_cap(self, job: Job, breach: Breach) -> None:
-        self.tally.note(job, breach)
-        if breach.behind:  # A more urgent job of its family would not be behind.
-            self.lines.of(job).park_kind_of(job)
-        else:
-            self.lines.of(job).park_family_of(job)
 
     def _next(self) -> Job | None:
         """The next job that could start, or be owed a reservation."""
@@ -334,13 +287,5 @@ class Planner:
         self.calendar.add(job.id, allocation, end)
         self.ends[job.id] = end
         self.revision += 1
-        if job.id not in self._running:  # It is, after a rescan.
-            size = size_of(allocation, self.resources.cluster)
-            share = self.sizes.share(size)
-            self._running[job.id] = size, share
-            self.fairness.change(job.terms.user, share, start)
-            if self.tally.covers(job):
-                self.tally.add(job, size)
-            if job.terms.preemptible_after is not None:
-                self.preemptible[job.id] = job
-                self.changes += 1
+        self.changes += job.terms.preemptible_after is not None
+        self.rationing.charge(job, allocation, start)

@@ -10,7 +10,7 @@ from skerry.scheduler.job import Job, JobState
 from skerry.scheduler.match.allocation import Allocation
 from skerry.scheduler.match.state import BookingError, State
 from skerry.scheduler.queue.planner import Planner
-from skerry.scheduler.queue.size import Size, size_of
+from skerry.scheduler.queue.size import Size
 
 _MOST_SERVED = 256  # in one look; the exits that follow bring another
 _MOST_FAILURES = 8
@@ -26,7 +26,7 @@ class Preemption:
 
     @property
     def next_look(self) -> float:
-        if not self._planner.preemptible:
+        if not self._planner.rationing.preemptible:
             return inf
         has_changed = self._seen != self._planner.changes
         return max(self._rests_until, 0.0 if has_changed else self._ripens)
@@ -37,12 +37,16 @@ class Preemption:
         if now < self.next_look:
             return []
         top = planner.top_urgency
-        lower = [j for j in planner.preemptible.values() if j.urgency < top] if top else []
+        lower = (
+            [j for j in planner.rationing.preemptible.values() if j.urgency < top] if top else []
+        )
         lower = [job for job in lower if job.state is JobState.RUN]
         ripe = [job for job in lower if _ripe_at(job) <= now]
         self._ripens = min((at for at in map(_ripe_at, lower) if at > now), default=inf)
         chosen = _Look(planner, ripe, now).choose() if ripe else []
-        self._rests_until = now + _REST_SECONDS * len(planner.preemptible) * (1 if ripe else 0.01)
+        self._rests_until = now + _REST_SECONDS * len(planner.rationing.preemptible) * (
+            1 if ripe else 0.01
+        )
         self._seen = planner.changes
         return chosen
 
@@ -57,7 +61,7 @@ class _Look:
         self._resources = planner.resources
         self._ripe = sorted(ripe, key=lambda job: (job.urgency, -(job.t_run or 0), -job.id))
         self._state: State = self._resources.state.copy()  # as it will be once they have left
-        for job in planner.yielding:
+        for job in planner.rationing.yielding:
             self._state.release(self._resources.held[job])
         self._chosen: list[tuple[Job, Job]] = []
 
@@ -72,12 +76,12 @@ class _Look:
             job = lines.first()
             if job is None or job.urgency <= self._ripe[0].urgency:
                 break
-            if planner.park_if_withheld(job, self._now):
+            if planner.rationing.park_if_withheld(job, self._now):
                 continue
             if allocation := self._make_room(job):
-                size = size_of(allocation, self._resources.cluster, len(job.request.members) or 1)
+                size = planner.rationing.sizes.of(job.request, allocation)
                 lines.remove(job)
-                planner.tally.add(job, size)
+                planner.rationing.tally.add(job, size)
                 served.append((job, size))
                 continue
             failures += 1 if planner.backfills else _MOST_FAILURES
@@ -86,7 +90,7 @@ class _Look:
                 self._keep_off(reserved[job].allocation)
         for job, size in served:
             lines.add(job)
-            planner.tally.add(job, size, -1)
+            planner.rationing.tally.add(job, size, -1)
         planner.replan()
         return self._chosen
 

@@ -28,6 +28,9 @@ class Sizes:
         self._cluster, self._matcher = resources.cluster, resources.matcher
         self.least: Callable[[Request], Size] = lru_cache(_REMEMBERED)(self._least)
 
+    def of(self, request: Request, allocation: Allocation) -> Size:
+        return size_of(allocation, self._cluster, len(request.members) or 1)
+
     def share(self, size: Size) -> float:
         """Of the cluster's cores or of its GPUs, whichever is more."""
         cores, gpus = self._totals
@@ -41,8 +44,7 @@ class Sizes:
 
     def _least(self, request: Request) -> Size:
         """What it would get of the empty cluster."""
-        allocation = self._matcher.least(request) or Allocation(())
-        return size_of(allocation, self._cluster, len(request.members) or 1)
+        return self.of(request, self._matcher.least(request) or Allocation(()))
 
 
 def at_least(request: Request) -> Request:

@@ -51,32 +51,31 @@ class Explainer:
             return reason | {"estimated_start": None}
         planner.estimate(now)
         reason = self._why_no_room(job, now, in_haste)
-        if reason["code"] == "starting" and planner.tally.covers(job):
+        if reason["code"] == "starting" and planner.rationing.tally.covers(job):
             reason = self._why_too_much(job, now) or reason
         reservation = planner.reserved.get(job)
         start = max(reservation.start, now) if reservation and reservation.start < inf else None
         reason = reason | {"estimated_start": start}
-        if planner.yielding:
+        if planner.rationing.yielding:
             reason["message"] += "; preemptible jobs are stopping to make room"
         return rules.with_users_ahead(rules.with_queue(reason, job, planner), job, planner)
 
     def _why_withheld(self, job: Job, now: float) -> Reason | None:
-        planner = self._planner
-        if job.duration and now + job.duration > planner.last_end:
-            return rules.out_of_time(job, planner.last_end - now)
-        if planner.yielding and job.terms.preemptible_after is not None:
+        rationing = self._planner.rationing
+        if rationing.is_too_long(job, now):
+            return rules.out_of_time(job, rationing.last_end - now)
+        if rationing.would_take_room(job):
             message = (
                 "preemptible jobs are stopping for more urgent ones, and none starts meanwhile"
             )
             return {"code": "preempting", "message": message}
-        if planner.tally.covers(job):
-            breach = planner.tally.breach(job, planner.sizes.least(job.request))
-            return breach and rules.at_cap(breach)
-        return None
+        breach = rationing.breach(job)
+        return breach and rules.at_cap(breach)
 
     def _why_too_much(self, job: Job, now: float) -> Reason | None:
-        allocation = self._planner.calendar.match(job.request, now, job.duration)
-        breach = allocation and self._planner.within_caps(job, allocation, now)[1]
+        calendar, rationing = self._planner.calendar, self._planner.rationing
+        allocation = calendar.match(job.request, now, job.duration)
+        breach = allocation and rationing.within_caps(job, allocation, calendar, now)[1]
         return rules.at_cap(breach) if breach else None
 
     def _why_no_room(self, job: Job, now: float, in_haste: bool) -> Reason:

@@ -7,7 +7,6 @@ from typing import Literal, NamedTuple
 from skerry.scheduler.job import Job
 from skerry.scheduler.match.allocation import Allocation
 from skerry.scheduler.nest import Realm
-from skerry.scheduler.queue.size import size_of
 from skerry.scheduler.reason import Reason
 from skerry.scheduler.why import rules
 from skerry.scheduler.why.prospect import Prospect
@@ -28,13 +27,13 @@ def try_together(realm: Realm, jobs: Iterable[Job], now: float) -> list[Trial]:
         for number, job in enumerate(jobs, 1):
             if reason := realm.explainer.why_refused(job):
                 trials.append(Trial("unsatisfiable", reason=reason))
-            elif breach := planner.tally.breach(job, planner.sizes.least(job.request)):
+            elif breach := planner.rationing.breach(job):
                 trials.append(Trial("busy", reason=rules.at_cap(breach)))
             elif allocation := prospect.place(job.request, job.duration):
                 prospect.suppose(f"jobspec {number} ({job.terms.name})", allocation, job.duration)
-                size = size_of(allocation, planner.resources.cluster)
-                planner.tally.add(job, size)
-                supposed.callback(planner.tally.add, job, size, -1)
+                size = planner.rationing.sizes.of(job.request, allocation)
+                planner.rationing.tally.add(job, size)
+                supposed.callback(planner.rationing.tally.add, job, size, -1)
                 trials.append(Trial("fits", allocation))
             else:
                 reason = prospect.why_not_now(job.request, job.duration, is_first=False)

@@ -9,7 +9,7 @@ from skerry.scheduler.why.prospect import Prospect
 def why_never(planner: Planner, group: Request) -> Reason | None:
     if planner.resources.matcher.can_ever_fit(group):
         return None
-    sizes = [planner.sizes.least(member) for member in group.members]
+    sizes = [planner.rationing.sizes.least(member) for member in group.members]
     cores, gpus = sum(size.cores for size in sizes), sum(size.gpus for size in sizes)
     needs = f"{cores:,} cores" + (f" and {gpus:g} GPU{'' if gpus == 1 else 's'}" if gpus else "")
     where = "no one node" if group.same_node else "not even the empty cluster"

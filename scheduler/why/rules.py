@@ -15,9 +15,9 @@ _USERS_NAMED = 3
 def over_limit(job: Job, planner: Planner) -> Reason | None:
     """Why the rules could never let this job run."""
     queue = planner.rules.queues.get(job.terms.queue or "")
-    if queue is None and not planner.tally.covers(job):
+    if queue is None and not planner.rationing.tally.covers(job):
         return None
-    size = planner.sizes.least(job.request)
+    size = planner.rationing.sizes.least(job.request)
     if queue and not job.request.members:
         asked = job.duration or inf, size.nodes, size.cores, size.gpus
         for resource, most, wanted in zip(queue.limits._fields, queue.limits, asked, strict=True):
@@ -28,7 +28,7 @@ def over_limit(job: Job, planner: Planner) -> Reason | None:
                 )
                 fields = _numbers(resource, wanted, most) | {"queue": queue.name}
                 return {"code": "over_limit", **fields, "message": message}
-    if breach := planner.tally.breach(job, size, alone=True):
+    if breach := planner.rationing.tally.breach(job, size, alone=True):
         message = f"it needs {_amount(breach.resource, breach.wanted)}, but {_cap(breach)}"
         return {"code": "over_limit", **_fields(breach), "message": message}
     return None

@@ -99,7 +99,9 @@ def test_the_books_hold_and_nothing_is_left_behind(seed):
 
     assert all(job.result for job in history.jobs)
     assert not (bench.core.active or bench.roster.nests or bench.roster.dependencies.unmet)
-    assert not (bench.resources.held or bench.planner.yielding or bench.planner.lines.first())
+    assert not (
+        bench.resources.held or bench.planner.rationing.yielding or bench.planner.lines.first()
+    )
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -110,7 +112,7 @@ def test_new_jobs_that_could_not_be_stored_leave_no_trace(seed):
         history.step()
         before, jobs = set(bench.core.active), history.new_jobs()
         bench.core.handle(JobsSubmitted(jobs))
-        if not bench.waiting[: -len(jobs)] and not bench.planner.preemptible:
+        if not bench.waiting[: -len(jobs)] and not bench.planner.rationing.preemptible:
             bench.core.handle(ClockTicked(bench.now))
 
         bench.core.retract(jobs)

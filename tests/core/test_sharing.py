@@ -48,6 +48,18 @@ def test_a_users_small_jobs_do_not_starve_their_large_one_under_a_cap():
     assert (urgent.result, large.state, small.state) == ("COMPLETED", "RUN", "SCHED")
 
 
+def test_a_user_does_not_backfill_into_the_part_of_their_cap_that_a_reservation_needs():
+    bench = Bench(machine(8), rules={"caps": {"ada": {"cores": 6}}})
+    bench.submit("slot>core[5]", 100, user="bob")
+    large = bench.submit("slot>core[5]", 10, user="ada")
+
+    first, second = (bench.submit(ONE, 500, user="ada") for _ in range(2))
+    assert (first.state, bench.why(second)["behind"]) == ("RUN", name(large))
+    bench.run_until(100)
+
+    assert large.t_run == 100
+
+
 def test_caps_count_what_a_job_would_really_get():
     bench = Bench(machine(8), rules={"caps": {"*": {"cores": 4}}})
     ranged = bench.submit("slot[2-8]>core")
@@ -104,7 +116,7 @@ def test_use_fades_by_half_in_a_half_life():
     bench = Bench(machine(1), rules=FAIR)
     bench.submit(ONE, 10, user="ada")
     bench.run_until(10)
-    fairness = bench.planner.fairness
+    fairness = bench.planner.rationing.fairness
     fresh = fairness.standing("ada")
 
     fairness.tick(3610)

@@ -1,0 +1,95 @@
+"""What keeps a job from starting although there is room, and the books that this is judged by."""
+
+from math import inf
+
+from skerry.scheduler.job import Job, JobState
+from skerry.scheduler.match.allocation import Allocation
+from skerry.scheduler.match.calendar import Calendar
+from skerry.scheduler.queue.caps import Breach, Tally
+from skerry.scheduler.queue.fairness import Fairness
+from skerry.scheduler.queue.lines import Lines
+from skerry.scheduler.queue.rules import Rules
+from skerry.scheduler.queue.size import Size, Sizes, at_least
+from skerry.scheduler.resources import Resources
+
+
+class Rationing:
+    def __init__(self, rules: Rules, resources: Resources) -> None:
+        self.last_end = inf  # A job whose time limit would pass this does not start.
+        self.fairness = Fairness(rules.half_life)
+        self.lines = Lines(self.fairness)
+        self.tally = Tally(rules, self.lines.turn_of)
+        self.sizes = Sizes(resources)
+        self.preemptible: dict[int, Job] = {}  # of the running jobs
+        self.yielding: set[int] = set()  # those of them that have been told to stop
+        self._running: dict[int, tuple[Size, float]] = {}  # with its share of the cluster
+
+    def charge(self, job: Job, allocation: Allocation, at: float) -> None:
+        if job.id in self._running:  # as after a rescan
+            return
+        size = self.sizes.of(job.request, allocation)
+        share = self.sizes.share(size)
+        self._running[job.id] = size, share
+        self.fairness.change(job.terms.user, share, at)
+        if self.tally.covers(job):
+            self.tally.add(job, size)
+        if job.terms.preemptible_after is not None:
+            self.preemptible[job.id] = job
+            if job.state is JobState.CLEANUP:
+                self.yielding.add(job.id)
+
+    def discharge(self, job: Job, at: float) -> None:
+        size, share = self._running.pop(job.id)
+        self.fairness.change(job.terms.user, -share, at)
+        if self.tally.covers(job):
+            self.tally.add(job, size, -1)
+        if self.preemptible.pop(job.id, None):
+            self.yielding.discard(job.id)
+
+    def size_of(self, job: Job) -> Size:
+        """Of a running job."""
+        return self._running[job.id][0]
+
+    def is_too_long(self, job: Job, now: float) -> bool:
+        return job.duration > 0 and now + job.duration > self.last_end
+
+    def would_take_room(self, job: Job) -> bool:
+        """The room that is being made for a more urgent job."""
+        return bool(self.yielding) and job.terms.preemptible_after is not None
+
+    def breach(self, job: Job) -> Breach | None:
+        """By the least that the job could get."""
+        if self.tally.covers(job):
+            return self.tally.breach(job, self.sizes.least(job.request))
+        return None
+
+    def within_caps(
+        self, job: Job, allocation: Allocation, calendar: Calendar, now: float
+    ) -> tuple[Allocation, Breach | None]:
+        """Ranges and whole nodes can come to more than that least."""
+        if self.tally.breach(job, self.sizes.of(job.request, allocation)):
+            allocation = calendar.match(at_least(job.request), now, job.duration) or allocation
+        return allocation, self.tally.breach(job, self.sizes.of(job.request, allocation))
+
+    def park_if_withheld(self, job: Job, now: float) -> bool:
+        if self.is_too_long(job, now):
+            self.lines.of(job).park_kind_of(job)
+        elif self.would_take_room(job):
+            self.lines.of(job).park_family_of(job)
+        elif breach := self.breach(job):
+            self.park_at_cap(job, breach)
+        else:
+            return False
+        return True
+
+    def park_at_cap(self, job: Job, breach: Breach) -> None:
+        self.tally.note(job, breach)
+        if breach.behind:  # A more urgent job of its family would not be behind.
+            self.lines.of(job).park_kind_of(job)
+        else:
+            self.lines.of(job).park_family_of(job)
+
+    def keep_room_for(self, job: Job) -> None:
+        """Under its caps, while it has a reservation."""
+        if self.tally.covers(job):
+            self.tally.promise(job, self.sizes.least(job.request))
