@@ -33,14 +33,17 @@ class Address(NamedTuple):
         return f"<Address {self}>"  # without the token, which must stay out of logs
 
 
-def runtime_dir() -> Path:
-    """This user's private directory for sockets, made if it is missing."""
+def runtime_path() -> Path:
     base = os.environ.get("XDG_RUNTIME_DIR", "")
     # After su or on a compute node, the variable often names a directory that is gone or closed.
     if Path(base).is_absolute() and os.access(base, os.W_OK | os.X_OK):
-        directory = Path(base, "skerry")
-    else:
-        directory = Path(f"/tmp/skerry-{os.geteuid()}")
+        return Path(base, "skerry")
+    return Path(f"/tmp/skerry-{os.geteuid()}")
+
+
+def runtime_dir() -> Path:
+    """This user's private directory for sockets, made if it is missing."""
+    directory = runtime_path()
     try:
         directory.mkdir(mode=0o700, exist_ok=True)
     except OSError as error:

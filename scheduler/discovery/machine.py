@@ -43,11 +43,13 @@ def discover(
     reserve_cpus: Collection[int] = (),
     use_isolated: bool = False,
     memory: int | None = None,
+    mends: bool = True,
     host: Host | None = None,
 ) -> Inventory:
     """This machine, as this process may use it. It blocks on programs, each under a timeout.
 
-    `memory` is the most to offer, in bytes, where others share the machine.
+    `memory` is the most to offer, in bytes, where others share the machine. Unless it `mends`,
+    missing device files are only reported.
     """
     host = host or Host()
     hardware, warnings = _live_hardware(host)
@@ -66,7 +68,8 @@ def discover(
     nvidia_advice = "; ".join(filter(None, (survey.failure, causes.NVIDIA_ADVICE)))
     advice: dict[Vendor, str] = {**causes.RECORDING_ADVICE, "nvidia": nvidia_advice}
     inventory = _inventory(replace(hardware, gpus=found), limits, advice)
-    warnings += [*survey.warnings, *visibility_warnings, *device_files.mend(host, inventory.gpus)]
+    check_files = device_files.mend if mends else device_files.lacking
+    warnings += [*survey.warnings, *visibility_warnings, *check_files(host, inventory.gpus)]
     return replace(
         inventory, warnings=(*inventory.warnings, *warnings), nvidia_driver=survey.driver
     )
