@@ -17,6 +17,7 @@ from skerry.jobspec import idset
 from skerry.jobspec.errors import SkerryError
 
 _LOOK_SECONDS = 0.2
+_ANSWER_SECONDS = 60.0  # for what a PMI server can answer without the other ranks
 
 
 class Board(Protocol):
@@ -105,7 +106,7 @@ class PmiBoard:
         self._directory = directory
         self._seconds = seconds
         self._socket = socket.socket(fileno=place.pmi_fd)
-        self._socket.settimeout(seconds)
+        self._socket.settimeout(_ANSWER_SECONDS)
         self._ask("init pmi_version=1 pmi_subversion=1")
         self._store = self._ask("get_my_kvsname")["kvsname"]
         self._is_stuck = False
@@ -120,7 +121,7 @@ class PmiBoard:
         except TimeoutError:
             self._wait_and_call_the_roll(self._seconds / 2)
         self._is_stuck = False
-        self._socket.settimeout(self._seconds)
+        self._socket.settimeout(_ANSWER_SECONDS)
 
     def read(self, rank: int) -> str | None:
         return self._ask(f"get kvsname={self._store} key=skerry-{rank}")["value"]
@@ -142,11 +143,13 @@ class PmiBoard:
         try:
             with suppress(SkerryError):
                 roll.post("here")
-            while time.monotonic() < deadline:
+            while True:
                 with suppress(TimeoutError):
                     self._reply()
                     return
                 absent = {other for other in absent if not roll.read(other)}
+                if time.monotonic() > deadline:
+                    break
         finally:
             roll.close()
         hint = f". Hosts that do not share {self._directory} are counted as absent"
