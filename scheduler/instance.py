@@ -17,6 +17,7 @@ from skerry.scheduler.fleet.dispatch import Dispatcher
 from skerry.scheduler.fleet.hub import Hub
 from skerry.scheduler.fleet.member import NodeError
 from skerry.scheduler.fleet.roll import Roll
+from skerry.scheduler.graph.bulk import collector_paused
 from skerry.scheduler.hardware import OWN_RANK, Herald, OwnNode
 from skerry.scheduler.holding import HoldingRunner
 from skerry.scheduler.node import commands
@@ -59,8 +60,9 @@ class Instance:
         cluster, roll, dispatcher = site.cluster, None, None
         # Nodes that have joined stay known without --agents, so that their jobs end in order.
         if options.agents or stored_nodes.exist(home.database):
-            roll = Roll(home.database, cluster)
-            cluster = cluster.with_nodes(map(roll.node, roll.by_rank.values()))
+            with collector_paused():
+                roll = Roll(home.database, cluster)
+                cluster = cluster.with_nodes(map(roll.node, roll.by_rank.values()))
             dispatcher = Dispatcher(local, roll, home.state, options.max_output)
         self.runner: Runner = HoldingRunner() if self._mode is Mode.NONE else dispatcher or local
         resources = Resources(

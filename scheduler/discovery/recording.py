@@ -5,6 +5,7 @@ Keys that describe a node's state are ignored, and whatever has an obvious defau
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
+from functools import lru_cache
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError
@@ -23,6 +24,11 @@ _MAX_THREADS = 256  # in a core
 def _ids(text: object) -> tuple[int, ...]:
     if not isinstance(text, str):
         raise ValueError('expected a set of numbers as a string, such as "0-3,8"')
+    return _ids_in(text)
+
+
+@lru_cache(maxsize=1024)  # Thousands of nodes list the same cores.
+def _ids_in(text: str) -> tuple[int, ...]:
     if any(last > CPU_NUMBER for _, last in decode_runs(text)):
         raise ValueError(f"numbers above {CPU_NUMBER} are not supported")
     return tuple(decode(text))

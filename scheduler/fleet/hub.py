@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import TypeAdapter
 
-from skerry.jobspec import duration
+from skerry.jobspec import duration, hostlist
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.fleet import news, wire
 from skerry.scheduler.fleet.clock import Clock
@@ -59,6 +59,7 @@ class Hub:
         self._port: Port | None = None
         self._sessions: dict[Link, Member] = {}
         self._chores: set[asyncio.Task[None]] = set()
+        self._to_log: dict[str, list[str]] = {}  # the nodes that have gone down, by why
         self._has_changed = asyncio.Event()
         why = "its agent has not joined since the daemon started"
         for rank in roll.by_rank:
@@ -75,7 +76,7 @@ class Hub:
 
             self._port = Port(self._options.agents, secret(), self._hear, self._on_closed)
         self._start(self._registrar.run())
-        self._start(self._clock.run(self._count_the_silent))
+        self._start(self._clock.run(self._tick))
         try:
             yield
         finally:
@@ -213,7 +214,7 @@ class Hub:
 
     def _on_closed(self, link: Link, why: str) -> None:
         if member := self._sessions.get(link):
-            log.warning("%s is down: %s", member.name, why)
+            self._to_log.setdefault(why, []).append(member.name)
             self._end_session(member, why)
 
     def _end_session(self, member: Member, why: str) -> None:
@@ -231,6 +232,12 @@ class Hub:
         self._dismiss(member, why)
         self._registrar.lose(member, f"its node {member.name} is gone: {why}")
         return self._registrar.remove(member)
+
+    def _tick(self) -> None:
+        self._count_the_silent()
+        while self._to_log:  # One line, though a whole rack may have gone.
+            why, names = self._to_log.popitem()
+            log.warning("%s went down: %s", hostlist.encode(names), why)
 
     def _count_the_silent(self) -> None:
         timeout, grace = self._options.node_timeout, self._options.node_grace

@@ -3,11 +3,12 @@
 import ipaddress
 import sqlite3
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from itertools import count
 from typing import Any
 
 from skerry.jobspec.errors import SkerryError
-from skerry.scheduler.discovery.inventory import Inventory
+from skerry.scheduler.discovery.inventory import Core, Inventory
 from skerry.scheduler.discovery.listing import describe, inventory_from
 from skerry.scheduler.fleet.member import Member, NodeError, digest
 from skerry.scheduler.fleet.wire import Hardware, Hello
@@ -39,6 +40,7 @@ class Roll:
         self.rehearsed: set[int] = set()
         self._database, self._own = database, own
         self._inventories: dict[str, Inventory] = {}  # by digest; alike nodes share one
+        self._cores: dict[tuple[Core, ...], tuple[Core, ...]] = {}  # even if their GPUs differ
         for row in stored.load(database):
             if own.rank_of(row.name) is not None:
                 raise SkerryError(
@@ -48,8 +50,9 @@ class Roll:
             self.enrol(row)
 
     def node(self, member: Member) -> Node:
+        inventory = self._inventories.get(member.digest) or self._inventory(member.hardware)
         properties = frozenset(member.hardware["properties"])
-        return Node(member.name, member.rank, self._inventory(member.hardware), properties)
+        return Node(member.name, member.rank, inventory, properties)
 
     def digest_for(self, member: Member, inventory: Inventory) -> str:
         """Empty if the node's hardware has changed since a grant was made from that."""
@@ -122,7 +125,9 @@ class Roll:
     def _inventory(self, hardware: Mapping[str, Any]) -> Inventory:
         key = digest(hardware["inventory"])
         if key not in self._inventories:
-            self._inventories[key] = inventory_from(hardware["inventory"])
+            inventory = inventory_from(hardware["inventory"])
+            cores = self._cores.setdefault(inventory.cores, inventory.cores)
+            self._inventories[key] = replace(inventory, cores=cores)
         return self._inventories[key]
 
 
