@@ -187,6 +187,14 @@ class SkerryCluster(JobQueueCluster):
         await asyncio.to_thread(self._dummy_job.check)
         await super()._start()
 
+    async def _correct_state_internal(self) -> None:
+        # Dask retires a leaving job's workers by the job's name, finds none, and loses their data.
+        leaving = self.workers.keys() - self.worker_spec.keys()
+        names = [f"{job}{suffix}" for job in leaving for suffix in self.new_spec.get("group", [""])]
+        if names and self.worker_spec:
+            await self.scheduler_comm.retire_workers(names=names)
+        await super()._correct_state_internal()
+
 
 def _with_variables(path: object) -> str:
     """As one word for a shell, in which `$TMPDIR` and the like are all that is expanded."""

@@ -32,7 +32,7 @@ _STATES = {
     "COMPLETED": JobState.COMPLETED,
     "CANCELED": JobState.CANCELED,
 }
-_CUSTOM = ("gpu_model", "gpu_memory", "mig", "urgency")
+_CUSTOM = ("gpu_model", "gpu_memory", "gpu_affinity", "mig", "urgency")
 
 # PSIJ_NODEFILE names the node of each process. Across nodes, only a nested job can learn them.
 _NODEFILE = """\
@@ -93,6 +93,7 @@ class SkerryJobExecutor(JobExecutor):
             job._native_id = jobid.encode(jobid.decode(str(native_id)))
         except SkerryError as error:
             raise InvalidJobException(str(error), error) from None
+        self._call(self._scheduler.client.whoami)  # with no daemon, the job would seem to fail
         job.executor = self
         self._watcher.watch(job.native_id, partial(self._report, job))
 
@@ -121,16 +122,17 @@ class SkerryJobExecutor(JobExecutor):
         has_launcher = bool(spec.launcher or spec.pre_launch or spec.post_launch)
         is_laid_out = wanted.node_count or wanted.processes_per_node or wanted.exclusive_node_use
         custom = _custom_attributes(attributes)
-        urgency = _jobs.count("skerry.urgency", custom.pop("urgency", None))
+        urgency = _jobs.count("skerry.urgency", custom.get("urgency"))
         if attributes.reservation_id:
             self._scheduler.warn_once("reservation_id has no effect with Skerry")
 
         if has_launcher:
-            command, streams = self._launch_command(job, layout, custom), {}
+            command, options = self._launch_command(job, layout, custom), {}
             ask = f"skerry run -N{nodes} -n{processes} /bin/sh -c 'echo $SKERRY_NODE'"
             across_nodes = f'{ask} | sort >"$PSIJ_NODEFILE"'
         else:
-            command, streams = _command(spec), _streams(spec)
+            command, options = _command(spec), _streams(spec)
+            options["gpu-affinity"] = custom.get("gpu_affinity", "on")
             across_nodes = "unset PSIJ_NODEFILE"
         script = _NODEFILE.format(processes=processes, across_nodes=across_nodes)
         inherited = os.environ if spec.inherit_environment else {}
@@ -148,8 +150,10 @@ class SkerryJobExecutor(JobExecutor):
             name=(Path(spec.name).name if spec.name == spec.executable else spec.name)[:255],
             cwd=str(Path(spec.directory or "").expanduser().absolute()),
             environment=self._scheduler.environment({**inherited, **(spec.environment or {})}),
-            shell_options=streams,
-            **custom,
+            gpu_model=custom.get("gpu_model"),
+            gpu_memory=custom.get("gpu_memory"),
+            mig=custom.get("mig"),
+            shell_options=options,
         ), urgency
 
     def _launch_command(self, job: Any, layout: Any, custom: dict[str, str]) -> builtins.list[str]:
@@ -166,6 +170,7 @@ class SkerryJobExecutor(JobExecutor):
                 "--gpus-per-task": wanted.gpu_cores_per_process,
                 "--gpu-mem": custom.get("gpu_memory"),
                 "--mig": custom.get("mig"),
+                "--setopt=gpu-affinity": custom.get("gpu_affinity"),
                 "--input": spec.stdin_path,
             }
             options = [f"{flag}={value}" for flag, value in flags.items() if value]

@@ -75,7 +75,8 @@ class Executor(RemoteExecutor):
     def _jobspec(self, job: Any, script: str) -> Any:
         from skerry.api.adapters import _jobs
 
-        resources = dict(job.resources.items())
+        # What depends on an input is "<TBD>" until that exists.
+        resources = {name: value for name, value in job.resources.items() if str(value) != "<TBD>"}
 
         def count(name: str) -> int | None:
             return _jobs.count(name, resources.get(name))
@@ -84,8 +85,7 @@ class Executor(RemoteExecutor):
             return str(resources[name]) if resources.get(name) else None
 
         tasks = count("tasks") or count("nodes") or 1
-        # Before a rule's input exists, a size that depends on it is "<TBD>".
-        megabytes = count("mem_mb") if str(resources.get("mem_mb")) != "<TBD>" else None
+        megabytes = count("mem_mb")
         earlier = {self._makers[file] for file in job.input if file in self._makers}
         is_early = self.workflow.remote_execution_settings.immediate_submit
         return _jobs.jobspec(

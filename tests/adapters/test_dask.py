@@ -5,6 +5,7 @@ import textwrap
 
 from tests.adapters.user import AWKWARD
 from tests.daemon import eventually
+from tests.discovery.fake_nvml import FakeDriver, gpu
 
 PRELUDE = """
 import json, os, time
@@ -55,10 +56,11 @@ def test_each_worker_has_its_own_gpu_as_the_cluster_grows_and_shrinks_across_a_r
             tell(client.submit(sum, [3, 4]).result())
             client.wait_for_workers(4)
             tell([sorted(cluster.plan), sorted(client.run(describe).values())])
+            held = [client.scatter(n, workers=[each]) for n, each in enumerate(client.nthreads())]
             cluster.scale(2)
             while len(client.nthreads()) > 2:
                 time.sleep(0.05)
-            tell(client.submit(sum, [5, 6]).result())
+            tell(client.gather(held))
             input()
     """
     process = start(user, text)
@@ -81,11 +83,11 @@ def test_each_worker_has_its_own_gpu_as_the_cluster_grows_and_shrinks_across_a_r
     assert jobs[0]["queue"] == "special"
     assert "Registered to" in user.read(f"logs/dask-worker-{jobs[0]['id']}.log")
 
-    assert told(process) == 11
+    assert told(process) == [0, 1, 2, 3]
     eventually(lambda: sorted(job["state"] for job in user.jobs()) == ["INACTIVE", "RUN"])
     go_on(process)
     user.finish(process)
-    eventually(lambda: all(job["state"] == "INACTIVE" for job in user.jobs()))
+    user.sees("dask-worker", "state", ["INACTIVE"] * 2)
 
 
 def test_a_refusal_or_failure_says_why_and_no_job_outlives_the_program(user):
@@ -102,6 +104,10 @@ def test_a_refusal_or_failure_says_why_and_no_job_outlives_the_program(user):
         )
         input()
     """
+    # As in a job without GPUs on a machine with some, where Dask's own monitor fails.
+    driver = FakeDriver(user.directory)
+    driver.set([gpu(0)])
+    user.env |= driver.environ | {"CUDA_VISIBLE_DEVICES": "-1"}
     process = start(user, text)
     assert "needs 5 GPUs" in told(process)
     assert "1g.10gb" in told(process)
@@ -112,7 +118,9 @@ def test_a_refusal_or_failure_says_why_and_no_job_outlives_the_program(user):
         if not (unsaid := {words for words in unsaid if words not in line}):
             break
     assert not unsaid
-    eventually(lambda: len(user.jobs("idle")) == 3)
+    user.sees("idle", "name", ["idle"] * 3)
+    environment = user.system(user.jobs("idle")[0])["environment"]
+    assert environment["DASK_DISTRIBUTED__DIAGNOSTICS__NVML"] == "False"
     go_on(process)
     assert "Traceback" not in user.finish(process)
-    eventually(lambda: [job["result"] for job in user.jobs("idle")] == ["CANCELED"] * 3)
+    user.sees("idle", "result", ["CANCELED"] * 3)

@@ -23,6 +23,8 @@ def examples(user):
 
 def test_all_tools_share_the_gpus_of_a_batch_job(user, examples):
     script = user.write("all.sh", ALL_AT_ONCE)
+    (user.directory / "systems").mkdir()
+    user.write("systems/300.txt", "a system")  # spares Snakemake a job
 
     batch = user.run("skerry", "batch", "-N1", "--output", "log", script).strip()
 
@@ -31,9 +33,9 @@ def test_all_tools_share_the_gpus_of_a_batch_job(user, examples):
     assert names >= {"simulate_T.300", "simulate", "dask-worker", "sh"}
     assert [job["id"] for job in user.jobs() if job["instance"] is None] == [batch]
     assert len({line.split()[-1] for line in user.read("dask.txt").splitlines()}) == 2
-    assert user.read("results/300.txt").startswith("a system at 300 K on GPU ")
+    assert user.read("results/300.txt").startswith("a system on GPU ")
     assert len(set(user.read("out/simulate/T.310/result.txt").splitlines())) == 2
-    assert len(user.read("gpus.txt").splitlines()) == 2
+    assert len({line.split()[-1] for line in user.read("gpus.txt").splitlines()}) == 2
 
 
 def test_a_tool_finds_a_private_instance(user, installs, examples):
@@ -41,5 +43,5 @@ def test_a_tool_finds_a_private_instance(user, installs, examples):
 
     said = user.run(skerry, "start", "--topology", GPU_NODE, "--", "python", "psij_job.py")
 
-    assert "COMPLETED" in said and "process 1 sees GPUs 0,1" in said
+    assert "COMPLETED" in said and "process 1 has GPU 1\n" in said
     assert user.jobs() == []

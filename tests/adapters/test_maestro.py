@@ -118,7 +118,7 @@ def test_a_study_outlives_the_daemon_and_a_lost_job_and_cancel_ends_it(user):
     user.daemon.start()
     user.running("sleep")
     os.kill(user.daemon.shepherd(), signal.SIGKILL)
-    eventually(lambda: [job["state"] for job in user.jobs("sleep")] == ["INACTIVE", "RUN"])
+    user.sees("sleep", "state", ["INACTIVE", "RUN"])
     user.run("sh", "-c", "yes | maestro cancel out")
 
     user.finish(maestro, code=3)

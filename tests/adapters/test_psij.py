@@ -78,9 +78,10 @@ def test_launchers_and_their_scripts_run_once(user):
     user.write("post.sh", "echo post >>around")
     text = f"""
         tell_end(submit(
-            'echo "$SKERRY_NODE $SET $1"', {AWKWARD!r}, stdout_path="spread",
+            'echo "$SKERRY_NODE $SET $CUDA_VISIBLE_DEVICES $1"', {AWKWARD!r}, stdout_path="spread",
             pre_launch="./pre.sh", post_launch="./post.sh",
-            resources=ResourceSpecV1(node_count=2, processes_per_node=2),
+            resources=ResourceSpecV1(2, processes_per_node=2, gpu_cores_per_process=1),
+            attributes=JobAttributes(custom_attributes={{"skerry.gpu_affinity": "per-task"}}),
         ))
         for launcher in "single", "multiple":
             tell_end(submit(
@@ -92,7 +93,7 @@ def test_launchers_and_their_scripts_run_once(user):
 
     assert user.read("around") == "pre\npost\n"
     assert user.read("nodes") == "node0\nnode0\nnode1\nnode1\n"
-    expected = [f"{node} set {AWKWARD}" for node in user.read("nodes").split()]
+    expected = [f"node{node} set {gpu} {AWKWARD}" for node in (0, 1) for gpu in (0, 1)]
     assert sorted(user.read("spread").splitlines()) == expected
     assert (user.read("single"), user.read("multiple")) == ("x\n", "x\n" * 3)
 

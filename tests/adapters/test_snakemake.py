@@ -3,7 +3,6 @@
 import signal
 
 from tests.adapters.user import AWKWARD
-from tests.daemon import eventually
 
 SNAKEMAKE = "snakemake", "--executor", "skerry", "--jobs", 10, "--scheduler", "greedy"
 
@@ -83,7 +82,7 @@ def test_a_workflow_outlives_the_daemon_and_an_interrupt_cancels_its_jobs(user):
     snakemake.send_signal(signal.SIGINT)
 
     user.finish(snakemake, code=1)
-    eventually(lambda: [job["result"] for job in user.jobs()] == ["COMPLETED", "CANCELED"])
+    user.sees(None, "result", ["COMPLETED", "CANCELED"])
 
 
 def test_a_workflow_submitted_all_at_once_keeps_its_order(user):

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import textwrap
+import time
 
 from tests.daemon import eventually
 
@@ -56,7 +57,14 @@ class User:
         return [job for job in reversed(jobs) if job["id"] not in self._earlier]
 
     def running(self, name):
-        return eventually(lambda: [j for j in self.jobs(name) if j["state"] == "RUN"], 90)[0]
+        self.sees(name, "state", ["RUN"])
+
+    def sees(self, name, field, values):
+        """Waits until the jobs of that name have these values. The tools take seconds."""
+        deadline = time.monotonic() + 90
+        while (found := [job[field] for job in self.jobs(name)]) != values:
+            assert time.monotonic() < deadline, found
+            time.sleep(0.1)
 
     def jobspec(self, job):
         return json.loads(self.daemon.get(f"/v1/jobs/{job['id']}/jobspec").text)
