@@ -44,8 +44,8 @@ def _inventory(grant: Grant, whole: Inventory) -> Inventory:
     ids = {core.id: number for number, core in enumerate(held)}
     sockets = {old: new for new, old in enumerate(sorted({core.socket for core in held}))}
     numas = {old: new for new, old in enumerate(sorted({core.numa for core in held}))}
-    # A job that asked for no memory is not held to any amount, so its instance has the node's.
-    memory = grant.memory or sum(whole.numa_memory)
+    # Without a request for memory it has its cores' part, so that instances never overlap.
+    memory = grant.memory or sum(whole.numa_memory) * len(held) // max(len(whole.cores), 1)
     domains = len(numas) if memory else 0
     return Inventory(
         tuple(replace(c, id=ids[c.id], socket=sockets[c.socket], numa=numas[c.numa]) for c in held),

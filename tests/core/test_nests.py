@@ -69,6 +69,15 @@ def test_the_whole_of_a_shared_gpu_or_node_is_only_the_owners_part():
     assert (grant.gpus, grant.gpu_shares) == (0, ((0, 10 * GB),))
 
 
+def test_instances_that_asked_for_no_memory_divide_the_nodes_by_their_cores():
+    bench = Bench(machine(8, memory=16))
+    owners = [bench.submit(f"slot>core[{cores}]", nested=True) for cores in (2, 6)]
+
+    inside = [bench.roster.nests[owner.id].planner.resources for owner in owners]
+
+    assert [each.state.free(0).memory for each in inside] == [4 * GB, 12 * GB]
+
+
 def test_an_instance_has_its_owners_slices_and_pools_and_no_more():
     inventory = with_gpus(gpu(0, "1g.10gb", "1g.10gb", "2g.20gb"))
     bench = Bench(racks(inventory, 1, 1, pools=[Pool("licence", 9)]))
