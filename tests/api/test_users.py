@@ -103,12 +103,18 @@ def as_holder(daemon, caller):
 def test_a_read_only_token_can_use_no_route_that_changes_anything(daemon):
     reader = bearer(daemon, ADA, "read-only")
     job = submit(daemon, bearer(daemon, ADA), shell("true"), **HELD)["id"]
+    none = {"ids": []}
+    harmless = {
+        "/v1/fit": {"jobspecs": [shell("true")]},
+        "/v1/jobs/status": none,
+        "/v1/jobs/wait": none,
+    }
 
     for path, methods in daemon.get("/openapi.json").json()["paths"].items():
         for method in methods.keys() - {"get"}:
             request = f"{method} {path.replace('{id}', job)}"
-            expected = 200 if path == "/v1/fit" else 403
-            assert status(daemon, reader, request, json={"jobspecs": [shell("true")]}) == expected
+            expected = 200 if path in harmless else 403
+            assert status(daemon, reader, request, json=harmless.get(path, {})) == expected
     assert status(daemon, reader, f"GET /v1/jobs/{job}/jobspec") == 200
 
 
