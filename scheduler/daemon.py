@@ -12,14 +12,15 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from skerry.jobspec import jobid
-from skerry.scheduler import recovery, screening
+from skerry.scheduler import chronicle, recovery, screening
 from skerry.scheduler.core import Core
+from skerry.scheduler.figures import Figures
 from skerry.scheduler.graph.cluster import Cluster
 from skerry.scheduler.intake import Intake
 from skerry.scheduler.job import Job, JobState, Outcome
 from skerry.scheduler.job_tokens import JobTokens
 from skerry.scheduler.launching import Launcher, Observer
-from skerry.scheduler.ledger import Ledger, is_launchable
+from skerry.scheduler.ledger import Ledger, is_last, is_launchable
 from skerry.scheduler.messages import (
     ClockTicked,
     Command,
@@ -59,6 +60,7 @@ class Daemon:
         self.writer = Writer(database)
         self.job_tokens = JobTokens(self.reader, core.active)
         self.jobspecs = JobspecShelf(self.reader, self.writer)
+        self.figures = Figures()
         self.on_commit: list[Callable[[], None]] = []
         self._whereabouts = Whereabouts(database)
         self._runner = runner
@@ -217,20 +219,19 @@ class Daemon:
         if new:
             events.insert(0, JobsSubmitted(new, self._outcomes_awaited()))
         waiters, self._commit_waiters = self._commit_waiters, []
-        if not was_failing:
-            events.append(ClockTicked(now))
-        for event in events:
-            self._uncommitted += self.core.handle(event)
+        self._decide(events, None if was_failing else now)
         try:
             if new or self._uncommitted:
                 self._commit(self._uncommitted, has_new_jobs=bool(new))
         except StoreError as error:
+            self.figures.failed_commits += 1
             if new:  # They are refused. Without them there may be room for the rest.
                 self._refuse(new, error)
                 self._commit_waiters = waiters
                 return 0
             if not self._has_complained:
-                log.error("%s; no job starts or ends until that is mended", error)
+                message = "%s; no job starts or ends until that is mended"
+                log.error(message, error, extra={"event": "store_failing"})
             self._has_complained = True
             wake(waiters, StoreError(f"{error}; this takes effect once that is mended"))
             return _COMMIT_RETRY_SECONDS
@@ -238,11 +239,28 @@ class Daemon:
         for command in commands:
             self._perform(command)
         self._intake.answer()
+        self.figures.submitted += len(new)
+        if chronicle.is_kept():
+            chronicle.note_commit(new, commands, self.core.roster)
         wake(waiters)
         for notify in self.on_commit:
             notify()
         tick = self.core.next_tick()
         return None if tick is None else tick - time.time()
+
+    def _decide(self, events: Sequence[Event], now: float | None) -> None:
+        """With no time, no pass is made."""
+        core, is_logged = self.core, chronicle.is_kept()
+        for event in events:
+            if is_logged:
+                chronicle.note_event(event, core.planner.resources)
+            self._uncommitted += core.handle(event)
+        if now is not None:
+            began = time.perf_counter()
+            has_work = bool(core.roster.stirred) or core.planner.has_work
+            self._uncommitted += core.handle(ClockTicked(now))
+            if has_work:
+                self.figures.passes.add(time.perf_counter() - began)
 
     def _refuse(self, new: Sequence[Job], error: StoreError) -> None:
         self.core.retract(new)
@@ -254,11 +272,13 @@ class Daemon:
         self._intake.answer(error)
 
     def _commit(self, commands: Sequence[Command], *, has_new_jobs: bool) -> None:
+        began = time.perf_counter()
         with self.writer.transaction():
             if has_new_jobs:
                 self._whereabouts.check()
                 self._intake.write()
             self._ledger.write(commands)
+        self.figures.commits.add(time.perf_counter() - began)
 
     def _outcomes_awaited(self) -> dict[int, Outcome]:
         """Of the ended jobs that new ones depend on."""
@@ -273,12 +293,15 @@ class Daemon:
             if command.job.state is JobState.INACTIVE:
                 self._end_waiters.release(command.job.id)
                 self._launcher.drop(command.job.id)
+                self.figures.ended[command.job.result] += is_last(command)
         elif isinstance(command, Start):
             if is_launchable(command.job):
                 self._launcher.launch(command.job)
+                self.figures.count_start(command.job)
         elif isinstance(command, Forget):
             self._runner.forget(command.part)
         elif isinstance(command, Stop):
             self._runner.stop(command.part)
         elif isinstance(command, RecordAttempt):
             self._launcher.drop(command.job)
+            self.figures.requeued += 1

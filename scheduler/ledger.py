@@ -75,3 +75,8 @@ class Ledger:
 def is_launchable(job: Job) -> bool:
     """While commits fail, a job can lose its node between its allocation and its launch."""
     return bool(job.open_ranks)
+
+
+def is_last(record: Record) -> bool:
+    """A commit may hold several records of a job that has ended, but only one of its end."""
+    return bool(record.entries) and record.entries[-1]["name"] == "clean"

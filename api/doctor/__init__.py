@@ -1,0 +1,1 @@
+"""What `skerry doctor` looks at. Nothing here changes the machine."""

@@ -1,0 +1,115 @@
+"""The daemon's figures and a census of its jobs and hardware, in Prometheus's format.
+
+Every label takes its values from a fixed list or from the config file: none is a user's or a node's.
+"""
+
+import time
+from collections.abc import Iterator, Mapping
+from functools import cache
+from importlib.metadata import version
+from itertools import accumulate
+
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.registry import Collector
+
+from skerry.scheduler import census
+from skerry.scheduler.figures import Figures, Histogram
+from skerry.scheduler.instance import Instance
+
+_version = cache(lambda: version("skerry"))
+_PROCESS = ProcessCollector(namespace="skerry", registry=None)
+
+
+async def scrape(instance: Instance) -> bytes:
+    core = instance.daemon.core
+    jobs = await census.count_jobs(core.active.values(), core.planner.rules.queues)
+    registry = CollectorRegistry()
+    registry.register(_Scrape(instance, jobs))
+    return generate_latest(registry)
+
+
+class _Scrape(Collector):
+    def __init__(self, instance: Instance, jobs: census.JobCounts) -> None:
+        self._instance, self._jobs = instance, jobs
+        self._core = instance.daemon.core
+
+    def collect(self) -> Iterator[Metric]:
+        info = _gauge("info", "Always 1.", ("version", "rehearsal"))
+        info.add_metric((_version(), str(self._instance.rehearsal).lower()), 1)
+        yield info
+        yield from self._queue()
+        yield from _history(self._instance.daemon.figures)
+        yield from self._hardware()
+        yield from _PROCESS.collect()
+
+    def _queue(self) -> Iterator[Metric]:
+        counts, first = self._jobs
+        jobs = _gauge("jobs", "Active jobs, nested ones too.", ("state", "queue"))
+        for queue in ("", *self._core.planner.rules.queues):
+            for state in census.JOB_STATES:
+                jobs.add_metric((state, queue), counts[state, queue])
+        yield jobs
+        yield GaugeMetricFamily(
+            "skerry_longest_wait_seconds",
+            "Age of the oldest job that waits for resources; 0 if there is none.",
+            0 if first is None else max(time.time() - first, 0),
+        )
+        nests = len(self._core.roster.nests)
+        yield GaugeMetricFamily("skerry_nested_instances", "Nested instances that run.", nests)
+
+    def _hardware(self) -> Iterator[Metric]:
+        resources = self._core.planner.resources
+        parts = census.count_parts(resources).items()
+        yield _by_state("nodes", "Nodes.", census.count_nodes(resources))
+        yield _by_state("cores", "Cores.", {state: n.cores for state, n in parts})
+        yield _by_state("gpus", "GPUs not in MIG mode.", {state: n.gpus for state, n in parts})
+        yield _by_state("mig_slices", "MIG slices.", {state: n.slices for state, n in parts})
+        yield _by_state(
+            "withheld_gpus",
+            "GPUs kept from new jobs: drained after an error, or busy with other programs.",
+            census.count_gpu_outages(resources),
+        )
+        members = self._instance.hub.roll.by_rank.values() if self._instance.hub else ()
+        connected = sum(member.link is not None for member in members)
+        agents = {"connected": connected, "disconnected": len(members) - connected}
+        yield _by_state("agents", "Agents that have joined and not left for good.", agents)
+
+
+def _history(figures: Figures) -> Iterator[Metric]:
+    for name, help, count in (
+        ("jobs_submitted", "Jobs accepted.", figures.submitted),
+        ("jobs_started", "Allocations of resources to jobs, retries too.", figures.started),
+        ("jobs_requeued", "Attempts after which the job was queued again.", figures.requeued),
+        ("commit_failures", "Failed writes to the state directory.", figures.failed_commits),
+    ):
+        yield CounterMetricFamily(f"skerry_{name}", help, count)
+    ended = CounterMetricFamily("skerry_jobs_ended", "Jobs that have ended.", labels=("result",))
+    for result, count in figures.ended.items():
+        ended.add_metric((str(result).lower(),), count)
+    yield ended
+    yield _histogram("job_wait", "From a job's submission to its first allocation.", figures.waits)
+    yield _histogram("match", "One pass that matches waiting jobs to resources.", figures.passes)
+    yield _histogram("commit", "One write to the state directory, with its sync.", figures.commits)
+
+
+def _gauge(name: str, help: str, labels: tuple[str, ...]) -> GaugeMetricFamily:
+    return GaugeMetricFamily(f"skerry_{name}", help, labels=labels)
+
+
+def _by_state(name: str, help: str, counts: Mapping[str, int]) -> Metric:
+    gauge = _gauge(name, help, ("state",))
+    for state, count in counts.items():
+        gauge.add_metric((state,), count)
+    return gauge
+
+
+def _histogram(name: str, help: str, histogram: Histogram) -> Metric:
+    bounds = [*map(str, histogram.bounds), "+Inf"]
+    buckets = list(zip(bounds, accumulate(histogram.counts), strict=True))
+    return HistogramMetricFamily(f"skerry_{name}_seconds", help, buckets, histogram.total)

@@ -1,0 +1,132 @@
+"""Counts of jobs and hardware by state, cheap enough to take every few seconds at any size."""
+
+import asyncio
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Collection, Iterable
+from operator import attrgetter
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from skerry.jobspec import idset
+from skerry.scheduler.discovery.inventory import Inventory
+from skerry.scheduler.graph.cluster import Cluster
+from skerry.scheduler.job import HOLD_URGENCY, Job, JobState
+from skerry.scheduler.resources import Resources
+
+JOB_STATES = ("depend", "held", "sched", "run", "cleanup")
+
+_SLICE = 10_000  # jobs counted before others get a turn: about 2 ms
+_standing = attrgetter("state", "terms.queue", "urgency")
+
+
+class Amounts(NamedTuple):
+    cores: int = 0
+    gpus: int = 0  # whole ones: a GPU in MIG mode counts through its slices
+    slices: int = 0
+
+
+class JobCounts(NamedTuple):
+    by_state_and_queue: Counter[tuple[str, str]]
+    first_submitted: float | None  # of those in the state "sched"
+
+
+class _Hardware(NamedTuple):
+    nodes: int
+    usable: Amounts
+    excluded: Amounts
+
+
+_hardware: WeakKeyDictionary[Cluster, _Hardware] = WeakKeyDictionary()
+
+
+async def count_jobs(active: Iterable[Job], queues: Collection[str]) -> JobCounts:
+    """A queue that is not among those given counts as "", since users may name any."""
+    jobs, first = list(active), None  # oldest first
+    counts: Counter[tuple[str, str]] = Counter()
+    for start in range(0, len(jobs), _SLICE):
+        some = jobs[start : start + _SLICE]
+        for (state, queue, urgency), count in Counter(map(_standing, some)).items():
+            name = _state_name(state, urgency)
+            counts[name, queue if queue in queues else ""] += count
+            if name == "sched" and first is None:
+                first = next(j for j in some if _state_name(j.state, j.urgency) == name).t_submit
+        await asyncio.sleep(0)
+    return JobCounts(counts, first)
+
+
+def count_nodes(resources: Resources) -> dict[str, int]:
+    nodes = resources.cluster.nodes
+    down = sum(not nodes[rank].is_vacant for rank in resources.down)
+    drained = sum(not nodes[rank].is_vacant for rank in resources.drained.keys() - resources.down)
+    total = _hardware_of(resources.cluster).nodes
+    return {"up": total - drained - down, "drained": drained, "down": down}
+
+
+def count_parts(resources: Resources) -> dict[str, Amounts]:
+    """Each part is in one state. What a job holds is allocated, even on a node that is down."""
+    hardware, totals = _hardware_of(resources.cluster), resources.state.totals()
+    free = Amounts(totals.cores, totals.gpus, totals.slices)
+    troubled = resources.down.keys() | resources.drained.keys() | resources.state.outages.devices
+    unavailable = _sum(_out_of_service(resources, rank) for rank in troubled)
+    rest = zip(hardware.usable, free, unavailable, strict=True)
+    return {
+        "free": free,
+        "allocated": Amounts(*(usable - idle - out for usable, idle, out in rest)),
+        "unavailable": unavailable,
+        "excluded": hardware.excluded,
+    }
+
+
+def count_gpu_outages(resources: Resources) -> dict[str, int]:
+    outages = (resources.gpu_outages(rank) for rank in resources.state.outages.devices)
+    found = Counter(outage.state for each in outages for outage in each.values())
+    return {"drained": found["drained"], "busy": found["busy"]}
+
+
+def _state_name(state: JobState, urgency: int) -> str:
+    return "held" if state is JobState.SCHED and urgency == HOLD_URGENCY else state.lower()
+
+
+def _out_of_service(resources: Resources, rank: int) -> Amounts:
+    """What is neither held nor free."""
+    state = resources.state
+    if rank not in state.outages.devices:
+        return _bits(*state.index.stocks[rank].offered())
+    cores, gpus, slices = (
+        state.index.stocks[rank].offered() if state.is_available(rank) else (0,) * 3
+    )
+    for _, allocation in resources.holders(rank):
+        grant = allocation.grants[bisect_left(allocation.grants, rank, key=attrgetter("rank"))]
+        cores, slices = cores | grant.cores, slices | grant.slices
+        gpus |= grant.gpus | idset.to_mask(gpu for gpu, _ in grant.gpu_shares)
+    usable = _usable(resources.cluster.nodes[rank].inventory)
+    return Amounts(*(a - b for a, b in zip(usable, _bits(cores, gpus, slices), strict=True)))
+
+
+def _bits(cores: int, gpus: int, slices: int) -> Amounts:
+    return Amounts(cores.bit_count(), gpus.bit_count(), slices.bit_count())
+
+
+def _hardware_of(cluster: Cluster) -> _Hardware:
+    if cluster not in _hardware:
+        inventories = [node.inventory for node in cluster.nodes if not node.is_vacant]
+        usable, excluded = _sum(map(_usable, inventories)), _sum(map(_excluded, inventories))
+        _hardware[cluster] = _Hardware(len(inventories), usable, excluded)
+    return _hardware[cluster]
+
+
+def _usable(inventory: Inventory) -> Amounts:
+    whole = sum(not gpu.mig_mode for gpu in inventory.gpus)
+    return Amounts(len(inventory.cores), whole, sum(len(gpu.slices) for gpu in inventory.gpus))
+
+
+def _excluded(inventory: Inventory) -> Amounts:
+    counts = dict.fromkeys(("core", "gpu", "mig", "cpu"), 0)
+    for each in inventory.excluded:
+        counts[each.resource] += each.count
+    return Amounts(counts["core"], counts["gpu"], counts["mig"])
+
+
+def _sum(amounts: Iterable[Amounts]) -> Amounts:
+    return Amounts(*map(sum, zip(*amounts, strict=True)))

@@ -1,0 +1,112 @@
+"""The daemon's log lines about jobs and nodes.
+
+A job's command, environment and paths may hold secrets, and so may the sentence of its reason,
+which can quote them. None of those is logged.
+"""
+
+import logging
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from skerry.jobspec import hostlist, jobid
+from skerry.scheduler import lifecycle
+from skerry.scheduler.graph.cluster import Cluster
+from skerry.scheduler.job import Job
+from skerry.scheduler.ledger import is_last
+from skerry.scheduler.messages import (
+    Command,
+    Event,
+    GpuUseChanged,
+    InstanceEnding,
+    NodeCameUp,
+    NodeDrained,
+    NodeLost,
+    NodeUndrained,
+    NodeWentDown,
+    Record,
+    RecordAttempt,
+    Start,
+)
+from skerry.scheduler.resources import Resources
+from skerry.scheduler.roster import Roster
+
+log = logging.getLogger(__name__)
+
+
+def is_kept() -> bool:
+    return log.isEnabledFor(logging.INFO)
+
+
+def note_event(event: Event, resources: Resources) -> None:
+    """Before the core hears of it, so that only a change is told."""
+
+    def tell(rank: int, name: str, what: str, **fields: Any) -> None:
+        node = resources.cluster.nodes[rank].name
+        log.info("%s %s", node, what, extra={"event": name, "node": node, **fields})
+
+    match event:
+        case NodeCameUp(rank) if rank in resources.down:
+            tell(rank, "node_up", "is up")
+        case NodeWentDown(rank, why) if rank not in resources.down:
+            tell(rank, "node_down", "is down", why=why)
+        case NodeLost(rank, _, note):
+            tell(rank, "node_lost", "is given up, with its jobs", why=note)
+        case NodeDrained(rank, why):
+            tell(rank, "node_drained", "is drained", why=why)
+        case NodeUndrained(rank):
+            tell(rank, "node_undrained", "is undrained")
+        case GpuUseChanged(rank, gpu, None):
+            tell(rank, "gpu_released", "has a GPU back from other programs", gpu=gpu)
+        case GpuUseChanged(rank, gpu, why_busy):
+            tell(rank, "gpu_busy", "has a GPU in other hands", gpu=gpu, why=why_busy)
+        case InstanceEnding(_, note):
+            log.info("the instance is ending", extra={"event": "instance_ending", "why": note})
+
+
+def note_commit(new: Sequence[Job], commands: Iterable[Command], roster: Roster) -> None:
+    is_verbose = log.isEnabledFor(logging.DEBUG)
+    for job in new if is_verbose else ():
+        log.debug("a job was submitted", extra=_about(job, "job_submitted"))
+    for command in commands:
+        if isinstance(command, Record):
+            if is_last(command):
+                _note_end(command.job)
+        elif isinstance(command, RecordAttempt):
+            _note_requeue(command, roster.active.get(command.job))
+        elif is_verbose and isinstance(command, Start):
+            _note_start(command.job, roster.top.planner.resources.cluster)
+
+
+def _note_start(job: Job, cluster: Cluster) -> None:
+    nodes = hostlist.encode(cluster.nodes[rank].name for rank in sorted(job.open_ranks or ()))
+    fields = {"node": nodes, "attempt": job.attempt}
+    log.debug("a job has started", extra=_about(job, "job_started") | fields)
+
+
+def _note_requeue(attempt: RecordAttempt, job: Job | None) -> None:
+    if job:  # Else it has ended in the same commit.
+        fields = {"attempt": attempt.attempt, "reason": attempt.reason["code"]}
+        log.info("a job is queued again", extra=_about(job, "job_requeued") | fields)
+
+
+def _note_end(job: Job) -> None:
+    fields = {
+        "result": job.result,
+        "exit_code": None if job.status is None else lifecycle.exit_code(job.status),
+        "reason": job.reason and job.reason["code"],
+        "waited": job.t_run and round(job.t_run - job.t_submit, 3),
+        "ran": job.t_run and job.t_inactive and round(job.t_inactive - job.t_run, 3),
+    }
+    log.info("a job has ended", extra=_about(job, "job_ended") | fields)
+
+
+def _about(job: Job, event: str) -> dict[str, Any]:
+    terms = job.terms
+    return {
+        "event": event,
+        "job": jobid.encode(job.id),
+        "job_name": terms.name,
+        "user": terms.user,
+        "queue": terms.queue,
+        "instance": jobid.encode(terms.parent) if terms.parent else None,
+    }
