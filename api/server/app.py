@@ -3,7 +3,6 @@
 from importlib.metadata import version
 
 from fastapi import FastAPI, Response
-from fastapi.responses import RedirectResponse
 from starlette.types import ASGIApp
 
 from skerry.api.server import (
@@ -12,7 +11,9 @@ from skerry.api.server import (
     job_routes,
     machine_routes,
     many_routes,
+    monitoring_routes,
     openapi,
+    page_routes,
     problems,
     queue_routes,
     resource_routes,
@@ -32,8 +33,8 @@ def create_app(instance: Instance, access: Access) -> ASGIApp:
         summary="Schedules Flux jobspecs on cores, GPUs and MIG slices.",
         version=version("skerry"),
         redirect_slashes=False,  # It would build a Location from what the client sent.
+        docs_url=None,  # FastAPI's pages load from a CDN; page_routes has our own.
         redoc_url=None,
-        swagger_ui_oauth2_redirect_url=None,
     )
     app.state.instance = instance
     app.state.access = access
@@ -47,12 +48,13 @@ def create_app(instance: Instance, access: Access) -> ASGIApp:
         machine_routes,
         token_routes,
         backup_routes,
+        monitoring_routes,
+        page_routes,
     ):
         app.include_router(routes.router)
     app.add_api_route("/healthz", _healthz, tags=["service"], summary="Liveness")
     app.add_api_route("/healthz", _healthz, methods=["HEAD"], include_in_schema=False)
     app.add_api_route("/v1/schema/jobspec", _schema, tags=["service"], summary="Jobspec schema")
-    app.add_api_route("/", _home, include_in_schema=False)
     problems.install(app)
     openapi.complete(app)
     return Authentication(SubmitShortcut(app), access, instance.daemon.job_tokens)
@@ -64,7 +66,3 @@ async def _healthz() -> Response:
 
 async def _schema() -> Response:
     return reply(schema())
-
-
-async def _home() -> Response:
-    return RedirectResponse("docs")

@@ -17,7 +17,8 @@ from skerry.scheduler.store.tokens import USER_TOKEN_PREFIX, Role, Tokens
 from skerry.scheduler.submission import User
 
 PUBLIC_PATHS = {"/healthz", "/docs", "/openapi.json", "/v1/schema/jobspec", "/"}
-_POSTS_THAT_CHANGE_NOTHING = {"/v1/fit", "/v1/jobs/status", "/v1/jobs/wait"}
+PAGE_FILES = "/web/"  # All below it is public too.
+_POSTS_THAT_CHANGE_NOTHING = {"/v1/fit", "/v1/jobs/status", "/v1/jobs/wait", "/ui/draft"}
 CHALLENGE = {"WWW-Authenticate": "Bearer"}
 
 
@@ -62,7 +63,7 @@ class Authentication:
             await self._app(scope, receive, send)
 
     def _admit(self, scope: Scope) -> Caller | None:
-        if scope["path"] in PUBLIC_PATHS:
+        if scope["path"] in PUBLIC_PATHS or scope["path"].startswith(PAGE_FILES):
             return None
         headers = dict(scope["headers"])
         if browsers.is_from_another_site(headers):

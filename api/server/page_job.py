@@ -1,0 +1,45 @@
+"""What the page shows of a job beyond the API: its ties to others, and the end of its output."""
+
+import os
+import sqlite3
+from pathlib import Path
+from typing import Any
+
+from skerry.jobspec import jobid
+from skerry.jobspec.workflow import JOB_SCHEMES
+from skerry.scheduler.store.reader import Reader
+from skerry.scheduler.store.terms import terms_of
+
+_MOST_NAMED = 50
+_TAIL_BYTES = 64 << 10
+
+
+def ties(reader: Reader, row: sqlite3.Row) -> dict[str, Any]:
+    """Its reason tells anyone as much while it waits."""
+    terms = terms_of(row)
+    awaited = reader.dependencies(row["jobspec"]) if terms.depends else []
+    members = []
+    if terms.together:  # The jobs of a submission stand next to each other.
+        sql = "SELECT * FROM jobs WHERE id >= ? ORDER BY id LIMIT ?"
+        near = reader.db.execute(sql, (terms.call, _MOST_NAMED)).fetchall()
+        members = [each["id"] for each in near if terms_of(each).call == terms.call]
+    return {
+        "dependencies": [
+            {"scheme": scheme, "job": jobid.encode(int(value))}
+            if scheme in JOB_SCHEMES
+            else {"scheme": scheme, "time": value or None}
+            for scheme, value in awaited[:_MOST_NAMED]
+        ],
+        "more_dependencies": len(awaited[_MOST_NAMED:]),
+        "group": jobid.encode_all(members),
+    }
+
+
+def tail(path: Path, after: int) -> tuple[int, bytes]:
+    """An offset and the bytes from there. It skips ahead, so no job can flood a page."""
+    try:
+        with path.open("rb", buffering=0) as file:
+            offset = max(after, file.seek(0, os.SEEK_END) - _TAIL_BYTES)
+            return offset, os.pread(file.fileno(), _TAIL_BYTES, offset)
+    except FileNotFoundError:  # The job has not started.
+        return after, b""

@@ -1,0 +1,156 @@
+"""What the page's map shows: a few numbers for every node, and everything about a few nodes."""
+
+import zlib
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import orjson
+
+from skerry.jobspec import idset, jobid
+from skerry.scheduler import listing
+from skerry.scheduler.daemon import Daemon
+from skerry.scheduler.discovery.inventory import Inventory
+from skerry.scheduler.graph.cluster import Cluster, Node
+from skerry.scheduler.match.allocation import Grant
+from skerry.scheduler.queue.planner import Planner
+from skerry.scheduler.resources import Resources
+
+Json = dict[str, Any]
+
+_NEXT_IN_LINE = 3
+
+# Open pages share the work: each is made again only when what it shows has changed.
+_layouts: WeakKeyDictionary[Cluster, Json] = WeakKeyDictionary()
+_loads: WeakKeyDictionary[Planner, tuple[tuple[int, int], Json]] = WeakKeyDictionary()
+
+
+def overview(daemon: Daemon, owner: int, known_layout: str) -> Json:
+    planner, roster = daemon.realm(owner).planner, daemon.core.roster
+    cluster = planner.resources.cluster
+    if cluster not in _layouts:
+        _layouts[cluster] = _layout(cluster)
+    layout, version = _layouts[cluster], (planner.revision, daemon.node_changes)
+    if planner not in _loads or _loads[planner][0] != version:
+        _loads[planner] = version, _load(daemon, planner.resources, layout["kind"], layout["kinds"])
+    if owner:
+        active = len(roster.nests[owner].jobs)
+    else:
+        active = len(roster.active) - sum(len(nest.jobs) for nest in roster.nests.values())
+    running = len(planner.resources.held)
+    return {
+        "layout": None if layout["digest"] == known_layout else layout,
+        **_loads[planner][1],
+        "running": running,
+        "waiting": active - running,
+        "next": [jobid.encode(job.id) for job in list(planner.reserved)[:_NEXT_IN_LINE]],
+    }
+
+
+def nodes(daemon: Daemon, owner: int, names: Sequence[str]) -> list[Json]:
+    """As /v1/resources has them, with their holders. Unknown names are left out."""
+    resources = daemon.realm(owner).planner.resources
+    return [
+        listing.node_entry(resources, rank) | {"holders": list(_holders(daemon, owner, name))}
+        for name in names
+        if (rank := resources.cluster.rank_of(name)) is not None
+    ]
+
+
+def _layout(cluster: Cluster) -> Json:
+    """Lists by rank. A node's kind is its cores, whole GPUs and slices, and whether it has more."""
+    kinds: dict[tuple[int, int, int, bool], int] = {}
+    layout: Json = {
+        "names": [None if node.is_vacant else node.name for node in cluster.nodes],
+        "racks": [node.ancestors[-1].name if node.ancestors else None for node in cluster.nodes],
+        "kind": [kinds.setdefault(_kind(node.inventory), len(kinds)) for node in cluster.nodes],
+    }
+    layout["kinds"] = list(kinds)
+    return layout | {"digest": f"{zlib.crc32(orjson.dumps(layout)):x}"}
+
+
+def _kind(inventory: Inventory) -> tuple[int, int, int, bool]:
+    whole = sum(not gpu.mig_mode for gpu in inventory.gpus)
+    slices = sum(len(gpu.slices) for gpu in inventory.gpus)
+    return len(inventory.cores), whole, slices, bool(inventory.excluded)
+
+
+def _load(
+    daemon: Daemon, resources: Resources, kind: list[int], kinds: list[tuple[int, int, int, bool]]
+) -> Json:
+    """For each node in use: its rank, the cores, GPUs and slices held, and its oldest job."""
+    rows = []
+    jobs: dict[int, int] = {}
+    for rank, own in enumerate(kind):
+        for job, _ in resources.holders(rank):
+            held = _held(resources, rank, kinds[own])
+            rows.append((rank, *held, jobs.setdefault(job, len(jobs))))
+            break
+    active = daemon.core.active
+    return {
+        "held": rows,
+        "jobs": jobid.encode_all(jobs),
+        "users": [active[job].terms.user for job in jobs],
+        "free": resources.state.totals()._asdict(),
+        "trouble": _trouble(resources),
+    }
+
+
+def _held(resources: Resources, rank: int, kind: tuple[int, int, int, bool]) -> tuple[int, ...]:
+    state = resources.state
+    if rank not in state.outages.devices:
+        cores, gpus, slices = state.index.stocks[rank].offered()
+        return kind[0] - cores.bit_count(), kind[1] - gpus.bit_count(), kind[2] - slices.bit_count()
+    # What is withdrawn is not free, yet nobody holds it.
+    cores = gpus = slices = 0
+    for _, allocation in resources.holders(rank):
+        grant = _grant_on(allocation.grants, rank)
+        cores, slices = cores | grant.cores, slices | grant.slices
+        gpus |= grant.gpus | idset.to_mask(gpu for gpu, _ in grant.gpu_shares)
+    return cores.bit_count(), gpus.bit_count(), slices.bit_count()
+
+
+def _trouble(resources: Resources) -> dict[str, tuple[str, str]]:
+    """By rank: the worst that is wrong, and why."""
+    found = {}
+    for rank in resources.state.outages.devices:
+        whys = [f"GPU {id}: {outage.why}" for id, outage in resources.gpu_outages(rank).items()]
+        whys += [f"cores {lost.why}" for lost in resources.withdrawn.get(rank, ())]
+        found[rank] = "degraded", "; ".join(whys)
+    found |= {rank: ("drained", why) for rank, why in resources.drained.items()}
+    found |= {rank: ("down", why) for rank, why in resources.down.items()}
+    all_nodes = resources.cluster.nodes
+    return {str(rank): each for rank, each in found.items() if not all_nodes[rank].is_vacant}
+
+
+def _holders(daemon: Daemon, owner: int, name: str, depth: int = 0) -> Iterator[Json]:
+    """Each before the jobs in its instance. Anyone who may list jobs may see all of this."""
+    realm = daemon.core.roster.realm(owner)
+    if not realm or (rank := realm.planner.resources.cluster.rank_of(name)) is None:
+        return
+    resources = realm.planner.resources
+    for job, allocation in resources.holders(rank):
+        terms = daemon.core.active[job].terms
+        about = {"id": jobid.encode(job), "name": terms.name, "user": terms.user}
+        part = _physical(_grant_on(allocation.grants, rank), resources.cluster.nodes[rank])
+        yield about | part | {"nested": terms.nested, "depth": depth}
+        if terms.nested:
+            yield from _holders(daemon, job, name, depth + 1)
+
+
+def _grant_on(grants: Sequence[Grant], rank: int) -> Grant:
+    return grants[bisect_left(grants, rank, key=lambda grant: grant.rank)]
+
+
+def _physical(grant: Grant, node: Node) -> Json:
+    """In the fields of a job's placement that mean the same in every instance."""
+    inventory = node.inventory
+    cpus = (cpu for core in idset.mask_ids(grant.cores) for cpu in inventory.cores[core].cpus)
+    slices = [piece for gpu in inventory.gpus for piece in gpu.slices]
+    return {
+        "cpus": idset.encode(cpus),
+        "gpus": [{"id": gpu} for gpu in idset.mask_ids(grant.gpus)]
+        + [{"id": gpu, "share": size} for gpu, size in grant.gpu_shares],
+        "mig": [{"uuid": slices[number].uuid} for number in idset.mask_ids(grant.slices)],
+    }

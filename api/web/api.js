@@ -1,0 +1,70 @@
+// Requests to the daemon. Every address is relative, so a proxy may serve it under any path.
+
+import { token } from "./token.js";
+
+const ROOT = new URL("..", import.meta.url);
+const TIMEOUT_MS = 30_000;
+
+export class Refusal extends Error {
+  constructor(status, problem) {
+    super(problem.detail ?? `the reply had status ${status}`);
+    this.status = status;
+    this.problem = problem;
+  }
+
+  /** Whether it came from the network or a proxy, and not from the daemon. */
+  get isOutage() {
+    return [0, 502, 503, 504].includes(this.status);
+  }
+}
+
+export function address(path, query = {}) {
+  const url = new URL(path, ROOT);
+  for (const [name, values] of Object.entries(query)) {
+    for (const value of [values].flat()) {
+      if (value !== null && value !== undefined && value !== "") url.searchParams.append(name, value);
+    }
+  }
+  return url;
+}
+
+export function jobPath(id, ...rest) {
+  return ["v1/jobs", encodeURIComponent(id), ...rest].join("/");
+}
+
+/** The reply, whatever its status. */
+export function send(path, { query, headers, secret = token(), ...options } = {}) {
+  return reaching(
+    fetch(address(path, query), {
+      cache: "no-store",
+      signal: AbortSignal.timeout(TIMEOUT_MS),
+      headers: { ...(secret && { Authorization: `Bearer ${secret}` }), ...headers },
+      ...options,
+    }),
+  );
+}
+
+export async function ask(path, options) {
+  const reply = await send(path, options);
+  if (reply.ok) return reply;
+  throw new Refusal(reply.status, await reply.json().catch(() => ({})));
+}
+
+export async function get(path, query) {
+  return reaching((await ask(path, { query })).json());
+}
+
+export async function getText(path) {
+  return reaching((await ask(path)).text());
+}
+
+export async function post(path, body, options) {
+  const text = typeof body === "object" ? JSON.stringify(body) : body;
+  return reaching((await ask(path, { method: "POST", body: text, ...options })).json());
+}
+
+function reaching(promise) {
+  return promise.catch(() => {
+    throw new Refusal(0, { detail: "the daemon does not answer" });
+  });
+}
