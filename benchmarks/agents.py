@@ -13,7 +13,7 @@ from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
 
-from benchmarks.launch import JOBS, latency
+from benchmarks.launch import latency
 from benchmarks.rig import TRUE, Daemon, scratch, serving
 from benchmarks.rounds import medians, report
 from skerry.jobspec.build import build
@@ -21,6 +21,7 @@ from skerry.jobspec.build import build
 _A_PROCESS = 500
 _IDLE_SECONDS = 15
 _PHANTOM_JOBS = 10_000
+_REAL_JOBS = 1000
 
 
 def cpu_seconds(daemon: Daemon) -> float:
@@ -113,7 +114,7 @@ def measure_real_agent(directory: Path, options: Sequence[object], port: int) ->
         daemons = {"the daemon's own node": own, "through an agent": head}
         for daemon in daemons.values():
             daemon.run_copies(20)
-        rates = {name: partial(each.run_copies, JOBS) for name, each in daemons.items()}
+        rates = {name: partial(each.run_copies, _REAL_JOBS) for name, each in daemons.items()}
         report("`true` jobs a second", medians(rates), "the daemon's own node")
         delays = medians({name: partial(latency, each) for name, each in daemons.items()})
         milliseconds = {name: 1000 * seconds for name, seconds in delays.items()}

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -47,9 +47,8 @@ class Agent:
         self._logbook = Logbook(lodging.state)
         self._outpost = Outpost(options, node, lodging.state, lodging.runtime)
         self._runner = self._outpost.runner
-        self._worker = Worker(
-            self._runner, lodging.state, self._outpost.part_runs, self._outpost.part_ends
-        )
+        hooks = self._outpost.part_runs, self._outpost.part_ends, self._on_cleared
+        self._worker = Worker(self._runner, lodging.state, *hooks)
         self._link: Link | None = None
         self._chores: set[asyncio.Task[None]] = set()
 
@@ -127,11 +126,8 @@ class Agent:
                 self._worker.adopt(PartKey(*key), offsets, launch, may_start=may_start)
             case ["adopted"]:
                 self._worker.adopted()
-                self._outpost.jobs_are_known(self._worker.held)
             case ["ask", number, *question]:
-                chore = asyncio.create_task(self._answer(number, question, data))
-                self._chores.add(chore)
-                chore.add_done_callback(self._chores.discard)
+                self._start(self._answer(number, question, data))
             case _:
                 assert self._porch.relay, "a message came without a session"
                 self._porch.relay.hear(message, data)
@@ -148,6 +144,20 @@ class Agent:
             )
         except SkerryError as error:
             return error
+
+    def _on_cleared(self) -> None:
+        self._start(self._get_ready())
+
+    async def _get_ready(self) -> None:
+        await self._outpost.watch(self._worker.held)
+        assert self._link, "a chore outlived its session"
+        self._link.send("ready")
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+        """It ends with the session."""
+        chore = asyncio.create_task(work)
+        self._chores.add(chore)
+        chore.add_done_callback(self._chores.discard)
 
     async def _answer(self, number: int, question: Message, data: bytes) -> None:
         link = self._link

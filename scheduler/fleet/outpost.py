@@ -51,15 +51,14 @@ class Outpost:
         self._introduced: dict[str, Any] = {}
         self._faults: dict[str, str] = {}  # since the last undrain
         self._metered: dict[int, PartKey] = {}
-        self._sweeping: asyncio.Task[None] | None = None
+        self._tasks: list[asyncio.Task[None]] = []
 
     async def open(self) -> None:
         await self._mps.open()
-        await self._machine.open()
 
     async def close(self) -> None:
-        if self._sweeping:
-            self._sweeping.cancel()
+        for task in self._tasks:
+            task.cancel()
         await self._machine.close()
         await self.runner.close()
         await self._mps.close()
@@ -82,8 +81,12 @@ class Outpost:
     def end_session(self) -> None:
         self._link = None
 
-    def jobs_are_known(self, held: Callable[[], Mapping[int, Allocation]]) -> None:
-        self._sweeping = self._sweeping or asyncio.create_task(self._mps.sweep(held))
+    async def watch(self, held: Callable[[], Mapping[int, Allocation]]) -> None:
+        """Returns after a first look. Before the jobs are known, they would pass for strangers."""
+        if not self._tasks:
+            work = self._machine.open(), self._mps.sweep(held)
+            self._tasks = list(map(asyncio.create_task, work))
+        await asyncio.shield(self._tasks[0])
 
     def part_runs(self, launch: Launch) -> None:
         grant, inventory = launch.allocation.grants[0], launch.hosts[0].inventory

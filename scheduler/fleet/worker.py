@@ -43,9 +43,11 @@ class Worker:
         state: Path,
         on_run: Callable[[Launch], None],
         on_end: Callable[[PartKey], None],
+        on_cleared: Callable[[], None],
     ) -> None:
         self.parts: dict[PartKey, _Part] = {}  # until they are forgotten
         self._runner, self._on_run, self._on_end = runner, on_run, on_end
+        self._on_cleared = on_cleared
         self._shipper = Shipper(state, self._ship)
         self._link: Link | None = None
         self._stale: set[PartKey] | None = None  # set from "adopted" until they are gone
@@ -154,14 +156,14 @@ class Worker:
         self._hear(PartEnded(key, time.time(), None))
 
     def _clear_stale(self, keys: Collection[PartKey]) -> None:
-        assert self._stale is not None and self._link, "stale parts are cleared out of turn"
+        assert self._stale is not None, "stale parts are cleared out of turn"
         for key in keys:
             if self.parts[key].has_ended:
                 self._stale.remove(key)
                 self.forget(key)
         if not self._stale:
             self._stale = None
-            self._link.send("ready")
+            self._on_cleared()
 
     def _hear(self, report: Report) -> None:
         key = report.part

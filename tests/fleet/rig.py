@@ -105,14 +105,10 @@ def agents_address(daemon):
     return re.search(r"Agents may join at (\S+)\.", daemon.log)[1]
 
 
-def across(hosts, *command, cores=1, tasks=1, shell=None, **system):
+def across(hosts, *command, tasks=1, gpus=0, shell=None, **system):
     """A job with so many tasks on each of those nodes."""
-    slot = {
-        "type": "slot",
-        "count": tasks,
-        "label": "t",
-        "with": [{"type": "core", "count": cores}],
-    }
+    wanted = [{"type": "core", "count": 1}] + [{"type": "gpu", "count": gpus}] * bool(gpus)
+    slot = {"type": "slot", "count": tasks, "label": "t", "with": wanted}
     system |= {"duration": 0, "constraints": {"hostlist": [",".join(hosts)]}}
     if shell:
         system["shell"] = {"options": shell}

@@ -14,7 +14,8 @@ from tests.api.callers import ADA, bearer
 from tests.api.shapes import PRINT_GPUS, REPORT, SLEEP, shell
 from tests.daemon import eventually
 from tests.discovery.fake_nvml import MIB, FakeDriver, FakeProcess, gpu, mig_slice
-from tests.fleet.rig import across, fleet_in
+from tests.fleet.rig import across, fleet_in, start_sleepers
+from tests.watch.node import ELSEWHERE
 
 GPUS = [gpu(0), gpu(1)]
 NAME = "worker"
@@ -90,6 +91,18 @@ def test_usage_and_processes_are_measured_on_the_agent(agent, driver):
     usage = daemon.wait(job)["usage"]
     driver.set(GPUS)
     assert (usage["gpu_utilisation"], usage["peak_gpu_memory"]) == (70, 300 * MIB)
+
+
+def test_a_restarted_agent_does_not_take_its_jobs_process_for_a_strangers(agent, driver):
+    job, _ = start_sleepers(agent.daemon, [NAME], gpus=1)
+    driver.set([replace(GPUS[0], processes=[FakeProcess(ELSEWHERE, 300 * MIB)]), GPUS[1]])
+    agent.stop()
+    agent.until("down")
+    agent.start().until("up")
+    assert gpu_states(agent) == ["allocated", "free"]
+    driver.set(GPUS)
+    agent.daemon.cancel(job)
+    agent.daemon.wait(job)
 
 
 def test_a_failed_gpu_is_drained_until_an_undrain_and_a_busy_one_withheld(agent, driver):
