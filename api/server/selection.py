@@ -17,7 +17,7 @@ from skerry.jobspec.limits import NAME_LENGTH
 from skerry.scheduler.store import standing
 
 EVERYONE = "*"
-SLICE = 1000  # about 3 ms
+SLICE = 1000  # a few milliseconds
 _KEYS = ("ids", "tag", "user")
 _NO_JOB = 2**64  # Text that is no id gets a number from here up, and so is found nowhere.
 
