@@ -93,6 +93,7 @@ class Agent:
         self._link = link
         for each in self._worker, self._porch, self._outpost:
             each.begin_session(link)
+        log.info("joined the daemon", extra={"event": "joined", "node": self._name})
         self._on_join()
 
     def on_session_end(self) -> None:
@@ -104,7 +105,8 @@ class Agent:
 
     def on_cut_off(self) -> None:
         if not set(running := self._worker.running()) <= set(self._logbook.given_up):
-            log.warning("cut off from the daemon for too long; ending the jobs that run here")
+            message = "cut off from the daemon for too long; ending the jobs that run here"
+            log.warning(message, extra={"event": "cut_off", "node": self._name})
             self._give_up(running, self._cut_off_note)
 
     def hear(self, message: Message, data: bytes) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from skerry.jobspec import hostlist, idset
 from skerry.scheduler.fleet.roll import Roll
 from skerry.scheduler.graph.cluster import Cluster, Node
+from skerry.scheduler.node.interface import unenforced
 from skerry.scheduler.node.mps import boot_id
 
 Json = dict[str, Any]
@@ -29,6 +30,8 @@ def complete(body: Json, roll: Roll, cluster: Cluster, own_rehearsal: bool) -> N
     working = [each for each in body["nodes"] if each["cores"]["total"] and each["enforcement"]]
     if working:
         body["enforcement"] = {kind: _everywhere(kind, working) for kind in body["enforcement"]}
+    elif not cluster.nodes[0].inventory.cores:
+        body["enforcement"] |= unenforced("no node has joined yet")
     body["warnings"] += [f"{hostlist.encode(names)}: {text}" for text, names in warned.items()]
     body["warnings"] += [text for nodes in machines.values() for text in _overlaps(nodes)]
 

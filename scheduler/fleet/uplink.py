@@ -106,7 +106,7 @@ class Uplink:
     def _complain(self, message: str) -> None:
         if message != self._complaint:
             self._complaint = message
-            log.warning("%s", message)
+            log.warning("%s", message, extra={"event": "no_daemon"})
 
     async def _hold_session(self, route: Route) -> str:
         """Returns why it ended; nothing if it never began."""

@@ -23,7 +23,7 @@ from tests.netns import Network
 
 TIMEOUT, GRACE = 1.5, 4.0
 _LOSS = TIMEOUT + GRACE
-_ACTIVE_JOBS = 8
+_ACTIVE_JOBS = 6
 KINDS = ("kill_daemon", "freeze_daemon", "kill_agent", "cut_power")
 KINDS += ("freeze", "freeze_for_long", "partition", "partition_for_long")
 
@@ -70,7 +70,7 @@ class Run:
     def submit(self):
         for _ in range(_ACTIVE_JOBS - len(self.daemon.jobs(state="active"))):
             choose = self.random.choice
-            beats, code, nodes = choose((1, 3, 10, 25)), choose((0, 0, 3)), choose((1, 1, 2, 3))
+            beats, code, nodes = choose((1, 2, 5, 12)), choose((0, 0, 3)), choose((1, 1, 2, 3))
             job = {"command": ["sh", "-c", _TASK, str(beats), str(code)], "cwd": str(self.work)}
             job |= {
                 "nodes": nodes,

@@ -5,18 +5,16 @@ import os
 import socket
 import subprocess
 import sys
-from contextlib import contextmanager
 
 import orjson
 import pytest
 import zmq
-from zmq.utils.monitor import recv_monitor_message
 
 from skerry.api.server.joining import join
 from skerry.jobspec import jobid
 from skerry.jobspec.errors import SkerryError
 from skerry.jobspec.parse import parse
-from skerry.scheduler.fleet import keys, knock, orders, wire
+from skerry.scheduler.fleet import knock, orders, wire
 from skerry.scheduler.fleet.member import Part
 from skerry.scheduler.graph.load import load_cluster
 from skerry.scheduler.match.matcher import Matcher
@@ -25,9 +23,8 @@ from skerry.scheduler.node.interface import Host, Launch
 from skerry.scheduler.options import AgentOptions
 from tests import needs
 from tests.daemon import GPU_NODE, eventually
+from tests.fleet.impostor import impostor
 from tests.fleet.rig import REHEARSE, SECRET, across, agents_address, fleet_in, start_sleepers
-
-INVENTORY = {"cpus": "0-3"}
 
 
 @pytest.fixture(scope="module")
@@ -38,49 +35,6 @@ def daemon(tmp_path_factory):
 
 def port_of(daemon):
     return int(agents_address(daemon).rpartition(":")[2])
-
-
-class Impostor:
-    """It holds the secret, and says whatever a test likes."""
-
-    def __init__(self, socket):
-        self.socket = socket
-        self._heard = []
-
-    def say(self, *message, data=b""):
-        self.socket.send(orjson.dumps([message]) + b"\n" + data)
-
-    def hello(self, name, version=wire.VERSION, inventory=INVENTORY, **changes):
-        about = {"rehearsal": True, "is_transient": False, "boot": "", "enforcement": {}}
-        hello = {"name": name, "identity": name, "served": None, "is_root": True}
-        hello |= dict.fromkeys(("address", "hub_address"), "127.0.0.1")
-        self.say("hello", version, hello | {"hardware": about | {"inventory": inventory}} | changes)
-
-    def join(self, name, **changes):
-        self.hello(name, **changes)
-        _, served, *_ = self.next("welcome")
-        self.say("ready")
-        return served
-
-    def next(self, kind):
-        while not self._heard or (message := self._heard.pop(0))[0] != kind:
-            self._heard = self._heard or wire.decode(self.socket.recv())[0]
-        return message
-
-
-@contextmanager
-def impostor(daemon, pair=None):
-    with zmq.Context() as context, context.socket(zmq.DEALER) as connection:
-        connection.linger, connection.rcvtimeo, connection.reconnect_ivl = 0, 30_000, -1
-        connection.curve_serverkey = keys.derive(SECRET).hub.public
-        connection.curve_publickey, connection.curve_secretkey = pair or keys.derive(SECRET).agent
-        events = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_SUCCEEDED
-        with connection.get_monitor_socket(events) as monitor:
-            connection.connect(f"tcp://{agents_address(daemon)}")
-            assert monitor.poll(30_000)
-            event = recv_monitor_message(monitor)["event"]
-            connection.disable_monitor()
-        yield Impostor(connection) if event == zmq.EVENT_HANDSHAKE_SUCCEEDED else None
 
 
 def node_named(daemon, name):

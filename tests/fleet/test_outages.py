@@ -6,6 +6,7 @@ import time
 import pytest
 
 from tests.daemon import eventually
+from tests.fleet.impostor import impostor
 from tests.fleet.rig import (
     REHEARSE,
     fleet_in,
@@ -71,6 +72,23 @@ def test_a_lost_node_fails_its_job_frees_the_others_and_clears_up_when_back(impa
         victim.start()
     assert daemon.wait(probe)["result"] == "COMPLETED"
     assert is_all_free(daemon)
+
+
+def test_a_lost_nodes_job_is_retried_elsewhere_and_a_passing_node_is_removed(impatient):
+    daemon = impatient.daemon
+
+    def states():
+        return {node["name"]: node["state"] for node in daemon.resources()["nodes"]}
+
+    with impostor(daemon) as passing:
+        passing.join("passing", leaves=True)  # It has no GPUs, so a CPU job goes there.
+        eventually(lambda: states()["passing"] == "up")
+        job = daemon.submit({"command": ["printenv", "SKERRY_NODE"], "retries": 1})
+        passing.next("launch")
+    ended = daemon.wait(job)
+    assert (ended["result"], ended["attempt"]) == ("COMPLETED", 2)
+    assert daemon.stdout(job).strip() in AGENTS
+    eventually(lambda: "passing" not in states())
 
 
 def test_a_stalled_daemon_blames_no_agent(impatient, tmp_path):
