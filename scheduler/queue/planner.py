@@ -83,14 +83,19 @@ class Planner:
         return self._policy.backfills
 
     @property
+    def first_in_line(self) -> Job | None:
+        """Of the jobs that have a reservation, or are owed one."""
+        return next(chain(self.reserved, self._owed), None)
+
+    @property
     def top_urgency(self) -> int:
-        first = next(chain(self.reserved, self._owed), None)
+        first = self.first_in_line
         return max(self.lines.top_urgency, first.urgency if first else 0)
 
     @property
     def blocker(self) -> Job | None:
         """The job that, without backfill, holds up all the others."""
-        return None if self._policy.backfills else next(chain(self.reserved, self._owed), None)
+        return None if self._policy.backfills else self.first_in_line
 
     @property
     def has_work(self) -> bool:
