@@ -62,7 +62,8 @@ class Herald:
         node = self.daemon.cluster.nodes[rank]
         for gpu in node.inventory.gpus:
             if gpu.uuid == uuid:
-                log.warning("draining GPU %s (%s) of %s: %s", gpu.id, uuid, node.name, why)
+                fields = {"event": "gpu_drained", "node": node.name, "gpu": uuid}
+                log.warning("draining GPU %s of %s: %s", gpu.id, node.name, why, extra=fields)
         self._drains_posted.add((rank, uuid))
         self.daemon.post(GpuDrained(rank, uuid, why))
 
@@ -70,7 +71,12 @@ class Herald:
         """The job's usage, given that of one of its nodes."""
         active = self.daemon.core.active
         job = active.get(reading.job)
-        if not job or not job.allocation or len(job.allocation.grants) == 1:
+        if not job or not job.allocation:
+            return reading
+        # An agent that has restarted measures afresh.
+        if (peak := (job.usage or {}).get("peak_gpu_memory", 0)) > (reading.peak_memory or 0):
+            reading = reading._replace(peak_memory=int(peak))
+        if len(job.allocation.grants) == 1:
             return reading
         if job.id not in self._usage:
             self._usage = {id: by_rank for id, by_rank in self._usage.items() if id in active}

@@ -237,7 +237,8 @@ class Hub:
         self._count_the_silent()
         while self._to_log:  # One line, though a whole rack may have gone.
             why, names = self._to_log.popitem()
-            log.warning("%s went down: %s", hostlist.encode(names), why)
+            fields = {"event": "agent_lost", "node": hostlist.encode(names)}
+            log.warning("%s went down: %s", fields["node"], why, extra=fields)
 
     def _count_the_silent(self) -> None:
         timeout, grace = self._options.node_timeout, self._options.node_grace

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import sys
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,7 @@ class Outpost:
             pinned=is_real,
             containment=options.containment,
             inventory=node.inventory,
+            kept_limit=sys.maxsize,  # Each order brings the daemon's.
             amendments=[self._mps.amend, commands.amend, Containers(real=is_real).amend],
             spools=True,
         )
@@ -125,7 +127,9 @@ class Outpost:
 
     def drain_gpu(self, uuid: str, why: str) -> None:
         if uuid not in self._faults:
-            log.warning("draining GPU %s: %s", uuid, why)
+            log.warning(
+                "draining GPU %s: %s", uuid, why, extra={"event": "gpu_drained", "gpu": uuid}
+            )
             self._faults[uuid] = why
             self._send("gpu-drained", uuid, why)
 
