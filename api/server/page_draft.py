@@ -8,7 +8,7 @@ import yaml
 from skerry.api.server import bodies
 from skerry.jobspec.errors import Fault, JobspecError
 
-_LOCATED_BYTES = 8 << 10  # Finding lines takes the slow YAML reader, which is safe at any depth.
+_LOCATED_BYTES = 8 << 10  # Lines take a second reading, whose depth only this bounds.
 
 
 def read(body: bytes) -> dict[str, Any]:
@@ -22,9 +22,9 @@ def read(body: bytes) -> dict[str, Any]:
 
 def _located(body: bytes, faults: tuple[Fault, ...]) -> list[dict[str, Any]]:
     root = None
-    if faults and len(body) <= _LOCATED_BYTES:
-        with suppress(yaml.YAMLError, RecursionError, ValueError):
-            root = yaml.compose(body, yaml.SafeLoader)
+    if any(fault.pointer for fault in faults) and len(body) <= _LOCATED_BYTES:
+        with suppress(yaml.YAMLError, RecursionError):
+            root = yaml.compose(body, yaml.CSafeLoader)
     return [fault._asdict() | {"line": _line(root, fault.pointer)} for fault in faults]
 
 

@@ -19,8 +19,6 @@ from skerry.scheduler.resources import Resources
 
 Json = dict[str, Any]
 
-_NEXT_IN_LINE = 3
-
 # Open pages share the work: each is made again only when what it shows has changed.
 _layouts: WeakKeyDictionary[Cluster, Json] = WeakKeyDictionary()
 _loads: WeakKeyDictionary[Planner, tuple[tuple[int, int], Json]] = WeakKeyDictionary()
@@ -38,13 +36,13 @@ def overview(daemon: Daemon, owner: int, known_layout: str) -> Json:
         active = len(roster.nests[owner].jobs)
     else:
         active = len(roster.active) - sum(len(nest.jobs) for nest in roster.nests.values())
-    running = len(planner.resources.held)
+    running, first = len(planner.resources.held), planner.first_in_line
     return {
         "layout": None if layout["digest"] == known_layout else layout,
         **_loads[planner][1],
         "running": running,
         "waiting": active - running,
-        "next": [jobid.encode(job.id) for job in list(planner.reserved)[:_NEXT_IN_LINE]],
+        "next": first and jobid.encode(first.id),
     }
 
 

@@ -79,7 +79,7 @@ async def nodes(
 
 @router.get("/ui/timeline")
 async def timeline(
-    request: Request, seconds: Annotated[float, Query(gt=0, allow_inf_nan=False)]
+    request: Request, seconds: Annotated[float, Query(ge=1, allow_inf_nan=False)]
 ) -> Response:
     owner, now = instance_meant(request), time.time()
     return reply(page_timeline.around(daemon_of(request), owner, now - seconds, now))

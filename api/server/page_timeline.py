@@ -1,7 +1,13 @@
-"""What the page's timeline shows: what ran, what runs and what is reserved, up to a limit."""
+"""What the page's timeline shows: what ran, what runs and what is reserved.
+
+Runs that are alike share a bar, and "alike" is taken more loosely until the bars are few enough.
+"""
 
 import heapq
 import sqlite3
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from dataclasses import asdict, dataclass
 from itertools import islice
 from math import inf
 from typing import Any
@@ -13,106 +19,113 @@ from skerry.scheduler.daemon import Daemon
 from skerry.scheduler.job import Job
 from skerry.scheduler.match.allocation import Allocation
 from skerry.scheduler.queue.planner import Planner
-from skerry.scheduler.queue.size import size_of
+from skerry.scheduler.queue.size import Size, size_of
 
-Json = dict[str, Any]
-
-_MOST_ENDED = 500
-_MOST_RUNNING = 300
+# How many are looked at. Each takes a few microseconds, in which nothing else is answered.
+_MOST_ENDED = 3000
+_MOST_RUNNING = 20_000
 _MOST_RESERVED = 100
-_MOST_LOOKED_AT = 2000  # ended runs, of which any number may be another instance's
-_NODES_WITH_A_ROW = 32  # on a larger cluster, a run's nodes are not named
 
-_COLUMNS = "jobs.id, name, user, parent, cores, gpus, iif(:named, placement, NULL) AS placement"
+_NODES_WITH_A_ROW = 32  # A larger cluster has a row for each user instead.
+_ENOUGH_BARS = {"node": 150, "user": 60}
+_MOST_BARS = 500
+# Whether names must be equal, and in how many parts the time is cut within which times must be.
+_LIKENESSES = ((True, 100), (True, 20), (False, 20), (False, 6))
+
+_COLUMNS = "jobs.id, name, user, parent, cores, gpus, iif(:named, placement, NULL)"
 _LAST_ATTEMPTS = f"""
-    SELECT {_COLUMNS}, jobs.attempt, t_run, t_inactive AS t_end, result FROM jobs
+    SELECT {_COLUMNS}, t_run, t_inactive AS t_end, lower(result) FROM jobs
     LEFT JOIN allocations ON allocations.job = jobs.id AND allocations.attempt = jobs.attempt
     WHERE t_inactive IS NOT NULL AND t_inactive > :since ORDER BY t_inactive DESC
 """
 _EARLIER_ATTEMPTS = f"""
-    SELECT {_COLUMNS}, attempts.attempt, attempts.t_run, t_end, attempts.result FROM attempts
+    SELECT {_COLUMNS}, attempts.t_run, t_end, lower(attempts.result) FROM attempts
     CROSS JOIN allocations USING (job, attempt) CROSS JOIN jobs ON jobs.id = attempts.job
     WHERE t_end > :since ORDER BY t_end DESC
 """
 
 
-def around(daemon: Daemon, owner: int, since: float, now: float) -> Json:
+@dataclass(slots=True)
+class _Bar:
+    id: int  # of its first job
+    name: str | None  # None if its jobs' names differ
+    user: str
+    phase: str  # "running", "reserved", or a result
+    nodes: tuple[str, ...]
+    start: float
+    end: float  # JSON has null for no limit
+    cores: float  # These three are sums over its runs.
+    gpus: float
+    seconds: float
+    runs: int = 1
+
+
+def around(daemon: Daemon, owner: int, since: float, now: float) -> dict[str, Any]:
     planner = daemon.realm(owner).planner
     planner.estimate(now)
-    named = len(planner.resources.cluster.nodes) <= _NODES_WITH_A_ROW
-    ended, known_since = _ended(daemon.reader.db, owner, since, named=named)
-    held = planner.resources.held
-    shown = heapq.nlargest(_MOST_RUNNING, held, key=lambda job: len(held[job].grants))
-    running = [
-        _present(job, held[job.id], planner, named, "running", job.t_run, planner.ends[job.id])
-        for job in map(daemon.core.active.__getitem__, shown)
-    ]
-    timed = ((job, booked) for job, booked in planner.reserved.items() if booked.start < inf)
-    reserved = [
-        _present(job, booked.allocation, planner, named, "reserved", booked.start, booked.end)
-        for job, booked in islice(timed, _MOST_RESERVED)
-    ]
+    rows = "node" if len(planner.resources.cluster.nodes) <= _NODES_WITH_A_ROW else "user"
+    bars, known_since = _ended(daemon.reader.db, owner, since, named=rows == "node")
+    bars += _present(daemon, planner, named=rows == "node")
+    for by_name, parts in _LIKENESSES:
+        if len(bars) > _ENOUGH_BARS[rows]:
+            bars = _merged(bars, (now - since) / parts, by_name=by_name)
+    bars.sort(key=lambda bar: -bar.cores)
+    unseen = max(len(planner.resources.held) - _MOST_RUNNING, 0)
     return {
-        "by_node": named,
-        "runs": ended + running + reserved,
-        "known_since": known_since,  # Runs that ended before this are left out.
-        "more_running": len(held) - len(running),
+        "rows": rows,
+        "bars": [asdict(bar) | {"id": jobid.encode(bar.id)} for bar in bars[:_MOST_BARS]],
+        "known_since": known_since,  # Runs that ended before this were not looked at.
+        "left_out": unseen + sum(bar.runs for bar in bars[_MOST_BARS:]),
     }
 
 
 def _ended(
     db: sqlite3.Connection, owner: int, since: float, *, named: bool
-) -> tuple[list[Json], float | None]:
-    asked = {"since": since, "named": named}
-    cursors = [db.execute(sql, asked) for sql in (_LAST_ATTEMPTS, _EARLIER_ATTEMPTS)]
-    runs: list[Json] = []
-    try:
-        for count, row in enumerate(heapq.merge(*cursors, key=lambda row: -row["t_end"])):
-            if count == _MOST_LOOKED_AT or len(runs) == _MOST_ENDED:
-                return runs, row["t_end"]
-            if row["t_run"] is not None and (row["parent"] or 0) == owner:
-                runs.append(_past(row))
-    finally:
-        for cursor in cursors:
-            cursor.close()
-    return runs, None
+) -> tuple[list[_Bar], float | None]:
+    asked, bars = {"since": since, "named": named}, []
+    with (
+        closing(db.execute(_LAST_ATTEMPTS, asked)) as last,
+        closing(db.execute(_EARLIER_ATTEMPTS, asked)) as earlier,
+    ):
+        rows = heapq.merge(last, earlier, key=lambda row: -row["t_end"])
+        for row in islice(rows, _MOST_ENDED):
+            job, name, user, parent, cores, gpus, placement, start, end, result = row
+            if start is not None and (parent or 0) == owner:
+                nodes = tuple(part["node"] for part in orjson.loads(placement)) if placement else ()
+                amounts = cores or 0, gpus or 0, end - start  # Format 1 kept none.
+                bars.append(_Bar(job, name, user, result, nodes, start, end, *amounts))
+        unread = next(rows, None)
+    return bars, unread and unread["t_end"]
 
 
-def _past(row: sqlite3.Row) -> Json:
-    return {
-        "id": jobid.encode(row["id"]),
-        "name": row["name"],
-        "user": row["user"],
-        "attempt": row["attempt"],
-        "phase": row["result"].lower(),
-        "start": row["t_run"],
-        "end": row["t_end"],
-        "cores": row["cores"] or 0,
-        "gpus": row["gpus"] or 0,
-        "nodes": [part["node"] for part in orjson.loads(row["placement"] or "[]")],
-    }
+def _present(daemon: Daemon, planner: Planner, *, named: bool) -> Iterator[_Bar]:
+    cluster, active = planner.resources.cluster, daemon.core.active
+
+    def bar(job: Job, phase: str, held: Allocation, size: Size, start: float, end: float) -> _Bar:
+        nodes = tuple(cluster.nodes[grant.rank].name for grant in held.grants) if named else ()
+        who = job.id, job.terms.name, job.terms.user
+        return _Bar(*who, phase, nodes, start, end, size.cores, size.gpus, end - start)
+
+    for id, allocation in islice(planner.resources.held.items(), _MOST_RUNNING):
+        job = active[id]
+        yield bar(
+            job, "running", allocation, planner.size_of(job), job.t_run or 0, planner.ends[id]
+        )
+    for job, (start, allocation, end) in islice(planner.reserved.items(), _MOST_RESERVED):
+        if start < inf:
+            yield bar(job, "reserved", allocation, size_of(allocation, cluster), start, end)
 
 
-def _present(
-    job: Job,
-    allocation: Allocation,
-    planner: Planner,
-    named: bool,
-    phase: str,
-    start: float | None,
-    end: float,
-) -> Json:
-    cluster = planner.resources.cluster
-    size = planner.size_of(job) if phase == "running" else size_of(allocation, cluster)
-    return {
-        "id": jobid.encode(job.id),
-        "name": job.terms.name,
-        "user": job.terms.user,
-        "attempt": job.attempt + (phase == "reserved"),
-        "phase": phase,
-        "start": start,
-        "end": None if end == inf else end,
-        "cores": size.cores,
-        "gpus": size.gpus,
-        "nodes": [cluster.nodes[grant.rank].name for grant in allocation.grants] if named else [],
-    }
+def _merged(bars: Iterable[_Bar], step: float, *, by_name: bool) -> list[_Bar]:
+    merged: dict[object, _Bar] = {}
+    for bar in bars:
+        times = bar.start // step, bar.end < inf and bar.end // step
+        into = merged.setdefault((bar.user, bar.phase, bar.nodes, times, by_name and bar.name), bar)
+        if into is not bar:
+            into.name = into.name if into.name == bar.name else None
+            into.start, into.end = min(into.start, bar.start), max(into.end, bar.end)
+            into.cores += bar.cores
+            into.gpus += bar.gpus
+            into.seconds += bar.seconds
+            into.runs += bar.runs
+    return list(merged.values())

@@ -58,7 +58,8 @@ function update(parent, node, child) {
 
 function set(element, name, value) {
   if (name === "key") return;
-  if (name.startsWith("on")) element[name] = value ?? null;
+  // A handler's result is dropped, or one that happened to be false would cancel the event.
+  if (name.startsWith("on")) element[name] = value ? (event) => void value(event) : null;
   else if (name === "style") element.style.cssText = value ?? "";
   else if (PROPERTIES.has(name)) {
     if (element[name] !== value) element[name] = value ?? "";

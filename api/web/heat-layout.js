@@ -1,13 +1,23 @@
 // Where each node goes in the heat map: in blocks, one for each rack or run of ranks.
 
+const PITCHES = [28, 22, 18, 15, 13, 11, 10, 9, 8, 7, 6];
 const LABEL = 16;
 const GAP = 12;
 const LEAST_RACK = 4; // nodes, on average; smaller racks would be all label
 const LEAST_BLOCK_WIDTH = 64;
 
-export function layOutHeat(nodes, width) {
-  const pitch = nodes.length <= 128 ? 26 : nodes.length <= 640 ? 18 : nodes.length <= 2048 ? 13 : nodes.length <= 8192 ? 10 : 7;
+/** With the largest cells at which it is no higher than `height`, or else the smallest. */
+export function layOutHeat(nodes, width, height) {
   const groups = racksOf(nodes) ?? runsOf(nodes, nodes.length <= 640 ? 32 : 128);
+  let layout;
+  for (const pitch of PITCHES) {
+    layout = arrange(groups, pitch, width);
+    if (layout.height <= height && layout.blockWidth <= width) break;
+  }
+  return layout;
+}
+
+function arrange(groups, pitch, width) {
   const largest = groups.reduce((most, group) => Math.max(most, group.nodes.length), 1);
   const columns = Math.min(largest, largest > 64 ? 16 : largest % 8 && !(largest % 9) ? 9 : 8);
   const blockWidth = Math.max(columns * pitch, LEAST_BLOCK_WIDTH);
@@ -26,7 +36,7 @@ export function layOutHeat(nodes, width) {
       height = Math.max(height, y + pitch);
     });
   });
-  return { cells, labels, pitch, side: pitch - (pitch > 12 ? 2 : 1), width, height };
+  return { cells, labels, pitch, side: pitch - (pitch > 12 ? 2 : 1), blockWidth, width, height };
 }
 
 export function cellAt({ cells, pitch }, x, y) {

@@ -13,15 +13,17 @@ export class HeatMap {
   #element = Object.assign(document.createElement("div"), { className: "heat" });
   #canvas = document.createElement("canvas");
   #resizes = new ResizeObserver(() => requestAnimationFrame(() => this.#update()));
+  #height;
   #shown = null;
   #painted = [];
   #layout = null;
   #cursor = null;
   #openedCell = null;
-  #readout = "";
+  #readout = "Choose a node to open it.";
 
-  /** `open` is called with the name of a node that is chosen. */
-  constructor(open) {
+  /** It tries to stay within `height`. `open` is called with the name of a node that is chosen. */
+  constructor(height, open) {
+    this.#height = height;
     const pointed = (event) => cellAt(this.#layout, event.offsetX, event.offsetY);
     Object.assign(this.#canvas, {
       tabIndex: 0,
@@ -63,7 +65,7 @@ export class HeatMap {
     const firstChange = wanted.findIndex((value, index) => value !== this.#painted[index]);
     this.#painted = wanted;
     if (firstChange === 0 || firstChange === 1) {
-      this.#layout = layOutHeat(cluster.layout.nodes, width);
+      this.#layout = layOutHeat(cluster.layout.nodes, width, this.#height);
       this.#cursor = this.#cellOf(this.#cursor?.node.name) ?? this.#layout.cells[0];
     }
     if (firstChange >= 0) paintHeat(this.#canvas, this.#layout, cluster, shading);

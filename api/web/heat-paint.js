@@ -4,6 +4,7 @@ import { conditionOf } from "./cluster.js";
 import { HUES, toneOf } from "./marks.js";
 
 const STEPS = 5;
+const SIGN_COLOURS = { down: "on-down", drained: "on-drained", degraded: "warn", head: "quiet" };
 
 /** `shading` is "cores", "gpus", "job", "user", or a set of the names that are to stand out. */
 export function paintHeat(canvas, layout, cluster, shading) {
@@ -11,7 +12,7 @@ export function paintHeat(canvas, layout, cluster, shading) {
   const scale = devicePixelRatio;
   Object.assign(canvas, { width: width * scale, height: height * scale });
   Object.assign(canvas.style, { width: `${width}px`, height: `${height}px` });
-  const style = getComputedStyle(canvas);
+  const style = getComputedStyle(document.body);
   const colours = new Map();
   const colour = (name) => colours.get(name) ?? colours.set(name, style.getPropertyValue(`--${name}`)).get(name);
   const pen = canvas.getContext("2d");
@@ -23,7 +24,7 @@ export function paintHeat(canvas, layout, cluster, shading) {
     const [condition] = conditionOf(cluster, cell.node);
     if (condition !== "up") troubled.push([cell, condition]);
     const isOut = condition === "down" || condition === "drained";
-    const fill = isOut && !shading.has?.(cell.node.name) ? `${condition === "down" ? "bad" : "warn"}-soft` : fillOf(cell.node, cluster, shading);
+    const fill = isOut && !shading.has?.(cell.node.name) ? condition : fillOf(cell.node, cluster, shading);
     if (!byFill.has(fill)) byFill.set(fill, []);
     byFill.get(fill).push(cell);
   }
@@ -50,7 +51,7 @@ function sign(pen, { x, y }, side, condition, colour) {
   const [near, far] = [side * 0.18, side * 0.82];
   pen.beginPath();
   pen.lineWidth = Math.max(side / 9, 1.4);
-  pen.strokeStyle = colour({ down: "bad", head: "quiet" }[condition] ?? "warn");
+  pen.strokeStyle = colour(SIGN_COLOURS[condition]);
   if (condition === "head") {
     pen.moveTo(x + near, y + side / 2);
     pen.lineTo(x + far, y + side / 2);

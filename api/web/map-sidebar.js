@@ -17,10 +17,9 @@ export async function readSidebar({ cluster, route }) {
     list(cluster.waiting, { state: "pending", limit: MOST.waiting }),
     list(cluster.running, { state: "running", limit: MOST.running }),
   ]);
-  const missing = cluster.next.filter((id) => !newest.some((job) => job.id === id));
-  const all = [...(await list(missing.length, { id: missing, state: "pending" })), ...newest];
-  const turn = (job) => (cluster.next.includes(job.id) ? cluster.next.indexOf(job.id) : cluster.next.length);
-  return { waiting: all.sort((a, b) => turn(a) - turn(b)).slice(0, MOST.waiting), running };
+  const known = newest.filter((job) => job.id === cluster.next);
+  const next = known.length ? known : await list(cluster.next, { id: cluster.next, state: "pending" });
+  return { waiting: [...new Set([...next, ...newest])].slice(0, MOST.waiting), running };
 }
 
 export function sidebar(page, { waiting, running }) {
@@ -44,7 +43,7 @@ function waitingItem(job, page) {
   return h(
     "li",
     { key: job.id },
-    headline(job, page.now(), null, job.id === page.cluster.next[0] && h("span.badge.on", "next")),
+    headline(job, page.now(), null, job.id === page.cluster.next && h("span.badge.on", "next")),
     h("p.reason", text.reasonOf(job.reason)),
     estimate && h("p.quiet", sentence(`it ${estimate}`)),
   );

@@ -5,6 +5,7 @@ import { ids } from "./idset.js";
 const CORE = { width: 22, widest: 50, height: 18, gap: 2 };
 const CORES_ACROSS = 36; // over all the NUMA nodes of a row
 const GPU = { height: 46, gap: 8 };
+const GPU_WIDTHS = [[2, 220], [4, 116], [8, 92], [16, 56], [Infinity, 40]]; // by how many there are
 const PAD = 7;
 const TITLE = 21;
 const GAP = 10;
@@ -22,7 +23,11 @@ export function layOut(node) {
     sizeSocket(socket, across, rowWidth(own));
     if (x && !gpus.length && x + socket.width > WIDEST) [x, y] = [0, bottom + GAP];
     placeSocket(socket, x, y);
-    spread(own, x, socket.width);
+    const below = (domain) => own.filter((gpu) => gpu.anchor === domain);
+    const fits = (domain) => rowWidth(below(domain)) <= domain.width;
+    if (own.every((gpu) => gpu.anchor !== socket) && socket.domains.every(fits)) {
+      for (const domain of socket.domains) spread(below(domain), domain.x, domain.width);
+    } else spread(own, x, socket.width);
     x += socket.width + GAP;
     bottom = Math.max(bottom, y + socket.height);
   }
@@ -62,8 +67,8 @@ function locate(gpu, node, sockets) {
   const domains = socket?.domains.filter(isNear) ?? [];
   const anchor = domains.length === 1 && socket.domains.length > 1 ? domains[0] : socket;
   const slices = node.mig.filter((slice) => slice.gpu === gpu.id);
-  const usual = node.gpus.length > 16 ? 40 : node.gpus.length > 8 ? 56 : node.gpus.length > 4 ? 92 : 116;
-  const width = gpu.mig_mode ? Math.max(usual, (node.gpus.length > 4 ? 18 : 34) * slices.length, 150) : usual;
+  const [, usual] = GPU_WIDTHS.find(([most]) => node.gpus.length <= most);
+  const width = gpu.mig_mode ? Math.max(usual, 20 * slices.length + 6) : usual;
   return { gpu, slices, socket, anchor, domain: domains[0]?.id ?? 0, width };
 }
 

@@ -7,7 +7,8 @@ import { HeatMap } from "./heat-map.js";
 import { nodeCard } from "./node-card.js";
 import { link } from "./route.js";
 
-const IN_DETAIL = 4;
+const IN_DETAIL = 2;
+const HEAT_HEIGHT = 200;
 
 export class PlacementMap {
   #page;
@@ -18,7 +19,7 @@ export class PlacementMap {
 
   constructor(page) {
     this.#page = page;
-    this.#heat = new HeatMap((node) => {
+    this.#heat = new HeatMap(HEAT_HEIGHT, (node) => {
       if (!this.#names.has(node)) return location.assign(link("map", { node }));
       this.#opened = node;
       page.refresh();

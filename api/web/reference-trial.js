@@ -16,7 +16,8 @@ export function trial(route) {
     const given = (place) => Object.fromEntries(parameters.filter((each) => each.in === place && typed.get(`${place} ${each.name}`)).map((each) => [each.name, typed.get(`${place} ${each.name}`)]));
     const path = route.path.slice(1).replace(/\{(\w+)\}/g, (_, name) => encodeURIComponent(given("path")[name]));
     const request = { method: route.method, query: given("query"), headers: given("header"), body: typed.get("body") };
-    run(path, request, (...shown) => render(event.target.lastChild, h("pre", curl(path, request)), shown));
+    const command = h("details", h("summary", "With curl"), h("pre", curl(path, request)));
+    run(path, request, (...shown) => render(event.target.lastChild, h("div.reply", shown), command));
   };
   return h(
     "form.trial",

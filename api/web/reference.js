@@ -28,6 +28,10 @@ function listing(api) {
   );
   const found = routes.filter((route) => `${route.method} ${route.path} ${route.summary} ${route.description}`.toLowerCase().includes(search));
   const tagOf = (route) => route.tags?.[0] ?? "other";
+  const section = (tag) => {
+    const entries = found.filter((route) => tagOf(route) === tag).map((route) => entry(route, api));
+    return h("div", { key: tag }, panel(tag, null, entries));
+  };
   const oninput = (event) => {
     search = event.target.value.toLowerCase();
     redraw();
@@ -35,7 +39,7 @@ function listing(api) {
   return [
     h("header", h("div", h("h1", `${api.info.title} ${api.info.version}`), h("p.quiet", api.info.summary)), h("input.last", { type: "search", placeholder: "Find a route", "aria-label": "Find a route", oninput })),
     api.info.description && h("p.intro", prose(api.info.description)),
-    found.length ? [...new Set(found.map(tagOf))].map((tag) => panel(tag, null, found.filter((route) => tagOf(route) === tag).map((route) => entry(route, api)))) : empty("No route matches."),
+    found.length ? [...new Set(found.map(tagOf))].map(section) : empty("No route matches."),
   ];
 }
 
@@ -51,7 +55,11 @@ function entry(route, api) {
 
 function details(route, api) {
   const shapes = (content) =>
-    Object.entries(content ?? {}).map(([type, { schema }]) => [h("code.quiet", type), schema && schemaTree(schema, api)]);
+    Object.entries(content ?? {}).map(([type, { schema, example }]) => [
+      h("code.quiet", type),
+      schema && schemaTree(schema, api),
+      example && h("details.example", h("summary", "Example"), h("pre", typeof example === "string" ? example : JSON.stringify(example, null, 2))),
+    ]);
   const parameters = { properties: Object.fromEntries((route.parameters ?? []).map((each) => [each.name, { description: each.description, ...each.schema }])) };
   const replies = Object.entries(route.responses).map(([status, reply]) =>
     h("details", { open: status.startsWith("2") }, h("summary", h("b", status), " ", prose(reply.description)), shapes(reply.content)),

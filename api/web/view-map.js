@@ -5,16 +5,19 @@ import { h } from "./dom.js";
 import { number } from "./format.js";
 import { HeatMap } from "./heat-map.js";
 import { readSidebar, sidebar } from "./map-sidebar.js";
+import { hueStyle } from "./marks.js";
 import { drainButton, nodeCard } from "./node-card.js";
 import { variant } from "./route.js";
 import { choice, empty, pager, panel } from "./widgets.js";
 
 const NODES_A_PAGE = 12;
+const AROUND_THE_MAP = 250; // pixels of height
+const USERS_NAMED = 8;
 const SHADINGS = { gpus: "GPUs", cores: "Cores", job: "Job", user: "User" };
 
 export function mapView(page) {
   const go = (changes) => location.assign(variant(changes));
-  const heat = new HeatMap((node) => go({ node }));
+  const heat = new HeatMap(Math.max(innerHeight - AROUND_THE_MAP, 400), (node) => go({ node }));
   const nodes = () => page.cluster.layout.nodes;
   const isHeat = () => (page.route.params.as ?? (nodes().length > NODES_A_PAGE ? "heat" : "nodes")) === "heat";
   let cards, jobs;
@@ -47,7 +50,7 @@ export function mapView(page) {
         "div",
         { key: "heat", onkeydown },
         heat.show(page.cluster, shading, node),
-        heatLegend(shading),
+        heatLegend(shading, page.cluster),
         node && h("div.dock", isUnknown ? empty(`There is no node “${node}”.`) : cards.slice(0, 1)),
       ),
     ];
@@ -81,12 +84,14 @@ function key(swatches, label) {
   return h("li", h("span.swatches", swatches.split(" ").map((name) => h(`i.swatch.${name}`))), label);
 }
 
-function heatLegend(shading) {
-  const isLoad = shading === "gpus" || shading === "cores";
+function heatLegend(shading, { users }) {
+  const load = [key("heat-1 heat-2 heat-3 heat-4", "partly in use"), key("heat-5", "full")];
+  const named = shading === "user" ? [...new Set(users)].slice(0, USERS_NAMED) : [];
+  const user = named.map((name) => h("li", h("i.swatch.held", { style: hueStyle(name) }), name));
   return h(
     "ul.legend",
     key("heat-0", "idle"),
-    isLoad ? [key("heat-1 heat-2 heat-3 heat-4", "partly in use"), key("heat-5", "full")] : key("held", `by its oldest job${shading === "user" ? "’s user" : ""}`),
+    { user, job: key("held", "by its oldest job") }[shading] ?? load,
     [key("drained", "drained"), key("down", "down"), key("degraded", "a part is out of service"), key("head", "head")],
   );
 }
