@@ -75,4 +75,8 @@ def _slurm_cpus(environ: Mapping[str, str]) -> int:
     return max(map(int, counts), default=0)
 
 
-_UNBINDING = {"mpirun": "--bind-to none", "mpiexec": "-bind-to none", "jsrun": "-c ALL_CPUS -b rs"}
+_UNBINDING = {
+    "mpirun": "--bind-to none",
+    "mpiexec": "-bind-to none",
+    "jsrun": "-c ALL_CPUS --bind=none",
+}

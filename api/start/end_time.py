@@ -56,8 +56,13 @@ def _slurm_seconds(text: str) -> int | None:
 def _lsf(environ: Mapping[str, str]) -> list[float]:
     job, index = environ["LSB_JOBID"], environ.get("LSB_JOBINDEX", "0")
     which = job if index == "0" else f"{job}[{index}]"
-    match = re.match(r"(\d+):(\d+)", _ask(environ, "bjobs", "-noheader", "-o", "time_left", which))
-    return [time.time() + (int(match[1]) * 60 + int(match[2])) * 60] if match else []
+    left = _ask(environ, "bjobs", "-noheader", "-o", "time_left", which)
+    if left == "-":
+        return []
+    # L marks a run limit. With E or X the time follows from an estimate, which ends no job.
+    if not (match := re.fullmatch(r"(\d+):(\d+) +L", left)):
+        raise SkerryError(f"bjobs shows {left!r:.80}, which is no run limit")
+    return [time.time() + (int(match[1]) * 60 + int(match[2])) * 60]
 
 
 def _flux(environ: Mapping[str, str]) -> list[float]:

@@ -53,9 +53,9 @@ class _First:
         self._tcp: str | None = None
 
     async def run(self) -> int:
-        request = self._request
+        request, began = self._request, time.time()
         instance = await self._open_instance()
-        life = Life(request, instance.daemon, instance.options.ends_at)
+        life = Life(request, instance.daemon, began, instance.options.ends_at)
         token = self._serve(instance)
         if instance.hub:
             self._stack.push_async_callback(instance.hub.dismiss_all)  # any that the user added

@@ -1,16 +1,19 @@
 """The life of a private instance once it is complete: the command, the wait, and the end."""
 
 import asyncio
+import json
 import signal
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from math import inf
 from typing import Any, NamedTuple
 
 from skerry.api.start.janitor import Janitor
 from skerry.api.start.request import ENDING_SIGNALS, OTHER_SIGNALS, Request, heeded
 from skerry.api.start.script import Script
 from skerry.api.text import counted, say
+from skerry.jobspec import jobid
 from skerry.scheduler.daemon import Daemon
 from skerry.scheduler.messages import InstanceEnding
 
@@ -25,9 +28,12 @@ class Interruption(NamedTuple):
 
 
 class Life:
-    def __init__(self, request: Request, daemon: Daemon, ends_at: float | None) -> None:
+    def __init__(
+        self, request: Request, daemon: Daemon, began: float, ends_at: float | None
+    ) -> None:
         self._request = request
         self._daemon = daemon
+        self._began, self._ends_at = began, ends_at or inf
         self._script: Script | None = None
         loop = asyncio.get_running_loop()
         self.interrupted: asyncio.Future[Interruption] = loop.create_future()
@@ -48,9 +54,16 @@ class Life:
 
     async def _wait_for_jobs(self) -> bool:
         """False if it was interrupted first."""
+        active, has_told = self._daemon.core.active, False
         while not self.interrupted.done():
-            if self._is_done():
+            if not active or (self._request.keeps_state and self._is_stalled()):
                 return True
+            if not (has_told or self._request.keeps_state) and self._is_stalled():
+                has_told = True
+                _tell(
+                    f"still waiting for {counted(len(active), 'job')} that cannot start; "
+                    "`skerry jobs` in an attached shell says why"
+                )
             await asyncio.wait([self.interrupted], timeout=0.1)
         return False
 
@@ -67,8 +80,10 @@ class Life:
         code = await script.ended
         self._script = None
         janitor.note("group", None)
-        if self._request.waits and not await self._wait_for_jobs():
-            return code or 128 + self.interrupted.result().signal
+        if self._request.waits:
+            if not await self._wait_for_jobs():
+                code = code or 128 + self.interrupted.result().signal
+            self._report_failures()
         return code
 
     async def end(self) -> None:
@@ -94,12 +109,21 @@ class Life:
         ):
             await asyncio.sleep(0.01)
 
-    def _is_done(self) -> bool:
+    def _is_stalled(self) -> bool:
+        """Nothing runs, and what waits is held, or too long, big or late for this allocation."""
         core = self._daemon.core
-        if not (core.active and self._request.keeps_state):
-            return not core.active
-        # Jobs that are held, or too long or too big for this allocation, can wait for the next.
-        return core.next_tick() is None and not any(job.allocation for job in core.active.values())
+        due = core.next_tick()
+        is_quiet = due is None or due > self._ends_at
+        return is_quiet and not any(job.allocation for job in core.active.values())
+
+    def _report_failures(self) -> None:
+        """The command is not there to see them, and their history may be about to go."""
+        if failures := self._daemon.reader.failures_since(self._began):
+            count, id, name, reason = failures
+            why = json.loads(reason)["message"]
+            first = f"{'the first was ' * (count > 1)}{jobid.encode(id)} ({name}): {why}"
+            hint = "" if self._request.keeps_state else "; --state keeps history and output"
+            _tell(f"{counted(count, 'job')} failed; {first}{hint}")
 
     def _on_signal(self, number: signal.Signals) -> None:
         is_ours = not self._script and number in (signal.SIGINT, signal.SIGQUIT)

@@ -21,8 +21,11 @@ class Script:
         try:
             self._process = _spawn(command, environ)
         except OSError as error:
-            say(f"cannot run {command[0]}: {error.strerror}")
-            self.ended.set_result(127 if isinstance(error, FileNotFoundError) else 126)
+            why, is_missing = error.strerror, isinstance(error, FileNotFoundError)
+            if is_missing and shutil.which(command[0]):
+                why = "its interpreter was not found (check its #! line and line ends)"
+            say(f"cannot run {command[0]}: {why}")
+            self.ended.set_result(127 if is_missing else 126)
             return
         self.group = self._process.pid
         threading.Thread(target=self._watch, daemon=True).start()

@@ -13,11 +13,12 @@ A NUMA node that spans sockets, or a GPU that is near several, hangs from the no
 from collections.abc import Hashable, Iterable
 from functools import cached_property
 from itertools import pairwise
-from typing import NamedTuple
-
-import networkx as nx
+from typing import TYPE_CHECKING, NamedTuple
 
 from skerry.scheduler.discovery.inventory import Gpu, Inventory
+
+if TYPE_CHECKING:
+    import networkx as nx
 
 Vertex = tuple[str, int | str]
 NODE: Vertex = ("node", 0)
@@ -38,6 +39,8 @@ class Shape:
 
     @cached_property
     def graph(self) -> "nx.DiGraph[Vertex]":
+        import networkx as nx  # slow, and an agent never needs it
+
         graph: nx.DiGraph[Vertex] = nx.DiGraph()
         graph.add_node(NODE)
         for core in self.inventory.cores:

@@ -182,6 +182,15 @@ class Reader:
         )
         return moment
 
+    def failures_since(self, moment: float) -> sqlite3.Row | None:
+        """How many jobs have failed or timed out, and the id, name and reason of the first."""
+        row: sqlite3.Row = self.db.execute(
+            "SELECT count(*), min(id), name, reason FROM jobs"  # the rest is from min's row
+            " WHERE t_inactive >= ? AND result IN ('FAILED', 'TIMEOUT')",
+            (moment,),
+        ).fetchone()
+        return row if row[0] else None
+
     def _value(self, sql: str, *values: object) -> Any:
         row = self.db.execute(sql, values).fetchone()
         return row[0] if row else None

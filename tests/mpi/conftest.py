@@ -15,7 +15,7 @@ def ranks(tmp_path_factory):
     """The path of ranks.c, built with MPICH."""
     program = tmp_path_factory.mktemp("mpi") / "ranks"
     source = Path(__file__).with_name("ranks.c")
-    subprocess.run([needs.program("mpicc"), "-o", program, source], check=True)
+    subprocess.run([needs.program("mpicc.mpich"), "-o", program, source], check=True)
     return str(program)
 
 

@@ -35,6 +35,8 @@ PartitionName=all Nodes=ALL Default=YES MaxTime=INFINITE OverSubscribe=FORCE
 
 class Slurm:
     def __init__(self, network, home, login, nodes):
+        for program in "slurmctld", "slurmd", "srun":
+            needs.program(program)
         self.prefix = [*login.prefix, "env", f"SLURM_CONF={home}/slurm.conf"]
         self.login = login
         names = ",".join(node.name for node in nodes)
@@ -59,7 +61,7 @@ class Slurm:
 
     def _start(self, host, program):
         daemon = subprocess.Popen(
-            [*host.prefix, needs.program(program), "-D", "-f", self._home / "slurm.conf"],
+            [*host.prefix, program, "-D", "-f", self._home / "slurm.conf"],
             env={**os.environ, "SLURM_CONF": str(self._home / "slurm.conf")},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,

@@ -31,7 +31,8 @@ class Started(Daemon):
         self.command = SKERRY
         self.http = None
         how = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, **how}
-        words = [*launcher, *SKERRY, "start", *options, "--", *command]
+        # Under nohup or a script's &, signals that the tests send would be ignored.
+        words = ["env", "--default-signal", *launcher, *SKERRY, "start", *options, "--", *command]
         with (self.directory / "serve.log").open("wb") as log:
             how = {"stderr": log, "start_new_session": True, **how}
             self.process = subprocess.Popen(
@@ -103,5 +104,5 @@ class Started(Daemon):
 
 
 def environment(directory):
-    kept = {name: os.environ[name] for name in ("PATH", "LANG") if name in os.environ}
+    kept = {name: os.environ[name] for name in ("PATH", "PYTHONPATH", "LANG") if name in os.environ}
     return kept | dict.fromkeys(("HOME", "TMPDIR", "XDG_RUNTIME_DIR"), str(directory))

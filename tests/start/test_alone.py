@@ -41,7 +41,7 @@ def test_the_command_gets_a_private_instance_that_ends_with_it(four_gpus):
         assert "canceled 1 unfinished job; --wait" in started.log
 
 
-def test_a_rehearsal_from_a_config_file_passes_signals_on_and_waits_for_its_jobs(tmp_path):
+def test_a_rehearsal_passes_signals_on_and_waits_for_its_jobs_and_says_how_they_fare(tmp_path):
     (config := tmp_path / "skerry.toml").write_text(f'topology = "{GPU_NODE}"\nnodes = 3\n')
     (script := tmp_path / "no-first-line").write_text(
         f"trap 'echo signal; exit' USR1\n{COMMAND[2]}"
@@ -50,14 +50,18 @@ def test_a_rehearsal_from_a_config_file_passes_signals_on_and_waits_for_its_jobs
     with Started("--wait", "--config", config, command=[script]) as started:
         started.attach()
         assert "a rehearsal with 120 cores, 12 GPUs on node[0-2]" in started.log
-        last = "until [ -e go ]; do sleep 0.02; done; touch $0"
-        started.submit({"command": ["sh", "-c", last, str(tmp_path / "done")]})
+        last = "until [ -e go ]; do sleep 0.1; done; exit 3"
+        failing = started.submit({"command": ["sh", "-c", last]})
+        held = started.submit({"command": ["false"]}, urgency=0)
         started.process.send_signal(signal.SIGUSR1)
         assert started.process.stdout.readline() == "signal\n"
         eventually(lambda: not [c for c in started.processes().values() if c.startswith("/bin/sh")])
         (started.directory / "go").touch()
+        eventually(lambda: "still waiting for 1 job that cannot start" in started.log)
+        started.http.post(f"/v1/jobs/{held['id']}/release")
         started.finish()
-        assert (tmp_path / "done").exists()
+        first = f"the first was {failing['id']} (sh): a task exited with code 3"
+        assert f"2 jobs failed; {first}" in started.log
 
 
 def test_the_command_is_stopped_when_the_time_is_up():

@@ -46,7 +46,8 @@ def run_container(network, name, service, volumes):
     of_the_image = re.search(r"^ENTRYPOINT (.*)", (ROOT / "Dockerfile").read_text(), re.MULTILINE)
     command = [*(service.get("entrypoint") or json.loads(of_the_image[1])), *service["command"]]
     env = {"PATH": f"{PROGRAMS}:/usr/bin:/bin", "XDG_RUNTIME_DIR": "/run"}
-    process = subprocess.Popen([*host.prefix, *command], env=env, stdout=subprocess.DEVNULL)
+    with (volumes / f"{name}.log").open("wb") as log:
+        process = subprocess.Popen([*host.prefix, *command], env=env, stdout=log, stderr=log)
     network.cleanup.callback(eventually, lambda: not host.pids())
     network.cleanup.callback(process.wait, 30)
     network.cleanup.callback(process.terminate)
@@ -57,11 +58,16 @@ def test_compose_starts_a_daemon_alone_and_agents_when_scaled(services, network,
     assert services["agent"]["deploy"]["replicas"] == 0
     assert services["skerry-gpu"]["command"] == services["skerry"]["command"]
     daemon, _ = run_container(network, "skerry", services["skerry"], tmp_path)
-    health = [*daemon.prefix, *services["skerry"]["healthcheck"]["test"][1:]]
-    eventually((tmp_path / "join" / "token").exists)
+
+    def until_said(name, words):
+        eventually(lambda: words in (tmp_path / f"{name}.log").read_text(), 60)
+
+    until_said("skerry", "Listening on")
     env = {"PATH": f"{PROGRAMS}:/usr/bin:/bin"}
-    eventually(lambda: not subprocess.run(health, env=env, capture_output=True).returncode)
+    daemon.run(*services["skerry"]["healthcheck"]["test"][1:], env=env)
     agents = [run_container(network, name, services["agent"], tmp_path) for name in ("a1", "a2")]
+    for name in "a1", "a2":
+        until_said(name, f"Joined as {name}")
 
     def resources():
         url = "http://127.0.0.1:8750/v1/resources"
@@ -75,6 +81,7 @@ def test_compose_starts_a_daemon_alone_and_agents_when_scaled(services, network,
     said = daemon.run(PROGRAMS / "skerry", "run", "-N3", "hostname", env=env)
     assert sorted(said.split()) == ["a1", "a2", "skerry"]
     agents[1][1].terminate()
+    assert agents[1][1].wait(60) == 0
     eventually(lambda: set(nodes()) == {"skerry", "a1"})
 
 

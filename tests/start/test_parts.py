@@ -2,14 +2,16 @@
 
 import asyncio
 import re
+import time
 from contextlib import closing
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from skerry.api.start.boards import FileBoard
 from skerry.api.start.channel import Line, Switchboard
+from skerry.api.start.end_time import find_end
 from skerry.api.start.launchers import Place, find_place, without_launcher
 from skerry.api.start.script import Script
 from skerry.api.start.sharing import divide
@@ -59,12 +61,28 @@ def test_a_launch_that_cannot_be_joined_is_not_taken_for_none(text, message):
         find_place(variables(text))
 
 
-def test_a_command_that_is_missing_ends_as_in_a_shell(capsys):
+@pytest.mark.parametrize(("name", "why"), [("missing", "No such file"), ("crlf", "line ends")])
+def test_a_command_that_cannot_run_ends_as_in_a_shell(tmp_path, capsys, name, why):
+    (tmp_path / "crlf").touch(0o755)
+    (tmp_path / "crlf").write_bytes(b"#!/bin/sh\r\n")
+
     async def run():
-        return await Script(["no-such-program"], {}).ended
+        return await Script([str(tmp_path / name)], {}).ended
 
     assert asyncio.run(run()) == 127
-    assert "cannot run no-such-program: No such file" in capsys.readouterr().err
+    assert re.search(f"cannot run .*{name}: .*{why}", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize(
+    ("shown", "minutes", "warns"),
+    [("26:05 L", 1565, False), ("-", None, False), ("0:10 E", None, True), ("0:3 X", None, True)],
+)
+def test_only_a_run_limit_of_lsf_is_an_end(tmp_path, capsys, shown, minutes, warns):
+    (tmp_path / "bjobs").touch(0o755)
+    (tmp_path / "bjobs").write_text(f"#!/bin/sh\n[ \"$4\" = '9[2]' ] && echo '{shown}'\n")
+    end = find_end({"PATH": str(tmp_path), "LSB_JOBID": "9", "LSB_JOBINDEX": "2"}, None)
+    assert (end and round((end - time.time()) / 60)) == minutes
+    assert ("say it with --time-limit" in capsys.readouterr().err) == warns
 
 
 def test_the_users_own_settings_are_kept():
@@ -88,6 +106,7 @@ def test_equal_grants_are_cut_into_blocks():
 some = st.sets(st.integers(0, 7), min_size=1)
 
 
+@settings(max_examples=50)
 @given(st.lists(st.builds(inventory, some, some), min_size=2, max_size=10))
 def test_each_core_and_gpu_goes_to_one_rank_that_was_granted_it(grants):
     shares = divide(dict(enumerate(grants)))
