@@ -17,6 +17,7 @@ CHUNK = 128 << 10
 _WINDOW = 1 << 20  # the most that a heartbeat or a report has to wait behind
 _POLL_SECONDS = 0.05  # the state directory may be on NFS, where nothing announces a write
 _POLL_SECONDS_A_PART = 0.002  # so that polling takes under a hundredth of a core
+_LINE_SECONDS = 0.5
 
 Ship = Callable[[PartKey, int, int, bytes], None]  # the stream's number, the offset, the bytes
 
@@ -25,7 +26,7 @@ Ship = Callable[[PartKey, int, int, bytes], None]  # the stream's number, the of
 class _Spool:
     paths: list[str]
     offsets: list[int]
-    sizes: list[int] = field(default_factory=lambda: [0, 0])  # at the last look
+    unfinished: dict[int, float] = field(default_factory=dict)  # by stream, since when a line is
     when_shipped: Callable[[], None] | None = None  # set once nothing more will be written
 
 
@@ -99,10 +100,9 @@ class Shipper:
 
     def _ship_chunk(self, part: PartKey, spool: _Spool, stream: int) -> bool:
         """Returns whether another may be ready."""
-        offset, size_before = spool.offsets[stream], spool.sizes[stream]
+        offset = spool.offsets[stream]
         try:
-            size = spool.sizes[stream] = os.stat(spool.paths[stream]).st_size  # noqa: PTH116
-            if size <= offset:
+            if os.stat(spool.paths[stream]).st_size <= offset:  # noqa: PTH116
                 return False
             with open(spool.paths[stream], "rb", buffering=0) as file:  # noqa: PTH123
                 chunk = os.pread(file.fileno(), CHUNK, offset)
@@ -111,11 +111,16 @@ class Shipper:
                 log.warning("cannot read a job's output: %s", error)
             return False
         is_full = len(chunk) == CHUNK
-        # Another node's output may come next, so a line that is still growing waits for its end.
-        if is_full or (size != size_before and not spool.when_shipped):
-            chunk = chunk[: chunk.rfind(b"\n") + 1] or (chunk if is_full else b"")
-        if chunk:
-            spool.offsets[stream] += len(chunk)
-            self._room -= len(chunk)
-            self._ship(part, stream, offset, chunk)
+        if is_full or not spool.when_shipped:
+            # Another node's output may come next, so a line waits a little for its end.
+            if lines := chunk.rfind(b"\n") + 1:
+                chunk = chunk[:lines]
+            elif not is_full:
+                now = self._loop.time()
+                if now - spool.unfinished.setdefault(stream, now) < _LINE_SECONDS:
+                    return False
+        spool.unfinished.pop(stream, None)
+        spool.offsets[stream] += len(chunk)
+        self._room -= len(chunk)
+        self._ship(part, stream, offset, chunk)
         return is_full

@@ -1,8 +1,12 @@
-"""Receipts for output, across a crash at each step."""
+"""Shipping output, and its receipts across a crash at each step."""
+
+import asyncio
+from pathlib import Path
 
 from skerry.scheduler.fleet.receipts import Receipts
+from skerry.scheduler.fleet.shipper import CHUNK, Shipper
 from skerry.scheduler.node.interface import PartKey
-from skerry.scheduler.node.output import kept_path
+from skerry.scheduler.node.output import kept_path, spool_stem
 
 ONE, OTHER = PartKey(2**63 + 7, 1, 1), PartKey(2**63 + 7, 1, 2)
 LIMIT = 1 << 20
@@ -34,3 +38,20 @@ def test_a_crash_anywhere_in_an_append_loses_and_repeats_no_byte(tmp_path):
         receipts = reopened(state)
         assert (receipts.offsets(ONE), receipts.offsets(OTHER)) == ([5 + written, 0], [10, 0])
         receipts.close()
+
+
+def test_an_unfinished_line_is_sent_apart_from_whole_ones_even_after_a_backlog(tmp_path):
+    spool, lines = Path(f"{spool_stem(tmp_path, ONE)}.stdout"), b"a line\n" * (CHUNK // 3)
+    spool.parent.mkdir()
+    spool.write_bytes(lines + b"a prompt: ")
+
+    async def shipped():
+        chunks, queue = [], asyncio.Queue()
+        Shipper(tmp_path, lambda *sent: queue.put_nowait(sent[-1])).follow(ONE)
+        while sum(map(len, chunks)) < spool.stat().st_size:
+            chunks.append(await queue.get())
+        return chunks
+
+    *whole, last = asyncio.run(shipped())
+    assert (b"".join(whole), last) == (lines, b"a prompt: ")
+    assert all(chunk.endswith(b"\n") for chunk in whole)
