@@ -49,21 +49,34 @@ def busy_percent(daemon: Daemon, page: Page) -> float:
     return 100 * (cpu_seconds() - used) / (time.perf_counter() - start)
 
 
+def frame_times(page: Page) -> str:
+    tools = page.context.new_cdp_session(page)
+    tools.send("Performance.enable", {"timeDomain": "threadTicks"})
+    frames = sorted(page.evaluate(_FRAMES, SECONDS / 2))
+    spent = {
+        each["name"]: each["value"] for each in tools.send("Performance.getMetrics")["metrics"]
+    }
+    tools.detach()
+    return (
+        f"median {statistics.median(frames):.1f} ms, 99th percentile "
+        f"{frames[int(0.99 * len(frames))]:.0f} ms, longest {frames[-1]:.0f} ms; "
+        f"{1000 * spent['TaskDuration'] / len(frames):.1f} ms of the page's own CPU in each"
+    )
+
+
 def measure(daemon: Daemon, page: Page) -> None:
     fill(daemon)
     page.wait_for_timeout(3000)
     print(f"no page: the daemon takes {busy_percent(daemon, page):.1f}% of a core", flush=True)
+    page.set_content("<canvas></canvas>")
+    print(f"frames of an empty page: {frame_times(page)}")
     readings = []
     page.on("request", lambda request: readings.append(1) if "ui/map" in request.url else None)
     start = time.perf_counter()
     page.goto(f"http://127.0.0.1:{daemon.port}/#token={TOKEN}")
     page.wait_for_selector("canvas")
     print(f"the map appears after {time.perf_counter() - start:.2f} s")
-    frames = sorted(page.evaluate(_FRAMES, SECONDS / 2))
-    print(
-        f"frames: median {statistics.median(frames):.1f} ms, 99th percentile "
-        f"{frames[int(0.99 * len(frames))]:.1f} ms, longest {frames[-1]:.0f} ms"
-    )
+    print(f"frames of the map: {frame_times(page)}")
     for view in "map", "jobs", "timeline":
         page.evaluate("view => { location.hash = `#/${view}` }", view)
         page.wait_for_timeout(1000)

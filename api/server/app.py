@@ -22,6 +22,7 @@ from skerry.api.server import (
 )
 from skerry.api.server.auth import Access, Authentication
 from skerry.api.server.exchange import reply
+from skerry.api.server.page_cost import CostHeader
 from skerry.api.server.shortcut import SubmitShortcut
 from skerry.jobspec.validator import schema
 from skerry.scheduler.instance import Instance
@@ -55,6 +56,7 @@ def create_app(instance: Instance, access: Access) -> ASGIApp:
     app.add_api_route("/healthz", _healthz, tags=["service"], summary="Liveness")
     app.add_api_route("/healthz", _healthz, methods=["HEAD"], include_in_schema=False)
     app.add_api_route("/v1/schema/jobspec", _schema, tags=["service"], summary="Jobspec schema")
+    app.add_middleware(CostHeader)
     problems.install(app)
     openapi.complete(app)
     return Authentication(SubmitShortcut(app), access, instance.daemon.job_tokens)

@@ -5,6 +5,9 @@ import { token } from "./token.js";
 const ROOT = new URL("..", import.meta.url);
 const TIMEOUT_MS = 30_000;
 
+/** The CPU time that the daemon has spent on this page. */
+export let spentMs = 0;
+
 export class Refusal extends Error {
   constructor(status, problem) {
     super(problem.detail ?? `the reply had status ${status}`);
@@ -22,7 +25,8 @@ export function address(path, query = {}) {
   const url = new URL(path, ROOT);
   for (const [name, values] of Object.entries(query)) {
     for (const value of [values].flat()) {
-      if (value !== null && value !== undefined && value !== "") url.searchParams.append(name, value);
+      if (value !== null && value !== undefined && value !== "")
+        url.searchParams.append(name, value);
     }
   }
   return url;
@@ -38,7 +42,11 @@ export function send(path, { query, headers, secret = token(), ...options } = {}
     fetch(address(path, query), {
       cache: "no-store",
       signal: AbortSignal.timeout(TIMEOUT_MS),
-      headers: { ...(secret && { Authorization: `Bearer ${secret}` }), ...headers },
+      headers: {
+        "X-Skerry-Page": "1",
+        ...(secret && { Authorization: `Bearer ${secret}` }),
+        ...headers,
+      },
       ...options,
     }),
   );
@@ -46,6 +54,7 @@ export function send(path, { query, headers, secret = token(), ...options } = {}
 
 export async function ask(path, options) {
   const reply = await send(path, options);
+  spentMs += Number(reply.headers.get("X-Cpu-Ms"));
   if (reply.ok) return reply;
   throw new Refusal(reply.status, await reply.json().catch(() => ({})));
 }

@@ -41,7 +41,10 @@ const page = {
   signOut,
   /** Does something for the user, and tells them if it is refused. */
   async act(action) {
-    page.notice = await action().then(() => null, (refusal) => sentence(refusal.message));
+    page.notice = await action().then(
+      () => null,
+      (refusal) => sentence(refusal.message),
+    );
     page.refresh();
     redraw();
   },
@@ -70,8 +73,12 @@ async function read() {
   const reading = open;
   const { instance } = page.route.params;
   try {
-    const [me, cluster] = await Promise.all([page.me ?? get("v1/whoami"), readCluster(instance, page.cluster)]);
-    const nested = instance && page.instance?.id !== instance && (await get("v1/instance", { instance }));
+    const [me, cluster] = await Promise.all([
+      page.me ?? get("v1/whoami"),
+      readCluster(instance, page.cluster),
+    ]);
+    const nested =
+      instance && page.instance?.id !== instance && (await get("v1/instance", { instance }));
     if (reading !== open) return true;
     Object.assign(page, { me, cluster, instance: instance ? nested || page.instance : null });
     await reading.view.load();
@@ -132,7 +139,8 @@ async function followAddress(event) {
   openView();
   redraw();
   page.refresh();
-  if (document.activeElement === document.body) document.querySelector("main").focus({ preventScroll: true });
+  if (document.activeElement === document.body)
+    document.querySelector("main").focus({ preventScroll: true });
 }
 
 installTheme(redraw);

@@ -43,7 +43,9 @@ function unpacked({ digest, names, racks, kind, kinds }) {
     total.cores += cores;
     total.gpus += gpus;
     total.slices += slices;
-    return name === null ? [] : { name, rank, rack: racks[rank], cores, gpus, slices, hasExclusions };
+    return name === null
+      ? []
+      : { name, rank, rack: racks[rank], cores, gpus, slices, hasExclusions };
   });
   return { digest, nodes, total, byName: new Map(nodes.map((node) => [node.name, node])) };
 }

@@ -18,7 +18,11 @@ export function confirmed({ title, text, yes, no = "Back", field }) {
       h("h2", title),
       h("p", text),
       field && h("label.field", h("span", field), h("input", { autocomplete: "off" })),
-      h("div.tools", h("button", { type: "button", onclick: () => dialog.close() }, no), h("button.danger", yes)),
+      h(
+        "div.tools",
+        h("button", { type: "button", onclick: () => dialog.close() }, no),
+        h("button.danger", yes),
+      ),
     ),
   );
   dialog.showModal();

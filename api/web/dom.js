@@ -63,6 +63,7 @@ function set(element, name, value) {
   else if (name === "style") element.style.cssText = value ?? "";
   else if (PROPERTIES.has(name)) {
     if (element[name] !== value) element[name] = value ?? "";
-  } else if (value === null || value === undefined || value === false) element.removeAttribute(name);
+  } else if (value === null || value === undefined || value === false)
+    element.removeAttribute(name);
   else element.setAttribute(name, value === true && !name.startsWith("aria-") ? "" : value);
 }

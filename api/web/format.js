@@ -5,7 +5,12 @@ const CLOCK = { hour: "2-digit", minute: "2-digit", hourCycle: "h23" };
 const MINUTE = new Intl.DateTimeFormat(undefined, CLOCK);
 const SECOND = new Intl.DateTimeFormat(undefined, { ...CLOCK, second: "2-digit" });
 const DAY = new Intl.DateTimeFormat(undefined, { month: "short", day: "numeric" });
-const UNITS = [["d", 86400], ["h", 3600], ["m", 60], ["s", 1]];
+const UNITS = [
+  ["d", 86400],
+  ["h", 3600],
+  ["m", 60],
+  ["s", 1],
+];
 
 export const number = NUMBER.format;
 

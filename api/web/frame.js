@@ -12,10 +12,15 @@ export function frame(page, key, content) {
   const lost = `The daemon does not answer; trying again.${page.readAt ? ` This is how things stood at ${moment(page.readAt)}.` : ""}`;
   const dismiss = () => Object.assign(page, { notice: null }).redraw();
   return [
-    h("button.skip", { onclick: () => document.querySelector("main").focus() }, "Skip to the content"),
+    h(
+      "button.skip",
+      { onclick: () => document.querySelector("main").focus() },
+      "Skip to the content",
+    ),
     bar(page),
     page.isLost && h("p.banner", { role: "alert" }, lost),
-    page.notice && h("p.banner", { role: "alert" }, page.notice, h("button", { onclick: dismiss }, "Dismiss")),
+    page.notice &&
+      h("p.banner", { role: "alert" }, page.notice, h("button", { onclick: dismiss }, "Dismiss")),
     page.instance && instanceTrail(page.instance),
     page.cluster && totals(page),
     h("main", { key, tabindex: -1, class: page.isLost && "stale" }, content),
@@ -30,7 +35,12 @@ function bar(page) {
   const status = page.isLost ? "Disconnected" : page.readAt ? "Live" : "Connecting";
   return h(
     "header.bar",
-    h("a.brand", { href: link("map", { instance: null }) }, h("img", { src: "web/icon.svg", alt: "" }), "Skerry"),
+    h(
+      "a.brand",
+      { href: link("map", { instance: null }) },
+      h("img", { src: "web/icon.svg", alt: "" }),
+      "Skerry",
+    ),
     h("nav", { "aria-label": "Views" }, tabs),
     h(
       "div.tools",
@@ -51,7 +61,11 @@ function instanceTrail({ path, id, name }) {
     { "aria-label": "Instances" },
     step(null, "Whole cluster"),
     path.slice(0, -1).map((owner) => step(owner, owner)),
-    h("span", "the instance of ", h("a", { href: link(`jobs/${id}`, { instance: null }) }, name, " ", h("code", id))),
+    h(
+      "span",
+      "the instance of ",
+      h("a", { href: link(`jobs/${id}`, { instance: null }) }, name, " ", h("code", id)),
+    ),
   );
 }
 
@@ -60,11 +74,20 @@ function totals({ cluster, isLost }) {
   const conditions = Object.values(cluster.trouble).map(([condition]) => condition);
   const troubles = ["down", "drained", "degraded"].map((wanted) => {
     const amount = conditions.filter((condition) => condition === wanted).length;
-    return amount > 0 && h("span.badge", { class: wanted === "down" ? "bad" : "warn" }, `${number(amount)} ${wanted}`);
+    return (
+      amount > 0 &&
+      h("span.badge", { class: wanted === "down" ? "bad" : "warn" }, `${number(amount)} ${wanted}`)
+    );
   });
-  const meter = (kind, label) => total[kind] > 0 && gauge(label, cluster.used[kind], cluster.free[kind], total[kind]);
+  const meter = (kind, label) =>
+    total[kind] > 0 && gauge(label, cluster.used[kind], cluster.free[kind], total[kind]);
   const jobs = (label, state, amount) =>
-    h("a.total", { href: link("jobs", { state }) }, h("span.label", label), h("span", h("b", number(amount))));
+    h(
+      "a.total",
+      { href: link("jobs", { state }) },
+      h("span.label", label),
+      h("span", h("b", number(amount))),
+    );
   return h(
     "section.totals",
     { "aria-label": "Totals", class: isLost && "stale" },
@@ -79,7 +102,11 @@ function totals({ cluster, isLost }) {
 
 function gauge(label, used, free, total) {
   const out = Math.max(total - used - free, 0);
-  const tip = joined([`${number(used)} in use`, `${number(free)} free`, out && `${number(out)} out of service`]);
+  const tip = joined([
+    `${number(used)} in use`,
+    `${number(free)} free`,
+    out && `${number(out)} out of service`,
+  ]);
   const part = (name, amount) => h(`i.${name}`, { style: `width:${(100 * amount) / total}%` });
   return h(
     "div.total.wide",

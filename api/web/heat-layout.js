@@ -22,7 +22,8 @@ function arrange(groups, pitch, width) {
   const columns = Math.min(largest, largest > 64 ? 16 : largest % 8 && !(largest % 9) ? 9 : 8);
   const blockWidth = Math.max(columns * pitch, LEAST_BLOCK_WIDTH);
   const across = Math.max(Math.floor((width + GAP) / (blockWidth + GAP)), 1);
-  const stride = groups.length > across && across > 1 ? (width - blockWidth) / (across - 1) : blockWidth + GAP;
+  const stride =
+    groups.length > across && across > 1 ? (width - blockWidth) / (across - 1) : blockWidth + GAP;
   const cells = [];
   const labels = [];
   let [top, height] = [0, 0];
@@ -40,7 +41,9 @@ function arrange(groups, pitch, width) {
 }
 
 export function cellAt({ cells, pitch }, x, y) {
-  return cells.find((cell) => x >= cell.x && x < cell.x + pitch && y >= cell.y && y < cell.y + pitch);
+  return cells.find(
+    (cell) => x >= cell.x && x < cell.x + pitch && y >= cell.y && y < cell.y + pitch,
+  );
 }
 
 /** The nearest cell in that direction, across the gaps between blocks. */

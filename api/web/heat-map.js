@@ -31,7 +31,11 @@ export class HeatMap {
       ariaLabel: "Heat map of the nodes. The arrow keys move, and Enter opens a node.",
       onpointermove: (event) => {
         const cell = pointed(event);
-        showTip(cell && describeNode(this.#shown.cluster, cell.node).join("\n"), event.clientX, event.clientY);
+        showTip(
+          cell && describeNode(this.#shown.cluster, cell.node).join("\n"),
+          event.clientX,
+          event.clientY,
+        );
         this.#moveTo(cell ?? this.#cursor);
       },
       onclick: (event) => pointed(event) && open(pointed(event).node.name),
@@ -85,8 +89,18 @@ export class HeatMap {
 
   #drawRings() {
     const ring = (kind, cell) =>
-      cell && h("i.ring", { class: kind, style: `translate:${cell.x}px ${cell.y}px;width:${this.#layout.side}px` });
+      cell &&
+      h("i.ring", {
+        class: kind,
+        style: `translate:${cell.x}px ${cell.y}px;width:${this.#layout.side}px`,
+      });
     const readout = h("p.readout", { "aria-live": "polite" }, this.#readout);
-    render(this.#element, this.#canvas, ring("cursor", this.#cursor), ring("opened", this.#openedCell), readout);
+    render(
+      this.#element,
+      this.#canvas,
+      ring("cursor", this.#cursor),
+      ring("opened", this.#openedCell),
+      readout,
+    );
   }
 }

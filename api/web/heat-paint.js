@@ -14,7 +14,8 @@ export function paintHeat(canvas, layout, cluster, shading) {
   Object.assign(canvas.style, { width: `${width}px`, height: `${height}px` });
   const style = getComputedStyle(document.body);
   const colours = new Map();
-  const colour = (name) => colours.get(name) ?? colours.set(name, style.getPropertyValue(`--${name}`)).get(name);
+  const colour = (name) =>
+    colours.get(name) ?? colours.set(name, style.getPropertyValue(`--${name}`)).get(name);
   const pen = canvas.getContext("2d");
   pen.scale(scale, scale);
 
@@ -24,12 +25,14 @@ export function paintHeat(canvas, layout, cluster, shading) {
     const [condition] = conditionOf(cluster, cell.node);
     if (condition !== "up") troubled.push([cell, condition]);
     const isOut = condition === "down" || condition === "drained";
-    const fill = isOut && !shading.has?.(cell.node.name) ? condition : fillOf(cell.node, cluster, shading);
+    const fill =
+      isOut && !shading.has?.(cell.node.name) ? condition : fillOf(cell.node, cluster, shading);
     if (!byFill.has(fill)) byFill.set(fill, []);
     byFill.get(fill).push(cell);
   }
   for (const [fill, alike] of byFill) {
-    pen.fillStyle = typeof fill === "number" ? `oklch(${colour("job-solid")} ${HUES[fill]})` : colour(fill);
+    pen.fillStyle =
+      typeof fill === "number" ? `oklch(${colour("job-solid")} ${HUES[fill]})` : colour(fill);
     for (const { x, y } of alike) pen.fillRect(x, y, side, side);
   }
   for (const [cell, condition] of troubled) sign(pen, cell, side, condition, colour);
@@ -43,7 +46,10 @@ function fillOf(node, cluster, shading) {
   if (shading instanceof Set) return shading.has(node.name) ? "heat-5" : held ? "line" : "heat-0";
   if (!held) return "heat-0";
   if (shading === "job" || shading === "user") return toneOf(held[shading]);
-  const share = shading === "gpus" ? (held.gpus + held.slices) / (node.gpus + node.slices) : held.cores / node.cores;
+  const share =
+    shading === "gpus"
+      ? (held.gpus + held.slices) / (node.gpus + node.slices)
+      : held.cores / node.cores;
   return `heat-${share >= 1 ? STEPS : Math.ceil((share || 0) * (STEPS - 1))}`;
 }
 

@@ -8,7 +8,11 @@ const KEPT_CHARACTERS = 200_000;
 const ESCAPES = /\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\))/g;
 
 export class Output {
-  element = Object.assign(document.createElement("pre"), { className: "output", tabIndex: 0, ariaLabel: "Output" });
+  element = Object.assign(document.createElement("pre"), {
+    className: "output",
+    tabIndex: 0,
+    ariaLabel: "Output",
+  });
   isCut = false;
   isRead = false;
   #text = "";
@@ -33,7 +37,12 @@ export class Output {
     while (!this.#isClosed) {
       const isLast = isOver();
       // An outage is the page's to report; we try again.
-      const isThrough = !document.hidden && (await this.#read(path, stream, changed).then(() => true, () => false));
+      const isThrough =
+        !document.hidden &&
+        (await this.#read(path, stream, changed).then(
+          () => true,
+          () => false,
+        ));
       if (isLast && isThrough) return;
       await new Promise((resolve) => setTimeout(resolve, POLL_MS));
     }
@@ -53,7 +62,8 @@ export class Output {
     const { scrollHeight, scrollTop, clientHeight } = this.element;
     this.#show(asOnATerminal(this.#text));
     changed();
-    if (scrollHeight - scrollTop - clientHeight < 8) this.element.scrollTop = this.element.scrollHeight;
+    if (scrollHeight - scrollTop - clientHeight < 8)
+      this.element.scrollTop = this.element.scrollHeight;
   }
 
   /** Appending keeps what the user has selected. */

@@ -14,7 +14,8 @@ export function detailsPanel(job, ties) {
   const dependencies = ties.dependencies.map(({ scheme, job: other, time }) =>
     h("span", scheme, " ", other && text.jobLink(other), time && moment(time)),
   );
-  if (ties.more_dependencies) dependencies.push(h("span.quiet", `and ${number(ties.more_dependencies)} more`));
+  if (ties.more_dependencies)
+    dependencies.push(h("span.quiet", `and ${number(ties.more_dependencies)} more`));
   const rows = [
     ["Command", job.command && h("code.command", job.command.map(quoted).join(" "))],
     ["User", filter("user", job.user)],
@@ -32,7 +33,15 @@ export function detailsPanel(job, ties) {
     ["Exit code", job.exit_code],
     ["Tasks", job.ntasks],
   ];
-  return panel("Details", null, facts(rows), h("ul.notes", job.warnings.map((warning) => h("li.why", warning))));
+  return panel(
+    "Details",
+    null,
+    facts(rows),
+    h(
+      "ul.notes",
+      job.warnings.map((warning) => h("li.why", warning)),
+    ),
+  );
 }
 
 export function usagePanel(job, live) {
@@ -45,13 +54,22 @@ export function usagePanel(job, live) {
     ["Peak GPU memory", known(usage.peak_gpu_memory, size)],
   ];
   const processes = (live?.processes ?? []).slice(0, 20).map((process) => {
-    const gpus = process.gpus?.map((gpu) => joined([gpu.id, gpu.memory && `(${size(gpu.memory)})`], " "));
-    return h("tr", [process.command, process.pid, process.node, process.cpus, gpus?.join(", ")].map((value) => h("td", value)));
+    const gpus = process.gpus?.map((gpu) =>
+      joined([gpu.id, gpu.memory && `(${size(gpu.memory)})`], " "),
+    );
+    return h(
+      "tr",
+      [process.command, process.pid, process.node, process.cpus, gpus?.join(", ")].map((value) =>
+        h("td", value),
+      ),
+    );
   });
   return panel(
     "Usage",
     null,
-    rows.some(([, value]) => value) ? facts(rows) : empty(job.result ? "Nothing was measured." : "Nothing has been measured yet."),
+    rows.some(([, value]) => value)
+      ? facts(rows)
+      : empty(job.result ? "Nothing was measured." : "Nothing has been measured yet."),
     processes.length > 0 && table(["Process", "Pid", "Node", "CPUs", "GPUs"], processes),
   );
 }
@@ -68,17 +86,32 @@ export function attemptsPanel(attempts) {
       h("td.account", each.reason && text.reasonOf(each.reason)),
     ),
   );
-  return panel("Attempts", null, table(["Attempt", "Result", "Started", "Ran for", "Where", "Why it ended"], rows));
+  return panel(
+    "Attempts",
+    null,
+    table(["Attempt", "Result", "Started", "Ran for", "Where", "Why it ended"], rows),
+  );
 }
 
 export function eventsPanel(log) {
   const lines = log.trim().split("\n");
   const rows = lines.slice(-MOST_EVENTS).map((line) => {
     const { timestamp, name, context = {} } = JSON.parse(line);
-    const details = Object.entries(context).map(([key, value]) => `${key}=${JSON.stringify(value)}`);
-    return h("li", h("span.quiet", { "data-tip": new Date(timestamp * 1000).toISOString() }, clock(timestamp)), h("b", name), h("code.quiet", details.join(" ")));
+    const details = Object.entries(context).map(
+      ([key, value]) => `${key}=${JSON.stringify(value)}`,
+    );
+    return h(
+      "li",
+      h("span.quiet", { "data-tip": new Date(timestamp * 1000).toISOString() }, clock(timestamp)),
+      h("b", name),
+      h("code.quiet", details.join(" ")),
+    );
   });
-  return panel("Event log", lines.length > MOST_EVENTS && h("span.quiet", `the last ${MOST_EVENTS}`), h("ol.events", rows));
+  return panel(
+    "Event log",
+    lines.length > MOST_EVENTS && h("span.quiet", `the last ${MOST_EVENTS}`),
+    h("ol.events", rows),
+  );
 }
 
 function quoted(word) {

@@ -8,18 +8,40 @@ import { table } from "./widgets.js";
 
 export function jobTable(jobs, now) {
   const hasQueues = jobs.some((job) => job.queue);
-  const columns = ["Id", "Name", "State", "User", hasQueues && "Queue", "Submitted", "Time", "Where, or why"];
+  const columns = [
+    "Id",
+    "Name",
+    "State",
+    "User",
+    hasQueues && "Queue",
+    "Submitted",
+    "Time",
+    "Where, or why",
+  ];
   const rows = jobs.map((job) =>
     h(
       "tr",
       { key: job.id },
       h("td", text.jobLink(job.id)),
-      h("td", h("div.job-name", text.isRunning(job) && mark(job.id), h("bdi.clipped", job.name), badges(job))),
+      h(
+        "td",
+        h(
+          "div.job-name",
+          text.isRunning(job) && mark(job.id),
+          h("bdi.clipped", job.name),
+          badges(job),
+        ),
+      ),
       h("td", text.stateOf(text.phaseOf(job))),
       h("td", job.user),
       hasQueues && h("td", job.queue),
       h("td.quiet", moment(job.t_submit)),
-      h("td.time", text.elapsed(job, now), !job.result && job.duration > 0 && limit(job), text.progressOf(job, now)),
+      h(
+        "td.time",
+        text.elapsed(job, now),
+        !job.result && job.duration > 0 && limit(job),
+        text.progressOf(job, now),
+      ),
       h("td.account", account(job, now)),
     ),
   );
@@ -27,7 +49,10 @@ export function jobTable(jobs, now) {
 }
 
 function limit(job) {
-  return h("span.quiet", text.isWaiting(job) ? `, asks ${span(job.duration)}` : ` of ${span(job.duration)}`);
+  return h(
+    "span.quiet",
+    text.isWaiting(job) ? `, asks ${span(job.duration)}` : ` of ${span(job.duration)}`,
+  );
 }
 
 function badges(job) {
@@ -44,5 +69,8 @@ function badges(job) {
 function account(job, now) {
   const estimate = text.estimateOf(job, now);
   if (job.reason) return [text.reasonOf(job.reason), estimate && h("span.quiet", ` · ${estimate}`)];
-  return h("span.quiet", joined([text.amounts(job.placement), text.whereabouts(job.placement)], " on "));
+  return h(
+    "span.quiet",
+    joined([text.amounts(job.placement), text.whereabouts(job.placement)], " on "),
+  );
 }

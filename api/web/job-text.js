@@ -48,7 +48,9 @@ export function reasonOf({ message, held_by, behind, waiting_for }) {
 
 export function estimateOf(job, now) {
   const start = isWaiting(job) && job.reason?.estimated_start;
-  return start ? `should start by ${moment(start)}${start > now + 1 ? `, in ${span(start - now)}` : ""}` : null;
+  return start
+    ? `should start by ${moment(start)}${start > now + 1 ? `, in ${span(start - now)}` : ""}`
+    : null;
 }
 
 const counted = new WeakMap(); // A placement may have thousands of nodes, and is drawn every second.
@@ -62,13 +64,21 @@ export function amounts(placement) {
       [sum((part) => part.gpus.filter((gpu) => gpu.share).length), "GPU share"],
       [sum((part) => part.mig.length), "slice"],
     ];
-    counted.set(placement, joined(parts.map(([amount, noun]) => amount && count(amount, noun)), ", "));
+    counted.set(
+      placement,
+      joined(
+        parts.map(([amount, noun]) => amount && count(amount, noun)),
+        ", ",
+      ),
+    );
   }
   return counted.get(placement);
 }
 
 export function whereabouts(placement) {
-  return placement.length > 2 ? count(placement.length, "node") : placement.map((part) => part.node).join(", ");
+  return placement.length > 2
+    ? count(placement.length, "node")
+    : placement.map((part) => part.node).join(", ");
 }
 
 /** How long it has waited, or has run. */
@@ -83,5 +93,9 @@ export function progressOf(job, now) {
   if (!isRunning(job) || !job.expiration) return null;
   const share = Math.min((now - job.t_run) / (job.expiration - job.t_run), 1);
   const tip = `Its limit is reached at ${moment(job.expiration)}`;
-  return h("span.meter", { "data-tip": tip }, h("i.used", { style: `width:${(100 * share).toFixed(1)}%` }));
+  return h(
+    "span.meter",
+    { "data-tip": tip },
+    h("i.used", { style: `width:${(100 * share).toFixed(1)}%` }),
+  );
 }

@@ -3,9 +3,9 @@
 // The event stream only says that something changed. Events cost the daemon time, so in a flood
 // of them we hang up until the next reading; and each reading earns it a rest in proportion.
 
-import { ask } from "./api.js";
+import { ask, spentMs } from "./api.js";
 
-const REST_PER_MS_TAKEN = 25;
+const REST_PER_MS_SPENT = 40;
 const REST_MS = { least: 1000, most: 20_000 };
 const CREDIT_MS = 10_000; // of rest that a quiet page saves up, to show the next changes at once
 const GATHER_MS = 150; // a job's events come several at a time
@@ -55,7 +55,7 @@ export class Live {
       await this.#listen();
       this.#hasNews = false;
       this.#heardBytes = 0;
-      const began = performance.now();
+      const spentBefore = spentMs;
       if (!(await read())) {
         this.#hangUp();
         await this.#pause(RETRY_MS[failures++] ?? RETRY_MS.at(-1));
@@ -63,7 +63,8 @@ export class Live {
       }
       failures = 0;
       const now = performance.now();
-      const rest = Math.min(Math.max((now - began) * REST_PER_MS_TAKEN, REST_MS.least), REST_MS.most);
+      const earned = (spentMs - spentBefore) * REST_PER_MS_SPENT;
+      const rest = Math.min(Math.max(earned, REST_MS.least), REST_MS.most);
       restedAt = Math.max(restedAt, now - CREDIT_MS) + (wasAskedFor ? 0 : rest);
       await this.#pause(restedAt - now);
       await this.#pause(idleMs(), () => this.#hasNews);

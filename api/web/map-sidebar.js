@@ -12,13 +12,16 @@ const MOST = { waiting: 5, running: 10, troubled: 5 };
 const WORST_FIRST = ["down", "degraded", "drained"];
 
 export async function readSidebar({ cluster, route }) {
-  const list = async (wanted, query) => (wanted ? (await get("v1/jobs", { instance: route.params.instance, ...query })).jobs : []);
+  const list = async (wanted, query) =>
+    wanted ? (await get("v1/jobs", { instance: route.params.instance, ...query })).jobs : [];
   const [newest, running] = await Promise.all([
     list(cluster.waiting, { state: "pending", limit: MOST.waiting }),
     list(cluster.running, { state: "running", limit: MOST.running }),
   ]);
   const known = newest.filter((job) => job.id === cluster.next);
-  const next = known.length ? known : await list(cluster.next, { id: cluster.next, state: "pending" });
+  const next = known.length
+    ? known
+    : await list(cluster.next, { id: cluster.next, state: "pending" });
   return { waiting: [...new Set([...next, ...newest])].slice(0, MOST.waiting), running };
 }
 
@@ -33,8 +36,20 @@ export function sidebar(page, { waiting, running }) {
   return h(
     "aside",
     troubles(cluster),
-    section("Waiting", "pending", cluster.waiting, waiting.map((job) => waitingItem(job, page)), "No job waits."),
-    section("Running", "running", cluster.running, running.map((job) => runningItem(job, page.now())), "No job runs."),
+    section(
+      "Waiting",
+      "pending",
+      cluster.waiting,
+      waiting.map((job) => waitingItem(job, page)),
+      "No job waits.",
+    ),
+    section(
+      "Running",
+      "running",
+      cluster.running,
+      running.map((job) => runningItem(job, page.now())),
+      "No job runs.",
+    ),
   );
 }
 
@@ -51,12 +66,24 @@ function waitingItem(job, page) {
 
 function runningItem(job, now) {
   const where = joined([text.amounts(job.placement), text.whereabouts(job.placement)], " on ");
-  return h("li", { key: job.id, "data-job": job.id }, headline(job, now, mark(job.id)), h("p.quiet.line", h("span.clipped", where), text.progressOf(job, now)));
+  return h(
+    "li",
+    { key: job.id, "data-job": job.id },
+    headline(job, now, mark(job.id)),
+    h("p.quiet.line", h("span.clipped", where), text.progressOf(job, now)),
+  );
 }
 
 function headline(job, now, before, after) {
   const name = text.jobLink(job.id, h("bdi.clipped", job.name));
-  return h("p.line", before, name, after, h("span.quiet.clipped", job.user), h("span.quiet.last", text.elapsed(job, now)));
+  return h(
+    "p.line",
+    before,
+    name,
+    after,
+    h("span.quiet.clipped", job.user),
+    h("span.quiet.last", text.elapsed(job, now)),
+  );
 }
 
 /** Nodes that are out for the same reason are one entry. */
@@ -69,19 +96,25 @@ function troubles({ layout, trouble }) {
     if (alike.has(key)) alike.get(key).others++;
     else alike.set(key, { name: node.name, others: 0, condition, why });
   }
-  const sorted = [...alike.values()].sort((a, b) => WORST_FIRST.indexOf(a.condition) - WORST_FIRST.indexOf(b.condition));
-  const items = sorted.slice(0, MOST.troubled).map(({ name, others, condition, why }) =>
-    h(
-      "li",
-      h(
-        "p.line",
-        h("a", { href: variant({ node: name }) }, name),
-        others > 0 && h("span.quiet", `and ${number(others)} more`),
-        h("span.badge.last", { class: condition === "down" ? "bad" : "warn" }, condition),
-      ),
-      h("p.reason", why),
-    ),
+  const sorted = [...alike.values()].sort(
+    (a, b) => WORST_FIRST.indexOf(a.condition) - WORST_FIRST.indexOf(b.condition),
   );
-  const more = sorted.length > items.length && h("span.quiet", `${number(sorted.length - items.length)} more causes`);
+  const items = sorted
+    .slice(0, MOST.troubled)
+    .map(({ name, others, condition, why }) =>
+      h(
+        "li",
+        h(
+          "p.line",
+          h("a", { href: variant({ node: name }) }, name),
+          others > 0 && h("span.quiet", `and ${number(others)} more`),
+          h("span.badge.last", { class: condition === "down" ? "bad" : "warn" }, condition),
+        ),
+        h("p.reason", why),
+      ),
+    );
+  const more =
+    sorted.length > items.length &&
+    h("span.quiet", `${number(sorted.length - items.length)} more causes`);
   return items.length > 0 && panel("Out of service", more, h("ul.brief", items));
 }

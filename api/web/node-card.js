@@ -20,23 +20,38 @@ export function nodeCard(node, holders, tools) {
   const hardware = [
     !isHead && count(node.cores.total, "core"),
     node.memory && size(node.memory),
-    ...models.map((model) => `${node.gpus.filter((gpu) => gpu.model === model).length} × ${model ?? "GPU"}`),
-    ...node.pools.map((pool) => `${pool.type} ${pool.free} of ${joined([pool.total, pool.unit], " ")} free`),
+    ...models.map(
+      (model) => `${node.gpus.filter((gpu) => gpu.model === model).length} × ${model ?? "GPU"}`,
+    ),
+    ...node.pools.map(
+      (pool) => `${pool.type} ${pool.free} of ${joined([pool.total, pool.unit], " ")} free`,
+    ),
   ];
   return h(
     "article.node",
-    { key: node.name, "aria-label": node.name, class: node.state, style: `--width:${Math.max(width, 260)}px;--drawn:${width}px` },
+    {
+      key: node.name,
+      "aria-label": node.name,
+      class: node.state,
+      style: `--width:${Math.max(width, 260)}px;--drawn:${width}px`,
+    },
     h(
       "header",
       h("h3", node.name),
-      condition && h("span.badge", { class: { down: "bad", drained: "warn" }[condition] }, condition),
+      condition &&
+        h("span.badge", { class: { down: "bad", drained: "warn" }[condition] }, condition),
       h("span.quiet.hardware", { "data-tip": joined(hardware) }, joined(hardware)),
       node.properties.map((property) => h("span.badge", property)),
       h("div.tools", tools),
     ),
     node.reason && h("p.why", node.reason),
     !isHead && h("div.scrolls", diagram),
-    h("ul.notes", node.excluded.map(exclusion), node.gpus.map(gpuNote), node.warnings.map((text) => h("li.why", text))),
+    h(
+      "ul.notes",
+      node.excluded.map(exclusion),
+      node.gpus.map(gpuNote),
+      node.warnings.map((text) => h("li.why", text)),
+    ),
     holderList(holders.filter((holder) => !holder.isDraft)),
   );
 }
@@ -49,7 +64,12 @@ export function drainButton(page, node) {
   }
   const text = "No more jobs will start there. Those that run carry on.";
   const onclick = async () => {
-    const reason = await confirmed({ title: `Drain ${node.name}?`, text, field: "Reason", yes: "Drain" });
+    const reason = await confirmed({
+      title: `Drain ${node.name}?`,
+      text,
+      field: "Reason",
+      yes: "Drain",
+    });
     if (reason !== null) page.act(() => post(`${path}/drain`, reason ? { reason } : {}));
   };
   return h("button.plain", { onclick }, "Drain");
@@ -67,23 +87,32 @@ function exclusion({ resource, count: amount, cpus, devices, why, advice }) {
 }
 
 function gpuNote({ id, state, reason }) {
-  return reason && h("li.why", `GPU ${id}${["drained", "busy"].includes(state) ? ` is ${state}` : ""}: ${reason}`);
+  return (
+    reason &&
+    h("li.why", `GPU ${id}${["drained", "busy"].includes(state) ? ` is ${state}` : ""}: ${reason}`)
+  );
 }
 
 function holderList(holders) {
-  const items = holders.slice(0, MOST_HOLDERS).map((holder) =>
-    h(
-      "li",
-      { key: holder.id, class: holder.isAside && "aside" },
+  const items = holders
+    .slice(0, MOST_HOLDERS)
+    .map((holder) =>
       h(
-        "a",
-        { href: link(`jobs/${holder.id}`), "data-job": holder.id, "data-tip": joined([holder.name, holder.id, holder.user, `CPUs ${holder.cpus}`]) },
-        holder.depth > 0 && h("span.quiet", { "aria-label": "nested" }, "↳".repeat(holder.depth)),
-        mark(holder.id),
-        h("bdi.clipped", holder.name),
+        "li",
+        { key: holder.id, class: holder.isAside && "aside" },
+        h(
+          "a",
+          {
+            href: link(`jobs/${holder.id}`),
+            "data-job": holder.id,
+            "data-tip": joined([holder.name, holder.id, holder.user, `CPUs ${holder.cpus}`]),
+          },
+          holder.depth > 0 && h("span.quiet", { "aria-label": "nested" }, "↳".repeat(holder.depth)),
+          mark(holder.id),
+          h("bdi.clipped", holder.name),
+        ),
       ),
-    ),
-  );
+    );
   const more = holders.length - MOST_HOLDERS;
   return items.length > 0 && h("ul.holders", items, more > 0 && h("li.quiet", `and ${more} more`));
 }

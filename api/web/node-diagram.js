@@ -21,15 +21,27 @@ export function nodeDiagram(node, holders) {
   const byCpu = new Map(holders.flatMap((holder) => ids(holder.cpus).map((cpu) => [cpu, holder])));
   const usable = new Set(ids(node.cpus));
   const drawCore = (core) => {
-    const lost = !usable.has(core.cpu) && node.excluded.find((each) => ids(each.cpus).includes(core.cpu));
-    const why = lost ? `excluded: ${lost.why}` : node.state !== "up" && `${node.state}: ${node.reason}`;
+    const lost =
+      !usable.has(core.cpu) && node.excluded.find((each) => ids(each.cpus).includes(core.cpu));
+    const why = lost
+      ? `excluded: ${lost.why}`
+      : node.state !== "up" && `${node.state}: ${node.reason}`;
     const holder = byCpu.get(core.cpu);
     const text = holder ? initials(holder.id) : !why && core.id;
-    return part("core", core, { holder, why, about: `Core ${core.id} · CPUs ${core.cpus}` }, label(core, text));
+    return part(
+      "core",
+      core,
+      { holder, why, about: `Core ${core.id} · CPUs ${core.cpus}` },
+      label(core, text),
+    );
   };
   const drawing = h(
     "svg.diagram",
-    { viewBox: `-1 -1 ${width + 2} ${height + linksHeight + 2}`, role: "img", "aria-label": `How ${node.name} is wired` },
+    {
+      viewBox: `-1 -1 ${width + 2} ${height + linksHeight + 2}`,
+      role: "img",
+      "aria-label": `How ${node.name} is wired`,
+    },
     sockets.map((socket) => drawSocket(socket, drawCore)),
     wires.map(drawWire),
     links,
@@ -48,7 +60,10 @@ function drawSocket(socket, drawCore) {
   const [only, second] = socket.domains;
   return [
     second
-      ? [frame("socket", socket, name), socket.domains.map((each) => frame("numa", each, `NUMA ${each.id}`, each.memory))]
+      ? [
+          frame("socket", socket, name),
+          socket.domains.map((each) => frame("numa", each, `NUMA ${each.id}`, each.memory)),
+        ]
       : frame("socket", socket, `${name} · NUMA ${only.id}`, only.memory),
     socket.domains.map((domain) => domain.cores.map(drawCore)),
   ];
@@ -56,27 +71,56 @@ function drawSocket(socket, drawCore) {
 
 function drawWire({ path, x, y, bridge }) {
   const box = { x: x - 5, y: y - 2.5, width: 10, height: 5, rx: 1.5 };
-  return [h("path.wire", { d: path }), bridge && h("rect.bridge", { ...box, "data-tip": `PCI bridge ${bridge}` })];
+  return [
+    h("path.wire", { d: path }),
+    bridge && h("rect.bridge", { ...box, "data-tip": `PCI bridge ${bridge}` }),
+  ];
 }
 
 function drawGpu(box, node, holders) {
   const { gpu } = box;
-  const about = joined([joined([`GPU ${gpu.id}`, gpu.model, gpu.memory && size(gpu.memory)]), gpu.pci_bus_id, gpu.uuid], "\n");
+  const about = joined(
+    [
+      joined([`GPU ${gpu.id}`, gpu.model, gpu.memory && size(gpu.memory)]),
+      gpu.pci_bus_id,
+      gpu.uuid,
+    ],
+    "\n",
+  );
   const why = outage(gpu, node);
-  const users = holders.flatMap((holder) => holder.gpus.filter((each) => each.id === gpu.id).map(({ share }) => ({ holder, share })));
-  const whole = users.findLast((user) => !user.share && user.holder.depth === users.at(-1).holder.depth);
+  const users = holders.flatMap((holder) =>
+    holder.gpus.filter((each) => each.id === gpu.id).map(({ share }) => ({ holder, share })),
+  );
+  const whole = users.findLast(
+    (user) => !user.share && user.holder.depth === users.at(-1).holder.depth,
+  );
   const pieces = gpu.mig_mode ? slicesOf(box, node, holders) : whole ? [] : sharesOf(gpu, users);
   const isWide = box.width > 80;
   const title = [
     h("text.name", { x: box.x + 6, y: box.y + 14 }, box.width > 50 ? `GPU ${gpu.id}` : gpu.id),
-    isWide && h("text.title.end", { x: box.x + box.width - 6, y: box.y + 14 }, gpu.mig_mode ? "MIG" : gpu.memory && size(gpu.memory)),
+    isWide &&
+      h(
+        "text.title.end",
+        { x: box.x + box.width - 6, y: box.y + 14 },
+        gpu.mig_mode ? "MIG" : gpu.memory && size(gpu.memory),
+      ),
   ];
   if (pieces.length) return [part("gpu divided", box, { why, about }, title), divide(box, pieces)];
   const holder = whole?.holder;
   const idle = why ? gpu.state : gpu.mig_mode ? "no slices" : node.isPast ? "" : "free";
   const text = holder ? joined([initials(holder.id), isWide && holder.name], " ") : idle;
-  const below = h("text.user", { x: box.x + 6, y: box.y + box.height - 10 }, clipped(text, box.width - 10));
-  return part("gpu", box, { holder, why, about: joined([about, !why && gpu.reason], "\n") }, title, below);
+  const below = h(
+    "text.user",
+    { x: box.x + 6, y: box.y + box.height - 10 },
+    clipped(text, box.width - 10),
+  );
+  return part(
+    "gpu",
+    box,
+    { holder, why, about: joined([about, !why && gpu.reason], "\n") },
+    title,
+    below,
+  );
 }
 
 function slicesOf({ slices }, node, holders) {
@@ -107,23 +151,47 @@ function divide(box, pieces) {
   const unit = (box.width - 6) / pieces.reduce((sum, piece) => sum + piece.weight, 0);
   let x = box.x + 4;
   return pieces.map((piece) => {
-    const own = { x, y: box.y + 20, width: Math.max(piece.weight * unit - 2, 1), height: box.height - 24 };
+    const own = {
+      x,
+      y: box.y + 20,
+      width: Math.max(piece.weight * unit - 2, 1),
+      height: box.height - 24,
+    };
     x += piece.weight * unit;
     const tag = piece.holder && initials(piece.holder.id);
     const texts = [joined([tag, piece.text], " "), tag || piece.text.split(".")[0]];
-    return part("piece", own, piece, label(own, texts.find((text) => text.length * LETTER_WIDTH <= own.width)));
+    return part(
+      "piece",
+      own,
+      piece,
+      label(
+        own,
+        texts.find((text) => text.length * LETTER_WIDTH <= own.width),
+      ),
+    );
   });
 }
 
 function outage(device, node) {
-  return OUT_OF_SERVICE.includes(device.state) && `${device.state}: ${device.reason ?? node.reason}`;
+  return (
+    OUT_OF_SERVICE.includes(device.state) && `${device.state}: ${device.reason ?? node.reason}`
+  );
 }
 
 function part(kind, box, { holder, why, about }, ...inside) {
   const shape = h("rect", { ...bounds(box), rx: kind.startsWith("gpu") ? 5 : 2.5 });
-  const props = { class: [kind, why && "out"], "data-tip": joined([about, why, holder && holding(holder)], "\n") };
+  const props = {
+    class: [kind, why && "out"],
+    "data-tip": joined([about, why, holder && holding(holder)], "\n"),
+  };
   if (!holder) return h("g", props, shape, inside);
-  props.class = [kind, "held", holder.nested && "lent", holder.isAside && "aside", holder.isDraft && "draft"];
+  props.class = [
+    kind,
+    "held",
+    holder.nested && "lent",
+    holder.isAside && "aside",
+    holder.isDraft && "draft",
+  ];
   const href = !holder.isDraft && link(`jobs/${holder.id}`);
   const style = holder.isDraft ? null : hueStyle(holder.id);
   return h("a", { ...props, href, tabindex: -1, style, "data-job": holder.id }, shape, inside);

@@ -5,7 +5,13 @@ import { ids } from "./idset.js";
 const CORE = { width: 22, widest: 50, height: 18, gap: 2 };
 const CORES_ACROSS = 36; // over all the NUMA nodes of a row
 const GPU = { height: 46, gap: 8 };
-const GPU_WIDTHS = [[2, 220], [4, 116], [8, 92], [16, 56], [Infinity, 40]]; // by how many there are
+const GPU_WIDTHS = [
+  [2, 220],
+  [4, 116],
+  [8, 92],
+  [16, 56],
+  [Infinity, 40],
+]; // by how many there are
 const PAD = 7;
 const TITLE = 21;
 const GAP = 10;
@@ -37,11 +43,16 @@ export function layOut(node) {
 
   const trees = [...new Set(gpus.map((gpu) => gpu.anchor))].filter(Boolean).map((anchor) => ({
     anchor,
-    ...pciTree(gpus.filter((gpu) => gpu.anchor === anchor).sort((a, b) => a.x - b.x), 0),
+    ...pciTree(
+      gpus.filter((gpu) => gpu.anchor === anchor).sort((a, b) => a.x - b.x),
+      0,
+    ),
   }));
   const top = bottom + GAP + WIRE_STEP * Math.max(0, ...trees.map((tree) => tree.level + 0.5));
   for (const gpu of gpus) Object.assign(gpu, { y: top, height: GPU.height });
-  const wires = trees.flatMap((tree) => wiresOf(tree, top, tree.anchor.y + tree.anchor.height, tree.anchor));
+  const wires = trees.flatMap((tree) =>
+    wiresOf(tree, top, tree.anchor.y + tree.anchor.height, tree.anchor),
+  );
   const width = Math.max(0, ...[...sockets, ...gpus].map((part) => part.x + part.width));
   return { sockets, gpus, wires, width, height: gpus.length ? top + GPU.height : bottom };
 }
@@ -52,7 +63,10 @@ function socketsOf({ groups, numa_memory }) {
   for (const group of groups) {
     const socket = (sockets[group.socket] ??= { id: group.socket, domains: [] });
     let domain = socket.domains.find((each) => each.id === group.numa);
-    if (!domain) socket.domains.push((domain = { id: group.numa, memory: numa_memory[group.numa], cores: [] }));
+    if (!domain)
+      socket.domains.push(
+        (domain = { id: group.numa, memory: numa_memory[group.numa], cores: [] }),
+      );
     domain.cores.push(...group.cores.map((cpus) => ({ id: id++, cpus, cpu: parseInt(cpus) })));
   }
   return sockets.filter(Boolean);
@@ -63,7 +77,8 @@ function locate(gpu, node, sockets) {
   const near = new Set(ids(gpu.near_cores));
   const isNear = (domain) => domain.cores.some((core) => near.has(core.id));
   const nearSockets = sockets.filter((socket) => socket.domains.some(isNear));
-  const socket = sockets.length === 1 ? sockets[0] : nearSockets.length === 1 ? nearSockets[0] : null;
+  const socket =
+    sockets.length === 1 ? sockets[0] : nearSockets.length === 1 ? nearSockets[0] : null;
   const domains = socket?.domains.filter(isNear) ?? [];
   const anchor = domains.length === 1 && socket.domains.length > 1 ? domains[0] : socket;
   const slices = node.mig.filter((slice) => slice.gpu === gpu.id);
@@ -97,7 +112,8 @@ function sizeSocket(socket, across, leastWidth) {
     domain.height = TITLE + domain.rows * (CORE.height + CORE.gap) - CORE.gap + PAD;
   }
   socket.width = domains.reduce((sum, domain) => sum + domain.width, rim);
-  socket.height = Math.max(...domains.map((domain) => domain.height)) + (socket.inset && TITLE + PAD);
+  socket.height =
+    Math.max(...domains.map((domain) => domain.height)) + (socket.inset && TITLE + PAD);
 }
 
 function placeSocket(socket, x, y) {
@@ -118,12 +134,19 @@ function placeSocket(socket, x, y) {
 function pciTree(gpus, depth) {
   if (gpus.length === 1) return { x: gpus[0].x + gpus[0].width / 2, level: 0, branches: [] };
   const bridge = ({ gpu }) => gpu.pci_bridges[depth] ?? `alone ${gpu.id}`;
-  const groups = [...new Set(gpus.map(bridge))].map((name) => gpus.filter((gpu) => bridge(gpu) === name));
+  const groups = [...new Set(gpus.map(bridge))].map((name) =>
+    gpus.filter((gpu) => bridge(gpu) === name),
+  );
   if (groups.length === 1) return pciTree(gpus, depth + 1);
   const branches = groups.map((group) => pciTree(group, depth + 1));
   const xs = branches.map((branch) => branch.x);
   const level = 1 + Math.max(...branches.map((branch) => branch.level));
-  return { x: (Math.min(...xs) + Math.max(...xs)) / 2, level, branches, bridge: gpus[0].gpu.pci_bridges[depth - 1] };
+  return {
+    x: (Math.min(...xs) + Math.max(...xs)) / 2,
+    level,
+    branches,
+    bridge: gpus[0].gpu.pci_bridges[depth - 1],
+  };
 }
 
 function wiresOf(tree, gpuTop, upTo, parent) {
@@ -131,8 +154,12 @@ function wiresOf(tree, gpuTop, upTo, parent) {
   if (!tree.bridge && tree.branches.length && parent.width) {
     return tree.branches.flatMap((branch) => wiresOf(branch, gpuTop, upTo, parent)); // They share nothing.
   }
-  const x = parent.width ? Math.min(Math.max(tree.x, parent.x + PAD), parent.x + parent.width - PAD) : parent.x;
-  const path = parent.width ? `M${tree.x} ${y}V${upTo + PAD + 4}H${x}V${upTo}` : `M${tree.x} ${y}V${upTo}H${x}`;
+  const x = parent.width
+    ? Math.min(Math.max(tree.x, parent.x + PAD), parent.x + parent.width - PAD)
+    : parent.x;
+  const path = parent.width
+    ? `M${tree.x} ${y}V${upTo + PAD + 4}H${x}V${upTo}`
+    : `M${tree.x} ${y}V${upTo}H${x}`;
   const below = tree.branches.flatMap((branch) => wiresOf(branch, gpuTop, y, { x: tree.x }));
   return [...below, { path, x: tree.x, y, bridge: tree.bridge }];
 }

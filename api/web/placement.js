@@ -28,9 +28,16 @@ export class PlacementMap {
 
   /** `job` has an `id`, a `name` and a `user`, and may have `isDraft` or `isPast`. */
   async load(job, placement, instance) {
-    const first = Math.max(placement.findIndex((part) => part.node === this.#opened), 0);
-    const parts = new Map(placement.slice(first, first + IN_DETAIL).map((part) => [part.node, part]));
-    const { nodes } = parts.size ? await get("ui/nodes", { name: [...parts.keys()], instance }) : { nodes: [] };
+    const first = Math.max(
+      placement.findIndex((part) => part.node === this.#opened),
+      0,
+    );
+    const parts = new Map(
+      placement.slice(first, first + IN_DETAIL).map((part) => [part.node, part]),
+    );
+    const { nodes } = parts.size
+      ? await get("ui/nodes", { name: [...parts.keys()], instance })
+      : { nodes: [] };
     this.#names = new Set(placement.map((part) => part.node));
     this.#cards = nodes.map((node) => {
       const own = { ...parts.get(node.name), ...job, depth: 0 };
@@ -46,7 +53,13 @@ export class PlacementMap {
     return [
       isWide && this.#heat.show(this.#page.cluster, this.#names, this.#opened),
       h("div.nodes", this.#cards),
-      more > 0 && h("p.footnote", isWide ? `And ${count(more, "node")} more; choose one above to see it.` : `${count(more, "node")} of the job cannot be shown here.`),
+      more > 0 &&
+        h(
+          "p.footnote",
+          isWide
+            ? `And ${count(more, "node")} more; choose one above to see it.`
+            : `${count(more, "node")} of the job cannot be shown here.`,
+        ),
     ];
   }
 

@@ -9,7 +9,14 @@ export function schemaTree(reference, api) {
     const own = resolved(branch, api);
     const line = [
       h("code", name),
-      h("span.type", joined([typeOf(branch, api), isRequired && "required", own.default !== undefined && `default ${JSON.stringify(own.default)}`])),
+      h(
+        "span.type",
+        joined([
+          typeOf(branch, api),
+          isRequired && "required",
+          own.default !== undefined && `default ${JSON.stringify(own.default)}`,
+        ]),
+      ),
       own.description && h("span", prose(own.description)),
     ];
     if (!branchesOf(own, api).length) return h("li", line);
@@ -21,12 +28,17 @@ export function schemaTree(reference, api) {
 
 /** Text in which backticks mark code. */
 export function prose(text = "") {
-  return text.split("`").map((part, index) => (index % 2 ? h("code", part) : part.replace(/(?<!\n)\n(?![\n-])/g, " ")));
+  return text
+    .split("`")
+    .map((part, index) => (index % 2 ? h("code", part) : part.replace(/(?<!\n)\n(?![\n-])/g, " ")));
 }
 
 function resolved(schema, api) {
   if (!schema?.$ref) return schema ?? {};
-  const target = schema.$ref.split("/").slice(1).reduce((part, key) => part?.[key], api);
+  const target = schema.$ref
+    .split("/")
+    .slice(1)
+    .reduce((part, key) => part?.[key], api);
   return { ...resolved(target, api), ...schema, $ref: undefined };
 }
 
@@ -36,10 +48,16 @@ function alternativesOf(schema) {
 
 function branchesOf(schema, api) {
   if (schema.properties) {
-    return Object.entries(schema.properties).map(([name, field]) => [name, field, schema.required?.includes(name)]);
+    return Object.entries(schema.properties).map(([name, field]) => [
+      name,
+      field,
+      schema.required?.includes(name),
+    ]);
   }
   if (schema.items) return branchesOf(resolved(schema.items, api), api);
-  const deep = alternativesOf(schema).filter((each) => resolved(each, api).properties || each.items);
+  const deep = alternativesOf(schema).filter(
+    (each) => resolved(each, api).properties || each.items,
+  );
   if (deep.length === 1) return branchesOf(resolved(deep[0], api), api);
   return deep.map((each, index) => [index ? "or" : "either", each]);
 }
@@ -48,8 +66,11 @@ function typeOf(reference, api) {
   const schema = resolved(reference, api);
   const values = schema.enum ?? (schema.const !== undefined && [schema.const]);
   if (values) return values.map((value) => JSON.stringify(value)).join(" | ");
-  if (reference.$ref && (schema.properties || !schema.type)) return reference.$ref.split("/").at(-1);
+  if (reference.$ref && (schema.properties || !schema.type))
+    return reference.$ref.split("/").at(-1);
   if (schema.items) return `list of ${typeOf(schema.items, api)}`;
-  const types = schema.type ? [schema.type].flat() : alternativesOf(schema).map((each) => typeOf(each, api));
+  const types = schema.type
+    ? [schema.type].flat()
+    : alternativesOf(schema).map((each) => typeOf(each, api));
   return [...new Set(types)].join(" | ") || "any";
 }

@@ -16,7 +16,11 @@ function redraw() {
   const bar = h(
     "header.bar",
     h("a.brand", { href: "./" }, h("img", { src: "web/icon.svg", alt: "" }), "Skerry"),
-    h("nav", h("a", { href: "docs", "aria-current": "page" }, "API"), h("a", { href: "openapi.json" }, "openapi.json")),
+    h(
+      "nav",
+      h("a", { href: "docs", "aria-current": "page" }, "API"),
+      h("a", { href: "openapi.json" }, "openapi.json"),
+    ),
     h("div.tools", !token() && h("a", { href: "./" }, "Sign in to try routes"), themeButton()),
   );
   render(document.getElementById("app"), bar, h("main.reference", content()));
@@ -24,9 +28,17 @@ function redraw() {
 
 function listing(api) {
   const routes = Object.entries(api.paths).flatMap(([path, methods]) =>
-    Object.entries(methods).map(([method, about]) => ({ path, method: method.toUpperCase(), ...about })),
+    Object.entries(methods).map(([method, about]) => ({
+      path,
+      method: method.toUpperCase(),
+      ...about,
+    })),
   );
-  const found = routes.filter((route) => `${route.method} ${route.path} ${route.summary} ${route.description}`.toLowerCase().includes(search));
+  const found = routes.filter((route) =>
+    `${route.method} ${route.path} ${route.summary} ${route.description}`
+      .toLowerCase()
+      .includes(search),
+  );
   const tagOf = (route) => route.tags?.[0] ?? "other";
   const section = (tag) => {
     const entries = found.filter((route) => tagOf(route) === tag).map((route) => entry(route, api));
@@ -37,7 +49,16 @@ function listing(api) {
     redraw();
   };
   return [
-    h("header", h("div", h("h1", `${api.info.title} ${api.info.version}`), h("p.quiet", api.info.summary)), h("input.last", { type: "search", placeholder: "Find a route", "aria-label": "Find a route", oninput })),
+    h(
+      "header",
+      h("div", h("h1", `${api.info.title} ${api.info.version}`), h("p.quiet", api.info.summary)),
+      h("input.last", {
+        type: "search",
+        placeholder: "Find a route",
+        "aria-label": "Find a route",
+        oninput,
+      }),
+    ),
     api.info.description && h("p.intro", prose(api.info.description)),
     found.length ? [...new Set(found.map(tagOf))].map(section) : empty("No route matches."),
   ];
@@ -49,7 +70,12 @@ function entry(route, api) {
     if (!opened.has(key)) opened.set(key, details(route, api));
     redraw();
   };
-  const summary = h("summary", h("span.method", { class: route.method }, route.method), h("code", route.path), h("span.quiet.clipped", route.summary));
+  const summary = h(
+    "summary",
+    h("span.method", { class: route.method }, route.method),
+    h("code", route.path),
+    h("span.quiet.clipped", route.summary),
+  );
   return h("details.route", { key, ontoggle }, summary, opened.get(key));
 }
 
@@ -58,11 +84,28 @@ function details(route, api) {
     Object.entries(content ?? {}).map(([type, { schema, example }]) => [
       h("code.quiet", type),
       schema && schemaTree(schema, api),
-      example && h("details.example", h("summary", "Example"), h("pre", typeof example === "string" ? example : JSON.stringify(example, null, 2))),
+      example &&
+        h(
+          "details.example",
+          h("summary", "Example"),
+          h("pre", typeof example === "string" ? example : JSON.stringify(example, null, 2)),
+        ),
     ]);
-  const parameters = { properties: Object.fromEntries((route.parameters ?? []).map((each) => [each.name, { description: each.description, ...each.schema }])) };
+  const parameters = {
+    properties: Object.fromEntries(
+      (route.parameters ?? []).map((each) => [
+        each.name,
+        { description: each.description, ...each.schema },
+      ]),
+    ),
+  };
   const replies = Object.entries(route.responses).map(([status, reply]) =>
-    h("details", { open: status.startsWith("2") }, h("summary", h("b", status), " ", prose(reply.description)), shapes(reply.content)),
+    h(
+      "details",
+      { open: status.startsWith("2") },
+      h("summary", h("b", status), " ", prose(reply.description)),
+      shapes(reply.content),
+    ),
   );
   return h(
     "div.about",

@@ -35,11 +35,19 @@ export function signInForm(complaint, done) {
       h("h1.brand", h("img", { src: "web/icon.svg", alt: "" }), "Skerry"),
       h("label.field", h("span", "Token"), h("input", input)),
       complaint && h("p.fault", { role: "alert" }, complaint),
-      h("label.tick", h("input", { id: "remember", type: "checkbox" }), "Remember it in this browser"),
+      h(
+        "label.tick",
+        h("input", { id: "remember", type: "checkbox" }),
+        "Remember it in this browser",
+      ),
       h("button.primary", "Sign in"),
       h(
         "p.quiet",
-        ["The owner’s token is in the file ", h("code", "token"), " in the daemon’s state directory. "],
+        [
+          "The owner’s token is in the file ",
+          h("code", "token"),
+          " in the daemon’s state directory. ",
+        ],
         [h("code", "skerry token create"), " makes one for someone else."],
       ),
     ),

@@ -35,12 +35,21 @@ export function selectLine(line) {
 
 /** JSON's values as block YAML, with quotes wherever a string could be read as anything else. */
 export function asYaml(value, indent = "") {
-  const isBlock = (item) => item && typeof item === "object" && Object.values(item).some((each) => !Array.isArray(item) || typeof each === "object");
-  const plain = (item) => (/^[a-z_][\w-]*$/i.test(item) && !/^(y|n|yes|no|on|off|true|false|null)$/i.test(item) && typeof item === "string" ? item : JSON.stringify(item));
+  const isBlock = (item) =>
+    item &&
+    typeof item === "object" &&
+    Object.values(item).some((each) => !Array.isArray(item) || typeof each === "object");
+  const plain = (item) =>
+    /^[a-z_][\w-]*$/i.test(item) &&
+    !/^(y|n|yes|no|on|off|true|false|null)$/i.test(item) &&
+    typeof item === "string"
+      ? item
+      : JSON.stringify(item);
   const inline = (item) => (Array.isArray(item) ? `[${item.map(plain).join(", ")}]` : plain(item));
   const deeper = `${indent}  `;
   const lines = Object.entries(value).map(([key, item]) => {
-    if (Array.isArray(value)) return `${indent}- ${isBlock(item) ? asYaml(item, deeper).trimStart() : inline(item)}`;
+    if (Array.isArray(value))
+      return `${indent}- ${isBlock(item) ? asYaml(item, deeper).trimStart() : inline(item)}`;
     return `${indent}${plain(key)}:${isBlock(item) ? `\n${asYaml(item, deeper)}` : ` ${inline(item)}`}`;
   });
   return lines.join("\n");

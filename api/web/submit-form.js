@@ -31,7 +31,11 @@ export function shortForm(values) {
   if (job.dependencies) job.dependencies = job.dependencies.split(/[\s,]+/).filter(Boolean);
   const program = job.command?.split(/\s/).find((word) => word && !word.includes("="));
   // Without a command yet, it can still be told whether the resources fit.
-  return { name: program?.split("/").at(-1) || "job", ...job, command: ["sh", "-c", job.command ?? "true"] };
+  return {
+    name: program?.split("/").at(-1) || "job",
+    ...job,
+    command: ["sh", "-c", job.command ?? "true"],
+  };
 }
 
 export function fieldOf(fault) {
@@ -58,6 +62,10 @@ export function formFields(values, faults, offered, changed) {
     });
     return h("label.field", { key, style: `grid-column:span ${across}` }, h("span", label), input);
   });
-  const queues = h("datalist", { id: "queues" }, (offered.queues || []).map((name) => h("option", name)));
+  const queues = h(
+    "datalist",
+    { id: "queues" },
+    (offered.queues || []).map((name) => h("option", name)),
+  );
   return h("div.fields", items, queues);
 }

@@ -24,7 +24,10 @@ export function steps(runs, kind) {
     // The runs that share a bar may have taken turns.
     const atOnce = run.seconds / run.runs / (run.end - run.start);
     const amount = run[kind] * (run.runs > 1 && run.end ? atOnce || 0 : 1);
-    return [[run.left, amount], [run.right, -amount]];
+    return [
+      [run.left, amount],
+      [run.right, -amount],
+    ];
   });
   let held = 0;
   return changes.sort((a, b) => a[0] - b[0]).map(([x, change]) => [x, (held += change)]);

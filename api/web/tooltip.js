@@ -17,7 +17,11 @@ export function installTooltip() {
   tip.role = "tooltip";
   document.body.append(tip);
   // While capturing, so that an element's own handler has the last word.
-  addEventListener("pointermove", (event) => point(event.target, event.clientX, event.clientY), true);
+  addEventListener(
+    "pointermove",
+    (event) => point(event.target, event.clientX, event.clientY),
+    true,
+  );
   addEventListener("focusin", ({ target }) => {
     const box = target.getBoundingClientRect();
     if (target.matches(":focus-visible")) point(target, box.left, box.bottom - GAP / 2);

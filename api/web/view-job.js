@@ -43,14 +43,22 @@ export function jobView(page) {
   function follow(wanted) {
     output?.close();
     stream = wanted;
-    output = new Output(job.id, stream, () => Boolean(job.result || job[`${wanted}_path`]), page.redraw);
+    output = new Output(
+      job.id,
+      stream,
+      () => Boolean(job.result || job[`${wanted}_path`]),
+      page.redraw,
+    );
   }
 
   async function cancel() {
-    const consequence = text.isRunning(job) ? "Its tasks get SIGTERM, then SIGKILL." : "It will not run.";
+    const consequence = text.isRunning(job)
+      ? "Its tasks get SIGTERM, then SIGKILL."
+      : "It will not run.";
     const question = { title: `Cancel ${job.id}?`, yes: "Cancel the job", no: "Keep it" };
     const more = job.nested && "The jobs in its instance are canceled too.";
-    if ((await confirmed({ ...question, text: joined([consequence, more], " ") })) !== null) change("cancel");
+    if ((await confirmed({ ...question, text: joined([consequence, more], " ") })) !== null)
+      change("cancel");
   }
 
   function change(verb) {
@@ -74,22 +82,43 @@ export function jobView(page) {
         text.progressOf(job, page.now()),
         h(
           "div.tools",
-          job.nested && job.state === "RUN" && h("a.button", { href: link("map", { instance: job.id }) }, "Open its instance"),
-          mayChange && text.isWaiting(job) && h("button", { onclick: () => change(holding) }, label),
+          job.nested &&
+            job.state === "RUN" &&
+            h("a.button", { href: link("map", { instance: job.id }) }, "Open its instance"),
+          mayChange &&
+            text.isWaiting(job) &&
+            h("button", { onclick: () => change(holding) }, label),
           mayChange && h("button.danger", { onclick: cancel }, "Cancel"),
         ),
       ),
-      job.reason && h("div.verdict", { class: phase }, h("p", text.reasonOf(job.reason)), estimate && h("p.quiet", sentence(`it ${estimate}`))),
+      job.reason &&
+        h(
+          "div.verdict",
+          { class: phase },
+          h("p", text.reasonOf(job.reason)),
+          estimate && h("p.quiet", sentence(`it ${estimate}`)),
+        ),
     );
   }
 
   function outputPanel() {
     if (!page.maySeeInside(job)) {
-      return panel("Output", null, empty(`Only ${job.user} and admins may see its command, output and event log.`));
+      return panel(
+        "Output",
+        null,
+        empty(`Only ${job.user} and admins may see its command, output and event log.`),
+      );
     }
-    if (!output) return panel("Output", null, empty(job.result ? "It never ran." : "It has not started."));
-    const streams = ["stdout", "stderr"].map((name) => [name, name === stream, () => (follow(name), page.redraw())]);
-    const cut = output.isCut && h("span.quiet", "This is the end of it; ", h("code", `skerry logs ${job.id}`), " has all.");
+    if (!output)
+      return panel("Output", null, empty(job.result ? "It never ran." : "It has not started."));
+    const streams = ["stdout", "stderr"].map((name) => [
+      name,
+      name === stream,
+      () => (follow(name), page.redraw()),
+    ]);
+    const cut =
+      output.isCut &&
+      h("span.quiet", "This is the end of it; ", h("code", `skerry logs ${job.id}`), " has all.");
     return panel("Output", [cut, choice("Stream", streams)], outputBody());
   }
 
@@ -97,13 +126,24 @@ export function jobView(page) {
     const path = job[`${stream}_path`];
     if (path) return empty("It goes to ", h("code", path));
     if (!output.isRead) return loading();
-    return output.isEmpty ? empty(job.result ? `It wrote nothing to ${stream}.` : `Nothing on ${stream} yet.`) : output.element;
+    return output.isEmpty
+      ? empty(job.result ? `It wrote nothing to ${stream}.` : `Nothing on ${stream} yet.`)
+      : output.element;
   }
 
   function nestedPanel() {
-    const all = nested.next && job.state === "RUN" && h("a", { href: link("jobs", { instance: job.id, tree: true }) }, "All of them");
+    const all =
+      nested.next &&
+      job.state === "RUN" &&
+      h("a", { href: link("jobs", { instance: job.id, tree: true }) }, "All of them");
     const tools = all || (nested.next && h("span.quiet", `the last ${MOST_NESTED}`));
-    return panel("Nested jobs", tools, nested.jobs.length ? jobTable(nested.jobs, page.now()) : empty("No job has been submitted to its instance."));
+    return panel(
+      "Nested jobs",
+      tools,
+      nested.jobs.length
+        ? jobTable(nested.jobs, page.now())
+        : empty("No job has been submitted to its instance."),
+    );
   }
 
   function draw() {

@@ -8,7 +8,13 @@ import { link, variant } from "./route.js";
 import { choice, empty, pager, panel, table } from "./widgets.js";
 
 const PAGE = 50;
-const STATES = { "": "All", active: "Active", running: "Running", pending: "Waiting", inactive: "Ended" };
+const STATES = {
+  "": "All",
+  active: "Active",
+  running: "Running",
+  pending: "Waiting",
+  inactive: "Ended",
+};
 const FIELDS = { name: "Name", user: "User", tag: "Tag", id: "Id" };
 const FILTERS = ["state", "queue", ...Object.keys(FIELDS)];
 
@@ -19,12 +25,15 @@ export function jobsView(page) {
 
   async function load() {
     const { params } = page.route;
-    const query = Object.fromEntries([...FILTERS, "cursor", "tree", "instance"].map((name) => [name, params[name]]));
+    const query = Object.fromEntries(
+      [...FILTERS, "cursor", "tree", "instance"].map((name) => [name, params[name]]),
+    );
     const asking = get("v1/jobs", { ...query, limit: PAGE }).catch((refusal) => {
       if (refusal.status !== 422) throw refusal;
       return { jobs: [], fault: refusal.message }; // such as an id that is none
     });
-    const rules = queues?.length === 0 ? { queues } : get("v1/queues", { instance: params.instance });
+    const rules =
+      queues?.length === 0 ? { queues } : get("v1/queues", { instance: params.instance });
     [listing, { queues }] = await Promise.all([asking, rules]);
     if (listing.next) newer.set(listing.next, params.cursor);
   }
@@ -41,16 +50,33 @@ export function jobsView(page) {
         oninput: (event) => event.target.value || go({ [name]: null }),
       }),
     );
-    const states = Object.entries(STATES).map(([state, label]) => [label, state === (params.state ?? ""), variant({ state, cursor: null })]);
-    const tree = { type: "checkbox", checked: Boolean(params.tree), onchange: (event) => go({ tree: event.target.checked }) };
+    const states = Object.entries(STATES).map(([state, label]) => [
+      label,
+      state === (params.state ?? ""),
+      variant({ state, cursor: null }),
+    ]);
+    const tree = {
+      type: "checkbox",
+      checked: Boolean(params.tree),
+      onchange: (event) => go({ tree: event.target.checked }),
+    };
     return [choice("State", states), fields, h("label.tick", h("input", tree), "Nested jobs too")];
   }
 
   function nothing(params) {
     if (listing.fault) return empty(listing.fault);
     return FILTERS.some((name) => params[name]) || params.cursor
-      ? empty("No job matches. Names, users and tags must be exact. ", h("a", { href: link("jobs") }, "Show all jobs"))
-      : empty("No jobs yet. ", h("a", { href: link("submit") }, "Submit one"), ", or try ", h("code", "skerry run hostname"), ".");
+      ? empty(
+          "No job matches. Names, users and tags must be exact. ",
+          h("a", { href: link("jobs") }, "Show all jobs"),
+        )
+      : empty(
+          "No jobs yet. ",
+          h("a", { href: link("submit") }, "Submit one"),
+          ", or try ",
+          h("code", "skerry run hostname"),
+          ".",
+        );
   }
 
   function draw() {
@@ -76,16 +102,34 @@ export function jobsView(page) {
 
 function queueTable(queues, chosen) {
   const rules = (amounts) =>
-    joined(Object.entries(amounts).map(([name, most]) => (name === "duration" ? span(most) : `${number(most)} ${name}`)), ", ") || "—";
+    joined(
+      Object.entries(amounts).map(([name, most]) =>
+        name === "duration" ? span(most) : `${number(most)} ${name}`,
+      ),
+      ", ",
+    ) || "—";
   const rows = queues.map((queue) => {
     const isChosen = queue.name === chosen;
-    const filter = { href: variant({ queue: !isChosen && queue.name, cursor: null }), "aria-current": isChosen };
+    const filter = {
+      href: variant({ queue: !isChosen && queue.name, cursor: null }),
+      "aria-current": isChosen,
+    };
     return h(
       "tr",
-      h("td", h("a", filter, queue.name), " ", queue.default && h("span.badge", "default"), isChosen && h("span.badge.on", "listed below")),
+      h(
+        "td",
+        h("a", filter, queue.name),
+        " ",
+        queue.default && h("span.badge", "default"),
+        isChosen && h("span.badge.on", "listed below"),
+      ),
       [number(queue.running), number(queue.waiting)].map((value) => h("td", value)),
       [rules(queue.limits), rules(queue.caps)].map((value) => h("td.quiet", value)),
     );
   });
-  return panel("Queues", null, table(["Queue", "Running", "Waiting", "Limit on a job", "Cap on all its jobs"], rows));
+  return panel(
+    "Queues",
+    null,
+    table(["Queue", "Running", "Waiting", "Limit on a job", "Cap on all its jobs"], rows),
+  );
 }

@@ -56,8 +56,10 @@ export function submitView(page) {
 
   function obstacle() {
     if (page.me.role === "read-only") return "This token is read-only.";
-    if (!(draft.isText ? draft.text : draft.values.command)?.trim()) return `Type a ${draft.isText ? "jobspec" : "command"} first.`;
-    const isRefused = outlook.asked === body() && ["invalid", "unsatisfiable"].includes(outlook.status);
+    if (!(draft.isText ? draft.text : draft.values.command)?.trim())
+      return `Type a ${draft.isText ? "jobspec" : "command"} first.`;
+    const isRefused =
+      outlook.asked === body() && ["invalid", "unsatisfiable"].includes(outlook.status);
     return isRefused ? `${VERDICTS[outlook.status][1]}.` : null;
   }
 
@@ -65,7 +67,10 @@ export function submitView(page) {
     event.preventDefault();
     if (obstacle()) return;
     page.act(async () => {
-      const job = await post("v1/jobs", body(), { query: { instance }, headers: { "Idempotency-Key": key } });
+      const job = await post("v1/jobs", body(), {
+        query: { instance },
+        headers: { "Idempotency-Key": key },
+      });
       location.assign(link(`jobs/${job.id}`));
     });
   }
@@ -74,15 +79,34 @@ export function submitView(page) {
     const offered = { ...page.cluster.layout.total, queues: queues.length > 0 && queues };
     const fields = draft.isText
       ? editor(draft.text, outlook.errors, (text) => change({ text }))
-      : formFields(draft.values, outlook.errors, offered, (name, value) => change({ values: { ...draft.values, [name]: value } }));
-    const forms = [["Form", !draft.isText, () => change({ isText: false })], ["Jobspec", draft.isText, () => page.act(openEditor)]];
-    const onkeydown = (event) => event.key === "Enter" && (event.ctrlKey || event.metaKey) && onsubmit(event);
+      : formFields(draft.values, outlook.errors, offered, (name, value) =>
+          change({ values: { ...draft.values, [name]: value } }),
+        );
+    const forms = [
+      ["Form", !draft.isText, () => change({ isText: false })],
+      ["Jobspec", draft.isText, () => page.act(openEditor)],
+    ];
+    const onkeydown = (event) =>
+      event.key === "Enter" && (event.ctrlKey || event.metaKey) && onsubmit(event);
     const hint = obstacle() ?? (draft.isText ? "Ctrl+Enter submits." : "The command is run by sh.");
-    const foot = h("footer.pager", h("span.quiet", hint), h("button.primary", { disabled: Boolean(obstacle()) }, "Submit"));
+    const foot = h(
+      "footer.pager",
+      h("span.quiet", hint),
+      h("button.primary", { disabled: Boolean(obstacle()) }, "Submit"),
+    );
     return h(
       "div.submit",
-      panel("New job", choice("Write it as", forms), h("form", { onsubmit, onkeydown }, fields, foot)),
-      panel("Would it fit?", null, h("div", { id: "outlook", role: "status" }, verdict(outlook)), outlook.placement && map.draw()),
+      panel(
+        "New job",
+        choice("Write it as", forms),
+        h("form", { onsubmit, onkeydown }, fields, foot),
+      ),
+      panel(
+        "Would it fit?",
+        null,
+        h("div", { id: "outlook", role: "status" }, verdict(outlook)),
+        outlook.placement && map.draw(),
+      ),
     );
   }
 
@@ -94,11 +118,18 @@ async function examine(text, instance) {
   try {
     read = await post("ui/draft", text);
     if (!read.jobspec) return { ...read, status: "invalid" };
-    return { ...read, ...(await post("v1/fit", { jobspecs: [read.jobspec] }, { query: { instance } })).results[0] };
+    return {
+      ...read,
+      ...(await post("v1/fit", { jobspecs: [read.jobspec] }, { query: { instance } })).results[0],
+    };
   } catch (refusal) {
     if (refusal.status !== 422 && refusal.status !== 413) throw refusal;
     const faults = refusal.problem.errors ?? [{ pointer: "", message: refusal.message }];
-    return { ...read, status: "invalid", errors: faults.map((each) => ({ ...each, pointer: each.pointer.replace("/jobspecs/0", "") })) };
+    return {
+      ...read,
+      status: "invalid",
+      errors: faults.map((each) => ({ ...each, pointer: each.pointer.replace("/jobspecs/0", "") })),
+    };
   }
 }
 
@@ -119,7 +150,8 @@ function verdict({ status, placement, reason, errors, warnings }) {
 
 function place(fault) {
   if (!draft.isText) return fieldOf(fault) && h("b", `${fieldOf(fault).label}: `);
-  const line = fault.line && h("button.link", { onclick: () => selectLine(fault.line) }, `Line ${fault.line}`);
+  const line =
+    fault.line && h("button.link", { onclick: () => selectLine(fault.line) }, `Line ${fault.line}`);
   return [line, line && " ", fault.pointer && [h("code", fault.pointer), ": "]];
 }
 

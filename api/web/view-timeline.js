@@ -14,17 +14,24 @@ const LANE = { roomy: 20, named: 15, thinnest: 4, inAll: 1000 }; // pixels
 const PHASES = ["running", "reserved", "completed", "failed", "timeout", "canceled"];
 
 export function timelineView(page) {
-  const chosen = () => (Object.hasOwn(SPANS, page.route.params.span ?? "") ? page.route.params.span : "30m");
+  const chosen = () =>
+    Object.hasOwn(SPANS, page.route.params.span ?? "") ? page.route.params.span : "30m";
   let chart;
 
   async function load() {
     const seconds = SPANS[chosen()];
     const reply = await get("ui/timeline", { seconds, instance: page.route.params.instance });
-    chart = reply.bars.length ? chartOf(reply, page.cluster, seconds) : empty("Nothing ran in this time, and nothing is reserved.");
+    chart = reply.bars.length
+      ? chartOf(reply, page.cluster, seconds)
+      : empty("Nothing ran in this time, and nothing is reserved.");
   }
 
   function draw() {
-    const spans = Object.keys(SPANS).map((name) => [name, name === chosen(), variant({ span: name })]);
+    const spans = Object.keys(SPANS).map((name) => [
+      name,
+      name === chosen(),
+      variant({ span: name }),
+    ]);
     return panel("Timeline", [h("span.quiet", "Look back"), choice("Look back", spans)], chart);
   }
 
@@ -43,7 +50,9 @@ function chartOf(reply, { now, layout }, seconds) {
   const lanes = rows.reduce((sum, row) => sum + row.lanes, 0);
   const lane = Math.min(Math.max(Math.floor(LANE.inAll / lanes), LANE.thinnest), LANE.roomy);
   const graph = (kind, title) =>
-    !reply.left_out && layout.total[kind] > 0 && loadRow(title, steps(bars, kind), layout.total[kind], at(reply.known_since ?? from));
+    !reply.left_out &&
+    layout.total[kind] > 0 &&
+    loadRow(title, steps(bars, kind), layout.total[kind], at(reply.known_since ?? from));
   const drawRow = (row) => {
     const track = h("div.track", { style: `height:${row.lanes * lane}px` }, row.bars.map(drawBar));
     return h("div.row", { key: row.name }, h("span.clipped", row.name), track);
@@ -62,7 +71,11 @@ function chartOf(reply, { now, layout }, seconds) {
       !layout.total.slices && graph("gpus", "GPUs in use"),
       rows.map(drawRow),
     ),
-    h("ul.legend", PHASES.map((phase) => h("li", stateOf(phase))), h("li.last", joined(omissions, " "))),
+    h(
+      "ul.legend",
+      PHASES.map((phase) => h("li", stateOf(phase))),
+      h("li.last", joined(omissions, " ")),
+    ),
   ];
 }
 
@@ -82,7 +95,11 @@ function axis(ticks, at, now, hasDays) {
   const labels = clear.map((time) => h("span", place(time), label(time)));
   return [
     h("div.row.axis", h("span"), h("div.track", labels, h("b", place(now), "now"))),
-    h("div.rules", ticks.map((time) => h("i", place(time))), h("i.now", place(now))),
+    h(
+      "div.rules",
+      ticks.map((time) => h("i", place(time))),
+      h("i.now", place(now)),
+    ),
   ];
 }
 
@@ -106,13 +123,25 @@ function drawBar({ id, name, user, phase, start, end, cores, gpus, runs, left, r
     "data-job": id,
     "aria-label": tip,
   };
-  return h("a.run", props, h("span.state", { class: phase }, h("bdi", title), h("span.size", size)));
+  return h(
+    "a.run",
+    props,
+    h("span.state", { class: phase }, h("bdi", title), h("span.size", size)),
+  );
 }
 
 function loadRow(title, amounts, total, from) {
   const height = (amount) => (1 - Math.min(amount / total, 1)).toFixed(4);
   const outline = amounts.map(([x, amount]) => `H${Math.max(x, from)}V${height(amount)}`);
   const area = h("path", { d: `M${from} 1${outline.join("")}H100V1Z` });
-  const graph = h("svg", { viewBox: "0 0 100 1", preserveAspectRatio: "none", "aria-hidden": true }, area);
-  return h("div.row.load", h("span", title, h("small.quiet", `of ${number(total)}`)), h("div.track", graph));
+  const graph = h(
+    "svg",
+    { viewBox: "0 0 100 1", preserveAspectRatio: "none", "aria-hidden": true },
+    area,
+  );
+  return h(
+    "div.row.load",
+    h("span", title, h("small.quiet", `of ${number(total)}`)),
+    h("div.track", graph),
+  );
 }

@@ -28,15 +28,27 @@ export function choice(label, options) {
 /** Rows of `[name, value]`; those without a value are left out. */
 export function facts(rows) {
   const known = rows.filter(([, value]) => value || value === 0);
-  return h("dl.facts", known.map(([name, value]) => [h("dt", name), h("dd", value)]));
+  return h(
+    "dl.facts",
+    known.map(([name, value]) => [h("dt", name), h("dd", value)]),
+  );
 }
 
 export function table(columns, rows, className) {
-  const head = h("tr", columns.map((name) => h("th", { scope: "col" }, name)));
+  const head = h(
+    "tr",
+    columns.map((name) => h("th", { scope: "col" }, name)),
+  );
   return h("div.scrolls", h("table", { class: className }, h("thead", head), h("tbody", rows)));
 }
 
 export function pager(text, [earlier, earlierAction], [later, laterAction]) {
-  const button = (label, onclick) => h("button", { disabled: !onclick, onclick: onclick || null }, label);
-  return h("footer.pager", h("span.quiet", text), button(earlier, earlierAction), button(later, laterAction));
+  const button = (label, onclick) =>
+    h("button", { disabled: !onclick, onclick: onclick || null }, label);
+  return h(
+    "footer.pager",
+    h("span.quiet", text),
+    button(earlier, earlierAction),
+    button(later, laterAction),
+  );
 }
