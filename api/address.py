@@ -73,18 +73,28 @@ def is_roots_alone(directory: Path) -> bool:
         return False
 
 
+def may_have_local_daemon() -> bool:
+    """If so, looking for it makes no directory."""
+    return bool(_shared_socket()) or os.path.lexists(runtime_path())
+
+
 def _local_socket() -> Path:
     """That of this user's own daemon if there is one, else that of the machine's."""
+    if not (shared := _shared_socket()):
+        return default_socket()
+    with suppress(AddressError):
+        if os.path.lexists(runtime_path()) and (own := default_socket()).exists():
+            return own
+    return shared
+
+
+def _shared_socket() -> Path | None:
     shared = shared_dir() / DEFAULT_NAME
     # Root with a runtime directory that no login gave it has set a daemon apart on purpose.
     runtime = os.environ.get("XDG_RUNTIME_DIR") or "/run/user/0"
     is_set_apart = os.geteuid() == 0 and not runtime.startswith("/run/user/")
-    if is_set_apart or not (is_roots_alone(shared.parent) and os.access(shared, os.F_OK)):
-        return default_socket()
-    with suppress(AddressError):
-        if (own := default_socket()).exists():
-            return own
-    return shared
+    is_there = not is_set_apart and is_roots_alone(shared.parent) and os.access(shared, os.F_OK)
+    return shared if is_there else None
 
 
 def resolve(url: str | None = None, token: str | None = None) -> Address:

@@ -33,10 +33,10 @@ def counted(number: int, noun: str) -> str:
 def columns(rows: Iterable[Sequence[object]]) -> list[str]:
     """One escaped line for each row, aligned. A column of empty cells takes no room."""
     cells = [[printable(str(cell)) for cell in row] for row in rows]
-    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
+    widths = [max(map(width_of, column)) for column in zip(*cells, strict=True)]
     return [
         "  ".join(
-            cell + " " * (width - _width(cell))
+            cell + " " * (width - width_of(cell))
             for cell, width in zip(row, widths, strict=True)
             if width
         ).rstrip()
@@ -44,7 +44,7 @@ def columns(rows: Iterable[Sequence[object]]) -> list[str]:
     ]
 
 
-def _width(text: str) -> int:
+def width_of(text: str) -> int:
     if text.isascii():
         return len(text)
     from rich.cells import cell_len
@@ -58,12 +58,24 @@ def render_node_states(nodes: list[_Entry]) -> str:
 
 
 def render_resources(listing: Listing) -> str:
-    lines = [_rehearsal_notice(listing["nodes"])] if listing["rehearsal"] else []
-    lines += _totals(listing)
-    lines += _node_lines(listing["nodes"])
-    if not listing["rehearsal"] and "enforcement" in listing:
-        lines += ["", "Enforcement", *(f"  {line}" for line in columns(_enforcement(listing)))]
-    return _page(lines, listing["warnings"])
+    return _page([*heading(listing), "", *details(listing)], listing["warnings"])
+
+
+def heading(listing: Listing) -> list[str]:
+    notice = [_rehearsal_notice(listing["nodes"])] if listing["rehearsal"] else []
+    return [*notice, *_totals(listing)]
+
+
+def details(listing: Listing) -> list[str]:
+    """Escaped tables: one for each kind of node, and one of what is enforced."""
+    lines = list(_node_lines(listing["nodes"]))[1:]
+    if rows := list(enforcement(listing)):
+        lines += ["", "Enforcement", *(f"  {line}" for line in columns(rows))]
+    return list(map(printable, lines))
+
+
+def kinds_of(nodes: list[_Entry]) -> Iterable[list[_Entry]]:
+    return _grouped(nodes, _hardware)
 
 
 def _rehearsal_notice(nodes: list[_Entry]) -> str:
@@ -75,7 +87,7 @@ def _rehearsal_notice(nodes: list[_Entry]) -> str:
 
 def render_nodes(nodes: list[_Entry]) -> str:
     warnings = dict.fromkeys(warning for node in nodes for warning in node["warnings"])
-    return _page(list(_node_lines(nodes))[1:], list(warnings))
+    return _page(details({"nodes": nodes}), list(warnings))
 
 
 def _page(lines: list[str], warnings: list[str]) -> str:
@@ -85,13 +97,15 @@ def _page(lines: list[str], warnings: list[str]) -> str:
 
 
 def _node_lines(nodes: list[_Entry]) -> Iterator[str]:
-    for alike in _grouped(nodes, _hardware):
+    for alike in kinds_of(nodes):
         yield ""
         yield _names(alike) + (f" ({len(alike):,} nodes)" if len(alike) > 1 else "")
         yield from (f"  {line}" for line in columns(_node_rows(alike)))
 
 
-def _enforcement(listing: Listing) -> Iterator[tuple[str, str, str]]:
+def enforcement(listing: Listing) -> Iterator[tuple[str, str, str]]:
+    if "enforcement" not in listing or listing["rehearsal"]:
+        return
     has_gpus = any(node["gpus"] for node in listing["nodes"])
     for kind, entry in listing["enforcement"].items():
         if has_gpus or kind not in ("gpus", "shares"):
@@ -142,7 +156,7 @@ def _hardware(node: _Entry) -> Hashable:
         tuple(tuple(link.values()) for gpu in node["gpus"] for link in gpu["links"]),
         tuple((piece["gpu"], piece["profile"]) for piece in node["mig"]),
         tuple(pool["type"] for pool in node["pools"]),
-        tuple(map(_exclusion, node["excluded"])),
+        tuple(map(exclusion_text, node["excluded"])),
     )
 
 
@@ -166,7 +180,7 @@ def _node_rows(alike: list[_Entry]) -> Iterator[tuple[str, str]]:
     for number, line in enumerate(_peer_matrix(first["gpus"])):
         yield "" if number else "peer links", line
     for exclusion in first["excluded"]:
-        yield "excluded", _exclusion(exclusion)
+        yield "excluded", exclusion_text(exclusion)
         if exclusion.get("advice"):
             yield "", exclusion["advice"]
 
@@ -246,7 +260,7 @@ def _peer_matrix(gpus: list[_Entry]) -> list[str]:
     return columns(rows)
 
 
-def _exclusion(exclusion: _Entry) -> str:
+def exclusion_text(exclusion: _Entry) -> str:
     noun = {"core": "core", "cpu": "CPU", "gpu": "GPU", "mig": "MIG slice"}[exclusion["resource"]]
     what = counted(exclusion["count"], noun)
     if cpus := exclusion.get("cpus"):

@@ -17,7 +17,7 @@ from skerry.scheduler.resources import Resources
 JOB_STATES = ("depend", "held", "sched", "run", "cleanup")
 
 _SLICE = 10_000  # jobs counted before others get a turn: about 2 ms
-_standing = attrgetter("state", "terms.queue", "urgency")
+_NOT_IN_LINE = {state: state.lower() for state in JobState} | {JobState.SCHED: "held"}
 
 
 class Amounts(NamedTuple):
@@ -44,13 +44,21 @@ async def count_jobs(active: Iterable[Job], queues: Collection[str]) -> JobCount
     """A queue that is not among those given counts as "", since users may name any."""
     jobs, first = list(active), None  # oldest first
     counts: Counter[tuple[str, str]] = Counter()
+    sched = JobState.SCHED
     for start in range(0, len(jobs), _SLICE):
         some = jobs[start : start + _SLICE]
-        for (state, queue, urgency), count in Counter(map(_standing, some)).items():
-            name = _state_name(state, urgency)
-            counts[name, queue if queue in queues else ""] += count
-            if name == "sched" and first is None:
-                first = next(j for j in some if _state_name(j.state, j.urgency) == name).t_submit
+        # Nearly all of a long queue is in line, and is counted without a call for each job.
+        in_line = [job for job in some if job.state is sched and job.urgency != HOLD_URGENCY]
+        if in_line and first is None:
+            first = in_line[0].t_submit
+        found = Counter([job.terms.queue for job in in_line])
+        tally = [("sched", queue, count) for queue, count in found.items()]
+        if len(in_line) < len(some):
+            others = [j for j in some if j.state is not sched or j.urgency == HOLD_URGENCY]
+            rest = Counter([(job.state, job.terms.queue) for job in others])
+            tally += [(_NOT_IN_LINE[state], queue, count) for (state, queue), count in rest.items()]
+        for state, queue, count in tally:
+            counts[state, queue if queue and queue in queues else ""] += count
         await asyncio.sleep(0)
     return JobCounts(counts, first)
 
@@ -67,7 +75,7 @@ def count_parts(resources: Resources) -> dict[str, Amounts]:
     """Each part is in one state. What a job holds is allocated, even on a node that is down."""
     hardware, totals = _hardware_of(resources.cluster), resources.state.totals()
     free = Amounts(totals.cores, totals.gpus, totals.slices)
-    troubled = resources.down.keys() | resources.drained.keys() | resources.state.outages.devices
+    troubled = {*resources.down, *resources.drained, *resources.state.outages.devices}
     unavailable = _sum(_out_of_service(resources, rank) for rank in troubled)
     rest = zip(hardware.usable, free, unavailable, strict=True)
     return {
@@ -82,10 +90,6 @@ def count_gpu_outages(resources: Resources) -> dict[str, int]:
     outages = (resources.gpu_outages(rank) for rank in resources.state.outages.devices)
     found = Counter(outage.state for each in outages for outage in each.values())
     return {"drained": found["drained"], "busy": found["busy"]}
-
-
-def _state_name(state: JobState, urgency: int) -> str:
-    return "held" if state is JobState.SCHED and urgency == HOLD_URGENCY else state.lower()
 
 
 def _out_of_service(resources: Resources, rank: int) -> Amounts:

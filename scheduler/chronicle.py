@@ -6,17 +6,19 @@ which can quote them. None of those is logged.
 
 import logging
 from collections.abc import Iterable, Sequence
+from itertools import zip_longest
 from typing import Any
 
 from skerry.jobspec import hostlist, jobid
 from skerry.scheduler import lifecycle
-from skerry.scheduler.graph.cluster import Cluster
+from skerry.scheduler.graph.cluster import Cluster, Node
 from skerry.scheduler.job import Job
 from skerry.scheduler.ledger import is_last
 from skerry.scheduler.messages import (
     Command,
     Event,
     GpuUseChanged,
+    HardwareChanged,
     InstanceEnding,
     NodeCameUp,
     NodeDrained,
@@ -37,30 +39,52 @@ def is_kept() -> bool:
     return log.isEnabledFor(logging.INFO)
 
 
-def note_event(event: Event, resources: Resources) -> None:
-    """Before the core hears of it, so that only a change is told."""
+def note_events(events: Iterable[Event], resources: Resources) -> None:
+    """Before the core hears of them, so that only a change is told."""
+    nodes = resources.cluster.nodes
+    is_down: dict[int, bool] = {}  # where these events have changed that
+    for event in events:
+        match event:
+            case HardwareChanged(cluster):
+                is_down |= dict.fromkeys(_note_hardware(nodes, cluster.nodes), True)
+                nodes = cluster.nodes
+            case NodeCameUp(rank) if is_down.get(rank, rank in resources.down):
+                is_down[rank] = False
+                _note_node(nodes[rank], "node_up", "is up")
+            case NodeWentDown(rank, why) if not is_down.get(rank, rank in resources.down):
+                is_down[rank] = True
+                _note_node(nodes[rank], "node_down", "is down", why=why)
+            case NodeLost(rank, _, note):
+                _note_node(nodes[rank], "node_lost", "is given up, with its jobs", why=note)
+            case NodeDrained(rank, why):
+                _note_node(nodes[rank], "node_drained", "is drained", why=why)
+            case NodeUndrained(rank):
+                _note_node(nodes[rank], "node_undrained", "is undrained")
+            case GpuUseChanged(rank, gpu, None):
+                _note_node(nodes[rank], "gpu_released", "has a GPU back", gpu=gpu)
+            case GpuUseChanged(rank, gpu, busy):
+                _note_node(nodes[rank], "gpu_busy", "has a GPU in other hands", gpu=gpu, why=busy)
+            case InstanceEnding(_, note):
+                log.info("the instance is ending", extra={"event": "instance_ending", "why": note})
 
-    def tell(rank: int, name: str, what: str, **fields: Any) -> None:
-        node = resources.cluster.nodes[rank].name
-        log.info("%s %s", node, what, extra={"event": name, "node": node, **fields})
 
-    match event:
-        case NodeCameUp(rank) if rank in resources.down:
-            tell(rank, "node_up", "is up")
-        case NodeWentDown(rank, why) if rank not in resources.down:
-            tell(rank, "node_down", "is down", why=why)
-        case NodeLost(rank, _, note):
-            tell(rank, "node_lost", "is given up, with its jobs", why=note)
-        case NodeDrained(rank, why):
-            tell(rank, "node_drained", "is drained", why=why)
-        case NodeUndrained(rank):
-            tell(rank, "node_undrained", "is undrained")
-        case GpuUseChanged(rank, gpu, None):
-            tell(rank, "gpu_released", "has a GPU back from other programs", gpu=gpu)
-        case GpuUseChanged(rank, gpu, why_busy):
-            tell(rank, "gpu_busy", "has a GPU in other hands", gpu=gpu, why=why_busy)
-        case InstanceEnding(_, note):
-            log.info("the instance is ending", extra={"event": "instance_ending", "why": note})
+def _note_hardware(before: Sequence[Node], after: Sequence[Node]) -> list[int]:
+    """Returns the ranks of the new nodes, which have yet to come up."""
+    added = []
+    for old, new in zip_longest(before, after):
+        if old is None or old.is_vacant:
+            if not new.is_vacant:
+                added.append(new.rank)
+                _note_node(new, "node_added", "is joining")
+        elif new.is_vacant:
+            _note_node(old, "node_removed", "is removed")
+        elif new is not old and new.inventory != old.inventory:
+            _note_node(new, "node_changed", "has other hardware now")
+    return added
+
+
+def _note_node(node: Node, event: str, what: str, **fields: Any) -> None:
+    log.info("%s %s", node.name, what, extra={"event": event, "node": node.name, **fields})
 
 
 def note_commit(new: Sequence[Job], commands: Iterable[Command], roster: Roster) -> None:

@@ -250,10 +250,10 @@ class Daemon:
 
     def _decide(self, events: Sequence[Event], now: float | None) -> None:
         """With no time, no pass is made."""
-        core, is_logged = self.core, chronicle.is_kept()
+        core = self.core
+        if chronicle.is_kept():
+            chronicle.note_events(events, core.planner.resources)
         for event in events:
-            if is_logged:
-                chronicle.note_event(event, core.planner.resources)
             self._uncommitted += core.handle(event)
         if now is not None:
             began = time.perf_counter()

@@ -55,7 +55,7 @@ _COMMANDS = {
     "queues": _Command("list the queues, with their limits", "--json"),
     "usage": _Command("add up core-hours and GPU-hours", "--since 7d"),
     "fit": _Command("say whether jobspecs would run together, now", "setup.yaml simulate.yaml"),
-    "resources": _Command("show nodes, cores and GPUs, and what is free", "--json"),
+    "resources": _Command("draw the nodes, and the jobs on their cores and GPUs", "node0"),
     "drain": _Command("start no more jobs on some nodes", "'node[2-3]' replacing a fan"),
     "undrain": _Command("put drained nodes back to work", "'node[2-3]'"),
     "remove": _Command("forget nodes that have left for good", "node7"),
@@ -63,6 +63,8 @@ _COMMANDS = {
     "backup": _Command("copy the database while the daemon runs", "monday.db"),
     "token": _Command("create, list and revoke users' tokens", "create ada --lifetime 90d"),
     "simulate": _Command("replay a job trace, and compare policies", "trace.swf.gz --load 1.5"),
+    "doctor": _Command("check this machine, and say what to mend", "--state /var/lib/skerry"),
+    "completion": _Command("print the code for a shell's Tab key", "bash", is_client=False),
 }
 
 
@@ -80,10 +82,14 @@ class _Parser(argparse.ArgumentParser):
 class _LazyParser(_Parser):
     """A command's parser, which learns its arguments only if it is the one chosen."""
 
+    def learn(self) -> None:
+        if not self.get_default("run"):
+            module = importlib.import_module(f"{__name__}.{self.get_default('subcommand')}")
+            module.add_arguments(self)
+            self.set_defaults(run=module.run, usage_error=self.error)
+
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        module = importlib.import_module(f"{__name__}.{self.get_default('subcommand')}")
-        module.add_arguments(self)
-        self.set_defaults(run=module.run, usage_error=self.error)
+        self.learn()
         namespace, unknown = super().parse_known_args(args, namespace)
         if unknown:
             self.error(f"unrecognized arguments: {' '.join(unknown)}{self._hint(unknown[0])}")
@@ -137,6 +143,11 @@ def guarded(command: Callable[[], int]) -> int:
 
 
 def _dispatch(argv: Sequence[str] | None) -> int:
+    if "_ARGCOMPLETE" in os.environ:  # A shell asks what Tab should offer.
+        from skerry.api.cli import completion
+
+        typed = [word for word in os.environ.get("COMP_LINE", "").split() if word in _COMMANDS]
+        completion.answer(_parser(learnt=typed[:1]))
     parser = _parser()
     args = parser.parse_args(argv)
     if "run" not in args:
@@ -145,7 +156,7 @@ def _dispatch(argv: Sequence[str] | None) -> int:
     return int(args.run(args))
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(learnt: Sequence[str] = ()) -> argparse.ArgumentParser:
     parser = _Parser(
         prog="skerry",
         description="Schedule jobs on cores, GPUs and MIG slices.",
@@ -167,6 +178,8 @@ def _parser() -> argparse.ArgumentParser:
         subparser.set_defaults(subcommand=name)
         if command.is_client:
             _add_url(subparser, default=argparse.SUPPRESS)  # keeps one given before the command
+        if name in learnt:
+            subparser.learn()
     return parser
 
 

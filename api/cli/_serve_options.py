@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from skerry.api.cli import _logging
 from skerry.api.cli._arguments import number_list, parsed_by, whole_number
 from skerry.api.server.settings import Settings
 from skerry.jobspec import duration, size
@@ -99,6 +100,8 @@ _OPTIONS = {
     "containment": _choice(
         "enforce grants in the kernel (default auto)", ("auto", "off", "required")
     ),
+    "log-level": _choice("info tells of jobs and nodes (default warning)", _logging.LEVELS),
+    "log-format": _choice("of the lines on stderr (default text)", _logging.FORMATS),
 }
 
 

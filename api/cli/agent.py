@@ -5,9 +5,8 @@ import os
 import signal
 from pathlib import Path
 
-from skerry.api.cli import _serve_options
+from skerry.api.cli import _logging, _serve_options
 from skerry.api.cli._arguments import parsed_by
-from skerry.api.cli.serve import log_warnings
 from skerry.api.server.joining import join
 from skerry.api.text import counted, printable
 from skerry.jobspec.errors import FormatError, SkerryError
@@ -49,13 +48,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="when stopped, end the node's jobs and remove it (default: they run on)",
     )
-    _serve_options.add_to(parser, _AS_FOR_SERVE)
+    _serve_options.add_to(parser, (*_AS_FOR_SERVE, "log-level", "log-format"))
 
 
 def run(args: argparse.Namespace) -> int:
     import uvloop
 
-    log_warnings()
+    _logging.start(args.log_format, args.log_level)
     options = AgentOptions(
         join=[args.join],
         name=args.name,

@@ -2,8 +2,7 @@ import argparse
 from functools import partial
 from pathlib import Path
 
-from skerry.api.cli import _arguments
-from skerry.api.text import render_resources
+from skerry.api.cli import _arguments, _resource_page
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--use-isolated", action=argparse.BooleanOptionalAction, help="take isolcpus cores in"
     )
-    _arguments.add_json(parser)
+    forms = parser.add_mutually_exclusive_group()
+    _resource_page.add_arguments(forms)
+    _arguments.add_json(forms)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -42,5 +43,5 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         _arguments.print_json(listing)
     else:
-        print(render_resources(listing), end="")
+        _resource_page.print_cluster(args, listing)
     return 0

@@ -1,32 +1,15 @@
 import argparse
-import logging
 import shlex
 import socket
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from skerry.api.cli import _serve_options
+from skerry.api.cli import _logging, _serve_options
 from skerry.api.text import printable, render_resources
 
 if TYPE_CHECKING:
     from skerry.api.server.service import Serving
-
-
-class EscapingFormatter(logging.Formatter):
-    """A message may quote a user's text, which must neither start a line nor act on a terminal."""
-
-    def formatMessage(self, record: logging.LogRecord) -> str:  # noqa: N802
-        return printable(super().formatMessage(record).rstrip())
-
-    def formatException(self, ei: Any) -> str:  # noqa: N802
-        return "\n".join(f"  {printable(line)}" for line in super().formatException(ei).split("\n"))
-
-
-def log_warnings() -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(EscapingFormatter("%(asctime)s %(levelname)s %(message)s"))
-    logging.basicConfig(handlers=[handler], level=logging.WARNING)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,10 +24,9 @@ def run(args: argparse.Namespace) -> int:
 
     from skerry.api.server.service import serve
 
-    log_warnings()
-    # Its warnings are about bad requests, with which a stranger could fill the disk.
-    logging.getLogger("uvicorn.error").setLevel(logging.ERROR)
-    uvloop.run(serve(_serve_options.settings_from(args), _announce))
+    settings = _serve_options.settings_from(args)
+    _logging.start(settings.log_format, settings.log_level)
+    uvloop.run(serve(settings, _announce))
     return 0
 
 

@@ -2,9 +2,8 @@ import argparse
 import os
 from pathlib import Path
 
-from skerry.api.cli import _serve_options
+from skerry.api.cli import _logging, _serve_options
 from skerry.api.cli._arguments import parsed_by, time_limit
-from skerry.api.cli.serve import log_warnings
 from skerry.api.server.settings import Settings
 from skerry.api.start.janitor import Janitor
 from skerry.api.start.launchers import Place, find_place
@@ -78,7 +77,7 @@ def run(args: argparse.Namespace) -> int:
     with Janitor() as janitor:
         import uvloop
 
-        log_warnings()
+        _logging.start(given.get("log_format"), given.get("log_level"))
         if request.place.rank == 0:
             from skerry.api.start.first import lead as take_part
         else:

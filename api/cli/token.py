@@ -12,7 +12,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(
         metavar="ACTION", required=True, parser_class=argparse.ArgumentParser
     )
-    create = actions.add_parser("create", help="make a token and print it, this once")
+
+    def add(name: str, summary: str, example: str) -> argparse.ArgumentParser:
+        return actions.add_parser(
+            name,
+            help=summary,
+            description=f"{summary.capitalize()}.",
+            epilog=f"example:\n  skerry token {name} {example}",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+
+    create = add("create", "make a token and print it, this once", "ada --role read-only")
     create.add_argument("user", metavar="USER", help="under a root daemon, a Unix account")
     create.add_argument(
         "--role", choices=("admin", "user", "read-only"), default="user", help="default: user"
@@ -22,11 +32,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _arguments.add_json(create)
     create.set_defaults(act=_create)
 
-    listing = actions.add_parser("list", help="list tokens, without their secrets")
+    listing = add("list", "list tokens, without their secrets", "--json")
     _arguments.add_json(listing)
     listing.set_defaults(act=_list)
 
-    revoke = actions.add_parser("revoke", help="end tokens at once; their jobs carry on")
+    revoke = add("revoke", "end tokens at once; their jobs carry on", "3")
     revoke.add_argument(
         "ids", nargs="+", type=_arguments.parsed_by(_arguments.whole_number), metavar="ID"
     )

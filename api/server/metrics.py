@@ -1,6 +1,6 @@
 """The daemon's figures and a census of its jobs and hardware, in Prometheus's format.
 
-Every label takes its values from a fixed list or from the config file: none is a user's or a node's.
+Labels take their values from fixed lists or the config file: none names a user or a node.
 """
 
 import time

@@ -13,3 +13,5 @@ class Settings(Options):
     tls_key: Path | None = None
     allow_plain_http: bool = False
     open_resources: bool | None = None
+    log_level: str | None = None
+    log_format: str | None = None

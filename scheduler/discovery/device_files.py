@@ -12,14 +12,16 @@ _CONTROL_MINOR = 255
 
 def mend(host: Host, gpus: Sequence[Gpu]) -> list[str]:
     """Has nvidia-modprobe make what is missing. Returns a warning about what still is."""
-    nvidia = [gpu for gpu in gpus if gpu.vendor == "nvidia"]
-    if not nvidia or _exists(host, "/dev/dxg"):  # WSL reaches its GPUs through that file alone
-        return []
-    needed = _needed(host, nvidia)
     if modprobe := host.which("nvidia-modprobe"):
-        for name, arguments in needed.items():
+        for name, arguments in _needed(host, gpus).items():
             if not _exists(host, name) and host.run([modprobe, *arguments]).failure:
                 break
+    return lacking(host, gpus)
+
+
+def lacking(host: Host, gpus: Sequence[Gpu]) -> list[str]:
+    """A warning, if any is missing."""
+    needed = _needed(host, gpus)
     missing = [name for name in needed if not _exists(host, name)]
     if not missing:
         return []
@@ -33,8 +35,11 @@ def _exists(host: Host, name: str) -> bool:
     return os.access(host.path(name), os.F_OK)
 
 
-def _needed(host: Host, gpus: list[Gpu]) -> dict[str, list[str]]:
+def _needed(host: Host, gpus: Sequence[Gpu]) -> dict[str, list[str]]:
     """Each file, with the arguments that make it."""
+    gpus = [gpu for gpu in gpus if gpu.vendor == "nvidia"]
+    if not gpus or _exists(host, "/dev/dxg"):  # WSL reaches its GPUs through that file alone
+        return {}
     needed = {"/dev/nvidia-uvm": ["-u", "-c", "0"], "/dev/nvidiactl": ["-c", str(_CONTROL_MINOR)]}
     minors = dict(
         re.findall(r"(\S+) (\d+)", text(host.path("/proc/driver/nvidia-caps/mig-minors")))

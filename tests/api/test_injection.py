@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 import pytest
 
-from skerry.api.cli.serve import EscapingFormatter
+from skerry.api.cli._logging import EscapingFormatter
 from tests.api.callers import ADA, bearer
 from tests.api.shapes import shell
 from tests.daemon import GPU_NODE, Daemon
@@ -29,7 +29,8 @@ def daemon(tmp_path_factory):
 def on_a_terminal(daemon, *args):
     ours, theirs = pty.openpty()
     shown = b""
-    with subprocess.Popen([*daemon.command, *args], env=daemon.env, stdout=theirs, stderr=theirs):
+    env = daemon.env | {"NO_COLOR": "1"}  # Any escape sequence is then a user's.
+    with subprocess.Popen([*daemon.command, *args], env=env, stdout=theirs, stderr=theirs):
         os.close(theirs)
         with suppress(OSError):  # how a terminal says that the other side is gone
             while chunk := os.read(ours, 4096):

@@ -58,7 +58,7 @@ def test_four_thousand_nodes_read_like_one(skerry):
     assert many.count("1 allocated, 3,999 free") == 4
     assert "up (node[0-8,10-3999])" in many
     assert "drained: fan (node9)" in many
-    assert many.count("\n") == one.count("\n") + 1
+    assert many.count("\n") == render_resources(listing).count("\n") + 1
 
 
 def test_a_mixed_cluster_lists_each_kind_of_node_with_its_properties_and_pools(serve):

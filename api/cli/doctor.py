@@ -1,0 +1,60 @@
+import argparse
+from collections import Counter
+from collections.abc import Iterator
+
+from skerry.api.cli import _arguments, _serve_options
+from skerry.api.cli._screen import BOLD, GREEN, RED, YELLOW, Screen, Span, prose
+from skerry.api.doctor import containment, hardware, running, state
+from skerry.api.doctor.finding import Finding
+from skerry.api.server.settings import Settings
+from skerry.api.text import counted
+from skerry.scheduler.discovery.host import Host
+from skerry.scheduler.node.shepherd.hierarchies import own_cgroups
+
+_AS_FOR_SERVE = ("state", "reserve-cpus", "use-isolated", "containment")
+_STYLES = {"ok": GREEN, "note": BOLD, "warning": YELLOW, "problem": RED}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--config",
+        type=_arguments.parsed_by(_serve_options.path),
+        metavar="FILE",
+        help="the TOML file of `skerry serve`",
+    )
+    _serve_options.add_to(parser, _AS_FOR_SERVE)
+    parser.add_argument("--strict", action="store_true", help="exit with 1 on a warning too")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    serve = argparse.ArgumentParser()
+    _serve_options.add_to(serve)
+    findings = list(_examine(_serve_options.settings_from(serve.parse_args([], args)), args.url))
+    counts = Counter(finding.status for finding in findings)
+    is_well = not counts["problem"] and not (args.strict and counts["warning"])
+    if args.json:
+        _arguments.print_json({"ok": is_well, "findings": [each._asdict() for each in findings]})
+    else:
+        print(*_lines(findings, Screen.of_stdout()), sep="\n")
+        print(f"\n{counted(counts['problem'], 'problem')}, {counted(counts['warning'], 'warning')}")
+    return 0 if is_well else 1
+
+
+def _examine(settings: Settings, url: str | None) -> Iterator[Finding]:
+    findings, inventory = hardware.check(Host(), settings.source)
+    yield from findings
+    has_gpus = bool(inventory and inventory.gpus)
+    yield from containment.check(own_cgroups(), settings.containment, has_gpus=has_gpus)
+    yield from state.check(settings.state)
+    yield from running.check(url)
+
+
+def _lines(findings: list[Finding], screen: Screen) -> Iterator[str]:
+    for check, status, message, advice in findings:
+        label = f"{status:8} {check:10} "
+        first, *rest = screen.flow(prose(message), " " * len(label))
+        yield screen.paint(Span(label, _STYLES[status])) + first[len(label) :]
+        yield from rest
+        if advice:
+            yield from screen.flow(prose(advice), "-> ".rjust(len(label) + 3))

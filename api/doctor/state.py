@@ -1,0 +1,137 @@
+"""The state directory: who can use it, what it lies on, and what is in it."""
+
+import fcntl
+import os
+import shlex
+import shutil
+import sqlite3
+import stat
+import struct
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+
+from skerry.api.doctor.finding import Finding, Status
+from skerry.jobspec import size
+from skerry.scheduler import state_dir
+from skerry.scheduler.node.shepherd.mounts import unescape
+from skerry.scheduler.store.database import SCHEMA_VERSION
+
+_NO_ROOM, _LITTLE_ROOM = 16 << 20, 1 << 30
+_IN_MEMORY = ("tmpfs", "ramfs")
+_REMOTE = (
+    "nfs",
+    "lustre",
+    "gpfs",
+    "beegfs",
+    "ceph",
+    "cifs",
+    "smb",
+    "9p",
+    "fuse",
+    "panfs",
+    "wekafs",
+)
+_PRIVATE_FILES = (state_dir.DATABASE, state_dir.TOKEN, state_dir.JOIN_TOKEN)
+_FLOCK = struct.Struct("hhqqi4x")
+_ELSEWHERE = "choose another --state"
+
+
+def check(state: Path) -> Iterator[Finding]:
+    state = Path(os.path.realpath(state))
+    nearest = next(path for path in (state, *state.parents) if os.access(path, os.F_OK))
+    if not nearest.is_dir():
+        yield Finding("state", "problem", f"{nearest} is not a directory", _ELSEWHERE)
+        return
+    if not os.access(nearest, os.R_OK | os.W_OK | os.X_OK):
+        advice = f"run as its owner, mend its mode or its mount, or {_ELSEWHERE}"
+        yield Finding("state", "problem", f"this user cannot write to {nearest}", advice)
+        return
+    if nearest == state:
+        yield from _permissions(state)
+    else:
+        yield Finding("state", "ok", f"{state} does not exist yet; the daemon can make it")
+    yield _file_system(nearest)
+    yield _room(nearest)
+    if (database := state / state_dir.DATABASE).exists():
+        yield from _database(database)
+
+
+def _permissions(state: Path) -> Iterator[Finding]:
+    about, quoted = state.stat(), shlex.quote(str(state))
+    if about.st_uid not in (0, os.geteuid()):
+        message = f"{state} belongs to uid {about.st_uid}, who could run commands as the daemon"
+        yield Finding("state", "warning", message, f"run as that user, or: chown -R $USER {quoted}")
+    elif about.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        message = f"others can write to {state}, and so can run commands as the daemon's user"
+        yield Finding("state", "warning", message, f"chmod 700 {quoted}")
+    else:
+        yield Finding("state", "ok", f"only its owner can write to {state}")
+    is_open = about.st_mode & (stat.S_IXGRP | stat.S_IXOTH)
+    for file in (state / name for name in _PRIVATE_FILES if is_open):
+        if file.exists() and file.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO):
+            message = f"others can open {file.name}, which holds secrets"
+            yield Finding("state", "warning", message, f"chmod 600 {shlex.quote(str(file))}")
+
+
+def _file_system(directory: Path, table: Path = Path("/proc/self/mounts")) -> Finding:
+    rows = (line.split(b" ") for line in table.read_bytes().splitlines())
+    kinds = {Path(unescape(row[1])): row[2].decode() for row in rows}
+    kind = next((kinds[path] for path in (directory, *directory.parents) if path in kinds), "")
+    if kind in _IN_MEMORY:
+        message = f"it is on {kind}, so a reboot loses every job"
+        return Finding("state", "warning", message, f"{_ELSEWHERE}, on a disk")
+    if kind.startswith(_REMOTE):
+        message = f"it is on {kind}, where every submission waits for the server"
+        advice = "a local disk is faster; here, make sure that file locks work across hosts"
+        return Finding("state", "note", message, advice)
+    return Finding("state", "ok", f"it is on {kind or 'a local file system'}")
+
+
+def _room(directory: Path) -> Finding:
+    free, about = shutil.disk_usage(directory).free, os.statvfs(directory)
+    advice = f"free some, bound the history with --keep-for or --keep-jobs, or {_ELSEWHERE}"
+    if about.f_files and not about.f_favail:
+        return Finding("state", "problem", "its file system has no inode left", advice)
+    if free >= _LITTLE_ROOM:
+        return Finding("state", "ok", f"{size.describe(free)} is free there")
+    status: Status = "problem" if free < _NO_ROOM else "warning"
+    message = f"only {size.describe(free)} is free there, and on a full disk no job starts"
+    return Finding("state", status, message, advice)
+
+
+def _database(file: Path) -> Iterator[Finding]:
+    try:
+        with file.open("rb") as opened:
+            answer = fcntl.fcntl(opened, fcntl.F_GETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, 0, 0, 0))
+    except OSError as error:
+        advice = f"mend its owner and mode, turn on its mount's file locks, or {_ELSEWHERE}"
+        yield Finding("state", "problem", f"cannot lock {file}: {error.strerror}", advice)
+        return
+    kind, *_, pid = _FLOCK.unpack(answer)
+    if kind != fcntl.F_UNLCK:  # Its file may be half-way through a write, and is best left alone.
+        who = f"process {pid}" if pid > 0 else "a process on another host or in a container"
+        yield Finding("state", "ok", f"the database is locked by {who}; a second daemon is refused")
+    else:
+        yield _format(file)
+
+
+def _format(file: Path) -> Finding:
+    try:
+        # Immutable: it takes no lock, and leaves the write-ahead log as it is.
+        with closing(sqlite3.connect(f"{file.as_uri()}?immutable=1", uri=True)) as database:
+            (found,) = database.execute("PRAGMA user_version").fetchone()
+    except sqlite3.Error as error:
+        advice = f"put a backup in its place, or {_ELSEWHERE}"
+        return Finding("state", "problem", f"{file} cannot be read: {error}", advice)
+    if found > SCHEMA_VERSION:
+        message = f"the database has format {found}, and this Skerry reads up to {SCHEMA_VERSION}"
+        return Finding("state", "problem", message, f"upgrade Skerry, or {_ELSEWHERE}")
+    if file.with_name(f"{file.name}-wal").exists():
+        return Finding("state", "ok", "the last daemon was cut off; the next replays its log")
+    if found < SCHEMA_VERSION:
+        message = f"the next daemon migrates the database from format {found} to {SCHEMA_VERSION}"
+        return Finding("state", "note", message, "copy it first, if you may want to go back")
+    return Finding(
+        "state", "ok", f"the database has the current format, {found}, and is not in use"
+    )
