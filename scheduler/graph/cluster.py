@@ -8,13 +8,14 @@ Pools, such as licences or SSD space, hang from the cluster, a group or a node.
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
-
-import networkx as nx
+from typing import TYPE_CHECKING, NamedTuple
 
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.discovery.inventory import Inventory
 from skerry.scheduler.graph.shape import Pool, Shape, outline
+
+if TYPE_CHECKING:
+    import networkx as nx
 
 __all__ = ["NO_HARDWARE", "Cluster", "ClusterError", "Group", "Node", "Pool", "Region"]
 
@@ -107,6 +108,8 @@ class Cluster:
 
         A node's vertex also has `rank` and `shape`, a group's `group`, and a pool's `pool`.
         """
+        import networkx as nx  # slow, and an agent never needs it
+
         graph: nx.DiGraph[str] = nx.DiGraph()
         root = _add_group(graph, "", Group("cluster", self.name, self.pools))
         for node, shape in zip(self.nodes, self.shapes, strict=True):
