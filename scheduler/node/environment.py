@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 
 from skerry.jobspec import jobid
+from skerry.scheduler.node import rendezvous
 from skerry.scheduler.node.devices import harmful_variables
 from skerry.scheduler.node.interface import Host, Launch
 from skerry.scheduler.node.output import account
@@ -40,6 +41,7 @@ def part_environment(
     copy = variables.get("FLUX_JOB_CC") if launch.copy is None else str(launch.copy)
     if copy is not None:
         variables["SKERRY_JOB_CC"] = variables["FLUX_JOB_CC"] = copy
+    rendezvous.steer_open_mpi(variables, launch, size)
     variables["SKERRY_JOB_ATTEMPT"] = str(launch.attempt)
     variables["SKERRY_NODE"] = host.name
     variables["SKERRY_URL"] = launch.url

@@ -13,6 +13,8 @@ _LONGEST_MAPPING = 990  # MPICH reads a whole reply into 1,024 bytes
 # Below the kernel's ephemeral ports, and below the 29400 and 29500 that torchrun takes by itself.
 _PORTS_BY_CPU = range(20000, 28192)
 _PORTS_BY_JOB = range(28192, 29400)
+# FLUX_JOB_ID makes Open MPI 4 look for Flux's PMI library. Without it, even mpirun crashes.
+_NOT_UNDER_FLUX = {"OMPI_MCA_schizo": "^flux", "OMPI_MCA_pmix_flux_priority": "0"}
 
 
 class Meeting(NamedTuple):
@@ -65,6 +67,19 @@ def amend(plan: Plan, launch: Launch, meeting: Meeting, node: int) -> None:
                 "LOCAL_WORLD_SIZE": str(len(plan["tasks"])),
                 "GROUP_RANK": str(node),
             }
+
+
+def steer_open_mpi(variables: dict[str, str], launch: Launch, size: int) -> None:
+    """Lets Open MPI 4 start by itself, unless the tasks are meant to be the ranks of one program.
+
+    Those had better fail than each take itself for rank 0 of 1.
+    """
+    are_ranks = _has_pmi(launch, size) and not (launch.jobspec.shell.torch or launch.jobspec.nested)
+    for name, value in _NOT_UNDER_FLUX.items():
+        if not are_ranks:
+            variables.setdefault(name, value)
+        elif variables.get(name) == value:  # copied from the job that submitted this one
+            del variables[name]
 
 
 def into_container(plan: Plan, launch: Launch, runtime: str) -> list[str]:

@@ -4,7 +4,6 @@ from pathlib import Path
 import pytest
 
 from tests import needs
-from tests.daemon import GPU_NODE, Daemon
 from tests.node.conftest import contained, node
 
 __all__ = ["contained", "node"]
@@ -17,10 +16,3 @@ def ranks(tmp_path_factory):
     source = Path(__file__).with_name("ranks.c")
     subprocess.run([needs.program("mpicc.mpich"), "-o", program, source], check=True)
     return str(program)
-
-
-@pytest.fixture(scope="package")
-def rehearsal(tmp_path_factory):
-    daemon = Daemon(tmp_path_factory.mktemp("daemon"), ["--topology", GPU_NODE, "--nodes", 3])
-    yield daemon.start()
-    daemon.close()

@@ -1,28 +1,11 @@
-"""PyTorch's variables, the map of tasks to nodes, and what reaches a container."""
+"""The master's address, the map of tasks to nodes, and what reaches Open MPI or a container."""
 
 import pytest
 
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.node import rendezvous
 from skerry.scheduler.node.plan import Settings, plans_for
-from tests.daemon import eventually
-from tests.mpi.jobs import jobspec
-from tests.node.rig import grant, job, machine, python, task
-
-GATHER = """
-import os, socket, time
-names = "RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "WORLD_SIZE"
-line = " ".join(os.environ[name] for name in names) + "\\n"
-master = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-if os.environ["RANK"] == "0":
-    server = socket.create_server(master)
-    others = [server.accept()[0].makefile().read() for _ in range(3)]
-    os.write(1, "".join([line, *sorted(others)]).encode())
-    time.sleep(600)
-while (peer := socket.socket()).connect_ex(master):
-    time.sleep(0.01)
-peer.sendall(line.encode())
-"""
+from tests.node.rig import grant, job, machine, task
 
 
 def meeting(ranks_by_node, address="10.0.0.1", cores=1, first_rank=0):
@@ -30,23 +13,6 @@ def meeting(ranks_by_node, address="10.0.0.1", cores=1, first_rank=0):
     launch = job("true", grants=grants, on=machine(), torch=True)
     hosts = [host._replace(address=f"{address}{n}") for n, host in enumerate(launch.hosts)]
     return rendezvous.meeting_of(launch._replace(hosts=hosts), ranks_by_node)
-
-
-def test_jobs_that_share_nodes_each_meet_at_their_own_master(rehearsal):
-    spec = jobspec(python(GATHER), 4, 2, torch=True, **{"exit-timeout": "none"})
-    jobs = [rehearsal.submit(spec) for _ in range(2)]
-    for each in jobs:
-        lines = eventually(lambda each=each: rehearsal.stdout(each)).splitlines()
-        assert lines == ["0 0 2 0 4", "1 1 2 0 4", "2 0 2 1 4", "3 1 2 1 4"]
-    for each in jobs:
-        rehearsal.cancel(each)
-    assert [rehearsal.wait(each)["result"] for each in jobs] == ["CANCELED"] * 2
-
-
-def test_the_variables_are_set_only_on_request(rehearsal):
-    command = ["sh", "-c", "echo $RANK/$WORLD_SIZE/$PMI_RANK"]
-    assert rehearsal.cli("run", "-o", "torch", *command).stdout == "0/1/\n"
-    assert rehearsal.run(jobspec(command, 1)) == "//\n"
 
 
 def test_the_master_is_the_node_of_task_0():
@@ -81,3 +47,24 @@ def test_docker_has_no_pmi_and_refuses_a_job_that_asks_for_it(tmp_path):
     assert rendezvous.into_container(plan, launch, "docker") == []
     assert "PMI_" not in str(plan)
     assert "pmi" not in plan
+
+
+@pytest.mark.parametrize(
+    ("count", "options", "given", "expected"),
+    [
+        (1, {}, None, "^flux 0"),
+        (1, {}, "ompi", "ompi 0"),
+        (2, {"pmi": False}, None, "^flux 0"),
+        (2, {"torch": True}, None, "^flux 0"),
+        (2, {}, "^flux", ""),
+        (2, {}, "ompi", "ompi"),
+    ],
+)
+def test_open_mpi_4_is_kept_from_looking_for_flux_unless_the_tasks_are_its_ranks(
+    tmp_path, count, options, given, expected
+):
+    environment = {"OMPI_MCA_schizo": given} if given else {}
+    launch = job(task("true", count=count), environment=environment, **options)
+    (plan,) = plans_for(launch, Settings(tmp_path, False, 1, 1))
+    (variables,) = plan["environments"]
+    assert [value for name, value in variables.items() if "OMPI" in name] == expected.split()

@@ -8,13 +8,22 @@ import pytest
 
 from skerry.jobspec import jobid
 from tests.mpi.jobs import speaker
-from tests.node.rig import job, keys, python, task
+from tests.node.rig import Rig, job, keys, python, task
 
 OPEN_SOCKETS = python(
     "import os; fds = {n: f'/proc/self/fd/{n}' for n in os.listdir('/proc/self/fd')}\n"
     "held = [f'{n}={os.readlink(p)}' for n, p in fds.items() if int(n) > 2 and os.path.exists(p)]\n"
     "os.write(1, (' '.join([os.environ.get('PMI_FD', 'none'), *held]) + '\\n').encode())"
 )
+
+
+@pytest.fixture(scope="module")
+def common(tmp_path_factory):
+    """One runner and shepherd for the tests that change neither."""
+    rig = Rig(tmp_path_factory.mktemp("node"))
+    yield rig.open()
+    rig.dispose()
+    assert not any("Traceback" in log.read_text() for log in rig.state.glob("shepherd*/log"))
 
 
 def tasks(command, count=2, **options):
@@ -25,7 +34,7 @@ def sockets_of(pid):
     return sum(str(fd.readlink()).startswith("socket:") for fd in Path(f"/proc/{pid}/fd").iterdir())
 
 
-def test_each_request_gets_its_reply(node):
+def test_each_request_gets_its_reply(common):
     spawn = "mcmd=spawn\nnprocs=1\ntotspawns=2\nspawnssofar={}\narg1=cmd=abort\nendcmd"
     launch = job("true", pmi=True)
     versions = "pmi_version=1 pmi_subversion=1"
@@ -48,7 +57,7 @@ def test_each_request_gets_its_reply(node):
         ("cmd=finalize", "finalize_ack rc=0"),
     ]  # fmt: skip
     command = speaker(f"for line in {[line for line, _ in dialogue]!a}: say(ask(line))")
-    outcome = node.run(launch._replace(jobspec=launch.jobspec._replace(tasks=(task(command),))))
+    outcome = common.run(launch._replace(jobspec=launch.jobspec._replace(tasks=(task(command),))))
     assert outcome.stdout.split("\n")[:-1] == [f"cmd={reply}" for _, reply in dialogue]
     assert (outcome.status, outcome.failure) == (0, None)
 
@@ -58,8 +67,8 @@ def test_each_request_gets_its_reply(node):
     [{}, {"stdin": os.devnull}, {"rlimits": (("nofile", 20),)}],
     ids=["direct", "forked", "limited"],
 )
-def test_a_task_inherits_its_own_socket_and_no_other(node, way):
-    lines = [line.split() for line in node.run(tasks(OPEN_SOCKETS, 3, **way)).stdout.splitlines()]
+def test_a_task_inherits_its_own_socket_and_no_other(common, way):
+    lines = [line.split() for line in common.run(tasks(OPEN_SOCKETS, 3, **way)).stdout.splitlines()]
     assert [len(words) for words in lines] == [2, 2, 2]
     assert all(held.startswith(f"{number}=socket:") for number, held in lines)
     assert len({held for _, held in lines}) == 3
@@ -73,8 +82,8 @@ def test_a_contained_task_has_its_socket(contained):
 @pytest.mark.parametrize(
     ("count", "options"), [(1, {}), (2, {"pmi": False}), (2, {"nested": "skerry"})]
 )
-def test_some_jobs_get_no_pmi(node, count, options):
-    assert set(node.run(tasks(OPEN_SOCKETS, count, **options)).stdout.splitlines()) == {"none"}
+def test_some_jobs_get_no_pmi(common, count, options):
+    assert set(common.run(tasks(OPEN_SOCKETS, count, **options)).stdout.splitlines()) == {"none"}
 
 
 def test_more_tasks_than_the_shepherds_soft_limit_meet_and_leave_nothing_open(node):
@@ -98,38 +107,38 @@ def test_more_tasks_than_the_shepherds_soft_limit_meet_and_leave_nothing_open(no
         ("while True: put(time.time(), '\\xff' * 1024)", "share of the job's 16 MiB"),
     ],
 )
-def test_abuse_ends_that_job_alone(node, abuse, words):
-    shepherd = node.shepherd
-    failure = node.run(tasks(speaker(f"if rank:\n {abuse}\ntime.sleep(600)"))).failure
+def test_abuse_ends_that_job_alone(common, abuse, words):
+    shepherd = common.shepherd
+    failure = common.run(tasks(speaker(f"if rank:\n {abuse}\ntime.sleep(600)"))).failure
     assert failure.type == "mpi"
     assert failure.note.startswith("task 1 ")
     assert words in failure.note
-    assert node.run(tasks(speaker("barrier()"))).status == 0
-    assert node.shepherd == shepherd
+    assert common.run(tasks(speaker("barrier()"))).status == 0
+    assert common.shepherd == shepherd
 
 
 @pytest.mark.parametrize(
     ("words", "code"), [("exitcode=-1 message=a b", 255), ("exitcode=x", 1), ("", 1)]
 )
-def test_an_abort_is_heard_although_its_task_exits_at_once(node, words, code):
-    outcome = node.run(
+def test_an_abort_is_heard_although_its_task_exits_at_once(common, words, code):
+    outcome = common.run(
         tasks(speaker(f"init(); send('cmd=abort {words}') if rank else time.sleep(600)"))
     )
     assert (outcome.failure.type, outcome.status) == ("mpi-abort", code << 8)
 
 
-def test_a_task_that_closes_its_socket_is_not_waited_for(node):
-    failure = node.run(
+def test_a_task_that_closes_its_socket_is_not_waited_for(common):
+    failure = common.run(
         tasks(speaker("os.close(fd) if rank else barrier(); time.sleep(600)"))
     ).failure
     assert failure.note.startswith("task 1 closed PMI_FD while others waited")
 
 
-def test_tasks_that_ignore_pmi_may_end_at_different_times(node, tmp_path):
+def test_tasks_that_ignore_pmi_may_end_at_different_times(common, tmp_path):
     script = f"""[ $PMI_RANK = 0 ] && echo $$ > {tmp_path}/pid && exit 3
     until [ -s {tmp_path}/pid ] && ! kill -0 $(cat {tmp_path}/pid); do sleep 0.01; done
     echo late"""
-    outcome = node.run(tasks(script))
+    outcome = common.run(tasks(script))
     assert (outcome.failure, outcome.status, outcome.stdout) == (None, 3 << 8, "late\n")
 
 

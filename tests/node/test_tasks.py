@@ -51,6 +51,8 @@ def test_the_jobspecs_environment_is_the_whole_environment(node):
         "A": "ä b",
         "B": "{{id}}",
         "PMIX_MCA_gds": "hash",
+        "OMPI_MCA_schizo": "^flux",
+        "OMPI_MCA_pmix_flux_priority": "0",
         "HOSTNAME": "node0",
         "SKERRY_NODE": "node0",
         "SKERRY_URL": "unix:/s",
@@ -64,7 +66,7 @@ def test_the_jobspecs_environment_is_the_whole_environment(node):
 def test_a_job_that_states_nothing_gets_a_logins_minimum_at_home(node):
     account = pwd.getpwuid(os.getuid())
     seen = variables(node.run(job(["env"])))
-    plain = {name for name in seen if not name.startswith(("SKERRY", "FLUX", "CUDA"))}
+    plain = {name for name in seen if not name.startswith(("SKERRY", "FLUX", "CUDA", "OMPI"))}
     assert plain == {"PATH", "HOME", "USER", "LANG"}
     home = Path.home() if account.pw_dir == "/nonexistent" else Path(account.pw_dir)
     assert (seen["HOME"], seen["USER"]) == (str(home), account.pw_name)

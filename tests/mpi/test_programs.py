@@ -1,11 +1,35 @@
-"""Real MPICH programs, on one rehearsed node and on three."""
+"""Real MPICH programs and PyTorch's variables, on one rehearsed node and on three."""
 
 import pytest
 
+from tests.daemon import GPU_NODE, Daemon, eventually
 from tests.mpi.jobs import ending, jobspec
+from tests.node.rig import python
 
 PATIENT = {"exit-timeout": "none"}  # so that nothing but PMI can end the job
 layouts = pytest.mark.parametrize("nodes", [1, 3])
+
+GATHER = """
+import os, socket, time
+names = "RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "WORLD_SIZE"
+line = " ".join(os.environ[name] for name in names) + "\\n"
+master = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+if os.environ["RANK"] == "0":
+    server = socket.create_server(master)
+    others = [server.accept()[0].makefile().read() for _ in range(3)]
+    os.write(1, "".join([line, *sorted(others)]).encode())
+    time.sleep(600)
+while (peer := socket.socket()).connect_ex(master):
+    time.sleep(0.01)
+peer.sendall(line.encode())
+"""
+
+
+@pytest.fixture(scope="module")
+def rehearsal(tmp_path_factory):
+    daemon = Daemon(tmp_path_factory.mktemp("daemon"), ["--topology", GPU_NODE, "--nodes", 3])
+    yield daemon.start()
+    daemon.close()
 
 
 def sums(output):
@@ -77,3 +101,20 @@ def test_a_rank_that_dies_before_init_ends_the_job(rehearsal, ranks, nodes):
     job = rehearsal.wait(rehearsal.submit(jobspec(command, 3, nodes, **PATIENT)))
     assert ending(job)[:3] == ("FAILED", 3, "mpi")
     assert "exited with code 3 while others waited for it in MPI_Init" in job["reason"]["message"]
+
+
+def test_jobs_that_share_nodes_each_meet_at_their_own_master(rehearsal):
+    spec = jobspec(python(GATHER), 4, 2, torch=True, **{"exit-timeout": "none"})
+    jobs = [rehearsal.submit(spec) for _ in range(2)]
+    for each in jobs:
+        lines = eventually(lambda each=each: rehearsal.stdout(each)).splitlines()
+        assert lines == ["0 0 2 0 4", "1 1 2 0 4", "2 0 2 1 4", "3 1 2 1 4"]
+    for each in jobs:
+        rehearsal.cancel(each)
+    assert [rehearsal.wait(each)["result"] for each in jobs] == ["CANCELED"] * 2
+
+
+def test_the_variables_are_set_only_on_request(rehearsal):
+    command = ["sh", "-c", "echo $RANK/$WORLD_SIZE/$PMI_RANK"]
+    assert rehearsal.cli("run", "-o", "torch", *command).stdout == "0/1/\n"
+    assert rehearsal.run(jobspec(command, 1)) == "//\n"
