@@ -215,6 +215,9 @@ class Client:
     def resources(self, form: Literal["R", "jgf"] | None = None) -> Json:
         return self._patiently(Request("GET", "/v1/resources", {**self._where, "format": form}))
 
+    def node(self, node: str) -> Json:
+        return self._patiently(Request("GET", _node_path(node), self._where))
+
     def instance(self) -> Json:
         return self._patiently(Request("GET", "/v1/instance", self._where))
 

@@ -247,9 +247,9 @@ def _links(gpus: list[Json]) -> Iterator[str]:
             peers[link["bandwidth"]][link["gpu"]] |= {gpu["id"], link["gpu"]}
     for speed, joined in sorted(peers.items(), reverse=True):
         groups = []
-        for gpu, own in sorted(joined.items()):
+        for id, own in sorted(joined.items()):
             if len(own) <= 2 or any(joined[peer] != own for peer in own):
-                groups += [f"{gpu}={peer}" for peer in sorted(own) if peer > gpu]
-            elif gpu == min(own):
+                groups += [f"{id}={peer}" for peer in sorted(own) if peer > id]
+            elif id == min(own):
                 groups.append(f"{idset.encode(own)} all to all")
         yield f"{speed / 1000:g} GB/s between GPUs {', '.join(groups)}"

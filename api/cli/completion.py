@@ -6,12 +6,13 @@ from contextlib import suppress
 from typing import Any
 
 import argcomplete
-from argcomplete.completers import DirectoriesCompleter, FilesCompleter
+from argcomplete.completers import ChoicesCompleter, DirectoriesCompleter, FilesCompleter
 
 from skerry.api.text import printable
 from skerry.jobspec.errors import SkerryError
 
 Choices = dict[str, str]  # each with a few words, which zsh and fish show beside it
+_Completer = Callable[..., Any]
 
 _SECONDS = 1.0  # A daemon that hangs must not hang the shell.
 _NEWEST = 100
@@ -19,6 +20,7 @@ _STATES_THAT_MATTER = {
     **dict.fromkeys(("cancel", "wait"), "active"),
     **dict.fromkeys(("hold", "release", "update"), "pending"),
 }
+_STATES = ("pending", "running", "active", "inactive", "completed", "failed", "canceled", "timeout")
 _TAKE_FILES = ("FILE", "SCRIPT", "TRACE")
 _WHERE = """\
 to turn it on, add a line to
@@ -43,7 +45,8 @@ def answer(parser: argparse.ArgumentParser) -> None:
     for action in _actions(parser):
         if completer := _completer(action):
             action.completer = completer  # type: ignore[attr-defined]
-    argcomplete.autocomplete(parser, always_complete_options=False, default_completer=_nothing)
+    nothing = ChoicesCompleter(())
+    argcomplete.autocomplete(parser, always_complete_options=False, default_completer=nothing)
 
 
 def _actions(parser: argparse.ArgumentParser) -> Iterator[argparse.Action]:
@@ -54,7 +57,7 @@ def _actions(parser: argparse.ArgumentParser) -> Iterator[argparse.Action]:
                 yield from _actions(each)
 
 
-def _completer(action: argparse.Action) -> Callable[..., Any] | None:
+def _completer(action: argparse.Action) -> _Completer | None:
     metavar = str(action.metavar)
     if action.choices or action.nargs == 0:
         return None
@@ -62,12 +65,13 @@ def _completer(action: argparse.Action) -> Callable[..., Any] | None:
         return lambda **_: [word for word in metavar.split("|") if word.islower()]
     if metavar in _TAKE_FILES or action.nargs == argparse.REMAINDER:
         return FilesCompleter()
-    by_metavar = {"DIR": DirectoriesCompleter(), "ID": _jobs, "NODES": _nodes}
-    return _queues if action.dest == "queue" else by_metavar.get(metavar)
-
-
-def _nothing(**_: Any) -> Choices:
-    return {}
+    by_metavar: dict[str, _Completer] = {
+        "DIR": DirectoriesCompleter(),
+        "ID": _jobs,
+        "NODES": _nodes,
+    }
+    by_name: dict[str, _Completer] = {"queue": _queues, "state": ChoicesCompleter(_STATES)}
+    return by_metavar.get(metavar) or by_name.get(action.dest)
 
 
 def _jobs(parsed_args: argparse.Namespace, action: argparse.Action, **_: Any) -> Choices:

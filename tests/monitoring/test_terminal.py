@@ -67,6 +67,7 @@ def test_fish_shows_what_each_job_is(daemon, env):
     [
         ("skerry drain ", ["node0", "node1"]),
         ("skerry submit -q ", ["batch", "debug"]),
+        ("skerry submit --job-n", ["--job-name"]),
         ("skerry submit -f job", ["job.yaml"]),
         ("skerry run -n 2 cat job", ["job.yaml"]),
         ("skerry serve --log-format ", ["text", "json"]),
