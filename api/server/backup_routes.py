@@ -9,7 +9,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import StreamingResponse
 
 from skerry.api.server.auth import require_admin
-from skerry.api.server.exchange import instance_of, replies_with
+from skerry.api.server.exchange import instance_of
 
 router = APIRouter(prefix="/v1", tags=["service"])
 
@@ -17,7 +17,7 @@ _MEDIA_TYPE = "application/vnd.sqlite3"
 _CHUNK_BYTES = 256 << 10
 
 
-@router.get("/backup", **replies_with(_MEDIA_TYPE))
+@router.get("/backup")
 async def backup(request: Request) -> Response:
     """A consistent copy of the database, made while jobs carry on. It holds no output."""
     require_admin(request, "take a backup")

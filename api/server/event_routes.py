@@ -16,7 +16,7 @@ from fastapi.responses import StreamingResponse
 from skerry.api.server import limits
 from skerry.api.server.auth import caller_of
 from skerry.api.server.event_view import EventView
-from skerry.api.server.exchange import daemon_of, replies_with
+from skerry.api.server.exchange import daemon_of
 from skerry.api.server.following import following
 from skerry.api.server.lookup import InstanceParameter, any_job
 from skerry.api.server.problems import ProblemError
@@ -37,7 +37,7 @@ _GAP = "old jobs have been deleted (--keep-for, --keep-jobs), and some events ar
 Several = Annotated[Sequence[str], Query(max_length=limits.EVENT_FILTER_VALUES)]
 
 
-@router.get("/v1/events", **replies_with(_MEDIA_TYPE))
+@router.get("/v1/events")
 async def events(
     request: Request,
     since: Annotated[str, Query(description="`now`, `start`, or an event's id")] = "now",

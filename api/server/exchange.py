@@ -55,9 +55,3 @@ def body_example(example: object, *, required: bool = True) -> dict[str, Any]:
     """Documents a body that the route reads itself, since it takes any content type."""
     content = {"application/json": {"schema": {"type": "object"}, "example": example}}
     return {"requestBody": {"required": required, "content": content}}
-
-
-def replies_with(*media_types: str) -> dict[str, Any]:
-    """A route's options, to document a reply that is not JSON."""
-    content: dict[str, Any] = {each: {} for each in media_types}
-    return {"response_class": Response, "responses": {200: {"content": content}}}

@@ -11,7 +11,7 @@ from fastapi import APIRouter, Query, Request, Response
 from pydantic import BeforeValidator
 
 from skerry.api.server.auth import caller_of
-from skerry.api.server.exchange import daemon_of, instance_of, replies_with, reply
+from skerry.api.server.exchange import daemon_of, instance_of, reply
 from skerry.api.server.lookup import (
     InstanceParameter,
     any_job,
@@ -124,7 +124,7 @@ async def show_attempts(request: Request, id: str) -> Response:
     return reply({"attempts": attempts(daemon_of(request), owned_job(request, id))})
 
 
-@router.get("/{id}/eventlog", **replies_with("application/x-ndjson"))
+@router.get("/{id}/eventlog")
 async def show_eventlog(request: Request, id: str) -> Response:
     """Flux's event log: one JSON object a line."""
     lines = daemon_of(request).reader.eventlog(owned_job(request, id)["id"])
@@ -134,13 +134,13 @@ async def show_eventlog(request: Request, id: str) -> Response:
 Offset = Annotated[int, Query(ge=0, lt=2**62)]
 
 
-@router.get("/{id}/stdout", **replies_with("application/octet-stream"))
+@router.get("/{id}/stdout")
 async def stdout(request: Request, id: str, offset: Offset = 0, follow: Flag = False) -> Response:
     """Raw bytes from `offset` on. With `follow`, until the job is inactive."""
     return _output(request, id, "stdout", offset, follow)
 
 
-@router.get("/{id}/stderr", **replies_with("application/octet-stream"))
+@router.get("/{id}/stderr")
 async def stderr(request: Request, id: str, offset: Offset = 0, follow: Flag = False) -> Response:
     """As for stdout."""
     return _output(request, id, "stderr", offset, follow)

@@ -15,7 +15,6 @@ from skerry.api.server.exchange import (
     decode,
     instance_of,
     read_body,
-    replies_with,
     reply,
 )
 from skerry.api.server.lookup import InstanceParameter, instance_meant, node_rank, path_to
@@ -28,7 +27,7 @@ from skerry.scheduler.messages import NodeDrained
 router = APIRouter(prefix="/v1", tags=["resources"])
 
 
-@router.get("/resources", **replies_with("application/json", "text/plain"))
+@router.get("/resources")
 async def resources(
     request: Request,
     format: Literal["json", "R", "jgf", "text"] = "json",
