@@ -15,6 +15,7 @@ _PORTS_BY_CPU = range(20000, 28192)
 _PORTS_BY_JOB = range(28192, 29400)
 # FLUX_JOB_ID makes Open MPI 4 look for Flux's PMI library. Without it, even mpirun crashes.
 _NOT_UNDER_FLUX = {"OMPI_MCA_schizo": "^flux", "OMPI_MCA_pmix_flux_priority": "0"}
+_LAUNCHERS = ("mpirun", "mpiexec", "orterun")
 
 
 class Meeting(NamedTuple):
@@ -70,16 +71,19 @@ def amend(plan: Plan, launch: Launch, meeting: Meeting, node: int) -> None:
 
 
 def steer_open_mpi(variables: dict[str, str], launch: Launch, size: int) -> None:
-    """Lets Open MPI 4 start by itself, unless the tasks are meant to be the ranks of one program.
+    """Lets Open MPI 4's launcher start. Any other job's environment stays as it was given.
 
-    Those had better fail than each take itself for rank 0 of 1.
+    Tasks that are meant to be the ranks of one program had better fail than each take itself for
+    rank 0 of 1.
     """
-    are_ranks = _has_pmi(launch, size) and not (launch.jobspec.shell.torch or launch.jobspec.nested)
-    for name, value in _NOT_UNDER_FLUX.items():
-        if not are_ranks:
+    jobspec = launch.jobspec
+    if jobspec.nested or jobspec.tasks[0].command[0].rpartition("/")[2].startswith(_LAUNCHERS):
+        for name, value in _NOT_UNDER_FLUX.items():
             variables.setdefault(name, value)
-        elif variables.get(name) == value:  # copied from the job that submitted this one
-            del variables[name]
+    elif _has_pmi(launch, size) and not jobspec.shell.torch:
+        for name, value in _NOT_UNDER_FLUX.items():
+            if variables.get(name) == value:  # copied from the script that submitted this job
+                del variables[name]
 
 
 def into_container(plan: Plan, launch: Launch, runtime: str) -> list[str]:

@@ -50,21 +50,22 @@ def test_docker_has_no_pmi_and_refuses_a_job_that_asks_for_it(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("count", "options", "given", "expected"),
+    ("program", "count", "options", "given", "expected"),
     [
-        (1, {}, None, "^flux 0"),
-        (1, {}, "ompi", "ompi 0"),
-        (2, {"pmi": False}, None, "^flux 0"),
-        (2, {"torch": True}, None, "^flux 0"),
-        (2, {}, "^flux", ""),
-        (2, {}, "ompi", "ompi"),
+        ("/usr/bin/mpirun.openmpi", 1, {}, None, "^flux 0"),
+        ("mpiexec", 1, {}, "ompi", "ompi 0"),
+        ("python", 1, {}, None, ""),
+        ("python", 2, {"pmi": False}, "^flux", "^flux"),
+        ("python", 2, {"torch": True}, "^flux", "^flux"),
+        ("./sum", 2, {}, "^flux", ""),
+        ("./sum", 2, {}, "ompi", "ompi"),
     ],
 )
 def test_open_mpi_4_is_kept_from_looking_for_flux_unless_the_tasks_are_its_ranks(
-    tmp_path, count, options, given, expected
+    tmp_path, program, count, options, given, expected
 ):
     environment = {"OMPI_MCA_schizo": given} if given else {}
-    launch = job(task("true", count=count), environment=environment, **options)
+    launch = job(task([program], count=count), environment=environment, **options)
     (plan,) = plans_for(launch, Settings(tmp_path, False, 1, 1))
     (variables,) = plan["environments"]
     assert [value for name, value in variables.items() if "OMPI" in name] == expected.split()

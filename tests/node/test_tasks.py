@@ -51,8 +51,6 @@ def test_the_jobspecs_environment_is_the_whole_environment(node):
         "A": "ä b",
         "B": "{{id}}",
         "PMIX_MCA_gds": "hash",
-        "OMPI_MCA_schizo": "^flux",
-        "OMPI_MCA_pmix_flux_priority": "0",
         "HOSTNAME": "node0",
         "SKERRY_NODE": "node0",
         "SKERRY_URL": "unix:/s",
