@@ -1,4 +1,4 @@
-"""The page at 4,608 busy nodes, in Chromium, and its cost to the daemon: python -m benchmarks.page"""
+"""The page's frames at 4,608 busy nodes, and its cost to the daemon: python -m benchmarks.page"""
 
 import os
 import shutil

@@ -3,6 +3,7 @@
 import zlib
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -18,6 +19,8 @@ from skerry.scheduler.queue.planner import Planner
 from skerry.scheduler.resources import Resources
 
 Json = dict[str, Any]
+
+_encoded = lru_cache(maxsize=1 << 14)(jobid.encode)  # Most jobs were there the last time too.
 
 # Open pages share the work: each is made again only when what it shows has changed.
 _layouts: WeakKeyDictionary[Cluster, Json] = WeakKeyDictionary()
@@ -85,12 +88,16 @@ def _load(
             held = _held(resources, rank, kinds[own])
             rows.append((rank, *held, jobs.setdefault(job, len(jobs))))
             break
-    active = daemon.core.active
+    active, left = daemon.core.active, resources.state.free_pools()
     return {
         "held": rows,
-        "jobs": jobid.encode_all(jobs),
+        "jobs": list(map(_encoded, jobs)),
         "users": [active[job].terms.user for job in jobs],
         "free": resources.state.totals()._asdict(),
+        "pools": [
+            (pool.type, left[f"/{resources.cluster.name}:{pool.type}"], pool.amount, pool.unit)
+            for pool in resources.cluster.pools
+        ],
         "trouble": _trouble(resources),
     }
 

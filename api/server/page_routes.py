@@ -82,7 +82,7 @@ async def timeline(
     request: Request, seconds: Annotated[float, Query(ge=1, allow_inf_nan=False)]
 ) -> Response:
     owner, now = instance_meant(request), time.time()
-    return reply(page_timeline.around(daemon_of(request), owner, now - seconds, now))
+    return reply(await page_timeline.around(daemon_of(request), owner, now - seconds, now))
 
 
 @router.get("/ui/jobs/{id}/ties")

@@ -3,9 +3,10 @@
 Runs that are alike share a bar, and "alike" is taken more loosely until the bars are few enough.
 """
 
+import asyncio
 import heapq
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import asdict, dataclass
 from itertools import islice
@@ -16,15 +17,15 @@ import orjson
 
 from skerry.jobspec import jobid
 from skerry.scheduler.daemon import Daemon
-from skerry.scheduler.job import Job
 from skerry.scheduler.match.allocation import Allocation
 from skerry.scheduler.queue.planner import Planner
-from skerry.scheduler.queue.size import Size, size_of
+from skerry.scheduler.queue.size import size_of
 
-# How many are looked at. Each takes a few microseconds, in which nothing else is answered.
+# How many are looked at. Each takes a few microseconds.
 _MOST_ENDED = 3000
-_MOST_RUNNING = 20_000
+_MOST_RUNNING = 30_000
 _MOST_RESERVED = 100
+_PAGE = 2000  # between which other requests are answered
 
 _NODES_WITH_A_ROW = 32  # A larger cluster has a row for each user instead.
 _ENOUGH_BARS = {"node": 150, "user": 60}
@@ -60,17 +61,21 @@ class _Bar:
     runs: int = 1
 
 
-def around(daemon: Daemon, owner: int, since: float, now: float) -> dict[str, Any]:
+async def around(daemon: Daemon, owner: int, since: float, now: float) -> dict[str, Any]:
     planner = daemon.realm(owner).planner
     planner.estimate(now)
     rows = "node" if len(planner.resources.cluster.nodes) <= _NODES_WITH_A_ROW else "user"
     bars, known_since = _ended(daemon.reader.db, owner, since, named=rows == "node")
-    bars += _present(daemon, planner, named=rows == "node")
+    bars += _reserved(planner, named=rows == "node")
+    running = list(islice(planner.resources.held, _MOST_RUNNING))
+    unseen = len(planner.resources.held) - len(running)
+    for first in range(0, len(running), _PAGE):
+        bars += _running(daemon, planner, running[first : first + _PAGE], named=rows == "node")
+        await asyncio.sleep(0)
     for by_name, parts in _LIKENESSES:
         if len(bars) > _ENOUGH_BARS[rows]:
-            bars = _merged(bars, (now - since) / parts, by_name=by_name)
+            bars = await _merged(bars, (now - since) / parts, by_name=by_name)
     bars.sort(key=lambda bar: -bar.cores)
-    unseen = max(len(planner.resources.held) - _MOST_RUNNING, 0)
     return {
         "rows": rows,
         "bars": [asdict(bar) | {"id": jobid.encode(bar.id)} for bar in bars[:_MOST_BARS]],
@@ -98,27 +103,34 @@ def _ended(
     return bars, unread and unread["t_end"]
 
 
-def _present(daemon: Daemon, planner: Planner, *, named: bool) -> Iterator[_Bar]:
-    cluster, active = planner.resources.cluster, daemon.core.active
+def _running(daemon: Daemon, planner: Planner, jobs: list[int], *, named: bool) -> Iterator[_Bar]:
+    held, active = planner.resources.held, daemon.core.active
+    for id in filter(held.__contains__, jobs):  # Some may have ended since they were listed.
+        job, end = active[id], planner.ends[id]
+        terms, size, start = job.terms, planner.size_of(job), job.t_run or 0
+        nodes = _names(held[id], planner) if named else ()
+        amounts = size.cores, size.gpus, end - start
+        yield _Bar(id, terms.name, terms.user, "running", nodes, start, end, *amounts)
 
-    def bar(job: Job, phase: str, held: Allocation, size: Size, start: float, end: float) -> _Bar:
-        nodes = tuple(cluster.nodes[grant.rank].name for grant in held.grants) if named else ()
-        who = job.id, job.terms.name, job.terms.user
-        return _Bar(*who, phase, nodes, start, end, size.cores, size.gpus, end - start)
 
-    for id, allocation in islice(planner.resources.held.items(), _MOST_RUNNING):
-        job = active[id]
-        yield bar(
-            job, "running", allocation, planner.size_of(job), job.t_run or 0, planner.ends[id]
-        )
+def _reserved(planner: Planner, *, named: bool) -> Iterator[_Bar]:
     for job, (start, allocation, end) in islice(planner.reserved.items(), _MOST_RESERVED):
         if start < inf:
-            yield bar(job, "reserved", allocation, size_of(allocation, cluster), start, end)
+            terms, size = job.terms, size_of(allocation, planner.resources.cluster)
+            nodes = _names(allocation, planner) if named else ()
+            amounts = size.cores, size.gpus, end - start
+            yield _Bar(job.id, terms.name, terms.user, "reserved", nodes, start, end, *amounts)
 
 
-def _merged(bars: Iterable[_Bar], step: float, *, by_name: bool) -> list[_Bar]:
+def _names(allocation: Allocation, planner: Planner) -> tuple[str, ...]:
+    return tuple(planner.resources.cluster.nodes[grant.rank].name for grant in allocation.grants)
+
+
+async def _merged(bars: list[_Bar], step: float, *, by_name: bool) -> list[_Bar]:
     merged: dict[object, _Bar] = {}
-    for bar in bars:
+    for count, bar in enumerate(bars):
+        if count % _PAGE == 0:
+            await asyncio.sleep(0)
         times = bar.start // step, bar.end < inf and bar.end // step
         into = merged.setdefault((bar.user, bar.phase, bar.nodes, times, by_name and bar.name), bar)
         if into is not bar:

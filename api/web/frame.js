@@ -95,6 +95,9 @@ function totals({ cluster, isLost }) {
     meter("cores", "Cores in use"),
     meter("gpus", "GPUs in use"),
     meter("slices", "MIG slices in use"),
+    cluster.pools.map(([type, free, amount, unit]) =>
+      gauge(joined([type, unit && `(${unit})`, "in use"], " "), amount - free, free, amount),
+    ),
     jobs("Running", "running", cluster.running),
     jobs("Waiting", "pending", cluster.waiting),
   );

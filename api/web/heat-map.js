@@ -36,7 +36,8 @@ export class HeatMap {
           event.clientX,
           event.clientY,
         );
-        this.#moveTo(cell ?? this.#cursor);
+        this.#cursor = cell ?? this.#cursor;
+        this.#drawRings();
       },
       onclick: (event) => pointed(event) && open(pointed(event).node.name),
       onfocus: () => this.#moveTo(this.#cursor ?? this.#layout.cells[0]),

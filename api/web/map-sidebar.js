@@ -1,6 +1,6 @@
 // Beside the map: nodes that need attention, jobs that wait and why, and jobs that run.
 
-import { get } from "./api.js";
+import { get, jobPath } from "./api.js";
 import { h } from "./dom.js";
 import { joined, number, sentence } from "./format.js";
 import * as text from "./job-text.js";
@@ -22,7 +22,10 @@ export async function readSidebar({ cluster, route }) {
   const next = known.length
     ? known
     : await list(cluster.next, { id: cluster.next, state: "pending" });
-  return { waiting: [...new Set([...next, ...newest])].slice(0, MOST.waiting), running };
+  const waiting = [...new Set([...next, ...newest])].slice(0, MOST.waiting);
+  // A list gives up on reasons that take long, and these few are what the view is for.
+  const explained = (job) => (job.reason.code === "unexplained" ? get(jobPath(job.id)) : job);
+  return { waiting: (await Promise.all(waiting.map(explained))).filter(text.isWaiting), running };
 }
 
 export function sidebar(page, { waiting, running }) {
@@ -40,7 +43,7 @@ export function sidebar(page, { waiting, running }) {
       "Waiting",
       "pending",
       cluster.waiting,
-      waiting.map((job) => waitingItem(job, page)),
+      waiting.map((job, index) => waitingItem(job, waiting[index - 1], page)),
       "No job waits.",
     ),
     section(
@@ -53,13 +56,15 @@ export function sidebar(page, { waiting, running }) {
   );
 }
 
-function waitingItem(job, page) {
+function waitingItem(job, above, page) {
   const estimate = text.estimateOf(job, page.now());
   return h(
     "li",
     { key: job.id },
     headline(job, page.now(), null, job.id === page.cluster.next && h("span.badge.on", "next")),
-    h("p.reason", text.reasonOf(job.reason)),
+    job.reason.message === above?.reason.message
+      ? h("p.quiet", "For the same reason")
+      : h("p.reason", text.reasonOf(job.reason)),
     estimate && h("p.quiet", sentence(`it ${estimate}`)),
   );
 }

@@ -32,7 +32,7 @@ export function nodeCard(node, holders, tools) {
     {
       key: node.name,
       "aria-label": node.name,
-      class: node.state,
+      class: condition,
       style: `--width:${Math.max(width, 260)}px;--drawn:${width}px`,
     },
     h(
@@ -41,10 +41,11 @@ export function nodeCard(node, holders, tools) {
       condition &&
         h("span.badge", { class: { down: "bad", drained: "warn" }[condition] }, condition),
       h("span.quiet.hardware", { "data-tip": joined(hardware) }, joined(hardware)),
+      condition === "head" && h("span.quiet", node.reason),
       node.properties.map((property) => h("span.badge", property)),
       h("div.tools", tools),
     ),
-    node.reason && h("p.why", node.reason),
+    condition !== "head" && node.reason && h("p.why", node.reason),
     !isHead && h("div.scrolls", diagram),
     h(
       "ul.notes",
@@ -94,25 +95,23 @@ function gpuNote({ id, state, reason }) {
 }
 
 function holderList(holders) {
-  const items = holders
-    .slice(0, MOST_HOLDERS)
-    .map((holder) =>
+  const items = holders.slice(0, MOST_HOLDERS).map((holder) =>
+    h(
+      "li",
+      { key: holder.id, class: holder.isAside && "aside" },
       h(
-        "li",
-        { key: holder.id, class: holder.isAside && "aside" },
-        h(
-          "a",
-          {
-            href: link(`jobs/${holder.id}`),
-            "data-job": holder.id,
-            "data-tip": joined([holder.name, holder.id, holder.user, `CPUs ${holder.cpus}`]),
-          },
-          holder.depth > 0 && h("span.quiet", { "aria-label": "nested" }, "↳".repeat(holder.depth)),
-          mark(holder.id),
-          h("bdi.clipped", holder.name),
-        ),
+        "a",
+        {
+          href: link(`jobs/${holder.id}`),
+          "data-job": holder.id,
+          "data-tip": joined([holder.name, holder.id, holder.user, `CPUs ${holder.cpus}`]),
+        },
+        holder.depth > 0 && h("span.quiet", { "aria-label": "nested" }, "↳".repeat(holder.depth)),
+        mark(holder.id),
+        h("bdi.clipped", holder.name),
       ),
-    );
+    ),
+  );
   const more = holders.length - MOST_HOLDERS;
   return items.length > 0 && h("ul.holders", items, more > 0 && h("li.quiet", `and ${more} more`));
 }

@@ -141,7 +141,7 @@ function sharesOf(gpu, users) {
   const rest = { holder: users.findLast((user) => !user.share)?.holder, share: left };
   return [...shares, ...(shares.length && left > 0 ? [rest] : [])].map(({ holder, share }) => ({
     weight: share,
-    text: size(share),
+    text: holder ? size(share) : `${size(share)} free`,
     about: `${size(share)} of GPU ${gpu.id}`,
     holder,
   }));
@@ -159,7 +159,10 @@ function divide(box, pieces) {
     };
     x += piece.weight * unit;
     const tag = piece.holder && initials(piece.holder.id);
-    const texts = [joined([tag, piece.text], " "), tag || piece.text.split(".")[0]];
+    const texts = [
+      joined([tag, piece.text], " "),
+      tag || piece.text.replace(/\.\d+gb.*| free/, ""),
+    ];
     return part(
       "piece",
       own,

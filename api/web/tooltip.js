@@ -7,21 +7,17 @@ let litJob = null;
 export function showTip(text, x, y) {
   tip.hidden = !text;
   if (!text) return;
-  tip.textContent = text;
-  const left = Math.min(x + GAP, innerWidth - tip.offsetWidth - GAP);
-  const fitsBelow = y + GAP + tip.offsetHeight < innerHeight;
-  tip.style.translate = `${Math.max(left, 0)}px ${fitsBelow ? y + GAP : y - GAP - tip.offsetHeight}px`;
+  if (tip.textContent !== text) tip.textContent = text;
+  // In percentages of its own size, which to measure would cost a layout at every move.
+  const left = `max(0px, min(${x + GAP}px, 100vw - 100% - ${GAP}px))`;
+  const top = y < 0.75 * innerHeight ? `${y + GAP}px` : `calc(${y - GAP}px - 100%)`;
+  tip.style.translate = `${left} ${top}`;
 }
 
 export function installTooltip() {
   tip.role = "tooltip";
   document.body.append(tip);
-  // While capturing, so that an element's own handler has the last word.
-  addEventListener(
-    "pointermove",
-    (event) => point(event.target, event.clientX, event.clientY),
-    true,
-  );
+  addEventListener("pointermove", (event) => point(event.target, event.clientX, event.clientY));
   addEventListener("focusin", ({ target }) => {
     const box = target.getBoundingClientRect();
     if (target.matches(":focus-visible")) point(target, box.left, box.bottom - GAP / 2);
@@ -31,6 +27,7 @@ export function installTooltip() {
 }
 
 function point(target, x, y) {
+  if (target instanceof HTMLCanvasElement) return; // It knows best what is where.
   showTip(target.closest?.("[data-tip]")?.dataset.tip, x, y);
   light(target.closest?.("[data-job]")?.dataset.job);
 }

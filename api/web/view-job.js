@@ -9,6 +9,7 @@ import { attemptsPanel, detailsPanel, eventsPanel, usagePanel } from "./job-pane
 import { jobTable } from "./job-table.js";
 import * as text from "./job-text.js";
 import { mark } from "./marks.js";
+import { nodeCard } from "./node-card.js";
 import { PlacementMap } from "./placement.js";
 import { link } from "./route.js";
 import { choice, empty, loading, panel } from "./widgets.js";
@@ -19,7 +20,7 @@ const USAGE_MS = 3000;
 export function jobView(page) {
   const { id } = page.route;
   const map = new PlacementMap(page);
-  let job, ties, nested, attempts, events, live;
+  let job, ties, nested, attempts, events, live, closest;
   let stream = "stdout";
   let output = null;
   let isClosed = false;
@@ -28,12 +29,13 @@ export function jobView(page) {
     const fresh = await get(jobPath(id));
     const isOpen = page.maySeeInside(fresh);
     const { name, user } = fresh;
-    [ties, nested, attempts, events, live] = await Promise.all([
+    [ties, nested, attempts, events, live, closest] = await Promise.all([
       ties ?? get(`ui/jobs/${fresh.id}/ties`),
       fresh.nested && get("v1/jobs", { instance: fresh.id, tree: true, limit: MOST_NESTED }),
       isOpen && fresh.attempt > (fresh.t_run ? 1 : 0) && get(jobPath(id, "attempts")),
       isOpen && getText(jobPath(id, "eventlog")).then(eventsPanel),
       isOpen && text.isRunning(fresh) ? get(jobPath(id, "processes")) : null,
+      text.isWaiting(fresh) && fresh.reason.node && closestPanel(fresh),
       map.load({ id: fresh.id, name, user, isPast: !text.isRunning(fresh) }, fresh.placement),
     ]);
     job = fresh;
@@ -150,6 +152,7 @@ export function jobView(page) {
     const where = joined([text.amounts(job.placement), text.whereabouts(job.placement)], " on ");
     const main = [
       job.placement.length > 0 && panel("Placement", h("span.quiet", where), map.draw()),
+      closest,
       nested && nestedPanel(),
       attempts && attemptsPanel(attempts.attempts),
       outputPanel(),
@@ -165,4 +168,14 @@ export function jobView(page) {
   }
 
   return { title: () => job.name, load, draw, close, idleMs: () => (live ? USAGE_MS : undefined) };
+}
+
+/** The node that a waiting job's reason speaks of, with the jobs that are in its way. */
+async function closestPanel({ reason, instance }) {
+  const { nodes } = await get("ui/nodes", { name: reason.node, instance }).catch((refusal) => {
+    if (refusal.isOutage) throw refusal;
+    return { nodes: [] }; // Its instance has just ended, or is not this token's.
+  });
+  const cards = nodes.map((node) => nodeCard(node, node.holders));
+  return cards.length > 0 && panel("The node that comes closest", null, h("div.nodes", cards));
 }

@@ -23,6 +23,8 @@ _CONFIG = f"""
 default = true
 requires = ["main"]
 [queues.any]
+[pools]
+licence = 10
 
 [[node]]
 hosts = "gpu0"

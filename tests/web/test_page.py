@@ -61,6 +61,12 @@ def test_the_map_follows_jobs_and_says_why_one_waits(tab, daemon):
     expect(node.locator(".gpu.held")).to_have_count(1)
     expect(region(page, "Waiting")).to_contain_text(f"16 free: 24 are held by {first}")
     expect(region(page, "Totals")).to_contain_text("Cores in use24 of")
+    expect(region(page, "Totals")).to_contain_text("licence in use0 of 10")
+
+    region(page, "Waiting").get_by_role("link", name="ddcmd").click()
+    expect(region(page, "The node that comes closest").locator(".core.held")).to_have_count(24)
+    button(page, "Hold").click()
+    button(page, "Release").click()
 
     tab.open("timeline?span=30m")
     running, reserved = page.locator(".run.running"), page.locator(".run.reserved")
@@ -106,6 +112,7 @@ def test_the_heat_map_opens_and_drains_a_node_by_keyboard(tab, daemon):
     page = tab.open("jobs")
     expect(region(page, "Jobs")).to_be_visible()
     page.keyboard.press("1")
+    expect(page.locator("canvas")).to_be_visible()
     page.get_by_role("link", name="In detail").focus()
     for key in "Tab", "ArrowRight", "ArrowRight", "Enter":
         page.keyboard.press(key)

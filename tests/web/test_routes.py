@@ -5,7 +5,9 @@ import pytest
 from tests.api.callers import ADA, bearer
 from tests.api.shapes import SLEEP, shell
 from tests.daemon import eventually
+from tests.discovery.fake_nvml import gpu
 from tests.fleet.rig import REHEARSE, fleet_in
+from tests.watch.node import running
 
 
 @pytest.fixture(scope="module")
@@ -90,3 +92,15 @@ def test_the_map_has_load_heads_and_down_nodes_and_sends_its_layout_once(fleet, 
 
     later = eventually(troubled)
     assert (later["layout"], later["held"], later["trouble"]["1"][0]) == (None, [], "down")
+
+
+def test_a_failed_gpu_is_trouble_and_not_load(tmp_path):
+    with running(tmp_path, [gpu(0), gpu(1), gpu(2)]) as node:
+        node.hold(gpus=1)
+        node.driver.xid(2, 48)
+        node.await_states("allocated", "free", "drained")
+
+        shown = node.get("/ui/map").json()
+
+    assert shown["held"] == [[0, 1, 1, 0, 0]]
+    assert shown["trouble"] == {"0": ["degraded", "GPU 2: Xid 48 (a double-bit memory error)"]}
