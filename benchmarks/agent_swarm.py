@@ -15,9 +15,9 @@ import uvloop
 from benchmarks.rig import GPU_NODE
 from skerry.scheduler.discovery.inventory import Inventory
 from skerry.scheduler.discovery.listing import describe
-from skerry.scheduler.fleet.pump import Context
 from skerry.scheduler.fleet.uplink import Uplink
 from skerry.scheduler.fleet.wire import Link, Message, Terms
+from skerry.scheduler.fleet.zmq_loop import Context
 from skerry.scheduler.graph.load import load_cluster
 
 
@@ -46,7 +46,7 @@ class Phantom:
     def on_session_end(self) -> None:
         pass
 
-    def on_cut_off(self) -> None:
+    def on_lease(self, until: float) -> None:
         pass
 
 

@@ -57,14 +57,12 @@ class Instance:
         uses_mps = options.mps and self._mode is Mode.REAL and not options.head
         self._mps = Mps(home.state, home.runtime, inventory, enabled=uses_mps)
         local = self._make_local_runner(home, inventory)
-        cluster, roll, dispatcher = site.cluster, None, None
+        cluster, roll = site.cluster, None
         # Nodes that have joined stay known without --agents, so that their jobs end in order.
         if options.agents or stored_nodes.exist(home.database):
             with collector_paused():
                 roll = Roll(home.database, cluster)
                 cluster = cluster.with_nodes(map(roll.node, roll.by_rank.values()))
-            dispatcher = Dispatcher(local, roll, home.state, options.max_output)
-        self.runner: Runner = HoldingRunner() if self._mode is Mode.NONE else dispatcher or local
         resources = Resources(
             cluster,
             options.match_policy,
@@ -74,6 +72,10 @@ class Instance:
         )
         planner = Planner(resources, options.queue_policy, options.rules)
         core = Core(planner, ends_at=options.ends_at, carries_over=options.carries_over)
+        dispatcher = (
+            Dispatcher(local, roll, core.active, home.state, options.max_output) if roll else None
+        )
+        self.runner: Runner = HoldingRunner() if self._mode is Mode.NONE else dispatcher or local
         url = f"unix:{home.socket}"
         self.daemon = Daemon(home.database, core, self.runner, url=url, max_jobs=options.max_jobs)
         self.backups = Backups(home.database, home.state)

@@ -7,7 +7,8 @@ from typing import Any
 
 import orjson
 
-from skerry.jobspec import jobid
+from skerry.jobspec import duration as durations
+from skerry.jobspec import hostlist, jobid
 from skerry.scheduler import lifecycle
 from skerry.scheduler.daemon import Daemon
 from skerry.scheduler.job import JobState, expiration
@@ -52,7 +53,7 @@ def view(daemon: Daemon, row: sqlite3.Row, *, in_haste: bool = False) -> dict[st
         "duration": duration,
         "urgency": row["urgency"],
         "tags": _decoded(row["tags"]),
-        "warnings": summary["warnings"] + _decoded(row["notes"]),
+        "warnings": summary["warnings"] + _decoded(row["notes"]) + _outages(daemon, row, placement),
         "usage": UNKNOWN_USAGE | orjson.loads(row["usage"]) if row["usage"] else UNKNOWN_USAGE,
         "instance": jobid.encode(terms.parent) if terms.parent else None,
         "nested": terms.nested,
@@ -85,6 +86,26 @@ def attempts(daemon: Daemon, row: sqlite3.Row) -> list[dict[str, Any]]:
             "placement": _decoded(each["placement"]),
         }
         for each in rows
+    ]
+
+
+def _outages(daemon: Daemon, row: sqlite3.Row, placement: list[Any]) -> list[str]:
+    """A running job's nodes that are down just now: one sentence for each cause."""
+    resources = daemon.core.planner.resources
+    if not resources.down or row["state"] not in (JobState.RUN, JobState.CLEANUP):
+        return []
+    names: dict[str, list[str]] = {}
+    since: dict[str, float] = {}
+    now = time.time()
+    for entry in placement:
+        rank = resources.cluster.rank_of(entry["node"])  # A nested job has ranks of its own.
+        if rank is not None and (why := resources.down.get(rank)):
+            names.setdefault(why, []).append(entry["node"])
+            since[why] = min(since.get(why, now), resources.down_since.get(rank, now))
+    return [
+        f"its node{'s' * (len(down) > 1)} {hostlist.encode(down)} went down "
+        f"{durations.describe(round(now - since[why]))} ago ({why})"
+        for why, down in names.items()
     ]
 
 

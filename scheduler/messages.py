@@ -50,6 +50,7 @@ class NodeWentDown(NamedTuple):
 
     rank: int
     why: str
+    at: float | None = None
 
 
 class NodeCameUp(NamedTuple):

@@ -37,8 +37,8 @@ def handle(event: ClusterEvent, planner: Planner, active: Mapping[int, Job]) -> 
         case NodeUndrained(rank):
             resources.undrain(rank)
             return [RecordUndrain(nodes[rank].name)]
-        case NodeWentDown(rank, why):
-            resources.set_down(rank, why)
+        case NodeWentDown(rank, why, at):
+            resources.set_down(rank, why, at)
         case NodeCameUp(rank):
             resources.set_down(rank, None)
         case GpuDrained(rank, gpu, why):

@@ -39,6 +39,7 @@ class Resources:
         self._matcher_for = partial(Matcher, policy=policy, mig_as_gpu=mig_as_gpu, mps=mps)
         self.drained: dict[int, str] = {}  # why, by rank
         self.down: dict[int, str] = {}  # likewise
+        self.down_since: dict[int, float] = {}  # where that is known
         self._gpu_outages: dict[int, dict[tuple[str, str], str]] = {}  # rank, (GPU, state), why
         self.withdrawn: dict[int, list[Exclusion]] = {}  # cores lost since discovery, by rank
         self.start_over(cluster)
@@ -91,11 +92,14 @@ class Resources:
         for gpu, _ in list(self._gpu_outages.get(rank, ())):
             self.set_gpu_outage(rank, gpu, "drained", None)
 
-    def set_down(self, rank: int, why: str | None) -> None:
+    def set_down(self, rank: int, why: str | None, at: float | None = None) -> None:
         if why is None:
             self.down.pop(rank, None)
+            self.down_since.pop(rank, None)
         else:
             self.down[rank] = why
+            if at is not None:
+                self.down_since.setdefault(rank, at)
         self.state.set_available(rank, why is None and rank not in self.drained)
 
     def set_gpu_outage(self, rank: int, gpu: str, state: _Outage, why: str | None) -> None:

@@ -16,4 +16,6 @@ def run(args: argparse.Namespace) -> int:
         _arguments.print_json({key: job[key] for key in ("id", "state", "result", "reason")})
     else:
         print(printable(_job_text.sentence(job)))
+        for warning in job["warnings"] if job["state"] in ("RUN", "CLEANUP") else ():
+            print(printable(f"warning: {warning}"))
     return 0

@@ -9,8 +9,8 @@ from skerry.api.server import listeners
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler import state_dir
 from skerry.scheduler.discovery.inventory import Inventory
-from skerry.scheduler.fleet import logbook
-from skerry.scheduler.fleet.agent import Agent, Lodging
+from skerry.scheduler.fleet import agent_state
+from skerry.scheduler.fleet.agent import Agent, AgentHome
 from skerry.scheduler.graph import assembly
 from skerry.scheduler.graph.cluster import Node
 from skerry.scheduler.graph.load import load_cluster
@@ -33,13 +33,13 @@ async def join(
     `inventory` is this machine's, if that is known already. Tasks reach the daemon on `socket`.
     """
     name = assembly.name(options.name or host_name())
-    state = state_dir.prepare(options.state or logbook.default_path(name))
-    with logbook.locked(state):
+    state = state_dir.prepare(options.state or agent_state.default_path(name))
+    with agent_state.locked(state):
         node = await asyncio.to_thread(_find_node, name, options, inventory)
         socket = socket or listeners.socket_path(state)
         with listeners.bind_unix(socket) as listener:
-            lodging = Lodging(state, runtime or address.runtime_dir(), socket, listener)
-            return await Agent(options, node, lodging, lambda: on_join(node, state)).run(secret)
+            home = AgentHome(state, runtime or address.runtime_dir(), socket, listener)
+            return await Agent(options, node, home, lambda: on_join(node, state)).run(secret)
 
 
 def _find_node(name: str, options: AgentOptions, inventory: Inventory | None) -> Node:

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.fleet import orders
-from skerry.scheduler.fleet.logbook import Logbook
-from skerry.scheduler.fleet.outpost import Outpost
-from skerry.scheduler.fleet.porch import Porch
-from skerry.scheduler.fleet.pump import Context
+from skerry.scheduler.fleet.agent_machine import AgentMachine
+from skerry.scheduler.fleet.agent_state import AgentState
+from skerry.scheduler.fleet.task_socket import TaskSocket
 from skerry.scheduler.fleet.uplink import Uplink
 from skerry.scheduler.fleet.wire import Link, Message, Terms
 from skerry.scheduler.fleet.worker import Worker
+from skerry.scheduler.fleet.zmq_loop import Context
 from skerry.scheduler.graph.cluster import Node
 from skerry.scheduler.node.interface import Launch, PartKey
 from skerry.scheduler.options import AgentOptions
@@ -29,7 +29,7 @@ _ENDING_SECONDS = 8.0  # a part has 5 from SIGTERM to SIGKILL
 _PARTING_SECONDS = 1.0
 
 
-class Lodging(NamedTuple):
+class AgentHome(NamedTuple):
     """Where an agent lives."""
 
     state: Path
@@ -40,15 +40,15 @@ class Lodging(NamedTuple):
 
 class Agent:
     def __init__(
-        self, options: AgentOptions, node: Node, lodging: Lodging, on_join: Callable[[], None]
+        self, options: AgentOptions, node: Node, home: AgentHome, on_join: Callable[[], None]
     ) -> None:
-        self._options, self._name, self._lodging = options, node.name, lodging
+        self._options, self._name, self._home = options, node.name, home
         self._on_join = on_join
-        self._logbook = Logbook(lodging.state)
-        self._outpost = Outpost(options, node, lodging.state, lodging.runtime)
-        self._runner = self._outpost.runner
-        hooks = self._outpost.part_runs, self._outpost.part_ends, self._on_cleared
-        self._worker = Worker(self._runner, lodging.state, *hooks)
+        self._state = AgentState(home.state)
+        self._machine = AgentMachine(options, node, home.state, home.runtime)
+        self._runner = self._machine.runner
+        hooks = self._machine.part_runs, self._machine.part_ends, self._on_cleared
+        self._worker = Worker(self._runner, home.state, *hooks)
         self._link: Link | None = None
         self._chores: set[asyncio.Task[None]] = set()
 
@@ -56,12 +56,14 @@ class Agent:
         """Returns why it was dismissed. If cancelled it leaves jobs running, unless it `leave`s."""
         async with AsyncExitStack() as stack:
             context = stack.enter_context(Context())
-            self._porch = stack.enter_context(contextlib.closing(Porch(self._lodging.listener)))
-            stack.push_async_callback(self._outpost.close)
+            self._task_socket = stack.enter_context(
+                contextlib.closing(TaskSocket(self._home.listener))
+            )
+            stack.push_async_callback(self._machine.close)
             await self._worker.open()
-            await self._outpost.open()
-            self._worker.give_up(self._logbook.given_up, self._cut_off_note)
-            uplink = Uplink(self._options.join, secret, self, context, self._logbook.terms)
+            await self._machine.open()
+            self._worker.give_up(self._state.given_up, f"its node {self._name} was leaving")
+            uplink = Uplink(self._options.join, secret, self, context, self._state.terms)
             session = asyncio.create_task(uplink.run())
             stack.push_async_callback(_end, session)
             try:
@@ -73,41 +75,38 @@ class Agent:
             await self._end_parts(f"its node {self._name} is gone: {why}")
             for key in list(self._worker.parts):
                 self._worker.forget(key)
-            self._logbook.served = None
-            self._logbook.save()
+            self._state.served = None
+            self._state.save()
             return why
 
     def hello(self) -> dict[str, Any]:
         return {
             "name": self._name,
-            "identity": self._logbook.identity,
-            "served": self._logbook.served,
+            "identity": self._state.identity,
+            "served": self._state.served,
             "is_root": not os.geteuid(),
-            "hardware": self._outpost.introduce(),
+            "hardware": self._machine.introduce(),
         }
 
     def on_welcome(self, link: Link, daemon: str, terms: Terms) -> None:
-        if (self._logbook.served, self._logbook.terms) != (daemon, terms):
-            self._logbook.served, self._logbook.terms = daemon, terms
-            self._logbook.save()
+        if (self._state.served, self._state.terms) != (daemon, terms):
+            self._state.served, self._state.terms = daemon, terms
+            self._state.save()
         self._link = link
-        for each in self._worker, self._porch, self._outpost:
+        for each in self._worker, self._task_socket, self._machine:
             each.begin_session(link)
         log.info("joined the daemon", extra={"event": "joined", "node": self._name})
         self._on_join()
 
     def on_session_end(self) -> None:
         self._link = None
-        for each in self._worker, self._porch, self._outpost:
+        for each in self._worker, self._task_socket, self._machine:
             each.end_session()
         for chore in self._chores:
             chore.cancel()
 
-    def on_cut_off(self) -> None:
-        if not set(running := self._worker.running()) <= set(self._logbook.given_up):
-            message = "cut off from the daemon for too long; ending the jobs that run here"
-            log.warning(message, extra={"event": "cut_off", "node": self._name})
-            self._give_up(running, self._cut_off_note)
+    def on_lease(self, until: float) -> None:
+        self._runner.renew_lease(until)
 
     def hear(self, message: Message, data: bytes) -> None:
         match message:
@@ -118,7 +117,7 @@ class Agent:
             case ["credit", size]:
                 self._worker.credit(size)
             case ["pong", _, is_drained]:
-                self._outpost.drained = is_drained
+                self._machine.drained = is_drained
             case ["stop", key]:
                 self._runner.stop(PartKey(*key))
             case ["pass", key, number, pairs]:
@@ -131,15 +130,11 @@ class Agent:
             case ["ask", number, *question]:
                 self._start(self._answer(number, question, data))
             case _:
-                assert self._porch.relay, "a message came without a session"
-                self._porch.relay.hear(message, data)
-
-    @property
-    def _cut_off_note(self) -> str:
-        return f"lost its node {self._name}, which was cut off from the daemon"
+                assert self._task_socket.relay, "a message came without a session"
+                self._task_socket.relay.hear(message, data)
 
     def _launch_in(self, key: list[int], order: orders.Order, data: bytes) -> Launch | SkerryError:
-        url, inventories = f"unix:{self._lodging.socket}", self._outpost.inventories
+        url, inventories = f"unix:{self._home.socket}", self._machine.inventories
         try:
             return orders.read(
                 PartKey(*key), order, data, name=self._name, url=url, inventories=inventories
@@ -151,7 +146,7 @@ class Agent:
         self._start(self._get_ready())
 
     async def _get_ready(self) -> None:
-        await self._outpost.watch(self._worker.held)
+        await self._machine.watch(self._worker.held)
         assert self._link, "a chore outlived its session"
         self._link.send("ready")
 
@@ -171,21 +166,21 @@ class Agent:
                     if isinstance(launch := self._launch_in(key, order, data), Launch):
                         await self._runner.truncate(launch)
                 case ["inspect", keys]:
-                    answer = await self._outpost.inspect([job for job, _, _ in keys])
+                    answer = await self._machine.inspect([job for job, _, _ in keys])
                 case ["rescan"]:
-                    await self._outpost.rescan()
+                    await self._machine.rescan()
                 case ["check-up"]:
-                    answer = await self._outpost.check_up()
+                    answer = await self._machine.check_up()
         except SkerryError as error:
             link.send("answer", number, None, str(error))
         else:
             link.send("answer", number, answer, None)
 
     def _give_up(self, keys: list[PartKey], note: str) -> None:
-        earlier = [key for key in self._logbook.given_up if key in self._worker.parts]
-        self._logbook.given_up = list({*earlier, *keys})
+        earlier = [key for key in self._state.given_up if key in self._worker.parts]
+        self._state.given_up = list({*earlier, *keys})
         with contextlib.suppress(OSError):  # They must end all the same.
-            self._logbook.save()
+            self._state.save()
         self._worker.give_up(keys, note)
 
     async def _end_parts(self, note: str) -> None:

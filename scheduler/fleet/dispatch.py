@@ -7,7 +7,7 @@ runs here is spooled, so that its output file has a single writer.
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from skerry.scheduler.fleet.receipts import Receipts
 from skerry.scheduler.fleet.roll import Roll
 from skerry.scheduler.fleet.shipper import Shipper
 from skerry.scheduler.fleet.wire import ProtocolError, checked
+from skerry.scheduler.job import Job
 from skerry.scheduler.node import output, truncation
 from skerry.scheduler.node.interface import (
     Enforcement,
@@ -41,9 +42,11 @@ _OF_THE_NODE = ("exec", "lost", "oom")  # failures that another node might not h
 
 
 class Dispatcher:
-    def __init__(self, local: LocalRunner, roll: Roll, state: Path, kept_limit: int) -> None:
+    def __init__(
+        self, local: LocalRunner, roll: Roll, jobs: Mapping[int, Job], state: Path, kept_limit: int
+    ) -> None:
         self._local, self._roll, self._members = local, roll, roll.by_rank
-        self._kept_limit = kept_limit
+        self._jobs, self._kept_limit = jobs, kept_limit
         self._receipts = Receipts(state)
         self._shipper = Shipper(state, self._keep_own_output)
         self._documents = orders.Documents()
@@ -225,6 +228,8 @@ class Dispatcher:
         digest = (
             self._roll.digest_for(member, launch.hosts[0].inventory) if member and launch else ""
         )
+        if member and launch and _must_not_linger(self._jobs.get(key.job), self._jobs):
+            launch = launch._replace(is_leased=True)
         part = Part(launch, digest, may_start, limit)
         if member:
             member.parts[key] = part
@@ -278,3 +283,13 @@ class Dispatcher:
             return {key: live for key, live in checked(self._live, answer, "answer") if key in keys}
         except SkerryError:
             return {}
+
+
+def _must_not_linger(job: Job | None, jobs: Mapping[int, Job]) -> bool:
+    """Whether giving it up may start it anew elsewhere, or frees something beyond its nodes."""
+    if job is None:
+        return False
+    terms = job.terms
+    may_run_again = job.retried < terms.retry.times or terms.preemptible_after is not None
+    holds_pools = bool(job.allocation and job.allocation.pools)
+    return may_run_again or holds_pools or _must_not_linger(jobs.get(terms.parent), jobs)

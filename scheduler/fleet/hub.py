@@ -12,6 +12,7 @@ import hashlib
 import logging
 import os
 import socket
+import time
 from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +20,7 @@ from pydantic import TypeAdapter
 
 from skerry.jobspec import duration, hostlist
 from skerry.jobspec.errors import SkerryError
-from skerry.scheduler.fleet import news, wire
+from skerry.scheduler.fleet import agent_messages, wire
 from skerry.scheduler.fleet.clock import Clock
 from skerry.scheduler.fleet.dispatch import Dispatcher
 from skerry.scheduler.fleet.member import Member, NodeError
@@ -62,8 +63,9 @@ class Hub:
         self._to_log: dict[str, list[str]] = {}  # the nodes that have gone down, by why
         self._has_changed = asyncio.Event()
         why = "its agent has not joined since the daemon started"
+        why = why if options.agents else "the daemon has no --agents"
         for rank in roll.by_rank:
-            herald.resources.set_down(rank, why if options.agents else "the daemon has no --agents")
+            herald.resources.set_down(rank, why, time.time())
 
     @property
     def address(self) -> tuple[str, int] | None:
@@ -143,11 +145,11 @@ class Hub:
             case ("bye",):
                 self._end_session(member, "its agent was stopped")
             case ("leaving",):
-                self._daemon.post(NodeWentDown(member.rank, "it is leaving"))
+                self._mark_down(member, "it is leaving")
             case ("leave",):
                 self._see_off(member, "it has left")
             case other:
-                news.take_in(other, data, member, self._dispatcher, self._herald)
+                agent_messages.take_in(other, data, member, self._dispatcher, self._herald)
 
     def _on_hello(self, link: Link, message: Message) -> None:
         assert self._port, "a hello came through no port"
@@ -190,7 +192,7 @@ class Hub:
         member.link, member.relay = link, Relay(link)
         member.heard_at, member.is_lost = self._clock.now, False
         self._sessions[link] = member
-        self._daemon.post(NodeWentDown(member.rank, "it is ending the tasks of jobs that it lost"))
+        self._mark_down(member, "it is ending the tasks of jobs that it lost")
         link.send("welcome", self._identity, self._options.node_timeout, self._options.node_grace)
         self._dispatcher.brief(member)
 
@@ -222,7 +224,10 @@ class Hub:
             self._port.end(member.link)
             del self._sessions[member.link]
         member.end_session()
-        self._daemon.post(NodeWentDown(member.rank, why))
+        self._mark_down(member, why)
+
+    def _mark_down(self, member: Member, why: str) -> None:
+        self._daemon.post(NodeWentDown(member.rank, why, time.time()))
 
     def _dismiss(self, member: Member, why: str) -> None:
         member.send("dismissed", why)

@@ -66,6 +66,7 @@ def write(part: Part) -> Order:
         "address": launch.hosts[0].address,
         "user": (launch.uid, account(launch.uid)[0]),
         "copy": launch.copy,
+        "is_leased": launch.is_leased,
         "token": launch.token,
         "duration": launch.jobspec.duration,
         "kept_limit": part.kept_limit,
@@ -104,6 +105,7 @@ def read(
         url=url,
         token=order["token"],
         share=share and Share(**share | {"crews": crews}),
+        is_leased=order["is_leased"],
     )
 
 

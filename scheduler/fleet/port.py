@@ -13,8 +13,8 @@ from zmq.utils import z85
 
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.fleet import keys, wire
-from skerry.scheduler.fleet.pump import Context, Pump, endpoint, monitor
 from skerry.scheduler.fleet.wire import Link, Message, ProtocolError
+from skerry.scheduler.fleet.zmq_loop import Context, Receiver, endpoint, monitor
 
 log = logging.getLogger(__name__)
 
@@ -48,14 +48,14 @@ class Port:
         self._context = Context()
         gate = self._context.socket(zmq.REP)
         gate.bind("inproc://zeromq.zap.01")
-        self._gate = Pump(gate, self._judge)
+        self._gate = Receiver(gate, self._judge)
         router = self._router = self._make_router()
         router.ipv6 = listener.family == socket.AF_INET6
         self._monitor = monitor(router, zmq.EVENT_DISCONNECTED, self._suspect)
         listener.setblocking(False)
         router.use_fd = listener.detach()
         router.bind(endpoint(*self.address))
-        self._pump = Pump(router, self._receive)
+        self._receiver = Receiver(router, self._receive)
 
     def end(self, link: Link) -> None:
         """Whatever else comes on its connection is answered with "again"."""
@@ -77,7 +77,7 @@ class Port:
             self.end(link)
         self._router.monitor(None, 0)
         self._monitor.close()
-        self._pump.close(_PARTING_MILLISECONDS)
+        self._receiver.close(_PARTING_MILLISECONDS)
         self._gate.close()
         self._context.term()
 
@@ -136,7 +136,7 @@ class Port:
                 is_full = error.errno == zmq.EAGAIN
                 why = "its agent does not keep up" if is_full else "its agent's connection closed"
                 self._break(link, why)
-        self._pump.look_soon()
+        self._receiver.look_soon()
 
     def _break(self, link: Link, why: str) -> None:
         self.end(link)

@@ -11,9 +11,10 @@ import zmq
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.fleet import keys, wire
 from skerry.scheduler.fleet.clock import Clock
-from skerry.scheduler.fleet.knock import Route, UnreachableError, find_daemon
-from skerry.scheduler.fleet.pump import Context, Pump, endpoint, monitor
+from skerry.scheduler.fleet.probe import Route, UnreachableError, find_daemon
 from skerry.scheduler.fleet.wire import Link, Message, Terms
+from skerry.scheduler.fleet.zmq_loop import Context, Receiver, endpoint, monitor
+from skerry.scheduler.node.shepherd import processes
 
 log = logging.getLogger(__name__)
 
@@ -41,8 +42,8 @@ class Party(Protocol):
 
     def on_session_end(self) -> None: ...
 
-    def on_cut_off(self) -> None:
-        """The daemon is about to give up this node's jobs."""
+    def on_lease(self, until: float) -> None:
+        """The daemon will give up no job of this node before then, by the shepherds' clock."""
 
 
 class Uplink:
@@ -62,7 +63,7 @@ class Uplink:
         self._ended: asyncio.Future[str] | None = None  # with the reason
         self._has_joined = self._is_welcome = self._has_shaken_hands = False
         self._heard_at = self._pinged_at = 0.0
-        self._trusted_at = 0.0  # the daemon's count of our silence began no sooner
+        self._began_at = self._trusted_at = 0.0  # by the shepherds' clock, which never stalls
         self._dismissal: str | None = None
         self._complaint = ""
 
@@ -84,7 +85,7 @@ class Uplink:
                     pause = _FIRST_PAUSE if self._is_welcome else pause
                 except UnreachableError as error:
                     if error.is_not_counting:
-                        self._trusted_at = self._clock.now
+                        self._trust(processes.now())
                     self._complain(f"cannot reach the daemon at {error}; trying on")
                 await asyncio.sleep(pause * random.uniform(0.5, 1))
                 pause = min(2 * pause, _LONGEST_PAUSE)
@@ -118,9 +119,9 @@ class Uplink:
         socket.sndhwm, socket.ipv6 = 0, ":" in route.hub
         self._ended = asyncio.get_running_loop().create_future()
         self._is_welcome = self._has_shaken_hands = False
-        self._heard_at = self._clock.now
+        self._heard_at, self._began_at = self._clock.now, processes.now()
         events = monitor(socket, _EVENTS, self._on_event)
-        pump = self._pump = Pump(socket, self._receive)
+        receiver = self._receiver = Receiver(socket, self._receive)
         socket.connect(endpoint(route.hub, route.port))
         link = self._link = Link(self._transmit)
         self._pinged_at = self._clock.now
@@ -135,16 +136,16 @@ class Uplink:
             link.close()
             socket.monitor(None, 0)
             events.close()
-            pump.close(_PARTING_MILLISECONDS * is_parting)
+            receiver.close(_PARTING_MILLISECONDS * is_parting)
             if self._is_welcome:
                 self._party.on_session_end()
 
     def _transmit(self, frame: bytes) -> None:
         try:
-            self._pump.socket.send(frame, zmq.DONTWAIT)
+            self._receiver.socket.send(frame, zmq.DONTWAIT)
         except zmq.Again:  # The monitor is about to say the same.
             self._end_soon("the connection closed")
-        self._pump.look_soon()
+        self._receiver.look_soon()
 
     def _on_event(self, event: int, _: int) -> None:
         if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
@@ -177,7 +178,8 @@ class Uplink:
             case ["welcome", daemon, timeout, grace]:
                 self._clock.timeout, self._grace = timeout, grace
                 self._has_joined = self._is_welcome = True
-                self._trusted_at, self._complaint = self._pinged_at, ""
+                self._trusted_at, self._complaint = 0.0, ""  # The terms may be new.
+                self._trust(self._began_at)
                 self._party.on_welcome(self._link, daemon, Terms(timeout, grace))
             case ["refused", why]:
                 raise JoinError(f"the daemon refuses this agent: {why}")
@@ -188,7 +190,7 @@ class Uplink:
                 self._end("it has ended the session")
             case _:
                 if message[0] == "pong":
-                    self._trusted_at = message[1]
+                    self._trust(message[1])
                 self._party.hear(message, data)
 
     def _tick(self) -> None:
@@ -198,15 +200,20 @@ class Uplink:
                 timeout if self._is_welcome else min(timeout + self._grace / 2, _JOIN_SECONDS)
             )
             if not self._has_shaken_hands and now - self._heard_at > timeout / _PINGS_A_TIMEOUT:
-                self._trusted_at = self._heard_at  # Its port has answered, but it is stalled.
+                self._trust(self._began_at)  # Its port has answered, but it is stalled.
             if now - self._heard_at > patience:
                 self._end("it is silent" if self._has_shaken_hands else "")
             elif self._is_welcome and now - self._pinged_at >= timeout / _PINGS_A_TIMEOUT:
                 self._pinged_at = now
-                self._link.send("ping", now)
-        # Early enough for a task that ignores SIGTERM to be dead in time.
-        if now - self._trusted_at > timeout + self._grace - min(_STOPPING_SECONDS, self._grace / 4):
-            self._party.on_cut_off()
+                self._link.send("ping", processes.now())
+
+    def _trust(self, since: float) -> None:
+        """The daemon's count of our silence began no sooner."""
+        if since > self._trusted_at:
+            self._trusted_at = since
+            # Early enough for a task that ignores SIGTERM to be dead in time.
+            margin = min(_STOPPING_SECONDS, self._grace / 4)
+            self._party.on_lease(since + self._clock.timeout + self._grace - margin)
 
 
 def _settle(ended: asyncio.Future[str] | None, why: str) -> None:

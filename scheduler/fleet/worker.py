@@ -21,8 +21,7 @@ from skerry.scheduler.node.interface import (
     Report,
 )
 from skerry.scheduler.node.local import LocalRunner
-
-NODE_LOST = "node-lost"
+from skerry.scheduler.node.shepherd.protocol import NODE_LOST
 
 
 @dataclass(slots=True)

@@ -57,6 +57,7 @@ class Client:
         # An answer to an earlier daemon must not pass for one to us.
         self._numbers = itertools.count(time.time_ns() // 1000)
         self._adopted = False
+        self._lease_ends: float | None = None
         self._outbox: list[Message] = []
         self._writer: asyncio.StreamWriter | None = None
         self._listener: asyncio.Task[None] | None = None
@@ -80,6 +81,11 @@ class Client:
     def adopted(self) -> None:
         self._adopted = True
         self._send(["adopted"])
+
+    def renew_lease(self, until: float | None) -> None:
+        self._lease_ends = until
+        if until is not None:
+            self._send(["renew", until])
 
     def stop(self, key: PartKey) -> None:
         if key in self.parts:
@@ -134,6 +140,7 @@ class Client:
         """Tells a shepherd, new or old, all that it may have missed."""
         reader, self._writer, self.introduction = connection
         self.is_outdated = self.introduction.revision < REVISION
+        self.renew_lease(self._lease_ends)
         for key, part in self.parts.items():
             self._send(["adopt" if part.sent else "launch", key, part.plan])
             part.sent = True

@@ -49,6 +49,7 @@ class Launch(NamedTuple):
     url: str
     token: str
     share: Share | None = None  # if so, the allocation and the hosts are that node's alone
+    is_leased: bool = False  # whether it must end once its node is out of touch with the daemon
 
 
 class Usage(NamedTuple):

@@ -78,6 +78,7 @@ class LocalRunner:
         self._unplanned: dict[PartKey, Deliver] = {}  # while their hostfile is being read
         self._rush_ends = self._tally_began = 0.0
         self._tally = 0
+        self._lease_ends: float | None = None
 
     async def open(self, report: Callable[[Report], None]) -> None:
         self._report = report
@@ -121,6 +122,12 @@ class LocalRunner:
     def adopted(self) -> None:
         for client in self._clients:
             client.adopted()
+
+    def renew_lease(self, until: float) -> None:
+        """The shepherds end the leased parts then, whatever has become of this process."""
+        self._lease_ends = until
+        for client in self._clients:
+            client.renew_lease(until)
 
     def stop(self, part: PartKey) -> None:
         if deliver := self._unplanned.pop(part, None):
@@ -194,6 +201,7 @@ class LocalRunner:
     def _add_client(self) -> Client:
         directory = self._directory(len(self._clients))
         client = Client(self._loop, directory, self._runtime_dir, self._contains, self._report)
+        client.renew_lease(self._lease_ends)
         self._clients.append(client)
         self._current.append(client)
         return client

@@ -112,13 +112,15 @@ class Run:
         self.hosts[agent.name].mend()
 
     def partition_for_long(self, agent):
-        """The agent must end its tasks by itself."""
-        host = self.hosts[agent.name]
-        job, pids = start_sleepers(self.daemon, [agent.name])
+        """The node must end by itself a job that may be retried, and only that."""
+        host, retry = self.hosts[agent.name], {"retries": 1, "retry-on": ["failure"]}
+        job, pids = start_sleepers(self.daemon, [agent.name], **retry)
+        _, others = start_sleepers(self.daemon, [agent.name])
         host.cut()
         self._sit_out(_LOSS)
         eventually(lambda: not is_alive(pids[agent.name]))
         assert self.daemon.wait(job)["reason"]["code"] == "node_lost"
+        assert is_alive(others[agent.name])
         host.mend()
 
     def _sit_out(self, seconds=None):
@@ -164,8 +166,7 @@ class Run:
                 yield f"{id} wrote {beats} lines on {node}, but they read {numbers}"
 
     def _may_have_lost(self, job, node):
-        # An agent gives up a quarter of the grace period early, and counts from its last ping.
-        least = _LOSS - GRACE / 4 - TIMEOUT / 2
+        least = _LOSS - TIMEOUT / 2  # Silence counts from the last ping.
         return f" {node}," in job["reason"]["message"] and any(
             (is_fatal or until - since > least)
             and since < job["t_inactive"]

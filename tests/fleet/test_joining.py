@@ -14,7 +14,7 @@ from skerry.api.server.joining import join
 from skerry.jobspec import jobid
 from skerry.jobspec.errors import SkerryError
 from skerry.jobspec.parse import parse
-from skerry.scheduler.fleet import knock, orders, wire
+from skerry.scheduler.fleet import orders, probe, wire
 from skerry.scheduler.fleet.member import Part
 from skerry.scheduler.graph.load import load_cluster
 from skerry.scheduler.match.matcher import Matcher
@@ -62,8 +62,8 @@ def test_an_agent_is_told_why_it_cannot_join(daemon, tmp_path):
 
 def test_an_agent_says_why_it_cannot_reach_the_daemon():
     async def complaint(port):
-        with pytest.raises(knock.UnreachableError) as failure:
-            await knock.find_daemon([("127.0.0.1", port)], 30)
+        with pytest.raises(probe.UnreachableError) as failure:
+            await probe.find_daemon([("127.0.0.1", port)], 30)
         return str(failure.value), failure.value.is_not_counting
 
     async def greet(_, writer):

@@ -1,5 +1,6 @@
 """Agents that die or freeze, a daemon that restarts or stalls, and nodes that leave."""
 
+import re
 import signal
 import time
 
@@ -53,12 +54,15 @@ def test_a_lost_node_fails_its_job_frees_the_others_and_clears_up_when_back(impa
     daemon, victim = impatient.daemon, impatient.agents[1]
     lingering = "trap 'sleep 0.3; exit' TERM; sleep 600 & wait"
     job, pids = start_sleepers(daemon, AGENTS, lingering)
+    retried, twins = start_sleepers(daemon, ["node2"], retries=1)
     victim.process.send_signal(blow)
 
     ended = daemon.wait(job)
     assert (ended["result"], ended["reason"]["code"]) == ("FAILED", "node_lost")
     assert "node2" in ended["reason"]["message"]
     assert [is_alive(pids[name]) for name in AGENTS] == [False, True, False]
+    eventually(lambda: not is_alive(twins["node2"]))  # by its shepherd, for want of an agent
+    daemon.cancel(retried)
     nodes = {node["name"]: node for node in daemon.resources()["nodes"]}
     assert [nodes[name]["cores"]["free"] for name in AGENTS] == [40, 0, 40]
     assert "down: " in daemon.get("/v1/resources", format="text").text
@@ -93,12 +97,13 @@ def test_a_lost_nodes_job_is_retried_elsewhere_and_a_passing_node_is_removed(imp
 
 def test_a_stalled_daemon_blames_no_agent(impatient, tmp_path):
     daemon = impatient.daemon
-    job, _ = start_sleepers(daemon, AGENTS, waiting_for(tmp_path / "go"))
+    job, _ = start_sleepers(daemon, AGENTS, waiting_for(tmp_path / "go"), retries=1)
     daemon.process.send_signal(signal.SIGSTOP)
     time.sleep(3.5)  # past the timeout and the grace period
     daemon.process.send_signal(signal.SIGCONT)
     (tmp_path / "go").touch()
-    assert daemon.wait(job)["result"] == "COMPLETED"
+    ended = daemon.wait(job)
+    assert (ended["result"], ended["attempt"]) == ("COMPLETED", 1)
 
 
 def test_restarts_of_both_sides_cost_no_job_and_no_byte_of_output(patient, tmp_path):
@@ -112,6 +117,8 @@ def test_restarts_of_both_sides_cost_no_job_and_no_byte_of_output(patient, tmp_p
     restarted.stop(signal.SIGKILL)
     daemon.restart(kill=True)
     assert restarted.node()["state"] == "down"
+    why = daemon.cli("why", job["id"]).stdout
+    assert re.search(r"is running on .*\nwarning: its nodes? node\S+ went down \S+ ago \(its", why)
     (tmp_path / "go").touch()  # Its task ends while nobody listens.
     restarted.start()
 

@@ -9,6 +9,7 @@
               ["stop", key]
               ["forget", key]
               ["pass", key, round, pairs]      ignored unless the part waits at that round
+              ["renew", until]                   the lease, by the clock of processes.now
               ["inspect", number, jobs or null]    answer: [[key, [[pid, name, CPUs]], usage]]
               ["read", number, path, uid or null]  answer: [text, null] or [null, why not]
     shepherd  ["started", key, at]
@@ -27,12 +28,12 @@ import struct
 from typing import Any, NotRequired, TypedDict
 
 VERSION = 1
-REVISION = 1  # PMI. The first shepherds name none.
+REVISION = 1  # PMI and leases. The first shepherds name none.
 ADDRESS_FILE = "address"  # JSON: the shepherd's "host", "pid" and "sockets"
 REFUSAL = "the shepherd cannot start: "  # begins what it writes to stderr then
 READ_SECONDS = 20  # then a file is taken to be out of reach
 PMI_STORE_BYTES = 16 << 20  # what a job's tasks may put in all; every node gets a copy
-MPI_ABORT, MPI_FAILURE = "mpi-abort", "mpi"  # types of failure
+MPI_ABORT, MPI_FAILURE, NODE_LOST = "mpi-abort", "mpi", "node-lost"  # types of failure
 WHILE_OTHERS_WAIT = "while others waited for it in MPI_Init or another PMI barrier"
 
 Key = tuple[int, int, int]  # job, attempt, rank
@@ -91,6 +92,7 @@ class Plan(TypedDict):
     exit_timeout: NotRequired[float]
     exit_on_error: NotRequired[bool]
     pmi: NotRequired[PmiPlan]
+    lease: NotRequired[str]  # It fails with this note once the node's lease has run out.
     # Runs as a task would once the tasks are gone, however they ended. The part waits for it, and
     # until then signals only its tasks.
     cleanup: NotRequired[list[str]]

@@ -12,6 +12,7 @@ from .carrier import Carrier
 from .cgroups import Cgroups
 from .hostfile import Reading
 from .journal import Journal
+from .lease import Lease
 from .mounts import Mounts
 from .part import Part
 from .pmi import Switchboard
@@ -39,6 +40,7 @@ class Supervisor:
         self.carrier = Carrier()
         self.switchboard = Switchboard()
         self.cgroups = Cgroups(directory)
+        self._lease = Lease(self.parts, self.wake_by)
         self._salt = zlib.crc32(bytes(directory.parent))
         self._readings: dict[int, Reading] = {}  # by pid
         self._children: dict[int, Part] = {}
@@ -83,13 +85,15 @@ class Supervisor:
                 for key in {*self.parts, *self._journal.records} - self._claimed:
                     self._forget(key)
             case _:
-                self._answer(message)
+                self._serve_node(message)
 
-    def _answer(self, question: Message) -> None:
-        match question:
+    def _serve_node(self, message: Message) -> None:
+        match message:
             case ["open", contain]:
                 keys, doubt = list({*self.parts, *self._journal.records}), bool(self._journal.doubt)
                 self.outbox.append(["opened", keys, doubt, self.cgroups.open() if contain else {}])
+            case ["renew", until]:
+                self._lease.renew(until)
             case ["inspect", number, jobs]:
                 live = self._live(jobs)
                 self._release_reports()
@@ -117,6 +121,7 @@ class Supervisor:
             self._next_alarm = math.inf
             for part in self.parts.values():
                 part.alarms.ring(moment)
+            self._lease.enforce()
         if moment >= self._next_round:
             self._make_round(moment)
         if self._to_inspect:
@@ -158,6 +163,7 @@ class Supervisor:
             self._queue.append(self._followers.pop(key))
         if message[0] == "ended":
             del self.parts[key]
+            self._lease.drop(key)
             self._to_inspect.pop(part, None)
             self._journal.end(key, part.reports)
             if key in self._stale:
@@ -238,6 +244,8 @@ class Supervisor:
         except OSError as error:
             part.fail("exec", f"cannot write to the state directory: {error.strerror}")
         else:
+            if "lease" in plan:
+                self._lease.cover(part.key, plan["lease"])
             part.start(plan)
 
     def _forget(self, key: Key) -> None:

@@ -36,7 +36,7 @@ async def find_daemon(addresses: Sequence[tuple[str, int]], patience: float) -> 
             continue
         for *_, where in sorted(found, key=lambda option: option[0] != socket.AF_INET):
             try:
-                return await _knock(str(where[0]), port, patience)
+                return await _probe(str(where[0]), port, patience)
             except UnreachableError as error:
                 failures.setdefault(f"{host}:{port}", error)
     raise UnreachableError(
@@ -45,7 +45,7 @@ async def find_daemon(addresses: Sequence[tuple[str, int]], patience: float) -> 
     )
 
 
-async def _knock(address: str, port: int, patience: float) -> Route:
+async def _probe(address: str, port: int, patience: float) -> Route:
     writer = None
     try:
         async with asyncio.timeout(_CONNECT_SECONDS) as limit:

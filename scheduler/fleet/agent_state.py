@@ -33,7 +33,7 @@ def locked(state: Path) -> Iterator[None]:
         yield
 
 
-class Logbook:
+class AgentState:
     """One that cannot be read is begun anew. The daemon then gives up the node's jobs."""
 
     def __init__(self, state: Path) -> None:

@@ -15,7 +15,7 @@ _POLLIN = int(zmq.POLLIN)
 _EVENT = struct.Struct("=HI")
 
 
-class Pump:
+class Receiver:
     """Calls `receive` with the frames of each message."""
 
     def __init__(self, socket: Socket, receive: Callable[[list[zmq.Frame]], None]) -> None:
@@ -52,14 +52,14 @@ class Pump:
                 self.look_soon()
 
 
-def monitor(socket: Socket, events: int, hear: Callable[[int, int], None]) -> Pump:
+def monitor(socket: Socket, events: int, hear: Callable[[int, int], None]) -> Receiver:
     """Calls `hear` with each of those events of the socket's connections, and its value."""
     address = f"inproc://monitor-{id(socket)}-{time.monotonic_ns()}"
     socket.monitor(address, events)
     listener = socket.context.socket(zmq.PAIR)
     listener.rcvhwm = 0  # ZeroMQ's one thread would wait for room, and all traffic with it
     listener.connect(address)
-    return Pump(listener, lambda frames: hear(*_EVENT.unpack(frames[0].bytes)))
+    return Receiver(listener, lambda frames: hear(*_EVENT.unpack(frames[0].bytes)))
 
 
 def endpoint(host: str, port: int) -> str:

@@ -21,6 +21,7 @@ from skerry.scheduler.node.interface import Launch, Live, PartKey
 from skerry.scheduler.node.layout import whole
 from skerry.scheduler.node.local import LocalRunner
 from skerry.scheduler.node.mps import Mps, boot_id
+from skerry.scheduler.node.shepherd.protocol import Plan
 from skerry.scheduler.options import AgentOptions
 from skerry.scheduler.watch.machine import NO_RESCAN, Machine
 from skerry.scheduler.watch.processes import with_gpus
@@ -28,7 +29,7 @@ from skerry.scheduler.watch.processes import with_gpus
 log = logging.getLogger(__name__)
 
 
-class Outpost:
+class AgentMachine:
     def __init__(self, options: AgentOptions, node: Node, state: Path, runtime: Path) -> None:
         self._is_real = is_real = options.topology is None
         self._mps = Mps(state, runtime, node.inventory, enabled=options.mps and is_real)
@@ -39,7 +40,7 @@ class Outpost:
             containment=options.containment,
             inventory=node.inventory,
             kept_limit=sys.maxsize,  # Each order brings the daemon's.
-            amendments=[self._mps.amend, commands.amend, Containers(real=is_real).amend],
+            amendments=[self._mps.amend, commands.amend, Containers(real=is_real).amend, _lease],
             spools=True,
         )
         self._machine = Machine(
@@ -160,3 +161,9 @@ class Outpost:
             "boot": boot_id(),
             "enforcement": {**self.runner.enforcement(), "shares": self._mps.describe()},
         }
+
+
+def _lease(plan: Plan, launch: Launch, _: int) -> None:
+    if launch.is_leased:
+        name = launch.hosts[0].name
+        plan["lease"] = f"lost its node {name}, which was out of touch with the daemon"

@@ -12,7 +12,7 @@ _CROWDED_SECONDS = 0.1
 _BACKLOG = 2048
 
 
-class Porch:
+class TaskSocket:
     """Callers wait in the listener's backlog while there is no room for them."""
 
     def __init__(self, listener: socket.socket) -> None:
