@@ -1,10 +1,14 @@
 """Which preemptible jobs must yield, so that more urgent ones can start.
 
 Jobs yield only if that makes enough room, the least urgent and the youngest first.
+That is a forecast: once they have left, a reservation or a cap may still keep the urgent job out.
+They would then start and yield for ever, so one job's further demands come ever more slowly.
 """
 
 from bisect import bisect_left
+from collections.abc import Container
 from math import inf
+from typing import NamedTuple
 
 from skerry.scheduler.job import Job, JobState
 from skerry.scheduler.match.allocation import Allocation
@@ -15,6 +19,13 @@ from skerry.scheduler.queue.size import Size
 _MOST_SERVED = 256  # in one look; the exits that follow bring another
 _MOST_FAILURES = 8
 _REST_SECONDS = 0.0002  # after a look, for each preemptible job: some ten times what it costs
+# After each time that jobs have yielded to one job. At first a newcomer may have taken its room.
+_PAUSES = (0.0, 10.0, 60.0, 600.0, 3600.0)
+
+
+class _Demands(NamedTuple):
+    made: int = 0
+    next_at: float = 0.0
 
 
 class Preemption:
@@ -23,6 +34,7 @@ class Preemption:
         self._seen = -1  # the planner's `changes` at the last look
         self._rests_until = 0.0
         self._ripens = inf  # when the next job that could help becomes preemptible
+        self._demands: dict[Job, _Demands] = {}  # of the waiting jobs that others have yielded to
 
     @property
     def next_look(self) -> float:
@@ -42,12 +54,23 @@ class Preemption:
         )
         lower = [job for job in lower if job.state is JobState.RUN]
         ripe = [job for job in lower if _ripe_at(job) <= now]
-        self._ripens = min((at for at in map(_ripe_at, lower) if at > now), default=inf)
-        chosen = _Look(planner, ripe, now).choose() if ripe else []
+        chosen = self._look(ripe, now) if ripe else []
+        moments = *map(_ripe_at, lower), *(each.next_at for each in self._demands.values())
+        self._ripens = min((at for at in moments if at > now), default=inf)
         self._rests_until = now + _REST_SECONDS * len(planner.rationing.preemptible) * (
             1 if ripe else 0.01
         )
         self._seen = planner.changes
+        return chosen
+
+    def _look(self, ripe: list[Job], now: float) -> list[tuple[Job, Job]]:
+        paused = {job for job, demands in self._demands.items() if demands.next_at > now}
+        chosen = _Look(self._planner, ripe, paused, now).choose()
+        lines = self._planner.lines  # A look leaves every waiting job in them.
+        self._demands = {job: demands for job, demands in self._demands.items() if job in lines}
+        for urgent in {urgent for _, urgent in chosen}:
+            made = self._demands.get(urgent, _Demands()).made
+            self._demands[urgent] = _Demands(made + 1, now + _PAUSES[min(made, len(_PAUSES) - 1)])
         return chosen
 
 
@@ -56,8 +79,10 @@ def _ripe_at(job: Job) -> float:
 
 
 class _Look:
-    def __init__(self, planner: Planner, ripe: list[Job], now: float) -> None:
-        self._planner, self._now = planner, now
+    def __init__(
+        self, planner: Planner, ripe: list[Job], paused: Container[Job], now: float
+    ) -> None:
+        self._planner, self._paused, self._now = planner, paused, now
         self._resources = planner.resources
         self._ripe = sorted(ripe, key=lambda job: (job.urgency, -(job.t_run or 0), -job.id))
         self._state: State = self._resources.state.copy()  # as it will be once they have left
@@ -88,6 +113,7 @@ class _Look:
             lines.of(job).park_family_of(job)
             if job in reserved:
                 self._keep_off(reserved[job].allocation)
+                planner.rationing.keep_room_for(job)
         for job, size in served:
             lines.add(job)
             planner.rationing.tally.add(job, size, -1)
@@ -97,6 +123,8 @@ class _Look:
     def _make_room(self, job: Job) -> Allocation | None:
         state, held, matcher = self._state, self._resources.held, self._resources.matcher
         most = bisect_left(self._ripe, job.urgency, key=lambda victim: victim.urgency)
+        if job in self._paused:
+            most = 0
         gone = 0  # how many of the ripe jobs are supposed to have left
 
         def place_without(count: int) -> Allocation | None:

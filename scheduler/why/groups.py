@@ -11,7 +11,8 @@ def why_never(planner: Planner, group: Request) -> Reason | None:
         return None
     sizes = [planner.rationing.sizes.least(member) for member in group.members]
     cores, gpus = sum(size.cores for size in sizes), sum(size.gpus for size in sizes)
-    needs = f"{cores:,} cores" + (f" and {gpus:g} GPU{'' if gpus == 1 else 's'}" if gpus else "")
+    needs = f"{cores:,} core{'' if cores == 1 else 's'}"
+    needs += f" and {gpus:g} GPU{'' if gpus == 1 else 's'}" if gpus else ""
     where = "no one node" if group.same_node else "not even the empty cluster"
     message = f"its {len(sizes)} jobs need {needs} at once, and {where} has room for them all"
     if group.same_node and (largest := _largest_node(planner)):

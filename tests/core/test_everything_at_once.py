@@ -104,6 +104,38 @@ def test_the_books_hold_and_nothing_is_left_behind(seed):
     )
 
 
+class Sweeping(History):
+    """Half of its jobs are preemptible, at several urgencies."""
+
+    def __init__(self, seed):
+        self.rng, self.jobs = random.Random(seed), []
+        policy = self.rng.choice(["easy", "easy", "fcfs", "hybrid"])
+        rules = RULES if self.rng.random() < 0.5 else {"fairness": RULES["fairness"]}
+        self.bench = Bench(copies(machine(4, 2), 3), policy, rules=rules)
+
+    def _job(self, terms, is_alone):
+        rng = self.rng
+        if not is_alone or rng.random() >= 0.5:
+            return super()._job(terms, is_alone)
+        asked = rng.choice(REQUESTS), rng.choice([0, 0, 100])
+        urgency = rng.choice([2, 4, 8, 16])
+        return self.bench.job(*asked, **terms, preemptible_after=0, urgency=urgency)
+
+
+@pytest.mark.parametrize("seed", [49, 62, 156, 189])
+def test_no_job_starts_and_yields_over_and_over_while_nothing_else_happens(seed):
+    history = Sweeping(seed)
+    bench = history.bench
+    for _ in range(60):
+        history.step()
+        for _ in range(12):
+            bench.let_stop()
+            bench.advance(bench.now + 0.05)
+            if not bench.stopping:
+                break
+        assert not bench.stopping
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_new_jobs_that_could_not_be_stored_leave_no_trace(seed):
     history = History(seed)

@@ -7,7 +7,7 @@ from skerry.scheduler.core import open_parts
 from skerry.scheduler.messages import InstanceEnding, NodeLost, NodeWentDown
 from skerry.scheduler.node.interface import PartEnded, PartFailed
 from tests.core.bench import Bench, name
-from tests.match.build import copies, machine
+from tests.match.build import cluster, copies, machine
 
 ONE, GPU = "slot>core", "slot>(core,gpu)"
 SWEEP = {"urgency": 8, "preemptible_after": 0}
@@ -123,6 +123,31 @@ def test_nothing_yields_in_vain_or_to_an_equal():
     bench.advance(1000)
 
     assert bench.running[1:] == sweeps and not bench.stopping
+
+
+def test_nothing_yields_to_a_job_whose_cap_is_kept_for_an_earlier_one():
+    bench = Bench(copies(machine(2), 2), rules={"caps": {"ada": {"jobs": 1}}})
+    bench.submit("slot>core[2]", 100, user="bob")
+    sweeps = [bench.submit(ONE, user="bob", **SWEEP) for _ in range(2)]
+
+    bench.submit("node[2]>slot>core", user="ada")
+    bench.submit(ONE, user="ada")
+    bench.advance(50)
+
+    assert bench.running[1:] == sweeps and not bench.stopping
+
+
+def test_a_job_that_cannot_use_the_room_made_for_it_asks_ever_more_seldom():
+    bench = Bench(cluster(machine(2), machine(4)), rules={"caps": {"ada": {"cores": 2}}})
+    bench.submit("slot>core[2]", user="bob")
+    sweep = bench.submit("slot>core[4]", user="bob", **SWEEP)
+    urgent = bench.submit("slot>node", user="ada")  # The large node would be over her cap.
+
+    for moment in range(1, 100):
+        bench.advance(moment)
+        bench.let_stop()
+
+    assert (urgent.state, sweep.state, sweep.attempt) == ("SCHED", "RUN", 5)
 
 
 def test_several_urgent_jobs_are_served_at_once_and_no_sweep_slips_back_in():
