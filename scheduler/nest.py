@@ -3,6 +3,7 @@
 The top instance has the whole cluster. A nested one has what the job that owns it was granted.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 from skerry.jobspec.idset import to_mask
@@ -25,12 +26,19 @@ class Realm:
         self.preemption = Preemption(planner)
         self.is_closed = False  # Once it is, nothing more starts.
 
+    def owners(self) -> Iterator[int]:
+        """The jobs whose instances it is or lies in."""
+        realm = self
+        while isinstance(realm, Nest):
+            yield realm.owner.id
+            realm = realm.outer
+
 
 class Nest(Realm):
     """`granted` is its owner's allocation in the terms of `top`, the whole cluster."""
 
-    def __init__(self, owner: Job, granted: Allocation, top: Planner) -> None:
-        self.owner = owner
+    def __init__(self, owner: Job, granted: Allocation, top: Planner, outer: Realm) -> None:
+        self.owner, self.outer = owner, outer
         self.jobs: dict[int, Job] = {}  # the active ones
         self._top = top.resources
         self._take_in(granted)

@@ -65,7 +65,8 @@ class Roster:
             self.dependencies.drop(job)
 
     def open_nest(self, owner: Job) -> None:
-        nest = self.nests[owner.id] = Nest(owner, self.in_top_terms(owner), self.top.planner)
+        outer = self.nests.get(owner.terms.parent, self.top)
+        nest = self.nests[owner.id] = Nest(owner, self.in_top_terms(owner), self.top.planner, outer)
         nest.is_closed = owner.state is JobState.CLEANUP
 
     def release(self, job: Job, at: float) -> None:

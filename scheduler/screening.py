@@ -47,7 +47,8 @@ async def screen(
     if submission.together:
         _check_group(submission, realm)
     if has_dependencies:
-        submission = submission._replace(dependencies=references.resolve(submission, exists))
+        awaited = references.resolve(submission, exists, set(realm.owners()))
+        submission = submission._replace(dependencies=awaited)
     return submission, pace.spent > 0
 
 

@@ -1,6 +1,6 @@
 """From the dependencies that a submission's jobspecs state, to the jobs and times meant."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
 
@@ -17,9 +17,11 @@ _POINTER = "/attributes/system/dependencies"
 _CYCLE_SHOWN = 8
 
 
-def resolve(submission: Submission, exists: Callable[[int], bool]) -> dict[int, list[Dependency]]:
-    """For `Submission.dependencies`."""
-    jobspecs, resolver = submission.jobspecs, _Resolver(submission.jobspecs, exists)
+def resolve(
+    submission: Submission, exists: Callable[[int], bool], owners: Container[int]
+) -> dict[int, list[Dependency]]:
+    """For `Submission.dependencies`. `owners` are the jobs whose instances it goes into."""
+    jobspecs, resolver = submission.jobspecs, _Resolver(submission.jobspecs, exists, owners)
     found: dict[int, list[Dependency]] = {}
     edges, latest = 0, []
     for index, jobspec in enumerate(jobspecs):
@@ -39,8 +41,10 @@ def resolve(submission: Submission, exists: Callable[[int], bool]) -> dict[int, 
 
 
 class _Resolver:
-    def __init__(self, jobspecs: Sequence[Jobspec], exists: Callable[[int], bool]) -> None:
-        self._jobspecs, self._exists = jobspecs, exists
+    def __init__(
+        self, jobspecs: Sequence[Jobspec], exists: Callable[[int], bool], owners: Container[int]
+    ) -> None:
+        self._jobspecs, self._exists, self._owners = jobspecs, exists, owners
 
     def of(self, index: int) -> Iterator[Dependency]:
         for number, (scheme, value) in enumerate(self._jobspecs[index].dependencies):
@@ -53,7 +57,13 @@ class _Resolver:
                     message = f"no job of this submission is {quote(value)}: #0 is its first"
                     raise JobFaultError(index, f"{_POINTER}/{number}/value", message)
                 yield from (Dependency(scheme, -1 - position) for position in positions)
-            elif self._exists(job := jobid.decode(value)):
+            elif (job := jobid.decode(value)) in self._owners and scheme != "afterstart":
+                message = (
+                    f"this job would be inside the instance of {jobid.encode(job)}, and so be "
+                    "canceled when that ends; submit it from outside"
+                )
+                raise JobFaultError(index, f"{_POINTER}/{number}/value", message)
+            elif self._exists(job):
                 yield Dependency(scheme, job)
             else:
                 message = f"there is no job {quote(value)}"
