@@ -222,7 +222,7 @@ class Client:
         return self._patiently(Request("GET", "/v1/instance", self._where))
 
     def queues(self) -> Json:
-        return self._patiently(Request("GET", "/v1/queues"))
+        return self._patiently(Request("GET", "/v1/queues", self._where))
 
     def usage(
         self,
@@ -231,7 +231,7 @@ class Client:
         user: str | None = None,
         by: Literal["user", "queue"] | None = None,
     ) -> Json:
-        query = {"since": since, "until": until, "user": user, "by": by}
+        query = {**self._where, "since": since, "until": until, "user": user, "by": by}
         return self._patiently(Request("GET", "/v1/usage", query))
 
     def drain(self, node: str, reason: str | None = None) -> Json:

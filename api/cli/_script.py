@@ -16,6 +16,7 @@ from skerry.jobspec.errors import SkerryError
 from skerry.jobspec.wording import quote
 
 _DIRECTIVE = re.compile(r"(\W*+)(skerry|SKERRY|flux|FLUX):(.*)")
+_FOREIGN = re.compile(r"^#(SBATCH|BSUB|PBS)\s", re.MULTILINE)
 _COMMENT = re.compile(r"[ \t\r]*(#|$)")
 _MOST_BYTES = limits.DOCUMENT_BYTES // 2  # leaves room for its encoding, and the environment
 
@@ -37,6 +38,11 @@ class Script(NamedTuple):
             return file
         data = base64.b64encode(self.text.encode(errors="surrogateescape")).decode()
         return file | {"data": data, "encoding": "base64"}
+
+    def foreign_directive(self) -> str | None:
+        """How the lines begin that another scheduler would take its options from."""
+        found = _FOREIGN.search(self.text)
+        return f"#{found[1]}" if found else None
 
     def directives(self) -> Iterator[Directive]:
         """They stand together, with only comments between them."""
@@ -71,6 +77,8 @@ def read(path: str | None) -> Script:
     if len(data) > _MOST_BYTES:
         raise SkerryError(f"{name} is larger than a script's limit of {_MOST_BYTES >> 20} MB")
     text = data.decode("utf-8-sig", "surrogateescape").replace("\r\n", "\n")
+    if "\n" not in text:  # Else a lone CR is data. Here it would make the script one comment.
+        text = text.replace("\r", "\n")
     if not text.strip():
         raise SkerryError(f"{name} is empty")
     return Script(name, text)

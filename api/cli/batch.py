@@ -7,6 +7,7 @@ from typing import NoReturn
 from skerry.api.cli import _flux_options, _script, _submission
 from skerry.api.cli._submission import Submission
 from skerry.api.client import Json
+from skerry.api.text import say
 
 _SCRIPT = "{{tmpdir}}/script"
 
@@ -61,6 +62,10 @@ def _take_directives(script: _script.Script, args: argparse.Namespace) -> bool:
     """Lays the command line over them. Returns whether any was Flux's."""
     directives = list(script.directives())
     if not directives:
+        if foreign := script.foreign_directive():
+            say(
+                f"warning: {script.name}: {foreign} lines have no effect; write `# skerry: OPTIONS`"
+            )
         return False
 
     class Parser(argparse.ArgumentParser):

@@ -14,6 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--until", type=past, metavar="WHEN", help="default: now")
     parser.add_argument("--user", help="only this user's jobs")
     parser.add_argument("--by", choices=("user", "queue"), default="user", help="default: user")
+    _arguments.add_instance(parser)
     _arguments.add_json(parser)
 
 
@@ -21,7 +22,7 @@ def run(args: argparse.Namespace) -> int:
     if args.since and args.until and args.since > args.until:
         args.usage_error("--since is later than --until")
     user = None if args.user == "all" else args.user
-    report = Client(args.url).usage(args.since, args.until, user, args.by)
+    report = Client(args.url, instance=args.instance).usage(args.since, args.until, user, args.by)
     if args.json:
         _arguments.print_json(report)
         return 0

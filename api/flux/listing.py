@@ -41,10 +41,11 @@ _RESOURCE_STATES = ("free", "allocated", "down", "up", "all")
 def jobs(parser: argparse.ArgumentParser) -> Run:
     add = parser.add_argument
     add("ids", nargs="*", type=job_id, metavar="ID")
-    add("-a", "-A", dest="all", action="store_true", help="ended jobs too")
+    add("-a", dest="all", action="store_true", help="ended jobs too")
     add("-f", "--filter", action="append", default=[], metavar="STATES", help="or results")
     add("-c", "--count", type=parsed_by(whole_number), default=1000, metavar="N")
     add("-u", "--user")
+    add("-A", dest="user", action="store_const", const="all", help="of all users")
     add("--name")
     add("-q", "--queue")
     add("-R", "--recursive", action="store_true", help="with the jobs of nested instances")

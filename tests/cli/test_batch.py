@@ -54,8 +54,15 @@ def test_the_command_line_is_laid_over_the_directives(batch):
     assert system["shell"]["options"]["output"]["stdout"]["path"] == "a#b"
 
 
-def test_a_script_saved_on_windows_gives_the_same_job(batch):
-    saved = b"\xef\xbb\xbf" + SCRIPT.replace("\n", "\r\n").encode()
+def test_a_script_written_for_slurm_is_told_that_its_options_are_not_read(batch):
+    done = batch("#!/bin/sh\n#SBATCH --gres=gpu:4\n./train\n", "job.sh")
+
+    assert done.returncode == 0 and "job.sh: #SBATCH lines have no effect" in done.stderr
+
+
+@pytest.mark.parametrize("line_end", ["\r\n", "\r"])
+def test_a_script_saved_on_another_system_gives_the_same_job(batch, line_end):
+    saved = b"\xef\xbb\xbf" + SCRIPT.replace("\n", line_end).encode()
     assert jobspec_of(batch(saved, "job.sh")) == jobspec_of(batch(SCRIPT, "job.sh"))
 
 

@@ -150,6 +150,7 @@ def test_listings_have_flux_shape(daemon, flux, instance):
         (done, "a-rather-+", "CD"),
     ]
     assert flux("jobs -no '{id} {status}'")[1] == f"{waiting} SCHED\n{job} RUN\n"
+    assert flux("jobs -Ano {id}")[1] == f"{waiting}\n{job}\n"
     assert flux("jobs -f completed -no '{returncode}'")[1] == "0\n"
     assert json.loads(flux(f"jobs --json {job}")[1])["nodelist"] == busy
     granted = json.loads(flux(f"job info {job} R")[1])["execution"]

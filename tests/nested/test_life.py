@@ -42,6 +42,21 @@ def test_the_scripts_end_is_the_instances_and_its_code_is_the_jobs(daemon):
     assert (parent["result"], parent["exit_code"], parent["nested"]) == ("FAILED", 3, True)
     assert (child["result"], child["instance"]) == ("CANCELED", parent["id"])
     assert parent["id"] in child["reason"]["message"]
+    (used,) = json.loads(daemon.cli("usage", "--json", "--instance", parent["id"]).stdout)["usage"]
+    assert used["jobs"] == 1 and used["core_hours"] * 3600 < parent["t_inactive"] - parent["t_run"]
+
+
+def test_a_job_cannot_wait_for_the_end_of_an_instance_that_it_is_in(daemon):
+    top = open_instance(daemon, cores=2)
+    middle = open_instance(daemon, top, cores=1)
+
+    def submit(scheme, owner):
+        short = {"command": ["true"], "dependencies": [f"{scheme}:{owner['id']}"]}
+        return daemon.http.post("/v1/jobs", params=inside(middle), json=short)
+
+    for owner in top, middle:
+        assert f"inside the instance of {owner['id']}" in submit("afterany", owner).json()["detail"]
+    assert daemon.wait(submit("afterstart", top).json())["result"] == "COMPLETED"
 
 
 def test_a_preempted_script_loses_its_jobs_and_starts_again_in_a_new_instance(daemon):
