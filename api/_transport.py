@@ -133,7 +133,7 @@ class Transport:
         headers, body = dict(request.headers), None
         if request.body is not None:
             headers["Content-Type"] = "application/json"
-            body = json.dumps(request.body, separators=(",", ":"), default=os.fspath).encode()
+            body = json.dumps(request.body, separators=(",", ":"), default=_path_as_text).encode()
         if self.address.token:
             headers["Authorization"] = f"Bearer {self.address.token}"
         # The daemon refuses an oversized body without reading it all; its reply is still there.
@@ -183,6 +183,12 @@ def _why_no_connection(where: Address, error: OSError) -> str:
     if isinstance(error, ssl.SSLError):
         return f"cannot speak TLS with {where} ({error.reason}); should that be http://?"
     return f"cannot reach {where}: {error.strerror or error}"
+
+
+def _path_as_text(value: object) -> str:
+    if not isinstance(value, os.PathLike):
+        raise TypeError(f"expected text, a number, a path, a list or a dict, found {value!r}")
+    return os.fsdecode(value)
 
 
 def _json_object(data: bytes) -> Json | None:

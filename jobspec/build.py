@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from skerry.jobspec import limits, size
 from skerry.jobspec.environment import SECRET_VARIABLES
 from skerry.jobspec.errors import JobspecError, located
+
+T = TypeVar("T")
 
 
 def build(
@@ -58,11 +60,11 @@ def build(
         "job": {"name": name} if name else None,
         "constraints": constraint or None,
         "gpu": _gpu_filter(gpu_model, gpu_memory if gpus else None) or None,
-        "dependencies": [_dependency(each) for each in dependencies] or None,
+        "dependencies": [_dependency(each) for each in several(dependencies)] or None,
         "shell": {"options": dict(shell_options)} if shell_options else None,
         "queue": queue,
         "retries": retries or None,
-        "retry-on": None if retry_on is None else list(retry_on),
+        "retry-on": None if retry_on is None else several(retry_on),
         "preemptible-after": preemptible_after,
         "nested": nested or None,
     }
@@ -75,6 +77,11 @@ def build(
         "tasks": [{"command": list(command), "slot": "task", "count": task_count}],
         "attributes": {"system": system},
     }
+
+
+def several(given: Iterable[T]) -> list[T | str]:
+    """Text is one item, not its letters."""
+    return [given] if isinstance(given, str) else list(given)
 
 
 def _check_counts(**counts: int | None) -> None:
@@ -146,4 +153,8 @@ def _dependency(given: Mapping[str, Any] | tuple[str, str] | str) -> dict[str, A
     if isinstance(given, str):
         scheme, _, value = given.partition(":")
         given = scheme, value
-    return dict(given) if isinstance(given, Mapping) else {"scheme": given[0], "value": given[1]}
+    if isinstance(given, Mapping):
+        return dict(given)
+    if not isinstance(given, tuple | list) or len(given) != 2:
+        raise JobspecError.at("/dependencies", 'expected each as text, such as "afterok:JOBID"')
+    return {"scheme": given[0], "value": given[1]}

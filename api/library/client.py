@@ -1,15 +1,20 @@
 """The public client: the calls that a workflow needs, with typed results."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, Literal, Self
 
 from skerry.api import client as rest
 from skerry.api.library import results
 from skerry.api.library.results import Event, Job, Resources, Status
+from skerry.jobspec.build import several
 
 Jobspec = Mapping[str, Any]  # from `build`, the short form, or any jobspec as Flux writes it
-Jobs = str | Job | Iterable[str | Job]
+OneJob = str | Job | Status
+Jobs = OneJob | Iterable[OneJob]
+Stream = Literal["stdout", "stderr"]
 
 
 class Events:
@@ -52,7 +57,7 @@ class Client:
         url: str | None = None,
         token: str | None = None,
         *,
-        instance: str | Job | None = None,
+        instance: OneJob | None = None,
         patience: float = 600,
     ) -> None:
         owner = None if instance is None else _id(instance)
@@ -64,11 +69,11 @@ class Client:
         jobspec: Jobspec,
         *,
         urgency: int | None = None,
-        tags: Sequence[str] = (),
+        tags: Iterable[str] = (),
         key: str | None = None,
     ) -> Job:
         """Returns once the job is on disk. A second submission with one `key` gives the first."""
-        return results.to_job(self._rest.submit(_as_json(jobspec), urgency, tags, key))
+        return results.to_job(self._rest.submit(_as_json(jobspec), urgency, several(tags), key))
 
     def submit_many(
         self,
@@ -77,7 +82,7 @@ class Client:
         together: bool | Literal["same-node"] = False,
         max_running: int | None = None,
         urgency: int | None = None,
-        tags: Sequence[str] = (),
+        tags: Iterable[str] = (),
         key: str | None = None,
     ) -> list[str]:
         """The ids of all, or else none is submitted. With `together`, they start as one.
@@ -97,7 +102,7 @@ class Client:
         together: bool | Literal["same-node"] = False,
         max_running: int | None = None,
         urgency: int | None = None,
-        tags: Sequence[str] = (),
+        tags: Iterable[str] = (),
         key: str | None = None,
     ) -> list[str]:
         """As `submit_many`. Each copy finds its number, from 0, in SKERRY_JOB_CC."""
@@ -106,7 +111,7 @@ class Client:
         bulk = {"jobspec": _as_json(jobspec), "copies": copies}
         return self._submit_bulk(bulk, together, max_running, urgency, tags, key)
 
-    def job(self, job: str | Job) -> Job:
+    def job(self, job: OneJob) -> Job:
         return results.to_job(self._rest.job(_id(job)))
 
     def jobs(
@@ -126,9 +131,10 @@ class Client:
         """Of these jobs, or of yours with that tag, by id."""
         return results.to_statuses(self._rest.status_many(_ids(jobs, tag), tag=tag))
 
-    def wait(self, job: str | Job, *, timeout: float | None = None) -> Job:
+    def wait(self, job: OneJob, *, timeout: float | None = None) -> Job:
         """The job once it has ended, well or badly. Raises TimeoutError after `timeout` seconds."""
-        seen = results.to_job(self._rest.wait(_id(job), _seconds(timeout)))
+        with _waiting(timeout) as seconds:
+            seen = results.to_job(self._rest.wait(_id(job), seconds))
         if seen.state != "INACTIVE":
             why = f": {seen.reason}" if seen.reason else ""
             raise TimeoutError(f"job {seen.id} is still in {seen.state} after {timeout} s{why}")
@@ -150,27 +156,25 @@ class Client:
         """As `status`, once they are canceled. Those that ran may take a moment longer to end."""
         return results.to_statuses(self._rest.cancel_many(_ids(jobs, tag), tag=tag))
 
-    def hold(self, job: str | Job) -> Job:
+    def hold(self, job: OneJob) -> Job:
         return results.to_job(self._rest.hold(_id(job)))
 
-    def release(self, job: str | Job) -> Job:
+    def release(self, job: OneJob) -> Job:
         return results.to_job(self._rest.release(_id(job)))
 
     def update(
-        self, job: str | Job, *, urgency: int | None = None, duration: float | None = None
+        self, job: OneJob, *, urgency: int | None = None, duration: float | None = None
     ) -> Job:
         """Changes a waiting job's urgency, or its time limit in seconds."""
         return results.to_job(self._rest.update(_id(job), urgency, duration))
 
-    def logs(self, job: str | Job, stream: Literal["stdout", "stderr"] = "stdout") -> bytes:
+    def logs(self, job: OneJob, stream: Stream = "stdout") -> bytes:
         """What the job has written so far."""
-        return b"".join(self._rest.output(_id(job), stream))
+        return b"".join(self._rest.output(_id(job), _stream(stream)))
 
-    def follow_logs(
-        self, job: str | Job, stream: Literal["stdout", "stderr"] = "stdout"
-    ) -> Iterator[bytes]:
+    def follow_logs(self, job: OneJob, stream: Stream = "stdout") -> Iterator[bytes]:
         """All that it writes, in pieces as they come, until it has ended."""
-        return self._rest.output(_id(job), stream, follow=True)
+        return self._rest.output(_id(job), _stream(stream), follow=True)
 
     def events(
         self,
@@ -179,7 +183,7 @@ class Client:
         jobs: Jobs | None = None,
         tag: str | None = None,
         user: str | None = None,
-        names: Sequence[str] = (),
+        names: Iterable[str] = (),
         tree: bool = False,
         follow: bool = True,
     ) -> Events:
@@ -189,7 +193,7 @@ class Client:
             raise ValueError("jobs is empty; leave it out for the events of all jobs")
         return Events(
             self._rest.events(
-                since, jobs=ids, tag=tag, user=user, names=names, tree=tree, follow=follow
+                since, jobs=ids, tag=tag, user=user, names=several(names), tree=tree, follow=follow
             )
         )
 
@@ -202,14 +206,14 @@ class Client:
         together: bool | str,
         max_running: int | None,
         urgency: int | None,
-        tags: Sequence[str],
+        tags: Iterable[str],
         key: str | None,
     ) -> list[str]:
         if together:
             bulk["together"] = together
         if max_running is not None:
             bulk["max_running"] = max_running
-        return list(self._rest.submit_bulk(bulk, urgency, tags, key)["ids"])
+        return list(self._rest.submit_bulk(bulk, urgency, several(tags), key)["ids"])
 
     def _wait_many(
         self,
@@ -218,7 +222,8 @@ class Client:
         until: Literal["all", "any"],
         timeout: float | None,
     ) -> dict[str, Status]:
-        seen = self._rest.wait_many(ids, tag=tag, until=until, timeout=_seconds(timeout))
+        with _waiting(timeout) as seconds:
+            seen = self._rest.wait_many(ids, tag=tag, until=until, timeout=seconds)
         if not seen["done"]:
             active = sum(job["state"] != "INACTIVE" for job in seen["jobs"])
             raise TimeoutError(f"{active:,} of the jobs are still active after {timeout} s")
@@ -231,12 +236,14 @@ def _as_json(jobspec: Jobspec) -> rest.Json:
     return dict(jobspec)
 
 
-def _id(job: str | Job) -> str:
-    return job.id if isinstance(job, Job) else job
+def _id(job: OneJob) -> str:
+    if not isinstance(job, OneJob):
+        raise TypeError(f"expected a Job, a Status or a job's id as text, found {job!r}")
+    return job if isinstance(job, str) else job.id
 
 
 def _listed(jobs: Jobs) -> list[str]:
-    return [_id(jobs)] if isinstance(jobs, str | Job) else [_id(job) for job in jobs]
+    return [_id(job) for job in (several(jobs) if isinstance(jobs, Iterable) else [jobs])]
 
 
 def _ids(jobs: Jobs | None, tag: str | None) -> list[str] | None:
@@ -245,5 +252,20 @@ def _ids(jobs: Jobs | None, tag: str | None) -> list[str] | None:
     return None if jobs is None else _listed(jobs)
 
 
-def _seconds(timeout: float | None) -> float:
-    return math.inf if timeout is None else timeout
+def _stream(name: Stream) -> Stream:
+    if name not in ("stdout", "stderr"):
+        raise ValueError(f'expected "stdout" or "stderr", found {name!r}')
+    return name
+
+
+@contextmanager
+def _waiting(timeout: float | None) -> Iterator[float]:
+    """So that a program that polls with short waits also rides out a restart."""
+    seconds = math.inf if timeout is None else timeout
+    deadline = time.monotonic() + seconds
+    try:
+        yield seconds
+    except rest.UnreachableError as error:
+        if time.monotonic() < deadline:
+            raise
+        raise TimeoutError(f"no answer after {timeout} s: {error}") from error

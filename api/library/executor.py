@@ -14,7 +14,7 @@ from typing import Any
 
 from skerry.api.library.client import Client
 from skerry.api.library.results import Event, Reason, Status
-from skerry.jobspec.build import build
+from skerry.jobspec.build import build, several
 from skerry.jobspec.errors import SkerryError
 
 Command = Sequence[str | os.PathLike[str]]
@@ -81,13 +81,13 @@ class Executor(concurrent.futures.Executor):
         client: Client | None = None,
         *,
         urgency: int | None = None,
-        tags: Sequence[str] = (),
+        tags: Iterable[str] = (),
         **options: Any,
     ) -> None:
         build(["true"], **options)  # A misspelt option should fail here.
         self.client = client or Client()
         own_tag = f"executor-{os.urandom(8).hex()}"
-        self._tags = [own_tag, *([tags] if isinstance(tags, str) else tags)]
+        self._tags = [own_tag, *several(tags)]
         self._urgency = urgency
         self._options = options
         self._lock = threading.Lock()  # over what follows, and never held in a call or a callback

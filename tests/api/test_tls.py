@@ -1,9 +1,11 @@
 import socket
 import subprocess
+import threading
 from pathlib import Path
 
 import pytest
 
+from skerry.api import Client
 from skerry.api.server.listeners import bind_tcp, load_tls
 from skerry.jobspec.errors import SkerryError
 from tests import needs
@@ -27,7 +29,9 @@ def pem(tmp_path_factory):
     return folder
 
 
-def test_a_client_that_trusts_the_authority_runs_a_job_and_others_are_told_what_to_do(serve, pem):
+def test_a_client_that_trusts_the_authority_runs_a_job_and_others_are_told_what_to_do(
+    serve, pem, monkeypatch
+):
     tls = "--tls-cert", pem / "head.pem", "--tls-key", pem / "head.key"
     daemon = serve("--exec", "none", "--topology", GPU_NODE, *tls)
     remote = daemon.env | {"SKERRY_URL": daemon.url, "SKERRY_TOKEN": daemon.token}
@@ -40,6 +44,12 @@ def test_a_client_that_trusts_the_authority_runs_a_job_and_others_are_told_what_
     assert "set SKERRY_CA_FILE" in daemon.cli("jobs", env=remote).stderr
     assert "https://?" in daemon.cli("jobs", "--url", plain, env=remote).stderr
     assert "COMPLETED" in daemon.cli("jobs").stdout, "the Unix socket needs no TLS"
+
+    monkeypatch.setenv("SKERRY_CA_FILE", str(pem / "ca.pem"))
+    events = Client(daemon.url, daemon.token).events(since="start", names="clean")
+    assert next(events).result == "COMPLETED"
+    threading.Timer(0.02, events.close).start()
+    assert list(events) == [], "another thread can close a stream that is being read"
 
 
 def test_handshakes_that_fail_or_never_end_leave_nothing_open(serve, pem):

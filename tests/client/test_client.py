@@ -6,11 +6,12 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import pytest
 
 import skerry.api
-from skerry.api import Amount, Client, RefusedError, Status, UnreachableError, build
+from skerry.api import Amount, Client, RefusedError, SkerryError, Status, UnreachableError, build
 from tests.api.shapes import SLEEP, shell
 
 
@@ -91,6 +92,20 @@ def test_groups_caps_and_changes_reach_the_daemon(client):
     assert client.release(capped).raw["urgency"] == 16
 
 
+def test_where_several_are_taken_text_is_one_and_any_iterable_will_do(client, tag):
+    first = client.submit(shell("echo one"), tags=(each for each in (tag, "other")))
+    jobspec = build(["true"], dependencies=f"afterok:{first.id}", retries=1, retry_on="failure")
+    second = client.submit(jobspec, tags=tag)
+
+    statuses = client.wait_all(tag=tag)
+
+    assert (set(first.tags), second.tags) == ({tag, "other"}, (tag,))
+    assert client.status(statuses.values()) == statuses
+    assert client.logs(statuses[first.id]) == b"one\n"
+    assert jobspec["attributes"]["system"]["retry-on"] == ["failure"]
+    assert client.job(second).t_run >= client.job(first).t_inactive
+
+
 def test_a_key_lets_a_program_that_starts_again_find_its_jobs(client, daemon):
     ids = client.submit_many([shell("true"), shell("false")], key="run ☃")
 
@@ -121,6 +136,14 @@ def test_errors_say_what_is_wrong(client, tmp_path):
         client.cancel()
     with pytest.raises(TypeError, match="such as `build` gives"):
         client.submit(["true"])
+    with pytest.raises(TypeError, match="a job's id as text, found 7"):
+        client.status(7)
+    with pytest.raises(ValueError, match="found 'R'"):
+        client.logs("f111", "R")
+    with pytest.raises(TypeError, match=r"found datetime\.timedelta"):
+        client.submit(build(["true"], duration=timedelta(hours=1)))
+    with pytest.raises(SkerryError, match="afterok:JOBID"):
+        build(["true"], dependencies=[Status(id="f111", state="RUN")])
     with pytest.raises(RefusedError, match="can never run") as refusal:
         client.submit(build(["true"], gpus=5))
     assert pickle.loads(pickle.dumps(refusal.value)).problem["reason"]["resource"] == "gpu"
@@ -169,6 +192,11 @@ def test_calls_made_while_the_daemon_is_down_wait_for_it(client, daemon, tag):
             waiting, listing = pool.submit(client.wait_all, earlier), pool.submit(client.resources)
             with pytest.raises(UnreachableError, match="no daemon at"):
                 impatient.submit(shell("true"), tags=[tag])
+            with pytest.raises(UnreachableError):
+                impatient.wait(earlier, timeout=60)
+            for wait in client.wait, client.wait_all:
+                with pytest.raises(TimeoutError, match="no daemon at"):
+                    wait(earlier, timeout=0)
         finally:
             daemon.start()
 
