@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import logging
 import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from skerry.jobspec import jobid
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.fleet.shipper import Shipper
 from skerry.scheduler.fleet.wire import Link
@@ -22,6 +24,8 @@ from skerry.scheduler.node.interface import (
 )
 from skerry.scheduler.node.local import LocalRunner
 from skerry.scheduler.node.shepherd.protocol import NODE_LOST
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(slots=True)
@@ -171,6 +175,9 @@ class Worker:
         if isinstance(report, PartFailed) and PartFailed in part.reports:
             return
         part.reports[type(report)] = report
+        if isinstance(report, PartFailed) and report.type == NODE_LOST:
+            job = jobid.encode(key.job)
+            log.warning("%s %s", job, report.note, extra={"event": "cut_off", "job": job})
         if isinstance(report, PartEnded):
             part.reports.pop(PartAtBarrier, None)
             self._on_end(key)
