@@ -38,6 +38,7 @@ class Intake:
         self._batch: list[_Entry] = []
         self._by_key: dict[tuple[str, str], _Entry] = {}
         self._kinds: dict[Hashable, int] = {}
+        self._last_terms = Terms()
         self.jobs_waiting = 0
 
     def replay(self, submission: Submission) -> asyncio.Future[list[int]] | None:
@@ -106,14 +107,14 @@ class Intake:
         first = jobid.next_id(self._last_id, max(0, int((now - self._epoch) * 1000)))
         self._last_id = first + len(submission.jobspecs) - 1
         urgency, uid, previous, stored = submission.urgency, submission.user.uid, None, first
-        terms = Terms()
         copies = submission.copies or repeat(None)
         for id, jobspec, copy in zip(count(first), submission.jobspecs, copies):
             if jobspec is not previous:
                 previous, stored, request, limit = jobspec, id, jobspec.request, jobspec.duration
                 exits = jobspec.shell.exit_timeout, jobspec.shell.exit_on_error
-                if terms != (own := _terms_of(jobspec, submission, first)):
-                    terms = own
+                if (terms := _terms_of(jobspec, submission, first)) == self._last_terms:
+                    terms = self._last_terms  # A long queue then holds them once.
+                self._last_terms = terms
                 awaited = _dependencies_of(submission, id, first) if terms.depends else ()
             yield Job(
                 id, request, limit, now, urgency, uid, copy, stored, *exits, now, terms, awaited

@@ -29,7 +29,7 @@ _USE_SECONDS = 60.0  # of users' recent use that a crash may lose
 class Ledger:
     def __init__(self, reader: Reader, writer: Writer, shelf: JobspecShelf, roster: Roster) -> None:
         self._writer, self._shelf, self._roster = writer, shelf, roster
-        self._fairness = roster.top.planner.fairness
+        self._fairness = roster.top.planner.rationing.fairness
         self._fairness.resume(orjson.loads(reader.setting(_RECENT_USE) or "{}"))
         self._use_due = time.monotonic() + _USE_SECONDS
 
@@ -68,7 +68,7 @@ class Ledger:
             sum([len(grant.slots) for grant in job.allocation.grants]),
             job.record or to_record(job.allocation, cluster),
             placement.describe(jobspec, job.allocation, cluster),
-            planner.size_of(job),
+            planner.rationing.size_of(job),
         )
 
 

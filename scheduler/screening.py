@@ -26,21 +26,23 @@ async def screen(
     submission: Submission, realm: Realm, exists: Callable[[int], bool]
 ) -> tuple[Submission, bool]:
     """The submission as it is to be stored, and whether other work was let run meanwhile."""
-    pace, jobspecs = _Pace(), []
+    pace, jobspecs, rules = _Pace(), [], realm.planner.rules
+    has_rules = bool(rules.queues or rules.user_caps)
     given = enrolled = checked = None
     is_changed = has_dependencies = False
     for index, jobspec in enumerate(submission.jobspecs):
         if enrolled is None or jobspec is not given:
             if index and pace.is_due():
                 await pace.give_way(index)
-            given, enrolled = jobspec, enrol(jobspec, realm.planner.rules, index)
+            given, enrolled = jobspec, enrol(jobspec, rules, index)
             is_changed |= enrolled is not given
             has_dependencies |= bool(enrolled.dependencies)
             if (asked := (enrolled.request, enrolled.duration, enrolled.queue)) != checked:
                 checked = asked
-                job = would_be(enrolled, submission.user.name, submission.parent)
-                if reason := realm.explainer.why_refused(job):
-                    raise UnsatisfiableError(index, reason)
+                if has_rules or realm.explainer.why_never(enrolled.request):
+                    job = would_be(enrolled, submission.user.name, submission.parent)
+                    if reason := realm.explainer.why_refused(job):
+                        raise UnsatisfiableError(index, reason)
         jobspecs.append(enrolled)
     if is_changed:
         submission = submission._replace(jobspecs=jobspecs)

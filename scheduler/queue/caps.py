@@ -1,7 +1,7 @@
 """Caps on what runs at once: a user's, a queue's, or that of one submission's copies."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from skerry.scheduler.job import Job
 from skerry.scheduler.queue.rules import Caps, Rules
@@ -29,9 +29,9 @@ class Breach(NamedTuple):
 class Tally:
     """Jobs pass a cap in turn: else a user's small jobs could starve their own large one."""
 
-    def __init__(self, rules: Rules, turn_of: Callable[[Job], Any]) -> None:
+    def __init__(self, rules: Rules, goes_before: Callable[[Job, Job], bool]) -> None:
         self._rules = rules
-        self._turn_of = turn_of
+        self._goes_before = goes_before
         self._has_rules = bool(rules.user_caps) or any(q.caps for q in rules.queues.values())
         self._held: dict[Scope, tuple[float, ...]] = {}
         self._blocked: dict[tuple[Scope, str], Job] = {}  # the first job to wait at each cap
@@ -80,7 +80,7 @@ class Tally:
     def _ahead(self, job: Job, scope: Scope, resource: str, spare: float) -> Job | None:
         """An earlier job that needs what this one would take."""
         first = self._blocked.get((scope, resource))
-        if first and self._turn_of(first) < self._turn_of(job):
+        if first and self._goes_before(first, job):
             return first
         for other, size in self._promised.get(scope, ()):
             if other is job:

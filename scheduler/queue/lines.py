@@ -9,6 +9,7 @@ class Lines:
     def __init__(self, fairness: Fairness) -> None:
         self._fairness = fairness
         self._by_user: dict[str, Line] = {}
+        self.are_shared = False  # whether a second user has ever waited here
 
     def __contains__(self, job: Job) -> bool:
         return job in self._by_user.get(job.terms.user, ())
@@ -24,13 +25,18 @@ class Lines:
         """The line that it waits in."""
         return self._by_user[job.terms.user]
 
-    def turn_of(self, job: Job) -> tuple[int, float, int]:
-        """The lower goes first."""
-        return -job.urgency, self._fairness.standing(job.terms.user), job.id
+    def goes_before(self, job: Job, other: Job) -> bool:
+        if job.urgency != other.urgency:
+            return job.urgency > other.urgency
+        if job.terms.user == other.terms.user:
+            return job.id < other.id
+        standing = self._fairness.standing
+        return (standing(job.terms.user), job.id) < (standing(other.terms.user), other.id)
 
     def add(self, job: Job) -> None:
         line = self._by_user.get(job.terms.user)
         if line is None:
+            self.are_shared |= bool(self._by_user)
             self._by_user = {user: line for user, line in self._by_user.items() if line}
             line = self._by_user[job.terms.user] = Line()
         line.add(job)
@@ -43,7 +49,7 @@ class Lines:
         best = None
         for line in self._by_user.values():
             job = line.first()
-            if job and (best is None or self.turn_of(job) < self.turn_of(best)):
+            if job and (best is None or self.goes_before(job, best)):
                 best = job
         return best
 

@@ -63,7 +63,7 @@ class Planner:
         self.rules = rules or Rules()
         self.rationing = Rationing(self.rules, resources)
         self.lines = self.rationing.lines
-        self.fairness, self.size_of = self.rationing.fairness, self.rationing.size_of
+        self.size_of = self.rationing.size_of
         self.groups = Groups()
         self.changes = 0  # counts whatever might call for a preemption
         self.calendar = Calendar(resources.matcher, resources.state)
@@ -209,6 +209,8 @@ class Planner:
 
     def users_ahead_of(self, job: Job) -> list[str]:
         """Those with equally urgent jobs waiting who have used less of late, the least first."""
+        if not self.lines.are_shared:
+            return []
         users = set(self.lines.users_at(job.urgency))
         users |= {
             j.terms.user for j in chain(self.reserved, self._owed) if j.urgency == job.urgency
@@ -221,7 +223,7 @@ class Planner:
             return
         self.changes += 1
         last = next(reversed(self._owed or self.reserved), None)
-        if last and self.lines.turn_of(job) < self.lines.turn_of(last):
+        if last and self.lines.goes_before(job, last):
             self.replan()
         self.lines.add(job)
 

@@ -18,7 +18,7 @@ class Rationing:
         self.last_end = inf  # A job whose time limit would pass this does not start.
         self.fairness = Fairness(rules.half_life)
         self.lines = Lines(self.fairness)
-        self.tally = Tally(rules, self.lines.turn_of)
+        self.tally = Tally(rules, self.lines.goes_before)
         self.sizes = Sizes(resources)
         self.preemptible: dict[int, Job] = {}  # of the running jobs
         self.yielding: set[int] = set()  # those of them that have been told to stop

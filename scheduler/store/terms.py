@@ -26,7 +26,9 @@ def terms_of(row: sqlite3.Row) -> Terms:
 
 @lru_cache(maxsize=1024)
 def _decode(user: str, name: str, parent: int, queue: str | None, rest: bytes | None) -> Terms:
-    fields: dict[str, Any] = orjson.loads(rest) if rest else {}
+    if rest is None:
+        return Terms(user, name, parent or 0, queue)
+    fields: dict[str, Any] = orjson.loads(rest)
     if retry := fields.get("retry"):
         fields["retry"] = Retry(retry[0], tuple(retry[1]))
     return Terms(user, name, parent or 0, queue, **fields)

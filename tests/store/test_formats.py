@@ -35,8 +35,12 @@ def test_a_stored_database_opens_whole_and_its_queue_carries_on(version, tmp_pat
     shutil.copy(HERE / f"format-{version}.db", daemon.state / "skerry.db")
 
     with closing(daemon.start()):
-        for job, then in zip(daemon.jobs(), expected["jobs"], strict=True):
+        for job, then in zip(daemon.jobs(tree=True), expected["jobs"], strict=True):
             assert {field: job[field] for field in then} == then
+        for path, reply in expected.get("replies", {}).items():
+            assert daemon.get(path).json() == reply
+        names = [node["name"] for node in daemon.resources()["nodes"]]
+        assert names == expected.get("nodes", ["node0", "node1"])
         assert daemon.resources()["nodes"][1]["reason"] == "a bad fan"
         reader = {"Authorization": f"Bearer {expected['token']}"}
         assert daemon.http.get("/v1/whoami", headers=reader).json()["role"] == "read-only"
@@ -59,7 +63,7 @@ def test_a_stored_database_migrates_to_the_schema_of_a_new_one(version, tmp_path
 
 
 def test_each_migration_applies_wholly_or_not_at_all(tmp_path):
-    sound = "ALTER TABLE jobs ADD COLUMN queue TEXT; UPDATE jobs SET queue = name"
+    sound = "ALTER TABLE jobs ADD COLUMN label TEXT; UPDATE jobs SET label = name"
     broken = "DELETE FROM jobs; SELECT * FROM missing"
     with stored(1, tmp_path / "old") as database:
         names = ask(database, "SELECT name FROM jobs ORDER BY id")
@@ -68,4 +72,4 @@ def test_each_migration_applies_wholly_or_not_at_all(tmp_path):
             migrate(database, tmp_path, [*scripts(), sound, broken])
 
         assert ask(database, "PRAGMA user_version") == [(SCHEMA_VERSION + 1,)]
-        assert ask(database, "SELECT queue FROM jobs ORDER BY id") == names != []
+        assert ask(database, "SELECT label FROM jobs ORDER BY id") == names != []
