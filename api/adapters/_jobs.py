@@ -17,6 +17,7 @@ from skerry.jobspec.wording import quote
 State = Literal["WAITING", "RUNNING", "COMPLETED", "FAILED", "CANCELED", "TIMEOUT", "UNKNOWN"]
 
 _PATIENCE = 600.0  # long enough to upgrade the daemon; a workflow has nothing better to do
+_IDS_A_CALL = 1000  # the most that are listed whole
 _CLOCK = re.compile(r"(?:([0-9]+)-(?=.*:.*:))?(?:([0-9]+):)?([0-9]+):([0-9]+(?:\.[0-9]*)?)")
 
 
@@ -60,39 +61,33 @@ class Scheduler:
         return Status(job["id"], "WAITING", why=_sentence(job) if must_wait else "")
 
     def statuses(self, ids: Sequence[str]) -> Iterator[Status]:
+        for first in range(0, len(ids), _IDS_A_CALL):
+            yield from self._statuses(ids[first : first + _IDS_A_CALL])
+
+    def _statuses(self, ids: Sequence[str]) -> Iterator[Status]:
         reply = self.client.status_many(ids)
         for job_id in reply["unknown"]:
             yield Status(job_id, "UNKNOWN", why=f"Skerry has no job {quote(job_id)}")
+        bad = [job["id"] for job in reply["jobs"] if job["result"] not in (None, "COMPLETED")]
+        whole = {job["id"]: job for job in self.client.jobs(id=bad)["jobs"]} if bad else {}
         for job in reply["jobs"]:
             if job["state"] != "INACTIVE":
                 yield Status(job["id"], "WAITING" if _job_text.is_pending(job) else "RUNNING")
-            elif job["result"] == "COMPLETED":
-                yield Status(job["id"], "COMPLETED", job["exit_code"])
+            elif job["id"] not in whole:  # It completed, or has just been deleted.
+                yield Status(job["id"], job["result"], job["exit_code"])
             else:
-                job = self.client.job(job["id"])
+                job = whole[job["id"]]
                 is_lost = (job["reason"] or {}).get("code") in ("lost", "node_lost")
                 yield Status(job["id"], job["result"], job["exit_code"], _sentence(job), is_lost)
 
 
-def jobspec(
-    command: Sequence[str],
-    *,
-    is_nested: bool = False,
-    queue: str | None = None,
-    **options: Any,
-) -> Json:
+def jobspec(command: Sequence[str], *, queue: object = None, **options: Any) -> Json:
     """As `build`, with faults that name their setting."""
     try:
-        document = build(command, **options)
+        return build(command, queue=str(queue) if queue else None, **options)
     except JobspecError as error:
         pointer, message = error.faults[0]
         raise SkerryError(f"{pointer.lstrip('/')}: {message}") from None
-    system = document["attributes"]["system"]
-    if is_nested:
-        system["nested"] = True
-    if queue:
-        system["queue"] = str(queue)
-    return document
 
 
 def literal(command: Sequence[str]) -> Sequence[str]:

@@ -12,6 +12,7 @@ from skerry.jobspec.errors import SkerryError
 Listener = Callable[[Status], None]
 
 _LOOK = 0.25  # how late a start may be told; an end is told at once
+_AWAITED = 100_000  # the most that one wait takes
 _REST_PER_JOB = 50e-6  # between looks, so that many jobs do not keep the daemon busy
 
 
@@ -52,7 +53,7 @@ class Watcher:
     def _statuses(self, ids: list[str]) -> list[Status]:
         try:
             with suppress(UnreachableError):  # asking for the statuses waits out a restart
-                self._scheduler.client.wait_many(ids, until="any", timeout=_LOOK)
+                self._scheduler.client.wait_many(ids[:_AWAITED], until="any", timeout=_LOOK)
             return list(self._scheduler.statuses(ids))
         except SkerryError as error:
             return [Status(each, "UNKNOWN", why=f"lost sight of {each}: {error}") for each in ids]

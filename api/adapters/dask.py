@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import os
 import re
 import shlex
@@ -17,6 +18,7 @@ from distributed.deploy.local import nprocesses_nthreads
 from distributed.deploy.spec import ProcessInterface
 
 from skerry.api.adapters import _jobs
+from skerry.api.adapters._dask_adaptive import WholeJobs
 from skerry.api.adapters._watcher import Watcher
 from skerry.api.cli._script import Script
 from skerry.api.client import Json
@@ -54,6 +56,7 @@ def _connection(url: str | None) -> tuple[_jobs.Scheduler, Watcher]:
 
 class SkerryJob(Job):
     config_name = "skerry"
+    has_ended = False
 
     def __init__(
         self, scheduler: str, name: str, config_name: str | None = None, **options: Any
@@ -99,7 +102,7 @@ class SkerryJob(Job):
             raise ValueError("job_extra_directives has no meaning with Skerry")
         self.name, self.job_header = name, ""
         self.worker_processes, self.worker_cores = workers, cores
-        self.worker_memory = self._memory_each * workers
+        self.worker_memory = parse_bytes(memory)
         self._variables = {} if is_on_gpu else {"DASK_DISTRIBUTED__DIAGNOSTICS__NVML": "False"}
         self._scheduler, self._watcher = _connection(settings["url"])
 
@@ -159,6 +162,7 @@ class SkerryJob(Job):
             _log.warning("Cannot cancel %s: %s", self.job_id, error)
 
     def _tell(self, status: _jobs.Status) -> None:
+        self.has_ended = status.has_ended
         if status.why and self.status.name != "closed":
             logs = f" (see `skerry logs {status.id}`)"
             has_logs = status.exit_code is not None and self.log_directory is None
@@ -182,6 +186,27 @@ class SkerryCluster(JobQueueCluster):
             self.new_spec["group"] = [f"-{rank}" for rank in range(job.worker_processes)]
         if n_workers:
             self.scale(n_workers)
+
+    def scale(
+        self, n: int | None = None, jobs: int = 0, memory: Any = None, cores: int | None = None
+    ) -> Any:
+        # Dask cannot tell which jobs of several workers still wait, and may keep those instead.
+        suffixes, job = self.new_spec.get("group", ()), self._dummy_job
+        kept = max(
+            jobs if n is None else math.ceil(n / job.worker_processes),
+            math.ceil(parse_bytes(memory or 0) / job.worker_memory),
+            math.ceil((cores or 0) / job.worker_cores),
+        )
+        here = self.observed
+        for name in reversed(list(self.worker_spec) if suffixes else ()):
+            if len(self.worker_spec) > kept and here.isdisjoint(name + each for each in suffixes):
+                del self.worker_spec[name]
+        return super().scale(jobs=kept)
+
+    def adapt(self, *arguments: Any, **options: Any) -> Any:
+        if "group" in self.new_spec and not arguments:
+            options.setdefault("Adaptive", WholeJobs)
+        return super().adapt(*arguments, **options)
 
     async def _start(self) -> None:
         await asyncio.to_thread(self._dummy_job.check)

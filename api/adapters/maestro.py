@@ -123,7 +123,7 @@ class SkerryScriptAdapter(SchedulerScriptAdapter):
         }
         return _jobs.jobspec(
             _jobs.literal([str(Path(path).absolute())]),
-            is_nested=run.get("nested", True),
+            nested=bool(run.get("nested", True)),
             queue=self._batch.get("queue"),
             nodes=counts["nodes"] or None,
             tasks=counts["procs"] or (counts["nodes"] if _shares_nodes(run) else None),

@@ -138,7 +138,7 @@ class SkerryJobExecutor(JobExecutor):
         inherited = os.environ if spec.inherit_environment else {}
         return _jobs.jobspec(
             ["/bin/bash", "-c", f"{script}exec -- {_jobs.shell_words(command)}"],
-            is_nested=has_launcher and processes > 1,
+            nested=has_launcher and processes > 1,
             queue=attributes.queue_name,
             nodes=nodes if is_laid_out or has_launcher else None,
             tasks=processes,

@@ -90,7 +90,7 @@ class Executor(RemoteExecutor):
         is_early = self.workflow.remote_execution_settings.immediate_submit
         return _jobs.jobspec(
             _jobs.literal([script]),
-            is_nested=tasks > 1,
+            nested=tasks > 1,
             queue=text("queue"),
             nodes=count("nodes") or None,
             tasks=tasks,

@@ -9,7 +9,7 @@ from tests.discovery.fake_nvml import FakeDriver, gpu
 
 PRELUDE = """
 import json, os, time
-from distributed import Client
+from distributed import Client, Worker
 from skerry.api import SkerryError
 from skerry.api.adapters.dask import SkerryCluster
 
@@ -88,6 +88,48 @@ def test_each_worker_has_its_own_gpu_as_the_cluster_grows_and_shrinks_across_a_r
     go_on(process)
     user.finish(process)
     user.sees("dask-worker", "state", ["INACTIVE"] * 2)
+
+
+def test_scaling_keeps_a_job_for_the_sake_of_one_of_its_workers_and_adapt_replaces_it(user):
+    text = """
+        def rounds(adaptive, count):
+            for _ in range(count):
+                cluster.sync(adaptive.adapt)
+
+        with SkerryCluster(
+            name="c", cores=2, memory="1GB", gpus=2, job_script_prologue=["sleep 100"], **LOCAL
+        ) as cluster:
+            adaptive = cluster.adapt(minimum=1, interval="1h")
+            rounds(adaptive, 10)
+            # In place of the job's own, which take seconds to start.
+            async def start_worker():
+                return await Worker(cluster.scheduler_address, name="c-0-0", dashboard_address=None)
+            worker = cluster.sync(start_worker)
+            while not cluster.observed:
+                time.sleep(0.01)
+            rounds(adaptive, 10)
+
+            async def grow_and_shrink(size):  # in one turn of the loop, so nothing is submitted
+                cluster.scale(jobs=20)
+                cluster.scale(**size)
+                return sorted(cluster.plan)
+
+            for size in {"jobs": 1}, {"n": 1}, {"cores": 2}, {"memory": "1GB"}:
+                assert cluster.sync(grow_and_shrink, size) == ["c-0-0", "c-0-1"]
+            cluster.sync(worker.close)
+            tell(first := cluster.workers["c-0"].job_id)
+            while cluster.workers["c-0"].job_id == first:
+                rounds(adaptive, 1)
+                time.sleep(0.05)
+    """
+    process = start(user, text)
+    first = told(process)
+    assert [(job["id"], job["state"]) for job in user.jobs()] == [(first, "RUN")]
+
+    user.daemon.cancel(first)
+
+    user.finish(process)
+    assert len(user.jobs()) == 2
 
 
 def test_a_refusal_or_failure_says_why_and_no_job_outlives_the_program(user):
