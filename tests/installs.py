@@ -8,13 +8,18 @@ import subprocess
 import sys
 from functools import cache
 
-from tests.needs import ROOT
+from tests.needs import ROOT, program
 
 SOURCES = ["jobspec", "scheduler", "api"]
 LOCK = ROOT / "requirements.lock"
 TOOLS_LOCK = ROOT / "tests" / "adapters" / "tools.lock"
 
-_PIP_SETTINGS = {"index-url": "UV_DEFAULT_INDEX", "cert": "SSL_CERT_FILE"}
+_PIP_SETTINGS = {
+    "index-url": "UV_DEFAULT_INDEX",
+    "cert": "SSL_CERT_FILE",
+    "timeout": "UV_HTTP_TIMEOUT",
+    "default-timeout": "UV_HTTP_TIMEOUT",
+}
 
 
 def run(*command, **options):
@@ -41,6 +46,18 @@ def copy_source(copy):
     return copy
 
 
+def build_from_a_git_url(source):
+    git = program("git"), "-C", source, "-c", "user.name=test", "-c", "user.email=test@test"
+    copy_source(source)
+    run(*git, "init", "-q")
+    run(*git, "add", ".")
+    run(*git, "commit", "-qm", "Copy")
+    # Or pip would compile all of setuptools, which takes longer than the build.
+    pip, hurry = (sys.executable, "-m", "pip"), os.environ | {"PIP_COMPILE": "0"}
+    url = f"git+{source.as_uri()}"
+    run(*pip, "wheel", "-q", "--no-deps", "--wheel-dir", source / "dist", url, env=hurry)
+
+
 def new_environment(home, *requirements):
     uv("venv", "--python", sys.executable, home)
     uv("pip", "install", "--python", home, *requirements)
@@ -58,7 +75,7 @@ class Installs:
 
     def source(self):
         """What the wheel was built from."""
-        return self._once("source", lambda copy: uv("build", "--wheel", copy_source(copy)))
+        return self._once("source", build_from_a_git_url)
 
     def wheel(self):
         return next((self.source() / "dist").glob("*.whl"))

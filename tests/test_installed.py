@@ -1,22 +1,12 @@
-"""Skerry as a user gets it: installed from a wheel or a git URL, away from the checkout."""
+"""Skerry as a user gets it: installed from the wheel that pip builds from a git URL."""
 
 import os
-import sys
 
 import pytest
 
-from tests import needs
 from tests.api.shapes import PRINT_GPUS
-from tests.daemon import GPU_NODE
-from tests.installs import (
-    LOCK,
-    SOURCES,
-    Installs,
-    copy_source,
-    new_environment,
-    run,
-    site_packages,
-)
+from tests.daemon import EXAMPLES, GPU_NODE
+from tests.installs import SOURCES, Installs, site_packages
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -41,19 +31,4 @@ def test_the_wheel_is_whole_and_runs_the_main_job(serve, installs):
     daemon = serve("--topology", GPU_NODE, command=[str(home / "bin/skerry")], env=clean)
 
     assert daemon.cli("run", "-c20", "-g4", "sh", "-c", PRINT_GPUS).stdout == "0,1,2,3\n"
-
-
-def test_pip_installs_the_whole_from_a_git_url(tmp_path):
-    source = copy_source(tmp_path / "source")
-    git = needs.program("git"), "-C", source, "-c", "user.name=test", "-c", "user.email=test@test"
-    run(*git, "init", "-q")
-    run(*git, "add", ".")
-    run(*git, "commit", "-qm", "Copy")
-    # pip finds the dependencies in place, which saves it most of its time.
-    home = new_environment(tmp_path / "venv", "-c", LOCK, "-r", source / "pyproject.toml")
-
-    pip = sys.executable, "-m", "pip", "--python", home / "bin/python"
-    run(*pip, "install", "-q", "--no-compile", f"git+{source.as_uri()}")
-
-    assert files_in(site_packages(home) / "skerry") == files_in(source)
-    run(home / "bin/skerry", "validate", needs.ROOT / "examples/jobspecs/ddcmd.yaml", cwd=home)
+    assert daemon.cli("validate", EXAMPLES / "jobspecs/ddcmd.yaml").returncode == 0

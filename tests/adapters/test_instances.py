@@ -25,6 +25,7 @@ def test_all_tools_share_the_gpus_of_a_batch_job(user, examples):
     script = user.write("all.sh", ALL_AT_ONCE)
     (user.directory / "systems").mkdir()
     user.write("systems/300.txt", "a system")  # spares Snakemake a job
+    user.env["DASK_DISTRIBUTED__WORKER__MULTIPROCESSING_METHOD"] = "fork"  # and Dask two imports
 
     batch = user.run("skerry", "batch", "-N1", "--output", "log", script).strip()
 

@@ -96,12 +96,13 @@ def test_a_workflow_submitted_all_at_once_keeps_its_order(user):
 
         rule first:
             output: "first"
-            shell: "sleep 100"
+            shell: "true"
         """,
     )
+    user.daemon.submit({"command": ["sleep", "100"], "nodes": 2})  # so that neither starts
 
     user.run(*SNAKEMAKE, "--immediate-submit", "--notemp")
 
-    first, second = user.jobs()
+    _, first, second = user.jobs()
     assert second["state"] == "DEPEND"
     assert user.system(second)["dependencies"] == [{"scheme": "afterok", "value": first["id"]}]
