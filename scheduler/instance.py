@@ -58,7 +58,7 @@ class Instance:
         self._mps = Mps(home.state, home.runtime, inventory, enabled=uses_mps)
         local = self._make_local_runner(home, inventory)
         cluster, roll = site.cluster, None
-        # Nodes that have joined stay known without --agents, so that their jobs end in order.
+        # Nodes that have joined stay known without --agents, and their jobs wait for them.
         if options.agents or stored_nodes.exist(home.database):
             with collector_paused():
                 roll = Roll(home.database, cluster)

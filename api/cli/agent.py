@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--topology", type=path, metavar="FILE", help="rehearse as a recorded machine")
     add(
         "--properties",
-        type=parsed_by(lambda text: assembly.properties(text.split(","))),
+        type=parsed_by(lambda text: assembly.properties(text.replace(",", " ").split())),
         default=(),
         metavar="LIST",
         help="that jobs and queues can require, such as ssd,fast",

@@ -77,8 +77,9 @@ class Hub:
             from skerry.scheduler.fleet.port import Port
 
             self._port = Port(self._options.agents, secret(), self._hear, self._on_closed)
+            # Without a port, agents take the daemon for stopped, and let their jobs run on.
+            self._start(self._clock.run(self._tick))
         self._start(self._registrar.run())
-        self._start(self._clock.run(self._tick))
         try:
             yield
         finally:

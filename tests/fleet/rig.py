@@ -4,6 +4,7 @@ import re
 import signal
 import socket
 import subprocess
+import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -47,7 +48,10 @@ class Agent:
     def until(self, state):
         def has_it():
             assert state != "up" or self.process.poll() is None, self.log
-            return (node := self.node()).get("state") == state and node
+            if (node := self.node()).get("state") == state:
+                return node
+            time.sleep(0.1)  # Listings cost more than the start that they wait for.
+            return None
 
         return eventually(has_it, 60)
 

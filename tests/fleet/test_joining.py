@@ -3,8 +3,7 @@
 import asyncio
 import os
 import socket
-import subprocess
-import sys
+from types import SimpleNamespace
 
 import orjson
 import pytest
@@ -16,10 +15,12 @@ from skerry.jobspec.errors import SkerryError
 from skerry.jobspec.parse import parse
 from skerry.scheduler.fleet import orders, probe, wire
 from skerry.scheduler.fleet.member import Part
+from skerry.scheduler.fleet.uplink import Uplink
 from skerry.scheduler.graph.load import load_cluster
 from skerry.scheduler.match.matcher import Matcher
 from skerry.scheduler.match.state import State
 from skerry.scheduler.node.interface import Host, Launch
+from skerry.scheduler.node.shepherd import processes
 from skerry.scheduler.options import AgentOptions
 from tests import needs
 from tests.daemon import GPU_NODE, eventually
@@ -79,6 +80,28 @@ def test_an_agent_says_why_it_cannot_reach_the_daemon():
     (refused, is_excused), (foreign, is_also_excused) = asyncio.run(complaints())
     assert "nothing listens there" in refused and "not a daemon's --agents port" in foreign
     assert (is_excused, is_also_excused) == (True, False)
+
+
+@pytest.mark.parametrize("is_stalled", [False, True], ids=["stopped", "stalled"])
+def test_a_daemon_that_is_not_running_renews_the_lease(is_stalled):
+    async def leases(where):
+        ends = asyncio.Queue()
+        party = SimpleNamespace(on_lease=ends.put_nowait)
+        with zmq.Context() as context:
+            trying = asyncio.create_task(
+                Uplink([where], SECRET, party, context, wire.Terms(0.1, 600)).run()
+            )
+            first, second = [await asyncio.wait_for(ends.get(), 30) for _ in range(2)]
+            trying.cancel()
+        return first, second
+
+    with socket.socket() as port:
+        port.bind(("127.0.0.1", 0))
+        if is_stalled:
+            port.listen()
+        began = processes.now()
+        first, second = asyncio.run(leases(port.getsockname()))
+    assert began + 594 < first < second < processes.now() + 595
 
 
 def test_knowing_the_daemons_public_key_is_not_enough(daemon):
@@ -164,6 +187,28 @@ def test_a_launch_is_sent_again_only_to_the_agent_that_has_the_journal(daemon):
         assert "without the record of its jobs" in daemon.wait(job)["reason"]["message"]
 
 
+def test_only_jobs_that_may_run_again_are_leased(daemon):
+    with impostor(daemon) as agent:
+        agent.join("tenant", inventory={"cpus": "0-7"})
+        jobs = []
+
+        def is_leased(system, **params):
+            jobs.append(daemon.submit(across(["tenant"], "true", **system), **params))
+            _, key, order = agent.next("launch")
+            agent.say("started", key, 0)
+            return order["is_leased"]
+
+        assert not is_leased({})
+        assert is_leased({"retries": 1}) and is_leased({"preemptible-after": 0})
+        for retries in 0, 1:
+            is_leased({"nested": True, "retries": retries})
+            assert is_leased({}, instance=jobs[-1]["id"]) == bool(retries)
+    eventually(lambda: node_named(daemon, "tenant")["state"] == "down")
+    for job in jobs:
+        daemon.cancel(job)
+    assert daemon.http.delete("/v1/nodes/tenant").status_code == 200
+
+
 def test_what_a_node_is_sent_does_not_grow_with_the_job():
     def longest_order(nodes):
         jobspec = parse({"command": ["true"], "nodes": nodes, "tasks": 2 * nodes})
@@ -175,8 +220,3 @@ def test_what_a_node_is_sent_does_not_grow_with_the_job():
         return max(len(orjson.dumps(order, default=tuple)) for order in written)
 
     assert longest_order(2000) < longest_order(2) + 50
-
-
-def test_zeromq_is_not_loaded_without_agents():
-    check = "import sys, skerry.api.server.service; sys.exit('zmq' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", check], check=False).returncode == 0

@@ -3,6 +3,7 @@
 import re
 import signal
 import time
+from pathlib import Path
 
 import pytest
 
@@ -97,13 +98,29 @@ def test_a_lost_nodes_job_is_retried_elsewhere_and_a_passing_node_is_removed(imp
 
 def test_a_stalled_daemon_blames_no_agent(impatient, tmp_path):
     daemon = impatient.daemon
-    job, _ = start_sleepers(daemon, AGENTS, waiting_for(tmp_path / "go"), retries=1)
+    job, _ = start_sleepers(daemon, AGENTS, waiting_for(tmp_path / "go"))
     daemon.process.send_signal(signal.SIGSTOP)
     time.sleep(3.5)  # past the timeout and the grace period
     daemon.process.send_signal(signal.SIGCONT)
     (tmp_path / "go").touch()
+    assert daemon.wait(job)["result"] == "COMPLETED"
+
+
+def test_a_daemon_restarted_without_agents_waits_for_them(impatient, tmp_path):
+    daemon, agents = impatient.daemon, impatient.daemon.options[:2]
+    job, _ = start_sleepers(daemon, AGENTS, waiting_for(tmp_path / "go"))
+    try:
+        daemon.restart(*IMPATIENT[1:])
+        time.sleep(3.5)  # past the timeout and the grace period
+        why = daemon.cli("why", job["id"]).stdout
+        assert re.search(r"running on .*\nwarning: its nodes node\S+ went down \S+ ago", why)
+        assert "(the daemon has no --agents)" in why
+        assert "zmq" not in Path(f"/proc/{daemon.process.pid}/maps").read_text()
+    finally:
+        daemon.restart(*agents, *PATIENT)
+    (tmp_path / "go").touch()
     ended = daemon.wait(job)
-    assert (ended["result"], ended["attempt"]) == ("COMPLETED", 1)
+    assert (ended["result"], ended["warnings"]) == ("COMPLETED", [])
 
 
 def test_restarts_of_both_sides_cost_no_job_and_no_byte_of_output(patient, tmp_path):
@@ -117,8 +134,6 @@ def test_restarts_of_both_sides_cost_no_job_and_no_byte_of_output(patient, tmp_p
     restarted.stop(signal.SIGKILL)
     daemon.restart(kill=True)
     assert restarted.node()["state"] == "down"
-    why = daemon.cli("why", job["id"]).stdout
-    assert re.search(r"is running on .*\nwarning: its nodes? node\S+ went down \S+ ago \(its", why)
     (tmp_path / "go").touch()  # Its task ends while nobody listens.
     restarted.start()
 
@@ -158,8 +173,8 @@ def test_nodes_leave_for_good_and_the_others_keep_their_ranks(patient):
     assert refusal.json()["reason"]["message"] == "needs 3 nodes; the cluster has 2"
 
     patient.agents.remove(second)
-    (visitor,) = patient.join(["visitor"], *REHEARSE, "--leave", "--properties", "ssd")
-    assert (visitor.node()["rank"], visitor.node()["properties"]) == (2, ["ssd"])
+    (visitor,) = patient.join(["visitor"], *REHEARSE, "--leave", "--properties", "ssd, fast")
+    assert (visitor.node()["rank"], visitor.node()["properties"]) == (2, ["fast", "ssd"])
     visit, pids = start_sleepers(
         daemon, ["visitor"], "trap 'echo bye; exit' TERM; sleep 600 & wait"
     )
