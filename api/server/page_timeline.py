@@ -6,7 +6,7 @@ Runs that are alike share a bar, and "alike" is taken more loosely until the bar
 import asyncio
 import heapq
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import asdict, dataclass
 from itertools import islice
@@ -17,7 +17,9 @@ import orjson
 
 from skerry.jobspec import jobid
 from skerry.scheduler.daemon import Daemon
+from skerry.scheduler.job import Job
 from skerry.scheduler.match.allocation import Allocation
+from skerry.scheduler.match.calendar import Reservation
 from skerry.scheduler.queue.planner import Planner
 from skerry.scheduler.queue.size import size_of
 
@@ -62,11 +64,11 @@ class _Bar:
 
 
 async def around(daemon: Daemon, owner: int, since: float, now: float) -> dict[str, Any]:
-    planner = daemon.realm(owner).planner
-    planner.estimate(now)
+    realm = daemon.realm(owner)
+    planner, reservations = realm.planner, realm.explainer.forecast.reservations(now)
     rows = "node" if len(planner.resources.cluster.nodes) <= _NODES_WITH_A_ROW else "user"
     bars, known_since = _ended(daemon.reader.db, owner, since, named=rows == "node")
-    bars += _reserved(planner, named=rows == "node")
+    bars += _reserved(reservations, planner, named=rows == "node")
     running = list(islice(planner.resources.held, _MOST_RUNNING))
     unseen = len(planner.resources.held) - len(running)
     for first in range(0, len(running), _PAGE):
@@ -107,14 +109,16 @@ def _running(daemon: Daemon, planner: Planner, jobs: list[int], *, named: bool) 
     held, active = planner.resources.held, daemon.core.active
     for id in filter(held.__contains__, jobs):  # Some may have ended since they were listed.
         job, end = active[id], planner.ends[id]
-        terms, size, start = job.terms, planner.size_of(job), job.t_run or 0
+        terms, size, start = job.terms, planner.rationing.size_of(job), job.t_run or 0
         nodes = _names(held[id], planner) if named else ()
         amounts = size.cores, size.gpus, end - start
         yield _Bar(id, terms.name, terms.user, "running", nodes, start, end, *amounts)
 
 
-def _reserved(planner: Planner, *, named: bool) -> Iterator[_Bar]:
-    for job, (start, allocation, end) in islice(planner.reserved.items(), _MOST_RESERVED):
+def _reserved(
+    reservations: Mapping[Job, Reservation], planner: Planner, *, named: bool
+) -> Iterator[_Bar]:
+    for job, (start, allocation, end) in islice(reservations.items(), _MOST_RESERVED):
         if start < inf:
             terms, size = job.terms, size_of(allocation, planner.resources.cluster)
             nodes = _names(allocation, planner) if named else ()

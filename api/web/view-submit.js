@@ -1,6 +1,6 @@
 // A new job, from a form or as a jobspec. As it is typed, the daemon checks it and tries it for size.
 
-import { get, post } from "./api.js";
+import { get, post, spentMs } from "./api.js";
 import { h } from "./dom.js";
 import { joined, moment, sentence } from "./format.js";
 import { amounts, reasonOf, whereabouts } from "./job-text.js";
@@ -11,6 +11,8 @@ import { fieldOf, formFields, shortForm } from "./submit-form.js";
 import { choice, empty, panel } from "./widgets.js";
 
 const TYPING_MS = 250;
+const COSTLY_MS = 100; // of the daemon's time, as when it must first reserve thousands of nodes
+const COSTLY_LASTS_MS = 60_000;
 const VERDICTS = {
   fits: ["completed", "It would start now"],
   busy: ["waiting", "It would wait"],
@@ -26,14 +28,18 @@ export function submitView(page) {
   const map = new PlacementMap(page);
   const body = () => (draft.isText ? draft.text : JSON.stringify(shortForm(draft.values)));
   let outlook, queues, typing;
+  let goodUntil = 0;
   let key = newKey(); // so that a second click, or a retry after a lost reply, makes no second job
 
   async function load() {
     const asked = body();
+    if (asked === outlook?.asked && performance.now() < goodUntil) return;
+    const spentBefore = spentMs;
     queues ??= (await get("v1/queues", { instance })).queues.map((queue) => queue.name);
     const found = asked.trim() ? await examine(asked, instance) : { errors: [], warnings: [] };
     await map.load({ id: "++", name: "this job", isDraft: true }, found.placement ?? [], instance);
     outlook = { ...found, asked };
+    goodUntil = spentMs - spentBefore > COSTLY_MS ? performance.now() + COSTLY_LASTS_MS : 0;
   }
 
   function change(changes) {

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from typing import Literal, NamedTuple
 
 from skerry.scheduler.match.bits import ascending
@@ -111,13 +112,14 @@ class _Survey:
         self.fitting: dict[Stock, int] = {}
         self.usable: dict[Stock, int] = {}  # every available node that is large enough
         site = part.bench.site
+        representative = cache(partial(_representative, unit=part.unit))
         self._note("constraint", site.everyone & ~allowed)
         for layout, ranks in site.ranks_of.items():
             ranks &= allowed
             if ranks and not self._refuses(Stock.unused(layout), ranks, "too_small"):
                 self._note("drained", ranks & index.unavailable)
                 for rank in ascending(ranks & ~index.unavailable):
-                    stock = _representative(index.stocks[rank], part.unit)
+                    stock = representative(index.stocks[rank])
                     self.usable[stock] = self.usable.get(stock, 0) | 1 << rank
         for stock, ranks in self.usable.items():
             in_service = Stock.unused(stock.layout, stock.out_cores, stock.out_gpus)

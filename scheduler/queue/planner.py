@@ -63,7 +63,6 @@ class Planner:
         self.rules = rules or Rules()
         self.rationing = Rationing(self.rules, resources)
         self.lines = self.rationing.lines
-        self.size_of = self.rationing.size_of
         self.groups = Groups()
         self.changes = 0  # counts whatever might call for a preemption
         self.calendar = Calendar(resources.matcher, resources.state)

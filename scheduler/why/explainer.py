@@ -8,6 +8,7 @@ from skerry.scheduler.job import HOLD_URGENCY, Job, JobState
 from skerry.scheduler.queue.planner import Planner
 from skerry.scheduler.reason import Reason
 from skerry.scheduler.why import groups, rules
+from skerry.scheduler.why.forecast import Forecast
 from skerry.scheduler.why.prospect import Prospect
 
 _MOST_KEPT = 4096
@@ -20,6 +21,7 @@ _UNEXPLAINED: Reason = {
 class Explainer:
     def __init__(self, planner: Planner) -> None:
         self._planner = planner
+        self.forecast = Forecast(planner)
         self._reasons: dict[tuple[Request, float, bool], Reason] = {}
         self._valid_for = (-1, 0)  # the planner's revision, and the second
 
@@ -49,11 +51,10 @@ class Explainer:
             job = stand_in
         if reason := self._why_withheld(job, now):
             return reason | {"estimated_start": None}
-        planner.estimate(now)
+        reservation = self.forecast.reservations(now).get(job)
         reason = self._why_no_room(job, now, in_haste)
         if reason["code"] == "starting" and planner.rationing.tally.covers(job):
             reason = self._why_too_much(job, now) or reason
-        reservation = planner.reserved.get(job)
         start = max(reservation.start, now) if reservation and reservation.start < inf else None
         reason = reason | {"estimated_start": start}
         if planner.rationing.yielding:
@@ -85,11 +86,12 @@ class Explainer:
         if is_old or revision != planner.revision or len(self._reasons) > _MOST_KEPT:
             self._valid_for = planner.revision, int(now)
             self._reasons.clear()
-        is_first = job is next(iter(planner.reserved), None)
+        is_first = job is planner.first_in_line
         key = request, duration, _ = job.request, job.duration, is_first
         if key in self._reasons or in_haste:
             return self._reasons.get(key, _UNEXPLAINED)
         if request.members:
+            planner.estimate(now)
             reason = self.why_never(request) or groups.why_not_now(planner, request, duration, now)
         else:
             reason = Prospect(planner, now).why_not_now(request, duration, is_first=is_first)

@@ -21,7 +21,7 @@ _Key = TypeVar("_Key", int, str)
 
 
 class Prospect:
-    """A view of the planner. It changes nothing there: `suppose` first makes a private copy."""
+    """A view of the planner. It books nothing there: `suppose` first makes a private copy."""
 
     def __init__(self, planner: Planner, now: float) -> None:
         self._planner, self._now = planner, now
@@ -57,6 +57,7 @@ class Prospect:
             if reason["code"] != "unsatisfiable":
                 self._suggest_less(reason, request, duration, is_first)
             return reason
+        self._planner.estimate(self._now)
         if blocker := self._planner.blocker:
             ahead = jobid.encode(blocker.id)
             if blocker.request.members:
@@ -84,6 +85,8 @@ class Prospect:
         def would_start(trial: Request) -> bool:
             if is_first:
                 return self._matcher.fits(trial, self._state)
+            if self._planner.first_in_line and not self._planner.reserved:
+                return False  # There is no telling without that job's reservation.
             return self.place(trial, duration) is not None
 
         less = smaller.suggest(request, reason["resource"], would_start)

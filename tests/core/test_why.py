@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import pytest
 
-from skerry.jobspec import build, parse
 from skerry.jobspec.constraint import Constraint
 from skerry.jobspec.model import GpuFilter
 from skerry.scheduler.discovery.inventory import Exclusion
@@ -229,9 +228,9 @@ def test_trying_jobs_together_respects_reservations_and_leaves_them_as_they_were
     bench = Bench(machine(8))
     bench.submit("slot>core[4]", limit)
     bench.submit("slot>core[6]", 100)
-    endless, brief = (parse(build(["true"], duration=seconds)) for seconds in (0, 50))
+    jobs = [bench.job("slot>core", seconds) for seconds in (0, 0, 0, 50, 50, 50)]
 
-    trials = try_together(bench.planner, [endless] * 3 + [brief] * 3, bench.now)
+    trials = try_together(bench.roster.top, jobs, bench.now)
 
     fitting = [number for number, trial in enumerate(trials) if trial.status == "fits"]
     assert fitting == ([0, 1, 3, 4] if spare else [3, 4, 5])
