@@ -3,13 +3,12 @@
 It reads no clock and does no I/O, so the daemon, the simulator and the tests drive the same code.
 """
 
-import heapq
 from collections.abc import Sequence
 from math import inf
 
-from skerry.jobspec import duration, jobid
+from skerry.jobspec import jobid
 from skerry.scheduler import arrivals, lifecycle, outages
-from skerry.scheduler.endings import Endings, open_parts
+from skerry.scheduler.endings import Endings
 from skerry.scheduler.job import Job, JobState
 from skerry.scheduler.lifecycle import Cause
 from skerry.scheduler.messages import (
@@ -17,7 +16,6 @@ from skerry.scheduler.messages import (
     ClusterEvent,
     Command,
     Event,
-    Forget,
     GpuUsageMeasured,
     HardwareChanged,
     InstanceEnding,
@@ -30,11 +28,10 @@ from skerry.scheduler.messages import (
     Start,
 )
 from skerry.scheduler.nest import Realm
-from skerry.scheduler.node.interface import PartEnded, PartFailed, PartKey, PartStarted
+from skerry.scheduler.node.interface import PartEnded, PartFailed, PartStarted
+from skerry.scheduler.progress import Progress
 from skerry.scheduler.queue.planner import Planner
 from skerry.scheduler.roster import Roster
-
-__all__ = ["Core", "open_parts"]
 
 _NESTS_A_TICK = 64  # so that a tick stays short however many have work
 
@@ -55,7 +52,7 @@ class Core:
         self.node_changes = 0  # counts events about the cluster
         self.active = self.roster.active
         self._endings = Endings(self.roster)
-        self._exit_deadlines: list[tuple[float, int, int]] = []  # a heap of (time, job, attempt)
+        self._progress = Progress(self.roster, self._endings)
         if carries_over:
             planner.rationing.last_end = ends_at or inf
 
@@ -63,9 +60,9 @@ class Core:
         commands: list[Command] = []
         match event:
             case PartStarted():
-                commands = self._on_started(event)
+                commands = self._progress.part_started(event)
             case PartEnded():
-                commands = self._on_ended(event)
+                commands = self._progress.part_ended(event)
             case ClockTicked():
                 return self._on_tick(event.at)
             case JobsSubmitted():
@@ -75,15 +72,15 @@ class Core:
             case JobCanceled():
                 self._on_canceled(event)
             case JobChanged():
-                return self._on_changed(event)
+                commands = self._on_changed(event)
             case GpuUsageMeasured():
-                return self._on_gpu_usage(event)
+                commands = self._progress.note_gpu_usage(event)
             case NodeLost():
-                commands = self._on_node_lost(event)
+                commands = self._progress.node_lost(event)
             case InstanceEnding():
                 self._on_instance_ending(event)
             case _:
-                return self._on_cluster_event(event)
+                commands = self._on_cluster_event(event)
         return commands + self._endings.finish()
 
     def restore(self, stored: JobsSubmitted, now: float) -> list[Command]:
@@ -95,6 +92,10 @@ class Core:
         """Forget new jobs that could not be stored. None of their commands was performed."""
         arrivals.retract(jobs, self.roster)
 
+    def interrupt_all(self, at: float, note: str) -> list[Command]:
+        """For jobs that were running when an earlier allocation was taken away."""
+        return self._progress.interrupt_all(at, note)
+
     def next_tick(self) -> float | None:
         """When the core wants a tick even if nothing happens; 0 means at once."""
         roster = self.roster
@@ -104,21 +105,16 @@ class Core:
             soonest = min(soonest, due)
             if due == inf:
                 del roster.stirred[owner]
-        if self._exit_deadlines:
-            soonest = min(soonest, self._exit_deadlines[0][0])
+        if exit_deadlines := self._progress.exit_deadlines:
+            soonest = min(soonest, exit_deadlines[0][0])
         if (alarm := roster.dependencies.next_alarm) is not None:
             soonest = min(soonest, alarm)
         return None if soonest == inf else soonest
 
     def _on_tick(self, now: float) -> list[Command]:
         roster = self.roster
-        while self._exit_deadlines and self._exit_deadlines[0][0] <= now:
-            _, id, attempt = heapq.heappop(self._exit_deadlines)
-            job = self.active.get(id)
-            if job and job.state is JobState.RUN and job.attempt == attempt:
-                waited = duration.describe(job.exit_timeout or 0)
-                note = f"tasks were still running {waited} after the first ended (exit-timeout)"
-                self._endings.abort(job, now, Cause("exit-timeout", note))
+        if self._progress.exit_deadlines:
+            self._progress.abort_overdue(now)
         if roster.dependencies.next_alarm is not None:
             self._endings.decide(roster.dependencies.due(now), now)
         commands = self._endings.finish() + self._plan(0, now)
@@ -165,18 +161,8 @@ class Core:
             planner.enqueue(job)
         return [RecordChange(job), Record(job, entries)] if entries else []
 
-    def _on_started(self, event: PartStarted) -> list[Command]:
-        job = self._job_running(event.part)
-        if job is None or job.started:
-            return []
-        entries = lifecycle.start(job, event.at)
-        self.roster.planner_of(job).note_start(job)
-        if verdicts := self.roster.dependencies.job_starts(job):
-            self._endings.decide(verdicts, event.at)
-        return [Record(job, entries)]
-
     def _on_failed(self, event: PartFailed) -> None:
-        job = self._job_running(event.part)
+        job = self._progress.job_of(event.part)
         if job is None:
             return
         if event.bad_cpus:
@@ -185,49 +171,6 @@ class Core:
             self._tell_nests(event.part.rank)
         self._endings.abort(job, event.at, Cause(event.type, event.note))
 
-    def _on_ended(self, event: PartEnded) -> list[Command]:
-        job = self._job_running(event.part)
-        # Reports are repeated after a reconnection. Freeing twice would give away another's cores.
-        if job is None or job.open_ranks is None:
-            return [Forget(event.part)]
-        job.open_ranks.remove(event.part.rank)
-        if event.notes:
-            lifecycle.add_notes(job, event.notes)
-        if event.usage:
-            lifecycle.add_usage(job, event.usage)
-        is_first_exit = job.status is None and event.status is not None
-        if event.status is not None:
-            job.status = max(job.status or 0, event.status)
-        if not job.open_ranks:
-            self._endings.last_part_ended(job, event.at)
-            return [*self._endings.finish(), Forget(event.part)]
-        if is_first_exit and job.state is JobState.RUN:
-            self._after_first_exit(job, event.at)
-        return [Record(job, ()), Forget(event.part)]
-
-    def _after_first_exit(self, job: Job, at: float) -> None:
-        """Each node watches its own tasks; only the core sees across nodes."""
-        if job.exit_on_error and job.status:
-            note = f"a task exited with code {lifecycle.exit_code(job.status)} (exit-on-error)"
-            self._endings.abort(job, at, Cause("exit-on-error", note))
-        elif job.exit_timeout is not None:
-            heapq.heappush(self._exit_deadlines, (at + job.exit_timeout, job.id, job.attempt))
-
-    def _on_node_lost(self, event: NodeLost) -> list[Command]:
-        """An instance outlives the loss of any node but its script's."""
-        rank, at, note = event
-        cause = Cause("node-lost", note, {"node": self.planner.resources.cluster.nodes[rank].name})
-        commands: list[Command] = []
-        for job in list(self.roster.running_on(rank)):
-            if rank in (job.open_ranks or ()):
-                self._endings.abort(job, at, cause)
-                commands += self._endings.finish()
-                commands += self._on_ended(PartEnded(PartKey(job.id, job.attempt, rank), at, None))
-            elif job.terms.nested and job.state is JobState.RUN:
-                lifecycle.add_notes(job, (note,))
-                commands.append(Record(job, ()))
-        return commands
-
     def _on_instance_ending(self, event: InstanceEnding) -> None:
         self.roster.top.is_closed = True
         for job in [job for job in self.active.values() if not job.terms.parent]:
@@ -235,17 +178,6 @@ class Core:
                 self._endings.cancel(job, event.at, Cause("cancel", event.note))
             elif job.allocation is not None:
                 self._endings.abort(job, event.at, Cause("interrupted", event.note))
-
-    def interrupt_all(self, at: float, note: str) -> list[Command]:
-        """For jobs that were running when an earlier allocation was taken away."""
-        running = [job for job in self.active.values() if job.allocation is not None]
-        for job in running:
-            if not job.terms.parent:
-                self._endings.abort(job, at, Cause("interrupted", note))
-        commands = self._endings.finish()
-        for part in [part for job in running for part in open_parts(job)]:
-            commands += self._on_ended(PartEnded(part, at, None))
-        return commands
 
     def _on_cluster_event(self, event: ClusterEvent) -> list[Command]:
         self.node_changes += 1
@@ -263,21 +195,6 @@ class Core:
             if nest.holds(rank):
                 nest.follow(rank)
                 self.roster.stirred[nest.owner.id] = None
-
-    def _on_gpu_usage(self, event: GpuUsageMeasured) -> list[Command]:
-        if job := self.active.get(event.job):
-            measured = {"gpu_utilisation": event.utilisation, "peak_gpu_memory": event.peak_memory}
-            known = {name: value for name, value in measured.items() if value is not None}
-            if not known.items() <= (job.usage or {}).items():
-                job.usage = (job.usage or {}) | known
-                return [Record(job, ())]
-        return []
-
-    def _job_running(self, part: PartKey) -> Job | None:
-        job = self.active.get(part.job)
-        if job and job.attempt == part.attempt and part.rank in (job.open_ranks or ()):
-            return job
-        return None
 
 
 def _next_work(realm: Realm) -> float:

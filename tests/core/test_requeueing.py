@@ -3,7 +3,7 @@
 import pytest
 
 from skerry.jobspec.model import Retry
-from skerry.scheduler.core import open_parts
+from skerry.scheduler.endings import open_parts
 from skerry.scheduler.messages import InstanceEnding, NodeLost, NodeWentDown
 from skerry.scheduler.node.interface import PartEnded, PartFailed
 from tests.core.bench import Bench, name

@@ -1,0 +1,107 @@
+"""Jobs that run: what their parts' starts, ends and losses mean for the job as a whole."""
+
+import heapq
+
+from skerry.jobspec import duration
+from skerry.scheduler import lifecycle
+from skerry.scheduler.endings import Endings, open_parts
+from skerry.scheduler.job import Job, JobState
+from skerry.scheduler.lifecycle import Cause
+from skerry.scheduler.messages import Command, Forget, GpuUsageMeasured, NodeLost, Record
+from skerry.scheduler.node.interface import PartEnded, PartKey, PartStarted
+from skerry.scheduler.roster import Roster
+
+
+class Progress:
+    def __init__(self, roster: Roster, endings: Endings) -> None:
+        self._roster, self._active, self._endings = roster, roster.active, endings
+        self.exit_deadlines: list[tuple[float, int, int]] = []  # a heap of (time, job, attempt)
+
+    def part_started(self, event: PartStarted) -> list[Command]:
+        job = self.job_of(event.part)
+        if job is None or job.started:
+            return []
+        entries = lifecycle.start(job, event.at)
+        self._roster.planner_of(job).note_start(job)
+        if verdicts := self._roster.dependencies.job_starts(job):
+            self._endings.decide(verdicts, event.at)
+        return [Record(job, entries)]
+
+    def part_ended(self, event: PartEnded) -> list[Command]:
+        job = self.job_of(event.part)
+        # Reports are repeated after a reconnection. Freeing twice would give away another's cores.
+        if job is None or job.open_ranks is None:
+            return [Forget(event.part)]
+        job.open_ranks.remove(event.part.rank)
+        if event.notes:
+            lifecycle.add_notes(job, event.notes)
+        if event.usage:
+            lifecycle.add_usage(job, event.usage)
+        is_first_exit = job.status is None and event.status is not None
+        if event.status is not None:
+            job.status = max(job.status or 0, event.status)
+        if not job.open_ranks:
+            self._endings.last_part_ended(job, event.at)
+            return [*self._endings.finish(), Forget(event.part)]
+        if is_first_exit and job.state is JobState.RUN:
+            self._after_first_exit(job, event.at)
+        return [Record(job, ()), Forget(event.part)]
+
+    def node_lost(self, event: NodeLost) -> list[Command]:
+        """An instance outlives the loss of any node but its script's."""
+        rank, at, note = event
+        node = self._roster.top.planner.resources.cluster.nodes[rank]
+        cause = Cause("node-lost", note, {"node": node.name})
+        commands: list[Command] = []
+        for job in list(self._roster.running_on(rank)):
+            if rank in (job.open_ranks or ()):
+                self._endings.abort(job, at, cause)
+                commands += self._endings.finish()
+                commands += self.part_ended(PartEnded(PartKey(job.id, job.attempt, rank), at, None))
+            elif job.terms.nested and job.state is JobState.RUN:
+                lifecycle.add_notes(job, (note,))
+                commands.append(Record(job, ()))
+        return commands
+
+    def interrupt_all(self, at: float, note: str) -> list[Command]:
+        running = [job for job in self._active.values() if job.allocation is not None]
+        for job in running:
+            if not job.terms.parent:
+                self._endings.abort(job, at, Cause("interrupted", note))
+        commands = self._endings.finish()
+        for part in [part for job in running for part in open_parts(job)]:
+            commands += self.part_ended(PartEnded(part, at, None))
+        return commands
+
+    def note_gpu_usage(self, event: GpuUsageMeasured) -> list[Command]:
+        if job := self._active.get(event.job):
+            measured = {"gpu_utilisation": event.utilisation, "peak_gpu_memory": event.peak_memory}
+            known = {name: value for name, value in measured.items() if value is not None}
+            if not known.items() <= (job.usage or {}).items():
+                job.usage = (job.usage or {}) | known
+                return [Record(job, ())]
+        return []
+
+    def abort_overdue(self, now: float) -> None:
+        while self.exit_deadlines and self.exit_deadlines[0][0] <= now:
+            _, id, attempt = heapq.heappop(self.exit_deadlines)
+            job = self._active.get(id)
+            if job and job.state is JobState.RUN and job.attempt == attempt:
+                waited = duration.describe(job.exit_timeout or 0)
+                note = f"tasks were still running {waited} after the first ended (exit-timeout)"
+                self._endings.abort(job, now, Cause("exit-timeout", note))
+
+    def job_of(self, part: PartKey) -> Job | None:
+        """None if that part has ended, or belongs to an earlier attempt."""
+        job = self._active.get(part.job)
+        if job and job.attempt == part.attempt and part.rank in (job.open_ranks or ()):
+            return job
+        return None
+
+    def _after_first_exit(self, job: Job, at: float) -> None:
+        """Each node watches its own tasks; only the core sees across nodes."""
+        if job.exit_on_error and job.status:
+            note = f"a task exited with code {lifecycle.exit_code(job.status)} (exit-on-error)"
+            self._endings.abort(job, at, Cause("exit-on-error", note))
+        elif job.exit_timeout is not None:
+            heapq.heappush(self.exit_deadlines, (at + job.exit_timeout, job.id, job.attempt))
