@@ -85,15 +85,17 @@ class Installs:
         return self._once("alone", lambda home: new_environment(home, "-c", LOCK, self.wheel()))
 
     def with_tools(self):
-        return self._once("with-tools", self.install_with_tools)
+        return self._once("with-tools", self._install_with_tools)
 
-    def install_with_tools(self, home):
+    def _install_with_tools(self, home):
         # Where both locks pin a package, the tools have the last word.
         theirs = {line.partition("==")[0] for line in TOOLS_LOCK.read_text().splitlines()}
         ours = [line for line in LOCK.read_text().splitlines() if line.split("==")[0] not in theirs]
         pins = home.with_suffix(".lock")
         pins.write_text("\n".join(ours))
-        return new_environment(home, "-c", pins, "-r", TOOLS_LOCK, self.wheel())
+        new_environment(home, "-c", pins, "-r", TOOLS_LOCK, self.wheel())
+        # The tools start dozens of times, and would collect garbage all through their imports.
+        (site_packages(home) / "hurry.pth").write_text("import gc; gc.set_threshold(100_000)\n")
 
     def _once(self, name, make):
         made, done = self._shared / name, self._shared / f"{name}.done"

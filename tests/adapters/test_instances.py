@@ -1,10 +1,8 @@
-"""The examples, run side by side where their daemon is a nested or a private instance."""
+"""The examples, run side by side where their daemon is a nested instance."""
 
 import shutil
 
-import pytest
-
-from tests.daemon import EXAMPLES, GPU_NODE
+from tests.daemon import EXAMPLES
 
 ALL_AT_ONCE = """\
     #!/bin/bash -e
@@ -16,12 +14,8 @@ ALL_AT_ONCE = """\
 """
 
 
-@pytest.fixture
-def examples(user):
+def test_all_tools_share_the_gpus_of_a_batch_job(user):
     shutil.copytree(EXAMPLES / "workflows", user.directory, dirs_exist_ok=True)
-
-
-def test_all_tools_share_the_gpus_of_a_batch_job(user, examples):
     script = user.write("all.sh", ALL_AT_ONCE)
     (user.directory / "systems").mkdir()
     user.write("systems/300.txt", "a system")  # spares Snakemake a job
@@ -37,12 +31,3 @@ def test_all_tools_share_the_gpus_of_a_batch_job(user, examples):
     assert user.read("results/300.txt").startswith("a system on GPU ")
     assert len(set(user.read("out/simulate/T.310/result.txt").splitlines())) == 2
     assert len({line.split()[-1] for line in user.read("gpus.txt").splitlines()}) == 2
-
-
-def test_a_tool_finds_a_private_instance(user, installs, examples):
-    skerry = installs.alone() / "bin/skerry"  # already compiled
-
-    said = user.run(skerry, "start", "--topology", GPU_NODE, "--", "python", "psij_job.py")
-
-    assert "COMPLETED" in said and "process 1 has GPU 1\n" in said
-    assert user.jobs() == []

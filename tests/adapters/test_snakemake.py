@@ -5,6 +5,16 @@ import signal
 from tests.adapters.user import AWKWARD
 
 SNAKEMAKE = "snakemake", "--executor", "skerry", "--jobs", 10, "--scheduler", "greedy"
+TWO_RULES = """
+    rule second:
+        input: "first"
+        output: "second"
+        shell: "true"
+
+    rule first:
+        output: "first"
+        shell: "true"
+"""
 
 
 def test_rules_get_what_they_ask_for_and_a_refusal_or_failure_says_why(user):
@@ -57,49 +67,31 @@ def test_rules_get_what_they_ask_for_and_a_refusal_or_failure_says_why(user):
     assert any("1 TB" in line for line in refusals) and any("1g.10gb" in line for line in refusals)
 
 
-def test_a_workflow_outlives_the_daemon_and_an_interrupt_cancels_its_jobs(user):
-    user.write(
-        "Snakefile",
-        """
-        rule second:
-            input: "first"
-            output: "second"
-            shell: "sleep 100"
+def occupy_the_nodes(user):
+    """So that no job starts a Snakemake of its own."""
+    user.daemon.submit({"command": ["sleep", "100"], "nodes": 2})
 
-        rule first:
-            output: "first"
-            shell: "until [ -e go ]; do sleep 0.05; done; touch first"
-        """,
-    )
-    snakemake = user.start(*SNAKEMAKE)
-    user.running("first")
+
+def test_a_workflow_outlives_the_daemon_and_an_interrupt_cancels_its_jobs(user):
+    user.write("Snakefile", TWO_RULES)
+    occupy_the_nodes(user)
+    snakemake = user.start(*SNAKEMAKE, "--retries", 1)
+    assert any("waits: " in line for line in snakemake.stdout)
 
     user.daemon.stop(kill=True)
-    user.write("go", "")
     assert any("trying again" in line for line in snakemake.stdout)
     user.daemon.start()
-    user.running("second")
+    user.daemon.cancel(user.jobs("first")[0])
+    user.sees("first", "result", ["CANCELED", None])  # It has seen that, and tries again.
     snakemake.send_signal(signal.SIGINT)
 
     user.finish(snakemake, code=1)
-    user.sees(None, "result", ["COMPLETED", "CANCELED"])
+    user.sees(None, "result", [None, "CANCELED", "CANCELED"])
 
 
 def test_a_workflow_submitted_all_at_once_keeps_its_order(user):
-    user.write(
-        "Snakefile",
-        """
-        rule second:
-            input: "first"
-            output: "second"
-            shell: "true"
-
-        rule first:
-            output: "first"
-            shell: "true"
-        """,
-    )
-    user.daemon.submit({"command": ["sleep", "100"], "nodes": 2})  # so that neither starts
+    user.write("Snakefile", TWO_RULES)
+    occupy_the_nodes(user)
 
     user.run(*SNAKEMAKE, "--immediate-submit", "--notemp")
 
