@@ -3,6 +3,7 @@
 from skerry.jobspec.model import Request
 from skerry.scheduler.queue.planner import Planner
 from skerry.scheduler.reason import Reason
+from skerry.scheduler.why import words
 from skerry.scheduler.why.prospect import Prospect
 
 
@@ -11,7 +12,7 @@ def why_never(planner: Planner, group: Request) -> Reason | None:
         return None
     sizes = [planner.rationing.sizes.least(member) for member in group.members]
     cores, gpus = sum(size.cores for size in sizes), sum(size.gpus for size in sizes)
-    needs = f"{cores:,} core{'' if cores == 1 else 's'}"
+    needs = words.quantity("core", cores)
     needs += f" and {gpus:g} GPU{'' if gpus == 1 else 's'}" if gpus else ""
     where = "no one node" if group.same_node else "not even the empty cluster"
     message = f"its {len(sizes)} jobs need {needs} at once, and {where} has room for them all"
@@ -40,8 +41,8 @@ def _largest_node(planner: Planner) -> str | None:
     node = max(nodes, key=lambda node: len(node.inventory.cores), default=None)
     if node is None:
         return None
-    text = f"{node.name} has {len(node.inventory.cores)} cores"
+    text = f"{node.name} has {words.quantity('core', len(node.inventory.cores))}"
     excluded = [each for each in node.inventory.excluded if each.resource == "core"]
     if count := sum(each.count for each in excluded):
-        text += f", and {count} more that are excluded ({excluded[0].why})"
+        text += f", and {count} more that {words.verb('core', count)} excluded ({excluded[0].why})"
     return text

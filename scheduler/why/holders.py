@@ -30,7 +30,7 @@ class Holding(NamedTuple):
 
 def find(holders: Holders, resource: str, rank: int | None) -> Holding:
     examined = list(islice(holders(rank), _MOST_EXAMINED + 1))
-    kind = "gpu" if resource == "gpu-memory" else resource
+    kind = "mig" if resource.startswith("mig-") else "gpu" if resource == "gpu-memory" else resource
     amounts = [(_amount(allocation, kind, rank), job) for job, allocation in examined]
     is_measured = any(amount for amount, _ in amounts)
     if is_measured or kind in _AMOUNT_IN:
