@@ -49,7 +49,7 @@ class Core:
         self.planner = planner
         self.carries_over = carries_over
         self.roster = Roster(planner, ends_at or inf)
-        self.node_changes = 0  # counts events about the cluster
+        self.node_changes = 0  # counts changes to the cluster and to what is in service
         self.active = self.roster.active
         self._endings = Endings(self.roster)
         self._progress = Progress(self.roster, self._endings)
@@ -166,6 +166,7 @@ class Core:
         if job is None:
             return
         if event.bad_cpus:
+            self.node_changes += 1
             self.planner.resources.withdraw_cpus(event.part.rank, event.bad_cpus)
             self.planner.replan()
             self._tell_nests(event.part.rank)

@@ -87,11 +87,10 @@ class Job:
     attempt: int = 0  # counts its allocations
     retried: int = 0  # how many of its retries it has used
     allocation: Allocation | None = None  # set from RUN on
-    open_ranks: set[int] | None = (
-        None  # the parts that have not ended, from RUN on, by the top's ranks
-    )
+    open_ranks: set[int] | None = None  # from RUN on: the top's ranks of the parts not yet ended
     deadline: float = inf  # the end of its instance, from RUN on
-    started: bool = False
+    started: bool = False  # in this attempt
+    has_started: bool = False  # in any
     t_run: float | None = None  # when it was allocated, then when it really started
     t_inactive: float | None = None
     status: int | None = None  # the greatest wait status so far
@@ -105,11 +104,6 @@ class Job:
     @property
     def expiration(self) -> float | None:
         return expiration(self.t_run, self.duration, self.deadline)
-
-    @property
-    def has_started(self) -> bool:
-        """In any attempt."""
-        return self.started or self.attempt > (self.t_run is not None)
 
 
 def expiration(t_run: float | None, duration: float, deadline: float) -> float | None:

@@ -94,7 +94,7 @@ def allocate(job: Job, ranks: set[int], at: float) -> list[LogEntry]:
 
 def start(job: Job, at: float) -> list[LogEntry]:
     entry = _entry(job, at, "start")
-    job.started = True
+    job.started = job.has_started = True
     job.t_run = job.t_logged
     return [entry]
 

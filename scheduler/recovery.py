@@ -105,7 +105,7 @@ def _add_progress(job: Job, row: sqlite3.Row) -> None:
     job.state = JobState(row["state"])
     job.attempt = row["attempt"]
     job.retried = row["retried"]
-    job.started = bool(row["started"])
+    job.started, job.has_started = bool(row["started"]), bool(row["has_started"])
     job.t_run = row["t_run"]
     job.status = row["status"]
     job.result = row["result"] and Result(row["result"])

@@ -36,6 +36,13 @@ _JOB_ROWS = f"""
     SELECT jobs.*, summary, nslots, placement, deadline FROM jobs
     JOIN jobspecs ON jobspecs.id = jobs.jobspec {_ITS_ALLOCATION}
 """
+# In any attempt. Only the event log says whether an earlier one got as far as starting.
+_HAS_STARTED = """
+    CASE WHEN started OR jobs.attempt <= (t_run IS NOT NULL) THEN started ELSE EXISTS (
+        SELECT 1 FROM events
+        WHERE events.job = jobs.id AND instr(CAST(lines AS TEXT), '"name":"start"')
+    ) END AS has_started
+"""
 _BELOW = """
     WITH RECURSIVE below(id) AS (
         SELECT id FROM jobs WHERE parent = ?
@@ -107,7 +114,7 @@ class Reader:
     def active_jobs(self) -> Iterator[sqlite3.Row]:
         """Oldest first, each with the record of its allocation if it has one."""
         return self.db.execute(
-            f"SELECT jobs.*, record, deadline FROM jobs {_ITS_ALLOCATION}"
+            f"SELECT jobs.*, {_HAS_STARTED}, record, deadline FROM jobs {_ITS_ALLOCATION}"
             f" WHERE {_ACTIVE} ORDER BY jobs.id"
         )
 
@@ -124,7 +131,7 @@ class Reader:
     def outcomes(self, jobs: Collection[int]) -> dict[int, Outcome]:
         """Of those that have ended, and are still here."""
         rows = self.db.execute(
-            "SELECT jobs.id, result, started OR attempt > (t_run IS NOT NULL), reason"
+            f"SELECT jobs.id, result, {_HAS_STARTED}, reason"
             " FROM json_each(?) AS asked CROSS JOIN jobs ON jobs.id = asked.value"
             " WHERE state = 'INACTIVE'",
             (orjson.dumps(list(jobs)).decode(),),

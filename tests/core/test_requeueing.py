@@ -4,7 +4,13 @@ import pytest
 
 from skerry.jobspec.model import Retry
 from skerry.scheduler.endings import open_parts
-from skerry.scheduler.messages import InstanceEnding, NodeLost, NodeWentDown
+from skerry.scheduler.messages import (
+    ClockTicked,
+    InstanceEnding,
+    JobsSubmitted,
+    NodeLost,
+    NodeWentDown,
+)
 from skerry.scheduler.node.interface import PartEnded, PartFailed
 from tests.core.bench import Bench, name
 from tests.match.build import cluster, copies, machine
@@ -27,6 +33,26 @@ def test_a_job_is_retried_so_often_and_its_dependants_see_only_the_last_attempt(
         bench.finish(flaky, status=256)
 
     assert (flaky.result, rescue.state) == ("FAILED", "RUN")
+
+
+def test_an_attempt_that_failed_to_launch_is_no_start():
+    bench = Bench(machine())
+    broken = bench.job(ONE, retry=Retry(1))
+    bench.core.handle(JobsSubmitted([broken]))
+    early = bench.job(ONE, after=[("afterstart", broken)])
+    late = bench.job(ONE, after=[("afterstart", broken)])
+
+    for dependant in early, late:
+        bench.core.handle(ClockTicked(0))
+        bench.core.handle(JobsSubmitted([dependant]))
+        assert dependant.state == "DEPEND"
+        (part,) = open_parts(broken)
+        bench.core.handle(PartFailed(part, 0, "exec", "no such program"))
+        bench.core.handle(PartEnded(part, 0, None))
+
+    assert (broken.attempt, broken.result) == (2, "FAILED")
+    assert early.reason["message"].endswith("which failed before it started")
+    assert late.reason == early.reason
 
 
 @pytest.mark.parametrize(
@@ -183,3 +209,12 @@ def test_a_queue_that_carries_over_starts_nothing_too_long_and_keeps_what_it_int
     bench.let_stop()
 
     assert bench.waiting == [long, short] and bench.core.next_tick() is None
+
+
+def test_a_cpu_that_a_launch_finds_gone_counts_as_a_change_of_the_nodes():
+    bench = Bench(machine())
+    (part,) = open_parts(bench.submit(ONE))
+
+    bench.tell(PartFailed(part, 0, "exec", "CPU 0 has gone", (0,)))
+
+    assert bench.core.node_changes == 1
