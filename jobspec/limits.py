@@ -1,4 +1,4 @@
-"""Every bound on what a jobspec, or one of Flux's small formats, may hold.
+"""The bounds on what a jobspec, or one of Flux's small formats, may hold; schema.json has more.
 
 Each lies well above real use, and past it the refusal is quick. docs/limits.md lists them.
 """
@@ -15,12 +15,10 @@ VERTICES = 256
 RESOURCE_DEPTH = 16
 COUNT = 1 << 50  # room for memory in bytes, yet exact as a JSON number
 COUNT_RUNS = 1024  # in a list of counts
-TASK_ENTRIES = 256
 TASKS = 1 << 20
 DURATION = 100 * 365 * 86400
 CONSTRAINT_TERMS = 1024
 CONSTRAINT_CHARACTERS = 100_000  # over all its values
-FILES = 4096
 
 NAME_LENGTH = 255  # of a job, label, type, host or property
 PATH_BYTES = 4095  # Linux's PATH_MAX, less the closing NUL

@@ -110,7 +110,7 @@ def _decode_children(entries: Any) -> dict[int, tuple[int, int]]:
             _decode_mask(children.get("core"), f"{where}/children/core"),
             _decode_mask(children.get("gpu", ""), f"{where}/children/gpu"),
         )
-        for rank in _decode_ranks(entry.get("rank"), f"{where}/rank"):
+        for rank in _decode_ids(entry.get("rank"), f"{where}/rank"):
             if rank in by_rank:
                 raise _invalid(f"{where}/rank", f"rank {rank} is listed twice")
             by_rank[rank] = masks
@@ -139,14 +139,14 @@ def _decode_properties(properties: Any, ranks: Collection[int]) -> dict[int, lis
             check_property_name(name)
         except FormatError as error:
             raise _invalid("/execution/properties", str(error)) from None
-        for rank in _decode_ranks(text, where):
+        for rank in _decode_ids(text, where):
             if rank not in ranks:
                 raise _invalid(where, f"rank {rank} is not in R_lite")
             by_rank.setdefault(rank, []).append(name)
     return by_rank
 
 
-def _decode_ranks(text: Any, where: str) -> list[int]:
+def _decode_ids(text: Any, where: str) -> list[int]:
     _expect(text, str, where)
     try:
         return idset.decode(text)
@@ -155,7 +155,7 @@ def _decode_ranks(text: Any, where: str) -> list[int]:
 
 
 def _decode_mask(text: Any, where: str) -> int:
-    ids = _decode_ranks(text, where)
+    ids = _decode_ids(text, where)
     if ids and ids[-1] > limits.CPU_NUMBER:
         raise _invalid(where, f"{quote(text)} has an id above the limit of {limits.CPU_NUMBER}")
     return idset.to_mask(ids)

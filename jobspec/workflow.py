@@ -1,7 +1,7 @@
 """The attributes that tie a job to others: dependencies, retries, and an instance of its own.
 
-Most faults here are refusals to honour rather than errors. These keys once had no effect, so a
-stored jobspec may hold anything in them, and it must still be read.
+Most faults here are refusals to honour rather than errors. A jobspec stored by an older release
+may hold anything in these keys, and it must still be read.
 """
 
 import math

@@ -8,7 +8,6 @@ from operator import attrgetter
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from skerry.jobspec import idset
 from skerry.scheduler.discovery.inventory import Inventory
 from skerry.scheduler.graph.cluster import Cluster
 from skerry.scheduler.job import HOLD_URGENCY, Job, JobState
@@ -103,7 +102,7 @@ def _out_of_service(resources: Resources, rank: int) -> Amounts:
     for _, allocation in resources.holders(rank):
         grant = allocation.grants[bisect_left(allocation.grants, rank, key=attrgetter("rank"))]
         cores, slices = cores | grant.cores, slices | grant.slices
-        gpus |= grant.gpus | idset.to_mask(gpu for gpu, _ in grant.gpu_shares)
+        gpus |= grant.gpus | grant.shared_gpus
     usable = _usable(resources.cluster.nodes[rank].inventory)
     return Amounts(*(a - b for a, b in zip(usable, _bits(cores, gpus, slices), strict=True)))
 

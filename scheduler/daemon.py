@@ -132,11 +132,11 @@ class Daemon:
         """The new jobs' ids, once they are on disk."""
         if earlier := self._intake.replay(submission):
             return await earlier
-        # While it gave way to others, a retry of this very submission may have come in.
         realm = self.realm(submission.parent)
         if submission.parent and realm.is_closed:
             raise InstanceGoneError(f"the instance of {jobid.encode(submission.parent)} is ending")
         submission, gave_way = await screening.screen(submission, realm, self.reader.has_job)
+        # While it gave way to others, a retry of this very submission may have come in.
         if gave_way and (earlier := self._intake.replay(submission)):
             return await earlier
         active = len(self.core.active) + self._intake.jobs_waiting

@@ -6,7 +6,6 @@ The top instance has the whole cluster. A nested one has what the job that owns 
 from collections.abc import Iterator
 from typing import Any
 
-from skerry.jobspec.idset import to_mask
 from skerry.scheduler.carving import carve
 from skerry.scheduler.job import Job
 from skerry.scheduler.match.allocation import Allocation, Grant
@@ -96,7 +95,7 @@ class Nest(Realm):
         owner = self._grants[grant.rank]
         shares = tuple(share for share in owner.gpu_shares if grant.gpus >> share[0] & 1)
         return grant._replace(
-            gpus=grant.gpus & ~to_mask(gpu for gpu, _ in shares),
+            gpus=grant.gpus & ~owner.shared_gpus,
             gpu_shares=tuple(sorted(grant.gpu_shares + shares)),
             memory=grant.memory or (0 if owner.exclusive else owner.memory),
             exclusive=grant.exclusive and owner.exclusive,

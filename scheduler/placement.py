@@ -80,9 +80,8 @@ def _gpus(grant: Grant, node: Node) -> list[dict[str, Any]]:
 
 
 def _slices(grant: Grant, node: Node) -> list[dict[str, Any]]:
-    slices = [(gpu, piece) for gpu in node.inventory.gpus for piece in gpu.slices]
     return [
         {"uuid": piece.uuid, "profile": piece.profile, "gpu": gpu.id}
-        for number, (gpu, piece) in enumerate(slices)
+        for number, (gpu, piece) in enumerate(node.inventory.slices)
         if grant.slices >> number & 1
     ]

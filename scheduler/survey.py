@@ -1,8 +1,7 @@
 """Where the cluster comes from: this machine, a recording, or the config file."""
 
 import socket
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ from skerry.scheduler import listing
 from skerry.scheduler.discovery.machine import discover
 from skerry.scheduler.graph import config
 from skerry.scheduler.graph.cluster import NO_HARDWARE, Cluster
+from skerry.scheduler.graph.fields import located
 from skerry.scheduler.graph.load import load_cluster
 from skerry.scheduler.resources import Resources
 
@@ -46,7 +46,7 @@ def find_site(source: Source) -> Site:
             "--nodes makes copies of a recorded machine, so it needs --topology; "
             "to record this one: skerry discover --json > machine.json"
         )
-    with _blaming(source.config):
+    with located(str(source.config)):
         described = bool(source.tables and config.defines_nodes(source.tables))
     if source.head and (described or source.topology):
         raise SkerryError("--head offers no cores, so it cannot rehearse on a described machine")
@@ -57,17 +57,9 @@ def find_site(source: Source) -> Site:
         inventory = NO_HARDWARE if source.head else discover(memory=source.memory, **usable)
         cluster = Cluster.of([(source.name or host_name(), inventory)])
     if cluster is None or source.tables:
-        with _blaming(source.config):
+        with located(str(source.config)):
             cluster = config.apply(cluster, source.tables or {}, source.config.parent, **usable)
     return Site(cluster, rehearsal=described or source.topology is not None)
-
-
-@contextmanager
-def _blaming(file: Path) -> Iterator[None]:
-    try:
-        yield
-    except SkerryError as error:
-        raise SkerryError(f"{file}: {error}") from None
 
 
 def survey(source: Source) -> dict[str, Any]:

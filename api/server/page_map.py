@@ -112,7 +112,7 @@ def _held(resources: Resources, rank: int, kind: tuple[int, int, int, bool]) -> 
     for _, allocation in resources.holders(rank):
         grant = _grant_on(allocation.grants, rank)
         cores, slices = cores | grant.cores, slices | grant.slices
-        gpus |= grant.gpus | idset.to_mask(gpu for gpu, _ in grant.gpu_shares)
+        gpus |= grant.gpus | grant.shared_gpus
     return cores.bit_count(), gpus.bit_count(), slices.bit_count()
 
 

@@ -6,6 +6,8 @@ An inventory holds no host name, so machines that are alike have equal inventori
 from dataclasses import dataclass
 from typing import Literal
 
+from skerry.jobspec.idset import mask_ids
+
 
 @dataclass(frozen=True, slots=True)
 class Core:
@@ -61,6 +63,15 @@ class Inventory:
     excluded: tuple[Exclusion, ...] = ()
     warnings: tuple[str, ...] = ()
     nvidia_driver: str | None = None  # its version, such as "580.105.08"
+
+    @property
+    def slices(self) -> list[tuple[Gpu, MigSlice]]:
+        """Each with its GPU, in the order of their bits in a mask."""
+        return [(gpu, piece) for gpu in self.gpus for piece in gpu.slices]
+
+    def cpus_of(self, cores: int) -> list[int]:
+        """The OS numbers of a mask of cores, core by core."""
+        return [cpu for core in mask_ids(cores) for cpu in self.cores[core].cpus]
 
     @property
     def one_slice_per_process(self) -> bool:

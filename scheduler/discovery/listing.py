@@ -27,7 +27,7 @@ def describe(inventory: Inventory) -> dict[str, Any]:
         "cpus": encode(cpu for core in inventory.cores for cpu in core.cpus),
         "memory": sum(inventory.numa_memory) or None,
         "gpus": [_gpu(gpu) for gpu in inventory.gpus],
-        "mig": [_slice(piece, gpu) for gpu in inventory.gpus for piece in gpu.slices],
+        "mig": [_slice(piece, gpu) for gpu, piece in inventory.slices],
         "excluded": [_exclusion(exclusion) for exclusion in inventory.excluded],
         "warnings": list(inventory.warnings),
         "topology": _topology(inventory),

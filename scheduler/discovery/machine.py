@@ -35,7 +35,7 @@ from skerry.scheduler.discovery.inventory import Inventory
 from skerry.scheduler.discovery.listing import explain, inventory_from
 
 _MAX_BYTES = 16 << 20  # the largest machines' XML is about 2 MB
-_BEFORE_XML = codecs.BOM_UTF8 + codecs.BOM_UTF16_LE + b"\0 \t\r\n"
+_BEFORE_XML = codecs.BOM_UTF8 + codecs.BOM_UTF16_LE + b"\0 \t\r\n"  # UTF-16 has the zeros
 
 
 def discover(
@@ -82,9 +82,13 @@ def read_topology(
     if len(data) > _MAX_BYTES:
         raise DiscoveryError(f"the topology is larger than the limit of {_MAX_BYTES >> 20} MB")
     limits = Limits(frozenset(reserve_cpus), use_isolated)
-    if data.lstrip(_BEFORE_XML).startswith(b"<"):
+    if is_xml(data):
         return _inventory(hwloc.read(data.lstrip()), limits, causes.RECORDING_ADVICE)
     return _restricted(inventory_from(_only_node(data)), limits)
+
+
+def is_xml(data: bytes) -> bool:
+    return data.lstrip(_BEFORE_XML).startswith(b"<")
 
 
 def _live_hardware(host: Host) -> tuple[Hardware, list[str]]:

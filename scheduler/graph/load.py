@@ -10,7 +10,7 @@ from skerry.jobspec import document, limits
 from skerry.jobspec.wording import quote
 from skerry.scheduler.discovery.inventory import Inventory
 from skerry.scheduler.discovery.listing import inventory_from
-from skerry.scheduler.discovery.machine import read_topology
+from skerry.scheduler.discovery.machine import is_xml, read_topology
 from skerry.scheduler.graph import assembly, fields, jgf_reader, jgf_vertices, rset
 from skerry.scheduler.graph.bulk import collector_paused
 from skerry.scheduler.graph.cluster import Cluster, ClusterError, Node
@@ -21,7 +21,6 @@ MAX_FILE_BYTES = 512 << 20  # the JGF of 11,000 nodes of 96 cores takes a third 
 _EXPECTED = "expected hwloc XML, the JSON of `skerry discover --json`, JGF or R"
 _CLUSTER_KEYS = ("nodes", "graph", "execution")
 _MACHINE_KEYS = ("topology", "cpus")
-_BEFORE_XML = b"\xef\xbb\xbf\xff\xfe\0 \t\r\n"  # byte order marks, UTF-16's zeros, white space
 
 
 @collector_paused()
@@ -37,7 +36,7 @@ def load_cluster(
             fields.whole(1, assembly.MAX_NODES)(nodes)
     with located(str(path)):
         data = _read(path)
-        parsed = {} if data.lstrip(_BEFORE_XML).startswith(b"<") else _parse(data)
+        parsed = {} if is_xml(data) else _parse(data)
         if (machine := _only_machine(parsed)) is not None:
             inventory = read_topology(data, reserve_cpus=reserve_cpus, use_isolated=use_isolated)
             cluster = Cluster([Node("node0", 0, inventory, _properties(machine))])

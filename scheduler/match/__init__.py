@@ -11,9 +11,11 @@ comes from placing a `Load` on its stock, which depends on nothing else and is m
     picks, gpus                     which cores and GPUs are best, and which qualify
     strain                          whether another node might do better
     policy, single, composite       which nodes: their order, one kind of part, or several
+    joint                           the requests of a group, which must all fit at once
     search                          bounded backtracking, for requests whose parts compete
     matcher, refusal                the way in, and refusals as data
     calendar, timeline              the same over time, for backfill
     open_ended, thrift              reservations with no known start; and sparing what is free
     allocation, record              the result, and its stored form
+    bits                            walking masks
 """

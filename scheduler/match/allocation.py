@@ -1,6 +1,9 @@
 """What a job was granted. Sets of cores, GPUs and slices are integer masks."""
 
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple, TypeVar
+
+_Key = TypeVar("_Key", int, str)
 
 
 class Slot(NamedTuple):
@@ -25,6 +28,10 @@ class Grant(NamedTuple):
     slots: tuple[Slot, ...] = ()  # a slot that spans nodes is listed on its first
     pools: tuple[tuple[str, int], ...] = ()  # (type, amount) of the node's own pools
 
+    @property
+    def shared_gpus(self) -> int:
+        return gpus_in(self.gpu_shares)
+
 
 class Allocation(NamedTuple):
     grants: tuple[Grant, ...]  # by rank
@@ -35,3 +42,20 @@ class Restored(Allocation):
     """Read back from the store. Its amounts may exceed what a changed machine now has."""
 
     __slots__ = ()
+
+
+def gpus_in(shares: Iterable[tuple[int, int]]) -> int:
+    mask = 0
+    for gpu, _ in shares:
+        mask |= 1 << gpu
+    return mask
+
+
+def added(
+    amounts: Iterable[tuple[_Key, int]], changes: Iterable[tuple[_Key, int]], sign: int = 1
+) -> tuple[tuple[_Key, int], ...]:
+    """Shares or pools, in order, without those that come to nothing."""
+    totals = dict(amounts)
+    for key, amount in changes:
+        totals[key] = totals.get(key, 0) + sign * amount
+    return tuple(sorted(item for item in totals.items() if item[1]))

@@ -148,12 +148,6 @@ class Calendar:
         self._starts.append(inf)
         return Reservation(inf, allocation, inf)
 
-    def book(self, reservation: Reservation, now: float) -> None:
-        """Holds a reservation with a known start, such as one that was dropped and should stay."""
-        timeline = self._timeline_at(now)
-        timeline.look_ahead(reservation.start)
-        self._hold(timeline, reservation)
-
     def _hold(self, timeline: Timeline, reservation: Reservation) -> None:
         start, allocation, end = reservation
         self._outdate(timeline.book(allocation, start, end))

@@ -1,16 +1,14 @@
 """Placing the requests of a group one after another, so that all fit at once or none does."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from typing import Protocol, TypeVar
+from collections.abc import Sequence
+from typing import Protocol
 
-from skerry.scheduler.match.allocation import Allocation, Grant
+from skerry.scheduler.match.allocation import Allocation, Grant, added
 from skerry.scheduler.match.bits import ascending
 from skerry.scheduler.match.index import Index
 from skerry.scheduler.match.search import GaveUp
 from skerry.scheduler.match.site import Site
 
-_Key = TypeVar("_Key", int, str)
 _ORDERS = 4  # tried before the group is taken not to fit
 
 
@@ -78,7 +76,8 @@ def _join(parts: Sequence[Allocation]) -> Joined:
     for grant in (grant for part in parts for grant in part.grants):
         other = grants.get(grant.rank)
         grants[grant.rank] = grant if other is None else _both(grant, other)
-    joined = Joined(tuple(sorted(grants.values())), _added(*(part.pools for part in parts)))
+    pools = added((), (pool for part in parts for pool in part.pools))
+    joined = Joined(tuple(sorted(grants.values())), pools)
     joined.parts = parts
     return joined
 
@@ -89,14 +88,7 @@ def _both(one: Grant, other: Grant) -> Grant:
         one.cores | other.cores,
         one.gpus | other.gpus,
         one.slices | other.slices,
-        _added(one.gpu_shares, other.gpu_shares),
+        added(one.gpu_shares, other.gpu_shares),
         one.memory + other.memory,
-        pools=_added(one.pools, other.pools),
+        pools=added(one.pools, other.pools),
     )
-
-
-def _added(*amounts: Iterable[tuple[_Key, int]]) -> tuple[tuple[_Key, int], ...]:
-    totals: Counter[_Key] = Counter()
-    for each in amounts:
-        totals.update(dict(each))
-    return tuple(sorted(totals.items()))

@@ -30,9 +30,7 @@ class Layout:
         self._graph = shape.graph
         inventory = shape.inventory
         self.gpu: dict[int, Gpu] = {gpu.id: gpu for gpu in inventory.gpus}
-        self.slice: Sequence[tuple[Gpu, MigSlice]] = [
-            (gpu, piece) for gpu in inventory.gpus for piece in gpu.slices
-        ]
+        self.slice = inventory.slices
         self.cores = (1 << len(inventory.cores)) - 1
         self.gpus = to_mask(gpu.id for gpu in inventory.gpus if not gpu.mig_mode)
         self.slices = (1 << len(self.slice)) - 1

@@ -8,7 +8,6 @@ resources of which less is still held. So what it waits for can only shrink, and
 from collections.abc import Hashable, Iterator
 from itertools import chain, islice
 
-from skerry.jobspec.idset import to_mask
 from skerry.jobspec.model import Request
 from skerry.scheduler.match.allocation import Allocation, Grant
 from skerry.scheduler.match.bits import ascending
@@ -119,8 +118,10 @@ class OpenEnded:
         holders = list(self._holders.get(grant.rank, {}).values())
         if (stock.cores & cores).bit_count() < count:
             return first_of(count, cores, stock.cores, *(held.cores for held in holders)), gpus
-        wanted = gpus | _shared(grant)
-        awaited = [h for h in holders if (h.gpus | _shared(h)) & wanted or h.slices & grant.slices]
+        wanted = gpus | grant.shared_gpus
+        awaited = [
+            h for h in holders if (h.gpus | h.shared_gpus) & wanted or h.slices & grant.slices
+        ]
         if grant.memory > stock.memory:
             awaited += [held for held in holders if held.memory]
         busy = stock.cores & ~self._live.index.stocks[grant.rank].cores
@@ -130,7 +131,7 @@ class OpenEnded:
         devices = cores = memory = 0
         for grant in allocation.grants:
             stock = self._lasting.index.stocks[grant.rank]
-            devices += ((grant.gpus | _shared(grant)) & ~stock.gpus).bit_count()
+            devices += ((grant.gpus | grant.shared_gpus) & ~stock.gpus).bit_count()
             devices += (grant.slices & ~stock.slices).bit_count()
             cores += (grant.cores & ~stock.cores).bit_count()
             memory += max(grant.memory - stock.memory, 0)
@@ -157,10 +158,6 @@ class OpenEnded:
                 self._holders.setdefault(grant.rank, {})[job] = grant
         self._departures.clear()
         self._arrivals.clear()
-
-
-def _shared(grant: Grant) -> int:
-    return to_mask(gpu for gpu, _ in grant.gpu_shares) if grant.gpu_shares else 0
 
 
 def _deduct(state: State, allocation: Allocation) -> None:

@@ -72,12 +72,11 @@ class _Machine:
 def _write(machine: _Machine, fields: tuple[Any, ...]) -> dict[str, Any]:
     grant, inventory = Grant(0, *fields), machine.inventory
     gpus = {gpu.id: _identity(gpu) for gpu in inventory.gpus}
-    slices = [piece.uuid for gpu in inventory.gpus for piece in gpu.slices]
+    slices = [piece.uuid for _, piece in inventory.slices]
 
     def named(holder: Grant | Slot) -> list[Any]:
-        cpus = (cpu for core in mask_ids(holder.cores) for cpu in inventory.cores[core].cpus)
         return [
-            encode_mask(to_mask(cpus)),
+            encode_mask(to_mask(inventory.cpus_of(holder.cores))),
             [gpus[gpu] for gpu in mask_ids(holder.gpus)],
             [slices[number] for number in mask_ids(holder.slices)],
         ]
@@ -108,8 +107,7 @@ def _read(written: dict[str, Any], node: Node) -> Grant:
         for name in (gpu.id, gpu.pci_bus_id, gpu.uuid)
         if not gpu.mig_mode
     }
-    pieces = (piece for gpu in inventory.gpus for piece in gpu.slices)
-    slices = {piece.uuid: number for number, piece in enumerate(pieces)}
+    slices = {piece.uuid: number for number, (_, piece) in enumerate(inventory.slices)}
 
     def found(
         cpus: str, whole: Iterable[str | int] = (), mig: Iterable[str] = ()

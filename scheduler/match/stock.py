@@ -4,8 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple, TypeVar
 
 from skerry.jobspec.errors import SkerryError
-from skerry.jobspec.idset import to_mask
-from skerry.scheduler.match.allocation import Grant
+from skerry.scheduler.match.allocation import Grant, added, gpus_in
 from skerry.scheduler.match.layout import Layout
 
 _Key = TypeVar("_Key", int, str)
@@ -70,7 +69,7 @@ class Stock(NamedTuple):
             return self.idle
         if grant.cores & ~self.cores or grant.gpus & ~self.gpus or grant.slices & ~self.slices:
             return False
-        if grant.gpu_shares and _ids(grant.gpu_shares) & ~(self.gpus | _ids(self.shared)):
+        if grant.gpu_shares and grant.shared_gpus & ~(self.gpus | gpus_in(self.shared)):
             return False
         return not self.exclusive
 
@@ -89,12 +88,12 @@ class Stock(NamedTuple):
         if exclusive or grant.exclusive:
             return _new(Stock, (layout, 0, 0, 0, 0, (), (), True, out_cores, out_gpus))
         if grant.gpu_shares or shared:
-            shareable = (gpus | _ids(shared)) & ~grant.gpus
-            shared = _sum(shared, grant.gpu_shares, 1)
+            shareable = (gpus | gpus_in(shared)) & ~grant.gpus
+            shared = added(shared, grant.gpu_shares)
             shared = tuple(share for share in shared if shareable >> share[0] & 1)
-            gpus &= ~_ids(shared)
+            gpus &= ~gpus_in(shared)
         if grant.pools:
-            drawn = _sum(drawn, grant.pools, 1)
+            drawn = added(drawn, grant.pools)
         cores &= ~grant.cores
         gpus &= ~grant.gpus
         slices &= ~grant.slices
@@ -113,11 +112,11 @@ class Stock(NamedTuple):
         slices |= grant.slices
         memory += grant.memory
         if grant.gpu_shares:
-            shared = _sum(shared, grant.gpu_shares, -1)
-            gpus |= _ids(grant.gpu_shares) & ~_ids(shared)
+            shared = added(shared, grant.gpu_shares, -1)
+            gpus |= grant.shared_gpus & ~gpus_in(shared)
             unheld = unheld or any(held < 0 for _, held in shared)
         if grant.pools:
-            drawn = _sum(drawn, grant.pools, -1)
+            drawn = added(drawn, grant.pools, -1)
             unheld = unheld or any(held < 0 for _, held in drawn)
         if unheld or exclusive or grant.exclusive or memory > layout.memory:
             raise BookingError(f"released, but not held: {grant}")
@@ -129,7 +128,7 @@ class Stock(NamedTuple):
         """What is free in both: the same node at two times."""
         if self.exclusive or other.exclusive:
             return self if self.exclusive else other
-        shareable = (self.gpus | _ids(self.shared)) & (other.gpus | _ids(other.shared))
+        shareable = (self.gpus | gpus_in(self.shared)) & (other.gpus | gpus_in(other.shared))
         return self._replace(
             cores=self.cores & other.cores,
             gpus=self.gpus & other.gpus,
@@ -138,19 +137,6 @@ class Stock(NamedTuple):
             shared=tuple(s for s in _most(self.shared + other.shared) if shareable >> s[0] & 1),
             drawn=_most(self.drawn + other.drawn),
         )
-
-
-def _ids(shares: Iterable[tuple[int, int]]) -> int:
-    return to_mask(gpu for gpu, _ in shares)
-
-
-def _sum(
-    amounts: Iterable[tuple[_Key, int]], changes: Iterable[tuple[_Key, int]], sign: int
-) -> tuple[tuple[_Key, int], ...]:
-    totals = dict(amounts)
-    for key, amount in changes:
-        totals[key] = totals.get(key, 0) + sign * amount
-    return tuple(sorted(item for item in totals.items() if item[1]))
 
 
 def _most(amounts: Iterable[tuple[_Key, int]]) -> tuple[tuple[_Key, int], ...]:

@@ -57,12 +57,8 @@ class Timeline:
         twin.sets = [sets[:] for sets in self.sets]
         return twin
 
-    def look_ahead(self, time: float) -> None:
-        while self._next_change() <= time:
-            self._extend()
-
     def book(self, allocation: Allocation, start: float, end: float) -> int:
-        """The start must be no further ahead than has been looked. Returns its nodes."""
+        """The start must be within the segments made so far. Returns its nodes."""
         nodes, start = 0, max(start, self.times[0])
         losses: dict[tuple[int, float, float], int] = {}
         first = self._segment_at(start)

@@ -72,7 +72,7 @@ class Containers:
         grant, inventory = launch.allocation.grants[node], launch.hosts[node].inventory
         devices = mps.devices_of(task, grant, inventory)
         access = gpu_access(runtime, devices, inventory, self._dri if self._real else None)
-        granted = [cpu for n in idset.mask_ids(grant.cores) for cpu in inventory.cores[n].cpus]
+        granted = inventory.cpus_of(grant.cores)
         # Job ids repeat between daemons, but the end of a temporary directory's name does not.
         name = f"skerry-{jobid.encode(launch.job)}-{task['rank']}-{plan['tmpdir'][-8:]}"
         return runtimes.Box(

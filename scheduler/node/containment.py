@@ -6,7 +6,6 @@ import re
 from functools import cached_property
 from pathlib import Path
 
-from skerry.jobspec.idset import mask_ids
 from skerry.scheduler.discovery.inventory import Inventory
 from skerry.scheduler.match.allocation import Grant
 from skerry.scheduler.node.devices import Device, devices_in
@@ -53,8 +52,7 @@ class Enforcer:
     def _bounds(self, grant: Grant, inventory: Inventory) -> Bounds | None:
         bounds: Bounds = {}
         if "cpus" in self._able and grant.cores:
-            cores = (inventory.cores[core] for core in mask_ids(grant.cores))
-            bounds["cpus"] = [cpu for core in cores for cpu in core.cpus]
+            bounds["cpus"] = inventory.cpus_of(grant.cores)
         if "memory" in self._able and grant.memory:
             bounds["memory"] = grant.memory
         if "gpus" in self._able and self._has_gpus(inventory) and not self._obstacle(inventory):

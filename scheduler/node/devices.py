@@ -23,8 +23,7 @@ class Device(NamedTuple):
 def devices_in(slot: Slot, inventory: Inventory) -> list[Device]:
     found = [Device(gpu) for gpu in inventory.gpus if slot.gpus >> gpu.id & 1]
     if slot.slices:
-        every = (Device(gpu, one) for gpu in inventory.gpus for one in gpu.slices)
-        found += (device for index, device in enumerate(every) if slot.slices >> index & 1)
+        found += (Device(*one) for n, one in enumerate(inventory.slices) if slot.slices >> n & 1)
     return found
 
 

@@ -54,8 +54,8 @@ def lay_out(jobspec: Jobspec, allocation: Allocation, hosts: Sequence[Host]) -> 
 
 
 def whole(grant: Grant) -> Slot:
-    shared = to_mask(gpu for gpu, _ in grant.gpu_shares) if grant.gpu_shares else 0
-    return Slot("", grant.cores, grant.gpus | shared, grant.slices)
+    gpus = grant.gpus | grant.shared_gpus if grant.gpu_shares else grant.gpus
+    return Slot("", grant.cores, gpus, grant.slices)
 
 
 def _crews(jobspec: Jobspec, grants: Sequence[Grant], hosts: Sequence[Host]) -> list[list[Crew]]:

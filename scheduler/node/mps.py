@@ -152,12 +152,9 @@ class Mps:
     def _divide(self, plan: Plan, launch: Launch, node: int) -> None:
         """Tasks that see the same share get equal parts of it."""
         grant, inventory = launch.allocation.grants[node], launch.hosts[node].inventory
-        shares: Counter[int] = Counter()
-        for gpu, size in grant.gpu_shares:
-            shares[gpu] += size
         seen = [devices_of(task, grant, inventory) for task in plan["tasks"]]
         users = Counter(device.gpu.id for devices in seen for device in devices)
-        parts = {gpu: size // users[gpu] for gpu, size in shares.items() if users[gpu]}
+        parts = {gpu: size // users[gpu] for gpu, size in grant.gpu_shares if users[gpu]}
         for task, devices in zip(plan["tasks"], seen, strict=True):
             if not any(device.gpu.id in parts for device in devices):
                 continue

@@ -80,7 +80,7 @@ class Line:
             jobs = family.jobs[kind] = _Jobs()
             self._kinds_at[job.urgency] += 1
             if family.shortest is None or kind[0] < family.shortest:
-                family.shortest = family.shortest and kind[0]
+                family.shortest = family.shortest and kind[0]  # If unknown, it stays so.
                 self._families.parked.pop(family, None)  # It may fit where longer ones did not.
         is_first = not jobs or job.id < jobs.oldest()
         jobs[job.id] = job

@@ -57,9 +57,8 @@ class Preemption:
         chosen = self._look(ripe, now) if ripe else []
         moments = *map(_ripe_at, lower), *(each.next_at for each in self._demands.values())
         self._ripens = min((at for at in moments if at > now), default=inf)
-        self._rests_until = now + _REST_SECONDS * len(planner.rationing.preemptible) * (
-            1 if ripe else 0.01
-        )
+        rest = _REST_SECONDS if ripe else _REST_SECONDS / 100  # Listing them costs little.
+        self._rests_until = now + rest * len(planner.rationing.preemptible)
         self._seen = planner.changes
         return chosen
 

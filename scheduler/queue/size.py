@@ -71,8 +71,7 @@ def size_of(allocation: Allocation, cluster: Cluster, jobs: int = 1) -> Size:
 def _fractions(grant: Grant, inventory: Inventory) -> float:
     shares = dict(grant.gpu_shares)
     total = sum(shares.get(gpu.id, 0) / gpu.memory for gpu in inventory.gpus if gpu.memory)
-    slices = ((gpu, piece) for gpu in inventory.gpus for piece in gpu.slices)
-    for number, (gpu, piece) in enumerate(slices):
+    for number, (gpu, piece) in enumerate(inventory.slices):
         if grant.slices >> number & 1:
             known = piece.memory and gpu.memory and piece.memory / gpu.memory
             total += known or 1 / len(gpu.slices)

@@ -1,1 +1,8 @@
-"""Jobs on disk, in SQLite: `database` opens the file, `writer` changes it, `reader` queries it."""
+"""Jobs on disk, in SQLite.
+
+database, torn_log, identity    opening the file, and what it is for
+writer, reader, terms           jobs' rows, in and out
+jobspecs, tokens, nodes         what else is kept
+feed, standing, usage           queries over many jobs
+retention, backup               upkeep
+"""

@@ -11,6 +11,7 @@ from skerry.scheduler.store.torn_log import report_torn_log
 
 # To change the schema, raise this and add schema-N.sql. A released script never changes.
 SCHEMA_VERSION = 2
+LARGEST_ID = 2**63 - 1  # SQLite's largest integer; job ids reach it after 17 years
 
 
 class StoreError(SkerryError):

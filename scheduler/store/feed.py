@@ -20,9 +20,9 @@ import orjson
 from skerry.jobspec.errors import FormatError, SkerryError
 from skerry.jobspec.wording import quote
 from skerry.scheduler.messages import LogEntry
+from skerry.scheduler.store.database import LARGEST_ID
 from skerry.scheduler.store.reader import Reader
 
-_LARGEST = 2**63 - 1
 _CURSOR = re.compile(r"([0-9a-f]{1,8})" + 4 * r"-([0-9a-f]{1,16})")
 _LEAST_ROWS = 100  # of a page that is not the last, however long its queries took to begin
 
@@ -86,7 +86,7 @@ class Feed:
     def cursor(self, text: str) -> Cursor:
         match = _CURSOR.fullmatch(text)
         cursor = match and Cursor(*(int(part, 16) for part in match.groups()))
-        if not cursor or max(cursor) >= _LARGEST:
+        if not cursor or max(cursor) >= LARGEST_ID:
             raise FormatError(f'{quote(text)} is not "now", "start" or the id of an event')
         if cursor.store != self.start.store or cursor.seq > self.last_seq():
             raise ForeignCursorError(
@@ -102,7 +102,7 @@ class Feed:
         now = self.now()
         of_jobs, of_steps = _SUBMISSIONS.format(""), _STEPS.format("", "")
         if wanted.jobs and now.seq - first_seq > _LEAST_ROWS + len(wanted.jobs):
-            among = f"IN ({','.join(str(min(job, _LARGEST)) for job in wanted.jobs)})"
+            among = f"IN ({','.join(str(min(job, LARGEST_ID)) for job in wanted.jobs)})"
             of_jobs = _SUBMISSIONS.format(f"AND id {among}")
             of_steps = _STEPS.format("INDEXED BY events_by_job", f"AND job {among}")
         lines: list[Line] = []

@@ -9,9 +9,8 @@ import orjson
 from skerry.scheduler import lifecycle
 from skerry.scheduler.job import Dependency, JobState, Outcome, Result
 from skerry.scheduler.messages import LogEntry
+from skerry.scheduler.store.database import LARGEST_ID
 from skerry.scheduler.store.terms import terms_of
-
-_LARGEST_ID = 2**63 - 1  # SQLite's; ids reach it after 17 years
 
 # SQLite uses a partial index only for a query that repeats the index's own condition.
 _ACTIVE = "state != 'INACTIVE'"
@@ -85,7 +84,7 @@ class Reader:
             ("JOIN tags ON tags.job = jobs.id", "tags.job") if query.tag else ("", "jobs.id")
         )
         conditions = [f"{key} < ?"]
-        values: list[object] = [_LARGEST_ID if query.before is None else _clamp(query.before)]
+        values: list[object] = [LARGEST_ID if query.before is None else _clamp(query.before)]
         only_active = bool(query.states) and "inactive" not in query.states
         # A user can have a million finished jobs: the plus keeps SQLite off that index.
         user = "+user" if only_active or query.name or query.ids else "user"
@@ -204,4 +203,4 @@ class Reader:
 
 
 def _clamp(job: int) -> int:
-    return min(job, _LARGEST_ID)
+    return min(job, LARGEST_ID)

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import orjson
 
-_LARGEST_ID = 2**63 - 1
+from skerry.scheduler.store.database import LARGEST_ID
+
 _COLUMNS = "jobs.id, state, result, status, user, jobs.parent"
 
 
@@ -13,7 +14,7 @@ def of_ids(db: sqlite3.Connection, ids: Sequence[int]) -> list[sqlite3.Row]:
     """In the order given, without those that are not in the store."""
     return db.execute(
         f"SELECT {_COLUMNS} FROM json_each(?) AS asked CROSS JOIN jobs ON jobs.id = asked.value",
-        (orjson.dumps([id for id in ids if id <= _LARGEST_ID]).decode(),),
+        (orjson.dumps([id for id in ids if id <= LARGEST_ID]).decode(),),
     ).fetchall()
 
 

@@ -6,10 +6,10 @@ from typing import NamedTuple
 from skerry.jobspec import size
 from skerry.jobspec.count import Count
 from skerry.jobspec.model import Request, Resource
+from skerry.scheduler.match.need import SIZED
 from skerry.scheduler.why import words
 
 _Path = tuple[int, ...]
-_SIZED = ("memory", "gpu-memory")
 _MOST_VERTICES_TRIED = 4
 _PRECISION = 32  # A large count is found to within this part of it: each trial of one is slow.
 
@@ -36,7 +36,7 @@ def suggest(
     lowerable.sort(key=lambda entry: entry[1].type != short_of)
     for path, vertex in lowerable[:_MOST_VERTICES_TRIED]:
         if count := _largest_that_starts(request, path, vertex.count.min, would_start):
-            amount = count * size.unit_bytes(vertex.unit) if vertex.type in _SIZED else count
+            amount = count * size.unit_bytes(vertex.unit) if vertex.type in SIZED else count
             return Suggestion(vertex.type, amount, _repeated_above(request.resources, path))
     return None
 

@@ -16,7 +16,7 @@ def noun(resource: str) -> str:
 
 
 def quantity(resource: str, amount: int) -> str:
-    """Such as "20 cores" or "8GB of memory"."""
+    """Such as "20 cores" or "8 GB of memory"."""
     if resource in _SIZES:
         return f"{size.describe(amount)} {_SIZES[resource]}"
     if resource.startswith("mig-"):

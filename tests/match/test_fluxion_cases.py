@@ -33,10 +33,19 @@ def cluster_of(graph):
     )
 
 
+class RebookingCalendar(Calendar):
+    def book(self, reservation, now):
+        """Holds again a reservation that was dropped."""
+        timeline = self._timeline_at(now)
+        while timeline._next_change() <= reservation.start:
+            timeline._extend()
+        self._hold(timeline, reservation)
+
+
 class Replay:
     def __init__(self, case):
         self.scene = Scene(cluster_of(case["graph"]), case["policy"])
-        self.calendar = Calendar(self.scene.matcher, self.scene.state)
+        self.calendar = RebookingCalendar(self.scene.matcher, self.scene.state)
         self.running, self.reserved = {}, {}
 
     def apply(self, step, *, keep=True):

@@ -1,3 +1,5 @@
+"""What a part is to do at a later time."""
+
 from collections.abc import Callable
 
 from .processes import now

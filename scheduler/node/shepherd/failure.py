@@ -1,3 +1,5 @@
+"""Why a launch fails, and that as an event for the shepherd."""
+
 from collections.abc import Collection, Iterable
 
 
