@@ -14,10 +14,9 @@ from skerry.scheduler.simulation import history
 from skerry.scheduler.simulation.trace import Trace, TraceError
 from skerry.scheduler.state_dir import DATABASE
 from skerry.scheduler.store.database import SCHEMA_VERSION
-from skerry.scheduler.store.reader import JobQuery, Reader
+from skerry.scheduler.store.reader import Reader
 
 _COLUMNS = ("name", "user", "t_submit", "t_run", "t_inactive", "duration", "urgency")
-_NO_LIMIT = -1  # as SQLite has it
 
 
 def read(directory: Path, most: int | None) -> Trace:
@@ -39,13 +38,15 @@ def read(directory: Path, most: int | None) -> Trace:
 def _read(database: sqlite3.Connection, most: int | None) -> Trace:
     database.row_factory = sqlite3.Row
     (version,) = database.execute("PRAGMA user_version").fetchone()
-    if version != SCHEMA_VERSION:
+    if not 1 <= version <= SCHEMA_VERSION:
         raise TraceError(
-            f"{DATABASE} has format {version}, not {SCHEMA_VERSION}; start a daemon on it, and "
-            "name no trace, to ask that daemon"
+            f"{DATABASE} has format {version}, and this Skerry reads 1 to {SCHEMA_VERSION}"
         )
     reader = Reader(database)
-    rows = {jobid.encode(row["id"]): row for row in reader.jobs(JobQuery(_NO_LIMIT))}
+    # What a nested job used is part of its owner's grant. Format 1 had no nesting.
+    at_the_top = "WHERE parent IS NULL" if version > 1 else ""
+    sql = f"SELECT id, jobspec, {', '.join(_COLUMNS)} FROM jobs {at_the_top} ORDER BY id DESC"
+    rows = {jobid.encode(row["id"]): row for row in database.execute(sql)}
     jobs = [{"id": id} | {column: row[column] for column in _COLUMNS} for id, row in rows.items()]
 
     @cache

@@ -1,11 +1,15 @@
 """Replaying what a real daemon has run."""
 
 import codecs
+import json
+import shutil
 
 import pytest
 
+from skerry.scheduler.simulation import state
 from tests.api.shapes import SLEEP
 from tests.daemon import EXAMPLES, GPU_NODE
+from tests.store.test_formats import FORMATS, HERE
 
 MIG_NODE = EXAMPLES / "topologies" / "mig-node.json"
 
@@ -57,3 +61,15 @@ def test_slices_and_shares_count_as_their_part_of_a_gpu(
     for study in simulate("--svg", "out.svg"), simulate("jobs.json", "--topology", MIG_NODE):
         held = [job["gpus"] for job in study["results"][0]["schedule"]]
         assert held == pytest.approx([0.5, 0.25], abs=0.01)
+
+
+@pytest.mark.parametrize("version", FORMATS)
+def test_a_state_directory_of_any_format_gives_the_jobs_of_its_top_instance(version, tmp_path):
+    shutil.copy(HERE / f"format-{version}.db", tmp_path / "skerry.db")
+    stored = json.loads((HERE / f"format-{version}.json").read_text())["jobs"]
+
+    trace = state.read(tmp_path, None)
+
+    at_the_top = {job["id"] for job in stored if not job.get("instance")}
+    assert version == 1 or len(at_the_top) < len(stored)
+    assert {job.id for job in (*trace.jobs, *trace.skipped)} == at_the_top
