@@ -13,11 +13,10 @@ from contextlib import closing
 from http.client import HTTPConnection
 from multiprocessing import Manager
 
-from benchmarks.rig import GPU_NODE, TOKEN, TRUE, Daemon, call, serving
+from benchmarks.rig import GPU_NODE, HEADERS, TRUE, Daemon, call, serving
 
 JOBS = 100_000
 SUBMISSIONS = 500
-HEADERS = {"Authorization": f"Bearer {TOKEN}"}
 
 
 def delays_after_the_reply(daemon: Daemon) -> list[float]:
@@ -59,9 +58,8 @@ def report(daemon: Daemon, name: str, action: Callable[[], object]) -> None:
 
 
 def read_history(daemon: Daemon) -> None:
-    with closing(daemon.connect()) as connection:
-        connection.request("GET", "/v1/events?since=start&follow=false", headers=HEADERS)
-        print(f"{connection.getresponse().read().count(b'data: '):,} events", end=", ")
+    history = daemon.read("/v1/events?since=start&follow=false")
+    print(f"{history.count(b'data: '):,} events", end=", ")
 
 
 def main() -> None:

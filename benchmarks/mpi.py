@@ -1,29 +1,18 @@
 """An MPICH program under Skerry and under mpiexec: python -m benchmarks.mpi"""
 
 import os
-import statistics
 import subprocess
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 from benchmarks.rig import GPU_NODE, Daemon, scratch, serving
-from benchmarks.rounds import medians, report
+from benchmarks.rounds import medians, milliseconds, report
 from skerry.jobspec.build import build
 
 SOURCE = Path(__file__).resolve().parent.parent / "tests/mpi/ranks.c"
 RANKS = min(4, len(os.sched_getaffinity(0)))  # they spin, so each needs a CPU
 RUNS = 5
-
-
-def milliseconds(work: Callable[[], object]) -> float:
-    samples = []
-    for _ in range(RUNS):
-        start = time.perf_counter()
-        work()
-        samples.append(time.perf_counter() - start)
-    return 1000 * statistics.median(samples)
 
 
 def run(daemon: Daemon, jobspec: object) -> None:
@@ -42,7 +31,7 @@ def main() -> None:
             "Skerry, one node": lambda: run(daemon, together),
             "Skerry, a rehearsed node each": lambda: run(daemon, apart),
         }
-        timed = {name: partial(milliseconds, work) for name, work in cases.items()}
+        timed = {name: partial(milliseconds, work, RUNS) for name, work in cases.items()}
         report(f"ms for an all-reduce of {RANKS} ranks, start to end", medians(timed), "mpiexec")
 
 

@@ -11,11 +11,10 @@ import statistics
 import subprocess
 import time
 from collections.abc import Callable
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from benchmarks.rig import TOKEN, Daemon, scratch, serving
+from benchmarks.rig import Daemon, scratch, serving
 from benchmarks.rounds import medians, report
 from skerry.jobspec.build import build
 
@@ -46,11 +45,7 @@ def since_allocation(daemon: Daemon, jobspec: dict[str, Any], pipe: Path) -> flo
     running = float(pipe.read_text())
     daemon.call("POST", f"/v1/jobs/{job}/cancel")
     daemon.call("GET", f"/v1/jobs/{job}?wait=60")
-    with closing(daemon.connect()) as connection:
-        connection.request(
-            "GET", f"/v1/jobs/{job}/eventlog", None, {"Authorization": f"Bearer {TOKEN}"}
-        )
-        events = map(json.loads, connection.getresponse().read().splitlines())
+    events = map(json.loads, daemon.read(f"/v1/jobs/{job}/eventlog").splitlines())
     return running - float(next(each["timestamp"] for each in events if each["name"] == "alloc"))
 
 

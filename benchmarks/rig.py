@@ -21,6 +21,7 @@ from skerry.jobspec.build import build
 
 GPU_NODE = Path(__file__).resolve().parent.parent / "examples/topologies/gpu-node.xml"
 TOKEN = os.urandom(16).hex()
+HEADERS = {"Authorization": f"Bearer {TOKEN}"}
 TRUE = build(["true"])
 _SOCKETS = ("XDG_RUNTIME_DIR", "SKERRY_SHARED_DIR")  # kept apart from a daemon in real use
 
@@ -51,10 +52,20 @@ class Daemon:
         return http.client.HTTPConnection("127.0.0.1", self.port)
 
     def call(self, method: str, path: str, body: object = None) -> Any:
+        return call(self._kept_connection(), method, path, body)
+
+    def read(self, path: str) -> bytes:
+        """A reply as it is, unparsed."""
+        (connection := self._kept_connection()).request("GET", path, headers=HEADERS)
+        response = connection.getresponse()
+        assert response.status == 200, path
+        return response.read()
+
+    def _kept_connection(self) -> http.client.HTTPConnection:
         if time.monotonic() - self._last_used > 5:  # The daemon closes idle connections.
             self._http.close()
         self._last_used = time.monotonic()
-        return call(self._http, method, path, body)
+        return self._http
 
     def submit_copies(self, jobspec: object, copies: int, query: str = "") -> list[str]:
         bulk = {"jobspec": jobspec, "copies": copies}
@@ -97,7 +108,7 @@ def serving(*options: object) -> Iterator[Daemon]:
 
 def call(connection: http.client.HTTPConnection, method: str, path: str, body: object) -> Any:
     data = None if body is None else orjson.dumps(body)
-    connection.request(method, path, data, {"Authorization": f"Bearer {TOKEN}"})
+    connection.request(method, path, data, HEADERS)
     response = connection.getresponse()
     reply = orjson.loads(response.read())
     assert response.status < 300, reply

@@ -1,9 +1,20 @@
 """Measuring several things in turn, so that a noisy machine treats them alike."""
 
 import statistics
+import time
 from collections.abc import Callable, Mapping
 
 Figures = dict[str, float]
+
+
+def milliseconds(action: Callable[[], object], times: int = 200) -> float:
+    """The median."""
+    samples = []
+    for _ in range(times):
+        start = time.perf_counter()
+        action()
+        samples.append(time.perf_counter() - start)
+    return 1000 * statistics.median(samples)
 
 
 def medians(cases: Mapping[str, Callable[[], float | None]], rounds: int = 5) -> Figures:

@@ -5,14 +5,13 @@ and wait because the node is drained, except while launches are timed.
 """
 
 import sqlite3
-import statistics
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
 
 from benchmarks.rig import TRUE, Daemon, scratch, serving
-from benchmarks.rounds import medians, report
+from benchmarks.rounds import medians, milliseconds, report
 from skerry.jobspec.build import build
 
 OPTIONS = ("--containment", "off")
@@ -51,15 +50,6 @@ def launch_milliseconds(daemon: Daemon) -> float:
     rate = daemon.run_copies(LAUNCHES, "?urgency=20")
     set_drained(daemon, True)
     return 1000 / rate
-
-
-def milliseconds(action: Callable[[], object], times: int = 200) -> float:
-    samples = []
-    for _ in range(times):
-        start = time.perf_counter()
-        action()
-        samples.append(time.perf_counter() - start)
-    return 1000 * statistics.median(samples)
 
 
 def submit_impossible(daemon: Daemon) -> None:

@@ -45,6 +45,16 @@ class Daemon:
         self.process = None
         self.http = None
 
+    def __enter__(self):
+        try:
+            return self.start()
+        except BaseException:
+            self.close()
+            raise
+
+    def __exit__(self, *_):
+        self.close()
+
     def start(self):
         log = self.directory / "serve.log"
         where = ["--state", str(self.state), "--listen", f"127.0.0.1:{self.port}"]
@@ -98,7 +108,7 @@ class Daemon:
             if self.http and self.process.poll() is not None:
                 self.restart()
             if self.http and "none" not in self.options:
-                eventually(lambda: not [self.cancel(job) for job in self.jobs(state="active")])
+                self.cancel_all()
         finally:
             self.stop()
             shutil.rmtree(self.runtime, ignore_errors=True)
@@ -128,6 +138,10 @@ class Daemon:
 
     def cancel(self, job):
         return _succeeded(self.http.post(f"/v1/jobs/{_id(job)}/cancel")).json()
+
+    def cancel_all(self):
+        """Returns once no job is active."""
+        eventually(lambda: not [self.cancel(job) for job in self.jobs(state="active")])
 
     def stdout(self, job):
         return self.get(f"/v1/jobs/{_id(job)}/stdout").text

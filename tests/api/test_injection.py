@@ -19,11 +19,10 @@ HOSTILE = "a\x1b]0;title\x07\x9b2J\u202e\x08\r\nForged: line"
 
 @pytest.fixture(scope="module")
 def daemon(tmp_path_factory):
-    daemon = Daemon(tmp_path_factory.mktemp("daemon"), ["--topology", GPU_NODE, "--nodes", 2])
-    try:
-        yield daemon.start()
-    finally:
-        daemon.close()
+    with Daemon(
+        tmp_path_factory.mktemp("daemon"), ["--topology", GPU_NODE, "--nodes", 2]
+    ) as daemon:
+        yield daemon
 
 
 def on_a_terminal(daemon, *args):

@@ -22,11 +22,8 @@ TRUE = {"command": ["true"]}
 @pytest.fixture(scope="module")
 def daemon(tmp_path_factory):
     options = [*REHEARSAL, "--max-jobs", 1200, "--max-output", "1KB"]
-    daemon = Daemon(tmp_path_factory.mktemp("daemon"), options)
-    try:
-        yield daemon.start()
-    finally:
-        daemon.close()
+    with Daemon(tmp_path_factory.mktemp("daemon"), options) as daemon:
+        yield daemon
 
 
 def peak_megabytes(daemon):

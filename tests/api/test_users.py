@@ -15,11 +15,8 @@ PRIVATE_PARTS = ("jobspec", "eventlog", "stdout", "stderr")
 
 @pytest.fixture(scope="module")
 def daemon(tmp_path_factory):
-    daemon = Daemon(tmp_path_factory.mktemp("daemon"), ["--topology", GPU_NODE])
-    try:
-        yield daemon.start()
-    finally:
-        daemon.close()
+    with Daemon(tmp_path_factory.mktemp("daemon"), ["--topology", GPU_NODE]) as daemon:
+        yield daemon
 
 
 def submit(daemon, caller, jobspec, **params):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import pytest
 
 from skerry.api.cli import main
-from tests.daemon import SKERRY, Daemon, eventually
+from tests.daemon import SKERRY, Daemon
 
 
 class Outcome(NamedTuple):
@@ -38,11 +38,8 @@ def skerry(capsys, monkeypatch, tmp_path):
 
 @pytest.fixture(scope="module")
 def module_daemon(request, tmp_path_factory):
-    daemon = Daemon(tmp_path_factory.mktemp("daemon"), request.module.SERVE_OPTIONS)
-    try:
-        yield daemon.start()
-    finally:
-        daemon.close()
+    with Daemon(tmp_path_factory.mktemp("daemon"), request.module.SERVE_OPTIONS) as daemon:
+        yield daemon
 
 
 @pytest.fixture
@@ -51,7 +48,7 @@ def daemon(module_daemon, monkeypatch, no_outside_daemon):
     daemon = module_daemon
     monkeypatch.setenv("XDG_RUNTIME_DIR", daemon.env["XDG_RUNTIME_DIR"])
     yield daemon
-    eventually(lambda: not [daemon.cancel(job) for job in daemon.jobs(state="active")])
+    daemon.cancel_all()
     for node in daemon.resources()["nodes"]:
         daemon.http.post(f"/v1/nodes/{node['name']}/undrain")
     (daemon.directory / "go").unlink(missing_ok=True)

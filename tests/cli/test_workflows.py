@@ -27,11 +27,10 @@ FLAKY = ("sh", "-c", "echo >> tries; n=$(wc -l < tries); echo try $n; [ $n = 3 ]
 def module_daemon(tmp_path_factory):
     directory = tmp_path_factory.mktemp("daemon")
     (directory / "skerry.toml").write_text(CONFIG)
-    daemon = Daemon(directory, ["--topology", GPU_NODE, "--nodes", 2, "--config", "skerry.toml"])
-    try:
-        yield daemon.start()
-    finally:
-        daemon.close()
+    with Daemon(
+        directory, ["--topology", GPU_NODE, "--nodes", 2, "--config", "skerry.toml"]
+    ) as daemon:
+        yield daemon
 
 
 @pytest.fixture

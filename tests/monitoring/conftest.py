@@ -1,7 +1,7 @@
 import pytest
 
 from tests.cli.conftest import no_outside_daemon, skerry  # noqa: F401
-from tests.daemon import EXAMPLES, Daemon, eventually
+from tests.daemon import EXAMPLES, Daemon
 
 CONFIG = f"""
 topology = "{EXAMPLES / "topologies" / "mig-node.json"}"
@@ -27,11 +27,8 @@ def shared_daemon(tmp_path_factory):
     """Two nodes, each with 16 cores, a whole GPU and four MIG slices."""
     directory = tmp_path_factory.mktemp("daemon")
     (directory / "skerry.toml").write_text(CONFIG)
-    daemon = Daemon(directory, ["--config", "skerry.toml"])
-    try:
-        yield daemon.start()
-    finally:
-        daemon.close()
+    with Daemon(directory, ["--config", "skerry.toml"]) as daemon:
+        yield daemon
 
 
 @pytest.fixture
@@ -40,6 +37,6 @@ def daemon(shared_daemon, monkeypatch, no_outside_daemon):  # noqa: F811
     daemon = shared_daemon
     monkeypatch.setenv("XDG_RUNTIME_DIR", daemon.env["XDG_RUNTIME_DIR"])
     yield daemon
-    eventually(lambda: not [daemon.cancel(job) for job in daemon.jobs(state="active")])
+    daemon.cancel_all()
     for node in "node0", "node1":
         daemon.http.post(f"/v1/nodes/{node}/undrain")

@@ -1,16 +1,13 @@
 import pytest
 
-from tests.daemon import GPU_NODE, Daemon, eventually
+from tests.daemon import GPU_NODE, Daemon
 
 
 @pytest.fixture(scope="package")
 def package_daemon(tmp_path_factory):
     options = ["--topology", GPU_NODE, "--nodes", 3]
-    daemon = Daemon(tmp_path_factory.mktemp("daemon"), options)
-    try:
-        yield daemon.start()
-    finally:
-        daemon.close()
+    with Daemon(tmp_path_factory.mktemp("daemon"), options) as daemon:
+        yield daemon
 
 
 @pytest.fixture
@@ -18,7 +15,7 @@ def daemon(package_daemon):
     """An idle rehearsal of three nodes, each with 40 cores and 4 GPUs."""
     daemon = package_daemon
     yield daemon
-    eventually(lambda: not [daemon.cancel(job) for job in daemon.jobs(state="active")])
+    daemon.cancel_all()
     assert daemon.jobs(state="active", tree=True) == []
     totals = daemon.resources()["totals"]
     assert (totals["cores"]["free"], totals["gpus"]["free"]) == (120, 12)

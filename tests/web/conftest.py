@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests import needs
-from tests.daemon import EXAMPLES, GPU_NODE, Daemon, eventually
+from tests.daemon import EXAMPLES, GPU_NODE, Daemon
 from tests.web.chromium import chromium_page
 from tests.web.proxy import proxy_to
 
@@ -92,5 +92,5 @@ def tab(_tab, daemon):
     _tab.sign_in(daemon.token)
     _tab.faults.clear()
     yield _tab
-    eventually(lambda: not [daemon.cancel(job) for job in daemon.jobs(state="active")])
+    daemon.cancel_all()
     assert _tab.faults == []
