@@ -6,18 +6,16 @@ results, is built on it in `library`.
 
 import math
 import os
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, suppress
-from typing import Literal, TypeVar
+from typing import Literal
 from urllib.parse import quote
 
 from skerry.api import address
 from skerry.api._event_stream import EventStream
+from skerry.api._patience import PatientCaller
 from skerry.api._transport import (
     Json,
-    NoConnectionError,
     RefusedError,
     Request,
     Transport,
@@ -28,12 +26,8 @@ from skerry.jobspec import jobid
 __all__ = ["Client", "EventStream", "Json", "RefusedError", "StreamName", "UnreachableError"]
 
 StreamName = Literal["stdout", "stderr"]
-T = TypeVar("T")
 
 _LONG_POLL = 30.0  # below the idle limit of common proxies
-_RESTART_PATIENCE = 600.0  # long enough to upgrade the daemon
-_SUBMIT_PATIENCE = 20.0  # long enough to restart it
-_SLOWEST_RETRY = 1.0
 _FRUITLESS_READS = 3
 _PAGE = 1000  # the most that the daemon lists at once
 
@@ -56,11 +50,8 @@ class Client:
         patience: float | None = None,
     ) -> None:
         self._transport = Transport(address.resolve(url, token))
-        self._on_outage = on_outage
-        self._outage = threading.Lock()
+        self._patient = PatientCaller(self._transport, on_outage, patience)
         self._where = {"instance": instance}
-        self._patience = _RESTART_PATIENCE if patience is None else patience
-        self._submit_patience = _SUBMIT_PATIENCE if patience is None else patience
 
     def submit(
         self,
@@ -83,7 +74,7 @@ class Client:
 
     def job(self, job_id: str, wait: float | None = None) -> Json:
         """The job, after giving it `wait` seconds (a minute at most) to end."""
-        return self._patiently(Request("GET", _job_path(job_id), {"wait": wait}))
+        return self._patient.call(Request("GET", _job_path(job_id), {"wait": wait}))
 
     def jobs(
         self,
@@ -98,7 +89,7 @@ class Client:
         while True:
             size = _PAGE if limit is None or keep else min(_PAGE, limit - len(jobs))
             query = {**self._where, **filters, "limit": size, "cursor": cursor}
-            page = self._patiently(Request("GET", "/v1/jobs", query))
+            page = self._patient.call(Request("GET", "/v1/jobs", query))
             jobs += filter(keep, page["jobs"])
             cursor = page["next"]
             if limit is not None and len(jobs) > limit:
@@ -113,13 +104,13 @@ class Client:
         while True:
             left = max(0.0, deadline - time.monotonic())
             query = {"wait": round(min(left, _LONG_POLL), 3)}
-            job = self._patiently(Request("GET", _job_path(job_id), query), deadline)
+            job = self._patient.call(Request("GET", _job_path(job_id), query), deadline)
             if job["state"] == "INACTIVE" or time.monotonic() >= deadline:
                 return job
 
     def read(self, job_id: str, part: Literal["jobspec", "R", "eventlog", "processes"]) -> bytes:
         request = Request("GET", f"{_job_path(job_id)}/{part}")
-        return self._riding_out(lambda: b"".join(self._transport.stream(request)))
+        return self._patient.riding_out(lambda: b"".join(self._transport.stream(request)))
 
     def output(self, job_id: str, stream: StreamName, follow: bool = False) -> Iterator[bytes]:
         """The job's output so far or, with `follow`, until the job is inactive."""
@@ -141,22 +132,22 @@ class Client:
             fruitless_reads += self.job(job_id, wait=0.25)["state"] == "INACTIVE"
 
     def cancel(self, job_id: str) -> Json:
-        return self._patiently(Request("POST", f"{_job_path(job_id)}/cancel"))
+        return self._patient.call(Request("POST", f"{_job_path(job_id)}/cancel"))
 
     def hold(self, job_id: str) -> Json:
-        return self._patiently(Request("POST", f"{_job_path(job_id)}/hold"))
+        return self._patient.call(Request("POST", f"{_job_path(job_id)}/hold"))
 
     def release(self, job_id: str) -> Json:
-        return self._patiently(Request("POST", f"{_job_path(job_id)}/release"))
+        return self._patient.call(Request("POST", f"{_job_path(job_id)}/release"))
 
     def update(
         self, job_id: str, urgency: int | None = None, duration: float | str | None = None
     ) -> Json:
         body = _given(urgency=urgency, duration=duration)
-        return self._patiently(Request("PATCH", _job_path(job_id), body=body))
+        return self._patient.call(Request("PATCH", _job_path(job_id), body=body))
 
     def attempts(self, job_id: str) -> Json:
-        return self._patiently(Request("GET", f"{_job_path(job_id)}/attempts"))
+        return self._patient.call(Request("GET", f"{_job_path(job_id)}/attempts"))
 
     def status_many(
         self, ids: Sequence[str] | None = None, *, tag: str | None = None, user: str | None = None
@@ -166,7 +157,7 @@ class Client:
         A tag means the caller's own jobs, or those of `user`; "*" is everyone.
         """
         body = _given(ids=ids, tag=tag, user=user)
-        return self._patiently(Request("POST", "/v1/jobs/status", self._where, body))
+        return self._patient.call(Request("POST", "/v1/jobs/status", self._where, body))
 
     def wait_many(
         self,
@@ -182,7 +173,9 @@ class Client:
         while True:
             left = round(min(max(0.0, deadline - time.monotonic()), _LONG_POLL), 3)
             body = _given(ids=ids, tag=tag, user=user, until=until, timeout=left)
-            status = self._patiently(Request("POST", "/v1/jobs/wait", self._where, body), deadline)
+            status = self._patient.call(
+                Request("POST", "/v1/jobs/wait", self._where, body), deadline
+            )
             if status["done"] or time.monotonic() >= deadline:
                 return status
 
@@ -191,7 +184,7 @@ class Client:
     ) -> Json:
         """As `status_many`, with `canceled`: how many were still active."""
         body = _given(ids=ids, tag=tag, user=user)
-        return self._patiently(Request("POST", "/v1/jobs/cancel", self._where, body))
+        return self._patient.call(Request("POST", "/v1/jobs/cancel", self._where, body))
 
     def events(
         self,
@@ -207,22 +200,22 @@ class Client:
         """What happens from this call on, or since "start" or an earlier stream's cursor."""
         filters = {"job": jobs, "tag": tag, "user": user, "name": names, "tree": tree or None}
         query = {**self._where, **filters, "follow": None if follow else "false"}
-        return EventStream(self._transport, query, since, self._riding_out)
+        return EventStream(self._transport, query, since, self._patient.riding_out)
 
     def fit(self, jobspecs: Sequence[Json]) -> Json:
-        return self._patiently(Request("POST", "/v1/fit", self._where, {"jobspecs": jobspecs}))
+        return self._patient.call(Request("POST", "/v1/fit", self._where, {"jobspecs": jobspecs}))
 
     def resources(self, form: Literal["R", "jgf"] | None = None) -> Json:
-        return self._patiently(Request("GET", "/v1/resources", {**self._where, "format": form}))
+        return self._patient.call(Request("GET", "/v1/resources", {**self._where, "format": form}))
 
     def node(self, node: str) -> Json:
-        return self._patiently(Request("GET", _node_path(node), self._where))
+        return self._patient.call(Request("GET", _node_path(node), self._where))
 
     def instance(self) -> Json:
-        return self._patiently(Request("GET", "/v1/instance", self._where))
+        return self._patient.call(Request("GET", "/v1/instance", self._where))
 
     def queues(self) -> Json:
-        return self._patiently(Request("GET", "/v1/queues", self._where))
+        return self._patient.call(Request("GET", "/v1/queues", self._where))
 
     def usage(
         self,
@@ -232,7 +225,7 @@ class Client:
         by: Literal["user", "queue"] | None = None,
     ) -> Json:
         query = {**self._where, "since": since, "until": until, "user": user, "by": by}
-        return self._patiently(Request("GET", "/v1/usage", query))
+        return self._patient.call(Request("GET", "/v1/usage", query))
 
     def drain(self, node: str, reason: str | None = None) -> Json:
         body = {"reason": reason} if reason else {}
@@ -251,7 +244,7 @@ class Client:
         return self._transport.stream(Request("GET", "/v1/backup", timeout=None))
 
     def whoami(self) -> Json:
-        return self._patiently(Request("GET", "/v1/whoami"))
+        return self._patient.call(Request("GET", "/v1/whoami"))
 
     def create_token(
         self, user: str, role: str = "user", label: str | None = None, lifetime: str | None = None
@@ -271,52 +264,7 @@ class Client:
         # With a key, sending it again after a lost reply returns the same jobs.
         headers = {"Idempotency-Key": os.urandom(16).hex() if key is None else quote(key)}
         query = {**self._where, "urgency": urgency, "tag": tags}
-        lost: list[UnreachableError] = []
-
-        def send() -> Json:
-            try:
-                return self._transport.call(Request("POST", path, query, body, headers))
-            except UnreachableError as error:
-                if not lost and not isinstance(error, NoConnectionError):
-                    lost.append(error)
-                raise
-
-        try:
-            return send()
-        except UnreachableError as error:
-            if not lost and not self._transport.has_answered:
-                raise
-            first = error
-        try:
-            return self._retry(send, first, time.monotonic() + self._submit_patience)
-        except UnreachableError as error:
-            if lost:
-                raise UnreachableError(f"{lost[0]}; the job may have been submitted") from error
-            raise
-
-    def _patiently(self, request: Request, deadline: float = math.inf) -> Json:
-        return self._riding_out(lambda: self._transport.call(request), deadline)
-
-    def _riding_out(self, attempt: Callable[[], T], deadline: float = math.inf) -> T:
-        try:
-            return attempt()
-        except UnreachableError as error:
-            if not self._transport.has_answered:
-                raise
-            return self._retry(attempt, error, min(deadline, time.monotonic() + self._patience))
-
-    def _retry(self, attempt: Callable[[], T], error: UnreachableError, deadline: float) -> T:
-        # Of the threads that meet one outage, only the first reports it.
-        with ExitStack() as reporting:
-            if self._on_outage and self._outage.acquire(blocking=False):
-                reporting.callback(self._outage.release)
-                self._on_outage(f"{error}; trying again")
-            pause = 0.05
-            while time.monotonic() < deadline:
-                time.sleep(pause := min(1.5 * pause, _SLOWEST_RETRY))
-                with suppress(UnreachableError):
-                    return attempt()
-        raise error
+        return self._patient.submit(Request("POST", path, query, body, headers))
 
 
 def _given(**fields: object) -> Json:

@@ -44,6 +44,10 @@ def whole_number(text: str, least: int = 0) -> int:
     return int(text)
 
 
+def at_least_one(text: str) -> int:
+    return whole_number(text, least=1)
+
+
 def number_list(text: str) -> list[int]:
     """As taskset reads one: sibling threads are often written side by side, as in 0,64,1,65."""
     parts = [part.strip() for part in text.strip("[] ").split(",")]
@@ -60,7 +64,7 @@ def time_limit(text: str) -> float:
     return seconds if text[-1].isalpha() else seconds * 60
 
 
-def urgency(text: str) -> int:
+def _urgency(text: str) -> int:
     named = {"hold": 0, "default": 16, "expedite": 31}
     number = named[text] if text in named else whole_number(text)
     if number > named["expedite"]:
@@ -101,6 +105,15 @@ def add_json(parser: "argparse._ActionsContainer") -> None:
 def add_instance(parser: "argparse._ActionsContainer") -> None:
     parser.add_argument(
         "--instance", type=job_id, metavar="ID", help="in the nested instance of this job"
+    )
+
+
+def add_urgency(parser: "argparse._ActionsContainer") -> None:
+    parser.add_argument(
+        "--urgency",
+        type=parsed_by(_urgency),
+        metavar="N",
+        help="0 to 31, or hold (0), default (16), expedite (31)",
     )
 
 

@@ -8,7 +8,7 @@ import json
 from collections.abc import Callable
 from functools import partial
 
-from skerry.api.cli._arguments import parsed_by, parsed_later, whole_number
+from skerry.api.cli._arguments import at_least_one, parsed_by, parsed_later, whole_number
 from skerry.jobspec.errors import FormatError
 from skerry.jobspec.wording import quote
 
@@ -64,7 +64,7 @@ def rewrite_per_resource(args: argparse.Namespace) -> None:
         return
     args.gpus = str(counts.get("gpus-per-node", 0))
     if "cores" in counts:
-        nodes = parsed_later(args, "-N", partial(whole_number, least=1), args.nodes)
+        nodes = parsed_later(args, "-N", at_least_one, args.nodes)
         if counts["cores"] % nodes:
             args.usage_error(f"{counts['cores']} cores cannot be divided between {nodes} nodes")
         args.tasks, args.cores = args.nodes, str(counts["cores"] // nodes)

@@ -3,13 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from math import ceil
-from typing import Any
 
 from skerry.api.cli._screen import DIM, GREEN, RED, YELLOW, Screen, Span, Word, prose, run_of
-from skerry.api.text import exclusion_text
+from skerry.api.client import Json
+from skerry.api.resource_text import exclusion_text, withheld_as
 from skerry.jobspec import hostlist
-
-Json = dict[str, Any]
 
 _MOST_ROWS = 18
 _WORD = 16  # cells between spaces
@@ -64,8 +62,7 @@ def _troubles_of(node: Json) -> Iterator[tuple[int, str, str]]:
         yield int(node["state"] != "down"), node["state"], node["reason"] or ""
     for gpu in node["gpus"]:
         if gpu["reason"]:
-            state = "drained" if gpu["state"] == "drained" else "busy"
-            yield 2, state, f"GPU {gpu['id']}: {gpu['reason']}"
+            yield 2, withheld_as(gpu), f"GPU {gpu['id']}: {gpu['reason']}"
     for exclusion in node["excluded"]:
         yield 3, "excluded", exclusion_text(exclusion)
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from skerry.api.cli import _environment, _workflow_options
-from skerry.api.cli._arguments import parsed_later, time_limit, whole_number
+from skerry.api.cli._arguments import at_least_one, parsed_later, time_limit, whole_number
 from skerry.api.client import Json
 from skerry.api.text import say
 from skerry.jobspec import limits, requires, size
@@ -30,16 +30,14 @@ class _Amount(NamedTuple):
     help: str
 
 
-_positive = partial(whole_number, least=1)
-
 # These name places on this machine, and would hide an image's own values.
 _NOT_FOR_CONTAINERS = ("PATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "TMPDIR")
 
 # By their names in `build`.
 _AMOUNTS = {
-    "nodes": _Amount("-N --nodes", "N", _positive, "nodes; whole ones, unless -n is given"),
-    "tasks": _Amount("-n --ntasks", "N", _positive, "tasks (default: 1, or one on each node)"),
-    "cores": _Amount("-c --cores-per-task", "N", _positive, "cores for each task (default: 1)"),
+    "nodes": _Amount("-N --nodes", "N", at_least_one, "nodes; whole ones, unless -n is given"),
+    "tasks": _Amount("-n --ntasks", "N", at_least_one, "tasks (default: 1, or one on each node)"),
+    "cores": _Amount("-c --cores-per-task", "N", at_least_one, "cores for each task (default: 1)"),
     "gpus": _Amount("-g --gpus-per-task", "N", whole_number, "GPUs for each task"),
     "memory": _Amount("--mem", "SIZE", size.parse, "memory for each task, such as 8GB"),
     "gpu_memory": _Amount(

@@ -4,7 +4,7 @@ import string
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from skerry.api.cli._screen import (
     BOLD,
@@ -18,10 +18,10 @@ from skerry.api.cli._screen import (
     prose,
     run_of,
 )
-from skerry.api.text import counted, exclusion_text
+from skerry.api.client import Json
+from skerry.api.resource_text import exclusion_text, withheld_as
+from skerry.api.text import counted
 from skerry.jobspec import idset, size
-
-Json = dict[str, Any]
 
 _FREE, _EXCLUDED, _OUT = Span(".", DIM), Span("x", DIM), Span("!", RED)
 _HELD, _UNKNOWN, _OTHERS = Span("#"), Span("?"), Span("+")
@@ -199,8 +199,7 @@ class _Drawing:
         else:
             cells, inside = self._whole_gpu(gpu)
         if gpu["reason"]:
-            state = "drained" if gpu["state"] == "drained" else "busy"
-            inside.insert(0, _Part("", prose(f"{state}: {gpu['reason']}", RED)))
+            inside.insert(0, _Part("", prose(f"{withheld_as(gpu)}: {gpu['reason']}", RED)))
         return _Part(f"GPU {gpu['id']}", [[Span("["), *run_of(cells), Span("]")], *about], inside)
 
     def _slices(self, slices: list[Json]) -> list[Word]:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from skerry.api.cli import _arguments
 from skerry.api.client import Client, Json
-from skerry.api.text import render_node_states
+from skerry.api.resource_text import render_node_states
 from skerry.jobspec import hostlist
 from skerry.jobspec.errors import SkerryError
 

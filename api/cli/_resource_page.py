@@ -3,13 +3,11 @@
 import argparse
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
-from skerry.api import text
+from skerry.api import resource_text
 from skerry.api.cli import _heat_map, _node_map
 from skerry.api.cli._screen import DIM, YELLOW, Screen, prose
-
-Json = dict[str, Any]
+from skerry.api.client import Json
 
 _MOST_DRAWN = 4  # nodes, or in a larger cluster, kinds of node
 
@@ -27,11 +25,11 @@ def print_cluster(
 ) -> None:
     """`with_jobs` adds `holders` to a node."""
     screen, nodes = Screen.of_stdout(), listing["nodes"]
-    blocks: list[Iterable[str]] = [_wrapped(text.heading(listing), screen)]
+    blocks: list[Iterable[str]] = [_wrapped(resource_text.heading(listing), screen)]
     drawn = [(node, "") for node in nodes]
     if len(nodes) > _MOST_DRAWN:
         blocks += [_heat_map.draw(nodes, screen), _heat_map.troubles(nodes, screen)]
-        kinds = sorted(text.kinds_of(nodes), key=len, reverse=True)[:_MOST_DRAWN]
+        kinds = sorted(resource_text.kinds_of(nodes), key=len, reverse=True)[:_MOST_DRAWN]
         drawn = [(first, _likeness(others)) for first, *others in kinds]
     blocks += _maps(
         [(with_jobs(node) if with_jobs else node, note) for node, note in drawn], screen
@@ -40,19 +38,19 @@ def print_cluster(
         hint = f"To see other nodes, name them: skerry resources {nodes[-1]['name']}"
         blocks.append(screen.flow(prose(hint, DIM)))
     if _wants_details(args):
-        blocks.append(text.details(listing))
+        blocks.append(resource_text.details(listing))
     else:
-        rows = text.enforcement(listing)
+        rows = resource_text.enforcement(listing)
         blocks.append(_wrapped([f"{what} {state}: {how}" for what, state, how in rows], screen))
     _print([*blocks, _warnings(listing["warnings"], screen)])
 
 
 def print_nodes(args: argparse.Namespace, nodes: list[Json]) -> None:
     screen = Screen.of_stdout()
-    notice = [text.REHEARSAL_NOTICE] if any(node["rehearsal"] for node in nodes) else []
+    notice = [resource_text.REHEARSAL_NOTICE] if any(node["rehearsal"] for node in nodes) else []
     blocks = [_wrapped(notice, screen), *_maps([(node, "") for node in nodes], screen)]
     if _wants_details(args):
-        blocks.append(text.details({"nodes": nodes}))
+        blocks.append(resource_text.details({"nodes": nodes}))
     warnings = dict.fromkeys(warning for node in nodes for warning in node["warnings"])
     _print([*blocks, _warnings(warnings, screen)])
 

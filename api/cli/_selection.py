@@ -7,6 +7,7 @@ from skerry.api.cli import _arguments
 from skerry.api.client import Client, Json, RefusedError
 from skerry.api.text import counted, say
 from skerry.jobspec import jobid
+from skerry.jobspec.errors import SkerryError
 from skerry.jobspec.wording import quote
 
 MOST_IDS = 100_000  # in the body of one call
@@ -60,6 +61,17 @@ def in_full(client: Client, ids: Sequence[str]) -> list[Json]:
     listings = (client.jobs(None, id=some, tree="true") for some in id_filters(ids))
     found = {job["id"]: job for listing in listings for job in listing["jobs"]}
     return [found.get(job_id) or client.job(job_id) for job_id in ids]
+
+
+def statuses(client: Client, ids: Sequence[str]) -> list[Json]:
+    """An unknown id is an error."""
+    found: list[Json] = []
+    for some in batches(ids):
+        reply = client.status_many(some)
+        if reply["unknown"]:
+            raise SkerryError(no_such_job(reply["unknown"][0]))
+        found += reply["jobs"]
+    return found
 
 
 def no_such_job(job_id: str) -> str:

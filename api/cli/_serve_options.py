@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from skerry.api.cli import _logging
-from skerry.api.cli._arguments import number_list, parsed_by, whole_number
+from skerry.api.cli._arguments import at_least_one, number_list, parsed_by
 from skerry.api.server.settings import Settings
 from skerry.jobspec import duration, size
 from skerry.jobspec.errors import FormatError, SkerryError
@@ -38,10 +38,6 @@ def path(text: str) -> Path:
     except RuntimeError:  # ~nobody-known
         pass
     raise FormatError(f"{quote(text)} is not a path")
-
-
-def _at_least_one(text: str) -> int:
-    return whole_number(text, least=1)
 
 
 def _age(text: str) -> float:
@@ -83,7 +79,7 @@ _OPTIONS = {
     "node-timeout": _Option("a node silent for so long is down (default 15s)", "TIME", _seconds),
     "node-grace": _Option("and so much later its jobs fail (default 45s)", "TIME", _seconds),
     "topology": _Option("rehearse on a recorded machine or cluster", "FILE", path),
-    "nodes": _Option("that many copies of the recorded machine", "N", _at_least_one),
+    "nodes": _Option("that many copies of the recorded machine", "N", at_least_one),
     "exec": _choice("none starts no processes: jobs only hold resources", ("real", "none")),
     "reserve-cpus": _Option("OS CPU numbers to keep for the system", "LIST", number_list),
     "use-isolated": _Option("take isolcpus cores in"),
@@ -93,10 +89,10 @@ _OPTIONS = {
     "mps": _Option("cap GPU shares with NVIDIA's Multi-Process Service"),
     "use-busy-gpus": _Option("hand out GPUs even while other programs use them"),
     "ignore-xids": _Option("GPU errors that should drain nothing", "LIST", number_list),
-    "max-jobs": _Option("the most jobs that may be active (default 1000000)", "N", _at_least_one),
+    "max-jobs": _Option("the most jobs that may be active (default 1000000)", "N", at_least_one),
     "max-output": _Option("the most that is kept of a stream (default 16GB)", "SIZE", size.parse),
     "keep-for": _Option("delete jobs this long after they end, such as 30d", "TIME", _age),
-    "keep-jobs": _Option("delete the oldest finished jobs beyond this many", "N", _at_least_one),
+    "keep-jobs": _Option("delete the oldest finished jobs beyond this many", "N", at_least_one),
     "containment": _choice(
         "enforce grants in the kernel (default auto)", ("auto", "off", "required")
     ),
@@ -126,7 +122,8 @@ def given(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def given_in(args: argparse.Namespace, names: Collection[str]) -> dict[str, Any]:
-    values = {_field(name): getattr(args, _field(name)) for name in names}
+    """Commands other than `serve` have only some of the options."""
+    values = {_field(name): getattr(args, _field(name), None) for name in names}
     return {name: value for name, value in values.items() if value is not None}
 
 

@@ -7,7 +7,6 @@ from typing import Any
 
 from rich.progress import Progress
 
-from skerry.api.cli import _serve_options
 from skerry.api.client import Client, UnreachableError
 from skerry.api.server.settings import Settings
 from skerry.jobspec.model import Request
@@ -21,14 +20,6 @@ from skerry.scheduler.survey import find_site
 # SWF does not say where jobs ran, so any processor is as good as another. On large nodes a job has
 # few parts, and a replay is some six times quicker than on nodes of one processor.
 _PROCESSORS_A_NODE = 64
-
-
-def settings_from(args: argparse.Namespace) -> Settings:
-    """Those that `skerry serve` would have with the same --config, --topology and --nodes."""
-    serve = argparse.ArgumentParser()
-    _serve_options.add_to(serve)
-    given = argparse.Namespace(config=args.config, topology=args.topology, nodes=args.nodes)
-    return _serve_options.settings_from(serve.parse_args([], given))
 
 
 def trace_from(args: argparse.Namespace, progress: Progress) -> tuple[str, Trace]:

@@ -4,7 +4,6 @@ import argparse
 import json
 import os
 import re
-from functools import partial
 from typing import Any, NamedTuple
 
 from skerry.api.cli import _arguments, _job_options
@@ -74,12 +73,7 @@ def add_options(parser: argparse.ArgumentParser, unit: str) -> None:
     parser.set_defaults(files=[], quiet=False)
     _job_options.add_arguments(parser, unit)
     group = parser.add_argument_group("submission")
-    group.add_argument(
-        "--urgency",
-        type=_arguments.parsed_by(_arguments.urgency),
-        metavar="N",
-        help="0 to 31, or hold (0), default (16), expedite (31)",
-    )
+    _arguments.add_urgency(group)
     group.add_argument("--tag", action="append", default=[], help="a label to select jobs by")
     group.add_argument(
         "--cc",
@@ -90,7 +84,7 @@ def add_options(parser: argparse.ArgumentParser, unit: str) -> None:
     )
     group.add_argument(
         "--max-running",
-        type=_arguments.parsed_by(partial(_arguments.whole_number, least=1)),
+        type=_arguments.parsed_by(_arguments.at_least_one),
         metavar="N",
         help="run at most this many of the copies or files at once",
     )

@@ -1,5 +1,4 @@
 import argparse
-from functools import partial
 from pathlib import Path
 
 from skerry.api.cli import _arguments, _resource_page
@@ -14,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--nodes",
-        type=_arguments.parsed_by(partial(_arguments.whole_number, least=1)),
+        type=_arguments.parsed_by(_arguments.at_least_one),
         metavar="N",
         help="that many copies of the recorded machine",
     )
@@ -33,13 +32,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    # These load networkx, which --help does not need.
+    # These load the scheduler, which --help does not need.
     from skerry.api.cli import _serve_options
     from skerry.scheduler.survey import survey
 
-    serve = argparse.ArgumentParser()
-    _serve_options.add_to(serve)
-    listing = survey(_serve_options.settings_from(serve.parse_args([], args)).source)
+    listing = survey(_serve_options.settings_from(args).source)
     if args.json:
         _arguments.print_json(listing)
     else:

@@ -28,9 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    serve = argparse.ArgumentParser()
-    _serve_options.add_to(serve)
-    findings = list(_examine(_serve_options.settings_from(serve.parse_args([], args)), args.url))
+    findings = list(_examine(_serve_options.settings_from(args), args.url))
     counts = Counter(finding.status for finding in findings)
     is_well = not counts["problem"] and not (args.strict and counts["warning"])
     if args.json:

@@ -7,7 +7,6 @@ import time
 from skerry.api.cli import _arguments, _selection
 from skerry.api.client import Client, Json
 from skerry.api.text import printable, say
-from skerry.jobspec.errors import SkerryError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,7 +35,8 @@ def run(args: argparse.Namespace) -> int:
         )
     client = Client(args.url, on_outage=say, instance=args.instance)
     names = [name for text in args.event for name in text.split(",")]
-    active = _active(client, args.ids)
+    statuses = _selection.statuses(client, args.ids)
+    active = {job["id"] for job in statuses if job["state"] != "INACTIVE"}
     follow = not args.no_follow and (bool(active) or not args.ids)
     with client.events(
         args.since or ("now" if follow and not args.ids else "start"),
@@ -56,15 +56,6 @@ def run(args: argparse.Namespace) -> int:
                 if not active and follow:
                     break
     return 0
-
-
-def _active(client: Client, ids: list[str]) -> set[str]:
-    if not ids:
-        return set()
-    status = client.status_many(ids)
-    if status["unknown"]:
-        raise SkerryError(_selection.no_such_job(status["unknown"][0]))
-    return {job["id"] for job in status["jobs"] if job["state"] != "INACTIVE"}
 
 
 def _line(event: Json) -> str:

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from skerry.api import address
 from skerry.api.cli import _arguments, _job_text
 from skerry.api.client import Client, Json
-from skerry.api.text import REHEARSAL_NOTICE, columns
+from skerry.api.resource_text import REHEARSAL_NOTICE
+from skerry.api.text import columns
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -8,7 +8,8 @@ from typing import NoReturn
 
 from skerry.api.cli import _arguments, _job_text, _selection
 from skerry.api.client import Client, Json, RefusedError
-from skerry.api.text import REHEARSAL_NOTICE, columns, say
+from skerry.api.resource_text import REHEARSAL_NOTICE
+from skerry.api.text import columns, say
 from skerry.jobspec import jobid
 
 _HEADINGS = ("ID", "QUEUE", "USER", "NAME", "STATE", "TASKS", "NODES", "TIME", "INFO")

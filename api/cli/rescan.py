@@ -2,7 +2,7 @@ import argparse
 
 from skerry.api.cli import _nodes
 from skerry.api.client import Client
-from skerry.api.text import render_nodes
+from skerry.api.resource_text import render_nodes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

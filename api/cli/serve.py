@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from skerry.api.cli import _logging, _serve_options
-from skerry.api.text import printable, render_resources
+from skerry.api.resource_text import render_resources
+from skerry.api.text import printable
 
 if TYPE_CHECKING:
     from skerry.api.server.service import Serving

@@ -9,7 +9,13 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from skerry.api.cli import _arguments, _simulation_input, _simulation_svg, _simulation_text
+from skerry.api.cli import (
+    _arguments,
+    _serve_options,
+    _simulation_input,
+    _simulation_svg,
+    _simulation_text,
+)
 from skerry.api.server.settings import Settings
 from skerry.jobspec.errors import FormatError
 from skerry.jobspec.wording import quote, suggestion
@@ -27,7 +33,7 @@ _GREATEST_FACTOR = 1_000_000
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add, parsed_by = parser.add_argument, _arguments.parsed_by
-    count = parsed_by(partial(_arguments.whole_number, least=1))
+    count = parsed_by(_arguments.at_least_one)
     add(
         "trace",
         nargs="?",
@@ -81,7 +87,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.svg:
         _check_svg_path(args)
-    settings = _simulation_input.settings_from(args)
+    # Its own --queue-policy and --match-policy are lists, and no settings of a daemon.
+    as_for_serve = argparse.Namespace(config=args.config, topology=args.topology, nodes=args.nodes)
+    settings = _serve_options.settings_from(as_for_serve)
     with _progress() as progress:
         source, recorded = _simulation_input.trace_from(args, progress)
         origin, cluster = _simulation_input.cluster_for(recorded, settings, args)

@@ -6,14 +6,9 @@ from skerry.api.cli import _arguments, _selection
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     _selection.add_arguments(parser)
-    add = parser.add_argument_group("changes").add_argument
-    add(
-        "--urgency",
-        type=_arguments.parsed_by(_arguments.urgency),
-        metavar="N",
-        help="0 to 31, or hold (0), default (16), expedite (31)",
-    )
-    add(
+    changes = parser.add_argument_group("changes")
+    _arguments.add_urgency(changes)
+    changes.add_argument(
         "-t",
         "--time-limit",
         type=_arguments.parsed_by(_arguments.time_limit),

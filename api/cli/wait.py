@@ -67,11 +67,7 @@ class Waiter:
     def wait(self, ids: Sequence[str]) -> bool:
         """Whether all ended in time."""
         # Looking all up first reports a wrong id now, rather than after the others have ended.
-        for some in _selection.batches(ids):
-            status = self._client.status_many(some)
-            if status["unknown"]:
-                raise SkerryError(_selection.no_such_job(status["unknown"][0]))
-            self._take(status["jobs"])
+        self._take(_selection.statuses(self._client, ids))
         while active := self.active()[: _selection.MOST_IDS]:
             if time.monotonic() >= self._deadline:
                 return False

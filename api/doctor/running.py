@@ -5,9 +5,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from skerry.api import address, text
+from skerry.api import address
 from skerry.api._transport import NoConnectionError, RefusedError, Request, Transport
 from skerry.api.doctor.finding import Finding
+from skerry.api.resource_text import enforcement
+from skerry.api.text import counted
 from skerry.jobspec import hostlist
 from skerry.jobspec.errors import SkerryError
 
@@ -38,10 +40,10 @@ def check(url: str | None) -> Iterator[Finding]:
 
 
 def _findings(where: address.Address, listing: dict[str, Any]) -> Iterator[Finding]:
-    nodes = text.counted(listing["totals"]["nodes"], "node")
+    nodes = counted(listing["totals"]["nodes"], "node")
     rehearsal = ", as a rehearsal" if listing["rehearsal"] else ""
     yield Finding("daemon", "ok", f"it answers at {where}, and has {nodes}{rehearsal}")
-    for what, state, how in text.enforcement(listing):
+    for what, state, how in enforcement(listing):
         if state == "enforced":
             yield Finding("daemon", "ok", f"it enforces {what}: {how}")
         else:

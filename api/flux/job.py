@@ -13,7 +13,6 @@ from skerry.api.cli._flux_options import WAITABLE
 from skerry.api.client import Client, Json
 from skerry.api.flux import Run
 from skerry.api.text import say
-from skerry.jobspec.errors import SkerryError
 
 _NOTHING_TO_WAIT_FOR = 2  # ends a loop over `flux job wait`
 
@@ -47,8 +46,7 @@ def status(parser: argparse.ArgumentParser) -> Run:
 
     def carry_out(args: argparse.Namespace) -> int:
         client = Client(on_outage=say)
-        if unknown := client.status_many(args.ids)["unknown"]:
-            raise SkerryError(_selection.no_such_job(unknown[0]))
+        _selection.statuses(client, args.ids)  # A wrong id is refused before the wait.
         jobs = client.wait_many(args.ids)["jobs"]
         for job in _selection.in_full(client, args.ids if args.verbose else []):
             say(_job_text.sentence(job))

@@ -9,7 +9,6 @@ import os
 import resource
 import socket
 import ssl
-import struct
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -18,10 +17,10 @@ from itertools import chain, islice
 from skerry.api.server import limits
 from skerry.api.server.connection import Connection, last_words
 from skerry.api.server.problems import RETRY_SOON, ProblemError
+from skerry.scheduler.node.shepherd.protocol import peer_uid
 
 TICK_SECONDS = 1.0
 
-_CREDENTIALS = struct.Struct("iII")  # struct ucred: pid, uid, gid
 _BACKLOG = 2048
 _ACCEPTS_A_TURN = 16
 _OTHER_FILES = 256  # the store, output that is being read, the shepherd
@@ -74,7 +73,8 @@ class Door:
                 self._loop.remove_reader(listener)
                 self._loop.call_later(TICK_SECONDS, self._reopen, listener)
                 return
-            self._admit(peer, self._listeners[listener], _peer_uid(peer))
+            uid = peer_uid(peer) if peer.family == socket.AF_UNIX else None
+            self._admit(peer, self._listeners[listener], uid)
 
     def _reopen(self, listener: socket.socket) -> None:
         if listener in self._listeners:
@@ -151,13 +151,6 @@ class Door:
         for connection, setting_up in list(self._connections.items()):
             if not setting_up:
                 connection.tick()
-
-
-def _peer_uid(peer: socket.socket) -> int | None:
-    if peer.family != socket.AF_UNIX:
-        return None
-    credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    return int(_CREDENTIALS.unpack(credentials)[1])
 
 
 def _room_for_connections() -> int:

@@ -77,8 +77,8 @@ async def list_jobs(
     rows = daemon.reader.jobs(query)
     late = time.thread_time() + _EXPLAINING_SECONDS
     jobs = [visible_view(request, row, in_haste=time.thread_time() > late) for row in rows[:limit]]
-    following = jobs[-1]["id"] if len(rows) > limit else None
-    return reply({"jobs": jobs, "next": following, "rehearsal": instance_of(request).rehearsal})
+    next_cursor = jobs[-1]["id"] if len(rows) > limit else None
+    return reply({"jobs": jobs, "next": next_cursor, "rehearsal": instance_of(request).rehearsal})
 
 
 @router.get("/{id}")

@@ -1,6 +1,6 @@
 """Errors, as RFC 9457 problem documents."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from http import HTTPStatus
 from typing import Any
 
@@ -10,7 +10,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from skerry.jobspec.errors import Fault, JobspecError, SkerryError
+from skerry.jobspec.errors import JobspecError, SkerryError
 from skerry.jobspec.wording import quote
 from skerry.scheduler.store.database import StoreError
 from skerry.scheduler.submission import InstanceGoneError, QueueFullError, TooCostlyError
@@ -37,11 +37,6 @@ class ProblemError(SkerryError):
             **self.members,
         }
         return Response(orjson.dumps(document), self.status, self.headers, MEDIA_TYPE)
-
-
-def faults_under(pointer: str, faults: Iterable[Fault]) -> JobspecError:
-    """The same faults, for a jobspec that stands at `pointer` in a larger body."""
-    return JobspecError(Fault(pointer + fault.pointer, fault.message) for fault in faults)
 
 
 def install(app: FastAPI) -> None:

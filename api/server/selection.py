@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 from fastapi import Request
 
-from skerry.api.server import bodies, limits
+from skerry.api.server import limits
 from skerry.api.server.auth import caller_of
 from skerry.api.server.exchange import daemon_of
+from skerry.api.server.fields import read_mapping
 from skerry.api.server.following import following
 from skerry.api.server.lookup import instance_meant
 from skerry.jobspec import jobid
@@ -40,11 +41,11 @@ class Slice(NamedTuple):
 
 
 def read_selection(body: bytes) -> Selection:
-    return _selection(bodies._mapping(body, _KEYS))
+    return _selection(read_mapping(body, _KEYS))
 
 
 def read_wait(body: bytes) -> Wait:
-    fields = bodies._mapping(body, (*_KEYS, "until", "timeout"))
+    fields = read_mapping(body, (*_KEYS, "until", "timeout"))
     until, seconds = fields.get("until", "all"), fields.get("timeout", limits.MANY_WAIT_SECONDS)
     if until not in ("all", "any"):
         raise JobspecError.at("/until", 'expected "all" or "any"')

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import uvicorn
 
 from skerry.api import address
+from skerry.api.resource_text import Listing
 from skerry.api.server import limits, listeners
 from skerry.api.server.accounts import Accounts
 from skerry.api.server.app import create_app
@@ -22,7 +23,6 @@ from skerry.api.server.auth import Access
 from skerry.api.server.connection import Connection
 from skerry.api.server.door import Door
 from skerry.api.server.settings import Settings
-from skerry.api.text import Listing
 from skerry.scheduler import state_dir
 from skerry.scheduler.instance import Home, Instance
 from skerry.scheduler.store.database import open_database

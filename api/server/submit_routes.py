@@ -50,7 +50,7 @@ async def submit(
 ) -> Response:
     """Submit a jobspec or its short form, in JSON or YAML. The reply comes once it is on disk."""
     body = await read_body(request)
-    bulk = bodies.Bulk([await decode(body, bodies.read_jobspec)], None)
+    bulk = bodies.Bulk([await decode(body, bodies.read_jobspec)], None, pointer="")
     (job,) = await _submit(request, body, bulk, urgency, tag, key)
     location = {"Location": f"/v1/jobs/{jobid.encode(job)}"}
     return reply(view_of(daemon_of(request), job), 201, location)
@@ -138,13 +138,13 @@ async def _submit(
         bulk.together,
         bulk.max_running,
     )
-    are_alike = bulk.jobspecs[0] is bulk.jobspecs[-1]
     try:
         return await daemon_of(request).submit(submission)
     except UnsatisfiableError as error:
+        are_alike = bulk.jobspecs[0] is bulk.jobspecs[-1]
         which = "the job" if are_alike else f"the job at /jobspecs/{error.index}"
         detail = f"{'the group' if error.index is None else which} can never run here: {error}"
         raise ProblemError(422, detail, reason=error.reason, index=error.index) from None
     except JobFaultError as error:
-        where = "" if are_alike else f"/jobspecs/{error.index}"
+        where = bulk.pointer.format(error.index)
         raise JobspecError.at(where + error.pointer, str(error)) from None

@@ -2,7 +2,6 @@
 
 import json
 import time
-from contextlib import closing
 
 import pytest
 
@@ -29,14 +28,14 @@ def shared_daemon(tmp_path_factory):
     directory = tmp_path_factory.mktemp("daemon")
     (directory / "rules.toml").write_text(RULES.replace("\n", "\r\n"), "utf-8-sig")
     options = ["--topology", GPU_NODE, "--nodes", 2, "--config", directory / "rules.toml"]
-    with closing(Daemon(directory, options).start()) as daemon:
+    with Daemon(directory, options) as daemon:
         yield daemon
 
 
 @pytest.fixture
 def daemon(shared_daemon):
     yield shared_daemon
-    eventually(lambda: not [shared_daemon.cancel(j) for j in shared_daemon.jobs(state="active")])
+    shared_daemon.cancel_all()
 
 
 def shell(script, **fields):
@@ -217,3 +216,16 @@ def test_all_of_it_survives_a_crash(daemon, tmp_path):
     assert [daemon.wait(job)["result"] for job in (*group, *copies)] == ["COMPLETED"] * 5
     assert daemon.job(retried)["attempt"] == 2
     assert [line["name"] for line in log_of(daemon, group[0])].count("dependency-remove") == 2
+
+
+def test_a_fault_that_only_the_daemon_sees_points_into_the_body_that_was_sent(daemon):
+    job = SLEEP | {"queue": "none"}
+    replies = {
+        "": daemon.http.post("/v1/jobs", json=job),
+        "/jobspec": daemon.http.post("/v1/jobs/bulk", json={"jobspec": job, "copies": 2}),
+        "/jobspecs/0": bulk(daemon, job),
+        "/jobspecs/1": bulk(daemon, SLEEP, job),
+    }
+
+    for where, reply in replies.items():
+        assert reply.json()["errors"][0]["pointer"] == f"{where}/attributes/system/queue"

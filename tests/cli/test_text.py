@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from skerry.api.text import columns, printable, render_resources
+from skerry.api.resource_text import render_resources
+from skerry.api.text import columns, printable
 from tests import needs
 from tests.daemon import EXAMPLES, GPU_NODE
 
