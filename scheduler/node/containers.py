@@ -17,10 +17,12 @@ from skerry.jobspec import idset, jobid
 from skerry.jobspec.errors import SkerryError
 from skerry.jobspec.model import Container
 from skerry.scheduler.node import containers_runtimes as runtimes
-from skerry.scheduler.node import mps, rendezvous
+from skerry.scheduler.node import rendezvous
 from skerry.scheduler.node.containers_gpus import gpu_access
+from skerry.scheduler.node.devices import devices_of
 from skerry.scheduler.node.interface import Launch
 from skerry.scheduler.node.mps_control import PIPE_VARIABLE
+from skerry.scheduler.node.mps_gate import gate_of
 from skerry.scheduler.node.output import account
 from skerry.scheduler.node.shepherd.protocol import Plan, TaskPlan
 
@@ -70,7 +72,7 @@ class Containers:
         self, task: TaskPlan, plan: Plan, launch: Launch, node: int, runtime: str
     ) -> runtimes.Box:
         grant, inventory = launch.allocation.grants[node], launch.hosts[node].inventory
-        devices = mps.devices_of(task, grant, inventory)
+        devices = devices_of(task, grant, inventory)
         access = gpu_access(runtime, devices, inventory, self._dri if self._real else None)
         granted = inventory.cpus_of(grant.cores)
         # Job ids repeat between daemons, but the end of a temporary directory's name does not.
@@ -98,7 +100,7 @@ def _find_runtime(container: Container, host: str) -> tuple[str, str]:
 
 
 def _wrap(task: TaskPlan, client: list[str]) -> None:
-    gate = mps.gate_of(task["argv"])
+    gate = gate_of(task["argv"])
     task["argv"] = [*gate, *client, *task["argv"][len(gate) :]]
 
 

@@ -4,7 +4,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from skerry.scheduler.discovery.inventory import Gpu, Inventory, MigSlice
-from skerry.scheduler.match.allocation import Slot
+from skerry.scheduler.match.allocation import Grant, Slot
+from skerry.scheduler.node.layout import whole
+from skerry.scheduler.node.shepherd.protocol import TaskPlan
 
 NONE = "-1"  # to both vendors; HIP takes an empty value to mean all
 # Each filters again after ROCR_VISIBLE_DEVICES, so a value from the submitter would hide GPUs.
@@ -25,6 +27,19 @@ def devices_in(slot: Slot, inventory: Inventory) -> list[Device]:
     if slot.slices:
         found += (Device(*one) for n, one in enumerate(inventory.slices) if slot.slices >> n & 1)
     return found
+
+
+def devices_of(task: TaskPlan, grant: Grant, inventory: Inventory) -> list[Device]:
+    """The GPUs and slices that a task is shown, in its own order."""
+    held = devices_in(whole(grant), inventory)
+    shown = task["variables"]["SKERRY_GPU_UUIDS"].split(",")
+    named = [one for uuid in dict.fromkeys(shown) for one in held if one.uuid == uuid]
+    return named + [one for one in held if not one.uuid and _is_shown_by_index(one, task)]
+
+
+def _is_shown_by_index(device: Device, task: TaskPlan) -> bool:
+    variable = "ROCR_VISIBLE_DEVICES" if device.gpu.vendor == "amd" else "CUDA_VISIBLE_DEVICES"
+    return str(device.gpu.index) in task["variables"][variable].split(",")
 
 
 def gpu_variables(

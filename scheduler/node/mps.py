@@ -17,9 +17,9 @@ from pathlib import Path
 from typing import Any
 
 from skerry.scheduler.discovery.inventory import Inventory
-from skerry.scheduler.match.allocation import Allocation, Grant
-from skerry.scheduler.node import layout
-from skerry.scheduler.node.devices import Device, devices_in
+from skerry.scheduler.match.allocation import Allocation
+from skerry.scheduler.node import layout, mps_gate
+from skerry.scheduler.node.devices import Device, devices_of
 from skerry.scheduler.node.interface import Launch
 from skerry.scheduler.node.mps_control import PIPE_VARIABLE, PROGRAM, Control, MpsError
 from skerry.scheduler.node.shepherd.protocol import Plan, TaskPlan
@@ -33,40 +33,6 @@ _THREAD_CAP = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"
 _RECORD_VERSION = 1
 _SWEEP_EVERY = 2.0  # seconds; an idle server holds GPU memory
 _LONGEST_PARENT = 50  # bytes; a socket's whole path may have 107
-
-# Becomes the task once the path $2 exists, or is gone if $1 is "!". The file $3 may say why not.
-# Unlike dash, bash passes on variables of any name; with -p and --norc it obeys none of them.
-_GATE = (
-    "/bin/bash",
-    "--norc",
-    "-pc",
-    '(n=0; until test $1 -e "$2"; do'
-    ' if [ -s "$3" ]; then command -p cat "$3"; exit 1; fi;'
-    ' if ((++n > 1500)); then echo "skerry: MPS did not get ready"; exit 1; fi;'
-    ' command -p sleep 0.02; done) >&2 || exit 126; shift 3; exec -- "$@"',
-    "skerry",
-)
-
-
-def gate_of(argv: list[str]) -> list[str]:
-    """The words at the start of a task's command that wait for MPS, which belong on the host."""
-    if tuple(argv[: len(_GATE)]) != _GATE:
-        return []
-    own = len(_GATE) + 3
-    return argv[:own] + gate_of(argv[own:])
-
-
-def devices_of(task: TaskPlan, grant: Grant, inventory: Inventory) -> list[Device]:
-    """The GPUs and slices that a task is shown, in its own order."""
-    held = devices_in(layout.whole(grant), inventory)
-    shown = task["variables"]["SKERRY_GPU_UUIDS"].split(",")
-    named = [one for uuid in dict.fromkeys(shown) for one in held if one.uuid == uuid]
-    return named + [one for one in held if not one.uuid and _is_shown_by_index(one, task)]
-
-
-def _is_shown_by_index(device: Device, task: TaskPlan) -> bool:
-    variable = "ROCR_VISIBLE_DEVICES" if device.gpu.vendor == "amd" else "CUDA_VISIBLE_DEVICES"
-    return str(device.gpu.index) in task["variables"][variable].split(",")
 
 
 class Mps:
@@ -183,8 +149,7 @@ class Mps:
             _THREAD_CAP: str(min(100, max(1, percentage))),
         }
         # A client that finds no daemon runs uncapped, and says nothing.
-        ready, failed = control.directory / "ready", control.directory / "failed"
-        task["argv"] = [*_GATE, "", str(ready), str(failed), *task["argv"]]
+        task["argv"] = mps_gate.until_ready(control.directory) + task["argv"]
 
     def _check_room_for_a_server(self, uid: int, devices: Collection[Device]) -> None:
         """Otherwise the task would start, and its CUDA calls fail with no word of why."""
@@ -228,7 +193,7 @@ class Mps:
         for control in self._leaving:
             if any(gpu.exclusive_process and gpu.uuid in control.gpus for gpu in gpus):
                 for task in plan["tasks"]:
-                    task["argv"] = [*_GATE, "!", str(control.directory), "", *task["argv"]]
+                    task["argv"] = mps_gate.until_gone(control.directory) + task["argv"]
 
     def _retire_idle(self, chosen: Callable[[Control], bool] = lambda _: True) -> None:
         if not self._held:  # the jobs have not been recovered
