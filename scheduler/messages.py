@@ -1,4 +1,4 @@
-"""What goes into the core (events, each with its time) and what comes out (commands)."""
+"""What goes into the core (events) and what comes out (commands)."""
 
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
@@ -93,7 +93,7 @@ class GpuUsageMeasured(NamedTuple):
 
 
 class HardwareChanged(NamedTuple):
-    cluster: Cluster  # the same nodes, discovered again
+    cluster: Cluster  # in which nodes have joined, left or been discovered again
 
 
 class ClockTicked(NamedTuple):

@@ -15,8 +15,8 @@ from skerry.scheduler.discovery.inventory import Inventory
 from skerry.scheduler.fleet.member import Part
 from skerry.scheduler.match.allocation import Allocation, Grant, Slot
 from skerry.scheduler.node import layout, rendezvous
+from skerry.scheduler.node.accounts import account
 from skerry.scheduler.node.interface import Host, Launch, PartKey, Share
-from skerry.scheduler.node.output import account
 from skerry.scheduler.node.ranks import task_ranks
 
 Order = dict[str, Any]

@@ -18,12 +18,12 @@ from skerry.jobspec.errors import SkerryError
 from skerry.jobspec.model import Container
 from skerry.scheduler.node import containers_runtimes as runtimes
 from skerry.scheduler.node import rendezvous
+from skerry.scheduler.node.accounts import account
 from skerry.scheduler.node.containers_gpus import gpu_access
 from skerry.scheduler.node.devices import devices_of
 from skerry.scheduler.node.interface import Launch
 from skerry.scheduler.node.mps_control import PIPE_VARIABLE
 from skerry.scheduler.node.mps_gate import gate_of
-from skerry.scheduler.node.output import account
 from skerry.scheduler.node.shepherd.protocol import Plan, TaskPlan
 
 _RUNTIMES = "podman", "docker", "apptainer"  # in order of preference

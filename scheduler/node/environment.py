@@ -5,9 +5,9 @@ from collections.abc import Mapping
 
 from skerry.jobspec import jobid
 from skerry.scheduler.node import rendezvous
+from skerry.scheduler.node.accounts import account
 from skerry.scheduler.node.devices import harmful_variables
 from skerry.scheduler.node.interface import Host, Launch
-from skerry.scheduler.node.output import account
 
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # With FLUX_URI, a program would ask the submitter's Flux about a job that it has never seen.

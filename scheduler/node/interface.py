@@ -90,7 +90,7 @@ class PartFailed(NamedTuple):
 
     part: PartKey
     at: float
-    type: str  # timeout, exec, exit-timeout, exit-on-error, oom, lost
+    type: str  # timeout, exec, exit-timeout, exit-on-error, oom, mpi, mpi-abort, lost, node-lost
     note: str  # one clause for the job's reason
     bad_cpus: tuple[int, ...] = ()  # granted CPUs that turned out to be unusable
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.discovery.inventory import Inventory
 from skerry.scheduler.node import truncation
+from skerry.scheduler.node.accounts import other_user
 from skerry.scheduler.node.client import Client
 from skerry.scheduler.node.containment import Enforcer
 from skerry.scheduler.node.interface import (
@@ -29,7 +30,7 @@ from skerry.scheduler.node.interface import (
     unenforced,
 )
 from skerry.scheduler.node.output import KEPT_LIMIT
-from skerry.scheduler.node.plan import Amendment, Settings, other_user, plans_for, redirected_files
+from skerry.scheduler.node.plan import Amendment, Settings, plans_for, redirected_files
 from skerry.scheduler.node.ranks import hostfile_path
 from skerry.scheduler.node.shepherd import journal
 from skerry.scheduler.node.shepherd.protocol import READ_SECONDS, Plan

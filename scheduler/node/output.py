@@ -1,14 +1,12 @@
 """Where a job's output goes."""
 
-import os
-import pwd
 from collections.abc import Sequence
-from functools import cache
 from pathlib import Path, PurePath
 from typing import Literal
 
 from skerry.jobspec import jobid, template
 from skerry.jobspec.model import Jobspec, Stream
+from skerry.scheduler.node.accounts import working_directory
 from skerry.scheduler.node.interface import PartKey
 
 StreamName = Literal["stdout", "stderr"]
@@ -67,24 +65,3 @@ def job_tags(jobspec: Jobspec, job: int, shape: tuple[int, int] | None) -> dict[
     if shape:
         tags |= {"nnodes": str(shape[0]), "size": str(shape[1]), "ntasks": str(shape[1])}
     return tags
-
-
-def working_directory(jobspec: Jobspec, uid: int) -> str:
-    return jobspec.cwd or account(uid)[1]
-
-
-@cache
-def account(uid: int) -> tuple[str, str]:
-    """The name and home of the account that runs the user's jobs."""
-    if os.geteuid():  # only root runs jobs as others
-        uid = os.geteuid()
-    try:
-        entry = pwd.getpwuid(uid)
-        name, home = entry.pw_name, entry.pw_dir
-    except KeyError:  # as is common in a container
-        name, home = str(uid), ""
-    # A service account may have no home but the one that its daemon was given.
-    given = os.environ.get("HOME", "")
-    if home in ("", "/nonexistent") and uid == os.geteuid() and given.startswith("/"):
-        home = given
-    return name, home or "/"

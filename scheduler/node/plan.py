@@ -11,6 +11,7 @@ from typing import NamedTuple
 from skerry.jobspec import idset, template
 from skerry.jobspec.model import Stream, Task
 from skerry.scheduler.node import environment, layout, output, rendezvous, truncation
+from skerry.scheduler.node.accounts import other_user, working_directory
 from skerry.scheduler.node.containment import Enforcer
 from skerry.scheduler.node.interface import Launch, PartKey, Share
 from skerry.scheduler.node.seating import Seat, Seating, node_seats
@@ -32,11 +33,6 @@ class Settings(NamedTuple):
     amendments: Sequence[Amendment] = ()
     enforcer: Enforcer | None = None
     spools: bool = False  # whether the jobs' kept output is on another node
-
-
-def other_user(uid: int) -> int | None:
-    """The uid to run a user's job as, unless that is the daemon's own."""
-    return uid if uid and not os.geteuid() else None
 
 
 def plans_for(launch: Launch, settings: Settings, hostfile: str = "") -> list[Plan]:
@@ -79,7 +75,7 @@ class _Job:
     def __init__(self, launch: Launch, settings: Settings, hostfile: str) -> None:
         self.launch = launch
         self.settings = settings
-        self.cwd = output.working_directory(launch.jobspec, launch.uid)
+        self.cwd = working_directory(launch.jobspec, launch.uid)
         enforcer = settings.enforcer
         self.bounds = [
             enforcer.bounds(grant, host.inventory) if enforcer else None

@@ -5,9 +5,9 @@ from itertools import accumulate, cycle, islice
 from pathlib import PurePath
 
 from skerry.jobspec import hostlist, taskmap
+from skerry.scheduler.node.accounts import working_directory
 from skerry.scheduler.node.interface import Host, Launch
 from skerry.scheduler.node.layout import LayoutError
-from skerry.scheduler.node.output import working_directory
 
 
 def hostfile_path(launch: Launch) -> str | None:

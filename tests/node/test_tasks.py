@@ -13,7 +13,7 @@ import pytest
 from skerry.jobspec import jobid
 from skerry.jobspec.model import Affinity, File
 from skerry.scheduler.discovery.inventory import Core, Inventory
-from skerry.scheduler.node import output
+from skerry.scheduler.node import accounts
 from skerry.scheduler.node.shepherd.mounts import Mounts
 from tests.node.rig import CPUS, Rig, grant, job, machine, nvidia, task
 
@@ -80,7 +80,7 @@ def test_a_daemon_whose_account_has_no_home_lends_its_own_to_no_one_else(monkeyp
     monkeypatch.setenv("HOME", "/srv/skerry")
     for daemons_uid, home in (unknown, "/srv/skerry"), (0, "/"):
         monkeypatch.setattr(os, "geteuid", lambda uid=daemons_uid: uid)
-        assert output.account.__wrapped__(unknown) == (str(unknown), home)
+        assert accounts.account.__wrapped__(unknown) == (str(unknown), home)
 
 
 def test_gpus_are_listed_one_by_one_and_hidden_from_a_job_without_any(node):

@@ -1,0 +1,33 @@
+"""The account that runs a user's jobs on this node."""
+
+import os
+import pwd
+from functools import cache
+
+from skerry.jobspec.model import Jobspec
+
+
+def other_user(uid: int) -> int | None:
+    """The uid to run a user's job as, unless that is the daemon's own."""
+    return uid if uid and not os.geteuid() else None
+
+
+def working_directory(jobspec: Jobspec, uid: int) -> str:
+    return jobspec.cwd or account(uid)[1]
+
+
+@cache
+def account(uid: int) -> tuple[str, str]:
+    """The name and home of the account that runs the user's jobs."""
+    if os.geteuid():  # only root runs jobs as others
+        uid = os.geteuid()
+    try:
+        entry = pwd.getpwuid(uid)
+        name, home = entry.pw_name, entry.pw_dir
+    except KeyError:  # as is common in a container
+        name, home = str(uid), ""
+    # A service account may have no home but the one that its daemon was given.
+    given = os.environ.get("HOME", "")
+    if home in ("", "/nonexistent") and uid == os.geteuid() and given.startswith("/"):
+        home = given
+    return name, home or "/"
