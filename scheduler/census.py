@@ -1,10 +1,9 @@
 """Counts of jobs and hardware by state, cheap enough to take every few seconds at any size."""
 
 import asyncio
-from bisect import bisect_left
 from collections import Counter
 from collections.abc import Collection, Iterable
-from operator import attrgetter
+from operator import or_, sub
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -96,15 +95,9 @@ def _out_of_service(resources: Resources, rank: int) -> Amounts:
     state = resources.state
     if rank not in state.outages.devices:
         return _bits(*state.index.stocks[rank].offered())
-    cores, gpus, slices = (
-        state.index.stocks[rank].offered() if state.is_available(rank) else (0,) * 3
-    )
-    for _, allocation in resources.holders(rank):
-        grant = allocation.grants[bisect_left(allocation.grants, rank, key=attrgetter("rank"))]
-        cores, slices = cores | grant.cores, slices | grant.slices
-        gpus |= grant.gpus | grant.shared_gpus
-    usable = _usable(resources.cluster.nodes[rank].inventory)
-    return Amounts(*(a - b for a, b in zip(usable, _bits(cores, gpus, slices), strict=True)))
+    free = state.index.stocks[rank].offered() if state.is_available(rank) else (0, 0, 0)
+    in_service = _bits(*map(or_, free, resources.parts_held(rank)))
+    return Amounts(*map(sub, usable_in(resources.cluster.nodes[rank].inventory), in_service))
 
 
 def _bits(cores: int, gpus: int, slices: int) -> Amounts:
@@ -114,12 +107,12 @@ def _bits(cores: int, gpus: int, slices: int) -> Amounts:
 def _hardware_of(cluster: Cluster) -> _Hardware:
     if cluster not in _hardware:
         inventories = [node.inventory for node in cluster.nodes if not node.is_vacant]
-        usable, excluded = _sum(map(_usable, inventories)), _sum(map(_excluded, inventories))
+        usable, excluded = _sum(map(usable_in, inventories)), _sum(map(_excluded, inventories))
         _hardware[cluster] = _Hardware(len(inventories), usable, excluded)
     return _hardware[cluster]
 
 
-def _usable(inventory: Inventory) -> Amounts:
+def usable_in(inventory: Inventory) -> Amounts:
     whole = sum(not gpu.mig_mode for gpu in inventory.gpus)
     return Amounts(len(inventory.cores), whole, sum(len(gpu.slices) for gpu in inventory.gpus))
 

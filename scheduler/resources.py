@@ -82,6 +82,15 @@ class Resources:
         """The jobs on that node, or anywhere."""
         return (self.held if rank is None else self._held_on.get(rank, {})).items()
 
+    def parts_held(self, rank: int) -> tuple[int, int, int]:
+        """As masks: the node's cores, GPUs (whole or shared) and slices that jobs have."""
+        cores = gpus = slices = 0
+        for _, allocation in self.holders(rank):
+            grant = allocation.grant_on(rank)
+            cores, slices = cores | grant.cores, slices | grant.slices
+            gpus |= grant.gpus | grant.shared_gpus
+        return cores, gpus, slices
+
     def drain(self, rank: int, why: str) -> None:
         self.drained[rank] = why
         self.state.set_available(rank, False)

@@ -1,7 +1,6 @@
 """What the page's map shows: a few numbers for every node, and everything about a few nodes."""
 
 import zlib
-from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any
@@ -11,6 +10,7 @@ import orjson
 
 from skerry.jobspec import idset, jobid
 from skerry.scheduler import listing
+from skerry.scheduler.census import usable_in
 from skerry.scheduler.daemon import Daemon
 from skerry.scheduler.discovery.inventory import Inventory
 from skerry.scheduler.graph.cluster import Cluster, Node
@@ -64,17 +64,22 @@ def _layout(cluster: Cluster) -> Json:
     kinds: dict[tuple[int, int, int, bool], int] = {}
     layout: Json = {
         "names": [None if node.is_vacant else node.name for node in cluster.nodes],
-        "racks": [node.ancestors[-1].name if node.ancestors else None for node in cluster.nodes],
+        "racks": [_rack(node) for node in cluster.nodes],
         "kind": [kinds.setdefault(_kind(node.inventory), len(kinds)) for node in cluster.nodes],
     }
     layout["kinds"] = list(kinds)
     return layout | {"digest": f"{zlib.crc32(orjson.dumps(layout)):x}"}
 
 
+def _rack(node: Node) -> str | None:
+    """The path of its rack, or else of its smallest group. Names repeat from row to row."""
+    types = [group.type for group in node.ancestors]
+    depth = types.index("rack") + 1 if "rack" in types else None
+    return "/".join(group.name for group in node.ancestors[:depth]) or None
+
+
 def _kind(inventory: Inventory) -> tuple[int, int, int, bool]:
-    whole = sum(not gpu.mig_mode for gpu in inventory.gpus)
-    slices = sum(len(gpu.slices) for gpu in inventory.gpus)
-    return len(inventory.cores), whole, slices, bool(inventory.excluded)
+    return *usable_in(inventory), bool(inventory.excluded)
 
 
 def _load(
@@ -108,12 +113,7 @@ def _held(resources: Resources, rank: int, kind: tuple[int, int, int, bool]) -> 
         cores, gpus, slices = state.index.stocks[rank].offered()
         return kind[0] - cores.bit_count(), kind[1] - gpus.bit_count(), kind[2] - slices.bit_count()
     # What is withdrawn is not free, yet nobody holds it.
-    cores = gpus = slices = 0
-    for _, allocation in resources.holders(rank):
-        grant = _grant_on(allocation.grants, rank)
-        cores, slices = cores | grant.cores, slices | grant.slices
-        gpus |= grant.gpus | grant.shared_gpus
-    return cores.bit_count(), gpus.bit_count(), slices.bit_count()
+    return tuple(mask.bit_count() for mask in resources.parts_held(rank))
 
 
 def _trouble(resources: Resources) -> dict[str, tuple[str, str]]:
@@ -138,23 +138,17 @@ def _holders(daemon: Daemon, owner: int, name: str, depth: int = 0) -> Iterator[
     for job, allocation in resources.holders(rank):
         terms = daemon.core.active[job].terms
         about = {"id": jobid.encode(job), "name": terms.name, "user": terms.user}
-        part = _physical(_grant_on(allocation.grants, rank), resources.cluster.nodes[rank])
+        part = _physical(allocation.grant_on(rank), resources.cluster.nodes[rank])
         yield about | part | {"nested": terms.nested, "depth": depth}
         if terms.nested:
             yield from _holders(daemon, job, name, depth + 1)
 
 
-def _grant_on(grants: Sequence[Grant], rank: int) -> Grant:
-    return grants[bisect_left(grants, rank, key=lambda grant: grant.rank)]
-
-
 def _physical(grant: Grant, node: Node) -> Json:
     """In the fields of a job's placement that mean the same in every instance."""
-    inventory = node.inventory
-    cpus = (cpu for core in idset.mask_ids(grant.cores) for cpu in inventory.cores[core].cpus)
-    slices = [piece for gpu in inventory.gpus for piece in gpu.slices]
+    slices = [piece for _, piece in node.inventory.slices]
     return {
-        "cpus": idset.encode(cpus),
+        "cpus": idset.encode(node.inventory.cpus_of(grant.cores)),
         "gpus": [{"id": gpu} for gpu in idset.mask_ids(grant.gpus)]
         + [{"id": gpu, "share": size} for gpu, size in grant.gpu_shares],
         "mig": [{"uuid": slices[number].uuid} for number in idset.mask_ids(grant.slices)],

@@ -1,6 +1,8 @@
 """What a job was granted. Sets of cores, GPUs and slices are integer masks."""
 
+from bisect import bisect_left
 from collections.abc import Iterable
+from operator import attrgetter
 from typing import NamedTuple, TypeVar
 
 _Key = TypeVar("_Key", int, str)
@@ -36,6 +38,10 @@ class Grant(NamedTuple):
 class Allocation(NamedTuple):
     grants: tuple[Grant, ...]  # by rank
     pools: tuple[tuple[str, int], ...] = ()  # (vertex in Cluster.graph, amount), above the nodes
+
+    def grant_on(self, rank: int) -> Grant:
+        """It must have one."""
+        return self.grants[bisect_left(self.grants, rank, key=attrgetter("rank"))]
 
 
 class Restored(Allocation):
