@@ -15,6 +15,12 @@ from skerry.scheduler.messages import JobChanged, LogEntry, RecordAttempt
 from skerry.scheduler.node.interface import Usage
 from skerry.scheduler.reason import Reason
 
+EVENT_NAMES = (
+    *("submit", "validate", "dependency-add", "dependency-remove", "depend", "priority"),
+    *("urgency", "jobspec-update", "alloc", "start", "exception", "finish", "release", "free"),
+    *("requeue", "clean"),
+)
+
 _RESULT_OF_EXCEPTION = {
     "timeout": Result.TIMEOUT,
     **dict.fromkeys(("cancel", "preempted", "interrupted"), Result.CANCELED),

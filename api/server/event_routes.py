@@ -16,13 +16,14 @@ from fastapi.responses import StreamingResponse
 from skerry.api.server import limits
 from skerry.api.server.auth import caller_of
 from skerry.api.server.event_view import EventView
-from skerry.api.server.exchange import daemon_of
+from skerry.api.server.exchange import Flag, daemon_of
 from skerry.api.server.following import following
 from skerry.api.server.lookup import InstanceParameter, any_job
 from skerry.api.server.problems import ProblemError
 from skerry.jobspec import jobid
 from skerry.jobspec.wording import quote, suggestion
 from skerry.scheduler.job_tokens import JOB_TOKEN_PREFIX
+from skerry.scheduler.lifecycle import EVENT_NAMES
 from skerry.scheduler.store.feed import Cursor, ForeignCursorError
 from skerry.scheduler.store.tokens import USER_TOKEN_PREFIX
 
@@ -31,6 +32,7 @@ router = APIRouter(tags=["events"])
 _MEDIA_TYPE = "text/event-stream"
 _HEADERS = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
 _QUERY = ("since", "follow", "job", "name", "tag", "user", "instance", "tree")
+_NAMES = (*EVENT_NAMES, "gap", "nodes")
 _GAP = "old jobs have been deleted (--keep-for, --keep-jobs), and some events are missing here"
 
 # Each may be repeated, or hold several values separated by commas.
@@ -41,13 +43,13 @@ Several = Annotated[Sequence[str], Query(max_length=limits.EVENT_FILTER_VALUES)]
 async def events(
     request: Request,
     since: Annotated[str, Query(description="`now`, `start`, or an event's id")] = "now",
-    follow: bool = True,
+    follow: Flag = True,
     job: Several = (),
     name: Several = (),
     tag: str | None = None,
     user: str | None = None,
     instance: InstanceParameter = None,
-    tree: bool = False,
+    tree: Flag = False,
     last_event_id: Annotated[str | None, Header(description="overrides `since`")] = None,
 ) -> Response:
     """What happens to jobs. Resuming from an event's id skips nothing and repeats nothing."""
@@ -55,6 +57,9 @@ async def events(
         if given not in _QUERY:
             advice = suggestion(given, _QUERY)
             raise ProblemError(422, f"unknown parameter {quote(given)}; {advice}")
+    for each in _split(name):
+        if each not in _NAMES:
+            raise ProblemError(422, f"no event is named {quote(each)}; {suggestion(each, _NAMES)}")
     feed, since = following(daemon_of(request)).feed, last_event_id or since
     if is_new := since in ("now", "start"):
         cursor = feed.now() if since == "now" else feed.start

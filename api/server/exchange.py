@@ -1,10 +1,11 @@
 """What every route needs of a request and a reply."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import orjson
-from fastapi import Request, Response
+from fastapi import Query, Request, Response
+from pydantic import BeforeValidator
 
 from skerry.api.server import effort
 from skerry.api.server.problems import ProblemError
@@ -13,6 +14,8 @@ from skerry.scheduler.daemon import Daemon
 from skerry.scheduler.instance import Instance
 
 T = TypeVar("T")
+# FastAPI would refuse a bare `?follow`.
+Flag = Annotated[bool, BeforeValidator(lambda value: value == "" or value), Query()]
 
 
 def instance_of(request: Request) -> Instance:

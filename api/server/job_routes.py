@@ -8,10 +8,9 @@ from typing import Annotated, Literal
 
 import orjson
 from fastapi import APIRouter, Query, Request, Response
-from pydantic import BeforeValidator
 
 from skerry.api.server.auth import caller_of
-from skerry.api.server.exchange import daemon_of, instance_of, reply
+from skerry.api.server.exchange import Flag, daemon_of, instance_of, reply
 from skerry.api.server.lookup import (
     InstanceParameter,
     any_job,
@@ -38,8 +37,6 @@ MAX_WAIT_SECONDS = 3600
 
 # Each may be repeated, or hold several values separated by commas.
 Several = Annotated[Sequence[str], Query(max_length=MAX_PAGE)]
-# FastAPI would refuse a bare `?follow`.
-Flag = Annotated[bool, BeforeValidator(lambda value: value == "" or value), Query()]
 
 
 @router.get("")

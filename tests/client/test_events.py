@@ -154,6 +154,7 @@ def test_a_change_of_a_node_is_announced(daemon):
         ({"since": "yesterday"}, 422, "the id of an event"),
         ({"since": "1-1-0-1-0"}, 410, "another state directory"),
         ({"job": "f111"}, 404, "no job"),
+        ({"name": "finished", "tree": ""}, 422, "did you mean 'finish'"),
         ({"jobs": "f111"}, 422, "unknown parameter"),
     ],
 )
