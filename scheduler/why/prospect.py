@@ -89,7 +89,7 @@ class Prospect:
                 return False  # There is no telling without that job's reservation.
             return self.place(trial, duration) is not None
 
-        less = smaller.suggest(request, reason["resource"], would_start)
+        less = smaller.suggest(request, reason["resource"], reason["available"], would_start)
         reason["would_start_with"] = less and {"resource": less.resource, "count": less.count}
         if less:
             reason["message"] += f"; {less}"

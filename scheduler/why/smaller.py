@@ -25,7 +25,7 @@ class Suggestion(NamedTuple):
 
 
 def suggest(
-    request: Request, short_of: str, would_start: Callable[[Request], bool]
+    request: Request, short_of: str, available: int, would_start: Callable[[Request], bool]
 ) -> Suggestion | None:
     """One count to lower, and its largest value that starts: first that of the scarce resource."""
     lowerable = [
@@ -35,7 +35,7 @@ def suggest(
     ]
     lowerable.sort(key=lambda entry: entry[1].type != short_of)
     for path, vertex in lowerable[:_MOST_VERTICES_TRIED]:
-        if count := _largest_that_starts(request, path, vertex.count.min, would_start):
+        if count := _largest_that_starts(request, path, vertex.count.min, available, would_start):
             amount = count * size.unit_bytes(vertex.unit) if vertex.type in SIZED else count
             return Suggestion(vertex.type, amount, _repeated_above(request.resources, path))
     return None
@@ -50,7 +50,7 @@ def _repeated_above(resources: tuple[Resource, ...], path: _Path) -> str | None:
 
 
 def _largest_that_starts(
-    request: Request, path: _Path, asked: int, would_start: Callable[[Request], bool]
+    request: Request, path: _Path, asked: int, likely: int, would_start: Callable[[Request], bool]
 ) -> int:
     starts, fails, trial = 0, asked, 1  # On a full cluster the first trial settles it.
     while fails - starts > max(1, starts // _PRECISION):
@@ -58,7 +58,7 @@ def _largest_that_starts(
             starts = trial
         else:
             fails = trial
-        trial = (starts + fails) // 2
+        trial = likely if starts < likely < fails else (starts + fails) // 2
     return starts
 
 

@@ -32,6 +32,13 @@ def test_the_last_estimate_stands_for_a_while_beside_a_current_reason(story):
     assert bench.why(wide)["estimated_start"] == 50
 
 
+def test_it_is_told_that_exactly_the_nodes_that_are_free_would_do():
+    bench = Bench(copies(machine(2), 200))
+    bench.submit("slot[91]>node")
+
+    assert bench.why(bench.submit("slot[190]>node"))["would_start_with"]["count"] == 109
+
+
 def test_a_drain_renews_it(story):
     bench, wide = story
     bench.tell(NodeDrained(0, "a bad fan"))
