@@ -80,6 +80,8 @@ async def around(daemon: Daemon, owner: int, since: float, now: float) -> dict[s
     bars.sort(key=lambda bar: -bar.cores)
     return {
         "rows": rows,
+        # Those in MIG mode too, since a bar counts a slice as its part of one.
+        "gpus": sum(len(node.inventory.gpus) for node in planner.resources.cluster.nodes),
         "bars": [asdict(bar) | {"id": jobid.encode(bar.id)} for bar in bars[:_MOST_BARS]],
         "known_since": known_since,  # Runs that ended before this were not looked at.
         "left_out": unseen + sum(bar.runs for bar in bars[_MOST_BARS:]),

@@ -60,7 +60,8 @@ export function neighbour({ cells }, from, [dx, dy]) {
 function racksOf(nodes) {
   const racks = new Map();
   for (const node of nodes) {
-    if (!racks.has(node.rack)) racks.set(node.rack, { label: node.rack ?? "no rack", nodes: [] });
+    if (!racks.has(node.rack))
+      racks.set(node.rack, { label: node.rack?.split("/").at(-1) ?? "no rack", nodes: [] });
     racks.get(node.rack).nodes.push(node);
   }
   return racks.size > 1 && racks.size * LEAST_RACK <= nodes.length ? [...racks.values()] : null;

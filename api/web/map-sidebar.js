@@ -11,18 +11,21 @@ import { empty, panel } from "./widgets.js";
 const MOST = { waiting: 5, running: 10, troubled: 5 };
 const WORST_FIRST = ["down", "degraded", "drained"];
 
-export async function readSidebar({ cluster, route }) {
+export async function readSidebar({ cluster, route, me }) {
   const list = async (wanted, query) =>
     wanted ? (await get("v1/jobs", { instance: route.params.instance, ...query })).jobs : [];
-  const [newest, running] = await Promise.all([
+  const mayMissOwn = cluster.waiting > MOST.waiting && me.role !== "admin";
+  const [newest, own, running] = await Promise.all([
     list(cluster.waiting, { state: "pending", limit: MOST.waiting }),
+    list(mayMissOwn, { state: "pending", user: me.user, limit: MOST.waiting }),
     list(cluster.running, { state: "running", limit: MOST.running }),
   ]);
   const known = newest.filter((job) => job.id === cluster.next);
   const next = known.length
     ? known
     : await list(cluster.next, { id: cluster.next, state: "pending" });
-  const waiting = [...new Set([...next, ...newest])].slice(0, MOST.waiting);
+  const byId = new Map([...next, ...own, ...newest].map((job) => [job.id, job]));
+  const waiting = [...byId.values()].slice(0, MOST.waiting);
   // A list gives up on reasons that take long, and these few are what the view is for.
   const explained = (job) => (job.reason.code === "unexplained" ? get(jobPath(job.id)) : job);
   return { waiting: (await Promise.all(waiting.map(explained))).filter(text.isWaiting), running };
@@ -86,7 +89,7 @@ function headline(job, now, before, after) {
     before,
     name,
     after,
-    h("span.quiet.clipped", job.user),
+    h("span.user.quiet.clipped", job.user),
     h("span.quiet.last", text.elapsed(job, now)),
   );
 }

@@ -1,6 +1,7 @@
 // The timeline's arithmetic. A run's `left` and `right` are percentages of the width.
 
-const TICK_SECONDS = [60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400, 172800];
+const TICK_SECONDS = [60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200];
+const DAY = 86400;
 const MOST_TICKS = 12;
 const SLACK = 0.05; // A job starts a moment before the one that made room for it is recorded as ended.
 
@@ -33,9 +34,10 @@ export function steps(runs, kind) {
   return changes.sort((a, b) => a[0] - b[0]).map(([x, change]) => [x, (held += change)]);
 }
 
-/** Round times on the local clock. */
-export function ticksOf(from, to) {
-  const step = TICK_SECONDS.find((each) => (to - from) / each <= MOST_TICKS) ?? TICK_SECONDS.at(-1);
+/** Round times on the local clock, and no more than there is `room` for. */
+export function ticksOf(from, to, room) {
+  const least = (to - from) / Math.min(room, MOST_TICKS);
+  const step = TICK_SECONDS.find((each) => each >= least) ?? Math.ceil(least / DAY) * DAY;
   const zone = new Date(from * 1000).getTimezoneOffset() * 60;
   const first = Math.ceil((from - zone) / step) * step + zone;
   return Array.from({ length: Math.ceil((to - first) / step) }, (_, index) => first + index * step);

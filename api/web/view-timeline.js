@@ -11,6 +11,8 @@ import { choice, empty, panel } from "./widgets.js";
 
 const SPANS = { "5m": 300, "30m": 1800, "2h": 7200, "12h": 43200, "2d": 172800, "7d": 604800 };
 const LANE = { roomy: 20, named: 15, thinnest: 4, inAll: 1000 }; // pixels
+const TICK = { plain: 50, withDay: 100 }; // pixels that a label needs
+const BESIDE_THE_TRACK = 200; // pixels
 const PHASES = ["running", "reserved", "completed", "failed", "timeout", "canceled"];
 
 export function timelineView(page) {
@@ -49,10 +51,10 @@ function chartOf(reply, { now, layout }, seconds) {
   const rows = rowsOf(bars, reply.rows, layout);
   const lanes = rows.reduce((sum, row) => sum + row.lanes, 0);
   const lane = Math.min(Math.max(Math.floor(LANE.inAll / lanes), LANE.thinnest), LANE.roomy);
-  const graph = (kind, title) =>
+  const graph = (kind, total, title) =>
     !reply.left_out &&
-    layout.total[kind] > 0 &&
-    loadRow(title, steps(bars, kind), layout.total[kind], at(reply.known_since ?? from));
+    total > 0 &&
+    loadRow(title, steps(bars, kind), total, at(reply.known_since ?? from));
   const drawRow = (row) => {
     const track = h("div.track", { style: `height:${row.lanes * lane}px` }, row.bars.map(drawBar));
     return h("div.row", { key: row.name }, h("span.clipped", row.name), track);
@@ -66,9 +68,9 @@ function chartOf(reply, { now, layout }, seconds) {
     h(
       "div.timeline",
       { style: `--lane:${lane}px`, class: lane < LANE.named && "thin" },
-      axis(ticksOf(from, to), at, now, seconds > 86400),
-      graph("cores", "Cores in use"),
-      !layout.total.slices && graph("gpus", "GPUs in use"),
+      axis(from, to, at, now),
+      graph("cores", layout.total.cores, "Cores in use"),
+      graph("gpus", reply.gpus, "GPUs in use"),
       rows.map(drawRow),
     ),
     h(
@@ -88,10 +90,16 @@ function rowsOf(bars, kind, layout) {
   return names.map((name) => ({ name, ...lanesOf(bars.filter((bar) => isIn(bar, name))) }));
 }
 
-function axis(ticks, at, now, hasDays) {
+function axis(from, to, at, now) {
+  const hasDays = now - from > 86400;
+  const room = Math.max((innerWidth - BESIDE_THE_TRACK) / (hasDays ? TICK.withDay : TICK.plain), 2);
+  const ticks = ticksOf(from, to, room);
   const place = (time) => ({ style: `left:${at(time)}%` });
   const label = (time) => joined([hasDays && day(time), clock(time, { seconds: false })], " ");
-  const clear = ticks.filter((time) => Math.abs(at(time) - at(now)) > (hasDays ? 5 : 3));
+  const width = 100 / room; // of a label, in percent
+  const clear = ticks.filter(
+    (time) => Math.abs(at(time) - at(now)) > 0.7 * width && at(time) < 100 - width / 3,
+  );
   const labels = clear.map((time) => h("span", place(time), label(time)));
   return [
     h("div.row.axis", h("span"), h("div.track", labels, h("b", place(now), "now"))),

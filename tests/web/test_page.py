@@ -71,6 +71,7 @@ def test_the_map_follows_jobs_and_says_why_one_waits(tab, daemon):
     tab.open("timeline?span=30m")
     running, reserved = page.locator(".run.running"), page.locator(".run.reserved")
     expect(reserved).to_contain_text("ddcmd")
+    expect(page.locator(".row.load")).to_contain_text(["Cores in use", "GPUs in use"])
     ends = running.bounding_box()["x"] + running.bounding_box()["width"]
     assert abs(reserved.bounding_box()["x"] - ends) < 3
     daemon.cancel(first)
@@ -114,9 +115,11 @@ def test_the_heat_map_opens_and_drains_a_node_by_keyboard(tab, daemon):
     page.keyboard.press("1")
     expect(page.locator("canvas")).to_be_visible()
     page.get_by_role("link", name="In detail").focus()
-    for key in "Tab", "ArrowRight", "ArrowRight", "Enter":
-        page.keyboard.press(key)
-    expect(page.locator(".readout")).to_have_text("cpu0 · 0 of 4 cores in use")
+    page.keyboard.press("Tab")
+    readout = page.locator(".readout")
+    eventually(lambda: page.keyboard.press("ArrowRight") or "cpu0" in readout.inner_text())
+    page.keyboard.press("Enter")
+    expect(readout).to_contain_text("0 of 4 cores in use")
     expect(page.get_by_role("article", name="cpu0")).to_be_visible()
     colour = """canvas => {
         const [x, y] = document.querySelector(".cursor").style.translate.match(/\\d+/g);
@@ -179,6 +182,11 @@ def test_the_list_filters_and_pages(tab, daemon):
     expect(shown).to_have_text(ids[9::-1])
     button(page, "Newer").click()
     expect(shown).to_have_text(ids[:9:-1])
+    wide = page.viewport_size
+    page.set_viewport_size({"width": 400, "height": 900})
+    reason = page.locator("td.account").first.bounding_box()
+    page.set_viewport_size(wide)
+    assert reason["x"] + reason["width"] <= 400
     daemon.http.post("/v1/jobs/cancel", json={"ids": ids})
     expect(region(page, "Jobs")).to_contain_text("No job matches")
 
@@ -242,6 +250,11 @@ def test_users_and_readers_get_only_what_is_theirs(tab, daemon):
     expect(page.locator(".core.held")).to_have_count(1)
     expect(button(page, "Cancel")).to_have_count(0)
     assert "confidential" not in page.content()
+
+    own = {"json": sleeper("my-own"), "headers": {"Authorization": f"Bearer {tab.token}"}}
+    daemon.http.post("/v1/jobs?urgency=0", **own)
+    daemon.http.post("/v1/jobs/bulk?urgency=0", json={"jobspec": sleeper("newer"), "copies": 5})
+    expect(region(tab.open("map"), "Waiting").locator("li").first).to_contain_text("my-own")
 
     tab.sign_in(token_for(daemon, "read-only"))
     tab.open("submit")
