@@ -1,8 +1,10 @@
 """Denying character devices to a v2 cgroup, which takes a BPF program rather than a file."""
 
+import contextlib
 import ctypes
 import errno
 import os
+import signal
 import struct
 from collections.abc import Iterable
 
@@ -13,6 +15,7 @@ _PROG_LOAD, _PROG_ATTACH = 5, 8
 _TYPE_CGROUP_DEVICE, _ATTACH_CGROUP_DEVICE = 15, 6
 _ALLOW_MULTI = 2  # the filters of ancestors go on applying, and descendants may add more
 _CHARACTER_DEVICE = 2
+_TRIES = 5
 
 _LOAD_WORD, _AND, _SET, _SKIP_IF_EQUAL, _SKIP_UNLESS_EQUAL = 0x61, 0x57, 0xB7, 0x15, 0x55
 _RETURN = 0x95
@@ -21,10 +24,7 @@ _VERDICT, _REQUEST, _KIND, _MAJOR, _MINOR = range(5)  # registers
 
 def deny(directory: str, devices: Iterable[tuple[int, int]]) -> None:
     """The filter lasts as long as the cgroup. `devices` are (major, minor)."""
-    code = _program(devices)
-    text, licence = ctypes.create_string_buffer(code), ctypes.create_string_buffer(b"Apache-2.0")
-    addresses = ctypes.addressof(text), ctypes.addressof(licence)
-    program = _bpf(_PROG_LOAD, struct.pack("IIQQ", _TYPE_CGROUP_DEVICE, len(code) // 8, *addresses))
+    program = load(devices)
     try:
         group = os.open(directory, os.O_RDONLY)
         try:
@@ -35,6 +35,23 @@ def deny(directory: str, devices: Iterable[tuple[int, int]]) -> None:
             os.close(group)
     finally:
         os.close(program)
+
+
+def load(devices: Iterable[tuple[int, int]]) -> int:
+    """The filter, as a descriptor."""
+    code = _program(devices)
+    text, licence = ctypes.create_string_buffer(code), ctypes.create_string_buffer(b"Apache-2.0")
+    addresses = ctypes.addressof(text), ctypes.addressof(licence)
+    attributes = struct.pack("IIQQ", _TYPE_CGROUP_DEVICE, len(code) // 8, *addresses)
+    # The kernel's verifier gives up with EAGAIN at any signal, such as another job's SIGCHLD.
+    unblocked = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    try:
+        for _ in range(_TRIES - 1):  # for a stop or a freeze, which cannot be blocked
+            with contextlib.suppress(BlockingIOError):
+                return _bpf(_PROG_LOAD, attributes)
+        return _bpf(_PROG_LOAD, attributes)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, unblocked)
 
 
 def _program(devices: Iterable[tuple[int, int]]) -> bytes:
