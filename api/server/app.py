@@ -25,7 +25,7 @@ from skerry.api.server.exchange import reply
 from skerry.api.server.page_cost import CostHeader
 from skerry.api.server.shortcut import SubmitShortcut
 from skerry.jobspec.validator import schema
-from skerry.scheduler.instance import Instance
+from skerry.scheduler.daemon.instance import Instance
 
 
 def create_app(instance: Instance, access: Access) -> ASGIApp:

@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from skerry.api.server import browsers
 from skerry.api.server.accounts import Accounts
 from skerry.api.server.problems import ProblemError
-from skerry.scheduler.job_tokens import JOB_TOKEN_PREFIX, JobTokens
+from skerry.scheduler.daemon.job_tokens import JOB_TOKEN_PREFIX, JobTokens
 from skerry.scheduler.store.tokens import USER_TOKEN_PREFIX, Role, Tokens
 from skerry.scheduler.submission import User
 

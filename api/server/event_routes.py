@@ -22,7 +22,7 @@ from skerry.api.server.lookup import InstanceParameter, any_job
 from skerry.api.server.problems import ProblemError
 from skerry.jobspec import jobid
 from skerry.jobspec.wording import quote, suggestion
-from skerry.scheduler.job_tokens import JOB_TOKEN_PREFIX
+from skerry.scheduler.daemon.job_tokens import JOB_TOKEN_PREFIX
 from skerry.scheduler.lifecycle import EVENT_NAMES
 from skerry.scheduler.store.feed import Cursor, ForeignCursorError
 from skerry.scheduler.store.tokens import USER_TOKEN_PREFIX

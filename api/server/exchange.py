@@ -10,8 +10,8 @@ from pydantic import BeforeValidator
 from skerry.api.server import effort
 from skerry.api.server.problems import ProblemError
 from skerry.jobspec import limits, size
-from skerry.scheduler.daemon import Daemon
-from skerry.scheduler.instance import Instance
+from skerry.scheduler.daemon.daemon import Daemon
+from skerry.scheduler.daemon.instance import Instance
 
 T = TypeVar("T")
 # FastAPI would refuse a bare `?follow`.

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from functools import cache
 
-from skerry.scheduler.daemon import Daemon
+from skerry.scheduler.daemon.daemon import Daemon
 from skerry.scheduler.store import standing
 from skerry.scheduler.store.feed import Feed
 

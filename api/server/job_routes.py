@@ -23,8 +23,8 @@ from skerry.api.server.problems import ProblemError
 from skerry.jobspec import jobid
 from skerry.jobspec.wording import quote, suggestion
 from skerry.scheduler import placement
+from skerry.scheduler.daemon.job_view import attempts, view
 from skerry.scheduler.job import JobState
-from skerry.scheduler.job_view import attempts, view
 from skerry.scheduler.messages import JobCanceled
 from skerry.scheduler.node.output import kept_path
 from skerry.scheduler.store.reader import STATE_FILTERS, JobQuery

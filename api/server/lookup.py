@@ -11,7 +11,7 @@ from skerry.api.server.problems import ProblemError
 from skerry.jobspec import jobid
 from skerry.jobspec.errors import FormatError
 from skerry.jobspec.wording import quote
-from skerry.scheduler.job_view import view
+from skerry.scheduler.daemon.job_view import view
 from skerry.scheduler.store.terms import terms_of
 
 # What anyone who may list jobs sees of another's. A field that is not named here is null for them.

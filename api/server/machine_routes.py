@@ -10,8 +10,8 @@ from skerry.api.server.exchange import instance_of, reply
 from skerry.api.server.lookup import node_rank, owned_job
 from skerry.api.server.problems import ProblemError
 from skerry.scheduler import listing
+from skerry.scheduler.daemon.job_view import view
 from skerry.scheduler.fleet.member import NodeError
-from skerry.scheduler.job_view import view
 from skerry.scheduler.watch import processes as live
 
 router = APIRouter(prefix="/v1")

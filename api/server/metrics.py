@@ -18,9 +18,9 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from skerry.scheduler import census
-from skerry.scheduler.figures import Figures, Histogram
-from skerry.scheduler.instance import Instance
+from skerry.scheduler.daemon import census
+from skerry.scheduler.daemon.figures import Figures, Histogram
+from skerry.scheduler.daemon.instance import Instance
 
 _version = cache(lambda: version("skerry"))
 _PROCESS = ProcessCollector(namespace="skerry", registry=None)

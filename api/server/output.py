@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fastapi.responses import StreamingResponse
 
-from skerry.scheduler.daemon import Daemon
+from skerry.scheduler.daemon.daemon import Daemon
 
 _CHUNK_BYTES = 256 << 10
 

@@ -10,8 +10,8 @@ import orjson
 
 from skerry.jobspec import idset, jobid
 from skerry.scheduler import listing
-from skerry.scheduler.census import usable_in
-from skerry.scheduler.daemon import Daemon
+from skerry.scheduler.daemon.census import usable_in
+from skerry.scheduler.daemon.daemon import Daemon
 from skerry.scheduler.discovery.inventory import Inventory
 from skerry.scheduler.graph.cluster import Cluster, Node
 from skerry.scheduler.match.allocation import Grant

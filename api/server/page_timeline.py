@@ -16,7 +16,7 @@ from typing import Any
 import orjson
 
 from skerry.jobspec import jobid
-from skerry.scheduler.daemon import Daemon
+from skerry.scheduler.daemon.daemon import Daemon
 from skerry.scheduler.job import Job
 from skerry.scheduler.match.allocation import Allocation
 from skerry.scheduler.match.calendar import Reservation

@@ -24,7 +24,7 @@ from skerry.api.server.connection import Connection
 from skerry.api.server.door import Door
 from skerry.api.server.settings import Settings
 from skerry.scheduler import state_dir
-from skerry.scheduler.instance import Home, Instance
+from skerry.scheduler.daemon.instance import Home, Instance
 from skerry.scheduler.store.database import open_database
 from skerry.scheduler.store.tokens import Tokens
 from skerry.scheduler.survey import find_site

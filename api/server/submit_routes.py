@@ -18,10 +18,10 @@ from skerry.jobspec import jobid
 from skerry.jobspec.errors import JobspecError
 from skerry.jobspec.wording import quote, suggestion
 from skerry.scheduler import placement
+from skerry.scheduler.daemon.job_view import view_of
+from skerry.scheduler.daemon.screening import would_be
 from skerry.scheduler.job import DEFAULT_URGENCY, HOLD_URGENCY, MAX_URGENCY
-from skerry.scheduler.job_view import view_of
 from skerry.scheduler.queue.enrolment import NO_QUEUES, enrol
-from skerry.scheduler.screening import would_be
 from skerry.scheduler.submission import Idempotency, JobFaultError, Submission, UnsatisfiableError
 from skerry.scheduler.why.fit import try_together
 

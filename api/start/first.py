@@ -25,8 +25,8 @@ from skerry.api.start.sharing import Offer
 from skerry.api.text import say
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler import state_dir
+from skerry.scheduler.daemon.instance import Home, Instance
 from skerry.scheduler.fleet.roll import replace_nodes
-from skerry.scheduler.instance import Home, Instance
 from skerry.scheduler.store.database import open_database
 from skerry.scheduler.store.tokens import Role, Tokens
 

@@ -14,7 +14,7 @@ from skerry.api.start.request import ENDING_SIGNALS, OTHER_SIGNALS, Request, hee
 from skerry.api.start.script import Script
 from skerry.api.text import counted, say
 from skerry.jobspec import jobid
-from skerry.scheduler.daemon import Daemon
+from skerry.scheduler.daemon.daemon import Daemon
 from skerry.scheduler.messages import InstanceEnding
 
 _WIND_DOWN_SECONDS = 15.0  # before the allocation's end: jobs have 5 s to stop, and clocks differ

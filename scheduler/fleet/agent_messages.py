@@ -3,10 +3,10 @@
 import time
 from typing import Any
 
+from skerry.scheduler.daemon.hardware import Herald
 from skerry.scheduler.fleet.dispatch import Dispatcher
 from skerry.scheduler.fleet.member import Member
 from skerry.scheduler.fleet.wire import ProtocolError
-from skerry.scheduler.hardware import Herald
 from skerry.scheduler.messages import GpuUsageMeasured, GpuUseChanged
 from skerry.scheduler.node.interface import (
     PartAtBarrier,

@@ -20,6 +20,7 @@ from pydantic import TypeAdapter
 
 from skerry.jobspec import duration, hostlist
 from skerry.jobspec.errors import SkerryError
+from skerry.scheduler.daemon.hardware import Herald
 from skerry.scheduler.fleet import agent_messages, wire
 from skerry.scheduler.fleet.clock import Clock
 from skerry.scheduler.fleet.dispatch import Dispatcher
@@ -28,7 +29,6 @@ from skerry.scheduler.fleet.registrar import Registrar
 from skerry.scheduler.fleet.relay import Relay
 from skerry.scheduler.fleet.roll import Roll
 from skerry.scheduler.fleet.wire import Hello, Link, Message
-from skerry.scheduler.hardware import Herald
 from skerry.scheduler.messages import NodeCameUp, NodeWentDown
 from skerry.scheduler.options import Options
 

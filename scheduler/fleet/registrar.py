@@ -9,11 +9,11 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 
+from skerry.scheduler.daemon.hardware import Herald
 from skerry.scheduler.fleet.member import Member
 from skerry.scheduler.fleet.roll import Roll
 from skerry.scheduler.fleet.wire import Hardware, Hello, Link
 from skerry.scheduler.graph.cluster import Node
-from skerry.scheduler.hardware import Herald
 from skerry.scheduler.messages import Event, NodeCameUp, NodeLost, NodeUndrained, NodeWentDown
 from skerry.scheduler.store.database import StoreError
 

@@ -8,9 +8,9 @@ from math import inf
 from typing import NamedTuple
 
 from skerry.jobspec import idset
-from skerry.scheduler.core import Core
+from skerry.scheduler.core.core import Core
+from skerry.scheduler.core.endings import open_parts
 from skerry.scheduler.discovery.inventory import Inventory
-from skerry.scheduler.endings import open_parts
 from skerry.scheduler.graph.cluster import Cluster
 from skerry.scheduler.job import Job
 from skerry.scheduler.match.allocation import Grant

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Literal, NamedTuple
 
+from skerry.scheduler.core.nest import Realm
 from skerry.scheduler.job import Job
 from skerry.scheduler.match.allocation import Allocation
-from skerry.scheduler.nest import Realm
 from skerry.scheduler.reason import Reason
 from skerry.scheduler.why import rules
 from skerry.scheduler.why.prospect import Prospect

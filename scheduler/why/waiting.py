@@ -4,9 +4,9 @@ import time
 from itertools import islice
 
 from skerry.jobspec import duration, jobid
+from skerry.scheduler.core.roster import Roster
 from skerry.scheduler.job import Dependency, Job, JobState
 from skerry.scheduler.reason import Reason
-from skerry.scheduler.roster import Roster
 from skerry.scheduler.why import words
 
 _DEPENDENCIES_NAMED = 3

@@ -5,8 +5,8 @@ from itertools import count
 from math import inf
 
 from skerry.jobspec import jobid
-from skerry.scheduler.core import Core
-from skerry.scheduler.endings import open_parts
+from skerry.scheduler.core.core import Core
+from skerry.scheduler.core.endings import open_parts
 from skerry.scheduler.graph.cluster import Cluster
 from skerry.scheduler.job import Dependency, Job, Terms
 from skerry.scheduler.messages import (

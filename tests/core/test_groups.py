@@ -1,5 +1,5 @@
 from skerry.jobspec import constraint
-from skerry.scheduler.endings import open_parts
+from skerry.scheduler.core.endings import open_parts
 from skerry.scheduler.messages import ClockTicked, JobsSubmitted
 from skerry.scheduler.node.interface import PartFailed
 from skerry.scheduler.queue.groups import joint_request

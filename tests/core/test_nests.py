@@ -1,6 +1,6 @@
 from dataclasses import replace
 
-from skerry.scheduler.endings import open_parts
+from skerry.scheduler.core.endings import open_parts
 from skerry.scheduler.graph.cluster import Pool
 from skerry.scheduler.messages import (
     ClockTicked,

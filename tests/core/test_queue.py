@@ -2,7 +2,7 @@
 
 import pytest
 
-from skerry.scheduler.endings import open_parts
+from skerry.scheduler.core.endings import open_parts
 from skerry.scheduler.match.matcher import Matcher
 from skerry.scheduler.messages import ClockTicked, JobsSubmitted, NodeDrained, NodeUndrained
 from skerry.scheduler.node.interface import PartEnded, PartStarted

@@ -3,7 +3,7 @@
 import pytest
 
 from skerry.jobspec.model import Retry
-from skerry.scheduler.endings import open_parts
+from skerry.scheduler.core.endings import open_parts
 from skerry.scheduler.messages import (
     ClockTicked,
     InstanceEnding,

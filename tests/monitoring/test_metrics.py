@@ -5,7 +5,8 @@ from collections import Counter
 import pytest
 
 from skerry.jobspec import load
-from skerry.scheduler import census, listing
+from skerry.scheduler import listing
+from skerry.scheduler.daemon import census
 from skerry.scheduler.graph.load import load_cluster
 from skerry.scheduler.job import Job, JobState, Terms
 from skerry.scheduler.resources import Resources, name_of

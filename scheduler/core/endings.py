@@ -10,12 +10,12 @@ from functools import partial
 
 from skerry.jobspec import jobid
 from skerry.scheduler import lifecycle
+from skerry.scheduler.core.roster import Roster
 from skerry.scheduler.job import Job, JobState
 from skerry.scheduler.lifecycle import Cause
 from skerry.scheduler.messages import Command, Record, Stop
 from skerry.scheduler.node.interface import PartKey
 from skerry.scheduler.queue.dependencies import Verdict
-from skerry.scheduler.roster import Roster
 
 _NOT_ITS_FAULT = ("preempted", "interrupted")  # It is queued again, and uses no retry.
 _RETRY_CAUSE = {"cancel": None, "timeout": "timeout", "node_lost": "node-loss", "lost": "node-loss"}

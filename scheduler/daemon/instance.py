@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from skerry.scheduler import listing, state_dir
-from skerry.scheduler.core import Core
-from skerry.scheduler.daemon import Daemon
+from skerry.scheduler.core.core import Core
+from skerry.scheduler.daemon.daemon import Daemon
+from skerry.scheduler.daemon.hardware import OWN_RANK, Herald, OwnNode
 from skerry.scheduler.discovery.inventory import Inventory
 from skerry.scheduler.fleet import overview
 from skerry.scheduler.fleet.dispatch import Dispatcher
@@ -18,10 +19,9 @@ from skerry.scheduler.fleet.hub import Hub
 from skerry.scheduler.fleet.member import NodeError
 from skerry.scheduler.fleet.roll import Roll
 from skerry.scheduler.graph.bulk import collector_paused
-from skerry.scheduler.hardware import OWN_RANK, Herald, OwnNode
-from skerry.scheduler.holding import HoldingRunner
 from skerry.scheduler.node import commands
 from skerry.scheduler.node.containers import Containers
+from skerry.scheduler.node.holding import HoldingRunner
 from skerry.scheduler.node.interface import Live, PartKey, Runner
 from skerry.scheduler.node.local import LocalRunner
 from skerry.scheduler.node.mps import Mps

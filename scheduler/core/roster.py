@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from math import inf
 
+from skerry.scheduler.core.nest import Nest, Realm
 from skerry.scheduler.job import Job, JobState
 from skerry.scheduler.match.allocation import Allocation
 from skerry.scheduler.match.record import to_record
-from skerry.scheduler.nest import Nest, Realm
 from skerry.scheduler.queue.dependencies import Dependencies
 from skerry.scheduler.queue.planner import Planner
 

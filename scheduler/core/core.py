@@ -7,8 +7,12 @@ from collections.abc import Sequence
 from math import inf
 
 from skerry.jobspec import jobid
-from skerry.scheduler import arrivals, lifecycle, outages
-from skerry.scheduler.endings import Endings
+from skerry.scheduler import lifecycle
+from skerry.scheduler.core import arrivals, outages
+from skerry.scheduler.core.endings import Endings
+from skerry.scheduler.core.nest import Realm
+from skerry.scheduler.core.progress import Progress
+from skerry.scheduler.core.roster import Roster
 from skerry.scheduler.job import Job, JobState
 from skerry.scheduler.lifecycle import Cause
 from skerry.scheduler.messages import (
@@ -27,11 +31,8 @@ from skerry.scheduler.messages import (
     RecordChange,
     Start,
 )
-from skerry.scheduler.nest import Realm
 from skerry.scheduler.node.interface import PartEnded, PartFailed, PartStarted
-from skerry.scheduler.progress import Progress
 from skerry.scheduler.queue.planner import Planner
-from skerry.scheduler.roster import Roster
 
 _NESTS_A_TICK = 64  # so that a tick stays short however many have work
 

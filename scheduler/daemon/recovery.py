@@ -10,13 +10,13 @@ import orjson
 
 from skerry.jobspec import idset
 from skerry.jobspec.model import Request
+from skerry.scheduler.core.roster import Roster
 from skerry.scheduler.graph.cluster import Cluster
 from skerry.scheduler.job import Dependency, Job, JobState, Result
 from skerry.scheduler.match.allocation import Allocation
 from skerry.scheduler.match.record import to_record
 from skerry.scheduler.messages import GpuDrained, JobsSubmitted, NodeDrained
 from skerry.scheduler.queue.dependencies import jobs_among
-from skerry.scheduler.roster import Roster
 from skerry.scheduler.store.jobspecs import JobspecShelf
 from skerry.scheduler.store.reader import Reader
 from skerry.scheduler.store.terms import terms_of

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from skerry.jobspec.model import Jobspec
+from skerry.scheduler.core.nest import Realm
 from skerry.scheduler.job import Job, Terms
-from skerry.scheduler.nest import Realm
 from skerry.scheduler.queue import references
 from skerry.scheduler.queue.enrolment import enrol
 from skerry.scheduler.queue.groups import joint_request

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 from skerry.jobspec import jobid
 from skerry.scheduler import lifecycle
-from skerry.scheduler.endings import Endings
+from skerry.scheduler.core.endings import Endings
+from skerry.scheduler.core.roster import Roster
 from skerry.scheduler.job import Job, JobState
 from skerry.scheduler.lifecycle import Cause
 from skerry.scheduler.match.record import from_record
 from skerry.scheduler.messages import Command, JobsSubmitted, Record
 from skerry.scheduler.queue.dependencies import Verdict, outcome_of
-from skerry.scheduler.roster import Roster
 
 
 def admit(event: JobsSubmitted, roster: Roster, endings: Endings) -> list[Command]:

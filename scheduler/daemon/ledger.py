@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import orjson
 
 from skerry.scheduler import placement
+from skerry.scheduler.core.roster import Roster
 from skerry.scheduler.job import Job
 from skerry.scheduler.match.record import to_record
 from skerry.scheduler.messages import (
@@ -17,7 +18,6 @@ from skerry.scheduler.messages import (
     RecordUndrain,
     Start,
 )
-from skerry.scheduler.roster import Roster
 from skerry.scheduler.store.jobspecs import JobspecShelf
 from skerry.scheduler.store.reader import Reader
 from skerry.scheduler.store.writer import Writer

@@ -11,9 +11,10 @@ from typing import Any
 
 from skerry.jobspec import hostlist, jobid
 from skerry.scheduler import lifecycle
+from skerry.scheduler.core.roster import Roster
+from skerry.scheduler.daemon.ledger import is_last
 from skerry.scheduler.graph.cluster import Cluster, Node
 from skerry.scheduler.job import Job
-from skerry.scheduler.ledger import is_last
 from skerry.scheduler.messages import (
     Command,
     Event,
@@ -30,7 +31,6 @@ from skerry.scheduler.messages import (
     Start,
 )
 from skerry.scheduler.resources import Resources
-from skerry.scheduler.roster import Roster
 
 log = logging.getLogger(__name__)
 

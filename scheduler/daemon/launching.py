@@ -3,11 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from skerry.scheduler import placement, recovery
-from skerry.scheduler.barriers import Barriers
-from skerry.scheduler.endings import open_parts
+from skerry.scheduler import placement
+from skerry.scheduler.core.endings import open_parts
+from skerry.scheduler.core.roster import Roster
+from skerry.scheduler.daemon import recovery
+from skerry.scheduler.daemon.barriers import Barriers
+from skerry.scheduler.daemon.job_tokens import JobTokens
 from skerry.scheduler.job import Job, JobState
-from skerry.scheduler.job_tokens import JobTokens
 from skerry.scheduler.messages import Event
 from skerry.scheduler.node.interface import (
     Launch,
@@ -17,7 +19,6 @@ from skerry.scheduler.node.interface import (
     Report,
     Runner,
 )
-from skerry.scheduler.roster import Roster
 from skerry.scheduler.store.jobspecs import JobspecShelf
 
 _LEAST_SECONDS = 0.001  # A limit of 0 would be none.

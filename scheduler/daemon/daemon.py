@@ -12,15 +12,17 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from skerry.jobspec import jobid
-from skerry.scheduler import chronicle, recovery, screening
-from skerry.scheduler.core import Core
-from skerry.scheduler.figures import Figures
+from skerry.scheduler.core.core import Core
+from skerry.scheduler.core.nest import Realm
+from skerry.scheduler.daemon import chronicle, recovery, screening
+from skerry.scheduler.daemon.figures import Figures
+from skerry.scheduler.daemon.intake import Intake
+from skerry.scheduler.daemon.job_tokens import JobTokens
+from skerry.scheduler.daemon.launching import Launcher, Observer
+from skerry.scheduler.daemon.ledger import Ledger, is_last, is_launchable
+from skerry.scheduler.daemon.waiters import EndWaiters, wake
 from skerry.scheduler.graph.cluster import Cluster
-from skerry.scheduler.intake import Intake
 from skerry.scheduler.job import Job, JobState, Outcome
-from skerry.scheduler.job_tokens import JobTokens
-from skerry.scheduler.launching import Launcher, Observer
-from skerry.scheduler.ledger import Ledger, is_last, is_launchable
 from skerry.scheduler.messages import (
     ClockTicked,
     Command,
@@ -32,7 +34,6 @@ from skerry.scheduler.messages import (
     Start,
     Stop,
 )
-from skerry.scheduler.nest import Realm
 from skerry.scheduler.node.interface import PartStarted, Runner
 from skerry.scheduler.queue.dependencies import outcome_of
 from skerry.scheduler.store.database import StoreError, Whereabouts
@@ -40,7 +41,6 @@ from skerry.scheduler.store.jobspecs import JobspecShelf
 from skerry.scheduler.store.reader import Reader
 from skerry.scheduler.store.writer import Writer
 from skerry.scheduler.submission import InstanceGoneError, QueueFullError, Submission
-from skerry.scheduler.waiters import EndWaiters, wake
 
 log = logging.getLogger(__name__)
 

@@ -4,12 +4,12 @@ import heapq
 
 from skerry.jobspec import duration
 from skerry.scheduler import lifecycle
-from skerry.scheduler.endings import Endings, open_parts
+from skerry.scheduler.core.endings import Endings, open_parts
+from skerry.scheduler.core.roster import Roster
 from skerry.scheduler.job import Job, JobState
 from skerry.scheduler.lifecycle import Cause
 from skerry.scheduler.messages import Command, Forget, GpuUsageMeasured, NodeLost, Record
 from skerry.scheduler.node.interface import PartEnded, PartKey, PartStarted
-from skerry.scheduler.roster import Roster
 
 
 class Progress:

@@ -6,7 +6,7 @@ The top instance has the whole cluster. A nested one has what the job that owns 
 from collections.abc import Iterator
 from typing import Any
 
-from skerry.scheduler.carving import carve
+from skerry.scheduler.core.carving import carve
 from skerry.scheduler.job import Job
 from skerry.scheduler.match.allocation import Allocation, Grant
 from skerry.scheduler.match.record import from_record

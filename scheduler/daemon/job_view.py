@@ -10,7 +10,7 @@ import orjson
 from skerry.jobspec import duration as durations
 from skerry.jobspec import hostlist, jobid
 from skerry.scheduler import lifecycle
-from skerry.scheduler.daemon import Daemon
+from skerry.scheduler.daemon.daemon import Daemon
 from skerry.scheduler.job import JobState, expiration
 from skerry.scheduler.node.output import redirected_path
 from skerry.scheduler.reason import Reason

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from skerry.scheduler.daemon import Daemon
+from skerry.scheduler.daemon.daemon import Daemon
 from skerry.scheduler.discovery.inventory import Inventory
 from skerry.scheduler.graph.cluster import Node
 from skerry.scheduler.job import Job
