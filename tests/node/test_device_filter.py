@@ -16,6 +16,7 @@ print("loaded")
 
 
 def test_a_signal_such_as_another_jobs_exit_does_not_fail_the_loading_of_a_filter():
+    """Linux 6.18 interrupts about half of these loads; 7.3 interrupts none."""
     needs.root()
 
     assert subprocess.check_output([sys.executable, "-c", UNDER_SIGNALS]) == b"loaded\n"
