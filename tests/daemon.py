@@ -14,6 +14,7 @@ from pathlib import Path
 import httpx
 
 from tests.needs import ROOT
+from tests.preloaded import Preloaded
 
 SKERRY = [sys.executable, "-m", "skerry.api.cli"]
 EXAMPLES = ROOT / "examples"
@@ -56,17 +57,8 @@ class Daemon:
         self.close()
 
     def start(self):
-        log = self.directory / "serve.log"
         where = ["--state", str(self.state), "--listen", f"127.0.0.1:{self.port}"]
-        with log.open("wb") as output:
-            self.process = subprocess.Popen(
-                [*self.prefix, *self.command, "serve", *where, *self.options],
-                env=self.env,
-                cwd=self.directory,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=subprocess.STDOUT,
-            )
+        self.process = self._spawn(["serve", *where, *self.options], self.directory / "serve.log")
         eventually(lambda: "/v1/jobs" in self.log or self.process.poll() is not None, 60)
         assert self.process.poll() is None, f"the daemon did not start:\n{self.log}"
         scheme, port = re.search(r"Listening on (https?)://[\d.]+:(\d+)", self.log).groups()
@@ -74,8 +66,29 @@ class Daemon:
         self.url = f"{scheme}://127.0.0.1:{self.port}"
         self.token = self.env.get("SKERRY_TOKEN") or (self.state / "token").read_text().strip()
         headers = {"Authorization": f"Bearer {self.token}"}
-        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=60, trust_env=False)
+        self.http = httpx.Client(
+            base_url=self.url,
+            headers=headers,
+            timeout=60,
+            trust_env=False,
+            verify=scheme == "https",
+        )
         return self
+
+    def _spawn(self, arguments, log):
+        own = (name for name, value in self.env.items() if os.environ.get(name) != value)
+        affects_start = any(name.startswith(("PYTHON", "LD_", "LC_", "LANG")) for name in own)
+        with log.open("wb") as output:
+            if self.command is SKERRY and not self.prefix and not affects_start:
+                return Preloaded(arguments, self.env, self.directory, log)
+            return subprocess.Popen(
+                [*self.prefix, *self.command, *arguments],
+                env=self.env,
+                cwd=self.directory,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+            )
 
     @property
     def log(self):

@@ -32,8 +32,7 @@ class User:
     def start(self, *command):
         """Its stdout and stderr are one pipe."""
         process = subprocess.Popen(
-            # A test run in the background ignores SIGINT, and would pass that on.
-            ["env", "--default-signal=INT", *map(str, command)],
+            list(map(str, command)),
             env=self.env,
             cwd=self.directory,
             text=True,

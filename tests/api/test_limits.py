@@ -148,7 +148,7 @@ def test_jobspecs_that_are_each_within_bounds_cannot_add_up_without_bound(serve)
         "limits.DECODE_BYTES = 30 << 20",
         "limits.FIT_SECONDS = screening._MOST_SECONDS = 0.1",
     )
-    command = skerry_with("from skerry.scheduler import screening", *changes)
+    command = skerry_with("from skerry.scheduler.daemon import screening", *changes)
     daemon = serve(*REHEARSAL, "--nodes", 64, command=command)
     maps = ({"options": {"cpu-affinity": f"map:{n}-8000;0-8000"}} for n in range(2000))
     jobspecs = [on_one_node(1, shell=each) for each in maps]

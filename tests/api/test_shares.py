@@ -95,7 +95,8 @@ def test_the_control_daemon_outlives_restarts_while_a_share_runs(serve, driver):
 
     daemon.restart(kill=True)
     assert MEMORY_CAP in environment_of(daemon, gpu_memory="1GB")
-    assert (mps.processes(daemon), daemon.job(job)["state"]) == (before, "RUN")
+    eventually(lambda: mps.processes(daemon) == before)  # A question to it is a process too.
+    assert daemon.job(job)["state"] == "RUN"
 
     daemon.options = []  # even a daemon without --mps clears up
     daemon.restart()

@@ -1,0 +1,57 @@
+"""`skerry serve` in a process of its own, forked from one that has done its imports.
+
+Those are nine tenths of a daemon's start, and the tests start hundreds.
+"""
+
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["skerry.api.server.service", "skerry.api.cli.serve", __name__])
+
+
+class Preloaded:
+    """As much of `subprocess.Popen` as the tests use."""
+
+    def __init__(self, arguments, env, cwd, log):
+        self._process = _context.Process(target=_run, args=(arguments, env, cwd, log))
+        self._process.start()
+        self.pid = self._process.pid
+
+    def poll(self):
+        return self._process.exitcode
+
+    returncode = property(poll)
+
+    def wait(self, timeout=None):
+        self._process.join(timeout)
+        if self.returncode is None:
+            raise subprocess.TimeoutExpired("skerry", timeout)
+        return self.returncode
+
+    def send_signal(self, number):
+        if self.poll() is None:
+            os.kill(self.pid, number)
+
+    def terminate(self):
+        self.send_signal(signal.SIGTERM)
+
+    def kill(self):
+        self.send_signal(signal.SIGKILL)
+
+
+def _run(arguments, env, cwd, log):
+    from skerry.api.cli import main
+
+    os.environ.clear()
+    os.environ.update(env)
+    tempfile.tempdir = None
+    os.chdir(cwd)
+    with log.open("ab") as output:
+        os.dup2(output.fileno(), 1)
+        os.dup2(output.fileno(), 2)
+    sys.exit(main(arguments))
