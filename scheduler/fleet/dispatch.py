@@ -287,9 +287,10 @@ class Dispatcher:
 
 def _must_not_linger(job: Job | None, jobs: Mapping[int, Job]) -> bool:
     """Whether giving it up may start it anew elsewhere, or frees something beyond its nodes."""
-    if job is None:
-        return False
-    terms = job.terms
-    may_run_again = job.retried < terms.retry.times or terms.preemptible_after is not None
-    holds_pools = bool(job.allocation and job.allocation.pools)
-    return may_run_again or holds_pools or _must_not_linger(jobs.get(terms.parent), jobs)
+    while job is not None:
+        terms = job.terms
+        may_run_again = job.retried < terms.retry.times or terms.preemptible_after is not None
+        if may_run_again or (job.allocation and job.allocation.pools):
+            return True
+        job = jobs.get(terms.parent)
+    return False
