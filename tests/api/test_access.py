@@ -13,7 +13,7 @@ from tests.daemon import SKERRY, eventually
 
 def anonymous(daemon, path, method="GET", **headers):
     named = {name.replace("_", "-"): value for name, value in headers.items()}
-    return httpx.request(method, daemon.url + path, headers=named, trust_env=False)
+    return httpx.request(method, daemon.url + path, headers=named, trust_env=False, verify=False)
 
 
 def test_every_documented_route_but_the_open_ones_needs_the_token(serve):
