@@ -85,7 +85,7 @@ class _Stream:
         self._view = view
         self._cursor = cursor
         self._told = told  # where the reader would resume
-        self._node_changes = self._daemon.node_changes
+        self._node_changes = self._daemon.core.node_changes
         self._committed = self._enrol(caller_of(request).user.name)
 
     async def chunks(self, follow: bool) -> AsyncIterator[bytes]:
@@ -123,8 +123,8 @@ class _Stream:
             messages.append(b"id: %b\ndata: %b\n\n" % (bytes(cursor), data))
         if has_gap:
             messages.append(self._keep_alive())
-        if view.wants_nodes and self._node_changes != self._daemon.node_changes:
-            self._node_changes = self._daemon.node_changes
+        if view.wants_nodes and self._node_changes != self._daemon.core.node_changes:
+            self._node_changes = self._daemon.core.node_changes
             messages.append(_notice("nodes"))
         return b"".join(messages), page.is_last
 

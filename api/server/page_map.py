@@ -32,7 +32,7 @@ def overview(daemon: Daemon, owner: int, known_layout: str) -> Json:
     cluster = planner.resources.cluster
     if cluster not in _layouts:
         _layouts[cluster] = _layout(cluster)
-    layout, version = _layouts[cluster], (planner.revision, daemon.node_changes)
+    layout, version = _layouts[cluster], (planner.revision, daemon.core.node_changes)
     if planner not in _loads or _loads[planner][0] != version:
         _loads[planner] = version, _load(daemon, planner.resources, layout["kind"], layout["kinds"])
     if owner:

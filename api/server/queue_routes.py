@@ -1,5 +1,6 @@
 """Routes about waiting and sharing: hold, release and change a job; the queues; usage."""
 
+import sqlite3
 import time
 from collections import Counter
 from dataclasses import replace
@@ -34,7 +35,7 @@ Moment = Annotated[float | None, Query(ge=0, allow_inf_nan=False, description="S
 @router.post("/jobs/{id}/hold")
 async def hold(request: Request, id: str) -> Response:
     """Keep a waiting job from starting. Its urgency becomes 0."""
-    return await _change(request, id, bodies.Change(HOLD_URGENCY))
+    return await _change(request, owned_job(request, id), bodies.Change(HOLD_URGENCY))
 
 
 @router.post("/jobs/{id}/release")
@@ -43,7 +44,7 @@ async def release(request: Request, id: str) -> Response:
     row = owned_job(request, id)
     if row["urgency"] != HOLD_URGENCY or row["state"] == "INACTIVE":
         return reply(visible_view(request, row))
-    return await _change(request, id, bodies.Change(row["unheld_urgency"] or DEFAULT_URGENCY))
+    return await _change(request, row, bodies.Change(row["unheld_urgency"] or DEFAULT_URGENCY))
 
 
 @router.patch("/jobs/{id}", openapi_extra=body_example({"urgency": 8, "duration": "2h"}))
@@ -53,7 +54,7 @@ async def update(request: Request, id: str) -> Response:
     row = owned_job(request, id)
     if (change.urgency or 0) > max(DEFAULT_URGENCY, row["urgency"]) and not row["parent"]:
         require_admin(request, f"raise urgency above {DEFAULT_URGENCY}")
-    return await _change(request, id, change)
+    return await _change(request, row, change)
 
 
 @router.get("/queues")
@@ -106,8 +107,8 @@ async def show_usage(
     return reply({"since": since, "until": query.until, "by": by, "usage": entries})
 
 
-async def _change(request: Request, id: str, change: bodies.Change) -> Response:
-    daemon, row = daemon_of(request), owned_job(request, id)
+async def _change(request: Request, row: sqlite3.Row, change: bodies.Change) -> Response:
+    daemon, id = daemon_of(request), jobid.encode(row["id"])
     job = daemon.core.active.get(row["id"])
     if job is not None and job.allocation is None:
         if change.duration is not None:
@@ -119,7 +120,7 @@ async def _change(request: Request, id: str, change: bodies.Change) -> Response:
         if change.urgency in (None, job.urgency) and change.duration in (None, job.duration):
             return reply(visible_view(request, any_job(request, id)))
     state = "has started" if row["id"] in daemon.core.active else "has ended"
-    raise ProblemError(409, f"job {jobid.encode(row['id'])} {state}; only a waiting job can change")
+    raise ProblemError(409, f"job {id} {state}; only a waiting job can change")
 
 
 def _finite(amounts: Caps | Limits | None) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from skerry.scheduler.daemon import chronicle, recovery, screening
 from skerry.scheduler.daemon.figures import Figures
 from skerry.scheduler.daemon.intake import Intake
 from skerry.scheduler.daemon.job_tokens import JobTokens
-from skerry.scheduler.daemon.launching import Launcher, Observer
+from skerry.scheduler.daemon.launching import Launcher
 from skerry.scheduler.daemon.ledger import Ledger, is_last, is_launchable
 from skerry.scheduler.daemon.waiters import EndWaiters, wake
 from skerry.scheduler.graph.cluster import Cluster
@@ -64,7 +64,7 @@ class Daemon:
         self.on_commit: list[Callable[[], None]] = []
         self._whereabouts = Whereabouts(database)
         self._runner = runner
-        self._launcher = Launcher(runner, core.roster, self.jobspecs, self.job_tokens, url)
+        self.launcher = Launcher(runner, core.roster, self.jobspecs, self.job_tokens, url)
         self._ledger = Ledger(self.reader, self.writer, self.jobspecs, core.roster)
         self._max_jobs = max_jobs
         self._intake = Intake(self.reader, self.writer, self.jobspecs)
@@ -81,18 +81,6 @@ class Daemon:
     @property
     def cluster(self) -> Cluster:
         return self.core.planner.resources.cluster
-
-    @property
-    def node_changes(self) -> int:
-        return self.core.node_changes
-
-    @property
-    def observer(self) -> Observer | None:
-        return self._launcher.observer
-
-    @observer.setter
-    def observer(self, observer: Observer | None) -> None:
-        self._launcher.observer = observer
 
     def realm(self, owner: int) -> Realm:
         """The instance that this job owns, or the top one for 0."""
@@ -114,7 +102,7 @@ class Daemon:
         if self.core.carries_over:
             commands += self.core.interrupt_all(time.time(), "its allocation was taken away")
         self._uncommitted = [c for c in commands if not isinstance(c, Stop | Forget)]
-        await self._launcher.open(self._hear, [job for job in running if job.open_ranks])
+        await self.launcher.open(self._hear, [job for job in running if job.open_ranks])
 
     def start(self) -> None:
         self._turn()
@@ -292,16 +280,16 @@ class Daemon:
         if isinstance(command, Record):
             if command.job.state is JobState.INACTIVE:
                 self._end_waiters.release(command.job.id)
-                self._launcher.drop(command.job.id)
+                self.launcher.drop(command.job.id)
                 self.figures.ended[command.job.result] += is_last(command)
         elif isinstance(command, Start):
             if is_launchable(command.job):
-                self._launcher.launch(command.job)
+                self.launcher.launch(command.job)
                 self.figures.count_start(command.job)
         elif isinstance(command, Forget):
             self._runner.forget(command.part)
         elif isinstance(command, Stop):
             self._runner.stop(command.part)
         elif isinstance(command, RecordAttempt):
-            self._launcher.drop(command.job)
+            self.launcher.drop(command.job)
             self.figures.requeued += 1

@@ -118,9 +118,9 @@ class OwnNode:
         self._watch = watch
         if (
             self._daemon.cluster.nodes[OWN_RANK].inventory.nvidia_driver
-            and not self._daemon.observer
+            and not self._daemon.launcher.observer
         ):
-            self._daemon.observer = self
+            self._daemon.launcher.observer = self
             for job in self.running:
                 self.job_runs(self._daemon.core.active[job])
 

@@ -67,8 +67,9 @@ class Rationing:
         self, job: Job, allocation: Allocation, calendar: Calendar, now: float
     ) -> tuple[Allocation, Breach | None]:
         """Ranges and whole nodes can come to more than that least."""
-        if self.tally.breach(job, self.sizes.of(job.request, allocation)):
-            allocation = calendar.match(at_least(job.request), now, job.duration) or allocation
+        if self.tally.breach(job, self.sizes.of(job.request, allocation)) is None:
+            return allocation, None
+        allocation = calendar.match(at_least(job.request), now, job.duration) or allocation
         return allocation, self.tally.breach(job, self.sizes.of(job.request, allocation))
 
     def park_if_withheld(self, job: Job, now: float) -> bool:
