@@ -155,7 +155,13 @@ class OwnNode:
         record = job.record or to_record(job.allocation, self._daemon.cluster)
         name = self._daemon.cluster.nodes[OWN_RANK].name
         grant: dict[str, Any] = next((each for names, each in record["nodes"] if name in names), {})
-        self._watch.job_runs(job.id, grant, job.usage or {}, time.time() - (job.t_run or 0))
+        self._watch.job_runs(
+            PartKey(job.id, job.attempt, OWN_RANK),
+            [*grant.get("gpus", ()), *grant.get("mig", ())],
+            dict(grant.get("shares", ())),
+            job.usage or {},
+            time.time() - (job.t_run or 0),
+        )
 
     def part_ends(self, part: PartKey) -> Sequence[Event]:
         reading = self._watch.job_ends(part.job) if part.rank == OWN_RANK else None

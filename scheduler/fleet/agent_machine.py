@@ -98,14 +98,11 @@ class AgentMachine:
     def part_runs(self, launch: Launch) -> None:
         grant, inventory = launch.allocation.grants[0], launch.hosts[0].inventory
         if self._is_real and inventory.nvidia_driver:
-            shared = {gpu for gpu, _ in grant.gpu_shares}
-            devices = [one for one in devices_in(whole(grant), inventory) if one.uuid]
-            held = {
-                "gpus": [one.uuid for one in devices if one.gpu.id not in shared],
-                "shares": [(one.uuid, 0) for one in devices if one.gpu.id in shared],
-            }
-            self._metered[launch.job] = PartKey(launch.job, launch.attempt, grant.rank)
-            self._machine.gpus.job_runs(launch.job, held, {}, 0)
+            sizes = dict(grant.gpu_shares)
+            gpus = {one.uuid: one.gpu.id for one in devices_in(whole(grant), inventory) if one.uuid}
+            shares = {uuid: sizes[gpu] for uuid, gpu in gpus.items() if gpu in sizes}
+            part = self._metered[launch.job] = PartKey(launch.job, launch.attempt, grant.rank)
+            self._machine.gpus.job_runs(part, gpus.keys() - shares.keys(), shares, {}, 0)
 
     def part_ends(self, part: PartKey) -> None:
         if self._metered.get(part.job) == part:

@@ -112,6 +112,10 @@ class Client:
             self.parts[key].stopped = True
             self._send(["stop", key])
 
+    def kill(self, key: PartKey, kind: str, note: str) -> None:
+        if key in self.parts and not self.is_outdated:
+            self._send(["kill", key, kind, note])
+
     def forget(self, key: PartKey) -> None:
         if self.parts.pop(key, None):
             self._send(["forget", tuple(key)])

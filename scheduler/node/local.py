@@ -190,6 +190,11 @@ class LocalRunner:
         for client in self._clients:
             client.stop(part)
 
+    def kill(self, part: PartKey, kind: str, note: str) -> None:
+        """Fails the part, with no grace. One that a shepherd of an older release has runs on."""
+        for client in self._clients:
+            client.kill(part, kind, note)
+
     def forget(self, part: PartKey) -> None:
         for client in self._clients:
             client.forget(part)

@@ -1,17 +1,22 @@
-"""Looks at this machine's GPUs every second, and tells its owner what the core should know."""
+"""Looks at this machine's GPUs every second, and tells its owner what the core should know.
+
+It also looks as soon as more of a shared GPU's memory is taken, and kills a job over its share.
+"""
 
 import asyncio
+import contextlib
 import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Mapping
-from typing import Any, Protocol
+from typing import Protocol
 
-from skerry.jobspec import idset
+from skerry.jobspec import idset, size
 from skerry.scheduler.discovery.inventory import Gpu, Inventory
 from skerry.scheduler.discovery.nvml import Report
 from skerry.scheduler.messages import GpuUsageMeasured
-from skerry.scheduler.node.interface import Runner
+from skerry.scheduler.node.interface import PartKey
+from skerry.scheduler.node.local import LocalRunner
 from skerry.scheduler.watch import health, sight
 from skerry.scheduler.watch.lookout import BlindError, Lookout
 from skerry.scheduler.watch.meter import Meter
@@ -46,7 +51,7 @@ class GpuWatch:
     def __init__(
         self,
         owner: Owner,
-        runner: Runner,
+        runner: LocalRunner,
         *,
         ignored_xids: Collection[int],
         mps_sessions: Callable[[str], Collection[int]],
@@ -61,7 +66,8 @@ class GpuWatch:
         self._owner, self._runner = owner, runner
         self._ignored_xids = ignored_xids
         self._on_change = on_change
-        self._lookout = Lookout(self._hear_xid)
+        self._look_now = asyncio.Event()
+        self._lookout = Lookout(self._hear_xid, self._look_now.set)
         self._gpus: dict[str, Gpu] = {}
         self._meters: dict[int, Meter] = {}
         self._layouts: dict[str, Hashable] | None = None
@@ -89,7 +95,7 @@ class GpuWatch:
                 await self._lookout.let_go()
             self._looked_at = time.monotonic()
             try:
-                reports = await self._lookout.look()
+                reports = await self._lookout.look(self._shared_gpus())
             except BlindError as error:
                 self.sight = {}
                 self._warn([f"the GPUs are not watched: {error}; {_UNSEEN}"])
@@ -109,15 +115,21 @@ class GpuWatch:
             await self._lookout.let_go()
 
     def job_runs(
-        self, job: int, grant: Mapping[str, Any], usage: Mapping[str, float], seconds: float
+        self,
+        part: PartKey,
+        whole: Collection[str],
+        shares: Mapping[str, int],
+        usage: Mapping[str, float],
+        seconds: float,
     ) -> None:
-        """`grant` is as stored, by UUID; `usage` is what is known of its first `seconds`."""
-        whole = frozenset((*grant.get("gpus", ()), *grant.get("mig", ())))
-        shared = frozenset(gpu for gpu, _ in grant.get("shares", ()))
-        if whole or shared:
-            meter = self._meters[job] = Meter(job, whole, shared, time.monotonic())
+        """Devices are named by UUID. `usage` is what is known of the job's first `seconds`."""
+        if shares and not shares.keys() <= self._shared_gpus():
+            self._look_now.set()
+        if whole or shares:
+            meter = Meter(part, frozenset(whole), shares, time.monotonic())
             meter.resume(usage, max(seconds, 0))
-            self.tenants.move_in(job, meter.devices)
+            self._meters[part.job] = meter
+            self.tenants.move_in(part.job, meter.devices)
 
     def job_ends(self, job: int) -> GpuUsageMeasured | None:
         if not (meter := self._meters.pop(job, None)):
@@ -131,7 +143,9 @@ class GpuWatch:
     async def _keep_looking(self) -> None:
         stored_at = time.monotonic()
         while True:
-            await asyncio.sleep(_INTERVAL)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._look_now.wait(), _INTERVAL)
+            self._look_now.clear()
             if self._owner.is_drained() and not self._meters:
                 await self._stand_aside()
             elif self._pause == _INTERVAL or time.monotonic() > self._rested_since + self._pause:
@@ -163,6 +177,7 @@ class GpuWatch:
             self.tenants.identify({key.job: {p.pid for p in live[key].processes} for key in live})
         for meter in self._meters.values():
             meter.add(self.sight, self.tenants, self._looked_at)
+            self._hold_to_shares(meter)
         answered = {report["uuid"] for report in reports if "error" not in report}
         for uuid, gpu in self._gpus.items():
             if uuid in answered:
@@ -174,6 +189,15 @@ class GpuWatch:
         else:  # The driver may have been reloaded.
             self._pause = min(2 * self._pause, _LONGEST_PAUSE)
             await self._lookout.let_go()
+
+    def _shared_gpus(self) -> set[str]:
+        return {uuid for meter in self._meters.values() for uuid in meter.shares}
+
+    def _hold_to_shares(self, meter: Meter) -> None:
+        """With no grace: until the memory is back, a neighbour may be refused its own."""
+        for uuid, share in meter.shares.items():
+            if (taken := self.tenants.memory_of(meter.job, uuid)) > share and uuid in self._gpus:
+                self._runner.kill(meter.part, "gpu-oom", _excess(taken, share, self._gpus[uuid]))
 
     def _check_health(self, reports: list[Report]) -> None:
         troubles = defaultdict(list)
@@ -223,3 +247,10 @@ class GpuWatch:
     def _store_usage(self) -> None:
         for meter in self._meters.values():
             self._owner.store_usage(meter.reading())
+
+
+def _excess(taken: int, share: int, gpu: Gpu) -> str:
+    return (
+        f"took {size.describe(taken)} of the memory of GPU {gpu.id}, which is "
+        f"{size.describe(taken - share)} more than its share of {size.describe(share)}"
+    )

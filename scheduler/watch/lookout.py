@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.discovery.host import Host, failure_of
@@ -21,18 +21,19 @@ class BlindError(SkerryError):
 class Lookout:
     """For one caller at a time."""
 
-    def __init__(self, on_xid: Callable[[str, int], None]) -> None:
-        self._on_xid = on_xid
+    def __init__(self, on_xid: Callable[[str, int], None], on_growth: Callable[[], None]) -> None:
+        self._on_xid, self._on_growth = on_xid, on_growth
         self._timeout = Host().timeout()
         self._probe: asyncio.subprocess.Process | None = None
         self._listener: asyncio.Task[None] | None = None  # set while the probe is in service
         self._answers: asyncio.Queue[Report] = asyncio.Queue()
 
-    async def look(self) -> list[Report]:
+    async def look(self, shared: Collection[str]) -> list[Report]:
+        """Until the next look, `on_growth` is called if more memory is taken on those GPUs."""
         probe = self._probe if self._probe and self._listener else await self._start()
         assert probe.stdin, "the probe was started without a pipe"
         if not probe.stdin.is_closing():
-            probe.stdin.write(b"\n")
+            probe.stdin.write(json.dumps(list(shared)).encode() + b"\n")
         try:
             async with asyncio.timeout(self._timeout):
                 answer = await self._answers.get()
@@ -79,6 +80,8 @@ class Lookout:
             message = json.loads(line)
             if "xid" in message:
                 self._on_xid(message["uuid"], message["xid"])
+            elif "grown" in message:
+                self._on_growth()
             else:
                 self._answers.put_nowait(message)
         failure = failure_of(await probe.wait(), b"") or "gave no answer"

@@ -14,7 +14,7 @@ from skerry.scheduler.discovery.hardware import Cpus
 from skerry.scheduler.discovery.host import Host
 from skerry.scheduler.discovery.inventory import Inventory
 from skerry.scheduler.discovery.machine import discover
-from skerry.scheduler.node.interface import Runner
+from skerry.scheduler.node.local import LocalRunner
 from skerry.scheduler.options import NodeOptions
 from skerry.scheduler.watch.gpu_watch import GpuWatch, Owner
 
@@ -29,14 +29,13 @@ class Machine:
     def __init__(
         self,
         owner: Owner,
-        runner: Runner,
+        runner: LocalRunner,
         inventory: Inventory,
         options: NodeOptions,
         mps_sessions: Callable[[str], Collection[int]],
         *,
         watches_gpus: bool = True,
     ) -> None:
-        """`runner` must be this machine's alone."""
         self.gpus = GpuWatch(
             owner,
             runner,

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from statistics import fmean
 
 from skerry.scheduler.messages import GpuUsageMeasured
+from skerry.scheduler.node.interface import PartKey
 from skerry.scheduler.watch.sight import Device, Sight
 from skerry.scheduler.watch.tenants import Sighting, Tenants
 
@@ -11,9 +12,12 @@ _LONGEST_SAMPLE = 5.0  # seconds that one look stands for, after a time without 
 
 
 class Meter:
-    def __init__(self, job: int, whole: frozenset[str], shared: frozenset[str], now: float) -> None:
-        self.job = job
-        self.devices = whole | shared
+    def __init__(
+        self, part: PartKey, whole: frozenset[str], shares: Mapping[str, int], now: float
+    ) -> None:
+        self.part, self.job = part, part.job
+        self.shares = shares  # bytes, by GPU
+        self.devices = whole.union(shares)
         self._whole = whole
         self._since = now
         self._seconds = self._percent_seconds = 0.0

@@ -1,7 +1,8 @@
 """A program that keeps NVML open. For each line that it reads, it prints a look at every GPU.
 
-Xid errors are printed as they happen. Each GPU is asked in a thread of its own, so one that hangs
-hides no other; the argument is how many seconds it gets.
+The line lists the GPUs that are shared, by UUID. It says at once when more of their memory is
+taken, and when any GPU has an Xid error. Each GPU is asked in a thread of its own, so one that
+hangs hides no other; the argument is how many seconds it gets.
 """
 
 import contextlib
@@ -32,6 +33,9 @@ from skerry.scheduler.discovery.nvml_probe import (
 
 _RECOVERY_ACTION = 230  # a field that older versions of pynvml have no name for
 _XID_WAIT_MILLISECONDS = 1000
+_GLANCE_SECONDS = 0.02
+_GROWTH = 64 << 20  # bytes; less waits for the next look
+_SAMPLE_MICROSECONDS = 900_000  # The driver may have taken no sample in a shorter time.
 
 
 class _Gpu:
@@ -41,7 +45,18 @@ class _Gpu:
         self._index = index
         self._events = events
         self._is_heard = False
-        self._sampled_until = time.time_ns() // 1000
+        self._sampled_until = self._sampled_at = time.time_ns() // 1000
+        self._rates: dict[int, list[int]] | None = None  # by pid
+        self._used = 0  # bytes: the least since it last grew
+
+    def has_grown(self) -> bool:
+        try:
+            used: int = pynvml.nvmlDeviceGetMemoryInfo(self.handle).used
+        except pynvml.NVMLError:
+            return False
+        has_grown = used > self._used + _GROWTH
+        self._used = used if has_grown else min(used, self._used)
+        return has_grown
 
     def look(self) -> Report:
         try:
@@ -81,20 +96,25 @@ class _Gpu:
         return state | {"processes": processes, "utilisation": rates and rates.gpu}
 
     def _add_utilisation(self, processes: list[Report]) -> None:
+        now = time.time_ns() // 1000
+        if not self._rates or abs(now - self._sampled_at) > _SAMPLE_MICROSECONDS:
+            self._rates, self._sampled_at = self._sample(now), now
+        if self._rates is not None:
+            for process in processes:
+                process["utilisation"] = fmean(self._rates.get(process["pid"], [0]))
+
+    def _sample(self, now: int) -> dict[int, list[int]] | None:
         # After a step backwards, no sample would be newer than the last.
-        self._sampled_until = min(self._sampled_until, time.time_ns() // 1000)
+        self._sampled_until = min(self._sampled_until, now)
         try:
             samples = pynvml.nvmlDeviceGetProcessUtilization(self.handle, self._sampled_until)
         except pynvml.NVMLError as error:
-            if error.value != pynvml.NVML_ERROR_NOT_FOUND:  # which means that all were idle
-                return
-            samples = []
+            return {} if error.value == pynvml.NVML_ERROR_NOT_FOUND else None  # All were idle.
         by_pid = defaultdict(list)
         for sample in samples:
             by_pid[sample.pid].append(sample.smUtil)
             self._sampled_until = max(self._sampled_until, sample.timeStamp)
-        for process in processes:
-            process["utilisation"] = fmean(by_pid[process["pid"]] or [0])
+        return by_pid
 
 
 def _slice(handle: object) -> Report:
@@ -151,8 +171,11 @@ class _Probe:
         self._gpus = [_Gpu(index, self._events) for index in range(pynvml.nvmlDeviceGetCount())]
         self._threads = ThreadPoolExecutor(len(self._gpus) or 1)
         self._asked: dict[_Gpu, Future[Report]] = {}
+        self._shared: list[_Gpu] = []
+        self._has_looked = threading.Event()
+        threading.Thread(target=self._glance).start()
 
-    def look(self) -> None:
+    def look(self, shared: list[str]) -> None:
         is_first = not self._asked
         ready = [gpu for gpu in self._gpus if gpu not in self._asked or self._asked[gpu].done()]
         asked = {gpu: self._threads.submit(gpu.look) for gpu in ready}
@@ -164,8 +187,18 @@ class _Probe:
             for gpu in self._gpus
         ]
         self._say({"gpus": reports})
+        self._shared = [gpu for gpu in self._gpus if gpu.uuid in shared]
+        self._has_looked.set()
         if is_first and self._events and self._gpus:
             threading.Thread(target=self._hear_xids).start()
+
+    def _glance(self) -> None:
+        while self._has_looked.wait():
+            self._has_looked.clear()
+            while self._shared:
+                if grown := [gpu.uuid for gpu in self._shared if gpu.has_grown()]:
+                    self._say({"grown": grown})
+                time.sleep(_GLANCE_SECONDS)
 
     def _hear_xids(self) -> None:
         while True:
@@ -186,8 +219,8 @@ def _serve(requests: SimpleQueue[str], say: Callable[[Report], None]) -> None:
     except pynvml.NVMLError as error:
         say(described(error))
         return
-    while requests.get():
-        probe.look()
+    while True:
+        probe.look(json.loads(requests.get()))
 
 
 def main() -> None:

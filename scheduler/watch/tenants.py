@@ -113,6 +113,11 @@ class Tenants:
                 if sighting.tries >= _TRIES and sighting.is_beside_us:
                     sighting.suspects.clear()
 
+    def memory_of(self, job: int, device: str) -> int:
+        """What is certainly the job's. It may be killed for it, so suspicion does not count."""
+        seen = self.sightings.get(device, {}).values()
+        return sum(each.process.memory or 0 for each in seen if each.owner == job)
+
     def why_busy(self, devices: Collection[str], looked_at: float) -> str | None:
         """It goes into a listing that may be open to anyone, so it names no job."""
         intruders = sorted(

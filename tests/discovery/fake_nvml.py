@@ -147,7 +147,8 @@ def _gpu_answers(device, version):
     yield "Name", 0, device.name
     yield "PciInfo_v3", 0, _pci_info(device.bus_id)
     yield "MinorNumber", 0, device.minor
-    yield "MemoryInfo", 0, pynvml.c_nvmlMemory_t(total=device.memory, free=device.memory)
+    used = sum(process.memory for process in device.processes)
+    yield "MemoryInfo", 0, pynvml.c_nvmlMemory_t(device.memory, device.memory - used, used)
     yield "ComputeMode", 0, device.compute_mode
     yield "CpuAffinity", 0, to_mask(device.cpus).to_bytes(64, "little")
     yield "MigMode", 0, device.slices is not None

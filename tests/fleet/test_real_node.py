@@ -93,6 +93,18 @@ def test_usage_and_processes_are_measured_on_the_agent(agent, driver):
     assert (usage["gpu_utilisation"], usage["peak_gpu_memory"]) == (70, 300 * MIB)
 
 
+def test_an_agent_kills_a_job_that_is_over_its_share(agent, driver):
+    daemon = agent.daemon
+    job = daemon.submit(shell("echo $$; exec sleep 600", gpu_memory="1GB"))
+    greedy = FakeProcess(int(eventually(lambda: daemon.stdout(job))), 2048 * MIB)
+
+    driver.set([gpu(0, processes=[greedy]), GPUS[1]])
+
+    assert daemon.wait(job)["reason"]["code"] == "gpu_oom"
+    driver.set(GPUS)
+    eventually(lambda: gpu_states(agent) == ["free", "free"])
+
+
 def test_a_restarted_agent_does_not_take_its_jobs_process_for_a_strangers(agent, driver):
     job, _ = start_sleepers(agent.daemon, [NAME], gpus=1)
     driver.set([replace(GPUS[0], processes=[FakeProcess(ELSEWHERE, 300 * MIB)]), GPUS[1]])

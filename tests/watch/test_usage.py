@@ -5,6 +5,7 @@ import re
 import pytest
 
 from skerry.jobspec import idset
+from skerry.scheduler.node.interface import PartKey
 from skerry.scheduler.watch.meter import Meter
 from skerry.scheduler.watch.sight import Device, GpuProcess
 from skerry.scheduler.watch.tenants import Tenants
@@ -115,7 +116,7 @@ def test_only_a_running_job_has_processes_and_only_its_owner_sees_them(node):
     ],
 )
 def test_looks_count_by_their_time_and_the_unknown_is_not_zero(looks, expected):
-    tenants, meter = Tenants(lambda _: ()), Meter(1, frozenset(["gpu"]), frozenset(), now=0)
+    tenants, meter = Tenants(lambda _: ()), Meter(PartKey(1, 1, 0), frozenset(["gpu"]), {}, now=0)
     tenants.move_in(1, ["gpu"])
     for at, utilisation, sizes in looks:
         processes = sizes and tuple(GpuProcess(ELSEWHERE, size, True, False) for size in sizes)

@@ -10,6 +10,7 @@
               ["adopt", key, plan or null]       repeats a part's reports, or starts or loses it
               ["adopted"]                        parts not named on this connection are stale
               ["stop", key]
+              ["kill", key, type, note]          it fails, and gets no grace
               ["disown", key]                    no lease will hold for it
               ["give up"]                        on the cleanup commands that fail
               ["check", until]                   nothing starts later, unless another comes

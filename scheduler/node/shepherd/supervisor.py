@@ -92,15 +92,9 @@ class Supervisor:
                     self._launch(tuple(key), plan)
             case ["forget", key]:
                 self._forget(tuple(key))
-            case ["stop", key]:
+            case ["stop" | "kill" | "disown" | "pass" as verb, key, *details]:
                 if part := self.parts.get(tuple(key)):
-                    part.stop()
-            case ["disown", key]:
-                if (part := self.parts.get(tuple(key))) and part.leash:
-                    part.kill()
-            case ["pass", key, number, pairs]:
-                if (part := self.parts.get(tuple(key))) and part.pmi:
-                    part.pmi.pass_barrier(number, pairs)
+                    _obey_for(part, [verb, *details])
             case ["adopt", key, plan]:
                 if not self._claim(tuple(key)):
                     self._adopt_unknown(tuple(key), plan)
@@ -426,6 +420,19 @@ class Supervisor:
     def _inspect_part(self, part: Part, census: Census) -> None:
         worth_a_look = part.has_processes and (part.inherited or not self._childless)
         part.inspect(census.members(part) if worth_a_look else [])
+
+
+def _obey_for(part: Part, message: Message) -> None:
+    match message:
+        case ["stop"]:
+            part.stop()
+        case ["kill", kind, note]:
+            part.fail(kind, note)
+            part.kill()
+        case ["disown"] if part.leash:
+            part.kill()
+        case ["pass", number, pairs] if part.pmi:
+            part.pmi.pass_barrier(number, pairs)
 
 
 def _measure(part: Part, census: Census) -> None:
