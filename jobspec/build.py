@@ -17,7 +17,7 @@ def build(
     nodes: int | None = None,
     tasks: int | None = None,
     cores: int = 1,
-    gpus: int = 0,
+    gpus: int | None = None,
     memory: str | int | None = None,
     gpu_memory: str | int | None = None,
     mig: str | None = None,
@@ -31,7 +31,7 @@ def build(
     dependencies: Iterable[Mapping[str, Any] | tuple[str, str] | str] = (),
     shell_options: Mapping[str, Any] | None = None,
     queue: str | None = None,
-    retries: int = 0,
+    retries: int | None = None,
     retry_on: Iterable[str] | None = None,
     retry_delay: float | None = None,
     preemptible_after: float | None = None,
@@ -51,7 +51,9 @@ def build(
     _check_counts(nodes=nodes, tasks=tasks, cores=cores)
     if nodes and tasks is None and memory is None and gpu_memory is None and mig is None:
         exclusive = True
-    slot_contents = [{"type": "core", "count": cores}, *_accelerators(gpus, gpu_memory, mig)]
+    slot_contents = [{"type": "core", "count": cores}, *_accelerators(gpus or 0, gpu_memory, mig)]
+    if gpus == 0 and gpu_memory is None and mig is None:
+        gpu_model = None  # a default for a program's other jobs, and no forgotten count
     if memory is not None:
         slot_contents.append(_sized("memory", memory, "/memory"))
     top, task_count = _arrange(slot_contents, nodes, tasks or nodes or 1, exclusive)
@@ -64,7 +66,7 @@ def build(
         "dependencies": [_dependency(each) for each in several(dependencies)] or None,
         "shell": {"options": dict(shell_options)} if shell_options else None,
         "queue": queue,
-        "retries": retries or None,
+        "retries": retries,
         "retry-on": None if retry_on is None else several(retry_on),
         "retry-delay": retry_delay,
         "preemptible-after": preemptible_after,

@@ -36,7 +36,7 @@ def _read_file(path: str, entry: dict[str, Any], notes: Notes) -> File:
         raise JobspecError.at(pointer, "expected a relative path with no empty, . or .. parts")
     mode = int(entry["mode"])
     if mode & _SET_ID:
-        notes.warn(f"{pointer}/mode", "the setuid and setgid bits have no effect")
+        notes.cannot_honour(f"{pointer}/mode", "the setuid and setgid bits are not supported")
     if stat.S_ISREG(mode):
         data = _contents(entry, pointer, notes)
     elif stat.S_ISLNK(mode):
@@ -70,7 +70,7 @@ def _contents(entry: dict[str, Any], pointer: str, notes: Notes) -> bytes:
         raise JobspecError.at(f"{pointer}/data", f"expected a string for the encoding {encoding}")
     data = _from_base64(text, f"{pointer}/data") if encoding == "base64" else text.encode()
     if entry.get("size", len(data)) != len(data):
-        notes.warn(f"{pointer}/size", f"has no effect: the data has {len(data)} bytes")
+        notes.cannot_honour(f"{pointer}/size", f"the data has {len(data)} bytes")
     return data
 
 

@@ -1,10 +1,21 @@
-"""What there is to say about a jobspec that is valid."""
+"""What there is to say about a jobspec that is valid.
+
+A part that cannot be honoured refuses the job. Only one that cannot change its result is a warning.
+"""
 
 from collections.abc import Collection, Iterable
+from itertools import islice
 
 from skerry.jobspec import limits
 from skerry.jobspec.errors import Fault
-from skerry.jobspec.wording import likely, pointer_to
+from skerry.jobspec.validator import known_keys
+from skerry.jobspec.wording import likely, pointer_to, suggestion
+
+_HOMES = {
+    **dict.fromkeys(known_keys("shortForm"), "is a key of the short form, and not of a jobspec"),
+    **dict.fromkeys(known_keys("shellOptions"), "belongs in attributes.system.shell.options"),
+    **dict.fromkeys(known_keys("system"), "belongs in attributes.system"),
+}
 
 
 class Notes:
@@ -26,6 +37,21 @@ class Notes:
                 match = likely(key, known)
                 hint = f"; did you mean {match!r}?" if match else ""
                 self.warn(pointer_to(pointer, key), f"unknown, and has no effect{hint}")
+
+    def refuse_unknown(self, pointer: str, keys: Iterable[str], known: Collection[str]) -> None:
+        for key in keys:
+            if key not in known and len(self.unsupported) < limits.FAULTS:
+                why = _HOMES.get(key) or f"unknown key; {suggestion(key, known)}"
+                self.cannot_honour(pointer_to(pointer, key), why)
+
+    def refuse_mistaken(self, pointer: str, keys: Iterable[str], known: Collection[str]) -> None:
+        """Refuses our own keys, misspelt or misplaced. RFC 14 lets another site's keys pass."""
+        unknown = (key for key in keys if key not in known)
+        for key in islice(unknown, limits.FAULTS):
+            if key in _HOMES or likely(key, known):
+                self.refuse_unknown(pointer, [key], known)
+            else:
+                self.warn(pointer_to(pointer, key), "unknown, and has no effect")
 
     def include(self, other: "Notes") -> None:
         self.warnings += other.warnings

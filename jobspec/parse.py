@@ -128,6 +128,10 @@ def _read_jobspec(document: dict[str, Any], strict_v1: bool) -> Jobspec:
     if "nested" in system or tasks[0].command[0].endswith("flux"):
         nested, tasks = workflow.read_nesting(get("nested", False), tasks, notes)
     if nested:
+        if shell.torch:
+            notes.cannot_honour(
+                f"{OPTIONS}/torch", "an instance's script runs once; give this to the jobs in it"
+            )
         shell = shell._replace(per_resource=None, taskmap=None, exit_timeout=None)
     spec = Jobspec(
         document,
@@ -170,14 +174,14 @@ def _check_version_1(system: dict[str, Any], tasks: tuple[Task, ...]) -> None:
 
 
 def _note_system_keys(system: dict[str, Any], notes: Notes) -> None:
-    notes.warn_of_unknown(_SYSTEM, system, _KNOWN)
+    notes.refuse_mistaken(_SYSTEM, system, _KNOWN)
     for key, why in _WITHOUT_EFFECT.items():
         if key in system:
             notes.warn(pointer_to(_SYSTEM, key), f"has no effect: {why}")
 
 
 def _read_shell(system: dict[str, Any], notes: Notes) -> ShellOptions:
-    notes.warn_of_unknown(f"{_SYSTEM}/shell", system["shell"], ("options",))
+    notes.refuse_unknown(f"{_SYSTEM}/shell", system["shell"], ("options",))
     shell, shell_notes = _read_shell_options(system["shell"].get("options", {}))
     notes.include(shell_notes)
     if shell.signal and not system.get("duration"):
@@ -186,7 +190,7 @@ def _read_shell(system: dict[str, Any], notes: Notes) -> ShellOptions:
 
 
 def _given_name(job: dict[str, Any], notes: Notes) -> str | None:
-    notes.warn_of_unknown(f"{_SYSTEM}/job", job, ("name",))
+    notes.refuse_mistaken(f"{_SYSTEM}/job", job, ("name",))
     return job.get("name")
 
 

@@ -39,7 +39,10 @@ def read_layout(
         found = ", ".join(map(quote, _contents(tree))) or "nothing"
         raise JobspecError.at("/resources", f"tasks need a vertex of type 'slot'; found {found}")
     if gpu and not any(kind.startswith(("gpu", "mig")) for kind in _contents(tree)):
-        notes.warn("/attributes/system/gpu", "has no effect: the job asks for no GPU")
+        notes.cannot_honour(
+            "/attributes/system/gpu",
+            "it chooses among GPUs, but the job asks for none; say how many",
+        )
     request = Request(
         tree,
         constraint.parse(constraints, "/attributes/system/constraints") if constraints else None,
@@ -109,9 +112,13 @@ class _TreeReader:
         if kind == "xor_slot":
             self._notes.cannot_honour(f"{pointer}/type", "xor_slot is not supported")
         if "id" in vertex:
-            self._notes.warn(f"{pointer}/id", "has no effect; choose nodes with a constraint")
+            self._notes.cannot_honour(
+                f"{pointer}/id", "a resource cannot be chosen by id; choose nodes with a constraint"
+            )
         if vertex.get("unit") and kind in _COUNTED_TYPES:
-            self._notes.warn(f"{pointer}/unit", f"has no effect on the type {kind!r}")
+            self._notes.cannot_honour(
+                f"{pointer}/unit", f"the type {kind!r} is counted, and takes no unit"
+            )
         meant = kind.lower().removesuffix("s").replace("_", "-").replace("cpu", "core")
         if meant != kind and meant in _COUNTED_TYPES + _SIZED_TYPES:
             self._notes.warn(f"{pointer}/type", f"not a built-in type; did you mean {meant!r}?")

@@ -23,11 +23,15 @@ _RLIMITS = frozenset(
 )
 # Flux's other options. A job that asks for one of the second set would go wrong without it.
 _WITHOUT_EFFECT = frozenset(
-    {"hwloc", "initrc", "nosetpgrp", "oom", "pmi-simple", "sysmon", "verbose"}
-    | {"rexec", "rexec-shutdown-timeout", "coprocess-kill-timeout", "userrc"}
+    {"hwloc", "nosetpgrp", "oom", "pmi-simple", "sysmon", "verbose"}
+    | {"rexec", "rexec-shutdown-timeout", "coprocess-kill-timeout"}
 )
-_UNSUPPORTED = frozenset({"coprocess", "env-expand", "pty", "stage-in", "stop-tasks-in-exec"})
+_UNSUPPORTED = frozenset(
+    {"coprocess", "env-expand", "initrc", "pty", "stage-in", "stop-tasks-in-exec", "userrc"}
+)
 _KNOWN = known_keys("shellOptions") | {"mpi", "pmi"} | _WITHOUT_EFFECT | _UNSUPPORTED
+# The last two only tune how Flux sends output.
+_OUTPUT_KEYS = known_keys("shellOptions", "output") | {"batch-timeout", "client"}
 _PMI_1 = frozenset({"simple", "pmi1", "pmi2"})  # Flux's names for its one server
 _AFFINITY_MODES: dict[str, Literal["on", "off", "per-task"]] = {
     "on": "on",
@@ -41,7 +45,7 @@ def read_shell_options(options: dict[str, Any]) -> tuple[ShellOptions, Notes]:
     notes = Notes()
     _note_other_options(options, notes)
     output = options.get("output", {})
-    notes.warn_of_unknown(f"{OPTIONS}/output", output, known_keys("shellOptions", "output"))
+    notes.refuse_unknown(f"{OPTIONS}/output", output, _OUTPUT_KEYS)
     stdout = _stream(output, "stdout", Stream(), notes)
     per_resource = options.get("per-resource")
     container = options.get("container")
@@ -82,26 +86,28 @@ def _pmi(written: Any, notes: Notes) -> bool:
     if not isinstance(written, str):  # a bare flag
         return bool(written)
     names = {name.strip() for name in written.split(",")}
+    is_served = not names.isdisjoint(_PMI_1)
     for name in sorted(names - _PMI_1 - {"off", "none", ""})[:1]:
         hint = "Skerry serves only PMI-1 ('simple'); start Open MPI programs with its mpirun"
-        notes.warn(f"{OPTIONS}/pmi", f"{quote(name)} has no effect: {hint}")
-    return not names.isdisjoint(_PMI_1)
+        note = notes.warn if is_served else notes.cannot_honour
+        note(f"{OPTIONS}/pmi", f"{quote(name)} is not supported: {hint}")
+    return is_served
 
 
 def _stdin(inputs: dict[str, Any], notes: Notes) -> str | None:
     pointer = f"{OPTIONS}/input/stdin"
     stdin = inputs.get("stdin", {})
-    notes.warn_of_unknown(f"{OPTIONS}/input", inputs, ["stdin"])
-    notes.warn_of_unknown(pointer, stdin, known_keys("shellOptions", "input", "stdin"))
+    notes.refuse_unknown(f"{OPTIONS}/input", inputs, ["stdin"])
+    notes.refuse_unknown(pointer, stdin, known_keys("shellOptions", "input", "stdin"))
     if stdin.get("type") == "service":
-        notes.warn(f"{pointer}/type", "has no effect: without a file, standard input is empty")
+        notes.cannot_honour(f"{pointer}/type", "standard input can come only from a file")
     return _file_path(stdin, pointer, "service", notes)
 
 
 def _stream(output: dict[str, Any], name: str, default: Stream, notes: Notes) -> Stream:
     pointer = f"{OPTIONS}/output/{name}"
     stream = output.get(name, {})
-    notes.warn_of_unknown(pointer, stream, known_keys("stream"))
+    notes.refuse_unknown(pointer, stream, known_keys("stream"))
     if stream.get("buffer", {}).get("type") == "line":
         notes.warn(f"{pointer}/buffer", "has no effect: output is written as it comes")
     if "type" in stream or "path" in stream:
@@ -120,7 +126,7 @@ def _file_path(stream: dict[str, Any], pointer: str, fileless: str, notes: Notes
             f"the type {quote(kind)} is not supported; {suggestion(kind, ['file', fileless])}",
         )
     elif "path" in stream:
-        notes.warn(f"{pointer}/path", "has no effect unless the type is 'file'")
+        notes.cannot_honour(f"{pointer}/path", "a path needs the type 'file'")
     return None
 
 
@@ -232,5 +238,5 @@ def _taskmap(written: dict[str, Any], notes: Notes) -> tuple[str, str]:
             f"{OPTIONS}/taskmap/scheme", f"the scheme {quote(scheme)} is not supported; {hint}"
         )
     elif value:
-        notes.warn(pointer, "has no effect with the scheme 'block'")
+        notes.cannot_honour(pointer, "the scheme 'block' takes no value")
     return scheme, value

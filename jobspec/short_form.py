@@ -12,6 +12,7 @@ _ORIGINS = {
     "/attributes/system/environment": "/environment",
     "/attributes/system/dependencies": "/dependencies",
     "/attributes/system/cwd": "/cwd",
+    "/attributes/system/retry-delay": "/retry_delay",
     "/attributes/system/job/name": "/name",
     "/attributes/system/shell/options/container": "/container",
 }

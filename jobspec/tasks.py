@@ -77,7 +77,7 @@ def _read_optional_keys(entry: dict[str, Any], pointer: str, notes: Notes) -> di
             "use the shell option 'taskmap'",
         )
     attributes = entry.get("attributes") or {}
-    notes.warn_of_unknown(f"{pointer}/attributes", attributes, ["environment"])
+    notes.refuse_mistaken(f"{pointer}/attributes", attributes, ["environment"])
     environment: dict[str, Any] = attributes.get("environment", {})
     clean_environment(environment, f"{pointer}/attributes/environment")
     return environment

@@ -74,8 +74,8 @@ def read_retry(system: dict[str, Any], notes: Notes) -> Retry:
         notes.cannot_honour(f"{_SYSTEM}/retry-delay", wanted)
         return Retry()
     for key in "retry-on", "retry-delay":
-        if not times and key in system:
-            notes.warn(f"{_SYSTEM}/{key}", "has no effect without 'retries'")
+        if key in system and "retries" not in system:
+            notes.cannot_honour(f"{_SYSTEM}/{key}", "needs 'retries', to say how often")
     return Retry(int(times), tuple(dict.fromkeys(causes)), delay)
 
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 from jsonschema import Draft202012Validator
 
-from skerry.jobspec import limits, load, parse, schema
+from skerry.jobspec import build, limits, load, parse, schema
 from skerry.jobspec.count import Count
 from skerry.jobspec.model import File, GpuFilter, Resource, Task
 from tests.jobspec.documents import jobspec, only_fault, slot, task, vertex
@@ -145,12 +145,9 @@ def test_a_key_cannot_act_on_the_terminal():
 @pytest.mark.parametrize(
     ("document", "pointer", "words"),
     [
-        (jobspec(enviroment={}), f"{SYSTEM}/enviroment", "did you mean 'environment'"),
+        (jobspec(hugepages="512M"), f"{SYSTEM}/hugepages", "no effect"),
         (jobspec(bank="physics"), f"{SYSTEM}/bank", "no effect"),
-        (jobspec(**{"retry-on": ["timeout"]}), f"{SYSTEM}/retry-on", "no effect"),
         (jobspec(tasks=[task(command=["flux", "start", "-v", "x"])]), "/tasks/0/command", "'-v'"),
-        (jobspec(gpu={"model": "A100"}), f"{SYSTEM}/gpu", "asks for no GPU"),
-        (jobspec([slot(1, vertex("core", id="3"))]), "/resources/0/with/0/id", "no effect"),
         (jobspec([slot(1, vertex("GPUs"))]), "/resources/0/with/0/type", "did you mean 'gpu'"),
         (jobspec(tasks=[task("other")]), "/tasks/0/slot", "runs in 'task'"),
         (jobspec([slot(), slot(label="idle")]), "/tasks", "'idle'"),
@@ -177,6 +174,18 @@ PER_GPU = {"per_resource": {"type": "gpu", "count": 1}}
         (jobspec(retries=1, **{"retry-on": "failure"}), "a list"),
         (jobspec(retries=1, **{"retry-delay": "1m"}), "number of seconds"),
         (jobspec(retries=1, **{"retry-delay": -1}), "number of seconds"),
+        (jobspec(**{"retry-on": ["timeout"]}), "needs 'retries'"),
+        (jobspec(enviroment={}), "did you mean 'environment'"),
+        (jobspec(dependency=[]), "did you mean 'dependencies'"),
+        (jobspec(gpus=2), "short form"),
+        (jobspec(container={"image": "x"}), "belongs in attributes.system.shell.options"),
+        (jobspec(shell={"output": {}}), "belongs in attributes.system.shell.options"),
+        (jobspec(tasks=[task(attributes={"cwd": "/"})]), "belongs in attributes.system"),
+        (jobspec(gpu={"model": "A100"}), "asks for none"),
+        (jobspec([slot(1, vertex("core", id="3"))]), "by id"),
+        (jobspec([slot(1, vertex("gpu", unit="GB"))]), "takes no unit"),
+        (with_file("x", encoding="utf-8", data="cut sho", size=9), "has 7 bytes"),
+        (jobspec(nested=True, shell={"options": {"torch": 1}}), "runs once"),
         (jobspec(nested="yes"), "true or false"),
         (with_file("x", encoding="blobvec", data=[]), "blobvec"),
         (jobspec(tasks=[task(command=["/usr/bin/flux", "broker"])]), "flux broker"),
@@ -189,6 +198,13 @@ PER_GPU = {"per_resource": {"type": "gpu", "count": 1}}
 )
 def test_what_cannot_be_honoured_is_named(document, name):
     assert name in parse(document).unsupported[0].message
+
+
+def test_an_explicit_zero_turns_off_what_a_default_asks_for():
+    spec = parse(build(["app"], gpus=0, gpu_model="A100", retries=0, retry_on="timeout"))
+    assert spec.warnings == spec.unsupported == ()
+    assert parse(build(["app"], gpu_model="A100")).unsupported
+    assert parse(build(["app"], retry_on="timeout")).unsupported
 
 
 def test_the_published_schema_is_a_valid_schema():

@@ -75,7 +75,6 @@ def test_a_bad_value_is_refused(options, pointer, words):
     ("options", "pointer", "words"),
     [
         ({"cpu_affinity": "off"}, "cpu_affinity", "did you mean 'cpu-affinity'"),
-        ({"output": {"stdot": {}}}, "output/stdot", "did you mean 'stdout'"),
         ({"pmi": "pmix,simple"}, "pmi", "only PMI-1"),
         ({"mpi": "spectrum"}, "mpi", "no effect"),
         ({"cpu-affinity": "verbose,per-task"}, "cpu-affinity", "'verbose' has no effect"),
@@ -89,7 +88,18 @@ def test_an_option_without_effect_gets_a_warning(options, pointer, words):
 
 
 @pytest.mark.parametrize(
-    ("options", "name"), [({"taskmap": {"scheme": "spiral"}}, "spiral"), ({"pty": 1}, "pty")]
+    ("options", "name"),
+    [
+        ({"taskmap": {"scheme": "spiral"}}, "spiral"),
+        ({"pty": 1}, "pty"),
+        ({"userrc": "setup.lua"}, "userrc"),
+        ({"pmi": "pmix"}, "only PMI-1"),
+        ({"output": {"stdot": {}}}, "did you mean 'stdout'"),
+        ({"output": {"path": "out"}}, "stdout"),
+        ({"output": {"stdout": {"type": "kvs", "path": "out"}}}, "needs the type 'file'"),
+        ({"input": {"stdin": {"file": "deck"}}}, "path"),
+        ({"input": {"stdin": {"type": "service"}}}, "only from a file"),
+    ],
 )
 def test_an_option_that_cannot_be_honoured_is_named(options, name):
     (fault,) = parse(with_options(options)).unsupported
