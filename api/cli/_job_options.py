@@ -19,6 +19,7 @@ from skerry.api.client import Json
 from skerry.api.text import say
 from skerry.jobspec import limits, requires, size
 from skerry.jobspec.build import build
+from skerry.jobspec.environment import without_defaults
 from skerry.jobspec.errors import FormatError, JobspecError, SkerryError
 from skerry.jobspec.wording import quote
 
@@ -88,7 +89,7 @@ class JobspecWriter:
 
     def __init__(self, args: argparse.Namespace) -> None:
         self._files = _read_files(args) if args.files else []
-        self._inherited = dict(os.environ)
+        self._inherited = without_defaults(os.environ)
         self._left_out: set[str] = set()
 
     def __call__(self, args: argparse.Namespace) -> list[Json]:

@@ -1,5 +1,6 @@
 """The CPUs and the GPUs of each task on one node."""
 
+from collections import Counter
 from collections.abc import Sequence
 from itertools import cycle, islice
 from typing import TypeVar
@@ -33,10 +34,33 @@ def task_cpus(
     apart = count > 1 and any(core.isolated for core in granted)
     if option.mode == "on" and not apart:
         return [cpus] * count
-    shares = _share_out(
+    shares = _core_shares(crews, grant)
+    return [[cpu for core in share for cpu in cores[core].cpus] for share in shares]
+
+
+def task_threads(
+    option: Affinity, crews: list[Crew], grant: Grant, host: Host
+) -> Sequence[int | None]:
+    """One for each core of a task's share.
+
+    A lone, pinned task has None. It may be a launcher, each of whose children would take them all.
+    """
+    count = sum(crew.size for crew in crews)
+    if count == 1 and option.mode != "off":
+        return [None]
+    if option.mode != "map":
+        return [len(share) for share in _core_shares(crews, grant)]
+    cores = host.inventory.cores
+    core_of = {cpu: core for core in mask_ids(grant.cores) for cpu in cores[core].cpus}
+    used = [{core_of[cpu] for cpu in entry} for entry in islice(cycle(option.map), count)]
+    users = Counter(core for each in used for core in each)
+    return [max(1, len(each) // max(users[core] for core in each)) for each in used]
+
+
+def _core_shares(crews: list[Crew], grant: Grant) -> list[list[int]]:
+    return _share_out(
         [(size, mask_ids(slot.cores or grant.cores)) for size, slot in _groups(crews, grant)]
     )
-    return [[cpu for core in share for cpu in cores[core].cpus] for share in shares]
 
 
 def task_devices(

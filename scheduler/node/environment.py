@@ -4,10 +4,12 @@ import re
 from collections.abc import Mapping
 
 from skerry.jobspec import jobid
+from skerry.jobspec.environment import as_defaults, without_defaults
 from skerry.scheduler.node import rendezvous
 from skerry.scheduler.node.accounts import account
 from skerry.scheduler.node.devices import harmful_variables
 from skerry.scheduler.node.interface import Host, Launch
+from skerry.scheduler.node.shepherd.protocol import Plan, TaskPlan
 
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # With FLUX_URI, a program would ask the submitter's Flux about a job that it has never seen.
@@ -33,6 +35,12 @@ _STEERING = frozenset({
 })  # fmt: skip
 _TO_A_SCHEDULER = re.compile(r"slurm|lsf|pbs|pbsdsh|tm|pals|sge|ll|cobalt|.*--external-launcher.*")
 _SUSPECT = _OF_AN_ALLOCATION | _STEERING
+# MKL, OpenBLAS, numexpr and PyTorch fall back on the first. Their own variables would override a
+# value that a script gives it later.
+_THREAD_COUNTS = (
+    "OMP_NUM_THREADS", "NUMBA_NUM_THREADS", "POLARS_MAX_THREADS", "RAYON_NUM_THREADS",
+    "GOMAXPROCS", "PYTHON_CPU_COUNT",
+)  # fmt: skip
 
 
 def part_environment(
@@ -40,7 +48,7 @@ def part_environment(
 ) -> dict[str, str]:
     """What a node's tasks have in common. `changes` come from their entry in the jobspec."""
     given = launch.jobspec.environment
-    variables = _login(launch.uid) if given is None else dict(given)
+    variables = _login(launch.uid) if given is None else without_defaults(given)
     for name, value in changes.items():
         if value is None:
             variables.pop(name, None)
@@ -67,6 +75,17 @@ def part_environment(
     variables["SKERRY_URL"] = launch.url
     variables["SKERRY_TOKEN"] = launch.token
     return variables
+
+
+def set_defaults(plan: Plan, task: TaskPlan, values: Mapping[str, str]) -> None:
+    """Gives a task those that the user has not set. Jobs that it submits do not inherit them."""
+    variables = task["variables"]  # a seat's are shared
+    environment = plan["environments"][task["environment"]] | variables
+    task["variables"] = variables | as_defaults(values, environment)
+
+
+def thread_variables(threads: int) -> dict[str, str]:
+    return dict.fromkeys(_THREAD_COUNTS, str(threads))
 
 
 def without_outer_launch(variables: dict[str, str]) -> dict[str, str]:

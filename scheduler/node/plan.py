@@ -160,6 +160,9 @@ class _Part:
         plan["tasks"] = [
             self._task(seat, index, used.index(seat.entry)) for index, seat in enumerate(seats)
         ]
+        for task, seat in zip(plan["tasks"], seats, strict=True):
+            if seat.threads:
+                environment.set_defaults(plan, task, environment.thread_variables(seat.threads))
         if meeting := self._job.meeting:
             rendezvous.amend(plan, self._job.launch, meeting, self._job.first_node + self._node)
         return plan

@@ -17,6 +17,7 @@ class Seat(NamedTuple):
     entry: int  # which of the jobspec's task entries
     rank: int
     cpus: list[int] | None
+    threads: int | None  # its share, if its CPUs do not say that
     variables: dict[str, str]
 
 
@@ -71,6 +72,7 @@ def node_seats(
 ) -> list[Seat]:
     shell, grant, host = launch.jobspec.shell, launch.allocation.grants[node], launch.hosts[node]
     cpus = affinity.task_cpus(shell.cpu_affinity, crews, grant, host)
+    threads = affinity.task_threads(shell.cpu_affinity, crews, grant, host)
     devices = affinity.task_devices(shell.gpu_affinity, crews, grant, host)
     unhidden = devices_in(layout.whole(grant), host.inventory) if hiding else None
     entries = [n for crew in crews for n in [launch.jobspec.tasks.index(crew.task)] * crew.size]
@@ -79,6 +81,7 @@ def node_seats(
             entries[index],
             rank,
             cpus[index],
+            threads[index],
             rank_variables(rank, index)
             | gpu_variables(devices[index], host.inventory, shell.gpu_uuids, unhidden),
         )

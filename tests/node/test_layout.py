@@ -199,3 +199,25 @@ def test_tasks_get_their_own_slice_where_the_driver_would_show_them_only_the_fir
     launch = job("x", grants=[grant((1, 0, 1), (2, 0, 2))], on=node)
 
     assert [devices for _, devices in bindings(launch)] == seen
+
+
+@pytest.mark.parametrize(
+    ("entry", "slots", "affinity", "expected"),
+    [
+        (task("x"), (3, 12), Affinity(), ["2", "2"]),
+        (task("x", count=2), (7,), Affinity("per-task"), ["1", "2"]),
+        (task("x", count=3), (1,), Affinity(), ["1", "1", "1"]),
+        (task("x"), (3, 12), Affinity("map", ((0, 4, 1, 2), (3, 7))), ["3", "1"]),
+        (task("x"), (3, 12), Affinity("map", ((0, 1, 2, 3),)), ["2", "2"]),
+        (task("x"), (7,), Affinity("off"), ["3"]),
+        (task("x"), (7,), Affinity(), [None]),
+    ],
+)
+def test_a_tasks_threads_are_its_share_of_the_cores(entry, slots, affinity, expected):
+    copied = {"OMP_NUM_THREADS": "9", "SKERRY_DEFAULTS": "OMP_NUM_THREADS=9"}
+    held = [grant(*slots)]
+    (plan,) = plans(
+        job(entry, grants=held, on=machine(), cpu_affinity=affinity, environment=copied)
+    )
+    seen = [plan["environments"][0] | one["variables"] for one in plan["tasks"]]
+    assert [one.get("OMP_NUM_THREADS") for one in seen] == expected
