@@ -2,7 +2,7 @@
 
 from importlib.metadata import version
 
-from fastapi import FastAPI, Response
+from fastapi import Depends, FastAPI, Response
 from starlette.types import ASGIApp
 
 from skerry.api.server import (
@@ -14,6 +14,7 @@ from skerry.api.server import (
     monitoring_routes,
     openapi,
     page_routes,
+    parameters,
     problems,
     queue_routes,
     resource_routes,
@@ -36,6 +37,8 @@ def create_app(instance: Instance, access: Access) -> ASGIApp:
         redirect_slashes=False,  # It would build a Location from what the client sent.
         docs_url=None,  # FastAPI's pages load from a CDN; page_routes has our own.
         redoc_url=None,
+        openapi_url=None,  # Its own route would take any parameter.
+        dependencies=[Depends(parameters.refuse_unread)],
     )
     app.state.instance = instance
     app.state.access = access

@@ -29,7 +29,6 @@ router = APIRouter(tags=["events"])
 
 _MEDIA_TYPE = "text/event-stream"
 _HEADERS = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
-_QUERY = ("since", "follow", "job", "name", "tag", "user", "instance", "tree")
 _NAMES = (*EVENT_NAMES, "gap", "nodes")
 _GAP = "old jobs have been deleted (--keep-for, --keep-jobs), and some events are missing here"
 
@@ -51,10 +50,6 @@ async def events(
     last_event_id: Annotated[str | None, Header(description="overrides `since`")] = None,
 ) -> Response:
     """What happens to jobs. Resuming from an event's id skips nothing and repeats nothing."""
-    for given in request.query_params:
-        if given not in _QUERY:
-            advice = suggestion(given, _QUERY)
-            raise ProblemError(422, f"unknown parameter {quote(given)}; {advice}")
     for each in _split(name):
         if each not in _NAMES:
             raise ProblemError(422, f"no event is named {quote(each)}; {suggestion(each, _NAMES)}")

@@ -24,7 +24,7 @@ _PUBLIC_FIELDS = {
 _PUBLIC_ENDINGS = {"exit", "signal", "cancel", "timeout", "dependency", "group", "node_lost"}
 
 
-# Read by `instance_meant`; a route takes it so that it is documented.
+# Read by `instance_meant`; a route takes it so that it is documented, and not refused.
 InstanceParameter = Annotated[
     str | None, Query(description="A job, to mean its nested instance instead of the caller's")
 ]

@@ -3,17 +3,19 @@
 from functools import cache
 from typing import Any
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Response
+
+from skerry.api.server.exchange import reply
 
 
 def complete(app: FastAPI) -> None:
-    from_routes = app.openapi
-
     @cache
     def document() -> dict[str, Any]:
         from skerry.api.server import openapi_document
 
-        openapi_document.complete(made := from_routes())
+        openapi_document.complete(made := app.openapi())
         return made
 
-    app.openapi = document  # type: ignore[method-assign]
+    @app.api_route("/openapi.json", methods=["GET", "HEAD"], include_in_schema=False)
+    async def serve() -> Response:
+        return reply(document())

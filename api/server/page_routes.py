@@ -16,7 +16,7 @@ from fastapi import APIRouter, Query, Request, Response
 from skerry.api.server import page_draft, page_job, page_map, page_timeline
 from skerry.api.server.auth import PAGE_FILES
 from skerry.api.server.exchange import daemon_of, decode, instance_of, read_body, reply
-from skerry.api.server.lookup import any_job, instance_meant, owned_job
+from skerry.api.server.lookup import InstanceParameter, any_job, instance_meant, owned_job
 from skerry.api.server.problems import ProblemError
 from skerry.jobspec.wording import quote
 from skerry.scheduler.node.output import kept_path
@@ -64,7 +64,9 @@ async def static_file(request: Request, name: str) -> Response:
 
 
 @router.get("/ui/map")
-async def cluster_map(request: Request, known: str = "") -> Response:
+async def cluster_map(
+    request: Request, known: str = "", instance: InstanceParameter = None
+) -> Response:
     """`known` is the digest of a layout that need not be sent again."""
     body = page_map.overview(daemon_of(request), instance_meant(request), known)
     return reply(body | {"now": time.time(), "rehearsal": instance_of(request).rehearsal})
@@ -72,14 +74,18 @@ async def cluster_map(request: Request, known: str = "") -> Response:
 
 @router.get("/ui/nodes")
 async def nodes(
-    request: Request, name: Annotated[Sequence[str], Query(max_length=_NODES_AT_ONCE)] = ()
+    request: Request,
+    name: Annotated[Sequence[str], Query(max_length=_NODES_AT_ONCE)] = (),
+    instance: InstanceParameter = None,
 ) -> Response:
     return reply({"nodes": page_map.nodes(daemon_of(request), instance_meant(request), name)})
 
 
 @router.get("/ui/timeline")
 async def timeline(
-    request: Request, seconds: Annotated[float, Query(ge=1, allow_inf_nan=False)]
+    request: Request,
+    seconds: Annotated[float, Query(ge=1, allow_inf_nan=False)],
+    instance: InstanceParameter = None,
 ) -> Response:
     owner, now = instance_meant(request), time.time()
     return reply(await page_timeline.around(daemon_of(request), owner, now - seconds, now))

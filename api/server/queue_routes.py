@@ -65,7 +65,7 @@ async def update(request: Request, id: str) -> Response:
 
 
 @router.get("/queues")
-async def list_queues(request: Request) -> Response:
+async def list_queues(request: Request, instance: InstanceParameter = None) -> Response:
     """The named queues with their rules, and the caps on users. A nested instance has none."""
     daemon = daemon_of(request)
     rules = daemon.realm(instance_meant(request)).planner.rules

@@ -16,7 +16,6 @@ from skerry.api.server.lookup import InstanceParameter, instance_meant
 from skerry.api.server.problems import ProblemError
 from skerry.jobspec import jobid
 from skerry.jobspec.errors import JobspecError
-from skerry.jobspec.wording import quote, suggestion
 from skerry.scheduler import placement
 from skerry.scheduler.daemon.job_view import view_of
 from skerry.scheduler.daemon.screening import would_be
@@ -37,7 +36,6 @@ Key = Annotated[str | None, Header(alias="Idempotency-Key", min_length=1, max_le
 
 _EXAMPLE = {"command": ["python", "train.py"], "cores": 4, "gpus": 1}
 _MAX_WARNINGS = 20
-_QUERY = ("urgency", "tag", "instance")
 
 
 @router.post("/v1/jobs", status_code=201, openapi_extra=body_example(_EXAMPLE))
@@ -111,10 +109,6 @@ async def _submit(
     tags: Sequence[str],
     key: str | None,
 ) -> list[int]:
-    # FastAPI would ignore a misspelt urgency, and run a job that was meant to be held.
-    for name in request.query_params if request.scope["query_string"] else ():
-        if name not in _QUERY:
-            raise ProblemError(422, f"unknown parameter {quote(name)}; {suggestion(name, _QUERY)}")
     parent = instance_meant(request)
     if urgency > DEFAULT_URGENCY and not parent:  # A nested instance is its user's own.
         require_admin(request, f"raise urgency above {DEFAULT_URGENCY}")

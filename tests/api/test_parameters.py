@@ -1,0 +1,52 @@
+"""No query parameter is dropped without a word."""
+
+import re
+
+import pytest
+
+from tests.daemon import GPU_NODE, Daemon
+
+
+@pytest.fixture(scope="module")
+def daemon(tmp_path_factory):
+    options = ["--exec", "none", "--topology", GPU_NODE]
+    with Daemon(tmp_path_factory.mktemp("daemon"), options) as daemon:
+        yield daemon
+
+
+def test_every_route_refuses_an_unknown_parameter_and_does_nothing(daemon):
+    job = daemon.submit({"command": ["true"]}, urgency=0)
+    paths = daemon.get("/openapi.json").json()["paths"]
+    routes = [(method, path) for path, methods in paths.items() for method in methods]
+    routes += [("get", path) for path in ("/ui/map", "/ui/jobs/{id}/ties", "/openapi.json")]
+    assert len(routes) > 30
+
+    for method, path in routes:
+        path = re.sub(r"\{\w+\}", job["id"] if "/jobs/" in path else "node0", path)
+        reply = daemon.http.request(method, path, params={"nonsense": 1}, json={"command": ["x"]})
+        assert reply.status_code == 422, (method, path)
+        assert "unknown parameter 'nonsense'" in reply.json()["detail"], (method, path)
+
+    assert [each["state"] for each in daemon.jobs()] == ["SCHED"]
+    assert daemon.resources()["nodes"][0]["state"] == "up"
+
+
+@pytest.mark.parametrize(
+    ("path", "detail"),
+    [
+        ("/v1/jobs?stat=running", "unknown parameter 'stat'; did you mean 'state'?"),
+        ("/v1/resources?x", "unknown parameter 'x'; expected one of: format, instance"),
+        ("/v1/whoami?user=x", "unknown parameter 'user'; this route takes none"),
+        ("/v1/jobs?tag=a&tag=b", "the parameter 'tag' may be given only once"),
+    ],
+)
+def test_the_refusal_says_what_would_do(daemon, path, detail):
+    assert daemon.http.get(path).json()["detail"] == detail
+
+
+def test_a_list_may_be_given_by_repeating_its_name(daemon):
+    job = daemon.submit({"command": ["true"]}, tag=["a", "b"], urgency=0)
+
+    assert job["tags"] == ["a", "b"]
+    assert job["id"] in [each["id"] for each in daemon.jobs(state=["pending", "inactive"])]
+    daemon.cancel(job)
