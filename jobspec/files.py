@@ -63,7 +63,9 @@ def _contents(entry: dict[str, Any], pointer: str, notes: Notes) -> bytes:
         return b""
     if encoding is None and "data" in entry:
         if isinstance(entry["data"], str):
-            notes.warn(f"{pointer}/data", "is written as quoted JSON; for text, set encoding utf-8")
+            notes.cannot_honour(
+                f"{pointer}/data", "it would be written as JSON, in quotes; set encoding to utf-8"
+            )
         return orjson.dumps(entry["data"])
     text = entry.get("data", "")
     if not isinstance(text, str):

@@ -31,13 +31,6 @@ class Notes:
         if len(self.unsupported) < limits.FAULTS:
             self.unsupported += (Fault(pointer, message),)
 
-    def warn_of_unknown(self, pointer: str, keys: Iterable[str], known: Collection[str]) -> None:
-        for key in keys:
-            if key not in known and len(self.warnings) < limits.FAULTS:
-                match = likely(key, known)
-                hint = f"; did you mean {match!r}?" if match else ""
-                self.warn(pointer_to(pointer, key), f"unknown, and has no effect{hint}")
-
     def refuse_unknown(self, pointer: str, keys: Iterable[str], known: Collection[str]) -> None:
         for key in keys:
             if key not in known and len(self.unsupported) < limits.FAULTS:

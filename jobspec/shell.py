@@ -30,7 +30,8 @@ _UNSUPPORTED = frozenset(
     {"coprocess", "env-expand", "initrc", "pty", "stage-in", "stop-tasks-in-exec", "userrc"}
 )
 _KNOWN = known_keys("shellOptions") | {"mpi", "pmi"} | _WITHOUT_EFFECT | _UNSUPPORTED
-# The last two only tune how Flux sends output.
+# The last two of each only tune how Flux sends the bytes.
+_INPUT_KEYS = known_keys("shellOptions", "input") | {"batch-timeout", "limit"}
 _OUTPUT_KEYS = known_keys("shellOptions", "output") | {"batch-timeout", "client"}
 _PMI_1 = frozenset({"simple", "pmi1", "pmi2"})  # Flux's names for its one server
 _AFFINITY_MODES: dict[str, Literal["on", "off", "per-task"]] = {
@@ -38,6 +39,8 @@ _AFFINITY_MODES: dict[str, Literal["on", "off", "per-task"]] = {
     "off": "off",
     "per-task": "per-task",
 }
+# Slurm's ways to write a job's id; and ours, as a Python f-string leaves it.
+_NOT_A_TAG = re.compile(r"%[0-9]{0,2}[jJ](?![a-zA-Z])|%A_%a|(?<![{$])\{(?:job)?id\}")
 _HEX_MASK = re.compile(r"0x[0-9a-fA-F]+(?:,(?:0x)?[0-9a-fA-F]{0,8})*+")
 
 
@@ -72,7 +75,7 @@ def read_shell_options(options: dict[str, Any]) -> tuple[ShellOptions, Notes]:
 
 
 def _note_other_options(options: dict[str, Any], notes: Notes) -> None:
-    notes.warn_of_unknown(OPTIONS, options, _KNOWN)
+    notes.refuse_mistaken(OPTIONS, options, _KNOWN)
     for name, value in options.items():
         if name in _UNSUPPORTED and value not in (0, None):
             notes.cannot_honour(f"{OPTIONS}/{name}", f"the shell option {name!r} is not supported")
@@ -97,7 +100,7 @@ def _pmi(written: Any, notes: Notes) -> bool:
 def _stdin(inputs: dict[str, Any], notes: Notes) -> str | None:
     pointer = f"{OPTIONS}/input/stdin"
     stdin = inputs.get("stdin", {})
-    notes.refuse_unknown(f"{OPTIONS}/input", inputs, ["stdin"])
+    notes.refuse_unknown(f"{OPTIONS}/input", inputs, _INPUT_KEYS)
     notes.refuse_unknown(pointer, stdin, known_keys("shellOptions", "input", "stdin"))
     if stdin.get("type") == "service":
         notes.cannot_honour(f"{pointer}/type", "standard input can come only from a file")
@@ -119,6 +122,9 @@ def _file_path(stream: dict[str, Any], pointer: str, fileless: str, notes: Notes
     kind = stream.get("type", "file" if "path" in stream else fileless)
     if kind == "file":
         _check_path_template(stream.get("path", ""), f"{pointer}/path")
+        if mistake := _NOT_A_TAG.search(stream["path"]):
+            why = "is not filled in, so each job would take the same file; write {{id}}"
+            notes.cannot_honour(f"{pointer}/path", f"{quote(mistake[0])} {why}")
         return str(stream["path"])
     if kind != fileless:
         notes.cannot_honour(

@@ -23,7 +23,9 @@ IN_SAME_CALL = "#"  # begins a reference to other jobs of one submission
 _SYSTEM = "/attributes/system"
 _OLD_SCHEMES = {"after": "afterstart"}
 _LAST_TIME = 2**37  # in the year 6325
-_FLUX_OPTIONS_WITH_VALUES = {"-S", "--setattr", "-c", "--config-path", "-o", "--broker-opts", "-s"}
+# These tune Flux's broker. Its others change the instance's size, or what is run in it.
+_BROKER_SETTINGS = {"-S", "--setattr", "-c", "--config-path", "--conf", "-o", "--broker-opts"}
+_BROKER_FLAGS = {"-v", "--verbose"}
 
 
 def read_dependencies(entries: list[Any], notes: Notes) -> tuple[tuple[str, str], ...]:
@@ -39,6 +41,8 @@ def read_dependencies(entries: list[Any], notes: Notes) -> tuple[tuple[str, str]
             notes.cannot_honour(pointer, f"the dependency {quote(scheme)} is not supported; {hint}")
         elif fault := _fault_in(scheme, str(value)):
             notes.cannot_honour(f"{pointer}/value", fault)
+        else:
+            notes.refuse_unknown(pointer, entry, ("scheme", "value"))
         found.append((scheme, str(value)))
     return tuple(found)
 
@@ -51,6 +55,8 @@ def _fault_in(scheme: str, value: str) -> str | None:
             moment = math.nan
         if not 0 <= moment < _LAST_TIME:
             return f"expected seconds since 1970, not {quote(value)}"
+    elif scheme == "singleton" and value:
+        return "it goes by the job's name, and takes no value"
     elif scheme in JOB_SCHEMES and not value.startswith(IN_SAME_CALL):
         try:
             jobid.decode(value)
@@ -103,10 +109,14 @@ def starts_flux_instance(command: tuple[str, ...]) -> bool:
 def _flux_script(command: tuple[str, ...], notes: Notes) -> tuple[str, ...]:
     rest, pointer = command[2:], "/tasks/0/command"
     while rest and rest[0].startswith("-"):
-        option, rest = rest[0], rest[2 if rest[0] in _FLUX_OPTIONS_WITH_VALUES else 1 :]
+        option, rest = rest[0], rest[2 if rest[0] in _BROKER_SETTINGS else 1 :]
         if option == "--":
             break
-        notes.warn(pointer, f"Flux's option {quote(option)} has no effect")
+        name = option.partition("=")[0] if option.startswith("--") else option[:2]
+        if name in _BROKER_SETTINGS or name in _BROKER_FLAGS:
+            notes.warn(pointer, f"Flux's option {quote(option)} has no effect")
+        else:
+            notes.cannot_honour(pointer, f"Flux's option {quote(option)} is not supported")
     if not rest or not rest[0]:
         notes.cannot_honour(pointer, f"'flux {command[1]}' needs a script: it has no terminal here")
         return command

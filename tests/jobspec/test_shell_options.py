@@ -74,7 +74,7 @@ def test_a_bad_value_is_refused(options, pointer, words):
 @pytest.mark.parametrize(
     ("options", "pointer", "words"),
     [
-        ({"cpu_affinity": "off"}, "cpu_affinity", "did you mean 'cpu-affinity'"),
+        ({"mpibind": "verbose:1"}, "mpibind", "no effect"),
         ({"pmi": "pmix,simple"}, "pmi", "only PMI-1"),
         ({"mpi": "spectrum"}, "mpi", "no effect"),
         ({"cpu-affinity": "verbose,per-task"}, "cpu-affinity", "'verbose' has no effect"),
@@ -92,6 +92,10 @@ def test_an_option_without_effect_gets_a_warning(options, pointer, words):
     [
         ({"taskmap": {"scheme": "spiral"}}, "spiral"),
         ({"pty": 1}, "pty"),
+        ({"gpu_affinity": "per-task"}, "did you mean 'gpu-affinity'"),
+        ({"retries": 3}, "belongs in attributes.system"),
+        ({"output": {"stdout": {"path": "slurm-%j.out"}}}, "write {{id}}"),
+        ({"output": {"stderr": {"path": "run-{id}.err"}}}, "write {{id}}"),
         ({"userrc": "setup.lua"}, "userrc"),
         ({"pmi": "pmix"}, "only PMI-1"),
         ({"output": {"stdot": {}}}, "did you mean 'stdout'"),
@@ -104,3 +108,14 @@ def test_an_option_without_effect_gets_a_warning(options, pointer, words):
 def test_an_option_that_cannot_be_honoured_is_named(options, name):
     (fault,) = parse(with_options(options)).unsupported
     assert name in fault.message
+
+
+def test_what_flux_writes_for_unbuffered_io_passes():
+    output = {"stdout": {"buffer": {"type": "none"}}, "batch-timeout": 0.05}
+    spec = parse(with_options({"output": output, "input": {"batch-timeout": 0}}))
+    assert spec.warnings == spec.unsupported == ()
+
+
+@pytest.mark.parametrize("path", ["50%jump.txt", "a%20b", "{{id}}", "{{{id}}}", "{identity}"])
+def test_a_path_may_hold_percent_signs_and_braces(path):
+    assert not parse(with_options({"output": {"stdout": {"path": path}}})).unsupported

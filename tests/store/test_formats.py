@@ -55,6 +55,29 @@ def test_a_stored_database_opens_whole_and_its_queue_carries_on(version, tmp_pat
         assert daemon.wait(waiting)["result"] == "COMPLETED"
 
 
+def test_a_stored_job_runs_although_it_would_be_refused_today(serve):
+    daemon = serve()
+    job = daemon.submit({"command": ["echo", "still here"]}, urgency=0)["id"]
+    document = daemon.get(f"/v1/jobs/{job}/jobspec").json()
+    document["resources"][0]["with"][0]["id"] = "3"
+    document["attributes"]["system"] |= {
+        "enviroment": {},
+        "gpu": {"model": "A100"},
+        "retry-on": ["timeout"],
+        "files": {"a": {"mode": 0o104755, "data": "text"}},
+        "shell": {"options": {"cpu_affinity": "off", "pmi": "pmix", "output": {"stdot": {}}}},
+    }
+    assert daemon.http.post("/v1/jobs", json=document).status_code == 422
+    daemon.stop()
+    with closing(sqlite3.connect(daemon.state / "skerry.db", isolation_level=None)) as database:
+        database.execute("UPDATE jobspecs SET document = ?", [json.dumps(document).encode()])
+
+    daemon.start().http.post(f"/v1/jobs/{job}/release")
+
+    assert (daemon.wait(job)["result"], daemon.stdout(job)) == ("COMPLETED", "still here\n")
+    assert daemon.get(f"/v1/jobs/{job}/jobspec").json() == document
+
+
 @pytest.mark.parametrize("version", FORMATS)
 def test_a_stored_database_migrates_to_the_schema_of_a_new_one(version, tmp_path):
     schema = "SELECT name, sql FROM sqlite_master ORDER BY name"
