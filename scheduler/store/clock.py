@@ -3,7 +3,8 @@
 The boot clock never steps, so a change in the difference between the two is a step, and as long as
 the machine stays up that can be told between starts too. The times of active jobs then move by as
 much, as if the clock had always been so: no wait, limit or run time changes. Ended jobs keep their
-times, and the steps are listed so that their true ages can be worked out.
+times, and the steps are listed so that their true ages can be worked out. The gap across a reboot
+is listed too: only the wall clock vouches for it, so it makes no job older.
 """
 
 import logging
@@ -45,11 +46,14 @@ class _Reckoning:
     offset: float  # from the boot clock to the store's time
     at: float  # when this was written
     id_epoch: float  # job ids count milliseconds from here
-    moved: float = 0.0  # all steps together
+    moved: float = 0.0  # all steps and gaps together
     steps: tuple[tuple[int, float], ...] = ()  # the last row of `events` before each, and `moved`
 
     def now(self) -> float:
         return _uptime() + self.offset
+
+    def after_step(self, by: float, seq: int) -> "_Reckoning":
+        return replace(self, moved=self.moved + by, steps=(*self.steps, (seq, self.moved)))
 
 
 class Clock:
@@ -96,11 +100,9 @@ class Clock:
             return 0.0
         before = self._reckoning
         self._reckoning = replace(
-            before,
+            before.after_step(by, self._reader.last_seq()),
             offset=before.offset + by,
             id_epoch=before.id_epoch + by,
-            moved=before.moved + by,
-            steps=(*before.steps, (self._reader.last_seq(), before.moved)),
         )
         try:
             with self._writer.transaction():
@@ -128,6 +130,8 @@ class Clock:
         # After a reboot nothing says how long it took, so only what cannot be so is a step.
         if latest > -inf and not -_LEAST_STEP < now - latest < _LONGEST_OUTAGE:
             offset, now = offset + latest - now, latest
+        if last.boot != boot and latest > -inf:
+            last = last.after_step(now - latest, self._reader.last_seq())
         id_epoch = last.id_epoch
         if not 0 <= (now - id_epoch) * 1000 < _LAST_MILLISECOND:  # from before steps were followed
             id_epoch = now - (self._reader.last_job_id() >> 24) / 1000

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import sqlite3
+import time
 from collections.abc import Iterable
 from functools import partial
 from math import inf
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 # Also the least that a job is kept, so that whoever waits for it sees its end.
 _SWEEP_SECONDS = 5.0
 _BATCH = 500
+_MARK_SECONDS = 600.0  # the most of an idle daemon's time that a power cut takes off jobs' ages
 
 
 class Retention:
@@ -35,9 +37,13 @@ class Retention:
         self._done_with = 0  # no job that is still here ended by this row of `events`
 
     async def run(self) -> None:
+        marked = time.monotonic()
         while True:
             try:
                 await self.sweep()
+                if time.monotonic() - marked > _MARK_SECONDS:
+                    marked = time.monotonic()
+                    insist(self._reader.db, self._clock.write)
             except (StoreError, OSError) as error:
                 log.error("cannot delete old jobs: %s", error)
             await asyncio.sleep(_SWEEP_SECONDS)

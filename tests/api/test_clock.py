@@ -126,3 +126,16 @@ def test_retention_goes_by_true_ages_and_by_the_true_order_of_ends(tmp_path, clo
 
         eventually(lambda: len(daemon.jobs()) < 3)
         assert [job["id"] for job in daemon.jobs()] == [ids[2], ids[1]]
+
+
+def test_a_reboot_into_a_clock_that_is_ahead_deletes_no_job_early(tmp_path, clock):
+    with served(tmp_path, clock, "--keep-for=1h", "--keep-jobs=2") as daemon:
+        ids = [daemon.wait(daemon.submit(shell("true")))["id"] for _ in range(3)]
+        daemon.stop(kill=True)
+        clock.step(YEAR)
+        pretend_a_reboot(daemon)
+        daemon.start()
+        clock.step(-YEAR)  # as NTP would
+
+        eventually(lambda: len(daemon.jobs()) < 3)
+        assert [job["id"] for job in daemon.jobs()] == [ids[2], ids[1]]
