@@ -92,7 +92,7 @@ class Machine:
             self.process = None
 
     def shepherds(self):
-        """Not their own forks, which have their name."""
+        """Not their own forks, which begin with their name."""
         parents = {}
         for pid in self.host.pids():
             with suppress(OSError):

@@ -3,7 +3,8 @@
 import os
 import signal
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import pytest
 
@@ -27,6 +28,11 @@ def beating(file):
     """From a process that has left its task's session, and that no SIGTERM ends."""
     beat = f"while :; do echo $SKERRY_JOB_ATTEMPT >> {file}; sleep 0.02; done"
     return f"trap '' TERM; setsid sh -c '{beat}' & wait"
+
+
+def name_of(pid):
+    with suppress(OSError):
+        return Path(f"/proc/{pid}/comm").read_text().strip()
 
 
 @contextmanager
@@ -105,13 +111,29 @@ def test_nothing_cuts_a_lease_short(tmp_path, haste):
         assert not is_alive(pid)
 
 
-def test_a_leased_task_dies_with_its_shepherd_although_no_agent_is_left(tmp_path):
+def test_all_of_a_leased_job_dies_with_its_shepherd_although_no_agent_is_left(tmp_path):
+    pids = tmp_path / "pids"
+    stay = f"echo $$ >> {pids}; exec sleep 600"
+    untagged = 'prlimit --locks=7: sh -c "$0" & wait'
+    script = f"(setsid sh -c '{stay}' &); setsid sh -c '{untagged}' '{stay}' & {stay}"
     with fleet_in(tmp_path, "--head") as fleet:
         daemon, (agent,) = fleet.daemon, fleet.join(["n1"], *REHEARSE)
-        (_, plain), (_, leased) = (start(daemon, "exec sleep 600", retries=n) for n in (0, 1))
+        _, plain = start(daemon, "exec sleep 600")
+        start(daemon, script, retries=1)
+        eventually(lambda: pids.exists() and len(pids.read_text().split()) == 3)
+        shepherd = daemon.shepherd(f"../{agent.state.name}/shepherd")
+
+        def wardens():
+            children = Path(f"/proc/{shepherd}/task/{shepherd}/children").read_text().split()
+            return [int(pid) for pid in children if name_of(pid) == "skerry-helper"]
+
+        (first,) = wardens()
+        os.kill(first, signal.SIGKILL)
+        eventually(lambda: set(wardens()) - {first})
         agent.stop(signal.SIGKILL)
-        os.kill(daemon.shepherd(f"../{agent.state.name}/shepherd"), signal.SIGKILL)
-        eventually(lambda: not is_alive(leased))
+        os.kill(shepherd, signal.SIGKILL)
+
+        eventually(lambda: not any(map(is_alive, pids.read_text().split())))
         assert is_alive(plain)
         agent.start().until("up")
 

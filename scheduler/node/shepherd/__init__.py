@@ -18,6 +18,6 @@ It imports the standard library and this package only, so its imports are relati
     cgroups     makes each part a `group` in our `hierarchies`, in v2 with a `device_filter`
     hostfile    reads a user's file for the daemon
     lease       freezes parts while their node is out of touch with the daemon, as the `warden` does
-                if the shepherd hangs
+                if the shepherd hangs; if that dies, the warden kills them
     forking     forks, and their mailboxes; `failure` is why a launch fails; `libc` what `os` lacks
 """

@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable, Iterable
 
 from .descriptors import out_of_the_way
-from .libc import memory_file
+from .libc import memory_file, set_name
 from .protocol import Decoder, Message, encode
 
 
@@ -46,6 +46,7 @@ def fork(work: Callable[[], None], keep: Iterable[int] = ()) -> int:
     if pid:
         return pid
     try:
+        set_name("skerry-helper")  # Or it would pass for the shepherd, alive or dead.
         gc.disable()  # a collected socket would close a number that has been used again
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)

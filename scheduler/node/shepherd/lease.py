@@ -1,7 +1,8 @@
 """Keeps the parts that the daemon may have given up from running, whatever became of their agent.
 
 They are frozen when the node's lease lapses, and the daemon then says whether they go on. If the
-shepherd itself dies, the kernel kills their tasks; if it hangs, its `warden` freezes them.
+shepherd itself dies, the kernel kills their tasks' groups and its `warden` the rest; if it hangs,
+the warden freezes them.
 Containers that an engine runs have a *minder*, a fork that needs no living shepherd either.
 """
 

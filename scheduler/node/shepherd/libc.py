@@ -15,6 +15,7 @@ IGNORED_SIGNALS = signal.SIGPIPE, signal.SIGXFSZ  # by Python, but not by tasks
 
 _SETSIGDEF, _SETSID, _SETCGROUP = 0x04, 0x80, 0x100
 _MFD_CLOEXEC = 1
+_PR_SET_NAME = 15
 _Opaque = ctypes.c_uint64 * 64  # larger than posix_spawn's structures, and than a signal set
 
 
@@ -27,6 +28,11 @@ def can_spawn_into(cgroup: str) -> bool:
     except OSError as error:
         return error.errno == errno.ENOTDIR
     return False
+
+
+def set_name(name: str) -> None:
+    """Of this process, as `ps` and `pkill` know it."""
+    libc.prctl(_PR_SET_NAME, name.encode())
 
 
 def memory_file(name: bytes) -> int:

@@ -15,13 +15,12 @@ from pathlib import Path
 
 from .failure import unexpected
 from .home import Home, TakenError
-from .libc import IGNORED_SIGNALS, libc
+from .libc import IGNORED_SIGNALS, libc, set_name
 from .link import Link
 from .processes import SHEPHERD, now
 from .protocol import REFUSAL
 from .supervisor import Supervisor
 
-_PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
 _FIRST_CALL_SECONDS = 10.0  # how long to wait for the daemon that started it
 _PAUSE_AFTER_ERROR = 0.2
@@ -63,7 +62,7 @@ def _become_shepherd() -> None:
     os.setsid()
     if libc.prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0))):
         raise OSError(ctypes.get_errno(), "cannot become a subreaper")
-    libc.prctl(_PR_SET_NAME, SHEPHERD.encode())
+    set_name(SHEPHERD)
     # Tasks would inherit whatever the daemon ignored or blocked, as under nohup.
     fixed = {signal.SIGKILL, signal.SIGSTOP, *IGNORED_SIGNALS}
     for signum in signal.valid_signals() - fixed:

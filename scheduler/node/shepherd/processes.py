@@ -5,7 +5,8 @@ import os
 import re
 import resource
 import time
-from collections.abc import Container
+from collections import defaultdict
+from collections.abc import Collection, Container
 from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
@@ -74,6 +75,18 @@ def cpus_of(pid: int) -> list[int]:
 
 def all_pids() -> list[int]:
     return [int(name) for name in os.listdir("/proc") if name.isdigit()]  # noqa: PTH208
+
+
+def with_descendants(pids: Collection[int]) -> list[Process]:
+    """Parents come first."""
+    table = {one.pid: one for one in filter(None, map(look_up, all_pids()))}
+    offspring = defaultdict(list)
+    for process in table.values():
+        offspring[process.parent].append(process)
+    found = [table[pid] for pid in pids if pid in table]
+    for process in found:
+        found += offspring.pop(process.pid, ())
+    return found
 
 
 def children() -> list[int]:

@@ -293,6 +293,8 @@ class Supervisor:
                 _measure(part, census)
         if not any(part.inherited for part in self.parts.values()):  # their cleanup comes first
             self.cgroups.tidy()
+        if any(part.leash for part in self.parts.values()):  # in case it has been killed
+            self._warden.hire(self._lease_ends, self._tags)
         pause = min(max(_ROUND, (time.process_time() - before) / _ROUND_SHARE), _LONGEST_ROUND)
         self._next_round = moment + pause if self.parts else math.inf
 
@@ -355,7 +357,7 @@ class Supervisor:
         if health.admits(plan):
             try:
                 if "lease" in plan:
-                    self._warden.hire(self._lease_ends)
+                    self._warden.hire(self._lease_ends, self._tags)
                 self._journal.begin(part.key, part.tag, plan["tmpdir"], command_in(plan))
             except OSError as error:
                 health.fall_ill(health.cannot_write(error))
@@ -401,6 +403,7 @@ class Supervisor:
                 self.outbox.append(reading.answer())
             elif pid == self._warden.pid:
                 self._warden.on_exit()
+                self._next_round = now()
             else:
                 self._on_orphan_exit(ended[pid])
 

@@ -5,6 +5,7 @@ whose an orphan is. It follows from the state directory, the lineage and the par
 tasks of a dead shepherd can be found even when every record of them is lost.
 """
 
+import os
 import signal
 import zlib
 from pathlib import Path
@@ -29,20 +30,30 @@ class Tags:
     def of(self, key: Key, *, leased: bool = False) -> int:
         return self._family | hash(key) % _LEASED | _LEASED * leased
 
-    def kill_abandoned(self) -> None:
-        """Kills the tasks of this directory or lineage that have no shepherd.
+    def kill_abandoned(self, *, only_leased: bool = False) -> None:
+        """Kills the tasks of this directory or lineage that have no shepherd, and their children.
 
         One that only happens to have such a tag would be killed by its own next shepherd.
         """
         killed: set[tuple[int, float]] = set()
-        while found := [one for one in self._abandoned() if (one.pid, one.began) not in killed]:
+        while found := [
+            one for one in self._abandoned(only_leased) if (one.pid, one.began) not in killed
+        ]:
             for process in found:
                 processes.send(process, signal.SIGKILL)
                 killed.add((process.pid, process.began))
 
-    def _abandoned(self) -> list[Process]:
-        kin = (pid for pid in processes.all_pids() if self._is_kin(processes.tag_of(pid)))
-        return [one for one in map(processes.look_up, kin) if one and not _has_shepherd(one)]
+    def _abandoned(self, only_leased: bool) -> list[Process]:
+        # If this node is itself in a job, that job's shepherd has come by the orphans.
+        heir = _shepherd_of(os.getppid())
+        found = []
+        for pid in processes.all_pids():
+            tag = processes.tag_of(pid) or 0
+            if self._is_kin(tag) and (is_leased(tag) or not only_leased):
+                is_ours = tag >> _KEY_BITS == self._family >> _KEY_BITS
+                if _shepherd_of(pid) in (0, heir if is_ours else 0):
+                    found.append(pid)
+        return processes.with_descendants(found) if found else []
 
     def _is_kin(self, tag: int | None) -> bool:
         if not tag or not _MARK <= tag < 2 * _MARK:
@@ -55,11 +66,16 @@ def is_leased(tag: int | None) -> bool:
     return bool(tag and _MARK <= tag < 2 * _MARK and tag & _LEASED)
 
 
-def _has_shepherd(process: Process) -> bool:
-    while process.name != processes.SHEPHERD:
-        if not process.parent:
-            return False
-        if not (parent := processes.look_up(process.parent)):
-            return True  # It may be on its way to one.
-        process = parent
-    return True
+def _shepherd_of(pid: int) -> int:
+    """The nearest among the process and its ancestors, or 0."""
+    lineal, vanished = pid, 0
+    while lineal:
+        if process := processes.look_up(lineal):
+            if process.name == processes.SHEPHERD:
+                return lineal
+            lineal = process.parent
+        elif lineal in (pid, vanished):  # It is gone, or /proc hides other users' processes.
+            break
+        else:  # It has a new parent by now.
+            lineal, vanished = pid, lineal
+    return 0

@@ -1,4 +1,4 @@
-"""A fork of the shepherd that freezes leased tasks if the shepherd cannot.
+"""A fork of the shepherd that freezes leased tasks if that hangs, and kills them if it dies.
 
 A node that loses its network loses its lease, and in the same moment a network file system, on
 which the shepherd may hang. The warden touches no disk.
@@ -10,7 +10,7 @@ import os
 import select
 import signal
 import struct
-from collections import defaultdict
+import time
 from functools import partial
 
 from . import processes, tags
@@ -28,13 +28,13 @@ class Warden:
         self._pipe = -1
         self._told = math.inf
 
-    def hire(self, lease_ends: float) -> None:
+    def hire(self, lease_ends: float, ours: tags.Tags) -> None:
         """Raises OSError."""
         if self.pid:
             return
         reading, writing = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         try:
-            self.pid = fork(partial(_watch, reading, os.getpid()), [reading])
+            self.pid = fork(partial(_watch, reading, os.getpid(), ours), [reading])
         except OSError:
             os.close(writing)
             raise
@@ -61,14 +61,14 @@ class Warden:
             self.on_exit()
 
 
-def _watch(pipe: int, shepherd: int) -> None:
+def _watch(pipe: int, shepherd: int, ours: tags.Tags) -> None:
     freezer, due, poller = Freezer(), math.inf, select.poll()
     poller.register(pipe, select.POLLIN)
     while True:
         # A poll's clock stands still while the machine sleeps, and the lease's does not.
         if poller.poll(None if due == math.inf else min(max(due - now(), 0), 1) * 1000):
             if not (told := os.read(pipe, _DEADLINE.size)):
-                return
+                break
             due = _DEADLINE.unpack(told)[0] + _HEAD_START
             if now() < due < math.inf:
                 freezer.thaw()
@@ -79,14 +79,17 @@ def _watch(pipe: int, shepherd: int) -> None:
                 due = math.inf
             except OSError:
                 due = now() + _HEAD_START
+    while os.getppid() == shepherd:  # It closes its files before it gives up its children.
+        time.sleep(0.001)
+    while True:
+        with contextlib.suppress(OSError):
+            ours.kill_abandoned(only_leased=True)
+            return
+        time.sleep(_HEAD_START)
 
 
 def _leased(shepherd: int) -> list[Process]:
     """Parents come first."""
-    children = defaultdict(list)
-    for process in filter(None, map(processes.look_up, processes.all_pids())):
-        children[process.parent].append(process)
-    found = [one for one in children[shepherd] if tags.is_leased(processes.tag_of(one.pid))]
-    for process in found:
-        found += children.pop(process.pid, ())
-    return found
+    leased = (pid for pid in processes.all_pids() if tags.is_leased(processes.tag_of(pid)))
+    found = filter(None, map(processes.look_up, leased))
+    return processes.with_descendants([one.pid for one in found if one.parent == shepherd])
