@@ -17,7 +17,7 @@ from dask_jobqueue.core import Job, JobQueueCluster
 from distributed.deploy.local import nprocesses_nthreads
 from distributed.deploy.spec import ProcessInterface
 
-from skerry.api.adapters import _jobs
+from skerry.api.adapters import _dask_tls, _jobs
 from skerry.api.adapters._dask_adaptive import WholeJobs
 from skerry.api.adapters._watcher import Watcher
 from skerry.api.cli._script import Script
@@ -28,6 +28,7 @@ __all__ = ["SkerryCluster"]
 
 _log = logging.getLogger(__name__)
 
+_OWN_KEY = "the cluster's own"  # as a job's `security`: it travels in the job's files
 _OWN_SETTINGS = ("url", "queue", "walltime", "gpus", "gpu-model", "gpu-memory", "mig")
 _UNSET = (
     *("cores", "memory", "processes", "python", "interface", "log-directory"),
@@ -79,12 +80,18 @@ class SkerryJob(Job):
                 f"{workers} processes cannot each have their own part of {cores} cores and "
                 f"{gpus} GPUs; the processes must divide the GPUs, and need a core each"
             )
+        if settings["gpu-model"] and settings["gpus"] is None and not is_on_gpu:
+            raise ValueError("gpu_model chooses among GPUs; say how many with gpus, or gpus=0")
         self._gpus_each = gpus // workers
         self._memory_each = parse_bytes(memory) // workers
 
         extra = list(take("worker-extra-args") or ())
         if is_on_gpu and not any("--resources" in str(word) for word in extra):
             extra += ["--resources", f"GPU={self._gpus_each or 1}"]
+        self._files, exports = {}, list[str]()
+        if options.get("security") is _OWN_KEY:
+            options["security"] = None
+            self._files, exports = _dask_tls.for_job()
         # The base class writes one worker's command, by joining these as they stand.
         super().__init__(
             scheduler=shlex.quote(scheduler),
@@ -98,6 +105,7 @@ class SkerryJob(Job):
             worker_extra_args=extra,
             **options,
         )
+        self._job_script_prologue: list[str] = [*exports, *(self._job_script_prologue or ())]
         if self.job_extra_directives:
             raise ValueError("job_extra_directives has no meaning with Skerry")
         self.name, self.job_header = name, ""
@@ -130,7 +138,7 @@ class SkerryJob(Job):
             shell_options=options,
         )
         script = Script("script", self.job_script()).as_file()
-        jobspec["attributes"]["system"]["files"] = {"script": script}
+        jobspec["attributes"]["system"]["files"] = {**self._files, "script": script}
         return jobspec
 
     def check(self) -> None:
@@ -174,12 +182,21 @@ class SkerryCluster(JobQueueCluster):
 
     `cores`, `memory` and `gpus` are those of one job, and its `processes` split them. By default
     there is one process for each GPU. Beside dask-jobqueue's options it takes `gpu_model`,
-    `gpu_memory` and `mig` (all for each process), `walltime`, `queue` and `url`.
+    `gpu_memory` and `mig` (all for each process), `walltime`, `queue` and `url`. Dask's ports take
+    only a key of this program's, unless `security` or `protocol` is given.
     """
 
     job_cls = SkerryJob
 
     def __init__(self, n_workers: int = 0, **options: Any) -> None:
+        chosen = options.get("protocol") or (options.get("scheduler_options") or {}).get("protocol")
+        self._has_own_key = options.get("security") is None and not (
+            chosen or dask.config.get("distributed.comm.require-encryption", None)
+        )
+        if self._has_own_key:
+            options["security"] = _dask_tls.own_security()
+        elif options.get("security") is False:
+            options["security"] = None
         super().__init__(**options)
         job = self._dummy_job
         if job.worker_processes > 1:  # the base class names them only if `processes` is passed
@@ -207,6 +224,10 @@ class SkerryCluster(JobQueueCluster):
         if "group" in self.new_spec and not arguments:
             options.setdefault("Adaptive", WholeJobs)
         return super().adapt(*arguments, **options)
+
+    def _get_worker_security(self, security: Any) -> Any:
+        # dask-jobqueue would write the key into the working directory.
+        return _OWN_KEY if self._has_own_key else super()._get_worker_security(security)
 
     async def _start(self) -> None:
         await asyncio.to_thread(self._dummy_job.check)

@@ -1,7 +1,11 @@
 """Clusters run by the real dask-jobqueue."""
 
 import json
+import socket
+import ssl
 import textwrap
+from contextlib import suppress
+from urllib.parse import urlsplit
 
 from tests.adapters.user import AWKWARD
 from tests.daemon import eventually
@@ -132,9 +136,43 @@ def test_scaling_keeps_a_job_for_the_sake_of_one_of_its_workers_and_adapt_replac
     assert len(user.jobs()) == 2
 
 
+def test_only_the_clusters_own_program_and_jobs_get_in(user):
+    text = """
+        from distributed import worker_client
+
+        def from_a_task():
+            with worker_client() as inner:
+                return inner.submit(sum, [1, 2]).result()
+
+        with SkerryCluster(1, cores=1, memory="1GB", **LOCAL) as cluster:
+            with Client(cluster.scheduler_address) as client:
+                tell(client.submit(from_a_task).result())
+                tell([cluster.scheduler_address, *client.nthreads()])
+                input()
+        with SkerryCluster(cores=1, memory="1GB", security=False, **LOCAL) as cluster:
+            tell(cluster.scheduler_address)
+    """
+    process = start(user, text)
+    assert told(process) == 3
+
+    without_key = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    without_key.check_hostname, without_key.verify_mode = False, ssl.CERT_NONE
+    scheduler, worker = map(urlsplit, told(process))
+    for address in scheduler, worker:
+        assert address.scheme == "tls"
+        plain = socket.create_connection((address.hostname, address.port), 30)
+        with suppress(ssl.SSLError, ConnectionError), without_key.wrap_socket(plain) as connection:
+            assert connection.recv(1) == b""  # Dask greets whoever it lets in.
+    assert not list(user.directory.glob("*.worker.key.*"))
+    go_on(process)
+    assert told(process).startswith("tcp://")
+    user.finish(process)
+
+
 def test_a_refusal_or_failure_says_why_and_no_job_outlives_the_program(user):
     text = """
-        for options in {"gpus": 5}, {"mig": "1g.10gb"}, {"gpus": 3, "processes": 2}:
+        odd = {"gpus": 3, "processes": 2}
+        for options in {"gpus": 5}, {"mig": "1g.10gb"}, odd, {"gpu_model": "A100"}:
             try:
                 SkerryCluster(cores=8, memory="8GB", **options, **LOCAL)
             except (SkerryError, ValueError) as error:
@@ -154,6 +192,7 @@ def test_a_refusal_or_failure_says_why_and_no_job_outlives_the_program(user):
     assert "needs 5 GPUs" in told(process)
     assert "1g.10gb" in told(process)
     assert "must divide the GPUs" in told(process)
+    assert "say how many" in told(process)
 
     unsaid = {"failed: ", "waits: needs 40 cores"}
     for line in process.stdout:
