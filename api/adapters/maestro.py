@@ -6,17 +6,21 @@ import math
 import os
 import re
 import shlex
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import yaml
 from maestrowf.abstracts.enums import CancelCode, JobStatusCode, State, SubmissionCode
 from maestrowf.abstracts.interfaces import SchedulerScriptAdapter
 from maestrowf.interfaces.script import CancellationRecord, SubmissionRecord
 from maestrowf.utils import make_safe_path
 
 from skerry.jobspec.errors import SkerryError
+from skerry.jobspec.wording import likely
 
 if TYPE_CHECKING:
     from skerry.api.adapters._jobs import Scheduler, Status
@@ -102,6 +106,8 @@ class SkerryScriptAdapter(SchedulerScriptAdapter):
         try:
             scheduler = _scheduler(self._url)
             for name in self._batch.keys() - _BATCH_KEYS | step.run.keys() & {"reservation", "qos"}:
+                if meant := likely(name, _BATCH_KEYS - {"host", "bank"}):
+                    raise SkerryError(f"batch: unknown key {name!r}; did you mean {meant!r}?")
                 if self._batch.get(name) or step.run.get(name):
                     scheduler.warn_once(f"'{name}' has no effect with Skerry")
             jobspec = self._jobspec(step, path, cwd, scheduler.environment(env or os.environ))
@@ -130,7 +136,7 @@ class SkerryScriptAdapter(SchedulerScriptAdapter):
             cores=counts["cores per task"] or 1,
             gpus=counts["gpus"] or 0,
             exclusive=bool(_exclusive(run, "allocation")),
-            duration=_jobs.walltime(run.get("walltime")),
+            duration=_jobs.walltime(_as_written(run.get("walltime"), Path(cwd).absolute())),
             name=step.real_name[:255],
             cwd=str(Path(cwd).absolute()),
             environment=environment,
@@ -174,6 +180,33 @@ def _counts(run: Mapping[str, Any]) -> dict[str, int | None]:
     from skerry.api.adapters._jobs import count
 
     return {name: count(name, run.get(name)) for name in _COUNTS}
+
+
+def _as_written(walltime: object, workspace: Path) -> object:
+    """YAML reads a bare 1:30:00 as 5400, which would be minutes. Maestro keeps the study's file."""
+    if not str(walltime).isdigit():
+        return walltime
+    root = next((each for each in workspace.parents if (each / "batch.info").exists()), None)
+    spellings = _spellings(root).get(str(walltime), set()) if root else set()
+    clocks = [each for each in spellings if ":" in each]
+    if clocks and len(clocks) < len(spellings):
+        raise SkerryError(
+            f"YAML reads {clocks[0]} as {walltime}, which the study has too; put it in quotes"
+        )
+    return f"{walltime}s" if clocks else walltime
+
+
+@cache
+def _spellings(root: Path) -> dict[str, set[str]]:
+    """How each whole number is written in the study."""
+    found = defaultdict(set)
+    for path in root.glob("*.y*ml"):
+        with suppress(OSError, yaml.YAMLError):  # another file, which a step has put there
+            for token in yaml.scan(path.read_bytes()):
+                if isinstance(token, yaml.ScalarToken) and re.fullmatch("[0-9:]+", token.value):
+                    value = yaml.safe_load(token.value) if token.plain else token.value
+                    found[str(value)].add(token.value)
+    return found
 
 
 def _shares_nodes(run: Mapping[str, Any]) -> bool:

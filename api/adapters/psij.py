@@ -143,7 +143,7 @@ class SkerryJobExecutor(JobExecutor):
             nodes=nodes if is_laid_out or has_launcher else None,
             tasks=processes,
             cores=wanted.cpu_cores_per_process or 1,
-            gpus=wanted.gpu_cores_per_process or 0,
+            gpus=wanted.gpu_cores_per_process,
             memory=-(-wanted.memory // processes) if wanted.memory else None,
             exclusive=wanted.exclusive_node_use,
             duration=attributes.duration.total_seconds() if attributes.duration else 0,

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import shlex
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
@@ -84,8 +85,12 @@ class Executor(RemoteExecutor):
         def text(name: str) -> str | None:
             return str(resources[name]) if resources.get(name) else None
 
+        gpus = count("gpu") or count("gpus") or count("nvidia_gpu") or 0
         tasks = count("tasks") or count("nodes") or 1
-        megabytes = count("mem_mb")
+        cores = max(job.threads, count("cpus_per_task") or 1)
+        megabytes = count("mem_mb") or (count("mem_mb_per_cpu") or 0) * cores * tasks
+        if not (gpus or text("gpu_memory") or text("mig")):
+            _check_that_no_gpu_is_meant(dict(job.resources.items()))
         earlier = {self._makers[file] for file in job.input if file in self._makers}
         is_early = self.workflow.remote_execution_settings.immediate_submit
         return _jobs.jobspec(
@@ -94,9 +99,9 @@ class Executor(RemoteExecutor):
             queue=text("queue"),
             nodes=count("nodes") or None,
             tasks=tasks,
-            cores=max(job.threads, 1),
+            cores=cores,
             memory=f"{-(-megabytes // tasks)}MB" if megabytes else None,
-            gpus=count("gpu") or count("gpus") or 0,
+            gpus=gpus,
             gpu_model=text("gpu_model"),
             gpu_memory=text("gpu_memory"),
             mig=text("mig"),
@@ -135,6 +140,16 @@ class Executor(RemoteExecutor):
             self._scheduler.client.cancel_many(tag=self._tag)
         except SkerryError as error:
             self.logger.error(f"Cannot cancel the jobs tagged {self._tag}: {error}")
+
+
+def _check_that_no_gpu_is_meant(resources: dict[str, Any]) -> None:
+    """Without its GPU a rule often runs all the same, on the CPU."""
+    for name in "gpu", "gpus", "nvidia_gpu", "gpu_memory", "mig":
+        if str(resources.get(name)) == "<TBD>":
+            raise SkerryError(f"{name} depends on an input that does not exist yet")
+    for name in "gres", "slurm_extra":
+        if re.search(r"(^|--gres[= ]|,)gpu\b|--gpus", str(resources.get(name))):
+            raise SkerryError(f"{name} asks only Slurm for GPUs; give the rule `gpu` too")
 
 
 def _log(job: Any, job_id: str) -> str:

@@ -2,6 +2,7 @@
 
 import csv
 import os
+import re
 import signal
 
 import yaml
@@ -82,6 +83,24 @@ def test_steps_get_what_they_ask_for_and_the_launcher_uses_it(user):
     assert user.read("out/whole/*.out").endswith(" 1 0,1,2,3\n")
     assert user.read("out/it*/*.err") == "said\n"
     assert user.read("out/local/where") == "here\n"
+
+
+def test_a_time_without_quotes_is_no_number_of_minutes(user):
+    limits = {"clock": "1:30:00", "minutes": 90, "unclear": "2:00", "alike": 120}
+    steps = {name: {"cmd": "true", "procs": 1, "walltime": limits[name]} for name in limits}
+    user.write(study(user, steps), re.sub("'([0-9:]+)'", r"\1", user.read("study.yaml")))
+
+    log = user.run(*MAESTRO_RUN, "-fg", "study.yaml", code=2)
+
+    assert {job["name"]: job["duration"] for job in user.jobs()} == {"clock": 5400, "minutes": 5400}
+    assert "YAML reads 2:00 as 120" in log
+
+
+def test_a_misspelt_setting_submits_nothing(user):
+    misspelt = study(user, {"step": {"cmd": "true", "procs": 1}}, qeue="special")
+
+    assert "did you mean 'queue'" in user.run(*MAESTRO_RUN, "-fg", misspelt, code=2)
+    assert not user.jobs()
 
 
 def test_a_timeout_restarts_and_a_refusal_or_failure_says_why(user):

@@ -109,6 +109,7 @@ def test_a_refusal_or_a_bad_end_says_why(user):
             {"resources": ResourceSpecV1(gpu_cores_per_process=5)},
             {"attributes": JobAttributes(custom_attributes={"skerry.gpu": 1})},
             {"launcher": "nonesuch"},
+            {"attributes": JobAttributes(custom_attributes={"skerry.gpu_model": "A100"})},
         ):
             try:
                 submit("true", **spec)
@@ -119,7 +120,8 @@ def test_a_refusal_or_a_bad_end_says_why(user):
         except SubmitException as error:
             tell(error.message, error.transient)
     """
-    failed, late, stranger, huge, custom, launcher, absent = told(user.run(*program(user, text)))
+    said = told(user.run(*program(user, text)))
+    failed, late, stranger, huge, custom, launcher, no_gpu, absent = said
 
     first, second = user.jobs()
     assert failed == ["FAILED", 7, f"{first['id']} failed: {first['reason']['message']}"]
@@ -128,6 +130,7 @@ def test_a_refusal_or_a_bad_end_says_why(user):
     assert "needs 5 GPUs" in huge[0]
     assert "skerry.gpu_model" in custom[0]
     assert "nonesuch" in launcher[0]
+    assert "asks for none" in no_gpu[0]
     assert "no daemon at unix:absent" in absent[0] and absent[1] is True
 
 

@@ -98,3 +98,37 @@ def test_a_workflow_submitted_all_at_once_keeps_its_order(user):
     _, first, second = user.jobs()
     assert second["state"] == "DEPEND"
     assert user.system(second)["dependencies"] == [{"scheme": "afterok", "value": first["id"]}]
+
+
+def test_a_rule_written_for_slurm_gets_its_amounts_or_is_refused(user):
+    rules = """
+        rule all:
+            input: "counted", "asks_slurm", "unknown"
+
+        rule counted:
+            output: "counted"
+            resources: nvidia_gpu=2, cpus_per_task=4, mem_mb_per_cpu=100
+            shell: "true"
+
+        rule asks_slurm:
+            output: "asks_slurm"
+            resources: gres="gpu:1"
+            shell: "true"
+
+        rule unknown:
+            input: "counted"
+            output: "unknown"
+            resources: gpu=lambda wildcards, input: len(open(input[0]).read())
+            shell: "true"
+    """
+    user.write("Snakefile", rules)
+    occupy_the_nodes(user)
+
+    process = user.start(*SNAKEMAKE, "--immediate-submit", "--notemp", "--keep-going")
+    said = process.communicate(timeout=100)[0]
+
+    _, counted = user.jobs()
+    assert user.amounts(counted) == {"slot": 1, "core": 4, "gpu": 2, "memory": "400MB"}
+    assert "gres asks only Slurm for GPUs" in said
+    assert "gpu depends on an input" in said
+    assert process.returncode == 1
