@@ -16,6 +16,8 @@ from skerry.jobspec.errors import SkerryError
 from skerry.jobspec.wording import quote
 
 _DIRECTIVE = re.compile(r"(\W*+)(skerry|SKERRY|flux|FLUX):(.*)")
+# Written as #SBATCH is, or in other letters. With a space and no colon it is a command, left out.
+_ALMOST = re.compile(r"#(?:(skerry|flux)\s+|\s*(skerry|flux)\s*:\s*)--?[a-z]", re.IGNORECASE)
 _FOREIGN = re.compile(r"^#(SBATCH|BSUB|PBS)\s", re.MULTILINE)
 _COMMENT = re.compile(r"[ \t\r]*(#|$)")
 _MOST_BYTES = limits.DOCUMENT_BYTES // 2  # leaves room for its encoding, and the environment
@@ -46,10 +48,14 @@ class Script(NamedTuple):
 
     def directives(self) -> Iterator[Directive]:
         """They stand together, with only comments between them."""
-        comment, ended_at = None, 0
+        comment, ended_at, is_in_header = None, 0, True
         for number, line in enumerate(self.text.split("\n"), 1):
             where = f"{self.name}, line {number}"
             if not (found := _DIRECTIVE.match(line)):
+                if is_in_header and (almost := _ALMOST.match(line)):
+                    meant = (almost[1] or almost[2]).lower()
+                    raise SkerryError(f"{where}: a directive is written `# {meant}: OPTIONS`")
+                is_in_header = is_in_header and bool(_COMMENT.match(line))
                 if comment is not None and line.strip() and not line.lstrip().startswith(comment):
                     ended_at = ended_at or number
                 continue
@@ -76,7 +82,9 @@ def read(path: str | None) -> Script:
         raise SkerryError(f"{name} is not a script; to run a program, put --wrap before it")
     if len(data) > _MOST_BYTES:
         raise SkerryError(f"{name} is larger than a script's limit of {_MOST_BYTES >> 20} MB")
-    text = data.decode("utf-8-sig", "surrogateescape").replace("\r\n", "\n")
+    text = data.decode("utf-8-sig", "surrogateescape")
+    if "\0" not in text:  # Else it carries an archive, of which each byte counts.
+        text = text.replace("\r\n", "\n")
     if "\n" not in text:  # Else a lone CR is data. Here it would make the script one comment.
         text = text.replace("\r", "\n")
     if not text.strip():

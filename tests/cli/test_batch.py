@@ -71,6 +71,15 @@ def test_bytes_that_are_not_utf8_are_carried_as_they_are(batch):
     assert (file["encoding"], base64.b64decode(file["data"])) == ("base64", b"echo caf\xe9\n")
 
 
+def test_an_archive_at_the_end_of_a_script_is_carried_byte_for_byte(batch):
+    script = b"#!/bin/sh\ntail -n +3 $0 | gunzip; exit\n\x1f\x8b\0\r\n\xff"
+    assert base64.b64decode(system_of(batch(script, "job.sh"))["files"]["script"]["data"]) == script
+
+
+def test_a_command_that_is_commented_out_is_no_directive(batch):
+    assert system_of(batch("# skerry --help\ntrue\n#flux -h\n", "job.sh"))["nested"]
+
+
 def test_flux_directives_ask_for_a_flux_instance(batch):
     jobspec = jobspec_of(batch("#FLUX: -N2 --setattr=user.study=7\nflux run true\n", "job.sh"))
 
@@ -105,6 +114,8 @@ def test_each_copy_of_wrapped_words_has_its_number(batch):
             "job.sh, line 3: directives must come before line 2",
         ),
         ("# skerry: -n1\n## skerry: -c2\n", "line 2: the other directives start with '#'"),
+        ("#!/bin/sh\n#SKERRY -g 4\n", "line 2: a directive is written `# skerry: OPTIONS`"),
+        ("# Flux: -N2\n", "`# flux: OPTIONS`"),
         ("\n# skerry: --colour\n", "job.sh, line 2: unrecognized arguments: --colour"),
         ("# skerry: --job-name 'a\n", "line 1: no closing quotation"),
         ('# flux: --setattr=user.a="""\n', "triple quotes are not supported"),
