@@ -1,14 +1,17 @@
 """The public client: the calls that a workflow needs, with typed results."""
 
+import logging
 import math
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any, Literal, Self
 
 from skerry.api import client as rest
 from skerry.api.library import results
 from skerry.api.library.results import Event, Job, Resources, Status
+from skerry.api.text import printable
 from skerry.jobspec.build import several
 
 Jobspec = Mapping[str, Any]  # from `build`, the short form, or any jobspec as Flux writes it
@@ -73,7 +76,8 @@ class Client:
         key: str | None = None,
     ) -> Job:
         """Returns once the job is on disk. A second submission with one `key` gives the first."""
-        return results.to_job(self._rest.submit(_as_json(jobspec), urgency, several(tags), key))
+        reply = self._rest.submit(_as_json(jobspec), urgency, several(tags), key)
+        return results.to_job(_with_warnings_told(reply))
 
     def submit_many(
         self,
@@ -213,7 +217,8 @@ class Client:
             bulk["together"] = together
         if max_running is not None:
             bulk["max_running"] = max_running
-        return list(self._rest.submit_bulk(bulk, urgency, several(tags), key)["ids"])
+        reply = self._rest.submit_bulk(bulk, urgency, several(tags), key)
+        return list(_with_warnings_told(reply)["ids"])
 
     def _wait_many(
         self,
@@ -228,6 +233,18 @@ class Client:
             active = sum(job["state"] != "INACTIVE" for job in seen["jobs"])
             raise TimeoutError(f"{active:,} of the jobs are still active after {timeout} s")
         return results.to_statuses(seen)
+
+
+def _with_warnings_told(reply: rest.Json) -> rest.Json:
+    # Not by `warnings.warn`, which may be set to raise, and the jobs' ids would then be lost.
+    for warning in reply["warnings"]:
+        _tell_once(warning)
+    return reply
+
+
+@lru_cache(maxsize=256)
+def _tell_once(warning: str) -> None:
+    logging.getLogger("skerry").warning("%s", printable(warning))
 
 
 def _as_json(jobspec: Jobspec) -> rest.Json:

@@ -44,6 +44,7 @@ class Job:
     t_run: float | None
     t_inactive: float | None
     placement: tuple[Placement, ...]
+    warnings: tuple[str, ...]
     raw: Json = field(repr=False, compare=False)
 
 
@@ -104,6 +105,7 @@ def to_job(raw: Json) -> Job:
         reason=_reason(raw["reason"]),
         tags=tuple(raw["tags"]),
         placement=tuple(map(_placement, raw["placement"])),
+        warnings=tuple(raw["warnings"]),
         raw=raw,
     )
 

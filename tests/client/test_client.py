@@ -203,3 +203,14 @@ def test_calls_made_while_the_daemon_is_down_wait_for_it(client, daemon, tag):
     assert [job.id for job in client.jobs(tag=tag)] == [submitting.result().id]
     assert waiting.result()[earlier.id].result == "COMPLETED"
     assert listing.result().cores.total == 40
+
+
+def test_what_a_job_asks_for_in_vain_is_logged_once(client, caplog):
+    jobspec = build(["true"], shell_options={"site-plugin": 1})
+
+    job = client.submit(jobspec)
+    client.submit_copies(jobspec, 2)
+    client.submit_many([build(["true"], shell_options={"another-plugin": 1})])
+
+    first, second = (each.getMessage() for each in caplog.records if each.name == "skerry")
+    assert job.warnings == (first,) and "site-plugin" in first and "another-plugin" in second
