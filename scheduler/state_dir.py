@@ -1,8 +1,10 @@
 """The state directory: the database, job output, and the owner's token."""
 
+import grp
 import hashlib
 import logging
 import os
+import pwd
 import secrets
 import stat
 from pathlib import Path
@@ -28,19 +30,45 @@ def prepare(path: Path) -> Path:
     try:
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
         # A directory that holds other things keeps its mode; our own files are private anyway.
-        if path.stat().st_uid == os.geteuid() and not any(path.iterdir()):
+        if is_own_and_empty(path):
             path.chmod(0o700)
         about = path.stat()
     except OSError as error:
         raise SkerryError(f"cannot keep state in {path}: {error.strerror}") from None
-    # Not refused, since a container's volume is often like this, and has no other users.
-    if about.st_uid not in (0, os.geteuid()) or about.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
-        log.warning(
-            "others can write to %s, and so can run commands as the daemon's user; "
-            "make it that user's alone with chown and chmod 700",
-            path,
+    real = path.resolve()
+    if others_can_write(about):
+        danger = (
+            f"others can write to {path}, and so could run commands as the daemon's user; make it "
+            "that user's alone with chown and chmod 700, or choose another with --state"
         )
-    return path.resolve()
+        if not is_volume(real):
+            raise SkerryError(danger)
+        log.warning("%s", danger)
+    return real
+
+
+def is_own_and_empty(path: Path) -> bool:
+    return path.stat().st_uid == os.geteuid() and not any(path.iterdir())
+
+
+def others_can_write(about: os.stat_result) -> bool:
+    if about.st_uid not in (0, os.geteuid()) or about.st_mode & stat.S_IWOTH:
+        return True
+    return bool(about.st_mode & stat.S_IWGRP) and not _is_own_group(about.st_gid)
+
+
+def is_volume(path: Path) -> bool:
+    """A container's is often open to all, and has no other users. /tmp and its kin are sticky."""
+    return path.is_mount() and not path.stat().st_mode & stat.S_ISVTX
+
+
+def _is_own_group(gid: int) -> bool:
+    """Where each user has a group, the usual umask lets that group write."""
+    try:
+        user, group = pwd.getpwuid(os.geteuid()), grp.getgrgid(gid)
+    except KeyError:
+        return False
+    return group.gr_name == user.pw_name and set(group.gr_mem) <= {user.pw_name}
 
 
 def owner_token(path: Path) -> str:

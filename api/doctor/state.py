@@ -59,12 +59,14 @@ def check(state: Path) -> Iterator[Finding]:
 
 def _permissions(state: Path) -> Iterator[Finding]:
     about, quoted = state.stat(), shlex.quote(str(state))
+    will_start = state_dir.is_volume(state) or state_dir.is_own_and_empty(state)
+    status: Status = "warning" if will_start else "problem"
     if about.st_uid not in (0, os.geteuid()):
         message = f"{state} belongs to uid {about.st_uid}, who could run commands as the daemon"
-        yield Finding("state", "warning", message, f"run as that user, or: chown -R $USER {quoted}")
-    elif about.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        yield Finding("state", status, message, f"run as that user, or: chown -R $USER {quoted}")
+    elif state_dir.others_can_write(about):
         message = f"others can write to {state}, and so can run commands as the daemon's user"
-        yield Finding("state", "warning", message, f"chmod 700 {quoted}")
+        yield Finding("state", status, message, f"chmod 700 {quoted}")
     else:
         yield Finding("state", "ok", f"only its owner can write to {state}")
     is_open = about.st_mode & (stat.S_IXGRP | stat.S_IXOTH)

@@ -1,8 +1,10 @@
 """Unix accounts: whose a uid is, and whom a user's jobs run as."""
 
+import ctypes
 import os
 import pwd
 import time
+from functools import lru_cache
 
 from skerry.api.server.problems import ProblemError
 from skerry.jobspec.wording import quote
@@ -10,6 +12,23 @@ from skerry.scheduler.submission import User
 
 # A look-up may go to LDAP, so it is not made for each request; yet a closed account must stop.
 _REMEMBERED_SECONDS = 60.0
+
+
+class _Shadow(ctypes.Structure):
+    _fields_ = (
+        ("name_and_password", ctypes.c_char_p * 2),
+        ("ageing", ctypes.c_long * 5),
+        ("closed_from", ctypes.c_long),  # days since 1970; below 1 if there is none
+    )
+
+
+@lru_cache(maxsize=4096)
+def _has_expired(name: str, _period: float) -> bool:
+    """As after `usermod --expiredate`, which closes an account. Python has dropped `spwd`."""
+    look_up = ctypes.CDLL(None).getspnam
+    look_up.restype = ctypes.POINTER(_Shadow)
+    entry = look_up(os.fsencode(name))
+    return bool(entry and 0 < entry.contents.closed_from <= time.time() // 86400)
 
 
 class Accounts:
@@ -61,4 +80,6 @@ class Accounts:
                 f"this token is for {user.name} with uid {user.uid}, and there is no such "
                 "account; ask an admin for a new token",
             )
+        if _has_expired(user.name, time.monotonic() // _REMEMBERED_SECONDS):
+            raise ProblemError(403, f"the Unix account of {user.name} has expired")
         return user

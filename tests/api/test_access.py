@@ -5,10 +5,12 @@ import subprocess
 import httpx
 import pytest
 
+from skerry.jobspec import SkerryError
 from skerry.scheduler import state_dir
 from tests import needs
 from tests.api.shapes import shell
 from tests.daemon import SKERRY, eventually
+from tests.disks import small_disk
 
 
 def anonymous(daemon, path, method="GET", **headers):
@@ -77,15 +79,32 @@ def test_state_is_private_must_stay_in_place_and_its_token_is_kept_out_of_logs(s
     assert daemon.run(shell("echo back")) == "back\n"
 
 
-def test_a_state_directory_that_others_can_write_to_is_warned_of(tmp_path, caplog):
+def test_a_state_directory_that_others_can_write_to_is_made_private_or_refused(tmp_path):
     tmp_path.chmod(0o1777)
     state_dir.prepare(tmp_path)
-    assert (stat.S_IMODE(tmp_path.stat().st_mode), caplog.text) == (0o700, "")
+    assert stat.S_IMODE(tmp_path.stat().st_mode) == 0o700
 
-    (tmp_path / "token").touch()
-    tmp_path.chmod(0o1777)
-    state_dir.prepare(tmp_path)
-    assert f"others can write to {tmp_path}" in caplog.text
+    (tmp_path / "notes").touch()
+    tmp_path.chmod(0o777)
+    serve = [*SKERRY, "serve", "--state", tmp_path, "--listen", "127.0.0.1:0"]
+    refused = subprocess.run(serve, capture_output=True, text=True, check=False, timeout=60)
+    assert refused.returncode == 1 and f"others can write to {tmp_path}" in refused.stderr
+    assert [path.name for path in tmp_path.iterdir()] == ["notes"]
+
+
+def test_a_group_of_ones_own_and_a_containers_volume_will_do_for_state(tmp_path, caplog):
+    needs.root()
+    (tmp_path / "notes").touch()
+    tmp_path.chmod(0o775)
+    assert (state_dir.prepare(tmp_path), caplog.text) == (tmp_path, "")
+
+    os.chown(tmp_path, -1, 65534)
+    with pytest.raises(SkerryError, match="others can write"):
+        state_dir.prepare(tmp_path)
+
+    with small_disk(tmp_path / "volume", "mode=777,uid=7") as volume:
+        assert state_dir.prepare(volume) == volume
+    assert "others can write" in caplog.text
 
 
 def test_the_banners_curl_lines_work_as_pasted(serve):

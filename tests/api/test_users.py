@@ -226,3 +226,17 @@ def test_another_site_is_refused_even_if_a_proxy_adds_the_token(daemon, headers,
 def test_a_request_relayed_to_the_socket_does_not_get_the_relays_identity(daemon, header):
     assert over_socket(daemon, "/v1/jobs")[0] == 200
     assert over_socket(daemon, "/v1/jobs", "-H", header)[0] == 401
+
+
+def test_a_token_stops_when_its_account_has_expired(serve, tmp_path):
+    needs.root()
+    (tmp_path / "shadow").write_text(f"{ADA}:!:19000:0:99999:7::1:\n{BOB}:!:19000:0:99999:7:::\n")
+    mount = f'mount --bind {tmp_path}/shadow /etc/shadow && exec "$@"'
+    daemon = serve(prefix=[needs.program("unshare"), "--mount", "sh", "-c", mount, "sh"])
+
+    expired, locked = (
+        daemon.http.get("/v1/whoami", headers=bearer(daemon, user)) for user in (ADA, BOB)
+    )
+
+    assert (expired.status_code, locked.status_code) == (403, 200)
+    assert "has expired" in expired.json()["detail"]

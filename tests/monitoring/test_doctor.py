@@ -167,13 +167,13 @@ def test_the_trial_runs_on_the_login_node_of_an_allocation(tmp_path, monkeypatch
     assert list(trial.check(Settings()))[-1].message == "a job ran"
 
 
-def test_a_state_directory_that_others_can_use_is_a_warning(tmp_path):
+def test_a_state_directory_that_others_can_use_is_a_problem(tmp_path):
     tmp_path.chmod(0o777)
     (tmp_path / "token").touch(0o644)
 
     findings = list(state.check(tmp_path))
 
-    assert has(findings, "state", "warning", f"chmod 700 {tmp_path}")
+    assert has(findings, "state", "problem", f"chmod 700 {tmp_path}")
     assert has(findings, "state", "warning", f"chmod 600 {tmp_path}/token")
     assert has(state.check(tmp_path / "token" / "x"), "state", "problem", "not a directory")
 
