@@ -7,9 +7,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from skerry.scheduler.core.carving import carve
+from skerry.scheduler.graph.cluster import Cluster
 from skerry.scheduler.job import Job
 from skerry.scheduler.match.allocation import Allocation, Grant
 from skerry.scheduler.match.record import from_record
+from skerry.scheduler.node.interface import Owner
 from skerry.scheduler.queue.planner import Planner
 from skerry.scheduler.queue.preemption import Preemption
 from skerry.scheduler.resources import Resources, name_of
@@ -42,7 +44,7 @@ class Nest(Realm):
         self._top = top.resources
         self._take_in(granted)
         matcher = self._top.matcher
-        cluster = carve(granted, self._top.cluster)
+        cluster = self._carve(granted)
         resources = Resources(
             cluster, matcher.policy, mig_as_gpu=matcher.mig_as_gpu, mps=matcher.mps
         )
@@ -52,6 +54,10 @@ class Nest(Realm):
 
     def holds(self, top_rank: int) -> bool:
         return top_rank in self._grants
+
+    def lineage(self) -> tuple[Owner, ...]:
+        around = self.outer.lineage() if isinstance(self.outer, Nest) else ()
+        return *around, Owner(self.owner.id, self.owner.attempt, self._grants)
 
     def in_top_terms(self, record: dict[str, Any]) -> Allocation:
         """The allocation of one of its jobs, as the nodes are to run it."""
@@ -81,9 +87,22 @@ class Nest(Realm):
         self._take_in(granted)
         if list(map(id, before)) != list(map(id, self._inventories)):
             running = [self.jobs[job] for job in self.planner.resources.held]
-            self.planner.change_cluster(carve(granted, self._top.cluster), running)
+            self.planner.change_cluster(self._carve(granted), running)
             for rank in self._grants:
                 self.follow(rank)
+
+    def _carve(self, granted: Allocation) -> Cluster:
+        grants = tuple(
+            one._replace(memory=one.memory or self._part_of(one)) for one in granted.grants
+        )
+        return carve(granted._replace(grants=grants), self._top.cluster)
+
+    def _part_of(self, grant: Grant) -> int:
+        """Its cores' part of the memory around it, so that instances never overlap."""
+        outer = self.outer
+        rank = outer._ranks[grant.rank] if isinstance(outer, Nest) else grant.rank
+        whole = outer.planner.resources.cluster.nodes[rank].inventory
+        return sum(whole.numa_memory) * grant.cores.bit_count() // max(len(whole.cores), 1)
 
     def _take_in(self, granted: Allocation) -> None:
         self._grants = {grant.rank: grant for grant in granted.grants}
@@ -97,6 +116,5 @@ class Nest(Realm):
         return grant._replace(
             gpus=grant.gpus & ~owner.shared_gpus,
             gpu_shares=tuple(sorted(grant.gpu_shares + shares)),
-            memory=grant.memory or (0 if owner.exclusive else owner.memory),
             exclusive=grant.exclusive and owner.exclusive,
         )

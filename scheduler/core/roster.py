@@ -7,6 +7,7 @@ from skerry.scheduler.core.nest import Nest, Realm
 from skerry.scheduler.job import Job, JobState
 from skerry.scheduler.match.allocation import Allocation
 from skerry.scheduler.match.record import to_record
+from skerry.scheduler.node.interface import Owner
 from skerry.scheduler.queue.dependencies import Dependencies
 from skerry.scheduler.queue.planner import Planner
 
@@ -41,6 +42,11 @@ class Roster:
         nest = self.nests[job.terms.parent]
         job.record = job.record or to_record(job.allocation, nest.planner.resources.cluster)
         return nest.in_top_terms(job.record)
+
+    def owners_of(self, job: Job) -> tuple[Owner, ...]:
+        """Of the instances that it is in or owns, outermost first."""
+        nest = self.nests.get(job.id) or self.nests.get(job.terms.parent)
+        return nest.lineage() if nest else ()
 
     def add(self, job: Job) -> None:
         """It is not yet in any line."""

@@ -104,4 +104,5 @@ class Launcher:
             copy=job.copy,
             url=self._url,
             token=self._tokens.issue(job),
+            owners=self._roster.owners_of(job),
         )

@@ -16,7 +16,7 @@ from skerry.scheduler.fleet.member import Part
 from skerry.scheduler.match.allocation import Allocation, Grant, Slot
 from skerry.scheduler.node import layout, rendezvous
 from skerry.scheduler.node.accounts import account
-from skerry.scheduler.node.interface import Host, Launch, PartKey, Share
+from skerry.scheduler.node.interface import Host, Launch, Owner, PartKey, Share
 from skerry.scheduler.node.ranks import task_ranks
 
 Order = dict[str, Any]
@@ -71,6 +71,11 @@ def write(part: Part) -> Order:
         "user": (launch.uid, account(launch.uid)[0]),
         "copy": launch.copy,
         "is_leased": launch.is_leased,
+        "owners": [
+            (owner.job, owner.attempt, held.memory, held.exclusive)
+            for owner in launch.owners
+            if (held := owner.grants.get(grant.rank))
+        ],
         "token": launch.token,
         "duration": launch.jobspec.duration,
         "kept_limit": part.kept_limit,
@@ -110,6 +115,10 @@ def read(
         token=order["token"],
         share=share and Share(**share | {"crews": crews}),
         is_leased=order["is_leased"],
+        owners=tuple(
+            Owner(job, attempt, {key.rank: Grant(key.rank, 0, memory=size, exclusive=is_whole)})
+            for job, attempt, size, is_whole in order["owners"]
+        ),
     )
 
 

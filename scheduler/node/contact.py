@@ -41,6 +41,7 @@ class Introduction(NamedTuple):
     doubts: bool  # whether others may have started too
     abilities: protocol.Abilities
     revision: int
+    has_instances: bool  # whether it holds the cgroup of one
 
     def claim_to(self, parts: Iterable[protocol.Key]) -> tuple[bool, bool]:
         """The greatest claim is that of the shepherd that should be asked about them."""
@@ -143,9 +144,9 @@ async def _introduction(
     for kind, *details in json.loads(line):
         if kind == "opened":
             keys, doubts, abilities, *more = details
-            running, former = more or (keys, "")  # from revision 2 on
+            running, former, nests = more or (keys, "", False)  # from revision 2 on
             parts, running = (frozenset(map(tuple, each)) for each in (keys, running))
-            return Introduction(pid, parts, running, former, doubts, abilities, revision)
+            return Introduction(pid, parts, running, former, doubts, abilities, revision, nests)
     return await _introduction(reader, pid, revision)
 
 

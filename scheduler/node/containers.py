@@ -18,7 +18,7 @@ from skerry.jobspec.errors import SkerryError
 from skerry.jobspec.model import Container
 from skerry.scheduler.node import containers_control as control
 from skerry.scheduler.node import containers_runtimes as runtimes
-from skerry.scheduler.node import rendezvous
+from skerry.scheduler.node import rendezvous, victims
 from skerry.scheduler.node.accounts import account
 from skerry.scheduler.node.containers_gpus import gpu_access
 from skerry.scheduler.node.devices import devices_of
@@ -81,6 +81,9 @@ class Containers:
         devices = devices_of(task, grant, inventory)
         access = gpu_access(runtime, devices, inventory, self._dri if self._real else None)
         granted = inventory.cpus_of(grant.cores)
+        claims = victims.claims_of(launch, node)
+        shared = victims.shared_limits(claims, sum(inventory.numa_memory))
+        memory = grant.memory or (shared[-1].memory if shared else 0)
         # Job ids repeat between daemons, but the end of a temporary directory's name does not.
         name = f"skerry-{jobid.encode(launch.job)}-{task['rank']}-{plan['tmpdir'][-8:]}"
         return runtimes.Box(
@@ -92,7 +95,8 @@ class Containers:
             variables=task["variables"] | access.variables,
             gpu_options=access.options,
             cpus=idset.encode(sorted(task["cpus"] or granted)) if self._real else "",
-            memory=grant.memory // len(plan["tasks"]) if self._real else 0,
+            memory=memory // len(plan["tasks"]) if self._real else 0,
+            oom_score=plan.get("bounds", {}).get("oom_score"),
             rlimits=plan.get("rlimits", []),
             has_stdin=task["stdin"] is not None,
         )

@@ -28,6 +28,7 @@ class Box(NamedTuple):
     gpu_options: list[str]
     cpus: str  # empty: any
     memory: int  # bytes; 0: any
+    oom_score: int | None
     rlimits: list[tuple[str, int]]
     has_stdin: bool
 
@@ -36,7 +37,8 @@ def docker(box: Box) -> list[str]:
     """Docker's engine starts the container as root, so it inherits nothing of the job's."""
     group, *others = _groups(box.uid)
     user = [f"--user={box.uid}:{group}", *(f"--group-add={other}" for other in others)]
-    return [*_common(box), *_limits(box), *user]
+    score = [f"--oom-score-adj={box.oom_score}"] if (box.oom_score or 0) > 0 else []
+    return [*_common(box), *_limits(box), *score, *user]
 
 
 def podman(box: Box) -> list[str]:

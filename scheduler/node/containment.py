@@ -6,10 +6,12 @@ import re
 from functools import cached_property
 from pathlib import Path
 
+from skerry.jobspec import jobid
 from skerry.scheduler.discovery.inventory import Inventory
 from skerry.scheduler.match.allocation import Grant
+from skerry.scheduler.node import victims
 from skerry.scheduler.node.devices import Device, devices_in
-from skerry.scheduler.node.interface import Enforcement
+from skerry.scheduler.node.interface import Enforcement, Launch
 from skerry.scheduler.node.layout import whole
 from skerry.scheduler.node.shepherd.protocol import Abilities, Bounds
 
@@ -25,7 +27,7 @@ class Enforcer:
         self._abilities = abilities
         self._able = {kind for kind, (able, _) in abilities.items() if able}
         self._root = root
-        self._known: dict[tuple[int, Grant], tuple[Inventory, Bounds | None]] = {}
+        self._known: dict[object, tuple[Inventory, Bounds | None]] = {}
 
     def describe(self, inventory: Inventory | None) -> Enforcement:
         found = dict(self._abilities)
@@ -40,21 +42,23 @@ class Enforcer:
             for kind in ("cpus", "memory", "gpus")
         }
 
-    def bounds(self, grant: Grant, inventory: Inventory) -> Bounds | None:
+    def bounds(self, launch: Launch, node: int) -> Bounds | None:
         """They must not be changed. None if the part needs no cgroup."""
-        key = id(inventory), grant  # the inventory is held, so its id cannot pass to another
+        grant, inventory = launch.allocation.grants[node], launch.hosts[node].inventory
+        claims = victims.claims_of(launch, node)
+        key = id(inventory), grant, claims  # the inventory is held, so its id stays its own
         if key not in self._known:
             if len(self._known) >= _REMEMBERED:
                 self._known.clear()
-            self._known[key] = inventory, self._bounds(grant, inventory)
+            self._known[key] = inventory, self._bounds(grant, inventory, claims)
         return self._known[key][1]
 
-    def _bounds(self, grant: Grant, inventory: Inventory) -> Bounds | None:
+    def _bounds(self, grant: Grant, inventory: Inventory, claims: victims.Claims) -> Bounds | None:
         bounds: Bounds = {}
         if "cpus" in self._able and grant.cores:
             bounds["cpus"] = inventory.cpus_of(grant.cores)
-        if "memory" in self._able and grant.memory:
-            bounds["memory"] = grant.memory
+        if "memory" in self._able:
+            bounds |= _memory_bounds(claims, sum(inventory.numa_memory))
         if "gpus" in self._able and self._has_gpus(inventory) and not self._obstacle(inventory):
             held = devices_in(whole(grant), inventory)
             bounds["gpus"] = self._hidden([one for one in held if one.gpu.vendor == "nvidia"])
@@ -108,3 +112,12 @@ class Enforcer:
             return os.major((self._root / name).stat().st_rdev)
         except OSError:
             return 0
+
+
+def _memory_bounds(claims: victims.Claims, node_memory: int) -> Bounds:
+    bounds: Bounds = {"oom_score": victims.oom_score(claims, node_memory)}
+    if shared := victims.shared_limits(claims, node_memory):
+        bounds["instances"] = [(jobid.encode(one.owner), one.attempt, one.memory) for one in shared]
+    if claims[-1].memory and claims[-1] not in shared:
+        bounds["memory"] = claims[-1].memory
+    return bounds

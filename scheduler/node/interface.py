@@ -5,12 +5,12 @@ answered by exactly one `PartEnded`, after any `PartStarted` and `PartFailed`. R
 after a reconnection until `forget` is called, so the receiver must ignore repeats.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol, TypedDict
 
 from skerry.jobspec.model import Jobspec
 from skerry.scheduler.discovery.inventory import Inventory
-from skerry.scheduler.match.allocation import Allocation, Slot
+from skerry.scheduler.match.allocation import Allocation, Grant, Slot
 
 
 class PartKey(NamedTuple):
@@ -36,6 +36,14 @@ class Share(NamedTuple):
     meeting: Sequence[Any] | None  # see rendezvous.py
 
 
+class Owner(NamedTuple):
+    """A job that owns a nested instance."""
+
+    job: int
+    attempt: int
+    grants: Mapping[int, Grant]  # by rank; a node needs only their `memory` and `exclusive`
+
+
 class Launch(NamedTuple):
     """Whatever is added here must also reach agents: see fleet/orders.py."""
 
@@ -50,6 +58,7 @@ class Launch(NamedTuple):
     token: str
     share: Share | None = None  # if so, the allocation and the hosts are that node's alone
     is_leased: bool = False  # whether it is frozen while its node is out of touch with the daemon
+    owners: tuple[Owner, ...] = ()  # of the instances that it is in or owns, outermost first
 
 
 class Usage(NamedTuple):

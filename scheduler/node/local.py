@@ -18,7 +18,7 @@ from pathlib import Path
 
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.discovery.inventory import Inventory
-from skerry.scheduler.node import truncation
+from skerry.scheduler.node import truncation, victims
 from skerry.scheduler.node.accounts import other_user
 from skerry.scheduler.node.client import Client
 from skerry.scheduler.node.contact import BusyError, Place, connect
@@ -110,6 +110,7 @@ class LocalRunner:
                 journal.lay_out(self._directory(len(self._clients)))
                 await self._add_client().open()
             self._current = [client for client in self._clients if not client.is_outdated]
+            self._current.sort(key=lambda client: not client.introduction.has_instances)
             if self._contains:
                 enforcer = Enforcer(self._current[0].introduction.abilities, self._device_root)
                 self._settings = self._settings._replace(enforcer=enforcer)
@@ -310,12 +311,19 @@ class LocalRunner:
         return client
 
     def _client_for(self, launch: Launch) -> Client:
-        if self._most_shepherds > 1 and self._is_rushed():
+        if self._most_shepherds > 1 and not self._shares_limit(launch) and self._is_rushed():
             grant = launch.allocation.grants[0]
             client = self._current[(grant.rank + grant.cores.bit_length()) % len(self._current)]
             if client.is_connected:
                 return client
         return self._current[0]
+
+    def _shares_limit(self, launch: Launch) -> bool:
+        """An instance's cgroup is one shepherd's, so all such jobs go to the first."""
+        if not (launch.owners and self._contains):
+            return False
+        node_memory = sum(launch.hosts[0].inventory.numa_memory)
+        return bool(victims.shared_limits(victims.claims_of(launch, 0), node_memory))
 
     def _is_rushed(self) -> bool:
         self._tally += 1

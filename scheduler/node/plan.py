@@ -78,8 +78,7 @@ class _Job:
         self.cwd = working_directory(launch.jobspec, launch.uid)
         enforcer = settings.enforcer
         self.bounds = [
-            enforcer.bounds(grant, host.inventory) if enforcer else None
-            for grant, host in zip(launch.allocation.grants, launch.hosts, strict=True)
+            enforcer.bounds(launch, node) if enforcer else None for node in range(len(launch.hosts))
         ]
         hiding = [bounds is not None and "gpus" in bounds for bounds in self.bounds]
         self.meeting: rendezvous.Meeting | None = None

@@ -18,6 +18,7 @@ from . import hierarchies, libc, processes, systemd
 from .failure import SHORTAGES, LaunchError
 from .group import Group
 from .hierarchies import UNIFIED, Hierarchy
+from .memory import Guard
 from .processes import now
 from .protocol import Abilities, Bounds, encode
 
@@ -34,6 +35,8 @@ _CLOSING_SECONDS = 2.0
 class Cgroups:
     def __init__(self, directory: Path) -> None:
         self.spawns_directly = False  # into a v2 cgroup
+        self.guard = Guard()
+        self.instances: set[str] = set()  # their cgroups
         self._record = directory / "cgroups"
         self._by_kind: dict[str, Hierarchy] = {}
         self._abilities: Abilities = {}
@@ -57,7 +60,7 @@ class Cgroups:
                 self._abilities, self._by_kind, self._bases = {}, {}, []
                 raise
             if "memory" in self._by_kind:
-                _become_killable()
+                self.guard.open(self._by_kind["memory"])
         return self._abilities
 
     def take(self, bounds: Bounds) -> Group:
@@ -66,7 +69,7 @@ class Cgroups:
             if spare[0].exists():
                 return spare[0]
             self._discard(spare[0])
-        for kind in bounds:
+        for kind in _CONTROLLERS.keys() & bounds:
             if kind not in self._by_kind:
                 raise LaunchError(f"its {kind} cannot be contained: {self.open()[kind][1]}")
         if not self._is_recorded:
@@ -84,9 +87,11 @@ class Cgroups:
         if self._bases and not os.access(self._record, os.F_OK):
             self._record_bases()
 
-    def give_back(self, group: Group, age: float, failed: bool) -> None:
-        # What one job left in a tmpfs must not count against the next one's limit.
-        if failed or group.limit or age > _REUSABLE_SECONDS or repr(group.bounds) in self._spares:
+    def give_back(self, group: Group, age: float, was_stopped: bool) -> None:
+        # What one job left in a tmpfs must not count against the next one's limit, nor may a kill
+        # that nobody has looked for.
+        is_spoilt = was_stopped or group.limit or age > _REUSABLE_SECONDS
+        if is_spoilt or repr(group.bounds) in self._spares:
             self._discard(group)
         else:
             self._spares[repr(group.bounds)] = group, now()
@@ -97,7 +102,7 @@ class Cgroups:
 
     @property
     def is_tidy(self) -> bool:
-        return not (self._spares or self._doomed or self._leftovers)
+        return not (self._spares or self._doomed or self._leftovers or self.instances)
 
     def tidy(self, spare_seconds: float = _SPARE_SECONDS) -> None:
         for bounds, (group, since) in list(self._spares.items()):
@@ -107,7 +112,11 @@ class Cgroups:
         for directory in [*self._doomed, *map(str, self._leftovers)]:
             _kill_all(directory)
         self._doomed = [one for one in self._doomed if not hierarchies.remove_tree(one)]
+        for directory in sorted(self.instances, reverse=True):  # the inner ones first
+            with contextlib.suppress(OSError):  # A part's cgroup is still inside.
+                os.rmdir(directory)  # noqa: PTH106
         self._leftovers = [base for base in self._leftovers if not hierarchies.remove(base)]
+        self.instances = {one for one in self.instances if os.access(one, os.F_OK)}
 
     def close(self) -> None:
         # One whose record was lost may be another daemon's, so nothing is killed there.
@@ -205,6 +214,7 @@ class Cgroups:
 
     def _create(self, by_kind: dict[str, Hierarchy], bounds: Bounds) -> Group:
         group = Group(f"job-{next(self._numbers)}", by_kind, bounds)
+        self.instances.update(one.directory for one in group.instances)
         try:
             group.create()
         except (OSError, LaunchError):
@@ -250,11 +260,3 @@ def _kill_all(directory: str) -> None:
     for process in found:
         if process.pid in still_there:
             processes.send(process, signal.SIGKILL)
-
-
-def _become_killable() -> None:
-    """Tasks inherit this, and one that the kernel may not kill would hang at its memory limit."""
-    setting = Path("/proc/self/oom_score_adj")
-    with contextlib.suppress(OSError):
-        if int(setting.read_text()) == -1000:
-            setting.write_text("-999")

@@ -1,6 +1,8 @@
-"""One part's cgroup: a directory of the same name in each hierarchy that it needs."""
+"""One part's cgroup: a directory of the same name in each hierarchy that it needs.
 
-import contextlib
+Where memory is counted, it lies inside the cgroups of its instances.
+"""
+
 import errno
 import os
 import re
@@ -10,6 +12,7 @@ from pathlib import Path
 from . import device_filter
 from .failure import unusable_cpus
 from .hierarchies import Hierarchy, pids_below, write
+from .memory import MemoryCgroup
 from .protocol import Bounds
 
 _WILDCARD = re.compile(r"^c (\*|\d+(?=:\*)):\S+ [rw]\w*$", re.MULTILINE)
@@ -24,16 +27,27 @@ class Group:
             kind: one for kind, one in by_kind.items() if kind in bounds or kind == "memory"
         }
         self.directories = {one: f"{one.base}/{name}" for one in self._by_kind.values()}
+        self.instances: tuple[MemoryCgroup, ...] = ()
+        self._memory = None
+        if hierarchy := by_kind.get("memory"):
+            parent = str(hierarchy.base)
+            for owner, attempt, _ in bounds.get("instances", ()):
+                parent = f"{parent}/instance-{owner}-{attempt}"
+                self.instances += (MemoryCgroup(parent, hierarchy.unified),)
+            self.directories[hierarchy] = f"{parent}/{name}"
+            self._memory = MemoryCgroup(f"{parent}/{name}", hierarchy.unified)
         self.unified = next((path for one, path in self.directories.items() if one.unified), "")
 
     def create(self) -> None:
         """Raises OSError, or LaunchError for CPUs that cannot be had."""
+        for cgroup, _, limit in self._instances():
+            self._open_instance(cgroup, limit)
         for directory in self.directories.values():
             os.mkdir(directory)  # noqa: PTH102
         if "cpus" in self.bounds:
             self._confine(self.bounds["cpus"])
-        if self.limit:
-            self._cap_memory()
+        if self._memory and self.limit:
+            self._memory.cap(self.limit)
         if "gpus" in self.bounds:
             self._deny([(major, one) for major, minors in self.bounds["gpus"] for one in minors])
 
@@ -54,35 +68,52 @@ class Group:
     def pids(self) -> set[int]:
         return set().union(*map(pids_below, self.directories.values()))
 
+    @property
+    def is_limited(self) -> bool:
+        return bool(self.limit or self.instances)
+
     def resident(self) -> int | None:
-        """The bytes that its processes have in memory, each page once, and no file cache."""
-        if "memory" not in self._by_kind:
-            return None
-        counts = self._counts("memory.stat")
-        names = "anon", "file_mapped", "total_rss", "total_mapped_file"  # v2's, and v1's
-        return sum(counts.get(name, 0) for name in names)
+        return self._memory.resident() if self._memory else None
 
     def out_of_memory(self) -> tuple[str, int] | None:
-        """A note and the peak, if the kernel has killed any of its processes for want of memory."""
-        if not self.limit or not self._has_oom_kills():
-            return None
-        unified = self._by_kind["memory"].unified
-        peak_file = "memory.peak" if unified else "memory.max_usage_in_bytes"
-        peak = int(self._read(peak_file) or self.limit)  # v2 tells it since Linux 5.19
-        numbers = f"it had used {_in_words(peak)} of the {_in_words(self.limit)} that it asked for"
-        if peak < 0.9 * self.limit:
-            return f"the node ran out of memory when {numbers}", peak
-        return f"ran out of memory: {numbers}, and needed more", peak
+        """If the kernel has killed any of its processes for want of memory, why.
 
-    def _has_oom_kills(self) -> bool:
-        """Not counting those at the limit of a cgroup that the job has made for itself."""
-        if not self._by_kind["memory"].unified:
-            return bool(self._counts("memory.oom_control").get("oom_kill"))
-        below = self._counts("memory.events")
-        if not below.get("oom_kill"):
-            return False
-        own = self._counts("memory.events.local") or below  # they were one before Linux 5.2
-        return bool(own["oom_kill"] or own["oom"])
+        With that comes its peak if it met its own limit, and so had no file cache left; else 0.
+        """
+        if not (self._memory and self._memory.has_oom_kills()):
+            return None
+        peak = self._memory.peak()
+        asked = f"of the {_in_words(self.limit)} that it asked for"
+        if self.limit and self._memory.has_run_out():
+            peak = peak or self.limit
+            return (
+                f"ran out of memory: it had used {_in_words(peak)} {asked}, and needed more",
+                peak,
+            )
+        peak = peak or self._memory.resident()
+        used = f"its own processes had used up to {_in_words(peak)} {asked if self.limit else ''}"
+        for cgroup, owner, limit in reversed(self._instances()):
+            if cgroup.has_run_out():
+                whole = f"the instance of {owner} needed more than its {_in_words(limit)}"
+                return f"ran out of memory: {whole}; {used.strip()}", 0
+        advice = "" if self.is_limited else "and a job without --mem is the first to be killed"
+        return f"the node ran out of memory; {used}{advice}".strip(), 0
+
+    def _instances(self) -> list[tuple[MemoryCgroup, str, int]]:
+        pairs = zip(self.instances, self.bounds.get("instances", ()), strict=False)
+        return [(cgroup, owner, limit) for cgroup, (owner, _, limit) in pairs]
+
+    def _open_instance(self, cgroup: MemoryCgroup, limit: int) -> None:
+        try:
+            os.mkdir(cgroup.directory)  # noqa: PTH102
+        except FileExistsError:
+            return
+        try:
+            cgroup.cap(limit)
+            self._by_kind["memory"].hand_on(cgroup.directory)
+        except OSError:
+            os.rmdir(cgroup.directory)  # noqa: PTH106
+            raise
 
     def _place(self, kind: str) -> tuple[Hierarchy, Path]:
         hierarchy = self._by_kind[kind]
@@ -103,18 +134,6 @@ class Group:
             write(directory / "cpuset.mems", nodes)
         write(directory / "cpuset.cpus", ",".join(map(str, cpus)))
 
-    def _cap_memory(self) -> None:
-        hierarchy, directory = self._place("memory")
-        if hierarchy.unified:
-            write(directory / "memory.max", self.limit)
-            swap = directory / "memory.swap.max", 0
-        else:
-            write(directory / "memory.limit_in_bytes", self.limit)
-            write(directory / "memory.swappiness", 0)
-            swap = directory / "memory.memsw.limit_in_bytes", self.limit
-        with contextlib.suppress(FileNotFoundError):  # the kernel does not count swap
-            write(*swap)
-
     def _deny(self, devices: list[tuple[int, int]]) -> None:
         hierarchy, directory = self._place("gpus")
         if hierarchy.unified:
@@ -130,15 +149,6 @@ class Group:
         with (directory / "devices.deny").open("wb", buffering=0) as rules:
             for device in devices:
                 rules.write(b"c %d:%d rwm" % device)
-
-    def _read(self, name: str) -> str:
-        try:
-            return (self._place("memory")[1] / name).read_text()
-        except OSError:
-            return ""
-
-    def _counts(self, name: str) -> dict[str, int]:
-        return {key: int(count) for key, count in re.findall(r"(\w+) (\d+)", self._read(name))}
 
 
 def _ids(text: str) -> Iterable[int]:

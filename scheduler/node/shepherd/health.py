@@ -7,13 +7,12 @@ the daemon asks, and is fit again once it has passed a trial.
 import contextlib
 import errno
 import os
-import re
 import tempfile
 from collections import Counter
 from collections.abc import Sized
 from pathlib import Path
 
-from . import descriptors, hierarchies, tmpdir
+from . import descriptors, hierarchies, memory, tmpdir
 from .failure import SHORTAGES
 from .home import Home
 from .journal import write_all
@@ -132,7 +131,7 @@ class Health:
             _check_room(self.temporary)
         except OSError as error:
             return f"it cannot write to {self.temporary}: {error.strerror}"
-        if self._parts and _available_memory() < _LEAST_MEMORY:
+        if self._parts and memory.available() < _LEAST_MEMORY:
             return in_words(errno.ENOMEM)
         return None
 
@@ -191,13 +190,6 @@ def _check_room(directory: Path, size: int = 0, files: int = 0, *, for_root: boo
         disk.f_files and 0 <= disk.f_favail < _LEAST_FILES + files
     ):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
-
-def _available_memory() -> int:
-    with contextlib.suppress(OSError):
-        if found := re.search(rb"MemAvailable: +(\d+)", Path("/proc/meminfo").read_bytes()):
-            return int(found[1]) << 10
-    return _LEAST_MEMORY
 
 
 def _try_descriptors() -> None:

@@ -70,9 +70,17 @@ class Hierarchy:
             if wanted := " ".join(f"+{name}" for name in self.controllers):
                 with keeping_affinity(self.own):
                     self._hand_down(wanted)
-                write(self.base / "cgroup.subtree_control", wanted)
+                self.hand_on(self.base)
             if (self.own / REST).exists():
                 self.way_home = f"{self.own}/{REST}/{self.door}"
+
+    def hand_on(self, directory: str | Path) -> None:
+        """Makes a cgroup of ours fit to hold others."""
+        if self.unified:
+            wanted = " ".join(f"+{name}" for name in self.controllers)
+            write(f"{directory}/cgroup.subtree_control", wanted)
+        else:  # Before Linux 5.11, its limit might not count its children.
+            write(f"{directory}/memory.use_hierarchy", 1)
 
     def _hand_down(self, controllers: str) -> None:
         is_root = not (self.own / "cgroup.type").exists()  # which may hold processes

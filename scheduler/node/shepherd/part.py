@@ -138,13 +138,17 @@ class Part:
         wanted = limits.sort_out(plan.get("rlimits", ()), self.tag)
         self._outcome.notes += wanted.notes
         self._has_harsh_limits = bool(wanted.harsh)
+        group, guard = self.group, owner.cgroups.guard
+        score = guard.score_for(group.bounds.get("oom_score") if group else None)
         own_limits = limits.apply(wanted.borrowed)
         try:
-            if not wanted.harsh and starter.is_quick(plan, owner.mounts):
-                starter.start_here(plan, streams, self.group, owner.cgroups.spawns_directly, tell)
+            is_quick = not wanted.harsh and starter.is_quick(plan, owner.mounts)
+            if is_quick and starter.is_safe(plan, group, guard):
+                with guard.lending(score):
+                    starter.start_here(plan, streams, group, owner.cgroups.spawns_directly, tell)
             else:
                 self._mailbox = Mailbox()
-                pid = starter.fork_starter(plan, streams, self.group, wanted.harsh, self._mailbox)
+                pid = starter.fork_starter(plan, streams, group, score, wanted.harsh, self._mailbox)
                 self.starter = self._watch(pid)
         finally:
             limits.apply(own_limits)
@@ -198,7 +202,7 @@ class Part:
         if not code or has_exhausted_it:
             return None
         is_limited = bool(
-            "user" in self._plan or self._has_harsh_limits or (self.group and self.group.limit)
+            "user" in self._plan or self._has_harsh_limits or (self.group and self.group.is_limited)
         )
         return self._owner.health.blame(
             self.key[0], self._plan, code, by_starter=by_starter, is_limited=is_limited
@@ -356,6 +360,7 @@ class Part:
 
     def _finish(self) -> None:
         if not self._drained:
+            self.check_memory()  # for a process that outlived the tasks
             self._drained = True
             self.alarms.clear()
             if self.pmi:
@@ -368,7 +373,7 @@ class Part:
             return
         self.alarms.clear()  # they refer back to the part
         if self.group:
-            self._owner.cgroups.give_back(self.group, now() - self.began, self._failed)
+            self._owner.cgroups.give_back(self.group, now() - self.began, bool(self.stop_signal))
         if self._mailbox:
             self._mailbox.close()
         if self.leash:

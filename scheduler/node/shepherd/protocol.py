@@ -4,7 +4,8 @@
               ["busy", pid]                      instead, while that daemon is connected
     daemon    ["settle", directory, lineage, temporary directory]
               ["open", whether to contain]
-    shepherd  ["opened", keys, doubt, abilities, running keys, its former state directory]
+    shepherd  ["opened", keys, doubt, abilities, running keys, its former state directory,
+               whether it holds the cgroup of an instance]
                                                  doubt: whether other parts may have started too
     daemon    ["launch", key, plan]              a plan that is a string says why it cannot run
               ["adopt", key, plan or null]       repeats a part's reports, or starts or loses it
@@ -58,6 +59,9 @@ class Bounds(TypedDict, total=False):
     cpus: list[int]
     memory: int  # bytes
     gpus: list[tuple[int, list[int]]]  # the character devices that it may not open: major, minors
+    # It shares their memory with their other parts: owner, attempt and bytes, outermost first.
+    instances: list[tuple[str, int, int]]
+    oom_score: int  # see victims.py
 
 
 class Sink(TypedDict):

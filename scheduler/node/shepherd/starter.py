@@ -10,7 +10,7 @@ from functools import lru_cache
 from itertools import takewhile
 from pathlib import Path
 
-from . import limits, relay, spawn, users
+from . import limits, memory, relay, spawn, users
 from .aftermath import WITNESS
 from .descriptors import FEW_TASKS
 from .failure import as_event
@@ -21,21 +21,24 @@ from .protocol import Plan, TaskPlan
 from .spawn import Tell
 from .streams import Streams
 
-# The shepherd steps into a job's cgroup for a moment, and must not be there when memory runs out.
-_ROOMY = 256 << 20
-
 
 def is_quick(plan: Plan, mounts: Mounts) -> bool:
     if "files" in plan or "user" in plan or len(plan["tasks"]) > FEW_TASKS:
-        return False
-    memory = plan["bounds"].get("memory") if "bounds" in plan else None
-    if memory and (memory < _ROOMY or len(plan["tasks"]) > 1):
         return False
     cwd = plan["cwd"]
     return mounts.is_local(cwd) and all(
         _has_plain_streams(task, cwd, mounts) and _has_local_program(task, plan, mounts)
         for task in plan["tasks"]
     )
+
+
+def is_safe(plan: Plan, group: Group | None, guard: memory.Guard) -> bool:
+    """Whether memory cannot run out while the shepherd is there to be killed for it."""
+    if not group or "oom_score" not in group.bounds:
+        return True
+    if group.is_limited and (len(plan["tasks"]) > 1 or 0 < group.limit < memory.ROOMY):
+        return False
+    return guard.is_roomy(group.instances)
 
 
 def _has_plain_streams(task: TaskPlan, cwd: str, mounts: Mounts) -> bool:
@@ -97,13 +100,19 @@ def _all_share_its_cpus(plan: Plan, group: Group) -> bool:
 
 
 def fork_starter(
-    plan: Plan, streams: Streams, group: Group | None, harsh: limits.Limits, mailbox: Mailbox
+    plan: Plan,
+    streams: Streams,
+    group: Group | None,
+    oom_score: int | None,
+    harsh: limits.Limits,
+    mailbox: Mailbox,
 ) -> int:
     def work() -> None:
         os.setsid()
         streams.take_channels()  # the shepherd carries those
         task_limits = _make_room_for_streams(len(plan["tasks"])) | harsh
         try:
+            memory.set_score(oom_score)
             if group:
                 group.enter()
             if "user" in plan:

@@ -130,9 +130,8 @@ class Supervisor:
                 self._is_attended = True
                 keys, doubt = list({*self.parts, *self._journal.records}), bool(self._journal.doubt)
                 abilities = self.cgroups.open() if contain else {}
-                self.outbox.append(
-                    ["opened", keys, doubt, abilities, list(self.parts), self._former]
-                )
+                details = list(self.parts), self._former, bool(self.cgroups.instances)
+                self.outbox.append(["opened", keys, doubt, abilities, *details])
             case ["inspect", number, jobs]:
                 live = []
                 with contextlib.suppress(OSError):
