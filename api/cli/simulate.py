@@ -94,6 +94,8 @@ def run(args: argparse.Namespace) -> int:
         source, recorded = _simulation_input.trace_from(args, progress)
         origin, cluster = _simulation_input.cluster_for(recorded, settings, args)
         trace = recorded.at_load(args.load).with_limits(args.time_limits)
+        if settings.rules.queues or settings.rules.user_caps:
+            trace = trace.noting("the config file's queues and caps are not replayed")
         schedules = list(_replays(trace, cluster, settings, args, progress))
     study = Study(source, trace, args.load, args.time_limits, origin, cluster, schedules)
     try:

@@ -81,7 +81,7 @@ def read(
         )
     if request_of is None:
         trace = trace.noting("a listing has no jobspecs, so each job asks for what it was given")
-    return trace
+    return trace.noting("dependencies, groups, holds, retries and preemption are not replayed")
 
 
 def _entry(job: _Job, request_of: Callable[[str], Request] | None) -> TracedJob | Skipped:

@@ -84,6 +84,13 @@ def test_a_config_file_describes_the_cluster(replay, tmp_path):
     assert starts(replay(swf((0, 10, 6, 10), (0, 10, 1, 10)), "--config", "site.toml")) == [0, 10]
 
 
+def test_rules_that_are_not_replayed_are_named(simulate, tmp_path):
+    (tmp_path / "site.toml").write_text('[caps."*"]\njobs = 1\n')
+    (tmp_path / "trace.swf").write_text(swf((0, 10, 1, 10)))
+    study = simulate("trace.swf", "--topology", GPU_NODE, "--config", "site.toml")
+    assert study["trace"]["notes"] == ["the config file's queues and caps are not replayed"]
+
+
 def test_a_job_that_can_never_fit_is_counted_and_holds_up_nobody(replay):
     result = replay(swf((0, 10, 5, 10), (1, 10, 4, 10)), policy="fcfs")
     (skipped,) = result["skipped"]
