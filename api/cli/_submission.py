@@ -10,7 +10,7 @@ from skerry.api.cli import _arguments, _job_options
 from skerry.api.client import Client, Json
 from skerry.api.text import say
 from skerry.jobspec import idset
-from skerry.jobspec.errors import FormatError
+from skerry.jobspec.errors import FormatError, JobspecError
 
 _MAX_COPIES = 100_000  # what the daemon takes in one call
 _COPY_NUMBER = re.compile(r"(?<!\{)\{cc\}")  # not inside a {{tag}} of an output template
@@ -48,10 +48,12 @@ class Submission(NamedTuple):
         from skerry.jobspec.parse import parse  # slow to load, and the daemon does this otherwise
 
         parsed = [parse(jobspec) for jobspec in self.jobspecs]
-        for fault in dict.fromkeys(f for each in parsed for f in each.warnings + each.unsupported):
+        for fault in dict.fromkeys(fault for each in parsed for fault in each.warnings):
             say(f"warning: {fault}")
         for each in parsed * (len(self.copies or parsed) // len(parsed)):
             print(json.dumps(each.document, indent=2 if self.is_single else None))
+        if refused := next((each.unsupported for each in parsed if each.unsupported), None):
+            raise JobspecError(refused)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

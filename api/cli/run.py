@@ -1,10 +1,14 @@
 """Submit a job, stay with it until it ends, and stand in for it: output, signals, exit code."""
 
 import argparse
+import fcntl
+import os
 import signal
+import stat
+import termios
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 
 from skerry.api.cli import _job_text, _submission
@@ -35,8 +39,32 @@ def run_submission(args: argparse.Namespace, submission: Submission, explain: bo
     # Set before submitting, so that no signal can leave a job behind.
     interrupted = _catch_signals()
     ids = submission.send(client)
-    with _canceling(client, ids, interrupted):
+    with _canceling(client, ids, interrupted), _telling_of_stdin(args):
         return max(attach(client, job_id, explain) for job_id in ids)
+
+
+@contextmanager
+def _telling_of_stdin(args: argparse.Namespace) -> Iterator[None]:
+    """Input that is there from the start is told of at once, and any other at the end."""
+
+    def tell() -> bool:
+        if is_meant := args.input is None and _has_unread_stdin():
+            say("warning: the job does not get this command's stdin; give it a file with --input")
+        return is_meant
+
+    is_told = tell()
+    yield
+    if not is_told:
+        tell()
+
+
+def _has_unread_stdin() -> bool:
+    with suppress(OSError):
+        about = os.fstat(0)
+        if stat.S_ISREG(about.st_mode):  # One that is partly read is that of the caller's loop.
+            return about.st_size > 0 and os.lseek(0, 0, os.SEEK_CUR) == 0
+        return stat.S_ISFIFO(about.st_mode) and any(fcntl.ioctl(0, termios.FIONREAD, bytes(4)))
+    return False
 
 
 def _catch_signals() -> threading.Event:
