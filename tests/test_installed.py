@@ -1,12 +1,13 @@
 """Skerry as a user gets it: installed from the wheel that pip builds from a git URL."""
 
 import os
+import subprocess
 
 import pytest
 
 from tests.api.shapes import PRINT_GPUS
 from tests.daemon import EXAMPLES, GPU_NODE
-from tests.installs import SOURCES, Installs, site_packages
+from tests.installs import SOURCES, Installs, new_environment, site_packages
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -32,3 +33,37 @@ def test_the_wheel_is_whole_and_runs_the_main_job(serve, installs):
 
     assert daemon.cli("run", "-c20", "-g4", "sh", "-c", PRINT_GPUS).stdout == "0,1,2,3\n"
     assert daemon.cli("validate", EXAMPLES / "jobspecs/ddcmd.yaml").returncode == 0
+
+
+def test_pythons_settings_reach_the_job_and_break_none_of_skerrys_programs(installs, tmp_path):
+    site = tmp_path / "site"
+    site.mkdir()
+    for module in "enum", "json", "orjson", "pynvml", "sitecustomize":
+        (site / f"{module}.py").write_text("raise SystemExit('built for another Python')")
+    given = {"PYTHONPATH": str(site), "PYTHONHOME": "/no/such/python", "PYTHONINSPECT": "1"}
+    given["BASH_FUNC_module%%"] = "() { echo 'two\nlines'; }"
+    script = tmp_path / "script"
+    script.write_text("#!/bin/bash\nskerry run env -0")
+    skerry = installs.alone() / "bin/skerry"
+    (tmp_path / "link").symlink_to(skerry)
+    both = f"{skerry} discover >&2 && {skerry} logs -f $({skerry} batch script)"
+
+    done = subprocess.run(
+        [tmp_path / "link", "start", "--", "bash", "-c", both],
+        env=given | {"PATH": os.defpath},
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+    )
+
+    assert (done.returncode, "another Python" in done.stderr) == (0, False), done.stderr
+    seen = dict(entry.split("=", 1) for entry in done.stdout.split("\0")[:-1])
+    assert "echo 'two\nlines'" in seen["BASH_FUNC_module%%"]  # bash lays it out anew
+    assert all(seen[name] == given[name] for name in given if name.startswith("PYTHON"))
+    assert not seen.keys() & {"LC_CTYPE", "SKERRY_ODD_VARIABLES"}
+
+
+def test_the_command_starts_from_a_directory_that_no_first_line_could_name(installs, tmp_path):
+    home = new_environment(tmp_path / "a b's", "--no-deps", installs.wheel())
+    shown = subprocess.check_output([home / "bin/skerry", "--version"], env={"PYTHONHOME": "/no"})
+    assert shown.startswith(b"skerry ")

@@ -13,6 +13,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
+from skerry.api.cli._startup import restore_environment
 from skerry.api.text import say
 from skerry.jobspec.errors import SkerryError
 from skerry.jobspec.wording import likely, quote, suggestion
@@ -121,6 +122,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def guarded(command: Callable[[], int]) -> int:
     """Runs it, and turns whatever it raises into one line and an exit code."""
+    restore_environment()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a job's name may be in any script
     try:

@@ -4,7 +4,6 @@ import os
 import pwd
 import select
 import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -19,7 +18,7 @@ from skerry.api.start.launchers import without_launcher
 from skerry.jobspec import idset
 from skerry.jobspec.build import build
 from skerry.jobspec.errors import SkerryError
-from skerry.scheduler import state_dir
+from skerry.scheduler import interpreter, state_dir
 
 _START_SECONDS = 60.0
 _JOB_SECONDS = 20.0
@@ -94,7 +93,7 @@ def _instance(settings: Settings) -> Iterator[tuple[str, str]]:
         waiting = ["/bin/sh", "-c", 'echo "$SKERRY_URL"; read _ || true']
         with log.open("wb") as output:
             process = subprocess.Popen(
-                [sys.executable, "-Pm", "skerry.api.cli", "start", *options, "--", *waiting],
+                [*interpreter.running("skerry.api.cli"), "start", *options, "--", *waiting],
                 # Like `serve`, it must take no notice of an allocation around it.
                 env=without_launcher(os.environ) | {"XDG_RUNTIME_DIR": home},
                 stdin=subprocess.PIPE,

@@ -2,13 +2,12 @@
 
 import json
 import re
-import sys
 from collections import Counter
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from skerry.jobspec.idset import mask_ids
+from skerry.scheduler import interpreter
 from skerry.scheduler.discovery import causes, links, mig
 from skerry.scheduler.discovery.hardware import (
     Card,
@@ -22,7 +21,6 @@ from skerry.scheduler.discovery.inventory import Gpu
 
 Report = dict[str, Any]
 
-_PROBE = Path(__file__).with_name("nvml_probe.py")
 _RUNS = 2  # one more after a GPU that hangs, for the GPUs behind it
 _NO_PERMISSION, _DRIVER_NOT_LOADED, _LIBRARY_NOT_FOUND, _GPU_IS_LOST = 4, 9, 12, 15
 _PROHIBITED, EXCLUSIVE_PROCESS = 2, 3
@@ -67,7 +65,7 @@ def _probe(host: Host) -> tuple[Report, list[Report]]:
     header: Report = {}
     reports: list[Report] = []
     for _ in range(_RUNS):
-        outcome = host.run([sys.executable, "-P", str(_PROBE), str(len(reports))])
+        outcome = host.run([*interpreter.running(f"{__package__}.nvml_probe"), str(len(reports))])
         lines = [json.loads(line) for line in outcome.output.split(b"\n")[:-1]]
         silence: Report = {"error": None, "message": f"NVML {outcome.failure or 'gave no answer'}"}
         header = header or (lines[0] if lines else silence)

@@ -10,14 +10,17 @@ import os
 import posixpath
 import shlex
 import stat
-import sys
 from functools import cache
-from pathlib import Path
 
+from skerry.scheduler import interpreter
 from skerry.scheduler.node.interface import Launch
 from skerry.scheduler.node.shepherd.protocol import Plan
 
 _SKERRY_DIRECTORY, _FLUX_DIRECTORY = "/.skerry-bin", "/.skerry-flux-bin"
+# As in api/cli/skerry: dash drops variables with such names as BASH_FUNC_module%%.
+_SAVING = """SKERRY_ODD_VARIABLES=$(exec 2>/dev/null
+    LC_ALL=C command -p grep -azv '^[A-Za-z_][A-Za-z0-9_]*=' /proc/$$/environ | command -p base64)
+export SKERRY_ODD_VARIABLES"""
 
 
 def amend(plan: Plan, launch: Launch, _node: int) -> None:
@@ -56,8 +59,5 @@ def _add(plan: Plan, directory: str, command: str) -> str:
 @cache
 def _launcher(command: str) -> str:
     package = "flux" if command == "flux" else "cli"
-    # -I keeps the job's directory and PYTHONPATH out, so say where this package is installed.
-    site = str(Path(__file__).parents[3])
-    program = f"import sys; sys.path.append({site!a}); from skerry.api.{package} import main; "
-    argv = [sys.executable, "-I", "-c", f"{program}sys.exit(main())"]
-    return base64.b64encode(os.fsencode(f'#!/bin/sh\nexec {shlex.join(argv)} "$@"\n')).decode()
+    python = shlex.join(interpreter.running(f"skerry.api.{package}", in_a_job=True))
+    return base64.b64encode(os.fsencode(f'#!/bin/sh\n{_SAVING}\nexec {python} "$@"\n')).decode()

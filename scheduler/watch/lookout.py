@@ -3,10 +3,10 @@
 import asyncio
 import contextlib
 import json
-import sys
 from collections.abc import Callable, Collection
 
 from skerry.jobspec.errors import SkerryError
+from skerry.scheduler import interpreter
 from skerry.scheduler.discovery.host import Host, failure_of
 from skerry.scheduler.discovery.nvml import Report
 
@@ -59,7 +59,7 @@ class Lookout:
     async def _start(self) -> asyncio.subprocess.Process:
         if self._probe and self._probe.returncode is None:  # More would only pile up behind it.
             raise BlindError(f"process {self._probe.pid} is stuck in the driver")
-        command = [sys.executable, "-P", "-m", f"{__package__}.probe", str(self._timeout / 4)]
+        command = [*interpreter.running(f"{__package__}.probe"), str(self._timeout / 4)]
         try:
             self._probe = await asyncio.create_subprocess_exec(
                 *command,

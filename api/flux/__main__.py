@@ -1,0 +1,5 @@
+import sys
+
+from skerry.api.flux import main
+
+sys.exit(main())

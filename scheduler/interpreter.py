@@ -1,0 +1,19 @@
+"""Starts Skerry's own Python programs."""
+
+import sys
+from pathlib import Path
+
+
+def running(module: str, *, in_a_job: bool = False) -> list[str]:
+    """A command that heeds PYTHONPATH, PYTHONHOME and the like only if this process does.
+
+    It looks last where this process looks, since Skerry may have been found through one of them.
+    """
+    ours = sys.path if sys.flags.safe_path else sys.path[1:]
+    places = list(dict.fromkeys([str(Path(__file__).parents[2]), *ours]))
+    program = (
+        f"import runpy, sys; sys.path += {places!a}; "
+        f"runpy.run_module({module!a}, run_name='__main__', alter_sys=True)"
+    )
+    flags = "-I" if in_a_job else "-EP" if sys.flags.ignore_environment else "-P"
+    return [sys.executable, flags, "-c", program]
