@@ -59,7 +59,7 @@ class Worker:
         self._has_changed = asyncio.Event()
 
     async def open(self) -> None:
-        await self._runner.open(self._hear)
+        await self._runner.open(self._hear, waits=True)
         for key in self._runner.inherited():
             self.parts[key] = _Part()
             self._runner.adopt([key], None, None)

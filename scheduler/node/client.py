@@ -12,7 +12,13 @@ from typing import Any
 import orjson
 
 from skerry.jobspec.errors import SkerryError
-from skerry.scheduler.node.contact import Connection, Introduction, Place, reach_shepherd
+from skerry.scheduler.node.contact import (
+    Connection,
+    Introduction,
+    Place,
+    reach_shepherd,
+    silence_of,
+)
 from skerry.scheduler.node.interface import (
     PartAtBarrier,
     PartEnded,
@@ -60,7 +66,7 @@ class Client:
         self.introduction: Introduction
         self.is_outdated = False  # it keeps its jobs, but would not understand every new plan
         self.trouble: str | None = None  # why it can start nothing
-        self._place = place
+        self.place = place
         self._report, self._on_trouble = report, on_trouble
         self._silence = 0  # intervals since a check that is still unanswered was sent
         self._loop = loop
@@ -77,8 +83,8 @@ class Client:
     def is_connected(self) -> bool:
         return self._writer is not None
 
-    async def open(self, connection: Connection | None = None) -> None:
-        reader = self._resume(connection or await reach_shepherd(self._place))
+    async def open(self, connection: Connection) -> None:
+        reader = self._resume(connection)
         self._tasks = list(map(asyncio.create_task, (self._listen(reader), self._keep_watch())))
 
     def launch(self, key: PartKey, plan: Plan | str) -> None:
@@ -195,12 +201,15 @@ class Client:
     async def _reconnect(self) -> Connection:
         while True:
             try:
-                return await reach_shepherd(self._place)
+                return await reach_shepherd(self.place, lambda pid: self._lack(silence_of(pid)))
             except (SkerryError, OSError) as error:
-                self._set_trouble(f"it has no shepherd: {str(error).splitlines()[-1]}")
-                for key in [key for key, part in self.parts.items() if not part.sent]:
-                    self._refuse(key)
+                self._lack(f"it has no shepherd: {str(error).splitlines()[-1]}")
                 await asyncio.sleep(_RETRY_SECONDS)
+
+    def _lack(self, why: str) -> None:
+        self._set_trouble(why)
+        for key in [key for key, part in self.parts.items() if not part.sent]:
+            self._refuse(key)
 
     async def _keep_watch(self) -> None:
         while True:
@@ -212,10 +221,7 @@ class Client:
                 continue
             self._silence += 1
             if self._silence == _SILENT_CHECKS + 1:
-                self._set_trouble(
-                    f"its shepherd, process {self.introduction.pid}, does not answer; it may be "
-                    "stopped, or its disk may hang"
-                )
+                self._set_trouble(silence_of(self.introduction.pid))
                 await self._take_back_launches()
 
     def _check(self) -> None:
@@ -225,7 +231,7 @@ class Client:
     async def _take_back_launches(self) -> None:
         """The last check has expired, so what is not in the journal by now will never start."""
         writer = self._writer
-        reading = asyncio.to_thread(journal.begun_by, self.introduction.pid, self._place.directory)
+        reading = asyncio.to_thread(journal.begun_by, self.introduction.pid, self.place.directory)
         with contextlib.suppress(OSError, ValueError):
             begun = await asyncio.wait_for(reading, _RETRY_SECONDS)
             for key, part in list(self.parts.items()) if self._writer is writer else ():

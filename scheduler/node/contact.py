@@ -9,18 +9,19 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 from skerry.jobspec.errors import SkerryError
-from skerry.scheduler.node.shepherd import names, protocol
+from skerry.scheduler.node.shepherd import names, protocol, tmpdir
 
 log = logging.getLogger(__name__)
 
 # Imported under its bare name, so that nothing else of Skerry is loaded.
 _BOOT = "import sys; sys.path.append(sys.argv.pop(1)); from shepherd.main import main; main()"
 _PATIENCE = 30.0  # seconds
+_SILENCE = 10.0  # after which a shepherd is said not to answer
 _LONGEST_LINE = 1 << 28  # an introduction names every part
 
 
@@ -49,6 +50,7 @@ class Introduction(NamedTuple):
 
 
 Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter, Introduction]
+OnSilence = Callable[[int], None]  # gets the shepherd's pid
 
 
 class ShepherdError(SkerryError):
@@ -63,12 +65,16 @@ class BusyError(ShepherdError):
         self.pid = pid
 
 
-async def reach_shepherd(place: Place) -> Connection:
+def silence_of(pid: int) -> str:
+    return f"its shepherd, process {pid}, does not answer; it may be stopped, or its disk may hang"
+
+
+async def reach_shepherd(place: Place, on_silence: OnSilence) -> Connection:
+    connection = await _find(place, on_silence)
     deadline = time.monotonic() + _PATIENCE
-    connection = await _find(place)
     while not connection and time.monotonic() < deadline:
         await asyncio.to_thread(_start, place.directory, place.runtime_dir)
-        connection = await _find(place)
+        connection = await _find(place, on_silence)
         if not connection:
             await asyncio.sleep(0.1)  # one that is about to exit still holds the lock
     if not connection:
@@ -81,13 +87,13 @@ async def reach_shepherd(place: Place) -> Connection:
     return connection
 
 
-async def _find(place: Place) -> Connection | None:
+async def _find(place: Place, on_silence: OnSilence) -> Connection | None:
     for address in names.among(names.listening(), names.of_directory(place.directory)):
-        if connection := await connect(address, place):
+        if connection := await connect(address, place, on_silence):
             return connection
     for address in _address(place.directory).get("sockets", ()):
         try:
-            if connection := await connect(address, place):
+            if connection := await connect(address, place, on_silence):
                 return connection
         except BusyError:  # The directory is a copy, and needs a shepherd of its own.
             break
@@ -101,8 +107,11 @@ def _address(directory: Path) -> dict[str, list[str]]:
         return {}
 
 
-async def connect(address: str, place: Place) -> Connection | None:
-    """The shepherd there moves to the place. Raises BusyError if it serves another."""
+async def connect(address: str, place: Place, on_silence: OnSilence) -> Connection | None:
+    """The shepherd there moves to the place. Raises BusyError if it serves another.
+
+    One that does not answer is awaited for ever: it may have jobs, so no other must take its place.
+    """
     peer = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
     # Anyone may take a shepherd's name, and launches hold users' secrets.
     if peer.connect_ex(address) or protocol.peer_uid(peer) != os.geteuid():
@@ -111,17 +120,16 @@ async def connect(address: str, place: Place) -> Connection | None:
     pid = protocol.peer_pid(peer)
     reader, writer = await asyncio.open_unix_connection(sock=peer, limit=_LONGEST_LINE)
     introduction = None
+    alarm = asyncio.get_running_loop().call_later(_SILENCE, on_silence, pid)
     try:
         if (revision := await _greeting(reader, place)) is not None:
-            settle = ["settle", str(place.directory), place.lineage, tempfile.gettempdir()]
+            temporary = tempfile.gettempdir()
+            mark = tmpdir.mark(temporary, place.directory.parent)
+            settle = ["settle", str(place.directory), place.lineage, temporary, mark]
             writer.write(protocol.encode([settle, ["open", place.contains]]))
             introduction = await _introduction(reader, pid, revision)
-    except TimeoutError:  # It may have jobs, so no other must take its place.
-        raise ShepherdError(
-            f"the shepherd (process {pid}) does not answer; if it is stopped, send it SIGCONT, "
-            "or else end it and its jobs"
-        ) from None
     finally:
+        alarm.cancel()
         if not introduction:
             writer.close()
     return introduction and (reader, writer, introduction)
@@ -129,7 +137,7 @@ async def connect(address: str, place: Place) -> Connection | None:
 
 async def _read_line(reader: asyncio.StreamReader) -> bytes:
     try:
-        line = await asyncio.wait_for(reader.readline(), _PATIENCE)
+        line = await reader.readline()
     except ConnectionError:
         return b""
     return line if line.endswith(b"\n") else b""

@@ -14,14 +14,16 @@ import logging
 import os
 import time
 from collections.abc import Callable, Collection, Coroutine, Sequence
+from functools import partial, wraps
 from pathlib import Path
+from typing import Concatenate, ParamSpec
 
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.discovery.inventory import Inventory
 from skerry.scheduler.node import truncation, victims
 from skerry.scheduler.node.accounts import other_user
 from skerry.scheduler.node.client import Client
-from skerry.scheduler.node.contact import BusyError, Place, connect
+from skerry.scheduler.node.contact import BusyError, Place, connect, reach_shepherd, silence_of
 from skerry.scheduler.node.containment import Enforcer
 from skerry.scheduler.node.interface import (
     Containment,
@@ -50,6 +52,22 @@ _TWIN_SECONDS = 1.0
 _RUSH, _RUSH_SECONDS = 50, 0.5  # so many launches in so short a time call for them all
 
 Deliver = Callable[[PartKey, Plan | str], None]
+_P = ParamSpec("_P")
+
+
+def _once_open(
+    method: Callable[Concatenate["LocalRunner", _P], None],
+) -> Callable[Concatenate["LocalRunner", _P], None]:
+    """Until every shepherd has said what it has, nobody knows which of them to tell."""
+
+    @wraps(method)
+    def call(self: "LocalRunner", /, *args: _P.args, **kwargs: _P.kwargs) -> None:
+        if self._backlog is None:
+            method(self, *args, **kwargs)
+        else:
+            self._backlog.append(partial(method, self, *args, **kwargs))
+
+    return call
 
 
 class LocalRunner:
@@ -95,26 +113,23 @@ class LocalRunner:
         self._rush_ends = self._tally_began = 0.0
         self._tally = 0
         self._lease_ends: float | None = None
+        self._obstacle: str | None = None  # to its opening
+        self._backlog: list[Callable[[], None]] | None = None
 
-    async def open(self, report: Callable[[Report], None]) -> None:
+    async def open(self, report: Callable[[Report], None], *, waits: bool = False) -> None:
+        """Unless it `waits`, a shepherd that does not answer is left to be the node's trouble."""
         self._report = report
         self._loop = asyncio.get_running_loop()
-        listening = names.listening()
-        known = [n for n in range(_MOST_DIRECTORIES) if _is_in_use(self._directory(n), listening)]
+        self._is_silent = self._loop.create_future()
+        opening = self._start_chore(self._open())
         try:
-            for _ in range(max(known, default=0) + 1):
-                await self._add_client().open()
-            await self._take_in_kin()
-            self._bring_output_over()
-            if all(client.is_outdated for client in self._clients):
-                journal.lay_out(self._directory(len(self._clients)))
-                await self._add_client().open()
-            self._current = [client for client in self._clients if not client.is_outdated]
-            self._current.sort(key=lambda client: not client.introduction.has_instances)
-            if self._contains:
-                enforcer = Enforcer(self._current[0].introduction.abilities, self._device_root)
-                self._settings = self._settings._replace(enforcer=enforcer)
-            self._check_containment()
+            await asyncio.wait([opening, self._is_silent], return_when=asyncio.FIRST_COMPLETED)
+            if opening.done() or waits:
+                await opening
+                self._set_obstacle(None)
+            else:
+                self._backlog = []
+                self._start_chore(self._catch_up(opening))
         except BaseException:
             await self.close()
             raise
@@ -122,6 +137,8 @@ class LocalRunner:
     @property
     def trouble(self) -> str | None:
         """Why the node can start nothing. It may be shown to anyone."""
+        if self._obstacle:
+            return self._obstacle
         if self._twins:
             return (
                 f"process {min(self._twins.values())} runs jobs on this machine from the same "
@@ -135,9 +152,11 @@ class LocalRunner:
             )
         return next((client.trouble for client in self._clients if client.trouble), None)
 
+    @_once_open
     def launch(self, launch: Launch) -> None:
         self._plan(launch, keys_of(launch), self._client_for(launch).launch)
 
+    @_once_open
     def adopt(self, parts: Sequence[PartKey], launch: Launch | None, started: float | None) -> None:
         # A job's parts are with one shepherd. If none knows them, any that has doubts must say so.
         client = self._client_with(parts)
@@ -155,6 +174,7 @@ class LocalRunner:
         """The parts that the shepherds had when they were opened."""
         return [PartKey(*key) for client in self._clients for key in client.introduction.parts]
 
+    @_once_open
     def adopted(self) -> None:
         for client in filter(lambda client: client.is_connected, self._clients):
             unclaimed = map(PartKey._make, client.introduction.running - client.parts.keys())
@@ -172,6 +192,7 @@ class LocalRunner:
             self.strangers.update(strangers)
             self._on_trouble()
 
+    @_once_open
     def clear(self) -> None:
         """On an admin's word, ends the strangers and gives up on containers that will not go."""
         for key in self.strangers:
@@ -185,21 +206,25 @@ class LocalRunner:
         for client in self._clients:
             client.renew_lease(until)
 
+    @_once_open
     def stop(self, part: PartKey) -> None:
         if deliver := self._unplanned.pop(part, None):
             deliver(part, "it was stopped while its hostfile was being read")
         for client in self._clients:
             client.stop(part)
 
+    @_once_open
     def kill(self, part: PartKey, kind: str, note: str) -> None:
         """Fails the part, with no grace. One that a shepherd of an older release has runs on."""
         for client in self._clients:
             client.kill(part, kind, note)
 
+    @_once_open
     def forget(self, part: PartKey) -> None:
         for client in self._clients:
             client.forget(part)
 
+    @_once_open
     def pass_barrier(self, part: PartKey, number: int, pairs: dict[str, str]) -> None:
         for client in self._clients:
             client.pass_barrier(part, number, pairs)
@@ -233,6 +258,8 @@ class LocalRunner:
     def enforcement(self) -> Enforcement:
         if enforcer := self._settings.enforcer:
             return enforcer.describe(self._inventory)
+        if self._contains:
+            return unenforced("its shepherd has not answered yet")
         off = self._containment == "off"
         return unenforced("containment is off" if off else "a rehearsal is not contained")
 
@@ -243,6 +270,47 @@ class LocalRunner:
             await asyncio.wait(self._chores)
         for client in self._clients:
             await client.close()
+
+    async def _open(self) -> None:
+        listening = names.listening()
+        known = [n for n in range(_MOST_DIRECTORIES) if _is_in_use(self._directory(n), listening)]
+        for _ in range(max(known, default=0) + 1):
+            await self._reach(self._add_client())
+        await self._take_in_kin()
+        self._bring_output_over()
+        if all(client.is_outdated for client in self._clients):
+            journal.lay_out(self._directory(len(self._clients)))
+            await self._reach(self._add_client())
+        self._current = [client for client in self._clients if not client.is_outdated]
+        self._current.sort(key=lambda client: not client.introduction.has_instances)
+        if self._contains:
+            enforcer = Enforcer(self._current[0].introduction.abilities, self._device_root)
+            self._settings = self._settings._replace(enforcer=enforcer)
+        self._check_containment()
+
+    async def _reach(self, client: Client) -> None:
+        await client.open(await reach_shepherd(client.place, self._on_silence))
+
+    def _on_silence(self, pid: int) -> None:
+        self._set_obstacle(silence_of(pid))
+        if not self._is_silent.done():
+            self._is_silent.set_result(None)
+
+    def _set_obstacle(self, why: str | None) -> None:
+        if why != self._obstacle:
+            self._obstacle = why
+            self._on_trouble()
+
+    async def _catch_up(self, opening: asyncio.Task[None]) -> None:
+        try:
+            await opening
+        except (SkerryError, OSError) as error:
+            self._set_obstacle(f"{error}; mend that, and restart the daemon")
+            return
+        backlog, self._backlog = self._backlog, None
+        for call in backlog or ():
+            call()
+        self._set_obstacle(None)
 
     def _check_containment(self) -> None:
         lacking = [
@@ -266,7 +334,7 @@ class LocalRunner:
     async def _take_in_kin(self) -> None:
         for address in names.among(names.listening(), names.of_lineage(self.lineage)):
             try:
-                if connection := await connect(address, self._next_place()):
+                if connection := await connect(address, self._next_place(), self._on_silence):
                     await self._add_client().open(connection)
             except BusyError as error:
                 if error.pid != os.getpid() and self._settings.pinned:
@@ -339,16 +407,17 @@ class LocalRunner:
     async def _reinforce(self, clients: list[Client]) -> None:
         try:
             for client in clients:
-                journal.lay_out(self._directory(self._clients.index(client)))
+                journal.lay_out(client.place.directory)
                 client.adopted()
-                await client.open()
+                await client.open(await reach_shepherd(client.place, lambda _: None))
         except (SkerryError, OSError) as error:
             log.warning("cannot start another shepherd: %s", error)
 
-    def _start_chore(self, work: Coroutine[None, None, None]) -> None:
+    def _start_chore(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
         chore = self._loop.create_task(work)
         self._chores.add(chore)
         chore.add_done_callback(self._chores.discard)
+        return chore
 
     def _plan_for_adoption(self, launch: Launch, parts: Sequence[PartKey], client: Client) -> None:
         # `adopted` follows at once. It would kill a part that runs, and dispel the doubt.

@@ -1,7 +1,6 @@
 """Turns a launch into a plan for each node, so that the shepherd has nothing left to decide."""
 
 import base64
-import os
 import tempfile
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -15,6 +14,7 @@ from skerry.scheduler.node.accounts import other_user, working_directory
 from skerry.scheduler.node.containment import Enforcer
 from skerry.scheduler.node.interface import Launch, PartKey, Share
 from skerry.scheduler.node.seating import Seat, Seating, node_seats
+from skerry.scheduler.node.shepherd import tmpdir
 from skerry.scheduler.node.shepherd.protocol import Plan, Sink, TaskPlan
 from skerry.scheduler.node.shepherd.streams import OUTPUTS
 
@@ -146,7 +146,7 @@ class _Part:
         self._shell = job.launch.jobspec.shell
         self._grant = job.launch.allocation.grants[node]
         self._host = job.launch.hosts[node]
-        self._tmpdir = f"{tempfile.gettempdir()}/skerry-job-{os.urandom(8).hex()}"
+        self._tmpdir = tmpdir.new_name(tempfile.gettempdir(), job.settings.state_dir)
 
     def plan(self) -> Plan:
         seats, entries = self._job.seats[self._node], self._job.launch.jobspec.tasks

@@ -198,6 +198,25 @@ def test_an_agent_with_a_full_disk_leaves_the_queue_to_others_until_it_has_room(
         sick.until("up")
 
 
+def test_a_daemon_starts_beside_a_frozen_shepherd_and_catches_up_with_it(tmp_path):
+    with closing(Daemon(tmp_path, REHEARSE).start()) as daemon:
+        script = f"echo $$; {waiting_for(tmp_path / 'go')}"
+        kept, canceled = (daemon.submit(shell(script)) for _ in range(2))
+        eventually(lambda: daemon.stdout(kept) and daemon.stdout(canceled))
+        os.kill(shepherd := daemon.shepherd(), signal.SIGSTOP)
+        try:
+            daemon.restart()
+            assert f"its shepherd, process {shepherd}, does not answer" in why_down(daemon)
+            late = daemon.submit(shell("true"))
+            daemon.cancel(canceled)
+            assert daemon.job(late)["state"] == "SCHED"
+        finally:
+            os.kill(shepherd, signal.SIGCONT)
+        assert [daemon.wait(job)["result"] for job in (canceled, late)] == ["CANCELED", "COMPLETED"]
+        (tmp_path / "go").touch()
+        assert (daemon.wait(kept)["result"], len(daemon.stdout(kept).split())) == ("COMPLETED", 1)
+
+
 def test_a_frozen_shepherd_shows_and_what_it_has_not_begun_goes_back_to_the_queue(tmp_path):
     with closing(Daemon(tmp_path, REHEARSE).start()) as daemon:
         running = daemon.submit(shell(f"echo $$; {waiting_for(tmp_path / 'go')}"))

@@ -11,7 +11,6 @@ from tests.chaos.workload import FOR_EVER
 
 _CLOCK_SLACK = 0.01
 _LEAST_SILENCE = NODE_GRACE + NODE_TIMEOUT / 2  # It counts from the last ping.
-_REWRITING_SECONDS = 2.0  # A shepherd starts jobs before it notices that its files are gone.
 _LOSSES = "lost", "node_lost"
 
 
@@ -280,14 +279,8 @@ def nothing_crashes(case, evidence):
         yield from (f"a log of {machine} has an {e}" for e in re.findall("internal error.*", log))
 
 
-def nothing_left(case, evidence):
-    """Only a shepherd and its files know of its directories, so one of them must survive."""
+def nothing_left(_, evidence):
     yield from (f"{thing} is left" for thing in evidence.left)
-    for machine, litter in evidence.litter.items():
-        deaths = case.blows("tasks", {machine}, 0, inf)
-        spans = [(one.began - _REWRITING_SECONDS, felt) for one, felt in deaths]
-        if not any(case.blows("record", {machine}, *span) for span in spans):
-            yield from (f"{directory} is left" for directory in litter)
     for kind in "cores", "gpus":
         count = evidence.resources["totals"][kind]
         if count["free"] != count["total"]:

@@ -67,7 +67,6 @@ class Evidence:
     machines: dict[str, str]  # by node
     exits: dict[str, list]  # by machine
     left: list[str]
-    litter: dict[str, list[str]]  # directories and cgroups, by machine
     logs: dict[str, str]
 
 
@@ -223,8 +222,7 @@ def _gather(machines, client, work, blows, nodes):
         *(client.acknowledged, client.cancels, client.replays, client.looks, client.steps),
         *(list(client.outages), jobs, grants, resources, nodes),
         {machine.name: machine.exits for machine in machines},
-        left,
-        {machine.name: list(map(str, machine.litter())) for machine in machines},
+        [*left, *(str(path) for machine in machines for path in machine.litter())],
         {machine.name: machine.logs() for machine in machines},
     )
 

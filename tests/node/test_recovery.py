@@ -14,7 +14,6 @@ import pytest
 from skerry.scheduler.node.contact import ShepherdError
 from skerry.scheduler.node.interface import PartEnded, PartKey
 from skerry.scheduler.node.shepherd.journal import COMPACT_AFTER, Journal, lay_out
-from skerry.scheduler.node.shepherd.tmpdir import Spares
 from tests.node.rig import grant, is_alive, job, keys, machine
 
 FAMILY = "echo $$; (env -i setsid sleep 100 & echo $!); exec sleep 100"
@@ -199,14 +198,29 @@ def test_a_daemons_last_words_are_obeyed_although_the_next_is_already_calling(no
     assert node.wait(launch).status == signal.SIGTERM
 
 
-def test_a_spare_directory_is_removed_however_soon_its_shepherd_was_killed(tmp_path):
-    (tmp_path / "job").mkdir()
-    assert Spares(Journal(tmp_path).record_spares, "").take_back(str(tmp_path / "job"))
-    assert len(list(tmp_path.glob("skerry-spare-*"))) == 1
+def test_a_dead_shepherds_directories_go_without_its_files_and_a_living_ones_stay(node):
+    littering = "cd $SKERRY_JOB_TMPDIR; mkdir a; touch a/b; chmod 0 a; pwd; exec sleep 100"
+    (kept,) = node.start(survivor := job(littering))
+    node.close()
+    lay_out(node.state / "shepherd-2")
+    node.open([again(survivor)])
+    assert len(node.shepherds) == 2
+    node.runner._current.reverse()  # so that the second gets the launches
+    node.start(doomed := job(littering))
+    node.run(job("true"))  # which leaves a spare
+    scratch = Path(kept).parent
+    assert len(list(scratch.iterdir())) == 3
+    node.close()
+    os.kill(dead := node.shepherds[1], signal.SIGKILL)
+    node.until(lambda: not is_alive(dead))
+    shutil.rmtree(node.state / "shepherd-2")
+    lay_out(node.state / "shepherd-2")
 
-    successor = Journal(tmp_path)
-    Spares(successor.record_spares, successor.spares)
-    assert not list(tmp_path.glob("skerry-spare-*"))
+    node.open([again(survivor), again(doomed, 1.0)])
+
+    assert node.wait(doomed).failure.type == "lost"
+    node.until(lambda: list(scratch.iterdir()) == [Path(kept)])
+    assert Path(kept, "a").exists()
 
 
 def test_no_job_runs_twice_or_goes_unanswered_while_shepherds_are_killed(node):

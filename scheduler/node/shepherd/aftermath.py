@@ -84,7 +84,7 @@ class Aftermath:
                 os.killpg(pid, signal.SIGKILL)
 
     def start_removal(
-        self, directory: str, spares: tmpdir.Spares | None, warn: Callable[[str], None]
+        self, directory: str, spares: tmpdir.Directories | None, warn: Callable[[str], None]
     ) -> bool:
         gone = spares.take_back(directory) if spares else tmpdir.remove_if_empty(directory)
         if gone:
@@ -115,6 +115,14 @@ def _run(command: Command) -> None:
         os.execvpe(command["argv"][0], command["argv"], command["environment"])
     except (OSError, LaunchError):
         os._exit(127)
+
+
+def remove_all(directories: list[str]) -> None:
+    """For a fork, as it may take long."""
+    for directory in directories:
+        if not tmpdir.remove_if_empty(directory):
+            os.waitpid(fork(partial(_remove, directory)), 0)
+            tmpdir.remove_if_empty(directory)
 
 
 def _remove(directory: str) -> None:

@@ -118,12 +118,15 @@ class Cgroups:
         self._leftovers = [base for base in self._leftovers if not hierarchies.remove(base)]
         self.instances = {one for one in self.instances if os.access(one, os.F_OK)}
 
-    def close(self) -> None:
-        # One whose record was lost may be another daemon's, so nothing is killed there.
+    def sweep(self) -> None:
+        """Removes dead shepherds' that are empty. With no record, one may be another daemon's."""
         with contextlib.suppress(OSError):
             for base in (one for own in self._bases for one in own.parent.glob("skerry-*")):
                 if _NAME.fullmatch(base.name) and not _is_in_use(base):
                     hierarchies.remove_tree(str(base))
+
+    def close(self) -> None:
+        self.sweep()
         self._leftovers += self._bases
         deadline = now() + _CLOSING_SECONDS
         self.tidy(0)

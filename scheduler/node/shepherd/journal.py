@@ -32,7 +32,6 @@ class Journal:
         self.records: dict[Key, Message] = {}
         # Why a part with no record may have started all the same; None if it cannot have.
         self.doubt: str | None = None
-        self.spares = ""  # the prefix of temporary directories that may be left over
         self._flaw: str | None = None  # found while loading, so no record can dispel it
         self._is_anothers = False  # whether the file was that of a shepherd that still lives
         self._load()
@@ -54,11 +53,6 @@ class Journal:
     def forget(self, key: Key) -> None:
         if self.records.pop(key, None):
             self.unwritten.append(["forgotten", key])
-
-    def record_spares(self, prefix: str) -> None:
-        self.spares = prefix
-        self.unwritten.append(["spares", prefix])
-        self.flush()  # before any directory has such a name, which nobody else could find
 
     def dispel_doubt(self) -> None:
         if self.doubt:
@@ -83,7 +77,7 @@ class Journal:
 
     def compact(self) -> None:
         header = {"version": VERSION, "boot": self._boot, "doubt": self.doubt, "writer": self._me}
-        records = [header, ["spares", self.spares], *self.records.values()]
+        records = [header, *self.records.values()]
         text = b"".join(encode([record]) for record in records)
         fresh = self.path.with_suffix(".new")
         fd = os.open(fresh, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND, 0o600)
@@ -119,7 +113,7 @@ class Journal:
                 self._flaw = "the shepherd's journal was damaged"
                 print(f"{self.path}: skipped a damaged record", file=sys.stderr)
         if self._is_anothers:  # The directory is a copy, and those parts are not lost.
-            self.records, self.spares, self._flaw = {}, "", NO_RECORD
+            self.records, self._flaw = {}, NO_RECORD
         self.doubt = self._flaw or self.doubt
 
     def _replay(self, record: Any) -> None:
@@ -136,8 +130,8 @@ class Journal:
                 self.records[tuple(key)] = record
             case ["forgotten", key]:
                 self.records.pop(tuple(key), None)
-            case ["spares", str(prefix)]:
-                self.spares = prefix
+            case ["spares", _]:  # from an earlier release
+                pass
             case ["trusted"]:
                 self.doubt = None
             case _:

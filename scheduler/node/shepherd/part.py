@@ -38,7 +38,7 @@ _LAST_CHANCE = 5  # the attempt from which a job that exhausts its node is to bl
 
 
 class Owner(Protocol):
-    spares: tmpdir.Spares
+    directories: tmpdir.Directories
     mounts: Mounts
     carrier: Carrier
     cgroups: Cgroups
@@ -112,7 +112,7 @@ class Part:
         events: list[Message] = []
         streams = Streams(plan)
         try:
-            self._owner.spares.make(plan["tmpdir"])
+            self._owner.directories.make(plan["tmpdir"])
             self.tmpdir = plan["tmpdir"]
             if "bounds" in plan:
                 self.group = self._owner.cgroups.take(plan["bounds"])
@@ -157,6 +157,9 @@ class Part:
         """Kills whatever is left of a part whose fate is unknown, and then reports it lost."""
         self.inherited = True
         self.tmpdir = directory
+        if directory:  # Its cleanup command looks in there.
+            with contextlib.suppress(OSError):
+                self._owner.directories.hold(directory)
         self._aftermath.command = command
         self._lost = why
         self.kill()
@@ -403,9 +406,14 @@ class Part:
     def _removes_tmpdir(self) -> bool:
         if not self.tmpdir:
             return False
-        spares = None if self.inherited or "user" in self._plan else self._owner.spares
+        owner = self._owner
+        is_plain = not self.inherited and "user" not in self._plan
+        is_reusable = is_plain and owner.mounts.is_local(self.tmpdir.rpartition("/")[0])
+        spares = owner.directories if is_reusable else None
         if self._aftermath.start_removal(self.tmpdir, spares, self._outcome.note):
             self._watch(self._aftermath.pid)
+        elif not self._aftermath.pid:
+            owner.directories.let_go(self.tmpdir)
         return bool(self._aftermath.pid)
 
     def _look_again(self) -> None:

@@ -2,7 +2,7 @@
 
     shepherd  ["hello", VERSION, REVISION]       first, and alone on its line
               ["busy", pid]                      instead, while that daemon is connected
-    daemon    ["settle", directory, lineage, temporary directory]
+    daemon    ["settle", directory, lineage, temporary directory, the mark in its names]
               ["open", whether to contain]
     shepherd  ["opened", keys, doubt, abilities, running keys, its former state directory,
                whether it holds the cgroup of an instance]

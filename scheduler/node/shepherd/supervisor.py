@@ -6,14 +6,16 @@ import signal
 import time
 from collections import ChainMap, deque
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from . import descriptors, processes
-from .aftermath import command_in
+from .aftermath import command_in, remove_all
 from .carrier import Carrier
 from .cgroups import Cgroups
 from .failure import SHORTAGES, unexpected
+from .forking import fork
 from .health import Health, in_words
 from .home import Home
 from .hostfile import Reading
@@ -26,7 +28,7 @@ from .processes import Exit, now
 from .protocol import NODE_UNFIT, Key, Message, Plan
 from .strays import Census
 from .tags import Tags
-from .tmpdir import Spares
+from .tmpdir import Directories
 from .warden import Warden
 
 # Seconds for which news that frees no resources may wait for company. A short job's start and end
@@ -46,7 +48,7 @@ class Supervisor:
         self._home, self._journal = home, home.journal
         self.reserve = descriptors.Reserve()
         self.health = Health(home, self.parts)
-        self.spares = Spares(self._journal.record_spares, self._journal.spares)
+        self.directories = Directories()
         self.mounts = Mounts()
         self.carrier = Carrier()
         self.switchboard = Switchboard()
@@ -59,6 +61,8 @@ class Supervisor:
         self._is_attended = False
         self._former = ""  # the state directory that it was in
         self._told: str | None = None  # the trouble that the daemon knows of
+        self._is_swept = True  # of what dead shepherds have left without a record
+        self._sweepers: dict[int, None] = {}  # by pid
         self._readings: dict[int, Reading] = {}  # by pid
         self._children: dict[int, Part] = {}
         self._childless = True
@@ -108,6 +112,7 @@ class Supervisor:
                 for key in {*self.parts, *self._journal.records} - self._claimed:
                     self._forget(key)
                 self._unpark()
+                self._is_swept, self._next_round = False, now()
             case ["renew", until]:
                 self._renew(until)
             case ["check", until]:
@@ -124,7 +129,8 @@ class Supervisor:
 
     def _serve_node(self, message: Message) -> None:
         match message:
-            case ["settle", directory, lineage, temporary]:
+            case ["settle", directory, lineage, temporary, mark]:
+                self.directories.mark = mark
                 self._settle(Path(directory), lineage, Path(temporary))
             case ["open", contain]:
                 self._is_attended = True
@@ -242,7 +248,7 @@ class Supervisor:
         self._warden.dismiss()
         self._journal.flush()
         self._home.claim(has_jobs=False)
-        self.spares.clear()
+        self.directories.clear()
         self.cgroups.close()
 
     def watch(self, pid: int, part: Part) -> None:
@@ -282,7 +288,8 @@ class Supervisor:
             self._release_reports()
 
     def _census(self) -> Census:
-        known = ChainMap[int, Any](self._children, self._readings, {self._warden.pid: None})
+        helpers = {self._warden.pid: None, **self._sweepers}
+        known = ChainMap[int, Any](self._children, self._readings, helpers)
         return Census(self.parts.values(), known, self.cgroups.left_behind)
 
     def _make_round(self, moment: float) -> None:
@@ -292,10 +299,23 @@ class Supervisor:
                 _measure(part, census)
         if not any(part.inherited for part in self.parts.values()):  # their cleanup comes first
             self.cgroups.tidy()
+            self._sweep()
         if any(part.leash for part in self.parts.values()):  # in case it has been killed
             self._warden.hire(self._lease_ends, self._tags)
         pause = min(max(_ROUND, (time.process_time() - before) / _ROUND_SHARE), _LONGEST_ROUND)
         self._next_round = moment + pause if self.parts else math.inf
+
+    def _sweep(self) -> None:
+        if self._is_swept:
+            return
+        self.cgroups.sweep()
+        try:
+            if abandoned := self.directories.abandoned(self.health.temporary):
+                self._sweepers[fork(partial(remove_all, abandoned))] = None
+        except OSError as error:
+            if error.errno in SHORTAGES:
+                raise
+        self._is_swept = True
 
     def _live(self, jobs: list[int] | None) -> list[Message]:
         census = self._census()
@@ -400,6 +420,8 @@ class Supervisor:
                 self._guard(part, part.on_exit, pid, ended[pid])
             elif reading := self._readings.pop(pid, None):
                 self.outbox.append(reading.answer())
+            elif pid in self._sweepers:
+                del self._sweepers[pid]
             elif pid == self._warden.pid:
                 self._warden.on_exit()
                 self._next_round = now()

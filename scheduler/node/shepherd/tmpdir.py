@@ -2,15 +2,25 @@
 
 import binascii
 import contextlib
+import errno
+import fcntl
 import os
 import shutil
 import stat
-from collections.abc import Callable
+import struct
+import zlib
+from functools import cache
 from pathlib import Path
 
 from .failure import LaunchError, UnpackError
+from .journal import is_at
+from .mounts import Mounts
+from .processes import boot_id
 
 _SPARES = 64
+_F_OFD_GETLK, _F_OFD_SETLK = 36, 37
+_FLOCK = struct.Struct("hhqqi4x")
+_PRIME = 2**61 - 1
 
 
 def unpack(directory: str, files: list[tuple[str, int, str, int | None]]) -> None:
@@ -44,53 +54,108 @@ def _create(path: Path, mode: int, data: bytes) -> None:
         path.write_bytes(data)
 
 
-class Spares:
-    """Empty directories are renamed and used again: rmdir can wait milliseconds for the disk.
+@cache
+def mark(temporary: str, state: Path) -> str:
+    """In the names of a node's directories. A lock on a directory holds on one host only."""
+    host = "" if Mounts().is_local(temporary) else boot_id()
+    return f"{zlib.crc32(bytes(state) + host.encode()) >> 8:06x}"
 
-    They are named by a prefix and a number. `record` is told the prefix before it is first used.
+
+def new_name(temporary: str, state: Path) -> str:
+    return f"{temporary}/skerry-job-{mark(temporary, state)}-{os.urandom(6).hex()}"
+
+
+class Directories:
+    """Those of one shepherd.
+
+    It *holds* each by a lock on a byte of the parent that follows from the name. So the kernel
+    knows which have no living shepherd, whatever has become of the journal.
+
+    Empty ones are renamed and used again: rmdir can wait milliseconds for the disk.
     """
 
-    def __init__(self, record: Callable[[str], None], earlier_prefix: str) -> None:
-        self._record = record
-        self._prefix = ""
-        self._count = 0
-        for number in range(_SPARES if earlier_prefix else 0):
-            remove_if_empty(f"{earlier_prefix}{number}")
+    def __init__(self) -> None:
+        self.mark = ""
+        self._parents: dict[str, int] = {}
+        self._spares: list[str] = []
 
     def make(self, directory: str) -> None:
-        if self._count:
-            self._count -= 1
-            spare = f"{self._prefix}{self._count}"
-            with contextlib.suppress(OSError):
-                if _is_private(spare):
-                    os.rename(spare, directory)  # noqa: PTH104
-                    return
-                os.rmdir(spare)  # noqa: PTH106
+        self.hold(directory)
         try:
-            os.mkdir(directory, 0o700)  # noqa: PTH102
-        except FileNotFoundError:
-            make_parent(Path(directory).parent)
-            os.mkdir(directory, 0o700)  # noqa: PTH102
+            if not (self._spares and self._reuse(self._spares.pop(), directory)):
+                os.mkdir(directory, 0o700)  # noqa: PTH102
+        except OSError:
+            self.let_go(directory)
+            raise
 
     def take_back(self, directory: str) -> bool:
         """Returns whether the directory is gone, which it is unless something is in it."""
-        if not self._prefix:
-            self._prefix = f"{Path(directory).parent}/skerry-spare-{os.urandom(8).hex()}-"
-            self._record(self._prefix)
+        spare = f"{directory.rpartition('/')[0]}/skerry-spare-{self.mark}-{os.urandom(6).hex()}"
         with contextlib.suppress(OSError):
-            if self._count < _SPARES:
+            if len(self._spares) < _SPARES:
                 with os.scandir(directory) as entries:
                     if next(entries, None):
                         return False
-                os.rename(directory, f"{self._prefix}{self._count}")  # noqa: PTH104
-                self._count += 1
+                self.hold(spare)
+                os.rename(directory, spare)  # noqa: PTH104
+                self._spares.append(spare)
                 return True
+        self.let_go(spare)
         return remove_if_empty(directory)
 
     def clear(self) -> None:
-        while self._count:
-            self._count -= 1
-            remove_if_empty(f"{self._prefix}{self._count}")
+        while self._spares:
+            remove_if_empty(self._spares.pop())
+
+    def hold(self, directory: str) -> None:
+        parent, _, name = directory.rpartition("/")
+        try:
+            fcntl.fcntl(self._open(parent), _F_OFD_SETLK, _lock(fcntl.F_RDLCK, name))
+        except OSError as error:  # Where none can be held, none is taken for abandoned.
+            if error.errno not in (errno.EACCES, errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):
+                raise
+
+    def let_go(self, directory: str) -> None:
+        parent, _, name = directory.rpartition("/")
+        with contextlib.suppress(OSError, KeyError):
+            fcntl.fcntl(self._parents[parent], _F_OFD_SETLK, _lock(fcntl.F_UNLCK, name))
+
+    def abandoned(self, temporary: Path) -> list[str]:
+        """This node's that no shepherd holds. Raises OSError."""
+        ours = f"skerry-job-{self.mark}-", f"skerry-spare-{self.mark}-"
+        fd = os.open(temporary, os.O_RDONLY)  # anew, or our own locks would not show
+        try:
+            names = [name for name in os.listdir(fd) if name.startswith(ours)]  # noqa: PTH208
+            return [f"{temporary}/{name}" for name in names if not _is_held(fd, name)]
+        finally:
+            os.close(fd)
+
+    def _reuse(self, spare: str, directory: str) -> bool:
+        with contextlib.suppress(OSError):
+            if _is_private(spare):
+                os.rename(spare, directory)  # noqa: PTH104
+                self.let_go(spare)
+                return True
+        remove_if_empty(spare)
+        self.let_go(spare)
+        return False
+
+    def _open(self, parent: str) -> int:
+        if not is_at(old := self._parents.get(parent, -1), path := Path(parent)):
+            make_parent(path)
+            self._parents[parent] = os.open(path, os.O_RDONLY)
+            if old >= 0:
+                os.close(old)
+        return self._parents[parent]
+
+
+def _lock(kind: int, name: str) -> bytes:
+    return _FLOCK.pack(kind, os.SEEK_SET, int.from_bytes(os.fsencode(name)) % _PRIME, 1, 0)
+
+
+def _is_held(parent: int, name: str) -> bool:
+    found = fcntl.fcntl(parent, _F_OFD_GETLK, _lock(fcntl.F_WRLCK, name))
+    return bool(_FLOCK.unpack(found)[0] != fcntl.F_UNLCK)
 
 
 def make_parent(temporary: Path) -> None:
