@@ -55,8 +55,8 @@ class Instance:
         self._mode = _mode_of(options, site)
         settle(home.database, self._mode)
         inventory = site.cluster.nodes[0].inventory
-        uses_mps = options.mps and self._mode is Mode.REAL and not options.head
-        self._mps = Mps(home.state, home.runtime, inventory, enabled=uses_mps)
+        has_gpus = self._mode is Mode.REAL and not options.head
+        self._mps = Mps(home.state, home.runtime, inventory, is_real=has_gpus, enabled=options.mps)
         local = self._local = self._make_local_runner(home, inventory)
         self._own_ranks = range(0 if options.head else len(site.cluster.nodes))
         self._trouble: str | None = None  # of those

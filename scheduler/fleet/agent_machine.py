@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 class AgentMachine:
     def __init__(self, options: AgentOptions, node: Node, state: Path, runtime: Path) -> None:
         self._is_real = is_real = options.topology is None
-        self._mps = Mps(state, runtime, node.inventory, enabled=options.mps and is_real)
+        self._mps = Mps(state, runtime, node.inventory, is_real=is_real, enabled=options.mps)
         self.runner = LocalRunner(
             state,
             runtime,

@@ -118,9 +118,10 @@ class Client:
             self.parts[key].stopped = True
             self._send(["stop", key])
 
-    def kill(self, key: PartKey, kind: str, note: str) -> None:
+    def tell(self, key: PartKey, verb: str, *details: object) -> None:
+        """Sends what a shepherd of an older release would not know, if this one has the part."""
         if key in self.parts and not self.is_outdated:
-            self._send(["kill", key, kind, note])
+            self._send([verb, key, *details])
 
     def forget(self, key: PartKey) -> None:
         if self.parts.pop(key, None):

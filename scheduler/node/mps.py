@@ -22,6 +22,7 @@ from skerry.scheduler.discovery.inventory import MPS_CLIENTS, Inventory
 from skerry.scheduler.match.allocation import Allocation
 from skerry.scheduler.node import layout, mps_gate
 from skerry.scheduler.node.devices import Device, devices_of
+from skerry.scheduler.node.environment import set_defaults
 from skerry.scheduler.node.interface import Launch
 from skerry.scheduler.node.mps_control import PIPE_VARIABLE, PROGRAM, Control, MpsError
 from skerry.scheduler.node.shepherd.processes import boot_id
@@ -33,6 +34,7 @@ SIZE_VARIABLE = "SKERRY_GPU_MEMORY"
 NO_MPS = "/dev/null"  # as a pipe directory: nobody can listen below it
 _MEMORY_CAP = "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"
 _THREAD_CAP = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"
+_BESIDE_THE_POOL = 1 << 30  # bytes of a share for the CUDA context and the libraries
 _RECORD_VERSION = 1
 _SWEEP_EVERY = 2.0  # seconds; an idle server holds GPU memory
 _LONGEST_PARENT = 50  # bytes; a socket's whole path may have 107
@@ -40,12 +42,19 @@ _LONGEST_PARENT = 50  # bytes; a socket's whole path may have 107
 
 class Mps:
     def __init__(
-        self, state_dir: Path, runtime_dir: Path, inventory: Inventory, *, enabled: bool
+        self,
+        state_dir: Path,
+        runtime_dir: Path,
+        inventory: Inventory,
+        *,
+        is_real: bool,
+        enabled: bool,
     ) -> None:
         self._record = state_dir / "mps.json"
         self._runtime_dir = runtime_dir.absolute()
         self._nvidia = [gpu for gpu in inventory.gpus if gpu.vendor == "nvidia"]
-        self._enabled = enabled
+        self._enabled = enabled and is_real
+        self._is_watched = is_real and bool(inventory.nvidia_driver)
         self._keepers: dict[Control, asyncio.Task[None]] = {}
         self._leaving: dict[Control, asyncio.Task[None]] = {}
         self._saving = asyncio.Lock()
@@ -90,8 +99,9 @@ class Mps:
 
     def describe(self) -> dict[str, Any]:
         if not self._enabled:
-            how = "shares are advisory: start the daemon with --mps to cap them"
-            return {"enforced": False, "how": how}
+            if not self._is_watched:
+                return {"enforced": False, "how": "only real NVIDIA GPUs are watched"}
+            return {"enforced": True, "how": "a job that takes more than its share is killed"}
         if failure := next((one.failure for one in self._keepers if one.failure), None):
             return {"enforced": False, "how": f"shares fail to start: {failure}"}
         return {"enforced": True, "how": "MPS caps each share's memory and threads"}
@@ -134,6 +144,7 @@ class Mps:
             task["variables"] = task["variables"] | {
                 SIZE_VARIABLE: ",".join(map(str, sizes.values()))
             }
+            _tell_frameworks(plan, task, {one: sizes[one] for one in sizes if one.gpu.id in parts})
             nvidia = {one: size for one, size in sizes.items() if one.gpu.vendor == "nvidia"}
             if self._enabled and any(one.gpu.id in parts for one in nvidia):
                 self._cap(task, launch, nvidia)
@@ -238,6 +249,21 @@ class Mps:
         draft = self._record.with_suffix(".new")
         draft.write_text(text, "utf-8")
         draft.replace(self._record)
+
+
+def _tell_frameworks(plan: Plan, task: TaskPlan, sizes: Mapping[Device, int]) -> None:
+    """JAX and TensorFlow take most of a GPU at once. Each has one limit for all of its GPUs."""
+    pools = {one: max(size - _BESIDE_THE_POOL, size // 2) for one, size in sizes.items()}
+    fraction = min(pool / _memory(one) for one, pool in pools.items())
+    values = {
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+        "TF_FORCE_GPU_ALLOW_GROWTH": "true",
+        "TF_PER_DEVICE_MEMORY_LIMIT_MB": str(max(1, min(pools.values()) >> 20)),
+    }
+    # JAX refuses to start if it has both of its names for this.
+    if "XLA_CLIENT_MEM_FRACTION" not in plan["environments"][task["environment"]]:
+        values["XLA_PYTHON_CLIENT_MEM_FRACTION"] = f"{fraction:.6f}"
+    set_defaults(plan, task, values)
 
 
 def _check_room_beside(control: Control, uid: int, devices: Collection[Device]) -> None:

@@ -18,7 +18,9 @@ class Meter:
         self.part, self.job = part, part.job
         self.shares = shares  # bytes, by GPU
         self.devices = whole.union(shares)
+        self.killed_at = 0.0  # for going over one
         self._whole = whole
+        self._uses_mps = False  # whose server the driver books all the work to
         self._since = now
         self._seconds = self._percent_seconds = 0.0
         self._peak_memory: int | None = None
@@ -36,6 +38,11 @@ class Meter:
             return
         seconds, self._since = min(looked_at - self._since, _LONGEST_SAMPLE), looked_at
         sightings = {uuid: list(tenants.sightings[uuid].values()) for uuid in seen}
+        self._uses_mps |= any(
+            self._own(on) and any(each.is_mps_server for each in on)
+            for uuid, on in sightings.items()
+            if uuid in self.shares
+        )
         rates = [
             device.utilisation if uuid in self._whole else self._own_rate(device, sightings[uuid])
             for uuid, device in seen.items()
@@ -53,13 +60,17 @@ class Meter:
         utilisation = round(self._percent_seconds / self._seconds, 1) if self._seconds else None
         # A GPU cannot work in no memory: in some containers the driver hides all processes.
         is_hidden = utilisation and not self._peak_memory
-        return GpuUsageMeasured(self.job, utilisation, None if is_hidden else self._peak_memory)
+        return GpuUsageMeasured(
+            self.job,
+            None if self._uses_mps else utilisation,
+            None if is_hidden else self._peak_memory,
+        )
 
     def _own(self, sightings: list[Sighting]) -> list[Sighting]:
         return [each for each in sightings if each.job == self.job]
 
     def _own_rate(self, device: Device, sightings: list[Sighting]) -> float | None:
-        """On a shared GPU. The driver books the work of MPS clients to their server."""
+        """On a shared GPU."""
         rates = [each.process.utilisation for each in self._own(sightings)]
         if device.processes is None or None in rates:
             return None

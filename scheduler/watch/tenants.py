@@ -113,10 +113,12 @@ class Tenants:
                 if sighting.tries >= _TRIES and sighting.is_beside_us:
                     sighting.suspects.clear()
 
-    def memory_of(self, job: int, device: str) -> int:
-        """What is certainly the job's. It may be killed for it, so suspicion does not count."""
-        seen = self.sightings.get(device, {}).values()
-        return sum(each.process.memory or 0 for each in seen if each.owner == job)
+    def memory_on(self, device: str) -> dict[int | None, dict[int, int]]:
+        """Bytes by job, then pid. A job may be killed for them, so suspicion does not count."""
+        memory: dict[int | None, dict[int, int]] = defaultdict(dict)
+        for pid, each in self.sightings.get(device, {}).items():
+            memory[each.owner][pid] = each.process.memory or 0
+        return memory
 
     def why_busy(self, devices: Collection[str], looked_at: float) -> str | None:
         """It goes into a listing that may be open to anyone, so it names no job."""

@@ -188,7 +188,7 @@ def test_the_listing_says_what_is_enforced(node_with):
     text = node_with([gpu(0)]).get("/v1/resources", format="text").text
 
     assert re.search(r"\n  GPUs +not enforced +containment is off\n", text)
-    assert re.search(r"\n  GPU shares +not enforced +shares are advisory", text)
+    assert re.search(r"\n  GPU shares +enforced +a job that takes more than its share", text)
     assert "peer links" not in text
 
 

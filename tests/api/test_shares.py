@@ -46,7 +46,7 @@ def running_share(daemon):
     return job
 
 
-def test_without_mps_shares_are_advisory_and_no_job_can_reach_an_mps_daemon(serve, driver):
+def test_without_mps_no_job_can_reach_an_mps_daemon(serve, driver):
     daemon = serve(env=driver.environ)
 
     share = environment_of(daemon, gpu_memory="8GB")
@@ -57,8 +57,25 @@ def test_without_mps_shares_are_advisory_and_no_job_can_reach_an_mps_daemon(serv
     assert (share[PIPE], whole[PIPE], own_choice[PIPE]) == ("/dev/null", "/dev/null", "/run/mine")
     assert not {MEMORY_CAP, THREAD_CAP} & share.keys()
     assert not {MEMORY_CAP, "SKERRY_GPU_MEMORY"} & whole.keys()
-    assert daemon.resources()["enforcement"]["shares"]["enforced"] is False
-    assert "shares are advisory" in daemon.cli("resources").stdout
+
+
+def test_frameworks_are_told_their_share_unless_the_user_has_said(serve, driver):
+    daemon = serve(env=driver.environ)
+    fraction, megabytes = "XLA_PYTHON_CLIENT_MEM_FRACTION", "TF_PER_DEVICE_MEMORY_LIMIT_MB"
+
+    share = environment_of(daemon, gpu_memory="9GB")
+    smaller = environment_of(daemon, gpu_memory="1GB", environment=share)
+    whole = environment_of(daemon, gpus=1, environment=share)
+    said = {"XLA_CLIENT_MEM_FRACTION": ".5", "TF_FORCE_GPU_ALLOW_GROWTH": "false"}
+    own = environment_of(daemon, gpu_memory="9GB", environment=said)
+
+    assert share[megabytes] == "8192"
+    assert float(share[fraction]) * gpu(0).memory == pytest.approx(8 << 30, rel=1e-4)
+    assert share["XLA_PYTHON_CLIENT_PREALLOCATE"] == "false"
+    assert share["TF_FORCE_GPU_ALLOW_GROWTH"] == "true"
+    assert smaller[megabytes] == "512"
+    assert not [name for name in whole if name.startswith(("XLA_", "TF_"))]
+    assert said.items() <= own.items() and fraction not in own
 
 
 def test_a_share_is_capped_by_a_private_daemon_that_goes_when_it_is_idle(serve, driver):

@@ -73,17 +73,40 @@ def assert_capped(daemon):
     assert OUT_OF_MEMORY in stderr(daemon, greedy), daemon.log
 
 
-def test_two_shares_run_at_once_and_without_mps_nothing_caps_them(on_gpu, tmp_path):
+def test_the_share_that_takes_the_gpu_fails_and_its_neighbours_live(on_gpu, tmp_path):
     daemon, release = on_gpu(), tmp_path / "release"
+    memory = daemon.resources()["nodes"][0]["gpus"][0]["memory"] >> 20
+    before = daemon.submit(holding(WITHIN, release))
+    assert report_of(daemon, before)["result"] == DOUBLED
 
-    jobs = [daemon.submit(holding(size, release)) for size in (WITHIN, BEYOND)]
-    first, second = (report_of(daemon, job) for job in jobs)
+    greedy = daemon.submit(holding(memory * 9 // 10, release))
+    beside = daemon.submit(holding(memory * 4 // 10, release, gpu_memory=f"{memory // 2}MB"))
 
-    assert first == second
-    assert (len(first["gpus"]), first["result"]) == (1, DOUBLED)
-    assert [daemon.job(job)["state"] for job in jobs] == ["RUN", "RUN"]
+    ended = daemon.wait(greedy)
+    print(ended["reason"], stderr(daemon, greedy))
+    assert ended["result"] == "FAILED"
+    # Unless its neighbour was first, and left too little.
+    assert ended["reason"]["code"] == "gpu_oom" or OUT_OF_MEMORY in stderr(daemon, greedy)
+    assert report_of(daemon, beside)["result"] == DOUBLED
     release.touch()
-    assert [daemon.wait(job)["result"] for job in jobs] == ["COMPLETED", "COMPLETED"]
+    assert [daemon.wait(job)["result"] for job in (before, beside)] == ["COMPLETED", "COMPLETED"]
+
+
+def test_jax_stays_within_its_share(on_gpu):
+    python = os.environ.get("JAX_PYTHON") or pytest.skip("needs JAX_PYTHON, a Python with JAX")
+    daemon = on_gpu()
+    work = "import time, jax.numpy as j; x = j.ones({}); print((x @ x.T).sum()); time.sleep(1.5)"
+    share = {"gpu_memory": "5GB", "environment": ENVIRONMENT}
+
+    small, large = (
+        daemon.submit({"command": [python, "-c", work.format(shape)], **share})
+        for shape in ((8192, 8192), (8192, 200_000))
+    )
+
+    print(daemon.wait(small)["usage"])
+    assert daemon.job(small)["result"] == "COMPLETED", stderr(daemon, small)
+    assert daemon.wait(large)["reason"]["code"] == "exit"
+    assert "RESOURCE_EXHAUSTED" in stderr(daemon, large)
 
 
 def test_under_mps_a_share_that_exceeds_its_cap_fails_alone(on_gpu, tmp_path):

@@ -93,7 +93,7 @@ def test_usage_agrees_with_nvidia_smi_and_show_names_the_gpu(daemon, first_gpu):
     assert line.endswith(f"({first_gpu})")
 
 
-@pytest.mark.parametrize("mps", [False, True], ids=["advisory", "mps"])
+@pytest.mark.parametrize("mps", [False, True], ids=["watched", "mps"])
 def test_shares_are_measured_apart_and_our_mps_server_is_no_intruder(serve, first_gpu, mps):
     if mps:
         needs.program("nvidia-cuda-mps-control")

@@ -21,11 +21,11 @@ from .cgroups import Cgroups
 from .failure import as_event
 from .forking import Mailbox
 from .group import Group
-from .lease import Deadline, Leash
+from .lease import Deadline, Freezer, Leash
 from .mounts import Mounts
 from .outcome import Outcome
 from .outflow import Outflow
-from .processes import Exit, Process, describe, now
+from .processes import Exit, Process, describe, look_up, now
 from .protocol import FROZEN, NODE_LOST, NODE_UNFIT, Key, Message, Plan
 from .streams import Streams
 from .usage import Meter
@@ -75,6 +75,7 @@ class Part:
         self._plan: Plan
         self.descriptors = 0  # of the budget
         self.leash: Leash | None = None
+        self._pauser: Freezer | None = None
         self.group: Group | None = None
         self.meter = Meter()
         self._outflow = Outflow(owner.carrier)
@@ -95,6 +96,10 @@ class Part:
     def has_processes(self) -> bool:
         """Whether any may exist."""
         return (self._has_forked or self.inherited) and not self._drained
+
+    @property
+    def has_containers(self) -> bool:
+        return bool(self._aftermath.command)
 
     @property
     def is_frozen(self) -> bool:
@@ -226,6 +231,13 @@ class Part:
     def thaw(self) -> None:
         if self.leash and self.is_frozen:
             self.alarms.put_off(self.leash.let_go())
+
+    def pause(self, pids: list[int], seconds: float, note: str) -> None:
+        if self.working and not self.stop_signal:
+            self._pauser = self._pauser or Freezer()
+            self._pauser.freeze(list(filter(None, map(look_up, pids))))
+            self.alarms.set(self._pauser.thaw, seconds)
+            self._warn(note)
 
     def _dismiss_minder(self, leash: Leash) -> None:
         if pid := leash.dismiss_minder():

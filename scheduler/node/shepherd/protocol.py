@@ -12,6 +12,7 @@
               ["adopted"]                        parts not named on this connection are stale
               ["stop", key]
               ["kill", key, type, note]          it fails, and gets no grace
+              ["pause", key, pids, seconds, note]
               ["disown", key]                    no lease will hold for it
               ["give up"]                        on the cleanup commands that fail
               ["check", until]                   nothing starts later, unless another comes

@@ -9,6 +9,7 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Collection, Container
 from functools import cached_property
+from pathlib import Path
 
 from . import processes
 from .part import Part
@@ -37,6 +38,18 @@ class Census:
         if part.group and self._orphans:  # which may have forked and exited since they were listed
             roots += (pid for pid in part.group.pids() if pid not in self._known)
         return self._families(roots) if roots else []
+
+    def contained(self, part: Part) -> list[Process]:
+        """Those that an engine runs for the part. Anyone can forge its mark, but not its user."""
+        try:
+            uid = Path(part.tmpdir).stat().st_uid
+        except OSError:
+            return []
+        return [
+            process
+            for pid, process in self._table.items()
+            if processes.uid_of(pid) == uid and processes.tmpdir_of(pid) == part.tmpdir
+        ]
 
     @cached_property
     def _orphans(self) -> dict[int, Part | None]:

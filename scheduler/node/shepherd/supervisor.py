@@ -96,7 +96,7 @@ class Supervisor:
                     self._launch(tuple(key), plan)
             case ["forget", key]:
                 self._forget(tuple(key))
-            case ["stop" | "kill" | "disown" | "pass" as verb, key, *details]:
+            case ["stop" | "kill" | "pause" | "disown" | "pass" as verb, key, *details]:
                 if part := self.parts.get(tuple(key)):
                     _obey_for(part, [verb, *details])
             case ["adopt", key, plan]:
@@ -453,6 +453,8 @@ def _obey_for(part: Part, message: Message) -> None:
         case ["kill", kind, note]:
             part.fail(kind, note)
             part.kill()
+        case ["pause", pids, seconds, note]:
+            part.pause(pids, seconds, note)
         case ["disown"] if part.leash:
             part.kill()
         case ["pass", number, pairs] if part.pmi:
@@ -471,6 +473,8 @@ def _describe(part: Part, census: Census) -> Message:
     """Its processes, and its usage so far."""
     _measure(part, census)
     members = census.members(part)
+    if part.has_containers:
+        members = list({one.pid: one for one in (*members, *census.contained(part))}.values())
     cpu_seconds = part.meter.cpu_seconds + sum(one.cpu_seconds for one in members)
     found = [[one.pid, one.name, processes.cpus_of(one.pid)] for one in members if not one.dead]
     return [found, [cpu_seconds, part.meter.peak_memory]]
