@@ -26,7 +26,8 @@ sys.exit(cuda.cuMemAlloc_v2(ctypes.byref(memory), ctypes.c_size_t(int(sys.argv[1
 
 def submit(daemon: Daemon, share: float, taken: float, at: float, seconds: float) -> str:
     command = [sys.executable, "-c", TAKE, str(int(taken)), str(at), str(seconds)]
-    jobspec = {"command": command, "gpu_memory": int(share), "environment": dict(os.environ)}
+    size = f"{int(share) >> 20}MB"
+    jobspec = {"command": command, "gpu_memory": size, "environment": dict(os.environ)}
     return str(daemon.call("POST", "/v1/jobs", jobspec)["id"])
 
 
