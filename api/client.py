@@ -143,7 +143,7 @@ class Client:
     def update(
         self, job_id: str, urgency: int | None = None, duration: float | str | None = None
     ) -> Json:
-        body = _given(urgency=urgency, duration=duration)
+        body = _given(urgency=urgency, duration="inf" if duration == math.inf else duration)
         return self._patient.call(Request("PATCH", _job_path(job_id), body=body))
 
     def attempts(self, job_id: str) -> Json:

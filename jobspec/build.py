@@ -24,6 +24,7 @@ def build(
     gpu_model: str | None = None,
     exclusive: bool = False,
     duration: float = 0.0,
+    grace: float | None = None,
     name: str | None = None,
     cwd: str | None = None,
     environment: Mapping[str, str | None] | None = None,
@@ -42,6 +43,8 @@ def build(
     `nodes` without `tasks` asks for whole nodes with one task each, as in Flux, unless a share
     of a node is named with `memory`, `gpu_memory` or `mig`. Alone, `gpu_memory` asks for a share
     of one GPU; beside `gpus`, for whole GPUs with at least that much.
+
+    A `duration` of 0 leaves the time limit to the queue, and `math.inf` asks for none.
 
     Arguments that contradict each other raise JobspecError, whose pointer names the argument.
     Only `parse` checks the rest.
@@ -65,6 +68,8 @@ def build(
         "gpu": _gpu_filter(gpu_model, gpu_memory if gpus else None) or None,
         "dependencies": [_dependency(each) for each in several(dependencies)] or None,
         "shell": {"options": dict(shell_options)} if shell_options else None,
+        "unlimited": duration == math.inf or None,
+        "grace": grace,
         "queue": queue,
         "retries": retries,
         "retry-on": None if retry_on is None else several(retry_on),

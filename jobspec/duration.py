@@ -1,4 +1,4 @@
-"""Flux standard durations (RFC 23), such as `30m` and `1.5h`."""
+"""Flux standard durations (RFC 23), such as `30m` and `1.5h`, and Slurm's time limits."""
 
 import math
 import re
@@ -8,6 +8,9 @@ from skerry.jobspec.wording import quote
 
 _DURATION = re.compile(r"\+?((?:[0-9]++\.?[0-9]*+|\.[0-9]++)(?:[eE][-+]?[0-9]++)?)(ms|s|m|h|d)?")
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_FIELD = "([0-9]{1,9})"
+_WITH_DAYS = re.compile(f"{_FIELD}-{_FIELD}(?::{_FIELD}(?::{_FIELD})?)?")
+_CLOCK = re.compile(rf"{_FIELD}:{_FIELD}(?::([0-9]{{1,9}}(?:\.[0-9]*)?))?")
 
 
 def parse(text: str) -> float:
@@ -24,6 +27,28 @@ def parse(text: str) -> float:
     if seconds == math.inf:
         raise FormatError(f"the duration {quote(text)} is too long")
     return seconds
+
+
+def parse_limit(text: str, bare_unit: str = "m") -> float:
+    """Seconds, from a duration, `H:M:S` or `D-H[:M[:S]]`. No limit, or zero, gives infinity."""
+    if text.lower() in ("inf", "infinity", "infinite", "unlimited"):
+        return math.inf
+    if match := _WITH_DAYS.fullmatch(text) or _CLOCK.fullmatch(text):
+        if match.re is _CLOCK and match[3] is None:
+            first, second = int(match[1]), int(match[2])
+            raise FormatError(
+                f"{quote(text)} could mean {describe(first * 60 + second)}, as in Slurm, or "
+                f"{describe((first * 60 + second) * 60)}, as in LSF; "
+                f"write 0:{text} or {text}:00"
+            )
+        fields = zip(reversed(match.groups("0")), "smhd", strict=False)
+        return sum(float(field) * _SECONDS[unit] for field, unit in fields) or math.inf
+    if not (match := _DURATION.fullmatch(text)):
+        raise FormatError(
+            f"{quote(text)} is not a time limit: expected one such as 90s, 1.5h, 1:30:00, "
+            "2-12:00 or inf"
+        )
+    return parse(text if match[2] else text + bare_unit) or math.inf
 
 
 def describe(seconds: float) -> str:

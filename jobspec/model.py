@@ -109,3 +109,4 @@ class Jobspec(NamedTuple):
     queue: str | None = None
     retry: Retry = Retry()
     preemptible_after: float | None = None
+    grace: float | None = None  # seconds from the signal that stops it to SIGKILL

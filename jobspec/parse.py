@@ -150,6 +150,7 @@ def _read_jobspec(document: dict[str, Any], strict_v1: bool) -> Jobspec:
         get("queue"),
         retry,
         get("preemptible-after"),
+        get("grace"),
     )
     if strict_v1:
         check_strict_v1(document)

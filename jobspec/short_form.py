@@ -23,13 +23,15 @@ def expand(short: dict[str, Any]) -> dict[str, Any]:
     options = dict(short)
     for key in options.keys() & {"tasks", "nodes", "cores", "gpus"}:
         options[key] = int(options[key])  # JSON's 1e3 is a float
-    for key in "duration", "preemptible_after", "retry_delay":
+    for key in "duration", "grace", "preemptible_after", "retry_delay":
         if isinstance(options.get(key), str):
             options[key] = _seconds(options[key], f"/{key}")
     if options.get("preemptible_after") == math.inf:
         del options["preemptible_after"]
     if options.get("retry_delay", 0) > limits.RETRY_DELAY:
         raise JobspecError.at("/retry_delay", f"expected at most {limits.RETRY_DELAY} seconds")
+    if options.get("grace") == math.inf:
+        raise JobspecError.at("/grace", "expected a length of time, such as 30s")
     if "container" in options:
         options["shell_options"] = {"container": options.pop("container")}
     # Flux gives whole nodes unless tasks are counted, which would override what these keys say.
@@ -40,7 +42,8 @@ def expand(short: dict[str, Any]) -> dict[str, Any]:
 
 def _seconds(text: str, pointer: str) -> float:
     with located(pointer):
-        seconds = duration.parse(text)
+        is_limit = pointer == "/duration"
+        seconds = duration.parse_limit(text, "s") if is_limit else duration.parse(text)
     if limits.DURATION < seconds < math.inf:
         raise JobspecError.at(pointer, f"expected at most {limits.DURATION} seconds")
     return seconds

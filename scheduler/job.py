@@ -17,6 +17,7 @@ from skerry.scheduler.reason import Reason
 HOLD_URGENCY = 0
 DEFAULT_URGENCY = 16
 MAX_URGENCY = 31
+USUAL_GRACE = 5.0  # seconds from the signal that stops a job to SIGKILL, unless it says
 # After an attempt that ends for one of these reasons, a job is queued again and uses no retry.
 NOT_ITS_FAULT = ("preempted", "interrupted", "node_unfit")
 
@@ -54,6 +55,7 @@ class Terms(NamedTuple):
     call: int = 0  # the first job of its submission, if either of these ties it to the others:
     max_running: int = 0
     together: Together | None = None
+    grace: float | None = None
 
 
 class Dependency(NamedTuple):
@@ -124,6 +126,11 @@ class Job:
     @property
     def expiration(self) -> float | None:
         return expiration(self.t_run, self.duration, self.deadline)
+
+    @property
+    def span(self) -> float:
+        """For how long it may hold its resources: its limit, and a grace of its own. 0: no end."""
+        return self.duration and self.duration + (self.terms.grace or 0)
 
     @property
     def is_void(self) -> bool:

@@ -11,14 +11,13 @@ from skerry.api.client import Client, Json
 from skerry.api.text import printable
 from skerry.jobspec import duration, template
 from skerry.jobspec.build import build
-from skerry.jobspec.errors import FormatError, JobspecError, SkerryError
+from skerry.jobspec.errors import JobspecError, SkerryError
 from skerry.jobspec.wording import quote
 
 State = Literal["WAITING", "RUNNING", "COMPLETED", "FAILED", "CANCELED", "TIMEOUT", "UNKNOWN"]
 
 _PATIENCE = 600.0  # long enough to upgrade the daemon; a workflow has nothing better to do
 _IDS_A_CALL = 1000  # the most that are listed whole
-_CLOCK = re.compile(r"(?:([0-9]+)-(?=.*:.*:))?(?:([0-9]+):)?([0-9]+):([0-9]+(?:\.[0-9]*)?)")
 
 
 class Status(NamedTuple):
@@ -112,20 +111,8 @@ def file_stem(name: str) -> str:
 
 
 def walltime(value: object) -> float:
-    """Seconds, from minutes, `[[D-]HH:]MM:SS`, or a number with a unit. 0 is no limit."""
-    text = str(value or 0).strip()
-    if clock := _CLOCK.fullmatch(text):
-        units = (86400, 3600, 60, 1)
-        return sum(
-            float(part or 0) * unit for part, unit in zip(clock.groups(), units, strict=True)
-        )
-    try:
-        return duration.parse(text) * (1 if text[-1:].isalpha() else 60)
-    except FormatError:
-        raise SkerryError(
-            f"{quote(text)} is not a time limit: write minutes, HH:MM:SS, or a number with a "
-            "unit, such as 90s"
-        ) from None
+    """Seconds, read as `skerry submit -t` would. 0 if none is given."""
+    return duration.parse_limit(str(value).strip()) if value else 0
 
 
 def count(name: str, value: object) -> int | None:

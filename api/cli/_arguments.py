@@ -14,6 +14,8 @@ from skerry.jobspec.wording import quote
 
 _Value = TypeVar("_Value")
 
+TIME_LIMIT_HELP = "minutes, or such as 30s, 1.5h, 1:30:00, 2-12:00, inf"
+
 
 def parsed_by(parse: Callable[[str], _Value]) -> Callable[[str], _Value]:
     """An argparse type that shows the parser's own message."""
@@ -57,11 +59,6 @@ def number_list(text: str) -> list[int]:
         if len(numbers) > limits.IDS:
             raise FormatError(f"expected at most {limits.IDS:,} numbers")
     return sorted(numbers)
-
-
-def time_limit(text: str) -> float:
-    seconds = duration.parse(text)
-    return seconds if text[-1].isalpha() else seconds * 60
 
 
 def _urgency(text: str) -> int:

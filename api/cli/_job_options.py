@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from skerry.api.cli import _environment, _workflow_options
-from skerry.api.cli._arguments import at_least_one, parsed_later, time_limit, whole_number
+from skerry.api.cli._arguments import TIME_LIMIT_HELP, at_least_one, parsed_later, whole_number
 from skerry.api.client import Json
 from skerry.api.text import say
-from skerry.jobspec import limits, requires, size
+from skerry.jobspec import duration, limits, requires, size
 from skerry.jobspec.build import build
 from skerry.jobspec.environment import without_defaults
 from skerry.jobspec.errors import FormatError, JobspecError, SkerryError
@@ -59,7 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser, unit: str) -> None:
 
     add = parser.add_argument_group("the job").add_argument
     repeated = partial(add, action="append", default=[])
-    add("-t", "--time-limit", metavar="TIME", help="minutes, or with a unit: 30s, 1.5h, 2d")
+    add("-t", "--time-limit", metavar="TIME", help=TIME_LIMIT_HELP)
     add("--job-name", metavar="NAME", help="default: the program's name")
     repeated("--requires", metavar="TEST", help="only such nodes: 'ssd and not host:node[0-3]'")
     add("--cwd", metavar="DIR", help="where the tasks start (default: here)")
@@ -169,7 +169,7 @@ def _amounts(args: argparse.Namespace) -> Iterator[tuple[str, object]]:
 def _settings(args: argparse.Namespace) -> Json:
     settings = {"name": args.job_name, "shell_options": _shell_options(args)}
     if args.time_limit is not None:
-        settings["duration"] = parsed_later(args, "-t", time_limit, args.time_limit)
+        settings["duration"] = parsed_later(args, "-t", duration.parse_limit, args.time_limit)
     if args.requires:
         # Flux joins them with spaces, which lets an `or` in one reach into the next.
         text = " and ".join(f"({each})" if args.requires[1:] else each for each in args.requires)

@@ -44,6 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="yield to more urgent jobs after running this long, such as 0 or 10m, and wait again",
     )
     add("--signal", metavar="SIGNAL@TIME", help="send it that long before the limit: USR1@60s")
+    add("--grace", metavar="TIME", help="from SIGTERM to SIGKILL, such as 2m (default: 5s)")
 
 
 def attributes(args: argparse.Namespace) -> Json:
@@ -57,6 +58,7 @@ def attributes(args: argparse.Namespace) -> Json:
         "retry-on": _causes,
         "retry-delay": _finite,
         "preemptible-after": _time_with_unit,
+        "grace": _finite,
     }
     system = {
         name: parsed_later(args, f"--{name}", parse, text)

@@ -1,9 +1,10 @@
 import argparse
+import math
 import os
 from pathlib import Path
 
 from skerry.api.cli import _logging, _serve_options
-from skerry.api.cli._arguments import parsed_by, time_limit
+from skerry.api.cli._arguments import TIME_LIMIT_HELP, parsed_by
 from skerry.api.server.settings import Settings
 from skerry.api.start.janitor import Janitor
 from skerry.api.start.launchers import Place, find_place
@@ -27,9 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-t",
         "--time-limit",
-        type=parsed_by(lambda text: _checked(time_limit(text))),
+        type=parsed_by(_time_limit),
         metavar="TIME",
-        help="end then, if the allocation does not end sooner; minutes, or with a unit: 1.5h",
+        help=f"end then, if the allocation does not end sooner; {TIME_LIMIT_HELP}",
     )
     parser.add_argument(
         "--alone", action="store_true", help="ignore the launcher's other ranks, as in srun --pty"
@@ -83,6 +84,11 @@ def run(args: argparse.Namespace) -> int:
         else:
             from skerry.api.start.other import follow as take_part
         return uvloop.run(take_part(request, janitor))
+
+
+def _time_limit(text: str) -> float | None:
+    seconds = duration.parse_limit(text)
+    return None if seconds == math.inf else _checked(seconds)
 
 
 def _checked(seconds: float) -> float:

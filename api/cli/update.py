@@ -1,7 +1,7 @@
 import argparse
-import math
 
 from skerry.api.cli import _arguments, _selection
+from skerry.jobspec import duration
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -11,16 +11,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     changes.add_argument(
         "-t",
         "--time-limit",
-        type=_arguments.parsed_by(_arguments.time_limit),
+        type=_arguments.parsed_by(duration.parse_limit),
         metavar="TIME",
-        help="minutes, or with a unit: 30s, 1.5h, 2d",
+        help=_arguments.TIME_LIMIT_HELP,
     )
 
 
 def run(args: argparse.Namespace) -> int:
     if args.urgency is None and args.time_limit is None:
         args.usage_error("give --urgency or -t")
-    seconds = 0 if args.time_limit == math.inf else args.time_limit
     return _selection.change_waiting(
-        args, "updated", lambda client, job_id: client.update(job_id, args.urgency, seconds)
+        args, "updated", lambda client, job_id: client.update(job_id, args.urgency, args.time_limit)
     )

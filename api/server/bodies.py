@@ -84,7 +84,7 @@ def read_change(body: bytes) -> Change:
         urgency = whole_number(urgency, "/urgency", HOLD_URGENCY, MAX_URGENCY)
     if isinstance(limit, str):
         with located("/duration"):
-            limit = duration.parse(limit)
+            limit = duration.parse_limit(limit, "s")
         limit = 0 if limit == math.inf else limit
     if limit is not None and (type(limit) not in (int, float) or not 0 <= limit <= DURATION):
         raise JobspecError.at(

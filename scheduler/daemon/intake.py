@@ -145,6 +145,7 @@ def _terms_of(jobspec: Jobspec, submission: Submission, first: int) -> Terms:
         first if submission.together or submission.max_running else 0,
         submission.max_running,
         submission.together,
+        jobspec.grace,
     )
 
 

@@ -37,9 +37,10 @@ async def screen(
             given, enrolled = jobspec, enrol(jobspec, rules, index)
             is_changed |= enrolled is not given
             has_dependencies |= bool(enrolled.dependencies)
-            if (asked := (enrolled.request, enrolled.duration, enrolled.queue)) != checked:
+            asked = enrolled.request, enrolled.duration, enrolled.queue, enrolled.grace
+            if asked != checked:
                 checked = asked
-                if has_rules or realm.explainer.why_never(enrolled.request):
+                if has_rules or enrolled.grace or realm.explainer.why_never(enrolled.request):
                     job = would_be(enrolled, submission.user.name, submission.parent)
                     if reason := realm.explainer.why_refused(job):
                         raise UnsatisfiableError(index, reason)
@@ -56,7 +57,7 @@ async def screen(
 
 def would_be(jobspec: Jobspec, user: str, parent: int) -> Job:
     """Enough of a job to ask questions about. It is newer than any."""
-    terms = Terms(user, jobspec.name, parent, jobspec.queue)
+    terms = Terms(user, jobspec.name, parent, jobspec.queue, grace=jobspec.grace)
     return Job(2**64, jobspec.request, jobspec.duration, 0.0, terms=terms)
 
 

@@ -6,6 +6,7 @@ from skerry.jobspec.errors import Fault
 from skerry.jobspec.model import Jobspec
 from skerry.jobspec.parse import parse
 from skerry.jobspec.wording import quote, suggestion
+from skerry.scheduler.job import USUAL_GRACE
 from skerry.scheduler.queue.rules import Queue, Rules
 from skerry.scheduler.submission import JobFaultError
 
@@ -15,6 +16,8 @@ NO_QUEUES = Fault(_POINTER, "has no effect: there is one queue")
 
 def enrol(jobspec: Jobspec, rules: Rules, index: int) -> Jobspec:
     if not rules.queues:
+        if jobspec.grace is None and rules.grace is not None:
+            jobspec = _changed(jobspec, {"grace": min(rules.grace, rules.grace_limit)})
         if jobspec.queue is None:
             return jobspec
         return jobspec._replace(queue=None, warnings=(*jobspec.warnings, NO_QUEUES))
@@ -25,19 +28,29 @@ def enrol(jobspec: Jobspec, rules: Rules, index: int) -> Jobspec:
             problem = f"there is no queue {quote(jobspec.queue)}"
         hint = suggestion(jobspec.queue or "", rules.queues)
         raise JobFaultError(index, _POINTER, f"{problem}; {hint}")
-    attributes = jobspec.document["attributes"] or {}
-    system = attributes.get("system") or {}
-    if not (changes := _changes(jobspec, system, queue)):
-        return jobspec
-    return parse(jobspec.document | {"attributes": attributes | {"system": system | changes}})
+    changes = _changes(jobspec, queue)
+    return _changed(jobspec, changes) if changes else jobspec
 
 
-def _changes(jobspec: Jobspec, system: dict[str, Any], queue: Queue) -> dict[str, Any]:
+def _system(jobspec: Jobspec) -> dict[str, Any]:
+    return (jobspec.document["attributes"] or {}).get("system") or {}
+
+
+def _changed(jobspec: Jobspec, changes: dict[str, Any]) -> Jobspec:
+    attributes = (jobspec.document["attributes"] or {}) | {"system": _system(jobspec) | changes}
+    return parse(jobspec.document | {"attributes": attributes})
+
+
+def _changes(jobspec: Jobspec, queue: Queue) -> dict[str, Any]:
+    system = _system(jobspec)
     changes: dict[str, Any] = {}
     if jobspec.queue is None:
         changes["queue"] = queue.name
-    if queue.duration and not jobspec.duration:
+    # Flux writes 0 for a limit that nobody gave, so asking for none takes a word of its own.
+    if queue.duration and not jobspec.duration and not system.get("unlimited"):
         changes["duration"] = queue.duration
+    if jobspec.grace is None and queue.limits.grace < USUAL_GRACE:
+        changes["grace"] = queue.limits.grace
     if queue.requires:
         required, own = {"properties": list(queue.requires)}, system.get("constraints")
         changes["constraints"] = {"and": [own, required]} if own else required

@@ -72,13 +72,13 @@ def _complete(group: _Group) -> Job | None:
         return None
     members = list(group.members.values())
     first = members[0]
-    longest = max(member.duration or inf for member in members)
+    longest = max(member.span or inf for member in members)
     group.stand_in = Job(
         first.id,
         joint_request([member.request for member in members], first.terms.together or "anywhere"),
         0 if longest == inf else longest,
         first.t_submit,
         min(member.urgency for member in members),
-        terms=first.terms,
+        terms=first.terms._replace(grace=None),
     )
     return group.stand_in

@@ -154,7 +154,7 @@ class Line:
 
 
 def _kind_of(job: Job) -> _Kind:
-    return job.duration or inf, job.urgency
+    return job.span or inf, job.urgency
 
 
 def _family_key(job: Job) -> Hashable:

@@ -130,22 +130,27 @@ class Planner:
     def occupy(self, job: Job) -> None:
         """For a job that was running before a restart or a rescan."""
         assert job.allocation is not None, f"job {job.id} has no allocation to occupy"
-        self._take(job, job.allocation, job.t_run or 0.0, job.expiration or inf)
+        self._take(job, job.allocation, job.t_run or 0.0, _gone_by(job))
 
-    def note_yield(self, job: Job, at: float) -> None:
-        """What it holds can be reserved from now on."""
+    def note_yield(self, job: Job, gone_by: float) -> None:
+        """What it holds can be reserved from then on."""
         self.rationing.yielding.add(job.id)
-        self.ends[job.id] = at
-        self.calendar.set_end(job.id, at)
-        self.replan()
+        self._move_end(job, gone_by)
 
     def note_start(self, job: Job) -> None:
         """A limit runs from the real start, so a slow launch moves the estimates behind it."""
-        end = job.expiration
-        if end is not None and end > self.ends[job.id] + _LATE_SECONDS:
-            self.ends[job.id] = end
-            self.calendar.set_end(job.id, end)
-            self.replan()
+        if (end := _gone_by(job)) < inf:
+            self.note_stay(job, end)
+
+    def note_stay(self, job: Job, until: float) -> None:
+        """It may hold its resources for longer than was thought."""
+        if until > self.ends[job.id] + _LATE_SECONDS:
+            self._move_end(job, until)
+
+    def _move_end(self, job: Job, end: float) -> None:
+        self.ends[job.id] = end
+        self.calendar.set_end(job.id, end)
+        self.replan()
 
     def release(self, job: Job, at: float) -> None:
         assert job.allocation is not None, f"job {job.id} has no allocation to release"
@@ -207,7 +212,7 @@ class Planner:
             budget -= _COST_OF_MATCH
             if self.rationing.park_if_withheld(job, now):
                 continue
-            allocation = self._match(job.request, job.duration or inf, now)
+            allocation = self._match(job.request, job.span or inf, now)
             if allocation and self.rationing.tally.covers(job):
                 allocation, breach = self.rationing.within_caps(job, allocation, self.calendar, now)
                 if breach:
@@ -268,7 +273,7 @@ class Planner:
             if not any(ranks >> grant.rank & 1 for grant in found.grants):
                 break
             others = (1 << len(cluster.nodes)) - 1 ^ ranks
-            other = self.calendar.match(job.request, now, job.duration, others)
+            other = self.calendar.match(job.request, now, job.span, others)
             if other and not rationing.tally.breach(job, rationing.sizes.of(job.request, other)):
                 return other
             if is_wary and matcher.match(job.request, self._emptied(), others):
@@ -284,7 +289,7 @@ class Planner:
         if isinstance(allocation, Joined):
             starts = list(zip(self.groups.start(job), allocation.parts, strict=True))
         for member, part in starts:
-            self._take(member, part, now, now + (member.duration or inf))
+            self._take(member, part, now, now + (member.span or inf))
         return starts
 
     def _put_off(self, job: Job, now: float) -> None:
@@ -335,7 +340,7 @@ class Planner:
         cost = 0
         for _ in range(min(most, len(self._owed))):
             job = self._owed.popleft()
-            reservation = self.calendar.reserve(job.id, job.request, now, job.duration)
+            reservation = self.calendar.reserve(job.id, job.request, now, job.span)
             self.reserved[job] = reservation = reservation or _NOTHING  # if its search gave up
             self.revision += 1
             grants = reservation.allocation.grants
@@ -351,3 +356,7 @@ class Planner:
         self.revision += 1
         self.changes += job.terms.preemptible_after is not None
         self.rationing.charge(job, allocation, start)
+
+
+def _gone_by(job: Job) -> float:
+    return (job.expiration or inf) + (job.terms.grace or 0)

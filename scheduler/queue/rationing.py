@@ -60,7 +60,7 @@ class Rationing:
         return self._running[job.id][0]
 
     def is_too_long(self, job: Job, now: float) -> bool:
-        return job.duration > 0 and now + job.duration > self.last_end
+        return job.duration > 0 and now + job.span > self.last_end
 
     def would_take_room(self, job: Job) -> bool:
         """The room that is being made for a more urgent job."""
@@ -78,7 +78,7 @@ class Rationing:
         """Ranges and whole nodes can come to more than that least."""
         if self.tally.breach(job, self.sizes.of(job.request, allocation)) is None:
             return allocation, None
-        allocation = calendar.match(at_least(job.request), now, job.duration) or allocation
+        allocation = calendar.match(at_least(job.request), now, job.span) or allocation
         return allocation, self.tally.breach(job, self.sizes.of(job.request, allocation))
 
     def park_if_withheld(self, job: Job, now: float) -> bool:

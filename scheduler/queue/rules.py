@@ -16,10 +16,12 @@ from skerry.jobspec.errors import FormatError
 from skerry.jobspec.wording import quote
 from skerry.scheduler.graph import fields
 from skerry.scheduler.graph.fields import located, optional
+from skerry.scheduler.job import USUAL_GRACE, Terms
 
 RULE_KEYS = ("queues", "caps", "fairness")
 DEFAULT_HALF_LIFE = 86400.0
 EVERYONE = "*"
+_LONGEST_GRACE = 600.0  # unless a queue says. A cancel or a preemption may have to wait so long.
 
 _QUEUE_NAME = re.compile(r"\w[\w.-]{0,63}")
 _amount = fields.whole(0, limits.COUNT)
@@ -38,6 +40,7 @@ class Limits(NamedTuple):
     nodes: float = inf
     cores: float = inf
     gpus: float = inf
+    grace: float = inf  # if so, `Rules.longest_grace` has the default
 
 
 class Queue(NamedTuple):
@@ -53,10 +56,24 @@ class Rules(NamedTuple):
     queues: Mapping[str, Queue] = MappingProxyType({})
     user_caps: Mapping[str, Caps] = MappingProxyType({})
     half_life: float = 0.0  # of recent use; 0 keeps users in the order of submission
+    # What a nested instance takes over from its owner:
+    grace: float | None = None  # for a job that gives none
+    grace_limit: float = _LONGEST_GRACE
 
     @property
     def default_queue(self) -> Queue | None:
         return next((queue for queue in self.queues.values() if queue.is_default), None)
+
+    def longest_grace(self, queue: str | None) -> float:
+        most = self.queues[queue].limits if queue in self.queues else Limits()
+        if most.grace < inf:
+            return most.grace
+        # A grace must not be a way round a short time limit.
+        return min(self.grace_limit, max(most.duration, USUAL_GRACE))
+
+    def inside(self, owner: Terms) -> "Rules":
+        """Those of that job's instance."""
+        return Rules(grace=owner.grace, grace_limit=self.longest_grace(owner.queue))
 
     def caps_of(self, user: str) -> Caps | None:
         return self.user_caps.get(user) or self.user_caps.get(EVERYONE)
@@ -120,8 +137,15 @@ def _cap(value: Any) -> float:
 
 def _limits(table: Any) -> Limits:
     fields.refuse_unknown(table, Limits._fields)
-    amounts = (optional(table, key, _cap, inf) for key in Limits._fields[1:])
-    return Limits(optional(table, "duration", _duration, inf), *amounts)
+    amounts = (optional(table, key, _cap, inf) for key in ("nodes", "cores", "gpus"))
+    seconds = optional(table, "duration", _duration, inf)
+    return Limits(seconds, *amounts)._replace(grace=optional(table, "grace", _grace, inf))
+
+
+def _grace(value: Any) -> float:
+    if (seconds := _duration(value)) == inf:
+        raise FormatError("with no limit on its grace, a job could not be canceled")
+    return seconds
 
 
 def _default_duration(table: Any) -> float | None:
@@ -131,9 +155,9 @@ def _default_duration(table: Any) -> float | None:
 
 def _duration(value: Any) -> float:
     # A bare number is minutes in `skerry submit -t` and seconds in a jobspec.
-    if isinstance(value, str) and value[-1:].isalpha():
-        seconds = duration.parse(value)
-        if 0 < seconds <= limits.DURATION or seconds == inf:
+    if isinstance(value, str) and (value[-1:].isalpha() or re.search(r"\d[:-]\d", value)):
+        seconds = duration.parse_limit(value)
+        if seconds <= limits.DURATION or (seconds == inf and value.isalpha()):
             return seconds
     raise fields.unexpected(value, 'a time above zero with a unit, such as "30m"')
 

@@ -75,7 +75,7 @@ class Explainer:
 
     def _why_too_much(self, job: Job, now: float) -> Reason | None:
         calendar, rationing = self._planner.calendar, self._planner.rationing
-        allocation = calendar.match(job.request, now, job.duration)
+        allocation = calendar.match(job.request, now, job.span)
         breach = allocation and rationing.within_caps(job, allocation, calendar, now)[1]
         return rules.at_cap(breach) if breach else None
 
@@ -87,14 +87,16 @@ class Explainer:
             self._valid_for = planner.revision, int(now)
             self._reasons.clear()
         is_first = job is planner.first_in_line
-        key = request, duration, _ = job.request, job.duration, is_first
+        key = request, duration, grace, _ = job.request, job.span, job.terms.grace or 0, is_first
         if key in self._reasons or in_haste:
             return self._reasons.get(key, _UNEXPLAINED)
         if request.members:
             planner.estimate(now)
             reason = self.why_never(request) or groups.why_not_now(planner, request, duration, now)
         else:
-            reason = Prospect(planner, now).why_not_now(request, duration, is_first=is_first)
+            reason = Prospect(planner, now).why_not_now(
+                request, duration, is_first=is_first, grace=grace
+            )
         self._reasons[key] = reason
         return reason
 

@@ -29,13 +29,13 @@ def try_together(realm: Realm, jobs: Iterable[Job], now: float) -> list[Trial]:
                 trials.append(Trial("unsatisfiable", reason=reason))
             elif breach := planner.rationing.breach(job):
                 trials.append(Trial("busy", reason=rules.at_cap(breach)))
-            elif allocation := prospect.place(job.request, job.duration):
-                prospect.suppose(f"jobspec {number} ({job.terms.name})", allocation, job.duration)
+            elif allocation := prospect.place(job.request, job.span):
+                prospect.suppose(f"jobspec {number} ({job.terms.name})", allocation, job.span)
                 size = planner.rationing.sizes.of(job.request, allocation)
                 planner.rationing.tally.add(job, size)
                 supposed.callback(planner.rationing.tally.add, job, size, -1)
                 trials.append(Trial("fits", allocation))
             else:
-                reason = prospect.why_not_now(job.request, job.duration, is_first=False)
+                reason = prospect.why_not_now(job.request, job.span, is_first=False)
                 trials.append(Trial("busy", reason=reason))
     return trials

@@ -30,7 +30,7 @@ class Forecast:
         first = planner.first_in_line
         if first is None:
             return {}
-        premises = first, first.duration, resources.cluster, resources.state.outages
+        premises = first, first.span, resources.cluster, resources.state.outages
         if not planner.reserved and now < self._until and premises == self._premises:
             return self._kept
         planner.estimate(now)

@@ -51,8 +51,10 @@ class Prospect:
             return None
         return self._shortage(request)
 
-    def why_not_now(self, request: Request, duration: float, *, is_first: bool) -> Reason:
-        """`is_first`: no reservation but its own stands ahead of the job."""
+    def why_not_now(
+        self, request: Request, duration: float, *, is_first: bool, grace: float = 0
+    ) -> Reason:
+        """`is_first`: no reservation but its own stands ahead. `grace` is part of `duration`."""
         if reason := self._shortage(request):
             if reason["code"] != "unsatisfiable":
                 self._suggest_less(reason, request, duration, is_first)
@@ -68,7 +70,7 @@ class Prospect:
             return reason | {"code": "queued", "behind": ahead, "message": message}
         if self.place(request, duration):
             return {"code": "starting", "message": "it fits, and starts in the next pass"}
-        return self._why_reserved(request, duration)
+        return self._why_reserved(request, duration, grace)
 
     def _shortage(self, request: Request) -> Reason | None:
         refusal = self._matcher.diagnose(request, self._state)
@@ -94,7 +96,7 @@ class Prospect:
         if less:
             reason["message"] += f"; {less}"
 
-    def _why_reserved(self, request: Request, duration: float) -> Reason:
+    def _why_reserved(self, request: Request, duration: float, grace: float) -> Reason:
         """For a request whose resources are free, but promised to jobs ahead of it."""
         end = self._now + (duration or inf)
         crossed = {
@@ -121,8 +123,8 @@ class Prospect:
         message = f"{opening}, but it is reserved for {behind or 'a job ahead of it'}{when}"
         reason |= {"code": "reserved", "cause": "reserved", "behind": behind, "message": message}
         soonest = min((each.start for each in crossed.values()), default=inf) - self._now
-        gaps = (int(gap) for gap in (wait, soonest) if 1 <= gap < inf)
-        if gap := next((gap for gap in gaps if self.place(request, gap)), None):
+        gaps = (int(gap - grace) for gap in (wait, soonest) if 1 <= gap - grace < inf)
+        if gap := next((gap for gap in gaps if self.place(request, gap + grace)), None):
             reason["would_start_with"] = {"resource": "duration", "count": gap}
             limit = durations.describe(gap)
             reason["message"] += f"; with a time limit under {limit} it would start now"

@@ -15,11 +15,21 @@ _USERS_NAMED = 3
 def over_limit(job: Job, planner: Planner) -> Reason | None:
     """Why the rules could never let this job run."""
     queue = planner.rules.queues.get(job.terms.queue or "")
+    if (grace := job.terms.grace) and grace > (
+        most := planner.rules.longest_grace(job.terms.queue)
+    ):
+        whose = f"the queue {queue.name}" if queue else "this instance"
+        message = (
+            f"it asks for a grace of {duration.describe(grace)}, but {whose} allows "
+            f"{duration.describe(most)} at most (a queue's limits.grace)"
+        )
+        fields = _numbers("grace", grace, most) | ({"queue": queue.name} if queue else {})
+        return {"code": "over_limit", **fields, "message": message}
     if queue is None and not planner.rationing.tally.covers(job):
         return None
     size = planner.rationing.sizes.least(job.request)
     if queue and not job.request.members:
-        asked = job.duration or inf, size.nodes, size.cores, size.gpus
+        asked = job.duration or inf, size.nodes, size.cores, size.gpus, 0
         for resource, most, wanted in zip(queue.limits._fields, queue.limits, asked, strict=True):
             if wanted > most:
                 message = (

@@ -12,8 +12,9 @@ from skerry.jobspec import SkerryError, template
     ("value", "seconds"),
     [
         *[(unset, 0) for unset in (None, "", 0)],
-        *[(minutes, 1800) for minutes in (30, "30", " 30 ", "3e1", "30:00", "00:30:00", "0.5h")],
+        *[(minutes, 1800) for minutes in (30, "30", " 30 ", "3e1", "00:30:00", "0.5h")],
         ("2-01:00:30", 176430),
+        ("1-12:00", 129600),
         ("inf", float("inf")),
     ],
 )
@@ -21,9 +22,9 @@ def test_a_time_limit_is_read_in_each_of_its_forms(value, seconds):
     assert _jobs.walltime(value) == seconds
 
 
-@pytest.mark.parametrize("value", ["soon", "-5", "1-12:00", "1:2:3:4", "$(TIME)", " "])
+@pytest.mark.parametrize("value", ["soon", "-5", "30:00", "1:2:3:4", "$(TIME)", " "])
 def test_a_time_limit_that_is_unclear_is_refused(value):
-    with pytest.raises(SkerryError, match="is not a time limit"):
+    with pytest.raises(SkerryError, match=r"is not a time limit|could mean"):
         _jobs.walltime(value)
 
 

@@ -169,7 +169,7 @@ def test_options_other_than_resources_are_laid_over_a_file(dry_run, tmp_path):
         ("-f missing.yaml", "missing.yaml: No such file or directory"),
         ("-n0 true", "argument -n: expected a whole number of at least 1"),
         ("-N2 -n1 true", "-N: 2 nodes need at least 2 tasks"),
-        ("-t 1:30 true", "argument -t: '1:30' is not a duration"),
+        ("-t 1:30 true", "argument -t: '1:30' could mean 1m 30s"),
         ("--mem 8 true", "argument --mem"),
         ("--mig any -g1 true", "--mig: ask for a MIG slice, or for GPUs"),
         ("--urgency 32 true", "expected 0 to 31"),
