@@ -77,7 +77,7 @@ class ShellOptions(NamedTuple):
     gpu_uuids: bool = False  # gpu-ids=uuid
     per_resource: tuple[Literal["node", "core"], int] | None = None
     rlimits: tuple[tuple[str, int], ...] = ()  # soft limits by lower-case name; -1 is unlimited
-    exit_timeout: float | None = 30.0
+    exit_timeout: float | None = None  # None: only after a failure or with MPI; inf: never
     exit_on_error: bool = False
     signal: tuple[int, float] | None = None  # signal number, seconds before the time limit
     taskmap: tuple[str, str] | None = None  # scheme, value

@@ -6,6 +6,7 @@ and the parts that many jobs share, the request and the shell options, are read 
 
 from collections.abc import Callable
 from functools import lru_cache
+from math import inf
 from typing import Any, TypeVar
 
 import orjson
@@ -13,7 +14,7 @@ import orjson
 from skerry.jobspec import limits, short_form, validator, workflow
 from skerry.jobspec.document import copy_with_json, read_with_json, to_json, walk
 from skerry.jobspec.environment import clean_environment
-from skerry.jobspec.errors import JobspecError
+from skerry.jobspec.errors import Fault, JobspecError
 from skerry.jobspec.files import read_files
 from skerry.jobspec.model import Jobspec, Retry, ShellOptions, Task
 from skerry.jobspec.notes import Notes
@@ -25,6 +26,8 @@ from skerry.jobspec.tasks import read_tasks
 from skerry.jobspec.wording import likely, pointer_to, quote
 
 _Part = TypeVar("_Part")
+
+NO_TIME_LIMIT = Fault(f"{OPTIONS}/signal", "has no effect: the job has no time limit")
 
 _SYSTEM = "/attributes/system"
 _DEFAULT_SHELL = ShellOptions()
@@ -132,7 +135,7 @@ def _read_jobspec(document: dict[str, Any], strict_v1: bool) -> Jobspec:
             notes.cannot_honour(
                 f"{OPTIONS}/torch", "an instance's script runs once; give this to the jobs in it"
             )
-        shell = shell._replace(per_resource=None, taskmap=None, exit_timeout=None)
+        shell = shell._replace(per_resource=None, taskmap=None, exit_timeout=inf)
     spec = Jobspec(
         document,
         request,
@@ -186,7 +189,7 @@ def _read_shell(system: dict[str, Any], notes: Notes) -> ShellOptions:
     shell, shell_notes = _read_shell_options(system["shell"].get("options", {}))
     notes.include(shell_notes)
     if shell.signal and not system.get("duration"):
-        notes.warn(f"{OPTIONS}/signal", "has no effect: the job has no time limit")
+        notes.warn(*NO_TIME_LIMIT)
     return shell
 
 

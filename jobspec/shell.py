@@ -16,7 +16,6 @@ from skerry.jobspec.wording import likely, pointer_to, quote, suggestion
 
 OPTIONS = "/attributes/system/shell/options"
 
-_DEFAULTS = ShellOptions()
 _RLIMITS = frozenset(
     {"as", "core", "cpu", "data", "fsize", "memlock", "msgqueue", "nice", "nofile", "nproc"}
     | {"rss", "rtprio", "rttime", "sigpending", "stack"}
@@ -63,7 +62,7 @@ def read_shell_options(options: dict[str, Any]) -> tuple[ShellOptions, Notes]:
         gpu_uuids=options.get("gpu-ids") == "uuid",
         per_resource=per_resource and (per_resource["type"], int(per_resource.get("count", 1))),
         rlimits=_rlimits(options.get("rlimit", {})),
-        exit_timeout=_exit_timeout(options.get("exit-timeout", _DEFAULTS.exit_timeout)),
+        exit_timeout=_exit_timeout(options["exit-timeout"]) if "exit-timeout" in options else None,
         exit_on_error=bool(options.get("exit-on-error")),
         signal=_signal(options["signal"]) if "signal" in options else None,
         taskmap=_taskmap(options["taskmap"], notes) if "taskmap" in options else None,
@@ -211,9 +210,9 @@ def _seconds(written: float | str, pointer: str) -> float:
         return duration.parse(written) if isinstance(written, str) else float(written)
 
 
-def _exit_timeout(written: Any) -> float | None:
+def _exit_timeout(written: Any) -> float:
     seconds = math.inf if written == "none" else _seconds(written, f"{OPTIONS}/exit-timeout")
-    return seconds if seconds <= limits.DURATION else None
+    return seconds if seconds <= limits.DURATION else math.inf
 
 
 def _signal(written: Any) -> tuple[int, float]:

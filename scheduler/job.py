@@ -17,6 +17,7 @@ from skerry.scheduler.reason import Reason
 HOLD_URGENCY = 0
 DEFAULT_URGENCY = 16
 MAX_URGENCY = 31
+USUAL_EXIT_TIMEOUT = 30.0  # after a failure or with MPI, the others may wait for it for ever
 USUAL_GRACE = 5.0  # seconds from the signal that stops a job to SIGKILL, unless it says
 # After an attempt that ends for one of these reasons, a job is queued again and uses no retry.
 NOT_ITS_FAULT = ("preempted", "interrupted", "node_unfit")
@@ -96,7 +97,7 @@ class Job:
     uid: int = 0
     copy: int | None = None
     jobspec_id: int = 0  # where the store keeps its jobspec
-    exit_timeout: float | None = None
+    exit_timeout: float | None = None  # as its shell option
     exit_on_error: bool = False
     t_logged: float = 0.0  # of its last event, since nodes' clocks may disagree with ours
     terms: Terms = Terms()  # noqa: RUF009 (it is immutable)
@@ -112,6 +113,7 @@ class Job:
     deadline: float = inf  # the end of its instance, from RUN on
     started: bool = False  # in this attempt
     has_started: bool = False  # in any
+    uses_mpi: bool = False  # its parts have been seen at a PMI barrier
     has_run: bool = False  # it started in an earlier attempt, and that one was not void
     t_run: float | None = None  # when it was allocated, then when it really started
     t_inactive: float | None = None

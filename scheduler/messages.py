@@ -6,7 +6,15 @@ from typing import Any, NamedTuple
 
 from skerry.scheduler.graph.cluster import Cluster
 from skerry.scheduler.job import Job, Outcome, Result
-from skerry.scheduler.node.interface import PartEnded, PartFailed, PartKey, PartNoted, PartStarted
+from skerry.scheduler.node.interface import (
+    Halt,
+    PartAtBarrier,
+    PartEnded,
+    PartFailed,
+    PartKey,
+    PartNoted,
+    PartStarted,
+)
 from skerry.scheduler.reason import Reason
 
 LogEntry = dict[str, Any]  # one line of a job's event log (RFC 18)
@@ -118,7 +126,7 @@ class ClockStepped(NamedTuple):
 
 NodeEvent = NodeDrained | NodeUndrained | NodeWentDown | NodeCameUp
 ClusterEvent = NodeEvent | CoresCeded | GpuDrained | GpuUseChanged | HardwareChanged
-PartEvent = PartStarted | PartNoted | PartFailed | PartEnded
+PartEvent = PartStarted | PartAtBarrier | PartNoted | PartFailed | PartEnded
 JobEvent = JobsSubmitted | JobCanceled | JobChanged | GpuUsageMeasured
 ClockEvent = ClockTicked | ClockStepped
 Event = JobEvent | PartEvent | ClusterEvent | NodeLost | InstanceEnding | ClockEvent
@@ -166,6 +174,7 @@ class Start(NamedTuple):
 
 class Stop(NamedTuple):
     part: PartKey
+    how: Halt
 
 
 class Forget(NamedTuple):

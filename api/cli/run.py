@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 
 from skerry.api.cli import _job_text, _submission
+from skerry.api.cli._bystander import stand_by
 from skerry.api.cli._streaming import STDERR, STDOUT, copy_output, together
 from skerry.api.cli._submission import Submission
 from skerry.api.client import Client, Json
@@ -38,6 +39,7 @@ def run_submission(args: argparse.Namespace, submission: Submission, explain: bo
     client = Client(args.url, on_outage=say, instance=args.instance)
     # Set before submitting, so that no signal can leave a job behind.
     interrupted = _catch_signals()
+    stand_by()
     ids = submission.send(client)
     with _canceling(client, ids, interrupted), _telling_of_stdin(args):
         return max(attach(client, job_id, explain) for job_id in ids)

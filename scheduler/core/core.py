@@ -32,25 +32,36 @@ from skerry.scheduler.messages import (
     RecordChange,
     Start,
 )
-from skerry.scheduler.node.interface import PartEnded, PartFailed, PartNoted, PartStarted
+from skerry.scheduler.node.interface import (
+    PartAtBarrier,
+    PartEnded,
+    PartFailed,
+    PartNoted,
+    PartStarted,
+)
 from skerry.scheduler.queue.planner import Planner
 
 _NESTS_A_TICK = 64  # so that a tick stays short however many have work
 
 
 class Core:
-    """`ends_at` is when the top instance's time is up.
+    """`ends_at` is when the top instance's time is up, and `length` how long it had in all.
 
     If its queue `carries_over`, the jobs that run then are queued again, and none starts that
     would need longer.
     """
 
     def __init__(
-        self, planner: Planner, *, ends_at: float | None = None, carries_over: bool = False
+        self,
+        planner: Planner,
+        *,
+        ends_at: float | None = None,
+        length: float = inf,
+        carries_over: bool = False,
     ) -> None:
         self.planner = planner
         self.carries_over = carries_over
-        self.roster = Roster(planner, ends_at or inf)
+        self.roster = Roster(planner, ends_at or inf, length)
         self.node_changes = 0  # counts changes to the cluster and to what is in service
         self.active = self.roster.active
         self._endings = Endings(self.roster)
@@ -75,7 +86,7 @@ class Core:
                 self._on_canceled(event)
             case JobChanged():
                 commands = self._on_changed(event)
-            case PartNoted() | GpuUsageMeasured():
+            case PartNoted() | PartAtBarrier() | GpuUsageMeasured():
                 commands = self._progress.note(event)
             case NodeLost():
                 commands = self._progress.node_lost(event)
@@ -94,6 +105,8 @@ class Core:
         for job in stored.jobs:
             if job.state is JobState.RUN and job.status is not None:
                 self._progress.await_the_rest(job, now)
+            if job.allocation is not None and job.terms.grace:
+                self.roster.make_room_for_grace(job, now)
         return self._endings.finish()
 
     def retract(self, jobs: Sequence[Job]) -> None:
@@ -113,7 +126,7 @@ class Core:
             soonest = min(soonest, due)
             if due == inf:
                 del roster.stirred[owner]
-        soonest = min(soonest, self._progress.next_exit_deadline())
+        soonest = min(soonest, self._progress.next_exit_deadline(), roster.wind_down.next_due)
         if (alarm := roster.dependencies.next_alarm) is not None:
             soonest = min(soonest, alarm)
         return None if soonest == inf else soonest
@@ -121,6 +134,10 @@ class Core:
     def _on_tick(self, now: float) -> list[Command]:
         roster = self.roster
         self._progress.abort_overdue(now)
+        for job in roster.wind_down.due(now):
+            roster.top.is_closed = True
+            note = "the allocation has only time left for its grace"
+            self._end_with_allocation([job, *roster.owners_above(job)][-1], now, note)
         if roster.dependencies.next_alarm is not None:
             self._endings.decide(roster.dependencies.due(now), now)
         commands = self._endings.finish() + self._plan(0, now)
@@ -141,10 +158,12 @@ class Core:
             commands += (Record(job, lifecycle.allocate(job, ranks, now)), Start(job))
             if job.terms.nested:
                 roster.open_nest(job)
+            if job.terms.grace:
+                roster.make_room_for_grace(job, now)
         if realm.planner.rationing.preemptible:
             for job, urgent in realm.preemption.choose(now):
                 name = jobid.encode(urgent.id)
-                realm.planner.note_yield(job, now)
+                realm.planner.note_yield(job, now + roster.longest_grace(job))
                 cause = Cause("preempted", f"it yielded to the more urgent {name}", {"job": name})
                 self._endings.abort(job, now, cause)
             commands += self._endings.finish()
@@ -187,10 +206,13 @@ class Core:
     def _on_instance_ending(self, event: InstanceEnding) -> None:
         self.roster.top.is_closed = True
         for job in [job for job in self.active.values() if not job.terms.parent]:
-            if not self.carries_over:
-                self._endings.cancel(job, event.at, Cause("cancel", event.note))
-            elif job.allocation is not None:
-                self._endings.abort(job, event.at, Cause("interrupted", event.note))
+            self._end_with_allocation(job, event.at, event.note)
+
+    def _end_with_allocation(self, job: Job, at: float, note: str) -> None:
+        if not self.carries_over:
+            self._endings.cancel(job, at, Cause("cancel", note))
+        elif job.allocation is not None:
+            self._endings.abort(job, at, Cause("interrupted", note))
 
     def _on_cluster_event(self, event: ClusterEvent) -> list[Command]:
         self.node_changes += 1

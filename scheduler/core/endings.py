@@ -4,6 +4,7 @@ Resources come back only when a job's last part has ended, and every job of its 
 One ending can bring about any number of others, so they wait in a queue instead of recursing.
 """
 
+import signal
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -14,7 +15,7 @@ from skerry.scheduler.core.roster import Roster
 from skerry.scheduler.job import NOT_ITS_FAULT, Job, JobState
 from skerry.scheduler.lifecycle import Cause
 from skerry.scheduler.messages import Command, Record, Stop
-from skerry.scheduler.node.interface import PartKey
+from skerry.scheduler.node.interface import Halt, PartKey
 from skerry.scheduler.queue import backoff
 from skerry.scheduler.queue.dependencies import Verdict
 
@@ -25,6 +26,12 @@ _RETRY_CAUSE = {"cancel": None, "timeout": "timeout", "node_lost": "node-loss", 
 
 def open_parts(job: Job) -> list[PartKey]:
     return [PartKey(job.id, job.attempt, rank) for rank in sorted(job.open_ranks or ())]
+
+
+def halt_for(job: Job, roster: Roster) -> Halt:
+    """A script gets as long as the jobs in its instance, since it may have work after theirs."""
+    number = signal.SIGALRM if _code(job) == "timeout" else signal.SIGTERM
+    return Halt(int(number), roster.longest_grace(job) if job.terms.nested else 0)
 
 
 class Endings:
@@ -109,7 +116,8 @@ class Endings:
         if job.allocation is None:
             self._next.append(partial(self._conclude, job, at))
         else:
-            self._commands += map(Stop, open_parts(job))
+            how = halt_for(job, self._roster)
+            self._commands += (Stop(part, how) for part in open_parts(job))
             if job.terms.nested:
                 self._close_nest(job, at)
 

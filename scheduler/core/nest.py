@@ -48,7 +48,7 @@ class Nest(Realm):
         resources = Resources(
             cluster, matcher.policy, mig_as_gpu=matcher.mig_as_gpu, mps=matcher.mps
         )
-        super().__init__(Planner(resources, top.policy))
+        super().__init__(Planner(resources, top.policy, outer.planner.rules.inside(owner.terms)))
         for rank in self._grants:
             self.follow(rank)
 

@@ -7,10 +7,16 @@ from skerry.jobspec import duration
 from skerry.scheduler import lifecycle
 from skerry.scheduler.core.endings import Endings, open_parts
 from skerry.scheduler.core.roster import Roster
-from skerry.scheduler.job import Job, JobState
+from skerry.scheduler.job import USUAL_EXIT_TIMEOUT, Job, JobState
 from skerry.scheduler.lifecycle import Cause
 from skerry.scheduler.messages import Command, Forget, GpuUsageMeasured, NodeLost, Record
-from skerry.scheduler.node.interface import PartEnded, PartKey, PartNoted, PartStarted
+from skerry.scheduler.node.interface import (
+    PartAtBarrier,
+    PartEnded,
+    PartKey,
+    PartNoted,
+    PartStarted,
+)
 
 _LATE_SECONDS = 1.0  # An alarm that is seen so late has passed while nothing could be heard.
 
@@ -30,9 +36,12 @@ class Progress:
             self._endings.decide(verdicts, event.at)
         return [Record(job, entries)]
 
-    def note(self, event: PartNoted | GpuUsageMeasured) -> list[Command]:
+    def note(self, event: PartNoted | PartAtBarrier | GpuUsageMeasured) -> list[Command]:
         if isinstance(event, GpuUsageMeasured):
             return self._note_gpu_usage(event)
+        if isinstance(event, PartAtBarrier):
+            self._note_mpi(event)
+            return []
         job = self.job_of(event.part)
         if job is None or event.note in job.notes:
             return []
@@ -51,13 +60,13 @@ class Progress:
             lifecycle.add_usage(job, event.usage)
         if event.status and job.culprit is None:
             job.culprit = event.part.rank
-        is_first_exit = job.status is None and event.status is not None
+        before = job.status
         if event.status is not None:
             job.status = max(job.status or 0, event.status)
         if not job.open_ranks:
             self._endings.last_part_ended(job, event.at)
             return [*self._endings.finish(), Forget(event.part)]
-        if is_first_exit and job.state is JobState.RUN:
+        if not before and job.status != before and job.state is JobState.RUN:
             self._after_first_exit(job, event.at)
         return [Record(job, ()), Forget(event.part)]
 
@@ -98,8 +107,15 @@ class Progress:
 
     def await_the_rest(self, job: Job, since: float) -> None:
         """Of a job's parts, once one has ended."""
-        if job.exit_timeout is not None:
-            heapq.heappush(self._exit_deadlines, (since + job.exit_timeout, job.id, job.attempt))
+        if (patience := _exit_timeout(job)) < inf:
+            heapq.heappush(self._exit_deadlines, (since + patience, job.id, job.attempt))
+
+    def _note_mpi(self, event: PartAtBarrier) -> None:
+        """A restart forgets this, and hears it again: a part repeats its latest barrier."""
+        if (job := self.job_of(event.part)) and not job.uses_mpi:
+            job.uses_mpi = True
+            if job.status == 0:
+                self.await_the_rest(job, job.t_logged)
 
     def next_exit_deadline(self) -> float:
         while self._exit_deadlines:
@@ -119,8 +135,8 @@ class Progress:
             if now - due > _LATE_SECONDS or any(rank in down for rank in job.open_ranks or ()):
                 self.await_the_rest(job, now + _LATE_SECONDS)
             else:
-                waited = duration.describe(job.exit_timeout or 0)
-                note = f"tasks were still running {waited} after the first ended (exit-timeout)"
+                waited = duration.describe(_exit_timeout(job))
+                note = f"tasks were still running {waited} after another ended (exit-timeout)"
                 self._endings.abort(job, now, Cause("exit-timeout", note))
 
     def shift(self, by: float) -> None:
@@ -134,9 +150,15 @@ class Progress:
         return None
 
     def _after_first_exit(self, job: Job, at: float) -> None:
-        """Each node watches its own tasks; only the core sees across nodes."""
+        """Or the first failure. Each node watches its own tasks; only the core sees across them."""
         if job.exit_on_error and job.status:
             note = f"a task exited with code {lifecycle.exit_code(job.status)} (exit-on-error)"
             self._endings.abort(job, at, Cause("exit-on-error", note))
         else:
             self.await_the_rest(job, at)
+
+
+def _exit_timeout(job: Job) -> float:
+    if job.exit_timeout is not None:
+        return job.exit_timeout
+    return USUAL_EXIT_TIMEOUT if job.status or job.uses_mpi else inf

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from math import inf
 
 from skerry.scheduler.core.nest import Nest, Realm
+from skerry.scheduler.core.wind_down import WindDown
 from skerry.scheduler.job import Job, JobState
 from skerry.scheduler.match.allocation import Allocation
 from skerry.scheduler.match.record import to_record
@@ -13,13 +14,13 @@ from skerry.scheduler.queue.planner import Planner
 
 
 class Roster:
-    def __init__(self, planner: Planner, ends_at: float = inf) -> None:
+    def __init__(self, planner: Planner, ends_at: float = inf, length: float = inf) -> None:
         self.active: dict[int, Job] = {}  # oldest first
         self.top = Realm(planner)
         self.nests: dict[int, Nest] = {}  # by owner, each after the one that it is in
         self.stirred: dict[int, None] = {}  # the nests that may have something to do
         self.dependencies = Dependencies(self.active)
-        self._ends_at = ends_at
+        self.wind_down = WindDown(ends_at, length)
 
     def realm(self, owner: int) -> Realm | None:
         return self.nests.get(owner) if owner else self.top
@@ -33,7 +34,32 @@ class Roster:
 
     def end_of(self, owner: int) -> float:
         """When that instance's time is up."""
-        return (self.active[owner].expiration or inf) if owner else self._ends_at
+        return (self.active[owner].expiration or inf) if owner else self.wind_down.ends_at
+
+    def owners_above(self, job: Job) -> Iterator[Job]:
+        """Of the instances that it is in, from the inside out."""
+        while job.terms.parent:
+            yield (job := self.active[job.terms.parent])
+
+    def stopped_at(self, job: Job) -> float:
+        """When a running job is told to stop because an instance around it runs out of time."""
+        grace = max(each.terms.grace or 0 for each in (job, *self.owners_above(job)))
+        return min(job.deadline, self.wind_down.stops_at(grace))
+
+    def longest_grace(self, job: Job) -> float:
+        """That a running job, or any that runs inside it, has asked for."""
+        jobs = [job]
+        for each in jobs:
+            if nest := self.nests.get(each.id):
+                jobs += map(nest.jobs.__getitem__, nest.planner.resources.held)
+        return max(each.terms.grace or 0 for each in jobs)
+
+    def make_room_for_grace(self, job: Job, now: float) -> None:
+        """The instances around a running job keep their resources until it is gone."""
+        self.wind_down.note_start(job, now)
+        gone_by = (job.expiration or 0) + (job.terms.grace or 0)
+        for owner in self.owners_above(job):
+            self.planner_of(owner).note_stay(owner, gone_by)
 
     def in_top_terms(self, job: Job) -> Allocation:
         assert job.allocation is not None, f"job {job.id} has no allocation"
@@ -82,7 +108,7 @@ class Roster:
 
     def shift(self, by: float) -> None:
         """After a step of the clock."""
-        self._ends_at += by
+        self.wind_down.ends_at += by
         for job in self.active.values():
             job.shift(by)
         for realm in self.top, *self.nests.values():

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from skerry.jobspec import jobid
 from skerry.scheduler.core.core import Core
+from skerry.scheduler.core.endings import open_parts
 from skerry.scheduler.core.nest import Realm
 from skerry.scheduler.daemon import chronicle, confirmations, recovery, screening
 from skerry.scheduler.daemon.figures import Figures
@@ -176,6 +177,12 @@ class Daemon:
         is_unstored = any(isinstance(c, Record) and c.job.id == job for c in self._uncommitted)
         if job in self.core.active or is_unstored:
             await self._end_waiters.wait(job, seconds)
+
+    def warn_all(self, number: int) -> None:
+        """Sends that signal to every running job, at any depth."""
+        for job in self.core.active.values():
+            for part in open_parts(job):
+                self._runner.warn(part, number)
 
     def release_waiters(self) -> None:
         self._end_waiters.release_all()
@@ -358,7 +365,7 @@ class Daemon:
         elif isinstance(command, Forget):
             self._runner.forget(command.part)
         elif isinstance(command, Stop):
-            self._runner.stop(command.part)
+            self._runner.stop(*command)
         elif isinstance(command, RecordAttempt):
             self.launcher.drop(command.job)
             self.figures.requeued += 1

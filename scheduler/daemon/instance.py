@@ -4,8 +4,10 @@ import asyncio
 import hashlib
 import os
 import sqlite3
+import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
+from math import inf
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -74,7 +76,10 @@ class Instance:
             use_busy_gpus=options.use_busy_gpus,
         )
         planner = Planner(resources, options.queue_policy, options.rules)
-        core = Core(planner, ends_at=options.ends_at, carries_over=options.carries_over)
+        length = (options.ends_at or inf) - time.time()
+        core = Core(
+            planner, ends_at=options.ends_at, length=length, carries_over=options.carries_over
+        )
         dispatcher = (
             Dispatcher(local, roll, core.active, home.state, options.max_output) if roll else None
         )

@@ -1,10 +1,13 @@
 """Between the core's jobs and the runner's parts: launches and adoptions out, reports in."""
 
+import time
 from collections.abc import Callable, Container, Sequence
+from math import inf
 from typing import Protocol
 
+from skerry.jobspec.model import Jobspec
 from skerry.scheduler import placement
-from skerry.scheduler.core.endings import open_parts
+from skerry.scheduler.core.endings import halt_for, open_parts
 from skerry.scheduler.core.roster import Roster
 from skerry.scheduler.daemon import recovery
 from skerry.scheduler.daemon.barriers import Barriers
@@ -22,6 +25,7 @@ from skerry.scheduler.node.interface import (
 from skerry.scheduler.store.jobspecs import JobspecShelf
 
 _LEAST_SECONDS = 0.001  # A limit of 0 would be none.
+_SAME_MOMENT = 1.0  # seconds within which two warnings by one signal are one
 
 
 class Observer(Protocol):
@@ -67,6 +71,10 @@ class Launcher:
         self._barriers.drop(job)
 
     def _hear(self, heard: Report) -> None:
+        if isinstance(heard, PartAtBarrier):
+            job = self._roster.active.get(heard.part.job)
+            if job and not job.uses_mpi:
+                self._tell(heard)
         for report in self._barriers.hear(heard):
             if self.observer and isinstance(report, PartEnded):
                 for event in self.observer.part_ends(report.part):
@@ -84,7 +92,7 @@ class Launcher:
             self.observer.job_runs(job)
         if job.state is JobState.CLEANUP:
             for part in parts:
-                self._runner.stop(part)
+                self._runner.stop(part, halt_for(job, self._roster))
 
     def _launch_of(self, job: Job) -> Launch:
         jobspec, allocation = self._shelf.get(job.jobspec_id), self._roster.in_top_terms(job)
@@ -104,5 +112,25 @@ class Launcher:
             copy=job.copy,
             url=self._url,
             token=self._tokens.issue(job),
+            warnings=self._warnings_for(job, jobspec),
             owners=self._roster.owners_of(job),
         )
+
+    def _warnings_for(self, job: Job, jobspec: Jobspec) -> list[tuple[int, float]]:
+        """Its own, and those of the instances around it. Its nodes need no daemon to send them."""
+        roster, warnings = self._roster, []
+        if jobspec.shell.signal:
+            number, ahead = jobspec.shell.signal
+            left = min(job.duration or inf, roster.stopped_at(job) - time.time())
+            if left < inf:
+                warnings.append((number, left - ahead))
+        for owner in roster.owners_above(job):
+            if theirs := self._shelf.get(owner.jobspec_id).shell.signal:
+                number, ahead = theirs
+                due = min(owner.expiration or inf, roster.stopped_at(owner)) - ahead - time.time()
+                # One that starts after the warning is the script's answer to it.
+                if 0 < due < inf and not any(
+                    number == other and abs(due - at) < _SAME_MOMENT for other, at in warnings
+                ):
+                    warnings.append((number, due))
+        return warnings

@@ -20,12 +20,14 @@ from skerry.scheduler.fleet.wire import Link, Message, Terms
 from skerry.scheduler.fleet.worker import Worker
 from skerry.scheduler.fleet.zmq_loop import Context
 from skerry.scheduler.graph.cluster import Node
-from skerry.scheduler.node.interface import Launch, PartKey
+from skerry.scheduler.node.interface import Halt, Launch, PartKey
+from skerry.scheduler.node.shepherd.protocol import NODE_LOST
 from skerry.scheduler.options import AgentOptions
 
 log = logging.getLogger(__name__)
 
-_ENDING_SECONDS = 8.0  # a part has 5 from SIGTERM to SIGKILL
+_ENDING_SECONDS = 6.0  # a little over the usual grace
+_KILLING_SECONDS = 2.0
 _PARTING_SECONDS = 1.0
 
 
@@ -121,8 +123,10 @@ class Agent:
             case ["pong", _, is_drained]:
                 self._machine.drained = is_drained
                 self._state.keep()
-            case ["stop", key]:
-                self._runner.stop(PartKey(*key))
+            case ["stop", key, how]:
+                self._runner.stop(PartKey(*key), Halt(*how))
+            case ["warn", key, number]:
+                self._runner.warn(PartKey(*key), number)
             case ["pass", key, number, pairs]:
                 self._runner.pass_barrier(PartKey(*key), number, pairs)
             case ["adopt", key, offsets, order, may_start]:
@@ -188,6 +192,9 @@ class Agent:
     async def _end_parts(self, note: str) -> None:
         self._give_up(self._worker.running(), note)
         await self._worker.until(lambda: not self._worker.running(), _ENDING_SECONDS)
+        for key in self._worker.running():  # A longer grace would overlap its next attempt.
+            self._runner.kill(key, NODE_LOST, note)
+        await self._worker.until(lambda: not self._worker.running(), _KILLING_SECONDS)
 
     async def _leave(self, session: asyncio.Task[str]) -> None:
         """Jobs that ran here end first, so that their output is complete and a retry is safe."""

@@ -25,7 +25,9 @@ from skerry.scheduler.fleet.wire import ProtocolError, checked
 from skerry.scheduler.job import Job
 from skerry.scheduler.node import output, truncation
 from skerry.scheduler.node.interface import (
+    USUAL_HALT,
     Enforcement,
+    Halt,
     Launch,
     Live,
     PartEnded,
@@ -92,15 +94,21 @@ class Dispatcher:
         self._shipper.discard_all_but(self._own_parts)
         self._local.adopted()
 
-    def stop(self, part: PartKey) -> None:
+    def stop(self, part: PartKey, how: Halt = USUAL_HALT) -> None:
         if staging := self._staged.pop(part, None):
             staging.cancel()
             self._loop.call_soon(self._report, PartEnded(part, time.time(), None))
         elif (member := self._members.get(part.rank)) is None:
-            self._local.stop(part)
+            self._local.stop(part, how)
         elif part in member.parts:
-            member.parts[part].is_stopped = True
-            member.send("stop", part)
+            member.parts[part].halt = how
+            member.send("stop", part, how)
+
+    def warn(self, part: PartKey, number: int) -> None:
+        if (member := self._members.get(part.rank)) is None:
+            self._local.warn(part, number)
+        elif part in member.parts:
+            member.send("warn", part, number)
 
     def forget(self, part: PartKey) -> None:
         self._receipts.forget(part)
@@ -145,11 +153,11 @@ class Dispatcher:
         """Tells an agent, at the start of its session, all that it may have missed."""
         for key, part in member.parts.items():
             order = part.launch and orders.write(part)
-            may_start = part.may_start and not part.is_stopped
+            may_start = part.may_start and not part.halt
             offsets = self._receipts.offsets(key)
             member.send("adopt", key, offsets, order, may_start, data=self._document(part))
-            if part.is_stopped:
-                member.send("stop", key)
+            if part.halt:
+                member.send("stop", key, part.halt)
             if part.passed:
                 member.send("pass", key, *part.passed)
         unclaimed = (key for key in running if key not in member.parts)

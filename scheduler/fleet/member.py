@@ -11,7 +11,7 @@ import orjson
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.fleet.relay import Relay
 from skerry.scheduler.fleet.wire import Hello, Link
-from skerry.scheduler.node.interface import Launch, PartKey
+from skerry.scheduler.node.interface import Halt, Launch, PartKey
 from skerry.scheduler.store.nodes import StoredNode
 
 _numbers = itertools.count()
@@ -35,7 +35,7 @@ class Part:
     may_start: bool
     kept_limit: int
     is_leased: bool = False
-    is_stopped: bool = False
+    halt: Halt | None = None  # once it has been told to stop
     has_ended: bool = False
     passed: tuple[int, orjson.Fragment] | None = None  # its last barrier
     notes: dict[str, None] = field(default_factory=dict)

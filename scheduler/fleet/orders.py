@@ -76,6 +76,7 @@ def write(part: Part) -> Order:
             for owner in launch.owners
             if (held := owner.grants.get(grant.rank))
         ],
+        "warnings": launch.warnings,
         "token": launch.token,
         "duration": launch.jobspec.duration,
         "kept_limit": part.kept_limit,
@@ -115,6 +116,7 @@ def read(
         token=order["token"],
         share=share and Share(**share | {"crews": crews}),
         is_leased=order["is_leased"],
+        warnings=order["warnings"],
         owners=tuple(
             Owner(job, attempt, {key.rank: Grant(key.rank, 0, memory=size, exclusive=is_whole)})
             for job, attempt, size, is_whole in order["owners"]

@@ -12,7 +12,8 @@ next. A frame is a line of JSON, which lists messages, and then the bytes (+) of
     agent  ready                                 those are gone
            health why strangers                  why it can start nothing, or null
 
-    hub    launch key order +jobspec | stop key | forget key | pass key number pairs
+    hub    launch key order +jobspec | forget key | pass key number pairs
+           stop key Halt | warn key signal
     agent  started | failed | ended              the Runner's reports, with an age for each time
            barrier | noted
            output key stream offset +            all of it comes before `ended`

@@ -20,6 +20,7 @@ from skerry.scheduler.node.contact import (
     silence_of,
 )
 from skerry.scheduler.node.interface import (
+    Halt,
     PartAtBarrier,
     PartEnded,
     PartFailed,
@@ -50,7 +51,7 @@ _SILENT_CHECKS = 10  # Counted, so that a shepherd is not blamed for a stall of 
 class _Part:
     plan: Plan | str | None  # kept for as long as the part may still have to be started
     sent: bool  # whether any shepherd may have heard of it
-    stopped: bool = False
+    halt: Halt | None = None
     ended: bool = False
 
 
@@ -113,10 +114,14 @@ class Client:
         if until is not None:
             self._send(["renew", until])
 
-    def stop(self, key: PartKey) -> None:
+    def stop(self, key: PartKey, how: Halt) -> None:
         if key in self.parts:
-            self.parts[key].stopped = True
-            self._send(["stop", key])
+            self.parts[key].halt = how
+            self._send(["stop", key] if self.is_outdated else ["stop", key, *how])
+
+    def warn(self, key: PartKey, number: int) -> None:
+        if key in self.parts and not self.is_outdated:
+            self._send(["warn", key, number])
 
     def tell(self, key: PartKey, verb: str, *details: object) -> None:
         """Sends what a shepherd of an older release would not know, if this one has the part."""
@@ -180,8 +185,8 @@ class Client:
         for key, part in self.parts.items():
             self._send(["adopt" if part.sent else "launch", key, part.plan])
             part.sent = True
-            if part.stopped:
-                self._send(["stop", key])
+            if part.halt:
+                self.stop(key, part.halt)
         if self._adopted:
             self._send(["adopted"])
         return reader

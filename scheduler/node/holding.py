@@ -5,7 +5,9 @@ import time
 from collections.abc import Callable, Collection, Sequence
 
 from skerry.scheduler.node.interface import (
+    USUAL_HALT,
     Enforcement,
+    Halt,
     Launch,
     Live,
     PartEnded,
@@ -43,10 +45,13 @@ class HoldingRunner:
     def adopted(self) -> None:
         """Nothing outlives the daemon here, so nothing can be stale."""
 
-    def stop(self, part: PartKey) -> None:
+    def stop(self, part: PartKey, how: Halt = USUAL_HALT) -> None:
         if timer := self._timers.get(part):
             timer.cancel()
             self._end_after(0, part, None)
+
+    def warn(self, part: PartKey, number: int) -> None:
+        """There is no task to hear it."""
 
     def forget(self, part: PartKey) -> None:
         """No report is repeated here."""

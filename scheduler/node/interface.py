@@ -6,6 +6,7 @@ after a reconnection until `forget` is called, so the receiver must ignore repea
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from signal import SIGTERM
 from typing import Any, Literal, NamedTuple, Protocol, TypedDict
 
 from skerry.jobspec.model import Jobspec
@@ -58,7 +59,18 @@ class Launch(NamedTuple):
     token: str
     share: Share | None = None  # if so, the allocation and the hosts are that node's alone
     is_leased: bool = False  # whether it is frozen while its node is out of touch with the daemon
+    warnings: Sequence[tuple[int, float]] = ()  # signals, and how long after its start each is due
     owners: tuple[Owner, ...] = ()  # of the instances that it is in or owns, outermost first
+
+
+class Halt(NamedTuple):
+    """How a part is stopped: this signal, and SIGKILL after its grace."""
+
+    signal: int = int(SIGTERM)
+    least_grace: float = 0  # seconds
+
+
+USUAL_HALT = Halt()
 
 
 class Usage(NamedTuple):
@@ -164,8 +176,11 @@ class Runner(Protocol):
     def adopted(self) -> None:
         """Every job has been adopted: whatever else the node holds is killed and forgotten."""
 
-    def stop(self, part: PartKey) -> None:
-        """SIGTERM, then SIGKILL. Harmless for a part that has ended."""
+    def stop(self, part: PartKey, how: Halt = USUAL_HALT) -> None:
+        """Harmless for a part that has ended. One that is stopping can only get more time."""
+
+    def warn(self, part: PartKey, number: int) -> None:
+        """Sends a warning signal, if the part runs and can be reached now."""
 
     def forget(self, part: PartKey) -> None:
         """The part's end is on disk."""

@@ -20,14 +20,17 @@ from typing import Concatenate, ParamSpec
 
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.discovery.inventory import Inventory
+from skerry.scheduler.job import USUAL_GRACE
 from skerry.scheduler.node import truncation, victims
 from skerry.scheduler.node.accounts import other_user
 from skerry.scheduler.node.client import Client
 from skerry.scheduler.node.contact import BusyError, Place, connect, reach_shepherd, silence_of
 from skerry.scheduler.node.containment import Enforcer
 from skerry.scheduler.node.interface import (
+    USUAL_HALT,
     Containment,
     Enforcement,
+    Halt,
     Launch,
     Live,
     PartEnded,
@@ -71,7 +74,7 @@ def _once_open(
 
 
 class LocalRunner:
-    """A Runner. `grace` is the time between asking a job to stop and killing it.
+    """A Runner. `grace` is the time between asking a job to stop and killing it, by default.
 
     `inventory` is this machine's, and tells `enforcement` which GPUs there are to hide.
     `on_trouble` is called when `trouble` or `strangers` may have changed.
@@ -85,7 +88,7 @@ class LocalRunner:
         pinned: bool,
         containment: Containment = "off",
         inventory: Inventory | None = None,
-        grace: float = 5.0,
+        grace: float = USUAL_GRACE,
         kept_limit: int = KEPT_LIMIT,
         amendments: Sequence[Amendment] = (),
         shepherds: int | None = None,
@@ -207,11 +210,16 @@ class LocalRunner:
             client.renew_lease(until)
 
     @_once_open
-    def stop(self, part: PartKey) -> None:
+    def stop(self, part: PartKey, how: Halt = USUAL_HALT) -> None:
         if deliver := self._unplanned.pop(part, None):
             deliver(part, "it was stopped while its hostfile was being read")
         for client in self._clients:
-            client.stop(part)
+            client.stop(part, how)
+
+    @_once_open
+    def warn(self, part: PartKey, number: int) -> None:
+        for client in self._clients:
+            client.warn(part, number)
 
     @_once_open
     def kill(self, part: PartKey, kind: str, note: str) -> None:

@@ -4,17 +4,19 @@ import base64
 import tempfile
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from math import inf
 from pathlib import Path
 from typing import NamedTuple
 
 from skerry.jobspec import idset, template
 from skerry.jobspec.model import Stream, Task
+from skerry.scheduler.job import USUAL_EXIT_TIMEOUT
 from skerry.scheduler.node import environment, layout, output, rendezvous, truncation
 from skerry.scheduler.node.accounts import other_user, working_directory
 from skerry.scheduler.node.containment import Enforcer
 from skerry.scheduler.node.interface import Launch, PartKey, Share
 from skerry.scheduler.node.seating import Seat, Seating, node_seats
-from skerry.scheduler.node.shepherd import tmpdir
+from skerry.scheduler.node.shepherd import signalling, tmpdir
 from skerry.scheduler.node.shepherd.protocol import Plan, Sink, TaskPlan
 from skerry.scheduler.node.shepherd.streams import OUTPUTS
 
@@ -130,9 +132,16 @@ class _Job:
             plan["user"] = user
         if jobspec.duration:
             plan["duration"] = jobspec.duration
-        if shell.signal:
-            plan["signal"] = shell.signal
-        if shell.exit_timeout is not None:
+        if jobspec.grace is not None:
+            plan["own_grace"] = jobspec.grace
+        if self.launch.warnings:
+            plan["warnings"] = list(self.launch.warnings)
+        if jobspec.nested:
+            texts = [*map(str.encode, jobspec.tasks[0].command), *(f.data for f in jobspec.files)]
+            plan["traps"] = signalling.trapped_in(b"\n".join(texts))
+        if shell.exit_timeout is None:
+            plan["exit_timeout"], plan["spares_success"] = USUAL_EXIT_TIMEOUT, True
+        elif shell.exit_timeout < inf:
             plan["exit_timeout"] = shell.exit_timeout
         if shell.exit_on_error:
             plan["exit_on_error"] = True

@@ -119,7 +119,7 @@ def test_each_copy_of_wrapped_words_has_its_number(batch):
         ("\n# skerry: --colour\n", "job.sh, line 2: unrecognized arguments: --colour"),
         ("# skerry: --job-name 'a\n", "line 1: no closing quotation"),
         ('# flux: --setattr=user.a="""\n', "triple quotes are not supported"),
-        ("# skerry: -t soon\ntrue\n", "'soon' is not a duration"),
+        ("# skerry: -t soon\ntrue\n", "'soon' is not a time limit"),
         ("echo hi".encode("utf-16"), "job.sh is in UTF-16"),
         (b"\x7fELF\2\1\1\0\0", "put --wrap before it"),
         ("\n", "job.sh is empty"),

@@ -3,7 +3,7 @@
 from skerry.scheduler.core.endings import open_parts
 from skerry.scheduler.match.record import to_record
 from skerry.scheduler.messages import JobsSubmitted, NodeCameUp, NodeWentDown
-from skerry.scheduler.node.interface import PartEnded
+from skerry.scheduler.node.interface import PartAtBarrier, PartEnded
 from tests.core.bench import Bench
 from tests.match.build import copies, machine
 
@@ -48,3 +48,41 @@ def test_it_still_applies_after_a_restart():
     bench.advance(30)
 
     assert job.reason["code"] == "exit_timeout"
+
+
+def on_three_nodes():
+    bench = Bench(copies(machine(1), 3))
+    job = bench.submit("node[3]>slot>core")
+    return bench, job, open_parts(job)
+
+
+def test_unless_it_is_set_it_runs_from_the_first_failure():
+    bench, job, parts = on_three_nodes()
+
+    bench.tell(PartEnded(parts[0], 0, 0))
+    bench.advance(1000)
+    bench.tell(PartEnded(parts[1], 1000, 256))
+    bench.advance(1029)
+    assert job.state == "RUN"
+    bench.advance(1030)
+
+    assert job.reason["code"] == "exit_timeout"
+
+
+def test_with_mpi_it_runs_from_a_success_in_whichever_order_that_is_heard():
+    for order in list, reversed:
+        bench, job, parts = on_three_nodes()
+
+        bench.tell(*order([PartAtBarrier(parts[1], 0, {}, 3), PartEnded(parts[0], 0, 0)]))
+        bench.advance(30)
+
+        assert job.reason["code"] == "exit_timeout"
+
+
+def test_exit_on_error_heeds_a_failure_that_follows_a_success():
+    bench, job, parts = on_three_nodes()
+    job.exit_on_error = True
+
+    bench.tell(PartEnded(parts[0], 0, 0), PartEnded(parts[1], 0, 256))
+
+    assert job.reason["code"] == "exit_on_error"

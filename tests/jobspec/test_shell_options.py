@@ -26,7 +26,7 @@ FILE = Stream("out-{{id}}", label=True)
         ({"gpu-ids": "uuid", "exit-on-error": 1}, {"gpu_uuids": True, "exit_on_error": True}),
         ({"per-resource": {"type": "node"}}, {"per_resource": ("node", 1)}),
         ({"rlimit": {"nofile": 1e3, "as": -1}}, {"rlimits": (("nofile", 1000), ("as", -1))}),
-        ({"exit-timeout": "none"}, {"exit_timeout": None}),
+        ({"exit-timeout": "none"}, {"exit_timeout": float("inf")}),
         ({"exit-timeout": "2m"}, {"exit_timeout": 120}),
         ({"mpi": "none"}, {}),
         ({"pmi": "off"}, {"pmi": False}),

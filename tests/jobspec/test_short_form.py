@@ -60,7 +60,7 @@ def test_a_duration_is_seconds_or_text(written, seconds):
         ({"memory": 8}, "/memory", '"8GB"'),
         ({"memory": "0GB"}, "/memory", "above 0"),
         ({"gpu_memory": "lots"}, "/gpu_memory", "not a size"),
-        ({"duration": "1h30m"}, "/duration", "not a duration"),
+        ({"duration": "1h30m"}, "/duration", "not a time limit"),
         ({"duration": "1e99d"}, "/duration", "at most"),
         ({"nodes": 3, "tasks": 2}, "/nodes", "at least 3 tasks"),
         ({"tasks": 2, "exclusive": True}, "/exclusive", "how many whole nodes"),

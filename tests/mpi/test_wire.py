@@ -1,5 +1,6 @@
 """What a task hears on PMI_FD, and what becomes of one that abuses it."""
 
+import math
 import os
 import resource
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from skerry.jobspec import jobid
+from skerry.scheduler.node import plan
 from tests.mpi.jobs import speaker
 from tests.node.rig import Rig, job, keys, python, task
 
@@ -27,7 +29,15 @@ def common(tmp_path_factory):
 
 
 def tasks(command, count=2, **options):
-    return job(task(command, count=count), **{"exit_timeout": None} | options)
+    return job(task(command, count=count), **{"exit_timeout": math.inf} | options)
+
+
+def test_the_usual_exit_timeout_follows_a_success_only_if_pmi_was_used(common, monkeypatch):
+    monkeypatch.setattr(plan, "USUAL_EXIT_TIMEOUT", 0.1)
+    uses = speaker("init(); barrier(); ask('cmd=finalize'); time.sleep(100 * rank)")
+
+    assert common.run(tasks(uses, exit_timeout=None)).failure.type == "exit-timeout"
+    assert common.run(tasks("sleep 0.$((5 * PMI_RANK))", exit_timeout=None)).failure is None
 
 
 def sockets_of(pid):

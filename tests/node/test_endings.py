@@ -1,10 +1,12 @@
 """Time limits, cancellation, and processes that try to outlive their job."""
 
+import math
 import signal
 
 import pytest
 
 from skerry.jobspec.model import Stream
+from skerry.scheduler.node import plan
 from tests.node.rig import is_alive, job, keys, task
 
 DEAF = "trap '' TERM ALRM; "
@@ -59,7 +61,7 @@ def test_a_part_over_its_time_ends_only_when_its_process_is_gone(node, prefix, e
 
 def test_a_warning_signal_comes_before_the_limit(node):
     line = "trap 'echo checkpoint; exit 0' USR1; sleep 100 & wait"
-    outcome = node.run(job(line, duration=100, signal=(signal.SIGUSR1, 99.5)))
+    outcome = node.run(job(line, duration=100)._replace(warnings=[(signal.SIGUSR1, 0.5)]))
     assert (outcome.stdout, outcome.status, outcome.failure) == ("checkpoint\n", 0, None)
 
 
@@ -67,7 +69,22 @@ def test_tasks_may_outlast_the_first_only_by_the_exit_timeout(node):
     outcome = node.run(job("true", ["sleep", "100"], exit_timeout=0.1))
     assert outcome.failure.type == "exit-timeout"
     assert "0.1 s after task 0 exited" in outcome.failure.note
-    assert node.run(job("false", ["sleep", "0.2"], exit_timeout=None)).failure is None
+    assert node.run(job("false", ["sleep", "0.2"], exit_timeout=math.inf)).failure is None
+
+
+def test_unless_it_is_set_the_exit_timeout_runs_from_a_failure(node, monkeypatch):
+    monkeypatch.setattr(plan, "USUAL_EXIT_TIMEOUT", 0.1)
+    assert node.run(job("true", ["sleep", "0.5"]))[1:3] == (None, 0)
+    outcome = node.run(job("true", "sleep 0.3; false", ["sleep", "100"]))
+    assert "0.1 s after task 1 exited" in outcome.failure.note
+
+
+def test_a_job_has_the_grace_that_it_asks_for(node):
+    line = "trap 'sleep 1 && echo saved; exit' TERM; echo up; while :; do sleep 0.05; done"
+    for grace, said in (30, "up\nsaved\n"), (0.1, "up\n"):
+        node.start(launch := job(line, grace=grace))
+        node.runner.stop(*keys(launch))
+        assert node.wait(launch).stdout == said
 
 
 def test_exit_on_error_stops_the_other_tasks(node):

@@ -16,7 +16,7 @@ class Timed(Protocol):
     starter: int
     stop_signal: int
 
-    def signal_tasks(self, signum: int) -> None: ...
+    def send_warning(self, signum: int) -> None: ...
     def fail(self, kind: str, note: str, signum: int = ...) -> None: ...
 
 
@@ -29,15 +29,17 @@ def limit_run(part: Timed, plan: Plan, elapsed: float) -> None:
     if "duration" in plan:
         left = plan["duration"] - elapsed
         part.alarms.set(partial(_time_out, part, plan["duration"]), left)
-        if "signal" in plan:
-            signum, ahead = plan["signal"]
-            part.alarms.set(partial(part.signal_tasks, signum), left - ahead)
+    for signum, due in plan.get("warnings", ()):
+        part.alarms.set(partial(part.send_warning, signum), due - elapsed)
 
 
-def limit_stay(part: Timed, plan: Plan, first_to_exit: int) -> None:
-    if "exit_timeout" in plan:
-        wait = plan["exit_timeout"]
-        part.alarms.set(partial(_outstay, part, wait, first_to_exit), wait)
+def limit_stay(part: Timed, plan: Plan, exited: int, *, may_be_missed: bool) -> bool:
+    """Returns whether the other tasks' time now runs."""
+    if "exit_timeout" not in plan or (plan.get("spares_success") and not may_be_missed):
+        return False
+    wait = plan["exit_timeout"]
+    part.alarms.set(partial(_outstay, part, wait, exited), wait)
+    return True
 
 
 def _give_up_starting(part: Timed) -> None:

@@ -67,6 +67,8 @@ def _become_shepherd() -> None:
     fixed = {signal.SIGKILL, signal.SIGSTOP, *IGNORED_SIGNALS}
     for signum in signal.valid_signals() - fixed:
         signal.signal(signum, signal.SIG_DFL)
+    for signum in signal.SIGUSR1, signal.SIGUSR2:  # A launcher may warn every process of a step.
+        signal.signal(signum, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
 

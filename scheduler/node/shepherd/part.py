@@ -83,6 +83,8 @@ class Part:
         self._drained = False
         self._mailbox: Mailbox | None = None
         self._signal_due = False
+        self._stopped_at = 0.0
+        self._is_stay_limited = False
         self._failed = False
         self._lost = ""
         self._outcome = Outcome()
@@ -299,8 +301,11 @@ class Part:
             return
         if status and self._plan.get("exit_on_error"):
             self.fail("exit-on-error", f"task {rank} {describe(status)}, with exit-on-error set")
-        elif len(self.tasks) + 1 == len(self._plan["tasks"]):
-            deadlines.limit_stay(self, self._plan, rank)
+        elif not self._is_stay_limited:
+            may_be_missed = bool(status or (self.pmi and self.pmi.is_used))
+            self._is_stay_limited = deadlines.limit_stay(
+                self, self._plan, rank, may_be_missed=may_be_missed
+            )
 
     def reach_barrier(self, number: int, pairs: dict[str, str], parties: int) -> None:
         self.barrier = ["barrier", self.key, number, pairs, parties]
@@ -325,14 +330,15 @@ class Part:
             self._failed = True
             self._owner.report(self, ["failed", self.key, time.time(), kind, note, bad_cpus])
 
-    def stop(self, signum: int = signal.SIGTERM) -> None:
-        if self.stop_signal:
-            return
-        self.stop_signal = signum
-        self._signal_due = True
-        if self.has_processes:
-            self.alarms.set(self.kill, self._plan["grace"])
-        self._owner.inspect_soon(self)
+    def stop(self, signum: int = signal.SIGTERM, least_grace: float = 0) -> None:
+        if not self.stop_signal:
+            self.stop_signal, self._stopped_at = signum, now()
+            self._signal_due = True
+            if self.has_processes:
+                self.alarms.set(self.kill, self._plan.get("own_grace", self._plan["grace"]))
+            self._owner.inspect_soon(self)
+        if self._stopped_at + least_grace > self.alarms.get(self.kill, math.inf):
+            self.alarms.set(self.kill, self._stopped_at + least_grace - now())
 
     def kill(self) -> None:
         self.stop_signal = signal.SIGKILL
@@ -365,13 +371,18 @@ class Part:
         if not self.stop_signal:
             return
         self._signal_due = False
-        self.signal_tasks(self.stop_signal)
+        signalling.to_tasks(self.tasks, self.stop_signal)
         # A cleanup command may need the others, as Podman needs a container's monitor.
         if not self._aftermath.command:
             signalling.to_strays(members, self.tasks, self.stop_signal, self.signalled)
 
-    def signal_tasks(self, signum: int) -> None:
-        signalling.to_tasks(self.tasks, signum)
+    def send_warning(self, signum: int) -> None:
+        if self.stop_signal or not self.tasks:  # It might kill a task that is saving.
+            return
+        if "traps" in self._plan:
+            signalling.to_listeners(self.tasks, signum, self._plan["traps"])
+        else:
+            signalling.to_tasks(self.tasks, signum)
 
     def _finish(self) -> None:
         if not self._drained:

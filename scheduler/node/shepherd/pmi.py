@@ -75,6 +75,7 @@ class Server:
         self._fresh: dict[str, str] = {}  # put here since the last barrier
         self._room = 0
         self._round = 0
+        self.is_used = False  # by any task, at any time
         self._in_mpi: set[int] = set()  # between init and finalize
         self._waiting: set[int] = set()
         self._first_exit: tuple[int, int] | None = None  # rank and status
@@ -169,6 +170,7 @@ class Server:
                 if request.get("pmi_version") != "1":
                     return "response_to_init rc=-1 pmi_version=1 pmi_subversion=1"
                 self._in_mpi.add(rank)
+                self.is_used = True
                 return "response_to_init rc=0 pmi_version=1 pmi_subversion=1"
             case "finalize":
                 self._in_mpi.discard(rank)

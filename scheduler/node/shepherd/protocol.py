@@ -10,7 +10,8 @@
     daemon    ["launch", key, plan]              a plan that is a string says why it cannot run
               ["adopt", key, plan or null]       repeats a part's reports, or starts or loses it
               ["adopted"]                        parts not named on this connection are stale
-              ["stop", key]
+              ["stop", key, signal, least grace]
+              ["warn", key, signal]
               ["kill", key, type, note]          it fails, and gets no grace
               ["pause", key, pids, seconds, note]
               ["disown", key]                    no lease will hold for it
@@ -104,8 +105,11 @@ class Plan(TypedDict):
     truncate: NotRequired[list[str]]
     after: NotRequired[int]  # a rank that must start first, as it truncates a shared file
     duration: NotRequired[float]
-    signal: NotRequired[tuple[int, float]]
+    own_grace: NotRequired[float]  # instead of `grace`, which still holds for its output
+    warnings: NotRequired[list[tuple[int, float]]]  # signal, seconds after the start
+    traps: NotRequired[list[int]]  # It is an instance's script, whose text traps these signals.
     exit_timeout: NotRequired[float]
+    spares_success: NotRequired[bool]  # That applies only after a failure, or with MPI.
     exit_on_error: NotRequired[bool]
     pmi: NotRequired[PmiPlan]
     lease: NotRequired[bool]  # It runs only while the node's lease does.

@@ -2,13 +2,22 @@
 
 import contextlib
 import os
+import re
 import signal
 from collections.abc import Container, Iterable
+from pathlib import Path
 
 from . import processes
 from .processes import Process
 
 Identity = tuple[int, float]  # a pid, and when it began
+
+CLIENT = "skerry-client"  # the name of a process that only waits for jobs, which are warned anyway
+_SHELLS = frozenset({"bash", "dash", "ash", "busybox", "ksh", "ksh93", "mksh", "zsh"})
+_COMMENT = re.compile(rb"^[ \t]*#.*", re.MULTILINE)
+_NAMED = re.compile(rb"[ \t]['\"]?(?:SIG)?([A-Z]{3,6}[12]?)['\"]?(?=[\s;]|$)", re.IGNORECASE)
+_NUMBERED = re.compile(rb"\btrap\b.{0,1000}?((?:[ \t]+[0-9]{1,2})++)[ \t]*(?:;|$)", re.MULTILINE)
+_MASKS = re.compile(r"^Sig(?:Blk|Cgt):\s*([0-9a-f]+)$", re.MULTILINE)
 
 
 def to_tasks(tasks: Iterable[int], signum: int) -> None:
@@ -27,3 +36,35 @@ def to_strays(
         if due and member.group not in tasks:
             processes.send(member, signum)
         signalled.add(identity)
+
+
+def to_listeners(groups: Container[int], signum: int, traps: Container[int]) -> None:
+    """Warns a script's processes, but none that would die of it: its jobs would be canceled.
+
+    `traps` are the signals that the text of the groups' leaders traps.
+    """
+    for process in filter(None, map(processes.look_up, processes.all_pids())):
+        if process.group in groups and process.name != CLIENT:
+            with contextlib.suppress(OSError):  # It has exited, or is not ours to look at.
+                if _listens(process.pid, signum, process.pid in groups and signum in traps):
+                    processes.send(process, signum)
+
+
+def _listens(pid: int, signum: int, is_trapped: bool) -> bool:
+    status = Path(f"/proc/{pid}/status").read_text("ascii", "replace")
+    blocked, caught = (int(mask, 16) << 1 for mask in _MASKS.findall(status))
+    if Path(f"/proc/{pid}/exe").readlink().name not in _SHELLS:
+        return bool((blocked | caught) >> signum & 1)
+    # A shell always catches SIGINT, and with a trap on EXIT every deadly signal. Then it dies.
+    is_telling = signum != signal.SIGINT and not caught >> signal.SIGVTALRM & 1
+    return bool(caught >> signum & 1) and (is_telling or is_trapped)
+
+
+def trapped_in(script: bytes) -> list[int]:
+    """The signals that a shell script seems to set a trap on."""
+    code = _COMMENT.sub(b"", script)
+    if (start := code.find(b"trap ")) < 0:
+        return []
+    names = {f"SIG{name.decode().upper()}" for name in _NAMED.findall(code, start)}
+    numbers = {int(each) for listed in _NUMBERED.findall(code, start) for each in listed.split()}
+    return sorted(numbers | {each.value for each in signal.Signals if each.name in names})

@@ -96,7 +96,7 @@ class Supervisor:
                     self._launch(tuple(key), plan)
             case ["forget", key]:
                 self._forget(tuple(key))
-            case ["stop" | "kill" | "pause" | "disown" | "pass" as verb, key, *details]:
+            case ["stop" | "warn" | "kill" | "pause" | "disown" | "pass" as verb, key, *details]:
                 if part := self.parts.get(tuple(key)):
                     _obey_for(part, [verb, *details])
             case ["adopt", key, plan]:
@@ -448,8 +448,10 @@ class Supervisor:
 
 def _obey_for(part: Part, message: Message) -> None:
     match message:
-        case ["stop"]:
-            part.stop()
+        case ["stop", *how]:
+            part.stop(*how)
+        case ["warn", signum]:
+            part.send_warning(signum)
         case ["kill", kind, note]:
             part.fail(kind, note)
             part.kill()
