@@ -294,10 +294,8 @@ def test_a_shepherd_that_shares_the_record_spares_a_living_ones_jobs(contained):
     assert cgroups_of(contained) == theirs
 
 
-@pytest.mark.parametrize(
-    ("rule", "is_enforced"), [("c 195:* rwm", False), ("c *:* rw", False), ("c *:* m", True)]
-)
-def test_gpus_are_not_called_hidden_below_a_rule_that_allows_them_all(tmp_path, rule, is_enforced):
+@pytest.mark.parametrize("rule", [f"c {MAJOR}:* rwm", "c *:* rw", "c *:* m"])
+def test_gpus_are_hidden_below_a_rule_that_allows_them_all(tmp_path, rule):
     needs.root()
     if "devices" not in own_cgroups():
         pytest.skip("needs the devices controller of cgroup v1")
@@ -306,15 +304,12 @@ def test_gpus_are_not_called_hidden_below_a_rule_that_allows_them_all(tmp_path, 
     outer.mkdir()
     try:
         write(outer / "devices.deny", "a")
-        for each in rule, "c 1:* rwm", *(f"c {MAJOR}:{minor} rwm" for minor in (*range(5), 255)):
+        listed = (*range(5), 255) if rule.endswith(" m") else ()
+        for each in rule, "c 1:* rwm", *(f"c {MAJOR}:{minor} rwm" for minor in listed):
             write(outer / "devices.allow", each)
         line = f"echo $$ > {outer}/cgroup.procs; exec {trial(tmp_path)}"
         seen = json.loads(subprocess.check_output(["sh", "-c", line], cwd=needs.ROOT))
     finally:
         eventually(lambda: remove_tree(str(outer)))
-    gpus = seen["enforcement"]["gpus"]
-    if is_enforced:
-        assert (gpus["enforced"], seen["devices"]) == (True, ["nvidia3", "nvidiactl"])
-    else:
-        assert (gpus["enforced"], seen["index"]) == (False, "2")
-        assert rule in gpus["how"]
+    assert seen["enforcement"]["gpus"]["enforced"]
+    assert (seen["devices"], seen["index"]) == (["nvidia3", "nvidiactl"], "0")

@@ -3,7 +3,6 @@
 Where memory is counted, it lies inside the cgroups of its instances.
 """
 
-import errno
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -15,7 +14,8 @@ from .hierarchies import Hierarchy, pids_below, write
 from .memory import MemoryCgroup
 from .protocol import Bounds
 
-_WILDCARD = re.compile(r"^c (\*|\d+(?=:\*)):\S+ [rw]\w*$", re.MULTILINE)
+_RULE = re.compile(r"^c (\S+):(\S+) ([rw]\w*)$", re.MULTILINE)
+_MAJOR = re.compile(r"^ *(\d+) ", re.MULTILINE)
 
 
 class Group:
@@ -91,13 +91,14 @@ class Group:
                 peak,
             )
         peak = peak or self._memory.resident()
-        used = f"its own processes had used up to {_in_words(peak)} {asked if self.limit else ''}"
+        used = f"its own processes had used up to {_in_words(peak)}"
+        used += f" {asked}" if self.limit else ""
         for cgroup, owner, limit in reversed(self._instances()):
             if cgroup.has_run_out():
                 whole = f"the instance of {owner} needed more than its {_in_words(limit)}"
-                return f"ran out of memory: {whole}; {used.strip()}", 0
-        advice = "" if self.is_limited else "and a job without --mem is the first to be killed"
-        return f"the node ran out of memory; {used}{advice}".strip(), 0
+                return f"ran out of memory: {whole}; {used}", 0
+        advice = "" if self.is_limited else ", and a job without --mem is the first to be killed"
+        return f"the node ran out of memory; {used}{advice}", 0
 
     def _instances(self) -> list[tuple[MemoryCgroup, str, int]]:
         pairs = zip(self.instances, self.bounds.get("instances", ()), strict=False)
@@ -140,15 +141,29 @@ class Group:
             device_filter.deny(str(directory), devices)
             return
         # Where devices are denied by default, a denial removes only the rule with the same numbers,
-        # and succeeds all the same.
-        majors = {"*", *(str(major) for major, _ in devices)}
-        for rule in _WILDCARD.finditer((directory / "devices.list").read_text()):
-            if rule[1] in majors:
-                why = f"{hierarchy.own}/devices.list has '{rule[0]}', which no denial can narrow"
-                raise OSError(errno.EPERM, why)
-        with (directory / "devices.deny").open("wb", buffering=0) as rules:
-            for device in devices:
-                rules.write(b"c %d:%d rwm" % device)
+        # and succeeds all the same. So a wildcard that covers one is first spelt out.
+        majors = {str(major) for major, _ in devices}
+        for major, minor, access in _RULE.findall((directory / "devices.list").read_text()):
+            if major == "*" or (major in majors and minor == "*"):
+                write(directory / "devices.deny", f"c {major}:{minor} {access}")
+                narrower = (f"c {one} {access}" for one in _spelt_out(major, minor, majors))
+                _write_each(directory / "devices.allow", narrower)
+        _write_each(directory / "devices.deny", (f"c {a}:{b} rwm" for a, b in devices))
+
+
+def _spelt_out(major: str, minor: str, majors: set[str]) -> Iterable[str]:
+    """Rules that cover as much of what exists, with no wildcard among the minors of `majors`."""
+    drivers = Path("/proc/devices").read_text().partition("Block devices")[0]
+    capabilities = (os.minor(file.stat().st_rdev) for file in Path("/dev/nvidia-caps").glob("*"))
+    minors = {*range(256), *capabilities}
+    for one in majors.union(_MAJOR.findall(drivers)) if major == "*" else [major]:
+        yield from (f"{one}:{n}" for n in (minors if one in majors and minor == "*" else [minor]))
+
+
+def _write_each(file: Path, rules: Iterable[str]) -> None:
+    with file.open("wb", buffering=0) as opened:
+        for rule in rules:
+            opened.write(rule.encode())
 
 
 def _ids(text: str) -> Iterable[int]:
