@@ -39,7 +39,7 @@ class Phantom:
     def hear(self, message: Message, data: bytes) -> None:
         if message[0] in ("launch", "adopt"):
             self._link.send("started", message[1], 0)
-            self._link.send("ended", message[1], 0, 0, [], None)
+            self._link.send("ended", message[1], 0, 0, [], None, (0, 0))
         elif message[0] == "adopted":
             self._link.send("ready")
 

@@ -118,6 +118,11 @@ def fail(job: Job, at: float, cause: Cause) -> list[LogEntry]:
     return [_entry(job, at, "exception", context)]
 
 
+def lose_output(job: Job, note: str) -> None:
+    """The job runs on, as its real work may lie elsewhere. It fails when it would complete."""
+    job.reason = {"code": "output_lost", "message": note}
+
+
 def end(job: Job, at: float) -> list[LogEntry]:
     entries = _end_attempt(job, at)
     entries.append(_entry(job, at, "clean"))
@@ -146,6 +151,8 @@ def requeue(job: Job, at: float, node: str | None) -> tuple[RecordAttempt, list[
 
 def _end_attempt(job: Job, at: float) -> list[LogEntry]:
     entries = []
+    if job.result is None and job.reason and not job.status:
+        entries += fail(job, at, Cause("output-lost", job.reason["message"]))
     if job.status is not None:
         entries.append(_entry(job, at, "finish", {"status": job.status}))
     if job.allocation is not None:

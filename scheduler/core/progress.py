@@ -43,7 +43,11 @@ class Progress:
             self._note_mpi(event)
             return []
         job = self.job_of(event.part)
-        if job is None or event.note in job.notes:
+        if job is None:
+            return []
+        if event.is_loss and job.reason is None:
+            lifecycle.lose_output(job, event.note)
+        elif event.note in job.notes:
             return []
         lifecycle.add_notes(job, (event.note,))
         return [Record(job, ())]

@@ -83,7 +83,7 @@ def attempts(daemon: Daemon, row: sqlite3.Row) -> list[dict[str, Any]]:
             "t_end": each["t_end"],
             "result": each["t_end"] and each["result"],
             "exit_code": _exit_code(each["status"]) if each["t_end"] else None,
-            "reason": each["reason"] and orjson.loads(each["reason"]),
+            "reason": _ending(each),
             "placement": _decoded(each["placement"]),
         }
         for each in rows
@@ -110,13 +110,18 @@ def _outages(daemon: Daemon, row: sqlite3.Row, placement: list[Any]) -> list[str
     ]
 
 
+def _ending(row: sqlite3.Row | dict[str, Any]) -> Reason | None:
+    """A job that runs on after losing output has a reason in store, but no result yet."""
+    return orjson.loads(row["reason"]) if row["reason"] and row["result"] else None
+
+
 def _exit_code(status: int | None) -> int | None:
     return None if status is None else lifecycle.exit_code(status)
 
 
 def _reason(daemon: Daemon, row: sqlite3.Row, in_haste: bool) -> Reason | None:
     if row["state"] not in (JobState.SCHED, JobState.DEPEND):
-        ending: Reason | None = orjson.loads(row["reason"]) if row["reason"] else None
+        ending: Reason | None = _ending(row)
         if ending and ending["code"] == "lost" and row["unconfirmed"] is not None:
             since = f"{confirmations.describe(daemon.reader)}, and it may have ended well since"
             return ending | {"message": f"{ending['message']}; {since}"}

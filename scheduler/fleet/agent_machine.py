@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import sys
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -40,7 +39,6 @@ class AgentMachine:
             pinned=is_real,
             containment=options.containment,
             inventory=node.inventory,
-            kept_limit=sys.maxsize,  # Each order brings the daemon's.
             amendments=[self._mps.amend, commands.amend, Containers(real=is_real).amend, _lease],
             spools=True,
             on_trouble=self._tell_health,

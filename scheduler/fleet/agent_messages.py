@@ -44,12 +44,13 @@ def _report_in(message: tuple[Any, ...]) -> Report | None:
     match message:
         case "started", key, age:
             return PartStarted(key, time.time() - age)
-        case "ended", key, age, status, notes, usage:
-            return PartEnded(key, time.time() - age, status, notes, usage and Usage(*usage))
+        case "ended", key, age, status, notes, usage, spooled:
+            used = usage and Usage(*usage)
+            return PartEnded(key, time.time() - age, status, notes, used, spooled)
         case "failed", key, age, kind, note, bad_cpus:
             return PartFailed(key, time.time() - age, kind, note, bad_cpus)
-        case "noted", key, note:
-            return PartNoted(key, note)
+        case "noted", *details:
+            return PartNoted(*details)
         case "barrier", *details:
             return PartAtBarrier(*details)
     return None

@@ -38,6 +38,7 @@ from skerry.scheduler.node.interface import (
 )
 from skerry.scheduler.node.local import LocalRunner, keys_of
 from skerry.scheduler.node.ranks import hostfile_path
+from skerry.scheduler.node.shepherd.relay import Dropped, Limit
 
 _INSPECT_SECONDS = 8.0  # the node may wait 3 for its shepherd, and 3 for its GPUs
 _ASK_AGAIN_SECONDS = 0.5
@@ -215,7 +216,7 @@ class Dispatcher:
         if (member := self._members.get(key.rank)) is None:
             await self._local.truncate(launch)
             return
-        part = Part(launch, member.digest, may_start=False, kept_limit=0)
+        part = Part(launch, member.digest, may_start=False, kept_limit=Limit(0, False))
         while True:  # until it answers, or is lost and the job with it
             with contextlib.suppress(SkerryError):
                 question = "truncate", key, orders.write(part)
@@ -234,7 +235,8 @@ class Dispatcher:
 
     def _add(self, key: PartKey, launch: Launch | None, *, may_start: bool) -> Part:
         member = self._members.get(key.rank)
-        limit = output.kept_limit(launch.jobspec, self._kept_limit) if launch else self._kept_limit
+        most = self._kept_limit
+        limit = output.kept_limit(launch.jobspec, most) if launch else Limit(most, False)
         digest = (
             self._roll.digest_for(member, launch.hosts[0].inventory) if member and launch else ""
         )
@@ -274,6 +276,9 @@ class Dispatcher:
             return
         if isinstance(report, PartEnded):
             part.has_ended = True
+            if not any(dropped.is_loss for dropped in part.dropped):
+                for dropped in self._receipts.missing(report.part, report.spooled, part.kept_limit):
+                    self._tell_of(report.part, part, dropped)
         elif isinstance(report, PartFailed) and report.type in _OF_THE_NODE and node:
             report = report._replace(note=f"on {node}, {report.note}")
         part.may_start = False
@@ -284,10 +289,13 @@ class Dispatcher:
         self._loop.call_soon(self._shipper.credit, len(data))
 
     def _keep(self, key: PartKey, part: Part, stream: int, data: bytes) -> None:
-        note = self._receipts.append(key, stream, data, part.kept_limit)
-        if note and note not in part.notes:
-            part.notes[note] = None
-            self._report(PartNoted(key, note))  # At once, or a restart would forget the gap.
+        if dropped := self._receipts.append(key, stream, data, part.kept_limit):
+            self._tell_of(key, part, dropped)
+
+    def _tell_of(self, key: PartKey, part: Part, dropped: Dropped) -> None:
+        if dropped not in part.dropped:
+            part.dropped.add(dropped)
+            self._report(PartNoted(key, *dropped))  # At once, or a restart would forget the gap.
 
     async def _inspect(self, member: Member, keys: list[PartKey]) -> dict[PartKey, Live]:
         try:

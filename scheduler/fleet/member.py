@@ -12,6 +12,7 @@ from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.fleet.relay import Relay
 from skerry.scheduler.fleet.wire import Hello, Link
 from skerry.scheduler.node.interface import Halt, Launch, PartKey
+from skerry.scheduler.node.shepherd.relay import Dropped, Limit
 from skerry.scheduler.store.nodes import StoredNode
 
 _numbers = itertools.count()
@@ -33,12 +34,12 @@ class Part:
     launch: Launch | None  # for this node alone
     digest: str  # of the inventory that the grant was made from
     may_start: bool
-    kept_limit: int
+    kept_limit: Limit
     is_leased: bool = False
     halt: Halt | None = None  # once it has been told to stop
     has_ended: bool = False
     passed: tuple[int, orjson.Fragment] | None = None  # its last barrier
-    notes: dict[str, None] = field(default_factory=dict)
+    dropped: set[Dropped] = field(default_factory=set)  # what the core has been told of
 
 
 @dataclass(slots=True, eq=False)

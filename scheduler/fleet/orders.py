@@ -79,7 +79,7 @@ def write(part: Part) -> Order:
         "warnings": launch.warnings,
         "token": launch.token,
         "duration": launch.jobspec.duration,
-        "kept_limit": part.kept_limit,
+        "max_output": part.kept_limit.size,
         "append": launch.jobspec.shell.append,
     }
 
@@ -103,7 +103,7 @@ def read(
     share = order["share"]
     crews = [(entry, size, _slot(slot)) for entry, size, *slot in share["crews"]] if share else []
     jobspec = _parse(document)
-    shell = jobspec.shell._replace(output_limit=order["kept_limit"], append=order["append"])
+    shell = jobspec.shell._replace(append=order["append"])
     return Launch(
         job=key.job,
         attempt=key.attempt,
@@ -117,6 +117,7 @@ def read(
         share=share and Share(**share | {"crews": crews}),
         is_leased=order["is_leased"],
         warnings=order["warnings"],
+        max_output=order["max_output"],
         owners=tuple(
             Owner(job, attempt, {key.rank: Grant(key.rank, 0, memory=size, exclusive=is_whole)})
             for job, attempt, size, is_whole in order["owners"]

@@ -10,14 +10,14 @@ import logging
 import os
 import struct
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from skerry.scheduler.node.interface import PartKey
 from skerry.scheduler.node.output import STREAMS, kept_path
 from skerry.scheduler.node.shepherd.descriptors import Reserve
 from skerry.scheduler.node.shepherd.journal import write_all
-from skerry.scheduler.node.shepherd.relay import WRITE, open_kept
+from skerry.scheduler.node.shepherd.relay import WRITE, Dropped, Limit, open_kept, unwritten
 
 log = logging.getLogger(__name__)
 
@@ -39,24 +39,31 @@ class Receipts:
     def offsets(self, part: PartKey) -> list[int]:
         return self._received[part]
 
-    def append(self, part: PartKey, stream: int, data: bytes, limit: int) -> str | None:
-        """Returns a note for the job if any was dropped."""
+    def append(self, part: PartKey, stream: int, data: bytes, limit: Limit) -> Dropped | None:
         name = STREAMS[stream]
         try:
             try:
-                kept = self._write(part, stream, data, limit)
+                kept = self._write(part, stream, data, limit.size)
             except OSError as error:
                 if error.errno != errno.EMFILE:
                     raise
                 with self._reserve.lent():
-                    kept = self._write(part, stream, data, limit)
+                    kept = self._write(part, stream, data, limit.size)
         except OSError as error:
             self._room = 0  # The receipt may be torn.
-            return f"some {name} could not be written: {error.strerror}"
+            return unwritten(name, error)
         finally:
             self._received[part][stream] += len(data)
-        is_cut = kept < len(data)
-        return f"{name} was truncated at the limit of {limit} bytes" if is_cut else None
+        return limit.passed(name) if kept < len(data) else None
+
+    def missing(self, part: PartKey, spooled: Sequence[int], limit: Limit) -> Iterator[Dropped]:
+        """Of a part that has ended. Either side's files may have been deleted on the way."""
+        for name, written, received in zip(STREAMS, spooled, self._received[part], strict=True):
+            there = 0
+            with contextlib.suppress(OSError):
+                there = written and kept_path(self._state, part.job, name).stat().st_size
+            if received < written or there < min(written, limit.size):
+                yield Dropped(f"some {name} went missing from a state directory")
 
     def forget(self, part: PartKey) -> None:
         self._received.pop(part, None)

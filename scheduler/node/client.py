@@ -285,8 +285,8 @@ class Client:
             report = PartNoted(key, *details)
         else:
             part.ended = True
-            at, status, notes, usage = details
-            report = PartEnded(key, at, status, tuple(notes), usage and Usage(*usage))
+            at, status, notes, usage, *spooled = details  # An older shepherd tells no sizes.
+            report = PartEnded(key, at, status, tuple(notes), usage and Usage(*usage), *spooled)
         try:
             self._report(report)
         except Exception:

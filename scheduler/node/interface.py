@@ -60,6 +60,7 @@ class Launch(NamedTuple):
     share: Share | None = None  # if so, the allocation and the hosts are that node's alone
     is_leased: bool = False  # whether it is frozen while its node is out of touch with the daemon
     warnings: Sequence[tuple[int, float]] = ()  # signals, and how long after its start each is due
+    max_output: int | None = None  # the daemon's, on an agent
     owners: tuple[Owner, ...] = ()  # of the instances that it is in or owns, outermost first
 
 
@@ -122,8 +123,9 @@ class PartEnded(NamedTuple):
     part: PartKey
     at: float
     status: int | None  # the greatest wait status of its tasks; None if unknown or none ran
-    notes: tuple[str, ...] = ()  # warnings for the job, such as truncated output
+    notes: tuple[str, ...] = ()  # warnings for the job
     usage: Usage | None = None
+    spooled: Sequence[int] = (0, 0)  # bytes of stdout and stderr that it left to be sent on
 
 
 class PartAtBarrier(NamedTuple):
@@ -140,6 +142,7 @@ class PartNoted(NamedTuple):
 
     part: PartKey
     note: str
+    is_loss: bool = False  # of output: the job runs on, but cannot complete
 
 
 Report = PartStarted | PartFailed | PartEnded | PartAtBarrier | PartNoted

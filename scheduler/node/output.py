@@ -10,6 +10,7 @@ from skerry.jobspec import jobid, template
 from skerry.jobspec.model import Jobspec, Stream
 from skerry.scheduler.node.accounts import working_directory
 from skerry.scheduler.node.interface import PartKey
+from skerry.scheduler.node.shepherd.relay import Limit
 
 StreamName = Literal["stdout", "stderr"]
 STREAMS: tuple[StreamName, ...] = ("stdout", "stderr")
@@ -52,9 +53,9 @@ def bring_over(part: PartKey, former: Path, state_dir: Path) -> None:
                 new.symlink_to(old)
 
 
-def kept_limit(jobspec: Jobspec, most: int) -> int:
-    limit = jobspec.shell.output_limit
-    return most if limit is None else min(limit, most)
+def kept_limit(jobspec: Jobspec, most: int) -> Limit:
+    own = jobspec.shell.output_limit
+    return Limit(most, False) if own is None or own > most else Limit(own, True)
 
 
 def redirected_path(

@@ -99,6 +99,8 @@ class _Job:
         else:
             self.kept_stem = output.kept_stem(settings.state_dir, launch.job)
         self.common = self._common()
+        if share or settings.spools:
+            self.common["spool"] = self.kept_stem
 
     def _take_share(self, share: Share, hiding: bool) -> None:
         entries = self.launch.jobspec.tasks
@@ -113,13 +115,15 @@ class _Job:
 
     def _common(self) -> Plan:
         jobspec, shell = self.launch.jobspec, self.launch.jobspec.shell
+        most = self.launch.max_output
+        limit = output.kept_limit(jobspec, self.settings.kept_limit if most is None else most)
         plan: Plan = {
             "tasks": [],
             "environments": [],
             "tmpdir": "",
             "cwd": self.cwd,
             "grace": self.settings.grace,
-            "kept_limit": output.kept_limit(jobspec, self.settings.kept_limit),
+            "kept_limit": (limit.size, limit.is_own),
         }
         if jobspec.files:
             plan["files"] = [

@@ -12,6 +12,7 @@ from tests.chaos.workload import FOR_EVER
 _CLOCK_SLACK = 0.01
 _LEAST_SILENCE = NODE_GRACE + NODE_TIMEOUT / 2  # It counts from the last ping.
 _LOSSES = "lost", "node_lost"
+_RAN_OUT = None, "exit", "signal", "output_lost"
 
 
 class Attempt:
@@ -155,10 +156,11 @@ def _is_explained(attempt, case, evidence):
             or (case.excuses("record", attempt) and (not is_begun or _ended_alone(attempt, case)))
             or (attempt.code == "node_lost" and _was_silent(attempt, case, evidence))
         )
+    has_lost_output = attempt.code == "output_lost" and case.excuses("output", attempt, HEAD)
     return (
         attempt.exits == [0] * (plan.tasks - 1) + [plan.exit_code]
         and told["exit_code"] == plan.exit_code
-        and told["result"] == ("FAILED" if plan.exit_code else "COMPLETED")
+        and told["result"] == ("FAILED" if plan.exit_code or has_lost_output else "COMPLETED")
     )
 
 
@@ -242,19 +244,21 @@ def none_held_twice(case, evidence):
 
 
 def whole_output(case, _):
-    """No line is ever repeated. Where a disk was full, a job that has lost some must say so."""
+    """No line is ever repeated. Where a disk was full, a job that has lost some must fail."""
     for attempt in case.attempts.values():
         lines = re.findall(rf"<{attempt.told['attempt']} (\d+) (\d+)>", attempt.job["stdout"])
         for task in range(attempt.plan.tasks):
             counts = [int(count) for writer, count in lines if int(writer) == task]
-            ran_out = attempt.code in (None, "exit", "signal") and attempt.told["result"]
+            ran_out = attempt.code in _RAN_OUT and attempt.told["result"]
             if counts == list(range(attempt.plan.beats if ran_out else len(counts))):
                 continue
-            is_told = attempt.job["warnings"] or not ran_out or case.excuses("record", attempt)
+            is_told = attempt.job["warnings"] or not ran_out
             if counts != sorted(set(counts)) or not case.excuses("output", attempt, HEAD):
                 yield f"{attempt} has the lines {counts} of task {task}: {attempt.plan}"
             elif not is_told:
                 yield f"{attempt} has lost output without a warning"
+            elif attempt.told["result"] == "COMPLETED":
+                yield f"{attempt} has lost output, and completed"
 
 
 def nodes_return(_, evidence):

@@ -3,6 +3,7 @@
 import httpx
 import pytest
 
+from skerry.jobspec import jobid
 from tests.daemon import SKERRY, eventually
 from tests.fleet.rig import (
     REHEARSE,
@@ -98,6 +99,22 @@ def test_the_limit_on_output_is_the_whole_jobs(daemon):
     job = daemon.submit(across(AGENTS, "seq", 200, shell={"output": {"limit": 1000}}))
     assert "stdout was truncated at the limit of 1000 bytes" in str(daemon.wait(job))
     assert len(daemon.stdout(job)) == 1000
+    assert daemon.job(job)["result"] == "COMPLETED"
+
+
+def test_output_that_is_deleted_before_it_has_been_sent_fails_the_job(daemon, fleet, tmp_path):
+    agent, go = fleet.agents[0], tmp_path / "go"
+    job, _ = start_sleepers(daemon, [agent.name], f"{waiting_for(go)}; echo last")
+    agent.stop()
+    go.touch()
+    journal = agent.state / "shepherd" / "journal"
+    eventually(lambda: f'["ended",[{jobid.decode(job["id"])},' in journal.read_text())
+    for spool in agent.state.glob("spool/*"):
+        spool.unlink()
+    agent.start().until("up")
+    ended = daemon.wait(job)
+    assert ended["reason"]["message"] == "some stdout went missing from a state directory"
+    assert ended["result"] == "FAILED"
 
 
 @pytest.mark.parametrize("name", ["out", "{{node.name}}"])

@@ -114,7 +114,7 @@ def test_a_root_daemon_takes_only_root_agents(daemon):
         b"\xff\x00",
         b'{"ready": 1}\n',
         b'[["launch"]]\n',
-        b'[["ended", [1, 1, 1], 0, 100, [], null]]\n',
+        b'[["ended", [1, 1, 1], 0, 100, [], null, [0, 0]]]\n',
         b'[["started", [1, 1], 0]]\n',
         b'[["open", 1], ["open", 1]]\n',
         b'[["open", 1], ["data", 1]]\n' + bytes(1 << 20),
@@ -138,7 +138,7 @@ def test_an_agent_is_believed_only_about_its_own_parts(daemon):
         agent.join("liar")
         agent.say("output", key, 0, 0, data=b"forged\n")
         agent.say("failed", key, 0, "exec", "forged", [])
-        agent.say("ended", key, 0, 0, [], None)
+        agent.say("ended", key, 0, 0, [], None, [0, 0])
         agent.say("ping", 0)
         agent.next("pong")
     daemon.cancel(job)

@@ -7,9 +7,10 @@ from skerry.scheduler.fleet.receipts import Receipts
 from skerry.scheduler.fleet.shipper import CHUNK, Shipper
 from skerry.scheduler.node.interface import PartKey
 from skerry.scheduler.node.output import kept_path, spool_stem
+from skerry.scheduler.node.shepherd.relay import Limit
 
 ONE, OTHER = PartKey(2**63 + 7, 1, 1), PartKey(2**63 + 7, 1, 2)
-LIMIT = 1 << 20
+LIMIT = Limit(1 << 20, is_own=False)
 
 
 def reopened(state):

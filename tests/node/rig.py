@@ -23,6 +23,7 @@ from skerry.scheduler.node.interface import (
     PartEnded,
     PartFailed,
     PartKey,
+    PartNoted,
     PartStarted,
 )
 from skerry.scheduler.node.local import LocalRunner
@@ -113,6 +114,7 @@ class Outcome(NamedTuple):
     notes: tuple
     stdout: str
     stderr: str
+    losses: tuple
 
 
 class Rig:
@@ -195,6 +197,7 @@ class Rig:
         self.until(lambda: all(self.heard(PartEnded, key) for key in keys(launch)))
         key = keys(launch)[0]
         ended = self.heard(PartEnded, key)
+        noted = [one for one in self.reports if type(one) is PartNoted and one.part == key]
         return Outcome(
             self.heard(PartStarted, key),
             self.heard(PartFailed, key),
@@ -202,6 +205,7 @@ class Rig:
             ended.notes,
             self.output(launch),
             self.output(launch, "stderr"),
+            tuple(one.note for one in noted if one.is_loss),
         )
 
     def usage_of(self, launch):

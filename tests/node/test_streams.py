@@ -1,12 +1,15 @@
 import os
 import resource
 import stat
+import time
 
 import pytest
 
 from skerry.jobspec import jobid
 from skerry.jobspec.model import Stream
+from skerry.scheduler.node.interface import PartNoted
 from skerry.scheduler.node.output import kept_path, redirected_path
+from tests.file_server import file_server
 from tests.node.rig import grant, is_alive, job, keys, machine, task
 
 
@@ -105,7 +108,8 @@ def test_output_past_its_limit_is_dropped_and_that_is_stated(node):
     grants = [grant(1), grant(1, rank=1)]
     outcome = node.run(job("head -c 500000 /dev/zero; echo e >&2", grants=grants, output_limit=999))
     assert (outcome.status, len(outcome.stdout), outcome.stderr) == (0, 999, "e\ne\n")
-    assert outcome.notes == ("stdout was truncated at the limit of 999 bytes",)
+    told = {one[1:] for one in node.reports if isinstance(one, PartNoted)}
+    assert told == {("stdout was truncated at the limit of 999 bytes", False)}
 
 
 def test_kept_output_has_a_limit_by_default(node):
@@ -114,12 +118,13 @@ def test_kept_output_has_a_limit_by_default(node):
     node.start(launch)
     node.until(lambda: node.output(launch) == "12345")
     node.runner.stop(*keys(launch))
-    assert node.wait(launch).notes == ("stdout was truncated at the limit of 5 bytes",)
+    (loss,) = node.wait(launch).losses
+    assert loss.startswith("stdout was truncated at the limit of 5 bytes (--max-output)")
 
 
-def test_a_full_disk_under_labelled_output_is_a_note(node):
+def test_a_full_disk_under_labelled_output_is_a_loss(node):
     outcome = node.run(job("echo hi", **redirected("/dev/full", label=True)))
-    assert outcome.notes == ("some stdout could not be written: No space left on device",)
+    assert outcome.losses == ("some stdout could not be written: No space left on device",)
 
 
 @pytest.mark.parametrize("streams", [{"stdin": "/no/such"}, redirected("/no/such")])
@@ -173,4 +178,30 @@ def test_a_reader_that_never_reads_cannot_keep_a_finished_job_alive(node, tmp_pa
     reader = os.open(tmp_path / "out", os.O_RDONLY | os.O_NONBLOCK)
     outcome = node.run(job("yes | head -c 60000", **redirected(tmp_path / "out", label=True)))
     os.close(reader)
-    assert (outcome.status, outcome.notes) == (0, ("some output was not written",))
+    assert (outcome.status, outcome.losses) == (0, ("some output was not written",))
+
+
+def test_an_outsider_that_holds_a_jobs_stdout_costs_it_nothing(node, tmp_path):
+    line = "echo $$; until [ -e held ]; do sleep 0.01; done; printf last"
+    launch = job(line, cwd=str(tmp_path), **redirected(out := tmp_path / "out", label=True))
+    node.runner.launch(launch)
+    pid = node.until(lambda: out.exists() and out.read_text()).split()[1]
+    with open(f"/proc/{pid}/fd/1", "wb"):  # noqa: PTH123
+        (tmp_path / "held").touch()
+        assert node.wait(launch).losses == ()
+    assert out.read_text() == f"0: {pid}\n0: last\n"
+
+
+def test_a_file_server_that_stalls_for_longer_than_the_grace_loses_nothing(node, tmp_path):
+    line = "echo $$; until [ -e stalled ]; do sleep 0.01; done; echo last"
+    with file_server(tmp_path / "far") as server:
+        launch = job(line, cwd=str(tmp_path), **redirected("far/out"))
+        node.runner.launch(launch)
+        pid = int(node.until(lambda: server.data))
+        server.is_up.clear()
+        (tmp_path / "stalled").touch()
+        node.until(lambda: not is_alive(pid))
+        time.sleep(0.8)
+        server.is_up.set()
+        assert node.wait(launch).losses == ()
+    assert server.data == b"%d\nlast\n" % pid

@@ -5,15 +5,15 @@ import select
 from collections.abc import Callable
 
 from .descriptors import out_of_the_way
-from .relay import CHUNK, Channel
+from .relay import CHUNK, PIPEFUL, Channel, Dropped
 
-_MUCH = 1 << 20  # bytes; also the most that a pipe can be made to hold
+_MUCH = 1 << 20  # bytes
 
 
 class Outlet:
     """One part's pipes."""
 
-    def __init__(self, warn: Callable[[str], None], on_flood: Callable[[], None]) -> None:
+    def __init__(self, warn: Callable[[Dropped], None], on_flood: Callable[[], None]) -> None:
         self.channels: dict[int, Channel] = {}
         self.warn = warn
         self.on_flood = on_flood
@@ -54,7 +54,7 @@ class Carrier:
         """Takes what is in the pipes, and does not wait for any writer outside the job."""
         for pipe in outlet.channels:
             os.set_blocking(pipe, False)
-            enough = outlet.carried + _MUCH
+            enough = outlet.carried + PIPEFUL
             while self._copy(outlet, pipe) == CHUNK and outlet.carried < enough:
                 pass
         self.release(outlet)
@@ -71,8 +71,8 @@ class Carrier:
         outlet.carried += len(chunk)
         channel = outlet.channels[pipe]
         was_closed = channel.target < 0
-        if note := channel.take(chunk):
-            outlet.warn(note)
+        if dropped := channel.take(chunk):
+            outlet.warn(dropped)
         if was_closed and channel.target >= 0:
             channel.target = out_of_the_way(channel.target)
         return len(chunk)
@@ -82,5 +82,5 @@ class Carrier:
             del self._watched[pipe]
             self.poller.unregister(pipe)
         os.close(pipe)
-        if (target := outlet.channels.pop(pipe).target) >= 0:
-            os.close(target)
+        if dropped := outlet.channels.pop(pipe).close():
+            outlet.warn(dropped)

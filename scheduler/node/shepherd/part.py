@@ -24,9 +24,10 @@ from .group import Group
 from .lease import Deadline, Freezer, Leash
 from .mounts import Mounts
 from .outcome import Outcome
-from .outflow import Outflow
+from .outflow import FLUSH_SECONDS, Outflow
 from .processes import Exit, Process, describe, look_up, now
 from .protocol import FROZEN, NODE_LOST, NODE_UNFIT, Key, Message, Plan
+from .relay import Dropped
 from .streams import Streams
 from .usage import Meter
 
@@ -133,7 +134,7 @@ class Part:
         except Exception as error:
             events.append(as_event(error))
         finally:
-            self._outflow.carry(streams.take_channels(), self._outcome.note, self._relay_output)
+            self._outflow.carry(streams.take_channels(), self._on_drop, self._relay_output)
             streams.close()
         if not self.starter:
             self._hear(events, by_starter=False)
@@ -188,8 +189,8 @@ class Part:
                     deadlines.limit_run(self, self._plan, now() - clock)
                 case ["relay", pid]:
                     self._outflow.relays.add(self._watch(pid))
-                case ["note", note]:
-                    self._outcome.note(note)
+                case ["dropped", *dropped]:
+                    self._on_drop(Dropped(*dropped))
                 case ["failed", note, status, bad_cpus, code]:
                     if why := self._nodes_fault(code, by_starter):
                         self._owner.health.fall_ill(why)
@@ -245,10 +246,17 @@ class Part:
         if pid := leash.dismiss_minder():
             self._owner.unwatch(pid)
 
-    def _warn(self, note: str) -> None:
+    def _warn(self, note: str, is_loss: bool = False) -> None:
         """Unlike the outcome's notes, this is shown at once."""
-        if (report := ["noted", self.key, note]) not in self.reports:
+        if (report := ["noted", self.key, note, is_loss]) not in self.reports:
             self._owner.report(self, report)
+
+    def _on_drop(self, dropped: Dropped) -> None:
+        self._warn(*dropped)
+
+    def check_output(self) -> None:
+        if self._outflow.relays and self.tasks and not self.starter:
+            self._collect()
 
     def _relay_output(self) -> None:
         with contextlib.suppress(OSError):
@@ -278,7 +286,7 @@ class Part:
             self._outflow.relays.remove(pid)
             self._collect()
             if status:
-                self._outcome.note("some output was not written")
+                self._warn("some output was not written", is_loss=True)
         elif self.leash and pid == self.leash.minder:
             self.leash.minder = 0
             if self.working:
@@ -394,7 +402,10 @@ class Part:
                 self.pmi = None
             self._outflow.drain()
             if self._outflow.relays:
-                self.alarms.set(self._outflow.abandon, self._plan["grace"])
+                self.alarms.set(self._outflow.wrap_up, max(self._plan["grace"], 1.0))
+                self.alarms.set(self._outflow.abandon, self._plan["grace"] + FLUSH_SECONDS)
+        if self.began < math.inf and "spool" in self._plan:
+            self._outflow.measure(self._plan["spool"])
         if self._outflow.relays or self._removes_tmpdir():
             return
         self.alarms.clear()  # they refer back to the part
@@ -409,8 +420,8 @@ class Part:
             self.fail("lost", self._lost)
         ran = self._has_forked and not self.inherited
         usage = [self.meter.cpu_seconds, self.meter.peak_memory] if ran else None
-        status, notes = self._outcome.status, self._outcome.notes
-        self._owner.report(self, ["ended", self.key, time.time(), status, notes, usage])
+        ending = self._outcome.status, self._outcome.notes, usage, self._outflow.spooled
+        self._owner.report(self, ["ended", self.key, time.time(), *ending])
 
     def _runs_cleanup(self) -> bool:
         aftermath = self._aftermath

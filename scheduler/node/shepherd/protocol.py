@@ -24,8 +24,8 @@
               ["read", number, path, uid or null]  answer: [text, null] or [null, why not]
     shepherd  ["started", key, at]
               ["failed", key, at, type, note, bad CPUs]
-              ["ended", key, at, status, notes, usage or null]
-              ["noted", key, note]
+              ["ended", key, at, status, notes, usage or null, bytes spooled]
+              ["noted", key, note, whether it tells of lost output]
               ["health", why the node is unfit or null, whether this answers a check]
               ["barrier", key, round, pairs, parties]  only the latest is repeated
               ["answer", number, answer]
@@ -97,7 +97,8 @@ class Plan(TypedDict):
     cwd: str
     tmpdir: str
     grace: float  # seconds from a request to stop until SIGKILL
-    kept_limit: int  # bytes a stream
+    kept_limit: tuple[int, bool]  # bytes a stream, and whether the job has asked for that
+    spool: NotRequired[str]  # the stem of its kept files, if they are sent on
     user: NotRequired[int]  # a uid other than the shepherd's
     bounds: NotRequired[Bounds]
     files: NotRequired[list[tuple[str, int, str, int | None]]]  # path, mode, base64, mtime

@@ -8,7 +8,9 @@ import os
 import select
 import shutil
 import signal
+import stat
 from pathlib import Path
+from typing import NamedTuple
 
 from .forking import Mailbox, fork
 from .journal import write_all
@@ -16,13 +18,37 @@ from .journal import write_all
 CHUNK = 1 << 16  # also the longest line that is held back for its end
 # Always appending lets tasks share a file without overwriting each other.
 WRITE = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOCTTY
+PIPEFUL = 1 << 20  # the most that a pipe can be made to hold
+# Tells a relay that its part's processes are gone. It kills one that may be stuck on a reader.
+WRAP_UP = signal.SIGRTMIN
+
+
+class Dropped(NamedTuple):
+    note: str
+    is_loss: bool = True  # which fails the job
+
+
+class Limit(NamedTuple):
+    """On each kept stream."""
+
+    size: int
+    is_own: bool  # the job has asked for it, and so does not want the rest
+
+    def passed(self, stream: str) -> Dropped:
+        note = f"{stream} was truncated at the limit of {self.size} bytes"
+        advice = " (--max-output); a file named with --output has no limit"
+        return Dropped(note, False) if self.is_own else Dropped(note + advice)
+
+
+def unwritten(stream: str, error: OSError) -> Dropped:
+    return Dropped(f"some {stream} could not be written: {error.strerror}")
 
 
 class Channel:
     """Where one pipe leads. A `target` of -1 stands for the kept file `path`, not yet made."""
 
     def __init__(
-        self, name: str, target: int, label: bytes, limit: int | None, path: str = ""
+        self, name: str, target: int, label: bytes, limit: Limit | None, path: str = ""
     ) -> None:
         self.target = target
         self._name = name
@@ -31,8 +57,8 @@ class Channel:
         self._path = path
         self._partial = b""
 
-    def take(self, chunk: bytes) -> str | None:
-        """An empty chunk is the stream's end. Returns a note if output was dropped."""
+    def take(self, chunk: bytes) -> Dropped | None:
+        """An empty chunk is the stream's end."""
         data = self._labelled(chunk) if self._label else chunk
         try:
             if self._path and self.target >= 0 and not os.fstat(self.target).st_nlink:
@@ -43,10 +69,19 @@ class Channel:
                 self.target = open_kept(self._path)
             if self._limit is None:
                 write_all(self.target, data)
-            elif not self._write_within(self._limit, data):
-                return f"{self._name} was truncated at the limit of {self._limit} bytes"
+            elif not self._write_within(self._limit.size, data):
+                return self._limit.passed(self._name)
         except OSError as error:
-            return f"some {self._name} could not be written: {error.strerror}"
+            return unwritten(self._name, error)
+        return None
+
+    def close(self) -> Dropped | None:
+        """A file server may refuse what was written only now."""
+        try:
+            if self.target >= 0:
+                os.close(self.target)
+        except OSError as error:
+            return unwritten(self._name, error)
         return None
 
     def _restore(self) -> None:
@@ -86,22 +121,55 @@ def open_kept(path: str) -> int:
 def start(channels: dict[int, Channel], mailbox: Mailbox) -> int:
     """The relay exits when every pipe, given by its reading end, has been closed."""
     targets = (channel.target for channel in channels.values() if channel.target >= 0)
-    return fork(lambda: _run(channels, mailbox), {mailbox.fd, *channels, *targets})
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {WRAP_UP})  # until it is ready for that
+    try:
+        return fork(lambda: _Relay(channels, mailbox).run(), {mailbox.fd, *channels, *targets})
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _run(channels: dict[int, Channel], mailbox: Mailbox) -> None:
-    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-    poller = select.poll()
-    for pipe in channels:
-        poller.register(pipe, select.POLLIN)
-    warned = set()
-    while channels:
-        for pipe, _ in poller.poll():
-            chunk = os.read(pipe, CHUNK)
-            note = channels[pipe].take(chunk)
-            if note and note not in warned:
-                warned.add(note)
-                mailbox.post(["note", note])
-            if not chunk:
-                poller.unregister(pipe)
-                del channels[pipe]
+class _Relay:
+    def __init__(self, channels: dict[int, Channel], mailbox: Mailbox) -> None:
+        self._channels, self._mailbox = channels, mailbox
+        self._told: set[Dropped] = set()
+
+    def run(self) -> None:
+        channels, poller = self._channels, select.poll()
+        wrap_up = self._listen()
+        for pipe in (*channels, wrap_up):
+            poller.register(pipe, select.POLLIN)
+        left = set(channels)
+        while left and wrap_up not in (ready := dict(poller.poll())):
+            for pipe in ready:
+                if not self._copy(pipe, CHUNK):
+                    poller.unregister(pipe)
+                    left.remove(pipe)
+        for pipe in left:  # A process outside the job holds it open.
+            os.set_blocking(pipe, False)
+            if self._copy(pipe, PIPEFUL):
+                self._tell(channels[pipe].take(b""))
+        for channel in {channel.target: channel for channel in channels.values()}.values():
+            self._tell(channel.close())
+
+    def _listen(self) -> int:
+        """Returns what becomes readable at WRAP_UP."""
+        reading, writing = os.pipe2(os.O_NONBLOCK)
+        targets = {channel.target for channel in self._channels.values()} - {-1}
+        if all(stat.S_ISREG(os.fstat(target).st_mode) for target in targets):
+            signal.signal(WRAP_UP, lambda *_: None)
+            signal.set_wakeup_fd(writing)
+        signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {WRAP_UP})
+        return reading
+
+    def _copy(self, pipe: int, most: int) -> bool:
+        try:
+            chunk = os.read(pipe, most)
+        except BlockingIOError:
+            chunk = b""
+        self._tell(self._channels[pipe].take(chunk))
+        return bool(chunk)
+
+    def _tell(self, dropped: Dropped | None) -> None:
+        if dropped and dropped not in self._told:
+            self._told.add(dropped)
+            self._mailbox.post(["dropped", *dropped])

@@ -2,7 +2,7 @@
 
 What happens is told as events, since the caller may be a fork of the shepherd:
 
-    ["task", pid, rank]    ["started", epoch time, boot time]    ["note", text]
+    ["task", pid, rank]    ["started", epoch time, boot time]    ["dropped", note, is a loss]
     ["relay", pid]         ["failed", note, status, bad CPUs, errno]
 """
 

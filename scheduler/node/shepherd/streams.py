@@ -12,7 +12,7 @@ from typing import Literal
 from .failure import LaunchError
 from .forking import is_mailbox
 from .protocol import Plan, TaskPlan
-from .relay import WRITE, Channel, open_kept
+from .relay import WRITE, Channel, Limit, open_kept
 
 OUTPUTS: tuple[Literal["stdout", "stderr"], ...] = ("stdout", "stderr")
 
@@ -23,6 +23,7 @@ class Streams:
     def __init__(self, plan: Plan) -> None:
         self.held: set[int] = set()  # until the tasks have their own
         self._plan = plan
+        self._limit = Limit(*plan["kept_limit"])
         self._files: dict[str, int] = {}  # by path, for labelled streams
         self._shared: dict[str, int] = {}  # by path, what unlabelled streams write to
         self._channels: dict[int, Channel] = {}
@@ -37,7 +38,7 @@ class Streams:
                 if not sink["kept"]:
                     continue
                 if not sink["label"] and path not in self._shared:
-                    channel = Channel(name, -1, b"", self._plan["kept_limit"], path)
+                    channel = Channel(name, -1, b"", self._limit, path)
                     self._shared[path] = self._pipe(channel)
                 elif sink["label"] and path not in self._files:
                     self._files[path] = self._hold(open_kept(path))
@@ -98,7 +99,7 @@ class Streams:
         sink = task[name]
         path = sink["path"]
         if sink["label"]:
-            limit = self._plan["kept_limit"] if sink["kept"] else None
+            limit = self._limit if sink["kept"] else None
             label, kept = b"%d: " % task["rank"], path if sink["kept"] else ""
             return self._pipe(Channel(name, self._file(path, name), label, limit, kept))
         if path not in self._shared:

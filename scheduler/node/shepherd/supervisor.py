@@ -297,6 +297,7 @@ class Supervisor:
         for part in self.parts.values():
             if part.has_processes and not part.inherited and moment - part.began > _SETTLED:
                 _measure(part, census)
+                part.check_output()
         if not any(part.inherited for part in self.parts.values()):  # their cleanup comes first
             self.cgroups.tidy()
             self._sweep()
