@@ -119,6 +119,11 @@ def print_json(value: object) -> None:
 
 
 def add_filters(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--state",
+        help="only jobs that are pending, held, running, active, inactive, unconfirmed (since a "
+        "restore), or what the STATE column shows, such as failed; separate several with commas",
+    )
     parser.add_argument("--name", help="only jobs with this name")
     parser.add_argument("--tag", help="only jobs with this tag")
     parser.add_argument("--user", help="only this user's jobs")
@@ -126,4 +131,5 @@ def add_filters(parser: argparse.ArgumentParser) -> None:
 
 def filters(args: argparse.Namespace) -> dict[str, str]:
     given = {"name": args.name, "tag": args.tag, "user": None if args.user == "all" else args.user}
+    given["state"] = args.state
     return {key: value for key, value in given.items() if value is not None}

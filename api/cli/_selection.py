@@ -1,4 +1,4 @@
-"""The jobs that a command acts on: named by their ids, or picked by tag, name and user."""
+"""The jobs that a command acts on: named by their ids, or picked by tag, name, state and user."""
 
 import argparse
 from collections.abc import Callable, Iterator, Sequence
@@ -26,25 +26,50 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def client_for(args: argparse.Namespace) -> Client:
     """Also checks that the arguments make one selection."""
     if args.ids and (args.all or _arguments.filters(args)):
-        args.usage_error("give either job ids or --all; --name, --tag and --user go with --all")
-    if not (args.ids or args.all or args.tag is not None or args.name is not None):
-        args.usage_error("give either job ids or --all, --tag or --name")
+        args.usage_error(
+            "give either job ids or --all; --name, --tag, --state and --user go with --all"
+        )
+    if not (args.ids or args.all or _arguments.filters(args).keys() - {"user"}):
+        args.usage_error("give either job ids or --all, --tag, --name or --state")
     return Client(args.url, on_outage=say, instance=args.instance)
 
 
 def by_tag(args: argparse.Namespace) -> Json | None:
     """The arguments of a call about many jobs, if the daemon can pick them by itself."""
-    if args.tag is None or args.name is not None:
+    if args.tag is None or args.name is not None or args.state is not None:
         return None
     return {"tag": args.tag, "user": "*" if args.user == "all" else args.user}
 
 
-def picked(client: Client, args: argparse.Namespace, state: str | None, **more: str) -> list[Json]:
-    """Oldest first. They are the caller's own, even for an admin, unless a user is named."""
-    filters = _arguments.filters(args) | more
-    if args.user is None:
-        filters["user"] = client.whoami()["user"]
-    return list(reversed(client.jobs(None, state=state, **filters)["jobs"]))
+def picked(client: Client, args: argparse.Namespace, among: str | None, **more: str) -> list[Json]:
+    """Oldest first. `among` is the state that the command can do something about."""
+    filters = _filters(client, args) | more
+    jobs = client.jobs(None, **filters | {"state": among or args.state})["jobs"]
+    if jobs and among and args.state is not None:
+        meant = {job["id"] for job in client.jobs(None, **filters)["jobs"]}
+        jobs = [job for job in jobs if job["id"] in meant]
+    return list(reversed(jobs))
+
+
+def refuse_empty(client: Client, args: argparse.Namespace, needed: str | None = None) -> None:
+    """For when nothing was picked. That is fine only where there just is nothing to do.
+
+    It is an error if a name fits no job at all, or if the selected jobs are not as `needed`.
+    """
+    filters, given = _filters(client, args), _arguments.filters(args)
+    selection = " ".join(f"--{key} {quote(value)}" for key, value in given.items())
+    if given.keys() - {"user"} and client.jobs(1, **filters)["jobs"]:
+        if needed:
+            raise SkerryError(f"no job that matches {selection} is {needed}")
+    elif given.keys() - {"state"} and not client.jobs(1, **filters | {"state": None})["jobs"]:
+        whose = "" if args.user else f" of {filters['user']}"
+        raise SkerryError(f"no job{whose} in this instance matches {selection}")
+
+
+def _filters(client: Client, args: argparse.Namespace) -> dict[str, str]:
+    """The jobs are the caller's own, even for an admin, unless a user is named."""
+    filters = _arguments.filters(args)
+    return filters | {"user": client.whoami()["user"]} if args.user is None else filters
 
 
 def batches(ids: Sequence[str], size: int = MOST_IDS) -> Iterator[Sequence[str]]:
@@ -83,15 +108,17 @@ def change_waiting(
     verb: str,
     change: Callable[[Client, str], Json],
     *,
+    among: str = "pending",
     newest_first: bool = False,
-    with_unconfirmed: bool = False,
 ) -> int:
     """Goes on past a job that is refused."""
     client = client_for(args)
-    ids = list(dict.fromkeys(args.ids)) or [job["id"] for job in picked(client, args, "pending")]
-    if with_unconfirmed and not args.ids:
+    ids = list(dict.fromkeys(args.ids)) or [job["id"] for job in picked(client, args, among)]
+    if among == "held" and not args.ids:
         ids += [job["id"] for job in picked(client, args, "unconfirmed", tree="true")]
         ids = sorted(set(ids), key=jobid.decode)
+    if not ids:
+        refuse_empty(client, args, among)
     if newest_first:
         ids.sort(key=jobid.decode, reverse=True)
     refusals = 0

@@ -19,6 +19,8 @@ def run(args: argparse.Namespace) -> int:
     else:
         # Waiting jobs go first, or they would start on what the running ones give up.
         jobs = sorted(_selection.picked(client, args, "active"), key=_job_text.is_pending)
+        if not jobs:  # Jobs that have ended need no cancel, unless they are what was asked for.
+            _selection.refuse_empty(client, args, args.state and "active")
         canceled, refusals = cancel(client, [job["id"] for job in reversed(jobs)])
     say(f"canceled {counted(canceled, 'job')}")
     return 1 if refusals else 0

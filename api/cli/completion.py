@@ -18,9 +18,13 @@ _SECONDS = 1.0  # A daemon that hangs must not hang the shell.
 _NEWEST = 100
 _STATES_THAT_MATTER = {
     **dict.fromkeys(("cancel", "wait"), "active"),
-    **dict.fromkeys(("hold", "release", "update"), "pending"),
+    **dict.fromkeys(("hold", "update"), "pending"),
+    "release": "held",
 }
-_STATES = ("pending", "running", "active", "inactive", "completed", "failed", "canceled", "timeout")
+_STATES = (
+    *("pending", "held", "running", "active", "inactive"),
+    *("completed", "failed", "canceled", "timeout"),
+)
 _TAKE_FILES = ("FILE", "SCRIPT", "TRACE")
 _WHERE = """\
 to turn it on, add a line to

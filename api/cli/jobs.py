@@ -14,7 +14,6 @@ from skerry.jobspec import jobid
 
 _HEADINGS = ("ID", "QUEUE", "USER", "NAME", "STATE", "TASKS", "NODES", "TIME", "INFO")
 _NAME_WIDTH = 32
-_RESULTS = ("completed", "failed", "canceled", "timeout")
 _DEFAULT_LIMIT = 100
 _WATCH_SECONDS = 1.0
 
@@ -22,11 +21,6 @@ _WATCH_SECONDS = 1.0
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "ids", nargs="*", type=_arguments.job_id, metavar="ID", help="only these jobs"
-    )
-    parser.add_argument(
-        "--state",
-        help="pending, running, active, inactive, unconfirmed (since a restore), or what the STATE "
-        "column shows, such as failed; separate several with commas",
     )
     _arguments.add_filters(parser)
     parser.add_argument("-q", "--queue", metavar="NAME", help="only jobs in this queue")
@@ -49,6 +43,7 @@ def run(args: argparse.Namespace) -> int:
     client = Client(args.url, on_outage=say, instance=args.instance)
     if args.limit is None:
         args.limit = max(_DEFAULT_LIMIT, len(args.ids))
+    _selection.statuses(client, args.ids)  # A wrong id is an error, and not an empty list.
     if args.watch:
         _watch(client, args)
     listing = _listing(client, args)
@@ -63,23 +58,10 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def select(client: Client, states: list[str], limit: int | None, **filters: str | None) -> Json:
-    """The daemon selects by state; the result is looked at here."""
-    results = {None, *(state.upper() for state in states if state in _RESULTS)}
-    by_result = len(results) > 1 and "inactive" not in states
-    return client.jobs(
-        limit,
-        (lambda job: job["result"] in results) if by_result else None,
-        state=["inactive" if state in _RESULTS else state for state in states],
-        **filters,
-    )
-
-
 def _listing(client: Client, args: argparse.Namespace) -> Json:
     def listed(**where: str | None) -> Json:
-        states = args.state.lower().split(",") if args.state else []
         filters = _arguments.filters(args) | where
-        return select(client, states, args.limit or None, queue=args.queue, **filters)
+        return client.jobs(args.limit or None, queue=args.queue, **filters)
 
     if not args.ids:
         return listed(tree="true" if args.tree else None)

@@ -10,7 +10,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     release = _release_named if args.ids else Client.release
-    return _selection.change_waiting(args, "released", release, with_unconfirmed=True)
+    return _selection.change_waiting(args, "released", release, among="held")
 
 
 def _release_named(client: Client, job_id: str) -> Json:

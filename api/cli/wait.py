@@ -34,11 +34,13 @@ def run(args: argparse.Namespace) -> int:
     is_done = True
     while is_done and (fresh := [each for each in _ids(client, args) if each not in waiter.jobs]):
         is_done = waiter.wait(fresh)
+        if args.state is not None:  # It says how they stood when the wait began.
+            break
+    if not waiter.jobs:
+        _selection.refuse_empty(client, args)
     if not is_done:
         unfinished = client.job(next(iter(waiter.active())))
         say(f"gave up after {duration.describe(args.timeout)}: {_job_text.sentence(unfinished)}")
-    if not waiter.jobs and (args.tag is not None or args.name is not None):
-        say("no job matches, so there is nothing to wait for")
     if args.json:
         _arguments.print_json({"jobs": _selection.in_full(client, list(waiter.jobs))})
     return waiter.exit_code() if is_done else _TIMED_OUT
@@ -51,8 +53,12 @@ def _ids(client: Client, args: argparse.Namespace) -> list[str]:
     if tagged := _selection.by_tag(args):
         jobs = client.status_many(**tagged)["jobs"]
     else:
-        jobs = _selection.picked(client, args, "active" if args.name is None else None)
+        jobs = _selection.picked(client, args, "active" if _is_all(args) else None)
     return [job["id"] for job in jobs]
+
+
+def _is_all(args: argparse.Namespace) -> bool:
+    return bool(args.all) and not _arguments.filters(args).keys() - {"user"}
 
 
 class Waiter:

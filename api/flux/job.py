@@ -86,4 +86,5 @@ def _wait(args: argparse.Namespace) -> int:
 
 
 def _waitable(client: Client, taken: set[str]) -> list[str]:
-    return [job["id"] for job in client.status_many(tag=WAITABLE)["jobs"] if job["id"] not in taken]
+    jobs = client.status_many(tag=WAITABLE)["jobs"] if client.jobs(1, tag=WAITABLE)["jobs"] else []
+    return [job["id"] for job in jobs if job["id"] not in taken]

@@ -7,7 +7,6 @@ from typing import Any
 
 from skerry.api.cli import _job_text, _selection
 from skerry.api.cli._arguments import job_id, parsed_by, whole_number
-from skerry.api.cli.jobs import select
 from skerry.api.client import Client, Json
 from skerry.api.flux import Run, table
 from skerry.jobspec import hostlist, idset, jobid
@@ -59,11 +58,9 @@ def _list_jobs(args: argparse.Namespace) -> int:
     if args.ids:
         found = _selection.in_full(client, args.ids)
     else:
-        states = ",".join(args.filter).lower().split(",") if args.filter else ["active"]
-        listing = select(
-            client,
-            [] if args.all and not args.filter else states,
+        listing = client.jobs(
             args.count or None,
+            state=args.filter or (None if args.all else "active"),
             name=args.name,
             queue=args.queue,
             user=None if args.user == "all" else args.user,

@@ -31,6 +31,7 @@ _RUNNING = (JobState.RUN, JobState.CLEANUP)
 async def status(request: Request, instance: InstanceParameter = None) -> Response:
     """The state, result and exit code of the jobs with these `ids`, or of yours with a `tag`."""
     chosen = Chosen(request, await decode(await read_body(request), read_selection))
+    await chosen.refuse_if_empty()
     return _listing(request, chosen)
 
 
@@ -39,6 +40,7 @@ async def wait(request: Request, instance: InstanceParameter = None) -> Response
     """Their status, once `all` or `any` are inactive (then `done` is true) or after `timeout`."""
     asked = await decode(await read_body(request), read_wait)
     chosen = Chosen(request, asked.selection)
+    await chosen.refuse_if_empty()
     waiting = asyncio.create_task(_wait(request, chosen, asked))
     # With the body read, all that is left to receive is that the client has hung up.
     hang_up = asyncio.ensure_future(request.receive())
@@ -60,6 +62,7 @@ async def cancel(request: Request, instance: InstanceParameter = None) -> Respon
     daemon, user = daemon_of(request), caller_of(request).user
     if chosen.user != user.name:
         require_admin(request, "cancel the jobs of other users")
+    await chosen.refuse_if_empty()
     newest = daemon.reader.last_job_id()
     ids = await _to_cancel(request, chosen, newest)
     for first in range(0, len(ids), limits.CANCELS_A_COMMIT):

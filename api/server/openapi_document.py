@@ -27,6 +27,7 @@ _REFUSALS = {
 }
 _NO_TOKEN = _refusal("No valid token.", 401, "this route needs the header 'Authorization: ...'")
 _UNKNOWN = _refusal("There is no such thing.", 404, "there is no job 'f2B7xYz'")
+_BY_TAG = ("/v1/jobs/status", "/v1/jobs/wait", "/v1/jobs/cancel")
 _INVALID = _refusal(
     "The body is invalid (`errors`), or asks for what can never be had (`reason`).",
     422,
@@ -59,7 +60,7 @@ def _describe(operation: Json, method: str, path: str) -> None:
         operation["security"] = []
     else:
         replies["401"] = _NO_TOKEN
-    if "{" in path:
+    if "{" in path or path in _BY_TAG:
         replies["404"] = _UNKNOWN
     if route in openapi_routes.BODIES:
         (content,) = operation["requestBody"]["content"].values()

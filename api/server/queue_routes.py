@@ -42,7 +42,7 @@ async def hold(request: Request, id: str) -> Response:
 
 @router.post("/jobs/{id}/release")
 async def release(request: Request, id: str) -> Response:
-    """Give a held job back the urgency that it had. Harmless if it is not held.
+    """Give a held job back the urgency that it had. Refused if it is not held.
 
     A job that a backup has brought back needs an admin, and gets the urgency that it had then.
     """
@@ -50,7 +50,8 @@ async def release(request: Request, id: str) -> Response:
     if row["unconfirmed"] is not None and row["state"] != "INACTIVE":
         return await _confirm(request, row)
     if row["urgency"] != HOLD_URGENCY or row["state"] == "INACTIVE":
-        return reply(visible_view(request, row))
+        why = ": it has ended" if row["state"] == "INACTIVE" else ""
+        raise ProblemError(409, f"job {jobid.encode(row['id'])} is not held{why}")
     return await _change(request, row, bodies.Change(row["unheld_urgency"] or DEFAULT_URGENCY))
 
 

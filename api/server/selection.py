@@ -12,9 +12,11 @@ from skerry.api.server.exchange import daemon_of
 from skerry.api.server.fields import read_mapping
 from skerry.api.server.following import following
 from skerry.api.server.lookup import instance_meant
+from skerry.api.server.problems import ProblemError
 from skerry.jobspec import jobid
 from skerry.jobspec.errors import FormatError, JobspecError
 from skerry.jobspec.limits import NAME_LENGTH
+from skerry.jobspec.wording import quote
 from skerry.scheduler.store import standing
 
 EVERYONE = "*"
@@ -91,6 +93,16 @@ class Chosen:
         self._instance = instance_meant(request)
         self._db = daemon_of(request).reader.db
         self._turn = following(daemon_of(request)).turn
+
+    async def refuse_if_empty(self) -> None:
+        """A tag that no job has is most likely misspelt. Ids of no job are listed as unknown."""
+        if self.tag is None:
+            return
+        async for rows, _ in self.slices():
+            if rows:
+                return
+        whose = "" if self.user == EVERYONE else f" of {self.user}"
+        raise ProblemError(404, f"no job{whose} in this instance has the tag {quote(self.tag)}")
 
     def slices(self, after: int = 0, up_to: int = _NO_JOB) -> AsyncIterator[Slice]:
         """Each is as the store stands when it is handed over. The bounds apply to a tag."""

@@ -173,7 +173,7 @@ def main() -> None:
         try:
             runs = runs_of(campaign.run(args.rounds * gpus, at_once=3 * gpus))
         finally:
-            client.cancel(tag=campaign.tag)
+            client.cancel(client.jobs(tag=campaign.tag, state="active"))
     periods = {
         "while simulations remained": steady_period(runs),
         "from first job to last": (runs[0].start, max(run.end for run in runs)),

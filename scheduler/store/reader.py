@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import orjson
 
 from skerry.scheduler import lifecycle
-from skerry.scheduler.job import Dependency, JobState, Outcome, Result
+from skerry.scheduler.job import HOLD_URGENCY, Dependency, JobState, Outcome, Result
 from skerry.scheduler.messages import LogEntry
 from skerry.scheduler.store.database import LARGEST_ID
 from skerry.scheduler.store.terms import terms_of
@@ -16,16 +16,24 @@ from skerry.scheduler.store.terms import terms_of
 _ACTIVE = "state != 'INACTIVE'"
 _RUNNING = "state IN ('RUN', 'CLEANUP')"
 _UNCONFIRMED = f"{_ACTIVE} AND unconfirmed IS NOT NULL"
+_ENDED = "state = 'INACTIVE'"
+_ENDED_BADLY = f"{_ENDED} AND result != 'COMPLETED'"
+_ENDED_FILTERS = {
+    JobState.INACTIVE.lower(): _ENDED,
+    **{result.lower(): f"{_ENDED_BADLY} AND result = '{result}'" for result in Result},
+    Result.COMPLETED.lower(): f"{_ENDED} AND result = 'COMPLETED'",
+}
 STATE_FILTERS = {
     "active": _ACTIVE,
     "pending": f"{_ACTIVE} AND state IN ('DEPEND', 'SCHED')",
     "running": _RUNNING,
+    "held": f"{_ACTIVE} AND state IN ('DEPEND', 'SCHED') AND urgency = {HOLD_URGENCY}",
     "unconfirmed": _UNCONFIRMED,
     JobState.DEPEND.lower(): f"{_ACTIVE} AND state = 'DEPEND'",
     JobState.SCHED.lower(): f"{_ACTIVE} AND state = 'SCHED'",
     JobState.RUN.lower(): f"{_RUNNING} AND state = 'RUN'",
     JobState.CLEANUP.lower(): f"{_RUNNING} AND state = 'CLEANUP'",
-    JobState.INACTIVE.lower(): "state = 'INACTIVE'",
+    **_ENDED_FILTERS,
 }
 
 # A job that has been queued again has no allocation until it runs again.
@@ -82,17 +90,16 @@ class Reader:
     def jobs(self, query: JobQuery) -> list[sqlite3.Row]:
         """Newest first."""
         # Walking the tag's own index spares a sort of all the jobs that carry it.
-        join, key = (
-            ("JOIN tags ON tags.job = jobs.id", "tags.job") if query.tag else ("", "jobs.id")
-        )
+        has_tag = query.tag is not None
+        join, key = ("JOIN tags ON tags.job = jobs.id", "tags.job") if has_tag else ("", "jobs.id")
         conditions = [f"{key} < ?"]
         values: list[object] = [LARGEST_ID if query.before is None else _clamp(query.before)]
-        only_active = bool(query.states) and "inactive" not in query.states
+        only_active = bool(query.states) and _ENDED_FILTERS.keys().isdisjoint(query.states)
         # A user can have a million finished jobs: the plus keeps SQLite off that index.
         user = "+user" if only_active or query.name or query.ids else "user"
         queue = "+queue" if only_active or query.name or query.ids else "queue"
-        wanted = {"name": query.name, user: query.user, queue: query.queue}
-        for column, value in (wanted | {"tag": query.tag or None}).items():
+        wanted = {"name": query.name, user: query.user, queue: query.queue, "tag": query.tag}
+        for column, value in wanted.items():
             if value is not None:
                 conditions.append(f"{column} = ?")
                 values.append(value)

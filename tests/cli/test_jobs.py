@@ -174,3 +174,54 @@ def test_resources_is_the_same_listing_in_every_form(daemon, skerry):
     assert skerry("resources").stdout.endswith(tables)
     assert json.loads(skerry("resources", "--json").stdout) == daemon.resources()
     assert json.loads(skerry("resources", "--format=R").stdout)["version"] == 1
+
+
+@pytest.mark.parametrize("command", ["wait", "cancel", "hold", "release", "update --urgency=3"])
+def test_a_selection_that_matches_nothing_is_an_error(daemon, skerry, submit, command):
+    (job,) = submit("--urgency=hold", "--tag=sweep", "--job-name=train")
+
+    for wrong in (
+        "--tag=swep",
+        "--name=trian",
+        "--tag=",
+        "--tag=swep --state=held",
+        "--all --user=x",
+    ):
+        outcome = skerry(*command.split(), *wrong.split())
+        assert (outcome.returncode, outcome.stderr.count("\n")) == (1, 1), (wrong, outcome)
+    assert "matches --name 'trian'" in skerry(*command.split(), "--name=trian").stderr
+    assert "did you mean 'held'" in skerry(*command.split(), "--state=hled").stderr
+    assert (daemon.job(job)["state"], daemon.job(job)["urgency"]) == ("SCHED", 0)
+    daemon.cancel(job)
+    assert skerry(*command.split(), "--all").returncode == 0
+
+
+def test_an_action_that_can_do_nothing_to_its_jobs_is_an_error(daemon, skerry, submit):
+    (running,) = submit("-t10", "-N2", "--tag=runs")
+    (waiting,) = submit("-t10", "--tag=waits")
+
+    for job in running, waiting:
+        assert skerry("release", job) == (1, "", f"skerry: job {job} is not held\n")
+    assert skerry("release", "--tag=waits").stderr.endswith("matches --tag 'waits' is held\n")
+    assert skerry("hold", "--tag=runs").returncode == 1
+    assert skerry("jobs", running, "f2") == (1, "", "skerry: there is no job 'f2'\n")
+    daemon.cancel(waiting)
+    assert skerry("cancel", "--state=canceled").returncode == 1
+    assert skerry("cancel", "--tag=waits") == (0, "", "skerry: canceled 0 jobs\n")
+
+
+def test_a_state_or_a_result_selects_jobs(daemon, skerry, submit):
+    (done,) = submit("--tag=mixed")
+    daemon.wait(done)
+    running, waiting, held = submit("-t10", "-N2", "--cc=1-3", "--tag=mixed")
+    skerry("hold", held)
+
+    assert [job["id"] for job in daemon.jobs(state="held")] == [held]
+    assert skerry("update", "--state=held", "-t1").stderr == "skerry: updated 1 job\n"
+    assert skerry("cancel", "--state=pending").stderr == "skerry: canceled 2 jobs\n"
+    assert skerry("cancel", "--state=pending").returncode == 0
+    assert daemon.job(running)["state"] == "RUN"
+    assert skerry("wait", "--tag=mixed", "--state=completed") == (0, "", "")
+    outcome = skerry("wait", "--json", "--tag=mixed", "--state=canceled,failed")
+    assert (outcome.returncode, listed(outcome)) == (1, [waiting, held])
+    assert [job["id"] for job in daemon.jobs(tag="mixed", state="completed")] == [done]

@@ -69,8 +69,8 @@ def test_waiting_for_a_tag_takes_in_jobs_that_get_it_meanwhile(daemon, tag):
     assert [job["result"] for job in waiting.result()["jobs"]] == ["CANCELED", "COMPLETED"]
 
 
-def test_nothing_to_wait_for_is_done_at_once(daemon, tag):
-    for body in {"ids": []}, {"ids": ["f111"]}, {"tag": tag, "until": "any"}:
+def test_nothing_to_wait_for_is_done_at_once(daemon):
+    for body in {"ids": []}, {"ids": ["f111"]}, {"ids": [], "until": "any"}:
         assert ask(daemon, "wait", **body)["done"]
 
 
@@ -98,7 +98,9 @@ def test_a_tag_means_ones_own_jobs_and_only_an_admin_cancels_anothers(daemon, ta
 
     assert (by_ids.status_code, by_ids.json()["forbidden"]) == (403, bobs)
     assert by_user.status_code == 403
-    assert ask(daemon, "cancel", tag=tag)["canceled"] == 0
+    for route in "status", "wait", "cancel":
+        of_none = daemon.http.post(f"/v1/jobs/{route}", json={"tag": tag})
+        assert (of_none.status_code, "has the tag" in of_none.json()["detail"]) == (404, True)
     assert states(ask(daemon, "status", ada, tag=tag, user="*")) == ["SCHED", "SCHED"]
     assert [job["id"] for job in ask(daemon, "cancel", ada, tag=tag)["jobs"]] == adas
     assert ask(daemon, "cancel", tag=tag, user=BOB)["canceled"] == 1
