@@ -117,6 +117,7 @@ class SkerryJob(Job):
     def jobspec(self) -> Json:
         options: Json = {"cpu-affinity": "per-task", "gpu-affinity": "per-task"}
         options["exit-timeout"] = "none"  # one worker may retire before the others
+        options["pmi"] = "off"  # nor are they the ranks of one program
         if self.log_directory is not None:
             log = Path(self.log_directory, _jobs.file_stem(self.job_name) + "-{{id}}.log")
             options["output"] = {"stdout": _jobs.to_file(str(log))}

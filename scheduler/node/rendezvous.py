@@ -4,17 +4,21 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from skerry.jobspec import idset, jobid, taskmap
+from skerry.jobspec.environment import as_defaults
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.node.interface import Launch
 from skerry.scheduler.node.shepherd.protocol import Plan
 
 _PMI_FD = 31  # 0 to 9 belong to a wrapper script, and shells take their own from 10 up
+_NEVER_OPEN = 99999  # as a descriptor
 _LONGEST_MAPPING = 990  # MPICH reads a whole reply into 1,024 bytes
 # Below the kernel's ephemeral ports, and below the 29400 and 29500 that torchrun takes by itself.
 _PORTS_BY_CPU = range(20000, 28192)
 _PORTS_BY_JOB = range(28192, 29400)
 # FLUX_JOB_ID makes Open MPI 4 look for Flux's PMI library. Without it, even mpirun crashes.
 _NOT_UNDER_FLUX = {"OMPI_MCA_schizo": "^flux", "OMPI_MCA_pmix_flux_priority": "0"}
+# Open MPI 5 needs no launcher to start. It stops at a component that it lacks, and prints its name.
+_NO_OPEN_MPI = {"OMPI_MCA_hook": "Skerry-has-no-PMIx:run-mpirun-in-one-task-or-set-pmi=off"}
 _LAUNCHERS = ("mpirun", "mpiexec", "orterun")
 
 
@@ -71,7 +75,7 @@ def amend(plan: Plan, launch: Launch, meeting: Meeting, node: int) -> None:
 
 
 def steer_open_mpi(variables: dict[str, str], launch: Launch, size: int) -> None:
-    """Lets Open MPI 4's launcher start. Any other job's environment stays as it was given.
+    """Lets Open MPI 4's launcher start, and keeps its programs from starting without one.
 
     Tasks that are meant to be the ranks of one program had better fail than each take itself for
     rank 0 of 1.
@@ -84,6 +88,8 @@ def steer_open_mpi(variables: dict[str, str], launch: Launch, size: int) -> None
         for name, value in _NOT_UNDER_FLUX.items():
             if variables.get(name) == value:  # copied from the script that submitted this job
                 del variables[name]
+        if size > 1 and "FLUX_PMI_LIBRARY_PATH" not in variables:
+            variables |= as_defaults(_NO_OPEN_MPI, variables)
 
 
 def into_container(plan: Plan, launch: Launch, runtime: str) -> list[str]:
@@ -98,9 +104,8 @@ def into_container(plan: Plan, launch: Launch, runtime: str) -> list[str]:
     if launch.jobspec.shell.pmi:
         raise SkerryError("Docker cannot pass PMI_FD into a container; use Podman or Apptainer")
     del plan["pmi"]
-    for task in plan["tasks"]:
-        for name in ("PMI_FD", "PMI_RANK", "PMI_SIZE"):
-            del task["variables"][name]
+    for task in plan["tasks"]:  # With no PMI_FD, each MPI program would run as rank 0 of 1.
+        task["variables"]["PMI_FD"] = str(_NEVER_OPEN)
     return []
 
 

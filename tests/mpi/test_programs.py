@@ -3,6 +3,7 @@
 import pytest
 
 from tests.daemon import GPU_NODE, Daemon, eventually
+from tests.installs import from_conda_forge
 from tests.mpi.jobs import ending, jobspec
 from tests.node.rig import python
 
@@ -40,6 +41,24 @@ def test_a_program_starts_from_the_command_line(rehearsal, ranks):
     done = rehearsal.cli("run", "-N1", "-n4", ranks)
     assert (done.returncode, done.stderr) == (0, "")
     assert sums(done.stdout) == [f"{rank} of 4, 4 on node0: sum 6" for rank in range(4)]
+
+
+@pytest.mark.timeout(600)
+def test_open_mpi_5_fails_instead_of_running_each_task_as_a_world_of_its_own(rehearsal, tmp_path):
+    home = from_conda_forge(tmp_path / "open-mpi", "openmpi=5")
+    program = python(
+        f"import ctypes; mpi = ctypes.CDLL('{home}/lib/libmpi.so', ctypes.RTLD_GLOBAL)\n"
+        "size = ctypes.c_int(); mpi.MPI_Init(None, None)\n"
+        "mpi.MPI_Comm_size(mpi.ompi_mpi_comm_world, ctypes.byref(size)); mpi.MPI_Finalize()\n"
+        "print(size.value, end='')"
+    )
+    mpirun = home / "bin/mpirun", "--allow-run-as-root", "--oversubscribe", "-n", 2
+
+    direct = rehearsal.cli("run", "-n2", *program)
+    assert (direct.returncode != 0, direct.stdout) == (True, "")
+    assert "Skerry-has-no-PMIx" in direct.stderr
+    assert rehearsal.cli("run", "-n2", "-o", "pmi=off", *program).stdout == "11"
+    assert rehearsal.cli("run", "-c2", *mpirun, *program).stdout == "22"
 
 
 def test_a_wrapper_script_keeps_its_own_descriptors(rehearsal, ranks):

@@ -1,5 +1,7 @@
 """The master's address, the map of tasks to nodes, and what reaches Open MPI or a container."""
 
+import subprocess
+
 import pytest
 
 from skerry.jobspec.errors import SkerryError
@@ -39,14 +41,15 @@ def test_the_mapping_is_one_that_mpich_can_read(ranks_by_node, mapping):
     assert meeting(ranks_by_node).mapping == mapping
 
 
-def test_docker_has_no_pmi_and_refuses_a_job_that_asks_for_it(tmp_path):
+def test_docker_has_no_pmi_so_an_mpi_program_fails_instead_of_running_alone(tmp_path, ranks):
     launch = job(task("true", count=2))
     (plan,) = plans_for(launch, Settings(tmp_path, False, 1, 1))
     with pytest.raises(SkerryError, match="use Podman or Apptainer"):
         rendezvous.into_container(plan, job("true", pmi=True), "docker")
     assert rendezvous.into_container(plan, launch, "docker") == []
-    assert "PMI_" not in str(plan)
     assert "pmi" not in plan
+    done = subprocess.run([ranks], env=plan["tasks"][0]["variables"], capture_output=True)
+    assert (done.returncode != 0, done.stdout, b"PMI" in done.stderr) == (True, b"", True)
 
 
 @pytest.mark.parametrize(
@@ -68,6 +71,7 @@ def test_open_mpi_4_is_kept_from_looking_for_flux_unless_the_tasks_are_its_ranks
     launch = job(task([program], count=count), environment=environment, **options)
     (plan,) = plans_for(launch, Settings(tmp_path, False, 1, 1))
     (variables,) = plan["environments"]
+    variables.pop("OMPI_MCA_hook", None)
     assert [value for name, value in variables.items() if "OMPI" in name] == expected.split()
 
 
