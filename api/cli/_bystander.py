@@ -16,4 +16,4 @@ def stand_by() -> None:
         with suppress(OSError):  # By this name it is spared a warning that is SIGTERM or SIGINT.
             Path("/proc/self/comm").write_text(_NAME, "ascii")
     for number in spared:
-        signal.signal(number, signal.SIG_IGN)
+        signal.signal(number, lambda *_: None)

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from skerry.api.cli import _arguments, _job_text, _selection
+from skerry.api.cli._bystander import stand_by
 from skerry.api.client import Client, Json, UnreachableError
 from skerry.api.text import say
 from skerry.jobspec import duration
@@ -29,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    stand_by()
     client = _selection.client_for(args)
     waiter = Waiter(client, args.timeout)
     is_done = True

@@ -16,9 +16,11 @@ from skerry.api.server.lookup import InstanceParameter, instance_meant
 from skerry.api.server.problems import ProblemError
 from skerry.jobspec import jobid
 from skerry.jobspec.errors import JobspecError
+from skerry.jobspec.model import Jobspec
+from skerry.jobspec.parse import NO_TIME_LIMIT
 from skerry.scheduler import placement
 from skerry.scheduler.daemon.job_view import view_of
-from skerry.scheduler.daemon.screening import would_be
+from skerry.scheduler.daemon.screening import as_taken, would_be
 from skerry.scheduler.job import DEFAULT_URGENCY, HOLD_URGENCY, MAX_URGENCY
 from skerry.scheduler.queue.enrolment import NO_QUEUES, enrol
 from skerry.scheduler.submission import Idempotency, JobFaultError, Submission, UnsatisfiableError
@@ -71,6 +73,8 @@ async def submit_many(
     warnings = dict.fromkeys(fault for jobspec in bulk.jobspecs for fault in jobspec.warnings)
     if not daemon_of(request).core.planner.rules.queues and any(j.queue for j in bulk.jobspecs):
         warnings[NO_QUEUES] = None
+    if NO_TIME_LIMIT in warnings and _all_get_a_limit(request, bulk.jobspecs):
+        del warnings[NO_TIME_LIMIT]
     shown = [str(fault) for fault in warnings][:_MAX_WARNINGS]
     return reply({"ids": jobid.encode_all(ids), "warnings": shown}, 201)
 
@@ -99,6 +103,17 @@ async def fit(request: Request, instance: InstanceParameter = None) -> Response:
         for jobspec, trial in zip(jobspecs, trials, strict=True)
     ]
     return reply({"fits": all(trial.allocation for trial in trials), "results": results})
+
+
+def _all_get_a_limit(request: Request, jobspecs: Sequence[Jobspec]) -> bool:
+    """Of those that want a warning before it: from their queue, or from their instance."""
+    roster, parent = daemon_of(request).core.roster, instance_meant(request)
+    realm = roster.realm(parent)
+    by_queue = {each.queue: each for each in jobspecs if NO_TIME_LIMIT in each.warnings}
+    return realm is None or not any(
+        NO_TIME_LIMIT in as_taken(each, realm, roster.end_of(parent)).warnings
+        for each in by_queue.values()
+    )
 
 
 async def _submit(

@@ -56,7 +56,7 @@ class _First:
     async def run(self) -> int:
         request, began = self._request, time.time()
         instance = await self._open_instance()
-        life = Life(request, instance.daemon, began, instance.options.ends_at)
+        life = Life(request, instance.daemon, began)
         token = self._serve(instance)
         if instance.hub:
             self._stack.push_async_callback(instance.hub.dismiss_all)  # any that the user added

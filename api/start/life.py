@@ -6,19 +6,20 @@ import signal
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from math import inf
 from typing import Any, NamedTuple
 
 from skerry.api.start.janitor import Janitor
-from skerry.api.start.request import ENDING_SIGNALS, OTHER_SIGNALS, Request, heeded
+from skerry.api.start.request import ENDING_SIGNALS, OTHER_SIGNALS, WARNING_SIGNALS, Request, heeded
 from skerry.api.start.script import Script
 from skerry.api.text import counted, say
 from skerry.jobspec import jobid
 from skerry.scheduler.daemon.daemon import Daemon
+from skerry.scheduler.job import USUAL_GRACE
 from skerry.scheduler.messages import InstanceEnding
 
-_WIND_DOWN_SECONDS = 15.0  # before the allocation's end: jobs have 5 s to stop, and clocks differ
-_COMMAND_GRACE_SECONDS = 10.0
-_STOPPING_SECONDS = 10.0  # for all jobs; the janitors kill what is left
+_SPARE_SECONDS = 5.0  # beyond the jobs' grace; the janitors kill what is left then
+_LAST_WORDS_SECONDS = 2.0
 
 
 class Interruption(NamedTuple):
@@ -27,9 +28,7 @@ class Interruption(NamedTuple):
 
 
 class Life:
-    def __init__(
-        self, request: Request, daemon: Daemon, began: float, ends_at: float | None
-    ) -> None:
+    def __init__(self, request: Request, daemon: Daemon, began: float) -> None:
         self._request = request
         self._daemon = daemon
         self._began = began
@@ -39,10 +38,9 @@ class Life:
         for number in heeded([*ENDING_SIGNALS, *OTHER_SIGNALS]):
             loop.add_signal_handler(number, self._on_signal, number)
         daemon.crashed.add_done_callback(lambda _: self.interrupt("the daemon has failed"))
-        if ends_at:
-            left = ends_at - time.time()
-            early = min(_WIND_DOWN_SECONDS, left / 5)
-            loop.call_later(left - early, self.interrupt, "the allocation's time is up")
+        if daemon.core.roster.end_of(0) < inf:
+            left = daemon.core.roster.wind_down.stops_at() - time.time()
+            loop.call_later(left, self.interrupt, "the allocation's time is up")
 
     def interrupt(self, why: str, number: int = signal.SIGTERM) -> None:
         if not self.interrupted.done():
@@ -72,9 +70,7 @@ class Life:
         either: list[asyncio.Future[Any]] = [script.ended, self.interrupted]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if self.interrupted.done():
-            script.send(self.interrupted.result().signal)
-            script.send(signal.SIGCONT)
-            await asyncio.wait([script.ended], timeout=_COMMAND_GRACE_SECONDS)
+            await self._stop_script(script)
         script.send(signal.SIGKILL)  # also to what it has left in the background
         code = await script.ended
         self._script = None
@@ -85,12 +81,28 @@ class Life:
             self._report_failures()
         return code
 
+    async def _stop_script(self, script: Script) -> None:
+        script.send(self.interrupted.result().signal)
+        script.send(signal.SIGCONT)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._patience()):
+                await asyncio.shield(script.ended)
+                # A `skerry run` outlives its shell, and shows what its job says while it saves.
+                await self._until_jobs_are_gone()
+                async with asyncio.timeout(_LAST_WORDS_SECONDS):
+                    while not script.is_gone():
+                        await asyncio.sleep(0.05)
+
+    def _patience(self) -> float:
+        running = (job for job in self._daemon.core.active.values() if job.allocation)
+        return max([USUAL_GRACE, *(job.terms.grace or 0 for job in running)]) + _SPARE_SECONDS
+
     async def end(self) -> None:
         active = self._daemon.core.active
         unfinished = len(active)
         stopping = asyncio.create_task(self._stop_jobs())
         either = stopping, self._daemon.crashed
-        await asyncio.wait(either, timeout=_STOPPING_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait(either, timeout=self._patience(), return_when=asyncio.FIRST_COMPLETED)
         stopping.cancel()
         if self._request.keeps_state and active:
             jobs = counted(len(active), "unfinished job")
@@ -100,6 +112,9 @@ class Life:
 
     async def _stop_jobs(self) -> None:
         await self._daemon.apply(InstanceEnding(time.time(), "the command of skerry start ended"))
+        await self._until_jobs_are_gone()
+
+    async def _until_jobs_are_gone(self) -> None:
         core = self._daemon.core
         while any(
             rank not in core.planner.resources.down
@@ -129,6 +144,10 @@ class Life:
         is_ours = not self._script and number in (signal.SIGINT, signal.SIGQUIT)
         if is_ours or number in ENDING_SIGNALS:
             self.interrupt(f"skerry start got {number.name}", number)
+        elif number in WARNING_SIGNALS:
+            self._daemon.warn_all(int(number))
+            if self._script:
+                self._script.warn(number)
         elif self._script:
             self._script.send(number)
 

@@ -9,8 +9,9 @@ from skerry.api.server.settings import Settings
 from skerry.api.start.launchers import Place
 
 # Launchers send these to every rank. The first passes them on to the command.
-ENDING_SIGNALS = signal.SIGTERM, signal.SIGHUP
-OTHER_SIGNALS = signal.SIGINT, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP
+ENDING_SIGNALS = signal.SIGTERM, signal.SIGHUP, signal.SIGALRM
+WARNING_SIGNALS = signal.SIGUSR1, signal.SIGUSR2  # and these to the jobs too
+OTHER_SIGNALS = signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP, *WARNING_SIGNALS
 
 
 class Request(NamedTuple):

@@ -147,7 +147,10 @@ class Daemon:
         realm = self.realm(submission.parent)
         if submission.parent and realm.is_closed:
             raise InstanceGoneError(f"the instance of {jobid.encode(submission.parent)} is ending")
-        submission, gave_way = await screening.screen(submission, realm, self.reader.has_job)
+        ends_at = self.core.roster.end_of(submission.parent)
+        submission, gave_way = await screening.screen(
+            submission, realm, ends_at, self.reader.has_job
+        )
         # While it gave way to others, a retry of this very submission may have come in.
         if gave_way and (earlier := self._intake.replay(submission)):
             return await earlier

@@ -16,6 +16,7 @@ from skerry.scheduler.job import Job, JobState
 from skerry.scheduler.messages import Event
 from skerry.scheduler.node.interface import (
     Launch,
+    Notice,
     PartAtBarrier,
     PartEnded,
     PartKey,
@@ -116,21 +117,21 @@ class Launcher:
             owners=self._roster.owners_of(job),
         )
 
-    def _warnings_for(self, job: Job, jobspec: Jobspec) -> list[tuple[int, float]]:
+    def _warnings_for(self, job: Job, jobspec: Jobspec) -> list[Notice]:
         """Its own, and those of the instances around it. Its nodes need no daemon to send them."""
         roster, warnings = self._roster, []
         if jobspec.shell.signal:
             number, ahead = jobspec.shell.signal
             left = min(job.duration or inf, roster.stopped_at(job) - time.time())
             if left < inf:
-                warnings.append((number, left - ahead))
+                warnings.append(Notice(number, left - ahead))
         for owner in roster.owners_above(job):
             if theirs := self._shelf.get(owner.jobspec_id).shell.signal:
                 number, ahead = theirs
                 due = min(owner.expiration or inf, roster.stopped_at(owner)) - ahead - time.time()
                 # One that starts after the warning is the script's answer to it.
                 if 0 < due < inf and not any(
-                    number == other and abs(due - at) < _SAME_MOMENT for other, at in warnings
+                    number == other and abs(due - at) < _SAME_MOMENT for other, at, _ in warnings
                 ):
-                    warnings.append((number, due))
+                    warnings.append(Notice(number, due, is_own=False))
         return warnings

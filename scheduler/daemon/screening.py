@@ -4,8 +4,10 @@ import asyncio
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from math import inf
 
 from skerry.jobspec.model import Jobspec
+from skerry.jobspec.parse import NO_TIME_LIMIT
 from skerry.scheduler.core.nest import Realm
 from skerry.scheduler.job import Job, Terms
 from skerry.scheduler.queue import references
@@ -23,7 +25,7 @@ _STRETCH_SECONDS = 0.02
 
 
 async def screen(
-    submission: Submission, realm: Realm, exists: Callable[[int], bool]
+    submission: Submission, realm: Realm, ends_at: float, exists: Callable[[int], bool]
 ) -> tuple[Submission, bool]:
     """The submission as it is to be stored, and whether other work was let run meanwhile."""
     pace, jobspecs, rules = _Pace(), [], realm.planner.rules
@@ -34,7 +36,7 @@ async def screen(
         if enrolled is None or jobspec is not given:
             if index and pace.is_due():
                 await pace.give_way(index)
-            given, enrolled = jobspec, enrol(jobspec, rules, index)
+            given, enrolled = jobspec, as_taken(jobspec, realm, ends_at, index)
             is_changed |= enrolled is not given
             has_dependencies |= bool(enrolled.dependencies)
             asked = enrolled.request, enrolled.duration, enrolled.queue, enrolled.grace
@@ -53,6 +55,14 @@ async def screen(
         awaited = references.resolve(submission, exists, set(realm.owners()))
         submission = submission._replace(dependencies=awaited)
     return submission, pace.spent > 0
+
+
+def as_taken(jobspec: Jobspec, realm: Realm, ends_at: float, index: int = 0) -> Jobspec:
+    """By an instance whose time is up then."""
+    jobspec = enrol(jobspec, realm.planner.rules, index)
+    if ends_at < inf and NO_TIME_LIMIT in jobspec.warnings:
+        return jobspec._replace(warnings=tuple(w for w in jobspec.warnings if w != NO_TIME_LIMIT))
+    return jobspec
 
 
 def would_be(jobspec: Jobspec, user: str, parent: int) -> Job:

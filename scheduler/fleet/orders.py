@@ -16,7 +16,7 @@ from skerry.scheduler.fleet.member import Part
 from skerry.scheduler.match.allocation import Allocation, Grant, Slot
 from skerry.scheduler.node import layout, rendezvous
 from skerry.scheduler.node.accounts import account
-from skerry.scheduler.node.interface import Host, Launch, Owner, PartKey, Share
+from skerry.scheduler.node.interface import Host, Launch, Notice, Owner, PartKey, Share
 from skerry.scheduler.node.ranks import task_ranks
 
 Order = dict[str, Any]
@@ -116,7 +116,7 @@ def read(
         token=order["token"],
         share=share and Share(**share | {"crews": crews}),
         is_leased=order["is_leased"],
-        warnings=order["warnings"],
+        warnings=[Notice(*each) for each in order["warnings"]],
         max_output=order["max_output"],
         owners=tuple(
             Owner(job, attempt, {key.rank: Grant(key.rank, 0, memory=size, exclusive=is_whole)})

@@ -45,6 +45,14 @@ class Owner(NamedTuple):
     grants: Mapping[int, Grant]  # by rank; a node needs only their `memory` and `exclusive`
 
 
+class Notice(NamedTuple):
+    """A warning signal that a job is to get."""
+
+    signal: int
+    due: float  # seconds after its start
+    is_own: bool = True  # An instance's goes only to the processes that listen for it.
+
+
 class Launch(NamedTuple):
     """Whatever is added here must also reach agents: see fleet/orders.py."""
 
@@ -59,7 +67,7 @@ class Launch(NamedTuple):
     token: str
     share: Share | None = None  # if so, the allocation and the hosts are that node's alone
     is_leased: bool = False  # whether it is frozen while its node is out of touch with the daemon
-    warnings: Sequence[tuple[int, float]] = ()  # signals, and how long after its start each is due
+    warnings: Sequence[Notice] = ()
     max_output: int | None = None  # the daemon's, on an agent
     owners: tuple[Owner, ...] = ()  # of the instances that it is in or owns, outermost first
 
@@ -183,7 +191,7 @@ class Runner(Protocol):
         """Harmless for a part that has ended. One that is stopping can only get more time."""
 
     def warn(self, part: PartKey, number: int) -> None:
-        """Sends a warning signal, if the part runs and can be reached now."""
+        """Passes an instance's warning signal on, if the part runs and can be reached now."""
 
     def forget(self, part: PartKey) -> None:
         """The part's end is on disk."""

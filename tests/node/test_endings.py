@@ -7,6 +7,7 @@ import pytest
 
 from skerry.jobspec.model import Stream
 from skerry.scheduler.node import plan
+from skerry.scheduler.node.interface import Notice
 from tests.node.rig import is_alive, job, keys, task
 
 DEAF = "trap '' TERM ALRM; "
@@ -61,7 +62,7 @@ def test_a_part_over_its_time_ends_only_when_its_process_is_gone(node, prefix, e
 
 def test_a_warning_signal_comes_before_the_limit(node):
     line = "trap 'echo checkpoint; exit 0' USR1; sleep 100 & wait"
-    outcome = node.run(job(line, duration=100)._replace(warnings=[(signal.SIGUSR1, 0.5)]))
+    outcome = node.run(job(line, duration=100)._replace(warnings=[Notice(signal.SIGUSR1, 0.5)]))
     assert (outcome.stdout, outcome.status, outcome.failure) == ("checkpoint\n", 0, None)
 
 

@@ -17,6 +17,7 @@ class Timed(Protocol):
     stop_signal: int
 
     def send_warning(self, signum: int) -> None: ...
+    def pass_on_warning(self, signum: int) -> None: ...
     def fail(self, kind: str, note: str, signum: int = ...) -> None: ...
 
 
@@ -29,8 +30,9 @@ def limit_run(part: Timed, plan: Plan, elapsed: float) -> None:
     if "duration" in plan:
         left = plan["duration"] - elapsed
         part.alarms.set(partial(_time_out, part, plan["duration"]), left)
-    for signum, due in plan.get("warnings", ()):
-        part.alarms.set(partial(part.send_warning, signum), due - elapsed)
+    for signum, due, is_own in plan.get("warnings", ()):
+        send = part.send_warning if is_own else part.pass_on_warning
+        part.alarms.set(partial(send, signum), due - elapsed)
 
 
 def limit_stay(part: Timed, plan: Plan, exited: int, *, may_be_missed: bool) -> bool:

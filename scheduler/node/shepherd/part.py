@@ -84,6 +84,7 @@ class Part:
         self._drained = False
         self._mailbox: Mailbox | None = None
         self._signal_due = False
+        self._warnings_due: list[int] = []
         self._stopped_at = 0.0
         self._is_stay_limited = False
         self._failed = False
@@ -354,6 +355,9 @@ class Part:
 
     def inspect(self, members: list[Process]) -> None:
         """Moves on, given those of the part's processes that are left."""
+        while self._warnings_due:
+            signum, traps = self._warnings_due.pop(), self._plan.get("traps")
+            signalling.to_listeners(members, self.tasks, signum, traps)
         if self.leash and self.leash.frozen_at:
             if self.working and not self.stop_signal:
                 if self.leash.freezer.freeze(members):
@@ -372,7 +376,7 @@ class Part:
             self._signal(members)
         if self.stop_signal == signal.SIGKILL or not self.working:
             self.alarms.set(self._look_again, _POLL)
-        if not self.stop_signal and self.stop not in self.alarms:
+        if not (self.stop_signal or self.working or self.stop in self.alarms):
             self.alarms.set(self.stop, _LINGER)
 
     def _signal(self, members: list[Process]) -> None:
@@ -385,12 +389,17 @@ class Part:
             signalling.to_strays(members, self.tasks, self.stop_signal, self.signalled)
 
     def send_warning(self, signum: int) -> None:
-        if self.stop_signal or not self.tasks:  # It might kill a task that is saving.
-            return
-        if "traps" in self._plan:
-            signalling.to_listeners(self.tasks, signum, self._plan["traps"])
-        else:
+        """A signal that the job itself asked for."""
+        if "traps" in self._plan:  # A script that died of it would have its jobs canceled.
+            self.pass_on_warning(signum)
+        elif not self.stop_signal:  # It might kill a task that is saving.
             signalling.to_tasks(self.tasks, signum)
+
+    def pass_on_warning(self, signum: int) -> None:
+        """One that is meant for a whole instance."""
+        if self.tasks and not self.stop_signal:
+            self._warnings_due.append(signum)
+            self._owner.inspect_soon(self)
 
     def _finish(self) -> None:
         if not self._drained:

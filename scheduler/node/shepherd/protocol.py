@@ -11,7 +11,7 @@
               ["adopt", key, plan or null]       repeats a part's reports, or starts or loses it
               ["adopted"]                        parts not named on this connection are stale
               ["stop", key, signal, least grace]
-              ["warn", key, signal]
+              ["warn", key, signal]              for those of its processes that listen for it
               ["kill", key, type, note]          it fails, and gets no grace
               ["pause", key, pids, seconds, note]
               ["disown", key]                    no lease will hold for it
@@ -107,7 +107,7 @@ class Plan(TypedDict):
     after: NotRequired[int]  # a rank that must start first, as it truncates a shared file
     duration: NotRequired[float]
     own_grace: NotRequired[float]  # instead of `grace`, which still holds for its output
-    warnings: NotRequired[list[tuple[int, float]]]  # signal, seconds after the start
+    warnings: NotRequired[list[tuple[int, float, bool]]]  # see `Notice` in interface.py
     traps: NotRequired[list[int]]  # It is an instance's script, whose text traps these signals.
     exit_timeout: NotRequired[float]
     spares_success: NotRequired[bool]  # That applies only after a failure, or with MPI.

@@ -12,7 +12,7 @@ from .processes import Process
 
 Identity = tuple[int, float]  # a pid, and when it began
 
-CLIENT = "skerry-client"  # the name of a process that only waits for jobs, which are warned anyway
+_CLIENT = "skerry-client"  # the name of a process that only waits for jobs, which are warned anyway
 _SHELLS = frozenset({"bash", "dash", "ash", "busybox", "ksh", "ksh93", "mksh", "zsh"})
 _COMMENT = re.compile(rb"^[ \t]*#.*", re.MULTILINE)
 _NAMED = re.compile(rb"[ \t]['\"]?(?:SIG)?([A-Z]{3,6}[12]?)['\"]?(?=[\s;]|$)", re.IGNORECASE)
@@ -38,26 +38,33 @@ def to_strays(
         signalled.add(identity)
 
 
-def to_listeners(groups: Container[int], signum: int, traps: Container[int]) -> None:
-    """Warns a script's processes, but none that would die of it: its jobs would be canceled.
+def to_listeners(
+    members: Iterable[Process], tasks: Container[int], signum: int, traps: Container[int] | None
+) -> None:
+    """Warns those in the tasks' groups that are ready for the signal. Others would die of it.
 
-    `traps` are the signals that the text of the groups' leaders traps.
+    Of a shell that cannot always be told. It is taken to be ready, unless the tasks are a script
+    whose `traps` are known.
     """
-    for process in filter(None, map(processes.look_up, processes.all_pids())):
-        if process.group in groups and process.name != CLIENT:
-            with contextlib.suppress(OSError):  # It has exited, or is not ours to look at.
-                if _listens(process.pid, signum, process.pid in groups and signum in traps):
-                    processes.send(process, signum)
+    for member in members:
+        if member.group in tasks and member.name != _CLIENT:
+            in_doubt = traps is None or (member.pid in tasks and signum in traps)
+            with contextlib.suppress(OSError):  # It has exited.
+                if _listens(Path(f"/proc/{member.pid}"), signum, in_doubt):
+                    processes.send(member, signum)
 
 
-def _listens(pid: int, signum: int, is_trapped: bool) -> bool:
-    status = Path(f"/proc/{pid}/status").read_text("ascii", "replace")
+def _listens(process: Path, signum: int, in_doubt: bool) -> bool:
+    status = (process / "status").read_text("ascii", "replace")
     blocked, caught = (int(mask, 16) << 1 for mask in _MASKS.findall(status))
-    if Path(f"/proc/{pid}/exe").readlink().name not in _SHELLS:
-        return bool((blocked | caught) >> signum & 1)
-    # A shell always catches SIGINT, and with a trap on EXIT every deadly signal. Then it dies.
-    is_telling = signum != signal.SIGINT and not caught >> signal.SIGVTALRM & 1
-    return bool(caught >> signum & 1) and (is_telling or is_trapped)
+    with contextlib.suppress(OSError):  # Even root may not be let to look.
+        if (process / "exe").readlink().name in _SHELLS:
+            # It catches SIGINT, and with a trap on EXIT every deadly signal, only to die of them.
+            is_telling = signum != signal.SIGINT and not caught >> signal.SIGVTALRM & 1
+            return bool(caught >> signum & 1) and (is_telling or in_doubt)
+        if b"sigtimedwait" in (process / "wchan").read_bytes():  # which unblocks what it awaits
+            return True
+    return bool((blocked | caught) >> signum & 1)
 
 
 def trapped_in(script: bytes) -> list[int]:

@@ -452,7 +452,7 @@ def _obey_for(part: Part, message: Message) -> None:
         case ["stop", *how]:
             part.stop(*how)
         case ["warn", signum]:
-            part.send_warning(signum)
+            part.pass_on_warning(signum)
         case ["kill", kind, note]:
             part.fail(kind, note)
             part.kill()
