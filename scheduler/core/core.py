@@ -199,7 +199,8 @@ class Core:
             self._tell_nests(event.part.rank)
         if event.type == "node-unfit":
             node = self.planner.resources.cluster.nodes[event.part.rank]
-            self._endings.send_back(job, event.at, node.name, event.note)
+            is_up = not event.bad_cpus and event.part.rank not in self.planner.resources.down
+            self._endings.send_back(job, event.at, node.name, event.note, is_up=is_up)
         else:
             self._endings.abort(job, event.at, Cause(event.type, event.note))
 

@@ -70,9 +70,10 @@ class Endings:
             self._overrule(job, at, cause)
         self.abort(job, at, cause)
 
-    def send_back(self, job: Job, at: float, node: str, note: str) -> None:
+    def send_back(self, job: Job, at: float, node: str, note: str, *, is_up: bool) -> None:
         """That node was unfit to start its part. The job waits again, and so does its group."""
-        cause = Cause("node-unfit", note, {"node": node})
+        fields = {"node": node, "node_is_up": True} if is_up else {"node": node}
+        cause = Cause("node-unfit", note, fields)
         if job.state is JobState.RUN:
             self._stop(job, at, cause)
         elif _code(job) in _FOR_WANT_OF_A_PART and not self._is_shut_in(job):
@@ -83,7 +84,7 @@ class Endings:
         note = f"{name} of its group could not start: {note}"
         for partner in self._group_of(job):
             if partner.state is JobState.RUN:
-                self._stop(partner, at, Cause(cause.kind, note, {"node": node, "job": name}))
+                self._stop(partner, at, Cause(cause.kind, note, fields | {"job": name}))
 
     def last_part_ended(self, job: Job, at: float) -> None:
         if job.terms.nested and self._roster.nests[job.id].jobs:
@@ -177,6 +178,8 @@ class Endings:
         if is_retry:
             nodes = [planner.resources.cluster.nodes[grant.rank].name for grant in grants]
             backoff.note_failure(job, job.retried, attempt.reason, nodes, attempt.t_end)
+        else:
+            backoff.note_refusal(job, job.attempt, attempt.reason, attempt.t_end)
         self._commands += (attempt, Record(job, entries))
         planner.enqueue(job)
 

@@ -132,3 +132,5 @@ def _add_attempts(job: Job, attempts: Sequence[sqlite3.Row]) -> None:
             retried += 1
             nodes = [entry["node"] for entry in orjson.loads(attempt["placement"] or "[]")]
             backoff.note_failure(job, retried, reason, nodes, attempt["t_end"])
+        else:
+            backoff.note_refusal(job, attempt["attempt"], reason, attempt["t_end"])

@@ -15,6 +15,7 @@ from skerry.scheduler.reason import Reason
 
 # A pause doubles until it is this long, or this many times the first if that is longer.
 _LONGEST_SECONDS, _MOST_GROWTH = 600.0, 16
+_LONGEST_REFUSAL = 30.0  # seconds
 _WARY_PAUSES = 3  # A job that fails by its own fault leaves a node idle for so many pauses.
 _MOST_NODES = 1024  # that a job remembers
 
@@ -23,7 +24,17 @@ def note_failure(job: Job, retry: int, reason: Reason, nodes: Iterable[str], at:
     """An attempt on those nodes has failed, and the job will use its `retry`th retry."""
     first = job.terms.retry.delay
     pause = min(first * 2.0 ** min(retry - 1, 64), max(_LONGEST_SECONDS, first * _MOST_GROWTH))
-    latest = dict.fromkeys([reason["node"]] if "node" in reason else nodes)
+    _set_back(job, [reason["node"]] if "node" in reason else nodes, at, pause)
+
+
+def note_refusal(job: Job, attempt: int, reason: Reason, at: float) -> None:
+    """A node that stays up although it could not start the job would get it again at once."""
+    if reason.get("node_is_up"):
+        _set_back(job, [reason["node"]], at, min(2.0 ** min(attempt - 1, 64), _LONGEST_REFUSAL))
+
+
+def _set_back(job: Job, nodes: Iterable[str], at: float, pause: float) -> None:
+    latest = dict.fromkeys(nodes)
     earlier = [node for node in job.setback.failed_on if node not in latest] if job.setback else []
     job.setback = Setback((*earlier, *latest)[-_MOST_NODES:])
     if pause:

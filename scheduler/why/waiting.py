@@ -29,7 +29,8 @@ def why_waiting(job: Job, roster: Roster, now: float, *, in_haste: bool = False)
             "message": "this allocation is over; it waits for the next",
         }
     elif setback and setback.paused_until is not None and job.urgency != HOLD_URGENCY:
-        why = f"before retry {job.retried} of {job.terms.retry.times}"
+        retry = f"before retry {job.retried} of {job.terms.retry.times}"
+        why = "before it tries again" if job.is_void else retry
         reason = _backing_off("retry_delay", setback.paused_until, now, why)
     else:
         reason = realm.explainer.why_waiting(job, now, in_haste=in_haste)

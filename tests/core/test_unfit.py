@@ -56,6 +56,24 @@ def test_it_keeps_its_turn_its_retries_and_its_dependants_and_says_why():
     assert (job.state, job.has_run, later.state) == ("RUN", False, "SCHED")
 
 
+def test_it_avoids_a_node_that_refused_it_and_stays_up():
+    bench = Bench(copies(machine(1), 2))
+    job, other = allocated(bench, bench.job(ONE), bench.job(ONE))
+    (part,) = open_parts(job)
+
+    bench.tell(
+        PartFailed(part, bench.now, "node-unfit", "no engine"), PartEnded(part, bench.now, None)
+    )
+
+    bench.stopping.clear()
+    assert bench.why(job)["code"] == "retry_delay"
+    bench.now += 1
+    bench.tell(ClockTicked(bench.now))
+    assert bench.why(job)["code"] == "retry_elsewhere"
+    bench.tell(PartEnded(freed := open_parts(other)[0], bench.now, 0))
+    assert (job.open_ranks, job.retried) == ({freed.rank}, 0)
+
+
 def test_its_other_parts_are_gone_before_it_starts_again_and_the_time_is_not_charged():
     bench = Bench(copies(machine(1), 3), rules={"fairness": {"half-life": "1h"}})
     job = bench.submit(WIDE, user="ada")
