@@ -24,7 +24,7 @@ def of_resources(resources: Resources, *, rehearsal: bool) -> Json:
     for node in resources.cluster.nodes:
         if node.is_vacant:
             continue
-        if node.rank in resources.withdrawn or node.rank in resources.ceded:
+        if resources.cores_out(node.rank) or node.rank in resources.ceded_memory:
             nodes.append(node_entry(resources, node.rank))
             continue
         if id(node.inventory) not in described:
@@ -44,6 +44,9 @@ def node_entry(resources: Resources, rank: int) -> Json:
     described = describe(replace(inventory, excluded=tuple(resources.exclusions(rank))))
     if gone := {cpu for each in resources.cores_out(rank) for cpu in each.cpus}:
         described["cpus"] = idset.encode(set(idset.decode(described["cpus"])) - gone)
+    if clause := resources.memory_out(rank):
+        described["memory"] -= resources.state.outages.memory[rank]
+        described["warnings"].append(clause)
     return _node_entry(resources, rank, described)
 
 

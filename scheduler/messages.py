@@ -80,12 +80,13 @@ class InstanceEnding(NamedTuple):
     note: str
 
 
-class CoresCeded(NamedTuple):
-    """These, and no others, the node leaves to other nodes of its machine."""
+class Ceded(NamedTuple):
+    """This, and no more, the node leaves to other nodes of its machine."""
 
     rank: int
-    cpus: Sequence[int]
-    why: str
+    cpus: Sequence[int] = ()
+    memory: int = 0
+    why: str = ""
 
 
 class GpuDrained(NamedTuple):
@@ -125,7 +126,7 @@ class ClockStepped(NamedTuple):
 
 
 NodeEvent = NodeDrained | NodeUndrained | NodeWentDown | NodeCameUp
-ClusterEvent = NodeEvent | CoresCeded | GpuDrained | GpuUseChanged | HardwareChanged
+ClusterEvent = NodeEvent | Ceded | GpuDrained | GpuUseChanged | HardwareChanged
 PartEvent = PartStarted | PartAtBarrier | PartNoted | PartFailed | PartEnded
 JobEvent = JobsSubmitted | JobCanceled | JobChanged | GpuUsageMeasured
 ClockEvent = ClockTicked | ClockStepped

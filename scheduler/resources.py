@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Final, Literal, NamedTuple
 
+from skerry.jobspec import size
 from skerry.jobspec.idset import to_mask
 from skerry.scheduler.discovery.inventory import Core, Exclusion, Gpu
 from skerry.scheduler.graph.cluster import Cluster
@@ -43,6 +44,7 @@ class Resources:
         self._gpu_outages: dict[int, dict[tuple[str, str], str]] = {}  # rank, (GPU, state), why
         self.withdrawn: dict[int, list[Exclusion]] = {}  # cores lost since discovery, by rank
         self.ceded: dict[int, Exclusion] = {}  # cores left to other nodes of the machine, by rank
+        self.ceded_memory: dict[int, tuple[int, str]] = {}  # likewise: bytes, and why
         self.start_over(cluster)
 
     def start_over(self, cluster: Cluster) -> None:
@@ -60,6 +62,8 @@ class Resources:
         self.state: State = State(cluster)
         for rank in self.withdrawn.keys() | self.ceded:
             self._withdraw_cores(rank)
+        for rank in self.ceded_memory:
+            self._withdraw_memory(rank)
         self.held: dict[int, Allocation] = {}  # by job id, in the order in which they started
         self._held_on: dict[int, dict[int, Allocation]] = {}  # the same, for each rank
         for rank in self.drained | self.down:
@@ -152,12 +156,25 @@ class Resources:
             self.withdrawn.setdefault(rank, []).append(exclusion)
             self._withdraw_cores(rank)
 
-    def cede_cpus(self, rank: int, cpus: Sequence[int], why: str) -> None:
-        """Instead of those ceded before. A job that holds one keeps it."""
+    def cede(self, rank: int, cpus: Sequence[int], memory: int, why: str) -> None:
+        """Instead of what was ceded before. A job keeps what it holds."""
         self.ceded.pop(rank, None)
+        self.ceded_memory.pop(rank, None)
         if cores := self._cores_with(rank, set(cpus)):
             self.ceded[rank] = Exclusion("core", len(cores), why, cpus=tuple(cpus))
+        if memory:
+            self.ceded_memory[rank] = memory, why
         self._withdraw_cores(rank)
+        self._withdraw_memory(rank)
+
+    def memory_out(self, rank: int) -> str | None:
+        """A clause about the memory that it was discovered with, but does not offer."""
+        amount = self.state.outages.memory.get(rank)
+        return (
+            f"{size.describe(amount)} of its memory is {self.ceded_memory[rank][1]}"
+            if amount
+            else None
+        )
 
     def exclusions(self, rank: int) -> list[Exclusion]:
         return [*self.cluster.nodes[rank].inventory.excluded, *self.cores_out(rank)]
@@ -174,6 +191,11 @@ class Resources:
         now = to_mask(core.id for core in self._cores_with(rank, cpus))
         self.state.restore(rank, cores=self.state.withdrawn(rank)[0] & ~now)
         self.state.withdraw(rank, cores=now)
+
+    def _withdraw_memory(self, rank: int) -> None:
+        amount, _ = self.ceded_memory.get(rank, (0, ""))
+        whole = sum(self.cluster.nodes[rank].inventory.numa_memory)
+        self.state.withdraw_memory(rank, min(amount, whole))
 
     def _withdraw_gpus(self, rank: int) -> None:
         _, before = self.state.withdrawn(rank)

@@ -6,9 +6,9 @@ from typing import assert_never
 from skerry.scheduler import lifecycle
 from skerry.scheduler.job import Job
 from skerry.scheduler.messages import (
+    Ceded,
     ClusterEvent,
     Command,
-    CoresCeded,
     GpuDrained,
     GpuUseChanged,
     HardwareChanged,
@@ -42,8 +42,8 @@ def handle(event: ClusterEvent, planner: Planner, active: Mapping[int, Job]) -> 
             resources.set_down(rank, why, at)
         case NodeCameUp(rank):
             resources.set_down(rank, None)
-        case CoresCeded(rank, cpus, why):
-            resources.cede_cpus(rank, cpus, why)
+        case Ceded(rank, cpus, memory, why):
+            resources.cede(rank, cpus, memory, why)
         case GpuDrained(rank, gpu, why):
             resources.set_gpu_outage(rank, gpu, "drained", why)
             return [RecordDrain(nodes[rank].name, gpu, why), *_warn_users(event, resources, active)]

@@ -23,9 +23,14 @@ def cpu_quota(host: Host) -> float | None:
 
 
 def memory_limit(host: Host) -> int | None:
+    return min(memory_limits(host).values(), default=None)
+
+
+def memory_limits(host: Host) -> dict[Path, int]:
+    """By the file that sets each."""
     names = ("memory.max", "memory.limit_in_bytes")
-    limits = (number(group / name) for group in _groups(host, "memory") for name in names)
-    return min((limit for limit in limits if limit and 0 < limit < _NO_MEMORY_LIMIT), default=None)
+    files = (group / name for group in _groups(host, "memory") for name in names)
+    return {file: size for file in files if 0 < (size := number(file) or 0) < _NO_MEMORY_LIMIT}
 
 
 def _quota(group: Path) -> float | None:

@@ -1,6 +1,8 @@
 """This machine's cores, memory and PCI cards, from the kernel. What it does not say is flat."""
 
+import contextlib
 import re
+import zlib
 from pathlib import Path
 
 from skerry.scheduler.discovery import cgroups
@@ -44,6 +46,22 @@ def memory(host: Host, cpus: Cpus) -> tuple[MemoryNode, ...]:
     if any(node.cpus and node.size for node in nodes):
         return tuple(nodes)
     return (MemoryNode(cpus, _mem_total(host.path("/proc/meminfo"))),)
+
+
+def memory_pools(host: Host) -> dict[str, int]:
+    """The sizes of all that this process draws memory from.
+
+    Their names are the same for every process on the machine, in any container.
+    """
+    nodes = children(host.path("/sys/devices/system/node"), "node[0-9]*")
+    sizes = {int(node.name.removeprefix("node")): _mem_total(node / "meminfo") for node in nodes}
+    pools = {"machine": sum(sizes.values()) or _mem_total(host.path("/proc/meminfo"))}
+    if allowed := sorted(cgroups.cpuset(host, "mems")):
+        pools[f"numa-{zlib.crc32(repr(allowed).encode())}"] = sum(sizes.get(n, 0) for n in allowed)
+    for file, size in cgroups.memory_limits(host).items():
+        with contextlib.suppress(OSError):
+            pools[f"cgroup-{file.parent.stat().st_ino}"] = size
+    return {name: size for name, size in pools.items() if size}
 
 
 def _online(host: Host) -> Cpus:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+from skerry.scheduler.discovery import host, sysfs
 from skerry.scheduler.discovery.inventory import Inventory
 from skerry.scheduler.discovery.listing import describe
 from skerry.scheduler.fleet.member import NodeError, digest
@@ -169,6 +170,7 @@ class AgentMachine:
             "view": " ".join(
                 str(Path("/proc/self/ns", kind).readlink()) for kind in ("pid", "net")
             ),
+            "memory_pools": sysfs.memory_pools(host.Host()),
             "enforcement": {**self.runner.enforcement(), "shares": self._mps.describe()},
         }
 

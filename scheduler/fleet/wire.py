@@ -89,6 +89,7 @@ class Hardware(BaseModel):
     is_transient: bool  # whether the node is removed when it is lost
     boot: Word  # the same for nodes that share a machine
     view: Word = ""  # and this, if they also see each other's processes and sockets
+    memory_pools: Annotated[dict[Word, Count], Field(max_length=64)] = {}  # see discovery/sysfs.py
     enforcement: dict[Literal["cpus", "memory", "gpus", "shares"], Enforced]
 
 

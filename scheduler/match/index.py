@@ -44,7 +44,7 @@ class Grid:
         self.with_room = self.at_least(1, 0, idle=False) | self.idle
 
     def bucket_of(self, stock: Stock) -> int:
-        layout, cores, gpus, _, _, _, _, _, out_cores, out_gpus = stock
+        layout, cores, gpus, _, _, _, _, _, out_cores, out_gpus, _ = stock
         block = (2 if layout.gpu else 0) + (cores == layout.cores and stock.idle)
         row = (gpus & ~out_gpus).bit_count()
         return block * self.block + row * self.row + (cores & ~out_cores).bit_count()

@@ -148,7 +148,7 @@ class _Attempt:
         if any(other.cores & domain.cores for other in self.claimed if other not in claims):
             raise DeadEnd
         if not claims:
-            self.memory += domain.memory
+            self.memory += self.supply.stock.memory_of(domain)
         self.claimed.append(domain)
         return (*claims, domain)
 
@@ -266,7 +266,7 @@ class _Attempt:
         if self.load.exclusive:
             pools = tuple(sorted(item for item in layout.pools.items() if item[1]))
             devices = supply.cores, supply.gpus, supply.slices
-            return Placement(*devices, (), layout.memory, True, slots, pools)
+            return Placement(*devices, (), supply.stock.memory, True, slots, pools)
         cores, slices = supply.cores ^ self.cores, supply.slices ^ self.slices
         gpus = supply.gpus ^ self.gpus
         shares: tuple[tuple[int, int], ...] = ()

@@ -39,6 +39,7 @@ class Outages(NamedTuple):
 
     nodes: int
     devices: dict[int, tuple[int, int]]  # rank -> withdrawn cores and GPUs
+    memory: dict[int, int]  # rank -> withdrawn bytes
 
 
 class State:
@@ -46,7 +47,7 @@ class State:
         self.cluster = cluster
         self.site = Site.of(cluster)
         self.index = self.site.unused.copy()
-        self.outages = Outages(0, {})
+        self.outages = Outages(0, {}, {})
 
     def copy(self) -> "State":
         twin = copy(self)
@@ -84,6 +85,13 @@ class State:
         out_cores, out_gpus = self.withdrawn(rank)
         self._set_withdrawn(rank, out_cores & ~cores, out_gpus & ~gpus)
 
+    def withdraw_memory(self, rank: int, amount: int) -> None:
+        """Instead of what was withdrawn before. Jobs keep what they hold."""
+        if amount != self.outages.memory.get(rank, 0):
+            amounts = self.outages.memory | {rank: amount}
+            self.outages = self.outages._replace(memory={r: n for r, n in amounts.items() if n})
+            self._mark_memory(rank, amount)
+
     def withdrawn(self, rank: int) -> tuple[int, int]:
         return self.outages.devices.get(rank, (0, 0))
 
@@ -93,6 +101,8 @@ class State:
             self.index.set_available(rank, not outages.nodes >> rank & 1)
         for rank in self.outages.devices.keys() | outages.devices.keys():
             self._mark(rank, *outages.devices.get(rank, (0, 0)))
+        for rank in self.outages.memory.keys() | outages.memory.keys():
+            self._mark_memory(rank, outages.memory.get(rank, 0))
         self.outages = outages
 
     def free(self, rank: int) -> Free:
@@ -152,6 +162,11 @@ class State:
     def _mark(self, rank: int, cores: int, gpus: int) -> None:
         stock = self.index.stocks[rank]
         self.index.put(rank, stock._replace(out_cores=cores, out_gpus=gpus))
+
+    def _mark_memory(self, rank: int, amount: int) -> None:
+        stock = self.index.stocks[rank]
+        free = 0 if stock.exclusive else stock.memory + stock.out_memory - amount
+        self.index.put(rank, stock._replace(memory=free, out_memory=amount))
 
 
 def _taken(stock: Stock, grant: Grant) -> Stock:

@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeVar
 
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.match.allocation import Grant, added, gpus_in
-from skerry.scheduler.match.layout import Layout
+from skerry.scheduler.match.layout import Domain, Layout
 
 _Key = TypeVar("_Key", int, str)
 _new = tuple.__new__  # a third of the cost of calling the class
@@ -26,11 +26,18 @@ class Stock(NamedTuple):
     exclusive: bool  # one job has the node, and the fields above say that nothing is free
     out_cores: int  # withdrawn: never offered, whether held or not
     out_gpus: int
+    out_memory: int  # withdrawn too, and already taken from `memory`
 
     @classmethod
-    def unused(cls, layout: Layout, out_cores: int = 0, out_gpus: int = 0) -> "Stock":
-        whole = layout.cores, layout.gpus, layout.slices, layout.memory
-        return _new(cls, (layout, *whole, (), (), False, out_cores, out_gpus))
+    def unused(
+        cls, layout: Layout, out_cores: int = 0, out_gpus: int = 0, out_memory: int = 0
+    ) -> "Stock":
+        whole = layout.cores, layout.gpus, layout.slices, layout.memory - out_memory
+        return _new(cls, (layout, *whole, (), (), False, out_cores, out_gpus, out_memory))
+
+    def emptied(self) -> "Stock":
+        """With no jobs, but with the same out of service."""
+        return Stock.unused(self.layout, self.out_cores, self.out_gpus, self.out_memory)
 
     @property
     def idle(self) -> bool:
@@ -39,7 +46,7 @@ class Stock(NamedTuple):
             self.cores == layout.cores
             and self.gpus == layout.gpus
             and self.slices == layout.slices
-            and self.memory == layout.memory
+            and self.memory + self.out_memory == layout.memory
             and not (self.drawn or self.exclusive)
         )
 
@@ -49,6 +56,11 @@ class Stock(NamedTuple):
             slices = self.slices & ~self.layout.slices_on(self.out_gpus)
             return self.cores & ~self.out_cores, self.gpus & ~self.out_gpus, slices
         return self.cores, self.gpus, self.slices
+
+    def memory_of(self, domain: Domain) -> int:
+        """All that is in service there."""
+        whole = self.layout.memory
+        return domain.memory * (whole - self.out_memory) // whole if whole else 0
 
     def pool(self, name: str) -> int:
         return (
@@ -75,7 +87,7 @@ class Stock(NamedTuple):
 
     def overdrawn_by(self, grant: Grant) -> bool:
         """Whether an amount that the grant has just taken is now below zero."""
-        if self.memory < 0 and grant.node_memory:
+        if self.memory + self.out_memory < 0 and grant.node_memory:
             return True
         for gpu, _ in grant.gpu_shares:
             if dict(self.shared)[gpu] > (self.layout.gpu[gpu].memory or 0):
@@ -84,9 +96,9 @@ class Stock(NamedTuple):
 
     def without(self, grant: Grant) -> "Stock":
         """Unchecked: whatever is already held stays held."""
-        layout, cores, gpus, slices, memory, shared, drawn, exclusive, out_cores, out_gpus = self
+        layout, cores, gpus, slices, memory, shared, drawn, exclusive, _, _, _ = self
         if exclusive or grant.exclusive:
-            return _new(Stock, (layout, 0, 0, 0, 0, (), (), True, out_cores, out_gpus))
+            return _new(Stock, (layout, 0, 0, 0, 0, (), (), True, *self[_OUT:]))
         if grant.gpu_shares or shared:
             shareable = (gpus | gpus_in(shared)) & ~grant.gpus
             shared = added(shared, grant.gpu_shares)
@@ -98,14 +110,13 @@ class Stock(NamedTuple):
         gpus &= ~grant.gpus
         slices &= ~grant.slices
         memory -= grant.node_memory if grant.pools else grant.memory
-        return _new(
-            Stock, (layout, cores, gpus, slices, memory, shared, drawn, False, out_cores, out_gpus)
-        )
+        left = layout, cores, gpus, slices, memory, shared, drawn, False
+        return _new(Stock, left + self[_OUT:])
 
     def plus(self, grant: Grant) -> "Stock":
-        layout, cores, gpus, slices, memory, shared, drawn, exclusive, out_cores, out_gpus = self
+        layout, cores, gpus, slices, memory, shared, drawn, exclusive, _, _, out_memory = self
         if exclusive and grant.exclusive:
-            return Stock.unused(layout, out_cores, out_gpus)
+            return self.emptied()
         unheld = grant.cores & cores or grant.gpus & gpus or grant.slices & slices
         cores |= grant.cores
         gpus |= grant.gpus
@@ -118,11 +129,10 @@ class Stock(NamedTuple):
         if grant.pools:
             drawn = added(drawn, grant.pools, -1)
             unheld = unheld or any(held < 0 for _, held in drawn)
-        if unheld or exclusive or grant.exclusive or memory > layout.memory:
+        if unheld or exclusive or grant.exclusive or memory + out_memory > layout.memory:
             raise BookingError(f"released, but not held: {grant}")
-        return _new(
-            Stock, (layout, cores, gpus, slices, memory, shared, drawn, False, out_cores, out_gpus)
-        )
+        left = layout, cores, gpus, slices, memory, shared, drawn, False
+        return _new(Stock, left + self[_OUT:])
 
     def meet(self, other: "Stock") -> "Stock":
         """What is free in both: the same node at two times."""
@@ -137,6 +147,9 @@ class Stock(NamedTuple):
             shared=tuple(s for s in _most(self.shared + other.shared) if shareable >> s[0] & 1),
             drawn=_most(self.drawn + other.drawn),
         )
+
+
+_OUT = Stock._fields.index("out_cores")
 
 
 def _most(amounts: Iterable[tuple[_Key, int]]) -> tuple[tuple[_Key, int], ...]:

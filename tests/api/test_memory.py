@@ -143,6 +143,43 @@ def test_a_rush_of_jobs_stays_in_its_instance(within, tmp_path):
         assert (len(places), len(set(places))) == (201, 1)
 
 
+def test_nodes_divide_the_memory_that_they_share_and_it_changes_hands_only_when_free(
+    within, tmp_path
+):
+    def memory():
+        return [node["memory"] // MIB for node in daemon.resources()["nodes"][1:]]
+
+    with fleet_in(tmp_path, "--head") as fleet:
+        daemon, shared = fleet.daemon, within(2048)
+        one, other = (["taskset", "-c", str(cpu)] for cpu in sorted(os.sched_getaffinity(0))[-2:])
+        fleet.join(["n1"], prefix=[*shared, *one])
+        large = daemon.submit(shell("sleep 100", memory="1536MB"))
+        (second,) = fleet.join(["n2"], prefix=[*shared, *other])
+        assert memory() == [1024, 512]
+        waiting = daemon.job(daemon.submit(shell("true", memory="1GB")))
+        assert waiting["state"] == "SCHED"
+
+        daemon.cancel(large)
+        assert daemon.wait(waiting)["result"] == "COMPLETED"
+        eventually(lambda: memory() == [1024, 1024])
+        assert "1 GB of its memory is left to n1, on the same machine" in second.node()["warnings"]
+        whole = daemon.cli("submit", "-N1", "--exclusive", "true").stdout.strip()
+        assert daemon.wait(whole)["placement"][0]["memory"] == 1024 * MIB
+
+        too_large = daemon.job(daemon.submit(shell("true", memory="1536MB")))
+        assert too_large["reason"]["code"] == "resources_unavailable"
+        second.stop()
+        assert daemon.wait(too_large)["result"] == "COMPLETED"
+
+
+def test_a_node_with_a_limit_of_its_own_leaves_the_rest_to_its_neighbour(within, tmp_path):
+    with fleet_in(tmp_path) as fleet:
+        (alone,) = fleet.daemon.resources()["nodes"]
+        fleet.join(["n1"], prefix=within(512))
+        offered = [node["memory"] for node in fleet.daemon.resources()["nodes"]]
+        assert offered == [alone["memory"] - 512 * MIB, 512 * MIB]
+
+
 def test_an_instance_is_held_to_its_memory_on_each_node(within, tmp_path):
     with fleet_in(tmp_path, "--head") as fleet:
         daemon = fleet.daemon

@@ -69,6 +69,13 @@ def test_the_whole_of_a_shared_gpu_or_node_is_only_the_owners_part():
     assert (grant.gpus, grant.gpu_shares) == (0, ((0, 10 * GB),))
 
 
+def test_an_instance_that_asked_for_no_memory_has_its_cores_part_of_the_one_around_it():
+    bench = Bench(machine(8, memory=16))
+    outer = bench.submit("slot>(core[4],memory[4GB])", nested=True)
+    inner = bench.submit(ONE, nested=True, parent=outer.id)
+    assert bench.roster.nests[inner.id].planner.resources.state.free(0).memory == GB
+
+
 def test_instances_that_asked_for_no_memory_divide_the_nodes_by_their_cores():
     bench = Bench(machine(8, memory=16))
     owners = [bench.submit(f"slot>core[{cores}]", nested=True) for cores in (2, 6)]

@@ -63,6 +63,24 @@ def test_a_gpu_withdrawn_while_held_stays_out_until_it_is_restored(text):
     assert scene.grant("slot>gpu").gpus == 1
 
 
+@pytest.mark.parametrize("whole", ["slot>node"])
+def test_withdrawn_memory_is_not_offered_and_its_holder_keeps_it(whole):
+    scene = Scene(machine(4, memory=16))
+    holder = scene.start("slot>(core,memory[12])")
+    scene.state.withdraw_memory(0, 10 * GB)
+    assert (scene.match("slot>(core,memory[1])"), bool(scene.match("slot>core"))) == (None, True)
+    scene.state.emptied().take(holder)  # as plans of the future do
+    scene.state.release(holder)
+    refusal = scene.why("slot>(core,memory[7])")
+    assert (refusal.never, refusal.cause, refusal.available) == (False, "withdrawn", 6 * GB)
+
+    everything = scene.start(whole)
+    assert everything.grants[0].memory == 6 * GB
+    scene.state.withdraw_memory(0, 4 * GB)
+    scene.state.release(everything)
+    assert (scene.state.free(0).memory, scene.state.totals().nodes) == (12 * GB, 1)
+
+
 def test_a_job_that_needs_a_drained_node_waits_and_one_that_needs_more_is_refused():
     scene = Scene(copies(machine(8, 4), 2))
     scene.state.set_available(1, False)
