@@ -71,10 +71,16 @@ class Outcome(NamedTuple):
     has_started: bool
     reason: Reason | None
 
+    def leaves_open(self, scheme: str) -> bool:
+        """Whether a restore has lost what a dependency of that scheme turns on."""
+        if scheme == "afterany" or (scheme == "afterstart" and self.has_started):
+            return False
+        return bool(self.reason and self.reason.get("restored"))
+
 
 @dataclass(slots=True)
 class Setback:
-    """What a job that is retried keeps of its failures. See queue/backoff.py."""
+    """What a job that is queued again keeps of its failures. See queue/backoff.py."""
 
     failed_on: tuple[str, ...]  # nodes, the latest last
     # Each is None once the planner has seen that time come.
@@ -106,7 +112,7 @@ class Job:
     state: JobState = JobState.SCHED
     attempt: int = 0  # counts its allocations
     retried: int = 0  # how many of its retries it has used
-    setback: Setback | None = None  # set once it has used one
+    setback: Setback | None = None
     culprit: int | None = None  # the top's rank of the first part of this attempt to fail
     allocation: Allocation | None = None  # set from RUN on
     open_ranks: set[int] | None = None  # from RUN on: the top's ranks of the parts not yet ended
@@ -115,6 +121,7 @@ class Job:
     has_started: bool = False  # in any
     uses_mpi: bool = False  # its parts have been seen at a PMI barrier
     has_run: bool = False  # it started in an earlier attempt, and that one was not void
+    is_restored: bool = False  # from a backup, since which it may have run and ended
     t_run: float | None = None  # when it was allocated, then when it really started
     t_inactive: float | None = None
     status: int | None = None  # the greatest wait status so far

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import orjson
 
 from skerry.jobspec import jobid
-from skerry.scheduler.job import MAX_URGENCY, Dependency, Job, JobState, Result
+from skerry.scheduler.job import HOLD_URGENCY, MAX_URGENCY, Dependency, Job, JobState, Result
 from skerry.scheduler.messages import JobChanged, LogEntry, RecordAttempt
 from skerry.scheduler.node.interface import Usage
 from skerry.scheduler.reason import Reason
@@ -78,6 +78,7 @@ def change(job: Job, event: JobChanged) -> list[LogEntry]:
         entries.append(_entry(job, at, "jobspec-update", update))
     if event.urgency is not None and event.urgency != job.urgency:
         job.urgency = event.urgency
+        job.is_restored &= job.urgency == HOLD_URGENCY  # or an admin has confirmed it
         entries.append(_entry(job, at, "urgency", {"userid": event.uid, "urgency": job.urgency}))
         if job.state is JobState.SCHED:
             entries.append(_entry(job, at, "priority", _priority(job.urgency)))
@@ -94,6 +95,7 @@ def allocate(job: Job, ranks: set[int], at: float) -> list[LogEntry]:
     job.attempt += 1
     job.open_ranks = ranks
     job.reason = job.culprit = None
+    job.is_restored = False
     job.t_run = job.t_logged
     return [entry]
 
@@ -126,6 +128,10 @@ def lose_output(job: Job, note: str) -> None:
 def end(job: Job, at: float) -> list[LogEntry]:
     entries = _end_attempt(job, at)
     entries.append(_entry(job, at, "clean"))
+    # An admin cancels the waiting jobs that have run since the backup.
+    blind_ends = ("cancel",) if job.allocation is None else ("lost", "node_lost")
+    if job.is_restored and job.reason and job.reason["code"] in blind_ends:
+        job.reason = job.reason | {"restored": True}
     job.state = JobState.INACTIVE
     job.t_inactive = job.t_logged
     return entries

@@ -103,6 +103,12 @@ def no_such_job(job_id: str) -> str:
     return f"there is no job {quote(job_id)}"
 
 
+def _is_in_doubt(job: Json) -> bool:
+    """Whether a restore has lost the result of a job that it depends on."""
+    reason = job["reason"] or {}
+    return reason.get("code") == "restored" and "job" in reason
+
+
 def change_waiting(
     args: argparse.Namespace,
     verb: str,
@@ -113,16 +119,22 @@ def change_waiting(
 ) -> int:
     """Goes on past a job that is refused."""
     client = client_for(args)
-    ids = list(dict.fromkeys(args.ids)) or [job["id"] for job in picked(client, args, among)]
+    jobs = [] if args.ids else picked(client, args, among)
+    in_doubt = {}
     if among == "held" and not args.ids:
-        ids += [job["id"] for job in picked(client, args, "unconfirmed", tree="true")]
-        ids = sorted(set(ids), key=jobid.decode)
+        jobs += picked(client, args, "unconfirmed", tree="true")
+        jobs.sort(key=lambda job: jobid.decode(job["id"]))
+        in_doubt = {job["id"]: job["reason"]["message"] for job in jobs if _is_in_doubt(job)}
+    ids = list(dict.fromkeys(args.ids or [job["id"] for job in jobs]))
     if not ids:
         refuse_empty(client, args, among)
     if newest_first:
         ids.sort(key=jobid.decode, reverse=True)
-    refusals = 0
+    refusals = len(in_doubt)
     for job_id in ids:
+        if job_id in in_doubt:
+            say(f"{job_id}: {in_doubt[job_id]}")
+            continue
         try:
             change(client, job_id)
         except RefusedError as error:

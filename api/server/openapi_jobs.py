@@ -68,6 +68,8 @@ _REASON = record(
         ),
         "job": JOB_ID,
         "origin": JOB_ID,
+        "restored": value(True, "It may have ended otherwise since the backup was made"),
+        "node_is_up": value(True, "The node that could not start it runs other jobs"),
         "scope": value("user", "Of a cap"),
         "in_use": _AMOUNT,
         "limit": _AMOUNT,

@@ -12,9 +12,9 @@ from functools import partial
 from skerry.jobspec import jobid
 from skerry.scheduler import lifecycle
 from skerry.scheduler.core.roster import Roster
-from skerry.scheduler.job import NOT_ITS_FAULT, Job, JobState
+from skerry.scheduler.job import HOLD_URGENCY, NOT_ITS_FAULT, Job, JobState
 from skerry.scheduler.lifecycle import Cause
-from skerry.scheduler.messages import Command, Record, Stop
+from skerry.scheduler.messages import Command, JobChanged, Record, RecordChange, Stop
 from skerry.scheduler.node.interface import Halt, PartKey
 from skerry.scheduler.queue import backoff
 from skerry.scheduler.queue.dependencies import Verdict
@@ -105,6 +105,9 @@ class Endings:
             self.abort(job, at, verdict.failure)
             return
         entries = [lifecycle.note_dependency(job, at, "remove", verdict.dependency)]
+        if verdict.holds and job.urgency != HOLD_URGENCY:
+            entries += lifecycle.change(job, JobChanged(job.id, at, job.uid, HOLD_URGENCY))
+            self._commands.append(RecordChange(job))
         if dependencies.settle(verdict):
             entries += lifecycle.become_eligible(job, at)
             self._roster.planner_of(job).enqueue(job)

@@ -7,6 +7,7 @@ until it comes to wait again.
 import logging
 from collections.abc import Iterable
 
+from skerry.jobspec.workflow import JOB_SCHEMES
 from skerry.scheduler.job import HOLD_URGENCY, Job
 from skerry.scheduler.messages import Command, JobChanged, RecordAttempt
 from skerry.scheduler.store.lineage import RESTORED
@@ -32,6 +33,18 @@ def announce(reader: Reader) -> None:
 
 def describe(reader: Reader) -> str:
     return f"the daemon's state was restored from {reader.setting(RESTORED)}"
+
+
+def awaited_in_vain(reader: Reader, job: Job) -> int | None:
+    """A job that it depends on, and whose result the restore has lost."""
+    if not reader.setting(RESTORED):
+        return None
+    awaited = [each for each in reader.dependencies(job.jobspec_id) if each.scheme in JOB_SCHEMES]
+    outcomes = reader.outcomes({int(value) for _, value in awaited})
+    for scheme, value in awaited:
+        if (outcome := outcomes.get(int(value))) and outcome.leaves_open(scheme):
+            return int(value)
+    return None
 
 
 def requeued(commands: Iterable[Command], reader: Reader) -> list[int]:

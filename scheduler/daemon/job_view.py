@@ -122,7 +122,7 @@ def _exit_code(status: int | None) -> int | None:
 def _reason(daemon: Daemon, row: sqlite3.Row, in_haste: bool) -> Reason | None:
     if row["state"] not in (JobState.SCHED, JobState.DEPEND):
         ending: Reason | None = _ending(row)
-        if ending and ending["code"] == "lost" and row["unconfirmed"] is not None:
+        if ending and ending.get("restored"):
             since = f"{confirmations.describe(daemon.reader)}, and it may have ended well since"
             return ending | {"message": f"{ending['message']}; {since}"}
         return ending
@@ -130,7 +130,10 @@ def _reason(daemon: Daemon, row: sqlite3.Row, in_haste: bool) -> Reason | None:
     trouble = daemon.store.trouble
     if job is None or job.allocation is not None:
         return _store_failing(trouble or "the daemon cannot write to its state directory")
-    if row["unconfirmed"] is not None:
+    is_idle = job.urgency == HOLD_URGENCY and job.id not in daemon.running_unrecorded
+    if is_idle and (other := confirmations.awaited_in_vain(daemon.reader, job)):
+        reason = _in_doubt(daemon, jobid.encode(other))
+    elif row["unconfirmed"] is not None:
         reason = _restored(daemon, job.id)
     elif trouble and job.state is JobState.SCHED and job.urgency != HOLD_URGENCY:
         return _store_failing(trouble)
@@ -141,6 +144,14 @@ def _reason(daemon: Daemon, row: sqlite3.Row, in_haste: bool) -> Reason | None:
 
 def _store_failing(trouble: str) -> Reason:
     return {"code": "store_failing", "message": f"no job can start: {trouble}"}
+
+
+def _in_doubt(daemon: Daemon, other: str) -> Reason:
+    message = (
+        f"it is held: it depends on {other}, whose result is not known, since "
+        f"{confirmations.describe(daemon.reader)}; release it by its id if it is still to run"
+    )
+    return {"code": "restored", "job": other, "message": message}
 
 
 def _restored(daemon: Daemon, job: int) -> Reason:

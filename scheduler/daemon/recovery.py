@@ -101,6 +101,7 @@ def _as_submitted(row: sqlite3.Row, kind: _Kind) -> Job:
         exit_on_error=kind.exit_on_error,
         t_logged=row["t_run"] or row["t_submit"],
         terms=terms_of(row),
+        is_restored=row["unconfirmed"] is not None,
     )
 
 

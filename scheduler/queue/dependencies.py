@@ -25,6 +25,7 @@ class Verdict(NamedTuple):
     job: Job
     dependency: Dependency
     failure: Cause | None = None  # None: it is met
+    holds: bool = False  # Nobody knows whether it is, so a person must release the job.
 
 
 class Dependencies:
@@ -133,6 +134,8 @@ def _name(job: Job) -> _Name:
 
 def _judged(job: Job, dependency: Dependency, outcome: Outcome) -> Verdict:
     scheme, reason = dependency.scheme, outcome.reason or {"code": "exit"}
+    if outcome.leaves_open(scheme):
+        return Verdict(job, dependency, holds=True)
     is_met = {
         "afterok": outcome.result is Result.COMPLETED,
         "afternotok": outcome.result is not Result.COMPLETED,

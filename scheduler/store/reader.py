@@ -147,7 +147,7 @@ class Reader:
 
     def dependencies(self, jobspec_id: int) -> list[Dependency]:
         listed = self._value("SELECT list FROM dependencies WHERE jobspec = ?", jobspec_id)
-        return [Dependency(*pair) for pair in orjson.loads(listed)]
+        return [Dependency(*pair) for pair in orjson.loads(listed or "[]")]
 
     def outcomes(self, jobs: Collection[int]) -> dict[int, Outcome]:
         """Of those that have ended, and are still here."""

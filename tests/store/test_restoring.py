@@ -80,6 +80,44 @@ def test_nothing_of_a_backup_runs_again_or_lets_anyone_in_until_an_admin_confirm
     assert statuses == [200, 401]
 
 
+def test_a_job_is_held_if_it_depends_on_one_whose_result_the_restore_has_lost(serve):
+    daemon = serve("--topology", GPU_NODE)
+    gate, backup = daemon.directory / "gate", daemon.directory / "backup"
+
+    def after(scheme, job):
+        return daemon.submit(shell("true", dependencies=[f"{scheme}:{job['id']}"]), urgency=9)
+
+    running = daemon.submit(shell(f"until [ -e {gate} ]; do sleep 0.05; done", cores=40))
+    waiting = daemon.submit(shell("true"))
+    on_success, on_failure = after("afterok", running), after("afternotok", running)
+    anyhow, of_waiting, last = (
+        after("afterany", running),
+        after("afterok", waiting),
+        after("afterok", on_success),
+    )
+    backup.write_bytes(daemon.get("/v1/backup").content)
+    gate.touch()
+    daemon.wait(last)
+    daemon.stop()
+    eventually(lambda: not daemon.shepherd())
+    put_back(daemon, backup)
+
+    assert "may have ended well" in daemon.start().wait(running)["reason"]["message"]
+    daemon.cancel(waiting)
+    newcomer = after("afterok", running)
+    daemon.restart()
+    released = daemon.cli("release", "--all")
+
+    assert (released.returncode, released.stderr.count("result is not known")) == (1, 4)
+    assert daemon.wait(anyhow)["result"] == "COMPLETED"
+    reasons = [daemon.job(job)["reason"] for job in (on_success, on_failure, newcomer, of_waiting)]
+    awaited = [("restored", job["id"]) for job in (running, running, running, waiting)]
+    assert [(reason["code"], reason["job"]) for reason in reasons] == awaited
+    assert daemon.cli("release", on_success["id"], newcomer["id"]).returncode == 0
+    ended = [daemon.wait(job) for job in (on_success, last, newcomer)]
+    assert [(job["result"], job["urgency"]) for job in ended] == [("COMPLETED", 9)] * 3
+
+
 def test_the_jobs_in_a_restored_instance_are_held_and_released_with_all_others(serve):
     daemon = serve("--topology", GPU_NODE)
     script, step = daemon.submit(nested(cores=40)), {"command": SLEEP, "cores": 40}
