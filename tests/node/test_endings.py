@@ -121,8 +121,17 @@ def test_children_die_with_a_cancelled_job_and_spare_its_neighbours(node):
 
 def test_a_child_that_holds_a_labelled_stream_does_not_keep_the_job_alive(node):
     outcome = node.run(job(HIDING_PLACES["session"], stdout=Stream(label=True)))
-    assert (outcome.status, outcome.notes) == (0, ())
+    assert outcome.status == 0
     assert not is_alive(outcome.stdout.split()[1])
+
+
+def test_work_that_is_left_in_the_background_is_named_unless_the_job_was_stopped(node):
+    forgetful = node.run(job("sleep 100 & until grep -q sleep /proc/$!/comm; do :; done"))
+    assert forgetful.notes == ("what its tasks left running in the background was killed: sleep",)
+
+    node.start(launch := job("sleep 100 & echo up; wait"))
+    node.runner.stop(*keys(launch))
+    assert node.wait(launch).notes == ()
 
 
 def test_a_burst_of_short_jobs_leaves_no_child_behind(node):

@@ -1,5 +1,7 @@
 """What a part's last report says of its tasks."""
 
+_NAMED = 5
+
 
 class Outcome:
     def __init__(self) -> None:
@@ -18,3 +20,9 @@ class Outcome:
     def note(self, note: str) -> None:
         if note not in self.notes:
             self.notes.append(note)
+
+    def note_leftovers(self, names: list[str]) -> None:
+        """They may have been its work, for which a script forgot to wait."""
+        if distinct := sorted(set(names)):
+            listed = ", ".join(distinct[:_NAMED]) + ", ..." * (len(distinct) > _NAMED)
+            self.note(f"what its tasks left running in the background was killed: {listed}")

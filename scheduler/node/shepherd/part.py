@@ -84,6 +84,7 @@ class Part:
         self._drained = False
         self._mailbox: Mailbox | None = None
         self._signal_due = False
+        self._has_leftovers = False  # its tasks ended by themselves, and others ran on
         self._warnings_due: list[int] = []
         self._stopped_at = 0.0
         self._is_stay_limited = False
@@ -377,11 +378,14 @@ class Part:
         if self.stop_signal == signal.SIGKILL or not self.working:
             self.alarms.set(self._look_again, _POLL)
         if not (self.stop_signal or self.working or self.stop in self.alarms):
+            self._has_leftovers = not self.working and "cleanup" not in self._plan
             self.alarms.set(self.stop, _LINGER)
 
     def _signal(self, members: list[Process]) -> None:
         if not self.stop_signal:
             return
+        if self._has_leftovers and self._signal_due:
+            self._outcome.note_leftovers([each.name for each in members if not each.dead])
         self._signal_due = False
         signalling.to_tasks(self.tasks, self.stop_signal)
         # A cleanup command may need the others, as Podman needs a container's monitor.
