@@ -57,6 +57,7 @@ class Terms(NamedTuple):
     max_running: int = 0
     together: Together | None = None
     grace: float | None = None
+    waits: bool = False  # for the jobs of its instance, once its script has exited with 0
 
 
 class Dependency(NamedTuple):
@@ -76,6 +77,21 @@ class Outcome(NamedTuple):
         if scheme == "afterany" or (scheme == "afterstart" and self.has_started):
             return False
         return bool(self.reason and self.reason.get("restored"))
+
+
+Reporter = Literal["run", "wait"]
+
+
+class Failure(NamedTuple):
+    """A job that did not complete, as its instance remembers it. Its row may be deleted sooner."""
+
+    job: int
+    name: str
+    result: Result
+    exit_code: int  # at least 1
+    message: str
+    # Either tells the script of it. Only `run` also keeps it from failing a later `wait --all`.
+    reported_by: Reporter | None = None
 
 
 @dataclass(slots=True)

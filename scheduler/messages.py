@@ -5,7 +5,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from skerry.scheduler.graph.cluster import Cluster
-from skerry.scheduler.job import Job, Outcome, Result
+from skerry.scheduler.job import Failure, Job, Outcome, Reporter, Result
 from skerry.scheduler.node.interface import (
     Halt,
     PartAtBarrier,
@@ -30,6 +30,21 @@ class JobCanceled(NamedTuple):
     at: float
     uid: int
     user: str
+    within: int | None = None  # the instance whose script, or one of whose jobs, asked for it
+
+
+class FailuresReported(NamedTuple):
+    instance: int
+    jobs: Sequence[int]
+    by: Reporter
+
+
+class ScriptEnded(NamedTuple):
+    """That of a nested instance. Its part stays open until a `Dismiss`, a `Stop` or its limit."""
+
+    part: PartKey
+    at: float
+    status: int
 
 
 class JobChanged(NamedTuple):
@@ -127,8 +142,8 @@ class ClockStepped(NamedTuple):
 
 NodeEvent = NodeDrained | NodeUndrained | NodeWentDown | NodeCameUp
 ClusterEvent = NodeEvent | Ceded | GpuDrained | GpuUseChanged | HardwareChanged
-PartEvent = PartStarted | PartAtBarrier | PartNoted | PartFailed | PartEnded
-JobEvent = JobsSubmitted | JobCanceled | JobChanged | GpuUsageMeasured
+PartEvent = PartStarted | PartAtBarrier | PartNoted | PartFailed | PartEnded | ScriptEnded
+JobEvent = JobsSubmitted | JobCanceled | JobChanged | FailuresReported | GpuUsageMeasured
 ClockEvent = ClockTicked | ClockStepped
 Event = JobEvent | PartEvent | ClusterEvent | NodeLost | InstanceEnding | ClockEvent
 
@@ -159,6 +174,15 @@ class RecordAttempt(NamedTuple):
     retried: int
 
 
+class RecordFailure(NamedTuple):
+    instance: int
+    failure: Failure
+
+
+class ForgetFailures(NamedTuple):
+    instance: int
+
+
 class RecordDrain(NamedTuple):
     node: str
     gpu: str  # empty for the whole node
@@ -178,9 +202,17 @@ class Stop(NamedTuple):
     how: Halt
 
 
+class Dismiss(NamedTuple):
+    """Lets the part of a script that has ended go."""
+
+    part: PartKey
+    words: str  # for its output, if any
+
+
 class Forget(NamedTuple):
     part: PartKey
 
 
 Fact = Record | RecordChange | RecordAttempt | RecordDrain | RecordUndrain
-Command = Fact | Start | Stop | Forget
+FailureFact = RecordFailure | ForgetFailures
+Command = Fact | FailureFact | Start | Stop | Dismiss | Forget

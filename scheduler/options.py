@@ -49,6 +49,7 @@ class Options(NodeOptions):
     keep_jobs: int | None = None
     ends_at: float | None = None  # when the allocation that the daemon lives in is over
     carries_over: bool = False  # whether its unfinished jobs are kept for the next
+    is_private: bool = False  # whether it is there for one command, as under `skerry start`
 
     config: Path = field(default_factory=Path)
     cluster_tables: Mapping[str, Any] = field(default_factory=dict)  # from the config file

@@ -51,6 +51,9 @@ def restore(stored: JobsSubmitted, roster: Roster, endings: Endings, now: float)
 
 
 def retract(jobs: Sequence[Job], roster: Roster) -> None:
+    for job in jobs:
+        if (realm := roster.realm(job.terms.parent)) and realm.failures:
+            realm.failures.pop(job.id, None)
     jobs = [job for job in jobs if job.id in roster.active]
     for job in jobs:
         if job.allocation is None:

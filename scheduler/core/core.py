@@ -21,6 +21,7 @@ from skerry.scheduler.messages import (
     ClusterEvent,
     Command,
     Event,
+    FailuresReported,
     GpuUsageMeasured,
     HardwareChanged,
     InstanceEnding,
@@ -30,6 +31,7 @@ from skerry.scheduler.messages import (
     NodeLost,
     Record,
     RecordChange,
+    ScriptEnded,
     Start,
 )
 from skerry.scheduler.node.interface import (
@@ -48,7 +50,7 @@ class Core:
     """`ends_at` is when the top instance's time is up, and `length` how long it had in all.
 
     If its queue `carries_over`, the jobs that run then are queued again, and none starts that
-    would need longer.
+    would need longer. If it `is_private`, a script answers for its jobs, as in a nested one.
     """
 
     def __init__(
@@ -58,6 +60,7 @@ class Core:
         ends_at: float | None = None,
         length: float = inf,
         carries_over: bool = False,
+        is_private: bool = False,
     ) -> None:
         self.planner = planner
         self.carries_over = carries_over
@@ -66,6 +69,8 @@ class Core:
         self.active = self.roster.active
         self._endings = Endings(self.roster)
         self._progress = Progress(self.roster, self._endings)
+        if is_private:
+            self.roster.top.failures = {}
         if carries_over:
             planner.rationing.last_end = ends_at or inf
 
@@ -80,10 +85,8 @@ class Core:
                 return self._on_tick(event.at)
             case JobsSubmitted():
                 commands = arrivals.admit(event, self.roster, self._endings)
-            case PartFailed():
-                self._on_failed(event)
-            case JobCanceled():
-                self._on_canceled(event)
+            case PartFailed() | JobCanceled() | ScriptEnded() | FailuresReported():
+                self._on_ending(event)
             case JobChanged():
                 commands = self._on_changed(event)
             case PartNoted() | PartAtBarrier() | GpuUsageMeasured():
@@ -112,6 +115,8 @@ class Core:
     def retract(self, jobs: Sequence[Job]) -> None:
         """Forget new jobs that could not be stored. None of their commands was performed."""
         arrivals.retract(jobs, self.roster)
+        for nest in list(self.roster.nests.values()):
+            self._endings.end_wait_if_idle(nest, jobs[0].t_submit)
 
     def interrupt_all(self, at: float, note: str) -> list[Command]:
         """For jobs that were running when an earlier allocation was taken away."""
@@ -169,9 +174,23 @@ class Core:
             commands += self._endings.finish()
         return commands
 
+    def _on_ending(self, event: PartFailed | JobCanceled | ScriptEnded | FailuresReported) -> None:
+        if isinstance(event, PartFailed):
+            self._on_failed(event)
+        elif isinstance(event, JobCanceled):
+            self._on_canceled(event)
+        elif isinstance(event, FailuresReported):
+            self._endings.note_reports(event)
+        elif job := self._progress.job_of(event.part):
+            self._endings.script_ended(job, event.at, event.status)
+
     def _on_canceled(self, event: JobCanceled) -> None:
         if job := self.active.get(event.job):
-            cause = Cause("cancel", f"canceled by {event.user}", uid=event.uid)
+            # At the time limit, a `skerry run` that is told to stop cancels its job.
+            parent = job.terms.parent
+            is_meant = event.within == parent and event.at < self.roster.end_of(parent)
+            fields = {"by_script": True} if is_meant else {}
+            cause = Cause("cancel", f"canceled by {event.user}", fields, event.uid)
             self._endings.cancel(job, event.at, cause)
 
     def _on_changed(self, event: JobChanged) -> list[Command]:

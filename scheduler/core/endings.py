@@ -11,16 +11,29 @@ from functools import partial
 
 from skerry.jobspec import jobid
 from skerry.scheduler import lifecycle
+from skerry.scheduler.core import leftovers
+from skerry.scheduler.core.nest import Nest
 from skerry.scheduler.core.roster import Roster
-from skerry.scheduler.job import HOLD_URGENCY, NOT_ITS_FAULT, Job, JobState
+from skerry.scheduler.job import HOLD_URGENCY, NOT_ITS_FAULT, Job, JobState, Result
 from skerry.scheduler.lifecycle import Cause
-from skerry.scheduler.messages import Command, JobChanged, Record, RecordChange, Stop
+from skerry.scheduler.messages import (
+    Command,
+    Dismiss,
+    FailuresReported,
+    ForgetFailures,
+    JobChanged,
+    Record,
+    RecordChange,
+    RecordFailure,
+    Stop,
+)
 from skerry.scheduler.node.interface import Halt, PartKey
 from skerry.scheduler.queue import backoff
 from skerry.scheduler.queue.dependencies import Verdict
 
 # How a job's other parts can end for want of one that never started.
 _FOR_WANT_OF_A_PART = ("timeout", "exit_timeout", "exit_on_error", "mpi", "mpi_abort")
+_SKEW_SECONDS = 1.0  # A job whose limit is its instance's end may be seen to reach it first.
 _RETRY_CAUSE = {"cancel": None, "timeout": "timeout", "node_lost": "node-loss", "lost": "node-loss"}
 
 
@@ -86,7 +99,39 @@ class Endings:
             if partner.state is JobState.RUN:
                 self._stop(partner, at, Cause(cause.kind, note, fields | {"job": name}))
 
+    def script_ended(self, owner: Job, at: float, status: int) -> None:
+        """Told again after each reconnection, so none of it is stored."""
+        nest = self._roster.nests[owner.id]
+        if owner.state is not JobState.RUN:
+            return
+        if status == 0 and owner.terms.waits and not nest.is_closed:
+            nest.awaits_jobs = True
+            self.end_wait_if_idle(nest, at)
+        else:
+            self._dismiss(nest, at)
+
+    def end_wait_if_idle(self, nest: Nest, at: float) -> None:
+        if nest.awaits_jobs and not nest.jobs and not nest.is_closed:
+            self._judge(nest, at)
+            if nest.owner.state is JobState.RUN:
+                self._dismiss(nest, at)
+
+    def note_reports(self, event: FailuresReported) -> None:
+        realm = self._roster.realm(event.instance)
+        failures = realm.failures or {} if realm else {}
+        for failure in filter(None, map(failures.get, event.jobs)):
+            if failure.reported_by not in ("run", event.by):
+                failures[failure.job] = reported = failure._replace(reported_by=event.by)
+                if event.instance:
+                    self._commands.append(RecordFailure(event.instance, reported))
+
     def last_part_ended(self, job: Job, at: float) -> None:
+        if job.terms.nested and not (nest := self._roster.nests[job.id]).is_closed:
+            # It was not dismissed: its time is up, or its shepherd is of an older release.
+            if job.terms.waits and job.status == 0:
+                self._judge(nest, at)
+            else:
+                self._dismiss(nest, at)
         if job.terms.nested and self._roster.nests[job.id].jobs:
             job.state = JobState.CLEANUP
             self._commands.append(Record(job, ()))
@@ -128,11 +173,12 @@ class Endings:
     def _stop_partners(self, job: Job, at: float, cause: Cause) -> None:
         name, kind = jobid.encode(job.id), "cancel" if cause.kind == "cancel" else "group"
         note = f"{name} of its group {'was canceled' if kind == 'cancel' else 'could not start'}"
+        fields = {"job": name, **(cause.fields if "by_script" in cause.fields else {})}
         for partner in self._group_of(job):
             if partner.state is not JobState.CLEANUP:
-                self._stop(partner, at, Cause(kind, note, {"job": name}))
+                self._stop(partner, at, Cause(kind, note, fields))
             elif partner.is_void:
-                self._overrule(partner, at, Cause(kind, note, {"job": name}))
+                self._overrule(partner, at, Cause(kind, note, fields))
 
     def _overrule(self, job: Job, at: float, cause: Cause) -> None:
         """Gives a job that is already stopping another reason for it."""
@@ -141,6 +187,39 @@ class Endings:
 
     def _group_of(self, job: Job) -> list[Job]:
         return self._roster.planner_of(job).groups.members_with(job) if job.terms.together else []
+
+    def _judge(self, nest: Nest, at: float) -> None:
+        """Fails the owner unless all that its script left behind has completed."""
+        owner, failures = nest.owner, leftovers.unreported(nest.failures.values())
+        is_late = owner.expiration is not None and at > owner.expiration - _SKEW_SECONDS
+        if nest.jobs or (is_late and any(each.result is not Result.FAILED for each in failures)):
+            note = "reached its time limit while it waited for the jobs that its script left"
+            self._stop(owner, at, Cause("timeout", note))
+        elif failures:
+            owner.status = max(each.exit_code for each in failures) << 8
+            note = f"its script exited with 0, but {leftovers.describe_failures(failures)}"
+            fields = {"job": jobid.encode(failures[0].job), "failed": len(failures)}
+            self._stop(owner, at, Cause("jobs-failed", note, fields))
+
+    def _dismiss(self, nest: Nest, at: float) -> None:
+        owner = nest.owner
+        words = ""
+        if unfinished := [job for job in nest.jobs.values() if job.state is not JobState.CLEANUP]:
+            words = leftovers.describe_canceled(unfinished)
+            lifecycle.add_notes(owner, (words,))
+            self._commands.append(Record(owner, ()))
+        self._close_nest(owner, at)
+        self._commands += (Dismiss(part, words) for part in open_parts(owner))
+
+    def _note_failure(self, job: Job) -> None:
+        parent = job.terms.parent
+        realm = self._roster.nests[parent] if parent else self._roster.top
+        if realm.failures is None or realm.is_closed:
+            return
+        if failure := leftovers.failure_of(job):
+            realm.failures[job.id] = failure
+            if parent:  # The top has a script only under `skerry start`, and ends with it.
+                self._commands.append(RecordFailure(parent, failure))
 
     def _close_nest(self, owner: Job, at: float) -> None:
         nest, name = self._roster.nests[owner.id], jobid.encode(owner.id)
@@ -157,18 +236,24 @@ class Endings:
         roster = self._roster
         if job.allocation is not None:
             comes_back = self._would_come_back(job)
+            if job.terms.nested and roster.nests[job.id].failures:
+                self._commands.append(ForgetFailures(job.id))
             roster.release(job, at)
             if comes_back:
                 self._requeue(job, at)
                 return
         self._commands.append(Record(job, lifecycle.end(job, at)))
         roster.remove(job)
+        if job.reason:
+            self._note_failure(job)
         if verdicts := roster.dependencies.job_ends(job):
             self.decide(verdicts, at)
         if job.terms.parent:
             nest = roster.nests[job.terms.parent]
             if not nest.jobs and not nest.owner.open_ranks:
                 self._next.append(partial(self._conclude, nest.owner, at))
+            else:
+                self.end_wait_if_idle(nest, at)
 
     def _requeue(self, job: Job, at: float) -> None:
         assert job.allocation is not None, f"job {job.id} has not run"

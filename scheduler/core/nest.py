@@ -8,7 +8,7 @@ from typing import Any
 
 from skerry.scheduler.core.carving import carve
 from skerry.scheduler.graph.cluster import Cluster
-from skerry.scheduler.job import Job
+from skerry.scheduler.job import Failure, Job
 from skerry.scheduler.match.allocation import Allocation, Grant
 from skerry.scheduler.match.record import from_record
 from skerry.scheduler.node.interface import Owner
@@ -26,6 +26,8 @@ class Realm:
         self.explainer = Explainer(planner)
         self.preemption = Preemption(planner)
         self.is_closed = False  # Once it is, nothing more starts.
+        # By job, in the order of their ends. None where no script answers for the jobs.
+        self.failures: dict[int, Failure] | None = None
 
     def owners(self) -> Iterator[int]:
         """The jobs whose instances it is or lies in."""
@@ -41,6 +43,7 @@ class Nest(Realm):
     def __init__(self, owner: Job, granted: Allocation, top: Planner, outer: Realm) -> None:
         self.owner, self.outer = owner, outer
         self.jobs: dict[int, Job] = {}  # the active ones
+        self.awaits_jobs = False  # Its script has exited with 0, and the rest is up to them.
         self._top = top.resources
         self._take_in(granted)
         matcher = self._top.matcher
@@ -49,6 +52,7 @@ class Nest(Realm):
             cluster, matcher.policy, mig_as_gpu=matcher.mig_as_gpu, mps=matcher.mps
         )
         super().__init__(Planner(resources, top.policy, outer.planner.rules.inside(owner.terms)))
+        self.failures: dict[int, Failure] = {}
         for rank in self._grants:
             self.follow(rank)
 

@@ -31,12 +31,14 @@ from skerry.scheduler.messages import (
     ClockStepped,
     ClockTicked,
     Command,
+    Dismiss,
     Event,
     Forget,
     JobsSubmitted,
     PartEvent,
     Record,
     RecordAttempt,
+    RecordFailure,
     Start,
     Stop,
 )
@@ -115,6 +117,9 @@ class Daemon:
         elif is_local:
             recovery.follow_renaming(running, self.cluster)
         commands = self.core.restore(stored, self.clock.now())
+        for owner, failure in self.reader.failures():
+            if nest := self.core.roster.nests.get(owner):
+                nest.failures[failure.job] = failure
         if self.core.carries_over:
             commands += self.core.interrupt_all(self.clock.now(), "its allocation was taken away")
         self._uncommitted = [c for c in commands if not isinstance(c, Stop | Forget)]
@@ -333,6 +338,7 @@ class Daemon:
             command
             for command in self._uncommitted
             if not isinstance(command, Record | Start) or command.job.id < new[0].id
+            if not isinstance(command, RecordFailure) or command.failure.job < new[0].id
         ]
         self._intake.answer(error)
 
@@ -369,6 +375,8 @@ class Daemon:
             self._runner.forget(command.part)
         elif isinstance(command, Stop):
             self._runner.stop(*command)
+        elif isinstance(command, Dismiss):
+            self.launcher.dismiss(*command)
         elif isinstance(command, RecordAttempt):
             self.launcher.drop(command.job)
             self.figures.requeued += 1

@@ -78,7 +78,11 @@ class Instance:
         planner = Planner(resources, options.queue_policy, options.rules)
         length = (options.ends_at or inf) - time.time()
         core = Core(
-            planner, ends_at=options.ends_at, length=length, carries_over=options.carries_over
+            planner,
+            ends_at=options.ends_at,
+            length=length,
+            carries_over=options.carries_over,
+            is_private=options.is_private,
         )
         dispatcher = (
             Dispatcher(local, roll, core.active, home.state, options.max_output) if roll else None

@@ -13,7 +13,7 @@ from skerry.scheduler.daemon import recovery
 from skerry.scheduler.daemon.barriers import Barriers
 from skerry.scheduler.daemon.job_tokens import JobTokens
 from skerry.scheduler.job import Job, JobState
-from skerry.scheduler.messages import Event
+from skerry.scheduler.messages import Event, ScriptEnded
 from skerry.scheduler.node.interface import (
     Launch,
     Notice,
@@ -71,7 +71,13 @@ class Launcher:
         """Its attempt is over."""
         self._barriers.drop(job)
 
+    def dismiss(self, part: PartKey, words: str) -> None:
+        self._runner.pass_barrier(part, 0, {"words": words})
+
     def _hear(self, heard: Report) -> None:
+        if isinstance(heard, PartAtBarrier) and heard.is_scripts_end:
+            self._tell(ScriptEnded(heard.part, time.time(), int(heard.pairs["status"])))
+            return
         if isinstance(heard, PartAtBarrier):
             job = self._roster.active.get(heard.part.job)
             if job and not job.uses_mpi:

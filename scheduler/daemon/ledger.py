@@ -11,10 +11,12 @@ from skerry.scheduler.job import Job
 from skerry.scheduler.match.record import to_record
 from skerry.scheduler.messages import (
     Command,
+    ForgetFailures,
     Record,
     RecordAttempt,
     RecordChange,
     RecordDrain,
+    RecordFailure,
     RecordUndrain,
     Start,
 )
@@ -48,6 +50,10 @@ class Ledger:
                 writer.add_attempt(command)
             elif isinstance(command, RecordChange):
                 writer.change_job(command.job)
+            elif isinstance(command, RecordFailure):
+                writer.set_failure(*command)
+            elif isinstance(command, ForgetFailures):
+                writer.remove_failures(command.instance)
             elif isinstance(command, RecordDrain):
                 writer.add_drain(*command)
             elif isinstance(command, RecordUndrain):

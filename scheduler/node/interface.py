@@ -137,12 +137,20 @@ class PartEnded(NamedTuple):
 
 
 class PartAtBarrier(NamedTuple):
-    """All of the part's tasks wait at a PMI barrier, until `pass_barrier`."""
+    """All of the part's tasks wait at a PMI barrier, until `pass_barrier`.
+
+    The end of an instance's script is a barrier too, of no parties. It puts its wait "status", and
+    is given "words" for its output.
+    """
 
     part: PartKey
     number: int  # its round: a barrier takes two
     pairs: dict[str, str]  # what its tasks have put since the last one
     parties: int  # the job's nodes that have tasks
+
+    @property
+    def is_scripts_end(self) -> bool:
+        return not self.parties
 
 
 class PartNoted(NamedTuple):

@@ -12,7 +12,7 @@ from skerry.scheduler.lifecycle import Cause
 SINGLETON = Dependency("singleton")
 
 _Name = tuple[int, str, str]  # instance, user and job name
-_ENDINGS = {
+ENDINGS = {
     Result.COMPLETED: "completed",
     Result.FAILED: "failed",
     Result.CANCELED: "was canceled",
@@ -147,7 +147,7 @@ def _judged(job: Job, dependency: Dependency, outcome: Outcome) -> Verdict:
         return Verdict(job, dependency)
     target = jobid.encode(int(dependency.value))
     origin = reason["origin"] if reason["code"] == "dependency" else target
-    ending = _ENDINGS[outcome.result]
+    ending = ENDINGS[outcome.result]
     if origin != target:
         ending = f"never ran, because of {origin}"
     elif scheme == "afterstart":

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import orjson
 
 from skerry.scheduler import lifecycle
-from skerry.scheduler.job import HOLD_URGENCY, Dependency, JobState, Outcome, Result
+from skerry.scheduler.job import HOLD_URGENCY, Dependency, Failure, JobState, Outcome, Result
 from skerry.scheduler.messages import LogEntry
 from skerry.scheduler.store.database import LARGEST_ID
 from skerry.scheduler.store.terms import terms_of
@@ -94,23 +94,25 @@ class Reader:
         join, key = ("JOIN tags ON tags.job = jobs.id", "tags.job") if has_tag else ("", "jobs.id")
         conditions = [f"{key} < ?"]
         values: list[object] = [LARGEST_ID if query.before is None else _clamp(query.before)]
-        only_active = bool(query.states) and _ENDED_FILTERS.keys().isdisjoint(query.states)
+        are_few = bool(query.states) and {"inactive", "completed"}.isdisjoint(query.states)
         # A user can have a million finished jobs: the plus keeps SQLite off that index.
-        user = "+user" if only_active or query.name or query.ids else "user"
-        queue = "+queue" if only_active or query.name or query.ids else "queue"
+        user = "+user" if are_few or query.name or query.ids else "user"
+        queue = "+queue" if are_few or query.name or query.ids else "queue"
         wanted = {"name": query.name, user: query.user, queue: query.queue, "tag": query.tag}
         for column, value in wanted.items():
             if value is not None:
                 conditions.append(f"{column} = ?")
                 values.append(value)
         if query.parent:
-            parent = "+parent" if only_active or query.name or query.tag else "parent"
+            parent = "+parent" if are_few or query.name or query.tag else "parent"
             conditions.append(f"jobs.id IN ({_BELOW})" if query.tree else f"{parent} = ?")
             values.append(query.parent)
         elif query.parent == 0 and not query.tree:
             conditions.append("parent IS NULL")
-        if only_active and len(query.states) > 1:
-            conditions.append(_ACTIVE)
+        if are_few and len(query.states) > 1:
+            are_ended = {name in _ENDED_FILTERS for name in query.states}
+            if len(are_ended) == 1:
+                conditions.append(_ENDED_BADLY if are_ended.pop() else _ACTIVE)
         if query.states:
             conditions.append(f"({' OR '.join(STATE_FILTERS[name] for name in query.states)})")
         if query.ids:
@@ -191,6 +193,11 @@ class Reader:
             "SELECT digest, jobs FROM idempotency WHERE user = ? AND key = ?", (user, key)
         ).fetchone()
         return (row["digest"], orjson.loads(row["jobs"])) if row else None
+
+    def failures(self) -> Iterator[tuple[int, Failure]]:
+        """Each with its instance."""
+        for instance, job, name, result, *rest in self.db.execute("SELECT * FROM failures"):
+            yield instance, Failure(job, name, Result(result), *rest)
 
     def drains(self) -> list[sqlite3.Row]:
         return self.db.execute("SELECT node, gpu, why FROM drains").fetchall()

@@ -7,3 +7,17 @@ UPDATE jobs SET token = 0 WHERE state != 'INACTIVE';
 
 -- From a restore until an admin confirms the job: the urgency that it then gets back.
 ALTER TABLE jobs ADD COLUMN unconfirmed INTEGER;
+
+CREATE INDEX jobs_ended_badly ON jobs (id) WHERE state = 'INACTIVE' AND result != 'COMPLETED';
+
+-- The jobs that did not complete, of the nested instances that are open.
+CREATE TABLE failures (
+    instance INTEGER NOT NULL,
+    job INTEGER NOT NULL,
+    name TEXT NOT NULL,
+    result TEXT NOT NULL,
+    exit_code INTEGER NOT NULL,
+    message TEXT NOT NULL,
+    reported_by TEXT,
+    PRIMARY KEY (instance, job)
+) WITHOUT ROWID;

@@ -9,7 +9,7 @@ import orjson
 
 from skerry.jobspec import idset
 from skerry.scheduler import lifecycle
-from skerry.scheduler.job import Dependency, Job
+from skerry.scheduler.job import Dependency, Failure, Job
 from skerry.scheduler.messages import LogEntry, Record, RecordAttempt
 from skerry.scheduler.queue.size import Size
 from skerry.scheduler.store import terms
@@ -113,6 +113,13 @@ class Writer:
             "INSERT INTO allocations VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
             (job.id, job.attempt, nslots, *documents, size.cores, size.gpus, deadline),
         )
+
+    def set_failure(self, instance: int, failure: Failure) -> None:
+        row = instance, *failure[:2], failure.result.value, *failure[3:]
+        self._db.execute("REPLACE INTO failures VALUES (?, ?, ?, ?, ?, ?, ?)", row)
+
+    def remove_failures(self, instance: int) -> None:
+        self._db.execute("DELETE FROM failures WHERE instance = ?", (instance,))
 
     def add_drain(self, node: str, gpu: str, why: str) -> None:
         self._db.execute("REPLACE INTO drains VALUES (?, ?, ?)", (node, gpu, why))

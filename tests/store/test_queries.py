@@ -9,8 +9,9 @@ from skerry.scheduler.store.reader import STATE_FILTERS, JobQuery, Reader
 
 JOBS = 3000
 FEW_MATCH = [
-    *({"states": [name]} for name in STATE_FILTERS if name != "inactive"),
+    *({"states": [name]} for name in STATE_FILTERS if name not in ("inactive", "completed")),
     {"states": ["sched", "run"]},
+    {"states": ["failed", "timeout"]},
     {"name": "job1"},
     {"tag": "rare"},
     {"ids": [1, 2]},

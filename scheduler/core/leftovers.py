@@ -1,0 +1,55 @@
+"""What an instance's script leaves behind: jobs that are unfinished, or failed without its knowing.
+
+`skerry start` and nested instances judge them alike.
+"""
+
+from collections.abc import Collection, Iterable
+from itertools import islice
+
+from skerry.jobspec import jobid
+from skerry.scheduler import lifecycle
+from skerry.scheduler.job import Failure, Job, Result
+from skerry.scheduler.queue.dependencies import ENDINGS
+
+_MOST_NAMED = 5
+_MESSAGE_LENGTH = 400  # The reason of a nested instance quotes those of its own jobs.
+_HANDLERS = ("afternotok", "afterexcept")
+
+
+def failure_of(job: Job) -> Failure | None:
+    """Of a job that has ended. None if that is as its instance's script meant it."""
+    reason = job.reason
+    if job.result in (None, Result.COMPLETED) or reason is None or reason.get("by_script"):
+        return None
+    if reason["code"] == "dependency" and reason["scheme"] in _HANDLERS:
+        return None  # It was there for a failure that did not come.
+    code = lifecycle.exit_code(job.status) if job.status else 1
+    return Failure(job.id, job.terms.name, job.result, code, reason["message"][:_MESSAGE_LENGTH])
+
+
+def unreported(failures: Iterable[Failure]) -> list[Failure]:
+    return [failure for failure in failures if failure.reported_by is None]
+
+
+def describe_failures(failures: Collection[Failure]) -> str:
+    clauses = (
+        f"{jobid.encode(each.job)} ({each.name}) {ENDINGS[each.result]}: {each.message}"
+        for each in failures
+    )
+    return f"{_jobs(len(failures))} did not complete: {_some(clauses, len(failures), '; ')}"
+
+
+def describe_canceled(jobs: Collection[Job]) -> str:
+    names = (f"{jobid.encode(job.id)} ({job.terms.name})" for job in jobs)
+    verb = "was" if len(jobs) == 1 else "were"
+    which = _some(names, len(jobs), ", ")
+    return f"the script ended without waiting, so {_jobs(len(jobs))} {verb} canceled: {which}"
+
+
+def _jobs(count: int) -> str:
+    return f"{count:,} job{'s' * (count != 1)}"
+
+
+def _some(items: Iterable[str], count: int, separator: str) -> str:
+    more = [f"and {count - _MOST_NAMED:,} more"] * (count > _MOST_NAMED)
+    return separator.join([*islice(items, _MOST_NAMED), *more])
