@@ -28,6 +28,10 @@ def build(
     name: str | None = None,
     cwd: str | None = None,
     environment: Mapping[str, str | None] | None = None,
+    login_environment: bool = False,
+    umask: int | str | None = None,
+    rlimit: Mapping[str, int] | None = None,
+    group: str | None = None,
     constraint: Mapping[str, Any] | None = None,
     dependencies: Iterable[Mapping[str, Any] | tuple[str, str] | str] = (),
     shell_options: Mapping[str, Any] | None = None,
@@ -46,6 +50,9 @@ def build(
 
     A `duration` of 0 leaves the time limit to the queue, and `math.inf` asks for none.
 
+    `environment` is the whole environment, or with `login_environment` is laid over a login's.
+    A `umask` is a number, such as 0o077, or its octal digits as text.
+
     Arguments that contradict each other raise JobspecError, whose pointer names the argument.
     Only `parse` checks the rest.
     """
@@ -60,14 +67,21 @@ def build(
     if memory is not None:
         slot_contents.append(_sized("memory", memory, "/memory"))
     top, task_count = _arrange(slot_contents, nodes, tasks or nodes or 1, exclusive)
+    process = {
+        "umask": f"{umask:03o}" if isinstance(umask, int) else umask,
+        "rlimit": None if rlimit is None else dict(rlimit),
+        "group": group,
+    }
+    shell_options = {**(shell_options or {}), **{k: v for k, v in process.items() if v is not None}}
     optional = {
         "environment": None if environment is None else _without_secrets(environment),
+        "login-environment": login_environment or None,
         "cwd": cwd,
         "job": {"name": name} if name else None,
         "constraints": constraint or None,
         "gpu": _gpu_filter(gpu_model, gpu_memory if gpus else None) or None,
         "dependencies": [_dependency(each) for each in several(dependencies)] or None,
-        "shell": {"options": dict(shell_options)} if shell_options else None,
+        "shell": {"options": shell_options} if shell_options else None,
         "unlimited": duration == math.inf or None,
         "grace": grace,
         "queue": queue,

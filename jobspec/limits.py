@@ -31,3 +31,9 @@ CPU_NUMBER = 8191  # the highest that Linux can be built for
 AFFINITY_MAP_IDS = 1 << 14  # over all its entries
 RETRIES = 1000
 RETRY_DELAY = 7 * 86400  # seconds
+
+# The limits of a process that a job may set. That on file locks is taken: it marks a job's tasks.
+RLIMITS = frozenset(
+    {"as", "core", "cpu", "data", "fsize", "memlock", "msgqueue", "nice", "nofile", "nproc"}
+    | {"rss", "rtprio", "rttime", "sigpending", "stack"}
+)

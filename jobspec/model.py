@@ -77,6 +77,8 @@ class ShellOptions(NamedTuple):
     gpu_uuids: bool = False  # gpu-ids=uuid
     per_resource: tuple[Literal["node", "core"], int] | None = None
     rlimits: tuple[tuple[str, int], ...] = ()  # soft limits by lower-case name; -1 is unlimited
+    umask: int | None = None
+    group: str | None = None  # by name; None: the user's own
     exit_timeout: float | None = None  # None: only after a failure or with MPI; inf: never
     exit_on_error: bool = False
     signal: tuple[int, float] | None = None  # signal number, seconds before the time limit
@@ -110,3 +112,4 @@ class Jobspec(NamedTuple):
     retry: Retry = Retry()
     preemptible_after: float | None = None
     grace: float | None = None  # seconds from the signal that stops it to SIGKILL
+    login_environment: bool = False  # whether `environment` is laid over a login's

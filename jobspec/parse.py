@@ -119,6 +119,9 @@ def _read_jobspec(document: dict[str, Any], strict_v1: bool) -> Jobspec:
         _note_system_keys(system, notes)
     shell = _read_shell(system, notes) if "shell" in system else _DEFAULT_SHELL
     tasks = read_tasks(document["tasks"], slots, shell, notes)
+    if get("login-environment"):  # A task's own environment is the one that can unset.
+        unset = {name: None for name, value in get("environment", {}).items() if value is None}
+        tasks = tuple(task._replace(environment={**unset, **task.environment}) for task in tasks)
     name = _given_name(system["job"], notes) if "job" in system else None
     files = read_files(system["files"], notes) if "files" in system else ()
     listed = get("dependencies")
@@ -154,6 +157,7 @@ def _read_jobspec(document: dict[str, Any], strict_v1: bool) -> Jobspec:
         retry,
         get("preemptible-after"),
         get("grace"),
+        get("login-environment", False),
     )
     if strict_v1:
         check_strict_v1(document)

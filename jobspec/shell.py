@@ -16,10 +16,6 @@ from skerry.jobspec.wording import likely, pointer_to, quote, suggestion
 
 OPTIONS = "/attributes/system/shell/options"
 
-_RLIMITS = frozenset(
-    {"as", "core", "cpu", "data", "fsize", "memlock", "msgqueue", "nice", "nofile", "nproc"}
-    | {"rss", "rtprio", "rttime", "sigpending", "stack"}
-)
 # Flux's other options. A job that asks for one of the second set would go wrong without it.
 _WITHOUT_EFFECT = frozenset(
     {"hwloc", "nosetpgrp", "oom", "pmi-simple", "sysmon", "verbose"}
@@ -28,7 +24,7 @@ _WITHOUT_EFFECT = frozenset(
 _UNSUPPORTED = frozenset(
     {"coprocess", "env-expand", "initrc", "pty", "stage-in", "stop-tasks-in-exec", "userrc"}
 )
-_KNOWN = known_keys("shellOptions") | {"mpi", "pmi"} | _WITHOUT_EFFECT | _UNSUPPORTED
+KNOWN_OPTIONS = known_keys("shellOptions") | {"mpi", "pmi"} | _WITHOUT_EFFECT | _UNSUPPORTED
 # The last two of each only tune how Flux sends the bytes.
 _INPUT_KEYS = known_keys("shellOptions", "input") | {"batch-timeout", "limit"}
 _OUTPUT_KEYS = known_keys("shellOptions", "output") | {"batch-timeout", "client"}
@@ -38,8 +34,14 @@ _AFFINITY_MODES: dict[str, Literal["on", "off", "per-task"]] = {
     "off": "off",
     "per-task": "per-task",
 }
-# Slurm's ways to write a job's id; and ours, as a Python f-string leaves it.
-_NOT_A_TAG = re.compile(r"%[0-9]{0,2}[jJ](?![a-zA-Z])|%A_%a|(?<![{$])\{(?:job)?id\}")
+_SLURM_TAGS = {
+    "j": "{{id}}", "J": "{{id}}", "A": "{{id}}", "a": "{{id}}, or {cc} with --cc", "x": "{{name}}",
+    "N": "{{node.name}}", "n": "{{node.id}}", "t": "{{task.id}}", "u": "the user's name",
+}  # fmt: skip
+# Those; and our id, as a Python f-string leaves it.
+_NOT_A_TAG = re.compile(
+    rf"%[0-9]{{0,2}}([{''.join(_SLURM_TAGS)}])(?![a-zA-Z])|(?<![{{$])\{{(?:job)?id\}}"
+)
 _HEX_MASK = re.compile(r"0x[0-9a-fA-F]+(?:,(?:0x)?[0-9a-fA-F]{0,8})*+")
 
 
@@ -62,6 +64,8 @@ def read_shell_options(options: dict[str, Any]) -> tuple[ShellOptions, Notes]:
         gpu_uuids=options.get("gpu-ids") == "uuid",
         per_resource=per_resource and (per_resource["type"], int(per_resource.get("count", 1))),
         rlimits=_rlimits(options.get("rlimit", {})),
+        umask=_umask(options["umask"], notes) if "umask" in options else None,
+        group=_group(options["group"], notes) if "group" in options else None,
         exit_timeout=_exit_timeout(options["exit-timeout"]) if "exit-timeout" in options else None,
         exit_on_error=bool(options.get("exit-on-error")),
         signal=_signal(options["signal"]) if "signal" in options else None,
@@ -74,7 +78,7 @@ def read_shell_options(options: dict[str, Any]) -> tuple[ShellOptions, Notes]:
 
 
 def _note_other_options(options: dict[str, Any], notes: Notes) -> None:
-    notes.refuse_mistaken(OPTIONS, options, _KNOWN)
+    notes.refuse_mistaken(OPTIONS, options, KNOWN_OPTIONS)
     for name, value in options.items():
         if name in _UNSUPPORTED and value not in (0, None):
             notes.cannot_honour(f"{OPTIONS}/{name}", f"the shell option {name!r} is not supported")
@@ -122,7 +126,7 @@ def _file_path(stream: dict[str, Any], pointer: str, fileless: str, notes: Notes
     if kind == "file":
         _check_path_template(stream.get("path", ""), f"{pointer}/path")
         if mistake := _NOT_A_TAG.search(stream["path"]):
-            why = "is not filled in, so each job would take the same file; write {{id}}"
+            why = f"is not filled in here; write {_SLURM_TAGS[mistake[1] or 'j']}"
             notes.cannot_honour(f"{pointer}/path", f"{quote(mistake[0])} {why}")
         return str(stream["path"])
     if kind != fileless:
@@ -196,13 +200,28 @@ def _affinity_mask(entry: str) -> int:
 def _rlimits(written: dict[str, Any]) -> tuple[tuple[str, int], ...]:
     rlimits = {}
     for name, value in written.items():
-        if name not in _RLIMITS and name != "ofile":
+        if name not in limits.RLIMITS and name != "ofile":
             raise JobspecError.at(
                 pointer_to(f"{OPTIONS}/rlimit", name),
-                f"unknown limit; {suggestion(name, _RLIMITS)}",
+                f"unknown limit; {suggestion(name, limits.RLIMITS)}",
             )
         rlimits["nofile" if name == "ofile" else name] = min(int(value), (1 << 63) - 1)
     return tuple(rlimits.items())
+
+
+def _umask(written: object, notes: Notes) -> int | None:
+    # Not a number, which may be the mask, as Python writes 0o77, or its digits, as YAML reads 077.
+    if isinstance(written, str) and re.fullmatch("(0o?)?[0-7]{1,3}", written):
+        return int(written, 8)
+    notes.cannot_honour(f"{OPTIONS}/umask", 'expected octal digits as text, such as "077"')
+    return None
+
+
+def _group(written: object, notes: Notes) -> str | None:
+    if isinstance(written, str) and 0 < len(written) <= limits.NAME_LENGTH:
+        return written
+    notes.cannot_honour(f"{OPTIONS}/group", "expected the name of a Unix group")
+    return None
 
 
 def _seconds(written: float | str, pointer: str) -> float:

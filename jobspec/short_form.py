@@ -7,6 +7,7 @@ from skerry.jobspec import duration, limits
 from skerry.jobspec.build import build
 from skerry.jobspec.errors import Fault, JobspecError, located
 
+_SHELL_OPTIONS = "container", "group", "rlimit", "umask"
 _ORIGINS = {
     "/tasks/0/command": "/command",
     "/attributes/system/environment": "/environment",
@@ -14,7 +15,7 @@ _ORIGINS = {
     "/attributes/system/cwd": "/cwd",
     "/attributes/system/retry-delay": "/retry_delay",
     "/attributes/system/job/name": "/name",
-    "/attributes/system/shell/options/container": "/container",
+    **{f"/attributes/system/shell/options/{key}": f"/{key}" for key in _SHELL_OPTIONS},
 }
 
 
@@ -32,8 +33,8 @@ def expand(short: dict[str, Any]) -> dict[str, Any]:
         raise JobspecError.at("/retry_delay", f"expected at most {limits.RETRY_DELAY} seconds")
     if options.get("grace") == math.inf:
         raise JobspecError.at("/grace", "expected a length of time, such as 30s")
-    if "container" in options:
-        options["shell_options"] = {"container": options.pop("container")}
+    options["shell_options"] = {key: options.pop(key) for key in _SHELL_OPTIONS if key in options}
+    options["login_environment"] = "environment" in options
     # Flux gives whole nodes unless tasks are counted, which would override what these keys say.
     if "nodes" in options and not options.keys().isdisjoint(("cores", "gpus", "exclusive")):
         options.setdefault("tasks", options["nodes"])

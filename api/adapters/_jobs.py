@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
+from skerry.api import submitter
 from skerry.api.cli import _job_text
 from skerry.api.cli._job_options import is_utf8
 from skerry.api.client import Client, Json
@@ -53,7 +54,7 @@ class Scheduler:
         return kept
 
     def submit(self, jobspec: Json, urgency: int | None = None, tags: Sequence[str] = ()) -> Status:
-        job = self.client.submit(jobspec, urgency, tags)
+        job = self.client.submit(submitter.carry_over(jobspec), urgency, tags)
         for warning in job["warnings"]:
             self.warn_once(warning)
         must_wait = _job_text.is_pending(job) and job["reason"]["code"] != "starting"

@@ -29,7 +29,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     synonym("--env-remove", dest="env", rewrite="-{}".format, metavar="PATTERN")
     synonym("--env-file", dest="env", rewrite="^{}".format, metavar="FILE")
     synonym("--taskmap", dest="setopt", rewrite=_taskmap, metavar="SCHEME[:VALUE]")
-    add("--rlimit", dest="setopt", action="extend", type=parsed_by(_rlimits), metavar="NAME=VALUE")
     add("--flags", dest="tag", action="extend", type=parsed_by(_tags), metavar=WAITABLE)
     add("--quiet", action="store_true", help="print no ids")
     add("-u", "--unbuffered", "-v", "--verbose", action="store_true", help="no effect")
@@ -73,15 +72,6 @@ def rewrite_per_resource(args: argparse.Namespace) -> None:
 def _taskmap(text: str) -> str:
     scheme, has_value, value = text.partition(":")
     return "taskmap=" + json.dumps({"scheme": scheme} | ({"value": value} if has_value else {}))
-
-
-def _rlimits(text: str) -> list[str]:
-    if text.startswith("-"):  # Flux would otherwise copy the submitter's.
-        return []
-    name, has_value, value = text.partition("=")
-    if not has_value:
-        raise FormatError(f"limits are not copied here; write NAME=VALUE, not {quote(text)}")
-    return [f"rlimit.{name.lower()}={-1 if value in ('unlimited', 'inf', 'infinity') else value}"]
 
 
 def _tags(text: str) -> list[str]:

@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from skerry.api import submitter
 from skerry.api.cli import _environment, _workflow_options
 from skerry.api.cli._arguments import TIME_LIMIT_HELP, at_least_one, parsed_later, whole_number
 from skerry.api.client import Json
@@ -30,9 +31,6 @@ class _Amount(NamedTuple):
     parse: Callable[[str], object]
     help: str
 
-
-# These name places on this machine, and would hide an image's own values.
-_NOT_FOR_CONTAINERS = ("PATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "TMPDIR")
 
 # By their names in `build`.
 _AMOUNTS = {
@@ -69,6 +67,12 @@ def add_arguments(parser: argparse.ArgumentParser, unit: str) -> None:
         metavar="RULE",
         help="change the copy of this environment, in order: NAME=VALUE sets, --env=-PATTERN "
         "removes, PATTERN copies again, ^FILE reads rules",
+    )
+    repeated(
+        "--rlimit",
+        metavar="RULE",
+        help="change the copy of this shell's limits, in order: NAME=VALUE sets, "
+        "--rlimit=-PATTERN removes, PATTERN copies",
     )
     add("--input", metavar="FILE", help="each task's stdin (default: empty)")
     add("--output", metavar="FILE", help="send output to a file, such as 'out-{{id}}.txt'")
@@ -125,9 +129,7 @@ class JobspecWriter:
         return {**jobspec, "attributes": {**attributes, "system": system}} if system else jobspec
 
     def _copied(self, shell_options: Json) -> dict[str, str]:
-        if "container" not in shell_options:
-            return self._inherited
-        return {k: v for k, v in self._inherited.items() if k not in _NOT_FOR_CONTAINERS}
+        return submitter.variables_for(self._inherited, shell_options)
 
     def _environment(self, start: dict[str, str], rules: list[str]) -> dict[str, str]:
         environment = _environment.apply_rules(start, rules)
@@ -189,7 +191,8 @@ def _with_attributes(jobspec: Json, args: argparse.Namespace) -> Json:
 
 def _absolute(directory: str) -> str:
     try:
-        path = str(Path(directory).absolute())
+        whole = Path(directory).absolute()
+        path = os.path.realpath(whole) if ".." in whole.parts else str(whole)  # It becomes PWD.
     except FileNotFoundError:
         raise SkerryError("this directory has been removed; give another with --cwd") from None
     if not is_utf8(path):
@@ -200,7 +203,9 @@ def _absolute(directory: str) -> str:
 def _shell_options(args: argparse.Namespace) -> Json:
     files = {"input.stdin": args.input, "output.stdout": args.output, "output.stderr": args.error}
     settings: list[tuple[str, object]] = [
-        (key, {"type": "file", "path": path}) for key, path in files.items() if path is not None
+        (key, {"type": "file", "path": path})
+        for key, path in files.items()
+        if path not in (None, "none", "kvs")  # as in Flux
     ]
     if args.image is not None:
         settings.append(("container.image", args.image))
@@ -225,6 +230,8 @@ def _setting(text: str) -> tuple[str, object]:
         raise FormatError(f"expected KEY or KEY=VALUE, not {quote(text)}")
     if not has_value:
         return key, 1
+    if key in ("umask", "group") and value.isdigit():
+        return key, value
     with suppress(ValueError, RecursionError):
         return key, json.loads(value, parse_constant=str)
     return key, value

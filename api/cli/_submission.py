@@ -6,7 +6,8 @@ import os
 import re
 from typing import Any, NamedTuple
 
-from skerry.api.cli import _arguments, _job_options
+from skerry.api import submitter
+from skerry.api.cli import _arguments, _job_options, _slips
 from skerry.api.client import Client, Json
 from skerry.api.text import say
 from skerry.jobspec import idset
@@ -22,6 +23,7 @@ class Submission(NamedTuple):
     urgency: int | None
     tags: list[str]
     rules: Json  # between its jobs, as in the body of a bulk call
+    carried: Json  # the submitter's shell options, for files, which a dry run shows as written
 
     @property
     def is_single(self) -> bool:
@@ -29,14 +31,15 @@ class Submission(NamedTuple):
 
     def send(self, client: Client) -> list[str]:
         """The new jobs' ids."""
+        jobspecs = [submitter.carry_over(each, self.carried) for each in self.jobspecs]
         if self.is_single:
-            reply = client.submit(self.jobspecs[0], self.urgency, self.tags)
+            reply = client.submit(jobspecs[0], self.urgency, self.tags)
             ids = [reply["id"]]
         else:
-            bulk: Json = {"jobspecs": self.jobspecs}
+            bulk: Json = {"jobspecs": jobspecs}
             if self.copies:
-                if len(self.jobspecs) == 1:
-                    bulk = {"jobspec": self.jobspecs[0], "copies": len(self.copies)}
+                if len(jobspecs) == 1:
+                    bulk = {"jobspec": jobspecs[0], "copies": len(self.copies)}
                 bulk["cc"] = self.copies
             reply = client.submit_bulk(bulk | self.rules, self.urgency, self.tags)
             ids = reply["ids"]
@@ -103,11 +106,14 @@ def prepare(args: argparse.Namespace) -> Submission:
         args.usage_error("give either a command or -f FILE")
     if len(args.command) == 1 and _is_jobspec_file(args.command[0]):
         args.usage_error(f"{args.command[0]} is not a program; give a jobspec with -f")
+    if args.command:
+        _slips.check_command(args.command, args.cwd, is_copied=bool(args.cc))
     return from_options(args)
 
 
 def from_options(args: argparse.Namespace) -> Submission:
     _check_encoding(args)
+    _slips.check_options(args)
     write = _job_options.JobspecWriter(args)
     is_numbered = args.cc and any(_COPY_NUMBER.search(text) for text in _texts(args))
     jobspecs = write(_numbered(args, args.cc[0]) if is_numbered else args)
@@ -119,7 +125,11 @@ def from_options(args: argparse.Namespace) -> Submission:
     rules = {
         key: value for key, value in (rules | {"max_running": args.max_running}).items() if value
     }
-    submission = Submission(jobspecs, args.cc, args.urgency, args.tag, rules)
+    limits = ",".join(args.rlimit)
+    carried = _arguments.parsed_later(args, "--rlimit", submitter.shell_options, limits)
+    if not args.files:
+        jobspecs, carried = [submitter.carry_over(each, carried) for each in jobspecs], {}
+    submission = Submission(jobspecs, args.cc, args.urgency, args.tag, rules, carried)
     if rules and submission.is_single:
         args.usage_error("--max-running, --together and --same-node need --cc or several jobspecs")
     return submission

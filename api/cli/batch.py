@@ -4,7 +4,7 @@ import argparse
 import posixpath
 from typing import NoReturn
 
-from skerry.api.cli import _flux_options, _script, _submission
+from skerry.api.cli import _flux_options, _script, _slips, _submission
 from skerry.api.cli._submission import Submission
 from skerry.api.client import Json
 from skerry.api.text import say
@@ -39,6 +39,8 @@ def prepare(args: argparse.Namespace, *, is_for_flux: bool = False) -> Submissio
     else:
         script = _script.read(None if words[:1] in ([], ["-"]) else words[0])
         is_for_flux |= _take_directives(script, args)
+        if args.cc and not args.wrap:
+            _slips.check_copies(script.name, script.text)
         name, arguments = words[0] if words and words[0] != "-" else name, words[1:]
     if args.wrap:
         script = script._replace(text=f"#!/bin/sh\n{script.text}")

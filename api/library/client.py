@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import Any, Literal, Self
 
 from skerry.api import client as rest
+from skerry.api import submitter
 from skerry.api.library import results
 from skerry.api.library.results import Event, Job, Resources, Status
 from skerry.api.text import printable
@@ -93,7 +94,8 @@ class Client:
 
         For a graph, let a dependency's value be "#NAME" or "#POSITION" of jobs in this call.
         """
-        bulk = {"jobspecs": [_as_json(each) for each in jobspecs]}
+        carried = submitter.shell_options()
+        bulk = {"jobspecs": [_as_json(each, carried) for each in jobspecs]}
         if not bulk["jobspecs"]:
             return []
         return self._submit_bulk(bulk, together, max_running, urgency, tags, key)
@@ -247,10 +249,10 @@ def _tell_once(warning: str) -> None:
     logging.getLogger("skerry").warning("%s", printable(warning))
 
 
-def _as_json(jobspec: Jobspec) -> rest.Json:
+def _as_json(jobspec: Jobspec, carried: rest.Json | None = None) -> rest.Json:
     if not isinstance(jobspec, Mapping):
         raise TypeError(f"expected a jobspec as a dict, such as `build` gives, found {jobspec!r}")
-    return dict(jobspec)
+    return submitter.carry_over(dict(jobspec), carried)
 
 
 def _id(job: OneJob) -> str:

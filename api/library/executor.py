@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
+from skerry.api import submitter
 from skerry.api.library.client import Client
 from skerry.api.library.results import Event, Reason, Status
 from skerry.jobspec.build import build, several
@@ -146,7 +147,8 @@ class Executor(concurrent.futures.Executor):
         ]
         given = self._options | options
         if "environment" not in given:
-            given["environment"] = _own_environment()
+            shell_options = given.get("shell_options") or {}
+            given["environment"] = submitter.variables_for(_own_environment(), shell_options)
         given["cwd"] = os.path.abspath(given.get("cwd") or ".")  # noqa: PTH100  it keeps symlinks
         return build(words, **given)
 

@@ -1,5 +1,6 @@
 """The account that runs a user's jobs on this node."""
 
+import grp
 import os
 import pwd
 from functools import cache
@@ -10,6 +11,20 @@ from skerry.jobspec.model import Jobspec
 def other_user(uid: int) -> int | None:
     """The uid to run a user's job as, unless that is the daemon's own."""
     return uid if uid and not os.geteuid() else None
+
+
+def other_group(jobspec: Jobspec, uid: int) -> str | None:
+    """The group to run a job with, unless it would have that anyway."""
+    name = jobspec.shell.group
+    return name if name and (other_user(uid) or name != _own_group()) else None
+
+
+@cache
+def _own_group() -> str:
+    try:
+        return grp.getgrgid(os.getegid()).gr_name
+    except KeyError:
+        return ""
 
 
 def working_directory(jobspec: Jobspec, uid: int) -> str:

@@ -25,6 +25,7 @@ from skerry.scheduler.node.devices import devices_of
 from skerry.scheduler.node.interface import Launch
 from skerry.scheduler.node.mps_control import PIPE_VARIABLE
 from skerry.scheduler.node.mps_gate import gate_of
+from skerry.scheduler.node.shepherd.limits import UMASK
 from skerry.scheduler.node.shepherd.protocol import Plan, TaskPlan
 
 _RUNTIMES = "podman", "docker", "apptainer"  # in order of preference
@@ -68,7 +69,9 @@ class Containers:
             passing = [*inheriting, f"--env-file={plan['tmpdir']}/{files[task['environment']]}"]
             passing += [f"--env={name}" for name in rest[task["environment"]] | box.variables]
             hooks = _pin(plan, task, box) if runtime == "podman" and launch.uid else []
-            _wrap(task, [program, *hooks, "run", *options(box), *passing, "--", container.image])
+            inside = [container.image, *runtimes.preamble(runtime, box)]
+            _wrap(task, [program, *hooks, "run", *options(box), *passing, "--", *inside])
+        _spare_the_client(plan, runtime, launch.uid)
         names = [box.name for box in boxes]
         plan["cleanup"] = control.removal(runtime, program, names, plan["tmpdir"])
         if runtime == "docker" or launch.uid == 0:  # a user's options need a local Podman
@@ -98,6 +101,8 @@ class Containers:
             memory=memory // len(plan["tasks"]) if self._real else 0,
             oom_score=plan.get("bounds", {}).get("oom_score"),
             rlimits=plan.get("rlimits", []),
+            umask=plan.get("umask", UMASK),
+            group=launch.jobspec.shell.group,
             has_stdin=task["stdin"] is not None,
         )
 
@@ -113,6 +118,21 @@ def _find_runtime(container: Container, host: str) -> tuple[str, str]:
 def _wrap(task: TaskPlan, client: list[str]) -> None:
     gate = gate_of(task["argv"])
     task["argv"] = [*gate, *client, *task["argv"][len(gate) :]]
+
+
+def _spare_the_client(plan: Plan, runtime: str, uid: int) -> None:
+    """The limits are for the container: under them, the client might not even pull an image.
+
+    Those above the hard limit stay, since they do it no harm, and the shepherd warns of them.
+    """
+    if "rlimits" in plan:
+        plan["rlimits"] = [
+            (name, soft)
+            for name, soft in plan["rlimits"]
+            if soft < 0 or 0 <= runtimes.hard_limit(name) < soft
+        ]
+    if runtime == "podman" and uid:  # newuidmap serves only a process with its user's own group
+        plan.pop("group", None)
 
 
 def _pin(plan: Plan, task: TaskPlan, box: runtimes.Box) -> list[str]:

@@ -4,15 +4,19 @@ Every value is joined to its option by "=", and the image follows "--", so that 
 jobspec can be read as an option.
 """
 
+import grp
 import os
 import pwd
 import resource
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from skerry.jobspec.errors import SkerryError
 from skerry.jobspec.model import Container
+from skerry.scheduler.node.shepherd.limits import UMASK
 
+_PID_MAX = Path("/proc/sys/kernel/pid_max")
 _CGROUP_V2 = Path("/sys/fs/cgroup/cgroup.controllers")
 
 
@@ -30,12 +34,14 @@ class Box(NamedTuple):
     memory: int  # bytes; 0: any
     oom_score: int | None
     rlimits: list[tuple[str, int]]
+    umask: int
+    group: str | None
     has_stdin: bool
 
 
 def docker(box: Box) -> list[str]:
     """Docker's engine starts the container as root, so it inherits nothing of the job's."""
-    group, *others = _groups(box.uid)
+    group, *others = _groups(box.uid, box.group)
     user = [f"--user={box.uid}:{group}", *(f"--group-add={other}" for other in others)]
     score = [f"--oom-score-adj={box.oom_score}"] if (box.oom_score or 0) > 0 else []
     return [*_common(box), *_limits(box), *score, *user]
@@ -43,13 +49,13 @@ def docker(box: Box) -> list[str]:
 
 def podman(box: Box) -> list[str]:
     # Its root is whoever starts it; any other user of the image could not reach the job's files.
-    options = [*_common(box), "--user=0:0", "--http-proxy=false"]
+    options = [*_common(box), f"--umask={box.umask:04o}", "--http-proxy=false"]
     if box.uid == 0:
-        return [*options, *_limits(box)]
+        return [*options, f"--user=0:{_groups(0, box.group)[0]}", *_limits(box)]
     # Users are seldom given the cpuset controller, so the container stays in the job's cgroup, and
     # a hook pins it. Under cgroup v1 it always stays, and runc, the usual runtime, has no option.
     staying = ["--cgroups=disabled"] if _CGROUP_V2.exists() else []
-    return [*options, *staying, "--group-add=keep-groups"]
+    return [*options, "--user=0:0", *staying, "--group-add=keep-groups"]
 
 
 def apptainer(container: Container, box: Box) -> list[str]:
@@ -57,6 +63,15 @@ def apptainer(container: Container, box: Box) -> list[str]:
     image = f"docker://{container.image}" if container.in_registry else container.image
     options = ["--cleanenv", "--no-eval", "--no-privs", f"--pwd={box.cwd}", *_mounts(box)]
     return ["--silent", "exec", *options, *box.gpu_options, "--", image]
+
+
+def preamble(runtime: str, box: Box) -> list[str]:
+    """Goes before the command, to set what the runtime has no option for."""
+    steps = [f"umask {box.umask:03o}"] * (runtime == "docker" and box.umask != UMASK)
+    steps += [
+        f"ulimit -S -v {soft >> 10}" for name, soft in box.rlimits if name == "as" and soft >= 0
+    ]
+    return ["/bin/sh", "-c", " && ".join([*steps, 'exec "$@"']), "sh"] if steps else []
 
 
 def _common(box: Box) -> list[str]:
@@ -74,7 +89,11 @@ def _common(box: Box) -> list[str]:
         f"--workdir={box.cwd}",
         *["--interactive"] * box.has_stdin,
         *_mounts(box),
-        *(f"--ulimit={name}={_attainable(name, soft)}" for name, soft in box.rlimits),
+        *(
+            f"--ulimit={name}={_soft_and_hard(name, soft)}"
+            for name, soft in box.rlimits
+            if name != "as"
+        ),
         *box.gpu_options,
     ]
 
@@ -90,17 +109,30 @@ def _mounts(box: Box) -> list[str]:
     return [f'--mount=type=bind,"source={path}","destination={path}"' for path in quoted]
 
 
-def _attainable(name: str, soft: int) -> int:
-    if name == "as":
-        raise SkerryError("Docker and Podman cannot set the rlimit 'as'; ask for memory instead")
+def _soft_and_hard(name: str, soft: int) -> str:
+    hard = hard_limit(name)
+    if name == "nproc":  # Podman lowers its own to this, and may be unable to raise it again.
+        most = int(_PID_MAX.read_text())
+        hard = hard if 0 <= hard < most else most
+    return f"{soft if 0 <= soft < hard or hard < 0 else hard}:{hard}"
+
+
+def hard_limit(name: str) -> int:
+    """-1 is none."""
     _, hard = resource.getrlimit(getattr(resource, f"RLIMIT_{name.upper()}"))
-    if hard == resource.RLIM_INFINITY:  # which is not -1 from Python 3.15 on
-        return max(soft, -1)
-    return hard if soft < 0 or hard < soft else soft
+    return -1 if hard == resource.RLIM_INFINITY else hard  # They differ from Python 3.15 on.
 
 
-def _groups(uid: int) -> list[int]:
-    """The user's own group, and then the others."""
+def _groups(uid: int, wanted: str | None) -> list[int]:
+    """The job's own group, and then the user's others."""
+    groups = _groups_of(uid)
+    with suppress(KeyError):
+        if wanted and ((gid := grp.getgrnam(wanted).gr_gid) in groups or not uid):
+            return list(dict.fromkeys([gid, *groups]))
+    return groups
+
+
+def _groups_of(uid: int) -> list[int]:
     if uid == os.geteuid():
         return list(dict.fromkeys([os.getegid(), *os.getgroups()]))
     try:

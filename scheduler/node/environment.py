@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from skerry.jobspec import jobid
 from skerry.jobspec.environment import as_defaults, without_defaults
 from skerry.scheduler.node import rendezvous
-from skerry.scheduler.node.accounts import account
+from skerry.scheduler.node.accounts import account, working_directory
 from skerry.scheduler.node.devices import harmful_variables
 from skerry.scheduler.node.interface import Host, Launch
 from skerry.scheduler.node.shepherd.protocol import Plan, TaskPlan
@@ -14,6 +14,18 @@ from skerry.scheduler.node.shepherd.protocol import Plan, TaskPlan
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # With FLUX_URI, a program would ask the submitter's Flux about a job that it has never seen.
 _NEVER = ("FLUX_URI", "SKERRY_JOIN_TOKEN")
+# Facts about the submitter's shell, its terminal, or the task that it was.
+_OF_THE_SUBMITTER = (
+    "_", "OLDPWD", "SSH_TTY", "GPG_TTY",
+    "FLUX_JOB_ID_PATH", "FLUX_ENCLOSING_ID", "FLUX_KVS_NAMESPACE", "FLUX_TERMINUS_SESSION",
+    "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_NODE_RANK",
+    "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "MPI_LOCALRANKID", "MPI_LOCALNRANKS",
+)  # fmt: skip
+_OF_A_SLURM_TASK = re.compile(
+    r"SLURMD_NODENAME|SLURM_(PROCID|LOCALID|NODEID|GTIDS|TASK_PID|NPROCS|NNODES|TASKS_PER_NODE"
+    r"|JOB_(NUM_NODES|CPUS_PER_NODE|GPUS)|(NTASKS|STEP|CPUS_PER|CPU_BIND|GPUS|MEM_PER).*)"
+)
 # With these, an MPI program would look for the submitter's launcher. PMIx's parameters, and the
 # places where it is installed, are mere settings.
 _OF_A_LAUNCHER = re.compile(r"PMI_|PMIX_(?!MCA_|(\w*PREFIX|\w*(?<!TMP)DIR|HOME|ROOT)$)")
@@ -48,19 +60,22 @@ def part_environment(
 ) -> dict[str, str]:
     """What a node's tasks have in common. `changes` come from their entry in the jobspec."""
     given = launch.jobspec.environment
-    variables = _login(launch.uid) if given is None else without_defaults(given)
+    variables = without_defaults(given or {})
+    if given is None or launch.jobspec.login_environment:
+        variables = _login(launch.uid) | variables
     for name, value in changes.items():
         if value is None:
             variables.pop(name, None)
         else:
             variables[name] = value
-    for name in _NEVER + harmful_variables(host.inventory):
+    for name in _NEVER + _OF_THE_SUBMITTER + harmful_variables(host.inventory):
         variables.pop(name, None)
+    if "SLURM_JOB_NODELIST" in variables:  # Else they were not copied, but written for this job.
+        variables = {k: v for k, v in variables.items() if not _OF_A_SLURM_TASK.fullmatch(k)}
     variables = without_outer_launch(variables)
     if variables.keys() & _JOB_IDS:
         variables |= {name: _no_scheduler(variables.get(name, "")) for name in _OPEN_MPI_CHOICES}
-    if "HOSTNAME" in variables:
-        variables["HOSTNAME"] = host.name
+    _correct(variables, launch, host)
     variables["SKERRY_JOB_ID"] = variables["FLUX_JOB_ID"] = jobid.encode(launch.job)
     variables["SKERRY_JOB_SIZE"] = variables["FLUX_JOB_SIZE"] = str(size)
     variables["SKERRY_JOB_NNODES"] = variables["FLUX_JOB_NNODES"] = str(len(launch.hosts))
@@ -75,6 +90,24 @@ def part_environment(
     variables["SKERRY_URL"] = launch.url
     variables["SKERRY_TOKEN"] = launch.token
     return variables
+
+
+def _correct(variables: dict[str, str], launch: Launch, host: Host) -> None:
+    """Makes true what was copied from another directory, machine or account."""
+    if "PWD" in variables:
+        variables["PWD"] = working_directory(launch.jobspec, launch.uid)
+    # To tcsh, which also sets HOSTTYPE, HOST is this machine. To compilers and servers it is not.
+    named = variables.get("HOST")
+    is_of_tcsh = "HOSTTYPE" in variables and named != variables.get("CONDA_TOOLCHAIN_HOST")
+    if named and (is_of_tcsh or named == variables.get("HOSTNAME")):
+        variables["HOST"] = host.name
+    if "HOSTNAME" in variables:
+        variables["HOSTNAME"] = host.name
+    user, home = account(launch.uid)
+    if user != (other := variables.get("LOGNAME", user)) == variables.get("USER"):
+        variables["USER"] = variables["LOGNAME"] = user
+        if variables.get("HOME", "").endswith(f"/{other}"):
+            variables["HOME"] = home
 
 
 def set_defaults(plan: Plan, task: TaskPlan, values: Mapping[str, str]) -> None:

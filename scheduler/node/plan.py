@@ -12,7 +12,7 @@ from skerry.jobspec import idset, template
 from skerry.jobspec.model import Stream, Task
 from skerry.scheduler.job import USUAL_EXIT_TIMEOUT
 from skerry.scheduler.node import environment, layout, output, rendezvous, truncation
-from skerry.scheduler.node.accounts import other_user, working_directory
+from skerry.scheduler.node.accounts import other_group, other_user, working_directory
 from skerry.scheduler.node.containment import Enforcer
 from skerry.scheduler.node.interface import Launch, PartKey, Share
 from skerry.scheduler.node.seating import Seat, Seating, node_seats
@@ -130,10 +130,7 @@ class _Job:
                 (file.path, file.mode, base64.b64encode(file.data).decode(), file.mtime)
                 for file in jobspec.files
             ]
-        if shell.rlimits:
-            plan["rlimits"] = list(shell.rlimits)
-        if user := other_user(self.launch.uid):
-            plan["user"] = user
+        self._add_submitter(plan)
         if jobspec.duration:
             plan["duration"] = jobspec.duration
         if jobspec.grace is not None:
@@ -150,6 +147,17 @@ class _Job:
         if shell.exit_on_error:
             plan["exit_on_error"] = True
         return plan
+
+    def _add_submitter(self, plan: Plan) -> None:
+        jobspec, shell = self.launch.jobspec, self.launch.jobspec.shell
+        if shell.rlimits:
+            plan["rlimits"] = list(shell.rlimits)
+        if shell.umask is not None:
+            plan["umask"] = shell.umask
+        if group := other_group(jobspec, self.launch.uid):
+            plan["group"] = group
+        if user := other_user(self.launch.uid):
+            plan["user"] = user
 
 
 class _Part:

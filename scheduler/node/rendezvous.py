@@ -63,7 +63,7 @@ def amend(plan: Plan, launch: Launch, meeting: Meeting, node: int) -> None:
         if has_pmi:
             variables |= {"PMI_FD": str(_PMI_FD), "PMI_RANK": str(task["rank"]), "PMI_SIZE": size}
         if launch.jobspec.shell.torch:
-            variables |= {
+            values = {
                 "MASTER_ADDR": meeting.address,
                 "MASTER_PORT": str(meeting.port),
                 "RANK": str(task["rank"]),
@@ -72,6 +72,8 @@ def amend(plan: Plan, launch: Launch, meeting: Meeting, node: int) -> None:
                 "LOCAL_WORLD_SIZE": str(len(plan["tasks"])),
                 "GROUP_RANK": str(node),
             }
+            # Whatever the job says; but they are false in the jobs that this task submits.
+            variables |= as_defaults(values, variables)
 
 
 def steer_open_mpi(variables: dict[str, str], launch: Launch, size: int) -> None:

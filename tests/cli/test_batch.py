@@ -42,7 +42,8 @@ def test_the_script_travels_in_the_jobspec_with_its_arguments(batch):
     system = jobspec["attributes"]["system"]
     assert jobspec["tasks"][0]["command"] == ["{{tmpdir}}/script", "-n", "two words"]
     assert system["files"]["script"] == {"mode": 0o100700, "data": "echo $1\n", "encoding": "utf-8"}
-    assert (system["nested"], system["job"]["name"], "shell" in system) == (True, "job.sh", False)
+    assert (system["nested"], system["job"]["name"]) == (True, "job.sh")
+    assert "output" not in system["shell"]["options"]
 
 
 def test_the_command_line_is_laid_over_the_directives(batch):

@@ -43,12 +43,14 @@ def test_a_flux_command_line_gives_the_jobspec_that_flux_writes(dry_run, case):
     index = needs.shared("flux-cli/index.tsv").read_text()
     command = dict(line.split("\t") for line in index.splitlines())[case]
     expected = json.loads(needs.shared(f"flux-cli/{case}.json").read_text())
-    options = expected["attributes"]["system"]["shell"]["options"]
-    del options["rlimit"]  # Flux also copies the submitter's limits
-    if not options:
-        del expected["attributes"]["system"]["shell"]
+    written = dry_run(*shlex.split(command)[3:])
+    ours, theirs = (
+        each["attributes"]["system"]["shell"]["options"] for each in (written, expected)
+    )
 
-    assert dry_run(*shlex.split(command)[3:]) == expected
+    assert ours.pop("rlimit").keys() >= theirs.pop("rlimit").keys()
+    del ours["umask"]
+    assert written == expected
 
 
 @pytest.mark.parametrize(
@@ -112,7 +114,9 @@ def test_a_variable_that_is_not_utf8_is_left_out_with_a_warning(skerry, monkeypa
 
 def test_shell_options_nest_and_take_json(system):
     options = ["--output=out", "-l", "-o", "output.mode=append", "-o", "exit-on-error"]
+    options += ["--rlimit=-*", "-o", "umask=27"]
     assert system(*options, "-o", "rlimit.core=-1")["shell"]["options"] == {
+        "umask": "27",
         "output": {
             "stdout": {"type": "file", "path": "out", "label": True},
             "stderr": {"label": True},

@@ -45,15 +45,19 @@ def instance(daemon, flux, monkeypatch):
 
 
 def recorded(case):
-    """What Flux wrote for a command line, less the submitter's limits, which it copies."""
+    """A command line, and what Flux wrote for it."""
     index = needs.shared("flux-cli/index.tsv").read_text()
     line = dict(line.split("\t") for line in index.splitlines())[case]
-    jobspec = json.loads(needs.shared(f"flux-cli/{case}.json").read_text())
-    system = jobspec["attributes"]["system"]
-    system.get("shell", {}).get("options", {}).pop("rlimit", None)
-    if not system.get("shell", {}).get("options"):
-        system.pop("shell", None)
-    return line.removeprefix("flux "), jobspec
+    return line.removeprefix("flux "), anyones(needs.shared(f"flux-cli/{case}.json").read_text())
+
+
+def anyones(text):
+    """A jobspec, less what it has of its submitter."""
+    jobspec = json.loads(text)
+    options = jobspec["attributes"]["system"].setdefault("shell", {}).setdefault("options", {})
+    for name in "rlimit", "umask":
+        options.pop(name, None)
+    return jobspec
 
 
 @pytest.mark.parametrize(("case", "tasks"), [("batch_script", 2), ("batch_directives", 4)])
@@ -98,7 +102,7 @@ def test_flux_is_on_the_path_of_flux_instances_and_their_jobs_alone(daemon, tmp_
 )
 def test_run_and_submit_write_the_jobspec_that_flux_does(flux, case):
     line, expected = recorded(case)
-    assert json.loads(flux(line)[1]) == expected
+    assert anyones(flux(line)[1]) == expected
 
 
 @pytest.mark.parametrize("case", ["batch_script", "batch_directives", "batch_wrap"])
@@ -110,7 +114,7 @@ def test_batch_asks_for_what_flux_batch_does(flux, tmp_path, case):
     system["shell"]["options"] = {"output": system["shell"]["options"]["output"]}
     del expected["tasks"][0]["command"][3:]
 
-    assert json.loads(flux(line)[1]) == expected
+    assert anyones(flux(line)[1]) == expected
 
 
 def test_run_and_submit_give_flux_exit_codes(flux, instance):

@@ -9,6 +9,8 @@ import os
 import signal
 from collections.abc import Mapping
 
+from . import limits
+
 libc = ctypes.CDLL(None, use_errno=True)
 
 IGNORED_SIGNALS = signal.SIGPIPE, signal.SIGXFSZ  # by Python, but not by tasks
@@ -47,6 +49,7 @@ def spawn(
     environment: Mapping[str, str],
     streams: Mapping[int, int],
     cgroup: str = "",
+    task_limits: limits.Limits | None = None,
 ) -> int:
     """Starts a session's leader. Given a v2 cgroup, it is born there, and so is never moved."""
     arguments = _strings(argv)
@@ -67,9 +70,13 @@ def spawn(
             if stream != number:
                 _check(libc.posix_spawn_file_actions_adddup2(actions, stream, number))
         program = os.fsencode(path)
-        _check(
-            libc.posix_spawn(ctypes.byref(pid), program, actions, attributes, arguments, variables)
-        )
+        call = ctypes.byref(pid), program, actions, attributes, arguments, variables
+        own_limits = limits.apply(task_limits or {})
+        try:
+            code = libc.posix_spawn(*call)
+        finally:
+            limits.apply(own_limits)
+        _check(code)
     finally:
         libc.posix_spawn_file_actions_destroy(actions)
         if cgroup:

@@ -145,20 +145,21 @@ class Part:
 
     def _spawn(self, streams: Streams, tell: spawn.Tell) -> None:
         plan, owner = self._plan, self._owner
-        wanted = limits.sort_out(plan.get("rlimits", ()), self.tag)
-        self._outcome.notes += wanted.notes
-        self._has_harsh_limits = bool(wanted.harsh)
+        wanted, notes = limits.sort_out(plan.get("rlimits", ()))
+        self._outcome.notes += notes
+        self._has_harsh_limits = limits.are_harsh(wanted)
         group, guard = self.group, owner.cgroups.guard
         score = guard.score_for(group.bounds.get("oom_score") if group else None)
-        own_limits = limits.apply(wanted.borrowed)
+        own_limits = limits.apply(limits.of_tag(self.tag))
         try:
-            is_quick = not wanted.harsh and starter.is_quick(plan, owner.mounts)
+            is_quick = not self._has_harsh_limits and starter.is_quick(plan, owner.mounts)
             if is_quick and starter.is_safe(plan, group, guard):
+                direct = owner.cgroups.spawns_directly
                 with guard.lending(score):
-                    starter.start_here(plan, streams, group, owner.cgroups.spawns_directly, tell)
+                    starter.start_here(plan, streams, group, direct, wanted, tell)
             else:
                 self._mailbox = Mailbox()
-                pid = starter.fork_starter(plan, streams, group, score, wanted.harsh, self._mailbox)
+                pid = starter.fork_starter(plan, streams, group, score, wanted, self._mailbox)
                 self.starter = self._watch(pid)
         finally:
             limits.apply(own_limits)
@@ -191,6 +192,8 @@ class Part:
                     deadlines.limit_run(self, self._plan, now() - clock)
                 case ["relay", pid]:
                     self._outflow.relays.add(self._watch(pid))
+                case ["note", note]:
+                    self._outcome.note(note)
                 case ["dropped", *dropped]:
                     self._on_drop(Dropped(*dropped))
                 case ["failed", note, status, bad_cpus, code]:

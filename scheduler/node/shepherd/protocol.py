@@ -103,6 +103,8 @@ class Plan(TypedDict):
     bounds: NotRequired[Bounds]
     files: NotRequired[list[tuple[str, int, str, int | None]]]  # path, mode, base64, mtime
     rlimits: NotRequired[list[tuple[str, int]]]
+    umask: NotRequired[int]
+    group: NotRequired[str]  # other than the user's own
     truncate: NotRequired[list[str]]
     after: NotRequired[int]  # a rank that must start first, as it truncates a shared file
     duration: NotRequired[float]

@@ -3,7 +3,7 @@
 What happens is told as events, since the caller may be a fork of the shepherd:
 
     ["task", pid, rank]    ["started", epoch time, boot time]    ["dropped", note, is a loss]
-    ["relay", pid]         ["failed", note, status, bad CPUs, errno]
+    ["relay", pid]         ["failed", note, status, bad CPUs, errno]    ["note", text]
 """
 
 import errno
@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable
 from functools import lru_cache
 
-from . import libc, limits, tmpdir
+from . import libc, limits, places, tmpdir
 from .failure import LaunchError, unusable_cpus
 from .processes import now
 from .protocol import Message, Plan
@@ -35,14 +35,17 @@ def prepare(plan: Plan, streams: Streams) -> list[Descriptors]:
     except OSError as error:
         note = f"cannot enter the working directory {plan['cwd']!r}: {error.strerror}"
         raise LaunchError(note) from error
-    return streams.open()
+    for environment in plan["environments"]:
+        places.settle(environment, plan["tmpdir"])
+    with limits.umask(plan.get("umask", limits.UMASK)):
+        return streams.open()
 
 
 def start_each(
     plan: Plan,
     descriptors: list[Descriptors],
     tell: Tell,
-    harsh: limits.Limits,
+    task_limits: limits.Limits,
     cgroup: str = "",
 ) -> None:
     tasks = plan["tasks"]
@@ -56,7 +59,9 @@ def start_each(
             _pin(pinned)
         started = ["started", time.time(), now()]
         environment = plan["environments"][task["environment"]] | task["variables"]
-        tell(["task", _start(task["argv"], environment, streams, harsh, cgroup), task["rank"]])
+        with limits.umask(plan.get("umask", limits.UMASK)):
+            pid = _start(task["argv"], environment, streams, task_limits, cgroup)
+        tell(["task", pid, task["rank"]])
         if task is tasks[0]:
             tell(started)
 
@@ -108,18 +113,20 @@ def _start(
     argv: list[str],
     environment: dict[str, str],
     streams: Descriptors,
-    harsh: limits.Limits,
+    task_limits: limits.Limits,
     cgroup: str,
 ) -> int:
     path = _find(argv[0], environment)
     try:
         try:
-            return _execute(path, argv, environment, streams, harsh, cgroup)
+            return _execute(path, argv, environment, streams, task_limits, cgroup)
         except OSError as error:
             if error.errno != errno.ENOEXEC or not _is_text(path):
                 raise
             # As execvp does for a script with no #! line.
-            return _execute("/bin/sh", ["sh", path, *argv[1:]], environment, streams, harsh, cgroup)
+            return _execute(
+                "/bin/sh", ["sh", path, *argv[1:]], environment, streams, task_limits, cgroup
+            )
     except FileNotFoundError as error:
         note = (
             f"cannot run {path!r}: its interpreter was not found (check its #! line and line ends)"
@@ -139,12 +146,13 @@ def _execute(
     argv: list[str],
     environment: dict[str, str],
     streams: Descriptors,
-    harsh: limits.Limits,
+    task_limits: limits.Limits,
     cgroup: str,
 ) -> int:
-    if harsh:
-        return _fork_and_execute(path, argv, environment, streams, harsh)
-    return libc.spawn(path, argv, environment, streams, cgroup)
+    # Only a spawn can put it into a cgroup, and whoever names one has looked at the limits.
+    if task_limits and not cgroup and limits.are_harsh(task_limits):
+        return _fork_and_execute(path, argv, environment, streams, task_limits)
+    return libc.spawn(path, argv, environment, streams, cgroup, task_limits)
 
 
 def _fork_and_execute(
@@ -152,14 +160,14 @@ def _fork_and_execute(
     argv: list[str],
     environment: dict[str, str],
     streams: Descriptors,
-    harsh: limits.Limits,
+    task_limits: limits.Limits,
 ) -> int:
     others = {number: fd for number, fd in streams.items() if number > 2}
 
     def prepare_child() -> None:
         for number, fd in others.items():
             os.dup2(fd, number)
-        limits.apply(harsh)
+        limits.apply(task_limits)
 
     # Each number must be in use here, or Popen could take it for its own pipe.
     fillers = [fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, number) for number, fd in others.items()]

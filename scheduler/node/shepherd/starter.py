@@ -10,7 +10,7 @@ from functools import lru_cache
 from itertools import takewhile
 from pathlib import Path
 
-from . import limits, memory, relay, spawn, users
+from . import limits, memory, places, relay, spawn, users
 from .aftermath import WITNESS
 from .descriptors import FEW_TASKS
 from .failure import as_event
@@ -23,10 +23,12 @@ from .streams import Streams
 
 
 def is_quick(plan: Plan, mounts: Mounts) -> bool:
-    if "files" in plan or "user" in plan or len(plan["tasks"]) > FEW_TASKS:
+    if "files" in plan or "user" in plan or "group" in plan or len(plan["tasks"]) > FEW_TASKS:
         return False
     cwd = plan["cwd"]
-    return mounts.is_local(cwd) and all(
+    named = (each.get(name) for each in plan["environments"] for name in places.VARIABLES)
+    directories = [cwd, *(_absolute(path, cwd) for path in named if path)]
+    return all(map(mounts.is_local, directories)) and all(
         _has_plain_streams(task, cwd, mounts) and _has_local_program(task, plan, mounts)
         for task in plan["tasks"]
     )
@@ -73,7 +75,14 @@ def _absolute(path: str, cwd: str) -> str:
     return path if path.startswith("/") else f"{cwd}/{path}"
 
 
-def start_here(plan: Plan, streams: Streams, group: Group | None, direct: bool, tell: Tell) -> None:
+def start_here(
+    plan: Plan,
+    streams: Streams,
+    group: Group | None,
+    direct: bool,
+    task_limits: limits.Limits,
+    tell: Tell,
+) -> None:
     """Children inherit the cgroup that we visit. With `direct`, they can be born into a v2 one."""
     # Some kernels give a child that is born into a cgroup all of that cgroup's CPUs.
     direct = direct and (not group or _all_share_its_cpus(plan, group))
@@ -82,7 +91,8 @@ def start_here(plan: Plan, streams: Streams, group: Group | None, direct: bool, 
         try:
             if group:
                 group.enter(but_unified=direct)
-            spawn.start_each(plan, descriptors, tell, {}, group.unified if group and direct else "")
+            cgroup = group.unified if group and direct else ""
+            spawn.start_each(plan, descriptors, tell, task_limits, cgroup)
         finally:
             if group:
                 group.leave(but_unified=direct)
@@ -104,20 +114,25 @@ def fork_starter(
     streams: Streams,
     group: Group | None,
     oom_score: int | None,
-    harsh: limits.Limits,
+    wanted: limits.Limits,
     mailbox: Mailbox,
 ) -> int:
     def work() -> None:
         os.setsid()
         streams.take_channels()  # the shepherd carries those
-        task_limits = _make_room_for_streams(len(plan["tasks"])) | harsh
+        task_limits = _make_room_for_streams(len(plan["tasks"])) | wanted
         try:
             memory.set_score(oom_score)
             if group:
                 group.enter()
             if "user" in plan:
                 streams.give_to(plan["user"])
-                users.become(plan["user"])
+            name = plan.get("group")
+            gid = users.group_id(name, plan.get("user")) if name else None
+            if name and gid is None:
+                note = f"it may not take the group {name!r} here, so its files get the usual one"
+                mailbox.post(["note", note])
+            users.become(plan.get("user"), gid)
             descriptors = spawn.prepare(plan, streams)
             if channels := streams.take_channels():
                 mailbox.post(["relay", relay.start(channels, mailbox)])
