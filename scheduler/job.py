@@ -41,6 +41,14 @@ class Result(StrEnum):
 Together = Literal["anywhere", "same-node"]
 
 
+class SharedFile(NamedTuple):
+    """An output file that other jobs of the same submission name too."""
+
+    stream: str
+    number: int  # the same for them all
+    jobs: int
+
+
 class Terms(NamedTuple):
     """Who a job is, and what it may and must do beyond getting resources. Copies share them."""
 
@@ -58,6 +66,7 @@ class Terms(NamedTuple):
     together: Together | None = None
     grace: float | None = None
     waits: bool = False  # for the jobs of its instance, once its script has exited with 0
+    shared_files: tuple[SharedFile, ...] = ()
 
 
 class Dependency(NamedTuple):

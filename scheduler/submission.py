@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from skerry.jobspec.errors import SkerryError
 from skerry.jobspec.model import Jobspec
-from skerry.scheduler.job import DEFAULT_URGENCY, Dependency, Together
+from skerry.scheduler.job import DEFAULT_URGENCY, Dependency, SharedFile, Together
 from skerry.scheduler.reason import Reason
 
 
@@ -36,6 +36,7 @@ class Submission(NamedTuple):
     # Filled in by screening, for the position at which each jobspec first stands.
     # A value of -1 - n means the submission's own job at position n.
     dependencies: Mapping[int, Sequence[Dependency]] = MappingProxyType({})
+    shared_files: Mapping[int, tuple[SharedFile, ...]] = MappingProxyType({})
 
 
 class UnsatisfiableError(SkerryError):

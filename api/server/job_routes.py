@@ -87,6 +87,8 @@ async def show(
     if wait and row["state"] != JobState.INACTIVE:
         await _wait_while_connected(request, row["id"], min(wait, MAX_WAIT_SECONDS))
         row = any_job(request, id)
+    if row["state"] == JobState.INACTIVE:
+        await daemon_of(request).launcher.reason_lines.settled([row["id"]])
     return reply(visible_view(request, row))
 
 

@@ -120,17 +120,20 @@ async def _to_cancel(request: Request, chosen: Chosen, newest: int) -> list[int]
 def _listing(request: Request, chosen: Chosen, newest: int | None = None, **more: Any) -> Response:
     """It is written at the reader's pace, so a tag may have any number of jobs."""
     up_to = daemon_of(request).reader.last_job_id() if newest is None else newest
-    body = _as_json(chosen.slices(up_to=up_to), more)
+    body = _as_json(request, chosen.slices(up_to=up_to), more)
     return StreamingResponse(body, media_type="application/json")
 
 
-async def _as_json(slices: AsyncIterator[Slice], more: dict[str, Any]) -> AsyncIterator[bytes]:
+async def _as_json(
+    request: Request, slices: AsyncIterator[Slice], more: dict[str, Any]
+) -> AsyncIterator[bytes]:
     unknown: list[str] = []
     separator = b""
     yield b'{"jobs":['
     async for rows, missing in slices:
         unknown += missing
         if rows:
+            await daemon_of(request).launcher.reason_lines.settled(row["id"] for row in rows)
             ids = jobid.encode_all(row["id"] for row in rows)
             yield separator + orjson.dumps(list(map(_status, ids, rows)))[1:-1]
             separator = b","

@@ -26,7 +26,7 @@ from skerry.scheduler.daemon.ledger import Ledger, is_last, is_launchable
 from skerry.scheduler.daemon.store_watch import StoreWatch
 from skerry.scheduler.daemon.waiters import EndWaiters, wake
 from skerry.scheduler.graph.cluster import Cluster
-from skerry.scheduler.job import Job, JobState, Outcome
+from skerry.scheduler.job import Job, Outcome
 from skerry.scheduler.messages import (
     ClockStepped,
     ClockTicked,
@@ -126,9 +126,7 @@ class Daemon:
         confirmations.announce(self.reader)
         unconfirmed = self.reader.unconfirmed_jobs()
         self._hold(sorted(unconfirmed))
-        await self.launcher.open(
-            self._hear, [job for job in running if job.open_ranks], unconfirmed
-        )
+        await self.launcher.open(self._hear, stored.jobs, unconfirmed)
 
     def start(self) -> None:
         self._turn()
@@ -143,6 +141,7 @@ class Daemon:
             self._ledger.write_recent_use()
             self.clock.write()
         self.store.close()
+        await self.launcher.close()
         await self._runner.close()
 
     async def submit(self, submission: Submission) -> list[int]:
@@ -363,10 +362,10 @@ class Daemon:
 
     def _perform(self, command: Command) -> None:
         if isinstance(command, Record):
-            if command.job.state is JobState.INACTIVE:
+            if is_last(command):
                 self._end_waiters.release(command.job.id)
-                self.launcher.drop(command.job.id)
-                self.figures.ended[command.job.result] += is_last(command)
+                self.launcher.job_ends(command.job)
+                self.figures.ended[command.job.result] += 1
         elif isinstance(command, Start):
             if is_launchable(command.job):
                 self.launcher.launch(command.job)
@@ -374,9 +373,9 @@ class Daemon:
         elif isinstance(command, Forget):
             self._runner.forget(command.part)
         elif isinstance(command, Stop):
-            self._runner.stop(*command)
+            self.launcher.stop(*command)
         elif isinstance(command, Dismiss):
             self.launcher.dismiss(*command)
         elif isinstance(command, RecordAttempt):
-            self.launcher.drop(command.job)
+            self.launcher.attempt_ends(command)
             self.figures.requeued += 1

@@ -84,9 +84,7 @@ class Instance:
             carries_over=options.carries_over,
             is_private=options.is_private,
         )
-        dispatcher = (
-            Dispatcher(local, roll, core.active, home.state, options.max_output) if roll else None
-        )
+        dispatcher = Dispatcher(local, roll, core.active, home.state, options) if roll else None
         self.runner: Runner = HoldingRunner() if self._mode is Mode.NONE else dispatcher or local
         url = f"unix:{home.socket}"
         self.daemon = Daemon(

@@ -113,7 +113,7 @@ class Intake:
             if jobspec is not previous:
                 previous, stored, request, limit = jobspec, id, jobspec.request, jobspec.duration
                 exits = jobspec.shell.exit_timeout, jobspec.shell.exit_on_error
-                if (terms := _terms_of(jobspec, submission, first)) == self._last_terms:
+                if (terms := _terms_of(jobspec, submission, id, first)) == self._last_terms:
                     terms = self._last_terms  # A long queue then holds them once.
                 self._last_terms = terms
                 awaited = _dependencies_of(submission, id, first) if terms.depends else ()
@@ -132,7 +132,7 @@ class Intake:
         return kind
 
 
-def _terms_of(jobspec: Jobspec, submission: Submission, first: int) -> Terms:
+def _terms_of(jobspec: Jobspec, submission: Submission, job: int, first: int) -> Terms:
     return Terms(
         submission.user.name,
         jobspec.name,
@@ -146,6 +146,7 @@ def _terms_of(jobspec: Jobspec, submission: Submission, first: int) -> Terms:
         submission.max_running,
         submission.together,
         jobspec.grace,
+        shared_files=submission.shared_files.get(job - first, ()),
     )
 
 

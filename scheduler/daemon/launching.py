@@ -1,5 +1,6 @@
 """Between the core's jobs and the runner's parts: launches and adoptions out, reports in."""
 
+import asyncio
 import time
 from collections.abc import Callable, Container, Sequence
 from math import inf
@@ -12,9 +13,12 @@ from skerry.scheduler.core.roster import Roster
 from skerry.scheduler.daemon import recovery
 from skerry.scheduler.daemon.barriers import Barriers
 from skerry.scheduler.daemon.job_tokens import JobTokens
+from skerry.scheduler.daemon.reason_lines import ReasonLines
+from skerry.scheduler.daemon.shared_files import SharedFiles
 from skerry.scheduler.job import Job, JobState
-from skerry.scheduler.messages import Event, ScriptEnded
+from skerry.scheduler.messages import Event, RecordAttempt, ScriptEnded
 from skerry.scheduler.node.interface import (
+    Halt,
     Launch,
     Notice,
     PartAtBarrier,
@@ -23,6 +27,7 @@ from skerry.scheduler.node.interface import (
     Report,
     Runner,
 )
+from skerry.scheduler.node.output import STREAMS
 from skerry.scheduler.store.jobspecs import JobspecShelf
 
 _LEAST_SECONDS = 0.001  # A limit of 0 would be none.
@@ -46,30 +51,82 @@ class Launcher:
         self._runner, self._roster, self._shelf = runner, roster, shelf
         self._tokens, self._url = tokens, url
         self._barriers = Barriers(runner.pass_barrier)
+        self._shared_files = SharedFiles(runner)
+        self.reason_lines = ReasonLines(runner, shelf, self._shared_files)
+        self._redirected: dict[int, tuple[Job, Launch]] = {}  # the attempts that write to files
+        self._staged: set[PartKey] = set()  # while their files are made ready
+        self._stagings: set[asyncio.Task[None]] = set()
 
     async def open(
-        self, tell: Callable[[Event], None], running: Sequence[Job], restored: Container[int]
+        self, tell: Callable[[Event], None], jobs: Sequence[Job], restored: Container[int]
     ) -> None:
         """Takes back the jobs that an earlier daemon left running.
 
         One that a backup has `restored` is never launched: it may have run, and been forgotten.
         """
-        self._tell = tell
+        self._tell, self._restored = tell, restored
+        self._shared_files.restore(jobs, restored)
         await self._runner.open(self._hear)
-        for job in running:
-            self._adopt(job, is_restored=job.id in restored)
+        for job in jobs:
+            if job.open_ranks:
+                self._adopt(job, is_restored=job.id in restored)
         self._runner.adopted()
+
+    async def close(self) -> None:
+        """What is staged is launched by the next daemon."""
+        for staging in self._stagings:
+            staging.cancel()
+        await self.reason_lines.close()
 
     def launch(self, job: Job) -> None:
         if len(job.open_ranks or ()) > 1:
             self._barriers.expect(open_parts(job))
-        self._runner.launch(self._launch_of(job))
+        launch = self._launch_of(job)
+        self._follow_files(job, launch)
+        if job.terms.shared_files or job.id in self.reason_lines.unwritten:
+            parts = open_parts(job)
+            self._staged.update(parts)
+            staging = asyncio.create_task(self._stage(job, launch, parts))
+            self._stagings.add(staging)
+            staging.add_done_callback(self._stagings.discard)
+        else:
+            self._runner.launch(launch)
         if self.observer:
             self.observer.job_runs(job)
 
-    def drop(self, job: int) -> None:
-        """Its attempt is over."""
-        self._barriers.drop(job)
+    def stop(self, part: PartKey, how: Halt) -> None:
+        if part in self._staged:
+            self._staged.remove(part)
+            asyncio.get_running_loop().call_soon(self._hear, PartEnded(part, time.time(), None))
+        else:
+            self._runner.stop(part, how)
+
+    def attempt_ends(self, attempt: RecordAttempt) -> None:
+        self._barriers.drop(attempt.job)
+        if redirected := self._redirected.pop(attempt.job, None):
+            self.reason_lines.attempt_ends(*redirected, attempt)
+
+    def job_ends(self, job: Job) -> None:
+        self._barriers.drop(job.id)
+        _, launch = self._redirected.pop(job.id, (job, None))
+        # After a backup's time, a job that counts as lost may well have completed.
+        if job.reason and not (job.reason["code"] == "lost" and job.id in self._restored):
+            self.reason_lines.job_ends(job, launch)
+        if job.terms.shared_files:
+            self._shared_files.job_ends(job)
+
+    async def _stage(self, job: Job, launch: Launch, parts: list[PartKey]) -> None:
+        """It is not cut short by a stop: a file must not be emptied after others have begun."""
+        await self.reason_lines.settled([job.id])
+        if self._staged.issuperset(parts):
+            await self._shared_files.prepare(job, launch)
+        if self._staged.issuperset(parts):
+            self._staged.difference_update(parts)
+            self._runner.launch(self._launch_of(job))  # Its times have moved on.
+
+    def _follow_files(self, job: Job, launch: Launch) -> None:
+        if launch.jobspec.shell.stdout.path or launch.jobspec.shell.stderr.path:
+            self._redirected[job.id] = job, launch
 
     def dismiss(self, part: PartKey, words: str) -> None:
         self._runner.pass_barrier(part, 0, {"words": words})
@@ -93,6 +150,8 @@ class Launcher:
         parts = open_parts(job)
         may_start = job.state is JobState.RUN and not recovery.is_displaced(job, self._roster)
         launch = self._launch_of(job) if may_start and not is_restored else None
+        if launch:
+            self._follow_files(job, launch)
         self._barriers.expect(parts)
         self._runner.adopt(parts, launch, job.t_run if job.started else None)
         if self.observer:
@@ -107,8 +166,8 @@ class Launcher:
         left = max(job.deadline - (job.t_run or 0), _LEAST_SECONDS)
         if (seconds := min(job.duration, left)) != jobspec.duration:
             jobspec = jobspec._replace(duration=seconds)
-        if job.has_run:  # An earlier attempt's last words must not be lost.
-            jobspec = jobspec._replace(shell=jobspec.shell._replace(append=True))
+        # An earlier attempt's last words must not be lost, even if its start was never heard of.
+        is_repeated = job.has_run or job.retried
         return Launch(
             job=job.id,
             attempt=job.attempt,
@@ -120,6 +179,7 @@ class Launcher:
             url=self._url,
             token=self._tokens.issue(job),
             warnings=self._warnings_for(job, jobspec),
+            appends=STREAMS if is_repeated else [file.stream for file in job.terms.shared_files],
             owners=self._roster.owners_of(job),
         )
 

@@ -10,6 +10,7 @@ from skerry.jobspec.model import Jobspec
 from skerry.jobspec.parse import NO_TIME_LIMIT
 from skerry.scheduler.core.nest import Realm
 from skerry.scheduler.job import Job, Terms
+from skerry.scheduler.node.truncation import Collisions
 from skerry.scheduler.queue import references
 from skerry.scheduler.queue.enrolment import enrol
 from skerry.scheduler.queue.groups import joint_request
@@ -31,12 +32,15 @@ async def screen(
     pace, jobspecs, rules = _Pace(), [], realm.planner.rules
     has_rules = bool(rules.queues or rules.user_caps)
     given = enrolled = checked = None
+    collisions = Collisions()
     is_changed = has_dependencies = False
     for index, jobspec in enumerate(submission.jobspecs):
         if enrolled is None or jobspec is not given:
             if index and pace.is_due():
                 await pace.give_way(index)
             given, enrolled = jobspec, as_taken(jobspec, realm, ends_at, index)
+            if len(submission.jobspecs) > 1:
+                collisions.add(index, enrolled)
             is_changed |= enrolled is not given
             has_dependencies |= bool(enrolled.dependencies)
             asked = enrolled.request, enrolled.duration, enrolled.queue, enrolled.grace
@@ -49,6 +53,8 @@ async def screen(
         jobspecs.append(enrolled)
     if is_changed:
         submission = submission._replace(jobspecs=jobspecs)
+    if shared_files := collisions.among(len(jobspecs)):
+        submission = submission._replace(shared_files=shared_files)
     if submission.together:
         _check_group(submission, realm)
     if has_dependencies:

@@ -20,7 +20,7 @@ from skerry.scheduler.fleet.wire import Link, Message, Terms
 from skerry.scheduler.fleet.worker import Worker
 from skerry.scheduler.fleet.zmq_loop import Context
 from skerry.scheduler.graph.cluster import Node
-from skerry.scheduler.node.interface import Halt, Launch, PartKey
+from skerry.scheduler.node.interface import Halt, Launch, Lines, PartKey
 from skerry.scheduler.node.shepherd.protocol import NODE_LOST
 from skerry.scheduler.options import AgentOptions
 
@@ -169,9 +169,11 @@ class Agent:
         assert link, "a question came without a session"
         try:
             match question:
-                case ["truncate", key, order]:
-                    if isinstance(launch := self._launch_in(key, order, data), Launch):
-                        await self._runner.truncate(launch)
+                case ["empty", user, paths]:
+                    await self._runner.empty_files(0, orders.local_uid(*user), paths)
+                case ["append", user, group, umask, files]:
+                    lines = Lines(orders.local_uid(*user), user[1], group, umask, files)
+                    answer = await self._runner.append(lines)
                 case ["inspect", keys]:
                     answer = await self._machine.inspect([job for job, _, _ in keys])
                 case ["rescan"]:

@@ -6,9 +6,11 @@ runs here is spooled, so that its output file has a single writer.
 
 import asyncio
 import contextlib
+import os
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -24,11 +26,13 @@ from skerry.scheduler.fleet.shipper import Shipper
 from skerry.scheduler.fleet.wire import ProtocolError, checked
 from skerry.scheduler.job import Job
 from skerry.scheduler.node import output, truncation
+from skerry.scheduler.node.accounts import account
 from skerry.scheduler.node.interface import (
     USUAL_HALT,
     Enforcement,
     Halt,
     Launch,
+    Lines,
     Live,
     PartEnded,
     PartFailed,
@@ -36,21 +40,24 @@ from skerry.scheduler.node.interface import (
     PartNoted,
     Report,
 )
-from skerry.scheduler.node.local import LocalRunner, keys_of
+from skerry.scheduler.node.local import ERRAND_SECONDS, LocalRunner, keys_of
+from skerry.scheduler.node.plan import output_files
 from skerry.scheduler.node.ranks import hostfile_path
 from skerry.scheduler.node.shepherd.relay import Dropped, Limit
+from skerry.scheduler.options import Options
 
 _INSPECT_SECONDS = 8.0  # the node may wait 3 for its shepherd, and 3 for its GPUs
 _ASK_AGAIN_SECONDS = 0.5
+_MOST_STAND_INS = 2  # agents that are asked for a file which may be on no node but another
 _OF_THE_NODE = ("exec", "lost", "oom")  # failures that another node might not have had
 
 
 class Dispatcher:
     def __init__(
-        self, local: LocalRunner, roll: Roll, jobs: Mapping[int, Job], state: Path, kept_limit: int
+        self, local: LocalRunner, roll: Roll, jobs: Mapping[int, Job], state: Path, options: Options
     ) -> None:
         self._local, self._roll, self._members = local, roll, roll.by_rank
-        self._jobs, self._kept_limit = jobs, kept_limit
+        self._jobs, self._kept_limit, self._is_head = jobs, options.max_output, options.head
         self._receipts = Receipts(state)
         self._shipper = Shipper(state, self._keep_own_output)
         self._documents = orders.Documents()
@@ -58,6 +65,7 @@ class Dispatcher:
         self._staged: dict[PartKey, asyncio.Task[None]] = {}  # that no node has been told to start
         self._pairs: tuple[object, orjson.Fragment] = None, orjson.Fragment(b"{}")
         self._live: TypeAdapter[Any] = TypeAdapter(list[tuple[PartKey, Live]])
+        self._positions = TypeAdapter(list[int])
         self._loop = asyncio.get_running_loop()
 
     async def open(self, report: Callable[[Report], None]) -> None:
@@ -131,6 +139,25 @@ class Dispatcher:
             member.parts[part].passed = number, self._pairs[1]
             member.send("pass", part, number, self._pairs[1])
 
+    async def empty_files(self, rank: int, uid: int, paths: Sequence[str]) -> None:
+        if (member := self._members.get(rank)) is None:
+            await self._local.empty_files(rank, uid, paths)
+        while member and self._members.get(rank) is member and not member.is_lost:
+            link = member.link
+            with contextlib.suppress(SkerryError):
+                await member.ask("empty", orders.user_of(uid), paths, seconds=None)
+            if link and link is member.link:  # It has answered, or refused.
+                return
+            await asyncio.sleep(_ASK_AGAIN_SECONDS)
+
+    async def append_lines(self, rank: int | None, lines: Lines) -> None:
+        for member in self._writers(rank, lines):
+            failed = await self._append_on(member, lines)
+            left = [file for position, file in enumerate(lines.files) if position in failed]
+            if not left:
+                return
+            lines = lines._replace(files=left)
+
     async def inspect(self, jobs: Collection[int] | None = None) -> dict[PartKey, Live]:
         questions = [
             self._inspect(member, keys)
@@ -203,7 +230,7 @@ class Dispatcher:
             path = hostfile_path(launch)
             shares = orders.split(launch, await self._local.read(path, launch.uid) if path else "")
             if truncation.is_shared(launch):
-                await asyncio.gather(*map(self._truncate, keys, shares))
+                await asyncio.gather(*map(self._truncate, shares))
                 shares = list(map(truncation.without, shares))
         except SkerryError as error:
             self._fail(keys, str(error))
@@ -212,17 +239,30 @@ class Dispatcher:
         for key in keys:
             del self._staged[key]
 
-    async def _truncate(self, key: PartKey, launch: Launch) -> None:
-        if (member := self._members.get(key.rank)) is None:
-            await self._local.truncate(launch)
-            return
-        part = Part(launch, member.digest, may_start=False, kept_limit=Limit(0, False))
-        while True:  # until it answers, or is lost and the job with it
-            with contextlib.suppress(SkerryError):
-                question = "truncate", key, orders.write(part)
-                await member.ask(*question, seconds=None, data=self._document(part))
-                return
-            await asyncio.sleep(_ASK_AGAIN_SECONDS)
+    async def _truncate(self, share: Launch) -> None:
+        for rank, paths in output_files(share, truncation.due(share)).items():
+            await self.empty_files(rank, share.uid, list(paths))
+
+    def _writers(self, rank: int | None, lines: Lines) -> Iterator[Member | None]:
+        """The nodes to try, in order. None is the daemon's own."""
+        others = (one for one in self._members.values() if one.link and one.rank != rank)
+        if rank in self._members:
+            yield self._members[rank]
+        if not self._is_head:
+            yield None
+        yield from list(islice(others, _MOST_STAND_INS))
+        # No job runs on a head, so other users must not get to write as its account.
+        if self._is_head and (not os.geteuid() or lines.user == account(lines.uid)[0]):
+            yield None
+
+    async def _append_on(self, member: Member | None, lines: Lines) -> Container[object]:
+        if member is None:
+            return await self._local.append(lines)
+        question = "append", orders.user_of(lines.uid), lines.group, lines.umask, lines.files
+        with contextlib.suppress(SkerryError):
+            answer = await member.ask(*question, seconds=2 * ERRAND_SECONDS)
+            return set(checked(self._positions, answer, "answer"))
+        return range(len(lines.files))
 
     def _hand_out(self, launches: Sequence[Launch]) -> None:
         for launch in launches:

@@ -68,7 +68,7 @@ def write(part: Part) -> Order:
         "slots": [(slot.label, *_masks(slot)) for slot in grant.slots],
         "share": share and {**share._asdict(), "crews": list(map(_write_crew, share.crews))},
         "address": launch.hosts[0].address,
-        "user": (launch.uid, account(launch.uid)[0]),
+        "user": user_of(launch.uid),
         "copy": launch.copy,
         "is_leased": launch.is_leased,
         "owners": [
@@ -80,7 +80,7 @@ def write(part: Part) -> Order:
         "token": launch.token,
         "duration": launch.jobspec.duration,
         "max_output": part.kept_limit.size,
-        "append": launch.jobspec.shell.append,
+        "appends": launch.appends,
     }
 
 
@@ -103,20 +103,20 @@ def read(
     share = order["share"]
     crews = [(entry, size, _slot(slot)) for entry, size, *slot in share["crews"]] if share else []
     jobspec = _parse(document)
-    shell = jobspec.shell._replace(append=order["append"])
     return Launch(
         job=key.job,
         attempt=key.attempt,
-        jobspec=jobspec._replace(duration=order["duration"], shell=shell),
+        jobspec=jobspec._replace(duration=order["duration"]),
         allocation=Allocation((grant,)),
         hosts=(Host(name, inventory, order["address"]),),
-        uid=_local_uid(*order["user"]),
+        uid=local_uid(*order["user"]),
         copy=order["copy"],
         url=url,
         token=order["token"],
         share=share and Share(**share | {"crews": crews}),
         is_leased=order["is_leased"],
         warnings=[Notice(*each) for each in order["warnings"]],
+        appends=order["appends"],
         max_output=order["max_output"],
         owners=tuple(
             Owner(job, attempt, {key.rank: Grant(key.rank, 0, memory=size, exclusive=is_whole)})
@@ -144,7 +144,11 @@ def _parse(document: bytes) -> Jobspec:
     return parse(orjson.loads(document))
 
 
-def _local_uid(uid: int, name: str) -> int:
+def user_of(uid: int) -> tuple[int, str]:
+    return uid, account(uid)[0]
+
+
+def local_uid(uid: int, name: str) -> int:
     if os.geteuid():  # only root runs jobs as others
         return os.geteuid()
     try:

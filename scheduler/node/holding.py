@@ -9,6 +9,7 @@ from skerry.scheduler.node.interface import (
     Enforcement,
     Halt,
     Launch,
+    Lines,
     Live,
     PartEnded,
     PartFailed,
@@ -58,6 +59,12 @@ class HoldingRunner:
 
     def pass_barrier(self, part: PartKey, number: int, pairs: dict[str, str]) -> None:
         """No task waits here."""
+
+    async def empty_files(self, rank: int, uid: int, paths: Sequence[str]) -> None:
+        """No file is touched here."""
+
+    async def append_lines(self, rank: int | None, lines: Lines) -> None:
+        """No file is touched here."""
 
     async def inspect(self, jobs: Collection[int] | None = None) -> dict[PartKey, Live]:
         return {}

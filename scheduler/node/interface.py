@@ -68,6 +68,7 @@ class Launch(NamedTuple):
     share: Share | None = None  # if so, the allocation and the hosts are that node's alone
     is_leased: bool = False  # whether it is frozen while its node is out of touch with the daemon
     warnings: Sequence[Notice] = ()
+    appends: Sequence[str] = ()  # the streams whose files it must not empty
     max_output: int | None = None  # the daemon's, on an agent
     owners: tuple[Owner, ...] = ()  # of the instances that it is in or owns, outermost first
 
@@ -80,6 +81,16 @@ class Halt(NamedTuple):
 
 
 USUAL_HALT = Halt()
+
+
+class Lines(NamedTuple):
+    """For one user's output files."""
+
+    uid: int
+    user: str
+    group: str | None
+    umask: int | None
+    files: Sequence[tuple[str, Sequence[str]]]  # A relative path starts at the user's home.
 
 
 class Usage(NamedTuple):
@@ -206,6 +217,12 @@ class Runner(Protocol):
 
     def pass_barrier(self, part: PartKey, number: int, pairs: dict[str, str]) -> None:
         """Every part has arrived. `pairs` are what they all put."""
+
+    async def empty_files(self, rank: int, uid: int, paths: Sequence[str]) -> None:
+        """As that node sees them, and as that user. Faults show at the launch."""
+
+    async def append_lines(self, rank: int | None, lines: Lines) -> None:
+        """On that node, or else on any that can. What none can write is left out."""
 
     async def inspect(self, jobs: Collection[int] | None = None) -> dict[PartKey, Live]:
         """The running parts of those jobs, or of all. Empty if the node does not answer in time."""

@@ -9,20 +9,19 @@ core, and waits there behind the task. More are then started, and share the laun
 """
 
 import asyncio
-import contextlib
 import logging
 import os
 import time
 from collections.abc import Callable, Collection, Coroutine, Sequence
 from functools import partial, wraps
 from pathlib import Path
-from typing import Concatenate, ParamSpec
+from typing import Any, Concatenate, ParamSpec
 
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.discovery.inventory import Inventory
 from skerry.scheduler.job import USUAL_GRACE
-from skerry.scheduler.node import truncation, victims
-from skerry.scheduler.node.accounts import other_user
+from skerry.scheduler.node import victims
+from skerry.scheduler.node.accounts import account, other_user
 from skerry.scheduler.node.client import Client
 from skerry.scheduler.node.contact import BusyError, Place, connect, reach_shepherd, silence_of
 from skerry.scheduler.node.containment import Enforcer
@@ -32,6 +31,7 @@ from skerry.scheduler.node.interface import (
     Enforcement,
     Halt,
     Launch,
+    Lines,
     Live,
     PartEnded,
     PartKey,
@@ -41,14 +41,15 @@ from skerry.scheduler.node.interface import (
     unenforced,
 )
 from skerry.scheduler.node.output import KEPT_LIMIT, bring_over
-from skerry.scheduler.node.plan import Amendment, Settings, plans_for, redirected_files
+from skerry.scheduler.node.plan import Amendment, Settings, plans_for
 from skerry.scheduler.node.ranks import hostfile_path
-from skerry.scheduler.node.shepherd import journal, names
-from skerry.scheduler.node.shepherd.protocol import READ_SECONDS, Plan
+from skerry.scheduler.node.shepherd import journal, names, processes
+from skerry.scheduler.node.shepherd.protocol import Plan
 
 log = logging.getLogger(__name__)
 
 _ANSWER_SECONDS = 3.0
+ERRAND_SECONDS = 20.0  # then a file is taken to be out of reach
 _MOST_SHEPHERDS = 6  # together they outrun the daemon
 _MOST_DIRECTORIES = 4 * _MOST_SHEPHERDS  # Upgrades and moves add to them.
 _TWIN_SECONDS = 1.0
@@ -256,17 +257,24 @@ class LocalRunner:
 
     async def read(self, hostfile: str, uid: int) -> str:
         """As that user. Raises SkerryError if it cannot be read."""
-        question = "read", hostfile, other_user(uid)
-        answer = await self._clients[0].ask(*question, seconds=READ_SECONDS + _ANSWER_SECONDS)
-        text, why_not = answer or (None, "the shepherd did not answer")
+        text, why_not = await self._run_errand(uid, "read", hostfile)
         if text is None:
             raise SkerryError(f"cannot read the hostfile {hostfile!r}: {why_not}")
         return str(text)
 
-    async def truncate(self, launch: Launch) -> None:
-        """Empties the files that a node's share of a job will write to. Faults show at launch."""
-        with contextlib.suppress(SkerryError):
-            await truncation.empty(redirected_files(launch, self._settings), other_user(launch.uid))
+    async def empty_files(self, rank: int, uid: int, paths: Sequence[str]) -> None:
+        await self._run_errand(uid, "empty", [_from_home(uid, path) for path in paths])
+
+    async def append_lines(self, rank: int | None, lines: Lines) -> None:
+        await self.append(lines)
+
+    async def append(self, lines: Lines) -> list[int]:
+        """Returns the positions of the files that could not be written."""
+        files = [(_from_home(lines.uid, path), text) for path, text in lines.files]
+        failed, _ = await self._run_errand(
+            lines.uid, "append", files, lines.umask, group=lines.group
+        )
+        return list(range(len(files)) if failed is None else failed)
 
     def enforcement(self) -> Enforcement:
         if enforcer := self._settings.enforcer:
@@ -324,6 +332,15 @@ class LocalRunner:
         for call in backlog or ():
             call()
         self._set_obstacle(None)
+
+    async def _run_errand(self, uid: int, *errand: object, group: str | None = None) -> Any:
+        """Its result and None, or None and why it failed."""
+        able = (one for one in self._clients if one.is_connected and not one.is_outdated)
+        question = processes.now() + ERRAND_SECONDS, other_user(uid), group, *errand
+        client = next(able, None)
+        seconds = ERRAND_SECONDS + _ANSWER_SECONDS
+        answer = client and await client.ask("errand", *question, seconds=seconds)
+        return answer or (None, "the shepherd did not answer")
 
     def _check_containment(self) -> None:
         lacking = [
@@ -468,6 +485,10 @@ class LocalRunner:
 
 def _is_in_use(directory: Path, listening: list[str]) -> bool:
     return directory.exists() or bool(names.among(listening, names.of_directory(directory)))
+
+
+def _from_home(uid: int, path: str) -> str:
+    return str(Path(account(uid)[1], path))
 
 
 def _hostfile(launch: Launch) -> str | None:

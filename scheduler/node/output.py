@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from itertools import product
 from pathlib import Path, PurePath
-from typing import Literal
+from typing import Literal, TypeGuard
 
 from skerry.jobspec import jobid, template
 from skerry.jobspec.model import Jobspec, Stream
@@ -15,6 +15,7 @@ from skerry.scheduler.node.shepherd.relay import Limit
 StreamName = Literal["stdout", "stderr"]
 STREAMS: tuple[StreamName, ...] = ("stdout", "stderr")
 SPOOL = "spool"
+OWN_STREAMS = ("/dev/stdout", "/dev/stderr")  # As paths, these name the job's kept output.
 
 # Bytes a stream, and the most that output.limit can ask for.
 KEPT_LIMIT = 16 << 30
@@ -74,6 +75,22 @@ def redirected_path(
     if path.startswith("{{tmpdir}}"):
         return path
     return str(PurePath(working_directory(jobspec, uid), path))
+
+
+def is_lasting(path: str | None) -> TypeGuard[str]:
+    """Whether a stream's path names a file that outlives the job."""
+    return path is not None and path not in OWN_STREAMS and "{{tmpdir}}" not in path
+
+
+def first_file(jobspec: Jobspec, job: int, stream: StreamName) -> str | None:
+    """That of its first task, if it can be told without a grant. It may be relative to a home."""
+    path = getattr(jobspec.shell, stream).path
+    tags = job_tags(jobspec, job, None)
+    tags |= dict.fromkeys(("node.id", "task.id", "task.rank", "taskid"), "0")
+    tags |= dict.fromkeys(("task.index", "task.localid"), "0")
+    if not is_lasting(path) or template.tags(path) - tags.keys():
+        return None
+    return str(PurePath(jobspec.cwd or "", template.expand(path, tags)))
 
 
 def job_tags(jobspec: Jobspec, job: int, shape: tuple[int, int] | None) -> dict[str, str]:

@@ -2,23 +2,24 @@
 
 import base64
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from math import inf
 from pathlib import Path
 from typing import NamedTuple
 
 from skerry.jobspec import idset, template
+from skerry.jobspec.errors import SkerryError
 from skerry.jobspec.model import Stream, Task
 from skerry.scheduler.job import USUAL_EXIT_TIMEOUT
 from skerry.scheduler.node import environment, layout, output, rendezvous, truncation
 from skerry.scheduler.node.accounts import other_group, other_user, working_directory
 from skerry.scheduler.node.containment import Enforcer
 from skerry.scheduler.node.interface import Launch, PartKey, Share
+from skerry.scheduler.node.ranks import hostfile_path
 from skerry.scheduler.node.seating import Seat, Seating, node_seats
 from skerry.scheduler.node.shepherd import signalling, tmpdir
 from skerry.scheduler.node.shepherd.protocol import Plan, Sink, TaskPlan
-from skerry.scheduler.node.shepherd.streams import OUTPUTS
 
 _seating = Seating()
 
@@ -44,19 +45,32 @@ def plans_for(launch: Launch, settings: Settings, hostfile: str = "") -> list[Pl
     for amend in settings.amendments:
         for node, plan in enumerate(plans):
             amend(plan, launch, node)
-    if truncation.is_due(launch):
+    if truncation.due(launch):
         _assign_truncation(plans, launch)
     return plans
 
 
-def redirected_files(launch: Launch, settings: Settings) -> set[str]:
-    """Of a launch for one node. Raises SkerryError as `plans_for` does."""
-    plan = _Part(_Job(launch, settings, ""), 0).plan()
-    return {str(Path(plan["cwd"], path)) for path in _redirections(plan)}
+def output_files(launch: Launch, streams: Collection[str]) -> dict[int, set[str]]:
+    """By rank, where those streams last. A path may be relative to the user's home there."""
+    jobspec = launch.jobspec
+    paths = list(filter(output.is_lasting, (getattr(jobspec.shell, name).path for name in streams)))
+    if not paths:
+        return {}
+    if not launch.share and hostfile_path(launch):  # It only deals the same numbers differently.
+        shell = jobspec.shell._replace(taskmap=None)
+        launch = launch._replace(jobspec=jobspec._replace(shell=shell))
+    try:
+        job = _Job(launch, Settings(Path(), pinned=False, grace=0, kept_limit=0), "")
+    except SkerryError:
+        return {}
+    return {
+        grant.rank: {str(Path(jobspec.cwd or "", path)) for path in _Part(job, node).expand(paths)}
+        for node, grant in enumerate(launch.allocation.grants)
+    }
 
 
-def _redirections(plan: Plan) -> set[str]:
-    sinks = (task[name] for task in plan["tasks"] for name in OUTPUTS)
+def _redirections(plan: Plan, streams: Collection[output.StreamName]) -> set[str]:
+    sinks = (task[name] for task in plan["tasks"] for name in streams)
     return {sink["path"] for sink in sinks if not sink["kept"]}
 
 
@@ -65,7 +79,7 @@ def _assign_truncation(plans: list[Plan], launch: Launch) -> None:
     seen: set[str] = set()
     previous = None
     for plan, grant in zip(plans, launch.allocation.grants, strict=True):
-        paths = _redirections(plan)
+        paths = _redirections(plan, truncation.due(launch))
         plan["truncate"] = sorted(paths - seen)
         seen |= paths
         if previous is not None:
@@ -187,6 +201,11 @@ class _Part:
             rendezvous.amend(plan, self._job.launch, meeting, self._job.first_node + self._node)
         return plan
 
+    def expand(self, paths: Collection[str]) -> set[str]:
+        """For each of its tasks."""
+        tasks = range(len(self._job.seats[self._node]))
+        return {self._expand(path, index) for path in paths for index in tasks}
+
     def _environment(self, entry: Task) -> dict[str, str]:
         variables = environment.part_environment(
             self._job.launch, self._host, self._job.size, self._tmpdir, entry.environment
@@ -210,7 +229,7 @@ class _Part:
 
     def _sink(self, stream: Stream, name: str, index: int) -> Sink:
         # Opened as written, these two would be the shepherd's own streams.
-        if stream.path is None or stream.path in ("/dev/stdout", "/dev/stderr"):
+        if stream.path is None or stream.path in output.OWN_STREAMS:
             name = stream.path.removeprefix("/dev/") if stream.path else name
             return {"path": f"{self._job.kept_stem}.{name}", "kept": True, "label": stream.label}
         return {"path": self._expand(stream.path, index), "kept": False, "label": stream.label}

@@ -1,66 +1,66 @@
-"""Emptying output files that several nodes name.
+"""Who empties an output file that several nodes or jobs name.
 
-Whether they share the file system is unknown. So every node empties its view of the file, and
-only then does any of them start, appending.
+Whether nodes share a file system is unknown. So each node that is about to write empties its view
+of the file, and only then does any of them start, appending.
 """
 
-import asyncio
-import contextlib
-import os
-import pwd
-import subprocess
-from collections.abc import Collection
-from typing import Any
+import posixpath
+import secrets
+from collections import defaultdict
 
 from skerry.jobspec import template
+from skerry.jobspec.model import Jobspec
+from skerry.scheduler.job import SharedFile
 from skerry.scheduler.node.interface import Launch
+from skerry.scheduler.node.output import STREAMS, StreamName, is_lasting
 
 _OWN_TO_A_NODE = {"node.id", "node.name", "task.id", "task.rank", "taskid", "tmpdir"}
-_EMPTY_REGULAR_FILES = 'for file; do [ -f "$file" ] && true > "$file"; done'
-_NO_GROUP = 65534
-_POLL_SECONDS = 0.005
+_OWN_TO_A_JOB = {tag for tag in template.KNOWN_TAGS if tag.split(".")[0] in ("id", "jobid")}
 
 
-def is_due(launch: Launch) -> bool:
+def due(launch: Launch) -> list[StreamName]:
+    """The streams whose files are to be emptied as it starts."""
     shell = launch.jobspec.shell
-    return not shell.append and bool(shell.stdout.path or shell.stderr.path)
+    if shell.append:
+        return []
+    return [name for name in STREAMS if getattr(shell, name).path and name not in launch.appends]
 
 
 def is_shared(launch: Launch) -> bool:
-    paths = launch.jobspec.shell.stdout.path, launch.jobspec.shell.stderr.path
-    return is_due(launch) and any(p and not _OWN_TO_A_NODE & template.tags(p) for p in paths)
+    """Whether any of those files may be named by several of its nodes."""
+    paths = (getattr(launch.jobspec.shell, name).path for name in due(launch))
+    return any(not _OWN_TO_A_NODE & template.tags(path) for path in paths)
 
 
 def without(launch: Launch) -> Launch:
-    jobspec = launch.jobspec
-    return launch._replace(jobspec=jobspec._replace(shell=jobspec.shell._replace(append=True)))
+    return launch._replace(appends=STREAMS)
 
 
-async def empty(paths: Collection[str], uid: int | None) -> None:
-    """As that user, and in a process, since it may hang. Faults show when the files are opened."""
-    if not paths:
-        return
-    null = subprocess.DEVNULL
-    command = "/bin/sh", "-c", _EMPTY_REGULAR_FILES, "skerry", *paths
-    identity = await asyncio.to_thread(_identity, uid)
-    with contextlib.suppress(OSError):
-        # Not asyncio's, since uvloop cannot change the user.
-        process = subprocess.Popen(
-            command, stdin=null, stdout=null, stderr=null, env={}, **identity
-        )
-        try:
-            while process.poll() is None:
-                await asyncio.sleep(_POLL_SECONDS)
-        finally:
-            process.kill()
+class Collisions:
+    """Finds the files that several jobs of one submission name."""
 
+    def __init__(self) -> None:
+        self._starts: list[int] = []
+        self._uses: dict[str, list[tuple[int, StreamName]]] = defaultdict(list)
 
-def _identity(uid: int | None) -> dict[str, Any]:
-    if uid is None or uid == os.geteuid():
-        return {}
-    try:
-        account = pwd.getpwuid(uid)
-    except KeyError:
-        return {"user": uid, "group": _NO_GROUP, "extra_groups": []}
-    groups = os.getgrouplist(account.pw_name, account.pw_gid)
-    return {"user": uid, "group": account.pw_gid, "extra_groups": groups}
+    def add(self, position: int, jobspec: Jobspec) -> None:
+        """It stands for every job from this position until the next."""
+        for name in STREAMS:
+            path = getattr(jobspec.shell, name).path
+            if is_lasting(path) and not _OWN_TO_A_JOB & template.tags(path):
+                path = template.expand(path, {"name": jobspec.name})
+                path = posixpath.normpath(posixpath.join(jobspec.cwd or "", path))
+                self._uses[path].append((len(self._starts), name))
+        self._starts.append(position)
+
+    def among(self, count: int) -> dict[int, tuple[SharedFile, ...]]:
+        """By the positions that were added, given how many jobs there are."""
+        starts = [*self._starts, count]
+        shared: dict[int, tuple[SharedFile, ...]] = defaultdict(tuple)
+        for uses in self._uses.values():
+            jobs = sum([starts[run + 1] - starts[run] for run in dict(uses)])
+            if jobs > 1:
+                number = secrets.randbits(63)
+                for run, name in uses:
+                    shared[starts[run]] += (SharedFile(name, number, jobs),)
+        return dict(shared)

@@ -43,6 +43,11 @@ class JobspecShelf:
         self._keep(id, jobspec, len(document))
         return jobspec
 
+    def is_redirected(self, id: int) -> bool:
+        """Without parsing it. False if it has been deleted."""
+        summary = self._reader.summary(id)
+        return bool(summary and orjson.loads(summary)["redirected"])
+
     def _keep(self, id: int, jobspec: Jobspec, size: int) -> None:
         self._bytes += size
         while self._bytes > _KEPT_BYTES and self._recent:

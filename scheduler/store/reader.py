@@ -174,6 +174,10 @@ class Reader:
     def document(self, jobspec_id: int) -> bytes:
         return bytes(self._value("SELECT document FROM jobspecs WHERE id = ?", jobspec_id))
 
+    def summary(self, jobspec_id: int) -> bytes | None:
+        summary: bytes | None = self._value("SELECT summary FROM jobspecs WHERE id = ?", jobspec_id)
+        return summary
+
     def eventlog(self, job: int) -> bytes:
         rows = self.db.execute("SELECT lines FROM events WHERE job = ? ORDER BY seq", (job,))
         later = b"".join(lines for (lines,) in rows)

@@ -7,7 +7,7 @@ from typing import Any
 import orjson
 
 from skerry.jobspec.model import Retry
-from skerry.scheduler.job import Terms
+from skerry.scheduler.job import SharedFile, Terms
 
 _IN_COLUMNS = 4  # the first fields have a column each
 _DEFAULTS = Terms()[_IN_COLUMNS:]
@@ -31,4 +31,5 @@ def _decode(user: str, name: str, parent: int, queue: str | None, rest: bytes | 
     fields: dict[str, Any] = orjson.loads(rest)
     if retry := fields.get("retry"):
         fields["retry"] = Retry(retry[0], tuple(retry[1]), *retry[2:])
+    fields["shared_files"] = tuple(map(SharedFile._make, fields.get("shared_files", ())))
     return Terms(user, name, parent or 0, queue, **fields)

@@ -127,6 +127,17 @@ def test_redirected_output_replaces_the_old_and_loses_no_nodes(daemon, tmp_path,
     assert sorted(word for file in files for word in file.read_text().split()) == ALL
 
 
+def test_jobs_on_several_nodes_share_a_file_and_one_line_says_why_one_ended(daemon, tmp_path):
+    (out := tmp_path / "out").write_text("old\n")
+    shell = {"output": {"stdout": {"path": str(out)}}}
+    jobspecs = [script([node], "echo $SKERRY_NODE", shell=shell) for node in reversed(ALL)]
+    jobspecs.append(script(AGENTS, "kill $$", shell=shell))
+    ids = daemon.http.post("/v1/jobs/bulk", json={"jobspecs": jobspecs}).json()["ids"]
+    *_, killed = map(daemon.wait, ids)
+    line = f"skerry: {ids[-1]} failed: {killed['reason']['message']}"
+    assert sorted(out.read_text().splitlines()) == [*ALL, line]
+
+
 def test_a_hostfile_places_tasks_across_agents(daemon, tmp_path):
     (tmp_path / "hosts").write_text("node3\nnode1\nnode2\n")
     taskmap = {"taskmap": {"scheme": "hostfile", "value": str(tmp_path / "hosts")}}

@@ -51,6 +51,17 @@ def patient(module_fleet):
     return _served_with(module_fleet, PATIENT)
 
 
+def test_another_node_tells_a_jobs_file_that_its_node_was_lost(impatient, tmp_path):
+    daemon, victim, out = impatient.daemon, impatient.agents[0], tmp_path / "out"
+    shell = {"output": {"stdout": {"path": str(out)}}}
+    job = daemon.submit(script([victim.name], "echo up; exec sleep 600", shell=shell))
+    eventually(lambda: out.exists() and out.read_text())
+    victim.stop(signal.SIGKILL)
+    why = daemon.wait(job)["reason"]["message"]
+    victim.start()
+    assert out.read_text() == f"up\nskerry: {job['id']} failed: {why}\n"
+
+
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 def test_a_lost_node_fails_its_job_frees_the_others_and_clears_up_when_back(impatient, blow):
     daemon, victim = impatient.daemon, impatient.agents[1]

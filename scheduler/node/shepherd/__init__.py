@@ -17,7 +17,7 @@ It imports the standard library and this package only, so its imports are relati
     carrier     copies output to its files, or leaves that to a `relay`
     cgroups     makes each part a `group` in our `hierarchies`, in v2 with a `device_filter`
     memory      their limits on memory, and whom the kernel kills when it runs out
-    hostfile    reads a user's file for the daemon
+    errands     reads and writes users' files for the daemon
     lease       freezes parts while their node is out of touch with the daemon, as the `warden` does
                 if the shepherd hangs; if that dies, the warden kills them
     forking     forks, and their mailboxes; `failure` is why a launch fails; `libc` what `os` lacks

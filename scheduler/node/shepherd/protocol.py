@@ -21,7 +21,8 @@
               ["pass", key, round, pairs]      ignored unless the part waits at that round
               ["renew", until]                   the lease, by the clock of processes.now
               ["inspect", number, jobs or null]    answer: [[key, [[pid, name, CPUs]], usage]]
-              ["read", number, path, uid or null]  answer: [text, null] or [null, why not]
+              ["errand", number, until, uid or null, group or null, verb, details...]
+                                                 answer: [result, null] or [null, why not]
     shepherd  ["started", key, at]
               ["failed", key, at, type, note, bad CPUs]
               ["ended", key, at, status, notes, usage or null, bytes spooled]
@@ -43,7 +44,6 @@ VERSION = 1
 REVISION = 2  # The first shepherds name none.
 ADDRESS_FILE = "address"  # JSON: the shepherd's "host", "pid" and "sockets"
 REFUSAL = "the shepherd cannot start: "  # begins what it writes to stderr then
-READ_SECONDS = 20  # then a file is taken to be out of reach
 PMI_STORE_BYTES = 16 << 20  # what a job's tasks may put in all; every node gets a copy
 # Types of failure. After NODE_UNFIT, the job goes back to its place in the queue.
 MPI_ABORT, MPI_FAILURE, NODE_LOST, NODE_UNFIT = "mpi-abort", "mpi", "node-lost", "node-unfit"

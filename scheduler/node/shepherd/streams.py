@@ -26,6 +26,7 @@ class Streams:
         self._limit = Limit(*plan["kept_limit"])
         self._files: dict[str, int] = {}  # by path, for labelled streams
         self._shared: dict[str, int] = {}  # by path, what unlabelled streams write to
+        self._pipes: dict[tuple[int, int], int] = {}  # the same, by a regular file's identity
         self._channels: dict[int, Channel] = {}
         self._sockets: list[int] = []  # one for each task, or none
 
@@ -104,8 +105,11 @@ class Streams:
             return self._pipe(Channel(name, self._file(path, name), label, limit, kept))
         if path not in self._shared:
             file = self._file(path, name)
-            regular = stat.S_ISREG(os.fstat(file).st_mode)
-            self._shared[path] = self._pipe(Channel(name, file, b"", None)) if regular else file
+            about = os.fstat(file)
+            identity = about.st_dev, about.st_ino  # Two pipes would lose the order of the lines.
+            if stat.S_ISREG(about.st_mode) and identity not in self._pipes:
+                self._pipes[identity] = self._pipe(Channel(name, file, b"", None))
+            self._shared[path] = self._pipes.get(identity, file)
         return self._shared[path]
 
     def _file(self, path: str, name: str) -> int:

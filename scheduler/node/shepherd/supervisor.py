@@ -14,11 +14,11 @@ from . import descriptors, processes
 from .aftermath import command_in, remove_all
 from .carrier import Carrier
 from .cgroups import Cgroups
+from .errands import Errand
 from .failure import SHORTAGES, unexpected
 from .forking import fork
 from .health import Health, in_words
 from .home import Home
-from .hostfile import Reading
 from .journal import NO_RECORD
 from .lease import Deadline
 from .mounts import Mounts
@@ -63,7 +63,7 @@ class Supervisor:
         self._told: str | None = None  # the trouble that the daemon knows of
         self._is_swept = True  # of what dead shepherds have left without a record
         self._sweepers: dict[int, None] = {}  # by pid
-        self._readings: dict[int, Reading] = {}  # by pid
+        self._errands: dict[int, Errand] = {}  # by pid
         self._children: dict[int, Part] = {}
         self._childless = True
         self._queue: deque[tuple[Part, Plan]] = deque()
@@ -144,13 +144,13 @@ class Supervisor:
                     live = self._live(jobs)
                 self._release_reports()
                 self.outbox.append(["answer", number, live])
-            case ["read", number, path, uid]:
+            case ["errand", number, *details]:
                 try:
-                    reading = Reading(number, path, uid)
+                    errand = Errand(number, *details)
                 except OSError as error:
                     self.outbox.append(["answer", number, [None, error.strerror]])
                 else:
-                    self._readings[reading.pid] = reading
+                    self._errands[errand.pid] = errand
 
     def _settle(self, directory: Path, lineage: str, temporary: Path) -> None:
         self._former = str(self._home.directory.parent)
@@ -289,7 +289,7 @@ class Supervisor:
 
     def _census(self) -> Census:
         helpers = {self._warden.pid: None, **self._sweepers}
-        known = ChainMap[int, Any](self._children, self._readings, helpers)
+        known = ChainMap[int, Any](self._children, self._errands, helpers)
         return Census(self.parts.values(), known, self.cgroups.left_behind)
 
     def _make_round(self, moment: float) -> None:
@@ -419,8 +419,8 @@ class Supervisor:
         for pid in dict.fromkeys([*starters, *ended]):
             if part := self._children.pop(pid, None):
                 self._guard(part, part.on_exit, pid, ended[pid])
-            elif reading := self._readings.pop(pid, None):
-                self.outbox.append(reading.answer())
+            elif errand := self._errands.pop(pid, None):
+                self.outbox.append(errand.answer())
             elif pid in self._sweepers:
                 del self._sweepers[pid]
             elif pid == self._warden.pid:
