@@ -33,6 +33,7 @@ from skerry.scheduler.node.interface import (
     Launch,
     Lines,
     Live,
+    PartAtBarrier,
     PartEnded,
     PartKey,
     Process,
@@ -389,6 +390,8 @@ class LocalRunner:
     def _hear(self, report: Report) -> None:
         if report.part not in self.strangers:
             self._report(report)
+        elif isinstance(report, PartAtBarrier) and report.is_scripts_end:
+            self.stop(report.part)  # No daemon would ever dismiss it.
         elif isinstance(report, PartEnded):
             self.strangers.remove(report.part)
             self.forget(report.part)

@@ -160,6 +160,8 @@ class _Job:
             plan["exit_timeout"] = shell.exit_timeout
         if shell.exit_on_error:
             plan["exit_on_error"] = True
+        if jobspec.nested:
+            plan["has_instance"] = True
         return plan
 
     def _add_submitter(self, plan: Plan) -> None:

@@ -7,7 +7,7 @@ It imports the standard library and this package only, so its imports are relati
     health      whether the node can start jobs
     supervisor  obeys the daemon, reaps children and records ends in the `journal`
     part        one part's life, with its `alarms` and `deadlines`, its `outflow`, `usage` and
-                `outcome`, and its `aftermath`
+                `outcome`, its `postscript` and its `aftermath`
     pmi         a part's server for MPI's start-up, with a `pmi_wire` to each task
     strays      finds a part's processes, from their `tags` and what `processes` reads;
                 `signalling` ends them

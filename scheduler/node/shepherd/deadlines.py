@@ -18,6 +18,7 @@ class Timed(Protocol):
 
     def send_warning(self, signum: int) -> None: ...
     def pass_on_warning(self, signum: int) -> None: ...
+    def stop(self, signum: int = ...) -> None: ...
     def fail(self, kind: str, note: str, signum: int = ...) -> None: ...
 
 
@@ -52,6 +53,8 @@ def _give_up_starting(part: Timed) -> None:
 def _time_out(part: Timed, duration: float) -> None:
     if part.tasks and not part.stop_signal:
         part.fail("timeout", f"reached its time limit of {duration:g} s", signal.SIGALRM)
+    else:  # If it waits for its instance's jobs, only the daemon knows whether any was left.
+        part.stop(signal.SIGALRM)
 
 
 def _outstay(part: Timed, wait: float, rank: int) -> None:

@@ -2,8 +2,8 @@
 
     waiting -> starting -> running -> draining -> cleaning -> ended
 
-It drains from when its last task has exited until its last process is gone. While it runs, a
-lapsed lease can freeze it.
+It drains from when its last task has exited until its last process is gone; that of an instance's
+script runs on until the daemon dismisses it. While it runs, a lapsed lease can freeze it.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ import time
 from functools import partial
 from typing import Protocol
 
-from . import deadlines, health, limits, pmi, signalling, spawn, starter, tmpdir
+from . import deadlines, health, limits, pmi, postscript, signalling, spawn, starter, tmpdir
 from .aftermath import COMMAND_SECONDS, Aftermath, Command, command_in
 from .alarms import Alarms
 from .carrier import Carrier
@@ -81,6 +81,8 @@ class Part:
         self.meter = Meter()
         self._outflow = Outflow(owner.carrier)
         self._aftermath = Aftermath()
+        self._awaits_jobs = False
+        self._postscript = ""
         self._drained = False
         self._mailbox: Mailbox | None = None
         self._signal_due = False
@@ -95,7 +97,7 @@ class Part:
 
     @property
     def working(self) -> bool:
-        return bool(self.tasks or self.starter)
+        return bool(self.tasks or self.starter or (self._awaits_jobs and not self.stop_signal))
 
     @property
     def has_processes(self) -> bool:
@@ -310,6 +312,9 @@ class Part:
         self._outcome.add_exit(status)
         if self.pmi:
             self.pmi.on_exit(rank, status)
+        if self._plan.get("has_instance") and not self.stop_signal:
+            self._awaits_jobs = True
+            self.reach_barrier(0, {"status": str(status)}, 0)
         if not self.tasks or self.stop_signal:
             return
         if status and self._plan.get("exit_on_error"):
@@ -323,6 +328,13 @@ class Part:
     def reach_barrier(self, number: int, pairs: dict[str, str], parties: int) -> None:
         self.barrier = ["barrier", self.key, number, pairs, parties]
         self._owner.report_barrier(self)
+
+    def pass_barrier(self, number: int, pairs: dict[str, str]) -> None:
+        if self._awaits_jobs:
+            self._awaits_jobs, self.barrier, self._postscript = False, None, pairs["words"]
+            self._owner.inspect_soon(self)
+        elif self.pmi:
+            self.pmi.pass_barrier(number, pairs)
 
     def blame(self, kind: str, note: str, status: int | None = None) -> None:
         if self.stop_signal:
@@ -420,6 +432,11 @@ class Part:
             if self._outflow.relays:
                 self.alarms.set(self._outflow.wrap_up, max(self._plan["grace"], 1.0))
                 self.alarms.set(self._outflow.abandon, self._plan["grace"] + FLUSH_SECONDS)
+        if self._postscript and not self._outflow.relays:
+            words, self._postscript = self._postscript, ""
+            with contextlib.suppress(OSError):
+                self._outflow.relays.add(self._watch(postscript.start(self._plan, words)))
+                self.alarms.set(self._outflow.abandon, COMMAND_SECONDS)
         if self.began < math.inf and "spool" in self._plan:
             self._outflow.measure(self._plan["spool"])
         if self._outflow.relays or self._removes_tmpdir():

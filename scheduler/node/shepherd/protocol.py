@@ -114,6 +114,9 @@ class Plan(TypedDict):
     exit_timeout: NotRequired[float]
     spares_success: NotRequired[bool]  # That applies only after a failure, or with MPI.
     exit_on_error: NotRequired[bool]
+    # Its task is an instance's script. At its exit the part waits at a barrier of no parties, so
+    # that the instance's jobs still have its files and its background processes.
+    has_instance: NotRequired[bool]
     pmi: NotRequired[PmiPlan]
     lease: NotRequired[bool]  # It runs only while the node's lease does.
     # Runs as a task would once the tasks are gone, however they ended. The part waits until it

@@ -460,8 +460,8 @@ def _obey_for(part: Part, message: Message) -> None:
             part.pause(pids, seconds, note)
         case ["disown"] if part.leash:
             part.kill()
-        case ["pass", number, pairs] if part.pmi:
-            part.pmi.pass_barrier(number, pairs)
+        case ["pass", number, pairs]:
+            part.pass_barrier(number, pairs)
 
 
 def _measure(part: Part, census: Census) -> None:
