@@ -128,6 +128,9 @@ def _read_jobspec(document: dict[str, Any], strict_v1: bool) -> Jobspec:
     dependencies = workflow.read_dependencies(listed, notes) if listed else ()
     has_retry = "retries" in system or "retry-on" in system or "retry-delay" in system
     retry = workflow.read_retry(system, notes) if has_retry else _NO_RETRY
+    grace = workflow.read_grace(system["grace"], notes) if "grace" in system else None
+    if not isinstance(get("unlimited", False), bool):
+        notes.cannot_honour(f"{_SYSTEM}/unlimited", "expected true or false")
     if document["version"] == 1:
         _check_version_1(system, tasks)
     nested = None
@@ -156,7 +159,7 @@ def _read_jobspec(document: dict[str, Any], strict_v1: bool) -> Jobspec:
         get("queue"),
         retry,
         get("preemptible-after"),
-        get("grace"),
+        grace,
         get("login-environment", False),
     )
     if strict_v1:

@@ -85,6 +85,13 @@ def read_retry(system: dict[str, Any], notes: Notes) -> Retry:
     return Retry(int(times), tuple(dict.fromkeys(causes)), delay)
 
 
+def read_grace(written: Any, notes: Notes) -> float | None:
+    if type(written) in (int, float) and 0 <= written <= limits.DURATION:
+        return float(written)
+    notes.cannot_honour(f"{_SYSTEM}/grace", "expected a number of seconds, such as 30")
+    return None
+
+
 def read_nesting(
     asked: object, tasks: tuple[Task, ...], notes: Notes
 ) -> tuple[Nested | None, tuple[Task, ...]]:

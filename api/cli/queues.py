@@ -52,7 +52,7 @@ def _row(queue: Json) -> tuple[object, ...]:
 
 def _settings(settings: Json) -> str:
     described = (
-        f"{name} {duration.describe(value) if name == 'duration' else value}"
+        f"{name} {duration.describe(value) if name in ('duration', 'grace') else value}"
         for name, value in settings.items()
     )
     return ", ".join(described) or "-"

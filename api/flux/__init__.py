@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from skerry.api.cli import guarded
+from skerry.api.cli._bystander import stand_by
 from skerry.api.text import say
 from skerry.jobspec.errors import SkerryError
 
@@ -62,4 +63,5 @@ def _dispatch(words: list[str]) -> int:
     parser = _Parser(prog=f"flux {name}")
     parser.set_defaults(url=None, usage_error=parser.error)
     run: Run = getattr(importlib.import_module(f"{__name__}.{module}"), function)(parser)
+    stand_by()
     return run(parser.parse_args(arguments))

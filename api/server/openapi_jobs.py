@@ -239,7 +239,9 @@ SCHEMAS: dict[str, Json] = {
             "requires": listed(value("ssd"), "Properties of its nodes", shown=False),
             "defaults": record({}, {"duration": value(3600.0)}),
             "limits": record(
-                {}, dict.fromkeys(("duration", "nodes", "cores", "gpus"), _AMOUNT), "Of one job"
+                {},
+                dict.fromkeys(("duration", "grace", "nodes", "cores", "gpus"), _AMOUNT),
+                "Of one job",
             ),
             "caps": CAPS,
             "waiting": _COUNT,

@@ -104,7 +104,7 @@ function queueTable(queues, chosen) {
   const rules = (amounts) =>
     joined(
       Object.entries(amounts).map(([name, most]) =>
-        name === "duration" ? span(most) : `${number(most)} ${name}`,
+        name === "duration" ? span(most) : `${(name === "grace" ? span : number)(most)} ${name}`,
       ),
       ", ",
     ) || "—";

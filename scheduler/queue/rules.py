@@ -65,7 +65,7 @@ class Rules(NamedTuple):
         return next((queue for queue in self.queues.values() if queue.is_default), None)
 
     def longest_grace(self, queue: str | None) -> float:
-        most = self.queues[queue].limits if queue in self.queues else Limits()
+        most = self.queues[queue].limits if queue and queue in self.queues else Limits()
         if most.grace < inf:
             return most.grace
         # A grace must not be a way round a short time limit.

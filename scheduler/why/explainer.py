@@ -22,7 +22,7 @@ class Explainer:
     def __init__(self, planner: Planner) -> None:
         self._planner = planner
         self.forecast = Forecast(planner)
-        self._reasons: dict[tuple[Request, float, bool], Reason] = {}
+        self._reasons: dict[tuple[Request, float, float, bool], Reason] = {}
         self._valid_for = (-1, 0)  # the planner's revision, and the second
 
     def why_never(self, request: Request) -> Reason | None:

@@ -58,11 +58,12 @@ def at_cap(breach: Breach) -> Reason:
 
 
 def out_of_time(job: Job, left: float) -> Reason:
+    grace = f" and its grace {duration.describe(job.terms.grace)}" if job.terms.grace else ""
     message = (
-        f"its time limit is {duration.describe(job.duration)}, but this allocation has "
+        f"its time limit is {duration.describe(job.duration)}{grace}, but this allocation has "
         f"{duration.describe(max(int(left), 0))} left; it waits for the next"
     )
-    return {"code": "no_time_left", **_numbers("duration", job.duration, left), "message": message}
+    return {"code": "no_time_left", **_numbers("duration", job.span, left), "message": message}
 
 
 def with_queue(reason: Reason, job: Job, planner: Planner) -> Reason:

@@ -129,3 +129,27 @@ def test_an_instance_hands_down_its_grace_and_its_queues_limit(daemon, skerry):
 
 def grace_of(daemon, job):
     return daemon.get(f"/v1/jobs/{job['id']}/jobspec").json()["attributes"]["system"]["grace"]
+
+
+@pytest.mark.parametrize("system", [{"grace": "20s"}, {"grace": -1}, {"unlimited": "yes"}])
+def test_a_jobspec_with_a_value_of_another_kind_is_refused(daemon, system):
+    jobspec = build(["true"])
+    jobspec["attributes"]["system"] |= system
+
+    refused = daemon.http.post("/v1/jobs", json=jobspec)
+
+    assert refused.status_code == 422
+    assert f"/attributes/system/{next(iter(system))}" in refused.text
+
+
+def test_a_warning_signal_is_called_useless_only_if_the_job_gets_no_limit(daemon, skerry):
+    def is_called_useless(*options):
+        said = skerry("submit", "--urgency", "hold", "--signal", "USR1", *options, "true").stderr
+        return "no time limit" in said
+
+    owner = daemon.submit(build(["sleep", "300"], nested=True))["id"]
+
+    for copies in [], ["--cc", "1-2"]:
+        assert is_called_useless("-t", "inf", *copies)
+        assert not is_called_useless(*copies)
+        assert not is_called_useless("--instance", owner, *copies)
