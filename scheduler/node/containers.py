@@ -99,7 +99,7 @@ class Containers:
             gpu_options=access.options,
             cpus=idset.encode(sorted(task["cpus"] or granted)) if self._real else "",
             memory=memory // len(plan["tasks"]) if self._real else 0,
-            oom_score=plan.get("bounds", {}).get("oom_score"),
+            oom_score=plan.get("bounds", {}).get("oom_score", 0),
             rlimits=plan.get("rlimits", []),
             umask=plan.get("umask", UMASK),
             group=launch.jobspec.shell.group,

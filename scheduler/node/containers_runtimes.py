@@ -32,7 +32,7 @@ class Box(NamedTuple):
     gpu_options: list[str]
     cpus: str  # empty: any
     memory: int  # bytes; 0: any
-    oom_score: int | None
+    oom_score: int  # see victims.py; 0: the runtime's own
     rlimits: list[tuple[str, int]]
     umask: int
     group: str | None
@@ -43,8 +43,7 @@ def docker(box: Box) -> list[str]:
     """Docker's engine starts the container as root, so it inherits nothing of the job's."""
     group, *others = _groups(box.uid, box.group)
     user = [f"--user={box.uid}:{group}", *(f"--group-add={other}" for other in others)]
-    score = [f"--oom-score-adj={box.oom_score}"] if (box.oom_score or 0) > 0 else []
-    return [*_common(box), *_limits(box), *score, *user]
+    return [*_common(box), *_limits(box), *user]
 
 
 def podman(box: Box) -> list[str]:
@@ -94,8 +93,17 @@ def _common(box: Box) -> list[str]:
             for name, soft in box.rlimits
             if name != "as"
         ),
+        *_oom_score(box),
         *box.gpu_options,
     ]
+
+
+def _oom_score(box: Box) -> list[str]:
+    """Not even Podman passes its own on. A runtime fails if it may not go as low as it is told."""
+    if box.oom_score <= 0:
+        return []
+    own = int(Path("/proc/self/oom_score_adj").read_text())
+    return [f"--oom-score-adj={min(max(own, 0) + box.oom_score, 1000)}"]
 
 
 def _limits(box: Box) -> list[str]:
