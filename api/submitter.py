@@ -40,9 +40,9 @@ def carry_over(jobspec: Json, options: Json | None = None) -> Json:
     options = shell_options() if options is None else options
     if not options:
         return jobspec
-    if "command" in jobspec:
-        return _filled(jobspec, (), options)
-    return _filled(jobspec, ("attributes", "system", "shell", "options"), options)
+    path = () if "command" in jobspec else ("attributes", "system", "shell", "options")
+    filled: Json = _filled(jobspec, path, options)
+    return filled
 
 
 def _filled(part: Any, path: tuple[str, ...], options: Json) -> Any:

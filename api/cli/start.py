@@ -1,9 +1,10 @@
 import argparse
 import math
 import os
+import resource
 from pathlib import Path
 
-from skerry.api.cli import _logging, _serve_options
+from skerry.api.cli import _logging, _serve_options, _slips
 from skerry.api.cli._arguments import TIME_LIMIT_HELP, parsed_by
 from skerry.api.server.settings import Settings
 from skerry.api.start.janitor import Janitor
@@ -62,6 +63,7 @@ def run(args: argparse.Namespace) -> int:
     request = Request(
         command or [os.environ.get("SHELL") or "/bin/sh"],
         dict(os.environ),
+        resource.getrlimit(resource.RLIMIT_NOFILE),
         Place() if args.alone else find_place(os.environ),
         Settings(**given),
         keeps_state="state" in given,
@@ -71,6 +73,8 @@ def run(args: argparse.Namespace) -> int:
         join_timeout=args.join_timeout,
         rendezvous=args.rendezvous,
     )
+    if request.place.rank == 0:
+        _slips.check_command(list(request.command))
     if request.place.pmi_fd is not None:
         os.set_inheritable(request.place.pmi_fd, False)
     if request.place.size > 1 and "join_token_file" in given:

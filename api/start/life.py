@@ -65,7 +65,7 @@ class Life:
         return False
 
     async def run(self, environ: Mapping[str, str], janitor: Janitor) -> int:
-        script = self._script = Script(self._request.command, environ)
+        script = self._script = Script(self._request.command, environ, self._request.open_files)
         janitor.note("group", script.group)
         either: list[asyncio.Future[Any]] = [script.ended, self.interrupted]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)

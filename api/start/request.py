@@ -17,6 +17,7 @@ OTHER_SIGNALS = signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP, *WARNING_SIGNALS
 class Request(NamedTuple):
     command: Sequence[str]
     environ: Mapping[str, str]  # as the launcher gave it
+    open_files: tuple[int, int]  # that limit likewise, which the instance raises for itself
     place: Place
     settings: Settings
     keeps_state: bool

@@ -3,12 +3,14 @@
 import asyncio
 import errno
 import os
+import resource
 import shutil
 import signal
 import subprocess
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from skerry.api.text import say
@@ -18,13 +20,15 @@ _LONGEST_SCRIPT = 1 << 20
 
 
 class Script:
-    def __init__(self, command: Sequence[str], environ: Mapping[str, str]) -> None:
+    def __init__(
+        self, command: Sequence[str], environ: Mapping[str, str], open_files: tuple[int, int]
+    ) -> None:
         self._loop = asyncio.get_running_loop()
         self.ended: asyncio.Future[int] = self._loop.create_future()  # with a shell's exit code
         self.group: int | None = None
         self._command = command
         try:
-            self._process = _spawn(command, environ)
+            self._process = _spawn(command, environ, open_files)
         except OSError as error:
             why, is_missing = error.strerror, isinstance(error, FileNotFoundError)
             if is_missing and shutil.which(command[0]):
@@ -83,15 +87,21 @@ class Script:
         self.send(signal.SIGCONT)
 
 
-def _spawn(command: Sequence[str], environ: Mapping[str, str]) -> subprocess.Popen[bytes]:
+def _spawn(
+    command: Sequence[str], environ: Mapping[str, str], open_files: tuple[int, int]
+) -> subprocess.Popen[bytes]:
+    restore = partial(resource.setrlimit, resource.RLIMIT_NOFILE, open_files)
     try:
         # Open files are passed on, as for `bash <(...)`; none of our own is inheritable.
-        return subprocess.Popen(command, env=environ, process_group=0, close_fds=False)
+        return subprocess.Popen(
+            command, env=environ, process_group=0, close_fds=False, preexec_fn=restore
+        )
     except OSError as error:
         if error.errno != errno.ENOEXEC:
             raise
     # As a shell does with a script that has no #! line.
-    return _spawn(["/bin/sh", shutil.which(command[0]) or command[0], *command[1:]], environ)
+    script = shutil.which(command[0]) or command[0]
+    return _spawn(["/bin/sh", script, *command[1:]], environ, open_files)
 
 
 def _is_under_job_control() -> bool:

@@ -48,13 +48,13 @@ def docker(box: Box) -> list[str]:
 
 def podman(box: Box) -> list[str]:
     # Its root is whoever starts it; any other user of the image could not reach the job's files.
-    options = [*_common(box), f"--umask={box.umask:04o}", "--http-proxy=false"]
+    options = [*_common(box), "--user=0:0", f"--umask={box.umask:04o}", "--http-proxy=false"]
     if box.uid == 0:
-        return [*options, f"--user=0:{_groups(0, box.group)[0]}", *_limits(box)]
+        return [*options, *_limits(box)]
     # Users are seldom given the cpuset controller, so the container stays in the job's cgroup, and
     # a hook pins it. Under cgroup v1 it always stays, and runc, the usual runtime, has no option.
     staying = ["--cgroups=disabled"] if _CGROUP_V2.exists() else []
-    return [*options, "--user=0:0", *staying, "--group-add=keep-groups"]
+    return [*options, *staying, "--group-add=keep-groups"]
 
 
 def apptainer(container: Container, box: Box) -> list[str]:

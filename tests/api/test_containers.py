@@ -86,6 +86,14 @@ def test_a_container_gets_the_jobs_variables_directories_and_input(daemon, tmp_p
     assert (cwd / "made").exists()
 
 
+def test_a_container_gets_the_umask_and_soft_limits(daemon, tmp_path):
+    script = "umask; ulimit -v; ulimit -f; ulimit -Sn; ulimit -Sn 100 && ulimit -Sn"
+    # The client could not work under these.
+    limits = {"as": 64 << 20, "fsize": 0, "nofile": 99, "nproc": 999}
+    seen = daemon.run(boxed(script, tmp_path, umask=0o27, rlimit=limits))
+    assert seen.split() == ["0027", "65536", "0", "99", "100"]
+
+
 def test_each_task_has_a_container_on_its_own_cpus(daemon, tmp_path):
     if daemon.resources()["totals"]["cores"]["total"] < 2:
         pytest.skip("needs 2 cores")

@@ -2,6 +2,7 @@
 
 import os
 import pwd
+import subprocess
 
 import pytest
 
@@ -100,3 +101,14 @@ def test_another_users_container_has_that_users_ids_and_none_of_the_daemons_sett
     assert values(task, "--user") == [f"{user.pw_uid}:{user.pw_gid}"]
     assert "no-new-privileges" in values(task, "--security-opt")
     assert (environment["HOME"], "DOCKER_AUTH_CONFIG" in environment) == (user.pw_dir, False)
+
+
+def test_dockers_container_gets_a_shell_only_to_set_what_docker_cannot(plan):
+    def inside(**options):
+        argv = plan("docker", 1, **options)["tasks"][0]["argv"]
+        return argv[argv.index("ubuntu") + 1 : -1]
+
+    assert inside(umask=0o22, rlimits=(("as", -1),)) == []
+    preamble = inside(umask=0o27, rlimits=(("as", 1 << 30),))
+    shown = subprocess.check_output([*preamble, "/bin/sh", "-c", "umask; ulimit -v"], text=True)
+    assert shown.split() == ["0027", "1048576"]

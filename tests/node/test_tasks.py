@@ -177,6 +177,19 @@ def test_limits_reach_the_task_and_leave_the_next_job_alone(node):
     assert node.run(job(line)).stdout.split() == before
 
 
+def test_a_submitters_limits_and_umask_cost_no_fork_and_leave_the_shepherd_as_it_was(node):
+    line = "echo $PPID; umask"
+    shepherd, usual = node.run(job(line)).stdout.split()
+    before = Path(f"/proc/{shepherd}/limits").read_text()
+    threads = int(Path("/proc/loadavg").read_text().split()[3].partition("/")[2])
+    limits = {"nofile": 256, "cpu": 3600, "as": 4 << 30, "fsize": 1, "nproc": threads + 2000}
+    for _ in range(5):  # The child of a starter may find that gone already.
+        outcome = node.run(job(line, rlimits=tuple(limits.items()), umask=0o77))
+        assert outcome.stdout.split() == [shepherd, "0077"]
+    assert node.run(job(line)).stdout.split() == [shepherd, usual]
+    assert Path(f"/proc/{shepherd}/limits").read_text() == before
+
+
 def test_a_limit_above_the_hard_one_is_a_note(node):
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     outcome = node.run(job("ulimit -Sn", rlimits=(("nofile", -1),)))

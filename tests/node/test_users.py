@@ -132,3 +132,16 @@ def test_a_user_cannot_leave_the_cgroup(confined):
         taskset -c 0-1023 grep Cpus_allowed_list /proc/self/status
     """
     assert confined.run(theirs(line)).stdout.split()[1] == str(CPUS[0])
+
+
+def test_a_job_takes_no_group_that_its_user_is_not_in(node):
+    outcome = node.run(theirs("id -g", group="root"))
+    assert outcome.stdout == f"{NOBODY.pw_gid}\n"
+    assert "may not take the group 'root'" in outcome.notes[0]
+
+
+def test_a_missing_tmpdir_is_made_as_the_user(node, public):
+    (public / "private").mkdir(0o700)
+    for name in "new", "private/new":
+        assert node.run(theirs("true", environment={"TMPDIR": str(public / name)})).status == 0
+    assert [(path, path.owner()) for path in public.rglob("new")] == [(public / "new", "nobody")]
