@@ -127,7 +127,7 @@ def test_a_task_that_ends_early_on_one_node_ends_the_others_after_the_exit_timeo
 
 def test_yaml_values_reach_the_job_as_written_and_a_refusal_harms_no_later_job(serve):
     daemon = serve()
-    ambiguous = daemon.http.post("/v1/jobs", content="command: [env]\nduration: 12:00:00\n")
+    ambiguous = daemon.http.post("/v1/jobs", content="command: [env]\nduration: 12:00\n")
     assert ambiguous.json()["errors"][0]["pointer"] == "/duration"
 
     text = "\ufeffcommand: [/usr/bin/env]\r\nduration: 1e3\r\nenvironment: {B: no}\r\n"
