@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from skerry.jobspec import jobid
+from skerry.jobspec import jobid, size
 from skerry.scheduler.job import HOLD_URGENCY, MAX_URGENCY, Dependency, Job, JobState, Result
 from skerry.scheduler.messages import JobChanged, LogEntry, RecordAttempt
 from skerry.scheduler.node.interface import Usage
@@ -166,7 +166,7 @@ def _end_attempt(job: Job, at: float) -> list[LogEntry]:
         entries.append(_entry(job, at, "free"))
     if job.result is None:
         job.result = Result.FAILED if job.status else Result.COMPLETED
-        job.reason = _exit_reason(job.status) if job.status else None
+        job.reason = _exit_reason(job, job.status) if job.status else None
     return entries
 
 
@@ -186,12 +186,21 @@ def exit_code(status: int) -> int:
     return 128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
 
 
-def _exit_reason(status: int) -> Reason:
+def _exit_reason(job: Job, status: int) -> Reason:
+    hint = _share_hint(job)
     if os.WIFSIGNALED(status):
         number = os.WTERMSIG(status)
-        message = f"a task was killed by signal {number} ({signal.strsignal(number)})"
+        message = f"a task was killed by signal {number} ({signal.strsignal(number)}){hint}"
         return {"code": "signal", "signal": number, "message": message}
-    return {"code": "exit", "message": f"a task exited with code {exit_code(status)}"}
+    return {"code": "exit", "message": f"a task exited with code {exit_code(status)}{hint}"}
+
+
+def _share_hint(job: Job) -> str:
+    """Only the task itself hears that CUDA has refused it memory."""
+    grants = job.allocation.grants if job.allocation else ()
+    if not (shares := [share for grant in grants for _, share in grant.gpu_shares]):
+        return ""
+    return f"; it may not take more GPU memory than its share of {size.describe(min(shares))}"
 
 
 def _priority(urgency: int) -> dict[str, int]:

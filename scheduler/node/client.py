@@ -123,10 +123,9 @@ class Client:
         if key in self.parts and not self.is_outdated:
             self._send(["warn", key, number])
 
-    def tell(self, key: PartKey, verb: str, *details: object) -> None:
-        """Sends what a shepherd of an older release would not know, if this one has the part."""
+    def kill(self, key: PartKey, kind: str, note: str) -> None:
         if key in self.parts and not self.is_outdated:
-            self._send([verb, key, *details])
+            self._send(["kill", key, kind, note])
 
     def forget(self, key: PartKey) -> None:
         if self.parts.pop(key, None):

@@ -23,7 +23,7 @@ from skerry.scheduler.node.accounts import account
 from skerry.scheduler.node.containers_gpus import gpu_access
 from skerry.scheduler.node.devices import devices_of
 from skerry.scheduler.node.interface import Launch
-from skerry.scheduler.node.mps_control import PIPE_VARIABLE
+from skerry.scheduler.node.mps_control import NO_MPS, PIPE_VARIABLE
 from skerry.scheduler.node.mps_gate import gate_of
 from skerry.scheduler.node.shepherd.limits import UMASK
 from skerry.scheduler.node.shepherd.protocol import Plan, TaskPlan
@@ -149,7 +149,7 @@ def _mounts(task: TaskPlan, plan: Plan, launch: Launch) -> list[str]:
     paths = [plan["cwd"], plan["tmpdir"], *launch.jobspec.shell.container.mounts]
     if launch.url.startswith("unix:"):  # its directory, since the next daemon makes a new socket
         paths.append(posixpath.dirname(launch.url.removeprefix("unix:")))
-    if PIPE_VARIABLE in task["variables"]:
+    if task["variables"].get(PIPE_VARIABLE, NO_MPS) != NO_MPS:
         paths.append(task["variables"][PIPE_VARIABLE])
     return sorted({"/" + posixpath.normpath(path).lstrip("/") for path in paths} - {"/"})
 

@@ -227,14 +227,9 @@ class LocalRunner:
     def kill(self, part: PartKey, kind: str, note: str) -> None:
         """Fails the part, with no grace. One that a shepherd of an older release has runs on."""
         for client in self._clients:
-            client.tell(part, "kill", kind, note)
+            client.kill(part, kind, note)
 
     @_once_open
-    def pause(self, part: PartKey, pids: list[int], seconds: float, note: str) -> None:
-        """Stops those of its processes for a while. The note becomes a warning of the job."""
-        for client in self._clients:
-            client.tell(part, "pause", pids, seconds, note)
-
     def forget(self, part: PartKey) -> None:
         for client in self._clients:
             client.forget(part)

@@ -1,6 +1,9 @@
 """GPU shares: tells each task its size, and caps it through NVIDIA's Multi-Process Service.
 
-There is a control daemon for each user and GPU. One server would make a second user wait for the
+By default a job gets servers of its own, which its shepherd starts. With `--mps`, a user's shares
+go through one server, so that their kernels overlap, and this module keeps its control daemon.
+
+There is one for each user and GPU. One server would make a second user wait for the
 first to finish, and would stay on GPUs that have been given out whole.
 
 The matcher keeps a GPU's shares within what one server takes. It does not see a share's tasks, nor
@@ -24,17 +27,24 @@ from skerry.scheduler.node import layout, mps_gate
 from skerry.scheduler.node.devices import Device, devices_of
 from skerry.scheduler.node.environment import set_defaults
 from skerry.scheduler.node.interface import Launch
-from skerry.scheduler.node.mps_control import PIPE_VARIABLE, PROGRAM, Control, MpsError
+from skerry.scheduler.node.mps_control import (
+    NO_MPS,
+    PIPE_VARIABLE,
+    PROGRAM,
+    Control,
+    MpsError,
+    search_paths,
+)
 from skerry.scheduler.node.shepherd.processes import boot_id
 from skerry.scheduler.node.shepherd.protocol import Plan, TaskPlan
 
 log = logging.getLogger(__name__)
 
 SIZE_VARIABLE = "SKERRY_GPU_MEMORY"
-NO_MPS = "/dev/null"  # as a pipe directory: nobody can listen below it
 _MEMORY_CAP = "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"
 _THREAD_CAP = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"
 _BESIDE_THE_POOL = 1 << 30  # bytes of a share for the CUDA context and the libraries
+_OWN_SERVER = 128 << 20  # bytes of a share for the job's own server, which took 66 MB on an H100
 _RECORD_VERSION = 1
 _SWEEP_EVERY = 2.0  # seconds; an idle server holds GPU memory
 _LONGEST_PARENT = 50  # bytes; a socket's whole path may have 107
@@ -55,6 +65,7 @@ class Mps:
         self._nvidia = [gpu for gpu in inventory.gpus if gpu.vendor == "nvidia"]
         self._enabled = enabled and is_real
         self._is_watched = is_real and bool(inventory.nvidia_driver)
+        self._program = shutil.which(PROGRAM) if self._is_watched else None
         self._keepers: dict[Control, asyncio.Task[None]] = {}
         self._leaving: dict[Control, asyncio.Task[None]] = {}
         self._saving = asyncio.Lock()
@@ -82,13 +93,14 @@ class Mps:
         grant, inventory = launch.allocation.grants[node], launch.hosts[node].inventory
         has_nvidia = any(gpu.vendor == "nvidia" for gpu in inventory.gpus)
         for environment in plan["environments"]:
-            if SIZE_VARIABLE in environment:  # submitted from a share, whose caps are not its own
-                for name in (SIZE_VARIABLE, PIPE_VARIABLE, _MEMORY_CAP, _THREAD_CAP):
-                    environment.pop(name, None)
-            if has_nvidia:
-                environment.setdefault(PIPE_VARIABLE, NO_MPS)
+            # One that was submitted from a share has caps that are not its own.
+            if environment.pop(SIZE_VARIABLE, None) and environment.pop(_MEMORY_CAP, None):
+                environment.pop(PIPE_VARIABLE, None)
+                environment.pop(_THREAD_CAP, None)
         if grant.gpu_shares:
             self._divide(plan, launch, node)
+        for task in plan["tasks"] if has_nvidia else ():
+            set_defaults(plan, task, {PIPE_VARIABLE: NO_MPS})
         if self._keepers or self._leaving:
             self._vacate(plan, layout.whole(grant).gpus, inventory)
 
@@ -101,7 +113,10 @@ class Mps:
         if not self._enabled:
             if not self._is_watched:
                 return {"enforced": False, "how": "only real NVIDIA GPUs are watched"}
-            return {"enforced": True, "how": "a job that takes more than its share is killed"}
+            how = "a job that takes more than its share is killed"
+            if self._program:
+                return {"enforced": True, "how": f"MPS caps each process, and {how}"}
+            return {"enforced": True, "how": f"{how}; a cap would need {PROGRAM} on PATH"}
         if failure := next((one.failure for one in self._keepers if one.failure), None):
             return {"enforced": False, "how": f"shares fail to start: {failure}"}
         return {"enforced": True, "how": "MPS caps each share's memory and threads"}
@@ -137,6 +152,7 @@ class Mps:
         parts = {gpu: size // users[gpu] for gpu, size in grant.gpu_shares if users[gpu]}
         for control in self._keepers:
             control.jobs.pop(launch.job, None)  # of an earlier attempt
+        clients: Counter[str] = Counter()  # of the job's own servers, by their GPUs
         for task, devices in zip(plan["tasks"], seen, strict=True):
             if not any(device.gpu.id in parts for device in devices):
                 continue
@@ -146,13 +162,16 @@ class Mps:
             }
             _tell_frameworks(plan, task, {one: sizes[one] for one in sizes if one.gpu.id in parts})
             nvidia = {one: size for one, size in sizes.items() if one.gpu.vendor == "nvidia"}
-            if self._enabled and any(one.gpu.id in parts for one in nvidia):
+            if not any(one.gpu.id in parts for one in nvidia):
+                continue
+            if self._enabled:
                 self._cap(task, launch, nvidia)
+            elif self._program and PIPE_VARIABLE not in plan["environments"][task["environment"]]:
+                room = {one: size - _OWN_SERVER for one, size in nvidia.items()}
+                _cap_alone(plan, task, room, self._program, clients)
 
     def _cap(self, task: TaskPlan, launch: Launch, sizes: dict[Device, int]) -> None:
         uuids = tuple(str(one.uuid) for one in sizes)
-        # By ordinal, since some drivers ignore a cap by UUID. The daemon has the same order.
-        caps = (f"{n}={max(1, size >> 20)}M" for n, size in enumerate(sizes.values()))
         # CUDA takes one percentage for all of a process's GPUs.
         percentage = max(100 * size // (_memory(one) or size or 1) for one, size in sizes.items())
         control = self._control(launch, sizes)
@@ -161,7 +180,7 @@ class Mps:
         task["variables"] |= {
             "CUDA_VISIBLE_DEVICES": ",".join(uuids),
             PIPE_VARIABLE: str(control.pipe),
-            _MEMORY_CAP: ",".join(caps),
+            _MEMORY_CAP: _memory_cap(sizes),
             _THREAD_CAP: str(min(100, max(1, percentage))),
         }
         # A client that finds no daemon runs uncapped, and says nothing.
@@ -249,6 +268,29 @@ class Mps:
         draft = self._record.with_suffix(".new")
         draft.write_text(text, "utf-8")
         draft.replace(self._record)
+
+
+def _cap_alone(
+    plan: Plan, task: TaskPlan, sizes: dict[Device, int], program: str, clients: Counter[str]
+) -> None:
+    """Makes the task a client of a server of the job's own, and counts it in `clients`."""
+    if any(one.slice or not one.uuid for one in sizes):
+        return
+    gpus = ",".join(str(one.uuid) for one in sizes)
+    clients[gpus] += 1
+    name = f"{list(clients).index(gpus)}-{(clients[gpus] - 1) // MPS_CLIENTS}"
+    directory = f"{plan['tmpdir']}/.mps-{name}"
+    own = plan.setdefault("mps", {"program": program, "environment": search_paths(), "servers": {}})
+    own["servers"][directory] = gpus
+    task["variables"] |= {PIPE_VARIABLE: directory, _MEMORY_CAP: _memory_cap(sizes)}
+    # A server numbers its GPUs from 0, and CUDA without one numbers all. UUIDs suit both.
+    if task["variables"]["CUDA_VISIBLE_DEVICES"] != ",".join(map(str, range(len(sizes)))):
+        task["variables"]["CUDA_VISIBLE_DEVICES"] = gpus
+
+
+def _memory_cap(sizes: Mapping[Device, int]) -> str:
+    """By ordinal, since some drivers ignore a cap by UUID. The server has the same order."""
+    return ",".join(f"{n}={max(1, size >> 20)}M" for n, size in enumerate(sizes.values()))
 
 
 def _tell_frameworks(plan: Plan, task: TaskPlan, sizes: Mapping[Device, int]) -> None:

@@ -27,12 +27,13 @@ from typing import Any
 
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.node.shepherd.libc import libc
+from skerry.scheduler.node.shepherd.mps import SHORT_NAME
 
 log = logging.getLogger(__name__)
 
 PROGRAM = "nvidia-cuda-mps-control"
 PIPE_VARIABLE = "CUDA_MPS_PIPE_DIRECTORY"
-SHORT_NAME = PROGRAM[:15]  # in /proc, where its servers have the same
+NO_MPS = "/dev/null"  # as a pipe directory: nobody can listen below it
 _PATIENCE = 8.0  # seconds; it may be busy starting a server
 _TRUSTED_FOR = 1.0  # seconds after an answer, so that a burst of launches asks once
 _CHECK_EVERY = 60.0  # each question adds to its log
@@ -184,8 +185,7 @@ class Control:
         self.directory.chmod(0o711)
 
     def _as_its_user(self) -> dict[str, Any]:
-        inherited = ("PATH", "LD_LIBRARY_PATH")
-        environment = {name: os.environ[name] for name in inherited if name in os.environ} | {
+        environment = search_paths() | {
             PIPE_VARIABLE: str(self.pipe),
             "CUDA_MPS_LOG_DIRECTORY": str(self.pipe),
             "CUDA_VISIBLE_DEVICES": ",".join(self.gpus),
@@ -200,6 +200,11 @@ class Control:
     def _destroy(self) -> None:
         _kill(self.sessions)
         shutil.rmtree(self.directory, ignore_errors=True)
+
+
+def search_paths() -> dict[str, str]:
+    """What a control daemon needs to find its server and the driver."""
+    return {name: os.environ[name] for name in ("PATH", "LD_LIBRARY_PATH") if name in os.environ}
 
 
 def _open_pidfd(pid: int) -> int:

@@ -11,13 +11,13 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Protocol
 
-from skerry.jobspec import idset
+from skerry.jobspec import idset, size
 from skerry.scheduler.discovery.inventory import Gpu, Inventory
 from skerry.scheduler.discovery.nvml import Report
 from skerry.scheduler.messages import GpuUsageMeasured
 from skerry.scheduler.node.interface import PartKey
 from skerry.scheduler.node.local import LocalRunner
-from skerry.scheduler.watch import health, shares, sight
+from skerry.scheduler.watch import health, sight
 from skerry.scheduler.watch.lookout import BlindError, Lookout
 from skerry.scheduler.watch.meter import Meter
 from skerry.scheduler.watch.tenants import Tenants
@@ -25,7 +25,6 @@ from skerry.scheduler.watch.tenants import Tenants
 log = logging.getLogger(__name__)
 
 _INTERVAL = 1.0  # seconds; the driver measures utilisation over about as long
-_SOON = 0.05
 _LONGEST_PAUSE = 30.0  # between tries at a driver that fails
 _STORE_EVERY = 30.0  # seconds of usage that a crash may lose
 _UNSEEN = "failures, other programs and usage go unnoticed"
@@ -178,7 +177,7 @@ class GpuWatch:
             self.tenants.identify({key.job: {p.pid for p in live[key].processes} for key in live})
         for meter in self._meters.values():
             meter.add(self.sight, self.tenants, self._looked_at)
-        self._enforce_shares()
+            self._hold_to_shares(meter)
         answered = {report["uuid"] for report in reports if "error" not in report}
         for uuid, gpu in self._gpus.items():
             if uuid in answered:
@@ -194,11 +193,11 @@ class GpuWatch:
     def _shared_gpus(self) -> set[str]:
         return {uuid for meter in self._meters.values() for uuid in meter.shares}
 
-    def _enforce_shares(self) -> None:
-        for uuid in self._shared_gpus() & self._gpus.keys():
-            gpu, meters = self._gpus[uuid], self._meters.values()
-            if shares.enforce(gpu, meters, self.tenants, self._runner, time.monotonic()):
-                asyncio.get_running_loop().call_later(_SOON, self._look_now.set)
+    def _hold_to_shares(self, meter: Meter) -> None:
+        """With no grace: until the memory is back, a neighbour may be refused its own."""
+        for uuid, share in meter.shares.items():
+            if (taken := self.tenants.memory_of(meter.job, uuid)) > share and uuid in self._gpus:
+                self._runner.kill(meter.part, "gpu-oom", _excess(taken, share, self._gpus[uuid]))
 
     def _check_health(self, reports: list[Report]) -> None:
         troubles = defaultdict(list)
@@ -248,3 +247,10 @@ class GpuWatch:
     def _store_usage(self) -> None:
         for meter in self._meters.values():
             self._owner.store_usage(meter.reading())
+
+
+def _excess(taken: int, share: int, gpu: Gpu) -> str:
+    return (
+        f"took {size.describe(taken)} of the memory of GPU {gpu.id}, which is "
+        f"{size.describe(taken - share)} more than its share of {size.describe(share)}"
+    )

@@ -18,7 +18,6 @@ class Meter:
         self.part, self.job = part, part.job
         self.shares = shares  # bytes, by GPU
         self.devices = whole.union(shares)
-        self.killed_at = 0.0  # for going over one
         self._whole = whole
         self._uses_mps = False  # whose server the driver books all the work to
         self._since = now

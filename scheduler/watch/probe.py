@@ -33,8 +33,7 @@ from skerry.scheduler.discovery.nvml_probe import (
 
 _RECOVERY_ACTION = 230  # a field that older versions of pynvml have no name for
 _XID_WAIT_MILLISECONDS = 1000
-_GLANCE_SECONDS = 0.002
-_REST_PER_GLANCE = 50  # A slow driver is asked less often.
+_GLANCE_SECONDS = 0.02
 _GROWTH = 64 << 20  # bytes; less waits for the next look
 _SAMPLE_MICROSECONDS = 900_000  # The driver may have taken no sample in a shorter time.
 
@@ -197,10 +196,9 @@ class _Probe:
         while self._has_looked.wait():
             self._has_looked.clear()
             while self._shared:
-                began = time.thread_time()
                 if grown := [gpu.uuid for gpu in self._shared if gpu.has_grown()]:
                     self._say({"grown": grown})
-                time.sleep(max(_GLANCE_SECONDS, _REST_PER_GLANCE * (time.thread_time() - began)))
+                time.sleep(_GLANCE_SECONDS)
 
     def _hear_xids(self) -> None:
         while True:

@@ -14,7 +14,7 @@ from math import inf
 from pathlib import Path
 
 from skerry.scheduler.discovery.host import children, text
-from skerry.scheduler.node import mps_control
+from skerry.scheduler.node.shepherd import mps
 from skerry.scheduler.watch.sight import Device, GpuProcess, Sight
 
 LINGER = 2.0  # seconds for which the driver may still list a process that has ended
@@ -106,6 +106,7 @@ class Tenants:
             owner = owners.get(pid)
             if owner in self._holders[device]:
                 sighting.owner, sighting.suspects = owner, {owner}
+                sighting.is_mps_server = False  # One that serves this job alone works for it.
             elif owner is not None and _is_same_to_the_driver(pid):
                 sighting.owner, sighting.suspects = owner, set()
             elif sighting.suspects <= pids.keys():
@@ -113,12 +114,10 @@ class Tenants:
                 if sighting.tries >= _TRIES and sighting.is_beside_us:
                     sighting.suspects.clear()
 
-    def memory_on(self, device: str) -> dict[int | None, dict[int, int]]:
-        """Bytes by job, then pid. A job may be killed for them, so suspicion does not count."""
-        memory: dict[int | None, dict[int, int]] = defaultdict(dict)
-        for pid, each in self.sightings.get(device, {}).items():
-            memory[each.owner][pid] = each.process.memory or 0
-        return memory
+    def memory_of(self, job: int, device: str) -> int:
+        """What is certainly the job's. It may be killed for it, so suspicion does not count."""
+        seen = self.sightings.get(device, {}).values()
+        return sum(each.process.memory or 0 for each in seen if each.owner == job)
 
     def why_busy(self, devices: Collection[str], looked_at: float) -> str | None:
         """It goes into a listing that may be open to anyone, so it names no job."""
@@ -146,7 +145,7 @@ class Tenants:
 
 def _is_idle_mps_server(sighting: Sighting, device: Device) -> bool:
     """Anyone's. Its clients are listed beside it, and are judged like any other process."""
-    if sighting.name != mps_control.SHORT_NAME or sighting.owner is not None:
+    if sighting.name != mps.SHORT_NAME or sighting.owner is not None:
         return False
     is_light = (sighting.process.memory or 0) < _MOST_FOR_AN_IDLE_MPS_SERVER
     # In exclusive-process mode it shuts out every job that is not its client.

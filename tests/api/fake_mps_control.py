@@ -1,6 +1,6 @@
 """A stand-in for nvidia-cuda-mps-control: with -f a daemon and its server, else a client.
 
-It fails to start while a file named "broken" lies beside it.
+It fails to start while a file named "broken" lies beside it, and its server with "serverless".
 """
 
 import os
@@ -13,7 +13,10 @@ address = f"{os.environ['CUDA_MPS_PIPE_DIRECTORY']}/control"
 with socket.socket(socket.AF_UNIX) as endpoint:
     if sys.argv[1:] != ["-f"]:
         endpoint.connect(address)
-        print(endpoint.recv(64).decode())
+        answer = endpoint.recv(64).decode()
+        if "server" in input():
+            answer = "" if Path(sys.argv[0]).with_name("serverless").exists() else "ACTIVE"
+        print(answer)
         sys.exit()
     if Path(sys.argv[0]).with_name("broken").exists():
         sys.exit("no GPU answers")

@@ -32,6 +32,10 @@ def driver(tmp_path):
     source = Path(__file__).with_name("fake_mps_control.py").read_text()
     (tmp_path / mps.PROGRAM).write_text(f"#!{sys.executable} -IS\n{source}")
     (tmp_path / mps.PROGRAM).chmod(0o755)
+    (tmp_path / "nvidia-smi").write_text(
+        "#!/bin/sh\ntest -e ${0%/*}/pascal && echo 6.0 || echo 9.0\n"
+    )
+    (tmp_path / "nvidia-smi").chmod(0o755)
     driver.environ["PATH"] = f"{tmp_path}:{os.environ['PATH']}"
     return driver
 
@@ -46,17 +50,63 @@ def running_share(daemon):
     return job
 
 
-def test_without_mps_no_job_can_reach_an_mps_daemon(serve, driver):
+def test_by_default_a_share_is_capped_by_a_server_of_its_own_and_other_jobs_reach_none(
+    serve, driver
+):
     daemon = serve(env=driver.environ)
 
-    share = environment_of(daemon, gpu_memory="8GB")
-    whole = environment_of(daemon, gpus=1, environment=share | {MEMORY_CAP: "0=1M"})
-    own_choice = environment_of(daemon, gpus=1, environment={PIPE: "/run/mine"})
+    plain = environment_of(daemon)
+    share = environment_of(daemon, gpu_memory="8GB", environment=plain)
+    whole = environment_of(daemon, gpus=1, environment=share)
+    own_choice = environment_of(daemon, gpu_memory="8GB", environment={PIPE: "/run/mine"})
 
-    assert share["SKERRY_GPU_MEMORY"] == str(8 << 30)
-    assert (share[PIPE], whole[PIPE], own_choice[PIPE]) == ("/dev/null", "/dev/null", "/run/mine")
-    assert not {MEMORY_CAP, THREAD_CAP} & share.keys()
+    assert (share["SKERRY_GPU_MEMORY"], share[MEMORY_CAP]) == (str(8 << 30), "0=8064M")
+    assert Path(share[PIPE]).parent == Path(share["SKERRY_JOB_TMPDIR"])
+    assert (share["CUDA_VISIBLE_DEVICES"], share.get(THREAD_CAP)) == ("0", None)
+    assert (plain[PIPE], whole[PIPE], own_choice[PIPE]) == ("/dev/null", "/dev/null", "/run/mine")
     assert not {MEMORY_CAP, "SKERRY_GPU_MEMORY"} & whole.keys()
+    assert "MPS caps each process" in daemon.cli("resources").stdout
+
+
+def test_a_jobs_own_server_outlives_the_daemon_and_the_tasks_but_not_the_job(serve, driver):
+    driver.set([gpu(0), gpu(1, memory=160 << 30)])
+    daemon = serve("--containment", "off", env=driver.environ)
+    save = f"sleep 0.3; echo ping | {mps.PROGRAM}; exit"
+    script = f"trap '{save}' TERM; echo $CUDA_VISIBLE_DEVICES; sleep 600 & wait"
+    environment = {"PATH": driver.environ["PATH"]}
+    job = daemon.submit(shell(script, gpu_memory="100GB", environment=environment, grace=600))
+    eventually(lambda: daemon.stdout(job))
+    daemon.restart(kill=True)
+    listed = daemon.get(f"/v1/jobs/{job['id']}/processes").json()["processes"]
+    servers = [one["pid"] for one in listed if one["command"] == "nvidia-cuda-mps"]
+
+    daemon.cancel(job)
+
+    assert daemon.wait(job)["warnings"] == []
+    assert daemon.stdout(job).split() == [gpu(1).uuid, "100.0"]
+    assert len(servers) == 2 and not any(Path(f"/proc/{pid}").exists() for pid in servers)
+
+
+def test_where_mps_does_not_work_a_share_runs_without_it_and_says_so(serve, driver, tmp_path):
+    daemon = serve(env=driver.environ)
+    causes = {"broken": "control daemon did not", "serverless": "server did not", "pascal": "Volta"}
+    for flaw, cause in causes.items():
+        (tmp_path / flaw).touch()
+        ask = f"! echo ping | {tmp_path / mps.PROGRAM}"
+
+        job = daemon.wait(daemon.submit(shell(ask, gpu_memory="1GB")))
+
+        assert job["result"] == "COMPLETED"
+        assert "not capped" in job["warnings"][0] and cause in job["warnings"][0]
+        (tmp_path / flaw).unlink()
+
+
+def test_a_share_that_fails_is_told_its_size(serve, driver):
+    daemon = serve(env=driver.environ)
+
+    reason = daemon.wait(daemon.submit(shell("exit 1", gpu_memory="5GB")))["reason"]
+
+    assert reason["message"].endswith("it may not take more GPU memory than its share of 5 GB")
 
 
 def test_frameworks_are_told_their_share_unless_the_user_has_said(serve, driver):
@@ -177,8 +227,9 @@ def test_a_share_waits_for_a_place_at_the_mps_server(serve, tmp_path):
     assert daemon.wait(waiting)["result"] == "COMPLETED"
 
 
-def test_tasks_beyond_what_one_mps_server_takes_get_another(serve, driver):
-    daemon = serve("--mps", env=driver.environ)
+@pytest.mark.parametrize("mode", ["--mps", "--no-mps"])
+def test_tasks_beyond_what_one_mps_server_takes_get_another(serve, driver, mode):
+    daemon = serve(mode, env=driver.environ)
     share = {"type": "gpu-memory", "count": 50, "unit": "GB"}
     jobspec = {
         "version": 1,

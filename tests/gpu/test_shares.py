@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -14,6 +15,7 @@ import pytest
 
 from skerry.scheduler.node.mps_control import PIPE_VARIABLE, Control
 from tests import mps, needs
+from tests.api.shapes import shell
 from tests.daemon import eventually
 from tests.gpu.test_real_gpu import ENVIRONMENT, first_gpu  # noqa: F401
 
@@ -74,6 +76,7 @@ def assert_capped(daemon):
 
 
 def test_the_share_that_takes_the_gpu_fails_and_its_neighbours_live(on_gpu, tmp_path):
+    needs.program(mps.PROGRAM)
     daemon, release = on_gpu(), tmp_path / "release"
     memory = daemon.resources()["nodes"][0]["gpus"][0]["memory"] >> 20
     before = daemon.submit(holding(WITHIN, release))
@@ -85,11 +88,39 @@ def test_the_share_that_takes_the_gpu_fails_and_its_neighbours_live(on_gpu, tmp_
     ended = daemon.wait(greedy)
     print(ended["reason"], stderr(daemon, greedy))
     assert ended["result"] == "FAILED"
-    # Unless its neighbour was first, and left too little.
-    assert ended["reason"]["code"] == "gpu_oom" or OUT_OF_MEMORY in stderr(daemon, greedy)
+    assert "its share of 2 GB" in ended["reason"]["message"]
+    assert OUT_OF_MEMORY in stderr(daemon, greedy)
     assert report_of(daemon, beside)["result"] == DOUBLED
     release.touch()
     assert [daemon.wait(job)["result"] for job in (before, beside)] == ["COMPLETED", "COMPLETED"]
+
+
+@pytest.mark.parametrize("how", ["two processes", "without MPS"])
+def test_a_share_that_gets_round_its_cap_is_killed(on_gpu, tmp_path, how):
+    daemon, never = on_gpu(), tmp_path / "never"
+    hold = shlex.join([*PROGRAM, str(WITHIN if how == "two processes" else BEYOND), str(never)])
+    script = f"{hold} & {hold}" if how == "two processes" else f"{PIPE_VARIABLE}=/dev/null {hold}"
+
+    job = daemon.wait(daemon.submit(shell(script, gpu_memory="2GB", environment=ENVIRONMENT)))
+
+    print(job["reason"]["message"])
+    assert job["reason"]["code"] == "gpu_oom"
+
+
+def test_a_canceled_share_can_still_use_its_gpu(on_gpu, tmp_path):
+    daemon, release = on_gpu(), tmp_path / "release"
+    hold = shlex.join([*PROGRAM, str(WITHIN), str(release)])
+    script = f"trap '' TERM; {hold} && echo saved"
+    job = daemon.submit(shell(script, gpu_memory="2GB", environment=ENVIRONMENT))
+    report_of(daemon, job)
+    daemon.restart(kill=True)
+
+    daemon.cancel(job)
+    time.sleep(1)  # for which a server that had been signalled might go on serving
+    release.touch()
+
+    assert daemon.wait(job)["warnings"] == []
+    assert daemon.stdout(job).endswith("saved\n"), stderr(daemon, job)
 
 
 def test_jax_stays_within_its_share(on_gpu):

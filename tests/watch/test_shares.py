@@ -3,7 +3,6 @@
 import os
 import signal
 import subprocess
-from pathlib import Path
 
 from tests.api.shapes import shell
 from tests.daemon import eventually
@@ -30,31 +29,6 @@ def test_the_share_that_takes_too_much_fails_with_the_numbers_and_its_neighbour_
     node.change(0, processes=[FakeProcess(honest["pid"], 40 * GIB)])
     node.live(honest)
     assert node.end(honest)["result"] == "CANCELED"
-
-
-def is_stopped(pid):
-    return "(stopped)" in Path(f"/proc/{pid}/status").read_text()
-
-
-def test_a_neighbour_is_paused_only_if_its_memory_is_missing_and_needs_no_daemon_to_go_on(node):
-    honest = node.hold(gpu_memory="40GB")
-    within = FakeProcess(honest["pid"], GIB)
-    harmless = node.hold(gpu_memory="5GB")
-    node.change(0, processes=[within, FakeProcess(harmless["pid"], 6 * GIB)])
-    assert node.wait(harmless)["reason"]["code"] == "gpu_oom"
-    assert node.job(honest)["warnings"] == []
-
-    greedy = node.hold(gpu_memory="5GB")
-    node.change(0, processes=[within, FakeProcess(greedy["pid"], 72 * GIB)])
-    eventually(lambda: is_stopped(honest["pid"]))
-    node.stop()
-
-    eventually(lambda: not is_stopped(honest["pid"]))
-    node.change(0, processes=[within])
-    node.start()
-    (warning,) = eventually(lambda: node.job(honest)["warnings"])
-    assert "paused until a job that had taken more than its share of GPU 0" in warning
-    assert node.job(honest)["state"] == "RUN"
 
 
 def test_a_process_that_an_engine_runs_for_the_job_counts(tmp_path):

@@ -13,7 +13,7 @@ import time
 from functools import partial
 from typing import Protocol
 
-from . import deadlines, health, limits, pmi, postscript, signalling, spawn, starter, tmpdir
+from . import deadlines, health, limits, mps, pmi, postscript, signalling, spawn, starter, tmpdir
 from .aftermath import COMMAND_SECONDS, Aftermath, Command, command_in
 from .alarms import Alarms
 from .carrier import Carrier
@@ -21,11 +21,11 @@ from .cgroups import Cgroups
 from .failure import as_event
 from .forking import Mailbox
 from .group import Group
-from .lease import Deadline, Freezer, Leash
+from .lease import Deadline, Leash
 from .mounts import Mounts
 from .outcome import Outcome
 from .outflow import FLUSH_SECONDS, Outflow
-from .processes import Exit, Process, describe, look_up, now
+from .processes import Exit, Process, describe, now
 from .protocol import FROZEN, NODE_LOST, NODE_UNFIT, Key, Message, Plan
 from .relay import Dropped
 from .streams import Streams
@@ -76,7 +76,6 @@ class Part:
         self._plan: Plan
         self.descriptors = 0  # of the budget
         self.leash: Leash | None = None
-        self._pauser: Freezer | None = None
         self.group: Group | None = None
         self.meter = Meter()
         self._outflow = Outflow(owner.carrier)
@@ -242,13 +241,6 @@ class Part:
         if self.leash and self.is_frozen:
             self.alarms.put_off(self.leash.let_go())
 
-    def pause(self, pids: list[int], seconds: float, note: str) -> None:
-        if self.working and not self.stop_signal:
-            self._pauser = self._pauser or Freezer()
-            self._pauser.freeze(list(filter(None, map(look_up, pids))))
-            self.alarms.set(self._pauser.thaw, seconds)
-            self._warn(note)
-
     def _dismiss_minder(self, leash: Leash) -> None:
         if pid := leash.dismiss_minder():
             self._owner.unwatch(pid)
@@ -388,8 +380,12 @@ class Part:
         if not members and not self.working:
             self._finish()
             return
+        # Without its MPS server, a task that is asked to stop could not save what is on the GPU.
+        others = [one for one in members if one.name != mps.SHORT_NAME]
+        if not (others or self.working):
+            self.stop_signal = signal.SIGKILL
         if self.stop_signal == signal.SIGKILL or self._signal_due or not self.working:
-            self._signal(members)
+            self._signal(members if self.stop_signal == signal.SIGKILL else others)
         if self.stop_signal == signal.SIGKILL or not self.working:
             self.alarms.set(self._look_again, _POLL)
         if not (self.stop_signal or self.working or self.stop in self.alarms):

@@ -13,7 +13,6 @@
               ["stop", key, signal, least grace]
               ["warn", key, signal]              for those of its processes that listen for it
               ["kill", key, type, note]          it fails, and gets no grace
-              ["pause", key, pids, seconds, note]
               ["disown", key]                    no lease will hold for it
               ["give up"]                        on the cleanup commands that fail
               ["check", until]                   nothing starts later, unless another comes
@@ -91,6 +90,12 @@ class PmiPlan(TypedDict):
     mapping: str  # PMI_process_mapping; empty if it is too long
 
 
+class MpsPlan(TypedDict):
+    program: str  # the control daemon
+    environment: dict[str, str]  # its own
+    servers: dict[str, str]  # the UUIDs of each one's GPUs, by its pipe directory
+
+
 class Plan(TypedDict):
     tasks: list[TaskPlan]
     environments: list[dict[str, str]]
@@ -118,6 +123,7 @@ class Plan(TypedDict):
     # that the instance's jobs still have its files and its background processes.
     has_instance: NotRequired[bool]
     pmi: NotRequired[PmiPlan]
+    mps: NotRequired[MpsPlan]
     lease: NotRequired[bool]  # It runs only while the node's lease does.
     # Runs as a task would once the tasks are gone, however they ended. The part waits until it
     # succeeds, and until it has been tried signals only its tasks.

@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable
 from functools import lru_cache
 
-from . import libc, limits, places, tmpdir
+from . import libc, limits, mps, places, tmpdir
 from .failure import LaunchError, unusable_cpus
 from .processes import now
 from .protocol import Message, Plan
@@ -53,6 +53,8 @@ def start_each(
     pinned = {cpu for task in tasks for cpu in task["cpus"] or ()}
     if pinned:
         _pin(pinned)
+    if "mps" in plan and (why := mps.start(plan["mps"])):
+        tell(["note", f"its share of a GPU is watched, but not capped, for want of MPS: {why}"])
     for task, streams in zip(tasks, descriptors, strict=True):
         if task["cpus"] and pinned != set(task["cpus"]):
             pinned = set(task["cpus"])

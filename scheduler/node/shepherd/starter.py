@@ -23,7 +23,7 @@ from .streams import Streams
 
 
 def is_quick(plan: Plan, mounts: Mounts) -> bool:
-    if "files" in plan or "user" in plan or "group" in plan or len(plan["tasks"]) > FEW_TASKS:
+    if plan.keys() & {"files", "user", "group", "mps"} or len(plan["tasks"]) > FEW_TASKS:
         return False
     cwd = plan["cwd"]
     named = (each.get(name) for each in plan["environments"] for name in places.VARIABLES)

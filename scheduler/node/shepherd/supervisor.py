@@ -96,7 +96,7 @@ class Supervisor:
                     self._launch(tuple(key), plan)
             case ["forget", key]:
                 self._forget(tuple(key))
-            case ["stop" | "warn" | "kill" | "pause" | "disown" | "pass" as verb, key, *details]:
+            case ["stop" | "warn" | "kill" | "disown" | "pass" as verb, key, *details]:
                 if part := self.parts.get(tuple(key)):
                     _obey_for(part, [verb, *details])
             case ["adopt", key, plan]:
@@ -456,8 +456,6 @@ def _obey_for(part: Part, message: Message) -> None:
         case ["kill", kind, note]:
             part.fail(kind, note)
             part.kill()
-        case ["pause", pids, seconds, note]:
-            part.pause(pids, seconds, note)
         case ["disown"] if part.leash:
             part.kill()
         case ["pass", number, pairs]:
