@@ -74,6 +74,8 @@ class Containers:
         _spare_the_client(plan, runtime, launch.uid)
         names = [box.name for box in boxes]
         plan["cleanup"] = control.removal(runtime, program, names, plan["tmpdir"])
+        if runtime == "docker":
+            plan["probe"] = control.docker_probe(program)
         if runtime == "docker" or launch.uid == 0:  # a user's options need a local Podman
             plan["pause"], plan["unpause"] = control.pausing(runtime, program, names)
 

@@ -1,4 +1,4 @@
-"""The commands that remove, pause and pin the containers of Docker and Podman.
+"""The commands that probe for, remove, pause and pin the containers of Docker and Podman.
 
 They are shell scripts, since they run as the job's user, who may be unable to run our Python.
 Whatever varies is an argument.
@@ -40,6 +40,14 @@ ids=$("$program" ps --quiet --filter=status="$from" "$@") || exit
 [ "$verb" = pause ] && set -- --filter=status=created "$@"
 ids=$("$program" ps --all --quiet --filter=status="$from" "$@") && [ -z "$ids" ]
 """
+# Any other error is left for the job's own client to meet, and to show.
+_PROBE = """
+said=$(timeout --kill-after=1 20 "$1" version 2>&1 > /dev/null)
+case $?:$said in
+    0:* | *"ermission denied"*) ;;
+    124:* | *onnect*) echo "Docker's engine does not answer" ;;
+esac
+"""
 # An OCI hook reads the container's state, with its pid, as JSON.
 _PIN = """
 pid=$(sed -n 's/.*"pid": *\\([0-9][0-9]*\\).*/\\1/p')
@@ -49,6 +57,10 @@ exec "$1" --all-tasks --pid --cpu-list "$2" "$pid" > /dev/null
 
 def id_file(tmpdir: str, rank: int) -> str:
     return f"{tmpdir}/{_ID_PREFIX}{rank}"
+
+
+def docker_probe(program: str) -> list[str]:
+    return _script(_PROBE, program)
 
 
 def removal(runtime: str, program: str, names: list[str], tmpdir: str) -> list[str]:

@@ -200,7 +200,27 @@ def test_a_root_daemon_runs_the_client_and_the_removal_as_the_jobs_user(serve):
         job = daemon.wait(daemon.http.post("/v1/jobs", json=jobspec, headers=theirs).json())
 
         assert job["result"] == "COMPLETED", job
-        assert Path(public, "log").read_text() == "run nobody none\nrm nobody none\n"
+        assert Path(public, "log").read_text().splitlines() == [
+            f"{verb} nobody none" for verb in ("version", "run", "rm")
+        ]
+
+
+def test_a_job_waits_for_dockers_engine_and_its_node_runs_other_jobs(serve, tmp_path, short_path):
+    needs.program("docker")
+    engine = short_path / "s"
+    daemon = serve(env={"DOCKER_HOST": f"unix://{engine}", "DOCKER_CONFIG": str(tmp_path)})
+    job = daemon.submit(boxed(":", tmp_path, {"runtime": "docker"}, nodes=1))
+
+    def pause():
+        reason = daemon.job(job)["reason"] or {}
+        return reason.get("code") == "retry_delay" and reason
+
+    assert "Docker's engine does not answer" in eventually(pause)["message"]
+    assert daemon.run({"command": ["echo", "plain"]}) == "plain\n"
+    assert "no job starts" not in daemon.log
+    with runtimes.docker_engine(engine) as requests:
+        daemon.wait(job)
+    assert [path for method, path, _ in requests if method == "POST" and "/create" in path]
 
 
 def test_dockers_client_asks_for_the_jobs_gpus_by_uuid_and_for_removal(serve, tmp_path, short_path):

@@ -11,6 +11,7 @@ import pytest
 
 from skerry.scheduler.node.shepherd import health, hierarchies
 from tests import needs
+from tests.api.runtimes import docker_engine
 from tests.api.shapes import SLEEP, on_one_node, shell
 from tests.daemon import GPU_NODE, Daemon, eventually
 from tests.disks import fill, small_disk
@@ -150,11 +151,11 @@ def with_file(name, size=1, **system):
     return on_one_node(1, command=["true"], files={name: file}, **system)
 
 
-def test_a_job_whose_own_files_do_not_fit_fails_alone_and_keeps_nothing(tmp_path):
+def test_a_job_whose_own_files_do_not_fit_fails_alone_and_keeps_nothing(tmp_path, short_path):
     needs.program("docker")
     with small_disk(tmp_path / "disk", "size=256k,nr_inodes=64") as disk:
-        env = {"TMPDIR": str(disk), "DOCKER_HOST": f"unix://{tmp_path}/none"}
-        with Daemon(tmp_path, REHEARSE, env) as daemon:
+        env = {"TMPDIR": str(disk), "DOCKER_HOST": f"unix://{short_path}/s"}
+        with docker_engine(short_path / "s"), Daemon(tmp_path, REHEARSE, env) as daemon:
             in_docker = {"options": {"container": {"image": "image", "runtime": "docker"}}}
             for jobspec, attempts in [
                 (with_file("big", 500_000), 1),

@@ -51,13 +51,21 @@ def test_a_users_containers_are_pinned_though_the_runtime_widens_them(node, monk
     assert sorted(outcome.stdout.splitlines()) == [f"0 {CPUS[1]}", f"1 {CPUS[0]}"], outcome
 
 
-def test_a_job_whose_engine_is_down_fails_and_keeps_nothing(node, monkeypatch, short_path):
-    needs.program("docker")
-    monkeypatch.setenv("DOCKER_HOST", f"unix://{short_path}/none")
-    node.open(amendments=[Containers(real=False).amend])
-    outcome = node.run(job("true", container=Container("image", runtime="docker")))
-    assert outcome.status and not outcome.notes
-    assert "onnect" in outcome.stderr
+def test_a_job_whose_user_may_not_use_the_engine_fails_and_keeps_nothing(node, monkeypatch):
+    needs.root()
+    docker = needs.program("docker")
+    monkeypatch.setattr(tempfile, "tempdir", "/tmp")
+    with tempfile.TemporaryDirectory(dir="/tmp") as public, runtimes.docker_engine(f"{public}/s"):
+        Path(public).chmod(0o755)
+        Path(public, "s").chmod(0o600)
+        Path(public, "docker").touch(0o755)
+        Path(public, "docker").write_text(f'#!/bin/sh\nexec {docker} -H unix://{public}/s "$@"\n')
+        monkeypatch.setenv("PATH", f"{public}:/usr/bin:/bin")
+        node.open(amendments=[Containers(real=False).amend])
+        launch = job("true", container=Container("image", runtime="docker"))
+        outcome = node.run(launch._replace(uid=NOBODY, url="http://nowhere"))
+    assert outcome.status and not outcome.failure and not outcome.notes
+    assert "permission denied" in outcome.stderr
 
 
 def test_nor_does_one_whose_starter_is_killed_as_it_unpacks(node, monkeypatch, tmp_path):
@@ -67,6 +75,7 @@ def test_nor_does_one_whose_starter_is_killed_as_it_unpacks(node, monkeypatch, t
 
     def slow_down(plan, *_):
         plan["files"] = [("slow", stat.S_IFDIR | 0o700, "", None)] * 100_000 + plan["files"]
+        del plan["probe"]
         begun.append(Path(plan["tmpdir"], "slow"))
 
     node.open(amendments=[Containers(real=False).amend, slow_down])

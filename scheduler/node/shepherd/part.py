@@ -197,9 +197,10 @@ class Part:
                     self._outcome.note(note)
                 case ["dropped", *dropped]:
                     self._on_drop(Dropped(*dropped))
+                case ["lacks", note]:  # It can run other jobs, and so stays up.
+                    self.fail(NODE_UNFIT, note)
                 case ["failed", note, status, bad_cpus, code]:
-                    if why := self._nodes_fault(code, by_starter):
-                        self._owner.health.fall_ill(why)
+                    why = self._blame_node(code, by_starter)
                     if why or bad_cpus:
                         self.fail(NODE_UNFIT, why or note, signal.SIGKILL, bad_cpus)
                     else:
@@ -210,8 +211,8 @@ class Part:
         if not self.working:
             self._owner.inspect_soon(self)
 
-    def _nodes_fault(self, code: int | None, by_starter: bool) -> str | None:
-        """What is wrong with the node, if a launch that failed with that errno is its fault."""
+    def _blame_node(self, code: int | None, by_starter: bool) -> str | None:
+        """If a launch that failed with that errno is the node's fault, it falls ill. Says why."""
         others = (one for one in self._owner.parts.values() if one is not self)
         has_exhausted_it = len(self.tasks) >= health.TRIAL_FORKS and (
             self.key[1] >= _LAST_CHANCE or not any(one.has_processes for one in others)
@@ -221,9 +222,12 @@ class Part:
         is_limited = bool(
             "user" in self._plan or self._has_harsh_limits or (self.group and self.group.is_limited)
         )
-        return self._owner.health.blame(
+        why = self._owner.health.blame(
             self.key[0], self._plan, code, by_starter=by_starter, is_limited=is_limited
         )
+        if why:
+            self._owner.health.fall_ill(why)
+        return why
 
     def _tie(self, task: int) -> None:
         if self.leash:

@@ -125,6 +125,8 @@ class Plan(TypedDict):
     pmi: NotRequired[PmiPlan]
     mps: NotRequired[MpsPlan]
     lease: NotRequired[bool]  # It runs only while the node's lease does.
+    # Runs as a task would before any does. If it prints anything, that is what the node lacks.
+    probe: NotRequired[list[str]]
     # Runs as a task would once the tasks are gone, however they ended. The part waits until it
     # succeeds, and until it has been tried signals only its tasks.
     cleanup: NotRequired[list[str]]

@@ -6,6 +6,7 @@ may block as long as it likes. When the starter exits, its tasks become the shep
 
 import os
 import resource
+import subprocess
 from functools import lru_cache
 from itertools import takewhile
 from pathlib import Path
@@ -133,6 +134,9 @@ def fork_starter(
                 note = f"it may not take the group {name!r} here, so its files get the usual one"
                 mailbox.post(["note", note])
             users.become(plan.get("user"), gid)
+            if lack := _probe(plan):
+                mailbox.post(["lacks", lack])
+                return
             descriptors = spawn.prepare(plan, streams)
             if channels := streams.take_channels():
                 mailbox.post(["relay", relay.start(channels, mailbox)])
@@ -146,6 +150,15 @@ def fork_starter(
     if "user" in plan:
         os.chown(plan["tmpdir"], plan["user"], -1, follow_symlinks=False)
     return fork(work, [mailbox.fd, *streams.held])
+
+
+def _probe(plan: Plan) -> str:
+    """What the node lacks for this part, if anything."""
+    if "probe" not in plan:
+        return ""
+    environment = plan["environments"][plan["tasks"][0]["environment"]]
+    done = subprocess.run(plan["probe"], env=environment, capture_output=True)
+    return done.stdout.decode(errors="replace").strip()
 
 
 def _make_room_for_streams(tasks: int) -> limits.Limits:
