@@ -93,7 +93,7 @@ def test_usage_agrees_with_nvidia_smi_and_show_names_the_gpu(daemon, first_gpu):
     assert line.endswith(f"({first_gpu})")
 
 
-@pytest.mark.parametrize("mps", [False, True], ids=["watched", "mps"])
+@pytest.mark.parametrize("mps", [False, True], ids=["own servers", "one server"])
 def test_shares_are_measured_apart_and_our_mps_server_is_no_intruder(serve, first_gpu, mps):
     if mps:
         needs.program("nvidia-cuda-mps-control")
@@ -108,7 +108,8 @@ def test_shares_are_measured_apart_and_our_mps_server_is_no_intruder(serve, firs
     print(pids, memory, idle, working, sep="\n")
     assert states | states_during(daemon, 3) == {"shared", "free"}
     peaks = [idle["peak_gpu_memory"], working["peak_gpu_memory"]]
-    assert peaks == pytest.approx([memory[pid] for pid in pids], abs=1 << 20)
+    own_server = 0 if mps else min(memory.values())
+    assert peaks == pytest.approx([memory[pid] + own_server for pid in pids], abs=1 << 20)
     if mps:
         assert idle["gpu_utilisation"] is working["gpu_utilisation"] is None
     else:
