@@ -86,7 +86,7 @@ _OPTIONS = {
     "match-policy": _choice("where jobs go (default pack)", MATCH_POLICIES),
     "queue-policy": _choice("which job goes next (default easy)", QUEUE_POLICIES),
     "mig-as-gpu": _Option("let MIG slices meet requests for GPUs"),
-    "mps": _Option("cap GPU shares with NVIDIA's Multi-Process Service"),
+    "mps": _Option("let the kernels of one user's GPU shares overlap, through one MPS server"),
     "use-busy-gpus": _Option("hand out GPUs even while other programs use them"),
     "ignore-xids": _Option("GPU errors that should drain nothing", "LIST", number_list),
     "max-jobs": _Option("the most jobs that may be active (default 1000000)", "N", at_least_one),

@@ -11,6 +11,7 @@ from tests.discovery.fake_nvml import FakeDriver, gpu
 from tests.fleet.rig import fleet_in
 
 UNCONTAINED = "--containment", "off"
+NO_GPUS = {"CUDA_VISIBLE_DEVICES": ""}  # A node that offered its neighbour's would be down.
 
 
 def cpus_in_use(daemon):
@@ -18,7 +19,7 @@ def cpus_in_use(daemon):
 
 
 def test_they_divide_its_cores_and_one_changes_hands_only_when_it_is_free(tmp_path):
-    with fleet_in(tmp_path, *UNCONTAINED) as fleet:
+    with fleet_in(tmp_path, *UNCONTAINED, env=NO_GPUS) as fleet:
         daemon = fleet.daemon
         cores = daemon.resources()["totals"]["cores"]["total"]
         if cores < 2:
