@@ -16,6 +16,7 @@ from tests.api import runtimes
 from tests.api.runtimes import IMAGE
 from tests.daemon import Daemon, eventually
 from tests.discovery.fake_nvml import FakeDriver, gpu, mig_slice
+from tests.node.rig import require
 
 AWKWARD = {"SECRET": "pass word=$(id) `id` \"'#", "LINES": "one\ntwo\r", "EMPTY": ""}
 PRINT_AWKWARD = 'printf "%s|" "$SECRET" "$LINES" "${EMPTY-unset}"'
@@ -115,6 +116,21 @@ def test_a_container_is_held_to_the_jobs_memory(daemon, tmp_path):
     job = daemon.wait(daemon.submit(boxed(script, tmp_path, memory="64MB")))
 
     assert (daemon.stdout(job), job["result"], job["exit_code"]) == ("small\n", "FAILED", 137)
+
+
+def test_a_container_is_killed_in_its_jobs_turn_and_held_to_its_instances_memory(
+    serve, podman, tmp_path
+):
+    daemon = serve(env={"PATH": f"{podman.parent}:{os.environ['PATH']}"})
+    require(daemon.resources()["enforcement"], "memory")
+    show = "cat /proc/self/oom_score_adj"
+    for fields in {}, {"memory": "1GB"}:
+        plain = daemon.run({"command": show.split(), **fields})
+        assert daemon.run(boxed(show, tmp_path, **fields)) == plain
+
+    owner = daemon.cli("batch", "--mem", "150MB", "--wrap", "sleep 100").stdout.strip()
+    hungry = boxed("dd if=/dev/zero of=/dev/null count=1 bs=200M", tmp_path)
+    assert daemon.wait(daemon.submit(hungry, instance=owner))["exit_code"] == 137
 
 
 def test_cancelling_reaches_the_task_and_no_secret_is_on_a_command_line(daemon, podman, tmp_path):
@@ -255,6 +271,8 @@ def test_dockers_client_asks_for_the_jobs_gpus_by_uuid_and_for_removal(serve, tm
             assert variables["NVIDIA_VISIBLE_DEVICES"] == (",".join(uuids) or "void")
             assert AWKWARD.items() <= variables.items()
             assert (host["CpusetCpus"], host["Memory"]) == (job["placement"][0]["cpus"], 1 << 30)
+            is_contained = daemon.resources()["enforcement"]["memory"]["enforced"]
+            assert (0 < host["OomScoreAdj"] < 1000) == is_contained
             assert (asked["Image"], asked["Cmd"]) == (IMAGE, ["sh", "-c", ":"])
             assert (asked["Entrypoint"], asked["User"]) == ([""], f"{os.getuid()}:{os.getgid()}")
             assert str(tmp_path) in [mount["Source"] for mount in host["Mounts"]]
