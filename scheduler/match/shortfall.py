@@ -90,7 +90,7 @@ class Supply:
         stock = self.stock
         held_gpus = domain.gpus & self.layout.gpus & ~stock.gpus
         held = domain.cores & ~stock.cores or held_gpus or domain.slices & ~stock.slices
-        return not held and stock.memory >= domain.memory
+        return not held and stock.memory >= stock.memory_of(domain)
 
     def shortfall(self, box: Box, domain: Domain) -> Shortfall | None:
         """What one instance of the box lacks in the domain. None is no proof that it fits."""

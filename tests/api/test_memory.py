@@ -168,6 +168,7 @@ def test_nodes_divide_the_memory_that_they_share_and_it_changes_hands_only_when_
 
         too_large = daemon.job(daemon.submit(shell("true", memory="1536MB")))
         assert too_large["reason"]["code"] == "resources_unavailable"
+        assert "1 GB of its memory is left to n" in too_large["reason"]["message"]
         second.stop()
         assert daemon.wait(too_large)["result"] == "COMPLETED"
 

@@ -63,7 +63,7 @@ def test_a_gpu_withdrawn_while_held_stays_out_until_it_is_restored(text):
     assert scene.grant("slot>gpu").gpus == 1
 
 
-@pytest.mark.parametrize("whole", ["slot>node"])
+@pytest.mark.parametrize("whole", ["slot>node", "slot>socket"])
 def test_withdrawn_memory_is_not_offered_and_its_holder_keeps_it(whole):
     scene = Scene(machine(4, memory=16))
     holder = scene.start("slot>(core,memory[12])")
