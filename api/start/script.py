@@ -21,7 +21,10 @@ _LONGEST_SCRIPT = 1 << 20
 
 class Script:
     def __init__(
-        self, command: Sequence[str], environ: Mapping[str, str], open_files: tuple[int, int]
+        self,
+        command: Sequence[str],
+        environ: Mapping[str, str],
+        open_files: tuple[int, int] | None = None,
     ) -> None:
         self._loop = asyncio.get_running_loop()
         self.ended: asyncio.Future[int] = self._loop.create_future()  # with a shell's exit code
@@ -88,9 +91,9 @@ class Script:
 
 
 def _spawn(
-    command: Sequence[str], environ: Mapping[str, str], open_files: tuple[int, int]
+    command: Sequence[str], environ: Mapping[str, str], open_files: tuple[int, int] | None
 ) -> subprocess.Popen[bytes]:
-    restore = partial(resource.setrlimit, resource.RLIMIT_NOFILE, open_files)
+    restore = open_files and partial(resource.setrlimit, resource.RLIMIT_NOFILE, open_files)
     try:
         # Open files are passed on, as for `bash <(...)`; none of our own is inheritable.
         return subprocess.Popen(

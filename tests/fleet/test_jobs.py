@@ -44,6 +44,13 @@ def test_tasks_on_every_node_know_their_place_in_the_whole_job(daemon):
     assert job["result"] == "COMPLETED"
 
 
+def test_the_submitters_umask_and_limits_reach_every_node(daemon):
+    show = "echo $(umask) $(ulimit -Sn) $(printenv OMP_NUM_THREADS)"
+    request = "-N4", "-n8", "--env=-OMP_*", "--rlimit=nofile=99"
+    ran = daemon.cli("run", *request, "sh", "-c", show, umask=0o27)
+    assert ran.stdout == "0027 99 1\n" * 8, ran.stderr
+
+
 def test_two_nodes_with_gpus_give_the_r_that_flux_writes(daemon):
     request = "-N2", "-n2", "-c2", "-g2", "--requires", "rank:0-1", "-t", "1m"
     ran = daemon.cli("run", *request, "sh", "-c", "echo $CUDA_VISIBLE_DEVICES")

@@ -11,7 +11,8 @@ It imports the standard library and this package only, so its imports are relati
     pmi         a part's server for MPI's start-up, with a `pmi_wire` to each task
     strays      finds a part's processes, from their `tags` and what `processes` reads;
                 `signalling` ends them
-    spawn       starts a part's tasks, with `limits`, `streams`, `descriptors` and `tmpdir`
+    spawn       starts a part's tasks, with `limits`, `streams`, `descriptors`, `tmpdir` and
+                `places`
     starter     runs `spawn` in place, or in a fork: where `mounts` says that it could block, and
                 for other `users`
     carrier     copies output to its files, or leaves that to a `relay`

@@ -1,6 +1,6 @@
 """Soft resource limits and the umask. Tasks inherit them from whichever process starts them.
 
-A fork, to set them before exec, would halve the rate of launches. So that process takes them on
+A fork, to set them before exec, would triple the cost of a launch. So that process takes them on
 itself, for the one call that makes a task, unless they are too *harsh* for that.
 """
 
