@@ -17,6 +17,7 @@ from skerry.scheduler.job import HOLD_URGENCY, MAX_URGENCY, Together
 from skerry.scheduler.store.tokens import Role
 
 _MAX_COPY_NUMBER = 2**31 - 1
+_COPY_NUMBER = re.compile(r"(?<![{$])\{cc\}")
 _GROUP_JOBS = 256  # Each try at placing a group places them all.
 _USER_NAME = re.compile(r"\w[\w.@$\\-]{0,63}")  # Active Directory's names hold @, $ and \
 
@@ -57,8 +58,20 @@ def read_bulk(body: bytes) -> Bulk:
         return _tied(Bulk(jobspecs, numbers, "/jobspecs/{}"), fields)
     count = whole_number(fields.get("copies", 1), "/copies", 1, limits.BULK_JOBS)
     jobspec = _jobspec_at("/jobspec", fields["jobspec"])
+    _check_numbering(jobspec)
     copies = _copy_numbers(fields.get("cc"), count) or range(count)
     return _tied(Bulk([jobspec] * count, copies, "/jobspec"), fields)
+
+
+def _check_numbering(jobspec: Jobspec) -> None:
+    """With `{cc}` left as it is, all copies would do the same work, or write the same file."""
+    shell = jobspec.shell
+    words = [word for task in jobspec.tasks for word in task.command]
+    for text in *words, shell.stdin, shell.stdout.path, shell.stderr.path:
+        if text and _COPY_NUMBER.search(text):
+            raise JobspecError.at(
+                "/jobspec", "{cc} is filled in only on the command line; read SKERRY_JOB_CC"
+            )
 
 
 def _tied(bulk: Bulk, fields: dict[str, Any]) -> Bulk:
