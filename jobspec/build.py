@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from skerry.jobspec import limits, size
-from skerry.jobspec.environment import SECRET_VARIABLES
+from skerry.jobspec.environment import SECRET_VARIABLES, packed
 from skerry.jobspec.errors import JobspecError, located
 
 T = TypeVar("T")
@@ -74,7 +74,7 @@ def build(
     }
     shell_options = {**(shell_options or {}), **{k: v for k, v in process.items() if v is not None}}
     optional = {
-        "environment": None if environment is None else _without_secrets(environment),
+        "environment": None if environment is None else packed(_without_secrets(environment)),
         "login-environment": login_environment or None,
         "cwd": cwd,
         "job": {"name": name} if name else None,

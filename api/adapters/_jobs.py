@@ -7,7 +7,6 @@ from typing import Any, Literal, NamedTuple
 
 from skerry.api import submitter
 from skerry.api.cli import _job_text
-from skerry.api.cli._job_options import is_utf8
 from skerry.api.client import Client, Json
 from skerry.api.text import printable
 from skerry.jobspec import duration, template
@@ -48,10 +47,7 @@ class Scheduler:
 
     def environment(self, variables: Mapping[str, str]) -> dict[str, str]:
         """Those that a jobspec can hold."""
-        kept = {name: value for name, value in variables.items() if name and is_utf8(name + value)}
-        for name in variables.keys() - kept.keys():
-            self.warn_once(f"the variable {name} is not UTF-8, so jobs do not get it")
-        return kept
+        return {name: value for name, value in variables.items() if name}
 
     def submit(self, jobspec: Json, urgency: int | None = None, tags: Sequence[str] = ()) -> Status:
         job = self.client.submit(submitter.carry_over(jobspec), urgency, tags)

@@ -6,7 +6,6 @@ Values stay text until a jobspec is written, since `{cc}` may stand in any of th
 import argparse
 import json
 import os
-import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -17,10 +16,9 @@ from skerry.api import submitter
 from skerry.api.cli import _environment, _workflow_options
 from skerry.api.cli._arguments import TIME_LIMIT_HELP, at_least_one, parsed_later, whole_number
 from skerry.api.client import Json
-from skerry.api.text import say
 from skerry.jobspec import duration, limits, requires, size
 from skerry.jobspec.build import build
-from skerry.jobspec.environment import without_defaults
+from skerry.jobspec.environment import is_utf8, packed, unpacked, without_defaults
 from skerry.jobspec.errors import FormatError, JobspecError, SkerryError
 from skerry.jobspec.wording import quote
 
@@ -83,18 +81,12 @@ def add_arguments(parser: argparse.ArgumentParser, unit: str) -> None:
     _workflow_options.add_arguments(parser)
 
 
-def is_utf8(text: str) -> bool:
-    """Python holds the bytes of arguments and variables that are not UTF-8 as surrogates."""
-    return text.isascii() or not re.search("[\ud800-\udfff]", text)
-
-
 class JobspecWriter:
     """Reads the files and the environment once, however many copies it is asked for."""
 
     def __init__(self, args: argparse.Namespace) -> None:
         self._files = _read_files(args) if args.files else []
         self._inherited = without_defaults(os.environ)
-        self._left_out: set[str] = set()
 
     def __call__(self, args: argparse.Namespace) -> list[Json]:
         if self._files:
@@ -109,7 +101,7 @@ class JobspecWriter:
             **dict(_amounts(args)),
             exclusive=args.exclusive,
             cwd=_absolute(args.cwd or ""),
-            environment=self._environment(self._copied(settings["shell_options"]), args.env),
+            environment=_environment.apply_rules(self._copied(settings["shell_options"]), args.env),
             **settings,
         )
         return [_with_attributes(jobspec, args)]
@@ -125,20 +117,11 @@ class JobspecWriter:
         if rules:
             options = system.get("shell", {}).get("options", {})
             start = written.get("environment", self._copied(options))
-            system["environment"] = self._environment(start, rules)
+            system["environment"] = packed(_environment.apply_rules(unpacked(start), rules))
         return {**jobspec, "attributes": {**attributes, "system": system}} if system else jobspec
 
     def _copied(self, shell_options: Json) -> dict[str, str]:
         return submitter.variables_for(self._inherited, shell_options)
-
-    def _environment(self, start: dict[str, str], rules: list[str]) -> dict[str, str]:
-        environment = _environment.apply_rules(start, rules)
-        for name in [name for name, value in environment.items() if not is_utf8(name + value)]:
-            del environment[name]
-            if name not in self._left_out:
-                self._left_out.add(name)
-                say(f"warning: the variable {name} is not UTF-8, so the job does not get it")
-        return environment
 
 
 def _read_files(args: argparse.Namespace) -> list[Json]:

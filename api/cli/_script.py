@@ -9,9 +9,9 @@ import stat
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from skerry.api.cli._job_options import is_utf8
 from skerry.api.client import Json
 from skerry.jobspec import limits
+from skerry.jobspec.environment import is_utf8
 from skerry.jobspec.errors import SkerryError
 from skerry.jobspec.wording import quote
 

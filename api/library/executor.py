@@ -7,7 +7,6 @@ import concurrent.futures
 import os
 import threading
 import time
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
@@ -148,7 +147,7 @@ class Executor(concurrent.futures.Executor):
         given = self._options | options
         if "environment" not in given:
             shell_options = given.get("shell_options") or {}
-            given["environment"] = submitter.variables_for(_own_environment(), shell_options)
+            given["environment"] = submitter.variables_for(dict(os.environ), shell_options)
         given["cwd"] = os.path.abspath(given.get("cwd") or ".")  # noqa: PTH100  it keeps symlinks
         return build(words, **given)
 
@@ -241,15 +240,3 @@ class Executor(concurrent.futures.Executor):
             is_finished = self._refusal and not self._active and not self._submitting
         if is_finished:
             self._events.close()
-
-
-def _own_environment() -> dict[str, str]:
-    environment = {}
-    for name, value in os.environb.items():
-        try:
-            environment[name.decode()] = value.decode()
-        except UnicodeDecodeError:
-            warnings.warn(
-                f"the variable {name!r} is not UTF-8, so jobs do not get it", stacklevel=1
-            )
-    return environment

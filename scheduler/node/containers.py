@@ -14,6 +14,7 @@ import stat
 from pathlib import Path
 
 from skerry.jobspec import idset, jobid
+from skerry.jobspec.environment import is_utf8
 from skerry.jobspec.errors import SkerryError
 from skerry.jobspec.model import Container
 from skerry.scheduler.node import containers_control as control
@@ -196,6 +197,7 @@ def _file_away(plan: Plan, file: str, environment: dict[str, str]) -> dict[str, 
             _SHELL_NAME.fullmatch(name)
             and len(line) < _LONGEST_LINE
             and line.splitlines() == [line]
+            and is_utf8(value)  # or Docker would refuse the whole file
         ):
             lines.append(line + b"\n")
         elif not name.endswith("*"):  # to Podman, a pattern for the client's own variables

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from skerry.jobspec import jobid
-from skerry.jobspec.environment import as_defaults, without_defaults
+from skerry.jobspec.environment import as_defaults, unpacked, without_defaults
 from skerry.scheduler.node import rendezvous
 from skerry.scheduler.node.accounts import account, working_directory
 from skerry.scheduler.node.devices import harmful_variables
@@ -60,7 +60,7 @@ def part_environment(
 ) -> dict[str, str]:
     """What a node's tasks have in common. `changes` come from their entry in the jobspec."""
     given = launch.jobspec.environment
-    variables = without_defaults(given or {})
+    variables = unpacked(without_defaults(given or {}))
     if given is None or launch.jobspec.login_environment:
         variables = _login(launch.uid) | variables
     for name, value in changes.items():

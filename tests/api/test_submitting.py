@@ -155,3 +155,25 @@ def test_wait_returns_the_active_job_when_its_time_is_up(daemon):
     job = daemon.submit(HELD)
 
     assert daemon.get(f"/v1/jobs/{job['id']}", wait=0.05).json()["state"] == "RUN"
+
+
+def test_variables_that_are_not_utf8_reach_the_jobs_of_a_batch_script(serve):
+    daemon = serve()
+    env = daemon.env | {"LATIN": "caf\udce9", "N\udce9": "1", "UNWANTED": "\udce9"}
+    script = "#!/bin/bash\nskerry run env | grep -a 'LATIN\\|^N.=\\|UNWANTED\\|NOT_UTF8' | sort"
+
+    done = daemon.cli("batch", "--env=-UNWANTED", "--env=LC_ALL=C", input=script, env=env)
+
+    job = daemon.wait(done.stdout.strip())
+    assert daemon.get(f"/v1/jobs/{job['id']}/stdout").content == b"LATIN=caf\xe9\nN\xe9=1\n"
+    assert done.stderr == ""
+    malformed = {"command": ["true"], "environment": {"SKERRY_NOT_UTF8": "A=%00"}}
+    assert daemon.http.post("/v1/jobs", json=malformed).status_code == 422
+
+
+def test_copies_that_expect_their_number_in_the_command_are_refused(daemon):
+    def post(script):
+        return daemon.http.post("/v1/jobs/bulk", json={"jobspec": shell(script), "copies": 2})
+
+    assert "SKERRY_JOB_CC" in post("./simulate > run-{cc}.txt").json()["detail"]
+    assert post("cc=gcc; ${cc} --version").status_code == 201

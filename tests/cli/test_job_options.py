@@ -1,5 +1,4 @@
 import json
-import os
 import shlex
 
 import pytest
@@ -100,16 +99,6 @@ def test_env_rules_apply_in_order(system, monkeypatch, tmp_path):
         "X1": "1",
         "P": "/bin:/other=$",
     }
-
-
-def test_a_variable_that_is_not_utf8_is_left_out_with_a_warning(skerry, monkeypatch):
-    monkeypatch.setenv("LATIN", os.fsdecode(b"caf\xe9"))
-    monkeypatch.setenv("UNICODE", "café")
-    outcome = skerry("submit", "--dry-run", "true")
-    environment = json.loads(outcome.stdout)["attributes"]["system"]["environment"]
-
-    assert ("LATIN" in environment, environment["UNICODE"]) == (False, "café")
-    assert "the variable LATIN is not UTF-8" in outcome.stderr
 
 
 def test_shell_options_nest_and_take_json(system):

@@ -85,13 +85,6 @@ def test_a_callback_can_submit_and_asyncio_can_await(client):
         assert client.logs(asyncio.run(run(executor)).id) == b"awaited\n"
 
 
-def test_a_variable_that_is_not_text_is_left_out_with_a_warning(client, monkeypatch):
-    monkeypatch.setenv("LATIN", "caf\udce9")
-
-    with Executor(client) as executor, pytest.warns(UserWarning, match="LATIN"):
-        assert executor.submit(["sh", "-c", 'test -z "$LATIN"']).result().exit_code == 0
-
-
 def test_mistakes_fail_at_once(client):
     with pytest.raises(TypeError, match="gpu"):
         Executor(client, gpu=1)
@@ -137,3 +130,12 @@ def test_a_job_that_is_deleted_before_its_end_is_read_does_not_hang_its_future(s
 
     with pytest.raises(SkerryError, match="deleted before its end was seen"):
         missed.result()
+
+
+def test_a_variable_that_is_not_text_arrives_byte_for_byte(client, monkeypatch):
+    monkeypatch.setenv("LATIN", "caf\udce9 100%+é=\n")
+
+    with Executor(client) as executor:
+        job = executor.submit(["printenv", "LATIN"]).result()
+
+    assert client.logs(job) == b"caf\xe9 100%+\xc3\xa9=\n\n"
