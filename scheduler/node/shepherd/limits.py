@@ -20,7 +20,7 @@ _UNLIMITED = 2**63 - 1
 _BEARABLE = {
     resource.RLIMIT_AS: 512 << 20,
     resource.RLIMIT_DATA: 512 << 20,
-    resource.RLIMIT_NOFILE: 64,
+    resource.RLIMIT_NOFILE: 128,
     resource.RLIMIT_STACK: 1 << 20,
 }
 _SPARE_SECONDS, _SPARE_PROCESSES = 2, 256
