@@ -202,8 +202,12 @@ class Client:
         query = {**self._where, **filters, "follow": None if follow else "false"}
         return EventStream(self._transport, query, since, self._patient.riding_out)
 
-    def fit(self, jobspecs: Sequence[Json]) -> Json:
-        return self._patient.call(Request("POST", "/v1/fit", self._where, {"jobspecs": jobspecs}))
+    def fit(
+        self, jobspecs: Sequence[Json], urgency: int | None = None, ties: Json | None = None
+    ) -> Json:
+        """`ties` are `together` or `max_running`, as in `submit_bulk`."""
+        query, body = {**self._where, "urgency": urgency}, {"jobspecs": jobspecs, **(ties or {})}
+        return self._patient.call(Request("POST", "/v1/fit", query, body))
 
     def resources(self, form: Literal["R", "jgf"] | None = None) -> Json:
         return self._patient.call(Request("GET", "/v1/resources", {**self._where, "format": form}))

@@ -1,6 +1,7 @@
 """The cluster as it stands: what is free, who holds the rest, and what is out of service."""
 
 from collections.abc import Collection, Sequence
+from copy import copy
 from functools import partial
 from typing import Final, Literal, NamedTuple
 
@@ -70,6 +71,13 @@ class Resources:
             self.state.set_available(rank, False)
         for rank in self._gpu_outages:
             self._withdraw_gpus(rank)
+
+    def copy(self) -> "Resources":
+        """In which to take and release. What is out of service is shared, and must be left so."""
+        twin = copy(self)
+        twin.state, twin.held = self.state.copy(), self.held.copy()
+        twin._held_on = {rank: held.copy() for rank, held in self._held_on.items()}
+        return twin
 
     def take(self, job: int, allocation: Allocation) -> None:
         self.state.take(allocation)

@@ -87,6 +87,12 @@ def add_options(parser: argparse.ArgumentParser, unit: str) -> None:
         help="one copy for each number in a set such as 1-10; it is in SKERRY_JOB_CC, "
         "and replaces {cc} in the command and the options above",
     )
+    add_ties(group)
+    _arguments.add_instance(group)
+    group.add_argument("--dry-run", action="store_true", help="print the jobspec; submit nothing")
+
+
+def add_ties(group: "argparse._ActionsContainer") -> None:
     group.add_argument(
         "--max-running",
         type=_arguments.parsed_by(_arguments.at_least_one),
@@ -95,8 +101,13 @@ def add_options(parser: argparse.ArgumentParser, unit: str) -> None:
     )
     group.add_argument("--together", action="store_true", help="start them all at once, or wait")
     group.add_argument("--same-node", action="store_true", help="together, and on one node")
-    _arguments.add_instance(group)
-    group.add_argument("--dry-run", action="store_true", help="print the jobspec; submit nothing")
+
+
+def ties(args: argparse.Namespace) -> Json:
+    """Between the jobs of a submission, as in the body of a bulk call."""
+    together = "same-node" if args.same_node else args.together
+    given = {"together": together, "max_running": args.max_running}
+    return {key: value for key, value in given.items() if value}
 
 
 def prepare(args: argparse.Namespace) -> Submission:
@@ -121,10 +132,7 @@ def from_options(args: argparse.Namespace) -> Submission:
         args.usage_error(f"--cc copies one jobspec, and here are {len(jobspecs):,}")
     if is_numbered:
         jobspecs += [write(_numbered(args, number))[0] for number in args.cc[1:]]
-    rules = {"together": "same-node" if args.same_node else args.together}
-    rules = {
-        key: value for key, value in (rules | {"max_running": args.max_running}).items() if value
-    }
+    rules = ties(args)
     limits = ",".join(args.rlimit)
     carried = _arguments.parsed_later(args, "--rlimit", submitter.shell_options, limits)
     if not args.files:

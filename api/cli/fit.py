@@ -1,7 +1,7 @@
 import argparse
 from collections.abc import Iterator, Sequence
 
-from skerry.api.cli import _arguments, _jobspec_file, _placement_text
+from skerry.api.cli import _arguments, _jobspec_file, _placement_text, _submission
 from skerry.api.client import Client, Json
 from skerry.api.text import columns
 
@@ -10,13 +10,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "files", nargs="+", metavar="FILE", help="jobspecs, placed in this order; - is stdin"
     )
+    _arguments.add_urgency(parser)
+    _submission.add_ties(parser)
     _arguments.add_instance(parser)
     _arguments.add_json(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     names, jobspecs = zip(*_jobspec_file.load_all(args.files), strict=True)
-    answer = Client(args.url, instance=args.instance).fit(jobspecs)
+    client = Client(args.url, instance=args.instance)
+    answer = client.fit(jobspecs, args.urgency, _submission.ties(args))
     if args.json:
         _arguments.print_json(answer)
     else:

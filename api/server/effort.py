@@ -90,23 +90,30 @@ async def in_turn(decoder: Callable[[bytes], T], body: bytes) -> T:
 
 
 def rationed(items: Sequence[T], seconds: float) -> Iterator[T]:
-    """The items, for as long as the work on them stays within its limits.
-
-    Each jobspec is bounded, but a body could hold thousands that each go to their bounds.
-    """
-    began, memory = time.thread_time(), _resident_bytes()
-    next_look = time.monotonic() + _LOOK_SECONDS
+    """The items, for as long as the work on them stays within its limits."""
+    ration = Ration(seconds)
     for done, item in enumerate(items):
-        if time.monotonic() > next_look:
-            next_look = time.monotonic() + _LOOK_SECONDS
-            is_slow = time.thread_time() - began > seconds
-            if is_slow or _resident_bytes() - memory > limits.DECODE_BYTES:
+        ration.check(done)
+        yield item
+
+
+class Ration:
+    """Each jobspec is bounded, but a body could hold thousands that each go to their bounds."""
+
+    def __init__(self, seconds: float) -> None:
+        self._until, self._memory = time.thread_time() + seconds, _resident_bytes()
+        self._next_look = time.monotonic() + _LOOK_SECONDS
+
+    def check(self, done: int) -> None:
+        if time.monotonic() > self._next_look:
+            self._next_look = time.monotonic() + _LOOK_SECONDS
+            is_slow = time.thread_time() > self._until
+            if is_slow or _resident_bytes() - self._memory > limits.DECODE_BYTES:
                 raise ProblemError(
                     413,
                     f"the first {done:,} jobspecs took all the {'time' if is_slow else 'memory'} "
                     "that one request may; send fewer at once",
                 )
-        yield item
 
 
 def _resident_bytes() -> int:

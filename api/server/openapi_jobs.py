@@ -56,7 +56,7 @@ _REASON = record(
         "excluded": listed(
             record(
                 {"resource": value("core"), "count": _COUNT, "why": value("outside the cpuset")},
-                {"cpus": CPUS},
+                {"cpus": CPUS, "node": NODE_NAME},
             )
         ),
         "would_start_with": or_null(record({"resource": value("core"), "count": value(16.0)})),

@@ -210,18 +210,19 @@ _BULK = {
     "together": {"enum": [True, False, "same-node"], "description": "They start all at once"},
     "max_running": value(8, "The most that run at once", minimum=1, maximum=limits.BULK_JOBS),
 }
-_COPIES = value(8, minimum=1, maximum=limits.BULK_JOBS)
+
+
+def _bulk(most: int) -> Json:
+    copies = value(8, minimum=1, maximum=most)
+    listed_out = closed({"jobspecs": _some(_JOBSPEC, most)}, _BULK)
+    return {"anyOf": [listed_out, closed({"jobspec": _JOBSPEC}, {"copies": copies, **_BULK})]}
+
 
 # Their examples are beside the routes.
 BODIES: dict[str, Json] = {
     "POST /v1/jobs": _JOBSPEC,
-    "POST /v1/jobs/bulk": {
-        "anyOf": [
-            closed({"jobspecs": _some(_JOBSPEC, limits.BULK_JOBS)}, _BULK),
-            closed({"jobspec": _JOBSPEC}, {"copies": _COPIES, **_BULK}),
-        ]
-    },
-    "POST /v1/fit": closed({"jobspecs": _some(_JOBSPEC, limits.FIT_JOBS)}),
+    "POST /v1/jobs/bulk": _bulk(limits.BULK_JOBS),
+    "POST /v1/fit": _bulk(limits.FIT_JOBS),
     "POST /v1/jobs/status": _selection(),
     "POST /v1/jobs/wait": _selection(
         until=one_of(("all", "any")), timeout=value(0.0, "Seconds", minimum=0)

@@ -1,16 +1,15 @@
 """Routes that take jobspecs: submit, bulk and fit."""
 
 import hashlib
-import time
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Header, Query, Request, Response
 from pydantic import StringConstraints
 
 from skerry.api.server import bodies, limits
 from skerry.api.server.auth import caller_of, require_admin
-from skerry.api.server.effort import rationed
+from skerry.api.server.effort import Ration
 from skerry.api.server.exchange import body_example, daemon_of, decode, read_body, reply
 from skerry.api.server.lookup import InstanceParameter, instance_meant
 from skerry.api.server.problems import ProblemError
@@ -19,12 +18,12 @@ from skerry.jobspec.errors import JobspecError
 from skerry.jobspec.model import Jobspec
 from skerry.jobspec.parse import NO_TIME_LIMIT
 from skerry.scheduler import placement
+from skerry.scheduler.daemon import fitting
 from skerry.scheduler.daemon.job_view import view_of
-from skerry.scheduler.daemon.screening import as_taken, would_be
+from skerry.scheduler.daemon.screening import as_taken
 from skerry.scheduler.job import DEFAULT_URGENCY, HOLD_URGENCY, MAX_URGENCY
-from skerry.scheduler.queue.enrolment import NO_QUEUES, enrol
+from skerry.scheduler.queue.enrolment import NO_QUEUES
 from skerry.scheduler.submission import Idempotency, JobFaultError, Submission, UnsatisfiableError
-from skerry.scheduler.why.fit import try_together
 
 router = APIRouter(tags=["submit"])
 
@@ -80,27 +79,29 @@ async def submit_many(
 
 
 @router.post("/v1/fit", openapi_extra=body_example({"jobspecs": [_EXAMPLE, _EXAMPLE]}))
-async def fit(request: Request, instance: InstanceParameter = None) -> Response:
-    """Would these run together, if they were submitted now in this order? Changes nothing."""
-    jobspecs = await decode(await read_body(request), bodies.read_fit)
-    parent, user = instance_meant(request), caller_of(request).user.name
-    realm = daemon_of(request).realm(parent)
-    jobs = (
-        would_be(enrol(jobspec, realm.planner.rules, index), user, parent)
-        for index, jobspec in enumerate(rationed(jobspecs, limits.FIT_SECONDS))
-    )
+async def fit(
+    request: Request, urgency: Urgency = DEFAULT_URGENCY, instance: InstanceParameter = None
+) -> Response:
+    """Would these start now, if this were sent to `/v1/jobs/bulk`? Changes nothing."""
+    bulk = await decode(await read_body(request), bodies.read_bulk)
+    if len(bulk.jobspecs) > limits.FIT_JOBS:
+        raise JobspecError.at("/jobspecs", f"expected 1 to {limits.FIT_JOBS:,} jobspecs")
+    daemon, parent = daemon_of(request), _instance_for(request, urgency)
+    ties: dict[str, Any] = {"together": bulk.together, "max_running": bulk.max_running}
+    submission = Submission(bulk.jobspecs, caller_of(request).user, urgency, parent=parent, **ties)
     try:
-        trials = try_together(realm, jobs, time.time())
+        trials = fitting.fit(daemon, submission, Ration(limits.FIT_SECONDS).check)
     except JobFaultError as error:
-        raise JobspecError.at(f"/jobspecs/{error.index}{error.pointer}", str(error)) from None
+        raise _located(error, bulk) from None
+    cluster = daemon.realm(parent).planner.resources.cluster
     results = [
         {
             "status": trial.status,
             "placement": trial.allocation
-            and placement.describe(jobspec, trial.allocation, realm.planner.resources.cluster),
+            and placement.describe(jobspec, trial.allocation, cluster),
             "reason": trial.reason,
         }
-        for jobspec, trial in zip(jobspecs, trials, strict=True)
+        for jobspec, trial in zip(bulk.jobspecs, trials, strict=True)
     ]
     return reply({"fits": all(trial.allocation for trial in trials), "results": results})
 
@@ -116,6 +117,18 @@ def _all_get_a_limit(request: Request, jobspecs: Sequence[Jobspec]) -> bool:
     )
 
 
+def _instance_for(request: Request, urgency: int) -> int:
+    """The instance that is meant, if the caller may have that urgency there."""
+    parent = instance_meant(request)
+    if urgency > DEFAULT_URGENCY and not parent:  # A nested instance is its user's own.
+        require_admin(request, f"raise urgency above {DEFAULT_URGENCY}")
+    return parent
+
+
+def _located(error: JobFaultError, bulk: bodies.Bulk) -> JobspecError:
+    return JobspecError.at(bulk.pointer.format(error.index) + error.pointer, str(error))
+
+
 async def _submit(
     request: Request,
     body: bytes,
@@ -124,9 +137,7 @@ async def _submit(
     tags: Sequence[str],
     key: str | None,
 ) -> list[int]:
-    parent = instance_meant(request)
-    if urgency > DEFAULT_URGENCY and not parent:  # A nested instance is its user's own.
-        require_admin(request, f"raise urgency above {DEFAULT_URGENCY}")
+    parent = _instance_for(request, urgency)
     tags = list(dict.fromkeys(tags))
     if len(tags) * len(bulk.jobspecs) > limits.BULK_TAGS:
         raise ProblemError(422, f"tags times jobs may be {limits.BULK_TAGS:,} at most")
@@ -156,5 +167,4 @@ async def _submit(
         detail = f"{'the group' if error.index is None else which} can never run here: {error}"
         raise ProblemError(422, detail, reason=error.reason, index=error.index) from None
     except JobFaultError as error:
-        where = bulk.pointer.format(error.index)
-        raise JobspecError.at(where + error.pointer, str(error)) from None
+        raise _located(error, bulk) from None

@@ -106,6 +106,30 @@ class Daemon:
             return realm
         raise InstanceGoneError(f"job {jobid.encode(owner)} has no instance: it is not running")
 
+    def open_realm(self, owner: int) -> Realm:
+        """As `realm`, for one that is to take jobs."""
+        if (realm := self.realm(owner)).is_closed and owner:
+            raise InstanceGoneError(f"the instance of {jobid.encode(owner)} is ending")
+        return realm
+
+    def why_full(self, more: int) -> str | None:
+        """If the daemon cannot take so many more jobs."""
+        active = len(self.core.active) + self._intake.jobs_waiting
+        if active + more <= self._max_jobs:
+            return None
+        return (
+            f"{active:,} jobs are active, and the daemon allows {self._max_jobs:,} "
+            "(--max-jobs); submit these when some have ended"
+        )
+
+    def outcomes(self, jobs: set[int]) -> dict[int, Outcome]:
+        """Of those that have ended."""
+        if not jobs:
+            return {}
+        records = (command for command in self._uncommitted if isinstance(command, Record))
+        unstored = {job.id: outcome_of(job) for job, _ in records if job.t_inactive is not None}
+        return self.reader.outcomes(jobs) | unstored
+
     async def open(self, *, is_local: bool) -> None:
         """Takes back what the last daemon left."""
         for drain in recovery.drains(self.reader, self.cluster):
@@ -148,9 +172,7 @@ class Daemon:
         """The new jobs' ids, once they are on disk."""
         if earlier := self._intake.replay(submission):
             return await earlier
-        realm = self.realm(submission.parent)
-        if submission.parent and realm.is_closed:
-            raise InstanceGoneError(f"the instance of {jobid.encode(submission.parent)} is ending")
+        realm = self.open_realm(submission.parent)
         ends_at = self.core.roster.end_of(submission.parent)
         submission, gave_way = await screening.screen(
             submission, realm, ends_at, self.reader.has_job
@@ -158,12 +180,8 @@ class Daemon:
         # While it gave way to others, a retry of this very submission may have come in.
         if gave_way and (earlier := self._intake.replay(submission)):
             return await earlier
-        active = len(self.core.active) + self._intake.jobs_waiting
-        if active + len(submission.jobspecs) > self._max_jobs:
-            raise QueueFullError(
-                f"{active:,} jobs are active, and the daemon allows {self._max_jobs:,} "
-                "(--max-jobs); submit these when some have ended"
-            )
+        if full := self.why_full(len(submission.jobspecs)):
+            raise QueueFullError(full)
         answer = self._intake.add(submission)
         self._turn_soon()
         return await answer
@@ -261,7 +279,7 @@ class Daemon:
         new = self._intake.admit(now)
         events, self._events = [self._placed(event, now) for event in self._events], []
         if new:
-            events.insert(0, JobsSubmitted(new, self._outcomes_awaited()))
+            events.insert(0, JobsSubmitted(new, self.outcomes(self._intake.awaited())))
         waiters, self._commit_waiters = self._commit_waiters, []
         self._decide(events, now if may_start else None)
         try:
@@ -351,14 +369,6 @@ class Daemon:
         else:
             insist(self.reader.db, lambda: self._ledger.write(commands))
         self.figures.commits.add(time.perf_counter() - began)
-
-    def _outcomes_awaited(self) -> dict[int, Outcome]:
-        """Of the ended jobs that new ones depend on."""
-        if not (awaited := self._intake.awaited()):
-            return {}
-        records = (command for command in self._uncommitted if isinstance(command, Record))
-        unstored = {job.id: outcome_of(job) for job, _ in records if job.t_inactive is not None}
-        return self.reader.outcomes(awaited) | unstored
 
     def _perform(self, command: Command) -> None:
         if isinstance(command, Record):

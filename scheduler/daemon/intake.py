@@ -113,10 +113,10 @@ class Intake:
             if jobspec is not previous:
                 previous, stored, request, limit = jobspec, id, jobspec.request, jobspec.duration
                 exits = jobspec.shell.exit_timeout, jobspec.shell.exit_on_error
-                if (terms := _terms_of(jobspec, submission, id, first)) == self._last_terms:
+                if (terms := terms_of(jobspec, submission, id, first)) == self._last_terms:
                     terms = self._last_terms  # A long queue then holds them once.
                 self._last_terms = terms
-                awaited = _dependencies_of(submission, id, first) if terms.depends else ()
+                awaited = dependencies_of(submission, id, first) if terms.depends else ()
             yield Job(
                 id, request, limit, now, urgency, uid, copy, stored, *exits, now, terms, awaited
             )
@@ -132,7 +132,7 @@ class Intake:
         return kind
 
 
-def _terms_of(jobspec: Jobspec, submission: Submission, job: int, first: int) -> Terms:
+def terms_of(jobspec: Jobspec, submission: Submission, job: int, first: int) -> Terms:
     return Terms(
         submission.user.name,
         jobspec.name,
@@ -150,9 +150,9 @@ def _terms_of(jobspec: Jobspec, submission: Submission, job: int, first: int) ->
     )
 
 
-def _dependencies_of(submission: Submission, job: int, first: int) -> Sequence[Dependency]:
+def dependencies_of(submission: Submission, job: int, first: int) -> Sequence[Dependency]:
     return [
-        Dependency(scheme, first - 1 - value if value < 0 else value)
+        Dependency(scheme, first - 1 - int(value) if value < 0 else value)
         for scheme, value in submission.dependencies[job - first]
     ]
 

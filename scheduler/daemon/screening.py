@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from math import inf
 
@@ -77,9 +77,8 @@ def would_be(jobspec: Jobspec, user: str, parent: int) -> Job:
     return Job(2**64, jobspec.request, jobspec.duration, 0.0, terms=terms)
 
 
-def _check_group(submission: Submission, realm: Realm) -> None:
-    assert submission.together, "it is no group"
-    jobspecs = submission.jobspecs
+def check_partners(jobspecs: Sequence[Jobspec]) -> None:
+    """That they may form a group."""
     for index, jobspec in enumerate(jobspecs):
         if jobspec.retry.times or jobspec.preemptible_after is not None:
             key = "retries" if jobspec.retry.times else "preemptible-after"
@@ -88,6 +87,11 @@ def _check_group(submission: Submission, realm: Realm) -> None:
         if jobspec.queue != jobspecs[0].queue:
             message = "the jobs of a group must be in one queue"
             raise JobFaultError(index, "/attributes/system/queue", message)
+
+
+def _check_group(submission: Submission, realm: Realm) -> None:
+    assert submission.together, "it is no group"
+    check_partners(jobspecs := submission.jobspecs)
     request = joint_request([jobspec.request for jobspec in jobspecs], submission.together)
     first = would_be(jobspecs[0], submission.user.name, submission.parent)
     if reason := realm.explainer.why_refused(replace(first, request=request)):

@@ -13,6 +13,7 @@ that arrive later can be matched against them.
 
 from bisect import bisect_left, insort
 from collections.abc import Hashable, Iterator
+from copy import copy
 from functools import reduce
 from itertools import count
 from math import inf, nextafter
@@ -86,11 +87,14 @@ class Calendar:
             self.remove(job)
             self.add(job, allocation, end)
 
-    def fork(self, state: State) -> "Calendar":
-        """The same reservations over a copy of the state. It is good only for `match` and `add`."""
-        twin = Calendar(self._matcher, state)
-        if self.has_reservations and self._timeline:
-            twin._timeline, twin._starts = self._timeline.copy(), self._starts[:]
+    def copy(self, state: State) -> "Calendar":
+        """The same jobs and reservations, over a copy of the state."""
+        twin = copy(self)
+        twin._state, twin._open_ended = state, self._open_ended.copy(state)
+        twin._running, twin._arrivals = self._running.copy(), self._arrivals.copy()
+        twin._ends, twin._departures = self._ends.copy(), self._departures.copy()
+        twin._timeline = self._timeline and self._timeline.copy()
+        twin._starts, twin._views = self._starts.copy(), {}
         return twin
 
     def clear(self) -> None:

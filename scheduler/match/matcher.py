@@ -1,7 +1,9 @@
 """The way in: where a request fits now, whether it ever could, and why not."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import lru_cache
+from typing import Literal
 
 from skerry.jobspec.constraint import Constraint
 from skerry.jobspec.errors import SkerryError
@@ -14,10 +16,10 @@ from skerry.scheduler.match.need import Misplaced, Reader
 from skerry.scheduler.match.part import Bench
 from skerry.scheduler.match.plan import GroupPlan, Plan
 from skerry.scheduler.match.policy import BY_NAME
-from skerry.scheduler.match.refusal import Refusal, blame_outages, explain
+from skerry.scheduler.match.refusal import Refusal, explain
 from skerry.scheduler.match.search import GaveUp
 from skerry.scheduler.match.site import Site
-from skerry.scheduler.match.state import State
+from skerry.scheduler.match.state import Outages, State
 
 POLICIES = tuple(BY_NAME)
 _PLANS = 2_048
@@ -63,8 +65,13 @@ class Matcher:
         """With ranges at their least; on the empty cluster unless a state is given."""
         return self._least(request, state.index if state else self._site.unused)
 
-    def diagnose(self, request: Request, state: State) -> Refusal | None:
-        """None if the request fits. Not for a group, whose members are diagnosed one by one."""
+    def diagnose(
+        self, request: Request, state: State, unreserved: State | None = None
+    ) -> Refusal | None:
+        """None if the request fits. Not for a group, whose members are diagnosed one by one.
+
+        If `state` is what reservations leave, `unreserved` is what is free.
+        """
         plan = self.plan(request)
         if isinstance(plan, Refusal):
             return plan
@@ -72,10 +79,19 @@ class Matcher:
             return explain(plan, self._site.unused, never=True)
         if self.fits(request, state):
             return None
-        refusal = explain(plan, state.index, never=False)
-        if any(state.outages) and not self.fits(request, state.emptied()):
-            return blame_outages(refusal, state.outages.nodes & plan.allowed)
-        return refusal
+        free = unreserved.index if unreserved else None
+        refusal = explain(plan, state.index, never=False, unreserved=free)
+        outage = self.outage_in_the_way(request, state)
+        return replace(refusal, cause=outage) if outage else refusal
+
+    def outage_in_the_way(
+        self, request: Request, state: State
+    ) -> Literal["drained", "withdrawn"] | None:
+        """For a request that can ever fit: what would keep it waiting if every job ended."""
+        if not any(state.outages) or self.fits(request, empty := state.emptied()):
+            return None
+        empty.adopt(Outages(state.outages.nodes, {}, {}))
+        return "withdrawn" if self.fits(request, empty) else "drained"
 
     def _least(self, request: Request, index: Index) -> Allocation | None:
         plan = self.plan(request)

@@ -6,6 +6,7 @@ resources of which less is still held. So what it waits for can only shrink, and
 """
 
 from collections.abc import Hashable, Iterator
+from copy import copy
 from itertools import chain, islice
 
 from skerry.jobspec.model import Request
@@ -30,6 +31,17 @@ class OpenEnded:
         self._promised: tuple[State, State] | None = None  # both, less what is reserved for good
         self._claims: dict[Hashable, tuple[Request, Allocation]] = {}
         self._earlier_claims = self._claims.copy()
+
+    def copy(self, state: State) -> "OpenEnded":
+        """Over a copy of the live state."""
+        twin = copy(self)
+        twin._live, twin._empty, twin._lasting = state, self._empty.copy(), self._lasting.copy()
+        twin._holders = {rank: jobs.copy() for rank, jobs in self._holders.items()}
+        twin._arrivals, twin._departures = self._arrivals.copy(), self._departures.copy()
+        if self._promised:
+            twin._promised = self._promised[0].copy(), self._promised[1].copy()
+        twin._claims = self._claims.copy()
+        return twin
 
     def add(self, job: Hashable, allocation: Allocation) -> None:
         self._arrivals[job] = allocation

@@ -1,15 +1,18 @@
 """Why a request does not fit, as data. The verdicts on nodes are the matcher's own."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache, partial, reduce
+from itertools import chain
+from operator import or_
 from typing import Literal, NamedTuple
 
 from skerry.scheduler.match.allocation import MPS_CLIENT
 from skerry.scheduler.match.bits import ascending
 from skerry.scheduler.match.composite import Composite
 from skerry.scheduler.match.index import Index
-from skerry.scheduler.match.load import DEVICE, MEMORY, Load
+from skerry.scheduler.match.load import CORE, DEVICE, MEMORY, Amounts, Load, Terms
 from skerry.scheduler.match.need import Need
 from skerry.scheduler.match.part import Part
 from skerry.scheduler.match.placement import TOO_INTRICATE, Placement
@@ -17,6 +20,7 @@ from skerry.scheduler.match.plan import Plan
 from skerry.scheduler.match.ranges import Needs
 from skerry.scheduler.match.search import GaveUp
 from skerry.scheduler.match.shortfall import Shortfall, Supply
+from skerry.scheduler.match.site import Site
 from skerry.scheduler.match.stock import Stock
 
 Cause = Literal[
@@ -29,11 +33,14 @@ Cause = Literal[
     "withdrawn",  # it would fit, but for cores or GPUs that are out of service
     "exclusive",  # one job holds the whole node
     "busy",
+    "reserved",  # it would fit, but for a reservation
     "together",  # each part of the request fits, but not all at once
     "search_limit",  # too many arrangements to try
 ]
-_NEAREST_FIRST: tuple[Cause, ...] = (
-    *("search_limit", "busy", "locality", "exclusive"),
+# What must change before a node can take a request. The less that is, the closer the node.
+_RESERVATIONS, _JOBS, _SERVICE, _HARDWARE = range(4)
+_AMONG_EQUALS: tuple[Cause, ...] = (
+    *("reserved", "search_limit", "busy", "locality", "exclusive"),
     *("withdrawn", "gpu_filter", "too_small"),
 )
 
@@ -42,6 +49,14 @@ class Miss(NamedTuple):
     rank: int
     cause: Cause
     shortfall: Shortfall
+
+
+class Basis(NamedTuple):
+    """What was counted as available. Whoever counts what is held must count the same."""
+
+    ranks: int = 0  # with the site's commons, for a pool above the nodes
+    terms: Terms | None = None  # which GPUs and slices qualify
+    key: tuple[str, int] = CORE  # as in Amounts
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,133 +72,223 @@ class Refusal:
     nodes_needed: int = 0  # 0 if the request names no nodes and may use several
     nodes_fitting: int = 0  # those that could take one node's or one slot's worth
     ranks: Mapping[Cause, int] = field(default_factory=dict)  # the others, by first cause, as masks
-    nearest: Miss | None = None  # the one among those that comes closest
+    nearest: Miss | None = None  # the closest of those, unless the numbers are sums over nodes
+    basis: Basis = field(default_factory=Basis)  # of the nearest node's numbers, if there is one
+    rival: tuple[int, str] | None = None  # a node with more than the nearest, and what it lacks
+    is_of_a_part: bool = False  # the request has other parts, which want more
 
     @property
     def nodes(self) -> dict[Cause, int]:
         return {cause: ranks.bit_count() for cause, ranks in self.ranks.items()}
 
 
-def explain(plan: Plan, index: Index, *, never: bool) -> Refusal:
-    """The plan must not fit."""
+def explain(plan: Plan, index: Index, *, never: bool, unreserved: Index | None = None) -> Refusal:
+    """The plan must not fit. `unreserved` is the same cluster, if `index` is less reservations."""
+    surveys = []
     for part, count in plan.demands:
-        if refusal := _Survey(part, plan.allowed, index).refusal(count, never):
+        surveys.append(_Survey(part, count, plan.allowed, index, unreserved))
+        if refusal := surveys[-1].refusal(never, is_of_a_part=len(plan.demands) > 1):
             return refusal
     assert isinstance(plan.least, Composite), "a single part that fits was refused"
-    return _explain_whole(plan.least, index, never)
+    return _explain_whole(plan.least, surveys, index, never)
 
 
-def _explain_whole(plan: Composite, index: Index, never: bool) -> Refusal:
-    cause: Cause = "too_small" if never else "busy"
-    for resource, wanted, available in plan.overall_shortfalls(index, plan.allowed):
-        return Refusal(never, cause, resource, wanted, available, "cluster")
+def closest_host(plan: Plan, site: Site) -> tuple[int, Shortfall] | None:
+    """The empty node that comes closest to taking all parts, if none has enough of everything."""
+    filters = {part.unit.terms.gpu for part, _ in plan.demands}
+    terms = plan.demands[0][0].unit.terms
+    terms = terms if len(filters) == 1 else terms._replace(gpu=None)
+    wanted = _total(plan.demands)
+    lacks = {
+        next(ascending(ranks & plan.allowed)): Supply(Stock.unused(layout), terms).lacks(wanted)
+        for layout, ranks in site.ranks_of.items()
+        if ranks & plan.allowed
+    }
+    if not lacks or not all(lacks.values()):
+        return None
+    rank = min(lacks, key=lambda rank: (_gaps(lacks[rank].values()), rank))
+    return rank, max(lacks[rank].values(), key=_gap)
+
+
+def _explain_whole(
+    plan: Composite, surveys: Sequence["_Survey"], index: Index, never: bool
+) -> Refusal:
+    hosts = reduce(or_, (sum(survey.usable.values()) for survey in surveys), 0)
+    for shortfall, basis in chain(_sums(plan, surveys, hosts, index), _regions(plan, index)):
+        return Refusal(never, "too_small" if never else "busy", *shortfall, basis=basis)
+    try:
+        plan.match(index, None)
+    except GaveUp:
+        return Refusal(never, "search_limit", "slot", 1, 0, "cluster", basis=Basis(hosts))
+    return Refusal(never, "together", "slot", 1, 0, "cluster", basis=Basis(hosts))
+
+
+def _sums(
+    plan: Composite, surveys: Sequence["_Survey"], hosts: int, index: Index
+) -> Iterator[tuple[Shortfall, Basis]]:
+    """Of what all parts together want too much."""
+    wanted = _total((survey.part, survey.count) for survey in surveys)
+    stocks = Counter(index.stocks[rank] for rank in ascending(hosts))
+    if lacking := _in_all(wanted, stocks, plan.terms):
+        yield lacking[1], Basis(hosts, plan.terms, lacking[0])
+    of_nodes = [survey for survey in surveys if survey.part.one_per_node]
+    fitting = reduce(or_, (sum(survey.fitting.values()) for survey in of_nodes), 0)
+    if fitting.bit_count() < (nodes := sum(survey.count for survey in of_nodes)):
+        yield Shortfall("node", nodes, fitting.bit_count(), "cluster"), Basis(hosts ^ fitting)
+    for pool in plan.site.shared_pools:
+        count = sum(count for need, count in plan.demands if need.type == pool)
+        if (found := plan.pool_total(pool, plan.top.region, index)) < count:
+            yield Shortfall(pool, count, found, "cluster"), Basis(1 << plan.site.commons)
+
+
+def _regions(plan: Composite, index: Index) -> Iterator[tuple[Shortfall, Basis]]:
+    """The racks and the like of which too few can take their contents."""
     pending: list[tuple[Need, int]] = [(plan.root, 1)]
     for need, times in pending:
         count = times * need.amount
         if need.wide and need.type == "slot":
             pending += [(child, count) for child in need.children]
         elif need.type in plan.site.region_types:
-            found = sum(1 for _ in plan.usable_regions(need, plan.top.region, index, plan.allowed))
-            if found < count:
-                return Refusal(never, cause, need.type, count, found, "cluster")
+            regions = list(plan.usable_regions(need, plan.top.region, index, plan.allowed))
+            if len(regions) < count:
+                others = plan.allowed & ~reduce(or_, (region.ranks for region in regions), 0)
+                yield Shortfall(need.type, count, len(regions), "cluster"), Basis(others)
             if need.type == "cluster" or len(need.children) == 1:
                 pending += [(child, count) for child in need.children]
-    try:
-        plan.match(index, None)
-    except GaveUp:
-        return Refusal(never, "search_limit", "slot", 1, 0, "cluster")
-    return Refusal(never, "together", "slot", 1, 0, "cluster")
-
-
-def blame_outages(refusal: Refusal, drained: int) -> Refusal:
-    """For a request that fits the empty cluster, but not without what is out of service."""
-    only_withdrawn = not drained or (
-        "withdrawn" in refusal.ranks and "drained" not in refusal.ranks
-    )
-    return replace(refusal, cause="withdrawn" if only_withdrawn else "drained")
 
 
 class _Survey:
     """One part's verdict on every node, reached once for each distinct stock."""
 
-    def __init__(self, part: Part, allowed: int, index: Index) -> None:
-        self.part, self.place = part, part.bench.place
+    def __init__(
+        self, part: Part, count: int, allowed: int, index: Index, unreserved: Index | None
+    ) -> None:
+        self.part, self.count, self.place = part, count, part.bench.place
         self.ranks: dict[Cause, int] = {}
-        self.misses: list[Miss] = []
+        self.misses: dict[int, list[tuple[Miss, Stock]]] = {}  # by what must change
         self.fitting: dict[Stock, int] = {}
         self.usable: dict[Stock, int] = {}  # every available node that is large enough
-        site = part.bench.site
-        representative = cache(partial(_representative, unit=part.unit))
+        site, unit = part.bench.site, part.unit
+        representative = cache(partial(_representative, unit=unit))
         self._note("constraint", site.everyone & ~allowed)
+        reserved = only_later = 0  # the second: nodes that nobody holds whole as yet
         for layout, ranks in site.ranks_of.items():
             ranks &= allowed
-            if ranks and not self._refuses(Stock.unused(layout), ranks, "too_small"):
+            if ranks and not self._refuses(Stock.unused(layout), ranks, "too_small", _HARDWARE):
                 self._note("drained", ranks & index.unavailable)
                 for rank in ascending(ranks & ~index.unavailable):
                     stock = representative(index.stocks[rank])
                     self.usable[stock] = self.usable.get(stock, 0) | 1 << rank
+                    if unreserved and unreserved.stocks[rank] is not index.stocks[rank]:
+                        verdict = self.place(unit, representative(unreserved.stocks[rank]))
+                        reserved |= isinstance(verdict, Placement) << rank
+                        only_later |= (not unreserved.stocks[rank].exclusive) << rank
         for stock, ranks in self.usable.items():
-            in_service = Stock.unused(stock.layout, stock.out_cores, stock.out_gpus)
-            if not self._refuses(in_service, ranks, "withdrawn") and not self._refuses(
-                stock, ranks, "exclusive" if stock.exclusive else "busy"
-            ):
+            if isinstance(lacking := self.place(unit, stock.emptied()), Shortfall):
+                self._miss(stock, ranks, "withdrawn", _SERVICE, self._as_it_is(lacking, stock))
+            elif isinstance(self.place(unit, stock), Placement):
                 self.fitting[stock] = ranks
+            else:
+                whole = ranks & ~only_later if stock.exclusive else 0
+                self._refuses(stock, whole, "exclusive", _JOBS)
+                self._refuses(stock, ranks & ~whole & ~reserved, "busy", _JOBS)
+                self._refuses(stock, ranks & reserved, "reserved", _RESERVATIONS)
 
-    def refusal(self, count: int, never: bool) -> Refusal | None:
-        part = self.part
+    def refusal(self, never: bool, *, is_of_a_part: bool) -> Refusal | None:
+        part, count, unit = self.part, self.count, self.part.unit
         room = sum(part.most(s, count)[0] * ranks.bit_count() for s, ranks in self.fitting.items())
         if room >= count:
             return None
-        nearest = min(self.misses, key=_distance, default=None)
+        nearest, key, rival = self._nearest(never)
+        cause = self._cause(nearest, never)
         fitting = sum(ranks.bit_count() for ranks in self.fitting.values())
-        if count > 1 and not part.one_per_node and self.usable:
-            shortfall = self._in_all(count) or Shortfall("slot", count, room, "cluster")
+        basis = Basis(1 << nearest.rank, unit.terms, key) if nearest else Basis()
+        if count > 1 and not part.one_per_node and (self.usable or not nearest):
+            stocks = {stock: ranks.bit_count() for stock, ranks in self.usable.items()}
+            lacking = _in_all(_total([(part, count)]), stocks, unit.terms) if stocks else None
+            key, shortfall = lacking or (CORE, Shortfall("slot", count, room, "cluster"))
+            nearest, rival, basis = None, None, Basis(sum(self.usable.values()), unit.terms, key)
         elif nearest and not fitting and nearest.shortfall.resource != "node":
             shortfall = nearest.shortfall
         else:
             shortfall = Shortfall("node", count, fitting, "cluster")
         needed = count if part.one_per_node or count == 1 else 0
-        cause = self._cause(nearest, never)
-        return Refusal(never, cause, *shortfall, needed, fitting, self.ranks, nearest)
+        return Refusal(
+            never,
+            cause,
+            *shortfall,
+            nodes_needed=needed,
+            nodes_fitting=fitting,
+            ranks=self.ranks,
+            nearest=nearest,
+            basis=basis,
+            rival=rival,
+            is_of_a_part=is_of_a_part,
+        )
+
+    def _nearest(self, never: bool) -> tuple[Miss | None, tuple[str, int], tuple[int, str] | None]:
+        """The closest node, the key of what it lacks, and a node that only looks closer."""
+        change = min(self.misses, default=None)
+        # A job that waits is not waiting for a node that could never take it.
+        if change is None or (change == _HARDWARE and not never):
+            return None, CORE, None
+        unit, ranked = self.part.unit, []
+        for miss, stock in self.misses[change]:
+            lacks = Supply(stock, unit.terms).lacks(unit.box.total)
+            if miss.shortfall.resource == "node":  # It must be idle: the less is held, the better.
+                gaps = [1 - stock.cores.bit_count() / stock.layout.cores.bit_count()]
+            else:
+                gaps = _gaps(lacks.values())
+            distance = gaps, _AMONG_EQUALS.index(miss.cause), _gap(miss.shortfall), miss.rank
+            ranked.append((distance, miss, lacks, stock))
+        ranked.sort(key=lambda entry: entry[0])
+        _, nearest, own, _ = ranked[0]
+        lacking = nearest.shortfall
+        key = next((key for key, each in own.items() if each == lacking), None)
+        if key is None:  # as within a socket
+            return nearest, DEVICE if DEVICE in unit.box.total else CORE, None
+        for _, miss, lacks, stock in ranked[1:]:
+            if key[0] == "gpu-memory" and stock.layout.unified and MEMORY in lacks:
+                continue  # The room on its GPU is not really there.
+            if lacks and (key not in lacks or _gap(lacks[key]) < _gap(lacking)):
+                return nearest, key, (miss.rank, max(lacks.values(), key=_gap).resource)
+        return nearest, key, None
 
     def _cause(self, nearest: Miss | None, never: bool) -> Cause:
-        if nearest and (never or nearest.cause not in ("too_small", "gpu_filter")):
+        """Whether what is out of service is to blame depends on the whole request."""
+        if nearest and nearest.cause != "withdrawn":
             return nearest.cause
         if never:
             return "constraint" if "constraint" in self.ranks else "too_small"
         return "busy"
 
-    def _in_all(self, count: int) -> Shortfall | None:
+    def _as_it_is(self, lacking: Shortfall, stock: Stock) -> Shortfall:
+        """What a node lacks even when it is empty, with the numbers of the present."""
         unit = self.part.unit
-        supplies = [
-            (Supply(stock, unit.terms), ranks.bit_count()) for stock, ranks in self.usable.items()
-        ]
-        for key, each in sorted(unit.box.total.items(), key=lambda item: item[0][0] == "core"):
-            found = sum(supply.of(key, supply.layout.node) * nodes for supply, nodes in supplies)
-            if found < each * count:
-                if key[0] == "gpu-memory":
-                    room = sum(s.shares_by_memory(key[1], s.layout.node) * n for s, n in supplies)
-                    if room >= each * count:
-                        return Shortfall(MPS_CLIENT, each * count, found, "cluster")
-                    found = room
-                kind, size = ("gpu", 1) if key == DEVICE else (key[0], key[1] or 1)
-                return Shortfall(kind, each * count * size, found * size, "cluster")
-        return None
-
-    def _refuses(self, stock: Stock, ranks: int, cause: Cause) -> bool:
-        unit = self.part.unit
+        lacks = Supply(stock, unit.terms).lacks(unit.box.total).values()
         verdict = self.place(unit, stock)
-        if isinstance(verdict, Placement):
+        alike = (each for each in lacks if each[:2] == lacking[:2] and lacking.per == "node")
+        return next(alike, verdict if isinstance(verdict, Shortfall) else lacking)
+
+    def _refuses(self, stock: Stock, ranks: int, cause: Cause, change: int) -> bool:
+        unit = self.part.unit
+        if not ranks or isinstance(verdict := self.place(unit, stock), Placement):
             return False
         if verdict is TOO_INTRICATE:
             cause = "search_limit"
         elif cause == "too_small" and unit.terms.gpu and self._fits(unit, stock, unfiltered=True):
             cause = "gpu_filter"
-        elif cause != "withdrawn" and unit.box.confined and self._fits(unit, stock):
+        elif cause != "reserved" and unit.box.confined and self._fits(unit, stock):
             cause = "locality"
-        self._note(cause, ranks)
-        self.misses.append(Miss(next(ascending(ranks)), cause, verdict))
+        self._miss(stock, ranks, cause, change, verdict)
         return True
+
+    def _miss(
+        self, stock: Stock, ranks: int, cause: Cause, change: int, lacking: Shortfall
+    ) -> None:
+        self._note(cause, ranks)
+        miss = Miss(next(ascending(ranks)), cause, lacking)
+        self.misses.setdefault(change, []).append((miss, stock))
 
     def _fits(self, unit: Load, stock: Stock, *, unfiltered: bool = False) -> bool:
         """Without its required locality, or else without its GPU filter."""
@@ -197,9 +302,36 @@ class _Survey:
             self.ranks[cause] = self.ranks.get(cause, 0) | ranks
 
 
+def _total(demands: Iterable[tuple[Part, int]]) -> Amounts:
+    total: Amounts = {}
+    for part, count in demands:
+        for key, each in part.unit.box.total.items():
+            total[key] = total.get(key, 0) + each * count
+    return total
+
+
+def _in_all(
+    amounts: Amounts, stocks: Mapping[Stock, int], terms: Terms
+) -> tuple[tuple[str, int], Shortfall] | None:
+    """What so many nodes with each stock lack between them."""
+    supplies = [(Supply(stock, terms), nodes) for stock, nodes in stocks.items()]
+    for key, wanted in sorted(amounts.items(), key=lambda item: item[0] == CORE):
+        found = sum(supply.of(key, supply.layout.node) * nodes for supply, nodes in supplies)
+        if found >= wanted:
+            continue
+        if key[0] == "gpu-memory":
+            room = sum(s.shares_by_memory(key[1], s.layout.node) * n for s, n in supplies)
+            if room >= wanted:
+                return key, Shortfall(MPS_CLIENT, wanted, found, "cluster")
+            found = room
+        kind, size = ("gpu", 1) if key == DEVICE else (key[0], key[1] or 1)
+        return key, Shortfall(kind, wanted * size, found * size, "cluster")
+    return None
+
+
 def _representative(stock: Stock, unit: Load) -> Stock:
     """A stock that gets the same verdict, and that many more nodes have in common."""
-    if unit.box.confined or stock.out_cores or stock.idle:
+    if unit.box.confined or stock.out_cores or stock.out_memory or stock.idle:
         return stock
     if not unit.exclusive:
         layout = stock.layout
@@ -212,6 +344,10 @@ def _anywhere(needs: Needs) -> Needs:
     return tuple(need._replace(local=False, children=_anywhere(need.children)) for need in needs)
 
 
-def _distance(miss: Miss) -> tuple[int, float, int]:
-    lacking = miss.shortfall
-    return _NEAREST_FIRST.index(miss.cause), -lacking.available / lacking.wanted, miss.rank
+def _gap(lacking: Shortfall) -> float:
+    return 1 - lacking.available / lacking.wanted
+
+
+def _gaps(lacks: Iterable[Shortfall]) -> list[float]:
+    """The less is the closer: a node is judged by what it is shortest of, then by the next."""
+    return sorted(map(_gap, lacks), reverse=True)

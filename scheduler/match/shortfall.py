@@ -71,7 +71,8 @@ class Supply:
 
     def shares_by_memory(self, size: int, domain: Domain) -> int:
         """How many there would be room for, if MPS took any number of clients."""
-        return sum(room // size for room in self.rooms(domain).values())
+        shares = sum(room // size for room in self.rooms(domain).values())
+        return min(shares, max(self.stock.memory, 0) // size) if self._is_unified() else shares
 
     def clients_left(self, gpu: int) -> int:
         if not self.eligible.through_mps >> gpu & 1:
@@ -95,8 +96,8 @@ class Supply:
     def shortfall(self, box: Box, domain: Domain) -> Shortfall | None:
         """What one instance of the box lacks in the domain. None is no proof that it fits."""
         lacking = self._lacking(box.total, domain)
-        if self.layout.unified:
-            lacking = lacking or self._lacking_unified(box.total)
+        if self.layout.unified and (not lacking or self._is_part_of_more(lacking)):
+            lacking = self._lacking_unified(box.total) or lacking
         for bundle in box.bundles:
             lacking = lacking or self._hidden(bundle, domain)
         if lacking is None and box.confined:
@@ -104,6 +105,18 @@ class Supply:
                 if lacking := self._too_few_places(inner, count, domain):
                     break
         return lacking
+
+    def lacks(self, amounts: Amounts) -> dict[tuple[str, int], Shortfall]:
+        """Everything of which the node as a whole has too little."""
+        node, found = self.layout.node, {}
+        for key, wanted in amounts.items():
+            if key == DEVICE:
+                wanted += amounts.get(GPU, 0) + amounts.get(MIG, 0)
+            if (available := self.of(key, node)) < wanted:
+                found[key] = self._describe(key, wanted, available, node)
+        if self.layout.unified and (memory := self._lacking_unified(amounts)):
+            found[MEMORY] = memory
+        return found
 
     def places(self, box: Box, scope: Domain) -> list[tuple[Domain, int]]:
         """Where a confined box can go, and how many of it."""
@@ -141,9 +154,18 @@ class Supply:
                 worst = self._describe(key, wanted, available, domain)
         return worst
 
+    def _is_unified(self) -> bool:
+        """Whether the load can have no GPU with memory of its own."""
+        return not self.eligible.gpus & ~self.layout.unified
+
+    def _is_part_of_more(self, lacking: Shortfall) -> bool:
+        """With unified memory, whether the lack is better told of the node's and GPUs' as one."""
+        if lacking.resource == "gpu-memory":
+            return lacking.available > self.stock.memory
+        return lacking.resource == "memory" and lacking.per == "node"
+
     def _lacking_unified(self, amounts: Amounts) -> Shortfall | None:
-        """The node's memory, where the load can have no GPU with memory of its own."""
-        if self.eligible.gpus & ~self.layout.unified:
+        if not self._is_unified():
             return None
         each = min(map(self.charge, mask_ids(self.eligible.gpus)), default=0)
         wanted = amounts.get(MEMORY, 0) + amounts.get(GPU, 0) * each

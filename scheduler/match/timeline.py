@@ -54,6 +54,7 @@ class Timeline:
         twin = copy(self)
         twin._expiries, twin.times, twin.touched = self._expiries[:], self.times[:], self.touched[:]
         twin._steps = {rank: (times[:], stocks[:]) for rank, (times, stocks) in self._steps.items()}
+        twin._claims = {rank: grants[:] for rank, grants in self._claims.items()}
         twin.sets = [sets[:] for sets in self.sets]
         return twin
 
@@ -85,6 +86,11 @@ class Timeline:
             kept = self._site.everyone & ~lost
             self.sets[kind][span] = [members & kept for members in self.sets[kind][span]]
         return nodes
+
+    def reach(self, time: float) -> None:
+        """Makes the segments up to that time."""
+        while self._next_change() <= time and self._extend():
+            pass
 
     def claim(self, allocation: Allocation) -> int:
         """Books from an unknown time on, which stands in the way only of what never ends."""

@@ -35,13 +35,28 @@ class Tally:
         self._has_rules = bool(rules.user_caps) or any(q.caps for q in rules.queues.values())
         self._held: dict[Scope, tuple[float, ...]] = {}
         self._blocked: dict[tuple[Scope, str], Job] = {}  # the first job to wait at each cap
+        # The users and urgencies that are parked behind it: fair order may turn meanwhile.
+        self._behind: set[tuple[Scope, str, str, int]] = set()
         self._promised: dict[Scope, list[tuple[Job, Size]]] = {}  # to jobs with a reservation
 
     @property
     def has_waiting(self) -> bool:
         return bool(self._blocked)
 
+    @property
+    def blocked(self) -> list[Job]:
+        """The first to wait at each cap."""
+        return list(self._blocked.values())
+
+    def copy(self, goes_before: Callable[[Job, Job], bool]) -> "Tally":
+        twin = Tally(self._rules, goes_before)
+        twin._held, twin._blocked = self._held.copy(), self._blocked.copy()
+        twin._behind = self._behind.copy()
+        twin._promised = {scope: jobs.copy() for scope, jobs in self._promised.items()}
+        return twin
+
     def forget_waiting(self) -> None:
+        self._behind.clear()
         self._blocked.clear()
         self._promised.clear()
 
@@ -73,14 +88,19 @@ class Tally:
         return None
 
     def note(self, job: Job, breach: Breach) -> None:
+        first = self._blocked.get(cap := (breach.scope, breach.resource))
+        if breach.behind:
+            if first is breach.behind and first.terms.user != job.terms.user:
+                self._behind.add((*cap, job.terms.user, job.urgency))
         # One that is over the cap by itself, as after a change of rules, must hold up nobody.
-        if not breach.behind and breach.wanted <= breach.cap:
-            self._blocked.setdefault((breach.scope, breach.resource), job)
+        elif breach.wanted <= breach.cap and (first is None or self._goes_before(job, first)):
+            self._blocked[cap] = job
 
     def _ahead(self, job: Job, scope: Scope, resource: str, spare: float) -> Job | None:
         """An earlier job that needs what this one would take."""
         first = self._blocked.get((scope, resource))
-        if first and self._goes_before(first, job):
+        is_parked = (scope, resource, job.terms.user, job.urgency) in self._behind
+        if first and (is_parked or self._goes_before(first, job)):
             return first
         for other, size in self._promised.get(scope, ()):
             if other is job:

@@ -23,6 +23,12 @@ class Groups:
     def __init__(self) -> None:
         self._by_call: dict[int, _Group] = {}
 
+    def copy(self) -> "Groups":
+        twin = Groups()
+        for call, group in self._by_call.items():
+            twin._by_call[call] = _Group(group.members.copy(), group.ready.copy(), group.stand_in)
+        return twin
+
     def join(self, job: Job) -> None:
         """Every member must have joined before any is ready."""
         self._by_call.setdefault(job.terms.call, _Group()).members[job.id] = job

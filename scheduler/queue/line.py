@@ -5,7 +5,7 @@ duration and urgency a *kind*. A whole kind or family is parked at once, so 100,
 one failed match.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from heapq import heappop, heappush
 from math import inf
 
@@ -56,6 +56,11 @@ class Line:
 
     def __len__(self) -> int:
         return len(self._family_of)
+
+    def __iter__(self) -> Iterator[Job]:
+        """In no order."""
+        kinds = (jobs for family in self._by_key.values() for jobs in family.jobs.values())
+        return (job for jobs in kinds for job in jobs.values())
 
     @property
     def top_urgency(self) -> int:

@@ -1,5 +1,8 @@
 """All users' lines as one: by urgency, then by who has used least of late, then by age."""
 
+from collections.abc import Iterator
+from itertools import islice
+
 from skerry.scheduler.job import Job
 from skerry.scheduler.queue.fairness import Fairness
 from skerry.scheduler.queue.line import Line
@@ -13,6 +16,14 @@ class Lines:
 
     def __contains__(self, job: Job) -> bool:
         return job in self._by_user.get(job.terms.user, ())
+
+    def __len__(self) -> int:
+        return sum(map(len, self._by_user.values()))
+
+    def some(self, most: int) -> Iterator[Job]:
+        """About so many, and some of every user's."""
+        each = most // (len(self._by_user) or 1) + 1
+        return (job for line in self._by_user.values() for job in islice(line, each))
 
     @property
     def top_urgency(self) -> int:

@@ -10,6 +10,7 @@ reservations could not let it in. No job starts until all ahead of it have their
 
 from collections import deque
 from collections.abc import Iterator, Sequence
+from copy import copy
 from itertools import chain
 from math import inf
 from typing import NamedTuple
@@ -53,6 +54,7 @@ _COST_OF_RESERVED_NODE = 6
 # end of the line, one pass may look this many times as far.
 _MOST_RESTARTS = 32
 _LATE_SECONDS = 1.0  # a launch that takes less is not worth new reservations
+_WAITING_COPIED = 256  # Those without a reservation seldom bear on a new job, and may be many.
 _NOTHING = Reservation(inf, Allocation(()), inf)
 
 
@@ -102,6 +104,28 @@ class Planner:
     @property
     def has_work(self) -> bool:
         return self._next() is not None or (self.keeps_estimates and bool(self._owed))
+
+    @property
+    def waiting(self) -> int:
+        return len(self.reserved) + len(self._owed) + len(self.lines)
+
+    @property
+    def is_owing(self) -> bool:
+        """Whether a reservation is still to be made."""
+        return bool(self._owed)
+
+    def copy(self) -> "Planner":
+        """On which to try new jobs. It shares the jobs, and changes none of them."""
+        twin = copy(self)
+        twin.resources, twin.rationing = self.resources.copy(), self.rationing.copy()
+        twin.calendar = self.calendar.copy(twin.resources.state)
+        twin.lines, twin.groups, twin.backoff = twin.rationing.lines, self.groups.copy(), Backoff()
+        twin.reserved, twin._owed = self.reserved.copy(), self._owed.copy()
+        twin.ends, twin._too_long = self.ends.copy(), self._too_long.copy()
+        at_caps = (job for job in self.rationing.tally.blocked if job in self.lines)
+        for job in dict.fromkeys(chain(at_caps, self.lines.some(_WAITING_COPIED))):
+            twin.lines.add(job)
+        return twin
 
     def enqueue(self, job: Job) -> None:
         if job.urgency == HOLD_URGENCY:
@@ -199,10 +223,10 @@ class Planner:
         self._owed.clear()
         self.lines.unpark_all()
 
-    def plan(self, now: float) -> Iterator[tuple[Job, Allocation]]:
+    def plan(self, now: float, budget: int = _PASS_BUDGET) -> Iterator[tuple[Job, Allocation]]:
         """One bounded pass. What it yields is already booked."""
         reach = _MOST_RESTARTS if self._restarts >= _MOST_RESTARTS else 1
-        budget = _PASS_BUDGET * reach
+        budget *= reach
         self.rationing.fairness.tick(now)
         while (job := self.backoff.due(now)) and job.setback:
             self.dequeue(job)

@@ -1,5 +1,6 @@
 """What keeps a job from starting although there is room, and the books that this is judged by."""
 
+from copy import copy, deepcopy
 from math import inf
 
 from skerry.scheduler.job import Job, JobState
@@ -24,6 +25,17 @@ class Rationing:
         self.yielding: set[int] = set()  # those of them that have been told to stop
         # With its share of the cluster, and since when it has held that.
         self._running: dict[int, tuple[Size, float, float]] = {}
+
+    def copy(self) -> "Rationing":
+        """With empty lines."""
+        twin = copy(self)
+        twin.fairness = deepcopy(self.fairness)
+        twin.lines = Lines(twin.fairness)
+        twin.lines.are_shared = self.lines.are_shared
+        twin.tally = self.tally.copy(twin.lines.goes_before)
+        twin.preemptible, twin.yielding = self.preemptible.copy(), self.yielding.copy()
+        twin._running = self._running.copy()
+        return twin
 
     def charge(self, job: Job, allocation: Allocation, at: float) -> None:
         if job.id in self._running:  # as after a rescan

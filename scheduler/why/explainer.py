@@ -9,7 +9,8 @@ from skerry.scheduler.queue.planner import Planner
 from skerry.scheduler.reason import Reason
 from skerry.scheduler.why import groups, rules
 from skerry.scheduler.why.forecast import Forecast
-from skerry.scheduler.why.prospect import Prospect
+from skerry.scheduler.why.prospect import Prospect, shortage
+from skerry.scheduler.why.shortage import unknown_host
 
 _MOST_KEPT = 4096
 _UNEXPLAINED: Reason = {
@@ -22,13 +23,16 @@ class Explainer:
     def __init__(self, planner: Planner) -> None:
         self._planner = planner
         self.forecast = Forecast(planner)
-        self._reasons: dict[tuple[Request, float, float, bool], Reason] = {}
+        self._reasons: dict[tuple[object, ...], Reason] = {}
         self._valid_for = (-1, 0)  # the planner's revision, and the second
 
     def why_never(self, request: Request) -> Reason | None:
         if request.members:
             return groups.why_never(self._planner, request)
-        return Prospect(self._planner, 0).why_never(request)
+        resources = self._planner.resources
+        if (reason := unknown_host(request, resources)) or resources.matcher.can_ever_fit(request):
+            return reason
+        return shortage(request, resources, resources.state)
 
     def why_refused(self, job: Job) -> Reason | None:
         """The job need not have been submitted."""
@@ -86,17 +90,10 @@ class Explainer:
         if is_old or revision != planner.revision or len(self._reasons) > _MOST_KEPT:
             self._valid_for = planner.revision, int(now)
             self._reasons.clear()
-        is_first = job is planner.first_in_line
-        key = request, duration, grace, _ = job.request, job.span, job.terms.grace or 0, is_first
-        if key in self._reasons or in_haste:
+        prospect = Prospect(planner, job, now)
+        if (key := prospect.key) in self._reasons or in_haste:
             return self._reasons.get(key, _UNEXPLAINED)
-        if request.members:
-            planner.estimate(now)
-            reason = self.why_never(request) or groups.why_not_now(planner, request, duration, now)
-        else:
-            reason = Prospect(planner, now).why_not_now(
-                request, duration, is_first=is_first, grace=grace
-            )
+        reason = (job.request.members and self.why_never(job.request)) or prospect.why_not_now()
         self._reasons[key] = reason
         return reason
 

@@ -1,15 +1,26 @@
-"""Would these jobs run together, if they were submitted now?"""
+"""What would become of a submission now. It is made for real, but to a copy of the queue."""
 
-from collections.abc import Iterable
-from contextlib import ExitStack
-from typing import Literal, NamedTuple
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple
 
+from skerry.jobspec import jobid
+from skerry.scheduler.core import arrivals
+from skerry.scheduler.core.endings import Endings
 from skerry.scheduler.core.nest import Realm
-from skerry.scheduler.job import Job
+from skerry.scheduler.core.roster import Roster
+from skerry.scheduler.job import Job, Outcome
 from skerry.scheduler.match.allocation import Allocation
+from skerry.scheduler.messages import JobsSubmitted
+from skerry.scheduler.queue.dependencies import SINGLETON, jobs_among
+from skerry.scheduler.queue.groups import joint_request
 from skerry.scheduler.reason import Reason
-from skerry.scheduler.why import rules
-from skerry.scheduler.why.prospect import Prospect
+from skerry.scheduler.why.waiting import why_waiting
+
+FIRST_ID = 2**64 - 2**20  # for jobs that are only tried: they are newer than any
+_ELSEWHERE = -1
+_ID = re.compile(rf"\bf\w{{{len(jobid.encode(FIRST_ID)) - 1}}}\b")
 
 
 class Trial(NamedTuple):
@@ -18,24 +29,118 @@ class Trial(NamedTuple):
     reason: Reason | None = None
 
 
-def try_together(realm: Realm, jobs: Iterable[Job], now: float) -> list[Trial]:
-    planner = realm.planner
-    planner.estimate(now)
-    prospect = Prospect(planner, now)
+def try_together(
+    roster: Roster,
+    submitted: JobsSubmitted,
+    now: float,
+    pace: Callable[[int], None] = lambda _: None,
+) -> list[Trial]:
+    """Changes neither the roster nor the jobs. Those that would be refused are left out.
+
+    `pace` is called between steps with a job's position, and may raise if it all takes too long.
+    """
+    jobs = submitted.jobs
+    realm = roster.realm(jobs[0].terms.parent)
+    assert realm is not None, "jobs are tried in an instance that has ended"
+    refusals = _refusals(realm, jobs, pace)
+    rehearsal = _Rehearsal(roster, realm, jobs, now)
+    rehearsal.submit(refusals, submitted.outcomes)
+    while rehearsal.step():
+        pace(len(rehearsal.started))
+    names = {jobid.encode(j.id): f"jobspec {n} ({j.terms.name})" for n, j in enumerate(jobs, 1)}
     trials = []
-    with ExitStack() as supposed:
-        for number, job in enumerate(jobs, 1):
-            if reason := realm.explainer.why_refused(job):
-                trials.append(Trial("unsatisfiable", reason=reason))
-            elif breach := planner.rationing.breach(job):
-                trials.append(Trial("busy", reason=rules.at_cap(breach)))
-            elif allocation := prospect.place(job.request, job.span):
-                prospect.suppose(f"jobspec {number} ({job.terms.name})", allocation, job.span)
-                size = planner.rationing.sizes.of(job.request, allocation)
-                planner.rationing.tally.add(job, size)
-                supposed.callback(planner.rationing.tally.add, job, size, -1)
-                trials.append(Trial("fits", allocation))
-            else:
-                reason = prospect.why_not_now(job.request, job.span, is_first=False)
-                trials.append(Trial("busy", reason=reason))
+    for position, job in enumerate(rehearsal.jobs):
+        pace(position)
+        if allocation := rehearsal.started.get(job.id):
+            trials.append(Trial("fits", allocation))
+        elif reason := refusals.get(job.id) or job.reason:  # which is that of a failed dependency
+            trials.append(Trial("unsatisfiable", reason=_renamed(reason, names)))
+        else:
+            reason = why_waiting(job, rehearsal.roster, now)
+            trials.append(Trial("busy", reason=_renamed(reason, names)))
     return trials
+
+
+def _refusals(realm: Realm, jobs: Sequence[Job], pace: Callable[[int], None]) -> dict[int, Reason]:
+    refusals = {}
+    for position, job in enumerate(jobs):
+        pace(position)
+        if reason := realm.explainer.why_refused(job):
+            refusals[job.id] = reason
+    if not (together := jobs[0].terms.together):
+        return refusals
+    if refusals:
+        name = jobid.encode(next(iter(refusals)))
+        message = f"it starts with {name}, which can never run here"
+        reason = {"code": "group", "job": name, "message": message}
+    else:
+        request = joint_request([job.request for job in jobs], together)
+        reason = realm.explainer.why_refused(replace(jobs[0], request=request))
+    return {job.id: refusals.get(job.id, reason) for job in jobs} if reason else {}
+
+
+class _Rehearsal:
+    """The copy is the top of a roster of its own, so that nothing can reach a real job."""
+
+    def __init__(self, real: Roster, realm: Realm, jobs: Sequence[Job], now: float) -> None:
+        self._real, self._now = real, now
+        realm.planner.estimate(now)  # There it serves the next question too.
+        self.roster = Roster(realm.planner.copy())
+        self.roster.top.is_closed = realm.is_closed
+        self._endings = Endings(self.roster)
+        self.jobs = [_seen_from(job.terms.parent, job) for job in jobs]
+        self.started: dict[int, Allocation] = {}
+        self._unseen: list[Job] = []  # of those, the ones whose dependants do not know it yet
+        # Of the real jobs it needs only those that the new ones may wait for, oldest first.
+        others = {each for job in jobs for each in jobs_among(job.dependencies)}
+        if names := {job.terms.name for job in jobs if SINGLETON in job.dependencies}:
+            others |= {job.id for job in real.active.values() if job.terms.name in names}
+        for id in sorted(others & real.active.keys()):
+            self.roster.active[id] = _seen_from(jobs[0].terms.parent, real.active[id])
+
+    def submit(self, refused: Mapping[int, Reason], outcomes: Mapping[int, Outcome]) -> None:
+        roster, endings = self.roster, self._endings
+        # One that is refused stands aside, and whatever depends on it waits.
+        roster.active |= {job.id: job for job in self.jobs if job.id in refused}
+        jobs = [job for job in self.jobs if job.id not in refused]
+        arrivals.admit(JobsSubmitted(jobs, outcomes), roster, endings)
+        endings.finish()
+        endings.decide(roster.dependencies.due(self._now), self._now)
+        endings.finish()
+
+    def step(self) -> bool:
+        """As little as the planner can do at once. False when there is no more to do."""
+        top, now = self.roster.top, self._now
+        if top.is_closed:
+            return False
+        # As in the core, a job is seen to start only after the pass, and the look that follows it.
+        if top.planner.has_work:
+            for job, allocation in top.planner.plan(now, budget=1):
+                self.started[job.id] = allocation
+                self._unseen.append(job)
+            return True
+        yields = top.preemption.choose(now) if top.planner.rationing.preemptible else []
+        for job, _ in yields:
+            top.planner.note_yield(job, now + self._real.longest_grace(job))
+        newly, self._unseen = self._unseen, []
+        for job in newly:
+            self._endings.decide(self.roster.dependencies.job_starts(job), now)
+        self._endings.finish()
+        return top.planner.has_work
+
+
+def _seen_from(instance: int, job: Job) -> Job:
+    """A copy, for a roster that has that instance as its top."""
+    parent = 0 if job.terms.parent == instance else _ELSEWHERE
+    return replace(job, terms=job.terms._replace(parent=parent))
+
+
+def _renamed(data: Any, names: Mapping[str, str]) -> Any:
+    """A job that is only tried has no id that would mean anything."""
+    if isinstance(data, str):
+        return _ID.sub(lambda found: names.get(found[0], found[0]), data)
+    if isinstance(data, list):
+        return [_renamed(each, names) for each in data]
+    if isinstance(data, dict):
+        return {key: _renamed(value, names) for key, value in data.items()}
+    return data

@@ -1,167 +1,172 @@
-"""Whether a request would start now, given what runs and what is reserved, and if not, why."""
+"""Why a job does not start now, given what runs and what is reserved, and what would."""
 
-from collections.abc import Iterable, Iterator
-from functools import partial
-from itertools import chain
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, takewhile
 from math import inf
-from typing import TypeVar
 
 from skerry.jobspec import duration as durations
 from skerry.jobspec import jobid
 from skerry.jobspec.model import Request
-from skerry.scheduler.match.allocation import Allocation, Grant
+from skerry.scheduler.job import Job
 from skerry.scheduler.match.state import State
 from skerry.scheduler.queue.planner import Planner
 from skerry.scheduler.reason import Reason
-from skerry.scheduler.why import smaller
-from skerry.scheduler.why.shortage import Shortage, unknown_host
+from skerry.scheduler.resources import Resources
+from skerry.scheduler.why import smaller, words
+from skerry.scheduler.why.holders import Held
+from skerry.scheduler.why.reserved import narrowing
+from skerry.scheduler.why.shortage import Shortage
 
-_Held = tuple[int | str, Allocation]
-_Key = TypeVar("_Key", int, str)
+_IN_ITS_PLACE = ", if it kept its place in the queue"
+
+
+def shortage(
+    request: Request, resources: Resources, state: State, partners: Sequence[Held] = ()
+) -> Reason | None:
+    """None if it fits. `partners` have been placed in the state, but do not run."""
+
+    def holders(rank: int | None) -> Iterator[Held]:
+        there = (p for p in partners if rank is None or any(g.rank == rank for g in p[1].grants))
+        return chain(there, resources.holders(rank))
+
+    refusal = resources.matcher.diagnose(request, state)
+    return Shortage(request, refusal, resources, holders).reason() if refusal else None
 
 
 class Prospect:
-    """A view of the planner. It books nothing there: `suppose` first makes a private copy."""
+    """Of one waiting job, or of the stand-in for a group. It books nothing."""
 
-    def __init__(self, planner: Planner, now: float) -> None:
-        self._planner, self._now = planner, now
+    def __init__(self, planner: Planner, job: Job, now: float) -> None:
+        self._planner, self._job, self._now = planner, job, now
         self._resources = planner.resources
-        self._matcher = planner.resources.matcher
-        self._state, self._calendar = planner.resources.state, planner.calendar
-        self._supposed: list[_Held] = []
+        self._matcher, self._state = planner.resources.matcher, planner.resources.state
+        self._is_first = job is planner.first_in_line
+        self._is_wary = bool(job.setback and job.setback.wary_until is not None)
+        self._is_capped = planner.rationing.tally.covers(job)
+        # A job that is submitted anew goes behind the others, and leaves them what is kept for it.
+        is_kept_for = self._is_first or self._is_capped or job in planner.reserved
+        self._has_a_place = is_kept_for and planner.waiting > 1
 
-    def place(self, request: Request, duration: float) -> Allocation | None:
-        if self._planner.blocker:
-            return None
-        return self._calendar.match(request, self._now, duration)
+    @property
+    def key(self) -> tuple[object, ...]:
+        """Jobs with equal keys have equal prospects."""
+        job, terms = self._job, self._job.terms
+        caps = self._is_capped and (terms.user, terms.queue, terms.call)
+        standing = self._is_first, self._is_wary, self._has_a_place
+        return job.request, job.span, terms.grace, standing, caps
 
-    def suppose(self, name: str, allocation: Allocation, duration: float) -> None:
-        """Carry on as if a job of that name had started."""
-        if not self._supposed:
-            self._state = self._state.copy()
-            self._calendar = self._calendar.fork(self._state)
-        self._state.take(allocation)
-        self._calendar.add(name, allocation, self._now + (duration or inf))
-        self._supposed.append((name, allocation))
-
-    def why_never(self, request: Request) -> Reason | None:
-        if reason := unknown_host(request, self._resources):
+    def why_not_now(self) -> Reason:
+        request, planner = self._job.request, self._planner
+        if reason := self._why_no_room(request, suggest=True):
             return reason
-        if self._matcher.can_ever_fit(request):
-            return None
-        return self._shortage(request)
-
-    def why_not_now(
-        self, request: Request, duration: float, *, is_first: bool, grace: float = 0
-    ) -> Reason:
-        """`is_first`: no reservation but its own stands ahead. `grace` is part of `duration`."""
-        if reason := self._shortage(request):
-            if reason["code"] != "unsatisfiable":
-                self._suggest_less(reason, request, duration, is_first)
-            return reason
-        self._planner.estimate(self._now)
-        if blocker := self._planner.blocker:
+        planner.estimate(self._now)
+        if (blocker := planner.blocker) and not self._is_first:
             ahead = jobid.encode(blocker.id)
             if blocker.request.members:
                 reason = {"message": "waits until its whole group fits"}
             else:
-                reason = self._shortage(blocker.request) or {"message": "is starting"}
-            message = f"first come, first served: it is behind {ahead}, which {reason['message']}"
+                reason = self._why_no_room(blocker.request) or {"message": "is starting"}
+            said = reason["message"].replace("one of its parts needs", "has a part that needs", 1)
+            message = f"first come, first served: it is behind {ahead}, which {said}"
             return reason | {"code": "queued", "behind": ahead, "message": message}
-        if self.place(request, duration):
-            return {"code": "starting", "message": "it fits, and starts in the next pass"}
-        return self._why_reserved(request, duration, grace)
+        if self._is_first or planner.calendar.match(request, self._now, self._job.span):
+            subject = "its group" if request.members else "it"
+            return {"code": "starting", "message": f"{subject} fits, and starts in the next pass"}
+        return self._why_reserved()
 
-    def _shortage(self, request: Request) -> Reason | None:
-        refusal = self._matcher.diagnose(request, self._state)
-        if refusal is None:
-            return None
-        return Shortage(request, refusal, self._resources, self._holders).reason()
+    def _would_start(self, request: Request, duration: float) -> bool:
+        """If the job asked for this instead. False where there is no telling."""
+        planner, job, rationing = self._planner, self._job, self._planner.rationing
+        if self._is_wary or (not self._is_first and (planner.blocker or planner.is_owing)):
+            return False
+        if not self._is_first:
+            allocation = planner.calendar.match(request, self._now, duration)
+        else:
+            place = self._matcher.match if self._is_capped else self._matcher.least
+            allocation = place(request, self._state)
+        if allocation is None or not self._is_capped:
+            return allocation is not None
+        sizes = rationing.sizes.least(request), rationing.sizes.of(request, allocation)
+        return not any(rationing.tally.breach(job, size) for size in sizes)
 
-    def _holders(self, rank: int | None) -> Iterator[_Held]:
-        return chain(_on_node(self._supposed, rank), self._resources.holders(rank))
+    def _why_no_room(self, request: Request, *, suggest: bool = False) -> Reason | None:
+        if request.members:
+            return None if self._matcher.fits(request, self._state) else self._why_apart(request)
+        reason = shortage(request, self._resources, self._state)
+        if suggest and reason and reason["code"] != "unsatisfiable":
+            self._suggest_less(reason, request, lambda less: less)
+        return reason
+
+    def _why_apart(self, group: Request) -> Reason:
+        """Names the first member that finds no room once those before it have theirs."""
+        together = f"its group of {len(group.members)} starts together"
+        outage = self._matcher.outage_in_the_way(group, self._state)
+        verdict = {"code": "resources_unavailable", "cause": outage} if outage else {}
+        state, partners = self._state.copy(), list[Held]()
+        for position, member in enumerate(group.members):
+            if allocation := self._matcher.least(member, state):
+                state.take(allocation)
+                partners.append((f"job {position + 1} of the group", allocation))
+            elif reason := shortage(member, self._resources, state, partners):
+                self._suggest_less(reason, member, _in_place_of(position, group))
+                message = f"{together}, and job {position + 1}: {reason['message']}"
+                return reason | verdict | {"message": message}
+        what = "none in service" if outage else "none"
+        message = f"{together} on one node, and {what} has room for all of them now"
+        return {"code": "resources_busy", "cause": "together", "message": message} | verdict
 
     def _suggest_less(
-        self, reason: Reason, request: Request, duration: float, is_first: bool
+        self, reason: Reason, request: Request, whole: Callable[[Request], Request]
     ) -> None:
         def would_start(trial: Request) -> bool:
-            if is_first:
-                return self._matcher.fits(trial, self._state)
-            if self._planner.first_in_line and not self._planner.reserved:
-                return False  # There is no telling without that job's reservation.
-            return self.place(trial, duration) is not None
+            return self._would_start(whole(trial), self._job.span)
 
         less = smaller.suggest(request, reason["resource"], reason["available"], would_start)
         reason["would_start_with"] = less and {"resource": less.resource, "count": less.count}
         if less:
-            reason["message"] += f"; {less}"
+            reason["message"] += f"; {less}{_IN_ITS_PLACE * self._has_a_place}"
 
-    def _why_reserved(self, request: Request, duration: float, grace: float) -> Reason:
-        """For a request whose resources are free, but promised to jobs ahead of it."""
-        end = self._now + (duration or inf)
-        crossed = {
-            jobid.encode(job.id): reservation
-            for job, reservation in self._planner.reserved.items()
-            if reservation.start < end or end == inf
-        }
-        unreserved = self._state.copy()
-        promised = []
-        # No further than it takes: the job's own reservation, and later ones, are not in its way.
-        for job, reservation in crossed.items():
-            taken = _take_what_is_free(unreserved, reservation.allocation)
-            promised.append((job, taken))
-            if any(taken) and not self._matcher.fits(request, unreserved):
-                break
+    def _why_reserved(self) -> Reason:
+        """For a job whose resources are free, but promised to jobs ahead of it."""
+        job, now, request = self._job, self._now, self._job.request
+        end = now + (job.span or inf)
+        ahead = takewhile(lambda entry: entry[0] is not job, self._planner.reserved.items())
+        crossed = {other: each for other, each in ahead if each.start < end or end == inf}
+        views = narrowing(self._planner, crossed, now, end)
+        blocked = (pair for pair in views if not self._matcher.fits(request, pair[1]))
+        holder, view = next(blocked, (next(iter(crossed), None), None))
+        behind = jobid.encode(holder.id) if holder else None
         reason: Reason = {}
         opening = "enough is free"
-        if refusal := self._matcher.diagnose(request, unreserved):
-            shortage = Shortage(request, refusal, self._resources, partial(_on_node, promised))
-            reason, opening = shortage.reason(), f"{shortage.need()}; {opening}"
-        behind = next(iter(reason.get("held_by") or crossed), None)
-        wait = crossed[behind].start - self._now if behind else inf
+        if request.members:
+            opening = f"its group of {len(request.members)} starts together; {opening}"
+        elif view and (refusal := self._matcher.diagnose(request, view, self._state)):
+            lack = Shortage(request, refusal, self._resources, lambda _: ())
+            reason = lack.reason() | {"held_by": [behind]}
+            if refusal.cause not in ("together", "search_limit"):
+                opening = f"{lack.need()}; {opening}"
+        wait = crossed[holder].start - now if holder else inf
         when = f", due to start in {durations.describe(int(wait))}" if 1 <= wait < inf else ""
         message = f"{opening}, but it is reserved for {behind or 'a job ahead of it'}{when}"
         reason |= {"code": "reserved", "cause": "reserved", "behind": behind, "message": message}
-        soonest = min((each.start for each in crossed.values()), default=inf) - self._now
+        soonest = min((each.start for each in crossed.values()), default=inf) - now
+        grace = self._grace()
         gaps = (int(gap - grace) for gap in (wait, soonest) if 1 <= gap - grace < inf)
-        if gap := next((gap for gap in gaps if self.place(request, gap + grace)), None):
+        if gap := next((gap for gap in gaps if self._would_start(request, gap + grace)), None):
             reason["would_start_with"] = {"resource": "duration", "count": gap}
-            limit = durations.describe(gap)
+            limit = words.time_within(gap)
             reason["message"] += f"; with a time limit under {limit} it would start now"
         elif "resource" in reason:
-            self._suggest_less(reason, request, duration, is_first=False)
+            self._suggest_less(reason, request, lambda less: less)
         return reason
 
-
-def _on_node(jobs: Iterable[_Held], rank: int | None) -> Iterator[_Held]:
-    for name, allocation in jobs:
-        if rank is None or any(grant.rank == rank for grant in allocation.grants):
-            yield name, allocation
-
-
-def _take_what_is_free(state: State, allocation: Allocation) -> Allocation:
-    grants = []
-    for wanted in allocation.grants:
-        free = state.free(wanted.rank)
-        room = dict(free.shares)
-        room |= {gpu: size for gpu, size in wanted.gpu_shares if free.gpus >> gpu & 1}
-        grant = Grant(
-            wanted.rank,
-            wanted.cores & free.cores,
-            wanted.gpus & free.gpus,
-            wanted.slices & free.slices,
-            _up_to(wanted.gpu_shares, room),
-            min(wanted.node_memory, free.memory),
-            pools=_up_to(wanted.pools, dict(free.pools)),
-        )
-        if grant != Grant(wanted.rank, 0):
-            grants.append(grant)
-    taken = Allocation(tuple(grants), _up_to(allocation.pools, state.free_pools()))
-    state.take(taken)
-    return taken
+    def _grace(self) -> float:
+        """What comes on top of its time limit."""
+        job = self._job
+        members = self._planner.groups.members_with(job) if job.request.members else [job]
+        return max(member.terms.grace or 0 for member in members)
 
 
-def _up_to(
-    wanted: Iterable[tuple[_Key, int]], free: dict[_Key, int]
-) -> tuple[tuple[_Key, int], ...]:
-    return tuple((key, min(amount, free[key])) for key, amount in wanted if free.get(key))
+def _in_place_of(position: int, group: Request) -> Callable[[Request], Request]:
+    before, after = group.members[:position], group.members[position + 1 :]
+    return lambda member: group._replace(members=(*before, member, *after))

@@ -45,11 +45,11 @@ def over_limit(job: Job, planner: Planner) -> Reason | None:
 
 
 def at_cap(breach: Breach) -> Reason:
-    held = _number(breach.held)
+    held = words.number(breach.held)
     use = "running" if breach.resource == "jobs" else "in use"
     message = f"{_cap(breach)}, and {held} {'is' if held == '1' else 'are'} {use}"
     if breach.wanted != 1:
-        message += f"; it needs {_number(breach.wanted)}"
+        message += f"; it needs {words.number(breach.wanted)}"
     reason = {"code": "cap", **_fields(breach), "in_use": breach.held, "message": message}
     if breach.behind:
         reason["behind"] = ahead = jobid.encode(breach.behind.id)
@@ -58,10 +58,11 @@ def at_cap(breach: Breach) -> Reason:
 
 
 def out_of_time(job: Job, left: float) -> Reason:
+    left = max(left, 0)
     grace = f" and its grace {duration.describe(job.terms.grace)}" if job.terms.grace else ""
     message = (
         f"its time limit is {duration.describe(job.duration)}{grace}, but this allocation has "
-        f"{duration.describe(max(int(left), 0))} left; it waits for the next"
+        f"{words.time_within(int(left))} left; it waits for the next"
     )
     return {"code": "no_time_left", **_numbers("duration", job.span, left), "message": message}
 
@@ -105,8 +106,4 @@ def _numbers(resource: str, requested: float, limit: float) -> Reason:
 def _amount(resource: str, amount: float) -> str:
     if resource == "duration":
         return duration.describe(amount) if amount < inf else "no time limit"
-    return f"{_number(amount)} {words.noun(resource[:-1])}{'' if amount == 1 else 's'}"
-
-
-def _number(amount: float) -> str:
-    return f"{amount:,.2f}".rstrip("0").rstrip(".")
+    return f"{words.number(amount)} {words.noun(resource[:-1])}{'' if amount == 1 else 's'}"

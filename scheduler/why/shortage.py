@@ -13,7 +13,8 @@ from skerry.scheduler.discovery.inventory import MPS_CLIENTS, Exclusion
 from skerry.scheduler.discovery.listing import explain as explain_exclusion
 from skerry.scheduler.match.allocation import MPS_CLIENT
 from skerry.scheduler.match.bits import ascending
-from skerry.scheduler.match.refusal import Refusal
+from skerry.scheduler.match.refusal import Basis, Refusal
+from skerry.scheduler.match.shortfall import Shortfall
 from skerry.scheduler.reason import Reason
 from skerry.scheduler.resources import Resources
 from skerry.scheduler.why import holders, offer, words
@@ -30,6 +31,7 @@ _WHERE = {
 _NODES_THAT = {
     "busy": ("is busy", "are busy"),
     "exclusive": ("is held whole", "are held whole"),
+    "reserved": ("is reserved", "are reserved"),
     "withdrawn": ("has parts out of service", "have parts out of service"),
     "constraint": ("fails its constraint", "fail its constraint"),
     "too_small": ("is too small", "are too small"),
@@ -37,6 +39,7 @@ _NODES_THAT = {
     "locality": ("cannot keep a slot local", "cannot keep a slot local"),
     "search_limit": ("has too many arrangements to try", "have too many arrangements to try"),
 }
+_PLACES = ("slot", "socket", "numanode")  # counted only where there is room for their contents
 _WITHOUT_NUMBERS = {
     "together": "each part of the request fits, but not all of them at once",
     "search_limit": "the request can be arranged in too many ways to try them all; simplify it",
@@ -76,16 +79,11 @@ class Shortage:
             region.group.type == refusal.resource for region in self._cluster.regions
         )
         # A lack of nodes is explained by what the node that comes closest lacks.
-        is_local = nearest and (refusal.per != "cluster" or self._counts_nodes)
-        self._rank = nearest.rank if nearest and is_local else None
-        self._scarce = nearest.shortfall.resource if nearest and is_local else refusal.resource
-        # Where every node in service could take it, no job is in its way.
-        is_unheld = refusal.never or (
-            self._counts_nodes and not nearest and refusal.cause != "busy"
-        )
-        self._holding = holders.find(
-            (lambda _: ()) if is_unheld else holding, self._scarce, self._rank
-        )
+        self._rank = nearest.rank if nearest else None
+        self._lacking = nearest.shortfall if nearest else Shortfall(*self._numbers())
+        self._scarce = self._lacking.resource
+        basis = Basis() if refusal.never else refusal.basis
+        self._holding = holders.find(holding, self._scarce, basis, resources.state)
         self._excluded_on, self._exclusions = self._find_exclusions()
 
     def reason(self) -> Reason:
@@ -97,12 +95,13 @@ class Shortage:
             "requested": refusal.wanted,
             "available": refusal.available,
             "per": refusal.per,
-            "node": None if self._rank is None else self._name(self._rank),
+            "node": self._closest(),
             "nodes": {"needed": refusal.nodes_needed, "fitting": refusal.nodes_fitting}
             | refusal.nodes,
             "held_by": self._holding.largest,
             "excluded": [
                 {
+                    "node": self._name(self._excluded_on),
                     "resource": e.resource,
                     "count": e.count,
                     "cpus": idset.encode(e.cpus),
@@ -113,6 +112,16 @@ class Shortage:
             "estimated_start": None,
             "message": self._sentence(),
         }
+
+    def _numbers(self) -> tuple[str, int, int, str]:
+        refusal = self._refusal
+        return refusal.resource, refusal.wanted, refusal.available, refusal.per
+
+    def _closest(self) -> str | None:
+        """If it lacks only nodes that are drained or down, the first of those."""
+        drained = self._refusal.ranks.get("drained", 0) if not self._refusal.basis.ranks else 0
+        rank = next(ascending(drained), None) if self._rank is None else self._rank
+        return None if rank is None else self._name(rank)
 
     def _code(self) -> str:
         if self._refusal.never:
@@ -128,18 +137,24 @@ class Shortage:
             return offer.unknown_type(self._cluster, refusal.resource, refusal.per)
         if refusal.cause in _WITHOUT_NUMBERS:
             return _WITHOUT_NUMBERS[refusal.cause]
-        held = holders.describe(self._holding, self._scarce, on_one_node=self._rank is not None)
+        is_local = self._rank is not None
+        where = " on the node" if is_local and self._measure(self._lacking) else ""
+        held = holders.describe(self._holding, self._scarce, on_one_node=is_local, where=where)
         details = [held, *self._exclusion_clauses()]
+        if self._scarce == "memory" and self._rank is not None and not refusal.never:
+            details.append(self._resources.memory_out(self._rank))
         supply = self._supply()
         if detail := words.series([clause for clause in details if clause], ", and "):
             supply = f"{supply}: {detail}"
-        parts = [self.need(), supply, self._other_nodes(), self._alternatives()]
+        parts = [self.need(), supply, self._rival(), self._other_nodes(), self._alternatives()]
         return "; ".join(filter(None, parts))
 
     def need(self) -> str:
         refusal = self._refusal
-        need = f"needs {words.quantity(refusal.resource, refusal.wanted)}"
-        if self._request.gpu and self._is_about_gpus():
+        need = f"needs {_wanted(Shortfall(*self._numbers()))}"
+        if refusal.is_of_a_part:
+            need = f"one of its parts {need}"
+        if self._request.gpu and self._is_about_gpus() and not self._counts_nodes:
             need += offer.wanted_gpus(self._request.gpu)
         if refusal.per == "node" and refusal.nodes_needed > 1:
             need += f" on each of {refusal.nodes_needed:,} nodes"
@@ -158,39 +173,74 @@ class Shortage:
             if refusal.available == self._groups:
                 return f"the cluster has {amount}"
             return f"{amount} of the {self._groups:,} can take it{'' if refusal.never else ' now'}"
-        free = "" if refusal.never else " free"
+        found = self._found(self._lacking)
         if self._rank is None:
-            is_limited = "constraint" in refusal.ranks or "too_small" in refusal.ranks
-            holder = "the nodes that could take it have" if is_limited else "the cluster has"
-            return f"{holder} {amount}{free}"
-        if self._cluster.working_ranks.bit_count() == 1:
-            return f"{self._name(self._rank)} has {amount}{free}"
-        return f"{self._name(self._rank)} comes closest, with {amount}{free}"
+            everyone, counted = self._cluster.working_ranks, refusal.basis.ranks
+            if counted & everyone in (0, everyone):
+                return f"the cluster has {found}"
+            return f"the nodes that could take it have {found}"
+        if self._working() == 1:
+            return f"{self._name(self._rank)} has {found}"
+        return f"{self._name(self._rank)} comes closest, with {found}"
 
     def _supply_of_nodes(self, amount: str) -> str:
-        refusal, nearest = self._refusal, self._refusal.nearest
-        if refusal.never and not refusal.ranks:
+        refusal, lacking = self._refusal, self._lacking
+        if refusal.never and not refusal.ranks and refusal.available == self._working():
             return f"the cluster has {amount}"
         supply = f"{amount} can take it{'' if refusal.never else ' now'}"
-        if nearest is None:
+        if self._rank is None:
             return supply
-        lacking, name = nearest.shortfall, self._name(nearest.rank)
         if lacking.resource == "node":
-            return f"{supply}, and {name} is in use"
-        if lacking.wanted == 1:
-            free = "" if refusal.never else " free"
-            return f"{supply}, and {name} has no{free} {words.noun(lacking.resource)}"
-        wanted = words.quantity(lacking.resource, lacking.wanted)
-        found = words.bare(lacking.resource, lacking.available)
-        return f"{supply}, and {name} has {found} of the {wanted}{'' if refusal.never else ' free'}"
+            return f"{supply}, and {self._name(self._rank)} is in use"
+        wanted = _wanted(lacking)
+        if self._request.gpu and self._is_about_gpus():
+            wanted += offer.wanted_gpus(self._request.gpu)
+        found = self._found(lacking, f" of the {wanted}")
+        return f"{supply}, and {self._name(self._rank)} has {found}"
+
+    def _found(self, lacking: Shortfall, of_what: str = "") -> str:
+        resource = lacking.resource
+        amount = words.bare(resource, words.at_most(resource, lacking.available)) + of_what
+        if resource in _PLACES:
+            return f"room for {amount}{self._measure(lacking)}"
+        return f"{amount}{'' if self._refusal.never else ' free'}{self._measure(lacking)}"
+
+    def _measure(self, lacking: Shortfall) -> str:
+        """How it was counted, where that is not simply all that there is."""
+        if lacking.per == "process":
+            return "" if self._refusal.never and not self._counts_nodes else " for one process"
+        if lacking.per not in ("node", "cluster"):
+            return " in the best place"
+        if lacking.resource == MPS_CLIENT:
+            return " where a share has room"
+        if lacking.resource != "gpu-memory":
+            return ""
+        share = self._refusal.basis.key[1]
+        if lacking.per == "cluster" or lacking.available >= share > 0:
+            return f" in shares of {words.bare('gpu-memory', share)}"
+        assert self._rank is not None, "a node's numbers have a node"
+        gpus = self._cluster.nodes[self._rank].inventory.gpus
+        return " on any one GPU" if len(gpus) > 1 else ""
+
+    def _rival(self) -> str | None:
+        if self._refusal.rival is None:
+            return None
+        rank, resource = self._refusal.rival
+        return f"{self._name(rank)} has more, but {words.too_little(resource)}"
+
+    def _working(self) -> int:
+        return self._cluster.working_ranks.bit_count()
 
     def _find_exclusions(self) -> tuple[int, list[Exclusion]]:
         """Those of the scarce resource: on the nearest node, else on the first that has any."""
         kinds = ("gpu", "mig") if self._is_about_gpus() else ("core", "cpu")
         if self._is_about_gpus() or self._scarce in ("core", "slot"):
-            everywhere = self._rank is None or self._refusal.never
+            refusal = self._refusal
+            others = refusal.basis.ranks
+            if refusal.never:  # Any node might have been large enough without them.
+                others = (1 << len(self._cluster.nodes)) - 1 & ~refusal.ranks.get("constraint", 0)
             ranks = [] if self._rank is None else [self._rank]
-            for rank in [*ranks, *(range(len(self._cluster.nodes)) if everywhere else ())]:
+            for rank in [*ranks, *ascending(others)]:
                 excluded = self._resources.exclusions(rank) + self._outages(rank)
                 if found := [each for each in excluded if each.resource in kinds]:
                     return rank, found
@@ -217,7 +267,7 @@ class Shortage:
         return clauses
 
     def _other_nodes(self) -> str | None:
-        ranks, total = self._refusal.ranks, self._cluster.working_ranks.bit_count()
+        ranks, total = self._refusal.ranks, self._working()
         tally = [
             f"{count:,} {_NODES_THAT[cause][count > 1]}"
             for cause, count in sorted(self._refusal.nodes.items(), key=lambda item: -item[1])
@@ -244,7 +294,7 @@ class Shortage:
         return [f"{words.node_names(self._cluster, ranks)} {verb} {state} ({why})"]
 
     def _alternatives(self) -> str | None:
-        if self._refusal.never and self._refusal.cause == "gpu_filter":
+        if self._refusal.never and "gpu_filter" in self._refusal.ranks:
             return offer.gpu_models(self._cluster)
         if self._refusal.per == "process":
             return _DRIVER_LIMIT
@@ -266,3 +316,8 @@ class Shortage:
 
     def _name(self, rank: int) -> str:
         return self._cluster.nodes[rank].name
+
+
+def _wanted(lacking: Shortfall) -> str:
+    resource = lacking.resource
+    return words.quantity(resource, words.more_than(resource, lacking.wanted, lacking.available))

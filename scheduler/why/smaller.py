@@ -21,7 +21,8 @@ class Suggestion(NamedTuple):
 
     def __str__(self) -> str:
         each = f" in each {words.noun(self.within)}" if self.within else ""
-        return f"with {words.quantity(self.resource, self.count)}{each} it would start now"
+        amount = words.quantity(self.resource, words.at_most(self.resource, self.count))
+        return f"with {amount}{each} it would start now"
 
 
 def suggest(
@@ -35,9 +36,10 @@ def suggest(
     ]
     lowerable.sort(key=lambda entry: entry[1].type != short_of)
     for path, vertex in lowerable[:_MOST_VERTICES_TRIED]:
-        if count := _largest_that_starts(request, path, vertex.count.min, available, would_start):
-            amount = count * size.unit_bytes(vertex.unit) if vertex.type in SIZED else count
-            return Suggestion(vertex.type, amount, _repeated_above(request.resources, path))
+        unit = size.unit_bytes(vertex.unit) if vertex.type in SIZED else 1
+        likely = available // unit
+        if count := _largest_that_starts(request, path, vertex.count.min, likely, would_start):
+            return Suggestion(vertex.type, count * unit, _repeated_above(request.resources, path))
     return None
 
 

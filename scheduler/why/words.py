@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from skerry.jobspec import hostlist, size
+from skerry.jobspec import duration, hostlist, size
 from skerry.scheduler.graph.cluster import Cluster
 from skerry.scheduler.match.bits import ascending
 
@@ -29,6 +29,39 @@ def bare(resource: str, amount: int) -> str:
     if not amount:
         return "none"
     return size.describe(amount) if resource in _SIZES else f"{amount:,}"
+
+
+def number(amount: float) -> str:
+    """A count of GPUs may be a small fraction."""
+    digits = 2 if amount >= 0.1 else 3 if amount >= 0.01 else 5
+    return f"{abs(amount):,.{digits}f}".rstrip("0").rstrip(".")
+
+
+def at_most(resource: str, amount: int) -> int:
+    """Rounded down to what is shown of a size, so that a job that asks for that much fits."""
+    if resource not in _SIZES:
+        return amount
+    unit = 1 << max(amount.bit_length() - 1, 0) // 10 * 10
+    return -(-(amount * 10 // unit) * unit // 10)
+
+
+def more_than(resource: str, amount: int, other: int) -> int:
+    """Rounded up, if it would otherwise read the same as the lesser amount."""
+    if resource in _SIZES and bare(resource, amount) == bare(resource, at_most(resource, other)):
+        return amount + (1 << (amount.bit_length() - 1) // 10 * 10) // 20 + 1
+    return amount
+
+
+def time_within(seconds: int) -> str:
+    """As `duration.describe`, but never rounded up."""
+    unit = 3600 if seconds >= 86400 else 60 if seconds >= 3600 else 1
+    return duration.describe(seconds - seconds % unit)
+
+
+def too_little(resource: str) -> str:
+    if resource in _SIZES:
+        return f"too little {_SIZES[resource].removeprefix('of ')}"
+    return f"too few {noun('mig' if resource.startswith('mig-') else resource)}s"
 
 
 def verb(resource: str, amount: int) -> str:

@@ -229,3 +229,30 @@ def test_a_fault_that_only_the_daemon_sees_points_into_the_body_that_was_sent(da
 
     for where, reply in replies.items():
         assert reply.json()["errors"][0]["pointer"] == f"{where}/attributes/system/queue"
+
+
+def test_fit_heeds_dependencies_holds_ties_and_queues(daemon):
+    running, ended = daemon.submit(SLEEP)["id"], daemon.wait(daemon.submit(shell("true")))["id"]
+
+    def fit(*jobspecs, params=None, **fields):
+        body = {"jobspecs": jobspecs, **fields} if jobspecs else fields
+        reply = daemon.http.post("/v1/fit", json=body, params=params).json()
+        if "results" not in reply:
+            return reply["errors"][0]["message"]
+        return [each["reason"]["code"] if each["reason"] else "fits" for each in reply["results"]]
+
+    def after(*dependencies):
+        return SLEEP | {"dependencies": dependencies}
+
+    waits = after(f"afterok:{running}"), after(f"begin-time:{time.time() + 600}")
+    assert fit(*waits, after(f"afternotok:{ended}")) == ["dependency"] * 3
+    assert fit(after(f"afterok:{ended}"), after("afterstart:#0")) == ["fits", "fits"]
+    assert fit(SLEEP, after("afterok:#0")) == ["fits", "dependency"]
+    assert "there is no job" in fit(after("afterok:f2B7xYz"))
+    assert "circle" in fit(after("afterok:#0"))
+    assert fit(SLEEP, params={"urgency": 0}) == ["held"]
+    assert fit(jobspec=SLEEP, copies=3, max_running=2) == ["fits", "fits", "cap"]
+    assert fit(jobspec=waits[0], copies=2) == ["dependency"] * 2
+    assert fit(jobspec=SLEEP | {"gpus": 3}, copies=2, together="same-node") == ["unsatisfiable"] * 2
+    assert fit(SLEEP | {"queue": "debug", "gpus": 3}) == ["over_limit"]
+    assert len(daemon.jobs(state="active")) == 1

@@ -29,7 +29,9 @@ from tests.match.build import cluster, request
 
 class Bench:
     def __init__(self, nodes, queue="easy", match="pack", rules=None, **options):
-        self.resources = Resources(nodes if isinstance(nodes, Cluster) else cluster(nodes), match)
+        gpus = {key: options.pop(key) for key in ("mig_as_gpu", "mps") if key in options}
+        nodes = nodes if isinstance(nodes, Cluster) else cluster(nodes)
+        self.resources = Resources(nodes, match, **gpus)
         self.planner = Planner(self.resources, queue, read_rules(rules) if rules else None)
         self.core = Core(self.planner, **options)
         self.roster = self.core.roster
@@ -38,7 +40,7 @@ class Bench:
         self.stopping = []  # parts that were told to stop, and have not ended
         self._ids = count(1000)
         self._runs_for = {}
-        self._outcomes = {}  # as the store would have them
+        self.outcomes = {}  # as the store would have them
 
     def job(self, wanted, duration=0, *, runs_for=None, urgency=16, after=(), **options):
         """`options` are its request's and its terms; `after` has (scheme, job or time)."""
@@ -56,7 +58,7 @@ class Bench:
         """`ties` are `together` or `max_running`."""
         for job in jobs if ties else ():
             job.terms = job.terms._replace(call=jobs[0].id, **ties)
-        self.tell(JobsSubmitted(jobs, self._outcomes))
+        self.tell(JobsSubmitted(jobs, self.outcomes))
         return jobs
 
     def change(self, job, **changes):
@@ -93,7 +95,7 @@ class Bench:
             if isinstance(command, Stop):
                 self.stopping.append(command.part)
             elif isinstance(command, Record) and command.job.t_inactive is not None:
-                self._outcomes[command.job.id] = outcome_of(command.job)
+                self.outcomes[command.job.id] = outcome_of(command.job)
         if started:
             commands += self.tell(*(PartStarted(open_parts(job)[0], self.now) for job in started))
         for realm in self.roster.top, *self.roster.nests.values():

@@ -48,6 +48,30 @@ def test_a_users_small_jobs_do_not_starve_their_large_one_under_a_cap():
     assert (urgent.result, large.state, small.state) == ("COMPLETED", "RUN", "SCHED")
 
 
+def test_an_urgent_job_at_a_cap_is_not_passed_because_an_older_one_waits_there_too():
+    bench = Bench(machine(16), rules={"caps": {"*": {"cores": 4}}})
+    bench.submit(ONE, user="ada")
+    bench.submit("slot>core[4]", user="ada")
+    urgent = bench.submit("slot>core[4]", user="ada", urgency=20)
+
+    assert bench.why(bench.submit(ONE, user="ada", urgency=20))["behind"] == name(urgent)
+
+
+def test_a_job_that_waits_behind_another_at_a_cap_still_says_so_once_fair_order_has_turned():
+    bench = Bench(machine(16), rules=FAIR | {"queues": {"main": {"caps": {"cores": 4}}}})
+    earlier = bench.submit("slot>core[4]", user="bob", queue="main")
+    bench.now = 100
+    bench.finish(earlier)
+    bench.submit("slot>core[3]", user="ada", queue="main")
+    large = bench.submit("slot>core[4]", user="ada", queue="main")
+    small = bench.submit(ONE, user="bob", queue="main")
+
+    bench.now = 1000
+    bench.tell()
+
+    assert bench.why(small)["behind"] == name(large)
+
+
 def test_a_user_does_not_backfill_into_the_part_of_their_cap_that_a_reservation_needs():
     bench = Bench(machine(8), rules={"caps": {"ada": {"cores": 6}}})
     bench.submit("slot>core[5]", 100, user="bob")

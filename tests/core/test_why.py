@@ -12,7 +12,7 @@ from skerry.scheduler.messages import GpuDrained, JobsSubmitted, NodeDrained
 from skerry.scheduler.node.interface import PartFailed, PartKey
 from skerry.scheduler.why.fit import try_together
 from tests.core.bench import Bench, name
-from tests.match.build import copies, gpu, machine, racks, with_gpus
+from tests.match.build import GB, cluster, copies, gpu, machine, racks, with_gpus
 
 
 def two_nodes_one_drained():
@@ -230,11 +230,11 @@ def test_trying_jobs_together_respects_reservations_and_leaves_them_as_they_were
     bench.submit("slot>core[6]", 100)
     jobs = [bench.job("slot>core", seconds) for seconds in (0, 0, 0, 50, 50, 50)]
 
-    trials = try_together(bench.roster.top, jobs, bench.now)
+    trials = try_together(bench.roster, JobsSubmitted(jobs), bench.now)
 
     fitting = [number for number, trial in enumerate(trials) if trial.status == "fits"]
     assert fitting == ([0, 1, 3, 4] if spare else [3, 4, 5])
-    assert trials[2].reason["code"] == "reserved"
+    assert trials[2].reason["code"] == ("resources_busy" if spare else "reserved")
     assert [bench.submit("slot>core").t_run for _ in range(3)].count(0) == spare
 
 
@@ -245,3 +245,63 @@ def test_a_request_of_several_parts_that_lacks_nodes_names_their_holders():
     message = bench.why(bench.submit("node>slot:a>core,node>slot:b>gpu"))["message"]
 
     assert message == f"needs 2 nodes; 1 can take it now: the rest is held by {name(holder)}"
+
+
+def test_ten_shares_on_two_gpus_hold_two_gpus():
+    bench = Bench(machine(16, 4))
+    for _ in range(10):
+        bench.submit("slot>gpu-memory[8]")
+
+    message = bench.why(bench.submit("slot>gpu[3]"))["message"]
+
+    assert "node0 has 2 free: 2 are held by " in message and "and 7 other jobs" in message
+
+
+@pytest.mark.parametrize(
+    ("nodes", "wanted", "words"),
+    [
+        (
+            [machine(64, memory=90), machine(64, 4, memory=80)],
+            "slot>(memory[100],gpu[4])",
+            "node1 comes closest, with 80 GB; node0 has more, but too few GPUs",
+        ),
+        (
+            [machine(2, 4), machine(32, 3)],
+            "slot>(core[32],gpu[5])",
+            "node1 comes closest, with 3; node0 has more, but too few cores",
+        ),
+    ],
+)
+def test_the_closest_node_is_judged_by_all_that_a_job_needs(nodes, wanted, words):
+    assert words in Bench(cluster(*nodes)).why_never(wanted)["message"]
+
+
+def test_a_node_with_too_few_of_the_right_gpus_is_closer_than_one_with_none():
+    bench = Bench(cluster(machine(8, 2), with_gpus(gpu(0, model="H100"))))
+
+    reason = bench.why_never("slot>gpu[2]", gpu=GpuFilter("H100"))
+
+    assert (reason["node"], reason["available"]) == ("node1", 1)
+
+
+def test_a_job_that_waits_for_a_drained_node_is_not_pointed_to_one_that_is_too_small():
+    bench = Bench(cluster(machine(4), machine(8)))
+    bench.tell(NodeDrained(1, "a bad fan"))
+
+    assert bench.why(bench.submit("slot>core[8]"))["node"] == "node1"
+
+
+def test_a_size_that_just_falls_short_does_not_read_as_enough():
+    bench = Bench(replace(machine(), numa_memory=(16 * GB - 2**20,)))
+
+    assert bench.why_never("slot>memory[16]")["message"].endswith("node0 has 15.9 GB")
+
+
+def test_a_reservation_is_blamed_only_for_what_it_leaves_too_little_of():
+    bench = Bench(machine(8, memory=16))
+    bench.submit("slot>(core[4],memory[8])", 100)
+    bench.submit("slot>(core[8],memory[10])", 100)
+
+    reason = bench.why(bench.submit("slot>(core,memory[4])", 500))
+
+    assert (reason["code"], reason["resource"]) == ("reserved", "core")

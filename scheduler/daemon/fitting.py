@@ -1,0 +1,44 @@
+"""Trying a submission without making it."""
+
+from collections.abc import Callable
+
+from skerry.scheduler.daemon import intake, screening
+from skerry.scheduler.daemon.daemon import Daemon
+from skerry.scheduler.job import Job
+from skerry.scheduler.messages import JobsSubmitted
+from skerry.scheduler.queue import references
+from skerry.scheduler.queue.dependencies import jobs_among
+from skerry.scheduler.submission import Submission
+from skerry.scheduler.why.fit import FIRST_ID, Trial, try_together
+
+
+def fit(daemon: Daemon, submission: Submission, pace: Callable[[int], None]) -> list[Trial]:
+    """Raises what `Daemon.submit` would for a mistake in it. For `pace`, see `try_together`."""
+    realm, now = daemon.open_realm(submission.parent), daemon.clock.now()
+    ends_at, jobspecs = daemon.core.roster.end_of(submission.parent), []
+    for index, jobspec in enumerate(submission.jobspecs):
+        pace(index)
+        jobspecs.append(screening.as_taken(jobspec, realm, ends_at, index))
+    submission = submission._replace(jobspecs=jobspecs)
+    if submission.together:
+        screening.check_partners(jobspecs)
+    awaited = references.resolve(submission, daemon.reader.has_job, set(realm.owners()))
+    submission, jobs = submission._replace(dependencies=awaited), list[Job]()
+    for id, jobspec in enumerate(jobspecs, FIRST_ID):
+        job = Job(id, jobspec.request, jobspec.duration, now, submission.urgency)
+        job.terms = intake.terms_of(jobspec, submission, id, FIRST_ID)
+        if id - FIRST_ID in awaited:
+            job.dependencies = intake.dependencies_of(submission, id, FIRST_ID)
+        elif jobspec.dependencies:  # It is a copy of the one before.
+            job.dependencies = jobs[-1].dependencies
+        jobs.append(job)
+    others = {job for listed in awaited.values() for job in jobs_among(listed) if job > 0}
+    submitted = JobsSubmitted(jobs, daemon.outcomes(others))
+    trials = try_together(daemon.core.roster, submitted, now, pace)
+    if trouble := daemon.store.trouble:
+        reason = {"code": "store_failing", "message": f"no job is accepted: {trouble}"}
+    elif full := daemon.why_full(len(jobs)):
+        reason = {"code": "queue_full", "message": full}
+    else:
+        return trials
+    return [t if t.status == "unsatisfiable" else Trial("busy", reason=reason) for t in trials]

@@ -1,0 +1,114 @@
+"""`fit` says what a submission then does, and changes nothing."""
+
+import json
+from collections import Counter
+from dataclasses import replace
+
+from skerry.scheduler.job import Dependency
+from skerry.scheduler.messages import JobsSubmitted
+from skerry.scheduler.why.fit import FIRST_ID, try_together
+from tests.core.bench import Bench, name
+from tests.core.untidy import History
+from tests.match.build import machine
+
+SEEDS, STEPS = 25, 25
+SCHEMES = ("afterok", "afternotok", "afterany", "afterstart")
+
+
+def tried(bench, jobs, **ties):
+    """With the ids that the daemon gives to jobs that are only tried."""
+    ids = {job.id: id for id, job in enumerate(jobs, FIRST_ID)}
+    ties = ties and ties | {"call": FIRST_ID}
+    twins = [replace(job, id=ids[job.id], terms=job.terms._replace(**ties)) for job in jobs]
+    for twin in twins:
+        twin.dependencies = [Dependency(s, ids.get(on, on)) for s, on in twin.dependencies]
+    return try_together(bench.roster, JobsSubmitted(twins, bench.outcomes), bench.now)
+
+
+def complicate(history, jobs, ties):
+    rng, bench = history.rng, history.bench
+    urgency = rng.choice([jobs[0].urgency] * 6 + [0, 31])
+    for position, job in enumerate(jobs):
+        job.urgency = urgency
+        may_yield = "together" not in ties and not job.terms.nested and rng.random() < 0.2
+        job.terms = job.terms._replace(
+            name=rng.choice("abc"), preemptible_after=0.0 if may_yield else None
+        )
+        others = [*bench.core.active, *bench.outcomes]
+        choices = [("begin-time", bench.now + rng.choice([-5, 20]))]
+        choices += [(rng.choice(SCHEMES), rng.choice(others))] * 2 if others else []
+        if "together" not in ties:
+            choices += [("singleton", 0), *((rng.choice(SCHEMES), j.id) for j in jobs[:position])]
+        if rng.random() < 0.3:
+            job.dependencies = [Dependency(*rng.choice(choices))]
+
+
+def schedule(bench):
+    return [(job.id, job.state, job.allocation, job.urgency) for job in bench.core.active.values()]
+
+
+def live(seed, seen):
+    history, unasked = History(seed), History(seed)
+    bench = history.bench
+    for _ in range(STEPS):
+        for each in unasked, history:
+            each.drift()
+            each.bench.advance(each.bench.now + 1)  # Preemption rests for a moment after a look.
+            jobs, ties = each.jobs()
+            complicate(each, jobs, ties)
+            each.bench.roster.realm(jobs[0].terms.parent).planner.estimate(each.bench.now)
+            trials = tried(bench, jobs, **ties) if each is history else []
+            if not (refusals := each.refusals(jobs, ties)):
+                each.bench.submit_all(*jobs, **ties)
+        assert schedule(bench) == schedule(unasked.bench)
+        if refusals:
+            assert all(why in [trial.reason for trial in trials] for _, why in refusals)
+            continue
+        for job, trial in zip(jobs, trials, strict=True):
+            assert trial.allocation == job.allocation, (trial, job)
+            if not job.allocation:
+                has_failed = job.state == "INACTIVE"
+                assert trial.status == ("unsatisfiable" if has_failed else "busy")
+                truth = json.dumps(job.reason if has_failed else bench.why(job))
+                if not has_failed:  # Asking why may make a reservation, so both must be asked.
+                    unasked.bench.why(unasked.bench.core.active[job.id])
+                for number, other in enumerate(jobs, 1):
+                    truth = truth.replace(name(other), f"jobspec {number} ({other.terms.name})")
+                assert trial.reason == json.loads(truth)
+            seen[trial.reason["code"] if trial.reason else "fits", trial.status] += 1
+
+
+def test_it_foretells_every_placement_and_every_reason():
+    seen = Counter()
+
+    for seed in range(SEEDS):
+        try:
+            live(seed, seen)
+        except Exception as error:
+            error.add_note(f"seed {seed}")
+            raise
+
+    waits = "resources_busy resources_unavailable reserved queued cap held dependency group"
+    expected = [("fits", "fits"), ("dependency", "unsatisfiable")]
+    assert not {*expected, *((code, "busy") for code in waits.split())} - seen.keys()
+
+
+def test_a_job_that_would_outlast_the_allocation_does_not_fit():
+    bench = Bench(machine(), ends_at=100, carries_over=True)
+
+    long, short = tried(bench, [bench.job("slot>core", 200), bench.job("slot>core", 50)])
+
+    assert (long.reason["code"], short.status) == ("no_time_left", "fits")
+
+
+def test_a_refused_job_holds_up_only_its_dependants_and_its_group():
+    bench = Bench(machine(4))
+    huge = bench.job("slot>core[5]", name="huge")
+    others = [bench.job("slot>core", after=[("afterok", huge)]), bench.job("slot>core")]
+
+    apart = tried(bench, [huge, *others])
+    _, partner = tried(bench, [huge, others[1]], together="anywhere")
+
+    assert [trial.status for trial in apart] == ["unsatisfiable", "busy", "fits"]
+    assert apart[1].reason["message"] == "it waits for jobspec 1 (huge) to complete (afterok)"
+    assert partner.reason["message"] == "it starts with jobspec 1 (huge), which can never run here"
