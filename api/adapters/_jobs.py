@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 from skerry.api import submitter
 from skerry.api.cli import _job_text
 from skerry.api.client import Client, Json
+from skerry.api.job_warnings import JobWarnings
 from skerry.api.text import printable
 from skerry.jobspec import duration, template
 from skerry.jobspec.build import build
@@ -38,6 +39,7 @@ class Scheduler:
     def __init__(self, url: str | None, warn: Callable[[str], None]) -> None:
         self._warn = warn
         self._warned: set[str] = set()
+        self._job_warnings = JobWarnings(lambda warning: warn(printable(warning)))
         self.client = Client(url, on_outage=warn, patience=_PATIENCE)
 
     def warn_once(self, message: str) -> None:
@@ -51,8 +53,7 @@ class Scheduler:
 
     def submit(self, jobspec: Json, urgency: int | None = None, tags: Sequence[str] = ()) -> Status:
         job = self.client.submit(submitter.carry_over(jobspec), urgency, tags)
-        for warning in job["warnings"]:
-            self.warn_once(warning)
+        self._job_warnings.of_submission(job)
         must_wait = _job_text.is_pending(job) and job["reason"]["code"] != "starting"
         return Status(job["id"], "WAITING", why=_sentence(job) if must_wait else "")
 
@@ -62,6 +63,7 @@ class Scheduler:
 
     def _statuses(self, ids: Sequence[str]) -> Iterator[Status]:
         reply = self.client.status_many(ids)
+        self._job_warnings.of_jobs(reply["jobs"])
         for job_id in reply["unknown"]:
             yield Status(job_id, "UNKNOWN", why=f"Skerry has no job {quote(job_id)}")
         bad = [job["id"] for job in reply["jobs"] if job["result"] not in (None, "COMPLETED")]

@@ -2,7 +2,9 @@
 
 import time
 
+from skerry.api import job_warnings
 from skerry.api.client import Json
+from skerry.api.text import say
 from skerry.jobspec import duration, hostlist
 
 _VERBS = {
@@ -56,6 +58,13 @@ def sentence(job: Json) -> str:
     if job["exit_code"]:
         return f"{opening} with exit code {job['exit_code']}"
     return f"{opening} on {nodelist(job)}" if job["placement"] else opening
+
+
+def tell_end(job: Json) -> None:
+    """Its warnings and how it ended, on stderr."""
+    others = [each for each in job["warnings"] if each != reason(job)]
+    job_warnings.on_stderr.of_jobs([job | {"warnings": others}])
+    say(sentence(job))
 
 
 def ending(attempt: Json) -> str:

@@ -3,7 +3,8 @@
 import argparse
 from collections.abc import Callable, Iterator, Sequence
 
-from skerry.api.cli import _arguments
+from skerry.api import job_warnings
+from skerry.api.cli import _arguments, _job_text
 from skerry.api.client import Client, Json, RefusedError
 from skerry.api.text import counted, say
 from skerry.jobspec import jobid
@@ -97,6 +98,14 @@ def statuses(client: Client, ids: Sequence[str]) -> list[Json]:
             raise SkerryError(no_such_job(reply["unknown"][0]))
         found += reply["jobs"]
     return found
+
+
+def tell_of(client: Client, statuses: Sequence[Json], *, verbose: bool = False) -> None:
+    """The jobs' warnings, and how each has ended that did so badly; with `verbose`, well too."""
+    untold = (None,) if verbose else (None, "COMPLETED")
+    job_warnings.on_stderr.of_jobs(job for job in statuses if job["result"] in untold)
+    for job in in_full(client, [job["id"] for job in statuses if job["result"] not in untold]):
+        _job_text.tell_end(job)
 
 
 def no_such_job(job_id: str) -> str:

@@ -6,7 +6,7 @@ import os
 import re
 from typing import Any, NamedTuple
 
-from skerry.api import submitter
+from skerry.api import job_warnings, submitter
 from skerry.api.cli import _arguments, _job_options, _slips
 from skerry.api.client import Client, Json
 from skerry.api.text import say
@@ -43,8 +43,7 @@ class Submission(NamedTuple):
                 bulk["cc"] = self.copies
             reply = client.submit_bulk(bulk | self.rules, self.urgency, self.tags)
             ids = reply["ids"]
-        for warning in reply["warnings"]:
-            say(f"warning: {warning}")
+        job_warnings.on_stderr.of_submission(reply)
         return ids
 
     def print(self) -> None:

@@ -1,6 +1,7 @@
 import argparse
 from functools import partial
 
+from skerry.api import job_warnings
 from skerry.api.cli._arguments import job_id
 from skerry.api.cli._streaming import STDERR, STDOUT, copy_output, together
 from skerry.api.client import Client, StreamName
@@ -38,4 +39,5 @@ def run(args: argparse.Namespace) -> int:
     else:
         for stream in streams:
             copy(stream)
+    job_warnings.on_stderr.of_jobs([client.job(args.id)])  # Some output may be missing.
     return 1 if len(redirected) == len(streams) else 0

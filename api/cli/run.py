@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 
+from skerry.api import job_warnings
 from skerry.api.cli import _job_text, _submission
 from skerry.api.cli._bystander import stand_by
 from skerry.api.cli._streaming import STDERR, STDOUT, copy_output, together
@@ -111,30 +112,37 @@ def _canceling(client: Client, ids: Sequence[str], interrupted: threading.Event)
 def attach(client: Client, job_id: str, explain: bool = True) -> int:
     """Copies the job's output, from all its attempts, and returns its exit code."""
     together(
-        *[partial(_narrate, client, job_id)] * explain,
+        partial(_narrate, client, job_id, explain),
         partial(copy_output, client, job_id, "stdout", STDOUT, follow=True),
         partial(copy_output, client, job_id, "stderr", STDERR, follow=True),
     )
     job = client.wait(job_id)
-    if job["result"] != "COMPLETED":
-        say(_job_text.sentence(job))
+    if job["result"] == "COMPLETED":
+        job_warnings.on_stderr.of_jobs([job])
+    else:
+        _job_text.tell_end(job)
     return _job_text.exit_code(job)
 
 
-def _narrate(client: Client, job_id: str) -> None:
-    """Says why the job waits whenever the kind of reason changes, and why it was tried again."""
+def _narrate(client: Client, job_id: str, explain: bool) -> None:
+    """Tells the job's warnings as they come.
+
+    To `explain`, also why it waits whenever the kind of reason changes, and why it was tried again.
+    """
     pause, told_code, told_attempts = _FIRST_LOOK, None, 0
     while True:
         job = client.job(job_id, wait=pause)
-        if (over := _attempts_given_up(job)) > told_attempts:
+        if explain and (over := _attempts_given_up(job)) > told_attempts:
             for each in client.attempts(job_id)["attempts"][told_attempts:over]:
                 ending = _job_text.ending(each)
                 say(f"{job_id} was queued again after attempt {each['attempt']}: {ending}")
             pause, told_code, told_attempts = _FIRST_LOOK, None, over
         if job["state"] == "INACTIVE":
             return
-        if _job_text.is_pending(job) and job["reason"] and job["reason"]["code"] != told_code:
-            told_code = job["reason"]["code"]
+        job_warnings.on_stderr.of_jobs([job])
+        why = explain and _job_text.is_pending(job) and job["reason"]
+        if why and why["code"] != told_code:
+            told_code = why["code"]
             say(_job_text.sentence(job))
         pause = min(2 * pause, _SLOWEST_LOOK)
 

@@ -64,7 +64,7 @@ def _is_all(args: argparse.Namespace) -> bool:
 
 
 class Waiter:
-    """Tells of each job that ends badly and, on a terminal, keeps a line of progress."""
+    """Tells of warnings and of jobs that end badly and, on a terminal, keeps a line of progress."""
 
     def __init__(self, client: Client, timeout: float = math.inf) -> None:
         self.jobs: dict[str, Json] = {}  # each one's status
@@ -105,9 +105,7 @@ class Waiter:
 
     def _take(self, statuses: list[Json]) -> None:
         self.jobs |= {job["id"]: job for job in statuses}
-        bad = [job["id"] for job in statuses if job["result"] not in (None, "COMPLETED")]
-        for job in _selection.in_full(self._client, bad):
-            say(_job_text.sentence(job))
+        _selection.tell_of(self._client, statuses)
 
     def _progress(self) -> str:
         counts = Counter(job["result"] or _job_text.is_pending(job) for job in self.jobs.values())

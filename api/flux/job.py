@@ -5,6 +5,7 @@ import os
 import sys
 from pathlib import Path
 
+from skerry.api import job_warnings
 from skerry.api.cli import _job_text, _selection
 from skerry.api.cli import cancel as cancel_command
 from skerry.api.cli import run as run_command
@@ -48,8 +49,10 @@ def status(parser: argparse.ArgumentParser) -> Run:
         client = Client(on_outage=say)
         _selection.statuses(client, args.ids)  # A wrong id is refused before the wait.
         jobs = client.wait_many(args.ids)["jobs"]
-        for job in _selection.in_full(client, args.ids if args.verbose else []):
-            say(_job_text.sentence(job))
+        if args.verbose:
+            _selection.tell_of(client, jobs, verbose=True)
+        else:
+            job_warnings.on_stderr.of_jobs(jobs)
         return max(map(_job_text.exit_code, jobs))
 
     return carry_out
@@ -79,9 +82,7 @@ def _wait(args: argparse.Namespace) -> int:
             print(ended[0]["id"])
     with ledger.open("a") as file:
         file.writelines(f"{job['id']}\n" for job in ended)
-    told = [job["id"] for job in ended if args.verbose or job["result"] != "COMPLETED"]
-    for job in _selection.in_full(client, told):
-        say(_job_text.sentence(job))
+    _selection.tell_of(client, ended, verbose=args.verbose)
     return int(any(job["result"] != "COMPLETED" for job in ended))
 
 

@@ -5,11 +5,11 @@ import math
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import lru_cache
 from typing import Any, Literal, Self
 
 from skerry.api import client as rest
 from skerry.api import submitter
+from skerry.api.job_warnings import JobWarnings
 from skerry.api.library import results
 from skerry.api.library.results import Event, Job, Resources, Status
 from skerry.api.text import printable
@@ -19,6 +19,9 @@ Jobspec = Mapping[str, Any]  # from `build`, the short form, or any jobspec as F
 OneJob = str | Job | Status
 Jobs = OneJob | Iterable[OneJob]
 Stream = Literal["stdout", "stderr"]
+
+# Not by `warnings.warn`, which may be set to raise, and the jobs' ids would then be lost.
+logged = JobWarnings(lambda warning: logging.getLogger("skerry").warning("%s", printable(warning)))
 
 
 class Events:
@@ -78,7 +81,8 @@ class Client:
     ) -> Job:
         """Returns once the job is on disk. A second submission with one `key` gives the first."""
         reply = self._rest.submit(_as_json(jobspec), urgency, several(tags), key)
-        return results.to_job(_with_warnings_told(reply))
+        logged.of_submission(reply)
+        return results.to_job(reply)
 
     def submit_many(
         self,
@@ -141,6 +145,7 @@ class Client:
         """The job once it has ended, well or badly. Raises TimeoutError after `timeout` seconds."""
         with _waiting(timeout) as seconds:
             seen = results.to_job(self._rest.wait(_id(job), seconds))
+        logged.of_jobs([seen.raw])
         if seen.state != "INACTIVE":
             why = f": {seen.reason}" if seen.reason else ""
             raise TimeoutError(f"job {seen.id} is still in {seen.state} after {timeout} s{why}")
@@ -220,7 +225,8 @@ class Client:
         if max_running is not None:
             bulk["max_running"] = max_running
         reply = self._rest.submit_bulk(bulk, urgency, several(tags), key)
-        return list(_with_warnings_told(reply)["ids"])
+        logged.of_submission(reply)
+        return list(reply["ids"])
 
     def _wait_many(
         self,
@@ -231,22 +237,11 @@ class Client:
     ) -> dict[str, Status]:
         with _waiting(timeout) as seconds:
             seen = self._rest.wait_many(ids, tag=tag, until=until, timeout=seconds)
+        logged.of_jobs(seen["jobs"])
         if not seen["done"]:
             active = sum(job["state"] != "INACTIVE" for job in seen["jobs"])
             raise TimeoutError(f"{active:,} of the jobs are still active after {timeout} s")
         return results.to_statuses(seen)
-
-
-def _with_warnings_told(reply: rest.Json) -> rest.Json:
-    # Not by `warnings.warn`, which may be set to raise, and the jobs' ids would then be lost.
-    for warning in reply["warnings"]:
-        _tell_once(warning)
-    return reply
-
-
-@lru_cache(maxsize=256)
-def _tell_once(warning: str) -> None:
-    logging.getLogger("skerry").warning("%s", printable(warning))
 
 
 def _as_json(jobspec: Jobspec, carried: rest.Json | None = None) -> rest.Json:

@@ -12,7 +12,7 @@ from itertools import islice
 from typing import Any
 
 from skerry.api import submitter
-from skerry.api.library.client import Client
+from skerry.api.library.client import Client, logged
 from skerry.api.library.results import Event, Reason, Status
 from skerry.jobspec.build import build, several
 from skerry.jobspec.errors import SkerryError
@@ -205,6 +205,8 @@ class Executor(concurrent.futures.Executor):
             self._abandon()
 
     def _note(self, job: str, event: Event) -> None:
+        told = tuple(event.raw.get("warnings", ()))
+        logged.of_jobs([{"id": job, "warnings": told}])
         with self._lock:
             future = self._future_of(job)
             if event.result:
@@ -214,7 +216,13 @@ class Executor(concurrent.futures.Executor):
         if not event.result:
             future._begin()
         elif event.result != "CANCELED" or not future._withdraw():
-            end = Status(id=job, state="INACTIVE", result=event.result, exit_code=event.exit_code)
+            end = Status(
+                id=job,
+                state="INACTIVE",
+                result=event.result,
+                exit_code=event.exit_code,
+                warnings=told,
+            )
             future._settle(end if end.result == "COMPLETED" else JobFailedError(end, event.reason))
 
     def _give_up_on_deleted_jobs(self) -> None:

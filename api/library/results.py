@@ -56,6 +56,7 @@ class Status:
     state: State | Literal["UNKNOWN"]
     result: Result | None = None
     exit_code: int | None = None
+    warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -113,7 +114,11 @@ def to_job(raw: Json) -> Job:
 def to_statuses(raw: Json) -> dict[str, Status]:
     known = {
         job["id"]: Status(
-            id=job["id"], state=job["state"], result=job["result"], exit_code=job["exit_code"]
+            id=job["id"],
+            state=job["state"],
+            result=job["result"],
+            exit_code=job["exit_code"],
+            warnings=tuple(job.get("warnings", ())),
         )
         for job in raw["jobs"]
     }

@@ -85,7 +85,10 @@ class EventView:
             row = self._reader.job(job["id"])
             reason = row and visible_view(self._request, row)["reason"]
         code = None if job["status"] is None else lifecycle.exit_code(job["status"])
-        return {"result": job["result"], "exit_code": code, "reason": reason}
+        ending = {"result": job["result"], "exit_code": code, "reason": reason}
+        if is_own and (job["notes"] or job["warned"]):
+            ending["warnings"] = standing.warnings_of(job)
+        return ending
 
     def _is_within(self, instance: int) -> bool:
         if not self._tree:

@@ -21,6 +21,7 @@ from skerry.jobspec import jobid
 from skerry.scheduler import lifecycle
 from skerry.scheduler.job import JobState
 from skerry.scheduler.messages import JobCanceled
+from skerry.scheduler.store import standing
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
 
@@ -135,7 +136,11 @@ async def _as_json(
         if rows:
             await daemon_of(request).launcher.reason_lines.settled(row["id"] for row in rows)
             ids = jobid.encode_all(row["id"] for row in rows)
-            yield separator + orjson.dumps(list(map(_status, ids, rows)))[1:-1]
+            statuses = list(map(_status, ids, rows))
+            for status, row in zip(statuses, rows, strict=True):
+                if (row["notes"] or row["warned"]) and may_see_inside(request, row):
+                    status["warnings"] = standing.warnings_of(row)
+            yield separator + orjson.dumps(statuses)[1:-1]
             separator = b","
     yield b"]," + orjson.dumps({"unknown": unknown, **more})[1:]
 

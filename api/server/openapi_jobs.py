@@ -192,7 +192,8 @@ SCHEMAS: dict[str, Json] = {
     "R": _R,
     "Token": record(TOKEN),
     "JobStatus": record(
-        {"id": JOB_ID, "state": _STATE, "result": _RESULT, "exit_code": _EXIT_CODE}
+        {"id": JOB_ID, "state": _STATE, "result": _RESULT, "exit_code": _EXIT_CODE},
+        {"warnings": WARNINGS},
     ),
     "Attempt": record(
         {
@@ -259,6 +260,7 @@ SCHEMAS: dict[str, Json] = {
             "result": _RESULT,
             "exit_code": _EXIT_CODE,
             "reason": _WHY,
+            "warnings": WARNINGS,
             "message": value("some events are no longer on record"),
         },
         "The `data` of a server-sent event. The notices `nodes` and `gap` have no job.",

@@ -22,13 +22,14 @@ from skerry.jobspec.wording import quote
 from skerry.scheduler.messages import LogEntry
 from skerry.scheduler.store.database import LARGEST_ID
 from skerry.scheduler.store.reader import Reader
+from skerry.scheduler.store.standing import WARNING_COLUMNS
 
 _CURSOR = re.compile(r"([0-9a-f]{1,8})" + 4 * r"-([0-9a-f]{1,16})")
 _LEAST_ROWS = 100  # of a page that is not the last, however long its queries took to begin
 
 _SUBMISSIONS = "SELECT * FROM jobs WHERE id >= ? {} ORDER BY id"
 _STEPS = (
-    "SELECT seq, lines, id, name, user, tags, parent, result, status, reason"
+    f"SELECT seq, lines, id, name, user, tags, parent, result, status, reason, {WARNING_COLUMNS}"
     " FROM events {} CROSS JOIN jobs ON id = job WHERE seq >= ? {} ORDER BY seq"
 )
 

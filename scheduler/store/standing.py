@@ -7,7 +7,12 @@ import orjson
 
 from skerry.scheduler.store.database import LARGEST_ID
 
-_COLUMNS = "jobs.id, state, result, status, user, jobs.parent"
+# Few jobs have warnings, and only of those is the summary fetched.
+WARNING_COLUMNS = """notes, (
+    SELECT summary FROM jobspecs
+    WHERE jobspecs.id = jobs.jobspec AND NOT instr(CAST(summary AS TEXT), '"warnings":[]')
+) AS warned"""
+_COLUMNS = f"jobs.id, state, result, status, user, jobs.parent, {WARNING_COLUMNS}"
 
 
 def of_ids(db: sqlite3.Connection, ids: Sequence[int]) -> list[sqlite3.Row]:
@@ -25,6 +30,12 @@ def of_tag(db: sqlite3.Connection, tag: str, after: int, limit: int) -> list[sql
         " WHERE tag = ? AND tags.job > ? ORDER BY tags.job LIMIT ?",
         (tag, after, limit),
     ).fetchall()
+
+
+def warnings_of(row: sqlite3.Row) -> list[str]:
+    """Of a row with WARNING_COLUMNS."""
+    at_submission = orjson.loads(row["warned"])["warnings"] if row["warned"] else []
+    return [*at_submission, *orjson.loads(row["notes"] or "[]")]
 
 
 def ended_since(db: sqlite3.Connection, seq: int) -> set[int]:
