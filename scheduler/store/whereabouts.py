@@ -97,7 +97,9 @@ class Whereabouts:
 
     def _is_deleted(self) -> bool:
         try:
-            return os.fstat(self._handle).st_nlink == 0
+            # NFS and FUSE only rename a file that is deleted while it is open.
+            name = Path(f"/proc/self/fd/{self._handle}").readlink().name
+            return os.fstat(self._handle).st_nlink == 0 or name.startswith((".nfs", ".fuse_hidden"))
         except OSError:  # Another client of a network file system has deleted it, with its pages.
             return False
 

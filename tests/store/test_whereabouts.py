@@ -15,6 +15,7 @@ from tests.daemon import GPU_NODE, Daemon, eventually
 LOSSES = {
     "directory": shutil.rmtree,
     "database": lambda state: (state / "skerry.db").unlink(),
+    "as on NFS": lambda state: (state / "skerry.db").rename(state / ".nfs000000000000000400000001"),
     "log": lambda state: (state / "skerry.db-wal").unlink(),
 }
 
