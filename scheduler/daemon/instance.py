@@ -22,7 +22,7 @@ from skerry.scheduler.fleet.hub import Hub
 from skerry.scheduler.fleet.member import NodeError
 from skerry.scheduler.fleet.roll import Roll
 from skerry.scheduler.graph.bulk import collector_paused
-from skerry.scheduler.node import commands
+from skerry.scheduler.node import commands, output
 from skerry.scheduler.node.containers import Containers
 from skerry.scheduler.node.holding import HoldingRunner
 from skerry.scheduler.node.interface import Live, PartKey, Runner
@@ -131,6 +131,8 @@ class Instance:
                 await self.machine.open()
             if self.hub:
                 await stack.enter_async_context(self.hub.running(self._join_secret))
+            adopted = {job.id for job in daemon.core.active.values() if job.attempt}
+            stack.callback(asyncio.create_task(self._free_former_state(adopted)).cancel)
             daemon.start()
             sweeping = self._mps.sweep(lambda: self._own_node.running)
             stack.callback(asyncio.create_task(sweeping).cancel)
@@ -179,6 +181,14 @@ class Instance:
             return await self.hub.remove(member)
         name = self.daemon.cluster.nodes[rank].name
         raise NodeError(f"{name} is the daemon's own node; drain it, or start with --head")
+
+    async def _free_former_state(self, adopted: set[int]) -> None:
+        """After a move or a restore, their output may be links into the old directory."""
+        while adopted:
+            await asyncio.sleep(1)
+            if ended := {job for job in adopted if job not in self.daemon.core.active}:
+                adopted -= ended
+                await asyncio.to_thread(output.replace_links, ended, self.state)
 
     def _join_secret(self) -> str:
         options = self.options

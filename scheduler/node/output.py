@@ -1,6 +1,7 @@
 """Where a job's output goes."""
 
-from collections.abc import Sequence
+import shutil
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import product
 from pathlib import Path, PurePath
@@ -52,6 +53,20 @@ def bring_over(part: PartKey, former: Path, state_dir: Path) -> None:
                 new.hardlink_to(old)
             except OSError:  # It is on another disk, or is made at the first write.
                 new.symlink_to(old)
+
+
+def replace_links(jobs: Iterable[int], state_dir: Path) -> None:
+    """With copies, once nothing writes to those jobs' output. This may take long."""
+    for job, stream in product(jobs, STREAMS):
+        link = kept_path(state_dir, job, stream)
+        copy = link.with_name(f"{link.name}.new")
+        with suppress(OSError):
+            if link.is_symlink():
+                try:
+                    shutil.copy(link, copy)
+                    copy.replace(link)
+                finally:
+                    copy.unlink(missing_ok=True)
 
 
 def kept_limit(jobspec: Jobspec, most: int) -> Limit:

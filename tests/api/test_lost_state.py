@@ -7,6 +7,8 @@ from contextlib import closing
 
 import pytest
 
+from skerry.jobspec import jobid
+from skerry.scheduler.node.output import kept_path
 from tests.api.shapes import shell
 from tests.daemon import Daemon, eventually
 from tests.fleet.rig import REHEARSE, fleet_in, is_alive, waiting_for
@@ -100,7 +102,7 @@ def test_tasks_with_neither_a_shepherd_nor_a_record_are_killed_before_anything_s
 
 def test_a_restored_daemon_takes_back_what_it_knows_and_holds_what_began_later(serve, tmp_path):
     daemon = serve(*REHEARSE)
-    known, pid = start(daemon, gated(tmp_path), retries=1)
+    known, pid = start(daemon, f"({gated(tmp_path)}); echo late >&2", retries=1)
     later = daemon.submit(shell(f"echo ran >> {tmp_path}/ran; {gated(tmp_path)}"), urgency=0)
     restored = Daemon(tmp_path, REHEARSE)
     restored.state.mkdir()
@@ -115,7 +117,11 @@ def test_a_restored_daemon_takes_back_what_it_knows_and_holds_what_began_later(s
         (tmp_path / "go").touch()
         ended = restored.wait(known)
         assert (ended["result"], ended["attempt"]) == ("COMPLETED", 1)
+        link = kept_path(restored.state, jobid.decode(known["id"]), "stderr")
+        eventually(lambda: not link.is_symlink())
+        shutil.rmtree(daemon.state / "output")
         assert restored.stdout(known) == f"{pid}\ndone\n"
+        assert restored.get(f"/v1/jobs/{known['id']}/stderr").text == "late\n"
         eventually(lambda: node(restored)["state"] == "up")
         assert (restored.job(later)["state"], (tmp_path / "ran").read_text()) == ("SCHED", "ran\n")
 
