@@ -79,22 +79,18 @@ class Client:
     def jobs(
         self,
         limit: int | None = None,
-        keep: Callable[[Json], bool] | None = None,
         /,
         **filters: str | Sequence[str] | None,
     ) -> Json:
-        """The newest `limit` jobs that match and that `keep` accepts, or all, as one page."""
+        """The newest `limit` jobs that match, or all, as one page."""
         jobs: list[Json] = []
         cursor = None
         while True:
-            size = _PAGE if limit is None or keep else min(_PAGE, limit - len(jobs))
+            size = _PAGE if limit is None else min(_PAGE, limit - len(jobs))
             query = {**self._where, **filters, "limit": size, "cursor": cursor}
             page = self._patient.call(Request("GET", "/v1/jobs", query))
-            jobs += filter(keep, page["jobs"])
+            jobs += page["jobs"]
             cursor = page["next"]
-            if limit is not None and len(jobs) > limit:
-                del jobs[limit:]
-                page["next"] = jobs[-1]["id"]
             if cursor is None or len(jobs) == limit:
                 return {**page, "jobs": jobs}
 
@@ -133,6 +129,9 @@ class Client:
 
     def cancel(self, job_id: str) -> Json:
         return self._patient.call(Request("POST", f"{_job_path(job_id)}/cancel"))
+
+    def acknowledge(self, job_id: str) -> Json:
+        return self._patient.call(Request("POST", f"{_job_path(job_id)}/acknowledge"))
 
     def hold(self, job_id: str) -> Json:
         return self._patient.call(Request("POST", f"{_job_path(job_id)}/hold"))
@@ -217,6 +216,9 @@ class Client:
 
     def instance(self) -> Json:
         return self._patient.call(Request("GET", "/v1/instance", self._where))
+
+    def failures(self) -> Json:
+        return self._patient.call(Request("GET", "/v1/instance/failures", self._where))
 
     def queues(self) -> Json:
         return self._patient.call(Request("GET", "/v1/queues", self._where))

@@ -16,7 +16,7 @@ from skerry.api.cli import _job_text, _submission
 from skerry.api.cli._bystander import stand_by
 from skerry.api.cli._streaming import STDERR, STDOUT, copy_output, together
 from skerry.api.cli._submission import Submission
-from skerry.api.client import Client, Json
+from skerry.api.client import Client, Json, RefusedError
 from skerry.api.text import say
 from skerry.jobspec.errors import SkerryError
 
@@ -121,6 +121,8 @@ def attach(client: Client, job_id: str, explain: bool = True) -> int:
         job_warnings.on_stderr.of_jobs([job])
     else:
         _job_text.tell_end(job)
+        with suppress(RefusedError):  # Its exit code matters more, and the instance may be gone.
+            client.acknowledge(job_id)
     return _job_text.exit_code(job)
 
 

@@ -4,10 +4,11 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Sequence
+from http import HTTPStatus
 
 from skerry.api.cli import _arguments, _job_text, _selection
 from skerry.api.cli._bystander import stand_by
-from skerry.api.client import Client, Json, UnreachableError
+from skerry.api.client import Client, Json, RefusedError, UnreachableError
 from skerry.api.text import say
 from skerry.jobspec import duration
 from skerry.jobspec.errors import SkerryError
@@ -43,9 +44,32 @@ def run(args: argparse.Namespace) -> int:
     if not is_done:
         unfinished = client.job(next(iter(waiter.active())))
         say(f"gave up after {duration.describe(args.timeout)}: {_job_text.sentence(unfinished)}")
+    ids, code = list(waiter.jobs), waiter.exit_code() if is_done else _TIMED_OUT
+    if is_done and _is_all(args) and (failures := _failures(client, args)) is not None:
+        counted = [f for f in failures if f["reported_by"] != "run" or f["id"] in waiter.jobs]
+        earlier = [failure for failure in counted if failure["id"] not in waiter.jobs]
+        for failure in earlier:
+            say(_job_text.sentence(failure | {"state": "INACTIVE", "reason": failure}))
+        code = max((failure["exit_code"] for failure in counted), default=0)
+        if args.json:  # Their records may have been deleted.
+            kept = client.status_many([each["id"] for each in earlier[: _selection.MOST_IDS]])
+            ids = [job["id"] for job in kept["jobs"]] + ids
     if args.json:
-        _arguments.print_json({"jobs": _selection.in_full(client, list(waiter.jobs))})
-    return waiter.exit_code() if is_done else _TIMED_OUT
+        _arguments.print_json({"jobs": _selection.in_full(client, ids)})
+    return code
+
+
+def _failures(client: Client, args: argparse.Namespace) -> list[Json] | None:
+    """Those of the whole life of a script's instance. None in any other, and once it is ending."""
+    if args.user not in (None, "all"):
+        return None
+    try:
+        failures: list[Json] | None = client.failures()["failures"]
+    except RefusedError as error:
+        if error.status not in (HTTPStatus.CONFLICT, HTTPStatus.FORBIDDEN):
+            raise
+        return None
+    return failures
 
 
 def _ids(client: Client, args: argparse.Namespace) -> list[str]:

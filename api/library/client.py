@@ -167,6 +167,10 @@ class Client:
         """As `status`, once they are canceled. Those that ran may take a moment longer to end."""
         return results.to_statuses(self._rest.cancel_many(_ids(jobs, tag), tag=tag))
 
+    def acknowledge(self, job: OneJob) -> Job:
+        """Keeps an ended job from failing its instance's script, or a `wait --all` there."""
+        return results.to_job(self._rest.acknowledge(_id(job)))
+
     def hold(self, job: OneJob) -> Job:
         return results.to_job(self._rest.hold(_id(job)))
 

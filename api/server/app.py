@@ -8,6 +8,7 @@ from starlette.types import ASGIApp
 from skerry.api.server import (
     backup_routes,
     event_routes,
+    failure_routes,
     job_routes,
     machine_routes,
     many_routes,
@@ -47,6 +48,7 @@ def create_app(instance: Instance, access: Access) -> ASGIApp:
         many_routes,
         job_routes,
         queue_routes,
+        failure_routes,
         event_routes,
         resource_routes,
         machine_routes,

@@ -15,6 +15,7 @@ from skerry.api.server.accounts import Accounts
 from skerry.api.server.problems import ProblemError
 from skerry.api.server.revocation import UnderWay
 from skerry.scheduler.daemon.job_tokens import JOB_TOKEN_PREFIX, JobTokens
+from skerry.scheduler.job import DEFAULT_URGENCY
 from skerry.scheduler.store.tokens import USER_TOKEN_PREFIX, Role, Tokens
 from skerry.scheduler.submission import User
 
@@ -45,6 +46,11 @@ class Caller(NamedTuple):
     @property
     def is_admin(self) -> bool:
         return self.role is Role.ADMIN
+
+    @property
+    def within(self) -> int | None:
+        """The instance whose script it may be, or a job of. Whoever only attaches is neither."""
+        return self.instance if self.role is Role.USER and (self.job or self.token) else None
 
     def may_see_inside(self, owner: str) -> bool:
         """Whether a job of this user's is the caller's to read and to cancel."""
@@ -168,6 +174,14 @@ def may_leave_instance(request: Request) -> bool:
     caller = caller_of(request)
     request.scope["state"]["has_left_instance"] = True
     return not request.app.state.access.tokens.has_lapsed(caller.token, caller.user.name)
+
+
+def require_right_to_urgency(request: Request, instance: int) -> None:
+    """Above the default. In an instance of one's own it passes nobody else's jobs."""
+    state = request.app.state
+    is_owner = caller_of(request).user.name == state.access.accounts.own.name
+    if not (instance or (state.instance.options.is_private and is_owner)):
+        require_admin(request, f"raise urgency above {DEFAULT_URGENCY}")
 
 
 def require_admin(request: Request, action: str) -> None:

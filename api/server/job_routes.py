@@ -11,6 +11,7 @@ from fastapi import APIRouter, Query, Request, Response
 
 from skerry.api.server.auth import caller_of
 from skerry.api.server.exchange import Flag, daemon_of, instance_of, reply
+from skerry.api.server.failure_routes import note_told
 from skerry.api.server.lookup import (
     InstanceParameter,
     any_job,
@@ -87,6 +88,8 @@ async def show(
     if wait and row["state"] != JobState.INACTIVE:
         await _wait_while_connected(request, row["id"], min(wait, MAX_WAIT_SECONDS))
         row = any_job(request, id)
+    if wait and row["state"] == JobState.INACTIVE:
+        note_told(request, [row["id"]])
     if row["state"] == JobState.INACTIVE:
         await daemon_of(request).launcher.reason_lines.settled([row["id"]])
     return reply(visible_view(request, row))
@@ -95,8 +98,9 @@ async def show(
 @router.post("/{id}/cancel")
 async def cancel(request: Request, id: str) -> Response:
     """SIGTERM, then SIGKILL. Harmless if the job has ended."""
-    job, user = owned_job(request, id)["id"], caller_of(request).user
-    await daemon_of(request).apply(JobCanceled(job, time.time(), user.uid, user.name))
+    job, caller = owned_job(request, id)["id"], caller_of(request)
+    name, uid = caller.user
+    await daemon_of(request).apply(JobCanceled(job, time.time(), uid, name, caller.within))
     return reply(visible_view(request, any_job(request, id)))
 
 

@@ -13,6 +13,7 @@ from fastapi.responses import StreamingResponse
 from skerry.api.server import limits
 from skerry.api.server.auth import caller_of, require_admin
 from skerry.api.server.exchange import body_example, daemon_of, decode, read_body
+from skerry.api.server.failure_routes import note_told
 from skerry.api.server.following import following
 from skerry.api.server.lookup import InstanceParameter, may_see_inside
 from skerry.api.server.problems import ProblemError
@@ -33,7 +34,7 @@ async def status(request: Request, instance: InstanceParameter = None) -> Respon
     """The state, result and exit code of the jobs with these `ids`, or of yours with a `tag`."""
     chosen = Chosen(request, await decode(await read_body(request), read_selection))
     await chosen.refuse_if_empty()
-    return _listing(request, chosen)
+    return _listing(request, _told(request, chosen, daemon_of(request).reader.last_job_id()))
 
 
 @router.post("/wait", openapi_extra=body_example({"tag": "sweep", "until": "all", "timeout": 0}))
@@ -53,14 +54,14 @@ async def wait(request: Request, instance: InstanceParameter = None) -> Response
         waiting.cancel()
         hang_up.cancel()
     is_done, newest = waiting.result()
-    return _listing(request, chosen, newest, done=is_done)
+    return _listing(request, _told(request, chosen, newest), done=is_done)
 
 
 @router.post("/cancel", openapi_extra=body_example({"tag": "sweep"}))
 async def cancel(request: Request, instance: InstanceParameter = None) -> Response:
     """Cancels those that are active, and counts them in `canceled`. None, if any is forbidden."""
     chosen = Chosen(request, await decode(await read_body(request), read_selection))
-    daemon, user = daemon_of(request), caller_of(request).user
+    daemon, user, within = daemon_of(request), caller_of(request).user, caller_of(request).within
     if chosen.user != user.name:
         require_admin(request, "cancel the jobs of other users")
     await chosen.refuse_if_empty()
@@ -68,11 +69,11 @@ async def cancel(request: Request, instance: InstanceParameter = None) -> Respon
     ids = await _to_cancel(request, chosen, newest)
     for first in range(0, len(ids), limits.CANCELS_A_COMMIT):
         now, batch = time.time(), ids[first : first + limits.CANCELS_A_COMMIT]
-        *others, last = (JobCanceled(id, now, user.uid, user.name) for id in batch)
+        *others, last = (JobCanceled(id, now, user.uid, user.name, within) for id in batch)
         for event in others:
             daemon.post(event)
         await daemon.apply(last)
-    return _listing(request, chosen, newest, canceled=len(ids))
+    return _listing(request, chosen.slices(up_to=newest), canceled=len(ids))
 
 
 async def _wait(request: Request, chosen: Chosen, asked: Wait) -> tuple[bool, int]:
@@ -118,11 +119,15 @@ async def _to_cancel(request: Request, chosen: Chosen, newest: int) -> list[int]
     return sorted(waiting, reverse=True) + sorted(running, reverse=True)
 
 
-def _listing(request: Request, chosen: Chosen, newest: int | None = None, **more: Any) -> Response:
+async def _told(request: Request, chosen: Chosen, newest: int) -> AsyncIterator[Slice]:
+    async for some in chosen.slices(up_to=newest):
+        note_told(request, (row["id"] for row in some.rows if row["state"] == JobState.INACTIVE))
+        yield some
+
+
+def _listing(request: Request, slices: AsyncIterator[Slice], **more: Any) -> Response:
     """It is written at the reader's pace, so a tag may have any number of jobs."""
-    up_to = daemon_of(request).reader.last_job_id() if newest is None else newest
-    body = _as_json(request, chosen.slices(up_to=up_to), more)
-    return StreamingResponse(body, media_type="application/json")
+    return StreamingResponse(_as_json(request, slices, more), media_type="application/json")
 
 
 async def _as_json(

@@ -195,6 +195,16 @@ SCHEMAS: dict[str, Json] = {
         {"id": JOB_ID, "state": _STATE, "result": _RESULT, "exit_code": _EXIT_CODE},
         {"warnings": WARNINGS},
     ),
+    "Failure": record(
+        {
+            "id": JOB_ID,
+            "name": value("train"),
+            "result": one_of(("FAILED", "CANCELED", "TIMEOUT")),
+            "exit_code": value(3, "At least 1"),
+            "message": value("a task exited with code 3"),
+            "reported_by": or_null(one_of(("run", "wait"))),
+        }
+    ),
     "Attempt": record(
         {
             "attempt": _COUNT,

@@ -93,6 +93,11 @@ REPLIES: dict[str, Reply] = {
     "GET /v1/jobs/{id}": _JOB,
     "PATCH /v1/jobs/{id}": _JOB,
     "POST /v1/jobs/{id}/cancel": _JOB,
+    "POST /v1/jobs/{id}/acknowledge": _JOB,
+    "GET /v1/instance/failures": _json(
+        "Null where the instance has no script.",
+        record({"failures": or_null(listed(ref("Failure")))}),
+    ),
     "POST /v1/jobs/{id}/hold": _JOB,
     "POST /v1/jobs/{id}/release": _JOB,
     "GET /v1/jobs/{id}/jobspec": _json(

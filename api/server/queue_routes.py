@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Query, Request, Response
 
 from skerry.api.server import bodies
-from skerry.api.server.auth import caller_of, require_admin
+from skerry.api.server.auth import caller_of, require_admin, require_right_to_urgency
 from skerry.api.server.exchange import body_example, daemon_of, decode, read_body, reply
 from skerry.api.server.lookup import (
     InstanceParameter,
@@ -60,8 +60,8 @@ async def update(request: Request, id: str) -> Response:
     """Change a waiting job's urgency, its time limit, or both."""
     change = await decode(await read_body(request), bodies.read_change)
     row = owned_job(request, id)
-    if (change.urgency or 0) > max(DEFAULT_URGENCY, row["urgency"]) and not row["parent"]:
-        require_admin(request, f"raise urgency above {DEFAULT_URGENCY}")
+    if (change.urgency or 0) > max(DEFAULT_URGENCY, row["urgency"]):
+        require_right_to_urgency(request, row["parent"])
     return await _change(request, row, change)
 
 

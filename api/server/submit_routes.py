@@ -8,7 +8,7 @@ from fastapi import APIRouter, Header, Query, Request, Response
 from pydantic import StringConstraints
 
 from skerry.api.server import bodies, limits
-from skerry.api.server.auth import caller_of, require_admin
+from skerry.api.server.auth import caller_of, require_right_to_urgency
 from skerry.api.server.effort import Ration
 from skerry.api.server.exchange import body_example, daemon_of, decode, read_body, reply
 from skerry.api.server.lookup import InstanceParameter, instance_meant
@@ -120,8 +120,8 @@ def _all_get_a_limit(request: Request, jobspecs: Sequence[Jobspec]) -> bool:
 def _instance_for(request: Request, urgency: int) -> int:
     """The instance that is meant, if the caller may have that urgency there."""
     parent = instance_meant(request)
-    if urgency > DEFAULT_URGENCY and not parent:  # A nested instance is its user's own.
-        require_admin(request, f"raise urgency above {DEFAULT_URGENCY}")
+    if urgency > DEFAULT_URGENCY:
+        require_right_to_urgency(request, parent)
     return parent
 
 

@@ -16,7 +16,7 @@ from skerry.scheduler.job import HOLD_URGENCY, JobState, expiration
 from skerry.scheduler.node.output import redirected_path
 from skerry.scheduler.reason import Reason
 from skerry.scheduler.store.terms import terms_of
-from skerry.scheduler.why.waiting import why_waiting
+from skerry.scheduler.why.waiting import why_still_running, why_waiting
 
 UNKNOWN_USAGE: dict[str, float | None] = dict.fromkeys(
     ("cpu_seconds", "peak_memory", "gpu_utilisation", "peak_gpu_memory")
@@ -120,6 +120,9 @@ def _exit_code(status: int | None) -> int | None:
 
 
 def _reason(daemon: Daemon, row: sqlite3.Row, in_haste: bool) -> Reason | None:
+    nest = daemon.core.roster.nests.get(row["id"])
+    if nest and nest.awaits_jobs and not nest.is_closed and nest.jobs:
+        return why_still_running(nest, daemon.core.roster, time.time(), in_haste=in_haste)
     if row["state"] not in (JobState.SCHED, JobState.DEPEND):
         ending: Reason | None = _ending(row)
         if ending and ending.get("restored"):

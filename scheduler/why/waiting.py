@@ -4,6 +4,7 @@ import time
 from itertools import islice
 
 from skerry.jobspec import duration, hostlist, jobid
+from skerry.scheduler.core.nest import Nest
 from skerry.scheduler.core.roster import Roster
 from skerry.scheduler.job import HOLD_URGENCY, Dependency, Job, JobState
 from skerry.scheduler.reason import Reason
@@ -41,6 +42,17 @@ def why_waiting(job: Job, roster: Roster, now: float, *, in_haste: bool = False)
         message = f"{reason['message']}; {_last_attempt(job, job.reason)}"
         return reason | {"previous": job.reason["code"], "message": message}
     return reason
+
+
+def why_still_running(nest: Nest, roster: Roster, now: float, *, in_haste: bool) -> Reason:
+    """For the owner of an instance whose script has ended."""
+    left, running = len(nest.jobs), len(nest.planner.resources.held)
+    message = f"its script has ended, and it waits for {words.quantity('job', left)}"
+    if not running:  # The oldest is the likeliest to be what the others wait for.
+        oldest = next(iter(nest.jobs.values()))
+        why = why_waiting(oldest, roster, now, in_haste=in_haste)["message"]
+        message += f"; none runs, and {jobid.encode(oldest.id)} waits: {why}"
+    return {"code": "awaiting_jobs", "jobs": left, "running": running, "message": message}
 
 
 def _backing_off(code: str, until: float, now: float, why: str) -> Reason:

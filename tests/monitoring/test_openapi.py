@@ -99,7 +99,7 @@ def ask_about_jobs(daemon, ask):
     for part in "", "/jobspec", "/R", "/attempts", "/eventlog", "/stdout", "/stderr":
         ask(daemon, "GET /v1/jobs/{id}" + part, 200, at=running)
     ask(daemon, "PATCH /v1/jobs/{id}", 200, {"urgency": 3, "duration": "1h"}, at=waiting)
-    for action in "hold", "release", "cancel":
+    for action in "hold", "release", "cancel", "acknowledge":
         ask(daemon, "POST /v1/jobs/{id}/" + action, 200, at=waiting)
     ask(daemon, "POST /v1/jobs/status", 200, {"ids": [waiting, "f2"]})
     ask(daemon, "POST /v1/jobs/wait", 200, {"tag": "tried", "until": "any", "timeout": 0})
@@ -141,5 +141,8 @@ def ask_of_real_nodes(daemon, ask):
     ask(daemon, "GET /v1/jobs", 200, tree=True)
     ask(daemon, "GET /v1/resources", 200, instance=owner)
     ask(daemon, "GET /v1/instance", 200, instance=owner)
+    daemon.cancel(daemon.submit({"command": SLEEP}, instance=owner))
+    assert ask(daemon, "GET /v1/instance/failures", 200, instance=owner)["failures"]
+    ask(daemon, "GET /v1/instance/failures", 200)
     holders = ask(daemon, "GET /v1/nodes/{name}", 200, at=own)["holders"]
     assert [holder["depth"] for holder in holders] == [0, 1]

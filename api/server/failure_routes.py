@@ -1,0 +1,69 @@
+"""The failures that an instance remembers for its script, and which of them the script knows."""
+
+from collections.abc import Iterable
+
+from fastapi import APIRouter, Request, Response
+
+from skerry.api.server.auth import caller_of
+from skerry.api.server.exchange import daemon_of, reply
+from skerry.api.server.lookup import (
+    InstanceParameter,
+    instance_meant,
+    owned_job,
+    visible_view,
+)
+from skerry.api.server.problems import ProblemError
+from skerry.jobspec import jobid
+from skerry.scheduler.job import JobState
+from skerry.scheduler.messages import FailuresReported
+
+router = APIRouter(prefix="/v1", tags=["jobs"])
+
+
+@router.get("/instance/failures")
+async def list_failures(request: Request, instance: InstanceParameter = None) -> Response:
+    """The jobs of a nested or private instance that did not complete. Null in a shared one.
+
+    Those that its script has canceled are left out.
+    """
+    owner = instance_meant(request)
+    if owner:
+        owned_job(request, jobid.encode(owner))
+    realm = daemon_of(request).realm(owner)
+    if realm.is_closed:
+        raise ProblemError(409, "the instance is ending")
+    if realm.failures is None:
+        return reply({"failures": None})
+    failures = [
+        {
+            "id": jobid.encode(each.job),
+            "name": each.name,
+            "result": each.result,
+            "exit_code": each.exit_code,
+            "message": each.message,
+            "reported_by": each.reported_by,
+        }
+        for each in realm.failures.values()
+    ]
+    note_told(request, realm.failures)
+    return reply({"failures": failures})
+
+
+@router.post("/jobs/{id}/acknowledge")
+async def acknowledge(request: Request, id: str) -> Response:
+    """Keep an ended job from failing `skerry wait --all` in its instance, as `skerry run` does."""
+    row = owned_job(request, id)
+    if row["state"] != JobState.INACTIVE:
+        raise ProblemError(409, f"job {jobid.encode(row['id'])} has not ended")
+    await daemon_of(request).apply(FailuresReported(row["parent"] or 0, [row["id"]], "run"))
+    return reply(visible_view(request, row))
+
+
+def note_told(request: Request, jobs: Iterable[int]) -> None:
+    """A script that has asked how a job ended, and exits with 0, has dealt with that itself."""
+    daemon, instance = daemon_of(request), caller_of(request).within
+    realm = None if instance is None else daemon.core.roster.realm(instance)
+    if instance is not None and realm and (failures := realm.failures):
+        known = filter(None, map(failures.get, jobs))
+        if fresh := [failure.job for failure in known if failure.reported_by is None]:
+            daemon.post(FailuresReported(instance, fresh, "wait"))
