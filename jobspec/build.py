@@ -41,6 +41,7 @@ def build(
     retry_delay: float | None = None,
     preemptible_after: float | None = None,
     nested: bool = False,
+    no_wait: bool = False,
 ) -> dict[str, Any]:
     """A version 1 jobspec. Amounts are per task; a size is bytes, or text such as "8GB".
 
@@ -90,6 +91,7 @@ def build(
         "retry-delay": retry_delay,
         "preemptible-after": preemptible_after,
         "nested": nested or None,
+        "no-wait": no_wait or None,
     }
     system = {"duration": 0 if duration == math.inf else duration or 0} | {
         key: value for key, value in optional.items() if value is not None

@@ -113,3 +113,4 @@ class Jobspec(NamedTuple):
     preemptible_after: float | None = None
     grace: float | None = None  # seconds from the signal that stops it to SIGKILL
     login_environment: bool = False  # whether `environment` is laid over a login's
+    waits: bool = False  # for the jobs of its instance, once its script has exited with 0

@@ -161,6 +161,7 @@ def _read_jobspec(document: dict[str, Any], strict_v1: bool) -> Jobspec:
         get("preemptible-after"),
         grace,
         get("login-environment", False),
+        waits=workflow.read_waiting(system, nested, notes),
     )
     if strict_v1:
         check_strict_v1(document)

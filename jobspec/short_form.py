@@ -13,6 +13,7 @@ _ORIGINS = {
     "/attributes/system/environment": "/environment",
     "/attributes/system/dependencies": "/dependencies",
     "/attributes/system/cwd": "/cwd",
+    "/attributes/system/no-wait": "/no_wait",
     "/attributes/system/retry-delay": "/retry_delay",
     "/attributes/system/job/name": "/name",
     **{f"/attributes/system/shell/options/{key}": f"/{key}" for key in _SHELL_OPTIONS},

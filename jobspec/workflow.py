@@ -109,6 +109,15 @@ def read_nesting(
     return kind, (tasks[0]._replace(command=command, per="total", count=1, resource=None),)
 
 
+def read_waiting(system: dict[str, Any], nested: Nested | None, notes: Notes) -> bool:
+    """Whether the jobs that its script leaves are awaited. Flux cancels them."""
+    if "no-wait" in system and not isinstance(system["no-wait"], bool):
+        notes.cannot_honour(f"{_SYSTEM}/no-wait", "expected true or false")
+    elif "no-wait" in system and not nested:
+        notes.cannot_honour(f"{_SYSTEM}/no-wait", "needs 'nested': it is about an instance's jobs")
+    return nested == "skerry" and system.get("no-wait") is not True
+
+
 def starts_flux_instance(command: tuple[str, ...]) -> bool:
     return command[0].rpartition("/")[2] == "flux" and command[1:2] in (("broker",), ("start",))
 

@@ -20,6 +20,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--wrap", action="store_true", help="make a script for /bin/sh of the words that follow"
     )
+    _add_options(parser)
+
+
+def _add_options(parser: argparse.ArgumentParser) -> None:
+    """Those that a directive can give too."""
+    parser.add_argument(
+        "--no-wait",
+        action="store_true",
+        help="cancel the jobs that the script leaves behind, instead of waiting for them",
+    )
     _submission.add_options(parser, unit="slot")
 
 
@@ -57,6 +67,8 @@ def prepare(args: argparse.Namespace, *, is_for_flux: bool = False) -> Submissio
         system["files"] = {**system.get("files", {}), "script": file}
         if not is_for_flux:
             system["nested"] = True
+        if args.no_wait:
+            system["no-wait"] = True
     return submission
 
 
@@ -76,7 +88,7 @@ def _take_directives(script: _script.Script, args: argparse.Namespace) -> bool:
             raise AssertionError
 
     parser = Parser(add_help=False)
-    _submission.add_options(parser, unit="slot")
+    _add_options(parser)
     _flux_options.add_arguments(parser)
     written = argparse.Namespace()
     for directive in directives:

@@ -147,6 +147,7 @@ def terms_of(jobspec: Jobspec, submission: Submission, job: int, first: int) -> 
         submission.together,
         jobspec.grace,
         shared_files=submission.shared_files.get(job - first, ()),
+        waits=jobspec.waits,
     )
 
 
