@@ -13,6 +13,8 @@ from skerry.api.start.request import Request
 from skerry.jobspec import duration
 from skerry.jobspec.errors import FormatError
 
+_SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh", "fish")
+_TAKE_A_VALUE = ("--rcfile", "--init-file", "-o", "-O")  # of their options
 _OTHER_DEFAULTS = {
     "listen": "also serve on TCP; port 0 takes a free one",
     "state": "keep history and output here, and carry unfinished jobs over to the next start",
@@ -24,7 +26,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "[srun|mpirun|...] %(prog)s [options] [--] [COMMAND...]"
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     parser.add_argument(
-        "--wait", action="store_true", help="when the command ends, let its jobs finish"
+        "--wait",
+        action=argparse.BooleanOptionalAction,
+        help="when the command ends, let its jobs finish, and fail if one does; or cancel them "
+        "(default: wait if it exits with 0, and is no interactive shell)",
     )
     parser.add_argument(
         "-t",
@@ -60,15 +65,16 @@ def run(args: argparse.Namespace) -> int:
     command = args.command[1:] if args.command[:1] == ["--"] else args.command
     given = _serve_options.given(args)
     os.environ.pop("SKERRY_JOIN_TOKEN", None)  # It would be that of an outer instance.
+    command = command or [os.environ.get("SHELL") or "/bin/sh"]
     request = Request(
-        command or [os.environ.get("SHELL") or "/bin/sh"],
+        command,
         dict(os.environ),
         resource.getrlimit(resource.RLIMIT_NOFILE),
         Place() if args.alone else find_place(os.environ),
         Settings(**given),
         keeps_state="state" in given,
         listens="listen" in given,
-        waits=args.wait,
+        waits=False if args.wait is None and _is_interactive(command) else args.wait,
         time_limit=args.time_limit,
         join_timeout=args.join_timeout,
         rendezvous=args.rendezvous,
@@ -93,6 +99,19 @@ def run(args: argparse.Namespace) -> int:
 def _time_limit(text: str) -> float | None:
     seconds = duration.parse_limit(text)
     return None if seconds == math.inf else _checked(seconds)
+
+
+def _is_interactive(command: list[str]) -> bool:
+    """Whether it is a shell that takes commands as they are typed, and not from a script."""
+    program, *arguments = command
+    if Path(program).name not in (*_SHELLS, Path(os.environ.get("SHELL", "")).name):
+        return False
+    letters = ""
+    for before, word in zip([program, *arguments], arguments, strict=False):
+        if not word.startswith(("-", "+")) and before not in _TAKE_A_VALUE:
+            return False
+        letters += "" if word.startswith("--") or before in _TAKE_A_VALUE else word
+    return "c" not in letters and ("i" in letters or os.isatty(0))
 
 
 def _checked(seconds: float) -> float:

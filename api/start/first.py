@@ -54,9 +54,9 @@ class _First:
         self._tcp: str | None = None
 
     async def run(self) -> int:
-        request, began = self._request, time.time()
+        request = self._request
         instance = await self._open_instance()
-        life = Life(request, instance.daemon, began)
+        life = Life(request, instance.daemon)
         token = self._serve(instance)
         if instance.hub:
             self._stack.push_async_callback(instance.hub.dismiss_all)  # any that the user added
@@ -80,7 +80,9 @@ class _First:
             say(note)
         if crew:
             await crew.survey(own)
-        settings = replace(own.settings, ends_at=ends_at, carries_over=request.keeps_state)
+        settings = replace(
+            own.settings, ends_at=ends_at, carries_over=request.keeps_state, is_private=True
+        )
         if crew:
             agents = crew.switchboard.agents
             settings = replace(

@@ -1,7 +1,6 @@
 """The life of a private instance once it is complete: the command, the wait, and the end."""
 
 import asyncio
-import json
 import signal
 import time
 from collections.abc import Mapping
@@ -13,7 +12,7 @@ from skerry.api.start.janitor import Janitor
 from skerry.api.start.request import ENDING_SIGNALS, OTHER_SIGNALS, WARNING_SIGNALS, Request, heeded
 from skerry.api.start.script import Script
 from skerry.api.text import counted, say
-from skerry.jobspec import jobid
+from skerry.scheduler.core import leftovers
 from skerry.scheduler.daemon.daemon import Daemon
 from skerry.scheduler.job import USUAL_GRACE
 from skerry.scheduler.messages import InstanceEnding
@@ -28,11 +27,11 @@ class Interruption(NamedTuple):
 
 
 class Life:
-    def __init__(self, request: Request, daemon: Daemon, began: float) -> None:
+    def __init__(self, request: Request, daemon: Daemon) -> None:
         self._request = request
         self._daemon = daemon
-        self._began = began
         self._script: Script | None = None
+        self._has_cut_jobs = False  # by an interruption
         loop = asyncio.get_running_loop()
         self.interrupted: asyncio.Future[Interruption] = loop.create_future()
         for number in heeded([*ENDING_SIGNALS, *OTHER_SIGNALS]):
@@ -45,16 +44,25 @@ class Life:
     def interrupt(self, why: str, number: int = signal.SIGTERM) -> None:
         if not self.interrupted.done():
             self.interrupted.set_result(Interruption(why, number))
+            self._has_cut_jobs = bool(self._daemon.core.active)
             # At once: Slurm signals the jobs too, and their deaths must not count as failures.
             self._daemon.post(InstanceEnding(time.time(), why))
             _tell(f"stopping: {why}")
 
-    async def _wait_for_jobs(self) -> bool:
+    async def _wait_for_jobs(self, script: Script, janitor: Janitor) -> bool:
         """False if it was interrupted first."""
         active, has_told = self._daemon.core.active, False
+        if active and not self.interrupted.done():
+            _tell(f"the command has ended; waiting for {counted(len(active), 'job')}")
         while not self.interrupted.done():
+            if script.group:
+                script.send(0)  # It forgets its group once that is empty.
+                if not script.group:
+                    janitor.note("group", None)
             if not active or (self._request.keeps_state and self._is_stalled()):
-                return True
+                if self._daemon.core.roster.top.is_closed:  # early, for a job with a long grace
+                    self.interrupt("the allocation's time is up")
+                return not self.interrupted.done()
             if not (has_told or self._request.keeps_state) and self._is_stalled():
                 has_told = True
                 _tell(
@@ -71,14 +79,17 @@ class Life:
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if self.interrupted.done():
             await self._stop_script(script)
-        script.send(signal.SIGKILL)  # also to what it has left in the background
-        code = await script.ended
+            script.send(signal.SIGKILL)
+        code, waits = await script.ended, self._request.waits
         self._script = None
+        if waits or (
+            waits is None and code == 0 and (self._has_cut_jobs or not self.interrupted.done())
+        ):
+            is_done = await self._wait_for_jobs(script, janitor)
+            worst = self._report_failures()
+            code = code or (worst if is_done else 128 + self.interrupted.result().signal)
+        script.send(signal.SIGKILL)  # to what it has left in the background, which jobs may need
         janitor.note("group", None)
-        if self._request.waits:
-            if not await self._wait_for_jobs():
-                code = code or 128 + self.interrupted.result().signal
-            self._report_failures()
         return code
 
     async def _stop_script(self, script: Script) -> None:
@@ -131,14 +142,13 @@ class Life:
         # A node that was unfit to start a job may be well again in a moment.
         return is_quiet and not any(job.allocation or job.is_void for job in core.active.values())
 
-    def _report_failures(self) -> None:
-        """The command is not there to see them, and their history may be about to go."""
-        if failures := self._daemon.reader.failures_since(self._began):
-            count, id, name, reason = failures
-            why = json.loads(reason)["message"]
-            first = f"{'the first was ' * (count > 1)}{jobid.encode(id)} ({name}): {why}"
+    def _report_failures(self) -> int:
+        """Those that the command has not seen, whose history may be about to go. Gives the code."""
+        failures = leftovers.unreported((self._daemon.core.roster.top.failures or {}).values())
+        if failures:
             hint = "" if self._request.keeps_state else "; --state keeps history and output"
-            _tell(f"{counted(count, 'job')} failed; {first}{hint}")
+            _tell(leftovers.describe_failures(failures) + hint)
+        return max((failure.exit_code for failure in failures), default=0)
 
     def _on_signal(self, number: signal.Signals) -> None:
         is_ours = not self._script and number in (signal.SIGINT, signal.SIGQUIT)

@@ -22,7 +22,7 @@ class Request(NamedTuple):
     settings: Settings
     keeps_state: bool
     listens: bool  # on TCP
-    waits: bool
+    waits: bool | None  # for the jobs that the command leaves; None: if it exits with 0
     time_limit: float | None
     join_timeout: float
     rendezvous: Path | None

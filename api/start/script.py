@@ -44,8 +44,12 @@ class Script:
 
     def send(self, number: int) -> None:
         if self.group:
-            with suppress(ProcessLookupError, PermissionError):
+            try:
                 os.killpg(self.group, number)
+            except ProcessLookupError:
+                self.group = None  # Its number may be given to another.
+            except PermissionError:
+                pass
 
     def warn(self, number: int) -> None:
         """Spares the processes that would die of it."""

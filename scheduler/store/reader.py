@@ -223,15 +223,6 @@ class Reader:
         """Of `events`, also if that row has been deleted."""
         return self._value("SELECT seq FROM sqlite_sequence WHERE name = 'events'") or 0
 
-    def failures_since(self, moment: float) -> sqlite3.Row | None:
-        """How many jobs have failed or timed out, and the id, name and reason of the first."""
-        row: sqlite3.Row = self.db.execute(
-            "SELECT count(*), min(id), name, reason FROM jobs"  # the rest is from min's row
-            " WHERE t_inactive >= ? AND result IN ('FAILED', 'TIMEOUT')",
-            (moment,),
-        ).fetchone()
-        return row if row[0] else None
-
     def _value(self, sql: str, *values: object) -> Any:
         row = self.db.execute(sql, values).fetchone()
         return row[0] if row else None

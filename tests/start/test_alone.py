@@ -4,11 +4,12 @@ import os
 import pty
 import re
 import select
+import shlex
 import signal
 from pathlib import Path
 
 from tests import needs
-from tests.daemon import GPU_NODE, eventually
+from tests.daemon import GPU_NODE, SKERRY, eventually
 from tests.start.started import COMMAND, Started, environment
 
 
@@ -44,7 +45,7 @@ def test_the_command_gets_a_private_instance_that_ends_with_it(four_gpus):
 def test_a_rehearsal_passes_signals_on_and_waits_for_its_jobs_and_says_how_they_fare(tmp_path):
     (config := tmp_path / "skerry.toml").write_text(f'topology = "{GPU_NODE}"\nnodes = 3\n')
     (script := tmp_path / "no-first-line").write_text(
-        f"trap 'echo signal; exit' USR1\n{COMMAND[2]}"
+        f"trap 'echo signal; exit 2' USR1\n{COMMAND[2]}"
     )
     script.chmod(0o755)
     with Started("--wait", "--config", config, command=[script]) as started:
@@ -59,9 +60,34 @@ def test_a_rehearsal_passes_signals_on_and_waits_for_its_jobs_and_says_how_they_
         (started.directory / "go").touch()
         eventually(lambda: "still waiting for 1 job that cannot start" in started.log)
         started.http.post(f"/v1/jobs/{held['id']}/release")
-        started.finish()
-        first = f"the first was {failing['id']} (sh): a task exited with code 3"
-        assert f"2 jobs failed; {first}" in started.log
+        assert started.finish() == 2
+        first = f"{failing['id']} (sh) failed: a task exited with code 3"
+        assert f"2 jobs did not complete: {first}; {held['id']} (false)" in started.log
+
+
+def script(text):
+    return ["sh", "-c", f'skerry() {{ {shlex.join(SKERRY)} "$@"; }}\n{text}']
+
+
+def test_a_script_that_exits_with_0_waits_for_its_jobs_and_answers_for_the_unseen():
+    text = """
+        set -e
+        service=$(skerry submit --urgency=24 sleep 1000)
+        held=$(skerry submit --urgency=hold --job-name=late sh -c 'sleep 0.3; touch done; exit 5')
+        skerry run sh -c 'exit 9' || true
+        skerry cancel $service
+        skerry update --urgency=31 $held
+    """
+    with Started("--topology", GPU_NODE, command=script(text)) as started:
+        assert started.finish() == 5
+        assert (started.directory / "done").exists()
+        assert re.search(r"1 job did not complete: \w+ \(late\) failed", started.log)
+
+
+def test_no_wait_cancels():
+    with Started("--no-wait", command=script("skerry submit sleep 1000")) as started:
+        assert started.finish() == 0
+        assert "canceled 1 unfinished job" in started.log
 
 
 def test_the_command_is_stopped_when_the_time_is_up():
@@ -88,7 +114,8 @@ def test_without_a_command_a_shell_gets_the_terminal(tmp_path):
         eventually(lambda: shows(rb"at unix:/"))
         os.write(ours, b"\x03")
         eventually(lambda: shows(rb"\^C"))
-        os.write(ours, b"exit $?\n")
-        assert started.finish() == 128 + signal.SIGINT
+        os.write(ours, f"echo code $?; {shlex.join(SKERRY)} submit sleep 1000; exit\n".encode())
+        assert started.finish() == 0
+        assert shows(rb"code 130") and shows(rb"canceled 1 unfinished job")
     os.close(ours)
     os.close(theirs)
