@@ -4,10 +4,13 @@ from skerry.scheduler.core.endings import open_parts
 from skerry.scheduler.graph.cluster import Pool
 from skerry.scheduler.messages import (
     ClockTicked,
+    Dismiss,
     GpuDrained,
     HardwareChanged,
+    JobCanceled,
     JobsSubmitted,
     NodeCameUp,
+    ScriptEnded,
 )
 from skerry.scheduler.node.interface import PartEnded
 from tests.core.bench import Bench, name
@@ -127,3 +130,31 @@ def test_a_failed_or_vanished_gpu_is_not_handed_out_inside_either():
     first, second = (bench.submit(GPU, parent=owner.id) for _ in range(2))
 
     assert (granted(bench, first).gpus, second.state) == (0b010, "SCHED")
+
+
+def test_a_refused_submission_neither_prolongs_nor_fails_the_wait_of_a_script():
+    bench = Bench(machine(2))
+    owner = bench.submit("slot>core[2]", nested=True, waits=True)
+    last = bench.submit(ONE, parent=owner.id)
+    (part,) = open_parts(owner)
+    bench.tell(ScriptEnded(part, 0, 0))
+    refused = [bench.job(ONE, parent=owner.id, after=[(s, last)]) for s in ("afterany", "afterok")]
+
+    bench.core.handle(JobsSubmitted(refused))
+    bench.core.handle(JobCanceled(refused[1].id, 0, 0, "root"))
+    bench.core.handle(PartEnded(open_parts(last)[0], 0, 0))
+    bench.core.retract(refused)
+
+    assert Dismiss(part, "") in bench.tell()
+
+
+def test_a_script_from_before_the_implied_wait_cancels_its_jobs_and_says_so():
+    bench = Bench(machine(1))
+    owner = bench.submit(ONE, nested=True)
+    job = bench.submit(ONE, parent=owner.id, name="left")
+
+    bench.finish(owner)  # Its shepherd tells of nothing but its end.
+    bench.let_stop()
+
+    assert (owner.result, job.result) == ("COMPLETED", "CANCELED")
+    assert owner.notes[0].endswith(f"1 job was canceled: {name(job)} (left)")

@@ -1,10 +1,14 @@
 """What becomes of the jobs that a batch script leaves behind, and of the script's own job."""
 
+import signal
+from contextlib import closing
+
 import pytest
 
 from skerry.jobspec import build
 from tests.api.shapes import SLEEP, shell
-from tests.daemon import GPU_NODE, eventually
+from tests.daemon import GPU_NODE, Daemon, eventually
+from tests.fleet.rig import REHEARSE, fleet_in
 from tests.nested.rig import batch, inside, running
 
 # Unlike `skerry wait`, a listing does not count as being told how a job ended.
@@ -118,6 +122,12 @@ def test_the_time_limit_ends_the_wait(daemon, limit):
     assert [daemon.wait(each)["result"] for each in (owner, job)] == ["TIMEOUT"] * 2
 
 
+def test_a_run_in_the_background_is_awaited_and_cannot_hide_the_time_limit(daemon):
+    script = "skerry run sleep 600 & until skerry jobs --state=running | grep -q ^f; do :; done"
+
+    assert daemon.wait(batch(daemon, script, "-t3s"))["result"] == "TIMEOUT"
+
+
 def test_a_retry_begins_with_no_failures(daemon):
     script = 'skerry submit test "$SKERRY_JOB_ATTEMPT" = 2'
 
@@ -173,3 +183,30 @@ def test_a_script_that_ends_in_time_completes_though_the_daemon_is_away(serve, t
     eventually(lambda: daemon.shepherd() != shepherd)  # It leaves when it has no job.
 
     assert daemon.start().wait(owner)["result"] == "COMPLETED"
+
+
+def test_on_an_agent_the_wait_ends_with_the_jobs_or_with_the_node(tmp_path):
+    impatient = "--head", "--node-timeout", "1.5s", "--node-grace", "1.5s"
+    with fleet_in(tmp_path, *impatient) as fleet:
+        daemon, (agent,) = fleet.daemon, fleet.join(["n1"], *REHEARSE)
+        lucky, doomed = (batch(daemon, "skerry submit --urgency=hold true") for _ in "ab")
+        for owner in lucky, doomed:
+            awaiting(daemon, owner)
+
+        assert daemon.cli("release", "--all", "--instance", lucky).returncode == 0
+        assert daemon.wait(lucky)["result"] == "COMPLETED"
+
+        agent.process.send_signal(signal.SIGSTOP)
+        assert daemon.wait(doomed)["reason"]["code"] == "node_lost"
+
+
+def test_a_script_that_no_daemon_knows_of_waits_for_nobody(serve, tmp_path):
+    daemon = serve("--topology", GPU_NODE)
+    restored = Daemon(tmp_path, ["--topology", GPU_NODE])
+    restored.state.mkdir()
+    assert daemon.cli("backup", restored.state / "skerry.db").returncode == 0
+    awaiting(daemon, batch(daemon, "skerry submit --urgency=hold true"))
+    daemon.stop()
+
+    with closing(restored.start()):
+        assert restored.run(shell("echo free")) == "free\n"
