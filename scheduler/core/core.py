@@ -41,6 +41,7 @@ from skerry.scheduler.node.interface import (
     PartNoted,
     PartStarted,
 )
+from skerry.scheduler.node.shepherd.protocol import WAIT_TIMEOUT
 from skerry.scheduler.queue.planner import Planner
 
 _NESTS_A_TICK = 64  # so that a tick stays short however many have work
@@ -220,6 +221,8 @@ class Core:
             node = self.planner.resources.cluster.nodes[event.part.rank]
             is_up = not event.bad_cpus and event.part.rank not in self.planner.resources.down
             self._endings.send_back(job, event.at, node.name, event.note, is_up=is_up)
+        elif event.type == WAIT_TIMEOUT:
+            self._endings.wait_timed_out(job, event.at)
         else:
             self._endings.abort(job, event.at, Cause(event.type, event.note))
 

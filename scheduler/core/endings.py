@@ -116,6 +116,12 @@ class Endings:
             if nest.owner.state is JobState.RUN:
                 self._dismiss(nest, at)
 
+    def wait_timed_out(self, owner: Job, at: float) -> None:
+        """A script may have ended in good time, with nothing left, while the daemon was away."""
+        nest = self._roster.nests[owner.id]
+        if nest.awaits_jobs and not nest.is_closed:
+            self._judge(nest, at)
+
     def note_reports(self, event: FailuresReported) -> None:
         realm = self._roster.realm(event.instance)
         failures = realm.failures or {} if realm else {}

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Protocol
 
 from .alarms import Alarms
-from .protocol import Plan
+from .protocol import WAIT_TIMEOUT, Plan
 
 _START_PATIENCE = 300.0  # the least that a job with a time limit may take to start
 
@@ -15,10 +15,10 @@ class Timed(Protocol):
     tasks: dict[int, int]
     starter: int
     stop_signal: int
+    awaits_jobs: bool
 
     def send_warning(self, signum: int) -> None: ...
     def pass_on_warning(self, signum: int) -> None: ...
-    def stop(self, signum: int = ...) -> None: ...
     def fail(self, kind: str, note: str, signum: int = ...) -> None: ...
 
 
@@ -53,8 +53,8 @@ def _give_up_starting(part: Timed) -> None:
 def _time_out(part: Timed, duration: float) -> None:
     if part.tasks and not part.stop_signal:
         part.fail("timeout", f"reached its time limit of {duration:g} s", signal.SIGALRM)
-    else:  # If it waits for its instance's jobs, only the daemon knows whether any was left.
-        part.stop(signal.SIGALRM)
+    elif part.awaits_jobs and not part.stop_signal:
+        part.fail(WAIT_TIMEOUT, "", signal.SIGALRM)
 
 
 def _outstay(part: Timed, wait: float, rank: int) -> None:

@@ -80,7 +80,7 @@ class Part:
         self.meter = Meter()
         self._outflow = Outflow(owner.carrier)
         self._aftermath = Aftermath()
-        self._awaits_jobs = False
+        self.awaits_jobs = False  # of its instance, now that its script has exited
         self._postscript = ""
         self._drained = False
         self._mailbox: Mailbox | None = None
@@ -96,7 +96,7 @@ class Part:
 
     @property
     def working(self) -> bool:
-        return bool(self.tasks or self.starter or (self._awaits_jobs and not self.stop_signal))
+        return bool(self.tasks or self.starter or (self.awaits_jobs and not self.stop_signal))
 
     @property
     def has_processes(self) -> bool:
@@ -309,7 +309,7 @@ class Part:
         if self.pmi:
             self.pmi.on_exit(rank, status)
         if self._plan.get("has_instance") and not self.stop_signal:
-            self._awaits_jobs = True
+            self.awaits_jobs = True
             self.reach_barrier(0, {"status": str(status)}, 0)
         if not self.tasks or self.stop_signal:
             return
@@ -326,8 +326,8 @@ class Part:
         self._owner.report_barrier(self)
 
     def pass_barrier(self, number: int, pairs: dict[str, str]) -> None:
-        if self._awaits_jobs:
-            self._awaits_jobs, self.barrier, self._postscript = False, None, pairs["words"]
+        if self.awaits_jobs:
+            self.awaits_jobs, self.barrier, self._postscript = False, None, pairs["words"]
             self._owner.inspect_soon(self)
         elif self.pmi:
             self.pmi.pass_barrier(number, pairs)

@@ -46,6 +46,7 @@ REFUSAL = "the shepherd cannot start: "  # begins what it writes to stderr then
 PMI_STORE_BYTES = 16 << 20  # what a job's tasks may put in all; every node gets a copy
 # Types of failure. After NODE_UNFIT, the job goes back to its place in the queue.
 MPI_ABORT, MPI_FAILURE, NODE_LOST, NODE_UNFIT = "mpi-abort", "mpi", "node-lost", "node-unfit"
+WAIT_TIMEOUT = "wait-timeout"  # a timeout only if its script has left any job
 FROZEN = "it was frozen while its node was out of touch with the daemon"
 WHILE_OTHERS_WAIT = "while others waited for it in MPI_Init or another PMI barrier"
 
