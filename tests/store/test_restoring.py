@@ -213,7 +213,7 @@ def test_the_next_allocation_neither_holds_a_job_nor_takes_anything_from_its_tok
         job = first.http.post("/v1/jobs?urgency=0", json=telling, headers=as_command).json()
         assert first.finish(0) == 0
 
-    with Started(*options) as second:
+    with Started("--no-wait", *options) as second:
         assert code(second.attach(), job) == "held"
         second.http.post(f"/v1/jobs/{job['id']}/release")
         as_job = {"Authorization": f"Bearer {eventually(lambda: second.stdout(job)).strip()}"}
