@@ -88,7 +88,8 @@ class SkerryJob(Job):
         extra = list(take("worker-extra-args") or ())
         if is_on_gpu and not any("--resources" in str(word) for word in extra):
             extra += ["--resources", f"GPU={self._gpus_each or 1}"]
-        self._files, exports = {}, list[str]()
+        self._files: Json = {}
+        exports: list[str] = []
         if options.get("security") is _OWN_KEY:
             options["security"] = None
             self._files, exports = _dask_tls.for_job()

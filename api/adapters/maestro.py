@@ -20,7 +20,6 @@ from maestrowf.interfaces.script import CancellationRecord, SubmissionRecord
 from maestrowf.utils import make_safe_path
 
 from skerry.jobspec.errors import SkerryError
-from skerry.jobspec.wording import likely
 
 if TYPE_CHECKING:
     from skerry.api.adapters._jobs import Scheduler, Status
@@ -103,6 +102,8 @@ class SkerryScriptAdapter(SchedulerScriptAdapter):
         job_map: object = None,
         env: Mapping[str, str] | None = None,
     ) -> Any:
+        from skerry.jobspec.wording import likely
+
         try:
             scheduler = _scheduler(self._url)
             for name in self._batch.keys() - _BATCH_KEYS | step.run.keys() & {"reservation", "qos"}:

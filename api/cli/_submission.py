@@ -11,6 +11,7 @@ from skerry.api.cli import _arguments, _job_options, _slips
 from skerry.api.client import Client, Json
 from skerry.api.text import say
 from skerry.jobspec import idset
+from skerry.jobspec.environment import is_utf8
 from skerry.jobspec.errors import FormatError, JobspecError
 
 _MAX_COPIES = 100_000  # what the daemon takes in one call
@@ -167,7 +168,7 @@ def _texts(args: argparse.Namespace) -> list[str]:
 
 def _check_encoding(args: argparse.Namespace) -> None:
     for text in _texts(args):
-        if not _job_options.is_utf8(text):
+        if not is_utf8(text):
             args.usage_error(f"{text} is not UTF-8, and a jobspec can hold nothing else")
 
 
