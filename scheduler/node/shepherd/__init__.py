@@ -15,7 +15,7 @@ It imports the standard library and this package only, so its imports are relati
                 `places`
     starter     runs `spawn` in place, or in a fork: where `mounts` says that it could block, and
                 for other `users`
-    carrier     copies output to its files, or leaves that to a `relay`
+    carrier     copies output to its files, or leaves that to a `relay`, which takes turns on `nfs`
     cgroups     makes each part a `group` in our `hierarchies`, in v2 with a `device_filter`
     memory      their limits on memory, and whom the kernel kills when it runs out
     errands     reads and writes users' files for the daemon

@@ -7,7 +7,7 @@ import stat
 from collections.abc import Callable
 from typing import Any
 
-from . import users
+from . import nfs, users
 from .failure import LaunchError
 from .forking import Mailbox, fork, is_mailbox
 from .journal import write_all
@@ -102,7 +102,8 @@ def _append_to(path: str, lines: list[bytes]) -> None:
     fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | _CAUTIOUSLY, 0o666)
     try:
         if text and not is_mailbox(fd):
-            write_all(fd, text if tail[-1:] in b"\n" else b"\n" + text)
+            write = nfs.append if nfs.is_on_nfs(fd) else write_all
+            write(fd, text if tail[-1:] in b"\n" else b"\n" + text)
     finally:
         os.close(fd)
 

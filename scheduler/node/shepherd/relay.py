@@ -12,6 +12,7 @@ import stat
 from pathlib import Path
 from typing import NamedTuple
 
+from . import nfs
 from .forking import Mailbox, fork
 from .journal import write_all
 
@@ -51,6 +52,7 @@ class Channel:
         self, name: str, target: int, label: bytes, limit: Limit | None, path: str = ""
     ) -> None:
         self.target = target
+        self.locks = False  # whether other machines may be appending to it over NFS
         self._name = name
         self._label = label
         self._limit = limit
@@ -67,7 +69,9 @@ class Channel:
                 return None
             if self.target < 0:
                 self.target = open_kept(self._path)
-            if self._limit is None:
+            if self.locks:
+                self.locks = nfs.append(self.target, data)
+            elif self._limit is None:
                 write_all(self.target, data)
             elif not self._write_within(self._limit.size, data):
                 return self._limit.passed(self._name)

@@ -9,6 +9,7 @@ import os
 import stat
 from typing import Literal
 
+from . import nfs
 from .failure import LaunchError
 from .forking import is_mailbox
 from .protocol import Plan, TaskPlan
@@ -27,6 +28,7 @@ class Streams:
         self._files: dict[str, int] = {}  # by path, for labelled streams
         self._shared: dict[str, int] = {}  # by path, what unlabelled streams write to
         self._pipes: dict[tuple[int, int], int] = {}  # the same, by a regular file's identity
+        self._locked: set[int] = set()  # of those files
         self._channels: dict[int, Channel] = {}
         self._sockets: list[int] = []  # one for each task, or none
 
@@ -86,6 +88,7 @@ class Streams:
     def _pipe(self, channel: Channel) -> int:
         reading, writing = os.pipe()
         self._channels[reading] = channel
+        channel.locks = channel.target in self._locked
         return self._hold(writing)
 
     def _input(self, path: str | None) -> int:
@@ -120,4 +123,7 @@ class Streams:
                 raise LaunchError(f"cannot open {path!r} for {name}: {error.strerror}") from error
             if is_mailbox(self._files[path]):
                 raise LaunchError(f"cannot open {path!r} for {name}: Permission denied")
+            # A file that the part has emptied itself is its own.
+            if path not in self._plan.get("truncate", ()) and nfs.is_on_nfs(self._files[path]):
+                self._locked.add(self._files[path])
         return self._files[path]
