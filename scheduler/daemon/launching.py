@@ -53,7 +53,7 @@ class Launcher:
         self._barriers = Barriers(runner.pass_barrier)
         self._shared_files = SharedFiles(runner)
         self.reason_lines = ReasonLines(runner, shelf, self._shared_files)
-        self._redirected: dict[int, tuple[Job, Launch]] = {}  # the attempts that write to files
+        self._redirected: dict[int, Launch] = {}  # the attempts that write to files
         self._staged: set[PartKey] = set()  # while their files are made ready
         self._stagings: set[asyncio.Task[None]] = set()
 
@@ -82,7 +82,7 @@ class Launcher:
         if len(job.open_ranks or ()) > 1:
             self._barriers.expect(open_parts(job))
         launch = self._launch_of(job)
-        self._follow_files(job, launch)
+        self._follow_files(launch)
         if job.terms.shared_files or job.id in self.reason_lines.unwritten:
             parts = open_parts(job)
             self._staged.update(parts)
@@ -103,12 +103,13 @@ class Launcher:
 
     def attempt_ends(self, attempt: RecordAttempt) -> None:
         self._barriers.drop(attempt.job)
-        if redirected := self._redirected.pop(attempt.job, None):
-            self.reason_lines.attempt_ends(*redirected, attempt)
+        launch = self._redirected.pop(attempt.job, None)
+        if job := self._roster.active.get(attempt.job):
+            self.reason_lines.attempt_ends(job, launch, attempt)
 
     def job_ends(self, job: Job) -> None:
         self._barriers.drop(job.id)
-        _, launch = self._redirected.pop(job.id, (job, None))
+        launch = self._redirected.pop(job.id, None)
         # After a backup's time, a job that counts as lost may well have completed.
         if job.reason and not (job.reason["code"] == "lost" and job.id in self._restored):
             self.reason_lines.job_ends(job, launch)
@@ -124,9 +125,9 @@ class Launcher:
             self._staged.difference_update(parts)
             self._runner.launch(self._launch_of(job))  # Its times have moved on.
 
-    def _follow_files(self, job: Job, launch: Launch) -> None:
+    def _follow_files(self, launch: Launch) -> None:
         if launch.jobspec.shell.stdout.path or launch.jobspec.shell.stderr.path:
-            self._redirected[job.id] = job, launch
+            self._redirected[launch.job] = launch
 
     def dismiss(self, part: PartKey, words: str) -> None:
         self._runner.pass_barrier(part, 0, {"words": words})
@@ -151,7 +152,7 @@ class Launcher:
         may_start = job.state is JobState.RUN and not recovery.is_displaced(job, self._roster)
         launch = self._launch_of(job) if may_start and not is_restored else None
         if launch:
-            self._follow_files(job, launch)
+            self._follow_files(launch)
         self._barriers.expect(parts)
         self._runner.adopt(parts, launch, job.t_run if job.started else None)
         if self.observer:

@@ -59,7 +59,7 @@ class ReasonLines:
             has_begun = job.has_started or job.reason["code"] in _UNHEARD
             self._add(job, launch, _VERBS[job.result] if has_begun else "never began", job.reason)
 
-    def attempt_ends(self, job: Job, launch: Launch, attempt: RecordAttempt) -> None:
+    def attempt_ends(self, job: Job, launch: Launch | None, attempt: RecordAttempt) -> None:
         self._add(job, launch, f"was queued again after attempt {attempt.attempt}", attempt.reason)
 
     async def settled(self, jobs: Iterable[int]) -> None:
