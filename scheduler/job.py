@@ -21,6 +21,8 @@ USUAL_EXIT_TIMEOUT = 30.0  # after a failure or with MPI, the others may wait fo
 USUAL_GRACE = 5.0  # seconds from the signal that stops a job to SIGKILL, unless it says
 # After an attempt that ends for one of these reasons, a job is queued again and uses no retry.
 NOT_ITS_FAULT = ("preempted", "interrupted", "node_unfit")
+# After one of these, it may have run although its start was never heard of.
+UNHEARD = ("lost", "node_lost")
 
 
 class JobState(StrEnum):
@@ -145,7 +147,7 @@ class Job:
     started: bool = False  # in this attempt
     has_started: bool = False  # in any
     uses_mpi: bool = False  # its parts have been seen at a PMI barrier
-    has_run: bool = False  # it started in an earlier attempt, and that one was not void
+    has_run: bool = False  # it may have started in an earlier attempt that was not void
     is_restored: bool = False  # from a backup, since which it may have run and ended
     t_run: float | None = None  # when it was allocated, then when it really started
     t_inactive: float | None = None

@@ -10,7 +10,15 @@ from typing import Any, NamedTuple
 import orjson
 
 from skerry.jobspec import jobid, size
-from skerry.scheduler.job import HOLD_URGENCY, MAX_URGENCY, Dependency, Job, JobState, Result
+from skerry.scheduler.job import (
+    HOLD_URGENCY,
+    MAX_URGENCY,
+    UNHEARD,
+    Dependency,
+    Job,
+    JobState,
+    Result,
+)
 from skerry.scheduler.messages import JobChanged, LogEntry, RecordAttempt
 from skerry.scheduler.node.interface import Usage
 from skerry.scheduler.reason import Reason
@@ -146,7 +154,7 @@ def requeue(job: Job, at: float, node: str | None) -> tuple[RecordAttempt, list[
     ending = job.status, job.result, job.reason
     t_run = job.t_logged if job.is_void else job.t_run  # Usage is worked out from these times.
     attempt = RecordAttempt(job.id, job.attempt, t_run, job.t_logged, *ending, job.retried)
-    job.has_run |= job.started and not job.is_void
+    job.has_run |= (job.started and not job.is_void) or job.reason["code"] in UNHEARD
     if not job.has_run:
         job.usage = None
     entries.append(_entry(job, at, "requeue", {"attempt": job.attempt, "type": job.reason["code"]}))

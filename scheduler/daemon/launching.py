@@ -167,8 +167,8 @@ class Launcher:
         left = max(job.deadline - (job.t_run or 0), _LEAST_SECONDS)
         if (seconds := min(job.duration, left)) != jobspec.duration:
             jobspec = jobspec._replace(duration=seconds)
-        # An earlier attempt's last words must not be lost, even if its start was never heard of.
-        is_repeated = job.has_run or job.retried
+        # An earlier attempt's last words must not be lost, nor other jobs'.
+        appends = STREAMS if job.has_run else [file.stream for file in job.terms.shared_files]
         return Launch(
             job=job.id,
             attempt=job.attempt,
@@ -180,7 +180,7 @@ class Launcher:
             url=self._url,
             token=self._tokens.issue(job),
             warnings=self._warnings_for(job, jobspec),
-            appends=STREAMS if is_repeated else [file.stream for file in job.terms.shared_files],
+            appends=appends,
             owners=self._roster.owners_of(job),
         )
 

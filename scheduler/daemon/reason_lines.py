@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from skerry.jobspec import jobid
 from skerry.scheduler.daemon.shared_files import SharedFiles, no_lines
-from skerry.scheduler.job import Job, Result
+from skerry.scheduler.job import UNHEARD, Job, Result
 from skerry.scheduler.messages import RecordAttempt
 from skerry.scheduler.node.interface import Launch, Lines, Runner
 from skerry.scheduler.node.output import StreamName, first_file, is_lasting
@@ -22,7 +22,6 @@ from skerry.scheduler.store.jobspecs import JobspecShelf
 
 # A task that exits has had its own say, and a void attempt counts for nothing.
 _UNTOLD = ("exit", "node_unfit")
-_UNHEARD = ("lost", "node_lost")  # It may have begun, with nobody left to say so.
 _VERBS = {Result.FAILED: "failed", Result.CANCELED: "was canceled", Result.TIMEOUT: "timed out"}
 _PATIENCE = 3.0  # seconds from a job's end, after which nobody waits for its file system
 _CLOSING_SECONDS = 10.0
@@ -56,7 +55,7 @@ class ReasonLines:
 
     def job_ends(self, job: Job, launch: Launch | None) -> None:
         if job.reason and job.result:
-            has_begun = job.has_started or job.reason["code"] in _UNHEARD
+            has_begun = job.has_started or job.reason["code"] in UNHEARD
             self._add(job, launch, _VERBS[job.result] if has_begun else "never began", job.reason)
 
     def attempt_ends(self, job: Job, launch: Launch | None, attempt: RecordAttempt) -> None:

@@ -12,7 +12,7 @@ from skerry.jobspec import idset
 from skerry.jobspec.model import Request
 from skerry.scheduler.core.roster import Roster
 from skerry.scheduler.graph.cluster import Cluster
-from skerry.scheduler.job import NOT_ITS_FAULT, Dependency, Job, JobState, Result
+from skerry.scheduler.job import NOT_ITS_FAULT, UNHEARD, Dependency, Job, JobState, Result
 from skerry.scheduler.match.allocation import Allocation
 from skerry.scheduler.match.record import to_record
 from skerry.scheduler.messages import GpuDrained, JobsSubmitted, NodeDrained
@@ -129,6 +129,7 @@ def _add_attempts(job: Job, attempts: Sequence[sqlite3.Row]) -> None:
         job.t_logged = max(job.t_logged, attempt["t_end"])
         # Which of them started is not at hand. If in doubt, output is kept.
         job.has_run |= job.has_started and reason["code"] != "node_unfit"
+        job.has_run |= reason["code"] in UNHEARD
         if reason["code"] not in NOT_ITS_FAULT:
             retried += 1
             nodes = [entry["node"] for entry in orjson.loads(attempt["placement"] or "[]")]

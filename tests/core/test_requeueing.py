@@ -35,6 +35,15 @@ def test_a_job_is_retried_so_often_and_its_dependants_see_only_the_last_attempt(
     assert (flaky.result, rescue.state) == ("FAILED", "RUN")
 
 
+def test_an_attempt_that_was_lost_before_its_start_was_heard_of_may_have_written_output():
+    bench = Bench(machine())
+    job = bench.job(ONE, retry=Retry(1))
+    for event in JobsSubmitted([job]), ClockTicked(0):
+        bench.core.handle(event)
+    lose(bench, 0)
+    assert (job.state, job.has_started, job.has_run) == ("SCHED", False, True)
+
+
 def test_an_attempt_that_failed_to_launch_is_no_start():
     bench = Bench(machine())
     broken = bench.job(ONE, retry=Retry(1, delay=0))
