@@ -142,9 +142,11 @@ def test_a_jobspec_with_a_value_of_another_kind_is_refused(daemon, system):
     assert f"/attributes/system/{next(iter(system))}" in refused.text
 
 
-def test_a_warning_signal_is_called_useless_only_if_the_job_gets_no_limit(daemon, skerry):
+def test_a_warning_signal_is_called_useless_only_if_the_job_gets_no_limit(daemon):
     def is_called_useless(*options):
-        said = skerry("submit", "--urgency", "hold", "--signal", "USR1", *options, "true").stderr
+        said = daemon.cli(
+            "submit", "--urgency", "hold", "--signal", "USR1", *options, "true"
+        ).stderr
         return "no time limit" in said
 
     owner = daemon.submit(build(["sleep", "300"], nested=True))["id"]

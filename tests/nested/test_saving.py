@@ -50,6 +50,7 @@ def test_a_warning_reaches_the_jobs_and_kills_nothing(daemon, solver, tmp_path):
         script("exit", "trap : EXIT\nskerry run sh -c '{}; echo on'"): "saved\non\nend 0\n",
         script("both", "trap : EXIT\ntrap 'echo told' 10\nskerry run {}"): "saved\ntold\nend 0\n",
         script("term", "skerry run --grace 0 {}", warning="TERM"): "saved\nend 0\n",
+        script("left", "skerry submit {} > /dev/null"): "end 0\n",
         script("direct", "{}"): "saved\nend 0\n",
         script("deeper", "skerry wait $(skerry batch --wrap 'skerry run {}')"): "end 0\n",
     }
@@ -72,12 +73,15 @@ def test_jobs_and_their_script_get_the_jobs_grace_at_the_limit_or_a_cancel(
         return batch(daemon, lines, "--grace", "1s", *options)
 
     late, canceled = script("late", "-t", f"{SOON}s"), script("canceled")
+    submit = f"skerry submit --grace 30s {solver('left', saving=2)}"
+    left = batch(daemon, submit, "--grace", "1s", "-t", f"{SOON}s")
     eventually((tmp_path / "canceled.up").exists)
     daemon.cancel(canceled)
 
     assert [daemon.wait(job)["result"] for job in (late, canceled)] == ["TIMEOUT", "CANCELED"]
     assert [daemon.stdout(job) for job in (late, canceled)] == ["saved\ncopied\n"] * 2
-    assert (tmp_path / "late").read_text() == "SIGALRM"
+    assert daemon.wait(left)["result"] == "TIMEOUT"
+    assert [(tmp_path / name).read_text() for name in ("late", "left")] == ["SIGALRM"] * 2
     assert (tmp_path / "canceled").read_text() == "SIGTERM"
 
 
