@@ -136,8 +136,10 @@ class Executor(RemoteExecutor):
 
     def cancel_jobs(self, active_jobs: list[Any]) -> None:
         # By tag, since the list lacks the jobs that are being checked or submitted just now.
+        client = self._scheduler.client
         try:
-            self._scheduler.client.cancel_many(tag=self._tag)
+            if client.jobs(1, tag=self._tag)["jobs"]:  # A tag that no job has is refused.
+                client.cancel_many(tag=self._tag)
         except SkerryError as error:
             self.logger.error(f"Cannot cancel the jobs tagged {self._tag}: {error}")
 

@@ -141,17 +141,21 @@ def test_a_retry_begins_with_no_failures(daemon):
     [("", ["--no-wait"], "COMPLETED"), ("exit 3", [], "FAILED"), ("# flux: -n1", [], "COMPLETED")],
 )
 def test_other_scripts_cancel_their_jobs_and_say_so(daemon, tmp_path, script, options, result):
-    output = tmp_path / "output"
+    output, where = tmp_path / "output", [f"--cwd={tmp_path}", "--output=output"]
 
-    owner = daemon.wait(
-        batch(daemon, f"skerry submit sleep 600\n{script}", f"--output={output}", *options)
-    )
+    owner = daemon.wait(batch(daemon, f"skerry submit sleep 600\n{script}", *where, *options))
 
     (job,) = daemon.jobs(instance=owner["id"])
     assert (owner["result"], job["result"]) == (result, "CANCELED")
     (warning,) = owner["warnings"]
     assert f"1 job was canceled: {job['id']} (sleep)" in warning
     assert f"skerry: {warning}\n" in output.read_text()
+
+
+def test_kept_output_says_what_was_canceled_too_and_a_directive_can_ask_for_that(daemon):
+    owner = daemon.wait(batch(daemon, "# skerry: --no-wait\nskerry submit sleep 600; echo end >&2"))
+
+    assert stderr(daemon, owner["id"]) == f"end\nskerry: {owner['warnings'][0]}\n"
 
 
 def test_the_wait_and_the_failures_outlast_the_daemon_and_the_records(serve, tmp_path):

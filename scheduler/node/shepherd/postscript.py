@@ -22,6 +22,7 @@ def start(plan: Plan, words: str) -> int:
                 file = open_kept(sink["path"])
             else:
                 users.become(plan.get("user"))
+                os.chdir(plan["cwd"])
                 file = os.open(sink["path"], WRITE & ~os.O_CREAT | os.O_NONBLOCK)
             write_all(file, f"skerry: {line}\n".encode())
 
