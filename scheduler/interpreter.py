@@ -16,4 +16,4 @@ def running(module: str, *, in_a_job: bool = False) -> list[str]:
         f"runpy.run_module({module!a}, run_name='__main__', alter_sys=True)"
     )
     flags = "-I" if in_a_job else "-EP" if sys.flags.ignore_environment else "-P"
-    return [sys.executable, flags, "-c", program]
+    return [sys.executable, flags + "s" * sys.flags.no_user_site, "-c", program]

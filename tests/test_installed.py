@@ -1,6 +1,8 @@
 """Skerry as a user gets it: installed from the wheel that pip builds from a git URL."""
 
+import json
 import os
+import shutil
 import subprocess
 
 import pytest
@@ -60,10 +62,30 @@ def test_pythons_settings_reach_the_job_and_break_none_of_skerrys_programs(insta
     seen = dict(entry.split("=", 1) for entry in done.stdout.split("\0")[:-1])
     assert "echo 'two\nlines'" in seen["BASH_FUNC_module%%"]  # bash lays it out anew
     assert all(seen[name] == given[name] for name in given if name.startswith("PYTHON"))
-    assert not seen.keys() & {"LC_CTYPE", "SKERRY_ODD_VARIABLES"}
+    assert not seen.keys() & {"LC_CTYPE", "SKERRY_SAVED_1"}
+
+
+@pytest.mark.parametrize("shell", [["sh"], ["bash", "--posix"]])
+def test_whichever_shell_reads_the_launcher_the_environment_stays_as_it_was(installs, shell):
+    given = {f"BASH_FUNC_f{n}%%": f"() {{ : {'x' * 5000}; }}" for n in range(30)}
+    given |= {"SHELLOPTS": "errexit:nounset:pipefail", "IFS": ":", "PATH": os.defpath}
+    command = [*shell, installs.alone() / "bin/skerry", "submit", "--dry-run", "true"]
+
+    jobspec = json.loads(subprocess.check_output(command, env=given))
+
+    copied = jobspec["attributes"]["system"]["environment"]
+    assert {name: copied[name] for name in copied.keys() - {"PWD", "SHLVL", "_"}} == given
 
 
 def test_the_command_starts_from_a_directory_that_no_first_line_could_name(installs, tmp_path):
     home = new_environment(tmp_path / "a b's", "--no-deps", installs.wheel())
     shown = subprocess.check_output([home / "bin/skerry", "--version"], env={"PYTHONHOME": "/no"})
     assert shown.startswith(b"skerry ")
+
+
+def test_the_command_starts_where_a_packager_has_wrapped_the_entry_point(installs, tmp_path):
+    installed = installs.alone() / "bin"
+    shutil.copy(installed / "skerry", tmp_path)
+    (tmp_path / "skerry-python").write_text(f'#! /bin/sh -e\nexec {installed}/skerry-python "$@"\n')
+    (tmp_path / "skerry-python").chmod(0o755)
+    assert subprocess.check_output([tmp_path / "skerry", "--version"]).startswith(b"skerry ")

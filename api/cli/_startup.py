@@ -6,9 +6,12 @@ from contextlib import suppress
 
 
 def restore_environment() -> None:
-    # The launcher saves here what its shell may drop.
+    # The launcher saves here what its shell may drop or change.
+    pieces: list[str] = []
+    while piece := os.environ.pop(f"SKERRY_SAVED_{len(pieces) + 1}", ""):
+        pieces.append(piece)
     with suppress(ValueError):
-        os.environb.update(_read(binascii.a2b_base64(os.environ.pop("SKERRY_ODD_VARIABLES", ""))))
+        os.environb.update(_read(binascii.a2b_base64("".join(pieces))))
     # In the C locale, Python sets this for itself (PEP 538).
     if os.environ.get("LC_CTYPE") in ("C.UTF-8", "C.utf8"):
         with suppress(OSError), open("/proc/self/environ", "rb") as file:  # noqa: PTH123

@@ -17,10 +17,12 @@ from skerry.scheduler.node.interface import Launch
 from skerry.scheduler.node.shepherd.protocol import Plan
 
 _SKERRY_DIRECTORY, _FLUX_DIRECTORY = "/.skerry-bin", "/.skerry-flux-bin"
-# As in api/cli/skerry: dash drops variables with such names as BASH_FUNC_module%%.
-_SAVING = """SKERRY_ODD_VARIABLES=$(exec 2>/dev/null
-    LC_ALL=C command -p grep -azv '^[A-Za-z_][A-Za-z0-9_]*=' /proc/$$/environ | command -p base64)
-export SKERRY_ODD_VARIABLES"""
+# As in api/cli/skerry: the shell drops or changes these variables.
+_SAVING = r"""_skerry_n=0
+for _skerry_piece in $(exec 2>/dev/null
+    LC_ALL=C command -p grep -azE '^([0-9]|[^=]*[^A-Za-z0-9_=]|(SHELLOPTS|BASHOPTS|IFS|PS.)=)' \
+        /proc/$$/environ | command -p base64 -w 100000
+); do export "SKERRY_SAVED_$((_skerry_n += 1))=$_skerry_piece"; done"""
 
 
 def amend(plan: Plan, launch: Launch, _node: int) -> None:
