@@ -46,17 +46,17 @@ def read_jobspec(body: bytes) -> Jobspec:
     return _supported(load(body))
 
 
-def read_bulk(body: bytes) -> Bulk:
+def read_bulk(body: bytes, most: int = limits.BULK_JOBS) -> Bulk:
     fields = read_mapping(body, ("jobspecs", "jobspec", "copies", "cc", "together", "max_running"))
     if ("jobspecs" in fields) == ("jobspec" in fields):
         raise JobspecError.at("", 'expected either "jobspecs", or "jobspec" with "copies"')
     if "jobspecs" in fields:
         if "copies" in fields:
             raise JobspecError.at("/copies", 'goes with "jobspec", not with "jobspecs"')
-        jobspecs = _jobspec_list(fields["jobspecs"], limits.BULK_JOBS)
+        jobspecs = _jobspec_list(fields["jobspecs"], most)
         numbers = _copy_numbers(fields.get("cc"), len(jobspecs))
         return _tied(Bulk(jobspecs, numbers, "/jobspecs/{}"), fields)
-    count = whole_number(fields.get("copies", 1), "/copies", 1, limits.BULK_JOBS)
+    count = whole_number(fields.get("copies", 1), "/copies", 1, most)
     jobspec = _jobspec_at("/jobspec", fields["jobspec"])
     _check_numbering(jobspec)
     copies = _copy_numbers(fields.get("cc"), count) or range(count)
@@ -106,8 +106,8 @@ def read_change(body: bytes) -> Change:
     return Change(urgency, None if limit is None else float(limit))
 
 
-def read_fit(body: bytes) -> list[Jobspec]:
-    return _jobspec_list(read_mapping(body, ("jobspecs",)).get("jobspecs"), limits.FIT_JOBS)
+def read_fit(body: bytes) -> Bulk:
+    return read_bulk(body, limits.FIT_JOBS)
 
 
 def read_drain_reason(body: bytes) -> str:

@@ -83,9 +83,7 @@ async def fit(
     request: Request, urgency: Urgency = DEFAULT_URGENCY, instance: InstanceParameter = None
 ) -> Response:
     """Would these start now, if this were sent to `/v1/jobs/bulk`? Changes nothing."""
-    bulk = await decode(await read_body(request), bodies.read_bulk)
-    if len(bulk.jobspecs) > limits.FIT_JOBS:
-        raise JobspecError.at("/jobspecs", f"expected 1 to {limits.FIT_JOBS:,} jobspecs")
+    bulk = await decode(await read_body(request), bodies.read_fit)
     daemon, parent = daemon_of(request), _instance_for(request, urgency)
     ties: dict[str, Any] = {"together": bulk.together, "max_running": bulk.max_running}
     submission = Submission(bulk.jobspecs, caller_of(request).user, urgency, parent=parent, **ties)

@@ -302,9 +302,7 @@ class Shortage:
             return f"each share is a client of MPS, which takes {MPS_CLIENTS} on one GPU"
         if self._scarce == "memory" and self._rank is not None:
             gpus = self._cluster.nodes[self._rank].inventory.gpus
-            unified = _UNIFIED if any(gpu.unified_memory for gpu in gpus) else None
-            ceded = None if self._refusal.never else self._resources.memory_out(self._rank)
-            return f"on {self._name(self._rank)}, {ceded}" if ceded else unified
+            return _UNIFIED if any(gpu.unified_memory for gpu in gpus) else None
         if self._scarce == "gpu-memory" and not self._resources.matcher.mps:
             return offer.unshareable_gpus(self._cluster)
         if self._refusal.never and self._is_about_gpus():

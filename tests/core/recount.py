@@ -230,6 +230,7 @@ class Recount:
         elif "resource" in reason:
             self._shortage(reason, said, True)
         self._hint(reason, said)
+        self._estimate(reason)
         said.check_is_used_up()
 
     # What is free
@@ -238,9 +239,9 @@ class Recount:
         shelf, now = Shelf(self, node, self.holdings), self.bench.now
         dated = [each for each in self.reservations if each.start < inf]
         for at in {each.start for each in dated}:
-            then = [(name(j), j.allocation) for j in self.running if (j.expiration or inf) > at]
+            then = [(name(j), j.allocation) for j in self.running if self.planner.ends[j.id] > at]
             then += [("", each.allocation) for each in dated if each.start <= at < each.end]
-            if at < now + (self.job.duration or inf):
+            if at < now + (self.job.span or inf):
                 shelf.meet(Shelf(self, node, then))
         for claim in (each for each in self.reservations if each.start == inf):
             claimed = Shelf(self, node, [("", claim.allocation)])
@@ -540,8 +541,8 @@ class Recount:
             assert seconds(found[1]) == approx(ahead[-1].start - self.bench.now, rel=0.01)
         if self.request.members:
             return
-        if self.job.duration:
-            ahead = [each for each in ahead if each.start < self.bench.now + self.job.duration]
+        if self.job.span:
+            ahead = [each for each in ahead if each.start < self.bench.now + self.job.span]
         if self.wish.is_flat:
             self.reservations = ahead[:-1]
             assert self.fits([self.shelf(node) for node in self.in_service()])
@@ -608,6 +609,16 @@ class Recount:
             assert int(found[1]) == node.inventory.excluded[0].count
         if reason["resource"] in ("core", "memory", "ssd"):
             assert reason["available"] == self.empty(node).free(reason["resource"])
+
+    def _estimate(self, reason):
+        """It is when something ends, and by then running jobs leave enough."""
+        if (start := reason.get("estimated_start")) is None:
+            return
+        ends = [*self.planner.ends.values(), *(each.end for each in self.planner.reserved.values())]
+        assert any(start == approx(max(end, self.bench.now)) for end in ends)
+        if not self.request.members and self.wish.is_flat:
+            left = [(0, j.allocation) for j in self.running if self.planner.ends[j.id] > start]
+            assert self.fits([Shelf(self, node, left) for node in self.in_service()])
 
     def _hint(self, reason, said):
         hint = reason.get("would_start_with")

@@ -112,3 +112,13 @@ def test_a_refused_job_holds_up_only_its_dependants_and_its_group():
     assert [trial.status for trial in apart] == ["unsatisfiable", "busy", "fits"]
     assert apart[1].reason["message"] == "it waits for jobspec 1 (huge) to complete (afterok)"
     assert partner.reason["message"] == "it starts with jobspec 1 (huge), which can never run here"
+
+
+def test_a_job_that_is_only_tried_leaves_no_claim_behind():
+    bench = Bench(machine(8, 1), "conservative")
+    bench.submit("slot>(core[2],gpu)")
+    bench.submit("slot>gpu")
+
+    (wide,) = tried(bench, [bench.job("slot>core[7]")])
+
+    assert (wide.status, bench.submit("slot>core[6]").state) == ("busy", "RUN")

@@ -157,7 +157,8 @@ class History:
                 if not bench.roster.realm(parent).explainer.why_never(wanted):
                     break
             limit = rng.choice([0, 30, 100, 100, 5390])
-            jobs.append(bench.job(wanted, limit, nested=rng.random() < 0.1, **shared))
+            own = {"nested": rng.random() < 0.1, "grace": rng.choice([None] * 4 + [20])}
+            jobs.append(bench.job(wanted, limit, **own, **shared))
         return jobs, ties
 
     def refusals(self, jobs, ties):
