@@ -11,12 +11,9 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from pathlib import Path
 
 from skerry.api.text import say
 from skerry.scheduler.node.shepherd import processes, signalling
-
-_LONGEST_SCRIPT = 1 << 20
 
 
 class Script:
@@ -29,7 +26,6 @@ class Script:
         self._loop = asyncio.get_running_loop()
         self.ended: asyncio.Future[int] = self._loop.create_future()  # with a shell's exit code
         self.group: int | None = None
-        self._command = command
         try:
             self._process = _spawn(command, environ, open_files)
         except OSError as error:
@@ -53,22 +49,16 @@ class Script:
 
     def warn(self, number: int) -> None:
         """Spares the processes that would die of it."""
-        if not self.group:
-            return
-        texts = list(map(os.fsencode, self._command))
-        for word in self._command[:2]:  # the script, or an interpreter and its script
-            with suppress(OSError):
-                path = Path(shutil.which(word) or word)
-                if path.is_file() and path.stat().st_size < _LONGEST_SCRIPT:
-                    texts += [text] if b"\0" not in (text := path.read_bytes()) else []
-        members = filter(None, map(processes.look_up, processes.all_pids()))
-        traps = signalling.trapped_in(b"\n".join(texts))
-        signalling.to_listeners(members, [self.group], number, traps)
+        if self.group:
+            signalling.to_listeners(self._members(), [self.group], number)
 
     def is_gone(self) -> bool:
         """With all that it started."""
-        members = filter(None, map(processes.look_up, processes.all_pids()))
-        return not any(one.group == self.group and not one.dead for one in members)
+        return not self._members()
+
+    def _members(self) -> list[processes.Process]:
+        everyone = filter(None, map(processes.look_up, processes.all_pids()))
+        return [one for one in everyone if one.group == self.group and not one.dead]
 
     def _watch(self) -> None:
         pid = self._process.pid

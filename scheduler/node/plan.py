@@ -18,7 +18,7 @@ from skerry.scheduler.node.containment import Enforcer
 from skerry.scheduler.node.interface import Launch, PartKey, Share
 from skerry.scheduler.node.ranks import hostfile_path
 from skerry.scheduler.node.seating import Seat, Seating, node_seats
-from skerry.scheduler.node.shepherd import signalling, tmpdir
+from skerry.scheduler.node.shepherd import tmpdir
 from skerry.scheduler.node.shepherd.protocol import Plan, Sink, TaskPlan
 
 _seating = Seating()
@@ -151,9 +151,6 @@ class _Job:
             plan["own_grace"] = jobspec.grace
         if self.launch.warnings:
             plan["warnings"] = list(self.launch.warnings)
-        if jobspec.nested:
-            texts = [*map(str.encode, jobspec.tasks[0].command), *(f.data for f in jobspec.files)]
-            plan["traps"] = signalling.trapped_in(b"\n".join(texts))
         if shell.exit_timeout is None:
             plan["exit_timeout"], plan["spares_success"] = USUAL_EXIT_TIMEOUT, True
         elif shell.exit_timeout < inf:

@@ -44,10 +44,16 @@ def test_a_warning_reaches_the_jobs_and_kills_nothing(daemon, solver, tmp_path):
         options = ["-n4", "-t", "100s", f"--signal={warning}@{100 - SOON}s", output]
         return batch(daemon, f"#!/bin/{shell}\n{lines.format(solver(name))}\necho end $?", *options)
 
+    def wrapper(name, traps):
+        (tmp_path / f"{name}.sh").write_text(f'{traps}\n"$@"\necho on')
+        return f"bash {tmp_path}/{name}.sh {{}}"
+
+    tidy, careful = wrapper("tidy", "trap : EXIT"), "trap : EXIT; s=USR1; trap 'echo told' $s"
     said = {
+        script("wrapped", wrapper("careful", careful)): "saved\ntold\non\nend 0\n",
         script("flux", "# flux: -c1\nflux run {} | cat", shell="sh"): "saved\nend 0\n",
         script("trap", "trap 'echo told' USR1\nskerry run {}"): "saved\ntold\nend 0\n",
-        script("exit", "trap : EXIT\nskerry run sh -c '{}; echo on'"): "saved\non\nend 0\n",
+        script("exit", f"trap : EXIT\nskerry run {tidy}"): "saved\non\nend 0\n",
         script("both", "trap : EXIT\ntrap 'echo told' 10\nskerry run {}"): "saved\ntold\nend 0\n",
         script("term", "skerry run --grace 0 {}", warning="TERM"): "saved\nend 0\n",
         script("left", "skerry submit {} > /dev/null"): "end 0\n",

@@ -13,13 +13,25 @@ import time
 from functools import partial
 from typing import Protocol
 
-from . import deadlines, health, limits, mps, pmi, postscript, signalling, spawn, starter, tmpdir
+from . import (
+    deadlines,
+    health,
+    limits,
+    mps,
+    pmi,
+    postscript,
+    signalling,
+    spawn,
+    starter,
+    tmpdir,
+    users,
+)
 from .aftermath import COMMAND_SECONDS, Aftermath, Command, command_in
 from .alarms import Alarms
 from .carrier import Carrier
 from .cgroups import Cgroups
 from .failure import as_event
-from .forking import Mailbox
+from .forking import Mailbox, fork
 from .group import Group
 from .lease import Deadline, Leash
 from .mounts import Mounts
@@ -50,6 +62,7 @@ class Owner(Protocol):
 
     def watch(self, pid: int, part: "Part") -> None: ...
     def unwatch(self, pid: int) -> None: ...
+    def detach(self, pid: int) -> None: ...
     def wake_by(self, deadline: float) -> None: ...
     def inspect_soon(self, part: "Part") -> None: ...
     def report(self, part: "Part", message: Message) -> None: ...
@@ -368,8 +381,7 @@ class Part:
     def inspect(self, members: list[Process]) -> None:
         """Moves on, given those of the part's processes that are left."""
         while self._warnings_due:
-            signum, traps = self._warnings_due.pop(), self._plan.get("traps")
-            signalling.to_listeners(members, self.tasks, signum, traps)
+            self._warn_listeners(members, self._warnings_due.pop())
         if self.leash and self.leash.frozen_at:
             if self.working and not self.stop_signal:
                 if self.leash.freezer.freeze(members):
@@ -409,7 +421,7 @@ class Part:
 
     def send_warning(self, signum: int) -> None:
         """A signal that the job itself asked for."""
-        if "traps" in self._plan:  # A script that died of it would have its jobs canceled.
+        if "has_instance" in self._plan:  # A script that died of it would have its jobs canceled.
             self.pass_on_warning(signum)
         elif not self.stop_signal:  # It might kill a task that is saving.
             signalling.to_tasks(self.tasks, signum)
@@ -419,6 +431,17 @@ class Part:
         if self.tasks and not self.stop_signal:
             self._warnings_due.append(signum)
             self._owner.inspect_soon(self)
+
+    def _warn_listeners(self, members: list[Process], signum: int) -> None:
+        def work() -> None:
+            uid, group = self._plan.get("user"), self._plan.get("group")
+            users.become(uid, users.group_id(group, uid) if group else None)
+            signalling.to_listeners(members, self.tasks, signum)
+
+        try:
+            self._owner.detach(fork(work))
+        except OSError:  # A warning that may kill is better than none.
+            signalling.to_tasks(self.tasks, signum)
 
     def _finish(self) -> None:
         if not self._drained:

@@ -116,7 +116,6 @@ class Plan(TypedDict):
     duration: NotRequired[float]
     own_grace: NotRequired[float]  # instead of `grace`, which still holds for its output
     warnings: NotRequired[list[tuple[int, float, bool]]]  # see `Notice` in interface.py
-    traps: NotRequired[list[int]]  # It is an instance's script, whose text traps these signals.
     exit_timeout: NotRequired[float]
     spares_success: NotRequired[bool]  # That applies only after a failure, or with MPI.
     exit_on_error: NotRequired[bool]

@@ -14,9 +14,9 @@ Identity = tuple[int, float]  # a pid, and when it began
 
 _CLIENT = "skerry-client"  # the name of a process that only waits for jobs, which are warned anyway
 _SHELLS = frozenset({"bash", "dash", "ash", "busybox", "ksh", "ksh93", "mksh", "zsh"})
+_SCRIPT_FD = 255  # on which bash keeps its script open
+_LONGEST_SCRIPT = 1 << 20
 _COMMENT = re.compile(rb"^[ \t]*#.*", re.MULTILINE)
-_NAMED = re.compile(rb"[ \t]['\"]?(?:SIG)?([A-Z]{3,6}[12]?)['\"]?(?=[\s;]|$)", re.IGNORECASE)
-_NUMBERED = re.compile(rb"\btrap\b.{0,1000}?((?:[ \t]+[0-9]{1,2})++)[ \t]*(?:;|$)", re.MULTILINE)
 _MASKS = re.compile(r"^Sig(?:Blk|Cgt):\s*([0-9a-f]+)$", re.MULTILINE)
 
 
@@ -38,40 +38,47 @@ def to_strays(
         signalled.add(identity)
 
 
-def to_listeners(
-    members: Iterable[Process], tasks: Container[int], signum: int, traps: Container[int] | None
-) -> None:
+def to_listeners(members: Iterable[Process], tasks: Container[int], signum: int) -> None:
     """Warns those in the tasks' groups that are ready for the signal. Others would die of it.
 
-    Of a shell that cannot always be told. It is taken to be ready, unless the tasks are a script
-    whose `traps` are known.
+    It may read a script, so it is for a process of the tasks' user that is free to block.
     """
+    ready = []
     for member in members:
-        if member.group in tasks and member.name != _CLIENT:
-            in_doubt = traps is None or (member.pid in tasks and signum in traps)
-            with contextlib.suppress(OSError):  # It has exited.
-                if _listens(Path(f"/proc/{member.pid}"), signum, in_doubt):
-                    processes.send(member, signum)
+        with contextlib.suppress(OSError):  # It has exited.
+            if member.group in tasks and member.name != _CLIENT and _listens(member.pid, signum):
+                ready.append(member)
+    for member in ready:
+        processes.send(member, signum)
 
 
-def _listens(process: Path, signum: int, in_doubt: bool) -> bool:
+def _listens(pid: int, signum: int) -> bool:
+    process = Path(f"/proc/{pid}")
     status = (process / "status").read_text("ascii", "replace")
     blocked, caught = (int(mask, 16) << 1 for mask in _MASKS.findall(status))
-    with contextlib.suppress(OSError):  # Even root may not be let to look.
+    with contextlib.suppress(OSError):  # In doubt the masks decide.
         if (process / "exe").readlink().name in _SHELLS:
-            # It catches SIGINT, and with a trap on EXIT every deadly signal, only to die of them.
-            is_telling = signum != signal.SIGINT and not caught >> signal.SIGVTALRM & 1
-            return bool(caught >> signum & 1) and (is_telling or in_doubt)
-        if b"sigtimedwait" in (process / "wchan").read_bytes():  # which unblocks what it awaits
+            blocked = 0  # only while it forks
+            # With a trap on EXIT, bash catches even this signal, to run that trap and die.
+            if caught >> signal.SIGVTALRM & 1 and _traps_only_others(_script_of(process), signum):
+                return False
+        elif b"sigtimedwait" in (process / "wchan").read_bytes():  # which unblocks what it awaits
             return True
     return bool((blocked | caught) >> signum & 1)
 
 
-def trapped_in(script: bytes) -> list[int]:
-    """The signals that a shell script seems to set a trap on."""
-    code = _COMMENT.sub(b"", script)
-    if (start := code.find(b"trap ")) < 0:
-        return []
-    names = {f"SIG{name.decode().upper()}" for name in _NAMED.findall(code, start)}
-    numbers = {int(each) for listed in _NUMBERED.findall(code, start) for each in listed.split()}
-    return sorted(numbers | {each.value for each in signal.Signals if each.name in names})
+def _script_of(shell: Path) -> bytes:
+    if (script := shell / "fd" / str(_SCRIPT_FD)).is_file():
+        with script.open("rb") as file:
+            return file.read(_LONGEST_SCRIPT)
+    return (shell / "cmdline").read_bytes().replace(b"\0", b"\n")
+
+
+def _traps_only_others(script: bytes, signum: int) -> bool:
+    """Whether it sets a trap, and nowhere names that signal."""
+    code = _COMMENT.sub(b"", script).decode("latin-1")
+    spellings = [rf"^(?>.*?\btrap\b).*[ \t]{signum}(?![^\s;])"]
+    spellings += (
+        rf"\b(SIG)?{each.name[3:]}\b(?![@=])" for each in signal.Signals if each == signum
+    )
+    return "trap " in code and not re.search("|".join(spellings), code, re.I | re.M)

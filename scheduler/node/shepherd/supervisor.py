@@ -62,7 +62,7 @@ class Supervisor:
         self._former = ""  # the state directory that it was in
         self._told: str | None = None  # the trouble that the daemon knows of
         self._is_swept = True  # of what dead shepherds have left without a record
-        self._sweepers: dict[int, None] = {}  # by pid
+        self._detached: dict[int, None] = {}  # by pid
         self._errands: dict[int, Errand] = {}  # by pid
         self._children: dict[int, Part] = {}
         self._childless = True
@@ -257,6 +257,10 @@ class Supervisor:
     def unwatch(self, pid: int) -> None:
         del self._children[pid]
 
+    def detach(self, pid: int) -> None:
+        """A fork that belongs to no part, and whose end nothing waits for."""
+        self._detached[pid] = None
+
     def wake_by(self, deadline: float) -> None:
         self._next_alarm = min(self._next_alarm, deadline)
 
@@ -288,7 +292,7 @@ class Supervisor:
             self._release_reports()
 
     def _census(self) -> Census:
-        helpers = {self._warden.pid: None, **self._sweepers}
+        helpers = {self._warden.pid: None, **self._detached}
         known = ChainMap[int, Any](self._children, self._errands, helpers)
         return Census(self.parts.values(), known, self.cgroups.left_behind)
 
@@ -312,7 +316,7 @@ class Supervisor:
         self.cgroups.sweep()
         try:
             if abandoned := self.directories.abandoned(self.health.temporary):
-                self._sweepers[fork(partial(remove_all, abandoned))] = None
+                self.detach(fork(partial(remove_all, abandoned)))
         except OSError as error:
             if error.errno in SHORTAGES:
                 raise
@@ -421,8 +425,8 @@ class Supervisor:
                 self._guard(part, part.on_exit, pid, ended[pid])
             elif errand := self._errands.pop(pid, None):
                 self.outbox.append(errand.answer())
-            elif pid in self._sweepers:
-                del self._sweepers[pid]
+            elif pid in self._detached:
+                del self._detached[pid]
             elif pid == self._warden.pid:
                 self._warden.on_exit()
                 self._next_round = now()
