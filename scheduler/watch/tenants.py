@@ -117,7 +117,9 @@ class Tenants:
     def memory_of(self, job: int, device: str) -> int:
         """What is certainly the job's. It may be killed for it, so suspicion does not count."""
         seen = self.sightings.get(device, {}).values()
-        return sum(each.process.memory or 0 for each in seen if each.owner == job)
+        # What an earlier attempt has left keeps its owner, who is no longer a suspect.
+        own = (each for each in seen if each.owner == job and job in each.suspects)
+        return sum(each.process.memory or 0 for each in own)
 
     def why_busy(self, devices: Collection[str], looked_at: float) -> str | None:
         """It goes into a listing that may be open to anyone, so it names no job."""

@@ -57,6 +57,17 @@ def test_a_shares_processes_count_together_also_after_a_restart(node):
     assert node.wait(job)["reason"]["message"].startswith("took 6 GB ")
 
 
+def test_a_retry_is_not_killed_for_what_the_driver_still_lists_of_the_last_attempt(node):
+    job = node.hold(gpu_memory="5GB", retries=1, retry_delay=0)
+
+    node.change(0, processes=[FakeProcess(job["pid"], 72 * GIB)])
+    eventually(lambda: node.job(job)["attempt"] == 2)
+    for _ in range(3):
+        node.live(job)
+
+    assert node.end(job)["result"] == "CANCELED"
+
+
 def test_no_job_is_killed_for_a_process_that_may_be_someone_elses(node):
     job = node.hold(gpu_memory="5GB")
 
