@@ -95,7 +95,8 @@ class Mps:
         for environment in plan["environments"]:
             # One that was submitted from a share has caps that are not its own.
             if environment.pop(SIZE_VARIABLE, None) and environment.pop(_MEMORY_CAP, None):
-                environment.pop(PIPE_VARIABLE, None)
+                if environment.get(PIPE_VARIABLE) != NO_MPS:  # which only the user would put there
+                    environment.pop(PIPE_VARIABLE, None)
                 environment.pop(_THREAD_CAP, None)
         if grant.gpu_shares:
             self._divide(plan, launch, node)

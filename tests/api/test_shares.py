@@ -59,7 +59,9 @@ def test_by_default_a_share_is_capped_by_a_server_of_its_own_and_other_jobs_reac
     share = environment_of(daemon, gpu_memory="8GB", environment=plain)
     whole = environment_of(daemon, gpus=1, environment=share)
     own_choice = environment_of(daemon, gpu_memory="8GB", environment={PIPE: "/run/mine"})
+    opted_out = environment_of(daemon, gpu_memory="8GB", environment=share | {PIPE: "/dev/null"})
 
+    assert (opted_out[PIPE], opted_out.get(MEMORY_CAP)) == ("/dev/null", None)
     assert (share["SKERRY_GPU_MEMORY"], share[MEMORY_CAP]) == (str(8 << 30), "0=8064M")
     assert Path(share[PIPE]).parent == Path(share["SKERRY_JOB_TMPDIR"])
     assert (share["CUDA_VISIBLE_DEVICES"], share.get(THREAD_CAP)) == ("0", None)
