@@ -38,9 +38,10 @@ _SLURM_TAGS = {
     "j": "{{id}}", "J": "{{id}}", "A": "{{id}}", "a": "{{id}}, or {cc} with --cc", "x": "{{name}}",
     "N": "{{node.name}}", "n": "{{node.id}}", "t": "{{task.id}}", "u": "the user's name",
 }  # fmt: skip
-# Those; and our id, as a Python f-string leaves it.
+# Those, but for a URL's escapes, such as %3A and %20; and our id, as a Python f-string leaves it.
 _NOT_A_TAG = re.compile(
-    rf"%[0-9]{{0,2}}([{''.join(_SLURM_TAGS)}])(?![a-zA-Z])|(?<![{{$])\{{(?:job)?id\}}"
+    rf"%(?![0-9]A|A[0-9])(?:0?[1-9]|10)?([{''.join(_SLURM_TAGS)}])(?![a-zA-Z])"
+    r"|(?<![{$])\{(?:job)?id\}"
 )
 _HEX_MASK = re.compile(r"0x[0-9a-fA-F]+(?:,(?:0x)?[0-9a-fA-F]{0,8})*+")
 

@@ -116,6 +116,9 @@ def test_what_flux_writes_for_unbuffered_io_passes():
     assert spec.warnings == spec.unsupported == ()
 
 
-@pytest.mark.parametrize("path", ["50%jump.txt", "a%20b", "{{id}}", "{{{id}}}", "{identity}"])
+@pytest.mark.parametrize(
+    "path",
+    ["50%jump.txt", "a%20b", "10%3A30/caf%C3%A9/run%20a.txt", "{{id}}", "{{{id}}}", "{identity}"],
+)
 def test_a_path_may_hold_percent_signs_and_braces(path):
     assert not parse(with_options({"output": {"stdout": {"path": path}}})).unsupported
