@@ -1,5 +1,6 @@
 import argparse
 import math
+import os
 import sys
 import time
 from collections import Counter
@@ -80,7 +81,8 @@ def _ids(client: Client, args: argparse.Namespace) -> list[str]:
         jobs = client.status_many(**tagged)["jobs"]
     else:
         jobs = _selection.picked(client, args, "active" if _is_all(args) else None)
-    return [job["id"] for job in jobs]
+    own = os.environ.get("SKERRY_JOB_ID")  # A job that waited for itself would never end.
+    return [job["id"] for job in jobs if job["id"] != own]
 
 
 def _is_all(args: argparse.Namespace) -> bool:

@@ -6,7 +6,8 @@ from collections import Counter
 import pytest
 
 from skerry.jobspec.model import Retry
-from skerry.scheduler.messages import ClockTicked, JobsSubmitted, NodeCameUp
+from skerry.scheduler.core.endings import open_parts
+from skerry.scheduler.messages import ClockTicked, JobsSubmitted, NodeCameUp, ScriptEnded
 from tests.core.bench import Bench
 from tests.core.test_requeueing import lose
 from tests.match.build import copies, machine
@@ -152,3 +153,40 @@ def test_new_jobs_that_could_not_be_stored_leave_no_trace(seed):
         assert set(bench.core.active) == before
         bench.tell()
         history.check()
+
+
+class Leaving(History):
+    """Its instances' scripts exit with 0 at any time, and leave their jobs behind."""
+
+    def _job(self, terms, is_alone):
+        job = super()._job(terms, is_alone)
+        is_owner = job.terms.nested or self.rng.random() < 0.2
+        job.terms = job.terms._replace(nested=is_owner, waits=is_owner)
+        return job
+
+    def step(self):
+        super().step()
+        bench = self.bench
+        for nest in list(bench.roster.nests.values()):
+            if nest.owner.open_ranks and self.rng.random() < 0.1:
+                bench.tell(ScriptEnded(open_parts(nest.owner)[0], bench.now, 0))
+            if nest.is_closed and nest.owner.state == "RUN":  # It has been dismissed.
+                bench.finish(nest.owner)
+
+
+def test_a_script_completes_only_if_its_jobs_did_and_waits_only_while_any_is_left():
+    endings = Counter()
+    for seed in range(12):
+        history = Leaving(seed)
+        for _ in range(150):
+            history.step()
+            for nest in history.bench.roster.nests.values():
+                assert nest.jobs or nest.is_closed or not nest.awaits_jobs
+
+        owners = {job.id: job for job in history.jobs if job.terms.nested and job.attempt == 1}
+        for job in history.jobs:
+            if (owner := owners.get(job.terms.parent)) and owner.t_inactive is not None:
+                endings[owner.reason["code"] if owner.reason else None] += 1
+                if owner.result == "COMPLETED" and job.result != "COMPLETED":
+                    assert job.reason["scheme"] in ("afternotok", "afterexcept")
+    assert endings[None] and endings["jobs_failed"]

@@ -78,7 +78,7 @@ def test_what_the_script_has_dealt_with_does_not_fail_it(daemon):
         skerry cancel $service
         skerry wait --all || exit 9
         skerry wait $(skerry submit false)
-        skerry submit true
+        skerry submit --tag=last skerry wait --tag=last
     """
 
     owner = daemon.wait(batch(daemon, script, "-c2"))
