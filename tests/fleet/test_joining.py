@@ -18,6 +18,7 @@ from skerry.scheduler.graph.load import load_cluster
 from skerry.scheduler.match.matcher import Matcher
 from skerry.scheduler.match.state import State
 from skerry.scheduler.node.interface import Host, Launch
+from skerry.scheduler.node.shepherd.relay import Limit
 from skerry.scheduler.options import AgentOptions
 from tests import needs
 from tests.daemon import GPU_NODE, eventually
@@ -193,7 +194,9 @@ def test_what_a_node_is_sent_does_not_grow_with_the_job():
         allocation = Matcher(cluster).match(jobspec.request, State(cluster))
         hosts = tuple(Host(node.name, node.inventory) for node in cluster.nodes)
         launch = Launch(1, 1, jobspec, allocation, hosts, os.geteuid(), None, "", "")
-        written = (orders.write(Part(each, "", True, 0)) for each in orders.split(launch))
+        written = (
+            orders.write(Part(each, "", True, Limit(0, False))) for each in orders.split(launch)
+        )
         return max(len(orjson.dumps(order, default=tuple)) for order in written)
 
     assert longest_order(2000) < longest_order(2) + 50
