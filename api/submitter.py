@@ -31,7 +31,8 @@ def variables_for(variables: dict[str, str], options: Json) -> dict[str, str]:
 
 def shell_options(rules: str = "") -> Json:
     """This process's umask, soft limits and group. `rules` are those of `--rlimit`."""
-    options: Json = {"umask": f"{_umask():03o}", "rlimit": _rlimits(rules), "group": _group()}
+    limits = rlimits(rules, _copied_limits())
+    options: Json = {"umask": f"{_umask():03o}", "rlimit": limits, "group": _group()}
     return {name: value for name, value in options.items() if value}
 
 
@@ -75,10 +76,16 @@ def _group() -> str | None:
     return None
 
 
-def _rlimits(rules: str) -> dict[str, int]:
+def _copied_limits() -> dict[str, int]:
     limits = {name: _soft(name) for name in _COPIED}
     if resource.getrlimit(resource.RLIMIT_MEMLOCK) in _UNCHOSEN_MEMLOCK:
         del limits["memlock"]
+    return limits
+
+
+def rlimits(rules: str, start: dict[str, int] | None = None) -> dict[str, int]:
+    """What the rules of `--rlimit` make of those limits."""
+    limits = dict(start or {})
     for rule in rules.lower().replace(",", " ").split():
         pattern, has_value, value = rule.removeprefix("-").partition("=")
         names = fnmatch.filter(RLIMITS, "nofile" if pattern == "ofile" else pattern)

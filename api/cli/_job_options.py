@@ -194,6 +194,8 @@ def _shell_options(args: argparse.Namespace) -> Json:
         settings.append(("container.image", args.image))
     if args.label_io:
         settings += [("output.stdout.label", True), ("output.stderr.label", True)]
+    if named := parsed_later(args, "--rlimit", submitter.rlimits, ",".join(args.rlimit)):
+        settings.append(("rlimit", named))  # Unlike those that are copied, they outrank a file's.
     settings += [parsed_later(args, "-o", _setting, text) for text in args.setopt]
     options: Json = {}
     for key, value in settings:

@@ -69,11 +69,13 @@ def test_the_umask_and_limits_reach_a_job_and_its_output_file(bash, tmp_path):
     script = f"""
         {SET}; {RUN} --output out ./show; stat -c %a out; cat out
         {RUN} --cwd . -f job.json
+        {RUN} --cwd . -f job.json --rlimit nofile=77
         {RUN} -o umask=2 --rlimit=nofile=99,-cpu ./show
     """
     assert bash(script) == [
         *["640", *SHOWN],
         *["0027", "88", *SHOWN[2:]],
+        *["0027", "77", *SHOWN[2:]],
         *["0002", "99", "4096", "3", "unlimited", *SHOWN[5:]],
     ]
 
