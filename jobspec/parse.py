@@ -198,6 +198,8 @@ def _read_shell(system: dict[str, Any], notes: Notes) -> ShellOptions:
     notes.include(shell_notes)
     if shell.signal and not system.get("duration"):
         notes.warn(*NO_TIME_LIMIT)
+    elif shell.signal and shell.signal[1] >= system["duration"]:
+        notes.warn(f"{OPTIONS}/signal", "has no effect: it would be due before the job starts")
     return shell
 
 

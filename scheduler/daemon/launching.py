@@ -186,19 +186,18 @@ class Launcher:
 
     def _warnings_for(self, job: Job, jobspec: Jobspec) -> list[Notice]:
         """Its own, and those of the instances around it. Its nodes need no daemon to send them."""
-        roster, warnings = self._roster, []
-        if jobspec.shell.signal:
-            number, ahead = jobspec.shell.signal
-            left = min(job.duration or inf, roster.stopped_at(job) - time.time())
-            if left < inf:
-                warnings.append(Notice(number, left - ahead))
-        for owner in roster.owners_above(job):
-            if theirs := self._shelf.get(owner.jobspec_id).shell.signal:
-                number, ahead = theirs
-                due = min(owner.expiration or inf, roster.stopped_at(owner)) - ahead - time.time()
-                # One that starts after the warning is the script's answer to it.
-                if 0 < due < inf and not any(
-                    number == other and abs(due - at) < _SAME_MOMENT for other, at, _ in warnings
-                ):
-                    warnings.append(Notice(number, due, is_own=False))
+        warnings: list[Notice] = []
+        for each in job, *self._roster.owners_above(job):
+            is_own = each is job
+            asked = (jobspec if is_own else self._shelf.get(each.jobspec_id)).shell.signal
+            if not asked:
+                continue
+            (number, ahead), now = asked, time.time()
+            limit = now + (job.duration or inf) if is_own else each.expiration or inf
+            due = min(limit, self._roster.stopped_at(each)) - ahead - now
+            # One that is overdue would kill a task that has had no time to set its handler.
+            if 0 < due < inf and not any(
+                number == other and abs(due - at) < _SAME_MOMENT for other, at, _ in warnings
+            ):
+                warnings.append(Notice(number, due, is_own))
         return warnings

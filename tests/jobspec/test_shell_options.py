@@ -40,7 +40,7 @@ FILE = Stream("out-{{id}}", label=True)
     ],
 )
 def test_an_option_is_read(options, expected):
-    spec = parse(with_options(options))
+    spec = parse(with_options(options, duration=600))
     assert spec.shell == ShellOptions(**expected)
     assert spec.warnings == spec.unsupported == ()
 

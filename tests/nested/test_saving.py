@@ -91,6 +91,15 @@ def test_jobs_and_their_script_get_the_jobs_grace_at_the_limit_or_a_cancel(
     assert (tmp_path / "canceled").read_text() == "SIGTERM"
 
 
+def test_a_warning_that_is_overdue_kills_no_job_at_its_start(daemon):
+    late = batch(daemon, "skerry run --signal=USR1@5m sleep 0.2", "-t", "100s")
+    short = daemon.cli("run", "-t", "50s", "--signal=USR1", "sleep", "0.2")
+
+    assert daemon.wait(late)["result"] == "COMPLETED"
+    assert short.returncode == 0
+    assert "signal: has no effect: it would be due before the job starts" in short.stderr
+
+
 def started(script):
     path = f"{Path(sys.executable).parent}:{BARE_PATH}"
     return Started(command=["sh", "-c", script], env={"PATH": path})

@@ -17,7 +17,7 @@ _SHELLS = frozenset({"bash", "dash", "ash", "busybox", "ksh", "ksh93", "mksh", "
 _SCRIPT_FD = 255  # on which bash keeps its script open
 _LONGEST_SCRIPT = 1 << 20
 _COMMENT = re.compile(rb"^[ \t]*#.*", re.MULTILINE)
-_MASKS = re.compile(r"^Sig(?:Blk|Cgt):\s*([0-9a-f]+)$", re.MULTILINE)
+_MASKS = re.compile(rb"^Sig(?:Blk|Cgt):\s*([0-9a-f]+)$", re.MULTILINE)
 
 
 def to_tasks(tasks: Iterable[int], signum: int) -> None:
@@ -54,7 +54,7 @@ def to_listeners(members: Iterable[Process], tasks: Container[int], signum: int)
 
 def _listens(pid: int, signum: int) -> bool:
     process = Path(f"/proc/{pid}")
-    status = (process / "status").read_text("ascii", "replace")
+    status = (process / "status").read_bytes()
     blocked, caught = (int(mask, 16) << 1 for mask in _MASKS.findall(status))
     with contextlib.suppress(OSError):  # In doubt the masks decide.
         if (process / "exe").readlink().name in _SHELLS:
