@@ -66,7 +66,8 @@ def apptainer(container: Container, box: Box) -> list[str]:
 
 def preamble(runtime: str, box: Box) -> list[str]:
     """Goes before the command, to set what the runtime has no option for."""
-    steps = [f"umask {box.umask:03o}"] * (runtime == "docker" and box.umask != UMASK)
+    # An image may have no shell, and the common umask of 002 is not worth failing for.
+    steps = [f"umask {box.umask:03o}"] * (runtime == "docker" and bool(box.umask & ~UMASK))
     steps += [
         f"ulimit -S -v {soft >> 10}" for name, soft in box.rlimits if name == "as" and soft >= 0
     ]

@@ -108,7 +108,7 @@ def test_dockers_container_gets_a_shell_only_to_set_what_docker_cannot(plan):
         argv = plan("docker", 1, **options)["tasks"][0]["argv"]
         return argv[argv.index("ubuntu") + 1 : -1]
 
-    assert inside(umask=0o22, rlimits=(("as", -1),)) == []
+    assert inside(umask=0o22, rlimits=(("as", -1),)) == inside(umask=0o2) == []
     preamble = inside(umask=0o27, rlimits=(("as", 1 << 30),))
     shown = subprocess.check_output([*preamble, "/bin/sh", "-c", "umask; ulimit -v"], text=True)
     assert shown.split() == ["0027", "1048576"]
