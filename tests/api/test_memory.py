@@ -196,4 +196,4 @@ def test_an_instance_is_held_to_its_memory_on_each_node(within, tmp_path):
         assert daemon.wait(on(second, 80))["result"] == "COMPLETED"
         for node, mebibytes in (first, 80), (second, 140):
             assert "needed more than its 120 MiB" in killed(daemon, on(node, mebibytes))
-        finish(daemon, owner)
+        assert daemon.job(owner)["state"] == "RUN"
