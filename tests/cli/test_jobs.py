@@ -153,6 +153,8 @@ def test_fit_succeeds_only_if_all_fit_together(daemon, skerry, tmp_path):
     statuses = [line.split()[1] for line in three.stdout.splitlines()[:-1]]
     assert (three.returncode, statuses) == (1, ["fits", "fits", "busy", "unsatisfiable"])
     assert json.loads(skerry("fit", "--json", "never.yaml").stdout)["fits"] is False
+    assert "it is held" in skerry("fit", "--urgency", "hold", "big.yaml").stdout
+    assert "no one node has room" in skerry("fit", "--same-node", "big.yaml", "big.yaml").stdout
     assert daemon.jobs(limit=1) == before
 
 
