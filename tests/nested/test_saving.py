@@ -1,13 +1,17 @@
 """Jobs inside an instance get their chance to save, and the script lives to see it."""
 
+import json
 import signal
 import sys
 from pathlib import Path
 
 import pytest
 
+from skerry.jobspec import build
+from tests import needs
+from tests.api.callers import over_socket
 from tests.daemon import eventually
-from tests.nested.rig import BARE_PATH, batch
+from tests.nested.rig import BARE_PATH, batch, output_of
 from tests.start.started import Started
 
 # Says which signal it gets, saves for so many seconds, and exits.
@@ -89,6 +93,20 @@ def test_jobs_and_their_script_get_the_jobs_grace_at_the_limit_or_a_cancel(
     assert daemon.wait(left)["result"] == "TIMEOUT"
     assert [(tmp_path / name).read_text() for name in ("late", "left")] == ["SIGALRM"] * 2
     assert (tmp_path / "canceled").read_text() == "SIGTERM"
+
+
+def test_another_users_script_is_warned_only_if_it_traps_the_signal(daemon):
+    needs.root()
+
+    def submit(traps):
+        command = ["bash", "-c", f"{traps}; sleep 3 & wait; echo end"]
+        soon = {"signal": {"timeleft": 98}}
+        jobspec = build(command, nested=True, duration=100, cwd="/", shell_options=soon)
+        return over_socket(daemon, "/v1/jobs", "-d", json.dumps(jobspec), uid=65534)[1]
+
+    jobs = submit("trap : EXIT"), submit("trap : EXIT; trap 'echo told' USR1")
+
+    assert [output_of(daemon, job) for job in jobs] == ["end\n", "told\nend\n"]
 
 
 def test_a_warning_that_is_overdue_kills_no_job_at_its_start(daemon):
