@@ -449,7 +449,8 @@ class LocalRunner:
 
     def _plan_for_adoption(self, launch: Launch, parts: Sequence[PartKey], client: Client) -> None:
         # `adopted` follows at once. It would kill a part that runs, and dispel the doubt.
-        if _hostfile(launch) and any(client.introduction.claim_to(parts)):
+        # An outdated shepherd is asked only if it has a claim, and would misread today's plan.
+        if client.is_outdated or (_hostfile(launch) and any(client.introduction.claim_to(parts))):
             for key in parts:
                 client.adopt(key, None)
         else:

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from skerry.scheduler.node.plan import plans_for
 from tests import needs
 from tests.mpi.jobs import speaker
 from tests.node.rig import Rig, job, keys, task
@@ -22,6 +23,10 @@ def start_outdated_shepherd(rig, directory, release):
     )
 
 
+def released_plans(*arguments):
+    return [plan | {"kept_limit": plan["kept_limit"][0]} for plan in plans_for(*arguments)]
+
+
 @pytest.mark.parametrize("release", ["9a50161", "871f299"])
 def test_a_released_shepherd_keeps_its_jobs_and_a_new_one_gets_the_next(
     tmp_path, monkeypatch, release
@@ -32,9 +37,10 @@ def test_a_released_shepherd_keeps_its_jobs_and_a_new_one_gets_the_next(
         old = job(f"echo $PPID; until [ -e {tmp_path}/done ]; do sleep 0.02; done; exit 5")
         with monkeypatch.context() as before_the_upgrade:
             before_the_upgrade.setattr("skerry.scheduler.node.client.REVISION", 0)
+            before_the_upgrade.setattr("skerry.scheduler.node.local.plans_for", released_plans)
             assert rig.open().start(old) == [str(rig.shepherd)]
 
-        rig.open(adopt=[(keys(old), None, 1.0)])
+        rig.open(adopt=[(keys(old), old, None)])  # The daemon had not heard that it started.
         new = rig.run(job(task(speaker("barrier(); say(os.getppid())"), count=2)))
         assert new.stdout.split() == [str(rig.shepherds[1])] * 2
         (tmp_path / "done").touch()

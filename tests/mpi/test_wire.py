@@ -93,7 +93,10 @@ def test_a_contained_task_has_its_socket(contained):
     ("count", "options"), [(1, {}), (2, {"pmi": False}), (2, {"nested": "skerry"})]
 )
 def test_some_jobs_get_no_pmi(common, count, options):
-    assert set(common.run(tasks(OPEN_SOCKETS, count, **options)).stdout.splitlines()) == {"none"}
+    launch = tasks(OPEN_SOCKETS, count, **options)
+    assert set(common.start(launch)) == {"none"}
+    common.runner.stop(*keys(launch))  # A script's part stays until the daemon dismisses it.
+    common.wait(launch)
 
 
 def test_more_tasks_than_the_shepherds_soft_limit_meet_and_leave_nothing_open(node):
