@@ -90,9 +90,6 @@ class Outcome(NamedTuple):
         return bool(self.reason and self.reason.get("restored"))
 
 
-Reporter = Literal["run", "wait"]
-
-
 class Failure(NamedTuple):
     """A job that did not complete, as its instance remembers it. Its row may be deleted sooner."""
 
@@ -101,8 +98,7 @@ class Failure(NamedTuple):
     result: Result
     exit_code: int  # at least 1
     message: str
-    # Either tells the script of it. Only `run` also keeps it from failing a later `wait --all`.
-    reported_by: Reporter | None = None
+    is_acknowledged: bool = False  # as by `skerry run`, which has passed it on to the script
 
 
 @dataclass(slots=True)

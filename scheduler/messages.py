@@ -5,7 +5,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from skerry.scheduler.graph.cluster import Cluster
-from skerry.scheduler.job import Failure, Job, Outcome, Reporter, Result
+from skerry.scheduler.job import Failure, Job, Outcome, Result
 from skerry.scheduler.node.interface import (
     Halt,
     PartAtBarrier,
@@ -33,10 +33,9 @@ class JobCanceled(NamedTuple):
     within: int | None = None  # the instance whose script, or one of whose jobs, asked for it
 
 
-class FailuresReported(NamedTuple):
+class FailureAcknowledged(NamedTuple):
     instance: int
-    jobs: Sequence[int]
-    by: Reporter
+    job: int
 
 
 class ScriptEnded(NamedTuple):
@@ -143,7 +142,7 @@ class ClockStepped(NamedTuple):
 NodeEvent = NodeDrained | NodeUndrained | NodeWentDown | NodeCameUp
 ClusterEvent = NodeEvent | Ceded | GpuDrained | GpuUseChanged | HardwareChanged
 PartEvent = PartStarted | PartAtBarrier | PartNoted | PartFailed | PartEnded | ScriptEnded
-JobEvent = JobsSubmitted | JobCanceled | JobChanged | FailuresReported | GpuUsageMeasured
+JobEvent = JobsSubmitted | JobCanceled | JobChanged | FailureAcknowledged | GpuUsageMeasured
 ClockEvent = ClockTicked | ClockStepped
 Event = JobEvent | PartEvent | ClusterEvent | NodeLost | InstanceEnding | ClockEvent
 

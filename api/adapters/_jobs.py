@@ -3,6 +3,7 @@
 import re
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
 from skerry.api import submitter
@@ -56,6 +57,11 @@ class Scheduler:
         self._job_warnings.of_submission(job)
         must_wait = _job_text.is_pending(job) and job["reason"]["code"] != "starting"
         return Status(job["id"], "WAITING", why=_sentence(job) if must_wait else "")
+
+    def acknowledge(self, job_id: str) -> None:
+        """For a job that the tool makes up for, and that should not fail a batch script."""
+        with suppress(SkerryError):  # Then it does, and the batch job's reason names it.
+            self.client.acknowledge(job_id)
 
     def statuses(self, ids: Sequence[str]) -> Iterator[Status]:
         for first in range(0, len(ids), _IDS_A_CALL):

@@ -167,9 +167,13 @@ class SkerryJob(Job):
 
     def _cancel(self) -> None:
         try:
-            self._scheduler.client.cancel_many([self.job_id])
+            jobs = self._scheduler.client.cancel_many([self.job_id])["jobs"]
         except SkerryError as error:
             _log.warning("Cannot cancel %s: %s", self.job_id, error)
+            return
+        # Dask gives a dead worker's tasks to others, or else raises in the program.
+        if jobs and jobs[0]["result"] not in (None, "COMPLETED"):
+            self._scheduler.acknowledge(self.job_id)
 
     def _tell(self, status: _jobs.Status) -> None:
         self.has_ended = status.has_ended

@@ -163,6 +163,8 @@ class SkerryScriptAdapter(SchedulerScriptAdapter):
         for status in statuses:
             if status.why:
                 _log.warning("%s", status.why)
+            if status.is_lost or status.state == "TIMEOUT":  # Maestro restarts it, or fails.
+                _scheduler(self._url).acknowledge(status.id)
         return JobStatusCode.OK, {status.id: self._state(status) for status in statuses}
 
     def _state(self, status: "Status") -> Any:

@@ -128,6 +128,8 @@ class Executor(RemoteExecutor):
             elif status.state == "COMPLETED":
                 self.report_job_success(info)
             else:
+                if info.job.attempt <= info.job.restart_times:
+                    self._scheduler.acknowledge(status.id)
                 log = _log(info.job, status.id)
                 self.report_job_error(info, msg=f"{status.why}. ", aux_logs=[log])
 

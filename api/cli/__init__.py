@@ -48,6 +48,7 @@ _COMMANDS = {
     "why": _Command("say why a job waits, or how it ended", "f2B7xYz"),
     "logs": _Command("print a job's output", "-f f2B7xYz"),
     "wait": _Command("wait for jobs to end", "--all"),
+    "acknowledge": _Command("keep failed jobs from failing their batch script", "f2B7xYz"),
     "cancel": _Command("cancel jobs", "--all --tag sweep"),
     "hold": _Command("keep waiting jobs from starting", "f2B7xYz"),
     "release": _Command("let held jobs start", "f2B7xYz"),

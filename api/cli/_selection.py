@@ -18,7 +18,9 @@ _MOST_IDS_IN_QUERY = 250  # Proxies cut off a request line at 4 kB.
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("ids", nargs="*", type=_arguments.job_id, metavar="ID")
     parser.add_argument(
-        "--all", action="store_true", help="all your active jobs; with `--user all`, everyone's"
+        "--all",
+        action="store_true",
+        help="all your jobs that it applies to; with `--user all`, everyone's",
     )
     _arguments.add_filters(parser)
     _arguments.add_instance(parser)

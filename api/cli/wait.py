@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
         say(f"gave up after {duration.describe(args.timeout)}: {_job_text.sentence(unfinished)}")
     ids, code = list(waiter.jobs), waiter.exit_code() if is_done else _TIMED_OUT
     if is_done and _is_all(args) and (failures := _failures(client, args)) is not None:
-        counted = [f for f in failures if f["reported_by"] != "run" or f["id"] in waiter.jobs]
+        counted = [f for f in failures if not f["acknowledged"] or f["id"] in waiter.jobs]
         earlier = [failure for failure in counted if failure["id"] not in waiter.jobs]
         for failure in earlier:
             say(_job_text.sentence(failure | {"state": "INACTIVE", "reason": failure}))

@@ -1,10 +1,7 @@
-"""The failures that an instance remembers for its script, and which of them the script knows."""
-
-from collections.abc import Iterable
+"""The failures that an instance remembers for its script, and acknowledging one."""
 
 from fastapi import APIRouter, Request, Response
 
-from skerry.api.server.auth import caller_of
 from skerry.api.server.exchange import daemon_of, reply
 from skerry.api.server.lookup import (
     InstanceParameter,
@@ -15,7 +12,7 @@ from skerry.api.server.lookup import (
 from skerry.api.server.problems import ProblemError
 from skerry.jobspec import jobid
 from skerry.scheduler.job import JobState
-from skerry.scheduler.messages import FailuresReported
+from skerry.scheduler.messages import FailureAcknowledged
 
 router = APIRouter(prefix="/v1", tags=["jobs"])
 
@@ -41,29 +38,18 @@ async def list_failures(request: Request, instance: InstanceParameter = None) ->
             "result": each.result,
             "exit_code": each.exit_code,
             "message": each.message,
-            "reported_by": each.reported_by,
+            "acknowledged": each.is_acknowledged,
         }
         for each in realm.failures.values()
     ]
-    note_told(request, realm.failures)
     return reply({"failures": failures})
 
 
 @router.post("/jobs/{id}/acknowledge")
 async def acknowledge(request: Request, id: str) -> Response:
-    """Keep an ended job from failing `skerry wait --all` in its instance, as `skerry run` does."""
+    """Keep an ended job from failing its instance's script, or a later `wait --all` there."""
     row = owned_job(request, id)
     if row["state"] != JobState.INACTIVE:
         raise ProblemError(409, f"job {jobid.encode(row['id'])} has not ended")
-    await daemon_of(request).apply(FailuresReported(row["parent"] or 0, [row["id"]], "run"))
+    await daemon_of(request).apply(FailureAcknowledged(row["parent"] or 0, row["id"]))
     return reply(visible_view(request, row))
-
-
-def note_told(request: Request, jobs: Iterable[int]) -> None:
-    """A script that has asked how a job ended, and exits with 0, has dealt with that itself."""
-    daemon, instance = daemon_of(request), caller_of(request).within
-    realm = None if instance is None else daemon.core.roster.realm(instance)
-    if instance is not None and realm and (failures := realm.failures):
-        known = filter(None, map(failures.get, jobs))
-        if fresh := [failure.job for failure in known if failure.reported_by is None]:
-            daemon.post(FailuresReported(instance, fresh, "wait"))

@@ -11,7 +11,6 @@ from fastapi import APIRouter, Query, Request, Response
 
 from skerry.api.server.auth import caller_of
 from skerry.api.server.exchange import Flag, daemon_of, instance_of, reply
-from skerry.api.server.failure_routes import note_told
 from skerry.api.server.lookup import (
     InstanceParameter,
     any_job,
@@ -88,8 +87,6 @@ async def show(
     if wait and row["state"] != JobState.INACTIVE:
         await _wait_while_connected(request, row["id"], min(wait, MAX_WAIT_SECONDS))
         row = any_job(request, id)
-    if wait and row["state"] == JobState.INACTIVE:
-        note_told(request, [row["id"]])
     if row["state"] == JobState.INACTIVE:
         await daemon_of(request).launcher.reason_lines.settled([row["id"]])
     return reply(visible_view(request, row))

@@ -13,7 +13,6 @@ from fastapi.responses import StreamingResponse
 from skerry.api.server import limits
 from skerry.api.server.auth import caller_of, require_admin
 from skerry.api.server.exchange import body_example, daemon_of, decode, read_body
-from skerry.api.server.failure_routes import note_told
 from skerry.api.server.following import following
 from skerry.api.server.lookup import InstanceParameter, may_see_inside
 from skerry.api.server.problems import ProblemError
@@ -34,7 +33,7 @@ async def status(request: Request, instance: InstanceParameter = None) -> Respon
     """The state, result and exit code of the jobs with these `ids`, or of yours with a `tag`."""
     chosen = Chosen(request, await decode(await read_body(request), read_selection))
     await chosen.refuse_if_empty()
-    return _listing(request, _told(request, chosen, daemon_of(request).reader.last_job_id()))
+    return _listing(request, chosen)
 
 
 @router.post("/wait", openapi_extra=body_example({"tag": "sweep", "until": "all", "timeout": 0}))
@@ -54,7 +53,7 @@ async def wait(request: Request, instance: InstanceParameter = None) -> Response
         waiting.cancel()
         hang_up.cancel()
     is_done, newest = waiting.result()
-    return _listing(request, _told(request, chosen, newest), done=is_done)
+    return _listing(request, chosen, newest, done=is_done)
 
 
 @router.post("/cancel", openapi_extra=body_example({"tag": "sweep"}))
@@ -73,7 +72,7 @@ async def cancel(request: Request, instance: InstanceParameter = None) -> Respon
         for event in others:
             daemon.post(event)
         await daemon.apply(last)
-    return _listing(request, chosen.slices(up_to=newest), canceled=len(ids))
+    return _listing(request, chosen, newest, canceled=len(ids))
 
 
 async def _wait(request: Request, chosen: Chosen, asked: Wait) -> tuple[bool, int]:
@@ -119,15 +118,11 @@ async def _to_cancel(request: Request, chosen: Chosen, newest: int) -> list[int]
     return sorted(waiting, reverse=True) + sorted(running, reverse=True)
 
 
-async def _told(request: Request, chosen: Chosen, newest: int) -> AsyncIterator[Slice]:
-    async for some in chosen.slices(up_to=newest):
-        note_told(request, (row["id"] for row in some.rows if row["state"] == JobState.INACTIVE))
-        yield some
-
-
-def _listing(request: Request, slices: AsyncIterator[Slice], **more: Any) -> Response:
+def _listing(request: Request, chosen: Chosen, newest: int | None = None, **more: Any) -> Response:
     """It is written at the reader's pace, so a tag may have any number of jobs."""
-    return StreamingResponse(_as_json(request, slices, more), media_type="application/json")
+    up_to = daemon_of(request).reader.last_job_id() if newest is None else newest
+    body = _as_json(request, chosen.slices(up_to=up_to), more)
+    return StreamingResponse(body, media_type="application/json")
 
 
 async def _as_json(

@@ -202,7 +202,7 @@ SCHEMAS: dict[str, Json] = {
             "result": one_of(("FAILED", "CANCELED", "TIMEOUT")),
             "exit_code": value(3, "At least 1"),
             "message": value("a task exited with code 3"),
-            "reported_by": or_null(one_of(("run", "wait"))),
+            "acknowledged": value(False),
         }
     ),
     "Attempt": record(

@@ -143,8 +143,8 @@ class Life:
         return is_quiet and not any(job.allocation or job.is_void for job in core.active.values())
 
     def _report_failures(self) -> int:
-        """Those that the command has not seen, whose history may be about to go. Gives the code."""
-        failures = leftovers.unreported((self._daemon.core.roster.top.failures or {}).values())
+        """Their history may be about to go. Gives the greatest exit code."""
+        failures = leftovers.counted((self._daemon.core.roster.top.failures or {}).values())
         if failures:
             hint = "" if self._request.keeps_state else "; --state keeps history and output"
             _tell(leftovers.describe_failures(failures) + hint)

@@ -21,7 +21,7 @@ from skerry.scheduler.messages import (
     ClusterEvent,
     Command,
     Event,
-    FailuresReported,
+    FailureAcknowledged,
     GpuUsageMeasured,
     HardwareChanged,
     InstanceEnding,
@@ -86,7 +86,7 @@ class Core:
                 return self._on_tick(event.at)
             case JobsSubmitted():
                 commands = arrivals.admit(event, self.roster, self._endings)
-            case PartFailed() | JobCanceled() | ScriptEnded() | FailuresReported():
+            case PartFailed() | JobCanceled() | ScriptEnded() | FailureAcknowledged():
                 self._on_ending(event)
             case JobChanged():
                 commands = self._on_changed(event)
@@ -175,13 +175,15 @@ class Core:
             commands += self._endings.finish()
         return commands
 
-    def _on_ending(self, event: PartFailed | JobCanceled | ScriptEnded | FailuresReported) -> None:
+    def _on_ending(
+        self, event: PartFailed | JobCanceled | ScriptEnded | FailureAcknowledged
+    ) -> None:
         if isinstance(event, PartFailed):
             self._on_failed(event)
         elif isinstance(event, JobCanceled):
             self._on_canceled(event)
-        elif isinstance(event, FailuresReported):
-            self._endings.note_reports(event)
+        elif isinstance(event, FailureAcknowledged):
+            self._endings.acknowledge(event.instance, event.job)
         elif job := self._progress.job_of(event.part):
             self._endings.script_ended(job, event.at, event.status)
 

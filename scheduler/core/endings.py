@@ -19,7 +19,6 @@ from skerry.scheduler.lifecycle import Cause
 from skerry.scheduler.messages import (
     Command,
     Dismiss,
-    FailuresReported,
     ForgetFailures,
     JobChanged,
     Record,
@@ -122,14 +121,12 @@ class Endings:
         if nest.awaits_jobs and not nest.is_closed:
             self._judge(nest, at)
 
-    def note_reports(self, event: FailuresReported) -> None:
-        realm = self._roster.realm(event.instance)
-        failures = realm.failures or {} if realm else {}
-        for failure in filter(None, map(failures.get, event.jobs)):
-            if failure.reported_by not in ("run", event.by):
-                failures[failure.job] = reported = failure._replace(reported_by=event.by)
-                if event.instance:
-                    self._commands.append(RecordFailure(event.instance, reported))
+    def acknowledge(self, instance: int, job: int) -> None:
+        realm = self._roster.realm(instance)
+        if realm and realm.failures and job in realm.failures:
+            failure = realm.failures[job] = realm.failures[job]._replace(is_acknowledged=True)
+            if instance:
+                self._commands.append(RecordFailure(instance, failure))
 
     def last_part_ended(self, job: Job, at: float) -> None:
         if job.terms.nested and not (nest := self._roster.nests[job.id]).is_closed:
@@ -196,7 +193,7 @@ class Endings:
 
     def _judge(self, nest: Nest, at: float) -> None:
         """Fails the owner unless all that its script left behind has completed."""
-        owner, failures = nest.owner, leftovers.unreported(nest.failures.values())
+        owner, failures = nest.owner, leftovers.counted(nest.failures.values())
         is_late = owner.expiration is not None and at > owner.expiration - _SKEW_SECONDS
         if nest.jobs or (is_late and any(each.result is not Result.FAILED for each in failures)):
             note = "reached its time limit while it waited for the jobs that its script left"

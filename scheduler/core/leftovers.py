@@ -1,4 +1,4 @@
-"""What an instance's script leaves behind: jobs that are unfinished, or failed without its knowing.
+"""What an instance's script leaves behind: jobs that are unfinished, or have failed.
 
 `skerry start` and nested instances judge them alike.
 """
@@ -27,8 +27,8 @@ def failure_of(job: Job) -> Failure | None:
     return Failure(job.id, job.terms.name, job.result, code, reason["message"][:_MESSAGE_LENGTH])
 
 
-def unreported(failures: Iterable[Failure]) -> list[Failure]:
-    return [failure for failure in failures if failure.reported_by is None]
+def counted(failures: Iterable[Failure]) -> list[Failure]:
+    return [failure for failure in failures if not failure.is_acknowledged]
 
 
 def describe_failures(failures: Collection[Failure]) -> str:

@@ -200,8 +200,9 @@ class Reader:
 
     def failures(self) -> Iterator[tuple[int, Failure]]:
         """Each with its instance."""
-        for instance, job, name, result, *rest in self.db.execute("SELECT * FROM failures"):
-            yield instance, Failure(job, name, Result(result), *rest)
+        for row in self.db.execute("SELECT * FROM failures"):
+            instance, job, name, result, code, message, is_acknowledged = row
+            yield instance, Failure(job, name, Result(result), code, message, bool(is_acknowledged))
 
     def drains(self) -> list[sqlite3.Row]:
         return self.db.execute("SELECT node, gpu, why FROM drains").fetchall()

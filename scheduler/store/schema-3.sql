@@ -18,6 +18,6 @@ CREATE TABLE failures (
     result TEXT NOT NULL,
     exit_code INTEGER NOT NULL,
     message TEXT NOT NULL,
-    reported_by TEXT,
+    is_acknowledged INTEGER NOT NULL,
     PRIMARY KEY (instance, job)
 ) WITHOUT ROWID;

@@ -11,7 +11,6 @@ from tests.daemon import GPU_NODE, Daemon, eventually
 from tests.fleet.rig import REHEARSE, fleet_in
 from tests.nested.rig import batch, inside, running
 
-# Unlike `skerry wait`, a listing does not count as being told how a job ended.
 IDLE = 'while [ "$(skerry jobs --state=active | grep -c ^f)" != 0 ]; do :; done'
 
 
@@ -77,13 +76,25 @@ def test_what_the_script_has_dealt_with_does_not_fail_it(daemon):
         skerry submit --dependency=afternotok:$(skerry submit true) echo cleaning up
         skerry cancel $service
         skerry wait --all || exit 9
-        skerry wait $(skerry submit false)
+        skerry wait $(skerry submit --tag=flaky false) || skerry acknowledge --tag=flaky
         skerry submit --tag=last skerry wait --tag=last
     """
 
     owner = daemon.wait(batch(daemon, script, "-c2"))
 
     assert owner["result"] == "COMPLETED", (owner["reason"], stderr(daemon, owner["id"]))
+
+
+def test_a_script_that_only_looks_at_a_failure_still_fails(daemon):
+    script = """
+        job=$(skerry submit sh -c 'exit 3')
+        skerry wait $job; skerry wait --all; skerry jobs $job
+        echo done
+    """
+
+    owner = daemon.wait(batch(daemon, script))
+
+    assert (owner["exit_code"], owner["reason"]["code"]) == (3, "jobs_failed")
 
 
 def test_wait_all_counts_the_failures_before_it_but_for_those_of_run(daemon):
