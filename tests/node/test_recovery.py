@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import pytest
 from skerry.scheduler.node.contact import ShepherdError
 from skerry.scheduler.node.interface import PartEnded, PartKey
 from skerry.scheduler.node.shepherd.journal import COMPACT_AFTER, Journal, lay_out
+from tests import needs
 from tests.node.rig import grant, is_alive, job, keys, machine
 
 FAMILY = "echo $$; (env -i setsid sleep 100 & echo $!); exec sleep 100"
@@ -221,6 +223,37 @@ def test_a_dead_shepherds_directories_go_without_its_files_and_a_living_ones_sta
     assert node.wait(doomed).failure.type == "lost"
     node.until(lambda: list(scratch.iterdir()) == [Path(kept)])
     assert Path(kept, "a").exists()
+
+
+HIDDEN_PARENT = """
+import os, pathlib, subprocess
+from skerry.scheduler.node.shepherd.tags import Tags
+
+subprocess.run("mount -t proc -o hidepid=invisible proc /proc".split(), check=True)
+tags = Tags(pathlib.Path("state"))
+task = f"prlimit --locks={tags.of((1, 1, 0))}: setpriv --reuid=65534 --regid=65534 --clear-groups"
+task += " sh -c 'echo; read word; echo $word'"
+orphan, minded = (
+    subprocess.Popen(line, shell=True, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    for line in (f"exec {task}", f"{task}; true")
+)
+assert orphan.stdout.readline() == minded.stdout.readline() == "\\n"
+if not (killer := os.fork()):
+    os.setgroups([]), os.setgid(65534), os.setuid(65534)
+    tags.kill_abandoned()
+    os._exit(0)
+os.waitpid(killer, 0)
+print(orphan.wait(10), minded.communicate("alive\\n")[0].strip())
+"""
+
+
+def test_a_task_whose_parent_is_hidden_is_not_taken_for_abandoned():
+    needs.root()
+    apart = [needs.program("unshare"), "--pid", "--fork", "--mount"]
+    if subprocess.run([*apart, "true"]).returncode:
+        pytest.skip("needs namespaces")
+    said = subprocess.check_output([*apart, sys.executable, "-c", HIDDEN_PARENT], text=True)
+    assert said.split() == ["-9", "alive"]
 
 
 def test_no_job_runs_twice_or_goes_unanswered_while_shepherds_are_killed(node):

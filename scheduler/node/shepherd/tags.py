@@ -67,15 +67,15 @@ def is_leased(tag: int | None) -> bool:
 
 
 def _shepherd_of(pid: int) -> int:
-    """The nearest among the process and its ancestors, or 0."""
+    """The nearest among the process and its ancestors, or 0. One that /proc hides may be one."""
     lineal, vanished = pid, 0
-    while lineal:
+    while lineal > 1:
         if process := processes.look_up(lineal):
             if process.name == processes.SHEPHERD:
                 return lineal
             lineal = process.parent
-        elif lineal in (pid, vanished):  # It is gone, or /proc hides other users' processes.
-            break
+        elif lineal in (pid, vanished):  # It is gone, or is another user's, or setuid.
+            return lineal
         else:  # It has a new parent by now.
             lineal, vanished = pid, lineal
     return 0
