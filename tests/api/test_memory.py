@@ -99,6 +99,15 @@ def test_a_job_that_asked_for_no_memory_is_killed_before_any_that_is_within_its_
         finish(daemon, inner)
 
 
+def test_a_job_that_is_killed_near_its_own_limit_is_not_said_to_have_exceeded_it(within, tmp_path):
+    with Daemon(tmp_path, [], prefix=within(500)) as daemon:
+        first = f"echo 1000 > /proc/self/oom_score_adj; exec {shlex.join(holding(280, tmp_path))}"
+        honest = daemon.submit(shell(first, memory="300MB"))
+        eventually((tmp_path / "held").exists)
+        daemon.submit(shell(filling(200)))
+        assert killed(daemon, honest).startswith("the node ran out of memory")
+
+
 def test_the_daemon_and_the_shepherd_are_the_last_to_be_killed(within, tmp_path):
     with Daemon(tmp_path, [], prefix=within(2048)) as daemon:
         show = "cat /proc/self/oom_score_adj"

@@ -17,6 +17,7 @@ from .processes import now
 # runs out. With less than this left, a fork starts the job.
 ROOMY = 256 << 20
 _ROOMY_SECONDS = 0.02  # too short for anyone to fill it
+_LARGEST_CHARGE = 1 << 20  # of those whose failure makes the kernel kill
 _NO_LIMIT = 1 << 62  # v1 writes it as a number just below 2**63
 _SCORE = "/proc/self/oom_score_adj"
 _FIRST, _LAST = 1000, -999  # With -1000, a task would hang at its limit instead.
@@ -67,7 +68,8 @@ class MemoryCgroup(NamedTuple):
         """At its own limit. v1 does not count that, and its peak must do."""
         if self.unified:
             return bool(self._own_events().get("oom"))
-        return self.peak() >= 0.9 * self.limit() > 0
+        peak = max(self.peak(), self._number("memory.memsw.max_usage_in_bytes"))
+        return 0 < self.limit() <= peak + _LARGEST_CHARGE
 
     def _own_events(self) -> dict[str, int]:
         # They were one before Linux 5.2.
