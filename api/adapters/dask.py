@@ -92,6 +92,7 @@ class SkerryJob(Job):
         exports: list[str] = []
         if options.get("security") is _OWN_KEY:
             options["security"] = None
+            scheduler = "tls://" + scheduler.rpartition("://")[2]  # It may be a `contact_address`.
             self._files, exports = _dask_tls.for_job()
         # The base class writes one worker's command, by joining these as they stand.
         super().__init__(

@@ -138,13 +138,17 @@ def test_scaling_keeps_a_job_for_the_sake_of_one_of_its_workers_and_adapt_replac
 
 def test_only_the_clusters_own_program_and_jobs_get_in(user):
     text = """
+        import socket
         from distributed import worker_client
 
         def from_a_task():
             with worker_client() as inner:
                 return inner.submit(sum, [1, 2]).result()
 
-        with SkerryCluster(1, cores=1, memory="1GB", **LOCAL) as cluster:
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        named = LOCAL["scheduler_options"] | {"port": port, "contact_address": f"localhost:{port}"}
+        with SkerryCluster(1, cores=1, memory="1GB", scheduler_options=named) as cluster:
             with Client(cluster.scheduler_address) as client:
                 tell(client.submit(from_a_task).result())
                 tell([cluster.scheduler_address, *client.nthreads()])
