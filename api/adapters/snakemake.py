@@ -88,7 +88,8 @@ class Executor(RemoteExecutor):
         gpus = count("gpu") or count("gpus") or count("nvidia_gpu") or 0
         tasks = count("tasks") or count("nodes") or 1
         cores = max(job.threads, count("cpus_per_task") or 1)
-        megabytes = count("mem_mb") or (count("mem_mb_per_cpu") or 0) * cores * tasks
+        # With --default-resources every rule has a mem_mb.
+        megabytes = (count("mem_mb_per_cpu") or 0) * cores * tasks or count("mem_mb")
         if not (gpus or text("gpu_memory") or text("mig")):
             _check_that_no_gpu_is_meant(dict(job.resources.items()))
         earlier = {self._makers[file] for file in job.input if file in self._makers}

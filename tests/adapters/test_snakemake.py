@@ -106,8 +106,9 @@ def test_a_rule_written_for_slurm_gets_its_amounts_or_is_refused(user):
             input: "counted", "asks_slurm", "unknown"
 
         rule counted:
+            input: "Snakefile"
             output: "counted"
-            resources: nvidia_gpu=2, cpus_per_task=4, mem_mb_per_cpu=100
+            resources: nvidia_gpu=2, cpus_per_task=4, mem_mb_per_cpu=1000
             shell: "true"
 
         rule asks_slurm:
@@ -124,11 +125,12 @@ def test_a_rule_written_for_slurm_gets_its_amounts_or_is_refused(user):
     user.write("Snakefile", rules)
     occupy_the_nodes(user)
 
-    process = user.start(*SNAKEMAKE, "--immediate-submit", "--notemp", "--keep-going")
+    options = "--immediate-submit", "--notemp", "--keep-going", "--default-resources"
+    process = user.start(*SNAKEMAKE, *options)
     said = process.communicate(timeout=100)[0]
 
     _, counted = user.jobs()
-    assert user.amounts(counted) == {"slot": 1, "core": 4, "gpu": 2, "memory": "400MB"}
+    assert user.amounts(counted) == {"slot": 1, "core": 4, "gpu": 2, "memory": "4000MB"}
     assert "gres asks only Slurm for GPUs" in said
     assert "gpu depends on an input" in said
     assert process.returncode == 1
