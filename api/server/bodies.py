@@ -67,6 +67,8 @@ def _check_numbering(jobspec: Jobspec) -> None:
     """With `{cc}` left as it is, all copies would do the same work, or write the same file."""
     shell = jobspec.shell
     words = [word for task in jobspec.tasks for word in task.command]
+    if any("_JOB_CC" in word for word in words):  # Then it is the program's own, as in f"{cc}".
+        words = []
     for text in *words, shell.stdin, shell.stdout.path, shell.stderr.path:
         if text and _COPY_NUMBER.search(text):
             raise JobspecError.at(

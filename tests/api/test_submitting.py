@@ -177,3 +177,4 @@ def test_copies_that_expect_their_number_in_the_command_are_refused(daemon):
 
     assert "SKERRY_JOB_CC" in post("./simulate > run-{cc}.txt").json()["detail"]
     assert post("cc=gcc; ${cc} --version").status_code == 201
+    assert post("echo {cc} | sed s/{cc}/$SKERRY_JOB_CC/").status_code == 201
