@@ -26,6 +26,7 @@ _LAST_TIME = 2**37  # in the year 6325
 # These tune Flux's broker. Its others change the instance's size, or what is run in it.
 _BROKER_SETTINGS = {"-S", "--setattr", "-c", "--config-path", "--conf", "-o", "--broker-opts"}
 _BROKER_FLAGS = {"-v", "--verbose"}
+_WITH_VALUES = _BROKER_SETTINGS | {"-s"}  # That is refused, but a stored job may have it.
 
 
 def read_dependencies(entries: list[Any], notes: Notes) -> tuple[tuple[str, str], ...]:
@@ -125,7 +126,7 @@ def starts_flux_instance(command: tuple[str, ...]) -> bool:
 def _flux_script(command: tuple[str, ...], notes: Notes) -> tuple[str, ...]:
     rest, pointer = command[2:], "/tasks/0/command"
     while rest and rest[0].startswith("-"):
-        option, rest = rest[0], rest[2 if rest[0] in _BROKER_SETTINGS else 1 :]
+        option, rest = rest[0], rest[2 if rest[0] in _WITH_VALUES else 1 :]
         if option == "--":
             break
         name = option.partition("=")[0] if option.startswith("--") else option[:2]

@@ -205,6 +205,11 @@ def test_what_cannot_be_honoured_is_named(document, name):
     assert name in parse(document).unsupported[0].message
 
 
+def test_a_stored_job_with_a_test_size_keeps_its_script():
+    spec = parse(jobspec(tasks=[task(command=["flux", "start", "-s", "4", "./job.sh"])]))
+    assert spec.tasks[0].command == ("./job.sh",)
+
+
 def test_an_explicit_zero_turns_off_what_a_default_asks_for():
     spec = parse(build(["app"], gpus=0, gpu_model="A100", retries=0, retry_on="timeout"))
     assert spec.warnings == spec.unsupported == ()
