@@ -16,8 +16,11 @@ from skerry.jobspec.errors import SkerryError
 from skerry.jobspec.wording import quote
 
 _DIRECTIVE = re.compile(r"(\W*+)(skerry|SKERRY|flux|FLUX):(.*)")
-# Written as #SBATCH is, or in other letters. With a space and no colon it is a command, left out.
-_ALMOST = re.compile(r"#(?:(skerry|flux)\s+|\s*(skerry|flux)\s*:\s*)--?[a-z]", re.IGNORECASE)
+# Without its colon, or in other letters. With a command's own option it is a command, left out.
+_ALMOST = re.compile(
+    r"#\s*(skerry|flux)[\s:]+--?(?!(?:help|version|verbose|url|parent|root|[hvp])\b)[a-z]",
+    re.IGNORECASE,
+)
 _FOREIGN = re.compile(r"^#(SBATCH|BSUB|PBS)\s", re.MULTILINE)
 _COMMENT = re.compile(r"[ \t\r]*(#|$)")
 _MOST_BYTES = limits.DOCUMENT_BYTES // 2  # leaves room for its encoding, and the environment
@@ -53,7 +56,7 @@ class Script(NamedTuple):
             where = f"{self.name}, line {number}"
             if not (found := _DIRECTIVE.match(line)):
                 if is_in_header and (almost := _ALMOST.match(line)):
-                    meant = (almost[1] or almost[2]).lower()
+                    meant = almost[1].lower()
                     raise SkerryError(f"{where}: a directive is written `# {meant}: OPTIONS`")
                 is_in_header = is_in_header and bool(_COMMENT.match(line))
                 if comment is not None and line.strip() and not line.lstrip().startswith(comment):

@@ -78,7 +78,9 @@ def test_an_archive_at_the_end_of_a_script_is_carried_byte_for_byte(batch):
 
 
 def test_a_command_that_is_commented_out_is_no_directive(batch):
-    assert system_of(batch("# skerry --help\ntrue\n#flux -h\n", "job.sh"))["nested"]
+    assert system_of(batch("# skerry --help\n#flux --version\ntrue\n#flux -n\n", "job.sh"))[
+        "nested"
+    ]
 
 
 def test_flux_directives_ask_for_a_flux_instance(batch):
@@ -116,6 +118,7 @@ def test_each_copy_of_wrapped_words_has_its_number(batch):
         ),
         ("# skerry: -n1\n## skerry: -c2\n", "line 2: the other directives start with '#'"),
         ("#!/bin/sh\n#SKERRY -g 4\n", "line 2: a directive is written `# skerry: OPTIONS`"),
+        ("# skerry --nodes=2\n", "`# skerry: OPTIONS`"),
         ("# Flux: -N2\n", "`# flux: OPTIONS`"),
         ("\n# skerry: --colour\n", "job.sh, line 2: unrecognized arguments: --colour"),
         ("# skerry: --job-name 'a\n", "line 1: no closing quotation"),
