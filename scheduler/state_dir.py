@@ -65,7 +65,11 @@ def is_volume(path: Path) -> bool:
 def _is_own_group(gid: int) -> bool:
     """Where each user has a group, the usual umask lets that group write."""
     try:
-        user, group = pwd.getpwuid(os.geteuid()), grp.getgrgid(gid)
+        group = grp.getgrgid(gid)
+    except KeyError:  # Kubernetes opens all of a volume to a pod's fsGroup, at every start.
+        return gid in (os.getegid(), *os.getgroups())
+    try:
+        user = pwd.getpwuid(os.geteuid())
     except KeyError:
         return False
     return group.gr_name == user.pw_name and set(group.gr_mem) <= {user.pw_name}

@@ -1,6 +1,7 @@
 import os
 import stat
 import subprocess
+import sys
 
 import httpx
 import pytest
@@ -105,6 +106,20 @@ def test_a_group_of_ones_own_and_a_containers_volume_will_do_for_state(tmp_path,
     with small_disk(tmp_path / "volume", "mode=777,uid=7") as volume:
         assert state_dir.prepare(volume) == volume
     assert "others can write" in caplog.text
+
+
+def test_state_that_kubernetes_has_opened_to_a_pods_group_is_taken_again(tmp_path):
+    needs.root()
+    (tmp_path / "skerry.db").touch()
+    os.chown(tmp_path, -1, 43210)
+    tmp_path.chmod(0o2770)
+    source = f"from skerry.scheduler.state_dir import *; prepare(Path({str(tmp_path)!r}))"
+
+    def starts(groups):
+        command = [sys.executable, "-c", source]
+        return not subprocess.run(command, extra_groups=groups, capture_output=True).returncode
+
+    assert starts([43210]) and not starts([])
 
 
 def test_the_banners_curl_lines_work_as_pasted(serve):
