@@ -119,7 +119,7 @@ class Executor(concurrent.futures.Executor):
         futures: list[JobFuture] = []
         try:
             while batch := list(islice(jobspecs, _JOBS_A_SUBMISSION)):
-                futures += self._submit(batch)
+                futures += self._submit(list(map(_appending, batch)) if futures else batch)
         except BaseException:
             self._cancel(futures)
             raise
@@ -248,3 +248,11 @@ class Executor(concurrent.futures.Executor):
             is_finished = self._refusal and not self._active and not self._submitting
         if is_finished:
             self._events.close()
+
+
+def _appending(jobspec: dict[str, Any]) -> dict[str, Any]:
+    """Or each submission of a map would empty the output file that those before it write to."""
+    shell = jobspec["attributes"]["system"].get("shell", {})
+    if output := shell.get("options", {}).get("output"):
+        shell["options"] = shell["options"] | {"output": output | {"mode": "append"}}
+    return jobspec

@@ -47,6 +47,16 @@ def test_map_gives_results_in_order(client, tmp_path):
     ]
 
 
+def test_a_long_map_replaces_a_shared_file_and_keeps_every_line(client, tmp_path):
+    (out := tmp_path / "out").write_text("-1\n")
+    to_file = {"output": {"stdout": {"path": str(out)}}}
+    with Executor(client, shell_options=to_file) as executor:
+        list(executor.map(["echo"], range(250)))
+
+    assert sorted(map(int, out.read_text().split())) == list(range(250))
+    assert "mode" not in to_file["output"]
+
+
 def test_a_map_that_times_out_cancels_the_jobs_that_wait(client, tag):
     with Executor(client, urgency=0, tags=[tag]) as executor, pytest.raises(TimeoutError):
         next(executor.map(["echo"], range(250), timeout=0))
