@@ -81,8 +81,7 @@ class ReasonLines:
     def _add(self, job: Job, launch: Launch | None, verb: str, reason: Reason) -> None:
         if reason["code"] in _UNTOLD or not (launch or self._shelf.is_redirected(job.jobspec_id)):
             return
-        text = f"skerry: {jobid.encode(job.id)} {verb}: {reason['message']}"
-        line = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+        line = f"skerry: {jobid.encode(job.id)} {verb}: {reason['message']}"
         entry = _Entry(job, launch, line, self._loop.time() + _PATIENCE, asyncio.Event())
         self.unwritten[job.id] = entry
         if not self._queue:

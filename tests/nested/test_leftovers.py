@@ -164,7 +164,8 @@ def test_other_scripts_cancel_their_jobs_and_say_so(daemon, tmp_path, script, op
 
 
 def test_kept_output_says_what_was_canceled_too_and_a_directive_can_ask_for_that(daemon):
-    owner = daemon.wait(batch(daemon, "# skerry: --no-wait\nskerry submit sleep 600; echo end >&2"))
+    script = "# skerry: --no-wait\nskerry submit sleep 600; printf end >&2"
+    owner = daemon.wait(batch(daemon, script))
 
     assert stderr(daemon, owner["id"]) == f"end\nskerry: {owner['warnings'][0]}\n"
 

@@ -84,21 +84,21 @@ def _append(files: list[tuple[str, list[str]]], umask: int | None) -> list[int]:
     failed = []
     for position, (path, lines) in enumerate(files):
         try:
-            _append_to(path, [f"{line}\n".encode(errors="replace") for line in lines])
+            append_lines(path, lines)
         except OSError:
             failed.append(position)
     return failed
 
 
-def _append_to(path: str, lines: list[bytes]) -> None:
-    """A line may be sent twice, and is written once."""
+def append_lines(path: str, lines: list[str]) -> None:
+    """To a regular file, each on a line of its own. One that is sent twice is written once."""
     tail = b""
     with contextlib.suppress(FileNotFoundError, PermissionError):
         if not stat.S_ISREG((about := os.stat(path)).st_mode):  # noqa: PTH116
             return
         with os.fdopen(os.open(path, os.O_RDONLY | _CAUTIOUSLY), "rb") as file:
             tail = os.pread(file.fileno(), _TAIL_BYTES, max(about.st_size - _TAIL_BYTES, 0))
-    text = b"".join(line for line in lines if line not in tail)
+    text = b"".join(line for line in map(_encoded, lines) if line not in tail)
     fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | _CAUTIOUSLY, 0o666)
     try:
         if text and not is_mailbox(fd):
@@ -106,6 +106,11 @@ def _append_to(path: str, lines: list[bytes]) -> None:
             write(fd, text if tail[-1:] in b"\n" else b"\n" + text)
     finally:
         os.close(fd)
+
+
+def _encoded(line: str) -> bytes:
+    printable = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)
+    return f"{printable}\n".encode()
 
 
 _VERBS: dict[str, Callable[..., object]] = {"read": _read, "empty": _empty, "append": _append}

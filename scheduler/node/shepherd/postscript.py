@@ -4,26 +4,25 @@ import contextlib
 import os
 
 from . import users
+from .errands import append_lines
 from .failure import LaunchError
 from .forking import fork
-from .journal import write_all
 from .protocol import Plan
-from .relay import WRITE, open_kept
+from .relay import open_kept
 
 
 def start(plan: Plan, words: str) -> int:
     """Returns the pid of a fork, which may block. The job's warnings say the same if it fails."""
     sink = plan["tasks"][0]["stderr"]
-    line = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in words)
 
     def work() -> None:
         with contextlib.suppress(OSError, LaunchError):
             if sink["kept"]:
-                file = open_kept(sink["path"])
+                open_kept(sink["path"])  # which makes it, if the script wrote nothing
             else:
                 users.become(plan.get("user"))
                 os.chdir(plan["cwd"])
-                file = os.open(sink["path"], WRITE & ~os.O_CREAT | os.O_NONBLOCK)
-            write_all(file, f"skerry: {line}\n".encode())
+            if os.access(sink["path"], os.F_OK):  # One that the script has removed stays so.
+                append_lines(sink["path"], [f"skerry: {words}"])
 
     return fork(work)
