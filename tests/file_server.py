@@ -12,7 +12,7 @@ import pytest
 from tests import needs
 
 LOOKUP, FORGET, GETATTR, SETATTR, OPEN, WRITE, RELEASE, FLUSH, INIT = 1, 2, 3, 4, 14, 16, 18, 25, 26
-INTERRUPT, BATCH_FORGET = 36, 42
+READ, INTERRUPT, BATCH_FORGET = 15, 36, 42
 HEADER = struct.Struct("<IIQQ16x")  # length, operation, request, inode
 ROOT, FILE = 1, 2
 
@@ -41,6 +41,9 @@ class FileServer:
         if operation == WRITE:
             self.data += body[40:]
             return 0, struct.pack("<I4x", len(body) - 40)
+        if operation == READ:
+            offset, size = struct.unpack_from("<8xQI", body)
+            return 0, self.data[offset : offset + size]
         if operation == FLUSH:
             return self.error_at_close if self.data else 0, b""
         answers = {
