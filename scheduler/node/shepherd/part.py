@@ -405,7 +405,7 @@ class Part:
         if self.stop_signal == signal.SIGKILL or not self.working:
             self.alarms.set(self._look_again, _POLL)
         if not (self.stop_signal or self.working or self.stop in self.alarms):
-            self._has_leftovers = not self.working and "cleanup" not in self._plan
+            self._has_leftovers = "cleanup" not in self._plan
             self.alarms.set(self.stop, _LINGER)
 
     def _signal(self, members: list[Process]) -> None:
