@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import signal
 import subprocess
 import tempfile
 from pathlib import Path
@@ -16,6 +17,7 @@ from tests.api import runtimes
 from tests.api.runtimes import IMAGE
 from tests.daemon import Daemon, eventually
 from tests.discovery.fake_nvml import FakeDriver, gpu, mig_slice
+from tests.fleet.rig import fleet_in
 from tests.node.rig import require
 
 AWKWARD = {"SECRET": "pass word=$(id) `id` \"'#", "LINES": "one\ntwo\r", "EMPTY": ""}
@@ -158,6 +160,23 @@ def test_a_container_that_ignores_its_time_limit_is_gone_when_the_job_ends(
     assert not [line for line in command_lines() if f"# {tmp_path}" in line]
     assert (job["result"], daemon.stdout(job)) == ("TIMEOUT", "rang\n")
     assert containers_of(podman) == []
+
+
+def test_a_leased_container_is_removed_when_its_shepherd_and_its_agent_die(podman, tmp_path):
+    with fleet_in(
+        tmp_path, "--head", env={"PATH": f"{podman.parent}:{os.environ['PATH']}"}
+    ) as fleet:
+        daemon, (agent,) = fleet.daemon, fleet.join(["n1"], "--containment", "off")
+        job = daemon.submit(boxed("echo up; sleep 100", tmp_path, retries=1))
+        eventually(lambda: daemon.stdout(job))
+        shepherd = daemon.shepherd(f"../{agent.state.name}/shepherd")
+        agent.stop(signal.SIGKILL)
+        os.kill(shepherd, signal.SIGKILL)
+        daemon.cancel(job)
+        try:
+            eventually(lambda: not containers_of(podman))
+        finally:
+            agent.start().until("up")
 
 
 def test_the_command_line_keeps_the_images_path_and_arguments_stay_arguments(daemon):

@@ -19,6 +19,7 @@ from .lease import Freezer
 from .processes import Process, now
 
 _HEAD_START = 0.1  # seconds for the shepherd, which also pauses containers and time limits
+_REMOVAL_SECONDS = 3.0  # for minders: Podman cannot remove a container whose monitor was killed
 _DEADLINE = struct.Struct("d")
 
 
@@ -81,6 +82,8 @@ def _watch(pipe: int, shepherd: int, ours: tags.Tags) -> None:
                 due = now() + _HEAD_START
     while os.getppid() == shepherd:  # It closes its files before it gives up its children.
         time.sleep(0.001)
+    if due < math.inf:  # The lease still runs, so no retry does.
+        time.sleep(min(max(due - _HEAD_START - now(), 0), _REMOVAL_SECONDS))
     while True:
         with contextlib.suppress(OSError):
             ours.kill_abandoned(only_leased=True)
