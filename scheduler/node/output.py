@@ -65,6 +65,8 @@ def replace_links(jobs: Iterable[int], state_dir: Path) -> None:
                 try:
                     shutil.copy(link, copy)
                     copy.replace(link)
+                except FileNotFoundError:  # It would show whatever anyone puts there later.
+                    link.unlink()
                 finally:
                     copy.unlink(missing_ok=True)
 

@@ -103,6 +103,7 @@ def test_tasks_with_neither_a_shepherd_nor_a_record_are_killed_before_anything_s
 def test_a_restored_daemon_takes_back_what_it_knows_and_holds_what_began_later(serve, tmp_path):
     daemon = serve(*REHEARSE)
     known, pid = start(daemon, f"({gated(tmp_path)}); echo late >&2", retries=1)
+    silent, _ = start(daemon, gated(tmp_path))
     later = daemon.submit(shell(f"echo ran >> {tmp_path}/ran; {gated(tmp_path)}"), urgency=0)
     restored = Daemon(tmp_path, REHEARSE)
     restored.state.mkdir()
@@ -117,8 +118,10 @@ def test_a_restored_daemon_takes_back_what_it_knows_and_holds_what_began_later(s
         (tmp_path / "go").touch()
         ended = restored.wait(known)
         assert (ended["result"], ended["attempt"]) == ("COMPLETED", 1)
-        link = kept_path(restored.state, jobid.decode(known["id"]), "stderr")
-        eventually(lambda: not link.is_symlink())
+        links = [
+            kept_path(restored.state, jobid.decode(j["id"]), "stderr") for j in (known, silent)
+        ]
+        eventually(lambda: not any(link.is_symlink() for link in links))
         shutil.rmtree(daemon.state / "output")
         assert restored.stdout(known) == f"{pid}\ndone\n"
         assert restored.get(f"/v1/jobs/{known['id']}/stderr").text == "late\n"
