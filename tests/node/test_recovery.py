@@ -225,6 +225,19 @@ def test_a_dead_shepherds_directories_go_without_its_files_and_a_living_ones_sta
     assert Path(kept, "a").exists()
 
 
+def test_nodes_that_each_mount_a_remote_directory_name_what_they_put_there_differently():
+    needs.root()
+    if subprocess.run([needs.program("unshare"), "--mount", "true"]).returncode:
+        pytest.skip("needs namespaces")
+    source = "from skerry.scheduler.node.shepherd.tmpdir import *\n"
+    source += "for place in '/', '/proc': print(mark(place, Path('state')))"
+    (local, remote), (other_local, other_remote) = (
+        subprocess.check_output([*apart, sys.executable, "-c", source]).split()
+        for apart in ([], ["unshare", "--mount"])
+    )
+    assert local == other_local and remote != other_remote
+
+
 HIDDEN_PARENT = """
 import os, pathlib, subprocess
 from skerry.scheduler.node.shepherd.tags import Tags

@@ -56,9 +56,9 @@ def _create(path: Path, mode: int, data: bytes) -> None:
 
 @cache
 def mark(temporary: str, state: Path) -> str:
-    """In the names of a node's directories. A lock on a directory holds on one host only."""
-    host = "" if Mounts().is_local(temporary) else boot_id()
-    return f"{zlib.crc32(bytes(state) + host.encode()) >> 8:06x}"
+    """In the names of a node's directories. On a network, a lock holds for one mount only."""
+    mount = "" if Mounts().is_local(temporary) else boot_id() + os.readlink("/proc/self/ns/mnt")  # noqa: PTH115
+    return f"{zlib.crc32(bytes(state) + mount.encode()) >> 8:06x}"
 
 
 def new_name(temporary: str, state: Path) -> str:
