@@ -35,6 +35,7 @@ def run(args: argparse.Namespace) -> int:
     stand_by()
     client = _selection.client_for(args)
     waiter = Waiter(client, args.timeout)
+    known = _failures(client, args) if _is_all(args) else None
     is_done = True
     while is_done and (fresh := [each for each in _ids(client, args) if each not in waiter.jobs]):
         is_done = waiter.wait(fresh)
@@ -46,12 +47,16 @@ def run(args: argparse.Namespace) -> int:
         unfinished = client.job(next(iter(waiter.active())))
         say(f"gave up after {duration.describe(args.timeout)}: {_job_text.sentence(unfinished)}")
     ids, code = list(waiter.jobs), waiter.exit_code() if is_done else _TIMED_OUT
-    if is_done and _is_all(args) and (failures := _failures(client, args)) is not None:
+    if is_done and known is not None:
+        if (failures := _failures(client, args)) is None:  # It has ended, as with its last job.
+            failures = known
+        else:
+            code = 0  # Jobs that the script has canceled do not count.
         counted = [f for f in failures if not f["acknowledged"] or f["id"] in waiter.jobs]
         earlier = [failure for failure in counted if failure["id"] not in waiter.jobs]
         for failure in earlier:
             say(_job_text.sentence(failure | {"state": "INACTIVE", "reason": failure}))
-        code = max((failure["exit_code"] for failure in counted), default=0)
+        code = max([code, *(failure["exit_code"] for failure in counted)])
         if args.json:  # Their records may have been deleted.
             kept = client.status_many([each["id"] for each in earlier[: _selection.MOST_IDS]])
             ids = [job["id"] for job in kept["jobs"]] + ids
@@ -62,12 +67,12 @@ def run(args: argparse.Namespace) -> int:
 
 def _failures(client: Client, args: argparse.Namespace) -> list[Json] | None:
     """Those of the whole life of a script's instance. None in any other, and once it is ending."""
-    if args.user not in (None, "all"):
+    if args.user not in (None, "all") and args.user != client.whoami()["user"]:
         return None
     try:
         failures: list[Json] | None = client.failures()["failures"]
     except RefusedError as error:
-        if error.status not in (HTTPStatus.CONFLICT, HTTPStatus.FORBIDDEN):
+        if error.status not in (HTTPStatus.CONFLICT, HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND):
             raise
         return None
     return failures

@@ -1,6 +1,7 @@
 """What becomes of the jobs that a batch script leaves behind, and of the script's own job."""
 
 import signal
+import subprocess
 from contextlib import closing
 
 import pytest
@@ -107,6 +108,22 @@ def test_wait_all_counts_the_failures_before_it_but_for_those_of_run(daemon):
     told = stderr(daemon, owner["id"])
     assert f"skerry: {submitted['id']} failed: a task exited with code 3" in told
     assert told.count(run["id"]) == 1
+
+
+def test_wait_all_counts_them_too_if_the_instance_ends_with_its_last_job(daemon, tmp_path):
+    owner, end_script = with_script(daemon, tmp_path)
+    daemon.wait(daemon.submit(shell("exit 3"), **inside(owner)))
+    warned = build(["sh", "-c", gate(tmp_path / "go")], shell_options={"site.flag": 1})
+    running(daemon, warned, owner)
+    end_script()
+    awaiting(daemon, owner)
+
+    command = [*daemon.command, "wait", "--all", "--instance", owner["id"]]
+    with subprocess.Popen(command, env=daemon.env, stderr=subprocess.PIPE, text=True) as waiting:
+        assert "warning" in waiting.stderr.readline()  # So the wait has begun.
+        (tmp_path / "go").touch()
+        assert "exited with code 3" in waiting.stderr.read()
+    assert waiting.returncode == 3
 
 
 def test_a_held_job_is_awaited_and_named_and_a_cancel_from_outside_counts(daemon, tmp_path):
