@@ -19,6 +19,7 @@ from skerry.scheduler.messages import InstanceEnding
 
 _SPARE_SECONDS = 5.0  # beyond the jobs' grace; the janitors kill what is left then
 _LAST_WORDS_SECONDS = 2.0
+_LINGER_SECONDS = 0.1  # lets a background filter such as tee finish
 
 
 class Interruption(NamedTuple):
@@ -86,6 +87,8 @@ class Life:
             waits is None and code == 0 and (self._has_cut_jobs or not self.interrupted.done())
         ):
             is_done = await self._wait_for_jobs(script, janitor)
+            if is_done and not self._daemon.core.active:
+                await _stop_background(script)
             worst = self._report_failures()
             code = code or (worst if is_done else 128 + self.interrupted.result().signal)
         script.send(signal.SIGKILL)  # to what it has left in the background, which jobs may need
@@ -100,9 +103,7 @@ class Life:
                 await asyncio.shield(script.ended)
                 # A `skerry run` outlives its shell, and shows what its job says while it saves.
                 await self._until_jobs_are_gone()
-                async with asyncio.timeout(_LAST_WORDS_SECONDS):
-                    while not script.is_gone():
-                        await asyncio.sleep(0.05)
+                await _until_gone(script, _LAST_WORDS_SECONDS)
 
     def _patience(self) -> float:
         running = (job for job in self._daemon.core.active.values() if job.allocation)
@@ -160,6 +161,22 @@ class Life:
                 self._script.warn(number)
         elif self._script:
             self._script.send(number)
+
+
+async def _stop_background(script: Script) -> None:
+    """A `skerry run` among them may still have its job's output to copy."""
+    await _until_gone(script, _LINGER_SECONDS)
+    if names := script.names():
+        _tell(f"stopping what the command left running in the background: {', '.join(names)}")
+        script.send(signal.SIGTERM)
+        await _until_gone(script, USUAL_GRACE)
+
+
+async def _until_gone(script: Script, seconds: float) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            while script.names():
+                await asyncio.sleep(0.05)
 
 
 def _tell(message: str) -> None:

@@ -52,9 +52,9 @@ class Script:
         if self.group:
             signalling.to_listeners(self._members(), [self.group], number)
 
-    def is_gone(self) -> bool:
-        """With all that it started."""
-        return not self._members()
+    def names(self) -> list[str]:
+        """Of the processes that are left of it."""
+        return sorted({one.name for one in self._members()}) if self.group else []
 
     def _members(self) -> list[processes.Process]:
         everyone = filter(None, map(processes.look_up, processes.all_pids()))

@@ -84,6 +84,18 @@ def test_a_script_that_exits_with_0_waits_for_its_jobs_and_answers_for_the_unsee
         assert re.search(r"1 job did not complete: \w+ \(late\) failed", started.log)
 
 
+def test_a_run_in_the_background_copies_all_its_output_and_other_work_there_is_named():
+    text = """
+        sleep 1000 &
+        skerry run sh -c 'touch began; sleep 0.3; seq 2000000' > numbers &
+        until [ -e began ]; do sleep 0.02; done
+    """
+    with Started(command=script(text)) as started:
+        assert started.finish() == 0
+        assert (started.directory / "numbers").read_bytes().endswith(b"\n2000000\n")
+        assert re.search(r"left running in the background: .*sleep", started.log)
+
+
 def test_no_wait_cancels():
     with Started("--no-wait", command=script("skerry submit sleep 1000")) as started:
         assert started.finish() == 0
