@@ -1,5 +1,6 @@
 """Trying a submission without making it."""
 
+import time
 from collections.abc import Callable
 
 from skerry.scheduler.daemon import intake, screening
@@ -34,7 +35,7 @@ def fit(daemon: Daemon, submission: Submission, pace: Callable[[int], None]) -> 
         jobs.append(job)
     others = {job for listed in awaited.values() for job in jobs_among(listed) if job > 0}
     submitted = JobsSubmitted(jobs, daemon.outcomes(others))
-    trials = try_together(daemon.core.roster, submitted, now, pace)
+    trials = try_together(daemon.core.roster, submitted, now, pace, time.thread_time)
     if trouble := daemon.store.trouble:
         reason = {"code": "store_failing", "message": f"no job is accepted: {trouble}"}
     elif full := daemon.why_full(len(jobs)):

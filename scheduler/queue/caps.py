@@ -43,11 +43,6 @@ class Tally:
     def has_waiting(self) -> bool:
         return bool(self._blocked)
 
-    @property
-    def blocked(self) -> list[Job]:
-        """The first to wait at each cap."""
-        return list(self._blocked.values())
-
     def copy(self, goes_before: Callable[[Job, Job], bool]) -> "Tally":
         twin = Tally(self._rules, goes_before)
         twin._held, twin._blocked = self._held.copy(), self._blocked.copy()

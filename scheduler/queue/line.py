@@ -5,7 +5,7 @@ duration and urgency a *kind*. A whole kind or family is parked at once, so 100,
 one failed match.
 """
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from heapq import heappop, heappush
 from math import inf
 
@@ -23,6 +23,12 @@ class _Jobs(dict[int, Job]):
     def __init__(self) -> None:
         self.ids: list[int] = []  # a heap, with some that have left
 
+    def copy(self) -> "_Jobs":
+        twin = _Jobs()
+        twin.update(self)
+        twin.ids += self.ids
+        return twin
+
     def oldest(self) -> int:
         while self.ids[0] not in self:
             heappop(self.ids)
@@ -37,6 +43,12 @@ class _Family:
         self.jobs: dict[_Kind, _Jobs] = {}
         self.kinds: Turns[_Kind] = Turns()
         self.shortest: float | None = None  # of its durations, once that has been worked out
+
+    def copy(self) -> "_Family":
+        twin = _Family(self.key)
+        twin.jobs = {kind: jobs.copy() for kind, jobs in self.jobs.items()}
+        twin.kinds, twin.shortest = self.kinds.copy(), self.shortest
+        return twin
 
     def list_kind(self, kind: _Kind) -> None:
         self.kinds.list(kind, (-kind[1], self.jobs[kind].oldest()))
@@ -57,10 +69,15 @@ class Line:
     def __len__(self) -> int:
         return len(self._family_of)
 
-    def __iter__(self) -> Iterator[Job]:
-        """In no order."""
-        kinds = (jobs for family in self._by_key.values() for jobs in family.jobs.values())
-        return (job for jobs in kinds for job in jobs.values())
+    def copy(self) -> "Line":
+        """What is parked stays so."""
+        twin, twins = Line(), {family: family.copy() for family in self._by_key.values()}
+        twin._by_key = {family.key: family for family in twins.values()}
+        twin._family_of = {job: twins[family] for job, family in self._family_of.items()}
+        twin._families = self._families.copy(twins.__getitem__)
+        twin._with_parking = {twins[family]: None for family in self._with_parking}
+        twin._kinds_at = self._kinds_at.copy()
+        return twin
 
     @property
     def top_urgency(self) -> int:

@@ -1,8 +1,5 @@
 """All users' lines as one: by urgency, then by who has used least of late, then by age."""
 
-from collections.abc import Iterator
-from itertools import islice
-
 from skerry.scheduler.job import Job
 from skerry.scheduler.queue.fairness import Fairness
 from skerry.scheduler.queue.line import Line
@@ -20,10 +17,11 @@ class Lines:
     def __len__(self) -> int:
         return sum(map(len, self._by_user.values()))
 
-    def some(self, most: int) -> Iterator[Job]:
-        """About so many, and some of every user's."""
-        each = most // (len(self._by_user) or 1) + 1
-        return (job for line in self._by_user.values() for job in islice(line, each))
+    def copy(self, fairness: Fairness) -> "Lines":
+        twin = Lines(fairness)
+        twin._by_user = {user: line.copy() for user, line in self._by_user.items()}
+        twin.are_shared = self.are_shared
+        return twin
 
     @property
     def top_urgency(self) -> int:

@@ -54,7 +54,6 @@ _COST_OF_RESERVED_NODE = 6
 # end of the line, one pass may look this many times as far.
 _MOST_RESTARTS = 32
 _LATE_SECONDS = 1.0  # a launch that takes less is not worth new reservations
-_WAITING_COPIED = 256  # Those without a reservation seldom bear on a new job, and may be many.
 _NOTHING = Reservation(inf, Allocation(()), inf)
 
 
@@ -122,9 +121,6 @@ class Planner:
         twin.lines, twin.groups, twin.backoff = twin.rationing.lines, self.groups.copy(), Backoff()
         twin.reserved, twin._owed = self.reserved.copy(), self._owed.copy()
         twin.ends, twin._too_long = self.ends.copy(), self._too_long.copy()
-        at_caps = (job for job in self.rationing.tally.blocked if job in self.lines)
-        for job in dict.fromkeys(chain(at_caps, self.lines.some(_WAITING_COPIED))):
-            twin.lines.add(job)
         return twin
 
     def enqueue(self, job: Job) -> None:

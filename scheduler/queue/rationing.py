@@ -27,11 +27,9 @@ class Rationing:
         self._running: dict[int, tuple[Size, float, float]] = {}
 
     def copy(self) -> "Rationing":
-        """With empty lines."""
         twin = copy(self)
         twin.fairness = deepcopy(self.fairness)
-        twin.lines = Lines(twin.fairness)
-        twin.lines.are_shared = self.lines.are_shared
+        twin.lines = self.lines.copy(twin.fairness)
         twin.tally = self.tally.copy(twin.lines.goes_before)
         twin.preemptible, twin.yielding = self.preemptible.copy(), self.yielding.copy()
         twin._running = self._running.copy()

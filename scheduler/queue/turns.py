@@ -1,7 +1,7 @@
 """Things that wait their turn. One that is parked is passed over until it is listed again."""
 
 import heapq
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
 Turn = tuple[int, int]  # the lower goes first
@@ -16,6 +16,13 @@ class Turns(Generic[Member]):
         self._listed: dict[Member, Turn] = {}
         self._pushes = 0  # breaks ties between a stale entry and a valid one
         self.parked: dict[Member, None] = {}
+
+    def copy(self, twin_of: Callable[[Member], Member] = lambda member: member) -> "Turns[Member]":
+        twin: Turns[Member] = Turns()
+        for member, turn in self._listed.items():
+            twin.list(twin_of(member), turn)
+        twin.parked = dict.fromkeys(map(twin_of, self.parked))
+        return twin
 
     def first(self) -> tuple[Turn, Member] | None:
         while self._heap:

@@ -20,7 +20,14 @@ from skerry.scheduler.why.waiting import why_waiting
 
 FIRST_ID = 2**64 - 2**20  # for jobs that are only tried: they are newer than any
 _ELSEWHERE = -1
+# The copy may first have to redo the plan for the real jobs, which the daemon does in slices.
+_SECONDS_FOR_OTHERS = 0.25
 _ID = re.compile(rf"\bf\w{{{len(jobid.encode(FIRST_ID)) - 1}}}\b")
+_NOT_REACHED: Reason = {
+    "code": "unplanned",
+    "estimated_start": None,
+    "message": "enough is free, but the jobs ahead of it are still to be planned, and may take it",
+}
 
 
 class Trial(NamedTuple):
@@ -34,10 +41,12 @@ def try_together(
     submitted: JobsSubmitted,
     now: float,
     pace: Callable[[int], None] = lambda _: None,
+    clock: Callable[[], float] = lambda: 0.0,
 ) -> list[Trial]:
     """Changes neither the roster nor the jobs. Those that would be refused are left out.
 
     `pace` is called between steps with a job's position, and may raise if it all takes too long.
+    `clock` limits the work that goes on other jobs.
     """
     jobs = submitted.jobs
     realm = roster.realm(jobs[0].terms.parent)
@@ -45,8 +54,7 @@ def try_together(
     refusals = _refusals(realm, jobs, pace)
     rehearsal = _Rehearsal(roster, realm, jobs, now)
     rehearsal.submit(refusals, submitted.outcomes)
-    while rehearsal.step():
-        pace(len(rehearsal.started))
+    is_settled = rehearsal.run(pace, clock)
     names = {jobid.encode(j.id): f"jobspec {n} ({j.terms.name})" for n, j in enumerate(jobs, 1)}
     trials = []
     for position, job in enumerate(rehearsal.jobs):
@@ -57,6 +65,8 @@ def try_together(
             trials.append(Trial("unsatisfiable", reason=_renamed(reason, names)))
         else:
             reason = why_waiting(job, rehearsal.roster, now)
+            if reason["code"] == "starting" and not is_settled:
+                reason = _NOT_REACHED
             trials.append(Trial("busy", reason=_renamed(reason, names)))
     return trials
 
@@ -89,12 +99,16 @@ class _Rehearsal:
         self.roster.top.is_closed = realm.is_closed
         self._endings = Endings(self.roster)
         self.jobs = [_seen_from(job.terms.parent, job) for job in jobs]
-        self.started: dict[int, Allocation] = {}
-        self._unseen: list[Job] = []  # of those, the ones whose dependants do not know it yet
+        self.started: dict[int, Allocation] = {}  # of those
+        self._unseen: list[Job] = []  # any that have started, but whose dependants do not know it
         # Of the real jobs it needs only those that the new ones may wait for, oldest first.
         others = {each for job in jobs for each in jobs_among(job.dependencies)}
-        if names := {job.terms.name for job in jobs if SINGLETON in job.dependencies}:
-            others |= {job.id for job in real.active.values() if job.terms.name in names}
+        names = {job.terms.name for job in jobs if SINGLETON in job.dependencies}
+        owner = jobs[0].terms.user, jobs[0].terms.parent
+        for job in real.active.values() if names else ():
+            if job.terms.name in names and (job.terms.user, job.terms.parent) == owner:
+                names.remove(job.terms.name)  # A singleton waits for the oldest first.
+                others.add(job.id)
         for id in sorted(others & real.active.keys()):
             self.roster.active[id] = _seen_from(jobs[0].terms.parent, real.active[id])
 
@@ -108,7 +122,19 @@ class _Rehearsal:
         endings.decide(roster.dependencies.due(self._now), self._now)
         endings.finish()
 
-    def step(self) -> bool:
+    def run(self, pace: Callable[[int], None], clock: Callable[[], float]) -> bool:
+        """Whether the new jobs' fate is settled, before the time for the others has run out."""
+        lines, left = self.roster.top.planner.lines, _SECONDS_FOR_OTHERS
+        while left > 0:
+            first, began = lines.first(), clock()
+            if not self._step() or len(self.started) == len(self.jobs):
+                return True
+            pace(len(self.started))
+            if first is None or first.id < FIRST_ID or lines.first() is first:
+                left -= clock() - began
+        return False
+
+    def _step(self) -> bool:
         """As little as the planner can do at once. False when there is no more to do."""
         top, now = self.roster.top, self._now
         if top.is_closed:
@@ -116,7 +142,8 @@ class _Rehearsal:
         # As in the core, a job is seen to start only after the pass, and the look that follows it.
         if top.planner.has_work:
             for job, allocation in top.planner.plan(now, budget=1):
-                self.started[job.id] = allocation
+                if job.id >= FIRST_ID:
+                    self.started[job.id] = allocation
                 self._unseen.append(job)
             return True
         yields = top.preemption.choose(now) if top.planner.rationing.preemptible else []

@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from dataclasses import replace
+from itertools import count
 
 from skerry.scheduler.job import Dependency
 from skerry.scheduler.messages import JobsSubmitted
@@ -15,14 +16,14 @@ SEEDS, STEPS = 25, 25
 SCHEMES = ("afterok", "afternotok", "afterany", "afterstart")
 
 
-def tried(bench, jobs, **ties):
+def tried(bench, jobs, clock=lambda: 0, **ties):
     """With the ids that the daemon gives to jobs that are only tried."""
     ids = {job.id: id for id, job in enumerate(jobs, FIRST_ID)}
     ties = ties and ties | {"call": FIRST_ID}
     twins = [replace(job, id=ids[job.id], terms=job.terms._replace(**ties)) for job in jobs]
     for twin in twins:
         twin.dependencies = [Dependency(s, ids.get(on, on)) for s, on in twin.dependencies]
-    return try_together(bench.roster, JobsSubmitted(twins, bench.outcomes), bench.now)
+    return try_together(bench.roster, JobsSubmitted(twins, bench.outcomes), bench.now, clock=clock)
 
 
 def complicate(history, jobs, ties):
@@ -56,7 +57,6 @@ def live(seed, seen):
             each.bench.advance(each.bench.now + 1)  # Preemption rests for a moment after a look.
             jobs, ties = each.jobs()
             complicate(each, jobs, ties)
-            each.bench.roster.realm(jobs[0].terms.parent).planner.estimate(each.bench.now)
             trials = tried(bench, jobs, **ties) if each is history else []
             if not (refusals := each.refusals(jobs, ties)):
                 each.bench.submit_all(*jobs, **ties)
@@ -122,3 +122,30 @@ def test_a_job_that_is_only_tried_leaves_no_claim_behind():
     (wide,) = tried(bench, [bench.job("slot>core[7]")])
 
     assert (wide.status, bench.submit("slot>core[6]").state) == ("busy", "RUN")
+
+
+def test_every_job_of_a_long_queue_counts():
+    bench = Bench(machine(4))
+    queue = [bench.job("slot>core[4]", urgency=8) for _ in range(1000)]
+    bench.core.handle(JobsSubmitted([*queue, bench.job("slot>core[4]")], {}))  # with no pass yet
+
+    (trial,) = tried(bench, [bench.job("slot>core")])
+
+    assert (trial.status, bench.submit("slot>core").state) == ("busy", "SCHED")
+
+
+def test_it_spends_little_on_planning_other_jobs_but_all_it_takes_on_its_own():
+    bench = Bench(machine(64), "conservative")
+    bench.submit("slot>core[4]", 100)
+    bench.submit_all(*(bench.job("slot>core[64]", 100) for _ in range(50)))
+    short = [bench.job("slot>core", 10) for _ in range(50)]
+    ticks = count(0, 0.1)
+
+    planned = tried(bench, short, ticks.__next__)
+    bench.planner.replan()  # as after an exit
+    began = next(ticks)
+    (unplanned,) = tried(bench, short[:1], ticks.__next__)
+
+    assert {trial.status for trial in planned} == {"fits"}
+    assert (unplanned.status, unplanned.reason["code"]) == ("busy", "unplanned")
+    assert next(ticks) - began < 2
