@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import pytest
 
+from skerry.api import job_warnings
 from skerry.api.cli import main
 from tests.daemon import SKERRY, Daemon
 
@@ -27,6 +28,7 @@ def skerry(capsys, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
 
     def call(*args):
+        job_warnings.on_stderr._told.clear()  # as in a new process
         try:
             code = main([str(arg) for arg in args])
         except SystemExit as exit:
