@@ -51,7 +51,8 @@ def shared_limits(claims: Claims, node_memory: int) -> list[Claim]:
 def oom_score(claims: Claims, node_memory: int) -> int:
     """The job's `oom_score_adj`.
 
-    It is negative where the usual range is too narrow, and then only root can set it.
+    It is negative where the usual range is too narrow. A shepherd that may not set that raises the
+    rest of the instance instead.
     """
     score, size = _FIRST, node_memory
     for memory, exclusive, *_ in claims:

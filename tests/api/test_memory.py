@@ -144,6 +144,19 @@ def test_the_jobs_of_an_instance_share_its_memory_with_its_script(within, tmp_pa
         eventually(lambda: not has_cgroup(name))
 
 
+def test_a_large_job_in_a_large_instance_outlives_those_that_asked_for_none(within, tmp_path):
+    unprivileged = [needs.program("setpriv"), "--bounding-set=-sys_resource"]
+    with Daemon(tmp_path, [], prefix=[*within(800), *unprivileged]) as daemon:
+        owner = batch(daemon, "sleep 100", "-c2", "--mem", "600MB")
+        early = inside(daemon, owner, {"command": holding(170, tmp_path, "early")})
+        eventually((tmp_path / "early").exists)
+        honest = inside(daemon, owner, {"command": holding(450, tmp_path), "memory": "480MB"})
+        assert "its 600 MiB" in killed(daemon, early)
+        eventually((tmp_path / "held").exists)
+        assert "its 600 MiB" in killed(daemon, inside(daemon, owner, shell(filling(170))))
+        finish(daemon, honest)
+
+
 def test_a_rush_of_jobs_stays_in_its_instance(within, tmp_path):
     with Daemon(tmp_path, [], prefix=within(2048)) as daemon:
         script = "skerry run --cc 1-200 cat /proc/self/cgroup; cat /proc/self/cgroup"

@@ -117,6 +117,8 @@ class Cgroups:
                 os.rmdir(directory)  # noqa: PTH106
         self._leftovers = [base for base in self._leftovers if not hierarchies.remove(base)]
         self.instances = {one for one in self.instances if os.access(one, os.F_OK)}
+        for gone in self.guard.lifts.keys() - self.instances:
+            del self.guard.lifts[gone]
 
     def sweep(self) -> None:
         """Removes dead shepherds' that are empty. With no record, one may be another daemon's."""

@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from .hierarchies import Hierarchy, write
+from .hierarchies import Hierarchy, pids_below, write
 from .processes import now
 
 # The shepherd takes on a job's cgroup and score for a moment, and must not have them when memory
@@ -94,6 +94,7 @@ class Guard:
     """Keeps the shepherd from being killed in a job's place."""
 
     def __init__(self) -> None:
+        self.lifts: dict[str, int] = {}  # of all scores in an outermost instance, by its cgroup
         self._given: int | None = None  # the score that the shepherd was started with
         self._own = 0
         self._above: list[MemoryCgroup] = []  # those of its cgroups that have a limit
@@ -104,7 +105,7 @@ class Guard:
         cgroups = (MemoryCgroup(str(place), hierarchy.unified) for place in places)
         self._above = [one for one in cgroups if one.limit()]
 
-    def score_for(self, wanted: int | None) -> int | None:
+    def score_for(self, wanted: int | None, instances: Sequence[MemoryCgroup]) -> int | None:
         """`wanted` counts from the score that Skerry was given. None: there is nothing to set."""
         if self._given is None:
             if wanted is None:
@@ -113,7 +114,20 @@ class Guard:
             with contextlib.suppress(OSError):  # It takes CAP_SYS_RESOURCE.
                 write(_SCORE, lower := max(self._given + _LAST, _LAST))
                 self._own = lower
-        return min(max(self._given + (wanted or 0), self._own + 1), _FIRST)
+        score, least = self._given + (wanted or 0), self._own + 1
+        if instances:
+            score += self._lift(instances[0].directory, least - score)
+        return min(max(score, least), _FIRST)
+
+    def _lift(self, instance: str, needed: int) -> int:
+        """A job cannot go as far below the rest of its instance as it must, so the rest go up."""
+        if (more := needed - self.lifts.get(instance, 0)) > 0:
+            self.lifts[instance] = needed
+            for pid in pids_below(instance):
+                path = f"/proc/{pid}/oom_score_adj"
+                with contextlib.suppress(OSError, ValueError):  # It has exited.
+                    write(path, min(int(_read(path)) + more, _FIRST))
+        return self.lifts.get(instance, 0)
 
     @contextlib.contextmanager
     def lending(self, score: int | None) -> Iterator[None]:

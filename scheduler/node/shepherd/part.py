@@ -163,7 +163,8 @@ class Part:
         self._outcome.notes += notes
         self._has_harsh_limits = limits.are_harsh(wanted)
         group, guard = self.group, owner.cgroups.guard
-        score = guard.score_for(group.bounds.get("oom_score") if group else None)
+        wanted_score = group.bounds.get("oom_score") if group else None
+        score = guard.score_for(wanted_score, group.instances if group else ())
         own_limits = limits.apply(limits.of_tag(self.tag))
         try:
             is_quick = not self._has_harsh_limits and starter.is_quick(plan, owner.mounts)
