@@ -6,7 +6,7 @@ from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from skerry.jobspec.model import Jobspec
-from skerry.scheduler.job import Job
+from skerry.scheduler.job import Job, JobState
 from skerry.scheduler.node.interface import Launch, Lines, Runner
 from skerry.scheduler.node.plan import output_files
 
@@ -51,6 +51,8 @@ class SharedFiles:
                 }
                 if not launch.jobspec.shell.append:
                     await self._empty(job, launch, fresh, file)
+                if job.state is not JobState.RUN or job.attempt != launch.attempt:
+                    return  # Its node may have been lost with the file as it was.
                 file.begun.update(*fresh.values())
 
     def keep(self, job: Job, paths: Sequence[str], line: str) -> None:
@@ -73,7 +75,7 @@ class SharedFiles:
         runner = self._runner
         await asyncio.gather(*(runner.empty_files(r, job.uid, [*p]) for r, p in by_rank.items()))
         for rank, paths in by_rank.items():
-            if files := [(path, file.reasons.pop(path)) for path in paths & file.reasons.keys()]:
+            if files := [(path, file.reasons[path]) for path in paths & file.reasons.keys()]:
                 lines = no_lines(job, launch.jobspec)._replace(files=files)
                 await runner.append_lines(rank, lines)
 

@@ -14,6 +14,7 @@ import os
 import time
 from collections.abc import Callable, Collection, Coroutine, Sequence
 from functools import partial, wraps
+from math import inf
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec
 
@@ -332,7 +333,9 @@ class LocalRunner:
     async def _run_errand(self, uid: int, *errand: object, group: str | None = None) -> Any:
         """Its result and None, or None and why it failed."""
         able = (one for one in self._clients if one.is_connected and not one.is_outdated)
-        question = processes.now() + ERRAND_SECONDS, other_user(uid), group, *errand
+        # Once the lease has lapsed, the daemon may have let others write to those files.
+        until = min(processes.now() + ERRAND_SECONDS, self._lease_ends or inf)
+        question = until, other_user(uid), group, *errand
         client = next(able, None)
         seconds = ERRAND_SECONDS + _ANSWER_SECONDS
         answer = client and await client.ask("errand", *question, seconds=seconds)

@@ -62,6 +62,22 @@ def test_another_node_tells_a_jobs_file_that_its_node_was_lost(impatient, tmp_pa
     assert out.read_text() == f"up\nskerry: {job['id']} failed: {why}\n"
 
 
+def test_a_node_that_is_lost_before_it_empties_a_shared_file_leaves_that_to_another(
+    impatient, tmp_path
+):
+    daemon, victim, out = impatient.daemon, impatient.agents[0], tmp_path / "out"
+    out.write_text("old\n")
+    shell = {"output": {"stdout": {"path": str(out)}}}
+    jobspecs = [script([node], "echo $SKERRY_NODE", shell=shell) for node in AGENTS]
+    victim.process.send_signal(signal.SIGSTOP)
+    ids = daemon.http.post("/v1/jobs/bulk", json={"jobspecs": jobspecs}).json()["ids"]
+    lost, *_ = [daemon.wait(job) for job in ids]
+    victim.process.send_signal(signal.SIGCONT)
+    daemon.run(script([victim.name], "true"))
+    line = f"skerry: {lost['id']} failed: {lost['reason']['message']}"
+    assert set(out.read_text().splitlines()) == {*AGENTS[1:], line}
+
+
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 def test_a_lost_node_fails_its_job_frees_the_others_and_clears_up_when_back(impatient, blow):
     daemon, victim = impatient.daemon, impatient.agents[1]
