@@ -78,6 +78,17 @@ def test_a_node_that_is_lost_before_it_empties_a_shared_file_leaves_that_to_anot
     assert set(out.read_text().splitlines()) == {*AGENTS[1:], line}
 
 
+def test_a_job_that_was_lost_on_its_way_to_a_node_never_starts_there(impatient, tmp_path):
+    daemon, victim, out = impatient.daemon, impatient.agents[0], tmp_path / "out"
+    shell = {"output": {"stdout": {"path": str(out)}}}
+    victim.process.send_signal(signal.SIGSTOP)
+    lost = daemon.wait(daemon.submit(script([victim.name], "echo stale", shell=shell)))
+    daemon.wait(daemon.submit(script([AGENTS[1]], "echo again", shell=shell)))
+    victim.process.send_signal(signal.SIGCONT)
+    daemon.run(script([victim.name], "true"))
+    assert (lost["reason"]["code"], out.read_text()) == ("node_lost", "again\n")
+
+
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 def test_a_lost_node_fails_its_job_frees_the_others_and_clears_up_when_back(impatient, blow):
     daemon, victim = impatient.daemon, impatient.agents[1]

@@ -398,11 +398,9 @@ class Supervisor:
         """Whether no daemon can have given the part up."""
         if self._is_attended and part.key not in self._claimed:
             return False
-        return now() < (
-            min(self._start_by, self._lease_ends, self.lease.at)
-            if "lease" in plan
-            else self._start_by
-        )
+        if "lease" in plan:
+            return now() < min(self._start_by, self._lease_ends, self.lease.at)
+        return now() < min(self._start_by, self._lease_ends or math.inf)  # Only agents have one.
 
     def _forget(self, key: Key) -> None:
         self._claimed.discard(key)
