@@ -99,6 +99,7 @@ class _Rehearsal:
         self.roster.top.is_closed = realm.is_closed
         self._endings = Endings(self.roster)
         self.jobs = [_seen_from(job.terms.parent, job) for job in jobs]
+        self._new = {job.id for job in jobs}
         self.started: dict[int, Allocation] = {}  # of those
         self._unseen: list[Job] = []  # any that have started, but whose dependants do not know it
         # Of the real jobs it needs only those that the new ones may wait for, oldest first.
@@ -130,7 +131,7 @@ class _Rehearsal:
             if not self._step() or len(self.started) == len(self.jobs):
                 return True
             pace(len(self.started))
-            if first is None or first.id < FIRST_ID or lines.first() is first:
+            if first is None or first.id not in self._new or lines.first() is first:
                 left -= clock() - began
         return False
 
@@ -142,7 +143,7 @@ class _Rehearsal:
         # As in the core, a job is seen to start only after the pass, and the look that follows it.
         if top.planner.has_work:
             for job, allocation in top.planner.plan(now, budget=1):
-                if job.id >= FIRST_ID:
+                if job.id in self._new:
                     self.started[job.id] = allocation
                 self._unseen.append(job)
             return True
