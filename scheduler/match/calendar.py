@@ -118,20 +118,21 @@ class Calendar:
         if allocation is None or not self._starts or not self.has_reservations:
             return allocation
         timeline, end = self._timeline_at(now), now + (duration or inf)
-        crossed = len(self._starts) if end == inf else bisect_left(self._starts, end)
-        if not crossed:
+        if end != inf and end <= self._starts[0]:
             return allocation
-        # Only a reservation's start takes anything away, so look no further than the last one.
-        end = inf if end == inf else nextafter(self._starts[crossed - 1], inf)
-        if end not in self._views:
-            if len(self._views) == _VIEWS:
-                del self._views[next(iter(self._views))]
-            self._views[end] = _View(timeline)
-        view, sieve = self._views[end], self._sieve(request)
+        (view, end), sieve = self._view_until(timeline, end), self._sieve(request)
         nodes = timeline.passing(sieve, end) & (-1 if among is None else among)
         if nodes.bit_count() < sieve.count:
             return None
         return self._match_in(view, request, nodes, timeline.times[0], end)
+
+    def left_until(self, now: float, end: float) -> State:
+        """What `match` has to choose from, for a job that crosses a reservation. Only to read."""
+        timeline = self._timeline_at(now)
+        view, end = self._view_until(timeline, end)
+        timeline.show(view.state, view.stale, timeline.times[0], end)
+        view.stale = 0
+        return view.state
 
     def reserve(
         self, job: Hashable, request: Request, now: float, duration: float
@@ -153,6 +154,16 @@ class Calendar:
         self._outdate(timeline.claim(allocation))
         self._starts.append(inf)
         return Reservation(inf, allocation, inf)
+
+    def _view_until(self, timeline: Timeline, end: float) -> tuple[_View, float]:
+        # Only a reservation's start takes anything away, so look no further than the last one.
+        if end != inf:
+            end = nextafter(self._starts[bisect_left(self._starts, end) - 1], inf)
+        if end not in self._views:
+            if len(self._views) == _VIEWS:
+                del self._views[next(iter(self._views))]
+            self._views[end] = _View(timeline)
+        return self._views[end], end
 
     def _hold(self, timeline: Timeline, reservation: Reservation) -> None:
         start, allocation, end = reservation

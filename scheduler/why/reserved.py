@@ -18,8 +18,11 @@ def narrowing(
 ) -> Iterator[tuple[Job, State]]:
     """What stays free from now until the end, as each reservation in turn is added.
 
-    The planner's own timeline cannot tell: it also has the job's own reservation, and later ones.
+    The planner's own timeline can tell only if it has no other: making one takes far longer.
     """
+    if len(reserved) == len(planner.reserved) == 1 and planner.calendar.has_reservations:
+        yield next(iter(reserved)), planner.calendar.left_until(now, end)
+        return
     resources, soon = planner.resources, nextafter(now, inf)
     state = resources.state
     roomy = state.index.nodes_in(state.index.grid.with_room)  # No job could start on the others.

@@ -305,3 +305,15 @@ def test_a_reservation_is_blamed_only_for_what_it_leaves_too_little_of():
     reason = bench.why(bench.submit("slot>(core,memory[4])", 500))
 
     assert (reason["code"], reason["resource"]) == ("reserved", "core")
+
+
+def test_a_lone_reservation_is_explained_from_the_plan_that_is_there(monkeypatch):
+    bench = Bench(machine(8))
+    bench.submit("slot>core[4]", 100)
+    wide, long = bench.submit("slot>core[7]", 100), bench.submit("slot>core[2]", 500)
+    # Every submission is given its reason, and a new timeline is slow on a large cluster.
+    monkeypatch.delattr("skerry.scheduler.why.reserved.Timeline")
+
+    reason = bench.why(long)
+
+    assert (reason["behind"], reason["available"]) == (name(wide), 1)
