@@ -7,7 +7,8 @@ results, is built on it in `library`.
 import math
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Literal
 from urllib.parse import quote
 
@@ -219,6 +220,14 @@ class Client:
 
     def failures(self) -> Json:
         return self._patient.call(Request("GET", "/v1/instance/failures", self._where))
+
+    def reap(self, jobs: Iterable[Json]) -> None:
+        """For statuses that a wait hands to its caller, which must deal with the failures."""
+        ids = [job["id"] for job in jobs if job["result"] not in (None, "COMPLETED")]
+        for first in range(0, len(ids), _PAGE):
+            body = {"ids": ids[first : first + _PAGE]}
+            with suppress(RefusedError, UnreachableError):  # Then they fail the script, by name.
+                self._patient.call(Request("POST", "/v1/instance/failures/reap", body=body))
 
     def queues(self) -> Json:
         return self._patient.call(Request("GET", "/v1/queues", self._where))

@@ -98,7 +98,8 @@ class Failure(NamedTuple):
     result: Result
     exit_code: int  # at least 1
     message: str
-    is_acknowledged: bool = False  # as by `skerry run`, which has passed it on to the script
+    is_reaped: bool = False  # A wait has passed it on to the script, which it then does not fail.
+    is_acknowledged: bool = False  # as by `skerry run`: not even a later `wait --all` counts it
 
 
 @dataclass(slots=True)

@@ -33,9 +33,10 @@ class JobCanceled(NamedTuple):
     within: int | None = None  # the instance whose script, or one of whose jobs, asked for it
 
 
-class FailureAcknowledged(NamedTuple):
+class FailuresReaped(NamedTuple):
     instance: int
-    job: int
+    jobs: Sequence[int]
+    acknowledges: bool = False
 
 
 class ScriptEnded(NamedTuple):
@@ -142,7 +143,7 @@ class ClockStepped(NamedTuple):
 NodeEvent = NodeDrained | NodeUndrained | NodeWentDown | NodeCameUp
 ClusterEvent = NodeEvent | Ceded | GpuDrained | GpuUseChanged | HardwareChanged
 PartEvent = PartStarted | PartAtBarrier | PartNoted | PartFailed | PartEnded | ScriptEnded
-JobEvent = JobsSubmitted | JobCanceled | JobChanged | FailureAcknowledged | GpuUsageMeasured
+JobEvent = JobsSubmitted | JobCanceled | JobChanged | FailuresReaped | GpuUsageMeasured
 ClockEvent = ClockTicked | ClockStepped
 Event = JobEvent | PartEvent | ClusterEvent | NodeLost | InstanceEnding | ClockEvent
 

@@ -107,6 +107,8 @@ class SkerryJobExecutor(JobExecutor):
         if status.state == "RUNNING" or status.exit_code is not None:
             self._set_job_status(job, JobStatus(JobState.ACTIVE))  # also if it was too quick to see
         state = _STATES.get(status.state, JobState.FAILED)
+        if state == JobState.FAILED:  # PSI/J leaves it to the program what to make of that.
+            self._scheduler.acknowledge(status.id)
         details = {"exit_code": status.exit_code, "message": status.why or None}
         self._set_job_status(job, JobStatus(state, **details))
 

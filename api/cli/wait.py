@@ -56,6 +56,7 @@ def run(args: argparse.Namespace) -> int:
         earlier = [failure for failure in counted if failure["id"] not in waiter.jobs]
         for failure in earlier:
             say(_job_text.sentence(failure | {"state": "INACTIVE", "reason": failure}))
+        client.reap(earlier)
         code = max([code, *(failure["exit_code"] for failure in counted)])
         if args.json:  # Their records may have been deleted.
             kept = client.status_many([each["id"] for each in earlier[: _selection.MOST_IDS]])
@@ -114,6 +115,7 @@ class Waiter:
             if status["unknown"]:
                 raise SkerryError(f"{status['unknown'][0]} ended, and its record has been deleted")
             self._take(status["jobs"])
+        self._client.reap(self.jobs[job_id] for job_id in ids)
         return True
 
     def active(self) -> list[str]:

@@ -49,6 +49,7 @@ def status(parser: argparse.ArgumentParser) -> Run:
         client = Client(on_outage=say)
         _selection.statuses(client, args.ids)  # A wrong id is refused before the wait.
         jobs = client.wait_many(args.ids)["jobs"]
+        client.reap(jobs)
         if args.verbose:
             _selection.tell_of(client, jobs, verbose=True)
         else:
@@ -82,6 +83,7 @@ def _wait(args: argparse.Namespace) -> int:
             print(ended[0]["id"])
     with ledger.open("a") as file:
         file.writelines(f"{job['id']}\n" for job in ended)
+    client.reap(ended)
     _selection.tell_of(client, ended, verbose=args.verbose)
     return int(any(job["result"] != "COMPLETED" for job in ended))
 

@@ -149,6 +149,7 @@ class Client:
         if seen.state != "INACTIVE":
             why = f": {seen.reason}" if seen.reason else ""
             raise TimeoutError(f"job {seen.id} is still in {seen.state} after {timeout} s{why}")
+        self._rest.reap([seen.raw])
         return seen
 
     def wait_all(
@@ -245,6 +246,7 @@ class Client:
         if not seen["done"]:
             active = sum(job["state"] != "INACTIVE" for job in seen["jobs"])
             raise TimeoutError(f"{active:,} of the jobs are still active after {timeout} s")
+        self._rest.reap(seen["jobs"])
         return results.to_statuses(seen)
 
 

@@ -7,7 +7,8 @@ import concurrent.futures
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
@@ -38,16 +39,26 @@ class JobFailedError(SkerryError):
 class JobFuture(concurrent.futures.Future[Status]):
     """As with any future, `cancel` works until it runs. `Client.cancel` stops a running job."""
 
-    def __init__(self, job: str, cancel_jobs: Callable[[list[str]], object]) -> None:
+    def __init__(self, job: str, client: Client) -> None:
         super().__init__()
         self.job = job
-        self._cancel_jobs = cancel_jobs
+        self._client = client
         self._has_left_pending = threading.Lock()  # taken once, by whoever moves it on
 
     def cancel(self) -> bool:
         if self._withdraw():
-            self._cancel_jobs([self.job])
+            self._client.cancel(self.job)
         return self.cancelled()
+
+    def result(self, timeout: float | None = None) -> Status:
+        self.exception(timeout)
+        return super().result()
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        if isinstance(error := super().exception(timeout), JobFailedError):
+            with suppress(SkerryError):  # The program now knows, so its script need not fail.
+                self._client.wait(self.job, timeout=0)
+        return error
 
     def _withdraw(self) -> bool:
         if not self._has_left_pending.acquire(blocking=False):
@@ -175,7 +186,7 @@ class Executor(concurrent.futures.Executor):
 
     def _future_of(self, job: str) -> JobFuture:
         if job not in self._active:
-            self._active[job] = JobFuture(job, self.client.cancel)
+            self._active[job] = JobFuture(job, self.client)
         return self._active[job]
 
     def _results(self, futures: list[JobFuture], deadline: float | None) -> Iterator[Status]:

@@ -1,8 +1,9 @@
-"""The failures that an instance remembers for its script, and acknowledging one."""
+"""The failures that an instance remembers for its script, and which of them it has dealt with."""
 
 from fastapi import APIRouter, Request, Response
 
-from skerry.api.server.exchange import daemon_of, reply
+from skerry.api.server.auth import caller_of
+from skerry.api.server.exchange import body_example, daemon_of, decode, read_body, reply
 from skerry.api.server.lookup import (
     InstanceParameter,
     instance_meant,
@@ -10,9 +11,10 @@ from skerry.api.server.lookup import (
     visible_view,
 )
 from skerry.api.server.problems import ProblemError
+from skerry.api.server.selection import read_ids
 from skerry.jobspec import jobid
 from skerry.scheduler.job import JobState
-from skerry.scheduler.messages import FailureAcknowledged
+from skerry.scheduler.messages import FailuresReaped
 
 router = APIRouter(prefix="/v1", tags=["jobs"])
 
@@ -38,11 +40,24 @@ async def list_failures(request: Request, instance: InstanceParameter = None) ->
             "result": each.result,
             "exit_code": each.exit_code,
             "message": each.message,
+            "reaped": each.is_reaped,
             "acknowledged": each.is_acknowledged,
         }
         for each in realm.failures.values()
     ]
     return reply({"failures": failures})
+
+
+@router.post("/instance/failures/reap", openapi_extra=body_example({"ids": ["f2B7xYz"]}))
+async def reap(request: Request) -> Response:
+    """Say that the caller has waited for these `ids`, so that they do not fail its script.
+
+    It counts only from an instance's script, or from a job of that instance.
+    """
+    ids = await decode(await read_body(request), read_ids)
+    if (instance := caller_of(request).within) is not None:
+        await daemon_of(request).apply(FailuresReaped(instance, ids))
+    return reply({})
 
 
 @router.post("/jobs/{id}/acknowledge")
@@ -51,5 +66,5 @@ async def acknowledge(request: Request, id: str) -> Response:
     row = owned_job(request, id)
     if row["state"] != JobState.INACTIVE:
         raise ProblemError(409, f"job {jobid.encode(row['id'])} has not ended")
-    await daemon_of(request).apply(FailureAcknowledged(row["parent"] or 0, row["id"]))
+    await daemon_of(request).apply(FailuresReaped(row["parent"] or 0, [row["id"]], True))
     return reply(visible_view(request, row))

@@ -202,6 +202,7 @@ SCHEMAS: dict[str, Json] = {
             "result": one_of(("FAILED", "CANCELED", "TIMEOUT")),
             "exit_code": value(3, "At least 1"),
             "message": value("a task exited with code 3"),
+            "reaped": value(False),
             "acknowledged": value(False),
         }
     ),

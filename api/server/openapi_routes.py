@@ -94,6 +94,7 @@ REPLIES: dict[str, Reply] = {
     "PATCH /v1/jobs/{id}": _JOB,
     "POST /v1/jobs/{id}/cancel": _JOB,
     "POST /v1/jobs/{id}/acknowledge": _JOB,
+    "POST /v1/instance/failures/reap": _json("An empty object.", record({})),
     "GET /v1/instance/failures": _json(
         "Null where the instance has no script.",
         record({"failures": or_null(listed(ref("Failure")))}),
@@ -233,6 +234,7 @@ BODIES: dict[str, Json] = {
         until=one_of(("all", "any")), timeout=value(0.0, "Seconds", minimum=0)
     ),
     "POST /v1/jobs/cancel": _selection(),
+    "POST /v1/instance/failures/reap": closed({"ids": listed(JOB_ID, maxItems=limits.MANY_IDS)}),
     "PATCH /v1/jobs/{id}": closed(
         {},
         {

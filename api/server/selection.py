@@ -46,6 +46,10 @@ def read_selection(body: bytes) -> Selection:
     return _selection(read_mapping(body, _KEYS))
 
 
+def read_ids(body: bytes) -> list[int]:
+    return list(_selection({"ids": None} | read_mapping(body, ("ids",))).ids)
+
+
 def read_wait(body: bytes) -> Wait:
     fields = read_mapping(body, (*_KEYS, "until", "timeout"))
     until, seconds = fields.get("until", "all"), fields.get("timeout", limits.MANY_WAIT_SECONDS)

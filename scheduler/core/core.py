@@ -21,7 +21,7 @@ from skerry.scheduler.messages import (
     ClusterEvent,
     Command,
     Event,
-    FailureAcknowledged,
+    FailuresReaped,
     GpuUsageMeasured,
     HardwareChanged,
     InstanceEnding,
@@ -86,7 +86,7 @@ class Core:
                 return self._on_tick(event.at)
             case JobsSubmitted():
                 commands = arrivals.admit(event, self.roster, self._endings)
-            case PartFailed() | JobCanceled() | ScriptEnded() | FailureAcknowledged():
+            case PartFailed() | JobCanceled() | ScriptEnded() | FailuresReaped():
                 self._on_ending(event)
             case JobChanged():
                 commands = self._on_changed(event)
@@ -175,15 +175,13 @@ class Core:
             commands += self._endings.finish()
         return commands
 
-    def _on_ending(
-        self, event: PartFailed | JobCanceled | ScriptEnded | FailureAcknowledged
-    ) -> None:
+    def _on_ending(self, event: PartFailed | JobCanceled | ScriptEnded | FailuresReaped) -> None:
         if isinstance(event, PartFailed):
             self._on_failed(event)
         elif isinstance(event, JobCanceled):
             self._on_canceled(event)
-        elif isinstance(event, FailureAcknowledged):
-            self._endings.acknowledge(event.instance, event.job)
+        elif isinstance(event, FailuresReaped):
+            self._endings.reap(event)
         elif job := self._progress.job_of(event.part):
             self._endings.script_ended(job, event.at, event.status)
 

@@ -19,6 +19,7 @@ from skerry.scheduler.lifecycle import Cause
 from skerry.scheduler.messages import (
     Command,
     Dismiss,
+    FailuresReaped,
     ForgetFailures,
     JobChanged,
     Record,
@@ -121,12 +122,14 @@ class Endings:
         if nest.awaits_jobs and not nest.is_closed:
             self._judge(nest, at)
 
-    def acknowledge(self, instance: int, job: int) -> None:
-        realm = self._roster.realm(instance)
-        if realm and realm.failures and job in realm.failures:
-            failure = realm.failures[job] = realm.failures[job]._replace(is_acknowledged=True)
-            if instance:
-                self._commands.append(RecordFailure(instance, failure))
+    def reap(self, event: FailuresReaped) -> None:
+        realm = self._roster.realm(event.instance)
+        failures = (realm and realm.failures) or {}
+        for old in filter(None, map(failures.get, event.jobs)):
+            is_acknowledged = old.is_acknowledged or event.acknowledges
+            new = failures[old.job] = old._replace(is_reaped=True, is_acknowledged=is_acknowledged)
+            if event.instance and new != old:
+                self._commands.append(RecordFailure(event.instance, new))
 
     def last_part_ended(self, job: Job, at: float) -> None:
         if job.terms.nested and not (nest := self._roster.nests[job.id]).is_closed:

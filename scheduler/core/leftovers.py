@@ -28,7 +28,7 @@ def failure_of(job: Job) -> Failure | None:
 
 
 def counted(failures: Iterable[Failure]) -> list[Failure]:
-    return [failure for failure in failures if not failure.is_acknowledged]
+    return [failure for failure in failures if not failure.is_reaped]
 
 
 def describe_failures(failures: Collection[Failure]) -> str:

@@ -201,8 +201,8 @@ class Reader:
     def failures(self) -> Iterator[tuple[int, Failure]]:
         """Each with its instance."""
         for row in self.db.execute("SELECT * FROM failures"):
-            instance, job, name, result, code, message, is_acknowledged = row
-            yield instance, Failure(job, name, Result(result), code, message, bool(is_acknowledged))
+            instance, job, name, result, code, message, *flags = row
+            yield instance, Failure(job, name, Result(result), code, message, *map(bool, flags))
 
     def drains(self) -> list[sqlite3.Row]:
         return self.db.execute("SELECT node, gpu, why FROM drains").fetchall()

@@ -18,6 +18,7 @@ CREATE TABLE failures (
     result TEXT NOT NULL,
     exit_code INTEGER NOT NULL,
     message TEXT NOT NULL,
+    is_reaped INTEGER NOT NULL,
     is_acknowledged INTEGER NOT NULL,
     PRIMARY KEY (instance, job)
 ) WITHOUT ROWID;

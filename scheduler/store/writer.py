@@ -116,7 +116,7 @@ class Writer:
 
     def set_failure(self, instance: int, failure: Failure) -> None:
         row = instance, *failure[:2], failure.result.value, *failure[3:]
-        self._db.execute("REPLACE INTO failures VALUES (?, ?, ?, ?, ?, ?, ?)", row)
+        self._db.execute("REPLACE INTO failures VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)
 
     def remove_failures(self, instance: int) -> None:
         self._db.execute("DELETE FROM failures WHERE instance = ?", (instance,))

@@ -102,6 +102,7 @@ def ask_about_jobs(daemon, ask):
     for action in "hold", "release", "cancel", "acknowledge":
         ask(daemon, "POST /v1/jobs/{id}/" + action, 200, at=waiting)
     ask(daemon, "POST /v1/jobs/status", 200, {"ids": [waiting, "f2"]})
+    ask(daemon, "POST /v1/instance/failures/reap", 200, {"ids": [waiting]})
     ask(daemon, "POST /v1/jobs/wait", 200, {"tag": "tried", "until": "any", "timeout": 0})
     ask(daemon, "POST /v1/jobs/cancel", 200, {"tag": "tried"})
     ask(daemon, "POST /v1/jobs/cancel", 403, {"ids": [running]}, headers=token(daemon, "user"))

@@ -2,6 +2,7 @@
 
 import signal
 import subprocess
+import sys
 from contextlib import closing
 
 import pytest
@@ -89,13 +90,41 @@ def test_what_the_script_has_dealt_with_does_not_fail_it(daemon):
 def test_a_script_that_only_looks_at_a_failure_still_fails(daemon):
     script = """
         job=$(skerry submit sh -c 'exit 3')
-        skerry wait $job; skerry wait --all; skerry jobs $job
+        skerry events $job; skerry show $job; skerry jobs $job
         echo done
     """
 
     owner = daemon.wait(batch(daemon, script))
 
     assert (owner["exit_code"], owner["reason"]["code"]) == (3, "jobs_failed")
+
+
+def test_a_script_that_has_waited_for_a_failure_decides_for_itself(daemon):
+    program = (
+        "from skerry.api import *; c = Client(); c.wait(c.submit(build(['false'])));"
+        "c.wait_all(c.submit_copies(build(['false']), 2)); Executor().submit(['false']).exception()"
+    )
+    script = f"""
+        skerry submit sh -c 'exit 4'; {IDLE}; skerry wait --all; echo all $?
+        skerry wait $(skerry submit sh -c 'exit 5'); echo one $?
+        skerry wait --all; echo again $?
+        {sys.executable} -c "{program}"
+    """
+
+    owner = daemon.wait(batch(daemon, script))
+
+    assert owner["result"] == "COMPLETED", (owner["reason"], stderr(daemon, owner["id"]))
+    assert daemon.stdout(owner).splitlines()[1:] == ["all 4", "one 5", "again 5"]
+
+
+def test_a_wait_from_outside_keeps_no_failure_from_the_script(daemon, tmp_path):
+    owner, end_script = with_script(daemon, tmp_path)
+    job = daemon.submit(shell("exit 3"), **inside(owner))
+
+    assert daemon.cli("wait", "--instance", owner["id"], job["id"]).returncode == 3
+    end_script()
+
+    assert daemon.wait(owner)["reason"]["code"] == "jobs_failed"
 
 
 def test_wait_all_counts_the_failures_before_it_but_for_those_of_run(daemon):
