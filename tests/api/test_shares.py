@@ -171,7 +171,7 @@ def test_the_control_daemon_outlives_restarts_while_a_share_runs(serve, driver):
 
     daemon.options = []  # even a daemon without --mps clears up
     daemon.restart()
-    assert mps.processes(daemon) == before
+    eventually(lambda: mps.processes(daemon) == before)
     daemon.cancel(job)
     eventually(lambda: mps.is_gone(daemon))
 

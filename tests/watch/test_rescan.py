@@ -116,7 +116,7 @@ def stop_during_a_hung_rescan(node):
     def probes():
         found = Path(f"/proc/{node.process.pid}/task").glob("*/children")
         pids = [pid for children in found for pid in children.read_text().split()]
-        return [pid for pid in pids if "/discovery/" in command_of(pid)]
+        return [pid for pid in pids if "nvml_probe" in command_of(pid)]
 
     node.set(node.gpus, start_status=HANG)
     with subprocess.Popen([*node.command, "rescan"], env=node.env, stderr=subprocess.DEVNULL):
