@@ -18,6 +18,7 @@ from .home import Home
 from .journal import write_all
 from .processes import now
 from .protocol import Plan
+from .tmpdir import Directories
 
 TRIAL_FORKS, _TRIAL_DESCRIPTORS = 8, 8
 _LEAST_BYTES, _LEAST_FILES = 64 << 10, 8  # on a disk
@@ -28,11 +29,11 @@ _MOST_EXCUSES = 3  # for one job, by trouble that no trial shows
 
 
 class Health:
-    def __init__(self, home: Home, parts: Sized) -> None:
+    def __init__(self, home: Home, parts: Sized, directories: Directories) -> None:
         self.trouble: str | None = None
         self.budget = descriptors.Budget()
         self.temporary = Path("/tmp")  # where jobs get their directories
-        self._home, self._parts = home, parts
+        self._home, self._parts, self._directories = home, parts, directories
         self._pids = _PidsLimit()
         self._pause = _FIRST_PAUSE
         self._next_trial = 0.0
@@ -104,8 +105,7 @@ class Health:
         except OSError as error:
             return self.cannot_write(error)
         try:
-            with tempfile.TemporaryDirectory(prefix="skerry-trial-", dir=self.temporary):
-                pass
+            self._directories.try_out(str(self.temporary))
         except OSError as error:
             return f"it cannot write to {self.temporary}: {error.strerror}"
         try:

@@ -47,8 +47,8 @@ class Supervisor:
         self.parts: dict[Key, Part] = {}  # those that have not ended
         self._home, self._journal = home, home.journal
         self.reserve = descriptors.Reserve()
-        self.health = Health(home, self.parts)
         self.directories = Directories()
+        self.health = Health(home, self.parts, self.directories)
         self.mounts = Mounts()
         self.carrier = Carrier()
         self.switchboard = Switchboard()

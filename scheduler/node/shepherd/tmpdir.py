@@ -90,7 +90,7 @@ class Directories:
 
     def take_back(self, directory: str) -> bool:
         """Returns whether the directory is gone, which it is unless something is in it."""
-        spare = f"{directory.rpartition('/')[0]}/skerry-spare-{self.mark}-{os.urandom(6).hex()}"
+        spare = self._new_spare(directory.rpartition("/")[0])
         with contextlib.suppress(OSError):
             if len(self._spares) < _SPARES:
                 with os.scandir(directory) as entries:
@@ -102,6 +102,11 @@ class Directories:
                 return True
         self.let_go(spare)
         return remove_if_empty(directory)
+
+    def try_out(self, temporary: str) -> None:
+        """Raises OSError if none can be made there. Its name is one that a sweep would find."""
+        os.mkdir(trial := self._new_spare(temporary), 0o700)  # noqa: PTH102
+        remove_if_empty(trial)
 
     def clear(self) -> None:
         while self._spares:
@@ -129,6 +134,9 @@ class Directories:
             return [f"{temporary}/{name}" for name in names if not _is_held(fd, name)]
         finally:
             os.close(fd)
+
+    def _new_spare(self, temporary: str) -> str:
+        return f"{temporary}/skerry-spare-{self.mark}-{os.urandom(6).hex()}"
 
     def _reuse(self, spare: str, directory: str) -> bool:
         with contextlib.suppress(OSError):
