@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import NotRequired, TypedDict
@@ -14,6 +15,7 @@ from .libc import IGNORED_SIGNALS
 from .processes import describe, now
 from .protocol import Plan
 
+_SWEEP_TRIES = 60
 COMMAND_SECONDS = 30.0  # then it is killed
 # An empty file in the part's directory, made before any of its processes. It tells the command that
 # nobody has emptied the directory.
@@ -118,11 +120,15 @@ def _run(command: Command) -> None:
 
 
 def remove_all(directories: list[str]) -> None:
-    """For a fork, as it may take long."""
-    for directory in directories:
-        if not tmpdir.remove_if_empty(directory):
-            os.waitpid(fork(partial(_remove, directory)), 0)
-            tmpdir.remove_if_empty(directory)
+    """For a fork, as it may take long. What it gives up on is left to the next shepherd."""
+    for _ in range(_SWEEP_TRIES):
+        with contextlib.suppress(OSError):  # The node is short of processes or memory.
+            for directory in directories:
+                if not tmpdir.remove_if_empty(directory):
+                    os.waitpid(fork(partial(_remove, directory)), 0)
+                    tmpdir.remove_if_empty(directory)
+            return
+        time.sleep(1)
 
 
 def _remove(directory: str) -> None:
