@@ -60,10 +60,10 @@ class Shipper:
 
     def discard_all_but(self, parts: Collection[PartKey]) -> None:
         wanted = {path for part in parts for path in self._paths(part)}
-        for path in (self._state / SPOOL).glob("*"):
-            if str(path) not in wanted:
-                with contextlib.suppress(OSError):
-                    path.unlink()
+        with contextlib.suppress(OSError):  # Short of descriptors, they are left for the next time.
+            for path in (self._state / SPOOL).glob("*"):
+                if str(path) not in wanted:
+                    path.unlink(missing_ok=True)
 
     def reset(self) -> None:
         """The receiver is gone. The next one says how much it has."""

@@ -283,3 +283,25 @@ def test_no_job_runs_twice_or_goes_unanswered_while_shepherds_are_killed(node):
         assert outcome.stdout == "ran\n" or (outcome.stdout, outcome.failure.type) == ("", "lost")
     assert sum(type(report) is PartEnded for report in node.reports) == len(launches)
     node.run(job("true"))
+
+
+def test_a_job_does_not_run_again_when_the_files_of_a_shepherd_that_has_left_are_cleaned(
+    node, tmp_path
+):
+    node.start(survivor := job("echo up; exec sleep 100"))
+    node.close()
+    lay_out(node.state / "shepherd-2")
+    node.open([again(survivor)])
+    node.runner._current.reverse()  # so that the second gets the launches
+    go, runs = tmp_path / "go", tmp_path / "runs"
+    node.start(once := job(f"echo ran >> {runs}; echo up; until test -e {go}; do sleep .02; done"))
+    node.close()
+    go.touch()
+    node.until(lambda: not is_alive(node.shepherds[1]))
+    for name in "shepherd", "shepherd-2":
+        shutil.rmtree(node.state / name)
+
+    node.open([again(survivor), again(once)])  # Its start was never stored.
+
+    node.wait(once)
+    assert runs.read_text() == "ran\n"

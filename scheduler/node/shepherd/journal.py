@@ -32,6 +32,7 @@ class Journal:
         self.records: dict[Key, Message] = {}
         # Why a part with no record may have started all the same; None if it cannot have.
         self.doubt: str | None = None
+        self.is_attended = False  # by a daemon
         self._flaw: str | None = None  # found while loading, so no record can dispel it
         self._is_anothers = False  # whether the file was that of a shepherd that still lives
         self._load()
@@ -73,7 +74,13 @@ class Journal:
     def keep(self) -> None:
         """Writes it again if it is gone."""
         if not is_at(self._fd, self.path):
+            self.heed_cleaning()
             self.compact()
+
+    def heed_cleaning(self) -> None:
+        """With no daemon, siblings leave. Whoever took this file may have taken all word of one."""
+        if not self.is_attended and self._fd >= 0 and not is_at(self._fd, self.path):
+            self.doubt = self.doubt or NO_RECORD
 
     def compact(self) -> None:
         header = {"version": VERSION, "boot": self._boot, "doubt": self.doubt, "writer": self._me}

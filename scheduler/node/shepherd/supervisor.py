@@ -58,7 +58,6 @@ class Supervisor:
         self.lease = Deadline()  # the same, as minders are to see it
         self._warden = Warden()
         self._start_by = math.inf  # Later, the daemon may have taken launches back.
-        self._is_attended = False
         self._former = ""  # the state directory that it was in
         self._told: str | None = None  # the trouble that the daemon knows of
         self._is_swept = True  # of what dead shepherds have left without a record
@@ -83,7 +82,7 @@ class Supervisor:
                 self._add(key, details[0]).inherit(details[1], details[2], why)
 
     def on_connection_change(self) -> None:
-        self._is_attended, self._told = False, None
+        self._journal.is_attended, self._told = False, None
         self._next_round = now()
         self._claimed.clear()
         self._held.clear()
@@ -133,7 +132,9 @@ class Supervisor:
                 self.directories.mark = mark
                 self._settle(Path(directory), lineage, Path(temporary))
             case ["open", contain]:
-                self._is_attended = True
+                with contextlib.suppress(OSError):
+                    self._journal.heed_cleaning()
+                self._journal.is_attended = True
                 keys, doubt = list({*self.parts, *self._journal.records}), bool(self._journal.doubt)
                 abilities = self.cgroups.open() if contain else {}
                 details = list(self.parts), self._former, bool(self.cgroups.instances)
@@ -210,7 +211,7 @@ class Supervisor:
             self._ring(moment)
         if moment >= self._next_round:
             self._next_round = moment + _ROUND
-            self._home.claim(has_jobs=bool(self.parts) and not self._is_attended)
+            self._home.claim(has_jobs=bool(self.parts) and not self._journal.is_attended)
             with contextlib.suppress(OSError):
                 self._make_round(moment)
         if self._to_inspect:
@@ -396,7 +397,7 @@ class Supervisor:
 
     def _is_wanted(self, part: Part, plan: Plan) -> bool:
         """Whether no daemon can have given the part up."""
-        if self._is_attended and part.key not in self._claimed:
+        if self._journal.is_attended and part.key not in self._claimed:
             return False
         if "lease" in plan:
             return now() < min(self._start_by, self._lease_ends, self.lease.at)
