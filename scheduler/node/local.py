@@ -291,7 +291,12 @@ class LocalRunner:
 
     async def _open(self) -> None:
         listening = names.listening()
-        known = [n for n in range(_MOST_DIRECTORIES) if _is_in_use(self._directory(n), listening)]
+        known = [
+            n
+            for n in range(_MOST_DIRECTORIES)
+            if _is_in_use(self._directory(n), listening)
+            or journal.trace_of(self._directory(n)).exists()
+        ]
         for _ in range(max(known, default=0) + 1):
             await self._reach(self._add_client())
         await self._take_in_kin()

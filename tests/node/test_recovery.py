@@ -285,8 +285,9 @@ def test_no_job_runs_twice_or_goes_unanswered_while_shepherds_are_killed(node):
     node.run(job("true"))
 
 
+@pytest.mark.parametrize("cleaned", ["*shepherd*", "shepherd-2"])
 def test_a_job_does_not_run_again_when_the_files_of_a_shepherd_that_has_left_are_cleaned(
-    node, tmp_path
+    node, tmp_path, cleaned
 ):
     node.start(survivor := job("echo up; exec sleep 100"))
     node.close()
@@ -298,8 +299,7 @@ def test_a_job_does_not_run_again_when_the_files_of_a_shepherd_that_has_left_are
     node.close()
     go.touch()
     node.until(lambda: not is_alive(node.shepherds[1]))
-    for name in "shepherd", "shepherd-2":
-        shutil.rmtree(node.state / name)
+    subprocess.run(["rm", "-r", *node.state.glob(cleaned)], check=True)
 
     node.open([again(survivor), again(once)])  # Its start was never stored.
 

@@ -173,6 +173,12 @@ def lay_out(directory: Path) -> None:
     with contextlib.suppress(FileExistsError):
         directory.mkdir(0o700)
         (directory / "journal").write_bytes(encode([["trusted"]]))
+    trace_of(directory).touch(0o600)
+
+
+def trace_of(directory: Path) -> Path:
+    """Shows that a further shepherd has been, should its directory be deleted."""
+    return directory.with_name(f".{directory.name}")
 
 
 def write_all(fd: int, data: bytes) -> None:
