@@ -73,7 +73,10 @@ def test_the_daemon_is_steered_and_restarted_while_a_job_takes_all_space_that_is
         assert daemon.http.post("/v1/nodes/node0/drain").status_code == 200
         assert daemon.http.delete("/v1/tokens/1").status_code == 200
         daemon.restart()
-        daemon.cancel(flood)
+        # The job may win the reserve's space. Its cancel is then stored only once there is room.
+        while daemon.http.post(f"/v1/jobs/{flood['id']}/cancel").status_code == 507:
+            for output in small_disk.rglob("*.stdout"):
+                output.write_bytes(b"")
         daemon.restart(kill=True)
 
         ended = daemon.wait(flood)
