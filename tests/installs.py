@@ -41,6 +41,9 @@ def _pips_index():
 def copy_source(copy):
     for folder in SOURCES:
         shutil.copytree(ROOT / folder, copy / folder, ignore=shutil.ignore_patterns("*.pyc", ".*"))
+    shutil.copytree(
+        ROOT / "src", copy / "src", symlinks=True, ignore=shutil.ignore_patterns("*-info")
+    )
     for file in "pyproject.toml", "README.md", "LICENSE":
         shutil.copy(ROOT / file, copy)
     return copy
