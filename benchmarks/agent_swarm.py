@@ -13,12 +13,12 @@ from typing import Any
 import uvloop
 
 from benchmarks.rig import GPU_NODE
-from skerry.scheduler.discovery.inventory import Inventory
 from skerry.scheduler.discovery.listing import describe
-from skerry.scheduler.fleet.uplink import Uplink
-from skerry.scheduler.fleet.wire import Link, Message, Terms
+from skerry.scheduler.fleet.agent.session import Uplink
+from skerry.scheduler.fleet.protocol import Link, Message, Terms
 from skerry.scheduler.fleet.zmq_loop import Context
 from skerry.scheduler.graph.load import load_cluster
+from skerry.scheduler.model.inventory import Inventory
 
 
 class Phantom:

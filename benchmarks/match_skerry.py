@@ -13,12 +13,12 @@ import orjson
 
 from benchmarks.match_work import CORES, GPUS, SMALL, Outcome, Work
 from skerry.jobspec import load, rset
-from skerry.scheduler.discovery.inventory import Core, Gpu, Inventory
-from skerry.scheduler.graph.cluster import Cluster
-from skerry.scheduler.match.allocation import Allocation
 from skerry.scheduler.match.calendar import Calendar
 from skerry.scheduler.match.matcher import Matcher
 from skerry.scheduler.match.state import State
+from skerry.scheduler.model.allocation import Allocation
+from skerry.scheduler.model.cluster import Cluster
+from skerry.scheduler.model.inventory import Core, Gpu, Inventory
 
 _NVLINK = 75_000  # MB/s
 

@@ -6,14 +6,14 @@ from typing import Any
 
 from skerry.jobspec import hostlist, idset
 from skerry.scheduler.discovery.listing import describe
+from skerry.scheduler.match.resources import GpuOutage, Resources
 from skerry.scheduler.match.state import Free
-from skerry.scheduler.queue.planner import Planner
-from skerry.scheduler.resources import GpuOutage, Resources
+from skerry.scheduler.queue.backfill import BackfillScheduler
 
 Json = dict[str, Any]
 
 
-def of_planner(planner: Planner, *, rehearsal: bool) -> Json:
+def of_planner(planner: BackfillScheduler, *, rehearsal: bool) -> Json:
     policies = {"match": planner.resources.matcher.policy, "queue": planner.policy}
     return of_resources(planner.resources, rehearsal=rehearsal) | {"policies": policies}
 

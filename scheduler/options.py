@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from skerry.scheduler import state_dir
-from skerry.scheduler.node.interface import Containment
-from skerry.scheduler.node.output import KEPT_LIMIT
+from skerry.scheduler.graph.source import Source
+from skerry.scheduler.model.parts import Containment
+from skerry.scheduler.node.launch.output import KEPT_LIMIT
 from skerry.scheduler.queue.rules import DEFAULT_HALF_LIFE, Rules
-from skerry.scheduler.survey import Source
 
 
 @dataclass(frozen=True)

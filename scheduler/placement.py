@@ -6,10 +6,10 @@ from typing import Any
 
 from skerry.jobspec import idset, rset
 from skerry.jobspec.model import Jobspec
-from skerry.scheduler.graph.cluster import Cluster, Node
-from skerry.scheduler.match.allocation import Allocation, Grant
-from skerry.scheduler.node.interface import Host
-from skerry.scheduler.node.layout import task_counts
+from skerry.scheduler.model.allocation import Allocation, Grant
+from skerry.scheduler.model.cluster import Cluster, Node
+from skerry.scheduler.model.parts import Host
+from skerry.scheduler.node.launch.layout import task_counts
 
 Placement = list[dict[str, Any]]
 

@@ -14,7 +14,7 @@ from skerry.jobspec.errors import FormatError, SkerryError
 from skerry.jobspec.wording import quote, suggestion
 from skerry.scheduler.graph.config import CLUSTER_KEYS
 from skerry.scheduler.match.matcher import POLICIES as MATCH_POLICIES
-from skerry.scheduler.queue.planner import POLICIES as QUEUE_POLICIES
+from skerry.scheduler.queue.backfill import POLICIES as QUEUE_POLICIES
 from skerry.scheduler.queue.rules import RULE_KEYS, read_rules
 
 

@@ -12,10 +12,10 @@ from skerry.api.server.settings import Settings
 from skerry.jobspec.model import Request
 from skerry.jobspec.parse import load
 from skerry.scheduler.graph import config, jgf_reader
-from skerry.scheduler.graph.cluster import Cluster, ClusterError
+from skerry.scheduler.graph.source import find_site
+from skerry.scheduler.model.cluster import Cluster, ClusterError
 from skerry.scheduler.simulation import files, history
 from skerry.scheduler.simulation.trace import Trace, TraceError
-from skerry.scheduler.survey import find_site
 
 # SWF does not say where jobs ran, so any processor is as good as another. On large nodes a job has
 # few parts, and a replay is some six times quicker than on nodes of one processor.

@@ -12,7 +12,7 @@ from skerry.api.text import counted, printable
 from skerry.jobspec.errors import FormatError, SkerryError
 from skerry.jobspec.wording import quote
 from skerry.scheduler.graph import assembly
-from skerry.scheduler.graph.cluster import Node
+from skerry.scheduler.model.cluster import Node
 from skerry.scheduler.options import AgentOptions
 
 _AS_FOR_SERVE = ("reserve-cpus", "use-isolated", "containment", "mps", "ignore-xids")

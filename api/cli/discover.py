@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     # These load the scheduler, which --help does not need.
     from skerry.api.cli import _serve_options
-    from skerry.scheduler.survey import survey
+    from skerry.scheduler.graph.source import survey
 
     listing = survey(_serve_options.settings_from(args).source)
     if args.json:

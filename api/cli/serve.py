@@ -10,7 +10,7 @@ from skerry.api.resource_text import render_resources
 from skerry.api.text import printable
 
 if TYPE_CHECKING:
-    from skerry.api.server.service import Serving
+    from skerry.api.server.http.server import Serving
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     import uvloop
 
-    from skerry.api.server.service import serve
+    from skerry.api.server.http.server import serve
 
     settings = _serve_options.settings_from(args)
     _logging.start(settings.log_format, settings.log_level)

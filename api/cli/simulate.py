@@ -19,11 +19,11 @@ from skerry.api.cli import (
 from skerry.api.server.settings import Settings
 from skerry.jobspec.errors import FormatError
 from skerry.jobspec.wording import quote, suggestion
-from skerry.scheduler.graph.cluster import Cluster
 from skerry.scheduler.match.matcher import POLICIES as MATCH_POLICIES
-from skerry.scheduler.queue.planner import POLICIES as QUEUE_POLICIES
-from skerry.scheduler.queue.planner import Planner
-from skerry.scheduler.resources import Resources
+from skerry.scheduler.match.resources import Resources
+from skerry.scheduler.model.cluster import Cluster
+from skerry.scheduler.queue.backfill import POLICIES as QUEUE_POLICIES
+from skerry.scheduler.queue.backfill import BackfillScheduler
 from skerry.scheduler.simulation.replay import Schedule, replay
 from skerry.scheduler.simulation.study import Study
 from skerry.scheduler.simulation.trace import TimeLimits, Trace
@@ -124,7 +124,9 @@ def _replays(
         args.queue_policy or QUEUE_POLICIES, args.match_policy or [settings.match_policy]
     )
     for queue, match in dict.fromkeys(pairs):
-        planner = Planner(Resources(cluster, match, mig_as_gpu=settings.mig_as_gpu), queue)
+        planner = BackfillScheduler(
+            Resources(cluster, match, mig_as_gpu=settings.mig_as_gpu), queue
+        )
         task = progress.add_task(f"{queue}/{match}", total=len(trace.jobs))
         yield replay(trace.jobs, planner, partial(progress.advance, task))
 

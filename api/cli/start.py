@@ -7,8 +7,8 @@ from pathlib import Path
 from skerry.api.cli import _logging, _serve_options, _slips
 from skerry.api.cli._arguments import TIME_LIMIT_HELP, parsed_by
 from skerry.api.server.settings import Settings
-from skerry.api.start.janitor import Janitor
 from skerry.api.start.launchers import Place, find_place
+from skerry.api.start.reaper import Janitor
 from skerry.api.start.request import Request
 from skerry.jobspec import duration
 from skerry.jobspec.errors import FormatError
@@ -90,9 +90,9 @@ def run(args: argparse.Namespace) -> int:
 
         _logging.start(given.get("log_format"), given.get("log_level"))
         if request.place.rank == 0:
-            from skerry.api.start.first import lead as take_part
+            from skerry.api.start.leader import lead as take_part
         else:
-            from skerry.api.start.other import follow as take_part
+            from skerry.api.start.follower import follow as take_part
         return uvloop.run(take_part(request, janitor))
 
 

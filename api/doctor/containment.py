@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 
 from skerry.api.doctor.finding import Finding, Status
-from skerry.scheduler.node.interface import Enforcement
+from skerry.scheduler.model.parts import Enforcement
 
 _OTHERWISE = {
     "cpus": "tasks are pinned, but can widen their affinity",

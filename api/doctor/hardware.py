@@ -8,9 +8,9 @@ from skerry.jobspec import idset
 from skerry.scheduler.discovery import causes, lstopo, machine
 from skerry.scheduler.discovery.hardware import DiscoveryError
 from skerry.scheduler.discovery.host import Host, text
-from skerry.scheduler.discovery.inventory import Exclusion, Inventory
 from skerry.scheduler.discovery.listing import explain
-from skerry.scheduler.survey import Source
+from skerry.scheduler.graph.source import Source
+from skerry.scheduler.model.inventory import Exclusion, Inventory
 
 # Somebody chose these. Any other exclusion of a GPU is a fault.
 _CHOSEN = (causes.DISPLAY.why, causes.FOREIGN.why, "hidden by ")

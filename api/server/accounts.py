@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from skerry.api.server.problems import ProblemError
 from skerry.jobspec.wording import quote
-from skerry.scheduler.submission import User
+from skerry.scheduler.model.submission import User
 
 # A look-up may go to LDAP, so it is not made for each request; yet a closed account must stop.
 _REMEMBERED_SECONDS = 60.0

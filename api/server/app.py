@@ -5,32 +5,30 @@ from importlib.metadata import version
 from fastapi import Depends, FastAPI, Response
 from starlette.types import ASGIApp
 
-from skerry.api.server import (
-    backup_routes,
-    event_routes,
-    failure_routes,
-    job_routes,
-    machine_routes,
-    many_routes,
-    monitoring_routes,
-    openapi,
-    page_routes,
-    parameters,
-    problems,
-    queue_routes,
-    resource_routes,
-    submit_routes,
-    token_routes,
-)
+from skerry.api.server import openapi, parameters, problems
 from skerry.api.server.auth import Access, Authentication
-from skerry.api.server.exchange import reply
+from skerry.api.server.dependencies import reply
 from skerry.api.server.page_cost import CostHeader
+from skerry.api.server.routes import (
+    backup,
+    events,
+    failures,
+    jobs,
+    machine,
+    many,
+    monitoring,
+    nodes,
+    queues,
+    submit,
+    tokens,
+    ui,
+)
 from skerry.api.server.shortcut import SubmitShortcut
 from skerry.jobspec.validator import schema
-from skerry.scheduler.daemon.instance import Instance
+from skerry.scheduler.runtime import Runtime
 
 
-def create_app(instance: Instance, access: Access) -> ASGIApp:
+def create_app(instance: Runtime, access: Access) -> ASGIApp:
     app = FastAPI(
         title="Skerry",
         summary="Schedules Flux jobspecs on cores, GPUs and MIG slices.",
@@ -44,18 +42,18 @@ def create_app(instance: Instance, access: Access) -> ASGIApp:
     app.state.instance = instance
     app.state.access = access
     for routes in (
-        submit_routes,
-        many_routes,
-        job_routes,
-        queue_routes,
-        failure_routes,
-        event_routes,
-        resource_routes,
-        machine_routes,
-        token_routes,
-        backup_routes,
-        monitoring_routes,
-        page_routes,
+        submit,
+        many,
+        jobs,
+        queues,
+        failures,
+        events,
+        nodes,
+        machine,
+        tokens,
+        backup,
+        monitoring,
+        ui,
     ):
         app.include_router(routes.router)
     app.add_api_route("/healthz", _healthz, tags=["service"], summary="Liveness")

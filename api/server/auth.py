@@ -15,9 +15,9 @@ from skerry.api.server.accounts import Accounts
 from skerry.api.server.problems import ProblemError
 from skerry.api.server.revocation import UnderWay
 from skerry.scheduler.daemon.job_tokens import JOB_TOKEN_PREFIX, JobTokens
-from skerry.scheduler.job import DEFAULT_URGENCY
+from skerry.scheduler.model.job import DEFAULT_URGENCY
+from skerry.scheduler.model.submission import User
 from skerry.scheduler.store.tokens import USER_TOKEN_PREFIX, Role, Tokens
-from skerry.scheduler.submission import User
 
 PUBLIC_PATHS = {"/healthz", "/docs", "/openapi.json", "/v1/schema/jobspec", "/"}
 PAGE_FILES = "/web/"  # All below it is public too.

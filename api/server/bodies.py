@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from skerry.api.server import limits
-from skerry.api.server.effort import rationed
+from skerry.api.server.body_limits import rationed
 from skerry.api.server.fields import optional_text, read_mapping, whole_number
 from skerry.jobspec import duration
 from skerry.jobspec.errors import Fault, JobspecError, located
 from skerry.jobspec.limits import DURATION
 from skerry.jobspec.model import Jobspec
 from skerry.jobspec.parse import load, take
-from skerry.scheduler.job import HOLD_URGENCY, MAX_URGENCY, Together
+from skerry.scheduler.model.job import HOLD_URGENCY, MAX_URGENCY, Together
 from skerry.scheduler.store.tokens import Role
 
 _MAX_COPY_NUMBER = 2**31 - 1

@@ -8,12 +8,12 @@ from typing import Any
 import orjson
 from fastapi import Request
 
-from skerry.api.server.exchange import daemon_of
+from skerry.api.server.dependencies import daemon_of
 from skerry.api.server.lookup import instance_meant, may_see_inside, visible_view
 from skerry.jobspec import jobid
-from skerry.scheduler import lifecycle
-from skerry.scheduler.messages import LogEntry
-from skerry.scheduler.store import standing
+from skerry.scheduler.core import lifecycle
+from skerry.scheduler.model.messages import LogEntry
+from skerry.scheduler.store import job_status
 from skerry.scheduler.store.feed import Wanted
 
 # Of another user's events, only what their job shows too. Notes quote commands and paths.
@@ -49,7 +49,7 @@ class EventView:
         if not self._jobs:
             return True
         before = self._not_missed
-        self._not_missed = [row["id"] for row in standing.of_ids(self._reader.db, before)]
+        self._not_missed = [row["id"] for row in job_status.of_ids(self._reader.db, before)]
         return len(self._not_missed) < len(before)
 
     def event(self, job: sqlite3.Row, entry: LogEntry) -> dict[str, Any]:
@@ -87,7 +87,7 @@ class EventView:
         code = None if job["status"] is None else lifecycle.exit_code(job["status"])
         ending = {"result": job["result"], "exit_code": code, "reason": reason}
         if is_own and (job["notes"] or job["warned"]):
-            ending["warnings"] = standing.warnings_of(job)
+            ending["warnings"] = job_status.warnings_of(job)
         return ending
 
     def _is_within(self, instance: int) -> bool:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from fastapi import Query, Request
 
 from skerry.api.server.auth import CHALLENGE, CONFINED, caller_of, may_leave_instance
-from skerry.api.server.exchange import daemon_of
+from skerry.api.server.dependencies import daemon_of
 from skerry.api.server.problems import ProblemError
 from skerry.jobspec import jobid
 from skerry.jobspec.errors import FormatError

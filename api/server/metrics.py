@@ -19,14 +19,14 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from skerry.scheduler.daemon import census
-from skerry.scheduler.daemon.figures import Figures, Histogram
-from skerry.scheduler.daemon.instance import Instance
+from skerry.scheduler.daemon.metrics import Counters, Histogram
+from skerry.scheduler.runtime import Runtime
 
 _version = cache(lambda: version("skerry"))
 _PROCESS = ProcessCollector(namespace="skerry", registry=None)
 
 
-async def scrape(instance: Instance) -> bytes:
+async def scrape(instance: Runtime) -> bytes:
     core = instance.daemon.core
     jobs = await census.count_jobs(core.active.values(), core.planner.rules.queues)
     registry = CollectorRegistry()
@@ -35,7 +35,7 @@ async def scrape(instance: Instance) -> bytes:
 
 
 class _Scrape(Collector):
-    def __init__(self, instance: Instance, jobs: census.JobCounts) -> None:
+    def __init__(self, instance: Runtime, jobs: census.JobCounts) -> None:
         self._instance, self._jobs = instance, jobs
         self._core = instance.daemon.core
 
@@ -81,7 +81,7 @@ class _Scrape(Collector):
         yield _by_state("agents", "Agents that have joined and not left for good.", agents)
 
 
-def _history(figures: Figures) -> Iterator[Metric]:
+def _history(figures: Counters) -> Iterator[Metric]:
     for name, help, count in (
         ("jobs_submitted", "Jobs accepted.", figures.submitted),
         ("jobs_started", "Allocations of resources to jobs, retries too.", figures.started),

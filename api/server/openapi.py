@@ -5,7 +5,7 @@ from typing import Any
 
 from fastapi import FastAPI, Response
 
-from skerry.api.server.exchange import reply
+from skerry.api.server.dependencies import reply
 
 
 def complete(app: FastAPI) -> None:

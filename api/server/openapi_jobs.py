@@ -18,7 +18,7 @@ from skerry.api.server.openapi_parts import (
     ref,
     value,
 )
-from skerry.scheduler.job import JobState, Result
+from skerry.scheduler.model.job import JobState, Result
 from skerry.scheduler.store.tokens import Role
 
 USER = value("ada")

@@ -19,7 +19,7 @@ from skerry.api.server.openapi_parts import (
     ref,
     value,
 )
-from skerry.scheduler.job import MAX_URGENCY
+from skerry.scheduler.model.job import MAX_URGENCY
 
 JSON = "application/json"
 

@@ -12,11 +12,11 @@ from skerry.jobspec import idset, jobid
 from skerry.scheduler import listing
 from skerry.scheduler.daemon.census import usable_in
 from skerry.scheduler.daemon.daemon import Daemon
-from skerry.scheduler.discovery.inventory import Inventory
-from skerry.scheduler.graph.cluster import Cluster, Node
-from skerry.scheduler.match.allocation import Grant
-from skerry.scheduler.queue.planner import Planner
-from skerry.scheduler.resources import Resources
+from skerry.scheduler.match.resources import Resources
+from skerry.scheduler.model.allocation import Grant
+from skerry.scheduler.model.cluster import Cluster, Node
+from skerry.scheduler.model.inventory import Inventory
+from skerry.scheduler.queue.backfill import BackfillScheduler
 
 Json = dict[str, Any]
 
@@ -24,7 +24,7 @@ _encoded = lru_cache(maxsize=1 << 14)(jobid.encode)  # Most jobs were there the 
 
 # Open pages share the work: each is made again only when what it shows has changed.
 _layouts: WeakKeyDictionary[Cluster, Json] = WeakKeyDictionary()
-_loads: WeakKeyDictionary[Planner, tuple[tuple[int, int], Json]] = WeakKeyDictionary()
+_loads: WeakKeyDictionary[BackfillScheduler, tuple[tuple[int, int], Json]] = WeakKeyDictionary()
 
 
 def overview(daemon: Daemon, owner: int, known_layout: str) -> Json:

@@ -17,10 +17,10 @@ import orjson
 
 from skerry.jobspec import jobid
 from skerry.scheduler.daemon.daemon import Daemon
-from skerry.scheduler.job import Job
-from skerry.scheduler.match.allocation import Allocation
 from skerry.scheduler.match.calendar import Reservation
-from skerry.scheduler.queue.planner import Planner
+from skerry.scheduler.model.allocation import Allocation
+from skerry.scheduler.model.job import Job
+from skerry.scheduler.queue.backfill import BackfillScheduler
 from skerry.scheduler.queue.size import size_of
 
 # How many are looked at. Each takes a few microseconds.
@@ -107,7 +107,9 @@ def _ended(
     return bars, unread and unread["t_end"]
 
 
-def _running(daemon: Daemon, planner: Planner, jobs: list[int], *, named: bool) -> Iterator[_Bar]:
+def _running(
+    daemon: Daemon, planner: BackfillScheduler, jobs: list[int], *, named: bool
+) -> Iterator[_Bar]:
     held, active = planner.resources.held, daemon.core.active
     for id in filter(held.__contains__, jobs):  # Some may have ended since they were listed.
         job, end = active[id], planner.ends[id]
@@ -118,7 +120,7 @@ def _running(daemon: Daemon, planner: Planner, jobs: list[int], *, named: bool) 
 
 
 def _reserved(
-    reservations: Mapping[Job, Reservation], planner: Planner, *, named: bool
+    reservations: Mapping[Job, Reservation], planner: BackfillScheduler, *, named: bool
 ) -> Iterator[_Bar]:
     for job, (start, allocation, end) in islice(reservations.items(), _MOST_RESERVED):
         if start < inf:
@@ -128,7 +130,7 @@ def _reserved(
             yield _Bar(job.id, terms.name, terms.user, "reserved", nodes, start, end, *amounts)
 
 
-def _names(allocation: Allocation, planner: Planner) -> tuple[str, ...]:
+def _names(allocation: Allocation, planner: BackfillScheduler) -> tuple[str, ...]:
     return tuple(planner.resources.cluster.nodes[grant.rank].name for grant in allocation.grants)
 
 

@@ -12,9 +12,9 @@ from starlette.requests import ClientDisconnect
 
 from skerry.jobspec.errors import JobspecError, SkerryError
 from skerry.jobspec.wording import quote
+from skerry.scheduler.model.submission import InstanceGoneError, QueueFullError, TooCostlyError
 from skerry.scheduler.node.shepherd.failure import SHORTAGES
 from skerry.scheduler.store.database import StoreError
-from skerry.scheduler.submission import InstanceGoneError, QueueFullError, TooCostlyError
 
 MEDIA_TYPE = "application/problem+json"
 RETRY_SOON = {"Retry-After": "1"}

@@ -8,16 +8,16 @@ from fastapi import Request
 
 from skerry.api.server import limits
 from skerry.api.server.auth import caller_of
-from skerry.api.server.exchange import daemon_of
+from skerry.api.server.dependencies import daemon_of
 from skerry.api.server.fields import read_mapping
-from skerry.api.server.following import following
 from skerry.api.server.lookup import instance_meant
 from skerry.api.server.problems import ProblemError
+from skerry.api.server.subscriptions import following
 from skerry.jobspec import jobid
 from skerry.jobspec.errors import FormatError, JobspecError
 from skerry.jobspec.limits import NAME_LENGTH
 from skerry.jobspec.wording import quote
-from skerry.scheduler.store import standing
+from skerry.scheduler.store import job_status
 
 EVERYONE = "*"
 SLICE = 1000  # a few milliseconds
@@ -117,14 +117,14 @@ class Chosen:
         for first in range(0, len(ids), SLICE):
             async with self._turn():
                 asked = ids[first : first + SLICE]
-                rows = standing.of_ids(self._db, asked)
+                rows = job_status.of_ids(self._db, asked)
                 found = {row["id"] for row in rows}
             yield Slice(rows, [self._ids[id] for id in asked if id not in found])
 
     async def _by_tag(self, tag: str, after: int, up_to: int) -> AsyncIterator[Slice]:
         while True:
             async with self._turn():
-                rows = standing.of_tag(self._db, tag, after, SLICE)
+                rows = job_status.of_tag(self._db, tag, after, SLICE)
                 meant = [row for row in rows if row["id"] <= up_to and self._is_meant(row)]
             yield Slice(meant, [])
             if len(rows) < SLICE or (after := rows[-1]["id"]) >= up_to:

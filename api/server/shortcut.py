@@ -3,7 +3,8 @@
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from skerry.api.server import problems, submit_routes
+from skerry.api.server import problems
+from skerry.api.server.routes import submit
 from skerry.jobspec.errors import SkerryError
 
 
@@ -19,10 +20,10 @@ class SubmitShortcut:
         scope["app"] = self._app  # as FastAPI would have it
         request = Request(scope, receive)
         key = request.headers.get("idempotency-key")
-        if key is not None and not 0 < len(key) <= submit_routes.KEY_LENGTH:
+        if key is not None and not 0 < len(key) <= submit.KEY_LENGTH:
             return await self._app(scope, receive, send)
         try:
-            response = await submit_routes.submit(request, key=key)
+            response = await submit.submit(request, key=key)
         except (SkerryError, ClientDisconnect, OSError) as error:
             response = await problems.respond(request, error)
         return await response(scope, receive, send)

@@ -9,7 +9,7 @@ from skerry.api.start.request import Request
 from skerry.api.text import counted
 from skerry.jobspec import hostlist
 from skerry.scheduler.discovery import causes
-from skerry.scheduler.graph.cluster import Node
+from skerry.scheduler.model.cluster import Node
 
 
 def summary(nodes: Sequence[Node], ends_at: float | None, *, rehearsal: bool) -> str:

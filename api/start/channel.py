@@ -28,8 +28,8 @@ import zmq.asyncio
 from zmq.utils import z85
 from zmq.utils.monitor import parse_monitor_message
 
-from skerry.api.start.boards import AbsenceError, Board
 from skerry.api.start.launchers import Place
+from skerry.api.start.rendezvous import AbsenceError, Board
 from skerry.jobspec.errors import SkerryError
 
 Message = list[Any]

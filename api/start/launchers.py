@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from skerry.jobspec.errors import SkerryError
-from skerry.scheduler.node.environment import without_outer_launch
+from skerry.scheduler.node.launch.environment import without_outer_launch
 
 
 class Place(NamedTuple):

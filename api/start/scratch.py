@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 
 from skerry.api import address
-from skerry.api.start.janitor import Janitor
+from skerry.api.start.reaper import Janitor
 
 
 def runtime_dir(janitor: Janitor) -> Path:

@@ -12,8 +12,8 @@ from skerry.api.start.slurm import Allocation
 from skerry.api.text import counted
 from skerry.scheduler.discovery import cgroups
 from skerry.scheduler.discovery.host import Host
-from skerry.scheduler.discovery.inventory import Inventory
-from skerry.scheduler.survey import find_site
+from skerry.scheduler.graph.source import find_site
+from skerry.scheduler.model.inventory import Inventory
 
 Item = TypeVar("Item", bound=Hashable)
 

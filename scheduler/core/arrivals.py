@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 
 from skerry.jobspec import jobid
-from skerry.scheduler import lifecycle
+from skerry.scheduler.core import lifecycle
 from skerry.scheduler.core.endings import Endings
-from skerry.scheduler.core.roster import Roster
-from skerry.scheduler.job import Job, JobState
-from skerry.scheduler.lifecycle import Cause
+from skerry.scheduler.core.job_table import JobTable
+from skerry.scheduler.core.lifecycle import Cause
 from skerry.scheduler.match.record import from_record
-from skerry.scheduler.messages import Command, JobsSubmitted, Record
+from skerry.scheduler.model.job import Job, JobState
+from skerry.scheduler.model.messages import Command, JobsSubmitted, Record
 from skerry.scheduler.queue.dependencies import Verdict, outcome_of
 
 
-def admit(event: JobsSubmitted, roster: Roster, endings: Endings) -> list[Command]:
+def admit(event: JobsSubmitted, roster: JobTable, endings: Endings) -> list[Command]:
     commands: list[Command] = []
     jobs, outcomes = [], dict(event.outcomes)
     for job in event.jobs:
@@ -34,7 +34,7 @@ def admit(event: JobsSubmitted, roster: Roster, endings: Endings) -> list[Comman
     return commands
 
 
-def restore(stored: JobsSubmitted, roster: Roster, endings: Endings, now: float) -> None:
+def restore(stored: JobsSubmitted, roster: JobTable, endings: Endings, now: float) -> None:
     for job in stored.jobs:
         roster.add(job)
         if job.record is not None:
@@ -50,7 +50,7 @@ def restore(stored: JobsSubmitted, roster: Roster, endings: Endings, now: float)
             roster.dependencies.settle(verdict)  # Its event log says so already.
 
 
-def retract(jobs: Sequence[Job], roster: Roster) -> None:
+def retract(jobs: Sequence[Job], roster: JobTable) -> None:
     for job in jobs:
         if (realm := roster.realm(job.terms.parent)) and realm.failures:
             realm.failures.pop(job.id, None)
@@ -65,7 +65,7 @@ def retract(jobs: Sequence[Job], roster: Roster) -> None:
         roster.dependencies.job_ends(job)  # Only jobs as new as this one can depend on it.
 
 
-def _line_up(event: JobsSubmitted, roster: Roster) -> list[Verdict]:
+def _line_up(event: JobsSubmitted, roster: JobTable) -> list[Verdict]:
     for job in event.jobs:
         if job.state is JobState.SCHED:
             roster.planner_of(job).enqueue(job)

@@ -7,15 +7,14 @@ from collections.abc import Sequence
 from math import inf
 
 from skerry.jobspec import jobid
-from skerry.scheduler import lifecycle
-from skerry.scheduler.core import arrivals, outages
+from skerry.scheduler.core import arrivals, lifecycle, node_events
 from skerry.scheduler.core.endings import Endings
-from skerry.scheduler.core.nest import Realm
+from skerry.scheduler.core.instance import Instance
+from skerry.scheduler.core.job_table import JobTable
+from skerry.scheduler.core.lifecycle import Cause
 from skerry.scheduler.core.progress import Progress
-from skerry.scheduler.core.roster import Roster
-from skerry.scheduler.job import Job, JobState
-from skerry.scheduler.lifecycle import Cause
-from skerry.scheduler.messages import (
+from skerry.scheduler.model.job import Job, JobState
+from skerry.scheduler.model.messages import (
     ClockStepped,
     ClockTicked,
     ClusterEvent,
@@ -34,7 +33,7 @@ from skerry.scheduler.messages import (
     ScriptEnded,
     Start,
 )
-from skerry.scheduler.node.interface import (
+from skerry.scheduler.model.parts import (
     PartAtBarrier,
     PartEnded,
     PartFailed,
@@ -42,7 +41,7 @@ from skerry.scheduler.node.interface import (
     PartStarted,
 )
 from skerry.scheduler.node.shepherd.protocol import WAIT_TIMEOUT
-from skerry.scheduler.queue.planner import Planner
+from skerry.scheduler.queue.backfill import BackfillScheduler
 
 _NESTS_A_TICK = 64  # so that a tick stays short however many have work
 
@@ -56,7 +55,7 @@ class Core:
 
     def __init__(
         self,
-        planner: Planner,
+        planner: BackfillScheduler,
         *,
         ends_at: float | None = None,
         length: float = inf,
@@ -65,7 +64,7 @@ class Core:
     ) -> None:
         self.planner = planner
         self.carries_over = carries_over
-        self.roster = Roster(planner, ends_at or inf, length)
+        self.roster = JobTable(planner, ends_at or inf, length)
         self.node_changes = 0  # counts changes to the cluster and to what is in service
         self.active = self.roster.active
         self._endings = Endings(self.roster)
@@ -239,7 +238,7 @@ class Core:
 
     def _on_cluster_event(self, event: ClusterEvent) -> list[Command]:
         self.node_changes += 1
-        commands = outages.handle(event, self.planner, self.active)
+        commands = node_events.handle(event, self.planner, self.active)
         if isinstance(event, HardwareChanged):
             for nest in self.roster.nests.values():
                 nest.regrant(self.roster.in_top_terms(nest.owner))
@@ -255,7 +254,7 @@ class Core:
                 self.roster.stirred[nest.owner.id] = None
 
 
-def _next_work(realm: Realm) -> float:
+def _next_work(realm: Instance) -> float:
     if realm.is_closed:
         return inf
     if realm.planner.has_work:

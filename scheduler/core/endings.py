@@ -10,13 +10,12 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 from skerry.jobspec import jobid
-from skerry.scheduler import lifecycle
-from skerry.scheduler.core import leftovers
-from skerry.scheduler.core.nest import Nest
-from skerry.scheduler.core.roster import Roster
-from skerry.scheduler.job import HOLD_URGENCY, NOT_ITS_FAULT, Job, JobState, Result
-from skerry.scheduler.lifecycle import Cause
-from skerry.scheduler.messages import (
+from skerry.scheduler.core import leftovers, lifecycle
+from skerry.scheduler.core.instance import NestedInstance
+from skerry.scheduler.core.job_table import JobTable
+from skerry.scheduler.core.lifecycle import Cause
+from skerry.scheduler.model.job import HOLD_URGENCY, NOT_ITS_FAULT, Job, JobState, Result
+from skerry.scheduler.model.messages import (
     Command,
     Dismiss,
     FailuresReaped,
@@ -27,7 +26,7 @@ from skerry.scheduler.messages import (
     RecordFailure,
     Stop,
 )
-from skerry.scheduler.node.interface import Halt, PartKey
+from skerry.scheduler.model.parts import Halt, PartKey
 from skerry.scheduler.queue import backoff
 from skerry.scheduler.queue.dependencies import Verdict
 
@@ -41,7 +40,7 @@ def open_parts(job: Job) -> list[PartKey]:
     return [PartKey(job.id, job.attempt, rank) for rank in sorted(job.open_ranks or ())]
 
 
-def halt_for(job: Job, roster: Roster) -> Halt:
+def halt_for(job: Job, roster: JobTable) -> Halt:
     """A script gets as long as the jobs in its instance, since it may have work after theirs."""
     number = signal.SIGALRM if _code(job) == "timeout" else signal.SIGTERM
     return Halt(int(number), roster.longest_grace(job) if job.terms.nested else 0)
@@ -50,7 +49,7 @@ def halt_for(job: Job, roster: Roster) -> Halt:
 class Endings:
     """Each method leaves its commands, and what follows from it, to `finish`."""
 
-    def __init__(self, roster: Roster) -> None:
+    def __init__(self, roster: JobTable) -> None:
         self._roster = roster
         self._commands: list[Command] = []
         self._next: deque[Callable[[], None]] = deque()
@@ -110,7 +109,7 @@ class Endings:
         else:
             self._dismiss(nest, at)
 
-    def end_wait_if_idle(self, nest: Nest, at: float) -> None:
+    def end_wait_if_idle(self, nest: NestedInstance, at: float) -> None:
         if nest.awaits_jobs and not nest.jobs and not nest.is_closed:
             self._judge(nest, at)
             if nest.owner.state is JobState.RUN:
@@ -194,7 +193,7 @@ class Endings:
     def _group_of(self, job: Job) -> list[Job]:
         return self._roster.planner_of(job).groups.members_with(job) if job.terms.together else []
 
-    def _judge(self, nest: Nest, at: float) -> None:
+    def _judge(self, nest: NestedInstance, at: float) -> None:
         """Fails the owner unless all that its script left behind has completed."""
         owner, failures = nest.owner, leftovers.counted(nest.failures.values())
         is_late = owner.expiration is not None and at > owner.expiration - _SKEW_SECONDS
@@ -207,7 +206,7 @@ class Endings:
             fields = {"job": jobid.encode(failures[0].job), "failed": len(failures)}
             self._stop(owner, at, Cause("jobs-failed", note, fields))
 
-    def _dismiss(self, nest: Nest, at: float) -> None:
+    def _dismiss(self, nest: NestedInstance, at: float) -> None:
         owner = nest.owner
         words = ""
         if unfinished := [job for job in nest.jobs.values() if job.state is not JobState.CLEANUP]:

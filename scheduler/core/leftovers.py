@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterable
 from itertools import islice
 
 from skerry.jobspec import jobid
-from skerry.scheduler import lifecycle
-from skerry.scheduler.job import Failure, Job, Result
+from skerry.scheduler.core import lifecycle
+from skerry.scheduler.model.job import Failure, Job, Result
 from skerry.scheduler.queue.dependencies import ENDINGS
 
 _MOST_NAMED = 5

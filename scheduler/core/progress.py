@@ -4,25 +4,19 @@ import heapq
 from math import inf
 
 from skerry.jobspec import duration
-from skerry.scheduler import lifecycle
+from skerry.scheduler.core import lifecycle
 from skerry.scheduler.core.endings import Endings, open_parts
-from skerry.scheduler.core.roster import Roster
-from skerry.scheduler.job import USUAL_EXIT_TIMEOUT, Job, JobState
-from skerry.scheduler.lifecycle import Cause
-from skerry.scheduler.messages import Command, Forget, GpuUsageMeasured, NodeLost, Record
-from skerry.scheduler.node.interface import (
-    PartAtBarrier,
-    PartEnded,
-    PartKey,
-    PartNoted,
-    PartStarted,
-)
+from skerry.scheduler.core.job_table import JobTable
+from skerry.scheduler.core.lifecycle import Cause
+from skerry.scheduler.model.job import USUAL_EXIT_TIMEOUT, Job, JobState
+from skerry.scheduler.model.messages import Command, Forget, GpuUsageMeasured, NodeLost, Record
+from skerry.scheduler.model.parts import PartAtBarrier, PartEnded, PartKey, PartNoted, PartStarted
 
 _LATE_SECONDS = 1.0  # An alarm that is seen so late has passed while nothing could be heard.
 
 
 class Progress:
-    def __init__(self, roster: Roster, endings: Endings) -> None:
+    def __init__(self, roster: JobTable, endings: Endings) -> None:
         self._roster, self._active, self._endings = roster, roster.active, endings
         self._exit_deadlines: list[tuple[float, int, int]] = []  # a heap of (time, job, attempt)
 

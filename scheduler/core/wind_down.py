@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Iterator
 from math import inf
 
-from skerry.scheduler.job import USUAL_GRACE, Job, JobState
+from skerry.scheduler.model.job import USUAL_GRACE, Job, JobState
 
 _USUAL_LEAD = 15.0  # the usual grace, and room for clocks that differ
 

@@ -8,7 +8,7 @@ with what it put; the parts are never more than one round apart, so that is enou
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from skerry.scheduler.node.interface import PartAtBarrier, PartEnded, PartFailed, PartKey, Report
+from skerry.scheduler.model.parts import PartAtBarrier, PartEnded, PartFailed, PartKey, Report
 from skerry.scheduler.node.shepherd.processes import describe
 from skerry.scheduler.node.shepherd.protocol import MPI_ABORT, MPI_FAILURE, WHILE_OTHERS_WAIT
 

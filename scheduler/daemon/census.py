@@ -7,10 +7,10 @@ from operator import or_, sub
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from skerry.scheduler.discovery.inventory import Inventory
-from skerry.scheduler.graph.cluster import Cluster
-from skerry.scheduler.job import HOLD_URGENCY, Job, JobState
-from skerry.scheduler.resources import Resources
+from skerry.scheduler.match.resources import Resources
+from skerry.scheduler.model.cluster import Cluster
+from skerry.scheduler.model.inventory import Inventory
+from skerry.scheduler.model.job import HOLD_URGENCY, Job, JobState
 
 JOB_STATES = ("depend", "held", "sched", "run", "cleanup")
 

@@ -16,18 +16,18 @@ from pathlib import Path
 from skerry.jobspec import jobid
 from skerry.scheduler.core.core import Core
 from skerry.scheduler.core.endings import open_parts
-from skerry.scheduler.core.nest import Realm
-from skerry.scheduler.daemon import chronicle, confirmations, recovery, screening
-from skerry.scheduler.daemon.figures import Figures
-from skerry.scheduler.daemon.intake import Intake
+from skerry.scheduler.core.instance import Instance
+from skerry.scheduler.daemon import admission, confirmations, event_logging, recovery
+from skerry.scheduler.daemon.command_writer import CommandWriter, is_last, is_launchable
+from skerry.scheduler.daemon.ingest import SubmissionBatch
 from skerry.scheduler.daemon.job_tokens import JobTokens
-from skerry.scheduler.daemon.launching import Launcher
-from skerry.scheduler.daemon.ledger import Ledger, is_last, is_launchable
+from skerry.scheduler.daemon.launcher import Launcher
+from skerry.scheduler.daemon.metrics import Counters
 from skerry.scheduler.daemon.store_watch import StoreWatch
 from skerry.scheduler.daemon.waiters import EndWaiters, wake
-from skerry.scheduler.graph.cluster import Cluster
-from skerry.scheduler.job import Job, Outcome
-from skerry.scheduler.messages import (
+from skerry.scheduler.model.cluster import Cluster
+from skerry.scheduler.model.job import Job, Outcome
+from skerry.scheduler.model.messages import (
     ClockStepped,
     ClockTicked,
     Command,
@@ -42,15 +42,15 @@ from skerry.scheduler.messages import (
     Start,
     Stop,
 )
-from skerry.scheduler.node.interface import PartStarted, Runner
+from skerry.scheduler.model.parts import PartStarted, Runner
+from skerry.scheduler.model.submission import InstanceGoneError, QueueFullError, Submission
 from skerry.scheduler.queue.dependencies import outcome_of
 from skerry.scheduler.store.clock import Clock
 from skerry.scheduler.store.database import StoreError
-from skerry.scheduler.store.jobspecs import JobspecShelf
+from skerry.scheduler.store.jobspecs import JobspecCache
 from skerry.scheduler.store.reader import Reader
 from skerry.scheduler.store.reserve import insist
 from skerry.scheduler.store.writer import Writer
-from skerry.scheduler.submission import InstanceGoneError, QueueFullError, Submission
 
 _WATCH_SECONDS = 1.0  # between looks at the state directory and the clock, and tries of a commit
 # Nothing waits for a start to be on disk, so it may wait this long to share another's commit.
@@ -78,14 +78,16 @@ class Daemon:
         self.reader = Reader(database)
         self.writer = Writer(database)
         self.job_tokens = JobTokens(self.reader, core.active)
-        self.jobspecs = JobspecShelf(self.reader, self.writer)
-        self.figures = Figures()
+        self.jobspecs = JobspecCache(self.reader, self.writer)
+        self.figures = Counters()
         self.on_commit: list[Callable[[], None]] = []
         self._runner = runner
         self.launcher = Launcher(runner, core.roster, self.jobspecs, self.job_tokens, url)
-        self._ledger = Ledger(self.reader, self.writer, self.jobspecs, core.roster, self.clock)
+        self._ledger = CommandWriter(
+            self.reader, self.writer, self.jobspecs, core.roster, self.clock
+        )
         self._max_jobs = max_jobs
-        self._intake = Intake(self.reader, self.writer, self.jobspecs, self.clock)
+        self._intake = SubmissionBatch(self.reader, self.writer, self.jobspecs, self.clock)
         self._loop = asyncio.get_running_loop()
         self.crashed: asyncio.Future[None] = self._loop.create_future()
         self._events: list[Event] = []
@@ -100,13 +102,13 @@ class Daemon:
     def cluster(self) -> Cluster:
         return self.core.planner.resources.cluster
 
-    def realm(self, owner: int) -> Realm:
+    def realm(self, owner: int) -> Instance:
         """The instance that this job owns, or the top one for 0."""
         if realm := self.core.roster.realm(owner):
             return realm
         raise InstanceGoneError(f"job {jobid.encode(owner)} has no instance: it is not running")
 
-    def open_realm(self, owner: int) -> Realm:
+    def open_realm(self, owner: int) -> Instance:
         """As `realm`, for one that is to take jobs."""
         if (realm := self.realm(owner)).is_closed and owner:
             raise InstanceGoneError(f"the instance of {jobid.encode(owner)} is ending")
@@ -174,7 +176,7 @@ class Daemon:
             return await earlier
         realm = self.open_realm(submission.parent)
         ends_at = self.core.roster.end_of(submission.parent)
-        submission, gave_way = await screening.screen(
+        submission, gave_way = await admission.screen(
             submission, realm, ends_at, self.reader.has_job
         )
         # While it gave way to others, a retry of this very submission may have come in.
@@ -302,8 +304,8 @@ class Daemon:
             self._perform(command)
         self._intake.answer()
         self.figures.submitted += len(new)
-        if chronicle.is_kept():
-            chronicle.note_commit(new, commands, self.core.roster)
+        if event_logging.is_kept():
+            event_logging.note_commit(new, commands, self.core.roster)
         wake(waiters)
         for notify in self.on_commit:
             notify()
@@ -323,8 +325,8 @@ class Daemon:
     def _decide(self, events: Sequence[Event], now: float | None) -> None:
         """With no time, no pass is made."""
         core = self.core
-        if chronicle.is_kept():
-            chronicle.note_events(events, core.planner.resources)
+        if event_logging.is_kept():
+            event_logging.note_events(events, core.planner.resources)
         earlier = len(self._uncommitted)
         for event in events:
             self._uncommitted += core.handle(event)

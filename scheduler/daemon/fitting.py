@@ -3,13 +3,13 @@
 import time
 from collections.abc import Callable
 
-from skerry.scheduler.daemon import intake, screening
+from skerry.scheduler.daemon import admission, ingest
 from skerry.scheduler.daemon.daemon import Daemon
-from skerry.scheduler.job import Job
-from skerry.scheduler.messages import JobsSubmitted
+from skerry.scheduler.model.job import Job
+from skerry.scheduler.model.messages import JobsSubmitted
+from skerry.scheduler.model.submission import Submission
 from skerry.scheduler.queue import references
 from skerry.scheduler.queue.dependencies import jobs_among
-from skerry.scheduler.submission import Submission
 from skerry.scheduler.why.fit import FIRST_ID, Trial, try_together
 
 
@@ -19,17 +19,17 @@ def fit(daemon: Daemon, submission: Submission, pace: Callable[[int], None]) -> 
     ends_at, jobspecs = daemon.core.roster.end_of(submission.parent), []
     for index, jobspec in enumerate(submission.jobspecs):
         pace(index)
-        jobspecs.append(screening.as_taken(jobspec, realm, ends_at, index))
+        jobspecs.append(admission.as_taken(jobspec, realm, ends_at, index))
     submission = submission._replace(jobspecs=jobspecs)
     if submission.together:
-        screening.check_partners(jobspecs)
+        admission.check_partners(jobspecs)
     awaited = references.resolve(submission, daemon.reader.has_job, set(realm.owners()))
     submission, jobs = submission._replace(dependencies=awaited), list[Job]()
     for id, jobspec in enumerate(jobspecs, FIRST_ID):
         job = Job(id, jobspec.request, jobspec.duration, now, submission.urgency)
-        job.terms = intake.terms_of(jobspec, submission, id, FIRST_ID)
+        job.terms = ingest.terms_of(jobspec, submission, id, FIRST_ID)
         if id - FIRST_ID in awaited:
-            job.dependencies = intake.dependencies_of(submission, id, FIRST_ID)
+            job.dependencies = ingest.dependencies_of(submission, id, FIRST_ID)
         elif jobspec.dependencies:  # It is a copy of the one before.
             job.dependencies = jobs[-1].dependencies
         jobs.append(job)

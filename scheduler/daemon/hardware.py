@@ -9,12 +9,12 @@ from typing import Any
 
 from skerry.jobspec import hostlist
 from skerry.scheduler.daemon.daemon import Daemon
-from skerry.scheduler.discovery.inventory import Inventory
-from skerry.scheduler.graph.cluster import Node
-from skerry.scheduler.job import Job
-from skerry.scheduler.match.allocation import Allocation
 from skerry.scheduler.match.record import to_record
-from skerry.scheduler.messages import (
+from skerry.scheduler.model.allocation import Allocation
+from skerry.scheduler.model.cluster import Node
+from skerry.scheduler.model.inventory import Inventory
+from skerry.scheduler.model.job import Job
+from skerry.scheduler.model.messages import (
     Event,
     GpuDrained,
     GpuUsageMeasured,
@@ -24,9 +24,9 @@ from skerry.scheduler.messages import (
     NodeUndrained,
     NodeWentDown,
 )
-from skerry.scheduler.node.interface import PartKey
-from skerry.scheduler.watch.gpu_watch import GpuWatch
-from skerry.scheduler.watch.processes import GpuUsage, across_nodes
+from skerry.scheduler.model.parts import PartKey
+from skerry.scheduler.node.gpu.gpu_watch import GpuWatch
+from skerry.scheduler.node.gpu.processes import GpuUsage, across_nodes
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ OWN_RANK = 0
 _QUIET_SECONDS = 60.0  # before the same trouble of a node is logged again
 
 
-class Herald:
+class ClusterUpdater:
     def __init__(self, daemon: Daemon) -> None:
         self.daemon = daemon
         self.resources = daemon.core.planner.resources
@@ -130,7 +130,7 @@ class _RunningHere(Mapping[int, Allocation]):
 class OwnNode:
     """Stands between the daemon and the watch on its own machine."""
 
-    def __init__(self, herald: Herald) -> None:
+    def __init__(self, herald: ClusterUpdater) -> None:
         self._herald, self._daemon = herald, herald.daemon
         self._watch: GpuWatch
         self.warnings: list[str] = []

@@ -3,7 +3,7 @@
 import hmac
 from collections.abc import Mapping
 
-from skerry.scheduler.job import Job
+from skerry.scheduler.model.job import Job
 from skerry.scheduler.store.reader import Reader
 
 JOB_TOKEN_PREFIX = "job."

@@ -9,12 +9,12 @@ import orjson
 
 from skerry.jobspec import duration as durations
 from skerry.jobspec import hostlist, jobid
-from skerry.scheduler import lifecycle
+from skerry.scheduler.core import lifecycle
 from skerry.scheduler.daemon import confirmations
 from skerry.scheduler.daemon.daemon import Daemon
-from skerry.scheduler.job import HOLD_URGENCY, JobState, expiration
-from skerry.scheduler.node.output import redirected_path
-from skerry.scheduler.reason import Reason
+from skerry.scheduler.model.job import HOLD_URGENCY, JobState, expiration
+from skerry.scheduler.model.reason import Reason
+from skerry.scheduler.node.launch.output import redirected_path
 from skerry.scheduler.store.terms import terms_of
 from skerry.scheduler.why.waiting import why_still_running, why_waiting
 

@@ -12,13 +12,13 @@ from typing import NamedTuple
 
 from skerry.jobspec import jobid
 from skerry.scheduler.daemon.shared_files import SharedFiles, no_lines
-from skerry.scheduler.job import UNHEARD, Job, Result
-from skerry.scheduler.messages import RecordAttempt
-from skerry.scheduler.node.interface import Launch, Lines, Runner
-from skerry.scheduler.node.output import StreamName, first_file, is_lasting
-from skerry.scheduler.node.plan import output_files
-from skerry.scheduler.reason import Reason
-from skerry.scheduler.store.jobspecs import JobspecShelf
+from skerry.scheduler.model.job import UNHEARD, Job, Result
+from skerry.scheduler.model.messages import RecordAttempt
+from skerry.scheduler.model.parts import Launch, Lines, Runner
+from skerry.scheduler.model.reason import Reason
+from skerry.scheduler.node.launch.output import StreamName, first_file, is_lasting
+from skerry.scheduler.node.launch.plan import output_files
+from skerry.scheduler.store.jobspecs import JobspecCache
 
 # A task that exits has had its own say, and a void attempt counts for nothing.
 _UNTOLD = ("exit", "node_unfit")
@@ -43,7 +43,7 @@ class _Errand(NamedTuple):
 
 
 class ReasonLines:
-    def __init__(self, runner: Runner, shelf: JobspecShelf, shared: SharedFiles) -> None:
+    def __init__(self, runner: Runner, shelf: JobspecCache, shared: SharedFiles) -> None:
         self._runner, self._shelf, self._shared = runner, shelf, shared
         self._loop = asyncio.get_running_loop()
         self.unwritten: dict[int, _Entry] = {}  # each job's latest

@@ -10,15 +10,15 @@ import orjson
 
 from skerry.jobspec import idset
 from skerry.jobspec.model import Request
-from skerry.scheduler.core.roster import Roster
-from skerry.scheduler.graph.cluster import Cluster
-from skerry.scheduler.job import NOT_ITS_FAULT, UNHEARD, Dependency, Job, JobState, Result
-from skerry.scheduler.match.allocation import Allocation
+from skerry.scheduler.core.job_table import JobTable
 from skerry.scheduler.match.record import to_record
-from skerry.scheduler.messages import GpuDrained, JobsSubmitted, NodeDrained
+from skerry.scheduler.model.allocation import Allocation
+from skerry.scheduler.model.cluster import Cluster
+from skerry.scheduler.model.job import NOT_ITS_FAULT, UNHEARD, Dependency, Job, JobState, Result
+from skerry.scheduler.model.messages import GpuDrained, JobsSubmitted, NodeDrained
 from skerry.scheduler.queue import backoff
 from skerry.scheduler.queue.dependencies import jobs_among
-from skerry.scheduler.store.jobspecs import JobspecShelf
+from skerry.scheduler.store.jobspecs import JobspecCache
 from skerry.scheduler.store.reader import Reader
 from skerry.scheduler.store.terms import terms_of
 
@@ -29,7 +29,7 @@ class _Kind(NamedTuple):
     exit_on_error: bool
 
 
-def active_jobs(reader: Reader, shelf: JobspecShelf) -> JobsSubmitted:
+def active_jobs(reader: Reader, shelf: JobspecCache) -> JobsSubmitted:
     """Oldest first. One that runs has the record of its allocation."""
     jobs, awaited = [], set[int]()
     kinds: dict[int, _Kind] = {}
@@ -73,7 +73,7 @@ def leave_behind(jobs: Sequence[Job]) -> None:
         job.record = to_record(Allocation(()), Cluster(()))
 
 
-def is_displaced(job: Job, roster: Roster) -> bool:
+def is_displaced(job: Job, roster: JobTable) -> bool:
     """Whether a restored job's grant is no longer all here, as it was."""
     assert job.allocation is not None, f"job {job.id} does not run"
     ranks = {grant.rank for grant in roster.in_top_terms(job).grants}

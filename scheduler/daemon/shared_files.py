@@ -6,9 +6,9 @@ from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from skerry.jobspec.model import Jobspec
-from skerry.scheduler.job import Job, JobState
-from skerry.scheduler.node.interface import Launch, Lines, Runner
-from skerry.scheduler.node.plan import output_files
+from skerry.scheduler.model.job import Job, JobState
+from skerry.scheduler.model.parts import Launch, Lines, Runner
+from skerry.scheduler.node.launch.plan import output_files
 
 
 @dataclass(slots=True)

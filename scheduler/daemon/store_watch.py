@@ -8,7 +8,7 @@ from pathlib import Path
 from skerry.scheduler.store.database import StoreError
 from skerry.scheduler.store.lineage import Lineage
 from skerry.scheduler.store.reserve import Reserve
-from skerry.scheduler.store.whereabouts import Whereabouts
+from skerry.scheduler.store.whereabouts import DatabaseFileCheck
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ class StoreWatch:
         self._reserve = Reserve(database)
         self._lineage = Lineage(database, runtime)
         self._lineage.begin()
-        self._whereabouts = Whereabouts(database)
+        self._whereabouts = DatabaseFileCheck(database)
         self._misplaced: str | None = None
         self._is_full = False
         self._failure: str | None = None  # of the last commit that had to be made

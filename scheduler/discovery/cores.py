@@ -7,7 +7,7 @@ from typing import TypeVar
 from skerry.jobspec.idset import encode
 from skerry.scheduler.discovery import causes
 from skerry.scheduler.discovery.hardware import Cause, Cpus, Hardware, MemoryNode, PhysicalCore
-from skerry.scheduler.discovery.inventory import Core, Exclusion, Inventory
+from skerry.scheduler.model.inventory import Core, Exclusion, Inventory
 
 Key = TypeVar("Key", bound=Hashable)
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 
 from skerry.scheduler.discovery.host import Host, text
-from skerry.scheduler.discovery.inventory import Gpu
+from skerry.scheduler.model.inventory import Gpu
 
 _CONTROL_MINOR = 255
 

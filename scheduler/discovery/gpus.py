@@ -6,7 +6,7 @@ from typing import Literal
 
 from skerry.scheduler.discovery import causes
 from skerry.scheduler.discovery.hardware import Cause, Hardware, Vendor, in_pci_order
-from skerry.scheduler.discovery.inventory import Exclusion, Gpu, Inventory
+from skerry.scheduler.model.inventory import Exclusion, Gpu, Inventory
 
 
 def usable(hardware: Hardware, node: Inventory) -> tuple[Gpu, ...]:

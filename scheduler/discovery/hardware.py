@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from skerry.jobspec.errors import SkerryError
-from skerry.scheduler.discovery.inventory import Gpu
+from skerry.scheduler.model.inventory import Gpu
 
 Vendor = Literal["nvidia", "amd"]
 Cpus = frozenset[int]  # OS numbers

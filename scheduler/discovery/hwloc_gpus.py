@@ -24,7 +24,7 @@ from skerry.scheduler.discovery.hardware import (
     pci_order,
 )
 from skerry.scheduler.discovery.hwloc_xml import Placed, amount, bitmap, distances, infos, required
-from skerry.scheduler.discovery.inventory import Gpu
+from skerry.scheduler.model.inventory import Gpu
 
 _DEVICE_NAME = re.compile(r"(cuda|nvml|rsmi|ze|opencl)(?:\d+d)?(\d{1,4})")
 _PCI_TYPE = re.compile(r"([0-9a-f]{4}) \[([0-9a-f]{4}):([0-9a-f]{4})\]")

@@ -5,8 +5,8 @@ from typing import Any
 
 from skerry.jobspec.idset import encode
 from skerry.scheduler.discovery import causes
-from skerry.scheduler.discovery.inventory import Exclusion, Gpu, Inventory, MigSlice
 from skerry.scheduler.discovery.recording import VERSION, inventory_from
+from skerry.scheduler.model.inventory import Exclusion, Gpu, Inventory, MigSlice
 
 __all__ = ["describe", "explain", "inventory_from"]
 

@@ -32,8 +32,8 @@ from skerry.scheduler.discovery.hardware import (
     Vendor,
 )
 from skerry.scheduler.discovery.host import Host
-from skerry.scheduler.discovery.inventory import Inventory
 from skerry.scheduler.discovery.listing import explain, inventory_from
+from skerry.scheduler.model.inventory import Inventory
 
 _MAX_BYTES = 16 << 20  # the largest machines' XML is about 2 MB
 _BEFORE_XML = codecs.BOM_UTF8 + codecs.BOM_UTF16_LE + b"\0 \t\r\n"  # UTF-16 has the zeros

@@ -4,7 +4,7 @@ import math
 import re
 from typing import Any
 
-from skerry.scheduler.discovery.inventory import MigSlice
+from skerry.scheduler.model.inventory import MigSlice
 
 _PROFILE = re.compile(r"(?:\d+c\.)?\d+g\.\d+gb\S*")
 _MEMORY_SLICES = 8

@@ -17,7 +17,7 @@ from skerry.scheduler.discovery.hardware import (
     pci_address,
 )
 from skerry.scheduler.discovery.host import Host
-from skerry.scheduler.discovery.inventory import Gpu
+from skerry.scheduler.model.inventory import Gpu
 
 Report = dict[str, Any]
 

@@ -15,7 +15,7 @@ from skerry.jobspec.limits import CPU_NUMBER
 from skerry.scheduler.discovery import links
 from skerry.scheduler.discovery.cores import scaled
 from skerry.scheduler.discovery.hardware import MAX_GPUS, DiscoveryError, Vendor, pci_address
-from skerry.scheduler.discovery.inventory import Core, Exclusion, Gpu, Inventory, MigSlice
+from skerry.scheduler.model.inventory import Core, Exclusion, Gpu, Inventory, MigSlice
 
 VERSION = 1
 _MAX_THREADS = 256  # in a core

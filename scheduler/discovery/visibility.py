@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from skerry.scheduler.discovery import causes, mig
 from skerry.scheduler.discovery.hardware import Cause, FoundGpu
-from skerry.scheduler.discovery.inventory import Gpu
+from skerry.scheduler.model.inventory import Gpu
 
 _CUDA, _ROCR, _HIP = "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"
 _INDEX = re.compile(r"\+?0*([0-9]{1,9})")  # as in strtol, what follows is ignored: 0-3 is 0

@@ -11,7 +11,7 @@ import socket
 from collections.abc import Sequence
 from typing import Any, cast
 
-from skerry.scheduler.fleet.wire import Link, ProtocolError
+from skerry.scheduler.fleet.protocol import Link, ProtocolError
 
 MOST_CONNECTIONS = 512  # of one node
 _WINDOW = 256 << 10  # a slow reader holds up only its own connection

@@ -11,9 +11,9 @@ from skerry.jobspec import idset, limits, size
 from skerry.jobspec.constraint import check_property_name
 from skerry.jobspec.errors import FormatError
 from skerry.jobspec.wording import quote
-from skerry.scheduler.discovery.inventory import Inventory
 from skerry.scheduler.graph import fields
-from skerry.scheduler.graph.cluster import Cluster, ClusterError, Node, Pool
+from skerry.scheduler.model.cluster import Cluster, ClusterError, Node, Pool
+from skerry.scheduler.model.inventory import Inventory
 
 MAX_NODES = 100_000  # nine times the largest machine that Flux runs
 MAX_PER_NODE = limits.CPU_NUMBER + 1  # cores, or GPUs

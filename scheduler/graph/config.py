@@ -16,9 +16,9 @@ from typing import Any
 from skerry.jobspec import hostlist, limits, size
 from skerry.jobspec.wording import likely, quote
 from skerry.scheduler.graph import assembly, config_hardware, fields
-from skerry.scheduler.graph.cluster import Cluster, ClusterError, Group, Node, Pool
 from skerry.scheduler.graph.fields import field, located, optional
 from skerry.scheduler.graph.load import load_cluster
+from skerry.scheduler.model.cluster import Cluster, ClusterError, Group, Node, Pool
 
 CLUSTER_KEYS = ("node", "rack", "pools")
 

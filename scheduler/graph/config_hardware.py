@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from skerry.scheduler.discovery.inventory import Core, Gpu, Inventory
 from skerry.scheduler.graph import assembly, fields, jgf_devices
-from skerry.scheduler.graph.cluster import ClusterError
 from skerry.scheduler.graph.fields import field, optional
+from skerry.scheduler.model.cluster import ClusterError
+from skerry.scheduler.model.inventory import Core, Gpu, Inventory
 
 _GPU_KEYS = ("gpu-model", "gpu-memory", "gpu-vendor")
 KEYS = ("cores", "sockets", "numa-nodes", "memory", "gpus", *_GPU_KEYS)

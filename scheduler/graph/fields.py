@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from skerry.jobspec.errors import SkerryError
 from skerry.jobspec.wording import quote, suggestion
-from skerry.scheduler.graph.cluster import ClusterError
+from skerry.scheduler.model.cluster import ClusterError
 
 T = TypeVar("T")
 D = TypeVar("D")

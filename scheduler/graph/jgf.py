@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from skerry.jobspec import idset, size
-from skerry.scheduler.discovery.inventory import Core, Inventory
 from skerry.scheduler.graph import jgf_devices
 from skerry.scheduler.graph.bulk import collector_paused
-from skerry.scheduler.graph.cluster import Cluster, Group, Node, Pool
+from skerry.scheduler.model.cluster import Cluster, Group, Node, Pool
+from skerry.scheduler.model.inventory import Core, Inventory
 
 _Metadata = dict[str, Any]
 _Home = tuple[tuple[str, int], ...]  # containers inside a node, outermost first

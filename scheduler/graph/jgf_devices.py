@@ -8,10 +8,10 @@ from typing import Any
 from skerry.jobspec import idset, size
 from skerry.jobspec.wording import quote
 from skerry.scheduler.discovery.hardware import Vendor
-from skerry.scheduler.discovery.inventory import Gpu, MigSlice
 from skerry.scheduler.graph import assembly, fields
-from skerry.scheduler.graph.cluster import ClusterError
 from skerry.scheduler.graph.fields import optional
+from skerry.scheduler.model.cluster import ClusterError
+from skerry.scheduler.model.inventory import Gpu, MigSlice
 
 _NUMBER = "[0-9]{1,9}"
 

@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 from skerry.jobspec import idset, limits, size
 from skerry.jobspec.wording import quote, suggestion
-from skerry.scheduler.discovery.inventory import Core, Gpu, Inventory
 from skerry.scheduler.graph import assembly, jgf_devices
-from skerry.scheduler.graph.cluster import ClusterError, Pool
 from skerry.scheduler.graph.fields import located, optional
 from skerry.scheduler.graph.jgf_vertices import Vertex
+from skerry.scheduler.model.cluster import ClusterError, Pool
+from skerry.scheduler.model.inventory import Core, Gpu, Inventory
 
 _CONTAINERS = ("socket", "numanode", "cache", "group")
 

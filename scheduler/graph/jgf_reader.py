@@ -4,11 +4,11 @@ from collections.abc import Hashable
 from typing import Any
 
 from skerry.jobspec.wording import quote
-from skerry.scheduler.discovery.inventory import Inventory
 from skerry.scheduler.graph import assembly, jgf_node
-from skerry.scheduler.graph.cluster import Cluster, ClusterError, Group, Node, Pool
 from skerry.scheduler.graph.fields import located
 from skerry.scheduler.graph.jgf_vertices import Vertex, read_tree
+from skerry.scheduler.model.cluster import Cluster, ClusterError, Group, Node, Pool
+from skerry.scheduler.model.inventory import Inventory
 
 _NODE_TYPES = ("node", "storage_node")
 _LISTED = 5  # names in one warning

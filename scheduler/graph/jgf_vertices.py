@@ -9,8 +9,8 @@ from skerry.jobspec import limits
 from skerry.jobspec.errors import SkerryError
 from skerry.jobspec.wording import quote
 from skerry.scheduler.graph import fields
-from skerry.scheduler.graph.cluster import ClusterError
 from skerry.scheduler.graph.fields import field, optional
+from skerry.scheduler.model.cluster import ClusterError
 
 CONTAINMENT = "containment"
 _MAX_DEPTH = 32

@@ -8,13 +8,13 @@ from typing import Any
 
 from skerry.jobspec import document, limits
 from skerry.jobspec.wording import quote
-from skerry.scheduler.discovery.inventory import Inventory
 from skerry.scheduler.discovery.listing import inventory_from
 from skerry.scheduler.discovery.machine import is_xml, read_topology
 from skerry.scheduler.graph import assembly, fields, jgf_reader, jgf_vertices, rset
 from skerry.scheduler.graph.bulk import collector_paused
-from skerry.scheduler.graph.cluster import Cluster, ClusterError, Node
 from skerry.scheduler.graph.fields import field, located, optional
+from skerry.scheduler.model.cluster import Cluster, ClusterError, Node
+from skerry.scheduler.model.inventory import Inventory
 
 MAX_FILE_BYTES = 512 << 20  # the JGF of 11,000 nodes of 96 cores takes a third of this
 

@@ -5,10 +5,10 @@ from typing import Any
 
 from skerry.jobspec import idset, rset
 from skerry.jobspec.wording import quote
-from skerry.scheduler.discovery.inventory import Core, Gpu, Inventory
 from skerry.scheduler.graph import assembly, fields, jgf_reader
-from skerry.scheduler.graph.cluster import Cluster, ClusterError, Node
 from skerry.scheduler.graph.fields import field, located
+from skerry.scheduler.model.cluster import Cluster, ClusterError, Node
+from skerry.scheduler.model.inventory import Core, Gpu, Inventory
 
 _SHORTHAND = "fluxion:jgf_shorthand"  # a graph that leaves out what is inside whole nodes
 

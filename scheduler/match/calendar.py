@@ -21,7 +21,6 @@ from operator import or_
 from typing import NamedTuple
 
 from skerry.jobspec.model import Request
-from skerry.scheduler.match.allocation import Allocation, Grant
 from skerry.scheduler.match.bits import lowest
 from skerry.scheduler.match.matcher import Matcher
 from skerry.scheduler.match.open_ended import OpenEnded
@@ -30,6 +29,7 @@ from skerry.scheduler.match.single import Single
 from skerry.scheduler.match.state import State
 from skerry.scheduler.match.thrift import moved, swapped
 from skerry.scheduler.match.timeline import ANY, IDLE, WITH_CORE, WITH_GPU, End, Sieve, Timeline
+from skerry.scheduler.model.allocation import Allocation, Grant
 
 _VIEWS = 8  # of the present, each for the jobs that would end between the same two reservations
 _EXACT_TRIES = 48  # of a request with several parts, each of which may take milliseconds

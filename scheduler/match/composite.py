@@ -11,16 +11,16 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple
 
-from skerry.scheduler.graph.cluster import Region
-from skerry.scheduler.match.allocation import Allocation, Grant
 from skerry.scheduler.match.bits import ascending
+from skerry.scheduler.match.chunk import Bench, Part
 from skerry.scheduler.match.index import Index
 from skerry.scheduler.match.load import Terms
 from skerry.scheduler.match.need import Need
-from skerry.scheduler.match.part import Bench, Part
 from skerry.scheduler.match.placement import TOO_INTRICATE, Placement
 from skerry.scheduler.match.ranges import Needs
 from skerry.scheduler.match.search import DeadEnd, GaveUp, Trail, explore
+from skerry.scheduler.model.allocation import Allocation, Grant
+from skerry.scheduler.model.cluster import Region
 
 # Choices replayed. On idle nodes the answer is final, and worth a few tenths of a second.
 _ALLOWANCE, _ALLOWANCE_WHEN_BUSY = 30_000, 3_000

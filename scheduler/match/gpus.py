@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from skerry.jobspec.idset import to_mask
 from skerry.jobspec.model import GpuFilter
-from skerry.scheduler.discovery.inventory import Gpu, MigSlice
 from skerry.scheduler.match.layout import Layout
+from skerry.scheduler.model.inventory import Gpu, MigSlice
 
 _GB = 2**30
 _NAMED_SIZE = re.compile(r"([0-9]{1,4}) ?gb", re.IGNORECASE)

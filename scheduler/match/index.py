@@ -10,11 +10,11 @@ from copy import copy
 from typing import NamedTuple
 
 from skerry.scheduler.match.bits import ascending
+from skerry.scheduler.match.free import FreeResources
 from skerry.scheduler.match.layout import Layout
-from skerry.scheduler.match.stock import Stock
 
 # A function of a stock that is never negative, and its second argument.
-Measure = tuple[Callable[[Stock, str], int], str]
+Measure = tuple[Callable[[FreeResources, str], int], str]
 
 
 class Counts(NamedTuple):
@@ -43,7 +43,7 @@ class Grid:
         self.idle = ((1 << self.block) - 1) * (1 << self.block | 1 << 3 * self.block)
         self.with_room = self.at_least(1, 0, idle=False) | self.idle
 
-    def bucket_of(self, stock: Stock) -> int:
+    def bucket_of(self, stock: FreeResources) -> int:
         layout, cores, gpus, _, _, _, _, _, out_cores, out_gpus, _ = stock
         block = (2 if layout.gpu else 0) + (cores == layout.cores and stock.idle)
         row = (gpus & ~out_gpus).bit_count()
@@ -60,11 +60,13 @@ class Grid:
 class Gauge:
     """One number for each node, held as a set of nodes for each binary digit."""
 
-    def __init__(self, measure: Measure, stocks: Sequence[Stock]) -> None:
+    def __init__(self, measure: Measure, stocks: Sequence[FreeResources]) -> None:
         self._measure = measure
         self._digits: list[int] = []
-        self.stale: dict[int, Stock] = {}  # by rank: the stock that the digits still describe
-        alike: dict[Stock, int] = {}
+        self.stale: dict[
+            int, FreeResources
+        ] = {}  # by rank: the stock that the digits still describe
+        alike: dict[FreeResources, int] = {}
         for rank, stock in enumerate(stocks):
             alike[stock] = alike.get(stock, 0) | 1 << rank
         for stock, nodes in alike.items():
@@ -75,7 +77,7 @@ class Gauge:
         twin._digits, twin.stale = self._digits.copy(), self.stale.copy()
         return twin
 
-    def refresh(self, stocks: Sequence[Stock]) -> None:
+    def refresh(self, stocks: Sequence[FreeResources]) -> None:
         read, argument = self._measure
         for rank, before in self.stale.items():
             self._flip(read(before, argument) ^ read(stocks[rank], argument), 1 << rank)
@@ -108,7 +110,7 @@ class Gauge:
 
 
 class Index:
-    def __init__(self, grid: Grid, stocks: list[Stock]) -> None:
+    def __init__(self, grid: Grid, stocks: list[FreeResources]) -> None:
         self.grid = grid
         self.stocks = stocks
         self.nodes = [0] * (grid.unavailable + 1)  # by bucket
@@ -126,7 +128,7 @@ class Index:
         twin._gauges = {measure: gauge.copy() for measure, gauge in self._gauges.items()}
         return twin
 
-    def put(self, rank: int, stock: Stock) -> None:
+    def put(self, rank: int, stock: FreeResources) -> None:
         if self._gauges:
             for gauge in self._gauges.values():
                 gauge.stale.setdefault(rank, self.stocks[rank])
@@ -134,7 +136,7 @@ class Index:
         if self._buckets[rank] != self.grid.unavailable:
             self._move(rank, self.grid.bucket_of(stock))
 
-    def put_all(self, ranks: list[int], stock: Stock) -> None:
+    def put_all(self, ranks: list[int], stock: FreeResources) -> None:
         """As `put` for each. The nodes must have equal stocks now."""
         stocks, buckets, grid = self.stocks, self._buckets, self.grid
         for gauge in self._gauges.values():

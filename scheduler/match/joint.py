@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from skerry.scheduler.match.allocation import Allocation, Grant, added
 from skerry.scheduler.match.bits import ascending
 from skerry.scheduler.match.index import Index
 from skerry.scheduler.match.search import GaveUp
 from skerry.scheduler.match.site import Site
+from skerry.scheduler.model.allocation import Allocation, Grant, added
 
 _ORDERS = 4  # tried before the group is taken not to fit
 

@@ -6,9 +6,9 @@ from itertools import permutations, takewhile
 from typing import NamedTuple
 
 from skerry.jobspec.idset import mask_ids, to_mask
-from skerry.scheduler.discovery.inventory import MPS_CLIENTS, Gpu, MigSlice
-from skerry.scheduler.graph.shape import NODE, Shape, Vertex
-from skerry.scheduler.match.allocation import UNIFIED, clients_of
+from skerry.scheduler.model.allocation import UNIFIED, clients_of
+from skerry.scheduler.model.inventory import MPS_CLIENTS, Gpu, MigSlice
+from skerry.scheduler.model.shape import NODE, Shape, Vertex
 
 DOMAIN_TYPES = ("socket", "numanode")
 

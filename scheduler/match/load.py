@@ -6,8 +6,8 @@ from typing import NamedTuple
 from skerry.jobspec.model import GpuFilter
 from skerry.scheduler.match.layout import DOMAIN_TYPES
 from skerry.scheduler.match.need import WHOLE, Need, is_device
-from skerry.scheduler.match.picks import Picks
 from skerry.scheduler.match.ranges import Needs, ranges_in
+from skerry.scheduler.match.selection import Picks
 
 GPU_OR_SLICE = "gpu|mig"  # what a lone `gpu` means with mig_as_gpu
 

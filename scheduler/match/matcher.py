@@ -8,18 +8,18 @@ from typing import Literal
 from skerry.jobspec.constraint import Constraint
 from skerry.jobspec.errors import SkerryError
 from skerry.jobspec.model import Request
-from skerry.scheduler.graph.cluster import Cluster
-from skerry.scheduler.match.allocation import Allocation
+from skerry.scheduler.match.chunk import Bench
 from skerry.scheduler.match.index import Index
 from skerry.scheduler.match.load import Terms
 from skerry.scheduler.match.need import Misplaced, Reader
-from skerry.scheduler.match.part import Bench
 from skerry.scheduler.match.plan import GroupPlan, Plan
 from skerry.scheduler.match.policy import BY_NAME
 from skerry.scheduler.match.refusal import Refusal, explain
 from skerry.scheduler.match.search import GaveUp
 from skerry.scheduler.match.site import Site
 from skerry.scheduler.match.state import Outages, State
+from skerry.scheduler.model.allocation import Allocation
+from skerry.scheduler.model.cluster import Cluster
 
 POLICIES = tuple(BY_NAME)
 _PLANS = 2_048

@@ -10,9 +10,9 @@ from skerry.jobspec.count import Count
 from skerry.jobspec.errors import FormatError
 from skerry.jobspec.model import Resource
 from skerry.jobspec.size import unit_bytes
-from skerry.scheduler.graph.cluster import Pool
 from skerry.scheduler.match.layout import DOMAIN_TYPES
 from skerry.scheduler.match.site import Site
+from skerry.scheduler.model.cluster import Pool
 
 ONE = Count(1, 1)
 WHOLE = "*"  # as a leaf: the enclosing slots get everything in the enclosing node or domain

@@ -10,13 +10,13 @@ from copy import copy
 from itertools import chain, islice
 
 from skerry.jobspec.model import Request
-from skerry.scheduler.match.allocation import Allocation, Grant
 from skerry.scheduler.match.bits import ascending
 from skerry.scheduler.match.matcher import Matcher
 from skerry.scheduler.match.plan import Plan
 from skerry.scheduler.match.policy import freest_buckets
 from skerry.scheduler.match.state import BookingError, State
 from skerry.scheduler.match.thrift import first_of, moved, swapped
+from skerry.scheduler.model.allocation import Allocation, Grant
 
 
 class OpenEnded:

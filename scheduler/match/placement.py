@@ -9,14 +9,14 @@ from itertools import combinations
 from typing import Any, NamedTuple
 
 from skerry.jobspec.idset import mask_ids, to_mask
-from skerry.scheduler.match.allocation import UNIFIED, Slot, added, clients_of
+from skerry.scheduler.match.free import FreeResources
 from skerry.scheduler.match.gpus import eligible
 from skerry.scheduler.match.layout import Domain
 from skerry.scheduler.match.load import GPU_OR_SLICE, MEMORY, Box, Load
 from skerry.scheduler.match.ranges import Needs, at_least, grow
 from skerry.scheduler.match.search import DeadEnd, GaveUp, Trail, explore
 from skerry.scheduler.match.shortfall import Shortfall, Supply
-from skerry.scheduler.match.stock import Stock
+from skerry.scheduler.model.allocation import UNIFIED, Slot, added, clients_of
 
 _ALLOWANCE = 20_000  # choices replayed on one node: about a tenth of a second
 NO_ARRANGEMENT = Shortfall("slot", 1, 0)
@@ -37,7 +37,7 @@ class Placement(NamedTuple):
     pools: tuple[tuple[str, int], ...]
 
 
-def place(load: Load, stock: Stock) -> Placement | Shortfall:
+def place(load: Load, stock: FreeResources) -> Placement | Shortfall:
     if load.plain and (quick := _place_plain(load, load.plain, stock)):
         return quick
     supply = Supply(stock, load.terms)
@@ -54,7 +54,7 @@ def place(load: Load, stock: Stock) -> Placement | Shortfall:
     return placement or NO_ARRANGEMENT
 
 
-def _place_plain(load: Load, slot: Box, stock: Stock) -> Placement | None:
+def _place_plain(load: Load, slot: Box, stock: FreeResources) -> Placement | None:
     """What the general way would choose, in a third of the time."""
     layout, terms, memory = stock.layout, load.terms, load.box.total.get(MEMORY, 0)
     if terms.gpu and layout.unified:
@@ -74,7 +74,7 @@ def _place_plain(load: Load, slot: Box, stock: Stock) -> Placement | None:
     return _new(Placement, (cores ^ free, gpus & ~idle, 0, (), memory, False, tuple(slots), ()))
 
 
-def _largest(load: Load, stock: Stock) -> Placement | Shortfall:
+def _largest(load: Load, stock: FreeResources) -> Placement | Shortfall:
     def attempt(needs: Needs) -> Placement | Shortfall:
         return place(Load(needs, load.exclusive, load.terms), stock)
 

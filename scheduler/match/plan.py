@@ -5,17 +5,17 @@ from functools import cached_property, lru_cache, partial, reduce
 from operator import and_, or_
 
 from skerry.jobspec.count import Count
-from skerry.scheduler.match.allocation import Allocation
+from skerry.scheduler.match.chunk import Bench, Part
 from skerry.scheduler.match.composite import Composite
 from skerry.scheduler.match.index import Index
 from skerry.scheduler.match.joint import Joint
 from skerry.scheduler.match.load import Terms
 from skerry.scheduler.match.need import ONE, Need
-from skerry.scheduler.match.part import Bench, Part
 from skerry.scheduler.match.ranges import Needs, at, at_least, grow, ranges_in, with_count
 from skerry.scheduler.match.search import GaveUp
 from skerry.scheduler.match.single import Single
 from skerry.scheduler.match.site import Site
+from skerry.scheduler.model.allocation import Allocation
 
 _VARIANTS = 32  # of one request with ranges: about what resolving two of them tries
 

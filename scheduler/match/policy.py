@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from skerry.scheduler.match.bits import ascending, descending
 from skerry.scheduler.match.index import Index
-from skerry.scheduler.match.picks import ById, Nearest, Picks
+from skerry.scheduler.match.selection import ById, Nearest, Picks
 
 # The ranks that are in these buckets and, unless it is None, in this set of nodes.
 Order = Callable[[Index, int, int | None], Iterator[int]]

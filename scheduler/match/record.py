@@ -13,10 +13,10 @@ from typing import Any
 
 from skerry.jobspec.errors import FormatError
 from skerry.jobspec.idset import decode_mask, encode_mask, mask_ids, to_mask
-from skerry.scheduler.discovery.inventory import Gpu, Inventory
-from skerry.scheduler.graph.cluster import Cluster, Node
-from skerry.scheduler.match.allocation import UNIFIED, Allocation, Grant, Restored, Slot, clients_of
 from skerry.scheduler.match.site import Site
+from skerry.scheduler.model.allocation import UNIFIED, Allocation, Grant, Restored, Slot, clients_of
+from skerry.scheduler.model.cluster import Cluster, Node
+from skerry.scheduler.model.inventory import Gpu, Inventory
 
 VERSION = 1
 

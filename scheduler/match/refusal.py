@@ -8,20 +8,20 @@ from itertools import chain
 from operator import or_
 from typing import Literal, NamedTuple
 
-from skerry.scheduler.match.allocation import MPS_CLIENT
 from skerry.scheduler.match.bits import ascending
+from skerry.scheduler.match.chunk import Part
 from skerry.scheduler.match.composite import Composite
+from skerry.scheduler.match.free import FreeResources
 from skerry.scheduler.match.index import Index
 from skerry.scheduler.match.load import CORE, DEVICE, MEMORY, Amounts, Load, Terms
 from skerry.scheduler.match.need import Need
-from skerry.scheduler.match.part import Part
 from skerry.scheduler.match.placement import TOO_INTRICATE, Placement
 from skerry.scheduler.match.plan import Plan
 from skerry.scheduler.match.ranges import Needs
 from skerry.scheduler.match.search import GaveUp
 from skerry.scheduler.match.shortfall import Shortfall, Supply
 from skerry.scheduler.match.site import Site
-from skerry.scheduler.match.stock import Stock
+from skerry.scheduler.model.allocation import MPS_CLIENT
 
 Cause = Literal[
     "unknown_type",  # the graph has no `resource` below a `per`
@@ -100,7 +100,9 @@ def closest_host(plan: Plan, site: Site) -> tuple[int, Shortfall] | None:
     terms = terms if len(filters) == 1 else terms._replace(gpu=None)
     wanted = _total(plan.demands)
     lacks = {
-        next(ascending(ranks & plan.allowed)): Supply(Stock.unused(layout), terms).lacks(wanted)
+        next(ascending(ranks & plan.allowed)): Supply(FreeResources.unused(layout), terms).lacks(
+            wanted
+        )
         for layout, ranks in site.ranks_of.items()
         if ranks & plan.allowed
     }
@@ -165,16 +167,18 @@ class _Survey:
     ) -> None:
         self.part, self.count, self.place = part, count, part.bench.place
         self.ranks: dict[Cause, int] = {}
-        self.misses: dict[int, list[tuple[Miss, Stock]]] = {}  # by what must change
-        self.fitting: dict[Stock, int] = {}
-        self.usable: dict[Stock, int] = {}  # every available node that is large enough
+        self.misses: dict[int, list[tuple[Miss, FreeResources]]] = {}  # by what must change
+        self.fitting: dict[FreeResources, int] = {}
+        self.usable: dict[FreeResources, int] = {}  # every available node that is large enough
         site, unit = part.bench.site, part.unit
         representative = cache(partial(_representative, unit=unit))
         self._note("constraint", site.everyone & ~allowed)
         reserved = only_later = 0  # the second: nodes that nobody holds whole as yet
         for layout, ranks in site.ranks_of.items():
             ranks &= allowed
-            if ranks and not self._refuses(Stock.unused(layout), ranks, "too_small", _HARDWARE):
+            if ranks and not self._refuses(
+                FreeResources.unused(layout), ranks, "too_small", _HARDWARE
+            ):
                 self._note("drained", ranks & index.unavailable)
                 for rank in ascending(ranks & ~index.unavailable):
                     stock = representative(index.stocks[rank])
@@ -262,7 +266,7 @@ class _Survey:
             return "constraint" if "constraint" in self.ranks else "too_small"
         return "busy"
 
-    def _as_it_is(self, lacking: Shortfall, stock: Stock) -> Shortfall:
+    def _as_it_is(self, lacking: Shortfall, stock: FreeResources) -> Shortfall:
         """What a node lacks even when it is empty, with the numbers of the present."""
         unit = self.part.unit
         lacks = Supply(stock, unit.terms).lacks(unit.box.total).values()
@@ -270,7 +274,7 @@ class _Survey:
         alike = (each for each in lacks if each[:2] == lacking[:2] and lacking.per == "node")
         return next(alike, verdict if isinstance(verdict, Shortfall) else lacking)
 
-    def _refuses(self, stock: Stock, ranks: int, cause: Cause, change: int) -> bool:
+    def _refuses(self, stock: FreeResources, ranks: int, cause: Cause, change: int) -> bool:
         unit = self.part.unit
         if not ranks or isinstance(verdict := self.place(unit, stock), Placement):
             return False
@@ -284,13 +288,13 @@ class _Survey:
         return True
 
     def _miss(
-        self, stock: Stock, ranks: int, cause: Cause, change: int, lacking: Shortfall
+        self, stock: FreeResources, ranks: int, cause: Cause, change: int, lacking: Shortfall
     ) -> None:
         self._note(cause, ranks)
         miss = Miss(next(ascending(ranks)), cause, lacking)
         self.misses.setdefault(change, []).append((miss, stock))
 
-    def _fits(self, unit: Load, stock: Stock, *, unfiltered: bool = False) -> bool:
+    def _fits(self, unit: Load, stock: FreeResources, *, unfiltered: bool = False) -> bool:
         """Without its required locality, or else without its GPU filter."""
         terms = unit.terms._replace(gpu=None) if unfiltered else unit.terms
         needs = unit.needs if unfiltered else _anywhere(unit.needs)
@@ -311,7 +315,7 @@ def _total(demands: Iterable[tuple[Part, int]]) -> Amounts:
 
 
 def _in_all(
-    amounts: Amounts, stocks: Mapping[Stock, int], terms: Terms
+    amounts: Amounts, stocks: Mapping[FreeResources, int], terms: Terms
 ) -> tuple[tuple[str, int], Shortfall] | None:
     """What so many nodes with each stock lack between them."""
     supplies = [(Supply(stock, terms), nodes) for stock, nodes in stocks.items()]
@@ -329,7 +333,7 @@ def _in_all(
     return None
 
 
-def _representative(stock: Stock, unit: Load) -> Stock:
+def _representative(stock: FreeResources, unit: Load) -> FreeResources:
     """A stock that gets the same verdict, and that many more nodes have in common."""
     if unit.box.confined or stock.out_cores or stock.out_memory or stock.idle:
         return stock

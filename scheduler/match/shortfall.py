@@ -4,7 +4,7 @@ import sys
 from typing import NamedTuple
 
 from skerry.jobspec.idset import mask_ids
-from skerry.scheduler.match.allocation import MPS_CLIENT, clients_of
+from skerry.scheduler.match.free import FreeResources
 from skerry.scheduler.match.gpus import eligible
 from skerry.scheduler.match.layout import Domain, Layout
 from skerry.scheduler.match.load import (
@@ -18,7 +18,7 @@ from skerry.scheduler.match.load import (
     Box,
     Terms,
 )
-from skerry.scheduler.match.stock import Stock
+from skerry.scheduler.model.allocation import MPS_CLIENT, clients_of
 
 _SLICES_PER_PROCESS = 64  # since driver R570
 
@@ -41,7 +41,7 @@ class Supply:
 
     __slots__ = ("cores", "eligible", "gpus", "layout", "slices", "stock", "terms")
 
-    def __init__(self, stock: Stock, terms: Terms) -> None:
+    def __init__(self, stock: FreeResources, terms: Terms) -> None:
         self.stock, self.layout, self.terms = stock, stock.layout, terms
         self.eligible = eligible(stock.layout, terms.gpu, terms.mps)
         self.cores, self.gpus, self.slices = stock.offered()

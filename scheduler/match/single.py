@@ -4,14 +4,14 @@ import heapq
 from itertools import islice
 
 from skerry.jobspec.count import Count
-from skerry.scheduler.match.allocation import Allocation, Grant
 from skerry.scheduler.match.bits import ascending
+from skerry.scheduler.match.chunk import Part
 from skerry.scheduler.match.index import Index
-from skerry.scheduler.match.part import Part
+from skerry.scheduler.match.locality import Strained
 from skerry.scheduler.match.placement import Placement
 from skerry.scheduler.match.policy import fewest_nodes
 from skerry.scheduler.match.shortfall import Shortfall
-from skerry.scheduler.match.strain import Strained
+from skerry.scheduler.model.allocation import Allocation, Grant
 
 _UNBOUNDED = 1 << 62
 _TRIES_ON_ONE_NODE = 4  # keeping slots together is only a preference, so do not look far

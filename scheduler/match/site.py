@@ -2,14 +2,14 @@
 
 from weakref import WeakKeyDictionary
 
-from skerry.scheduler.discovery.inventory import Inventory
-from skerry.scheduler.graph.cluster import Cluster, Pool, Region
-from skerry.scheduler.graph.shape import Shape
-from skerry.scheduler.match.allocation import Allocation, Grant
 from skerry.scheduler.match.bits import ascending
+from skerry.scheduler.match.free import FreeResources
 from skerry.scheduler.match.index import Grid, Index
 from skerry.scheduler.match.layout import Layout
-from skerry.scheduler.match.stock import Stock
+from skerry.scheduler.model.allocation import Allocation, Grant
+from skerry.scheduler.model.cluster import Cluster, Pool, Region
+from skerry.scheduler.model.inventory import Inventory
+from skerry.scheduler.model.shape import Shape
 
 _SITES: "WeakKeyDictionary[Cluster, Site]" = WeakKeyDictionary()
 
@@ -38,9 +38,9 @@ class Site:
                 self.shared_pools[pool.type] = pool
                 self.pool_homes.setdefault(pool.type, {})[vertex] = region
                 amounts.append(Pool(vertex, pool.amount))
-        unused = {shape: Stock.unused(layout) for shape, layout in layouts.items()}
+        unused = {shape: FreeResources.unused(layout) for shape, layout in layouts.items()}
         stocks = [unused[shape] for shape in cluster.shapes]
-        stocks.append(Stock.unused(Layout(Shape(Inventory(()), tuple(amounts)))))
+        stocks.append(FreeResources.unused(Layout(Shape(Inventory(()), tuple(amounts)))))
         self.grid = Grid(list(layouts.values()))
         self.unused = Index(self.grid, stocks)
         for rank in ascending((2 << self.commons) - 1 & ~self.everyone):

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from copy import copy
 from typing import NamedTuple
 
-from skerry.scheduler.graph.cluster import Cluster
-from skerry.scheduler.match.allocation import UNIFIED, Allocation, Grant, Restored
 from skerry.scheduler.match.bits import ascending
+from skerry.scheduler.match.free import BookingError, FreeResources
 from skerry.scheduler.match.site import Site
-from skerry.scheduler.match.stock import BookingError, Stock
+from skerry.scheduler.model.allocation import UNIFIED, Allocation, Grant, Restored
+from skerry.scheduler.model.cluster import Cluster
 
 __all__ = ["BookingError", "Free", "State", "Totals"]
 
@@ -66,7 +66,7 @@ class State:
 
     def release(self, allocation: Allocation) -> None:
         """Raises BookingError, and changes nothing, if any of it is not held."""
-        self._apply(allocation, Stock.plus)
+        self._apply(allocation, FreeResources.plus)
 
     def set_available(self, rank: int, available: bool) -> None:
         if available != self.is_available(rank) and self.site.everyone >> rank & 1:
@@ -131,13 +131,15 @@ class State:
         stocks = (index.stocks[rank] for rank in ascending(sliced & ~self.outages.nodes))
         return Totals(nodes, cores, gpus, sum(stock.offered()[2].bit_count() for stock in stocks))
 
-    def _apply(self, allocation: Allocation, change: Callable[[Stock, Grant], Stock]) -> None:
+    def _apply(
+        self, allocation: Allocation, change: Callable[[FreeResources, Grant], FreeResources]
+    ) -> None:
         grants, index = self.site.bookings(allocation), self.index
         if len(grants) == 1:
             index.put(grants[0].rank, change(index.stocks[grants[0].rank], grants[0]))
             return
         # A wide job has the same of many nodes that are alike, so work each such run out once.
-        runs: list[tuple[list[int], Stock]] = []
+        runs: list[tuple[list[int], FreeResources]] = []
         ranks: list[int] = []
         stocks, previous, before, fields = index.stocks, -1, None, None
         for grant in grants:
@@ -169,7 +171,7 @@ class State:
         self.index.put(rank, stock._replace(memory=free, out_memory=amount))
 
 
-def _taken(stock: Stock, grant: Grant) -> Stock:
+def _taken(stock: FreeResources, grant: Grant) -> FreeResources:
     stock = _taken_back(stock, grant)
     has_amounts = not grant.exclusive and (grant.memory or grant.gpu_shares or grant.pools)
     if has_amounts and stock.overdrawn_by(grant):
@@ -177,7 +179,7 @@ def _taken(stock: Stock, grant: Grant) -> Stock:
     return stock
 
 
-def _taken_back(stock: Stock, grant: Grant) -> Stock:
+def _taken_back(stock: FreeResources, grant: Grant) -> FreeResources:
     if not stock.has_devices_of(grant):
         raise BookingError(f"booked twice: {grant}")
     return stock.without(grant)

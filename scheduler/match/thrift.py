@@ -3,10 +3,10 @@
 from collections.abc import Callable
 
 from skerry.jobspec.model import Request
-from skerry.scheduler.match.allocation import Allocation, Grant
 from skerry.scheduler.match.bits import lowest
 from skerry.scheduler.match.matcher import Matcher
 from skerry.scheduler.match.state import State
+from skerry.scheduler.model.allocation import Allocation, Grant
 
 # A grant, and the cores and GPUs that its node will offer -> those that it should take instead.
 Choice = Callable[[Grant, int, int], tuple[int, int]]

@@ -13,10 +13,10 @@ from heapq import heappop, heappush
 from math import inf, nextafter
 from typing import NamedTuple
 
-from skerry.scheduler.match.allocation import Allocation, Grant
 from skerry.scheduler.match.bits import ascending
+from skerry.scheduler.match.free import FreeResources
 from skerry.scheduler.match.state import State
-from skerry.scheduler.match.stock import Stock
+from skerry.scheduler.model.allocation import Allocation, Grant
 
 IDLE, WITH_CORE, WITH_GPU, ANY = range(4)  # the sets of nodes that each segment holds
 End = tuple[float, int, Allocation]  # the number is unique
@@ -41,7 +41,7 @@ class Timeline:
         self._ends, self._ended = ends, 0
         self._soon = nextafter(now, inf)  # when a job that has overrun is expected to end
         self._expiries: list[tuple[float, int]] = []  # heap: (a booking's end, its nodes)
-        self._steps: dict[int, tuple[list[float], list[Stock]]] = {}
+        self._steps: dict[int, tuple[list[float], list[FreeResources]]] = {}
         self._claims: dict[int, list[Grant]] = {}
         self.changing = 0  # the nodes with steps or claims
         self.times = [now]
@@ -101,7 +101,7 @@ class Timeline:
         self.changing |= nodes
         return nodes
 
-    def throughout(self, rank: int, start: float, end: float) -> Stock:
+    def throughout(self, rank: int, start: float, end: float) -> FreeResources:
         """What stays free on a node from the start until just before the end."""
         if rank in self._steps:
             times, stocks = self._steps[rank]
@@ -199,13 +199,13 @@ class Timeline:
         for sets in self.sets:
             sets.insert(segment, sets[segment - 1])
 
-    def _steps_of(self, rank: int) -> tuple[list[float], list[Stock]]:
+    def _steps_of(self, rank: int) -> tuple[list[float], list[FreeResources]]:
         if rank not in self._steps:
             self._steps[rank] = [self.times[0]], [self.present.index.stocks[rank]]
         return self._steps[rank]
 
 
-def _split(times: list[float], stocks: list[Stock], time: float) -> int:
+def _split(times: list[float], stocks: list[FreeResources], time: float) -> int:
     """The step that starts at this time."""
     step = bisect_left(times, time)
     if time != inf and (step == len(times) or times[step] != time):
@@ -214,5 +214,5 @@ def _split(times: list[float], stocks: list[Stock], time: float) -> int:
     return step
 
 
-def _memberships(stock: Stock) -> tuple[bool, bool, bool]:
+def _memberships(stock: FreeResources) -> tuple[bool, bool, bool]:
     return stock.idle, bool(stock.cores), bool(stock.gpus)

@@ -12,14 +12,7 @@ from typing import Any
 import orjson
 
 from skerry.jobspec.errors import SkerryError
-from skerry.scheduler.node.contact import (
-    Connection,
-    Introduction,
-    Place,
-    reach_shepherd,
-    silence_of,
-)
-from skerry.scheduler.node.interface import (
+from skerry.scheduler.model.parts import (
     Halt,
     PartAtBarrier,
     PartEnded,
@@ -29,6 +22,13 @@ from skerry.scheduler.node.interface import (
     PartStarted,
     Report,
     Usage,
+)
+from skerry.scheduler.node.contact import (
+    Connection,
+    Introduction,
+    Place,
+    reach_shepherd,
+    silence_of,
 )
 from skerry.scheduler.node.shepherd import journal, processes
 from skerry.scheduler.node.shepherd.protocol import (
@@ -55,7 +55,7 @@ class _Part:
     ended: bool = False
 
 
-class Client:
+class ShepherdClient:
     def __init__(
         self,
         loop: asyncio.AbstractEventLoop,

@@ -7,12 +7,12 @@ from functools import cached_property
 from pathlib import Path
 
 from skerry.jobspec import jobid
-from skerry.scheduler.discovery.inventory import Inventory
-from skerry.scheduler.match.allocation import Grant
-from skerry.scheduler.node import victims
-from skerry.scheduler.node.devices import Device, devices_in
-from skerry.scheduler.node.interface import Enforcement, Launch
-from skerry.scheduler.node.layout import whole
+from skerry.scheduler.model.allocation import Grant
+from skerry.scheduler.model.inventory import Inventory
+from skerry.scheduler.model.parts import Enforcement, Launch
+from skerry.scheduler.node.launch import victims
+from skerry.scheduler.node.launch.devices import Device, devices_in
+from skerry.scheduler.node.launch.layout import whole
 from skerry.scheduler.node.shepherd.protocol import Abilities, Bounds
 
 _NVIDIA_MINORS = range(32)  # all that the driver can have, so GPUs that we never saw are hidden too

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Collection, Sequence
 
-from skerry.scheduler.node.interface import (
+from skerry.scheduler.model.parts import (
     USUAL_HALT,
     Enforcement,
     Halt,
@@ -20,7 +20,7 @@ from skerry.scheduler.node.interface import (
 )
 
 
-class HoldingRunner:
+class NullRunner:
     def __init__(self) -> None:
         self._timers: dict[PartKey, asyncio.Handle] = {}
 

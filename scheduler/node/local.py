@@ -19,14 +19,9 @@ from pathlib import Path
 from typing import Any, Concatenate, ParamSpec
 
 from skerry.jobspec.errors import SkerryError
-from skerry.scheduler.discovery.inventory import Inventory
-from skerry.scheduler.job import USUAL_GRACE
-from skerry.scheduler.node import victims
-from skerry.scheduler.node.accounts import account, other_user
-from skerry.scheduler.node.client import Client
-from skerry.scheduler.node.contact import BusyError, Place, connect, reach_shepherd, silence_of
-from skerry.scheduler.node.containment import Enforcer
-from skerry.scheduler.node.interface import (
+from skerry.scheduler.model.inventory import Inventory
+from skerry.scheduler.model.job import USUAL_GRACE
+from skerry.scheduler.model.parts import (
     USUAL_HALT,
     Containment,
     Enforcement,
@@ -42,9 +37,14 @@ from skerry.scheduler.node.interface import (
     Usage,
     unenforced,
 )
-from skerry.scheduler.node.output import KEPT_LIMIT, bring_over
-from skerry.scheduler.node.plan import Amendment, Settings, plans_for
-from skerry.scheduler.node.ranks import hostfile_path
+from skerry.scheduler.node.accounts import account, other_user
+from skerry.scheduler.node.client import ShepherdClient
+from skerry.scheduler.node.contact import BusyError, Place, connect, reach_shepherd, silence_of
+from skerry.scheduler.node.containment import Enforcer
+from skerry.scheduler.node.launch import victims
+from skerry.scheduler.node.launch.output import KEPT_LIMIT, bring_over
+from skerry.scheduler.node.launch.plan import Amendment, Settings, plans_for
+from skerry.scheduler.node.launch.ranks import hostfile_path
 from skerry.scheduler.node.shepherd import journal, names, processes
 from skerry.scheduler.node.shepherd.protocol import Plan
 
@@ -112,8 +112,8 @@ class LocalRunner:
         self._inventory = inventory
         self._device_root = device_root
         self._most_shepherds = shepherds or min(_MOST_SHEPHERDS, len(os.sched_getaffinity(0)))
-        self._clients: list[Client] = []
-        self._current: list[Client] = []  # those that understand today's plans
+        self._clients: list[ShepherdClient] = []
+        self._current: list[ShepherdClient] = []  # those that understand today's plans
         self._chores: set[asyncio.Task[None]] = set()
         self._unplanned: dict[PartKey, Deliver] = {}  # while their hostfile is being read
         self._rush_ends = self._tally_began = 0.0
@@ -311,7 +311,7 @@ class LocalRunner:
             self._settings = self._settings._replace(enforcer=enforcer)
         self._check_containment()
 
-    async def _reach(self, client: Client) -> None:
+    async def _reach(self, client: ShepherdClient) -> None:
         await client.open(await reach_shepherd(client.place, self._on_silence))
 
     def _on_silence(self, pid: int) -> None:
@@ -400,21 +400,21 @@ class LocalRunner:
             self.forget(report.part)
             self._on_trouble()
 
-    def _client_with(self, parts: Sequence[PartKey]) -> Client:
-        def claim(client: Client) -> tuple[object, ...]:
+    def _client_with(self, parts: Sequence[PartKey]) -> ShepherdClient:
+        def claim(client: ShepherdClient) -> tuple[object, ...]:
             is_told = not client.parts.keys().isdisjoint(parts)
             return is_told, client.introduction.claim_to(parts), not client.is_outdated
 
         return max((one for one in self._clients if hasattr(one, "introduction")), key=claim)
 
-    def _add_client(self) -> Client:
-        client = Client(self._loop, self._next_place(), self._hear, self._on_trouble)
+    def _add_client(self) -> ShepherdClient:
+        client = ShepherdClient(self._loop, self._next_place(), self._hear, self._on_trouble)
         client.renew_lease(self._lease_ends)
         self._clients.append(client)
         self._current.append(client)
         return client
 
-    def _client_for(self, launch: Launch) -> Client:
+    def _client_for(self, launch: Launch) -> ShepherdClient:
         if self._most_shepherds > 1 and not self._shares_limit(launch) and self._is_rushed():
             grant = launch.allocation.grants[0]
             client = self._current[(grant.rank + grant.cores.bit_length()) % len(self._current)]
@@ -440,7 +440,7 @@ class LocalRunner:
             self._tally, self._tally_began = 0, now
         return now < self._rush_ends
 
-    async def _reinforce(self, clients: list[Client]) -> None:
+    async def _reinforce(self, clients: list[ShepherdClient]) -> None:
         try:
             for client in clients:
                 journal.lay_out(client.place.directory)
@@ -455,7 +455,9 @@ class LocalRunner:
         chore.add_done_callback(self._chores.discard)
         return chore
 
-    def _plan_for_adoption(self, launch: Launch, parts: Sequence[PartKey], client: Client) -> None:
+    def _plan_for_adoption(
+        self, launch: Launch, parts: Sequence[PartKey], client: ShepherdClient
+    ) -> None:
         # `adopted` follows at once. It would kill a part that runs, and dispel the doubt.
         # An outdated shepherd is asked only if it has a claim, and would misread today's plan.
         if client.is_outdated or (_hostfile(launch) and any(client.introduction.claim_to(parts))):

@@ -9,9 +9,9 @@ from heapq import heappop, heappush
 from math import inf
 
 from skerry.jobspec.idset import to_mask
-from skerry.scheduler.graph.cluster import Cluster
-from skerry.scheduler.job import Job, Setback
-from skerry.scheduler.reason import Reason
+from skerry.scheduler.model.cluster import Cluster
+from skerry.scheduler.model.job import Job, Setback
+from skerry.scheduler.model.reason import Reason
 
 # A pause doubles until it is this long, or this many times the first if that is longer.
 _LONGEST_SECONDS, _MOST_GROWTH = 600.0, 16

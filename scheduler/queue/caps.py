@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from skerry.scheduler.job import Job
+from skerry.scheduler.model.job import Job
 from skerry.scheduler.queue.rules import Caps, Rules
 from skerry.scheduler.queue.size import Size
 
@@ -15,7 +15,7 @@ class Scope(NamedTuple):
     name: str | int
 
 
-class Breach(NamedTuple):
+class QuotaViolation(NamedTuple):
     """The cap that keeps a job from starting."""
 
     scope: Scope
@@ -26,7 +26,7 @@ class Breach(NamedTuple):
     behind: Job | None = None  # if there is room, which an earlier job is waiting to use
 
 
-class Tally:
+class QuotaUsage:
     """Jobs pass a cap in turn: else a user's small jobs could starve their own large one."""
 
     def __init__(self, rules: Rules, goes_before: Callable[[Job, Job], bool]) -> None:
@@ -43,8 +43,8 @@ class Tally:
     def has_waiting(self) -> bool:
         return bool(self._blocked)
 
-    def copy(self, goes_before: Callable[[Job, Job], bool]) -> "Tally":
-        twin = Tally(self._rules, goes_before)
+    def copy(self, goes_before: Callable[[Job, Job], bool]) -> "QuotaUsage":
+        twin = QuotaUsage(self._rules, goes_before)
         twin._held, twin._blocked = self._held.copy(), self._blocked.copy()
         twin._behind = self._behind.copy()
         twin._promised = {scope: jobs.copy() for scope, jobs in self._promised.items()}
@@ -69,7 +69,7 @@ class Tally:
             if after[0]:
                 self._held[scope] = after
 
-    def breach(self, job: Job, size: Size, *, alone: bool = False) -> Breach | None:
+    def breach(self, job: Job, size: Size, *, alone: bool = False) -> QuotaViolation | None:
         """`alone`: as if nothing else ran or waited."""
         for scope, caps in self._caps_on(job):
             holding = (0, 0, 0) if alone else self._held.get(scope, (0, 0, 0))
@@ -77,12 +77,12 @@ class Tally:
                 if not wanted:
                     continue
                 if held + wanted > cap + _ROUNDING:
-                    return Breach(scope, resource, cap, held, wanted)
+                    return QuotaViolation(scope, resource, cap, held, wanted)
                 if not alone and (first := self._ahead(job, scope, resource, cap - held - wanted)):
-                    return Breach(scope, resource, cap, held, wanted, first)
+                    return QuotaViolation(scope, resource, cap, held, wanted, first)
         return None
 
-    def note(self, job: Job, breach: Breach) -> None:
+    def note(self, job: Job, breach: QuotaViolation) -> None:
         first = self._blocked.get(cap := (breach.scope, breach.resource))
         if breach.behind:
             if first is breach.behind and first.terms.user != job.terms.user:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from skerry.jobspec import jobid
 from skerry.jobspec.workflow import JOB_SCHEMES
-from skerry.scheduler.job import Dependency, Job, Outcome, Result
-from skerry.scheduler.lifecycle import Cause
+from skerry.scheduler.core.lifecycle import Cause
+from skerry.scheduler.model.job import Dependency, Job, Outcome, Result
 
 SINGLETON = Dependency("singleton")
 

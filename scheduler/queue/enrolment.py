@@ -6,15 +6,15 @@ from skerry.jobspec.errors import Fault
 from skerry.jobspec.model import Jobspec
 from skerry.jobspec.parse import parse
 from skerry.jobspec.wording import quote, suggestion
-from skerry.scheduler.job import USUAL_GRACE
+from skerry.scheduler.model.job import USUAL_GRACE
+from skerry.scheduler.model.submission import JobFaultError
 from skerry.scheduler.queue.rules import Queue, Rules
-from skerry.scheduler.submission import JobFaultError
 
 _POINTER = "/attributes/system/queue"
 NO_QUEUES = Fault(_POINTER, "has no effect: there is one queue")
 
 
-def enrol(jobspec: Jobspec, rules: Rules, index: int) -> Jobspec:
+def apply_queue_defaults(jobspec: Jobspec, rules: Rules, index: int) -> Jobspec:
     if not rules.queues:
         if jobspec.grace is None and rules.grace is not None:
             jobspec = _changed(jobspec, {"grace": min(rules.grace, rules.grace_limit)})

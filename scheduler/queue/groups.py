@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from math import inf
 
 from skerry.jobspec.model import Request
-from skerry.scheduler.job import Job, Together
+from skerry.scheduler.model.job import Job, Together
 
 
 @dataclass(slots=True)

@@ -9,7 +9,7 @@ from collections.abc import Hashable
 from heapq import heappop, heappush
 from math import inf
 
-from skerry.scheduler.job import MAX_URGENCY, Job
+from skerry.scheduler.model.job import MAX_URGENCY, Job
 from skerry.scheduler.queue.turns import Turns
 
 _Kind = tuple[float, int]  # duration and urgency

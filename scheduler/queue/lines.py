@@ -1,7 +1,7 @@
 """All users' lines as one: by urgency, then by who has used least of late, then by age."""
 
-from skerry.scheduler.job import Job
-from skerry.scheduler.queue.fairness import Fairness
+from skerry.scheduler.model.job import Job
+from skerry.scheduler.queue.fairshare import Fairness
 from skerry.scheduler.queue.line import Line
 
 

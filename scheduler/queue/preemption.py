@@ -10,10 +10,10 @@ from collections.abc import Container
 from math import inf
 from typing import NamedTuple
 
-from skerry.scheduler.job import Job, JobState
-from skerry.scheduler.match.allocation import Allocation
 from skerry.scheduler.match.state import BookingError, State
-from skerry.scheduler.queue.planner import Planner
+from skerry.scheduler.model.allocation import Allocation
+from skerry.scheduler.model.job import Job, JobState
+from skerry.scheduler.queue.backfill import BackfillScheduler
 from skerry.scheduler.queue.size import Size
 
 _MOST_SERVED = 256  # in one look; the exits that follow bring another
@@ -29,7 +29,7 @@ class _Demands(NamedTuple):
 
 
 class Preemption:
-    def __init__(self, planner: Planner) -> None:
+    def __init__(self, planner: BackfillScheduler) -> None:
         self._planner = planner
         self._seen = -1  # the planner's `changes` at the last look
         self._rests_until = -inf
@@ -85,7 +85,7 @@ def _ripe_at(job: Job) -> float:
 
 class _Look:
     def __init__(
-        self, planner: Planner, ripe: list[Job], paused: Container[Job], now: float
+        self, planner: BackfillScheduler, ripe: list[Job], paused: Container[Job], now: float
     ) -> None:
         self._planner, self._paused, self._now = planner, paused, now
         self._resources = planner.resources

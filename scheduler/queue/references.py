@@ -8,9 +8,9 @@ from skerry.jobspec import jobid
 from skerry.jobspec.model import Jobspec
 from skerry.jobspec.wording import quote
 from skerry.jobspec.workflow import IN_SAME_CALL
-from skerry.scheduler.job import Dependency
+from skerry.scheduler.model.job import Dependency
+from skerry.scheduler.model.submission import JobFaultError, Submission
 from skerry.scheduler.queue.dependencies import SINGLETON
-from skerry.scheduler.submission import JobFaultError, Submission
 
 MOST_EDGES = 250_000  # dependencies times the jobs that have them, in one submission
 _POINTER = "/attributes/system/dependencies"

@@ -16,7 +16,7 @@ from skerry.jobspec.errors import FormatError
 from skerry.jobspec.wording import quote
 from skerry.scheduler.graph import fields
 from skerry.scheduler.graph.fields import located, optional
-from skerry.scheduler.job import USUAL_GRACE, Terms
+from skerry.scheduler.model.job import USUAL_GRACE, JobAttributes
 
 RULE_KEYS = ("queues", "caps", "fairness")
 DEFAULT_HALF_LIFE = 86400.0
@@ -71,7 +71,7 @@ class Rules(NamedTuple):
         # A grace must not be a way round a short time limit.
         return min(self.grace_limit, max(most.duration, USUAL_GRACE))
 
-    def inside(self, owner: Terms) -> "Rules":
+    def inside(self, owner: JobAttributes) -> "Rules":
         """Those of that job's instance."""
         return Rules(grace=owner.grace, grace_limit=self.longest_grace(owner.queue))
 

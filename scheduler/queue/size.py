@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from skerry.jobspec.count import Count
 from skerry.jobspec.model import Request, Resource
-from skerry.scheduler.discovery.inventory import Inventory
-from skerry.scheduler.graph.cluster import Cluster
-from skerry.scheduler.match.allocation import Allocation, Grant
-from skerry.scheduler.resources import Resources
+from skerry.scheduler.match.resources import Resources
+from skerry.scheduler.model.allocation import Allocation, Grant
+from skerry.scheduler.model.cluster import Cluster
+from skerry.scheduler.model.inventory import Inventory
 
 _REMEMBERED = 2048
 

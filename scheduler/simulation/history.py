@@ -12,7 +12,7 @@ from skerry.jobspec.count import Count
 from skerry.jobspec.errors import FormatError
 from skerry.jobspec.model import Request, Resource
 from skerry.jobspec.wording import pointer_to
-from skerry.scheduler.job import DEFAULT_URGENCY, MAX_URGENCY
+from skerry.scheduler.model.job import DEFAULT_URGENCY, MAX_URGENCY
 from skerry.scheduler.simulation.trace import LATEST, Skipped, Trace, TracedJob, TraceError
 
 _Seconds = Annotated[float, Field(ge=0, le=LATEST)]

@@ -6,7 +6,7 @@ from math import ceil, fsum
 from statistics import fmean, median
 from typing import Any, Literal, NamedTuple
 
-from skerry.scheduler.graph.cluster import Cluster
+from skerry.scheduler.model.cluster import Cluster
 from skerry.scheduler.simulation.replay import Run, Schedule
 from skerry.scheduler.simulation.trace import Skipped
 

@@ -10,13 +10,13 @@ from typing import NamedTuple
 from skerry.jobspec import idset
 from skerry.scheduler.core.core import Core
 from skerry.scheduler.core.endings import open_parts
-from skerry.scheduler.discovery.inventory import Inventory
-from skerry.scheduler.graph.cluster import Cluster
-from skerry.scheduler.job import Job
-from skerry.scheduler.match.allocation import Grant
-from skerry.scheduler.messages import ClockTicked, JobsSubmitted, Start
-from skerry.scheduler.node.interface import PartEnded, PartStarted
-from skerry.scheduler.queue.planner import Planner
+from skerry.scheduler.model.allocation import Grant
+from skerry.scheduler.model.cluster import Cluster
+from skerry.scheduler.model.inventory import Inventory
+from skerry.scheduler.model.job import Job
+from skerry.scheduler.model.messages import ClockTicked, JobsSubmitted, Start
+from skerry.scheduler.model.parts import PartEnded, PartStarted
+from skerry.scheduler.queue.backfill import BackfillScheduler
 from skerry.scheduler.simulation.trace import Skipped, TracedJob, TraceError, explain_first
 from skerry.scheduler.why.explainer import Explainer
 
@@ -46,7 +46,9 @@ class Schedule(NamedTuple):
     skipped: Sequence[Skipped]
 
 
-def replay(jobs: Sequence[TracedJob], planner: Planner, on_done: Callable[[int], None]) -> Schedule:
+def replay(
+    jobs: Sequence[TracedJob], planner: BackfillScheduler, on_done: Callable[[int], None]
+) -> Schedule:
     """`planner` must be unused. `on_done` is told how many more jobs have been dealt with."""
     explainer = Explainer(planner)
     why_never = cache(explainer.why_never)

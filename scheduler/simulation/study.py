@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from skerry.scheduler.graph.cluster import Cluster
+from skerry.scheduler.model.cluster import Cluster
 from skerry.scheduler.simulation import measures
 from skerry.scheduler.simulation.replay import Run, Schedule
 from skerry.scheduler.simulation.trace import TimeLimits, Trace

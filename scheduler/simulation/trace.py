@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from skerry.jobspec.errors import SkerryError
 from skerry.jobspec.model import Request
-from skerry.scheduler.job import DEFAULT_URGENCY
+from skerry.scheduler.model.job import DEFAULT_URGENCY
 
 # The recorded limits, none at all, or a multiple of each job's run time.
 TimeLimits = Literal["recorded", "none"] | float

@@ -18,8 +18,8 @@ from math import inf
 import orjson
 
 from skerry.jobspec import duration
-from skerry.scheduler import lifecycle
-from skerry.scheduler.messages import LogEntry
+from skerry.scheduler.core import lifecycle
+from skerry.scheduler.model.messages import LogEntry
 from skerry.scheduler.node.shepherd.processes import boot_id
 from skerry.scheduler.store.database import StoreError
 from skerry.scheduler.store.reader import Reader

@@ -19,10 +19,10 @@ import orjson
 
 from skerry.jobspec.errors import FormatError, SkerryError
 from skerry.jobspec.wording import quote
-from skerry.scheduler.messages import LogEntry
+from skerry.scheduler.model.messages import LogEntry
 from skerry.scheduler.store.database import LARGEST_ID
+from skerry.scheduler.store.job_status import WARNING_COLUMNS
 from skerry.scheduler.store.reader import Reader
-from skerry.scheduler.store.standing import WARNING_COLUMNS
 
 _CURSOR = re.compile(r"([0-9a-f]{1,8})" + 4 * r"-([0-9a-f]{1,16})")
 _LEAST_ROWS = 100  # of a page that is not the last, however long its queries took to begin

@@ -18,7 +18,7 @@ _COMMAND_LENGTH = 8192
 _WARNING_LENGTH = 400
 
 
-class JobspecShelf:
+class JobspecCache:
     def __init__(self, reader: Reader, writer: Writer) -> None:
         self._reader = reader
         self._writer = writer

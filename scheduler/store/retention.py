@@ -9,7 +9,7 @@ from functools import partial
 from math import inf
 from pathlib import Path
 
-from skerry.scheduler.node.output import kept_path
+from skerry.scheduler.node.launch.output import kept_path
 from skerry.scheduler.store.clock import Clock
 from skerry.scheduler.store.database import StoreError
 from skerry.scheduler.store.reader import Reader

@@ -7,29 +7,31 @@ from typing import Any
 import orjson
 
 from skerry.jobspec.model import Retry
-from skerry.scheduler.job import SharedFile, Terms
+from skerry.scheduler.model.job import JobAttributes, SharedFile
 
 _IN_COLUMNS = 4  # the first fields have a column each
-_DEFAULTS = Terms()[_IN_COLUMNS:]
+_DEFAULTS = JobAttributes()[_IN_COLUMNS:]
 
 
-def encode(terms: Terms) -> bytes | None:
+def encode(terms: JobAttributes) -> bytes | None:
     if terms[_IN_COLUMNS:] == _DEFAULTS:
         return None
-    fields = zip(Terms._fields[_IN_COLUMNS:], terms[_IN_COLUMNS:], _DEFAULTS, strict=True)
+    fields = zip(JobAttributes._fields[_IN_COLUMNS:], terms[_IN_COLUMNS:], _DEFAULTS, strict=True)
     return orjson.dumps({name: own for name, own, usual in fields if own != usual}, default=list)
 
 
-def terms_of(row: sqlite3.Row) -> Terms:
+def terms_of(row: sqlite3.Row) -> JobAttributes:
     return _decode(row["user"], row["name"], row["parent"], row["queue"], row["terms"])
 
 
 @lru_cache(maxsize=1024)
-def _decode(user: str, name: str, parent: int, queue: str | None, rest: bytes | None) -> Terms:
+def _decode(
+    user: str, name: str, parent: int, queue: str | None, rest: bytes | None
+) -> JobAttributes:
     if rest is None:
-        return Terms(user, name, parent or 0, queue)
+        return JobAttributes(user, name, parent or 0, queue)
     fields: dict[str, Any] = orjson.loads(rest)
     if retry := fields.get("retry"):
         fields["retry"] = Retry(retry[0], tuple(retry[1]), *retry[2:])
     fields["shared_files"] = tuple(map(SharedFile._make, fields.get("shared_files", ())))
-    return Terms(user, name, parent or 0, queue, **fields)
+    return JobAttributes(user, name, parent or 0, queue, **fields)

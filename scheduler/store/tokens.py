@@ -8,8 +8,8 @@ from collections.abc import Callable
 from enum import StrEnum
 from typing import NamedTuple
 
+from skerry.scheduler.model.submission import User
 from skerry.scheduler.store.reserve import insist
-from skerry.scheduler.submission import User
 
 USER_TOKEN_PREFIX = "skerry."
 _ANY_OF_ITS_USERS = 0  # as the token of a job from before format 3, which did not record it

@@ -16,7 +16,7 @@ from skerry.scheduler.store.lineage import Lineage
 from skerry.scheduler.store.reserve import path_of
 
 
-class Whereabouts:
+class DatabaseFileCheck:
     def __init__(self, database: sqlite3.Connection) -> None:
         """Something must have been written, so that there is a log."""
         self._db = database

@@ -8,13 +8,13 @@ from math import inf
 import orjson
 
 from skerry.jobspec import idset
-from skerry.scheduler import lifecycle
-from skerry.scheduler.job import Dependency, Failure, Job
-from skerry.scheduler.messages import LogEntry, Record, RecordAttempt
+from skerry.scheduler.core import lifecycle
+from skerry.scheduler.model.job import Dependency, Failure, Job
+from skerry.scheduler.model.messages import LogEntry, Record, RecordAttempt
+from skerry.scheduler.model.submission import Submission
 from skerry.scheduler.queue.size import Size
 from skerry.scheduler.store import terms
 from skerry.scheduler.store.database import transaction
-from skerry.scheduler.submission import Submission
 
 _SHARED = (
     "jobspec, kind, duration, name, queue, terms, parent, user, uid, urgency, tags, t_submit, token"

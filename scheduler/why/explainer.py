@@ -4,12 +4,12 @@ from math import inf
 
 from skerry.jobspec import jobid
 from skerry.jobspec.model import Request
-from skerry.scheduler.job import HOLD_URGENCY, Job, JobState
-from skerry.scheduler.queue.planner import Planner
-from skerry.scheduler.reason import Reason
+from skerry.scheduler.model.job import HOLD_URGENCY, Job, JobState
+from skerry.scheduler.model.reason import Reason
+from skerry.scheduler.queue.backfill import BackfillScheduler
 from skerry.scheduler.why import groups, rules
 from skerry.scheduler.why.forecast import Forecast
-from skerry.scheduler.why.prospect import Prospect, shortage
+from skerry.scheduler.why.prospect import FitCheck, shortage
 from skerry.scheduler.why.shortage import unknown_host
 
 _MOST_KEPT = 4096
@@ -20,7 +20,7 @@ _UNEXPLAINED: Reason = {
 
 
 class Explainer:
-    def __init__(self, planner: Planner) -> None:
+    def __init__(self, planner: BackfillScheduler) -> None:
         self._planner = planner
         self.forecast = Forecast(planner)
         self._reasons: dict[tuple[object, ...], Reason] = {}
@@ -90,7 +90,7 @@ class Explainer:
         if is_old or revision != planner.revision or len(self._reasons) > _MOST_KEPT:
             self._valid_for = planner.revision, int(now)
             self._reasons.clear()
-        prospect = Prospect(planner, job, now)
+        prospect = FitCheck(planner, job, now)
         if (key := prospect.key) in self._reasons or in_haste:
             return self._reasons.get(key, _UNEXPLAINED)
         reason = (job.request.members and self.why_never(job.request)) or prospect.why_not_now()

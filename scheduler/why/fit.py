@@ -8,14 +8,14 @@ from typing import Any, Literal, NamedTuple
 from skerry.jobspec import jobid
 from skerry.scheduler.core import arrivals
 from skerry.scheduler.core.endings import Endings
-from skerry.scheduler.core.nest import Realm
-from skerry.scheduler.core.roster import Roster
-from skerry.scheduler.job import Job, Outcome
-from skerry.scheduler.match.allocation import Allocation
-from skerry.scheduler.messages import JobsSubmitted
+from skerry.scheduler.core.instance import Instance
+from skerry.scheduler.core.job_table import JobTable
+from skerry.scheduler.model.allocation import Allocation
+from skerry.scheduler.model.job import Job, Outcome
+from skerry.scheduler.model.messages import JobsSubmitted
+from skerry.scheduler.model.reason import Reason
 from skerry.scheduler.queue.dependencies import SINGLETON, jobs_among
 from skerry.scheduler.queue.groups import joint_request
-from skerry.scheduler.reason import Reason
 from skerry.scheduler.why.waiting import why_waiting
 
 FIRST_ID = 2**64 - 2**20  # for jobs that are only tried: they are newer than any
@@ -37,7 +37,7 @@ class Trial(NamedTuple):
 
 
 def try_together(
-    roster: Roster,
+    roster: JobTable,
     submitted: JobsSubmitted,
     now: float,
     pace: Callable[[int], None] = lambda _: None,
@@ -71,7 +71,9 @@ def try_together(
     return trials
 
 
-def _refusals(realm: Realm, jobs: Sequence[Job], pace: Callable[[int], None]) -> dict[int, Reason]:
+def _refusals(
+    realm: Instance, jobs: Sequence[Job], pace: Callable[[int], None]
+) -> dict[int, Reason]:
     refusals = {}
     for position, job in enumerate(jobs):
         pace(position)
@@ -92,10 +94,10 @@ def _refusals(realm: Realm, jobs: Sequence[Job], pace: Callable[[int], None]) ->
 class _Rehearsal:
     """The copy is the top of a roster of its own, so that nothing can reach a real job."""
 
-    def __init__(self, real: Roster, realm: Realm, jobs: Sequence[Job], now: float) -> None:
+    def __init__(self, real: JobTable, realm: Instance, jobs: Sequence[Job], now: float) -> None:
         self._real, self._now = real, now
         realm.planner.estimate(now)  # There it serves the next question too.
-        self.roster = Roster(realm.planner.copy())
+        self.roster = JobTable(realm.planner.copy())
         self.roster.top.is_closed = realm.is_closed
         self._endings = Endings(self.roster)
         self.jobs = [_seen_from(job.terms.parent, job) for job in jobs]

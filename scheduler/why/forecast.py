@@ -6,9 +6,9 @@ So there the last one stands in for a while. Nothing is ever scheduled by it.
 
 from collections.abc import Mapping
 
-from skerry.scheduler.job import Job
 from skerry.scheduler.match.calendar import Reservation
-from skerry.scheduler.queue.planner import Planner
+from skerry.scheduler.model.job import Job
+from skerry.scheduler.queue.backfill import BackfillScheduler
 
 # A thousand running jobs or reserved nodes cost some 15 ms, so looking takes 0.5% of a core.
 _SECONDS_PER_THOUSAND = 3
@@ -16,7 +16,7 @@ _MOST_SECONDS = 60
 
 
 class Forecast:
-    def __init__(self, planner: Planner) -> None:
+    def __init__(self, planner: BackfillScheduler) -> None:
         self._planner = planner
         self._kept: dict[Job, Reservation] = {}
         self._premises: tuple[object, ...] = ()

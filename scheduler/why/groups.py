@@ -3,12 +3,12 @@
 from skerry.jobspec.model import Request
 from skerry.scheduler.match.plan import Plan
 from skerry.scheduler.match.refusal import closest_host
-from skerry.scheduler.queue.planner import Planner
-from skerry.scheduler.reason import Reason
+from skerry.scheduler.model.reason import Reason
+from skerry.scheduler.queue.backfill import BackfillScheduler
 from skerry.scheduler.why import words
 
 
-def why_never(planner: Planner, group: Request) -> Reason | None:
+def why_never(planner: BackfillScheduler, group: Request) -> Reason | None:
     if planner.resources.matcher.can_ever_fit(group):
         return None
     sizes = [planner.rationing.sizes.least(member) for member in group.members]

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from skerry.jobspec import jobid
 from skerry.jobspec.idset import mask_ids
-from skerry.scheduler.match.allocation import MPS_CLIENT, Allocation, Grant, clients_of
 from skerry.scheduler.match.bits import ascending
 from skerry.scheduler.match.gpus import eligible
 from skerry.scheduler.match.load import DEVICE
 from skerry.scheduler.match.refusal import Basis
 from skerry.scheduler.match.state import State
+from skerry.scheduler.model.allocation import MPS_CLIENT, Allocation, Grant, clients_of
 from skerry.scheduler.why import words
 
 Held = tuple[int | str, Allocation]  # by a job's id, or by the name of a job that is only tried

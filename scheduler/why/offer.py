@@ -7,8 +7,8 @@ from skerry.jobspec import size
 from skerry.jobspec.constraint import Constraint
 from skerry.jobspec.model import GpuFilter
 from skerry.jobspec.wording import likely, quote
-from skerry.scheduler.discovery.inventory import Gpu
-from skerry.scheduler.graph.cluster import Cluster
+from skerry.scheduler.model.cluster import Cluster
+from skerry.scheduler.model.inventory import Gpu
 from skerry.scheduler.why import words
 
 _NODE_TYPES = ("node", "socket", "numanode", "core", "gpu", "memory", "mig", "gpu-memory")

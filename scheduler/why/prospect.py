@@ -7,11 +7,11 @@ from math import inf
 from skerry.jobspec import duration as durations
 from skerry.jobspec import jobid
 from skerry.jobspec.model import Request
-from skerry.scheduler.job import Job
+from skerry.scheduler.match.resources import Resources
 from skerry.scheduler.match.state import State
-from skerry.scheduler.queue.planner import Planner
-from skerry.scheduler.reason import Reason
-from skerry.scheduler.resources import Resources
+from skerry.scheduler.model.job import Job
+from skerry.scheduler.model.reason import Reason
+from skerry.scheduler.queue.backfill import BackfillScheduler
 from skerry.scheduler.why import smaller, words
 from skerry.scheduler.why.holders import Held
 from skerry.scheduler.why.reserved import narrowing
@@ -33,10 +33,10 @@ def shortage(
     return Shortage(request, refusal, resources, holders).reason() if refusal else None
 
 
-class Prospect:
+class FitCheck:
     """Of one waiting job, or of the stand-in for a group. It books nothing."""
 
-    def __init__(self, planner: Planner, job: Job, now: float) -> None:
+    def __init__(self, planner: BackfillScheduler, job: Job, now: float) -> None:
         self._planner, self._job, self._now = planner, job, now
         self._resources = planner.resources
         self._matcher, self._state = planner.resources.matcher, planner.resources.state

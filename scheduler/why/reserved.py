@@ -4,17 +4,17 @@ from collections.abc import Iterator, Mapping
 from itertools import count
 from math import inf, nextafter
 
-from skerry.scheduler.job import Job
-from skerry.scheduler.match.allocation import Allocation
 from skerry.scheduler.match.bits import ascending
 from skerry.scheduler.match.calendar import Reservation
 from skerry.scheduler.match.state import State
 from skerry.scheduler.match.timeline import Timeline
-from skerry.scheduler.queue.planner import Planner
+from skerry.scheduler.model.allocation import Allocation
+from skerry.scheduler.model.job import Job
+from skerry.scheduler.queue.backfill import BackfillScheduler
 
 
 def narrowing(
-    planner: Planner, reserved: Mapping[Job, Reservation], now: float, end: float
+    planner: BackfillScheduler, reserved: Mapping[Job, Reservation], now: float, end: float
 ) -> Iterator[tuple[Job, State]]:
     """What stays free from now until the end, as each reservation in turn is added.
 

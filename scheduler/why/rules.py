@@ -3,16 +3,16 @@
 from math import inf
 
 from skerry.jobspec import duration, jobid
-from skerry.scheduler.job import Job
-from skerry.scheduler.queue.caps import Breach
-from skerry.scheduler.queue.planner import Planner
-from skerry.scheduler.reason import Reason
+from skerry.scheduler.model.job import Job
+from skerry.scheduler.model.reason import Reason
+from skerry.scheduler.queue.backfill import BackfillScheduler
+from skerry.scheduler.queue.caps import QuotaViolation
 from skerry.scheduler.why import words
 
 _USERS_NAMED = 3
 
 
-def over_limit(job: Job, planner: Planner) -> Reason | None:
+def over_limit(job: Job, planner: BackfillScheduler) -> Reason | None:
     """Why the rules could never let this job run."""
     queue = planner.rules.queues.get(job.terms.queue or "")
     if (grace := job.terms.grace) and grace > (
@@ -44,7 +44,7 @@ def over_limit(job: Job, planner: Planner) -> Reason | None:
     return None
 
 
-def at_cap(breach: Breach) -> Reason:
+def at_cap(breach: QuotaViolation) -> Reason:
     held = words.number(breach.held)
     use = "running" if breach.resource == "jobs" else "in use"
     message = f"{_cap(breach)}, and {held} {'is' if held == '1' else 'are'} {use}"
@@ -67,7 +67,7 @@ def out_of_time(job: Job, left: float) -> Reason:
     return {"code": "no_time_left", **_numbers("duration", job.span, left), "message": message}
 
 
-def with_queue(reason: Reason, job: Job, planner: Planner) -> Reason:
+def with_queue(reason: Reason, job: Job, planner: BackfillScheduler) -> Reason:
     if queue := planner.rules.queues.get(job.terms.queue or ""):
         reason["queue"] = queue.name
         if queue.requires:
@@ -76,7 +76,7 @@ def with_queue(reason: Reason, job: Job, planner: Planner) -> Reason:
     return reason
 
 
-def with_users_ahead(reason: Reason, job: Job, planner: Planner) -> Reason:
+def with_users_ahead(reason: Reason, job: Job, planner: BackfillScheduler) -> Reason:
     if ahead := planner.users_ahead_of(job)[:_USERS_NAMED]:
         reason["users_ahead"] = ahead
         reason["message"] += (
@@ -86,13 +86,13 @@ def with_users_ahead(reason: Reason, job: Job, planner: Planner) -> Reason:
     return reason
 
 
-def _cap(breach: Breach) -> str:
+def _cap(breach: QuotaViolation) -> str:
     kind, name = breach.scope
     subject = {"user": name, "queue": f"the queue {name}", "copies": "its submission"}[kind]
     return f"{subject} may have {_amount(breach.resource, breach.cap)} at once"
 
 
-def _fields(breach: Breach) -> Reason:
+def _fields(breach: QuotaViolation) -> Reason:
     kind, name = breach.scope
     named = {} if kind == "copies" else {kind: name}
     return {"scope": kind, **named, **_numbers(breach.resource, breach.wanted, breach.cap)}

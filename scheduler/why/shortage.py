@@ -9,14 +9,14 @@ from collections.abc import Mapping
 from skerry.jobspec import idset
 from skerry.jobspec.model import Request
 from skerry.jobspec.wording import quote
-from skerry.scheduler.discovery.inventory import MPS_CLIENTS, Exclusion
 from skerry.scheduler.discovery.listing import explain as explain_exclusion
-from skerry.scheduler.match.allocation import MPS_CLIENT
 from skerry.scheduler.match.bits import ascending
 from skerry.scheduler.match.refusal import Basis, Refusal
+from skerry.scheduler.match.resources import Resources
 from skerry.scheduler.match.shortfall import Shortfall
-from skerry.scheduler.reason import Reason
-from skerry.scheduler.resources import Resources
+from skerry.scheduler.model.allocation import MPS_CLIENT
+from skerry.scheduler.model.inventory import MPS_CLIENTS, Exclusion
+from skerry.scheduler.model.reason import Reason
 from skerry.scheduler.why import holders, offer, words
 from skerry.scheduler.why.holders import Holders
 

@@ -4,10 +4,10 @@ import time
 from itertools import islice
 
 from skerry.jobspec import duration, hostlist, jobid
-from skerry.scheduler.core.nest import Nest
-from skerry.scheduler.core.roster import Roster
-from skerry.scheduler.job import HOLD_URGENCY, Dependency, Job, JobState
-from skerry.scheduler.reason import Reason
+from skerry.scheduler.core.instance import NestedInstance
+from skerry.scheduler.core.job_table import JobTable
+from skerry.scheduler.model.job import HOLD_URGENCY, Dependency, Job, JobState
+from skerry.scheduler.model.reason import Reason
 from skerry.scheduler.why import words
 
 _DEPENDENCIES_NAMED = 3
@@ -20,7 +20,7 @@ _AWAITED = {
 }
 
 
-def why_waiting(job: Job, roster: Roster, now: float, *, in_haste: bool = False) -> Reason:
+def why_waiting(job: Job, roster: JobTable, now: float, *, in_haste: bool = False) -> Reason:
     if job.state is JobState.DEPEND:
         return _why_dependent(job, roster, now)
     realm, setback = roster.realm(job.terms.parent), job.setback
@@ -44,7 +44,9 @@ def why_waiting(job: Job, roster: Roster, now: float, *, in_haste: bool = False)
     return reason
 
 
-def why_still_running(nest: Nest, roster: Roster, now: float, *, in_haste: bool) -> Reason:
+def why_still_running(
+    nest: NestedInstance, roster: JobTable, now: float, *, in_haste: bool
+) -> Reason:
     """For the owner of an instance whose script has ended."""
     left, running = len(nest.jobs), len(nest.planner.resources.held)
     message = f"its script has ended, and it waits for {words.quantity('job', left)}"
@@ -73,7 +75,7 @@ def _last_attempt(job: Job, ending: Reason) -> str:
     return f"attempt {job.attempt} {what}, and it is queued again ({why})"
 
 
-def _why_dependent(job: Job, roster: Roster, now: float) -> Reason:
+def _why_dependent(job: Job, roster: JobTable, now: float) -> Reason:
     unmet = roster.dependencies.unmet[job.id]
     named = [_describe(each, job, roster, now) for each in islice(unmet, _DEPENDENCIES_NAMED)]
     clauses = [clause for _, clause in named]
@@ -88,7 +90,7 @@ def _why_dependent(job: Job, roster: Roster, now: float) -> Reason:
     }
 
 
-def _describe(dependency: Dependency, job: Job, roster: Roster, now: float) -> tuple[Reason, str]:
+def _describe(dependency: Dependency, job: Job, roster: JobTable, now: float) -> tuple[Reason, str]:
     scheme, value = dependency
     if scheme == "begin-time":
         return {"scheme": scheme, "time": value}, _until(value, now)

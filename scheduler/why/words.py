@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from skerry.jobspec import duration, hostlist, size
-from skerry.scheduler.graph.cluster import Cluster
 from skerry.scheduler.match.bits import ascending
+from skerry.scheduler.model.cluster import Cluster
 
 _SIZES = {"memory": "of memory", "gpu-memory": "of GPU memory"}
 _NOUNS = {"gpu": "GPU", "mig": "MIG slice", "numanode": "NUMA node", "mps-client": "MPS client"}

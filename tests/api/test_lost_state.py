@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 
 from skerry.jobspec import jobid
-from skerry.scheduler.node.output import kept_path
+from skerry.scheduler.node.launch.output import kept_path
 from tests.api.shapes import shell
 from tests.daemon import Daemon, eventually
 from tests.fleet.rig import REHEARSE, fleet_in, is_alive, waiting_for

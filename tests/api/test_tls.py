@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from skerry.api import Client
-from skerry.api.server.listeners import bind_tcp, load_tls
+from skerry.api.server.http.listeners import bind_tcp, load_tls
 from skerry.jobspec.errors import SkerryError
 from tests import needs
 from tests.api.callers import connect, skerry_with, until_closed

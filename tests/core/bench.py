@@ -7,9 +7,10 @@ from math import inf
 from skerry.jobspec import jobid
 from skerry.scheduler.core.core import Core
 from skerry.scheduler.core.endings import open_parts
-from skerry.scheduler.graph.cluster import Cluster
-from skerry.scheduler.job import Dependency, Job, Terms
-from skerry.scheduler.messages import (
+from skerry.scheduler.match.resources import Resources
+from skerry.scheduler.model.cluster import Cluster
+from skerry.scheduler.model.job import Dependency, Job, JobAttributes
+from skerry.scheduler.model.messages import (
     ClockTicked,
     JobCanceled,
     JobChanged,
@@ -18,11 +19,10 @@ from skerry.scheduler.messages import (
     Start,
     Stop,
 )
-from skerry.scheduler.node.interface import PartEnded, PartFailed, PartStarted
+from skerry.scheduler.model.parts import PartEnded, PartFailed, PartStarted
+from skerry.scheduler.queue.backfill import BackfillScheduler
 from skerry.scheduler.queue.dependencies import outcome_of
-from skerry.scheduler.queue.planner import Planner
 from skerry.scheduler.queue.rules import read_rules
-from skerry.scheduler.resources import Resources
 from skerry.scheduler.why.waiting import why_waiting
 from tests.match.build import cluster, request
 
@@ -32,7 +32,9 @@ class Bench:
         gpus = {key: options.pop(key) for key in ("mig_as_gpu", "mps") if key in options}
         nodes = nodes if isinstance(nodes, Cluster) else cluster(nodes)
         self.resources = Resources(nodes, match, **gpus)
-        self.planner = Planner(self.resources, queue, read_rules(rules) if rules else None)
+        self.planner = BackfillScheduler(
+            self.resources, queue, read_rules(rules) if rules else None
+        )
         self.core = Core(self.planner, **options)
         self.roster = self.core.roster
         self.explainer = self.roster.top.explainer
@@ -44,7 +46,9 @@ class Bench:
 
     def job(self, wanted, duration=0, *, runs_for=None, urgency=16, after=(), **options):
         """`options` are its request's and its terms; `after` has (scheme, job or time)."""
-        terms = Terms(**{key: options.pop(key) for key in Terms._fields if key in options})
+        terms = JobAttributes(
+            **{key: options.pop(key) for key in JobAttributes._fields if key in options}
+        )
         wanted = request(wanted, **options) if isinstance(wanted, str) else wanted
         job = Job(next(self._ids), wanted, duration, self.now, urgency, terms=terms)
         job.dependencies = [Dependency(scheme, getattr(on, "id", on)) for scheme, on in after]

@@ -5,8 +5,8 @@ import pytest
 from skerry.jobspec import constraint
 from skerry.jobspec.model import Retry
 from skerry.scheduler.core.endings import open_parts
-from skerry.scheduler.messages import NodeDrained
-from skerry.scheduler.node.interface import PartEnded
+from skerry.scheduler.model.messages import NodeDrained
+from skerry.scheduler.model.parts import PartEnded
 from tests.core.bench import Bench
 from tests.match.build import cluster, copies, machine
 

@@ -5,8 +5,8 @@ import random
 import pytest
 
 from skerry.scheduler.core.endings import open_parts
-from skerry.scheduler.messages import ClockStepped
-from skerry.scheduler.node.interface import PartEnded
+from skerry.scheduler.model.messages import ClockStepped
+from skerry.scheduler.model.parts import PartEnded
 from tests.core.bench import Bench
 from tests.core.test_everything_at_once import Sweeping
 from tests.match.build import copies, machine

@@ -7,7 +7,7 @@ import pytest
 
 from skerry.jobspec.model import Retry
 from skerry.scheduler.core.endings import open_parts
-from skerry.scheduler.messages import ClockTicked, JobsSubmitted, NodeCameUp, ScriptEnded
+from skerry.scheduler.model.messages import ClockTicked, JobsSubmitted, NodeCameUp, ScriptEnded
 from tests.core.bench import Bench
 from tests.core.test_requeueing import lose
 from tests.match.build import copies, machine

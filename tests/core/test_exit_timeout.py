@@ -2,8 +2,8 @@
 
 from skerry.scheduler.core.endings import open_parts
 from skerry.scheduler.match.record import to_record
-from skerry.scheduler.messages import JobsSubmitted, NodeCameUp, NodeWentDown
-from skerry.scheduler.node.interface import PartAtBarrier, PartEnded
+from skerry.scheduler.model.messages import JobsSubmitted, NodeCameUp, NodeWentDown
+from skerry.scheduler.model.parts import PartAtBarrier, PartEnded
 from tests.core.bench import Bench
 from tests.match.build import copies, machine
 

@@ -5,8 +5,8 @@ from collections import Counter
 from dataclasses import replace
 from itertools import count
 
-from skerry.scheduler.job import Dependency
-from skerry.scheduler.messages import JobsSubmitted
+from skerry.scheduler.model.job import Dependency
+from skerry.scheduler.model.messages import JobsSubmitted
 from skerry.scheduler.why.fit import FIRST_ID, try_together
 from tests.core.bench import Bench, name
 from tests.core.untidy import History

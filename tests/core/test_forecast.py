@@ -2,7 +2,7 @@
 
 import pytest
 
-from skerry.scheduler.messages import NodeDrained
+from skerry.scheduler.model.messages import NodeDrained
 from tests.core.bench import Bench, name
 from tests.match.build import copies, machine
 

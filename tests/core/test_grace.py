@@ -1,6 +1,6 @@
 """A grace is time for which a job may hold its resources, so plans count it."""
 
-from skerry.scheduler.messages import InstanceEnding
+from skerry.scheduler.model.messages import InstanceEnding
 from tests.core.bench import Bench
 from tests.match.build import machine
 

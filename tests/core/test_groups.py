@@ -1,7 +1,7 @@
 from skerry.jobspec import constraint
 from skerry.scheduler.core.endings import open_parts
-from skerry.scheduler.messages import ClockTicked, JobsSubmitted
-from skerry.scheduler.node.interface import PartFailed
+from skerry.scheduler.model.messages import ClockTicked, JobsSubmitted
+from skerry.scheduler.model.parts import PartFailed
 from skerry.scheduler.queue.groups import joint_request
 from tests.core.bench import Bench, name
 from tests.match.build import cluster, copies, machine, request

@@ -1,8 +1,8 @@
 from dataclasses import replace
 
 from skerry.scheduler.core.endings import open_parts
-from skerry.scheduler.graph.cluster import Pool
-from skerry.scheduler.messages import (
+from skerry.scheduler.model.cluster import Pool
+from skerry.scheduler.model.messages import (
     ClockTicked,
     Dismiss,
     GpuDrained,
@@ -12,7 +12,7 @@ from skerry.scheduler.messages import (
     NodeCameUp,
     ScriptEnded,
 )
-from skerry.scheduler.node.interface import PartEnded
+from skerry.scheduler.model.parts import PartEnded
 from tests.core.bench import Bench, name
 from tests.core.test_requeueing import lose
 from tests.match.build import GB, cluster, copies, gpu, machine, racks, with_gpus

@@ -5,7 +5,7 @@ from math import inf
 
 import pytest
 
-from skerry.scheduler.messages import NodeDrained, NodeUndrained
+from skerry.scheduler.model.messages import NodeDrained, NodeUndrained
 from skerry.scheduler.queue.line import Line
 from tests.core.bench import Bench
 from tests.match.build import machine

@@ -4,9 +4,9 @@ import pytest
 
 from skerry.scheduler.core.endings import open_parts
 from skerry.scheduler.match.matcher import Matcher
-from skerry.scheduler.messages import ClockTicked, JobsSubmitted, NodeDrained, NodeUndrained
-from skerry.scheduler.node.interface import PartEnded, PartStarted
-from skerry.scheduler.queue.planner import POLICIES
+from skerry.scheduler.model.messages import ClockTicked, JobsSubmitted, NodeDrained, NodeUndrained
+from skerry.scheduler.model.parts import PartEnded, PartStarted
+from skerry.scheduler.queue.backfill import POLICIES
 from tests.core.bench import Bench, name
 from tests.match.build import copies, machine, request
 

@@ -4,14 +4,14 @@ import pytest
 
 from skerry.jobspec.model import Retry
 from skerry.scheduler.core.endings import open_parts
-from skerry.scheduler.messages import (
+from skerry.scheduler.model.messages import (
     ClockTicked,
     InstanceEnding,
     JobsSubmitted,
     NodeLost,
     NodeWentDown,
 )
-from skerry.scheduler.node.interface import PartEnded, PartFailed
+from skerry.scheduler.model.parts import PartEnded, PartFailed
 from tests.core.bench import Bench, name
 from tests.match.build import cluster, copies, machine
 

@@ -4,14 +4,14 @@ import pytest
 
 from skerry.jobspec.model import Retry
 from skerry.scheduler.core.endings import open_parts
-from skerry.scheduler.messages import (
+from skerry.scheduler.model.messages import (
     ClockTicked,
     JobsSubmitted,
     NodeCameUp,
     NodeWentDown,
     RecordAttempt,
 )
-from skerry.scheduler.node.interface import PartEnded, PartFailed
+from skerry.scheduler.model.parts import PartEnded, PartFailed
 from tests.core.bench import Bench, name
 from tests.core.test_everything_at_once import History
 from tests.match.build import copies, machine

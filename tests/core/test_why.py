@@ -6,10 +6,10 @@ import pytest
 
 from skerry.jobspec.constraint import Constraint
 from skerry.jobspec.model import GpuFilter
-from skerry.scheduler.discovery.inventory import Exclusion
-from skerry.scheduler.graph.cluster import Pool
-from skerry.scheduler.messages import GpuDrained, JobsSubmitted, NodeDrained
-from skerry.scheduler.node.interface import PartFailed, PartKey
+from skerry.scheduler.model.cluster import Pool
+from skerry.scheduler.model.inventory import Exclusion
+from skerry.scheduler.model.messages import GpuDrained, JobsSubmitted, NodeDrained
+from skerry.scheduler.model.parts import PartFailed, PartKey
 from skerry.scheduler.why.fit import try_together
 from tests.core.bench import Bench, name
 from tests.match.build import GB, cluster, copies, gpu, machine, racks, with_gpus

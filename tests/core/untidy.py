@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from skerry.jobspec.constraint import Constraint
 from skerry.jobspec.model import GpuFilter
-from skerry.scheduler.discovery.inventory import Exclusion
-from skerry.scheduler.graph.cluster import Cluster, Group, Node, Pool
-from skerry.scheduler.messages import (
+from skerry.scheduler.model.cluster import Cluster, Group, Node, Pool
+from skerry.scheduler.model.inventory import Exclusion
+from skerry.scheduler.model.messages import (
     Ceded,
     GpuDrained,
     NodeCameUp,

@@ -6,7 +6,7 @@ import orjson
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
-from skerry.scheduler.fleet import keys, wire
+from skerry.scheduler.fleet import keys, protocol
 from tests.fleet.rig import SECRET, agents_address
 
 INVENTORY = {"cpus": "0-3"}
@@ -22,7 +22,7 @@ class Impostor:
     def say(self, *message, data=b""):
         self.socket.send(orjson.dumps([message]) + b"\n" + data)
 
-    def hello(self, name, version=wire.VERSION, inventory=INVENTORY, leaves=False, **changes):
+    def hello(self, name, version=protocol.VERSION, inventory=INVENTORY, leaves=False, **changes):
         about = {"rehearsal": True, "is_transient": leaves, "boot": "", "enforcement": {}}
         hello = {"name": name, "identity": name, "served": None, "is_root": True}
         hello |= dict.fromkeys(("address", "hub_address"), "127.0.0.1")
@@ -36,7 +36,7 @@ class Impostor:
 
     def next(self, kind):
         while not self._heard or (message := self._heard.pop(0))[0] != kind:
-            self._heard = self._heard or wire.decode(self.socket.recv())[0]
+            self._heard = self._heard or protocol.decode(self.socket.recv())[0]
         return message
 
 

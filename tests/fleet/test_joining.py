@@ -12,12 +12,13 @@ from skerry.api.server.joining import join
 from skerry.jobspec import jobid
 from skerry.jobspec.errors import SkerryError
 from skerry.jobspec.parse import parse
-from skerry.scheduler.fleet import orders, probe, wire
-from skerry.scheduler.fleet.member import Part
+from skerry.scheduler.fleet import launch_codec, protocol
+from skerry.scheduler.fleet.agent import probe
+from skerry.scheduler.fleet.hub.remote_node import Part
 from skerry.scheduler.graph.load import load_cluster
 from skerry.scheduler.match.matcher import Matcher
 from skerry.scheduler.match.state import State
-from skerry.scheduler.node.interface import Host, Launch
+from skerry.scheduler.model.parts import Host, Launch
 from skerry.scheduler.node.shepherd.relay import Limit
 from skerry.scheduler.options import AgentOptions
 from tests import needs
@@ -119,7 +120,7 @@ def test_a_root_daemon_takes_only_root_agents(daemon):
         b'[["started", [1, 1], 0]]\n',
         b'[["open", 1], ["open", 1]]\n',
         b'[["open", 1], ["data", 1]]\n' + bytes(1 << 20),
-        b"[]\n" + bytes(wire.LARGEST_FRAME),
+        b"[]\n" + bytes(protocol.LARGEST_FRAME),
     ],
     ids=lambda frame: repr(frame[:30]),
 )
@@ -195,7 +196,8 @@ def test_what_a_node_is_sent_does_not_grow_with_the_job():
         hosts = tuple(Host(node.name, node.inventory) for node in cluster.nodes)
         launch = Launch(1, 1, jobspec, allocation, hosts, os.geteuid(), None, "", "")
         written = (
-            orders.write(Part(each, "", True, Limit(0, False))) for each in orders.split(launch)
+            launch_codec.write(Part(each, "", True, Limit(0, False)))
+            for each in launch_codec.split(launch)
         )
         return max(len(orjson.dumps(order, default=tuple)) for order in written)
 

@@ -3,10 +3,10 @@
 import asyncio
 from pathlib import Path
 
-from skerry.scheduler.fleet.receipts import Receipts
-from skerry.scheduler.fleet.shipper import CHUNK, Shipper
-from skerry.scheduler.node.interface import PartKey
-from skerry.scheduler.node.output import kept_path, spool_stem
+from skerry.scheduler.fleet.agent.output import CHUNK, Shipper
+from skerry.scheduler.fleet.hub.output import Receipts
+from skerry.scheduler.model.parts import PartKey
+from skerry.scheduler.node.launch.output import kept_path, spool_stem
 from skerry.scheduler.node.shepherd.relay import Limit
 
 ONE, OTHER = PartKey(2**63 + 7, 1, 1), PartKey(2**63 + 7, 1, 2)

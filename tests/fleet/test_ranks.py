@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 
 from skerry.jobspec.parse import parse
-from skerry.scheduler.graph.cluster import NO_HARDWARE, Cluster, Node
 from skerry.scheduler.graph.load import load_cluster
 from skerry.scheduler.match.matcher import POLICIES
-from skerry.scheduler.messages import HardwareChanged, NodeCameUp, NodeUndrained
+from skerry.scheduler.model.cluster import NO_HARDWARE, Cluster, Node
+from skerry.scheduler.model.messages import HardwareChanged, NodeCameUp, NodeUndrained
 from tests.core.bench import Bench
 from tests.daemon import GPU_NODE
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from skerry.scheduler.node.mps_control import PIPE_VARIABLE, Control
+from skerry.scheduler.node.launch.hooks.mps_control import PIPE_VARIABLE, Control
 from tests import mps, needs
 from tests.api.shapes import shell
 from tests.daemon import eventually

@@ -4,8 +4,8 @@ import pytest
 
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.discovery.machine import discover
-from skerry.scheduler.graph.cluster import Cluster, Group, Pool
 from skerry.scheduler.graph.config import defines_nodes
+from skerry.scheduler.model.cluster import Cluster, Group, Pool
 from tests.graph.files import (
     GB,
     MACHINE_XML,

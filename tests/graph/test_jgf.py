@@ -3,7 +3,7 @@ import pytest
 from skerry.jobspec import limits
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.graph import jgf
-from skerry.scheduler.graph.cluster import Group, Pool
+from skerry.scheduler.model.cluster import Group, Pool
 from tests.graph.files import (
     GB,
     configured,

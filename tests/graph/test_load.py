@@ -6,8 +6,8 @@ from skerry.jobspec import limits
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.discovery.listing import describe
 from skerry.scheduler.graph import assembly
-from skerry.scheduler.graph.cluster import Pool
 from skerry.scheduler.graph.load import MAX_FILE_BYTES, load_cluster
+from skerry.scheduler.model.cluster import Pool
 from tests.graph.files import (
     GB,
     MACHINE_XML,

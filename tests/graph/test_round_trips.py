@@ -8,11 +8,11 @@ from dataclasses import replace
 import pytest
 
 from skerry.jobspec.errors import SkerryError
-from skerry.scheduler.discovery.inventory import Core, Gpu, Inventory, MigSlice
 from skerry.scheduler.discovery.listing import describe
 from skerry.scheduler.graph import config, jgf, rset
-from skerry.scheduler.graph.cluster import Cluster, Group, Node, Pool
 from skerry.scheduler.graph.load import load_cluster
+from skerry.scheduler.model.cluster import Cluster, Group, Node, Pool
+from skerry.scheduler.model.inventory import Core, Gpu, Inventory, MigSlice
 from tests import needs
 from tests.graph.files import GB, distinct_inventories, load
 

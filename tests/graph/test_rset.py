@@ -1,10 +1,10 @@
 import pytest
 
 from skerry.jobspec.errors import SkerryError
-from skerry.scheduler.discovery.inventory import Core, Gpu, Inventory, MigSlice
 from skerry.scheduler.graph import rset
-from skerry.scheduler.graph.cluster import Cluster
 from skerry.scheduler.graph.load import load_cluster
+from skerry.scheduler.model.cluster import Cluster
+from skerry.scheduler.model.inventory import Core, Gpu, Inventory, MigSlice
 from tests import needs
 from tests.graph.files import (
     configured,

@@ -6,11 +6,11 @@ from functools import cache
 from skerry.jobspec.count import Count
 from skerry.jobspec.idset import encode_mask
 from skerry.jobspec.model import Request, Resource
-from skerry.scheduler.discovery.inventory import Core, Gpu, Inventory, MigSlice
 from skerry.scheduler.discovery.machine import read_topology
-from skerry.scheduler.graph.cluster import Cluster, Group, Node
 from skerry.scheduler.match.matcher import Matcher
 from skerry.scheduler.match.state import State
+from skerry.scheduler.model.cluster import Cluster, Group, Node
+from skerry.scheduler.model.inventory import Core, Gpu, Inventory, MigSlice
 from tests.needs import shared
 
 GB = 2**30

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from skerry.jobspec.constraint import Constraint
 from skerry.jobspec.model import GpuFilter
-from skerry.scheduler.graph.cluster import Cluster, Group, Node, Pool
+from skerry.scheduler.model.cluster import Cluster, Group, Node, Pool
 from tests.match.build import GB, gpu, machine, request
 
 

@@ -6,8 +6,8 @@ import pytest
 
 from skerry.jobspec.idset import decode_mask, to_mask
 from skerry.jobspec.request import read_layout
-from skerry.scheduler.graph.cluster import Cluster, Group, Node
 from skerry.scheduler.match.calendar import Calendar
+from skerry.scheduler.model.cluster import Cluster, Group, Node
 from tests.match.build import GB, Scene, machine
 from tests.needs import each_shared
 

@@ -5,7 +5,7 @@ from itertools import combinations
 import pytest
 
 from skerry.jobspec.idset import mask_ids
-from skerry.scheduler.match.allocation import Allocation, Grant
+from skerry.scheduler.model.allocation import Allocation, Grant
 from tests.match.build import (
     Scene,
     cluster,

@@ -4,9 +4,9 @@ import pytest
 
 from skerry.jobspec.constraint import Constraint
 from skerry.jobspec.request import read_layout
-from skerry.scheduler.graph.cluster import Cluster, ClusterError, Node, Pool
-from skerry.scheduler.match.allocation import Slot
 from skerry.scheduler.match.matcher import POLICIES, Matcher, PolicyError
+from skerry.scheduler.model.allocation import Slot
+from skerry.scheduler.model.cluster import Cluster, ClusterError, Node, Pool
 from tests.match.build import GB, Scene, cluster, copies, cores_by_rank, machine, racks
 
 

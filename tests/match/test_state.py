@@ -6,11 +6,11 @@ import pytest
 
 from skerry.jobspec.constraint import Constraint
 from skerry.jobspec.errors import FormatError
-from skerry.scheduler.discovery.inventory import Core
-from skerry.scheduler.graph.cluster import Cluster
-from skerry.scheduler.match.allocation import Allocation
 from skerry.scheduler.match.record import from_record, to_record
 from skerry.scheduler.match.state import BookingError, State
+from skerry.scheduler.model.allocation import Allocation
+from skerry.scheduler.model.cluster import Cluster
+from skerry.scheduler.model.inventory import Core
 from tests.match.build import GB, Scene, cluster, copies, gpu, machine, with_gpus
 
 

@@ -11,8 +11,8 @@ from skerry.api.doctor import hardware, state, trial
 from skerry.api.doctor.finding import Finding
 from skerry.api.server.settings import Settings
 from skerry.scheduler.discovery.host import Host
+from skerry.scheduler.graph.source import Source
 from skerry.scheduler.store.database import SCHEMA_VERSION
-from skerry.scheduler.survey import Source
 from tests import needs
 from tests.daemon import SKERRY
 from tests.discovery.conftest import driver, machine  # noqa: F401

@@ -6,7 +6,7 @@ import pytest
 from skerry.api.cli import _heat_map, _node_map
 from skerry.api.cli._screen import Screen
 from skerry.api.text import width_of
-from skerry.scheduler.survey import Source, survey
+from skerry.scheduler.graph.source import Source, survey
 from tests import needs
 from tests.daemon import GPU_NODE, SKERRY
 from tests.monitoring.user import hold, terminal

@@ -8,8 +8,8 @@ from skerry.jobspec import load
 from skerry.scheduler import listing
 from skerry.scheduler.daemon import census
 from skerry.scheduler.graph.load import load_cluster
-from skerry.scheduler.job import Job, JobState, Terms
-from skerry.scheduler.resources import Resources, name_of
+from skerry.scheduler.match.resources import Resources, name_of
+from skerry.scheduler.model.job import Job, JobAttributes, JobState
 from tests.daemon import EXAMPLES
 from tests.monitoring.user import hold, scrape, token
 
@@ -73,7 +73,9 @@ def test_hardware_is_counted_by_state(daemon):
 
 def test_a_queue_that_the_config_lacks_gets_no_label():
     request = load(b'{"command": ["true"]}').request
-    jobs = [Job(n, request, 0, t_submit=n, terms=Terms(queue=f"q{n}")) for n in range(25_000)]
+    jobs = [
+        Job(n, request, 0, t_submit=n, terms=JobAttributes(queue=f"q{n}")) for n in range(25_000)
+    ]
     for job in jobs[:12_000]:
         job.state = JobState.DEPEND
 

@@ -3,7 +3,7 @@
 import pytest
 
 from skerry.scheduler.daemon.barriers import Barriers
-from skerry.scheduler.node.interface import PartAtBarrier, PartEnded, PartFailed, PartKey
+from skerry.scheduler.model.parts import PartAtBarrier, PartEnded, PartFailed, PartKey
 from tests.mpi.jobs import speaker
 from tests.node.rig import grant, job, keys, task
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from skerry.jobspec.model import Container
-from skerry.scheduler.node.containers import Containers
+from skerry.scheduler.node.launch.hooks.containers import Containers
 from tests.api import runtimes
 from tests.node.rig import job, task
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from skerry.scheduler.node.plan import plans_for
+from skerry.scheduler.node.launch.plan import plans_for
 from tests import needs
 from tests.mpi.jobs import speaker
 from tests.node.rig import Rig, job, keys, task

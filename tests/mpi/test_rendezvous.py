@@ -5,8 +5,8 @@ import subprocess
 import pytest
 
 from skerry.jobspec.errors import SkerryError
-from skerry.scheduler.node import rendezvous
-from skerry.scheduler.node.plan import Settings, plans_for
+from skerry.scheduler.node.launch.hooks import rendezvous
+from skerry.scheduler.node.launch.plan import Settings, plans_for
 from tests.node.rig import grant, job, machine, task
 
 

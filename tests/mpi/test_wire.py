@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from skerry.jobspec import jobid
-from skerry.scheduler.node import plan
+from skerry.scheduler.node.launch import plan
 from tests.mpi.jobs import speaker
 from tests.node.rig import Rig, job, keys, python, task
 

@@ -15,9 +15,9 @@ import uvloop
 
 from skerry.jobspec.count import Count
 from skerry.jobspec.model import Jobspec, Request, Resource, ShellOptions, Task
-from skerry.scheduler.discovery.inventory import Core, Gpu, Inventory
-from skerry.scheduler.match.allocation import Allocation, Grant, Slot
-from skerry.scheduler.node.interface import (
+from skerry.scheduler.model.allocation import Allocation, Grant, Slot
+from skerry.scheduler.model.inventory import Core, Gpu, Inventory
+from skerry.scheduler.model.parts import (
     Host,
     Launch,
     PartEnded,
@@ -26,8 +26,8 @@ from skerry.scheduler.node.interface import (
     PartNoted,
     PartStarted,
 )
+from skerry.scheduler.node.launch.output import kept_path
 from skerry.scheduler.node.local import LocalRunner
-from skerry.scheduler.node.output import kept_path
 
 CPUS = sorted(os.sched_getaffinity(0))
 HERE = Inventory(tuple(Core(index, (cpu,), 0, 0) for index, cpu in enumerate(CPUS)))

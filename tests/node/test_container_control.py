@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 from skerry.jobspec.model import Affinity, Container
-from skerry.scheduler.node import containers_control as control
-from skerry.scheduler.node.containers import Containers
+from skerry.scheduler.node.launch.hooks import containers_control as control
+from skerry.scheduler.node.launch.hooks.containers import Containers
 from skerry.scheduler.node.shepherd.aftermath import WITNESS
 from tests import needs
 from tests.api import runtimes

@@ -7,10 +7,10 @@ import subprocess
 import pytest
 
 from skerry.jobspec.model import Affinity, Container
-from skerry.scheduler.discovery.inventory import Gpu, MigSlice
-from skerry.scheduler.match.allocation import Slot
-from skerry.scheduler.node.containers import Containers
-from skerry.scheduler.node.plan import Settings, plans_for
+from skerry.scheduler.model.allocation import Slot
+from skerry.scheduler.model.inventory import Gpu, MigSlice
+from skerry.scheduler.node.launch.hooks.containers import Containers
+from skerry.scheduler.node.launch.plan import Settings, plans_for
 from tests import needs
 from tests.node.rig import grant, job, machine, nvidia
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from skerry.jobspec.model import Affinity
-from skerry.scheduler.discovery.inventory import Core, Inventory, MigSlice
+from skerry.scheduler.model.inventory import Core, Inventory, MigSlice
 from skerry.scheduler.node.shepherd.cgroups import Cgroups
 from skerry.scheduler.node.shepherd.hierarchies import own_cgroups, remove_tree, write
 from tests import needs

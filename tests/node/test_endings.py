@@ -6,8 +6,8 @@ import signal
 import pytest
 
 from skerry.jobspec.model import Stream
-from skerry.scheduler.node import plan
-from skerry.scheduler.node.interface import Notice
+from skerry.scheduler.model.parts import Notice
+from skerry.scheduler.node.launch import plan
 from tests.node.rig import is_alive, job, keys, task
 
 DEAF = "trap '' TERM ALRM; "

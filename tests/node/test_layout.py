@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from skerry.jobspec.model import Affinity
-from skerry.scheduler.discovery.inventory import Gpu, MigSlice
-from skerry.scheduler.match.allocation import Grant, Slot
-from skerry.scheduler.node.layout import LayoutError, task_counts
-from skerry.scheduler.node.plan import Settings, plans_for
+from skerry.scheduler.model.allocation import Grant, Slot
+from skerry.scheduler.model.inventory import Gpu, MigSlice
+from skerry.scheduler.node.launch.layout import LayoutError, task_counts
+from skerry.scheduler.node.launch.plan import Settings, plans_for
 from tests.node.rig import grant, job, machine, nvidia, task, vertex
 
 PER_TASK = {"cpu_affinity": Affinity("per-task"), "gpu_affinity": Affinity("per-task")}

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pytest
 
+from skerry.scheduler.model.parts import PartEnded, PartKey
 from skerry.scheduler.node.contact import ShepherdError
-from skerry.scheduler.node.interface import PartEnded, PartKey
 from skerry.scheduler.node.shepherd.journal import COMPACT_AFTER, Journal, lay_out
 from tests import needs
 from tests.node.rig import grant, is_alive, job, keys, machine

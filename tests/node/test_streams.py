@@ -7,8 +7,8 @@ import pytest
 
 from skerry.jobspec import jobid
 from skerry.jobspec.model import Stream
-from skerry.scheduler.node.interface import PartNoted
-from skerry.scheduler.node.output import kept_path, redirected_path
+from skerry.scheduler.model.parts import PartNoted
+from skerry.scheduler.node.launch.output import kept_path, redirected_path
 from tests.file_server import file_server
 from tests.node.rig import grant, is_alive, job, keys, machine, task
 

@@ -12,7 +12,7 @@ import pytest
 
 from skerry.jobspec import jobid
 from skerry.jobspec.model import Affinity, File
-from skerry.scheduler.discovery.inventory import Core, Inventory
+from skerry.scheduler.model.inventory import Core, Inventory
 from skerry.scheduler.node import accounts
 from skerry.scheduler.node.shepherd.mounts import Mounts
 from tests.node.rig import CPUS, Rig, grant, job, machine, nvidia, task

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from skerry.jobspec.model import File, Stream
-from skerry.scheduler.node.interface import PartEnded, PartNoted
+from skerry.scheduler.model.parts import PartEnded, PartNoted
 from tests import needs
 from tests.node.rig import CPUS, is_alive, job, keys
 from tests.node.test_endings import HIDING_PLACES

@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from skerry.scheduler.discovery.inventory import Inventory
+from skerry.scheduler.model.inventory import Inventory
 from tests.node.rig import HERE, Rig, grant, job, nvidia
 
 MAJOR, CAPABILITY_MAJOR = 60, 61  # set aside for experiments, so no driver answers

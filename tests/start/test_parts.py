@@ -9,14 +9,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from skerry.api.start.boards import FileBoard
 from skerry.api.start.channel import Line, Switchboard
 from skerry.api.start.end_time import find_end
 from skerry.api.start.launchers import Place, find_place, without_launcher
+from skerry.api.start.rendezvous import FileBoard
 from skerry.api.start.script import Script
 from skerry.api.start.sharing import divide
 from skerry.jobspec.errors import SkerryError
-from skerry.scheduler.discovery.inventory import Core, Gpu, Inventory
+from skerry.scheduler.model.inventory import Core, Gpu, Inventory
 
 STEP = "SLURM_JOB_ID=7 SLURM_STEP_ID=2 SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=3"
 OPEN_MPI = "OMPI_COMM_WORLD_RANK=4 OMPI_COMM_WORLD_SIZE=8 PMIX_NAMESPACE=prterun-a-1@1"

@@ -3,7 +3,7 @@ from pathlib import Path
 import pynvml
 import pytest
 
-from skerry.scheduler.watch import health
+from skerry.scheduler.node.gpu import health
 from tests.api.shapes import PRINT_GPUS, shell
 from tests.daemon import eventually
 from tests.discovery.fake_nvml import CRASH, HANG, gpu

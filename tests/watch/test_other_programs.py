@@ -7,8 +7,8 @@ from dataclasses import replace
 import pynvml
 import pytest
 
-from skerry.scheduler.watch.sight import Device, GpuProcess
-from skerry.scheduler.watch.tenants import LINGER, Tenants
+from skerry.scheduler.node.gpu.sight import Device, GpuProcess
+from skerry.scheduler.node.gpu.tenants import LINGER, Tenants
 from tests.api.shapes import PRINT_GPUS, SLEEP, shell
 from tests.daemon import eventually
 from tests.discovery.fake_nvml import MIB, FakeProcess, gpu, mig_slice

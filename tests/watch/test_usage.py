@@ -5,10 +5,10 @@ import re
 import pytest
 
 from skerry.jobspec import idset
-from skerry.scheduler.node.interface import PartKey
-from skerry.scheduler.watch.meter import Meter
-from skerry.scheduler.watch.sight import Device, GpuProcess
-from skerry.scheduler.watch.tenants import Tenants
+from skerry.scheduler.model.parts import PartKey
+from skerry.scheduler.node.gpu.meter import Meter
+from skerry.scheduler.node.gpu.sight import Device, GpuProcess
+from skerry.scheduler.node.gpu.tenants import Tenants
 from tests.api.shapes import shell
 from tests.daemon import eventually
 from tests.discovery.fake_nvml import MIB, FakeProcess, gpu, mig_slice

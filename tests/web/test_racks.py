@@ -1,7 +1,7 @@
 """How the map groups nodes."""
 
 from skerry.api.server.page_map import _layout
-from skerry.scheduler.graph.cluster import Cluster, Group, Node
+from skerry.scheduler.model.cluster import Cluster, Group, Node
 from tests.match.build import machine
 
 

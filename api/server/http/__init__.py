@@ -1,0 +1,1 @@
+"""Listening and connections. Nothing outside this folder touches uvicorn."""

@@ -1,0 +1,151 @@
+"""One HTTP connection, with the bounds that uvicorn leaves out: on slow, silent and greedy clients.
+
+Time is counted in calls of `tick`. So a request costs no timer, and no client is blamed for a
+moment in which the daemon itself was busy.
+"""
+
+import asyncio
+from collections.abc import Callable
+from http import HTTPStatus
+from typing import Any, cast
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from skerry.api.server import limits
+from skerry.api.server.http.one_write import OneWrite
+from skerry.api.server.problems import ProblemError
+
+_HEAD_TOO_LARGE = ProblemError(
+    431, f"the request line and headers may hold {limits.HEAD_BYTES >> 10} KiB at most"
+)
+_TOO_MANY_PIPELINED = ProblemError(
+    429, f"at most {limits.PIPELINED_REQUESTS} requests may wait on one connection"
+)
+_TOO_SLOW = ProblemError(
+    408,
+    f"the request came too slowly: send its headers within {limits.HEAD_SECONDS} s, and its body "
+    f"at {limits.BODY_BYTES_A_SECOND >> 10} KiB a second or more",
+)
+_NOT_HTTP = ProblemError(400, "this is not valid HTTP/1.1")
+
+
+class Connection(HttpToolsProtocol):
+    def __init__(
+        self,
+        *args: Any,
+        on_backlog: Callable[["Connection"], None],
+        on_end: Callable[["Connection"], None],
+        **options: Any,
+    ) -> None:
+        super().__init__(*args, **options)
+        self._on_backlog = on_backlog
+        self._on_end = on_end
+        self._refusal = _NOT_HTTP
+        self._is_receiving = True  # a request is due, or has come in part
+        self._head_bytes = 0  # received since the last request, or the last piece of a body
+        self._patience: float = limits.HEAD_SECONDS
+        self._idle_seconds = 0
+        self._unread = 0  # at the last tick
+        self._unread_seconds = 0
+
+    @property
+    def is_serving(self) -> bool:
+        return self.cycle is not None and not self.cycle.response_complete
+
+    @property
+    def unread_bytes(self) -> int:
+        return self.transport.get_write_buffer_size()
+
+    def tick(self) -> None:
+        """A second has passed."""
+        unread = self.unread_bytes
+        self._unread_seconds = self._unread_seconds + 1 if 0 < self._unread <= unread else 0
+        self._unread = unread
+        if self._unread_seconds >= limits.UNREAD_SECONDS:
+            self.transport.abort()
+        elif self.transport.is_closing():
+            pass
+        elif self._is_receiving:
+            self._patience -= not self.flow.read_paused
+            if self._patience < 0:
+                self._refuse(_TOO_SLOW)
+        elif not self.is_serving:
+            self._idle_seconds += 1
+            if self._idle_seconds > limits.IDLE_SECONDS:
+                self.transport.close()
+
+    def data_received(self, data: bytes) -> None:
+        self._is_receiving = True
+        self._head_bytes += len(data)
+        super().data_received(data)
+        if self._head_bytes > limits.HEAD_BYTES:
+            self._refuse(_HEAD_TOO_LARGE)
+
+    def on_headers_complete(self) -> None:
+        # The parser turns an exception into a call of send_400_response.
+        if self._head_bytes > limits.HEAD_BYTES and self._head_size() > limits.HEAD_BYTES:
+            self._refusal = _HEAD_TOO_LARGE
+            raise OverflowError
+        if len(self.pipeline) >= limits.PIPELINED_REQUESTS:
+            self._refusal = _TOO_MANY_PIPELINED
+            raise OverflowError
+        super().on_headers_complete()
+        if self.scope["method"] == "POST" and self.cycle:
+            self.cycle.transport = cast(asyncio.Transport, OneWrite(self.transport))
+
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0
+        if not self.cycle.response_complete:  # The rest of a refused body earns no time.
+            earned = self._patience + len(body) / limits.BODY_BYTES_A_SECOND
+            self._patience = min(earned, limits.BODY_SILENCE_SECONDS)
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        self._is_receiving = False
+        self._head_bytes = self._idle_seconds = 0
+        self._patience = limits.HEAD_SECONDS
+        super().on_message_complete()
+
+    def send_400_response(self, msg: str) -> None:
+        self._refuse(self._refusal)
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._on_backlog(self)
+
+    def resume_writing(self) -> None:
+        self._unread = 0
+        super().resume_writing()
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self.app_state["hang_up"] = transport.abort
+        transport.set_write_buffer_limits(64 << 10)  # TLS would take eight times as much
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._on_end(self)
+
+    def _head_size(self) -> int:
+        return len(self.url) + sum(len(name) + len(value) + 4 for name, value in self.headers)
+
+    def _refuse(self, problem: ProblemError) -> None:
+        if self.transport.is_closing():
+            return
+        # A client would take our words for part of another reply, or for an answer to nothing.
+        is_ours_to_answer = (
+            not self.pipeline and not self.cycle.response_started
+            if self.is_serving
+            else self._head_bytes > 0
+        )
+        if is_ours_to_answer:
+            self.transport.write(last_words(problem))
+        self.transport.close()
+
+
+def last_words(problem: ProblemError) -> bytes:
+    """A whole reply, for a connection that no route will see."""
+    response = problem.response()
+    status = f"HTTP/1.1 {problem.status} {HTTPStatus(problem.status).phrase}".encode()
+    headers = [b"%s: %s" % header for header in response.raw_headers]
+    return b"\r\n".join([status, *headers, b"connection: close", b"", response.body])

@@ -1,0 +1,59 @@
+"""Routes that look at the hardware as it is now: a job's processes, rescans, nodes that leave."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from fastapi import APIRouter, Request, Response
+
+from skerry.api.server.auth import require_admin
+from skerry.api.server.dependencies import instance_of, reply
+from skerry.api.server.lookup import node_rank, owned_job
+from skerry.api.server.problems import ProblemError
+from skerry.scheduler import listing
+from skerry.scheduler.daemon.job_view import view
+from skerry.scheduler.fleet.hub.remote_node import NodeError
+from skerry.scheduler.node.gpu import processes as live
+
+router = APIRouter(prefix="/v1")
+
+
+@router.get("/jobs/{id}/processes", tags=["jobs"])
+async def processes(request: Request, id: str) -> Response:
+    """The CPUs and GPUs that each of the job's processes is on, its placement, and its usage."""
+    instance, row = instance_of(request), owned_job(request, id)
+    job = view(instance.daemon, row)
+    parts = await instance.inspect(row["id"]) if job["state"] in ("RUN", "CLEANUP") else {}
+    found = live.describe(job, parts, instance.daemon.cluster)
+    return reply(found | {"rehearsal": instance.rehearsal})
+
+
+@router.post("/nodes/{name}/rescan", tags=["resources"])
+async def rescan(request: Request, name: str) -> Response:
+    """Discover the node's hardware again. Jobs that run there carry on."""
+    require_admin(request, "rescan a node")
+    instance, rank = instance_of(request), node_rank(request, name)
+    with _as_conflict():
+        await instance.rescan(rank)
+    return reply(listing.node_entry(instance.daemon.core.planner.resources, rank))
+
+
+@router.delete("/nodes/{name}", tags=["resources"])
+async def remove(request: Request, name: str) -> Response:
+    """Take an agent's node out of the cluster for good. If it is down, its jobs fail now."""
+    require_admin(request, "remove a node")
+    instance, rank = instance_of(request), node_rank(request, name)
+    entry = listing.node_entry(instance.daemon.core.planner.resources, rank)
+    with _as_conflict():
+        is_gone = await instance.remove(rank)
+    if is_gone:
+        return reply(entry | {"state": "removed", "reason": None})
+    why = "it is removed once the jobs that had a part there have ended"
+    return reply(entry | {"state": "down", "reason": why}, 202)
+
+
+@contextmanager
+def _as_conflict() -> Iterator[None]:
+    try:
+        yield
+    except NodeError as error:
+        raise ProblemError(409, str(error)) from None

@@ -1,0 +1,89 @@
+"""Any rank but the first: it offers what it was granted, and is an agent until told to leave."""
+
+import asyncio
+import socket
+from contextlib import closing, suppress
+from dataclasses import fields, replace
+
+from skerry.api.server.joining import join
+from skerry.api.start import scratch
+from skerry.api.start.channel import Line
+from skerry.api.start.reaper import Janitor
+from skerry.api.start.rendezvous import open_board
+from skerry.api.start.request import ENDING_SIGNALS, OTHER_SIGNALS, Request, heeded
+from skerry.api.start.sharing import Offer, Share
+from skerry.jobspec.errors import SkerryError
+from skerry.scheduler.discovery.listing import describe
+from skerry.scheduler.options import AgentOptions, NodeOptions
+
+
+async def follow(request: Request, janitor: Janitor) -> int:
+    place = request.place
+    with closing(Line()) as line:
+        with closing(open_board(place, request.rendezvous, request.join_timeout)) as board:
+            board.post(line.card)
+            address = await line.dial(place, board, request.join_timeout)
+        line.tell("hello", socket.gethostname())
+        loop = asyncio.get_running_loop()
+        for number in heeded(ENDING_SIGNALS):
+            loop.add_signal_handler(number, line.tell, "ending", number)
+        for number in heeded(OTHER_SIGNALS):
+            loop.add_signal_handler(number, lambda: None)
+        was_dismissed = await _Other(request, janitor, line, address).run()
+        janitor.finish()
+        line.tell("left")
+    if not was_dismissed:
+        raise SkerryError(f"rank 0 is gone, so rank {place.rank} has ended its jobs")
+    # Launchers combine their ranks' exit codes, and only the command's should count.
+    return 0
+
+
+class _Other:
+    def __init__(self, request: Request, janitor: Janitor, line: Line, address: str) -> None:
+        self._request, self._janitor, self._line, self._address = request, janitor, line, address
+        self._offer: Offer
+        self._agent: asyncio.Task[None] | None = None
+
+    async def run(self) -> bool:
+        """Whether the first rank said to leave, rather than vanished."""
+        self._make_offer(None)
+        try:
+            while (message := await self._line.hear()) not in (None, ["leave"]):
+                match message:
+                    case ["narrow", share]:
+                        self._make_offer(Share(*share))
+                    case ["join", name, port, secret]:
+                        self._agent = asyncio.create_task(self._be_agent(name, port, secret))
+        finally:
+            if self._agent:
+                self._agent.cancel()
+                with suppress(asyncio.CancelledError):
+                    await self._agent
+        return message is not None
+
+    def _make_offer(self, share: Share | None) -> None:
+        try:
+            if share:
+                self._offer.narrow_to(share)
+            else:
+                plain = replace(self._request.settings, name=None, head=False, cluster_tables={})
+                self._offer = Offer(self._request, plain)
+        except (SkerryError, OSError) as error:
+            self._line.tell("failed", str(error))
+        else:
+            self._line.tell("offer", describe(self._offer.inventory))
+
+    async def _be_agent(self, name: str, port: int, secret: str) -> None:
+        offer = self._offer
+        shared = {each.name: getattr(offer.settings, each.name) for each in fields(NodeOptions)}
+        shared["name"] = name
+        try:
+            state, runtime = scratch.state_dir(self._janitor), scratch.runtime_dir(self._janitor)
+            self._janitor.note("shepherds", state)
+            options = AgentOptions(**shared, join=[(self._address, port)], state=state)
+            tasks_socket = runtime / "skerry.sock"
+            await join(
+                options, secret, inventory=offer.inventory, socket=tasks_socket, runtime=runtime
+            )
+        except (SkerryError, OSError) as error:
+            self._line.tell("failed", str(error))

@@ -1,0 +1,157 @@
+"""The other ranks, as the first one sees them: gathered, given their nodes, and dismissed."""
+
+import secrets
+import socket
+import time
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from contextlib import closing
+from typing import NamedTuple
+
+from skerry.api.start import sharing
+from skerry.api.start.channel import Message, Switchboard
+from skerry.api.start.rendezvous import AbsenceError, open_board
+from skerry.api.start.request import Request
+from skerry.api.start.sharing import Offer
+from skerry.api.text import say
+from skerry.jobspec import idset
+from skerry.jobspec.errors import SkerryError
+from skerry.scheduler.discovery.listing import inventory_from
+from skerry.scheduler.model.inventory import Inventory
+
+_PING_SECONDS = 0.5
+_FAREWELL_SECONDS = 15.0
+
+
+class Member(NamedTuple):
+    rank: int  # the launcher's
+    name: str  # of its node
+    inventory: Inventory
+
+
+class Crew:
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._size = request.place.size
+        self.deadline = time.monotonic() + request.join_timeout
+        self.hosts = {0: socket.gethostname()}
+        self.members: list[Member] = []  # those with a node, from the first rank on
+        self._unread: dict[str, dict[int, Message]] = defaultdict(dict)  # by kind and rank
+        self.join_secret = secrets.token_urlsafe(32)
+        self._has_dismissed = False
+        self.switchboard = Switchboard(request.place, request.settings.agents)
+
+    async def call(self) -> None:
+        """Returns when every rank is connected."""
+        request = self._request
+        with closing(open_board(request.place, request.rendezvous, request.join_timeout)) as board:
+            self.switchboard.open(board)
+            await self._gather("hello", range(1, self._size), board.hint)
+
+    async def survey(self, own: Offer) -> None:
+        offers = {0: own.inventory} | await self._offers(range(1, self._size))
+        if len(own.site.cluster.nodes) > 1 or (own.site.rehearsal and not own.settings.topology):
+            raise SkerryError(
+                "under a launcher each rank is one node; rehearse a whole cluster without one"
+            )
+        if own.site.rehearsal:
+            self.members = [Member(rank, f"node{rank}", offers[rank]) for rank in sorted(offers)]
+            return
+        shares = self._divide({rank: offer for rank, offer in offers.items() if offer.cores})
+        others = [rank for rank, share in shares.items() if rank and share.cpus]
+        for rank in others:
+            await self.switchboard.tell(rank, "narrow", shares[rank])
+        if 0 in shares:
+            own.narrow_to(shares[0])
+        offers |= {0: own.inventory} | await self._offers(others)
+        ranks = [rank for rank in sorted(offers) if rank not in shares or shares[rank].cpus]
+        names = _names({rank: self.hosts[rank] for rank in ranks} | {0: own.name})
+        self.members = [Member(rank, names[rank], offers[rank]) for rank in ranks]
+
+    async def invite(self, port: int) -> None:
+        for member in self.members[1:]:
+            await self.switchboard.tell(member.rank, "join", member.name, port, self.join_secret)
+
+    async def check_on(self, ranks: Collection[int]) -> None:
+        if gone := [rank for rank in ranks if not await self.switchboard.tell(rank, "ping")]:
+            raise SkerryError(f"{self.describe(gone)} exited before the instance was complete")
+
+    async def ending(self) -> tuple[int, int]:
+        """A rank that was told to stop, and the signal. A rank's failure is raised."""
+        while True:
+            match await self._hear(None):
+                case rank, ["ending", number]:
+                    return rank, number
+
+    async def dismiss(self) -> None:
+        """Returns when all have left, or the time is up."""
+        if self._has_dismissed:
+            return
+        self._has_dismissed = True
+        deadline = time.monotonic() + _FAREWELL_SECONDS
+        staying = {r for r in range(1, self._size) if await self.switchboard.tell(r, "leave")}
+        while staying and time.monotonic() < deadline:
+            if not (heard := await self.switchboard.hear(_PING_SECONDS)):
+                staying = {rank for rank in staying if await self.switchboard.tell(rank, "ping")}
+            elif heard[1] == ["left"]:
+                staying.discard(heard[0])
+        if staying:
+            say(f"no farewell came from {self.describe(staying)}")
+
+    def close(self) -> None:
+        self.switchboard.close()
+
+    def absence(self, ranks: Collection[int], hint: str = "") -> AbsenceError:
+        return AbsenceError(ranks, self._size, self._request.join_timeout, hint)
+
+    def describe(self, ranks: Collection[int]) -> str:
+        if len(ranks) > 1:
+            return f"ranks {idset.encode(ranks)}"
+        return f"rank {min(ranks)} on {self.hosts.get(min(ranks), 'its host')}"
+
+    def _divide(self, offers: Mapping[int, Inventory]) -> dict[int, sharing.Share]:
+        by_host: dict[str, dict[int, Inventory]] = defaultdict(dict)
+        for rank, inventory in offers.items():
+            by_host[self.hosts[rank]][rank] = inventory
+        shared = [grants for grants in by_host.values() if len(grants) > 1]
+        return {rank: share for grants in shared for rank, share in sharing.divide(grants).items()}
+
+    async def _offers(self, ranks: Collection[int]) -> dict[int, Inventory]:
+        offers = await self._gather("offer", ranks)
+        return {rank: inventory_from(described) for rank, (described,) in offers.items()}
+
+    async def _gather(
+        self, kind: str, ranks: Collection[int], hint: str = ""
+    ) -> dict[int, Message]:
+        """One message of that kind from each. A quick rank's next one is kept for later."""
+        gathered = self._unread[kind]
+        while len(gathered) < len(ranks):
+            if heard := await self._hear(_PING_SECONDS):
+                rank, (its_kind, *details) = heard
+                if its_kind == "ending":
+                    raise SkerryError(f"{self.describe([rank])} was told to stop")
+                self._unread[its_kind][rank] = details
+                continue
+            missing = [rank for rank in ranks if rank not in gathered]
+            if time.monotonic() > self.deadline:
+                raise self.absence(missing, hint)
+            if kind != "hello":
+                await self.check_on(missing)
+        return self._unread.pop(kind)
+
+    async def _hear(self, seconds: float | None) -> tuple[int, Message] | None:
+        match heard := await self.switchboard.hear(seconds):
+            case rank, ["failed", why]:
+                raise SkerryError(f"{self.describe([rank])}: {why}")
+            case rank, ["hello", host]:
+                self.hosts[rank] = host
+        return heard
+
+
+def _names(hosts: Mapping[int, str]) -> dict[int, str]:
+    """The first rank on a host has the host's name."""
+    short = {rank: host.partition(".")[0] for rank, host in hosts.items()}
+    firsts = {name: rank for rank, name in reversed(short.items())}
+    return {
+        rank: name if firsts[name] == rank else f"{name}-rank{rank}" for rank, name in short.items()
+    }

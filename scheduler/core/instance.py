@@ -1,0 +1,128 @@
+"""Instances within the core. Each has its own resources, queue and reasons.
+
+The top instance has the whole cluster. A nested one has what the job that owns it was granted.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from skerry.scheduler.core.subcluster import carve
+from skerry.scheduler.match.record import from_record
+from skerry.scheduler.match.resources import Resources, name_of
+from skerry.scheduler.model.allocation import Allocation, Grant
+from skerry.scheduler.model.cluster import Cluster
+from skerry.scheduler.model.job import Failure, Job
+from skerry.scheduler.model.parts import Owner
+from skerry.scheduler.queue.backfill import BackfillScheduler
+from skerry.scheduler.queue.preemption import Preemption
+from skerry.scheduler.why.explainer import Explainer
+
+
+class Instance:
+    """What every instance has."""
+
+    def __init__(self, planner: BackfillScheduler) -> None:
+        self.planner = planner
+        self.explainer = Explainer(planner)
+        self.preemption = Preemption(planner)
+        self.is_closed = False  # Once it is, nothing more starts.
+        # By job, in the order of their ends. None where no script answers for the jobs.
+        self.failures: dict[int, Failure] | None = None
+
+    def owners(self) -> Iterator[int]:
+        """The jobs whose instances it is or lies in."""
+        realm = self
+        while isinstance(realm, NestedInstance):
+            yield realm.owner.id
+            realm = realm.outer
+
+
+class NestedInstance(Instance):
+    """`granted` is its owner's allocation in the terms of `top`, the whole cluster."""
+
+    def __init__(
+        self, owner: Job, granted: Allocation, top: BackfillScheduler, outer: Instance
+    ) -> None:
+        self.owner, self.outer = owner, outer
+        self.jobs: dict[int, Job] = {}  # the active ones
+        self.awaits_jobs = False  # Its script has exited with 0, and the rest is up to them.
+        self._top = top.resources
+        self._take_in(granted)
+        matcher = self._top.matcher
+        cluster = self._carve(granted)
+        resources = Resources(
+            cluster, matcher.policy, mig_as_gpu=matcher.mig_as_gpu, mps=matcher.mps
+        )
+        super().__init__(
+            BackfillScheduler(resources, top.policy, outer.planner.rules.inside(owner.terms))
+        )
+        self.failures: dict[int, Failure] = {}
+        for rank in self._grants:
+            self.follow(rank)
+
+    def holds(self, top_rank: int) -> bool:
+        return top_rank in self._grants
+
+    def lineage(self) -> tuple[Owner, ...]:
+        around = self.outer.lineage() if isinstance(self.outer, NestedInstance) else ()
+        return *around, Owner(self.owner.id, self.owner.attempt, self._grants)
+
+    def in_top_terms(self, record: dict[str, Any]) -> Allocation:
+        """The allocation of one of its jobs, as the nodes are to run it."""
+        allocation = from_record(record, self._top.cluster)
+        grants = (grant for grant in allocation.grants if grant.rank in self._grants)
+        return allocation._replace(grants=tuple(map(self._within_owner, grants)))
+
+    def follow(self, top_rank: int) -> None:
+        """Takes out of service what the top has. A drain is not meant for jobs that run."""
+        if top_rank not in self._grants:
+            return
+        resources, rank = self.planner.resources, self._ranks[top_rank]
+        resources.set_down(rank, self._top.down.get(top_rank))
+        outages = self._top.gpu_outages(top_rank)
+        for gpu in resources.cluster.nodes[rank].inventory.gpus:
+            outage = outages.get(gpu.id)
+            why = outage.why if outage and outage.state == "drained" else None
+            if why or resources.is_gpu_drained(rank, name_of(gpu)):
+                resources.set_gpu_outage(rank, name_of(gpu), "drained", why)
+        for lost in self._top.withdrawn.get(top_rank, ()):
+            resources.withdraw_cpus(rank, lost.cpus)
+        self.planner.replan()
+
+    def regrant(self, granted: Allocation) -> None:
+        """After the cluster has changed."""
+        before = self._inventories
+        self._take_in(granted)
+        if list(map(id, before)) != list(map(id, self._inventories)):
+            running = [self.jobs[job] for job in self.planner.resources.held]
+            self.planner.change_cluster(self._carve(granted), running)
+            for rank in self._grants:
+                self.follow(rank)
+
+    def _carve(self, granted: Allocation) -> Cluster:
+        grants = tuple(
+            one._replace(memory=one.memory or self._part_of(one)) for one in granted.grants
+        )
+        return carve(granted._replace(grants=grants), self._top.cluster)
+
+    def _part_of(self, grant: Grant) -> int:
+        """Its cores' part of the memory around it, so that instances never overlap."""
+        outer = self.outer
+        rank = outer._ranks[grant.rank] if isinstance(outer, NestedInstance) else grant.rank
+        whole = outer.planner.resources.cluster.nodes[rank].inventory
+        return sum(whole.numa_memory) * grant.cores.bit_count() // max(len(whole.cores), 1)
+
+    def _take_in(self, granted: Allocation) -> None:
+        self._grants = {grant.rank: grant for grant in granted.grants}
+        self._ranks = {top_rank: rank for rank, top_rank in enumerate(self._grants)}
+        self._inventories = [self._top.cluster.nodes[rank].inventory for rank in self._grants]
+
+    def _within_owner(self, grant: Grant) -> Grant:
+        """All of a node or GPU, as the instance sees it, is only as much as its owner has."""
+        owner = self._grants[grant.rank]
+        shares = tuple(share for share in owner.gpu_shares if grant.gpus >> share[0] & 1)
+        return grant._replace(
+            gpus=grant.gpus & ~owner.shared_gpus,
+            gpu_shares=tuple(sorted(grant.gpu_shares + shares)),
+            exclusive=grant.exclusive and owner.exclusive,
+        )

@@ -1,0 +1,131 @@
+"""The active jobs, and the instance that each belongs to."""
+
+from collections.abc import Iterator
+from math import inf
+
+from skerry.scheduler.core.instance import Instance, NestedInstance
+from skerry.scheduler.core.wind_down import WindDown
+from skerry.scheduler.match.record import to_record
+from skerry.scheduler.model.allocation import Allocation
+from skerry.scheduler.model.job import Job, JobState
+from skerry.scheduler.model.parts import Owner
+from skerry.scheduler.queue.backfill import BackfillScheduler
+from skerry.scheduler.queue.dependencies import Dependencies
+
+
+class JobTable:
+    def __init__(
+        self, planner: BackfillScheduler, ends_at: float = inf, length: float = inf
+    ) -> None:
+        self.active: dict[int, Job] = {}  # oldest first
+        self.top = Instance(planner)
+        self.nests: dict[int, NestedInstance] = {}  # by owner, each after the one that it is in
+        self.stirred: dict[int, None] = {}  # the nests that may have something to do
+        self.dependencies = Dependencies(self.active)
+        self.wind_down = WindDown(ends_at, length)
+
+    def realm(self, owner: int) -> Instance | None:
+        return self.nests.get(owner) if owner else self.top
+
+    def planner_of(self, job: Job) -> BackfillScheduler:
+        """For whoever is about to change it."""
+        if parent := job.terms.parent:
+            self.stirred[parent] = None
+            return self.nests[parent].planner
+        return self.top.planner
+
+    def end_of(self, owner: int) -> float:
+        """When that instance's time is up."""
+        return (self.active[owner].expiration or inf) if owner else self.wind_down.ends_at
+
+    def owners_above(self, job: Job) -> Iterator[Job]:
+        """Of the instances that it is in, from the inside out."""
+        while job.terms.parent:
+            yield (job := self.active[job.terms.parent])
+
+    def stopped_at(self, job: Job) -> float:
+        """When a running job is told to stop because an instance around it runs out of time."""
+        grace = max(each.terms.grace or 0 for each in (job, *self.owners_above(job)))
+        return min(job.deadline, self.wind_down.stops_at(grace))
+
+    def longest_grace(self, job: Job) -> float:
+        """That a running job, or any that runs inside it, has asked for."""
+        jobs = [job]
+        for each in jobs:
+            if nest := self.nests.get(each.id):
+                jobs += map(nest.jobs.__getitem__, nest.planner.resources.held)
+        return max(each.terms.grace or 0 for each in jobs)
+
+    def make_room_for_grace(self, job: Job, now: float) -> None:
+        """The instances around a running job keep their resources until it is gone."""
+        self.wind_down.note_start(job, now)
+        gone_by = (job.expiration or 0) + (job.terms.grace or 0)
+        for owner in self.owners_above(job):
+            self.planner_of(owner).note_stay(owner, gone_by)
+
+    def in_top_terms(self, job: Job) -> Allocation:
+        assert job.allocation is not None, f"job {job.id} has no allocation"
+        if not job.terms.parent:
+            return job.allocation
+        nest = self.nests[job.terms.parent]
+        job.record = job.record or to_record(job.allocation, nest.planner.resources.cluster)
+        return nest.in_top_terms(job.record)
+
+    def owners_of(self, job: Job) -> tuple[Owner, ...]:
+        """Of the instances that it is in or owns, outermost first."""
+        nest = self.nests.get(job.id) or self.nests.get(job.terms.parent)
+        return nest.lineage() if nest else ()
+
+    def add(self, job: Job) -> None:
+        """It is not yet in any line."""
+        self.active[job.id] = job
+        if job.terms.parent:
+            self.nests[job.terms.parent].jobs[job.id] = job
+        if job.terms.together:
+            self.planner_of(job).groups.join(job)
+
+    def remove(self, job: Job) -> None:
+        del self.active[job.id]
+        if job.terms.together:
+            self.planner_of(job).leave_group(job)
+        if job.terms.parent:
+            del self.nests[job.terms.parent].jobs[job.id]
+
+    def withdraw(self, job: Job) -> None:
+        """Takes a job that has no allocation out of whatever it waits in."""
+        if job.state is JobState.SCHED:
+            self.planner_of(job).dequeue(job)
+        else:
+            self.dependencies.drop(job)
+
+    def open_nest(self, owner: Job) -> None:
+        outer = self.nests.get(owner.terms.parent, self.top)
+        nest = self.nests[owner.id] = NestedInstance(
+            owner, self.in_top_terms(owner), self.top.planner, outer
+        )
+        nest.is_closed = owner.state is JobState.CLEANUP
+
+    def release(self, job: Job, at: float) -> None:
+        self.planner_of(job).release(job, at)
+        if job.terms.nested:
+            del self.nests[job.id]
+
+    def shift(self, by: float) -> None:
+        """After a step of the clock."""
+        self.wind_down.ends_at += by
+        for job in self.active.values():
+            job.shift(by)
+        for realm in self.top, *self.nests.values():
+            realm.planner.shift(by)
+            realm.preemption.shift(by)
+            realm.explainer.forecast.forget()
+        self.stirred |= dict.fromkeys(self.nests)
+
+    def running_on(self, top_rank: int) -> Iterator[Job]:
+        """At any depth, the deepest first."""
+        for nest in reversed(self.nests.values()):
+            if nest.holds(top_rank):
+                running = (nest.jobs[job] for job in nest.planner.resources.held)
+                yield from (job for job in running if top_rank in (job.open_ranks or ()))
+        for job, _ in self.top.planner.resources.holders(top_rank):
+            yield self.active[job]

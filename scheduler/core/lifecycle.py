@@ -1,0 +1,222 @@
+"""A job's steps through Flux's states (RFC 21). Each returns what it adds to the event log."""
+
+import os
+import signal
+from collections.abc import Iterable, Mapping
+from math import inf
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import orjson
+
+from skerry.jobspec import jobid, size
+from skerry.scheduler.model.job import (
+    HOLD_URGENCY,
+    MAX_URGENCY,
+    UNHEARD,
+    Dependency,
+    Job,
+    JobState,
+    Result,
+)
+from skerry.scheduler.model.messages import JobChanged, LogEntry, RecordAttempt
+from skerry.scheduler.model.parts import Usage
+from skerry.scheduler.model.reason import Reason
+
+EVENT_NAMES = (
+    *("submit", "validate", "dependency-add", "dependency-remove", "depend", "priority"),
+    *("urgency", "jobspec-update", "alloc", "start", "exception", "finish", "release", "free"),
+    *("requeue", "clean"),
+)
+
+_RESULT_OF_EXCEPTION = {
+    "timeout": Result.TIMEOUT,
+    **dict.fromkeys(("cancel", "preempted", "interrupted", "node-unfit"), Result.CANCELED),
+}
+_EXPEDITED_PRIORITY = 2**32 - 1
+_MOST_NOTES = 20  # A job on thousands of nodes could collect one from each.
+_DESCRIPTIONS = {  # Flux's names for them in the event log
+    "afterok": "after-success",
+    "afternotok": "after-failure",
+    "afterany": "after-finish",
+    "afterstart": "after-start",
+    "afterexcept": "after-except",
+}
+
+
+class Cause(NamedTuple):
+    """Of a fatal exception."""
+
+    kind: str
+    note: str
+    fields: Mapping[str, Any] = MappingProxyType({})  # more for the job's reason
+    uid: int | None = None  # who asked for it
+
+
+def submission_entries(at: float, uid: int, urgency: int, *, depends: bool) -> list[LogEntry]:
+    submit = {"userid": uid, "urgency": urgency, "flags": 0, "version": 1}
+    entries: list[LogEntry] = [
+        {"timestamp": at, "name": "submit", "context": submit},
+        {"timestamp": at, "name": "validate"},
+        {"timestamp": at, "name": "depend"},
+        {"timestamp": at, "name": "priority", "context": _priority(urgency)},
+    ]
+    return entries[:2] if depends else entries
+
+
+def note_dependency(job: Job, at: float, step: str, dependency: Dependency) -> LogEntry:
+    """`step` is "add" or "remove"."""
+    scheme, value = dependency
+    described = _DESCRIPTIONS.get(scheme, scheme)
+    if scheme != "singleton":
+        described += f"={value:.3f}" if scheme == "begin-time" else f"={jobid.encode(int(value))}"
+    return _entry(job, at, f"dependency-{step}", {"description": described})
+
+
+def become_eligible(job: Job, at: float) -> list[LogEntry]:
+    job.state = JobState.SCHED
+    return [_entry(job, at, "depend"), _entry(job, at, "priority", _priority(job.urgency))]
+
+
+def change(job: Job, event: JobChanged) -> list[LogEntry]:
+    entries, at = [], event.at
+    if event.duration is not None and event.duration != job.duration:
+        job.duration = event.duration
+        update = {"attributes.system.duration": job.duration}
+        entries.append(_entry(job, at, "jobspec-update", update))
+    if event.urgency is not None and event.urgency != job.urgency:
+        job.urgency = event.urgency
+        job.is_restored &= job.urgency == HOLD_URGENCY  # or an admin has confirmed it
+        entries.append(_entry(job, at, "urgency", {"userid": event.uid, "urgency": job.urgency}))
+        if job.state is JobState.SCHED:
+            entries.append(_entry(job, at, "priority", _priority(job.urgency)))
+    return entries
+
+
+def as_lines(entries: Iterable[LogEntry]) -> bytes:
+    return b"".join([orjson.dumps(entry, option=orjson.OPT_APPEND_NEWLINE) for entry in entries])
+
+
+def allocate(job: Job, ranks: set[int], at: float) -> list[LogEntry]:
+    entry = _entry(job, at, "alloc")
+    job.state = JobState.RUN
+    job.attempt += 1
+    job.open_ranks = ranks
+    job.reason = job.culprit = None
+    job.is_restored = False
+    job.t_run = job.t_logged
+    return [entry]
+
+
+def start(job: Job, at: float) -> list[LogEntry]:
+    entry = _entry(job, at, "start")
+    job.started = job.has_started = True
+    job.t_run = job.t_logged
+    return [entry]
+
+
+def fail(job: Job, at: float, cause: Cause) -> list[LogEntry]:
+    """A fatal exception. The first one decides the job's result."""
+    kind, note = cause.kind, cause.note
+    job.state = JobState.CLEANUP
+    if job.result is None:
+        job.result = _RESULT_OF_EXCEPTION.get(kind, Result.FAILED)
+        job.reason = {"code": kind.replace("-", "_"), "message": note, **cause.fields}
+    context = {"type": kind, "severity": 0, "note": note}
+    if cause.uid is not None:
+        context["userid"] = cause.uid
+    return [_entry(job, at, "exception", context)]
+
+
+def lose_output(job: Job, note: str) -> None:
+    """The job runs on, as its real work may lie elsewhere. It fails when it would complete."""
+    job.reason = {"code": "output_lost", "message": note}
+
+
+def end(job: Job, at: float) -> list[LogEntry]:
+    entries = _end_attempt(job, at)
+    entries.append(_entry(job, at, "clean"))
+    # An admin cancels the waiting jobs that have run since the backup.
+    blind_ends = ("cancel",) if job.allocation is None else ("lost", "node_lost")
+    if job.is_restored and job.reason and job.reason["code"] in blind_ends:
+        job.reason = job.reason | {"restored": True}
+    job.state = JobState.INACTIVE
+    job.t_inactive = job.t_logged
+    return entries
+
+
+def requeue(job: Job, at: float, node: str | None) -> tuple[RecordAttempt, list[LogEntry]]:
+    """The job keeps the reason for which this attempt ended. `node` is where it failed first."""
+    entries = _end_attempt(job, at)
+    assert job.t_run is not None and job.result and job.reason, f"job {job.id} has not failed"
+    if node:
+        job.reason = {"node": node} | job.reason
+    ending = job.status, job.result, job.reason
+    t_run = job.t_logged if job.is_void else job.t_run  # Usage is worked out from these times.
+    attempt = RecordAttempt(job.id, job.attempt, t_run, job.t_logged, *ending, job.retried)
+    job.has_run |= (job.started and not job.is_void) or job.reason["code"] in UNHEARD
+    if not job.has_run:
+        job.usage = None
+    entries.append(_entry(job, at, "requeue", {"attempt": job.attempt, "type": job.reason["code"]}))
+    job.state, job.started, job.deadline = JobState.SCHED, False, inf
+    job.allocation = job.open_ranks = job.record = job.t_run = job.status = job.result = None
+    return attempt, entries
+
+
+def _end_attempt(job: Job, at: float) -> list[LogEntry]:
+    entries = []
+    if job.result is None and job.reason and not job.status:
+        entries += fail(job, at, Cause("output-lost", job.reason["message"]))
+    if job.status is not None:
+        entries.append(_entry(job, at, "finish", {"status": job.status}))
+    if job.allocation is not None:
+        entries.append(_entry(job, at, "release", {"ranks": "all", "final": True}))
+        entries.append(_entry(job, at, "free"))
+    if job.result is None:
+        job.result = Result.FAILED if job.status else Result.COMPLETED
+        job.reason = _exit_reason(job, job.status) if job.status else None
+    return entries
+
+
+def add_notes(job: Job, notes: tuple[str, ...]) -> None:
+    job.notes = tuple(dict.fromkeys(job.notes + notes))[:_MOST_NOTES]
+
+
+def add_usage(job: Job, part: Usage) -> None:
+    """CPU time adds up over the nodes; peak memory is that of the node that had most."""
+    usage = job.usage = job.usage or {}
+    usage["cpu_seconds"] = round(usage.get("cpu_seconds", 0) + part.cpu_seconds, 6)
+    usage["peak_memory"] = max(usage.get("peak_memory", 0), part.peak_memory)
+
+
+def exit_code(status: int) -> int:
+    """As a shell reports it: 128 + n for signal n."""
+    return 128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+
+
+def _exit_reason(job: Job, status: int) -> Reason:
+    hint = _share_hint(job)
+    if os.WIFSIGNALED(status):
+        number = os.WTERMSIG(status)
+        message = f"a task was killed by signal {number} ({signal.strsignal(number)}){hint}"
+        return {"code": "signal", "signal": number, "message": message}
+    return {"code": "exit", "message": f"a task exited with code {exit_code(status)}{hint}"}
+
+
+def _share_hint(job: Job) -> str:
+    """Only the task itself hears that CUDA has refused it memory."""
+    grants = job.allocation.grants if job.allocation else ()
+    if not (shares := [share for grant in grants for _, share in grant.gpu_shares]):
+        return ""
+    return f"; it may not take more GPU memory than its share of {size.describe(min(shares))}"
+
+
+def _priority(urgency: int) -> dict[str, int]:
+    return {"priority": _EXPEDITED_PRIORITY if urgency == MAX_URGENCY else urgency}
+
+
+def _entry(job: Job, at: float, name: str, context: dict[str, Any] | None = None) -> LogEntry:
+    job.t_logged = max(job.t_logged, at)
+    if context is None:
+        return {"timestamp": job.t_logged, "name": name}
+    return {"timestamp": job.t_logged, "name": name, "context": context}

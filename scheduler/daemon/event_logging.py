@@ -1,0 +1,136 @@
+"""The daemon's log lines about jobs and nodes.
+
+A job's command, environment and paths may hold secrets, and so may the sentence of its reason,
+which can quote them. None of those is logged.
+"""
+
+import logging
+from collections.abc import Iterable, Sequence
+from itertools import zip_longest
+from typing import Any
+
+from skerry.jobspec import hostlist, jobid
+from skerry.scheduler.core import lifecycle
+from skerry.scheduler.core.job_table import JobTable
+from skerry.scheduler.daemon.command_writer import is_last
+from skerry.scheduler.match.resources import Resources
+from skerry.scheduler.model.cluster import Cluster, Node
+from skerry.scheduler.model.job import Job
+from skerry.scheduler.model.messages import (
+    Command,
+    Event,
+    GpuUseChanged,
+    HardwareChanged,
+    InstanceEnding,
+    NodeCameUp,
+    NodeDrained,
+    NodeLost,
+    NodeUndrained,
+    NodeWentDown,
+    Record,
+    RecordAttempt,
+    Start,
+)
+
+log = logging.getLogger("skerry.scheduler.daemon.chronicle")  # Users filter their logs by it.
+
+
+def is_kept() -> bool:
+    return log.isEnabledFor(logging.INFO)
+
+
+def note_events(events: Iterable[Event], resources: Resources) -> None:
+    """Before the core hears of them, so that only a change is told."""
+    nodes = resources.cluster.nodes
+    is_down: dict[int, bool] = {}  # where these events have changed that
+    for event in events:
+        match event:
+            case HardwareChanged(cluster):
+                is_down |= dict.fromkeys(_note_hardware(nodes, cluster.nodes), True)
+                nodes = cluster.nodes
+            case NodeCameUp(rank) if is_down.get(rank, rank in resources.down):
+                is_down[rank] = False
+                _note_node(nodes[rank], "node_up", "is up")
+            case NodeWentDown(rank, why) if not is_down.get(rank, rank in resources.down):
+                is_down[rank] = True
+                _note_node(nodes[rank], "node_down", "is down", why=why)
+            case NodeLost(rank, _, note):
+                _note_node(nodes[rank], "node_lost", "is given up, with its jobs", why=note)
+            case NodeDrained(rank, why):
+                _note_node(nodes[rank], "node_drained", "is drained", why=why)
+            case NodeUndrained(rank):
+                _note_node(nodes[rank], "node_undrained", "is undrained")
+            case GpuUseChanged(rank, gpu, None):
+                _note_node(nodes[rank], "gpu_released", "has a GPU back", gpu=gpu)
+            case GpuUseChanged(rank, gpu, busy):
+                _note_node(nodes[rank], "gpu_busy", "has a GPU in other hands", gpu=gpu, why=busy)
+            case InstanceEnding(_, note):
+                log.info("the instance is ending", extra={"event": "instance_ending", "why": note})
+
+
+def _note_hardware(before: Sequence[Node], after: Sequence[Node]) -> list[int]:
+    """Returns the ranks of the new nodes, which have yet to come up."""
+    added = []
+    for old, new in zip_longest(before, after):
+        if old is None or old.is_vacant:
+            if not new.is_vacant:
+                added.append(new.rank)
+                _note_node(new, "node_added", "is joining")
+        elif new.is_vacant:
+            _note_node(old, "node_removed", "is removed")
+        elif new is not old and new.inventory != old.inventory:
+            _note_node(new, "node_changed", "has other hardware now")
+    return added
+
+
+def _note_node(node: Node, event: str, what: str, **fields: Any) -> None:
+    log.info("%s %s", node.name, what, extra={"event": event, "node": node.name, **fields})
+
+
+def note_commit(new: Sequence[Job], commands: Iterable[Command], roster: JobTable) -> None:
+    is_verbose = log.isEnabledFor(logging.DEBUG)
+    for job in new if is_verbose else ():
+        log.debug("a job was submitted", extra=_about(job, "job_submitted"))
+    for command in commands:
+        if isinstance(command, Record):
+            if is_last(command):
+                _note_end(command.job)
+        elif isinstance(command, RecordAttempt):
+            _note_requeue(command, roster.active.get(command.job))
+        elif is_verbose and isinstance(command, Start):
+            _note_start(command.job, roster.top.planner.resources.cluster)
+
+
+def _note_start(job: Job, cluster: Cluster) -> None:
+    nodes = hostlist.encode(cluster.nodes[rank].name for rank in sorted(job.open_ranks or ()))
+    fields = {"node": nodes, "attempt": job.attempt}
+    log.debug("a job has started", extra=_about(job, "job_started") | fields)
+
+
+def _note_requeue(attempt: RecordAttempt, job: Job | None) -> None:
+    if job:  # Else it has ended in the same commit.
+        fields = {"attempt": attempt.attempt, "reason": attempt.reason["code"]}
+        log.info("a job is queued again", extra=_about(job, "job_requeued") | fields)
+
+
+def _note_end(job: Job) -> None:
+    fields = {
+        "result": job.result,
+        "exit_code": None if job.status is None else lifecycle.exit_code(job.status),
+        "reason": job.reason and job.reason["code"],
+        "waited": job.t_run and round(job.t_run - job.t_submit, 3),
+        "ran": job.t_run and job.t_inactive and round(job.t_inactive - job.t_run, 3),
+    }
+    log.info("a job has ended", extra=_about(job, "job_ended") | fields)
+
+
+def _about(job: Job, event: str) -> dict[str, Any]:
+    terms = job.terms
+    return {
+        "event": event,
+        "job": jobid.encode(job.id),
+        "job_name": terms.name,
+        "user": terms.user,
+        "queue": terms.queue,
+        "instance": jobid.encode(terms.parent) if terms.parent else None,
+    }

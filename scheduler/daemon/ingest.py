@@ -1,0 +1,164 @@
+"""Accepting jobs: ids, idempotency, and the batch of submissions that one commit stores."""
+
+import asyncio
+import secrets
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import count, repeat
+
+from skerry.jobspec import jobid
+from skerry.jobspec.model import Jobspec
+from skerry.scheduler.model.job import Dependency, Job, JobAttributes
+from skerry.scheduler.model.submission import KeyReusedError, Submission
+from skerry.scheduler.queue.dependencies import jobs_among
+from skerry.scheduler.store.clock import Clock
+from skerry.scheduler.store.jobspecs import JobspecCache
+from skerry.scheduler.store.reader import Reader
+from skerry.scheduler.store.writer import Writer
+
+_MOST_KINDS = 4096
+
+
+@dataclass(slots=True)
+class _Entry:
+    submission: Submission
+    answers: list[asyncio.Future[list[int]]] = field(default_factory=list)  # retries share a job
+    jobs: list[Job] = field(default_factory=list)
+    dependencies: dict[int, Sequence[Dependency]] = field(default_factory=dict)  # by jobspec
+
+
+class SubmissionBatch:
+    """Each turn of the daemon calls `admit`, `write` and `answer`, in that order."""
+
+    def __init__(self, reader: Reader, writer: Writer, shelf: JobspecCache, clock: Clock) -> None:
+        self._reader = reader
+        self._writer = writer
+        self._shelf = shelf
+        self._clock = clock
+        self._last_id = reader.last_job_id()
+        self._batch: list[_Entry] = []
+        self._by_key: dict[tuple[str, str], _Entry] = {}
+        self._kinds: dict[Hashable, int] = {}
+        self._last_terms = JobAttributes()
+        self.jobs_waiting = 0
+
+    def replay(self, submission: Submission) -> asyncio.Future[list[int]] | None:
+        """The jobs that this very request made before, or is about to."""
+        if submission.idempotency is None:
+            return None
+        key, digest = submission.idempotency
+        answer: asyncio.Future[list[int]] = asyncio.get_running_loop().create_future()
+        if entry := self._by_key.get((submission.user.name, key)):
+            if entry.submission.idempotency != submission.idempotency:
+                raise _key_reused("a job")
+            entry.answers.append(answer)
+        elif earlier := self._reader.earlier_submission(submission.user.name, key):
+            if earlier[0] != digest:
+                raise _key_reused(f"job {jobid.encode(earlier[1][0])}")
+            answer.set_result(earlier[1])
+        else:
+            return None
+        return answer
+
+    def add(self, submission: Submission) -> asyncio.Future[list[int]]:
+        entry = _Entry(submission, [asyncio.get_running_loop().create_future()])
+        self._batch.append(entry)
+        if submission.idempotency:
+            self._by_key[submission.user.name, submission.idempotency.key] = entry
+        self.jobs_waiting += len(submission.jobspecs)
+        return entry.answers[0]
+
+    def admit(self, now: float) -> list[Job]:
+        for entry in self._batch:
+            entry.jobs = list(self._jobs_of(entry.submission, now))
+            for job in map(entry.jobs.__getitem__, entry.submission.dependencies):
+                entry.dependencies[job.jobspec_id] = job.dependencies
+        return [job for entry in self._batch for job in entry.jobs]
+
+    def write(self) -> None:
+        self._shelf.add(
+            {
+                job.jobspec_id: jobspec
+                for entry in self._batch
+                for job, jobspec in zip(entry.jobs, entry.submission.jobspecs, strict=True)
+            }
+        )
+        self._writer.add_jobs([(e.submission, e.jobs) for e in self._batch], self._kind_of)
+        for entry in self._batch:
+            if entry.dependencies:
+                self._writer.add_dependencies(entry.dependencies)
+
+    def awaited(self) -> set[int]:
+        """The jobs that the admitted ones depend on."""
+        lists = (listed for entry in self._batch for listed in entry.dependencies.values())
+        return {job for listed in lists for job in jobs_among(listed)}
+
+    def answer(self, error: Exception | None = None) -> None:
+        for entry in self._batch:
+            for answer in entry.answers:
+                if answer.done():
+                    continue
+                if error:
+                    answer.set_exception(error)
+                else:
+                    answer.set_result([job.id for job in entry.jobs])
+        self._batch, self._by_key, self.jobs_waiting = [], {}, 0
+
+    def _jobs_of(self, submission: Submission, now: float) -> Iterator[Job]:
+        first = jobid.next_id(self._last_id, self._clock.id_milliseconds(now))
+        self._last_id = first + len(submission.jobspecs) - 1
+        urgency, uid, previous, stored = submission.urgency, submission.user.uid, None, first
+        copies = submission.copies or repeat(None)
+        for id, jobspec, copy in zip(count(first), submission.jobspecs, copies):
+            if jobspec is not previous:
+                previous, stored, request, limit = jobspec, id, jobspec.request, jobspec.duration
+                exits = jobspec.shell.exit_timeout, jobspec.shell.exit_on_error
+                if (terms := terms_of(jobspec, submission, id, first)) == self._last_terms:
+                    terms = self._last_terms  # A long queue then holds them once.
+                self._last_terms = terms
+                awaited = dependencies_of(submission, id, first) if terms.depends else ()
+            yield Job(
+                id, request, limit, now, urgency, uid, copy, stored, *exits, now, terms, awaited
+            )
+
+    def _kind_of(self, job: Job) -> int:
+        """A label for all that recovery would otherwise parse the job's own jobspec for."""
+        key = job.request, job.exit_timeout, job.exit_on_error
+        kind = self._kinds.get(key)
+        if kind is None:
+            if len(self._kinds) >= _MOST_KINDS:
+                self._kinds.clear()
+            kind = self._kinds[key] = secrets.randbits(63)
+        return kind
+
+
+def terms_of(jobspec: Jobspec, submission: Submission, job: int, first: int) -> JobAttributes:
+    return JobAttributes(
+        submission.user.name,
+        jobspec.name,
+        submission.parent,
+        jobspec.queue,
+        jobspec.nested is not None,
+        bool(jobspec.dependencies),
+        jobspec.retry,
+        jobspec.preemptible_after,
+        first if submission.together or submission.max_running else 0,
+        submission.max_running,
+        submission.together,
+        jobspec.grace,
+        shared_files=submission.shared_files.get(job - first, ()),
+        waits=jobspec.waits,
+    )
+
+
+def dependencies_of(submission: Submission, job: int, first: int) -> Sequence[Dependency]:
+    return [
+        Dependency(scheme, first - 1 - int(value) if value < 0 else value)
+        for scheme, value in submission.dependencies[job - first]
+    ]
+
+
+def _key_reused(made: str) -> KeyReusedError:
+    return KeyReusedError(
+        f"this Idempotency-Key made {made} from a different request; use a new key for a new job"
+    )

@@ -1,0 +1,1 @@
+"""The agent, which makes this machine a node of a daemon elsewhere."""

@@ -1,0 +1,136 @@
+"""Appends nodes' output to jobs' kept files, and knows after a crash how much of each is there.
+
+Several nodes write to one file, so its size does not tell. Before each append a receipt says
+whose bytes go where; whether they got there then shows in the file's size.
+"""
+
+import contextlib
+import errno
+import logging
+import os
+import struct
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+
+from skerry.scheduler.model.parts import PartKey
+from skerry.scheduler.node.launch.output import STREAMS, kept_path
+from skerry.scheduler.node.shepherd.descriptors import Reserve
+from skerry.scheduler.node.shepherd.journal import write_all
+from skerry.scheduler.node.shepherd.relay import WRITE, Dropped, Limit, open_kept, unwritten
+
+log = logging.getLogger(__name__)
+
+# job, attempt, rank, stream; the offset in the part's output, that in the file, and the length
+_RECEIPT = struct.Struct("<QIII QQI")
+_COMPACT_AFTER = 1 << 20  # bytes of growth
+
+
+class Receipts:
+    def __init__(self, state: Path) -> None:
+        self._state = state
+        self._path = state / "output-receipts"
+        self._received: dict[PartKey, list[int]] = defaultdict(lambda: [0] * len(STREAMS))
+        self._fd = -1
+        self._room = 0
+        self._reserve = Reserve()
+        self._load()
+
+    def offsets(self, part: PartKey) -> list[int]:
+        return self._received[part]
+
+    def append(self, part: PartKey, stream: int, data: bytes, limit: Limit) -> Dropped | None:
+        name = STREAMS[stream]
+        try:
+            try:
+                kept = self._write(part, stream, data, limit.size)
+            except OSError as error:
+                if error.errno != errno.EMFILE:
+                    raise
+                with self._reserve.lent():
+                    kept = self._write(part, stream, data, limit.size)
+        except OSError as error:
+            self._room = 0  # The receipt may be torn.
+            return unwritten(name, error)
+        finally:
+            self._received[part][stream] += len(data)
+        return limit.passed(name) if kept < len(data) else None
+
+    def missing(self, part: PartKey, spooled: Sequence[int], limit: Limit) -> Iterator[Dropped]:
+        """Of a part that has ended. Either side's files may have been deleted on the way."""
+        for name, written, received in zip(STREAMS, spooled, self._received[part], strict=True):
+            there = 0
+            with contextlib.suppress(OSError):
+                there = written and kept_path(self._state, part.job, name).stat().st_size
+            if received < written or there < min(written, limit.size):
+                yield Dropped(f"some {name} went missing from a state directory")
+
+    def forget(self, part: PartKey) -> None:
+        self._received.pop(part, None)
+
+    def keep_only(self, parts: Collection[PartKey]) -> None:
+        """Before anything else is appended, which would pass for the bytes of a last receipt."""
+        for part in self._received.keys() - parts:
+            del self._received[part]
+        try:
+            self._compact()
+        except OSError as error:
+            log.warning("cannot write %s: %s", self._path, error.strerror)
+
+    def close(self) -> None:
+        self._reserve.close()
+        self._close_file()
+
+    def _close_file(self) -> None:
+        if self._fd >= 0:
+            os.close(self._fd)
+        self._fd = -1
+
+    def _write(self, part: PartKey, stream: int, data: bytes, limit: int) -> int:
+        """Returns how much was within the limit."""
+        if self._room <= 0:
+            self._compact()
+        file = open_kept(str(kept_path(self._state, part.job, STREAMS[stream])))
+        try:
+            offset, position = self._received[part][stream], os.fstat(file).st_size
+            if kept := data[: max(limit - position, 0)]:
+                self._room -= _RECEIPT.size
+                write_all(self._fd, _RECEIPT.pack(*part, stream, offset, position, len(kept)))
+                write_all(file, kept)
+            return len(kept)
+        finally:
+            os.close(file)
+
+    def _load(self) -> None:
+        try:
+            data = self._path.read_bytes()
+        except FileNotFoundError:
+            return
+        sizes: dict[tuple[int, int], int] = defaultdict(int)
+        whole = data[: len(data) - len(data) % _RECEIPT.size]
+        for job, attempt, rank, stream, offset, position, length in _RECEIPT.iter_unpack(whole):
+            if stream >= len(STREAMS):
+                continue
+            if (job, stream) not in sizes:
+                with contextlib.suppress(OSError):
+                    sizes[job, stream] = kept_path(self._state, job, STREAMS[stream]).stat().st_size
+            if (there := sizes[job, stream] - position) >= 0:
+                self._received[PartKey(job, attempt, rank)][stream] = offset + min(there, length)
+
+    def _compact(self) -> None:
+        summary = b"".join(
+            _RECEIPT.pack(*part, stream, offset, 0, 0)
+            for part, offsets in self._received.items()
+            for stream, offset in enumerate(offsets)
+            if offset
+        )
+        fresh = self._path.with_suffix(".new")
+        fd = os.open(fresh, WRITE | os.O_TRUNC, 0o600)
+        try:
+            write_all(fd, summary)
+            fresh.replace(self._path)
+        except OSError:
+            os.close(fd)
+            raise
+        self._close_file()
+        self._fd, self._room = fd, _COMPACT_AFTER + len(summary)

@@ -1,0 +1,212 @@
+"""The cluster as it stands: what is free, who holds the rest, and what is out of service."""
+
+from collections.abc import Collection, Sequence
+from copy import copy
+from functools import partial
+from typing import Final, Literal, NamedTuple
+
+from skerry.jobspec import size
+from skerry.jobspec.idset import to_mask
+from skerry.scheduler.match.matcher import Matcher
+from skerry.scheduler.match.state import State
+from skerry.scheduler.model.allocation import Allocation
+from skerry.scheduler.model.cluster import Cluster
+from skerry.scheduler.model.inventory import Core, Exclusion, Gpu
+
+_Outage = Literal["drained", "busy"]
+_MILDER_FIRST: Final = ("busy", "drained")
+
+
+class GpuOutage(NamedTuple):
+    state: _Outage
+    why: str
+
+
+def name_of(gpu: Gpu) -> str:
+    """What a GPU is known by across restarts and rescans."""
+    return gpu.uuid or gpu.pci_bus_id or str(gpu.id)
+
+
+class Resources:
+    def __init__(
+        self,
+        cluster: Cluster,
+        policy: str = "pack",
+        *,
+        mig_as_gpu: bool = False,
+        mps: bool = False,
+        use_busy_gpus: bool = False,
+    ) -> None:
+        self._withholding: Sequence[_Outage] = ("drained",) if use_busy_gpus else _MILDER_FIRST
+        self._matcher_for = partial(Matcher, policy=policy, mig_as_gpu=mig_as_gpu, mps=mps)
+        self.drained: dict[int, str] = {}  # why, by rank
+        self.down: dict[int, str] = {}  # likewise
+        self.down_since: dict[int, float] = {}  # where that is known
+        self._gpu_outages: dict[int, dict[tuple[str, str], str]] = {}  # rank, (GPU, state), why
+        self.withdrawn: dict[int, list[Exclusion]] = {}  # cores lost since discovery, by rank
+        self.ceded: dict[int, Exclusion] = {}  # cores left to other nodes of the machine, by rank
+        self.ceded_memory: dict[int, tuple[int, str]] = {}  # likewise: bytes, and why
+        self.start_over(cluster)
+
+    def start_over(self, cluster: Cluster) -> None:
+        """Take these nodes' hardware as it now is. Drains stay; what jobs hold is forgotten."""
+        # A node that is the very same object has not been discovered again.
+        self.withdrawn = {
+            rank: lost
+            for rank, lost in self.withdrawn.items()
+            if cluster.nodes[rank] is self.cluster.nodes[rank]
+        }
+        self.cluster: Cluster = cluster
+        for rank in [rank for rank in self._gpu_outages if cluster.nodes[rank].is_vacant]:
+            del self._gpu_outages[rank]
+        self.matcher = self._matcher_for(cluster)
+        self.state: State = State(cluster)
+        for rank in self.withdrawn.keys() | self.ceded:
+            self._withdraw_cores(rank)
+        for rank in self.ceded_memory:
+            self._withdraw_memory(rank)
+        self.held: dict[int, Allocation] = {}  # by job id, in the order in which they started
+        self._held_on: dict[int, dict[int, Allocation]] = {}  # the same, for each rank
+        for rank in self.drained | self.down:
+            self.state.set_available(rank, False)
+        for rank in self._gpu_outages:
+            self._withdraw_gpus(rank)
+
+    def copy(self) -> "Resources":
+        """In which to take and release. What is out of service is shared, and must be left so."""
+        twin = copy(self)
+        twin.state, twin.held = self.state.copy(), self.held.copy()
+        twin._held_on = {rank: held.copy() for rank, held in self._held_on.items()}
+        return twin
+
+    def take(self, job: int, allocation: Allocation) -> None:
+        self.state.take(allocation)
+        self.held[job] = allocation
+        for grant in allocation.grants:
+            self._held_on.setdefault(grant.rank, {})[job] = allocation
+
+    def release(self, job: int) -> None:
+        self.state.release(self.held[job])
+        for grant in self.held.pop(job).grants:
+            del self._held_on[grant.rank][job]
+
+    def holders(self, rank: int | None) -> Collection[tuple[int, Allocation]]:
+        """The jobs on that node, or anywhere."""
+        return (self.held if rank is None else self._held_on.get(rank, {})).items()
+
+    def parts_held(self, rank: int) -> tuple[int, int, int]:
+        """As masks: the node's cores, GPUs (whole or shared) and slices that jobs have."""
+        cores = gpus = slices = 0
+        for _, allocation in self.holders(rank):
+            grant = allocation.grant_on(rank)
+            cores, slices = cores | grant.cores, slices | grant.slices
+            gpus |= grant.gpus | grant.shared_gpus
+        return cores, gpus, slices
+
+    def drain(self, rank: int, why: str) -> None:
+        self.drained[rank] = why
+        self.state.set_available(rank, False)
+
+    def undrain(self, rank: int) -> None:
+        self.drained.pop(rank, None)
+        self.state.set_available(rank, rank not in self.down)
+        for gpu, _ in list(self._gpu_outages.get(rank, ())):
+            self.set_gpu_outage(rank, gpu, "drained", None)
+
+    def set_down(self, rank: int, why: str | None, at: float | None = None) -> None:
+        if why is None:
+            self.down.pop(rank, None)
+            self.down_since.pop(rank, None)
+        else:
+            self.down[rank] = why
+            if at is not None:
+                self.down_since.setdefault(rank, at)
+        self.state.set_available(rank, why is None and rank not in self.drained)
+
+    def set_gpu_outage(self, rank: int, gpu: str, state: _Outage, why: str | None) -> None:
+        outages = self._gpu_outages.setdefault(rank, {})
+        if why is None:
+            outages.pop((gpu, state), None)
+        else:
+            outages[gpu, state] = why
+        self._withdraw_gpus(rank)
+
+    def gpu_outages(self, rank: int) -> dict[int, GpuOutage]:
+        """The GPUs that are withheld, by id. One that is both drained and busy is drained."""
+        outages = self._gpu_outages.get(rank)
+        return {
+            gpu.id: GpuOutage(state, outages[name_of(gpu), state])
+            for gpu in (self.cluster.nodes[rank].inventory.gpus if outages else ())
+            for state in self._withholding
+            if outages and (name_of(gpu), state) in outages
+        }
+
+    def is_gpu_drained(self, rank: int, gpu: str) -> bool:
+        return (gpu, "drained") in self._gpu_outages.get(rank, ())
+
+    def why_gpu_busy(self, rank: int, gpu: str) -> str | None:
+        """Whether or not that keeps it from jobs."""
+        return self._gpu_outages.get(rank, {}).get((gpu, "busy"))
+
+    def withdraw_cpus(self, rank: int, cpus: Collection[int]) -> None:
+        """Stop offering the cores of CPUs that turned out to be unusable."""
+        if rank >= len(self.cluster.nodes):  # reported of a node from before a restart
+            return
+        gone = {cpu for lost in self.withdrawn.get(rank, ()) for cpu in lost.cpus}
+        if cores := self._cores_with(rank, set(cpus) - gone):
+            exclusion = Exclusion(
+                "core",
+                len(cores),
+                "went offline or left the cpuset after discovery",
+                cpus=tuple(sorted(cpu for core in cores for cpu in core.cpus)),
+                advice="once they are back, run `skerry rescan`",
+            )
+            self.withdrawn.setdefault(rank, []).append(exclusion)
+            self._withdraw_cores(rank)
+
+    def cede(self, rank: int, cpus: Sequence[int], memory: int, why: str) -> None:
+        """Instead of what was ceded before. A job keeps what it holds."""
+        self.ceded.pop(rank, None)
+        self.ceded_memory.pop(rank, None)
+        if cores := self._cores_with(rank, set(cpus)):
+            self.ceded[rank] = Exclusion("core", len(cores), why, cpus=tuple(cpus))
+        if memory:
+            self.ceded_memory[rank] = memory, why
+        self._withdraw_cores(rank)
+        self._withdraw_memory(rank)
+
+    def memory_out(self, rank: int) -> str | None:
+        """A clause about the memory that it was discovered with, but does not offer."""
+        amount = self.state.outages.memory.get(rank)
+        return (
+            f"{size.describe(amount)} of its memory is {self.ceded_memory[rank][1]}"
+            if amount
+            else None
+        )
+
+    def exclusions(self, rank: int) -> list[Exclusion]:
+        return [*self.cluster.nodes[rank].inventory.excluded, *self.cores_out(rank)]
+
+    def cores_out(self, rank: int) -> list[Exclusion]:
+        """Those that it was discovered with, but does not offer."""
+        return [*self.withdrawn.get(rank, ()), *filter(None, [self.ceded.get(rank)])]
+
+    def _cores_with(self, rank: int, cpus: set[int]) -> list[Core]:
+        return [one for one in self.cluster.nodes[rank].inventory.cores if cpus & set(one.cpus)]
+
+    def _withdraw_cores(self, rank: int) -> None:
+        cpus = {cpu for out in self.cores_out(rank) for cpu in out.cpus}
+        now = to_mask(core.id for core in self._cores_with(rank, cpus))
+        self.state.restore(rank, cores=self.state.withdrawn(rank)[0] & ~now)
+        self.state.withdraw(rank, cores=now)
+
+    def _withdraw_memory(self, rank: int) -> None:
+        amount, _ = self.ceded_memory.get(rank, (0, ""))
+        whole = sum(self.cluster.nodes[rank].inventory.numa_memory)
+        self.state.withdraw_memory(rank, min(amount, whole))
+
+    def _withdraw_gpus(self, rank: int) -> None:
+        _, before = self.state.withdrawn(rank)
+        now = to_mask(self.gpu_outages(rank))
+        self.state.restore(rank, gpus=before & ~now)
+        self.state.withdraw(rank, gpus=now)

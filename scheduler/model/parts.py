@@ -1,0 +1,234 @@
+"""What the daemon asks of whatever runs jobs, and what it hears back.
+
+A job's attempt has one *part* on each of its nodes. Every part that is launched or adopted is
+answered by exactly one `PartEnded`, after any `PartStarted` and `PartFailed`. Reports are repeated
+after a reconnection until `forget` is called, so the receiver must ignore repeats.
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from signal import SIGTERM
+from typing import Any, Literal, NamedTuple, Protocol, TypedDict
+
+from skerry.jobspec.model import Jobspec
+from skerry.scheduler.model.allocation import Allocation, Grant, Slot
+from skerry.scheduler.model.inventory import Inventory
+
+
+class PartKey(NamedTuple):
+    job: int
+    attempt: int
+    rank: int
+
+
+class Host(NamedTuple):
+    name: str
+    inventory: Inventory
+    address: str = "127.0.0.1"  # by which the other nodes reach it
+
+
+class NodeTaskLayout(NamedTuple):
+    """Where one node stands in a job of several, for a runner that is told of no other."""
+
+    node: int  # its position among the job's
+    nodes: int
+    size: int  # the job's tasks
+    ranks: Sequence[int]  # of its own
+    crews: Sequence[tuple[int, int, Slot]]  # the jobspec's task entry, how many, and on what
+    meeting: Sequence[Any] | None  # see rendezvous.py
+
+
+class Owner(NamedTuple):
+    """A job that owns a nested instance."""
+
+    job: int
+    attempt: int
+    grants: Mapping[int, Grant]  # by rank; a node needs only their `memory` and `exclusive`
+
+
+class Notice(NamedTuple):
+    """A warning signal that a job is to get."""
+
+    signal: int
+    due: float  # seconds after its start
+    is_own: bool = True  # An instance's goes only to the processes that listen for it.
+
+
+class Launch(NamedTuple):
+    """Whatever is added here must also reach agents: see fleet/orders.py."""
+
+    job: int
+    attempt: int
+    jobspec: Jobspec
+    allocation: Allocation
+    hosts: tuple[Host, ...]  # one for each grant
+    uid: int
+    copy: int | None  # SKERRY_JOB_CC
+    url: str
+    token: str
+    share: NodeTaskLayout | None = None  # if so, the allocation and the hosts are that node's alone
+    is_leased: bool = False  # whether it is frozen while its node is out of touch with the daemon
+    warnings: Sequence[Notice] = ()
+    appends: Sequence[str] = ()  # the streams whose files it must not empty
+    max_output: int | None = None  # the daemon's, on an agent
+    owners: tuple[Owner, ...] = ()  # of the instances that it is in or owns, outermost first
+
+
+class Halt(NamedTuple):
+    """How a part is stopped: this signal, and SIGKILL after its grace."""
+
+    signal: int = int(SIGTERM)
+    least_grace: float = 0  # seconds
+
+
+USUAL_HALT = Halt()
+
+
+class Lines(NamedTuple):
+    """For one user's output files."""
+
+    uid: int
+    user: str
+    group: str | None
+    umask: int | None
+    files: Sequence[tuple[str, Sequence[str]]]  # A relative path starts at the user's home.
+
+
+class Usage(NamedTuple):
+    cpu_seconds: float
+    peak_memory: int  # bytes
+
+
+class Process(NamedTuple):
+    pid: int
+    command: str  # its short name
+    cpus: tuple[int, ...]  # its affinity, as it is now
+
+
+class GpuUse(NamedTuple):
+    pid: int | None
+    gpu: int | None
+    uuid: str
+    memory: int | None
+
+
+class Live(NamedTuple):
+    """A running part."""
+
+    processes: tuple[Process, ...]
+    usage: Usage  # so far
+    # Filled in where GPUs are watched. A use with no pid is known only by the GPU that it is on.
+    gpu_uses: tuple[GpuUse, ...] | None = None
+    gpu_usage: tuple[float | None, int | None] | None = None  # utilisation, peak memory
+
+
+class PartStarted(NamedTuple):
+    part: PartKey
+    at: float
+
+
+class PartFailed(NamedTuple):
+    """A fatal exception. The part is already being stopped; the job's other parts are not."""
+
+    part: PartKey
+    at: float
+    type: str  # timeout, exec, exit-timeout, exit-on-error, oom, mpi, mpi-abort, lost, node-lost
+    note: str  # one clause for the job's reason
+    bad_cpus: tuple[int, ...] = ()  # granted CPUs that turned out to be unusable
+
+
+class PartEnded(NamedTuple):
+    """The part's last process is gone, and its output is complete."""
+
+    part: PartKey
+    at: float
+    status: int | None  # the greatest wait status of its tasks; None if unknown or none ran
+    notes: tuple[str, ...] = ()  # warnings for the job
+    usage: Usage | None = None
+    spooled: Sequence[int] = (0, 0)  # bytes of stdout and stderr that it left to be sent on
+
+
+class PartAtBarrier(NamedTuple):
+    """All of the part's tasks wait at a PMI barrier, until `pass_barrier`.
+
+    The end of an instance's script is a barrier too, of no parties. It puts its wait "status", and
+    is given "words" for its output.
+    """
+
+    part: PartKey
+    number: int  # its round: a barrier takes two
+    pairs: dict[str, str]  # what its tasks have put since the last one
+    parties: int  # the job's nodes that have tasks
+
+    @property
+    def is_scripts_end(self) -> bool:
+        return not self.parties
+
+
+class PartNoted(NamedTuple):
+    """A warning for the job that should not wait for its end."""
+
+    part: PartKey
+    note: str
+    is_loss: bool = False  # of output: the job runs on, but cannot complete
+
+
+Report = PartStarted | PartFailed | PartEnded | PartAtBarrier | PartNoted
+
+Containment = Literal["auto", "off", "required"]
+
+
+class Enforced(TypedDict):
+    enforced: bool
+    how: str  # such as "cgroup v2 cpuset", or why not
+
+
+Enforcement = dict[str, Enforced]  # of "cpus", "memory" and "gpus"
+
+
+def unenforced(why: str) -> Enforcement:
+    return {kind: {"enforced": False, "how": why} for kind in ("cpus", "memory", "gpus")}
+
+
+class Runner(Protocol):
+    """Methods that are not async return at once, and never call `report` themselves."""
+
+    async def open(self, report: Callable[[Report], None]) -> None: ...
+
+    def launch(self, launch: Launch) -> None: ...
+
+    def adopt(self, parts: Sequence[PartKey], launch: Launch | None, started: float | None) -> None:
+        """Take back parts of one job that an earlier daemon committed to.
+
+        A part that certainly never started is started now if `launch` is given. No part starts
+        twice; one whose fate is unknown fails as lost. `started` is the job's start on record.
+        """
+
+    def adopted(self) -> None:
+        """Every job has been adopted: whatever else the node holds is killed and forgotten."""
+
+    def stop(self, part: PartKey, how: Halt = USUAL_HALT) -> None:
+        """Harmless for a part that has ended. One that is stopping can only get more time."""
+
+    def warn(self, part: PartKey, number: int) -> None:
+        """Passes an instance's warning signal on, if the part runs and can be reached now."""
+
+    def forget(self, part: PartKey) -> None:
+        """The part's end is on disk."""
+
+    def pass_barrier(self, part: PartKey, number: int, pairs: dict[str, str]) -> None:
+        """Every part has arrived. `pairs` are what they all put."""
+
+    async def empty_files(self, rank: int, uid: int, paths: Sequence[str]) -> None:
+        """As that node sees them, and as that user. Faults show at the launch."""
+
+    async def append_lines(self, rank: int | None, lines: Lines) -> None:
+        """On that node, or else on any that can. What none can write is left out."""
+
+    async def inspect(self, jobs: Collection[int] | None = None) -> dict[PartKey, Live]:
+        """The running parts of those jobs, or of all. Empty if the node does not answer in time."""
+
+    def enforcement(self) -> Enforcement:
+        """What the kernel holds jobs to. Valid after `open`."""
+
+    async def close(self) -> None:
+        """Leaves jobs running."""

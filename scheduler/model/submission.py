@@ -1,0 +1,71 @@
+"""Jobs on their way in, and the ways in which they can be turned away."""
+
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import NamedTuple
+
+from skerry.jobspec.errors import SkerryError
+from skerry.jobspec.model import Jobspec
+from skerry.scheduler.model.job import DEFAULT_URGENCY, Dependency, SharedFile, Together
+from skerry.scheduler.model.reason import Reason
+
+
+class User(NamedTuple):
+    name: str
+    uid: int
+
+
+class Idempotency(NamedTuple):
+    key: str
+    digest: bytes  # of the request, to tell a replay from another use of the key
+
+
+class Submission(NamedTuple):
+    """All of its jobs are accepted, or none."""
+
+    jobspecs: Sequence[Jobspec]  # one a job; copies repeat the same object
+    user: User
+    urgency: int = DEFAULT_URGENCY
+    tags: Sequence[str] = ()
+    copies: Sequence[int] | None = None  # each job's SKERRY_JOB_CC
+    idempotency: Idempotency | None = None
+    parent: int = 0  # the job that owns the instance which it is for
+    together: Together | None = None
+    max_running: int = 0
+    token: int | None = None  # the issued token that it came with, or that its submitting job did
+    # Filled in by screening, for the position at which each jobspec first stands.
+    # A value of -1 - n means the submission's own job at position n.
+    dependencies: Mapping[int, Sequence[Dependency]] = MappingProxyType({})
+    shared_files: Mapping[int, tuple[SharedFile, ...]] = MappingProxyType({})
+
+
+class UnsatisfiableError(SkerryError):
+    def __init__(self, index: int | None, reason: Reason) -> None:
+        super().__init__(reason["message"])
+        self.index = index  # of the jobspec in its submission; None for a whole group
+        self.reason = reason
+
+
+class JobFaultError(SkerryError):
+    """A jobspec that is valid by itself, but not in this submission or on this daemon."""
+
+    def __init__(self, index: int, pointer: str, message: str) -> None:
+        super().__init__(message)
+        self.index = index
+        self.pointer = pointer
+
+
+class InstanceGoneError(SkerryError):
+    """The job that was to own the instance does not run, or never had one."""
+
+
+class KeyReusedError(SkerryError):
+    """An idempotency key came with another request than the first time."""
+
+
+class QueueFullError(SkerryError):
+    """As many jobs are active as the daemon allows."""
+
+
+class TooCostlyError(SkerryError):
+    """A submission holds more requests that are hard to match than there is time to check."""

@@ -1,0 +1,195 @@
+"""Whose each process on a GPU is.
+
+A pid settles that only if it is one of a job's. The driver's pids may be from another namespace,
+and a job may end between two looks. So a process is *suspected* of belonging to the jobs that held
+its device when it was first seen, and is an intruder once it has outlived them all.
+"""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from math import inf
+from pathlib import Path
+
+from skerry.scheduler.discovery.host import children, text
+from skerry.scheduler.node.gpu.sight import Device, GpuProcess, Sight
+from skerry.scheduler.node.shepherd import mps
+
+LINGER = 2.0  # seconds for which the driver may still list a process that has ended
+_INITIAL_PID_NAMESPACE = "pid:[4026531836]"  # a constant of the kernel
+_TRIES = 2  # One reading of the process table can miss a child whose parent has just ended.
+_DISPLAY_SERVERS = {"X", "Xorg", "Xwayland", "gnome-shell", "kwin_wayland", "kwin_x11"}
+_MOST_FOR_A_DESKTOP = 1 << 30  # Compositors and browsers compute a little as they draw.
+_MOST_FOR_AN_MPS_SERVER = 128 << 20  # less than any CUDA context
+_MOST_FOR_AN_IDLE_MPS_SERVER = 1 << 30  # Before Volta, it also holds its clients' memory.
+
+
+@dataclass(slots=True)
+class Sighting:
+    process: GpuProcess
+    suspects: set[int]  # running jobs
+    excused_until: float  # on account of jobs that have ended
+    name: str  # empty if unknown
+    is_beside_us: bool  # and so would be found by its pid, were it a job's
+    owner: int | None = None  # the job in which its pid was found
+    tries: int = 0  # at finding that
+    is_mps_server: bool = False
+
+    @property
+    def job(self) -> int | None:
+        """The job on whose account it goes."""
+        is_plain = self._is_untraceable and len(self.suspects) == 1
+        return next(iter(self.suspects)) if is_plain else self.owner
+
+    @property
+    def is_disputed(self) -> bool:
+        return self._is_untraceable and len(self.suspects) > 1
+
+    @property
+    def is_harmless(self) -> bool:
+        is_light = self.process.draws and (self.process.memory or 0) < _MOST_FOR_A_DESKTOP
+        is_display = not self.process.computes or is_light or self.name in _DISPLAY_SERVERS
+        return is_display or self.is_mps_server
+
+    @property
+    def _is_untraceable(self) -> bool:
+        return self.owner is None and not self.is_beside_us and not self.is_harmless
+
+
+class Tenants:
+    """Devices are named by UUID, and times are monotonic."""
+
+    def __init__(self, mps_sessions: Callable[[str], Collection[int]]) -> None:
+        self.sightings: dict[str, dict[int, Sighting]] = {}  # by device, then pid
+        self._mps_sessions = mps_sessions
+        self._holders: defaultdict[str, set[int]] = defaultdict(set)
+        self._vacated: dict[str, float] = {}
+
+    def move_in(self, job: int, devices: Collection[str]) -> None:
+        for device in devices:
+            self._holders[device].add(job)
+
+    def move_out(self, job: int, devices: Collection[str], now: float) -> None:
+        for device in devices:
+            self._holders[device].remove(job)
+            self._vacated[device] = now
+            for sighting in self.sightings.get(device, {}).values():
+                if job in sighting.suspects:
+                    sighting.suspects.remove(job)
+                    sighting.excused_until = now + LINGER
+
+    def see(self, sight: Sight, now: float) -> None:
+        earlier, self.sightings = self.sightings, {}
+        for uuid, device in sight.items():
+            seen = self.sightings[uuid] = {}
+            for process in device.processes or ():
+                sighting = earlier.get(uuid, {}).get(process.pid) or self._meet(uuid, process)
+                sighting.process = process
+                is_ours = _is_our_mps_server(sighting, self._mps_sessions(uuid))
+                sighting.is_mps_server = is_ours or _is_idle_mps_server(sighting, device)
+                if sighting.is_mps_server:
+                    sighting.excused_until = now + LINGER
+                seen[process.pid] = sighting
+
+    def has_questions(self) -> bool:
+        return any(each.owner is None and each.tries < _TRIES for _, each in self._all())
+
+    def identify(self, pids: Mapping[int, Collection[int]]) -> None:
+        """`pids` are those of each running job, read after the look."""
+        owners = {pid: job for job, own in pids.items() for pid in own}
+        for device, sighting in self._all():
+            pid = sighting.process.pid
+            if sighting.owner is not None:
+                continue
+            owner = owners.get(pid)
+            if owner in self._holders[device]:
+                sighting.owner, sighting.suspects = owner, {owner}
+                sighting.is_mps_server = False  # One that serves this job alone works for it.
+            elif owner is not None and _is_same_to_the_driver(pid):
+                sighting.owner, sighting.suspects = owner, set()
+            elif sighting.suspects <= pids.keys():
+                sighting.tries += 1
+                if sighting.tries >= _TRIES and sighting.is_beside_us:
+                    sighting.suspects.clear()
+
+    def memory_of(self, job: int, device: str) -> int:
+        """What is certainly the job's. It may be killed for it, so suspicion does not count."""
+        seen = self.sightings.get(device, {}).values()
+        # What an earlier attempt has left keeps its owner, who is no longer a suspect.
+        own = (each for each in seen if each.owner == job and job in each.suspects)
+        return sum(each.process.memory or 0 for each in own)
+
+    def why_busy(self, devices: Collection[str], looked_at: float) -> str | None:
+        """It goes into a listing that may be open to anyone, so it names no job."""
+        intruders = sorted(
+            (pid, each.name)
+            for device in devices
+            for pid, each in self.sightings.get(device, {}).items()
+            if not (each.suspects or each.is_harmless) and looked_at > each.excused_until
+        )
+        if not intruders:
+            return None
+        pid, name = intruders[0]
+        first = f"process {pid}" + (f" ({name})" if name else "")
+        more = f" and {len(intruders) - 1} more" if intruders[1:] else ""
+        return f"used without a grant by {first}{more}"
+
+    def _meet(self, device: str, process: GpuProcess) -> Sighting:
+        excused_until = self._vacated.get(device, -inf) + LINGER
+        identity = _name_of(process.pid), _is_beside_us(process.pid)
+        return Sighting(process, set(self._holders[device]), excused_until, *identity)
+
+    def _all(self) -> Iterator[tuple[str, Sighting]]:
+        return ((uuid, each) for uuid, seen in self.sightings.items() for each in seen.values())
+
+
+def _is_idle_mps_server(sighting: Sighting, device: Device) -> bool:
+    """Anyone's. Its clients are listed beside it, and are judged like any other process."""
+    if sighting.name != mps.SHORT_NAME or sighting.owner is not None:
+        return False
+    is_light = (sighting.process.memory or 0) < _MOST_FOR_AN_IDLE_MPS_SERVER
+    # In exclusive-process mode it shuts out every job that is not its client.
+    return is_light and not device.exclusive_process
+
+
+def _is_our_mps_server(sighting: Sighting, sessions: Collection[int]) -> bool:
+    process = sighting.process
+    if not sessions or sighting.owner is not None:
+        return False
+    if sighting.is_beside_us:
+        try:
+            return os.getsid(process.pid) in sessions
+        except OSError:
+            return False
+    return 0 < (process.memory or 0) < _MOST_FOR_AN_MPS_SERVER
+
+
+def _shares_pids_with_driver() -> bool:
+    try:
+        return str(Path("/proc/self/ns/pid").readlink()) == _INITIAL_PID_NAMESPACE
+    except OSError:
+        return False
+
+
+def _is_same_to_the_driver(pid: int) -> bool:
+    """In a container some drivers give its own pids, and others the host's, which may coincide."""
+    if _shares_pids_with_driver():
+        return True
+    for descriptor in children(Path(f"/proc/{pid}/fd"), "*"):
+        with suppress(OSError):
+            if descriptor.readlink().name == "nvidiactl":
+                return True
+    return False
+
+
+def _is_beside_us(pid: int) -> bool:
+    """Alive, and in no container: a job's container need not descend from the job."""
+    _, found, rest = text(Path(f"/proc/{pid}/status")).partition("\nNSpid:")
+    return bool(found) and len(rest.partition("\n")[0].split()) == 1 and _shares_pids_with_driver()
+
+
+def _name_of(pid: int) -> str:
+    name = text(Path(f"/proc/{pid}/comm")) if _is_same_to_the_driver(pid) else ""
+    return os.fsencode(name).decode(errors="replace")

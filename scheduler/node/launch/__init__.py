@@ -1,0 +1,1 @@
+"""Turns a launch into the plan that a shepherd carries out."""

@@ -1,0 +1,82 @@
+"""The variables that show a task its GPUs and MIG slices, and hide the rest."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from skerry.scheduler.model.allocation import Grant, Slot
+from skerry.scheduler.model.inventory import Gpu, Inventory, MigSlice
+from skerry.scheduler.node.launch.layout import whole
+from skerry.scheduler.node.shepherd.protocol import TaskPlan
+
+NONE = "-1"  # to both vendors; HIP takes an empty value to mean all
+# Each filters again after ROCR_VISIBLE_DEVICES, so a value from the submitter would hide GPUs.
+_SECOND_FILTERS = ("HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
+
+
+class Device(NamedTuple):
+    gpu: Gpu
+    slice: MigSlice | None = None
+
+    @property
+    def uuid(self) -> str | None:
+        return (self.slice or self.gpu).uuid
+
+
+def devices_in(slot: Slot, inventory: Inventory) -> list[Device]:
+    found = [Device(gpu) for gpu in inventory.gpus if slot.gpus >> gpu.id & 1]
+    if slot.slices:
+        found += (Device(*one) for n, one in enumerate(inventory.slices) if slot.slices >> n & 1)
+    return found
+
+
+def devices_of(task: TaskPlan, grant: Grant, inventory: Inventory) -> list[Device]:
+    """The GPUs and slices that a task is shown, in its own order."""
+    held = devices_in(whole(grant), inventory)
+    shown = task["variables"]["SKERRY_GPU_UUIDS"].split(",")
+    named = [one for uuid in dict.fromkeys(shown) for one in held if one.uuid == uuid]
+    return named + [one for one in held if not one.uuid and _is_shown_by_index(one, task)]
+
+
+def _is_shown_by_index(device: Device, task: TaskPlan) -> bool:
+    variable = "ROCR_VISIBLE_DEVICES" if device.gpu.vendor == "amd" else "CUDA_VISIBLE_DEVICES"
+    return str(device.gpu.index) in task["variables"][variable].split(",")
+
+
+def gpu_variables(
+    devices: list[Device], inventory: Inventory, uuids: bool, unhidden: list[Device] | None = None
+) -> dict[str, str]:
+    """If the node's other NVIDIA GPUs are hidden, CUDA counts only those in `unhidden`."""
+    nvidia = [device for device in devices if device.gpu.vendor == "nvidia"]
+    if unhidden is not None:
+        order = sorted({one.gpu.index for one in unhidden if one.gpu.vendor == "nvidia"})
+        nvidia = [
+            one._replace(gpu=replace(one.gpu, index=order.index(one.gpu.index))) for one in nvidia
+        ]
+    # CUDA does not count a GPU in MIG mode in its place.
+    uuids_needed = inventory.needs_uuids or any(g.slices or g.mig_mode for g in inventory.gpus)
+    variables = {
+        "CUDA_VISIBLE_DEVICES": _names(nvidia, uuids or uuids_needed),
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+        "SKERRY_GPU_UUIDS": ",".join(device.uuid for device in devices if device.uuid),
+    }
+    vendors = {gpu.vendor for gpu in inventory.gpus}
+    if "amd" in vendors:
+        amd = [device for device in devices if device.gpu.vendor == "amd"]
+        variables["ROCR_VISIBLE_DEVICES"] = _names(amd, uuids)
+        renumbered = "HIP_VISIBLE_DEVICES" if "nvidia" in vendors else "CUDA_VISIBLE_DEVICES"
+        variables[renumbered] = ",".join(map(str, range(len(amd)))) or NONE
+    return variables
+
+
+def harmful_variables(inventory: Inventory) -> tuple[str, ...]:
+    return _SECOND_FILTERS if any(gpu.vendor == "amd" for gpu in inventory.gpus) else ()
+
+
+def _names(devices: list[Device], uuids: bool) -> str:
+    # A list may not mix the two styles, and a recorded machine may lack UUIDs.
+    selectors = (one.slice.uuid if one.slice else one.gpu.selector for one in devices)
+    known = [name for name in selectors if name and name.startswith(("GPU-", "MIG-"))]
+    if uuids and len(known) == len(devices):
+        return ",".join(known) or NONE
+    names = (one.slice.uuid if one.slice else str(one.gpu.index) for one in devices)
+    return ",".join(names) or NONE

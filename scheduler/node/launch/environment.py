@@ -1,0 +1,155 @@
+"""A task's environment, apart from its GPU variables."""
+
+import re
+from collections.abc import Mapping
+
+from skerry.jobspec import jobid
+from skerry.jobspec.environment import as_defaults, unpacked, without_defaults
+from skerry.scheduler.model.parts import Host, Launch
+from skerry.scheduler.node.accounts import account, working_directory
+from skerry.scheduler.node.launch.devices import harmful_variables
+from skerry.scheduler.node.launch.hooks import rendezvous
+from skerry.scheduler.node.shepherd.protocol import Plan, TaskPlan
+
+_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+# With FLUX_URI, a program would ask the submitter's Flux about a job that it has never seen.
+_NEVER = ("FLUX_URI", "SKERRY_JOIN_TOKEN")
+# Facts about the submitter's shell, its terminal, or the task that it was.
+_OF_THE_SUBMITTER = (
+    "_", "OLDPWD", "SSH_TTY", "GPG_TTY",
+    "FLUX_JOB_ID_PATH", "FLUX_ENCLOSING_ID", "FLUX_KVS_NAMESPACE", "FLUX_TERMINUS_SESSION",
+    "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_NODE_RANK",
+    "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "MPI_LOCALRANKID", "MPI_LOCALNRANKS",
+)  # fmt: skip
+_OF_A_SLURM_TASK = re.compile(
+    r"SLURMD_NODENAME|SLURM_(PROCID|LOCALID|NODEID|GTIDS|TASK_PID|NPROCS|NNODES|TASKS_PER_NODE"
+    r"|JOB_(NUM_NODES|CPUS_PER_NODE|GPUS)|(NTASKS|STEP|CPUS_PER|CPU_BIND|GPUS|MEM_PER).*)"
+)
+# With these, an MPI program would look for the submitter's launcher. PMIx's parameters, and the
+# places where it is installed, are mere settings.
+_OF_A_LAUNCHER = re.compile(r"PMI_|PMIX_(?!MCA_|(\w*PREFIX|\w*(?<!TMP)DIR|HOME|ROOT)$)")
+# By these, the mpiexec of MPICH, Intel MPI or Open MPI, or a `skerry start`, finds the submitter's
+# allocation. It would start its ranks all over that, outside the job.
+_OF_AN_ALLOCATION = frozenset({
+    "SLURM_NODELIST", "SLURM_JOB_NODELIST", "SLURM_CPUS_ON_NODE", "SLURM_STEP_ID",
+    "PBS_NODEFILE", "PBS_ENVIRONMENT", "LSB_HOSTS", "LSB_MCPU_HOSTS",
+    "LSB_AFFINITY_HOSTFILE", "PE_HOSTFILE", "LOADL_HOSTFILE", "COBALT_NODEFILE",
+})  # fmt: skip
+# Open MPI needs only a job's id. Scripts name their files after those, so it is told to look away.
+_JOB_IDS = frozenset({"SLURM_JOB_ID", "SLURM_JOBID", "LSB_JOBID"})
+_OPEN_MPI_CHOICES = "OMPI_MCA_plm", "OMPI_MCA_ras", "PRTE_MCA_plm", "PRTE_MCA_ras"
+# These tell it outright how to start them. Slurm sets some in every allocation since 23.11.
+_STEERING = frozenset({
+    "HYDRA_BOOTSTRAP", "HYDRA_LAUNCHER", "HYDRA_RMK", "HYDRA_LAUNCHER_EXTRA_ARGS",
+    "I_MPI_HYDRA_BOOTSTRAP", "I_MPI_HYDRA_RMK", "I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS",
+    *_OPEN_MPI_CHOICES,
+})  # fmt: skip
+_TO_A_SCHEDULER = re.compile(r"slurm|lsf|pbs|pbsdsh|tm|pals|sge|ll|cobalt|.*--external-launcher.*")
+_SUSPECT = _OF_AN_ALLOCATION | _STEERING
+# MKL, OpenBLAS, numexpr and PyTorch fall back on the first. Their own variables would override a
+# value that a script gives it later.
+_THREAD_COUNTS = (
+    "OMP_NUM_THREADS", "NUMBA_NUM_THREADS", "POLARS_MAX_THREADS", "RAYON_NUM_THREADS",
+    "GOMAXPROCS", "PYTHON_CPU_COUNT",
+)  # fmt: skip
+
+
+def part_environment(
+    launch: Launch, host: Host, size: int, tmpdir: str, changes: Mapping[str, str | None]
+) -> dict[str, str]:
+    """What a node's tasks have in common. `changes` come from their entry in the jobspec."""
+    given = launch.jobspec.environment
+    variables = unpacked(without_defaults(given or {}))
+    if given is None or launch.jobspec.login_environment:
+        variables = _login(launch.uid) | variables
+    for name, value in changes.items():
+        if value is None:
+            variables.pop(name, None)
+        else:
+            variables[name] = value
+    for name in _NEVER + _OF_THE_SUBMITTER + harmful_variables(host.inventory):
+        variables.pop(name, None)
+    if "SLURM_JOB_NODELIST" in variables:  # Else they were not copied, but written for this job.
+        variables = {k: v for k, v in variables.items() if not _OF_A_SLURM_TASK.fullmatch(k)}
+    variables = without_outer_launch(variables)
+    if variables.keys() & _JOB_IDS:
+        variables |= {name: _no_scheduler(variables.get(name, "")) for name in _OPEN_MPI_CHOICES}
+    _correct(variables, launch, host)
+    variables["SKERRY_JOB_ID"] = variables["FLUX_JOB_ID"] = jobid.encode(launch.job)
+    variables["SKERRY_JOB_SIZE"] = variables["FLUX_JOB_SIZE"] = str(size)
+    variables["SKERRY_JOB_NNODES"] = variables["FLUX_JOB_NNODES"] = str(len(launch.hosts))
+    variables["SKERRY_JOB_TMPDIR"] = variables["FLUX_JOB_TMPDIR"] = tmpdir
+    # Flux's own client puts the copy's number in the jobspec.
+    copy = variables.get("FLUX_JOB_CC") if launch.copy is None else str(launch.copy)
+    if copy is not None:
+        variables["SKERRY_JOB_CC"] = variables["FLUX_JOB_CC"] = copy
+    rendezvous.steer_open_mpi(variables, launch, size)
+    variables["SKERRY_JOB_ATTEMPT"] = str(launch.attempt)
+    variables["SKERRY_NODE"] = host.name
+    variables["SKERRY_URL"] = launch.url
+    variables["SKERRY_TOKEN"] = launch.token
+    return variables
+
+
+def _correct(variables: dict[str, str], launch: Launch, host: Host) -> None:
+    """Makes true what was copied from another directory, machine or account."""
+    if "PWD" in variables:
+        variables["PWD"] = working_directory(launch.jobspec, launch.uid)
+    # To tcsh, which also sets HOSTTYPE, HOST is this machine. To compilers and servers it is not.
+    named = variables.get("HOST")
+    is_of_tcsh = "HOSTTYPE" in variables and named != variables.get("CONDA_TOOLCHAIN_HOST")
+    if named and (is_of_tcsh or named == variables.get("HOSTNAME")):
+        variables["HOST"] = host.name
+    if "HOSTNAME" in variables:
+        variables["HOSTNAME"] = host.name
+    user, home = account(launch.uid)
+    if user != (other := variables.get("LOGNAME", user)) == variables.get("USER"):
+        variables["USER"] = variables["LOGNAME"] = user
+        if variables.get("HOME", "").endswith(f"/{other}"):
+            variables["HOME"] = home
+
+
+def set_defaults(plan: Plan, task: TaskPlan, values: Mapping[str, str]) -> None:
+    """Gives a task those that the user has not set. Jobs that it submits do not inherit them."""
+    variables = task["variables"]  # a seat's are shared
+    environment = plan["environments"][task["environment"]] | variables
+    task["variables"] = variables | as_defaults(values, environment)
+
+
+def thread_variables(threads: int) -> dict[str, str]:
+    return dict.fromkeys(_THREAD_COUNTS, str(threads))
+
+
+def without_outer_launch(variables: dict[str, str]) -> dict[str, str]:
+    """Less what would lead MPI to the launcher or the allocation in which they were copied."""
+    if "PMI" not in "".join(variables) and _SUSPECT.isdisjoint(variables):
+        return variables  # faster than a look at each
+    return {
+        name: value
+        for name, value in variables.items()
+        if not (_OF_A_LAUNCHER.match(name) or name in _OF_AN_ALLOCATION)
+        and not (name in _STEERING and _TO_A_SCHEDULER.fullmatch(value))
+    }
+
+
+def _no_scheduler(components: str) -> str:
+    """Open MPI takes a list of those to use or, after a ^, of those to leave out."""
+    if components and not components.startswith("^"):
+        return components
+    left_out = {*filter(None, components[1:].split(",")), "lsf", "slurm"}
+    return f"^{','.join(sorted(left_out))}"
+
+
+def rank_variables(rank: int, index: int) -> dict[str, str]:
+    return {
+        "SKERRY_TASK_RANK": str(rank),
+        "FLUX_TASK_RANK": str(rank),
+        "SKERRY_TASK_LOCAL_ID": str(index),
+        "FLUX_TASK_LOCAL_ID": str(index),
+    }
+
+
+def _login(uid: int) -> dict[str, str]:
+    user, home = account(uid)
+    return {"PATH": _PATH, "HOME": home, "USER": user, "LANG": "C.UTF-8"}

@@ -1,0 +1,65 @@
+"""Puts `skerry`, and in a Flux instance the stand-in for `flux`, on the PATH of a nested script.
+
+Each is a launcher in the job's temporary directory, so nothing is installed, and it starts this
+node's own Python. Jobs inside the instance inherit the script's PATH. On another node that names
+a directory which is not there, so they get a launcher of their own.
+"""
+
+import base64
+import os
+import posixpath
+import shlex
+import stat
+from functools import cache
+
+from skerry.scheduler import interpreter
+from skerry.scheduler.model.parts import Launch
+from skerry.scheduler.node.shepherd.protocol import Plan
+
+_SKERRY_DIRECTORY, _FLUX_DIRECTORY = "/.skerry-bin", "/.skerry-flux-bin"
+# As in api/cli/skerry: the shell drops or changes these variables.
+_SAVING = r"""_skerry_n=0
+for _skerry_piece in $(exec 2>/dev/null
+    LC_ALL=C command -p grep -azE '^([0-9]|[^=]*[^A-Za-z0-9_=]|(SHELLOPTS|BASHOPTS|IFS|PS.)=)' \
+        /proc/$$/environ | command -p base64 -w 100000
+); do export "SKERRY_SAVED_$((_skerry_n += 1))=$_skerry_piece"; done"""
+
+
+def amend(plan: Plan, launch: Launch, _node: int) -> None:
+    nested = launch.jobspec.nested
+    if launch.jobspec.shell.container:  # An image has neither this Python nor this package.
+        return
+    for environment in plan["environments"]:
+        if not nested and _FLUX_DIRECTORY not in environment.get("PATH", ""):
+            continue
+        entries = environment.get("PATH", f"/usr/local/bin:{os.defpath}").split(":")
+        inherited = [entry for entry in entries if entry.endswith(_FLUX_DIRECTORY)]
+        if not nested and all(_is_here(entry, plan) for entry in inherited):
+            continue
+        # A real `flux` must be hidden, but the user's own `skerry` comes first.
+        first = [_add(plan, _FLUX_DIRECTORY, "flux")] if inherited or nested == "flux" else []
+        others = [
+            each for each in entries if not each.endswith((_FLUX_DIRECTORY, _SKERRY_DIRECTORY))
+        ]
+        environment["PATH"] = ":".join([*first, *others, _add(plan, _SKERRY_DIRECTORY, "skerry")])
+
+
+def _is_here(directory: str, plan: Plan) -> bool:
+    """Only temporary directories are looked at: any other path may be on a server that hangs."""
+    tmpdir = posixpath.dirname(directory)
+    is_temporary = posixpath.dirname(tmpdir) == posixpath.dirname(plan["tmpdir"])
+    return is_temporary and os.access(directory, os.F_OK, follow_symlinks=False)
+
+
+def _add(plan: Plan, directory: str, command: str) -> str:
+    file = (f"{directory[1:]}/{command}", stat.S_IFREG | 0o700, _launcher(command), None)
+    if file not in (files := plan.get("files", [])):
+        plan["files"] = [*files, file]
+    return plan["tmpdir"] + directory
+
+
+@cache
+def _launcher(command: str) -> str:
+    package = "flux" if command == "flux" else "cli"
+    python = shlex.join(interpreter.running(f"skerry.api.{package}", in_a_job=True))
+    return base64.b64encode(os.fsencode(f'#!/bin/sh\n{_SAVING}\nexec {python} "$@"\n')).decode()

@@ -1,0 +1,329 @@
+"""GPU shares: tells each task its size, and caps it through NVIDIA's Multi-Process Service.
+
+By default a job gets servers of its own, which its shepherd starts. With `--mps`, a user's shares
+go through one server, so that their kernels overlap, and this module keeps its control daemon.
+
+There is one for each user and GPU. One server would make a second user wait for the
+first to finish, and would stay on GPUs that have been given out whole.
+
+The matcher keeps a GPU's shares within what one server takes. It does not see a share's tasks, nor
+the jobs of a nested instance, so those that would be too many get a further daemon.
+"""
+
+import asyncio
+import json
+import logging
+import os
+import shutil
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from skerry.scheduler.model.allocation import Allocation
+from skerry.scheduler.model.inventory import MPS_CLIENTS, Inventory
+from skerry.scheduler.model.parts import Launch
+from skerry.scheduler.node.launch import layout
+from skerry.scheduler.node.launch.devices import Device, devices_of
+from skerry.scheduler.node.launch.environment import set_defaults
+from skerry.scheduler.node.launch.hooks import mps_gate
+from skerry.scheduler.node.launch.hooks.mps_control import (
+    NO_MPS,
+    PIPE_VARIABLE,
+    PROGRAM,
+    Control,
+    MpsError,
+    search_paths,
+)
+from skerry.scheduler.node.shepherd.processes import boot_id
+from skerry.scheduler.node.shepherd.protocol import Plan, TaskPlan
+
+log = logging.getLogger(__name__)
+
+SIZE_VARIABLE = "SKERRY_GPU_MEMORY"
+_MEMORY_CAP = "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"
+_THREAD_CAP = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"
+_BESIDE_THE_POOL = 1 << 30  # bytes of a share for the CUDA context and the libraries
+_OWN_SERVER = 128 << 20  # bytes of a share for the job's own server, which took 66 MB on an H100
+_RECORD_VERSION = 1
+_SWEEP_EVERY = 2.0  # seconds; an idle server holds GPU memory
+_LONGEST_PARENT = 50  # bytes; a socket's whole path may have 107
+
+
+class Mps:
+    def __init__(
+        self,
+        state_dir: Path,
+        runtime_dir: Path,
+        inventory: Inventory,
+        *,
+        is_real: bool,
+        enabled: bool,
+    ) -> None:
+        self._record = state_dir / "mps.json"
+        self._runtime_dir = runtime_dir.absolute()
+        self._nvidia = [gpu for gpu in inventory.gpus if gpu.vendor == "nvidia"]
+        self._enabled = enabled and is_real
+        self._is_watched = is_real and bool(inventory.nvidia_driver)
+        self._program = shutil.which(PROGRAM) if self._is_watched else None
+        self._keepers: dict[Control, asyncio.Task[None]] = {}
+        self._leaving: dict[Control, asyncio.Task[None]] = {}
+        self._saving = asyncio.Lock()
+        self._held: Callable[[], Mapping[int, Allocation]] | None = None
+
+    async def open(self) -> None:
+        """Takes over the daemons that were left running. Raises MpsError if MPS does not work."""
+        if self._enabled:
+            await self._try_out()
+        for control in await asyncio.to_thread(self._load):
+            self._keepers[control] = asyncio.create_task(control.keep(self._save))
+
+    async def sweep(self, held: Callable[[], Mapping[int, Allocation]]) -> None:
+        """Ends each daemon when its jobs have ended, until cancelled. `held` has them all by id."""
+        self._held = held
+        sharing = {job for job, got in held().items() if any(g.gpu_shares for g in got.grants)}
+        for control in self._keepers:
+            for job in sharing:  # any of them may use a daemon that was taken over
+                control.jobs.setdefault(job, 0)
+        while self._enabled or self._keepers:
+            self._retire_idle()
+            await asyncio.sleep(_SWEEP_EVERY)
+
+    def amend(self, plan: Plan, launch: Launch, node: int) -> None:
+        grant, inventory = launch.allocation.grants[node], launch.hosts[node].inventory
+        has_nvidia = any(gpu.vendor == "nvidia" for gpu in inventory.gpus)
+        for environment in plan["environments"]:
+            # One that was submitted from a share has caps that are not its own.
+            if environment.pop(SIZE_VARIABLE, None) and environment.pop(_MEMORY_CAP, None):
+                if environment.get(PIPE_VARIABLE) != NO_MPS:  # which only the user would put there
+                    environment.pop(PIPE_VARIABLE, None)
+                environment.pop(_THREAD_CAP, None)
+        if grant.gpu_shares:
+            self._divide(plan, launch, node)
+        for task in plan["tasks"] if has_nvidia else ():
+            set_defaults(plan, task, {PIPE_VARIABLE: NO_MPS})
+        if self._keepers or self._leaving:
+            self._vacate(plan, layout.whole(grant).gpus, inventory)
+
+    def sessions_on(self, gpu: str) -> list[int]:
+        """The session ids under which our servers run on the GPU of this UUID."""
+        controls = (*self._keepers, *self._leaving)
+        return [session for one in controls if gpu in one.gpus for session in one.sessions]
+
+    def describe(self) -> dict[str, Any]:
+        if not self._enabled:
+            if not self._is_watched:
+                return {"enforced": False, "how": "only real NVIDIA GPUs are watched"}
+            how = "a job that takes more than its share is killed"
+            if self._program:
+                return {"enforced": True, "how": f"MPS caps each process, and {how}"}
+            return {"enforced": True, "how": f"{how}; a cap would need {PROGRAM} on PATH"}
+        if failure := next((one.failure for one in self._keepers if one.failure), None):
+            return {"enforced": False, "how": f"shares fail to start: {failure}"}
+        return {"enforced": True, "how": "MPS caps each share's memory and threads"}
+
+    async def close(self) -> None:
+        """Daemons that are in use stay for the next Skerry daemon."""
+        had_any = self._keepers or self._leaving
+        self._retire_idle()
+        for control, keeper in self._keepers.items():
+            keeper.cancel()
+            await control.let_tasks_in(self._save)
+        await asyncio.gather(*self._leaving.values())
+        if had_any:
+            await self._save()
+
+    async def _try_out(self) -> None:
+        uuid = next((gpu.uuid for gpu in self._nvidia if gpu.uuid), None)
+        if not uuid:
+            raise MpsError("--mps needs an NVIDIA GPU, and this node offers none")
+        if not shutil.which(PROGRAM):
+            raise MpsError(f"--mps needs {PROGRAM} on PATH; it comes with NVIDIA's driver")
+        control = self._create(os.geteuid(), (uuid,))
+        try:
+            await control.ensure(lambda: asyncio.sleep(0))
+        finally:
+            await control.stop()
+
+    def _divide(self, plan: Plan, launch: Launch, node: int) -> None:
+        """Tasks that see the same share get equal parts of it."""
+        grant, inventory = launch.allocation.grants[node], launch.hosts[node].inventory
+        seen = [devices_of(task, grant, inventory) for task in plan["tasks"]]
+        users = Counter(device.gpu.id for devices in seen for device in devices)
+        parts = {gpu: size // users[gpu] for gpu, size in grant.gpu_shares if users[gpu]}
+        for control in self._keepers:
+            control.jobs.pop(launch.job, None)  # of an earlier attempt
+        clients: Counter[str] = Counter()  # of the job's own servers, by their GPUs
+        for task, devices in zip(plan["tasks"], seen, strict=True):
+            if not any(device.gpu.id in parts for device in devices):
+                continue
+            sizes = {one: parts.get(one.gpu.id, _memory(one)) for one in devices}
+            task["variables"] = task["variables"] | {
+                SIZE_VARIABLE: ",".join(map(str, sizes.values()))
+            }
+            _tell_frameworks(plan, task, {one: sizes[one] for one in sizes if one.gpu.id in parts})
+            nvidia = {one: size for one, size in sizes.items() if one.gpu.vendor == "nvidia"}
+            if not any(one.gpu.id in parts for one in nvidia):
+                continue
+            if self._enabled:
+                self._cap(task, launch, nvidia)
+            elif self._program and PIPE_VARIABLE not in plan["environments"][task["environment"]]:
+                room = {one: size - _OWN_SERVER for one, size in nvidia.items()}
+                _cap_alone(plan, task, room, self._program, clients)
+
+    def _cap(self, task: TaskPlan, launch: Launch, sizes: dict[Device, int]) -> None:
+        uuids = tuple(str(one.uuid) for one in sizes)
+        # CUDA takes one percentage for all of a process's GPUs.
+        percentage = max(100 * size // (_memory(one) or size or 1) for one, size in sizes.items())
+        control = self._control(launch, sizes)
+        control.jobs[launch.job] += 1
+        control.doubt()
+        task["variables"] |= {
+            "CUDA_VISIBLE_DEVICES": ",".join(uuids),
+            PIPE_VARIABLE: str(control.pipe),
+            _MEMORY_CAP: _memory_cap(sizes),
+            _THREAD_CAP: str(min(100, max(1, percentage))),
+        }
+        # A client that finds no daemon runs uncapped, and says nothing.
+        task["argv"] = mps_gate.until_ready(control.directory) + task["argv"]
+
+    def _control(self, launch: Launch, devices: Collection[Device]) -> Control:
+        """One with room for another task."""
+        wanted = launch.uid, tuple(str(one.uuid) for one in devices)
+        held = self._held() if self._held else {}
+        found = None
+        for control in self._keepers:
+            tasks = [n for job, n in control.jobs.items() if job in held or job == launch.job]
+            if (control.uid, control.gpus) == wanted and sum(tasks) < MPS_CLIENTS:
+                found = found or control
+            elif tasks:
+                _check_room_beside(control, launch.uid, devices)
+        if not found:
+            found = self._create(*wanted)
+            self._keepers[found] = asyncio.create_task(found.keep(self._save))
+        return found
+
+    def _create(self, uid: int, gpus: tuple[str, ...]) -> Control:
+        # Other users cannot enter the runtime directory.
+        fits = uid == os.geteuid() and len(os.fsencode(self._runtime_dir)) <= _LONGEST_PARENT
+        try:  # A logout may have removed it for good, and anyone may take a name in /tmp.
+            fits = fits and self._runtime_dir.lstat().st_uid == uid
+        except OSError:
+            fits = False
+        try:
+            made = tempfile.mkdtemp(prefix="skerry-mps-", dir=self._runtime_dir if fits else "/tmp")
+        except OSError as error:
+            raise MpsError(f"cannot make a pipe directory for MPS: {error}") from None
+        return Control(uid, gpus, Path(made), [])
+
+    def _vacate(self, plan: Plan, granted: int, inventory: Inventory) -> None:
+        """Clears the job's GPUs of idle servers. One in exclusive mode admits nobody until then."""
+        gpus = [gpu for gpu in inventory.gpus if granted >> gpu.id & 1]
+        self._retire_idle(lambda control: any(gpu.uuid in control.gpus for gpu in gpus))
+        for control in self._leaving:
+            if any(gpu.exclusive_process and gpu.uuid in control.gpus for gpu in gpus):
+                for task in plan["tasks"]:
+                    task["argv"] = mps_gate.until_gone(control.directory) + task["argv"]
+
+    def _retire_idle(self, chosen: Callable[[Control], bool] = lambda _: True) -> None:
+        if not self._held:  # the jobs have not been recovered
+            return
+        held = self._held()
+        for control in list(filter(chosen, self._keepers)):
+            control.jobs = Counter({job: n for job, n in control.jobs.items() if job in held})
+            if not control.jobs:
+                self._keepers.pop(control).cancel()
+                self._leaving[control] = asyncio.create_task(self._see_off(control))
+
+    async def _see_off(self, control: Control) -> None:
+        await control.stop()
+        await self._save(without=control)
+        del self._leaving[control]
+
+    def _load(self) -> list[Control]:
+        try:
+            record = json.loads(self._record.read_bytes())
+            if (record["version"], record["boot"]) != (_RECORD_VERSION, boot_id()):
+                return []
+            return [
+                Control(uid, tuple(gpus), Path(directory), sessions)
+                for uid, gpus, directory, sessions in record["daemons"]
+            ]
+        except FileNotFoundError:
+            return []
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            log.warning("cannot take over the MPS daemons in %s: %r", self._record, error)
+            return []
+
+    async def _save(self, without: Control | None = None) -> None:
+        async with self._saving:
+            controls = [one for one in (*self._keepers, *self._leaving) if one is not without]
+            daemons = [(one.uid, one.gpus, str(one.directory), one.sessions) for one in controls]
+            record = {"version": _RECORD_VERSION, "boot": boot_id(), "daemons": daemons}
+            try:
+                await asyncio.to_thread(self._write, json.dumps(record))
+            except OSError as error:
+                log.warning("cannot record the MPS daemons in %s: %s", self._record, error)
+
+    def _write(self, text: str) -> None:
+        draft = self._record.with_suffix(".new")
+        draft.write_text(text, "utf-8")
+        draft.replace(self._record)
+
+
+def _cap_alone(
+    plan: Plan, task: TaskPlan, sizes: dict[Device, int], program: str, clients: Counter[str]
+) -> None:
+    """Makes the task a client of a server of the job's own, and counts it in `clients`."""
+    if any(one.slice or not one.uuid for one in sizes):
+        return
+    gpus = ",".join(str(one.uuid) for one in sizes)
+    clients[gpus] += 1
+    name = f"{list(clients).index(gpus)}-{(clients[gpus] - 1) // MPS_CLIENTS}"
+    directory = f"{plan['tmpdir']}/.mps-{name}"
+    own = plan.setdefault("mps", {"program": program, "environment": search_paths(), "servers": {}})
+    own["servers"][directory] = gpus
+    task["variables"] |= {PIPE_VARIABLE: directory, _MEMORY_CAP: _memory_cap(sizes)}
+    # A server numbers its GPUs from 0, and CUDA without one numbers all. UUIDs suit both.
+    if task["variables"]["CUDA_VISIBLE_DEVICES"] != ",".join(map(str, range(len(sizes)))):
+        task["variables"]["CUDA_VISIBLE_DEVICES"] = gpus
+
+
+def _memory_cap(sizes: Mapping[Device, int]) -> str:
+    """By ordinal, since some drivers ignore a cap by UUID. The server has the same order."""
+    return ",".join(f"{n}={max(1, size >> 20)}M" for n, size in enumerate(sizes.values()))
+
+
+def _tell_frameworks(plan: Plan, task: TaskPlan, sizes: Mapping[Device, int]) -> None:
+    """JAX and TensorFlow take most of a GPU at once. Each has one limit for all of its GPUs."""
+    pools = {one: max(size - _BESIDE_THE_POOL, size // 2) for one, size in sizes.items()}
+    fraction = min(pool / _memory(one) for one, pool in pools.items())
+    values = {
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+        "TF_FORCE_GPU_ALLOW_GROWTH": "true",
+        "TF_PER_DEVICE_MEMORY_LIMIT_MB": str(max(1, min(pools.values()) >> 20)),
+    }
+    # JAX refuses to start if it has both of its names for this.
+    if "XLA_CLIENT_MEM_FRACTION" not in plan["environments"][task["environment"]]:
+        values["XLA_PYTHON_CLIENT_MEM_FRACTION"] = f"{fraction:.6f}"
+    set_defaults(plan, task, values)
+
+
+def _check_room_beside(control: Control, uid: int, devices: Collection[Device]) -> None:
+    """Otherwise the task would start, and its CUDA calls fail with no word of why."""
+    for one in devices:
+        if one.gpu.exclusive_process and one.uuid in control.gpus:
+            whose = "the shares of another user"
+            if control.uid == uid:
+                is_full = control.gpus == tuple(each.uuid for each in devices)
+                whose = f"{MPS_CLIENTS} tasks" if is_full else "the shares of another set of GPUs"
+            raise MpsError(
+                f"GPU {one.gpu.id} admits one MPS server, being in exclusive-process mode, and has "
+                f"one for {whose}; submit again when those have ended, or have the GPU put in the "
+                "default compute mode"
+            )
+
+
+def _memory(device: Device) -> int:
+    return (device.slice or device.gpu).memory or 0

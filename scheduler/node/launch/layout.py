@@ -1,0 +1,175 @@
+"""Which tasks run on which slots of an allocation.
+
+Counting never fails, and takes no longer for a billion tasks than for one. Only `lay_out` makes an
+object for each task.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from skerry.jobspec.errors import SkerryError
+from skerry.jobspec.idset import mask_ids, to_mask
+from skerry.jobspec.model import Jobspec, Resource, Task
+from skerry.scheduler.model.allocation import Allocation, Grant, Slot
+from skerry.scheduler.model.inventory import Inventory
+from skerry.scheduler.model.parts import Host
+
+MAX_TASKS_PER_NODE = 4096
+MAX_TASKS = 1 << 18
+
+
+class LayoutError(SkerryError):
+    """The job's tasks cannot be laid out as it asks. The message is one clause."""
+
+
+class TaskGroup(NamedTuple):
+    """Tasks of one entry that share some resources."""
+
+    task: Task
+    size: int
+    slot: Slot
+
+
+def task_counts(jobspec: Jobspec, allocation: Allocation, hosts: Sequence[Host]) -> Sequence[int]:
+    """The number of tasks on each grant, which may be 0."""
+    return [sum(crew.size for crew in node) for node in _crews(jobspec, allocation.grants, hosts)]
+
+
+def lay_out(
+    jobspec: Jobspec, allocation: Allocation, hosts: Sequence[Host]
+) -> list[list[TaskGroup]]:
+    """Each grant's crews, in the order of their tasks."""
+    crews = _crews(jobspec, allocation.grants, hosts)
+    total = 0
+    for node, host in zip(crews, hosts, strict=True):
+        count = sum(crew.size for crew in node)
+        total += count
+        if count > MAX_TASKS_PER_NODE:
+            raise LayoutError(
+                f"{count} tasks on {host.name} are over the limit of {MAX_TASKS_PER_NODE} a node"
+            )
+    if total > MAX_TASKS:
+        raise LayoutError(f"{total} tasks are over the limit of {MAX_TASKS} a job")
+    if not total:
+        raise LayoutError("it has no task to run: its slots hold none of the resources it counts")
+    return crews
+
+
+def whole(grant: Grant) -> Slot:
+    gpus = grant.gpus | grant.shared_gpus if grant.gpu_shares else grant.gpus
+    return Slot("", grant.cores, gpus, grant.slices)
+
+
+def _crews(
+    jobspec: Jobspec, grants: Sequence[Grant], hosts: Sequence[Host]
+) -> list[list[TaskGroup]]:
+    first = jobspec.tasks[0]
+    if jobspec.nested:
+        return [
+            [] if node else [TaskGroup(first, 1, whole(one))] for node, one in enumerate(grants)
+        ]
+    if jobspec.shell.per_resource:
+        kind, count = jobspec.shell.per_resource
+        sizes = (count * (grant.cores.bit_count() if kind == "core" else 1) for grant in grants)
+        return [[TaskGroup(first, n, whole(grant))] for n, grant in zip(sizes, grants, strict=True)]
+    if len(grants) == 1 == len(grants[0].slots) == len(jobspec.tasks) and not first.resource:
+        return [[TaskGroup(first, first.count, grants[0].slots[0])]]
+    crews: list[list[TaskGroup]] = [[] for _ in grants]
+    for task in jobspec.tasks:
+        for node, more in zip(crews, _entry(jobspec, task, grants, hosts), strict=True):
+            node.extend(crew for crew in more if crew.size)
+    return crews
+
+
+def _entry(
+    jobspec: Jobspec, task: Task, grants: Sequence[Grant], hosts: Sequence[Host]
+) -> Iterable[Iterable[TaskGroup]]:
+    slots = [[slot for slot in grant.slots if slot.label == task.slot] for grant in grants]
+    if task.per == "per_slot":
+        return [[TaskGroup(task, task.count, slot) for slot in node] for node in slots]
+    vertex = next(one for one in _below(jobspec.request.resources) if one.label == task.slot)
+    inside = list(_below(vertex.children))
+    has_spare_tasks = task.count > sum(map(len, slots)) and not all(slots)
+    if (task.resource or has_spare_tasks) and any(one.type == "node" for one in inside):
+        # Such a slot is listed on its first node only, but holds all of the job's share of each.
+        labels = {task.slot, *(one.label for one in inside)}
+        slots = [
+            [whole(grant)] if all(slot.label in labels for slot in grant.slots) else node
+            for grant, node in zip(grants, slots, strict=True)
+        ]
+    if task.per == "total":
+        counts = _deal(task.count, [len(node) for node in slots], grants)
+        return [_spread(task, count, node) for count, node in zip(counts, slots, strict=True)]
+    return [
+        _per_resource(task, node, host.inventory, vertex)
+        for node, host in zip(slots, hosts, strict=True)
+    ]
+
+
+def _deal(total: int, room: list[int], grants: Sequence[Grant]) -> list[int]:
+    """As Flux does: one at a time round the nodes, the largest first, while they have slots."""
+    if not any(room):
+        return room
+    rounds, left = divmod(total, sum(room))
+    counts = [rounds * slots for slots in room]
+    order = sorted(range(len(room)), key=lambda node: -grants[node].cores.bit_count())
+    depth = 0
+    while left:
+        order = [node for node in order if room[node] > depth][:left]
+        for node in order:
+            counts[node] += 1
+        left -= len(order)
+        depth += 1
+    return counts
+
+
+def _spread(task: Task, count: int, slots: list[Slot]) -> Iterator[TaskGroup]:
+    for index, slot in enumerate(slots):
+        yield TaskGroup(task, count // len(slots) + (index < count % len(slots)), slot)
+
+
+def _per_resource(
+    task: Task, slots: list[Slot], inventory: Inventory, vertex: Resource
+) -> Iterator[TaskGroup]:
+    kind = task.resource or ""
+    if kind == "node" and slots:
+        cores = gpus = slices = 0
+        for slot in slots:
+            cores, gpus, slices = cores | slot.cores, gpus | slot.gpus, slices | slot.slices
+        slots = [Slot(task.slot, cores, gpus, slices)]
+    for slot in slots:
+        if kind in ("socket", "numanode"):
+            yield from (TaskGroup(task, task.count, one) for one in _domains(slot, kind, inventory))
+        else:
+            yield TaskGroup(task, task.count * _amount(kind, slot, vertex), slot)
+
+
+def _amount(kind: str, slot: Slot, vertex: Resource) -> int:
+    held = {"node": 1, "core": slot.cores, "gpu": slot.gpus, "mig": slot.slices}
+    return held[kind].bit_count() if kind in held else _requested(kind, vertex.children)
+
+
+def _domains(slot: Slot, kind: str, inventory: Inventory) -> list[Slot]:
+    """The slot cut up by socket or NUMA node. A piece near none of its GPUs shares them all."""
+    domains: dict[int, int] = {}
+    for core in map(inventory.cores.__getitem__, mask_ids(slot.cores)):
+        domain = core.socket if kind == "socket" else core.numa
+        domains[domain] = domains.get(domain, 0) | 1 << core.id
+    pieces = []
+    for cores in domains.values():
+        near = to_mask(gpu.id for gpu in inventory.gpus if to_mask(gpu.near_cores) & cores)
+        pieces.append(slot._replace(cores=cores, gpus=slot.gpus & near or slot.gpus))
+    return pieces
+
+
+def _requested(kind: str, resources: Iterable[Resource]) -> int:
+    return sum(
+        one.count.min * (1 if one.type == kind else _requested(kind, one.children))
+        for one in resources
+    )
+
+
+def _below(resources: Iterable[Resource]) -> Iterator[Resource]:
+    for resource in resources:
+        yield resource
+        yield from _below(resource.children)

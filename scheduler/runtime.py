@@ -1,0 +1,231 @@
+"""A daemon and all that works beside it, put together from the options and taken apart again."""
+
+import asyncio
+import hashlib
+import os
+import sqlite3
+import time
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from math import inf
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from skerry.scheduler import listing, state_dir
+from skerry.scheduler.core.core import Core
+from skerry.scheduler.daemon.daemon import Daemon
+from skerry.scheduler.daemon.hardware import OWN_RANK, ClusterUpdater, OwnNode
+from skerry.scheduler.fleet.hub import overview
+from skerry.scheduler.fleet.hub.registry import NodeRegistry
+from skerry.scheduler.fleet.hub.remote_node import NodeError
+from skerry.scheduler.fleet.hub.router import Dispatcher
+from skerry.scheduler.fleet.hub.sessions import Hub
+from skerry.scheduler.graph.bulk import collector_paused
+from skerry.scheduler.graph.source import Site
+from skerry.scheduler.match.resources import Resources
+from skerry.scheduler.model.inventory import Inventory
+from skerry.scheduler.model.parts import Live, PartKey, Runner
+from skerry.scheduler.node.gpu.machine import NO_RESCAN, Machine
+from skerry.scheduler.node.gpu.processes import with_gpus
+from skerry.scheduler.node.holding import NullRunner
+from skerry.scheduler.node.launch import output
+from skerry.scheduler.node.launch.hooks import commands
+from skerry.scheduler.node.launch.hooks.containers import Containers
+from skerry.scheduler.node.launch.hooks.mps import Mps
+from skerry.scheduler.node.local import LocalRunner
+from skerry.scheduler.options import Options
+from skerry.scheduler.queue.backfill import BackfillScheduler
+from skerry.scheduler.store import nodes as stored_nodes
+from skerry.scheduler.store.backup import Backups
+from skerry.scheduler.store.identity import Mode, settle
+from skerry.scheduler.store.retention import Retention
+
+
+class Home(NamedTuple):
+    """Where a daemon lives."""
+
+    state: Path
+    database: sqlite3.Connection
+    socket: Path  # on which tasks reach it
+    runtime: Path  # a directory that is private and local
+
+
+class Runtime:
+    def __init__(self, options: Options, site: Site, home: Home) -> None:
+        self.options = options
+        self.state = home.state
+        self._is_rehearsed = site.rehearsal
+        self._mode = _mode_of(options, site)
+        settle(home.database, self._mode)
+        inventory = site.cluster.nodes[0].inventory
+        has_gpus = self._mode is Mode.REAL and not options.head
+        self._mps = Mps(home.state, home.runtime, inventory, is_real=has_gpus, enabled=options.mps)
+        local = self._local = self._make_local_runner(home, inventory)
+        self._own_ranks = range(0 if options.head else len(site.cluster.nodes))
+        self._trouble: str | None = None  # of those
+        cluster, roll = site.cluster, None
+        # Nodes that have joined stay known without --agents, and their jobs wait for them.
+        if options.agents or stored_nodes.exist(home.database):
+            with collector_paused():
+                roll = NodeRegistry(home.database, cluster)
+                cluster = cluster.with_nodes(map(roll.node, roll.by_rank.values()))
+        resources = Resources(
+            cluster,
+            options.match_policy,
+            mig_as_gpu=options.mig_as_gpu,
+            mps=options.mps,
+            use_busy_gpus=options.use_busy_gpus,
+        )
+        planner = BackfillScheduler(resources, options.queue_policy, options.rules)
+        length = (options.ends_at or inf) - time.time()
+        core = Core(
+            planner,
+            ends_at=options.ends_at,
+            length=length,
+            carries_over=options.carries_over,
+            is_private=options.is_private,
+        )
+        dispatcher = Dispatcher(local, roll, core.active, home.state, options) if roll else None
+        self.runner: Runner = NullRunner() if self._mode is Mode.NONE else dispatcher or local
+        url = f"unix:{home.socket}"
+        self.daemon = Daemon(
+            home.database,
+            core,
+            self.runner,
+            url=url,
+            max_jobs=options.max_jobs,
+            runtime=home.runtime,
+        )
+        secret = self.daemon.reader.setting("job_secret")  # which a backup has too
+        local.lineage = hashlib.sha256(b"lineage" + secret).hexdigest()[:24]
+        self.backups = Backups(home.database, home.state)
+        self._herald = ClusterUpdater(self.daemon)
+        self._own_node = OwnNode(self._herald)
+        self.hub: Hub | None = None
+        if roll and dispatcher:
+            self.hub = Hub(roll, self._herald, dispatcher, options, own_is_real=not site.rehearsal)
+        self.join_token_file: Path | None = None  # if the secret is in one
+        self.machine: Machine | None = None
+        if not site.rehearsal and not options.head:
+            runs_jobs, sessions = self._mode is Mode.REAL, self._mps.sessions_on
+            self.machine = Machine(
+                self._own_node, local, inventory, options, sessions, watches_gpus=runs_jobs
+            )
+
+    @property
+    def rehearsal(self) -> bool:
+        """Whether any node is simulated."""
+        return self._is_rehearsed or bool(self.hub and self.hub.roll.rehearsed)
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        daemon, options = self.daemon, self.options
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback(self.backups.close)
+            stack.push_async_callback(self._mps.close)
+            await self._mps.open()
+            stack.push_async_callback(daemon.close)
+            await daemon.open(is_local=self._mode is Mode.REAL)
+            if self.machine:
+                stack.push_async_callback(self.machine.close)
+                self._own_node.follow_jobs(self.machine.gpus)
+                await self.machine.open()
+            if self.hub:
+                await stack.enter_async_context(self.hub.running(self._join_secret))
+            adopted = {job.id for job in daemon.core.active.values() if job.attempt}
+            stack.callback(asyncio.create_task(self._free_former_state(adopted)).cancel)
+            daemon.start()
+            sweeping = self._mps.sweep(lambda: self._own_node.running)
+            stack.callback(asyncio.create_task(sweeping).cancel)
+            if options.keep_for is not None or options.keep_jobs:
+                limits = options.keep_for, options.keep_jobs
+                retention = Retention(daemon.reader, daemon.clock, self.state, *limits)
+                stack.callback(asyncio.create_task(retention.run()).cancel)
+            yield
+
+    def listing(self) -> dict[str, Any]:
+        body = listing.of_planner(self.daemon.core.planner, rehearsal=self.rehearsal)
+        body["enforcement"] = {**self.runner.enforcement(), "shares": self._mps.describe()}
+        body["warnings"] += self._own_node.warnings
+        if self._mode is Mode.NONE and not self._is_rehearsed:
+            body["warnings"].append("with --exec none, jobs complete without being run")
+        if self.hub:
+            overview.complete(body, self.hub.roll, self.daemon.cluster, self._is_rehearsed)
+            body["warnings"] += self.hub.neighbours.warnings()
+        return body
+
+    async def inspect(self, job: int) -> dict[PartKey, Live]:
+        parts = await self.runner.inspect([job])
+        for key, live in parts.items():
+            if self.machine and key.rank == OWN_RANK:
+                parts[key] = await with_gpus(live, job, self.machine)
+        return parts
+
+    async def undrain(self, rank: int) -> None:
+        if self.hub and (member := self.hub.roll.by_rank.get(rank)):
+            await self.hub.undrain(member)
+        else:
+            self._local.clear()
+            await self._herald.undrain(rank, await self.machine.check_up() if self.machine else {})
+
+    async def rescan(self, rank: int) -> None:
+        if self.hub and (member := self.hub.roll.by_rank.get(rank)):
+            await self.hub.rescan(member)
+        elif self.machine:
+            await self.machine.rescan()
+        elif not self.options.head:
+            raise NodeError(NO_RESCAN)
+
+    async def remove(self, rank: int) -> bool:
+        """Whether the node is gone yet."""
+        if self.hub and (member := self.hub.roll.by_rank.get(rank)):
+            return await self.hub.remove(member)
+        name = self.daemon.cluster.nodes[rank].name
+        raise NodeError(f"{name} is the daemon's own node; drain it, or start with --head")
+
+    async def _free_former_state(self, adopted: set[int]) -> None:
+        """After a move or a restore, their output may be links into the old directory."""
+        while adopted:
+            await asyncio.sleep(1)
+            if ended := {job for job in adopted if job not in self.daemon.core.active}:
+                adopted -= ended
+                await asyncio.to_thread(output.replace_links, ended, self.state)
+
+    def _join_secret(self) -> str:
+        options = self.options
+        given = options.join_secret or os.environ.get("SKERRY_JOIN_TOKEN", "").strip()
+        if given and not options.join_token_file:
+            return given
+        self.join_token_file = options.join_token_file or self.state / state_dir.JOIN_TOKEN
+        return state_dir.kept_secret(self.join_token_file)
+
+    def _is_recorded(self, part: PartKey) -> bool:
+        row = self.daemon.reader.job(part.job)
+        return row is not None and (row["attempt"] or 0) >= part.attempt
+
+    def _on_trouble(self) -> None:
+        name, strangers = self.daemon.cluster.nodes[OWN_RANK].name, self._local.strangers
+        self._herald.note_strangers(name, {key.job for key in strangers})
+        if self._own_ranks and self._local.trouble != self._trouble:
+            self._trouble = self._local.trouble
+            self._herald.set_fitness(self._own_ranks, self._trouble)
+
+    def _make_local_runner(self, home: Home, inventory: Inventory) -> LocalRunner:
+        is_real = not self._is_rehearsed
+        return LocalRunner(
+            home.state,
+            home.runtime,
+            pinned=is_real,
+            containment="off" if self.options.head else self.options.containment,
+            inventory=inventory,
+            kept_limit=self.options.max_output,
+            amendments=[self._mps.amend, commands.amend, Containers(real=is_real).amend],
+            is_recorded=self._is_recorded,
+            on_trouble=self._on_trouble,
+        )
+
+
+def _mode_of(options: Options, site: Site) -> Mode:
+    if options.exec == "none":
+        return Mode.NONE
+    return Mode.REHEARSAL if site.rehearsal else Mode.REAL
