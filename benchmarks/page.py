@@ -11,7 +11,7 @@ from playwright.sync_api import Page
 
 from benchmarks.rig import GPU_NODE, TOKEN, Daemon, serving
 from skerry.jobspec.build import build
-from tests.web.chromium import chromium_page
+from tests.api.web.chromium import chromium_page
 
 NODES = 4608
 SECONDS = float(sys.argv[1]) if sys.argv[1:] else 30.0  # for each measurement

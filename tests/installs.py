@@ -12,7 +12,7 @@ from tests.needs import ROOT, program
 
 SOURCES = ["jobspec", "scheduler", "api"]
 LOCK = ROOT / "requirements.lock"
-TOOLS_LOCK = ROOT / "tests" / "adapters" / "tools.lock"
+TOOLS_LOCK = ROOT / "tests" / "api" / "adapters" / "tools.lock"
 
 _PIP_SETTINGS = {
     "index-url": "UV_DEFAULT_INDEX",

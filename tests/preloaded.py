@@ -11,7 +11,7 @@ import sys
 import tempfile
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["skerry.api.server.service", "skerry.api.cli.serve", __name__])
+_context.set_forkserver_preload(["skerry.api.server.http.server", "skerry.api.cli.serve", __name__])
 
 
 class Preloaded:

@@ -9,7 +9,7 @@ from tests.chaos.checks import faults
 from tests.chaos.run import SETUPS, run
 
 # What these two may cost turns on timing that a loaded machine blurs. The long run deals them, and
-# tests/api/test_lost_state.py holds each case.
+# tests/scheduler/daemon/test_lost_state.py holds each case.
 DEALT = [kind for kind in KINDS if kind not in ("clean-state", "clean-shepherds")]
 BLOWS = len(DEALT)
 

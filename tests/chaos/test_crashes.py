@@ -7,9 +7,9 @@ from contextlib import closing
 import pytest
 
 from skerry.scheduler.store.database import open_database
-from tests.api.shapes import shell
 from tests.daemon import GPU_NODE, eventually
-from tests.node.rig import is_alive
+from tests.scheduler.node.rig import is_alive
+from tests.shapes import shell
 
 DAMAGE = {
     "cut off": lambda data: data[:-9],

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.api.shapes import shell
 from tests.daemon import eventually
+from tests.shapes import shell
 
 # Both hold stdout open, and the second takes a while to obey SIGTERM.
 SLOW_TO_DIE = "trap 'sleep .3; exit' TERM; echo $$; touch ready; while :; do sleep .05; done"

@@ -7,9 +7,9 @@ import pytest
 from skerry.jobspec import idset
 from tests import mps, needs
 from tests.daemon import eventually
-from tests.fleet.rig import fleet_in
 from tests.gpu.test_real_gpu import first_gpu, kernel_job  # noqa: F401
 from tests.gpu.test_shares import WITHIN, assert_capped, holding, report_of
+from tests.scheduler.fleet.rig import fleet_in
 
 pytestmark = pytest.mark.gpu
 

@@ -6,8 +6,8 @@ import pytest
 
 from tests import needs
 from tests.gpu.test_real_gpu import KERNEL, first_gpu, kernel_job  # noqa: F401
-from tests.node.rig import require
-from tests.node.trial import WIDEN, filling
+from tests.scheduler.node.rig import require
+from tests.scheduler.node.trial import WIDEN, filling
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("first_gpu")]
 

@@ -15,9 +15,9 @@ import pytest
 
 from skerry.scheduler.node.launch.hooks.mps_control import PIPE_VARIABLE, Control
 from tests import mps, needs
-from tests.api.shapes import shell
 from tests.daemon import eventually
 from tests.gpu.test_real_gpu import ENVIRONMENT, first_gpu  # noqa: F401
+from tests.shapes import shell
 
 pytestmark = pytest.mark.gpu
 

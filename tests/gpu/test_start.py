@@ -5,9 +5,9 @@ import shlex
 
 import pytest
 
+from tests.api.start.started import Started
 from tests.daemon import SKERRY
 from tests.gpu.test_real_gpu import ENVIRONMENT, KERNEL, first_gpu  # noqa: F401
-from tests.start.started import Started
 
 pytestmark = pytest.mark.gpu
 

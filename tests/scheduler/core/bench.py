@@ -1,0 +1,155 @@
+"""The core on a clock of its own, with its books checked after every event."""
+
+from collections import Counter
+from itertools import count
+from math import inf
+
+from skerry.jobspec import jobid
+from skerry.scheduler.core.core import Core
+from skerry.scheduler.core.endings import open_parts
+from skerry.scheduler.match.resources import Resources
+from skerry.scheduler.model.cluster import Cluster
+from skerry.scheduler.model.job import Dependency, Job, JobAttributes
+from skerry.scheduler.model.messages import (
+    ClockTicked,
+    JobCanceled,
+    JobChanged,
+    JobsSubmitted,
+    Record,
+    Start,
+    Stop,
+)
+from skerry.scheduler.model.parts import PartEnded, PartFailed, PartStarted
+from skerry.scheduler.queue.backfill import BackfillScheduler
+from skerry.scheduler.queue.dependencies import outcome_of
+from skerry.scheduler.queue.rules import read_rules
+from skerry.scheduler.why.waiting import why_waiting
+from tests.scheduler.match.build import cluster, request
+
+
+class Bench:
+    def __init__(self, nodes, queue="easy", match="pack", rules=None, **options):
+        gpus = {key: options.pop(key) for key in ("mig_as_gpu", "mps") if key in options}
+        nodes = nodes if isinstance(nodes, Cluster) else cluster(nodes)
+        self.resources = Resources(nodes, match, **gpus)
+        self.planner = BackfillScheduler(
+            self.resources, queue, read_rules(rules) if rules else None
+        )
+        self.core = Core(self.planner, **options)
+        self.roster = self.core.roster
+        self.explainer = self.roster.top.explainer
+        self.now = 0.0
+        self.stopping = []  # parts that were told to stop, and have not ended
+        self._ids = count(1000)
+        self._runs_for = {}
+        self.outcomes = {}  # as the store would have them
+
+    def job(self, wanted, duration=0, *, runs_for=None, urgency=16, after=(), **options):
+        """`options` are its request's and its terms; `after` has (scheme, job or time)."""
+        terms = JobAttributes(
+            **{key: options.pop(key) for key in JobAttributes._fields if key in options}
+        )
+        wanted = request(wanted, **options) if isinstance(wanted, str) else wanted
+        job = Job(next(self._ids), wanted, duration, self.now, urgency, terms=terms)
+        job.dependencies = [Dependency(scheme, getattr(on, "id", on)) for scheme, on in after]
+        self._runs_for[job] = runs_for or duration or inf
+        return job
+
+    def submit(self, *args, **options):
+        return self.submit_all(self.job(*args, **options))[0]
+
+    def submit_all(self, *jobs, **ties):
+        """`ties` are `together` or `max_running`."""
+        for job in jobs if ties else ():
+            job.terms = job.terms._replace(call=jobs[0].id, **ties)
+        self.tell(JobsSubmitted(jobs, self.outcomes))
+        return jobs
+
+    def change(self, job, **changes):
+        self.tell(JobChanged(job.id, self.now, 0, **changes))
+
+    def fail(self, job, kind):
+        self.tell(PartFailed(open_parts(job)[0], self.now, kind, "it was made to fail"))
+        self.finish(job, status=15)
+
+    def let_stop(self):
+        while self.stopping:
+            self.tell(PartEnded(self.stopping.pop(), self.now, 15))
+
+    def advance(self, moment):
+        """Ends no job."""
+        while (due := self.core.next_tick()) is not None and due <= moment:
+            self.now = max(due, self.now)
+            self.tell()
+        self.now = moment
+
+    def cancel(self, job):
+        self.tell(JobCanceled(job.id, self.now, 0, "root"))
+
+    def finish(self, *jobs, status=0):
+        self.tell(*(PartEnded(part, self.now, status) for job in jobs for part in open_parts(job)))
+
+    def tell(self, *events):
+        commands = [command for event in events for command in self.core.handle(event)]
+        commands += self.core.handle(ClockTicked(self.now))
+        while self.core.next_tick() == 0:
+            commands += self.core.handle(ClockTicked(self.now))
+        started = [command.job for command in commands if isinstance(command, Start)]
+        for command in commands:
+            if isinstance(command, Stop):
+                self.stopping.append(command.part)
+            elif isinstance(command, Record) and command.job.t_inactive is not None:
+                self.outcomes[command.job.id] = outcome_of(command.job)
+        if started:
+            commands += self.tell(*(PartStarted(open_parts(job)[0], self.now) for job in started))
+        for realm in self.roster.top, *self.roster.nests.values():
+            self._check_books(realm.planner.resources)
+        return commands
+
+    def run_until(self, moment):
+        while (end := min(map(self._end_of, self.running), default=inf)) <= moment and end < inf:
+            self.now = end
+            self.finish(*(job for job in self.running if self._end_of(job) == end))
+        if moment < inf:
+            self.now = moment
+
+    @property
+    def running(self):
+        realms = self.roster.top, *self.roster.nests.values()
+        return [self.core.active[job] for each in realms for job in each.planner.resources.held]
+
+    @property
+    def waiting(self):
+        return [job for job in self.core.active.values() if job.allocation is None]
+
+    def why(self, job):
+        return why_waiting(job, self.roster, self.now)
+
+    def why_never(self, text, **options):
+        return self.explainer.why_never(request(text, **options))
+
+    def _end_of(self, job):
+        return job.t_run + self._runs_for[job]
+
+    def _check_books(self, resources):
+        held, running = Counter(), map(self.core.active.get, resources.held)
+        for grant in (grant for job in running for grant in job.allocation.grants):
+            for kind in "cores", "gpus", "slices":
+                mask, free = (
+                    getattr(grant, kind),
+                    getattr(resources.state.free(grant.rank), kind),
+                )
+                assert not mask & (held[grant.rank, kind] | free), f"{kind} are booked twice"
+                held[grant.rank, kind] |= mask
+        for node in resources.cluster.nodes[:16]:
+            free, (out, _) = (
+                resources.state.free(node.rank),
+                resources.state.withdrawn(node.rank),
+            )
+            if node.rank not in resources.drained:
+                cores = free.cores | held[node.rank, "cores"] | out
+                assert cores.bit_count() == len(node.inventory.cores), "cores have leaked"
+
+
+def name(job):
+    return jobid.encode(job.id)

@@ -1,0 +1,192 @@
+"""Random histories that mix instances, dependencies, groups, caps, retries and preemption."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from skerry.jobspec.model import Retry
+from skerry.scheduler.core.endings import open_parts
+from skerry.scheduler.model.messages import ClockTicked, JobsSubmitted, NodeCameUp, ScriptEnded
+from tests.scheduler.core.bench import Bench
+from tests.scheduler.core.test_requeueing import lose
+from tests.scheduler.match.build import copies, machine
+
+REQUESTS = ["slot>core", "slot>(core,gpu)", "slot[1-3]>core", "node[2]>slot>core", "slot>core[3]"]
+SCHEMES = ["afterok", "afternotok", "afterany", "afterstart", "afterexcept"]
+RULES = {"caps": {"*": {"cores": 8, "gpus": 3}}, "fairness": {"half-life": "1m"}}
+
+
+class History:
+    def __init__(self, seed):
+        self.rng = random.Random(seed)
+        policy = self.rng.choice(["easy", "fcfs", "hybrid"])
+        self.bench = Bench(copies(machine(4, 2), 3), policy, rules=RULES)
+        self.jobs = []
+
+    def new_jobs(self):
+        rng, bench = self.rng, self.bench
+        ties = rng.choice([{}, {}, {"max_running": 1}, {"together": "anywhere"}])
+        shared = {"user": rng.choice("ab"), "parent": rng.choice([0, 0, *bench.roster.nests])}
+        jobs = [
+            self._job(shared, is_alone="together" not in ties) for _ in range(rng.randint(1, 3))
+        ]
+        for job in jobs if ties else ():
+            job.terms = job.terms._replace(call=jobs[0].id, **ties)
+        return jobs
+
+    def _job(self, terms, is_alone):
+        rng = self.rng
+        after = [(rng.choice(SCHEMES), rng.choice(self.jobs[-8:]))] if self.jobs else []
+        extras = [{}, {}, {"after": after}, {"nested": True}, {"after": [("begin-time", 300.0)]}]
+        if is_alone:
+            extras += [{"retry": Retry(2)}, {"preemptible_after": rng.choice([0, 5]), "urgency": 4}]
+            extras.append({"after": [("singleton", 0)]})
+        options = terms | rng.choice(extras) | rng.choice(extras)
+        return self.bench.job(rng.choice(REQUESTS), rng.choice([0, 20, 100]), **options)
+
+    def step(self):
+        rng, bench = self.rng, self.bench
+        bench.advance(bench.now + rng.choice([0, 1, 10]))
+        draw, job = rng.random(), rng.choice([None, *bench.core.active.values()])
+        running = [job for job in bench.running if job.open_ranks]
+        if draw < 0.35 or job is None:
+            self.jobs += bench.submit_all(*self.new_jobs())
+        elif draw < 0.7 and running:
+            bench.finish(rng.choice(running), status=rng.choice([0, 0, 256]))
+        elif draw < 0.8:
+            bench.cancel(job)
+        elif draw < 0.88:
+            bench.change(job, urgency=rng.choice([0, 4, 16, 20]))
+        elif draw < 0.9:
+            lose(bench, rank := rng.randrange(3))
+            bench.tell(NodeCameUp(rank))
+        else:
+            bench.let_stop()
+
+    def check(self):
+        bench, cores = self.bench, Counter()
+        for job in bench.running:
+            mine = {grant.rank: grant for grant in bench.roster.in_top_terms(job).grants}
+            if job.terms.parent:
+                owner = bench.roster.in_top_terms(bench.core.active[job.terms.parent])
+                outer = {grant.rank: grant for grant in owner.grants}
+                for rank, grant in mine.items():
+                    assert not grant.cores & ~outer[rank].cores | grant.gpus & ~outer[rank].gpus
+            else:
+                cores[job.terms.user] += sum(grant.cores.bit_count() for grant in mine.values())
+        assert max(cores.values(), default=0) <= 8
+        capped = Counter(job.terms.call for job in bench.running if job.terms.max_running)
+        assert max(capped.values(), default=0) <= 1
+        for job in bench.waiting:
+            assert bench.why(job)["code"] != "starting", "it fits, yet it was passed over"
+        starts = {}
+        for job in self.jobs:
+            if job.terms.together:
+                assert starts.setdefault(job.terms.call, job.attempt) == job.attempt
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_books_hold_and_nothing_is_left_behind(seed):
+    history = History(seed)
+    bench = history.bench
+    for _ in range(150):
+        history.step()
+        history.check()
+
+    for job in list(bench.core.active.values()):
+        bench.cancel(job)
+    bench.let_stop()
+
+    assert all(job.result for job in history.jobs)
+    assert not (bench.core.active or bench.roster.nests or bench.roster.dependencies.unmet)
+    assert not (
+        bench.resources.held or bench.planner.rationing.yielding or bench.planner.lines.first()
+    )
+
+
+class Sweeping(History):
+    """Half of its jobs are preemptible, at several urgencies."""
+
+    def __init__(self, seed):
+        self.rng, self.jobs = random.Random(seed), []
+        policy = self.rng.choice(["easy", "easy", "fcfs", "hybrid"])
+        rules = RULES if self.rng.random() < 0.5 else {"fairness": RULES["fairness"]}
+        self.bench = Bench(copies(machine(4, 2), 3), policy, rules=rules)
+
+    def _job(self, terms, is_alone):
+        rng = self.rng
+        if not is_alone or rng.random() >= 0.5:
+            return super()._job(terms, is_alone)
+        asked = rng.choice(REQUESTS), rng.choice([0, 0, 100])
+        urgency = rng.choice([2, 4, 8, 16])
+        return self.bench.job(*asked, **terms, preemptible_after=0, urgency=urgency)
+
+
+@pytest.mark.parametrize("seed", [49, 62, 156, 189])
+def test_no_job_starts_and_yields_over_and_over_while_nothing_else_happens(seed):
+    history = Sweeping(seed)
+    bench = history.bench
+    for _ in range(60):
+        history.step()
+        for _ in range(12):
+            bench.let_stop()
+            bench.advance(bench.now + 0.05)
+            if not bench.stopping:
+                break
+        assert not bench.stopping
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_new_jobs_that_could_not_be_stored_leave_no_trace(seed):
+    history = History(seed)
+    bench = history.bench
+    for _ in range(60):
+        history.step()
+        before, jobs = set(bench.core.active), history.new_jobs()
+        bench.core.handle(JobsSubmitted(jobs))
+        if not bench.waiting[: -len(jobs)] and not bench.planner.rationing.preemptible:
+            bench.core.handle(ClockTicked(bench.now))
+
+        bench.core.retract(jobs)
+
+        assert set(bench.core.active) == before
+        bench.tell()
+        history.check()
+
+
+class Leaving(History):
+    """Its instances' scripts exit with 0 at any time, and leave their jobs behind."""
+
+    def _job(self, terms, is_alone):
+        job = super()._job(terms, is_alone)
+        is_owner = job.terms.nested or self.rng.random() < 0.2
+        job.terms = job.terms._replace(nested=is_owner, waits=is_owner)
+        return job
+
+    def step(self):
+        super().step()
+        bench = self.bench
+        for nest in list(bench.roster.nests.values()):
+            if nest.owner.open_ranks and self.rng.random() < 0.1:
+                bench.tell(ScriptEnded(open_parts(nest.owner)[0], bench.now, 0))
+            if nest.is_closed and nest.owner.state == "RUN":  # It has been dismissed.
+                bench.finish(nest.owner)
+
+
+def test_a_script_completes_only_if_its_jobs_did_and_waits_only_while_any_is_left():
+    endings = Counter()
+    for seed in range(12):
+        history = Leaving(seed)
+        for _ in range(150):
+            history.step()
+            for nest in history.bench.roster.nests.values():
+                assert nest.jobs or nest.is_closed or not nest.awaits_jobs
+
+        owners = {job.id: job for job in history.jobs if job.terms.nested and job.attempt == 1}
+        for job in history.jobs:
+            if (owner := owners.get(job.terms.parent)) and owner.t_inactive is not None:
+                endings[owner.reason["code"] if owner.reason else None] += 1
+                if owner.result == "COMPLETED" and job.result != "COMPLETED":
+                    assert job.reason["scheme"] in ("afternotok", "afterexcept")
+    assert endings[None] and endings["jobs_failed"]

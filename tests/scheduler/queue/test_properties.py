@@ -1,0 +1,110 @@
+"""Random clusters and histories through the core. The bench checks the books after every event."""
+
+import random
+from math import inf
+
+import pytest
+
+from skerry.scheduler.model.messages import NodeDrained, NodeUndrained
+from skerry.scheduler.queue.line import Line
+from tests.scheduler.core.bench import Bench
+from tests.scheduler.match.build import machine
+from tests.scheduler.match.chance import any_cluster, any_request
+
+# On so short a queue, hybrid is conservative.
+RUNS = [(policy, seed) for seed, policy in enumerate(["fcfs", "easy", "easy", "conservative"] * 6)]
+
+
+def requests_that_fit(bench, rng):
+    drawn = (any_request(rng)[1] for _ in range(30))
+    return [each for each in drawn if bench.explainer.why_never(each) is None][:6]
+
+
+@pytest.mark.parametrize(("policy", "seed"), RUNS)
+def test_every_waiting_job_has_a_true_reason_and_in_the_end_all_run_and_nothing_leaks(policy, seed):
+    rng = random.Random(seed)
+    bench = Bench(any_cluster(rng), policy)
+    ranks = range(len(bench.resources.cluster.nodes))
+    unused = [bench.resources.state.free(rank) for rank in ranks]
+    wanted, jobs = requests_that_fit(bench, rng), []
+    for _ in range(40):
+        bench.run_until(bench.now + rng.choice([0, 1, 5]))
+        chance = rng.random()
+        if chance < 0.1:
+            rank = rng.choice(ranks)
+            bench.tell(rng.choice([NodeDrained(rank, "repairs"), NodeUndrained(rank)]))
+        elif chance < 0.2 and bench.waiting:
+            bench.cancel(rng.choice(bench.waiting))
+        else:
+            duration, urgency = rng.choice([0, 5, 20, 40]), rng.choice([16, 16, 8, 20])
+            runs_for = rng.randint(1, 30)  # sometimes past its limit, as if it ignored SIGTERM
+            jobs.append(
+                bench.submit(rng.choice(wanted), duration, runs_for=runs_for, urgency=urgency)
+            )
+        for job in bench.waiting[-3:]:
+            reason = bench.why(job)
+            assert reason["code"] not in ("starting", "unsatisfiable"), reason
+            fits = bench.resources.matcher.fits(job.request, bench.resources.state)
+            assert fits == (reason["code"] in ("reserved", "queued")), reason
+
+    bench.tell(*map(NodeUndrained, ranks))
+    bench.run_until(inf)
+    assert {job.result for job in jobs} <= {"COMPLETED", "CANCELED"}
+    assert [bench.resources.state.free(rank) for rank in ranks] == unused
+
+
+@pytest.mark.parametrize(("policy", "seed"), RUNS)
+def test_backfill_never_delays_the_first_reservation(policy, seed):
+    rng = random.Random(seed)
+    bench = Bench(any_cluster(rng), policy)
+    wanted, promised = requests_that_fit(bench, rng), {}
+    for _ in range(40):
+        bench.run_until(bench.now + rng.choice([0, 1, 5]))
+        duration = rng.randint(1, 40)
+        bench.submit(rng.choice(wanted), duration, runs_for=rng.choice([duration, duration / 2]))
+        bench.planner.estimate(bench.now)
+        for job, reservation in list(bench.planner.reserved.items())[:1]:
+            promised[job] = min(reservation.start, promised.get(job, inf))
+
+    bench.run_until(inf)
+    assert promised
+    assert [job for job, start in promised.items() if job.t_run > start] == []
+
+
+def turn_of(job):
+    return -job.urgency, job.id
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_line_offers_the_first_job_that_is_not_parked(seed):
+    rng, bench, line = random.Random(seed), Bench(machine()), Line()
+    waiting, parked = [], []  # `parked` may be passed over; all others must not be
+    for _ in range(300):
+        first, chance = line.first(), rng.random()
+        due = min(
+            (job for job in waiting if not any(p(job) for p in parked)), key=turn_of, default=None
+        )
+        assert first is due or (parked and first and (due is None or turn_of(first) < turn_of(due)))
+        if chance < 0.45 or not first:
+            asked = f"slot>core[{rng.randint(1, 3)}]", rng.choice([0, 5, 10])
+            waiting.append(bench.job(*asked, urgency=rng.choice([8, 16])))
+            line.add(waiting[-1])
+        elif chance < 0.7:
+            line.remove(waiting.pop(rng.randrange(len(waiting))))
+        elif chance < 0.8:
+            line.park_kind_of(first)
+            parked.append(
+                lambda job, at=first: (job.request, job.duration) == (at.request, at.duration)
+            )
+        elif chance < 0.9:
+            least = min(job.duration or inf for job in waiting if job.request == first.request)
+            assert line.shortest_like(first) == least
+            line.park_family_of(first)
+            parked.append(
+                lambda job, at=first, least=least: (
+                    job.request == at.request and (job.duration or inf) >= least
+                )
+            )
+        else:
+            line.unpark_all()
+            parked.clear()

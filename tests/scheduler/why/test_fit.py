@@ -1,0 +1,151 @@
+"""`fit` says what a submission then does, and changes nothing."""
+
+import json
+from collections import Counter
+from dataclasses import replace
+from itertools import count
+
+from skerry.scheduler.model.job import Dependency
+from skerry.scheduler.model.messages import JobsSubmitted
+from skerry.scheduler.why.fit import FIRST_ID, try_together
+from tests.scheduler.core.bench import Bench, name
+from tests.scheduler.core.untidy import History
+from tests.scheduler.match.build import machine
+
+SEEDS, STEPS = 25, 25
+SCHEMES = ("afterok", "afternotok", "afterany", "afterstart")
+
+
+def tried(bench, jobs, clock=lambda: 0, **ties):
+    """With the ids that the daemon gives to jobs that are only tried."""
+    ids = {job.id: id for id, job in enumerate(jobs, FIRST_ID)}
+    ties = ties and ties | {"call": FIRST_ID}
+    twins = [replace(job, id=ids[job.id], terms=job.terms._replace(**ties)) for job in jobs]
+    for twin in twins:
+        twin.dependencies = [Dependency(s, ids.get(on, on)) for s, on in twin.dependencies]
+    return try_together(bench.roster, JobsSubmitted(twins, bench.outcomes), bench.now, clock=clock)
+
+
+def complicate(history, jobs, ties):
+    rng, bench = history.rng, history.bench
+    urgency = rng.choice([jobs[0].urgency] * 6 + [0, 31])
+    for position, job in enumerate(jobs):
+        job.urgency = urgency
+        may_yield = "together" not in ties and not job.terms.nested and rng.random() < 0.2
+        job.terms = job.terms._replace(
+            name=rng.choice("abc"), preemptible_after=0.0 if may_yield else None
+        )
+        others = [*bench.core.active, *bench.outcomes]
+        choices = [("begin-time", bench.now + rng.choice([-5, 20]))]
+        choices += [(rng.choice(SCHEMES), rng.choice(others))] * 2 if others else []
+        if "together" not in ties:
+            choices += [("singleton", 0), *((rng.choice(SCHEMES), j.id) for j in jobs[:position])]
+        if rng.random() < 0.3:
+            job.dependencies = [Dependency(*rng.choice(choices))]
+
+
+def schedule(bench):
+    return [(job.id, job.state, job.allocation, job.urgency) for job in bench.core.active.values()]
+
+
+def live(seed, seen):
+    history, unasked = History(seed), History(seed)
+    bench = history.bench
+    for _ in range(STEPS):
+        for each in unasked, history:
+            each.drift()
+            each.bench.advance(each.bench.now + 1)  # Preemption rests for a moment after a look.
+            jobs, ties = each.jobs()
+            complicate(each, jobs, ties)
+            trials = tried(bench, jobs, **ties) if each is history else []
+            if not (refusals := each.refusals(jobs, ties)):
+                each.bench.submit_all(*jobs, **ties)
+        assert schedule(bench) == schedule(unasked.bench)
+        if refusals:
+            assert all(why in [trial.reason for trial in trials] for _, why in refusals)
+            continue
+        for job, trial in zip(jobs, trials, strict=True):
+            assert trial.allocation == job.allocation, (trial, job)
+            if not job.allocation:
+                has_failed = job.state == "INACTIVE"
+                assert trial.status == ("unsatisfiable" if has_failed else "busy")
+                truth = json.dumps(job.reason if has_failed else bench.why(job))
+                if not has_failed:  # Asking why may make a reservation, so both must be asked.
+                    unasked.bench.why(unasked.bench.core.active[job.id])
+                for number, other in enumerate(jobs, 1):
+                    truth = truth.replace(name(other), f"jobspec {number} ({other.terms.name})")
+                assert trial.reason == json.loads(truth)
+            seen[trial.reason["code"] if trial.reason else "fits", trial.status] += 1
+
+
+def test_it_foretells_every_placement_and_every_reason():
+    seen = Counter()
+
+    for seed in range(SEEDS):
+        try:
+            live(seed, seen)
+        except Exception as error:
+            error.add_note(f"seed {seed}")
+            raise
+
+    waits = "resources_busy resources_unavailable reserved queued cap held dependency group"
+    expected = [("fits", "fits"), ("dependency", "unsatisfiable")]
+    assert not {*expected, *((code, "busy") for code in waits.split())} - seen.keys()
+
+
+def test_a_job_that_would_outlast_the_allocation_does_not_fit():
+    bench = Bench(machine(), ends_at=100, carries_over=True)
+
+    long, short = tried(bench, [bench.job("slot>core", 200), bench.job("slot>core", 50)])
+
+    assert (long.reason["code"], short.status) == ("no_time_left", "fits")
+
+
+def test_a_refused_job_holds_up_only_its_dependants_and_its_group():
+    bench = Bench(machine(4))
+    huge = bench.job("slot>core[5]", name="huge")
+    others = [bench.job("slot>core", after=[("afterok", huge)]), bench.job("slot>core")]
+
+    apart = tried(bench, [huge, *others])
+    _, partner = tried(bench, [huge, others[1]], together="anywhere")
+
+    assert [trial.status for trial in apart] == ["unsatisfiable", "busy", "fits"]
+    assert apart[1].reason["message"] == "it waits for jobspec 1 (huge) to complete (afterok)"
+    assert partner.reason["message"] == "it starts with jobspec 1 (huge), which can never run here"
+
+
+def test_a_job_that_is_only_tried_leaves_no_claim_behind():
+    bench = Bench(machine(8, 1), "conservative")
+    bench.submit("slot>(core[2],gpu)")
+    bench.submit("slot>gpu")
+
+    (wide,) = tried(bench, [bench.job("slot>core[7]")])
+
+    assert (wide.status, bench.submit("slot>core[6]").state) == ("busy", "RUN")
+
+
+def test_every_job_of_a_long_queue_counts():
+    bench = Bench(machine(4))
+    queue = [bench.job("slot>core[4]", urgency=8) for _ in range(1000)]
+    bench.core.handle(JobsSubmitted([*queue, bench.job("slot>core[4]")], {}))  # with no pass yet
+
+    (trial,) = tried(bench, [bench.job("slot>core")])
+
+    assert (trial.status, bench.submit("slot>core").state) == ("busy", "SCHED")
+
+
+def test_it_spends_little_on_planning_other_jobs_but_all_it_takes_on_its_own():
+    bench = Bench(machine(64), "conservative")
+    bench.submit("slot>core[4]", 100)
+    bench.submit_all(*(bench.job("slot>core[64]", 100) for _ in range(50)))
+    short = [bench.job("slot>core", 10) for _ in range(50)]
+    ticks = count(0, 0.1)
+
+    planned = tried(bench, short, ticks.__next__)
+    bench.planner.replan()  # as after an exit
+    began = next(ticks)
+    (unplanned,) = tried(bench, short[:1], ticks.__next__)
+
+    assert {trial.status for trial in planned} == {"fits"}
+    assert (unplanned.status, unplanned.reason["code"]) == ("busy", "unplanned")
+    assert next(ticks) - began < 2

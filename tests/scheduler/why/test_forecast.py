@@ -1,0 +1,53 @@
+"""On a large cluster, asking why a job waits does not make its reservation after every exit."""
+
+import pytest
+
+from skerry.scheduler.model.messages import NodeDrained
+from tests.scheduler.core.bench import Bench, name
+from tests.scheduler.match.build import copies, machine
+
+NODES = 1000
+
+
+@pytest.fixture
+def story():
+    """A job waits for every node. It was to start at 100, but that job has just ended early."""
+    bench = Bench(copies(machine(2), NODES + 1))
+    last = bench.submit("slot[2]>node", 100)
+    bench.submit(f"slot[{NODES - 1}]>node", 50)
+    wide = bench.submit(f"slot[{NODES}]>node", 10)
+    assert bench.why(wide)["estimated_start"] == 100
+    bench.finish(last)
+    return bench, wide
+
+
+def test_the_last_estimate_stands_for_a_while_beside_a_current_reason(story):
+    bench, wide = story
+
+    reason = bench.why(wide)
+
+    assert (reason["estimated_start"], reason["available"]) == (100, 2)
+    assert not bench.planner.reserved
+    bench.now = 3
+    assert bench.why(wide)["estimated_start"] == 50
+
+
+def test_it_is_told_that_exactly_the_nodes_that_are_free_would_do():
+    bench = Bench(copies(machine(2), 200))
+    bench.submit("slot[91]>node")
+
+    assert bench.why(bench.submit("slot[190]>node"))["would_start_with"]["count"] == 109
+
+
+def test_a_drain_renews_it(story):
+    bench, wide = story
+    bench.tell(NodeDrained(0, "a bad fan"))
+
+    assert bench.why(wide)["estimated_start"] == 50
+
+
+def test_no_job_behind_it_is_promised_what_is_reserved(story):
+    bench, wide = story
+
+    assert bench.why(bench.submit("slot[3]>node", 500))["would_start_with"] is None
+    assert bench.why(bench.submit("slot[2]>node", 500))["behind"] == name(wide)
