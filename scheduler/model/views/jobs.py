@@ -1,0 +1,258 @@
+"""Replies about jobs. They are plain dicts at run time, and the OpenAPI document is made of them.
+
+Times are seconds since 1970, memory is in bytes, and a job's id is in F58.
+"""
+
+from typing import Literal, NotRequired
+
+from typing_extensions import TypedDict
+
+from skerry.scheduler.model.reason import Reason
+
+# The values of `JobState` and `Result`, as the plain text that a client receives.
+StateName = Literal["DEPEND", "SCHED", "RUN", "CLEANUP", "INACTIVE"]
+ResultName = Literal["COMPLETED", "FAILED", "CANCELED", "TIMEOUT"]
+
+
+class GrantedGpuView(TypedDict):
+    """A GPU that a job holds, whole or in part."""
+
+    id: int
+    uuid: str | None
+    pci_bus_id: str | None
+    share: NotRequired[int]
+    """Bytes of its memory, if the job has only a share."""
+
+
+class GrantedSliceView(TypedDict):
+    """A MIG slice that a job holds."""
+
+    uuid: str
+    profile: str
+    gpu: int
+    """The id of the GPU that it is cut from."""
+
+
+class PlacementView(TypedDict):
+    """What a job has on one node."""
+
+    node: str
+    rank: int
+    """In the job's instance."""
+    tasks: int
+    cores: str
+    """Logical ids, as in R."""
+    cpus: str
+    """OS CPU numbers, as an idset."""
+    gpus: list[GrantedGpuView]
+    mig: list[GrantedSliceView]
+    memory: NotRequired[int]
+    """Bytes."""
+    exclusive: NotRequired[bool]
+    properties: NotRequired[list[str]]
+
+
+class UsageView(TypedDict):
+    """What a job has used. Null is unknown."""
+
+    cpu_seconds: float | None
+    peak_memory: int | None
+    """Bytes, on the node that had most."""
+    gpu_utilisation: float | None
+    """Per cent."""
+    peak_gpu_memory: int | None
+    """Bytes."""
+
+
+class PublicJobFields(TypedDict):
+    """What anyone who may list jobs sees of another user's."""
+
+    id: str
+    """In F58."""
+    name: str
+    user: str
+    state: StateName
+    result: ResultName | None
+    """Set once it has ended."""
+    exit_code: int | None
+    """The greatest of its tasks'; 128 + n for signal n."""
+    t_submit: float
+    """Seconds since 1970."""
+    t_run: float | None
+    t_inactive: float | None
+    expiration: float | None
+    """When its time is up."""
+    placement: list[PlacementView]
+    """One entry for each node; empty until it is allocated."""
+    nnodes: int | None
+    ntasks: int | None
+    duration: float
+    """Its time limit in seconds; 0 is none."""
+    urgency: int
+    """From 0, which is held, to 31."""
+    tags: list[str]
+    usage: UsageView
+    instance: str | None
+    """The job that owns its instance."""
+    nested: bool
+    """Whether it owns an instance."""
+    queue: str | None
+    group: str | None
+    """The first of the jobs that it starts with."""
+    attempt: int
+    """How often it has been allocated."""
+
+
+class JobView(PublicJobFields):
+    """A job. Its command, warnings and paths are shown only to its owner and to admins."""
+
+    reason: Reason | None
+    """Why it waits, or ended badly."""
+    command: list[str] | None
+    """Null if it is another user's."""
+    warnings: list[str]
+    stdout_path: str | None
+    """Null if the daemon keeps the output."""
+    stderr_path: str | None
+    """Null if the daemon keeps the output."""
+
+
+class JobPageView(TypedDict):
+    """A page of jobs, newest first."""
+
+    jobs: list[JobView]
+    next: str | None
+    """The `cursor` of the next page."""
+    rehearsal: bool
+    """Whether any node is simulated."""
+
+
+class SubmittedView(TypedDict):
+    """The jobs that one request has made."""
+
+    ids: list[str]
+    """In the order of the request."""
+    warnings: list[str]
+
+
+class TrialView(TypedDict):
+    """What would become of one jobspec."""
+
+    status: Literal["fits", "busy", "unsatisfiable"]
+    placement: list[PlacementView] | None
+    reason: Reason | None
+
+
+class FitView(TypedDict):
+    """What would become of a submission now."""
+
+    fits: bool
+    """Whether all of its jobs would start."""
+    results: list[TrialView]
+
+
+class JobStatusView(TypedDict):
+    """How a job stands."""
+
+    id: str
+    state: StateName
+    result: ResultName | None
+    """Set once it has ended."""
+    exit_code: int | None
+    """The greatest of its tasks'; 128 + n for signal n."""
+    warnings: NotRequired[list[str]]
+
+
+class StatusesView(TypedDict):
+    """How the selected jobs stand."""
+
+    jobs: list[JobStatusView]
+    unknown: list[str]
+    """Ids that name no job, as they were written."""
+
+
+class WaitedView(StatusesView):
+    """How the selected jobs stand after a wait."""
+
+    done: bool
+    """False if the time was up first."""
+
+
+class CanceledView(StatusesView):
+    """How the selected jobs stand after a cancel."""
+
+    canceled: int
+    """How many of them were active."""
+
+
+class AttemptView(TypedDict):
+    """One run of a job."""
+
+    attempt: int
+    t_run: float
+    t_end: float | None
+    result: ResultName | None
+    exit_code: int | None
+    reason: Reason | None
+    """Why it ended badly."""
+    placement: list[PlacementView]
+
+
+class AttemptsView(TypedDict):
+    """A job's runs, oldest first. The last may not have ended."""
+
+    attempts: list[AttemptView]
+
+
+class ProcessGpuView(TypedDict):
+    """A process's use of one GPU."""
+
+    id: int | None
+    uuid: str
+    memory: int | None
+    """Bytes."""
+
+
+class ProcessView(TypedDict):
+    """A process of a running job."""
+
+    node: str
+    pid: int | None
+    """Null for a user of a GPU that has no known pid."""
+    command: str | None
+    cpus: str | None
+    """OS CPU numbers, as an idset."""
+    gpus: list[ProcessGpuView] | None
+    """Null is unknown."""
+
+
+class ProcessesView(TypedDict):
+    """Where a job's processes are now, and what it has used so far."""
+
+    placement: list[PlacementView]
+    processes: list[ProcessView]
+    usage: UsageView
+    rehearsal: bool
+    """Whether any node is simulated."""
+
+
+class FailureView(TypedDict):
+    """A job that did not complete, as its instance remembers it."""
+
+    id: str
+    name: str
+    result: ResultName
+    exit_code: int
+    """At least 1."""
+    message: str
+    reaped: bool
+    """Whether a wait has passed it on to the instance's script, which it then does not fail."""
+    acknowledged: bool
+    """Whether even a later `wait --all` leaves it out."""
+
+
+class FailuresView(TypedDict):
+    """The jobs of an instance that did not complete."""
+
+    failures: list[FailureView] | None
+    """Null where the instance has no script."""
