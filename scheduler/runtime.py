@@ -23,8 +23,9 @@ from skerry.scheduler.fleet.hub.sessions import Hub
 from skerry.scheduler.graph.bulk import collector_paused
 from skerry.scheduler.graph.source import Site
 from skerry.scheduler.match.resources import Resources
+from skerry.scheduler.model.events import PartKey
 from skerry.scheduler.model.inventory import Inventory
-from skerry.scheduler.model.parts import Live, PartKey, Runner
+from skerry.scheduler.model.parts import Live, Runner
 from skerry.scheduler.node.gpu.machine import NO_RESCAN, Machine
 from skerry.scheduler.node.gpu.processes import with_gpus
 from skerry.scheduler.node.holding import NullRunner
@@ -144,7 +145,7 @@ class Runtime:
             yield
 
     def listing(self) -> dict[str, Any]:
-        body = listing.of_planner(self.daemon.core.planner, rehearsal=self.rehearsal)
+        body = listing.of_planner(self.daemon.core.scheduler, rehearsal=self.rehearsal)
         body["enforcement"] = {**self.runner.enforcement(), "shares": self._mps.describe()}
         body["warnings"] += self._own_node.warnings
         if self._mode is Mode.NONE and not self._is_rehearsed:

@@ -141,9 +141,11 @@ class Authentication:
     def _holder(self, secret: str) -> Caller:
         if secret.startswith(JOB_TOKEN_PREFIX):
             if job := self._job_tokens.holder(secret):
-                instance = job.id if job.terms.nested else job.terms.parent
+                instance = job.id if job.attributes.nested else job.attributes.parent
                 origin = self._job_tokens.origin_of(job.id)
-                return Caller(User(job.terms.user, job.uid), Role.USER, instance, job.id, origin)
+                return Caller(
+                    User(job.attributes.user, job.uid), Role.USER, instance, job.id, origin
+                )
         elif token := self._access.tokens.find(secret):
             user = self._accounts.acting(token.user)
             return Caller(user, token.role, token=token.id, t_expires=token.t_expires)

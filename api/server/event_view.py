@@ -12,7 +12,7 @@ from skerry.api.server.dependencies import daemon_of
 from skerry.api.server.lookup import instance_meant, may_see_inside, visible_view
 from skerry.jobspec import jobid
 from skerry.scheduler.core import lifecycle
-from skerry.scheduler.model.messages import LogEntry
+from skerry.scheduler.model.commands import LogEntry
 from skerry.scheduler.store import job_status
 from skerry.scheduler.store.feed import Wanted
 

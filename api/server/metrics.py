@@ -28,7 +28,7 @@ _PROCESS = ProcessCollector(namespace="skerry", registry=None)
 
 async def scrape(instance: Runtime) -> bytes:
     core = instance.daemon.core
-    jobs = await census.count_jobs(core.active.values(), core.planner.rules.queues)
+    jobs = await census.count_jobs(core.active.values(), core.scheduler.rules.queues)
     registry = CollectorRegistry()
     registry.register(_Scrape(instance, jobs))
     return generate_latest(registry)
@@ -51,7 +51,7 @@ class _Scrape(Collector):
     def _queue(self) -> Iterator[Metric]:
         counts, first = self._jobs
         jobs = _gauge("jobs", "Active jobs, nested ones too.", ("state", "queue"))
-        for queue in ("", *self._core.planner.rules.queues):
+        for queue in ("", *self._core.scheduler.rules.queues):
             for state in census.JOB_STATES:
                 jobs.add_metric((state, queue), counts[state, queue])
         yield jobs
@@ -60,11 +60,11 @@ class _Scrape(Collector):
             "Age of the oldest job that waits for resources; 0 if there is none.",
             0 if first is None else max(time.time() - first, 0),
         )
-        nests = len(self._core.roster.nests)
+        nests = len(self._core.table.nested)
         yield GaugeMetricFamily("skerry_nested_instances", "Nested instances that run.", nests)
 
     def _hardware(self) -> Iterator[Metric]:
-        resources = self._core.planner.resources
+        resources = self._core.scheduler.resources
         parts = census.count_parts(resources).items()
         yield _by_state("nodes", "Nodes.", census.count_nodes(resources))
         yield _by_state("cores", "Cores.", {state: n.cores for state, n in parts})

@@ -21,8 +21,10 @@ def ties(reader: Reader, row: sqlite3.Row) -> dict[str, Any]:
     members = []
     if terms.together:  # The jobs of a submission stand next to each other.
         sql = "SELECT * FROM jobs WHERE id >= ? ORDER BY id LIMIT ?"
-        near = reader.db.execute(sql, (terms.call, _MOST_NAMED)).fetchall()
-        members = [each["id"] for each in near if terms_of(each).call == terms.call]
+        near = reader.db.execute(sql, (terms.submission_id, _MOST_NAMED)).fetchall()
+        members = [
+            each["id"] for each in near if terms_of(each).submission_id == terms.submission_id
+        ]
     return {
         "dependencies": [
             {"scheme": scheme, "job": jobid.encode(int(value))}

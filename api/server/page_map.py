@@ -28,7 +28,7 @@ _loads: WeakKeyDictionary[BackfillScheduler, tuple[tuple[int, int], Json]] = Wea
 
 
 def overview(daemon: Daemon, owner: int, known_layout: str) -> Json:
-    planner, roster = daemon.realm(owner).planner, daemon.core.roster
+    planner, roster = daemon.realm(owner).scheduler, daemon.core.table
     cluster = planner.resources.cluster
     if cluster not in _layouts:
         _layouts[cluster] = _layout(cluster)
@@ -36,9 +36,9 @@ def overview(daemon: Daemon, owner: int, known_layout: str) -> Json:
     if planner not in _loads or _loads[planner][0] != version:
         _loads[planner] = version, _load(daemon, planner.resources, layout["kind"], layout["kinds"])
     if owner:
-        active = len(roster.nests[owner].jobs)
+        active = len(roster.nested[owner].jobs)
     else:
-        active = len(roster.active) - sum(len(nest.jobs) for nest in roster.nests.values())
+        active = len(roster.active) - sum(len(nest.jobs) for nest in roster.nested.values())
     running, first = len(planner.resources.held), planner.first_in_line
     return {
         "layout": None if layout["digest"] == known_layout else layout,
@@ -51,7 +51,7 @@ def overview(daemon: Daemon, owner: int, known_layout: str) -> Json:
 
 def nodes(daemon: Daemon, owner: int, names: Sequence[str]) -> list[Json]:
     """As /v1/resources has them, with their holders. Unknown names are left out."""
-    resources = daemon.realm(owner).planner.resources
+    resources = daemon.realm(owner).scheduler.resources
     return [
         listing.node_entry(resources, rank) | {"holders": list(_holders(daemon, owner, name))}
         for name in names
@@ -97,7 +97,7 @@ def _load(
     return {
         "held": rows,
         "jobs": list(map(_encoded, jobs)),
-        "users": [active[job].terms.user for job in jobs],
+        "users": [active[job].attributes.user for job in jobs],
         "free": resources.state.totals()._asdict(),
         "pools": [
             (pool.type, left[f"/{resources.cluster.name}:{pool.type}"], pool.amount, pool.unit)
@@ -131,12 +131,12 @@ def _trouble(resources: Resources) -> dict[str, tuple[str, str]]:
 
 def _holders(daemon: Daemon, owner: int, name: str, depth: int = 0) -> Iterator[Json]:
     """Each before the jobs in its instance. Anyone who may list jobs may see all of this."""
-    realm = daemon.core.roster.realm(owner)
-    if not realm or (rank := realm.planner.resources.cluster.rank_of(name)) is None:
+    realm = daemon.core.table.instance(owner)
+    if not realm or (rank := realm.scheduler.resources.cluster.rank_of(name)) is None:
         return
-    resources = realm.planner.resources
+    resources = realm.scheduler.resources
     for job, allocation in resources.holders(rank):
-        terms = daemon.core.active[job].terms
+        terms = daemon.core.active[job].attributes
         about = {"id": jobid.encode(job), "name": terms.name, "user": terms.user}
         part = _physical(allocation.grant_on(rank), resources.cluster.nodes[rank])
         yield about | part | {"nested": terms.nested, "depth": depth}

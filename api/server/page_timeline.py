@@ -65,7 +65,7 @@ class _Bar:
 
 async def around(daemon: Daemon, owner: int, since: float, now: float) -> dict[str, Any]:
     realm = daemon.realm(owner)
-    planner, reservations = realm.planner, realm.explainer.forecast.reservations(now)
+    planner, reservations = realm.scheduler, realm.explainer.forecast.reservations(now)
     rows = "node" if len(planner.resources.cluster.nodes) <= _NODES_WITH_A_ROW else "user"
     bars, known_since = _ended(daemon.reader.db, owner, since, named=rows == "node")
     bars += _reserved(reservations, planner, named=rows == "node")
@@ -113,7 +113,7 @@ def _running(
     held, active = planner.resources.held, daemon.core.active
     for id in filter(held.__contains__, jobs):  # Some may have ended since they were listed.
         job, end = active[id], planner.ends[id]
-        terms, size, start = job.terms, planner.rationing.size_of(job), job.t_run or 0
+        terms, size, start = job.attributes, planner.rationing.size_of(job), job.t_run or 0
         nodes = _names(held[id], planner) if named else ()
         amounts = size.cores, size.gpus, end - start
         yield _Bar(id, terms.name, terms.user, "running", nodes, start, end, *amounts)
@@ -124,7 +124,7 @@ def _reserved(
 ) -> Iterator[_Bar]:
     for job, (start, allocation, end) in islice(reservations.items(), _MOST_RESERVED):
         if start < inf:
-            terms, size = job.terms, size_of(allocation, planner.resources.cluster)
+            terms, size = job.attributes, size_of(allocation, planner.resources.cluster)
             nodes = _names(allocation, planner) if named else ()
             amounts = size.cores, size.gpus, end - start
             yield _Bar(job.id, terms.name, terms.user, "reserved", nodes, start, end, *amounts)

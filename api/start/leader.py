@@ -134,7 +134,7 @@ class _First:
             await asyncio.wait([complete], timeout=0.2)
             if self._failure:
                 raise self._failure
-            down = instance.daemon.core.planner.resources.down
+            down = instance.daemon.core.scheduler.resources.down
             late = [member.rank for rank, member in enumerate(crew.members) if rank in down]
             await crew.check_on(late)
             if late and time.monotonic() > crew.deadline:

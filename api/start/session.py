@@ -14,8 +14,8 @@ from skerry.api.start.script import Script
 from skerry.api.text import counted, say
 from skerry.scheduler.core import leftovers
 from skerry.scheduler.daemon.daemon import Daemon
+from skerry.scheduler.model.events import InstanceEnding
 from skerry.scheduler.model.job import USUAL_GRACE
-from skerry.scheduler.model.messages import InstanceEnding
 
 _SPARE_SECONDS = 5.0  # beyond the jobs' grace; the janitors kill what is left then
 _LAST_WORDS_SECONDS = 2.0
@@ -38,8 +38,8 @@ class Life:
         for number in heeded([*ENDING_SIGNALS, *OTHER_SIGNALS]):
             loop.add_signal_handler(number, self._on_signal, number)
         daemon.crashed.add_done_callback(lambda _: self.interrupt("the daemon has failed"))
-        if daemon.core.roster.end_of(0) < inf:
-            left = daemon.core.roster.wind_down.stops_at() - time.time()
+        if daemon.core.table.end_of(0) < inf:
+            left = daemon.core.table.wind_down.stops_at() - time.time()
             loop.call_later(left, self.interrupt, "the allocation's time is up")
 
     def interrupt(self, why: str, number: int = signal.SIGTERM) -> None:
@@ -61,7 +61,7 @@ class Life:
                 if not script.group:
                     janitor.note("group", None)
             if not active or (self._request.keeps_state and self._is_stalled()):
-                if self._daemon.core.roster.top.is_closed:  # early, for a job with a long grace
+                if self._daemon.core.table.top.is_closed:  # early, for a job with a long grace
                     self.interrupt("the allocation's time is up")
                 return not self.interrupted.done()
             if not (has_told or self._request.keeps_state) and self._is_stalled():
@@ -107,7 +107,7 @@ class Life:
 
     def _patience(self) -> float:
         running = (job for job in self._daemon.core.active.values() if job.allocation)
-        return max([USUAL_GRACE, *(job.terms.grace or 0 for job in running)]) + _SPARE_SECONDS
+        return max([USUAL_GRACE, *(job.attributes.grace or 0 for job in running)]) + _SPARE_SECONDS
 
     async def end(self) -> None:
         active = self._daemon.core.active
@@ -129,7 +129,7 @@ class Life:
     async def _until_jobs_are_gone(self) -> None:
         core = self._daemon.core
         while any(
-            rank not in core.planner.resources.down
+            rank not in core.scheduler.resources.down
             for job in core.active.values()
             for rank in job.open_ranks or ()
         ):
@@ -139,13 +139,13 @@ class Life:
         """Nothing runs, and what waits is held, or too long, big or late for this allocation."""
         core = self._daemon.core
         due = core.next_tick()
-        is_quiet = due is None or due > core.roster.end_of(0)
+        is_quiet = due is None or due > core.table.end_of(0)
         # A node that was unfit to start a job may be well again in a moment.
         return is_quiet and not any(job.allocation or job.is_void for job in core.active.values())
 
     def _report_failures(self) -> int:
         """Their history may be about to go. Gives the greatest exit code."""
-        failures = leftovers.counted((self._daemon.core.roster.top.failures or {}).values())
+        failures = leftovers.counted((self._daemon.core.table.top.failures or {}).values())
         if failures:
             hint = "" if self._request.keeps_state else "; --state keeps history and output"
             _tell(leftovers.describe_failures(failures) + hint)

@@ -13,12 +13,11 @@ from skerry.scheduler.core.instance import Instance
 from skerry.scheduler.core.job_table import JobTable
 from skerry.scheduler.core.lifecycle import Cause
 from skerry.scheduler.core.progress import Progress
-from skerry.scheduler.model.job import Job, JobState
-from skerry.scheduler.model.messages import (
+from skerry.scheduler.model.commands import Command, Record, RecordChange, Start
+from skerry.scheduler.model.events import (
     ClockStepped,
     ClockTicked,
     ClusterEvent,
-    Command,
     Event,
     FailuresReaped,
     GpuUsageMeasured,
@@ -28,18 +27,14 @@ from skerry.scheduler.model.messages import (
     JobChanged,
     JobsSubmitted,
     NodeLost,
-    Record,
-    RecordChange,
-    ScriptEnded,
-    Start,
-)
-from skerry.scheduler.model.parts import (
     PartAtBarrier,
     PartEnded,
     PartFailed,
     PartNoted,
     PartStarted,
+    ScriptEnded,
 )
+from skerry.scheduler.model.job import Job, JobState
 from skerry.scheduler.node.shepherd.protocol import WAIT_TIMEOUT
 from skerry.scheduler.queue.backfill import BackfillScheduler
 
@@ -55,24 +50,24 @@ class Core:
 
     def __init__(
         self,
-        planner: BackfillScheduler,
+        scheduler: BackfillScheduler,
         *,
         ends_at: float | None = None,
         length: float = inf,
         carries_over: bool = False,
         is_private: bool = False,
     ) -> None:
-        self.planner = planner
+        self.scheduler = scheduler
         self.carries_over = carries_over
-        self.roster = JobTable(planner, ends_at or inf, length)
+        self.table = JobTable(scheduler, ends_at or inf, length)
         self.node_changes = 0  # counts changes to the cluster and to what is in service
-        self.active = self.roster.active
-        self._endings = Endings(self.roster)
-        self._progress = Progress(self.roster, self._endings)
+        self.active = self.table.active
+        self._endings = Endings(self.table)
+        self._progress = Progress(self.table, self._endings)
         if is_private:
-            self.roster.top.failures = {}
+            self.table.top.failures = {}
         if carries_over:
-            planner.rationing.last_end = ends_at or inf
+            scheduler.rationing.last_end = ends_at or inf
 
     def handle(self, event: Event) -> list[Command]:
         commands: list[Command] = []
@@ -84,7 +79,7 @@ class Core:
             case ClockTicked():
                 return self._on_tick(event.at)
             case JobsSubmitted():
-                commands = arrivals.admit(event, self.roster, self._endings)
+                commands = arrivals.admit(event, self.table, self._endings)
             case PartFailed() | JobCanceled() | ScriptEnded() | FailuresReaped():
                 self._on_ending(event)
             case JobChanged():
@@ -96,7 +91,7 @@ class Core:
             case InstanceEnding():
                 self._on_instance_ending(event)
             case ClockStepped():
-                self.roster.shift(event.by)
+                self.table.shift(event.by)
                 self._progress.shift(event.by)
             case _:
                 commands = self._on_cluster_event(event)
@@ -104,18 +99,18 @@ class Core:
 
     def restore(self, stored: JobsSubmitted, now: float) -> list[Command]:
         """Take back stored jobs, oldest first. Those that run keep what their records name."""
-        arrivals.restore(stored, self.roster, self._endings, now)
+        arrivals.restore(stored, self.table, self._endings, now)
         for job in stored.jobs:
             if job.state is JobState.RUN and job.status is not None:
                 self._progress.await_the_rest(job, now)
-            if job.allocation is not None and job.terms.grace:
-                self.roster.make_room_for_grace(job, now)
+            if job.allocation is not None and job.attributes.grace:
+                self.table.make_room_for_grace(job, now)
         return self._endings.finish()
 
     def retract(self, jobs: Sequence[Job]) -> None:
         """Forget new jobs that could not be stored. None of their commands was performed."""
-        arrivals.retract(jobs, self.roster)
-        for nest in list(self.roster.nests.values()):
+        arrivals.retract(jobs, self.table)
+        for nest in list(self.table.nested.values()):
             self._endings.end_wait_if_idle(nest, jobs[0].t_submit)
 
     def interrupt_all(self, at: float, note: str) -> list[Command]:
@@ -124,51 +119,51 @@ class Core:
 
     def next_tick(self) -> float | None:
         """When the core wants a tick even if nothing happens; 0 means at once."""
-        roster = self.roster
-        soonest = _next_work(roster.top)
-        for owner in list(roster.stirred):
-            due = _next_work(roster.nests[owner]) if owner in roster.nests else inf
+        table = self.table
+        soonest = _next_work(table.top)
+        for owner in list(table.dirty):
+            due = _next_work(table.nested[owner]) if owner in table.nested else inf
             soonest = min(soonest, due)
             if due == inf:
-                del roster.stirred[owner]
-        soonest = min(soonest, self._progress.next_exit_deadline(), roster.wind_down.next_due)
-        if (alarm := roster.dependencies.next_alarm) is not None:
+                del table.dirty[owner]
+        soonest = min(soonest, self._progress.next_exit_deadline(), table.wind_down.next_due)
+        if (alarm := table.dependencies.next_alarm) is not None:
             soonest = min(soonest, alarm)
         return None if soonest == inf else soonest
 
     def _on_tick(self, now: float) -> list[Command]:
-        roster = self.roster
+        table = self.table
         self._progress.abort_overdue(now)
-        for job in roster.wind_down.due(now):
-            roster.top.is_closed = True
+        for job in table.wind_down.due(now):
+            table.top.is_closed = True
             note = "the allocation has only time left for its grace"
-            self._end_with_allocation([job, *roster.owners_above(job)][-1], now, note)
-        if roster.dependencies.next_alarm is not None:
-            self._endings.decide(roster.dependencies.due(now), now)
+            self._end_with_allocation([job, *table.owners_above(job)][-1], now, note)
+        if table.dependencies.next_alarm is not None:
+            self._endings.decide(table.dependencies.due(now), now)
         commands = self._endings.finish() + self._plan(0, now)
-        for owner in list(roster.stirred)[:_NESTS_A_TICK]:
-            roster.stirred[owner] = roster.stirred.pop(owner)  # to the back
+        for owner in list(table.dirty)[:_NESTS_A_TICK]:
+            table.dirty[owner] = table.dirty.pop(owner)  # to the back
             commands += self._plan(owner, now)
         return commands
 
     def _plan(self, owner: int, now: float) -> list[Command]:
-        roster, realm = self.roster, self.roster.realm(owner)
-        if realm is None or realm.is_closed:
+        table, instance = self.table, self.table.instance(owner)
+        if instance is None or instance.is_closed:
             return []
-        deadline = roster.end_of(owner)
+        deadline = table.end_of(owner)
         commands: list[Command] = []
-        for job, allocation in realm.planner.plan(now):
+        for job, allocation in instance.scheduler.plan(now):
             job.allocation, job.deadline = allocation, deadline
-            ranks = {grant.rank for grant in roster.in_top_terms(job).grants}
+            ranks = {grant.rank for grant in table.top_allocation(job).grants}
             commands += (Record(job, lifecycle.allocate(job, ranks, now)), Start(job))
-            if job.terms.nested:
-                roster.open_nest(job)
-            if job.terms.grace:
-                roster.make_room_for_grace(job, now)
-        if realm.planner.rationing.preemptible:
-            for job, urgent in realm.preemption.choose(now):
+            if job.attributes.nested:
+                table.open_nested(job)
+            if job.attributes.grace:
+                table.make_room_for_grace(job, now)
+        if instance.scheduler.rationing.preemptible:
+            for job, urgent in instance.preemption.choose(now):
                 name = jobid.encode(urgent.id)
-                realm.planner.note_yield(job, now + roster.longest_grace(job))
+                instance.scheduler.note_yield(job, now + table.longest_grace(job))
                 cause = Cause("preempted", f"it yielded to the more urgent {name}", {"job": name})
                 self._endings.abort(job, now, cause)
             commands += self._endings.finish()
@@ -187,8 +182,8 @@ class Core:
     def _on_canceled(self, event: JobCanceled) -> None:
         if job := self.active.get(event.job):
             # At the time limit, a `skerry run` that is told to stop cancels its job.
-            parent = job.terms.parent
-            is_meant = event.within == parent and event.at < self.roster.end_of(parent)
+            parent = job.attributes.parent
+            is_meant = event.within == parent and event.at < self.table.end_of(parent)
             fields = {"by_script": True} if is_meant else {}
             cause = Cause("cancel", f"canceled by {event.user}", fields, event.uid)
             self._endings.cancel(job, event.at, cause)
@@ -197,12 +192,12 @@ class Core:
         job = self.active.get(event.job)
         if job is None or job.allocation is not None:
             return []
-        planner, is_in_line = self.roster.planner_of(job), job.state is JobState.SCHED
+        scheduler, is_in_line = self.table.scheduler_of(job), job.state is JobState.SCHED
         if is_in_line:
-            planner.dequeue(job)
+            scheduler.dequeue(job)
         entries = lifecycle.change(job, event)
         if is_in_line:
-            planner.enqueue(job)
+            scheduler.enqueue(job)
         return [RecordChange(job), Record(job, entries)] if entries else []
 
     def _on_failed(self, event: PartFailed) -> None:
@@ -213,12 +208,12 @@ class Core:
             job.culprit = event.part.rank
         if event.bad_cpus:
             self.node_changes += 1
-            self.planner.resources.withdraw_cpus(event.part.rank, event.bad_cpus)
-            self.planner.replan()
+            self.scheduler.resources.withdraw_cpus(event.part.rank, event.bad_cpus)
+            self.scheduler.replan()
             self._tell_nests(event.part.rank)
         if event.type == "node-unfit":
-            node = self.planner.resources.cluster.nodes[event.part.rank]
-            is_up = not event.bad_cpus and event.part.rank not in self.planner.resources.down
+            node = self.scheduler.resources.cluster.nodes[event.part.rank]
+            is_up = not event.bad_cpus and event.part.rank not in self.scheduler.resources.down
             self._endings.send_back(job, event.at, node.name, event.note, is_up=is_up)
         elif event.type == WAIT_TIMEOUT:
             self._endings.wait_timed_out(job, event.at)
@@ -226,8 +221,8 @@ class Core:
             self._endings.abort(job, event.at, Cause(event.type, event.note))
 
     def _on_instance_ending(self, event: InstanceEnding) -> None:
-        self.roster.top.is_closed = True
-        for job in [job for job in self.active.values() if not job.terms.parent]:
+        self.table.top.is_closed = True
+        for job in [job for job in self.active.values() if not job.attributes.parent]:
             self._end_with_allocation(job, event.at, event.note)
 
     def _end_with_allocation(self, job: Job, at: float, note: str) -> None:
@@ -238,25 +233,25 @@ class Core:
 
     def _on_cluster_event(self, event: ClusterEvent) -> list[Command]:
         self.node_changes += 1
-        commands = node_events.handle(event, self.planner, self.active)
+        commands = node_events.handle(event, self.scheduler, self.active)
         if isinstance(event, HardwareChanged):
-            for nest in self.roster.nests.values():
-                nest.regrant(self.roster.in_top_terms(nest.owner))
-                self.roster.stirred[nest.owner.id] = None
+            for nest in self.table.nested.values():
+                nest.regrant(self.table.top_allocation(nest.owner))
+                self.table.dirty[nest.owner.id] = None
         else:
             self._tell_nests(event.rank)
         return commands
 
     def _tell_nests(self, rank: int) -> None:
-        for nest in self.roster.nests.values():
+        for nest in self.table.nested.values():
             if nest.holds(rank):
                 nest.follow(rank)
-                self.roster.stirred[nest.owner.id] = None
+                self.table.dirty[nest.owner.id] = None
 
 
-def _next_work(realm: Instance) -> float:
-    if realm.is_closed:
+def _next_work(instance: Instance) -> float:
+    if instance.is_closed:
         return inf
-    if realm.planner.has_work:
+    if instance.scheduler.has_work:
         return 0.0
-    return min(realm.preemption.next_look, realm.planner.backoff.next_alarm)
+    return min(instance.preemption.next_look, instance.scheduler.backoff.next_alarm)

@@ -14,19 +14,18 @@ from skerry.scheduler.core import leftovers, lifecycle
 from skerry.scheduler.core.instance import NestedInstance
 from skerry.scheduler.core.job_table import JobTable
 from skerry.scheduler.core.lifecycle import Cause
-from skerry.scheduler.model.job import HOLD_URGENCY, NOT_ITS_FAULT, Job, JobState, Result
-from skerry.scheduler.model.messages import (
+from skerry.scheduler.model.commands import (
     Command,
     Dismiss,
-    FailuresReaped,
     ForgetFailures,
-    JobChanged,
     Record,
     RecordChange,
     RecordFailure,
     Stop,
 )
-from skerry.scheduler.model.parts import Halt, PartKey
+from skerry.scheduler.model.events import FailuresReaped, JobChanged, PartKey
+from skerry.scheduler.model.job import HOLD_URGENCY, NOT_ITS_FAULT, Job, JobState, Result
+from skerry.scheduler.model.parts import Halt
 from skerry.scheduler.queue import backoff
 from skerry.scheduler.queue.dependencies import Verdict
 
@@ -40,17 +39,17 @@ def open_parts(job: Job) -> list[PartKey]:
     return [PartKey(job.id, job.attempt, rank) for rank in sorted(job.open_ranks or ())]
 
 
-def halt_for(job: Job, roster: JobTable) -> Halt:
+def halt_for(job: Job, table: JobTable) -> Halt:
     """A script gets as long as the jobs in its instance, since it may have work after theirs."""
     number = signal.SIGALRM if _code(job) == "timeout" else signal.SIGTERM
-    return Halt(int(number), roster.longest_grace(job) if job.terms.nested else 0)
+    return Halt(int(number), table.longest_grace(job) if job.attributes.nested else 0)
 
 
 class Endings:
     """Each method leaves its commands, and what follows from it, to `finish`."""
 
-    def __init__(self, roster: JobTable) -> None:
-        self._roster = roster
+    def __init__(self, table: JobTable) -> None:
+        self._table = table
         self._commands: list[Command] = []
         self._next: deque[Callable[[], None]] = deque()
 
@@ -78,7 +77,7 @@ class Endings:
 
     def lose(self, job: Job, rank: int, at: float, cause: Cause) -> None:
         """Its tasks there may live on, so a job that was not leased must not come back."""
-        if job.is_void and job.culprit != rank and job.terms.preemptible_after is None:
+        if job.is_void and job.culprit != rank and job.attributes.preemptible_after is None:
             self._overrule(job, at, cause)
         self.abort(job, at, cause)
 
@@ -100,10 +99,10 @@ class Endings:
 
     def script_ended(self, owner: Job, at: float, status: int) -> None:
         """Told again after each reconnection, so none of it is stored."""
-        nest = self._roster.nests[owner.id]
+        nest = self._table.nested[owner.id]
         if owner.state is not JobState.RUN:
             return
-        if status == 0 and owner.terms.waits and not nest.is_closed:
+        if status == 0 and owner.attributes.waits and not nest.is_closed:
             nest.awaits_jobs = True
             self.end_wait_if_idle(nest, at)
         else:
@@ -117,13 +116,13 @@ class Endings:
 
     def wait_timed_out(self, owner: Job, at: float) -> None:
         """A script may have ended in good time, with nothing left, while the daemon was away."""
-        nest = self._roster.nests[owner.id]
+        nest = self._table.nested[owner.id]
         if nest.awaits_jobs and not nest.is_closed:
             self._judge(nest, at)
 
     def reap(self, event: FailuresReaped) -> None:
-        realm = self._roster.realm(event.instance)
-        failures = (realm and realm.failures) or {}
+        instance = self._table.instance(event.instance)
+        failures = (instance and instance.failures) or {}
         for old in filter(None, map(failures.get, event.jobs)):
             is_acknowledged = old.is_acknowledged or event.acknowledges
             new = failures[old.job] = old._replace(is_reaped=True, is_acknowledged=is_acknowledged)
@@ -131,13 +130,13 @@ class Endings:
                 self._commands.append(RecordFailure(event.instance, new))
 
     def last_part_ended(self, job: Job, at: float) -> None:
-        if job.terms.nested and not (nest := self._roster.nests[job.id]).is_closed:
+        if job.attributes.nested and not (nest := self._table.nested[job.id]).is_closed:
             # It was not dismissed: its time is up, or its shepherd is of an older release.
-            if job.terms.waits and job.status == 0:
+            if job.attributes.waits and job.status == 0:
                 self._judge(nest, at)
             else:
                 self._dismiss(nest, at)
-        if job.terms.nested and self._roster.nests[job.id].jobs:
+        if job.attributes.nested and self._table.nested[job.id].jobs:
             job.state = JobState.CLEANUP
             self._commands.append(Record(job, ()))
             self._close_nest(job, at)
@@ -148,7 +147,7 @@ class Endings:
         self._next.extend(partial(self._decide, verdict, at) for verdict in verdicts)
 
     def _decide(self, verdict: Verdict, at: float) -> None:
-        job, dependencies = verdict.job, self._roster.dependencies
+        job, dependencies = verdict.job, self._table.dependencies
         if not dependencies.is_open(verdict):
             return
         if verdict.failure:
@@ -160,19 +159,19 @@ class Endings:
             self._commands.append(RecordChange(job))
         if dependencies.settle(verdict):
             entries += lifecycle.become_eligible(job, at)
-            self._roster.planner_of(job).enqueue(job)
+            self._table.scheduler_of(job).enqueue(job)
         self._commands.append(Record(job, entries))
 
     def _stop(self, job: Job, at: float, cause: Cause) -> None:
         if job.allocation is None:
-            self._roster.withdraw(job)
+            self._table.withdraw(job)
         self._commands.append(Record(job, lifecycle.fail(job, at, cause)))
         if job.allocation is None:
             self._next.append(partial(self._conclude, job, at))
         else:
-            how = halt_for(job, self._roster)
+            how = halt_for(job, self._table)
             self._commands += (Stop(part, how) for part in open_parts(job))
-            if job.terms.nested:
+            if job.attributes.nested:
                 self._close_nest(job, at)
 
     def _stop_partners(self, job: Job, at: float, cause: Cause) -> None:
@@ -191,7 +190,11 @@ class Endings:
         self._commands.append(Record(job, lifecycle.fail(job, at, cause)))
 
     def _group_of(self, job: Job) -> list[Job]:
-        return self._roster.planner_of(job).groups.members_with(job) if job.terms.together else []
+        return (
+            self._table.scheduler_of(job).groups.members_with(job)
+            if job.attributes.together
+            else []
+        )
 
     def _judge(self, nest: NestedInstance, at: float) -> None:
         """Fails the owner unless all that its script left behind has completed."""
@@ -217,17 +220,17 @@ class Endings:
         self._commands += (Dismiss(part, words) for part in open_parts(owner))
 
     def _note_failure(self, job: Job) -> None:
-        parent = job.terms.parent
-        realm = self._roster.nests[parent] if parent else self._roster.top
-        if realm.failures is None or realm.is_closed:
+        parent = job.attributes.parent
+        instance = self._table.nested[parent] if parent else self._table.top
+        if instance.failures is None or instance.is_closed:
             return
         if failure := leftovers.failure_of(job):
-            realm.failures[job.id] = failure
+            instance.failures[job.id] = failure
             if parent:  # The top has a script only under `skerry start`, and ends with it.
                 self._commands.append(RecordFailure(parent, failure))
 
     def _close_nest(self, owner: Job, at: float) -> None:
-        nest, name = self._roster.nests[owner.id], jobid.encode(owner.id)
+        nest, name = self._table.nested[owner.id], jobid.encode(owner.id)
         if nest.is_closed:
             return
         nest.is_closed = True
@@ -238,23 +241,23 @@ class Endings:
             self._next.append(partial(self.abort, job, at, Cause(kind, note, {"instance": name})))
 
     def _conclude(self, job: Job, at: float) -> None:
-        roster = self._roster
+        table = self._table
         if job.allocation is not None:
             comes_back = self._would_come_back(job)
-            if job.terms.nested and roster.nests[job.id].failures:
+            if job.attributes.nested and table.nested[job.id].failures:
                 self._commands.append(ForgetFailures(job.id))
-            roster.release(job, at)
+            table.release(job, at)
             if comes_back:
                 self._requeue(job, at)
                 return
         self._commands.append(Record(job, lifecycle.end(job, at)))
-        roster.remove(job)
+        table.remove(job)
         if job.reason:
             self._note_failure(job)
-        if verdicts := roster.dependencies.job_ends(job):
+        if verdicts := table.dependencies.job_ends(job):
             self.decide(verdicts, at)
-        if job.terms.parent:
-            nest = roster.nests[job.terms.parent]
+        if job.attributes.parent:
+            nest = table.nested[job.attributes.parent]
             if not nest.jobs and not nest.owner.open_ranks:
                 self._next.append(partial(self._conclude, nest.owner, at))
             else:
@@ -262,36 +265,36 @@ class Endings:
 
     def _requeue(self, job: Job, at: float) -> None:
         assert job.allocation is not None, f"job {job.id} has not run"
-        planner, grants = self._roster.planner_of(job), job.allocation.grants
+        scheduler, grants = self._table.scheduler_of(job), job.allocation.grants
         is_retry, culprit = _code(job) not in NOT_ITS_FAULT, None
         if is_retry and len(grants) > 1 and job.culprit is not None:
-            culprit = self._roster.top.planner.resources.cluster.nodes[job.culprit].name
+            culprit = self._table.top.scheduler.resources.cluster.nodes[job.culprit].name
         job.retried += is_retry
         attempt, entries = lifecycle.requeue(job, at, culprit)
         if is_retry:
-            nodes = [planner.resources.cluster.nodes[grant.rank].name for grant in grants]
+            nodes = [scheduler.resources.cluster.nodes[grant.rank].name for grant in grants]
             backoff.note_failure(job, job.retried, attempt.reason, nodes, attempt.t_end)
         else:
             backoff.note_refusal(job, job.attempt, attempt.reason, attempt.t_end)
         self._commands += (attempt, Record(job, entries))
-        planner.enqueue(job)
+        scheduler.enqueue(job)
 
     def _would_come_back(self, job: Job) -> bool:
         code = _code(job)
         if code is None or job.allocation is None or self._is_shut_in(job):
             return False
-        times, causes, _ = job.terms.retry
+        times, causes, _ = job.attributes.retry
         may_retry = job.retried < times and _RETRY_CAUSE.get(code, "failure") in causes
         return may_retry or code in NOT_ITS_FAULT
 
     def _is_shut_in(self, job: Job) -> bool:
         """Whether its instance is ending."""
-        return bool(job.terms.parent) and self._roster.nests[job.terms.parent].is_closed
+        return bool(job.attributes.parent) and self._table.nested[job.attributes.parent].is_closed
 
 
 def _is_tied(job: Job) -> bool:
     """Whether it shares its group's fate, as it does until it has really started."""
-    return bool(job.terms.together) and not job.has_run and (job.is_void or not job.started)
+    return bool(job.attributes.together) and not job.has_run and (job.is_void or not job.started)
 
 
 def _code(job: Job) -> str | None:

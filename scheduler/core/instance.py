@@ -21,20 +21,20 @@ from skerry.scheduler.why.explainer import Explainer
 class Instance:
     """What every instance has."""
 
-    def __init__(self, planner: BackfillScheduler) -> None:
-        self.planner = planner
-        self.explainer = Explainer(planner)
-        self.preemption = Preemption(planner)
+    def __init__(self, scheduler: BackfillScheduler) -> None:
+        self.scheduler = scheduler
+        self.explainer = Explainer(scheduler)
+        self.preemption = Preemption(scheduler)
         self.is_closed = False  # Once it is, nothing more starts.
         # By job, in the order of their ends. None where no script answers for the jobs.
         self.failures: dict[int, Failure] | None = None
 
     def owners(self) -> Iterator[int]:
         """The jobs whose instances it is or lies in."""
-        realm = self
-        while isinstance(realm, NestedInstance):
-            yield realm.owner.id
-            realm = realm.outer
+        instance = self
+        while isinstance(instance, NestedInstance):
+            yield instance.owner.id
+            instance = instance.outer
 
 
 class NestedInstance(Instance):
@@ -54,7 +54,7 @@ class NestedInstance(Instance):
             cluster, matcher.policy, mig_as_gpu=matcher.mig_as_gpu, mps=matcher.mps
         )
         super().__init__(
-            BackfillScheduler(resources, top.policy, outer.planner.rules.inside(owner.terms))
+            BackfillScheduler(resources, top.policy, outer.scheduler.rules.inside(owner.attributes))
         )
         self.failures: dict[int, Failure] = {}
         for rank in self._grants:
@@ -67,7 +67,7 @@ class NestedInstance(Instance):
         around = self.outer.lineage() if isinstance(self.outer, NestedInstance) else ()
         return *around, Owner(self.owner.id, self.owner.attempt, self._grants)
 
-    def in_top_terms(self, record: dict[str, Any]) -> Allocation:
+    def top_allocation(self, record: dict[str, Any]) -> Allocation:
         """The allocation of one of its jobs, as the nodes are to run it."""
         allocation = from_record(record, self._top.cluster)
         grants = (grant for grant in allocation.grants if grant.rank in self._grants)
@@ -77,7 +77,7 @@ class NestedInstance(Instance):
         """Takes out of service what the top has. A drain is not meant for jobs that run."""
         if top_rank not in self._grants:
             return
-        resources, rank = self.planner.resources, self._ranks[top_rank]
+        resources, rank = self.scheduler.resources, self._ranks[top_rank]
         resources.set_down(rank, self._top.down.get(top_rank))
         outages = self._top.gpu_outages(top_rank)
         for gpu in resources.cluster.nodes[rank].inventory.gpus:
@@ -87,15 +87,15 @@ class NestedInstance(Instance):
                 resources.set_gpu_outage(rank, name_of(gpu), "drained", why)
         for lost in self._top.withdrawn.get(top_rank, ()):
             resources.withdraw_cpus(rank, lost.cpus)
-        self.planner.replan()
+        self.scheduler.replan()
 
     def regrant(self, granted: Allocation) -> None:
         """After the cluster has changed."""
         before = self._inventories
         self._take_in(granted)
         if list(map(id, before)) != list(map(id, self._inventories)):
-            running = [self.jobs[job] for job in self.planner.resources.held]
-            self.planner.change_cluster(self._carve(granted), running)
+            running = [self.jobs[job] for job in self.scheduler.resources.held]
+            self.scheduler.change_cluster(self._carve(granted), running)
             for rank in self._grants:
                 self.follow(rank)
 
@@ -109,7 +109,7 @@ class NestedInstance(Instance):
         """Its cores' part of the memory around it, so that instances never overlap."""
         outer = self.outer
         rank = outer._ranks[grant.rank] if isinstance(outer, NestedInstance) else grant.rank
-        whole = outer.planner.resources.cluster.nodes[rank].inventory
+        whole = outer.scheduler.resources.cluster.nodes[rank].inventory
         return sum(whole.numa_memory) * grant.cores.bit_count() // max(len(whole.cores), 1)
 
     def _take_in(self, granted: Allocation) -> None:

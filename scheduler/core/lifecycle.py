@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import orjson
 
 from skerry.jobspec import jobid, size
+from skerry.scheduler.model.commands import LogEntry, RecordAttempt
+from skerry.scheduler.model.events import JobChanged, Usage
 from skerry.scheduler.model.job import (
     HOLD_URGENCY,
     MAX_URGENCY,
@@ -19,8 +21,6 @@ from skerry.scheduler.model.job import (
     JobState,
     Result,
 )
-from skerry.scheduler.model.messages import JobChanged, LogEntry, RecordAttempt
-from skerry.scheduler.model.parts import Usage
 from skerry.scheduler.model.reason import Reason
 
 EVENT_NAMES = (

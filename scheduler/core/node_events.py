@@ -5,11 +5,10 @@ from typing import assert_never
 
 from skerry.scheduler.core import lifecycle
 from skerry.scheduler.match.resources import Resources, name_of
-from skerry.scheduler.model.job import Job
-from skerry.scheduler.model.messages import (
+from skerry.scheduler.model.commands import Command, Record, RecordDrain, RecordUndrain
+from skerry.scheduler.model.events import (
     Ceded,
     ClusterEvent,
-    Command,
     GpuDrained,
     GpuUseChanged,
     HardwareChanged,
@@ -17,22 +16,20 @@ from skerry.scheduler.model.messages import (
     NodeDrained,
     NodeUndrained,
     NodeWentDown,
-    Record,
-    RecordDrain,
-    RecordUndrain,
 )
+from skerry.scheduler.model.job import Job
 from skerry.scheduler.node.launch.devices import devices_in
 from skerry.scheduler.node.launch.layout import whole
 from skerry.scheduler.queue.backfill import BackfillScheduler
 
 
 def handle(
-    event: ClusterEvent, planner: BackfillScheduler, active: Mapping[int, Job]
+    event: ClusterEvent, scheduler: BackfillScheduler, active: Mapping[int, Job]
 ) -> list[Command]:
     """Running jobs are never disturbed: only what starts next changes."""
-    resources = planner.resources
+    resources = scheduler.resources
     nodes = resources.cluster.nodes
-    planner.replan()
+    scheduler.replan()
     match event:
         case NodeDrained(rank, why):
             resources.drain(rank, why)
@@ -52,7 +49,7 @@ def handle(
         case GpuUseChanged(rank, gpu, why_busy):
             resources.set_gpu_outage(rank, gpu, "busy", why_busy)
         case HardwareChanged(cluster):
-            planner.change_cluster(cluster, [active[job] for job in resources.held])
+            scheduler.change_cluster(cluster, [active[job] for job in resources.held])
         case _:
             assert_never(event)
     return []

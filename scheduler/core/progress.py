@@ -8,16 +8,24 @@ from skerry.scheduler.core import lifecycle
 from skerry.scheduler.core.endings import Endings, open_parts
 from skerry.scheduler.core.job_table import JobTable
 from skerry.scheduler.core.lifecycle import Cause
+from skerry.scheduler.model.commands import Command, Forget, Record
+from skerry.scheduler.model.events import (
+    GpuUsageMeasured,
+    NodeLost,
+    PartAtBarrier,
+    PartEnded,
+    PartKey,
+    PartNoted,
+    PartStarted,
+)
 from skerry.scheduler.model.job import USUAL_EXIT_TIMEOUT, Job, JobState
-from skerry.scheduler.model.messages import Command, Forget, GpuUsageMeasured, NodeLost, Record
-from skerry.scheduler.model.parts import PartAtBarrier, PartEnded, PartKey, PartNoted, PartStarted
 
 _LATE_SECONDS = 1.0  # An alarm that is seen so late has passed while nothing could be heard.
 
 
 class Progress:
-    def __init__(self, roster: JobTable, endings: Endings) -> None:
-        self._roster, self._active, self._endings = roster, roster.active, endings
+    def __init__(self, table: JobTable, endings: Endings) -> None:
+        self._table, self._active, self._endings = table, table.active, endings
         self._exit_deadlines: list[tuple[float, int, int]] = []  # a heap of (time, job, attempt)
 
     def part_started(self, event: PartStarted) -> list[Command]:
@@ -25,8 +33,8 @@ class Progress:
         if job is None or job.started:
             return []
         entries = lifecycle.start(job, event.at)
-        self._roster.planner_of(job).note_start(job)
-        if verdicts := self._roster.dependencies.job_starts(job):
+        self._table.scheduler_of(job).note_start(job)
+        if verdicts := self._table.dependencies.job_starts(job):
             self._endings.decide(verdicts, event.at)
         return [Record(job, entries)]
 
@@ -70,16 +78,16 @@ class Progress:
 
     def node_lost(self, event: NodeLost) -> list[Command]:
         """An instance outlives the loss of any node but its script's."""
-        rank, at, note = event
-        node = self._roster.top.planner.resources.cluster.nodes[rank]
+        rank, at, note = event.rank, event.at, event.note
+        node = self._table.top.scheduler.resources.cluster.nodes[rank]
         cause = Cause("node-lost", note, {"node": node.name})
         commands: list[Command] = []
-        for job in list(self._roster.running_on(rank)):
+        for job in list(self._table.running_on(rank)):
             if rank in (job.open_ranks or ()):
                 self._endings.lose(job, rank, at, cause)
                 commands += self._endings.finish()
                 commands += self.part_ended(PartEnded(PartKey(job.id, job.attempt, rank), at, None))
-            elif job.terms.nested and job.state is JobState.RUN:
+            elif job.attributes.nested and job.state is JobState.RUN:
                 lifecycle.add_notes(job, (note,))
                 commands.append(Record(job, ()))
         return commands
@@ -87,7 +95,7 @@ class Progress:
     def interrupt_all(self, at: float, note: str) -> list[Command]:
         running = [job for job in self._active.values() if job.allocation is not None]
         for job in running:
-            if not job.terms.parent:
+            if not job.attributes.parent:
                 self._endings.abort(job, at, Cause("interrupted", note))
         commands = self._endings.finish()
         for part in [part for job in running for part in open_parts(job)]:
@@ -128,7 +136,7 @@ class Progress:
         while self.next_exit_deadline() <= now:
             due, id, _ = heapq.heappop(self._exit_deadlines)
             job = self._active[id]
-            down = self._roster.top.planner.resources.down
+            down = self._table.top.scheduler.resources.down
             # With a node or the daemon away, the other tasks may have ended long ago, unheard.
             if now - due > _LATE_SECONDS or any(rank in down for rank in job.open_ranks or ()):
                 self.await_the_rest(job, now + _LATE_SECONDS)

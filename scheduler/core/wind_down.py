@@ -23,7 +23,7 @@ class WindDown:
 
     def note_start(self, job: Job, now: float) -> None:
         """One that starts too late for its grace runs for as long as any other."""
-        if (grace := job.terms.grace) and now < self.stops_at(grace) < self.stops_at():
+        if (grace := job.attributes.grace) and now < self.stops_at(grace) < self.stops_at():
             if len(self._early) % 1024 == 0:  # It would keep every job of a long sweep.
                 self._early = sorted(entry for entry in self._early if _still_runs(entry))
             heapq.heappush(self._early, (-grace, job.id, job.attempt, job))

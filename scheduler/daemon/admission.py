@@ -29,7 +29,7 @@ async def screen(
     submission: Submission, realm: Instance, ends_at: float, exists: Callable[[int], bool]
 ) -> tuple[Submission, bool]:
     """The submission as it is to be stored, and whether other work was let run meanwhile."""
-    pace, jobspecs, rules = _Pace(), [], realm.planner.rules
+    pace, jobspecs, rules = _Pace(), [], realm.scheduler.rules
     has_rules = bool(rules.queues or rules.user_caps)
     given = enrolled = checked = None
     collisions = Collisions()
@@ -65,7 +65,7 @@ async def screen(
 
 def as_taken(jobspec: Jobspec, realm: Instance, ends_at: float, index: int = 0) -> Jobspec:
     """By an instance whose time is up then."""
-    jobspec = apply_queue_defaults(jobspec, realm.planner.rules, index)
+    jobspec = apply_queue_defaults(jobspec, realm.scheduler.rules, index)
     if ends_at < inf and NO_TIME_LIMIT in jobspec.warnings:
         return jobspec._replace(warnings=tuple(w for w in jobspec.warnings if w != NO_TIME_LIMIT))
     return jobspec
@@ -74,7 +74,7 @@ def as_taken(jobspec: Jobspec, realm: Instance, ends_at: float, index: int = 0) 
 def would_be(jobspec: Jobspec, user: str, parent: int) -> Job:
     """Enough of a job to ask questions about. It is newer than any."""
     terms = JobAttributes(user, jobspec.name, parent, jobspec.queue, grace=jobspec.grace)
-    return Job(2**64, jobspec.request, jobspec.duration, 0.0, terms=terms)
+    return Job(2**64, jobspec.request, jobspec.duration, 0.0, attributes=terms)
 
 
 def check_partners(jobspecs: Sequence[Jobspec]) -> None:

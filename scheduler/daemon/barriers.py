@@ -7,8 +7,9 @@ with what it put; the parts are never more than one round apart, so that is enou
 
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
-from skerry.scheduler.model.parts import PartAtBarrier, PartEnded, PartFailed, PartKey, Report
+from skerry.scheduler.model.events import PartAtBarrier, PartEnded, PartFailed, PartKey, Report
 from skerry.scheduler.node.shepherd.processes import describe
 from skerry.scheduler.node.shepherd.protocol import MPI_ABORT, MPI_FAILURE, WHILE_OTHERS_WAIT
 
@@ -82,7 +83,7 @@ class _Gathering:
         if self._first_status is None:
             self._first_status = report.status
         if self._is_status_settled and report.part != self._culprit:
-            return report._replace(status=None)
+            return replace(report, status=None)
         return report
 
     def _leave(self, part: PartKey) -> None:

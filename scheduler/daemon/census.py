@@ -49,11 +49,11 @@ async def count_jobs(active: Iterable[Job], queues: Collection[str]) -> JobCount
         in_line = [job for job in some if job.state is sched and job.urgency != HOLD_URGENCY]
         if in_line and first is None:
             first = in_line[0].t_submit
-        found = Counter([job.terms.queue for job in in_line])
+        found = Counter([job.attributes.queue for job in in_line])
         tally = [("sched", queue, count) for queue, count in found.items()]
         if len(in_line) < len(some):
             others = [j for j in some if j.state is not sched or j.urgency == HOLD_URGENCY]
-            rest = Counter([(job.state, job.terms.queue) for job in others])
+            rest = Counter([(job.state, job.attributes.queue) for job in others])
             tally += [(_NOT_IN_LINE[state], queue, count) for (state, queue), count in rest.items()]
         for state, queue, count in tally:
             counts[state, queue if queue and queue in queues else ""] += count

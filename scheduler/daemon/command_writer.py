@@ -8,8 +8,7 @@ import orjson
 from skerry.scheduler import placement
 from skerry.scheduler.core.job_table import JobTable
 from skerry.scheduler.match.record import to_record
-from skerry.scheduler.model.job import Job
-from skerry.scheduler.model.messages import (
+from skerry.scheduler.model.commands import (
     Command,
     ForgetFailures,
     Record,
@@ -20,6 +19,7 @@ from skerry.scheduler.model.messages import (
     RecordUndrain,
     Start,
 )
+from skerry.scheduler.model.job import Job
 from skerry.scheduler.store.clock import RECENT_USE, Clock
 from skerry.scheduler.store.jobspecs import JobspecCache
 from skerry.scheduler.store.reader import Reader
@@ -33,7 +33,7 @@ class CommandWriter:
         self, reader: Reader, writer: Writer, shelf: JobspecCache, roster: JobTable, clock: Clock
     ) -> None:
         self._writer, self._shelf, self._roster, self._clock = writer, shelf, roster, clock
-        self._fairness = roster.top.planner.rationing.fairness
+        self._fairness = roster.top.scheduler.rationing.fairness
         self._fairness.resume(orjson.loads(reader.setting(RECENT_USE) or "{}"))
         self._use_due = time.monotonic() + _USE_SECONDS
 
@@ -51,11 +51,11 @@ class CommandWriter:
             elif isinstance(command, RecordChange):
                 writer.change_job(command.job)
             elif isinstance(command, RecordFailure):
-                writer.set_failure(*command)
+                writer.set_failure(command.instance, command.failure)
             elif isinstance(command, ForgetFailures):
                 writer.remove_failures(command.instance)
             elif isinstance(command, RecordDrain):
-                writer.add_drain(*command)
+                writer.add_drain(command.node, command.gpu, command.why)
             elif isinstance(command, RecordUndrain):
                 writer.remove_drains(command.node)
         if time.monotonic() > self._use_due:
@@ -70,7 +70,7 @@ class CommandWriter:
         if not is_launchable(job):
             return
         assert job.allocation is not None, f"job {job.id} starts without an allocation"
-        planner = self._roster.planner_of(job)
+        planner = self._roster.scheduler_of(job)
         cluster, jobspec = planner.resources.cluster, self._shelf.get(job.jobspec_id)
         self._writer.add_allocation(
             job,

@@ -8,8 +8,9 @@ import logging
 from collections.abc import Iterable
 
 from skerry.jobspec.workflow import JOB_SCHEMES
+from skerry.scheduler.model.commands import Command, RecordAttempt
+from skerry.scheduler.model.events import JobChanged
 from skerry.scheduler.model.job import HOLD_URGENCY, Job
-from skerry.scheduler.model.messages import Command, JobChanged, RecordAttempt
 from skerry.scheduler.store.lineage import RESTORED
 from skerry.scheduler.store.reader import Reader
 

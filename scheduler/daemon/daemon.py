@@ -10,6 +10,7 @@ import sqlite3
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from math import inf
 from pathlib import Path
 
@@ -26,23 +27,26 @@ from skerry.scheduler.daemon.metrics import Counters
 from skerry.scheduler.daemon.store_watch import StoreWatch
 from skerry.scheduler.daemon.waiters import EndWaiters, wake
 from skerry.scheduler.model.cluster import Cluster
-from skerry.scheduler.model.job import Job, Outcome
-from skerry.scheduler.model.messages import (
-    ClockStepped,
-    ClockTicked,
+from skerry.scheduler.model.commands import (
     Command,
     Dismiss,
-    Event,
     Forget,
-    JobsSubmitted,
-    PartEvent,
     Record,
     RecordAttempt,
     RecordFailure,
     Start,
     Stop,
 )
-from skerry.scheduler.model.parts import PartStarted, Runner
+from skerry.scheduler.model.events import (
+    ClockStepped,
+    ClockTicked,
+    Event,
+    JobsSubmitted,
+    PartEvent,
+    PartStarted,
+)
+from skerry.scheduler.model.job import Job, Outcome
+from skerry.scheduler.model.parts import Runner
 from skerry.scheduler.model.submission import InstanceGoneError, QueueFullError, Submission
 from skerry.scheduler.queue.dependencies import outcome_of
 from skerry.scheduler.store.clock import Clock
@@ -82,9 +86,9 @@ class Daemon:
         self.figures = Counters()
         self.on_commit: list[Callable[[], None]] = []
         self._runner = runner
-        self.launcher = Launcher(runner, core.roster, self.jobspecs, self.job_tokens, url)
+        self.launcher = Launcher(runner, core.table, self.jobspecs, self.job_tokens, url)
         self._ledger = CommandWriter(
-            self.reader, self.writer, self.jobspecs, core.roster, self.clock
+            self.reader, self.writer, self.jobspecs, core.table, self.clock
         )
         self._max_jobs = max_jobs
         self._intake = SubmissionBatch(self.reader, self.writer, self.jobspecs, self.clock)
@@ -100,11 +104,11 @@ class Daemon:
 
     @property
     def cluster(self) -> Cluster:
-        return self.core.planner.resources.cluster
+        return self.core.scheduler.resources.cluster
 
     def realm(self, owner: int) -> Instance:
         """The instance that this job owns, or the top one for 0."""
-        if realm := self.core.roster.realm(owner):
+        if realm := self.core.table.instance(owner):
             return realm
         raise InstanceGoneError(f"job {jobid.encode(owner)} has no instance: it is not running")
 
@@ -128,8 +132,8 @@ class Daemon:
         """Of those that have ended."""
         if not jobs:
             return {}
-        records = (command for command in self._uncommitted if isinstance(command, Record))
-        unstored = {job.id: outcome_of(job) for job, _ in records if job.t_inactive is not None}
+        records = (command.job for command in self._uncommitted if isinstance(command, Record))
+        unstored = {job.id: outcome_of(job) for job in records if job.t_inactive is not None}
         return self.reader.outcomes(jobs) | unstored
 
     async def open(self, *, is_local: bool) -> None:
@@ -144,7 +148,7 @@ class Daemon:
             recovery.follow_renaming(running, self.cluster)
         commands = self.core.restore(stored, self.clock.now())
         for owner, failure in self.reader.failures():
-            if nest := self.core.roster.nests.get(owner):
+            if nest := self.core.table.nested.get(owner):
                 nest.failures[failure.job] = failure
         if self.core.carries_over:
             commands += self.core.interrupt_all(self.clock.now(), "its allocation was taken away")
@@ -175,7 +179,7 @@ class Daemon:
         if earlier := self._intake.replay(submission):
             return await earlier
         realm = self.open_realm(submission.parent)
-        ends_at = self.core.roster.end_of(submission.parent)
+        ends_at = self.core.table.end_of(submission.parent)
         submission, gave_way = await admission.screen(
             submission, realm, ends_at, self.reader.has_job
         )
@@ -305,7 +309,7 @@ class Daemon:
         self._intake.answer()
         self.figures.submitted += len(new)
         if event_logging.is_kept():
-            event_logging.note_commit(new, commands, self.core.roster)
+            event_logging.note_commit(new, commands, self.core.table)
         wake(waiters)
         for notify in self.on_commit:
             notify()
@@ -320,20 +324,20 @@ class Daemon:
         earliest = job.t_logged if job else -inf
         if earliest <= at <= now:
             return event
-        return event._replace(at=self.clock.place(at, earliest, now))  # type: ignore[call-arg]
+        return replace(event, at=self.clock.place(at, earliest, now))  # type: ignore[arg-type]
 
     def _decide(self, events: Sequence[Event], now: float | None) -> None:
         """With no time, no pass is made."""
         core = self.core
         if event_logging.is_kept():
-            event_logging.note_events(events, core.planner.resources)
+            event_logging.note_events(events, core.scheduler.resources)
         earlier = len(self._uncommitted)
         for event in events:
             self._uncommitted += core.handle(event)
         self._hold(confirmations.requeued(self._uncommitted[earlier:], self.reader))
         if now is not None:
             began = time.perf_counter()
-            has_work = bool(core.roster.stirred) or core.planner.has_work
+            has_work = bool(core.table.dirty) or core.scheduler.has_work
             self._uncommitted += core.handle(ClockTicked(now))
             if has_work:
                 self.figures.passes.add(time.perf_counter() - began)
@@ -385,9 +389,9 @@ class Daemon:
         elif isinstance(command, Forget):
             self._runner.forget(command.part)
         elif isinstance(command, Stop):
-            self.launcher.stop(*command)
+            self.launcher.stop(command.part, command.how)
         elif isinstance(command, Dismiss):
-            self.launcher.dismiss(*command)
+            self.launcher.dismiss(command.part, command.words)
         elif isinstance(command, RecordAttempt):
             self.launcher.attempt_ends(command)
             self.figures.requeued += 1

@@ -15,9 +15,8 @@ from skerry.scheduler.core.job_table import JobTable
 from skerry.scheduler.daemon.command_writer import is_last
 from skerry.scheduler.match.resources import Resources
 from skerry.scheduler.model.cluster import Cluster, Node
-from skerry.scheduler.model.job import Job
-from skerry.scheduler.model.messages import (
-    Command,
+from skerry.scheduler.model.commands import Command, Record, RecordAttempt, Start
+from skerry.scheduler.model.events import (
     Event,
     GpuUseChanged,
     HardwareChanged,
@@ -27,10 +26,8 @@ from skerry.scheduler.model.messages import (
     NodeLost,
     NodeUndrained,
     NodeWentDown,
-    Record,
-    RecordAttempt,
-    Start,
 )
+from skerry.scheduler.model.job import Job
 
 log = logging.getLogger("skerry.scheduler.daemon.chronicle")  # Users filter their logs by it.
 
@@ -98,7 +95,7 @@ def note_commit(new: Sequence[Job], commands: Iterable[Command], roster: JobTabl
         elif isinstance(command, RecordAttempt):
             _note_requeue(command, roster.active.get(command.job))
         elif is_verbose and isinstance(command, Start):
-            _note_start(command.job, roster.top.planner.resources.cluster)
+            _note_start(command.job, roster.top.scheduler.resources.cluster)
 
 
 def _note_start(job: Job, cluster: Cluster) -> None:
@@ -125,7 +122,7 @@ def _note_end(job: Job) -> None:
 
 
 def _about(job: Job, event: str) -> dict[str, Any]:
-    terms = job.terms
+    terms = job.attributes
     return {
         "event": event,
         "job": jobid.encode(job.id),

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from skerry.scheduler.daemon import admission, ingest
 from skerry.scheduler.daemon.daemon import Daemon
+from skerry.scheduler.model.events import JobsSubmitted
 from skerry.scheduler.model.job import Job
-from skerry.scheduler.model.messages import JobsSubmitted
 from skerry.scheduler.model.submission import Submission
 from skerry.scheduler.queue import references
 from skerry.scheduler.queue.dependencies import jobs_among
@@ -16,7 +16,7 @@ from skerry.scheduler.why.fit import FIRST_ID, Trial, try_together
 def fit(daemon: Daemon, submission: Submission, pace: Callable[[int], None]) -> list[Trial]:
     """Raises what `Daemon.submit` would for a mistake in it. For `pace`, see `try_together`."""
     realm, now = daemon.open_realm(submission.parent), daemon.clock.now()
-    ends_at, jobspecs = daemon.core.roster.end_of(submission.parent), []
+    ends_at, jobspecs = daemon.core.table.end_of(submission.parent), []
     for index, jobspec in enumerate(submission.jobspecs):
         pace(index)
         jobspecs.append(admission.as_taken(jobspec, realm, ends_at, index))
@@ -27,7 +27,7 @@ def fit(daemon: Daemon, submission: Submission, pace: Callable[[int], None]) -> 
     submission, jobs = submission._replace(dependencies=awaited), list[Job]()
     for id, jobspec in enumerate(jobspecs, FIRST_ID):
         job = Job(id, jobspec.request, jobspec.duration, now, submission.urgency)
-        job.terms = ingest.terms_of(jobspec, submission, id, FIRST_ID)
+        job.attributes = ingest.terms_of(jobspec, submission, id, FIRST_ID)
         if id - FIRST_ID in awaited:
             job.dependencies = ingest.dependencies_of(submission, id, FIRST_ID)
         elif jobspec.dependencies:  # It is a copy of the one before.
@@ -35,7 +35,7 @@ def fit(daemon: Daemon, submission: Submission, pace: Callable[[int], None]) -> 
         jobs.append(job)
     others = {job for listed in awaited.values() for job in jobs_among(listed) if job > 0}
     submitted = JobsSubmitted(jobs, daemon.outcomes(others))
-    trials = try_together(daemon.core.roster, submitted, now, pace, time.thread_time)
+    trials = try_together(daemon.core.table, submitted, now, pace, time.thread_time)
     if trouble := daemon.store.trouble:
         reason = {"code": "store_failing", "message": f"no job is accepted: {trouble}"}
     elif full := daemon.why_full(len(jobs)):

@@ -12,9 +12,7 @@ from skerry.scheduler.daemon.daemon import Daemon
 from skerry.scheduler.match.record import to_record
 from skerry.scheduler.model.allocation import Allocation
 from skerry.scheduler.model.cluster import Node
-from skerry.scheduler.model.inventory import Inventory
-from skerry.scheduler.model.job import Job
-from skerry.scheduler.model.messages import (
+from skerry.scheduler.model.events import (
     Event,
     GpuDrained,
     GpuUsageMeasured,
@@ -23,8 +21,10 @@ from skerry.scheduler.model.messages import (
     NodeCameUp,
     NodeUndrained,
     NodeWentDown,
+    PartKey,
 )
-from skerry.scheduler.model.parts import PartKey
+from skerry.scheduler.model.inventory import Inventory
+from skerry.scheduler.model.job import Job
 from skerry.scheduler.node.gpu.gpu_watch import GpuWatch
 from skerry.scheduler.node.gpu.processes import GpuUsage, across_nodes
 
@@ -37,7 +37,7 @@ _QUIET_SECONDS = 60.0  # before the same trouble of a node is logged again
 class ClusterUpdater:
     def __init__(self, daemon: Daemon) -> None:
         self.daemon = daemon
-        self.resources = daemon.core.planner.resources
+        self.resources = daemon.core.scheduler.resources
         # Held from reading the cluster until the changed one is in place, lest a change be lost.
         self.changing = asyncio.Lock()
         self._drains_posted: set[tuple[int, str]] = set()  # that the core may not have heard yet
@@ -98,7 +98,7 @@ class ClusterUpdater:
             return reading
         # An agent that has restarted measures afresh.
         if (peak := (job.usage or {}).get("peak_gpu_memory", 0)) > (reading.peak_memory or 0):
-            reading = reading._replace(peak_memory=int(peak))
+            reading = GpuUsageMeasured(reading.job, reading.utilisation, int(peak))
         if len(job.allocation.grants) == 1:
             return reading
         if job.id not in self._usage:

@@ -59,7 +59,7 @@ def view(daemon: Daemon, row: sqlite3.Row, *, in_haste: bool = False) -> dict[st
         "instance": jobid.encode(terms.parent) if terms.parent else None,
         "nested": terms.nested,
         "queue": terms.queue,
-        "group": jobid.encode(terms.call) if terms.together else None,
+        "group": jobid.encode(terms.submission_id) if terms.together else None,
         "attempt": row["attempt"],
         "stdout_path": None,
         "stderr_path": None,
@@ -92,7 +92,7 @@ def attempts(daemon: Daemon, row: sqlite3.Row) -> list[dict[str, Any]]:
 
 def _outages(daemon: Daemon, row: sqlite3.Row, placement: list[Any]) -> list[str]:
     """A running job's nodes that are down just now: one sentence for each cause."""
-    resources = daemon.core.planner.resources
+    resources = daemon.core.scheduler.resources
     if not resources.down or row["state"] not in (JobState.RUN, JobState.CLEANUP):
         return []
     names: dict[str, list[str]] = {}
@@ -120,9 +120,9 @@ def _exit_code(status: int | None) -> int | None:
 
 
 def _reason(daemon: Daemon, row: sqlite3.Row, in_haste: bool) -> Reason | None:
-    nest = daemon.core.roster.nests.get(row["id"])
+    nest = daemon.core.table.nested.get(row["id"])
     if nest and nest.awaits_jobs and not nest.is_closed and nest.jobs:
-        return why_still_running(nest, daemon.core.roster, time.time(), in_haste=in_haste)
+        return why_still_running(nest, daemon.core.table, time.time(), in_haste=in_haste)
     if row["state"] not in (JobState.SCHED, JobState.DEPEND):
         ending: Reason | None = _ending(row)
         if ending and ending.get("restored"):
@@ -141,7 +141,7 @@ def _reason(daemon: Daemon, row: sqlite3.Row, in_haste: bool) -> Reason | None:
     elif trouble and job.state is JobState.SCHED and job.urgency != HOLD_URGENCY:
         return _store_failing(trouble)
     else:
-        reason = why_waiting(job, daemon.core.roster, time.time(), in_haste=in_haste)
+        reason = why_waiting(job, daemon.core.table, time.time(), in_haste=in_haste)
     return reason | {"message": f"{reason['message']}; also, {trouble}"} if trouble else reason
 
 

@@ -15,18 +15,17 @@ from skerry.scheduler.daemon.barriers import Barriers
 from skerry.scheduler.daemon.job_tokens import JobTokens
 from skerry.scheduler.daemon.reason_lines import ReasonLines
 from skerry.scheduler.daemon.shared_files import SharedFiles
-from skerry.scheduler.model.job import Job, JobState
-from skerry.scheduler.model.messages import Event, RecordAttempt, ScriptEnded
-from skerry.scheduler.model.parts import (
-    Halt,
-    Launch,
-    Notice,
+from skerry.scheduler.model.commands import RecordAttempt
+from skerry.scheduler.model.events import (
+    Event,
     PartAtBarrier,
     PartEnded,
     PartKey,
     Report,
-    Runner,
+    ScriptEnded,
 )
+from skerry.scheduler.model.job import Job, JobState
+from skerry.scheduler.model.parts import Halt, Launch, Notice, Runner
 from skerry.scheduler.node.launch.output import STREAMS
 from skerry.scheduler.store.jobspecs import JobspecCache
 
@@ -83,7 +82,7 @@ class Launcher:
             self._barriers.expect(open_parts(job))
         launch = self._launch_of(job)
         self._follow_files(launch)
-        if job.terms.shared_files or job.id in self.reason_lines.unwritten:
+        if job.attributes.shared_files or job.id in self.reason_lines.unwritten:
             parts = open_parts(job)
             self._staged.update(parts)
             staging = asyncio.create_task(self._stage(job, launch, parts))
@@ -113,7 +112,7 @@ class Launcher:
         # After a backup's time, a job that counts as lost may well have completed.
         if job.reason and not (job.reason["code"] == "lost" and job.id in self._restored):
             self.reason_lines.job_ends(job, launch)
-        if job.terms.shared_files:
+        if job.attributes.shared_files:
             self._shared_files.job_ends(job)
 
     async def _stage(self, job: Job, launch: Launch, parts: list[PartKey]) -> None:
@@ -162,19 +161,19 @@ class Launcher:
                 self._runner.stop(part, halt_for(job, self._roster))
 
     def _launch_of(self, job: Job) -> Launch:
-        jobspec, allocation = self._shelf.get(job.jobspec_id), self._roster.in_top_terms(job)
+        jobspec, allocation = self._shelf.get(job.jobspec_id), self._roster.top_allocation(job)
         # One without a limit of its own is stopped by the core, when its instance ends.
         left = max(job.deadline - (job.t_run or 0), _LEAST_SECONDS)
         if (seconds := min(job.duration, left)) != jobspec.duration:
             jobspec = jobspec._replace(duration=seconds)
         # An earlier attempt's last words must not be lost, nor other jobs'.
-        appends = STREAMS if job.has_run else [file.stream for file in job.terms.shared_files]
+        appends = STREAMS if job.has_run else [file.stream for file in job.attributes.shared_files]
         return Launch(
             job=job.id,
             attempt=job.attempt,
             jobspec=jobspec,
             allocation=allocation,
-            hosts=placement.hosts_of(allocation, self._roster.top.planner.resources.cluster),
+            hosts=placement.hosts_of(allocation, self._roster.top.scheduler.resources.cluster),
             uid=job.uid,
             copy=job.copy,
             url=self._url,

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from skerry.jobspec import jobid
 from skerry.scheduler.daemon.shared_files import SharedFiles, no_lines
+from skerry.scheduler.model.commands import RecordAttempt
 from skerry.scheduler.model.job import UNHEARD, Job, Result
-from skerry.scheduler.model.messages import RecordAttempt
 from skerry.scheduler.model.parts import Launch, Lines, Runner
 from skerry.scheduler.model.reason import Reason
 from skerry.scheduler.node.launch.output import StreamName, first_file, is_lasting

@@ -14,8 +14,8 @@ from skerry.scheduler.core.job_table import JobTable
 from skerry.scheduler.match.record import to_record
 from skerry.scheduler.model.allocation import Allocation
 from skerry.scheduler.model.cluster import Cluster
+from skerry.scheduler.model.events import GpuDrained, JobsSubmitted, NodeDrained
 from skerry.scheduler.model.job import NOT_ITS_FAULT, UNHEARD, Dependency, Job, JobState, Result
-from skerry.scheduler.model.messages import GpuDrained, JobsSubmitted, NodeDrained
 from skerry.scheduler.queue import backoff
 from skerry.scheduler.queue.dependencies import jobs_among
 from skerry.scheduler.store.jobspecs import JobspecCache
@@ -76,8 +76,8 @@ def leave_behind(jobs: Sequence[Job]) -> None:
 def is_displaced(job: Job, roster: JobTable) -> bool:
     """Whether a restored job's grant is no longer all here, as it was."""
     assert job.allocation is not None, f"job {job.id} does not run"
-    ranks = {grant.rank for grant in roster.in_top_terms(job).grants}
-    now = to_record(job.allocation, roster.planner_of(job).resources.cluster)
+    ranks = {grant.rank for grant in roster.top_allocation(job).grants}
+    now = to_record(job.allocation, roster.scheduler_of(job).resources.cluster)
     return not (job.open_ranks or set()) <= ranks or orjson.dumps(now) != orjson.dumps(job.record)
 
 
@@ -100,7 +100,7 @@ def _as_submitted(row: sqlite3.Row, kind: _Kind) -> Job:
         exit_timeout=kind.exit_timeout,
         exit_on_error=kind.exit_on_error,
         t_logged=row["t_run"] or row["t_submit"],
-        terms=terms_of(row),
+        attributes=terms_of(row),
         is_restored=row["unconfirmed"] is not None,
     )
 

@@ -40,7 +40,7 @@ class SharedFiles:
 
     async def prepare(self, job: Job, launch: Launch) -> None:
         """Returns once no file that the job shares will be emptied any more."""
-        for stream, number, jobs in job.terms.shared_files:
+        for stream, number, jobs in job.attributes.shared_files:
             file = self._files.setdefault(number, _File(jobs))
             if file.is_in_doubt:
                 continue
@@ -82,9 +82,9 @@ class SharedFiles:
 
 def no_lines(job: Job, jobspec: Jobspec) -> Lines:
     """With all that makes a new file like one that the job would have made."""
-    return Lines(job.uid, job.terms.user, jobspec.shell.group, jobspec.shell.umask, ())
+    return Lines(job.uid, job.attributes.user, jobspec.shell.group, jobspec.shell.umask, ())
 
 
 def _files_of(job: Job) -> set[tuple[int, int]]:
     """Once each, although both streams may name one."""
-    return {(file.number, file.jobs) for file in job.terms.shared_files}
+    return {(file.number, file.jobs) for file in job.attributes.shared_files}

@@ -13,8 +13,9 @@ from skerry.jobspec.model import Jobspec
 from skerry.jobspec.parse import parse
 from skerry.scheduler.fleet.hub.remote_node import Part
 from skerry.scheduler.model.allocation import Allocation, Grant, Slot
+from skerry.scheduler.model.events import PartKey
 from skerry.scheduler.model.inventory import Inventory
-from skerry.scheduler.model.parts import Host, Launch, NodeTaskLayout, Notice, Owner, PartKey
+from skerry.scheduler.model.parts import Host, Launch, NodeTaskLayout, Notice, Owner
 from skerry.scheduler.node.accounts import account
 from skerry.scheduler.node.launch import layout
 from skerry.scheduler.node.launch.hooks import rendezvous

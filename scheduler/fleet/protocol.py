@@ -37,7 +37,7 @@ from pydantic import AfterValidator, BaseModel, Field, TypeAdapter, ValidationEr
 
 from skerry.jobspec import limits
 from skerry.jobspec.errors import SkerryError
-from skerry.scheduler.model.parts import PartKey
+from skerry.scheduler.model.events import PartKey
 from skerry.scheduler.options import Options
 
 VERSION = 2

@@ -63,7 +63,7 @@ class JobAttributes(NamedTuple):
     depends: bool = False  # it has dependencies, met or not
     retry: Retry = Retry()
     preemptible_after: float | None = None
-    call: int = 0  # the first job of its submission, if either of these ties it to the others:
+    submission_id: int = 0  # its first job, if either of these ties this one to the others:
     max_running: int = 0
     together: Together | None = None
     grace: float | None = None
@@ -130,7 +130,7 @@ class Job:
     exit_timeout: float | None = None  # as its shell option
     exit_on_error: bool = False
     t_logged: float = 0.0  # of its last event, since nodes' clocks may disagree with ours
-    terms: JobAttributes = JobAttributes()  # noqa: RUF009 (it is immutable)
+    attributes: JobAttributes = JobAttributes()  # noqa: RUF009 (it is immutable)
     dependencies: Sequence[Dependency] = ()  # until the core has taken them in
 
     state: JobState = JobState.SCHED
@@ -163,7 +163,7 @@ class Job:
     @property
     def span(self) -> float:
         """For how long it may hold its resources: its limit, and a grace of its own. 0: no end."""
-        return self.duration and self.duration + (self.terms.grace or 0)
+        return self.duration and self.duration + (self.attributes.grace or 0)
 
     @property
     def is_void(self) -> bool:

@@ -11,13 +11,8 @@ from typing import Any, Literal, NamedTuple, Protocol, TypedDict
 
 from skerry.jobspec.model import Jobspec
 from skerry.scheduler.model.allocation import Allocation, Grant, Slot
+from skerry.scheduler.model.events import PartKey, Report, Usage
 from skerry.scheduler.model.inventory import Inventory
-
-
-class PartKey(NamedTuple):
-    job: int
-    attempt: int
-    rank: int
 
 
 class Host(NamedTuple):
@@ -93,11 +88,6 @@ class Lines(NamedTuple):
     files: Sequence[tuple[str, Sequence[str]]]  # A relative path starts at the user's home.
 
 
-class Usage(NamedTuple):
-    cpu_seconds: float
-    peak_memory: int  # bytes
-
-
 class Process(NamedTuple):
     pid: int
     command: str  # its short name
@@ -120,59 +110,6 @@ class Live(NamedTuple):
     gpu_uses: tuple[GpuUse, ...] | None = None
     gpu_usage: tuple[float | None, int | None] | None = None  # utilisation, peak memory
 
-
-class PartStarted(NamedTuple):
-    part: PartKey
-    at: float
-
-
-class PartFailed(NamedTuple):
-    """A fatal exception. The part is already being stopped; the job's other parts are not."""
-
-    part: PartKey
-    at: float
-    type: str  # timeout, exec, exit-timeout, exit-on-error, oom, mpi, mpi-abort, lost, node-lost
-    note: str  # one clause for the job's reason
-    bad_cpus: tuple[int, ...] = ()  # granted CPUs that turned out to be unusable
-
-
-class PartEnded(NamedTuple):
-    """The part's last process is gone, and its output is complete."""
-
-    part: PartKey
-    at: float
-    status: int | None  # the greatest wait status of its tasks; None if unknown or none ran
-    notes: tuple[str, ...] = ()  # warnings for the job
-    usage: Usage | None = None
-    spooled: Sequence[int] = (0, 0)  # bytes of stdout and stderr that it left to be sent on
-
-
-class PartAtBarrier(NamedTuple):
-    """All of the part's tasks wait at a PMI barrier, until `pass_barrier`.
-
-    The end of an instance's script is a barrier too, of no parties. It puts its wait "status", and
-    is given "words" for its output.
-    """
-
-    part: PartKey
-    number: int  # its round: a barrier takes two
-    pairs: dict[str, str]  # what its tasks have put since the last one
-    parties: int  # the job's nodes that have tasks
-
-    @property
-    def is_scripts_end(self) -> bool:
-        return not self.parties
-
-
-class PartNoted(NamedTuple):
-    """A warning for the job that should not wait for its end."""
-
-    part: PartKey
-    note: str
-    is_loss: bool = False  # of output: the job runs on, but cannot complete
-
-
-Report = PartStarted | PartFailed | PartEnded | PartAtBarrier | PartNoted
 
 Containment = Literal["auto", "off", "required"]
 

@@ -12,8 +12,7 @@ from typing import Any
 import orjson
 
 from skerry.jobspec.errors import SkerryError
-from skerry.scheduler.model.parts import (
-    Halt,
+from skerry.scheduler.model.events import (
     PartAtBarrier,
     PartEnded,
     PartFailed,
@@ -23,6 +22,7 @@ from skerry.scheduler.model.parts import (
     Report,
     Usage,
 )
+from skerry.scheduler.model.parts import Halt
 from skerry.scheduler.node.contact import (
     Connection,
     Introduction,

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Collection, Sequence
 
+from skerry.scheduler.model.events import PartEnded, PartFailed, PartKey, PartStarted, Report
 from skerry.scheduler.model.parts import (
     USUAL_HALT,
     Enforcement,
@@ -11,11 +12,6 @@ from skerry.scheduler.model.parts import (
     Launch,
     Lines,
     Live,
-    PartEnded,
-    PartFailed,
-    PartKey,
-    PartStarted,
-    Report,
     unenforced,
 )
 

@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any, Concatenate, ParamSpec
 
 from skerry.jobspec.errors import SkerryError
+from skerry.scheduler.model.events import PartAtBarrier, PartEnded, PartKey, Report, Usage
 from skerry.scheduler.model.inventory import Inventory
 from skerry.scheduler.model.job import USUAL_GRACE
 from skerry.scheduler.model.parts import (
@@ -29,12 +30,7 @@ from skerry.scheduler.model.parts import (
     Launch,
     Lines,
     Live,
-    PartAtBarrier,
-    PartEnded,
-    PartKey,
     Process,
-    Report,
-    Usage,
     unenforced,
 )
 from skerry.scheduler.node.accounts import account, other_user

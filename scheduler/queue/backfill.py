@@ -130,7 +130,7 @@ class BackfillScheduler:
             self.backoff.add(job)
             if job.setback.paused_until is not None:
                 return
-        self._line_up(self.groups.ready(job) if job.terms.together else job)
+        self._line_up(self.groups.ready(job) if job.attributes.together else job)
 
     def dequeue(self, job: Job) -> None:
         if job.urgency == HOLD_URGENCY:
@@ -139,7 +139,7 @@ class BackfillScheduler:
             self.backoff.discard(job)
             if job.setback.paused_until is not None:
                 return
-        if waiting := self.groups.unready(job) if job.terms.together else job:
+        if waiting := self.groups.unready(job) if job.attributes.together else job:
             if waiting not in self.lines or self.rationing.tally.has_waiting:
                 self.replan()
             self.lines.remove(waiting)
@@ -269,10 +269,12 @@ class BackfillScheduler:
             return []
         users = set(self.lines.users_at(job.urgency))
         users |= {
-            j.terms.user for j in chain(self.reserved, self._owed) if j.urgency == job.urgency
+            j.attributes.user for j in chain(self.reserved, self._owed) if j.urgency == job.urgency
         }
         standing = self.rationing.fairness.standing
-        return sorted((u for u in users if standing(u) < standing(job.terms.user)), key=standing)
+        return sorted(
+            (u for u in users if standing(u) < standing(job.attributes.user)), key=standing
+        )
 
     def _line_up(self, job: Job | None) -> None:
         if job is None:
@@ -374,9 +376,9 @@ class BackfillScheduler:
         self.calendar.add(job.id, allocation, end)
         self.ends[job.id] = end
         self.revision += 1
-        self.changes += job.terms.preemptible_after is not None
+        self.changes += job.attributes.preemptible_after is not None
         self.rationing.charge(job, allocation, start)
 
 
 def _gone_by(job: Job) -> float:
-    return (job.expiration or inf) + (job.terms.grace or 0)
+    return (job.expiration or inf) + (job.attributes.grace or 0)

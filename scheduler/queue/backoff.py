@@ -22,7 +22,7 @@ _MOST_NODES = 1024  # that a job remembers
 
 def note_failure(job: Job, retry: int, reason: Reason, nodes: Iterable[str], at: float) -> None:
     """An attempt on those nodes has failed, and the job will use its `retry`th retry."""
-    first = job.terms.retry.delay
+    first = job.attributes.retry.delay
     pause = min(first * 2.0 ** min(retry - 1, 64), max(_LONGEST_SECONDS, first * _MOST_GROWTH))
     _set_back(job, [reason["node"]] if "node" in reason else nodes, at, pause)
 

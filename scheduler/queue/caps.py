@@ -60,7 +60,7 @@ class QuotaUsage:
             self._promised.setdefault(scope, []).append((job, size))
 
     def covers(self, job: Job) -> bool:
-        return self._has_rules or job.terms.max_running > 0
+        return self._has_rules or job.attributes.max_running > 0
 
     def add(self, job: Job, size: Size, sign: int = 1) -> None:
         for scope, _ in self._caps_on(job):
@@ -85,8 +85,8 @@ class QuotaUsage:
     def note(self, job: Job, breach: QuotaViolation) -> None:
         first = self._blocked.get(cap := (breach.scope, breach.resource))
         if breach.behind:
-            if first is breach.behind and first.terms.user != job.terms.user:
-                self._behind.add((*cap, job.terms.user, job.urgency))
+            if first is breach.behind and first.attributes.user != job.attributes.user:
+                self._behind.add((*cap, job.attributes.user, job.urgency))
         # One that is over the cap by itself, as after a change of rules, must hold up nobody.
         elif breach.wanted <= breach.cap and (first is None or self._goes_before(job, first)):
             self._blocked[cap] = job
@@ -94,7 +94,7 @@ class QuotaUsage:
     def _ahead(self, job: Job, scope: Scope, resource: str, spare: float) -> Job | None:
         """An earlier job that needs what this one would take."""
         first = self._blocked.get((scope, resource))
-        is_parked = (scope, resource, job.terms.user, job.urgency) in self._behind
+        is_parked = (scope, resource, job.attributes.user, job.urgency) in self._behind
         if first and (is_parked or self._goes_before(first, job)):
             return first
         for other, size in self._promised.get(scope, ()):
@@ -105,9 +105,9 @@ class QuotaUsage:
         return None
 
     def _caps_on(self, job: Job) -> list[tuple[Scope, Caps]]:
-        terms, found = job.terms, []
+        terms, found = job.attributes, []
         if terms.max_running:
-            found.append((Scope("copies", terms.call), Caps(jobs=terms.max_running)))
+            found.append((Scope("copies", terms.submission_id), Caps(jobs=terms.max_running)))
         if caps := self._rules.caps_of(terms.user):
             found.append((Scope("user", terms.user), caps))
         queue = self._rules.queues.get(terms.queue or "")

@@ -129,7 +129,7 @@ def outcome_of(job: Job) -> Outcome:
 
 
 def _name(job: Job) -> _Name:
-    return job.terms.parent, job.terms.user, job.terms.name
+    return job.attributes.parent, job.attributes.user, job.attributes.name
 
 
 def _judged(job: Job, dependency: Dependency, outcome: Outcome) -> Verdict:

@@ -31,45 +31,45 @@ class Groups:
 
     def join(self, job: Job) -> None:
         """Every member must have joined before any is ready."""
-        self._by_call.setdefault(job.terms.call, _Group()).members[job.id] = job
+        self._by_call.setdefault(job.attributes.submission_id, _Group()).members[job.id] = job
 
     def leave(self, job: Job) -> Job | None:
         """The stand-in, if the others were waiting only for this one."""
-        group = self._by_call[job.terms.call]
+        group = self._by_call[job.attributes.submission_id]
         del group.members[job.id]
         if not group.members:
-            del self._by_call[job.terms.call]
+            del self._by_call[job.attributes.submission_id]
             return None
         return _complete(group)
 
     def ready(self, job: Job) -> Job | None:
         """The stand-in, if this was the last member to get ready."""
-        group = self._by_call[job.terms.call]
+        group = self._by_call[job.attributes.submission_id]
         group.ready.add(job.id)
         return _complete(group)
 
     def unready(self, job: Job) -> Job | None:
         """The stand-in, if there was one."""
-        group = self._by_call[job.terms.call]
+        group = self._by_call[job.attributes.submission_id]
         group.ready.remove(job.id)
         stand_in, group.stand_in = group.stand_in, None
         return stand_in
 
     def start(self, stand_in: Job) -> list[Job]:
-        group = self._by_call[stand_in.terms.call]
+        group = self._by_call[stand_in.attributes.submission_id]
         group.ready.clear()
         group.stand_in = None
         return list(group.members.values())
 
     def members_with(self, job: Job) -> list[Job]:
-        group = self._by_call.get(job.terms.call)
+        group = self._by_call.get(job.attributes.submission_id)
         return list(group.members.values()) if group else []
 
     def stand_in_for(self, job: Job) -> Job | None:
-        return self._by_call[job.terms.call].stand_in
+        return self._by_call[job.attributes.submission_id].stand_in
 
     def first_unready(self, job: Job) -> Job:
-        group = self._by_call[job.terms.call]
+        group = self._by_call[job.attributes.submission_id]
         return next(member for member in group.members.values() if member.id not in group.ready)
 
 
@@ -81,10 +81,12 @@ def _complete(group: _Group) -> Job | None:
     longest = max(member.span or inf for member in members)
     group.stand_in = Job(
         first.id,
-        joint_request([member.request for member in members], first.terms.together or "anywhere"),
+        joint_request(
+            [member.request for member in members], first.attributes.together or "anywhere"
+        ),
         0 if longest == inf else longest,
         first.t_submit,
         min(member.urgency for member in members),
-        terms=first.terms._replace(grace=None),
+        attributes=first.attributes._replace(grace=None),
     )
     return group.stand_in

@@ -90,7 +90,9 @@ class Line:
     def add(self, job: Job) -> None:
         last, self._last = self._last, job
         # For copies, this spares hashing the request.
-        is_copy = last is not None and last.request is job.request and last.terms is job.terms
+        is_copy = (
+            last is not None and last.request is job.request and last.attributes is job.attributes
+        )
         is_alike = last and is_copy and not (last.setback or job.setback)
         family = self._family_of.get(last.id) if last and is_alike else None
         if family is None:
@@ -180,7 +182,7 @@ def _kind_of(job: Job) -> _Kind:
 
 
 def _family_key(job: Job) -> Hashable:
-    terms, setback = job.terms, job.setback
+    terms, setback = job.attributes, job.setback
     shuns = setback.failed_on if setback and setback.wary_until is not None else None
-    capped_with = terms.max_running and terms.call
+    capped_with = terms.max_running and terms.submission_id
     return job.request, terms.queue, capped_with, terms.preemptible_after, shuns

@@ -12,7 +12,7 @@ class Lines:
         self.are_shared = False  # whether a second user has ever waited here
 
     def __contains__(self, job: Job) -> bool:
-        return job in self._by_user.get(job.terms.user, ())
+        return job in self._by_user.get(job.attributes.user, ())
 
     def __len__(self) -> int:
         return sum(map(len, self._by_user.values()))
@@ -32,26 +32,26 @@ class Lines:
 
     def of(self, job: Job) -> Line:
         """The line that it waits in."""
-        return self._by_user[job.terms.user]
+        return self._by_user[job.attributes.user]
 
     def goes_before(self, job: Job, other: Job) -> bool:
         if job.urgency != other.urgency:
             return job.urgency > other.urgency
-        if job.terms.user == other.terms.user:
+        if job.attributes.user == other.attributes.user:
             return job.id < other.id
         standing = self._fairness.standing
-        return (standing(job.terms.user), job.id) < (standing(other.terms.user), other.id)
+        return (standing(job.attributes.user), job.id) < (standing(other.attributes.user), other.id)
 
     def add(self, job: Job) -> None:
-        line = self._by_user.get(job.terms.user)
+        line = self._by_user.get(job.attributes.user)
         if line is None:
             self.are_shared |= bool(self._by_user)
             self._by_user = {user: line for user, line in self._by_user.items() if line}
-            line = self._by_user[job.terms.user] = Line()
+            line = self._by_user[job.attributes.user] = Line()
         line.add(job)
 
     def remove(self, job: Job) -> None:
-        self._by_user[job.terms.user].remove(job)
+        self._by_user[job.attributes.user].remove(job)
 
     def first(self) -> Job | None:
         """Among those that are not parked."""

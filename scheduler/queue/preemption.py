@@ -80,7 +80,7 @@ class Preemption:
 
 
 def _ripe_at(job: Job) -> float:
-    return (job.t_run or 0.0) + (job.terms.preemptible_after or 0.0)
+    return (job.t_run or 0.0) + (job.attributes.preemptible_after or 0.0)
 
 
 class _Look:

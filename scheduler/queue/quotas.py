@@ -41,19 +41,19 @@ class Quotas:
         size = self.sizes.of(job.request, allocation)
         share = self.sizes.share(size)
         self._running[job.id] = size, share, at
-        self.fairness.change(job.terms.user, share, at)
+        self.fairness.change(job.attributes.user, share, at)
         if self.tally.covers(job):
             self.tally.add(job, size)
-        if job.terms.preemptible_after is not None:
+        if job.attributes.preemptible_after is not None:
             self.preemptible[job.id] = job
             if job.state is JobState.CLEANUP:
                 self.yielding.add(job.id)
 
     def discharge(self, job: Job, at: float) -> None:
         size, share, since = self._running.pop(job.id)
-        self.fairness.change(job.terms.user, -share, at)
+        self.fairness.change(job.attributes.user, -share, at)
         if job.is_void:
-            self.fairness.refund(job.terms.user, share, max(at - since, 0.0))
+            self.fairness.refund(job.attributes.user, share, max(at - since, 0.0))
         if self.tally.covers(job):
             self.tally.add(job, size, -1)
         if self.preemptible.pop(job.id, None):
@@ -74,7 +74,7 @@ class Quotas:
 
     def would_take_room(self, job: Job) -> bool:
         """The room that is being made for a more urgent job."""
-        return bool(self.yielding) and job.terms.preemptible_after is not None
+        return bool(self.yielding) and job.attributes.preemptible_after is not None
 
     def breach(self, job: Job) -> QuotaViolation | None:
         """By the least that the job could get."""

@@ -12,10 +12,10 @@ from skerry.scheduler.core.core import Core
 from skerry.scheduler.core.endings import open_parts
 from skerry.scheduler.model.allocation import Grant
 from skerry.scheduler.model.cluster import Cluster
+from skerry.scheduler.model.commands import Start
+from skerry.scheduler.model.events import ClockTicked, JobsSubmitted, PartEnded, PartStarted
 from skerry.scheduler.model.inventory import Inventory
 from skerry.scheduler.model.job import Job
-from skerry.scheduler.model.messages import ClockTicked, JobsSubmitted, Start
-from skerry.scheduler.model.parts import PartEnded, PartStarted
 from skerry.scheduler.queue.backfill import BackfillScheduler
 from skerry.scheduler.simulation.trace import Skipped, TracedJob, TraceError, explain_first
 from skerry.scheduler.why.explainer import Explainer

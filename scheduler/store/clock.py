@@ -19,7 +19,7 @@ import orjson
 
 from skerry.jobspec import duration
 from skerry.scheduler.core import lifecycle
-from skerry.scheduler.model.messages import LogEntry
+from skerry.scheduler.model.commands import LogEntry
 from skerry.scheduler.node.shepherd.processes import boot_id
 from skerry.scheduler.store.database import StoreError
 from skerry.scheduler.store.reader import Reader

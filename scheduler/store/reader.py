@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import orjson
 
 from skerry.scheduler.core import lifecycle
+from skerry.scheduler.model.commands import LogEntry
 from skerry.scheduler.model.job import HOLD_URGENCY, Dependency, Failure, JobState, Outcome, Result
-from skerry.scheduler.model.messages import LogEntry
 from skerry.scheduler.store.database import LARGEST_ID
 from skerry.scheduler.store.terms import terms_of
 

@@ -17,7 +17,10 @@ def encode(terms: JobAttributes) -> bytes | None:
     if terms[_IN_COLUMNS:] == _DEFAULTS:
         return None
     fields = zip(JobAttributes._fields[_IN_COLUMNS:], terms[_IN_COLUMNS:], _DEFAULTS, strict=True)
-    return orjson.dumps({name: own for name, own, usual in fields if own != usual}, default=list)
+    stored = {
+        name.replace("submission_id", "call"): own for name, own, usual in fields if own != usual
+    }
+    return orjson.dumps(stored, default=list)
 
 
 def terms_of(row: sqlite3.Row) -> JobAttributes:
@@ -31,6 +34,7 @@ def _decode(
     if rest is None:
         return JobAttributes(user, name, parent or 0, queue)
     fields: dict[str, Any] = orjson.loads(rest)
+    fields["submission_id"] = fields.pop("call", 0)
     if retry := fields.get("retry"):
         fields["retry"] = Retry(retry[0], tuple(retry[1]), *retry[2:])
     fields["shared_files"] = tuple(map(SharedFile._make, fields.get("shared_files", ())))

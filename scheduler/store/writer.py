@@ -9,8 +9,8 @@ import orjson
 
 from skerry.jobspec import idset
 from skerry.scheduler.core import lifecycle
+from skerry.scheduler.model.commands import LogEntry, Record, RecordAttempt
 from skerry.scheduler.model.job import Dependency, Failure, Job
-from skerry.scheduler.model.messages import LogEntry, Record, RecordAttempt
 from skerry.scheduler.model.submission import Submission
 from skerry.scheduler.queue.size import Size
 from skerry.scheduler.store import terms
@@ -70,8 +70,8 @@ class Writer:
             map(_changeable_columns, dict.fromkeys(record.job for record in records)),
         )
         steps: dict[int, list[LogEntry]] = {}
-        for job, entries in records:
-            steps.setdefault(job.id, []).extend(entries)
+        for record in records:
+            steps.setdefault(record.job.id, []).extend(record.entries)
         self._db.executemany(
             "INSERT INTO events (job, lines) VALUES (?, ?)",
             [(job, lifecycle.as_lines(entries)) for job, entries in steps.items() if entries],
@@ -100,7 +100,15 @@ class Writer:
         self._db.execute("UPDATE jobs SET unconfirmed = ? WHERE id = ?", (urgency, job))
 
     def add_attempt(self, attempt: RecordAttempt) -> None:
-        row = *attempt[:5], attempt.result.value, orjson.dumps(attempt.reason)
+        row = (
+            attempt.job,
+            attempt.attempt,
+            attempt.t_run,
+            attempt.t_end,
+            attempt.status,
+            attempt.result.value,
+            orjson.dumps(attempt.reason),
+        )
         self._db.execute("INSERT INTO attempts VALUES (?, ?, ?, ?, ?, ?, ?)", row)
         self._db.execute("UPDATE jobs SET retried = ? WHERE id = ?", (attempt.retried, attempt.job))
 
@@ -152,7 +160,7 @@ def _new_rows(
     tags = orjson.dumps(submission.tags) if submission.tags else None
     shared = submission.parent or None, *submission.user, submission.urgency, tags, jobs[0].t_submit
     for job in jobs:
-        own = job.duration, job.terms.name, job.terms.queue, terms.encode(job.terms)
+        own = job.duration, job.attributes.name, job.attributes.queue, terms.encode(job.attributes)
         yield job.id, job.copy, job.jobspec_id, kind_of(job), *own, *shared, submission.token
 
 

@@ -39,8 +39,8 @@ class Explainer:
         reason = self.why_never(job.request)
         if reason is None:
             return rules.over_limit(job, self._planner)
-        if job.terms.parent:
-            reason["instance"] = owner = jobid.encode(job.terms.parent)
+        if job.attributes.parent:
+            reason["instance"] = owner = jobid.encode(job.attributes.parent)
             reason["message"] += f"; this instance has only what job {owner} was granted"
         return rules.with_queue(reason, job, self._planner)
 
@@ -49,7 +49,7 @@ class Explainer:
         if job.urgency == HOLD_URGENCY:
             return {"code": "held", "message": "it is held, since its urgency is 0"}
         planner = self._planner
-        if job.terms.together:
+        if job.attributes.together:
             if (stand_in := planner.groups.stand_in_for(job)) is None:
                 return _partner_not_ready(planner.groups.first_unready(job))
             job = stand_in

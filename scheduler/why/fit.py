@@ -11,8 +11,8 @@ from skerry.scheduler.core.endings import Endings
 from skerry.scheduler.core.instance import Instance
 from skerry.scheduler.core.job_table import JobTable
 from skerry.scheduler.model.allocation import Allocation
+from skerry.scheduler.model.events import JobsSubmitted
 from skerry.scheduler.model.job import Job, Outcome
-from skerry.scheduler.model.messages import JobsSubmitted
 from skerry.scheduler.model.reason import Reason
 from skerry.scheduler.queue.dependencies import SINGLETON, jobs_among
 from skerry.scheduler.queue.groups import joint_request
@@ -49,13 +49,15 @@ def try_together(
     `clock` limits the work that goes on other jobs.
     """
     jobs = submitted.jobs
-    realm = roster.realm(jobs[0].terms.parent)
+    realm = roster.instance(jobs[0].attributes.parent)
     assert realm is not None, "jobs are tried in an instance that has ended"
     refusals = _refusals(realm, jobs, pace)
     rehearsal = _Rehearsal(roster, realm, jobs, now)
     rehearsal.submit(refusals, submitted.outcomes)
     is_settled = rehearsal.run(pace, clock)
-    names = {jobid.encode(j.id): f"jobspec {n} ({j.terms.name})" for n, j in enumerate(jobs, 1)}
+    names = {
+        jobid.encode(j.id): f"jobspec {n} ({j.attributes.name})" for n, j in enumerate(jobs, 1)
+    }
     trials = []
     for position, job in enumerate(rehearsal.jobs):
         pace(position)
@@ -79,7 +81,7 @@ def _refusals(
         pace(position)
         if reason := realm.explainer.why_refused(job):
             refusals[job.id] = reason
-    if not (together := jobs[0].terms.together):
+    if not (together := jobs[0].attributes.together):
         return refusals
     if refusals:
         name = jobid.encode(next(iter(refusals)))
@@ -96,24 +98,27 @@ class _Rehearsal:
 
     def __init__(self, real: JobTable, realm: Instance, jobs: Sequence[Job], now: float) -> None:
         self._real, self._now = real, now
-        realm.planner.estimate(now)  # There it serves the next question too.
-        self.roster = JobTable(realm.planner.copy())
+        realm.scheduler.estimate(now)  # There it serves the next question too.
+        self.roster = JobTable(realm.scheduler.copy())
         self.roster.top.is_closed = realm.is_closed
         self._endings = Endings(self.roster)
-        self.jobs = [_seen_from(job.terms.parent, job) for job in jobs]
+        self.jobs = [_seen_from(job.attributes.parent, job) for job in jobs]
         self._new = {job.id for job in jobs}
         self.started: dict[int, Allocation] = {}  # of those
         self._unseen: list[Job] = []  # any that have started, but whose dependants do not know it
         # Of the real jobs it needs only those that the new ones may wait for, oldest first.
         others = {each for job in jobs for each in jobs_among(job.dependencies)}
-        names = {job.terms.name for job in jobs if SINGLETON in job.dependencies}
-        owner = jobs[0].terms.user, jobs[0].terms.parent
+        names = {job.attributes.name for job in jobs if SINGLETON in job.dependencies}
+        owner = jobs[0].attributes.user, jobs[0].attributes.parent
         for job in real.active.values() if names else ():
-            if job.terms.name in names and (job.terms.user, job.terms.parent) == owner:
-                names.remove(job.terms.name)  # A singleton waits for the oldest first.
+            if (
+                job.attributes.name in names
+                and (job.attributes.user, job.attributes.parent) == owner
+            ):
+                names.remove(job.attributes.name)  # A singleton waits for the oldest first.
                 others.add(job.id)
         for id in sorted(others & real.active.keys()):
-            self.roster.active[id] = _seen_from(jobs[0].terms.parent, real.active[id])
+            self.roster.active[id] = _seen_from(jobs[0].attributes.parent, real.active[id])
 
     def submit(self, refused: Mapping[int, Reason], outcomes: Mapping[int, Outcome]) -> None:
         roster, endings = self.roster, self._endings
@@ -127,7 +132,7 @@ class _Rehearsal:
 
     def run(self, pace: Callable[[int], None], clock: Callable[[], float]) -> bool:
         """Whether the new jobs' fate is settled, before the time for the others has run out."""
-        lines, left = self.roster.top.planner.lines, _SECONDS_FOR_OTHERS
+        lines, left = self.roster.top.scheduler.lines, _SECONDS_FOR_OTHERS
         while left > 0:
             first, began = lines.first(), clock()
             if not self._step() or len(self.started) == len(self.jobs):
@@ -143,26 +148,26 @@ class _Rehearsal:
         if top.is_closed:
             return False
         # As in the core, a job is seen to start only after the pass, and the look that follows it.
-        if top.planner.has_work:
-            for job, allocation in top.planner.plan(now, budget=1):
+        if top.scheduler.has_work:
+            for job, allocation in top.scheduler.plan(now, budget=1):
                 if job.id in self._new:
                     self.started[job.id] = allocation
                 self._unseen.append(job)
             return True
-        yields = top.preemption.choose(now) if top.planner.rationing.preemptible else []
+        yields = top.preemption.choose(now) if top.scheduler.rationing.preemptible else []
         for job, _ in yields:
-            top.planner.note_yield(job, now + self._real.longest_grace(job))
+            top.scheduler.note_yield(job, now + self._real.longest_grace(job))
         newly, self._unseen = self._unseen, []
         for job in newly:
             self._endings.decide(self.roster.dependencies.job_starts(job), now)
         self._endings.finish()
-        return top.planner.has_work
+        return top.scheduler.has_work
 
 
 def _seen_from(instance: int, job: Job) -> Job:
     """A copy, for a roster that has that instance as its top."""
-    parent = 0 if job.terms.parent == instance else _ELSEWHERE
-    return replace(job, terms=job.terms._replace(parent=parent))
+    parent = 0 if job.attributes.parent == instance else _ELSEWHERE
+    return replace(job, attributes=job.attributes._replace(parent=parent))
 
 
 def _renamed(data: Any, names: Mapping[str, str]) -> Any:

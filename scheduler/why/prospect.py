@@ -50,8 +50,8 @@ class FitCheck:
     @property
     def key(self) -> tuple[object, ...]:
         """Jobs with equal keys have equal prospects."""
-        job, terms = self._job, self._job.terms
-        caps = self._is_capped and (terms.user, terms.queue, terms.call)
+        job, terms = self._job, self._job.attributes
+        caps = self._is_capped and (terms.user, terms.queue, terms.submission_id)
         standing = self._is_first, self._is_wary, self._has_a_place
         return job.request, job.span, terms.grace, standing, caps
 
@@ -164,7 +164,7 @@ class FitCheck:
         """What comes on top of its time limit."""
         job = self._job
         members = self._planner.groups.members_with(job) if job.request.members else [job]
-        return max(member.terms.grace or 0 for member in members)
+        return max(member.attributes.grace or 0 for member in members)
 
 
 def _in_place_of(position: int, group: Request) -> Callable[[Request], Request]:

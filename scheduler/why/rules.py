@@ -14,9 +14,9 @@ _USERS_NAMED = 3
 
 def over_limit(job: Job, planner: BackfillScheduler) -> Reason | None:
     """Why the rules could never let this job run."""
-    queue = planner.rules.queues.get(job.terms.queue or "")
-    if (grace := job.terms.grace) and grace > (
-        most := planner.rules.longest_grace(job.terms.queue)
+    queue = planner.rules.queues.get(job.attributes.queue or "")
+    if (grace := job.attributes.grace) and grace > (
+        most := planner.rules.longest_grace(job.attributes.queue)
     ):
         whose = f"the queue {queue.name}" if queue else "this instance"
         message = (
@@ -59,7 +59,9 @@ def at_cap(breach: QuotaViolation) -> Reason:
 
 def out_of_time(job: Job, left: float) -> Reason:
     left = max(left, 0)
-    grace = f" and its grace {duration.describe(job.terms.grace)}" if job.terms.grace else ""
+    grace = (
+        f" and its grace {duration.describe(job.attributes.grace)}" if job.attributes.grace else ""
+    )
     message = (
         f"its time limit is {duration.describe(job.duration)}{grace}, but this allocation has "
         f"{words.time_within(int(left))} left; it waits for the next"
@@ -68,7 +70,7 @@ def out_of_time(job: Job, left: float) -> Reason:
 
 
 def with_queue(reason: Reason, job: Job, planner: BackfillScheduler) -> Reason:
-    if queue := planner.rules.queues.get(job.terms.queue or ""):
+    if queue := planner.rules.queues.get(job.attributes.queue or ""):
         reason["queue"] = queue.name
         if queue.requires:
             needed = words.series(queue.requires)
@@ -80,7 +82,7 @@ def with_users_ahead(reason: Reason, job: Job, planner: BackfillScheduler) -> Re
     if ahead := planner.users_ahead_of(job)[:_USERS_NAMED]:
         reason["users_ahead"] = ahead
         reason["message"] += (
-            f"; the jobs of {words.series(ahead)} go first, since {job.terms.user} "
+            f"; the jobs of {words.series(ahead)} go first, since {job.attributes.user} "
             "has used more of late"
         )
     return reason

@@ -23,14 +23,14 @@ _AWAITED = {
 def why_waiting(job: Job, roster: JobTable, now: float, *, in_haste: bool = False) -> Reason:
     if job.state is JobState.DEPEND:
         return _why_dependent(job, roster, now)
-    realm, setback = roster.realm(job.terms.parent), job.setback
+    realm, setback = roster.instance(job.attributes.parent), job.setback
     if realm is None or realm.is_closed:
         reason = {
             "code": "no_time_left",
             "message": "this allocation is over; it waits for the next",
         }
     elif setback and setback.paused_until is not None and job.urgency != HOLD_URGENCY:
-        retry = f"before retry {job.retried} of {job.terms.retry.times}"
+        retry = f"before retry {job.retried} of {job.attributes.retry.times}"
         why = "before it tries again" if job.is_void else retry
         reason = _backing_off("retry_delay", setback.paused_until, now, why)
     else:
@@ -48,7 +48,7 @@ def why_still_running(
     nest: NestedInstance, roster: JobTable, now: float, *, in_haste: bool
 ) -> Reason:
     """For the owner of an instance whose script has ended."""
-    left, running = len(nest.jobs), len(nest.planner.resources.held)
+    left, running = len(nest.jobs), len(nest.scheduler.resources.held)
     message = f"its script has ended, and it waits for {words.quantity('job', left)}"
     if not running:  # The oldest is the likeliest to be what the others wait for.
         oldest = next(iter(nest.jobs.values()))

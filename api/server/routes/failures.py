@@ -13,8 +13,8 @@ from skerry.api.server.lookup import (
 from skerry.api.server.problems import ProblemError
 from skerry.api.server.selection import read_ids
 from skerry.jobspec import jobid
+from skerry.scheduler.model.events import FailuresReaped
 from skerry.scheduler.model.job import JobState
-from skerry.scheduler.model.messages import FailuresReaped
 
 router = APIRouter(prefix="/v1", tags=["jobs"])
 

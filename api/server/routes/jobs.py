@@ -24,8 +24,8 @@ from skerry.jobspec import jobid
 from skerry.jobspec.wording import quote, suggestion
 from skerry.scheduler import placement
 from skerry.scheduler.daemon.job_view import attempts, view
+from skerry.scheduler.model.events import JobCanceled
 from skerry.scheduler.model.job import JobState
-from skerry.scheduler.model.messages import JobCanceled
 from skerry.scheduler.node.launch.output import kept_path
 from skerry.scheduler.store.reader import STATE_FILTERS, JobQuery
 

@@ -34,7 +34,7 @@ async def rescan(request: Request, name: str) -> Response:
     instance, rank = instance_of(request), node_rank(request, name)
     with _as_conflict():
         await instance.rescan(rank)
-    return reply(listing.node_entry(instance.daemon.core.planner.resources, rank))
+    return reply(listing.node_entry(instance.daemon.core.scheduler.resources, rank))
 
 
 @router.delete("/nodes/{name}", tags=["resources"])
@@ -42,7 +42,7 @@ async def remove(request: Request, name: str) -> Response:
     """Take an agent's node out of the cluster for good. If it is down, its jobs fail now."""
     require_admin(request, "remove a node")
     instance, rank = instance_of(request), node_rank(request, name)
-    entry = listing.node_entry(instance.daemon.core.planner.resources, rank)
+    entry = listing.node_entry(instance.daemon.core.scheduler.resources, rank)
     with _as_conflict():
         is_gone = await instance.remove(rank)
     if is_gone:

@@ -19,8 +19,8 @@ from skerry.api.server.selection import Chosen, Slice, Wait, read_selection, rea
 from skerry.api.server.subscriptions import following
 from skerry.jobspec import jobid
 from skerry.scheduler.core import lifecycle
+from skerry.scheduler.model.events import JobCanceled
 from skerry.scheduler.model.job import JobState
-from skerry.scheduler.model.messages import JobCanceled
 from skerry.scheduler.store import job_status
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])

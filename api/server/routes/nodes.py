@@ -22,7 +22,7 @@ from skerry.api.server.lookup import InstanceParameter, instance_meant, node_ran
 from skerry.jobspec import hostlist, jobid
 from skerry.scheduler import listing
 from skerry.scheduler.graph import jgf, rset
-from skerry.scheduler.model.messages import NodeDrained
+from skerry.scheduler.model.events import NodeDrained
 
 router = APIRouter(prefix="/v1", tags=["resources"])
 
@@ -35,7 +35,7 @@ async def resources(
 ) -> Response:
     """Nodes, cores, GPUs and MIG slices: what is free, and what is excluded and why."""
     parent = instance_meant(request)
-    planner = daemon_of(request).realm(parent).planner
+    planner = daemon_of(request).realm(parent).scheduler
     if format in ("R", "jgf"):
         encode = rset.encode if format == "R" else jgf.encode
         return reply(await asyncio.to_thread(encode, planner.resources.cluster))
@@ -51,12 +51,12 @@ async def resources(
 async def show_instance(request: Request, instance: InstanceParameter = None) -> Response:
     """The instance that the caller is talking to. The top one has no id, and depth 0."""
     parent, daemon = instance_meant(request), daemon_of(request)
-    nodes = daemon.realm(parent).planner.resources.cluster.nodes
-    path, end = path_to(request, parent), daemon.core.roster.end_of(parent)
+    nodes = daemon.realm(parent).scheduler.resources.cluster.nodes
+    path, end = path_to(request, parent), daemon.core.table.end_of(parent)
     return reply(
         {
             "id": jobid.encode(parent) if parent else None,
-            "name": daemon.core.active[parent].terms.name if parent else None,
+            "name": daemon.core.active[parent].attributes.name if parent else None,
             "depth": len(path),
             "path": jobid.encode_all(path),
             "expiration": None if end == inf else end,
@@ -87,4 +87,4 @@ async def undrain(request: Request, name: str) -> Response:
 
 
 def _entry(request: Request, rank: int) -> Response:
-    return reply(listing.node_entry(daemon_of(request).core.planner.resources, rank))
+    return reply(listing.node_entry(daemon_of(request).core.scheduler.resources, rank))

@@ -22,8 +22,8 @@ from skerry.api.server.lookup import (
 from skerry.api.server.problems import ProblemError
 from skerry.jobspec import jobid
 from skerry.scheduler.daemon.daemon import Daemon
+from skerry.scheduler.model.events import JobChanged
 from skerry.scheduler.model.job import DEFAULT_URGENCY, HOLD_URGENCY
-from skerry.scheduler.model.messages import JobChanged
 from skerry.scheduler.queue.rules import Caps, Limits
 from skerry.scheduler.store import usage
 from skerry.scheduler.store.reserve import insist
@@ -69,9 +69,9 @@ async def update(request: Request, id: str) -> Response:
 async def list_queues(request: Request, instance: InstanceParameter = None) -> Response:
     """The named queues with their rules, and the caps on users. A nested instance has none."""
     daemon = daemon_of(request)
-    rules = daemon.realm(instance_meant(request)).planner.rules
+    rules = daemon.realm(instance_meant(request)).scheduler.rules
     jobs = daemon.core.active.values() if rules.queues else ()
-    counts = Counter((job.terms.queue, job.allocation is None) for job in jobs)
+    counts = Counter((job.attributes.queue, job.allocation is None) for job in jobs)
     queues = [
         {
             "name": queue.name,
@@ -140,7 +140,7 @@ async def _change(request: Request, row: sqlite3.Row, change: bodies.Change) -> 
     job = daemon.core.active.get(row["id"])
     if job is not None and job.allocation is None:
         if change.duration is not None:
-            planner = daemon.realm(job.terms.parent).planner
+            planner = daemon.realm(job.attributes.parent).scheduler
             if reason := over_limit(replace(job, duration=change.duration), planner):
                 raise ProblemError(422, reason["message"], reason=reason)
         if change.urgency is not None and row["unconfirmed"] is not None:

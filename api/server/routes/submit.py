@@ -75,7 +75,7 @@ async def submit_many(
     bulk = await decode(body, bodies.read_bulk)
     ids = await _submit(request, body, bulk, urgency, tag, key)
     warnings = dict.fromkeys(fault for jobspec in bulk.jobspecs for fault in jobspec.warnings)
-    if not daemon_of(request).core.planner.rules.queues and any(j.queue for j in bulk.jobspecs):
+    if not daemon_of(request).core.scheduler.rules.queues and any(j.queue for j in bulk.jobspecs):
         warnings[NO_QUEUES] = None
     if NO_TIME_LIMIT in warnings and _all_get_a_limit(request, bulk.jobspecs):
         del warnings[NO_TIME_LIMIT]
@@ -96,7 +96,7 @@ async def fit(
         trials = fitting.fit(daemon, submission, Ration(limits.FIT_SECONDS).check)
     except JobFaultError as error:
         raise _located(error, bulk) from None
-    cluster = daemon.realm(parent).planner.resources.cluster
+    cluster = daemon.realm(parent).scheduler.resources.cluster
     results = [
         {
             "status": trial.status,
@@ -111,8 +111,8 @@ async def fit(
 
 def _all_get_a_limit(request: Request, jobspecs: Sequence[Jobspec]) -> bool:
     """Of those that want a warning before it: from their queue, or from their instance."""
-    roster, parent = daemon_of(request).core.roster, instance_meant(request)
-    realm = roster.realm(parent)
+    roster, parent = daemon_of(request).core.table, instance_meant(request)
+    realm = roster.instance(parent)
     by_queue = {each.queue: each for each in jobspecs if NO_TIME_LIMIT in each.warnings}
     return realm is None or not any(
         NO_TIME_LIMIT in as_taken(each, realm, roster.end_of(parent)).warnings

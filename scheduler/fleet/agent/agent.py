@@ -20,7 +20,8 @@ from skerry.scheduler.fleet.agent.worker import Worker
 from skerry.scheduler.fleet.protocol import Link, Message, Terms
 from skerry.scheduler.fleet.zmq_loop import Context
 from skerry.scheduler.model.cluster import Node
-from skerry.scheduler.model.parts import Halt, Launch, Lines, PartKey
+from skerry.scheduler.model.events import PartKey
+from skerry.scheduler.model.parts import Halt, Launch, Lines
 from skerry.scheduler.node.shepherd.protocol import NODE_LOST
 from skerry.scheduler.options import AgentOptions
 

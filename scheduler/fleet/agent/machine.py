@@ -12,9 +12,9 @@ from skerry.scheduler.fleet.hub.remote_node import NodeError, digest
 from skerry.scheduler.fleet.protocol import Link
 from skerry.scheduler.model.allocation import Allocation
 from skerry.scheduler.model.cluster import Node
+from skerry.scheduler.model.events import GpuUsageMeasured, PartKey
 from skerry.scheduler.model.inventory import Inventory
-from skerry.scheduler.model.messages import GpuUsageMeasured
-from skerry.scheduler.model.parts import Launch, Live, PartKey
+from skerry.scheduler.model.parts import Launch, Live
 from skerry.scheduler.node.gpu.machine import NO_RESCAN, Machine
 from skerry.scheduler.node.gpu.processes import with_gpus
 from skerry.scheduler.node.launch.devices import devices_in
@@ -142,7 +142,9 @@ class AgentMachine:
         self._send("warnings", warnings)
 
     def store_usage(self, reading: GpuUsageMeasured) -> None:
-        self._send("gpu-usage", self._metered[reading.job], *reading[1:])
+        self._send(
+            "gpu-usage", self._metered[reading.job], reading.utilisation, reading.peak_memory
+        )
 
     async def take_inventory(self, inventory: Inventory) -> None:
         self._send("hardware", self._hardware())

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from skerry.scheduler.model.parts import PartKey
+from skerry.scheduler.model.events import PartKey
 from skerry.scheduler.node.launch.output import SPOOL, STREAMS, spool_stem
 from skerry.scheduler.node.shepherd.failure import SHORTAGES
 

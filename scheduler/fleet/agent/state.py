@@ -10,7 +10,7 @@ from pathlib import Path
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler import state_dir
 from skerry.scheduler.fleet.protocol import Terms
-from skerry.scheduler.model.parts import PartKey
+from skerry.scheduler.model.events import PartKey
 
 _VERSION = 1
 

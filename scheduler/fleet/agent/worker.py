@@ -14,8 +14,7 @@ from skerry.scheduler.fleet.agent.output import Shipper
 from skerry.scheduler.fleet.launch_codec import RefittedError
 from skerry.scheduler.fleet.protocol import Link
 from skerry.scheduler.model.allocation import Allocation
-from skerry.scheduler.model.parts import (
-    Launch,
+from skerry.scheduler.model.events import (
     PartAtBarrier,
     PartEnded,
     PartFailed,
@@ -24,6 +23,7 @@ from skerry.scheduler.model.parts import (
     PartStarted,
     Report,
 )
+from skerry.scheduler.model.parts import Launch
 from skerry.scheduler.node.local import LocalRunner
 from skerry.scheduler.node.shepherd.protocol import FROZEN, NODE_LOST, NODE_UNFIT
 
@@ -205,14 +205,23 @@ class Worker:
             case PartStarted():
                 link.send("started", key, _age(report.at))
             case PartFailed():
-                link.send("failed", key, _age(report.at), *report[2:])
+                link.send("failed", key, _age(report.at), report.type, report.note, report.bad_cpus)
             case PartNoted():
-                link.send("noted", *report)
+                link.send("noted", key, report.note, report.is_loss)
             case PartAtBarrier():
-                link.send("barrier", *report)
+                link.send("barrier", key, report.number, report.pairs, report.parties)
             case PartEnded():
                 self._shipper.finish(
-                    key, lambda: link.send("ended", key, _age(report.at), *report[2:])
+                    key,
+                    lambda: link.send(
+                        "ended",
+                        key,
+                        _age(report.at),
+                        report.status,
+                        report.notes,
+                        report.usage,
+                        report.spooled,
+                    ),
                 )
 
     def _ship(self, key: PartKey, stream: int, offset: int, data: bytes) -> None:

@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
-from skerry.scheduler.model.parts import PartKey
+from skerry.scheduler.model.events import PartKey
 from skerry.scheduler.node.launch.output import STREAMS, kept_path
 from skerry.scheduler.node.shepherd.descriptors import Reserve
 from skerry.scheduler.node.shepherd.journal import write_all

@@ -11,7 +11,8 @@ import orjson
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.fleet.protocol import Hello, Link
 from skerry.scheduler.fleet.relay import Relay
-from skerry.scheduler.model.parts import Halt, Launch, PartKey
+from skerry.scheduler.model.events import PartKey
+from skerry.scheduler.model.parts import Halt, Launch
 from skerry.scheduler.node.shepherd.relay import Dropped, Limit
 from skerry.scheduler.store.nodes import StoredNode
 

@@ -7,8 +7,9 @@ from skerry.scheduler.daemon.hardware import ClusterUpdater
 from skerry.scheduler.fleet.hub.remote_node import RemoteNode
 from skerry.scheduler.fleet.hub.router import Dispatcher
 from skerry.scheduler.fleet.protocol import ProtocolError
-from skerry.scheduler.model.messages import GpuUsageMeasured, GpuUseChanged
-from skerry.scheduler.model.parts import (
+from skerry.scheduler.model.events import (
+    GpuUsageMeasured,
+    GpuUseChanged,
     PartAtBarrier,
     PartEnded,
     PartFailed,

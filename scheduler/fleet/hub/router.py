@@ -9,6 +9,7 @@ import contextlib
 import os
 import time
 from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -24,20 +25,9 @@ from skerry.scheduler.fleet.hub.output import Receipts
 from skerry.scheduler.fleet.hub.registry import NodeRegistry
 from skerry.scheduler.fleet.hub.remote_node import Part, RemoteNode
 from skerry.scheduler.fleet.protocol import ProtocolError, checked
+from skerry.scheduler.model.events import PartEnded, PartFailed, PartKey, PartNoted, Report
 from skerry.scheduler.model.job import Job
-from skerry.scheduler.model.parts import (
-    USUAL_HALT,
-    Enforcement,
-    Halt,
-    Launch,
-    Lines,
-    Live,
-    PartEnded,
-    PartFailed,
-    PartKey,
-    PartNoted,
-    Report,
-)
+from skerry.scheduler.model.parts import USUAL_HALT, Enforcement, Halt, Launch, Lines, Live
 from skerry.scheduler.node.accounts import account
 from skerry.scheduler.node.launch import output, truncation
 from skerry.scheduler.node.launch.plan import output_files
@@ -329,7 +319,7 @@ class Dispatcher:
                 for dropped in self._receipts.missing(report.part, report.spooled, part.kept_limit):
                     self._tell_of(report.part, part, dropped)
         elif isinstance(report, PartFailed) and report.type in _OF_THE_NODE and node:
-            report = report._replace(note=f"on {node}, {report.note}")
+            report = replace(report, note=f"on {node}, {report.note}")
         part.may_start = False
         self._report(report)
 
@@ -357,7 +347,7 @@ class Dispatcher:
 def _must_not_linger(job: Job | None, jobs: Mapping[int, Job]) -> bool:
     """Whether giving it up may start it anew elsewhere, or frees something beyond its nodes."""
     while job is not None:
-        terms = job.terms
+        terms = job.attributes
         may_run_again = job.retried < terms.retry.times or terms.preemptible_after is not None
         if may_run_again or (job.allocation and job.allocation.pools):
             return True

@@ -32,8 +32,7 @@ from skerry.scheduler.fleet.hub.remote_node import NodeError, RemoteNode
 from skerry.scheduler.fleet.hub.router import Dispatcher
 from skerry.scheduler.fleet.protocol import Hello, Link, Message
 from skerry.scheduler.fleet.relay import Relay
-from skerry.scheduler.model.messages import ClockTicked, NodeWentDown
-from skerry.scheduler.model.parts import PartKey
+from skerry.scheduler.model.events import ClockTicked, NodeWentDown, PartKey
 from skerry.scheduler.options import Options
 from skerry.scheduler.store.database import StoreError
 

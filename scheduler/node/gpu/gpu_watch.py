@@ -13,9 +13,8 @@ from typing import Protocol
 
 from skerry.jobspec import idset, size
 from skerry.scheduler.discovery.nvml import Report
+from skerry.scheduler.model.events import GpuUsageMeasured, PartKey
 from skerry.scheduler.model.inventory import Gpu, Inventory
-from skerry.scheduler.model.messages import GpuUsageMeasured
-from skerry.scheduler.model.parts import PartKey
 from skerry.scheduler.node.gpu import health, sight
 from skerry.scheduler.node.gpu.lookout import BlindError, Lookout
 from skerry.scheduler.node.gpu.meter import Meter

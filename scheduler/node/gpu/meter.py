@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from statistics import fmean
 
-from skerry.scheduler.model.messages import GpuUsageMeasured
-from skerry.scheduler.model.parts import PartKey
+from skerry.scheduler.model.events import GpuUsageMeasured, PartKey
 from skerry.scheduler.node.gpu.sight import Device, Sight
 from skerry.scheduler.node.gpu.tenants import Sighting, Tenants
 

@@ -7,7 +7,8 @@ from typing import Any
 
 from skerry.jobspec import idset
 from skerry.scheduler.model.cluster import Cluster
-from skerry.scheduler.model.parts import GpuUse, Live, PartKey
+from skerry.scheduler.model.events import PartKey
+from skerry.scheduler.model.parts import GpuUse, Live
 from skerry.scheduler.node.gpu.machine import Machine
 
 Json = dict[str, Any]
@@ -23,7 +24,7 @@ async def with_gpus(live: Live, job: int, machine: Machine) -> Live:
     reading = machine.gpus.usage_of(job)
     return live._replace(
         gpu_uses=_gpu_uses(job, machine) if is_seen else None,
-        gpu_usage=reading and (reading.utilisation, reading.peak_memory),
+        gpu_usage=(reading.utilisation, reading.peak_memory) if reading else None,
     )
 
 

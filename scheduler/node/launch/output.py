@@ -9,7 +9,7 @@ from typing import Literal, TypeGuard
 
 from skerry.jobspec import jobid, template
 from skerry.jobspec.model import Jobspec, Stream
-from skerry.scheduler.model.parts import PartKey
+from skerry.scheduler.model.events import PartKey
 from skerry.scheduler.node.accounts import working_directory
 from skerry.scheduler.node.shepherd.relay import Limit
 

@@ -11,8 +11,9 @@ from typing import NamedTuple
 from skerry.jobspec import idset, template
 from skerry.jobspec.errors import SkerryError
 from skerry.jobspec.model import Stream, Task
+from skerry.scheduler.model.events import PartKey
 from skerry.scheduler.model.job import USUAL_EXIT_TIMEOUT
-from skerry.scheduler.model.parts import Launch, NodeTaskLayout, PartKey
+from skerry.scheduler.model.parts import Launch, NodeTaskLayout
 from skerry.scheduler.node.accounts import other_group, other_user, working_directory
 from skerry.scheduler.node.containment import Enforcer
 from skerry.scheduler.node.launch import environment, layout, output, truncation

@@ -74,7 +74,8 @@ def test_hardware_is_counted_by_state(daemon):
 def test_a_queue_that_the_config_lacks_gets_no_label():
     request = load(b'{"command": ["true"]}').request
     jobs = [
-        Job(n, request, 0, t_submit=n, terms=JobAttributes(queue=f"q{n}")) for n in range(25_000)
+        Job(n, request, 0, t_submit=n, attributes=JobAttributes(queue=f"q{n}"))
+        for n in range(25_000)
     ]
     for job in jobs[:12_000]:
         job.state = JobState.DEPEND

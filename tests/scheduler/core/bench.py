@@ -9,17 +9,17 @@ from skerry.scheduler.core.core import Core
 from skerry.scheduler.core.endings import open_parts
 from skerry.scheduler.match.resources import Resources
 from skerry.scheduler.model.cluster import Cluster
-from skerry.scheduler.model.job import Dependency, Job, JobAttributes
-from skerry.scheduler.model.messages import (
+from skerry.scheduler.model.commands import Record, Start, Stop
+from skerry.scheduler.model.events import (
     ClockTicked,
     JobCanceled,
     JobChanged,
     JobsSubmitted,
-    Record,
-    Start,
-    Stop,
+    PartEnded,
+    PartFailed,
+    PartStarted,
 )
-from skerry.scheduler.model.parts import PartEnded, PartFailed, PartStarted
+from skerry.scheduler.model.job import Dependency, Job, JobAttributes
 from skerry.scheduler.queue.backfill import BackfillScheduler
 from skerry.scheduler.queue.dependencies import outcome_of
 from skerry.scheduler.queue.rules import read_rules
@@ -32,12 +32,12 @@ class Bench:
         gpus = {key: options.pop(key) for key in ("mig_as_gpu", "mps") if key in options}
         nodes = nodes if isinstance(nodes, Cluster) else cluster(nodes)
         self.resources = Resources(nodes, match, **gpus)
-        self.planner = BackfillScheduler(
+        self.scheduler = BackfillScheduler(
             self.resources, queue, read_rules(rules) if rules else None
         )
-        self.core = Core(self.planner, **options)
-        self.roster = self.core.roster
-        self.explainer = self.roster.top.explainer
+        self.core = Core(self.scheduler, **options)
+        self.table = self.core.table
+        self.explainer = self.table.top.explainer
         self.now = 0.0
         self.stopping = []  # parts that were told to stop, and have not ended
         self._ids = count(1000)
@@ -50,7 +50,7 @@ class Bench:
             **{key: options.pop(key) for key in JobAttributes._fields if key in options}
         )
         wanted = request(wanted, **options) if isinstance(wanted, str) else wanted
-        job = Job(next(self._ids), wanted, duration, self.now, urgency, terms=terms)
+        job = Job(next(self._ids), wanted, duration, self.now, urgency, attributes=terms)
         job.dependencies = [Dependency(scheme, getattr(on, "id", on)) for scheme, on in after]
         self._runs_for[job] = runs_for or duration or inf
         return job
@@ -61,7 +61,7 @@ class Bench:
     def submit_all(self, *jobs, **ties):
         """`ties` are `together` or `max_running`."""
         for job in jobs if ties else ():
-            job.terms = job.terms._replace(call=jobs[0].id, **ties)
+            job.attributes = job.attributes._replace(submission_id=jobs[0].id, **ties)
         self.tell(JobsSubmitted(jobs, self.outcomes))
         return jobs
 
@@ -102,8 +102,8 @@ class Bench:
                 self.outcomes[command.job.id] = outcome_of(command.job)
         if started:
             commands += self.tell(*(PartStarted(open_parts(job)[0], self.now) for job in started))
-        for realm in self.roster.top, *self.roster.nests.values():
-            self._check_books(realm.planner.resources)
+        for instance in self.table.top, *self.table.nested.values():
+            self._check_books(instance.scheduler.resources)
         return commands
 
     def run_until(self, moment):
@@ -115,15 +115,15 @@ class Bench:
 
     @property
     def running(self):
-        realms = self.roster.top, *self.roster.nests.values()
-        return [self.core.active[job] for each in realms for job in each.planner.resources.held]
+        realms = self.table.top, *self.table.nested.values()
+        return [self.core.active[job] for each in realms for job in each.scheduler.resources.held]
 
     @property
     def waiting(self):
         return [job for job in self.core.active.values() if job.allocation is None]
 
     def why(self, job):
-        return why_waiting(job, self.roster, self.now)
+        return why_waiting(job, self.table, self.now)
 
     def why_never(self, text, **options):
         return self.explainer.why_never(request(text, **options))

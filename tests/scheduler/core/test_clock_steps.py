@@ -5,8 +5,7 @@ import random
 import pytest
 
 from skerry.scheduler.core.endings import open_parts
-from skerry.scheduler.model.messages import ClockStepped
-from skerry.scheduler.model.parts import PartEnded
+from skerry.scheduler.model.events import ClockStepped, PartEnded
 from tests.scheduler.core.bench import Bench
 from tests.scheduler.core.test_everything_at_once import Sweeping
 from tests.scheduler.match.build import copies, machine
@@ -31,7 +30,7 @@ def state_of(bench):
         return reason.get("code"), since(reason.get("until")), since(reason.get("estimated_start"))
 
     jobs = bench.core.active.values()
-    standing = bench.planner.rationing.fairness.standing
+    standing = bench.scheduler.rationing.fairness.standing
     return (
         [(j.id, j.state, j.open_ranks, since(j.t_run), since(j.expiration), why(j)) for j in jobs],
         pytest.approx([standing(user) for user in "ab"], abs=0.01),

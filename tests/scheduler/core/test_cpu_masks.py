@@ -2,7 +2,7 @@
 
 from skerry.jobspec.model import Affinity
 from skerry.scheduler.listing import node_entry
-from skerry.scheduler.model.parts import PartFailed, PartKey
+from skerry.scheduler.model.events import PartFailed, PartKey
 from tests.scheduler.core.bench import Bench
 from tests.scheduler.discovery.fake_machine import CPUS, FakeMachine, plain
 from tests.scheduler.discovery.test_cores import HYBRID

@@ -7,7 +7,7 @@ import pytest
 
 from skerry.jobspec.model import Retry
 from skerry.scheduler.core.endings import open_parts
-from skerry.scheduler.model.messages import ClockTicked, JobsSubmitted, NodeCameUp, ScriptEnded
+from skerry.scheduler.model.events import ClockTicked, JobsSubmitted, NodeCameUp, ScriptEnded
 from tests.scheduler.core.bench import Bench
 from tests.scheduler.core.test_requeueing import lose
 from tests.scheduler.match.build import copies, machine
@@ -27,12 +27,12 @@ class History:
     def new_jobs(self):
         rng, bench = self.rng, self.bench
         ties = rng.choice([{}, {}, {"max_running": 1}, {"together": "anywhere"}])
-        shared = {"user": rng.choice("ab"), "parent": rng.choice([0, 0, *bench.roster.nests])}
+        shared = {"user": rng.choice("ab"), "parent": rng.choice([0, 0, *bench.table.nested])}
         jobs = [
             self._job(shared, is_alone="together" not in ties) for _ in range(rng.randint(1, 3))
         ]
         for job in jobs if ties else ():
-            job.terms = job.terms._replace(call=jobs[0].id, **ties)
+            job.attributes = job.attributes._replace(submission_id=jobs[0].id, **ties)
         return jobs
 
     def _job(self, terms, is_alone):
@@ -67,23 +67,27 @@ class History:
     def check(self):
         bench, cores = self.bench, Counter()
         for job in bench.running:
-            mine = {grant.rank: grant for grant in bench.roster.in_top_terms(job).grants}
-            if job.terms.parent:
-                owner = bench.roster.in_top_terms(bench.core.active[job.terms.parent])
+            mine = {grant.rank: grant for grant in bench.table.top_allocation(job).grants}
+            if job.attributes.parent:
+                owner = bench.table.top_allocation(bench.core.active[job.attributes.parent])
                 outer = {grant.rank: grant for grant in owner.grants}
                 for rank, grant in mine.items():
                     assert not grant.cores & ~outer[rank].cores | grant.gpus & ~outer[rank].gpus
             else:
-                cores[job.terms.user] += sum(grant.cores.bit_count() for grant in mine.values())
+                cores[job.attributes.user] += sum(
+                    grant.cores.bit_count() for grant in mine.values()
+                )
         assert max(cores.values(), default=0) <= 8
-        capped = Counter(job.terms.call for job in bench.running if job.terms.max_running)
+        capped = Counter(
+            job.attributes.submission_id for job in bench.running if job.attributes.max_running
+        )
         assert max(capped.values(), default=0) <= 1
         for job in bench.waiting:
             assert bench.why(job)["code"] != "starting", "it fits, yet it was passed over"
         starts = {}
         for job in self.jobs:
-            if job.terms.together:
-                assert starts.setdefault(job.terms.call, job.attempt) == job.attempt
+            if job.attributes.together:
+                assert starts.setdefault(job.attributes.submission_id, job.attempt) == job.attempt
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -99,9 +103,9 @@ def test_the_books_hold_and_nothing_is_left_behind(seed):
     bench.let_stop()
 
     assert all(job.result for job in history.jobs)
-    assert not (bench.core.active or bench.roster.nests or bench.roster.dependencies.unmet)
+    assert not (bench.core.active or bench.table.nested or bench.table.dependencies.unmet)
     assert not (
-        bench.resources.held or bench.planner.rationing.yielding or bench.planner.lines.first()
+        bench.resources.held or bench.scheduler.rationing.yielding or bench.scheduler.lines.first()
     )
 
 
@@ -145,7 +149,7 @@ def test_new_jobs_that_could_not_be_stored_leave_no_trace(seed):
         history.step()
         before, jobs = set(bench.core.active), history.new_jobs()
         bench.core.handle(JobsSubmitted(jobs))
-        if not bench.waiting[: -len(jobs)] and not bench.planner.rationing.preemptible:
+        if not bench.waiting[: -len(jobs)] and not bench.scheduler.rationing.preemptible:
             bench.core.handle(ClockTicked(bench.now))
 
         bench.core.retract(jobs)
@@ -160,14 +164,14 @@ class Leaving(History):
 
     def _job(self, terms, is_alone):
         job = super()._job(terms, is_alone)
-        is_owner = job.terms.nested or self.rng.random() < 0.2
-        job.terms = job.terms._replace(nested=is_owner, waits=is_owner)
+        is_owner = job.attributes.nested or self.rng.random() < 0.2
+        job.attributes = job.attributes._replace(nested=is_owner, waits=is_owner)
         return job
 
     def step(self):
         super().step()
         bench = self.bench
-        for nest in list(bench.roster.nests.values()):
+        for nest in list(bench.table.nested.values()):
             if nest.owner.open_ranks and self.rng.random() < 0.1:
                 bench.tell(ScriptEnded(open_parts(nest.owner)[0], bench.now, 0))
             if nest.is_closed and nest.owner.state == "RUN":  # It has been dismissed.
@@ -180,12 +184,12 @@ def test_a_script_completes_only_if_its_jobs_did_and_waits_only_while_any_is_lef
         history = Leaving(seed)
         for _ in range(150):
             history.step()
-            for nest in history.bench.roster.nests.values():
+            for nest in history.bench.table.nested.values():
                 assert nest.jobs or nest.is_closed or not nest.awaits_jobs
 
-        owners = {job.id: job for job in history.jobs if job.terms.nested and job.attempt == 1}
+        owners = {job.id: job for job in history.jobs if job.attributes.nested and job.attempt == 1}
         for job in history.jobs:
-            if (owner := owners.get(job.terms.parent)) and owner.t_inactive is not None:
+            if (owner := owners.get(job.attributes.parent)) and owner.t_inactive is not None:
                 endings[owner.reason["code"] if owner.reason else None] += 1
                 if owner.result == "COMPLETED" and job.result != "COMPLETED":
                     assert job.reason["scheme"] in ("afternotok", "afterexcept")

@@ -2,8 +2,13 @@
 
 from skerry.scheduler.core.endings import open_parts
 from skerry.scheduler.match.record import to_record
-from skerry.scheduler.model.messages import JobsSubmitted, NodeCameUp, NodeWentDown
-from skerry.scheduler.model.parts import PartAtBarrier, PartEnded
+from skerry.scheduler.model.events import (
+    JobsSubmitted,
+    NodeCameUp,
+    NodeWentDown,
+    PartAtBarrier,
+    PartEnded,
+)
 from tests.scheduler.core.bench import Bench
 from tests.scheduler.match.build import copies, machine
 

@@ -1,6 +1,6 @@
 """A grace is time for which a job may hold its resources, so plans count it."""
 
-from skerry.scheduler.model.messages import InstanceEnding
+from skerry.scheduler.model.events import InstanceEnding
 from tests.scheduler.core.bench import Bench
 from tests.scheduler.match.build import machine
 
@@ -24,7 +24,7 @@ def test_an_instance_is_expected_to_stay_for_the_grace_of_a_job_deep_inside():
     inner = bench.submit(BOTH, nested=True, parent=outer.id)
     waiting = bench.submit(BOTH, 10)
     bench.submit(ONE, 10, parent=inner.id, grace=60)
-    assert bench.planner.ends[outer.id] == 100
+    assert bench.scheduler.ends[outer.id] == 100
 
     bench.submit(ONE, parent=inner.id, grace=60)
 
@@ -42,7 +42,7 @@ def test_an_urgent_job_is_told_how_long_a_yielding_one_may_take():
 def test_a_long_grace_begins_early_enough_to_end_within_the_allocation():
     bench = Bench(machine(2), ends_at=3600, length=3600, carries_over=True)
     patient, usual = bench.submit(ONE, grace=120), bench.submit(ONE)
-    assert (bench.roster.stopped_at(patient), bench.roster.stopped_at(usual)) == (3470, 3585)
+    assert (bench.table.stopped_at(patient), bench.table.stopped_at(usual)) == (3470, 3585)
 
     bench.advance(3469)
     assert patient.state == "RUN"

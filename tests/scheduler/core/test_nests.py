@@ -2,17 +2,17 @@ from dataclasses import replace
 
 from skerry.scheduler.core.endings import open_parts
 from skerry.scheduler.model.cluster import Pool
-from skerry.scheduler.model.messages import (
+from skerry.scheduler.model.commands import Dismiss
+from skerry.scheduler.model.events import (
     ClockTicked,
-    Dismiss,
     GpuDrained,
     HardwareChanged,
     JobCanceled,
     JobsSubmitted,
     NodeCameUp,
+    PartEnded,
     ScriptEnded,
 )
-from skerry.scheduler.model.parts import PartEnded
 from tests.scheduler.core.bench import Bench, name
 from tests.scheduler.core.test_requeueing import lose
 from tests.scheduler.match.build import GB, cluster, copies, gpu, machine, racks, with_gpus
@@ -21,7 +21,7 @@ ONE, GPU = "slot>core", "slot>(core,gpu)"
 
 
 def granted(bench, job):
-    (grant,) = bench.roster.in_top_terms(job).grants
+    (grant,) = bench.table.top_allocation(job).grants
     return grant
 
 
@@ -76,14 +76,14 @@ def test_an_instance_that_asked_for_no_memory_has_its_cores_part_of_the_one_arou
     bench = Bench(machine(8, memory=16))
     outer = bench.submit("slot>(core[4],memory[4GB])", nested=True)
     inner = bench.submit(ONE, nested=True, parent=outer.id)
-    assert bench.roster.nests[inner.id].planner.resources.state.free(0).memory == GB
+    assert bench.table.nested[inner.id].scheduler.resources.state.free(0).memory == GB
 
 
 def test_instances_that_asked_for_no_memory_divide_the_nodes_by_their_cores():
     bench = Bench(machine(8, memory=16))
     owners = [bench.submit(f"slot>core[{cores}]", nested=True) for cores in (2, 6)]
 
-    inside = [bench.roster.nests[owner.id].planner.resources for owner in owners]
+    inside = [bench.table.nested[owner.id].scheduler.resources for owner in owners]
 
     assert [each.state.free(0).memory for each in inside] == [4 * GB, 12 * GB]
 
@@ -92,7 +92,7 @@ def test_an_instance_has_its_owners_slices_and_pools_and_no_more():
     inventory = with_gpus(gpu(0, "1g.10gb", "1g.10gb", "2g.20gb"))
     bench = Bench(racks(inventory, 1, 1, pools=[Pool("licence", 9)]))
     owner = bench.submit("licence[2],slot>(core[4],mig-2g.20gb)", nested=True)
-    inside = bench.roster.nests[owner.id].explainer
+    inside = bench.table.nested[owner.id].explainer
 
     assert granted(bench, bench.submit("slot>(core,mig)", parent=owner.id)).slices == 0b100
     assert inside.why_refused(bench.job("licence[2],slot>core", parent=owner.id)) is None

@@ -4,14 +4,15 @@ import pytest
 
 from skerry.jobspec.model import Retry
 from skerry.scheduler.core.endings import open_parts
-from skerry.scheduler.model.messages import (
+from skerry.scheduler.model.events import (
     ClockTicked,
     InstanceEnding,
     JobsSubmitted,
     NodeLost,
     NodeWentDown,
+    PartEnded,
+    PartFailed,
 )
-from skerry.scheduler.model.parts import PartEnded, PartFailed
 from tests.scheduler.core.bench import Bench, name
 from tests.scheduler.match.build import cluster, copies, machine
 

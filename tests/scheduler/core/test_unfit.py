@@ -4,14 +4,15 @@ import pytest
 
 from skerry.jobspec.model import Retry
 from skerry.scheduler.core.endings import open_parts
-from skerry.scheduler.model.messages import (
+from skerry.scheduler.model.commands import RecordAttempt
+from skerry.scheduler.model.events import (
     ClockTicked,
     JobsSubmitted,
     NodeCameUp,
     NodeWentDown,
-    RecordAttempt,
+    PartEnded,
+    PartFailed,
 )
-from skerry.scheduler.model.parts import PartEnded, PartFailed
 from tests.scheduler.core.bench import Bench, name
 from tests.scheduler.core.test_everything_at_once import History
 from tests.scheduler.match.build import copies, machine
@@ -36,7 +37,9 @@ def sicken(bench, job, position=0):
 
 
 def pair(bench):
-    return allocated(bench, *(bench.job(ONE, call=1, together="anywhere") for _ in range(2)))
+    return allocated(
+        bench, *(bench.job(ONE, submission_id=1, together="anywhere") for _ in range(2))
+    )
 
 
 def test_it_keeps_its_turn_its_retries_and_its_dependants_and_says_why():
@@ -86,7 +89,7 @@ def test_its_other_parts_are_gone_before_it_starts_again_and_the_time_is_not_cha
     (attempt,) = (each for each in commands if isinstance(each, RecordAttempt))
     assert attempt.t_run == attempt.t_end == 30
     assert (job.open_ranks, job.has_run) == ({0, 2}, False)
-    assert bench.planner.rationing.fairness.snapshot(30) == {}
+    assert bench.scheduler.rationing.fairness.snapshot(30) == {}
 
 
 @pytest.mark.parametrize(("kind", "state"), [("exit-timeout", "RUN"), ("exec", "INACTIVE")])
@@ -176,8 +179,12 @@ def test_unfit_nodes_fail_no_job_of_a_random_history(seed):
         history.step()
         if running := [job for job in bench.running if job.state == "RUN" and job.open_ranks]:
             job = rng.choice(running)
-            group = [each for each in history.jobs if each.terms.call == job.terms.call]
-            is_whole = not job.terms.together or all(each.state == "RUN" for each in group)
+            group = [
+                each
+                for each in history.jobs
+                if each.attributes.submission_id == job.attributes.submission_id
+            ]
+            is_whole = not job.attributes.together or all(each.state == "RUN" for each in group)
             if is_whole and rng.random() < 0.3:
                 rank, retried = min(job.open_ranks), job.retried
                 sicken(bench, job)
@@ -188,4 +195,4 @@ def test_unfit_nodes_fail_no_job_of_a_random_history(seed):
     for job in list(bench.core.active.values()):
         bench.cancel(job)
     bench.let_stop()
-    assert not (bench.core.active or bench.roster.nests or bench.resources.held)
+    assert not (bench.core.active or bench.table.nested or bench.resources.held)

@@ -8,8 +8,7 @@ from typing import NamedTuple
 from skerry.jobspec.constraint import Constraint
 from skerry.jobspec.model import GpuFilter
 from skerry.scheduler.model.cluster import Cluster, Group, Node, Pool
-from skerry.scheduler.model.inventory import Exclusion
-from skerry.scheduler.model.messages import (
+from skerry.scheduler.model.events import (
     Ceded,
     GpuDrained,
     NodeCameUp,
@@ -17,6 +16,7 @@ from skerry.scheduler.model.messages import (
     NodeUndrained,
     NodeWentDown,
 )
+from skerry.scheduler.model.inventory import Exclusion
 from skerry.scheduler.queue.groups import joint_request
 from tests.scheduler.core.bench import Bench
 from tests.scheduler.match.build import GB, gpu, machine, request
@@ -143,7 +143,7 @@ class History:
     def jobs(self):
         """Those of one submission, and its ties."""
         rng, bench = self.rng, self.bench
-        owners = [owner for owner, nest in bench.roster.nests.items() if not nest.is_closed]
+        owners = [owner for owner, nest in bench.table.nested.items() if not nest.is_closed]
         parent = rng.choice(owners) if owners and rng.random() < 0.4 else 0
         shared = {"parent": parent, "user": rng.choice(["ada", "ada", "bob"])}
         shared |= {"queue": None if parent else "main", "urgency": rng.choice([16] * 6 + [8, 20])}
@@ -154,7 +154,7 @@ class History:
         for _ in range(rng.randint(2, 3) if ties or rng.random() < 0.2 else 1):
             for _ in range(rng.choice([1, 6, 6, 6])):  # Most are to fit, or little would run.
                 wanted, self.wishes[wanted] = any_wish(rng, self.taste)
-                if not bench.roster.realm(parent).explainer.why_never(wanted):
+                if not bench.table.instance(parent).explainer.why_never(wanted):
                     break
             limit = rng.choice([0, 30, 100, 100, 5390])
             own = {"nested": rng.random() < 0.1, "grace": rng.choice([None] * 4 + [20])}
@@ -163,7 +163,7 @@ class History:
 
     def refusals(self, jobs, ties):
         """Each job, or stand-in for the group, that screening would refuse, with the reason."""
-        explainer = self.bench.roster.realm(jobs[0].terms.parent).explainer
+        explainer = self.bench.table.instance(jobs[0].attributes.parent).explainer
         refused = [(job, why) for job in jobs if (why := explainer.why_refused(job))]
         if "together" in ties and not refused:
             joint = joint_request([job.request for job in jobs], ties["together"])

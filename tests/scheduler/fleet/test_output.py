@@ -5,7 +5,7 @@ from pathlib import Path
 
 from skerry.scheduler.fleet.agent.output import CHUNK, Shipper
 from skerry.scheduler.fleet.hub.output import Receipts
-from skerry.scheduler.model.parts import PartKey
+from skerry.scheduler.model.events import PartKey
 from skerry.scheduler.node.launch.output import kept_path, spool_stem
 from skerry.scheduler.node.shepherd.relay import Limit
 

@@ -16,16 +16,9 @@ import uvloop
 from skerry.jobspec.count import Count
 from skerry.jobspec.model import Jobspec, Request, Resource, ShellOptions, Task
 from skerry.scheduler.model.allocation import Allocation, Grant, Slot
+from skerry.scheduler.model.events import PartEnded, PartFailed, PartKey, PartNoted, PartStarted
 from skerry.scheduler.model.inventory import Core, Gpu, Inventory
-from skerry.scheduler.model.parts import (
-    Host,
-    Launch,
-    PartEnded,
-    PartFailed,
-    PartKey,
-    PartNoted,
-    PartStarted,
-)
+from skerry.scheduler.model.parts import Host, Launch
 from skerry.scheduler.node.launch.output import kept_path
 from skerry.scheduler.node.local import LocalRunner
 

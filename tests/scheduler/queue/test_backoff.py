@@ -5,8 +5,7 @@ import pytest
 from skerry.jobspec import constraint
 from skerry.jobspec.model import Retry
 from skerry.scheduler.core.endings import open_parts
-from skerry.scheduler.model.messages import NodeDrained
-from skerry.scheduler.model.parts import PartEnded
+from skerry.scheduler.model.events import NodeDrained, PartEnded
 from tests.scheduler.core.bench import Bench
 from tests.scheduler.match.build import cluster, copies, machine
 
@@ -108,7 +107,7 @@ def test_it_waits_a_while_for_a_busy_node_and_keeps_nobody_off_the_other(is_free
     assert "for a node other than node0" in reason["message"]
 
     twin = bench.job(job.request)
-    twin.terms = job.terms
+    twin.attributes = job.attributes
     bench.submit_all(twin)
     assert twin.open_ranks == {0}
     bench.finish(twin, *[holder] * is_freed)

@@ -1,7 +1,6 @@
 from skerry.jobspec import constraint
 from skerry.scheduler.core.endings import open_parts
-from skerry.scheduler.model.messages import ClockTicked, JobsSubmitted
-from skerry.scheduler.model.parts import PartFailed
+from skerry.scheduler.model.events import ClockTicked, JobsSubmitted, PartFailed
 from skerry.scheduler.queue.groups import joint_request
 from tests.scheduler.core.bench import Bench, name
 from tests.scheduler.match.build import cluster, copies, machine, request
@@ -92,7 +91,7 @@ def test_a_member_that_will_never_start_takes_the_others_with_it():
 
 def test_a_failed_launch_stops_the_partner_but_a_later_failure_does_not():
     bench = Bench(machine(8, 2))
-    early = [bench.job(text, call=1, together="anywhere") for text in (CPU, GPU)]
+    early = [bench.job(text, submission_id=1, together="anywhere") for text in (CPU, GPU)]
     for event in JobsSubmitted(early), ClockTicked(0):
         bench.core.handle(event)
     late = pair(bench)

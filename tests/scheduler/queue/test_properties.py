@@ -5,7 +5,7 @@ from math import inf
 
 import pytest
 
-from skerry.scheduler.model.messages import NodeDrained, NodeUndrained
+from skerry.scheduler.model.events import NodeDrained, NodeUndrained
 from skerry.scheduler.queue.line import Line
 from tests.scheduler.core.bench import Bench
 from tests.scheduler.match.build import machine
@@ -62,8 +62,8 @@ def test_backfill_never_delays_the_first_reservation(policy, seed):
         bench.run_until(bench.now + rng.choice([0, 1, 5]))
         duration = rng.randint(1, 40)
         bench.submit(rng.choice(wanted), duration, runs_for=rng.choice([duration, duration / 2]))
-        bench.planner.estimate(bench.now)
-        for job, reservation in list(bench.planner.reserved.items())[:1]:
+        bench.scheduler.estimate(bench.now)
+        for job, reservation in list(bench.scheduler.reserved.items())[:1]:
             promised[job] = min(reservation.start, promised.get(job, inf))
 
     bench.run_until(inf)

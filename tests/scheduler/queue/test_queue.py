@@ -4,8 +4,14 @@ import pytest
 
 from skerry.scheduler.core.endings import open_parts
 from skerry.scheduler.match.matcher import Matcher
-from skerry.scheduler.model.messages import ClockTicked, JobsSubmitted, NodeDrained, NodeUndrained
-from skerry.scheduler.model.parts import PartEnded, PartStarted
+from skerry.scheduler.model.events import (
+    ClockTicked,
+    JobsSubmitted,
+    NodeDrained,
+    NodeUndrained,
+    PartEnded,
+    PartStarted,
+)
 from skerry.scheduler.queue.backfill import POLICIES
 from tests.scheduler.core.bench import Bench, name
 from tests.scheduler.match.build import copies, machine, request
@@ -198,17 +204,17 @@ def test_a_slow_launch_moves_the_estimates_behind_it():
 
 def test_only_reservations_that_could_matter_are_made_if_nobody_wants_estimates():
     bench = Bench(machine(4), "conservative")
-    bench.planner.keeps_estimates = False
+    bench.scheduler.keeps_estimates = False
     bench.submit("slot>core[2]", 100)
     wide = [bench.submit("slot>core[4]", 100) for _ in range(50)]
-    assert not bench.planner.reserved
+    assert not bench.scheduler.reserved
 
     long = bench.submit("slot>core", 500)
-    assert (long.t_run, list(bench.planner.reserved)) == (None, wide[:1])
+    assert (long.t_run, list(bench.scheduler.reserved)) == (None, wide[:1])
 
     bench.cancel(wide[7])
     assert bench.submit("slot>core", 50).t_run == 0
-    assert list(bench.planner.reserved) == [*wide[:7], *wide[8:], long]
+    assert list(bench.scheduler.reserved) == [*wide[:7], *wide[8:], long]
 
 
 @pytest.mark.parametrize(("policy", "ahead"), [("easy", 400), ("hybrid", 64)])

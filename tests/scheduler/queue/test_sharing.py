@@ -32,9 +32,9 @@ def test_a_users_cap_on_gpus_leaves_their_cpu_jobs_and_other_users_alone():
     jobs = [bench.submit(GPU, user=user) for user in ("ada", "bob") for _ in range(4)]
     bench.submit(ONE, user="ada")
 
-    assert Counter(job.terms.user for job in bench.running) == {"ada": 3, "bob": 3}
+    assert Counter(job.attributes.user for job in bench.running) == {"ada": 3, "bob": 3}
     assert bench.why(jobs[2])["message"] == "ada may have 2 GPUs at once, and 2 are in use"
-    assert not bench.planner.reserved
+    assert not bench.scheduler.reserved
 
 
 def test_a_users_small_jobs_do_not_starve_their_large_one_under_a_cap():
@@ -119,7 +119,7 @@ def test_two_users_with_long_queues_share_the_machine_evenly():
 
     for moment in 0, 100, 200:
         bench.run_until(moment)
-        assert Counter(job.terms.user for job in bench.running) == {"ada": 4, "bob": 4}
+        assert Counter(job.attributes.user for job in bench.running) == {"ada": 4, "bob": 4}
 
 
 def test_who_has_used_more_waits_longer_and_is_told_so_but_urgency_comes_first():
@@ -140,7 +140,7 @@ def test_use_fades_by_half_in_a_half_life():
     bench = Bench(machine(1), rules=FAIR)
     bench.submit(ONE, 10, user="ada")
     bench.run_until(10)
-    fairness = bench.planner.rationing.fairness
+    fairness = bench.scheduler.rationing.fairness
     fresh = fairness.standing("ada")
 
     fairness.tick(3610)

@@ -197,10 +197,12 @@ class Shelf:
 class Recount:
     def __init__(self, history, job, request=None):
         self.history, self.job, self.bench = history, job, history.bench
-        self.request, self.parent = request or job.request, job.terms.parent
-        self.planner = self.bench.roster.realm(self.parent).planner
+        self.request, self.parent = request or job.request, job.attributes.parent
+        self.planner = self.bench.table.instance(self.parent).scheduler
         self.nodes = self.planner.resources.cluster.nodes
-        self.running = [each for each in self.bench.running if each.terms.parent == self.parent]
+        self.running = [
+            each for each in self.bench.running if each.attributes.parent == self.parent
+        ]
         self.holdings = [(name(each), each.allocation) for each in self.running]
         self.away = history.down | (set() if self.parent else history.drained)
         self.reservations = []  # those that narrow what is free
@@ -570,7 +572,7 @@ class Recount:
         return 1 if resource == "job" else total
 
     def _cap(self, reason, said):
-        resource, scope, terms = reason["resource"], reason["scope"], self.job.terms
+        resource, scope, terms = reason["resource"], reason["scope"], self.job.attributes
         caps = {"user": self.history.caps, "queue": self.history.queue_caps}
         limit = caps.get(scope, {"jobs": terms.max_running})[f"{resource}s"]
         assert reason["limit"] == limit == amount(said.take(rf"may have {AMOUNT}")[1])
@@ -584,8 +586,10 @@ class Recount:
             assert reason["requested"] == cores
         in_use = 0
         if reason["code"] == "cap":
-            field = {"user": "user", "queue": "queue", "copies": "call"}[scope]
-            alike = [j for j in self.running if getattr(j.terms, field) == getattr(terms, field)]
+            field = {"user": "user", "queue": "queue", "copies": "submission_id"}[scope]
+            alike = [
+                j for j in self.running if getattr(j.attributes, field) == getattr(terms, field)
+            ]
             in_use = sum(self._size(job, resource) for job in alike)
             assert reason["in_use"] == approx(in_use)
             assert amount(said.take(rf"and {AMOUNT} (?:is|are)")[1]) == approx(in_use, rel=0.05)

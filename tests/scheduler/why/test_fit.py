@@ -5,8 +5,8 @@ from collections import Counter
 from dataclasses import replace
 from itertools import count
 
+from skerry.scheduler.model.events import JobsSubmitted
 from skerry.scheduler.model.job import Dependency
-from skerry.scheduler.model.messages import JobsSubmitted
 from skerry.scheduler.why.fit import FIRST_ID, try_together
 from tests.scheduler.core.bench import Bench, name
 from tests.scheduler.core.untidy import History
@@ -19,11 +19,13 @@ SCHEMES = ("afterok", "afternotok", "afterany", "afterstart")
 def tried(bench, jobs, clock=lambda: 0, **ties):
     """With the ids that the daemon gives to jobs that are only tried."""
     ids = {job.id: id for id, job in enumerate(jobs, FIRST_ID)}
-    ties = ties and ties | {"call": FIRST_ID}
-    twins = [replace(job, id=ids[job.id], terms=job.terms._replace(**ties)) for job in jobs]
+    ties = ties and ties | {"submission_id": FIRST_ID}
+    twins = [
+        replace(job, id=ids[job.id], attributes=job.attributes._replace(**ties)) for job in jobs
+    ]
     for twin in twins:
         twin.dependencies = [Dependency(s, ids.get(on, on)) for s, on in twin.dependencies]
-    return try_together(bench.roster, JobsSubmitted(twins, bench.outcomes), bench.now, clock=clock)
+    return try_together(bench.table, JobsSubmitted(twins, bench.outcomes), bench.now, clock=clock)
 
 
 def complicate(history, jobs, ties):
@@ -31,8 +33,8 @@ def complicate(history, jobs, ties):
     urgency = rng.choice([jobs[0].urgency] * 6 + [0, 31])
     for position, job in enumerate(jobs):
         job.urgency = urgency
-        may_yield = "together" not in ties and not job.terms.nested and rng.random() < 0.2
-        job.terms = job.terms._replace(
+        may_yield = "together" not in ties and not job.attributes.nested and rng.random() < 0.2
+        job.attributes = job.attributes._replace(
             name=rng.choice("abc"), preemptible_after=0.0 if may_yield else None
         )
         others = [*bench.core.active, *bench.outcomes]
@@ -73,7 +75,9 @@ def live(seed, seen):
                 if not has_failed:  # Asking why may make a reservation, so both must be asked.
                     unasked.bench.why(unasked.bench.core.active[job.id])
                 for number, other in enumerate(jobs, 1):
-                    truth = truth.replace(name(other), f"jobspec {number} ({other.terms.name})")
+                    truth = truth.replace(
+                        name(other), f"jobspec {number} ({other.attributes.name})"
+                    )
                 assert trial.reason == json.loads(truth)
             seen[trial.reason["code"] if trial.reason else "fits", trial.status] += 1
 
@@ -142,7 +146,7 @@ def test_it_spends_little_on_planning_other_jobs_but_all_it_takes_on_its_own():
     ticks = count(0, 0.1)
 
     planned = tried(bench, short, ticks.__next__)
-    bench.planner.replan()  # as after an exit
+    bench.scheduler.replan()  # as after an exit
     began = next(ticks)
     (unplanned,) = tried(bench, short[:1], ticks.__next__)
 

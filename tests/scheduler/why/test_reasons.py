@@ -32,41 +32,41 @@ def follow_hint(history, job, reason):
     """As a user would: by `update`, or by submitting it anew. Returns whether it could be tried."""
     bench, (resource, count) = history.bench, reason["would_start_with"].values()
     if resource == "duration":
-        planner = bench.roster.planner_of(job)
-        members = planner.groups.members_with(job) if job.terms.together else [job]
+        planner = bench.table.scheduler_of(job)
+        members = planner.groups.members_with(job) if job.attributes.together else [job]
         for member in members:
             bench.change(member, duration=min(count, member.duration or count))
     else:
         count //= MB if resource in SIZES else 1
         variants = list(lowered(job.request.resources, resource, count))
-        is_another_member = job.terms.together and not is_the_member(bench, job, reason)
+        is_another_member = job.attributes.together and not is_the_member(bench, job, reason)
         # Once the line is sorted again, as any change would have it, that place is another's.
         is_overtaken = "kept its place" in reason["message"] and "users_ahead" in reason
         if len(variants) != 1 or is_another_member or is_overtaken:
             return False
         wish, less = history.wishes[job.request], job.request._replace(resources=variants[0])
         history.wishes.setdefault(less, wish._replace(is_flat=False))
-        if "kept its place" in reason["message"] or job.terms.call:
-            planner = bench.roster.planner_of(job)
+        if "kept its place" in reason["message"] or job.attributes.submission_id:
+            planner = bench.table.scheduler_of(job)
             planner.dequeue(job)
             job.request = less
             planner.enqueue(job)
             bench.tell()
         else:
             bench.cancel(job)
-            job = bench.submit(less, job.duration, urgency=job.urgency, **job.terms._asdict())
+            job = bench.submit(less, job.duration, urgency=job.urgency, **job.attributes._asdict())
     assert job.allocation is not None, f"{reason['message']}: but {bench.why(job)['message']}"
     return True
 
 
 def is_the_member(bench, job, reason):
-    members = bench.roster.planner_of(job).groups.members_with(job)
+    members = bench.table.scheduler_of(job).groups.members_with(job)
     return f"and job {members.index(job) + 1}:" in reason["message"]
 
 
 def recount(history, job, reason):
-    if job.terms.together and job.id in history.bench.core.active:
-        stand_in = history.bench.roster.planner_of(job).groups.stand_in_for(job)
+    if job.attributes.together and job.id in history.bench.core.active:
+        stand_in = history.bench.table.scheduler_of(job).groups.stand_in_for(job)
         job = replace(stand_in) if stand_in else job
     try:
         Recount(history, job).check(reason)
@@ -89,7 +89,7 @@ def live(seed, seen):
             recount(history, job, reason)
             assert reason["code"] != "starting", job
             seen.update(filter(None, map(reason.get, ("code", "cause", "resource", "per"))))
-            seen["nested"] += bool(job.terms.parent)
+            seen["nested"] += bool(job.attributes.parent)
         hinted = [pair for pair in reasons if pair[1].get("would_start_with")]
         if hinted and rng.random() < 0.4:
             job, reason = rng.choice(hinted)

@@ -7,9 +7,14 @@ import pytest
 from skerry.jobspec.constraint import Constraint
 from skerry.jobspec.model import GpuFilter
 from skerry.scheduler.model.cluster import Pool
+from skerry.scheduler.model.events import (
+    GpuDrained,
+    JobsSubmitted,
+    NodeDrained,
+    PartFailed,
+    PartKey,
+)
 from skerry.scheduler.model.inventory import Exclusion
-from skerry.scheduler.model.messages import GpuDrained, JobsSubmitted, NodeDrained
-from skerry.scheduler.model.parts import PartFailed, PartKey
 from skerry.scheduler.why.fit import try_together
 from tests.scheduler.core.bench import Bench, name
 from tests.scheduler.match.build import GB, cluster, copies, gpu, machine, racks, with_gpus
@@ -230,7 +235,7 @@ def test_trying_jobs_together_respects_reservations_and_leaves_them_as_they_were
     bench.submit("slot>core[6]", 100)
     jobs = [bench.job("slot>core", seconds) for seconds in (0, 0, 0, 50, 50, 50)]
 
-    trials = try_together(bench.roster, JobsSubmitted(jobs), bench.now)
+    trials = try_together(bench.table, JobsSubmitted(jobs), bench.now)
 
     fitting = [number for number, trial in enumerate(trials) if trial.status == "fits"]
     assert fitting == ([0, 1, 3, 4] if spare else [3, 4, 5])

@@ -3,7 +3,7 @@
 import pytest
 
 from skerry.scheduler.daemon.barriers import Barriers
-from skerry.scheduler.model.parts import PartAtBarrier, PartEnded, PartFailed, PartKey
+from skerry.scheduler.model.events import PartAtBarrier, PartEnded, PartFailed, PartKey
 from tests.scheduler.node.rig import grant, job, keys, task
 from tests.system.mpi.jobs import speaker
 

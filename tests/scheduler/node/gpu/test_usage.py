@@ -5,7 +5,7 @@ import re
 import pytest
 
 from skerry.jobspec import idset
-from skerry.scheduler.model.parts import PartKey
+from skerry.scheduler.model.events import PartKey
 from skerry.scheduler.node.gpu.meter import Meter
 from skerry.scheduler.node.gpu.sight import Device, GpuProcess
 from skerry.scheduler.node.gpu.tenants import Tenants

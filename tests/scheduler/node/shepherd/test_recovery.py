@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from skerry.scheduler.model.parts import PartEnded, PartKey
+from skerry.scheduler.model.events import PartEnded, PartKey
 from skerry.scheduler.node.contact import ShepherdError
 from skerry.scheduler.node.shepherd.journal import COMPACT_AFTER, Journal, lay_out
 from tests import needs

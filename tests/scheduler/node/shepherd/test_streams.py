@@ -7,7 +7,7 @@ import pytest
 
 from skerry.jobspec import jobid
 from skerry.jobspec.model import Stream
-from skerry.scheduler.model.parts import PartNoted
+from skerry.scheduler.model.events import PartNoted
 from skerry.scheduler.node.launch.output import kept_path, redirected_path
 from tests.file_server import file_server
 from tests.scheduler.node.rig import grant, is_alive, job, keys, machine, task
@@ -108,7 +108,7 @@ def test_output_past_its_limit_is_dropped_and_that_is_stated(node):
     grants = [grant(1), grant(1, rank=1)]
     outcome = node.run(job("head -c 500000 /dev/zero; echo e >&2", grants=grants, output_limit=999))
     assert (outcome.status, len(outcome.stdout), outcome.stderr) == (0, 999, "e\ne\n")
-    told = {one[1:] for one in node.reports if isinstance(one, PartNoted)}
+    told = {(one.note, one.is_loss) for one in node.reports if isinstance(one, PartNoted)}
     assert told == {("stdout was truncated at the limit of 999 bytes", False)}
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from skerry.jobspec.model import File, Stream
-from skerry.scheduler.model.parts import PartEnded, PartNoted
+from skerry.scheduler.model.events import PartEnded, PartNoted
 from tests import needs
 from tests.scheduler.node.rig import CPUS, is_alive, job, keys
 from tests.scheduler.node.shepherd.test_endings import HIDING_PLACES

@@ -1,0 +1,222 @@
+"""Events: what has happened, as the core is told of it. `commands.py` has what comes out."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from skerry.scheduler.model.cluster import Cluster
+from skerry.scheduler.model.job import Job, Outcome
+
+
+class PartKey(NamedTuple):
+    job: int
+    attempt: int
+    rank: int
+
+
+class Usage(NamedTuple):
+    cpu_seconds: float
+    peak_memory: int  # bytes
+
+
+@dataclass(frozen=True, slots=True)
+class JobsSubmitted:
+    jobs: Sequence[Job]
+    outcomes: Mapping[int, Outcome] = field(default_factory=dict)  # of ended jobs they depend on
+
+
+@dataclass(frozen=True, slots=True)
+class JobCanceled:
+    job: int
+    at: float
+    uid: int
+    user: str
+    within: int | None = None  # the instance whose script, or one of whose jobs, asked for it
+
+
+@dataclass(frozen=True, slots=True)
+class FailuresReaped:
+    instance: int
+    jobs: Sequence[int]
+    acknowledges: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class ScriptEnded:
+    """That of a nested instance. Its part stays open until a `Dismiss`, a `Stop` or its limit."""
+
+    part: PartKey
+    at: float
+    status: int
+
+
+@dataclass(frozen=True, slots=True)
+class PartStarted:
+    part: PartKey
+    at: float
+
+
+@dataclass(frozen=True, slots=True)
+class PartFailed:
+    """A fatal exception. The part is already being stopped; the job's other parts are not."""
+
+    part: PartKey
+    at: float
+    type: str  # timeout, exec, exit-timeout, exit-on-error, oom, mpi, mpi-abort, lost, node-lost
+    note: str  # one clause for the job's reason
+    bad_cpus: tuple[int, ...] = ()  # granted CPUs that turned out to be unusable
+
+
+@dataclass(frozen=True, slots=True)
+class PartEnded:
+    """The part's last process is gone, and its output is complete."""
+
+    part: PartKey
+    at: float
+    status: int | None  # the greatest wait status of its tasks; None if unknown or none ran
+    notes: tuple[str, ...] = ()  # warnings for the job
+    usage: Usage | None = None
+    spooled: Sequence[int] = (0, 0)  # bytes of stdout and stderr that it left to be sent on
+
+
+@dataclass(frozen=True, slots=True)
+class PartAtBarrier:
+    """All of the part's tasks wait at a PMI barrier, until `pass_barrier`.
+
+    The end of an instance's script is a barrier too, of no parties. It puts its wait "status", and
+    is given "words" for its output.
+    """
+
+    part: PartKey
+    number: int  # its round: a barrier takes two
+    pairs: dict[str, str]  # what its tasks have put since the last one
+    parties: int  # the job's nodes that have tasks
+
+    @property
+    def is_scripts_end(self) -> bool:
+        return not self.parties
+
+
+@dataclass(frozen=True, slots=True)
+class PartNoted:
+    """A warning for the job that should not wait for its end."""
+
+    part: PartKey
+    note: str
+    is_loss: bool = False  # of output: the job runs on, but cannot complete
+
+
+@dataclass(frozen=True, slots=True)
+class JobChanged:
+    """Has no effect unless the job still waits."""
+
+    job: int
+    at: float
+    uid: int
+    urgency: int | None = None
+    duration: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class NodeDrained:
+    rank: int
+    why: str
+
+
+@dataclass(frozen=True, slots=True)
+class NodeUndrained:
+    """Its drained GPUs too."""
+
+    rank: int
+
+
+@dataclass(frozen=True, slots=True)
+class NodeWentDown:
+    """Nothing more starts there. What runs there may yet be heard from."""
+
+    rank: int
+    why: str
+    at: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class NodeCameUp:
+    rank: int
+
+
+@dataclass(frozen=True, slots=True)
+class NodeLost:
+    """What ran on a node that is down is given up."""
+
+    rank: int
+    at: float
+    note: str
+
+
+@dataclass(frozen=True, slots=True)
+class InstanceEnding:
+    """The allocation that the daemon lives in is over."""
+
+    at: float
+    note: str
+
+
+@dataclass(frozen=True, slots=True)
+class Ceded:
+    """This, and no more, the node leaves to other nodes of its machine."""
+
+    rank: int
+    cpus: Sequence[int] = ()
+    memory: int = 0
+    why: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class GpuDrained:
+    rank: int
+    gpu: str  # its UUID or PCI address, which outlast a rescan
+    why: str
+
+
+@dataclass(frozen=True, slots=True)
+class GpuUseChanged:
+    """A program that is not ours has begun to use a GPU, or has stopped."""
+
+    rank: int
+    gpu: str
+    why: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class GpuUsageMeasured:
+    job: int
+    utilisation: float | None
+    peak_memory: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class HardwareChanged:
+    cluster: Cluster  # in which nodes have joined, left or been discovered again
+
+
+@dataclass(frozen=True, slots=True)
+class ClockTicked:
+    """Ends a batch of events: deadlines that have passed fire, and one bounded pass runs."""
+
+    at: float
+
+
+@dataclass(frozen=True, slots=True)
+class ClockStepped:
+    """Every time that the core holds moves by so many seconds, except a job's `begin-time`."""
+
+    by: float
+
+
+NodeEvent = NodeDrained | NodeUndrained | NodeWentDown | NodeCameUp
+ClusterEvent = NodeEvent | Ceded | GpuDrained | GpuUseChanged | HardwareChanged
+Report = PartStarted | PartFailed | PartEnded | PartAtBarrier | PartNoted  # from a node
+PartEvent = Report | ScriptEnded
+JobEvent = JobsSubmitted | JobCanceled | JobChanged | FailuresReaped | GpuUsageMeasured
+ClockEvent = ClockTicked | ClockStepped
+Event = JobEvent | PartEvent | ClusterEvent | NodeLost | InstanceEnding | ClockEvent
