@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import orjson
 
-from skerry.scheduler import placement
 from skerry.scheduler.core.job_table import JobTable
+from skerry.scheduler.daemon import placement
 from skerry.scheduler.match.record import to_record
 from skerry.scheduler.model.commands import (
     Command,

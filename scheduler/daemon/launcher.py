@@ -7,10 +7,9 @@ from math import inf
 from typing import Protocol
 
 from skerry.jobspec.model import Jobspec
-from skerry.scheduler import placement
 from skerry.scheduler.core.endings import halt_for, open_parts
 from skerry.scheduler.core.job_table import JobTable
-from skerry.scheduler.daemon import recovery
+from skerry.scheduler.daemon import placement, recovery
 from skerry.scheduler.daemon.barriers import Barriers
 from skerry.scheduler.daemon.job_tokens import JobTokens
 from skerry.scheduler.daemon.reason_lines import ReasonLines

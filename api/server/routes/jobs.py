@@ -22,7 +22,7 @@ from skerry.api.server.output import stream_output
 from skerry.api.server.problems import ProblemError
 from skerry.jobspec import jobid
 from skerry.jobspec.wording import quote, suggestion
-from skerry.scheduler import placement
+from skerry.scheduler.daemon import placement
 from skerry.scheduler.daemon.job_view import attempts, view
 from skerry.scheduler.model.events import JobCanceled
 from skerry.scheduler.model.job import JobState

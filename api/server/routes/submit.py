@@ -17,8 +17,7 @@ from skerry.jobspec import jobid
 from skerry.jobspec.errors import JobspecError
 from skerry.jobspec.model import Jobspec
 from skerry.jobspec.parse import NO_TIME_LIMIT
-from skerry.scheduler import placement
-from skerry.scheduler.daemon import fitting
+from skerry.scheduler.daemon import fitting, placement
 from skerry.scheduler.daemon.admission import as_taken
 from skerry.scheduler.daemon.job_view import view_of
 from skerry.scheduler.model.job import DEFAULT_URGENCY, HOLD_URGENCY, MAX_URGENCY
