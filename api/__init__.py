@@ -5,10 +5,9 @@ Only the names in `__all__` are public. They load on first use, so that a comman
 
 TYPE_CHECKING = False  # as typing's, which takes milliseconds to import
 if TYPE_CHECKING:
-    from skerry.api._transport import RefusedError, UnreachableError
-    from skerry.api.library.client import Client, Events
-    from skerry.api.library.executor import Executor, JobFailedError, JobFuture
-    from skerry.api.library.results import (
+    from skerry.api.client.executor import Executor, JobFailedError, JobFuture
+    from skerry.api.client.public import Client, Events
+    from skerry.api.client.results import (
         Amount,
         Event,
         Job,
@@ -18,6 +17,7 @@ if TYPE_CHECKING:
         Resources,
         Status,
     )
+    from skerry.api.client.transport import RefusedError, UnreachableError
     from skerry.jobspec.build import build
     from skerry.jobspec.errors import SkerryError
 
@@ -44,10 +44,10 @@ __all__ = [
 _HOMES = (
     "jobspec.errors",
     "jobspec.build",
-    "api._transport",
-    "api.library.results",
-    "api.library.client",
-    "api.library.executor",
+    "api.client.transport",
+    "api.client.results",
+    "api.client.public",
+    "api.client.executor",
 )
 
 if not TYPE_CHECKING:  # or a type checker would accept any name

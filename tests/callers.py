@@ -15,7 +15,7 @@ ADA, BOB = "daemon", "nobody"
 _AS_USER = """
 import importlib, os, pwd, sys, encodings.idna, shutil, locale
 from skerry.api.cli import main
-importlib.import_module(f"skerry.api.cli.{sys.argv[2]}")
+importlib.import_module(f"skerry.api.cli.commands.{sys.argv[2]}")
 user = pwd.getpwnam(sys.argv[1])
 os.setgroups([]), os.setgid(user.pw_gid), os.setuid(user.pw_uid)
 sys.exit(main(sys.argv[2:]))

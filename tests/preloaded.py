@@ -11,7 +11,9 @@ import sys
 import tempfile
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["skerry.api.server.http.server", "skerry.api.cli.serve", __name__])
+_context.set_forkserver_preload(
+    ["skerry.api.server.http.server", "skerry.api.cli.commands.serve", __name__]
+)
 
 
 class Preloaded:

@@ -6,6 +6,8 @@ import math
 import os
 import re
 import shlex
+import stat
+import subprocess
 import sys
 from functools import cache
 from pathlib import Path
@@ -14,14 +16,15 @@ from typing import Any
 import dask.config
 from dask.utils import parse_bytes
 from dask_jobqueue.core import Job, JobQueueCluster
+from distributed.deploy.adaptive import Adaptive
 from distributed.deploy.local import nprocesses_nthreads
 from distributed.deploy.spec import ProcessInterface
+from distributed.security import Security
 
-from skerry.api.adapters import _dask_tls, _jobs
-from skerry.api.adapters._dask_adaptive import WholeJobs
-from skerry.api.adapters._watcher import Watcher
-from skerry.api.cli._script import Script
-from skerry.api.client import Json
+from skerry.api.adapters import common
+from skerry.api.adapters.common import Watcher
+from skerry.api.client.transport import Json
+from skerry.api.submit.batch_script import Script
 from skerry.jobspec.errors import SkerryError
 
 __all__ = ["SkerryCluster"]
@@ -50,8 +53,8 @@ if os.environ.get("CUDA_VISIBLE_DEVICES") == "-1":
 
 
 @cache
-def _connection(url: str | None) -> tuple[_jobs.Scheduler, Watcher]:
-    scheduler = _jobs.Scheduler(url, _log.warning)
+def _connection(url: str | None) -> tuple[common.Scheduler, Watcher]:
+    scheduler = common.Scheduler(url, _log.warning)
     return scheduler, Watcher(scheduler)
 
 
@@ -68,13 +71,13 @@ class SkerryJob(Job):
             return configured if given is None else given
 
         self._settings = settings = {key: take(key) for key in _OWN_SETTINGS}
-        cores, memory = _jobs.count("cores", take("cores")), take("memory")
+        cores, memory = common.count("cores", take("cores")), take("memory")
         if not cores or not memory:
             raise ValueError("say what each job has, as in SkerryCluster(cores=8, memory='24GB')")
-        gpus = _jobs.count("gpus", settings["gpus"]) or 0
+        gpus = common.count("gpus", settings["gpus"]) or 0
         is_on_gpu = bool(gpus or settings["mig"] or settings["gpu-memory"])
         usual = gpus or 1 if is_on_gpu else nprocesses_nthreads(cores)[0]
-        workers = _jobs.count("processes", take("processes")) or usual
+        workers = common.count("processes", take("processes")) or usual
         if gpus % workers or cores < workers:
             raise ValueError(
                 f"{workers} processes cannot each have their own part of {cores} cores and "
@@ -93,7 +96,7 @@ class SkerryJob(Job):
         if options.get("security") is _OWN_KEY:
             options["security"] = None
             scheduler = "tls://" + scheduler.rpartition("://")[2]  # It may be a `contact_address`.
-            self._files, exports = _dask_tls.for_job()
+            self._files, exports = for_job()
         # The base class writes one worker's command, by joining these as they stand.
         super().__init__(
             scheduler=shlex.quote(scheduler),
@@ -121,9 +124,9 @@ class SkerryJob(Job):
         options["exit-timeout"] = "none"  # one worker may retire before the others
         options["pmi"] = "off"  # nor are they the ranks of one program
         if self.log_directory is not None:
-            log = Path(self.log_directory, _jobs.file_stem(self.job_name) + "-{{id}}.log")
-            options["output"] = {"stdout": _jobs.to_file(str(log))}
-        jobspec = _jobs.jobspec(
+            log = Path(self.log_directory, common.file_stem(self.job_name) + "-{{id}}.log")
+            options["output"] = {"stdout": common.to_file(str(log))}
+        jobspec = common.jobspec(
             ["{{tmpdir}}/script"],
             queue=self._settings["queue"],
             nodes=1,
@@ -134,7 +137,7 @@ class SkerryJob(Job):
             gpu_model=self._settings["gpu-model"],
             gpu_memory=self._settings["gpu-memory"],
             mig=self._settings["mig"],
-            duration=_jobs.walltime(self._settings["walltime"]),
+            duration=common.walltime(self._settings["walltime"]),
             name=self.job_name,
             cwd=str(Path.cwd()),
             environment=self._scheduler.environment(os.environ | self._variables),
@@ -176,7 +179,7 @@ class SkerryJob(Job):
         if jobs and jobs[0]["result"] not in (None, "COMPLETED"):
             self._scheduler.acknowledge(self.job_id)
 
-    def _tell(self, status: _jobs.Status) -> None:
+    def _tell(self, status: common.Status) -> None:
         self.has_ended = status.has_ended
         if status.why and self.status.name != "closed":
             logs = f" (see `skerry logs {status.id}`)"
@@ -201,7 +204,7 @@ class SkerryCluster(JobQueueCluster):
             chosen or dask.config.get("distributed.comm.require-encryption", None)
         )
         if self._has_own_key:
-            options["security"] = _dask_tls.own_security()
+            options["security"] = own_security()
         elif options.get("security") is False:
             options["security"] = None
         super().__init__(**options)
@@ -254,3 +257,92 @@ def _with_variables(path: object) -> str:
     pieces = re.split(r"(\$\w+|\$\{\w+\})", os.path.expanduser(str(path)))  # noqa: PTH111
     quoted = (f'"{piece}"' if odd % 2 else shlex.quote(piece) for odd, piece in enumerate(pieces))
     return "".join(piece for piece in quoted if piece != "''")
+
+
+class WholeJobs(Adaptive):
+    def __init__(self, cluster: Any, **options: Any) -> None:
+        self._suffixes: list[str] = cluster.new_spec["group"]
+        self._have_worked: set[str] = set()
+        options.setdefault("worker_key", lambda worker: _job_of(worker.name))
+        super().__init__(cluster, **options)
+
+    async def safe_target(self) -> int:
+        workers: int = await super().safe_target()
+        return workers + -workers % len(self._suffixes)
+
+    async def recommendations(self, target: int) -> Any:
+        await self._forget_ended_jobs()
+        advice = await super().recommendations(target)
+        if advice["status"] == "down":
+            spare = (len(self.plan) - target) // len(self._suffixes)
+            jobs = sorted(set(map(_job_of, advice["workers"])))[:spare]
+            advice["workers"] = [job + suffix for job in jobs for suffix in self._suffixes]
+        return advice
+
+    async def _forget_ended_jobs(self) -> None:
+        """Dask then submits them again. One whose workers never came would only fail again."""
+        jobs = self.cluster.workers
+        active = {name for name, job in jobs.items() if not job.has_ended}
+        ended = [jobs.pop(name) for name in self._have_worked - active if name in jobs]
+        self._have_worked = active & self._have_worked.union(map(_job_of, self.observed))
+        for job in ended:
+            await job.close()
+
+
+def _job_of(worker: object) -> str:
+    return str(worker).rpartition("-")[0]
+
+
+_CONFIG = "distributed.comm.tls."
+_ROLES = ("scheduler", "worker", "client")
+_OPENSSL = (
+    *("openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1"),
+    *("-nodes", "-keyout", "-", "-subj", "/CN=dask-internal", "-days", "3650"),
+)
+_BEGIN = "-----BEGIN CERTIFICATE-----"
+
+
+@cache
+def own_security() -> Security:
+    """A key that only this program and its jobs have."""
+    key, certificate = _new_key()
+    settings = {"ca-file": certificate}
+    for role in _ROLES:
+        settings |= {f"{role}.key": key, f"{role}.cert": certificate}
+    named = {_CONFIG + name: text for name, text in settings.items()}
+    if not dask.config.get(_CONFIG + "ca-file", None):
+        dask.config.set(named)  # so that Client(cluster.scheduler_address) connects
+    with dask.config.set(named):
+        return Security(require_encryption=True)
+
+
+def _new_key() -> tuple[str, str]:
+    try:
+        made = Security.temporary()
+    except ImportError:
+        pass
+    else:
+        return made.tls_worker_key, made.tls_worker_cert
+    try:
+        printed = subprocess.run(_OPENSSL, check=True, capture_output=True, text=True).stdout
+    except (OSError, subprocess.CalledProcessError):
+        raise SkerryError(
+            "no key can be made for Dask's ports: install `cryptography` or `openssl`, or pass "
+            "security=False if all who can reach them may act as you"
+        ) from None
+    key, begin, rest = printed.partition(_BEGIN)
+    return key, begin + rest
+
+
+def for_job() -> tuple[Json, list[str]]:
+    """The files that a job needs for that key, and the lines by which its workers find them.
+
+    Workers get the client's key too, for tasks that submit tasks.
+    """
+    files, lines = {}, []
+    for name in "ca-file", "worker.key", "worker.cert", "client.key", "client.cert":
+        text = getattr(own_security(), "tls_" + name.replace("-", "_").replace(".", "_"))
+        files[name] = {"mode": stat.S_IFREG | 0o600, "encoding": "utf-8", "data": text}
+        variable = "DASK_" + (_CONFIG + name).upper().replace(".", "__").replace("-", "_")
+        lines.append(f'export {variable}="$SKERRY_JOB_TMPDIR/{name}"')
+    return files, lines

@@ -22,7 +22,7 @@ from maestrowf.utils import make_safe_path
 from skerry.jobspec.errors import SkerryError
 
 if TYPE_CHECKING:
-    from skerry.api.adapters._jobs import Scheduler, Status
+    from skerry.api.adapters.common import Scheduler, Status
 
 _log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ _COUNTS = ("nodes", "procs", "cores per task", "gpus")
 @cache
 def _scheduler(url: str | None) -> "Scheduler":
     """Maestro makes a new adapter for each round, and only a lasting client rides out a restart."""
-    from skerry.api.adapters._jobs import Scheduler
+    from skerry.api.adapters.common import Scheduler
 
     return Scheduler(url, _log.warning)
 
@@ -120,16 +120,16 @@ class SkerryScriptAdapter(SchedulerScriptAdapter):
         return SubmissionRecord(SubmissionCode.OK, 0, job.id)
 
     def _jobspec(self, step: Any, path: str, cwd: str, environment: dict[str, str]) -> Any:
-        from skerry.api.adapters import _jobs
+        from skerry.api.adapters import common
 
         run, counts = step.run, _counts(step.run)
-        stem = _jobs.file_stem(step.name)
+        stem = common.file_stem(step.name)
         output = {
-            "stdout": _jobs.to_file(stem + ".{{id}}.out"),
-            "stderr": _jobs.to_file(stem + ".{{id}}.err"),
+            "stdout": common.to_file(stem + ".{{id}}.out"),
+            "stderr": common.to_file(stem + ".{{id}}.err"),
         }
-        return _jobs.jobspec(
-            _jobs.literal([str(Path(path).absolute())]),
+        return common.jobspec(
+            common.literal([str(Path(path).absolute())]),
             nested=bool(run.get("nested", True)),
             queue=self._batch.get("queue"),
             nodes=counts["nodes"] or None,
@@ -137,7 +137,7 @@ class SkerryScriptAdapter(SchedulerScriptAdapter):
             cores=counts["cores per task"] or 1,
             gpus=counts["gpus"] or 0,
             exclusive=bool(_exclusive(run, "allocation")),
-            duration=_jobs.walltime(_as_written(run.get("walltime"), Path(cwd).absolute())),
+            duration=common.walltime(_as_written(run.get("walltime"), Path(cwd).absolute())),
             name=step.real_name[:255],
             cwd=str(Path(cwd).absolute()),
             environment=environment,
@@ -150,7 +150,7 @@ class SkerryScriptAdapter(SchedulerScriptAdapter):
         return math.ceil(priority * _URGENCIES["expedited"])
 
     def check_jobs(self, joblist: list[str]) -> tuple[Any, dict[str, Any]]:
-        from skerry.api.client import UnreachableError
+        from skerry.api.client.transport import UnreachableError
 
         try:
             statuses = list(_scheduler(self._url).statuses(joblist))
@@ -180,7 +180,7 @@ class SkerryScriptAdapter(SchedulerScriptAdapter):
 
 
 def _counts(run: Mapping[str, Any]) -> dict[str, int | None]:
-    from skerry.api.adapters._jobs import count
+    from skerry.api.adapters.common import count
 
     return {name: count(name, run.get(name)) for name in _COUNTS}
 

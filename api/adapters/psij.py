@@ -22,7 +22,7 @@ from psij import (
 from skerry.jobspec.errors import SkerryError
 
 if TYPE_CHECKING:
-    from skerry.api.adapters._jobs import Status
+    from skerry.api.adapters.common import Status
 
 _log = logging.getLogger(__name__)
 
@@ -47,15 +47,14 @@ fi
 
 class SkerryJobExecutor(JobExecutor):
     def __init__(self, url: str | None = None, config: Any = None) -> None:
-        from skerry.api.adapters._jobs import Scheduler
-        from skerry.api.adapters._watcher import Watcher
+        from skerry.api.adapters.common import Scheduler, Watcher
 
         super().__init__(url=url, config=config or JobExecutorConfig())
         self._scheduler = Scheduler(url, _log.warning)
         self._watcher = Watcher(self._scheduler)
 
     def submit(self, job: Any) -> None:
-        from skerry.api.client import RefusedError, UnreachableError
+        from skerry.api.client.transport import RefusedError, UnreachableError
 
         spec = self._check_job(job)
         try:
@@ -113,7 +112,7 @@ class SkerryJobExecutor(JobExecutor):
         self._set_job_status(job, JobStatus(state, **details))
 
     def _jobspec(self, job: Any, spec: Any) -> tuple[Any, int | None]:
-        from skerry.api.adapters import _jobs
+        from skerry.api.adapters import common
 
         if not spec.executable:
             raise SkerryError("the job has no executable")
@@ -124,7 +123,7 @@ class SkerryJobExecutor(JobExecutor):
         has_launcher = bool(spec.launcher or spec.pre_launch or spec.post_launch)
         is_laid_out = wanted.node_count or wanted.processes_per_node or wanted.exclusive_node_use
         custom = _custom_attributes(attributes)
-        urgency = _jobs.count("skerry.urgency", custom.get("urgency"))
+        urgency = common.count("skerry.urgency", custom.get("urgency"))
         if attributes.reservation_id:
             self._scheduler.warn_once("reservation_id has no effect with Skerry")
 
@@ -138,8 +137,8 @@ class SkerryJobExecutor(JobExecutor):
             across_nodes = "unset PSIJ_NODEFILE"
         script = _NODEFILE.format(processes=processes, across_nodes=across_nodes)
         inherited = os.environ if spec.inherit_environment else {}
-        return _jobs.jobspec(
-            ["/bin/bash", "-c", f"{script}exec -- {_jobs.shell_words(command)}"],
+        return common.jobspec(
+            ["/bin/bash", "-c", f"{script}exec -- {common.shell_words(command)}"],
             nested=has_launcher and processes > 1,
             queue=attributes.queue_name,
             nodes=nodes if is_laid_out or has_launcher else None,
@@ -160,7 +159,7 @@ class SkerryJobExecutor(JobExecutor):
 
     def _launch_command(self, job: Any, layout: Any, custom: dict[str, str]) -> builtins.list[str]:
         """For one of PSI/J's launchers, which runs once and opens the job's files itself."""
-        from skerry.api.adapters import _jobs
+        from skerry.api.adapters import common
 
         spec = copy.copy(job.spec)
         spec.resources, wanted = layout, spec.resources
@@ -176,7 +175,7 @@ class SkerryJobExecutor(JobExecutor):
                 "--input": spec.stdin_path,
             }
             options = [f"{flag}={value}" for flag, value in flags.items() if value]
-            spec.arguments = ["run", *options, "--", *_jobs.literal(_command(spec))]
+            spec.arguments = ["run", *options, "--", *common.literal(_command(spec))]
             spec.executable = "skerry"
         stand_in = Job(spec)
         stand_in._id = job.id
@@ -190,7 +189,7 @@ def _command(spec: Any) -> list[str]:
 
 
 def _streams(spec: Any) -> dict[str, Any]:
-    from skerry.api.adapters._jobs import to_file
+    from skerry.api.adapters.common import to_file
 
     paths = {"stdout": spec.stdout_path, "stderr": spec.stderr_path}
     # Left unsaid, stderr would follow stdout into its file.

@@ -39,7 +39,7 @@ class ExecutorSettings(ExecutorSettingsBase):
 
 class Executor(RemoteExecutor):
     def __post_init__(self) -> None:
-        from skerry.api.adapters._jobs import Scheduler
+        from skerry.api.adapters.common import Scheduler
 
         self._tag = f"snakemake-{os.urandom(4).hex()}"
         self._makers: dict[str, str] = {}  # the job that makes each file
@@ -74,13 +74,13 @@ class Executor(RemoteExecutor):
         self.report_job_submission(SubmittedJobInfo(job, external_jobid=status.id))
 
     def _jobspec(self, job: Any, script: str) -> Any:
-        from skerry.api.adapters import _jobs
+        from skerry.api.adapters import common
 
         # What depends on an input is "<TBD>" until that exists.
         resources = {name: value for name, value in job.resources.items() if str(value) != "<TBD>"}
 
         def count(name: str) -> int | None:
-            return _jobs.count(name, resources.get(name))
+            return common.count(name, resources.get(name))
 
         def text(name: str) -> str | None:
             return str(resources[name]) if resources.get(name) else None
@@ -94,8 +94,8 @@ class Executor(RemoteExecutor):
             _check_that_no_gpu_is_meant(dict(job.resources.items()))
         earlier = {self._makers[file] for file in job.input if file in self._makers}
         is_early = self.workflow.remote_execution_settings.immediate_submit
-        return _jobs.jobspec(
-            _jobs.literal([script]),
+        return common.jobspec(
+            common.literal([script]),
             nested=tasks > 1,
             queue=text("queue"),
             nodes=count("nodes") or None,
@@ -106,12 +106,12 @@ class Executor(RemoteExecutor):
             gpu_model=text("gpu_model"),
             gpu_memory=text("gpu_memory"),
             mig=text("mig"),
-            duration=_jobs.walltime(resources.get("runtime")),
+            duration=common.walltime(resources.get("runtime")),
             dependencies=[("afterok", each) for each in sorted(earlier) if is_early],
             name=job.name[:255],
             cwd=str(Path.cwd()),
             environment=self._scheduler.environment(os.environ | self.envvars()),
-            shell_options={"output": {"stdout": _jobs.to_file(_log(job, "{{id}}"))}},
+            shell_options={"output": {"stdout": common.to_file(_log(job, "{{id}}"))}},
         )
 
     async def check_active_jobs(self, active_jobs: list[Any]) -> AsyncIterator[Any]:
@@ -158,6 +158,6 @@ def _check_that_no_gpu_is_meant(resources: dict[str, Any]) -> None:
 
 
 def _log(job: Any, job_id: str) -> str:
-    from skerry.api.adapters._jobs import file_stem
+    from skerry.api.adapters.common import file_stem
 
     return str(_LOGS / f"{file_stem(job.name)}.{job_id}.log")

@@ -13,7 +13,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
-from skerry.api.cli._startup import restore_environment
+from skerry.api.cli.startup import restore_environment
 from skerry.api.text import say
 from skerry.jobspec.errors import SkerryError
 from skerry.jobspec.wording import likely, quote, suggestion
@@ -88,7 +88,9 @@ class _LazyParser(_Parser):
 
     def learn(self) -> None:
         if not self.get_default("run"):
-            module = importlib.import_module(f"{__name__}.{self.get_default('subcommand')}")
+            module = importlib.import_module(
+                f"{__name__}.commands.{self.get_default('subcommand')}"
+            )
             module.add_arguments(self)
             self.set_defaults(run=module.run, usage_error=self.error)
 
@@ -152,7 +154,7 @@ def guarded(command: Callable[[], int]) -> int:
 
 def _dispatch(argv: Sequence[str] | None) -> int:
     if "_ARGCOMPLETE" in os.environ:  # A shell asks what Tab should offer.
-        from skerry.api.cli import completion
+        from skerry.api.cli.commands import completion
 
         typed = [word for word in os.environ.get("COMP_LINE", "").split() if word in _COMMANDS]
         completion.answer(_parser(learnt=typed[:1]))

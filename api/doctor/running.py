@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from skerry.api import address
-from skerry.api._transport import NoConnectionError, RefusedError, Request, Transport
+from skerry.api.client import address
+from skerry.api.client.transport import NoConnectionError, RefusedError, Request, Transport
 from skerry.api.doctor.finding import Finding
-from skerry.api.resource_text import enforcement
 from skerry.api.text import counted
+from skerry.api.text.resource_text import enforcement
 from skerry.jobspec import hostlist
 from skerry.jobspec.errors import SkerryError
 

@@ -10,8 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from skerry.api.client import Client
-from skerry.api.doctor import containment
+from skerry.api.client.rest import RestClient
 from skerry.api.doctor.finding import Finding, Status
 from skerry.api.server.settings import Settings
 from skerry.api.start.launchers import without_launcher
@@ -19,6 +18,7 @@ from skerry.jobspec import idset
 from skerry.jobspec.build import build
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler import interpreter, state_dir
+from skerry.scheduler.model.parts import Enforcement
 
 _START_SECONDS = 60.0
 _JOB_SECONDS = 20.0
@@ -36,13 +36,13 @@ class _Trial(NamedTuple):
 def check(settings: Settings) -> Iterator[Finding]:
     try:
         with _instance(settings) as (url, token):
-            owner = Client(url, token, patience=0)
+            owner = RestClient(url, token, patience=0)
             listing = owner.resources()
             enforcement, has_gpus = listing["enforcement"], bool(listing["nodes"][0]["gpus"])
-            yield from containment.check(enforcement, settings.containment, has_gpus=has_gpus)
+            yield from _containment(enforcement, settings.containment, has_gpus=has_gpus)
             for trial in _trials(enforcement):
                 theirs = owner.create_token(trial.user)["token"] if trial.user else token
-                yield _run(trial, Client(url, theirs, patience=0))
+                yield _run(trial, RestClient(url, theirs, patience=0))
     except (SkerryError, OSError) as error:
         yield Finding("trial", "problem", f"no job could be tried: {error}", _ADVICE)
 
@@ -62,7 +62,7 @@ def _trials(enforcement: dict[str, Any]) -> Iterator[_Trial]:
             yield _Trial(f"a job of another user ({_OTHER_USER})", script, {}, _OTHER_USER)
 
 
-def _run(trial: _Trial, client: Client) -> Finding:
+def _run(trial: _Trial, client: RestClient) -> Finding:
     command = ["/bin/sh", "-c", f"{trial.script} && echo ran"]
     jobspec = build(command, cwd="/", environment={"PATH": os.defpath}, **trial.options)
     # Root's own jobs still run, as in a container that has no other accounts.
@@ -115,3 +115,33 @@ def _instance(settings: Settings) -> Iterator[tuple[str, str]]:
             except subprocess.TimeoutExpired:
                 process.kill()  # Its janitor ends the jobs.
                 process.wait()
+
+
+_OTHERWISE = {
+    "cpus": "tasks are pinned, but can widen their affinity",
+    "memory": "a job can use more memory than it asked for",
+    "gpus": "a job can reach other GPUs by changing CUDA_VISIBLE_DEVICES",
+}
+_DELEGATE = "under cgroup v2, with `systemd-run --user --scope -p Delegate=yes`"
+_MANUAL = "docs/containment.md says what it takes"
+
+
+def _containment(enforcement: Enforcement, mode: str, *, has_gpus: bool) -> Iterator[Finding]:
+    """`mode` is the daemon's --containment."""
+    if mode == "off":
+        yield Finding("cgroups", "ok", "they are not used (--containment off)")
+        return
+    status: Status = "problem" if mode == "required" else "note"
+    for kind, otherwise in _OTHERWISE.items():
+        how = enforcement[kind]["how"]
+        if not enforcement[kind]["enforced"]:
+            yield Finding("cgroups", status, f"{otherwise}: {how}", _advice(kind))
+        elif has_gpus or kind != "gpus":
+            yield Finding("cgroups", "ok", f"{kind} can be enforced, with {how}")
+
+
+def _advice(kind: str) -> str:
+    if not os.geteuid():
+        return _MANUAL
+    otherwise = "" if kind == "gpus" else f" or, {_DELEGATE}"
+    return f"run the daemon as root{otherwise}; {_MANUAL}"

@@ -12,23 +12,23 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from skerry.api.cli import guarded
-from skerry.api.cli._bystander import stand_by
+from skerry.api.cli.attach import stand_by
 from skerry.api.text import say
 from skerry.jobspec.errors import SkerryError
 
 Run = Callable[[argparse.Namespace], int]
 
 _COMMANDS = {
-    "run": "submitting.run",
-    "submit": "submitting.submit",
-    "batch": "submitting.batch",
+    "run": "submit.run",
+    "submit": "submit.submit",
+    "batch": "submit.batch",
     "jobs": "listing.jobs",
-    "cancel": "job.cancel",
-    "job cancel": "job.cancel",
-    "job info": "job.info",
-    "job attach": "job.attach",
-    "job status": "job.status",
-    "job wait": "job.wait",
+    "cancel": "jobs.cancel",
+    "job cancel": "jobs.cancel",
+    "job info": "jobs.info",
+    "job attach": "jobs.attach",
+    "job status": "jobs.status",
+    "job wait": "jobs.wait",
     "queue drain": "instance.drain",
     "queue idle": "instance.drain",
     "resource list": "listing.resources",

@@ -5,10 +5,10 @@ import json
 import math
 import time
 
-from skerry.api.cli._arguments import parsed_by
-from skerry.api.client import Client
+from skerry.api.client.rest import RestClient
 from skerry.api.flux import Run
 from skerry.api.text import say
+from skerry.api.text.arguments import parsed_by
 from skerry.jobspec import duration, hostlist
 from skerry.jobspec.errors import SkerryError
 
@@ -19,7 +19,7 @@ def drain(parser: argparse.ArgumentParser) -> Run:
     )
 
     def carry_out(args: argparse.Namespace) -> int:
-        client, deadline = Client(on_outage=say), time.monotonic() + args.timeout
+        client, deadline = RestClient(on_outage=say), time.monotonic() + args.timeout
         # The newest is likely to end last, so that this takes few turns however many there are.
         while jobs := client.jobs(1, state="active")["jobs"]:
             if client.wait(jobs[0]["id"], deadline - time.monotonic())["state"] != "INACTIVE":
@@ -31,7 +31,7 @@ def drain(parser: argparse.ArgumentParser) -> Run:
 
 def resource_set(_parser: argparse.ArgumentParser) -> Run:
     def carry_out(_args: argparse.Namespace) -> int:
-        print(json.dumps(Client().resources("R")))
+        print(json.dumps(RestClient().resources("R")))
         return 0
 
     return carry_out
@@ -41,7 +41,7 @@ def attribute(parser: argparse.ArgumentParser) -> Run:
     parser.add_argument("name", metavar="NAME", help="size, hostlist, jobid or instance-level")
 
     def carry_out(args: argparse.Namespace) -> int:
-        instance = Client().instance()
+        instance = RestClient().instance()
         values = {
             "size": len(hostlist.decode(instance["nodes"])),
             "hostlist": instance["nodes"],

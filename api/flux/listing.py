@@ -5,10 +5,12 @@ import json
 import time
 from typing import Any
 
-from skerry.api.cli import _job_text, _selection
-from skerry.api.cli._arguments import job_id, parsed_by, whole_number
-from skerry.api.client import Client, Json
+from skerry.api.cli import selection
+from skerry.api.client.rest import RestClient
+from skerry.api.client.transport import Json
 from skerry.api.flux import Run, table
+from skerry.api.text import job_text
+from skerry.api.text.arguments import job_id, parsed_by, whole_number
 from skerry.jobspec import hostlist, idset, jobid
 
 _JOB_FORMAT = (
@@ -54,9 +56,9 @@ def jobs(parser: argparse.ArgumentParser) -> Run:
 
 
 def _list_jobs(args: argparse.Namespace) -> int:
-    client = Client()
+    client = RestClient()
     if args.ids:
-        found = _selection.in_full(client, args.ids)
+        found = selection.in_full(client, args.ids)
     else:
         listing = client.jobs(
             args.count or None,
@@ -78,15 +80,15 @@ def _list_jobs(args: argparse.Namespace) -> int:
 
 def _place_in_list(job: Json) -> tuple[float, ...]:
     """Waiting jobs in their turn, then running and ended ones, the latest first."""
-    if _job_text.is_pending(job):
+    if job_text.is_pending(job):
         return 0, -job["urgency"], jobid.decode(job["id"])
     return (2, -job["t_inactive"]) if job["state"] == "INACTIVE" else (1, -(job["t_run"] or 0))
 
 
 def _job_fields(job: Json) -> dict[str, Any]:
-    number, status = jobid.decode(job["id"]), _job_text.status(job)
+    number, status = jobid.decode(job["id"]), job_text.status(job)
     runtime = (job["t_inactive"] or time.time()) - job["t_run"] if job["t_run"] else 0.0
-    is_pending, nodelist = _job_text.is_pending(job), _job_text.nodelist(job)
+    is_pending, nodelist = job_text.is_pending(job), job_text.nodelist(job)
     return {
         **dict.fromkeys(_ID_FIELDS, job["id"]),
         "id.dec": number,
@@ -103,7 +105,7 @@ def _job_fields(job: Json) -> dict[str, Any]:
         "success": job["result"] and job["result"] == "COMPLETED",
         "returncode": _return_code(job),
         "contextual_time": job["duration"] if is_pending else runtime,
-        "contextual_info": _job_text.reason(job) if is_pending else nodelist,
+        "contextual_info": job_text.reason(job) if is_pending else nodelist,
     }
 
 
@@ -129,7 +131,7 @@ def resources(parser: argparse.ArgumentParser) -> Run:
     _add_format(parser, _RESOURCE_FORMAT)
 
     def carry_out(args: argparse.Namespace) -> int:
-        nodes = Client().resources()["nodes"]
+        nodes = RestClient().resources()["nodes"]
         rows = [_resources_in(nodes, state) for state in _states(args)]
         if "{state" not in args.format:  # Flux adds up the rows that nothing else tells apart.
             rows = [_resources_in(nodes, *_states(args))]
@@ -143,7 +145,7 @@ def resource_counts(parser: argparse.ArgumentParser) -> Run:
     _add_states(parser, "all")
 
     def carry_out(args: argparse.Namespace) -> int:
-        row = _resources_in(Client().resources()["nodes"], *_states(args))
+        row = _resources_in(RestClient().resources()["nodes"], *_states(args))
         counts = {"Node": row["nnodes"], "Core": row["ncores"], "GPU": row["ngpus"]}
         print(", ".join(f"{n} {noun}{'s' * (n != 1)}" for noun, n in counts.items()))
         return 0

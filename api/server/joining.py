@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 
-from skerry.api import address
+from skerry.api.client import address
 from skerry.api.server.http import listeners
 from skerry.api.server.http.unix_socket import kept_socket
 from skerry.jobspec.errors import SkerryError

@@ -4,7 +4,7 @@ import re
 import time
 from collections.abc import Mapping
 
-from skerry.api.client import Client
+from skerry.api.client.rest import RestClient
 from skerry.api.start.asking import ask
 from skerry.api.start.launchers import slurm_step
 from skerry.api.text import say
@@ -71,7 +71,9 @@ def _flux(environ: Mapping[str, str]) -> list[float]:
 
 
 def _skerry(environ: Mapping[str, str]) -> list[float]:
-    job = Client(environ["SKERRY_URL"], environ.get("SKERRY_TOKEN")).job(environ["SKERRY_JOB_ID"])
+    job = RestClient(environ["SKERRY_URL"], environ.get("SKERRY_TOKEN")).job(
+        environ["SKERRY_JOB_ID"]
+    )
     return [job["expiration"]] if job["expiration"] else []
 
 

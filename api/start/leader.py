@@ -9,7 +9,7 @@ from dataclasses import replace
 from shlex import quote
 from signal import Signals
 
-from skerry.api.address import Address
+from skerry.api.client.address import Address
 from skerry.api.server.accounts import Accounts
 from skerry.api.server.auth import Access
 from skerry.api.server.http import listeners

@@ -3,7 +3,7 @@
 import tempfile
 from pathlib import Path
 
-from skerry.api import address
+from skerry.api.client import address
 from skerry.api.start.reaper import Janitor
 
 

@@ -8,7 +8,7 @@ import ssl
 from contextlib import suppress
 from pathlib import Path
 
-from skerry.api import address
+from skerry.api.client import address
 from skerry.api.server.browsers import is_loopback
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler import state_dir

@@ -14,8 +14,7 @@ from typing import NamedTuple
 
 import uvicorn
 
-from skerry.api import address
-from skerry.api.resource_text import Listing
+from skerry.api.client import address
 from skerry.api.server import limits
 from skerry.api.server.accounts import Accounts
 from skerry.api.server.app import create_app
@@ -25,6 +24,7 @@ from skerry.api.server.http.acceptor import Acceptor
 from skerry.api.server.http.connection import Connection
 from skerry.api.server.http.unix_socket import kept_socket
 from skerry.api.server.settings import Settings
+from skerry.api.text.resource_text import Listing
 from skerry.scheduler import state_dir
 from skerry.scheduler.graph.source import find_site
 from skerry.scheduler.runtime import Home, Runtime

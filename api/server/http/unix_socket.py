@@ -11,8 +11,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from skerry.api import address
-from skerry.api.address import AddressError
+from skerry.api.client import address
+from skerry.api.client.address import AddressError
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,6 @@ from typing import Literal
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 
-from skerry.api.resource_text import render_resources
 from skerry.api.server import bodies
 from skerry.api.server.auth import require_admin
 from skerry.api.server.dependencies import (
@@ -19,6 +18,7 @@ from skerry.api.server.dependencies import (
     reply,
 )
 from skerry.api.server.lookup import InstanceParameter, instance_meant, node_rank, path_to
+from skerry.api.text.resource_text import render_resources
 from skerry.jobspec import hostlist, jobid
 from skerry.scheduler import listing
 from skerry.scheduler.graph import jgf, rset

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from skerry.api.adapters import _jobs
+from skerry.api.adapters import common
 from skerry.jobspec import SkerryError, template
 
 
@@ -19,26 +19,26 @@ from skerry.jobspec import SkerryError, template
     ],
 )
 def test_a_time_limit_is_read_in_each_of_its_forms(value, seconds):
-    assert _jobs.walltime(value) == seconds
+    assert common.walltime(value) == seconds
 
 
 @pytest.mark.parametrize("value", ["soon", "-5", "30:00", "1:2:3:4", "$(TIME)", " "])
 def test_a_time_limit_that_is_unclear_is_refused(value):
     with pytest.raises(SkerryError, match=r"is not a time limit|could mean"):
-        _jobs.walltime(value)
+        common.walltime(value)
 
 
 def test_a_count_may_have_become_text():
-    assert [_jobs.count("procs", v) for v in (4, "4", "4.0", "1e3", "")] == [4, 4, 4, 1000, None]
+    assert [common.count("procs", v) for v in (4, "4", "4.0", "1e3", "")] == [4, 4, 4, 1000, None]
     for value in "1.5", -1, "many", "nan", "inf", True:
         with pytest.raises(SkerryError, match="procs: expected a whole number"):
-            _jobs.count("procs", value)
+            common.count("procs", value)
 
 
 def test_words_that_look_like_tags_reach_the_program_as_written():
     words = ["{{id}}", "{{{name}}}", "it's {{tmpdir}} $HOME", "{", ""]
 
-    command = _jobs.literal(["printf", "%s\n", *words])
+    command = common.literal(["printf", "%s\n", *words])
 
     assert not any(template.tags(word) for word in command)
     assert subprocess.check_output(command, text=True).splitlines() == words

@@ -6,8 +6,8 @@ from importlib.metadata import version
 
 import pytest
 
-from skerry.api.address import default_socket
 from skerry.api.cli import _COMMANDS, _parser
+from skerry.api.client.address import default_socket
 from tests.daemon import GPU_NODE, SKERRY
 
 HEAVY = {"fastapi", "starlette", "uvicorn", "networkx", "rich", "jsonschema", "jsonschema_rs"}
@@ -104,7 +104,7 @@ def test_asking_a_daemon_loads_neither_the_server_nor_the_validators(serve):
     output = subprocess.check_output([sys.executable, "-c", script, *commands], env=daemon.env)
     loaded = set(output.decode().splitlines()[-1].split())
 
-    assert "skerry.api.client" in loaded
+    assert "skerry.api.client.rest" in loaded
     assert not loaded & {*HEAVY, "skerry.scheduler", "skerry.api.server"}
 
 

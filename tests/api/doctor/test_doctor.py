@@ -14,9 +14,13 @@ from skerry.scheduler.discovery.host import Host
 from skerry.scheduler.graph.source import Source
 from skerry.scheduler.store.database import SCHEMA_VERSION
 from tests import needs
+from tests.api.rig import MIG_CLUSTER
 from tests.daemon import SKERRY
 from tests.scheduler.discovery.conftest import driver, machine  # noqa: F401
 from tests.scheduler.discovery.fake_nvml import gpu
+
+pytestmark = pytest.mark.usefixtures("no_outside_daemon")
+SERVE_OPTIONS = [MIG_CLUSTER]
 
 
 def troubles(findings):

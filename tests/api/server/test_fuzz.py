@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from skerry.api import address
+from skerry.api.client import address
 from skerry.api.server import bodies, browsers
 from skerry.jobspec import SkerryError
 from skerry.scheduler.graph.load import load_cluster

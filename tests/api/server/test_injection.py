@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 import pytest
 
-from skerry.api.cli._logging import EscapingFormatter
+from skerry.api.cli.daemon_log import EscapingFormatter
 from tests.callers import ADA, bearer
 from tests.daemon import GPU_NODE, Daemon
 from tests.shapes import shell

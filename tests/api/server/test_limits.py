@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from skerry.api.client import Client
+from skerry.api.client.rest import RestClient
 from skerry.api.server import limits
 from skerry.jobspec.limits import DOCUMENT_BYTES
 from tests.callers import connect, head, over_socket, skerry_with, until_closed
@@ -233,7 +233,7 @@ def test_the_client_rides_out_a_busy_daemon_and_its_own_slow_reading(serve):
     daemon.run(TRUE)  # time for the daemon to read all that
     eventually(lambda: daemon.http.post("/v1/fit", json=large).status_code == 503)
     outages = []
-    client = Client(daemon.url, daemon.token, lambda why: (outages.append(why), hog.close()))
+    client = RestClient(daemon.url, daemon.token, lambda why: (outages.append(why), hog.close()))
 
     job = daemon.wait(client.submit(large))
 

@@ -37,7 +37,7 @@ def long_names(tmp_path):
     for directory in env.values():
         Path(directory).mkdir(mode=0o755)
     yield env
-    asking = "from skerry.api.address import *; print(runtime_path(), shared_dir())"
+    asking = "from skerry.api.client.address import *; print(runtime_path(), shared_dir())"
     for made in subprocess.check_output([sys.executable, "-c", asking], env=env).split():
         shutil.rmtree(made, ignore_errors=True)
 

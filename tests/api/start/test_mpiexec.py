@@ -77,7 +77,7 @@ def test_a_rank_that_never_comes_is_named():
 
 def test_a_job_of_skerry_is_an_allocation_too(serve):
     outer = serve("--topology", GPU_NODE, "--nodes", 2)
-    ask = "from skerry.api.client import Client; print(Client().instance()['expiration'])"
+    ask = "from skerry.api.client import rest; print(rest.RestClient().instance()['expiration'])"
     inner = [*SKERRY, "start", "--topology", str(GPU_NODE), "--", sys.executable, "-c", ask]
     runtime = {"XDG_RUNTIME_DIR": str(outer.runtime), "TMPDIR": str(outer.runtime)}
     job = outer.wait(

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tests.api.cli.conftest import no_outside_daemon, skerry
+from tests.api.fixtures import no_outside_daemon, skerry
 
 __all__ = ["no_outside_daemon", "skerry"]
 

@@ -94,7 +94,7 @@ def test_the_python_client_and_the_adapters_carry_them_too(bash, tmp_path):
     (tmp_path / "submit.py").write_text("""if True:
         import os
         from skerry.api import Client, Executor, build
-        from skerry.api.adapters._jobs import Scheduler
+        from skerry.api.adapters.common import Scheduler
         client, here = Client(), os.getcwd()
         with Executor(client) as executor:
             jobs = [executor.submit(["./show"]).job]

@@ -1,0 +1,108 @@
+import argparse
+import asyncio
+import contextlib
+import os
+import signal
+from pathlib import Path
+
+from skerry.api.cli import daemon_log, serve_options
+from skerry.api.server.joining import join
+from skerry.api.text import counted, printable
+from skerry.api.text.arguments import parsed_by
+from skerry.jobspec.errors import FormatError, SkerryError
+from skerry.jobspec.wording import quote
+from skerry.scheduler.graph import assembly
+from skerry.scheduler.model.cluster import Node
+from skerry.scheduler.options import AgentOptions
+
+_AS_FOR_SERVE = ("reserve-cpus", "use-isolated", "containment", "mps", "ignore-xids")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add, path = parser.add_argument, parsed_by(serve_options.path)
+    add(
+        "--join",
+        required=True,
+        type=parsed_by(_address),
+        metavar="HOST:PORT",
+        help="the daemon's --agents address",
+    )
+    add(
+        "--join-token-file",
+        type=path,
+        metavar="FILE",
+        help="holds the join secret (default: it is in SKERRY_JOIN_TOKEN)",
+    )
+    add("--name", type=parsed_by(assembly.name), help="of the node (default: the host name)")
+    add("--state", type=path, metavar="DIR", help="default ~/.local/state/skerry-agents/node-NAME")
+    add("--topology", type=path, metavar="FILE", help="rehearse as a recorded machine")
+    add(
+        "--properties",
+        type=parsed_by(lambda text: assembly.properties(text.replace(",", " ").split())),
+        default=(),
+        metavar="LIST",
+        help="that jobs and queues can require, such as ssd,fast",
+    )
+    add(
+        "--leave",
+        action="store_true",
+        help="when stopped, end the node's jobs and remove it (default: they run on)",
+    )
+    serve_options.add_to(parser, (*_AS_FOR_SERVE, "log-level", "log-format"))
+
+
+def run(args: argparse.Namespace) -> int:
+    import uvloop
+
+    daemon_log.start(args.log_format, args.log_level)
+    options = AgentOptions(
+        join=[args.join],
+        name=args.name,
+        state=args.state,
+        topology=args.topology,
+        properties=args.properties,
+        leave=args.leave,
+        **serve_options.given_in(args, _AS_FOR_SERVE),
+    )
+    uvloop.run(_serve(options, _secret(args.join_token_file)))
+    return 0
+
+
+async def _serve(options: AgentOptions, secret: str) -> None:
+    def announce(node: Node, state: Path) -> None:
+        cores, gpus = len(node.inventory.cores), len(node.inventory.gpus)
+        what = f"{counted(cores, 'core')} and {counted(gpus, 'GPU')}"
+        rehearsal = " (a rehearsal)" if options.topology else ""
+        _say(f"Joined as {node.name}, with {what}{rehearsal}; state is kept in {state}")
+
+    serving = asyncio.create_task(join(options, secret, on_join=announce))
+    for number in signal.SIGTERM, signal.SIGINT:
+        asyncio.get_running_loop().add_signal_handler(
+            number, lambda: serving.cancelling() or serving.cancel()
+        )
+    with contextlib.suppress(asyncio.CancelledError):
+        _say(f"Dismissed: {await serving}")
+
+
+def _say(line: str) -> None:
+    with contextlib.suppress(OSError):  # Whoever read it may be gone, and the node must stay.
+        print(printable(line), flush=True)
+
+
+def _address(text: str) -> tuple[str, int]:
+    if text.startswith(("http://", "https://", "unix:")):
+        raise FormatError(f"{quote(text)} is for clients; give the address of `serve --agents`")
+    return serve_options.host_and_port(text.removeprefix("tcp://"))
+
+
+def _secret(file: Path | None) -> str:
+    given = os.environ.pop("SKERRY_JOIN_TOKEN", "")
+    secret = (file.read_text("utf-8-sig", "surrogateescape") if file else given).strip()
+    if not secret:
+        raise SkerryError(
+            f"{file} is empty"
+            if file
+            else "the join secret is missing: set SKERRY_JOIN_TOKEN, or pass --join-token-file; "
+            "the daemon keeps it in the file `join-token` of its state directory"
+        )
+    return secret

@@ -1,0 +1,57 @@
+import argparse
+from collections import Counter
+from collections.abc import Iterator
+
+from skerry.api.cli import serve_options
+from skerry.api.cli.render.screen import BOLD, GREEN, RED, YELLOW, Screen, Span, prose
+from skerry.api.doctor import hardware, running, state, trial
+from skerry.api.doctor.finding import Finding
+from skerry.api.server.settings import Settings
+from skerry.api.text import arguments, counted
+from skerry.scheduler.discovery.host import Host
+
+_AS_FOR_SERVE = ("state", "reserve-cpus", "use-isolated", "containment")
+_STYLES = {"ok": GREEN, "note": BOLD, "warning": YELLOW, "problem": RED}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--config",
+        type=arguments.parsed_by(serve_options.path),
+        metavar="FILE",
+        help="the TOML file of `skerry serve`",
+    )
+    serve_options.add_to(parser, _AS_FOR_SERVE)
+    parser.add_argument("--strict", action="store_true", help="exit with 1 on a warning too")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    findings = list(_examine(serve_options.settings_from(args), args.url))
+    counts = Counter(finding.status for finding in findings)
+    is_well = not counts["problem"] and not (args.strict and counts["warning"])
+    if args.json:
+        arguments.print_json({"ok": is_well, "findings": [each._asdict() for each in findings]})
+    else:
+        print(*_lines(findings, Screen.of_stdout()), sep="\n")
+        print(f"\n{counted(counts['problem'], 'problem')}, {counted(counts['warning'], 'warning')}")
+    return 0 if is_well else 1
+
+
+def _examine(settings: Settings, url: str | None) -> Iterator[Finding]:
+    findings, inventory = hardware.check(Host(), settings.source)
+    yield from findings
+    yield from state.check(settings.state)
+    if inventory:
+        yield from trial.check(settings)
+    yield from running.check(url)
+
+
+def _lines(findings: list[Finding], screen: Screen) -> Iterator[str]:
+    for check, status, message, advice in findings:
+        label = f"{status:8} {check:10} "
+        first, *rest = screen.flow(prose(message), " " * len(label))
+        yield screen.paint(Span(label, _STYLES[status])) + first[len(label) :]
+        yield from rest
+        if advice:
+            yield from screen.flow(prose(advice), "-> ".rjust(len(label) + 3))

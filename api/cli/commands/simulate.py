@@ -1,0 +1,241 @@
+import argparse
+import math
+import sys
+from collections.abc import Collection, Iterator
+from functools import partial
+from itertools import product
+from math import ceil
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from skerry.api.cli import serve_options
+from skerry.api.cli.render import simulation_svg, simulation_text
+from skerry.api.client.rest import RestClient
+from skerry.api.client.transport import UnreachableError
+from skerry.api.server.settings import Settings
+from skerry.api.text import arguments
+from skerry.jobspec.errors import FormatError
+from skerry.jobspec.model import Request
+from skerry.jobspec.parse import load
+from skerry.jobspec.wording import quote, suggestion
+from skerry.scheduler.graph import config, jgf_reader
+from skerry.scheduler.graph.source import find_site
+from skerry.scheduler.match.matcher import POLICIES as MATCH_POLICIES
+from skerry.scheduler.match.resources import Resources
+from skerry.scheduler.model.cluster import Cluster, ClusterError
+from skerry.scheduler.queue.backfill import POLICIES as QUEUE_POLICIES
+from skerry.scheduler.queue.backfill import BackfillScheduler
+from skerry.scheduler.simulation import files, history
+from skerry.scheduler.simulation.replay import Schedule, replay
+from skerry.scheduler.simulation.study import Study
+from skerry.scheduler.simulation.trace import TimeLimits, Trace, TraceError
+
+_GREATEST_FACTOR = 1_000_000
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add, parsed_by = parser.add_argument, arguments.parsed_by
+    count = parsed_by(arguments.at_least_one)
+    add(
+        "trace",
+        nargs="?",
+        type=Path,
+        metavar="TRACE",
+        help="SWF or the output of `skerry jobs --json`, plain or gzipped (- is standard input), "
+        "or a stopped daemon's state directory (default: the running daemon's history)",
+    )
+    add("--topology", type=Path, metavar="FILE", help="the recorded machine or cluster to run on")
+    add("--nodes", type=count, metavar="N", help="that many copies of the recorded machine")
+    add("--config", type=Path, metavar="FILE", help="a config file of `skerry serve`")
+    for kind, known, default in ("queue", QUEUE_POLICIES, "all"), ("match", MATCH_POLICIES, "pack"):
+        add(
+            f"--{kind}-policy",
+            action="extend",
+            type=parsed_by(partial(_policies, known)),
+            metavar="P[,P...]",
+            help=f"those to compare, of {', '.join(known)}, or all (default: {default})",
+        )
+    add(
+        "--limit",
+        type=parsed_by(arguments.whole_number),
+        metavar="N",
+        help="replay only the first N jobs (default: all, as does 0)",
+    )
+    add(
+        "--load",
+        type=parsed_by(partial(_factor, 0.001)),
+        default=1.0,
+        metavar="FACTOR",
+        help="jobs arrive this many times as fast",
+    )
+    add(
+        "--time-limits",
+        type=parsed_by(_time_limits),
+        default="recorded",
+        metavar="recorded|none|FACTOR",
+        help="what backfill is told of each job: its recorded limit (the default), "
+        "nothing, or a multiple of its run time",
+    )
+    add(
+        "--processor",
+        choices=("core", "gpu", "node"),
+        help="what an SWF processor becomes: a core (the default), a GPU with a core, or a node",
+    )
+    add("--per-job", action="store_true", help="show every job, however many there are")
+    add("--svg", type=Path, metavar="FILE", help="also draw the timeline in this file")
+    add("--json", action="store_true", help="print JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.svg:
+        _check_svg_path(args)
+    # Its own --queue-policy and --match-policy are lists, and no settings of a daemon.
+    as_for_serve = argparse.Namespace(config=args.config, topology=args.topology, nodes=args.nodes)
+    settings = serve_options.settings_from(as_for_serve)
+    with _progress() as progress:
+        source, recorded = trace_from(args, progress)
+        origin, cluster = cluster_for(recorded, settings, args)
+        trace = recorded.at_load(args.load).with_limits(args.time_limits)
+        if settings.rules.queues or settings.rules.user_caps:
+            trace = trace.noting("the config file's queues and caps are not replayed")
+        schedules = list(_replays(trace, cluster, settings, args, progress))
+    study = Study(source, trace, args.load, args.time_limits, origin, cluster, schedules)
+    try:
+        if args.svg:
+            args.svg.write_text(simulation_svg.draw(study), "utf-8")
+    finally:  # A full disk must not cost the results.
+        if args.json:
+            arguments.print_json(study.to_json(per_job=args.per_job))
+        else:
+            print(*simulation_text.report(study, per_job=args.per_job), sep="\n")
+    return 0
+
+
+def _check_svg_path(args: argparse.Namespace) -> None:
+    if args.svg.is_dir() or not args.svg.parent.is_dir():
+        args.usage_error(f"--svg needs a file in a directory that exists, not {args.svg}")
+    inputs = filter(None, (args.trace, args.topology, args.config))
+    if args.svg.resolve() in map(Path.resolve, inputs):
+        args.usage_error(f"--svg would overwrite {args.svg}, which this command reads")
+
+
+def _replays(
+    trace: Trace, cluster: Cluster, settings: Settings, args: argparse.Namespace, progress: Progress
+) -> Iterator[Schedule]:
+    pairs = product(
+        args.queue_policy or QUEUE_POLICIES, args.match_policy or [settings.match_policy]
+    )
+    for queue, match in dict.fromkeys(pairs):
+        planner = BackfillScheduler(
+            Resources(cluster, match, mig_as_gpu=settings.mig_as_gpu), queue
+        )
+        task = progress.add_task(f"{queue}/{match}", total=len(trace.jobs))
+        yield replay(trace.jobs, planner, partial(progress.advance, task))
+
+
+def _progress() -> Progress:
+    return Progress(
+        *Progress.get_default_columns(),
+        MofNCompleteColumn(),
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+        disable=not (sys.stderr and sys.stderr.isatty()),
+    )
+
+
+def _policies(known: Collection[str], text: str) -> list[str]:
+    names = [name.strip() for name in text.split(",")]
+    for name in names:
+        if name != "all" and name not in known:
+            raise FormatError(f"unknown policy {quote(name)}; {suggestion(name, known)}")
+    return list(known) if "all" in names else names
+
+
+def _factor(least: float, text: str, others: str = "") -> float:
+    try:
+        factor = float(text.removesuffix("x"))
+    except ValueError:
+        factor = math.nan
+    if not least <= factor <= _GREATEST_FACTOR:
+        raise FormatError(
+            f"expected {others}a factor from {least:g} to {_GREATEST_FACTOR}, such as 1.5, "
+            f"not {quote(text)}"
+        )
+    return factor
+
+
+def _time_limits(text: str) -> TimeLimits:
+    named: dict[str, TimeLimits] = {"recorded": "recorded", "none": "none"}
+    return named.get(text) or _factor(1, text, others=f"{', '.join(named)} or ")
+
+
+# SWF does not say where jobs ran, so any processor is as good as another. On large nodes a job has
+# few parts, and a replay is some six times quicker than on nodes of one processor.
+_PROCESSORS_A_NODE = 64
+
+
+def trace_from(args: argparse.Namespace, progress: Progress) -> tuple[str, Trace]:
+    if args.trace:
+        name = "standard input" if args.trace == files.STDIN else args.trace.absolute().name
+        return name, files.read_trace(args.trace, args.processor, args.limit)
+    files.refuse_processor(args.processor)
+    client = RestClient(args.url)
+    try:
+        listing = client.jobs()
+    except UnreachableError as error:
+        raise TraceError(f"no trace is named, so the daemon was asked, but {error}") from None
+    task = progress.add_task("jobspecs", total=args.limit or len(listing["jobs"]))
+
+    def request_of(job_id: str) -> Request:
+        progress.advance(task)
+        return load(client.read(job_id, "jobspec")).request
+
+    trace = history.read(listing, args.limit, request_of)
+    progress.remove_task(task)
+    return "the daemon's history", trace
+
+
+def cluster_for(trace: Trace, settings: Settings, args: argparse.Namespace) -> tuple[str, Cluster]:
+    source = settings.source
+    if source.topology or source.nodes or _defines_nodes(settings):
+        return (source.topology or source.config).name, find_site(source).cluster
+    if trace.processors:
+        origin, cluster = "the trace's header", _machine_of(trace.processors, args.processor)
+    elif args.trace is None:
+        graph = RestClient(args.url).resources("jgf")["graph"]
+        origin, cluster = "the daemon", jgf_reader.Reader(graph).cluster()
+    else:
+        return "this machine", find_site(source).cluster
+    try:
+        return origin, config.apply(cluster, settings.cluster_tables, source.config.parent)
+    except ClusterError as error:
+        raise ClusterError(f"{source.config}: {error}") from None
+
+
+def _defines_nodes(settings: Settings) -> bool:
+    try:
+        return config.defines_nodes(settings.cluster_tables)
+    except ClusterError as error:
+        raise ClusterError(f"{settings.config}: {error}") from None
+
+
+def _machine_of(processors: int, processor: str | None) -> Cluster:
+    nodes = processors if processor == "node" else ceil(processors / _PROCESSORS_A_NODE)
+    each, larger = divmod(processors, nodes)
+    tables: list[dict[str, Any]] = [
+        {"hosts": f"node[{first}-{end - 1}]", "cores": size}
+        | ({"gpus": size} if processor == "gpu" else {})
+        for first, end, size in ((0, larger, each + 1), (larger, nodes, each))
+        if first < end
+    ]
+    try:
+        return config.apply(None, {"node": tables}, Path())
+    except ClusterError as error:
+        raise ClusterError(
+            f"cannot build the machine in the trace's header, of {processors:,} processors "
+            f"({error}); describe one with --topology or --config"
+        ) from None

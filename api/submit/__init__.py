@@ -1,0 +1,1 @@
+"""From options and scripts to jobspecs."""

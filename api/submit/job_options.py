@@ -1,0 +1,339 @@
+"""Flux's options for a job, and the jobspec that they stand for.
+
+Values stay text until a jobspec is written, since `{cc}` may stand in any of them.
+"""
+
+import argparse
+import json
+import os
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import parse_qsl
+
+from skerry.api.client.transport import Json
+from skerry.api.submit import submitter
+from skerry.api.text.arguments import (
+    TIME_LIMIT_HELP,
+    at_least_one,
+    moment,
+    parsed_later,
+    whole_number,
+)
+from skerry.jobspec import duration, limits, requires, size
+from skerry.jobspec.build import build
+from skerry.jobspec.environment import is_utf8, packed, unpacked, without_defaults
+from skerry.jobspec.errors import FormatError, JobspecError, SkerryError
+from skerry.jobspec.wording import quote, suggestion
+
+
+class _Amount(NamedTuple):
+    flags: str
+    metavar: str
+    parse: Callable[[str], object]
+    help: str
+
+
+# By their names in `build`.
+_AMOUNTS = {
+    "nodes": _Amount("-N --nodes", "N", at_least_one, "nodes; whole ones, unless -n is given"),
+    "tasks": _Amount("-n --ntasks", "N", at_least_one, "tasks (default: 1, or one on each node)"),
+    "cores": _Amount("-c --cores-per-task", "N", at_least_one, "cores for each task (default: 1)"),
+    "gpus": _Amount("-g --gpus-per-task", "N", whole_number, "GPUs for each task"),
+    "memory": _Amount("--mem", "SIZE", size.parse, "memory for each task, such as 8GB"),
+    "gpu_memory": _Amount(
+        "--gpu-mem", "SIZE", size.parse, "a share of one GPU; with -g, the least that each has"
+    ),
+    "mig": _Amount("--mig", "PROFILE", str, "a MIG slice for each task, such as 1g.10gb, or any"),
+    "gpu_model": _Amount("--gpu-model", "NAME", str, "only GPUs of this model, such as A100"),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser, unit: str) -> None:
+    """`unit` is what amounts are counted for: a task or, in a nested instance, a slot."""
+    add = parser.add_argument_group("resources" + " (not with -f)" * (unit == "task")).add_argument
+    for name, amount in _AMOUNTS.items():
+        flags = dict.fromkeys(f"{amount.flags.replace('task', unit)} {amount.flags}".split())
+        add(*flags, dest=name, metavar=amount.metavar, help=amount.help.replace("task", unit))
+    add("-x", "--exclusive", action="store_true", help="whole nodes, shared with no other job")
+
+    add = parser.add_argument_group("the job").add_argument
+    repeated = partial(add, action="append", default=[])
+    add("-t", "--time-limit", metavar="TIME", help=TIME_LIMIT_HELP)
+    add("--job-name", metavar="NAME", help="default: the program's name")
+    repeated("--requires", metavar="TEST", help="only such nodes: 'ssd and not host:node[0-3]'")
+    add("--cwd", metavar="DIR", help="where the tasks start (default: here)")
+    add("--image", metavar="IMAGE", help="run each task in a container: ubuntu:24.04, ./tool.sif")
+    repeated(
+        "--env",
+        metavar="RULE",
+        help="change the copy of this environment, in order: NAME=VALUE sets, --env=-PATTERN "
+        "removes, PATTERN copies again, ^FILE reads rules",
+    )
+    repeated(
+        "--rlimit",
+        metavar="RULE",
+        help="change the copy of this shell's limits, in order: NAME=VALUE sets, "
+        "--rlimit=-PATTERN removes, PATTERN copies",
+    )
+    add("--input", metavar="FILE", help="each task's stdin (default: empty)")
+    add("--output", metavar="FILE", help="send output to a file, such as 'out-{{id}}.txt'")
+    add("--error", metavar="FILE", help="send stderr to a file of its own")
+    add("-l", "--label-io", action="store_true", help="start each line with its task's rank")
+    repeated("-o", "--setopt", metavar="KEY[=VALUE]", help="such as cpu-affinity=per-task")
+    parser.set_defaults(setattr=[])
+    _add_scheduling_options(parser)
+
+
+class JobspecWriter:
+    """Reads the files and the environment once, however many copies it is asked for."""
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        self._files = _read_files(args) if args.files else []
+        self._inherited = without_defaults(os.environ)
+
+    def __call__(self, args: argparse.Namespace) -> list[Json]:
+        if self._files:
+            given = _build(["unused"], cwd=args.cwd and _absolute(args.cwd), **_settings(args))
+            system = _with_attributes(given, args)["attributes"]["system"]
+            if args.time_limit is None:
+                del system["duration"]
+            return [self._file_with_options(file, system, args.env) for file in self._files]
+        settings = _settings(args)
+        jobspec = _build(
+            args.command,
+            **dict(_amounts(args)),
+            exclusive=args.exclusive,
+            cwd=_absolute(args.cwd or ""),
+            environment=submitter.apply_rules(self._copied(settings["shell_options"]), args.env),
+            **settings,
+        )
+        return [_with_attributes(jobspec, args)]
+
+    def _file_with_options(self, jobspec: Json, given: Json, rules: list[str]) -> Json:
+        attributes = jobspec["attributes"] or {}
+        written = attributes.get("system") or {}
+        system = _merged(written, given)
+        if "constraints" in given and "constraints" in written:
+            system["constraints"] = {"and": [written["constraints"], given["constraints"]]}
+        if "dependencies" in given:
+            system["dependencies"] = written.get("dependencies", []) + given["dependencies"]
+        if rules:
+            options = system.get("shell", {}).get("options", {})
+            start = written.get("environment", self._copied(options))
+            system["environment"] = packed(submitter.apply_rules(unpacked(start), rules))
+        return {**jobspec, "attributes": {**attributes, "system": system}} if system else jobspec
+
+    def _copied(self, shell_options: Json) -> dict[str, str]:
+        return submitter.variables_for(self._inherited, shell_options)
+
+
+def _read_files(args: argparse.Namespace) -> list[Json]:
+    from skerry.api.submit import jobspec_file  # loads the validators
+
+    flags = [_flag(name) for name in _AMOUNTS if getattr(args, name) is not None]
+    if flags := flags + ["-x"] * args.exclusive:
+        args.usage_error(f"{', '.join(flags)} cannot go with -f: the file names its resources")
+    return [document for _, document in jobspec_file.load_all(args.files)]
+
+
+def _build(command: list[str], **options: Any) -> Json:
+    try:
+        return build(command, **options)
+    except JobspecError as error:
+        pointer, message = error.faults[0]
+        raise SkerryError(f"{_flag(pointer.lstrip('/'))}: {message}") from error
+
+
+def _flag(name: str) -> str:
+    return _AMOUNTS[name].flags.split()[0] if name in _AMOUNTS else f"--{name}"
+
+
+def _amounts(args: argparse.Namespace) -> Iterator[tuple[str, object]]:
+    for name, amount in _AMOUNTS.items():
+        if (text := getattr(args, name)) is not None:
+            yield name, parsed_later(args, _flag(name), amount.parse, text)
+
+
+def _settings(args: argparse.Namespace) -> Json:
+    settings = {"name": args.job_name, "shell_options": _shell_options(args)}
+    if args.time_limit is not None:
+        settings["duration"] = parsed_later(args, "-t", duration.parse_limit, args.time_limit)
+    if args.requires:
+        # Flux joins them with spaces, which lets an `or` in one reach into the next.
+        text = " and ".join(f"({each})" if args.requires[1:] else each for each in args.requires)
+        settings["constraint"] = parsed_later(args, "--requires", requires.parse, text)
+    return settings
+
+
+def _with_attributes(jobspec: Json, args: argparse.Namespace) -> Json:
+    attributes = _merged(jobspec["attributes"], {"system": _scheduling_attributes(args)})
+    for text in args.setattr:
+        key, value = parsed_later(args, "--setattr", _setting, text)
+        key = key.removeprefix("attributes.")
+        is_whole = key.startswith(("system.", "user."))
+        attributes = _merged(attributes, _nested(key if is_whole else f"system.{key}", value))
+    return jobspec | {"attributes": attributes}
+
+
+def _absolute(directory: str) -> str:
+    try:
+        whole = Path(directory).absolute()
+        path = os.path.realpath(whole) if ".." in whole.parts else str(whole)  # It becomes PWD.
+    except FileNotFoundError:
+        raise SkerryError("this directory has been removed; give another with --cwd") from None
+    if not is_utf8(path):
+        raise SkerryError(f"{path} is not UTF-8; give another directory with --cwd")
+    return path
+
+
+def _shell_options(args: argparse.Namespace) -> Json:
+    files = {"input.stdin": args.input, "output.stdout": args.output, "output.stderr": args.error}
+    settings: list[tuple[str, object]] = [
+        (key, {"type": "file", "path": path})
+        for key, path in files.items()
+        if path not in (None, "none", "kvs")  # as in Flux
+    ]
+    if args.image is not None:
+        settings.append(("container.image", args.image))
+    if args.label_io:
+        settings += [("output.stdout.label", True), ("output.stderr.label", True)]
+    if named := parsed_later(args, "--rlimit", submitter.rlimits, ",".join(args.rlimit)):
+        settings.append(("rlimit", named))  # Unlike those that are copied, they outrank a file's.
+    settings += [parsed_later(args, "-o", _setting, text) for text in args.setopt]
+    options: Json = {}
+    for key, value in settings:
+        options = _merged(options, _nested(key, value))
+    return options
+
+
+def _nested(dotted: str, value: object) -> object:
+    for part in reversed(dotted.split(".")):
+        value = {part: value}
+    return value
+
+
+def _setting(text: str) -> tuple[str, object]:
+    key, has_value, value = text.partition("=")
+    if "" in key.split(".") or key.count(".") > limits.NESTING:
+        raise FormatError(f"expected KEY or KEY=VALUE, not {quote(text)}")
+    if not has_value:
+        return key, 1
+    if key in ("umask", "group") and value.isdigit():
+        return key, value
+    with suppress(ValueError, RecursionError):
+        return key, json.loads(value, parse_constant=str)
+    return key, value
+
+
+def _merged(base: Any, changes: Any) -> Any:
+    if not (isinstance(base, dict) and isinstance(changes, dict)):
+        return changes
+    return base | {key: _merged(base.get(key), value) for key, value in changes.items()}
+
+
+_CAUSES = ("failure", "node-loss", "timeout")
+
+
+def _add_scheduling_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("when it runs").add_argument
+    add("-q", "--queue", metavar="NAME", help="see `skerry queues`")
+    add(
+        "--dependency",
+        action="append",
+        default=[],
+        metavar="SCHEME:VALUE",
+        help="afterok:ID, afternotok:ID, afterany:ID, afterstart:ID, afterexcept:ID, or singleton",
+    )
+    add("--begin-time", metavar="WHEN", help="not before +90m, 22:00, or 2030-01-31T22:00")
+    add("--retries", metavar="N", help="try again at most this often")
+    add(
+        "--retry-on",
+        metavar="CAUSES",
+        help=f"some of {','.join(_CAUSES)} (default: the first two)",
+    )
+    add(
+        "--retry-delay",
+        metavar="TIME",
+        help="the pause before the first retry; later ones grow (default: 1s)",
+    )
+    add(
+        "--preemptible-after",
+        metavar="TIME",
+        help="yield to more urgent jobs after running this long, such as 0 or 10m, and wait again",
+    )
+    add("--signal", metavar="SIGNAL@TIME", help="send it that long before the limit: USR1@60s")
+    add("--grace", metavar="TIME", help="from SIGTERM to SIGKILL, such as 2m (default: 5s)")
+
+
+def _scheduling_attributes(args: argparse.Namespace) -> Json:
+    """Their part of `attributes.system`."""
+    for name, text in ("--retry-on", args.retry_on), ("--retry-delay", args.retry_delay):
+        if text is not None and args.retries is None:
+            args.usage_error(f"{name} goes with --retries")
+    parsers: dict[str, Callable[[str], Any]] = {
+        "queue": str,
+        "retries": whole_number,
+        "retry-on": _causes,
+        "retry-delay": _finite,
+        "preemptible-after": _time_with_unit,
+        "grace": _finite,
+    }
+    system = {
+        name: parsed_later(args, f"--{name}", parse, text)
+        for name, parse in parsers.items()
+        if (text := getattr(args, name.replace("-", "_"))) is not None
+    }
+    dependencies = [_dependency(text) for text in args.dependency]
+    if args.begin_time is not None:
+        begin = parsed_later(args, "--begin-time", partial(moment, ahead=True), args.begin_time)
+        dependencies.append({"scheme": "begin-time", "value": str(begin)})
+    if dependencies:
+        system["dependencies"] = dependencies
+    if args.signal is not None:
+        warning = parsed_later(args, "--signal", _warning_signal, args.signal)
+        system["shell"] = {"options": {"signal": warning}}
+    return system
+
+
+def _dependency(text: str) -> dict[str, str]:
+    """From SCHEME:VALUE?KEY=VALUE&..., where `singleton` needs no value."""
+    address, _, query = text.partition("?")
+    scheme, _, value = address.partition(":")
+    return {**dict(parse_qsl(query)), "scheme": scheme, "value": value}
+
+
+def _causes(text: str) -> list[str]:
+    causes = [cause.strip() for cause in text.split(",")]
+    for cause in causes:
+        if cause not in _CAUSES:
+            raise FormatError(f"unknown cause {quote(cause)}; {suggestion(cause, _CAUSES)}")
+    return list(dict.fromkeys(causes))
+
+
+def _time_with_unit(text: str) -> float:
+    seconds = _finite(text)
+    if seconds and not text[-1].isalpha():  # minutes after -t, but seconds in a jobspec
+        raise FormatError(f"give {quote(text)} a unit, as in {text}s or {text}m")
+    return seconds
+
+
+def _warning_signal(text: str) -> Json:
+    """As in Flux, either half may be left out, and a bare time is seconds."""
+    name, _, left = text.partition("@")
+    name = name.upper().removeprefix("SIG") or "USR1"
+    number = (
+        whole_number(name, 1) if name.isdigit() else signal.Signals.__members__.get(f"SIG{name}")
+    )
+    if number is None or number >= signal.NSIG:
+        raise FormatError(f"{quote(name)} is not a signal")
+    return {"signum": int(number), "timeleft": _finite(left or "60")}
+
+
+def _finite(text: str) -> float:
+    if (seconds := duration.parse(text)) == float("inf"):
+        raise FormatError(f"expected a length of time, not {quote(text)}")
+    return seconds

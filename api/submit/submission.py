@@ -1,0 +1,194 @@
+"""What `submit`, `run` and `batch` share: arguments, the copies that `--cc` makes, and sending."""
+
+import argparse
+import json
+import os
+import re
+from typing import Any, NamedTuple
+
+from skerry.api.client.rest import RestClient
+from skerry.api.client.transport import Json
+from skerry.api.submit import job_options, lint, submitter
+from skerry.api.text import arguments, job_warnings, say
+from skerry.jobspec import idset
+from skerry.jobspec.environment import is_utf8
+from skerry.jobspec.errors import FormatError, JobspecError
+
+_MAX_COPIES = 100_000  # what the daemon takes in one call
+_COPY_NUMBER = re.compile(r"(?<!\{)\{cc\}")  # not inside a {{tag}} of an output template
+
+
+class Submission(NamedTuple):
+    jobspecs: list[Json]  # one for each job, or one for all copies
+    copies: list[int] | None
+    urgency: int | None
+    tags: list[str]
+    rules: Json  # between its jobs, as in the body of a bulk call
+    carried: Json  # the submitter's shell options, for files, which a dry run shows as written
+
+    @property
+    def is_single(self) -> bool:
+        return self.copies is None and len(self.jobspecs) == 1
+
+    def send(self, client: RestClient) -> list[str]:
+        """The new jobs' ids."""
+        jobspecs = [submitter.carry_over(each, self.carried) for each in self.jobspecs]
+        if self.is_single:
+            reply = client.submit(jobspecs[0], self.urgency, self.tags)
+            ids = [reply["id"]]
+        else:
+            bulk: Json = {"jobspecs": jobspecs}
+            if self.copies:
+                if len(jobspecs) == 1:
+                    bulk = {"jobspec": jobspecs[0], "copies": len(self.copies)}
+                bulk["cc"] = self.copies
+            reply = client.submit_bulk(bulk | self.rules, self.urgency, self.tags)
+            ids = reply["ids"]
+        job_warnings.on_stderr.of_submission(reply)
+        return ids
+
+    def print(self) -> None:
+        from skerry.jobspec.parse import parse  # slow to load, and the daemon does this otherwise
+
+        parsed = [parse(jobspec) for jobspec in self.jobspecs]
+        for fault in dict.fromkeys(fault for each in parsed for fault in each.warnings):
+            say(f"warning: {fault}")
+        for each in parsed * (len(self.copies or parsed) // len(parsed)):
+            print(json.dumps(each.document, indent=2 if self.is_single else None))
+        if refused := next((each.unsupported for each in parsed if each.unsupported), None):
+            raise JobspecError(refused)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [options] [--] COMMAND...\n       %(prog)s [options] -f FILE"
+    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    parser.add_argument(
+        "-f",
+        "--file",
+        dest="files",
+        action="append",
+        metavar="FILE",
+        help="a jobspec or a list of them, in JSON or YAML; - is stdin; repeat it to submit "
+        "several, all or none",
+    )
+    add_options(parser, unit="task")
+
+
+def add_options(parser: argparse.ArgumentParser, unit: str) -> None:
+    parser.set_defaults(files=[], quiet=False)
+    job_options.add_arguments(parser, unit)
+    group = parser.add_argument_group("submission")
+    arguments.add_urgency(group)
+    group.add_argument("--tag", action="append", default=[], help="a label to select jobs by")
+    group.add_argument(
+        "--cc",
+        type=arguments.parsed_by(_copy_numbers),
+        metavar="IDSET",
+        help="one copy for each number in a set such as 1-10; it is in SKERRY_JOB_CC, "
+        "and replaces {cc} in the command and the options above",
+    )
+    add_ties(group)
+    arguments.add_instance(group)
+    group.add_argument("--dry-run", action="store_true", help="print the jobspec; submit nothing")
+
+
+def add_ties(group: "argparse._ActionsContainer") -> None:
+    group.add_argument(
+        "--max-running",
+        type=arguments.parsed_by(arguments.at_least_one),
+        metavar="N",
+        help="run at most this many of the copies or files at once",
+    )
+    group.add_argument("--together", action="store_true", help="start them all at once, or wait")
+    group.add_argument("--same-node", action="store_true", help="together, and on one node")
+
+
+def ties(args: argparse.Namespace) -> Json:
+    """Between the jobs of a submission, as in the body of a bulk call."""
+    together = "same-node" if args.same_node else args.together
+    given = {"together": together, "max_running": args.max_running}
+    return {key: value for key, value in given.items() if value}
+
+
+def prepare(args: argparse.Namespace) -> Submission:
+    if args.command[:1] == ["--"]:
+        del args.command[0]
+    if bool(args.command) == bool(args.files):
+        args.usage_error("give either a command or -f FILE")
+    if len(args.command) == 1 and _is_jobspec_file(args.command[0]):
+        args.usage_error(f"{args.command[0]} is not a program; give a jobspec with -f")
+    if args.command:
+        lint.check_command(args.command, args.cwd, is_copied=bool(args.cc))
+    return from_options(args)
+
+
+def from_options(args: argparse.Namespace) -> Submission:
+    _check_encoding(args)
+    lint.check_options(args)
+    write = job_options.JobspecWriter(args)
+    is_numbered = args.cc and any(_COPY_NUMBER.search(text) for text in _texts(args))
+    jobspecs = write(_numbered(args, args.cc[0]) if is_numbered else args)
+    if args.cc and len(jobspecs) > 1:
+        args.usage_error(f"--cc copies one jobspec, and here are {len(jobspecs):,}")
+    if is_numbered:
+        jobspecs += [write(_numbered(args, number))[0] for number in args.cc[1:]]
+    rules = ties(args)
+    limits = ",".join(args.rlimit)
+    carried = arguments.parsed_later(args, "--rlimit", submitter.shell_options, limits)
+    if not args.files:
+        jobspecs, carried = [submitter.carry_over(each, carried) for each in jobspecs], {}
+    submission = Submission(jobspecs, args.cc, args.urgency, args.tag, rules, carried)
+    if rules and submission.is_single:
+        args.usage_error("--max-running, --together and --same-node need --cc or several jobspecs")
+    return submission
+
+
+def submit(args: argparse.Namespace, submission: Submission) -> list[str]:
+    """Prints only ids, so that a script can capture them; or, for a dry run, the jobspecs."""
+    if args.dry_run:
+        submission.print()
+        return []
+    ids = submission.send(RestClient(args.url, instance=args.instance))
+    if not args.quiet:
+        print("\n".join(ids), flush=True)
+    return ids
+
+
+def _is_jobspec_file(name: str) -> bool:
+    is_document = name.endswith((".json", ".yaml", ".yml"))
+    return is_document and os.access(name, os.R_OK) and not os.access(name, os.X_OK)
+
+
+def _texts(args: argparse.Namespace) -> list[str]:
+    """The arguments that go into the job."""
+    values = (value for name, value in vars(args).items() if name != "files")
+    lists = (value if isinstance(value, list) else [value] for value in values)
+    return [item for items in lists for item in items if isinstance(item, str)]
+
+
+def _check_encoding(args: argparse.Namespace) -> None:
+    for text in _texts(args):
+        if not is_utf8(text):
+            args.usage_error(f"{text} is not UTF-8, and a jobspec can hold nothing else")
+
+
+def with_number(text: str, number: int) -> str:
+    return _COPY_NUMBER.sub(str(number), text)
+
+
+def _numbered(args: argparse.Namespace, number: int) -> argparse.Namespace:
+    def replaced(value: Any) -> Any:
+        if isinstance(value, list):
+            return [replaced(item) for item in value]
+        return with_number(value, number) if isinstance(value, str) else value
+
+    return argparse.Namespace(
+        **{name: replaced(value) for name, value in vars(args).items() if name != "cc"}
+    )
+
+
+def _copy_numbers(text: str) -> list[int]:
+    numbers = idset.decode(text)
+    if not 0 < len(numbers) <= _MAX_COPIES:
+        raise FormatError(f"expected 1 to {_MAX_COPIES:,} numbers, not {len(numbers):,}")
+    return numbers

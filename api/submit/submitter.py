@@ -1,0 +1,168 @@
+"""What a job takes from the process that submits it."""
+
+import fnmatch
+import grp
+import os
+import pwd
+import re
+import resource
+import string
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from skerry.jobspec.environment import SECRET_VARIABLES
+from skerry.jobspec.errors import FormatError, SkerryError
+from skerry.jobspec.limits import RLIMITS
+from skerry.jobspec.wording import quote, suggestion
+
+Json = dict[str, Any]
+
+_COPIED = "as", "core", "cpu", "data", "fsize", "memlock", "nofile", "nproc", "rss", "stack"
+# Linux's own. A login node's would replace the node's, and starve MPI over InfiniBand.
+_UNCHOSEN_MEMLOCK = (64 << 10, 64 << 10), (8 << 20, 8 << 20)
+# These name places on this machine, and would hide an image's own values.
+_NOT_FOR_CONTAINERS = "PATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "TMPDIR", "XDG_RUNTIME_DIR"
+
+
+def variables_for(variables: dict[str, str], options: Json) -> dict[str, str]:
+    """Those to copy into a job that has these shell options."""
+    if "container" not in options:
+        return variables
+    return {name: value for name, value in variables.items() if name not in _NOT_FOR_CONTAINERS}
+
+
+def shell_options(rules: str = "") -> Json:
+    """This process's umask, soft limits and group. `rules` are those of `--rlimit`."""
+    limits = rlimits(rules, _copied_limits())
+    options: Json = {"umask": f"{_umask():03o}", "rlimit": limits, "group": _group()}
+    return {name: value for name, value in options.items() if value}
+
+
+def carry_over(jobspec: Json, options: Json | None = None) -> Json:
+    """A jobspec or a short form, with those of the options that it does not state."""
+    options = shell_options() if options is None else options
+    if not options:
+        return jobspec
+    path = () if "command" in jobspec else ("attributes", "system", "shell", "options")
+    filled: Json = _filled(jobspec, path, options)
+    return filled
+
+
+def _filled(part: Any, path: tuple[str, ...], options: Json) -> Any:
+    if part is None:
+        part = {}
+    if not isinstance(part, dict):  # The daemon will say what is wrong with it.
+        return part
+    if path:
+        return part | {path[0]: _filled(part.get(path[0]), path[1:], options)}
+    filled = part | {name: value for name, value in options.items() if name not in part}
+    if isinstance(stated := part.get("rlimit"), dict) and stated:
+        filled["rlimit"] = options.get("rlimit", {}) | stated
+    return filled
+
+
+def _umask() -> int:
+    with suppress(OSError), open("/proc/self/status", "rb") as status:  # noqa: PTH123
+        if found := re.search(rb"^Umask:\s*([0-7]+)", status.read(), re.MULTILINE):
+            return int(found[1], 8)
+    # Only by setting it, so a file that another thread makes meanwhile is private at worst.
+    os.umask(umask := os.umask(0o077))
+    return umask
+
+
+def _group() -> str | None:
+    """If it is not the account's own, as after `newgrp`."""
+    with suppress(KeyError):
+        if pwd.getpwuid(os.geteuid()).pw_gid != os.getegid():
+            return grp.getgrgid(os.getegid()).gr_name
+    return None
+
+
+def _copied_limits() -> dict[str, int]:
+    limits = {name: _soft(name) for name in _COPIED}
+    if resource.getrlimit(resource.RLIMIT_MEMLOCK) in _UNCHOSEN_MEMLOCK:
+        del limits["memlock"]
+    return limits
+
+
+def rlimits(rules: str, start: dict[str, int] | None = None) -> dict[str, int]:
+    """What the rules of `--rlimit` make of those limits."""
+    limits = dict(start or {})
+    for rule in rules.lower().replace(",", " ").split():
+        pattern, has_value, value = rule.removeprefix("-").partition("=")
+        names = fnmatch.filter(RLIMITS, "nofile" if pattern == "ofile" else pattern)
+        if not names:
+            raise FormatError(f"unknown limit {quote(pattern)}; {suggestion(pattern, RLIMITS)}")
+        if rule.startswith("-"):
+            limits = {name: soft for name, soft in limits.items() if name not in names}
+        else:
+            limits |= {name: _amount(value) if has_value else _soft(name) for name in names}
+    return limits
+
+
+def _soft(name: str) -> int:
+    soft: int = resource.getrlimit(getattr(resource, f"RLIMIT_{name.upper()}"))[0]
+    return soft if 0 <= soft < 2**63 - 1 else -1
+
+
+def _amount(text: str) -> int:
+    if text in ("unlimited", "infinity", "inf", "-1"):
+        return -1
+    if not re.fullmatch("[0-9]{1,18}", text):
+        raise FormatError(f"expected a whole number or 'unlimited', not {quote(text)}")
+    return int(text)
+
+
+def apply_rules(start: Mapping[str, str | None], rules: Iterable[str]) -> dict[str, str]:
+    environment = {name: value for name, value in start.items() if name and value is not None}
+    for rule in _with_files_read(rules):
+        name, is_assignment, value = rule.partition("=")
+        if rule.startswith("-"):
+            for unwanted in _matching(rule[1:], environment):
+                del environment[unwanted]
+        elif is_assignment:
+            environment[name] = _expand(rule, value, environment)
+        else:
+            for wanted in _matching(rule, os.environ):
+                environment.setdefault(wanted, os.environ[wanted])
+    return {name: value for name, value in environment.items() if name not in SECRET_VARIABLES}
+
+
+def _with_files_read(rules: Iterable[str], within: tuple[Path, ...] = ()) -> Iterator[str]:
+    for rule in rules:
+        if not rule.startswith("^"):
+            yield rule
+            continue
+        path = Path(os.path.expanduser(rule[1:]))  # noqa: PTH111  Path's raises on an unknown user
+        if path in within:
+            raise SkerryError(f"--env: {path} includes itself")
+        text = path.read_text(encoding="utf-8-sig", errors="surrogateescape")
+        lines = (line.strip() for line in text.split("\n"))
+        yield from _with_files_read(
+            (line for line in lines if line and not line.startswith("#")), (*within, path)
+        )
+
+
+def _matching(pattern: str, names: Iterable[str]) -> list[str]:
+    if not pattern.startswith("/"):
+        return fnmatch.filter(names, pattern)
+    try:
+        return list(filter(re.compile(pattern[1:].rstrip("/")).match, names))
+    except re.error as error:
+        raise SkerryError(f"--env: {pattern} is not a regular expression: {error}") from None
+
+
+def _expand(rule: str, value: str, environment: dict[str, str]) -> str:
+    if re.search(r"\{\{.*\}\}", value):
+        raise SkerryError(
+            f"--env {rule}: templates are not expanded in variables; "
+            "read SKERRY_JOB_ID, SKERRY_TASK_RANK and the like in the job"
+        )
+    try:
+        return string.Template(value).substitute(os.environ | environment)
+    except KeyError as error:
+        raise SkerryError(f"--env {rule}: {error.args[0]} is not set") from None
+    except ValueError:
+        raise SkerryError(f"--env {rule}: write $$ for a dollar sign") from None

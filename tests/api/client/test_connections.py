@@ -1,0 +1,106 @@
+"""TCP, TLS and broken connections, through a relay in front of a real daemon."""
+
+import select
+import socket
+import socketserver
+import ssl
+import subprocess
+import threading
+from contextlib import ExitStack, suppress
+
+import pytest
+
+from tests import needs
+
+SERVE_OPTIONS = ["--exec", "none"]
+
+
+@pytest.fixture
+def listen():
+    """Serves each connection to a loopback port with the given function; returns the port."""
+    with ExitStack() as stack:
+
+        def listen(handle):
+            def quietly(connection, *_):
+                with suppress(OSError):
+                    handle(connection)
+
+            server = stack.enter_context(socketserver.ThreadingTCPServer(("127.0.0.1", 0), quietly))
+            threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+            stack.callback(server.shutdown)
+            return server.server_address[1]
+
+        yield listen
+
+
+@pytest.fixture
+def daemon(module_daemon, monkeypatch, no_outside_daemon):
+    monkeypatch.setenv("XDG_RUNTIME_DIR", module_daemon.env["XDG_RUNTIME_DIR"])
+    monkeypatch.setenv("SKERRY_TOKEN", module_daemon.token)
+    return module_daemon
+
+
+def relay(client, daemon, drop_reply=False):
+    with socket.create_connection(("127.0.0.1", daemon.port)) as server:
+        while True:
+            source = select.select([client, server], [], [])[0][0]
+            data = source.recv(1 << 16)
+            if not data or (drop_reply and source is server):
+                return
+            (server if source is client else client).sendall(data)
+
+
+def test_tcp_needs_the_token_and_says_so(daemon, skerry, monkeypatch):
+    assert skerry("jobs", "--url", daemon.url).returncode == 0
+    monkeypatch.delenv("SKERRY_TOKEN")
+    outcome = skerry("jobs", "--url", daemon.url)
+    assert (outcome.returncode, "SKERRY_TOKEN" in outcome.stderr) == (1, True)
+
+
+def test_tls_is_verified(daemon, skerry, listen, monkeypatch, tmp_path):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    options = "req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    command = [needs.program("openssl"), *options.split(), "-keyout", key, "-out", certificate]
+    subprocess.run(command, check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, key)
+
+    def terminate_tls(connection):
+        with context.wrap_socket(connection, server_side=True) as client:
+            relay(client, daemon)
+
+    url = f"https://127.0.0.1:{listen(terminate_tls)}"
+    assert "cannot trust" in skerry("jobs", "--url", url).stderr
+    monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+    job = skerry("submit", "--url", url, "true").stdout.strip()
+    assert daemon.job(job)["name"] == "true"
+
+
+def test_a_submission_whose_reply_is_lost_makes_one_job(daemon, skerry, listen):
+    drops = [False, True]
+    port = listen(lambda client: relay(client, daemon, drop_reply=drops.pop()))
+    outcome = skerry("submit", "--url", f"http://127.0.0.1:{port}", "--tag=once", "true")
+
+    assert (outcome.returncode, drops) == (0, [])
+    assert outcome.stdout.split() == [job["id"] for job in daemon.jobs(tag="once")]
+
+
+@pytest.mark.parametrize(
+    ("reply", "message"),
+    [
+        (b"SSH-2.0-x\r\n", "is not a Skerry daemon: its reply is not HTTP"),
+        (b"HTTP/1.0 200 OK\r\n\r\n<html>", "is not a Skerry daemon: its reply is not JSON"),
+        (b"HTTP/1.0 404 \x1b[2J\r\n\r\n", r"is not a Skerry daemon: it answered 404 \x1b[2J"),
+        (b"HTTP/1.0 502 Bad Gateway\r\n\r\n", "is not serving: it answered 502 Bad Gateway"),
+        (b"", "lost the daemon"),
+    ],
+)
+def test_another_kind_of_server_is_reported_at_once(skerry, listen, reply, message):
+    def answer(connection):
+        connection.recv(1 << 16)
+        connection.sendall(reply)
+
+    outcome = skerry("wait", "f2", "--url", f"http://127.0.0.1:{listen(answer)}")
+    assert outcome.returncode == 1
+    assert message in outcome.stderr
+    assert "trying again" not in outcome.stderr

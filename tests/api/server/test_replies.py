@@ -1,0 +1,151 @@
+"""The document against real replies, with its objects closed so that a new field must be added."""
+
+import json
+
+import pytest
+from jsonschema_rs import Draft202012Validator, meta
+
+from tests.api.rig import MIG_CLUSTER, hold, token
+from tests.daemon import eventually
+from tests.scheduler.fleet.rig import REHEARSE, fleet_in
+from tests.shapes import SLEEP
+
+SERVE_OPTIONS = [MIG_CLUSTER]
+
+
+def closed(schema):
+    if isinstance(schema, list):
+        return list(map(closed, schema))
+    if not isinstance(schema, dict):
+        return schema
+    is_record = schema.get("type") == "object" and "properties" in schema
+    shut = {"additionalProperties": False} if is_record else {}
+    return shut | {key: closed(value) for key, value in schema.items()}
+
+
+class Document:
+    def __init__(self, daemon):
+        self.whole = daemon.get("/openapi.json").json()
+        named = self.whole["components"]["schemas"]
+        ours = {name: closed(schema) for name, schema in named.items() if name[0].isupper()}
+        self._components = {"schemas": named | ours}
+        self.operations = {
+            f"{method.upper()} {path}": operation
+            for path, operations in self.whole["paths"].items()
+            for method, operation in operations.items()
+        }
+        self.tried = set()
+
+    def check(self, schema, value):
+        validator = Draft202012Validator(closed(schema) | {"components": self._components})
+        validator.validate(value)
+
+    def ask(self, daemon, route, status, body=None, *, headers=None, at=None, **query):
+        method, path = route.split()
+        url = path.format(id=at, name=at)
+        reply = daemon.http.request(method, url, json=body, params=query, headers=headers)
+        assert reply.status_code == status, (route, reply.text)
+        operation, media_type = self.operations[route], reply.headers["content-type"].split(";")[0]
+        described = operation["responses"].get(str(status)) or operation["responses"]["4XX"]
+        content = json.loads(reply.text) if media_type.endswith(("/json", "+json")) else reply.text
+        self.check(described["content"][media_type]["schema"], content)
+        if reply.is_success:
+            self.tried.add(route)
+            if body:
+                self.check(operation["requestBody"]["content"]["application/json"]["schema"], body)
+        return content
+
+
+@pytest.fixture
+def document(daemon):
+    return Document(daemon)
+
+
+def test_every_body_and_reply_has_a_schema_and_an_example_that_meets_it(document):
+    for route, operation in document.operations.items():
+        assert any(status.startswith("2") for status in operation["responses"]), route
+        for part in filter(None, (operation.get("requestBody"), *operation["responses"].values())):
+            assert part["content"], route
+            for content in part["content"].values():
+                assert content.get("schema") and "example" in content, route
+                assert content["schema"] != {"type": "object"}, route
+                meta.validate(content["schema"])
+                document.check(content["schema"], content["example"])
+
+
+def test_real_replies_of_every_route_meet_their_schemas(daemon, document, tmp_path):
+    ask_about_jobs(daemon, document.ask)
+    ask_about_the_rest(daemon, document.ask)
+    for line in daemon.get("/v1/events", since="start", follow=False).text.splitlines():
+        if line.startswith("data: "):
+            document.check({"$ref": "#/components/schemas/Event"}, json.loads(line[6:]))
+    with fleet_in(tmp_path) as fleet:
+        fleet.join(["far"], *REHEARSE)
+        ask_of_real_nodes(fleet.daemon, document.ask)
+
+    assert document.tried == document.operations.keys()
+
+
+def ask_about_jobs(daemon, ask):
+    tiny, wide = {"command": ["true"]}, {"command": ["true"], "cores": 16, "nodes": 2, "tasks": 2}
+    running = hold(daemon, "share", gpu_memory="8GB", memory="1GB")
+    hold(daemon, "slice", mig="any", queue="debug")
+    hold(daemon, "capped", queue="debug")
+    hold(daemon, "later", dependencies=[f"afterok:{running}", "begin-time:4000000000"])
+    waiting = ask(daemon, "POST /v1/jobs", 201, wide, tag="tried")["id"]
+    ask(daemon, "POST /v1/jobs/bulk", 201, {"jobspec": tiny, "copies": 2, "together": True})
+    ask(daemon, "POST /v1/jobs/bulk", 201, {"jobspecs": [tiny], "max_running": 1})
+    ask(daemon, "POST /v1/fit", 200, {"jobspecs": [tiny, wide, tiny | {"cores": 99}]})
+    ask(daemon, "GET /v1/jobs", 200)
+    ask(daemon, "GET /v1/jobs", 200, headers=token(daemon, "user"), limit=3)
+    for part in "", "/jobspec", "/R", "/attempts", "/eventlog", "/stdout", "/stderr":
+        ask(daemon, "GET /v1/jobs/{id}" + part, 200, at=running)
+    ask(daemon, "PATCH /v1/jobs/{id}", 200, {"urgency": 3, "duration": "1h"}, at=waiting)
+    for action in "hold", "release", "cancel", "acknowledge":
+        ask(daemon, "POST /v1/jobs/{id}/" + action, 200, at=waiting)
+    ask(daemon, "POST /v1/jobs/status", 200, {"ids": [waiting, "f2"]})
+    ask(daemon, "POST /v1/instance/failures/reap", 200, {"ids": [waiting]})
+    ask(daemon, "POST /v1/jobs/wait", 200, {"tag": "tried", "until": "any", "timeout": 0})
+    ask(daemon, "POST /v1/jobs/cancel", 200, {"tag": "tried"})
+    ask(daemon, "POST /v1/jobs/cancel", 403, {"ids": [running]}, headers=token(daemon, "user"))
+    ask(daemon, "POST /v1/jobs", 422, tiny | {"cores": 99})
+    ask(daemon, "POST /v1/jobs", 422, tiny | {"cores": "many"})
+    ask(daemon, "POST /v1/jobs", 422, tiny | {"gpus": 1, "mig": "any", "tasks": 2, "queue": "x"})
+    ask(daemon, "GET /v1/jobs/{id}", 404, at="f2")
+    ask(daemon, "GET /v1/jobs", 401, headers={"Authorization": ""})
+
+
+def ask_about_the_rest(daemon, ask):
+    ask(daemon, "POST /v1/nodes/{name}/drain", 200, {"reason": "a fan"}, at="node1")
+    for form in "json", "R", "jgf", "text":
+        ask(daemon, "GET /v1/resources", 200, format=form)
+    ask(daemon, "POST /v1/nodes/{name}/undrain", 200, at="node1")
+    for node in "node0", "node1":
+        ask(daemon, "GET /v1/nodes/{name}", 200, at=node)
+    made = ask(daemon, "POST /v1/tokens", 201, {"user": "nobody", "lifetime": "1d"})
+    for path in "instance", "queues", "usage", "whoami", "tokens", "backup", "schema/jobspec":
+        ask(daemon, f"GET /v1/{path}", 200)
+    ask(daemon, "POST /v1/tokens/{id}/confirm", 200, at=made["id"])
+    ask(daemon, "DELETE /v1/tokens/{id}", 200, at=made["id"])
+    ask(daemon, "GET /v1/events", 200, follow=False)
+    ask(daemon, "GET /healthz", 200)
+    ask(daemon, "GET /metrics", 200)
+
+
+def ask_of_real_nodes(daemon, ask):
+    own = daemon.resources()["nodes"][0]["name"]
+    ask(daemon, "POST /v1/nodes/{name}/rescan", 200, at=own)
+    ask(daemon, "GET /v1/resources", 200)
+    ask(daemon, "DELETE /v1/nodes/{name}", 200, at="far")
+    daemon.wait(daemon.submit({"command": ["sh", "-c", "kill -9 $$"], "retries": 1}))
+    owner = daemon.cli("batch", "--wrap", *SLEEP).stdout.strip()
+    eventually(lambda: ask(daemon, "GET /v1/jobs/{id}/processes", 200, at=owner)["processes"])
+    ask(daemon, "POST /v1/jobs", 201, {"command": SLEEP}, instance=owner)
+    ask(daemon, "GET /v1/jobs", 200, tree=True)
+    ask(daemon, "GET /v1/resources", 200, instance=owner)
+    ask(daemon, "GET /v1/instance", 200, instance=owner)
+    daemon.cancel(daemon.submit({"command": SLEEP}, instance=owner))
+    assert ask(daemon, "GET /v1/instance/failures", 200, instance=owner)["failures"]
+    ask(daemon, "GET /v1/instance/failures", 200)
+    holders = ask(daemon, "GET /v1/nodes/{name}", 200, at=own)["holders"]
+    assert [holder["depth"] for holder in holders] == [0, 1]
