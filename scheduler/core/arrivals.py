@@ -76,5 +76,5 @@ def _line_up(event: JobsSubmitted, table: JobTable) -> list[Verdict]:
 def _turn_away(job: Job) -> Record:
     """Its instance ended while it was on its way in."""
     name, at = jobid.encode(job.attributes.parent), job.t_submit
-    cause = Cause("cancel", f"its instance, {name}, ended", {"instance": name})
+    cause = Cause({"code": "cancel", "message": f"its instance, {name}, ended", "instance": name})
     return Record(job, lifecycle.fail(job, at, cause) + lifecycle.end(job, at))

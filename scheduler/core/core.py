@@ -35,6 +35,7 @@ from skerry.scheduler.model.events import (
     ScriptEnded,
 )
 from skerry.scheduler.model.job import Job, JobState
+from skerry.scheduler.model.reason import Reason, code_of_exception
 from skerry.scheduler.node.shepherd.protocol import WAIT_TIMEOUT
 from skerry.scheduler.queue.backfill import BackfillScheduler
 
@@ -164,7 +165,8 @@ class Core:
             for job, urgent in instance.preemption.choose(now):
                 name = jobid.encode(urgent.id)
                 instance.scheduler.note_yield(job, now + table.longest_grace(job))
-                cause = Cause("preempted", f"it yielded to the more urgent {name}", {"job": name})
+                note = f"it yielded to the more urgent {name}"
+                cause = Cause({"code": "preempted", "message": note, "job": name})
                 self._endings.abort(job, now, cause)
             commands += self._endings.finish()
         return commands
@@ -184,8 +186,8 @@ class Core:
             # At the time limit, a `skerry run` that is told to stop cancels its job.
             parent = job.attributes.parent
             is_meant = event.within == parent and event.at < self.table.end_of(parent)
-            fields = {"by_script": True} if is_meant else {}
-            cause = Cause("cancel", f"canceled by {event.user}", fields, event.uid)
+            reason: Reason = {"code": "cancel", "message": f"canceled by {event.user}"}
+            cause = Cause(reason | {"by_script": True} if is_meant else reason, event.uid)
             self._endings.cancel(job, event.at, cause)
 
     def _on_changed(self, event: JobChanged) -> list[Command]:
@@ -218,7 +220,8 @@ class Core:
         elif event.type == WAIT_TIMEOUT:
             self._endings.wait_timed_out(job, event.at)
         else:
-            self._endings.abort(job, event.at, Cause(event.type, event.note))
+            reason: Reason = {"code": code_of_exception(event.type), "message": event.note}
+            self._endings.abort(job, event.at, Cause(reason))
 
     def _on_instance_ending(self, event: InstanceEnding) -> None:
         self.table.top.is_closed = True
@@ -227,9 +230,9 @@ class Core:
 
     def _end_with_allocation(self, job: Job, at: float, note: str) -> None:
         if not self.carries_over:
-            self._endings.cancel(job, at, Cause("cancel", note))
+            self._endings.cancel(job, at, Cause({"code": "cancel", "message": note}))
         elif job.allocation is not None:
-            self._endings.abort(job, at, Cause("interrupted", note))
+            self._endings.abort(job, at, Cause({"code": "interrupted", "message": note}))
 
     def _on_cluster_event(self, event: ClusterEvent) -> list[Command]:
         self.node_changes += 1

@@ -26,13 +26,25 @@ from skerry.scheduler.model.commands import (
 from skerry.scheduler.model.events import FailuresReaped, JobChanged, PartKey
 from skerry.scheduler.model.job import HOLD_URGENCY, NOT_ITS_FAULT, Job, JobState, Result
 from skerry.scheduler.model.parts import Halt
+from skerry.scheduler.model.reason import Reason, ReasonCode
 from skerry.scheduler.queue import backoff
 from skerry.scheduler.queue.dependencies import Verdict
 
 # How a job's other parts can end for want of one that never started.
-_FOR_WANT_OF_A_PART = ("timeout", "exit_timeout", "exit_on_error", "mpi", "mpi_abort")
+_FOR_WANT_OF_A_PART: tuple[ReasonCode, ...] = (
+    "timeout",
+    "exit_timeout",
+    "exit_on_error",
+    "mpi",
+    "mpi_abort",
+)
 _SKEW_SECONDS = 1.0  # A job whose limit is its instance's end may be seen to reach it first.
-_RETRY_CAUSE = {"cancel": None, "timeout": "timeout", "node_lost": "node-loss", "lost": "node-loss"}
+_RETRY_CAUSE: dict[ReasonCode, str | None] = {
+    "cancel": None,
+    "timeout": "timeout",
+    "node_lost": "node-loss",
+    "lost": "node-loss",
+}
 
 
 def open_parts(job: Job) -> list[PartKey]:
@@ -72,7 +84,7 @@ class Endings:
         if job.state in (JobState.CLEANUP, JobState.INACTIVE):
             return
         self._stop(job, at, cause)
-        if _is_tied(job) and cause.kind != "interrupted":
+        if _is_tied(job) and cause.reason["code"] != "interrupted":
             self._stop_partners(job, at, cause)
 
     def lose(self, job: Job, rank: int, at: float, cause: Cause) -> None:
@@ -83,8 +95,8 @@ class Endings:
 
     def send_back(self, job: Job, at: float, node: str, note: str, *, is_up: bool) -> None:
         """That node was unfit to start its part. The job waits again, and so does its group."""
-        fields = {"node": node, "node_is_up": True} if is_up else {"node": node}
-        cause = Cause("node-unfit", note, fields)
+        reason: Reason = {"code": "node_unfit", "message": note, "node": node}
+        cause = Cause(reason | {"node_is_up": True} if is_up else reason)
         if job.state is JobState.RUN:
             self._stop(job, at, cause)
         elif _code(job) in _FOR_WANT_OF_A_PART and not self._is_shut_in(job):
@@ -95,7 +107,7 @@ class Endings:
         note = f"{name} of its group could not start: {note}"
         for partner in self._group_of(job):
             if partner.state is JobState.RUN:
-                self._stop(partner, at, Cause(cause.kind, note, fields | {"job": name}))
+                self._stop(partner, at, Cause(cause.reason | {"message": note, "job": name}))
 
     def script_ended(self, owner: Job, at: float, status: int) -> None:
         """Told again after each reconnection, so none of it is stored."""
@@ -151,7 +163,7 @@ class Endings:
         if not dependencies.is_open(verdict):
             return
         if verdict.failure:
-            self.abort(job, at, verdict.failure)
+            self.abort(job, at, Cause(verdict.failure))
             return
         entries = [lifecycle.note_dependency(job, at, "remove", verdict.dependency)]
         if verdict.holds and job.urgency != HOLD_URGENCY:
@@ -175,14 +187,16 @@ class Endings:
                 self._close_nest(job, at)
 
     def _stop_partners(self, job: Job, at: float, cause: Cause) -> None:
-        name, kind = jobid.encode(job.id), "cancel" if cause.kind == "cancel" else "group"
-        note = f"{name} of its group {'was canceled' if kind == 'cancel' else 'could not start'}"
-        fields = {"job": name, **(cause.fields if "by_script" in cause.fields else {})}
+        name, is_cancel = jobid.encode(job.id), cause.reason["code"] == "cancel"
+        note = f"{name} of its group {'was canceled' if is_cancel else 'could not start'}"
+        reason: Reason = {"code": "cancel" if is_cancel else "group", "message": note, "job": name}
+        if "by_script" in cause.reason:
+            reason["by_script"] = True
         for partner in self._group_of(job):
             if partner.state is not JobState.CLEANUP:
-                self._stop(partner, at, Cause(kind, note, fields))
+                self._stop(partner, at, Cause(reason))
             elif partner.is_void:
-                self._overrule(partner, at, Cause(kind, note, fields))
+                self._overrule(partner, at, Cause(reason))
 
     def _overrule(self, job: Job, at: float, cause: Cause) -> None:
         """Gives a job that is already stopping another reason for it."""
@@ -202,12 +216,13 @@ class Endings:
         is_late = owner.expiration is not None and at > owner.expiration - _SKEW_SECONDS
         if nest.jobs or (is_late and any(each.result is not Result.FAILED for each in failures)):
             note = "reached its time limit while it waited for the jobs that its script left"
-            self._stop(owner, at, Cause("timeout", note))
+            self._stop(owner, at, Cause({"code": "timeout", "message": note}))
         elif failures:
             owner.status = max(each.exit_code for each in failures) << 8
             note = f"its script exited with 0, but {leftovers.describe_failures(failures)}"
-            fields = {"job": jobid.encode(failures[0].job), "failed": len(failures)}
-            self._stop(owner, at, Cause("jobs-failed", note, fields))
+            first = jobid.encode(failures[0].job)
+            reason: Reason = {"code": "jobs_failed", "message": note, "job": first}
+            self._stop(owner, at, Cause(reason | {"failed": len(failures)}))
 
     def _dismiss(self, nest: NestedInstance, at: float) -> None:
         owner = nest.owner
@@ -237,8 +252,9 @@ class Endings:
         is_timeout = owner.reason is not None and owner.reason["code"] == "timeout"
         note = f"its instance, {name}, {'ran out of time' if is_timeout else 'ended'}"
         for job in nest.jobs.values():
-            kind = "timeout" if is_timeout and job.allocation is not None else "cancel"
-            self._next.append(partial(self.abort, job, at, Cause(kind, note, {"instance": name})))
+            code: ReasonCode = "timeout" if is_timeout and job.allocation is not None else "cancel"
+            cause = Cause({"code": code, "message": note, "instance": name})
+            self._next.append(partial(self.abort, job, at, cause))
 
     def _conclude(self, job: Job, at: float) -> None:
         table = self._table
@@ -297,6 +313,6 @@ def _is_tied(job: Job) -> bool:
     return bool(job.attributes.together) and not job.has_run and (job.is_void or not job.started)
 
 
-def _code(job: Job) -> str | None:
+def _code(job: Job) -> ReasonCode | None:
     """Why this attempt is ending badly, if it is."""
     return job.reason["code"] if job.reason else "exit" if job.status else None

@@ -2,9 +2,8 @@
 
 import os
 import signal
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from math import inf
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import orjson
@@ -15,13 +14,14 @@ from skerry.scheduler.model.events import JobChanged, Usage
 from skerry.scheduler.model.job import (
     HOLD_URGENCY,
     MAX_URGENCY,
+    NOT_ITS_FAULT,
     UNHEARD,
     Dependency,
     Job,
     JobState,
     Result,
 )
-from skerry.scheduler.model.reason import Reason
+from skerry.scheduler.model.reason import Reason, ReasonCode, exception_type
 
 EVENT_NAMES = (
     *("submit", "validate", "dependency-add", "dependency-remove", "depend", "priority"),
@@ -29,9 +29,10 @@ EVENT_NAMES = (
     *("requeue", "clean"),
 )
 
-_RESULT_OF_EXCEPTION = {
+_RESULT_OF_EXCEPTION: dict[ReasonCode, Result] = {
     "timeout": Result.TIMEOUT,
-    **dict.fromkeys(("cancel", "preempted", "interrupted", "node-unfit"), Result.CANCELED),
+    "cancel": Result.CANCELED,
+    **dict.fromkeys(NOT_ITS_FAULT, Result.CANCELED),
 }
 _EXPEDITED_PRIORITY = 2**32 - 1
 _MOST_NOTES = 20  # A job on thousands of nodes could collect one from each.
@@ -47,9 +48,7 @@ _DESCRIPTIONS = {  # Flux's names for them in the event log
 class Cause(NamedTuple):
     """Of a fatal exception."""
 
-    kind: str
-    note: str
-    fields: Mapping[str, Any] = MappingProxyType({})  # more for the job's reason
+    reason: Reason
     uid: int | None = None  # who asked for it
 
 
@@ -117,12 +116,12 @@ def start(job: Job, at: float) -> list[LogEntry]:
 
 def fail(job: Job, at: float, cause: Cause) -> list[LogEntry]:
     """A fatal exception. The first one decides the job's result."""
-    kind, note = cause.kind, cause.note
+    code, note = cause.reason["code"], cause.reason["message"]
     job.state = JobState.CLEANUP
     if job.result is None:
-        job.result = _RESULT_OF_EXCEPTION.get(kind, Result.FAILED)
-        job.reason = {"code": kind.replace("-", "_"), "message": note, **cause.fields}
-    context = {"type": kind, "severity": 0, "note": note}
+        job.result = _RESULT_OF_EXCEPTION.get(code, Result.FAILED)
+        job.reason = cause.reason
+    context = {"type": exception_type(code), "severity": 0, "note": note}
     if cause.uid is not None:
         context["userid"] = cause.uid
     return [_entry(job, at, "exception", context)]
@@ -149,8 +148,8 @@ def requeue(job: Job, at: float, node: str | None) -> tuple[RecordAttempt, list[
     """The job keeps the reason for which this attempt ended. `node` is where it failed first."""
     entries = _end_attempt(job, at)
     assert job.t_run is not None and job.result and job.reason, f"job {job.id} has not failed"
-    if node:
-        job.reason = {"node": node} | job.reason
+    if node and "node" not in job.reason:
+        job.reason = job.reason | {"node": node}
     ending = job.status, job.result, job.reason
     t_run = job.t_logged if job.is_void else job.t_run  # Usage is worked out from these times.
     attempt = RecordAttempt(job.id, job.attempt, t_run, job.t_logged, *ending, job.retried)
@@ -166,7 +165,7 @@ def requeue(job: Job, at: float, node: str | None) -> tuple[RecordAttempt, list[
 def _end_attempt(job: Job, at: float) -> list[LogEntry]:
     entries = []
     if job.result is None and job.reason and not job.status:
-        entries += fail(job, at, Cause("output-lost", job.reason["message"]))
+        entries += fail(job, at, Cause({"code": "output_lost", "message": job.reason["message"]}))
     if job.status is not None:
         entries.append(_entry(job, at, "finish", {"status": job.status}))
     if job.allocation is not None:

@@ -80,7 +80,7 @@ class Progress:
         """An instance outlives the loss of any node but its script's."""
         rank, at, note = event.rank, event.at, event.note
         node = self._table.top.scheduler.resources.cluster.nodes[rank]
-        cause = Cause("node-lost", note, {"node": node.name})
+        cause = Cause({"code": "node_lost", "message": note, "node": node.name})
         commands: list[Command] = []
         for job in list(self._table.running_on(rank)):
             if rank in (job.open_ranks or ()):
@@ -96,7 +96,7 @@ class Progress:
         running = [job for job in self._active.values() if job.allocation is not None]
         for job in running:
             if not job.attributes.parent:
-                self._endings.abort(job, at, Cause("interrupted", note))
+                self._endings.abort(job, at, Cause({"code": "interrupted", "message": note}))
         commands = self._endings.finish()
         for part in [part for job in running for part in open_parts(job)]:
             commands += self.part_ended(PartEnded(part, at, None))
@@ -143,7 +143,7 @@ class Progress:
             else:
                 waited = duration.describe(_exit_timeout(job))
                 note = f"tasks were still running {waited} after another ended (exit-timeout)"
-                self._endings.abort(job, now, Cause("exit-timeout", note))
+                self._endings.abort(job, now, Cause({"code": "exit_timeout", "message": note}))
 
     def shift(self, by: float) -> None:
         self._exit_deadlines = sorted((at + by, job, n) for at, job, n in self._exit_deadlines)
@@ -159,7 +159,7 @@ class Progress:
         """Or the first failure. Each node watches its own tasks; only the core sees across them."""
         if job.exit_on_error and job.status:
             note = f"a task exited with code {lifecycle.exit_code(job.status)} (exit-on-error)"
-            self._endings.abort(job, at, Cause("exit-on-error", note))
+            self._endings.abort(job, at, Cause({"code": "exit_on_error", "message": note}))
         else:
             self.await_the_rest(job, at)
 

@@ -7,6 +7,7 @@ from skerry.scheduler.daemon import admission, ingest
 from skerry.scheduler.daemon.daemon import Daemon
 from skerry.scheduler.model.events import JobsSubmitted
 from skerry.scheduler.model.job import Job
+from skerry.scheduler.model.reason import Reason
 from skerry.scheduler.model.submission import Submission
 from skerry.scheduler.queue import references
 from skerry.scheduler.queue.dependencies import jobs_among
@@ -37,7 +38,7 @@ def fit(daemon: Daemon, submission: Submission, pace: Callable[[int], None]) -> 
     submitted = JobsSubmitted(jobs, daemon.outcomes(others))
     trials = try_together(daemon.core.table, submitted, now, pace, time.thread_time)
     if trouble := daemon.store.trouble:
-        reason = {"code": "store_failing", "message": f"no job is accepted: {trouble}"}
+        reason: Reason = {"code": "store_failing", "message": f"no job is accepted: {trouble}"}
     elif full := daemon.why_full(len(jobs)):
         reason = {"code": "queue_full", "message": full}
     else:

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 from skerry.jobspec.model import Request, Retry
 from skerry.scheduler.model.allocation import Allocation
-from skerry.scheduler.model.reason import Reason
+from skerry.scheduler.model.reason import Reason, ReasonCode
 
 HOLD_URGENCY = 0
 DEFAULT_URGENCY = 16
@@ -20,9 +20,9 @@ MAX_URGENCY = 31
 USUAL_EXIT_TIMEOUT = 30.0  # after a failure or with MPI, the others may wait for it for ever
 USUAL_GRACE = 5.0  # seconds from the signal that stops a job to SIGKILL, unless it says
 # After an attempt that ends for one of these reasons, a job is queued again and uses no retry.
-NOT_ITS_FAULT = ("preempted", "interrupted", "node_unfit")
+NOT_ITS_FAULT: tuple[ReasonCode, ...] = ("preempted", "interrupted", "node_unfit")
 # After one of these, it may have run although its start was never heard of.
-UNHEARD = ("lost", "node_lost")
+UNHEARD: tuple[ReasonCode, ...] = ("lost", "node_lost")
 
 
 class JobState(StrEnum):

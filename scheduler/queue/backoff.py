@@ -24,13 +24,13 @@ def note_failure(job: Job, retry: int, reason: Reason, nodes: Iterable[str], at:
     """An attempt on those nodes has failed, and the job will use its `retry`th retry."""
     first = job.attributes.retry.delay
     pause = min(first * 2.0 ** min(retry - 1, 64), max(_LONGEST_SECONDS, first * _MOST_GROWTH))
-    _set_back(job, [reason["node"]] if "node" in reason else nodes, at, pause)
+    _set_back(job, [node] if (node := reason.get("node")) else nodes, at, pause)
 
 
 def note_refusal(job: Job, attempt: int, reason: Reason, at: float) -> None:
     """A node that stays up although it could not start the job would get it again at once."""
-    if reason.get("node_is_up"):
-        _set_back(job, [reason["node"]], at, min(2.0 ** min(attempt - 1, 64), _LONGEST_REFUSAL))
+    if reason.get("node_is_up") and (node := reason["node"]):
+        _set_back(job, [node], at, min(2.0 ** min(attempt - 1, 64), _LONGEST_REFUSAL))
 
 
 def _set_back(job: Job, nodes: Iterable[str], at: float, pause: float) -> None:

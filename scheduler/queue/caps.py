@@ -1,7 +1,7 @@
 """Caps on what runs at once: a user's, a queue's, or that of one submission's copies."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from skerry.scheduler.model.job import Job
 from skerry.scheduler.queue.rules import Caps, Rules
@@ -11,7 +11,7 @@ _ROUNDING = 1e-6  # of sums of fractions of GPUs
 
 
 class Scope(NamedTuple):
-    kind: str  # user, queue or copies
+    kind: Literal["user", "queue", "copies"]
     name: str | int
 
 

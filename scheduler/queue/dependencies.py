@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from skerry.jobspec import jobid
 from skerry.jobspec.workflow import JOB_SCHEMES
-from skerry.scheduler.core.lifecycle import Cause
 from skerry.scheduler.model.job import Dependency, Job, Outcome, Result
+from skerry.scheduler.model.reason import Reason, ReasonCode
 
 SINGLETON = Dependency("singleton")
 
@@ -18,13 +18,13 @@ ENDINGS = {
     Result.CANCELED: "was canceled",
     Result.TIMEOUT: "timed out",
 }
-_NO_EXCEPTION = ("exit", "signal")
+_NO_EXCEPTION: tuple[ReasonCode, ...] = ("exit", "signal")
 
 
 class Verdict(NamedTuple):
     job: Job
     dependency: Dependency
-    failure: Cause | None = None  # None: it is met
+    failure: Reason | None = None  # None: it is met
     holds: bool = False  # Nobody knows whether it is, so a person must release the job.
 
 
@@ -133,7 +133,7 @@ def _name(job: Job) -> _Name:
 
 
 def _judged(job: Job, dependency: Dependency, outcome: Outcome) -> Verdict:
-    scheme, reason = dependency.scheme, outcome.reason or {"code": "exit"}
+    scheme, reason = dependency.scheme, outcome.reason
     if outcome.leaves_open(scheme):
         return Verdict(job, dependency, holds=True)
     is_met = {
@@ -141,12 +141,12 @@ def _judged(job: Job, dependency: Dependency, outcome: Outcome) -> Verdict:
         "afternotok": outcome.result is not Result.COMPLETED,
         "afterany": True,
         "afterstart": outcome.has_started,
-        "afterexcept": reason["code"] not in _NO_EXCEPTION,
+        "afterexcept": reason is not None and reason["code"] not in _NO_EXCEPTION,
     }[scheme]
     if is_met:
         return Verdict(job, dependency)
     target = jobid.encode(int(dependency.value))
-    origin = reason["origin"] if reason["code"] == "dependency" else target
+    origin = reason["origin"] if reason and reason["code"] == "dependency" else target
     ending = ENDINGS[outcome.result]
     if origin != target:
         ending = f"never ran, because of {origin}"
@@ -154,6 +154,6 @@ def _judged(job: Job, dependency: Dependency, outcome: Outcome) -> Verdict:
         ending += " before it started"
     elif scheme == "afterexcept":
         ending += " without an exception"
-    fields = {"scheme": scheme, "job": target, "origin": origin}
     note = f"it depends on {target} ({scheme}), which {ending}"
-    return Verdict(job, dependency, Cause("dependency", note, fields))
+    failure: Reason = {"code": "dependency", "message": note, "scheme": scheme, "job": target}
+    return Verdict(job, dependency, failure | {"origin": origin})

@@ -75,7 +75,7 @@ class Explainer:
             )
             return {"code": "preempting", "message": message}
         breach = rationing.breach(job)
-        return breach and rules.at_cap(breach)
+        return rules.at_cap(breach) if breach else None
 
     def _why_too_much(self, job: Job, now: float) -> Reason | None:
         calendar, rationing = self._planner.calendar, self._planner.rationing
@@ -93,7 +93,8 @@ class Explainer:
         prospect = FitCheck(planner, job, now)
         if (key := prospect.key) in self._reasons or in_haste:
             return self._reasons.get(key, _UNEXPLAINED)
-        reason = (job.request.members and self.why_never(job.request)) or prospect.why_not_now()
+        never = self.why_never(job.request) if job.request.members else None
+        reason = never or prospect.why_not_now()
         self._reasons[key] = reason
         return reason
 

@@ -31,5 +31,5 @@ def why_never(planner: BackfillScheduler, group: Request) -> Reason | None:
     if count := sum(each.count for each in excluded):
         whys = words.series(list(dict.fromkeys(each.why for each in excluded)))
         message += f", and {count} more that {words.verb('core', count)} excluded ({whys})"
-    numbers = {"resource": resource, "requested": wanted, "available": available, "per": "node"}
-    return reason | numbers | {"node": node.name, "message": message}
+    reason |= {"resource": resource, "requested": wanted, "available": available, "per": "node"}
+    return reason | {"node": node.name, "message": message}

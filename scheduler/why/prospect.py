@@ -63,9 +63,10 @@ class FitCheck:
         if (blocker := planner.blocker) and not self._is_first:
             ahead = jobid.encode(blocker.id)
             if blocker.request.members:
-                reason = {"message": "waits until its whole group fits"}
+                reason = {"code": "queued", "message": "waits until its whole group fits"}
             else:
-                reason = self._why_no_room(blocker.request) or {"message": "is starting"}
+                reason = self._why_no_room(blocker.request)
+            reason = reason or {"code": "queued", "message": "is starting"}
             said = reason["message"].replace("one of its parts needs", "has a part that needs", 1)
             message = f"first come, first served: it is behind {ahead}, which {said}"
             return reason | {"code": "queued", "behind": ahead, "message": message}
@@ -101,7 +102,6 @@ class FitCheck:
         """Names the first member that finds no room once those before it have theirs."""
         together = f"its group of {len(group.members)} starts together"
         outage = self._matcher.outage_in_the_way(group, self._state)
-        verdict = {"code": "resources_unavailable", "cause": outage} if outage else {}
         state, partners = self._state.copy(), list[Held]()
         for position, member in enumerate(group.members):
             if allocation := self._matcher.least(member, state):
@@ -110,10 +110,13 @@ class FitCheck:
             elif reason := shortage(member, self._resources, state, partners):
                 self._suggest_less(reason, member, _in_place_of(position, group))
                 message = f"{together}, and job {position + 1}: {reason['message']}"
-                return reason | verdict | {"message": message}
-        what = "none in service" if outage else "none"
-        message = f"{together} on one node, and {what} has room for all of them now"
-        return {"code": "resources_busy", "cause": "together", "message": message} | verdict
+                reason["message"] = message
+                break
+        else:
+            what = "none in service" if outage else "none"
+            message = f"{together} on one node, and {what} has room for all of them now"
+            reason = {"code": "resources_busy", "cause": "together", "message": message}
+        return reason | {"code": "resources_unavailable", "cause": outage} if outage else reason
 
     def _suggest_less(
         self, reason: Reason, request: Request, whole: Callable[[Request], Request]
@@ -122,8 +125,9 @@ class FitCheck:
             return self._would_start(whole(trial), self._job.span)
 
         less = smaller.suggest(request, reason["resource"], reason["available"], would_start)
-        reason["would_start_with"] = less and {"resource": less.resource, "count": less.count}
+        reason["would_start_with"] = None
         if less:
+            reason["would_start_with"] = {"resource": less.resource, "count": less.count}
             reason["message"] += f"; {less}{_IN_ITS_PLACE * self._has_a_place}"
 
     def _why_reserved(self) -> Reason:
@@ -136,13 +140,13 @@ class FitCheck:
         blocked = (pair for pair in views if not self._matcher.fits(request, pair[1]))
         holder, view = next(blocked, (next(iter(crossed), None), None))
         behind = jobid.encode(holder.id) if holder else None
-        reason: Reason = {}
+        reason: Reason = {"code": "reserved", "message": ""}
         opening = "enough is free"
         if request.members:
             opening = f"its group of {len(request.members)} starts together; {opening}"
         elif view and (refusal := self._matcher.diagnose(request, view, self._state)):
             lack = Shortage(request, refusal, self._resources, lambda _: ())
-            reason = lack.reason() | {"held_by": [behind]}
+            reason = lack.reason() | {"held_by": [behind] if behind else []}
             if refusal.cause not in ("together", "search_limit"):
                 opening = f"{lack.need()}; {opening}"
         wait = crossed[holder].start - now if holder else inf

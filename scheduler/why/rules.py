@@ -4,7 +4,7 @@ from math import inf
 
 from skerry.jobspec import duration, jobid
 from skerry.scheduler.model.job import Job
-from skerry.scheduler.model.reason import Reason
+from skerry.scheduler.model.reason import Reason, ReasonCode
 from skerry.scheduler.queue.backfill import BackfillScheduler
 from skerry.scheduler.queue.caps import QuotaViolation
 from skerry.scheduler.why import words
@@ -23,8 +23,8 @@ def over_limit(job: Job, planner: BackfillScheduler) -> Reason | None:
             f"it asks for a grace of {duration.describe(grace)}, but {whose} allows "
             f"{duration.describe(most)} at most (a queue's limits.grace)"
         )
-        fields = _numbers("grace", grace, most) | ({"queue": queue.name} if queue else {})
-        return {"code": "over_limit", **fields, "message": message}
+        reason = _beyond("over_limit", message, "grace", grace, most)
+        return reason | {"queue": queue.name} if queue else reason
     if queue is None and not planner.rationing.tally.covers(job):
         return None
     size = planner.rationing.sizes.least(job.request)
@@ -36,11 +36,11 @@ def over_limit(job: Job, planner: BackfillScheduler) -> Reason | None:
                     f"it asks for {_amount(resource, wanted)}, but the queue {queue.name} "
                     f"allows a job {_amount(resource, most)} at most"
                 )
-                fields = _numbers(resource, wanted, most) | {"queue": queue.name}
-                return {"code": "over_limit", **fields, "message": message}
+                reason = _beyond("over_limit", message, resource, wanted, most)
+                return reason | {"queue": queue.name}
     if breach := planner.rationing.tally.breach(job, size, alone=True):
         message = f"it needs {_amount(breach.resource, breach.wanted)}, but {_cap(breach)}"
-        return {"code": "over_limit", **_fields(breach), "message": message}
+        return _beyond_cap("over_limit", message, breach)
     return None
 
 
@@ -50,7 +50,7 @@ def at_cap(breach: QuotaViolation) -> Reason:
     message = f"{_cap(breach)}, and {held} {'is' if held == '1' else 'are'} {use}"
     if breach.wanted != 1:
         message += f"; it needs {words.number(breach.wanted)}"
-    reason = {"code": "cap", **_fields(breach), "in_use": breach.held, "message": message}
+    reason = _beyond_cap("cap", message, breach) | {"in_use": breach.held}
     if breach.behind:
         reason["behind"] = ahead = jobid.encode(breach.behind.id)
         reason["message"] = f"{message}; the rest is kept for {ahead}, which is ahead of it"
@@ -66,7 +66,7 @@ def out_of_time(job: Job, left: float) -> Reason:
         f"its time limit is {duration.describe(job.duration)}{grace}, but this allocation has "
         f"{words.time_within(int(left))} left; it waits for the next"
     )
-    return {"code": "no_time_left", **_numbers("duration", job.span, left), "message": message}
+    return _beyond("no_time_left", message, "duration", job.span, left)
 
 
 def with_queue(reason: Reason, job: Job, planner: BackfillScheduler) -> Reason:
@@ -94,15 +94,22 @@ def _cap(breach: QuotaViolation) -> str:
     return f"{subject} may have {_amount(breach.resource, breach.cap)} at once"
 
 
-def _fields(breach: QuotaViolation) -> Reason:
+def _beyond_cap(code: ReasonCode, message: str, breach: QuotaViolation) -> Reason:
     kind, name = breach.scope
-    named = {} if kind == "copies" else {kind: name}
-    return {"scope": kind, **named, **_numbers(breach.resource, breach.wanted, breach.cap)}
+    reason = _beyond(code, message, breach.resource, breach.wanted, breach.cap) | {"scope": kind}
+    if kind != "copies":
+        reason[kind] = str(name)
+    return reason
 
 
-def _numbers(resource: str, requested: float, limit: float) -> Reason:
-    asked = None if requested == inf else requested
-    return {"resource": resource.removesuffix("s"), "requested": asked, "limit": limit}
+def _beyond(code: ReasonCode, message: str, resource: str, wanted: float, limit: float) -> Reason:
+    return {
+        "code": code,
+        "resource": resource.removesuffix("s"),
+        "requested": None if wanted == inf else wanted,
+        "limit": limit,
+        "message": message,
+    }
 
 
 def _amount(resource: str, amount: float) -> str:

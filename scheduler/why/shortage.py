@@ -16,7 +16,7 @@ from skerry.scheduler.match.resources import Resources
 from skerry.scheduler.match.shortfall import Shortfall
 from skerry.scheduler.model.allocation import MPS_CLIENT
 from skerry.scheduler.model.inventory import MPS_CLIENTS, Exclusion
-from skerry.scheduler.model.reason import Reason
+from skerry.scheduler.model.reason import Reason, ReasonCode
 from skerry.scheduler.why import holders, offer, words
 from skerry.scheduler.why.holders import Holders
 
@@ -123,7 +123,7 @@ class Shortage:
         rank = next(ascending(drained), None) if self._rank is None else self._rank
         return None if rank is None else self._name(rank)
 
-    def _code(self) -> str:
+    def _code(self) -> ReasonCode:
         if self._refusal.never:
             return "unsatisfiable"
         is_out_of_service = self._refusal.cause in ("drained", "withdrawn")

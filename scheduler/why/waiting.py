@@ -7,7 +7,7 @@ from skerry.jobspec import duration, hostlist, jobid
 from skerry.scheduler.core.instance import NestedInstance
 from skerry.scheduler.core.job_table import JobTable
 from skerry.scheduler.model.job import HOLD_URGENCY, Dependency, Job, JobState
-from skerry.scheduler.model.reason import Reason
+from skerry.scheduler.model.reason import Reason, ReasonCode, UnmetDependency
 from skerry.scheduler.why import words
 
 _DEPENDENCIES_NAMED = 3
@@ -25,7 +25,7 @@ def why_waiting(job: Job, roster: JobTable, now: float, *, in_haste: bool = Fals
         return _why_dependent(job, roster, now)
     realm, setback = roster.instance(job.attributes.parent), job.setback
     if realm is None or realm.is_closed:
-        reason = {
+        reason: Reason = {
             "code": "no_time_left",
             "message": "this allocation is over; it waits for the next",
         }
@@ -57,7 +57,7 @@ def why_still_running(
     return {"code": "awaiting_jobs", "jobs": left, "running": running, "message": message}
 
 
-def _backing_off(code: str, until: float, now: float, why: str) -> Reason:
+def _backing_off(code: ReasonCode, until: float, now: float, why: str) -> Reason:
     message = f"it waits {_until(until, now)}, {why}"
     return {"code": code, "until": until, "estimated_start": None, "message": message}
 
@@ -90,7 +90,9 @@ def _why_dependent(job: Job, roster: JobTable, now: float) -> Reason:
     }
 
 
-def _describe(dependency: Dependency, job: Job, roster: JobTable, now: float) -> tuple[Reason, str]:
+def _describe(
+    dependency: Dependency, job: Job, roster: JobTable, now: float
+) -> tuple[UnmetDependency, str]:
     scheme, value = dependency
     if scheme == "begin-time":
         return {"scheme": scheme, "time": value}, _until(value, now)
