@@ -1,0 +1,1 @@
+"""What any Skerry process takes from its host: time, a state directory and a Python."""
