@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from skerry.scheduler import state_dir
 from skerry.scheduler.graph.source import Source
+from skerry.scheduler.host import state_dir
 from skerry.scheduler.model.parts import Containment
 from skerry.scheduler.node.launch.output import KEPT_LIMIT
 from skerry.scheduler.queue.rules import DEFAULT_HALF_LIFE, Rules

@@ -11,10 +11,11 @@ from math import inf
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from skerry.scheduler import listing, state_dir
+from skerry.scheduler import listing
 from skerry.scheduler.core.core import Core
 from skerry.scheduler.daemon.daemon import Daemon
 from skerry.scheduler.daemon.hardware import OWN_RANK, ClusterUpdater, OwnNode
+from skerry.scheduler.daemon.retention import Retention
 from skerry.scheduler.fleet.hub import overview
 from skerry.scheduler.fleet.hub.registry import NodeRegistry
 from skerry.scheduler.fleet.hub.remote_node import NodeError
@@ -22,6 +23,7 @@ from skerry.scheduler.fleet.hub.router import Dispatcher
 from skerry.scheduler.fleet.hub.sessions import Hub
 from skerry.scheduler.graph.bulk import collector_paused
 from skerry.scheduler.graph.source import Site
+from skerry.scheduler.host import state_dir
 from skerry.scheduler.match.resources import Resources
 from skerry.scheduler.model.events import PartKey
 from skerry.scheduler.model.inventory import Inventory
@@ -38,8 +40,7 @@ from skerry.scheduler.options import Options
 from skerry.scheduler.queue.backfill import BackfillScheduler
 from skerry.scheduler.store import nodes as stored_nodes
 from skerry.scheduler.store.backup import Backups
-from skerry.scheduler.store.identity import Mode, settle
-from skerry.scheduler.store.retention import Retention
+from skerry.scheduler.store.identity import Mode, check_mode
 
 
 class Home(NamedTuple):
@@ -57,7 +58,7 @@ class Runtime:
         self.state = home.state
         self._is_rehearsed = site.rehearsal
         self._mode = _mode_of(options, site)
-        settle(home.database, self._mode)
+        check_mode(home.database, self._mode)
         inventory = site.cluster.nodes[0].inventory
         has_gpus = self._mode is Mode.REAL and not options.head
         self._mps = Mps(home.state, home.runtime, inventory, is_real=has_gpus, enabled=options.mps)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from skerry.api.doctor.finding import Finding, Status
 from skerry.jobspec import size
-from skerry.scheduler import state_dir
+from skerry.scheduler.host import state_dir
 from skerry.scheduler.node.shepherd.mounts import unescape
 from skerry.scheduler.store.database import SCHEMA_VERSION
 

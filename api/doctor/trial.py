@@ -17,7 +17,7 @@ from skerry.api.start.launchers import without_launcher
 from skerry.jobspec import idset
 from skerry.jobspec.build import build
 from skerry.jobspec.errors import SkerryError
-from skerry.scheduler import interpreter, state_dir
+from skerry.scheduler.host import interpreter, state_dir
 from skerry.scheduler.model.parts import Enforcement
 
 _START_SECONDS = 60.0

@@ -9,17 +9,17 @@ from skerry.api.client import address
 from skerry.api.server.http import listeners
 from skerry.api.server.http.unix_socket import kept_socket
 from skerry.jobspec.errors import SkerryError
-from skerry.scheduler import state_dir
 from skerry.scheduler.fleet.agent import state as agent_state
 from skerry.scheduler.fleet.agent.agent import Agent, AgentHome
 from skerry.scheduler.graph import assembly
 from skerry.scheduler.graph.load import load_cluster
 from skerry.scheduler.graph.source import host_name
+from skerry.scheduler.host import state_dir
+from skerry.scheduler.host.state_lock import StateLock
 from skerry.scheduler.model.cluster import Node
 from skerry.scheduler.model.inventory import Inventory
 from skerry.scheduler.node.gpu.machine import discover_with
 from skerry.scheduler.options import AgentOptions
-from skerry.scheduler.state_lock import StateLock
 
 
 async def join(

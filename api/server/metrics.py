@@ -18,7 +18,7 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from skerry.scheduler.daemon import census
+from skerry.scheduler.daemon import metrics
 from skerry.scheduler.daemon.metrics import Counters, Histogram
 from skerry.scheduler.runtime import Runtime
 
@@ -28,14 +28,14 @@ _PROCESS = ProcessCollector(namespace="skerry", registry=None)
 
 async def scrape(instance: Runtime) -> bytes:
     core = instance.daemon.core
-    jobs = await census.count_jobs(core.active.values(), core.scheduler.rules.queues)
+    jobs = await metrics.count_jobs(core.active.values(), core.scheduler.rules.queues)
     registry = CollectorRegistry()
     registry.register(_Scrape(instance, jobs))
     return generate_latest(registry)
 
 
 class _Scrape(Collector):
-    def __init__(self, instance: Runtime, jobs: census.JobCounts) -> None:
+    def __init__(self, instance: Runtime, jobs: metrics.JobCounts) -> None:
         self._instance, self._jobs = instance, jobs
         self._core = instance.daemon.core
 
@@ -52,7 +52,7 @@ class _Scrape(Collector):
         counts, first = self._jobs
         jobs = _gauge("jobs", "Active jobs, nested ones too.", ("state", "queue"))
         for queue in ("", *self._core.scheduler.rules.queues):
-            for state in census.JOB_STATES:
+            for state in metrics.JOB_STATES:
                 jobs.add_metric((state, queue), counts[state, queue])
         yield jobs
         yield GaugeMetricFamily(
@@ -65,15 +65,15 @@ class _Scrape(Collector):
 
     def _hardware(self) -> Iterator[Metric]:
         resources = self._core.scheduler.resources
-        parts = census.count_parts(resources).items()
-        yield _by_state("nodes", "Nodes.", census.count_nodes(resources))
+        parts = metrics.count_parts(resources).items()
+        yield _by_state("nodes", "Nodes.", metrics.count_nodes(resources))
         yield _by_state("cores", "Cores.", {state: n.cores for state, n in parts})
         yield _by_state("gpus", "GPUs not in MIG mode.", {state: n.gpus for state, n in parts})
         yield _by_state("mig_slices", "MIG slices.", {state: n.slices for state, n in parts})
         yield _by_state(
             "withheld_gpus",
             "GPUs kept from new jobs: drained after an error, or busy with other programs.",
-            census.count_gpu_outages(resources),
+            metrics.count_gpu_outages(resources),
         )
         members = self._instance.hub.roll.by_rank.values() if self._instance.hub else ()
         connected = sum(member.link is not None for member in members)

@@ -10,8 +10,8 @@ import orjson
 
 from skerry.jobspec import idset, jobid
 from skerry.scheduler import listing
-from skerry.scheduler.daemon.census import usable_in
 from skerry.scheduler.daemon.daemon import Daemon
+from skerry.scheduler.daemon.metrics import usable_in
 from skerry.scheduler.match.resources import Resources
 from skerry.scheduler.model.allocation import Grant
 from skerry.scheduler.model.cluster import Cluster, Node

@@ -25,8 +25,8 @@ from skerry.api.start.session import Life
 from skerry.api.start.sharing import Offer
 from skerry.api.text import say
 from skerry.jobspec.errors import SkerryError
-from skerry.scheduler import state_dir
 from skerry.scheduler.fleet.hub.registry import replace_nodes
+from skerry.scheduler.host import state_dir
 from skerry.scheduler.runtime import Home, Runtime
 from skerry.scheduler.store.database import open_database
 from skerry.scheduler.store.tokens import Role, Tokens

@@ -20,9 +20,9 @@ from skerry.scheduler.model.commands import (
     Start,
 )
 from skerry.scheduler.model.job import Job
-from skerry.scheduler.store.clock import RECENT_USE, Clock
 from skerry.scheduler.store.jobspecs import JobspecCache
 from skerry.scheduler.store.reader import Reader
+from skerry.scheduler.store.timebase import RECENT_USE, Timebase
 from skerry.scheduler.store.writer import Writer
 
 _USE_SECONDS = 60.0  # of users' recent use that a crash may lose
@@ -30,7 +30,7 @@ _USE_SECONDS = 60.0  # of users' recent use that a crash may lose
 
 class CommandWriter:
     def __init__(
-        self, reader: Reader, writer: Writer, shelf: JobspecCache, roster: JobTable, clock: Clock
+        self, reader: Reader, writer: Writer, shelf: JobspecCache, roster: JobTable, clock: Timebase
     ) -> None:
         self._writer, self._shelf, self._roster, self._clock = writer, shelf, roster, clock
         self._fairness = roster.top.scheduler.rationing.fairness

@@ -24,7 +24,6 @@ from skerry.scheduler.daemon.ingest import SubmissionBatch
 from skerry.scheduler.daemon.job_tokens import JobTokens
 from skerry.scheduler.daemon.launcher import Launcher
 from skerry.scheduler.daemon.metrics import Counters
-from skerry.scheduler.daemon.store_watch import StoreWatch
 from skerry.scheduler.daemon.waiters import EndWaiters, wake
 from skerry.scheduler.model.cluster import Cluster
 from skerry.scheduler.model.commands import (
@@ -49,11 +48,12 @@ from skerry.scheduler.model.job import Job, Outcome
 from skerry.scheduler.model.parts import Runner
 from skerry.scheduler.model.submission import InstanceGoneError, QueueFullError, Submission
 from skerry.scheduler.queue.dependencies import outcome_of
-from skerry.scheduler.store.clock import Clock
 from skerry.scheduler.store.database import StoreError
+from skerry.scheduler.store.health import StoreHealth
 from skerry.scheduler.store.jobspecs import JobspecCache
 from skerry.scheduler.store.reader import Reader
 from skerry.scheduler.store.reserve import insist
+from skerry.scheduler.store.timebase import Timebase
 from skerry.scheduler.store.writer import Writer
 
 _WATCH_SECONDS = 1.0  # between looks at the state directory and the clock, and tries of a commit
@@ -75,10 +75,10 @@ class Daemon:
     ) -> None:
         """The database must have been through `settle`. `url` is where tasks reach the daemon."""
         self.core = core
-        self.store = StoreWatch(database, runtime)
+        self.store = StoreHealth(database, runtime)
         # Jobs that run although the store, being older than they, does not say so: on which node.
         self.running_unrecorded: dict[int, str] = {}
-        self.clock = Clock(database)
+        self.clock = Timebase(database)
         self.reader = Reader(database)
         self.writer = Writer(database)
         self.job_tokens = JobTokens(self.reader, core.active)

@@ -11,9 +11,9 @@ from skerry.jobspec.model import Jobspec
 from skerry.scheduler.model.job import Dependency, Job, JobAttributes
 from skerry.scheduler.model.submission import KeyReusedError, Submission
 from skerry.scheduler.queue.dependencies import jobs_among
-from skerry.scheduler.store.clock import Clock
 from skerry.scheduler.store.jobspecs import JobspecCache
 from skerry.scheduler.store.reader import Reader
+from skerry.scheduler.store.timebase import Timebase
 from skerry.scheduler.store.writer import Writer
 
 _MOST_KINDS = 4096
@@ -30,7 +30,9 @@ class _Entry:
 class SubmissionBatch:
     """Each turn of the daemon calls `admit`, `write` and `answer`, in that order."""
 
-    def __init__(self, reader: Reader, writer: Writer, shelf: JobspecCache, clock: Clock) -> None:
+    def __init__(
+        self, reader: Reader, writer: Writer, shelf: JobspecCache, clock: Timebase
+    ) -> None:
         self._reader = reader
         self._writer = writer
         self._shelf = shelf

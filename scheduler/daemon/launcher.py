@@ -12,8 +12,7 @@ from skerry.scheduler.core.job_table import JobTable
 from skerry.scheduler.daemon import placement, recovery
 from skerry.scheduler.daemon.barriers import Barriers
 from skerry.scheduler.daemon.job_tokens import JobTokens
-from skerry.scheduler.daemon.reason_lines import ReasonLines
-from skerry.scheduler.daemon.shared_files import SharedFiles
+from skerry.scheduler.daemon.output_files import ReasonLines, SharedFiles
 from skerry.scheduler.model.commands import RecordAttempt
 from skerry.scheduler.model.events import (
     Event,

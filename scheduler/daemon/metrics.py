@@ -3,10 +3,18 @@
 These are on the path of every job, so they are plain numbers: no lock, and no lookup by label.
 """
 
+import asyncio
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from operator import or_, sub
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
-from skerry.scheduler.model.job import Job, Result
+from skerry.scheduler.match.resources import Resources
+from skerry.scheduler.model.cluster import Cluster
+from skerry.scheduler.model.inventory import Inventory
+from skerry.scheduler.model.job import HOLD_URGENCY, Job, JobState, Result
 
 _WORK_SECONDS = (0.0001, 0.00025, 0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 1.0, 10.0)
 _WAIT_SECONDS = (0.01, 0.1, 1.0, 10.0, 60.0, 300.0, 1800.0, 3600.0, 14400.0, 86400.0, 604800.0)
@@ -42,3 +50,119 @@ class Counters:
         self.started += 1
         if job.attempt == 1 and job.t_run is not None:
             self.waits.add(job.t_run - job.t_submit)
+
+
+JOB_STATES = ("depend", "held", "sched", "run", "cleanup")
+
+_SLICE = 10_000  # jobs counted before others get a turn: about 2 ms
+_NOT_IN_LINE = {state: state.lower() for state in JobState} | {JobState.SCHED: "held"}
+
+
+class Amounts(NamedTuple):
+    cores: int = 0
+    gpus: int = 0  # whole ones: a GPU in MIG mode counts through its slices
+    slices: int = 0
+
+
+class JobCounts(NamedTuple):
+    by_state_and_queue: Counter[tuple[str, str]]
+    first_submitted: float | None  # of those in the state "sched"
+
+
+class _Hardware(NamedTuple):
+    nodes: int
+    usable: Amounts
+    excluded: Amounts
+
+
+_hardware: WeakKeyDictionary[Cluster, _Hardware] = WeakKeyDictionary()
+
+
+async def count_jobs(active: Iterable[Job], queues: Collection[str]) -> JobCounts:
+    """A queue that is not among those given counts as "", since users may name any."""
+    jobs, first = list(active), None  # oldest first
+    counts: Counter[tuple[str, str]] = Counter()
+    sched = JobState.SCHED
+    for start in range(0, len(jobs), _SLICE):
+        some = jobs[start : start + _SLICE]
+        # Nearly all of a long queue is in line, and is counted without a call for each job.
+        in_line = [job for job in some if job.state is sched and job.urgency != HOLD_URGENCY]
+        if in_line and first is None:
+            first = in_line[0].t_submit
+        found = Counter([job.attributes.queue for job in in_line])
+        tally = [("sched", queue, count) for queue, count in found.items()]
+        if len(in_line) < len(some):
+            others = [j for j in some if j.state is not sched or j.urgency == HOLD_URGENCY]
+            rest = Counter([(job.state, job.attributes.queue) for job in others])
+            tally += [(_NOT_IN_LINE[state], queue, count) for (state, queue), count in rest.items()]
+        for state, queue, count in tally:
+            counts[state, queue if queue and queue in queues else ""] += count
+        await asyncio.sleep(0)
+    return JobCounts(counts, first)
+
+
+def count_nodes(resources: Resources) -> dict[str, int]:
+    nodes = resources.cluster.nodes
+    down = sum(not nodes[rank].is_vacant for rank in resources.down)
+    drained = sum(not nodes[rank].is_vacant for rank in resources.drained.keys() - resources.down)
+    total = _hardware_of(resources.cluster).nodes
+    return {"up": total - drained - down, "drained": drained, "down": down}
+
+
+def count_parts(resources: Resources) -> dict[str, Amounts]:
+    """Each part is in one state. What a job holds is allocated, even on a node that is down."""
+    hardware, totals = _hardware_of(resources.cluster), resources.state.totals()
+    free = Amounts(totals.cores, totals.gpus, totals.slices)
+    troubled = {*resources.down, *resources.drained, *resources.state.outages.devices}
+    unavailable = _sum(_out_of_service(resources, rank) for rank in troubled)
+    rest = zip(hardware.usable, free, unavailable, strict=True)
+    return {
+        "free": free,
+        "allocated": Amounts(*(usable - idle - out for usable, idle, out in rest)),
+        "unavailable": unavailable,
+        "excluded": hardware.excluded,
+    }
+
+
+def count_gpu_outages(resources: Resources) -> dict[str, int]:
+    outages = (resources.gpu_outages(rank) for rank in resources.state.outages.devices)
+    found = Counter(outage.state for each in outages for outage in each.values())
+    return {"drained": found["drained"], "busy": found["busy"]}
+
+
+def _out_of_service(resources: Resources, rank: int) -> Amounts:
+    """What is neither held nor free."""
+    state = resources.state
+    if rank not in state.outages.devices:
+        return _bits(*state.index.stocks[rank].offered())
+    free = state.index.stocks[rank].offered() if state.is_available(rank) else (0, 0, 0)
+    in_service = _bits(*map(or_, free, resources.parts_held(rank)))
+    return Amounts(*map(sub, usable_in(resources.cluster.nodes[rank].inventory), in_service))
+
+
+def _bits(cores: int, gpus: int, slices: int) -> Amounts:
+    return Amounts(cores.bit_count(), gpus.bit_count(), slices.bit_count())
+
+
+def _hardware_of(cluster: Cluster) -> _Hardware:
+    if cluster not in _hardware:
+        inventories = [node.inventory for node in cluster.nodes if not node.is_vacant]
+        usable, excluded = _sum(map(usable_in, inventories)), _sum(map(_excluded, inventories))
+        _hardware[cluster] = _Hardware(len(inventories), usable, excluded)
+    return _hardware[cluster]
+
+
+def usable_in(inventory: Inventory) -> Amounts:
+    whole = sum(not gpu.mig_mode for gpu in inventory.gpus)
+    return Amounts(len(inventory.cores), whole, sum(len(gpu.slices) for gpu in inventory.gpus))
+
+
+def _excluded(inventory: Inventory) -> Amounts:
+    counts = dict.fromkeys(("core", "gpu", "mig", "cpu"), 0)
+    for each in inventory.excluded:
+        counts[each.resource] += each.count
+    return Amounts(counts["core"], counts["gpu"], counts["mig"])
+
+
+def _sum(amounts: Iterable[Amounts]) -> Amounts:
+    return Amounts(*map(sum, zip(*amounts, strict=True)))

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from skerry.jobspec.idset import mask_ids
-from skerry.scheduler import interpreter
 from skerry.scheduler.discovery import causes, links, mig
 from skerry.scheduler.discovery.hardware import (
     Card,
@@ -17,6 +16,7 @@ from skerry.scheduler.discovery.hardware import (
     pci_address,
 )
 from skerry.scheduler.discovery.host import Host
+from skerry.scheduler.host import interpreter
 from skerry.scheduler.model.inventory import Gpu
 
 Report = dict[str, Any]

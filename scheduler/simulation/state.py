@@ -10,9 +10,9 @@ import orjson
 from skerry.jobspec import jobid
 from skerry.jobspec.model import Request
 from skerry.jobspec.parse import parse
+from skerry.scheduler.host.state_dir import DATABASE
 from skerry.scheduler.simulation import history
 from skerry.scheduler.simulation.trace import Trace, TraceError
-from skerry.scheduler.state_dir import DATABASE
 from skerry.scheduler.store.database import SCHEMA_VERSION
 from skerry.scheduler.store.reader import Reader
 

@@ -1,5 +1,6 @@
 """Opening the database: one owner, a known version, and commits that are really on disk."""
 
+import logging
 import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -7,10 +8,9 @@ from importlib import resources
 from pathlib import Path
 
 from skerry.jobspec.errors import SkerryError
-from skerry.scheduler.state_lock import NO_LOCKS, StateLock
-from skerry.scheduler.store.torn_log import report_torn_log
+from skerry.scheduler.host.state_lock import NO_LOCKS, StateLock
 
-# To change the schema, raise this and add schema-N.sql. A released script never changes.
+# To change the schema, raise this and add migrations/N.sql. A released script never changes.
 SCHEMA_VERSION = 3
 LARGEST_ID = 2**63 - 1  # SQLite's largest integer; job ids reach it after 17 years
 OLDEST_SQLITE = 3, 26, 0  # that of RHEL 8; the tests run under it
@@ -145,5 +145,37 @@ def migrate(connection: sqlite3.Connection, path: Path, steps: Sequence[str]) ->
 
 
 def scripts() -> list[str]:
-    folder = resources.files(__package__)
-    return [(folder / f"schema-{n}.sql").read_text("utf-8") for n in range(1, SCHEMA_VERSION + 1)]
+    folder = resources.files(__package__) / "migrations"
+    return [(folder / f"{n}.sql").read_text("utf-8") for n in range(1, SCHEMA_VERSION + 1)]
+
+
+log = logging.getLogger(__name__)
+
+# From SQLite's file format. A frame with other salts than the header's is from an earlier lap.
+_HEADER, _HEADER_SALTS = 32, slice(16, 24)
+_FRAME_HEADER, _FRAME_SALTS = 24, slice(8, 16)
+
+
+def report_torn_log(connection: sqlite3.Connection, database: Path) -> None:
+    """Call this before the first write, which would cover the traces."""
+    path = database.with_name(f"{database.name}-wal")
+    with suppress(FileNotFoundError, sqlite3.OperationalError):  # A full disk refuses checkpoints.
+        _, valid_frames, _ = connection.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchone()
+        (page_size,) = connection.execute("PRAGMA page_size").fetchone()
+        if _is_torn(path, valid_frames, _FRAME_HEADER + page_size):
+            log.warning(
+                "%s has a damaged end, which was dropped. After a crash that is a write that was "
+                "never confirmed; if the disk lost data, the latest changes may be missing",
+                path,
+            )
+            connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+
+
+def _is_torn(path: Path, valid_frames: int, frame_size: int) -> bool:
+    with path.open("rb") as file:
+        header = file.read(_HEADER)
+        file.seek(_HEADER + valid_frames * frame_size)
+        dropped = file.read(_FRAME_HEADER)
+    if 0 < len(header) < _HEADER or 0 < len(dropped) < _FRAME_HEADER:
+        return True
+    return bool(dropped) and dropped[_FRAME_SALTS] in (header[_HEADER_SALTS], bytes(8))

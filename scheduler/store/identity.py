@@ -24,7 +24,7 @@ _IN_WORDS = {
 }
 
 
-def settle(database: sqlite3.Connection, mode: Mode) -> None:
+def check_mode(database: sqlite3.Connection, mode: Mode) -> None:
     reader, writer = Reader(database), Writer(database)
     Reserve(database).make_headroom()
     earlier = reader.setting("mode")

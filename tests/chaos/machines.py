@@ -32,7 +32,7 @@ _HASTENED = {
     # Launches in half a second that call for several shepherds: here, each burst does.
     "skerry.scheduler.node.local._RUSH": 4,
     # After a power cut, the wait to see whether another host uses the state directory.
-    "skerry.scheduler.state_lock._STILL_SECONDS": 0.5,
+    "skerry.scheduler.host.state_lock._STILL_SECONDS": 0.5,
 }
 _BOOT_ID = "/proc/sys/kernel/random/boot_id"
 _RESTART_SECONDS = 0.3

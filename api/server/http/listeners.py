@@ -11,7 +11,7 @@ from pathlib import Path
 from skerry.api.client import address
 from skerry.api.server.browsers import is_loopback
 from skerry.jobspec.errors import SkerryError
-from skerry.scheduler import state_dir
+from skerry.scheduler.host import state_dir
 
 log = logging.getLogger(__name__)
 

@@ -25,8 +25,8 @@ from skerry.api.server.http.connection import Connection
 from skerry.api.server.http.unix_socket import kept_socket
 from skerry.api.server.settings import Settings
 from skerry.api.text.resource_text import Listing
-from skerry.scheduler import state_dir
 from skerry.scheduler.graph.source import find_site
+from skerry.scheduler.host import state_dir
 from skerry.scheduler.runtime import Home, Runtime
 from skerry.scheduler.store.database import open_database
 from skerry.scheduler.store.tokens import Tokens

@@ -8,8 +8,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from skerry.jobspec.errors import SkerryError
-from skerry.scheduler import state_dir
 from skerry.scheduler.fleet.protocol import Terms
+from skerry.scheduler.host import state_dir
 from skerry.scheduler.model.events import PartKey
 
 _VERSION = 1

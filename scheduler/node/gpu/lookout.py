@@ -6,9 +6,9 @@ import json
 from collections.abc import Callable, Collection
 
 from skerry.jobspec.errors import SkerryError
-from skerry.scheduler import interpreter
 from skerry.scheduler.discovery.host import Host, failure_of
 from skerry.scheduler.discovery.nvml import Report
+from skerry.scheduler.host import interpreter
 
 _LONGEST_LINE = 16 << 20
 _DYING_SECONDS = 1.0

@@ -180,7 +180,7 @@ def test_a_follower_misses_and_repeats_nothing_across_a_kill(daemon, client, tag
 
 def test_keep_alives_stalled_readers_the_cap_deleted_history_and_a_stop(serve):
     changes = "limits.KEEP_ALIVE_SECONDS = 0.05", "limits.USERS_EVENT_STREAMS = 4"
-    sweep = "from skerry.scheduler.store import retention; retention._SWEEP_SECONDS = 0.05"
+    sweep = "from skerry.scheduler.daemon import retention; retention._SWEEP_SECONDS = 0.05"
     options = "--exec", "none", "--topology", GPU_NODE, "--keep-jobs", 1
     daemon = serve(*options, command=skerry_with(*changes, sweep))
     client, before = Client(daemon.url, daemon.token), now(daemon)

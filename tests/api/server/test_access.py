@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 from skerry.jobspec import SkerryError
-from skerry.scheduler import state_dir
+from skerry.scheduler.host import state_dir
 from tests import needs
 from tests.daemon import SKERRY, eventually
 from tests.disks import small_disk
@@ -113,7 +113,7 @@ def test_state_that_kubernetes_has_opened_to_a_pods_group_is_taken_again(tmp_pat
     (tmp_path / "skerry.db").touch()
     os.chown(tmp_path, -1, 43210)
     tmp_path.chmod(0o2770)
-    source = f"from skerry.scheduler.state_dir import *; prepare(Path({str(tmp_path)!r}))"
+    source = f"from skerry.scheduler.host.state_dir import *; prepare(Path({str(tmp_path)!r}))"
 
     def starts(groups):
         command = [sys.executable, "-c", source]

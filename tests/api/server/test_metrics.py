@@ -6,7 +6,7 @@ import pytest
 
 from skerry.jobspec import load
 from skerry.scheduler import listing
-from skerry.scheduler.daemon import census
+from skerry.scheduler.daemon import metrics
 from skerry.scheduler.graph.load import load_cluster
 from skerry.scheduler.match.resources import Resources, name_of
 from skerry.scheduler.model.job import Job, JobAttributes, JobState
@@ -82,7 +82,7 @@ def test_a_queue_that_the_config_lacks_gets_no_label():
     for job in jobs[:12_000]:
         job.state = JobState.DEPEND
 
-    counts, first = asyncio.run(census.count_jobs(jobs, ["q24000"]))
+    counts, first = asyncio.run(metrics.count_jobs(jobs, ["q24000"]))
 
     assert counts == {("depend", ""): 12_000, ("sched", ""): 12_999, ("sched", "q24000"): 1}
     assert first == 12_000
@@ -106,7 +106,7 @@ def test_the_census_agrees_with_the_listing_whatever_is_broken(seed):
             chance.randrange(6), gpu, chance.choice(("drained", "busy")), "why"
         )
 
-    parts, listed = census.count_parts(resources), listing.of_resources(resources, rehearsal=True)
+    parts, listed = metrics.count_parts(resources), listing.of_resources(resources, rehearsal=True)
 
     grants = [grant for allocation in resources.held.values() for grant in allocation.grants]
     shared = {(grant.rank, gpu) for grant in grants for gpu, _ in grant.gpu_shares}
@@ -116,4 +116,4 @@ def test_the_census_agrees_with_the_listing_whatever_is_broken(seed):
         sum(grant.slices.bit_count() for grant in grants),
     )
     assert parts["free"] == tuple(listed["totals"][k]["free"] for k in ("cores", "gpus", "mig"))
-    assert +Counter(census.count_nodes(resources)) == Counter(n["state"] for n in listed["nodes"])
+    assert +Counter(metrics.count_nodes(resources)) == Counter(n["state"] for n in listed["nodes"])

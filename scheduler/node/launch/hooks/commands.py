@@ -12,7 +12,7 @@ import shlex
 import stat
 from functools import cache
 
-from skerry.scheduler import interpreter
+from skerry.scheduler.host import interpreter
 from skerry.scheduler.model.parts import Launch
 from skerry.scheduler.node.shepherd.protocol import Plan
 

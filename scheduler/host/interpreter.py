@@ -10,7 +10,7 @@ def running(module: str, *, in_a_job: bool = False) -> list[str]:
     It looks last where this process looks, since Skerry may have been found through one of them.
     """
     ours = sys.path if sys.flags.safe_path else sys.path[1:]
-    places = list(dict.fromkeys([str(Path(__file__).parents[2]), *ours]))
+    places = list(dict.fromkeys([str(Path(__file__).parents[3]), *ours]))
     program = (
         f"import runpy, sys; sys.path += {places!a}; "
         f"runpy.run_module({module!a}, run_name='__main__', alter_sys=True)"

@@ -56,7 +56,7 @@ class _Reckoning:
         return replace(self, moved=self.moved + by, steps=(*self.steps, (seq, self.moved)))
 
 
-class Clock:
+class Timebase:
     def __init__(self, database: sqlite3.Connection) -> None:
         self._db, self._reader, self._writer = database, Reader(database), Writer(database)
         stored = self._reader.setting(_RECKONING)

@@ -10,10 +10,10 @@ from math import inf
 from pathlib import Path
 
 from skerry.scheduler.node.launch.output import kept_path
-from skerry.scheduler.store.clock import Clock
 from skerry.scheduler.store.database import StoreError
 from skerry.scheduler.store.reader import Reader
 from skerry.scheduler.store.reserve import insist
+from skerry.scheduler.store.timebase import Timebase
 from skerry.scheduler.store.writer import Writer
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ _MARK_SECONDS = 600.0  # the most of an idle daemon's time that a power cut take
 
 class Retention:
     def __init__(
-        self, reader: Reader, clock: Clock, state: Path, seconds: float | None, jobs: int | None
+        self, reader: Reader, clock: Timebase, state: Path, seconds: float | None, jobs: int | None
     ) -> None:
         self._reader = reader
         self._writer = Writer(reader.db)
