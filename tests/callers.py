@@ -61,13 +61,6 @@ def not_as_root():
     return [needs.program("unshare"), "--map-user=1", "--map-group=1"]
 
 
-def skerry_with(*changes):
-    """The command, with a clock or a limit changed so that a test need not wait or be large."""
-    imports = "from skerry.api.server import limits; from skerry.api.cli import main"
-    imports += "; from skerry.api.server.http import acceptor as door"
-    return [sys.executable, "-c", "; ".join([imports, *changes, "raise SystemExit(main())"])]
-
-
 def connect(daemon, sent=b""):
     peer = socket.create_connection(("127.0.0.1", daemon.port), timeout=30)
     peer.sendall(sent)

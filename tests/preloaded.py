@@ -10,10 +10,14 @@ import subprocess
 import sys
 import tempfile
 
+from skerry.api.cli import main
+from skerry.api.cli.commands import serve
+from skerry.api.server.http import server
+from skerry.scheduler.fleet.hub import listener
+
+MODULES = [module.__name__ for module in (serve, server, listener)]
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    ["skerry.api.server.http.server", "skerry.api.cli.commands.serve", __name__]
-)
+_context.set_forkserver_preload([*MODULES, __name__])
 
 
 class Preloaded:
@@ -47,8 +51,6 @@ class Preloaded:
 
 
 def _run(arguments, env, cwd, log):
-    from skerry.api.cli import main
-
     os.environ.clear()
     os.environ.update(env)
     tempfile.tempdir = None

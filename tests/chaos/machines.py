@@ -13,27 +13,29 @@ import uuid
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from unittest.mock import patch
 
 from skerry.api.cli import main
+from skerry.scheduler.host import state_lock
+from skerry.scheduler.node import local
 from skerry.scheduler.node.shepherd import hierarchies
 from skerry.scheduler.node.shepherd.libc import libc
+from tests import preloaded
 from tests.clock import Clock
 from tests.daemon import eventually
+from tests.overrides import override
 
 now = partial(time.clock_gettime, time.CLOCK_BOOTTIME)  # the clock of the trace; it never steps
 
 # Imports take most of a start, and a kill among them proves nothing, so each start is a fork of
 # a process that has done only those. A child imports the main program again: hence pytest.
 _FORKS = multiprocessing.get_context("forkserver")
-_PRELOADED = "api.cli.serve", "api.cli.agent", "api.server.service", "scheduler.fleet.port"
-_FORKS.set_forkserver_preload([*(f"skerry.{name}" for name in _PRELOADED), "pytest", __name__])
-_HASTENED = {
+_FORKS.set_forkserver_preload([*preloaded.MODULES, "pytest", __name__])
+_HASTENED = (
     # Launches in half a second that call for several shepherds: here, each burst does.
-    "skerry.scheduler.node.local._RUSH": 4,
+    override(local, _RUSH=4),
     # After a power cut, the wait to see whether another host uses the state directory.
-    "skerry.scheduler.host.state_lock._STILL_SECONDS": 0.5,
-}
+    override(state_lock, _STILL_SECONDS=0.5),
+)
 _BOOT_ID = "/proc/sys/kernel/random/boot_id"
 _RESTART_SECONDS = 0.3
 
@@ -179,8 +181,8 @@ def _run_skerry(arguments, host, cgroups, directory, runtime):
         for stream in 1, 2:
             os.dup2(log.fileno(), stream)
     _follow_clock(directory)
-    for name, value in _HASTENED.items():
-        patch(name, value).start()
+    for each in _HASTENED:
+        each.apply()
     sys.exit(main([*arguments, "--state", str(directory / "state" / "skerry")]))
 
 

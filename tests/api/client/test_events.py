@@ -8,8 +8,11 @@ from itertools import islice
 import pytest
 
 from skerry.api import Client, build
-from tests.callers import ADA, BOB, bearer, connect, head, skerry_with, until_closed
+from skerry.api.server import limits
+from skerry.scheduler.daemon import retention
+from tests.callers import ADA, BOB, bearer, connect, head, until_closed
 from tests.daemon import GPU_NODE, eventually
+from tests.overrides import override, skerry_with
 from tests.shapes import SLEEP, shell
 
 NOTHING = {"command": ["true"]}
@@ -179,10 +182,10 @@ def test_a_follower_misses_and_repeats_nothing_across_a_kill(daemon, client, tag
 
 
 def test_keep_alives_stalled_readers_the_cap_deleted_history_and_a_stop(serve):
-    changes = "limits.KEEP_ALIVE_SECONDS = 0.05", "limits.USERS_EVENT_STREAMS = 4"
-    sweep = "from skerry.scheduler.daemon import retention; retention._SWEEP_SECONDS = 0.05"
+    changes = override(limits, KEEP_ALIVE_SECONDS=0.05, USERS_EVENT_STREAMS=4)
+    sweep = override(retention, _SWEEP_SECONDS=0.05)
     options = "--exec", "none", "--topology", GPU_NODE, "--keep-jobs", 1
-    daemon = serve(*options, command=skerry_with(*changes, sweep))
+    daemon = serve(*options, command=skerry_with(changes, sweep))
     client, before = Client(daemon.url, daemon.token), now(daemon)
 
     # A filtered stream's cursor moves on, although it is sent no event.

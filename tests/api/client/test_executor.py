@@ -8,8 +8,9 @@ from concurrent.futures import FIRST_COMPLETED, CancelledError, as_completed, wa
 import pytest
 
 from skerry.api import Client, Executor, JobFailedError, SkerryError, UnreachableError
-from tests.callers import skerry_with
+from skerry.scheduler.daemon import retention
 from tests.daemon import eventually
+from tests.overrides import override, skerry_with
 from tests.shapes import SLEEP
 
 
@@ -123,7 +124,7 @@ def test_futures_outlast_a_restart_unless_patience_runs_out(client, daemon, tmp_
 
 
 def test_a_job_that_is_deleted_before_its_end_is_read_does_not_hang_its_future(serve):
-    sweep = "from skerry.scheduler.daemon import retention; retention._SWEEP_SECONDS = 0.05"
+    sweep = override(retention, _SWEEP_SECONDS=0.05)
     daemon = serve("--exec", "none", "--keep-for", "0.1s", command=skerry_with(sweep))
     client = Client(daemon.url, daemon.token)
     is_held_up, may_go_on = threading.Event(), threading.Event()

@@ -10,9 +10,12 @@ import pytest
 
 from skerry.api.client.rest import RestClient
 from skerry.api.server import limits
+from skerry.api.server.http import acceptor
 from skerry.jobspec.limits import DOCUMENT_BYTES
-from tests.callers import connect, head, over_socket, skerry_with, until_closed
+from skerry.scheduler.daemon import admission
+from tests.callers import connect, head, over_socket, until_closed
 from tests.daemon import GPU_NODE, Daemon, eventually
+from tests.overrides import override, skerry_with
 from tests.shapes import on_one_node, shell
 
 REHEARSAL = ["--topology", GPU_NODE]
@@ -144,11 +147,8 @@ def test_many_large_bodies_at_once_share_a_budget_and_small_ones_still_pass(daem
 
 
 def test_jobspecs_that_are_each_within_bounds_cannot_add_up_without_bound(serve):
-    changes = (
-        "limits.DECODE_BYTES = 30 << 20",
-        "limits.FIT_SECONDS = screening._MOST_SECONDS = 0.1",
-    )
-    command = skerry_with("from skerry.scheduler.daemon import admission as screening", *changes)
+    changes = override(limits, DECODE_BYTES=30 << 20, FIT_SECONDS=0.1)
+    command = skerry_with(changes, override(admission, _MOST_SECONDS=0.1))
     daemon = serve(*REHEARSAL, "--nodes", 64, command=command)
     maps = ({"options": {"cpu-affinity": f"map:{n}-8000;0-8000"}} for n in range(2000))
     jobspecs = [on_one_node(1, shell=each) for each in maps]
@@ -166,7 +166,7 @@ def test_jobspecs_that_are_each_within_bounds_cannot_add_up_without_bound(serve)
 
 
 def test_slow_clients_are_cut_and_patient_ones_are_not(serve):
-    daemon = serve(*REHEARSAL, command=skerry_with("door.TICK_SECONDS = 0.04"))
+    daemon = serve(*REHEARSAL, command=skerry_with(override(acceptor, TICK_SECONDS=0.04)))
     noisy = daemon.wait(daemon.submit(shell("head -c 50000000 /dev/zero")))["id"]
     held = daemon.submit(TRUE, urgency=0)["id"]
     post = head(daemon, "POST /v1/jobs", "Content-Length: 100000")
@@ -197,8 +197,8 @@ def test_slow_clients_are_cut_and_patient_ones_are_not(serve):
 
 
 def test_connections_are_limited_but_idle_ones_give_way_and_the_owner_gets_in(serve):
-    changes = "limits.CONNECTIONS = 20", "limits.UNREAD_BYTES = 1 << 20"
-    daemon = serve(*REHEARSAL, command=skerry_with(*changes))
+    changes = override(limits, CONNECTIONS=20, UNREAD_BYTES=1 << 20)
+    daemon = serve(*REHEARSAL, command=skerry_with(changes))
     held = daemon.submit(TRUE, urgency=0)["id"]
     healthz = head(daemon, "GET /healthz", "Connection: close")
     # The reply to the first request shows that the second has arrived.
@@ -222,12 +222,8 @@ def test_connections_are_limited_but_idle_ones_give_way_and_the_owner_gets_in(se
 
 
 def test_the_client_rides_out_a_busy_daemon_and_its_own_slow_reading(serve):
-    changes = (
-        "limits.HELD_BODY_BYTES = 1 << 20",
-        "limits.UNREAD_SECONDS = 2",
-        "limits.BODY_SILENCE_SECONDS = 600",
-    )
-    daemon = serve(*REHEARSAL, command=skerry_with("door.TICK_SECONDS = 0.1", *changes))
+    changes = override(limits, HELD_BODY_BYTES=1 << 20, UNREAD_SECONDS=2, BODY_SILENCE_SECONDS=600)
+    daemon = serve(*REHEARSAL, command=skerry_with(override(acceptor, TICK_SECONDS=0.1), changes))
     hog = connect(daemon, head(daemon, "POST /v1/jobs", "Content-Length: 2000000") + b" " * 10**6)
     large = shell("head -c 30000000 /dev/zero", environment={"A": "a" * 100_000, "PATH": "/bin"})
     daemon.run(TRUE)  # time for the daemon to read all that

@@ -6,11 +6,14 @@ from pathlib import Path
 import pytest
 
 from skerry.api import Client
+from skerry.api.server import limits
+from skerry.api.server.http import acceptor
 from skerry.api.server.http.listeners import bind_tcp, load_tls
 from skerry.jobspec.errors import SkerryError
 from tests import needs
-from tests.callers import connect, skerry_with, until_closed
+from tests.callers import connect, until_closed
 from tests.daemon import GPU_NODE, eventually
+from tests.overrides import override, skerry_with
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +57,7 @@ def test_a_client_that_trusts_the_authority_runs_a_job_and_others_are_told_what_
 
 def test_handshakes_that_fail_or_never_end_leave_nothing_open(serve, pem):
     tls = "--tls-cert", pem / "head.pem", "--tls-key", pem / "head.key"
-    command = skerry_with("limits.CONNECTIONS = 10", "door.TICK_SECONDS = 0.05")
+    command = skerry_with(override(limits, CONNECTIONS=10), override(acceptor, TICK_SECONDS=0.05))
     daemon = serve("--exec", "none", "--topology", GPU_NODE, *tls, command=command)
     files = Path(f"/proc/{daemon.process.pid}/fd")
     assert daemon.cli("jobs").returncode == 0

@@ -9,6 +9,7 @@ from math import inf
 import pytest
 
 from skerry.jobspec.idset import mask_ids
+from skerry.scheduler.match import layout
 from skerry.scheduler.match.calendar import Calendar
 from skerry.scheduler.match.matcher import POLICIES
 from skerry.scheduler.match.record import from_record, to_record
@@ -88,7 +89,7 @@ def test_a_request_is_granted_exactly_when_the_oracle_finds_a_way(seed, monkeypa
     rng = random.Random(seed)
     policy = rng.choice(["pack"] * 4 + list(POLICIES))
     mps = [1, 0, 2, 0][seed % 4]  # so few clients that they run out
-    monkeypatch.setattr("skerry.scheduler.match.layout.MPS_CLIENTS", mps)
+    monkeypatch.setattr(layout, "MPS_CLIENTS", mps)
     scene = Scene(any_cluster(rng), policy, mps=bool(mps))
     matcher, state, cluster = scene.matcher, scene.state, scene.cluster
     world, empty, running = World(cluster, mps=mps), World(cluster, mps=mps), []

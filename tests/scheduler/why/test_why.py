@@ -15,6 +15,7 @@ from skerry.scheduler.model.events import (
     PartKey,
 )
 from skerry.scheduler.model.inventory import Exclusion
+from skerry.scheduler.why import reserved
 from skerry.scheduler.why.fit import try_together
 from tests.scheduler.core.bench import Bench, name
 from tests.scheduler.match.build import GB, cluster, copies, gpu, machine, racks, with_gpus
@@ -317,7 +318,7 @@ def test_a_lone_reservation_is_explained_from_the_plan_that_is_there(monkeypatch
     bench.submit("slot>core[4]", 100)
     wide, long = bench.submit("slot>core[7]", 100), bench.submit("slot>core[2]", 500)
     # Every submission is given its reason, and a new timeline is slow on a large cluster.
-    monkeypatch.delattr("skerry.scheduler.why.reserved.Timeline")
+    monkeypatch.delattr(reserved, "Timeline")
 
     reason = bench.why(long)
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pynvml
 import pytest
 
+from skerry.scheduler.node.gpu import tenants as gpu_tenants
 from skerry.scheduler.node.gpu.sight import Device, GpuProcess
 from skerry.scheduler.node.gpu.tenants import LINGER, Tenants
 from tests.daemon import eventually
@@ -156,7 +157,7 @@ def test_an_unbroken_run_of_jobs_does_not_hide_an_intruder():
 def test_in_a_container_a_pid_off_its_grant_is_a_jobs_only_if_it_has_the_driver_open(
     monkeypatch, tmp_path
 ):
-    monkeypatch.setattr("skerry.scheduler.node.gpu.tenants._INITIAL_PID_NAMESPACE", "another")
+    monkeypatch.setattr(gpu_tenants, "_INITIAL_PID_NAMESPACE", "another")
     tenants, pid = Tenants(lambda _: ()), os.getpid()
     tenants.see(on_gpu((pid, 500)), 0)
 
