@@ -1,9 +1,11 @@
 """24,000 one-GPU jobs fill 6,000 four-GPU nodes, through the daemon: python -m benchmarks.fill"""
 
 import statistics
+import sys
 import threading
 import time
 from itertools import pairwise
+from typing import NamedTuple
 
 from benchmarks.rig import GPU_NODE, Daemon, call, serving
 from skerry.jobspec.build import build
@@ -28,8 +30,22 @@ def start_times(daemon: Daemon) -> list[float]:
     return sorted(job["t_run"] for page in pages for job in page["jobs"])
 
 
-def fill() -> str:
-    with serving("--topology", GPU_NODE, "--nodes", NODES, "--exec", "none") as daemon:
+class Filled(NamedTuple):
+    rate: float
+    longest_gap: float  # between two starts
+    waits: list[float]  # of another client
+
+    def __str__(self) -> str:
+        usual, longest = 1000 * statistics.median(self.waits), 1000 * max(self.waits)
+        return (
+            f"{self.rate:,.0f} jobs/s; longest gap between starts {1000 * self.longest_gap:.0f} "
+            f"ms; other requests took {usual:.0f} ms (at most {longest:.0f})"
+        )
+
+
+def fill(python: str = sys.executable) -> Filled:
+    options = "--topology", GPU_NODE, "--nodes", NODES, "--exec", "none"
+    with serving(*options, python=python) as daemon:
         done, waits = threading.Event(), list[float]()
         asker = threading.Thread(target=keep_asking, args=(daemon, done, waits))
         asker.start()
@@ -43,10 +59,7 @@ def fill() -> str:
         starts = start_times(daemon)
         assert len(starts) == JOBS, f"only {len(starts)} jobs run"
     gap = max(later - earlier for earlier, later in pairwise(starts))
-    return (
-        f"{JOBS / seconds:,.0f} jobs/s; longest gap between starts {1000 * gap:.0f} ms; other "
-        f"requests took {1000 * statistics.median(waits):.0f} ms (at most {1000 * max(waits):.0f})"
-    )
+    return Filled(JOBS / seconds, gap, waits)
 
 
 if __name__ == "__main__":

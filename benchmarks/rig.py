@@ -27,8 +27,10 @@ _SOCKETS = ("XDG_RUNTIME_DIR", "SKERRY_SHARED_DIR")  # kept apart from a daemon 
 
 
 class Daemon:
-    def __init__(self, directory: Path, options: Sequence[object]) -> None:
-        command = [sys.executable, "-m", "skerry.api.cli", "serve", "--listen", "127.0.0.1:0"]
+    def __init__(
+        self, directory: Path, options: Sequence[object], python: str = sys.executable
+    ) -> None:
+        command = [python, "-m", "skerry.api.cli", "serve", "--listen", "127.0.0.1:0"]
         self.process = subprocess.Popen(
             [*command, "--state", str(directory / "state"), *map(str, options)],
             env=os.environ | {"SKERRY_TOKEN": TOKEN} | dict.fromkeys(_SOCKETS, str(directory)),
@@ -101,8 +103,8 @@ def scratch() -> Iterator[Path]:
 
 
 @contextmanager
-def serving(*options: object) -> Iterator[Daemon]:
-    with scratch() as directory, closing(Daemon(directory, options)) as daemon:
+def serving(*options: object, python: str = sys.executable) -> Iterator[Daemon]:
+    with scratch() as directory, closing(Daemon(directory, options, python)) as daemon:
         yield daemon
 
 
