@@ -11,8 +11,8 @@ from fastapi import Request
 from skerry.api.server.dependencies import daemon_of
 from skerry.api.server.lookup import instance_meant, may_see_inside, visible_view
 from skerry.jobspec import jobid
-from skerry.scheduler.core import lifecycle
-from skerry.scheduler.model.commands import LogEntry
+from skerry.scheduler.model.eventlog import LogEntry
+from skerry.scheduler.model.job import exit_code
 from skerry.scheduler.store import job_status
 from skerry.scheduler.store.feed import Wanted
 
@@ -84,7 +84,7 @@ class EventView:
         if reason and not is_own:
             row = self._reader.job(job["id"])
             reason = row and visible_view(self._request, row)["reason"]
-        code = None if job["status"] is None else lifecycle.exit_code(job["status"])
+        code = None if job["status"] is None else exit_code(job["status"])
         ending = {"result": job["result"], "exit_code": code, "reason": reason}
         if is_own and (job["notes"] or job["warned"]):
             ending["warnings"] = job_status.warnings_of(job)

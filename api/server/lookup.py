@@ -12,7 +12,7 @@ from skerry.jobspec import jobid
 from skerry.jobspec.errors import FormatError
 from skerry.jobspec.wording import quote
 from skerry.scheduler.daemon.job_view import view
-from skerry.scheduler.store.terms import terms_of
+from skerry.scheduler.store.codec import attributes_of
 
 # What anyone who may list jobs sees of another's. A field that is not named here is null for them.
 _PUBLIC_FIELDS = {
@@ -79,7 +79,7 @@ def instance_meant(request: Request) -> int:
         raise ProblemError(401, "asking about a job's instance needs a token", CHALLENGE)
     is_reading = request.method == "GET"
     row = any_job(request, named) if is_reading else owned_job(request, named)
-    if not terms_of(row).nested:
+    if not attributes_of(row).nested:
         raise ProblemError(409, f"job {quote(named)} has no instance; `skerry batch` gives it one")
     if own and own not in path_to(request, row["id"]):
         raise ProblemError(

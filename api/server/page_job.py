@@ -7,8 +7,8 @@ from typing import Any
 
 from skerry.jobspec import jobid
 from skerry.jobspec.workflow import JOB_SCHEMES
+from skerry.scheduler.store.codec import attributes_of
 from skerry.scheduler.store.reader import Reader
-from skerry.scheduler.store.terms import terms_of
 
 _MOST_NAMED = 50
 _TAIL_BYTES = 64 << 10
@@ -16,14 +16,14 @@ _TAIL_BYTES = 64 << 10
 
 def ties(reader: Reader, row: sqlite3.Row) -> dict[str, Any]:
     """Its reason tells anyone as much while it waits."""
-    terms = terms_of(row)
+    terms = attributes_of(row)
     awaited = reader.dependencies(row["jobspec"]) if terms.depends else []
     members = []
     if terms.together:  # The jobs of a submission stand next to each other.
         sql = "SELECT * FROM jobs WHERE id >= ? ORDER BY id LIMIT ?"
         near = reader.db.execute(sql, (terms.submission_id, _MOST_NAMED)).fetchall()
         members = [
-            each["id"] for each in near if terms_of(each).submission_id == terms.submission_id
+            each["id"] for each in near if attributes_of(each).submission_id == terms.submission_id
         ]
     return {
         "dependencies": [

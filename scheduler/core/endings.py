@@ -23,7 +23,7 @@ from skerry.scheduler.model.commands import (
     RecordFailure,
     Stop,
 )
-from skerry.scheduler.model.events import FailuresReaped, JobChanged, PartKey
+from skerry.scheduler.model.events import FailuresReaped, JobChanged, open_parts
 from skerry.scheduler.model.job import HOLD_URGENCY, NOT_ITS_FAULT, Job, JobState, Result
 from skerry.scheduler.model.parts import Halt
 from skerry.scheduler.model.reason import Reason, ReasonCode
@@ -45,10 +45,6 @@ _RETRY_CAUSE: dict[ReasonCode, str | None] = {
     "node_lost": "node-loss",
     "lost": "node-loss",
 }
-
-
-def open_parts(job: Job) -> list[PartKey]:
-    return [PartKey(job.id, job.attempt, rank) for rank in sorted(job.open_ranks or ())]
 
 
 def halt_for(job: Job, table: JobTable) -> Halt:

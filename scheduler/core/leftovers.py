@@ -7,8 +7,7 @@ from collections.abc import Collection, Iterable
 from itertools import islice
 
 from skerry.jobspec import jobid
-from skerry.scheduler.core import lifecycle
-from skerry.scheduler.model.job import Failure, Job, Result
+from skerry.scheduler.model.job import Failure, Job, Result, exit_code
 from skerry.scheduler.queue.dependencies import ENDINGS
 
 _MOST_NAMED = 5
@@ -23,7 +22,7 @@ def failure_of(job: Job) -> Failure | None:
         return None
     if reason["code"] == "dependency" and reason["scheme"] in _HANDLERS:
         return None  # It was there for a failure that did not come.
-    code = lifecycle.exit_code(job.status) if job.status else 1
+    code = exit_code(job.status) if job.status else 1
     return Failure(
         job.id, job.attributes.name, job.result, code, reason["message"][:_MESSAGE_LENGTH]
     )

@@ -2,39 +2,30 @@
 
 import os
 import signal
-from collections.abc import Iterable
 from math import inf
 from typing import Any, NamedTuple
 
-import orjson
-
 from skerry.jobspec import jobid, size
-from skerry.scheduler.model.commands import LogEntry, RecordAttempt
+from skerry.scheduler.model.commands import RecordAttempt
+from skerry.scheduler.model.eventlog import LogEntry, priority_context
 from skerry.scheduler.model.events import JobChanged, Usage
 from skerry.scheduler.model.job import (
     HOLD_URGENCY,
-    MAX_URGENCY,
     NOT_ITS_FAULT,
     UNHEARD,
     Dependency,
     Job,
     JobState,
     Result,
+    exit_code,
 )
 from skerry.scheduler.model.reason import Reason, ReasonCode, exception_type
-
-EVENT_NAMES = (
-    *("submit", "validate", "dependency-add", "dependency-remove", "depend", "priority"),
-    *("urgency", "jobspec-update", "alloc", "start", "exception", "finish", "release", "free"),
-    *("requeue", "clean"),
-)
 
 _RESULT_OF_EXCEPTION: dict[ReasonCode, Result] = {
     "timeout": Result.TIMEOUT,
     "cancel": Result.CANCELED,
     **dict.fromkeys(NOT_ITS_FAULT, Result.CANCELED),
 }
-_EXPEDITED_PRIORITY = 2**32 - 1
 _MOST_NOTES = 20  # A job on thousands of nodes could collect one from each.
 _DESCRIPTIONS = {  # Flux's names for them in the event log
     "afterok": "after-success",
@@ -52,17 +43,6 @@ class Cause(NamedTuple):
     uid: int | None = None  # who asked for it
 
 
-def submission_entries(at: float, uid: int, urgency: int, *, depends: bool) -> list[LogEntry]:
-    submit = {"userid": uid, "urgency": urgency, "flags": 0, "version": 1}
-    entries: list[LogEntry] = [
-        {"timestamp": at, "name": "submit", "context": submit},
-        {"timestamp": at, "name": "validate"},
-        {"timestamp": at, "name": "depend"},
-        {"timestamp": at, "name": "priority", "context": _priority(urgency)},
-    ]
-    return entries[:2] if depends else entries
-
-
 def note_dependency(job: Job, at: float, step: str, dependency: Dependency) -> LogEntry:
     """`step` is "add" or "remove"."""
     scheme, value = dependency
@@ -74,7 +54,7 @@ def note_dependency(job: Job, at: float, step: str, dependency: Dependency) -> L
 
 def become_eligible(job: Job, at: float) -> list[LogEntry]:
     job.state = JobState.SCHED
-    return [_entry(job, at, "depend"), _entry(job, at, "priority", _priority(job.urgency))]
+    return [_entry(job, at, "depend"), _entry(job, at, "priority", priority_context(job.urgency))]
 
 
 def change(job: Job, event: JobChanged) -> list[LogEntry]:
@@ -88,12 +68,8 @@ def change(job: Job, event: JobChanged) -> list[LogEntry]:
         job.is_restored &= job.urgency == HOLD_URGENCY  # or an admin has confirmed it
         entries.append(_entry(job, at, "urgency", {"userid": event.uid, "urgency": job.urgency}))
         if job.state is JobState.SCHED:
-            entries.append(_entry(job, at, "priority", _priority(job.urgency)))
+            entries.append(_entry(job, at, "priority", priority_context(job.urgency)))
     return entries
-
-
-def as_lines(entries: Iterable[LogEntry]) -> bytes:
-    return b"".join([orjson.dumps(entry, option=orjson.OPT_APPEND_NEWLINE) for entry in entries])
 
 
 def allocate(job: Job, ranks: set[int], at: float) -> list[LogEntry]:
@@ -188,11 +164,6 @@ def add_usage(job: Job, part: Usage) -> None:
     usage["peak_memory"] = max(usage.get("peak_memory", 0), part.peak_memory)
 
 
-def exit_code(status: int) -> int:
-    """As a shell reports it: 128 + n for signal n."""
-    return 128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
-
-
 def _exit_reason(job: Job, status: int) -> Reason:
     hint = _share_hint(job)
     if os.WIFSIGNALED(status):
@@ -210,11 +181,7 @@ def _share_hint(job: Job) -> str:
     return f"; it may not take more GPU memory than its share of {size.describe(min(shares))}"
 
 
-def _priority(urgency: int) -> dict[str, int]:
-    return {"priority": _EXPEDITED_PRIORITY if urgency == MAX_URGENCY else urgency}
-
-
-def _entry(job: Job, at: float, name: str, context: dict[str, Any] | None = None) -> LogEntry:
+def _entry(job: Job, at: float, name: Any, context: Any = None) -> LogEntry:
     job.t_logged = max(job.t_logged, at)
     if context is None:
         return {"timestamp": job.t_logged, "name": name}

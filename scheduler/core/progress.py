@@ -5,7 +5,7 @@ from math import inf
 
 from skerry.jobspec import duration
 from skerry.scheduler.core import lifecycle
-from skerry.scheduler.core.endings import Endings, open_parts
+from skerry.scheduler.core.endings import Endings
 from skerry.scheduler.core.job_table import JobTable
 from skerry.scheduler.core.lifecycle import Cause
 from skerry.scheduler.model.commands import Command, Forget, Record
@@ -17,8 +17,9 @@ from skerry.scheduler.model.events import (
     PartKey,
     PartNoted,
     PartStarted,
+    open_parts,
 )
-from skerry.scheduler.model.job import USUAL_EXIT_TIMEOUT, Job, JobState
+from skerry.scheduler.model.job import USUAL_EXIT_TIMEOUT, Job, JobState, exit_code
 
 _LATE_SECONDS = 1.0  # An alarm that is seen so late has passed while nothing could be heard.
 
@@ -158,7 +159,7 @@ class Progress:
     def _after_first_exit(self, job: Job, at: float) -> None:
         """Or the first failure. Each node watches its own tasks; only the core sees across them."""
         if job.exit_on_error and job.status:
-            note = f"a task exited with code {lifecycle.exit_code(job.status)} (exit-on-error)"
+            note = f"a task exited with code {exit_code(job.status)} (exit-on-error)"
             self._endings.abort(job, at, Cause({"code": "exit_on_error", "message": note}))
         else:
             self.await_the_rest(job, at)

@@ -9,7 +9,7 @@ from math import inf
 from skerry.jobspec.model import Jobspec
 from skerry.jobspec.parse import NO_TIME_LIMIT
 from skerry.scheduler.core.instance import Instance
-from skerry.scheduler.model.job import Job, JobAttributes
+from skerry.scheduler.model.job import PLAIN_ATTRIBUTES, Job
 from skerry.scheduler.model.submission import (
     JobFaultError,
     Submission,
@@ -73,7 +73,9 @@ def as_taken(jobspec: Jobspec, realm: Instance, ends_at: float, index: int = 0) 
 
 def would_be(jobspec: Jobspec, user: str, parent: int) -> Job:
     """Enough of a job to ask questions about. It is newer than any."""
-    terms = JobAttributes(user, jobspec.name, parent, jobspec.queue, grace=jobspec.grace)
+    terms = PLAIN_ATTRIBUTES._replace(
+        user=user, name=jobspec.name, parent=parent, queue=jobspec.queue, grace=jobspec.grace
+    )
     return Job(2**64, jobspec.request, jobspec.duration, 0.0, attributes=terms)
 
 

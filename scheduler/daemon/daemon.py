@@ -16,7 +16,6 @@ from pathlib import Path
 
 from skerry.jobspec import jobid
 from skerry.scheduler.core.core import Core
-from skerry.scheduler.core.endings import open_parts
 from skerry.scheduler.core.instance import Instance
 from skerry.scheduler.daemon import admission, confirmations, event_logging, recovery
 from skerry.scheduler.daemon.command_writer import CommandWriter, is_last, is_launchable
@@ -43,6 +42,7 @@ from skerry.scheduler.model.events import (
     JobsSubmitted,
     PartEvent,
     PartStarted,
+    open_parts,
 )
 from skerry.scheduler.model.job import Job, Outcome
 from skerry.scheduler.model.parts import Runner

@@ -10,7 +10,6 @@ from itertools import zip_longest
 from typing import Any
 
 from skerry.jobspec import hostlist, jobid
-from skerry.scheduler.core import lifecycle
 from skerry.scheduler.core.job_table import JobTable
 from skerry.scheduler.daemon.command_writer import is_last
 from skerry.scheduler.match.resources import Resources
@@ -27,7 +26,7 @@ from skerry.scheduler.model.events import (
     NodeUndrained,
     NodeWentDown,
 )
-from skerry.scheduler.model.job import Job
+from skerry.scheduler.model.job import Job, exit_code
 
 log = logging.getLogger("skerry.scheduler.daemon.chronicle")  # Users filter their logs by it.
 
@@ -113,7 +112,7 @@ def _note_requeue(attempt: RecordAttempt, job: Job | None) -> None:
 def _note_end(job: Job) -> None:
     fields = {
         "result": job.result,
-        "exit_code": None if job.status is None else lifecycle.exit_code(job.status),
+        "exit_code": None if job.status is None else exit_code(job.status),
         "reason": job.reason and job.reason["code"],
         "waited": job.t_run and round(job.t_run - job.t_submit, 3),
         "ran": job.t_run and job.t_inactive and round(job.t_inactive - job.t_run, 3),

@@ -28,7 +28,7 @@ def fit(daemon: Daemon, submission: Submission, pace: Callable[[int], None]) -> 
     submission, jobs = submission._replace(dependencies=awaited), list[Job]()
     for id, jobspec in enumerate(jobspecs, FIRST_ID):
         job = Job(id, jobspec.request, jobspec.duration, now, submission.urgency)
-        job.attributes = ingest.terms_of(jobspec, submission, id, FIRST_ID)
+        job.attributes = ingest.attributes_for(jobspec, submission, id, FIRST_ID)
         if id - FIRST_ID in awaited:
             job.dependencies = ingest.dependencies_of(submission, id, FIRST_ID)
         elif jobspec.dependencies:  # It is a copy of the one before.

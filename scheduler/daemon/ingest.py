@@ -8,7 +8,7 @@ from itertools import count, repeat
 
 from skerry.jobspec import jobid
 from skerry.jobspec.model import Jobspec
-from skerry.scheduler.model.job import Dependency, Job, JobAttributes
+from skerry.scheduler.model.job import PLAIN_ATTRIBUTES, Dependency, Job, JobAttributes
 from skerry.scheduler.model.submission import KeyReusedError, Submission
 from skerry.scheduler.queue.dependencies import jobs_among
 from skerry.scheduler.store.jobspecs import JobspecCache
@@ -41,7 +41,7 @@ class SubmissionBatch:
         self._batch: list[_Entry] = []
         self._by_key: dict[tuple[str, str], _Entry] = {}
         self._kinds: dict[Hashable, int] = {}
-        self._last_terms = JobAttributes()
+        self._last_terms = PLAIN_ATTRIBUTES
         self.jobs_waiting = 0
 
     def replay(self, submission: Submission) -> asyncio.Future[list[int]] | None:
@@ -115,7 +115,7 @@ class SubmissionBatch:
             if jobspec is not previous:
                 previous, stored, request, limit = jobspec, id, jobspec.request, jobspec.duration
                 exits = jobspec.shell.exit_timeout, jobspec.shell.exit_on_error
-                if (terms := terms_of(jobspec, submission, id, first)) == self._last_terms:
+                if (terms := attributes_for(jobspec, submission, id, first)) == self._last_terms:
                     terms = self._last_terms  # A long queue then holds them once.
                 self._last_terms = terms
                 awaited = dependencies_of(submission, id, first) if terms.depends else ()
@@ -134,20 +134,20 @@ class SubmissionBatch:
         return kind
 
 
-def terms_of(jobspec: Jobspec, submission: Submission, job: int, first: int) -> JobAttributes:
+def attributes_for(jobspec: Jobspec, submission: Submission, job: int, first: int) -> JobAttributes:
     return JobAttributes(
-        submission.user.name,
-        jobspec.name,
-        submission.parent,
-        jobspec.queue,
-        jobspec.nested is not None,
-        bool(jobspec.dependencies),
-        jobspec.retry,
-        jobspec.preemptible_after,
-        first if submission.together or submission.max_running else 0,
-        submission.max_running,
-        submission.together,
-        jobspec.grace,
+        user=submission.user.name,
+        name=jobspec.name,
+        parent=submission.parent,
+        queue=jobspec.queue,
+        nested=jobspec.nested is not None,
+        depends=bool(jobspec.dependencies),
+        retry=jobspec.retry,
+        preemptible_after=jobspec.preemptible_after,
+        submission_id=first if submission.together or submission.max_running else 0,
+        max_running=submission.max_running,
+        together=submission.together,
+        grace=jobspec.grace,
         shared_files=submission.shared_files.get(job - first, ()),
         waits=jobspec.waits,
     )

@@ -9,13 +9,12 @@ import orjson
 
 from skerry.jobspec import duration as durations
 from skerry.jobspec import hostlist, jobid
-from skerry.scheduler.core import lifecycle
 from skerry.scheduler.daemon import confirmations
 from skerry.scheduler.daemon.daemon import Daemon
-from skerry.scheduler.model.job import HOLD_URGENCY, JobState, expiration
+from skerry.scheduler.model.job import HOLD_URGENCY, JobState, exit_code, expiration
 from skerry.scheduler.model.reason import Reason
 from skerry.scheduler.node.launch.output import redirected_path
-from skerry.scheduler.store.terms import terms_of
+from skerry.scheduler.store.codec import attributes_of
 from skerry.scheduler.why.waiting import why_still_running, why_waiting
 
 UNKNOWN_USAGE: dict[str, float | None] = dict.fromkeys(
@@ -34,7 +33,7 @@ def view(daemon: Daemon, row: sqlite3.Row, *, in_haste: bool = False) -> dict[st
     placement = _decoded(row["placement"])
     tasks = [entry["tasks"] for entry in placement]
     t_run, duration, status = row["t_run"], row["duration"], row["status"]
-    terms = terms_of(row)
+    terms = attributes_of(row)
     job = {
         "id": jobid.encode(row["id"]),
         "name": row["name"],
@@ -116,7 +115,7 @@ def _ending(row: sqlite3.Row | dict[str, Any]) -> Reason | None:
 
 
 def _exit_code(status: int | None) -> int | None:
-    return None if status is None else lifecycle.exit_code(status)
+    return None if status is None else exit_code(status)
 
 
 def _reason(daemon: Daemon, row: sqlite3.Row, in_haste: bool) -> Reason | None:

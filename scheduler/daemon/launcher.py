@@ -7,7 +7,7 @@ from math import inf
 from typing import Protocol
 
 from skerry.jobspec.model import Jobspec
-from skerry.scheduler.core.endings import halt_for, open_parts
+from skerry.scheduler.core.endings import halt_for
 from skerry.scheduler.core.job_table import JobTable
 from skerry.scheduler.daemon import placement, recovery
 from skerry.scheduler.daemon.barriers import Barriers
@@ -21,6 +21,7 @@ from skerry.scheduler.model.events import (
     PartKey,
     Report,
     ScriptEnded,
+    open_parts,
 )
 from skerry.scheduler.model.job import Job, JobState
 from skerry.scheduler.model.parts import Halt, Launch, Notice, Runner

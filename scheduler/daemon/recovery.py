@@ -18,9 +18,9 @@ from skerry.scheduler.model.events import GpuDrained, JobsSubmitted, NodeDrained
 from skerry.scheduler.model.job import NOT_ITS_FAULT, UNHEARD, Dependency, Job, JobState, Result
 from skerry.scheduler.queue import backoff
 from skerry.scheduler.queue.dependencies import jobs_among
+from skerry.scheduler.store.codec import attributes_of
 from skerry.scheduler.store.jobspecs import JobspecCache
 from skerry.scheduler.store.reader import Reader
-from skerry.scheduler.store.terms import terms_of
 
 
 class _Kind(NamedTuple):
@@ -100,7 +100,7 @@ def _as_submitted(row: sqlite3.Row, kind: _Kind) -> Job:
         exit_timeout=kind.exit_timeout,
         exit_on_error=kind.exit_on_error,
         t_logged=row["t_run"] or row["t_submit"],
-        attributes=terms_of(row),
+        attributes=attributes_of(row),
         is_restored=row["unconfirmed"] is not None,
     )
 

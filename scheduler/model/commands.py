@@ -2,14 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
+from skerry.scheduler.model.eventlog import LogEntry
 from skerry.scheduler.model.events import PartKey
 from skerry.scheduler.model.job import Failure, Job, Result
 from skerry.scheduler.model.parts import Halt
 from skerry.scheduler.model.reason import Reason
-
-LogEntry = dict[str, Any]  # one line of a job's event log (RFC 18)
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,6 +14,11 @@ class PartKey(NamedTuple):
     rank: int
 
 
+def open_parts(job: Job) -> list[PartKey]:
+    """Return the parts of the job's present attempt that have not ended."""
+    return [PartKey(job.id, job.attempt, rank) for rank in sorted(job.open_ranks or ())]
+
+
 class Usage(NamedTuple):
     cpu_seconds: float
     peak_memory: int  # bytes

@@ -4,6 +4,7 @@ It holds only what scheduling needs. The jobspec, with its environment and files
 store until the job starts, so that a long queue takes little memory.
 """
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
@@ -52,23 +53,44 @@ class SharedFile(NamedTuple):
 
 
 class JobAttributes(NamedTuple):
-    """Who a job is, and what it may and must do beyond getting resources. Copies share them."""
+    """Who a job is, and what it may and must do beyond getting resources. Copies share them.
 
-    user: str = ""
-    name: str = ""
-    parent: int = 0  # the job that owns its instance; 0 at the top
-    queue: str | None = None
-    # The store keeps the rest in one column, by these names.
-    nested: bool = False  # it owns an instance
-    depends: bool = False  # it has dependencies, met or not
-    retry: Retry = Retry()
-    preemptible_after: float | None = None
-    submission_id: int = 0  # its first job, if either of these ties this one to the others:
-    max_running: int = 0
-    together: Together | None = None
-    grace: float | None = None
-    waits: bool = False  # for the jobs of its instance, once its script has exited with 0
-    shared_files: tuple[SharedFile, ...] = ()
+    No field has a default, so that mypy finds each place that must fill or store a new one.
+    """
+
+    user: str
+    name: str
+    parent: int  # the job that owns its instance; 0 at the top
+    queue: str | None
+    nested: bool  # it owns an instance
+    depends: bool  # it has dependencies, met or not
+    retry: Retry
+    preemptible_after: float | None
+    submission_id: int  # the submission's first job if either of the next two is set, else 0
+    max_running: int
+    together: Together | None
+    grace: float | None
+    waits: bool  # for the jobs of its instance, once its script has exited with 0
+    shared_files: tuple[SharedFile, ...]
+
+
+# Of a job that comes from no submission, as in a simulation.
+PLAIN_ATTRIBUTES = JobAttributes(
+    user="",
+    name="",
+    parent=0,
+    queue=None,
+    nested=False,
+    depends=False,
+    retry=Retry(),
+    preemptible_after=None,
+    submission_id=0,
+    max_running=0,
+    together=None,
+    grace=None,
+    waits=False,
+    shared_files=(),
+)
 
 
 class Dependency(NamedTuple):
@@ -130,7 +152,7 @@ class Job:
     exit_timeout: float | None = None  # as its shell option
     exit_on_error: bool = False
     t_logged: float = 0.0  # of its last event, since nodes' clocks may disagree with ours
-    attributes: JobAttributes = JobAttributes()  # noqa: RUF009 (it is immutable)
+    attributes: JobAttributes = PLAIN_ATTRIBUTES
     dependencies: Sequence[Dependency] = ()  # until the core has taken them in
 
     state: JobState = JobState.SCHED
@@ -185,3 +207,8 @@ class Job:
 def expiration(t_run: float | None, duration: float, deadline: float) -> float | None:
     end = inf if t_run is None else min(t_run + (duration or inf), deadline)
     return None if end == inf else end
+
+
+def exit_code(status: int) -> int:
+    """Return a wait status as a shell reports it: 128 + n for signal n."""
+    return 128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)

@@ -9,11 +9,16 @@ from typing import NamedTuple
 
 from skerry.jobspec import idset
 from skerry.scheduler.core.core import Core
-from skerry.scheduler.core.endings import open_parts
 from skerry.scheduler.model.allocation import Grant
 from skerry.scheduler.model.cluster import Cluster
 from skerry.scheduler.model.commands import Start
-from skerry.scheduler.model.events import ClockTicked, JobsSubmitted, PartEnded, PartStarted
+from skerry.scheduler.model.events import (
+    ClockTicked,
+    JobsSubmitted,
+    PartEnded,
+    PartStarted,
+    open_parts,
+)
 from skerry.scheduler.model.inventory import Inventory
 from skerry.scheduler.model.job import Job
 from skerry.scheduler.queue.backfill import BackfillScheduler

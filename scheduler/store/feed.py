@@ -19,7 +19,7 @@ import orjson
 
 from skerry.jobspec.errors import FormatError, SkerryError
 from skerry.jobspec.wording import quote
-from skerry.scheduler.model.commands import LogEntry
+from skerry.scheduler.model.eventlog import LogEntry
 from skerry.scheduler.store.database import LARGEST_ID
 from skerry.scheduler.store.job_status import WARNING_COLUMNS
 from skerry.scheduler.store.reader import Reader

@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from skerry.scheduler.core import lifecycle
-from skerry.scheduler.model.commands import LogEntry
+from skerry.scheduler.model.eventlog import LogEntry, as_lines, submission_entries
 from skerry.scheduler.model.job import HOLD_URGENCY, Dependency, Failure, JobState, Outcome, Result
+from skerry.scheduler.store.codec import attributes_of
 from skerry.scheduler.store.database import LARGEST_ID
-from skerry.scheduler.store.terms import terms_of
 
 # SQLite uses a partial index only for a query that repeats the index's own condition.
 _ACTIVE = "state != 'INACTIVE'"
@@ -182,14 +181,14 @@ class Reader:
         rows = self.db.execute("SELECT lines FROM events WHERE job = ? ORDER BY seq", (job,))
         later = b"".join(lines for (lines,) in rows)
         row = self.db.execute("SELECT * FROM jobs WHERE id = ?", (job,)).fetchone()
-        return lifecycle.as_lines(self.first_entries(row)) + later
+        return as_lines(self.first_entries(row)) + later
 
     @staticmethod
     def first_entries(row: sqlite3.Row) -> list[LogEntry]:
         """The lines of a job's event log that follow from its row, and so are not in `events`."""
         urgency = row["urgency"] if row["first_urgency"] is None else row["first_urgency"]
-        depends = row["terms"] is not None and terms_of(row).depends
-        return lifecycle.submission_entries(row["t_submit"], row["uid"], urgency, depends=depends)
+        depends = row["terms"] is not None and attributes_of(row).depends
+        return submission_entries(row["t_submit"], row["uid"], urgency, depends=depends)
 
     def earlier_submission(self, user: str, key: str) -> tuple[bytes, list[int]] | None:
         """The digest of the request that first used this idempotency key, and its jobs."""

@@ -18,8 +18,7 @@ from math import inf
 import orjson
 
 from skerry.jobspec import duration
-from skerry.scheduler.core import lifecycle
-from skerry.scheduler.model.commands import LogEntry
+from skerry.scheduler.model.eventlog import LogEntry, as_lines
 from skerry.scheduler.node.shepherd.processes import boot_id
 from skerry.scheduler.store.database import StoreError
 from skerry.scheduler.store.reader import Reader
@@ -149,7 +148,7 @@ class Timebase:
 
     def _move(self, by: float) -> None:
         def moved(lines: bytes) -> bytes:
-            return lifecycle.as_lines(
+            return as_lines(
                 entry | {"timestamp": entry["timestamp"] + by} for entry in _entries(lines)
             )
 

@@ -8,12 +8,12 @@ from math import inf
 import orjson
 
 from skerry.jobspec import idset
-from skerry.scheduler.core import lifecycle
-from skerry.scheduler.model.commands import LogEntry, Record, RecordAttempt
+from skerry.scheduler.model.commands import Record, RecordAttempt
+from skerry.scheduler.model.eventlog import LogEntry, as_lines
 from skerry.scheduler.model.job import Dependency, Failure, Job
 from skerry.scheduler.model.submission import Submission
 from skerry.scheduler.queue.size import Size
-from skerry.scheduler.store import terms
+from skerry.scheduler.store import codec
 from skerry.scheduler.store.database import transaction
 
 _SHARED = (
@@ -74,7 +74,7 @@ class Writer:
             steps.setdefault(record.job.id, []).extend(record.entries)
         self._db.executemany(
             "INSERT INTO events (job, lines) VALUES (?, ?)",
-            [(job, lifecycle.as_lines(entries)) for job, entries in steps.items() if entries],
+            [(job, as_lines(entries)) for job, entries in steps.items() if entries],
         )
 
     def add_dependencies(self, by_jobspec: Mapping[int, Sequence[Dependency]]) -> None:
@@ -160,7 +160,12 @@ def _new_rows(
     tags = orjson.dumps(submission.tags) if submission.tags else None
     shared = submission.parent or None, *submission.user, submission.urgency, tags, jobs[0].t_submit
     for job in jobs:
-        own = job.duration, job.attributes.name, job.attributes.queue, terms.encode(job.attributes)
+        own = (
+            job.duration,
+            job.attributes.name,
+            job.attributes.queue,
+            codec.encode_attributes(job.attributes),
+        )
         yield job.id, job.copy, job.jobspec_id, kind_of(job), *own, *shared, submission.token
 
 

@@ -22,7 +22,7 @@ from skerry.api.server.problems import ProblemError
 from skerry.api.server.subscriptions import following
 from skerry.jobspec import jobid
 from skerry.jobspec.wording import quote, suggestion
-from skerry.scheduler.core.lifecycle import EVENT_NAMES
+from skerry.scheduler.model.eventlog import EVENT_NAMES
 from skerry.scheduler.store.feed import Cursor, ForeignCursorError
 
 router = APIRouter(tags=["events"])

@@ -18,9 +18,8 @@ from skerry.api.server.problems import ProblemError
 from skerry.api.server.selection import Chosen, Slice, Wait, read_selection, read_wait
 from skerry.api.server.subscriptions import following
 from skerry.jobspec import jobid
-from skerry.scheduler.core import lifecycle
 from skerry.scheduler.model.events import JobCanceled
-from skerry.scheduler.model.job import JobState
+from skerry.scheduler.model.job import JobState, exit_code
 from skerry.scheduler.store import job_status
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
@@ -149,5 +148,5 @@ def _status(id: str, row: sqlite3.Row) -> dict[str, Any]:
     state, status = row["state"], row["status"]
     if state != JobState.INACTIVE:
         return {"id": id, "state": state, "result": None, "exit_code": None}
-    code = None if status is None else lifecycle.exit_code(status)
+    code = None if status is None else exit_code(status)
     return {"id": id, "state": state, "result": row["result"], "exit_code": code}

@@ -6,7 +6,6 @@ from math import inf
 
 from skerry.jobspec import jobid
 from skerry.scheduler.core.core import Core
-from skerry.scheduler.core.endings import open_parts
 from skerry.scheduler.match.resources import Resources
 from skerry.scheduler.model.cluster import Cluster
 from skerry.scheduler.model.commands import Record, Start, Stop
@@ -18,8 +17,9 @@ from skerry.scheduler.model.events import (
     PartEnded,
     PartFailed,
     PartStarted,
+    open_parts,
 )
-from skerry.scheduler.model.job import Dependency, Job, JobAttributes
+from skerry.scheduler.model.job import PLAIN_ATTRIBUTES, Dependency, Job, JobAttributes
 from skerry.scheduler.queue.backfill import BackfillScheduler
 from skerry.scheduler.queue.dependencies import outcome_of
 from skerry.scheduler.queue.rules import read_rules
@@ -46,7 +46,7 @@ class Bench:
 
     def job(self, wanted, duration=0, *, runs_for=None, urgency=16, after=(), **options):
         """`options` are its request's and its terms; `after` has (scheme, job or time)."""
-        terms = JobAttributes(
+        terms = PLAIN_ATTRIBUTES._replace(
             **{key: options.pop(key) for key in JobAttributes._fields if key in options}
         )
         wanted = request(wanted, **options) if isinstance(wanted, str) else wanted

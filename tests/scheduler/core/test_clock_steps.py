@@ -4,8 +4,7 @@ import random
 
 import pytest
 
-from skerry.scheduler.core.endings import open_parts
-from skerry.scheduler.model.events import ClockStepped, PartEnded
+from skerry.scheduler.model.events import ClockStepped, PartEnded, open_parts
 from tests.scheduler.core.bench import Bench
 from tests.scheduler.core.test_everything_at_once import Sweeping
 from tests.scheduler.match.build import copies, machine

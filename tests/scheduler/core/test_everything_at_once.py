@@ -6,8 +6,13 @@ from collections import Counter
 import pytest
 
 from skerry.jobspec.model import Retry
-from skerry.scheduler.core.endings import open_parts
-from skerry.scheduler.model.events import ClockTicked, JobsSubmitted, NodeCameUp, ScriptEnded
+from skerry.scheduler.model.events import (
+    ClockTicked,
+    JobsSubmitted,
+    NodeCameUp,
+    ScriptEnded,
+    open_parts,
+)
 from tests.scheduler.core.bench import Bench
 from tests.scheduler.core.test_requeueing import lose
 from tests.scheduler.match.build import copies, machine

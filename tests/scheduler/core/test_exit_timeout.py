@@ -1,6 +1,5 @@
 """Across nodes, exit-timeout is judged only on what could be heard."""
 
-from skerry.scheduler.core.endings import open_parts
 from skerry.scheduler.match.record import to_record
 from skerry.scheduler.model.events import (
     JobsSubmitted,
@@ -8,6 +7,7 @@ from skerry.scheduler.model.events import (
     NodeWentDown,
     PartAtBarrier,
     PartEnded,
+    open_parts,
 )
 from tests.scheduler.core.bench import Bench
 from tests.scheduler.match.build import copies, machine

@@ -1,6 +1,5 @@
 from dataclasses import replace
 
-from skerry.scheduler.core.endings import open_parts
 from skerry.scheduler.model.cluster import Pool
 from skerry.scheduler.model.commands import Dismiss
 from skerry.scheduler.model.events import (
@@ -12,6 +11,7 @@ from skerry.scheduler.model.events import (
     NodeCameUp,
     PartEnded,
     ScriptEnded,
+    open_parts,
 )
 from tests.scheduler.core.bench import Bench, name
 from tests.scheduler.core.test_requeueing import lose

@@ -3,7 +3,6 @@
 import pytest
 
 from skerry.jobspec.model import Retry
-from skerry.scheduler.core.endings import open_parts
 from skerry.scheduler.model.commands import RecordAttempt
 from skerry.scheduler.model.events import (
     ClockTicked,
@@ -12,6 +11,7 @@ from skerry.scheduler.model.events import (
     NodeWentDown,
     PartEnded,
     PartFailed,
+    open_parts,
 )
 from tests.scheduler.core.bench import Bench, name
 from tests.scheduler.core.test_everything_at_once import History

@@ -4,8 +4,7 @@ import pytest
 
 from skerry.jobspec import constraint
 from skerry.jobspec.model import Retry
-from skerry.scheduler.core.endings import open_parts
-from skerry.scheduler.model.events import NodeDrained, PartEnded
+from skerry.scheduler.model.events import NodeDrained, PartEnded, open_parts
 from tests.scheduler.core.bench import Bench
 from tests.scheduler.match.build import cluster, copies, machine
 

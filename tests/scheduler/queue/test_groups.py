@@ -1,6 +1,5 @@
 from skerry.jobspec import constraint
-from skerry.scheduler.core.endings import open_parts
-from skerry.scheduler.model.events import ClockTicked, JobsSubmitted, PartFailed
+from skerry.scheduler.model.events import ClockTicked, JobsSubmitted, PartFailed, open_parts
 from skerry.scheduler.queue.groups import joint_request
 from tests.scheduler.core.bench import Bench, name
 from tests.scheduler.match.build import cluster, copies, machine, request

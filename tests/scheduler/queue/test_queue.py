@@ -2,7 +2,6 @@
 
 import pytest
 
-from skerry.scheduler.core.endings import open_parts
 from skerry.scheduler.match.matcher import Matcher
 from skerry.scheduler.model.events import (
     ClockTicked,
@@ -11,6 +10,7 @@ from skerry.scheduler.model.events import (
     NodeUndrained,
     PartEnded,
     PartStarted,
+    open_parts,
 )
 from skerry.scheduler.queue.backfill import POLICIES
 from tests.scheduler.core.bench import Bench, name

@@ -4,7 +4,7 @@ from contextlib import closing
 
 import pytest
 
-from skerry.scheduler.core.lifecycle import as_lines
+from skerry.scheduler.model.eventlog import as_lines
 from skerry.scheduler.store.database import open_database
 from skerry.scheduler.store.reader import Reader
 
