@@ -1,22 +1,17 @@
 """Core-hours and GPU-hours in a span of time, from every attempt that the store still holds."""
 
-import asyncio
 import sqlite3
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import orjson
+from skerry.scheduler.host.time_slice import TimeSlice
+from skerry.scheduler.model.views.queues import UsageKey
 
-from skerry.jobspec import idset
+_PAGE = 2000  # rows
 
-_PAGE = 2000  # rows between which other requests are answered
-
-_COLUMNS = """
-    jobs.id, user, queue, parent, cores, gpus,
-    CASE WHEN cores IS NULL THEN placement END AS placement
-"""
+_COLUMNS = "jobs.id, user, queue, parent, cores, gpus"
 # Each goes through its rows in the order of an index, from a given end time and id on.
 _LAST_ATTEMPTS = f"""
     SELECT {_COLUMNS}, t_run, t_inactive AS t_end FROM jobs
@@ -37,23 +32,29 @@ _RUNNING = f"""
 
 
 class UsageQuery(NamedTuple):
+    """Whose use to add up, and in what span of time."""
+
     since: float
     until: float  # not in the future
-    by: str  # "user" or "queue"
+    by: UsageKey
     user: str | None
     parent: int  # A nested job counts in its instance; at the top, its owner has paid for it.
 
 
 @dataclass(slots=True)
 class Total:
+    """What the jobs of one user, or of one queue, have held."""
+
     jobs: set[int] = field(default_factory=set)
     core_seconds: float = 0.0
     gpu_seconds: float = 0.0
 
 
 async def add_up(db: sqlite3.Connection, query: UsageQuery) -> dict[str | None, Total]:
+    """Return the totals by user or by queue. Other requests are answered meanwhile."""
     totals: defaultdict[str | None, Total] = defaultdict(Total)
     counted = set()  # what runs now, and may have ended by the time that the later pages are read
+    time_slice = TimeSlice()
     for page in _pages(db, query.since):
         for row in page:
             seconds = min(row["t_end"] or query.until, query.until) - max(row["t_run"], query.since)
@@ -62,12 +63,12 @@ async def add_up(db: sqlite3.Connection, query: UsageQuery) -> dict[str | None, 
                 continue
             if row["t_end"] is None:
                 counted.add((row["id"], row["t_run"]))
-            cores, gpus = _amounts(row)
             total = totals[row[query.by]]
             total.jobs.add(row["id"])
-            total.core_seconds += cores * seconds
-            total.gpu_seconds += gpus * seconds
-        await asyncio.sleep(0)
+            total.core_seconds += row["cores"] * seconds
+            total.gpu_seconds += row["gpus"] * seconds
+        if time_slice.is_over:
+            await time_slice.pause()
     return totals
 
 
@@ -78,12 +79,3 @@ def _pages(db: sqlite3.Connection, since: float) -> Iterator[list[sqlite3.Row]]:
         while rows := db.execute(sql, position).fetchall():
             yield rows
             position = rows[-1]["t_end"], rows[-1]["id"]
-
-
-def _amounts(row: sqlite3.Row) -> tuple[float, float]:
-    if row["cores"] is not None:
-        return row["cores"], row["gpus"]
-    # Format 1 kept no amounts, nor how large a part of its GPU a slice or share was.
-    nodes = orjson.loads(row["placement"])
-    cores = sum(idset.decode_mask(node["cores"]).bit_count() for node in nodes)
-    return cores, sum(len(node["gpus"]) + len(node["mig"]) for node in nodes)

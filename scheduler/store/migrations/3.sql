@@ -10,6 +10,22 @@ ALTER TABLE jobs ADD COLUMN unconfirmed INTEGER;
 
 CREATE INDEX jobs_ended_badly ON jobs (id) WHERE state = 'INACTIVE' AND result != 'COMPLETED';
 
+-- Format 1 kept no amounts, so they are counted from the placement. An idset such as 0-3,8 is read
+-- as [[0,3],[8]]. How large a part of its GPU a slice or a share was is lost: each counts as one.
+UPDATE allocations SET
+    cores = (
+        SELECT total(json_extract(run.value, '$[1]') - json_extract(run.value, '$[0]'))
+            + count(json_extract(run.value, '$[0]'))
+        FROM json_each(CAST(placement AS TEXT)) AS node, json_each(
+            '[[' || replace(replace(json_extract(node.value, '$.cores'), ',', '],['), '-', ',') || ']]'
+        ) AS run
+    ),
+    gpus = (
+        SELECT total(json_array_length(value, '$.gpus') + json_array_length(value, '$.mig'))
+        FROM json_each(CAST(placement AS TEXT))
+    )
+WHERE cores IS NULL;
+
 -- The jobs that did not complete, of the nested instances that are open.
 CREATE TABLE failures (
     instance INTEGER NOT NULL,

@@ -88,6 +88,35 @@ def test_a_stored_database_migrates_to_the_schema_of_a_new_one(version, tmp_path
         assert ask(old, schema) == ask(new, schema)
 
 
+@pytest.mark.parametrize(
+    ("nodes", "amounts"),
+    [
+        (None, [(1, 0), (20, 4)]),
+        ([("0-3,8,10-11", 1, 2), ("5", 0, 0), ("", 1, 0)], [(8, 4), (8, 4)]),
+    ],
+)
+def test_the_migration_counts_what_the_jobs_of_format_1_held(nodes, amounts, tmp_path):
+    with stored(1, tmp_path / "old") as database:
+        if nodes:
+            placement = [{"cores": ids, "gpus": [{}] * n, "mig": [{}] * m} for ids, n, m in nodes]
+            database.execute(
+                "UPDATE allocations SET placement = ?", [json.dumps(placement).encode()]
+            )
+
+        migrate(database, tmp_path, scripts())
+
+        assert ask(database, "SELECT cores, gpus FROM allocations ORDER BY job") == amounts
+
+
+def test_the_migration_keeps_the_fractions_of_gpus_that_format_2_has(tmp_path):
+    with stored(2, tmp_path / "old") as database:
+        database.execute("UPDATE allocations SET gpus = 0.25")
+
+        migrate(database, tmp_path, scripts())
+
+        assert ask(database, "SELECT DISTINCT gpus FROM allocations") == [(0.25,)]
+
+
 def test_each_migration_applies_wholly_or_not_at_all(tmp_path):
     sound = "ALTER TABLE jobs ADD COLUMN label TEXT; UPDATE jobs SET label = name"
     broken = "DELETE FROM jobs; SELECT * FROM missing"
