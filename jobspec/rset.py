@@ -1,7 +1,9 @@
 """R version 1 (RFC 20): a concrete set of nodes, with their cores and GPUs."""
 
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, NotRequired
+
+from typing_extensions import TypedDict
 
 from skerry.jobspec import hostlist, idset, limits
 from skerry.jobspec.constraint import check_property_name
@@ -26,33 +28,65 @@ class RSet(NamedTuple):
     scheduling: Any = None  # opaque; Fluxion keeps its JGF under "graph"
 
 
+class RankSet(TypedDict):
+    """Ranks that have the same cores and GPUs. All three are idsets."""
+
+    rank: str
+    children: dict[str, str]
+
+
+class Execution(TypedDict):
+    """The nodes of a resource set, and its times. An expiration of 0 is never."""
+
+    R_lite: list[RankSet]
+    nodelist: list[str]
+    properties: NotRequired[dict[str, str]]
+    nslots: NotRequired[int]
+    starttime: float
+    expiration: float
+
+
+class ResourceSet(TypedDict):
+    """Flux's resource set R, version 1 (RFC 20)."""
+
+    version: Literal[1]
+    execution: Execution
+    scheduling: NotRequired[dict[str, Any]]
+
+
 def encode(
     nodes: Sequence[RNode],
     *,
     nslots: int | None = None,
     starttime: float = 0,
     expiration: float = 0,
-) -> dict[str, Any]:
-    execution = _encode_one(*nodes[0]) if len(nodes) == 1 else _encode_many(nodes)
+) -> ResourceSet:
+    entries, nodelist, properties = _encode_one(*nodes[0]) if len(nodes) == 1 else _encode(nodes)
+    execution: Execution = {
+        "R_lite": entries,
+        "nodelist": nodelist,
+        "starttime": starttime,
+        "expiration": expiration,
+    }
+    if properties:
+        execution["properties"] = properties
     if nslots is not None:
         execution["nslots"] = nslots
-    execution["starttime"] = starttime
-    execution["expiration"] = expiration
     return {"version": 1, "execution": execution}
+
+
+_Encoded = tuple[list[RankSet], list[str], dict[str, str]]  # R_lite, nodelist, properties
 
 
 def _encode_one(
     rank: int, hostname: str, cores: int, gpus: int, properties: Collection[str]
-) -> dict[str, Any]:
+) -> _Encoded:
     """Most jobs have one node, and need no sorting or grouping."""
     ranks = str(rank)
-    execution: dict[str, Any] = {"R_lite": [_entry(ranks, cores, gpus)], "nodelist": [hostname]}
-    if properties:
-        execution["properties"] = dict.fromkeys(sorted(properties), ranks)
-    return execution
+    return [_entry(ranks, cores, gpus)], [hostname], dict.fromkeys(sorted(properties), ranks)
 
 
-def _encode_many(nodes: Sequence[RNode]) -> dict[str, Any]:
+def _encode(nodes: Sequence[RNode]) -> _Encoded:
     by_children: dict[tuple[int, int], list[int]] = {}
     by_property: dict[str, list[int]] = {}
     hostnames = []
@@ -61,18 +95,14 @@ def _encode_many(nodes: Sequence[RNode]) -> dict[str, Any]:
         hostnames.append(hostname)
         for name in properties:
             by_property.setdefault(name, []).append(rank)
-    execution: dict[str, Any] = {
-        "R_lite": [_entry(idset.encode(ranks), *masks) for masks, ranks in by_children.items()],
-        "nodelist": [hostlist.encode(hostnames)] if hostnames else [],
-    }
-    if by_property:
-        execution["properties"] = {
-            name: idset.encode(ranks) for name, ranks in sorted(by_property.items())
-        }
-    return execution
+    return (
+        [_entry(idset.encode(ranks), *masks) for masks, ranks in by_children.items()],
+        [hostlist.encode(hostnames)] if hostnames else [],
+        {name: idset.encode(ranks) for name, ranks in sorted(by_property.items())},
+    )
 
 
-def _entry(ranks: str, cores: int, gpus: int) -> dict[str, Any]:
+def _entry(ranks: str, cores: int, gpus: int) -> RankSet:
     children = {"core": encode_mask(cores)}
     if gpus:
         children["gpu"] = encode_mask(gpus)

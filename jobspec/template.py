@@ -15,6 +15,9 @@ KNOWN_TAGS = frozenset(
 # A tag with spaces has another name, so that Jinja's `{{ name }}` reaches the command untouched.
 _TAG = re.compile(r"\{\{([^{}]*+)\}\}")
 
+# The command line replaces it with each copy's number. `{{cc}}` and `${cc}` are something else.
+COPY_NUMBER = re.compile(r"(?<![{$])\{cc\}")
+
 
 def expand(text: str, values: Mapping[str, str]) -> str:
     """A tag that is not in `values` stays as written, and a value is never expanded again."""

@@ -13,11 +13,11 @@ from skerry.jobspec.errors import Fault, JobspecError, located
 from skerry.jobspec.limits import DURATION
 from skerry.jobspec.model import Jobspec
 from skerry.jobspec.parse import load, take
+from skerry.jobspec.template import COPY_NUMBER
 from skerry.scheduler.model.job import HOLD_URGENCY, MAX_URGENCY, Together
 from skerry.scheduler.store.tokens import Role
 
 _MAX_COPY_NUMBER = 2**31 - 1
-_COPY_NUMBER = re.compile(r"(?<![{$])\{cc\}")
 _GROUP_JOBS = 256  # Each try at placing a group places them all.
 _USER_NAME = re.compile(r"\w[\w.@$\\-]{0,63}")  # Active Directory's names hold @, $ and \
 
@@ -70,7 +70,7 @@ def _check_numbering(jobspec: Jobspec) -> None:
     if any("_JOB_CC" in word for word in words):  # Then it is the program's own, as in f"{cc}".
         words = []
     for text in *words, shell.stdin, shell.stdout.path, shell.stderr.path:
-        if text and _COPY_NUMBER.search(text):
+        if text and COPY_NUMBER.search(text):
             raise JobspecError.at(
                 "/jobspec", "{cc} is filled in only on the command line; read SKERRY_JOB_CC"
             )

@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from skerry.api.text import say
+from skerry.jobspec.template import COPY_NUMBER
 from skerry.jobspec.wording import quote
 
 _DIRECTIVE = re.compile(
@@ -17,7 +18,6 @@ _DIRECTIVE = re.compile(
 )
 _INTERPRETER = re.compile(r"(ba|da|z|k|c|tc)?sh|python[0-9.]*")
 _HEAD_BYTES = 1 << 16
-_COPY_NUMBER = re.compile(r"(?<![{$])\{cc\}")
 _ARRAY_INDEX = re.compile(r"(SLURM_ARRAY_TASK_ID|PBS_ARRAY_?I(?:D|NDEX)|LSB_JOBINDEX)\b(?!=|:[-=])")
 
 
@@ -30,7 +30,7 @@ def check_options(args: argparse.Namespace) -> None:
     for rule in args.env:
         _check_rule(args, rule)
     texts = [*args.command, *getattr(args, "wrapped", ()), args.output, args.error, args.input]
-    if not args.cc and any(_COPY_NUMBER.search(text or "") for text in texts):
+    if not args.cc and any(COPY_NUMBER.search(text or "") for text in texts):
         say("warning: {cc} stays as it is written, since there is no --cc")
 
 
@@ -51,7 +51,7 @@ def check_command(command: list[str], cwd: str | None = None, *, is_copied: bool
 def check_copies(name: str, text: str) -> None:
     """Of a script that `--cc` copies. With these, every copy would do the same work."""
     code = "\n".join(line for line in text.split("\n") if not line.lstrip().startswith("#"))
-    found = _ARRAY_INDEX.search(code) or _COPY_NUMBER.search(code)
+    found = _ARRAY_INDEX.search(code) or COPY_NUMBER.search(code)
     if found and "_JOB_CC" not in code:
         say(f"warning: {name}: {found[0]} is not the copy's number here; read $SKERRY_JOB_CC")
 

@@ -2,16 +2,14 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
 
 from skerry.jobspec import idset, rset
 from skerry.jobspec.model import Jobspec
 from skerry.scheduler.model.allocation import Allocation, Grant
 from skerry.scheduler.model.cluster import Cluster, Node
 from skerry.scheduler.model.parts import Host
+from skerry.scheduler.model.views.jobs import GrantedGpuView, GrantedSliceView, PlacementView
 from skerry.scheduler.node.launch.layout import task_counts
-
-Placement = list[dict[str, Any]]
 
 
 def hosts_of(allocation: Allocation, cluster: Cluster) -> tuple[Host, ...]:
@@ -19,7 +17,8 @@ def hosts_of(allocation: Allocation, cluster: Cluster) -> tuple[Host, ...]:
     return tuple([Host(node.name, node.inventory) for node in nodes])
 
 
-def describe(jobspec: Jobspec, allocation: Allocation, cluster: Cluster) -> Placement:
+def describe(jobspec: Jobspec, allocation: Allocation, cluster: Cluster) -> list[PlacementView]:
+    """Return what the job has on each of its nodes."""
     tasks = task_counts(jobspec, allocation, hosts_of(allocation, cluster))
     return [
         _describe_grant(grant, cluster.nodes[grant.rank], count)
@@ -28,8 +27,9 @@ def describe(jobspec: Jobspec, allocation: Allocation, cluster: Cluster) -> Plac
 
 
 def to_r(
-    placement: Placement, nslots: int, start: float, expiration: float | None
-) -> dict[str, Any]:
+    placement: Sequence[PlacementView], nslots: int, start: float, expiration: float | None
+) -> rset.ResourceSet:
+    """Return a placement as Flux's R, which has no word for a MIG slice."""
     nodes = [
         rset.RNode(
             entry["rank"],
@@ -43,9 +43,9 @@ def to_r(
     return rset.encode(nodes, nslots=nslots, starttime=start, expiration=expiration or 0)
 
 
-def _describe_grant(grant: Grant, node: Node, tasks: int) -> dict[str, Any]:
+def _describe_grant(grant: Grant, node: Node, tasks: int) -> PlacementView:
     cores = node.inventory.cores
-    entry = {
+    entry: PlacementView = {
         "node": node.name,
         "rank": grant.rank,
         "tasks": tasks,
@@ -69,19 +69,19 @@ def _cpu_list(threads_by_core: Sequence[Sequence[int]]) -> str:
     return idset.encode(cpu for threads in threads_by_core for cpu in threads)
 
 
-def _gpus(grant: Grant, node: Node) -> list[dict[str, Any]]:
-    shares = dict(grant.gpu_shares)
-    return [
-        {"id": gpu.id, "uuid": gpu.uuid, "pci_bus_id": gpu.pci_bus_id}
-        | ({"share": shares[gpu.id]} if gpu.id in shares else {})
-        for gpu in node.inventory.gpus
-        if grant.gpus >> gpu.id & 1 or gpu.id in shares
-    ]
+def _gpus(grant: Grant, node: Node) -> list[GrantedGpuView]:
+    shares, views = dict(grant.gpu_shares), list[GrantedGpuView]()
+    for gpu in node.inventory.gpus:
+        if grant.gpus >> gpu.id & 1 or gpu.id in shares:
+            views.append({"id": gpu.id, "uuid": gpu.uuid, "pci_bus_id": gpu.pci_bus_id})
+            if gpu.id in shares:
+                views[-1]["share"] = shares[gpu.id]
+    return views
 
 
-def _slices(grant: Grant, node: Node) -> list[dict[str, Any]]:
+def _slices(grant: Grant, node: Node) -> list[GrantedSliceView]:
     return [
-        {"uuid": piece.uuid, "profile": piece.profile, "gpu": gpu.id}
-        for number, (gpu, piece) in enumerate(node.inventory.slices)
+        {"uuid": mig.uuid, "profile": mig.profile, "gpu": gpu.id}
+        for number, (gpu, mig) in enumerate(node.inventory.slices)
         if grant.slices >> number & 1
     ]

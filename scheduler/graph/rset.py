@@ -13,7 +13,7 @@ from skerry.scheduler.model.inventory import Core, Gpu, Inventory
 _SHORTHAND = "fluxion:jgf_shorthand"  # a graph that leaves out what is inside whole nodes
 
 
-def encode(cluster: Cluster) -> dict[str, Any]:
+def encode(cluster: Cluster) -> rset.ResourceSet:
     """R has no word for a MIG slice, and its GPUs are whole, so those in MIG mode are left out."""
     masks = {shape: _masks(shape.inventory) for shape in set(cluster.shapes)}
     return rset.encode(
