@@ -38,9 +38,13 @@ from skerry.scheduler.node.launch.hooks.mps import Mps
 from skerry.scheduler.node.local import LocalRunner
 from skerry.scheduler.options import Options
 from skerry.scheduler.queue.backfill import BackfillScheduler
+from skerry.scheduler.service.access import AccessService
+from skerry.scheduler.service.bundle import Services
+from skerry.scheduler.service.lookup import Lookup
 from skerry.scheduler.store import nodes as stored_nodes
 from skerry.scheduler.store.backup import Backups
 from skerry.scheduler.store.identity import Mode, check_mode
+from skerry.scheduler.store.tokens import Tokens
 
 
 class Home(NamedTuple):
@@ -113,6 +117,14 @@ class Runtime:
             self.machine = Machine(
                 self._own_node, local, inventory, options, sessions, watches_gpus=runs_jobs
             )
+        self.services = self._make_services(home)
+
+    def _make_services(self, home: Home) -> Services:
+        daemon, tokens = self.daemon, Tokens(home.database)
+        access = AccessService(daemon, tokens)
+        private_to = access.owner.user.name if self.options.is_private else None
+        lookup = Lookup(daemon.reader, tokens, private_to)
+        return Services(access=access, lookup=lookup)
 
     @property
     def rehearsal(self) -> bool:

@@ -2,11 +2,11 @@
 
 from importlib.metadata import version
 
-from fastapi import Depends, FastAPI, Response
+from fastapi import FastAPI, Response
 from starlette.types import ASGIApp
 
-from skerry.api.server import openapi, parameters, problems
-from skerry.api.server.auth import Access, Authentication
+from skerry.api.server import openapi, problems
+from skerry.api.server.auth import Authentication
 from skerry.api.server.dependencies import reply
 from skerry.api.server.page_cost import CostHeader
 from skerry.api.server.routes import (
@@ -23,12 +23,13 @@ from skerry.api.server.routes import (
     tokens,
     ui,
 )
+from skerry.api.server.routing import Route
 from skerry.api.server.shortcut import SubmitShortcut
 from skerry.jobspec.validator import schema
 from skerry.scheduler.runtime import Runtime
 
 
-def create_app(instance: Runtime, access: Access) -> ASGIApp:
+def create_app(instance: Runtime, owner_token: str, open_resources: bool | None) -> ASGIApp:
     app = FastAPI(
         title="Skerry",
         summary="Schedules Flux jobspecs on cores, GPUs and MIG slices.",
@@ -37,10 +38,10 @@ def create_app(instance: Runtime, access: Access) -> ASGIApp:
         docs_url=None,  # FastAPI's pages load from a CDN; page_routes has our own.
         redoc_url=None,
         openapi_url=None,  # Its own route would take any parameter.
-        dependencies=[Depends(parameters.refuse_unread)],
     )
     app.state.instance = instance
-    app.state.access = access
+    app.state.services = instance.services
+    app.router.route_class = Route
     for routes in (
         submit,
         many,
@@ -55,14 +56,16 @@ def create_app(instance: Runtime, access: Access) -> ASGIApp:
         monitoring,
         ui,
     ):
-        app.include_router(routes.router)
+        app.router.routes += routes.router.routes
     app.add_api_route("/healthz", _healthz, tags=["service"], summary="Liveness")
     app.add_api_route("/healthz", _healthz, methods=["HEAD"], include_in_schema=False)
     app.add_api_route("/v1/schema/jobspec", _schema, tags=["service"], summary="Jobspec schema")
     app.add_middleware(CostHeader)
     problems.install(app)
     openapi.complete(app)
-    return Authentication(SubmitShortcut(app), access, instance.daemon.job_tokens)
+    return Authentication(
+        SubmitShortcut(app), instance.services.access, owner_token, open_resources
+    )
 
 
 async def _healthz() -> Response:

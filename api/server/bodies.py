@@ -1,11 +1,9 @@
 """Request bodies, JSON or YAML, read into what they ask for."""
 
 import math
-import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from skerry.api.server import limits
 from skerry.api.server.body_limits import rationed
 from skerry.api.server.fields import optional_text, read_mapping, whole_number
 from skerry.jobspec import duration
@@ -15,11 +13,10 @@ from skerry.jobspec.model import Jobspec
 from skerry.jobspec.parse import load, take
 from skerry.jobspec.template import COPY_NUMBER
 from skerry.scheduler.model.job import HOLD_URGENCY, MAX_URGENCY, Together
-from skerry.scheduler.store.tokens import Role
+from skerry.scheduler.service import limits
 
 _MAX_COPY_NUMBER = 2**31 - 1
 _GROUP_JOBS = 256  # Each try at placing a group places them all.
-_USER_NAME = re.compile(r"\w[\w.@$\\-]{0,63}")  # Active Directory's names hold @, $ and \
 
 
 class Bulk(NamedTuple):
@@ -33,13 +30,6 @@ class Bulk(NamedTuple):
 class Change(NamedTuple):
     urgency: int | None = None
     duration: float | None = None
-
-
-class NewToken(NamedTuple):
-    user: str
-    role: Role
-    label: str | None
-    lifetime: float | None
 
 
 def read_jobspec(body: bytes) -> Jobspec:
@@ -115,28 +105,6 @@ def read_fit(body: bytes) -> Bulk:
 def read_drain_reason(body: bytes) -> str:
     reason = read_mapping(body, ("reason",)).get("reason") if body.strip() else None
     return optional_text(reason, "/reason", limits.DRAIN_REASON) or "no reason was given"
-
-
-def read_new_token(body: bytes) -> NewToken:
-    fields = read_mapping(body, NewToken._fields)
-    user, role = fields.get("user"), fields.get("role", Role.USER)
-    if not (isinstance(user, str) and _USER_NAME.fullmatch(user)):
-        raise JobspecError.at("/user", "expected a user's name: up to 64 letters, digits and ._-@$")
-    if role not in list(Role):
-        raise JobspecError.at("/role", f"expected one of: {', '.join(Role)}")
-    label = optional_text(fields.get("label"), "/label", limits.TOKEN_LABEL)
-    return NewToken(user, Role(role), label, _lifetime(fields.get("lifetime")))
-
-
-def _lifetime(written: object) -> float | None:
-    if written is None:
-        return None
-    # A bare number is minutes in `skerry submit -t` and seconds in a jobspec.
-    if isinstance(written, str) and written[-1:].isalpha():
-        with located("/lifetime"):
-            if 0 < (seconds := duration.parse(written)) <= DURATION:
-                return seconds
-    raise JobspecError.at("/lifetime", "expected a time above zero with a unit, such as 90d or 12h")
 
 
 def _jobspec_list(items: object, most: int) -> list[Jobspec]:

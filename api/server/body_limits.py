@@ -13,8 +13,8 @@ from typing import TypeVar
 
 import orjson
 
-from skerry.api.server import limits
 from skerry.api.server.problems import RETRY_SOON, ProblemError
+from skerry.scheduler.service import limits
 
 T = TypeVar("T")
 

@@ -62,7 +62,7 @@ def _describe(operation: Json, method: str, path: str) -> None:
         replies["401"] = _NO_TOKEN
     if "{" in path or path in _BY_TAG:
         replies["404"] = _UNKNOWN
-    if route in openapi_routes.BODIES:
+    if "requestBody" in operation:
         (content,) = operation["requestBody"]["content"].values()
         content["schema"] = openapi_routes.BODIES[route]
         replies["422"] = _INVALID

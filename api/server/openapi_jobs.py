@@ -19,7 +19,7 @@ from skerry.api.server.openapi_parts import (
     value,
 )
 from skerry.scheduler.model.job import JobState, Result
-from skerry.scheduler.store.tokens import Role
+from skerry.scheduler.model.views.access import Role
 
 USER = value("ada")
 ROLE = one_of(Role, example="user")

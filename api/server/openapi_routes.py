@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-from skerry.api.server import limits
 from skerry.api.server.openapi_jobs import CAPS, ROLE, TOKEN, USER
 from skerry.api.server.openapi_parts import (
     JOB_ID,
@@ -20,6 +19,7 @@ from skerry.api.server.openapi_parts import (
     value,
 )
 from skerry.scheduler.model.job import MAX_URGENCY
+from skerry.scheduler.service import limits
 
 JSON = "application/json"
 

@@ -1,8 +1,8 @@
-"""Errors, as RFC 9457 problem documents."""
+"""The one mapping from errors to RFC 9457 problem documents."""
 
-from collections.abc import Mapping
+import errno
+from collections.abc import Iterable, Mapping
 from http import HTTPStatus
-from typing import Any
 
 import orjson
 from fastapi import FastAPI, Request, Response
@@ -12,32 +12,54 @@ from starlette.requests import ClientDisconnect
 
 from skerry.jobspec.errors import JobspecError, SkerryError
 from skerry.jobspec.wording import quote
-from skerry.scheduler.model.submission import InstanceGoneError, QueueFullError, TooCostlyError
-from skerry.scheduler.node.shepherd.failure import SHORTAGES
-from skerry.scheduler.store.database import StoreError
+from skerry.scheduler.model.errors import StoreError
+from skerry.scheduler.model.submission import (
+    InstanceGoneError,
+    QueueFullError,
+    TooCostlyError,
+    UnsatisfiableError,
+)
+from skerry.scheduler.model.views.problems import FaultView, ProblemView
+from skerry.scheduler.service.errors import (
+    BusyError,
+    ConflictError,
+    ForbiddenError,
+    GoneError,
+    ImpossibleError,
+    InvalidError,
+    NotFoundError,
+    TooManyError,
+    UnauthenticatedError,
+)
 
 MEDIA_TYPE = "application/problem+json"
-RETRY_SOON = {"Retry-After": "1"}
+
+# Any other SkerryError is a 422.
+_STATUSES: Mapping[type[SkerryError], int] = {
+    UnauthenticatedError: 401,
+    ForbiddenError: 403,
+    NotFoundError: 404,
+    ConflictError: 409,
+    InstanceGoneError: 409,
+    GoneError: 410,
+    TooCostlyError: 413,
+    TooManyError: 429,
+    QueueFullError: 429,
+    BusyError: 503,
+    StoreError: 507,
+}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
+_SHORTAGES = errno.EAGAIN, errno.ENOMEM, errno.ENFILE, errno.EMFILE, errno.EBADF
+RETRY_SOON = _HEADERS[503]
 
 
 class ProblemError(SkerryError):
     def __init__(
-        self, status: int, detail: str, headers: Mapping[str, str] | None = None, **members: Any
+        self, status: int, detail: str, headers: Mapping[str, str] | None = None, **members: object
     ) -> None:
         super().__init__(detail)
         self.status = status
-        self.headers = headers
         self.members = members
-
-    def response(self) -> Response:
-        document = {
-            "type": "about:blank",
-            "title": HTTPStatus(self.status).phrase,
-            "status": self.status,
-            "detail": str(self),
-            **self.members,
-        }
-        return Response(orjson.dumps(document), self.status, self.headers, MEDIA_TYPE)
 
 
 def install(app: FastAPI) -> None:
@@ -45,36 +67,67 @@ def install(app: FastAPI) -> None:
         app.add_exception_handler(kind, respond)
 
 
-async def respond(request: Request, error: Exception) -> Response:
-    return _as_problem(request, error).response()
+def document(status: int, detail: str) -> ProblemView:
+    title = HTTPStatus(status).phrase
+    return {"type": "about:blank", "title": title, "status": status, "detail": detail}
 
 
-def _as_problem(request: Request, error: Exception) -> ProblemError:
+def refusal(error: SkerryError) -> Response:
+    """Returns the reply that stands for an error which Skerry raised on purpose."""
+    status = next((code for kind, code in _STATUSES.items() if isinstance(error, kind)), 422)
+    problem = document(status, str(error))
+    if isinstance(error, ProblemError):
+        problem = document(status := error.status, str(error))
+        problem.update(error.members)  # type: ignore[typeddict-item]
+    if status == 422:
+        problem["errors"] = _faults(error)
     match error:
-        case ProblemError():
-            return error
-        case JobspecError():
-            return ProblemError(422, str(error), errors=[f._asdict() for f in error.faults])
-        case InstanceGoneError():
-            return ProblemError(409, str(error))
-        case QueueFullError():
-            return ProblemError(429, str(error))
-        case TooCostlyError():
-            return ProblemError(413, str(error))
-        case StoreError():
-            return ProblemError(507, str(error))
-        case OSError() if error.errno in SHORTAGES:
-            return ProblemError(503, f"the daemon cannot do that now: {error.strerror}", RETRY_SOON)
-        case OSError():
-            raise error
+        case ForbiddenError() if error.jobs:
+            problem["forbidden"] = list(error.jobs)
+        case ImpossibleError():
+            problem["reason"] = error.reason
+        case UnsatisfiableError():
+            problem["reason"], problem["index"] = error.reason, error.index
+    return response(problem)
+
+
+async def respond(request: Request, error: Exception) -> Response:
+    """Returns the reply to a request that raised this error, or raises it if it is a fault."""
+    match error:
+        case SkerryError():
+            return refusal(error)
+        case RequestValidationError():
+            return _invalid_parameters((each["loc"][1], each["msg"]) for each in error.errors())
         case HTTPException():
             route = f"{request.method} {quote(request.scope['path'])}"
             detail = f"there is no route {route}; /docs lists them"
-            return ProblemError(error.status_code, detail, error.headers)
-        case RequestValidationError():
-            faults = (f"{fault['loc'][1]}: {fault['msg']}" for fault in error.errors())
-            return ProblemError(422, "; ".join(faults))
+            return response(document(error.status_code, detail), error.headers)
         case ClientDisconnect():
-            return ProblemError(400, "the request was cut off")
+            return response(document(400, "the request was cut off"))
+        case OSError() if error.errno in _SHORTAGES:
+            return refusal(BusyError(f"the daemon cannot do that now: {error.strerror}"))
         case _:
-            return ProblemError(422, str(error))
+            raise error
+
+
+def _faults(error: SkerryError) -> list[FaultView]:
+    match error:
+        case JobspecError():
+            return [{"pointer": pointer, "message": message} for pointer, message in error.faults]
+        case InvalidError() if error.parameter is not None:
+            return [{"pointer": "", "message": str(error), "parameter": error.parameter}]
+        case _:
+            return [{"pointer": "", "message": str(error)}]
+
+
+def _invalid_parameters(faults: Iterable[tuple[str, str]]) -> Response:
+    errors: list[FaultView] = [
+        {"pointer": "", "message": message, "parameter": name} for name, message in faults
+    ]
+    detail = "; ".join(f"{fault['parameter']}: {fault['message']}" for fault in errors)
+    return response({**document(422, detail), "errors": errors})
+
+
+def response(problem: ProblemView, headers: Mapping[str, str] | None = None) -> Response:
+    status = problem["status"]
+    return Response(orjson.dumps(problem), status, headers or _HEADERS.get(status), MEDIA_TYPE)

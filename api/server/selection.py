@@ -6,17 +6,17 @@ from typing import Any, NamedTuple
 
 from fastapi import Request
 
-from skerry.api.server import limits
 from skerry.api.server.auth import caller_of
 from skerry.api.server.dependencies import daemon_of
 from skerry.api.server.fields import read_mapping
 from skerry.api.server.lookup import instance_meant
 from skerry.api.server.problems import ProblemError
-from skerry.api.server.subscriptions import following
 from skerry.jobspec import jobid
 from skerry.jobspec.errors import FormatError, JobspecError
 from skerry.jobspec.limits import NAME_LENGTH
 from skerry.jobspec.wording import quote
+from skerry.scheduler.service import limits
+from skerry.scheduler.service.subscriptions import following
 from skerry.scheduler.store import job_status
 
 EVERYONE = "*"

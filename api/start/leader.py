@@ -3,15 +3,12 @@
 import asyncio
 import socket
 import time
-from collections.abc import Iterator
-from contextlib import AsyncExitStack, closing, contextmanager
+from contextlib import AsyncExitStack, closing
 from dataclasses import replace
 from shlex import quote
 from signal import Signals
 
 from skerry.api.client.address import Address
-from skerry.api.server.accounts import Accounts
-from skerry.api.server.auth import Access
 from skerry.api.server.http import listeners
 from skerry.api.server.http.server import Server
 from skerry.api.server.http.unix_socket import kept_socket
@@ -29,7 +26,6 @@ from skerry.scheduler.fleet.hub.registry import replace_nodes
 from skerry.scheduler.host import state_dir
 from skerry.scheduler.runtime import Home, Runtime
 from skerry.scheduler.store.database import open_database
-from skerry.scheduler.store.tokens import Role, Tokens
 
 _TOKEN_LABEL = "the command of skerry start"
 
@@ -109,8 +105,7 @@ class _First:
         """Returns the command's token."""
         settings, home = self._request.settings, self._home
         owner_token = state_dir.owner_token(home.state)
-        access = Access(owner_token, settings.open_resources, Accounts(), Tokens(home.database))
-        server = Server(instance, access)
+        server = Server(instance, owner_token, settings.open_resources)
         if self._request.listens:
             tls = listeners.load_tls(settings.tls_cert, settings.tls_key)
             is_protected = tls is not None or settings.allow_plain_http
@@ -118,7 +113,7 @@ class _First:
             server.door.open(self._stack.enter_context(tcp), tls)
             self._tcp = str(Address("https" if tls else "http", "", *tcp.getsockname()[:2]))
         server.door.open(self._unix)
-        token = self._stack.enter_context(_command_token(access))
+        token = self._stack.enter_context(instance.services.access.temporary_token(_TOKEN_LABEL))
         serving = asyncio.create_task(server.until_stopped())
         self._stack.push_async_callback(asyncio.wait_for, serving, None)
         self._stack.callback(server.stop)
@@ -163,15 +158,3 @@ class _First:
             hosts = list(self._crew.hosts.values()) if self._crew else [host]
             for warning in advice.warnings(self._request, nodes, hosts):
                 say(f"warning: {warning}")
-
-
-@contextmanager
-def _command_token(access: Access) -> Iterator[str]:
-    for earlier in access.tokens.all():
-        if earlier.label == _TOKEN_LABEL:  # of a start that was killed
-            access.tokens.discard(earlier.id)
-    token, secret = access.tokens.create(access.accounts.own, Role.USER, _TOKEN_LABEL, None)
-    try:
-        yield secret
-    finally:
-        access.tokens.discard(token.id)

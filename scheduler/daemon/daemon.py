@@ -35,6 +35,7 @@ from skerry.scheduler.model.commands import (
     Start,
     Stop,
 )
+from skerry.scheduler.model.errors import StoreError
 from skerry.scheduler.model.events import (
     ClockStepped,
     ClockTicked,
@@ -48,7 +49,6 @@ from skerry.scheduler.model.job import Job, Outcome
 from skerry.scheduler.model.parts import Runner
 from skerry.scheduler.model.submission import InstanceGoneError, QueueFullError, Submission
 from skerry.scheduler.queue.dependencies import outcome_of
-from skerry.scheduler.store.database import StoreError
 from skerry.scheduler.store.health import StoreHealth
 from skerry.scheduler.store.jobspecs import JobspecCache
 from skerry.scheduler.store.reader import Reader

@@ -9,8 +9,8 @@ from functools import partial
 from math import inf
 from pathlib import Path
 
+from skerry.scheduler.model.errors import StoreError
 from skerry.scheduler.node.launch.output import kept_path
-from skerry.scheduler.store.database import StoreError
 from skerry.scheduler.store.reader import Reader
 from skerry.scheduler.store.reserve import insist
 from skerry.scheduler.store.timebase import Timebase

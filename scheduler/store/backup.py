@@ -6,7 +6,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import BinaryIO
 
-from skerry.scheduler.store.database import BACKUP_MARK, StoreError
+from skerry.scheduler.model.errors import StoreError
+from skerry.scheduler.store.database import BACKUP_MARK
 from skerry.scheduler.store.writer import Writer
 
 _PAGES_A_STEP = 256  # The daemon's own queries wait for one step, of a megabyte.

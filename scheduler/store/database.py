@@ -7,8 +7,8 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from importlib import resources
 from pathlib import Path
 
-from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.host.state_lock import NO_LOCKS, StateLock
+from skerry.scheduler.model.errors import StoreError
 
 # To change the schema, raise this and add migrations/N.sql. A released script never changes.
 SCHEMA_VERSION = 3
@@ -17,10 +17,6 @@ OLDEST_SQLITE = 3, 26, 0  # that of RHEL 8; the tests run under it
 BACKUP_MARK = "backup"  # the name of a setting
 
 _CHANGE_COUNTER = slice(24, 28)  # in SQLite's header
-
-
-class StoreError(SkerryError):
-    """The database cannot be opened or written. Nothing was changed."""
 
 
 class _Database(sqlite3.Connection):

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.host import state_dir
-from skerry.scheduler.store.database import StoreError, lock_again, reconnect
+from skerry.scheduler.model.errors import StoreError
+from skerry.scheduler.store.database import lock_again, reconnect
 from skerry.scheduler.store.lineage import Lineage
 from skerry.scheduler.store.reserve import Reserve, path_of
 

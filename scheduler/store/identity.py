@@ -5,7 +5,7 @@ import sqlite3
 import time
 from enum import StrEnum
 
-from skerry.scheduler.store.database import StoreError
+from skerry.scheduler.model.errors import StoreError
 from skerry.scheduler.store.reader import JobQuery, Reader
 from skerry.scheduler.store.reserve import Reserve
 from skerry.scheduler.store.writer import Writer

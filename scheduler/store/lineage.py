@@ -19,7 +19,8 @@ from typing import NamedTuple
 
 import orjson
 
-from skerry.scheduler.store.database import BACKUP_MARK, StoreError
+from skerry.scheduler.model.errors import StoreError
+from skerry.scheduler.store.database import BACKUP_MARK
 from skerry.scheduler.store.reader import Reader
 from skerry.scheduler.store.reserve import insist, path_of
 from skerry.scheduler.store.writer import Writer

@@ -12,7 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-from skerry.scheduler.store.database import StoreError, transaction
+from skerry.scheduler.model.errors import StoreError
+from skerry.scheduler.store.database import transaction
 
 _MOST_BYTES = 16 << 20  # It records the cancels of some 30,000 jobs.
 _SHARE = 8  # of a small disk, at most one part in so many

@@ -18,9 +18,9 @@ from math import inf
 import orjson
 
 from skerry.jobspec import duration
+from skerry.scheduler.model.errors import StoreError
 from skerry.scheduler.model.eventlog import LogEntry, as_lines
 from skerry.scheduler.node.shepherd.processes import boot_id
-from skerry.scheduler.store.database import StoreError
 from skerry.scheduler.store.reader import Reader
 from skerry.scheduler.store.reserve import insist
 from skerry.scheduler.store.writer import Writer

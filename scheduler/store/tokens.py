@@ -5,20 +5,14 @@ import secrets
 import sqlite3
 import time
 from collections.abc import Callable
-from enum import StrEnum
 from typing import NamedTuple
 
 from skerry.scheduler.model.submission import User
+from skerry.scheduler.model.views.access import Role
 from skerry.scheduler.store.reserve import insist
 
 USER_TOKEN_PREFIX = "skerry."
 _ANY_OF_ITS_USERS = 0  # as the token of a job from before format 3, which did not record it
-
-
-class Role(StrEnum):
-    ADMIN = "admin"
-    USER = "user"
-    READ_ONLY = "read-only"
 
 
 class Token(NamedTuple):

@@ -14,10 +14,10 @@ from contextlib import suppress
 from functools import partial
 from itertools import chain, islice
 
-from skerry.api.server import limits
-from skerry.api.server.http.connection import Connection, last_words
-from skerry.api.server.problems import RETRY_SOON, ProblemError
+from skerry.api.server.http.connection import Connection, raw_response
+from skerry.api.server.problems import document
 from skerry.scheduler.node.shepherd.protocol import peer_uid
+from skerry.scheduler.service import limits
 
 TICK_SECONDS = 1.0
 
@@ -120,7 +120,7 @@ class Acceptor:
         with peer, suppress(OSError):
             if is_plain:
                 detail = f"the daemon is serving {self._most:,} connections, which is its limit"
-                peer.send(last_words(ProblemError(503, detail, RETRY_SOON)))
+                peer.send(raw_response(document(503, detail)))
                 peer.recv(limits.HEAD_BYTES)  # Closing over unread bytes would reset it.
 
     def _note_backlog(self, connection: Connection) -> None:

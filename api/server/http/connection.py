@@ -6,30 +6,31 @@ moment in which the daemon itself was busy.
 
 import asyncio
 from collections.abc import Callable
-from http import HTTPStatus
-from typing import Any, cast
+from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from skerry.api.server import limits
-from skerry.api.server.http.one_write import OneWrite
-from skerry.api.server.problems import ProblemError
+from skerry.api.server.problems import document, response
+from skerry.scheduler.model.views.problems import ProblemView
+from skerry.scheduler.service import limits
 
-_HEAD_TOO_LARGE = ProblemError(
+_HEAD_TOO_LARGE = document(
     431, f"the request line and headers may hold {limits.HEAD_BYTES >> 10} KiB at most"
 )
-_TOO_MANY_PIPELINED = ProblemError(
+_TOO_MANY_PIPELINED = document(
     429, f"at most {limits.PIPELINED_REQUESTS} requests may wait on one connection"
 )
-_TOO_SLOW = ProblemError(
+_TOO_SLOW = document(
     408,
     f"the request came too slowly: send its headers within {limits.HEAD_SECONDS} s, and its body "
     f"at {limits.BODY_BYTES_A_SECOND >> 10} KiB a second or more",
 )
-_NOT_HTTP = ProblemError(400, "this is not valid HTTP/1.1")
+_NOT_HTTP = document(400, "this is not valid HTTP/1.1")
 
 
 class Connection(HttpToolsProtocol):
+    """Uvicorn's protocol with a clock. It uses names that uvicorn does not document."""
+
     def __init__(
         self,
         *args: Any,
@@ -43,7 +44,7 @@ class Connection(HttpToolsProtocol):
         self._refusal = _NOT_HTTP
         self._is_receiving = True  # a request is due, or has come in part
         self._head_bytes = 0  # received since the last request, or the last piece of a body
-        self._patience: float = limits.HEAD_SECONDS
+        self._seconds_left: float = limits.HEAD_SECONDS
         self._idle_seconds = 0
         self._unread = 0  # at the last tick
         self._unread_seconds = 0
@@ -57,7 +58,7 @@ class Connection(HttpToolsProtocol):
         return self.transport.get_write_buffer_size()
 
     def tick(self) -> None:
-        """A second has passed."""
+        """Counts a second against the client's limits, and ends a connection that is over one."""
         unread = self.unread_bytes
         self._unread_seconds = self._unread_seconds + 1 if 0 < self._unread <= unread else 0
         self._unread = unread
@@ -66,8 +67,8 @@ class Connection(HttpToolsProtocol):
         elif self.transport.is_closing():
             pass
         elif self._is_receiving:
-            self._patience -= not self.flow.read_paused
-            if self._patience < 0:
+            self._seconds_left -= not self.flow.read_paused
+            if self._seconds_left < 0:
                 self._refuse(_TOO_SLOW)
         elif not self.is_serving:
             self._idle_seconds += 1
@@ -90,20 +91,18 @@ class Connection(HttpToolsProtocol):
             self._refusal = _TOO_MANY_PIPELINED
             raise OverflowError
         super().on_headers_complete()
-        if self.scope["method"] == "POST" and self.cycle:
-            self.cycle.transport = cast(asyncio.Transport, OneWrite(self.transport))
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
         if not self.cycle.response_complete:  # The rest of a refused body earns no time.
-            earned = self._patience + len(body) / limits.BODY_BYTES_A_SECOND
-            self._patience = min(earned, limits.BODY_SILENCE_SECONDS)
+            earned = self._seconds_left + len(body) / limits.BODY_BYTES_A_SECOND
+            self._seconds_left = min(earned, limits.BODY_SILENCE_SECONDS)
         super().on_body(body)
 
     def on_message_complete(self) -> None:
         self._is_receiving = False
         self._head_bytes = self._idle_seconds = 0
-        self._patience = limits.HEAD_SECONDS
+        self._seconds_left = limits.HEAD_SECONDS
         super().on_message_complete()
 
     def send_400_response(self, msg: str) -> None:
@@ -129,7 +128,7 @@ class Connection(HttpToolsProtocol):
     def _head_size(self) -> int:
         return len(self.url) + sum(len(name) + len(value) + 4 for name, value in self.headers)
 
-    def _refuse(self, problem: ProblemError) -> None:
+    def _refuse(self, problem: ProblemView) -> None:
         if self.transport.is_closing():
             return
         # A client would take our words for part of another reply, or for an answer to nothing.
@@ -139,13 +138,13 @@ class Connection(HttpToolsProtocol):
             else self._head_bytes > 0
         )
         if is_ours_to_answer:
-            self.transport.write(last_words(problem))
+            self.transport.write(raw_response(problem))
         self.transport.close()
 
 
-def last_words(problem: ProblemError) -> bytes:
-    """A whole reply, for a connection that no route will see."""
-    response = problem.response()
-    status = f"HTTP/1.1 {problem.status} {HTTPStatus(problem.status).phrase}".encode()
-    headers = [b"%s: %s" % header for header in response.raw_headers]
-    return b"\r\n".join([status, *headers, b"connection: close", b"", response.body])
+def raw_response(problem: ProblemView) -> bytes:
+    """Returns a whole HTTP reply, for a connection that no route will see."""
+    status = f"HTTP/1.1 {problem['status']} {problem['title']}".encode()
+    reply = response(problem)
+    headers = [b"%s: %s" % header for header in reply.raw_headers]
+    return b"\r\n".join([status, *headers, b"connection: close", b"", reply.body])

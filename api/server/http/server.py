@@ -15,10 +15,7 @@ from typing import NamedTuple
 import uvicorn
 
 from skerry.api.client import address
-from skerry.api.server import limits
-from skerry.api.server.accounts import Accounts
 from skerry.api.server.app import create_app
-from skerry.api.server.auth import Access
 from skerry.api.server.http import listeners
 from skerry.api.server.http.acceptor import Acceptor
 from skerry.api.server.http.connection import Connection
@@ -28,8 +25,8 @@ from skerry.api.text.resource_text import Listing
 from skerry.scheduler.graph.source import find_site
 from skerry.scheduler.host import state_dir
 from skerry.scheduler.runtime import Home, Runtime
+from skerry.scheduler.service import limits
 from skerry.scheduler.store.database import open_database
-from skerry.scheduler.store.tokens import Tokens
 
 # Time for replies that are ready to leave, before the connections that are left are cut.
 _LAST_REPLIES_SECONDS = 0.3
@@ -66,8 +63,7 @@ async def serve(settings: Settings, announce: Callable[[Serving], None]) -> None
 
         given_token = os.environ.get("SKERRY_TOKEN", "").strip()
         owner_token = given_token or state_dir.owner_token(state)
-        access = Access(owner_token, settings.open_resources, Accounts(), Tokens(database))
-        server = Server(instance, access)
+        server = Server(instance, owner_token, settings.open_resources)
         for number in signal.SIGTERM, signal.SIGINT:
             asyncio.get_running_loop().add_signal_handler(number, server.stop)
         announce(
@@ -78,7 +74,7 @@ async def serve(settings: Settings, announce: Callable[[Serving], None]) -> None
                 socket=path,
                 is_default=unix.become_default(),
                 token_file=None if given_token else state / state_dir.TOKEN,
-                notice=access.accounts.notice,
+                notice=instance.services.access.accounts.notice,
                 agents=instance.hub.address if instance.hub else None,
                 join_token_file=instance.join_token_file,
             )
@@ -102,9 +98,9 @@ def _is_no_cancellation(record: logging.LogRecord) -> bool:
 class Server(uvicorn.Server):
     """The REST API of a running instance, on whatever sockets its door is given."""
 
-    def __init__(self, instance: Runtime, access: Access) -> None:
+    def __init__(self, instance: Runtime, owner_token: str, open_resources: bool | None) -> None:
         config = uvicorn.Config(
-            create_app(instance, access),
+            create_app(instance, owner_token, open_resources),
             http="httptools",
             ws="none",
             lifespan="off",

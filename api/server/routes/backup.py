@@ -5,13 +5,14 @@ import os
 from collections.abc import AsyncIterator
 from typing import BinaryIO
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 
 from skerry.api.server.auth import require_admin
 from skerry.api.server.dependencies import instance_of
+from skerry.api.server.routing import make_router
 
-router = APIRouter(prefix="/v1", tags=["service"])
+router = make_router("service", "/v1")
 
 _MEDIA_TYPE = "application/vnd.sqlite3"
 _CHUNK_BYTES = 256 << 10

@@ -10,22 +10,23 @@ from contextlib import suppress
 from typing import Annotated
 
 import orjson
-from fastapi import APIRouter, Header, Query, Request, Response
+from fastapi import Header, Query, Request, Response
 from fastapi.responses import StreamingResponse
 
-from skerry.api.server import limits
 from skerry.api.server.auth import caller_of
 from skerry.api.server.dependencies import Flag, daemon_of
 from skerry.api.server.event_view import EventView
 from skerry.api.server.lookup import InstanceParameter, any_job
 from skerry.api.server.problems import ProblemError
-from skerry.api.server.subscriptions import following
+from skerry.api.server.routing import make_router
 from skerry.jobspec import jobid
 from skerry.jobspec.wording import quote, suggestion
 from skerry.scheduler.model.eventlog import EVENT_NAMES
+from skerry.scheduler.service import limits
+from skerry.scheduler.service.subscriptions import following
 from skerry.scheduler.store.feed import Cursor, ForeignCursorError
 
-router = APIRouter(tags=["events"])
+router = make_router("events")
 
 _MEDIA_TYPE = "text/event-stream"
 _HEADERS = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}

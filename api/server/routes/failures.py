@@ -1,6 +1,6 @@
 """The failures that an instance remembers for its script, and which of them it has dealt with."""
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 
 from skerry.api.server.auth import caller_of
 from skerry.api.server.dependencies import body_example, daemon_of, decode, read_body, reply
@@ -11,12 +11,13 @@ from skerry.api.server.lookup import (
     visible_view,
 )
 from skerry.api.server.problems import ProblemError
+from skerry.api.server.routing import make_router
 from skerry.api.server.selection import read_ids
 from skerry.jobspec import jobid
 from skerry.scheduler.model.events import FailuresReaped
 from skerry.scheduler.model.job import JobState
 
-router = APIRouter(prefix="/v1", tags=["jobs"])
+router = make_router("jobs", "/v1")
 
 
 @router.get("/instance/failures")

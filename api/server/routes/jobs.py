@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Annotated, Literal
 
 import orjson
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import Query, Request, Response
 
 from skerry.api.server.auth import caller_of
 from skerry.api.server.dependencies import Flag, daemon_of, instance_of, reply
@@ -20,6 +20,7 @@ from skerry.api.server.lookup import (
 )
 from skerry.api.server.output import stream_output
 from skerry.api.server.problems import ProblemError
+from skerry.api.server.routing import make_router
 from skerry.jobspec import jobid
 from skerry.jobspec.wording import quote, suggestion
 from skerry.scheduler.daemon import placement
@@ -29,7 +30,7 @@ from skerry.scheduler.model.job import JobState
 from skerry.scheduler.node.launch.output import kept_path
 from skerry.scheduler.store.reader import STATE_FILTERS, JobQuery
 
-router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
+router = make_router("jobs", "/v1/jobs")
 
 MAX_PAGE = 1000
 _EXPLAINING_SECONDS = 0.25  # of one listing, during which nothing else is answered

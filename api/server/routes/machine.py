@@ -3,18 +3,19 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 
 from skerry.api.server.auth import require_admin
 from skerry.api.server.dependencies import instance_of, reply
 from skerry.api.server.lookup import node_rank, owned_job
 from skerry.api.server.problems import ProblemError
+from skerry.api.server.routing import make_router
 from skerry.scheduler import listing
 from skerry.scheduler.daemon.job_view import view
 from skerry.scheduler.fleet.hub.remote_node import NodeError
 from skerry.scheduler.node.gpu import processes as live
 
-router = APIRouter(prefix="/v1")
+router = make_router("resources", "/v1")
 
 
 @router.get("/jobs/{id}/processes", tags=["jobs"])

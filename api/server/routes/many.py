@@ -7,22 +7,23 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 import orjson
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 
-from skerry.api.server import limits
 from skerry.api.server.auth import caller_of, require_admin
 from skerry.api.server.dependencies import body_example, daemon_of, decode, read_body
 from skerry.api.server.lookup import InstanceParameter, may_see_inside
 from skerry.api.server.problems import ProblemError
+from skerry.api.server.routing import make_router
 from skerry.api.server.selection import Chosen, Slice, Wait, read_selection, read_wait
-from skerry.api.server.subscriptions import following
 from skerry.jobspec import jobid
 from skerry.scheduler.model.events import JobCanceled
 from skerry.scheduler.model.job import JobState, exit_code
+from skerry.scheduler.service import limits
+from skerry.scheduler.service.subscriptions import following
 from skerry.scheduler.store import job_status
 
-router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
+router = make_router("jobs", "/v1/jobs")
 
 _RUNNING = (JobState.RUN, JobState.CLEANUP)
 

@@ -1,14 +1,15 @@
 """Routes for watching the cluster: metrics, and one node with the jobs on it."""
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 
 from skerry.api.server import page_map
 from skerry.api.server.dependencies import daemon_of, instance_of, reply
 from skerry.api.server.lookup import InstanceParameter, instance_meant
 from skerry.api.server.problems import ProblemError
+from skerry.api.server.routing import make_router
 from skerry.jobspec.wording import quote
 
-router = APIRouter()
+router = make_router("resources")
 
 
 @router.get("/metrics", tags=["service"])

@@ -4,7 +4,7 @@ import asyncio
 from math import inf
 from typing import Literal
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 from fastapi.responses import PlainTextResponse
 
 from skerry.api.server import bodies
@@ -18,13 +18,14 @@ from skerry.api.server.dependencies import (
     reply,
 )
 from skerry.api.server.lookup import InstanceParameter, instance_meant, node_rank, path_to
+from skerry.api.server.routing import make_router
 from skerry.api.text.resource_text import render_resources
 from skerry.jobspec import hostlist, jobid
 from skerry.scheduler import listing
 from skerry.scheduler.graph import jgf, rset
 from skerry.scheduler.model.events import NodeDrained
 
-router = APIRouter(prefix="/v1", tags=["resources"])
+router = make_router("resources", "/v1")
 
 
 @router.get("/resources")

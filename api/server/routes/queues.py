@@ -7,7 +7,7 @@ from dataclasses import replace
 from math import inf
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import Query, Request, Response
 
 from skerry.api.server import bodies
 from skerry.api.server.auth import caller_of, require_admin, require_right_to_urgency
@@ -20,6 +20,7 @@ from skerry.api.server.lookup import (
     visible_view,
 )
 from skerry.api.server.problems import ProblemError
+from skerry.api.server.routing import make_router
 from skerry.jobspec import jobid
 from skerry.scheduler.daemon.daemon import Daemon
 from skerry.scheduler.model.events import JobChanged
@@ -29,7 +30,7 @@ from skerry.scheduler.store import usage
 from skerry.scheduler.store.reserve import insist
 from skerry.scheduler.why.rules import over_limit
 
-router = APIRouter(prefix="/v1", tags=["queue"])
+router = make_router("queue", "/v1")
 
 Moment = Annotated[float | None, Query(ge=0, allow_inf_nan=False, description="Seconds since 1970")]
 

@@ -4,15 +4,16 @@ import hashlib
 from collections.abc import Sequence
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Header, Query, Request, Response
+from fastapi import Header, Query, Request, Response
 from pydantic import StringConstraints
 
-from skerry.api.server import bodies, limits
+from skerry.api.server import bodies
 from skerry.api.server.auth import caller_of, require_right_to_urgency
 from skerry.api.server.body_limits import Ration
 from skerry.api.server.dependencies import body_example, daemon_of, decode, read_body, reply
 from skerry.api.server.lookup import InstanceParameter, instance_meant
 from skerry.api.server.problems import ProblemError
+from skerry.api.server.routing import make_router
 from skerry.jobspec import jobid
 from skerry.jobspec.errors import JobspecError
 from skerry.jobspec.model import Jobspec
@@ -28,8 +29,9 @@ from skerry.scheduler.model.submission import (
     UnsatisfiableError,
 )
 from skerry.scheduler.queue.enrolment import NO_QUEUES
+from skerry.scheduler.service import limits
 
-router = APIRouter(tags=["submit"])
+router = make_router("submit")
 
 KEY_LENGTH = 255
 

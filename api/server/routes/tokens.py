@@ -1,80 +1,85 @@
 """Routes about users: who is asking, and the tokens that an admin hands out."""
 
-from typing import Any
+import re
+from typing import Annotated
 
-from fastapi import APIRouter, Request, Response
+from pydantic import BeforeValidator, Field, WithJsonSchema, field_validator
 
-from skerry.api.server import bodies
-from skerry.api.server.auth import Access, caller_of, require_admin
-from skerry.api.server.dependencies import body_example, daemon_of, decode, read_body, reply
-from skerry.api.server.problems import ProblemError
-from skerry.scheduler.store.database import StoreError
-from skerry.scheduler.store.tokens import Role, Token
+from skerry.api.server.routing import Body, CallerDep, Json, ServicesDep, body, make_router
+from skerry.jobspec import duration
+from skerry.jobspec.limits import DURATION
+from skerry.scheduler.model.views.access import (
+    CallerView,
+    NewTokenView,
+    Role,
+    TokensView,
+    TokenView,
+)
+from skerry.scheduler.service import limits
 
-router = APIRouter(prefix="/v1", tags=["users"])
+router = make_router("users", "/v1")
 
-_EXAMPLE = {"user": "ada", "role": "user", "label": "laptop", "lifetime": "90d"}
-_ROOT_NOTICE = "Jobs of this token run as root, so its holder can do anything on this machine."
+_USER_NAME = re.compile(r"\w[\w.@$\\-]{0,63}")  # Active Directory's names hold @, $ and \
+
+
+def _seconds(written: object) -> float:
+    # A bare number is minutes in `skerry submit -t` and seconds in a jobspec.
+    has_unit = isinstance(written, str) and written[-1:].isalpha()
+    if has_unit and 0 < (seconds := duration.parse(str(written))) <= DURATION:
+        return seconds
+    raise ValueError("expected a time above zero with a unit, such as 90d or 12h")
+
+
+_Lifetime = Annotated[
+    float, BeforeValidator(_seconds), WithJsonSchema({"type": "string", "examples": ["90d"]})
+]
+
+
+class TokenRequest(Body):
+    """The token to issue."""
+
+    user: str = Field(examples=["ada"])
+    role: Role = Field(Role.USER, strict=False, examples=["user"])
+    label: str | None = Field(None, max_length=limits.TOKEN_LABEL, examples=["laptop"])
+    lifetime: _Lifetime | None = None
+    """A time with a unit. By default, the token lasts until it is revoked."""
+
+    @field_validator("user")
+    @classmethod
+    def _check_user(cls, name: str) -> str:
+        if not _USER_NAME.fullmatch(name):
+            raise ValueError("expected a user's name: up to 64 letters, digits and ._-@$")
+        return name
 
 
 @router.get("/whoami")
-async def whoami(request: Request) -> Response:
+async def whoami(services: ServicesDep, caller: CallerDep) -> Json[CallerView]:
     """The caller's user and role, and the uid that their jobs run as."""
-    user, role, *_ = caller_of(request)
-    return reply({"user": user.name, "uid": user.uid, "role": role})
+    return Json(services.access.whoami(caller))
 
 
-@router.post("/tokens", status_code=201, openapi_extra=body_example(_EXAMPLE))
-async def create_token(request: Request) -> Response:
+@router.post("/tokens", status_code=201)
+async def create_token(
+    services: ServicesDep, caller: CallerDep, new: Annotated[TokenRequest, body(TokenRequest)]
+) -> Json[NewTokenView]:
     """The reply's `token` is shown this once: only a digest is stored."""
-    require_admin(request, "create a token")
-    daemon_of(request).store.check_place()
-    access = _access(request)
-    wanted = await decode(await read_body(request), bodies.read_new_token)
-    user = access.accounts.user_named(wanted.user)
-    token, secret = access.tokens.create(user, wanted.role, wanted.label, wanted.lifetime)
-    runs_as_root = user.uid == 0 and wanted.role is not Role.READ_ONLY
-    notice = _ROOT_NOTICE if runs_as_root else access.accounts.notice
-    made = _view(token) | {"token": secret, "warnings": [notice] if notice else []}
-    return reply(made, 201, {"Cache-Control": "no-store"})
+    token = services.access.create_token(caller, new.user, new.role, new.label, new.lifetime)
+    return Json(token, 201, {"Cache-Control": "no-store"})
 
 
 @router.get("/tokens")
-async def list_tokens(request: Request) -> Response:
-    require_admin(request, "list tokens")
-    return reply({"tokens": [_view(token) for token in _access(request).tokens.all()]})
+async def list_tokens(services: ServicesDep, caller: CallerDep) -> Json[TokensView]:
+    """The tokens that an admin has issued, without their secrets."""
+    return Json(services.access.list_tokens(caller))
 
 
 @router.delete("/tokens/{id}")
-async def revoke_token(request: Request, id: int) -> Response:
+async def revoke_token(services: ServicesDep, caller: CallerDep, id: int) -> Json[TokenView]:
     """Its open requests end. Its jobs carry on, but their tokens keep to their own instances."""
-    require_admin(request, "revoke a token")
-    try:
-        token = _access(request).tokens.revoke(id)
-        daemon_of(request).store.check_place()
-    except StoreError as error:
-        raise StoreError(f"{error}; the token is refused, but may work after a restart") from None
-    return _reply(token)
+    return Json(services.access.revoke_token(caller, id))
 
 
 @router.post("/tokens/{id}/confirm")
-async def confirm_token(request: Request, id: int) -> Response:
+async def confirm_token(services: ServicesDep, caller: CallerDep, id: int) -> Json[TokenView]:
     """Turn on a token that has been off since a backup was restored. Harmless if it is on."""
-    require_admin(request, "confirm a token")
-    daemon_of(request).store.check_place()
-    return _reply(_access(request).tokens.confirm(id))
-
-
-def _reply(token: Token | None) -> Response:
-    if token is None:
-        raise ProblemError(404, "there is no token with this id; `skerry token list` shows them")
-    return reply(_view(token))
-
-
-def _access(request: Request) -> Access:
-    access: Access = request.app.state.access
-    return access
-
-
-def _view(token: Token) -> dict[str, Any]:
-    return token._asdict() | {"user": token.user.name}
+    return Json(services.access.confirm_token(caller, id))

@@ -11,17 +11,18 @@ from functools import cache
 from pathlib import Path
 from typing import Annotated, Literal
 
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import Query, Request, Response
 
 from skerry.api.server import page_draft, page_job, page_map, page_timeline
 from skerry.api.server.auth import PAGE_FILES
 from skerry.api.server.dependencies import daemon_of, decode, instance_of, read_body, reply
 from skerry.api.server.lookup import InstanceParameter, any_job, instance_meant, owned_job
 from skerry.api.server.problems import ProblemError
+from skerry.api.server.routing import make_router
 from skerry.jobspec.wording import quote
 from skerry.scheduler.node.launch.output import kept_path
 
-router = APIRouter(include_in_schema=False)
+router = make_router(None)
 
 _FOLDER = Path(__file__).parents[2] / "web"
 _MEDIA_TYPES = {

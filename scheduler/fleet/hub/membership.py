@@ -14,8 +14,8 @@ from skerry.scheduler.fleet.hub.registry import NodeRegistry
 from skerry.scheduler.fleet.hub.remote_node import RemoteNode
 from skerry.scheduler.fleet.protocol import Hardware, Hello, Link
 from skerry.scheduler.model.cluster import Node
+from skerry.scheduler.model.errors import StoreError
 from skerry.scheduler.model.events import Event, NodeCameUp, NodeLost, NodeUndrained, NodeWentDown
-from skerry.scheduler.store.database import StoreError
 
 log = logging.getLogger(__name__)
 

@@ -32,9 +32,9 @@ from skerry.scheduler.fleet.hub.remote_node import NodeError, RemoteNode
 from skerry.scheduler.fleet.hub.router import Dispatcher
 from skerry.scheduler.fleet.protocol import Hello, Link, Message
 from skerry.scheduler.fleet.relay import Relay
+from skerry.scheduler.model.errors import StoreError
 from skerry.scheduler.model.events import ClockTicked, NodeWentDown, PartKey
 from skerry.scheduler.options import Options
-from skerry.scheduler.store.database import StoreError
 
 if TYPE_CHECKING:
     from skerry.scheduler.fleet.hub.listener import Port

@@ -8,8 +8,8 @@ from itertools import islice
 import pytest
 
 from skerry.api import Client, build
-from skerry.api.server import limits
 from skerry.scheduler.daemon import retention
+from skerry.scheduler.service import limits
 from tests.callers import ADA, BOB, bearer, connect, head, until_closed
 from tests.daemon import GPU_NODE, eventually
 from tests.overrides import override, skerry_with

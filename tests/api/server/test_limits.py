@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 from skerry.api.client.rest import RestClient
-from skerry.api.server import limits
 from skerry.api.server.http import acceptor
 from skerry.jobspec.limits import DOCUMENT_BYTES
 from skerry.scheduler.daemon import admission
+from skerry.scheduler.service import limits
 from tests.callers import connect, head, over_socket, until_closed
 from tests.daemon import GPU_NODE, Daemon, eventually
 from tests.overrides import override, skerry_with

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 from skerry.api import Client
-from skerry.api.server import limits
 from skerry.api.server.http import acceptor
 from skerry.api.server.http.listeners import bind_tcp, load_tls
 from skerry.jobspec.errors import SkerryError
+from skerry.scheduler.service import limits
 from tests import needs
 from tests.callers import connect, until_closed
 from tests.daemon import GPU_NODE, eventually

@@ -12,9 +12,10 @@ from pathlib import Path
 import pytest
 
 from skerry.scheduler.model.submission import User
+from skerry.scheduler.model.views.access import Role
 from skerry.scheduler.store.database import SCHEMA_VERSION, migrate, open_database, scripts
 from skerry.scheduler.store.reader import Reader
-from skerry.scheduler.store.tokens import Role, Tokens
+from skerry.scheduler.store.tokens import Tokens
 from tests.daemon import GPU_NODE, Daemon
 
 HERE = Path(__file__).parent

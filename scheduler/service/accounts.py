@@ -6,9 +6,9 @@ import pwd
 import time
 from functools import lru_cache
 
-from skerry.api.server.problems import ProblemError
 from skerry.jobspec.wording import quote
 from skerry.scheduler.model.submission import User
+from skerry.scheduler.service.errors import ForbiddenError, InvalidError
 
 # A look-up may go to LDAP, so it is not made for each request; yet a closed account must stop.
 _REMEMBERED_SECONDS = 60.0
@@ -24,7 +24,7 @@ class _Shadow(ctypes.Structure):
 
 @lru_cache(maxsize=4096)
 def _has_expired(name: str, _period: float) -> bool:
-    """As after `usermod --expiredate`, which closes an account. Python has dropped `spwd`."""
+    """Whether `usermod --expiredate` has closed the account. Python has dropped `spwd`."""
     look_up = ctypes.CDLL(None).getspnam
     look_up.restype = ctypes.POINTER(_Shadow)
     entry = look_up(os.fsencode(name))
@@ -32,6 +32,8 @@ def _has_expired(name: str, _period: float) -> bool:
 
 
 class Accounts:
+    """The machine's Unix accounts, with each name remembered for a minute."""
+
     def __init__(self) -> None:
         self._names: dict[int, tuple[str | None, float]] = {}
         uid = os.geteuid()
@@ -40,6 +42,7 @@ class Accounts:
 
     @property
     def notice(self) -> str | None:
+        """The warning that all jobs run as one account, if they do."""
         if self.are_separate:
             return None
         return (
@@ -58,28 +61,27 @@ class Accounts:
         return name
 
     def user_named(self, name: str) -> User:
-        """Whom a new token for this name stands for."""
+        """Returns the user that a new token for this name stands for."""
         if not self.are_separate:
             return User(name, self.own.uid)
         try:
             uid = pwd.getpwnam(name).pw_uid
         except KeyError:
-            raise ProblemError(
-                422, f"jobs run as their users here, and there is no Unix account {quote(name)}"
+            raise InvalidError(
+                f"jobs run as their users here, and there is no Unix account {quote(name)}"
             ) from None
         self._names.pop(uid, None)
         return User(self.name_of(uid) or name, uid)
 
     def acting(self, user: User) -> User:
-        """Whom a stored token stands for now: accounts, and the daemon's own, can change."""
+        """Returns the user that a stored token stands for now, since accounts can change."""
         if not self.are_separate:
             return user if user.uid == self.own.uid else User(user.name, self.own.uid)
         if self.name_of(user.uid) != user.name:
-            raise ProblemError(
-                403,
+            raise ForbiddenError(
                 f"this token is for {user.name} with uid {user.uid}, and there is no such "
                 "account; ask an admin for a new token",
             )
         if _has_expired(user.name, time.monotonic() // _REMEMBERED_SECONDS):
-            raise ProblemError(403, f"the Unix account of {user.name} has expired")
+            raise ForbiddenError(f"the Unix account of {user.name} has expired")
         return user

@@ -1,0 +1,226 @@
+"""How a route says what it takes and what it returns.
+
+    @router.post("/nodes/{name}/drain")
+    async def drain_node(
+        services: ServicesDep, caller: CallerDep, name: str, drain: Annotated[Drain, body(Drain)]
+    ) -> Json[NodeView]:
+        return Json(await services.nodes.drain(caller, name, drain.reason))
+
+The function's name is the operation's id, and its docstring the description. mypy checks the reply
+against the annotation, and `openapi` reads it for the document. No reply is validated at run time.
+"""
+
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from functools import cache
+from typing import Annotated, Any, Generic, TypeVar, get_origin
+
+import orjson
+from fastapi import APIRouter, Depends, Request, Response, params
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import StreamingResponse
+from fastapi.routing import APIRoute
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic.fields import FieldInfo
+from pydantic_core import ErrorDetails
+
+from skerry.api.server.dependencies import decode, read_body
+from skerry.jobspec import document
+from skerry.jobspec.errors import Fault, JobspecError
+from skerry.jobspec.wording import pointer_to, quote, suggestion
+from skerry.scheduler.service.bundle import Services
+from skerry.scheduler.service.caller import Caller
+from skerry.scheduler.service.errors import InvalidError
+
+T = TypeVar("T")
+
+_MOST_FAULTS = 20  # in one reply
+
+
+class Json(Response, Generic[T]):
+    """A reply that holds one view."""
+
+    media_type = "application/json"
+
+    def __init__(
+        self, view: T, status: int = 200, headers: Mapping[str, str] | None = None
+    ) -> None:
+        super().__init__(orjson.dumps(view), status, headers)
+
+
+class JsonStream(StreamingResponse, Generic[T]):
+    """A reply that holds one view, which its route writes piece by piece."""
+
+    media_type = "application/json"
+
+
+async def services_of(request: Request) -> Services:
+    services: Services = request.app.state.services
+    return services
+
+
+async def caller_of(request: Request) -> Caller:
+    caller: Caller | None = request.scope["state"]["caller"]
+    assert caller is not None, f"{request.url.path} is open, yet it asks who is calling"
+    return caller
+
+
+ServicesDep = Annotated[Services, Depends(services_of)]
+CallerDep = Annotated[Caller, Depends(caller_of)]
+
+
+class Query(BaseModel):
+    """The parameters of a route, which takes them as `Annotated[Model, fastapi.Query()]`."""
+
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+
+class InstanceQuery(Query):
+    """The parameters of a route that is about an instance."""
+
+    instance: str | None = None
+    """A job, to mean its nested instance instead of the caller's."""
+
+
+Q = TypeVar("Q", bound=Query)
+
+# Pydantic would refuse a bare `?follow`.
+Flag = Annotated[bool, BeforeValidator(lambda value: value == "" or value)]
+
+
+def read_query(request: Request, model: type[Q]) -> Q:
+    """Returns the parameters of a plain Starlette route, checked as FastAPI's routes are."""
+    try:
+        return model.model_validate(_parameters(request, _repeatable(model)))
+    except ValidationError as error:
+        faults = [{**each, "loc": ("query", *each["loc"])} for each in error.errors()]
+        raise RequestValidationError(faults) from None
+
+
+@cache
+def _repeatable(model: type[Query]) -> dict[str, bool]:
+    return {name: _is_list(field) for name, field in model.model_fields.items()}
+
+
+def _is_list(field: FieldInfo) -> bool:
+    return get_origin(field.annotation) in (list, Sequence)
+
+
+def _parameters(request: Request, repeatable: Mapping[str, bool]) -> dict[str, str | list[str]]:
+    """Returns the query, and refuses what FastAPI would drop without a word.
+
+    A misspelt filter would list everything, and a misspelt urgency run a job that was to be held.
+    """
+    single: dict[str, str] = {}
+    several: dict[str, list[str]] = {}
+    for name, value in request.query_params.multi_items():
+        if name not in repeatable:
+            advice = suggestion(name, repeatable) if repeatable else "this route takes none"
+            raise InvalidError(f"unknown parameter {quote(name)}; {advice}", name)
+        if repeatable[name]:
+            several.setdefault(name, []).append(value)
+        elif name in single:
+            raise InvalidError(f"the parameter {quote(name)} may be given only once", name)
+        else:
+            single[name] = value
+    return {**single, **several}
+
+
+class Body(BaseModel):
+    """A request's body. It comes as JSON or YAML, whatever its content type says."""
+
+    model_config = ConfigDict(
+        extra="forbid", strict=True, defer_build=True, use_attribute_docstrings=True
+    )
+
+
+B = TypeVar("B", bound=Body)
+
+# Some languages write every number as 8.0.
+WholeNumber = Annotated[
+    int, BeforeValidator(lambda n: int(n) if type(n) is float and n.is_integer() else n)
+]
+
+
+def parse_body(model: type[B], data: bytes) -> B:
+    """Returns the model that a body holds, or raises JobspecError with a pointer to each fault."""
+    fields = document.read(data) if data.strip() else {}
+    if not isinstance(fields, dict):
+        keys = " or ".join(map(repr, model.model_fields))
+        raise JobspecError.at("", f"expected a mapping with {keys}")
+    for key in fields:  # before pydantic, which would list a million of them
+        if key not in model.model_fields:
+            message = f"unknown key {quote(key)}; {suggestion(key, model.model_fields)}"
+            raise JobspecError.at(pointer_to("", key), message)
+    try:
+        return model.model_validate(fields)
+    except ValidationError as error:
+        faults = error.errors(include_url=False, include_input=False)[:_MOST_FAULTS]
+        raise JobspecError(each for fault in faults for each in _worded(fault)) from None
+
+
+def _worded(fault: ErrorDetails) -> Sequence[Fault]:
+    """Returns pydantic's fault in the words and with the pointers that a jobspec's have."""
+    pointer, cause = pointer_to("", *fault["loc"]), fault.get("ctx", {}).get("error")
+    if isinstance(cause, JobspecError):
+        return [Fault(pointer + each.pointer, each.message) for each in cause.faults]
+    if fault["type"] == "missing":
+        return [Fault(pointer, "is missing")]
+    _, _, wanted = fault["msg"].partition(" should ")
+    wanted = wanted.removeprefix("be ").removeprefix("have ")
+    return [Fault(pointer, str(cause or (f"expected {wanted}" if wanted else fault["msg"])))]
+
+
+class BodyReader:
+    """The dependency that reads a route's body, and says what the document is to say of it."""
+
+    def __init__(self, schema: object, read: Callable[[Request], Awaitable[object]]) -> None:
+        self.schema = schema
+        self._read = read
+
+    async def __call__(self, request: Request) -> object:
+        return await self._read(request)
+
+
+def body(model: type[Body]) -> params.Depends:
+    """Declares a parameter to be the request's body, read into this model."""
+
+    async def read(request: Request) -> Body:
+        return await decode(await read_body(request), lambda data: parse_body(model, data))
+
+    return params.Depends(BodyReader(model, read))
+
+
+def raw_body(schema: object) -> params.Depends:
+    """Declares a parameter to be the bytes of a body, which the document describes as `schema`."""
+    return params.Depends(BodyReader(schema, read_body))
+
+
+class Route(APIRoute):
+    """A route that refuses unknown parameters, and builds no schema of its reply at the start."""
+
+    def __init__(self, path: str, endpoint: Callable[..., object], **options: Any) -> None:
+        options["response_model"] = None
+        super().__init__(path, endpoint, **options)
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[None, None, Response]]:
+        handle = super().get_route_handler()
+        repeatable: dict[str, bool] = {}
+        for field in self.dependant.query_params:
+            kind = field.field_info.annotation
+            if isinstance(kind, type) and issubclass(kind, Query):
+                repeatable |= _repeatable(kind)
+            else:
+                repeatable[field.alias] = _is_list(field.field_info)
+
+        async def check_and_handle(request: Request) -> Response:
+            if request.scope["query_string"]:
+                _parameters(request, repeatable)
+            return await handle(request)
+
+        return check_and_handle
+
+
+def make_router(tag: str | None, prefix: str = "") -> APIRouter:
+    """Returns a router whose routes the document lists under this tag, or not at all."""
+    tags = [tag] if tag else []
+    return APIRouter(prefix=prefix, tags=[*tags], include_in_schema=bool(tag), route_class=Route)

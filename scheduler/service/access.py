@@ -1,0 +1,146 @@
+"""Who a token or a uid stands for, and the tokens that an admin hands out.
+
+Identifying a caller is on the path of every request, so it works from memory, but for one row
+that a job's token needs.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from skerry.jobspec.errors import SkerryError
+from skerry.scheduler.daemon.daemon import Daemon
+from skerry.scheduler.daemon.job_tokens import JOB_TOKEN_PREFIX
+from skerry.scheduler.model.errors import StoreError
+from skerry.scheduler.model.submission import User
+from skerry.scheduler.model.views.access import (
+    CallerView,
+    NewTokenView,
+    Role,
+    TokensView,
+    TokenView,
+)
+from skerry.scheduler.service.accounts import Accounts
+from skerry.scheduler.service.caller import Caller
+from skerry.scheduler.service.errors import ForbiddenError, NotFoundError, UnauthenticatedError
+from skerry.scheduler.store.tokens import USER_TOKEN_PREFIX, Token, Tokens
+
+TOKEN_PREFIXES = JOB_TOKEN_PREFIX, USER_TOKEN_PREFIX
+
+CONFINED = (
+    "this job goes back to a token that is revoked, or off since a restore, so its own token "
+    "serves only for the job itself and within its nested instance"
+)
+_INVALID = "this token is not valid here: it is unknown, revoked or expired, or its job has ended"
+_UNCONFIRMED = (
+    "this token is off: the daemon's state was restored from a backup, and the token may have been "
+    "revoked since; an admin can turn it on with `skerry token confirm`"
+)
+_ROOT_NOTICE = "Jobs of this token run as root, so its holder can do anything on this machine."
+
+
+class AccessService:
+    """Identifies callers, and issues and revokes tokens."""
+
+    def __init__(self, daemon: Daemon, tokens: Tokens) -> None:
+        self.accounts = Accounts()
+        self.owner = Caller(self.accounts.own, Role.ADMIN)  # the account that runs the daemon
+        self._daemon = daemon
+        self._tokens = tokens
+
+    def check_peer(self, uid: int) -> None:
+        """Raises ForbiddenError if this uid may not use the Unix socket, with a token or not."""
+        if uid != self.owner.user.uid and not self.accounts.are_separate:
+            raise ForbiddenError(f"this socket serves only {self.owner.user.name}")
+
+    def identify_peer(self, uid: int) -> Caller:
+        """Returns the caller that a process on the Unix socket stands for."""
+        if uid == self.owner.user.uid:
+            return self.owner
+        if name := self.accounts.name_of(uid):
+            return Caller(User(name, uid), Role.USER)
+        raise ForbiddenError(f"uid {uid} has no account here, so no job can run as it")
+
+    def identify_token(self, secret: str) -> Caller:
+        """Returns the caller that an issued token, or a running job's token, stands for."""
+        if secret.startswith(JOB_TOKEN_PREFIX):
+            if job := self._daemon.job_tokens.holder(secret):
+                user = User(job.attributes.user, job.uid)
+                instance = job.id if job.attributes.nested else job.attributes.parent
+                origin = self._daemon.job_tokens.origin_of(job.id)
+                return Caller(user, Role.USER, instance, job.id, job.attempt, origin)
+        elif token := self._tokens.find(secret):
+            user = self.accounts.acting(token.user)
+            return Caller(user, token.role, token=token.id, t_expires=token.t_expires)
+        elif self._tokens.is_unconfirmed(secret):
+            raise UnauthenticatedError(_UNCONFIRMED)
+        raise UnauthenticatedError(_INVALID)
+
+    def on_revoke(self, callback: Callable[[], None]) -> None:
+        self._tokens.on_revoke.append(callback)
+
+    def why_revoked(self, caller: Caller) -> SkerryError | None:
+        """Returns the error that ends a request under way, if its token has been revoked since."""
+        if not self._tokens.has_lapsed(caller.token, caller.user.name):
+            return None
+        if not caller.job:
+            return UnauthenticatedError(_INVALID)
+        return ForbiddenError(CONFINED) if caller.has_left_instance else None
+
+    def whoami(self, caller: Caller) -> CallerView:
+        return {"user": caller.user.name, "uid": caller.user.uid, "role": caller.role}
+
+    def create_token(
+        self, caller: Caller, name: str, role: Role, label: str | None, lifetime: float | None
+    ) -> NewTokenView:
+        caller.require_admin("create a token")
+        self._daemon.store.check_place()
+        user = self.accounts.user_named(name)
+        token, secret = self._tokens.create(user, role, label, lifetime)
+        runs_as_root = user.uid == 0 and role is not Role.READ_ONLY
+        notice = _ROOT_NOTICE if runs_as_root else self.accounts.notice
+        return {**_view(token), "token": secret, "warnings": [notice] if notice else []}
+
+    def list_tokens(self, caller: Caller) -> TokensView:
+        caller.require_admin("list tokens")
+        return {"tokens": [_view(token) for token in self._tokens.all()]}
+
+    def revoke_token(self, caller: Caller, id: int) -> TokenView:
+        caller.require_admin("revoke a token")
+        try:
+            token = self._tokens.revoke(id)
+            self._daemon.store.check_place()
+        except StoreError as error:
+            message = f"{error}; the token is refused, but may work after a restart"
+            raise StoreError(message) from None
+        return _view(token)
+
+    def confirm_token(self, caller: Caller, id: int) -> TokenView:
+        caller.require_admin("confirm a token")
+        self._daemon.store.check_place()
+        return _view(self._tokens.confirm(id))
+
+    @contextmanager
+    def temporary_token(self, label: str) -> Iterator[str]:
+        """Yields the secret of a plain user's token for the owner, and discards it afterwards."""
+        for earlier in self._tokens.all():
+            if earlier.label == label:  # of a daemon that was killed
+                self._tokens.discard(earlier.id)
+        token, secret = self._tokens.create(self.owner.user, Role.USER, label, None)
+        try:
+            yield secret
+        finally:
+            self._tokens.discard(token.id)
+
+
+def _view(token: Token | None) -> TokenView:
+    if token is None:
+        raise NotFoundError("there is no token with this id; `skerry token list` shows them")
+    return {
+        "id": token.id,
+        "user": token.user.name,
+        "role": token.role,
+        "label": token.label,
+        "t_created": token.t_created,
+        "t_expires": token.t_expires,
+        "confirmed": token.confirmed,
+    }

@@ -1,0 +1,103 @@
+"""Finding the job or instance that a request names, and deciding whether its caller may have it."""
+
+import sqlite3
+
+from skerry.jobspec import jobid
+from skerry.jobspec.errors import FormatError
+from skerry.jobspec.wording import quote
+from skerry.scheduler.model.job import DEFAULT_URGENCY
+from skerry.scheduler.service.access import CONFINED
+from skerry.scheduler.service.caller import Caller
+from skerry.scheduler.service.errors import (
+    ConflictError,
+    ForbiddenError,
+    NotFoundError,
+    UnauthenticatedError,
+)
+from skerry.scheduler.store.codec import attributes_of
+from skerry.scheduler.store.reader import Reader
+from skerry.scheduler.store.tokens import Tokens
+
+
+class Lookup:
+    """The rules on who may name which job and instance, which all services share."""
+
+    def __init__(self, reader: Reader, tokens: Tokens, private_to: str | None) -> None:
+        """`private_to` is the one user of a daemon that `skerry start` runs."""
+        self._reader = reader
+        self._tokens = tokens
+        self._private_to = private_to
+
+    def any_job(self, caller: Caller, id: str) -> sqlite3.Row:
+        """Returns the job with this id, whoever owns it."""
+        try:
+            row = self._reader.job(jobid.decode(id))
+        except FormatError as error:
+            raise NotFoundError(str(error)) from None
+        if row is None:
+            raise NotFoundError(f"there is no job {quote(id)}")
+        if not self._may_reach(caller, row):
+            raise ForbiddenError(CONFINED)
+        return row
+
+    def owned_job(self, caller: Caller, id: str) -> sqlite3.Row:
+        """Returns the job with this id, if the caller is its owner or an admin."""
+        row = self.any_job(caller, id)
+        if not caller.may_act_for(row["user"]):
+            job = jobid.encode(row["id"])
+            raise ForbiddenError(f"job {job} belongs to {row['user']}; ask them or an admin")
+        return row
+
+    def may_see_inside(self, caller: Caller, row: sqlite3.Row) -> bool:
+        """Whether the job is the caller's to read and to cancel."""
+        return caller.may_act_for(row["user"]) and self._may_reach(caller, row)
+
+    def instance(self, caller: Caller | None, named: str | None, *, owned: bool = False) -> int:
+        """Returns the job that owns the instance which a request is about, or 0 for the top.
+
+        That is the caller's own instance, unless `named` is the id of a job. With `owned`, that
+        job must be the caller's. Only the open listing of resources has no caller.
+        """
+        own = caller.instance if caller else 0
+        if caller and caller.job and not own and not self._may_leave_instance(caller):
+            raise ForbiddenError(CONFINED)
+        if named is None:
+            return own
+        if caller is None:
+            raise UnauthenticatedError("asking about a job's instance needs a token")
+        row = self.owned_job(caller, named) if owned else self.any_job(caller, named)
+        if not attributes_of(row).nested:
+            raise ConflictError(f"job {quote(named)} has no instance; `skerry batch` gives it one")
+        if own and own not in self.path_to(row["id"]):
+            raise ForbiddenError(
+                f"job {quote(named)} is outside the instance that this token is for"
+            )
+        return int(row["id"])
+
+    def path_to(self, owner: int) -> list[int]:
+        """Returns the owners of the instances from the top down to this job's."""
+        path = []
+        while owner:
+            path.append(owner)
+            owner = self._reader.parent_of(owner)
+        return path[::-1]
+
+    def require_right_to_urgency(self, caller: Caller, instance: int) -> None:
+        """Raises ForbiddenError unless the caller may go above the default urgency there.
+
+        In an instance of one's own, a job passes nobody else's.
+        """
+        if not instance and caller.user.name != self._private_to:
+            caller.require_admin(f"raise urgency above {DEFAULT_URGENCY}")
+
+    def _may_reach(self, caller: Caller, row: sqlite3.Row) -> bool:
+        if not caller.job or caller.token is None or row["id"] == caller.job:
+            return True
+        own = caller.instance
+        if own and (own in (row["id"], row["parent"]) or own in self.path_to(row["parent"])):
+            return True
+        return self._may_leave_instance(caller)
+
+    def _may_leave_instance(self, caller: Caller) -> bool:
+        caller.has_left_instance = True
+        return not self._tokens.has_lapsed(caller.token, caller.user.name)
