@@ -17,9 +17,9 @@ from skerry.scheduler.model.submission import (
     UnsatisfiableError,
 )
 from skerry.scheduler.node.launch.truncation import Collisions
-from skerry.scheduler.queue import references
-from skerry.scheduler.queue.enrolment import apply_queue_defaults
+from skerry.scheduler.queue import dependencies
 from skerry.scheduler.queue.groups import joint_request
+from skerry.scheduler.queue.rules import apply_queue_defaults
 
 _MOST_SECONDS = 30.0
 _STRETCH_SECONDS = 0.02
@@ -58,7 +58,7 @@ async def screen(
     if submission.together:
         _check_group(submission, realm)
     if has_dependencies:
-        awaited = references.resolve(submission, exists, set(realm.owners()))
+        awaited = dependencies.resolve(submission, exists, set(realm.owners()))
         submission = submission._replace(dependencies=awaited)
     return submission, pace.spent > 0
 

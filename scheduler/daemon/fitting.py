@@ -3,15 +3,15 @@
 import time
 from collections.abc import Callable
 
+from skerry.scheduler.core.fit import FIRST_ID, Trial, try_together
 from skerry.scheduler.daemon import admission, ingest
 from skerry.scheduler.daemon.daemon import Daemon
 from skerry.scheduler.model.events import JobsSubmitted
 from skerry.scheduler.model.job import Job
 from skerry.scheduler.model.reason import Reason
 from skerry.scheduler.model.submission import Submission
-from skerry.scheduler.queue import references
+from skerry.scheduler.queue import dependencies
 from skerry.scheduler.queue.dependencies import jobs_among
-from skerry.scheduler.why.fit import FIRST_ID, Trial, try_together
 
 
 def fit(daemon: Daemon, submission: Submission, pace: Callable[[int], None]) -> list[Trial]:
@@ -24,7 +24,7 @@ def fit(daemon: Daemon, submission: Submission, pace: Callable[[int], None]) -> 
     submission = submission._replace(jobspecs=jobspecs)
     if submission.together:
         admission.check_partners(jobspecs)
-    awaited = references.resolve(submission, daemon.reader.has_job, set(realm.owners()))
+    awaited = dependencies.resolve(submission, daemon.reader.has_job, set(realm.owners()))
     submission, jobs = submission._replace(dependencies=awaited), list[Job]()
     for id, jobspec in enumerate(jobspecs, FIRST_ID):
         job = Job(id, jobspec.request, jobspec.duration, now, submission.urgency)

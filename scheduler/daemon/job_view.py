@@ -9,13 +9,13 @@ import orjson
 
 from skerry.jobspec import duration as durations
 from skerry.jobspec import hostlist, jobid
+from skerry.scheduler.core.waiting import why_still_running, why_waiting
 from skerry.scheduler.daemon import confirmations
 from skerry.scheduler.daemon.daemon import Daemon
 from skerry.scheduler.model.job import HOLD_URGENCY, JobState, exit_code, expiration
 from skerry.scheduler.model.reason import Reason
 from skerry.scheduler.node.launch.output import redirected_path
 from skerry.scheduler.store.codec import attributes_of
-from skerry.scheduler.why.waiting import why_still_running, why_waiting
 
 UNKNOWN_USAGE: dict[str, float | None] = dict.fromkeys(
     ("cpu_seconds", "peak_memory", "gpu_utilisation", "peak_gpu_memory")

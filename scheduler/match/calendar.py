@@ -25,9 +25,9 @@ from skerry.scheduler.match.bits import lowest
 from skerry.scheduler.match.matcher import Matcher
 from skerry.scheduler.match.open_ended import OpenEnded
 from skerry.scheduler.match.plan import Plan
+from skerry.scheduler.match.repack import repack_reservation, swapped
 from skerry.scheduler.match.single import Single
 from skerry.scheduler.match.state import State
-from skerry.scheduler.match.thrift import moved, swapped
 from skerry.scheduler.match.timeline import ANY, IDLE, WITH_CORE, WITH_GPU, End, Sieve, Timeline
 from skerry.scheduler.model.allocation import Allocation, Grant
 
@@ -217,7 +217,7 @@ class Calendar:
             free = live.stocks[grant.rank]
             return swapped(grant.cores, cores, ~free.cores), swapped(grant.gpus, gpus, ~free.gpus)
 
-        return moved(self._matcher, request, allocation, view, busy_first)
+        return repack_reservation(self._matcher, request, allocation, view, busy_first)
 
     def _sieve(self, request: Request) -> Sieve:
         plan = self._matcher.plan(request)

@@ -14,8 +14,8 @@ from skerry.scheduler.match.bits import ascending
 from skerry.scheduler.match.matcher import Matcher
 from skerry.scheduler.match.plan import Plan
 from skerry.scheduler.match.policy import freest_buckets
+from skerry.scheduler.match.repack import first_of, repack_reservation, swapped
 from skerry.scheduler.match.state import BookingError, State
-from skerry.scheduler.match.thrift import first_of, moved, swapped
 from skerry.scheduler.model.allocation import Allocation, Grant
 
 
@@ -108,7 +108,7 @@ class OpenEnded:
             else:
                 too_few = count
             count = (too_few + enough) // 2 if found else count * 2 + 1
-        return moved(
+        return repack_reservation(
             self._matcher, request, *found, lambda *offer: self._least_missed(final, *offer)
         )
 

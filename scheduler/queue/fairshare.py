@@ -16,7 +16,7 @@ class _Account:
     holding: float = 0.0  # a share of the cluster
 
 
-class Fairness:
+class FairShare:
     """With a half-life of 0, all users stand equal."""
 
     def __init__(self, half_life: float = 0.0) -> None:

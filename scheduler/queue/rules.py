@@ -12,11 +12,14 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from skerry.jobspec import constraint, duration, limits
-from skerry.jobspec.errors import FormatError
-from skerry.jobspec.wording import quote
+from skerry.jobspec.errors import Fault, FormatError
+from skerry.jobspec.model import Jobspec
+from skerry.jobspec.parse import parse
+from skerry.jobspec.wording import quote, suggestion
 from skerry.scheduler.graph import fields
 from skerry.scheduler.graph.fields import located, optional
 from skerry.scheduler.model.job import USUAL_GRACE, JobAttributes
+from skerry.scheduler.model.submission import JobFaultError
 
 RULE_KEYS = ("queues", "caps", "fairness")
 DEFAULT_HALF_LIFE = 86400.0
@@ -173,3 +176,50 @@ def _switch(value: Any) -> bool:
     if isinstance(value, bool):
         return value
     raise fields.unexpected(value, "true or false, without quotes")
+
+
+_POINTER = "/attributes/system/queue"
+NO_QUEUES = Fault(_POINTER, "has no effect: there is one queue")
+
+
+def apply_queue_defaults(jobspec: Jobspec, rules: Rules, index: int) -> Jobspec:
+    if not rules.queues:
+        if jobspec.grace is None and rules.grace is not None:
+            jobspec = _changed(jobspec, {"grace": min(rules.grace, rules.grace_limit)})
+        if jobspec.queue is None:
+            return jobspec
+        return jobspec._replace(queue=None, warnings=(*jobspec.warnings, NO_QUEUES))
+    queue = rules.default_queue if jobspec.queue is None else rules.queues.get(jobspec.queue)
+    if queue is None:
+        problem = "no queue is the default"
+        if jobspec.queue is not None:
+            problem = f"there is no queue {quote(jobspec.queue)}"
+        hint = suggestion(jobspec.queue or "", rules.queues)
+        raise JobFaultError(index, _POINTER, f"{problem}; {hint}")
+    changes = _changes(jobspec, queue)
+    return _changed(jobspec, changes) if changes else jobspec
+
+
+def _system(jobspec: Jobspec) -> dict[str, Any]:
+    return (jobspec.document["attributes"] or {}).get("system") or {}
+
+
+def _changed(jobspec: Jobspec, changes: dict[str, Any]) -> Jobspec:
+    attributes = (jobspec.document["attributes"] or {}) | {"system": _system(jobspec) | changes}
+    return parse(jobspec.document | {"attributes": attributes})
+
+
+def _changes(jobspec: Jobspec, queue: Queue) -> dict[str, Any]:
+    system = _system(jobspec)
+    changes: dict[str, Any] = {}
+    if jobspec.queue is None:
+        changes["queue"] = queue.name
+    # Flux writes 0 for a limit that nobody gave, so asking for none takes a word of its own.
+    if queue.duration and not jobspec.duration and not system.get("unlimited"):
+        changes["duration"] = queue.duration
+    if jobspec.grace is None and queue.limits.grace < USUAL_GRACE:
+        changes["grace"] = queue.limits.grace
+    if queue.requires:
+        required, own = {"properties": list(queue.requires)}, system.get("constraints")
+        changes["constraints"] = {"and": [own, required]} if own else required
+    return changes

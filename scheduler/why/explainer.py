@@ -7,9 +7,10 @@ from skerry.jobspec.model import Request
 from skerry.scheduler.model.job import HOLD_URGENCY, Job, JobState
 from skerry.scheduler.model.reason import Reason
 from skerry.scheduler.queue.backfill import BackfillScheduler
-from skerry.scheduler.why import groups, rules
+from skerry.scheduler.why import rules
+from skerry.scheduler.why import shortage as groups
+from skerry.scheduler.why.fit_check import FitCheck, shortage
 from skerry.scheduler.why.forecast import Forecast
-from skerry.scheduler.why.prospect import FitCheck, shortage
 from skerry.scheduler.why.shortage import unknown_host
 
 _MOST_KEPT = 4096
@@ -28,7 +29,7 @@ class Explainer:
 
     def why_never(self, request: Request) -> Reason | None:
         if request.members:
-            return groups.why_never(self._planner, request)
+            return groups.why_group_never_fits(self._planner, request)
         resources = self._planner.resources
         if (reason := unknown_host(request, resources)) or resources.matcher.can_ever_fit(request):
             return reason

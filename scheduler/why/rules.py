@@ -6,7 +6,7 @@ from skerry.jobspec import duration, jobid
 from skerry.scheduler.model.job import Job
 from skerry.scheduler.model.reason import Reason, ReasonCode
 from skerry.scheduler.queue.backfill import BackfillScheduler
-from skerry.scheduler.queue.caps import QuotaViolation
+from skerry.scheduler.queue.quotas import QuotaViolation
 from skerry.scheduler.why import words
 
 _USERS_NAMED = 3

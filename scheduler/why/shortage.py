@@ -4,20 +4,25 @@ The sentence has four parts, of which the last two may be empty:
 what it needs; what there is; who holds the rest and what is excluded; the other nodes.
 """
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 
-from skerry.jobspec import idset
-from skerry.jobspec.model import Request
-from skerry.jobspec.wording import quote
+from skerry.jobspec import idset, size
+from skerry.jobspec.constraint import Constraint
+from skerry.jobspec.model import GpuFilter, Request
+from skerry.jobspec.wording import likely, quote
 from skerry.scheduler.discovery.listing import explain as explain_exclusion
 from skerry.scheduler.match.bits import ascending
-from skerry.scheduler.match.refusal import Basis, Refusal
+from skerry.scheduler.match.plan import Plan
+from skerry.scheduler.match.refusal import Basis, Refusal, closest_host
 from skerry.scheduler.match.resources import Resources
 from skerry.scheduler.match.shortfall import Shortfall
 from skerry.scheduler.model.allocation import MPS_CLIENT
-from skerry.scheduler.model.inventory import MPS_CLIENTS, Exclusion
+from skerry.scheduler.model.cluster import Cluster
+from skerry.scheduler.model.inventory import MPS_CLIENTS, Exclusion, Gpu
 from skerry.scheduler.model.reason import Reason, ReasonCode
-from skerry.scheduler.why import holders, offer, words
+from skerry.scheduler.queue.backfill import BackfillScheduler
+from skerry.scheduler.why import holders, words
 from skerry.scheduler.why.holders import Holders
 
 _WHERE = {
@@ -134,7 +139,7 @@ class Shortage:
         if not self._cluster.working_ranks:
             return "no node has joined yet, and the daemon's own runs no jobs (--head)"
         if refusal.cause == "unknown_type":
-            return offer.unknown_type(self._cluster, refusal.resource, refusal.per)
+            return unknown_type(self._cluster, refusal.resource, refusal.per)
         if refusal.cause in _WITHOUT_NUMBERS:
             return _WITHOUT_NUMBERS[refusal.cause]
         is_local = self._rank is not None
@@ -155,13 +160,13 @@ class Shortage:
         if refusal.is_of_a_part:
             need = f"one of its parts {need}"
         if self._request.gpu and self._is_about_gpus() and not self._counts_nodes:
-            need += offer.wanted_gpus(self._request.gpu)
+            need += wanted_gpus(self._request.gpu)
         if refusal.per == "node" and refusal.nodes_needed > 1:
             need += f" on each of {refusal.nodes_needed:,} nodes"
         elif not self._counts_nodes and not self._groups:
             need += f" {_WHERE.get(refusal.per, f'in one {refusal.per}')}"
         if self._request.constraint and "constraint" in refusal.ranks:
-            need += f" with the constraint '{offer.constraint_text(self._request.constraint)}'"
+            need += f" with the constraint '{constraint_text(self._request.constraint)}'"
         return need
 
     def _supply(self) -> str:
@@ -194,7 +199,7 @@ class Shortage:
             return f"{supply}, and {self._name(self._rank)} is in use"
         wanted = _wanted(lacking)
         if self._request.gpu and self._is_about_gpus():
-            wanted += offer.wanted_gpus(self._request.gpu)
+            wanted += wanted_gpus(self._request.gpu)
         found = self._found(lacking, f" of the {wanted}")
         return f"{supply}, and {self._name(self._rank)} has {found}"
 
@@ -295,7 +300,7 @@ class Shortage:
 
     def _alternatives(self) -> str | None:
         if self._refusal.never and "gpu_filter" in self._refusal.ranks:
-            return offer.gpu_models(self._cluster)
+            return gpu_models(self._cluster)
         if self._refusal.per == "process":
             return _DRIVER_LIMIT
         if self._scarce == MPS_CLIENT:
@@ -304,9 +309,9 @@ class Shortage:
             gpus = self._cluster.nodes[self._rank].inventory.gpus
             return _UNIFIED if any(gpu.unified_memory for gpu in gpus) else None
         if self._scarce == "gpu-memory" and not self._resources.matcher.mps:
-            return offer.unshareable_gpus(self._cluster)
+            return unshareable_gpus(self._cluster)
         if self._refusal.never and self._is_about_gpus():
-            return offer.slices(self._cluster, self._scarce)
+            return slices(self._cluster, self._scarce)
         return None
 
     def _is_about_gpus(self) -> bool:
@@ -319,3 +324,109 @@ class Shortage:
 def _wanted(lacking: Shortfall) -> str:
     resource = lacking.resource
     return words.quantity(resource, words.more_than(resource, lacking.wanted, lacking.available))
+
+
+def why_group_never_fits(planner: BackfillScheduler, group: Request) -> Reason | None:
+    if planner.resources.matcher.can_ever_fit(group):
+        return None
+    sizes = [planner.rationing.sizes.least(member) for member in group.members]
+    cores, gpus = sum(size.cores for size in sizes), sum(size.gpus for size in sizes)
+    needs = words.quantity("core", cores)
+    needs += f" and {words.number(gpus)} GPU{'' if gpus == 1 else 's'}" if gpus else ""
+    where = "no one node" if group.same_node else "not even the empty cluster"
+    message = f"its {len(sizes)} jobs need {needs} at once, and {where} has room for them all"
+    reason: Reason = {"code": "unsatisfiable", "cause": "together", "message": message}
+    resources, plan = planner.resources, planner.resources.matcher.plan(group)
+    if not group.same_node or not isinstance(plan, Plan):
+        return reason
+    if (closest := closest_host(plan, resources.state.site)) is None:
+        return reason
+    node, (resource, wanted, available, _) = resources.cluster.nodes[closest[0]], closest[1]
+    message += f"; {node.name} has {words.quantity(resource, words.at_most(resource, available))}"
+    if resource not in ("core", "gpu"):  # Else the sentence has said how much they need.
+        message += f", of {words.bare(resource, words.more_than(resource, wanted, available))}"
+    excluded = [each for each in node.inventory.excluded if each.resource == resource == "core"]
+    if count := sum(each.count for each in excluded):
+        whys = words.series(list(dict.fromkeys(each.why for each in excluded)))
+        message += f", and {count} more that {words.verb('core', count)} excluded ({whys})"
+    reason |= {"resource": resource, "requested": wanted, "available": available, "per": "node"}
+    return reason | {"node": node.name, "message": message}
+
+
+_NODE_TYPES = ("node", "socket", "numanode", "core", "gpu", "memory", "mig", "gpu-memory")
+_MOST_LISTED = 6
+_MOST_CONSTRAINT_CHARACTERS = 120
+
+
+def unknown_type(cluster: Cluster, resource: str, parent: str) -> str:
+    pools = [pool for node in cluster.nodes for pool in node.pools]
+    pools += [pool for region in cluster.regions for pool in region.group.pools]
+    groups = {region.group.type for region in cluster.regions}
+    known = {*_NODE_TYPES, *groups, *(pool.type for pool in pools)}
+    if resource in known or resource.startswith("mig-"):
+        return f"needs a {quote(resource)} inside a {quote(parent)}, where there is none"
+    guess = likely(resource, known)
+    hint = f"did you mean {guess!r}?" if guess else f"it has {', '.join(sorted(known))}"
+    return f"needs a resource of type {quote(resource)}, which this cluster does not have; {hint}"
+
+
+def wanted_gpus(wanted: GpuFilter) -> str:
+    model = f"model {quote(wanted.model)}" if wanted.model else ""
+    memory = f"at least {size.describe(wanted.min_memory)}" if wanted.min_memory else ""
+    return f" ({', '.join(filter(None, [model, memory]))})"
+
+
+def gpu_models(cluster: Cluster) -> str:
+    models = {
+        (gpu.model or "an unknown model") + f" ({_memory_of(gpu)})": None for gpu in _gpus(cluster)
+    }
+    return f"the GPUs here are {_listed(list(models))}"
+
+
+def slices(cluster: Cluster, short_of: str) -> str | None:
+    profiles = Counter(piece.profile for gpu in _gpus(cluster) for piece in gpu.slices)
+    if not profiles:
+        return None
+    on_offer = f"the MIG slices on offer are {_listed([f'mig-{name}' for name in profiles])}"
+    if short_of == "gpu":
+        return f"{on_offer} (ask for one, or start the daemon with --mig-as-gpu)"
+    return on_offer
+
+
+def unshareable_gpus(cluster: Cluster) -> str | None:
+    if not any(gpu.exclusive_process for gpu in _gpus(cluster)):
+        return None
+    return "a GPU in exclusive-process mode is shared only if the daemon is started with --mps"
+
+
+def constraint_text(constraint: Constraint) -> str:
+    """In the language of --requires."""
+    text = _expression(constraint)
+    if len(text) > _MOST_CONSTRAINT_CHARACTERS:
+        return f"{text[:_MOST_CONSTRAINT_CHARACTERS]}..."
+    return text
+
+
+def _expression(constraint: Constraint) -> str:
+    if constraint.operator == "properties":
+        return " and ".join(name.replace("^", "not ") for name in constraint.values)
+    if constraint.operator in ("hostlist", "ranks"):
+        prefix = "host" if constraint.operator == "hostlist" else "rank"
+        return f"{prefix}:{','.join(constraint.values)}"
+    terms = [f"({text})" if " " in text else text for text in map(_expression, constraint.operands)]
+    if constraint.operator == "not":
+        return f"not {terms[0]}" if len(terms) == 1 else f"not ({' and '.join(terms)})"
+    return f" {constraint.operator} ".join(terms)
+
+
+def _gpus(cluster: Cluster) -> Iterable[Gpu]:
+    return (gpu for shape in dict.fromkeys(cluster.shapes) for gpu in shape.inventory.gpus)
+
+
+def _memory_of(gpu: Gpu) -> str:
+    return size.describe(gpu.memory) if gpu.memory else "memory unknown"
+
+
+def _listed(items: list[str]) -> str:
+    more = [f"{len(items) - _MOST_LISTED} more"] if len(items) > _MOST_LISTED else []
+    return words.series(items[:_MOST_LISTED] + more)

@@ -28,7 +28,7 @@ from skerry.scheduler.model.submission import (
     Submission,
     UnsatisfiableError,
 )
-from skerry.scheduler.queue.enrolment import NO_QUEUES
+from skerry.scheduler.queue.rules import NO_QUEUES
 from skerry.scheduler.service import limits
 
 router = make_router("submit")

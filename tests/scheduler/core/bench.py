@@ -6,6 +6,7 @@ from math import inf
 
 from skerry.jobspec import jobid
 from skerry.scheduler.core.core import Core
+from skerry.scheduler.core.waiting import why_waiting
 from skerry.scheduler.match.resources import Resources
 from skerry.scheduler.model.cluster import Cluster
 from skerry.scheduler.model.commands import Record, Start, Stop
@@ -23,7 +24,6 @@ from skerry.scheduler.model.job import PLAIN_ATTRIBUTES, Dependency, Job, JobAtt
 from skerry.scheduler.queue.backfill import BackfillScheduler
 from skerry.scheduler.queue.dependencies import outcome_of
 from skerry.scheduler.queue.rules import read_rules
-from skerry.scheduler.why.waiting import why_waiting
 from tests.scheduler.match.build import cluster, request
 
 

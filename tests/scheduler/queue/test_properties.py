@@ -6,7 +6,7 @@ from math import inf
 import pytest
 
 from skerry.scheduler.model.events import NodeDrained, NodeUndrained
-from skerry.scheduler.queue.line import Line
+from skerry.scheduler.queue.pending import UserQueue
 from tests.scheduler.core.bench import Bench
 from tests.scheduler.match.build import machine
 from tests.scheduler.match.chance import any_cluster, any_request
@@ -77,7 +77,7 @@ def turn_of(job):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_the_line_offers_the_first_job_that_is_not_parked(seed):
-    rng, bench, line = random.Random(seed), Bench(machine()), Line()
+    rng, bench, line = random.Random(seed), Bench(machine()), UserQueue()
     waiting, parked = [], []  # `parked` may be passed over; all others must not be
     for _ in range(300):
         first, chance = line.first(), rng.random()

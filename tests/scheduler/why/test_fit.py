@@ -5,9 +5,9 @@ from collections import Counter
 from dataclasses import replace
 from itertools import count
 
+from skerry.scheduler.core.fit import FIRST_ID, try_together
 from skerry.scheduler.model.events import JobsSubmitted
 from skerry.scheduler.model.job import Dependency
-from skerry.scheduler.why.fit import FIRST_ID, try_together
 from tests.scheduler.core.bench import Bench, name
 from tests.scheduler.core.untidy import History
 from tests.scheduler.match.build import machine

@@ -6,6 +6,7 @@ import pytest
 
 from skerry.jobspec.constraint import Constraint
 from skerry.jobspec.model import GpuFilter
+from skerry.scheduler.core.fit import try_together
 from skerry.scheduler.model.cluster import Pool
 from skerry.scheduler.model.events import (
     GpuDrained,
@@ -15,8 +16,7 @@ from skerry.scheduler.model.events import (
     PartKey,
 )
 from skerry.scheduler.model.inventory import Exclusion
-from skerry.scheduler.why import reserved
-from skerry.scheduler.why.fit import try_together
+from skerry.scheduler.why import fit_check
 from tests.scheduler.core.bench import Bench, name
 from tests.scheduler.match.build import GB, cluster, copies, gpu, machine, racks, with_gpus
 
@@ -66,8 +66,8 @@ def test_a_job_that_needs_a_drained_node_waits_and_names_it():
 
 
 def test_reserved_cores_are_counted_beside_the_held_ones():
-    reserved = Exclusion("core", 2, "reserved by --reserve-cpus", cpus=(42, 43))
-    bench = Bench(replace(machine(42), excluded=(reserved,)))
+    fit_check = Exclusion("core", 2, "reserved by --reserve-cpus", cpus=(42, 43))
+    bench = Bench(replace(machine(42), excluded=(fit_check,)))
     holder = bench.submit("slot>core[24]", 100)
 
     reason = bench.why(bench.submit("slot>core[20]"))
@@ -318,7 +318,7 @@ def test_a_lone_reservation_is_explained_from_the_plan_that_is_there(monkeypatch
     bench.submit("slot>core[4]", 100)
     wide, long = bench.submit("slot>core[7]", 100), bench.submit("slot>core[2]", 500)
     # Every submission is given its reason, and a new timeline is slow on a large cluster.
-    monkeypatch.delattr(reserved, "Timeline")
+    monkeypatch.delattr(fit_check, "Timeline")
 
     reason = bench.why(long)
 

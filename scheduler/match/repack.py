@@ -12,7 +12,7 @@ from skerry.scheduler.model.allocation import Allocation, Grant
 Choice = Callable[[Grant, int, int], tuple[int, int]]
 
 
-def moved(
+def repack_reservation(
     matcher: Matcher, request: Request, allocation: Allocation, view: State, choose: Choice
 ) -> Allocation:
     """The allocation as it was, if the request does not fit the choice. Spoils the view."""

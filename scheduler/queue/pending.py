@@ -1,21 +1,61 @@
-"""One user's waiting jobs in order: the most urgent first, and then the oldest.
+"""Things that wait their turn. One that is parked is passed over until it is listed again."""
 
-Jobs with the same request, under the same caps, form a *family*, and those of them with the same
-duration and urgency a *kind*. A whole kind or family is parked at once, so 100,000 equal jobs cost
-one failed match.
-"""
-
-from collections.abc import Hashable
+import heapq
+from collections.abc import Callable, Hashable
 from heapq import heappop, heappush
 from math import inf
+from typing import Generic, TypeVar
 
 from skerry.scheduler.model.job import MAX_URGENCY, Job
-from skerry.scheduler.queue.turns import Turns
+from skerry.scheduler.queue.fairshare import FairShare
+
+Turn = tuple[int, int]  # the lower goes first
+Member = TypeVar("Member", bound=Hashable)
+
+
+class Turns(Generic[Member]):
+    __slots__ = ("_heap", "_listed", "_pushes", "parked")
+
+    def __init__(self) -> None:
+        self._heap: list[tuple[Turn, int, Member]] = []  # with stale entries
+        self._listed: dict[Member, Turn] = {}
+        self._pushes = 0  # breaks ties between a stale entry and a valid one
+        self.parked: dict[Member, None] = {}
+
+    def copy(self, twin_of: Callable[[Member], Member] = lambda member: member) -> "Turns[Member]":
+        twin: Turns[Member] = Turns()
+        for member, turn in self._listed.items():
+            twin.list(twin_of(member), turn)
+        twin.parked = dict.fromkeys(map(twin_of, self.parked))
+        return twin
+
+    def first(self) -> tuple[Turn, Member] | None:
+        while self._heap:
+            turn, _, member = self._heap[0]
+            if self._listed.get(member) == turn:
+                return turn, member
+            heapq.heappop(self._heap)
+        return None
+
+    def list(self, member: Member, turn: Turn) -> None:
+        if self._listed.get(member) != turn:
+            self._listed[member] = turn
+            self._pushes += 1
+            heapq.heappush(self._heap, (turn, self._pushes, member))
+
+    def park(self, member: Member) -> None:
+        self._listed.pop(member, None)
+        self.parked[member] = None
+
+    def drop(self, member: Member) -> None:
+        self._listed.pop(member, None)
+        self.parked.pop(member, None)
+
 
 _Kind = tuple[float, int]  # duration and urgency
 
 
-class _Jobs(dict[int, Job]):
+class _DurationClass(dict[int, Job]):
     """By id. Jobs join in any order, as when they are released or queued again."""
 
     __slots__ = ("ids",)
@@ -23,8 +63,8 @@ class _Jobs(dict[int, Job]):
     def __init__(self) -> None:
         self.ids: list[int] = []  # a heap, with some that have left
 
-    def copy(self) -> "_Jobs":
-        twin = _Jobs()
+    def copy(self) -> "_DurationClass":
+        twin = _DurationClass()
         twin.update(self)
         twin.ids += self.ids
         return twin
@@ -35,17 +75,17 @@ class _Jobs(dict[int, Job]):
         return self.ids[0]
 
 
-class _Family:
+class _RequestClass:
     __slots__ = ("jobs", "key", "kinds", "shortest")
 
     def __init__(self, key: Hashable) -> None:
         self.key = key
-        self.jobs: dict[_Kind, _Jobs] = {}
+        self.jobs: dict[_Kind, _DurationClass] = {}
         self.kinds: Turns[_Kind] = Turns()
         self.shortest: float | None = None  # of its durations, once that has been worked out
 
-    def copy(self) -> "_Family":
-        twin = _Family(self.key)
+    def copy(self) -> "_RequestClass":
+        twin = _RequestClass(self.key)
         twin.jobs = {kind: jobs.copy() for kind, jobs in self.jobs.items()}
         twin.kinds, twin.shortest = self.kinds.copy(), self.shortest
         return twin
@@ -54,12 +94,12 @@ class _Family:
         self.kinds.list(kind, (-kind[1], self.jobs[kind].oldest()))
 
 
-class Line:
+class UserQueue:
     def __init__(self) -> None:
-        self._by_key: dict[Hashable, _Family] = {}
-        self._family_of: dict[int, _Family] = {}
-        self._families: Turns[_Family] = Turns()
-        self._with_parking: dict[_Family, None] = {}
+        self._by_key: dict[Hashable, _RequestClass] = {}
+        self._family_of: dict[int, _RequestClass] = {}
+        self._families: Turns[_RequestClass] = Turns()
+        self._with_parking: dict[_RequestClass, None] = {}
         self._kinds_at = [0] * (MAX_URGENCY + 1)  # how many there are of each urgency
         self._last: Job | None = None  # the last to be added
 
@@ -69,9 +109,9 @@ class Line:
     def __len__(self) -> int:
         return len(self._family_of)
 
-    def copy(self) -> "Line":
+    def copy(self) -> "UserQueue":
         """What is parked stays so."""
-        twin, twins = Line(), {family: family.copy() for family in self._by_key.values()}
+        twin, twins = UserQueue(), {family: family.copy() for family in self._by_key.values()}
         twin._by_key = {family.key: family for family in twins.values()}
         twin._family_of = {job: twins[family] for job, family in self._family_of.items()}
         twin._families = self._families.copy(twins.__getitem__)
@@ -97,12 +137,12 @@ class Line:
         family = self._family_of.get(last.id) if last and is_alike else None
         if family is None:
             key = _family_key(job)
-            family = self._by_key.get(key) or self._by_key.setdefault(key, _Family(key))
+            family = self._by_key.get(key) or self._by_key.setdefault(key, _RequestClass(key))
         self._family_of[job.id] = family
         kind = _kind_of(job)
         jobs = family.jobs.get(kind)
         if jobs is None:
-            jobs = family.jobs[kind] = _Jobs()
+            jobs = family.jobs[kind] = _DurationClass()
             self._kinds_at[job.urgency] += 1
             if family.shortest is None or kind[0] < family.shortest:
                 family.shortest = family.shortest and kind[0]  # If unknown, it stays so.
@@ -166,7 +206,7 @@ class Line:
             self._relist(family, None)
         self._with_parking.clear()
 
-    def _relist(self, family: _Family, changed: _Kind | None) -> None:
+    def _relist(self, family: _RequestClass, changed: _Kind | None) -> None:
         if changed in family.jobs and changed not in family.kinds.parked:
             family.list_kind(changed)
         if family in self._families.parked:
@@ -186,3 +226,65 @@ def _family_key(job: Job) -> Hashable:
     shuns = setback.failed_on if setback and setback.wary_until is not None else None
     capped_with = terms.max_running and terms.submission_id
     return job.request, terms.queue, capped_with, terms.preemptible_after, shuns
+
+
+class PendingQueue:
+    def __init__(self, fairness: FairShare) -> None:
+        self._fairness = fairness
+        self._by_user: dict[str, UserQueue] = {}
+        self.are_shared = False  # whether a second user has ever waited here
+
+    def __contains__(self, job: Job) -> bool:
+        return job in self._by_user.get(job.attributes.user, ())
+
+    def __len__(self) -> int:
+        return sum(map(len, self._by_user.values()))
+
+    def copy(self, fairness: FairShare) -> "PendingQueue":
+        twin = PendingQueue(fairness)
+        twin._by_user = {user: line.copy() for user, line in self._by_user.items()}
+        twin.are_shared = self.are_shared
+        return twin
+
+    @property
+    def top_urgency(self) -> int:
+        return max((line.top_urgency for line in self._by_user.values()), default=0)
+
+    def users_at(self, urgency: int) -> list[str]:
+        return [user for user, line in self._by_user.items() if line.has_urgency(urgency)]
+
+    def of(self, job: Job) -> UserQueue:
+        """The line that it waits in."""
+        return self._by_user[job.attributes.user]
+
+    def goes_before(self, job: Job, other: Job) -> bool:
+        if job.urgency != other.urgency:
+            return job.urgency > other.urgency
+        if job.attributes.user == other.attributes.user:
+            return job.id < other.id
+        standing = self._fairness.standing
+        return (standing(job.attributes.user), job.id) < (standing(other.attributes.user), other.id)
+
+    def add(self, job: Job) -> None:
+        line = self._by_user.get(job.attributes.user)
+        if line is None:
+            self.are_shared |= bool(self._by_user)
+            self._by_user = {user: line for user, line in self._by_user.items() if line}
+            line = self._by_user[job.attributes.user] = UserQueue()
+        line.add(job)
+
+    def remove(self, job: Job) -> None:
+        self._by_user[job.attributes.user].remove(job)
+
+    def first(self) -> Job | None:
+        """Among those that are not parked."""
+        best = None
+        for line in self._by_user.values():
+            job = line.first()
+            if job and (best is None or self.goes_before(job, best)):
+                best = job
+        return best
+
+    def unpark_all(self) -> None:
+        for line in self._by_user.values():
+            line.unpark_all()

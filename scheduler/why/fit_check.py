@@ -1,20 +1,26 @@
 """Why a job does not start now, given what runs and what is reserved, and what would."""
 
-from collections.abc import Callable, Iterator, Sequence
-from itertools import chain, takewhile
-from math import inf
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain, count, takewhile
+from math import inf, nextafter
+from typing import NamedTuple
 
 from skerry.jobspec import duration as durations
-from skerry.jobspec import jobid
-from skerry.jobspec.model import Request
+from skerry.jobspec import jobid, size
+from skerry.jobspec.count import Count
+from skerry.jobspec.model import Request, Resource
+from skerry.scheduler.match.bits import ascending
+from skerry.scheduler.match.calendar import Reservation
+from skerry.scheduler.match.need import SIZED
 from skerry.scheduler.match.resources import Resources
 from skerry.scheduler.match.state import State
+from skerry.scheduler.match.timeline import Timeline
+from skerry.scheduler.model.allocation import Allocation
 from skerry.scheduler.model.job import Job
 from skerry.scheduler.model.reason import Reason
 from skerry.scheduler.queue.backfill import BackfillScheduler
-from skerry.scheduler.why import smaller, words
+from skerry.scheduler.why import words
 from skerry.scheduler.why.holders import Held
-from skerry.scheduler.why.reserved import narrowing
 from skerry.scheduler.why.shortage import Shortage
 
 _IN_ITS_PLACE = ", if it kept its place in the queue"
@@ -124,7 +130,7 @@ class FitCheck:
         def would_start(trial: Request) -> bool:
             return self._would_start(whole(trial), self._job.span)
 
-        less = smaller.suggest(request, reason["resource"], reason["available"], would_start)
+        less = suggest(request, reason["resource"], reason["available"], would_start)
         reason["would_start_with"] = None
         if less:
             reason["would_start_with"] = {"resource": less.resource, "count": less.count}
@@ -174,3 +180,110 @@ class FitCheck:
 def _in_place_of(position: int, group: Request) -> Callable[[Request], Request]:
     before, after = group.members[:position], group.members[position + 1 :]
     return lambda member: group._replace(members=(*before, member, *after))
+
+
+def narrowing(
+    planner: BackfillScheduler, reserved: Mapping[Job, Reservation], now: float, end: float
+) -> Iterator[tuple[Job, State]]:
+    """What stays free from now until the end, as each reservation in turn is added.
+
+    The planner's own timeline can tell only if it has no other: making one takes far longer.
+    """
+    if len(reserved) == len(planner.reserved) == 1 and planner.calendar.has_reservations:
+        yield next(iter(reserved)), planner.calendar.left_until(now, end)
+        return
+    resources, soon = planner.resources, nextafter(now, inf)
+    state = resources.state
+    roomy = state.index.nodes_in(state.index.grid.with_room)  # No job could start on the others.
+    nodes = sum({1 << g.rank for each in reserved.values() for g in each.allocation.grants}) & roomy
+
+    def there(allocation: Allocation) -> Allocation:
+        grants = tuple(grant for grant in allocation.grants if nodes >> grant.rank & 1)
+        return Allocation(grants, allocation.pools)
+
+    running = {job: held for rank in ascending(nodes) for job, held in resources.holders(rank)}
+    if any(each.allocation.pools for each in reserved.values()):
+        running |= {job: held for job, held in resources.holders(None) if held.pools}
+    numbers = count()
+    ends = sorted((planner.ends[job], next(numbers), there(held)) for job, held in running.items())
+    timeline, view = Timeline(state, ends, now), state.copy()
+    timeline.reach(max([soon, *(each.start for each in reserved.values() if each.start < inf)]))
+    for job, (start, allocation, until) in reserved.items():
+        if start == inf:
+            changed = timeline.claim(there(allocation))
+        else:
+            late = max(soon - start, 0)  # if it waits for a job that has overrun
+            changed = timeline.book(there(allocation), max(start, soon), until + late)
+        timeline.show(view, changed, now, end)
+        if changed:
+            yield job, view
+
+
+_Path = tuple[int, ...]
+_MOST_VERTICES_TRIED = 4
+_PRECISION = 32  # A large count is found to within this part of it: each trial of one is slow.
+
+
+class Suggestion(NamedTuple):
+    resource: str
+    count: int  # type: ignore[assignment]  # hides tuple.count
+    within: str | None  # the type of the vertex above it, if the request has several of those
+
+    def __str__(self) -> str:
+        each = f" in each {words.noun(self.within)}" if self.within else ""
+        amount = words.quantity(self.resource, words.at_most(self.resource, self.count))
+        return f"with {amount}{each} it would start now"
+
+
+def suggest(
+    request: Request, short_of: str, available: int, would_start: Callable[[Request], bool]
+) -> Suggestion | None:
+    """One count to lower, and its largest value that starts: first that of the scarce resource."""
+    lowerable = [
+        (path, vertex)
+        for path, vertex in _vertices(request.resources, ())
+        if vertex.count.min > 1 and (vertex.type == short_of or vertex.children)
+    ]
+    lowerable.sort(key=lambda entry: entry[1].type != short_of)
+    for path, vertex in lowerable[:_MOST_VERTICES_TRIED]:
+        unit = size.unit_bytes(vertex.unit) if vertex.type in SIZED else 1
+        likely = available // unit
+        if count := _largest_that_starts(request, path, vertex.count.min, likely, would_start):
+            return Suggestion(vertex.type, count * unit, _repeated_above(request.resources, path))
+    return None
+
+
+def _repeated_above(resources: tuple[Resource, ...], path: _Path) -> str | None:
+    above = []
+    for position in path[:-1]:
+        above.append(resources[position])
+        resources = above[-1].children
+    return above[-1].type if any(vertex.count.max != 1 for vertex in above) else None
+
+
+def _largest_that_starts(
+    request: Request, path: _Path, asked: int, likely: int, would_start: Callable[[Request], bool]
+) -> int:
+    starts, fails, trial = 0, asked, 1  # On a full cluster the first trial settles it.
+    while fails - starts > max(1, starts // _PRECISION):
+        if would_start(request._replace(resources=_with_count(request.resources, path, trial))):
+            starts = trial
+        else:
+            fails = trial
+        trial = likely if starts < likely < fails else (starts + fails) // 2
+    return starts
+
+
+def _vertices(resources: tuple[Resource, ...], path: _Path) -> Iterator[tuple[_Path, Resource]]:
+    for position, vertex in enumerate(resources):
+        yield (*path, position), vertex
+        yield from _vertices(vertex.children, (*path, position))
+
+
+def _with_count(resources: tuple[Resource, ...], path: _Path, count: int) -> tuple[Resource, ...]:
+    position, vertex = path[0], resources[path[0]]
+    if path[1:]:
+        vertex = vertex._replace(children=_with_count(vertex.children, path[1:], count))
+    else:
+        vertex = vertex._replace(count=Count(count, count))
+    return (*resources[:position], vertex, *resources[position + 1 :])

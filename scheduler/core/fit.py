@@ -10,13 +10,13 @@ from skerry.scheduler.core import arrivals
 from skerry.scheduler.core.endings import Endings
 from skerry.scheduler.core.instance import Instance
 from skerry.scheduler.core.job_table import JobTable
+from skerry.scheduler.core.waiting import why_waiting
 from skerry.scheduler.model.allocation import Allocation
 from skerry.scheduler.model.events import JobsSubmitted
 from skerry.scheduler.model.job import Job, Outcome
 from skerry.scheduler.model.reason import Reason
 from skerry.scheduler.queue.dependencies import SINGLETON, jobs_among
 from skerry.scheduler.queue.groups import joint_request
-from skerry.scheduler.why.waiting import why_waiting
 
 FIRST_ID = 2**64 - 2**20  # for jobs that are only tried: they are newer than any
 _ELSEWHERE = -1
@@ -52,7 +52,7 @@ def try_together(
     realm = roster.instance(jobs[0].attributes.parent)
     assert realm is not None, "jobs are tried in an instance that has ended"
     refusals = _refusals(realm, jobs, pace)
-    rehearsal = _Rehearsal(roster, realm, jobs, now)
+    rehearsal = _DryRun(roster, realm, jobs, now)
     rehearsal.submit(refusals, submitted.outcomes)
     is_settled = rehearsal.run(pace, clock)
     names = {
@@ -93,7 +93,7 @@ def _refusals(
     return {job.id: refusals.get(job.id, reason) for job in jobs} if reason else {}
 
 
-class _Rehearsal:
+class _DryRun:
     """The copy is the top of a roster of its own, so that nothing can reach a real job."""
 
     def __init__(self, real: JobTable, realm: Instance, jobs: Sequence[Job], now: float) -> None:
