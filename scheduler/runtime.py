@@ -19,7 +19,7 @@ from skerry.scheduler.daemon.retention import Retention
 from skerry.scheduler.fleet.hub import overview
 from skerry.scheduler.fleet.hub.registry import NodeRegistry
 from skerry.scheduler.fleet.hub.remote_node import NodeError
-from skerry.scheduler.fleet.hub.router import Dispatcher
+from skerry.scheduler.fleet.hub.router import Router
 from skerry.scheduler.fleet.hub.sessions import Hub
 from skerry.scheduler.graph.bulk import collector_paused
 from skerry.scheduler.graph.source import Site
@@ -30,12 +30,12 @@ from skerry.scheduler.model.inventory import Inventory
 from skerry.scheduler.model.parts import Live, Runner
 from skerry.scheduler.node.gpu.machine import NO_RESCAN, Machine
 from skerry.scheduler.node.gpu.processes import with_gpus
-from skerry.scheduler.node.holding import NullRunner
 from skerry.scheduler.node.launch import output
 from skerry.scheduler.node.launch.hooks import commands
 from skerry.scheduler.node.launch.hooks.containers import Containers
 from skerry.scheduler.node.launch.hooks.mps import Mps
 from skerry.scheduler.node.local import LocalRunner
+from skerry.scheduler.node.runner import NullRunner
 from skerry.scheduler.options import Options
 from skerry.scheduler.queue.backfill import BackfillScheduler
 from skerry.scheduler.service.access import AccessService
@@ -91,7 +91,7 @@ class Runtime:
             carries_over=options.carries_over,
             is_private=options.is_private,
         )
-        dispatcher = Dispatcher(local, roll, core.active, home.state, options) if roll else None
+        dispatcher = Router(local, roll, core.active, home.state, options) if roll else None
         self.runner: Runner = NullRunner() if self._mode is Mode.NONE else dispatcher or local
         url = f"unix:{home.socket}"
         self.daemon = Daemon(

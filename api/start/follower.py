@@ -5,7 +5,7 @@ import socket
 from contextlib import closing, suppress
 from dataclasses import fields, replace
 
-from skerry.api.server.joining import join
+from skerry.api.agent import join
 from skerry.api.start import scratch
 from skerry.api.start.channel import Line
 from skerry.api.start.reaper import Janitor

@@ -25,8 +25,8 @@ from skerry.scheduler.model.events import (
 )
 from skerry.scheduler.model.inventory import Inventory
 from skerry.scheduler.model.job import Job
-from skerry.scheduler.node.gpu.gpu_watch import GpuWatch
 from skerry.scheduler.node.gpu.processes import GpuUsage, across_nodes
+from skerry.scheduler.node.gpu.watch import GpuWatch
 
 log = logging.getLogger(__name__)
 

@@ -39,7 +39,7 @@ from skerry.scheduler.node.contact import BusyError, Place, connect, reach_sheph
 from skerry.scheduler.node.containment import Enforcer
 from skerry.scheduler.node.launch import victims
 from skerry.scheduler.node.launch.output import KEPT_LIMIT, bring_over
-from skerry.scheduler.node.launch.plan import Amendment, Settings, plans_for
+from skerry.scheduler.node.launch.plan import LaunchHook, Settings, plans_for
 from skerry.scheduler.node.launch.ranks import hostfile_path
 from skerry.scheduler.node.shepherd import journal, names, processes
 from skerry.scheduler.node.shepherd.protocol import Plan
@@ -89,7 +89,7 @@ class LocalRunner:
         inventory: Inventory | None = None,
         grace: float = USUAL_GRACE,
         kept_limit: int = KEPT_LIMIT,
-        amendments: Sequence[Amendment] = (),
+        amendments: Sequence[LaunchHook] = (),
         shepherds: int | None = None,
         device_root: Path = Path("/"),
         spools: bool = False,

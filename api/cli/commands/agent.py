@@ -5,8 +5,8 @@ import os
 import signal
 from pathlib import Path
 
+from skerry.api.agent import join
 from skerry.api.cli import daemon_log, serve_options
-from skerry.api.server.joining import join
 from skerry.api.text import counted, printable
 from skerry.api.text.arguments import parsed_by
 from skerry.jobspec.errors import FormatError, SkerryError

@@ -11,7 +11,7 @@ import zmq
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.fleet import keys, protocol
 from skerry.scheduler.fleet.agent.probe import Route, UnreachableError, find_daemon
-from skerry.scheduler.fleet.clock import Clock
+from skerry.scheduler.fleet.heartbeat import HeartbeatClock
 from skerry.scheduler.fleet.protocol import Link, Message, Terms
 from skerry.scheduler.fleet.zmq_loop import Context, Receiver, endpoint, monitor
 from skerry.scheduler.node.shepherd import processes
@@ -58,7 +58,7 @@ class Uplink:
     ) -> None:
         self._addresses, self._party, self._context = addresses, party, context
         self._keys = keys.derive(secret)
-        self._clock = Clock(terms.timeout)
+        self._clock = HeartbeatClock(terms.timeout)
         self._grace = terms.grace
         self._link: Link | None = None
         self._ended: asyncio.Future[str] | None = None  # with the reason

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from skerry.jobspec import jobid
 from skerry.jobspec.errors import SkerryError
-from skerry.scheduler.fleet.agent.output import Shipper
 from skerry.scheduler.fleet.launch_codec import RefittedError
 from skerry.scheduler.fleet.protocol import Link
+from skerry.scheduler.fleet.spool import SpoolSender
 from skerry.scheduler.model.allocation import Allocation
 from skerry.scheduler.model.events import (
     PartAtBarrier,
@@ -53,7 +53,7 @@ class Worker:
         self.parts: dict[PartKey, _Part] = {}  # until they are forgotten
         self._runner, self._on_run, self._on_end = runner, on_run, on_end
         self._on_cleared = on_cleared
-        self._shipper = Shipper(state, self._ship)
+        self._shipper = SpoolSender(state, self._ship)
         self._link: Link | None = None
         self._stale: set[PartKey] | None = None  # set from "adopted" until they are gone
         self._has_changed = asyncio.Event()

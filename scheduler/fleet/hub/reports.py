@@ -5,7 +5,7 @@ from typing import Any
 
 from skerry.scheduler.daemon.hardware import ClusterUpdater
 from skerry.scheduler.fleet.hub.remote_node import RemoteNode
-from skerry.scheduler.fleet.hub.router import Dispatcher
+from skerry.scheduler.fleet.hub.router import Router
 from skerry.scheduler.fleet.protocol import ProtocolError
 from skerry.scheduler.model.events import (
     GpuUsageMeasured,
@@ -24,7 +24,7 @@ def take_in(
     message: tuple[Any, ...],
     data: bytes,
     member: RemoteNode,
-    dispatcher: Dispatcher,
+    dispatcher: Router,
     herald: ClusterUpdater,
 ) -> None:
     assert member.relay, f"{member.name} has a session but no relay"

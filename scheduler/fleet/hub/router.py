@@ -20,11 +20,11 @@ from pydantic import TypeAdapter
 
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.fleet import launch_codec
-from skerry.scheduler.fleet.agent.output import Shipper
 from skerry.scheduler.fleet.hub.output import Receipts
 from skerry.scheduler.fleet.hub.registry import NodeRegistry
 from skerry.scheduler.fleet.hub.remote_node import Part, RemoteNode
 from skerry.scheduler.fleet.protocol import ProtocolError, checked
+from skerry.scheduler.fleet.spool import SpoolSender
 from skerry.scheduler.model.events import PartEnded, PartFailed, PartKey, PartNoted, Report
 from skerry.scheduler.model.job import Job
 from skerry.scheduler.model.parts import USUAL_HALT, Enforcement, Halt, Launch, Lines, Live
@@ -42,7 +42,7 @@ _MOST_STAND_INS = 2  # agents that are asked for a file which may be on no node 
 _OF_THE_NODE = ("exec", "lost", "oom")  # failures that another node might not have had
 
 
-class Dispatcher:
+class Router:
     def __init__(
         self,
         local: LocalRunner,
@@ -54,7 +54,7 @@ class Dispatcher:
         self._local, self._roll, self._members = local, roll, roll.by_rank
         self._jobs, self._kept_limit, self._is_head = jobs, options.max_output, options.head
         self._receipts = Receipts(state)
-        self._shipper = Shipper(state, self._keep_own_output)
+        self._shipper = SpoolSender(state, self._keep_own_output)
         self._documents = launch_codec.Documents()
         self._own_parts: dict[PartKey, Part] = {}  # those that are spooled
         self._staged: dict[PartKey, asyncio.Task[None]] = {}  # that no node has been told to start

@@ -23,13 +23,13 @@ from skerry.jobspec import duration, hostlist
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.daemon.hardware import ClusterUpdater
 from skerry.scheduler.fleet import protocol
-from skerry.scheduler.fleet.clock import Clock
+from skerry.scheduler.fleet.heartbeat import HeartbeatClock
 from skerry.scheduler.fleet.hub import reports
 from skerry.scheduler.fleet.hub.membership import Membership
 from skerry.scheduler.fleet.hub.neighbours import Neighbours
 from skerry.scheduler.fleet.hub.registry import NodeRegistry
 from skerry.scheduler.fleet.hub.remote_node import NodeError, RemoteNode
-from skerry.scheduler.fleet.hub.router import Dispatcher
+from skerry.scheduler.fleet.hub.router import Router
 from skerry.scheduler.fleet.protocol import Hello, Link, Message
 from skerry.scheduler.fleet.relay import Relay
 from skerry.scheduler.model.errors import StoreError
@@ -55,7 +55,7 @@ class Hub:
         self,
         roll: NodeRegistry,
         herald: ClusterUpdater,
-        dispatcher: Dispatcher,
+        dispatcher: Router,
         options: Options,
         *,
         own_is_real: bool,
@@ -67,7 +67,7 @@ class Hub:
         secret = self._daemon.reader.setting("job_secret")
         self._identity = hashlib.sha256(b"identity" + secret).hexdigest()[:24]
         self._registrar = Membership(roll, herald, self._identity, self._welcome)
-        self._clock = Clock(options.node_timeout)
+        self._clock = HeartbeatClock(options.node_timeout)
         self._port: Port | None = None
         self._sessions: dict[Link, RemoteNode] = {}
         self._chores: set[asyncio.Task[None]] = set()

@@ -14,7 +14,7 @@ from skerry.scheduler.discovery.hardware import Cpus
 from skerry.scheduler.discovery.host import Host
 from skerry.scheduler.discovery.machine import discover
 from skerry.scheduler.model.inventory import Inventory
-from skerry.scheduler.node.gpu.gpu_watch import GpuWatch, Owner
+from skerry.scheduler.node.gpu.watch import GpuWatch, Owner
 from skerry.scheduler.node.local import LocalRunner
 from skerry.scheduler.options import NodeOptions
 

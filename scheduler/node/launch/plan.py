@@ -27,7 +27,7 @@ _seating = Seating()
 
 
 # Changes the plan for the launch's grant of that index. It may raise SkerryError to fail the job.
-Amendment = Callable[[Plan, Launch, int], None]
+LaunchHook = Callable[[Plan, Launch, int], None]
 
 
 class Settings(NamedTuple):
@@ -35,7 +35,7 @@ class Settings(NamedTuple):
     pinned: bool
     grace: float
     kept_limit: int
-    amendments: Sequence[Amendment] = ()
+    amendments: Sequence[LaunchHook] = ()
     enforcer: Enforcer | None = None
     spools: bool = False  # whether the jobs' kept output is on another node
 

@@ -8,7 +8,7 @@ import orjson
 import pytest
 import zmq
 
-from skerry.api.server.joining import join
+from skerry.api.agent import join
 from skerry.jobspec import jobid
 from skerry.jobspec.errors import SkerryError
 from skerry.jobspec.parse import parse

@@ -3,8 +3,8 @@
 import asyncio
 from pathlib import Path
 
-from skerry.scheduler.fleet.agent.output import CHUNK, Shipper
 from skerry.scheduler.fleet.hub.output import Receipts
+from skerry.scheduler.fleet.spool import CHUNK, SpoolSender
 from skerry.scheduler.model.events import PartKey
 from skerry.scheduler.node.launch.output import kept_path, spool_stem
 from skerry.scheduler.node.shepherd.relay import Limit
@@ -48,7 +48,7 @@ def test_an_unfinished_line_is_sent_apart_from_whole_ones_even_after_a_backlog(t
 
     async def shipped():
         chunks, queue = [], asyncio.Queue()
-        Shipper(tmp_path, lambda *sent: queue.put_nowait(sent[-1])).follow(ONE)
+        SpoolSender(tmp_path, lambda *sent: queue.put_nowait(sent[-1])).follow(ONE)
         while sum(map(len, chunks)) < spool.stat().st_size:
             chunks.append(await queue.get())
         return chunks

@@ -7,9 +7,9 @@ from dataclasses import replace
 import pynvml
 import pytest
 
-from skerry.scheduler.node.gpu import tenants as gpu_tenants
-from skerry.scheduler.node.gpu.sight import Device, GpuProcess
-from skerry.scheduler.node.gpu.tenants import LINGER, Tenants
+from skerry.scheduler.node.gpu import accounting
+from skerry.scheduler.node.gpu.accounting import LINGER, GpuProcessOwners
+from skerry.scheduler.node.gpu.snapshot import DeviceState, GpuProcess
 from tests.daemon import eventually
 from tests.scheduler.discovery.fake_nvml import MIB, FakeProcess, gpu, mig_slice
 from tests.scheduler.node.gpu.node import ELSEWHERE, needs_the_drivers_pids, running
@@ -140,11 +140,11 @@ def test_busy_gpus_can_be_used_and_other_peoples_slices_do_not_count(tmp_path):
 
 def on_gpu(*processes):
     listed = tuple(GpuProcess(pid, memory * MIB, True, False) for pid, memory in processes)
-    return {"gpu": Device("gpu", listed, 0)}
+    return {"gpu": DeviceState("gpu", listed, 0)}
 
 
 def test_an_unbroken_run_of_jobs_does_not_hide_an_intruder():
-    tenants = Tenants(lambda _: ())
+    tenants = GpuProcessOwners(lambda _: ())
     verdicts = []
     for second in range(6):
         tenants.move_in(second, ["gpu"])
@@ -157,8 +157,8 @@ def test_an_unbroken_run_of_jobs_does_not_hide_an_intruder():
 def test_in_a_container_a_pid_off_its_grant_is_a_jobs_only_if_it_has_the_driver_open(
     monkeypatch, tmp_path
 ):
-    monkeypatch.setattr(gpu_tenants, "_INITIAL_PID_NAMESPACE", "another")
-    tenants, pid = Tenants(lambda _: ()), os.getpid()
+    monkeypatch.setattr(accounting, "_INITIAL_PID_NAMESPACE", "another")
+    tenants, pid = GpuProcessOwners(lambda _: ()), os.getpid()
     tenants.see(on_gpu((pid, 500)), 0)
 
     tenants.identify({7: [pid]})
@@ -172,7 +172,7 @@ def test_in_a_container_a_pid_off_its_grant_is_a_jobs_only_if_it_has_the_driver_
 def test_our_mps_server_does_not_count_but_anothers_does(outsider):
     needs_the_drivers_pids()
     sessions = [os.getsid(outsider)]
-    tenants = Tenants(lambda _: sessions)
+    tenants = GpuProcessOwners(lambda _: sessions)
 
     def busy(now, *processes):
         tenants.see(on_gpu(*processes), now)

@@ -6,9 +6,8 @@ import pytest
 
 from skerry.jobspec import idset
 from skerry.scheduler.model.events import PartKey
-from skerry.scheduler.node.gpu.meter import Meter
-from skerry.scheduler.node.gpu.sight import Device, GpuProcess
-from skerry.scheduler.node.gpu.tenants import Tenants
+from skerry.scheduler.node.gpu.accounting import GpuProcessOwners, UsageMeter
+from skerry.scheduler.node.gpu.snapshot import DeviceState, GpuProcess
 from tests.daemon import eventually
 from tests.scheduler.discovery.fake_nvml import MIB, FakeProcess, gpu, mig_slice
 from tests.scheduler.node.gpu.node import ELSEWHERE, needs_the_drivers_pids
@@ -116,11 +115,14 @@ def test_only_a_running_job_has_processes_and_only_its_owner_sees_them(node):
     ],
 )
 def test_looks_count_by_their_time_and_the_unknown_is_not_zero(looks, expected):
-    tenants, meter = Tenants(lambda _: ()), Meter(PartKey(1, 1, 0), frozenset(["gpu"]), {}, now=0)
+    tenants, meter = (
+        GpuProcessOwners(lambda _: ()),
+        UsageMeter(PartKey(1, 1, 0), frozenset(["gpu"]), {}, now=0),
+    )
     tenants.move_in(1, ["gpu"])
     for at, utilisation, sizes in looks:
         processes = sizes and tuple(GpuProcess(ELSEWHERE, size, True, False) for size in sizes)
-        sight = {"gpu": Device("gpu", processes, utilisation)}
+        sight = {"gpu": DeviceState("gpu", processes, utilisation)}
         tenants.see(sight, at)
         meter.add(sight, tenants, at)
     assert meter.reading()[1:] == expected

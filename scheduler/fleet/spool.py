@@ -31,7 +31,7 @@ class _Spool:
     when_shipped: Callable[[], None] | None = None  # set once nothing more will be written
 
 
-class Shipper:
+class SpoolSender:
     def __init__(self, state: Path, ship: Ship) -> None:
         self._state, self._ship = state, ship
         self._loop = asyncio.get_running_loop()

@@ -12,9 +12,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from math import inf
 from pathlib import Path
+from statistics import fmean
 
 from skerry.scheduler.discovery.host import children, text
-from skerry.scheduler.node.gpu.sight import Device, GpuProcess, Sight
+from skerry.scheduler.model.events import GpuUsageMeasured, PartKey
+from skerry.scheduler.node.gpu.snapshot import DeviceState, GpuProcess, Snapshot
 from skerry.scheduler.node.shepherd import mps
 
 LINGER = 2.0  # seconds for which the driver may still list a process that has ended
@@ -27,7 +29,7 @@ _MOST_FOR_AN_IDLE_MPS_SERVER = 1 << 30  # Before Volta, it also holds its client
 
 
 @dataclass(slots=True)
-class Sighting:
+class SeenProcess:
     process: GpuProcess
     suspects: set[int]  # running jobs
     excused_until: float  # on account of jobs that have ended
@@ -58,11 +60,11 @@ class Sighting:
         return self.owner is None and not self.is_beside_us and not self.is_harmless
 
 
-class Tenants:
+class GpuProcessOwners:
     """Devices are named by UUID, and times are monotonic."""
 
     def __init__(self, mps_sessions: Callable[[str], Collection[int]]) -> None:
-        self.sightings: dict[str, dict[int, Sighting]] = {}  # by device, then pid
+        self.sightings: dict[str, dict[int, SeenProcess]] = {}  # by device, then pid
         self._mps_sessions = mps_sessions
         self._holders: defaultdict[str, set[int]] = defaultdict(set)
         self._vacated: dict[str, float] = {}
@@ -80,7 +82,7 @@ class Tenants:
                     sighting.suspects.remove(job)
                     sighting.excused_until = now + LINGER
 
-    def see(self, sight: Sight, now: float) -> None:
+    def see(self, sight: Snapshot, now: float) -> None:
         earlier, self.sightings = self.sightings, {}
         for uuid, device in sight.items():
             seen = self.sightings[uuid] = {}
@@ -136,16 +138,16 @@ class Tenants:
         more = f" and {len(intruders) - 1} more" if intruders[1:] else ""
         return f"used without a grant by {first}{more}"
 
-    def _meet(self, device: str, process: GpuProcess) -> Sighting:
+    def _meet(self, device: str, process: GpuProcess) -> SeenProcess:
         excused_until = self._vacated.get(device, -inf) + LINGER
         identity = _name_of(process.pid), _is_beside_us(process.pid)
-        return Sighting(process, set(self._holders[device]), excused_until, *identity)
+        return SeenProcess(process, set(self._holders[device]), excused_until, *identity)
 
-    def _all(self) -> Iterator[tuple[str, Sighting]]:
+    def _all(self) -> Iterator[tuple[str, SeenProcess]]:
         return ((uuid, each) for uuid, seen in self.sightings.items() for each in seen.values())
 
 
-def _is_idle_mps_server(sighting: Sighting, device: Device) -> bool:
+def _is_idle_mps_server(sighting: SeenProcess, device: DeviceState) -> bool:
     """Anyone's. Its clients are listed beside it, and are judged like any other process."""
     if sighting.name != mps.SHORT_NAME or sighting.owner is not None:
         return False
@@ -154,7 +156,7 @@ def _is_idle_mps_server(sighting: Sighting, device: Device) -> bool:
     return is_light and not device.exclusive_process
 
 
-def _is_our_mps_server(sighting: Sighting, sessions: Collection[int]) -> bool:
+def _is_our_mps_server(sighting: SeenProcess, sessions: Collection[int]) -> bool:
     process = sighting.process
     if not sessions or sighting.owner is not None:
         return False
@@ -193,3 +195,73 @@ def _is_beside_us(pid: int) -> bool:
 def _name_of(pid: int) -> str:
     name = text(Path(f"/proc/{pid}/comm")) if _is_same_to_the_driver(pid) else ""
     return os.fsencode(name).decode(errors="replace")
+
+
+_LONGEST_SAMPLE = 5.0  # seconds that one look stands for, after a time without any
+
+
+class UsageMeter:
+    def __init__(
+        self, part: PartKey, whole: frozenset[str], shares: Mapping[str, int], now: float
+    ) -> None:
+        self.part, self.job = part, part.job
+        self.shares = shares  # bytes, by GPU
+        self.devices = whole.union(shares)
+        self._whole = whole
+        self._uses_mps = False  # whose server the driver books all the work to
+        self._since = now
+        self._seconds = self._percent_seconds = 0.0
+        self._peak_memory: int | None = None
+
+    def resume(self, usage: Mapping[str, float], seconds: float) -> None:
+        """Carries on from what an earlier daemon stored of a job that has run for so long."""
+        if "gpu_utilisation" in usage:
+            self._seconds, self._percent_seconds = seconds, seconds * usage["gpu_utilisation"]
+        if "peak_gpu_memory" in usage:
+            self._peak_memory = int(usage["peak_gpu_memory"])
+
+    def add(self, sight: Snapshot, tenants: GpuProcessOwners, looked_at: float) -> None:
+        seen = {uuid: sight[uuid] for uuid in self.devices if uuid in sight}
+        if looked_at <= self._since:  # What was seen is the last job's.
+            return
+        seconds, self._since = min(looked_at - self._since, _LONGEST_SAMPLE), looked_at
+        sightings = {uuid: list(tenants.sightings[uuid].values()) for uuid in seen}
+        self._uses_mps |= any(
+            self._own(on) and any(each.is_mps_server for each in on)
+            for uuid, on in sightings.items()
+            if uuid in self.shares
+        )
+        rates = [
+            device.utilisation if uuid in self._whole else self._own_rate(device, sightings[uuid])
+            for uuid, device in seen.items()
+        ]
+        if known := [rate for rate in rates if rate is not None]:
+            self._seconds += seconds
+            self._percent_seconds += seconds * fmean(known)
+        sizes = [each.process.memory for on in sightings.values() for each in self._own(on)]
+        is_told = seen and all(device.processes is not None for device in seen.values())
+        is_clear = not any(each.is_disputed for on in sightings.values() for each in on)
+        if is_told and is_clear and None not in sizes:
+            self._peak_memory = max(self._peak_memory or 0, sum(filter(None, sizes)))
+
+    def reading(self) -> GpuUsageMeasured:
+        utilisation = round(self._percent_seconds / self._seconds, 1) if self._seconds else None
+        # A GPU cannot work in no memory: in some containers the driver hides all processes.
+        is_hidden = utilisation and not self._peak_memory
+        return GpuUsageMeasured(
+            self.job,
+            None if self._uses_mps else utilisation,
+            None if is_hidden else self._peak_memory,
+        )
+
+    def _own(self, sightings: list[SeenProcess]) -> list[SeenProcess]:
+        return [each for each in sightings if each.job == self.job]
+
+    def _own_rate(self, device: DeviceState, sightings: list[SeenProcess]) -> float | None:
+        """On a shared GPU."""
+        rates = [each.process.utilisation for each in self._own(sightings)]
+        if device.processes is None or None in rates:
+            return None
+        if any(each.is_mps_server or each.is_disputed for each in sightings):
+            return None
+        return min(100.0, sum(filter(None, rates)))

@@ -15,19 +15,19 @@ class GpuProcess(NamedTuple):
     utilisation: float | None = None
 
 
-class Device(NamedTuple):
+class DeviceState(NamedTuple):
     gpu: str  # its own UUID or, for a slice, its GPU's
     processes: tuple[GpuProcess, ...] | None  # None if the driver does not tell
     utilisation: float | None
     exclusive_process: bool = False
 
 
-Sight = dict[str, Device]  # by UUID, for those that answered
+Snapshot = dict[str, DeviceState]  # by UUID, for those that answered
 
 
-def devices(reports: list[Report]) -> Sight:
+def devices(reports: list[Report]) -> Snapshot:
     return {
-        uuid: Device(report["uuid"], _processes(part), part.get("utilisation"), is_exclusive)
+        uuid: DeviceState(report["uuid"], _processes(part), part.get("utilisation"), is_exclusive)
         for report in reports
         if "error" not in report
         for is_exclusive in [report["compute_mode"] == EXCLUSIVE_PROCESS]

@@ -15,10 +15,9 @@ from skerry.jobspec import idset, size
 from skerry.scheduler.discovery.nvml import Report
 from skerry.scheduler.model.events import GpuUsageMeasured, PartKey
 from skerry.scheduler.model.inventory import Gpu, Inventory
-from skerry.scheduler.node.gpu import health, sight
-from skerry.scheduler.node.gpu.lookout import BlindError, Lookout
-from skerry.scheduler.node.gpu.meter import Meter
-from skerry.scheduler.node.gpu.tenants import Tenants
+from skerry.scheduler.node.gpu import health, snapshot
+from skerry.scheduler.node.gpu.accounting import GpuProcessOwners, UsageMeter
+from skerry.scheduler.node.gpu.probe_client import NvmlProbeClient, ProbeError
 from skerry.scheduler.node.local import LocalRunner
 
 log = logging.getLogger(__name__)
@@ -59,16 +58,16 @@ class GpuWatch:
         """`on_change` is called when the GPUs are no longer laid out as at the last look."""
         self.warnings: list[str] = []
         self.faults: dict[str, str] = {}  # that were still there when each GPU last answered
-        self.sight: sight.Sight = {}
-        self.tenants = Tenants(mps_sessions)
+        self.sight: snapshot.Snapshot = {}
+        self.tenants = GpuProcessOwners(mps_sessions)
         self.busy: dict[str, str | None] = {}
         self._owner, self._runner = owner, runner
         self._ignored_xids = ignored_xids
         self._on_change = on_change
         self._look_now = asyncio.Event()
-        self._lookout = Lookout(self._hear_xid, self._look_now.set)
+        self._lookout = NvmlProbeClient(self._hear_xid, self._look_now.set)
         self._gpus: dict[str, Gpu] = {}
-        self._meters: dict[int, Meter] = {}
+        self._meters: dict[int, UsageMeter] = {}
         self._layouts: dict[str, Hashable] | None = None
         self._looking = asyncio.Lock()
         self._looked_at = self._rested_since = 0.0  # when the last look began, and ended
@@ -95,7 +94,7 @@ class GpuWatch:
             self._looked_at = time.monotonic()
             try:
                 reports = await self._lookout.look(self._shared_gpus())
-            except BlindError as error:
+            except ProbeError as error:
                 self.sight = {}
                 self._warn([f"the GPUs are not watched: {error}; {_UNSEEN}"])
                 self._check_layouts([])
@@ -125,7 +124,7 @@ class GpuWatch:
         if shared and not shared.keys() <= self._shared_gpus():
             self._look_now.set()
         if whole or shared:
-            meter = Meter(part, frozenset(whole), shared, time.monotonic())
+            meter = UsageMeter(part, frozenset(whole), shared, time.monotonic())
             meter.resume(usage, max(seconds, 0))
             self._meters[part.job] = meter
             self.tenants.move_in(part.job, meter.devices)
@@ -169,7 +168,7 @@ class GpuWatch:
     async def _take_in(self, reports: list[Report]) -> None:
         self._check_health(reports)
         self._check_layouts(reports)
-        self.sight = sight.devices(reports)
+        self.sight = snapshot.devices(reports)
         self.tenants.see(self.sight, time.monotonic())
         if self.tenants.has_questions():
             live = await self._runner.inspect()
@@ -192,7 +191,7 @@ class GpuWatch:
     def _shared_gpus(self) -> set[str]:
         return {uuid for meter in self._meters.values() for uuid in meter.shares}
 
-    def _hold_to_shares(self, meter: Meter) -> None:
+    def _hold_to_shares(self, meter: UsageMeter) -> None:
         """With no grace: until the memory is back, a neighbour may be refused its own."""
         for uuid, share in meter.shares.items():
             if (taken := self.tenants.memory_of(meter.job, uuid)) > share and uuid in self._gpus:
@@ -217,7 +216,7 @@ class GpuWatch:
         self._warn([f"GPU {idset.encode(ids)} {trouble}" for trouble, ids in troubles.items()])
 
     def _check_layouts(self, reports: list[Report]) -> None:
-        before, now = self._layouts, sight.layouts(reports)
+        before, now = self._layouts, snapshot.layouts(reports)
         # Discovery leaves out a GPU that fails, so the return of one that is not listed is news.
         kept = {uuid: old for uuid, old in (before or {}).items() if uuid in self._gpus}
         self._layouts = kept | now

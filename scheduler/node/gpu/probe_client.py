@@ -14,11 +14,11 @@ _LONGEST_LINE = 16 << 20
 _DYING_SECONDS = 1.0
 
 
-class BlindError(SkerryError):
+class ProbeError(SkerryError):
     """NVML gave no look at the GPUs."""
 
 
-class Lookout:
+class NvmlProbeClient:
     """For one caller at a time."""
 
     def __init__(self, on_xid: Callable[[str, int], None], on_growth: Callable[[], None]) -> None:
@@ -41,7 +41,7 @@ class Lookout:
             answer = {"message": f"NVML did not answer within {self._timeout:g} s"}
         if "gpus" not in answer:
             await self.let_go()
-            raise BlindError(answer["message"])
+            raise ProbeError(answer["message"])
         return list(answer["gpus"])
 
     async def let_go(self) -> None:
@@ -58,7 +58,7 @@ class Lookout:
 
     async def _start(self) -> asyncio.subprocess.Process:
         if self._probe and self._probe.returncode is None:  # More would only pile up behind it.
-            raise BlindError(f"process {self._probe.pid} is stuck in the driver")
+            raise ProbeError(f"process {self._probe.pid} is stuck in the driver")
         command = [*interpreter.running(f"{__package__}.probe"), str(self._timeout / 4)]
         try:
             self._probe = await asyncio.create_subprocess_exec(
@@ -69,7 +69,7 @@ class Lookout:
                 limit=_LONGEST_LINE,
             )
         except OSError as error:
-            raise BlindError(f"the probe could not be started ({error.strerror})") from None
+            raise ProbeError(f"the probe could not be started ({error.strerror})") from None
         self._answers = asyncio.Queue()
         self._listener = asyncio.create_task(self._listen(self._probe))
         return self._probe

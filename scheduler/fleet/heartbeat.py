@@ -7,7 +7,7 @@ from collections.abc import Callable
 _TICKS_A_TIMEOUT = 30
 
 
-class Clock:
+class HeartbeatClock:
     def __init__(self, timeout: float) -> None:
         self.now = 0.0
         self.timeout = timeout  # the shortest time that it must be able to tell
