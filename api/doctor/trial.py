@@ -18,7 +18,7 @@ from skerry.jobspec import idset
 from skerry.jobspec.build import build
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.host import interpreter, state_dir
-from skerry.scheduler.model.parts import Enforcement
+from skerry.scheduler.model.views.nodes import Enforcement
 
 _START_SECONDS = 60.0
 _JOB_SECONDS = 20.0

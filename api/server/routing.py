@@ -22,6 +22,7 @@ from fastapi.routing import APIRoute
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
+from typing_extensions import TypeAliasType
 
 from skerry.api.server.dependencies import decode, read_body
 from skerry.jobspec import document
@@ -32,6 +33,10 @@ from skerry.scheduler.service.caller import Caller
 from skerry.scheduler.service.errors import InvalidError
 
 T = TypeVar("T")
+
+# The document takes the schemas of these two from the jobspec's own.
+JobspecDocument = TypeAliasType("JobspecDocument", object)  # a jobspec, or its short form
+StoredJobspec = TypeAliasType("StoredJobspec", object)
 
 _MOST_FAULTS = 20  # in one reply
 

@@ -7,12 +7,13 @@ after a reconnection until `forget` is called, so the receiver must ignore repea
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from signal import SIGTERM
-from typing import Any, Literal, NamedTuple, Protocol, TypedDict
+from typing import Any, Literal, NamedTuple, Protocol
 
 from skerry.jobspec.model import Jobspec
 from skerry.scheduler.model.allocation import Allocation, Grant, Slot
 from skerry.scheduler.model.events import PartKey, Report, Usage
 from skerry.scheduler.model.inventory import Inventory
+from skerry.scheduler.model.views.nodes import Enforcement
 
 
 class Host(NamedTuple):
@@ -112,14 +113,6 @@ class Live(NamedTuple):
 
 
 Containment = Literal["auto", "off", "required"]
-
-
-class Enforced(TypedDict):
-    enforced: bool
-    how: str  # such as "cgroup v2 cpuset", or why not
-
-
-Enforcement = dict[str, Enforced]  # of "cpus", "memory" and "gpus"
 
 
 def unenforced(why: str) -> Enforcement:

@@ -9,7 +9,8 @@ from pathlib import Path
 from skerry.jobspec import jobid
 from skerry.scheduler.model.allocation import Grant
 from skerry.scheduler.model.inventory import Inventory
-from skerry.scheduler.model.parts import Enforcement, Launch
+from skerry.scheduler.model.parts import Launch
+from skerry.scheduler.model.views.nodes import Enforcement
 from skerry.scheduler.node.launch import victims
 from skerry.scheduler.node.launch.devices import Device, devices_in
 from skerry.scheduler.node.launch.layout import whole

@@ -25,7 +25,6 @@ from skerry.scheduler.model.job import USUAL_GRACE
 from skerry.scheduler.model.parts import (
     USUAL_HALT,
     Containment,
-    Enforcement,
     Halt,
     Launch,
     Lines,
@@ -33,6 +32,7 @@ from skerry.scheduler.model.parts import (
     Process,
     unenforced,
 )
+from skerry.scheduler.model.views.nodes import Enforcement
 from skerry.scheduler.node.accounts import account, other_user
 from skerry.scheduler.node.client import ShepherdClient
 from skerry.scheduler.node.contact import BusyError, Place, connect, reach_shepherd, silence_of

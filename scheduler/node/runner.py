@@ -5,15 +5,8 @@ import time
 from collections.abc import Callable, Collection, Sequence
 
 from skerry.scheduler.model.events import PartEnded, PartFailed, PartKey, PartStarted, Report
-from skerry.scheduler.model.parts import (
-    USUAL_HALT,
-    Enforcement,
-    Halt,
-    Launch,
-    Lines,
-    Live,
-    unenforced,
-)
+from skerry.scheduler.model.parts import USUAL_HALT, Halt, Launch, Lines, Live, unenforced
+from skerry.scheduler.model.views.nodes import Enforcement
 
 
 class NullRunner:

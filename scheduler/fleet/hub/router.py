@@ -27,7 +27,8 @@ from skerry.scheduler.fleet.protocol import ProtocolError, checked
 from skerry.scheduler.fleet.spool import SpoolSender
 from skerry.scheduler.model.events import PartEnded, PartFailed, PartKey, PartNoted, Report
 from skerry.scheduler.model.job import Job
-from skerry.scheduler.model.parts import USUAL_HALT, Enforcement, Halt, Launch, Lines, Live
+from skerry.scheduler.model.parts import USUAL_HALT, Halt, Launch, Lines, Live
+from skerry.scheduler.model.views.nodes import Enforcement
 from skerry.scheduler.node.accounts import account
 from skerry.scheduler.node.launch import output, truncation
 from skerry.scheduler.node.launch.plan import output_files
