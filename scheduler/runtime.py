@@ -91,8 +91,10 @@ class Runtime:
             carries_over=options.carries_over,
             is_private=options.is_private,
         )
-        dispatcher = Router(local, roll, core.active, home.state, options) if roll else None
-        self.runner: Runner = NullRunner() if self._mode is Mode.NONE else dispatcher or local
+        dispatcher = Router(
+            local, roll or NodeRegistry(home.database, cluster), core.active, home.state, options
+        )
+        self.runner: Runner = NullRunner() if self._mode is Mode.NONE else dispatcher
         url = f"unix:{home.socket}"
         self.daemon = Daemon(
             home.database,
@@ -108,7 +110,7 @@ class Runtime:
         self._herald = ClusterUpdater(self.daemon)
         self._own_node = OwnNode(self._herald)
         self.hub: Hub | None = None
-        if roll and dispatcher:
+        if roll:
             self.hub = Hub(roll, self._herald, dispatcher, options, own_is_real=not site.rehearsal)
         self.join_token_file: Path | None = None  # if the secret is in one
         self.machine: Machine | None = None
@@ -233,7 +235,7 @@ class Runtime:
             containment="off" if self.options.head else self.options.containment,
             inventory=inventory,
             kept_limit=self.options.max_output,
-            amendments=[self._mps.amend, commands.amend, Containers(real=is_real).amend],
+            hooks=[self._mps.apply, commands.apply, Containers(real=is_real).apply],
             is_recorded=self._is_recorded,
             on_trouble=self._on_trouble,
         )

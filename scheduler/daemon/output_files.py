@@ -14,7 +14,7 @@ from skerry.scheduler.model.job import UNHEARD, Job, JobState, Result
 from skerry.scheduler.model.parts import Launch, Lines, Runner
 from skerry.scheduler.model.reason import Reason
 from skerry.scheduler.node.launch.output import StreamName, first_file, is_lasting
-from skerry.scheduler.node.launch.plan import output_files
+from skerry.scheduler.node.launch.split import output_files
 from skerry.scheduler.store.jobspecs import JobspecCache
 
 

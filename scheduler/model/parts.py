@@ -7,7 +7,7 @@ after a reconnection until `forget` is called, so the receiver must ignore repea
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from signal import SIGTERM
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from skerry.jobspec.model import Jobspec
 from skerry.scheduler.model.allocation import Allocation, Grant, Slot
@@ -22,15 +22,42 @@ class Host(NamedTuple):
     address: str = "127.0.0.1"  # by which the other nodes reach it
 
 
+class TaskGroup(NamedTuple):
+    """Tasks of one entry of a jobspec that run on the same resources."""
+
+    entry: int  # its position among the jobspec's tasks
+    size: int
+    slot: Slot
+
+
+class BootstrapInfo(NamedTuple):
+    """What a node must know of the whole job for its tasks to find the others."""
+
+    size: int
+    parties: int  # the nodes that have tasks
+    mapping: str
+    address: str  # of the node of task 0
+    port: int
+
+
 class NodeTaskLayout(NamedTuple):
-    """Where one node stands in a job of several, for a runner that is told of no other."""
+    """One node's tasks, and the node's place in its job."""
 
     node: int  # its position among the job's
     nodes: int
     size: int  # the job's tasks
-    ranks: Sequence[int]  # of its own
-    crews: Sequence[tuple[int, int, Slot]]  # the jobspec's task entry, how many, and on what
-    meeting: Sequence[Any] | None  # see rendezvous.py
+    ranks: tuple[int, ...]  # of the node's own tasks
+    groups: tuple[TaskGroup, ...]  # in the order of those ranks
+    bootstrap: BootstrapInfo | None = None
+
+
+class MemoryClaim(NamedTuple):
+    """The memory that a job, or the owner of an instance, holds on one node."""
+
+    memory: int  # bytes; 0 if it asked for none
+    exclusive: bool
+    owner: int = 0  # the job, if it owns an instance
+    attempt: int = 0
 
 
 class Owner(NamedTuple):
@@ -38,7 +65,7 @@ class Owner(NamedTuple):
 
     job: int
     attempt: int
-    grants: Mapping[int, Grant]  # by rank; a node needs only their `memory` and `exclusive`
+    grants: Mapping[int, Grant]  # by rank
 
 
 class Notice(NamedTuple):
@@ -50,7 +77,7 @@ class Notice(NamedTuple):
 
 
 class Launch(NamedTuple):
-    """Whatever is added here must also reach agents: see fleet/orders.py."""
+    """A job's attempt, ready to start. It is split into a `NodeLaunch` for each grant."""
 
     job: int
     attempt: int
@@ -61,12 +88,36 @@ class Launch(NamedTuple):
     copy: int | None  # SKERRY_JOB_CC
     url: str
     token: str
-    share: NodeTaskLayout | None = None  # if so, the allocation and the hosts are that node's alone
-    is_leased: bool = False  # whether it is frozen while its node is out of touch with the daemon
     warnings: Sequence[Notice] = ()
     appends: Sequence[str] = ()  # the streams whose files it must not empty
-    max_output: int | None = None  # the daemon's, on an agent
     owners: tuple[Owner, ...] = ()  # of the instances that it is in or owns, outermost first
+
+    @property
+    def keys(self) -> list[PartKey]:
+        return [PartKey(self.job, self.attempt, grant.rank) for grant in self.allocation.grants]
+
+
+class NodeLaunch(NamedTuple):
+    """All that one node needs to start its part. Nothing in it grows with the job's other nodes.
+
+    A field that is added here reaches agents with no further code.
+    """
+
+    key: PartKey
+    jobspec: Jobspec
+    grant: Grant
+    host: Host
+    layout: NodeTaskLayout
+    uid: int
+    copy: int | None
+    url: str
+    token: str
+    warnings: Sequence[Notice] = ()
+    appends: Sequence[str] = ()
+    owners: tuple[MemoryClaim, ...] = ()  # of the instances that it is in or owns, outermost first
+    is_spooled: bool = False  # whether its kept output is sent on, to join that of other nodes
+    is_leased: bool = False  # whether it is frozen while its node is out of touch with the daemon
+    max_output: int | None = None  # the daemon's limit, in place of the node's own
 
 
 class Halt(NamedTuple):

@@ -9,7 +9,7 @@ from pathlib import Path
 from skerry.jobspec import jobid
 from skerry.scheduler.model.allocation import Grant
 from skerry.scheduler.model.inventory import Inventory
-from skerry.scheduler.model.parts import Launch
+from skerry.scheduler.model.parts import NodeLaunch
 from skerry.scheduler.model.views.nodes import Enforcement
 from skerry.scheduler.node.launch import victims
 from skerry.scheduler.node.launch.devices import Device, devices_in
@@ -43,10 +43,10 @@ class Enforcer:
             for kind in ("cpus", "memory", "gpus")
         }
 
-    def bounds(self, launch: Launch, node: int) -> Bounds | None:
+    def bounds(self, launch: NodeLaunch) -> Bounds | None:
         """They must not be changed. None if the part needs no cgroup."""
-        grant, inventory = launch.allocation.grants[node], launch.hosts[node].inventory
-        claims = victims.claims_of(launch, node)
+        grant, inventory = launch.grant, launch.host.inventory
+        claims = victims.claims_of(launch)
         key = id(inventory), grant, claims  # the inventory is held, so its id stays its own
         if key not in self._known:
             if len(self._known) >= _REMEMBERED:

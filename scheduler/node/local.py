@@ -26,9 +26,9 @@ from skerry.scheduler.model.parts import (
     USUAL_HALT,
     Containment,
     Halt,
-    Launch,
     Lines,
     Live,
+    NodeLaunch,
     Process,
     unenforced,
 )
@@ -39,8 +39,7 @@ from skerry.scheduler.node.contact import BusyError, Place, connect, reach_sheph
 from skerry.scheduler.node.containment import Enforcer
 from skerry.scheduler.node.launch import victims
 from skerry.scheduler.node.launch.output import KEPT_LIMIT, bring_over
-from skerry.scheduler.node.launch.plan import LaunchHook, Settings, plans_for
-from skerry.scheduler.node.launch.ranks import hostfile_path
+from skerry.scheduler.node.launch.plan import LaunchHook, Settings, plan_for
 from skerry.scheduler.node.shepherd import journal, names, processes
 from skerry.scheduler.node.shepherd.protocol import Plan
 
@@ -53,7 +52,6 @@ _MOST_DIRECTORIES = 4 * _MOST_SHEPHERDS  # Upgrades and moves add to them.
 _TWIN_SECONDS = 1.0
 _RUSH, _RUSH_SECONDS = 50, 0.5  # so many launches in so short a time call for them all
 
-Deliver = Callable[[PartKey, Plan | str], None]
 _P = ParamSpec("_P")
 
 
@@ -89,15 +87,14 @@ class LocalRunner:
         inventory: Inventory | None = None,
         grace: float = USUAL_GRACE,
         kept_limit: int = KEPT_LIMIT,
-        amendments: Sequence[LaunchHook] = (),
+        hooks: Sequence[LaunchHook] = (),
         shepherds: int | None = None,
         device_root: Path = Path("/"),
-        spools: bool = False,
         is_recorded: Callable[[PartKey], bool] = lambda _: True,
         on_trouble: Callable[[], None] = lambda: None,
     ) -> None:
         state_dir = state_dir.resolve()
-        self._settings = Settings(state_dir, pinned, grace, kept_limit, amendments, spools=spools)
+        self._settings = Settings(state_dir, pinned, grace, kept_limit, hooks)
         self.lineage = os.urandom(8).hex()  # See names.py. It can be set until `open`.
         self.strangers: set[PartKey] = set()
         self._twins: dict[str, int] = {}  # daemons of this lineage, by their shepherds' addresses
@@ -111,7 +108,6 @@ class LocalRunner:
         self._clients: list[ShepherdClient] = []
         self._current: list[ShepherdClient] = []  # those that understand today's plans
         self._chores: set[asyncio.Task[None]] = set()
-        self._unplanned: dict[PartKey, Deliver] = {}  # while their hostfile is being read
         self._rush_ends = self._tally_began = 0.0
         self._tally = 0
         self._lease_ends: float | None = None
@@ -155,22 +151,19 @@ class LocalRunner:
         return next((client.trouble for client in self._clients if client.trouble), None)
 
     @_once_open
-    def launch(self, launch: Launch) -> None:
-        self._plan(launch, keys_of(launch), self._client_for(launch).launch)
+    def launch(self, launch: NodeLaunch) -> None:
+        self._client_for(launch).launch(launch.key, self._plan(launch))
 
     @_once_open
-    def adopt(self, parts: Sequence[PartKey], launch: Launch | None, started: float | None) -> None:
-        # A job's parts are with one shepherd. If none knows them, any that has doubts must say so.
-        client = self._client_with(parts)
-        if not self.strangers.isdisjoint(parts):
-            self.strangers.difference_update(parts)
+    def adopt(self, part: PartKey, launch: NodeLaunch | None, started: float | None) -> None:
+        # If no shepherd knows the part, any that has doubts must say so.
+        client = self._client_with(part)
+        if part in self.strangers:
+            self.strangers.remove(part)
             self._on_trouble()
-        # All parts are sent at once, so once any has started, one with no record is in doubt.
-        if launch and started is None:
-            self._plan_for_adoption(launch, parts, client)
-        else:
-            for key in parts:
-                client.adopt(key, None)
+        # An outdated shepherd is asked only if it has a claim, and would misread today's plan.
+        may_start = started is None and not client.is_outdated
+        client.adopt(part, self._plan(launch) if launch and may_start else None)
 
     def inherited(self) -> list[PartKey]:
         """The parts that the shepherds had when they were opened."""
@@ -187,7 +180,7 @@ class LocalRunner:
     def spare(self, strangers: Collection[PartKey]) -> None:
         """A leased one is killed all the same: another daemon may be about to run it again."""
         for key in strangers:
-            client = self._client_with([key])
+            client = self._client_with(key)
             client.adopt(key, None)
             client.disown(key)
         if not self.strangers.issuperset(strangers):
@@ -210,8 +203,6 @@ class LocalRunner:
 
     @_once_open
     def stop(self, part: PartKey, how: Halt = USUAL_HALT) -> None:
-        if deliver := self._unplanned.pop(part, None):
-            deliver(part, "it was stopped while its hostfile was being read")
         for client in self._clients:
             client.stop(part, how)
 
@@ -396,10 +387,13 @@ class LocalRunner:
             self.forget(report.part)
             self._on_trouble()
 
-    def _client_with(self, parts: Sequence[PartKey]) -> ShepherdClient:
+    def _client_with(self, part: PartKey) -> ShepherdClient:
         def claim(client: ShepherdClient) -> tuple[object, ...]:
-            is_told = not client.parts.keys().isdisjoint(parts)
-            return is_told, client.introduction.claim_to(parts), not client.is_outdated
+            return (
+                part in client.parts,
+                client.introduction.claim_to([part]),
+                not client.is_outdated,
+            )
 
         return max((one for one in self._clients if hasattr(one, "introduction")), key=claim)
 
@@ -410,20 +404,20 @@ class LocalRunner:
         self._current.append(client)
         return client
 
-    def _client_for(self, launch: Launch) -> ShepherdClient:
+    def _client_for(self, launch: NodeLaunch) -> ShepherdClient:
         if self._most_shepherds > 1 and not self._shares_limit(launch) and self._is_rushed():
-            grant = launch.allocation.grants[0]
+            grant = launch.grant
             client = self._current[(grant.rank + grant.cores.bit_length()) % len(self._current)]
             if client.is_connected:
                 return client
         return self._current[0]
 
-    def _shares_limit(self, launch: Launch) -> bool:
+    def _shares_limit(self, launch: NodeLaunch) -> bool:
         """An instance's cgroup is one shepherd's, so all such jobs go to the first."""
         if not (launch.owners and self._contains):
             return False
-        node_memory = sum(launch.hosts[0].inventory.numa_memory)
-        return bool(victims.shared_limits(victims.claims_of(launch, 0), node_memory))
+        node_memory = sum(launch.host.inventory.numa_memory)
+        return bool(victims.shared_limits(victims.claims_of(launch), node_memory))
 
     def _is_rushed(self) -> bool:
         self._tally += 1
@@ -451,41 +445,12 @@ class LocalRunner:
         chore.add_done_callback(self._chores.discard)
         return chore
 
-    def _plan_for_adoption(
-        self, launch: Launch, parts: Sequence[PartKey], client: ShepherdClient
-    ) -> None:
-        # `adopted` follows at once. It would kill a part that runs, and dispel the doubt.
-        # An outdated shepherd is asked only if it has a claim, and would misread today's plan.
-        if client.is_outdated or (_hostfile(launch) and any(client.introduction.claim_to(parts))):
-            for key in parts:
-                client.adopt(key, None)
-        else:
-            self._plan(launch, parts, client.adopt)
-
-    def _plan(self, launch: Launch, parts: Sequence[PartKey], deliver: Deliver) -> None:
-        if path := _hostfile(launch):
-            self._unplanned |= dict.fromkeys(parts, deliver)
-            self._start_chore(self._plan_by_hostfile(launch, parts, path))
-            return
-        plans = self._plans(launch)
-        for key in parts:
-            deliver(key, plans[key])
-
-    async def _plan_by_hostfile(self, launch: Launch, parts: Sequence[PartKey], path: str) -> None:
+    def _plan(self, launch: NodeLaunch) -> Plan | str:
+        """Returns the part's plan, or why it cannot run."""
         try:
-            plans = self._plans(launch, await self.read(path, launch.uid))
+            return plan_for(launch, self._settings)
         except SkerryError as error:
-            plans = dict.fromkeys(parts, str(error))
-        for key in parts:
-            if deliver := self._unplanned.pop(key, None):
-                deliver(key, plans[key])
-
-    def _plans(self, launch: Launch, hostfile: str = "") -> dict[PartKey, Plan | str]:
-        keys = keys_of(launch)
-        try:
-            return dict(zip(keys, plans_for(launch, self._settings, hostfile), strict=True))
-        except SkerryError as error:
-            return dict.fromkeys(keys, str(error))
+            return str(error)
 
 
 def _is_in_use(directory: Path, listening: list[str]) -> bool:
@@ -494,11 +459,3 @@ def _is_in_use(directory: Path, listening: list[str]) -> bool:
 
 def _from_home(uid: int, path: str) -> str:
     return str(Path(account(uid)[1], path))
-
-
-def _hostfile(launch: Launch) -> str | None:
-    return None if launch.share else hostfile_path(launch)
-
-
-def keys_of(launch: Launch) -> list[PartKey]:
-    return [PartKey(launch.job, launch.attempt, one.rank) for one in launch.allocation.grants]

@@ -21,7 +21,7 @@ from skerry.scheduler.fleet.protocol import Link, Message, Terms
 from skerry.scheduler.fleet.zmq_loop import Context
 from skerry.scheduler.model.cluster import Node
 from skerry.scheduler.model.events import PartKey
-from skerry.scheduler.model.parts import Halt, Launch, Lines
+from skerry.scheduler.model.parts import Halt, Lines, NodeLaunch
 from skerry.scheduler.node.shepherd.protocol import NODE_LOST
 from skerry.scheduler.options import AgentOptions
 
@@ -143,12 +143,10 @@ class Agent:
 
     def _launch_in(
         self, key: list[int], order: launch_codec.Order, data: bytes
-    ) -> Launch | SkerryError:
+    ) -> NodeLaunch | SkerryError:
         url, inventories = f"unix:{self._home.socket}", self._machine.inventories
         try:
-            return launch_codec.read(
-                PartKey(*key), order, data, name=self._name, url=url, inventories=inventories
-            )
+            return launch_codec.read(order, data, name=self._name, url=url, inventories=inventories)
         except SkerryError as error:
             return error
 

@@ -14,7 +14,7 @@ from skerry.scheduler.model.allocation import Allocation
 from skerry.scheduler.model.cluster import Node
 from skerry.scheduler.model.events import GpuUsageMeasured, PartKey
 from skerry.scheduler.model.inventory import Inventory
-from skerry.scheduler.model.parts import Launch, Live
+from skerry.scheduler.model.parts import Live, NodeLaunch
 from skerry.scheduler.node.gpu.machine import NO_RESCAN, Machine
 from skerry.scheduler.node.gpu.processes import with_gpus
 from skerry.scheduler.node.launch.devices import devices_in
@@ -24,7 +24,6 @@ from skerry.scheduler.node.launch.hooks.mps import Mps
 from skerry.scheduler.node.launch.layout import whole
 from skerry.scheduler.node.local import LocalRunner
 from skerry.scheduler.node.shepherd.processes import boot_id
-from skerry.scheduler.node.shepherd.protocol import Plan
 from skerry.scheduler.options import AgentOptions
 
 log = logging.getLogger(__name__)
@@ -40,8 +39,7 @@ class AgentMachine:
             pinned=is_real,
             containment=options.containment,
             inventory=node.inventory,
-            amendments=[self._mps.amend, commands.amend, Containers(real=is_real).amend, _lease],
-            spools=True,
+            hooks=[self._mps.apply, commands.apply, Containers(real=is_real).apply],
             on_trouble=self._tell_health,
         )
         self._machine = Machine(
@@ -94,13 +92,13 @@ class AgentMachine:
             self._tasks = list(map(asyncio.create_task, work))
         await asyncio.shield(self._tasks[0])
 
-    def part_runs(self, launch: Launch) -> None:
-        grant, inventory = launch.allocation.grants[0], launch.hosts[0].inventory
+    def part_runs(self, launch: NodeLaunch) -> None:
+        grant, inventory = launch.grant, launch.host.inventory
         if self._is_real and inventory.nvidia_driver:
             sizes = dict(grant.gpu_shares)
             gpus = {one.uuid: one.gpu.id for one in devices_in(whole(grant), inventory) if one.uuid}
             shares = {uuid: sizes[gpu] for uuid, gpu in gpus.items() if gpu in sizes}
-            part = self._metered[launch.job] = PartKey(launch.job, launch.attempt, grant.rank)
+            part = self._metered[launch.key.job] = launch.key
             self._machine.gpus.job_runs(part, gpus.keys() - shares.keys(), shares, {}, 0)
 
     def part_ends(self, part: PartKey) -> None:
@@ -175,8 +173,3 @@ class AgentMachine:
             "memory_pools": sysfs.memory_pools(host.Host()),
             "enforcement": {**self.runner.enforcement(), "shares": self._mps.describe()},
         }
-
-
-def _lease(plan: Plan, launch: Launch, _: int) -> None:
-    if launch.is_leased:
-        plan["lease"] = True

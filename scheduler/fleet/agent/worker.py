@@ -23,7 +23,7 @@ from skerry.scheduler.model.events import (
     PartStarted,
     Report,
 )
-from skerry.scheduler.model.parts import Launch
+from skerry.scheduler.model.parts import NodeLaunch
 from skerry.scheduler.node.local import LocalRunner
 from skerry.scheduler.node.shepherd.protocol import FROZEN, NODE_LOST, NODE_UNFIT
 
@@ -46,7 +46,7 @@ class Worker:
         self,
         runner: LocalRunner,
         state: Path,
-        on_run: Callable[[Launch], None],
+        on_run: Callable[[NodeLaunch], None],
         on_end: Callable[[PartKey], None],
         on_cleared: Callable[[], None],
     ) -> None:
@@ -62,7 +62,7 @@ class Worker:
         await self._runner.open(self._hear, waits=True)
         for key in self._runner.inherited():
             self.parts[key] = _Part()
-            self._runner.adopt([key], None, None)
+            self._runner.adopt(key, None, None)
 
     def running(self) -> list[PartKey]:
         return [key for key, part in self.parts.items() if not part.has_ended]
@@ -83,7 +83,7 @@ class Worker:
         for part in self.parts.values():
             part.is_wanted = False
 
-    def launch(self, key: PartKey, launch: Launch | SkerryError) -> None:
+    def launch(self, key: PartKey, launch: NodeLaunch | SkerryError) -> None:
         self._want(key, (0, 0), launch)
         if isinstance(launch, SkerryError):
             self._refuse(key, launch)
@@ -94,7 +94,7 @@ class Worker:
         self,
         key: PartKey,
         offsets: Sequence[int],
-        launch: Launch | SkerryError | None,
+        launch: NodeLaunch | SkerryError | None,
         *,
         may_start: bool,
     ) -> None:
@@ -107,14 +107,14 @@ class Worker:
             self._refuse(key, launch)
         else:
             self._runner.adopt(
-                [key], launch if may_start and isinstance(launch, Launch) else None, None
+                key, launch if may_start and isinstance(launch, NodeLaunch) else None, None
             )
 
     def adopted(self, strangers: Collection[PartKey]) -> None:
         """The node is ready once every other part is gone."""
         for key in self._runner.strangers - set(strangers):
             self.parts.setdefault(key, _Part())
-            self._runner.adopt([key], None, None)
+            self._runner.adopt(key, None, None)
         spared = set(self.running()).intersection(strangers)
         for key in spared:
             del self.parts[key]
@@ -154,13 +154,13 @@ class Worker:
                     await self._has_changed.wait()
 
     def _want(
-        self, key: PartKey, offsets: Sequence[int], launch: Launch | SkerryError | None
+        self, key: PartKey, offsets: Sequence[int], launch: NodeLaunch | SkerryError | None
     ) -> _Part:
         part = self.parts.setdefault(key, _Part())
         part.is_wanted = True
         self._shipper.follow(key, offsets)
-        if isinstance(launch, Launch) and not part.allocation and not part.has_ended:
-            part.allocation = launch.allocation
+        if isinstance(launch, NodeLaunch) and not part.allocation and not part.has_ended:
+            part.allocation = Allocation((launch.grant,))
             self._on_run(launch)
         return part
 

@@ -73,7 +73,8 @@ class Receipts:
         for part in self._received.keys() - parts:
             del self._received[part]
         try:
-            self._compact()
+            if self._path.exists():
+                self._compact()
         except OSError as error:
             log.warning("cannot write %s: %s", self._path, error.strerror)
 

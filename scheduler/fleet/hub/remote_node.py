@@ -12,7 +12,7 @@ from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.fleet.protocol import Hello, Link
 from skerry.scheduler.fleet.relay import Relay
 from skerry.scheduler.model.events import PartKey
-from skerry.scheduler.model.parts import Halt, Launch
+from skerry.scheduler.model.parts import Halt, NodeLaunch
 from skerry.scheduler.node.shepherd.relay import Dropped, Limit
 from skerry.scheduler.store.nodes import StoredNode
 
@@ -32,7 +32,7 @@ def digest(inventory: dict[str, Any]) -> str:
 class Part:
     """Until its end is on disk: an agent is told of it anew in each session."""
 
-    launch: Launch | None  # for this node alone
+    launch: NodeLaunch | None  # for this node alone
     digest: str  # of the inventory that the grant was made from
     may_start: bool
     kept_limit: Limit

@@ -27,13 +27,14 @@ from skerry.scheduler.fleet.protocol import ProtocolError, checked
 from skerry.scheduler.fleet.spool import SpoolSender
 from skerry.scheduler.model.events import PartEnded, PartFailed, PartKey, PartNoted, Report
 from skerry.scheduler.model.job import Job
-from skerry.scheduler.model.parts import USUAL_HALT, Halt, Launch, Lines, Live
+from skerry.scheduler.model.parts import USUAL_HALT, Halt, Launch, Lines, Live, NodeLaunch
 from skerry.scheduler.model.views.nodes import Enforcement
 from skerry.scheduler.node.accounts import account
 from skerry.scheduler.node.launch import output, truncation
-from skerry.scheduler.node.launch.plan import output_files
+from skerry.scheduler.node.launch.plan import lasting_files
 from skerry.scheduler.node.launch.ranks import hostfile_path
-from skerry.scheduler.node.local import ERRAND_SECONDS, LocalRunner, keys_of
+from skerry.scheduler.node.launch.split import split, without_hostfile
+from skerry.scheduler.node.local import ERRAND_SECONDS, LocalRunner
 from skerry.scheduler.node.shepherd.relay import Dropped, Limit
 from skerry.scheduler.options import Options
 
@@ -69,29 +70,26 @@ class Router:
         await self._local.open(self._hear_own)
 
     def launch(self, launch: Launch) -> None:
-        if self._is_local(launch):
-            self._local.launch(launch)
-        elif len(launch.hosts) > 1 and (hostfile_path(launch) or truncation.is_shared(launch)):
-            staging = self._loop.create_task(self._stage(self._with_addresses(launch)))
-            self._staged |= dict.fromkeys(keys_of(launch), staging)
+        if hostfile_path(launch) or (len(launch.hosts) > 1 and truncation.is_shared(launch)):
+            self._staged |= dict.fromkeys(launch.keys, self._loop.create_task(self._stage(launch)))
         else:
             try:
-                self._hand_out(launch_codec.split(self._with_addresses(launch)))
+                self._hand_out(self._split(launch))
             except SkerryError as error:
-                self._fail(keys_of(launch), str(error))
+                self._fail(launch.keys, str(error))
 
     def adopt(self, parts: Sequence[PartKey], launch: Launch | None, started: float | None) -> None:
-        if launch and self._is_local(launch):
-            self._local.adopt(parts, launch, started)
-            return
         shares = self._shares_to_adopt(launch) if launch else {}
         for key in parts:
-            # One node's start says nothing of another's. Each shepherd's journal will tell.
             own = shares.get(key.rank)
-            may_start = own is not None and (started is None or own.share is not None)
+            if own and not own.is_spooled:
+                self._local.adopt(key, own, started)
+                continue
+            # One node's start says nothing of another's. Each shepherd's journal will tell.
+            may_start = own is not None and (started is None or own.layout.nodes > 1)
             part = self._add(key, own, may_start=may_start)
             if key.rank not in self._members:
-                self._local.adopt([key], own if part.may_start else None, None)
+                self._local.adopt(key, own if part.may_start else None, None)
 
     def adopted(self) -> None:
         remote = (key for member in self._members.values() for key in member.parts)
@@ -176,7 +174,7 @@ class Router:
     def brief(self, member: RemoteNode, running: Collection[PartKey]) -> None:
         """Tells an agent, at the start of its session, all that it may have missed."""
         for key, part in member.parts.items():
-            order = part.launch and launch_codec.write(part)
+            order = self._order(part)
             may_start = part.may_start and not part.halt
             offsets = self._receipts.offsets(key)
             member.send("adopt", key, offsets, order, may_start, data=self._document(part))
@@ -201,8 +199,11 @@ class Router:
             self._keep(key, part, stream, data)
         member.send("credit", len(data))
 
-    def _is_local(self, launch: Launch) -> bool:
-        return launch.allocation.grants[-1].rank not in self._members  # Agents' ranks come last.
+    def _split(self, launch: Launch, hostfile: str = "") -> list[NodeLaunch]:
+        if launch.allocation.grants[-1].rank not in self._members:  # Agents' ranks come last.
+            return split(launch, hostfile)
+        launches = split(self._with_addresses(launch), hostfile)
+        return [each._replace(is_spooled=True, max_output=self._kept_limit) for each in launches]
 
     def _with_addresses(self, launch: Launch) -> Launch:
         hosts = []
@@ -212,36 +213,35 @@ class Router:
             hosts.append(host._replace(address=address or self._roll.own_address))
         return launch._replace(hosts=tuple(hosts))
 
-    def _shares_to_adopt(self, launch: Launch) -> dict[int, Launch]:
+    def _shares_to_adopt(self, launch: Launch) -> dict[int, NodeLaunch]:
         """By rank. Without its hostfile a job is only taken back as far as it has started."""
-        if len(launch.hosts) == 1 or not hostfile_path(launch):
-            with contextlib.suppress(SkerryError):
-                shares = launch_codec.split(self._with_addresses(launch))
-                if len(shares) > 1 and truncation.is_shared(launch):
-                    shares = list(map(truncation.without, shares))
-                return {own.allocation.grants[0].rank: own for own in shares}
+        if len(launch.hosts) == 1:
+            launch = without_hostfile(launch)
+        elif hostfile_path(launch):
+            return {}
+        elif truncation.is_shared(launch):
+            launch = launch._replace(appends=output.STREAMS)
+        with contextlib.suppress(SkerryError):
+            return {each.key.rank: each for each in self._split(launch)}
         return {}
 
     async def _stage(self, launch: Launch) -> None:
-        keys = keys_of(launch)
         try:
             path = hostfile_path(launch)
-            shares = launch_codec.split(
-                launch, await self._local.read(path, launch.uid) if path else ""
-            )
-            if truncation.is_shared(launch):
+            shares = self._split(launch, await self._local.read(path, launch.uid) if path else "")
+            if len(shares) > 1 and truncation.is_shared(launch):
                 await asyncio.gather(*map(self._truncate, shares))
-                shares = list(map(truncation.without, shares))
+                shares = [each._replace(appends=output.STREAMS) for each in shares]
         except SkerryError as error:
-            self._fail(keys, str(error))
+            self._fail(launch.keys, str(error))
         else:
             self._hand_out(shares)
-        for key in keys:
+        for key in launch.keys:
             del self._staged[key]
 
-    async def _truncate(self, share: Launch) -> None:
-        for rank, paths in output_files(share, truncation.due(share)).items():
-            await self.empty_files(rank, share.uid, list(paths))
+    async def _truncate(self, share: NodeLaunch) -> None:
+        if paths := lasting_files(share, truncation.due(share)):
+            await self.empty_files(share.key.rank, share.uid, list(paths))
 
     def _writers(self, rank: int | None, lines: Lines) -> Iterator[RemoteNode | None]:
         """The nodes to try, in order. None is the daemon's own."""
@@ -264,22 +264,23 @@ class Router:
             return set(checked(self._positions, answer, "answer"))
         return range(len(lines.files))
 
-    def _hand_out(self, launches: Sequence[Launch]) -> None:
+    def _hand_out(self, launches: Sequence[NodeLaunch]) -> None:
         for launch in launches:
-            (key,) = keys_of(launch)
+            key = launch.key
+            if not launch.is_spooled:
+                self._local.launch(launch)
+                continue
             part = self._add(key, launch, may_start=True)
             if member := self._members.get(key.rank):
-                member.send("launch", key, launch_codec.write(part), data=self._document(part))
+                member.send("launch", key, self._order(part), data=self._document(part))
             else:
                 self._local.launch(launch)
 
-    def _add(self, key: PartKey, launch: Launch | None, *, may_start: bool) -> Part:
+    def _add(self, key: PartKey, launch: NodeLaunch | None, *, may_start: bool) -> Part:
         member = self._members.get(key.rank)
         most = self._kept_limit
         limit = output.kept_limit(launch.jobspec, most) if launch else Limit(most, False)
-        digest = (
-            self._roll.digest_for(member, launch.hosts[0].inventory) if member and launch else ""
-        )
+        digest = self._roll.digest_for(member, launch.host.inventory) if member and launch else ""
         is_leased = member is not None and _must_not_linger(self._jobs.get(key.job), self._jobs)
         if launch and is_leased:
             launch = launch._replace(is_leased=True)
@@ -290,6 +291,9 @@ class Router:
             self._own_parts[key] = part
             self._shipper.follow(key, self._receipts.offsets(key))
         return part
+
+    def _order(self, part: Part) -> orjson.Fragment | None:
+        return launch_codec.write(part.launch, part.digest) if part.launch else None
 
     def _document(self, part: Part) -> bytes:
         return self._documents.of(part.launch.jobspec) if part.launch else b""
@@ -305,7 +309,7 @@ class Router:
         if part is None:
             self._report(report)
             return
-        name = part.launch.hosts[0].name if part.launch else ""
+        name = part.launch.host.name if part.launch else ""
         if isinstance(report, PartEnded):
             self._shipper.finish(report.part, partial(self._pass_on, part, report, name))
         else:

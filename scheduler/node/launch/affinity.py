@@ -9,15 +9,15 @@ from skerry.jobspec import idset
 from skerry.jobspec.idset import mask_ids
 from skerry.jobspec.model import Affinity
 from skerry.scheduler.model.allocation import Grant, Slot
-from skerry.scheduler.model.parts import Host
+from skerry.scheduler.model.parts import Host, TaskGroup
 from skerry.scheduler.node.launch.devices import Device, devices_in
-from skerry.scheduler.node.launch.layout import LayoutError, TaskGroup, whole
+from skerry.scheduler.node.launch.layout import LayoutError, whole
 
 T = TypeVar("T")
 
 
 def task_cpus(
-    option: Affinity, crews: list[TaskGroup], grant: Grant, host: Host
+    option: Affinity, crews: Sequence[TaskGroup], grant: Grant, host: Host
 ) -> Sequence[list[int] | None]:
     count = sum(crew.size for crew in crews)
     if count and not grant.cores:
@@ -39,7 +39,7 @@ def task_cpus(
 
 
 def task_threads(
-    option: Affinity, crews: list[TaskGroup], grant: Grant, host: Host
+    option: Affinity, crews: Sequence[TaskGroup], grant: Grant, host: Host
 ) -> Sequence[int | None]:
     """One for each core of a task's share.
 
@@ -57,14 +57,14 @@ def task_threads(
     return [max(1, len(each) // max(users[core] for core in each)) for each in used]
 
 
-def _core_shares(crews: list[TaskGroup], grant: Grant) -> list[list[int]]:
+def _core_shares(crews: Sequence[TaskGroup], grant: Grant) -> list[list[int]]:
     return _share_out(
         [(size, mask_ids(slot.cores or grant.cores)) for size, slot in _groups(crews, grant)]
     )
 
 
 def task_devices(
-    option: Affinity, crews: list[TaskGroup], grant: Grant, host: Host
+    option: Affinity, crews: Sequence[TaskGroup], grant: Grant, host: Host
 ) -> Sequence[list[Device]]:
     count = sum(crew.size for crew in crews)
     granted = devices_in(whole(grant), host.inventory)
@@ -88,7 +88,7 @@ def task_devices(
     return [sorted(share, key=lambda one: one.gpu.id) for share in shares]
 
 
-def _groups(crews: list[TaskGroup], grant: Grant) -> list[tuple[int, Slot]]:
+def _groups(crews: Sequence[TaskGroup], grant: Grant) -> list[tuple[int, Slot]]:
     """What each crew's tasks divide. On an exclusive node that is the whole of it."""
     return [(crew.size, whole(grant) if grant.exclusive else crew.slot) for crew in crews]
 

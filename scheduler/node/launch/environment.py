@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from skerry.jobspec import jobid
 from skerry.jobspec.environment import as_defaults, unpacked, without_defaults
-from skerry.scheduler.model.parts import Host, Launch
+from skerry.scheduler.model.parts import NodeLaunch
 from skerry.scheduler.node.accounts import account, working_directory
 from skerry.scheduler.node.launch.devices import harmful_variables
 from skerry.scheduler.node.launch.hooks import rendezvous
@@ -56,10 +56,10 @@ _THREAD_COUNTS = (
 
 
 def part_environment(
-    launch: Launch, host: Host, size: int, tmpdir: str, changes: Mapping[str, str | None]
+    launch: NodeLaunch, tmpdir: str, changes: Mapping[str, str | None]
 ) -> dict[str, str]:
     """What a node's tasks have in common. `changes` come from their entry in the jobspec."""
-    given = launch.jobspec.environment
+    given, host, layout = launch.jobspec.environment, launch.host, launch.layout
     variables = unpacked(without_defaults(given or {}))
     if given is None or launch.jobspec.login_environment:
         variables = _login(launch.uid) | variables
@@ -75,24 +75,24 @@ def part_environment(
     variables = without_outer_launch(variables)
     if variables.keys() & _JOB_IDS:
         variables |= {name: _no_scheduler(variables.get(name, "")) for name in _OPEN_MPI_CHOICES}
-    _correct(variables, launch, host)
-    variables["SKERRY_JOB_ID"] = variables["FLUX_JOB_ID"] = jobid.encode(launch.job)
-    variables["SKERRY_JOB_SIZE"] = variables["FLUX_JOB_SIZE"] = str(size)
-    variables["SKERRY_JOB_NNODES"] = variables["FLUX_JOB_NNODES"] = str(len(launch.hosts))
+    _correct(variables, launch)
+    variables["SKERRY_JOB_ID"] = variables["FLUX_JOB_ID"] = jobid.encode(launch.key.job)
+    variables["SKERRY_JOB_SIZE"] = variables["FLUX_JOB_SIZE"] = str(layout.size)
+    variables["SKERRY_JOB_NNODES"] = variables["FLUX_JOB_NNODES"] = str(layout.nodes)
     variables["SKERRY_JOB_TMPDIR"] = variables["FLUX_JOB_TMPDIR"] = tmpdir
     # Flux's own client puts the copy's number in the jobspec.
     copy = variables.get("FLUX_JOB_CC") if launch.copy is None else str(launch.copy)
     if copy is not None:
         variables["SKERRY_JOB_CC"] = variables["FLUX_JOB_CC"] = copy
-    rendezvous.steer_open_mpi(variables, launch, size)
-    variables["SKERRY_JOB_ATTEMPT"] = str(launch.attempt)
+    rendezvous.steer_open_mpi(variables, launch)
+    variables["SKERRY_JOB_ATTEMPT"] = str(launch.key.attempt)
     variables["SKERRY_NODE"] = host.name
     variables["SKERRY_URL"] = launch.url
     variables["SKERRY_TOKEN"] = launch.token
     return variables
 
 
-def _correct(variables: dict[str, str], launch: Launch, host: Host) -> None:
+def _correct(variables: dict[str, str], launch: NodeLaunch) -> None:
     """Makes true what was copied from another directory, machine or account."""
     if "PWD" in variables:
         variables["PWD"] = working_directory(launch.jobspec, launch.uid)
@@ -100,9 +100,9 @@ def _correct(variables: dict[str, str], launch: Launch, host: Host) -> None:
     named = variables.get("HOST")
     is_of_tcsh = "HOSTTYPE" in variables and named != variables.get("CONDA_TOOLCHAIN_HOST")
     if named and (is_of_tcsh or named == variables.get("HOSTNAME")):
-        variables["HOST"] = host.name
+        variables["HOST"] = launch.host.name
     if "HOSTNAME" in variables:
-        variables["HOSTNAME"] = host.name
+        variables["HOSTNAME"] = launch.host.name
     user, home = account(launch.uid)
     if user != (other := variables.get("LOGNAME", user)) == variables.get("USER"):
         variables["USER"] = variables["LOGNAME"] = user

@@ -5,14 +5,13 @@ object for each task.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
 
 from skerry.jobspec.errors import SkerryError
 from skerry.jobspec.idset import mask_ids, to_mask
 from skerry.jobspec.model import Jobspec, Resource, Task
 from skerry.scheduler.model.allocation import Allocation, Grant, Slot
 from skerry.scheduler.model.inventory import Inventory
-from skerry.scheduler.model.parts import Host
+from skerry.scheduler.model.parts import Host, TaskGroup
 
 MAX_TASKS_PER_NODE = 4096
 MAX_TASKS = 1 << 18
@@ -22,27 +21,21 @@ class LayoutError(SkerryError):
     """The job's tasks cannot be laid out as it asks. The message is one clause."""
 
 
-class TaskGroup(NamedTuple):
-    """Tasks of one entry that share some resources."""
-
-    task: Task
-    size: int
-    slot: Slot
-
-
 def task_counts(jobspec: Jobspec, allocation: Allocation, hosts: Sequence[Host]) -> Sequence[int]:
     """The number of tasks on each grant, which may be 0."""
-    return [sum(crew.size for crew in node) for node in _crews(jobspec, allocation.grants, hosts)]
+    return [
+        sum(group.size for group in node) for node in _groups(jobspec, allocation.grants, hosts)
+    ]
 
 
 def lay_out(
     jobspec: Jobspec, allocation: Allocation, hosts: Sequence[Host]
 ) -> list[list[TaskGroup]]:
-    """Each grant's crews, in the order of their tasks."""
-    crews = _crews(jobspec, allocation.grants, hosts)
+    """Each grant's groups, in the order of their tasks."""
+    groups = _groups(jobspec, allocation.grants, hosts)
     total = 0
-    for node, host in zip(crews, hosts, strict=True):
-        count = sum(crew.size for crew in node)
+    for node, host in zip(groups, hosts, strict=True):
+        count = sum(group.size for group in node)
         total += count
         if count > MAX_TASKS_PER_NODE:
             raise LayoutError(
@@ -52,7 +45,7 @@ def lay_out(
         raise LayoutError(f"{total} tasks are over the limit of {MAX_TASKS} a job")
     if not total:
         raise LayoutError("it has no task to run: its slots hold none of the resources it counts")
-    return crews
+    return groups
 
 
 def whole(grant: Grant) -> Slot:
@@ -60,33 +53,32 @@ def whole(grant: Grant) -> Slot:
     return Slot("", grant.cores, gpus, grant.slices)
 
 
-def _crews(
+def _groups(
     jobspec: Jobspec, grants: Sequence[Grant], hosts: Sequence[Host]
 ) -> list[list[TaskGroup]]:
     first = jobspec.tasks[0]
     if jobspec.nested:
-        return [
-            [] if node else [TaskGroup(first, 1, whole(one))] for node, one in enumerate(grants)
-        ]
+        return [[] if node else [TaskGroup(0, 1, whole(one))] for node, one in enumerate(grants)]
     if jobspec.shell.per_resource:
         kind, count = jobspec.shell.per_resource
         sizes = (count * (grant.cores.bit_count() if kind == "core" else 1) for grant in grants)
-        return [[TaskGroup(first, n, whole(grant))] for n, grant in zip(sizes, grants, strict=True)]
+        return [[TaskGroup(0, n, whole(grant))] for n, grant in zip(sizes, grants, strict=True)]
     if len(grants) == 1 == len(grants[0].slots) == len(jobspec.tasks) and not first.resource:
-        return [[TaskGroup(first, first.count, grants[0].slots[0])]]
-    crews: list[list[TaskGroup]] = [[] for _ in grants]
-    for task in jobspec.tasks:
-        for node, more in zip(crews, _entry(jobspec, task, grants, hosts), strict=True):
-            node.extend(crew for crew in more if crew.size)
-    return crews
+        return [[TaskGroup(0, first.count, grants[0].slots[0])]]
+    groups: list[list[TaskGroup]] = [[] for _ in grants]
+    for entry in range(len(jobspec.tasks)):
+        for node, more in zip(groups, _entry(jobspec, entry, grants, hosts), strict=True):
+            node.extend(group for group in more if group.size)
+    return groups
 
 
 def _entry(
-    jobspec: Jobspec, task: Task, grants: Sequence[Grant], hosts: Sequence[Host]
+    jobspec: Jobspec, entry: int, grants: Sequence[Grant], hosts: Sequence[Host]
 ) -> Iterable[Iterable[TaskGroup]]:
+    task = jobspec.tasks[entry]
     slots = [[slot for slot in grant.slots if slot.label == task.slot] for grant in grants]
     if task.per == "per_slot":
-        return [[TaskGroup(task, task.count, slot) for slot in node] for node in slots]
+        return [[TaskGroup(entry, task.count, slot) for slot in node] for node in slots]
     vertex = next(one for one in _below(jobspec.request.resources) if one.label == task.slot)
     inside = list(_below(vertex.children))
     has_spare_tasks = task.count > sum(map(len, slots)) and not all(slots)
@@ -99,9 +91,9 @@ def _entry(
         ]
     if task.per == "total":
         counts = _deal(task.count, [len(node) for node in slots], grants)
-        return [_spread(task, count, node) for count, node in zip(counts, slots, strict=True)]
+        return [_spread(entry, count, node) for count, node in zip(counts, slots, strict=True)]
     return [
-        _per_resource(task, node, host.inventory, vertex)
+        _per_resource(entry, task, node, host.inventory, vertex)
         for node, host in zip(slots, hosts, strict=True)
     ]
 
@@ -123,13 +115,13 @@ def _deal(total: int, room: list[int], grants: Sequence[Grant]) -> list[int]:
     return counts
 
 
-def _spread(task: Task, count: int, slots: list[Slot]) -> Iterator[TaskGroup]:
+def _spread(entry: int, count: int, slots: list[Slot]) -> Iterator[TaskGroup]:
     for index, slot in enumerate(slots):
-        yield TaskGroup(task, count // len(slots) + (index < count % len(slots)), slot)
+        yield TaskGroup(entry, count // len(slots) + (index < count % len(slots)), slot)
 
 
 def _per_resource(
-    task: Task, slots: list[Slot], inventory: Inventory, vertex: Resource
+    entry: int, task: Task, slots: list[Slot], inventory: Inventory, vertex: Resource
 ) -> Iterator[TaskGroup]:
     kind = task.resource or ""
     if kind == "node" and slots:
@@ -139,9 +131,11 @@ def _per_resource(
         slots = [Slot(task.slot, cores, gpus, slices)]
     for slot in slots:
         if kind in ("socket", "numanode"):
-            yield from (TaskGroup(task, task.count, one) for one in _domains(slot, kind, inventory))
+            yield from (
+                TaskGroup(entry, task.count, one) for one in _domains(slot, kind, inventory)
+            )
         else:
-            yield TaskGroup(task, task.count * _amount(kind, slot, vertex), slot)
+            yield TaskGroup(entry, task.count * _amount(kind, slot, vertex), slot)
 
 
 def _amount(kind: str, slot: Slot, vertex: Resource) -> int:

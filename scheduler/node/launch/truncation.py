@@ -11,17 +11,17 @@ from collections import defaultdict
 from skerry.jobspec import template
 from skerry.jobspec.model import Jobspec
 from skerry.scheduler.model.job import SharedFile
-from skerry.scheduler.model.parts import Launch
+from skerry.scheduler.model.parts import Launch, NodeLaunch
 from skerry.scheduler.node.launch.output import STREAMS, StreamName, is_lasting
 
 _OWN_TO_A_NODE = {"node.id", "node.name", "task.id", "task.rank", "taskid", "tmpdir"}
 _OWN_TO_A_JOB = {tag for tag in template.KNOWN_TAGS if tag.split(".")[0] in ("id", "jobid")}
 
 
-def due(launch: Launch) -> list[StreamName]:
+def due(launch: Launch | NodeLaunch) -> list[StreamName]:
     """The streams whose files are to be emptied as it starts."""
     shell = launch.jobspec.shell
-    if shell.append:
+    if shell.append or not (shell.stdout.path or shell.stderr.path):
         return []
     return [name for name in STREAMS if getattr(shell, name).path and name not in launch.appends]
 
@@ -30,10 +30,6 @@ def is_shared(launch: Launch) -> bool:
     """Whether any of those files may be named by several of its nodes."""
     paths = (getattr(launch.jobspec.shell, name).path for name in due(launch))
     return any(not _OWN_TO_A_NODE & template.tags(path) for path in paths)
-
-
-def without(launch: Launch) -> Launch:
-    return launch._replace(appends=STREAMS)
 
 
 class Collisions:

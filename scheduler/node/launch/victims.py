@@ -6,39 +6,25 @@ can reach. An instance does the same within the points that its owner may reach.
 """
 
 import math
-from typing import NamedTuple
 
-from skerry.scheduler.model.parts import Launch
+from skerry.scheduler.model.parts import MemoryClaim, NodeLaunch
 
 _FIRST = 1000
 _UNCHARGED = 32 << 20  # Shared libraries count for points, but may not against a job's limit.
 _DAEMON = 1 << 30  # While it is smaller, any job is killed before it.
 
 
-class Claim(NamedTuple):
-    """What a job, or the owner of an instance, holds on the node."""
-
-    memory: int  # bytes; 0 if it asked for none
-    exclusive: bool
-    owner: int = 0  # the job, if it owns an instance
-    attempt: int = 0
+Claims = tuple[MemoryClaim, ...]  # The last is the job's own, in the instances of the others.
 
 
-Claims = tuple[Claim, ...]  # The last is the job's own, and lies in the instances of the others.
+def claims_of(launch: NodeLaunch) -> Claims:
+    owners, grant = launch.owners, launch.grant
+    if owners and owners[-1].owner == launch.key.job:
+        return owners
+    return *owners, MemoryClaim(grant.memory, grant.exclusive)
 
 
-def claims_of(launch: Launch, node: int) -> Claims:
-    grant = launch.allocation.grants[node]
-    claims = [
-        Claim(held.memory, held.exclusive, owner.job, owner.attempt)
-        for owner in launch.owners
-        if (held := owner.grants.get(grant.rank))
-    ]
-    is_owner = claims and claims[-1].owner == launch.job
-    return tuple(claims if is_owner else [*claims, Claim(grant.memory, grant.exclusive)])
-
-
-def shared_limits(claims: Claims, node_memory: int) -> list[Claim]:
+def shared_limits(claims: Claims, node_memory: int) -> list[MemoryClaim]:
     """Those of instances that are smaller than what is around them."""
     limits, size = [], node_memory or math.inf
     for claim in claims:

@@ -1,5 +1,7 @@
 """Jobs on a daemon's own node and three agents."""
 
+import os
+
 import httpx
 import pytest
 
@@ -153,6 +155,38 @@ def test_a_hostfile_places_tasks_across_agents(daemon, tmp_path):
     taskmap["taskmap"]["value"] += "-missing"
     job = daemon.wait(daemon.submit(across(AGENTS, "true", shell=taskmap)))
     assert "cannot read the hostfile" in job["reason"]["message"]
+
+
+@pytest.mark.parametrize("host", ["node0", "node1"])
+def test_a_layout_that_cannot_work_fails_the_job_with_its_reason(daemon, host):
+    jobspec = across([host], "true")
+    jobspec["tasks"][0]["count"] = {"total": 5000}
+    job = daemon.wait(daemon.submit(jobspec))
+    assert job["reason"]["code"] == "exec"
+    assert f"5000 tasks on {host} are over the limit of 4096 a node" in job["reason"]["message"]
+
+
+def test_a_hostfile_may_come_from_windows_and_be_named_from_the_jobs_directory(daemon, tmp_path):
+    (tmp_path / "hosts").write_bytes(b"\xef\xbb\xbfnode1\r\n# a comment\r\nnode0\r\n")
+    options = {"cwd": str(tmp_path), "shell": {"taskmap": {"scheme": "hostfile", "value": "hosts"}}}
+    said = daemon.run(script(["node0", "node1"], "echo {{task.id}}$SKERRY_NODE", **options))
+    assert sorted(said.split()) == ["0node1", "1node0"]
+
+
+@pytest.mark.parametrize(
+    ("host", "name", "why"),
+    [
+        ("node0", "missing", "No such file"),
+        ("node0", "fifo", "regular file"),
+        ("node1", "/dev/zero", "regular file"),
+    ],
+)
+def test_a_hostfile_that_cannot_be_read_fails_its_job(daemon, tmp_path, host, name, why):
+    os.mkfifo(tmp_path / "fifo")
+    options = {"cwd": str(tmp_path), "shell": {"taskmap": {"scheme": "hostfile", "value": name}}}
+    message = daemon.wait(daemon.submit(across([host], "true", **options)))["reason"]["message"]
+    assert f"cannot read the hostfile '{tmp_path / name}': " in message
+    assert why in message
 
 
 def test_a_task_submits_and_follows_a_job_through_its_agent(daemon, tmp_path):

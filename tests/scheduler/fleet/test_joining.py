@@ -14,12 +14,11 @@ from skerry.jobspec.errors import SkerryError
 from skerry.jobspec.parse import parse
 from skerry.scheduler.fleet import launch_codec, protocol
 from skerry.scheduler.fleet.agent import probe
-from skerry.scheduler.fleet.hub.remote_node import Part
 from skerry.scheduler.graph.load import load_cluster
 from skerry.scheduler.match.matcher import Matcher
 from skerry.scheduler.match.state import State
 from skerry.scheduler.model.parts import Host, Launch
-from skerry.scheduler.node.shepherd.relay import Limit
+from skerry.scheduler.node.launch.split import split
 from skerry.scheduler.options import AgentOptions
 from tests import needs
 from tests.daemon import GPU_NODE, eventually
@@ -202,10 +201,6 @@ def test_what_a_node_is_sent_does_not_grow_with_the_job():
         allocation = Matcher(cluster).match(jobspec.request, State(cluster))
         hosts = tuple(Host(node.name, node.inventory) for node in cluster.nodes)
         launch = Launch(1, 1, jobspec, allocation, hosts, os.geteuid(), None, "", "")
-        written = (
-            launch_codec.write(Part(each, "", True, Limit(0, False)))
-            for each in launch_codec.split(launch)
-        )
-        return max(len(orjson.dumps(order, default=tuple)) for order in written)
+        return max(len(orjson.dumps(launch_codec.write(each, ""))) for each in split(launch))
 
     assert longest_order(2000) < longest_order(2) + 50

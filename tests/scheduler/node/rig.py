@@ -20,6 +20,8 @@ from skerry.scheduler.model.events import PartEnded, PartFailed, PartKey, PartNo
 from skerry.scheduler.model.inventory import Core, Gpu, Inventory
 from skerry.scheduler.model.parts import Host, Launch
 from skerry.scheduler.node.launch.output import kept_path
+from skerry.scheduler.node.launch.plan import plan_for
+from skerry.scheduler.node.launch.split import split
 from skerry.scheduler.node.local import LocalRunner
 
 CPUS = sorted(os.sched_getaffinity(0))
@@ -79,6 +81,10 @@ def job(*tasks, grants=None, on=HERE, resources=None, copy=None, **fields):
     return Launch(next(_ids), 1, jobspec, allocation, hosts, os.getuid(), copy, "unix:/s", "key")
 
 
+def plans_for(launch, settings):
+    return [plan_for(each, settings) for each in split(launch)]
+
+
 def python(source):
     return [sys.executable, "-Sc", source]
 
@@ -110,6 +116,19 @@ class Outcome(NamedTuple):
     losses: tuple
 
 
+class JobRunner(LocalRunner):
+    """Takes whole jobs, and splits them as the daemon does."""
+
+    def launch(self, launch):
+        for each in split(launch):
+            super().launch(each)
+
+    def adopt(self, parts, launch, started):
+        launches = {each.key: each for each in split(launch)} if launch else {}
+        for key in parts:
+            super().adopt(key, launches.get(key), started)
+
+
 class Rig:
     def __init__(self, directory):
         self.state = directory / "state"
@@ -123,7 +142,7 @@ class Rig:
         """`adopt` holds the arguments for each job to adopt."""
         self.close()
         self.reports = []
-        self.runner = LocalRunner(
+        self.runner = JobRunner(
             self.state, self.runtime, pinned=pinned, grace=grace, shepherds=shepherds, **settings
         )
         self.loop.run_until_complete(self.runner.open(self.reports.append))

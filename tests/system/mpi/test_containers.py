@@ -24,7 +24,7 @@ def podman(monkeypatch):
 
 @pytest.mark.usefixtures("podman")
 def test_tasks_in_podmans_containers_meet_at_a_barrier(node):
-    node.open(amendments=[Containers(real=False).amend])
+    node.open(hooks=[Containers(real=False).apply])
     script = 'echo cmd=barrier_in >&$PMI_FD; read reply <&$PMI_FD; echo "$PMI_RANK $reply"'
     launch = job(task(script, count=2), container=Container(runtimes.IMAGE, runtime="podman"))
     outcome = node.run(launch._replace(url="http://nowhere"))

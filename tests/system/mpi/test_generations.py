@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from skerry.scheduler.node.launch.plan import plans_for
+from skerry.scheduler.node.launch.plan import plan_for
 from tests import needs
 from tests.scheduler.node.rig import Rig, job, keys, task
 from tests.system.mpi.jobs import speaker
@@ -23,8 +23,9 @@ def start_outdated_shepherd(rig, directory, release):
     )
 
 
-def released_plans(*arguments):
-    return [plan | {"kept_limit": plan["kept_limit"][0]} for plan in plans_for(*arguments)]
+def released_plan(*arguments):
+    plan = plan_for(*arguments)
+    return plan | {"kept_limit": plan["kept_limit"][0]}
 
 
 @pytest.mark.parametrize("release", ["9a50161", "871f299"])
@@ -37,7 +38,7 @@ def test_a_released_shepherd_keeps_its_jobs_and_a_new_one_gets_the_next(
         old = job(f"echo $PPID; until [ -e {tmp_path}/done ]; do sleep 0.02; done; exit 5")
         with monkeypatch.context() as before_the_upgrade:
             before_the_upgrade.setattr("skerry.scheduler.node.client.REVISION", 0)
-            before_the_upgrade.setattr("skerry.scheduler.node.local.plans_for", released_plans)
+            before_the_upgrade.setattr("skerry.scheduler.node.local.plan_for", released_plan)
             assert rig.open().start(old) == [str(rig.shepherd)]
 
         rig.open(adopt=[(keys(old), old, None)])  # The daemon had not heard that it started.

@@ -6,8 +6,8 @@ import pytest
 
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.node.launch.hooks import rendezvous
-from skerry.scheduler.node.launch.plan import Settings, plans_for
-from tests.scheduler.node.rig import grant, job, machine, task
+from skerry.scheduler.node.launch.plan import Settings
+from tests.scheduler.node.rig import grant, job, machine, plans_for, task
 
 
 def meeting(ranks_by_node, address="10.0.0.1", cores=1, first_rank=0):

@@ -13,7 +13,7 @@ import stat
 from functools import cache
 
 from skerry.scheduler.host import interpreter
-from skerry.scheduler.model.parts import Launch
+from skerry.scheduler.model.parts import NodeLaunch
 from skerry.scheduler.node.shepherd.protocol import Plan
 
 _SKERRY_DIRECTORY, _FLUX_DIRECTORY = "/.skerry-bin", "/.skerry-flux-bin"
@@ -25,7 +25,7 @@ for _skerry_piece in $(exec 2>/dev/null
 ); do export "SKERRY_SAVED_$((_skerry_n += 1))=$_skerry_piece"; done"""
 
 
-def amend(plan: Plan, launch: Launch, _node: int) -> None:
+def apply(plan: Plan, launch: NodeLaunch) -> None:
     nested = launch.jobspec.nested
     if launch.jobspec.shell.container:  # An image has neither this Python nor this package.
         return

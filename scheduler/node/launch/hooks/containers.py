@@ -1,7 +1,7 @@
 """Runs each task of a job that names an image in a container of its own.
 
 The task becomes the runtime's client, which starts as the job's user like any other task, and so
-can do only what that user could. This must be the last amendment: it moves the job's environment
+can do only what that user could. This must be the last launch hook: it moves the job's environment
 into the container, and gives the client one of its own.
 """
 
@@ -17,7 +17,7 @@ from skerry.jobspec import idset, jobid
 from skerry.jobspec.environment import is_utf8
 from skerry.jobspec.errors import SkerryError
 from skerry.jobspec.model import Container
-from skerry.scheduler.model.parts import Launch
+from skerry.scheduler.model.parts import NodeLaunch
 from skerry.scheduler.node.accounts import account
 from skerry.scheduler.node.launch import victims
 from skerry.scheduler.node.launch.devices import devices_of
@@ -47,13 +47,13 @@ class Containers:
         self._real = real
         self._dri = dri
 
-    def amend(self, plan: Plan, launch: Launch, node: int) -> None:
+    def apply(self, plan: Plan, launch: NodeLaunch) -> None:
         container = launch.jobspec.shell.container
         if not container or not plan["tasks"]:
             return
-        runtime, program = _find_runtime(container, launch.hosts[node].name)
+        runtime, program = _find_runtime(container, launch.host.name)
         inheriting = rendezvous.into_container(plan, launch, runtime)
-        boxes = [self._box(task, plan, launch, node, runtime) for task in plan["tasks"]]
+        boxes = [self._box(task, plan, launch, runtime) for task in plan["tasks"]]
         client = _client_environment(launch.uid, plan["tmpdir"])
         environments = [_for_image(environment, launch) for environment in plan["environments"]]
         if runtime == "apptainer":
@@ -81,18 +81,16 @@ class Containers:
         if runtime == "docker" or launch.uid == 0:  # a user's options need a local Podman
             plan["pause"], plan["unpause"] = control.pausing(runtime, program, names)
 
-    def _box(
-        self, task: TaskPlan, plan: Plan, launch: Launch, node: int, runtime: str
-    ) -> runtimes.Box:
-        grant, inventory = launch.allocation.grants[node], launch.hosts[node].inventory
+    def _box(self, task: TaskPlan, plan: Plan, launch: NodeLaunch, runtime: str) -> runtimes.Box:
+        grant, inventory = launch.grant, launch.host.inventory
         devices = devices_of(task, grant, inventory)
         access = gpu_access(runtime, devices, inventory, self._dri if self._real else None)
         granted = inventory.cpus_of(grant.cores)
-        claims = victims.claims_of(launch, node)
+        claims = victims.claims_of(launch)
         shared = victims.shared_limits(claims, sum(inventory.numa_memory))
         memory = grant.memory or (shared[-1].memory if shared else 0)
         # Job ids repeat between daemons, but the end of a temporary directory's name does not.
-        name = f"skerry-{jobid.encode(launch.job)}-{task['rank']}-{plan['tmpdir'][-8:]}"
+        name = f"skerry-{jobid.encode(launch.key.job)}-{task['rank']}-{plan['tmpdir'][-8:]}"
         return runtimes.Box(
             name=name,
             id_file=control.id_file(plan["tmpdir"], task["rank"]),
@@ -148,7 +146,7 @@ def _pin(plan: Plan, task: TaskPlan, box: runtimes.Box) -> list[str]:
     return [f"--hooks-dir={_SITE_HOOKS}", f"--hooks-dir={plan['tmpdir']}/{directory}"]
 
 
-def _mounts(task: TaskPlan, plan: Plan, launch: Launch) -> list[str]:
+def _mounts(task: TaskPlan, plan: Plan, launch: NodeLaunch) -> list[str]:
     assert launch.jobspec.shell.container
     paths = [plan["cwd"], plan["tmpdir"], *launch.jobspec.shell.container.mounts]
     if launch.url.startswith("unix:"):  # its directory, since the next daemon makes a new socket
@@ -168,7 +166,7 @@ def _client_environment(uid: int, tmpdir: str) -> dict[str, str]:
     return variables
 
 
-def _for_image(environment: dict[str, str], launch: Launch) -> dict[str, str]:
+def _for_image(environment: dict[str, str], launch: NodeLaunch) -> dict[str, str]:
     """An image knows best where its programs are, so a default PATH is left out."""
     jobspec = launch.jobspec
     given = [jobspec.environment or {}, *(task.environment for task in jobspec.tasks)]

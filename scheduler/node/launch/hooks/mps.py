@@ -23,7 +23,7 @@ from typing import Any
 
 from skerry.scheduler.model.allocation import Allocation
 from skerry.scheduler.model.inventory import MPS_CLIENTS, Inventory
-from skerry.scheduler.model.parts import Launch
+from skerry.scheduler.model.parts import NodeLaunch
 from skerry.scheduler.node.launch import layout
 from skerry.scheduler.node.launch.devices import Device, devices_of
 from skerry.scheduler.node.launch.environment import set_defaults
@@ -90,8 +90,8 @@ class Mps:
             self._retire_idle()
             await asyncio.sleep(_SWEEP_EVERY)
 
-    def amend(self, plan: Plan, launch: Launch, node: int) -> None:
-        grant, inventory = launch.allocation.grants[node], launch.hosts[node].inventory
+    def apply(self, plan: Plan, launch: NodeLaunch) -> None:
+        grant, inventory = launch.grant, launch.host.inventory
         has_nvidia = any(gpu.vendor == "nvidia" for gpu in inventory.gpus)
         for environment in plan["environments"]:
             # One that was submitted from a share has caps that are not its own.
@@ -100,7 +100,7 @@ class Mps:
                     environment.pop(PIPE_VARIABLE, None)
                 environment.pop(_THREAD_CAP, None)
         if grant.gpu_shares:
-            self._divide(plan, launch, node)
+            self._divide(plan, launch)
         for task in plan["tasks"] if has_nvidia else ():
             set_defaults(plan, task, {PIPE_VARIABLE: NO_MPS})
         if self._keepers or self._leaving:
@@ -146,14 +146,14 @@ class Mps:
         finally:
             await control.stop()
 
-    def _divide(self, plan: Plan, launch: Launch, node: int) -> None:
+    def _divide(self, plan: Plan, launch: NodeLaunch) -> None:
         """Tasks that see the same share get equal parts of it."""
-        grant, inventory = launch.allocation.grants[node], launch.hosts[node].inventory
+        grant, inventory = launch.grant, launch.host.inventory
         seen = [devices_of(task, grant, inventory) for task in plan["tasks"]]
         users = Counter(device.gpu.id for devices in seen for device in devices)
         parts = {gpu: size // users[gpu] for gpu, size in grant.gpu_shares if users[gpu]}
         for control in self._keepers:
-            control.jobs.pop(launch.job, None)  # of an earlier attempt
+            control.jobs.pop(launch.key.job, None)  # of an earlier attempt
         clients: Counter[str] = Counter()  # of the job's own servers, by their GPUs
         for task, devices in zip(plan["tasks"], seen, strict=True):
             if not any(device.gpu.id in parts for device in devices):
@@ -172,12 +172,12 @@ class Mps:
                 room = {one: size - _OWN_SERVER for one, size in nvidia.items()}
                 _cap_alone(plan, task, room, self._program, clients)
 
-    def _cap(self, task: TaskPlan, launch: Launch, sizes: dict[Device, int]) -> None:
+    def _cap(self, task: TaskPlan, launch: NodeLaunch, sizes: dict[Device, int]) -> None:
         uuids = tuple(str(one.uuid) for one in sizes)
         # CUDA takes one percentage for all of a process's GPUs.
         percentage = max(100 * size // (_memory(one) or size or 1) for one, size in sizes.items())
         control = self._control(launch, sizes)
-        control.jobs[launch.job] += 1
+        control.jobs[launch.key.job] += 1
         control.doubt()
         task["variables"] |= {
             "CUDA_VISIBLE_DEVICES": ",".join(uuids),
@@ -188,13 +188,13 @@ class Mps:
         # A client that finds no daemon runs uncapped, and says nothing.
         task["argv"] = mps_gate.until_ready(control.directory) + task["argv"]
 
-    def _control(self, launch: Launch, devices: Collection[Device]) -> Control:
+    def _control(self, launch: NodeLaunch, devices: Collection[Device]) -> Control:
         """One with room for another task."""
         wanted = launch.uid, tuple(str(one.uuid) for one in devices)
         held = self._held() if self._held else {}
         found = None
         for control in self._keepers:
-            tasks = [n for job, n in control.jobs.items() if job in held or job == launch.job]
+            tasks = [n for job, n in control.jobs.items() if job in held or job == launch.key.job]
             if (control.uid, control.gpus) == wanted and sum(tasks) < MPS_CLIENTS:
                 found = found or control
             elif tasks:

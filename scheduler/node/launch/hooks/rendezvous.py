@@ -1,12 +1,12 @@
 """How a job's tasks find each other: PMI for MPI programs, and variables for PyTorch."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from skerry.jobspec import idset, jobid, taskmap
 from skerry.jobspec.environment import as_defaults
 from skerry.jobspec.errors import SkerryError
-from skerry.scheduler.model.parts import Launch
+from skerry.jobspec.model import Jobspec
+from skerry.scheduler.model.parts import BootstrapInfo, Launch, NodeLaunch
 from skerry.scheduler.node.shepherd.protocol import Plan
 
 _PMI_FD = 31  # 0 to 9 belong to a wrapper script, and shells take their own from 10 up
@@ -22,19 +22,9 @@ _NO_OPEN_MPI = {"OMPI_MCA_hook": "Skerry-has-no-PMIx:run-mpirun-in-one-task-or-s
 _LAUNCHERS = ("mpirun", "mpiexec", "orterun")
 
 
-class BootstrapInfo(NamedTuple):
-    """What each node must know of the whole job."""
-
-    size: int
-    parties: int  # the nodes that have tasks
-    mapping: str
-    address: str  # of the node of task 0
-    port: int
-
-
 def meeting_of(launch: Launch, ranks_by_node: Sequence[Sequence[int]]) -> BootstrapInfo | None:
     size = sum(map(len, ranks_by_node))
-    if launch.jobspec.nested or not (_has_pmi(launch, size) or launch.jobspec.shell.torch):
+    if launch.jobspec.nested or not (_has_pmi(launch.jobspec, size) or launch.jobspec.shell.torch):
         return None
     # MPICH wants nodes numbered without gaps, in the order of their first tasks.
     nodes = sorted((min(ranks), node) for node, ranks in enumerate(ranks_by_node) if ranks)
@@ -47,13 +37,12 @@ def meeting_of(launch: Launch, ranks_by_node: Sequence[Sequence[int]]) -> Bootst
     return BootstrapInfo(size, len(nodes), _mapping(task_nodes), address, _port(launch, first))
 
 
-def amend(plan: Plan, launch: Launch, meeting: BootstrapInfo, node: int) -> None:
-    """`node` is the plan's place among the job's nodes."""
-    has_pmi, size = _has_pmi(launch, meeting.size), str(meeting.size)
+def apply(plan: Plan, launch: NodeLaunch, meeting: BootstrapInfo) -> None:
+    has_pmi, size = _has_pmi(launch.jobspec, meeting.size), str(meeting.size)
     if has_pmi:
         plan["pmi"] = {
             "fd": _PMI_FD,
-            "name": jobid.encode(launch.job),
+            "name": jobid.encode(launch.key.job),
             "size": meeting.size,
             "parties": meeting.parties,
             "mapping": meeting.mapping,
@@ -70,23 +59,23 @@ def amend(plan: Plan, launch: Launch, meeting: BootstrapInfo, node: int) -> None
                 "WORLD_SIZE": size,
                 "LOCAL_RANK": str(index),
                 "LOCAL_WORLD_SIZE": str(len(plan["tasks"])),
-                "GROUP_RANK": str(node),
+                "GROUP_RANK": str(launch.layout.node),
             }
             # Whatever the job says; but they are false in the jobs that this task submits.
             variables |= as_defaults(values, variables)
 
 
-def steer_open_mpi(variables: dict[str, str], launch: Launch, size: int) -> None:
+def steer_open_mpi(variables: dict[str, str], launch: NodeLaunch) -> None:
     """Lets Open MPI 4's launcher start, and keeps its programs from starting without one.
 
     Tasks that are meant to be the ranks of one program had better fail than each take itself for
     rank 0 of 1.
     """
-    jobspec = launch.jobspec
+    jobspec, size = launch.jobspec, launch.layout.size
     if jobspec.nested or jobspec.tasks[0].command[0].rpartition("/")[2].startswith(_LAUNCHERS):
         for name, value in _NOT_UNDER_FLUX.items():
             variables.setdefault(name, value)
-    elif _has_pmi(launch, size) and not jobspec.shell.torch:
+    elif _has_pmi(launch.jobspec, size) and not jobspec.shell.torch:
         for name, value in _NOT_UNDER_FLUX.items():
             if variables.get(name) == value:  # copied from the script that submitted this job
                 del variables[name]
@@ -94,7 +83,7 @@ def steer_open_mpi(variables: dict[str, str], launch: Launch, size: int) -> None
             variables |= as_defaults(_NO_OPEN_MPI, variables)
 
 
-def into_container(plan: Plan, launch: Launch, runtime: str) -> list[str]:
+def into_container(plan: Plan, launch: NodeLaunch, runtime: str) -> list[str]:
     """Fits PMI to what the runtime can pass on. Returns the options that it needs for that."""
     if "pmi" not in plan or runtime == "apptainer":  # whose container is a child process
         return []
@@ -111,9 +100,9 @@ def into_container(plan: Plan, launch: Launch, runtime: str) -> list[str]:
     return []
 
 
-def _has_pmi(launch: Launch, size: int) -> bool:
+def _has_pmi(jobspec: Jobspec, size: int) -> bool:
     # A lone MPI program starts by itself, and a lone script may then run several in turn.
-    wish = launch.jobspec.shell.pmi
+    wish = jobspec.shell.pmi
     return size > 1 if wish is None else wish
 
 

@@ -46,7 +46,7 @@ def test_a_users_containers_are_pinned_though_the_runtime_widens_them(node, monk
     with podman_of(NOBODY) as podman:
         monkeypatch.setenv("PATH", f"{podman.parent}:/usr/bin:/bin")
         monkeypatch.setattr(tempfile, "tempdir", "/tmp")
-        node.open(pinned=True, amendments=[Containers(real=True).amend])
+        node.open(pinned=True, hooks=[Containers(real=True).apply])
         outcome = node.run(launch._replace(uid=NOBODY, url="http://nowhere"))
     assert sorted(outcome.stdout.splitlines()) == [f"0 {CPUS[1]}", f"1 {CPUS[0]}"], outcome
 
@@ -61,7 +61,7 @@ def test_a_job_whose_user_may_not_use_the_engine_fails_and_keeps_nothing(node, m
         Path(public, "docker").touch(0o755)
         Path(public, "docker").write_text(f'#!/bin/sh\nexec {docker} -H unix://{public}/s "$@"\n')
         monkeypatch.setenv("PATH", f"{public}:/usr/bin:/bin")
-        node.open(amendments=[Containers(real=False).amend])
+        node.open(hooks=[Containers(real=False).apply])
         launch = job("true", container=Container("image", runtime="docker"))
         outcome = node.run(launch._replace(uid=NOBODY, url="http://nowhere"))
     assert outcome.status and not outcome.failure and not outcome.notes
@@ -78,7 +78,7 @@ def test_nor_does_one_whose_starter_is_killed_as_it_unpacks(node, monkeypatch, t
         del plan["probe"]
         begun.append(Path(plan["tmpdir"], "slow"))
 
-    node.open(amendments=[Containers(real=False).amend, slow_down])
+    node.open(hooks=[Containers(real=False).apply, slow_down])
     node.runner.launch(launch := job("true", container=Container("image", runtime="docker")))
     node.until(lambda: begun and begun[0].exists())
     starter = Path(f"/proc/{node.shepherd}/task/{node.shepherd}/children").read_text()

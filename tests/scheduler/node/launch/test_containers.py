@@ -10,9 +10,9 @@ from skerry.jobspec.model import Affinity, Container
 from skerry.scheduler.model.allocation import Slot
 from skerry.scheduler.model.inventory import Gpu, MigSlice
 from skerry.scheduler.node.launch.hooks.containers import Containers
-from skerry.scheduler.node.launch.plan import Settings, plans_for
+from skerry.scheduler.node.launch.plan import Settings
 from tests import needs
-from tests.scheduler.node.rig import grant, job, machine, nvidia
+from tests.scheduler.node.rig import grant, job, machine, nvidia, plans_for
 
 NVIDIA = machine(
     gpus=[nvidia(0), nvidia(1), nvidia(2, mig_mode=True, slices=(MigSlice("MIG-a", "1g.10gb"),))]
@@ -32,8 +32,8 @@ def plan(tmp_path, monkeypatch):
         launch = job(
             ["run"], grants=[grant(*slots, **held or {})], on=on, container=container, **fields
         )
-        amendments = [Containers(real=real, dri=tmp_path).amend]
-        settings = Settings(tmp_path, real, 5, 1000, amendments)
+        hooks = [Containers(real=real, dri=tmp_path).apply]
+        settings = Settings(tmp_path, real, 5, 1000, hooks)
         return plans_for(launch._replace(uid=os.geteuid() if uid is None else uid), settings)[0]
 
     return plan

@@ -11,8 +11,8 @@ from skerry.jobspec.model import Affinity
 from skerry.scheduler.model.allocation import Grant, Slot
 from skerry.scheduler.model.inventory import Gpu, MigSlice
 from skerry.scheduler.node.launch.layout import LayoutError, task_counts
-from skerry.scheduler.node.launch.plan import Settings, plans_for
-from tests.scheduler.node.rig import grant, job, machine, nvidia, task, vertex
+from skerry.scheduler.node.launch.plan import Settings
+from tests.scheduler.node.rig import grant, job, machine, nvidia, plans_for, task, vertex
 
 PER_TASK = {"cpu_affinity": Affinity("per-task"), "gpu_affinity": Affinity("per-task")}
 FOUR_GPUS = machine(gpus=map(nvidia, range(4)))

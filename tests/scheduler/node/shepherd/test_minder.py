@@ -22,7 +22,7 @@ def engine(node, tmp_path):
             plan[verb] = ["sh", "-c", f"echo {verb} >> {log}; test ! -e {tmp_path}/no-{verb}"]
         plan["lease"] = True
 
-    node.open(amendments=[amend]).runner.renew_lease(now() + LONG)
+    node.open(hooks=[amend]).runner.renew_lease(now() + LONG)
     return lambda: log.read_text().split()
 
 

@@ -150,29 +150,6 @@ def test_a_fifo_holds_up_only_its_own_job_and_not_its_time_limit(node, tmp_path)
     assert node.wait(writing)[:3] == (None, None, None)
 
 
-def test_a_hostfile_numbers_the_tasks(node, tmp_path):
-    (tmp_path / "hosts").write_bytes(b"\xef\xbb\xbfnode1\r\n# a comment\r\nnode0\r\n")
-    options = {"cwd": str(tmp_path), "taskmap": ("hostfile", "hosts")}
-    launch = job("echo {{task.id}}$SKERRY_NODE", grants=[grant(1), grant(1, rank=1)], **options)
-    assert sorted(node.run(launch).stdout.split()) == ["0node1", "1node0"]
-
-    cancelled = job("echo ran", **options)
-    node.runner.launch(cancelled)
-    node.runner.stop(*keys(cancelled))
-    assert node.wait(cancelled).started is None
-
-
-@pytest.mark.parametrize(
-    ("name", "why"),
-    [("missing", "No such file"), ("fifo", "regular file"), ("/dev/zero", "regular file")],
-)
-def test_a_hostfile_that_cannot_be_read_fails_its_job(node, tmp_path, name, why):
-    os.mkfifo(tmp_path / "fifo")
-    note = node.run(job("true", cwd=str(tmp_path), taskmap=("hostfile", name))).failure.note
-    assert note.startswith(f"cannot read the hostfile '{tmp_path / name}': ")
-    assert why in note
-
-
 def test_a_reader_that_never_reads_cannot_keep_a_finished_job_alive(node, tmp_path):
     os.mkfifo(tmp_path / "out")
     reader = os.open(tmp_path / "out", os.O_RDONLY | os.O_NONBLOCK)

@@ -248,10 +248,10 @@ def test_a_cpu_that_has_gone_is_named_and_the_next_job_runs(node, way, cpus):
     assert node.run(job(SHOW_CPUS)).stdout == f"{CPUS[:1]}\n"
 
 
-def test_a_layout_that_cannot_work_fails_the_job_with_its_reason(node):
-    outcome = node.run(job(task("true", count=10**9)))
+def test_a_binding_that_cannot_work_fails_the_job_with_its_reason(node):
+    outcome = node.run(job("true", grants=[grant(0)]))
     assert (outcome.failure.type, outcome.status) == ("exec", None)
-    assert "over the limit of 4096 a node" in outcome.failure.note
+    assert outcome.failure.note == "it has no core on node0 to run a task on"
 
 
 def test_paths_on_a_file_server_are_recognised_through_links(tmp_path):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from skerry.jobspec.errors import SkerryError
 from skerry.jobspec.model import File, Stream
 from skerry.scheduler.model.events import PartEnded, PartNoted
 from tests import needs
@@ -50,7 +51,7 @@ def test_what_only_root_may_open_is_out_of_reach(node, public):
     secret.parent.mkdir(0o700)
     secret.write_text("password\n")
     (public / "link").symlink_to(secret)
-    ways = [{"cwd": str(secret.parent)}, {"taskmap": ("hostfile", str(secret))}]
+    ways = [{"cwd": str(secret.parent)}]
     for path in (str(secret), f"{public}/link"):
         ways += [{"stdin": path}, {"stdout": Stream(path)}, {"stderr": Stream(path, label=True)}]
     for way in ways:
@@ -59,6 +60,8 @@ def test_what_only_root_may_open_is_out_of_reach(node, public):
             "Permission denied",
             "",
         )
+    with pytest.raises(SkerryError, match=r"cannot read the hostfile .*: Permission denied$"):
+        node.loop.run_until_complete(node.runner.read(str(secret), NOBODY.pw_uid))
     assert secret.read_text() == "password\n"
 
 
@@ -96,7 +99,7 @@ def test_output_is_kept_though_the_state_directory_is_private(node, label, prefi
 
 
 def test_the_cleanup_command_runs_as_the_user(node, public):
-    node.open(amendments=[lambda plan, *_: plan.update(cleanup=["touch", f"{public}/cleaned"])])
+    node.open(hooks=[lambda plan, *_: plan.update(cleanup=["touch", f"{public}/cleaned"])])
     node.run(theirs("true"))
     assert (public / "cleaned").owner() == "nobody"
 
@@ -104,7 +107,7 @@ def test_the_cleanup_command_runs_as_the_user(node, public):
 @pytest.mark.parametrize("relief", ["success", "an admin"])
 def test_a_part_lasts_for_as_long_as_its_cleanup_command_fails(node, public, relief):
     cleanup = ["sh", "-c", f"echo >> {public}/tries; test -e {public}/mended"]
-    node.open(amendments=[lambda plan, *_: plan.update(cleanup=cleanup)])
+    node.open(hooks=[lambda plan, *_: plan.update(cleanup=cleanup)])
     launch = theirs("true")
     node.runner.launch(launch)
     warning = node.until(lambda: node.heard(PartNoted, *keys(launch)))
