@@ -39,7 +39,7 @@ class Life:
             loop.add_signal_handler(number, self._on_signal, number)
         daemon.crashed.add_done_callback(lambda _: self.interrupt("the daemon has failed"))
         if daemon.core.table.end_of(0) < inf:
-            left = daemon.core.table.wind_down.stops_at() - time.time()
+            left = daemon.core.table.stops_at() - time.time()
             loop.call_later(left, self.interrupt, "the allocation's time is up")
 
     def interrupt(self, why: str, number: int = signal.SIGTERM) -> None:

@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 from skerry.jobspec import jobid
-from skerry.scheduler.core import arrivals
-from skerry.scheduler.core.endings import Endings
 from skerry.scheduler.core.instance import Instance
 from skerry.scheduler.core.job_table import JobTable
+from skerry.scheduler.core.outbox import Outbox
+from skerry.scheduler.core.transitions import Transitions
 from skerry.scheduler.core.waiting import why_waiting
 from skerry.scheduler.model.allocation import Allocation
 from skerry.scheduler.model.events import JobsSubmitted
@@ -101,7 +101,7 @@ class _DryRun:
         realm.scheduler.estimate(now)  # There it serves the next question too.
         self.roster = JobTable(realm.scheduler.copy())
         self.roster.top.is_closed = realm.is_closed
-        self._endings = Endings(self.roster)
+        self._transitions = Transitions(self.roster, Outbox(self.roster))
         self.jobs = [_seen_from(job.attributes.parent, job) for job in jobs]
         self._new = {job.id for job in jobs}
         self.started: dict[int, Allocation] = {}  # of those
@@ -121,14 +121,14 @@ class _DryRun:
             self.roster.active[id] = _seen_from(jobs[0].attributes.parent, real.active[id])
 
     def submit(self, refused: Mapping[int, Reason], outcomes: Mapping[int, Outcome]) -> None:
-        roster, endings = self.roster, self._endings
+        roster, transitions = self.roster, self._transitions
         # One that is refused stands aside, and whatever depends on it waits.
         roster.active |= {job.id: job for job in self.jobs if job.id in refused}
         jobs = [job for job in self.jobs if job.id not in refused]
-        arrivals.admit(JobsSubmitted(jobs, outcomes), roster, endings)
-        endings.finish()
-        endings.decide(roster.dependencies.due(self._now), self._now)
-        endings.finish()
+        transitions.admit(JobsSubmitted(jobs, outcomes))
+        transitions.propagate()
+        transitions.decide(roster.dependencies.due(self._now), self._now)
+        transitions.propagate()
 
     def run(self, pace: Callable[[int], None], clock: Callable[[], float]) -> bool:
         """Whether the new jobs' fate is settled, before the time for the others has run out."""
@@ -159,8 +159,8 @@ class _DryRun:
             top.scheduler.note_yield(job, now + self._real.longest_grace(job))
         newly, self._unseen = self._unseen, []
         for job in newly:
-            self._endings.decide(self.roster.dependencies.job_starts(job), now)
-        self._endings.finish()
+            self._transitions.decide(self.roster.dependencies.job_starts(job), now)
+        self._transitions.propagate()
         return top.scheduler.has_work
 
 

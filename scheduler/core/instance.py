@@ -4,14 +4,15 @@ The top instance has the whole cluster. A nested one has what the job that owns 
 """
 
 from collections.abc import Iterator
+from math import inf
 from typing import Any
 
-from skerry.scheduler.core.subcluster import carve
+from skerry.scheduler.core.subcluster import subcluster
 from skerry.scheduler.match.record import from_record
 from skerry.scheduler.match.resources import Resources, name_of
 from skerry.scheduler.model.allocation import Allocation, Grant
 from skerry.scheduler.model.cluster import Cluster
-from skerry.scheduler.model.job import Failure, Job
+from skerry.scheduler.model.job import Failure, Job, JobState
 from skerry.scheduler.model.parts import Owner
 from skerry.scheduler.queue.backfill import BackfillScheduler
 from skerry.scheduler.queue.preemption import Preemption
@@ -19,7 +20,7 @@ from skerry.scheduler.why.explainer import Explainer
 
 
 class Instance:
-    """What every instance has."""
+    """A scheduler, with its queue and its reasons."""
 
     def __init__(self, scheduler: BackfillScheduler) -> None:
         self.scheduler = scheduler
@@ -29,8 +30,16 @@ class Instance:
         # By job, in the order of their ends. None where no script answers for the jobs.
         self.failures: dict[int, Failure] | None = None
 
+    def next_work(self) -> float:
+        """Return when it next needs a pass; 0 means at once."""
+        if self.is_closed:
+            return inf
+        if self.scheduler.has_work:
+            return 0.0
+        return min(self.preemption.next_look, self.scheduler.backoff.next_alarm)
+
     def owners(self) -> Iterator[int]:
-        """The jobs whose instances it is or lies in."""
+        """Yield the jobs whose instances it is or lies in, from the inside out."""
         instance = self
         while isinstance(instance, NestedInstance):
             yield instance.owner.id
@@ -38,7 +47,7 @@ class Instance:
 
 
 class NestedInstance(Instance):
-    """`granted` is its owner's allocation in the terms of `top`, the whole cluster."""
+    """An instance over what its owner was `granted` of `top`, the whole cluster."""
 
     def __init__(
         self, owner: Job, granted: Allocation, top: BackfillScheduler, outer: Instance
@@ -47,9 +56,9 @@ class NestedInstance(Instance):
         self.jobs: dict[int, Job] = {}  # the active ones
         self.awaits_jobs = False  # Its script has exited with 0, and the rest is up to them.
         self._top = top.resources
-        self._take_in(granted)
+        self._set_grants(granted)
         matcher = self._top.matcher
-        cluster = self._carve(granted)
+        cluster = self._subcluster(granted)
         resources = Resources(
             cluster, matcher.policy, mig_as_gpu=matcher.mig_as_gpu, mps=matcher.mps
         )
@@ -57,26 +66,27 @@ class NestedInstance(Instance):
             BackfillScheduler(resources, top.policy, outer.scheduler.rules.inside(owner.attributes))
         )
         self.failures: dict[int, Failure] = {}
+        self.is_closed = owner.state is JobState.CLEANUP
         for rank in self._grants:
             self.follow(rank)
 
     def holds(self, top_rank: int) -> bool:
         return top_rank in self._grants
 
-    def lineage(self) -> tuple[Owner, ...]:
-        around = self.outer.lineage() if isinstance(self.outer, NestedInstance) else ()
-        return *around, Owner(self.owner.id, self.owner.attempt, self._grants)
+    def running(self) -> list[Job]:
+        return [self.jobs[job] for job in self.scheduler.resources.held]
+
+    def as_owner(self) -> Owner:
+        return Owner(self.owner.id, self.owner.attempt, self._grants)
 
     def top_allocation(self, record: dict[str, Any]) -> Allocation:
-        """The allocation of one of its jobs, as the nodes are to run it."""
+        """Return the allocation of one of its jobs, as the nodes are to run it."""
         allocation = from_record(record, self._top.cluster)
         grants = (grant for grant in allocation.grants if grant.rank in self._grants)
         return allocation._replace(grants=tuple(map(self._within_owner, grants)))
 
     def follow(self, top_rank: int) -> None:
-        """Takes out of service what the top has. A drain is not meant for jobs that run."""
-        if top_rank not in self._grants:
-            return
+        """Take out of service what the top has on that node, but for the node's own drain."""
         resources, rank = self.scheduler.resources, self._ranks[top_rank]
         resources.set_down(rank, self._top.down.get(top_rank))
         outages = self._top.gpu_outages(top_rank)
@@ -90,35 +100,34 @@ class NestedInstance(Instance):
         self.scheduler.replan()
 
     def regrant(self, granted: Allocation) -> None:
-        """After the cluster has changed."""
+        """Follow its owner's allocation, after the cluster has changed."""
         before = self._inventories
-        self._take_in(granted)
+        self._set_grants(granted)
         if list(map(id, before)) != list(map(id, self._inventories)):
-            running = [self.jobs[job] for job in self.scheduler.resources.held]
-            self.scheduler.change_cluster(self._carve(granted), running)
+            self.scheduler.change_cluster(self._subcluster(granted), self.running())
             for rank in self._grants:
                 self.follow(rank)
 
-    def _carve(self, granted: Allocation) -> Cluster:
+    def _subcluster(self, granted: Allocation) -> Cluster:
         grants = tuple(
-            one._replace(memory=one.memory or self._part_of(one)) for one in granted.grants
+            one._replace(memory=one.memory or self._memory_for(one)) for one in granted.grants
         )
-        return carve(granted._replace(grants=grants), self._top.cluster)
+        return subcluster(granted._replace(grants=grants), self._top.cluster)
 
-    def _part_of(self, grant: Grant) -> int:
-        """Its cores' part of the memory around it, so that instances never overlap."""
+    def _memory_for(self, grant: Grant) -> int:
+        """Return memory in proportion to a grant's cores, so that instances never overlap."""
         outer = self.outer
         rank = outer._ranks[grant.rank] if isinstance(outer, NestedInstance) else grant.rank
         whole = outer.scheduler.resources.cluster.nodes[rank].inventory
         return sum(whole.numa_memory) * grant.cores.bit_count() // max(len(whole.cores), 1)
 
-    def _take_in(self, granted: Allocation) -> None:
+    def _set_grants(self, granted: Allocation) -> None:
         self._grants = {grant.rank: grant for grant in granted.grants}
         self._ranks = {top_rank: rank for rank, top_rank in enumerate(self._grants)}
         self._inventories = [self._top.cluster.nodes[rank].inventory for rank in self._grants]
 
     def _within_owner(self, grant: Grant) -> Grant:
-        """All of a node or GPU, as the instance sees it, is only as much as its owner has."""
+        """Cut a grant of a whole node or GPU down to as much of it as the owner has."""
         owner = self._grants[grant.rank]
         shares = tuple(share for share in owner.gpu_shares if grant.gpus >> share[0] & 1)
         return grant._replace(

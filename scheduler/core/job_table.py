@@ -1,88 +1,166 @@
-"""The active jobs, and the instance that each belongs to."""
+"""The active jobs, the instance that each belongs to, and when each must stop."""
 
-from collections.abc import Iterator
+import signal
+from collections.abc import Iterator, Mapping, Sequence
 from math import inf
 
+from skerry.scheduler.core.alarms import Alarms
 from skerry.scheduler.core.instance import Instance, NestedInstance
-from skerry.scheduler.core.wind_down import WindDown
 from skerry.scheduler.match.record import to_record
 from skerry.scheduler.model.allocation import Allocation
-from skerry.scheduler.model.job import Job, JobState
-from skerry.scheduler.model.parts import Owner
+from skerry.scheduler.model.cluster import Cluster
+from skerry.scheduler.model.commands import Start
+from skerry.scheduler.model.job import USUAL_GRACE, Job, JobSnapshot, JobState, Outcome
+from skerry.scheduler.model.parts import Halt
 from skerry.scheduler.queue.backfill import BackfillScheduler
-from skerry.scheduler.queue.dependencies import Dependencies
+from skerry.scheduler.queue.dependencies import Dependencies, Verdict
+
+_USUAL_LEAD = 15.0  # the usual grace, and room for clocks that differ
 
 
 class JobTable:
+    """Keeps the core's indexes of jobs and instances in step. It changes no job's state.
+
+    `ends_at` is when the allocation around the daemon ends, and `length` how long it is in all.
+    """
+
     def __init__(
         self, scheduler: BackfillScheduler, ends_at: float = inf, length: float = inf
     ) -> None:
         self.active: dict[int, Job] = {}  # oldest first
         self.top = Instance(scheduler)
         self.nested: dict[int, NestedInstance] = {}  # by owner, each after the one that it is in
-        self.dirty: dict[int, None] = {}  # the nests that may have something to do
+        self.dirty: dict[int, None] = {}  # the owners of the instances that may need a pass
         self.dependencies = Dependencies(self.active)
-        self.wind_down = WindDown(ends_at, length)
+        self.exit_alarms = Alarms()  # for exit timeouts
+        self.grace_alarms = Alarms()  # for jobs whose long grace makes them stop before the others
+        self._ends_at, self._length = ends_at, length
+
+    @property
+    def cluster(self) -> Cluster:
+        return self.top.scheduler.resources.cluster
 
     def instance(self, owner: int) -> Instance | None:
+        """Return the instance that this job owns, or the top one for 0."""
         return self.nested.get(owner) if owner else self.top
 
+    def instance_of(self, job: Job) -> Instance:
+        return self.nested[job.attributes.parent] if job.attributes.parent else self.top
+
+    def cluster_of(self, job: Job) -> Cluster:
+        return self.instance_of(job).scheduler.resources.cluster
+
     def scheduler_of(self, job: Job) -> BackfillScheduler:
-        """For whoever is about to change it."""
+        """Return the job's scheduler, and mark its instance as needing a pass."""
         if parent := job.attributes.parent:
             self.dirty[parent] = None
             return self.nested[parent].scheduler
         return self.top.scheduler
 
-    def end_of(self, owner: int) -> float:
-        """When that instance's time is up."""
-        return (self.active[owner].expiration or inf) if owner else self.wind_down.ends_at
+    def group_of(self, job: Job) -> list[Job]:
+        return self.scheduler_of(job).groups.members_with(job) if job.attributes.together else []
 
     def owners_above(self, job: Job) -> Iterator[Job]:
-        """Of the instances that it is in, from the inside out."""
+        """Yield the owners of the instances that the job is in, from the inside out."""
         while job.attributes.parent:
             yield (job := self.active[job.attributes.parent])
 
-    def stopped_at(self, job: Job) -> float:
-        """When a running job is told to stop because an instance around it runs out of time."""
-        grace = max(each.attributes.grace or 0 for each in (job, *self.owners_above(job)))
-        return min(job.deadline, self.wind_down.stops_at(grace))
-
-    def longest_grace(self, job: Job) -> float:
-        """That a running job, or any that runs inside it, has asked for."""
-        jobs = [job]
-        for each in jobs:
-            if nest := self.nested.get(each.id):
-                jobs += map(nest.jobs.__getitem__, nest.scheduler.resources.held)
-        return max(each.attributes.grace or 0 for each in jobs)
-
-    def make_room_for_grace(self, job: Job, now: float) -> None:
-        """The instances around a running job keep their resources until it is gone."""
-        self.wind_down.note_start(job, now)
-        gone_by = (job.expiration or 0) + (job.attributes.grace or 0)
-        for owner in self.owners_above(job):
-            self.scheduler_of(owner).note_stay(owner, gone_by)
+    def running_on(self, top_rank: int) -> Iterator[Job]:
+        """Yield the jobs that hold part of a node, at any depth, the deepest first."""
+        for instance in reversed(self.nested.values()):
+            if instance.holds(top_rank):
+                yield from (job for job in instance.running() if top_rank in (job.open_ranks or ()))
+        for job, _ in self.top.scheduler.resources.holders(top_rank):
+            yield self.active[job]
 
     def top_allocation(self, job: Job) -> Allocation:
+        """Return a running job's allocation in the ranks and ids of the whole cluster."""
         assert job.allocation is not None, f"job {job.id} has no allocation"
         if not job.attributes.parent:
             return job.allocation
-        nest = self.nested[job.attributes.parent]
-        job.record = job.record or to_record(job.allocation, nest.scheduler.resources.cluster)
-        return nest.top_allocation(job.record)
+        job.record = job.record or to_record(job.allocation, self.cluster_of(job))
+        return self.nested[job.attributes.parent].top_allocation(job.record)
 
-    def owners_of(self, job: Job) -> tuple[Owner, ...]:
-        """Of the instances that it is in or owns, outermost first."""
-        nest = self.nested.get(job.id) or self.nested.get(job.attributes.parent)
-        return nest.lineage() if nest else ()
+    def start_of(self, job: Job, snapshot: JobSnapshot | None = None) -> Start:
+        """Return all that the launch of a running job needs."""
+        stops, owners = [(job.jobspec_id, self.stopped_at(job))], []
+        if job.attributes.nested:
+            owners.append(self.nested[job.id].as_owner())
+        for owner in self.owners_above(job) if job.attributes.parent else ():
+            stops.append((owner.jobspec_id, min(owner.expiration or inf, self.stopped_at(owner))))
+            owners.append(self.nested[owner.id].as_owner())
+        snapshot, allocation = snapshot or job.snapshot(), self.top_allocation(job)
+        return Start(snapshot, allocation, self.cluster, tuple(owners[::-1]), tuple(stops))
+
+    def end_of(self, owner: int) -> float:
+        """Return when the time of that job's instance is up, or of the top one for 0."""
+        return (self.active[owner].expiration or inf) if owner else self._ends_at
+
+    def stops_at(self, grace: float = 0) -> float:
+        """Return when a job with this grace must stop, to be gone before the daemon's time ends."""
+        lead = min(_USUAL_LEAD, self._length / 5) + max(grace - USUAL_GRACE, 0)
+        return self._ends_at - min(lead, self._length / 2)
+
+    def stopped_at(self, job: Job) -> float:
+        """Return when a running job is stopped because an instance around it runs out of time."""
+        if self._ends_at == inf:
+            return job.deadline
+        grace = max(each.attributes.grace or 0 for each in (job, *self.owners_above(job)))
+        return min(job.deadline, self.stops_at(grace))
+
+    def longest_grace(self, job: Job) -> float:
+        """Return the longest grace that a running job, or any that runs inside it, asks for."""
+        jobs = [job]
+        for each in jobs:
+            if instance := self.nested.get(each.id):
+                jobs += instance.running()
+        return max(each.attributes.grace or 0 for each in jobs)
+
+    def halt_for(self, job: Job) -> Halt:
+        """Return how to stop a job's parts. A script may have work left after its own jobs'."""
+        is_timeout = job.reason is not None and job.reason["code"] == "timeout"
+        number = signal.SIGALRM if is_timeout else signal.SIGTERM
+        return Halt(int(number), self.longest_grace(job) if job.attributes.nested else 0)
 
     def add(self, job: Job) -> None:
-        """It is not yet in any line."""
-        self.active[job.id] = job
-        if job.attributes.parent:
-            self.nested[job.attributes.parent].jobs[job.id] = job
-        if job.attributes.together:
+        """Enter a job, which is not yet in any queue."""
+        self.active[job.id], attributes = job, job.attributes
+        if attributes.parent:
+            self.nested[attributes.parent].jobs[job.id] = job
+        if attributes.together:
             self.scheduler_of(job).groups.join(job)
+
+    def enqueue(self, jobs: Sequence[Job], outcomes: Mapping[int, Outcome]) -> list[Verdict]:
+        """Let added jobs wait, and return what is already decided about their dependencies."""
+        eligible = JobState.SCHED
+        for job in jobs:
+            if job.state is eligible:
+                self.scheduler_of(job).enqueue(job)
+        return self.dependencies.arrive(jobs, outcomes)
+
+    def withdraw(self, job: Job) -> None:
+        """Take a job that has no allocation out of whatever it waits in."""
+        if job.state is JobState.SCHED:
+            self.scheduler_of(job).dequeue(job)
+        else:
+            self.dependencies.drop(job)
+
+    def note_allocation(self, job: Job, now: float) -> None:
+        """Open the instance of a job that has its resources, and make room for its grace."""
+        if job.attributes.nested:
+            granted, outer = self.top_allocation(job), self.instance_of(job)
+            self.nested[job.id] = NestedInstance(job, granted, self.top.scheduler, outer)
+        if grace := job.attributes.grace:
+            # One that starts too late for its grace runs for as long as any other.
+            if now < self.stops_at(grace) < self.stops_at():
+                self.grace_alarms.set(job, self.stops_at(grace))
+            for owner in self.owners_above(job):  # They keep their resources until it is gone.
+                self.scheduler_of(owner).note_stay(owner, (job.expiration or 0) + grace)
+
+    def release(self, job: Job, at: float) -> None:
+        self.scheduler_of(job).release(job, at)
+        if job.attributes.nested:
+            del self.nested[job.id]
 
     def remove(self, job: Job) -> None:
         del self.active[job.id]
@@ -91,28 +169,26 @@ class JobTable:
         if job.attributes.parent:
             del self.nested[job.attributes.parent].jobs[job.id]
 
-    def withdraw(self, job: Job) -> None:
-        """Takes a job that has no allocation out of whatever it waits in."""
-        if job.state is JobState.SCHED:
-            self.scheduler_of(job).dequeue(job)
-        else:
-            self.dependencies.drop(job)
-
-    def open_nested(self, owner: Job) -> None:
-        outer = self.nested.get(owner.attributes.parent, self.top)
-        nest = self.nested[owner.id] = NestedInstance(
-            owner, self.top_allocation(owner), self.top.scheduler, outer
-        )
-        nest.is_closed = owner.state is JobState.CLEANUP
-
-    def release(self, job: Job, at: float) -> None:
-        self.scheduler_of(job).release(job, at)
-        if job.attributes.nested:
-            del self.nested[job.id]
+    def retract(self, jobs: Sequence[Job]) -> None:
+        """Remove the newest jobs, as if they had never been submitted."""
+        for job in jobs:
+            if (instance := self.instance(job.attributes.parent)) and instance.failures:
+                instance.failures.pop(job.id, None)
+        jobs = [job for job in jobs if job.id in self.active]
+        for job in jobs:
+            if job.allocation is None:
+                self.withdraw(job)
+            else:
+                self.release(job, job.t_submit)
+        for job in reversed(jobs):
+            self.remove(job)
+            self.dependencies.job_ends(job)  # Only jobs as new as this one can depend on it.
 
     def shift(self, by: float) -> None:
-        """After a step of the clock."""
-        self.wind_down.ends_at += by
+        """Move every time by a step of the clock."""
+        self._ends_at += by
+        self.exit_alarms.shift(by)
+        self.grace_alarms.shift(by)
         for job in self.active.values():
             job.shift(by)
         for instance in self.top, *self.nested.values():
@@ -120,12 +196,3 @@ class JobTable:
             instance.preemption.shift(by)
             instance.explainer.forecast.forget()
         self.dirty |= dict.fromkeys(self.nested)
-
-    def running_on(self, top_rank: int) -> Iterator[Job]:
-        """At any depth, the deepest first."""
-        for nest in reversed(self.nested.values()):
-            if nest.holds(top_rank):
-                running = (nest.jobs[job] for job in nest.scheduler.resources.held)
-                yield from (job for job in running if top_rank in (job.open_ranks or ()))
-        for job, _ in self.top.scheduler.resources.holders(top_rank):
-            yield self.active[job]

@@ -16,7 +16,7 @@ _HANDLERS = ("afternotok", "afterexcept")
 
 
 def failure_of(job: Job) -> Failure | None:
-    """Of a job that has ended. None if that is as its instance's script meant it."""
+    """Return how an ended job failed, or None if it ended as its instance's script meant."""
     reason = job.reason
     if job.result in (None, Result.COMPLETED) or reason is None or reason.get("by_script"):
         return None
@@ -29,6 +29,7 @@ def failure_of(job: Job) -> Failure | None:
 
 
 def counted(failures: Iterable[Failure]) -> list[Failure]:
+    """Return the failures that fail a script: those that no wait has told it of."""
     return [failure for failure in failures if not failure.is_reaped]
 
 

@@ -10,7 +10,7 @@ from skerry.scheduler.model.cluster import Cluster, Group, Node, Pool
 from skerry.scheduler.model.inventory import Gpu, Inventory
 
 
-def carve(allocation: Allocation, cluster: Cluster) -> Cluster:
+def subcluster(allocation: Allocation, cluster: Cluster) -> Cluster:
     amounts = dict(allocation.pools)
     inventories: dict[tuple[int, Grant], Inventory] = {}  # so that like nodes share one
     nodes = []

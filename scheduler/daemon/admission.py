@@ -9,7 +9,7 @@ from math import inf
 from skerry.jobspec.model import Jobspec
 from skerry.jobspec.parse import NO_TIME_LIMIT
 from skerry.scheduler.core.instance import Instance
-from skerry.scheduler.model.job import PLAIN_ATTRIBUTES, Job
+from skerry.scheduler.model.job import PLAIN_ATTRIBUTES, Job, plain_job
 from skerry.scheduler.model.submission import (
     JobFaultError,
     Submission,
@@ -76,7 +76,7 @@ def would_be(jobspec: Jobspec, user: str, parent: int) -> Job:
     terms = PLAIN_ATTRIBUTES._replace(
         user=user, name=jobspec.name, parent=parent, queue=jobspec.queue, grace=jobspec.grace
     )
-    return Job(2**64, jobspec.request, jobspec.duration, 0.0, attributes=terms)
+    return plain_job(2**64, jobspec.request, jobspec.duration, 0.0, attributes=terms)
 
 
 def check_partners(jobspecs: Sequence[Jobspec]) -> None:

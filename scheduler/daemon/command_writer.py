@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from typing import assert_never
 
 import orjson
 
@@ -10,16 +11,20 @@ from skerry.scheduler.daemon import placement
 from skerry.scheduler.match.record import to_record
 from skerry.scheduler.model.commands import (
     Command,
+    Dismiss,
+    Forget,
     ForgetFailures,
     Record,
+    RecordAllocation,
     RecordAttempt,
     RecordChange,
     RecordDrain,
     RecordFailure,
     RecordUndrain,
     Start,
+    Stop,
 )
-from skerry.scheduler.model.job import Job
+from skerry.scheduler.queue.size import size_of
 from skerry.scheduler.store.jobspecs import JobspecCache
 from skerry.scheduler.store.reader import Reader
 from skerry.scheduler.store.timebase import RECENT_USE, Timebase
@@ -32,60 +37,54 @@ class CommandWriter:
     def __init__(
         self, reader: Reader, writer: Writer, shelf: JobspecCache, roster: JobTable, clock: Timebase
     ) -> None:
-        self._writer, self._shelf, self._roster, self._clock = writer, shelf, roster, clock
+        self._writer, self._shelf, self._clock = writer, shelf, clock
         self._fairness = roster.top.scheduler.rationing.fairness
         self._fairness.resume(orjson.loads(reader.setting(RECENT_USE) or "{}"))
         self._use_due = time.monotonic() + _USE_SECONDS
 
     def write(self, commands: Sequence[Command]) -> None:
-        """Inside a transaction."""
-        writer = self._writer
-        writer.update_jobs([command for command in commands if isinstance(command, Record)])
+        """Store the facts among the commands, inside a transaction."""
+        if records := [command for command in commands if isinstance(command, Record)]:
+            self._writer.update_jobs(records)
         for command in commands:
-            if isinstance(command, Record):
-                continue
-            if isinstance(command, Start):
-                self._write_allocation(command.job)
-            elif isinstance(command, RecordAttempt):
-                writer.add_attempt(command)
-            elif isinstance(command, RecordChange):
-                writer.change_job(command.job)
-            elif isinstance(command, RecordFailure):
-                writer.set_failure(command.instance, command.failure)
-            elif isinstance(command, ForgetFailures):
-                writer.remove_failures(command.instance)
-            elif isinstance(command, RecordDrain):
-                writer.add_drain(command.node, command.gpu, command.why)
-            elif isinstance(command, RecordUndrain):
-                writer.remove_drains(command.node)
+            if not isinstance(command, Record):
+                self._write(command)
         if time.monotonic() > self._use_due:
             self.write_recent_use()
+
+    def _write(self, command: Command) -> None:
+        writer = self._writer
+        match command:
+            case Start() | Forget() | Stop() | Dismiss() | Record():
+                pass
+            case RecordAllocation():
+                self._write_allocation(command)
+            case RecordAttempt():
+                writer.add_attempt(command)
+            case RecordChange():
+                writer.change_job(command)
+            case RecordFailure(instance, failure):
+                writer.set_failure(instance, failure)
+            case ForgetFailures(instance):
+                writer.remove_failures(instance)
+            case RecordDrain(node, gpu, why):
+                writer.add_drain(node, gpu, why)
+            case RecordUndrain(node):
+                writer.remove_drains(node)
+            case _:
+                assert_never(command)
 
     def write_recent_use(self) -> None:
         self._use_due = time.monotonic() + _USE_SECONDS
         use = self._fairness.snapshot(self._clock.now())
         self._writer.set_setting(RECENT_USE, orjson.dumps(use))
 
-    def _write_allocation(self, job: Job) -> None:
-        if not is_launchable(job):
-            return
-        assert job.allocation is not None, f"job {job.id} starts without an allocation"
-        planner = self._roster.scheduler_of(job)
-        cluster, jobspec = planner.resources.cluster, self._shelf.get(job.jobspec_id)
+    def _write_allocation(self, command: RecordAllocation) -> None:
+        job, allocation, cluster = command.job, command.allocation, command.cluster
         self._writer.add_allocation(
             job,
-            sum([len(grant.slots) for grant in job.allocation.grants]),
-            job.record or to_record(job.allocation, cluster),
-            placement.describe(jobspec, job.allocation, cluster),
-            planner.rationing.size_of(job),
+            sum([len(grant.slots) for grant in allocation.grants]),
+            job.record or to_record(allocation, cluster),
+            placement.describe(self._shelf.get(job.jobspec_id), allocation, cluster),
+            size_of(allocation, cluster),
         )
-
-
-def is_launchable(job: Job) -> bool:
-    """While commits fail, a job can lose its node between its allocation and its launch."""
-    return bool(job.open_ranks)
-
-
-def is_last(record: Record) -> bool:
-    """A commit may hold several records of a job that has ended, but only one of its end."""
-    return bool(record.entries) and record.entries[-1]["name"] == "clean"

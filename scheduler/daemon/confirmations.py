@@ -8,7 +8,6 @@ import logging
 from collections.abc import Iterable
 
 from skerry.jobspec.workflow import JOB_SCHEMES
-from skerry.scheduler.model.commands import Command, RecordAttempt
 from skerry.scheduler.model.events import JobChanged
 from skerry.scheduler.model.job import HOLD_URGENCY, Job
 from skerry.scheduler.store.lineage import RESTORED
@@ -46,12 +45,6 @@ def awaited_in_vain(reader: Reader, job: Job) -> int | None:
         if (outcome := outcomes.get(int(value))) and outcome.leaves_open(scheme):
             return int(value)
     return None
-
-
-def requeued(commands: Iterable[Command], reader: Reader) -> list[int]:
-    """The unconfirmed jobs that these commands put back in the queue."""
-    jobs = (command.job for command in commands if isinstance(command, RecordAttempt))
-    return [job for job in jobs if reader.is_unconfirmed(job)]
 
 
 def holds(jobs: Iterable[Job | None], at: float, uid: int) -> list[JobChanged]:

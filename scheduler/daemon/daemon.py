@@ -13,12 +13,13 @@ from contextlib import suppress
 from dataclasses import replace
 from math import inf
 from pathlib import Path
+from typing import assert_never
 
 from skerry.jobspec import jobid
 from skerry.scheduler.core.core import Core
 from skerry.scheduler.core.instance import Instance
 from skerry.scheduler.daemon import admission, confirmations, event_logging, recovery
-from skerry.scheduler.daemon.command_writer import CommandWriter, is_last, is_launchable
+from skerry.scheduler.daemon.command_writer import CommandWriter
 from skerry.scheduler.daemon.ingest import SubmissionBatch
 from skerry.scheduler.daemon.job_tokens import JobTokens
 from skerry.scheduler.daemon.launcher import Launcher
@@ -28,10 +29,10 @@ from skerry.scheduler.model.cluster import Cluster
 from skerry.scheduler.model.commands import (
     Command,
     Dismiss,
+    Fact,
     Forget,
     Record,
     RecordAttempt,
-    RecordFailure,
     Start,
     Stop,
 )
@@ -45,10 +46,9 @@ from skerry.scheduler.model.events import (
     PartStarted,
     open_parts,
 )
-from skerry.scheduler.model.job import Job, Outcome
+from skerry.scheduler.model.job import JobState, Outcome
 from skerry.scheduler.model.parts import Runner
 from skerry.scheduler.model.submission import InstanceGoneError, QueueFullError, Submission
-from skerry.scheduler.queue.dependencies import outcome_of
 from skerry.scheduler.store.health import StoreHealth
 from skerry.scheduler.store.jobspecs import JobspecCache
 from skerry.scheduler.store.reader import Reader
@@ -95,7 +95,6 @@ class Daemon:
         self._loop = asyncio.get_running_loop()
         self.crashed: asyncio.Future[None] = self._loop.create_future()
         self._events: list[Event] = []
-        self._uncommitted: list[Command] = []  # between turns, only while commits are failing
         self._commit_waiters: list[asyncio.Future[None]] = []
         self._end_waiters = EndWaiters()
         self._next_turn: asyncio.Handle | None = None
@@ -130,33 +129,16 @@ class Daemon:
 
     def outcomes(self, jobs: set[int]) -> dict[int, Outcome]:
         """Of those that have ended."""
-        if not jobs:
-            return {}
-        records = (command.job for command in self._uncommitted if isinstance(command, Record))
-        unstored = {job.id: outcome_of(job) for job in records if job.t_inactive is not None}
-        return self.reader.outcomes(jobs) | unstored
+        return self.reader.outcomes(jobs) | self.core.outbox.outcomes() if jobs else {}
 
     async def open(self, *, is_local: bool) -> None:
         """Takes back what the last daemon left."""
-        for drain in recovery.drains(self.reader, self.cluster):
-            self.core.handle(drain)
-        stored = recovery.active_jobs(self.reader, self.jobspecs)
-        running = [job for job in stored.jobs if job.record]
-        if self.core.carries_over:
-            recovery.leave_behind(running)
-        elif is_local:
-            recovery.follow_renaming(running, self.cluster)
-        commands = self.core.restore(stored, self.clock.now())
-        for owner, failure in self.reader.failures():
-            if nest := self.core.table.nested.get(owner):
-                nest.failures[failure.job] = failure
-        if self.core.carries_over:
-            commands += self.core.interrupt_all(self.clock.now(), "its allocation was taken away")
-        self._uncommitted = [c for c in commands if not isinstance(c, Stop | Forget)]
+        now = self.clock.now()
+        jobs = recovery.recover(self.core, self.reader, self.jobspecs, now, is_local=is_local)
         confirmations.announce(self.reader)
         unconfirmed = self.reader.unconfirmed_jobs()
         self._hold(sorted(unconfirmed))
-        await self.launcher.open(self._hear, stored.jobs, unconfirmed)
+        await self.launcher.open(self._hear, jobs, unconfirmed)
 
     def start(self) -> None:
         self._turn()
@@ -205,8 +187,7 @@ class Daemon:
 
     async def wait(self, job: int, seconds: float) -> None:
         """Returns when the job is inactive, the time is up, or waiters are released."""
-        is_unstored = any(isinstance(c, Record) and c.job.id == job for c in self._uncommitted)
-        if job in self.core.active or is_unstored:
+        if job in self.core.active or job in self.core.outbox:
             await self._end_waiters.wait(job, seconds)
 
     def warn_all(self, number: int) -> None:
@@ -278,7 +259,7 @@ class Daemon:
         if trouble := self.store.look():
             self.figures.failed_commits += 1  # for alerts, since the reserve hides the fault
             self._intake.answer(StoreError(f"{trouble}; no job is accepted until that is mended"))
-        may_start = not (trouble or self._uncommitted)
+        may_start = not (trouble or self.core.outbox)
         if may_start and (step := self.clock.follow()):
             self.core.handle(ClockStepped(step))
         now = self.clock.now()
@@ -288,22 +269,24 @@ class Daemon:
             events.insert(0, JobsSubmitted(new, self.outcomes(self._intake.awaited())))
         waiters, self._commit_waiters = self._commit_waiters, []
         self._decide(events, now if may_start else None)
+        commands = self.core.outbox.commands()
         try:
-            if new or self._uncommitted:
-                self._commit(self._uncommitted, has_new_jobs=bool(new))
+            if new or commands:
+                self._commit(commands, has_new_jobs=bool(new))
         except StoreError as error:
             self.figures.failed_commits += 1
             if new:  # They are refused. Without them there may be room for the rest.
-                self._refuse(new, error)
+                self.core.retract(new)
+                self._intake.answer(error)
                 self._commit_waiters = waiters
                 return 0
             self.store.note_commit(error)
-            self._stop_the_canceled()
+            self._stop_the_canceled(commands)
             unstored = "the daemon acts on this, but forgets it if it stops before that is mended"
             wake(waiters, StoreError(f"{error}; {unstored}"))
             return None  # The watch calls for the next try.
         self.store.note_commit(None)
-        commands, self._uncommitted = self._uncommitted, []
+        self.core.outbox.clear()
         for command in commands:
             self._perform(command)
         self._intake.answer()
@@ -331,14 +314,13 @@ class Daemon:
         core = self.core
         if event_logging.is_kept():
             event_logging.note_events(events, core.scheduler.resources)
-        earlier = len(self._uncommitted)
         for event in events:
-            self._uncommitted += core.handle(event)
-        self._hold(confirmations.requeued(self._uncommitted[earlier:], self.reader))
+            core.handle(event)
+        self._hold([job for job in core.outbox.requeued() if self.reader.is_unconfirmed(job)])
         if now is not None:
             began = time.perf_counter()
             has_work = bool(core.table.dirty) or core.scheduler.has_work
-            self._uncommitted += core.handle(ClockTicked(now))
+            core.handle(ClockTicked(now))
             if has_work:
                 self.figures.passes.add(time.perf_counter() - began)
 
@@ -346,24 +328,14 @@ class Daemon:
         for hold in confirmations.holds(
             map(self.core.active.get, jobs), self.clock.now(), os.geteuid()
         ):
-            self._uncommitted += self.core.handle(hold)
+            self.core.handle(hold)
 
-    def _stop_the_canceled(self) -> None:
+    def _stop_the_canceled(self, commands: Sequence[Command]) -> None:
         """Without a commit, which these very jobs may be what prevents. It does no harm twice."""
-        for command in self._uncommitted:
+        for command in commands:
             job = self.core.active.get(command.part.job) if isinstance(command, Stop) else None
             if job and job.reason and job.reason["code"] == "cancel":
                 self._perform(command)
-
-    def _refuse(self, new: Sequence[Job], error: StoreError) -> None:
-        self.core.retract(new)
-        self._uncommitted = [
-            command
-            for command in self._uncommitted
-            if not isinstance(command, Record | Start) or command.job.id < new[0].id
-            if not isinstance(command, RecordFailure) or command.failure.job < new[0].id
-        ]
-        self._intake.answer(error)
 
     def _commit(self, commands: Sequence[Command], *, has_new_jobs: bool) -> None:
         began = time.perf_counter()
@@ -377,21 +349,24 @@ class Daemon:
         self.figures.commits.add(time.perf_counter() - began)
 
     def _perform(self, command: Command) -> None:
-        if isinstance(command, Record):
-            if is_last(command):
-                self._end_waiters.release(command.job.id)
-                self.launcher.job_ends(command.job)
-                self.figures.ended[command.job.result] += 1
-        elif isinstance(command, Start):
-            if is_launchable(command.job):
-                self.launcher.launch(command.job)
+        match command:
+            case Record(job):
+                if job.state is JobState.INACTIVE:
+                    self._end_waiters.release(job.id)
+                    self.launcher.job_ends(job)
+                    self.figures.ended[job.result] += 1
+            case Start():
+                self.launcher.launch(command)
                 self.figures.count_start(command.job)
-        elif isinstance(command, Forget):
-            self._runner.forget(command.part)
-        elif isinstance(command, Stop):
-            self.launcher.stop(command.part, command.how)
-        elif isinstance(command, Dismiss):
-            self.launcher.dismiss(command.part, command.words)
-        elif isinstance(command, RecordAttempt):
-            self.launcher.attempt_ends(command)
-            self.figures.requeued += 1
+            case Forget(part):
+                self._runner.forget(part)
+            case Stop(part, how):
+                self.launcher.stop(part, how)
+            case Dismiss(part, words):
+                self.launcher.dismiss(part, words)
+            case RecordAttempt():
+                self.launcher.attempt_ends(command)
+                self.figures.requeued += 1
+            case _:
+                if not isinstance(command, Fact):  # The other facts need only be stored.
+                    assert_never(command)

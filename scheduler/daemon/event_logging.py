@@ -11,7 +11,6 @@ from typing import Any
 
 from skerry.jobspec import hostlist, jobid
 from skerry.scheduler.core.job_table import JobTable
-from skerry.scheduler.daemon.command_writer import is_last
 from skerry.scheduler.match.resources import Resources
 from skerry.scheduler.model.cluster import Cluster, Node
 from skerry.scheduler.model.commands import Command, Record, RecordAttempt, Start
@@ -26,7 +25,7 @@ from skerry.scheduler.model.events import (
     NodeUndrained,
     NodeWentDown,
 )
-from skerry.scheduler.model.job import Job, exit_code
+from skerry.scheduler.model.job import Job, JobSnapshot, JobState, exit_code
 
 log = logging.getLogger("skerry.scheduler.daemon.chronicle")  # Users filter their logs by it.
 
@@ -89,7 +88,7 @@ def note_commit(new: Sequence[Job], commands: Iterable[Command], roster: JobTabl
         log.debug("a job was submitted", extra=_about(job, "job_submitted"))
     for command in commands:
         if isinstance(command, Record):
-            if is_last(command):
+            if command.job.state is JobState.INACTIVE:
                 _note_end(command.job)
         elif isinstance(command, RecordAttempt):
             _note_requeue(command, roster.active.get(command.job))
@@ -97,8 +96,8 @@ def note_commit(new: Sequence[Job], commands: Iterable[Command], roster: JobTabl
             _note_start(command.job, roster.top.scheduler.resources.cluster)
 
 
-def _note_start(job: Job, cluster: Cluster) -> None:
-    nodes = hostlist.encode(cluster.nodes[rank].name for rank in sorted(job.open_ranks or ()))
+def _note_start(job: JobSnapshot, cluster: Cluster) -> None:
+    nodes = hostlist.encode(cluster.nodes[rank].name for rank in sorted(job.open_ranks))
     fields = {"node": nodes, "attempt": job.attempt}
     log.debug("a job has started", extra=_about(job, "job_started") | fields)
 
@@ -109,7 +108,7 @@ def _note_requeue(attempt: RecordAttempt, job: Job | None) -> None:
         log.info("a job is queued again", extra=_about(job, "job_requeued") | fields)
 
 
-def _note_end(job: Job) -> None:
+def _note_end(job: JobSnapshot) -> None:
     fields = {
         "result": job.result,
         "exit_code": None if job.status is None else exit_code(job.status),
@@ -120,7 +119,7 @@ def _note_end(job: Job) -> None:
     log.info("a job has ended", extra=_about(job, "job_ended") | fields)
 
 
-def _about(job: Job, event: str) -> dict[str, Any]:
+def _about(job: Job | JobSnapshot, event: str) -> dict[str, Any]:
     terms = job.attributes
     return {
         "event": event,

@@ -7,7 +7,7 @@ from skerry.scheduler.core.fit import FIRST_ID, Trial, try_together
 from skerry.scheduler.daemon import admission, ingest
 from skerry.scheduler.daemon.daemon import Daemon
 from skerry.scheduler.model.events import JobsSubmitted
-from skerry.scheduler.model.job import Job
+from skerry.scheduler.model.job import Job, plain_job
 from skerry.scheduler.model.reason import Reason
 from skerry.scheduler.model.submission import Submission
 from skerry.scheduler.queue import dependencies
@@ -27,7 +27,7 @@ def fit(daemon: Daemon, submission: Submission, pace: Callable[[int], None]) -> 
     awaited = dependencies.resolve(submission, daemon.reader.has_job, set(realm.owners()))
     submission, jobs = submission._replace(dependencies=awaited), list[Job]()
     for id, jobspec in enumerate(jobspecs, FIRST_ID):
-        job = Job(id, jobspec.request, jobspec.duration, now, submission.urgency)
+        job = plain_job(id, jobspec.request, jobspec.duration, now, submission.urgency)
         job.attributes = ingest.attributes_for(jobspec, submission, id, FIRST_ID)
         if id - FIRST_ID in awaited:
             job.dependencies = ingest.dependencies_of(submission, id, FIRST_ID)

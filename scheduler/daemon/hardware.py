@@ -12,6 +12,7 @@ from skerry.scheduler.daemon.daemon import Daemon
 from skerry.scheduler.match.record import to_record
 from skerry.scheduler.model.allocation import Allocation
 from skerry.scheduler.model.cluster import Node
+from skerry.scheduler.model.commands import Start
 from skerry.scheduler.model.events import (
     Event,
     GpuDrained,
@@ -145,14 +146,14 @@ class OwnNode:
         ):
             self._daemon.launcher.observer = self
             for job in self.running:
-                self.job_runs(self._daemon.core.active[job])
+                self.job_runs(self._daemon.core.table.start_of(self._daemon.core.active[job]))
 
-    def job_runs(self, job: Job) -> None:
-        assert job.allocation is not None, f"job {job.id} runs without an allocation"
-        if OWN_RANK not in (job.open_ranks or ()):
+    def job_runs(self, start: Start) -> None:
+        job = start.job
+        if OWN_RANK not in job.open_ranks:
             return
         # The record names devices by UUID, even one that is missing just now.
-        record = job.record or to_record(job.allocation, self._daemon.cluster)
+        record = job.record or to_record(start.allocation, start.cluster)
         name = self._daemon.cluster.nodes[OWN_RANK].name
         grant: dict[str, Any] = next((each for names, each in record["nodes"] if name in names), {})
         self._watch.job_runs(

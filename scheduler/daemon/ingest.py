@@ -120,7 +120,19 @@ class SubmissionBatch:
                 self._last_terms = terms
                 awaited = dependencies_of(submission, id, first) if terms.depends else ()
             yield Job(
-                id, request, limit, now, urgency, uid, copy, stored, *exits, now, terms, awaited
+                id=id,
+                request=request,
+                duration=limit,
+                t_submit=now,
+                urgency=urgency,
+                uid=uid,
+                copy=copy,
+                jobspec_id=stored,
+                exit_timeout=exits[0],
+                exit_on_error=exits[1],
+                t_logged=now,
+                attributes=terms,
+                dependencies=awaited,
             )
 
     def _kind_of(self, job: Job) -> int:

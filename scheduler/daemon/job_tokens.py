@@ -3,7 +3,7 @@
 import hmac
 from collections.abc import Mapping
 
-from skerry.scheduler.model.job import Job
+from skerry.scheduler.model.job import Job, JobSnapshot
 from skerry.scheduler.store.reader import Reader
 
 JOB_TOKEN_PREFIX = "job."
@@ -15,7 +15,7 @@ class JobTokens:
         self._active = active
         self.origin_of = reader.token_of  # the issued token that a job goes back to
 
-    def issue(self, job: Job) -> str:
+    def issue(self, job: Job | JobSnapshot) -> str:
         signature = hmac.digest(self._secret, b"%d.%d" % (job.id, job.attempt), "sha256")
         return f"{JOB_TOKEN_PREFIX}{job.id:016x}.{signature.hex()}"
 

@@ -7,13 +7,12 @@ from math import inf
 from typing import Protocol
 
 from skerry.jobspec.model import Jobspec
-from skerry.scheduler.core.endings import halt_for
 from skerry.scheduler.core.job_table import JobTable
 from skerry.scheduler.daemon import placement, recovery
 from skerry.scheduler.daemon.barriers import Barriers
 from skerry.scheduler.daemon.job_tokens import JobTokens
 from skerry.scheduler.daemon.output_files import ReasonLines, SharedFiles
-from skerry.scheduler.model.commands import RecordAttempt
+from skerry.scheduler.model.commands import RecordAttempt, Start
 from skerry.scheduler.model.events import (
     Event,
     PartAtBarrier,
@@ -23,7 +22,7 @@ from skerry.scheduler.model.events import (
     ScriptEnded,
     open_parts,
 )
-from skerry.scheduler.model.job import Job, JobState
+from skerry.scheduler.model.job import Job, JobSnapshot, JobState
 from skerry.scheduler.model.parts import Halt, Launch, Notice, Runner
 from skerry.scheduler.node.launch.output import STREAMS
 from skerry.scheduler.store.jobspecs import JobspecCache
@@ -35,7 +34,7 @@ _SAME_MOMENT = 1.0  # seconds within which two warnings by one signal are one
 class Observer(Protocol):
     """Something that follows jobs as they run."""
 
-    def job_runs(self, job: Job) -> None: ...
+    def job_runs(self, start: Start) -> None: ...
 
     def part_ends(self, part: PartKey) -> Sequence[Event]:
         """What the core should hear just before it hears of this end."""
@@ -76,21 +75,22 @@ class Launcher:
             staging.cancel()
         await self.reason_lines.close()
 
-    def launch(self, job: Job) -> None:
-        if len(job.open_ranks or ()) > 1:
+    def launch(self, start: Start) -> None:
+        job = start.job
+        if len(job.open_ranks) > 1:
             self._barriers.expect(open_parts(job))
-        launch = self._launch_of(job)
+        launch = self._launch_of(start)
         self._follow_files(launch)
         if job.attributes.shared_files or job.id in self.reason_lines.unwritten:
             parts = open_parts(job)
             self._staged.update(parts)
-            staging = asyncio.create_task(self._stage(job, launch, parts))
+            staging = asyncio.create_task(self._stage(start, launch, parts))
             self._stagings.add(staging)
             staging.add_done_callback(self._stagings.discard)
         else:
             self._runner.launch(launch)
         if self.observer:
-            self.observer.job_runs(job)
+            self.observer.job_runs(start)
 
     def stop(self, part: PartKey, how: Halt) -> None:
         if part in self._staged:
@@ -103,9 +103,9 @@ class Launcher:
         self._barriers.drop(attempt.job)
         launch = self._redirected.pop(attempt.job, None)
         if job := self._roster.active.get(attempt.job):
-            self.reason_lines.attempt_ends(job, launch, attempt)
+            self.reason_lines.attempt_ends(job.snapshot(), launch, attempt)
 
-    def job_ends(self, job: Job) -> None:
+    def job_ends(self, job: JobSnapshot) -> None:
         self._barriers.drop(job.id)
         launch = self._redirected.pop(job.id, None)
         # After a backup's time, a job that counts as lost may well have completed.
@@ -114,14 +114,23 @@ class Launcher:
         if job.attributes.shared_files:
             self._shared_files.job_ends(job)
 
-    async def _stage(self, job: Job, launch: Launch, parts: list[PartKey]) -> None:
+    async def _stage(self, start: Start, launch: Launch, parts: list[PartKey]) -> None:
         """It is not cut short by a stop: a file must not be emptied after others have begun."""
+        job = start.job
+
+        def running() -> Job | None:
+            live = self._roster.active.get(job.id)
+            is_same = live and live.state is JobState.RUN and live.attempt == job.attempt
+            return live if is_same else None
+
         await self.reason_lines.settled([job.id])
         if self._staged.issuperset(parts):
-            await self._shared_files.prepare(job, launch)
+            await self._shared_files.prepare(job, launch, lambda: bool(running()))
         if self._staged.issuperset(parts):
             self._staged.difference_update(parts)
-            self._runner.launch(self._launch_of(job))  # Its times have moved on.
+            if live := running():  # Its times have moved on, and the clock may have stepped.
+                start = self._roster.start_of(live)
+            self._runner.launch(self._launch_of(start))
 
     def _follow_files(self, launch: Launch) -> None:
         if launch.jobspec.shell.stdout.path or launch.jobspec.shell.stderr.path:
@@ -146,21 +155,22 @@ class Launcher:
                 self._tell(report)
 
     def _adopt(self, job: Job, *, is_restored: bool) -> None:
-        parts = open_parts(job)
+        parts, start = open_parts(job), self._roster.start_of(job)
         may_start = job.state is JobState.RUN and not recovery.is_displaced(job, self._roster)
-        launch = self._launch_of(job) if may_start and not is_restored else None
+        launch = self._launch_of(start) if may_start and not is_restored else None
         if launch:
             self._follow_files(launch)
         self._barriers.expect(parts)
         self._runner.adopt(parts, launch, job.t_run if job.started else None)
         if self.observer:
-            self.observer.job_runs(job)
+            self.observer.job_runs(start)
         if job.state is JobState.CLEANUP:
             for part in parts:
-                self._runner.stop(part, halt_for(job, self._roster))
+                self._runner.stop(part, self._roster.halt_for(job))
 
-    def _launch_of(self, job: Job) -> Launch:
-        jobspec, allocation = self._shelf.get(job.jobspec_id), self._roster.top_allocation(job)
+    def _launch_of(self, start: Start) -> Launch:
+        job, allocation = start.job, start.allocation
+        jobspec = self._shelf.get(job.jobspec_id)
         # One without a limit of its own is stopped by the core, when its instance ends.
         left = max(job.deadline - (job.t_run or 0), _LEAST_SECONDS)
         if (seconds := min(job.duration, left)) != jobspec.duration:
@@ -172,27 +182,27 @@ class Launcher:
             attempt=job.attempt,
             jobspec=jobspec,
             allocation=allocation,
-            hosts=placement.hosts_of(allocation, self._roster.top.scheduler.resources.cluster),
+            hosts=placement.hosts_of(allocation, start.cluster),
             uid=job.uid,
             copy=job.copy,
             url=self._url,
             token=self._tokens.issue(job),
-            warnings=self._warnings_for(job, jobspec),
+            warnings=self._warnings_for(start, jobspec),
             appends=appends,
-            owners=self._roster.owners_of(job),
+            owners=start.owners,
         )
 
-    def _warnings_for(self, job: Job, jobspec: Jobspec) -> list[Notice]:
+    def _warnings_for(self, start: Start, jobspec: Jobspec) -> list[Notice]:
         """Its own, and those of the instances around it. Its nodes need no daemon to send them."""
         warnings: list[Notice] = []
-        for each in job, *self._roster.owners_above(job):
-            is_own = each is job
-            asked = (jobspec if is_own else self._shelf.get(each.jobspec_id)).shell.signal
+        for position, (jobspec_id, stopped_at) in enumerate(start.stops):
+            is_own = not position
+            asked = (jobspec if is_own else self._shelf.get(jobspec_id)).shell.signal
             if not asked:
                 continue
             (number, ahead), now = asked, time.time()
-            limit = now + (job.duration or inf) if is_own else each.expiration or inf
-            due = min(limit, self._roster.stopped_at(each)) - ahead - now
+            limit = now + (start.job.duration or inf) if is_own else inf
+            due = min(limit, stopped_at) - ahead - now
             # One that is overdue would kill a task that has had no time to set its handler.
             if 0 < due < inf and not any(
                 number == other and abs(due - at) < _SAME_MOMENT for other, at, _ in warnings

@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 from skerry.scheduler.match.resources import Resources
 from skerry.scheduler.model.cluster import Cluster
 from skerry.scheduler.model.inventory import Inventory
-from skerry.scheduler.model.job import HOLD_URGENCY, Job, JobState, Result
+from skerry.scheduler.model.job import HOLD_URGENCY, Job, JobSnapshot, JobState, Result
 
 _WORK_SECONDS = (0.0001, 0.00025, 0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 1.0, 10.0)
 _WAIT_SECONDS = (0.01, 0.1, 1.0, 10.0, 60.0, 300.0, 1800.0, 3600.0, 14400.0, 86400.0, 604800.0)
@@ -46,7 +46,7 @@ class Counters:
         self.passes = Histogram(_WORK_SECONDS)
         self.commits = Histogram(_WORK_SECONDS)
 
-    def count_start(self, job: Job) -> None:
+    def count_start(self, job: JobSnapshot) -> None:
         self.started += 1
         if job.attempt == 1 and job.t_run is not None:
             self.waits.add(job.t_run - job.t_submit)

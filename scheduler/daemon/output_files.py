@@ -3,14 +3,14 @@
 import asyncio
 import contextlib
 from collections import Counter, defaultdict, deque
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from skerry.jobspec import jobid
 from skerry.jobspec.model import Jobspec
 from skerry.scheduler.model.commands import RecordAttempt
-from skerry.scheduler.model.job import UNHEARD, Job, JobState, Result
+from skerry.scheduler.model.job import Job, JobSnapshot, Result, ending_of
 from skerry.scheduler.model.parts import Launch, Lines, Runner
 from skerry.scheduler.model.reason import Reason
 from skerry.scheduler.node.launch.output import StreamName, first_file, is_lasting
@@ -45,7 +45,9 @@ class SharedFiles:
         for (number, jobs), count in left.items():
             self._files[number] = _File(count, is_in_doubt=untried[number, jobs] < jobs)
 
-    async def prepare(self, job: Job, launch: Launch) -> None:
+    async def prepare(
+        self, job: JobSnapshot, launch: Launch, still_runs: Callable[[], bool]
+    ) -> None:
         """Returns once no file that the job shares will be emptied any more."""
         for stream, number, jobs in job.attributes.shared_files:
             file = self._files.setdefault(number, _File(jobs))
@@ -58,18 +60,18 @@ class SharedFiles:
                 }
                 if not launch.jobspec.shell.append:
                     await self._empty(job, launch, fresh, file)
-                if job.state is not JobState.RUN or job.attempt != launch.attempt:
+                if not still_runs():
                     return  # Its node may have been lost with the file as it was.
                 file.begun.update(*fresh.values())
 
-    def keep(self, job: Job, paths: Sequence[str], line: str) -> None:
+    def keep(self, job: JobSnapshot, paths: Sequence[str], line: str) -> None:
         """The line is about to be appended to those files."""
         for number, _ in _files_of(job):
             if (file := self._files.get(number)) and not file.is_in_doubt:
                 for path in set(paths) - file.begun:
                     file.reasons[path].append(line)
 
-    def job_ends(self, job: Job) -> None:
+    def job_ends(self, job: JobSnapshot) -> None:
         for number, jobs in _files_of(job):
             file = self._files.setdefault(number, _File(jobs))
             file.jobs -= 1
@@ -77,7 +79,7 @@ class SharedFiles:
                 del self._files[number]
 
     async def _empty(
-        self, job: Job, launch: Launch, by_rank: dict[int, set[str]], file: _File
+        self, job: JobSnapshot, launch: Launch, by_rank: dict[int, set[str]], file: _File
     ) -> None:
         runner = self._runner
         await asyncio.gather(*(runner.empty_files(r, job.uid, [*p]) for r, p in by_rank.items()))
@@ -87,12 +89,12 @@ class SharedFiles:
                 await runner.append_lines(rank, lines)
 
 
-def no_lines(job: Job, jobspec: Jobspec) -> Lines:
+def no_lines(job: JobSnapshot, jobspec: Jobspec) -> Lines:
     """With all that makes a new file like one that the job would have made."""
     return Lines(job.uid, job.attributes.user, jobspec.shell.group, jobspec.shell.umask, ())
 
 
-def _files_of(job: Job) -> set[tuple[int, int]]:
+def _files_of(job: Job | JobSnapshot) -> set[tuple[int, int]]:
     """Once each, although both streams may name one."""
     return {(file.number, file.jobs) for file in job.attributes.shared_files}
 
@@ -107,7 +109,7 @@ _ERRANDS_A_USER = 8  # at once, since each is a process
 
 
 class _Entry(NamedTuple):
-    job: Job
+    job: JobSnapshot
     launch: Launch | None
     line: str
     due: float
@@ -130,12 +132,12 @@ class ReasonLines:
             lambda: asyncio.Semaphore(_ERRANDS_A_USER)
         )
 
-    def job_ends(self, job: Job, launch: Launch | None) -> None:
+    def job_ends(self, job: JobSnapshot, launch: Launch | None) -> None:
         if job.reason and job.result:
-            has_begun = job.has_started or job.reason["code"] in UNHEARD
+            has_begun = job.has_started or ending_of(job.reason["code"]).may_have_run
             self._add(job, launch, _VERBS[job.result] if has_begun else "never began", job.reason)
 
-    def attempt_ends(self, job: Job, launch: Launch | None, attempt: RecordAttempt) -> None:
+    def attempt_ends(self, job: JobSnapshot, launch: Launch | None, attempt: RecordAttempt) -> None:
         self._add(job, launch, f"was queued again after attempt {attempt.attempt}", attempt.reason)
 
     async def settled(self, jobs: Iterable[int]) -> None:
@@ -155,7 +157,7 @@ class ReasonLines:
         for task in self._tasks:
             task.cancel()
 
-    def _add(self, job: Job, launch: Launch | None, verb: str, reason: Reason) -> None:
+    def _add(self, job: JobSnapshot, launch: Launch | None, verb: str, reason: Reason) -> None:
         if reason["code"] in _UNTOLD or not (launch or self._shelf.is_redirected(job.jobspec_id)):
             return
         line = f"skerry: {jobid.encode(job.id)} {verb}: {reason['message']}"

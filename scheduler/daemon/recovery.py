@@ -1,138 +1,90 @@
-"""Active jobs and drains, read back from the store after a restart."""
+"""Bringing a new core to where the last one stood, from the store."""
 
-import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cache
-from math import inf
-from typing import NamedTuple
 
 import orjson
 
-from skerry.jobspec import idset
-from skerry.jobspec.model import Request
+from skerry.scheduler.core.core import Core
 from skerry.scheduler.core.job_table import JobTable
 from skerry.scheduler.match.record import to_record
 from skerry.scheduler.model.allocation import Allocation
 from skerry.scheduler.model.cluster import Cluster
 from skerry.scheduler.model.events import GpuDrained, JobsSubmitted, NodeDrained
-from skerry.scheduler.model.job import NOT_ITS_FAULT, UNHEARD, Dependency, Job, JobState, Result
+from skerry.scheduler.model.job import Job, JobState, ending_of
 from skerry.scheduler.queue import backoff
 from skerry.scheduler.queue.dependencies import jobs_among
-from skerry.scheduler.store.codec import attributes_of
+from skerry.scheduler.store import codec
 from skerry.scheduler.store.jobspecs import JobspecCache
 from skerry.scheduler.store.reader import Reader
 
 
-class _Kind(NamedTuple):
-    request: Request
-    exit_timeout: float | None
-    exit_on_error: bool
+def recover(
+    core: Core, reader: Reader, jobspecs: JobspecCache, now: float, *, is_local: bool
+) -> Sequence[Job]:
+    """Give an unused core the stored drains and active jobs, and return the jobs, oldest first.
+
+    With `is_local`, the cluster's first node is this machine.
+    """
+    cluster = core.table.cluster
+    for node, gpu, why in reader.drains():
+        if (rank := cluster.rank_of(node)) is not None:
+            core.handle(GpuDrained(rank, gpu, why) if gpu else NodeDrained(rank, why))
+    core.outbox.clear()  # They are stored already.
+    stored = _active_jobs(reader, jobspecs)
+    running = [job for job in stored.jobs if job.record]
+    if core.carries_over:
+        # What they held was part of another allocation, even on a node of the same name.
+        for job in running:
+            job.record = to_record(Allocation(()), Cluster(()))
+    elif is_local:
+        _follow_renaming(running, cluster)
+    core.restore(stored, now, reader.failures())
+    return stored.jobs
 
 
-def active_jobs(reader: Reader, shelf: JobspecCache) -> JobsSubmitted:
-    """Oldest first. One that runs has the record of its allocation."""
-    jobs, awaited = [], set[int]()
-    kinds: dict[int, _Kind] = {}
+def is_displaced(job: Job, table: JobTable) -> bool:
+    """Whether a restored job's grant is no longer all here, as it was."""
+    assert job.allocation is not None, f"job {job.id} does not run"
+    ranks = {grant.rank for grant in table.top_allocation(job).grants}
+    now = to_record(job.allocation, table.cluster_of(job))
+    return not (job.open_ranks or set()) <= ranks or orjson.dumps(now) != orjson.dumps(job.record)
 
-    @cache
-    def dependencies(jobspec_id: int) -> list[Dependency]:
-        listed = reader.dependencies(jobspec_id)
-        awaited.update(jobs_among(listed))
-        return listed
 
-    for row in reader.active_jobs():
-        if row["kind"] not in kinds:
-            jobspec = shelf.get(row["jobspec"])
-            shell = jobspec.shell
-            kinds[row["kind"]] = _Kind(jobspec.request, shell.exit_timeout, shell.exit_on_error)
-        jobs.append(job := _as_submitted(row, kinds[row["kind"]]))
-        if row["attempt"]:
-            _add_progress(job, row)
-            if job.attempt > (job.t_run is not None):
-                _add_attempts(job, reader.earlier_attempts(job.id))
-        elif row["state"] == "DEPEND":
-            job.state, job.dependencies = JobState.DEPEND, dependencies(row["jobspec"])
+def _active_jobs(reader: Reader, jobspecs: JobspecCache) -> JobsSubmitted:
+    jobs, awaited, dependencies = [], set[int](), cache(reader.dependencies)
+    for job in codec.decode_jobs(reader.active_jobs(), jobspecs.get):
+        jobs.append(job)
+        if job.attempt > (job.t_run is not None):
+            _replay_attempts(job, reader)
+        elif job.state is JobState.DEPEND:
+            job.dependencies = dependencies(job.jobspec_id)
+            awaited.update(jobs_among(job.dependencies))
     return JobsSubmitted(jobs, reader.outcomes(awaited))
 
 
-def follow_renaming(jobs: Sequence[Job], cluster: Cluster) -> None:
-    """The first node is this machine, whatever it was called when the jobs started."""
-    former = set()
-    for job in jobs:
-        if job.record and 0 in (job.open_ranks or ()):
-            former.add(job.record["nodes"][0][0][0])
+def _replay_attempts(job: Job, reader: Reader) -> None:
+    """Work out what a job keeps of the attempts after which it was queued again."""
+    retried = 0
+    for attempt in reader.earlier_attempts(job.id):
+        reason = orjson.loads(attempt["reason"])
+        ending = ending_of(reason["code"])
+        job.t_logged = max(job.t_logged, attempt["t_end"])
+        # Which of them started is not at hand. If in doubt, output is kept.
+        job.has_run |= ending.may_have_run or (job.has_started and reason["code"] != "node_unfit")
+        if ending.is_blameless:
+            backoff.note_refusal(job, attempt["attempt"], reason, attempt["t_end"])
+        else:
+            retried += 1
+            nodes = [entry["node"] for entry in orjson.loads(attempt["placement"] or "[]")]
+            backoff.note_failure(job, retried, reason, nodes, attempt["t_end"])
+
+
+def _follow_renaming(jobs: Sequence[Job], cluster: Cluster) -> None:
+    """Put this machine's present name in the records, whatever it was called at their start."""
+    here = [job.record for job in jobs if job.record and 0 in (job.open_ranks or ())]
+    former = {record["nodes"][0][0][0] for record in here}
     former = {name for name in former if cluster.rank_of(name) is None}
     for job in jobs if former else ():
         for names, _ in job.record["nodes"] if job.record else ():
             names[:] = [cluster.nodes[0].name if name in former else name for name in names]
-
-
-def leave_behind(jobs: Sequence[Job]) -> None:
-    """What these jobs held was part of another allocation, even on a node of the same name."""
-    for job in jobs:
-        job.record = to_record(Allocation(()), Cluster(()))
-
-
-def is_displaced(job: Job, roster: JobTable) -> bool:
-    """Whether a restored job's grant is no longer all here, as it was."""
-    assert job.allocation is not None, f"job {job.id} does not run"
-    ranks = {grant.rank for grant in roster.top_allocation(job).grants}
-    now = to_record(job.allocation, roster.scheduler_of(job).resources.cluster)
-    return not (job.open_ranks or set()) <= ranks or orjson.dumps(now) != orjson.dumps(job.record)
-
-
-def drains(reader: Reader, cluster: Cluster) -> Iterator[NodeDrained | GpuDrained]:
-    for node, gpu, why in reader.drains():
-        if (rank := cluster.rank_of(node)) is not None:
-            yield GpuDrained(rank, gpu, why) if gpu else NodeDrained(rank, why)
-
-
-def _as_submitted(row: sqlite3.Row, kind: _Kind) -> Job:
-    return Job(
-        row["id"],
-        kind.request,
-        row["duration"],
-        row["t_submit"],
-        urgency=row["urgency"],
-        uid=row["uid"],
-        copy=row["copy"],
-        jobspec_id=row["jobspec"],
-        exit_timeout=kind.exit_timeout,
-        exit_on_error=kind.exit_on_error,
-        t_logged=row["t_run"] or row["t_submit"],
-        attributes=attributes_of(row),
-        is_restored=row["unconfirmed"] is not None,
-    )
-
-
-def _add_progress(job: Job, row: sqlite3.Row) -> None:
-    job.state = JobState(row["state"])
-    job.attempt = row["attempt"]
-    job.retried = row["retried"]
-    job.started, job.has_started = bool(row["started"]), bool(row["has_started"])
-    job.t_run = row["t_run"]
-    job.status = row["status"]
-    job.result = row["result"] and Result(row["result"])
-    job.reason = row["reason"] and orjson.loads(row["reason"])
-    job.notes = tuple(orjson.loads(row["notes"] or "[]"))
-    job.usage = row["usage"] and orjson.loads(row["usage"])
-    if row["record"] is not None:
-        job.record = orjson.loads(row["record"])
-        job.open_ranks = set(idset.decode(row["open_ranks"] or ""))
-        job.deadline = row["deadline"] or inf
-
-
-def _add_attempts(job: Job, attempts: Sequence[sqlite3.Row]) -> None:
-    retried = 0
-    for attempt in attempts:
-        reason = orjson.loads(attempt["reason"])
-        job.t_logged = max(job.t_logged, attempt["t_end"])
-        # Which of them started is not at hand. If in doubt, output is kept.
-        job.has_run |= job.has_started and reason["code"] != "node_unfit"
-        job.has_run |= reason["code"] in UNHEARD
-        if reason["code"] not in NOT_ITS_FAULT:
-            retried += 1
-            nodes = [entry["node"] for entry in orjson.loads(attempt["placement"] or "[]")]
-            backoff.note_failure(job, retried, reason, nodes, attempt["t_end"])
-        else:
-            backoff.note_refusal(job, attempt["attempt"], reason, attempt["t_end"])

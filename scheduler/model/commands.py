@@ -1,33 +1,49 @@
-"""Commands: what the core has decided, for the daemon to store and then to carry out."""
+"""Commands: what the core has decided. The daemon stores the facts, and only then acts.
+
+They hold values, never a live job, so each means the same whenever it is read.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from skerry.scheduler.model.allocation import Allocation
+from skerry.scheduler.model.cluster import Cluster
 from skerry.scheduler.model.eventlog import LogEntry
 from skerry.scheduler.model.events import PartKey
-from skerry.scheduler.model.job import Failure, Job, Result
-from skerry.scheduler.model.parts import Halt
+from skerry.scheduler.model.job import Failure, JobSnapshot, Result
+from skerry.scheduler.model.parts import Halt, Owner
 from skerry.scheduler.model.reason import Reason
 
 
 @dataclass(frozen=True, slots=True)
 class Record:
-    """Store the job as it now stands. The other commands of a batch wait for this."""
+    """Store a job as it stands at the end of a batch, and add to its event log."""
 
-    job: Job
+    job: JobSnapshot
     entries: Sequence[LogEntry]
 
 
 @dataclass(frozen=True, slots=True)
-class RecordChange:
-    """Store the job's urgency and time limit."""
+class RecordAllocation:
+    """Store what an attempt is granted, of the cluster of its own instance."""
 
-    job: Job
+    job: JobSnapshot
+    allocation: Allocation
+    cluster: Cluster
+
+
+@dataclass(frozen=True, slots=True)
+class RecordChange:
+    """Store a job's new urgency and time limit."""
+
+    job: int
+    urgency: int
+    duration: float
 
 
 @dataclass(frozen=True, slots=True)
 class RecordAttempt:
-    """An attempt after which the job was queued again."""
+    """Store an attempt after which its job was queued again."""
 
     job: int
     attempt: int
@@ -41,17 +57,23 @@ class RecordAttempt:
 
 @dataclass(frozen=True, slots=True)
 class RecordFailure:
+    """Store that a job of a nested instance did not complete."""
+
     instance: int
     failure: Failure
 
 
 @dataclass(frozen=True, slots=True)
 class ForgetFailures:
+    """Delete the failures of an instance that has ended."""
+
     instance: int
 
 
 @dataclass(frozen=True, slots=True)
 class RecordDrain:
+    """Store the drain of a node or of one of its GPUs."""
+
     node: str
     gpu: str  # empty for the whole node
     why: str
@@ -59,23 +81,35 @@ class RecordDrain:
 
 @dataclass(frozen=True, slots=True)
 class RecordUndrain:
+    """Delete the drains of a node and of its GPUs."""
+
     node: str
 
 
 @dataclass(frozen=True, slots=True)
 class Start:
-    job: Job
+    """Launch an attempt. The allocation is of the whole cluster, even for a nested job."""
+
+    job: JobSnapshot
+    allocation: Allocation
+    cluster: Cluster
+    owners: tuple[Owner, ...]  # of the instances that it is in or owns, outermost first
+    # For the job and then each owner around it, from the inside out: the id of its jobspec, and
+    # when it is stopped for want of time. The job's own limit is left out, as it starts later.
+    stops: tuple[tuple[int, float], ...]
 
 
 @dataclass(frozen=True, slots=True)
 class Stop:
+    """Signal a part, and kill it after its grace."""
+
     part: PartKey
     how: Halt
 
 
 @dataclass(frozen=True, slots=True)
 class Dismiss:
-    """Lets the part of a script that has ended go."""
+    """Let the part of a script that has ended go."""
 
     part: PartKey
     words: str  # for its output, if any
@@ -83,9 +117,12 @@ class Dismiss:
 
 @dataclass(frozen=True, slots=True)
 class Forget:
+    """Tell a node that a part's end is on disk, and need not be repeated."""
+
     part: PartKey
 
 
-Fact = Record | RecordChange | RecordAttempt | RecordDrain | RecordUndrain
-FailureFact = RecordFailure | ForgetFailures
-Command = Fact | FailureFact | Start | Stop | Dismiss | Forget
+JobFact = Record | RecordAllocation | RecordChange | RecordAttempt
+Fact = JobFact | RecordFailure | ForgetFailures | RecordDrain | RecordUndrain
+Action = Start | Stop | Dismiss | Forget
+Command = Fact | Action

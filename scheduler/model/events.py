@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from skerry.scheduler.model.cluster import Cluster
-from skerry.scheduler.model.job import Job, Outcome
+from skerry.scheduler.model.job import Job, JobSnapshot, Outcome
 
 
 class PartKey(NamedTuple):
@@ -14,7 +14,7 @@ class PartKey(NamedTuple):
     rank: int
 
 
-def open_parts(job: Job) -> list[PartKey]:
+def open_parts(job: Job | JobSnapshot) -> list[PartKey]:
     """Return the parts of the job's present attempt that have not ended."""
     return [PartKey(job.id, job.attempt, rank) for rank in sorted(job.open_ranks or ())]
 
@@ -223,5 +223,4 @@ ClusterEvent = NodeEvent | Ceded | GpuDrained | GpuUseChanged | HardwareChanged
 Report = PartStarted | PartFailed | PartEnded | PartAtBarrier | PartNoted  # from a node
 PartEvent = Report | ScriptEnded
 JobEvent = JobsSubmitted | JobCanceled | JobChanged | FailuresReaped | GpuUsageMeasured
-ClockEvent = ClockTicked | ClockStepped
-Event = JobEvent | PartEvent | ClusterEvent | NodeLost | InstanceEnding | ClockEvent
+Event = JobEvent | PartEvent | ClusterEvent | NodeLost | InstanceEnding | ClockTicked | ClockStepped

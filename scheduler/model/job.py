@@ -5,7 +5,7 @@ store until the job starts, so that a long queue takes little memory.
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from math import inf
@@ -20,13 +20,12 @@ DEFAULT_URGENCY = 16
 MAX_URGENCY = 31
 USUAL_EXIT_TIMEOUT = 30.0  # after a failure or with MPI, the others may wait for it for ever
 USUAL_GRACE = 5.0  # seconds from the signal that stops a job to SIGKILL, unless it says
-# After an attempt that ends for one of these reasons, a job is queued again and uses no retry.
-NOT_ITS_FAULT: tuple[ReasonCode, ...] = ("preempted", "interrupted", "node_unfit")
-# After one of these, it may have run although its start was never heard of.
-UNHEARD: tuple[ReasonCode, ...] = ("lost", "node_lost")
+_MOST_NOTES = 20  # A job on thousands of nodes could collect one from each.
 
 
 class JobState(StrEnum):
+    """Where a job is in its life. core/transitions.py has the steps between states."""
+
     DEPEND = "DEPEND"
     SCHED = "SCHED"
     RUN = "RUN"
@@ -35,10 +34,39 @@ class JobState(StrEnum):
 
 
 class Result(StrEnum):
+    """How a job or an attempt has ended."""
+
     COMPLETED = "COMPLETED"
     FAILED = "FAILED"
     CANCELED = "CANCELED"
     TIMEOUT = "TIMEOUT"
+
+
+class Ending(NamedTuple):
+    """What follows when an attempt ends badly for some reason."""
+
+    result: Result = Result.FAILED
+    retry_on: Literal["failure", "timeout", "node-loss"] | None = "failure"  # a jobspec's words
+    is_blameless: bool = False  # The job is queued again, and uses no retry.
+    may_have_run: bool = False  # although its start was never heard of
+    may_be_for_want_of_a_part: bool = False  # as others end so while they wait for it to start
+
+
+_FAILED = Ending()
+_BLAMELESS = Ending(Result.CANCELED, is_blameless=True)
+_LOST = Ending(retry_on="node-loss", may_have_run=True)
+_ABANDONED = Ending(may_be_for_want_of_a_part=True)
+_ENDINGS: dict[ReasonCode, Ending] = {
+    "cancel": Ending(Result.CANCELED, retry_on=None),
+    "timeout": Ending(Result.TIMEOUT, retry_on="timeout", may_be_for_want_of_a_part=True),
+    **dict.fromkeys(("preempted", "interrupted", "node_unfit"), _BLAMELESS),
+    **dict.fromkeys(("lost", "node_lost"), _LOST),
+    **dict.fromkeys(("exit_timeout", "exit_on_error", "mpi", "mpi_abort"), _ABANDONED),
+}
+
+
+def ending_of(code: ReasonCode) -> Ending:
+    return _ENDINGS.get(code, _FAILED)
 
 
 Together = Literal["anywhere", "same-node"]
@@ -94,6 +122,8 @@ PLAIN_ATTRIBUTES = JobAttributes(
 
 
 class Dependency(NamedTuple):
+    """Something that a job waits for before it is queued."""
+
     scheme: str
     value: float = 0  # a job's id, or a time
 
@@ -129,7 +159,7 @@ class Setback:
     """What a job that is queued again keeps of its failures. See queue/backoff.py."""
 
     failed_on: tuple[str, ...]  # nodes, the latest last
-    # Each is None once the planner has seen that time come.
+    # Each is None once the scheduler has seen that time come.
     paused_until: float | None = None
     wary_until: float | None = None
 
@@ -139,27 +169,61 @@ class Setback:
         self.paused_until = None
 
 
-@dataclass(slots=True, eq=False)
+class JobSnapshot(NamedTuple):
+    """A job's values at one moment, for whatever is outside the core. `Job` describes them."""
+
+    id: int
+    attributes: JobAttributes
+    uid: int
+    copy: int | None
+    jobspec_id: int
+    duration: float
+    t_submit: float
+    state: JobState
+    attempt: int
+    open_ranks: frozenset[int]
+    deadline: float
+    started: bool
+    has_started: bool
+    has_run: bool
+    t_run: float | None
+    t_inactive: float | None
+    status: int | None
+    result: Result | None
+    reason: Reason | None
+    notes: tuple[str, ...]
+    usage: Mapping[str, float] | None
+    record: dict[str, Any] | None
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
 class Job:
+    """An active job. What it is submitted with has no defaults, so that none can be forgotten.
+
+    Its reason, usage and record are replaced and never changed in place, as snapshots share them.
+    """
+
     id: int
     request: Request
     duration: float  # 0 is no limit
     t_submit: float
-    urgency: int = DEFAULT_URGENCY
-    uid: int = 0
-    copy: int | None = None
-    jobspec_id: int = 0  # where the store keeps its jobspec
-    exit_timeout: float | None = None  # as its shell option
-    exit_on_error: bool = False
-    t_logged: float = 0.0  # of its last event, since nodes' clocks may disagree with ours
-    attributes: JobAttributes = PLAIN_ATTRIBUTES
-    dependencies: Sequence[Dependency] = ()  # until the core has taken them in
+    urgency: int
+    uid: int
+    copy: int | None
+    jobspec_id: int  # where the store keeps its jobspec
+    exit_timeout: float | None  # as its shell option
+    exit_on_error: bool
+    t_logged: float  # of its last event, since nodes' clocks may disagree with ours
+    attributes: JobAttributes
+    dependencies: Sequence[Dependency]  # until the core has taken them in
 
     state: JobState = JobState.SCHED
+    history: tuple[tuple[str, float], ...] = ()  # the latest steps that changed its state
     attempt: int = 0  # counts its allocations
     retried: int = 0  # how many of its retries it has used
     setback: Setback | None = None
     culprit: int | None = None  # the top's rank of the first part of this attempt to fail
+    exit_due: float | None = None  # when its exit timeout ends, once that has begun
     allocation: Allocation | None = None  # set from RUN on
     open_ranks: set[int] | None = None  # from RUN on: the top's ranks of the parts not yet ended
     deadline: float = inf  # the end of its instance, from RUN on
@@ -184,7 +248,7 @@ class Job:
 
     @property
     def span(self) -> float:
-        """For how long it may hold its resources: its limit, and a grace of its own. 0: no end."""
+        """The longest that it may hold resources: its limit and its own grace. 0 is no end."""
         return self.duration and self.duration + (self.attributes.grace or 0)
 
     @property
@@ -192,19 +256,63 @@ class Job:
         """Whether a node was unfit to start its last attempt, which then counts for nothing."""
         return self.reason is not None and self.reason["code"] == "node_unfit"
 
+    def snapshot(self) -> JobSnapshot:
+        # By position, which takes half the time on the path of every job. A test pairs the names.
+        # fmt: off
+        return JobSnapshot(
+            self.id, self.attributes, self.uid, self.copy, self.jobspec_id, self.duration,
+            self.t_submit, self.state, self.attempt, frozenset(self.open_ranks or ()),
+            self.deadline, self.started, self.has_started, self.has_run, self.t_run,
+            self.t_inactive, self.status, self.result, self.reason, self.notes, self.usage,
+            self.record,
+        )
+        # fmt: on
+
+    def add_notes(self, *notes: str) -> None:
+        self.notes = tuple(dict.fromkeys(self.notes + notes))[:_MOST_NOTES]
+
     def shift(self, by: float) -> None:
-        """After a step of the clock."""
+        """Move its times by a step of the clock."""
         self.t_submit += by
         self.t_logged += by
         self.deadline += by
         if self.t_run is not None:
             self.t_run += by
+        if self.exit_due is not None:
+            self.exit_due += by
         if setback := self.setback:
             ends = setback.paused_until, setback.wary_until
             setback.paused_until, setback.wary_until = (None if t is None else t + by for t in ends)
 
 
+def plain_job(
+    id: int,
+    request: Request,
+    duration: float,
+    t_submit: float,
+    urgency: int = DEFAULT_URGENCY,
+    attributes: JobAttributes = PLAIN_ATTRIBUTES,
+) -> Job:
+    """Return a job that is only scheduled and never launched, as in a simulation."""
+    return Job(
+        id=id,
+        request=request,
+        duration=duration,
+        t_submit=t_submit,
+        urgency=urgency,
+        uid=0,
+        copy=None,
+        jobspec_id=0,
+        exit_timeout=None,
+        exit_on_error=False,
+        t_logged=t_submit,
+        attributes=attributes,
+        dependencies=(),
+    )
+
+
 def expiration(t_run: float | None, duration: float, deadline: float) -> float | None:
+    """Return when a running job's time is up, by its own limit or by its instance's."""
     end = inf if t_run is None else min(t_run + (duration or inf), deadline)
     return None if end == inf else end
 

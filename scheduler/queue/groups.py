@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from math import inf
 
 from skerry.jobspec.model import Request
-from skerry.scheduler.model.job import Job, Together
+from skerry.scheduler.model.job import Job, Together, plain_job
 
 
 @dataclass(slots=True)
@@ -79,7 +79,7 @@ def _complete(group: _Group) -> Job | None:
     members = list(group.members.values())
     first = members[0]
     longest = max(member.span or inf for member in members)
-    group.stand_in = Job(
+    group.stand_in = plain_job(
         first.id,
         joint_request(
             [member.request for member in members], first.attributes.together or "anywhere"

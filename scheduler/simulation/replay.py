@@ -11,7 +11,6 @@ from skerry.jobspec import idset
 from skerry.scheduler.core.core import Core
 from skerry.scheduler.model.allocation import Grant
 from skerry.scheduler.model.cluster import Cluster
-from skerry.scheduler.model.commands import Start
 from skerry.scheduler.model.events import (
     ClockTicked,
     JobsSubmitted,
@@ -20,7 +19,7 @@ from skerry.scheduler.model.events import (
     open_parts,
 )
 from skerry.scheduler.model.inventory import Inventory
-from skerry.scheduler.model.job import Job
+from skerry.scheduler.model.job import Job, plain_job
 from skerry.scheduler.queue.backfill import BackfillScheduler
 from skerry.scheduler.simulation.trace import Skipped, TracedJob, TraceError, explain_first
 from skerry.scheduler.why.explainer import Explainer
@@ -98,14 +97,16 @@ def _starts(jobs: Sequence[TracedJob], core: Core) -> Iterator[Job]:
                 core.handle(PartEnded(part, now, 0))
         while arrivals and arrivals[0][1].submit == now:
             id, job = arrivals.popleft()
-            core.handle(JobsSubmitted([Job(id, job.request, job.limit or 0, now, job.urgency)]))
+            core.handle(
+                JobsSubmitted([plain_job(id, job.request, job.limit or 0, now, job.urgency)])
+            )
         while core.next_tick() == 0:
-            for command in core.handle(ClockTicked(now)):
-                if isinstance(command, Start):
-                    started = command.job
-                    core.handle(PartStarted(open_parts(started)[0], now))
-                    heapq.heappush(ends, (now + jobs[started.id].run_time, started.id))
-                    yield started
+            core.handle(ClockTicked(now))
+            for started in core.outbox.starting():
+                core.handle(PartStarted(open_parts(started)[0], now))
+                heapq.heappush(ends, (now + jobs[started.id].run_time, started.id))
+                yield started
+            core.outbox.clear()
 
 
 def _gpus_in(grants: Sequence[Grant], cluster: Cluster) -> float:

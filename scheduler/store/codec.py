@@ -1,16 +1,23 @@
-"""A job's attributes, to and from its row.
+"""A job, to and from its row.
 
 The keys and the defaults here are part of the stored format, and do not follow the model's.
 """
 
 import sqlite3
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
+from math import inf
 
 import orjson
 
-from skerry.jobspec.model import Retry
-from skerry.scheduler.model.job import JobAttributes, SharedFile
+from skerry.jobspec import idset
+from skerry.jobspec.model import Jobspec, Request, Retry
+from skerry.scheduler.model.job import Job, JobAttributes, JobSnapshot, JobState, Result, SharedFile
 
+UPDATE_PROGRESS = """
+    UPDATE jobs SET state = ?, attempt = ?, started = ?, open_ranks = ?, t_run = ?, t_inactive = ?,
+    status = ?, result = ?, reason = ?, notes = ?, usage = ? WHERE id = ?
+"""
 # The column `terms` holds what has no column of its own, unless it has this value.
 _DEFAULTS: dict[str, object] = {
     "nested": False,
@@ -73,3 +80,67 @@ def _decode(
         waits=fields["waits"],
         shared_files=tuple(files),
     )
+
+
+def encode_progress(job: JobSnapshot) -> tuple[object, ...]:
+    """Return the values for `UPDATE_PROGRESS`."""
+    return (
+        str(job.state),
+        job.attempt,
+        int(job.started),
+        idset.encode(job.open_ranks) if job.open_ranks else None,
+        job.t_run,
+        job.t_inactive,
+        job.status,
+        job.result and str(job.result),
+        job.reason and orjson.dumps(job.reason),
+        orjson.dumps(job.notes) if job.notes else None,
+        job.usage and orjson.dumps(job.usage),
+        job.id,
+    )
+
+
+def decode_jobs(rows: Iterable[sqlite3.Row], jobspec_of: Callable[[int], Jobspec]) -> Iterator[Job]:
+    """Decode active jobs, without their dependencies. Only one jobspec of each kind is parsed."""
+    kinds: dict[int, tuple[Request, float | None, bool]] = {}
+    states = {str(state): state for state in JobState}
+    for row in rows:
+        if row["kind"] not in kinds:
+            jobspec = jobspec_of(row["jobspec"])
+            shell = jobspec.shell
+            kinds[row["kind"]] = jobspec.request, shell.exit_timeout, shell.exit_on_error
+        request, exit_timeout, exit_on_error = kinds[row["kind"]]
+        job = Job(
+            id=row["id"],
+            request=request,
+            duration=row["duration"],
+            t_submit=row["t_submit"],
+            urgency=row["urgency"],
+            uid=row["uid"],
+            copy=row["copy"],
+            jobspec_id=row["jobspec"],
+            exit_timeout=exit_timeout,
+            exit_on_error=exit_on_error,
+            t_logged=row["t_run"] or row["t_submit"],
+            attributes=attributes_of(row),
+            dependencies=(),
+            state=states[row["state"]],
+            is_restored=row["unconfirmed"] is not None,
+        )
+        if row["attempt"]:
+            _decode_progress(job, row)
+        yield job
+
+
+def _decode_progress(job: Job, row: sqlite3.Row) -> None:
+    job.attempt, job.retried = row["attempt"], row["retried"]
+    job.started, job.has_started = bool(row["started"]), bool(row["has_started"])
+    job.t_run, job.status = row["t_run"], row["status"]
+    job.result = row["result"] and Result(row["result"])
+    job.reason = row["reason"] and orjson.loads(row["reason"])
+    job.notes = tuple(orjson.loads(row["notes"] or "[]"))
+    job.usage = row["usage"] and orjson.loads(row["usage"])
+    if row["record"] is not None:
+        job.record = orjson.loads(row["record"])
+        job.open_ranks = set(idset.decode(row["open_ranks"] or ""))
+        job.deadline = row["deadline"] or inf

@@ -7,10 +7,9 @@ from math import inf
 
 import orjson
 
-from skerry.jobspec import idset
-from skerry.scheduler.model.commands import Record, RecordAttempt
-from skerry.scheduler.model.eventlog import LogEntry, as_lines
-from skerry.scheduler.model.job import Dependency, Failure, Job
+from skerry.scheduler.model.commands import Record, RecordAttempt, RecordChange
+from skerry.scheduler.model.eventlog import as_lines
+from skerry.scheduler.model.job import Dependency, Failure, Job, JobSnapshot
 from skerry.scheduler.model.submission import Submission
 from skerry.scheduler.queue.size import Size
 from skerry.scheduler.store import codec
@@ -63,30 +62,20 @@ class Writer:
         self._db.executemany(_ADD_JOB, rows)
 
     def update_jobs(self, records: Sequence[Record]) -> None:
-        self._db.executemany(
-            "UPDATE jobs SET state = ?, attempt = ?, started = ?, open_ranks = ?, t_run = ?,"
-            " t_inactive = ?, status = ?, result = ?, reason = ?, notes = ?, usage = ?"
-            " WHERE id = ?",
-            map(_changeable_columns, dict.fromkeys(record.job for record in records)),
-        )
-        steps: dict[int, list[LogEntry]] = {}
-        for record in records:
-            steps.setdefault(record.job.id, []).extend(record.entries)
-        self._db.executemany(
-            "INSERT INTO events (job, lines) VALUES (?, ?)",
-            [(job, as_lines(entries)) for job, entries in steps.items() if entries],
-        )
+        self._db.executemany(codec.UPDATE_PROGRESS, [codec.encode_progress(r.job) for r in records])
+        if lines := [(r.job.id, as_lines(r.entries)) for r in records if r.entries]:
+            self._db.executemany("INSERT INTO events (job, lines) VALUES (?, ?)", lines)
 
     def add_dependencies(self, by_jobspec: Mapping[int, Sequence[Dependency]]) -> None:
         rows = ((id, orjson.dumps(listed, default=list)) for id, listed in by_jobspec.items())
         self._db.executemany("INSERT INTO dependencies VALUES (?, ?)", rows)
 
-    def change_job(self, job: Job) -> None:
+    def change_job(self, change: RecordChange) -> None:
         self._db.execute(
             "UPDATE jobs SET urgency = ?, duration = ?,"
             " first_urgency = coalesce(first_urgency, urgency),"
             " unheld_urgency = coalesce(nullif(urgency, 0), unheld_urgency) WHERE id = ?",
-            (job.urgency, job.duration, job.id),
+            (change.urgency, change.duration, change.job),
         )
 
     def doubt_everything(self) -> None:
@@ -113,7 +102,7 @@ class Writer:
         self._db.execute("UPDATE jobs SET retried = ? WHERE id = ?", (attempt.retried, attempt.job))
 
     def add_allocation(
-        self, job: Job, nslots: int, record: object, placement: object, size: Size
+        self, job: JobSnapshot, nslots: int, record: object, placement: object, size: Size
     ) -> None:
         documents = orjson.dumps(record), orjson.dumps(placement)
         deadline = None if job.deadline == inf else job.deadline
@@ -167,20 +156,3 @@ def _new_rows(
             codec.encode_attributes(job.attributes),
         )
         yield job.id, job.copy, job.jobspec_id, kind_of(job), *own, *shared, submission.token
-
-
-def _changeable_columns(job: Job) -> tuple[object, ...]:
-    return (
-        job.state.value,
-        job.attempt,
-        job.started,
-        idset.encode(job.open_ranks) if job.open_ranks else None,
-        job.t_run,
-        job.t_inactive,
-        job.status,
-        job.result and job.result.value,
-        job.reason and orjson.dumps(job.reason),
-        orjson.dumps(job.notes) if job.notes else None,
-        job.usage and orjson.dumps(job.usage),
-        job.id,
-    )

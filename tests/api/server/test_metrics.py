@@ -9,7 +9,7 @@ from skerry.scheduler import listing
 from skerry.scheduler.daemon import metrics
 from skerry.scheduler.graph.load import load_cluster
 from skerry.scheduler.match.resources import Resources, name_of
-from skerry.scheduler.model.job import PLAIN_ATTRIBUTES, Job, JobState
+from skerry.scheduler.model.job import PLAIN_ATTRIBUTES, JobState, plain_job
 from tests.api.rig import MIG_CLUSTER, hold, scrape, token
 from tests.daemon import EXAMPLES
 
@@ -76,7 +76,7 @@ def test_hardware_is_counted_by_state(daemon):
 def test_a_queue_that_the_config_lacks_gets_no_label():
     request = load(b'{"command": ["true"]}').request
     jobs = [
-        Job(n, request, 0, t_submit=n, attributes=PLAIN_ATTRIBUTES._replace(queue=f"q{n}"))
+        plain_job(n, request, 0, t_submit=n, attributes=PLAIN_ATTRIBUTES._replace(queue=f"q{n}"))
         for n in range(25_000)
     ]
     for job in jobs[:12_000]:

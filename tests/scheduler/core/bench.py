@@ -20,7 +20,7 @@ from skerry.scheduler.model.events import (
     PartStarted,
     open_parts,
 )
-from skerry.scheduler.model.job import PLAIN_ATTRIBUTES, Dependency, Job, JobAttributes
+from skerry.scheduler.model.job import PLAIN_ATTRIBUTES, Dependency, JobAttributes, plain_job
 from skerry.scheduler.queue.backfill import BackfillScheduler
 from skerry.scheduler.queue.dependencies import outcome_of
 from skerry.scheduler.queue.rules import read_rules
@@ -50,7 +50,7 @@ class Bench:
             **{key: options.pop(key) for key in JobAttributes._fields if key in options}
         )
         wanted = request(wanted, **options) if isinstance(wanted, str) else wanted
-        job = Job(next(self._ids), wanted, duration, self.now, urgency, attributes=terms)
+        job = plain_job(next(self._ids), wanted, duration, self.now, urgency, attributes=terms)
         job.dependencies = [Dependency(scheme, getattr(on, "id", on)) for scheme, on in after]
         self._runs_for[job] = runs_for or duration or inf
         return job
@@ -89,11 +89,18 @@ class Bench:
     def finish(self, *jobs, status=0):
         self.tell(*(PartEnded(part, self.now, status) for job in jobs for part in open_parts(job)))
 
+    def handle(self, *events):
+        """Return the commands of these events, with no pass made and no part started."""
+        for event in events:
+            self.core.handle(event)
+        commands = self.core.outbox.commands()
+        self.core.outbox.clear()
+        return commands
+
     def tell(self, *events):
-        commands = [command for event in events for command in self.core.handle(event)]
-        commands += self.core.handle(ClockTicked(self.now))
+        commands = self.handle(*events, ClockTicked(self.now))
         while self.core.next_tick() == 0:
-            commands += self.core.handle(ClockTicked(self.now))
+            commands += self.handle(ClockTicked(self.now))
         started = [command.job for command in commands if isinstance(command, Start)]
         for command in commands:
             if isinstance(command, Stop):

@@ -15,7 +15,7 @@ STEPS = [-(2.0**30), -3.0, 3.0, 2.0**30]
 
 def step(bench, by):
     bench.now += by
-    bench.core.handle(ClockStepped(by))
+    bench.handle(ClockStepped(by))
 
 
 def state_of(bench):

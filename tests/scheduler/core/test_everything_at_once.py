@@ -153,9 +153,9 @@ def test_new_jobs_that_could_not_be_stored_leave_no_trace(seed):
     for _ in range(60):
         history.step()
         before, jobs = set(bench.core.active), history.new_jobs()
-        bench.core.handle(JobsSubmitted(jobs))
+        bench.handle(JobsSubmitted(jobs))
         if not bench.waiting[: -len(jobs)] and not bench.scheduler.rationing.preemptible:
-            bench.core.handle(ClockTicked(bench.now))
+            bench.handle(ClockTicked(bench.now))
 
         bench.core.retract(jobs)
 

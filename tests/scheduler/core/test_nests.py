@@ -32,6 +32,7 @@ def test_an_owner_is_freed_only_after_every_job_below_it_at_any_depth():
         job = bench.job(ONE, nested=True, parent=owners[-1].id)
         bench.core.handle(JobsSubmitted([job]))
         bench.core.handle(ClockTicked(0))
+        bench.core.outbox.clear()
         bench.core.next_tick()
         owners.append(job)
     waiting = bench.submit(ONE)
@@ -140,9 +141,9 @@ def test_a_refused_submission_neither_prolongs_nor_fails_the_wait_of_a_script():
     bench.tell(ScriptEnded(part, 0, 0))
     refused = [bench.job(ONE, parent=owner.id, after=[(s, last)]) for s in ("afterany", "afterok")]
 
-    bench.core.handle(JobsSubmitted(refused))
-    bench.core.handle(JobCanceled(refused[1].id, 0, 0, "root"))
-    bench.core.handle(PartEnded(open_parts(last)[0], 0, 0))
+    bench.handle(JobsSubmitted(refused))
+    bench.handle(JobCanceled(refused[1].id, 0, 0, "root"))
+    bench.handle(PartEnded(open_parts(last)[0], 0, 0))
     bench.core.retract(refused)
 
     assert Dismiss(part, "") in bench.tell()

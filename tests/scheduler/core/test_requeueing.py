@@ -40,7 +40,7 @@ def test_an_attempt_that_was_lost_before_its_start_was_heard_of_may_have_written
     bench = Bench(machine())
     job = bench.job(ONE, retry=Retry(1))
     for event in JobsSubmitted([job]), ClockTicked(0):
-        bench.core.handle(event)
+        bench.handle(event)
     lose(bench, 0)
     assert (job.state, job.has_started, job.has_run) == ("SCHED", False, True)
 
@@ -48,17 +48,17 @@ def test_an_attempt_that_was_lost_before_its_start_was_heard_of_may_have_written
 def test_an_attempt_that_failed_to_launch_is_no_start():
     bench = Bench(machine())
     broken = bench.job(ONE, retry=Retry(1, delay=0))
-    bench.core.handle(JobsSubmitted([broken]))
+    bench.handle(JobsSubmitted([broken]))
     early = bench.job(ONE, after=[("afterstart", broken)])
     late = bench.job(ONE, after=[("afterstart", broken)])
 
     for dependant in early, late:
-        bench.core.handle(ClockTicked(0))
-        bench.core.handle(JobsSubmitted([dependant]))
+        bench.handle(ClockTicked(0))
+        bench.handle(JobsSubmitted([dependant]))
         assert dependant.state == "DEPEND"
         (part,) = open_parts(broken)
-        bench.core.handle(PartFailed(part, 0, "exec", "no such program"))
-        bench.core.handle(PartEnded(part, 0, None))
+        bench.handle(PartFailed(part, 0, "exec", "no such program"))
+        bench.handle(PartEnded(part, 0, None))
 
     assert (broken.attempt, broken.result) == (2, "FAILED")
     assert early.reason["message"].endswith("which failed before it started")

@@ -22,8 +22,8 @@ ONE, WIDE = "slot>core", "node[2]>slot>core"
 
 def allocated(bench, *jobs):
     """No part has started yet."""
-    bench.core.handle(JobsSubmitted(jobs))
-    bench.core.handle(ClockTicked(bench.now))
+    bench.handle(JobsSubmitted(jobs))
+    bench.handle(ClockTicked(bench.now))
     return jobs
 
 

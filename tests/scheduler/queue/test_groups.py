@@ -92,7 +92,7 @@ def test_a_failed_launch_stops_the_partner_but_a_later_failure_does_not():
     bench = Bench(machine(8, 2))
     early = [bench.job(text, submission_id=1, together="anywhere") for text in (CPU, GPU)]
     for event in JobsSubmitted(early), ClockTicked(0):
-        bench.core.handle(event)
+        bench.handle(event)
     late = pair(bench)
 
     bench.tell(PartFailed(open_parts(early[1])[0], 0, "exec", "no such program"))

@@ -192,8 +192,8 @@ def test_a_stream_of_limited_jobs_delays_a_wide_one_by_one_limit_at_most(policy)
 def test_a_slow_launch_moves_the_estimates_behind_it():
     bench = Bench(machine(4))
     slow, waiting = bench.job("slot>core[4]", 3), bench.job("slot>core[4]", 3)
-    bench.core.handle(JobsSubmitted([slow, waiting]))
-    bench.core.handle(ClockTicked(0))
+    bench.handle(JobsSubmitted([slow, waiting]))
+    bench.handle(ClockTicked(0))
     assert bench.why(waiting)["estimated_start"] == 3
 
     bench.now = 5
@@ -225,10 +225,10 @@ def test_exits_between_all_passes_do_not_hide_a_job_far_down_the_line(policy, ah
     bench.tell(JobsSubmitted(quick[:1]))
     blocked = [bench.job(f"slot>(gpu[2],memory[{size + 1}MB])", 10) for size in range(ahead)]
     last = bench.job("slot>core", 100)
-    bench.core.handle(JobsSubmitted([*quick[1:], *blocked, last]))
+    bench.handle(JobsSubmitted([*quick[1:], *blocked, last]))
 
     for job in quick[:50]:
-        bench.core.handle(PartEnded(open_parts(job)[0], 0, 0))
-        bench.core.handle(ClockTicked(0))
+        bench.handle(PartEnded(open_parts(job)[0], 0, 0))
+        bench.handle(ClockTicked(0))
 
     assert last.t_run == 0

@@ -131,7 +131,7 @@ def test_a_job_that_is_only_tried_leaves_no_claim_behind():
 def test_every_job_of_a_long_queue_counts():
     bench = Bench(machine(4))
     queue = [bench.job("slot>core[4]", urgency=8) for _ in range(1000)]
-    bench.core.handle(JobsSubmitted([*queue, bench.job("slot>core[4]")], {}))  # with no pass yet
+    bench.handle(JobsSubmitted([*queue, bench.job("slot>core[4]")], {}))  # with no pass yet
 
     (trial,) = tried(bench, [bench.job("slot>core")])
 

@@ -1,0 +1,549 @@
+"""A job's life: its states (RFC 21), the steps between them, and what each step brings about.
+
+    (new) ─▶ DEPEND ─▶ SCHED ─▶ RUN ─▶ CLEANUP ─▶ INACTIVE
+                         ▲                │
+                         └─── requeue ────┘
+
+`TRANSITIONS` says which steps each state allows, and `take_step` alone sets a job's state. A fatal
+exception leads from any state to CLEANUP. Resources come back only when a job's last part has
+ended, and every job of its instance.
+"""
+
+import signal
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from math import inf
+from os import WIFSIGNALED, WTERMSIG
+from typing import Literal
+
+from skerry.jobspec import duration, jobid, size
+from skerry.scheduler.core import leftovers
+from skerry.scheduler.core.instance import NestedInstance
+from skerry.scheduler.core.job_table import JobTable
+from skerry.scheduler.core.outbox import Outbox
+from skerry.scheduler.match.record import from_record
+from skerry.scheduler.model.allocation import Allocation
+from skerry.scheduler.model.commands import (
+    Dismiss,
+    ForgetFailures,
+    RecordAttempt,
+    RecordChange,
+    RecordFailure,
+    Stop,
+)
+from skerry.scheduler.model.eventlog import Context, EventName, LogEntry, priority_context
+from skerry.scheduler.model.events import JobChanged, JobsSubmitted, PartEnded, open_parts
+from skerry.scheduler.model.job import (
+    HOLD_URGENCY,
+    USUAL_EXIT_TIMEOUT,
+    Dependency,
+    Job,
+    JobState,
+    Result,
+    ending_of,
+    exit_code,
+)
+from skerry.scheduler.model.reason import Reason, ReasonCode, exception_type
+from skerry.scheduler.queue import backoff
+from skerry.scheduler.queue.dependencies import Verdict, outcome_of
+
+DEPEND, SCHED, RUN = JobState.DEPEND, JobState.SCHED, JobState.RUN
+CLEANUP, INACTIVE = JobState.CLEANUP, JobState.INACTIVE
+
+# All but one are entries of the event log. That one is an owner's wait for its instance to empty.
+Step = EventName | Literal["close-instance"]
+
+# For each step, the states in which it is allowed, and to which it leads. A new job is in SCHED.
+TRANSITIONS: Mapping[Step, Mapping[JobState, JobState]] = {
+    "dependency-add": {SCHED: DEPEND, DEPEND: DEPEND},
+    "dependency-remove": {DEPEND: DEPEND},
+    "depend": {DEPEND: SCHED},
+    "priority": {SCHED: SCHED},
+    "urgency": {DEPEND: DEPEND, SCHED: SCHED},
+    "jobspec-update": {DEPEND: DEPEND, SCHED: SCHED},
+    "alloc": {SCHED: RUN},
+    "start": {RUN: RUN, CLEANUP: CLEANUP},
+    "exception": {DEPEND: CLEANUP, SCHED: CLEANUP, RUN: CLEANUP, CLEANUP: CLEANUP},
+    "close-instance": {RUN: CLEANUP, CLEANUP: CLEANUP},
+    "finish": {RUN: CLEANUP, CLEANUP: CLEANUP},
+    "release": {RUN: CLEANUP, CLEANUP: CLEANUP},
+    "free": {CLEANUP: CLEANUP},
+    "requeue": {CLEANUP: SCHED},
+    "clean": {CLEANUP: INACTIVE},
+}
+
+_MOST_REMEMBERED = 12  # changes of state, for an error's sake
+_SKEW_SECONDS = 1.0  # A job whose limit is its instance's end may be seen to reach it first.
+_LATE_SECONDS = 1.0  # An alarm that is seen so late has passed while nothing could be heard.
+_FLUX_SCHEMES = {
+    "afterok": "after-success",
+    "afternotok": "after-failure",
+    "afterany": "after-finish",
+    "afterstart": "after-start",
+    "afterexcept": "after-except",
+}
+
+
+class InvalidTransitionError(Exception):
+    """The core tried a step that the job's state does not allow. That is a bug in Skerry."""
+
+
+def take_step(job: Job, step: Step, at: float) -> None:
+    """Move the job to the state that the step leads to."""
+    state = TRANSITIONS[step].get(job.state)
+    job.t_logged = max(job.t_logged, at)
+    if state is job.state:
+        return
+    if state is None:
+        history = "".join(f", {name} at {when:.3f}" for name, when in job.history)
+        raise InvalidTransitionError(
+            f"job {jobid.encode(job.id)} cannot take the step {step!r} in {job.state}, in attempt "
+            f"{job.attempt}; its history is submit at {job.t_submit:.3f}{history}"
+        )
+    job.state = state
+    job.history = (*job.history[-_MOST_REMEMBERED:], (step, job.t_logged))
+
+
+class Transitions:
+    """Takes jobs through their lives, and notes in the outbox what must be stored and done.
+
+    One ending can bring about any number of others, so they wait in a queue instead of recursing.
+    Callers work that queue off with `propagate`.
+    """
+
+    def __init__(self, table: JobTable, outbox: Outbox) -> None:
+        self._table, self._outbox = table, outbox
+        self._consequences: deque[Callable[[], None]] = deque()
+
+    def propagate(self) -> None:
+        while self._consequences:
+            self._consequences.popleft()()
+
+    def _log(self, job: Job, at: float, name: EventName, context: Context | None = None) -> None:
+        take_step(job, name, at)
+        entry: LogEntry = {"timestamp": job.t_logged, "name": name}
+        if context:
+            entry["context"] = context
+        self._outbox.record(job).append(entry)
+
+    # Arriving and waiting
+
+    def admit(self, submitted: JobsSubmitted) -> None:
+        table, jobs, outcomes = self._table, [], dict(submitted.outcomes)
+        for job in submitted.jobs:
+            parent = job.attributes.parent
+            if parent and (parent not in table.nested or table.nested[parent].is_closed):
+                name = jobid.encode(parent)  # It ended while the job was on its way in.
+                note = f"its instance, {name}, ended"
+                self._raise(job, job.t_submit, Reason(code="cancel", message=note, instance=name))
+                self._end(job, job.t_submit)
+                outcomes[job.id] = outcome_of(job)
+                continue
+            table.add(job)
+            jobs.append(job)
+            for dependency in dict.fromkeys(job.dependencies) if job.dependencies else ():
+                self._log(job, job.t_submit, "dependency-add", _described(dependency))
+        if verdicts := table.enqueue(jobs, outcomes):
+            self.decide(verdicts, jobs[-1].t_submit)
+
+    def restore(self, stored: JobsSubmitted, now: float) -> None:
+        """Take back stored jobs, oldest first. Those that run keep what their records name."""
+        table = self._table
+        for job in stored.jobs:
+            table.add(job)
+            if job.record is not None:
+                job.allocation = from_record(job.record, table.cluster_of(job))
+                table.scheduler_of(job).occupy(job)
+                table.note_allocation(job, now)
+                if job.exit_due is not None:
+                    table.exit_alarms.set(job, job.exit_due)
+                elif job.state is RUN and job.status is not None:
+                    self.start_exit_timeout(job, now)
+        for verdict in table.enqueue(stored.jobs, stored.outcomes):
+            if verdict.failure or len(table.dependencies.unmet[verdict.job.id]) == 1:
+                self.decide([verdict], now)
+            else:
+                table.dependencies.settle(verdict)  # Its event log says so already.
+
+    def decide(self, verdicts: Iterable[Verdict], at: float) -> None:
+        """Act on what has become of dependencies."""
+        self._consequences.extend(partial(self._decide, verdict, at) for verdict in verdicts)
+
+    def _decide(self, verdict: Verdict, at: float) -> None:
+        job, dependencies = verdict.job, self._table.dependencies
+        if not dependencies.is_open(verdict):
+            return
+        if verdict.failure:
+            self.abort(job, at, verdict.failure)
+            return
+        self._log(job, at, "dependency-remove", _described(verdict.dependency))
+        if verdict.holds:
+            self.change(job, JobChanged(job.id, at, job.uid, HOLD_URGENCY))
+        if dependencies.settle(verdict):
+            self._log(job, at, "depend")
+            self._log(job, at, "priority", priority_context(job.urgency))
+            self._table.scheduler_of(job).enqueue(job)
+
+    def change(self, job: Job, event: JobChanged) -> None:
+        """Give a waiting job another time limit or urgency."""
+        scheduler, before = self._table.scheduler_of(job), (job.urgency, job.duration)
+        if job.state is SCHED:
+            scheduler.dequeue(job)
+        if event.duration is not None and event.duration != job.duration:
+            job.duration = event.duration
+            self._log(job, event.at, "jobspec-update", {"attributes.system.duration": job.duration})
+        if event.urgency is not None and event.urgency != job.urgency:
+            job.urgency = event.urgency
+            job.is_restored &= job.urgency == HOLD_URGENCY  # or an admin has confirmed it
+            self._log(job, event.at, "urgency", {"userid": event.uid, "urgency": job.urgency})
+            if job.state is SCHED:
+                self._log(job, event.at, "priority", priority_context(job.urgency))
+        if job.state is SCHED:
+            scheduler.enqueue(job)
+        if (job.urgency, job.duration) != before:
+            self._outbox.add(RecordChange(job.id, job.urgency, job.duration))
+
+    # Running
+
+    def allocate(self, job: Job, allocation: Allocation, deadline: float, now: float) -> None:
+        """Begin an attempt, on resources that the scheduler has booked."""
+        self._log(job, now, "alloc")
+        job.attempt += 1
+        job.allocation, job.deadline, job.t_run = allocation, deadline, job.t_logged
+        job.open_ranks = {grant.rank for grant in self._table.top_allocation(job).grants}
+        job.reason = job.culprit = job.exit_due = None
+        job.is_restored = False
+        self._outbox.start(job)
+        self._table.note_allocation(job, now)
+
+    def start(self, job: Job, at: float) -> None:
+        self._log(job, at, "start")
+        job.started = job.has_started = True
+        job.t_run = job.t_logged
+        self._table.scheduler_of(job).note_start(job)
+        if verdicts := self._table.dependencies.job_starts(job):
+            self.decide(verdicts, at)
+
+    def end_part(self, job: Job, event: PartEnded) -> None:
+        assert job.open_ranks, f"job {job.id} has no part to end"
+        job.open_ranks.remove(event.part.rank)
+        self._outbox.record(job)
+        if event.notes:
+            job.add_notes(*event.notes)
+        if event.usage:  # CPU time adds up; peak memory is that of the node that had most.
+            usage = job.usage or {}
+            job.usage = usage | {
+                "cpu_seconds": round(usage.get("cpu_seconds", 0) + event.usage.cpu_seconds, 6),
+                "peak_memory": max(usage.get("peak_memory", 0), event.usage.peak_memory),
+            }
+        if event.status and job.culprit is None:
+            job.culprit = event.part.rank
+        before = job.status
+        if event.status is not None:
+            job.status = max(before or 0, event.status)
+        if not job.open_ranks and job.attributes.nested:
+            self._end_owner(self._table.nested[job.id], event.at)
+        elif not job.open_ranks:
+            self._conclude(job, event.at)
+        elif not before and job.status != before and job.state is RUN:
+            # The first exit, or the first failure. Only the core sees across a job's nodes.
+            if job.exit_on_error and job.status:
+                note = f"a task exited with code {exit_code(job.status)} (exit-on-error)"
+                self.abort(job, event.at, Reason(code="exit_on_error", message=note))
+            else:
+                self.start_exit_timeout(job, event.at)
+
+    def start_exit_timeout(self, job: Job, since: float) -> None:
+        """Limit the wait for a job's other parts, now that one has ended."""
+        if job.exit_due is None and (timeout := _exit_timeout(job)) < inf:
+            job.exit_due = since + timeout
+            self._table.exit_alarms.set(job, job.exit_due)
+
+    def expire_exit_timeout(self, job: Job, due: float, now: float) -> None:
+        down = self._table.top.scheduler.resources.down
+        # With a node or the daemon away, the other tasks may have ended long ago, unheard.
+        if now - due > _LATE_SECONDS or any(rank in down for rank in job.open_ranks or ()):
+            job.exit_due = None
+            self.start_exit_timeout(job, now + _LATE_SECONDS)
+        else:
+            waited = duration.describe(_exit_timeout(job))
+            note = f"tasks were still running {waited} after another ended (exit-timeout)"
+            self.abort(job, now, Reason(code="exit_timeout", message=note))
+
+    # Stopping
+
+    def abort(self, job: Job, at: float, reason: Reason, uid: int | None = None) -> None:
+        """Stop the job, and a group that shares its fate. `uid` is who asked for that."""
+        if job.state in (CLEANUP, INACTIVE):
+            return
+        self._stop(job, at, reason, uid)
+        if _is_tied(job) and reason["code"] != "interrupted":
+            self._stop_partners(job, at, reason)
+
+    def cancel(self, job: Job, at: float, reason: Reason, uid: int | None = None) -> None:
+        """Abort the job, or keep one that is already stopping from being queued again."""
+        if job.state is CLEANUP and self._would_requeue(job):
+            is_tied = _is_tied(job)
+            self._overrule(job, at, reason, uid)
+            if is_tied:
+                self._stop_partners(job, at, reason)
+        self.abort(job, at, reason, uid)
+
+    def lose(self, job: Job, rank: int, at: float, reason: Reason) -> None:
+        """Abort a job that had a part on a node that is given up."""
+        # Its tasks there may live on, so a job that was not leased must not come back.
+        if job.is_void and job.culprit != rank and job.attributes.preemptible_after is None:
+            self._overrule(job, at, reason)
+        self.abort(job, at, reason)
+
+    def send_back(self, job: Job, at: float, reason: Reason) -> None:
+        """Void an attempt that a node was unfit to start. The job and its group wait again."""
+        code = _failure_code(job)
+        if job.state is RUN:
+            self._stop(job, at, reason)
+        elif code and ending_of(code).may_be_for_want_of_a_part and not self._is_shut_in(job):
+            self._overrule(job, at, reason)
+        else:
+            return
+        name = jobid.encode(job.id)
+        note = f"{name} of its group could not start: {reason['message']}"
+        for partner in self._table.group_of(job):
+            if partner.state is RUN:
+                self._stop(partner, at, reason | {"message": note, "job": name})
+
+    def _stop(self, job: Job, at: float, reason: Reason, uid: int | None = None) -> None:
+        if job.allocation is None:
+            self._table.withdraw(job)
+            self._raise(job, at, reason, uid)
+            self._consequences.append(partial(self._conclude, job, at))
+            return
+        self._raise(job, at, reason, uid)
+        halt = self._table.halt_for(job)
+        for part in open_parts(job):
+            self._outbox.add(Stop(part, halt))
+        if job.attributes.nested:
+            self._close(self._table.nested[job.id], at)
+
+    def _stop_partners(self, job: Job, at: float, cause: Reason) -> None:
+        name, is_cancel = jobid.encode(job.id), cause["code"] == "cancel"
+        note = f"{name} of its group {'was canceled' if is_cancel else 'could not start'}"
+        reason = Reason(code="cancel" if is_cancel else "group", message=note, job=name)
+        if "by_script" in cause:
+            reason["by_script"] = True
+        for partner in self._table.group_of(job):
+            if partner.state is not CLEANUP:
+                self._stop(partner, at, reason)
+            elif partner.is_void:
+                self._overrule(partner, at, reason)
+
+    def _overrule(self, job: Job, at: float, reason: Reason, uid: int | None = None) -> None:
+        """Give a job that is already stopping another reason for it."""
+        job.result = None
+        self._raise(job, at, reason, uid)
+
+    def _raise(self, job: Job, at: float, reason: Reason, uid: int | None = None) -> None:
+        """Log a fatal exception. The first one decides the job's result."""
+        code, user = reason["code"], {} if uid is None else {"userid": uid}
+        context: Context = {"type": exception_type(code), "severity": 0, "note": reason["message"]}
+        self._log(job, at, "exception", {**context, **user})
+        if job.result is None:
+            job.result, job.reason = ending_of(code).result, reason
+
+    # Ending, or coming back
+
+    def _conclude(self, job: Job, at: float) -> None:
+        """Requeue or end a job of which nothing runs any more."""
+        table, parent = self._table, job.attributes.parent
+        if job.allocation is not None:
+            comes_back = self._would_requeue(job)
+            if job.attributes.nested and table.nested[job.id].failures:
+                self._outbox.add(ForgetFailures(job.id))
+            table.release(job, at)
+            if comes_back:
+                self._requeue(job, job.allocation, at)
+                return
+        self._end(job, at)
+        table.remove(job)
+        if job.reason:
+            self._note_failure(job)
+        if verdicts := table.dependencies.job_ends(job):
+            self.decide(verdicts, at)
+        if parent:
+            instance = table.nested[parent]
+            if not instance.jobs and not instance.owner.open_ranks:
+                self._consequences.append(partial(self._conclude, instance.owner, at))
+            else:
+                self.end_wait_if_idle(instance, at)
+
+    def _end(self, job: Job, at: float) -> None:
+        self._end_attempt(job, at)
+        self._log(job, at, "clean")
+        job.t_inactive = job.t_logged
+        if job.is_restored and job.reason:
+            # An admin cancels the waiting jobs that have run since the backup.
+            code, has_waited = job.reason["code"], job.allocation is None
+            if code == "cancel" if has_waited else ending_of(code).may_have_run:
+                job.reason = job.reason | {"restored": True}
+
+    def _end_attempt(self, job: Job, at: float) -> None:
+        if job.result is None and job.reason and not job.status:  # It has lost output.
+            self._raise(job, at, job.reason)
+        if job.status is not None:
+            self._log(job, at, "finish", {"status": job.status})
+        if job.allocation is not None:
+            self._log(job, at, "release", {"ranks": "all", "final": True})
+            self._log(job, at, "free")
+        if job.result is None:
+            job.result = Result.FAILED if job.status else Result.COMPLETED
+            job.reason = _exit_reason(job, job.status) if job.status else None
+
+    def _would_requeue(self, job: Job) -> bool:
+        code = _failure_code(job)
+        if code is None or job.allocation is None or self._is_shut_in(job):
+            return False
+        ending, retry = ending_of(code), job.attributes.retry
+        return ending.is_blameless or (job.retried < retry.times and ending.retry_on in retry.on)
+
+    def _requeue(self, job: Job, allocation: Allocation, at: float) -> None:
+        """Queue the job again. It keeps the reason for which this attempt ended."""
+        self._end_attempt(job, at)
+        assert job.t_run is not None and job.result and job.reason, f"job {job.id} has not failed"
+        table, ending, t_end = self._table, ending_of(job.reason["code"]), job.t_logged
+        if ending.is_blameless:
+            backoff.note_refusal(job, job.attempt, job.reason, t_end)
+        else:
+            job.retried += 1
+            if len(allocation.grants) > 1 and job.culprit is not None and "node" not in job.reason:
+                job.reason = job.reason | {"node": table.cluster.nodes[job.culprit].name}
+            nodes = [table.cluster_of(job).nodes[grant.rank].name for grant in allocation.grants]
+            backoff.note_failure(job, job.retried, job.reason, nodes, t_end)
+        t_run = t_end if job.is_void else job.t_run  # Usage is worked out from these times.
+        outcome = job.status, job.result, job.reason
+        self._outbox.add(RecordAttempt(job.id, job.attempt, t_run, t_end, *outcome, job.retried))
+        job.has_run |= (job.started and not job.is_void) or ending.may_have_run
+        if not job.has_run:
+            job.usage = None
+        self._log(job, at, "requeue", {"attempt": job.attempt, "type": job.reason["code"]})
+        job.started, job.deadline = False, inf
+        job.allocation = job.open_ranks = job.record = job.t_run = job.status = job.result = None
+        table.scheduler_of(job).enqueue(job)
+
+    # The owners of nested instances
+
+    def end_script(self, instance: NestedInstance, at: float, status: int) -> None:
+        """Wait for the jobs that a script has left, or cancel them."""
+        if instance.owner.state is not RUN:
+            return
+        if status == 0 and instance.owner.attributes.waits and not instance.is_closed:
+            instance.awaits_jobs = True  # This is told again after a restart, so it is not stored.
+            self.end_wait_if_idle(instance, at)
+        else:
+            self._dismiss(instance, at)
+
+    def end_wait_if_idle(self, instance: NestedInstance, at: float) -> None:
+        if instance.awaits_jobs and not instance.jobs and not instance.is_closed:
+            self.judge(instance, at)
+            if instance.owner.state is RUN:
+                self._dismiss(instance, at)
+
+    def judge(self, instance: NestedInstance, at: float) -> None:
+        """Fail the owner unless all that its script left behind has completed."""
+        owner, failures = instance.owner, leftovers.counted(instance.failures.values())
+        is_late = owner.expiration is not None and at > owner.expiration - _SKEW_SECONDS
+        if instance.jobs or (is_late and any(f.result is not Result.FAILED for f in failures)):
+            note = "reached its time limit while it waited for the jobs that its script left"
+            self._stop(owner, at, Reason(code="timeout", message=note))
+        elif failures:
+            owner.status = max(each.exit_code for each in failures) << 8
+            note = f"its script exited with 0, but {leftovers.describe_failures(failures)}"
+            first, count = jobid.encode(failures[0].job), len(failures)
+            self._stop(owner, at, Reason(code="jobs_failed", message=note, job=first, failed=count))
+
+    def _end_owner(self, instance: NestedInstance, at: float) -> None:
+        """Conclude an owner whose last part has ended, once its instance is empty."""
+        owner = instance.owner
+        if not instance.is_closed:  # Its time is up, or its shepherd is of an older release.
+            if owner.attributes.waits and owner.status == 0:
+                self.judge(instance, at)
+            else:
+                self._dismiss(instance, at)
+        if instance.jobs:
+            take_step(owner, "close-instance", at)
+        else:
+            self._conclude(owner, at)
+
+    def _dismiss(self, instance: NestedInstance, at: float) -> None:
+        """Cancel what a script has left, and let its part end."""
+        words = ""
+        if unfinished := [job for job in instance.jobs.values() if job.state is not CLEANUP]:
+            words = leftovers.describe_canceled(unfinished)
+            instance.owner.add_notes(words)
+            self._outbox.record(instance.owner)
+        self._close(instance, at)
+        for part in open_parts(instance.owner):
+            self._outbox.add(Dismiss(part, words))
+
+    def _close(self, instance: NestedInstance, at: float) -> None:
+        if instance.is_closed:
+            return
+        instance.is_closed = True
+        name, is_timeout = (
+            jobid.encode(instance.owner.id),
+            _failure_code(instance.owner) == "timeout",
+        )
+        note = f"its instance, {name}, {'ran out of time' if is_timeout else 'ended'}"
+        for job in instance.jobs.values():
+            code: ReasonCode = "timeout" if is_timeout and job.allocation is not None else "cancel"
+            reason = Reason(code=code, message=note, instance=name)
+            self._consequences.append(partial(self.abort, job, at, reason))
+
+    def _note_failure(self, job: Job) -> None:
+        instance = self._table.instance_of(job)
+        if instance.failures is None or instance.is_closed:
+            return
+        if failure := leftovers.failure_of(job):
+            instance.failures[job.id] = failure
+            # The top has a script only under `skerry start`, and ends with it.
+            if parent := job.attributes.parent:
+                self._outbox.add(RecordFailure(parent, failure))
+
+    def _is_shut_in(self, job: Job) -> bool:
+        """Whether the job is in a nested instance that is ending."""
+        return bool(job.attributes.parent) and self._table.instance_of(job).is_closed
+
+
+def _is_tied(job: Job) -> bool:
+    """Whether the job shares its group's fate, as it does until it has really started."""
+    return bool(job.attributes.together) and not job.has_run and (job.is_void or not job.started)
+
+
+def _failure_code(job: Job) -> ReasonCode | None:
+    """Return why the job's present attempt is ending badly, if it is."""
+    return job.reason["code"] if job.reason else "exit" if job.status else None
+
+
+def _exit_timeout(job: Job) -> float:
+    if job.exit_timeout is not None:
+        return job.exit_timeout
+    return USUAL_EXIT_TIMEOUT if job.status or job.uses_mpi else inf
+
+
+def _exit_reason(job: Job, status: int) -> Reason:
+    hint, grants = "", job.allocation.grants if job.allocation else ()
+    # Only the task itself learns that CUDA has refused it memory.
+    if shares := [share for grant in grants for _, share in grant.gpu_shares]:
+        hint = f"; it may not take more GPU memory than its share of {size.describe(min(shares))}"
+    if WIFSIGNALED(status):
+        number = WTERMSIG(status)
+        message = f"a task was killed by signal {number} ({signal.strsignal(number)}){hint}"
+        return Reason(code="signal", signal=number, message=message)
+    return Reason(code="exit", message=f"a task exited with code {exit_code(status)}{hint}")
+
+
+def _described(dependency: Dependency) -> Context:
+    scheme, value = dependency
+    text = _FLUX_SCHEMES.get(scheme, scheme)
+    if scheme != "singleton":
+        text += f"={value:.3f}" if scheme == "begin-time" else f"={jobid.encode(int(value))}"
+    return {"description": text}
