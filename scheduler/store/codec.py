@@ -62,7 +62,7 @@ def _decode(
     user: str, name: str, parent: int, queue: str | None, terms: bytes | None
 ) -> JobAttributes:
     fields = _DEFAULTS | orjson.loads(terms or "{}")
-    times, on, delay = fields["retry"]
+    times, on, delay = (*fields["retry"], 1.0)[:3]  # Format 2 has no delay.
     files = [SharedFile(stream=s, number=n, jobs=jobs) for s, n, jobs in fields["shared_files"]]
     return JobAttributes(
         user=user,
