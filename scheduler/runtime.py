@@ -3,10 +3,9 @@
 import asyncio
 import hashlib
 import os
-import sqlite3
-import time
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+import socket
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager
 from math import inf
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,13 +16,14 @@ from skerry.scheduler.daemon.daemon import Daemon
 from skerry.scheduler.daemon.hardware import OWN_RANK, ClusterUpdater, OwnNode
 from skerry.scheduler.daemon.retention import Retention
 from skerry.scheduler.fleet.hub import overview
-from skerry.scheduler.fleet.hub.registry import NodeRegistry
+from skerry.scheduler.fleet.hub.registry import NodeRegistry, replace_nodes
 from skerry.scheduler.fleet.hub.remote_node import NodeError
 from skerry.scheduler.fleet.hub.router import Router
 from skerry.scheduler.fleet.hub.sessions import Hub
 from skerry.scheduler.graph.bulk import collector_paused
 from skerry.scheduler.graph.source import Site
 from skerry.scheduler.host import state_dir
+from skerry.scheduler.host.clock import SYSTEM_CLOCK, Clock
 from skerry.scheduler.match.resources import Resources
 from skerry.scheduler.model.events import PartKey
 from skerry.scheduler.model.inventory import Inventory
@@ -42,8 +42,7 @@ from skerry.scheduler.service.access import AccessService
 from skerry.scheduler.service.bundle import Services
 from skerry.scheduler.service.lookup import Lookup
 from skerry.scheduler.store import nodes as stored_nodes
-from skerry.scheduler.store.backup import Backups
-from skerry.scheduler.store.identity import Mode, check_mode
+from skerry.scheduler.store.store import Mode, Store
 from skerry.scheduler.store.tokens import Tokens
 
 
@@ -51,29 +50,58 @@ class Home(NamedTuple):
     """Where a daemon lives."""
 
     state: Path
-    database: sqlite3.Connection
     socket: Path  # on which tasks reach it
-    runtime: Path  # a directory that is private and local
+    runtime_dir: Path  # a directory that is private and local
+
+
+@contextmanager
+def open_runtime(
+    options: Options,
+    site: Site,
+    home: Home,
+    *,
+    clock: Clock = SYSTEM_CLOCK,
+    runner: Runner | None = None,
+    agent_nodes: Sequence[tuple[str, Inventory]] | None = None,
+) -> Iterator["Runtime"]:
+    """Lock the state directory, and assemble a daemon on it. Nothing runs before `running`.
+
+    `runner` stands in for all nodes. `agent_nodes`, by name, replace those that the store knows.
+    """
+    with closing(Store(home.state, home.runtime_dir, _mode_of(options, site), clock)) as store:
+        if agent_nodes is not None:
+            replace_nodes(store.database, agent_nodes)
+        yield Runtime(options, site, home, store, clock, runner)
 
 
 class Runtime:
-    def __init__(self, options: Options, site: Site, home: Home) -> None:
+    def __init__(
+        self,
+        options: Options,
+        site: Site,
+        home: Home,
+        store: Store,
+        clock: Clock,
+        runner: Runner | None,
+    ) -> None:
+        self.store, self._clock = store, clock
         self.options = options
         self.state = home.state
         self._is_rehearsed = site.rehearsal
         self._mode = _mode_of(options, site)
-        check_mode(home.database, self._mode)
         inventory = site.cluster.nodes[0].inventory
         has_gpus = self._mode is Mode.REAL and not options.head
-        self._mps = Mps(home.state, home.runtime, inventory, is_real=has_gpus, enabled=options.mps)
+        self._mps = Mps(
+            home.state, home.runtime_dir, inventory, is_real=has_gpus, enabled=options.mps
+        )
         local = self._local = self._make_local_runner(home, inventory)
         self._own_ranks = range(0 if options.head else len(site.cluster.nodes))
         self._trouble: str | None = None  # of those
         cluster, roll = site.cluster, None
         # Nodes that have joined stay known without --agents, and their jobs wait for them.
-        if options.agents or stored_nodes.exist(home.database):
+        if options.agents or stored_nodes.exist(store.database):
             with collector_paused():
-                roll = NodeRegistry(home.database, cluster)
+                roll = NodeRegistry(store.database, cluster)
                 cluster = cluster.with_nodes(map(roll.node, roll.by_rank.values()))
         resources = Resources(
             cluster,
@@ -83,7 +111,7 @@ class Runtime:
             use_busy_gpus=options.use_busy_gpus,
         )
         planner = BackfillScheduler(resources, options.queue_policy, options.rules)
-        length = (options.ends_at or inf) - time.time()
+        length = (options.ends_at or inf) - clock.wall()
         core = Core(
             planner,
             ends_at=options.ends_at,
@@ -92,21 +120,13 @@ class Runtime:
             is_private=options.is_private,
         )
         dispatcher = Router(
-            local, roll or NodeRegistry(home.database, cluster), core.active, home.state, options
+            local, roll or NodeRegistry(store.database, cluster), core.active, home.state, options
         )
-        self.runner: Runner = NullRunner() if self._mode is Mode.NONE else dispatcher
+        self.runner = runner or (NullRunner() if self._mode is Mode.NONE else dispatcher)
         url = f"unix:{home.socket}"
-        self.daemon = Daemon(
-            home.database,
-            core,
-            self.runner,
-            url=url,
-            max_jobs=options.max_jobs,
-            runtime=home.runtime,
-        )
-        secret = self.daemon.reader.setting("job_secret")  # which a backup has too
-        local.lineage = hashlib.sha256(b"lineage" + secret).hexdigest()[:24]
-        self.backups = Backups(home.database, home.state)
+        self.daemon = Daemon(store, core, self.runner, url=url, max_jobs=options.max_jobs)
+        local.lineage = hashlib.sha256(b"lineage" + store.job_secret).hexdigest()[:24]
+        self.backups = store.backups
         self._herald = ClusterUpdater(self.daemon)
         self._own_node = OwnNode(self._herald)
         self.hub: Hub | None = None
@@ -119,10 +139,10 @@ class Runtime:
             self.machine = Machine(
                 self._own_node, local, inventory, options, sessions, watches_gpus=runs_jobs
             )
-        self.services = self._make_services(home)
+        self.services = self._make_services()
 
-    def _make_services(self, home: Home) -> Services:
-        daemon, tokens = self.daemon, Tokens(home.database)
+    def _make_services(self) -> Services:
+        daemon, tokens = self.daemon, Tokens(self.store.database)
         access = AccessService(daemon, tokens)
         private_to = access.owner.user.name if self.options.is_private else None
         lookup = Lookup(daemon.reader, tokens, private_to)
@@ -134,7 +154,8 @@ class Runtime:
         return self._is_rehearsed or bool(self.hub and self.hub.roll.rehearsed)
 
     @asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
+    async def running(self, adopt_socket: Callable[[socket.socket], None]) -> AsyncIterator[None]:
+        """Run the daemon. `adopt_socket` serves the API on a connection that an agent relays."""
         daemon, options = self.daemon, self.options
         async with AsyncExitStack() as stack:
             stack.push_async_callback(self.backups.close)
@@ -147,6 +168,7 @@ class Runtime:
                 self._own_node.follow_jobs(self.machine.gpus)
                 await self.machine.open()
             if self.hub:
+                self.hub.let_in = adopt_socket
                 await stack.enter_async_context(self.hub.running(self._join_secret))
             adopted = {job.id for job in daemon.core.active.values() if job.attempt}
             stack.callback(asyncio.create_task(self._free_former_state(adopted)).cancel)
@@ -155,7 +177,7 @@ class Runtime:
             stack.callback(asyncio.create_task(sweeping).cancel)
             if options.keep_for is not None or options.keep_jobs:
                 limits = options.keep_for, options.keep_jobs
-                retention = Retention(daemon.reader, daemon.clock, self.state, *limits)
+                retention = Retention(self.store, self._clock, self.state, *limits)
                 stack.callback(asyncio.create_task(retention.run()).cancel)
             yield
 
@@ -230,7 +252,7 @@ class Runtime:
         is_real = not self._is_rehearsed
         return LocalRunner(
             home.state,
-            home.runtime,
+            home.runtime_dir,
             pinned=is_real,
             containment="off" if self.options.head else self.options.containment,
             inventory=inventory,

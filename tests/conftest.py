@@ -50,3 +50,14 @@ def serve(tmp_path_factory):
             return daemon.start()
 
         yield start
+
+
+@pytest.fixture
+def in_process(tmp_path_factory):
+    """Starts daemons in this process, on virtual time: see `Rig` for the options."""
+    from tests.scheduler.daemon.rig import Rig
+
+    with ExitStack() as started:
+        yield lambda **options: started.enter_context(
+            Rig(tmp_path_factory.mktemp("rig"), **options)
+        )

@@ -22,10 +22,8 @@ from skerry.api.start.session import Life
 from skerry.api.start.sharing import Offer
 from skerry.api.text import say
 from skerry.jobspec.errors import SkerryError
-from skerry.scheduler.fleet.hub.registry import replace_nodes
 from skerry.scheduler.host import state_dir
-from skerry.scheduler.runtime import Home, Runtime
-from skerry.scheduler.store.database import open_database
+from skerry.scheduler.runtime import Home, Runtime, open_runtime
 
 _TOKEN_LABEL = "the command of skerry start"
 
@@ -88,24 +86,23 @@ class _First:
             state = state_dir.prepare(settings.state)
         else:
             state = scratch.state_dir(self._janitor)
-        database = self._stack.enter_context(closing(open_database(state / state_dir.DATABASE)))
+        runtime_dir = scratch.runtime_dir(self._janitor)
+        self._home = home = Home(state, runtime_dir / "skerry.sock", runtime_dir)
+        others = [(member.name, member.inventory) for member in crew.members[1:]] if crew else []
+        instance = self._stack.enter_context(
+            open_runtime(settings, own.site, home, agent_nodes=others)
+        )
         # Only with the database's lock is it certain that they are not another daemon's.
         self._janitor.note("shepherds", state)
-        others = crew.members[1:] if crew else []
-        replace_nodes(database, [(member.name, member.inventory) for member in others])
-        runtime = scratch.runtime_dir(self._janitor)
-        self._home = Home(state, database, runtime / "skerry.sock", runtime)
         # Carried-over jobs start at once, and may call before the server is there.
-        self._unix = self._stack.enter_context(kept_socket(self._home.socket, runtime))
-        instance = Runtime(settings, own.site, self._home)
-        await self._stack.enter_async_context(instance.running())
+        self._unix = self._stack.enter_context(kept_socket(home.socket, runtime_dir))
+        self._server = Server(instance, state_dir.owner_token(state), settings.open_resources)
+        await self._stack.enter_async_context(instance.running(self._server.door.let_in))
         return instance
 
     def _serve(self, instance: Runtime) -> str:
         """Returns the command's token."""
-        settings, home = self._request.settings, self._home
-        owner_token = state_dir.owner_token(home.state)
-        server = Server(instance, owner_token, settings.open_resources)
+        settings, server = self._request.settings, self._server
         if self._request.listens:
             tls = listeners.load_tls(settings.tls_cert, settings.tls_key)
             is_protected = tls is not None or settings.allow_plain_http

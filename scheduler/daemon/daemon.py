@@ -6,13 +6,11 @@ Whatever arrives during a commit shares the next one.
 
 import asyncio
 import os
-import sqlite3
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from math import inf
-from pathlib import Path
 from typing import assert_never
 
 from skerry.jobspec import jobid
@@ -49,12 +47,8 @@ from skerry.scheduler.model.events import (
 from skerry.scheduler.model.job import JobState, Outcome
 from skerry.scheduler.model.parts import Runner
 from skerry.scheduler.model.submission import InstanceGoneError, QueueFullError, Submission
-from skerry.scheduler.store.health import StoreHealth
-from skerry.scheduler.store.jobspecs import JobspecCache
-from skerry.scheduler.store.reader import Reader
-from skerry.scheduler.store.reserve import insist
-from skerry.scheduler.store.timebase import Timebase
-from skerry.scheduler.store.writer import Writer
+from skerry.scheduler.store.database import commit_with_reserve
+from skerry.scheduler.store.store import Store
 
 _WATCH_SECONDS = 1.0  # between looks at the state directory and the clock, and tries of a commit
 # Nothing waits for a start to be on disk, so it may wait this long to share another's commit.
@@ -64,25 +58,18 @@ _GATHERING = 4  # iterations of the event loop; a request takes two to get here
 
 class Daemon:
     def __init__(
-        self,
-        database: sqlite3.Connection,
-        core: Core,
-        runner: Runner,
-        *,
-        url: str,
-        max_jobs: int,
-        runtime: Path,
+        self, store: Store, core: Core, runner: Runner, *, url: str, max_jobs: int
     ) -> None:
-        """The database must have been through `settle`. `url` is where tasks reach the daemon."""
+        """`url` is where tasks reach the daemon."""
+        self.store = store
         self.core = core
-        self.store = StoreHealth(database, runtime)
         # Jobs that run although the store, being older than they, does not say so: on which node.
         self.running_unrecorded: dict[int, str] = {}
-        self.clock = Timebase(database)
-        self.reader = Reader(database)
-        self.writer = Writer(database)
+        self.clock = store.timebase
+        self.reader = store.reader
+        self.writer = store.writer
         self.job_tokens = JobTokens(self.reader, core.active)
-        self.jobspecs = JobspecCache(self.reader, self.writer)
+        self.jobspecs = store.jobspecs
         self.figures = Counters()
         self.on_commit: list[Callable[[], None]] = []
         self._runner = runner
@@ -151,8 +138,6 @@ class Daemon:
             timer.cancel()
         with suppress(StoreError), self.writer.transaction():
             self._ledger.write_recent_use()
-            self.clock.write()
-        self.store.close()
         await self.launcher.close()
         await self._runner.close()
 
@@ -209,7 +194,7 @@ class Daemon:
 
     def _watch(self) -> None:
         try:
-            self.store.mend()
+            self.store.health.mend()
         except Exception as error:
             if not self.crashed.done():
                 self.crashed.set_exception(error)
@@ -218,7 +203,7 @@ class Daemon:
         # A timer stands still while the machine is suspended, and knows nothing of steps.
         tick = self.core.next_tick()
         is_due = self.clock.step or (tick is not None and tick <= self.clock.now())
-        if is_due or self.store.trouble or self.store.look():
+        if is_due or self.store.health.trouble or self.store.health.check():
             self._turn_soon()
 
     def _turn_for_late_events(self) -> None:
@@ -256,7 +241,7 @@ class Daemon:
 
     def _decide_commit_and_act(self) -> float | None:
         """One turn. Returns the seconds until the next is needed, even if nothing happens."""
-        if trouble := self.store.look():
+        if trouble := self.store.health.check():
             self.figures.failed_commits += 1  # for alerts, since the reserve hides the fault
             self._intake.answer(StoreError(f"{trouble}; no job is accepted until that is mended"))
         may_start = not (trouble or self.core.outbox)
@@ -280,12 +265,12 @@ class Daemon:
                 self._intake.answer(error)
                 self._commit_waiters = waiters
                 return 0
-            self.store.note_commit(error)
+            self.store.health.note_commit(error)
             self._stop_the_canceled(commands)
             unstored = "the daemon acts on this, but forgets it if it stops before that is mended"
             wake(waiters, StoreError(f"{error}; {unstored}"))
             return None  # The watch calls for the next try.
-        self.store.note_commit(None)
+        self.store.health.note_commit(None)
         self.core.outbox.clear()
         for command in commands:
             self._perform(command)
@@ -339,13 +324,13 @@ class Daemon:
 
     def _commit(self, commands: Sequence[Command], *, has_new_jobs: bool) -> None:
         began = time.perf_counter()
-        self.store.check_place()
+        self.store.health.check_place()
         if has_new_jobs:
             with self.writer.transaction():
                 self._intake.write()
                 self._ledger.write(commands)
         else:
-            insist(self.reader.db, lambda: self._ledger.write(commands))
+            commit_with_reserve(self.store.database, lambda: self._ledger.write(commands))
         self.figures.commits.add(time.perf_counter() - began)
 
     def _perform(self, command: Command) -> None:

@@ -37,7 +37,7 @@ def fit(daemon: Daemon, submission: Submission, pace: Callable[[int], None]) -> 
     others = {job for listed in awaited.values() for job in jobs_among(listed) if job > 0}
     submitted = JobsSubmitted(jobs, daemon.outcomes(others))
     trials = try_together(daemon.core.table, submitted, now, pace, time.thread_time)
-    if trouble := daemon.store.trouble:
+    if trouble := daemon.store.health.trouble:
         reason: Reason = {"code": "store_failing", "message": f"no job is accepted: {trouble}"}
     elif full := daemon.why_full(len(jobs)):
         reason = {"code": "queue_full", "message": full}

@@ -129,7 +129,7 @@ def _reason(daemon: Daemon, row: sqlite3.Row, in_haste: bool) -> Reason | None:
             return ending | {"message": f"{ending['message']}; {since}"}
         return ending
     job = daemon.core.active.get(row["id"])
-    trouble = daemon.store.trouble
+    trouble = daemon.store.health.trouble
     if job is None or job.allocation is not None:
         return _store_failing(trouble or "the daemon cannot write to its state directory")
     is_idle = job.urgency == HOLD_URGENCY and job.id not in daemon.running_unrecorded

@@ -3,18 +3,16 @@
 import asyncio
 import logging
 import sqlite3
-import time
 from collections.abc import Iterable
 from functools import partial
 from math import inf
 from pathlib import Path
 
+from skerry.scheduler.host.clock import Clock
 from skerry.scheduler.model.errors import StoreError
 from skerry.scheduler.node.launch.output import kept_path
-from skerry.scheduler.store.reader import Reader
-from skerry.scheduler.store.reserve import insist
-from skerry.scheduler.store.timebase import Timebase
-from skerry.scheduler.store.writer import Writer
+from skerry.scheduler.store.database import commit_with_reserve
+from skerry.scheduler.store.store import Store
 
 log = logging.getLogger(__name__)
 
@@ -26,10 +24,9 @@ _MARK_SECONDS = 600.0  # the most of an idle daemon's time that a power cut take
 
 class Retention:
     def __init__(
-        self, reader: Reader, clock: Timebase, state: Path, seconds: float | None, jobs: int | None
+        self, store: Store, clock: Clock, state: Path, seconds: float | None, jobs: int | None
     ) -> None:
-        self._reader = reader
-        self._writer = Writer(reader.db)
+        self._store, self._reader = store, store.reader
         self._clock = clock
         self._state = state
         self._seconds = inf if seconds is None else seconds
@@ -37,13 +34,13 @@ class Retention:
         self._done_with = 0  # no job that is still here ended by this row of `events`
 
     async def run(self) -> None:
-        marked = time.monotonic()
+        marked = self._clock.monotonic()
         while True:
             try:
                 await self.sweep()
-                if time.monotonic() - marked > _MARK_SECONDS:
-                    marked = time.monotonic()
-                    insist(self._reader.db, self._clock.write)
+                if self._clock.monotonic() - marked > _MARK_SECONDS:
+                    marked = self._clock.monotonic()
+                    self._store.timebase.save()
             except (StoreError, OSError) as error:
                 log.error("cannot delete old jobs: %s", error)
             await asyncio.sleep(_SWEEP_SECONDS)
@@ -54,7 +51,7 @@ class Retention:
             excess -= len(rows)
             # Output goes first: that frees a full disk, and a crash leaves no file without a job.
             await asyncio.to_thread(self._delete_output, [row["id"] for row in rows])
-            insist(self._reader.db, partial(self._writer.remove_jobs, rows))
+            commit_with_reserve(self._store.database, partial(self._store.writer.remove_jobs, rows))
 
     def _due(self, excess: int) -> list[sqlite3.Row]:
         """The next to go, of which the first `excess` need not be old."""
@@ -62,7 +59,7 @@ class Retention:
         self._done_with = rows[0]["seq"] - 1 if rows else self._reader.last_seq()
         for position, row in enumerate(rows):
             kept_for = max(0 if position < excess else self._seconds, _SWEEP_SECONDS)
-            if self._clock.age(row["t_inactive"], row["seq"]) < kept_for:
+            if self._store.timebase.age(row["t_inactive"], row["seq"]) < kept_for:
                 return rows[:position]
         return rows
 

@@ -11,6 +11,8 @@ import errno
 import fcntl
 import logging
 import os
+import re
+import socket
 import threading
 import time
 from contextlib import suppress
@@ -18,7 +20,7 @@ from pathlib import Path
 from typing import Literal
 
 from skerry.jobspec.errors import SkerryError
-from skerry.scheduler.node.shepherd.names import claim_name
+from skerry.scheduler.host.clock import SYSTEM_CLOCK
 
 log = logging.getLogger(__name__)
 
@@ -32,12 +34,12 @@ _STILL_SECONDS = 10.0  # for which a claim must not change before it is revoked
 
 
 class StateLock:
-    """Raises SkerryError if the directory is in use."""
+    """A hold on a state directory. Making one raises SkerryError if the directory is in use."""
 
     def __init__(self, state: Path, holder: Literal["daemon", "agent"]) -> None:
         self._state, self._holder = state, holder
-        self._claim = state / claim_name(holder)
-        self._has_claim, self._confirmed = False, _now()
+        self._claim = state / _claim_name(holder)
+        self._has_claim, self._confirmed = False, SYSTEM_CLOCK.uptime()
         self._closed = threading.Event()
         self._toucher = threading.Thread(target=self._keep_touching, daemon=True)
         turn = state / f"{holder}.turn"
@@ -54,8 +56,8 @@ class StateLock:
             raise
 
     def confirm(self) -> None:
-        """Ends this process if it was frozen for so long that another host has taken over."""
-        if (now := _now()) - self._confirmed < _STILL_SECONDS / 2:
+        """End this process if it was frozen for so long that another host has taken over."""
+        if (now := SYSTEM_CLOCK.uptime()) - self._confirmed < _STILL_SECONDS / 2:
             return
         self._touch()
         if os.access(self._claim.with_suffix(".revoked"), os.F_OK):
@@ -100,11 +102,11 @@ class StateLock:
                     file.unlink(missing_ok=True)
             elif file.suffix == ".claim":
                 others[file] = _touched(file)
-        deadline = _now() + _STILL_SECONDS
+        deadline = SYSTEM_CLOCK.uptime() + _STILL_SECONDS
         if others:
             hosts = ", ".join(sorted(set(map(_host_of, others))))
             log.warning("checking that %s is no longer in use on %s", self._state, hosts)
-        while others and _now() < deadline:
+        while others and SYSTEM_CLOCK.uptime() < deadline:
             time.sleep(0.1)
             for file, before in list(others.items()):
                 if (touched := _touched(file)) is None:
@@ -140,5 +142,8 @@ def _host_of(claim: Path) -> str:
     return claim.name.split("@")[1]
 
 
-def _now() -> float:
-    return time.clock_gettime(time.CLOCK_BOOTTIME)  # It also runs while the machine sleeps.
+def _claim_name(holder: str) -> str:
+    """Return a new claim's name. A shepherd, which can import nothing, names its own alike."""
+    boot = SYSTEM_CLOCK.boot_id()[:8]  # Hosts may share a name.
+    host = re.sub(r"[^\w.-]", "_", socket.gethostname())
+    return f"{holder}@{host}@{boot}@{os.urandom(4).hex()}.claim"

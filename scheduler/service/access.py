@@ -93,7 +93,7 @@ class AccessService:
         self, caller: Caller, name: str, role: Role, label: str | None, lifetime: float | None
     ) -> NewTokenView:
         caller.require_admin("create a token")
-        self._daemon.store.check_place()
+        self._daemon.store.health.check_place()
         user = self.accounts.user_named(name)
         token, secret = self._tokens.create(user, role, label, lifetime)
         runs_as_root = user.uid == 0 and role is not Role.READ_ONLY
@@ -108,7 +108,7 @@ class AccessService:
         caller.require_admin("revoke a token")
         try:
             token = self._tokens.revoke(id)
-            self._daemon.store.check_place()
+            self._daemon.store.health.check_place()
         except StoreError as error:
             message = f"{error}; the token is refused, but may work after a restart"
             raise StoreError(message) from None
@@ -116,7 +116,7 @@ class AccessService:
 
     def confirm_token(self, caller: Caller, id: int) -> TokenView:
         caller.require_admin("confirm a token")
-        self._daemon.store.check_place()
+        self._daemon.store.health.check_place()
         return _view(self._tokens.confirm(id))
 
     @contextmanager

@@ -3,31 +3,31 @@
 import asyncio
 import sqlite3
 from contextlib import closing
-from pathlib import Path
 from typing import BinaryIO
 
 from skerry.scheduler.model.errors import StoreError
-from skerry.scheduler.store.database import BACKUP_MARK
-from skerry.scheduler.store.writer import Writer
+from skerry.scheduler.store.database import BACKUP_MARK, Database
 
 _PAGES_A_STEP = 256  # The daemon's own queries wait for one step, of a megabyte.
 _RETRY_SECONDS = 0.001  # when a step meets a transaction
 
 
 class Backups:
-    def __init__(self, database: sqlite3.Connection, state: Path) -> None:
+    """Makes copies in a thread, one at a time."""
+
+    def __init__(self, database: Database) -> None:
         self._database = database
-        self._path = state / "backup.partial"
+        self._path = database.path.with_name("backup.partial")
         self._one_at_a_time = asyncio.Lock()
         self._is_closing = False
         self._path.unlink(missing_ok=True)
 
     async def make(self) -> BinaryIO:
-        """The copy, open and already unlinked, so that closing it frees its space."""
+        """Return a copy, open and already unlinked, so that closing it frees its space."""
         return await asyncio.shield(self._make())
 
     async def close(self) -> None:
-        """Must return before the database is closed under the copying thread."""
+        """End any copying, lest the database be closed under its thread."""
         self._is_closing = True
         async with self._one_at_a_time:
             pass
@@ -55,7 +55,7 @@ class Backups:
         with closing(sqlite3.connect(self._path, isolation_level=None)) as target:
             target.execute("PRAGMA locking_mode = EXCLUSIVE")  # so that it needs no shared memory
             target.execute("PRAGMA journal_mode = OFF")
-            Writer(target).set_setting(BACKUP_MARK, "marked")
+            target.execute("REPLACE INTO settings VALUES (?, 'marked')", (BACKUP_MARK,))
 
     def _stop_if_closing(self, *_progress: int) -> None:
         if self._is_closing:

@@ -1,14 +1,18 @@
-"""Opening the database: one owner, a known version, and commits that are really on disk."""
+"""The SQLite connection: one owner, a known format, and commits that are really on disk."""
 
 import logging
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from importlib import resources
 from pathlib import Path
+from typing import TypeVar
 
 from skerry.scheduler.host.state_lock import NO_LOCKS, StateLock
 from skerry.scheduler.model.errors import StoreError
+from skerry.scheduler.store.reserve import LOG_HEADER, PIECE, Reserve
+
+log = logging.getLogger(__name__)
 
 # To change the schema, raise this and add migrations/N.sql. A released script never changes.
 SCHEMA_VERSION = 3
@@ -16,24 +20,45 @@ LARGEST_ID = 2**63 - 1  # SQLite's largest integer; job ids reach it after 17 ye
 OLDEST_SQLITE = 3, 26, 0  # that of RHEL 8; the tests run under it
 BACKUP_MARK = "backup"  # the name of a setting
 
-_CHANGE_COUNTER = slice(24, 28)  # in SQLite's header
+# From SQLite's file formats. A frame with other salts than the log's is from an earlier lap.
+_HEADER, _JOURNAL_KIND, _CHANGE_COUNTER = 100, slice(18, 19), slice(24, 28)
+_LOG_SALTS, _FRAME_HEADER, _FRAME_SALTS = slice(16, 24), 24, slice(8, 16)
+
+_Result = TypeVar("_Result")
 
 
-class _Database(sqlite3.Connection):
-    """It holds its directory's lock until it is closed."""
+class Database(sqlite3.Connection):
+    """A connection that holds its directory's lock and its reserve of space until it is closed."""
 
     def __init__(self, path: Path, lock: StateLock) -> None:
         # Only a backup uses the connection from another thread.
         super().__init__(path, isolation_level=None, timeout=0, check_same_thread=False)
-        self.lock, self.row_factory = lock, sqlite3.Row
+        self.path, self.log_path, self.lock = path, path.with_name(f"{path.name}-wal"), lock
+        self.reserve, self.row_factory = Reserve(self.log_path), sqlite3.Row
+
+    def reconnect(self) -> None:
+        """Make this object, which everyone holds, stand for the file that is now at its path."""
+        path = self.path  # Connecting again clears every attribute.
+        try:
+            Database.__init__(self, path, self.lock)
+            _configure(self)
+        except sqlite3.Error as error:
+            raise _explain(error, path) from None
+
+    def lock_again(self) -> None:
+        """Lock a directory that has lost its database, and perhaps the lock's file with it."""
+        self.lock.close()  # First, since that ends all of this process's locks on the file.
+        self.lock = StateLock(self.path.parent, "daemon")
 
     def close(self) -> None:
         self.lock.confirm()  # Closing writes too.
-        super().close()
+        with self.reserve.keeping_log():
+            super().close()
         self.lock.close()
 
 
-def open_database(path: Path) -> sqlite3.Connection:
+def open_database(path: Path) -> Database:
+    """Lock the directory, open or create the database, and bring it to the current format."""
     check_sqlite()
     with ExitStack() as undo:
         lock = StateLock(path.parent, "daemon")
@@ -41,59 +66,51 @@ def open_database(path: Path) -> sqlite3.Connection:
         if not path.exists():
             path.touch(mode=0o600)  # It holds users' environments.
         with path.open("rb") as file:  # Closing it later would drop SQLite's lock.
-            changes = int.from_bytes(file.read(_CHANGE_COUNTER.stop)[_CHANGE_COUNTER])
-        connection = _Database(path, lock)
-        undo.callback(connection.close)
+            header = file.read(_HEADER)
+        database = Database(path, lock)
+        undo.callback(database.close)
+        database.reserve.reuse_log(is_wanted=header[_JOURNAL_KIND] == b"\2")
         try:
-            _configure(connection)
-            report_torn_log(connection, path)
-            _mark_old_backup(connection, changes)
-            migrate(connection, path, scripts())
+            _configure(database)
+            _report_torn_log(database)
+            _mark_old_backup(database, int.from_bytes(header[_CHANGE_COUNTER]))
+            migrate(database, path, scripts())
         except sqlite3.Error as error:
             raise _explain(error, path) from None
         undo.pop_all()
-    return connection
+    return database
 
 
-def lock_again(connection: sqlite3.Connection, state: Path) -> None:
-    """For a directory whose database has been deleted, perhaps along with the lock's file."""
-    assert isinstance(connection, _Database), "it was not made by open_database"
-    connection.lock.close()  # First, since that ends all of this process's locks on the file.
-    connection.lock = StateLock(state, "daemon")
-
-
-def reconnect(connection: sqlite3.Connection, path: Path) -> None:
-    """The same object, which everyone holds, then stands for the file that is now at `path`."""
-    assert isinstance(connection, _Database), "it was not made by open_database"
+@contextmanager
+def transaction(database: Database) -> Iterator[None]:
+    """Commit what is written inside, or raise StoreError and change nothing."""
     try:
-        _Database.__init__(connection, path, connection.lock)
-        _configure(connection)
-    except sqlite3.Error as error:
-        raise _explain(error, path) from None
+        with database:
+            database.execute("BEGIN IMMEDIATE")
+            yield
+            database.lock.confirm()
+    except sqlite3.OperationalError as error:
+        raise StoreError(f"cannot write to the state directory: {error}") from None
 
 
-def _configure(connection: sqlite3.Connection) -> None:
-    # Exclusive locking lets WAL work on NFS: it then needs no shared memory.
-    connection.execute("PRAGMA locking_mode = EXCLUSIVE")
-    connection.execute("PRAGMA journal_mode = WAL")
-    connection.execute("PRAGMA synchronous = FULL")
-
-
-def _mark_old_backup(connection: sqlite3.Connection, changes: int) -> None:
-    """Backups of formats 1 and 2 have no mark, and the first write wipes out what tells them.
-
-    SQLite starts a backup's counts of changes, to the file and to its schema, at 1. Making the
-    tables raises the second, and a daemon that has made a restored file grow raises the first.
-    """
-    version, schema_changes = connection.execute(
-        "SELECT * FROM pragma_user_version, pragma_schema_version"
-    ).fetchone()
-    if version in (1, 2) and changes == schema_changes == 1:
-        connection.execute("REPLACE INTO settings VALUES (?, 'marked')", (BACKUP_MARK,))
+def commit_with_reserve(database: Database, write: Callable[[], _Result]) -> _Result:
+    """Call `write` in a transaction, and again with more of the reserve while that fails."""
+    piece = 0
+    while True:
+        try:
+            with transaction(database):
+                return write()
+        except StoreError:
+            if piece and not database.reserve.release(piece):
+                raise
+        piece = 2 * (piece or PIECE)
+        # After a checkpoint, SQLite writes over its log from the start, which needs no space.
+        with suppress(sqlite3.OperationalError):
+            database.execute("PRAGMA wal_checkpoint(RESTART)").fetchall()
 
 
 def check_sqlite() -> None:
-    """Raises StoreError if this Python's SQLite will not do."""
+    """Raise StoreError if this Python's SQLite is too old, or lacks the JSON functions."""
     if sqlite3.sqlite_version_info >= OLDEST_SQLITE:
         with suppress(sqlite3.OperationalError), closing(sqlite3.connect(":memory:")) as trial:
             trial.execute("SELECT * FROM json_each('[]')")
@@ -105,30 +122,8 @@ def check_sqlite() -> None:
     )
 
 
-def _explain(error: sqlite3.Error, path: Path) -> StoreError:
-    if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
-        return StoreError(
-            f"another daemon is using {path.parent}; stop it, or choose another --state"
-        )
-    if error.sqlite_errorcode in (sqlite3.SQLITE_IOERR_LOCK, sqlite3.SQLITE_IOERR_RDLOCK):
-        return StoreError(f"cannot lock {path}; {NO_LOCKS}")
-    return StoreError(f"cannot open {path}: {error}")
-
-
-@contextmanager
-def transaction(connection: sqlite3.Connection) -> Iterator[None]:
-    try:
-        with connection:
-            connection.execute("BEGIN IMMEDIATE")
-            yield
-            if isinstance(connection, _Database):
-                connection.lock.confirm()
-    except sqlite3.OperationalError as error:
-        raise StoreError(f"cannot write to the state directory: {error}") from None
-
-
 def migrate(connection: sqlite3.Connection, path: Path, steps: Sequence[str]) -> None:
-    """Script n takes a database from version n to n + 1, wholly or not at all."""
+    """Run the steps that are due. Step n takes format n to n + 1, wholly or not at all."""
     (found,) = connection.execute("PRAGMA user_version").fetchone()
     if found > len(steps):
         raise StoreError(
@@ -141,37 +136,65 @@ def migrate(connection: sqlite3.Connection, path: Path, steps: Sequence[str]) ->
 
 
 def scripts() -> list[str]:
+    """Return the SQL of every migration, oldest first."""
     folder = resources.files(__package__) / "migrations"
     return [(folder / f"{n}.sql").read_text("utf-8") for n in range(1, SCHEMA_VERSION + 1)]
 
 
-log = logging.getLogger(__name__)
-
-# From SQLite's file format. A frame with other salts than the header's is from an earlier lap.
-_HEADER, _HEADER_SALTS = 32, slice(16, 24)
-_FRAME_HEADER, _FRAME_SALTS = 24, slice(8, 16)
-
-
-def report_torn_log(connection: sqlite3.Connection, database: Path) -> None:
-    """Call this before the first write, which would cover the traces."""
-    path = database.with_name(f"{database.name}-wal")
-    with suppress(FileNotFoundError, sqlite3.OperationalError):  # A full disk refuses checkpoints.
-        _, valid_frames, _ = connection.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchone()
-        (page_size,) = connection.execute("PRAGMA page_size").fetchone()
-        if _is_torn(path, valid_frames, _FRAME_HEADER + page_size):
-            log.warning(
-                "%s has a damaged end, which was dropped. After a crash that is a write that was "
-                "never confirmed; if the disk lost data, the latest changes may be missing",
-                path,
-            )
-            connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+def _configure(database: Database) -> None:
+    # Exclusive locking lets WAL work on NFS: it then needs no shared memory.
+    database.execute("PRAGMA locking_mode = EXCLUSIVE")
+    database.execute("PRAGMA journal_mode = WAL")
+    database.execute("PRAGMA synchronous = FULL")
 
 
-def _is_torn(path: Path, valid_frames: int, frame_size: int) -> bool:
-    with path.open("rb") as file:
-        header = file.read(_HEADER)
-        file.seek(_HEADER + valid_frames * frame_size)
-        dropped = file.read(_FRAME_HEADER)
-    if 0 < len(header) < _HEADER or 0 < len(dropped) < _FRAME_HEADER:
+def _report_torn_log(database: Database) -> None:
+    """Log a damaged end of the write-ahead log, which SQLite drops in silence.
+
+    Call this before the first write, which would cover the traces.
+    """
+    with suppress(OSError, sqlite3.OperationalError):  # A full disk refuses checkpoints.
+        _, valid_frames, _ = database.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchone()
+        (page_size,) = database.execute("PRAGMA page_size").fetchone()
+        end = LOG_HEADER + valid_frames * (_FRAME_HEADER + page_size)
+        with database.log_path.open("r+b") as file:
+            header = file.read(LOG_HEADER)
+            file.seek(end)
+            if _is_torn(header, file.read(_FRAME_HEADER)):
+                log.warning(
+                    "%s has a damaged end, which was dropped. After a crash that is a write that "
+                    "was never confirmed; if the disk lost data, the latest changes may be missing",
+                    database.log_path,
+                )
+                # So that it is reported once. Cutting it off would free the log's reserve.
+                file.seek(end)
+                file.write(b"\xff" * max(database.log_path.stat().st_size - end, _FRAME_HEADER))
+
+
+def _is_torn(header: bytes, dropped: bytes) -> bool:
+    if 0 < len(header) < LOG_HEADER or 0 < len(dropped) < _FRAME_HEADER:
         return True
-    return bool(dropped) and dropped[_FRAME_SALTS] in (header[_HEADER_SALTS], bytes(8))
+    return bool(dropped) and dropped[_FRAME_SALTS] in (header[_LOG_SALTS], bytes(8))
+
+
+def _mark_old_backup(database: Database, changes: int) -> None:
+    """Mark a backup of format 1 or 2, before the first write wipes out what gives it away.
+
+    SQLite starts a backup's counts of changes, to the file and to its schema, at 1. Making the
+    tables raises the second, and a daemon that has made a restored file grow raises the first.
+    """
+    version, schema_changes = database.execute(
+        "SELECT * FROM pragma_user_version, pragma_schema_version"
+    ).fetchone()
+    if version in (1, 2) and changes == schema_changes == 1:
+        database.execute("REPLACE INTO settings VALUES (?, 'marked')", (BACKUP_MARK,))
+
+
+def _explain(error: sqlite3.Error, path: Path) -> StoreError:
+    if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
+        return StoreError(
+            f"another daemon is using {path.parent}; stop it, or choose another --state"
+        )
+    if error.sqlite_errorcode in (sqlite3.SQLITE_IOERR_LOCK, sqlite3.SQLITE_IOERR_RDLOCK):
+        return StoreError(f"cannot lock {path}; {NO_LOCKS}")
+    return StoreError(f"cannot open {path}: {error}")

@@ -1,4 +1,8 @@
-"""Whether the state directory is fit to take new jobs and to start any, and if not, why."""
+"""Whether the state directory is fit to take new jobs and to start any, and if not, why.
+
+SQLite goes on writing to files that have been deleted or moved. So besides a full disk, the daemon
+must notice a database that is no longer where a restart would look, and put it back if it can.
+"""
 
 import logging
 import os
@@ -10,54 +14,114 @@ from pathlib import Path
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.host import state_dir
 from skerry.scheduler.model.errors import StoreError
-from skerry.scheduler.store.database import lock_again, reconnect
+from skerry.scheduler.store.database import Database
 from skerry.scheduler.store.lineage import Lineage
-from skerry.scheduler.store.reserve import Reserve, path_of
+
+log = logging.getLogger(__name__)
+
+# Calls of `mend` that leave a missing file alone, so that an `rm -r` can finish.
+_MISSES_ALLOWED = 2
 
 
-class DatabaseFileCheck:
-    def __init__(self, database: sqlite3.Connection) -> None:
-        """Something must have been written, so that there is a log."""
+class StoreHealth:
+    """Watches the disk and the database's files, and logs when trouble begins and ends."""
+
+    def __init__(self, database: Database, runtime_dir: Path) -> None:
+        self.trouble: str | None = None  # as of the last check or commit
         self._db = database
-        self.path = path_of(database)
-        self._log = self.path.with_name(f"{self.path.name}-wal")
-        self._note()
+        self._lineage = Lineage(database, runtime_dir)
+        self._lineage.begin()
+        self._files = _DatabaseFiles(database)
+        self._misplaced: str | None = None
+        self._full: str | None = None
+        self._failure: str | None = None  # of the last commit that had to be made
+        self._times_missed = 0
+
+    def check(self) -> str | None:
+        """Return what keeps new jobs out, other than a commit that has failed."""
+        self._misplaced, self._full = self._files.why_misplaced(), None
+        if not self._misplaced and not self._db.reserve.refill(self._files.log_size):
+            self._full = f"the disk that holds {self._db.path.parent} is full"
+        self._update_trouble()
+        return self._misplaced or self._full
+
+    def check_place(self) -> None:
+        """Raise StoreError if, at the last check, a restart would have missed what is written."""
+        if self._misplaced:
+            raise StoreError(self._misplaced)
+
+    def note_commit(self, failure: StoreError | None) -> None:
+        self._failure = str(failure) if failure else None
+        self._update_trouble()
+
+    def mend(self) -> None:
+        """Write deleted files again. Call it now and then; after an error the daemon must stop."""
+        self._db.reserve.recheck()
+        self._times_missed = self._times_missed + 1 if self._files.why_misplaced() else 0
+        if self._times_missed > _MISSES_ALLOWED and self._files.mend(self._lineage):
+            message = "%s or its log was deleted, and has been written again, without jobs' output"
+            log.warning(message, self._db.path, extra={"event": "store_rewritten"})
+
+    def close(self) -> None:
+        if not self._files.why_misplaced():
+            with suppress(StoreError):
+                self._lineage.end()
+        self._files.close()
+
+    def _update_trouble(self) -> None:
+        trouble = self._misplaced or self._full or self._failure
+        if trouble and trouble != self.trouble:
+            message = "%s; no job is accepted or started until that is mended"
+            log.error(message, trouble, extra={"event": "store_failing"})
+        elif self.trouble and not trouble:
+            log.info("the state directory can be written again", extra={"event": "store_mended"})
+        self.trouble = trouble
+
+
+class _DatabaseFiles:
+    """The files that SQLite has open. Something must have been written, so that there is a log."""
+
+    def __init__(self, database: Database) -> None:
+        self._db, self._path, self._log = database, database.path, database.log_path
+        self.log_size = 0  # as `why_misplaced` last found it
+        self._remember()
 
     def close(self) -> None:
         os.close(self._handle)
 
-    def trouble(self) -> str | None:
-        if not _is_at(self.path, self._file):
-            if self._is_deleted() and not os.path.lexists(self.path):
-                return f"{self.path} has been deleted, and is not yet written again"
-            if os.path.lexists(self.path):
+    def why_misplaced(self) -> str | None:
+        if not _stat_if_same(self._path, self._file):
+            if os.path.lexists(self._path):
                 return (
-                    f"{self.path} has been replaced by another file; "
+                    f"{self._path} has been replaced by another file; "
                     "put it back, or restart the daemon to use the new one"
                 )
+            if self._is_deleted():
+                return f"{self._path} has been deleted, and is not yet written again"
             return (
-                f"{self.path} has been deleted or moved; "
+                f"{self._path} has been deleted or moved; "
                 "put it back, or restart the daemon with the --state where it now is"
             )
-        if not _is_at(self._log, self._log_file):
+        if not (log_file := _stat_if_same(self._log, self._log_file)):
             return f"{self._log} has been deleted or replaced, and is not yet written again"
+        self.log_size = log_file.st_size
         return None
 
     def mend(self, lineage: Lineage) -> bool:
-        """Writes again what has been deleted. Returns whether it has.
+        """Write again what has been deleted, and return whether that was done.
 
         A database that was moved is left alone: another daemon could serve it, and both run its
-        jobs. Raises an error if it fails half way, after which the daemon must stop.
+        jobs.
         """
-        if _is_at(self.path, self._file):
+        if _stat_if_same(self._path, self._file):
             is_mended = self._begin_a_new_log()
         else:
-            is_gone = self._is_deleted() and not os.path.lexists(self.path)
+            is_gone = self._is_deleted() and not os.path.lexists(self._path)
             is_mended = is_gone and self._write_again(lineage)
         if is_mended:
             self._db.execute("SELECT 1 FROM settings").fetchall()  # This opens the new log.
             self.close()
-            self._note()
+            self._remember()
         return is_mended
 
     def _begin_a_new_log(self) -> bool:
@@ -71,28 +135,28 @@ class DatabaseFileCheck:
         return True
 
     def _write_again(self, lineage: Lineage) -> bool:
-        state = self.path.parent
+        state = self._path.parent
         try:
             state.mkdir(0o700, parents=True, exist_ok=True)
-            lock_again(self._db, state)
+            self._db.lock_again()
             self._copy_into_place(lineage)
         except (OSError, sqlite3.OperationalError, SkerryError):
             return False
-        reconnect(self._db, self.path)
+        self._db.reconnect()
         with suppress(OSError):
             state_dir.write_secrets_again(state)
         return True
 
     def _copy_into_place(self, lineage: Lineage) -> None:
-        with tempfile.NamedTemporaryFile(dir=self.path.parent, prefix=".skerry-") as partial:
+        with tempfile.NamedTemporaryFile(dir=self._path.parent, prefix=".skerry-") as partial:
             lineage.move_to(Path(partial.name))
             with closing(sqlite3.connect(partial.name)) as copy:
                 copy.execute("PRAGMA journal_mode = OFF")
                 self._db.backup(copy)
             os.fsync(partial)
-            if not os.path.lexists(self.path):
+            if not os.path.lexists(self._path):
                 self._log.unlink(missing_ok=True)
-            os.link(partial.name, self.path)  # Unlike a rename, it replaces nothing.
+            os.link(partial.name, self._path)  # Unlike a rename, it replaces nothing.
 
     def _is_deleted(self) -> bool:
         try:
@@ -102,78 +166,15 @@ class DatabaseFileCheck:
         except OSError:  # Another client of a network file system has deleted it, with its pages.
             return False
 
-    def _note(self) -> None:
+    def _remember(self) -> None:
         # Closing any other kind of descriptor would drop SQLite's lock.
-        self._handle = os.open(self.path, os.O_PATH)
+        self._handle = os.open(self._path, os.O_PATH)
         self._file, self._log_file = os.fstat(self._handle), self._log.stat()
 
 
-def _is_at(path: Path, file: os.stat_result) -> bool:
+def _stat_if_same(path: Path, file: os.stat_result) -> os.stat_result | None:
     try:
-        return os.path.samestat(path.stat(), file)
+        found = path.stat()
     except OSError:
-        return False
-
-
-log = logging.getLogger(__name__)
-
-# Looks that must find a file missing before it is written again, so that an `rm -r` can finish.
-_PATIENCE = 2
-
-
-class StoreHealth:
-    def __init__(self, database: sqlite3.Connection, runtime: Path) -> None:
-        self.trouble: str | None = None
-        self._reserve = Reserve(database)
-        self._lineage = Lineage(database, runtime)
-        self._lineage.begin()
-        self._whereabouts = DatabaseFileCheck(database)
-        self._misplaced: str | None = None
-        self._is_full = False
-        self._failure: str | None = None  # of the last commit that had to be made
-        self._times_missed = 0
-
-    def look(self) -> str | None:
-        """Returns what keeps new jobs out, other than a commit that has failed."""
-        self._misplaced = self._whereabouts.trouble()
-        self._is_full = not self._misplaced and not self._reserve.refill()
-        self._tell()
-        return self._misplaced or self._fullness()
-
-    def mend(self) -> None:
-        """To be called now and then. After a StoreError the daemon cannot go on."""
-        self._times_missed = self._times_missed + 1 if self._whereabouts.trouble() else 0
-        if self._times_missed > _PATIENCE and self._whereabouts.mend(self._lineage):
-            message = "%s or its log was deleted, and has been written again, without jobs' output"
-            log.warning(message, self._whereabouts.path, extra={"event": "store_rewritten"})
-
-    def check_place(self) -> None:
-        """Raises StoreError if, at the last look, a restart would have missed what is written."""
-        if self._misplaced:
-            raise StoreError(self._misplaced)
-
-    def note_commit(self, failure: StoreError | None) -> None:
-        self._failure = str(failure) if failure else None
-        self._tell()
-
-    def close(self) -> None:
-        if not self._whereabouts.trouble():
-            with suppress(StoreError):
-                self._lineage.end()
-        self._whereabouts.close()
-
-    def _fullness(self) -> str | None:
-        return (
-            f"the disk that holds {self._whereabouts.path.parent} is full"
-            if self._is_full
-            else None
-        )
-
-    def _tell(self) -> None:
-        trouble = self._misplaced or self._fullness() or self._failure
-        if trouble and trouble != self.trouble:
-            message = "%s; no job is accepted or started until that is mended"
-            log.error(message, trouble, extra={"event": "store_failing"})
-        elif self.trouble and not trouble:
-            log.info("the state directory can be written again", extra={"event": "store_mended"})
-        self.trouble = trouble
+        return None
+    return found if found.st_ino == file.st_ino and found.st_dev == file.st_dev else None

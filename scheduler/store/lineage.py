@@ -11,7 +11,6 @@ Any of three things gives it away, and a restart, a reboot or a rename does none
 import ctypes
 import os
 import secrets
-import sqlite3
 import struct
 from contextlib import suppress
 from pathlib import Path
@@ -20,13 +19,12 @@ from typing import NamedTuple
 import orjson
 
 from skerry.scheduler.model.errors import StoreError
-from skerry.scheduler.store.database import BACKUP_MARK
+from skerry.scheduler.store.database import BACKUP_MARK, Database, commit_with_reserve
 from skerry.scheduler.store.reader import Reader
-from skerry.scheduler.store.reserve import insist, path_of
 from skerry.scheduler.store.writer import Writer
 
 RESTORED = "restored"  # the names of settings
-_TENURE = "tenure"
+_GENERATION = "tenure"
 _NOTE = "generation"
 
 # From statx(2).
@@ -34,9 +32,11 @@ _AT_FDCWD, _STATX_BTIME = -100, 0x800
 _STATX = struct.Struct("I76xqI164x")  # the mask, and the time of birth
 
 
-class _Tenure(NamedTuple):
+class _Generation(NamedTuple):
+    """The database as of one start or stop."""
+
     lineage: str  # A restore begins a new one, so that trying a backup out harms no original.
-    generation: int
+    number: int
     is_open: bool
     directory: str
     inode: int
@@ -44,46 +44,48 @@ class _Tenure(NamedTuple):
 
 
 class Lineage:
-    def __init__(self, database: sqlite3.Connection, runtime: Path) -> None:
-        self._db, self._runtime = database, runtime
+    """Records each start and stop of a daemon, in the database and in notes outside it."""
+
+    def __init__(self, database: Database, runtime_dir: Path) -> None:
+        self._db, self._path, self._runtime_dir = database, database.path, runtime_dir
         self._reader, self._writer = Reader(database), Writer(database)
-        self._path = path_of(database)
-        stored = self._reader.setting(_TENURE)
-        self._tenure = _Tenure(*orjson.loads(stored)) if stored else None
+        stored = self._reader.setting(_GENERATION)
+        self._last = _Generation(*orjson.loads(stored)) if stored else None
 
     def begin(self) -> None:
-        """If the database was restored, its active jobs and its tokens become unconfirmed."""
-        why = self._why_stale()
-        tenure = self._next(self._path, is_open=True, is_new=bool(why))
+        """Record a start. A restored database's active jobs and tokens become unconfirmed."""
+        why = self._restored_from()
+        generation = self._next(self._path, is_open=True, is_new=bool(why))
 
         def write() -> None:
             if why:
                 self._writer.set_setting(RESTORED, why)
                 self._writer.doubt_everything()
             self._writer.set_setting(BACKUP_MARK, None)
-            self._store(tenure)
+            self._store(generation)
 
         try:
-            insist(self._db, write)
+            commit_with_reserve(self._db, write)
         except StoreError:
             if why:
                 raise
         else:  # A daemon that cannot write can still be asked why, and can stop jobs.
-            self._leave_notes(tenure)
+            self._leave_notes(generation)
 
     def move_to(self, file: Path) -> None:
-        """The database is about to be copied there, and that copy is to be the real one."""
-        tenure = self._next(file, is_open=True)
-        insist(self._db, lambda: self._store(tenure))
-        self._leave_notes(tenure)
+        """Record that the copy which is about to be made in `file` is to be the real database."""
+        self._advance(self._next(file, is_open=True))
 
     def end(self) -> None:
-        tenure = self._next(self._path, is_open=False)
-        insist(self._db, lambda: self._store(tenure))
-        self._leave_notes(tenure)
+        """Record a stop."""
+        self._advance(self._next(self._path, is_open=False))
 
-    def _why_stale(self) -> str | None:
-        last = self._tenure
+    def _advance(self, generation: _Generation) -> None:
+        commit_with_reserve(self._db, lambda: self._store(generation))
+        self._leave_notes(generation)
+
+    def _restored_from(self) -> str | None:
+        last = self._last
         if self._reader.setting(BACKUP_MARK):
             return "a backup"
         if last and last.is_open and not _is_same_file(last, self._path):
@@ -92,52 +94,54 @@ class Lineage:
         notes = [own]
         if last:
             notes += map(_read_note, (Path(last.directory, _NOTE), self._runtime_note(last)))
-            if any(
-                note and note[0] == last.lineage and note[1] > last.generation for note in notes
-            ):
+            if any(note and note[0] == last.lineage and note[1] > last.number for note in notes):
                 return "an earlier copy"
         return "an earlier copy" if own and own[0] != (last and last.lineage) else None
 
-    def _next(self, file: Path, *, is_open: bool, is_new: bool = False) -> _Tenure:
-        last = None if is_new else self._tenure
-        lineage, generation = last[:2] if last else (secrets.token_hex(8), 0)
+    def _next(self, file: Path, *, is_open: bool, is_new: bool = False) -> _Generation:
+        last = None if is_new else self._last
+        lineage, number = last[:2] if last else (secrets.token_hex(8), 0)
         directory = os.fsencode(file.parent).decode(errors="replace")
-        return _Tenure(
-            lineage, generation + 1, is_open, directory, file.stat().st_ino, _birth(file)
+        return _Generation(
+            lineage, number + 1, is_open, directory, file.stat().st_ino, _birth(file)
         )
 
-    def _store(self, tenure: _Tenure) -> None:
-        self._writer.set_setting(_TENURE, orjson.dumps(tuple(tenure)))
+    def _store(self, generation: _Generation) -> None:
+        self._writer.set_setting(_GENERATION, orjson.dumps(tuple(generation)))
 
-    def _leave_notes(self, tenure: _Tenure) -> None:
-        """After the commit: a note that is behind, or missing, accuses nothing."""
-        self._tenure = tenure
-        for path in self._path.with_name(_NOTE), self._runtime_note(tenure):
+    def _leave_notes(self, generation: _Generation) -> None:
+        """Write the notes, after the commit: a note that is behind, or missing, does no harm."""
+        self._last = generation
+        for path in self._path.with_name(_NOTE), self._runtime_note(generation):
             with suppress(OSError):
                 path.touch(0o600)
-                path.write_text(f"{tenure.lineage} {tenure.generation}\n", "ascii")
+                path.write_text(f"{generation.lineage} {generation.number}\n", "ascii")
 
-    def _runtime_note(self, tenure: _Tenure) -> Path:
-        """This one outlasts a rollback of the whole state directory, though not a reboot."""
-        return self._runtime / f"{tenure.lineage}.{_NOTE}"
+    def _runtime_note(self, generation: _Generation) -> Path:
+        """Return the note that outlasts a rollback of the state directory, though not a reboot."""
+        return self._runtime_dir / f"{generation.lineage}.{_NOTE}"
 
 
 def _read_note(path: Path) -> tuple[str, int] | None:
     try:
-        lineage, generation = path.read_text("ascii").split()
-        return lineage, int(generation)
+        lineage, number = path.read_text("ascii").split()
+        return lineage, int(number)
     except (OSError, ValueError):
         return None
 
 
-def _is_same_file(tenure: _Tenure, file: Path) -> bool:
-    """A copy often gets the inode of a file just deleted, but it cannot get its time of birth."""
+def _is_same_file(generation: _Generation, file: Path) -> bool:
+    # A copy often gets the inode of a file just deleted, but it cannot get its time of birth.
     birth = _birth(file)
-    return birth == tenure.birth if birth and tenure.birth else file.stat().st_ino == tenure.inode
+    return (
+        birth == generation.birth
+        if birth and generation.birth
+        else file.stat().st_ino == generation.inode
+    )
 
 
 def _birth(file: Path) -> int | None:
-    """In nanoseconds, if the C library and the file system tell."""
+    """Return when the file was made, in nanoseconds, if libc and the file system know."""
     statx, answer = getattr(ctypes.CDLL(None), "statx", None), ctypes.create_string_buffer(256)
     if statx is None or statx(_AT_FDCWD, os.fsencode(file), 0, _STATX_BTIME, answer):
         return None

@@ -1,15 +1,16 @@
 """The nodes that have joined through an agent."""
 
-import sqlite3
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import orjson
 
-from skerry.scheduler.store.reserve import insist
+from skerry.scheduler.store.database import Database, commit_with_reserve
 
 
 class StoredNode(NamedTuple):
+    """A row of `nodes`."""
+
     name: str
     position: int  # its rank, less the number of the daemon's own nodes
     hardware: dict[str, Any]  # as its agent described it
@@ -18,11 +19,11 @@ class StoredNode(NamedTuple):
     hub_address: str  # by which it reached the daemon, likewise
 
 
-def exist(database: sqlite3.Connection) -> bool:
+def exist(database: Database) -> bool:
     return database.execute("SELECT 1 FROM nodes").fetchone() is not None
 
 
-def load(database: sqlite3.Connection) -> list[StoredNode]:
+def load(database: Database) -> list[StoredNode]:
     rows = database.execute("SELECT name, position, inventory, address FROM nodes ORDER BY 2")
     return [
         StoredNode(name, position, about["hardware"], about["identity"], address, about["hub"])
@@ -31,8 +32,8 @@ def load(database: sqlite3.Connection) -> list[StoredNode]:
     ]
 
 
-def save(database: sqlite3.Connection, nodes: Iterable[StoredNode], *, only: bool = False) -> None:
-    """`only`: all others are forgotten."""
+def save(database: Database, nodes: Iterable[StoredNode], *, only: bool = False) -> None:
+    """Add or replace the nodes. With `only`, forget all others."""
     rows = [
         (name, position, orjson.dumps({"hardware": hardware, "identity": who, "hub": hub}), address)
         for name, position, hardware, who, address, hub in nodes
@@ -44,9 +45,11 @@ def save(database: sqlite3.Connection, nodes: Iterable[StoredNode], *, only: boo
         database.executemany("REPLACE INTO nodes VALUES (?, ?, ?, ?)", rows)
 
     if rows or only:
-        insist(database, write)
+        commit_with_reserve(database, write)
 
 
-def remove(database: sqlite3.Connection, names: Iterable[str]) -> None:
+def remove(database: Database, names: Iterable[str]) -> None:
     rows = [(name,) for name in names]
-    insist(database, lambda: database.executemany("DELETE FROM nodes WHERE name = ?", rows))
+    commit_with_reserve(
+        database, lambda: database.executemany("DELETE FROM nodes WHERE name = ?", rows)
+    )

@@ -8,8 +8,6 @@ is listed too: only the wall clock vouches for it, so it makes no job older.
 """
 
 import logging
-import sqlite3
-import time
 from bisect import bisect_left
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -18,17 +16,17 @@ from math import inf
 import orjson
 
 from skerry.jobspec import duration
+from skerry.scheduler.host.clock import Clock
 from skerry.scheduler.model.errors import StoreError
 from skerry.scheduler.model.eventlog import LogEntry, as_lines
-from skerry.scheduler.node.shepherd.processes import boot_id
+from skerry.scheduler.store.database import Database, commit_with_reserve
 from skerry.scheduler.store.reader import Reader
-from skerry.scheduler.store.reserve import insist
 from skerry.scheduler.store.writer import Writer
 
 log = logging.getLogger(__name__)
 
 RECENT_USE = "recent_use"  # the names of settings
-_RECKONING = "clock"
+_CALIBRATION = "clock"
 
 _LEAST_STEP = 0.5  # seconds; smaller ones add up, and slewing moves both clocks alike
 _LONGEST_OUTAGE = 10 * 365 * 86400  # A longer gap across a reboot is a clock that was not set.
@@ -38,7 +36,7 @@ _ACTIVE = "SELECT id FROM jobs WHERE state != 'INACTIVE'"
 
 
 @dataclass(frozen=True, slots=True)
-class _Reckoning:
+class _Calibration:
     """How the store's times relate to the boot clock."""
 
     boot: str
@@ -48,57 +46,57 @@ class _Reckoning:
     moved: float = 0.0  # all steps and gaps together
     steps: tuple[tuple[int, float], ...] = ()  # the last row of `events` before each, and `moved`
 
-    def now(self) -> float:
-        return _uptime() + self.offset
-
-    def after_step(self, by: float, seq: int) -> "_Reckoning":
+    def after_step(self, by: float, seq: int) -> "_Calibration":
         return replace(self, moved=self.moved + by, steps=(*self.steps, (seq, self.moved)))
 
 
 class Timebase:
-    def __init__(self, database: sqlite3.Connection) -> None:
+    """The time that the store and the core keep: the wall clock's, but for steps yet to follow."""
+
+    def __init__(self, database: Database, clock: Clock) -> None:
+        self._clock = clock
         self._db, self._reader, self._writer = database, Reader(database), Writer(database)
-        stored = self._reader.setting(_RECKONING)
-        self._reckoning = self._resume(_Reckoning(**orjson.loads(stored)) if stored else None)
+        stored = self._reader.setting(_CALIBRATION)
+        self._calibration = self._resume(_Calibration(**orjson.loads(stored)) if stored else None)
         self._last_step = 0.0
         with suppress(StoreError):  # A daemon that cannot write can still stop jobs.
-            insist(database, self.write)
+            self.save()
         self.follow()
 
     @property
     def step(self) -> float:
         """What the wall clock has jumped by, and the store has not yet followed; mostly 0."""
-        step = _offset() - self._reckoning.offset
+        step = _offset(self._clock) - self._calibration.offset
         return step if abs(step) >= _LEAST_STEP else 0.0
 
     def now(self) -> float:
-        """The wall clock's time, less any step that the store has not followed."""
-        wall, steady = time.time(), self._reckoning.now()
+        """Return the wall clock's time, less any step that the store has not followed."""
+        wall, steady = self._clock.wall(), self._clock.uptime() + self._calibration.offset
         return wall if abs(wall - steady) < _LEAST_STEP else steady
 
     def age(self, moment: float, seq: int) -> float:
-        """Of an ended job's time that was written with that row of `events`."""
-        steps = self._reckoning.steps
+        """Return how long ago an ended job's `moment` was. `seq` is its row of `events`."""
+        steps = self._calibration.steps
         step = bisect_left(steps, seq, key=lambda each: each[0])
-        since = self._reckoning.moved - steps[step][1] if step < len(steps) else 0.0
+        since = self._calibration.moved - steps[step][1] if step < len(steps) else 0.0
         return self.now() - moment - since
 
     def id_milliseconds(self, now: float) -> int:
-        return min(int((now - self._reckoning.id_epoch) * 1000), _LAST_MILLISECOND)
+        return min(int((now - self._calibration.id_epoch) * 1000), _LAST_MILLISECOND)
 
     def place(self, moment: float, earliest: float, now: float) -> float:
-        """For a time that may have been read on the other side of a step."""
+        """Bring a time within bounds, allowing that it was read on the other side of a step."""
         moved = moment - self.step if self.step else moment + self._last_step
         if earliest <= moved <= now:
             return moved
         return min(max(moment, earliest), now)
 
     def follow(self) -> float:
-        """Moves the store by the step, and returns it. If it cannot be written, that waits."""
+        """Move the stored times by the step, and return it. Return 0 if that cannot be written."""
         if not (by := self.step):
             return 0.0
-        before = self._reckoning
-        self._reckoning = replace(
+        before = self._calibration
+        self._calibration = replace(
             before.after_step(by, self._reader.last_seq()),
             offset=before.offset + by,
             id_epoch=before.id_epoch + by,
@@ -106,9 +104,9 @@ class Timebase:
         try:
             with self._writer.transaction():
                 self._move(by)
-                self.write()
+                self._write()
         except StoreError:
-            self._reckoning = before
+            self._calibration = before
             return 0.0
         self._last_step = by
         way = "forwards" if by > 0 else "backwards"
@@ -116,16 +114,19 @@ class Timebase:
         log.warning(message, way, duration.describe(abs(by)), extra={"event": "clock_stepped"})
         return by
 
-    def write(self) -> None:
-        """Inside a transaction."""
-        reckoning = replace(self._reckoning, at=self._reckoning.now())
-        self._writer.set_setting(_RECKONING, orjson.dumps(reckoning))
+    def save(self) -> None:
+        """Store the present time, which the next start takes for the latest that was seen."""
+        commit_with_reserve(self._db, self._write)
 
-    def _resume(self, last: _Reckoning | None) -> _Reckoning:
-        boot = boot_id()
-        last = last or _Reckoning("", 0.0, -inf, self._reader.setting("epoch"))
-        offset = last.offset if last.boot == boot else _offset()
-        now, latest = _uptime() + offset, self._latest_time(last)
+    def _write(self) -> None:
+        calibration = replace(self._calibration, at=self._clock.uptime() + self._calibration.offset)
+        self._writer.set_setting(_CALIBRATION, orjson.dumps(calibration))
+
+    def _resume(self, last: _Calibration | None) -> _Calibration:
+        boot = self._clock.boot_id()
+        last = last or _Calibration("", 0.0, -inf, self._reader.setting("epoch"))
+        offset = last.offset if last.boot == boot else _offset(self._clock)
+        now, latest = self._clock.uptime() + offset, self._latest_time(last)
         # After a reboot nothing says how long it took, so only what cannot be so is a step.
         if latest > -inf and not -_LEAST_STEP < now - latest < _LONGEST_OUTAGE:
             offset, now = offset + latest - now, latest
@@ -136,8 +137,8 @@ class Timebase:
             id_epoch = now - (self._reader.last_job_id() >> 24) / 1000
         return replace(last, boot=boot, offset=offset, id_epoch=id_epoch)
 
-    def _latest_time(self, last: _Reckoning) -> float:
-        """Of those in the store that no step has come after."""
+    def _latest_time(self, last: _Calibration) -> float:
+        """Return the latest stored time that no step has come after."""
         since = last.steps[-1][0] if last.steps else 0
         logged = "SELECT lines FROM events WHERE seq > ? ORDER BY seq DESC LIMIT 1"
         submitted = "SELECT t_submit FROM jobs WHERE state != 'INACTIVE' ORDER BY id DESC LIMIT 1"
@@ -169,12 +170,9 @@ def _entries(lines: bytes) -> list[LogEntry]:
     return [orjson.loads(line) for line in lines.splitlines()]
 
 
-def _uptime() -> float:
-    return time.clock_gettime(time.CLOCK_BOOTTIME)
-
-
-def _offset() -> float:
+def _offset(clock: Clock) -> float:
+    """Return how far the wall clock is ahead of the boot clock."""
     while True:
-        before, wall, after = _uptime(), time.time(), _uptime()
+        before, wall, after = clock.uptime(), clock.wall(), clock.uptime()
         if after - before < _LEAST_STEP / 10:  # Else the process was held up between the readings.
             return wall - after

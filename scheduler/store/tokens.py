@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from skerry.scheduler.model.submission import User
 from skerry.scheduler.model.views.access import Role
-from skerry.scheduler.store.reserve import insist
+from skerry.scheduler.store.database import Database, commit_with_reserve
 
 USER_TOKEN_PREFIX = "skerry."
 _ANY_OF_ITS_USERS = 0  # as the token of a job from before format 3, which did not record it
@@ -26,7 +26,7 @@ class Token(NamedTuple):
 
 
 class Tokens:
-    def __init__(self, database: sqlite3.Connection) -> None:
+    def __init__(self, database: Database) -> None:
         self.on_revoke: list[Callable[[], None]] = []
         self._db = database
         self._by_digest: dict[bytes, Token] = {}
@@ -110,7 +110,7 @@ class Tokens:
         return next((digest for digest, token in self._by_digest.items() if token.id == id), None)
 
     def _write(self, sql: str, *values: object) -> sqlite3.Cursor:
-        return insist(self._db, lambda: self._db.execute(sql, values))
+        return commit_with_reserve(self._db, lambda: self._db.execute(sql, values))
 
 
 def _digest(secret: str) -> bytes:

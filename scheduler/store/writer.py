@@ -13,7 +13,7 @@ from skerry.scheduler.model.job import Dependency, Failure, Job, JobSnapshot
 from skerry.scheduler.model.submission import Submission
 from skerry.scheduler.queue.size import Size
 from skerry.scheduler.store import codec
-from skerry.scheduler.store.database import transaction
+from skerry.scheduler.store.database import Database, transaction
 
 _SHARED = (
     "jobspec, kind, duration, name, queue, terms, parent, user, uid, urgency, tags, t_submit, token"
@@ -26,7 +26,7 @@ _ADD_COPIES = f"{_INSERT} SELECT ? + key, value, {_MARKS} FROM json_each(?)"
 
 
 class Writer:
-    def __init__(self, connection: sqlite3.Connection) -> None:
+    def __init__(self, connection: Database) -> None:
         self._db = connection
 
     def transaction(self) -> AbstractContextManager[None]:

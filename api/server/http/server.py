@@ -7,7 +7,7 @@ import os
 import signal
 import socket
 from collections.abc import Callable, Iterator
-from contextlib import AsyncExitStack, closing, contextmanager
+from contextlib import AsyncExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -24,9 +24,8 @@ from skerry.api.server.settings import Settings
 from skerry.api.text.resource_text import Listing
 from skerry.scheduler.graph.source import find_site
 from skerry.scheduler.host import state_dir
-from skerry.scheduler.runtime import Home, Runtime
+from skerry.scheduler.runtime import Home, Runtime, open_runtime
 from skerry.scheduler.service import limits
-from skerry.scheduler.store.database import open_database
 
 # Time for replies that are ready to leave, before the connections that are left are cut.
 _LAST_REPLIES_SECONDS = 0.3
@@ -51,19 +50,17 @@ async def serve(settings: Settings, announce: Callable[[Serving], None]) -> None
     site = find_site(settings.source)
     state = state_dir.prepare(settings.state)
     async with AsyncExitStack() as stack:
-        database = stack.enter_context(closing(open_database(state / state_dir.DATABASE)))
+        home = Home(state, listeners.socket_path(state), address.runtime_dir())
+        instance = stack.enter_context(open_runtime(settings, site, home))
         is_protected = tls is not None or settings.allow_plain_http
         tcp = stack.enter_context(
             listeners.bind_tcp(*settings.listen, beyond_loopback=is_protected)
         )
-        path, runtime = listeners.socket_path(state), address.runtime_dir()
-        unix = stack.enter_context(kept_socket(path, runtime))
-        instance = Runtime(settings, site, Home(state, database, path, runtime))
-        await stack.enter_async_context(instance.running())
-
+        unix = stack.enter_context(kept_socket(home.socket, home.runtime_dir))
         given_token = os.environ.get("SKERRY_TOKEN", "").strip()
         owner_token = given_token or state_dir.owner_token(state)
         server = Server(instance, owner_token, settings.open_resources)
+        await stack.enter_async_context(instance.running(server.door.let_in))
         for number in signal.SIGTERM, signal.SIGINT:
             asyncio.get_running_loop().add_signal_handler(number, server.stop)
         announce(
@@ -71,7 +68,7 @@ async def serve(settings: Settings, announce: Callable[[Serving], None]) -> None
                 instance.listing(),
                 state,
                 address.Address("https" if tls else "http", "", *tcp.getsockname()[:2]),
-                socket=path,
+                socket=home.socket,
                 is_default=unix.become_default(),
                 token_file=None if given_token else state / state_dir.TOKEN,
                 notice=instance.services.access.accounts.notice,
@@ -114,13 +111,11 @@ class Server(uvicorn.Server):
         super().__init__(config)
         self._daemon = instance.daemon
         self.door = Acceptor(partial(Connection, config, self.server_state))
-        if instance.hub:
-            instance.hub.let_in = self.door.let_in
         self._daemon.crashed.add_done_callback(lambda _: self.stop())
-        _calm_the_collector()
 
     async def until_stopped(self) -> None:
         """Raises what crashed the daemon, if that is why it stopped."""
+        _calm_the_collector()
         await self.serve(sockets=[])
         if self._daemon.crashed.done():
             self._daemon.crashed.result()

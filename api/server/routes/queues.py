@@ -27,7 +27,6 @@ from skerry.scheduler.model.events import JobChanged
 from skerry.scheduler.model.job import DEFAULT_URGENCY, HOLD_URGENCY
 from skerry.scheduler.queue.rules import Caps, Limits
 from skerry.scheduler.store import usage
-from skerry.scheduler.store.reserve import insist
 from skerry.scheduler.why.rules import over_limit
 
 router = make_router("queue", "/v1")
@@ -132,8 +131,8 @@ async def _confirm(request: Request, row: sqlite3.Row) -> Response:
 
 
 def _set_unconfirmed(daemon: Daemon, row: sqlite3.Row, urgency: int | None) -> None:
-    daemon.store.check_place()
-    insist(daemon.reader.db, lambda: daemon.writer.set_unconfirmed(row["id"], urgency))
+    daemon.store.health.check_place()
+    daemon.store.commit(lambda: daemon.writer.set_unconfirmed(row["id"], urgency))
 
 
 async def _change(request: Request, row: sqlite3.Row, change: bodies.Change) -> Response:

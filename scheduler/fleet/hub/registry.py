@@ -1,7 +1,6 @@
 """Which nodes have an agent, at which ranks: in memory and in the store."""
 
 import ipaddress
-import sqlite3
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import count
@@ -15,13 +14,14 @@ from skerry.scheduler.graph import assembly
 from skerry.scheduler.model.cluster import Cluster, Node
 from skerry.scheduler.model.inventory import Core, Inventory
 from skerry.scheduler.store import nodes as stored
+from skerry.scheduler.store.database import Database
 from skerry.scheduler.store.nodes import StoredNode
 
 LOOPBACK = "127.0.0.1"
 _MOST_CORES_BY_GPUS = 1 << 17  # the matcher has a bucket for each pair of counts
 
 
-def replace_nodes(database: sqlite3.Connection, nodes: Iterable[tuple[str, Inventory]]) -> None:
+def replace_nodes(database: Database, nodes: Iterable[tuple[str, Inventory]]) -> None:
     """Before a daemon starts: it will know just these, in this order, as down until they join."""
     about = Hardware(inventory={}, rehearsal=False, is_transient=False, boot="", enforcement={})
     rows = [
@@ -32,7 +32,7 @@ def replace_nodes(database: sqlite3.Connection, nodes: Iterable[tuple[str, Inven
 
 
 class NodeRegistry:
-    def __init__(self, database: sqlite3.Connection, own: Cluster) -> None:
+    def __init__(self, database: Database, own: Cluster) -> None:
         """`own` are the daemon's own nodes, whose ranks come first."""
         self.by_rank: dict[int, RemoteNode] = {}
         self.by_name: dict[str, RemoteNode] = {}

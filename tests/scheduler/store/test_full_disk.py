@@ -73,10 +73,7 @@ def test_the_daemon_is_steered_and_restarted_while_a_job_takes_all_space_that_is
         assert daemon.http.post("/v1/nodes/node0/drain").status_code == 200
         assert daemon.http.delete("/v1/tokens/1").status_code == 200
         daemon.restart()
-        # The job may win the reserve's space. Its cancel is then stored only once there is room.
-        while daemon.http.post(f"/v1/jobs/{flood['id']}/cancel").status_code == 507:
-            for output in small_disk.rglob("*.stdout"):
-                output.write_bytes(b"")
+        daemon.cancel(flood)
         daemon.restart(kill=True)
 
         ended = daemon.wait(flood)
@@ -102,7 +99,8 @@ def test_a_daemon_that_can_write_nothing_starts_says_why_and_stops_a_job(small_d
         waiting = daemon.submit(shell("true"))
         task = Path("/proc", eventually(lambda: pid.exists() and pid.read_text().strip()))
         daemon.stop()
-        (small_disk / "reserve").unlink()  # as someone who looks for space might
+        for reserve in small_disk.glob("reserve*"):
+            reserve.unlink()  # as someone who looks for space might
         fill(small_disk / "ballast")
 
         daemon.start()

@@ -1,0 +1,205 @@
+"""A real Runtime and a real store in this process, with scripted nodes and virtual time.
+
+    with Rig(tmp_path, nodes=2) as rig:     # or the fixture: rig = in_process(nodes=2)
+        job = rig.submit(cores=40, duration=60)
+        rig.nodes.end(job, exit_code=1)
+        rig.time.advance(10)
+        assert rig.stored(job)["result"] == "FAILED"
+
+Every method returns once the daemon has done all that it can with no time passing. `rig.run` awaits
+anything else, such as a call of `rig.runtime.services`.
+"""
+
+import os
+from contextlib import AsyncExitStack
+from typing import NamedTuple
+
+from skerry.jobspec.parse import parse
+from skerry.scheduler.graph.source import find_site
+from skerry.scheduler.model.events import JobCanceled, PartEnded, PartKey, PartStarted
+from skerry.scheduler.model.parts import USUAL_HALT, unenforced
+from skerry.scheduler.model.submission import Submission, User
+from skerry.scheduler.options import Options
+from skerry.scheduler.runtime import Home, open_runtime
+from tests.daemon import GPU_NODE
+from tests.virtual_time import VirtualTime
+
+USER = User("ann", os.geteuid())
+
+
+class Call(NamedTuple):
+    verb: str  # launch, adopt, stop or forget
+    job: int
+    stored_state: str | None  # the job's on disk at that moment; None amid a transaction
+
+
+class ScriptedNodes:
+    """A Runner that notes what it is asked, and reports only what the test tells it to.
+
+    Like a shepherd, it outlives the daemon and repeats each end until it is told to forget it.
+    """
+
+    def __init__(self, rig):
+        self.calls = []
+        self.running = set()  # of PartKeys
+        self.launches = {}  # each job's latest
+        self.unconfirmed_ends = {}
+        self.lines = []  # that it was to append to users' files
+        self._rig, self._report = rig, None
+
+    def jobs(self, verb):
+        return [call.job for call in self.calls if call.verb == verb]
+
+    def parts_of(self, job):
+        return sorted(part for part in self.running if part.job == job)
+
+    def report(self, *reports):
+        """They arrive together. With no daemon, nobody hears them."""
+        self._rig.time.call(lambda: [self._report(each) for each in reports if self._report])
+
+    def start(self, job):
+        self.report(*(PartStarted(part, self._rig.now) for part in self.parts_of(job)))
+
+    def end(self, *jobs, exit_code=0, signal=0):
+        parts = [part for job in jobs for part in self.parts_of(job)]
+        assert parts, "no such job runs"
+        ends = {part: PartEnded(part, self._rig.now, signal or exit_code << 8) for part in parts}
+        self.running -= ends.keys()
+        self.unconfirmed_ends |= ends
+        self.report(*ends.values())
+
+    def _note(self, verb, job):
+        is_settled = not self._rig.store.database.in_transaction
+        self.calls.append(Call(verb, job, self._rig.stored(job)["state"] if is_settled else None))
+
+    async def open(self, report):
+        self._report = report
+
+    async def close(self):
+        self._report = None
+
+    def launch(self, launch):
+        self._note("launch", launch.job)
+        self.launches[launch.job] = launch
+        ranks = [grant.rank for grant in launch.allocation.grants]
+        self.running |= {PartKey(launch.job, launch.attempt, rank) for rank in ranks}
+
+    def adopt(self, parts, launch, started):
+        self._note("adopt", parts[0].job)
+
+    def adopted(self):
+        for end in self.unconfirmed_ends.values():
+            self._rig.time.loop.call_soon(self._report, end)
+
+    def stop(self, part, how=USUAL_HALT):
+        self._note("stop", part.job)
+
+    def forget(self, part):
+        self._note("forget", part.job)
+        self.unconfirmed_ends.pop(part, None)
+
+    def warn(self, part, number):
+        pass
+
+    def pass_barrier(self, part, number, pairs):
+        pass
+
+    async def empty_files(self, rank, uid, paths):
+        pass
+
+    async def append_lines(self, rank, lines):
+        self.lines += lines.files
+
+    async def inspect(self, jobs=None):
+        return {}
+
+    def enforcement(self):
+        return unenforced("nothing is run")
+
+
+class Rig:
+    """Options are those of `Options`. Each node has 40 cores and 4 GPUs.
+
+    `scripted=False` leaves the nodes to the Runtime, as for a test of the hub.
+    """
+
+    def __init__(self, directory, *, scripted=True, io_seconds=0, **options):
+        self.state, runtime_dir = directory / "state", directory / "run"
+        self.state.mkdir(0o700)
+        runtime_dir.mkdir(0o700)
+        self.home = Home(self.state, runtime_dir / "skerry.sock", runtime_dir)
+        self.options = {"state": self.state, "topology": GPU_NODE, **options}
+        self.time = VirtualTime(io_seconds)
+        self.run = self.time.run
+        self.nodes = ScriptedNodes(self) if scripted else None
+        self._running = AsyncExitStack()
+
+    def __enter__(self):
+        try:
+            self.start()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        with self.time:
+            self.stop()
+
+    @property
+    def now(self):
+        return self.time.clock.wall()
+
+    def start(self, **options):
+        async def start():
+            given = Options(**self.options)
+            site, clock = find_site(given.source), self.time.clock
+            opened = open_runtime(given, site, self.home, clock=clock, runner=self.nodes)
+            runtime = self.runtime = self._running.enter_context(opened)
+            self.daemon, self.store, self.core = runtime.daemon, runtime.store, runtime.daemon.core
+            await self._running.enter_async_context(runtime.running(lambda each: each.close()))
+            self._running.callback(lambda: runtime.daemon.crashed.done() and self._crash())
+
+        self.options |= options
+        self.run(start())
+
+    def stop(self, *, kill=False):
+        """A daemon that is killed writes nothing more."""
+        if kill:
+            self.break_disk()
+        self.run(self._running.aclose())
+
+    def restart(self, *, kill=False, **options):
+        self.stop(kill=kill)
+        self.start(**options)
+
+    def _crash(self):
+        self.daemon.crashed.result()
+
+    def break_disk(self):
+        """Every commit fails from now on, although the disk has room."""
+        self.store.database.execute("PRAGMA query_only = ON")
+
+    def mend_disk(self):
+        self.store.database.execute("PRAGMA query_only = OFF")
+
+    def submission(self, *jobspecs, **how):
+        """Of jobspecs in the short form, in which the command may be left out."""
+        parsed = [parse({"command": ["true"], **each}) for each in jobspecs]
+        return Submission(parsed, **{"user": USER, **how})
+
+    def submit(self, **jobspec):
+        (job,) = self.run(self.daemon.submit(self.submission(jobspec)))
+        return job
+
+    def cancel(self, job):
+        self.run(self.daemon.apply(JobCanceled(job, self.now, USER.uid, USER.name)))
+
+    def stored(self, job):
+        """The job's row, or None."""
+        return self.store.database.execute("SELECT * FROM jobs WHERE id = ?", (job,)).fetchone()
+
+    def states(self, *jobs):
+        """As stored: each job's result, or its state until it has one."""
+        rows = map(self.stored, jobs)
+        return [row["result" if row["state"] == "INACTIVE" else "state"] for row in rows]
