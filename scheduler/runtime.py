@@ -40,7 +40,12 @@ from skerry.scheduler.options import Options
 from skerry.scheduler.queue.backfill import BackfillScheduler
 from skerry.scheduler.service.access import AccessService
 from skerry.scheduler.service.bundle import Services
+from skerry.scheduler.service.jobs import JobService
 from skerry.scheduler.service.lookup import Lookup
+from skerry.scheduler.service.queues import QueueService
+from skerry.scheduler.service.selections import SelectionService
+from skerry.scheduler.service.submissions import SubmissionService
+from skerry.scheduler.service.subscriptions import following
 from skerry.scheduler.store import nodes as stored_nodes
 from skerry.scheduler.store.store import Mode, Store
 from skerry.scheduler.store.tokens import Tokens
@@ -146,7 +151,14 @@ class Runtime:
         access = AccessService(daemon, tokens)
         private_to = access.owner.user.name if self.options.is_private else None
         lookup = Lookup(daemon.reader, tokens, private_to)
-        return Services(access=access, lookup=lookup)
+        return Services(
+            access=access,
+            lookup=lookup,
+            submissions=SubmissionService(daemon, lookup),
+            jobs=JobService(daemon, lookup, self.state, self.inspect, lambda: self.rehearsal),
+            selections=SelectionService(daemon, lookup, following(daemon)),
+            queues=QueueService(daemon, lookup),
+        )
 
     @property
     def rehearsal(self) -> bool:
@@ -238,8 +250,8 @@ class Runtime:
         return state_dir.kept_secret(self.join_token_file)
 
     def _is_recorded(self, part: PartKey) -> bool:
-        row = self.daemon.reader.job(part.job)
-        return row is not None and (row["attempt"] or 0) >= part.attempt
+        job = self.daemon.reader.job(part.job)
+        return job is not None and job.attempt >= part.attempt
 
     def _on_trouble(self) -> None:
         name, strangers = self.daemon.cluster.nodes[OWN_RANK].name, self._local.strangers

@@ -12,19 +12,15 @@ from skerry.api.server.page_cost import CostHeader
 from skerry.api.server.routes import (
     backup,
     events,
-    failures,
     jobs,
     machine,
-    many,
     monitoring,
     nodes,
     queues,
-    submit,
     tokens,
     ui,
 )
 from skerry.api.server.routing import Route
-from skerry.api.server.shortcut import SubmitShortcut
 from skerry.jobspec.validator import schema
 from skerry.scheduler.runtime import Runtime
 
@@ -43,11 +39,8 @@ def create_app(instance: Runtime, owner_token: str, open_resources: bool | None)
     app.state.services = instance.services
     app.router.route_class = Route
     for routes in (
-        submit,
-        many,
         jobs,
         queues,
-        failures,
         events,
         nodes,
         machine,
@@ -63,9 +56,7 @@ def create_app(instance: Runtime, owner_token: str, open_resources: bool | None)
     app.add_middleware(CostHeader)
     problems.install(app)
     openapi.complete(app)
-    return Authentication(
-        SubmitShortcut(app), instance.services.access, owner_token, open_resources
-    )
+    return Authentication(app, instance.services.access, owner_token, open_resources)
 
 
 async def _healthz() -> Response:

@@ -1,122 +1,168 @@
-"""Request bodies, JSON or YAML, read into what they ask for."""
+"""The bodies of requests about jobs, and how each is read into what it asks for."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Annotated, Literal, Self
 
-from skerry.api.server.body_limits import rationed
-from skerry.api.server.fields import optional_text, read_mapping, whole_number
-from skerry.jobspec import duration
-from skerry.jobspec.errors import Fault, JobspecError, located
-from skerry.jobspec.limits import DURATION
+from pydantic import BeforeValidator, Field, model_validator
+
+from skerry.api.server.routing import Body, JobspecDocument, expecting, parse_body, whole_number
+from skerry.jobspec import duration as durations
+from skerry.jobspec.errors import Fault, JobspecError
+from skerry.jobspec.limits import DURATION, NAME_LENGTH
 from skerry.jobspec.model import Jobspec
 from skerry.jobspec.parse import load, take
 from skerry.jobspec.template import COPY_NUMBER
-from skerry.scheduler.model.job import HOLD_URGENCY, MAX_URGENCY, Together
+from skerry.scheduler.model.job import HOLD_URGENCY, MAX_URGENCY
 from skerry.scheduler.service import limits
+from skerry.scheduler.service.selections import Selection
+from skerry.scheduler.service.submissions import Bulk, WorkBudget
 
-_MAX_COPY_NUMBER = 2**31 - 1
-_GROUP_JOBS = 256  # Each try at placing a group places them all.
+_EXAMPLE = {"command": ["python", "train.py"], "cores": 4, "gpus": 1}
+
+_Name = Annotated[str, Field(min_length=1, max_length=NAME_LENGTH)]
+_A_NAME = expecting(f"text of 1 to {NAME_LENGTH} characters")
+_Ids = Annotated[
+    list[Annotated[_Name | int, _A_NAME]],
+    Field(max_length=limits.MANY_IDS, fail_fast=True),
+    expecting(f"a list of at most {limits.MANY_IDS:,} job ids"),
+]
+_Together = Annotated[bool | Literal["same-node"], expecting('true, false or "same-node"')]
+_Seconds = Annotated[float, Field(ge=0), expecting("a number of seconds, 0 or more")]
+_JobCount = Annotated[int, whole_number(1, limits.BULK_JOBS)]
+_CopyNumbers = Annotated[list[Annotated[int, whole_number(0, 2**31 - 1)]], Field(fail_fast=True)]
 
 
-class Bulk(NamedTuple):
-    jobspecs: list[Jobspec]
-    copies: Sequence[int] | None
-    pointer: str  # to a jobspec in the body, with {} for its index
-    together: Together | None = None
-    max_running: int = 0
+def _time_limit(limit: object) -> object:
+    if isinstance(limit, str):
+        limit = 0 if (seconds := durations.parse_limit(limit, "s")) == math.inf else seconds
+    if isinstance(limit, bool) or not (isinstance(limit, int | float) and 0 <= limit <= DURATION):
+        raise ValueError(f"expected seconds up to {DURATION}, or a time such as 30m")
+    return float(limit)
 
 
-class Change(NamedTuple):
-    urgency: int | None = None
-    duration: float | None = None
+_TimeLimit = Annotated[float, BeforeValidator(_time_limit, json_schema_input_type=float | str)]
+
+
+class BulkRequest(Body, json_schema_extra={"examples": [{"jobspec": _EXAMPLE, "copies": 8}]}):
+    """Either a list of `jobspecs`, or one `jobspec` with a number of `copies`."""
+
+    jobspecs: list[JobspecDocument] | None = Field(None, min_length=1, max_length=limits.BULK_JOBS)
+    jobspec: JobspecDocument | None = None
+    copies: _JobCount | None = None
+    cc: _CopyNumbers | None = None
+    """Each job's copy number."""
+    together: _Together | None = None
+    """Whether they all start at once."""
+    max_running: _JobCount | None = None
+    """The most that run at once."""
+
+    def bulk(self) -> Bulk:
+        """Return the jobs that this asks for. Parsing them all may take seconds."""
+        if (self.jobspecs is None) == (self.jobspec is None):
+            raise JobspecError.at("", 'expected either "jobspecs", or "jobspec" with "copies"')
+        if self.jobspecs and self.copies:
+            raise JobspecError.at("/copies", 'goes with "jobspec", not with "jobspecs"')
+        count = len(self.jobspecs) if self.jobspecs else self.copies or 1
+        if self.cc is not None and len(self.cc) != count:
+            message = f"expected a list with one number for each of the {count:,} jobs"
+            raise JobspecError.at("/cc", message)
+        if self.together and self.max_running:
+            raise JobspecError.at("/max_running", "the jobs of a group all run at once")
+        if self.together and count > limits.GROUP_JOBS:
+            raise JobspecError.at("/together", f"a group may have {limits.GROUP_JOBS} jobs at most")
+        together = "anywhere" if self.together is True else self.together or None
+        if self.jobspecs:
+            jobspecs = _each_of(self.jobspecs)
+            return Bulk(jobspecs, self.cc, together, self.max_running or 0, "/jobspecs/{}")
+        _check_numbering(jobspec := _jobspec_at("/jobspec", self.jobspec))
+        numbers = self.cc or range(count)
+        return Bulk([jobspec] * count, numbers, together, self.max_running or 0, "/jobspec")
+
+
+class FitRequest(BulkRequest, json_schema_extra={"examples": [{"jobspecs": [_EXAMPLE] * 2}]}):
+    """A bulk submission that is only to be tried, and so may hold fewer jobs."""
+
+    jobspecs: list[JobspecDocument] | None = Field(None, min_length=1, max_length=limits.FIT_JOBS)
+    copies: Annotated[int, whole_number(1, limits.FIT_JOBS)] | None = None
+
+
+class JobUpdate(Body, json_schema_extra={"examples": [{"urgency": 8, "duration": "2h"}]}):
+    """A new urgency, a new time limit, or both."""
+
+    urgency: Annotated[int, whole_number(HOLD_URGENCY, MAX_URGENCY)] | None = None
+    duration: _TimeLimit | None = None
+    """Seconds, or a time such as 30m. 0 is no limit."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.urgency is None and self.duration is None:
+            raise ValueError("expected a new 'urgency' or 'duration'")
+        return self
+
+
+class SelectionRequest(Body, json_schema_extra={"examples": [{"tag": "sweep"}]}):
+    """Either the jobs with these `ids`, or those with a `tag`."""
+
+    ids: _Ids | None = None
+    tag: Annotated[_Name, _A_NAME] | None = None
+    user: Annotated[_Name, _A_NAME] | None = None
+    """Whose jobs with the tag: by default the caller's; * is everyone's."""
+
+    @cached_property
+    def selection(self) -> Selection:
+        if (self.ids is None) == (self.tag is None):
+            raise JobspecError.at("", 'expected either "ids" or "tag"')
+        if self.ids is None:
+            return Selection({}, self.tag, self.user)
+        if self.user is not None:
+            raise JobspecError.at("/user", 'goes with "tag", not with "ids"')
+        return Selection.of_ids(self.ids)
+
+    def model_post_init(self, context: object) -> None:
+        _ = self.selection  # Many ids take long, and only while it is read is a body off the loop.
+
+
+class WaitRequest(SelectionRequest, json_schema_extra={"examples": [{"tag": "x", "timeout": 0}]}):
+    """The jobs to wait for, and how long."""
+
+    until: Annotated[Literal["all", "any"], expecting('"all" or "any"')] = "all"
+    timeout: _Seconds = limits.WAIT_SECONDS
+
+
+class ReapRequest(Body, json_schema_extra={"examples": [{"ids": ["f2B7xYz"]}]}):
+    """The jobs that the caller has waited for."""
+
+    ids: _Ids
 
 
 def read_jobspec(body: bytes) -> Jobspec:
     return _supported(load(body))
 
 
-def read_bulk(body: bytes, most: int = limits.BULK_JOBS) -> Bulk:
-    fields = read_mapping(body, ("jobspecs", "jobspec", "copies", "cc", "together", "max_running"))
-    if ("jobspecs" in fields) == ("jobspec" in fields):
-        raise JobspecError.at("", 'expected either "jobspecs", or "jobspec" with "copies"')
-    if "jobspecs" in fields:
-        if "copies" in fields:
-            raise JobspecError.at("/copies", 'goes with "jobspec", not with "jobspecs"')
-        jobspecs = _jobspec_list(fields["jobspecs"], most)
-        numbers = _copy_numbers(fields.get("cc"), len(jobspecs))
-        return _tied(Bulk(jobspecs, numbers, "/jobspecs/{}"), fields)
-    count = whole_number(fields.get("copies", 1), "/copies", 1, most)
-    jobspec = _jobspec_at("/jobspec", fields["jobspec"])
-    _check_numbering(jobspec)
-    copies = _copy_numbers(fields.get("cc"), count) or range(count)
-    return _tied(Bulk([jobspec] * count, copies, "/jobspec"), fields)
-
-
-def _check_numbering(jobspec: Jobspec) -> None:
-    """With `{cc}` left as it is, all copies would do the same work, or write the same file."""
-    shell = jobspec.shell
-    words = [word for task in jobspec.tasks for word in task.command]
-    if any("_JOB_CC" in word for word in words):  # Then it is the program's own, as in f"{cc}".
-        words = []
-    for text in *words, shell.stdin, shell.stdout.path, shell.stderr.path:
-        if text and COPY_NUMBER.search(text):
-            raise JobspecError.at(
-                "/jobspec", "{cc} is filled in only on the command line; read SKERRY_JOB_CC"
-            )
-
-
-def _tied(bulk: Bulk, fields: dict[str, Any]) -> Bulk:
-    together, most = fields.get("together"), fields.get("max_running")
-    if together is None or together is False:
-        cap = 0 if most is None else whole_number(most, "/max_running", 1, limits.BULK_JOBS)
-        return bulk._replace(max_running=cap)
-    if together is not True and together != "same-node":
-        raise JobspecError.at("/together", 'expected true, false or "same-node"')
-    if most is not None:
-        raise JobspecError.at("/max_running", "the jobs of a group all run at once")
-    if len(bulk.jobspecs) > _GROUP_JOBS:
-        raise JobspecError.at("/together", f"a group may have {_GROUP_JOBS} jobs at most")
-    return bulk._replace(together="anywhere" if together is True else "same-node")
-
-
-def read_change(body: bytes) -> Change:
-    fields = read_mapping(body, Change._fields)
-    urgency, limit = fields.get("urgency"), fields.get("duration")
-    if urgency is None and limit is None:
-        raise JobspecError.at("", "expected a new 'urgency' or 'duration'")
-    if urgency is not None:
-        urgency = whole_number(urgency, "/urgency", HOLD_URGENCY, MAX_URGENCY)
-    if isinstance(limit, str):
-        with located("/duration"):
-            limit = duration.parse_limit(limit, "s")
-        limit = 0 if limit == math.inf else limit
-    if limit is not None and (type(limit) not in (int, float) or not 0 <= limit <= DURATION):
-        raise JobspecError.at(
-            "/duration", f"expected seconds up to {DURATION}, or a time such as 30m"
-        )
-    return Change(urgency, None if limit is None else float(limit))
+def read_bulk(body: bytes) -> Bulk:
+    return parse_body(BulkRequest, body).bulk()
 
 
 def read_fit(body: bytes) -> Bulk:
-    return read_bulk(body, limits.FIT_JOBS)
+    return parse_body(FitRequest, body).bulk()
 
 
-def read_drain_reason(body: bytes) -> str:
-    reason = read_mapping(body, ("reason",)).get("reason") if body.strip() else None
-    return optional_text(reason, "/reason", limits.DRAIN_REASON) or "no reason was given"
+def read_reaped(body: bytes) -> Selection:
+    return Selection.of_ids(parse_body(ReapRequest, body).ids)
 
 
-def _jobspec_list(items: object, most: int) -> list[Jobspec]:
-    if not isinstance(items, list) or not 1 <= len(items) <= most:
-        raise JobspecError.at("/jobspecs", f"expected a list of 1 to {most:,} jobspecs")
-    in_time = rationed(items, limits.DECODE_SECONDS)
-    return [_jobspec_at(f"/jobspecs/{index}", item) for index, item in enumerate(in_time)]
+def _each_of(documents: list[object]) -> list[Jobspec]:
+    budget, jobspecs = WorkBudget(limits.DECODE_SECONDS), []
+    for index, document in enumerate(documents):
+        budget.check(index)
+        jobspecs.append(_jobspec_at(f"/jobspecs/{index}", document))
+    return jobspecs
 
 
-def _jobspec_at(pointer: str, data: object) -> Jobspec:
+def _jobspec_at(pointer: str, document: object) -> Jobspec:
     try:
-        return _supported(take(data))
+        return _supported(take(document))
     except JobspecError as error:
         faults = (Fault(pointer + fault.pointer, fault.message) for fault in error.faults)
         raise JobspecError(faults) from None
@@ -128,11 +174,14 @@ def _supported(jobspec: Jobspec) -> Jobspec:
     return jobspec
 
 
-def _copy_numbers(numbers: object, count: int) -> list[int] | None:
-    if numbers is None:
-        return None
-    if not isinstance(numbers, list) or len(numbers) != count:
-        raise JobspecError.at(
-            "/cc", f"expected a list with one number for each of the {count:,} jobs"
-        )
-    return [whole_number(n, f"/cc/{i}", 0, _MAX_COPY_NUMBER) for i, n in enumerate(numbers)]
+def _check_numbering(jobspec: Jobspec) -> None:
+    """Refuse a `{cc}`, with which all copies would do the same work, or write the same file."""
+    shell = jobspec.shell
+    words = [word for task in jobspec.tasks for word in task.command]
+    if any("_JOB_CC" in word for word in words):  # Then it is the program's own, as in f"{cc}".
+        words = []
+    for text in *words, shell.stdin, shell.stdout.path, shell.stderr.path:
+        if text and COPY_NUMBER.search(text):
+            raise JobspecError.at(
+                "/jobspec", "{cc} is filled in only on the command line; read SKERRY_JOB_CC"
+            )

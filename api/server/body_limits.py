@@ -1,27 +1,27 @@
-"""Bounds on the memory and time that request bodies take, each alone and all together."""
+"""Reading request bodies, within bounds on the memory and time that they take, alone and in all."""
 
 import asyncio
-import mmap
 import sys
 import threading
-import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future
-from pathlib import Path
 from typing import TypeVar
 
 import orjson
+from fastapi import Request
 
-from skerry.api.server.problems import RETRY_SOON, ProblemError
+from skerry.jobspec import size
+from skerry.jobspec.limits import DOCUMENT_BYTES
+from skerry.scheduler.model.submission import TooCostlyError
 from skerry.scheduler.service import limits
+from skerry.scheduler.service.errors import BusyError
 
 T = TypeVar("T")
 
-FREE_BYTES = 32 << 10  # Such a body is never turned away for the sake of others.
+_FREE_BYTES = 32 << 10  # Such a body is never turned away for the sake of others.
 _LIGHT_BYTES = 16 << 10
 _MEDIUM_BYTES = 256 << 10
-_LOOK_SECONDS = 0.02
 
 # The event loop waits this long for a decoding thread, after each of its system calls.
 _SWITCH_SECONDS = 0.0005
@@ -30,7 +30,32 @@ _SWITCH_SECONDS = 0.0005
 _MEDIUM_LANE, _LARGE_LANE = asyncio.Lock(), asyncio.Lock()
 
 
-class Hold:
+async def read_body(request: Request) -> bytes:
+    """Return the request's body, or refuse it if it is too large, alone or beside the others."""
+    if int(request.headers.get("content-length", 0)) > DOCUMENT_BYTES:
+        raise _too_large()
+    chunks, length, hold = [], 0, None
+    async for chunk in request.stream():
+        chunks.append(chunk)
+        length += len(chunk)
+        if length > DOCUMENT_BYTES:
+            raise _too_large()
+        if length > _FREE_BYTES:
+            hold = hold or _Hold()
+            hold.grow_to(length)
+    return b"".join(chunks)
+
+
+async def decode(body: bytes, decoder: Callable[[bytes], T]) -> T:
+    """Return what the decoder makes of the body. A heavy one is decoded in a thread."""
+    return decoder(body) if _is_light(body) else await _in_thread(decoder, body)
+
+
+def _too_large() -> TooCostlyError:
+    return TooCostlyError(f"a body may hold {size.describe(DOCUMENT_BYTES)} at most")
+
+
+class _Hold:
     """Memory that a body takes, until the end of the request that is being served."""
 
     _held_by_all = 0
@@ -42,20 +67,18 @@ class Hold:
         task.add_done_callback(lambda _: self._resize(0))
 
     def grow_to(self, size: int) -> None:
-        if Hold._held_by_all + size - self._size > limits.HELD_BODY_BYTES:
+        if _Hold._held_by_all + size - self._size > limits.HELD_BODY_BYTES:
             self._resize(0)
-            raise ProblemError(
-                503, "the daemon is busy with other large requests; send this again", RETRY_SOON
-            )
+            raise BusyError("the daemon is busy with other large requests; send this again")
         self._resize(size)
 
     def _resize(self, size: int) -> None:
-        Hold._held_by_all += size - self._size
+        _Hold._held_by_all += size - self._size
         self._size = size
 
 
-def is_light(body: bytes) -> bool:
-    """Whether it can be decoded on the event loop without holding others up."""
+def _is_light(body: bytes) -> bool:
+    """Whether the body can be decoded on the event loop without holding others up."""
     if len(body) > _LIGHT_BYTES:
         return False
     if b"*" in body and b"&" in body:  # YAML's aliases can make much of little.
@@ -66,7 +89,7 @@ def is_light(body: bytes) -> bool:
     return True
 
 
-async def in_turn(decoder: Callable[[bytes], T], body: bytes) -> T:
+async def _in_thread(decoder: Callable[[bytes], T], body: bytes) -> T:
     outcome: Future[T] = Future()
 
     def work() -> None:
@@ -87,34 +110,3 @@ async def in_turn(decoder: Callable[[bytes], T], body: bytes) -> T:
             return await asyncio.wrap_future(outcome)
         finally:
             body = b""
-
-
-def rationed(items: Sequence[T], seconds: float) -> Iterator[T]:
-    """The items, for as long as the work on them stays within its limits."""
-    ration = Ration(seconds)
-    for done, item in enumerate(items):
-        ration.check(done)
-        yield item
-
-
-class Ration:
-    """Each jobspec is bounded, but a body could hold thousands that each go to their bounds."""
-
-    def __init__(self, seconds: float) -> None:
-        self._until, self._memory = time.thread_time() + seconds, _resident_bytes()
-        self._next_look = time.monotonic() + _LOOK_SECONDS
-
-    def check(self, done: int) -> None:
-        if time.monotonic() > self._next_look:
-            self._next_look = time.monotonic() + _LOOK_SECONDS
-            is_slow = time.thread_time() > self._until
-            if is_slow or _resident_bytes() - self._memory > limits.DECODE_BYTES:
-                raise ProblemError(
-                    413,
-                    f"the first {done:,} jobspecs took all the {'time' if is_slow else 'memory'} "
-                    "that one request may; send fewer at once",
-                )
-
-
-def _resident_bytes() -> int:
-    return int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE

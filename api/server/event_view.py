@@ -9,12 +9,13 @@ import orjson
 from fastapi import Request
 
 from skerry.api.server.dependencies import daemon_of
-from skerry.api.server.lookup import instance_meant, may_see_inside, visible_view
+from skerry.api.server.lookup import instance_meant, may_see_inside
 from skerry.jobspec import jobid
 from skerry.scheduler.model.eventlog import LogEntry
 from skerry.scheduler.model.job import exit_code
-from skerry.scheduler.store import job_status
+from skerry.scheduler.service.job_view import public_ending
 from skerry.scheduler.store.feed import Wanted
+from skerry.scheduler.store.records import JobStatus, warnings_of
 
 # Of another user's events, only what their job shows too. Notes quote commands and paths.
 _PUBLIC_CONTEXT = {"type", "severity", "status", "urgency"}
@@ -49,12 +50,13 @@ class EventView:
         if not self._jobs:
             return True
         before = self._not_missed
-        self._not_missed = [row["id"] for row in job_status.of_ids(self._reader.db, before)]
+        self._not_missed = [job.id for job in self._reader.statuses(before)]
         return len(self._not_missed) < len(before)
 
     def event(self, job: sqlite3.Row, entry: LogEntry) -> dict[str, Any]:
         name, context = entry["name"], entry.get("context", {})
-        is_own = may_see_inside(self._request, job)
+        owned = JobStatus(job["id"], job["user"], job["parent"] or 0, "RUN", None, None, [])
+        is_own = may_see_inside(self._request, owned)
         if not is_own:
             context = {key: value for key, value in context.items() if key in _PUBLIC_CONTEXT}
         event = {
@@ -82,12 +84,11 @@ class EventView:
     def _ending(self, job: sqlite3.Row, *, is_own: bool) -> dict[str, Any]:
         reason = job["reason"] and orjson.loads(job["reason"])
         if reason and not is_own:
-            row = self._reader.job(job["id"])
-            reason = row and visible_view(self._request, row)["reason"]
+            reason = public_ending(reason)
         code = None if job["status"] is None else exit_code(job["status"])
         ending = {"result": job["result"], "exit_code": code, "reason": reason}
         if is_own and (job["notes"] or job["warned"]):
-            ending["warnings"] = job_status.warnings_of(job)
+            ending["warnings"] = warnings_of(job)
         return ending
 
     def _is_within(self, instance: int) -> bool:

@@ -1,7 +1,6 @@
 """Finding the job or node that a path names, and deciding what the caller may see of it."""
 
-import sqlite3
-from typing import Annotated, Any
+from typing import Annotated
 
 from fastapi import Query, Request
 
@@ -9,18 +8,8 @@ from skerry.api.server.auth import caller_of
 from skerry.api.server.dependencies import daemon_of, instance_of
 from skerry.api.server.problems import ProblemError
 from skerry.jobspec.wording import quote
-from skerry.scheduler.daemon.job_view import view
-from skerry.scheduler.service.lookup import Lookup
-
-# What anyone who may list jobs sees of another's. A field that is not named here is null for them.
-_PUBLIC_FIELDS = {
-    *("id", "name", "user", "state", "result", "exit_code", "urgency", "tags", "duration"),
-    *("t_submit", "t_run", "t_inactive", "expiration", "placement", "nnodes", "ntasks", "usage"),
-    *("instance", "nested", "queue", "group", "attempt"),
-}
-# Other endings quote the job's command or its paths.
-_PUBLIC_ENDINGS = {"exit", "signal", "cancel", "timeout", "dependency", "group", "node_lost"}
-
+from skerry.scheduler.service.lookup import Lookup, OwnedJob
+from skerry.scheduler.store.records import JobRecord
 
 # Read by `instance_meant`; a route takes it so that it is documented, and not refused.
 InstanceParameter = Annotated[
@@ -28,15 +17,15 @@ InstanceParameter = Annotated[
 ]
 
 
-def any_job(request: Request, id: str) -> sqlite3.Row:
+def any_job(request: Request, id: str) -> JobRecord:
     return _lookup(request).any_job(caller_of(request), id)
 
 
-def may_see_inside(request: Request, row: sqlite3.Row) -> bool:
+def may_see_inside(request: Request, row: OwnedJob) -> bool:
     return _lookup(request).may_see_inside(caller_of(request), row)
 
 
-def owned_job(request: Request, id: str) -> sqlite3.Row:
+def owned_job(request: Request, id: str) -> JobRecord:
     return _lookup(request).owned_job(caller_of(request), id)
 
 
@@ -58,15 +47,3 @@ def node_rank(request: Request, name: str) -> int:
     if rank is None:
         raise ProblemError(404, f"there is no node {quote(name)}; /v1/resources lists them")
     return rank
-
-
-def visible_view(request: Request, row: sqlite3.Row, *, in_haste: bool = False) -> dict[str, Any]:
-    """The job as this caller may see it."""
-    job = view(daemon_of(request), row, in_haste=in_haste)
-    if may_see_inside(request, row):
-        return job
-    reason = job["reason"]
-    if reason and row["result"] and reason["code"] not in _PUBLIC_ENDINGS:
-        reason = {"code": reason["code"], "message": "only its owner or an admin may see why"}
-    shown = {field: value if field in _PUBLIC_FIELDS else None for field, value in job.items()}
-    return shown | {"reason": reason, "warnings": []}

@@ -1,30 +1,23 @@
 """What the page shows of a job beyond the API: its ties to others, and the end of its output."""
 
 import os
-import sqlite3
 from pathlib import Path
 from typing import Any
 
 from skerry.jobspec import jobid
 from skerry.jobspec.workflow import JOB_SCHEMES
-from skerry.scheduler.store.codec import attributes_of
 from skerry.scheduler.store.reader import Reader
+from skerry.scheduler.store.records import JobRecord
 
 _MOST_NAMED = 50
 _TAIL_BYTES = 64 << 10
 
 
-def ties(reader: Reader, row: sqlite3.Row) -> dict[str, Any]:
+def ties(reader: Reader, job: JobRecord) -> dict[str, Any]:
     """Its reason tells anyone as much while it waits."""
-    terms = attributes_of(row)
-    awaited = reader.dependencies(row["jobspec"]) if terms.depends else []
-    members = []
-    if terms.together:  # The jobs of a submission stand next to each other.
-        sql = "SELECT * FROM jobs WHERE id >= ? ORDER BY id LIMIT ?"
-        near = reader.db.execute(sql, (terms.submission_id, _MOST_NAMED)).fetchall()
-        members = [
-            each["id"] for each in near if attributes_of(each).submission_id == terms.submission_id
-        ]
+    terms = job.attributes
+    awaited = reader.dependencies(job.jobspec_id) if terms.depends else []
+    members = reader.group_members(terms.submission_id, _MOST_NAMED) if terms.together else []
     return {
         "dependencies": [
             {"scheme": scheme, "job": jobid.encode(int(value))}

@@ -19,15 +19,24 @@ from fastapi import APIRouter, Depends, Request, Response, params
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import StreamingResponse
 from fastapi.routing import APIRoute
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    WrapValidator,
+)
 from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 from typing_extensions import TypeAliasType
 
-from skerry.api.server.dependencies import decode, read_body
+from skerry.api.server.body_limits import decode, read_body
 from skerry.jobspec import document
 from skerry.jobspec.errors import Fault, JobspecError
 from skerry.jobspec.wording import pointer_to, quote, suggestion
+from skerry.scheduler.service import limits
 from skerry.scheduler.service.bundle import Services
 from skerry.scheduler.service.caller import Caller
 from skerry.scheduler.service.errors import InvalidError
@@ -86,19 +95,22 @@ class InstanceQuery(Query):
     """A job, to mean its nested instance instead of the caller's."""
 
 
-Q = TypeVar("Q", bound=Query)
-
 # Pydantic would refuse a bare `?follow`.
 Flag = Annotated[bool, BeforeValidator(lambda value: value == "" or value)]
 
 
-def read_query(request: Request, model: type[Q]) -> Q:
-    """Returns the parameters of a plain Starlette route, checked as FastAPI's routes are."""
-    try:
-        return model.model_validate(_parameters(request, _repeatable(model)))
-    except ValidationError as error:
-        faults = [{**each, "loc": ("query", *each["loc"])} for each in error.errors()]
-        raise RequestValidationError(faults) from None
+def _split(values: list[str]) -> list[str]:
+    split = [part for value in values for part in value.split(",")]
+    if len(split) > limits.FILTER_VALUES:
+        raise ValueError(f"a filter may hold {limits.FILTER_VALUES:,} values at most")
+    return split
+
+
+Several = Annotated[
+    list[str],
+    AfterValidator(_split),
+    Field(description="It may be repeated, or hold several values separated by commas."),
+]
 
 
 @cache
@@ -140,10 +152,31 @@ class Body(BaseModel):
 
 B = TypeVar("B", bound=Body)
 
-# Some languages write every number as 8.0.
-WholeNumber = Annotated[
-    int, BeforeValidator(lambda n: int(n) if type(n) is float and n.is_integer() else n)
-]
+
+def whole_number(least: int, most: int) -> BeforeValidator:
+    """Annotates a field that takes the whole numbers in a range."""
+
+    def check(n: object) -> int:
+        # Some languages write every number as 8.0.
+        if (type(n) is int or type(n) is float) and least <= n <= most and n % 1 == 0:
+            return int(n)
+        raise ValueError(f"expected a whole number from {least} to {most:,}")
+
+    return BeforeValidator(check, json_schema_input_type=Annotated[int, Field(ge=least, le=most)])
+
+
+def expecting(words: str) -> WrapValidator:
+    """Annotates a field with what it takes, in place of pydantic's faults for each rule of it."""
+
+    def check(value: object, validate: Callable[[object], object]) -> object:
+        try:
+            return validate(value)
+        except ValidationError as error:
+            if any(type(step) is int for step in error.errors(include_input=False)[0]["loc"]):
+                raise  # An item of a list is at fault, and has its own pointer.
+            raise ValueError(f"expected {words}") from None
+
+    return WrapValidator(check)
 
 
 def parse_body(model: type[B], data: bytes) -> B:
@@ -201,28 +234,54 @@ def raw_body(schema: object) -> params.Depends:
 
 
 class Route(APIRoute):
-    """A route that refuses unknown parameters, and builds no schema of its reply at the start."""
+    """A route that refuses unknown parameters, and costs little at the start and in each request.
+
+    FastAPI reads the function's signature, but its solver, which costs half as much again as a
+    whole submission, is not used. So the function must be a coroutine that returns a response,
+    and a dependency a coroutine that takes only the request.
+    """
 
     def __init__(self, path: str, endpoint: Callable[..., object], **options: Any) -> None:
         options["response_model"] = None
         super().__init__(path, endpoint, **options)
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[None, None, Response]]:
-        handle = super().get_route_handler()
+        signature, endpoint = self.dependant, self.endpoint
+        request_name = signature.request_param_name
+        dependencies = [(each.name, each.call) for each in signature.dependencies]
+        fields = [("path", field) for field in signature.path_params]
+        fields += [("header", field) for field in signature.header_params]
         repeatable: dict[str, bool] = {}
-        for field in self.dependant.query_params:
+        for field in signature.query_params:
             kind = field.field_info.annotation
             if isinstance(kind, type) and issubclass(kind, Query):
                 repeatable |= _repeatable(kind)
+                fields.append(("model", field))
             else:
                 repeatable[field.alias] = _is_list(field.field_info)
+                fields.append(("query", field))
 
-        async def check_and_handle(request: Request) -> Response:
-            if request.scope["query_string"]:
-                _parameters(request, repeatable)
-            return await handle(request)
+        async def handle(request: Request) -> Response:
+            query = _parameters(request, repeatable) if request.scope["query_string"] else {}
+            places = {"path": request.path_params, "header": request.headers, "query": query}
+            arguments = {request_name: request} if request_name else {}
+            for place, field in fields:
+                if place == "model":
+                    value, faults = field.validate(query, loc=("query",))
+                elif (given := places[place].get(field.alias)) is None:
+                    value, faults = field.default, []
+                else:
+                    value, faults = field.validate(given, loc=(place, field.alias))
+                if faults:
+                    raise RequestValidationError(faults)
+                arguments[field.name] = value
+            for name, solve in dependencies:
+                assert name and solve, "a dependency is no parameter of its route"
+                arguments[name] = await solve(request)
+            response: Response = await endpoint(**arguments)
+            return response
 
-        return check_and_handle
+        return handle
 
 
 def make_router(tag: str | None, prefix: str = "") -> APIRouter:

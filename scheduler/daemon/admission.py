@@ -1,15 +1,13 @@
 """Checking a submission against its instance, without holding up other requests."""
 
-import asyncio
-import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from math import inf
 
 from skerry.jobspec.model import Jobspec
 from skerry.jobspec.parse import NO_TIME_LIMIT
 from skerry.scheduler.core.instance import Instance
-from skerry.scheduler.model.job import PLAIN_ATTRIBUTES, Job, plain_job
+from skerry.scheduler.host.time_slice import TimeSlice
+from skerry.scheduler.model.job import PLAIN_ATTRIBUTES, plain_job
 from skerry.scheduler.model.submission import (
     JobFaultError,
     Submission,
@@ -21,66 +19,103 @@ from skerry.scheduler.queue import dependencies
 from skerry.scheduler.queue.groups import joint_request
 from skerry.scheduler.queue.rules import apply_queue_defaults
 
-_MOST_SECONDS = 30.0
-_STRETCH_SECONDS = 0.02
+_MOST_SECONDS = 30.0  # of CPU, for one submission
 
 
-async def screen(
-    submission: Submission, realm: Instance, ends_at: float, exists: Callable[[int], bool]
+async def validate(
+    submission: Submission, instance: Instance, ends_at: float, exists: Callable[[int], bool]
 ) -> tuple[Submission, bool]:
-    """The submission as it is to be stored, and whether other work was let run meanwhile."""
-    pace, jobspecs, rules = _Pace(), [], realm.scheduler.rules
+    """Return the submission as it is to be stored, and whether other work was let run meanwhile.
+
+    Raise UnsatisfiableError if a job could never run in the instance, which ends at `ends_at`.
+    """
+    time_slice, jobspecs, rules = TimeSlice(budget=_MOST_SECONDS), [], instance.scheduler.rules
     has_rules = bool(rules.queues or rules.user_caps)
-    given = enrolled = checked = None
+    given = taken = checked = None
     collisions = Collisions()
     is_changed = has_dependencies = False
     for index, jobspec in enumerate(submission.jobspecs):
-        if enrolled is None or jobspec is not given:
-            if index and pace.is_due():
-                await pace.give_way(index)
-            given, enrolled = jobspec, as_taken(jobspec, realm, ends_at, index)
+        if taken is None or jobspec is not given:
+            if index and time_slice.is_over:
+                await _pause(time_slice, index)
+            given, taken = jobspec, with_defaults(jobspec, instance, ends_at, index)
             if len(submission.jobspecs) > 1:
-                collisions.add(index, enrolled)
-            is_changed |= enrolled is not given
-            has_dependencies |= bool(enrolled.dependencies)
-            asked = enrolled.request, enrolled.duration, enrolled.queue, enrolled.grace
+                collisions.add(index, taken)
+            is_changed |= taken is not given
+            has_dependencies |= bool(taken.dependencies)
+            asked = taken.request, taken.duration, taken.queue, taken.grace
             if asked != checked:
                 checked = asked
-                if has_rules or enrolled.grace or realm.explainer.why_never(enrolled.request):
-                    job = would_be(enrolled, submission.user.name, submission.parent)
-                    if reason := realm.explainer.why_refused(job):
-                        raise UnsatisfiableError(index, reason)
-        jobspecs.append(enrolled)
+                if has_rules or taken.grace or instance.explainer.why_never(taken.request):
+                    _check_satisfiable(submission, instance, taken, index)
+        jobspecs.append(taken)
     if is_changed:
         submission = submission._replace(jobspecs=jobspecs)
     if shared_files := collisions.among(len(jobspecs)):
         submission = submission._replace(shared_files=shared_files)
     if submission.together:
-        _check_group(submission, realm)
+        _check_group(jobspecs)
+        request = joint_request([jobspec.request for jobspec in jobspecs], submission.together)
+        _check_satisfiable(submission, instance, jobspecs[0]._replace(request=request), None)
     if has_dependencies:
-        awaited = dependencies.resolve(submission, exists, set(realm.owners()))
-        submission = submission._replace(dependencies=awaited)
-    return submission, pace.spent > 0
+        submission = _resolved(submission, instance, exists)
+    return submission, time_slice.has_paused
 
 
-def as_taken(jobspec: Jobspec, realm: Instance, ends_at: float, index: int = 0) -> Jobspec:
-    """By an instance whose time is up then."""
-    jobspec = apply_queue_defaults(jobspec, realm.scheduler.rules, index)
+def prepare_trial(
+    submission: Submission,
+    instance: Instance,
+    ends_at: float,
+    exists: Callable[[int], bool],
+    pace: Callable[[int], None],
+) -> Submission:
+    """Return what `validate` would, but refuse only mistakes, and let no other work run.
+
+    `pace` is called with each job's position, and may raise if it all takes too long.
+    """
+    jobspecs = []
+    for index, jobspec in enumerate(submission.jobspecs):
+        pace(index)
+        jobspecs.append(with_defaults(jobspec, instance, ends_at, index))
+    if submission.together:
+        _check_group(jobspecs)
+    return _resolved(submission._replace(jobspecs=jobspecs), instance, exists)
+
+
+def with_defaults(jobspec: Jobspec, instance: Instance, ends_at: float, index: int = 0) -> Jobspec:
+    """Return the jobspec with its queue's defaults, and with no warning that has become untrue."""
+    jobspec = apply_queue_defaults(jobspec, instance.scheduler.rules, index)
     if ends_at < inf and NO_TIME_LIMIT in jobspec.warnings:
         return jobspec._replace(warnings=tuple(w for w in jobspec.warnings if w != NO_TIME_LIMIT))
     return jobspec
 
 
-def would_be(jobspec: Jobspec, user: str, parent: int) -> Job:
-    """Enough of a job to ask questions about. It is newer than any."""
-    terms = PLAIN_ATTRIBUTES._replace(
-        user=user, name=jobspec.name, parent=parent, queue=jobspec.queue, grace=jobspec.grace
+def _resolved(
+    submission: Submission, instance: Instance, exists: Callable[[int], bool]
+) -> Submission:
+    awaited = dependencies.resolve(submission, exists, set(instance.owners()))
+    return submission._replace(dependencies=awaited)
+
+
+def _check_satisfiable(
+    submission: Submission, instance: Instance, jobspec: Jobspec, index: int | None
+) -> None:
+    """Raise UnsatisfiableError if such a job can never run. With no index, it is a whole group."""
+    attributes = PLAIN_ATTRIBUTES._replace(
+        user=submission.user.name,
+        parent=submission.parent,
+        queue=jobspec.queue,
+        grace=jobspec.grace,
     )
-    return plain_job(2**64, jobspec.request, jobspec.duration, 0.0, attributes=terms)
+    newest = plain_job(2**64, jobspec.request, jobspec.duration, 0.0, attributes=attributes)
+    if reason := instance.explainer.why_refused(newest):
+        are_alike = submission.jobspecs[0] is submission.jobspecs[-1]
+        which = "the job" if are_alike else f"the job at /jobspecs/{index}"
+        raise UnsatisfiableError("the group" if index is None else which, index, reason)
 
 
-def check_partners(jobspecs: Sequence[Jobspec]) -> None:
-    """That they may form a group."""
+def _check_group(jobspecs: Sequence[Jobspec]) -> None:
+    """Raise JobFaultError unless these jobs may form a group."""
     for index, jobspec in enumerate(jobspecs):
         if jobspec.retry.times or jobspec.preemptible_after is not None:
             key = "retries" if jobspec.retry.times else "preemptible-after"
@@ -91,29 +126,10 @@ def check_partners(jobspecs: Sequence[Jobspec]) -> None:
             raise JobFaultError(index, "/attributes/system/queue", message)
 
 
-def _check_group(submission: Submission, realm: Instance) -> None:
-    assert submission.together, "it is no group"
-    check_partners(jobspecs := submission.jobspecs)
-    request = joint_request([jobspec.request for jobspec in jobspecs], submission.together)
-    first = would_be(jobspecs[0], submission.user.name, submission.parent)
-    if reason := realm.explainer.why_refused(replace(first, request=request)):
-        raise UnsatisfiableError(None, reason)
-
-
-class _Pace:
-    def __init__(self) -> None:
-        self.spent = 0.0  # before the present stretch
-        self._began = time.monotonic()
-
-    def is_due(self) -> bool:
-        return time.monotonic() - self._began > _STRETCH_SECONDS
-
-    async def give_way(self, checked: int) -> None:
-        self.spent += time.monotonic() - self._began
-        if self.spent > _MOST_SECONDS:
-            raise TooCostlyError(
-                f"checking that the first {checked:,} jobspecs can fit took all the time "
-                "that one request may; send fewer at once"
-            )
-        await asyncio.sleep(0)
-        self._began = time.monotonic()
+async def _pause(time_slice: TimeSlice, checked: int) -> None:
+    if time_slice.is_exhausted:
+        raise TooCostlyError(
+            f"checking that the first {checked:,} jobspecs can fit took all the time "
+            "that one request may; send fewer at once"
+        )
+    await time_slice.pause()

@@ -147,7 +147,7 @@ class Daemon:
             return await earlier
         realm = self.open_realm(submission.parent)
         ends_at = self.core.table.end_of(submission.parent)
-        submission, gave_way = await admission.screen(
+        submission, gave_way = await admission.validate(
             submission, realm, ends_at, self.reader.has_job
         )
         # While it gave way to others, a retry of this very submission may have come in.

@@ -4,19 +4,18 @@ import asyncio
 import secrets
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import count, repeat
 
 from skerry.jobspec import jobid
 from skerry.jobspec.model import Jobspec
-from skerry.scheduler.model.job import PLAIN_ATTRIBUTES, Dependency, Job, JobAttributes
+from skerry.scheduler.model.job import Dependency, Job, JobAttributes
 from skerry.scheduler.model.submission import KeyReusedError, Submission
 from skerry.scheduler.queue.dependencies import jobs_among
 from skerry.scheduler.store.jobspecs import JobspecCache
 from skerry.scheduler.store.reader import Reader
 from skerry.scheduler.store.timebase import Timebase
 from skerry.scheduler.store.writer import Writer
-
-_MOST_KINDS = 4096
 
 
 @dataclass(slots=True)
@@ -28,7 +27,10 @@ class _Entry:
 
 
 class SubmissionBatch:
-    """Each turn of the daemon calls `admit`, `write` and `answer`, in that order."""
+    """The submissions that wait for the next commit.
+
+    Each turn of the daemon calls `admit`, `write` and `answer`, in that order.
+    """
 
     def __init__(
         self, reader: Reader, writer: Writer, shelf: JobspecCache, clock: Timebase
@@ -40,12 +42,10 @@ class SubmissionBatch:
         self._last_id = reader.last_job_id()
         self._batch: list[_Entry] = []
         self._by_key: dict[tuple[str, str], _Entry] = {}
-        self._kinds: dict[Hashable, int] = {}
-        self._last_terms = PLAIN_ATTRIBUTES
         self.jobs_waiting = 0
 
     def replay(self, submission: Submission) -> asyncio.Future[list[int]] | None:
-        """The jobs that this very request made before, or is about to."""
+        """Return the jobs that this very request has made or is about to, if it is a repeat."""
         if submission.idempotency is None:
             return None
         key, digest = submission.idempotency
@@ -71,8 +71,11 @@ class SubmissionBatch:
         return entry.answers[0]
 
     def admit(self, now: float) -> list[Job]:
+        """Give the waiting submissions their ids, and return all their jobs."""
         for entry in self._batch:
-            entry.jobs = list(self._jobs_of(entry.submission, now))
+            first = jobid.next_id(self._last_id, self._clock.id_milliseconds(now))
+            entry.jobs = list(make_jobs(entry.submission, first, now))
+            self._last_id = entry.jobs[-1].id
             for job in map(entry.jobs.__getitem__, entry.submission.dependencies):
                 entry.dependencies[job.jobspec_id] = job.dependencies
         return [job for entry in self._batch for job in entry.jobs]
@@ -85,17 +88,18 @@ class SubmissionBatch:
                 for job, jobspec in zip(entry.jobs, entry.submission.jobspecs, strict=True)
             }
         )
-        self._writer.add_jobs([(e.submission, e.jobs) for e in self._batch], self._kind_of)
+        self._writer.add_jobs([(e.submission, e.jobs) for e in self._batch], _kind_of)
         for entry in self._batch:
             if entry.dependencies:
                 self._writer.add_dependencies(entry.dependencies)
 
     def awaited(self) -> set[int]:
-        """The jobs that the admitted ones depend on."""
+        """Return the jobs that the admitted ones depend on."""
         lists = (listed for entry in self._batch for listed in entry.dependencies.values())
         return {job for listed in lists for job in jobs_among(listed)}
 
     def answer(self, error: Exception | None = None) -> None:
+        """Give each submitter its ids, or the error, and begin a new batch."""
         for entry in self._batch:
             for answer in entry.answers:
                 if answer.done():
@@ -106,47 +110,35 @@ class SubmissionBatch:
                     answer.set_result([job.id for job in entry.jobs])
         self._batch, self._by_key, self.jobs_waiting = [], {}, 0
 
-    def _jobs_of(self, submission: Submission, now: float) -> Iterator[Job]:
-        first = jobid.next_id(self._last_id, self._clock.id_milliseconds(now))
-        self._last_id = first + len(submission.jobspecs) - 1
-        urgency, uid, previous, stored = submission.urgency, submission.user.uid, None, first
-        copies = submission.copies or repeat(None)
-        for id, jobspec, copy in zip(count(first), submission.jobspecs, copies):
-            if jobspec is not previous:
-                previous, stored, request, limit = jobspec, id, jobspec.request, jobspec.duration
-                exits = jobspec.shell.exit_timeout, jobspec.shell.exit_on_error
-                if (terms := attributes_for(jobspec, submission, id, first)) == self._last_terms:
-                    terms = self._last_terms  # A long queue then holds them once.
-                self._last_terms = terms
-                awaited = dependencies_of(submission, id, first) if terms.depends else ()
-            yield Job(
-                id=id,
-                request=request,
-                duration=limit,
-                t_submit=now,
-                urgency=urgency,
-                uid=uid,
-                copy=copy,
-                jobspec_id=stored,
-                exit_timeout=exits[0],
-                exit_on_error=exits[1],
-                t_logged=now,
-                attributes=terms,
-                dependencies=awaited,
-            )
 
-    def _kind_of(self, job: Job) -> int:
-        """A label for all that recovery would otherwise parse the job's own jobspec for."""
-        key = job.request, job.exit_timeout, job.exit_on_error
-        kind = self._kinds.get(key)
-        if kind is None:
-            if len(self._kinds) >= _MOST_KINDS:
-                self._kinds.clear()
-            kind = self._kinds[key] = secrets.randbits(63)
-        return kind
+def make_jobs(submission: Submission, first: int, now: float) -> Iterator[Job]:
+    """Yield the jobs of a validated submission, with consecutive ids from `first` on."""
+    urgency, uid, previous, stored = submission.urgency, submission.user.uid, None, first
+    copies = submission.copies or repeat(None)
+    for id, jobspec, copy in zip(count(first), submission.jobspecs, copies):
+        if jobspec is not previous:
+            previous, stored, request, limit = jobspec, id, jobspec.request, jobspec.duration
+            shell = jobspec.shell
+            attributes = _interned(_attributes(jobspec, submission, id - first, first))
+            awaited = _dependencies(submission, id - first, first) if attributes.depends else ()
+        yield Job(
+            id=id,
+            request=request,
+            duration=limit,
+            t_submit=now,
+            urgency=urgency,
+            uid=uid,
+            copy=copy,
+            jobspec_id=stored,
+            exit_timeout=shell.exit_timeout,
+            exit_on_error=shell.exit_on_error,
+            t_logged=now,
+            attributes=attributes,
+            dependencies=awaited,
+        )
 
 
-def attributes_for(jobspec: Jobspec, submission: Submission, job: int, first: int) -> JobAttributes:
+def _attributes(jobspec: Jobspec, submission: Submission, index: int, first: int) -> JobAttributes:
     return JobAttributes(
         user=submission.user.name,
         name=jobspec.name,
@@ -160,16 +152,32 @@ def attributes_for(jobspec: Jobspec, submission: Submission, job: int, first: in
         max_running=submission.max_running,
         together=submission.together,
         grace=jobspec.grace,
-        shared_files=submission.shared_files.get(job - first, ()),
+        shared_files=submission.shared_files.get(index, ()),
         waits=jobspec.waits,
     )
 
 
-def dependencies_of(submission: Submission, job: int, first: int) -> Sequence[Dependency]:
+@lru_cache(maxsize=64)
+def _interned(attributes: JobAttributes) -> JobAttributes:
+    """Return one object for equal attributes, so that a long queue holds them once."""
+    return attributes
+
+
+def _dependencies(submission: Submission, index: int, first: int) -> Sequence[Dependency]:
     return [
         Dependency(scheme, first - 1 - int(value) if value < 0 else value)
-        for scheme, value in submission.dependencies[job - first]
+        for scheme, value in submission.dependencies[index]
     ]
+
+
+def _kind_of(job: Job) -> int:
+    """Return a label for all that recovery would otherwise parse the job's own jobspec for."""
+    return _label(job.request, job.exit_timeout, job.exit_on_error)
+
+
+@lru_cache(maxsize=4096)
+def _label(*_key: Hashable) -> int:
+    return secrets.randbits(63)
 
 
 def _key_reused(made: str) -> KeyReusedError:

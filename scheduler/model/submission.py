@@ -40,8 +40,8 @@ class Submission(NamedTuple):
 
 
 class UnsatisfiableError(SkerryError):
-    def __init__(self, index: int | None, reason: Reason) -> None:
-        super().__init__(reason["message"])
+    def __init__(self, subject: str, index: int | None, reason: Reason) -> None:
+        super().__init__(f"{subject} can never run here: {reason['message']}")
         self.index = index  # of the jobspec in its submission; None for a whole group
         self.reason = reason
 

@@ -3,7 +3,11 @@
 from typing import NamedTuple
 
 from skerry.scheduler.service.access import AccessService
+from skerry.scheduler.service.jobs import JobService
 from skerry.scheduler.service.lookup import Lookup
+from skerry.scheduler.service.queues import QueueService
+from skerry.scheduler.service.selections import SelectionService
+from skerry.scheduler.service.submissions import SubmissionService
 
 
 class Services(NamedTuple):
@@ -11,3 +15,7 @@ class Services(NamedTuple):
 
     access: AccessService
     lookup: Lookup
+    submissions: SubmissionService
+    jobs: JobService
+    selections: SelectionService
+    queues: QueueService

@@ -1,6 +1,6 @@
 """Finding the job or instance that a request names, and deciding whether its caller may have it."""
 
-import sqlite3
+from typing import Protocol
 
 from skerry.jobspec import jobid
 from skerry.jobspec.errors import FormatError
@@ -14,9 +14,20 @@ from skerry.scheduler.service.errors import (
     NotFoundError,
     UnauthenticatedError,
 )
-from skerry.scheduler.store.codec import attributes_of
 from skerry.scheduler.store.reader import Reader
+from skerry.scheduler.store.records import JobRecord
 from skerry.scheduler.store.tokens import Tokens
+
+
+class OwnedJob(Protocol):
+    """What the rules need to know of a job. Each of the store's records of jobs has it."""
+
+    @property
+    def id(self) -> int: ...
+    @property
+    def user(self) -> str: ...
+    @property
+    def parent(self) -> int: ...
 
 
 class Lookup:
@@ -28,32 +39,32 @@ class Lookup:
         self._tokens = tokens
         self._private_to = private_to
 
-    def any_job(self, caller: Caller, id: str) -> sqlite3.Row:
-        """Returns the job with this id, whoever owns it."""
+    def any_job(self, caller: Caller, id: str) -> JobRecord:
+        """Return the job with this id, whoever owns it."""
         try:
-            row = self._reader.job(jobid.decode(id))
+            job = self._reader.job(jobid.decode(id))
         except FormatError as error:
             raise NotFoundError(str(error)) from None
-        if row is None:
+        if job is None:
             raise NotFoundError(f"there is no job {quote(id)}")
-        if not self._may_reach(caller, row):
+        if not self._may_reach(caller, job):
             raise ForbiddenError(CONFINED)
-        return row
+        return job
 
-    def owned_job(self, caller: Caller, id: str) -> sqlite3.Row:
-        """Returns the job with this id, if the caller is its owner or an admin."""
-        row = self.any_job(caller, id)
-        if not caller.may_act_for(row["user"]):
-            job = jobid.encode(row["id"])
-            raise ForbiddenError(f"job {job} belongs to {row['user']}; ask them or an admin")
-        return row
+    def owned_job(self, caller: Caller, id: str) -> JobRecord:
+        """Return the job with this id, if the caller is its owner or an admin."""
+        job = self.any_job(caller, id)
+        if not caller.may_act_for(job.user):
+            message = f"job {jobid.encode(job.id)} belongs to {job.user}; ask them or an admin"
+            raise ForbiddenError(message)
+        return job
 
-    def may_see_inside(self, caller: Caller, row: sqlite3.Row) -> bool:
+    def may_see_inside(self, caller: Caller, job: OwnedJob) -> bool:
         """Whether the job is the caller's to read and to cancel."""
-        return caller.may_act_for(row["user"]) and self._may_reach(caller, row)
+        return caller.may_act_for(job.user) and self._may_reach(caller, job)
 
     def instance(self, caller: Caller | None, named: str | None, *, owned: bool = False) -> int:
-        """Returns the job that owns the instance which a request is about, or 0 for the top.
+        """Return the job that owns the instance which a request is about, or 0 for the top.
 
         That is the caller's own instance, unless `named` is the id of a job. With `owned`, that
         job must be the caller's. Only the open listing of resources has no caller.
@@ -65,36 +76,37 @@ class Lookup:
             return own
         if caller is None:
             raise UnauthenticatedError("asking about a job's instance needs a token")
-        row = self.owned_job(caller, named) if owned else self.any_job(caller, named)
-        if not attributes_of(row).nested:
+        job = self.owned_job(caller, named) if owned else self.any_job(caller, named)
+        if not job.attributes.nested:
             raise ConflictError(f"job {quote(named)} has no instance; `skerry batch` gives it one")
-        if own and own not in self.path_to(row["id"]):
+        if own and own not in self.path_to(job.id):
             raise ForbiddenError(
                 f"job {quote(named)} is outside the instance that this token is for"
             )
-        return int(row["id"])
+        return job.id
 
     def path_to(self, owner: int) -> list[int]:
-        """Returns the owners of the instances from the top down to this job's."""
+        """Return the owners of the instances from the top down to this job's."""
         path = []
         while owner:
             path.append(owner)
             owner = self._reader.parent_of(owner)
         return path[::-1]
 
-    def require_right_to_urgency(self, caller: Caller, instance: int) -> None:
-        """Raises ForbiddenError unless the caller may go above the default urgency there.
+    def check_urgency(self, caller: Caller, urgency: int, instance: int) -> None:
+        """Raise ForbiddenError unless the caller may give a job this urgency there.
 
-        In an instance of one's own, a job passes nobody else's.
+        In an instance of one's own anything goes, since a job there passes nobody else's.
         """
-        if not instance and caller.user.name != self._private_to:
+        if urgency > DEFAULT_URGENCY and not instance and caller.user.name != self._private_to:
             caller.require_admin(f"raise urgency above {DEFAULT_URGENCY}")
 
-    def _may_reach(self, caller: Caller, row: sqlite3.Row) -> bool:
-        if not caller.job or caller.token is None or row["id"] == caller.job:
+    def _may_reach(self, caller: Caller, job: OwnedJob) -> bool:
+        """Whether the job is open to the caller's token, which a revocation may have confined."""
+        if not caller.job or caller.token is None or job.id == caller.job:
             return True
         own = caller.instance
-        if own and (own in (row["id"], row["parent"]) or own in self.path_to(row["parent"])):
+        if own and (own in (job.id, job.parent) or own in self.path_to(job.parent)):
             return True
         return self._may_leave_instance(caller)
 

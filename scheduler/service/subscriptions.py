@@ -7,7 +7,6 @@ from contextlib import asynccontextmanager, contextmanager
 from functools import cache
 
 from skerry.scheduler.daemon.daemon import Daemon
-from skerry.scheduler.store import job_status
 from skerry.scheduler.store.feed import Feed
 
 _SHORTEST_SLICE, _LONGEST_SLICE = 0.002, 0.02  # seconds
@@ -37,7 +36,7 @@ class Following:
     def __init__(self, daemon: Daemon) -> None:
         self.feed = Feed(daemon.reader)
         self.streams: dict[asyncio.Event, str] = {}  # each one's user; set after every commit
-        self._db = daemon.reader.db
+        self._reader = daemon.reader
         self._awaited: set[Awaited] = set()
         self._seq = 0  # up to which they have heard
         self._one_at_a_time = asyncio.Lock()
@@ -74,7 +73,7 @@ class Following:
         for stream in self.streams:
             stream.set()
         if self._awaited:
-            ended, self._seq = job_status.ended_since(self._db, self._seq), self.feed.last_seq()
+            ended, self._seq = self._reader.ended_since(self._seq), self.feed.last_seq()
             for awaited in self._awaited if ended else ():
                 awaited.note(ended)
 

@@ -21,8 +21,8 @@ from skerry.jobspec.errors import FormatError, SkerryError
 from skerry.jobspec.wording import quote
 from skerry.scheduler.model.eventlog import LogEntry
 from skerry.scheduler.store.database import LARGEST_ID
-from skerry.scheduler.store.job_status import WARNING_COLUMNS
 from skerry.scheduler.store.reader import Reader
+from skerry.scheduler.store.records import WARNING_COLUMNS
 
 _CURSOR = re.compile(r"([0-9a-f]{1,8})" + 4 * r"-([0-9a-f]{1,16})")
 _LEAST_ROWS = 100  # of a page that is not the last, however long its queries took to begin

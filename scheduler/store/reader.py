@@ -1,15 +1,17 @@
 """Queries on the store. Every one that a request can cause uses an index."""
 
 import sqlite3
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import orjson
 
 from skerry.scheduler.model.eventlog import LogEntry, as_lines, submission_entries
 from skerry.scheduler.model.job import HOLD_URGENCY, Dependency, Failure, JobState, Outcome, Result
+from skerry.scheduler.store import records
 from skerry.scheduler.store.codec import attributes_of
 from skerry.scheduler.store.database import LARGEST_ID
+from skerry.scheduler.store.records import WARNING_COLUMNS, AttemptRecord, JobRecord, JobStatus
 
 # SQLite uses a partial index only for a query that repeats the index's own condition.
 _ACTIVE = "state != 'INACTIVE'"
@@ -44,6 +46,8 @@ _JOB_ROWS = f"""
     SELECT jobs.*, summary, nslots, placement, deadline FROM jobs
     JOIN jobspecs ON jobspecs.id = jobs.jobspec {_ITS_ALLOCATION}
 """
+_ONE_JOB = f"{_JOB_ROWS} WHERE jobs.id = ?"
+_STATUS_COLUMNS = f"jobs.id, user, jobs.parent, state, result, status, {WARNING_COLUMNS}"
 # In any attempt. Only the event log says whether an earlier one got as far as starting.
 _HAS_STARTED = """
     CASE WHEN started OR jobs.attempt <= (t_run IS NOT NULL) THEN started ELSE EXISTS (
@@ -60,6 +64,8 @@ _BELOW = """
 
 
 class JobQuery(NamedTuple):
+    """Which jobs to list. A job must pass every filter that is set."""
+
     limit: int
     states: Sequence[str] = ()  # keys of STATE_FILTERS; a job passes if it is in any
     ids: Sequence[int] = ()
@@ -73,6 +79,8 @@ class JobQuery(NamedTuple):
 
 
 class Reader:
+    """Answers questions about jobs from the store, as of the last commit."""
+
     def __init__(self, connection: sqlite3.Connection) -> None:
         self.db = connection
 
@@ -82,12 +90,12 @@ class Reader:
     def last_job_id(self) -> int:
         return self._value("SELECT max(id) FROM jobs") or 0
 
-    def job(self, job: int) -> sqlite3.Row | None:
-        rows = self.db.execute(f"{_JOB_ROWS} WHERE jobs.id = ?", (_clamp(job),))
-        return next(iter(rows.fetchall()), None)
+    def job(self, job: int) -> JobRecord | None:
+        rows = self.db.execute(_ONE_JOB, (_clamp(job),)).fetchall()
+        return records.job_record(rows[0]) if rows else None
 
-    def jobs(self, query: JobQuery) -> list[sqlite3.Row]:
-        """Newest first."""
+    def jobs(self, query: JobQuery) -> list[JobRecord]:
+        """Return the jobs that pass the query, newest first."""
         # Walking the tag's own index spares a sort of all the jobs that carry it.
         has_tag = query.tag is not None
         join, key = ("JOIN tags ON tags.job = jobs.id", "tags.job") if has_tag else ("", "jobs.id")
@@ -118,7 +126,41 @@ class Reader:
             conditions.append(f"jobs.id IN ({','.join('?' * len(query.ids))})")
             values += map(_clamp, query.ids)
         sql = f"{_JOB_ROWS} {join} WHERE {' AND '.join(conditions)} ORDER BY {key} DESC LIMIT ?"
-        return self.db.execute(sql, (*values, query.limit)).fetchall()
+        return list(map(records.job_record, self.db.execute(sql, (*values, query.limit))))
+
+    def statuses(self, ids: Iterable[int]) -> list[JobStatus]:
+        """Return how these jobs stand, in the order given, without those that are not stored."""
+        rows = self.db.execute(
+            f"SELECT {_STATUS_COLUMNS} FROM json_each(?) AS asked"
+            " CROSS JOIN jobs ON jobs.id = asked.value",
+            (orjson.dumps([id for id in ids if id <= LARGEST_ID]).decode(),),
+        )
+        return list(map(records.job_status, rows))
+
+    def statuses_of_tag(self, tag: str, after: int, limit: int) -> list[JobStatus]:
+        """Return how the jobs with this tag stand, oldest first, from beyond the job `after`."""
+        rows = self.db.execute(
+            f"SELECT {_STATUS_COLUMNS} FROM tags CROSS JOIN jobs ON jobs.id = tags.job"
+            " WHERE tag = ? AND tags.job > ? ORDER BY tags.job LIMIT ?",
+            (tag, after, limit),
+        )
+        return list(map(records.job_status, rows))
+
+    def ended_since(self, seq: int) -> set[int]:
+        """Return the inactive jobs that have logged anything after that row of `events`."""
+        rows = self.db.execute(
+            "SELECT job FROM events CROSS JOIN jobs ON jobs.id = events.job"
+            f" WHERE seq > ? AND {_ENDED}",
+            (seq,),
+        )
+        return {job for (job,) in rows}
+
+    def group_members(self, submission_id: int, most: int) -> list[int]:
+        """Return the first jobs of a group."""
+        # The jobs of a submission stand next to each other.
+        sql = "SELECT * FROM jobs WHERE id >= ? ORDER BY id LIMIT ?"
+        rows = self.db.execute(sql, (submission_id, most))
+        return [row["id"] for row in rows if attributes_of(row).submission_id == submission_id]
 
     def active_jobs(self) -> Iterator[sqlite3.Row]:
         """Oldest first, each with the record of its allocation if it has one."""
@@ -151,7 +193,7 @@ class Reader:
         return [Dependency(*pair) for pair in orjson.loads(listed or "[]")]
 
     def outcomes(self, jobs: Collection[int]) -> dict[int, Outcome]:
-        """Of those that have ended, and are still here."""
+        """Return the outcomes of those of the jobs that have ended, and are still stored."""
         rows = self.db.execute(
             f"SELECT jobs.id, result, {_HAS_STARTED}, reason"
             " FROM json_each(?) AS asked CROSS JOIN jobs ON jobs.id = asked.value"
@@ -163,12 +205,14 @@ class Reader:
             for job, result, has_started, reason in rows
         }
 
-    def earlier_attempts(self, job: int) -> list[sqlite3.Row]:
-        return self.db.execute(
+    def earlier_attempts(self, job: int) -> list[AttemptRecord]:
+        """Return the attempts after which the job was queued again, oldest first."""
+        rows = self.db.execute(
             "SELECT attempts.*, placement FROM attempts LEFT JOIN allocations USING (job, attempt)"
             " WHERE job = ? ORDER BY attempt",
             (job,),
-        ).fetchall()
+        )
+        return list(map(records.attempt_record, rows))
 
     def document(self, jobspec_id: int) -> bytes:
         return bytes(self._value("SELECT document FROM jobspecs WHERE id = ?", jobspec_id))
@@ -191,7 +235,7 @@ class Reader:
         return submission_entries(row["t_submit"], row["uid"], urgency, depends=depends)
 
     def earlier_submission(self, user: str, key: str) -> tuple[bytes, list[int]] | None:
-        """The digest of the request that first used this idempotency key, and its jobs."""
+        """Return the digest of the request that first used this idempotency key, and its jobs."""
         row = self.db.execute(
             "SELECT digest, jobs FROM idempotency WHERE user = ? AND key = ?", (user, key)
         ).fetchone()
@@ -220,7 +264,7 @@ class Reader:
         return int(self._value("SELECT count(*) FROM jobs WHERE state = 'INACTIVE'"))
 
     def last_seq(self) -> int:
-        """Of `events`, also if that row has been deleted."""
+        """Return the number of the last row of `events`, also if that row has been deleted."""
         return self._value("SELECT seq FROM sqlite_sequence WHERE name = 'events'") or 0
 
     def _value(self, sql: str, *values: object) -> Any:

@@ -34,7 +34,7 @@ _NAMES = (*EVENT_NAMES, "gap", "nodes")
 _GAP = "old jobs have been deleted (--keep-for, --keep-jobs), and some events are missing here"
 
 # Each may be repeated, or hold several values separated by commas.
-Several = Annotated[Sequence[str], Query(max_length=limits.EVENT_FILTER_VALUES)]
+Several = Annotated[Sequence[str], Query(max_length=limits.FILTER_VALUES)]
 
 
 @router.get("/v1/events")
@@ -57,7 +57,7 @@ async def events(
     feed, since = following(daemon_of(request)).feed, last_event_id or since
     if is_new := since in ("now", "start"):
         cursor = feed.now() if since == "now" else feed.start
-        jobs = {any_job(request, id)["id"] for id in _split(job)}
+        jobs = {any_job(request, id).id for id in _split(job)}
     else:
         try:
             cursor = feed.cursor(since)
@@ -153,6 +153,6 @@ def _has_outlasted_its_job(request: Request) -> bool:
 
 def _split(values: Sequence[str]) -> list[str]:
     split = [part for value in values for part in value.split(",")]
-    if len(split) > limits.EVENT_FILTER_VALUES:
-        raise ProblemError(422, f"a filter may hold {limits.EVENT_FILTER_VALUES:,} values at most")
+    if len(split) > limits.FILTER_VALUES:
+        raise ProblemError(422, f"a filter may hold {limits.FILTER_VALUES:,} values at most")
     return split

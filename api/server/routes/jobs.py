@@ -1,187 +1,343 @@
-"""Routes about jobs that exist: list, show, wait, cancel, and their documents and output."""
+"""The routes about jobs: submitting them, reading and changing one, and handling many at once."""
 
 import asyncio
-import time
-from collections.abc import Sequence
-from contextlib import suppress
-from typing import Annotated, Literal
+from collections.abc import AsyncIterator, Awaitable
+from typing import Annotated, TypeVar
 
+import fastapi
 import orjson
-from fastapi import Query, Request, Response
+from fastapi import Header, Request, Response
+from fastapi.responses import StreamingResponse
+from pydantic import Field
+from starlette.requests import ClientDisconnect
 
-from skerry.api.server.auth import caller_of
-from skerry.api.server.dependencies import Flag, daemon_of, instance_of, reply
-from skerry.api.server.lookup import (
-    InstanceParameter,
-    any_job,
-    instance_meant,
-    owned_job,
-    visible_view,
+from skerry.api.server import bodies
+from skerry.api.server.bodies import JobUpdate, SelectionRequest, WaitRequest
+from skerry.api.server.body_limits import decode
+from skerry.api.server.routing import (
+    CallerDep,
+    Flag,
+    InstanceQuery,
+    JobspecDocument,
+    Json,
+    JsonStream,
+    Query,
+    ServicesDep,
+    Several,
+    StoredJobspec,
+    body,
+    make_router,
+    raw_body,
 )
-from skerry.api.server.output import stream_output
-from skerry.api.server.problems import ProblemError
-from skerry.api.server.routing import make_router
-from skerry.jobspec import jobid
-from skerry.jobspec.wording import quote, suggestion
-from skerry.scheduler.daemon import placement
-from skerry.scheduler.daemon.job_view import attempts, view
-from skerry.scheduler.model.events import JobCanceled
-from skerry.scheduler.model.job import JobState
-from skerry.scheduler.node.launch.output import kept_path
-from skerry.scheduler.store.reader import STATE_FILTERS, JobQuery
+from skerry.jobspec.rset import ResourceSet
+from skerry.scheduler.model.job import DEFAULT_URGENCY, HOLD_URGENCY, MAX_URGENCY
+from skerry.scheduler.model.views.jobs import (
+    AttemptsView,
+    CanceledView,
+    FailuresView,
+    FitView,
+    JobPageView,
+    JobView,
+    ProcessesView,
+    ReapedView,
+    StatusesView,
+    SubmittedView,
+    WaitedView,
+)
+from skerry.scheduler.service.jobs import JobFilter
+from skerry.scheduler.service.selections import Sliced, View
+from skerry.scheduler.service.submissions import SubmitOptions
 
-router = make_router("jobs", "/v1/jobs")
+router = make_router("jobs", "/v1")
 
-MAX_PAGE = 1000
-_EXPLAINING_SECONDS = 0.25  # of one listing, during which nothing else is answered
-MAX_WAIT_SECONDS = 3600
-
-# Each may be repeated, or hold several values separated by commas.
-Several = Annotated[Sequence[str], Query(max_length=MAX_PAGE)]
+T = TypeVar("T")
 
 
-@router.get("")
-async def list_jobs(
+class FitQuery(InstanceQuery):
+    urgency: int = Field(DEFAULT_URGENCY, ge=HOLD_URGENCY, le=MAX_URGENCY)
+    """0 holds the job."""
+
+
+class SubmitQuery(FitQuery):
+    tag: list[Annotated[str, Field(min_length=1, max_length=255)]] = Field([], max_length=32)
+
+    def options(self, key: str | None, document: bytes) -> SubmitOptions:
+        return SubmitOptions(self.urgency, self.tag, self.instance, key, document)
+
+
+class ListQuery(InstanceQuery):
+    state: Several = Field([])
+    id: Several = Field([])
+    name: str | None = None
+    tag: str | None = None
+    user: str | None = None
+    queue: str | None = None
+    tree: Flag = False
+    """Also list the jobs of nested instances, which otherwise only `id` finds."""
+    limit: int = Field(100, ge=1)
+    cursor: str | None = None
+    """The `next` of the previous page."""
+
+
+class OutputQuery(Query):
+    offset: int = Field(0, ge=0, lt=2**62)
+    follow: Flag = False
+    """Go on until the job is inactive."""
+
+
+class Output(StreamingResponse):
+    """The bytes that the job's tasks wrote."""
+
+    media_type = "application/octet-stream"
+
+    def __init__(self, chunks: AsyncIterator[bytes]) -> None:
+        headers = {"X-Content-Type-Options": "nosniff", "X-Accel-Buffering": "no"}
+        super().__init__(chunks, headers=headers)
+
+
+class EventLog(Response):
+    """One JSON object a line, as in Flux's RFC 18."""
+
+    media_type = "application/x-ndjson"
+
+
+Key = Annotated[str | None, Header(alias="Idempotency-Key", min_length=1, max_length=255)]
+Submit = Annotated[SubmitQuery, fastapi.Query()]
+Within = Annotated[InstanceQuery, fastapi.Query()]
+Position = Annotated[OutputQuery, fastapi.Query()]
+Selected = Annotated[SelectionRequest, body(SelectionRequest)]
+
+
+@router.post("/jobs", status_code=201)
+async def submit_job(
+    services: ServicesDep,
+    caller: CallerDep,
+    query: Submit,
+    document: Annotated[bytes, raw_body(JobspecDocument)],
+    key: Key = None,
+) -> Json[JobView]:
+    """Submit a jobspec or its short form, in JSON or YAML. The reply comes once it is on disk."""
+    jobspec = await decode(document, bodies.read_jobspec)
+    job = await services.submissions.submit(caller, jobspec, query.options(key, document))
+    return Json(job, 201, {"Location": f"/v1/jobs/{job['id']}"})
+
+
+@router.post("/jobs/bulk", status_code=201)
+async def submit_jobs(
+    services: ServicesDep,
+    caller: CallerDep,
+    query: Submit,
+    document: Annotated[bytes, raw_body(bodies.BulkRequest)],
+    key: Key = None,
+) -> Json[SubmittedView]:
+    """Submit a list of `jobspecs`, or `copies` of one `jobspec`: all of them, or none."""
+    bulk, options = await decode(document, bodies.read_bulk), query.options(key, document)
+    return Json(await services.submissions.submit_bulk(caller, bulk, options), 201)
+
+
+@router.post("/fit")
+async def fit_jobs(
+    services: ServicesDep,
+    caller: CallerDep,
+    query: Annotated[FitQuery, fastapi.Query()],
+    document: Annotated[bytes, raw_body(bodies.FitRequest)],
+) -> Json[FitView]:
+    """Say whether these would start now, if they were sent to `/v1/jobs/bulk`. Changes nothing."""
+    options = SubmitOptions(query.urgency, instance=query.instance)
+    return Json(services.submissions.fit(caller, await decode(document, bodies.read_fit), options))
+
+
+@router.post("/jobs/status")
+async def get_job_statuses(
+    services: ServicesDep, caller: CallerDep, query: Within, asked: Selected
+) -> JsonStream[StatusesView]:
+    """The state, result and exit code of the jobs with these `ids`, or of yours with a `tag`."""
+    return _streamed(await services.selections.status(caller, asked.selection, query.instance))
+
+
+@router.post("/jobs/wait")
+async def wait_for_jobs(
     request: Request,
-    state: Several = (),
-    id: Several = (),
-    name: str | None = None,
-    tag: str | None = None,
-    user: str | None = None,
-    limit: Annotated[int, Query(ge=1)] = 100,
-    cursor: str | None = None,
-    queue: str | None = None,
-    instance: InstanceParameter = None,
-    tree: Flag = False,
-) -> Response:
-    """Newest first, at most 1,000 a page. Pass the reply's `next` as `cursor` for more.
-
-    Jobs of nested instances are listed only with `tree`, or by `id`.
-    """
-    daemon = daemon_of(request)
-    limit = min(limit, MAX_PAGE)
-    query = JobQuery(
-        limit=limit + 1,
-        states=list({_state_filter(value): None for value in _split(state)}),
-        ids=[jobid.decode(value) for value in _split(id)],
-        name=name,
-        tag=tag,
-        user=user,
-        before=jobid.decode(cursor) if cursor else None,
-        queue=queue,
-        parent=None if id else instance_meant(request),
-        tree=tree,
+    services: ServicesDep,
+    caller: CallerDep,
+    query: Within,
+    asked: Annotated[WaitRequest, body(WaitRequest)],
+) -> JsonStream[WaitedView]:
+    """Their status, once `all` or `any` are inactive (then `done` is true) or after `timeout`."""
+    waiting = services.selections.wait(
+        caller, asked.selection, query.instance, for_all=asked.until == "all", seconds=asked.timeout
     )
-    rows = daemon.reader.jobs(query)
-    late = time.thread_time() + _EXPLAINING_SECONDS
-    jobs = [visible_view(request, row, in_haste=time.thread_time() > late) for row in rows[:limit]]
-    next_cursor = jobs[-1]["id"] if len(rows) > limit else None
-    return reply({"jobs": jobs, "next": next_cursor, "rehearsal": instance_of(request).rehearsal})
+    return _streamed(await _while_connected(request, waiting))
 
 
-@router.get("/{id}")
-async def show(
-    request: Request, id: str, wait: Annotated[float, Query(ge=0, allow_inf_nan=False)] = 0
-) -> Response:
+@router.post("/jobs/cancel")
+async def cancel_jobs(
+    services: ServicesDep, caller: CallerDep, query: Within, asked: Selected
+) -> JsonStream[CanceledView]:
+    """Cancel those that are active, and count them in `canceled`. None, if any is forbidden."""
+    return _streamed(await services.selections.cancel(caller, asked.selection, query.instance))
+
+
+@router.get("/jobs")
+async def list_jobs(
+    services: ServicesDep, caller: CallerDep, query: Annotated[ListQuery, fastapi.Query()]
+) -> Json[JobPageView]:
+    """Newest first, at most 1,000 a page. Pass the reply's `next` as `cursor` for more."""
+    wanted = JobFilter(
+        states=query.state,
+        ids=query.id,
+        name=query.name,
+        tag=query.tag,
+        user=query.user,
+        queue=query.queue,
+        instance=query.instance,
+        tree=query.tree,
+    )
+    return Json(services.jobs.page(caller, wanted, query.limit, query.cursor))
+
+
+@router.get("/jobs/{id}")
+async def get_job(
+    request: Request,
+    services: ServicesDep,
+    caller: CallerDep,
+    id: str,
+    wait: Annotated[float, fastapi.Query(ge=0, allow_inf_nan=False)] = 0,
+) -> Json[JobView]:
     """With `wait`, the reply comes when the job is inactive, or after that many seconds."""
-    row = any_job(request, id)
-    if wait and row["state"] != JobState.INACTIVE:
-        await _wait_while_connected(request, row["id"], min(wait, MAX_WAIT_SECONDS))
-        row = any_job(request, id)
-    if row["state"] == JobState.INACTIVE:
-        await daemon_of(request).launcher.reason_lines.settled([row["id"]])
-    return reply(visible_view(request, row))
+    job = services.jobs.get(caller, id, wait)
+    return Json(await (_while_connected(request, job) if wait else job))
 
 
-@router.post("/{id}/cancel")
-async def cancel(request: Request, id: str) -> Response:
+@router.patch("/jobs/{id}")
+async def update_job(
+    services: ServicesDep, caller: CallerDep, id: str, new: Annotated[JobUpdate, body(JobUpdate)]
+) -> Json[JobView]:
+    """Change a waiting job's urgency, its time limit, or both."""
+    return Json(await services.jobs.update(caller, id, new.urgency, new.duration))
+
+
+@router.post("/jobs/{id}/cancel")
+async def cancel_job(services: ServicesDep, caller: CallerDep, id: str) -> Json[JobView]:
     """SIGTERM, then SIGKILL. Harmless if the job has ended."""
-    job, caller = owned_job(request, id)["id"], caller_of(request)
-    name, uid = caller.user
-    await daemon_of(request).apply(JobCanceled(job, time.time(), uid, name, caller.within))
-    return reply(visible_view(request, any_job(request, id)))
+    return Json(await services.jobs.cancel(caller, id))
 
 
-@router.get("/{id}/jobspec")
-async def show_jobspec(request: Request, id: str) -> Response:
-    document = daemon_of(request).reader.document(owned_job(request, id)["jobspec"])
-    return Response(document, media_type="application/json")
+@router.post("/jobs/{id}/hold")
+async def hold_job(services: ServicesDep, caller: CallerDep, id: str) -> Json[JobView]:
+    """Keep a waiting job from starting. Its urgency becomes 0."""
+    return Json(await services.jobs.update(caller, id, HOLD_URGENCY))
 
 
-@router.get("/{id}/R")
-async def show_r(request: Request, id: str) -> Response:
+@router.post("/jobs/{id}/release")
+async def release_job(services: ServicesDep, caller: CallerDep, id: str) -> Json[JobView]:
+    """Give a held job back the urgency that it had. Refused if it is not held.
+
+    A job that a backup has brought back needs an admin, and gets the urgency that it had then.
+    """
+    return Json(await services.jobs.release(caller, id))
+
+
+@router.post("/jobs/{id}/acknowledge")
+async def acknowledge_job(services: ServicesDep, caller: CallerDep, id: str) -> Json[JobView]:
+    """Keep an ended job from failing its instance's script, or a later `wait --all` there."""
+    return Json(await services.jobs.acknowledge(caller, id))
+
+
+@router.get("/jobs/{id}/jobspec")
+async def get_jobspec(services: ServicesDep, caller: CallerDep, id: str) -> Json[StoredJobspec]:
+    """The job's jobspec, in the canonical form in which it is stored."""
+    return Json(orjson.Fragment(services.jobs.jobspec(caller, id)))
+
+
+@router.get("/jobs/{id}/R")
+async def get_resource_set(services: ServicesDep, caller: CallerDep, id: str) -> Json[ResourceSet]:
     """What the job was granted, as Flux's R version 1."""
-    row = any_job(request, id)
-    job = view(daemon_of(request), row)
-    if row["placement"] is None:
-        raise ProblemError(404, f"job {job['id']} has no R: it has not been granted resources")
-    granted = orjson.loads(row["placement"])
-    return reply(placement.to_r(granted, row["nslots"], job["t_run"], job["expiration"]))
+    return Json(services.jobs.resource_set(caller, id))
 
 
-@router.get("/{id}/attempts")
-async def show_attempts(request: Request, id: str) -> Response:
+@router.get("/jobs/{id}/attempts")
+async def list_attempts(services: ServicesDep, caller: CallerDep, id: str) -> Json[AttemptsView]:
     """Each time that the job ran, oldest first."""
-    return reply({"attempts": attempts(daemon_of(request), owned_job(request, id))})
+    return Json(services.jobs.attempts(caller, id))
 
 
-@router.get("/{id}/eventlog")
-async def show_eventlog(request: Request, id: str) -> Response:
-    """Flux's event log: one JSON object a line."""
-    lines = daemon_of(request).reader.eventlog(owned_job(request, id)["id"])
-    return Response(lines, media_type="application/x-ndjson")
+@router.get("/jobs/{id}/processes")
+async def list_processes(services: ServicesDep, caller: CallerDep, id: str) -> Json[ProcessesView]:
+    """The CPUs and GPUs that each of the job's processes is on, its placement, and its usage."""
+    return Json(await services.jobs.processes(caller, id))
 
 
-Offset = Annotated[int, Query(ge=0, lt=2**62)]
+@router.get("/jobs/{id}/eventlog")
+async def get_eventlog(services: ServicesDep, caller: CallerDep, id: str) -> EventLog:
+    """The job's event log."""
+    return EventLog(services.jobs.eventlog(caller, id))
 
 
-@router.get("/{id}/stdout")
-async def stdout(request: Request, id: str, offset: Offset = 0, follow: Flag = False) -> Response:
-    """Raw bytes from `offset` on. With `follow`, until the job is inactive."""
-    return _output(request, id, "stdout", offset, follow)
+@router.get("/jobs/{id}/stdout")
+async def get_stdout(services: ServicesDep, caller: CallerDep, id: str, query: Position) -> Output:
+    """The job's standard output, from `offset` on."""
+    return Output(services.jobs.output(caller, id, "stdout", query.offset, follow=query.follow))
 
 
-@router.get("/{id}/stderr")
-async def stderr(request: Request, id: str, offset: Offset = 0, follow: Flag = False) -> Response:
-    """As for stdout."""
-    return _output(request, id, "stderr", offset, follow)
+@router.get("/jobs/{id}/stderr")
+async def get_stderr(services: ServicesDep, caller: CallerDep, id: str, query: Position) -> Output:
+    """The job's standard error, from `offset` on."""
+    return Output(services.jobs.output(caller, id, "stderr", query.offset, follow=query.follow))
 
 
-def _output(
-    request: Request, id: str, stream: Literal["stdout", "stderr"], offset: int, follow: bool
-) -> Response:
-    daemon, row = daemon_of(request), owned_job(request, id)
-    if path := view(daemon, row)[f"{stream}_path"]:
-        raise ProblemError(409, f"the {stream} of this job is not kept here: it goes to {path}")
-    kept = kept_path(instance_of(request).state, row["id"], stream)
-    return stream_output(daemon, row["id"], kept, offset, follow=follow)
+@router.get("/instance/failures")
+async def list_failures(
+    services: ServicesDep, caller: CallerDep, query: Within
+) -> Json[FailuresView]:
+    """The jobs of a nested or private instance that did not complete. Null in a shared one.
+
+    Those that its script has canceled are left out.
+    """
+    return Json(services.jobs.failures(caller, query.instance))
 
 
-async def _wait_while_connected(request: Request, job: int, seconds: float) -> None:
-    """Otherwise clients that hang up would leave any number of waits behind."""
+@router.post("/instance/failures/reap")
+async def reap_failures(
+    services: ServicesDep,
+    caller: CallerDep,
+    document: Annotated[bytes, raw_body(bodies.ReapRequest)],
+) -> Json[ReapedView]:
+    """Say that the caller has waited for these `ids`, so that they do not fail its script.
 
-    async def hang_up() -> None:
+    It counts only from an instance's script, or from a job of that instance.
+    """
+    await services.selections.reap(caller, await decode(document, bodies.read_reaped))
+    return Json({})
+
+
+async def _while_connected(request: Request, waiting: Awaitable[T]) -> T:
+    """End a wait if its client hangs up. Otherwise any number of waits could be left behind."""
+
+    async def watch() -> None:
         while (await request.receive())["type"] != "http.disconnect":
             pass
         timeout.reschedule(0)
 
-    with suppress(TimeoutError):
+    watcher = asyncio.create_task(watch())
+    try:
         async with asyncio.timeout(None) as timeout:
-            watch = asyncio.create_task(hang_up())
-            try:
-                await daemon_of(request).wait(job, seconds)
-            finally:
-                watch.cancel()
+            return await waiting
+    except TimeoutError:
+        raise ClientDisconnect from None
+    finally:
+        watcher.cancel()
 
 
-def _split(values: Sequence[str]) -> list[str]:
-    split = [part for value in values for part in value.split(",")]
-    if len(split) > MAX_PAGE:
-        raise ProblemError(422, f"a filter may hold {MAX_PAGE:,} values at most")
-    return split
+def _streamed(view: Sliced[View]) -> JsonStream[View]:
+    async def pieces() -> AsyncIterator[bytes]:
+        rest, separator = view.frame, b""
+        yield b'{"jobs":['
+        async for some in view.slices:
+            rest["unknown"] += some["unknown"]
+            if some["jobs"]:
+                yield separator + orjson.dumps(some["jobs"])[1:-1]
+                separator = b","
+        yield orjson.dumps(rest).removeprefix(b'{"jobs":[')
 
-
-def _state_filter(value: str) -> str:
-    if value.lower() not in STATE_FILTERS:
-        raise ProblemError(422, f"unknown state {quote(value)}; {suggestion(value, STATE_FILTERS)}")
-    return value.lower()
+    return JsonStream(pieces())

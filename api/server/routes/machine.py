@@ -1,4 +1,4 @@
-"""Routes that look at the hardware as it is now: a job's processes, rescans, nodes that leave."""
+"""Routes that look at the hardware as it is now: rescans, and nodes that leave."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,25 +7,13 @@ from fastapi import Request, Response
 
 from skerry.api.server.auth import require_admin
 from skerry.api.server.dependencies import instance_of, reply
-from skerry.api.server.lookup import node_rank, owned_job
+from skerry.api.server.lookup import node_rank
 from skerry.api.server.problems import ProblemError
 from skerry.api.server.routing import make_router
 from skerry.scheduler import listing
-from skerry.scheduler.daemon.job_view import view
 from skerry.scheduler.fleet.hub.remote_node import NodeError
-from skerry.scheduler.node.gpu import processes as live
 
 router = make_router("resources", "/v1")
-
-
-@router.get("/jobs/{id}/processes", tags=["jobs"])
-async def processes(request: Request, id: str) -> Response:
-    """The CPUs and GPUs that each of the job's processes is on, its placement, and its usage."""
-    instance, row = instance_of(request), owned_job(request, id)
-    job = view(instance.daemon, row)
-    parts = await instance.inspect(row["id"]) if job["state"] in ("RUN", "CLEANUP") else {}
-    found = live.describe(job, parts, instance.daemon.cluster)
-    return reply(found | {"rehearsal": instance.rehearsal})
 
 
 @router.post("/nodes/{name}/rescan", tags=["resources"])

@@ -6,24 +6,19 @@ from typing import Literal
 
 from fastapi import Request, Response
 from fastapi.responses import PlainTextResponse
+from pydantic import Field
 
-from skerry.api.server import bodies
 from skerry.api.server.auth import require_admin
-from skerry.api.server.dependencies import (
-    body_example,
-    daemon_of,
-    decode,
-    instance_of,
-    read_body,
-    reply,
-)
+from skerry.api.server.body_limits import read_body
+from skerry.api.server.dependencies import body_example, daemon_of, instance_of, reply
 from skerry.api.server.lookup import InstanceParameter, instance_meant, node_rank, path_to
-from skerry.api.server.routing import make_router
+from skerry.api.server.routing import Body, make_router, parse_body
 from skerry.api.text.resource_text import render_resources
 from skerry.jobspec import hostlist, jobid
 from skerry.scheduler import listing
 from skerry.scheduler.graph import jgf, rset
 from skerry.scheduler.model.events import NodeDrained
+from skerry.scheduler.service import limits
 
 router = make_router("resources", "/v1")
 
@@ -67,13 +62,17 @@ async def show_instance(request: Request, instance: InstanceParameter = None) ->
     )
 
 
+class Drain(Body):
+    reason: str | None = Field(None, max_length=limits.DRAIN_REASON)
+
+
 @router.post(
     "/nodes/{name}/drain", openapi_extra=body_example({"reason": "a bad fan"}, required=False)
 )
 async def drain(request: Request, name: str) -> Response:
     """Start no more jobs on the node. Those that run there carry on."""
     require_admin(request, "drain a node")
-    why = await decode(await read_body(request), bodies.read_drain_reason)
+    why = parse_body(Drain, await read_body(request)).reason or "no reason was given"
     rank = node_rank(request, name)
     await daemon_of(request).apply(NodeDrained(rank, why))
     return _entry(request, rank)

@@ -15,7 +15,8 @@ from fastapi import Query, Request, Response
 
 from skerry.api.server import page_draft, page_job, page_map, page_timeline
 from skerry.api.server.auth import PAGE_FILES
-from skerry.api.server.dependencies import daemon_of, decode, instance_of, read_body, reply
+from skerry.api.server.body_limits import decode, read_body
+from skerry.api.server.dependencies import daemon_of, instance_of, reply
 from skerry.api.server.lookup import InstanceParameter, any_job, instance_meant, owned_job
 from skerry.api.server.problems import ProblemError
 from skerry.api.server.routing import make_router
@@ -104,7 +105,7 @@ async def tail(
     stream: Literal["stdout", "stderr"],
     after: Annotated[int, Query(ge=0, lt=2**62)] = 0,
 ) -> Response:
-    path = kept_path(instance_of(request).state, owned_job(request, id)["id"], stream)
+    path = kept_path(instance_of(request).state, owned_job(request, id).id, stream)
     offset, data = await asyncio.to_thread(page_job.tail, path, after)
     headers = {"X-Offset": str(offset), "X-Content-Type-Options": "nosniff"}
     return Response(data, 200, headers, "application/octet-stream")

@@ -256,3 +256,7 @@ class FailuresView(TypedDict):
 
     failures: list[FailureView] | None
     """Null where the instance has no script."""
+
+
+class ReapedView(TypedDict):
+    """An empty object."""

@@ -1,17 +1,12 @@
-"""Where a job's processes really are: the body of GET /v1/jobs/{id}/processes."""
+"""What a job's running processes do on the GPUs."""
 
 import asyncio
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from statistics import fmean
-from typing import Any
 
-from skerry.jobspec import idset
-from skerry.scheduler.model.cluster import Cluster
-from skerry.scheduler.model.events import PartKey
 from skerry.scheduler.model.parts import GpuUse, Live
 from skerry.scheduler.node.gpu.machine import Machine
 
-Json = dict[str, Any]
 GpuUsage = tuple[float | None, int | None]  # utilisation, peak memory
 
 _PATIENCE = 3.0  # seconds, after which the GPUs are said to be unknown
@@ -35,24 +30,6 @@ def across_nodes(usages: Collection[GpuUsage]) -> GpuUsage:
     return round(fmean(rates), 1) if rates else None, max(peaks, default=None)
 
 
-def describe(view: Json, parts: Mapping[PartKey, Live], cluster: Cluster) -> Json:
-    """`view` is the job as the API shows it."""
-    processes = [
-        {"node": cluster.nodes[part.rank].name} | process
-        for part in sorted(parts)
-        for process in _processes(parts[part])
-    ]
-    usage = dict(view["usage"])
-    if parts:
-        so_far = [live.usage for live in parts.values()]
-        seconds = (usage["cpu_seconds"] or 0) + sum(each.cpu_seconds for each in so_far)
-        usage["cpu_seconds"] = round(seconds, 6)
-        usage["peak_memory"] = max(usage["peak_memory"] or 0, *(u.peak_memory for u in so_far))
-    if readings := [live.gpu_usage for live in parts.values() if live.gpu_usage]:
-        usage["gpu_utilisation"], usage["peak_gpu_memory"] = across_nodes(readings)
-    return {"placement": view["placement"], "processes": processes, "usage": usage}
-
-
 def _gpu_uses(job: int, machine: Machine) -> tuple[GpuUse, ...] | None:
     watch = machine.gpus
     ids = {gpu.uuid: gpu.id for gpu in machine.inventory.gpus}
@@ -65,20 +42,3 @@ def _gpu_uses(job: int, machine: Machine) -> tuple[GpuUse, ...] | None:
         for pid, seen in watch.tenants.sightings[uuid].items()
         if seen.job == job
     )
-
-
-def _processes(live: Live) -> list[Json]:
-    uses: dict[int | None, list[Json]] = {}
-    for pid, gpu, uuid, memory in live.gpu_uses or ():
-        uses.setdefault(pid, []).append({"id": gpu, "uuid": uuid, "memory": memory})
-    unmatched = uses.get(None, [])
-    otherwise: list[Json] | None = None if live.gpu_uses is None or unmatched else []
-    return [
-        {
-            "pid": process.pid,
-            "command": process.command,
-            "cpus": idset.encode(process.cpus),
-            "gpus": uses.get(process.pid, otherwise),
-        }
-        for process in sorted(live.processes)
-    ] + [{"pid": None, "command": None, "cpus": None, "gpus": [use]} for use in unmatched]

@@ -1,6 +1,7 @@
 """The parsers beyond a jobspec's raise only our own errors. tests/jobspec fuzzes that one."""
 
 import json
+from functools import partial
 
 import pytest
 from hypothesis import given
@@ -8,12 +9,16 @@ from hypothesis import strategies as st
 
 from skerry.api.client import address
 from skerry.api.server import bodies, browsers
+from skerry.api.server.routes.nodes import Drain
+from skerry.api.server.routes.tokens import TokenRequest
+from skerry.api.server.routing import parse_body
 from skerry.jobspec import SkerryError
 from skerry.scheduler.graph.load import load_cluster
 from skerry.scheduler.simulation.files import read_trace
 from tests.daemon import EXAMPLES
 
-KEYS = [*bodies.NewToken._fields, "reason", "jobspec", "jobspecs", "copies", "cc", "command"]
+MODELS = [bodies.FitRequest, bodies.JobUpdate, bodies.WaitRequest, Drain, TokenRequest]
+KEYS = [*sorted({key for model in MODELS for key in model.model_fields}), "command"]
 WORDS = st.sampled_from(["admin", "ada", "1d", "1e999d", "nand", "-1s"]) | st.text()
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | WORDS,
@@ -38,9 +43,11 @@ def refuses_in_words(read, given):
 
 @given(st.dictionaries(st.sampled_from(KEYS), VALUES, max_size=2))
 def test_request_bodies(fields):
-    for read in bodies.read_bulk, bodies.read_fit, bodies.read_drain_reason:
+    for read in bodies.read_bulk, bodies.read_fit, bodies.read_reaped:
         refuses_in_words(read, json.dumps(fields).encode())
-    refuses_in_words(bodies.read_new_token, json.dumps({"user": "ada"} | fields).encode())
+    for model in MODELS:
+        user = {"user": "ada"} if model is TokenRequest else {}
+        refuses_in_words(partial(parse_body, model), json.dumps(user | fields).encode())
 
 
 @given(st.lists(st.sampled_from(URL_PIECES), min_size=1).map("".join))

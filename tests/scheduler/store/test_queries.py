@@ -21,7 +21,8 @@ FEW_MATCH = [
 @pytest.fixture(scope="module")
 def database(tmp_path_factory):
     with closing(open_database(tmp_path_factory.mktemp("store") / "skerry.db")) as database:
-        database.execute("INSERT INTO jobspecs VALUES (1, '{}', '{}')")
+        summary = '{"command": ["true"], "redirected": false, "warnings": []}'
+        database.execute("INSERT INTO jobspecs VALUES (1, ?, '{}')", (summary,))
         database.execute(
             "WITH RECURSIVE n(id) AS (SELECT 1 UNION ALL SELECT id + 1 FROM n WHERE id < ?)"
             " INSERT INTO jobs (id, jobspec, kind, duration, name, user, uid, urgency, t_submit)"

@@ -1,0 +1,196 @@
+"""A job as the API shows it: its stored record, and while it waits, the reason as of now."""
+
+import time
+from collections.abc import Iterator, Mapping
+
+from skerry.jobspec import duration, hostlist, idset, jobid
+from skerry.scheduler.core.waiting import why_still_running, why_waiting
+from skerry.scheduler.daemon import confirmations
+from skerry.scheduler.daemon.daemon import Daemon
+from skerry.scheduler.model.events import PartKey
+from skerry.scheduler.model.job import HOLD_URGENCY, JobState
+from skerry.scheduler.model.parts import Live
+from skerry.scheduler.model.reason import Reason, ReasonCode
+from skerry.scheduler.model.views.jobs import (
+    JobView,
+    ProcessGpuView,
+    ProcessView,
+    PublicJobFields,
+    UsageView,
+)
+from skerry.scheduler.node.gpu.processes import across_nodes
+from skerry.scheduler.node.launch.output import StreamName, redirected_path
+from skerry.scheduler.store.records import JobRecord
+
+RUNNING = JobState.RUN, JobState.CLEANUP
+
+# Other endings quote the job's command or its paths.
+_PUBLIC_ENDINGS: set[ReasonCode] = {
+    *("exit", "signal", "cancel", "timeout", "dependency", "group", "node_lost")
+}
+
+
+def full_view(daemon: Daemon, job: JobRecord, *, cached_only: bool = False) -> JobView:
+    """Return the job as its owner sees it. With `cached_only`, no new reason is worked out."""
+    return {
+        **_public_fields(job),
+        "reason": _reason(daemon, job, cached_only),
+        "command": job.command,
+        "warnings": job.warnings + _outages(daemon, job) if job.state in RUNNING else job.warnings,
+        "stdout_path": output_path(daemon, job, "stdout") if job.is_redirected else None,
+        "stderr_path": output_path(daemon, job, "stderr") if job.is_redirected else None,
+    }
+
+
+def public_view(daemon: Daemon, job: JobRecord, *, cached_only: bool = False) -> JobView:
+    """Return the job as another user sees it."""
+    reason = _reason(daemon, job, cached_only)
+    return {
+        **_public_fields(job),
+        "reason": public_ending(reason) if reason and job.ending else reason,
+        "command": None,
+        "warnings": [],
+        "stdout_path": None,
+        "stderr_path": None,
+    }
+
+
+def public_ending(reason: Reason) -> Reason:
+    """Return as much of why a job ended as another user may see."""
+    if reason["code"] in _PUBLIC_ENDINGS:
+        return reason
+    return {"code": reason["code"], "message": "only its owner or an admin may see why"}
+
+
+def output_path(daemon: Daemon, job: JobRecord, stream: StreamName) -> str | None:
+    """Return the user's file that the stream goes to, or None if the daemon keeps the stream."""
+    tasks = [entry["tasks"] for entry in job.placement]
+    return redirected_path(daemon.jobspecs.get(job.jobspec_id), job.id, stream, job.uid, tasks)
+
+
+def usage_so_far(stored: UsageView, parts: Mapping[PartKey, Live]) -> UsageView:
+    """Return the stored usage, with that of the parts that still run added."""
+    usage = stored.copy()
+    if running := [live.usage for live in parts.values()]:
+        seconds = (usage["cpu_seconds"] or 0) + sum(each.cpu_seconds for each in running)
+        usage["cpu_seconds"] = round(seconds, 6)
+        usage["peak_memory"] = max(usage["peak_memory"] or 0, *(u.peak_memory for u in running))
+    if readings := [live.gpu_usage for live in parts.values() if live.gpu_usage]:
+        usage["gpu_utilisation"], usage["peak_gpu_memory"] = across_nodes(readings)
+    return usage
+
+
+def process_views(node: str, live: Live) -> Iterator[ProcessView]:
+    """Yield a part's processes, and then its uses of GPUs that no known process accounts for."""
+    uses: dict[int | None, list[ProcessGpuView]] = {}
+    for pid, gpu, uuid, memory in live.gpu_uses or ():
+        uses.setdefault(pid, []).append({"id": gpu, "uuid": uuid, "memory": memory})
+    unmatched = uses.get(None, [])
+    are_all_known = live.gpu_uses is not None and not unmatched
+    for process in sorted(live.processes):
+        yield {
+            "node": node,
+            "pid": process.pid,
+            "command": process.command,
+            "cpus": idset.encode(process.cpus),
+            "gpus": uses.get(process.pid, [] if are_all_known else None),
+        }
+    for use in unmatched:
+        yield {"node": node, "pid": None, "command": None, "cpus": None, "gpus": [use]}
+
+
+def _public_fields(job: JobRecord) -> PublicJobFields:
+    attributes, placement = job.attributes, job.placement
+    return {
+        "id": jobid.encode(job.id),
+        "name": attributes.name,
+        "user": job.user,
+        "state": job.state,
+        "result": job.result,
+        "exit_code": job.exit_code,
+        "t_submit": job.t_submit,
+        "t_run": job.t_run,
+        "t_inactive": job.t_inactive,
+        "expiration": job.expiration,
+        "placement": placement,
+        "nnodes": len(placement) or None,
+        "ntasks": sum([entry["tasks"] for entry in placement]) or None,
+        "duration": job.duration,
+        "urgency": job.urgency,
+        "tags": job.tags,
+        "usage": job.usage,
+        "instance": jobid.encode(job.parent) if job.parent else None,
+        "nested": attributes.nested,
+        "queue": attributes.queue,
+        "group": jobid.encode(attributes.submission_id) if attributes.together else None,
+        "attempt": job.attempt,
+    }
+
+
+def _outages(daemon: Daemon, job: JobRecord) -> list[str]:
+    """Return a sentence for each cause for which nodes of a running job are down just now."""
+    resources = daemon.core.scheduler.resources
+    if not resources.down:
+        return []
+    names: dict[str, list[str]] = {}
+    since: dict[str, float] = {}
+    now = time.time()
+    for entry in job.placement:
+        rank = resources.cluster.rank_of(entry["node"])  # A nested job has ranks of its own.
+        if rank is not None and (why := resources.down.get(rank)):
+            names.setdefault(why, []).append(entry["node"])
+            since[why] = min(since.get(why, now), resources.down_since.get(rank, now))
+    return [
+        f"its node{'s' * (len(down) > 1)} {hostlist.encode(down)} went down "
+        f"{duration.describe(round(now - since[why]))} ago ({why})"
+        for why, down in names.items()
+    ]
+
+
+def _reason(daemon: Daemon, job: JobRecord, cached_only: bool) -> Reason | None:
+    if job.state in (JobState.SCHED, JobState.DEPEND):
+        return _why_waiting(daemon, job, cached_only)
+    owned = daemon.core.table.nested.get(job.id)
+    if owned and owned.awaits_jobs and not owned.is_closed and owned.jobs:
+        return why_still_running(owned, daemon.core.table, time.time(), in_haste=cached_only)
+    if (ending := job.ending) and ending.get("restored"):
+        since = f"{confirmations.describe(daemon.reader)}, and it may have ended well since"
+        return ending | {"message": f"{ending['message']}; {since}"}
+    return ending
+
+
+def _why_waiting(daemon: Daemon, stored: JobRecord, cached_only: bool) -> Reason:
+    job, trouble = daemon.core.active.get(stored.id), daemon.store.health.trouble
+    if job is None or job.allocation is not None:  # The core is ahead of the store.
+        return _store_failing(trouble or "the daemon cannot write to its state directory")
+    is_held = job.urgency == HOLD_URGENCY
+    is_idle = is_held and job.id not in daemon.running_unrecorded
+    if is_idle and (other := confirmations.awaited_in_vain(daemon.reader, job)):
+        reason = _dependency_in_doubt(daemon, jobid.encode(other))
+    elif stored.unconfirmed is not None:
+        reason = _restored(daemon, job.id)
+    elif trouble and job.state is JobState.SCHED and not is_held:
+        return _store_failing(trouble)
+    else:
+        reason = why_waiting(job, daemon.core.table, time.time(), in_haste=cached_only)
+    return reason | {"message": f"{reason['message']}; also, {trouble}"} if trouble else reason
+
+
+def _store_failing(trouble: str) -> Reason:
+    return {"code": "store_failing", "message": f"no job can start: {trouble}"}
+
+
+def _dependency_in_doubt(daemon: Daemon, other: str) -> Reason:
+    message = (
+        f"it is held: it depends on {other}, whose result is not known, since "
+        f"{confirmations.describe(daemon.reader)}; release it by its id if it is still to run"
+    )
+    return {"code": "restored", "job": other, "message": message}
+
+
+def _restored(daemon: Daemon, job: int) -> Reason:
+    held = f"it is held, since {confirmations.describe(daemon.reader)}"
+    if node := daemon.running_unrecorded.get(job):
+        return {"code": "restored", "node": node, "message": f"{held}, and it is running on {node}"}
+    advice = "an admin can confirm it with `skerry release`"
+    return {"code": "restored", "message": f"{held}, and it may have run since; {advice}"}

@@ -1,0 +1,327 @@
+"""Use cases about jobs that exist, one at a time: list, read, wait, cancel and change."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from skerry.jobspec import jobid
+from skerry.jobspec.rset import ResourceSet
+from skerry.jobspec.wording import quote, suggestion
+from skerry.scheduler.daemon import placement
+from skerry.scheduler.daemon.daemon import Daemon
+from skerry.scheduler.host.time_slice import TimeSlice
+from skerry.scheduler.model.events import FailuresReaped, JobCanceled, JobChanged, PartKey
+from skerry.scheduler.model.job import DEFAULT_URGENCY, HOLD_URGENCY, JobState
+from skerry.scheduler.model.parts import Live
+from skerry.scheduler.model.views.jobs import (
+    AttemptsView,
+    AttemptView,
+    FailuresView,
+    FailureView,
+    JobPageView,
+    JobView,
+    ProcessesView,
+)
+from skerry.scheduler.node.launch.output import StreamName, kept_path
+from skerry.scheduler.service import job_view, limits
+from skerry.scheduler.service.caller import Caller
+from skerry.scheduler.service.errors import (
+    ConflictError,
+    ForbiddenError,
+    ImpossibleError,
+    InvalidError,
+    NotFoundError,
+)
+from skerry.scheduler.service.lookup import Lookup
+from skerry.scheduler.store.reader import STATE_FILTERS, JobQuery
+from skerry.scheduler.store.records import JobRecord
+from skerry.scheduler.why.rules import over_limit
+
+_EXPLAINING_SECONDS = 0.25  # of one listing, during which nothing else is answered
+_CHUNK_BYTES = 256 << 10
+# Tasks write straight to the file, which may be on NFS, where nothing announces a write.
+_FIRST_POLL_SECONDS = 0.01
+_LAST_POLL_SECONDS = 0.25
+
+
+class JobFilter(NamedTuple):
+    """Which jobs to list. A job must pass every filter that is set."""
+
+    states: Sequence[str] = ()  # a job passes if it is in any
+    ids: Sequence[str] = ()  # in any instance
+    name: str | None = None
+    tag: str | None = None
+    user: str | None = None
+    queue: str | None = None
+    instance: str | None = None  # the job that owns it, unless it is the caller's own
+    tree: bool = False  # the instances below that one too
+
+
+class JobService:
+    """Shows and changes single jobs, each named by its id as a user writes it."""
+
+    def __init__(
+        self,
+        daemon: Daemon,
+        lookup: Lookup,
+        state: Path,
+        inspect: Callable[[int], Awaitable[Mapping[PartKey, Live]]],
+        is_rehearsal: Callable[[], bool],
+    ) -> None:
+        """`inspect` asks the nodes about a job's running parts."""
+        self._daemon = daemon
+        self._lookup = lookup
+        self._state = state
+        self._inspect = inspect
+        self._is_rehearsal = is_rehearsal
+
+    def page(
+        self, caller: Caller, wanted: JobFilter, limit: int, cursor: str | None = None
+    ) -> JobPageView:
+        """Return the newest jobs that pass the filter, or with `cursor`, those older than it."""
+        limit = min(limit, limits.PAGE_JOBS)
+        query = JobQuery(
+            limit=limit + 1,
+            states=list(dict.fromkeys(map(_state_filter, wanted.states))),
+            ids=[jobid.decode(id) for id in wanted.ids],
+            name=wanted.name,
+            tag=wanted.tag,
+            user=wanted.user,
+            before=jobid.decode(cursor) if cursor else None,
+            queue=wanted.queue,
+            parent=None if wanted.ids else self._lookup.instance(caller, wanted.instance),
+            tree=wanted.tree,
+        )
+        found, explaining = self._daemon.reader.jobs(query), TimeSlice(budget=_EXPLAINING_SECONDS)
+        jobs = [self._view(caller, job, explaining.is_exhausted) for job in found[:limit]]
+        following = jobs[-1]["id"] if len(found) > limit else None
+        return {"jobs": jobs, "next": following, "rehearsal": self._is_rehearsal()}
+
+    async def get(self, caller: Caller, id: str, wait: float = 0) -> JobView:
+        """Return the job once it is inactive, or as it stands after `wait` seconds."""
+        job = self._lookup.any_job(caller, id)
+        if wait and job.state != JobState.INACTIVE:
+            await self._daemon.wait(job.id, min(wait, limits.WAIT_SECONDS))
+            job = self._lookup.any_job(caller, id)
+        if job.state == JobState.INACTIVE:
+            await self._daemon.launcher.reason_lines.settled([job.id])
+        return self._view(caller, job)
+
+    def jobspec(self, caller: Caller, id: str) -> bytes:
+        """Return the job's canonical jobspec, as JSON."""
+        return self._daemon.reader.document(self._lookup.owned_job(caller, id).jobspec_id)
+
+    def eventlog(self, caller: Caller, id: str) -> bytes:
+        """Return the job's event log, with one JSON object a line."""
+        return self._daemon.reader.eventlog(self._lookup.owned_job(caller, id).id)
+
+    def resource_set(self, caller: Caller, id: str) -> ResourceSet:
+        """Return what the job was granted, as Flux's R."""
+        job = self._lookup.any_job(caller, id)
+        if job.nslots is None or job.t_run is None:
+            message = f"job {jobid.encode(job.id)} has no R: it has not been granted resources"
+            raise NotFoundError(message)
+        return placement.to_r(job.placement, job.nslots, job.t_run, job.expiration)
+
+    def attempts(self, caller: Caller, id: str) -> AttemptsView:
+        job = self._lookup.owned_job(caller, id)
+        attempts: list[AttemptView] = [
+            {
+                "attempt": earlier.attempt,
+                "t_run": earlier.t_run,
+                "t_end": earlier.t_end,
+                "result": earlier.result,
+                "exit_code": earlier.exit_code,
+                "reason": earlier.reason,
+                "placement": earlier.placement,
+            }
+            for earlier in self._daemon.reader.earlier_attempts(job.id)
+        ]
+        if job.t_run is not None:
+            last: AttemptView = {
+                "attempt": job.attempt,
+                "t_run": job.t_run,
+                "t_end": job.t_inactive,
+                "result": job.result,
+                "exit_code": job.exit_code,
+                "reason": job.ending,
+                "placement": job.placement,
+            }
+            attempts.append(last)
+        return {"attempts": attempts}
+
+    async def processes(self, caller: Caller, id: str) -> ProcessesView:
+        """Ask the job's nodes where its processes are, and what they have used."""
+        job = self._lookup.owned_job(caller, id)
+        parts = await self._inspect(job.id) if job.state in job_view.RUNNING else {}
+        nodes = self._daemon.cluster.nodes
+        return {
+            "placement": job.placement,
+            "processes": [
+                process
+                for part in sorted(parts)
+                for process in job_view.process_views(nodes[part.rank].name, parts[part])
+            ],
+            "usage": job_view.usage_so_far(job.usage, parts),
+            "rehearsal": self._is_rehearsal(),
+        }
+
+    def output(
+        self, caller: Caller, id: str, stream: StreamName, offset: int = 0, *, follow: bool = False
+    ) -> AsyncIterator[bytes]:
+        """Return the job's kept output from `offset` on; with `follow`, until it is inactive."""
+        job = self._lookup.owned_job(caller, id)
+        if job.is_redirected and (path := job_view.output_path(self._daemon, job, stream)):
+            raise ConflictError(f"the {stream} of this job is not kept here: it goes to {path}")
+        kept = kept_path(self._state, job.id, stream)
+        return self._follow(job.id, kept, offset) if follow else _written_so_far(kept, offset)
+
+    async def cancel(self, caller: Caller, id: str) -> JobView:
+        """Cancel the job. That is harmless if it has ended."""
+        job, (user, uid) = self._lookup.owned_job(caller, id), caller.user
+        await self._daemon.apply(JobCanceled(job.id, time.time(), uid, user, caller.within))
+        return self._view_afresh(caller, id)
+
+    async def release(self, caller: Caller, id: str) -> JobView:
+        """Give a held job back its urgency, or confirm a job that a backup has brought back."""
+        job = self._lookup.owned_job(caller, id)
+        if job.state == JobState.INACTIVE:
+            raise ConflictError(f"job {jobid.encode(job.id)} is not held: it has ended")
+        if job.unconfirmed is not None:
+            await self._confirm(caller, job)
+        elif job.urgency == HOLD_URGENCY:
+            await self._change(caller, job, job.unheld_urgency or DEFAULT_URGENCY, None)
+        else:
+            raise ConflictError(f"job {jobid.encode(job.id)} is not held")
+        return self._view_afresh(caller, id)
+
+    async def update(
+        self, caller: Caller, id: str, urgency: int | None = None, duration: float | None = None
+    ) -> JobView:
+        """Change a waiting job's urgency, its time limit, or both."""
+        job = self._lookup.owned_job(caller, id)
+        if urgency is not None and urgency > job.urgency:
+            self._lookup.check_urgency(caller, urgency, job.parent)
+        await self._change(caller, job, urgency, duration)
+        return self._view_afresh(caller, id)
+
+    def failures(self, caller: Caller, instance: str | None = None) -> FailuresView:
+        """Return the jobs of an instance that did not complete, if a script answers for them."""
+        if owner := self._lookup.instance(caller, instance):
+            self._lookup.owned_job(caller, jobid.encode(owner))
+        found = self._daemon.realm(owner)
+        if found.is_closed:
+            raise ConflictError("the instance is ending")
+        if found.failures is None:
+            return {"failures": None}
+        failures: list[FailureView] = [
+            {
+                "id": jobid.encode(each.job),
+                "name": each.name,
+                "result": each.result.value,
+                "exit_code": each.exit_code,
+                "message": each.message,
+                "reaped": each.is_reaped,
+                "acknowledged": each.is_acknowledged,
+            }
+            for each in found.failures.values()
+        ]
+        return {"failures": failures}
+
+    async def acknowledge(self, caller: Caller, id: str) -> JobView:
+        """Keep an ended job from failing its instance's script, or a later `wait --all` there."""
+        job = self._lookup.owned_job(caller, id)
+        if job.state != JobState.INACTIVE:
+            raise ConflictError(f"job {jobid.encode(job.id)} has not ended")
+        await self._daemon.apply(FailuresReaped(job.parent, [job.id], acknowledges=True))
+        return self._view(caller, job)
+
+    def _view(self, caller: Caller, job: JobRecord, cached_only: bool = False) -> JobView:
+        is_own = self._lookup.may_see_inside(caller, job)
+        view = job_view.full_view if is_own else job_view.public_view
+        return view(self._daemon, job, cached_only=cached_only)
+
+    def _view_afresh(self, caller: Caller, id: str) -> JobView:
+        return self._view(caller, self._lookup.any_job(caller, id))
+
+    async def _follow(self, job: int, path: Path, offset: int) -> AsyncIterator[bytes]:
+        pause = _FIRST_POLL_SECONDS
+        while True:
+            was_complete = job not in self._daemon.core.active
+            async for chunk in _written_so_far(path, offset):
+                offset += len(chunk)
+                pause = _FIRST_POLL_SECONDS
+                yield chunk
+            if was_complete:
+                return
+            await self._daemon.wait(job, pause)
+            pause = min(pause * 2, _LAST_POLL_SECONDS)
+
+    async def _change(
+        self, caller: Caller, stored: JobRecord, urgency: int | None, duration: float | None
+    ) -> None:
+        daemon, id = self._daemon, jobid.encode(stored.id)
+        job = daemon.core.active.get(stored.id)
+        if job is not None and job.allocation is None:
+            if duration is not None:
+                scheduler = daemon.realm(stored.parent).scheduler
+                if reason := over_limit(replace(job, duration=duration), scheduler):
+                    raise ImpossibleError(reason["message"], reason)
+            if urgency is not None and stored.unconfirmed is not None:
+                if urgency != HOLD_URGENCY:
+                    refusal = ConflictError if caller.is_admin else ForbiddenError
+                    raise refusal(
+                        f"job {id} was restored from a backup; an admin must release it first"
+                    )
+                self._set_unconfirmed(job.id, HOLD_URGENCY)
+            await daemon.apply(JobChanged(job.id, time.time(), caller.user.uid, urgency, duration))
+            # It may have started in the meantime, or because of the change.
+            if urgency in (None, job.urgency) and duration in (None, job.duration):
+                return
+        state = "has started" if stored.id in daemon.core.active else "has ended"
+        raise ConflictError(f"job {id} {state}; only a waiting job can change")
+
+    async def _confirm(self, caller: Caller, job: JobRecord) -> None:
+        id = jobid.encode(job.id)
+        caller.require_admin(f"release job {id}, which was restored from a backup")
+        if node := self._daemon.running_unrecorded.get(job.id):
+            raise ConflictError(
+                f"job {id} is running on {node}, where it started after the backup was made; "
+                f"let it end, or end it with `skerry undrain {node}`"
+            )
+        self._set_unconfirmed(job.id, None)
+        await self._daemon.apply(JobChanged(job.id, time.time(), caller.user.uid, job.unconfirmed))
+
+    def _set_unconfirmed(self, job: int, urgency: int | None) -> None:
+        store = self._daemon.store
+        store.commit(lambda: store.writer.set_unconfirmed(job, urgency))
+
+
+def _state_filter(name: str) -> str:
+    if name.lower() not in STATE_FILTERS:
+        message = f"unknown state {quote(name)}; {suggestion(name, STATE_FILTERS)}"
+        raise InvalidError(message, "state")
+    return name.lower()
+
+
+async def _written_so_far(path: Path, offset: int) -> AsyncIterator[bytes]:
+    """Yield a file up to its present end, so that a fast writer cannot hold a reader for ever."""
+    try:
+        end = path.stat().st_size
+    except FileNotFoundError:  # The job has not started.
+        return
+    while offset < end:
+        chunk = await asyncio.to_thread(_read, path, offset, min(_CHUNK_BYTES, end - offset))
+        if not chunk:
+            return
+        offset += len(chunk)
+        yield chunk
+
+
+def _read(path: Path, offset: int, size: int) -> bytes:
+    with path.open("rb", buffering=0) as file:
+        file.seek(offset)
+        return file.read(size)

@@ -1,0 +1,91 @@
+"""Use cases about sharing the cluster: the queues with their rules, and what users have used."""
+
+import time
+from collections import Counter
+from math import inf
+
+from skerry.scheduler.daemon.daemon import Daemon
+from skerry.scheduler.model.views.queues import (
+    CapsView,
+    LimitsView,
+    QueueSummaryView,
+    QueuesView,
+    UsageKey,
+    UsageReportView,
+    UsageTotalView,
+)
+from skerry.scheduler.queue.rules import Caps, Limits
+from skerry.scheduler.service.caller import Caller
+from skerry.scheduler.service.lookup import Lookup
+from skerry.scheduler.store import usage
+
+
+class QueueService:
+    """Reports on the queues and the usage of an instance, by default the caller's own."""
+
+    def __init__(self, daemon: Daemon, lookup: Lookup) -> None:
+        self._daemon = daemon
+        self._lookup = lookup
+
+    def queues(self, caller: Caller, instance: str | None = None) -> QueuesView:
+        """Return the named queues and the caps on users. A nested instance has neither."""
+        rules = self._daemon.realm(self._lookup.instance(caller, instance)).scheduler.rules
+        jobs = self._daemon.core.active.values() if rules.queues else ()
+        counts = Counter((job.attributes.queue, job.allocation is None) for job in jobs)
+        queues: list[QueueSummaryView] = [
+            {
+                "name": queue.name,
+                "default": queue.is_default,
+                "requires": list(queue.requires),
+                "defaults": {"duration": queue.duration} if queue.duration else {},
+                "limits": _limits_view(queue.limits),
+                "caps": _caps_view(queue.caps or Caps()),
+                "waiting": counts[queue.name, True],
+                "running": counts[queue.name, False],
+            }
+            for queue in rules.queues.values()
+        ]
+        user_caps = {user: _caps_view(caps) for user, caps in rules.user_caps.items()}
+        return {"queues": queues, "user_caps": user_caps}
+
+    async def usage(
+        self,
+        caller: Caller,
+        instance: str | None = None,
+        *,
+        since: float | None = None,
+        until: float | None = None,
+        by: UsageKey = "user",
+        user: str | None = None,
+    ) -> UsageReportView:
+        """Return the core-hours and GPU-hours held in that time, by running jobs too."""
+        until = time.time() if until is None else min(until, time.time())
+        owner = self._lookup.instance(caller, instance)
+        query = usage.UsageQuery(since or 0.0, until, by, user, owner)
+        totals = await usage.add_up(self._daemon.reader.db, query)
+        entries: list[UsageTotalView] = [
+            {
+                "name": name,
+                "jobs": len(total.jobs),
+                "core_hours": total.core_seconds / 3600,
+                "gpu_hours": total.gpu_seconds / 3600,
+            }
+            for name, total in sorted(totals.items(), key=lambda item: -item[1].core_seconds)
+        ]
+        return {"since": since, "until": until, "by": by, "usage": entries}
+
+
+def _caps_view(caps: Caps) -> CapsView:
+    view: CapsView = {}
+    for key in "jobs", "cores", "gpus":
+        if (most := getattr(caps, key)) < inf:
+            view[key] = most
+    return view
+
+
+def _limits_view(limits: Limits) -> LimitsView:
+    view: LimitsView = {}
+    for key in "duration", "nodes", "cores", "gpus", "grace":
+        if (most := getattr(limits, key)) < inf:
+            view[key] = most
+    return view

@@ -1,0 +1,217 @@
+"""Use cases about many jobs at once, selected by id or by tag: status, wait, cancel and reap.
+
+A tag may have any number of jobs, so they are read a slice at a time, at the reader's pace.
+"""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+from skerry.jobspec import jobid
+from skerry.jobspec.errors import FormatError
+from skerry.jobspec.wording import quote
+from skerry.scheduler.daemon.daemon import Daemon
+from skerry.scheduler.model.events import FailuresReaped, JobCanceled
+from skerry.scheduler.model.job import JobState
+from skerry.scheduler.model.views.jobs import CanceledView, JobStatusView, StatusesView, WaitedView
+from skerry.scheduler.service import limits
+from skerry.scheduler.service.caller import Caller
+from skerry.scheduler.service.errors import ForbiddenError, NotFoundError
+from skerry.scheduler.service.job_view import RUNNING
+from skerry.scheduler.service.lookup import Lookup
+from skerry.scheduler.service.subscriptions import Following
+from skerry.scheduler.store.records import JobStatus
+
+EVERYONE = "*"
+SLICE = 1000  # jobs; a few milliseconds
+_NO_JOB = 2**64  # Text that is no id gets a number from here up, and so is found nowhere.
+
+View = TypeVar("View", bound=StatusesView)
+
+
+class Selection(NamedTuple):
+    """Jobs by their ids, or else one user's jobs with a tag."""
+
+    ids: dict[int, str]  # in the order given, each as it was written
+    tag: str | None = None
+    user: str | None = None  # by default the caller; it may be EVERYONE
+
+    @classmethod
+    def of_ids(cls, written: Sequence[str | int]) -> "Selection":
+        ids: dict[int, str] = {}
+        for index, text in enumerate(map(str, written)):
+            try:
+                ids.setdefault(jobid.decode(text), text)
+            except FormatError:
+                ids[_NO_JOB + index] = text
+        return cls(ids)
+
+
+class Sliced(NamedTuple, Generic[View]):
+    """A view whose lists come a slice at a time, each as the store stands when it is read."""
+
+    frame: View  # with its lists empty
+    slices: AsyncIterator[StatusesView]
+
+
+class _Scope(NamedTuple):
+    """A selection as one caller means it."""
+
+    ids: dict[int, str]
+    tag: str | None
+    user: str
+    instance: int
+
+
+class SelectionService:
+    """Reports on the jobs of a selection, waits for them, and cancels them."""
+
+    def __init__(self, daemon: Daemon, lookup: Lookup, following: Following) -> None:
+        self._daemon = daemon
+        self._reader = daemon.reader
+        self._lookup = lookup
+        self._following = following
+
+    async def status(
+        self, caller: Caller, selection: Selection, instance: str | None = None
+    ) -> Sliced[StatusesView]:
+        scope = self._scope(caller, selection, instance)
+        await self._refuse_if_empty(scope)
+        views = self._views(caller, scope, self._reader.last_job_id())
+        return Sliced({"jobs": [], "unknown": []}, views)
+
+    async def wait(
+        self,
+        caller: Caller,
+        selection: Selection,
+        instance: str | None = None,
+        *,
+        for_all: bool = True,
+        seconds: float = limits.WAIT_SECONDS,
+    ) -> Sliced[WaitedView]:
+        """Return the jobs' status once all or any of them are inactive, or the time is up."""
+        scope = self._scope(caller, selection, instance)
+        await self._refuse_if_empty(scope)
+        is_done, newest = await self._wait(scope, for_all, min(seconds, limits.WAIT_SECONDS))
+        views = self._views(caller, scope, newest)
+        return Sliced({"jobs": [], "unknown": [], "done": is_done}, views)
+
+    async def cancel(
+        self, caller: Caller, selection: Selection, instance: str | None = None
+    ) -> Sliced[CanceledView]:
+        """Cancel the jobs that are active, or none if any of the selection is not the caller's."""
+        scope, (user, uid) = self._scope(caller, selection, instance), caller.user
+        if scope.user != user:
+            caller.require_admin("cancel the jobs of other users")
+        await self._refuse_if_empty(scope)
+        newest = self._reader.last_job_id()
+        ids = await self._to_cancel(caller, scope, newest)
+        for first in range(0, len(ids), limits.CANCELS_A_COMMIT):
+            now, batch = time.time(), ids[first : first + limits.CANCELS_A_COMMIT]
+            *others, last = (JobCanceled(id, now, uid, user, caller.within) for id in batch)
+            for event in others:
+                self._daemon.post(event)
+            await self._daemon.apply(last)
+        views = self._views(caller, scope, newest)
+        return Sliced({"jobs": [], "unknown": [], "canceled": len(ids)}, views)
+
+    async def reap(self, caller: Caller, selection: Selection) -> None:
+        """Keep jobs that the caller has waited for from failing the script of its instance."""
+        if (instance := caller.within) is not None:
+            await self._daemon.apply(FailuresReaped(instance, list(selection.ids)))
+
+    def _scope(self, caller: Caller, selection: Selection, instance: str | None) -> _Scope:
+        owner = self._lookup.instance(caller, instance, owned=True)
+        return _Scope(selection.ids, selection.tag, selection.user or caller.user.name, owner)
+
+    async def _refuse_if_empty(self, scope: _Scope) -> None:
+        """Refuse a tag that no job has, as most likely misspelt. Ids of no job are only listed."""
+        if scope.tag is None:
+            return
+        async for jobs, _ in self._slices(scope):
+            if jobs:
+                return
+        whose = "" if scope.user == EVERYONE else f" of {scope.user}"
+        raise NotFoundError(f"no job{whose} in this instance has the tag {quote(scope.tag)}")
+
+    async def _slices(
+        self, scope: _Scope, after: int = 0, up_to: int = _NO_JOB
+    ) -> AsyncIterator[tuple[list[JobStatus], list[str]]]:
+        """Yield jobs, and the ids among them that name none. The bounds apply only to a tag."""
+        ids = list(scope.ids)
+        for first in range(0, len(ids), SLICE):
+            async with self._following.turn():
+                asked = ids[first : first + SLICE]
+                jobs = self._reader.statuses(asked)
+                found = {job.id for job in jobs}
+            yield jobs, [scope.ids[id] for id in asked if id not in found]
+        while scope.tag is not None:
+            async with self._following.turn():
+                jobs = self._reader.statuses_of_tag(scope.tag, after, SLICE)
+                meant = [
+                    job
+                    for job in jobs
+                    if job.id <= up_to and job.parent == scope.instance
+                    if scope.user in (EVERYONE, job.user)
+                ]
+            yield meant, []
+            if len(jobs) < SLICE or (after := jobs[-1].id) >= up_to:
+                return
+
+    async def _views(
+        self, caller: Caller, scope: _Scope, newest: int
+    ) -> AsyncIterator[StatusesView]:
+        async for jobs, unknown in self._slices(scope, up_to=newest):
+            ids, views = [job.id for job in jobs], list[JobStatusView]()
+            await self._daemon.launcher.reason_lines.settled(ids)
+            for id, job in zip(jobid.encode_all(ids), jobs, strict=True):
+                view: JobStatusView = {
+                    "id": id,
+                    "state": job.state,
+                    "result": job.result,
+                    "exit_code": job.exit_code,
+                }
+                if job.warnings and self._lookup.may_see_inside(caller, job):
+                    view["warnings"] = job.warnings
+                views.append(view)
+            yield {"jobs": views, "unknown": unknown}
+
+    async def _wait(self, scope: _Scope, for_all: bool, seconds: float) -> tuple[bool, int]:
+        """Return whether the wait came true, and the newest job that it was judged on."""
+        deadline, newest = asyncio.get_running_loop().time() + seconds, 0
+        with self._following.awaiting() as awaited:
+            while True:
+                async for jobs, _ in self._slices(scope, after=newest):
+                    active = [job.id for job in jobs if job.state != JobState.INACTIVE]
+                    awaited.active.update(active)
+                    if len(active) < len(jobs):
+                        awaited.some_ended.set()
+                newest = self._reader.last_job_id()
+                if not awaited.active or (awaited.some_ended.is_set() and not for_all):
+                    return True, newest
+                try:
+                    async with asyncio.timeout_at(deadline):
+                        await (awaited.all_ended() if for_all else awaited.some_ended.wait())
+                except TimeoutError:
+                    return False, self._reader.last_job_id()
+                if scope.tag is None:  # A tag may have been given to more jobs meanwhile.
+                    return True, newest
+
+    async def _to_cancel(self, caller: Caller, scope: _Scope, newest: int) -> list[int]:
+        """Return the active jobs, the waiting ones first and the newest first.
+
+        In that order none starts, or fails, because another has gone.
+        """
+        waiting, running, forbidden = list[int](), list[int](), list[int]()
+        async for jobs, _ in self._slices(scope, up_to=newest):
+            for job in jobs:
+                if not self._lookup.may_see_inside(caller, job):
+                    forbidden.append(job.id)
+                elif job.state != JobState.INACTIVE:
+                    (running if job.state in RUNNING else waiting).append(job.id)
+        if ids := jobid.encode_all(forbidden):
+            whose = "belongs to another user" + " or instance" * bool(caller.job)
+            others = f" (so do {len(ids) - 1:,} more)" if len(ids) > 1 else ""
+            raise ForbiddenError(f"job {ids[0]} {whose}{others}, so nothing was canceled", ids)
+        return sorted(waiting, reverse=True) + sorted(running, reverse=True)

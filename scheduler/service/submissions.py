@@ -1,0 +1,196 @@
+"""Submitting jobs, and trying a submission without making it."""
+
+import hashlib
+import mmap
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from skerry.jobspec import jobid
+from skerry.jobspec.errors import JobspecError
+from skerry.jobspec.model import Jobspec
+from skerry.jobspec.parse import NO_TIME_LIMIT
+from skerry.scheduler.core.fit import FIRST_ID, Trial, try_together
+from skerry.scheduler.daemon import admission, ingest, placement
+from skerry.scheduler.daemon.daemon import Daemon
+from skerry.scheduler.host.time_slice import TimeSlice
+from skerry.scheduler.model.events import JobsSubmitted
+from skerry.scheduler.model.job import DEFAULT_URGENCY, Together
+from skerry.scheduler.model.reason import Reason
+from skerry.scheduler.model.submission import (
+    Idempotency,
+    JobFaultError,
+    Submission,
+    TooCostlyError,
+)
+from skerry.scheduler.model.views.jobs import FitView, JobView, SubmittedView, TrialView
+from skerry.scheduler.queue.dependencies import jobs_among
+from skerry.scheduler.queue.rules import NO_QUEUES
+from skerry.scheduler.service import limits
+from skerry.scheduler.service.caller import Caller
+from skerry.scheduler.service.errors import InvalidError
+from skerry.scheduler.service.job_view import full_view
+from skerry.scheduler.service.lookup import Lookup
+
+_MOST_WARNINGS = 20
+
+
+class Bulk(NamedTuple):
+    """Jobs that are submitted in one request: all of them, or none."""
+
+    jobspecs: Sequence[Jobspec]  # one a job; copies repeat the same object
+    copies: Sequence[int] | None = None  # each job's SKERRY_JOB_CC
+    together: Together | None = None
+    max_running: int = 0
+    pointer: str = ""  # to a jobspec in the caller's document, with {} for its index
+
+
+class SubmitOptions(NamedTuple):
+    """What a request says of all its jobs, beside their jobspecs."""
+
+    urgency: int = DEFAULT_URGENCY
+    tags: Sequence[str] = ()
+    instance: str | None = None  # the job that owns it, unless it is the caller's own
+    key: str | None = None  # A repeat with this idempotency key returns the first one's jobs,
+    document: bytes = b""  # provided that it comes with the same document and options.
+
+
+class SubmissionService:
+    """Takes new jobs. A submission returns once its jobs are on disk."""
+
+    def __init__(self, daemon: Daemon, lookup: Lookup) -> None:
+        self._daemon = daemon
+        self._lookup = lookup
+
+    async def submit(self, caller: Caller, jobspec: Jobspec, options: SubmitOptions) -> JobView:
+        bulk = Bulk((jobspec,))
+        (id,) = await self._submit(self._submission(caller, bulk, options, "/v1/jobs"), bulk)
+        job = self._daemon.reader.job(id)
+        assert job is not None, f"job {id} is not in the store"
+        return full_view(self._daemon, job)
+
+    async def submit_bulk(
+        self, caller: Caller, bulk: Bulk, options: SubmitOptions
+    ) -> SubmittedView:
+        submission = self._submission(caller, bulk, options, "/v1/jobs/bulk")
+        ids = await self._submit(submission, bulk)
+        return {"ids": jobid.encode_all(ids), "warnings": self._warnings(submission)}
+
+    def fit(self, caller: Caller, bulk: Bulk, options: SubmitOptions) -> FitView:
+        """Say whether the jobs would start now, and change nothing.
+
+        A mistake in them raises what it would in `submit_bulk`.
+        """
+        submission = self._submission(caller, bulk, options, "/v1/fit")
+        try:
+            trials = self._try(submission, WorkBudget(limits.FIT_SECONDS).check)
+        except JobFaultError as error:
+            raise _located(error, bulk) from None
+        cluster = self._daemon.realm(submission.parent).scheduler.resources.cluster
+        results: list[TrialView] = [
+            {
+                "status": status,
+                "placement": allocation and placement.describe(jobspec, allocation, cluster),
+                "reason": reason,
+            }
+            for jobspec, (status, allocation, reason) in zip(bulk.jobspecs, trials, strict=True)
+        ]
+        return {"fits": all(trial.allocation for trial in trials), "results": results}
+
+    def _submission(
+        self, caller: Caller, bulk: Bulk, options: SubmitOptions, operation: str
+    ) -> Submission:
+        """Check the caller's rights. `operation` goes into stored digests, so it cannot change."""
+        parent = self._lookup.instance(caller, options.instance, owned=True)
+        self._lookup.check_urgency(caller, options.urgency, parent)
+        tags = list(dict.fromkeys(options.tags))
+        if len(tags) * len(bulk.jobspecs) > limits.BULK_TAGS:
+            raise InvalidError(f"tags times jobs may be {limits.BULK_TAGS:,} at most")
+        idempotency = None
+        if options.key:
+            asked = operation + (f" in {parent}" if parent else ""), options.urgency, tags
+            digest = hashlib.sha256(repr(asked).encode() + options.document).digest()
+            idempotency = Idempotency(options.key, digest)
+        return Submission(
+            jobspecs=bulk.jobspecs,
+            user=caller.user,
+            urgency=options.urgency,
+            tags=tags,
+            copies=bulk.copies,
+            idempotency=idempotency,
+            parent=parent,
+            together=bulk.together,
+            max_running=bulk.max_running,
+            token=caller.token,
+        )
+
+    async def _submit(self, submission: Submission, bulk: Bulk) -> list[int]:
+        try:
+            return await self._daemon.submit(submission)
+        except JobFaultError as error:
+            raise _located(error, bulk) from None
+
+    def _warnings(self, submission: Submission) -> list[str]:
+        jobspecs = submission.jobspecs
+        warnings = dict.fromkeys(fault for jobspec in jobspecs for fault in jobspec.warnings)
+        if not self._daemon.core.scheduler.rules.queues and any(j.queue for j in jobspecs):
+            warnings[NO_QUEUES] = None
+        if NO_TIME_LIMIT in warnings and self._all_get_a_limit(submission):
+            del warnings[NO_TIME_LIMIT]
+        return [str(fault) for fault in warnings][:_MOST_WARNINGS]
+
+    def _all_get_a_limit(self, submission: Submission) -> bool:
+        """Whether a queue or the instance gives a time limit to each job that warns of none."""
+        table, parent = self._daemon.core.table, submission.parent
+        by_queue = {j.queue: j for j in submission.jobspecs if NO_TIME_LIMIT in j.warnings}
+        return (instance := table.instance(parent)) is None or not any(
+            NO_TIME_LIMIT in admission.with_defaults(each, instance, table.end_of(parent)).warnings
+            for each in by_queue.values()
+        )
+
+    def _try(self, submission: Submission, pace: Callable[[int], None]) -> list[Trial]:
+        daemon, now = self._daemon, self._daemon.clock.now()
+        instance, table = daemon.open_realm(submission.parent), daemon.core.table
+        ends_at, exists = table.end_of(submission.parent), daemon.reader.has_job
+        submission = admission.prepare_trial(submission, instance, ends_at, exists, pace)
+        jobs = list(ingest.make_jobs(submission, FIRST_ID, now))
+        awaited = {job for each in submission.dependencies.values() for job in jobs_among(each)}
+        submitted = JobsSubmitted(jobs, daemon.outcomes({job for job in awaited if job > 0}))
+        trials = try_together(table, submitted, now, pace, time.thread_time)
+        if trouble := daemon.store.health.trouble:
+            reason: Reason = {"code": "store_failing", "message": f"no job is accepted: {trouble}"}
+        elif full := daemon.why_full(len(jobs)):
+            reason = {"code": "queue_full", "message": full}
+        else:
+            return trials
+        return [t if t.status == "unsatisfiable" else Trial("busy", reason=reason) for t in trials]
+
+
+class WorkBudget:
+    """Bounds the CPU time and the memory that all the jobspecs of one request take together.
+
+    Each jobspec is bounded, but a request could hold thousands that each go to their bounds.
+    """
+
+    def __init__(self, seconds: float) -> None:
+        self._slice, self._memory = TimeSlice(budget=seconds), _resident_bytes()
+
+    def check(self, done: int) -> None:
+        """Raise TooCostlyError if the budget is spent. `done` counts the jobspecs so far."""
+        if self._slice.is_over:
+            self._slice.renew()
+            is_slow = self._slice.is_exhausted
+            if is_slow or _resident_bytes() - self._memory > limits.DECODE_BYTES:
+                raise TooCostlyError(
+                    f"the first {done:,} jobspecs took all the {'time' if is_slow else 'memory'} "
+                    "that one request may; send fewer at once"
+                )
+
+
+def _resident_bytes() -> int:
+    return int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE
+
+
+def _located(error: JobFaultError, bulk: Bulk) -> JobspecError:
+    return JobspecError.at(bulk.pointer.format(error.index) + error.pointer, str(error))

@@ -1,0 +1,146 @@
+"""What the store says about jobs: typed records, and how each is made from its row."""
+
+import sqlite3
+from math import inf
+from typing import NamedTuple
+
+import orjson
+
+from skerry.scheduler.model.job import JobAttributes, exit_code, expiration
+from skerry.scheduler.model.reason import Reason
+from skerry.scheduler.model.views.jobs import PlacementView, ResultName, StateName, UsageView
+from skerry.scheduler.store.codec import attributes_of
+
+# Few jobs have warnings, and only of those is the summary fetched.
+WARNING_COLUMNS = """notes, (
+    SELECT summary FROM jobspecs
+    WHERE jobspecs.id = jobs.jobspec AND NOT instr(CAST(summary AS TEXT), '"warnings":[]')
+) AS warned"""
+
+_UNKNOWN_USAGE = UsageView(
+    cpu_seconds=None, peak_memory=None, gpu_utilisation=None, peak_gpu_memory=None
+)
+
+
+class JobRecord(NamedTuple):
+    """A job as of the last commit, with its present allocation if it has one."""
+
+    id: int
+    user: str
+    parent: int  # the job that owns its instance; 0 at the top
+    uid: int
+    attributes: JobAttributes
+    jobspec_id: int
+    command: list[str]  # shortened if it is long
+    is_redirected: bool  # whether its stdout or its stderr goes to a file of the user's
+    tags: list[str]
+    warnings: list[str]
+    duration: float
+    urgency: int
+    unheld_urgency: int | None  # the last that it had above 0, once it has been changed
+    unconfirmed: int | None  # from a restore until it is confirmed: the urgency that it then gets
+    state: StateName
+    attempt: int
+    t_submit: float
+    t_run: float | None
+    t_inactive: float | None
+    expiration: float | None
+    result: ResultName | None  # This and the exit code are set once it is inactive.
+    exit_code: int | None
+    ending: Reason | None  # why it ends badly, from when that is decided
+    placement: list[PlacementView]
+    nslots: int | None
+    usage: UsageView
+
+
+class JobStatus(NamedTuple):
+    """As much of a `JobRecord` as says how the job stands. It is far cheaper to read."""
+
+    id: int
+    user: str
+    parent: int
+    state: StateName
+    result: ResultName | None
+    exit_code: int | None
+    warnings: list[str]
+
+
+class AttemptRecord(NamedTuple):
+    """An attempt after which its job was queued again."""
+
+    attempt: int
+    t_run: float
+    t_end: float
+    result: ResultName
+    exit_code: int | None
+    reason: Reason
+    placement: list[PlacementView]
+
+
+def job_record(row: sqlite3.Row) -> JobRecord:
+    """Decode a row of `jobs` that is joined with its summary and its allocation."""
+    summary, attributes = orjson.loads(row["summary"]), attributes_of(row)
+    state, t_run, duration = row["state"], row["t_run"], row["duration"]
+    tags, notes, placement, usage = row["tags"], row["notes"], row["placement"], row["usage"]
+    result, reason, is_inactive = row["result"], row["reason"], state == "INACTIVE"
+    return JobRecord(
+        id=row["id"],
+        user=attributes.user,
+        parent=attributes.parent,
+        uid=row["uid"],
+        attributes=attributes,
+        jobspec_id=row["jobspec"],
+        command=summary["command"],
+        is_redirected=summary["redirected"],
+        tags=orjson.loads(tags) if tags else [],
+        warnings=summary["warnings"] + orjson.loads(notes) if notes else summary["warnings"],
+        duration=duration,
+        urgency=row["urgency"],
+        unheld_urgency=row["unheld_urgency"],
+        unconfirmed=row["unconfirmed"],
+        state=state,
+        attempt=row["attempt"],
+        t_submit=row["t_submit"],
+        t_run=t_run,
+        t_inactive=row["t_inactive"],
+        expiration=expiration(t_run, duration, row["deadline"] or inf),
+        result=result if is_inactive else None,
+        exit_code=_exit_code(row["status"]) if is_inactive else None,
+        # A job that runs on after losing output has a reason in store, but no result yet.
+        ending=orjson.loads(reason) if reason and result else None,
+        placement=orjson.loads(placement) if placement else [],
+        nslots=row["nslots"],
+        usage=_UNKNOWN_USAGE | orjson.loads(usage) if usage else _UNKNOWN_USAGE,
+    )
+
+
+def job_status(row: sqlite3.Row) -> JobStatus:
+    """Decode a row that has the columns of a `JobStatus`, with `WARNING_COLUMNS` last."""
+    id, user, parent, state, result, status, notes, warned = row
+    warnings = warnings_of(row) if notes or warned else []
+    if state != "INACTIVE":
+        return JobStatus(id, user, parent or 0, state, None, None, warnings)
+    return JobStatus(id, user, parent or 0, state, result, _exit_code(status), warnings)
+
+
+def attempt_record(row: sqlite3.Row) -> AttemptRecord:
+    """Decode a row of `attempts` that is joined with its allocation."""
+    return AttemptRecord(
+        attempt=row["attempt"],
+        t_run=row["t_run"],
+        t_end=row["t_end"],
+        result=row["result"],
+        exit_code=_exit_code(row["status"]),
+        reason=orjson.loads(row["reason"]),
+        placement=orjson.loads(row["placement"] or "[]"),
+    )
+
+
+def warnings_of(row: sqlite3.Row) -> list[str]:
+    """Return the warnings in a row that has `WARNING_COLUMNS`."""
+    at_submission = orjson.loads(row["warned"])["warnings"] if row["warned"] else []
+    return [*at_submission, *orjson.loads(row["notes"] or "[]")]
+
+
+def _exit_code(status: int | None) -> int | None:
+    return None if status is None else exit_code(status)
