@@ -244,7 +244,7 @@ class PoliciesView(TypedDict):
     queue: str
 
 
-class ResourcesView(TypedDict):
+class ResourceListingView(TypedDict):
     """The nodes of an instance, and what is free. It says nothing about jobs."""
 
     rehearsal: bool
