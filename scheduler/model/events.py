@@ -9,6 +9,8 @@ from skerry.scheduler.model.job import Job, JobSnapshot, Outcome
 
 
 class PartKey(NamedTuple):
+    """Names a part: one job's attempt on one node."""
+
     job: int
     attempt: int
     rank: int
@@ -20,18 +22,24 @@ def open_parts(job: Job | JobSnapshot) -> list[PartKey]:
 
 
 class Usage(NamedTuple):
+    """What a part's processes have used."""
+
     cpu_seconds: float
     peak_memory: int  # bytes
 
 
 @dataclass(frozen=True, slots=True)
 class JobsSubmitted:
+    """New jobs have arrived, oldest first."""
+
     jobs: Sequence[Job]
     outcomes: Mapping[int, Outcome] = field(default_factory=dict)  # of ended jobs they depend on
 
 
 @dataclass(frozen=True, slots=True)
 class JobCanceled:
+    """A user has canceled a job."""
+
     job: int
     at: float
     uid: int
@@ -41,6 +49,8 @@ class JobCanceled:
 
 @dataclass(frozen=True, slots=True)
 class FailuresReaped:
+    """A wait has told an instance's script of these jobs' failures."""
+
     instance: int
     jobs: Sequence[int]
     acknowledges: bool = False
@@ -48,7 +58,7 @@ class FailuresReaped:
 
 @dataclass(frozen=True, slots=True)
 class ScriptEnded:
-    """That of a nested instance. Its part stays open until a `Dismiss`, a `Stop` or its limit."""
+    """A nested instance's script has ended. Its part awaits a `Dismiss`, a `Stop` or its limit."""
 
     part: PartKey
     at: float
@@ -57,13 +67,15 @@ class ScriptEnded:
 
 @dataclass(frozen=True, slots=True)
 class PartStarted:
+    """A part's tasks have started."""
+
     part: PartKey
     at: float
 
 
 @dataclass(frozen=True, slots=True)
 class PartFailed:
-    """A fatal exception. The part is already being stopped; the job's other parts are not."""
+    """A part has had a fatal exception, and is being stopped. The job's other parts are not."""
 
     part: PartKey
     at: float
@@ -113,7 +125,7 @@ class PartNoted:
 
 @dataclass(frozen=True, slots=True)
 class JobChanged:
-    """Has no effect unless the job still waits."""
+    """A user has changed a job. This has no effect unless the job still waits."""
 
     job: int
     at: float
@@ -124,20 +136,22 @@ class JobChanged:
 
 @dataclass(frozen=True, slots=True)
 class NodeDrained:
+    """A node is to start no more jobs."""
+
     rank: int
     why: str
 
 
 @dataclass(frozen=True, slots=True)
 class NodeUndrained:
-    """Its drained GPUs too."""
+    """A node's drain is lifted, and those of its GPUs."""
 
     rank: int
 
 
 @dataclass(frozen=True, slots=True)
 class NodeWentDown:
-    """Nothing more starts there. What runs there may yet be heard from."""
+    """A node can start nothing more. What runs there may yet be heard from."""
 
     rank: int
     why: str
@@ -146,6 +160,8 @@ class NodeWentDown:
 
 @dataclass(frozen=True, slots=True)
 class NodeCameUp:
+    """A node that was down can start jobs again."""
+
     rank: int
 
 
@@ -168,7 +184,7 @@ class InstanceEnding:
 
 @dataclass(frozen=True, slots=True)
 class Ceded:
-    """This, and no more, the node leaves to other nodes of its machine."""
+    """A node leaves this much, and no more, to other nodes of its machine."""
 
     rank: int
     cpus: Sequence[int] = ()
@@ -178,6 +194,8 @@ class Ceded:
 
 @dataclass(frozen=True, slots=True)
 class GpuDrained:
+    """A GPU is to be given to no more jobs."""
+
     rank: int
     gpu: str  # its UUID or PCI address, which outlast a rescan
     why: str
@@ -194,6 +212,8 @@ class GpuUseChanged:
 
 @dataclass(frozen=True, slots=True)
 class GpuUsageMeasured:
+    """A job's use of its GPUs has been measured."""
+
     job: int
     utilisation: float | None
     peak_memory: int | None
@@ -201,19 +221,21 @@ class GpuUsageMeasured:
 
 @dataclass(frozen=True, slots=True)
 class HardwareChanged:
-    cluster: Cluster  # in which nodes have joined, left or been discovered again
+    """Nodes have joined, left or been discovered again."""
+
+    cluster: Cluster
 
 
 @dataclass(frozen=True, slots=True)
 class ClockTicked:
-    """Ends a batch of events: deadlines that have passed fire, and one bounded pass runs."""
+    """Time has passed. Alarms that are due ring, and one bounded pass runs."""
 
     at: float
 
 
 @dataclass(frozen=True, slots=True)
 class ClockStepped:
-    """Every time that the core holds moves by so many seconds, except a job's `begin-time`."""
+    """The wall clock has stepped. Every time in the core moves, except a `begin-time`."""
 
     by: float
 

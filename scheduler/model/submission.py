@@ -11,17 +11,21 @@ from skerry.scheduler.model.reason import Reason
 
 
 class User(NamedTuple):
+    """Whom jobs belong to, and run as."""
+
     name: str
     uid: int
 
 
 class Idempotency(NamedTuple):
+    """What makes a repeated request give the same jobs."""
+
     key: str
     digest: bytes  # of the request, to tell a replay from another use of the key
 
 
 class Submission(NamedTuple):
-    """All of its jobs are accepted, or none."""
+    """The jobs of one request. All are accepted, or none."""
 
     jobspecs: Sequence[Jobspec]  # one a job; copies repeat the same object
     user: User
@@ -33,13 +37,15 @@ class Submission(NamedTuple):
     together: Together | None = None
     max_running: int = 0
     token: int | None = None  # the issued token that it came with, or that its submitting job did
-    # Filled in by screening, for the position at which each jobspec first stands.
+    # Filled in by admission, for the position at which each jobspec first stands.
     # A value of -1 - n means the submission's own job at position n.
     dependencies: Mapping[int, Sequence[Dependency]] = MappingProxyType({})
     shared_files: Mapping[int, tuple[SharedFile, ...]] = MappingProxyType({})
 
 
 class UnsatisfiableError(SkerryError):
+    """A job could never run on this cluster, or under its rules."""
+
     def __init__(self, subject: str, index: int | None, reason: Reason) -> None:
         super().__init__(f"{subject} can never run here: {reason['message']}")
         self.index = index  # of the jobspec in its submission; None for a whole group

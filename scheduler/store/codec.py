@@ -62,7 +62,7 @@ def _decode(
     user: str, name: str, parent: int, queue: str | None, terms: bytes | None
 ) -> JobAttributes:
     fields = _DEFAULTS | orjson.loads(terms or "{}")
-    times, on, delay = (*fields["retry"], 1.0)[:3]  # Format 2 has no delay.
+    times, on, *delay = fields["retry"]  # Format 2 has no delay.
     files = [SharedFile(stream=s, number=n, jobs=jobs) for s, n, jobs in fields["shared_files"]]
     return JobAttributes(
         user=user,
@@ -71,7 +71,7 @@ def _decode(
         queue=queue,
         nested=fields["nested"],
         depends=fields["depends"],
-        retry=Retry(times=times, on=tuple(on), delay=delay),
+        retry=Retry(times=times, on=tuple(on), delay=delay[0] if delay else 1.0),
         preemptible_after=fields["preemptible_after"],
         submission_id=fields["call"],
         max_running=fields["max_running"],

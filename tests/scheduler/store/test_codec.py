@@ -1,0 +1,60 @@
+"""A job's attributes in its row."""
+
+import orjson
+
+from skerry.jobspec.model import Retry
+from skerry.scheduler.model.job import PLAIN_ATTRIBUTES, JobAttributes, SharedFile
+from skerry.scheduler.store.codec import attributes_of, encode_attributes
+
+# A new attribute must be given a value here, and so must be stored.
+UNUSUAL = JobAttributes(
+    user="ada",
+    name="train",
+    parent=7,
+    queue="long",
+    nested=True,
+    depends=True,
+    retry=Retry(3, ("timeout",), 0.5),
+    preemptible_after=0,
+    submission_id=9,
+    max_running=2,
+    together="same-node",
+    grace=60,
+    waits=True,
+    shared_files=(SharedFile("stdout", 9, 4),),
+)
+
+
+def row(attributes, terms):
+    columns = {name: getattr(attributes, name) for name in ("user", "name", "parent", "queue")}
+    return columns | {"terms": terms}
+
+
+def test_every_attribute_comes_back_as_it_was_stored():
+    for name, value in UNUSUAL._asdict().items():
+        attributes = PLAIN_ATTRIBUTES._replace(**{name: value})
+
+        assert attributes != PLAIN_ATTRIBUTES
+        assert attributes_of(row(attributes, encode_attributes(attributes))) == attributes
+
+
+def test_the_stored_keys_stay_what_they_are_whatever_the_fields_are_called():
+    assert encode_attributes(PLAIN_ATTRIBUTES) is None
+    assert orjson.loads(encode_attributes(UNUSUAL)) == {
+        "nested": True,
+        "depends": True,
+        "retry": [3, ["timeout"], 0.5],
+        "preemptible_after": 0,
+        "call": 9,
+        "max_running": 2,
+        "together": "same-node",
+        "grace": 60,
+        "waits": True,
+        "shared_files": [["stdout", 9, 4]],
+    }
+
+
+def test_a_retry_of_format_2_gets_the_usual_delay():
+    stored = row(PLAIN_ATTRIBUTES, b'{"retry":[2,["failure"]]}')
+
+    assert attributes_of(stored).retry == Retry(2, ("failure",), 1.0)
