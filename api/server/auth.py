@@ -50,7 +50,7 @@ class Authentication:
             await self._serve_revocably(caller, scope, receive, send)
 
     def _admit(self, scope: Scope) -> Caller | None:
-        """Returns the caller, or None for a request that needs none."""
+        """Return the caller, or None for a request that needs none."""
         if scope["path"] in PUBLIC_PATHS or scope["path"].startswith(PAGE_FILES):
             return None
         headers = dict(scope["headers"])
@@ -98,7 +98,7 @@ class Authentication:
     async def _serve_revocably(
         self, caller: Caller, scope: Scope, receive: Receive, send: Send
     ) -> None:
-        """Serves a request for as long as its token holds."""
+        """Serve a request for as long as its token holds."""
         head: Message | None = None
         is_complete = False
 
@@ -127,7 +127,7 @@ class Authentication:
 
 
 async def _break_off(head: Message, scope: Scope, receive: Receive, send: Send) -> None:
-    """Ends a reply whose head has been sent."""
+    """End a reply whose head has been sent."""
     if dict(head["headers"]).get(b"content-type", b"").startswith(b"text/event-stream"):
         await send({"type": "http.response.body"})
     else:  # A tidy end would say that the output or the list is complete.

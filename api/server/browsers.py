@@ -25,7 +25,7 @@ def is_direct_and_local(peer: str, headers: RawHeaders) -> bool:
 
 
 def may_be_relayed(headers: RawHeaders) -> bool:
-    """On the Unix socket: the peer may be a proxy or `ssh -L`, whose uid is not the caller's."""
+    """Whether the Unix socket's peer may be a proxy or `ssh -L`, whose uid is not the caller's."""
     if b"origin" in headers or b"sec-fetch-site" in headers or _is_forwarded(headers):
         return True
     name, port = _host(headers)

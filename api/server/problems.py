@@ -73,7 +73,7 @@ def document(status: int, detail: str) -> ProblemView:
 
 
 def refusal(error: SkerryError) -> Response:
-    """Returns the reply that stands for an error which Skerry raised on purpose."""
+    """Return the reply that stands for an error which Skerry raised on purpose."""
     status = next((code for kind, code in _STATUSES.items() if isinstance(error, kind)), 422)
     problem = document(status, str(error))
     if isinstance(error, ProblemError):
@@ -92,7 +92,7 @@ def refusal(error: SkerryError) -> Response:
 
 
 async def respond(request: Request, error: Exception) -> Response:
-    """Returns the reply to a request that raised this error, or raises it if it is a fault."""
+    """Return the reply to a request that raised this error, or raises it if it is a fault."""
     match error:
         case SkerryError():
             return refusal(error)

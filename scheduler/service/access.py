@@ -48,12 +48,12 @@ class AccessService:
         self._tokens = tokens
 
     def check_peer(self, uid: int) -> None:
-        """Raises ForbiddenError if this uid may not use the Unix socket, with a token or not."""
+        """Raise ForbiddenError if this uid may not use the Unix socket, with a token or not."""
         if uid != self.owner.user.uid and not self.accounts.are_separate:
             raise ForbiddenError(f"this socket serves only {self.owner.user.name}")
 
     def identify_peer(self, uid: int) -> Caller:
-        """Returns the caller that a process on the Unix socket stands for."""
+        """Return the caller that a process on the Unix socket stands for."""
         if uid == self.owner.user.uid:
             return self.owner
         if name := self.accounts.name_of(uid):
@@ -61,7 +61,7 @@ class AccessService:
         raise ForbiddenError(f"uid {uid} has no account here, so no job can run as it")
 
     def identify_token(self, secret: str) -> Caller:
-        """Returns the caller that an issued token, or a running job's token, stands for."""
+        """Return the caller that an issued token, or a running job's token, stands for."""
         if secret.startswith(JOB_TOKEN_PREFIX):
             if job := self._daemon.job_tokens.holder(secret):
                 user = User(job.attributes.user, job.uid)
@@ -79,7 +79,7 @@ class AccessService:
         self._tokens.on_revoke.append(callback)
 
     def why_revoked(self, caller: Caller) -> SkerryError | None:
-        """Returns the error that ends a request under way, if its token has been revoked since."""
+        """Return the error that ends a request under way, if its token has been revoked since."""
         if not self._tokens.has_lapsed(caller.token, caller.user.name):
             return None
         if not caller.job:
@@ -121,7 +121,7 @@ class AccessService:
 
     @contextmanager
     def temporary_token(self, label: str) -> Iterator[str]:
-        """Yields the secret of a plain user's token for the owner, and discards it afterwards."""
+        """Yield the secret of a plain user's token for the owner, and discards it afterwards."""
         for earlier in self._tokens.all():
             if earlier.label == label:  # of a daemon that was killed
                 self._tokens.discard(earlier.id)

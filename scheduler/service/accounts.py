@@ -61,7 +61,7 @@ class Accounts:
         return name
 
     def user_named(self, name: str) -> User:
-        """Returns the user that a new token for this name stands for."""
+        """Return the user that a new token for this name stands for."""
         if not self.are_separate:
             return User(name, self.own.uid)
         try:
@@ -74,7 +74,7 @@ class Accounts:
         return User(self.name_of(uid) or name, uid)
 
     def acting(self, user: User) -> User:
-        """Returns the user that a stored token stands for now, since accounts can change."""
+        """Return the user that a stored token stands for now, since accounts can change."""
         if not self.are_separate:
             return user if user.uid == self.own.uid else User(user.name, self.own.uid)
         if self.name_of(user.uid) != user.name:

@@ -35,7 +35,7 @@ class Caller:
         return self.role is Role.ADMIN or self.user.name == user
 
     def require_admin(self, action: str) -> None:
-        """Raises ForbiddenError, which names the action, unless the caller is an admin."""
+        """Raise ForbiddenError, which names the action, unless the caller is an admin."""
         if self.role is not Role.ADMIN:
             hint = ", and a job's token is never one" if self.job else ""
             raise ForbiddenError(f"only an admin may {action}{hint}")

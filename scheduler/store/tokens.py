@@ -16,6 +16,8 @@ _ANY_OF_ITS_USERS = 0  # as the token of a job from before format 3, which did n
 
 
 class Token(NamedTuple):
+    """A token that an admin has issued."""
+
     id: int
     user: User
     role: Role
@@ -26,6 +28,8 @@ class Token(NamedTuple):
 
 
 class Tokens:
+    """The table of tokens. `on_revoke` holds what is called when one is revoked."""
+
     def __init__(self, database: Database) -> None:
         self.on_revoke: list[Callable[[], None]] = []
         self._db = database
@@ -46,11 +50,11 @@ class Tokens:
                 )
 
     def all(self) -> list[Token]:
-        """Oldest first, expired and unconfirmed ones included."""
+        """Return the tokens oldest first, expired and unconfirmed ones included."""
         return list(self._by_digest.values())
 
     def find(self, secret: str) -> Token | None:
-        """The token, unless it is unknown, revoked, unconfirmed or expired."""
+        """Return the token, unless it is unknown, revoked, unconfirmed or expired."""
         token = self._by_digest.get(_digest(secret))
         if token is None or token.id in self._lapsed:
             return None
@@ -67,7 +71,7 @@ class Tokens:
     def create(
         self, user: User, role: Role, label: str | None, lifetime: float | None
     ) -> tuple[Token, str]:
-        """The token and its secret, which cannot be had again."""
+        """Return a new token and its secret, which cannot be had again."""
         secret, now = USER_TOKEN_PREFIX + secrets.token_urlsafe(32), time.time()
         expires = None if lifetime is None else now + lifetime
         added = self._write(
@@ -81,7 +85,7 @@ class Tokens:
         return token, secret
 
     def revoke(self, id: int) -> Token | None:
-        """It stops working even if that cannot be stored, and then stays listed."""
+        """Revoke a token. It stops working even if that cannot be stored, and then stays listed."""
         if (digest := self._digest_of(id)) is None:
             return None
         self._lapsed[id] = self._by_digest[digest].user.name
@@ -91,7 +95,7 @@ class Tokens:
         return self._by_digest.pop(digest)
 
     def discard(self, id: int) -> None:
-        """For a token that has served its purpose. Its jobs lose nothing."""
+        """Delete a token that has served its purpose. Its jobs lose nothing."""
         if digest := self._digest_of(id):
             self._write("DELETE FROM tokens WHERE id = ?", id)
             del self._by_digest[digest]

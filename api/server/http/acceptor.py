@@ -9,6 +9,7 @@ import os
 import resource
 import socket
 import ssl
+import struct
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -16,7 +17,6 @@ from itertools import chain, islice
 
 from skerry.api.server.http.connection import Connection, raw_response
 from skerry.api.server.problems import document
-from skerry.scheduler.node.shepherd.protocol import peer_uid
 from skerry.scheduler.service import limits
 
 TICK_SECONDS = 1.0
@@ -27,6 +27,8 @@ _OTHER_FILES = 256  # the store, output that is being read, the shepherd
 
 
 class Acceptor:
+    """The accept loop of all the server's sockets, and the connections that it has let in."""
+
     def __init__(self, connect: Callable[..., Connection]) -> None:
         self._connect = connect
         self._loop = asyncio.get_running_loop()
@@ -45,7 +47,7 @@ class Acceptor:
         self._loop.add_reader(listener, self._accept, listener)
 
     def close(self) -> None:
-        """Lets no more in. Those that are in carry on."""
+        """Close the listeners. Open connections carry on."""
         self._timer.cancel()
         for listener in self._listeners:
             self._loop.remove_reader(listener)
@@ -53,7 +55,7 @@ class Acceptor:
         self._listeners.clear()
 
     def let_in(self, peer: socket.socket) -> None:
-        """A connection that an agent relays. Its uid is our own, and says nothing of the caller."""
+        """Serve a connection that an agent relays. Its uid is ours, not the caller's."""
         if self._listeners:
             self._admit(peer, None, None)
         else:
@@ -73,7 +75,7 @@ class Acceptor:
                 self._loop.remove_reader(listener)
                 self._loop.call_later(TICK_SECONDS, self._reopen, listener)
                 return
-            uid = peer_uid(peer) if peer.family == socket.AF_UNIX else None
+            uid = _uid_of(peer) if peer.family == socket.AF_UNIX else None
             self._admit(peer, self._listeners[listener], uid)
 
     def _reopen(self, listener: socket.socket) -> None:
@@ -84,7 +86,7 @@ class Acceptor:
         peer.setblocking(False)
         most = self._most + (limits.OWNERS_CONNECTIONS if uid == self._owner else 0)
         if len(self._connections) >= most and not self._make_room():
-            self._turn_away(peer, is_plain=tls is None)
+            self._refuse(peer, is_plain=tls is None)
             return
         connection = self._connect(
             app_state={"peer_uid": uid}, on_backlog=self._note_backlog, on_end=self._forget
@@ -96,16 +98,16 @@ class Acceptor:
             )
         )
         self._connections[connection] = setting_up
-        setting_up.add_done_callback(partial(self._settle, connection))
+        setting_up.add_done_callback(partial(self._on_set_up, connection))
 
-    def _settle(self, connection: Connection, setting_up: asyncio.Task[object]) -> None:
+    def _on_set_up(self, connection: Connection, setting_up: asyncio.Task[object]) -> None:
         if setting_up.cancelled() or setting_up.exception():  # as after a failed handshake
             self._forget(connection)
         elif connection in self._connections:
             self._connections[connection] = None
 
     def _make_room(self) -> bool:
-        """Connections that ask for nothing must not keep out one that will."""
+        """Cut one idle connection, if there is one, so that it keeps out no busy one."""
         # Those that never asked go first, except the newest, which may not have been read yet.
         older = islice(self._connections, len(self._connections) // 2)
         for connection in chain((each for each in older if not each.cycle), self._connections):
@@ -116,7 +118,7 @@ class Acceptor:
                 return True
         return False
 
-    def _turn_away(self, peer: socket.socket, *, is_plain: bool) -> None:
+    def _refuse(self, peer: socket.socket, *, is_plain: bool) -> None:
         with peer, suppress(OSError):
             if is_plain:
                 detail = f"the daemon is serving {self._most:,} connections, which is its limit"
@@ -124,6 +126,7 @@ class Acceptor:
                 peer.recv(limits.HEAD_BYTES)  # Closing over unread bytes would reset it.
 
     def _note_backlog(self, connection: Connection) -> None:
+        """Cut the connections that have lagged longest, while too much is unread in all."""
         self._backlogged.pop(connection, None)
         self._backlogged = {each: None for each in self._backlogged if each.flow.write_paused}
         excess = sum(each.unread_bytes for each in self._backlogged) - limits.UNREAD_BYTES
@@ -153,8 +156,13 @@ class Acceptor:
                 connection.tick()
 
 
+def _uid_of(peer: socket.socket) -> int:
+    credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII"))
+    return int(struct.unpack("iII", credentials)[1])
+
+
 def _room_for_connections() -> int:
-    """Raises the limit on open files as far as they need, and says how many then fit."""
+    """Raise the limit on open files as far as connections need, and return how many then fit."""
     others = _OTHER_FILES + limits.OWNERS_CONNECTIONS
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     soft = max(soft, min(hard, limits.CONNECTIONS + others))

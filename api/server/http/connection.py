@@ -58,7 +58,7 @@ class Connection(HttpToolsProtocol):
         return self.transport.get_write_buffer_size()
 
     def tick(self) -> None:
-        """Counts a second against the client's limits, and ends a connection that is over one."""
+        """Count a second against the client's limits, and end a connection that is over one."""
         unread = self.unread_bytes
         self._unread_seconds = self._unread_seconds + 1 if 0 < self._unread <= unread else 0
         self._unread = unread
@@ -143,7 +143,7 @@ class Connection(HttpToolsProtocol):
 
 
 def raw_response(problem: ProblemView) -> bytes:
-    """Returns a whole HTTP reply, for a connection that no route will see."""
+    """Return a whole HTTP reply, for a connection that no route will see."""
     status = f"HTTP/1.1 {problem['status']} {problem['title']}".encode()
     reply = response(problem)
     headers = [b"%s: %s" % header for header in reply.raw_headers]

@@ -60,7 +60,7 @@ def bind_tcp(host: str, port: int, *, beyond_loopback: bool) -> socket.socket:
 
 
 def socket_path(state: Path) -> Path:
-    """The same for every daemon on this state directory, so that running jobs find the next."""
+    """Return the socket of every daemon on this state directory, so that jobs find the next."""
     directory = _prepare_shared_dir() if os.geteuid() == 0 else None
     return (directory or address.runtime_dir()) / f"{state_dir.short_name(state)}.sock"
 

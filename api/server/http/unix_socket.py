@@ -28,7 +28,7 @@ class _Directory:
         self._way = [(each, each.lstat()) for each in reversed((path, *path.parents))]
 
     def restore(self) -> None:
-        """From the top down, so that nothing is made inside what a stranger has put there."""
+        """Make what is missing, from the top down, so that nothing is made inside a stranger's."""
         for directory, before in self._way:
             if before.st_uid == os.geteuid() and not os.path.lexists(directory):
                 directory.mkdir(mode=0o700)
@@ -41,6 +41,8 @@ class _Directory:
 
 
 class _Bound(NamedTuple):
+    """A listener, and the file that it was bound to."""
+
     listener: socket.socket
     path: Path
     file: os.stat_result
@@ -87,7 +89,7 @@ class UnixSocket(socket.socket):
         super().close()
 
     def become_default(self) -> bool:
-        """Whether this user's commands will find it without being told."""
+        """Take the default socket's name, and return whether this user's commands now find it."""
         if address.is_shared(self._path):
             self._is_everyones_default = _vacate_default(self._home.path, self._path)
         self._is_default = _vacate_default(self._runtime.path, self._path)
@@ -166,9 +168,9 @@ class UnixSocket(socket.socket):
 
 @contextmanager
 def kept_socket(path: Path, runtime: Path) -> Iterator[UnixSocket]:
-    """Only the owner of the state directory may call this: it replaces what is at `path`.
+    """Yield a listener at `path`, and keep it and the private directory `runtime` in place.
 
-    The private directory `runtime` is kept too.
+    It replaces what is at `path`, so only the owner of the state directory may call this.
     """
     with UnixSocket(path, runtime) as listener:
         try:
@@ -183,7 +185,7 @@ def kept_socket(path: Path, runtime: Path) -> Iterator[UnixSocket]:
 
 
 def _vacate_default(directory: Path, path: Path) -> bool:
-    """Leaves the directory's default socket to `path`, unless another daemon answers there."""
+    """Leave the directory's default socket to `path`, unless another daemon answers there."""
     default = directory / address.DEFAULT_NAME
     if default.resolve() == path.resolve():
         return True
