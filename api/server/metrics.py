@@ -44,7 +44,7 @@ class _Scrape(Collector):
         info.add_metric((_version(), str(self._instance.rehearsal).lower()), 1)
         yield info
         yield from self._queue()
-        yield from _history(self._instance.daemon.figures)
+        yield from _history(self._instance.daemon.counters)
         yield from self._hardware()
         yield from _PROCESS.collect()
 
@@ -65,7 +65,7 @@ class _Scrape(Collector):
 
     def _hardware(self) -> Iterator[Metric]:
         resources = self._core.scheduler.resources
-        parts = metrics.count_parts(resources).items()
+        parts = metrics.count_hardware(resources).items()
         yield _by_state("nodes", "Nodes.", metrics.count_nodes(resources))
         yield _by_state("cores", "Cores.", {state: n.cores for state, n in parts})
         yield _by_state("gpus", "GPUs not in MIG mode.", {state: n.gpus for state, n in parts})

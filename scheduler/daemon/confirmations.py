@@ -5,6 +5,7 @@ until it comes to wait again.
 """
 
 import logging
+import os
 from collections.abc import Iterable
 
 from skerry.jobspec.workflow import JOB_SCHEMES
@@ -16,8 +17,9 @@ from skerry.scheduler.store.reader import Reader
 log = logging.getLogger(__name__)
 
 
-def announce(reader: Reader) -> None:
-    jobs, tokens = len(reader.unconfirmed_jobs()), reader.count_unconfirmed_tokens()
+def announce(reader: Reader, jobs: int) -> None:
+    """Log how many jobs and tokens await confirmation, if any do."""
+    tokens = reader.count_unconfirmed_tokens()
     if jobs or tokens:
         log.warning(
             "%s. Jobs may have run since, and tokens may have been revoked, so %d of its jobs may "
@@ -36,7 +38,7 @@ def describe(reader: Reader) -> str:
 
 
 def awaited_in_vain(reader: Reader, job: Job) -> int | None:
-    """A job that it depends on, and whose result the restore has lost."""
+    """Return a job that this one depends on, and whose result the restore has lost."""
     if not reader.setting(RESTORED):
         return None
     awaited = [each for each in reader.dependencies(job.jobspec_id) if each.scheme in JOB_SCHEMES]
@@ -47,9 +49,10 @@ def awaited_in_vain(reader: Reader, job: Job) -> int | None:
     return None
 
 
-def holds(jobs: Iterable[Job | None], at: float, uid: int) -> list[JobChanged]:
+def holds(jobs: Iterable[Job | None], at: float) -> list[JobChanged]:
+    """Return the events that hold those of the jobs that wait."""
     return [
-        JobChanged(job.id, at, uid, HOLD_URGENCY)
+        JobChanged(job.id, at, os.geteuid(), HOLD_URGENCY)
         for job in jobs
         if job and job.allocation is None and job.urgency != HOLD_URGENCY
     ]

@@ -5,12 +5,11 @@ Whatever arrives during a commit shares the next one.
 """
 
 import asyncio
-import os
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from math import inf
+from time import perf_counter
 from typing import assert_never
 
 from skerry.jobspec import jobid
@@ -44,19 +43,21 @@ from skerry.scheduler.model.events import (
     PartStarted,
     open_parts,
 )
-from skerry.scheduler.model.job import JobState, Outcome
+from skerry.scheduler.model.job import Job, JobState, Outcome
 from skerry.scheduler.model.parts import Runner
 from skerry.scheduler.model.submission import InstanceGoneError, QueueFullError, Submission
-from skerry.scheduler.store.database import commit_with_reserve
 from skerry.scheduler.store.store import Store
 
 _WATCH_SECONDS = 1.0  # between looks at the state directory and the clock, and tries of a commit
 # Nothing waits for a start to be on disk, so it may wait this long to share another's commit.
 _START_SECONDS = 0.01
-_GATHERING = 4  # iterations of the event loop; a request takes two to get here
+_GATHERING_SECONDS = 0.005  # the longest that a commit waits for more submissions
+_IDLE_SECONDS = 25e-6  # An iteration of the event loop that is shorter has served no request.
 
 
 class Daemon:
+    """The only caller of the core. It takes submissions and events, and returns what is stored."""
+
     def __init__(
         self, store: Store, core: Core, runner: Runner, *, url: str, max_jobs: int
     ) -> None:
@@ -70,15 +71,15 @@ class Daemon:
         self.writer = store.writer
         self.job_tokens = JobTokens(self.reader, core.active)
         self.jobspecs = store.jobspecs
-        self.figures = Counters()
+        self.counters = Counters()
         self.on_commit: list[Callable[[], None]] = []
         self._runner = runner
         self.launcher = Launcher(runner, core.table, self.jobspecs, self.job_tokens, url)
-        self._ledger = CommandWriter(
+        self._command_writer = CommandWriter(
             self.reader, self.writer, self.jobspecs, core.table, self.clock
         )
-        self._max_jobs = max_jobs
-        self._intake = SubmissionBatch(self.reader, self.writer, self.jobspecs, self.clock)
+        self._max_jobs, self._health, self._timebase = max_jobs, store.health, store.timebase
+        self._submissions = SubmissionBatch(self.reader, self.writer, self.jobspecs, self.clock)
         self._loop = asyncio.get_running_loop()
         self.crashed: asyncio.Future[None] = self._loop.create_future()
         self._events: list[Event] = []
@@ -86,6 +87,7 @@ class Daemon:
         self._end_waiters = EndWaiters()
         self._next_turn: asyncio.Handle | None = None
         self._next_watch: asyncio.Handle | None = None
+        self._had_unconfirmed = False  # at the start; no job becomes so later
         self._turn_is_due = True  # No turn is taken before `start`, or after `close`.
 
     @property
@@ -105,8 +107,8 @@ class Daemon:
         return realm
 
     def why_full(self, more: int) -> str | None:
-        """If the daemon cannot take so many more jobs."""
-        active = len(self.core.active) + self._intake.jobs_waiting
+        """Return why the daemon cannot take so many more jobs, or None if it can."""
+        active = len(self.core.active) + self._submissions.jobs_waiting
         if active + more <= self._max_jobs:
             return None
         return (
@@ -115,99 +117,104 @@ class Daemon:
         )
 
     def outcomes(self, jobs: set[int]) -> dict[int, Outcome]:
-        """Of those that have ended."""
+        """Return the outcomes of those of the jobs that have ended, stored or not."""
         return self.reader.outcomes(jobs) | self.core.outbox.outcomes() if jobs else {}
 
     async def open(self, *, is_local: bool) -> None:
-        """Takes back what the last daemon left."""
-        now = self.clock.now()
+        """Take back the jobs that the last daemon left. `is_local`: this machine ran them."""
+        now = self._timebase.now()
         jobs = recovery.recover(self.core, self.reader, self.jobspecs, now, is_local=is_local)
-        confirmations.announce(self.reader)
         unconfirmed = self.reader.unconfirmed_jobs()
+        confirmations.announce(self.reader, len(unconfirmed))
         self._hold(sorted(unconfirmed))
-        await self.launcher.open(self._hear, jobs, unconfirmed)
+        self._had_unconfirmed = bool(unconfirmed)
+        await self.launcher.open(self._on_report, jobs, unconfirmed)
 
     def start(self) -> None:
+        """Take the first turn. Until then, events only gather."""
         self._turn()
         self._next_watch = self._loop.call_later(_WATCH_SECONDS, self._watch)
 
     async def close(self) -> None:
-        """Leaves jobs running. What they do meanwhile is heard at the next start."""
+        """Stop, and leave jobs running. Their reports are repeated to the next daemon."""
         self._turn_is_due = True
         for timer in filter(None, (self._next_turn, self._next_watch)):
             timer.cancel()
         with suppress(StoreError), self.writer.transaction():
-            self._ledger.write_recent_use()
+            self._command_writer.write_recent_use()
         await self.launcher.close()
         await self._runner.close()
 
     async def submit(self, submission: Submission) -> list[int]:
-        """The new jobs' ids, once they are on disk."""
-        if earlier := self._intake.replay(submission):
+        """Return the new jobs' ids, once they are on disk."""
+        if earlier := self._submissions.replay(submission):
             return await earlier
         realm = self.open_realm(submission.parent)
         ends_at = self.core.table.end_of(submission.parent)
-        submission, gave_way = await admission.validate(
+        submission, has_paused = await admission.validate(
             submission, realm, ends_at, self.reader.has_job
         )
-        # While it gave way to others, a retry of this very submission may have come in.
-        if gave_way and (earlier := self._intake.replay(submission)):
+        # While validation paused, a retry of this very submission may have come in.
+        if has_paused and (earlier := self._submissions.replay(submission)):
             return await earlier
         if full := self.why_full(len(submission.jobspecs)):
             raise QueueFullError(full)
-        answer = self._intake.add(submission)
+        answer = self._submissions.add(submission)
         self._turn_soon()
         return await answer
 
     def post(self, event: Event) -> None:
+        """Queue the event for the next turn."""
         self._events.append(event)
         self._turn_soon()
 
     async def apply(self, event: Event) -> None:
-        """Returns once the event's effects are on disk."""
+        """Post the event, and return once its effects are on disk."""
         committed = self._loop.create_future()
         self._commit_waiters.append(committed)
         self.post(event)
         await committed
 
     async def wait(self, job: int, seconds: float) -> None:
-        """Returns when the job is inactive, the time is up, or waiters are released."""
+        """Return when the job is inactive, the time is up, or waiters are released."""
         if job in self.core.active or job in self.core.outbox:
             await self._end_waiters.wait(job, seconds)
 
     def warn_all(self, number: int) -> None:
-        """Sends that signal to every running job, at any depth."""
+        """Send that signal to every running job, at any depth."""
         for job in self.core.active.values():
             for part in open_parts(job):
                 self._runner.warn(part, number)
 
     def release_waiters(self) -> None:
+        """End every `wait` now."""
         self._end_waiters.release_all()
 
-    def _hear(self, report: Event) -> None:
+    def _on_report(self, report: Event) -> None:
         if not isinstance(report, PartStarted):
-            self.post(report)
-            return
-        if not self._events:
-            self._loop.call_later(_START_SECONDS, self._turn_for_late_events)
+            self._turn_soon()
+        elif not self._events:
+            self._loop.call_later(_START_SECONDS, self._turn_for_starts)
         self._events.append(report)
 
+    def _turn_for_starts(self) -> None:
+        if self._events:
+            self._turn_soon()
+
     def _watch(self) -> None:
+        """Look for what no event announces: a lost file, free space, or a clock that has jumped."""
+        if self.crashed.done():
+            return
         try:
-            self.store.health.mend()
+            self._health.mend()
         except Exception as error:
-            if not self.crashed.done():
-                self.crashed.set_exception(error)
+            self.crashed.set_exception(error)
             return
         self._next_watch = self._loop.call_later(_WATCH_SECONDS, self._watch)
         # A timer stands still while the machine is suspended, and knows nothing of steps.
         tick = self.core.next_tick()
-        is_due = self.clock.step or (tick is not None and tick <= self.clock.now())
-        if is_due or self.store.health.trouble or self.store.health.check():
-            self._turn_soon()
-
-    def _turn_for_late_events(self) -> None:
-        if self._events:
+        is_due = self._timebase.step() or (tick is not None and tick <= self._timebase.now())
+        if is_due or self._health.trouble or self._health.check():
             self._turn_soon()
 
     def _turn_soon(self) -> None:
@@ -215,19 +222,22 @@ class Daemon:
             self._turn_is_due = True
             if self._next_turn:
                 self._next_turn.cancel()
-            self._next_turn = self._loop.call_soon(self._gather, _GATHERING)
+            self._next_turn = self._loop.call_soon(self._gather)
 
-    def _gather(self, iterations: int) -> None:
-        """Where several submissions have come at once, more are on their way to the same commit."""
-        if iterations and self._intake.jobs_waiting > 1:
-            self._next_turn = self._loop.call_soon(self._gather, iterations - 1)
-        else:
-            self._turn()
+    def _gather(self, began: float = inf, last_call: float = -inf) -> None:
+        """Take the turn, but let requests that are on their way join a rush of submissions.
+
+        While the event loop has other work there may be some, however many steps a request takes.
+        """
+        if self._submissions.jobs_waiting > 1:
+            now = perf_counter()
+            if now - last_call > _IDLE_SECONDS and now - began < _GATHERING_SECONDS:
+                self._next_turn = self._loop.call_soon(self._gather, min(began, now), now)
+                return
+        self._turn()
 
     def _turn(self) -> None:
-        if self._next_turn:
-            self._next_turn.cancel()
-        self._turn_is_due = False
+        self._turn_is_due, self._next_turn = False, None
         if self.crashed.done():
             return
         try:
@@ -240,98 +250,105 @@ class Daemon:
             self._next_turn = self._loop.call_later(max(delay, 0), self._turn)
 
     def _decide_commit_and_act(self) -> float | None:
-        """One turn. Returns the seconds until the next is needed, even if nothing happens."""
-        if trouble := self.store.health.check():
-            self.figures.failed_commits += 1  # for alerts, since the reserve hides the fault
-            self._intake.answer(StoreError(f"{trouble}; no job is accepted until that is mended"))
-        may_start = not (trouble or self.core.outbox)
-        if may_start and (step := self.clock.follow()):
-            self.core.handle(ClockStepped(step))
-        now = self.clock.now()
-        new = self._intake.admit(now)
-        events, self._events = [self._placed(event, now) for event in self._events], []
-        if new:
-            events.insert(0, JobsSubmitted(new, self.outcomes(self._intake.awaited())))
+        """Take one turn. Return the seconds until the next is needed, even if nothing happens."""
+        core, submissions = self.core, self._submissions
+        if trouble := self._health.check():
+            self.counters.failed_commits += 1  # for alerts, since the reserve hides the fault
+            submissions.answer(StoreError(f"{trouble}; no job is accepted until that is mended"))
         waiters, self._commit_waiters = self._commit_waiters, []
-        self._decide(events, now if may_start else None)
-        commands = self.core.outbox.commands()
+        new = self._decide(may_start=not (trouble or core.outbox))
+        commands = core.outbox.commands()
         try:
             if new or commands:
                 self._commit(commands, has_new_jobs=bool(new))
         except StoreError as error:
-            self.figures.failed_commits += 1
+            self.counters.failed_commits += 1
             if new:  # They are refused. Without them there may be room for the rest.
-                self.core.retract(new)
-                self._intake.answer(error)
+                core.retract(new)
+                submissions.answer(error)
                 self._commit_waiters = waiters
                 return 0
-            self.store.health.note_commit(error)
-            self._stop_the_canceled(commands)
+            self._health.note_commit(error)
+            self._stop_canceled_jobs(commands)
             unstored = "the daemon acts on this, but forgets it if it stops before that is mended"
             wake(waiters, StoreError(f"{error}; {unstored}"))
             return None  # The watch calls for the next try.
-        self.store.health.note_commit(None)
-        self.core.outbox.clear()
-        for command in commands:
-            self._perform(command)
-        self._intake.answer()
-        self.figures.submitted += len(new)
-        if event_logging.is_kept():
-            event_logging.note_commit(new, commands, self.core.table)
-        wake(waiters)
+        core.outbox.clear()
+        self._act(new, commands)
+        if waiters:
+            wake(waiters)
         for notify in self.on_commit:
             notify()
-        tick = self.core.next_tick()
-        return None if tick is None or trouble else tick - self.clock.now()
+        tick = core.next_tick()
+        return None if tick is None or trouble else tick - self._timebase.now()
 
-    def _placed(self, event: Event, now: float) -> Event:
-        """The core never hears of a time in the future, or of one before a job's last event."""
+    def _decide(self, *, may_start: bool) -> Sequence[Job]:
+        """Give the core all that has happened, and return the new jobs.
+
+        Unless jobs may start, no scheduling pass is made and no step of the clock is followed.
+        """
+        core = self.core
+        if may_start and (step := self._timebase.follow()):
+            core.handle(ClockStepped(step))
+        now = self._timebase.now()
+        new = self._submissions.admit(now) if self._submissions.jobs_waiting else ()
+        events, self._events = [self._within_bounds(event, now) for event in self._events], []
+        if new:
+            core.handle(JobsSubmitted(new, self.outcomes(self._submissions.awaited())))
+        if event_logging.is_enabled():
+            event_logging.log_events(events, core.scheduler.resources)
+        for event in events:
+            core.handle(event)
+        if self._had_unconfirmed:
+            self._hold(filter(self.reader.is_unconfirmed, core.outbox.requeued()))
+        if may_start:
+            began, has_work = perf_counter(), bool(core.table.dirty) or core.scheduler.has_work
+            core.handle(ClockTicked(now))
+            if has_work:
+                self.counters.passes.add(perf_counter() - began)
+        return new
+
+    def _within_bounds(self, event: Event, now: float) -> Event:
+        """Return the event with a time that is neither future nor before its job's last event."""
         if (at := getattr(event, "at", None)) is None:
             return event
         job = self.core.active.get(event.part.job) if isinstance(event, PartEvent) else None
         earliest = job.t_logged if job else -inf
         if earliest <= at <= now:
             return event
-        return replace(event, at=self.clock.place(at, earliest, now))  # type: ignore[arg-type]
+        return replace(event, at=self._timebase.place(at, earliest, now))  # type: ignore[arg-type]
 
-    def _decide(self, events: Sequence[Event], now: float | None) -> None:
-        """With no time, no pass is made."""
-        core = self.core
-        if event_logging.is_kept():
-            event_logging.note_events(events, core.scheduler.resources)
-        for event in events:
-            core.handle(event)
-        self._hold([job for job in core.outbox.requeued() if self.reader.is_unconfirmed(job)])
-        if now is not None:
-            began = time.perf_counter()
-            has_work = bool(core.table.dirty) or core.scheduler.has_work
-            core.handle(ClockTicked(now))
-            if has_work:
-                self.figures.passes.add(time.perf_counter() - began)
-
-    def _hold(self, jobs: Sequence[int]) -> None:
-        for hold in confirmations.holds(
-            map(self.core.active.get, jobs), self.clock.now(), os.geteuid()
-        ):
+    def _hold(self, jobs: Iterable[int]) -> None:
+        for hold in confirmations.holds(map(self.core.active.get, jobs), self._timebase.now()):
             self.core.handle(hold)
 
-    def _stop_the_canceled(self, commands: Sequence[Command]) -> None:
-        """Without a commit, which these very jobs may be what prevents. It does no harm twice."""
+    def _commit(self, commands: Sequence[Command], *, has_new_jobs: bool) -> None:
+        def write() -> None:
+            if has_new_jobs:
+                self._submissions.write()
+            self._command_writer.write(commands)
+
+        began = perf_counter()
+        self.store.commit(write, may_use_reserve=not has_new_jobs)
+        self.counters.commits.add(perf_counter() - began)
+
+    def _stop_canceled_jobs(self, commands: Sequence[Command]) -> None:
+        """Stop them with no commit, which they may be preventing. It does no harm twice."""
         for command in commands:
             job = self.core.active.get(command.part.job) if isinstance(command, Stop) else None
             if job and job.reason and job.reason["code"] == "cancel":
                 self._perform(command)
 
-    def _commit(self, commands: Sequence[Command], *, has_new_jobs: bool) -> None:
-        began = time.perf_counter()
-        self.store.health.check_place()
-        if has_new_jobs:
-            with self.writer.transaction():
-                self._intake.write()
-                self._ledger.write(commands)
-        else:
-            commit_with_reserve(self.store.database, lambda: self._ledger.write(commands))
-        self.figures.commits.add(time.perf_counter() - began)
+    def _act(self, new: Sequence[Job], commands: Sequence[Command]) -> None:
+        """Carry out what has been committed."""
+        if self._health.trouble:
+            self._health.note_commit(None)
+        for command in commands:
+            self._perform(command)
+        self._submissions.answer()
+        self.counters.submitted += len(new)
+        if event_logging.is_enabled():
+            event_logging.log_commit(new, commands, self.core.table)
 
     def _perform(self, command: Command) -> None:
         match command:
@@ -339,10 +356,10 @@ class Daemon:
                 if job.state is JobState.INACTIVE:
                     self._end_waiters.release(job.id)
                     self.launcher.job_ends(job)
-                    self.figures.ended[job.result] += 1
+                    self.counters.ended[job.result] += 1
             case Start():
                 self.launcher.launch(command)
-                self.figures.count_start(command.job)
+                self.counters.count_start(command.job)
             case Forget(part):
                 self._runner.forget(part)
             case Stop(part, how):
@@ -351,7 +368,7 @@ class Daemon:
                 self.launcher.dismiss(part, words)
             case RecordAttempt():
                 self.launcher.attempt_ends(command)
-                self.figures.requeued += 1
+                self.counters.requeued += 1
             case _:
                 if not isinstance(command, Fact):  # The other facts need only be stored.
                     assert_never(command)

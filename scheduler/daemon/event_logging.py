@@ -7,7 +7,6 @@ which can quote them. None of those is logged.
 import logging
 from collections.abc import Iterable, Sequence
 from itertools import zip_longest
-from typing import Any
 
 from skerry.jobspec import hostlist, jobid
 from skerry.scheduler.core.job_table import JobTable
@@ -30,85 +29,86 @@ from skerry.scheduler.model.job import Job, JobSnapshot, JobState, exit_code
 log = logging.getLogger("skerry.scheduler.daemon.chronicle")  # Users filter their logs by it.
 
 
-def is_kept() -> bool:
+def is_enabled() -> bool:
     return log.isEnabledFor(logging.INFO)
 
 
-def note_events(events: Iterable[Event], resources: Resources) -> None:
-    """Before the core hears of them, so that only a change is told."""
+def log_events(events: Iterable[Event], resources: Resources) -> None:
+    """Log the changes that the events bring to nodes. The core must not have handled them yet."""
     nodes = resources.cluster.nodes
     is_down: dict[int, bool] = {}  # where these events have changed that
     for event in events:
         match event:
             case HardwareChanged(cluster):
-                is_down |= dict.fromkeys(_note_hardware(nodes, cluster.nodes), True)
+                is_down |= dict.fromkeys(_log_hardware(nodes, cluster.nodes), True)
                 nodes = cluster.nodes
             case NodeCameUp(rank) if is_down.get(rank, rank in resources.down):
                 is_down[rank] = False
-                _note_node(nodes[rank], "node_up", "is up")
+                _log_node(nodes[rank], "node_up", "is up")
             case NodeWentDown(rank, why) if not is_down.get(rank, rank in resources.down):
                 is_down[rank] = True
-                _note_node(nodes[rank], "node_down", "is down", why=why)
+                _log_node(nodes[rank], "node_down", "is down", why=why)
             case NodeLost(rank, _, note):
-                _note_node(nodes[rank], "node_lost", "is given up, with its jobs", why=note)
+                _log_node(nodes[rank], "node_lost", "is given up, with its jobs", why=note)
             case NodeDrained(rank, why):
-                _note_node(nodes[rank], "node_drained", "is drained", why=why)
+                _log_node(nodes[rank], "node_drained", "is drained", why=why)
             case NodeUndrained(rank):
-                _note_node(nodes[rank], "node_undrained", "is undrained")
+                _log_node(nodes[rank], "node_undrained", "is undrained")
             case GpuUseChanged(rank, gpu, None):
-                _note_node(nodes[rank], "gpu_released", "has a GPU back", gpu=gpu)
+                _log_node(nodes[rank], "gpu_released", "has a GPU back", gpu=gpu)
             case GpuUseChanged(rank, gpu, busy):
-                _note_node(nodes[rank], "gpu_busy", "has a GPU in other hands", gpu=gpu, why=busy)
+                _log_node(nodes[rank], "gpu_busy", "has a GPU in other hands", gpu=gpu, why=busy)
             case InstanceEnding(_, note):
                 log.info("the instance is ending", extra={"event": "instance_ending", "why": note})
 
 
-def _note_hardware(before: Sequence[Node], after: Sequence[Node]) -> list[int]:
-    """Returns the ranks of the new nodes, which have yet to come up."""
+def _log_hardware(before: Sequence[Node], after: Sequence[Node]) -> list[int]:
+    """Log the nodes that differ, and return the ranks of new ones, which have yet to come up."""
     added = []
     for old, new in zip_longest(before, after):
         if old is None or old.is_vacant:
             if not new.is_vacant:
                 added.append(new.rank)
-                _note_node(new, "node_added", "is joining")
+                _log_node(new, "node_added", "is joining")
         elif new.is_vacant:
-            _note_node(old, "node_removed", "is removed")
+            _log_node(old, "node_removed", "is removed")
         elif new is not old and new.inventory != old.inventory:
-            _note_node(new, "node_changed", "has other hardware now")
+            _log_node(new, "node_changed", "has other hardware now")
     return added
 
 
-def _note_node(node: Node, event: str, what: str, **fields: Any) -> None:
+def _log_node(node: Node, event: str, what: str, **fields: object) -> None:
     log.info("%s %s", node.name, what, extra={"event": event, "node": node.name, **fields})
 
 
-def note_commit(new: Sequence[Job], commands: Iterable[Command], roster: JobTable) -> None:
+def log_commit(new: Sequence[Job], commands: Iterable[Command], table: JobTable) -> None:
+    """Log what a commit has done to jobs."""
     is_verbose = log.isEnabledFor(logging.DEBUG)
     for job in new if is_verbose else ():
         log.debug("a job was submitted", extra=_about(job, "job_submitted"))
     for command in commands:
         if isinstance(command, Record):
             if command.job.state is JobState.INACTIVE:
-                _note_end(command.job)
+                _log_end(command.job)
         elif isinstance(command, RecordAttempt):
-            _note_requeue(command, roster.active.get(command.job))
+            _log_requeue(command, table.active.get(command.job))
         elif is_verbose and isinstance(command, Start):
-            _note_start(command.job, roster.top.scheduler.resources.cluster)
+            _log_start(command.job, table.top.scheduler.resources.cluster)
 
 
-def _note_start(job: JobSnapshot, cluster: Cluster) -> None:
+def _log_start(job: JobSnapshot, cluster: Cluster) -> None:
     nodes = hostlist.encode(cluster.nodes[rank].name for rank in sorted(job.open_ranks))
     fields = {"node": nodes, "attempt": job.attempt}
     log.debug("a job has started", extra=_about(job, "job_started") | fields)
 
 
-def _note_requeue(attempt: RecordAttempt, job: Job | None) -> None:
+def _log_requeue(attempt: RecordAttempt, job: Job | None) -> None:
     if job:  # Else it has ended in the same commit.
         fields = {"attempt": attempt.attempt, "reason": attempt.reason["code"]}
         log.info("a job is queued again", extra=_about(job, "job_requeued") | fields)
 
 
-def _note_end(job: JobSnapshot) -> None:
+def _log_end(job: JobSnapshot) -> None:
     fields = {
         "result": job.result,
         "exit_code": None if job.status is None else exit_code(job.status),
@@ -119,13 +119,13 @@ def _note_end(job: JobSnapshot) -> None:
     log.info("a job has ended", extra=_about(job, "job_ended") | fields)
 
 
-def _about(job: Job | JobSnapshot, event: str) -> dict[str, Any]:
-    terms = job.attributes
+def _about(job: Job | JobSnapshot, event: str) -> dict[str, object]:
+    attributes = job.attributes
     return {
         "event": event,
         "job": jobid.encode(job.id),
-        "job_name": terms.name,
-        "user": terms.user,
-        "queue": terms.queue,
-        "instance": jobid.encode(terms.parent) if terms.parent else None,
+        "job_name": attributes.name,
+        "user": attributes.user,
+        "queue": attributes.queue,
+        "instance": jobid.encode(attributes.parent) if attributes.parent else None,
     }

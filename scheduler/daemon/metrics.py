@@ -1,9 +1,9 @@
-"""What the daemon counts and times as it works, for whoever asks later.
+"""The numbers behind the metrics: running counts, and counts of jobs and hardware by state.
 
-These are on the path of every job, so they are plain numbers: no lock, and no lookup by label.
+The first are on the path of every job, so they are plain numbers: no lock, and no lookup by label.
+The second are cheap enough to take every few seconds at any size.
 """
 
-import asyncio
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
@@ -11,6 +11,7 @@ from operator import or_, sub
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+from skerry.scheduler.host.time_slice import TimeSlice
 from skerry.scheduler.match.resources import Resources
 from skerry.scheduler.model.cluster import Cluster
 from skerry.scheduler.model.inventory import Inventory
@@ -21,6 +22,8 @@ _WAIT_SECONDS = (0.01, 0.1, 1.0, 10.0, 60.0, 300.0, 1800.0, 3600.0, 14400.0, 864
 
 
 class Histogram:
+    """Counts of values by bucket, and their sum."""
+
     __slots__ = ("bounds", "counts", "total")
 
     def __init__(self, bounds: Sequence[float]) -> None:
@@ -34,7 +37,7 @@ class Histogram:
 
 
 class Counters:
-    """Since the daemon started."""
+    """What the daemon has counted and timed since it started."""
 
     def __init__(self) -> None:
         self.submitted = 0
@@ -54,17 +57,21 @@ class Counters:
 
 JOB_STATES = ("depend", "held", "sched", "run", "cleanup")
 
-_SLICE = 10_000  # jobs counted before others get a turn: about 2 ms
+_SLICE_SECONDS, _JOBS_A_BATCH = 0.002, 2500
 _NOT_IN_LINE = {state: state.lower() for state in JobState} | {JobState.SCHED: "held"}
 
 
 class Amounts(NamedTuple):
+    """So much hardware."""
+
     cores: int = 0
     gpus: int = 0  # whole ones: a GPU in MIG mode counts through its slices
     slices: int = 0
 
 
 class JobCounts(NamedTuple):
+    """The active jobs, counted."""
+
     by_state_and_queue: Counter[tuple[str, str]]
     first_submitted: float | None  # of those in the state "sched"
 
@@ -79,25 +86,23 @@ _hardware: WeakKeyDictionary[Cluster, _Hardware] = WeakKeyDictionary()
 
 
 async def count_jobs(active: Iterable[Job], queues: Collection[str]) -> JobCounts:
-    """A queue that is not among those given counts as "", since users may name any."""
+    """Count jobs by state and queue. Any queue but those given is "", since users may name any."""
     jobs, first = list(active), None  # oldest first
     counts: Counter[tuple[str, str]] = Counter()
     sched = JobState.SCHED
-    for start in range(0, len(jobs), _SLICE):
-        some = jobs[start : start + _SLICE]
+    async for some in TimeSlice(_SLICE_SECONDS).batches(jobs, _JOBS_A_BATCH):
         # Nearly all of a long queue is in line, and is counted without a call for each job.
         in_line = [job for job in some if job.state is sched and job.urgency != HOLD_URGENCY]
         if in_line and first is None:
             first = in_line[0].t_submit
         found = Counter([job.attributes.queue for job in in_line])
-        tally = [("sched", queue, count) for queue, count in found.items()]
+        rows = [("sched", queue, count) for queue, count in found.items()]
         if len(in_line) < len(some):
             others = [j for j in some if j.state is not sched or j.urgency == HOLD_URGENCY]
             rest = Counter([(job.state, job.attributes.queue) for job in others])
-            tally += [(_NOT_IN_LINE[state], queue, count) for (state, queue), count in rest.items()]
-        for state, queue, count in tally:
+            rows += [(_NOT_IN_LINE[state], queue, count) for (state, queue), count in rest.items()]
+        for state, queue, count in rows:
             counts[state, queue if queue and queue in queues else ""] += count
-        await asyncio.sleep(0)
     return JobCounts(counts, first)
 
 
@@ -109,8 +114,8 @@ def count_nodes(resources: Resources) -> dict[str, int]:
     return {"up": total - drained - down, "drained": drained, "down": down}
 
 
-def count_parts(resources: Resources) -> dict[str, Amounts]:
-    """Each part is in one state. What a job holds is allocated, even on a node that is down."""
+def count_hardware(resources: Resources) -> dict[str, Amounts]:
+    """Count cores, GPUs and slices by state. What a job holds is allocated, even if it is down."""
     hardware, totals = _hardware_of(resources.cluster), resources.state.totals()
     free = Amounts(totals.cores, totals.gpus, totals.slices)
     troubled = {*resources.down, *resources.drained, *resources.state.outages.devices}
@@ -131,7 +136,7 @@ def count_gpu_outages(resources: Resources) -> dict[str, int]:
 
 
 def _out_of_service(resources: Resources, rank: int) -> Amounts:
-    """What is neither held nor free."""
+    """Return what is neither held nor free on that node."""
     state = resources.state
     if rank not in state.outages.devices:
         return _bits(*state.index.stocks[rank].offered())

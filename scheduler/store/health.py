@@ -42,7 +42,8 @@ class StoreHealth:
         self._misplaced, self._full = self._files.why_misplaced(), None
         if not self._misplaced and not self._db.reserve.refill(self._files.log_size):
             self._full = f"the disk that holds {self._db.path.parent} is full"
-        self._update_trouble()
+        if self.trouble or self._misplaced or self._full:
+            self._update_trouble()
         return self._misplaced or self._full
 
     def check_place(self) -> None:
@@ -83,6 +84,7 @@ class _DatabaseFiles:
 
     def __init__(self, database: Database) -> None:
         self._db, self._path, self._log = database, database.path, database.log_path
+        self._names = str(self._path), str(self._log)  # A Path costs each commit four more calls.
         self.log_size = 0  # as `why_misplaced` last found it
         self._remember()
 
@@ -90,7 +92,7 @@ class _DatabaseFiles:
         os.close(self._handle)
 
     def why_misplaced(self) -> str | None:
-        if not _stat_if_same(self._path, self._file):
+        if not _stat_if_same(self._names[0], self._file):
             if os.path.lexists(self._path):
                 return (
                     f"{self._path} has been replaced by another file; "
@@ -102,7 +104,7 @@ class _DatabaseFiles:
                 f"{self._path} has been deleted or moved; "
                 "put it back, or restart the daemon with the --state where it now is"
             )
-        if not (log_file := _stat_if_same(self._log, self._log_file)):
+        if not (log_file := _stat_if_same(self._names[1], self._log_file)):
             return f"{self._log} has been deleted or replaced, and is not yet written again"
         self.log_size = log_file.st_size
         return None
@@ -113,7 +115,7 @@ class _DatabaseFiles:
         A database that was moved is left alone: another daemon could serve it, and both run its
         jobs.
         """
-        if _stat_if_same(self._path, self._file):
+        if _stat_if_same(self._names[0], self._file):
             is_mended = self._begin_a_new_log()
         else:
             is_gone = self._is_deleted() and not os.path.lexists(self._path)
@@ -172,9 +174,9 @@ class _DatabaseFiles:
         self._file, self._log_file = os.fstat(self._handle), self._log.stat()
 
 
-def _stat_if_same(path: Path, file: os.stat_result) -> os.stat_result | None:
+def _stat_if_same(path: str, file: os.stat_result) -> os.stat_result | None:
     try:
-        found = path.stat()
+        found = os.stat(path)  # noqa: PTH116
     except OSError:
         return None
     return found if found.st_ino == file.st_ino and found.st_dev == file.st_dev else None

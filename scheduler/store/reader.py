@@ -250,19 +250,6 @@ class Reader:
     def drains(self) -> list[sqlite3.Row]:
         return self.db.execute("SELECT node, gpu, why FROM drains").fetchall()
 
-    def ends_after(self, seq: int, limit: int) -> list[sqlite3.Row]:
-        """Ended jobs in the order of their last rows of `events`, which no clock can upset."""
-        return self.db.execute(
-            "SELECT seq, id, jobspec, tags, t_inactive FROM events CROSS JOIN jobs ON id = job"
-            " WHERE seq > ? AND t_inactive IS NOT NULL"
-            " AND seq = (SELECT max(seq) FROM events AS own WHERE own.job = id)"
-            " ORDER BY seq LIMIT ?",
-            (seq, limit),
-        ).fetchall()
-
-    def count_ended(self) -> int:
-        return int(self._value("SELECT count(*) FROM jobs WHERE state = 'INACTIVE'"))
-
     def last_seq(self) -> int:
         """Return the number of the last row of `events`, also if that row has been deleted."""
         return self._value("SELECT seq FROM sqlite_sequence WHERE name = 'events'") or 0

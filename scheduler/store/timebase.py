@@ -63,16 +63,18 @@ class Timebase:
             self.save()
         self.follow()
 
-    @property
     def step(self) -> float:
-        """What the wall clock has jumped by, and the store has not yet followed; mostly 0."""
-        step = _offset(self._clock) - self._calibration.offset
+        """Return what the wall clock has jumped by, and the store has not followed; mostly 0."""
+        clock, offset = self._clock, self._calibration.offset
+        if -_LEAST_STEP < clock.wall() - clock.uptime() - offset < _LEAST_STEP:
+            return 0.0
+        step = _offset(clock) - offset
         return step if abs(step) >= _LEAST_STEP else 0.0
 
     def now(self) -> float:
         """Return the wall clock's time, less any step that the store has not followed."""
         wall, steady = self._clock.wall(), self._clock.uptime() + self._calibration.offset
-        return wall if abs(wall - steady) < _LEAST_STEP else steady
+        return wall if -_LEAST_STEP < wall - steady < _LEAST_STEP else steady
 
     def age(self, moment: float, seq: int) -> float:
         """Return how long ago an ended job's `moment` was. `seq` is its row of `events`."""
@@ -86,14 +88,14 @@ class Timebase:
 
     def place(self, moment: float, earliest: float, now: float) -> float:
         """Bring a time within bounds, allowing that it was read on the other side of a step."""
-        moved = moment - self.step if self.step else moment + self._last_step
+        moved = moment - step if (step := self.step()) else moment + self._last_step
         if earliest <= moved <= now:
             return moved
         return min(max(moment, earliest), now)
 
     def follow(self) -> float:
         """Move the stored times by the step, and return it. Return 0 if that cannot be written."""
-        if not (by := self.step):
+        if not (by := self.step()):
             return 0.0
         before = self._calibration
         self._calibration = replace(

@@ -1,6 +1,5 @@
 """Changes to the store. Each method must be called inside `transaction`."""
 
-import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from math import inf
@@ -123,24 +122,6 @@ class Writer:
 
     def remove_drains(self, node: str) -> None:
         self._db.execute("DELETE FROM drains WHERE node = ?", (node,))
-
-    def remove_jobs(self, rows: Sequence[sqlite3.Row]) -> None:
-        ids = [(row["id"],) for row in rows]
-        self._db.executemany("DELETE FROM jobs WHERE id = ?", ids)
-        self._db.executemany("DELETE FROM events WHERE job = ?", ids)
-        self._db.executemany("DELETE FROM allocations WHERE job = ?", ids)
-        self._db.executemany("DELETE FROM attempts WHERE job = ?", ids)
-        self._db.executemany("DELETE FROM idempotency WHERE first_job = ?", ids)
-        self._db.executemany(
-            "DELETE FROM tags WHERE tag = ? AND job = ?",
-            [(tag, row["id"]) for row in rows for tag in orjson.loads(row["tags"] or "[]")],
-        )
-        for table, key in ("jobspecs", "id"), ("dependencies", "jobspec"):
-            self._db.executemany(
-                f"DELETE FROM {table} WHERE {key} = ?1"
-                " AND ?1 IS NOT (SELECT jobspec FROM jobs WHERE id >= ?1 ORDER BY id LIMIT 1)",
-                {(row["jobspec"],) for row in rows},
-            )
 
 
 def _new_rows(

@@ -106,7 +106,10 @@ def test_the_census_agrees_with_the_listing_whatever_is_broken(seed):
             chance.randrange(6), gpu, chance.choice(("drained", "busy")), "why"
         )
 
-    parts, listed = metrics.count_parts(resources), listing.of_resources(resources, rehearsal=True)
+    parts, listed = (
+        metrics.count_hardware(resources),
+        listing.of_resources(resources, rehearsal=True),
+    )
 
     grants = [grant for allocation in resources.held.values() for grant in allocation.grants]
     shared = {(grant.rank, gpu) for grant in grants for gpu, _ in grant.gpu_shares}

@@ -1,9 +1,11 @@
 """The daemon's turn, in this process: commit before acting, failed commits, timers and restarts."""
 
 import asyncio
+import time
 
 import pytest
 
+from skerry.scheduler.daemon import daemon
 from skerry.scheduler.model.errors import StoreError
 from skerry.scheduler.model.events import PartEnded, PartFailed, PartStarted
 from skerry.scheduler.model.submission import Idempotency, QueueFullError
@@ -17,7 +19,7 @@ def rig(in_process):
 
 
 def commits(rig):
-    return sum(rig.daemon.figures.commits.counts)
+    return sum(rig.daemon.counters.commits.counts)
 
 
 def test_nodes_are_told_only_what_is_already_on_disk(rig):
@@ -99,6 +101,34 @@ def test_whatever_arrives_together_shares_one_commit(rig):
     jobs = [job for (job,) in rig.run(all_at_once())]
     assert commits(rig) == before + 1
     assert jobs == sorted(set(jobs)) == rig.nodes.jobs("launch")[1:]
+
+
+@pytest.mark.parametrize("steps", [1, 3, 12])
+def test_a_rush_shares_a_commit_however_many_steps_a_request_takes(rig, monkeypatch, steps):
+    async def request(steps):
+        for _ in range(steps):
+            time.sleep(0.0001)  # as a framework works
+            await asyncio.sleep(0)
+        return await rig.daemon.submit(rig.submission({}))
+
+    async def rush():
+        return await asyncio.gather(request(0), request(0), request(steps))
+
+    monkeypatch.setattr(daemon, "_GATHERING_SECONDS", 60)
+    before = commits(rig)
+    rig.run(rush())
+    assert commits(rig) == before + 1
+
+
+def test_a_loop_that_is_never_idle_does_not_put_a_commit_off_for_ever(rig):
+    async def rush():
+        submitting = asyncio.gather(*(rig.daemon.submit(rig.submission({})) for _ in range(2)))
+        while not submitting.done():
+            time.sleep(0.0001)
+            await asyncio.sleep(0)
+
+    rig.run(rush())
+    assert len(rig.nodes.jobs("launch")) == 2
 
 
 def test_a_start_waits_briefly_to_share_a_commit(rig):
