@@ -14,7 +14,7 @@ Json = dict[str, Any]
 
 
 def of_planner(planner: BackfillScheduler, *, rehearsal: bool) -> Json:
-    policies = {"match": planner.resources.matcher.policy, "queue": planner.policy}
+    policies = {"match": planner.resources.matcher.policy, "queue": planner.view.policy}
     return of_resources(planner.resources, rehearsal=rehearsal) | {"policies": policies}
 
 

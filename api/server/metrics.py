@@ -28,7 +28,7 @@ _PROCESS = ProcessCollector(namespace="skerry", registry=None)
 
 async def scrape(instance: Runtime) -> bytes:
     core = instance.daemon.core
-    jobs = await metrics.count_jobs(core.active.values(), core.scheduler.rules.queues)
+    jobs = await metrics.count_jobs(core.active.values(), core.scheduler.view.rules.queues)
     registry = CollectorRegistry()
     registry.register(_Scrape(instance, jobs))
     return generate_latest(registry)
@@ -51,7 +51,7 @@ class _Scrape(Collector):
     def _queue(self) -> Iterator[Metric]:
         counts, first = self._jobs
         jobs = _gauge("jobs", "Active jobs, nested ones too.", ("state", "queue"))
-        for queue in ("", *self._core.scheduler.rules.queues):
+        for queue in ("", *self._core.scheduler.view.rules.queues):
             for state in metrics.JOB_STATES:
                 jobs.add_metric((state, queue), counts[state, queue])
         yield jobs

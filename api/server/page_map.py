@@ -32,14 +32,14 @@ def overview(daemon: Daemon, owner: int, known_layout: str) -> Json:
     cluster = planner.resources.cluster
     if cluster not in _layouts:
         _layouts[cluster] = _layout(cluster)
-    layout, version = _layouts[cluster], (planner.revision, daemon.core.node_changes)
+    layout, version = _layouts[cluster], (planner.view.revision, daemon.core.node_changes)
     if planner not in _loads or _loads[planner][0] != version:
         _loads[planner] = version, _load(daemon, planner.resources, layout["kind"], layout["kinds"])
     if owner:
         active = len(roster.nested[owner].jobs)
     else:
         active = len(roster.active) - sum(len(nest.jobs) for nest in roster.nested.values())
-    running, first = len(planner.resources.held), planner.first_in_line
+    running, first = len(planner.resources.held), planner.view.first_in_line
     return {
         "layout": None if layout["digest"] == known_layout else layout,
         **_loads[planner][1],
@@ -113,7 +113,7 @@ def _held(resources: Resources, rank: int, kind: tuple[int, int, int, bool]) -> 
         cores, gpus, slices = state.index.stocks[rank].offered()
         return kind[0] - cores.bit_count(), kind[1] - gpus.bit_count(), kind[2] - slices.bit_count()
     # What is withdrawn is not free, yet nobody holds it.
-    return tuple(mask.bit_count() for mask in resources.parts_held(rank))
+    return tuple(mask.bit_count() for mask in resources.masks_held(rank))
 
 
 def _trouble(resources: Resources) -> dict[str, tuple[str, str]]:

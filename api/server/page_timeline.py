@@ -65,7 +65,7 @@ class _Bar:
 
 async def around(daemon: Daemon, owner: int, since: float, now: float) -> dict[str, Any]:
     realm = daemon.realm(owner)
-    planner, reservations = realm.scheduler, realm.explainer.forecast.reservations(now)
+    planner, reservations = realm.scheduler, realm.scheduler.view.estimates(now)
     rows = "node" if len(planner.resources.cluster.nodes) <= _NODES_WITH_A_ROW else "user"
     bars, known_since = _ended(daemon.reader.db, owner, since, named=rows == "node")
     bars += _reserved(reservations, planner, named=rows == "node")
@@ -112,8 +112,8 @@ def _running(
 ) -> Iterator[_Bar]:
     held, active = planner.resources.held, daemon.core.active
     for id in filter(held.__contains__, jobs):  # Some may have ended since they were listed.
-        job, end = active[id], planner.ends[id]
-        terms, size, start = job.attributes, planner.rationing.size_of(job), job.t_run or 0
+        job, end = active[id], planner.view.end_of(id)
+        terms, size, start = job.attributes, planner.view.size_of(job.id), job.t_run or 0
         nodes = _names(held[id], planner) if named else ()
         amounts = size.cores, size.gpus, end - start
         yield _Bar(id, terms.name, terms.user, "running", nodes, start, end, *amounts)

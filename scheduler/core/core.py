@@ -49,7 +49,7 @@ class Core:
         if is_private:
             self.table.top.failures = {}
         if carries_over:
-            scheduler.rationing.last_end = ends_at or inf
+            scheduler.set_deadline(ends_at or inf)
 
     def handle(self, event: events.Event) -> None:
         if isinstance(event, events.ClockTicked):
@@ -139,11 +139,10 @@ class Core:
         if instance is None or instance.is_closed:
             return
         deadline = table.end_of(owner)
-        for job, allocation in instance.scheduler.plan(now):
+        for job, allocation in instance.scheduler.schedule(now):
             self._transitions.allocate(job, allocation, deadline, now)
-        if instance.scheduler.rationing.preemptible:
-            for job, urgent in instance.preemption.choose(now):
-                instance.scheduler.note_yield(job, now + table.longest_grace(job))
+        if yielding := instance.scheduler.preempt(now, table.longest_grace):
+            for job, urgent in yielding:
                 name = jobid.encode(urgent.id)
                 note = f"it yielded to the more urgent {name}"
                 self._transitions.abort(job, now, Reason(code="preempted", message=note, job=name))
@@ -301,7 +300,6 @@ class Core:
     def _follow_node(self, rank: int) -> None:
         """Tell every instance that holds some of a node that its service has changed."""
         self.node_changes += 1
-        self.scheduler.replan()
         for owner, instance in self.table.nested.items():
             if instance.holds(rank):
                 instance.follow(rank)

@@ -20,7 +20,7 @@ from skerry.scheduler.queue.groups import joint_request
 
 FIRST_ID = 2**64 - 2**20  # for jobs that are only tried: they are newer than any
 _ELSEWHERE = -1
-# The copy may first have to redo the plan for the real jobs, which the daemon does in slices.
+# The copy may first have to schedule the real jobs anew, which the daemon does in slices.
 _SECONDS_FOR_OTHERS = 0.25
 _ID = re.compile(rf"\bf\w{{{len(jobid.encode(FIRST_ID)) - 1}}}\b")
 _NOT_REACHED: Reason = {
@@ -31,55 +31,57 @@ _NOT_REACHED: Reason = {
 
 
 class Trial(NamedTuple):
+    """What would become of one job."""
+
     status: Literal["fits", "busy", "unsatisfiable"]
     allocation: Allocation | None = None
     reason: Reason | None = None
 
 
 def try_together(
-    roster: JobTable,
+    table: JobTable,
     submitted: JobsSubmitted,
     now: float,
     pace: Callable[[int], None] = lambda _: None,
     clock: Callable[[], float] = lambda: 0.0,
 ) -> list[Trial]:
-    """Changes neither the roster nor the jobs. Those that would be refused are left out.
+    """Return what would become of each job. Neither the table nor the jobs are changed.
 
+    Jobs that would be refused are left out of the trial of the others.
     `pace` is called between steps with a job's position, and may raise if it all takes too long.
     `clock` limits the work that goes on other jobs.
     """
     jobs = submitted.jobs
-    realm = roster.instance(jobs[0].attributes.parent)
-    assert realm is not None, "jobs are tried in an instance that has ended"
-    refusals = _refusals(realm, jobs, pace)
-    rehearsal = _DryRun(roster, realm, jobs, now)
-    rehearsal.submit(refusals, submitted.outcomes)
-    is_settled = rehearsal.run(pace, clock)
-    names = {
-        jobid.encode(j.id): f"jobspec {n} ({j.attributes.name})" for n, j in enumerate(jobs, 1)
-    }
+    instance = table.instance(jobs[0].attributes.parent)
+    assert instance is not None, "jobs are tried in an instance that has ended"
+    refusals = _refusals(instance, jobs, pace)
+    dry_run = _DryRun(table, instance, jobs, now)
+    dry_run.submit(refusals, submitted.outcomes)
+    is_decided = dry_run.run(pace, clock)
+    numbered = enumerate(jobs, 1)
+    names = {jobid.encode(job.id): f"jobspec {n} ({job.attributes.name})" for n, job in numbered}
     trials = []
-    for position, job in enumerate(rehearsal.jobs):
+    for position, job in enumerate(dry_run.jobs):
         pace(position)
-        if allocation := rehearsal.started.get(job.id):
+        if allocation := dry_run.started.get(job.id):
             trials.append(Trial("fits", allocation))
         elif reason := refusals.get(job.id) or job.reason:  # which is that of a failed dependency
             trials.append(Trial("unsatisfiable", reason=_renamed(reason, names)))
         else:
-            reason = why_waiting(job, rehearsal.roster, now)
-            if reason["code"] == "starting" and not is_settled:
+            reason = why_waiting(job, dry_run.table, now)
+            if reason["code"] == "starting" and not is_decided:
                 reason = _NOT_REACHED
             trials.append(Trial("busy", reason=_renamed(reason, names)))
     return trials
 
 
 def _refusals(
-    realm: Instance, jobs: Sequence[Job], pace: Callable[[int], None]
+    instance: Instance, jobs: Sequence[Job], pace: Callable[[int], None]
 ) -> dict[int, Reason]:
     refusals = {}
     for position, job in enumerate(jobs):
         pace(position)
-        if reason := realm.explainer.why_refused(job):
+        if reason := instance.explainer.why_refused(job):
             refusals[job.id] = reason
     if not (together := jobs[0].attributes.together):
         return refusals
@@ -89,19 +91,18 @@ def _refusals(
         reason = {"code": "group", "job": name, "message": message}
     else:
         request = joint_request([job.request for job in jobs], together)
-        reason = realm.explainer.why_refused(replace(jobs[0], request=request))
+        reason = instance.explainer.why_refused(replace(jobs[0], request=request))
     return {job.id: refusals.get(job.id, reason) for job in jobs} if reason else {}
 
 
 class _DryRun:
-    """The copy is the top of a roster of its own, so that nothing can reach a real job."""
+    """A copy of the queue, at the top of a table of its own, so that it can reach no real job."""
 
-    def __init__(self, real: JobTable, realm: Instance, jobs: Sequence[Job], now: float) -> None:
+    def __init__(self, real: JobTable, instance: Instance, jobs: Sequence[Job], now: float) -> None:
         self._real, self._now = real, now
-        realm.scheduler.estimate(now)  # There it serves the next question too.
-        self.roster = JobTable(realm.scheduler.copy())
-        self.roster.top.is_closed = realm.is_closed
-        self._transitions = Transitions(self.roster, Outbox(self.roster))
+        self.table = JobTable(instance.scheduler.copy(now))
+        self.table.top.is_closed = instance.is_closed
+        self._transitions = Transitions(self.table, Outbox(self.table))
         self.jobs = [_seen_from(job.attributes.parent, job) for job in jobs]
         self._new = {job.id for job in jobs}
         self.started: dict[int, Allocation] = {}  # of those
@@ -109,69 +110,65 @@ class _DryRun:
         # Of the real jobs it needs only those that the new ones may wait for, oldest first.
         others = {each for job in jobs for each in jobs_among(job.dependencies)}
         names = {job.attributes.name for job in jobs if SINGLETON in job.dependencies}
-        owner = jobs[0].attributes.user, jobs[0].attributes.parent
+        user, parent = jobs[0].attributes.user, jobs[0].attributes.parent
         for job in real.active.values() if names else ():
-            if (
-                job.attributes.name in names
-                and (job.attributes.user, job.attributes.parent) == owner
-            ):
-                names.remove(job.attributes.name)  # A singleton waits for the oldest first.
+            other = job.attributes
+            if other.name in names and (other.user, other.parent) == (user, parent):
+                names.remove(other.name)  # A singleton waits for the oldest first.
                 others.add(job.id)
         for id in sorted(others & real.active.keys()):
-            self.roster.active[id] = _seen_from(jobs[0].attributes.parent, real.active[id])
+            self.table.active[id] = _seen_from(parent, real.active[id])
 
     def submit(self, refused: Mapping[int, Reason], outcomes: Mapping[int, Outcome]) -> None:
-        roster, transitions = self.roster, self._transitions
+        table, transitions = self.table, self._transitions
         # One that is refused stands aside, and whatever depends on it waits.
-        roster.active |= {job.id: job for job in self.jobs if job.id in refused}
+        table.active |= {job.id: job for job in self.jobs if job.id in refused}
         jobs = [job for job in self.jobs if job.id not in refused]
         transitions.admit(JobsSubmitted(jobs, outcomes))
         transitions.propagate()
-        transitions.decide(roster.dependencies.due(self._now), self._now)
+        transitions.decide(table.dependencies.due(self._now), self._now)
         transitions.propagate()
 
     def run(self, pace: Callable[[int], None], clock: Callable[[], float]) -> bool:
-        """Whether the new jobs' fate is settled, before the time for the others has run out."""
-        lines, left = self.roster.top.scheduler.lines, _SECONDS_FOR_OTHERS
+        """Return whether the new jobs' fate was decided before the time for the others ran out."""
+        queue, left = self.table.top.scheduler.view, _SECONDS_FOR_OTHERS
         while left > 0:
-            first, began = lines.first(), clock()
+            first, began = queue.next_to_try, clock()
             if not self._step() or len(self.started) == len(self.jobs):
                 return True
             pace(len(self.started))
-            if first is None or first.id not in self._new or lines.first() is first:
+            if first is None or first.id not in self._new or queue.next_to_try is first:
                 left -= clock() - began
         return False
 
     def _step(self) -> bool:
-        """As little as the planner can do at once. False when there is no more to do."""
-        top, now = self.roster.top, self._now
+        """Do as little as the scheduler can do at once. Return False if no more is to be done."""
+        top, now = self.table.top, self._now
         if top.is_closed:
             return False
         # As in the core, a job is seen to start only after the pass, and the look that follows it.
         if top.scheduler.has_work:
-            for job, allocation in top.scheduler.plan(now, budget=1):
+            for job, allocation in top.scheduler.schedule(now, budget=1):
                 if job.id in self._new:
                     self.started[job.id] = allocation
                 self._unseen.append(job)
             return True
-        yields = top.preemption.choose(now) if top.scheduler.rationing.preemptible else []
-        for job, _ in yields:
-            top.scheduler.note_yield(job, now + self._real.longest_grace(job))
+        top.scheduler.preempt(now, self._real.longest_grace)
         newly, self._unseen = self._unseen, []
         for job in newly:
-            self._transitions.decide(self.roster.dependencies.job_starts(job), now)
+            self._transitions.decide(self.table.dependencies.job_starts(job), now)
         self._transitions.propagate()
         return top.scheduler.has_work
 
 
-def _seen_from(instance: int, job: Job) -> Job:
-    """A copy, for a roster that has that instance as its top."""
-    parent = 0 if job.attributes.parent == instance else _ELSEWHERE
+def _seen_from(owner: int, job: Job) -> Job:
+    """Return a copy of the job, for a table that has that owner's instance as its top."""
+    parent = 0 if job.attributes.parent == owner else _ELSEWHERE
     return replace(job, attributes=job.attributes._replace(parent=parent))
 
 
 def _renamed(data: Any, names: Mapping[str, str]) -> Any:
-    """A job that is only tried has no id that would mean anything."""
+    """Return the data with names for the ids of jobs that are only tried, which mean nothing."""
     if isinstance(data, str):
         return _ID.sub(lambda found: names.get(found[0], found[0]), data)
     if isinstance(data, list):

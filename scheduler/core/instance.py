@@ -15,7 +15,6 @@ from skerry.scheduler.model.cluster import Cluster
 from skerry.scheduler.model.job import Failure, Job, JobState
 from skerry.scheduler.model.parts import Owner
 from skerry.scheduler.queue.backfill import BackfillScheduler
-from skerry.scheduler.queue.preemption import Preemption
 from skerry.scheduler.why.explainer import Explainer
 
 
@@ -24,19 +23,14 @@ class Instance:
 
     def __init__(self, scheduler: BackfillScheduler) -> None:
         self.scheduler = scheduler
-        self.explainer = Explainer(scheduler)
-        self.preemption = Preemption(scheduler)
+        self.explainer = Explainer(scheduler.view)
         self.is_closed = False  # Once it is, nothing more starts.
         # By job, in the order of their ends. None where no script answers for the jobs.
         self.failures: dict[int, Failure] | None = None
 
     def next_work(self) -> float:
         """Return when it next needs a pass; 0 means at once."""
-        if self.is_closed:
-            return inf
-        if self.scheduler.has_work:
-            return 0.0
-        return min(self.preemption.next_look, self.scheduler.backoff.next_alarm)
+        return inf if self.is_closed else self.scheduler.next_due
 
     def owners(self) -> Iterator[int]:
         """Yield the jobs whose instances it is or lies in, from the inside out."""
@@ -63,7 +57,9 @@ class NestedInstance(Instance):
             cluster, matcher.policy, mig_as_gpu=matcher.mig_as_gpu, mps=matcher.mps
         )
         super().__init__(
-            BackfillScheduler(resources, top.policy, outer.scheduler.rules.inside(owner.attributes))
+            BackfillScheduler(
+                resources, top.view.policy, outer.scheduler.view.rules.inside(owner.attributes)
+            )
         )
         self.failures: dict[int, Failure] = {}
         self.is_closed = owner.state is JobState.CLEANUP
@@ -97,7 +93,6 @@ class NestedInstance(Instance):
                 resources.set_gpu_outage(rank, name_of(gpu), "drained", why)
         for lost in self._top.withdrawn.get(top_rank, ()):
             resources.withdraw_cpus(rank, lost.cpus)
-        self.scheduler.replan()
 
     def regrant(self, granted: Allocation) -> None:
         """Follow its owner's allocation, after the cluster has changed."""

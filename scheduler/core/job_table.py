@@ -58,7 +58,7 @@ class JobTable:
         return self.top.scheduler
 
     def group_of(self, job: Job) -> list[Job]:
-        return self.scheduler_of(job).groups.members_with(job) if job.attributes.together else []
+        return self.scheduler_of(job).view.members_with(job) if job.attributes.together else []
 
     def owners_above(self, job: Job) -> Iterator[Job]:
         """Yield the owners of the instances that the job is in, from the inside out."""
@@ -128,7 +128,7 @@ class JobTable:
         if attributes.parent:
             self.nested[attributes.parent].jobs[job.id] = job
         if attributes.together:
-            self.scheduler_of(job).groups.join(job)
+            self.scheduler_of(job).join_group(job)
 
     def enqueue(self, jobs: Sequence[Job], outcomes: Mapping[int, Outcome]) -> list[Verdict]:
         """Let added jobs wait, and return what is already decided about their dependencies."""
@@ -193,6 +193,4 @@ class JobTable:
             job.shift(by)
         for instance in self.top, *self.nested.values():
             instance.scheduler.shift(by)
-            instance.preemption.shift(by)
-            instance.explainer.forecast.forget()
         self.dirty |= dict.fromkeys(self.nested)

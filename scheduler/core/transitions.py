@@ -164,7 +164,7 @@ class Transitions:
             if verdict.failure or len(table.dependencies.unmet[verdict.job.id]) == 1:
                 self.decide([verdict], now)
             else:
-                table.dependencies.settle(verdict)  # Its event log says so already.
+                table.dependencies.close(verdict)  # Its event log says so already.
 
     def decide(self, verdicts: Iterable[Verdict], at: float) -> None:
         """Act on what has become of dependencies."""
@@ -180,7 +180,7 @@ class Transitions:
         self._log(job, at, "dependency-remove", _described(verdict.dependency))
         if verdict.holds:
             self.change(job, JobChanged(job.id, at, job.uid, HOLD_URGENCY))
-        if dependencies.settle(verdict):
+        if dependencies.close(verdict):
             self._log(job, at, "depend")
             self._log(job, at, "priority", priority_context(job.urgency))
             self._table.scheduler_of(job).enqueue(job)

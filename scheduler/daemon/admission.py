@@ -29,7 +29,7 @@ async def validate(
 
     Raise UnsatisfiableError if a job could never run in the instance, which ends at `ends_at`.
     """
-    time_slice, jobspecs, rules = TimeSlice(budget=_MOST_SECONDS), [], instance.scheduler.rules
+    time_slice, jobspecs, rules = TimeSlice(budget=_MOST_SECONDS), [], instance.scheduler.view.rules
     has_rules = bool(rules.queues or rules.user_caps)
     given = taken = checked = None
     collisions = Collisions()
@@ -84,7 +84,7 @@ def prepare_trial(
 
 def with_defaults(jobspec: Jobspec, instance: Instance, ends_at: float, index: int = 0) -> Jobspec:
     """Return the jobspec with its queue's defaults, and with no warning that has become untrue."""
-    jobspec = apply_queue_defaults(jobspec, instance.scheduler.rules, index)
+    jobspec = apply_queue_defaults(jobspec, instance.scheduler.view.rules, index)
     if ends_at < inf and NO_TIME_LIMIT in jobspec.warnings:
         return jobspec._replace(warnings=tuple(w for w in jobspec.warnings if w != NO_TIME_LIMIT))
     return jobspec

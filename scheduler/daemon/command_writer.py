@@ -38,8 +38,8 @@ class CommandWriter:
         self, reader: Reader, writer: Writer, shelf: JobspecCache, roster: JobTable, clock: Timebase
     ) -> None:
         self._writer, self._shelf, self._clock = writer, shelf, clock
-        self._fairness = roster.top.scheduler.rationing.fairness
-        self._fairness.resume(orjson.loads(reader.setting(RECENT_USE) or "{}"))
+        self._queue = roster.top.scheduler.view
+        roster.top.scheduler.resume_use(orjson.loads(reader.setting(RECENT_USE) or "{}"))
         self._use_due = time.monotonic() + _USE_SECONDS
 
     def write(self, commands: Sequence[Command]) -> None:
@@ -76,7 +76,7 @@ class CommandWriter:
 
     def write_recent_use(self) -> None:
         self._use_due = time.monotonic() + _USE_SECONDS
-        use = self._fairness.snapshot(self._clock.now())
+        use = self._queue.recent_use(self._clock.now())
         self._writer.set_setting(RECENT_USE, orjson.dumps(use))
 
     def _write_allocation(self, command: RecordAllocation) -> None:

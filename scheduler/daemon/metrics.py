@@ -141,7 +141,7 @@ def _out_of_service(resources: Resources, rank: int) -> Amounts:
     if rank not in state.outages.devices:
         return _bits(*state.index.stocks[rank].offered())
     free = state.index.stocks[rank].offered() if state.is_available(rank) else (0, 0, 0)
-    in_service = _bits(*map(or_, free, resources.parts_held(rank)))
+    in_service = _bits(*map(or_, free, resources.masks_held(rank)))
     return Amounts(*map(sub, usable_in(resources.cluster.nodes[rank].inventory), in_service))
 
 

@@ -27,15 +27,17 @@ from skerry.scheduler.match.open_ended import OpenEnded
 from skerry.scheduler.match.plan import Plan
 from skerry.scheduler.match.repack import repack_reservation, swapped
 from skerry.scheduler.match.single import Single
-from skerry.scheduler.match.state import State
+from skerry.scheduler.match.state import ReadOnlyState, State
 from skerry.scheduler.match.timeline import ANY, IDLE, WITH_CORE, WITH_GPU, End, Sieve, Timeline
 from skerry.scheduler.model.allocation import Allocation, Grant
 
 _VIEWS = 8  # of the present, each for the jobs that would end between the same two reservations
-_EXACT_TRIES = 48  # of a request with several parts, each of which may take milliseconds
+_EXACT_TRIES = 48  # of a request with several chunks, each of which may take milliseconds
 
 
 class Reservation(NamedTuple):
+    """The resources that are kept for a waiting job, and for when."""
+
     start: float  # math.inf if it waits for a job that has no time limit
     allocation: Allocation  # empty if that is so, and earlier reservations leave it nothing
     end: float
@@ -50,11 +52,13 @@ class _View:
 
 
 class Calendar:
+    """The running jobs' expected ends, and the reservations that follow from them."""
+
     def __init__(self, matcher: Matcher, state: State) -> None:
         self._matcher, self._state = matcher, state
         self._running: dict[Hashable, End] = {}
         self._numbers = count()
-        self._ends: list[End] = []  # in order, as of when the last timeline was made
+        self._ends: list[End] = []  # in order, but for the arrivals and departures
         self._arrivals: dict[Hashable, End] = {}
         self._departures: list[End] = []
         self._open_ended = OpenEnded(matcher, state)
@@ -63,7 +67,7 @@ class Calendar:
         self._views: dict[float, _View] = {}
 
     def add(self, job: Hashable, allocation: Allocation, end: float) -> None:
-        """`end` is when the job is expected to end, or math.inf."""
+        """Note a running job, and when it is expected to end; math.inf is never."""
         self._running[job] = entry = end, next(self._numbers), allocation
         if end == inf:
             self._open_ended.add(job, allocation)
@@ -81,14 +85,19 @@ class Calendar:
             self._departures.append(entry)
         self.clear()
 
+    def end_of(self, job: Hashable) -> float:
+        return self._running[job][0]
+
     def set_end(self, job: Hashable, end: float) -> None:
-        if end != self._running[job][0]:
+        if end != self.end_of(job):
             allocation = self._running[job][2]
             self.remove(job)
             self.add(job, allocation, end)
 
     def copy(self, state: State) -> "Calendar":
-        """The same jobs and reservations, over a copy of the state."""
+        """Return the same jobs and reservations over that state, which must equal this one's."""
+        if not self._timeline:
+            self._sort_ends()  # Else each copy would, for as long as no pass needs a timeline.
         twin = copy(self)
         twin._state, twin._open_ended = state, self._open_ended.copy(state)
         twin._running, twin._arrivals = self._running.copy(), self._arrivals.copy()
@@ -105,19 +114,17 @@ class Calendar:
 
     @property
     def has_reservations(self) -> bool:
-        """False again once they have been dropped, for whatever reason."""
-        if self._timeline and self._timeline.present.outages is not self._state.outages:
-            self.clear()
-        return bool(self._starts)
+        """Whether any reservation holds. A change in what is out of service voids them."""
+        return bool(self._starts) and self._valid_timeline() is not None
 
     def match(
         self, request: Request, now: float, duration: float, among: int | None = None
     ) -> Allocation | None:
-        """Where the job can start now without delaying a reservation. Changes nothing."""
+        """Return where the job can start now without delaying a reservation. Books nothing."""
         allocation = self._matcher.match(request, self._state, among)
-        if allocation is None or not self._starts or not self.has_reservations:
+        if allocation is None or not self._starts or not (timeline := self._valid_timeline()):
             return allocation
-        timeline, end = self._timeline_at(now), now + (duration or inf)
+        end = now + (duration or inf)
         if end != inf and end <= self._starts[0]:
             return allocation
         (view, end), sieve = self._view_until(timeline, end), self._sieve(request)
@@ -126,9 +133,10 @@ class Calendar:
             return None
         return self._match_in(view, request, nodes, timeline.times[0], end)
 
-    def left_until(self, now: float, end: float) -> State:
-        """What `match` has to choose from, for a job that crosses a reservation. Only to read."""
-        timeline = self._timeline_at(now)
+    def free_until(self, end: float) -> ReadOnlyState | None:
+        """Return what `match` has for a job that crosses a reservation. None if none holds."""
+        if not self._starts or not (timeline := self._valid_timeline()):
+            return None
         view, end = self._view_until(timeline, end)
         timeline.show(view.state, view.stale, timeline.times[0], end)
         view.stale = 0
@@ -137,7 +145,7 @@ class Calendar:
     def reserve(
         self, job: Hashable, request: Request, now: float, duration: float
     ) -> Reservation | None:
-        """Books the earliest start that delays no earlier reservation, which may be now.
+        """Book the earliest start that delays no earlier reservation, which may be now.
 
         None if the request does not fit what is in service: such a job blocks nobody.
         """
@@ -206,7 +214,7 @@ class Calendar:
     def _sparing(
         self, request: Request, allocation: Allocation, view: State, nodes: int, sieve: Sieve
     ) -> Allocation:
-        """Prefers what is busy until then, so that what is free now stays open to longer jobs."""
+        """Move a reservation onto what is busy, so that what is free stays open to longer jobs."""
         live = self._state.index
         if self._matcher.policy == "pack" and (idle := nodes & live.nodes_in(live.grid.idle)):
             busy = nodes ^ idle
@@ -224,25 +232,32 @@ class Calendar:
         assert isinstance(plan, Plan), "only a request that can fit gets this far"
         if not isinstance(plan.least, Single):
             return Sieve(ANY, plan.allowed, 0)
-        part = plan.least.part
-        unit = part.unit
+        chunk = plan.least.part
+        unit = chunk.unit
         kind = (
             IDLE if unit.exclusive else WITH_GPU if unit.gpus else WITH_CORE if unit.cores else ANY
         )
-        return Sieve(kind, part.hosts & ~self._state.outages.nodes, plan.fewest_nodes)
+        return Sieve(kind, chunk.hosts & ~self._state.outages.nodes, plan.fewest_nodes)
+
+    def _valid_timeline(self) -> Timeline | None:
+        timeline = self._timeline
+        return timeline if timeline and timeline.present.outages is self._state.outages else None
 
     def _timeline_at(self, now: float) -> Timeline:
-        if self._timeline and self._timeline.present.outages is self._state.outages:
-            return self._timeline
+        if timeline := self._valid_timeline():
+            return timeline
         self.clear()
+        self._sort_ends()
+        self._timeline = Timeline(self._state, self._ends, now)
+        return self._timeline
+
+    def _sort_ends(self) -> None:
         for entry in self._departures:
             del self._ends[bisect_left(self._ends, entry[:2])]
         for entry in self._arrivals.values():
             insort(self._ends, entry)
         self._departures.clear()
         self._arrivals.clear()
-        self._timeline = Timeline(self._state, self._ends, now)
-        return self._timeline
 
     def _outdate(self, nodes: int) -> None:
         for view in self._views.values():
@@ -250,7 +265,7 @@ class Calendar:
 
 
 def _thinned(openings: Iterator[tuple[int, int, int]]) -> Iterator[tuple[int, int, int]]:
-    """The first few, then ever fewer, and always the last."""
+    """Yield the first few, then ever fewer, and always the last."""
     due, skipped = 0, None
     for number, opening in enumerate(openings):
         skipped = opening if number < due else None

@@ -17,7 +17,7 @@ from skerry.scheduler.match.policy import BY_NAME
 from skerry.scheduler.match.refusal import Refusal, explain
 from skerry.scheduler.match.search import GaveUp
 from skerry.scheduler.match.site import Site
-from skerry.scheduler.match.state import Outages, State
+from skerry.scheduler.match.state import Outages, ReadOnlyState
 from skerry.scheduler.model.allocation import Allocation
 from skerry.scheduler.model.cluster import Cluster
 
@@ -48,7 +48,9 @@ class Matcher:
         self._allowed = lru_cache(_CONSTRAINTS)(self._nodes_matching)
         self._ever = lru_cache(_PLANS)(lambda request: self.least(request) is not None)
 
-    def match(self, request: Request, state: State, among: int | None = None) -> Allocation | None:
+    def match(
+        self, request: Request, state: ReadOnlyState, among: int | None = None
+    ) -> Allocation | None:
         """`among` is a mask of the only ranks to consider."""
         plan = self.plan(request)
         return plan.match(state.index, among) if isinstance(plan, Plan) else None
@@ -57,16 +59,16 @@ class Matcher:
         """On the empty cluster, with every node, core and GPU in service."""
         return self._ever(request)
 
-    def fits(self, request: Request, state: State) -> bool:
+    def fits(self, request: Request, state: ReadOnlyState) -> bool:
         """As `match`, but quicker where there are ranges: it stops at their least."""
         return self._least(request, state.index) is not None
 
-    def least(self, request: Request, state: State | None = None) -> Allocation | None:
+    def least(self, request: Request, state: ReadOnlyState | None = None) -> Allocation | None:
         """With ranges at their least; on the empty cluster unless a state is given."""
         return self._least(request, state.index if state else self._site.unused)
 
     def diagnose(
-        self, request: Request, state: State, unreserved: State | None = None
+        self, request: Request, state: ReadOnlyState, unreserved: ReadOnlyState | None = None
     ) -> Refusal | None:
         """None if the request fits. Not for a group, whose members are diagnosed one by one.
 
@@ -85,7 +87,7 @@ class Matcher:
         return replace(refusal, cause=outage) if outage else refusal
 
     def outage_in_the_way(
-        self, request: Request, state: State
+        self, request: Request, state: ReadOnlyState
     ) -> Literal["drained", "withdrawn"] | None:
         """For a request that can ever fit: what would keep it waiting if every job ended."""
         if not any(state.outages) or self.fits(request, empty := state.emptied()):

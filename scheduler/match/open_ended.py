@@ -31,13 +31,15 @@ class OpenEnded:
         self._promised: tuple[State, State] | None = None  # both, less what is reserved for good
         self._claims: dict[Hashable, tuple[Request, Allocation]] = {}
         self._earlier_claims = self._claims.copy()
+        self._claimed_under = state.outages
 
     def copy(self, state: State) -> "OpenEnded":
-        """Over a copy of the live state."""
+        """Return the same jobs and claims over a copy of the live state."""
+        self._catch_up()  # Else each copy would, for as long as no pass needs it.
         twin = copy(self)
         twin._live, twin._empty, twin._lasting = state, self._empty.copy(), self._lasting.copy()
         twin._holders = {rank: jobs.copy() for rank, jobs in self._holders.items()}
-        twin._arrivals, twin._departures = self._arrivals.copy(), self._departures.copy()
+        twin._arrivals, twin._departures = {}, []
         if self._promised:
             twin._promised = self._promised[0].copy(), self._promised[1].copy()
         twin._claims = self._claims.copy()
@@ -74,6 +76,8 @@ class OpenEnded:
     def claim(self, job: Hashable, request: Request, plan: Plan) -> Allocation:
         """Empty if earlier reservations have claimed too much: they go first in any case."""
         ultimate, final = self._unpromised()
+        if self._claimed_under is not self._live.outages:
+            self._earlier_claims, self._claimed_under = {}, self._live.outages
         if not self._matcher.fits(request, ultimate):
             return Allocation(())
         allocation = self._freest(request, plan, ultimate, final)
@@ -159,7 +163,6 @@ class OpenEnded:
         if self._empty.outages is not self._live.outages:
             self._empty.adopt(self._live.outages)
             self._lasting.adopt(self._live.outages)
-            self._earlier_claims = {}
         for job, allocation in self._departures:
             self._lasting.release(allocation)
             for grant in allocation.grants:

@@ -15,7 +15,7 @@ Choice = Callable[[Grant, int, int], tuple[int, int]]
 def repack_reservation(
     matcher: Matcher, request: Request, allocation: Allocation, view: State, choose: Choice
 ) -> Allocation:
-    """The allocation as it was, if the request does not fit the choice. Spoils the view."""
+    """Place the request on what `choose` picks, or else return the allocation. Modifies `view`."""
     nodes, differs = 0, False
     for grant in allocation.grants:
         nodes |= 1 << grant.rank
@@ -31,7 +31,7 @@ def repack_reservation(
 
 
 def first_of(count: int, offered: int, *preferences: int) -> int:
-    """That many of the offered bits, from each mask in turn."""
+    """Return that many of the offered bits, from each mask in turn."""
     taken = 0
     for mask in (*preferences, offered):
         taken |= lowest(offered & mask & ~taken, count - taken.bit_count())
@@ -39,5 +39,5 @@ def first_of(count: int, offered: int, *preferences: int) -> int:
 
 
 def swapped(taken: int, offered: int, preferred: int) -> int:
-    """As many bits as were taken, with as many preferred ones as are offered."""
+    """Return as many bits as were taken, with as many preferred ones as are offered."""
     return first_of(taken.bit_count(), offered, taken & preferred, preferred, taken)

@@ -1,6 +1,6 @@
 """The cluster as it stands: what is free, who holds the rest, and what is out of service."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import copy
 from functools import partial
 from typing import Final, Literal, NamedTuple
@@ -8,7 +8,7 @@ from typing import Final, Literal, NamedTuple
 from skerry.jobspec import size
 from skerry.jobspec.idset import to_mask
 from skerry.scheduler.match.matcher import Matcher
-from skerry.scheduler.match.state import State
+from skerry.scheduler.match.state import ReadOnlyState, State
 from skerry.scheduler.model.allocation import Allocation
 from skerry.scheduler.model.cluster import Cluster
 from skerry.scheduler.model.inventory import Core, Exclusion, Gpu
@@ -18,16 +18,81 @@ _MILDER_FIRST: Final = ("busy", "drained")
 
 
 class GpuOutage(NamedTuple):
+    """Why a GPU is withheld."""
+
     state: _Outage
     why: str
 
 
 def name_of(gpu: Gpu) -> str:
-    """What a GPU is known by across restarts and rescans."""
+    """Return what a GPU is known by across restarts and rescans."""
     return gpu.uuid or gpu.pci_bus_id or str(gpu.id)
 
 
-class Resources:
+class ReadOnlyResources:
+    """The read-only side of `Resources`. The mappings are by rank, but for `held`."""
+
+    cluster: Cluster
+    matcher: Matcher
+    state: ReadOnlyState
+    held: Mapping[int, Allocation]  # by job id, in the order in which they started
+    drained: Mapping[int, str]  # why
+    down: Mapping[int, str]  # why
+    down_since: Mapping[int, float]  # where that is known
+    withdrawn: Mapping[int, Sequence[Exclusion]]  # cores lost since discovery
+    ceded: Mapping[int, Exclusion]  # cores left to other nodes of the machine
+    ceded_memory: Mapping[int, tuple[int, str]]  # likewise: bytes, and why
+    _held_on: dict[int, dict[int, Allocation]]
+    _gpu_outages: dict[int, dict[tuple[str, str], str]]  # why, by (GPU, state)
+    _withholding: Sequence[_Outage]
+
+    def holders(self, rank: int | None) -> Collection[tuple[int, Allocation]]:
+        """Return the jobs on that node, or on any."""
+        return (self.held if rank is None else self._held_on.get(rank, {})).items()
+
+    def masks_held(self, rank: int) -> tuple[int, int, int]:
+        """Return the node's cores, GPUs (whole or shared) and slices that jobs have."""
+        cores = gpus = slices = 0
+        for _, allocation in self.holders(rank):
+            grant = allocation.grant_on(rank)
+            cores, slices = cores | grant.cores, slices | grant.slices
+            gpus |= grant.gpus | grant.shared_gpus
+        return cores, gpus, slices
+
+    def gpu_outages(self, rank: int) -> dict[int, GpuOutage]:
+        """Return the withheld GPUs by id. One that is both drained and busy counts as drained."""
+        outages = self._gpu_outages.get(rank)
+        return {
+            gpu.id: GpuOutage(state, outages[name_of(gpu), state])
+            for gpu in (self.cluster.nodes[rank].inventory.gpus if outages else ())
+            for state in self._withholding
+            if outages and (name_of(gpu), state) in outages
+        }
+
+    def is_gpu_drained(self, rank: int, gpu: str) -> bool:
+        return (gpu, "drained") in self._gpu_outages.get(rank, ())
+
+    def why_gpu_busy(self, rank: int, gpu: str) -> str | None:
+        """Return what else uses the GPU, whether or not that keeps it from jobs."""
+        return self._gpu_outages.get(rank, {}).get((gpu, "busy"))
+
+    def memory_out(self, rank: int) -> str | None:
+        """Return a clause about memory that the node was discovered with, but does not offer."""
+        if amount := self.state.outages.memory.get(rank):
+            return f"{size.describe(amount)} of its memory is {self.ceded_memory[rank][1]}"
+        return None
+
+    def exclusions(self, rank: int) -> list[Exclusion]:
+        return [*self.cluster.nodes[rank].inventory.excluded, *self.cores_out(rank)]
+
+    def cores_out(self, rank: int) -> list[Exclusion]:
+        """Return the cores that the node was discovered with, but does not offer."""
+        return [*self.withdrawn.get(rank, ()), *filter(None, [self.ceded.get(rank)])]
+
+
+class Resources(ReadOnlyResources):
+    """One instance's cluster. It calls `on_outage` after anything leaves service or comes back."""
+
     def __init__(
         self,
         cluster: Cluster,
@@ -37,18 +102,19 @@ class Resources:
         mps: bool = False,
         use_busy_gpus: bool = False,
     ) -> None:
-        self._withholding: Sequence[_Outage] = ("drained",) if use_busy_gpus else _MILDER_FIRST
+        self.on_outage: Callable[[], None] = lambda: None
+        self._withholding = ("drained",) if use_busy_gpus else _MILDER_FIRST
         self._matcher_for = partial(Matcher, policy=policy, mig_as_gpu=mig_as_gpu, mps=mps)
-        self.drained: dict[int, str] = {}  # why, by rank
-        self.down: dict[int, str] = {}  # likewise
-        self.down_since: dict[int, float] = {}  # where that is known
-        self._gpu_outages: dict[int, dict[tuple[str, str], str]] = {}  # rank, (GPU, state), why
-        self.withdrawn: dict[int, list[Exclusion]] = {}  # cores lost since discovery, by rank
-        self.ceded: dict[int, Exclusion] = {}  # cores left to other nodes of the machine, by rank
-        self.ceded_memory: dict[int, tuple[int, str]] = {}  # likewise: bytes, and why
-        self.start_over(cluster)
+        self.drained: dict[int, str] = {}
+        self.down: dict[int, str] = {}
+        self.down_since: dict[int, float] = {}
+        self._gpu_outages = {}
+        self.withdrawn: dict[int, list[Exclusion]] = {}
+        self.ceded: dict[int, Exclusion] = {}
+        self.ceded_memory: dict[int, tuple[int, str]] = {}
+        self.set_cluster(cluster)
 
-    def start_over(self, cluster: Cluster) -> None:
+    def set_cluster(self, cluster: Cluster) -> None:
         """Take these nodes' hardware as it now is. Drains stay; what jobs hold is forgotten."""
         # A node that is the very same object has not been discovered again.
         self.withdrawn = {
@@ -56,7 +122,7 @@ class Resources:
             for rank, lost in self.withdrawn.items()
             if cluster.nodes[rank] is self.cluster.nodes[rank]
         }
-        self.cluster: Cluster = cluster
+        self.cluster = cluster
         for rank in [rank for rank in self._gpu_outages if cluster.nodes[rank].is_vacant]:
             del self._gpu_outages[rank]
         self.matcher = self._matcher_for(cluster)
@@ -65,15 +131,15 @@ class Resources:
             self._withdraw_cores(rank)
         for rank in self.ceded_memory:
             self._withdraw_memory(rank)
-        self.held: dict[int, Allocation] = {}  # by job id, in the order in which they started
-        self._held_on: dict[int, dict[int, Allocation]] = {}  # the same, for each rank
+        self.held: dict[int, Allocation] = {}
+        self._held_on = {}
         for rank in self.drained | self.down:
             self.state.set_available(rank, False)
         for rank in self._gpu_outages:
             self._withdraw_gpus(rank)
 
     def copy(self) -> "Resources":
-        """In which to take and release. What is out of service is shared, and must be left so."""
+        """Return a copy in which to take and release. Its outages are shared, and must stay."""
         twin = copy(self)
         twin.state, twin.held = self.state.copy(), self.held.copy()
         twin._held_on = {rank: held.copy() for rank, held in self._held_on.items()}
@@ -90,26 +156,13 @@ class Resources:
         for grant in self.held.pop(job).grants:
             del self._held_on[grant.rank][job]
 
-    def holders(self, rank: int | None) -> Collection[tuple[int, Allocation]]:
-        """The jobs on that node, or anywhere."""
-        return (self.held if rank is None else self._held_on.get(rank, {})).items()
-
-    def parts_held(self, rank: int) -> tuple[int, int, int]:
-        """As masks: the node's cores, GPUs (whole or shared) and slices that jobs have."""
-        cores = gpus = slices = 0
-        for _, allocation in self.holders(rank):
-            grant = allocation.grant_on(rank)
-            cores, slices = cores | grant.cores, slices | grant.slices
-            gpus |= grant.gpus | grant.shared_gpus
-        return cores, gpus, slices
-
     def drain(self, rank: int, why: str) -> None:
         self.drained[rank] = why
-        self.state.set_available(rank, False)
+        self._update_node(rank)
 
     def undrain(self, rank: int) -> None:
         self.drained.pop(rank, None)
-        self.state.set_available(rank, rank not in self.down)
+        self._update_node(rank)
         for gpu, _ in list(self._gpu_outages.get(rank, ())):
             self.set_gpu_outage(rank, gpu, "drained", None)
 
@@ -121,7 +174,7 @@ class Resources:
             self.down[rank] = why
             if at is not None:
                 self.down_since.setdefault(rank, at)
-        self.state.set_available(rank, why is None and rank not in self.drained)
+        self._update_node(rank)
 
     def set_gpu_outage(self, rank: int, gpu: str, state: _Outage, why: str | None) -> None:
         outages = self._gpu_outages.setdefault(rank, {})
@@ -130,23 +183,7 @@ class Resources:
         else:
             outages[gpu, state] = why
         self._withdraw_gpus(rank)
-
-    def gpu_outages(self, rank: int) -> dict[int, GpuOutage]:
-        """The GPUs that are withheld, by id. One that is both drained and busy is drained."""
-        outages = self._gpu_outages.get(rank)
-        return {
-            gpu.id: GpuOutage(state, outages[name_of(gpu), state])
-            for gpu in (self.cluster.nodes[rank].inventory.gpus if outages else ())
-            for state in self._withholding
-            if outages and (name_of(gpu), state) in outages
-        }
-
-    def is_gpu_drained(self, rank: int, gpu: str) -> bool:
-        return (gpu, "drained") in self._gpu_outages.get(rank, ())
-
-    def why_gpu_busy(self, rank: int, gpu: str) -> str | None:
-        """Whether or not that keeps it from jobs."""
-        return self._gpu_outages.get(rank, {}).get((gpu, "busy"))
+        self.on_outage()
 
     def withdraw_cpus(self, rank: int, cpus: Collection[int]) -> None:
         """Stop offering the cores of CPUs that turned out to be unusable."""
@@ -163,9 +200,10 @@ class Resources:
             )
             self.withdrawn.setdefault(rank, []).append(exclusion)
             self._withdraw_cores(rank)
+        self.on_outage()
 
     def cede(self, rank: int, cpus: Sequence[int], memory: int, why: str) -> None:
-        """Instead of what was ceded before. A job keeps what it holds."""
+        """Leave these to other nodes, instead of what was left before. Jobs keep what they hold."""
         self.ceded.pop(rank, None)
         self.ceded_memory.pop(rank, None)
         if cores := self._cores_with(rank, set(cpus)):
@@ -174,22 +212,11 @@ class Resources:
             self.ceded_memory[rank] = memory, why
         self._withdraw_cores(rank)
         self._withdraw_memory(rank)
+        self.on_outage()
 
-    def memory_out(self, rank: int) -> str | None:
-        """A clause about the memory that it was discovered with, but does not offer."""
-        amount = self.state.outages.memory.get(rank)
-        return (
-            f"{size.describe(amount)} of its memory is {self.ceded_memory[rank][1]}"
-            if amount
-            else None
-        )
-
-    def exclusions(self, rank: int) -> list[Exclusion]:
-        return [*self.cluster.nodes[rank].inventory.excluded, *self.cores_out(rank)]
-
-    def cores_out(self, rank: int) -> list[Exclusion]:
-        """Those that it was discovered with, but does not offer."""
-        return [*self.withdrawn.get(rank, ()), *filter(None, [self.ceded.get(rank)])]
+    def _update_node(self, rank: int) -> None:
+        self.state.set_available(rank, rank not in self.down and rank not in self.drained)
+        self.on_outage()
 
     def _cores_with(self, rank: int, cpus: set[int]) -> list[Core]:
         return [one for one in self.cluster.nodes[rank].inventory.cores if cpus & set(one.cpus)]

@@ -1,7 +1,6 @@
 """What is free in a cluster."""
 
 from collections.abc import Callable
-from copy import copy
 from typing import NamedTuple
 
 from skerry.scheduler.match.bits import ascending
@@ -10,7 +9,7 @@ from skerry.scheduler.match.site import Site
 from skerry.scheduler.model.allocation import UNIFIED, Allocation, Grant, Restored
 from skerry.scheduler.model.cluster import Cluster
 
-__all__ = ["BookingError", "Free", "State", "Totals"]
+__all__ = ["BookingError", "Free", "ReadOnlyState", "State", "Totals"]
 
 
 class Free(NamedTuple):
@@ -42,7 +41,9 @@ class Outages(NamedTuple):
     memory: dict[int, int]  # rank -> withdrawn bytes
 
 
-class State:
+class ReadOnlyState:
+    """The read-only side of a `State`."""
+
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
         self.site = Site.of(cluster)
@@ -50,7 +51,8 @@ class State:
         self.outages = Outages(0, {}, {})
 
     def copy(self) -> "State":
-        twin = copy(self)
+        twin = State.__new__(State)
+        twin.cluster, twin.site, twin.outages = self.cluster, self.site, self.outages
         twin.index = self.index.copy()
         return twin
 
@@ -60,50 +62,11 @@ class State:
         empty.adopt(self.outages)
         return empty
 
-    def take(self, allocation: Allocation) -> None:
-        """Raises BookingError, and changes nothing, if any of it is held already."""
-        self._apply(allocation, _taken_back if isinstance(allocation, Restored) else _taken)
-
-    def release(self, allocation: Allocation) -> None:
-        """Raises BookingError, and changes nothing, if any of it is not held."""
-        self._apply(allocation, FreeResources.plus)
-
-    def set_available(self, rank: int, available: bool) -> None:
-        if available != self.is_available(rank) and self.site.everyone >> rank & 1:
-            self.outages = self.outages._replace(nodes=self.outages.nodes ^ 1 << rank)
-            self.index.set_available(rank, available)
-
     def is_available(self, rank: int) -> bool:
         return not self.outages.nodes >> rank & 1
 
-    def withdraw(self, rank: int, *, cores: int = 0, gpus: int = 0) -> None:
-        """Stop offering these, and the GPUs' slices. A job that holds one keeps it."""
-        out_cores, out_gpus = self.withdrawn(rank)
-        self._set_withdrawn(rank, out_cores | cores, out_gpus | gpus)
-
-    def restore(self, rank: int, *, cores: int = 0, gpus: int = 0) -> None:
-        out_cores, out_gpus = self.withdrawn(rank)
-        self._set_withdrawn(rank, out_cores & ~cores, out_gpus & ~gpus)
-
-    def withdraw_memory(self, rank: int, amount: int) -> None:
-        """Instead of what was withdrawn before. Jobs keep what they hold."""
-        if amount != self.outages.memory.get(rank, 0):
-            amounts = self.outages.memory | {rank: amount}
-            self.outages = self.outages._replace(memory={r: n for r, n in amounts.items() if n})
-            self._mark_memory(rank, amount)
-
     def withdrawn(self, rank: int) -> tuple[int, int]:
         return self.outages.devices.get(rank, (0, 0))
-
-    def adopt(self, outages: Outages) -> None:
-        """Take out of service exactly what another state of this cluster has."""
-        for rank in ascending(self.outages.nodes ^ outages.nodes):
-            self.index.set_available(rank, not outages.nodes >> rank & 1)
-        for rank in self.outages.devices.keys() | outages.devices.keys():
-            self._mark(rank, *outages.devices.get(rank, (0, 0)))
-        for rank in self.outages.memory.keys() | outages.memory.keys():
-            self._mark_memory(rank, outages.memory.get(rank, 0))
-        self.outages = outages
 
     def free(self, rank: int) -> Free:
         stock = self.index.stocks[rank]
@@ -130,6 +93,49 @@ class State:
         sliced = sum(ranks for layout, ranks in self.site.ranks_of.items() if layout.slices)
         stocks = (index.stocks[rank] for rank in ascending(sliced & ~self.outages.nodes))
         return Totals(nodes, cores, gpus, sum(stock.offered()[2].bit_count() for stock in stocks))
+
+
+class State(ReadOnlyState):
+    """What is free, as jobs and outages change it."""
+
+    def take(self, allocation: Allocation) -> None:
+        """Raises BookingError, and changes nothing, if any of it is held already."""
+        self._apply(allocation, _taken_back if isinstance(allocation, Restored) else _taken)
+
+    def release(self, allocation: Allocation) -> None:
+        """Raises BookingError, and changes nothing, if any of it is not held."""
+        self._apply(allocation, FreeResources.plus)
+
+    def set_available(self, rank: int, available: bool) -> None:
+        if available != self.is_available(rank) and self.site.everyone >> rank & 1:
+            self.outages = self.outages._replace(nodes=self.outages.nodes ^ 1 << rank)
+            self.index.set_available(rank, available)
+
+    def withdraw(self, rank: int, *, cores: int = 0, gpus: int = 0) -> None:
+        """Stop offering these, and the GPUs' slices. A job that holds one keeps it."""
+        out_cores, out_gpus = self.withdrawn(rank)
+        self._set_withdrawn(rank, out_cores | cores, out_gpus | gpus)
+
+    def restore(self, rank: int, *, cores: int = 0, gpus: int = 0) -> None:
+        out_cores, out_gpus = self.withdrawn(rank)
+        self._set_withdrawn(rank, out_cores & ~cores, out_gpus & ~gpus)
+
+    def withdraw_memory(self, rank: int, amount: int) -> None:
+        """Instead of what was withdrawn before. Jobs keep what they hold."""
+        if amount != self.outages.memory.get(rank, 0):
+            amounts = self.outages.memory | {rank: amount}
+            self.outages = self.outages._replace(memory={r: n for r, n in amounts.items() if n})
+            self._mark_memory(rank, amount)
+
+    def adopt(self, outages: Outages) -> None:
+        """Take out of service exactly what another state of this cluster has."""
+        for rank in ascending(self.outages.nodes ^ outages.nodes):
+            self.index.set_available(rank, not outages.nodes >> rank & 1)
+        for rank in self.outages.devices.keys() | outages.devices.keys():
+            self._mark(rank, *outages.devices.get(rank, (0, 0)))
+        for rank in self.outages.memory.keys() | outages.memory.keys():
+            self._mark_memory(rank, outages.memory.get(rank, 0))
+        self.outages = outages
 
     def _apply(
         self, allocation: Allocation, change: Callable[[FreeResources, Grant], FreeResources]

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from skerry.scheduler.match.bits import ascending
 from skerry.scheduler.match.free import FreeResources
-from skerry.scheduler.match.state import State
+from skerry.scheduler.match.state import ReadOnlyState, State
 from skerry.scheduler.model.allocation import Allocation, Grant
 
 IDLE, WITH_CORE, WITH_GPU, ANY = range(4)  # the sets of nodes that each segment holds
@@ -34,8 +34,9 @@ class Sieve(NamedTuple):
 
 
 class Timeline:
-    def __init__(self, state: State, ends: Sequence[End], now: float) -> None:
-        """`ends` is in order, and must not change while the timeline is in use."""
+    """Free resources from now on. `ends` is in order, and must not change while this is in use."""
+
+    def __init__(self, state: ReadOnlyState, ends: Sequence[End], now: float) -> None:
         self.present = state.copy()
         self._site = site = state.site
         self._ends, self._ended = ends, 0
@@ -59,7 +60,7 @@ class Timeline:
         return twin
 
     def book(self, allocation: Allocation, start: float, end: float) -> int:
-        """The start must be within the segments made so far. Returns its nodes."""
+        """Book an allocation, and return its nodes. It must start within the segments made."""
         nodes, start = 0, max(start, self.times[0])
         losses: dict[tuple[int, float, float], int] = {}
         first = self._segment_at(start)
@@ -88,12 +89,12 @@ class Timeline:
         return nodes
 
     def reach(self, time: float) -> None:
-        """Makes the segments up to that time."""
+        """Make the segments up to that time."""
         while self._next_change() <= time and self._extend():
             pass
 
     def claim(self, allocation: Allocation) -> int:
-        """Books from an unknown time on, which stands in the way only of what never ends."""
+        """Book from an unknown time on, which hinders only what never ends. Return the nodes."""
         nodes = 0
         for grant in self._site.bookings(allocation):
             self._claims.setdefault(grant.rank, []).append(grant)
@@ -102,7 +103,7 @@ class Timeline:
         return nodes
 
     def throughout(self, rank: int, start: float, end: float) -> FreeResources:
-        """What stays free on a node from the start until just before the end."""
+        """Return what stays free on a node from the start until just before the end."""
         if rank in self._steps:
             times, stocks = self._steps[rank]
             first = bisect_right(times, start) - 1
@@ -116,11 +117,12 @@ class Timeline:
         return stock
 
     def show(self, view: State, nodes: int, start: float, end: float) -> None:
+        """Set those nodes of the view to what stays free from the start until the end."""
         for rank in ascending(nodes):
             view.index.put(rank, self.throughout(rank, start, end))
 
     def passing(self, sieve: Sieve, end: float) -> int:
-        """The nodes that pass from now until just before the end."""
+        """Return the nodes that pass from now until just before the end."""
         nodes = sieve.hosts
         for members in self.sets[sieve.kind][: bisect_left(self.times, end)]:
             nodes &= members
@@ -129,7 +131,7 @@ class Timeline:
         return nodes
 
     def openings(self, sieve: Sieve, now: float, duration: float) -> Iterator[tuple[int, int, int]]:
-        """Each (first segment, last segment, nodes) for which enough nodes pass throughout."""
+        """Yield each (first segment, last segment, nodes) in which enough nodes pass throughout."""
         times, sets = self.times, self.sets[sieve.kind]
         first = reach = 0
         suffixes: list[int] = []  # the nodes that pass from each later first segment to `reach`
@@ -206,7 +208,7 @@ class Timeline:
 
 
 def _split(times: list[float], stocks: list[FreeResources], time: float) -> int:
-    """The step that starts at this time."""
+    """Return the step that starts at this time, which is made if there is none."""
     step = bisect_left(times, time)
     if time != inf and (step == len(times) or times[step] != time):
         times.insert(step, time)

@@ -1,11 +1,11 @@
 """The queue: which waiting jobs start, and when.
 
-rules, enrolment            a shared machine's rules, and a jobspec's place in them
-references, dependencies    what a job waits for: as submitted, and as it comes about
-groups                      jobs that start together
-backoff                     a retry's pause, and the nodes that it avoids
-turns, line, lines          waiting jobs in order: one user's, and then everyone's
-size, fairness, caps        what each job, user and queue holds
-rationing                   what keeps a job back although there is room
-planner, preemption         which jobs start or get a reservation, and which must yield
+backfill        the scheduler, which the core drives
+view            all that a reader may see of it
+state           the books that those two and preemption share, with the reservations
+pending         waiting jobs in order
+preemption      which running jobs must yield
+quotas, fairshare, size     what each user and queue holds, and has held
+dependencies, groups, backoff   what a job waits for before it joins the pending ones
+rules           a shared machine's queues and caps, and a jobspec's place in them
 """

@@ -21,14 +21,14 @@ _MOST_NODES = 1024  # that a job remembers
 
 
 def note_failure(job: Job, retry: int, reason: Reason, nodes: Iterable[str], at: float) -> None:
-    """An attempt on those nodes has failed, and the job will use its `retry`th retry."""
+    """Set a job back before its `retry`th retry, after an attempt on those nodes."""
     first = job.attributes.retry.delay
     pause = min(first * 2.0 ** min(retry - 1, 64), max(_LONGEST_SECONDS, first * _MOST_GROWTH))
     _set_back(job, [node] if (node := reason.get("node")) else nodes, at, pause)
 
 
 def note_refusal(job: Job, attempt: int, reason: Reason, at: float) -> None:
-    """A node that stays up although it could not start the job would get it again at once."""
+    """Set a job back if the node that could not start it stays up, and would get it again."""
     if reason.get("node_is_up") and (node := reason["node"]):
         _set_back(job, [node], at, min(2.0 ** min(attempt - 1, 64), _LONGEST_REFUSAL))
 
@@ -42,8 +42,8 @@ def _set_back(job: Job, nodes: Iterable[str], at: float, pause: float) -> None:
         job.setback.wary_until = at + pause * (1 + _WARY_PAUSES)
 
 
-def shunned(setback: Setback, cluster: Cluster) -> Iterator[int]:
-    """Masks of ranks to avoid: all on which it has failed, and then ever fewer of the latest."""
+def nodes_to_avoid(setback: Setback, cluster: Cluster) -> Iterator[int]:
+    """Yield masks of ranks: all on which the job has failed, and then ever fewer of the latest."""
     ranks = [rank for rank in map(cluster.rank_of, setback.failed_on) if rank is not None]
     while ranks:
         yield to_mask(ranks)
@@ -80,6 +80,7 @@ class Backoff:
             self.add(job)
 
     def due(self, now: float) -> Job | None:
+        """Return a job whose pause or wariness is over, if there is one."""
         return self._jobs[self._alarms[0][1]] if self.next_alarm <= now else None
 
 

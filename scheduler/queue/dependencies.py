@@ -1,4 +1,4 @@
-"""What each job still waits for, and whether it has now come about or never can."""
+"""Dependencies: the jobs and times that a submission means, and what each job still waits for."""
 
 import heapq
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
@@ -24,9 +24,14 @@ ENDINGS = {
     Result.TIMEOUT: "timed out",
 }
 _NO_EXCEPTION: tuple[ReasonCode, ...] = ("exit", "signal")
+MOST_EDGES = 250_000  # dependencies times the jobs that have them, in one submission
+_POINTER = "/attributes/system/dependencies"
+_CYCLE_SHOWN = 8
 
 
 class Verdict(NamedTuple):
+    """What has become of one dependency of a job."""
+
     job: Job
     dependency: Dependency
     failure: Reason | None = None  # None: it is met
@@ -34,7 +39,7 @@ class Verdict(NamedTuple):
 
 
 class Dependencies:
-    """Whoever gets a verdict must `settle` it. One about a job that has been dropped is stale."""
+    """The open dependencies. Each stays open until whoever gets its verdict calls `close`."""
 
     def __init__(self, active: Mapping[int, Job]) -> None:
         self._active = active
@@ -49,13 +54,13 @@ class Dependencies:
         return self._alarms[0][0] if self._alarms else None
 
     def arrive(self, jobs: Sequence[Job], outcomes: Mapping[int, Outcome]) -> list[Verdict]:
-        """The jobs are active already. Gives what is decided from the outset."""
+        """Take in jobs that are active already, and return what is decided from the outset."""
         dependent = [job for job in jobs if job.dependencies]
         if self._namesakes:
-            self._enrol(jobs, self._namesakes)
+            self._index(jobs, self._namesakes)
         names = {_name(job) for job in dependent if SINGLETON in job.dependencies}
         if fresh := {name: dict[int, Job]() for name in names - self._namesakes.keys()}:
-            self._enrol(self._active.values(), fresh)
+            self._index(self._active.values(), fresh)
             self._namesakes |= fresh
         return [verdict for job in dependent for verdict in self._add(job, outcomes)]
 
@@ -84,10 +89,11 @@ class Dependencies:
                 yield Verdict(self._active[job], Dependency("begin-time", moment))
 
     def is_open(self, verdict: Verdict) -> bool:
+        """Return False for a stale verdict, such as one about a job that has been dropped."""
         return verdict.dependency in self.unmet.get(verdict.job.id, ())
 
-    def settle(self, verdict: Verdict) -> bool:
-        """Whether that was the job's last."""
+    def close(self, verdict: Verdict) -> bool:
+        """Remove the dependency, and return whether it was the job's last."""
         unmet = self.unmet[verdict.job.id]
         del unmet[verdict.dependency]
         if not unmet:
@@ -97,8 +103,9 @@ class Dependencies:
     def drop(self, job: Job) -> None:
         self.unmet.pop(job.id, None)
 
-    def namesake_ahead_of(self, job: Job) -> int:
-        return next(iter(self._namesakes[_name(job)]))
+    def oldest_namesake(self, job: Job) -> int:
+        """Return the job for which a singleton waits, or its own id if there is none."""
+        return next(iter(self._namesakes.get(_name(job), ())), job.id)
 
     def _add(self, job: Job, outcomes: Mapping[int, Outcome]) -> Iterator[Verdict]:
         self.unmet[job.id] = unmet = dict.fromkeys(job.dependencies)
@@ -107,7 +114,7 @@ class Dependencies:
             if dependency.scheme == "begin-time":
                 heapq.heappush(self._alarms, (dependency.value, job.id))
             elif dependency.scheme == "singleton":
-                if self.namesake_ahead_of(job) == job.id:
+                if self.oldest_namesake(job) == job.id:
                     yield Verdict(job, dependency)
             elif (target := self._active.get(int(dependency.value))) is None:
                 # One that the store has deleted was met, or this job would have ended with it.
@@ -119,7 +126,7 @@ class Dependencies:
                 self._dependants.setdefault(target.id, []).append((job, dependency))
 
     @staticmethod
-    def _enrol(jobs: Iterable[Job], namesakes: Mapping[_Name, dict[int, Job]]) -> None:
+    def _index(jobs: Iterable[Job], namesakes: Mapping[_Name, dict[int, Job]]) -> None:
         for job in jobs:
             if (others := namesakes.get(_name(job))) is not None:
                 others[job.id] = job
@@ -164,15 +171,10 @@ def _judged(job: Job, dependency: Dependency, outcome: Outcome) -> Verdict:
     return Verdict(job, dependency, failure | {"origin": origin})
 
 
-MOST_EDGES = 250_000  # dependencies times the jobs that have them, in one submission
-_POINTER = "/attributes/system/dependencies"
-_CYCLE_SHOWN = 8
-
-
 def resolve(
     submission: Submission, exists: Callable[[int], bool], owners: Container[int]
 ) -> dict[int, list[Dependency]]:
-    """For `Submission.dependencies`. `owners` are the jobs whose instances it goes into."""
+    """Return `Submission.dependencies`. `owners` are the jobs whose instances it goes into."""
     jobspecs, resolver = submission.jobspecs, _Resolver(submission.jobspecs, exists, owners)
     found: dict[int, list[Dependency]] = {}
     edges, latest = 0, []
@@ -200,6 +202,7 @@ class _Resolver:
 
     def of(self, index: int) -> Iterator[Dependency]:
         for number, (scheme, value) in enumerate(self._jobspecs[index].dependencies):
+            pointer = f"{_POINTER}/{number}/value"
             if scheme == "singleton":
                 yield SINGLETON
             elif scheme == "begin-time":
@@ -207,19 +210,18 @@ class _Resolver:
             elif value.startswith(IN_SAME_CALL):
                 if not (positions := self._positions(value[1:])):
                     message = f"no job of this submission is {quote(value)}: #0 is its first"
-                    raise JobFaultError(index, f"{_POINTER}/{number}/value", message)
+                    raise JobFaultError(index, pointer, message)
                 yield from (Dependency(scheme, -1 - position) for position in positions)
             elif (job := jobid.decode(value)) in self._owners and scheme != "afterstart":
                 message = (
                     f"this job would be inside the instance of {jobid.encode(job)}, and so be "
                     "canceled when that ends; submit it from outside"
                 )
-                raise JobFaultError(index, f"{_POINTER}/{number}/value", message)
+                raise JobFaultError(index, pointer, message)
             elif self._exists(job):
                 yield Dependency(scheme, job)
             else:
-                message = f"there is no job {quote(value)}"
-                raise JobFaultError(index, f"{_POINTER}/{number}/value", message)
+                raise JobFaultError(index, pointer, f"there is no job {quote(value)}")
 
     def _positions(self, reference: str) -> Sequence[int]:
         if reference.isascii() and reference.isdigit() and len(reference) < 10:

@@ -1,4 +1,4 @@
-"""Each user's recent use: the share of the cluster that they have held, fading with time."""
+"""Each user's recent use: the fraction of the cluster that they have held, fading with time."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,68 +11,67 @@ _NEGLIGIBLE = 1e-6
 
 @dataclass(slots=True)
 class _Account:
-    at: float
+    at: float  # of its last change. Reading must not move it: a report may bear an earlier time.
     used: float = 0.0  # in seconds of the whole cluster, as of `at`
-    holding: float = 0.0  # a share of the cluster
+    holding: float = 0.0  # a fraction of the cluster
 
 
 class FairShare:
-    """With a half-life of 0, all users stand equal."""
+    """The users' accounts. With a half-life of 0, all users stand equal."""
 
     def __init__(self, half_life: float = 0.0) -> None:
         self._mean_life = half_life / log(2)
         self._accounts: dict[str, _Account] = {}
-        self._standings: dict[str, float] = {}
+        self._usage: dict[str, float] = {}  # a cache, as of the last tick
         self._now = 0.0
 
     def tick(self, now: float) -> None:
         self._now = now
-        self._standings.clear()
+        self._usage.clear()
 
     def shift(self, by: float) -> None:
-        self._now += by
+        self.tick(self._now + by)
         for account in self._accounts.values():
             account.at += by
 
-    def change(self, user: str, share: float, at: float) -> None:
-        """The user now holds so much more."""
+    def change(self, user: str, fraction: float, at: float) -> None:
+        """Note that the user holds so much more from that time on."""
         if self._mean_life:
             account = self._accounts.get(user) or self._accounts.setdefault(user, _Account(at))
-            self._settle(account, at)
-            account.holding = max(account.holding + share, 0.0)
-            self._standings.pop(user, None)
+            if at > account.at:
+                account.used, account.at = self._used(account, at), at
+            account.holding = max(account.holding + fraction, 0.0)
+            self._usage.pop(user, None)
 
-    def refund(self, user: str, share: float, seconds: float) -> None:
-        """Forgets that the user has held so much for so long, up to their last change."""
+    def refund(self, user: str, fraction: float, seconds: float) -> None:
+        """Forget that the user has held so much for so long, up to their last change."""
         if account := self._accounts.get(user):
-            charged = share * self._mean_life * -expm1(-seconds / self._mean_life)
+            charged = fraction * self._mean_life * -expm1(-seconds / self._mean_life)
             account.used = max(account.used - charged, 0.0)
-            self._standings.pop(user, None)
+            self._usage.pop(user, None)
 
-    def standing(self, user: str) -> float:
-        """The lower goes first."""
-        standing = self._standings.get(user)
-        if standing is None:
-            standing = 0.0
-            if account := self._accounts.get(user):
-                self._settle(account, self._now)
-                standing = account.used + account.holding * _AHEAD_SECONDS
-            self._standings[user] = standing
-        return standing
+    def usage(self, user: str) -> float:
+        """Return the user's recent use as of the last tick. Whoever has less goes first."""
+        usage = self._usage.get(user)
+        if usage is None:
+            account, usage = self._accounts.get(user), 0.0
+            if account:
+                usage = self._used(account, self._now) + account.holding * _AHEAD_SECONDS
+            self._usage[user] = usage
+        return usage
 
     def snapshot(self, now: float) -> dict[str, tuple[float, float]]:
-        for account in self._accounts.values():
-            self._settle(account, now)
-        accounts = self._accounts.items()
-        return {user: (each.at, each.used) for user, each in accounts if each.used > _NEGLIGIBLE}
+        """Return a time, and the use until then, for each user who has any to speak of."""
+        return {
+            user: (max(account.at, now), used)
+            for user, account in self._accounts.items()
+            if (used := self._used(account, now)) > _NEGLIGIBLE
+        }
 
     def resume(self, snapshot: Mapping[str, tuple[float, float]]) -> None:
-        """Before running jobs are taken back."""
         if self._mean_life:
             self._accounts = {user: _Account(*fields) for user, fields in snapshot.items()}
 
-    def _settle(self, account: _Account, now: float) -> None:
-        if now > account.at:
-            faded = -expm1((account.at - now) / self._mean_life)
-            account.used += (account.holding * self._mean_life - account.used) * faded
-            account.at = now
+    def _used(self, account: _Account, now: float) -> float:
+        faded = -expm1((account.at - now) / self._mean_life) if now > account.at else 0.0
+        return account.used + (account.holding * self._mean_life - account.used) * faded

@@ -20,56 +20,58 @@ def joint_request(requests: Sequence[Request], together: Together) -> Request:
 
 
 class Groups:
+    """One instance's groups, by the id of their submission."""
+
     def __init__(self) -> None:
-        self._by_call: dict[int, _Group] = {}
+        self._groups: dict[int, _Group] = {}
 
     def copy(self) -> "Groups":
         twin = Groups()
-        for call, group in self._by_call.items():
-            twin._by_call[call] = _Group(group.members.copy(), group.ready.copy(), group.stand_in)
+        for key, group in self._groups.items():
+            twin._groups[key] = _Group(group.members.copy(), group.ready.copy(), group.stand_in)
         return twin
 
     def join(self, job: Job) -> None:
-        """Every member must have joined before any is ready."""
-        self._by_call.setdefault(job.attributes.submission_id, _Group()).members[job.id] = job
+        self._groups.setdefault(job.attributes.submission_id, _Group()).members[job.id] = job
 
     def leave(self, job: Job) -> Job | None:
-        """The stand-in, if the others were waiting only for this one."""
-        group = self._by_call[job.attributes.submission_id]
+        """Remove a member. Return the stand-in if the others were waiting only for this one."""
+        group = self._groups[job.attributes.submission_id]
         del group.members[job.id]
         if not group.members:
-            del self._by_call[job.attributes.submission_id]
+            del self._groups[job.attributes.submission_id]
             return None
         return _complete(group)
 
     def ready(self, job: Job) -> Job | None:
-        """The stand-in, if this was the last member to get ready."""
-        group = self._by_call[job.attributes.submission_id]
+        """Mark a member as ready. Return the stand-in if it was the last."""
+        group = self._groups[job.attributes.submission_id]
         group.ready.add(job.id)
         return _complete(group)
 
     def unready(self, job: Job) -> Job | None:
-        """The stand-in, if there was one."""
-        group = self._by_call[job.attributes.submission_id]
+        """Undo `ready`. Return the stand-in if there was one."""
+        group = self._groups[job.attributes.submission_id]
         group.ready.remove(job.id)
         stand_in, group.stand_in = group.stand_in, None
         return stand_in
 
     def start(self, stand_in: Job) -> list[Job]:
-        group = self._by_call[stand_in.attributes.submission_id]
+        """Return the members, which no longer wait."""
+        group = self._groups[stand_in.attributes.submission_id]
         group.ready.clear()
         group.stand_in = None
         return list(group.members.values())
 
     def members_with(self, job: Job) -> list[Job]:
-        group = self._by_call.get(job.attributes.submission_id)
+        group = self._groups.get(job.attributes.submission_id)
         return list(group.members.values()) if group else []
 
     def stand_in_for(self, job: Job) -> Job | None:
-        return self._by_call[job.attributes.submission_id].stand_in
+        return self._groups[job.attributes.submission_id].stand_in
 
     def first_unready(self, job: Job) -> Job:
-        group = self._by_call[job.attributes.submission_id]
+        group = self._groups[job.attributes.submission_id]
         return next(member for member in group.members.values() if member.id not in group.ready)
 
 

@@ -1,6 +1,10 @@
-"""Things that wait their turn. One that is parked is passed over until it is listed again."""
+"""The waiting jobs in order: by urgency, then by whose user has used least of late, then by age.
 
-import heapq
+One user's jobs with the same request, under the same caps, form a *request class*, and those of
+them with the same duration and urgency a *duration class*. A whole class is *parked*, and so passed
+over, at once: 100,000 equal jobs cost one failed match.
+"""
+
 from collections.abc import Callable, Hashable
 from heapq import heappop, heappush
 from math import inf
@@ -9,54 +13,54 @@ from typing import Generic, TypeVar
 from skerry.scheduler.model.job import MAX_URGENCY, Job
 from skerry.scheduler.queue.fairshare import FairShare
 
-Turn = tuple[int, int]  # the lower goes first
-Member = TypeVar("Member", bound=Hashable)
+_Priority = tuple[int, int]  # the urgency negated, and a job's id: the lower goes first
+_Key = tuple[float, int]  # of a duration class: the duration, and the urgency
+_Item = TypeVar("_Item", bound=Hashable)
 
 
-class Turns(Generic[Member]):
+class _Heap(Generic[_Item]):
+    """A priority queue of classes, some of which are parked."""
+
     __slots__ = ("_heap", "_listed", "_pushes", "parked")
 
     def __init__(self) -> None:
-        self._heap: list[tuple[Turn, int, Member]] = []  # with stale entries
-        self._listed: dict[Member, Turn] = {}
+        self._heap: list[tuple[_Priority, int, _Item]] = []  # with stale entries
+        self._listed: dict[_Item, _Priority] = {}
         self._pushes = 0  # breaks ties between a stale entry and a valid one
-        self.parked: dict[Member, None] = {}
+        self.parked: set[_Item] = set()
 
-    def copy(self, twin_of: Callable[[Member], Member] = lambda member: member) -> "Turns[Member]":
-        twin: Turns[Member] = Turns()
-        for member, turn in self._listed.items():
-            twin.list(twin_of(member), turn)
-        twin.parked = dict.fromkeys(map(twin_of, self.parked))
+    def copy(self, twin_of: Callable[[_Item], _Item] = lambda item: item) -> "_Heap[_Item]":
+        twin: _Heap[_Item] = _Heap()
+        for item, priority in self._listed.items():
+            twin.put(twin_of(item), priority)
+        twin.parked = set(map(twin_of, self.parked))
         return twin
 
-    def first(self) -> tuple[Turn, Member] | None:
+    def first(self) -> tuple[_Priority, _Item] | None:
         while self._heap:
-            turn, _, member = self._heap[0]
-            if self._listed.get(member) == turn:
-                return turn, member
-            heapq.heappop(self._heap)
+            priority, _, item = self._heap[0]
+            if self._listed.get(item) == priority:
+                return priority, item
+            heappop(self._heap)
         return None
 
-    def list(self, member: Member, turn: Turn) -> None:
-        if self._listed.get(member) != turn:
-            self._listed[member] = turn
+    def put(self, item: _Item, priority: _Priority) -> None:
+        if self._listed.get(item) != priority:
+            self._listed[item] = priority
             self._pushes += 1
-            heapq.heappush(self._heap, (turn, self._pushes, member))
+            heappush(self._heap, (priority, self._pushes, item))
 
-    def park(self, member: Member) -> None:
-        self._listed.pop(member, None)
-        self.parked[member] = None
+    def park(self, item: _Item) -> None:
+        self._listed.pop(item, None)
+        self.parked.add(item)
 
-    def drop(self, member: Member) -> None:
-        self._listed.pop(member, None)
-        self.parked.pop(member, None)
-
-
-_Kind = tuple[float, int]  # duration and urgency
+    def drop(self, item: _Item) -> None:
+        self._listed.pop(item, None)
+        self.parked.discard(item)
 
 
 class _DurationClass(dict[int, Job]):
-    """By id. Jobs join in any order, as when they are released or queued again."""
+    """Jobs by id. They join in any order, as when they are released or queued again."""
 
     __slots__ = ("ids",)
 
@@ -76,163 +80,147 @@ class _DurationClass(dict[int, Job]):
 
 
 class _RequestClass:
-    __slots__ = ("jobs", "key", "kinds", "shortest")
+    __slots__ = ("by_duration", "heap", "key", "shortest")
 
     def __init__(self, key: Hashable) -> None:
         self.key = key
-        self.jobs: dict[_Kind, _DurationClass] = {}
-        self.kinds: Turns[_Kind] = Turns()
+        self.by_duration: dict[_Key, _DurationClass] = {}
+        self.heap: _Heap[_Key] = _Heap()
         self.shortest: float | None = None  # of its durations, once that has been worked out
 
     def copy(self) -> "_RequestClass":
         twin = _RequestClass(self.key)
-        twin.jobs = {kind: jobs.copy() for kind, jobs in self.jobs.items()}
-        twin.kinds, twin.shortest = self.kinds.copy(), self.shortest
+        twin.by_duration = {key: jobs.copy() for key, jobs in self.by_duration.items()}
+        twin.heap, twin.shortest = self.heap.copy(), self.shortest
         return twin
 
-    def list_kind(self, kind: _Kind) -> None:
-        self.kinds.list(kind, (-kind[1], self.jobs[kind].oldest()))
+    def put(self, key: _Key) -> None:
+        self.heap.put(key, (-key[1], self.by_duration[key].oldest()))
 
 
 class UserQueue:
+    """One user's waiting jobs: the most urgent first, and then the oldest."""
+
     def __init__(self) -> None:
         self._by_key: dict[Hashable, _RequestClass] = {}
-        self._family_of: dict[int, _RequestClass] = {}
-        self._families: Turns[_RequestClass] = Turns()
-        self._with_parking: dict[_RequestClass, None] = {}
-        self._kinds_at = [0] * (MAX_URGENCY + 1)  # how many there are of each urgency
+        self._class_of: dict[int, _RequestClass] = {}
+        self._heap: _Heap[_RequestClass] = _Heap()
+        self._with_parking: set[_RequestClass] = set()
+        self.classes_at = [0] * (MAX_URGENCY + 1)  # how many duration classes have each urgency
         self._last: Job | None = None  # the last to be added
 
     def __contains__(self, job: Job) -> bool:
-        return job.id in self._family_of
+        return job.id in self._class_of
 
     def __len__(self) -> int:
-        return len(self._family_of)
+        return len(self._class_of)
 
     def copy(self) -> "UserQueue":
-        """What is parked stays so."""
-        twin, twins = UserQueue(), {family: family.copy() for family in self._by_key.values()}
-        twin._by_key = {family.key: family for family in twins.values()}
-        twin._family_of = {job: twins[family] for job, family in self._family_of.items()}
-        twin._families = self._families.copy(twins.__getitem__)
-        twin._with_parking = {twins[family]: None for family in self._with_parking}
-        twin._kinds_at = self._kinds_at.copy()
+        twin, twins = UserQueue(), {alike: alike.copy() for alike in self._by_key.values()}
+        twin._by_key = {alike.key: alike for alike in twins.values()}
+        twin._class_of = {job: twins[alike] for job, alike in self._class_of.items()}
+        twin._heap, twin.classes_at = self._heap.copy(twins.__getitem__), self.classes_at.copy()
+        twin._with_parking = {twins[alike] for alike in self._with_parking}
         return twin
 
-    @property
-    def top_urgency(self) -> int:
-        """Parked jobs count too."""
-        return max((urgency for urgency, kinds in enumerate(self._kinds_at) if kinds), default=0)
-
-    def has_urgency(self, urgency: int) -> bool:
-        return self._kinds_at[urgency] > 0
-
     def add(self, job: Job) -> None:
-        last, self._last = self._last, job
+        last, self._last, alike = self._last, job, None
         # For copies, this spares hashing the request.
-        is_copy = (
-            last is not None and last.request is job.request and last.attributes is job.attributes
-        )
-        is_alike = last and is_copy and not (last.setback or job.setback)
-        family = self._family_of.get(last.id) if last and is_alike else None
-        if family is None:
-            key = _family_key(job)
-            family = self._by_key.get(key) or self._by_key.setdefault(key, _RequestClass(key))
-        self._family_of[job.id] = family
-        kind = _kind_of(job)
-        jobs = family.jobs.get(kind)
+        if last and last.request is job.request and last.attributes is job.attributes:
+            alike = None if last.setback or job.setback else self._class_of.get(last.id)
+        if alike is None:
+            request_key = _request_key(job)
+            alike = self._by_key.setdefault(request_key, _RequestClass(request_key))
+        self._class_of[job.id], key = alike, (job.span or inf, job.urgency)
+        jobs = alike.by_duration.get(key)
         if jobs is None:
-            jobs = family.jobs[kind] = _DurationClass()
-            self._kinds_at[job.urgency] += 1
-            if family.shortest is None or kind[0] < family.shortest:
-                family.shortest = family.shortest and kind[0]  # If unknown, it stays so.
-                self._families.parked.pop(family, None)  # It may fit where longer ones did not.
+            jobs = alike.by_duration[key] = _DurationClass()
+            self.classes_at[job.urgency] += 1
+            if alike.shortest is None or key[0] < alike.shortest:
+                alike.shortest = alike.shortest and key[0]  # If unknown, it stays so.
+                self._heap.parked.discard(alike)  # It may fit where longer ones did not.
         is_first = not jobs or job.id < jobs.oldest()
         jobs[job.id] = job
         heappush(jobs.ids, job.id)
         if is_first:
-            self._relist(family, kind)
+            self._reorder(alike, key)
 
     def remove(self, job: Job) -> None:
-        family, kind = self._family_of.pop(job.id), _kind_of(job)
-        del family.jobs[kind][job.id]
-        if not family.jobs[kind]:
-            del family.jobs[kind]
-            family.kinds.drop(kind)
-            self._kinds_at[job.urgency] -= 1
-            if kind[0] == family.shortest:
-                family.shortest = None
-        if family.jobs:
-            self._relist(family, kind)
+        alike, key = self._class_of.pop(job.id), (job.span or inf, job.urgency)
+        del alike.by_duration[key][job.id]
+        if not alike.by_duration[key]:
+            del alike.by_duration[key]
+            alike.heap.drop(key)
+            self.classes_at[job.urgency] -= 1
+            if key[0] == alike.shortest:
+                alike.shortest = None
+        if alike.by_duration:
+            self._reorder(alike, key)
         else:
-            del self._by_key[family.key]
-            self._families.drop(family)
-            self._with_parking.pop(family, None)
+            del self._by_key[alike.key]
+            self._heap.drop(alike)
+            self._with_parking.discard(alike)
 
     def first(self) -> Job | None:
-        """Among those that are not parked."""
-        listed = self._families.first()
+        """Return the first job that is not parked."""
+        listed = self._heap.first()
         if listed is None:
             return None
-        (_, job), family = listed
-        first_kind = family.kinds.first()
-        assert first_kind, "a family with no kind to offer is listed"
-        return family.jobs[first_kind[1]][job]
+        (_, job), alike = listed
+        within = alike.heap.first()
+        assert within, "a request class with no job to offer is listed"
+        return alike.by_duration[within[1]][job]
 
     def shortest_like(self, job: Job) -> float:
-        """The least duration in its family; math.inf if none has a limit."""
-        family = self._family_of[job.id]
-        if family.shortest is None:
-            family.shortest = min(family.jobs)[0]
-        return family.shortest
+        """Return the least duration in the job's request class; math.inf if none has a limit."""
+        alike = self._class_of[job.id]
+        if alike.shortest is None:
+            alike.shortest = min(alike.by_duration)[0]
+        return alike.shortest
 
-    def park_kind_of(self, job: Job) -> None:
-        family, kind = self._family_of[job.id], _kind_of(job)
-        family.kinds.park(kind)
-        self._with_parking[family] = None
-        self._relist(family, kind)
+    def park_duration_class(self, job: Job) -> None:
+        self._with_parking.add(alike := self._class_of[job.id])
+        alike.heap.park((job.span or inf, job.urgency))
+        self._reorder(alike, None)
 
-    def park_family_of(self, job: Job) -> None:
-        family = self._family_of[job.id]
-        self._families.park(family)
-        self._with_parking[family] = None
+    def park_request_class(self, job: Job) -> None:
+        self._with_parking.add(alike := self._class_of[job.id])
+        self._heap.park(alike)
 
     def unpark_all(self) -> None:
-        self._families.parked.clear()
-        for family in self._with_parking:
-            for kind in family.kinds.parked:
-                family.list_kind(kind)
-            family.kinds.parked.clear()
-            self._relist(family, None)
+        self._heap.parked.clear()
+        for alike in self._with_parking:
+            for key in alike.heap.parked:
+                alike.put(key)
+            alike.heap.parked.clear()
+            self._reorder(alike, None)
         self._with_parking.clear()
 
-    def _relist(self, family: _RequestClass, changed: _Kind | None) -> None:
-        if changed in family.jobs and changed not in family.kinds.parked:
-            family.list_kind(changed)
-        if family in self._families.parked:
+    def _reorder(self, alike: _RequestClass, changed: _Key | None) -> None:
+        if changed in alike.by_duration and changed not in alike.heap.parked:
+            alike.put(changed)
+        if alike in self._heap.parked:
             return
-        if first := family.kinds.first():
-            self._families.list(family, first[0])
+        if first := alike.heap.first():
+            self._heap.put(alike, first[0])
         else:
-            self._families.drop(family)
+            self._heap.drop(alike)
 
 
-def _kind_of(job: Job) -> _Kind:
-    return job.span or inf, job.urgency
-
-
-def _family_key(job: Job) -> Hashable:
-    terms, setback = job.attributes, job.setback
-    shuns = setback.failed_on if setback and setback.wary_until is not None else None
-    capped_with = terms.max_running and terms.submission_id
-    return job.request, terms.queue, capped_with, terms.preemptible_after, shuns
+def _request_key(job: Job) -> Hashable:
+    attributes, setback = job.attributes, job.setback
+    avoids = setback.failed_on if setback and setback.wary_until is not None else None
+    capped_with = attributes.max_running and attributes.submission_id
+    return job.request, attributes.queue, capped_with, attributes.preemptible_after, avoids
 
 
 class PendingQueue:
-    def __init__(self, fairness: FairShare) -> None:
-        self._fairness = fairness
+    """All users' queues as one."""
+
+    def __init__(self, fairshare: FairShare) -> None:
+        self._fairshare = fairshare
         self._by_user: dict[str, UserQueue] = {}
-        self.are_shared = False  # whether a second user has ever waited here
+        self.is_shared = False  # whether a second user has ever waited here
 
     def __contains__(self, job: Job) -> bool:
         return job in self._by_user.get(job.attributes.user, ())
@@ -240,21 +228,22 @@ class PendingQueue:
     def __len__(self) -> int:
         return sum(map(len, self._by_user.values()))
 
-    def copy(self, fairness: FairShare) -> "PendingQueue":
-        twin = PendingQueue(fairness)
-        twin._by_user = {user: line.copy() for user, line in self._by_user.items()}
-        twin.are_shared = self.are_shared
+    def copy(self, fairshare: FairShare) -> "PendingQueue":
+        twin = PendingQueue(fairshare)
+        twin._by_user = {user: queue.copy() for user, queue in self._by_user.items()}
+        twin.is_shared = self.is_shared
         return twin
 
     @property
     def top_urgency(self) -> int:
-        return max((line.top_urgency for line in self._by_user.values()), default=0)
+        """The greatest urgency of a waiting job, parked or not."""
+        counts = (enumerate(queue.classes_at) for queue in self._by_user.values())
+        return max((urgency for each in counts for urgency, count in each if count), default=0)
 
     def users_at(self, urgency: int) -> list[str]:
-        return [user for user, line in self._by_user.items() if line.has_urgency(urgency)]
+        return [user for user, queue in self._by_user.items() if queue.classes_at[urgency]]
 
     def of(self, job: Job) -> UserQueue:
-        """The line that it waits in."""
         return self._by_user[job.attributes.user]
 
     def goes_before(self, job: Job, other: Job) -> bool:
@@ -262,29 +251,29 @@ class PendingQueue:
             return job.urgency > other.urgency
         if job.attributes.user == other.attributes.user:
             return job.id < other.id
-        standing = self._fairness.standing
-        return (standing(job.attributes.user), job.id) < (standing(other.attributes.user), other.id)
+        usage = self._fairshare.usage
+        return (usage(job.attributes.user), job.id) < (usage(other.attributes.user), other.id)
 
     def add(self, job: Job) -> None:
-        line = self._by_user.get(job.attributes.user)
-        if line is None:
-            self.are_shared |= bool(self._by_user)
-            self._by_user = {user: line for user, line in self._by_user.items() if line}
-            line = self._by_user[job.attributes.user] = UserQueue()
-        line.add(job)
+        queue = self._by_user.get(job.attributes.user)
+        if queue is None:
+            self.is_shared |= bool(self._by_user)
+            self._by_user = {user: queue for user, queue in self._by_user.items() if queue}
+            queue = self._by_user[job.attributes.user] = UserQueue()
+        queue.add(job)
 
     def remove(self, job: Job) -> None:
         self._by_user[job.attributes.user].remove(job)
 
     def first(self) -> Job | None:
-        """Among those that are not parked."""
+        """Return the first job that is not parked."""
         best = None
-        for line in self._by_user.values():
-            job = line.first()
+        for queue in self._by_user.values():
+            job = queue.first()
             if job and (best is None or self.goes_before(job, best)):
                 best = job
         return best
 
     def unpark_all(self) -> None:
-        for line in self._by_user.values():
-            line.unpark_all()
+        for queue in self._by_user.values():
+            queue.unpark_all()

@@ -10,11 +10,11 @@ from collections.abc import Container
 from math import inf
 from typing import NamedTuple
 
-from skerry.scheduler.match.state import BookingError, State
+from skerry.scheduler.match.state import BookingError
 from skerry.scheduler.model.allocation import Allocation
 from skerry.scheduler.model.job import Job, JobState
-from skerry.scheduler.queue.backfill import BackfillScheduler
 from skerry.scheduler.queue.size import Size
+from skerry.scheduler.queue.state import QueueState
 
 _MOST_SERVED = 256  # in one look; the exits that follow bring another
 _MOST_FAILURES = 8
@@ -29,19 +29,19 @@ class _Demands(NamedTuple):
 
 
 class Preemption:
-    def __init__(self, planner: BackfillScheduler) -> None:
-        self._planner = planner
-        self._seen = -1  # the planner's `changes` at the last look
+    """Chooses the jobs that must yield, and paces the looks for them."""
+
+    def __init__(self, queue: QueueState) -> None:
+        self._queue = queue
         self._rests_until = -inf
         self._ripens = inf  # when the next job that could help becomes preemptible
         self._demands: dict[Job, _Demands] = {}  # of the waiting jobs that others have yielded to
 
     @property
     def next_look(self) -> float:
-        if not self._planner.rationing.preemptible:
+        if not self._queue.preemptible:
             return inf
-        has_changed = self._seen != self._planner.changes
-        return max(self._rests_until, 0.0 if has_changed else self._ripens)
+        return max(self._rests_until, 0.0 if self._queue.may_preempt else self._ripens)
 
     def shift(self, by: float) -> None:
         self._rests_until += by
@@ -50,29 +50,27 @@ class Preemption:
             self._demands[job] = demands._replace(next_at=demands.next_at + by)
 
     def choose(self, now: float) -> list[tuple[Job, Job]]:
-        """Each job that must yield, with the one that it yields to."""
-        planner = self._planner
+        """Return each job that must yield, with the one that it yields to."""
         if now < self.next_look:
             return []
-        top = planner.top_urgency
-        lower = (
-            [j for j in planner.rationing.preemptible.values() if j.urgency < top] if top else []
-        )
-        lower = [job for job in lower if job.state is JobState.RUN]
+        queue, first = self._queue, self._queue.reservations.first
+        top = max(queue.pending.top_urgency, first.urgency if first else 0)
+        running = queue.preemptible.values() if top else ()
+        lower = [job for job in running if job.urgency < top and job.state is JobState.RUN]
         ripe = [job for job in lower if _ripe_at(job) <= now]
         chosen = self._look(ripe, now) if ripe else []
         moments = *map(_ripe_at, lower), *(each.next_at for each in self._demands.values())
         self._ripens = min((at for at in moments if at > now), default=inf)
         rest = _REST_SECONDS if ripe else _REST_SECONDS / 100  # Listing them costs little.
-        self._rests_until = now + rest * len(planner.rationing.preemptible)
-        self._seen = planner.changes
+        self._rests_until = now + rest * len(queue.preemptible)
+        queue.may_preempt = False
         return chosen
 
     def _look(self, ripe: list[Job], now: float) -> list[tuple[Job, Job]]:
         paused = {job for job, demands in self._demands.items() if demands.next_at > now}
-        chosen = _Look(self._planner, ripe, paused, now).choose()
-        lines = self._planner.lines  # A look leaves every waiting job in them.
-        self._demands = {job: demands for job, demands in self._demands.items() if job in lines}
+        chosen = _Look(self._queue, ripe, paused).choose(now)
+        pending = self._queue.pending  # A look leaves every waiting job there.
+        self._demands = {job: demands for job, demands in self._demands.items() if job in pending}
         for urgent in {urgent for _, urgent in chosen}:
             made = self._demands.get(urgent, _Demands()).made
             self._demands[urgent] = _Demands(made + 1, now + _PAUSES[min(made, len(_PAUSES) - 1)])
@@ -84,48 +82,50 @@ def _ripe_at(job: Job) -> float:
 
 
 class _Look:
-    def __init__(
-        self, planner: BackfillScheduler, ripe: list[Job], paused: Container[Job], now: float
-    ) -> None:
-        self._planner, self._paused, self._now = planner, paused, now
-        self._resources = planner.resources
+    """One walk down the queue, which supposes that each job gets the room that it needs."""
+
+    def __init__(self, queue: QueueState, ripe: list[Job], paused: Container[Job]) -> None:
+        self._queue, self._resources, self._paused = queue, queue.resources, paused
         self._ripe = sorted(ripe, key=lambda job: (job.urgency, -(job.t_run or 0), -job.id))
-        self._state: State = self._resources.state.copy()  # as it will be once they have left
-        for job in planner.rationing.yielding:
+        self._state = self._resources.state.copy()  # as it will be once they have left
+        for job in queue.yielding:
             self._state.release(self._resources.held[job])
         self._chosen: list[tuple[Job, Job]] = []
 
-    def choose(self) -> list[tuple[Job, Job]]:
-        planner, lines = self._planner, self._planner.lines
-        planner.estimate(self._now)
-        reserved = dict(planner.reserved)
-        planner.replan()
+    def choose(self, now: float) -> list[tuple[Job, Job]]:
+        queue, pending, front = self._queue, self._queue.pending, self._queue.reservations
+        if front.deferred and not front.made:
+            front.make_next(now)
+        reserved = front.made.copy()
+        queue.reset()
         served: list[tuple[Job, Size]] = []
         failures = 0
         while self._ripe and len(served) < _MOST_SERVED and failures < _MOST_FAILURES:
-            job = lines.first()
+            job = pending.first()
             if job is None or job.urgency <= self._ripe[0].urgency:
                 break
-            if planner.rationing.park_if_withheld(job, self._now):
-                continue
-            if allocation := self._make_room(job):
-                size = planner.rationing.sizes.of(job.request, allocation)
-                lines.remove(job)
-                planner.rationing.tally.add(job, size)
-                served.append((job, size))
-                continue
-            failures += 1 if planner.backfills else _MOST_FAILURES
-            lines.of(job).park_family_of(job)
-            if job in reserved:
-                self._keep_off(reserved[job].allocation)
-                planner.rationing.keep_room_for(job)
+            if why := queue.why_withheld(job, now):
+                queue.withhold(job, why)
+            elif allocation := self._make_room(job):
+                served.append((job, size := queue.sizes.of(job.request, allocation)))
+                pending.remove(job)
+                queue.quotas.add(job, size)
+            else:
+                failures += 1 if queue.policy.backfills else _MOST_FAILURES
+                pending.of(job).park_request_class(job)
+                # Room that is made on its reservation would not be given to a later job.
+                if job in reserved:
+                    for grant in reserved[job].allocation.grants:
+                        self._state.withdraw(grant.rank, cores=grant.cores, gpus=grant.gpus)
+                    queue.quotas.promise(job)
         for job, size in served:
-            lines.add(job)
-            planner.rationing.tally.add(job, size, -1)
-        planner.replan()
+            pending.add(job)
+            queue.quotas.add(job, size, -1)
+        queue.reset()
         return self._chosen
 
     def _make_room(self, job: Job) -> Allocation | None:
+        """Place the job, and choose the fewest ripe jobs that must leave for that."""
         state, held, matcher = self._state, self._resources.held, self._resources.matcher
         most = bisect_left(self._ripe, job.urgency, key=lambda victim: victim.urgency)
         if job in self._paused:
@@ -155,8 +155,3 @@ class _Look:
             except BookingError:
                 self._chosen.append((self._ripe.pop(position), job))
         return allocation
-
-    def _keep_off(self, reservation: Allocation) -> None:
-        """Room that is made there would not be given to a later job."""
-        for grant in reservation.grants:
-            self._state.withdraw(grant.rank, cores=grant.cores, gpus=grant.gpus)

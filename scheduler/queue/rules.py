@@ -28,10 +28,12 @@ _LONGEST_GRACE = 600.0  # unless a queue says. A cancel or a preemption may have
 
 _QUEUE_NAME = re.compile(r"\w[\w.-]{0,63}")
 _amount = fields.whole(0, limits.COUNT)
+_POINTER = "/attributes/system/queue"
+NO_QUEUES = Fault(_POINTER, "has no effect: there is one queue")
 
 
 class Caps(NamedTuple):
-    """In the order of `Size`."""
+    """The most that may run at once, in the order of `Size`."""
 
     jobs: float = inf
     cores: float = inf
@@ -39,6 +41,8 @@ class Caps(NamedTuple):
 
 
 class Limits(NamedTuple):
+    """The most that one job may ask for."""
+
     duration: float = inf
     nodes: float = inf
     cores: float = inf
@@ -47,6 +51,8 @@ class Limits(NamedTuple):
 
 
 class Queue(NamedTuple):
+    """A named queue."""
+
     name: str
     is_default: bool = False
     requires: tuple[str, ...] = ()  # properties of the nodes that its jobs get
@@ -56,6 +62,8 @@ class Queue(NamedTuple):
 
 
 class Rules(NamedTuple):
+    """One instance's queues, caps and fair order."""
+
     queues: Mapping[str, Queue] = MappingProxyType({})
     user_caps: Mapping[str, Caps] = MappingProxyType({})
     half_life: float = 0.0  # of recent use; 0 keeps users in the order of submission
@@ -75,7 +83,7 @@ class Rules(NamedTuple):
         return min(self.grace_limit, max(most.duration, USUAL_GRACE))
 
     def inside(self, owner: JobAttributes) -> "Rules":
-        """Those of that job's instance."""
+        """Return the rules of the instance that a job owns."""
         return Rules(grace=owner.grace, grace_limit=self.longest_grace(owner.queue))
 
     def caps_of(self, user: str) -> Caps | None:
@@ -83,7 +91,7 @@ class Rules(NamedTuple):
 
 
 def read_rules(tables: Mapping[str, Any]) -> Rules:
-    """Errors name the table and the key, but not the config file."""
+    """Read the rules. An error names the table and the key, but not the config file."""
     top = dict(tables)
     queues = {}
     for name, table in (optional(top, "queues", fields.mapping, None) or {}).items():
@@ -178,11 +186,8 @@ def _switch(value: Any) -> bool:
     raise fields.unexpected(value, "true or false, without quotes")
 
 
-_POINTER = "/attributes/system/queue"
-NO_QUEUES = Fault(_POINTER, "has no effect: there is one queue")
-
-
 def apply_queue_defaults(jobspec: Jobspec, rules: Rules, index: int) -> Jobspec:
+    """Return the jobspec with its queue's name, defaults and nodes written into it."""
     if not rules.queues:
         if jobspec.grace is None and rules.grace is not None:
             jobspec = _changed(jobspec, {"grace": min(rules.grace, rules.grace_limit)})

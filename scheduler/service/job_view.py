@@ -152,7 +152,7 @@ def _reason(daemon: Daemon, job: JobRecord, cached_only: bool) -> Reason | None:
         return _why_waiting(daemon, job, cached_only)
     owned = daemon.core.table.nested.get(job.id)
     if owned and owned.awaits_jobs and not owned.is_closed and owned.jobs:
-        return why_still_running(owned, daemon.core.table, time.time(), in_haste=cached_only)
+        return why_still_running(owned, daemon.core.table, time.time(), cached_only=cached_only)
     if (ending := job.ending) and ending.get("restored"):
         since = f"{confirmations.describe(daemon.reader)}, and it may have ended well since"
         return ending | {"message": f"{ending['message']}; {since}"}
@@ -172,7 +172,7 @@ def _why_waiting(daemon: Daemon, stored: JobRecord, cached_only: bool) -> Reason
     elif trouble and job.state is JobState.SCHED and not is_held:
         return _store_failing(trouble)
     else:
-        reason = why_waiting(job, daemon.core.table, time.time(), in_haste=cached_only)
+        reason = why_waiting(job, daemon.core.table, time.time(), cached_only=cached_only)
     return reason | {"message": f"{reason['message']}; also, {trouble}"} if trouble else reason
 
 

@@ -268,7 +268,7 @@ class JobService:
         if job is not None and job.allocation is None:
             if duration is not None:
                 scheduler = daemon.realm(stored.parent).scheduler
-                if reason := over_limit(replace(job, duration=duration), scheduler):
+                if reason := over_limit(replace(job, duration=duration), scheduler.view):
                     raise ImpossibleError(reason["message"], reason)
             if urgency is not None and stored.unconfirmed is not None:
                 if urgency != HOLD_URGENCY:

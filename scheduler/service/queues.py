@@ -29,7 +29,7 @@ class QueueService:
 
     def queues(self, caller: Caller, instance: str | None = None) -> QueuesView:
         """Return the named queues and the caps on users. A nested instance has neither."""
-        rules = self._daemon.realm(self._lookup.instance(caller, instance)).scheduler.rules
+        rules = self._daemon.realm(self._lookup.instance(caller, instance)).scheduler.view.rules
         jobs = self._daemon.core.active.values() if rules.queues else ()
         counts = Counter((job.attributes.queue, job.allocation is None) for job in jobs)
         queues: list[QueueSummaryView] = [

@@ -134,7 +134,7 @@ class SubmissionService:
     def _warnings(self, submission: Submission) -> list[str]:
         jobspecs = submission.jobspecs
         warnings = dict.fromkeys(fault for jobspec in jobspecs for fault in jobspec.warnings)
-        if not self._daemon.core.scheduler.rules.queues and any(j.queue for j in jobspecs):
+        if not self._daemon.core.scheduler.view.rules.queues and any(j.queue for j in jobspecs):
             warnings[NO_QUEUES] = None
         if NO_TIME_LIMIT in warnings and self._all_get_a_limit(submission):
             del warnings[NO_TIME_LIMIT]

@@ -54,7 +54,7 @@ def replay(
     jobs: Sequence[TracedJob], planner: BackfillScheduler, on_done: Callable[[int], None]
 ) -> Schedule:
     """`planner` must be unused. `on_done` is told how many more jobs have been dealt with."""
-    explainer = Explainer(planner)
+    explainer = Explainer(planner.view)
     why_never = cache(explainer.why_never)
     accepted, skipped = [], []
     for job in jobs:
@@ -83,7 +83,7 @@ def replay(
     if not runs:
         raise TraceError(f"no job can run on this cluster{explain_first(skipped)}")
     in_order = [runs[id] for id in sorted(runs)]
-    return Schedule(planner.policy, planner.resources.matcher.policy, in_order, skipped)
+    return Schedule(planner.view.policy, planner.resources.matcher.policy, in_order, skipped)
 
 
 def _starts(jobs: Sequence[TracedJob], core: Core) -> Iterator[Job]:

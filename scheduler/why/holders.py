@@ -10,7 +10,7 @@ from skerry.scheduler.match.bits import ascending
 from skerry.scheduler.match.gpus import eligible
 from skerry.scheduler.match.load import DEVICE
 from skerry.scheduler.match.refusal import Basis
-from skerry.scheduler.match.state import State
+from skerry.scheduler.match.state import ReadOnlyState
 from skerry.scheduler.model.allocation import MPS_CLIENT, Allocation, Grant, clients_of
 from skerry.scheduler.why import words
 
@@ -22,12 +22,14 @@ _MOST_EXAMINED = 500  # a full cluster can run a hundred thousand jobs
 
 
 class Holding(NamedTuple):
+    """Who holds a resource, and how much."""
+
     largest: list[str]  # the jobs that hold most
     others: int | None  # how many more jobs hold some; None if there were too many to count
     amount: int | None  # what they all hold; None if that is not one number
 
 
-def find(holders: Holders, resource: str, basis: Basis, state: State) -> Holding:
+def find(holders: Holders, resource: str, basis: Basis, state: ReadOnlyState) -> Holding:
     examined = list(islice(_jobs_on(holders, basis.ranks, state), _MOST_EXAMINED + 1))
     meter = _Meter(resource, basis, state)
     amounts = [(amount, job) for job, held in examined if (amount := meter.add(held))]
@@ -39,6 +41,7 @@ def find(holders: Holders, resource: str, basis: Basis, state: State) -> Holding
 
 
 def describe(holding: Holding, resource: str, *, on_one_node: bool, where: str) -> str | None:
+    """Return a clause such as "24 are held by f2B7xYz", or None if no job holds any."""
     if not holding.largest:
         return None
     if holding.others is None:
@@ -53,7 +56,7 @@ def describe(holding: Holding, resource: str, *, on_one_node: bool, where: str) 
     return f"{words.bare(resource, amount)}{where} {words.verb(resource, amount)} held by {jobs}"
 
 
-def _jobs_on(holders: Holders, ranks: int, state: State) -> Iterator[Held]:
+def _jobs_on(holders: Holders, ranks: int, state: ReadOnlyState) -> Iterator[Held]:
     if ranks >> state.site.commons & 1:
         yield from (held for held in holders(None) if held[1].pools)
         return
@@ -67,7 +70,7 @@ def _jobs_on(holders: Holders, ranks: int, state: State) -> Iterator[Held]:
 class _Meter:
     """Adds up what jobs hold of just the things that the refusal counted, in the same unit."""
 
-    def __init__(self, resource: str, basis: Basis, state: State) -> None:
+    def __init__(self, resource: str, basis: Basis, state: ReadOnlyState) -> None:
         self._resource, self._basis, self._state = resource, basis, state
         regions = state.site.region_types
         self._is_a_place = resource in ("slot", "node", "socket", "numanode", *regions)
@@ -79,7 +82,7 @@ class _Meter:
         return None if self._is_a_place else self._sum + len(self._shared)
 
     def add(self, allocation: Allocation) -> float:
-        """That job's part."""
+        """Count one job, and return how much it holds."""
         if self._basis.ranks >> self._state.site.commons & 1:
             suffix = f":{self._resource}"
             amount = sum(amount for vertex, amount in allocation.pools if vertex.endswith(suffix))

@@ -1,11 +1,11 @@
 """The reason for a request that does not fit.
 
-The sentence has four parts, of which the last two may be empty:
+The sentence has four sections, of which the last two may be empty:
 what it needs; what there is; who holds the rest and what is excluded; the other nodes.
 """
 
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 
 from skerry.jobspec import idset, size
 from skerry.jobspec.constraint import Constraint
@@ -15,15 +15,16 @@ from skerry.scheduler.discovery.listing import explain as explain_exclusion
 from skerry.scheduler.match.bits import ascending
 from skerry.scheduler.match.plan import Plan
 from skerry.scheduler.match.refusal import Basis, Refusal, closest_host
-from skerry.scheduler.match.resources import Resources
+from skerry.scheduler.match.resources import ReadOnlyResources
 from skerry.scheduler.match.shortfall import Shortfall
+from skerry.scheduler.match.state import ReadOnlyState
 from skerry.scheduler.model.allocation import MPS_CLIENT
 from skerry.scheduler.model.cluster import Cluster
 from skerry.scheduler.model.inventory import MPS_CLIENTS, Exclusion, Gpu
 from skerry.scheduler.model.reason import Reason, ReasonCode
-from skerry.scheduler.queue.backfill import BackfillScheduler
+from skerry.scheduler.queue.view import QueueView
 from skerry.scheduler.why import holders, words
-from skerry.scheduler.why.holders import Holders
+from skerry.scheduler.why.holders import Held, Holders
 
 _WHERE = {
     "node": "on one node",
@@ -53,31 +54,77 @@ _DRIVER_LIMIT = (
     "CUDA shows a process one MIG slice of each GPU instance, and before driver R570 one slice and "
     "nothing else, so ask for a slot for each"
 )
+_NEEDS_MPS = "a GPU in exclusive-process mode is shared only if the daemon is started with --mps"
 _UNIFIED = "its GPU has no memory of its own, so GPU memory counts as the node's"
+_NODE_TYPES = ("node", "socket", "numanode", "core", "gpu", "memory", "mig", "gpu-memory")
+_MOST_LISTED = 6
+_MOST_CONSTRAINT_CHARACTERS = 120
 
 
-def unknown_host(request: Request, resources: Resources) -> Reason | None:
-    """As in Flux, naming a host that is not here is a mistake even if others would do."""
-    cluster = resources.cluster
+def why_never(request: Request, queue: QueueView) -> Reason | None:
+    """Return why the request does not fit the empty cluster, or None if it does."""
+    resources, cluster = queue.resources, queue.resources.cluster
+    # As in Flux, naming a host that is not here is a mistake even if others would do.
     for host in request.constraint.hostnames() if request.constraint else ():
         if cluster.rank_of(host) is None:
             known = words.node_names(cluster, cluster.working_ranks) or "none"
-            message = f"its constraint names the host {quote(host)}, but the nodes here are {known}"
-            return {
-                "code": "unsatisfiable",
-                "cause": "constraint",
-                "host": host,
-                "message": message,
-            }
-    return None
+            said = f"its constraint names the host {quote(host)}, but the nodes here are {known}"
+            return {"code": "unsatisfiable", "cause": "constraint", "host": host, "message": said}
+    if resources.matcher.can_ever_fit(request):
+        return None
+    return _why_never_together(request, queue) if request.members else why_short(request, resources)
+
+
+def why_short(
+    request: Request,
+    resources: ReadOnlyResources,
+    state: ReadOnlyState | None = None,
+    partners: Sequence[Held] = (),
+) -> Reason | None:
+    """Return why the request does not fit now, or None. `state` has the `partners` placed too."""
+
+    def holding(rank: int | None) -> Iterable[Held]:
+        there = (p for p in partners if rank is None or any(g.rank == rank for g in p[1].grants))
+        return chain(there, resources.holders(rank))
+
+    refusal = resources.matcher.diagnose(request, state or resources.state)
+    return Shortage(request, refusal, resources, holding).reason() if refusal else None
+
+
+def _why_never_together(group: Request, queue: QueueView) -> Reason:
+    sizes = [queue.sizes.least(member) for member in group.members]
+    cores, gpus = sum(size.cores for size in sizes), sum(size.gpus for size in sizes)
+    needs = words.quantity("core", cores)
+    needs += f" and {words.number(gpus)} GPU{'' if gpus == 1 else 's'}" if gpus else ""
+    where = "no one node" if group.same_node else "not even the empty cluster"
+    message = f"its {len(sizes)} jobs need {needs} at once, and {where} has room for them all"
+    reason: Reason = {"code": "unsatisfiable", "cause": "together", "message": message}
+    resources, plan = queue.resources, queue.resources.matcher.plan(group)
+    if not group.same_node or not isinstance(plan, Plan):
+        return reason
+    if (closest := closest_host(plan, resources.state.site)) is None:
+        return reason
+    node, (resource, wanted, available, _) = resources.cluster.nodes[closest[0]], closest[1]
+    message += f"; {node.name} has {words.quantity(resource, words.at_most(resource, available))}"
+    if resource not in ("core", "gpu"):  # Else the sentence has said how much they need.
+        message += f", of {words.bare(resource, words.more_than(resource, wanted, available))}"
+    excluded = [each for each in node.inventory.excluded if each.resource == resource == "core"]
+    if count := sum(each.count for each in excluded):
+        whys = words.series(list(dict.fromkeys(each.why for each in excluded)))
+        message += f", and {count} more that {words.verb('core', count)} excluded ({whys})"
+    reason |= {"resource": resource, "requested": wanted, "available": available, "per": "node"}
+    return reason | {"node": node.name, "message": message}
 
 
 class Shortage:
+    """Puts the matcher's refusal into words."""
+
     def __init__(
-        self, request: Request, refusal: Refusal, resources: Resources, holding: Holders
+        self, request: Request, refusal: Refusal, resources: ReadOnlyResources, holding: Holders
     ) -> None:
         self._request, self._refusal, self._resources = request, refusal, resources
         self._cluster = resources.cluster
+        self._working = resources.cluster.working_ranks.bit_count()
         nearest = refusal.nearest
         self._counts_nodes = refusal.resource == "node"
         self._groups = sum(
@@ -85,8 +132,10 @@ class Shortage:
         )
         # A lack of nodes is explained by what the node that comes closest lacks.
         self._rank = nearest.rank if nearest else None
-        self._lacking = nearest.shortfall if nearest else Shortfall(*self._numbers())
+        self._overall = Shortfall(refusal.resource, refusal.wanted, refusal.available, refusal.per)
+        self._lacking = nearest.shortfall if nearest else self._overall
         self._scarce = self._lacking.resource
+        self._is_about_gpus = self._scarce.startswith(("gpu", "mig"))
         basis = Basis() if refusal.never else refusal.basis
         self._holding = holders.find(holding, self._scarce, basis, resources.state)
         self._excluded_on, self._exclusions = self._find_exclusions()
@@ -118,12 +167,8 @@ class Shortage:
             "message": self._sentence(),
         }
 
-    def _numbers(self) -> tuple[str, int, int, str]:
-        refusal = self._refusal
-        return refusal.resource, refusal.wanted, refusal.available, refusal.per
-
     def _closest(self) -> str | None:
-        """If it lacks only nodes that are drained or down, the first of those."""
+        """Return the closest node; or, if only drained or down ones are lacking, the first."""
         drained = self._refusal.ranks.get("drained", 0) if not self._refusal.basis.ranks else 0
         rank = next(ascending(drained), None) if self._rank is None else self._rank
         return None if rank is None else self._name(rank)
@@ -139,7 +184,7 @@ class Shortage:
         if not self._cluster.working_ranks:
             return "no node has joined yet, and the daemon's own runs no jobs (--head)"
         if refusal.cause == "unknown_type":
-            return unknown_type(self._cluster, refusal.resource, refusal.per)
+            return _unknown_type(self._cluster, refusal.resource, refusal.per)
         if refusal.cause in _WITHOUT_NUMBERS:
             return _WITHOUT_NUMBERS[refusal.cause]
         is_local = self._rank is not None
@@ -151,22 +196,27 @@ class Shortage:
         supply = self._supply()
         if detail := words.series([clause for clause in details if clause], ", and "):
             supply = f"{supply}: {detail}"
-        parts = [self.need(), supply, self._rival(), self._other_nodes(), self._alternatives()]
-        return "; ".join(filter(None, parts))
+        rival = None
+        if refusal.rival:
+            rank, resource = refusal.rival
+            rival = f"{self._name(rank)} has more, but {words.too_little(resource)}"
+        clauses = self.need(), supply, rival, self._other_nodes(), self._alternatives()
+        return "; ".join(filter(None, clauses))
 
     def need(self) -> str:
+        """Return the sentence's first section, such as "needs 4 cores on one node"."""
         refusal = self._refusal
-        need = f"needs {_wanted(Shortfall(*self._numbers()))}"
+        need = f"needs {_wanted(self._overall)}"
         if refusal.is_of_a_part:
             need = f"one of its parts {need}"
-        if self._request.gpu and self._is_about_gpus() and not self._counts_nodes:
-            need += wanted_gpus(self._request.gpu)
+        if self._request.gpu and self._is_about_gpus and not self._counts_nodes:
+            need += _wanted_gpus(self._request.gpu)
         if refusal.per == "node" and refusal.nodes_needed > 1:
             need += f" on each of {refusal.nodes_needed:,} nodes"
         elif not self._counts_nodes and not self._groups:
             need += f" {_WHERE.get(refusal.per, f'in one {refusal.per}')}"
         if self._request.constraint and "constraint" in refusal.ranks:
-            need += f" with the constraint '{constraint_text(self._request.constraint)}'"
+            need += f" with the constraint '{_constraint_text(self._request.constraint)}'"
         return need
 
     def _supply(self) -> str:
@@ -184,13 +234,13 @@ class Shortage:
             if counted & everyone in (0, everyone):
                 return f"the cluster has {found}"
             return f"the nodes that could take it have {found}"
-        if self._working() == 1:
+        if self._working == 1:
             return f"{self._name(self._rank)} has {found}"
         return f"{self._name(self._rank)} comes closest, with {found}"
 
     def _supply_of_nodes(self, amount: str) -> str:
         refusal, lacking = self._refusal, self._lacking
-        if refusal.never and not refusal.ranks and refusal.available == self._working():
+        if refusal.never and not refusal.ranks and refusal.available == self._working:
             return f"the cluster has {amount}"
         supply = f"{amount} can take it{'' if refusal.never else ' now'}"
         if self._rank is None:
@@ -198,8 +248,8 @@ class Shortage:
         if lacking.resource == "node":
             return f"{supply}, and {self._name(self._rank)} is in use"
         wanted = _wanted(lacking)
-        if self._request.gpu and self._is_about_gpus():
-            wanted += wanted_gpus(self._request.gpu)
+        if self._request.gpu and self._is_about_gpus:
+            wanted += _wanted_gpus(self._request.gpu)
         found = self._found(lacking, f" of the {wanted}")
         return f"{supply}, and {self._name(self._rank)} has {found}"
 
@@ -211,7 +261,7 @@ class Shortage:
         return f"{amount}{'' if self._refusal.never else ' free'}{self._measure(lacking)}"
 
     def _measure(self, lacking: Shortfall) -> str:
-        """How it was counted, where that is not simply all that there is."""
+        """Return how an amount was counted, where that is not simply all that there is."""
         if lacking.per == "process":
             return "" if self._refusal.never and not self._counts_nodes else " for one process"
         if lacking.per not in ("node", "cluster"):
@@ -227,19 +277,10 @@ class Shortage:
         gpus = self._cluster.nodes[self._rank].inventory.gpus
         return " on any one GPU" if len(gpus) > 1 else ""
 
-    def _rival(self) -> str | None:
-        if self._refusal.rival is None:
-            return None
-        rank, resource = self._refusal.rival
-        return f"{self._name(rank)} has more, but {words.too_little(resource)}"
-
-    def _working(self) -> int:
-        return self._cluster.working_ranks.bit_count()
-
     def _find_exclusions(self) -> tuple[int, list[Exclusion]]:
-        """Those of the scarce resource: on the nearest node, else on the first that has any."""
-        kinds = ("gpu", "mig") if self._is_about_gpus() else ("core", "cpu")
-        if self._is_about_gpus() or self._scarce in ("core", "slot"):
+        """Return a rank and its exclusions of the scarce resource, the closest node's if any."""
+        kinds = ("gpu", "mig") if self._is_about_gpus else ("core", "cpu")
+        if self._is_about_gpus or self._scarce in ("core", "slot"):
             refusal = self._refusal
             others = refusal.basis.ranks
             if refusal.never:  # Any node might have been large enough without them.
@@ -272,7 +313,7 @@ class Shortage:
         return clauses
 
     def _other_nodes(self) -> str | None:
-        ranks, total = self._refusal.ranks, self._working()
+        ranks, total = self._refusal.ranks, self._working
         tally = [
             f"{count:,} {_NODES_THAT[cause][count > 1]}"
             for cause, count in sorted(self._refusal.nodes.items(), key=lambda item: -item[1])
@@ -300,7 +341,7 @@ class Shortage:
 
     def _alternatives(self) -> str | None:
         if self._refusal.never and "gpu_filter" in self._refusal.ranks:
-            return gpu_models(self._cluster)
+            return _gpu_models(self._cluster)
         if self._refusal.per == "process":
             return _DRIVER_LIMIT
         if self._scarce == MPS_CLIENT:
@@ -309,13 +350,12 @@ class Shortage:
             gpus = self._cluster.nodes[self._rank].inventory.gpus
             return _UNIFIED if any(gpu.unified_memory for gpu in gpus) else None
         if self._scarce == "gpu-memory" and not self._resources.matcher.mps:
-            return unshareable_gpus(self._cluster)
-        if self._refusal.never and self._is_about_gpus():
-            return slices(self._cluster, self._scarce)
+            return (
+                _NEEDS_MPS if any(gpu.exclusive_process for gpu in _gpus(self._cluster)) else None
+            )
+        if self._refusal.never and self._is_about_gpus:
+            return _slices_on_offer(self._cluster, self._scarce)
         return None
-
-    def _is_about_gpus(self) -> bool:
-        return self._scarce.startswith(("gpu", "mig"))
 
     def _name(self, rank: int) -> str:
         return self._cluster.nodes[rank].name
@@ -326,39 +366,7 @@ def _wanted(lacking: Shortfall) -> str:
     return words.quantity(resource, words.more_than(resource, lacking.wanted, lacking.available))
 
 
-def why_group_never_fits(planner: BackfillScheduler, group: Request) -> Reason | None:
-    if planner.resources.matcher.can_ever_fit(group):
-        return None
-    sizes = [planner.rationing.sizes.least(member) for member in group.members]
-    cores, gpus = sum(size.cores for size in sizes), sum(size.gpus for size in sizes)
-    needs = words.quantity("core", cores)
-    needs += f" and {words.number(gpus)} GPU{'' if gpus == 1 else 's'}" if gpus else ""
-    where = "no one node" if group.same_node else "not even the empty cluster"
-    message = f"its {len(sizes)} jobs need {needs} at once, and {where} has room for them all"
-    reason: Reason = {"code": "unsatisfiable", "cause": "together", "message": message}
-    resources, plan = planner.resources, planner.resources.matcher.plan(group)
-    if not group.same_node or not isinstance(plan, Plan):
-        return reason
-    if (closest := closest_host(plan, resources.state.site)) is None:
-        return reason
-    node, (resource, wanted, available, _) = resources.cluster.nodes[closest[0]], closest[1]
-    message += f"; {node.name} has {words.quantity(resource, words.at_most(resource, available))}"
-    if resource not in ("core", "gpu"):  # Else the sentence has said how much they need.
-        message += f", of {words.bare(resource, words.more_than(resource, wanted, available))}"
-    excluded = [each for each in node.inventory.excluded if each.resource == resource == "core"]
-    if count := sum(each.count for each in excluded):
-        whys = words.series(list(dict.fromkeys(each.why for each in excluded)))
-        message += f", and {count} more that {words.verb('core', count)} excluded ({whys})"
-    reason |= {"resource": resource, "requested": wanted, "available": available, "per": "node"}
-    return reason | {"node": node.name, "message": message}
-
-
-_NODE_TYPES = ("node", "socket", "numanode", "core", "gpu", "memory", "mig", "gpu-memory")
-_MOST_LISTED = 6
-_MOST_CONSTRAINT_CHARACTERS = 120
-
-
-def unknown_type(cluster: Cluster, resource: str, parent: str) -> str:
+def _unknown_type(cluster: Cluster, resource: str, parent: str) -> str:
     pools = [pool for node in cluster.nodes for pool in node.pools]
     pools += [pool for region in cluster.regions for pool in region.group.pools]
     groups = {region.group.type for region in cluster.regions}
@@ -370,41 +378,29 @@ def unknown_type(cluster: Cluster, resource: str, parent: str) -> str:
     return f"needs a resource of type {quote(resource)}, which this cluster does not have; {hint}"
 
 
-def wanted_gpus(wanted: GpuFilter) -> str:
+def _wanted_gpus(wanted: GpuFilter) -> str:
     model = f"model {quote(wanted.model)}" if wanted.model else ""
     memory = f"at least {size.describe(wanted.min_memory)}" if wanted.min_memory else ""
     return f" ({', '.join(filter(None, [model, memory]))})"
 
 
-def gpu_models(cluster: Cluster) -> str:
-    models = {
-        (gpu.model or "an unknown model") + f" ({_memory_of(gpu)})": None for gpu in _gpus(cluster)
-    }
+def _gpu_models(cluster: Cluster) -> str:
+    models = {f"{g.model or 'an unknown model'} ({_memory_of(g)})": None for g in _gpus(cluster)}
     return f"the GPUs here are {_listed(list(models))}"
 
 
-def slices(cluster: Cluster, short_of: str) -> str | None:
-    profiles = Counter(piece.profile for gpu in _gpus(cluster) for piece in gpu.slices)
+def _slices_on_offer(cluster: Cluster, short_of: str) -> str | None:
+    profiles = {mig.profile: None for gpu in _gpus(cluster) for mig in gpu.slices}
     if not profiles:
         return None
     on_offer = f"the MIG slices on offer are {_listed([f'mig-{name}' for name in profiles])}"
-    if short_of == "gpu":
-        return f"{on_offer} (ask for one, or start the daemon with --mig-as-gpu)"
-    return on_offer
+    return on_offer + " (ask for one, or start the daemon with --mig-as-gpu)" * (short_of == "gpu")
 
 
-def unshareable_gpus(cluster: Cluster) -> str | None:
-    if not any(gpu.exclusive_process for gpu in _gpus(cluster)):
-        return None
-    return "a GPU in exclusive-process mode is shared only if the daemon is started with --mps"
-
-
-def constraint_text(constraint: Constraint) -> str:
-    """In the language of --requires."""
+def _constraint_text(constraint: Constraint) -> str:
+    """Return the constraint in the language of --requires."""
     text = _expression(constraint)
-    if len(text) > _MOST_CONSTRAINT_CHARACTERS:
-        return f"{text[:_MOST_CONSTRAINT_CHARACTERS]}..."
-    return text
+    return text[:_MOST_CONSTRAINT_CHARACTERS] + "..." * (len(text) > _MOST_CONSTRAINT_CHARACTERS)
 
 
 def _expression(constraint: Constraint) -> str:

@@ -16,7 +16,7 @@ def noun(resource: str) -> str:
 
 
 def quantity(resource: str, amount: int) -> str:
-    """Such as "20 cores" or "8 GB of memory"."""
+    """Return an amount with its noun, such as "20 cores" or "8 GB of memory"."""
     if resource in _SIZES:
         return f"{size.describe(amount)} {_SIZES[resource]}"
     if resource.startswith("mig-"):
@@ -25,20 +25,20 @@ def quantity(resource: str, amount: int) -> str:
 
 
 def bare(resource: str, amount: int) -> str:
-    """The amount alone, where the sentence has already named the resource."""
+    """Return the amount alone, for a sentence that has already named the resource."""
     if not amount:
         return "none"
     return size.describe(amount) if resource in _SIZES else f"{amount:,}"
 
 
 def number(amount: float) -> str:
-    """A count of GPUs may be a small fraction."""
+    """Return a count without trailing zeros. That of GPUs may be a small fraction."""
     digits = 2 if amount >= 0.1 else 3 if amount >= 0.01 else 5
     return f"{abs(amount):,.{digits}f}".rstrip("0").rstrip(".")
 
 
 def at_most(resource: str, amount: int) -> int:
-    """Rounded down to what is shown of a size, so that a job that asks for that much fits."""
+    """Round a size down to what is shown of it, so that a job that asks for that much fits."""
     if resource not in _SIZES:
         return amount
     unit = 1 << max(amount.bit_length() - 1, 0) // 10 * 10
@@ -46,14 +46,14 @@ def at_most(resource: str, amount: int) -> int:
 
 
 def more_than(resource: str, amount: int, other: int) -> int:
-    """Rounded up, if it would otherwise read the same as the lesser amount."""
+    """Round a size up if it would otherwise read the same as the lesser amount."""
     if resource in _SIZES and bare(resource, amount) == bare(resource, at_most(resource, other)):
         return amount + (1 << (amount.bit_length() - 1) // 10 * 10) // 20 + 1
     return amount
 
 
 def time_within(seconds: int) -> str:
-    """As `duration.describe`, but never rounded up."""
+    """Return the duration in words, never rounded up."""
     unit = 3600 if seconds >= 86400 else 60 if seconds >= 3600 else 1
     return duration.describe(seconds - seconds % unit)
 
@@ -73,7 +73,7 @@ def series(items: Sequence[str], last: str = " and ") -> str:
 
 
 def node_names(cluster: Cluster, ranks: int) -> str:
-    """A hostlist if that is short, else the first node and a count."""
+    """Return a hostlist if that is short, else the first node and a count."""
     names = [cluster.nodes[rank].name for rank in ascending(ranks)]
     folded = hostlist.encode(names)
     if len(names) == 1 or len(folded) <= _MOST_NAME_CHARACTERS:

@@ -29,10 +29,10 @@ def state_of(bench):
         return reason.get("code"), since(reason.get("until")), since(reason.get("estimated_start"))
 
     jobs = bench.core.active.values()
-    standing = bench.scheduler.rationing.fairness.standing
+    usage = bench.scheduler._state.fairshare.usage
     return (
         [(j.id, j.state, j.open_ranks, since(j.t_run), since(j.expiration), why(j)) for j in jobs],
-        pytest.approx([standing(user) for user in "ab"], abs=0.01),
+        pytest.approx([usage(user) for user in "ab"], abs=0.01),
     )
 
 

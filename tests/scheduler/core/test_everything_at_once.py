@@ -109,9 +109,8 @@ def test_the_books_hold_and_nothing_is_left_behind(seed):
 
     assert all(job.result for job in history.jobs)
     assert not (bench.core.active or bench.table.nested or bench.table.dependencies.unmet)
-    assert not (
-        bench.resources.held or bench.scheduler.rationing.yielding or bench.scheduler.lines.first()
-    )
+    queue = bench.scheduler.view
+    assert not (bench.resources.held or queue.is_preempting or queue.waiting)
 
 
 class Sweeping(History):
@@ -154,7 +153,8 @@ def test_new_jobs_that_could_not_be_stored_leave_no_trace(seed):
         history.step()
         before, jobs = set(bench.core.active), history.new_jobs()
         bench.handle(JobsSubmitted(jobs))
-        if not bench.waiting[: -len(jobs)] and not bench.scheduler.rationing.preemptible:
+        may_yield = any(job.attributes.preemptible_after is not None for job in bench.running)
+        if not bench.waiting[: -len(jobs)] and not may_yield:
             bench.handle(ClockTicked(bench.now))
 
         bench.core.retract(jobs)

@@ -24,7 +24,7 @@ def test_an_instance_is_expected_to_stay_for_the_grace_of_a_job_deep_inside():
     inner = bench.submit(BOTH, nested=True, parent=outer.id)
     waiting = bench.submit(BOTH, 10)
     bench.submit(ONE, 10, parent=inner.id, grace=60)
-    assert bench.scheduler.ends[outer.id] == 100
+    assert bench.scheduler.view.end_of(outer.id) == 100
 
     bench.submit(ONE, parent=inner.id, grace=60)
 

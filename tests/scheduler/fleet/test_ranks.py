@@ -24,7 +24,7 @@ def test_neither_a_head_nor_a_vacancy_is_ever_granted_or_reserved(policy):
     whole_node = parse({"command": ["true"], "nodes": 1, "exclusive": True}).request
     jobs = [bench.submit(whole_node, 60) for _ in range(4)]
     assert len(bench.running) == 2
-    reserved = [each.allocation for each in bench.scheduler.reserved.values()]
+    reserved = [each.allocation for each in bench.scheduler.view.reserved.values()]
     bench.run_until(120)
     for allocations in reserved, [job.allocation for job in jobs]:
         assert {grant.rank for each in allocations for grant in each.grants} == {1, 3}

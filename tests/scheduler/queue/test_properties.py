@@ -53,22 +53,30 @@ def test_every_waiting_job_has_a_true_reason_and_in_the_end_all_run_and_nothing_
     assert [bench.resources.state.free(rank) for rank in ranks] == unused
 
 
-@pytest.mark.parametrize(("policy", "seed"), RUNS)
-def test_backfill_never_delays_the_first_reservation(policy, seed):
+def starts_and_promises(policy, seed, is_watched):
     rng = random.Random(seed)
     bench = Bench(any_cluster(rng), policy)
-    wanted, promised = requests_that_fit(bench, rng), {}
+    wanted, jobs, promised = requests_that_fit(bench, rng), [], {}
     for _ in range(40):
         bench.run_until(bench.now + rng.choice([0, 1, 5]))
         duration = rng.randint(1, 40)
-        bench.submit(rng.choice(wanted), duration, runs_for=rng.choice([duration, duration / 2]))
-        bench.scheduler.estimate(bench.now)
-        for job, reservation in list(bench.scheduler.reserved.items())[:1]:
-            promised[job] = min(reservation.start, promised.get(job, inf))
-
+        asked = rng.choice(wanted), duration
+        jobs.append(bench.submit(*asked, runs_for=rng.choice([duration, duration / 2])))
+        reservations = bench.scheduler.view.reservations(bench.now) if is_watched else {}
+        for job, reservation in list(reservations.items())[:1]:
+            promised[job.id] = min(reservation.start, promised.get(job.id, inf))
     bench.run_until(inf)
+    return {job.id: job.t_run for job in jobs}, promised
+
+
+@pytest.mark.parametrize(("policy", "seed"), RUNS)
+def test_backfill_never_delays_the_first_reservation_whether_or_not_anyone_looks(policy, seed):
+    watched, promised = starts_and_promises(policy, seed, is_watched=True)
+    unwatched, _ = starts_and_promises(policy, seed, is_watched=False)
+
     assert promised
-    assert [job for job, start in promised.items() if job.t_run > start] == []
+    for starts in watched, unwatched:
+        assert [job for job, start in promised.items() if starts[job] > start] == []
 
 
 def turn_of(job):
@@ -92,14 +100,14 @@ def test_the_line_offers_the_first_job_that_is_not_parked(seed):
         elif chance < 0.7:
             line.remove(waiting.pop(rng.randrange(len(waiting))))
         elif chance < 0.8:
-            line.park_kind_of(first)
+            line.park_duration_class(first)
             parked.append(
                 lambda job, at=first: (job.request, job.duration) == (at.request, at.duration)
             )
         elif chance < 0.9:
             least = min(job.duration or inf for job in waiting if job.request == first.request)
             assert line.shortest_like(first) == least
-            line.park_family_of(first)
+            line.park_request_class(first)
             parked.append(
                 lambda job, at=first, least=least: (
                     job.request == at.request and (job.duration or inf) >= least

@@ -207,14 +207,14 @@ def test_only_reservations_that_could_matter_are_made_if_nobody_wants_estimates(
     bench.scheduler.keeps_estimates = False
     bench.submit("slot>core[2]", 100)
     wide = [bench.submit("slot>core[4]", 100) for _ in range(50)]
-    assert not bench.scheduler.reserved
+    assert not bench.scheduler.view.reserved
 
     long = bench.submit("slot>core", 500)
-    assert (long.t_run, list(bench.scheduler.reserved)) == (None, wide[:1])
+    assert (long.t_run, list(bench.scheduler.view.reserved)) == (None, wide[:1])
 
     bench.cancel(wide[7])
     assert bench.submit("slot>core", 50).t_run == 0
-    assert list(bench.scheduler.reserved) == [*wide[:7], *wide[8:], long]
+    assert list(bench.scheduler.view.reserved) == [*wide[:7], *wide[8:], long]
 
 
 @pytest.mark.parametrize(("policy", "ahead"), [("easy", 400), ("hybrid", 64)])

@@ -34,7 +34,7 @@ def test_a_users_cap_on_gpus_leaves_their_cpu_jobs_and_other_users_alone():
 
     assert Counter(job.attributes.user for job in bench.running) == {"ada": 3, "bob": 3}
     assert bench.why(jobs[2])["message"] == "ada may have 2 GPUs at once, and 2 are in use"
-    assert not bench.scheduler.reserved
+    assert not bench.scheduler.view.reserved
 
 
 def test_a_users_small_jobs_do_not_starve_their_large_one_under_a_cap():
@@ -140,13 +140,11 @@ def test_use_fades_by_half_in_a_half_life():
     bench = Bench(machine(1), rules=FAIR)
     bench.submit(ONE, 10, user="ada")
     bench.run_until(10)
-    fairness = bench.scheduler.rationing.fairness
-    fresh = fairness.standing("ada")
 
-    fairness.tick(3610)
+    fresh, faded = (bench.scheduler.view.recent_use(at)["ada"][1] for at in (10, 3610))
 
     assert fresh == pytest.approx(10, rel=0.01)
-    assert fairness.standing("ada") == pytest.approx(fresh / 2)
+    assert faded == pytest.approx(fresh / 2)
 
 
 @pytest.mark.parametrize(

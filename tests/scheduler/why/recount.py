@@ -198,8 +198,8 @@ class Recount:
     def __init__(self, history, job, request=None):
         self.history, self.job, self.bench = history, job, history.bench
         self.request, self.parent = request or job.request, job.attributes.parent
-        self.planner = self.bench.table.instance(self.parent).scheduler
-        self.nodes = self.planner.resources.cluster.nodes
+        self.queue = self.bench.table.instance(self.parent).scheduler.view
+        self.nodes = self.queue.resources.cluster.nodes
         self.running = [
             each for each in self.bench.running if each.attributes.parent == self.parent
         ]
@@ -241,7 +241,7 @@ class Recount:
         shelf, now = Shelf(self, node, self.holdings), self.bench.now
         dated = [each for each in self.reservations if each.start < inf]
         for at in {each.start for each in dated}:
-            then = [(name(j), j.allocation) for j in self.running if self.planner.ends[j.id] > at]
+            then = [(name(j), j.allocation) for j in self.running if self.queue.end_of(j.id) > at]
             then += [("", each.allocation) for each in dated if each.start <= at < each.end]
             if at < now + (self.job.span or inf):
                 shelf.meet(Shelf(self, node, then))
@@ -462,7 +462,7 @@ class Recount:
         self._share_size(said)
         if resource == "license":
             parts = Counter({who: sum(n for _, n in held.pools) for who, held in self.holdings})
-            total = sum(pool.amount for pool in self.planner.resources.cluster.pools)
+            total = sum(pool.amount for pool in self.queue.resources.cluster.pools)
             assert reason["available"] == total - (0 if never else parts.total())
             self._named(reason, said, parts.total(), Counter() if never else +parts, True)
             return
@@ -526,7 +526,8 @@ class Recount:
     # The other kinds
 
     def _queued(self, reason, said):
-        blocker = self.planner.blocker
+        blocker = self.queue.first_in_line
+        assert not self.queue.backfills
         assert reason["behind"] == name(blocker) and blocker.request is not self.request
         if "resource" in reason:
             ahead = Recount(self.history, blocker)
@@ -534,7 +535,7 @@ class Recount:
 
     def _reserved(self, reason, said):
         ahead = []
-        for job, reservation in self.planner.reserved.items():
+        for job, reservation in self.queue.reserved.items():
             assert job.id != self.job.id, "the reservation that is named is not ahead of it"
             ahead.append(reservation)
             if name(job) == reason["behind"]:
@@ -618,10 +619,13 @@ class Recount:
         """It is when something ends, and by then running jobs leave enough."""
         if (start := reason.get("estimated_start")) is None:
             return
-        ends = [*self.planner.ends.values(), *(each.end for each in self.planner.reserved.values())]
+        ends = [
+            *(self.queue.end_of(job.id) for job in self.running),
+            *(each.end for each in self.queue.reserved.values()),
+        ]
         assert any(start == approx(max(end, self.bench.now)) for end in ends)
         if not self.request.members and self.wish.is_flat:
-            left = [(0, j.allocation) for j in self.running if self.planner.ends[j.id] > start]
+            left = [(0, j.allocation) for j in self.running if self.queue.end_of(j.id) > start]
             assert self.fits([Shelf(self, node, left) for node in self.in_service()])
 
     def _hint(self, reason, said):

@@ -6,10 +6,11 @@ from dataclasses import replace
 from itertools import count
 
 from skerry.scheduler.core.fit import FIRST_ID, try_together
-from skerry.scheduler.model.events import JobsSubmitted
+from skerry.scheduler.model.events import JobsSubmitted, NodeCameUp
 from skerry.scheduler.model.job import Dependency
 from tests.scheduler.core.bench import Bench, name
 from tests.scheduler.core.untidy import History
+from tests.scheduler.history import for_each_seed
 from tests.scheduler.match.build import machine
 
 SEEDS, STEPS = 25, 25
@@ -72,8 +73,6 @@ def live(seed, seen):
                 has_failed = job.state == "INACTIVE"
                 assert trial.status == ("unsatisfiable" if has_failed else "busy")
                 truth = json.dumps(job.reason if has_failed else bench.why(job))
-                if not has_failed:  # Asking why may make a reservation, so both must be asked.
-                    unasked.bench.why(unasked.bench.core.active[job.id])
                 for number, other in enumerate(jobs, 1):
                     truth = truth.replace(
                         name(other), f"jobspec {number} ({other.attributes.name})"
@@ -85,12 +84,7 @@ def live(seed, seen):
 def test_it_foretells_every_placement_and_every_reason():
     seen = Counter()
 
-    for seed in range(SEEDS):
-        try:
-            live(seed, seen)
-        except Exception as error:
-            error.add_note(f"seed {seed}")
-            raise
+    for_each_seed(range(SEEDS), lambda seed: live(seed, seen))
 
     waits = "resources_busy resources_unavailable reserved queued cap held dependency group"
     expected = [("fits", "fits"), ("dependency", "unsatisfiable")]
@@ -146,7 +140,7 @@ def test_it_spends_little_on_planning_other_jobs_but_all_it_takes_on_its_own():
     ticks = count(0, 0.1)
 
     planned = tried(bench, short, ticks.__next__)
-    bench.scheduler.replan()  # as after an exit
+    bench.handle(NodeCameUp(0))  # Like an exit, this drops the reservations.
     began = next(ticks)
     (unplanned,) = tried(bench, short[:1], ticks.__next__)
 

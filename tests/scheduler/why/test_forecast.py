@@ -27,7 +27,7 @@ def test_the_last_estimate_stands_for_a_while_beside_a_current_reason(story):
     reason = bench.why(wide)
 
     assert (reason["estimated_start"], reason["available"]) == (100, 2)
-    assert not bench.scheduler.reserved
+    assert not bench.scheduler.view.reserved
     bench.now = 3
     assert bench.why(wide)["estimated_start"] == 50
 

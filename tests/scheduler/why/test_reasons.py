@@ -8,6 +8,7 @@ import pytest
 from skerry.jobspec.count import Count
 from skerry.scheduler.match import layout
 from tests.scheduler.core.untidy import MB, History
+from tests.scheduler.history import for_each_seed
 from tests.scheduler.why.recount import MPS_CLIENTS, SIZES, Recount
 
 SEEDS, STEPS = 70, 30
@@ -33,7 +34,7 @@ def follow_hint(history, job, reason):
     bench, (resource, count) = history.bench, reason["would_start_with"].values()
     if resource == "duration":
         planner = bench.table.scheduler_of(job)
-        members = planner.groups.members_with(job) if job.attributes.together else [job]
+        members = planner.view.members_with(job) if job.attributes.together else [job]
         for member in members:
             bench.change(member, duration=min(count, member.duration or count))
     else:
@@ -60,13 +61,13 @@ def follow_hint(history, job, reason):
 
 
 def is_the_member(bench, job, reason):
-    members = bench.table.scheduler_of(job).groups.members_with(job)
+    members = bench.table.scheduler_of(job).view.members_with(job)
     return f"and job {members.index(job) + 1}:" in reason["message"]
 
 
 def recount(history, job, reason):
     if job.attributes.together and job.id in history.bench.core.active:
-        stand_in = history.bench.table.scheduler_of(job).groups.stand_in_for(job)
+        stand_in = history.bench.table.scheduler_of(job).view.stand_in_for(job)
         job = replace(stand_in) if stand_in else job
     try:
         Recount(history, job).check(reason)
@@ -101,12 +102,7 @@ def live(seed, seen):
 def test_every_number_agrees_with_a_recount_and_every_hint_holds():
     seen = Counter()
 
-    for seed in range(SEEDS):
-        try:
-            live(seed, seen)
-        except Exception as error:
-            error.add_note(f"seed {seed}")
-            raise
+    for_each_seed(range(SEEDS), lambda seed: live(seed, seen))
 
     expected = """
         resources_busy resources_unavailable reserved queued cap over_limit unsatisfiable nested

@@ -216,17 +216,20 @@ def test_a_suggestion_says_where_its_count_applies():
     assert message.endswith("with 3 cores in each slot it would start now")
 
 
-def test_in_haste_only_what_is_already_known_is_told():
+def test_cached_only_only_what_is_already_known_is_told():
     bench = Bench(machine(4))
     bench.submit("slot>core[4]", 100)
     first, alike, other = (bench.submit(f"slot>core[{count}]") for count in (2, 2, 3))
 
-    def in_haste(job):
-        return bench.explainer.why_waiting(job, bench.now, in_haste=True)
+    def cached_only(job):
+        return bench.explainer.why_waiting(job, bench.now, cached_only=True)
 
-    assert (in_haste(first)["code"], in_haste(first)["estimated_start"]) == ("unexplained", 100)
-    assert bench.why(alike) == in_haste(alike)
-    assert in_haste(other)["code"] == "unexplained"
+    assert (cached_only(first)["code"], cached_only(first)["estimated_start"]) == (
+        "unexplained",
+        100,
+    )
+    assert bench.why(alike) == cached_only(alike)
+    assert cached_only(other)["code"] == "unexplained"
 
 
 @pytest.mark.parametrize(("limit", "spare"), [(0, 0), (100, 2)])

@@ -1,0 +1,180 @@
+"""What a reader sees of a queue. Nothing that is asked here changes which job starts, or where.
+
+A pass makes a reservation only once a later job could get in its way. Until then, the view
+*drafts* the first reservation on a copy of the calendar, which no pass ever sees.
+"""
+
+from collections.abc import Mapping
+from itertools import chain
+
+from skerry.jobspec.model import Request
+from skerry.scheduler.match.calendar import Reservation
+from skerry.scheduler.match.resources import ReadOnlyResources
+from skerry.scheduler.match.state import ReadOnlyState
+from skerry.scheduler.model.allocation import Allocation
+from skerry.scheduler.model.job import Job
+from skerry.scheduler.queue.quotas import QuotaViolation
+from skerry.scheduler.queue.size import Size
+from skerry.scheduler.queue.state import QueueState, Reservations, Withheld
+
+# A thousand running jobs or reserved nodes cost some 15 ms, so looking takes 0.5% of a core.
+_SECONDS_PER_THOUSAND = 3
+_MOST_SECONDS = 60
+
+
+class QueueView:
+    """The read-only side of a `BackfillScheduler`."""
+
+    def __init__(self, state: QueueState) -> None:
+        self._state, self._draft = state, state.reservations
+        self._drafted_at, self._draft_expires = -1, 0.0  # a revision, and a time
+        self._estimate: Mapping[Job, Reservation] = {}
+        self._premises: tuple[object, ...] = ()
+        self._estimate_expires = 0.0
+        self.resources: ReadOnlyResources = state.resources
+        self.rules, self.sizes = state.rules, state.sizes
+        self.policy, self.backfills = state.policy.name, state.policy.backfills
+
+    @property
+    def revision(self) -> int:
+        """A number that changes with what runs, what is reserved and what is in service."""
+        return self._state.revision
+
+    @property
+    def deadline(self) -> float:
+        return self._state.deadline
+
+    @property
+    def is_preempting(self) -> bool:
+        return bool(self._state.yielding)
+
+    @property
+    def waiting(self) -> int:
+        """How many jobs are ready to start. A group counts as one."""
+        front = self._state.reservations
+        return len(front.made) + len(front.deferred) + len(self._state.pending)
+
+    @property
+    def first_in_line(self) -> Job | None:
+        """The first job that has a reservation, or is to get one."""
+        return self._state.reservations.first
+
+    @property
+    def next_to_try(self) -> Job | None:
+        """The job at which the next pass begins."""
+        return self._state.pending.first()
+
+    @property
+    def reserved(self) -> Mapping[Job, Reservation]:
+        """The reservations that are made or drafted so far, in turn."""
+        return self._known().made
+
+    @property
+    def is_fully_reserved(self) -> bool:
+        """Whether every job that is to get a reservation has one, made or drafted."""
+        return not self._known().deferred
+
+    def reservations(self, now: float) -> Mapping[Job, Reservation]:
+        """Return the reservations in turn. The first is drafted if no pass has needed it."""
+        return self._current(now).made
+
+    def estimates(self, now: float) -> Mapping[Job, Reservation]:
+        """Return the reservations, or on a large cluster a recent first one.
+
+        Every exit drops the first, and there it takes tenths of a second to make again.
+        """
+        state, first = self._state, self.first_in_line
+        if first is None:
+            return {}
+        resources = state.resources
+        premises = first, first.span, resources.cluster, resources.state.outages, state.clock_offset
+        if not self.reserved and now < self._estimate_expires and premises == self._premises:
+            return self._estimate
+        made = self.reservations(now)
+        self._estimate, self._premises = {first: made[first]}, premises
+        self._estimate_expires = now + self._lifetime(made[first])
+        return made
+
+    def match(self, request: Request, now: float, duration: float) -> Allocation | None:
+        """Return where a job could start now without delaying a reservation."""
+        return self._current(now).calendar.match(request, now, duration)
+
+    def free_until(self, now: float, end: float) -> ReadOnlyState | None:
+        """Return what all reservations leave, or None if there is none. One must start by `end`."""
+        return self._current(now).calendar.free_until(end)
+
+    def end_of(self, job: int) -> float:
+        """Return when a running job is expected to be gone."""
+        return self._state.reservations.calendar.end_of(job)
+
+    def size_of(self, job: int) -> Size:
+        return self._state.running[job][0]
+
+    def members_with(self, job: Job) -> list[Job]:
+        """Return the active jobs of the job's group, oldest first."""
+        return self._state.groups.members_with(job)
+
+    def stand_in_for(self, job: Job) -> Job | None:
+        """Return what waits for the job's group, or None while a member is not ready."""
+        return self._state.groups.stand_in_for(job)
+
+    def first_unready(self, job: Job) -> Job:
+        return self._state.groups.first_unready(job)
+
+    def why_withheld(self, job: Job, now: float) -> Withheld | None:
+        """Return what keeps the job from starting, whatever room there is."""
+        return self._state.why_withheld(job, now)
+
+    def has_quota(self, job: Job) -> bool:
+        return self._state.quotas.covers(job)
+
+    def violation(self, job: Job, size: Size, *, alone: bool = False) -> QuotaViolation | None:
+        """Return the quota that the job would exceed at that size; if `alone`, by itself."""
+        return self._state.quotas.violation(job, size, alone=alone)
+
+    def violation_now(self, job: Job, now: float) -> QuotaViolation | None:
+        """Return the quota that the allocation which the job would get now exceeds."""
+        calendar = self._current(now).calendar
+        found = calendar.match(job.request, now, job.span)
+        verdict = found and self._state.quotas.confine(job, found, calendar, now)
+        return verdict if isinstance(verdict, QuotaViolation) else None
+
+    def users_ahead_of(self, job: Job) -> list[str]:
+        """Return the users with equally urgent jobs waiting who have used less, the least first."""
+        state, usage = self._state, self._state.fairshare.usage
+        if not state.pending.is_shared:
+            return []
+        front = chain(state.reservations.made, state.reservations.deferred)
+        users = {other.attributes.user for other in front if other.urgency == job.urgency}
+        users.update(state.pending.users_at(job.urgency))
+        return sorted(
+            (u for u in sorted(users) if usage(u) < usage(job.attributes.user)), key=usage
+        )
+
+    def recent_use(self, now: float) -> dict[str, tuple[float, float]]:
+        """Return each user's use with its time, for `BackfillScheduler.resume_use`."""
+        return self._state.fairshare.snapshot(now)
+
+    def scratch(self, now: float) -> QueueState:
+        """Return a copy of the books. It has the draft, which then serves the next copy too."""
+        return self._state.copy(self._current(now))
+
+    def _known(self) -> Reservations:
+        state = self._state
+        return self._draft if self._drafted_at == state.revision else state.reservations
+
+    def _current(self, now: float) -> Reservations:
+        state, real = self._state, self._state.reservations
+        if real.made or not real.deferred:
+            return real
+        # A draft whose start has passed waits for a job that has overrun, so others may end first.
+        if self._drafted_at != state.revision or now >= self._draft_expires:
+            self._draft, self._drafted_at = real.copy(state.resources), state.revision
+            first = self._draft.make_next(now)
+            self._draft_expires = first.start + max(self._lifetime(first), 1)
+        return self._draft
+
+    def _lifetime(self, reservation: Reservation) -> float:
+        """Return for how many seconds an outdated reservation may be shown, given its cost."""
+        work = len(self.resources.held) + len(reservation.allocation.grants)
+        return min(work // 1000 * _SECONDS_PER_THOUSAND, _MOST_SECONDS)
