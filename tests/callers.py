@@ -13,9 +13,9 @@ ADA, BOB = "daemon", "nobody"
 
 # The interpreter may lie where other users cannot read, so all is loaded before the change.
 _AS_USER = """
-import importlib, os, pwd, sys, encodings.idna, shutil, locale
-from skerry.api.cli import main
-importlib.import_module(f"skerry.api.cli.commands.{sys.argv[2]}")
+import os, pwd, sys, encodings.idna, shutil, locale
+from skerry.api.cli import build_parser, main
+build_parser(sys.argv[2:3])
 user = pwd.getpwnam(sys.argv[1])
 os.setgroups([]), os.setgid(user.pw_gid), os.setuid(user.pw_uid)
 sys.exit(main(sys.argv[2:]))

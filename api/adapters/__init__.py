@@ -2,8 +2,7 @@
 
 maestro, snakemake, psij, dask   one for each tool
 hooks/                           the files that the tools find; installed in the tools' own places
-_dask_adaptive                   scaling a Dask cluster by whole jobs
-_jobs, _watcher                  what the adapters share
+common                           what the adapters share
 
 The first three tools load their adapter on every start, for all their users. So those modules
 import only the tool, and load the rest of Skerry when a job is submitted.

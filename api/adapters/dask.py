@@ -22,15 +22,22 @@ from distributed.deploy.spec import ProcessInterface
 from distributed.security import Security
 
 from skerry.api.adapters import common
-from skerry.api.adapters.common import Watcher
-from skerry.api.client.transport import Json
+from skerry.api.submit import Document
 from skerry.api.submit.batch_script import Script
+from skerry.api.text.job_text import has_ended_badly
 from skerry.jobspec.errors import SkerryError
 
 __all__ = ["SkerryCluster"]
 
 _log = logging.getLogger(__name__)
 
+_TLS_CONFIG = "distributed.comm.tls."
+_ROLES = ("scheduler", "worker", "client")
+_OPENSSL = (
+    *("openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1"),
+    *("-nodes", "-keyout", "-", "-subj", "/CN=dask-internal", "-days", "3650"),
+)
+_BEGIN = "-----BEGIN CERTIFICATE-----"
 _OWN_KEY = "the cluster's own"  # as a job's `security`: it travels in the job's files
 _OWN_SETTINGS = ("url", "queue", "walltime", "gpus", "gpu-model", "gpu-memory", "mig")
 _UNSET = (
@@ -53,12 +60,14 @@ if os.environ.get("CUDA_VISIBLE_DEVICES") == "-1":
 
 
 @cache
-def _connection(url: str | None) -> tuple[common.Scheduler, Watcher]:
+def _connection(url: str | None) -> tuple[common.Scheduler, common.Watcher]:
     scheduler = common.Scheduler(url, _log.warning)
-    return scheduler, Watcher(scheduler)
+    return scheduler, common.Watcher(scheduler)
 
 
 class SkerryJob(Job):
+    """One Skerry job, whose tasks are Dask workers."""
+
     config_name = "skerry"
     has_ended = False
 
@@ -91,12 +100,12 @@ class SkerryJob(Job):
         extra = list(take("worker-extra-args") or ())
         if is_on_gpu and not any("--resources" in str(word) for word in extra):
             extra += ["--resources", f"GPU={self._gpus_each or 1}"]
-        self._files: Json = {}
+        self._files: Document = {}
         exports: list[str] = []
         if options.get("security") is _OWN_KEY:
             options["security"] = None
             scheduler = "tls://" + scheduler.rpartition("://")[2]  # It may be a `contact_address`.
-            self._files, exports = for_job()
+            self._files, exports = _key_files()
         # The base class writes one worker's command, by joining these as they stand.
         super().__init__(
             scheduler=shlex.quote(scheduler),
@@ -119,8 +128,8 @@ class SkerryJob(Job):
         self._variables = {} if is_on_gpu else {"DASK_DISTRIBUTED__DIAGNOSTICS__NVML": "False"}
         self._scheduler, self._watcher = _connection(settings["url"])
 
-    def jobspec(self) -> Json:
-        options: Json = {"cpu-affinity": "per-task", "gpu-affinity": "per-task"}
+    def jobspec(self) -> Document:
+        options: Document = {"cpu-affinity": "per-task", "gpu-affinity": "per-task"}
         options["exit-timeout"] = "none"  # one worker may retire before the others
         options["pmi"] = "off"  # nor are they the ranks of one program
         if self.log_directory is not None:
@@ -140,7 +149,7 @@ class SkerryJob(Job):
             duration=common.walltime(self._settings["walltime"]),
             name=self.job_name,
             cwd=str(Path.cwd()),
-            environment=self._scheduler.environment(os.environ | self._variables),
+            environment=os.environ | self._variables,
             shell_options=options,
         )
         script = Script("script", self.job_script()).as_file()
@@ -148,17 +157,17 @@ class SkerryJob(Job):
         return jobspec
 
     def check(self) -> None:
-        """Raises now what `scale` could only log later."""
+        """Raise now if the job can never run, which `scale` could only log later."""
         [fit] = self._scheduler.client.fit([self.jobspec()])["results"]
-        if fit["status"] == "unsatisfiable":
+        if fit["status"] == "unsatisfiable" and fit["reason"]:
             raise SkerryError(f"a job of this cluster can never run: {fit['reason']['message']}")
 
     async def start(self) -> None:
         # In a thread, since Dask's scheduler shares this loop and must go on during an outage.
         status = await asyncio.to_thread(self._scheduler.submit, self.jobspec())
         self.job_id = status.id
-        self._tell(status)
-        self._watcher.watch(status.id, self._tell)
+        self._on_status(status)
+        self._watcher.watch(status.id, self._on_status)
         await ProcessInterface.start(self)
 
     async def close(self) -> None:
@@ -176,10 +185,10 @@ class SkerryJob(Job):
             _log.warning("Cannot cancel %s: %s", self.job_id, error)
             return
         # Dask gives a dead worker's tasks to others, or else raises in the program.
-        if jobs and jobs[0]["result"] not in (None, "COMPLETED"):
+        if jobs and has_ended_badly(jobs[0]):
             self._scheduler.acknowledge(self.job_id)
 
-    def _tell(self, status: common.Status) -> None:
+    def _on_status(self, status: common.Status) -> None:
         self.has_ended = status.has_ended
         if status.why and self.status.name != "closed":
             logs = f" (see `skerry logs {status.id}`)"
@@ -204,7 +213,7 @@ class SkerryCluster(JobQueueCluster):
             chosen or dask.config.get("distributed.comm.require-encryption", None)
         )
         if self._has_own_key:
-            options["security"] = own_security()
+            options["security"] = _own_security()
         elif options.get("security") is False:
             options["security"] = None
         super().__init__(**options)
@@ -232,7 +241,7 @@ class SkerryCluster(JobQueueCluster):
 
     def adapt(self, *arguments: Any, **options: Any) -> Any:
         if "group" in self.new_spec and not arguments:
-            options.setdefault("Adaptive", WholeJobs)
+            options.setdefault("Adaptive", _WholeJobs)
         return super().adapt(*arguments, **options)
 
     def _get_worker_security(self, security: Any) -> Any:
@@ -253,13 +262,19 @@ class SkerryCluster(JobQueueCluster):
 
 
 def _with_variables(path: object) -> str:
-    """As one word for a shell, in which `$TMPDIR` and the like are all that is expanded."""
+    """Quote a path as one word for a shell, which expands only `$TMPDIR` and the like in it."""
     pieces = re.split(r"(\$\w+|\$\{\w+\})", os.path.expanduser(str(path)))  # noqa: PTH111
     quoted = (f'"{piece}"' if odd % 2 else shlex.quote(piece) for odd, piece in enumerate(pieces))
     return "".join(piece for piece in quoted if piece != "''")
 
 
-class WholeJobs(Adaptive):
+class _WholeJobs(Adaptive):
+    """Dask's `adapt` for jobs of several workers, which come and go only together.
+
+    Dask's own counts workers. Wanting one, it starts a job of two, finds one too many, cancels the
+    job, and begins again. Nor does it replace such a job when it ends.
+    """
+
     def __init__(self, cluster: Any, **options: Any) -> None:
         self._suffixes: list[str] = cluster.new_spec["group"]
         self._have_worked: set[str] = set()
@@ -280,7 +295,7 @@ class WholeJobs(Adaptive):
         return advice
 
     async def _forget_ended_jobs(self) -> None:
-        """Dask then submits them again. One whose workers never came would only fail again."""
+        """Let Dask resubmit ended jobs. One whose workers never came would only fail again."""
         jobs = self.cluster.workers
         active = {name for name, job in jobs.items() if not job.has_ended}
         ended = [jobs.pop(name) for name in self._have_worked - active if name in jobs]
@@ -293,24 +308,18 @@ def _job_of(worker: object) -> str:
     return str(worker).rpartition("-")[0]
 
 
-_CONFIG = "distributed.comm.tls."
-_ROLES = ("scheduler", "worker", "client")
-_OPENSSL = (
-    *("openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1"),
-    *("-nodes", "-keyout", "-", "-subj", "/CN=dask-internal", "-days", "3650"),
-)
-_BEGIN = "-----BEGIN CERTIFICATE-----"
-
-
 @cache
-def own_security() -> Security:
-    """A key that only this program and its jobs have."""
+def _own_security() -> Security:
+    """Return a TLS key that only this program and its jobs have.
+
+    Without TLS, whoever reaches one of Dask's ports can run code as the cluster's user.
+    """
     key, certificate = _new_key()
     settings = {"ca-file": certificate}
     for role in _ROLES:
         settings |= {f"{role}.key": key, f"{role}.cert": certificate}
-    named = {_CONFIG + name: text for name, text in settings.items()}
-    if not dask.config.get(_CONFIG + "ca-file", None):
+    named = {_TLS_CONFIG + name: text for name, text in settings.items()}
+    if not dask.config.get(_TLS_CONFIG + "ca-file", None):
         dask.config.set(named)  # so that Client(cluster.scheduler_address) connects
     with dask.config.set(named):
         return Security(require_encryption=True)
@@ -334,15 +343,15 @@ def _new_key() -> tuple[str, str]:
     return key, begin + rest
 
 
-def for_job() -> tuple[Json, list[str]]:
-    """The files that a job needs for that key, and the lines by which its workers find them.
+def _key_files() -> tuple[Document, list[str]]:
+    """Return the key's files for a job, and the lines by which its workers find them.
 
     Workers get the client's key too, for tasks that submit tasks.
     """
     files, lines = {}, []
     for name in "ca-file", "worker.key", "worker.cert", "client.key", "client.cert":
-        text = getattr(own_security(), "tls_" + name.replace("-", "_").replace(".", "_"))
+        text = getattr(_own_security(), "tls_" + name.replace("-", "_").replace(".", "_"))
         files[name] = {"mode": stat.S_IFREG | 0o600, "encoding": "utf-8", "data": text}
-        variable = "DASK_" + (_CONFIG + name).upper().replace(".", "__").replace("-", "_")
+        variable = "DASK_" + (_TLS_CONFIG + name).upper().replace(".", "__").replace("-", "_")
         lines.append(f'export {variable}="$SKERRY_JOB_TMPDIR/{name}"')
     return files, lines

@@ -23,6 +23,7 @@ from skerry.jobspec.errors import SkerryError
 
 if TYPE_CHECKING:
     from skerry.api.adapters.common import Scheduler, Status
+    from skerry.api.submit import Document
 
 _log = logging.getLogger(__name__)
 
@@ -43,13 +44,15 @@ _COUNTS = ("nodes", "procs", "cores per task", "gpus")
 
 @cache
 def _scheduler(url: str | None) -> "Scheduler":
-    """Maestro makes a new adapter for each round, and only a lasting client rides out a restart."""
+    """Return a lasting client, which rides out a restart. Maestro makes an adapter each round."""
     from skerry.api.adapters.common import Scheduler
 
     return Scheduler(url, _log.warning)
 
 
 class SkerryScriptAdapter(SchedulerScriptAdapter):
+    """Submits each scheduled step of a study as a job, by default with a nested instance."""
+
     key = "skerry"
     extension = "skerry.sh"
     # Maestro's own reaches to the last bracket on the line, which may be the command's.
@@ -111,7 +114,7 @@ class SkerryScriptAdapter(SchedulerScriptAdapter):
                     raise SkerryError(f"batch: unknown key {name!r}; did you mean {meant!r}?")
                 if self._batch.get(name) or step.run.get(name):
                     scheduler.warn_once(f"'{name}' has no effect with Skerry")
-            jobspec = self._jobspec(step, path, cwd, scheduler.environment(env or os.environ))
+            jobspec = self._jobspec(step, path, cwd, env or os.environ)
             job = scheduler.submit(jobspec, self.get_priority(step.run.get("priority", "medium")))
         except SkerryError as error:
             _log.error("Step '%s' was not submitted: %s", step.real_name, error)
@@ -119,7 +122,7 @@ class SkerryScriptAdapter(SchedulerScriptAdapter):
         _log.info("Step '%s': %s", step.real_name, job.why or f"submitted as {job.id}")
         return SubmissionRecord(SubmissionCode.OK, 0, job.id)
 
-    def _jobspec(self, step: Any, path: str, cwd: str, environment: dict[str, str]) -> Any:
+    def _jobspec(self, step: Any, path: str, cwd: str, env: Mapping[str, str]) -> "Document":
         from skerry.api.adapters import common
 
         run, counts = step.run, _counts(step.run)
@@ -140,7 +143,7 @@ class SkerryScriptAdapter(SchedulerScriptAdapter):
             duration=common.walltime(_as_written(run.get("walltime"), Path(cwd).absolute())),
             name=step.real_name[:255],
             cwd=str(Path(cwd).absolute()),
-            environment=environment,
+            environment=env,
             shell_options={"output": output},
         )
 
@@ -186,7 +189,7 @@ def _counts(run: Mapping[str, Any]) -> dict[str, int | None]:
 
 
 def _as_written(walltime: object, workspace: Path) -> object:
-    """YAML reads a bare 1:30:00 as 5400, which would be minutes. Maestro keeps the study's file."""
+    """Return a walltime as the study's file has it. YAML reads a bare 1:30:00 as 5400 minutes."""
     if not str(walltime).isdigit():
         return walltime
     root = next((each for each in workspace.parents if (each / "batch.info").exists()), None)
@@ -201,7 +204,7 @@ def _as_written(walltime: object, workspace: Path) -> object:
 
 @cache
 def _spellings(root: Path) -> dict[str, set[str]]:
-    """How each whole number is written in the study."""
+    """Return the ways in which each whole number is written in the study."""
     found = defaultdict(set)
     for path in root.glob("*.y*ml"):
         with suppress(OSError, yaml.YAMLError):  # another file, which a step has put there
@@ -213,7 +216,7 @@ def _spellings(root: Path) -> dict[str, set[str]]:
 
 
 def _shares_nodes(run: Mapping[str, Any]) -> bool:
-    """As in the short form, only `nodes` alone means whole nodes."""
+    """Return whether a step may share nodes. As in the short form, `nodes` alone does not."""
     amounts = run.get("cores per task") or run.get("gpus")
     return bool(amounts) or _exclusive(run, "allocation") is False
 
@@ -225,7 +228,7 @@ def _exclusive(run: Mapping[str, Any], of: str) -> bool | None:
 
 
 def _options(given: Mapping[str, Any] | None) -> Iterator[str]:
-    """`{label-io: , setopt: {gpu-affinity: per-task}}`, as Maestro's Flux adapter takes them."""
+    """Yield flags for `{label-io: , setopt: {gpu-affinity: per-task}}`, as Flux's adapter does."""
     for name, value in (given or {}).items():
         flag = f"-{name}" if len(name) == 1 else f"--{name}"
         if isinstance(value, dict):

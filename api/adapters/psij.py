@@ -4,6 +4,8 @@ import builtins
 import copy
 import logging
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -23,6 +25,7 @@ from skerry.jobspec.errors import SkerryError
 
 if TYPE_CHECKING:
     from skerry.api.adapters.common import Status
+    from skerry.api.submit import Document
 
 _log = logging.getLogger(__name__)
 
@@ -46,6 +49,8 @@ fi
 
 
 class SkerryJobExecutor(JobExecutor):
+    """Submits PSI/J's jobs, and reports their states from a thread."""
+
     def __init__(self, url: str | None = None, config: Any = None) -> None:
         from skerry.api.adapters.common import Scheduler, Watcher
 
@@ -76,12 +81,14 @@ class SkerryJobExecutor(JobExecutor):
     def cancel(self, job: Any) -> None:
         if job.native_id is None:
             raise SubmitException("The job has not been submitted.")
-        self._call(self._scheduler.client.cancel_many, [job.native_id])
+        with _as_submit_exception():
+            self._scheduler.client.cancel_many([job.native_id])
 
     def list(self) -> builtins.list[str]:
         client = self._scheduler.client
-        user = self._call(client.whoami)["user"]
-        return [job["id"] for job in self._call(client.jobs, state="active", user=user)["jobs"]]
+        with _as_submit_exception():
+            active = client.jobs(state="active", user=client.whoami()["user"])
+        return [job["id"] for job in active["jobs"]]
 
     def attach(self, job: Any, native_id: str) -> None:
         from skerry.jobspec import jobid
@@ -92,15 +99,10 @@ class SkerryJobExecutor(JobExecutor):
             job._native_id = jobid.encode(jobid.decode(str(native_id)))
         except SkerryError as error:
             raise InvalidJobException(str(error), error) from None
-        self._call(self._scheduler.client.whoami)  # with no daemon, the job would seem to fail
+        with _as_submit_exception():
+            self._scheduler.client.whoami()  # with no daemon, the job would seem to fail
         job.executor = self
         self._watcher.watch(job.native_id, partial(self._report, job))
-
-    def _call(self, method: Any, *arguments: object, **options: object) -> Any:
-        try:
-            return method(*arguments, **options)
-        except SkerryError as error:
-            raise SubmitException(str(error), error) from None
 
     def _report(self, job: Any, status: "Status") -> None:
         if status.state == "RUNNING" or status.exit_code is not None:
@@ -111,7 +113,7 @@ class SkerryJobExecutor(JobExecutor):
         details = {"exit_code": status.exit_code, "message": status.why or None}
         self._set_job_status(job, JobStatus(state, **details))
 
-    def _jobspec(self, job: Any, spec: Any) -> tuple[Any, int | None]:
+    def _jobspec(self, job: Any, spec: Any) -> tuple["Document", int | None]:
         from skerry.api.adapters import common
 
         if not spec.executable:
@@ -150,7 +152,7 @@ class SkerryJobExecutor(JobExecutor):
             duration=attributes.duration.total_seconds() if attributes.duration else 0,
             name=(Path(spec.name).name if spec.name == spec.executable else spec.name)[:255],
             cwd=str(Path(spec.directory or "").expanduser().absolute()),
-            environment=self._scheduler.environment({**inherited, **(spec.environment or {})}),
+            environment={**inherited, **(spec.environment or {})},
             gpu_model=custom.get("gpu_model"),
             gpu_memory=custom.get("gpu_memory"),
             mig=custom.get("mig"),
@@ -158,7 +160,7 @@ class SkerryJobExecutor(JobExecutor):
         ), urgency
 
     def _launch_command(self, job: Any, layout: Any, custom: dict[str, str]) -> builtins.list[str]:
-        """For one of PSI/J's launchers, which runs once and opens the job's files itself."""
+        """Return the command of a PSI/J launcher, which runs once and opens the job's files."""
         from skerry.api.adapters import common
 
         spec = copy.copy(job.spec)
@@ -184,11 +186,19 @@ class SkerryJobExecutor(JobExecutor):
         ]
 
 
+@contextmanager
+def _as_submit_exception() -> Iterator[None]:
+    try:
+        yield
+    except SkerryError as error:
+        raise SubmitException(str(error), error) from None
+
+
 def _command(spec: Any) -> list[str]:
     return [str(word) for word in (spec.executable, *(spec.arguments or ()))]
 
 
-def _streams(spec: Any) -> dict[str, Any]:
+def _streams(spec: Any) -> "Document":
     from skerry.api.adapters.common import to_file
 
     paths = {"stdout": spec.stdout_path, "stderr": spec.stderr_path}

@@ -7,7 +7,7 @@ import shlex
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Optional
+from typing import TYPE_CHECKING, Any, Optional
 
 from snakemake_interface_common.exceptions import WorkflowError
 from snakemake_interface_executor_plugins.executors.base import SubmittedJobInfo
@@ -16,6 +16,9 @@ from snakemake_interface_executor_plugins.settings import CommonSettings, Execut
 from snakemake_interface_executor_plugins.utils import encode_target_jobs_cli_args
 
 from skerry.jobspec.errors import SkerryError
+
+if TYPE_CHECKING:
+    from skerry.api.submit import Document
 
 _LOGS = Path(".snakemake", "skerry_logs")
 _SECONDS_BETWEEN_CHECKS = 0.5  # one cheap call covers all jobs
@@ -31,6 +34,8 @@ common_settings = CommonSettings(
 
 @dataclass
 class ExecutorSettings(ExecutorSettingsBase):
+    """The options that Snakemake offers as `--skerry-...`."""
+
     url: Optional[str] = field(  # noqa: UP045  Snakemake cannot read `str | None`
         default=None,
         metadata={"help": "The daemon's address (default: SKERRY_URL, or the local socket)."},
@@ -38,6 +43,8 @@ class ExecutorSettings(ExecutorSettingsBase):
 
 
 class Executor(RemoteExecutor):
+    """Submits each of Snakemake's jobs, under a tag of the run's own."""
+
     def __post_init__(self) -> None:
         from skerry.api.adapters.common import Scheduler
 
@@ -73,7 +80,7 @@ class Executor(RemoteExecutor):
             self.logger.info(status.why)
         self.report_job_submission(SubmittedJobInfo(job, external_jobid=status.id))
 
-    def _jobspec(self, job: Any, script: str) -> Any:
+    def _jobspec(self, job: Any, script: str) -> "Document":
         from skerry.api.adapters import common
 
         # What depends on an input is "<TBD>" until that exists.
@@ -110,7 +117,7 @@ class Executor(RemoteExecutor):
             dependencies=[("afterok", each) for each in sorted(earlier) if is_early],
             name=job.name[:255],
             cwd=str(Path.cwd()),
-            environment=self._scheduler.environment(os.environ | self.envvars()),
+            environment=os.environ | self.envvars(),
             shell_options={"output": {"stdout": common.to_file(_log(job, "{{id}}"))}},
         )
 
@@ -141,14 +148,14 @@ class Executor(RemoteExecutor):
         # By tag, since the list lacks the jobs that are being checked or submitted just now.
         client = self._scheduler.client
         try:
-            if client.jobs(1, tag=self._tag)["jobs"]:  # A tag that no job has is refused.
+            if client.has_tag(self._tag):
                 client.cancel_many(tag=self._tag)
         except SkerryError as error:
             self.logger.error(f"Cannot cancel the jobs tagged {self._tag}: {error}")
 
 
 def _check_that_no_gpu_is_meant(resources: dict[str, Any]) -> None:
-    """Without its GPU a rule often runs all the same, on the CPU."""
+    """Refuse a rule that asks for a GPU in vain: it would often run all the same, on the CPU."""
     for name in "gpu", "gpus", "nvidia_gpu", "gpu_memory", "mig":
         if str(resources.get(name)) == "<TBD>":
             raise SkerryError(f"{name} depends on an input that does not exist yet")

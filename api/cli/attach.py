@@ -1,22 +1,24 @@
-"""Copying a job's output to our own: byte for byte, unless that is a terminal."""
+"""Attaching to a job: copying its output to ours, and reporting on it until it ends."""
 
 import codecs
 import os
 import queue
 import re
 import select
-import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from http import HTTPStatus
-from pathlib import Path
 
 from skerry.api.client.rest import RestClient, StreamName
 from skerry.api.client.transport import RefusedError
-from skerry.api.text import printable
+from skerry.api.text import job_text, printable, say
 
 STDOUT, STDERR = 1, 2
+
+_FIRST_POLL = 0.25  # a shorter wait is not worth a word
+_SLOWEST_POLL = 10.0  # the daemon works a reason out anew each time
 
 # All but tab, line feed, and the carriage return that progress bars need; and what reorders text.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]+")
@@ -25,7 +27,10 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066
 def copy_output(
     client: RestClient, job_id: str, stream: StreamName, descriptor: int, follow: bool
 ) -> str | None:
-    """Returns where the stream went, in a sentence, if the job sent it to a file."""
+    """Copy one stream: byte for byte, unless to a terminal.
+
+    If the job sent the stream to a file, return a sentence that says where.
+    """
     chunks = client.output(job_id, stream, follow)
     try:
         for chunk in _as_plain_text(chunks) if os.isatty(descriptor) else chunks:
@@ -38,7 +43,7 @@ def copy_output(
 
 
 def _as_plain_text(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    """A terminal obeys what it is sent, and an admin reads anyone's output."""
+    """Escape control characters: a terminal acts on them, and an admin reads anyone's output."""
     for text in codecs.iterdecode(chunks, "utf-8", "backslashreplace"):
         yield _CONTROLS.sub(lambda found: printable(found[0]), text).encode()
 
@@ -53,9 +58,11 @@ def _write(descriptor: int, data: bytes) -> None:
             select.select([], [descriptor], [])
 
 
-def together(*tasks: Callable[[], object]) -> None:
-    """Runs the tasks at once. The first error is raised without waiting for the others, which
-    may be following a job that never ends; an executor would wait for them at exit."""
+def in_parallel(*tasks: Callable[[], object]) -> None:
+    """Run the tasks in threads, and raise the first error at once.
+
+    The others may be following a job that never ends, which an executor would wait for at exit.
+    """
     outcomes: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
 
     def attempt(task: Callable[[], object]) -> None:
@@ -73,15 +80,39 @@ def together(*tasks: Callable[[], object]) -> None:
             raise error
 
 
-_NAME = "skerry-client"  # The shepherd knows it: see its signalling.py.
+def attach(client: RestClient, job_id: str, explain: bool = True) -> int:
+    """Copy the job's output, from all its attempts, and return its exit code."""
+    in_parallel(
+        partial(_report_progress, client, job_id, explain),
+        partial(copy_output, client, job_id, "stdout", STDOUT, follow=True),
+        partial(copy_output, client, job_id, "stderr", STDERR, follow=True),
+    )
+    job = client.wait(job_id)
+    if job["result"] == "COMPLETED":
+        job_text.stderr_warnings.report_jobs([job])
+    else:
+        job_text.report_end(job)
+        with suppress(RefusedError):  # Its exit code matters more, and the instance may be gone.
+            client.acknowledge(job_id)
+    return job_text.exit_code(job)
 
 
-def stand_by() -> None:
-    """Its jobs get these from their instance, and its death would fail the script."""
-    spared = [signal.SIGUSR1, signal.SIGUSR2]
-    if "SKERRY_JOB_ID" in os.environ:
-        spared.append(signal.SIGALRM)
-        with suppress(OSError):  # By this name it is spared a warning that is SIGTERM or SIGINT.
-            Path("/proc/self/comm").write_text(_NAME, "ascii")
-    for number in spared:
-        signal.signal(number, lambda *_: None)
+def _report_progress(client: RestClient, job_id: str, explain: bool) -> None:
+    """Report the job's warnings as they come and, to `explain`, why it waits or is retried."""
+    pause, last_code, attempts_seen = _FIRST_POLL, None, 0
+    while True:
+        job = client.job(job_id, wait=pause)
+        given_up = job["attempt"] - (not job_text.is_pending(job))
+        if explain and given_up > attempts_seen:
+            for each in client.attempts(job_id)["attempts"][attempts_seen:given_up]:
+                ending = job_text.ending(each)
+                say(f"{job_id} was queued again after attempt {each['attempt']}: {ending}")
+            pause, last_code, attempts_seen = _FIRST_POLL, None, given_up
+        if job["state"] == "INACTIVE":
+            return
+        job_text.stderr_warnings.report_jobs([job])
+        why = explain and job_text.is_pending(job) and job["reason"]
+        if why and why["code"] != last_code:
+            last_code = why["code"]
+            say(job_text.sentence(job))
+        pause = min(2 * pause, _SLOWEST_POLL)

@@ -20,7 +20,7 @@ _BARE = re.compile(r"[\w.,:/@\[\]-]+", re.ASCII)
 
 
 class EscapingFormatter(logging.Formatter):
-    """A message may quote a user's text, which must neither start a line nor act on a terminal."""
+    """Formats a record as text. A user's text in it must not start a line or act on a terminal."""
 
     def formatMessage(self, record: logging.LogRecord) -> str:  # noqa: N802
         fields = (f" {name}={_quoted(str(value))}" for name, value in _fields(record).items())
@@ -31,6 +31,8 @@ class EscapingFormatter(logging.Formatter):
 
 
 class JsonFormatter(logging.Formatter):
+    """Formats a record as one JSON object."""
+
     def format(self, record: logging.LogRecord) -> str:
         line = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),

@@ -1,16 +1,20 @@
 """The jobs that a command acts on: named by their ids, or picked by tag, name, state and user."""
 
-import argparse
-from collections.abc import Callable, Iterator, Sequence
+from __future__ import annotations
 
-from skerry.api.client.rest import RestClient
-from skerry.api.client.transport import Json, RefusedError
-from skerry.api.text import arguments, counted, job_text, job_warnings, say
-from skerry.jobspec import jobid
+import argparse
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from skerry.api.client.rest import RestClient, batches
+from skerry.api.text import arguments, job_text, say
 from skerry.jobspec.errors import SkerryError
 from skerry.jobspec.wording import quote
 
-MOST_IDS = 100_000  # in the body of one call
+if TYPE_CHECKING:
+    from skerry.scheduler.model.views.jobs import JobStatusView, JobView
+
+
 _MOST_IDS_IN_QUERY = 250  # Proxies cut off a request line at 4 kB.
 
 
@@ -21,23 +25,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="all your jobs that it applies to; with `--user all`, everyone's",
     )
-    arguments.add_filters(parser)
+    add_filters(parser)
     arguments.add_instance(parser)
 
 
+def add_filters(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--state",
+        help="only jobs that are pending, held, running, active, inactive, unconfirmed (since a "
+        "restore), or what the STATE column shows, such as failed; separate several with commas",
+    )
+    parser.add_argument("--name", help="only jobs with this name")
+    parser.add_argument("--tag", help="only jobs with this tag")
+    parser.add_argument("--user", help="only this user's jobs")
+
+
+def given_filters(args: argparse.Namespace) -> dict[str, str]:
+    given = {"name": args.name, "tag": args.tag, "user": arguments.user(args), "state": args.state}
+    return {key: value for key, value in given.items() if value is not None}
+
+
 def client_for(args: argparse.Namespace) -> RestClient:
-    """Also checks that the arguments make one selection."""
-    if args.ids and (args.all or arguments.filters(args)):
+    """Return a client, once the arguments are found to make one selection."""
+    if args.ids and (args.all or given_filters(args)):
         args.usage_error(
             "give either job ids or --all; --name, --tag, --state and --user go with --all"
         )
-    if not (args.ids or args.all or arguments.filters(args).keys() - {"user"}):
+    if not (args.ids or args.all or given_filters(args).keys() - {"user"}):
         args.usage_error("give either job ids or --all, --tag, --name or --state")
     return RestClient(args.url, on_outage=say, instance=args.instance)
 
 
-def by_tag(args: argparse.Namespace) -> Json | None:
-    """The arguments of a call about many jobs, if the daemon can pick them by itself."""
+def by_tag(args: argparse.Namespace) -> dict[str, str] | None:
+    """Return the arguments of a call about many jobs, if the daemon can pick them by itself."""
     if args.tag is None or args.name is not None or args.state is not None:
         return None
     return {"tag": args.tag, "user": "*" if args.user == "all" else args.user}
@@ -45,9 +65,9 @@ def by_tag(args: argparse.Namespace) -> Json | None:
 
 def picked(
     client: RestClient, args: argparse.Namespace, among: str | None, **more: str
-) -> list[Json]:
-    """Oldest first. `among` is the state that the command can do something about."""
-    filters = _filters(client, args) | more
+) -> list[JobView]:
+    """Return the selected jobs, oldest first, of those whose state is `among`."""
+    filters = _own_filters(client, args) | more
     jobs = client.jobs(None, **filters | {"state": among or args.state})["jobs"]
     if jobs and among and args.state is not None:
         meant = {job["id"] for job in client.jobs(None, **filters)["jobs"]}
@@ -56,11 +76,11 @@ def picked(
 
 
 def refuse_empty(client: RestClient, args: argparse.Namespace, needed: str | None = None) -> None:
-    """For when nothing was picked. That is fine only where there just is nothing to do.
+    """Raise an error for an empty selection, unless there just is nothing to do.
 
     It is an error if a name fits no job at all, or if the selected jobs are not as `needed`.
     """
-    filters, given = _filters(client, args), arguments.filters(args)
+    filters, given = _own_filters(client, args), given_filters(args)
     selection = " ".join(f"--{key} {quote(value)}" for key, value in given.items())
     if given.keys() - {"user"} and client.jobs(1, **filters)["jobs"]:
         if needed:
@@ -70,31 +90,27 @@ def refuse_empty(client: RestClient, args: argparse.Namespace, needed: str | Non
         raise SkerryError(f"no job{whose} in this instance matches {selection}")
 
 
-def _filters(client: RestClient, args: argparse.Namespace) -> dict[str, str]:
-    """The jobs are the caller's own, even for an admin, unless a user is named."""
-    filters = arguments.filters(args)
+def _own_filters(client: RestClient, args: argparse.Namespace) -> dict[str, str]:
+    """Return the filters, narrowed to the caller's jobs (even an admin's) if no user is named."""
+    filters = given_filters(args)
     return filters | {"user": client.whoami()["user"]} if args.user is None else filters
 
 
-def batches(ids: Sequence[str], size: int = MOST_IDS) -> Iterator[Sequence[str]]:
-    return (ids[start : start + size] for start in range(0, len(ids), size))
-
-
 def id_filters(ids: Sequence[str]) -> Iterator[str]:
-    """Values for the `id` filter of as many listings as these need."""
+    """Yield the values of the `id` filter for as many listings as these ids need."""
     return (",".join(some) for some in batches(ids, _MOST_IDS_IN_QUERY))
 
 
-def in_full(client: RestClient, ids: Sequence[str]) -> list[Json]:
-    """In the order given, from whichever instance they are in."""
+def in_full(client: RestClient, ids: Sequence[str]) -> list[JobView]:
+    """Return the whole jobs in the order given, from whichever instance they are in."""
     listings = (client.jobs(None, id=some, tree="true") for some in id_filters(ids))
     found = {job["id"]: job for listing in listings for job in listing["jobs"]}
     return [found.get(job_id) or client.job(job_id) for job_id in ids]
 
 
-def statuses(client: RestClient, ids: Sequence[str]) -> list[Json]:
-    """An unknown id is an error."""
-    found: list[Json] = []
+def statuses(client: RestClient, ids: Sequence[str]) -> list[JobStatusView]:
+    """Return the jobs' statuses. An unknown id is an error."""
+    found = []
     for some in batches(ids):
         reply = client.status_many(some)
         if reply["unknown"]:
@@ -103,55 +119,15 @@ def statuses(client: RestClient, ids: Sequence[str]) -> list[Json]:
     return found
 
 
-def tell_of(client: RestClient, statuses: Sequence[Json], *, verbose: bool = False) -> None:
-    """The jobs' warnings, and how each has ended that did so badly; with `verbose`, well too."""
-    untold = (None,) if verbose else (None, "COMPLETED")
-    job_warnings.on_stderr.of_jobs(job for job in statuses if job["result"] in untold)
-    for job in in_full(client, [job["id"] for job in statuses if job["result"] not in untold]):
-        job_text.tell_end(job)
+def report_ends(
+    client: RestClient, statuses: Sequence[JobStatusView], *, verbose: bool = False
+) -> None:
+    """Report the jobs' warnings and bad ends on stderr; with `verbose`, good ends too."""
+    quiet = (None,) if verbose else (None, "COMPLETED")
+    job_text.stderr_warnings.report_jobs(job for job in statuses if job["result"] in quiet)
+    for job in in_full(client, [job["id"] for job in statuses if job["result"] not in quiet]):
+        job_text.report_end(job)
 
 
 def no_such_job(job_id: str) -> str:
     return f"there is no job {quote(job_id)}"
-
-
-def _is_in_doubt(job: Json) -> bool:
-    """Whether a restore has lost the result of a job that it depends on."""
-    reason = job["reason"] or {}
-    return reason.get("code") == "restored" and "job" in reason
-
-
-def change_waiting(
-    args: argparse.Namespace,
-    verb: str,
-    change: Callable[[RestClient, str], Json],
-    *,
-    among: str = "pending",
-    newest_first: bool = False,
-) -> int:
-    """Goes on past a job that is refused."""
-    client = client_for(args)
-    jobs = [] if args.ids else picked(client, args, among)
-    in_doubt = {}
-    if among == "held" and not args.ids:
-        jobs += picked(client, args, "unconfirmed", tree="true")
-        jobs.sort(key=lambda job: jobid.decode(job["id"]))
-        in_doubt = {job["id"]: job["reason"]["message"] for job in jobs if _is_in_doubt(job)}
-    ids = list(dict.fromkeys(args.ids or [job["id"] for job in jobs]))
-    if not ids:
-        refuse_empty(client, args, among)
-    if newest_first:
-        ids.sort(key=jobid.decode, reverse=True)
-    refusals = len(in_doubt)
-    for job_id in ids:
-        if job_id in in_doubt:
-            say(f"{job_id}: {in_doubt[job_id]}")
-            continue
-        try:
-            change(client, job_id)
-        except RefusedError as error:
-            say(str(error))
-            refusals += 1
-    if not args.ids:
-        say(f"{verb} {counted(len(ids) - refusals, 'job')}")
-    return 1 if refusals else 0

@@ -2,7 +2,7 @@
 
 import argparse
 import tomllib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -101,14 +101,19 @@ _OPTIONS = {
 }
 
 
-def add_to(parser: argparse.ArgumentParser, names: Collection[str] = _OPTIONS) -> None:
+def add_to(
+    parser: argparse.ArgumentParser,
+    names: Collection[str] = _OPTIONS,
+    helps: Mapping[str, str] = {},
+) -> None:
+    """Add these options of `serve`, with the texts in `helps` in place of their own."""
     for name in names:
         option = _OPTIONS[name]
         if option.parse:
             kind: dict[str, Any] = {"type": parsed_by(option.parse), "metavar": option.metavar}
         else:
             kind = {"action": argparse.BooleanOptionalAction}
-        parser.add_argument(f"--{name}", help=option.help, **kind)
+        parser.add_argument(f"--{name}", help=helps.get(name, option.help), **kind)
 
 
 def settings_from(args: argparse.Namespace) -> Settings:
@@ -116,13 +121,13 @@ def settings_from(args: argparse.Namespace) -> Settings:
 
 
 def given(args: argparse.Namespace) -> dict[str, Any]:
-    """The command line overrides the config file."""
+    """Return the settings from the config file, overridden by the command line."""
     values = _read_config(args.config) if args.config else {}
     return values | given_in(args, _OPTIONS)
 
 
 def given_in(args: argparse.Namespace, names: Collection[str]) -> dict[str, Any]:
-    """Commands other than `serve` have only some of the options."""
+    """Return those of the named options that the command has, and that were given."""
     values = {_field(name): getattr(args, _field(name), None) for name in names}
     return {name: value for name, value in values.items() if value is not None}
 

@@ -1,11 +1,13 @@
-"""Undoes what starting this program did to its environment, which jobs are given."""
+"""Setting up a command's own process: its environment, and its signals."""
 
 import binascii
 import os
+import signal
 from contextlib import suppress
 
 
 def restore_environment() -> None:
+    """Undo what starting this program did to the environment, which jobs are given."""
     # The launcher saves here what its shell may drop or change.
     pieces: list[str] = []
     while piece := os.environ.pop(f"SKERRY_SAVED_{len(pieces) + 1}", ""):
@@ -19,6 +21,21 @@ def restore_environment() -> None:
             del os.environ["LC_CTYPE"]
             if given is not None:
                 os.environb[b"LC_CTYPE"] = given
+
+
+def survive_warning_signals() -> None:
+    """Make a command that only waits for jobs outlive the signals that give them time to save.
+
+    Its jobs get these from their instance, and its death would fail the script.
+    """
+    spared = [signal.SIGUSR1, signal.SIGUSR2]
+    if "SKERRY_JOB_ID" in os.environ:
+        spared.append(signal.SIGALRM)
+        # By this name the shepherd spares it a warning that is SIGTERM or SIGINT.
+        with suppress(OSError), open("/proc/self/comm", "wb") as name:  # noqa: PTH123
+            name.write(b"skerry-client")
+    for number in spared:
+        signal.signal(number, lambda *_: None)
 
 
 def _read(block: bytes) -> dict[bytes, bytes]:

@@ -1,1 +1,6 @@
-"""The public Python client. `skerry.api` exports it; nothing here is imported by name."""
+"""The one HTTP client, on the standard library alone. `skerry.api` exports its public names.
+
+address -> transport -> retry, events -> rest -> public, results -> executor
+
+The replies' types are imported only for type checking: at run time they are plain dicts.
+"""

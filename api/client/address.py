@@ -17,10 +17,12 @@ _LONGEST_DIRECTORY = LONGEST_SOCKET - len("/0123456789ab.sock")
 
 
 class AddressError(SkerryError):
-    pass
+    """An address is malformed, cannot be trusted, or is not a daemon's."""
 
 
 class Address(NamedTuple):
+    """A daemon's URL, and the token to send it."""
+
     scheme: Literal["http", "https", "unix"]
     path: str  # of the socket, or the prefix that a proxy puts before every route
     host: str = ""
@@ -38,16 +40,16 @@ class Address(NamedTuple):
 
 
 def runtime_path(room: int = 0) -> Path:
-    """`room` is the length of what will come between it and a socket's name."""
+    """Return this user's socket directory, leaving `room` bytes for a subdirectory."""
     base = os.environ.get("XDG_RUNTIME_DIR", "")
     # After su or on a compute node, the variable often names a directory that is gone or closed.
     if Path(base).is_absolute() and os.access(base, os.W_OK | os.X_OK):
-        return _short(Path(base, "skerry"), _in_tmp(), room)
-    return _in_tmp()
+        return _shortened(Path(base, "skerry"), _tmp_dir(), room)
+    return _tmp_dir()
 
 
 def runtime_dir(room: int = 0) -> Path:
-    """This user's private directory for sockets, made if it is missing."""
+    """Return this user's socket directory, which is made if it is missing."""
     return make_private(runtime_path(room))
 
 
@@ -70,9 +72,9 @@ def default_socket() -> Path:
 
 
 def shared_dir() -> Path:
-    """Where daemons that run as root keep their sockets, for every user of the machine."""
+    """Return the directory in which a root daemon listens for every user of the machine."""
     usual = Path("/run/skerry")
-    return _short(Path(os.environ.get("SKERRY_SHARED_DIR") or usual).absolute(), usual)
+    return _shortened(Path(os.environ.get("SKERRY_SHARED_DIR") or usual).absolute(), usual)
 
 
 def is_shared(socket: Path) -> bool:
@@ -80,22 +82,22 @@ def is_shared(socket: Path) -> bool:
 
 
 def spare_socket(socket: Path) -> Path:
-    """Where this user's daemon listens while it cannot have that path."""
-    return _in_tmp() / f"spare-{_digest(socket)}.sock"
+    """Return where this user's daemon listens while it cannot have the path `socket`."""
+    return _tmp_dir() / f"spare-{_digest(socket)}.sock"
 
 
 def is_private(socket: Path) -> bool:
-    """Whether it lies where only this user's own daemons should listen."""
-    in_tmp = str(socket).startswith((f"{_in_tmp()}/", f"{_in_tmp()}-"))
+    """Return whether the socket lies where only this user's own daemons should listen."""
+    in_tmp = str(socket).startswith((f"{_tmp_dir()}/", f"{_tmp_dir()}-"))
     return in_tmp or socket.is_relative_to(Path(os.environ.get("XDG_RUNTIME_DIR", ""), "skerry"))
 
 
-def _in_tmp() -> Path:
+def _tmp_dir() -> Path:
     return Path(f"/tmp/skerry-{os.geteuid()}")
 
 
-def _short(directory: Path, beside: Path, room: int = 0) -> Path:
-    """The directory or, if its name is too long for sockets, one that stands for it.
+def _shortened(directory: Path, beside: Path, room: int = 0) -> Path:
+    """Return the directory or, if its path is too long for sockets, a substitute.
 
     A name that only Skerry's own client could connect to would leave out a job's `curl`.
     """
@@ -118,12 +120,12 @@ def is_roots_alone(directory: Path) -> bool:
 
 
 def may_have_local_daemon() -> bool:
-    """If so, looking for it makes no directory."""
+    """Return whether a socket directory exists, so that looking for a daemon makes none."""
     return bool(_shared_socket()) or os.path.lexists(runtime_path())
 
 
 def _local_socket() -> Path:
-    """That of this user's own daemon if there is one, else that of the machine's."""
+    """Return the socket of this user's own daemon if there is one, else the machine's."""
     if not (shared := _shared_socket()):
         return default_socket()
     with suppress(AddressError):
@@ -142,7 +144,7 @@ def _shared_socket() -> Path | None:
 
 
 def resolve(url: str | None = None, token: str | None = None) -> Address:
-    """The given URL and token, else SKERRY_URL and SKERRY_TOKEN, else the default socket."""
+    """Return the given URL and token, else SKERRY_URL and SKERRY_TOKEN, else the local socket."""
     url = (url or os.environ.get("SKERRY_URL", "")).strip()
     token = (token or os.environ.get("SKERRY_TOKEN", "")).strip() or None
     if token and not (token.isascii() and token.isprintable()):

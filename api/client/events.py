@@ -1,13 +1,22 @@
 """Reading GET /v1/events, and reconnecting without losing or repeating an event."""
 
+from __future__ import annotations
+
 import json
 import socket
 import threading
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Generator, Mapping
 from contextlib import closing, suppress
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
-from skerry.api.client.transport import Json, Request, Transport, UnreachableError
+from skerry.api.client.retry import Retrier
+from skerry.api.client.transport import Request, Transport, UnreachableError
+
+if TYPE_CHECKING:
+    from skerry.scheduler.model.views.events import EventView, NoticeView
+
+    AnyEvent = EventView | NoticeView
+
 
 _SILENCE_SECONDS = 60.0  # four missed keep-alives
 
@@ -15,29 +24,25 @@ _Messages = Generator[tuple[str | None, bytes | None], None, None]  # each one's
 
 
 class EventStream:
-    """Events as JSON objects. One thread iterates; any thread may close it."""
+    """An iterator of events. One thread iterates; any thread may close it."""
 
     def __init__(
-        self,
-        transport: Transport,
-        query: Mapping[str, object],
-        since: str,
-        riding_out: Callable[[Callable[[], None]], None],
+        self, transport: Transport, retrier: Retrier, query: Mapping[str, object], since: str
     ) -> None:
         self.cursor = since  # a new stream from here gives what this one has not yet given
         self._transport = transport
         self._query = query
-        self._riding_out = riding_out
+        self._retrier = retrier
         self._is_closed = self._is_complete = False
         self._reading = threading.Lock()
         self._socket: socket.socket | None = None
         self._messages: _Messages
-        riding_out(self._connect)  # so that "now" is this call, not the first iteration
+        retrier.with_retries(self._connect)  # so that "now" is this call, not the first iteration
 
     def __iter__(self) -> Self:
         return self
 
-    def __next__(self) -> Json:
+    def __next__(self) -> AnyEvent:
         with self._reading:
             event = self._read()
         if event is None or self._is_closed:
@@ -62,30 +67,27 @@ class EventStream:
             self._messages.close()
             self._reading.release()
 
-    def _read(self) -> Json | None:
+    def _read(self) -> AnyEvent | None:
         while not self._is_closed:
             try:
                 cursor, data = next(self._messages)
-            except UnreachableError:
-                self._riding_out(self._connect)
-            except StopIteration:
+            except (UnreachableError, StopIteration):
                 # The generator also ends when Ctrl-C passes through it.
                 if self._is_complete:
                     break
-                self._riding_out(self._connect)
+                self._retrier.with_retries(self._connect)
             else:
                 self.cursor = cursor or self.cursor
                 if data:
-                    event: Json = json.loads(data)
+                    event: AnyEvent = json.loads(data)
                     return event
         return None
 
     def _connect(self) -> None:
         if self._is_closed:
             return
-        query = {**self._query, "since": self.cursor}
-        request = Request("GET", "/v1/events", query, timeout=_SILENCE_SECONDS)
-        messages = self._split(self._transport.stream(request, self._note_socket))
+        request = Request[bytes]("GET", "/v1/events", {**self._query, "since": self.cursor})
+        messages = self._split(self._transport.stream(request, _SILENCE_SECONDS, self._note_socket))
         opening = next(messages, None)  # It says where "now" is.
         if opening is None:
             raise UnreachableError(f"lost the daemon at {self._transport.address}")

@@ -1,6 +1,6 @@
 """A `concurrent.futures.Executor` whose calls are commands, each run as a job.
 
-Its jobs carry a tag of its own, and one thread follows that tag's events and settles the futures.
+Its jobs carry a tag of its own, and one thread follows that tag's events and completes the futures.
 """
 
 import concurrent.futures
@@ -12,16 +12,16 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-from skerry.api.client.public import Client, logged
+from skerry.api.client.public import Client, warning_log
+from skerry.api.client.rest import batches
 from skerry.api.client.results import Event, Reason, Status
-from skerry.api.submit import submitter
+from skerry.api.submit import Document, submitter
 from skerry.jobspec.build import build, several
 from skerry.jobspec.errors import SkerryError
 
 Command = Sequence[str | os.PathLike[str]]
 
 _JOBS_A_SUBMISSION = 200  # Each holds a whole environment, and a request has a limit.
-_IDS_A_CALL = 50_000
 
 
 class JobFailedError(SkerryError):
@@ -37,7 +37,7 @@ class JobFailedError(SkerryError):
 
 
 class JobFuture(concurrent.futures.Future[Status]):
-    """As with any future, `cancel` works until it runs. `Client.cancel` stops a running job."""
+    """The future of one job. `cancel` works until the job runs; after that, `Client.cancel`."""
 
     def __init__(self, job: str, client: Client) -> None:
         super().__init__()
@@ -67,12 +67,12 @@ class JobFuture(concurrent.futures.Future[Status]):
         self.set_running_or_notify_cancel()  # Only this wakes `wait` and `as_completed`.
         return True
 
-    def _begin(self) -> None:
+    def _set_running(self) -> None:
         if self._has_left_pending.acquire(blocking=False):
             self.set_running_or_notify_cancel()
 
-    def _settle(self, outcome: Status | Exception) -> None:
-        self._begin()
+    def _complete(self, outcome: Status | Exception) -> None:
+        self._set_running()
         if not self.running():
             return
         if isinstance(outcome, Status):
@@ -82,7 +82,7 @@ class JobFuture(concurrent.futures.Future[Status]):
 
 
 class Executor(concurrent.futures.Executor):
-    """`options` are those of `build`, and hold for every job unless `submit` gives others.
+    """Runs commands as jobs. `options` are those of `build`, and `submit` may override them.
 
     Like subprocesses, jobs have this program's environment and directory unless told otherwise.
     """
@@ -112,7 +112,7 @@ class Executor(concurrent.futures.Executor):
         self._follower.start()
 
     def submit(self, command: Command, /, *arguments: object, **options: Any) -> JobFuture:  # type: ignore[override]
-        """Runs the command with the arguments after it. Returns once the job is on disk."""
+        """Submit the command with the arguments after it. Return once the job is on disk."""
         (future,) = self._submit([self._jobspec(command, arguments, options)])
         return future
 
@@ -124,7 +124,7 @@ class Executor(concurrent.futures.Executor):
         timeout: float | None = None,
         **options: Any,
     ) -> Iterator[Status]:
-        """One job for each item, which becomes its last argument. Results come in that order."""
+        """Submit a job for each item, as its last argument, and yield the results in order."""
         deadline = None if timeout is None else time.monotonic() + timeout
         jobspecs = (self._jobspec(command, each, options) for each in zip(*iterables, strict=False))
         futures: list[JobFuture] = []
@@ -148,7 +148,7 @@ class Executor(concurrent.futures.Executor):
 
     def _jobspec(
         self, command: Command, arguments: Iterable[object], options: dict[str, Any]
-    ) -> dict[str, Any]:
+    ) -> Document:
         if isinstance(command, str) or not isinstance(command, Sequence):
             raise TypeError(f"expected a list of a program and its arguments, found {command!r}")
         words = [
@@ -162,7 +162,7 @@ class Executor(concurrent.futures.Executor):
         given["cwd"] = os.path.abspath(given.get("cwd") or ".")  # noqa: PTH100  it keeps symlinks
         return build(words, **given)
 
-    def _submit(self, jobspecs: list[dict[str, Any]]) -> list[JobFuture]:
+    def _submit(self, jobspecs: list[Document]) -> list[JobFuture]:
         with self._lock:
             if self._refusal:
                 raise self._refusal
@@ -198,14 +198,14 @@ class Executor(concurrent.futures.Executor):
 
     def _cancel(self, futures: list[JobFuture]) -> None:
         ids = [future.job for future in reversed(futures) if future._withdraw()]
-        for first in range(0, len(ids), _IDS_A_CALL):
-            self.client.cancel(ids[first : first + _IDS_A_CALL])
+        for some in batches(ids):
+            self.client.cancel(some)
 
     def _follow(self) -> None:
         try:
             for event in self._events:
                 if event.job:
-                    self._note(event.job, event)
+                    self._on_event(event.job, event)
                 else:
                     self._give_up_on_deleted_jobs()
                 self._close_if_finished()
@@ -215,9 +215,9 @@ class Executor(concurrent.futures.Executor):
             self._events.close()
             self._abandon()
 
-    def _note(self, job: str, event: Event) -> None:
-        told = tuple(event.raw.get("warnings", ()))
-        logged.of_jobs([{"id": job, "warnings": told}])
+    def _on_event(self, job: str, event: Event) -> None:
+        warnings = () if event.raw["job"] is None else tuple(event.raw.get("warnings", ()))
+        warning_log.report(job, warnings)
         with self._lock:
             future = self._future_of(job)
             if event.result:
@@ -225,34 +225,36 @@ class Executor(concurrent.futures.Executor):
                 if self._submitting:
                     self._unclaimed[job] = future
         if not event.result:
-            future._begin()
+            future._set_running()
         elif event.result != "CANCELED" or not future._withdraw():
             end = Status(
                 id=job,
                 state="INACTIVE",
                 result=event.result,
                 exit_code=event.exit_code,
-                warnings=told,
+                warnings=warnings,
             )
-            future._settle(end if end.result == "COMPLETED" else JobFailedError(end, event.reason))
+            future._complete(
+                end if end.result == "COMPLETED" else JobFailedError(end, event.reason)
+            )
 
     def _give_up_on_deleted_jobs(self) -> None:
         with self._lock:
             ids = list(self._active)
-        for first in range(0, len(ids), _IDS_A_CALL):
-            for job, status in self.client.status(ids[first : first + _IDS_A_CALL]).items():
+        for some in batches(ids):
+            for job, status in self.client.status(some).items():
                 if status.state == "UNKNOWN":
                     with self._lock:
                         future = self._active.pop(job)
-                    future._settle(SkerryError(f"job {job} was deleted before its end was seen"))
+                    future._complete(SkerryError(f"job {job} was deleted before its end was seen"))
 
     def _abandon(self) -> None:
-        """Nothing more will be heard of the jobs, which may still be running."""
+        """Fail every unfinished future, since no more events will come. The jobs may run on."""
         with self._lock:
             futures, self._active = self._active, {}
         assert self._refusal, "an executor is abandoned without a cause"
         for future in futures.values():
-            future._settle(self._refusal)
+            future._complete(self._refusal)
 
     def _close_if_finished(self) -> None:
         with self._lock:
@@ -261,8 +263,8 @@ class Executor(concurrent.futures.Executor):
             self._events.close()
 
 
-def _appending(jobspec: dict[str, Any]) -> dict[str, Any]:
-    """Or each submission of a map would empty the output file that those before it write to."""
+def _appending(jobspec: Document) -> Document:
+    """Make the job append its output, or each batch of a map would empty the file they share."""
     shell = jobspec["attributes"]["system"].get("shell", {})
     if output := shell.get("options", {}).get("output"):
         shell["options"] = shell["options"] | {"output": output | {"mode": "append"}}

@@ -7,31 +7,32 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Literal, Self
 
-from skerry.api.client import rest, results
+from skerry.api.client import results
+from skerry.api.client.events import EventStream
+from skerry.api.client.rest import RestClient, StreamName
 from skerry.api.client.results import Event, Job, Resources, Status
-from skerry.api.submit import submitter
-from skerry.api.text import printable
-from skerry.api.text.job_warnings import JobWarnings
+from skerry.api.client.transport import UnreachableError
+from skerry.api.submit import Document, submitter
+from skerry.api.text.job_text import JobWarnings
 from skerry.jobspec.build import several
 
 Jobspec = Mapping[str, Any]  # from `build`, the short form, or any jobspec as Flux writes it
 OneJob = str | Job | Status
 Jobs = OneJob | Iterable[OneJob]
-Stream = Literal["stdout", "stderr"]
 
 # Not by `warnings.warn`, which may be set to raise, and the jobs' ids would then be lost.
-logged = JobWarnings(lambda warning: logging.getLogger("skerry").warning("%s", printable(warning)))
+warning_log = JobWarnings(logging.getLogger("skerry").warning)
 
 
 class Events:
-    """An iterator and a context manager. One thread iterates; any thread may close it."""
+    """An iterator of events, and a context manager. One thread iterates; any may close it."""
 
-    def __init__(self, stream: rest.EventStream) -> None:
+    def __init__(self, stream: EventStream) -> None:
         self._stream = stream
 
     @property
     def cursor(self) -> str:
-        """Pass it as `since` to go on after the last event that this one gave."""
+        """The place after the last event that was given. Pass it as `since` to go on there."""
         return self._stream.cursor
 
     def __iter__(self) -> Self:
@@ -51,7 +52,7 @@ class Events:
 
 
 class Client:
-    """A daemon: the one at `url` or SKERRY_URL, else this machine's. Threads may share a client.
+    """A client of the daemon at `url` or SKERRY_URL, else of the local one. Threads may share it.
 
     The daemon must be there at first. From then on, every call waits up to `patience` seconds for
     it to come back, and no job is submitted twice. `instance` names a job whose nested instance
@@ -67,7 +68,7 @@ class Client:
         patience: float = 600,
     ) -> None:
         owner = None if instance is None else _id(instance)
-        self._rest = rest.RestClient(url, token, instance=owner, patience=patience)
+        self._rest = RestClient(url, token, instance=owner, patience=patience)
         self._rest.whoami()
 
     def submit(
@@ -78,9 +79,9 @@ class Client:
         tags: Iterable[str] = (),
         key: str | None = None,
     ) -> Job:
-        """Returns once the job is on disk. A second submission with one `key` gives the first."""
-        reply = self._rest.submit(_as_json(jobspec), urgency, several(tags), key)
-        logged.of_submission(reply)
+        """Submit a job, and return it once it is on disk. The same `key` gives the same job."""
+        reply = self._rest.submit(_document(jobspec), urgency, several(tags), key)
+        warning_log.report_submission(reply["warnings"])
         return results.to_job(reply)
 
     def submit_many(
@@ -93,15 +94,14 @@ class Client:
         tags: Iterable[str] = (),
         key: str | None = None,
     ) -> list[str]:
-        """The ids of all, or else none is submitted. With `together`, they start as one.
+        """Submit all the jobs or none, and return their ids. With `together`, they start as one.
 
         For a graph, let a dependency's value be "#NAME" or "#POSITION" of jobs in this call.
         """
         carried = submitter.shell_options()
-        bulk = {"jobspecs": [_as_json(each, carried) for each in jobspecs]}
-        if not bulk["jobspecs"]:
+        if not (documents := [_document(each, carried) for each in jobspecs]):
             return []
-        return self._submit_bulk(bulk, together, max_running, urgency, tags, key)
+        return self._submit_bulk({"jobspecs": documents}, together, max_running, urgency, tags, key)
 
     def submit_copies(
         self,
@@ -114,10 +114,10 @@ class Client:
         tags: Iterable[str] = (),
         key: str | None = None,
     ) -> list[str]:
-        """As `submit_many`. Each copy finds its number, from 0, in SKERRY_JOB_CC."""
+        """Submit copies as `submit_many` would. Each has its number, from 0, in SKERRY_JOB_CC."""
         if copies == 0:
             return []
-        bulk = {"jobspec": _as_json(jobspec), "copies": copies}
+        bulk = {"jobspec": _document(jobspec), "copies": copies}
         return self._submit_bulk(bulk, together, max_running, urgency, tags, key)
 
     def job(self, job: OneJob) -> Job:
@@ -132,43 +132,43 @@ class Client:
         user: str | None = None,
         limit: int | None = None,
     ) -> list[Job]:
-        """Newest first. `state` may also be "pending", "running" or "active"."""
+        """List jobs, newest first. `state` may also be "pending", "running" or "active"."""
         page = self._rest.jobs(limit, state=state, name=name, tag=tag, user=user)
         return [results.to_job(job) for job in page["jobs"]]
 
     def status(self, jobs: Jobs | None = None, *, tag: str | None = None) -> dict[str, Status]:
-        """Of these jobs, or of yours with that tag, by id."""
+        """Return the statuses of these jobs, or of yours with that tag, by id."""
         return results.to_statuses(self._rest.status_many(_ids(jobs, tag), tag=tag))
 
     def wait(self, job: OneJob, *, timeout: float | None = None) -> Job:
-        """The job once it has ended, well or badly. Raises TimeoutError after `timeout` seconds."""
+        """Return the job once it has ended, well or badly. Raise TimeoutError after `timeout`."""
         with _waiting(timeout) as seconds:
-            seen = results.to_job(self._rest.wait(_id(job), seconds))
-        logged.of_jobs([seen.raw])
-        if seen.state != "INACTIVE":
-            why = f": {seen.reason}" if seen.reason else ""
-            raise TimeoutError(f"job {seen.id} is still in {seen.state} after {timeout} s{why}")
-        self._rest.reap([seen.raw])
-        return seen
+            result = results.to_job(self._rest.wait(_id(job), seconds))
+        warning_log.report(result.id, result.warnings)
+        if result.state != "INACTIVE":
+            why = f": {result.reason}" if result.reason else ""
+            raise TimeoutError(f"job {result.id} is still in {result.state} after {timeout} s{why}")
+        self._rest.reap([result.raw])
+        return result
 
     def wait_all(
         self, jobs: Jobs | None = None, *, tag: str | None = None, timeout: float | None = None
     ) -> dict[str, Status]:
-        """As `status`, once all have ended; those that are given the tag meanwhile too."""
+        """Return the statuses once all the jobs have ended, even those tagged meanwhile."""
         return self._wait_many(_ids(jobs, tag), tag, "all", timeout)
 
     def wait_any(
         self, jobs: Jobs | None = None, *, tag: str | None = None, timeout: float | None = None
     ) -> dict[str, Status]:
-        """As `status`, once at least one has ended."""
+        """Return the statuses once at least one of the jobs has ended."""
         return self._wait_many(_ids(jobs, tag), tag, "any", timeout)
 
     def cancel(self, jobs: Jobs | None = None, *, tag: str | None = None) -> dict[str, Status]:
-        """As `status`, once they are canceled. Those that ran may take a moment longer to end."""
+        """Cancel the jobs, and return their statuses. Running ones may take a moment to end."""
         return results.to_statuses(self._rest.cancel_many(_ids(jobs, tag), tag=tag))
 
     def acknowledge(self, job: OneJob) -> Job:
-        """Keeps an ended job from failing its instance's script, or a `wait --all` there."""
+        """Keep an ended job from failing its instance's script, or a `wait --all` there."""
         return results.to_job(self._rest.acknowledge(_id(job)))
 
     def hold(self, job: OneJob) -> Job:
@@ -180,15 +180,15 @@ class Client:
     def update(
         self, job: OneJob, *, urgency: int | None = None, duration: float | None = None
     ) -> Job:
-        """Changes a waiting job's urgency, or its time limit in seconds."""
+        """Change a waiting job's urgency, or its time limit in seconds."""
         return results.to_job(self._rest.update(_id(job), urgency, duration))
 
-    def logs(self, job: OneJob, stream: Stream = "stdout") -> bytes:
-        """What the job has written so far."""
+    def logs(self, job: OneJob, stream: StreamName = "stdout") -> bytes:
+        """Return what the job has written so far."""
         return b"".join(self._rest.output(_id(job), _stream(stream)))
 
-    def follow_logs(self, job: OneJob, stream: Stream = "stdout") -> Iterator[bytes]:
-        """All that it writes, in pieces as they come, until it has ended."""
+    def follow_logs(self, job: OneJob, stream: StreamName = "stdout") -> Iterator[bytes]:
+        """Yield the job's output in pieces as they come, until the job has ended."""
         return self._rest.output(_id(job), _stream(stream), follow=True)
 
     def events(
@@ -202,7 +202,7 @@ class Client:
         tree: bool = False,
         follow: bool = True,
     ) -> Events:
-        """What happens from this call on, or since "start" or an earlier stream's cursor."""
+        """Stream the events from this call on, or since "start" or an earlier stream's cursor."""
         ids = () if jobs is None else _listed(jobs)
         if jobs is not None and not ids:
             raise ValueError("jobs is empty; leave it out for the events of all jobs")
@@ -217,7 +217,7 @@ class Client:
 
     def _submit_bulk(
         self,
-        bulk: rest.Json,
+        bulk: dict[str, object],
         together: bool | str,
         max_running: int | None,
         urgency: int | None,
@@ -229,8 +229,8 @@ class Client:
         if max_running is not None:
             bulk["max_running"] = max_running
         reply = self._rest.submit_bulk(bulk, urgency, several(tags), key)
-        logged.of_submission(reply)
-        return list(reply["ids"])
+        warning_log.report_submission(reply["warnings"])
+        return reply["ids"]
 
     def _wait_many(
         self,
@@ -240,16 +240,16 @@ class Client:
         timeout: float | None,
     ) -> dict[str, Status]:
         with _waiting(timeout) as seconds:
-            seen = self._rest.wait_many(ids, tag=tag, until=until, timeout=seconds)
-        logged.of_jobs(seen["jobs"])
-        if not seen["done"]:
-            active = sum(job["state"] != "INACTIVE" for job in seen["jobs"])
+            reply = self._rest.wait_many(ids, tag=tag, until=until, timeout=seconds)
+        warning_log.report_jobs(reply["jobs"])
+        if not reply["done"]:
+            active = sum(job["state"] != "INACTIVE" for job in reply["jobs"])
             raise TimeoutError(f"{active:,} of the jobs are still active after {timeout} s")
-        self._rest.reap(seen["jobs"])
-        return results.to_statuses(seen)
+        self._rest.reap(reply["jobs"])
+        return results.to_statuses(reply)
 
 
-def _as_json(jobspec: Jobspec, carried: rest.Json | None = None) -> rest.Json:
+def _document(jobspec: Jobspec, carried: Document | None = None) -> Document:
     if not isinstance(jobspec, Mapping):
         raise TypeError(f"expected a jobspec as a dict, such as `build` gives, found {jobspec!r}")
     return submitter.carry_over(dict(jobspec), carried)
@@ -271,7 +271,7 @@ def _ids(jobs: Jobs | None, tag: str | None) -> list[str] | None:
     return None if jobs is None else _listed(jobs)
 
 
-def _stream(name: Stream) -> Stream:
+def _stream(name: StreamName) -> StreamName:
     if name not in ("stdout", "stderr"):
         raise ValueError(f'expected "stdout" or "stderr", found {name!r}')
     return name
@@ -279,12 +279,12 @@ def _stream(name: Stream) -> Stream:
 
 @contextmanager
 def _waiting(timeout: float | None) -> Iterator[float]:
-    """So that a program that polls with short waits also rides out a restart."""
+    """Yield the seconds to wait. An outage that outlasts them is a timeout, so polling goes on."""
     seconds = math.inf if timeout is None else timeout
     deadline = time.monotonic() + seconds
     try:
         yield seconds
-    except rest.UnreachableError as error:
+    except UnreachableError as error:
         if time.monotonic() < deadline:
             raise
         raise TimeoutError(f"no answer after {timeout} s: {error}") from error

@@ -1,19 +1,29 @@
-"""What the client returns: snapshots, which never change. `raw` has all that the daemon said."""
+"""What the public client returns: frozen snapshots of replies. `raw` is the whole reply."""
 
+from __future__ import annotations
+
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
-from skerry.api.client.transport import Json
-
-State = Literal["DEPEND", "SCHED", "RUN", "CLEANUP", "INACTIVE"]
-Result = Literal["COMPLETED", "FAILED", "CANCELED", "TIMEOUT"]
+if TYPE_CHECKING:
+    from skerry.api.client.events import AnyEvent
+    from skerry.scheduler.model import reason as reasons
+    from skerry.scheduler.model.views import nodes as node_views
+    from skerry.scheduler.model.views.jobs import (
+        JobView,
+        PlacementView,
+        ResultName,
+        StateName,
+        StatusesView,
+    )
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Reason:
     """Why a job waits, or ended badly."""
 
-    code: str
+    code: reasons.ReasonCode
     message: str
 
     def __str__(self) -> str:
@@ -32,11 +42,13 @@ class Placement:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Job:
+    """A job as it stood when the daemon replied."""
+
     id: str
     name: str
     user: str
-    state: State
-    result: Result | None  # once it is inactive
+    state: StateName
+    result: ResultName | None  # once it is inactive
     exit_code: int | None  # 128 + n for signal n; None if no task ran
     reason: Reason | None
     tags: tuple[str, ...]
@@ -45,16 +57,16 @@ class Job:
     t_inactive: float | None
     placement: tuple[Placement, ...]
     warnings: tuple[str, ...]
-    raw: Json = field(repr=False, compare=False)
+    raw: JobView = field(repr=False, compare=False)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Status:
-    """The little that is said of each of many jobs. UNKNOWN: no such job, or it was deleted."""
+    """How a job stands, in brief. The state is UNKNOWN if there is no such job, or no longer."""
 
     id: str
-    state: State | Literal["UNKNOWN"]
-    result: Result | None = None
+    state: StateName | Literal["UNKNOWN"]
+    result: ResultName | None = None
     exit_code: int | None = None
     warnings: tuple[str, ...] = ()
 
@@ -68,22 +80,26 @@ class Event:
     name: str
     timestamp: float
     # These three come with a job's last event, "clean".
-    result: Result | None
+    result: ResultName | None
     exit_code: int | None
     reason: Reason | None
-    raw: Json = field(repr=False, compare=False)
+    raw: AnyEvent = field(repr=False, compare=False)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Amount:
+    """How many cores, GPUs or MIG slices there are, and how many of them are free."""
+
     total: int
     free: int
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Node:
+    """A node's state, and what it has."""
+
     name: str
-    state: Literal["up", "drained", "down"]
+    state: node_views.NodeState
     cores: Amount
     gpus: Amount
     mig: Amount
@@ -91,18 +107,27 @@ class Node:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Resources:
+    """What an instance has, in all and on each node."""
+
     cores: Amount
     gpus: Amount
     mig: Amount
     rehearsal: bool
     nodes: tuple[Node, ...] = field(repr=False)
-    raw: Json = field(repr=False, compare=False)
+    raw: node_views.ResourceListingView = field(repr=False, compare=False)
 
 
-def to_job(raw: Json) -> Job:
-    plain = "id", "name", "user", "state", "result", "exit_code", "t_submit", "t_run", "t_inactive"
+def to_job(raw: JobView) -> Job:
     return Job(
-        **{name: raw[name] for name in plain},
+        id=raw["id"],
+        name=raw["name"],
+        user=raw["user"],
+        state=raw["state"],
+        result=raw["result"],
+        exit_code=raw["exit_code"],
+        t_submit=raw["t_submit"],
+        t_run=raw["t_run"],
+        t_inactive=raw["t_inactive"],
         reason=_reason(raw["reason"]),
         tags=tuple(raw["tags"]),
         placement=tuple(map(_placement, raw["placement"])),
@@ -111,7 +136,7 @@ def to_job(raw: Json) -> Job:
     )
 
 
-def to_statuses(raw: Json) -> dict[str, Status]:
+def to_statuses(raw: StatusesView) -> dict[str, Status]:
     known = {
         job["id"]: Status(
             id=job["id"],
@@ -125,38 +150,41 @@ def to_statuses(raw: Json) -> dict[str, Status]:
     return known | {id: Status(id=id, state="UNKNOWN") for id in raw["unknown"]}
 
 
-def to_event(raw: Json) -> Event:
+def to_event(raw: AnyEvent) -> Event:
+    of_job = None if raw["job"] is None else raw
     return Event(
         job=raw["job"],
-        job_name=raw.get("job_name"),
+        job_name=of_job["job_name"] if of_job else None,
         name=raw["name"],
         timestamp=raw["timestamp"],
-        result=raw.get("result"),
-        exit_code=raw.get("exit_code"),
-        reason=_reason(raw.get("reason")),
+        result=of_job.get("result") if of_job else None,
+        exit_code=of_job.get("exit_code") if of_job else None,
+        reason=_reason(of_job.get("reason")) if of_job else None,
         raw=raw,
     )
 
 
-def to_resources(raw: Json) -> Resources:
+def to_resources(raw: node_views.ResourceListingView) -> Resources:
     return Resources(
-        **{kind: _amount(raw["totals"][kind]) for kind in ("cores", "gpus", "mig")},
+        cores=_amount(raw["totals"]["cores"]),
+        gpus=_amount(raw["totals"]["gpus"]),
+        mig=_amount(raw["totals"]["mig"]),
         rehearsal=raw["rehearsal"],
         nodes=tuple(map(_node, raw["nodes"])),
         raw=raw,
     )
 
 
-def _reason(raw: Json | None) -> Reason | None:
+def _reason(raw: reasons.Reason | None) -> Reason | None:
     return Reason(code=raw["code"], message=raw["message"]) if raw else None
 
 
-def _placement(raw: Json) -> Placement:
+def _placement(raw: PlacementView) -> Placement:
     gpus = tuple(gpu["id"] for gpu in raw["gpus"])
     return Placement(node=raw["node"], tasks=raw["tasks"], cpus=raw["cpus"], gpus=gpus)
 
 
-def _node(raw: Json) -> Node:
+def _node(raw: node_views.NodeView) -> Node:
     return Node(
         name=raw["name"],
         state=raw["state"],
@@ -166,9 +194,9 @@ def _node(raw: Json) -> Node:
     )
 
 
-def _amount(raw: Json) -> Amount:
+def _amount(raw: node_views.CountView) -> Amount:
     return Amount(total=raw["total"], free=raw["free"])
 
 
-def _counted(devices: list[Json]) -> Amount:
+def _counted(devices: Sequence[node_views.GpuView | node_views.MigSliceView]) -> Amount:
     return Amount(total=len(devices), free=sum(each["state"] == "free" for each in devices))

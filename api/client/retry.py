@@ -5,39 +5,37 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from typing import TypeVar
 
 from skerry.api.client.transport import (
-    Json,
     NoConnectionError,
+    Reply,
     Request,
     Transport,
     UnreachableError,
 )
 
-T = TypeVar("T")
-
-_RESTART_PATIENCE = 600.0  # long enough to upgrade the daemon
+RESTART_PATIENCE = 600.0  # long enough to upgrade the daemon
 _SUBMIT_PATIENCE = 20.0  # long enough to restart it
 _SLOWEST_RETRY = 1.0
 
 
-class PatientCaller:
-    """Only for requests that do no harm when they arrive twice. Threads may share one."""
+class Retrier:
+    """Repeats requests that do no harm when they arrive twice. Threads may share one."""
 
     def __init__(
-        self, transport: Transport, on_outage: Callable[[str], None] | None, seconds: float | None
+        self, transport: Transport, on_outage: Callable[[str], None] | None, patience: float | None
     ) -> None:
         self._transport = transport
         self._on_outage = on_outage
         self._outage = threading.Lock()
-        self._patience = _RESTART_PATIENCE if seconds is None else seconds
-        self._submit_patience = _SUBMIT_PATIENCE if seconds is None else seconds
+        self._patience = RESTART_PATIENCE if patience is None else patience
+        self._submit_patience = _SUBMIT_PATIENCE if patience is None else patience
 
-    def call(self, request: Request, deadline: float = math.inf) -> Json:
-        return self.riding_out(lambda: self._transport.call(request), deadline)
+    def call(self, request: Request[Reply], deadline: float = math.inf) -> Reply:
+        return self.with_retries(lambda: self._transport.call(request), deadline)
 
-    def riding_out(self, attempt: Callable[[], T], deadline: float = math.inf) -> T:
+    def with_retries(self, attempt: Callable[[], Reply], deadline: float = math.inf) -> Reply:
+        """Return what `attempt` returns. A daemon that has never answered is not waited for."""
         try:
             return attempt()
         except UnreachableError as error:
@@ -45,11 +43,11 @@ class PatientCaller:
                 raise
             return self._retry(attempt, error, min(deadline, time.monotonic() + self._patience))
 
-    def submit(self, request: Request) -> Json:
-        """Also tries again after a first request whose reply was lost: it may have made jobs."""
+    def submit(self, request: Request[Reply]) -> Reply:
+        """Send a submission. Even a first request is repeated if it may have made jobs."""
         lost: list[UnreachableError] = []
 
-        def send() -> Json:
+        def send() -> Reply:
             try:
                 return self._transport.call(request)
             except UnreachableError as error:
@@ -70,7 +68,9 @@ class PatientCaller:
                 raise UnreachableError(f"{lost[0]}; the job may have been submitted") from error
             raise
 
-    def _retry(self, attempt: Callable[[], T], error: UnreachableError, deadline: float) -> T:
+    def _retry(
+        self, attempt: Callable[[], Reply], error: UnreachableError, deadline: float
+    ) -> Reply:
         # Of the threads that meet one outage, only the first reports it.
         with ExitStack() as reporting:
             if self._on_outage and self._outage.acquire(blocking=False):

@@ -1,24 +1,22 @@
-"""One HTTP exchange with the daemon, over TCP, TLS or a Unix socket.
+"""HTTP exchanges with the daemon, over TCP, TLS or a Unix socket."""
 
-SkerryError
-    UnreachableError        no daemon answered, or the connection broke
-        NoConnectionError   nothing was sent
-    RefusedError            the daemon answered with a problem document
-"""
+from __future__ import annotations
 
 import http.client
 import json
 import os
+import select
 import socket
 import ssl
 import struct
 import time
-from collections.abc import Callable, Generator, Mapping
+import weakref
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, suppress
 from functools import cached_property
 from http import HTTPStatus
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, cast
 from urllib.parse import urlencode
 
 from skerry.api.client.address import (
@@ -31,78 +29,131 @@ from skerry.api.client.address import (
 )
 from skerry.jobspec.errors import SkerryError
 
-Json = dict[str, Any]
+if TYPE_CHECKING:
+    from skerry.scheduler.model.views.problems import ProblemView
+
+
+Reply = TypeVar("Reply")
 
 _CONNECT_TIMEOUT = 10.0
+_REUSE_SECONDS = 1.0  # far below any server's idle limit, so that none closes as a request leaves
 _CHUNK = 1 << 20
 _PEER = struct.Struct("iII")  # pid, uid and gid
 
 
 class UnreachableError(SkerryError):
-    pass
+    """No daemon answered, or the connection broke."""
 
 
 class NoConnectionError(UnreachableError):
-    pass
+    """No connection could be made, so nothing was sent."""
 
 
 class RefusedError(SkerryError):
-    def __init__(self, status: int, problem: Json) -> None:
+    """The daemon answered with an HTTP error `status`, and a `problem` document."""
+
+    def __init__(self, status: int, problem: ProblemView) -> None:
         self.status = status
         self.problem = problem
         advice = "; pass it in SKERRY_TOKEN" if status == HTTPStatus.UNAUTHORIZED else ""
         super().__init__(f"{problem.get('detail') or problem['title']}{advice}")
 
-    def __reduce__(self) -> tuple[type["RefusedError"], tuple[int, Json]]:
+    def __reduce__(self) -> tuple[type[RefusedError], tuple[int, ProblemView]]:
         return type(self), (self.status, self.problem)
 
 
-class Request(NamedTuple):
+class Request(NamedTuple, Generic[Reply]):
+    """One call of a route, whose reply has the type `Reply`."""
+
     method: str
     path: str
     query: Mapping[str, object] = {}  # None leaves a name out, and a list repeats it
-    body: Json | None = None
+    body: Mapping[str, object] | None = None
     headers: Mapping[str, str] = {}
-    timeout: float | None = 120.0  # of silence; a large submission is answered once it is on disk
+
+
+class _Idle(NamedTuple):
+    connection: http.client.HTTPConnection
+    caller: tuple[int, int]  # pid and uid; a fork must not read its parent's replies
+    since: float
 
 
 class Transport:
-    """Each request has its own connection, so threads may share one of these."""
+    """Sends requests, and gives up on a reply after `timeout` seconds of silence.
 
-    def __init__(self, address: Address) -> None:
+    Threads may share one: a request has its connection to itself, and then leaves it to the next.
+    """
+
+    def __init__(self, address: Address, timeout: float) -> None:
         self.address = address
         self.has_answered = False
+        self._timeout = timeout
+        self._idle: list[_Idle] = []
+        weakref.finalize(self, _close_all, self._idle)
 
-    def call(self, request: Request) -> Json:
-        reply = _json_object(b"".join(self.stream(request)))
+    def call(self, request: Request[Reply]) -> Reply:
+        """Return the reply's JSON object, which is trusted to have the route's type."""
+        reply = _json_object(self.read(request))
         if reply is None:
-            raise self._stranger("its reply is not JSON")
-        return reply
+            raise self._not_a_daemon("its reply is not JSON")
+        return cast(Reply, reply)
+
+    def read(self, request: Request[Reply]) -> bytes:
+        """Return the reply's whole body."""
+        connection = self._reuse() or self._connect()
+        try:
+            body = b"".join(self._exchange(connection, request, self._timeout))
+        except BaseException:
+            connection.close()
+            raise
+        if connection.sock:  # or the server has said that it closes
+            self._idle.append(_Idle(connection, (os.getpid(), os.geteuid()), time.monotonic()))
+        return body
 
     def stream(
-        self, request: Request, on_connect: Callable[[socket.socket], None] | None = None
+        self,
+        request: Request[bytes],
+        timeout: float | None = None,
+        on_connect: Callable[[socket.socket], None] | None = None,
     ) -> Generator[bytes, None, None]:
+        """Yield the reply's body as it arrives, on a connection that nothing else will use."""
         with closing(self._connect()) as connection:
-            try:
-                if on_connect:
-                    on_connect(connection.sock)
-                connection.sock.settimeout(request.timeout)
-                self._send(connection, request)
-                with connection.getresponse() as response:
-                    self._check(response)
-                    self.has_answered = True
-                    while chunk := response.read1(_CHUNK):
-                        yield chunk
-                    if response.length:
-                        raise http.client.IncompleteRead(b"", response.length)
-            except (OSError, http.client.IncompleteRead) as error:
-                is_unheard = self.address.scheme == "http" and not self.has_answered
-                hint = "; should that be https://?" if is_unheard else ""
-                raise UnreachableError(
-                    f"lost the daemon at {self.address}: {error}{hint}"
-                ) from error
-            except http.client.HTTPException as error:
-                raise self._stranger("its reply is not HTTP") from error
+            if on_connect:
+                on_connect(connection.sock)
+            yield from self._exchange(connection, request, timeout)
+
+    def _exchange(
+        self, connection: http.client.HTTPConnection, request: Request[Reply], timeout: float | None
+    ) -> Iterator[bytes]:
+        try:
+            connection.sock.settimeout(timeout)
+            self._send(connection, request)
+            with connection.getresponse() as response:
+                self._check(response)
+                self.has_answered = True
+                while chunk := response.read1(_CHUNK):
+                    yield chunk
+                if response.length:
+                    raise http.client.IncompleteRead(b"", response.length)
+        except (OSError, http.client.IncompleteRead) as error:
+            may_want_tls = self.address.scheme == "http" and not self.has_answered
+            hint = "; should that be https://?" if may_want_tls else ""
+            raise UnreachableError(f"lost the daemon at {self.address}: {error}{hint}") from error
+        except http.client.HTTPException as error:
+            raise self._not_a_daemon("its reply is not HTTP") from error
+
+    def _reuse(self) -> http.client.HTTPConnection | None:
+        """Take a connection that has just served this caller, and that the server has kept open."""
+        with suppress(IndexError):
+            while True:
+                connection, caller, since = self._idle.pop()
+                is_fresh = time.monotonic() - since < _REUSE_SECONDS
+                poll = select.poll()
+                poll.register(connection.sock, select.POLLIN)
+                if is_fresh and caller == (os.getpid(), os.geteuid()) and not poll.poll(0):
+                    return connection
+                connection.close()
+        return None
 
     @cached_property
     def _tls(self) -> ssl.SSLContext:
@@ -120,7 +171,7 @@ class Transport:
         where = self.address
         connection: http.client.HTTPConnection
         if where.scheme == "unix":
-            connection = _UnixConnection(where.path, waits=self._is_own_instance())
+            connection = _UnixConnection(where.path, waits=self._expects_socket())
         elif where.scheme == "http":
             connection = http.client.HTTPConnection(where.host, where.port, _CONNECT_TIMEOUT)
         else:
@@ -136,12 +187,12 @@ class Transport:
         connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         return connection
 
-    def _is_own_instance(self) -> bool:
-        """A job knows that its daemon was there. After a first answer, callers have patience."""
+    def _expects_socket(self) -> bool:
+        """Return whether this is a job's first call to its own daemon. Later calls are retried."""
         is_given = os.environ.get("SKERRY_URL") == str(self.address) and self.address.token
         return bool(is_given) and not self.has_answered
 
-    def _send(self, connection: http.client.HTTPConnection, request: Request) -> None:
+    def _send(self, connection: http.client.HTTPConnection, request: Request[Reply]) -> None:
         target = request.path if self.address.scheme == "unix" else self.address.path + request.path
         given = {name: value for name, value in request.query.items() if value is not None}
         if query := urlencode(given, doseq=True, errors="replace"):
@@ -161,21 +212,22 @@ class Transport:
             return
         problem = _json_object(response.read(_CHUNK))
         if problem and "title" in problem:
+            refusal = RefusedError(response.status, problem)
             if response.status == HTTPStatus.SERVICE_UNAVAILABLE:  # busy, and worth another try
                 self.has_answered = True
-                raise UnreachableError(str(RefusedError(response.status, problem)))
-            raise RefusedError(response.status, problem)
+                raise UnreachableError(str(refusal))
+            raise refusal
         answer = f"it answered {response.status} {response.reason}"
         if response.status >= HTTPStatus.INTERNAL_SERVER_ERROR:  # a proxy, or a stopping server
             raise UnreachableError(f"the daemon at {self.address} is not serving: {answer}")
-        raise self._stranger(answer)
+        raise self._not_a_daemon(answer)
 
-    def _stranger(self, evidence: str) -> AddressError:
+    def _not_a_daemon(self, evidence: str) -> AddressError:
         return AddressError(f"{self.address} is not a Skerry daemon: {evidence}")
 
 
 class _UnixConnection(http.client.HTTPConnection):
-    """With `waits`, a socket that is missing is given the time to be made again."""
+    """HTTP over a Unix socket. With `waits`, a missing one is given time to be made again."""
 
     def __init__(self, path: str, *, waits: bool) -> None:
         super().__init__("localhost")
@@ -215,6 +267,11 @@ class _UnixConnection(http.client.HTTPConnection):
             raise PermissionError(f"another user, uid {uid}, listens there")
 
 
+def _close_all(idle: list[_Idle]) -> None:
+    for each in idle:
+        each.connection.close()
+
+
 def _why_no_connection(where: Address, error: OSError) -> str:
     if isinstance(error, FileNotFoundError | ConnectionRefusedError):
         return (
@@ -237,7 +294,7 @@ def _path_as_text(value: object) -> str:
     return os.fsdecode(value)
 
 
-def _json_object(data: bytes) -> Json | None:
+def _json_object(data: bytes) -> Any:
     try:
         value = json.loads(data)
     except ValueError:

@@ -1,4 +1,4 @@
-"""One thing that was looked at."""
+"""The result of a check."""
 
 from typing import Literal, NamedTuple
 
@@ -7,6 +7,8 @@ Status = Literal["ok", "note", "warning", "problem"]
 
 
 class Finding(NamedTuple):
+    """One thing that a check has found, and how serious it is."""
+
     check: str
     status: Status
     message: str

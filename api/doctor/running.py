@@ -3,15 +3,16 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
 
 from skerry.api.client import address
-from skerry.api.client.transport import NoConnectionError, RefusedError, Request, Transport
+from skerry.api.client.rest import RestClient
+from skerry.api.client.transport import NoConnectionError, RefusedError
 from skerry.api.doctor.finding import Finding
 from skerry.api.text import counted
 from skerry.api.text.resource_text import enforcement
 from skerry.jobspec import hostlist
 from skerry.jobspec.errors import SkerryError
+from skerry.scheduler.model.views.nodes import ResourceListingView
 
 _SECONDS = 10.0
 _NONE = Finding("daemon", "note", "none is running", "start one with `skerry serve`")
@@ -27,8 +28,8 @@ def check(url: str | None) -> Iterator[Finding]:
         yield _NONE
         return
     try:
-        where = address.resolve(url)
-        listing = Transport(where).call(Request("GET", "/v1/resources", timeout=_SECONDS))
+        client = RestClient(url, patience=0, timeout=_SECONDS)
+        listing = client.resources()
     except RefusedError as error:
         yield Finding("daemon", "problem", str(error), "set SKERRY_TOKEN to a token of that daemon")
     except SkerryError as error:
@@ -36,10 +37,10 @@ def check(url: str | None) -> Iterator[Finding]:
         advice = "check --url or SKERRY_URL, and read the daemon's log"
         yield _NONE if is_absent else Finding("daemon", "problem", str(error), advice)
     else:
-        yield from _findings(where, listing)
+        yield from _findings(client.address, listing)
 
 
-def _findings(where: address.Address, listing: dict[str, Any]) -> Iterator[Finding]:
+def _findings(where: address.Address, listing: ResourceListingView) -> Iterator[Finding]:
     nodes = counted(listing["totals"]["nodes"], "node")
     rehearsal = ", as a rehearsal" if listing["rehearsal"] else ""
     yield Finding("daemon", "ok", f"it answers at {where}, and has {nodes}{rehearsal}")
@@ -56,8 +57,8 @@ def _findings(where: address.Address, listing: dict[str, Any]) -> Iterator[Findi
         for gpu in node["gpus"]:
             if gpu["state"] == "drained" and gpu["reason"]:
                 names[f"GPU {gpu['id']} of ", "drained", gpu["reason"]].append(node["name"])
-    for (part, state, why), hosts in names.items():
-        message = f"{part}{hostlist.encode(hosts)} is {state}: {why}"
+    for (device, state, why), hosts in names.items():
+        message = f"{device}{hostlist.encode(hosts)} is {state}: {why}"
         yield Finding("nodes", "warning", message, _CURES[state])
     for warning in listing["warnings"]:
         yield Finding("nodes", "note", warning, "`skerry resources` shows what is used meanwhile")

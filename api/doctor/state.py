@@ -1,39 +1,23 @@
 """The state directory: who can use it, what it lies on, and what is in it."""
 
-import fcntl
 import os
 import shlex
 import shutil
-import sqlite3
 import stat
-import struct
 from collections.abc import Iterator
-from contextlib import closing
 from pathlib import Path
 
 from skerry.api.doctor.finding import Finding, Status
 from skerry.jobspec import size
 from skerry.scheduler.host import state_dir
+from skerry.scheduler.model.errors import StoreError
 from skerry.scheduler.node.shepherd.mounts import unescape
-from skerry.scheduler.store.database import SCHEMA_VERSION
+from skerry.scheduler.store.database import SCHEMA_VERSION, format_of, lock_holder
 
 _NO_ROOM, _LITTLE_ROOM = 16 << 20, 1 << 30
 _IN_MEMORY = ("tmpfs", "ramfs")
-_REMOTE = (
-    "nfs",
-    "lustre",
-    "gpfs",
-    "beegfs",
-    "ceph",
-    "cifs",
-    "smb",
-    "9p",
-    "fuse",
-    "panfs",
-    "wekafs",
-)
+_REMOTE = "nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb", "9p", "fuse", "panfs", "wekafs"
 _PRIVATE_FILES = (state_dir.DATABASE, state_dir.TOKEN, state_dir.JOIN_TOKEN)
-_FLOCK = struct.Struct("hhqqi4x")
 _ELSEWHERE = "choose another --state"
 
 
@@ -54,7 +38,7 @@ def check(state: Path) -> Iterator[Finding]:
     yield _file_system(nearest)
     yield _room(nearest)
     if (database := state / state_dir.DATABASE).exists():
-        yield from _database(database)
+        yield _database(database)
 
 
 def _permissions(state: Path) -> Iterator[Finding]:
@@ -102,30 +86,20 @@ def _room(directory: Path) -> Finding:
     return Finding("state", status, message, advice)
 
 
-def _database(file: Path) -> Iterator[Finding]:
+def _database(file: Path) -> Finding:
     try:
-        with file.open("rb") as opened:
-            answer = fcntl.fcntl(opened, fcntl.F_GETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, 0, 0, 0))
+        pid = lock_holder(file)
     except OSError as error:
         advice = f"mend its owner and mode, turn on its mount's file locks, or {_ELSEWHERE}"
-        yield Finding("state", "problem", f"cannot lock {file}: {error.strerror}", advice)
-        return
-    kind, *_, pid = _FLOCK.unpack(answer)
-    if kind != fcntl.F_UNLCK:  # Its file may be half-way through a write, and is best left alone.
+        return Finding("state", "problem", f"cannot lock {file}: {error.strerror}", advice)
+    if pid is not None:  # Its file may be half-way through a write, and is best left alone.
         who = f"process {pid}" if pid > 0 else "a process on another host or in a container"
-        yield Finding("state", "ok", f"the database is locked by {who}; a second daemon is refused")
-    else:
-        yield _format(file)
-
-
-def _format(file: Path) -> Finding:
+        message = f"the database is locked by {who}; a second daemon is refused"
+        return Finding("state", "ok", message)
     try:
-        # Immutable: it takes no lock, and leaves the write-ahead log as it is.
-        with closing(sqlite3.connect(f"{file.as_uri()}?immutable=1", uri=True)) as database:
-            (found,) = database.execute("PRAGMA user_version").fetchone()
-    except sqlite3.Error as error:
-        advice = f"put a backup in its place, or {_ELSEWHERE}"
-        return Finding("state", "problem", f"{file} cannot be read: {error}", advice)
+        found = format_of(file)
+    except StoreError as error:
+        return Finding("state", "problem", str(error), f"put a backup there, or {_ELSEWHERE}")
     if found > SCHEMA_VERSION:
         message = f"the database has format {found}, and this Skerry reads up to {SCHEMA_VERSION}"
         return Finding("state", "problem", message, f"upgrade Skerry, or {_ELSEWHERE}")

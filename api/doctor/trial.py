@@ -1,4 +1,4 @@
-"""Real jobs in a private instance: one for each way in which the shepherd starts a task."""
+"""Real jobs in a private instance: what its shepherd can enforce, and how it starts tasks."""
 
 import os
 import pwd
@@ -24,6 +24,13 @@ _START_SECONDS = 60.0
 _JOB_SECONDS = 20.0
 _OTHER_USER = "nobody"
 _ADVICE = "`skerry start -- skerry run true` shows more; mend what it names, or try another Python"
+_OTHERWISE = {
+    "cpus": "tasks are pinned, but can widen their affinity",
+    "memory": "a job can use more memory than it asked for",
+    "gpus": "a job can reach other GPUs by changing CUDA_VISIBLE_DEVICES",
+}
+_DELEGATE = "under cgroup v2, with `systemd-run --user --scope -p Delegate=yes`"
+_MANUAL = "docs/containment.md says what it takes"
 
 
 class _Trial(NamedTuple):
@@ -47,7 +54,7 @@ def check(settings: Settings) -> Iterator[Finding]:
         yield Finding("trial", "problem", f"no job could be tried: {error}", _ADVICE)
 
 
-def _trials(enforcement: dict[str, Any]) -> Iterator[_Trial]:
+def _trials(enforcement: Enforcement) -> Iterator[_Trial]:
     yield _Trial("a plain job", "true", {})
     stdin = {"input": {"stdin": {"type": "file", "path": "/proc/version"}}}
     yield _Trial("a job that is started through a fork", "read _", {"shell_options": stdin})
@@ -72,7 +79,7 @@ def _run(trial: _Trial, client: RestClient) -> Finding:
         how = "failed" if job["result"] else f"did not end within {_JOB_SECONDS:g} s"
         why = f": {job['reason']['message']}" if job["reason"] else ""
         if not job["result"]:
-            client.cancel(job["id"])
+            client.cancel_many([job["id"]])
         return Finding("trial", status, f"{trial.what} {how}{why}", _ADVICE)
     if b"".join(client.output(job["id"], "stdout")) != b"ran\n":
         return Finding("trial", status, f"{trial.what} ran, but its output was lost", _ADVICE)
@@ -81,7 +88,7 @@ def _run(trial: _Trial, client: RestClient) -> Finding:
 
 @contextmanager
 def _instance(settings: Settings) -> Iterator[tuple[str, str]]:
-    """The URL and the owner's token of a `skerry start`, which ends when its stdin is closed."""
+    """Run a `skerry start` until its stdin is closed, and yield its URL and its owner's token."""
     with tempfile.TemporaryDirectory(prefix="skerry-doctor-", dir="/tmp") as home:
         state, log = Path(home, "state"), Path(home, "log")
         # With `required`, it would stop before it had said what it can enforce.
@@ -113,21 +120,12 @@ def _instance(settings: Settings) -> Iterator[tuple[str, str]]:
             try:
                 process.communicate(timeout=_JOB_SECONDS)
             except subprocess.TimeoutExpired:
-                process.kill()  # Its janitor ends the jobs.
+                process.kill()  # Its reaper ends the jobs.
                 process.wait()
 
 
-_OTHERWISE = {
-    "cpus": "tasks are pinned, but can widen their affinity",
-    "memory": "a job can use more memory than it asked for",
-    "gpus": "a job can reach other GPUs by changing CUDA_VISIBLE_DEVICES",
-}
-_DELEGATE = "under cgroup v2, with `systemd-run --user --scope -p Delegate=yes`"
-_MANUAL = "docs/containment.md says what it takes"
-
-
 def _containment(enforcement: Enforcement, mode: str, *, has_gpus: bool) -> Iterator[Finding]:
-    """`mode` is the daemon's --containment."""
+    """Yield what can be enforced, and what to do about the rest. `mode` is --containment."""
     if mode == "off":
         yield Finding("cgroups", "ok", "they are not used (--containment off)")
         return

@@ -1,40 +1,38 @@
 """A stand-in for the `flux` command, inside the instances that Flux's jobspecs ask for.
 
 It has the commands that everyday batch scripts use, with Flux's options, output and exit codes,
-and refuses every other by name. Each is a function that adds its arguments to a parser, and
-returns the function that carries it out.
+and refuses every other by name. Each is written like a command of `skerry`.
 """
 
 import argparse
 import importlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NoReturn
 
 from skerry.api.cli import guarded
-from skerry.api.cli.attach import stand_by
+from skerry.api.cli.startup import survive_warning_signals
 from skerry.api.text import say
+from skerry.api.text.arguments import Run
 from skerry.jobspec.errors import SkerryError
 
-Run = Callable[[argparse.Namespace], int]
-
 _COMMANDS = {
-    "run": "submit.run",
-    "submit": "submit.submit",
-    "batch": "submit.batch",
-    "jobs": "listing.jobs",
-    "cancel": "jobs.cancel",
-    "job cancel": "jobs.cancel",
-    "job info": "jobs.info",
-    "job attach": "jobs.attach",
-    "job status": "jobs.status",
-    "job wait": "jobs.wait",
-    "queue drain": "instance.drain",
-    "queue idle": "instance.drain",
-    "resource list": "listing.resources",
-    "resource info": "listing.resource_counts",
-    "resource R": "instance.resource_set",
-    "getattr": "instance.attribute",
+    "run": "flux.submit.run",
+    "submit": "flux.submit.submit",
+    "batch": "flux.submit.batch",
+    "jobs": "flux.listing.jobs",
+    "cancel": "cli.commands.control.cancel",
+    "job cancel": "cli.commands.control.cancel",
+    "job info": "flux.jobs.info",
+    "job attach": "flux.jobs.attach",
+    "job status": "flux.jobs.status",
+    "job wait": "flux.jobs.wait",
+    "queue drain": "flux.instance.drain",
+    "queue idle": "flux.instance.drain",
+    "resource list": "flux.listing.resources",
+    "resource info": "flux.listing.resource_counts",
+    "resource R": "flux.instance.resource_set",
+    "getattr": "flux.instance.attribute",
 }
 _ABOUT = f"this `flux` is Skerry's stand-in, which has: {', '.join(_COMMANDS)}"
 
@@ -59,9 +57,9 @@ def _dispatch(words: list[str]) -> int:
     name, arguments = " ".join(words[: 1 + is_group]), words[1 + is_group :]
     if name not in _COMMANDS:
         raise SkerryError(f"`flux {name}` is not supported: {_ABOUT}")
-    module, _, function = _COMMANDS[name].partition(".")
+    module, _, function = _COMMANDS[name].rpartition(".")
     parser = _Parser(prog=f"flux {name}")
     parser.set_defaults(url=None, usage_error=parser.error)
-    run: Run = getattr(importlib.import_module(f"{__name__}.{module}"), function)(parser)
-    stand_by()
-    return run(parser.parse_args(arguments))
+    run: Run = getattr(importlib.import_module(f"skerry.api.{module}"), function)(parser)
+    survive_warning_signals()
+    return run(parser.parse_args(arguments)) or 0

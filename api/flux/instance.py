@@ -6,9 +6,8 @@ import math
 import time
 
 from skerry.api.client.rest import RestClient
-from skerry.api.flux import Run
 from skerry.api.text import say
-from skerry.api.text.arguments import parsed_by
+from skerry.api.text.arguments import Run, parsed_by
 from skerry.jobspec import duration, hostlist
 from skerry.jobspec.errors import SkerryError
 
@@ -18,29 +17,24 @@ def drain(parser: argparse.ArgumentParser) -> Run:
         "-t", "--timeout", type=parsed_by(duration.parse), default=math.inf, metavar="TIME"
     )
 
-    def carry_out(args: argparse.Namespace) -> int:
+    def run(args: argparse.Namespace) -> None:
         client, deadline = RestClient(on_outage=say), time.monotonic() + args.timeout
         # The newest is likely to end last, so that this takes few turns however many there are.
         while jobs := client.jobs(1, state="active")["jobs"]:
             if client.wait(jobs[0]["id"], deadline - time.monotonic())["state"] != "INACTIVE":
                 raise SkerryError(f"jobs are still active after {duration.describe(args.timeout)}")
-        return 0
 
-    return carry_out
+    return run
 
 
 def resource_set(_parser: argparse.ArgumentParser) -> Run:
-    def carry_out(_args: argparse.Namespace) -> int:
-        print(json.dumps(RestClient().resources("R")))
-        return 0
-
-    return carry_out
+    return lambda _: print(json.dumps(RestClient().resources_as("R")))
 
 
 def attribute(parser: argparse.ArgumentParser) -> Run:
     parser.add_argument("name", metavar="NAME", help="size, hostlist, jobid or instance-level")
 
-    def carry_out(args: argparse.Namespace) -> int:
+    def run(args: argparse.Namespace) -> None:
         instance = RestClient().instance()
         values = {
             "size": len(hostlist.decode(instance["nodes"])),
@@ -53,6 +47,5 @@ def attribute(parser: argparse.ArgumentParser) -> Run:
                 f"`flux getattr {args.name}` is not supported; ask for one of: {', '.join(values)}"
             )
         print(values[args.name])
-        return 0
 
-    return carry_out
+    return run

@@ -1,26 +1,18 @@
-"""`flux cancel`, and the commands under `flux job`."""
+"""The commands under `flux job`."""
 
 import argparse
 import os
 import sys
 from pathlib import Path
 
+from skerry.api.cli import attach as attaching
 from skerry.api.cli import selection
-from skerry.api.cli.commands import cancel as cancel_command
-from skerry.api.cli.commands import run as run_command
 from skerry.api.client.rest import RestClient
-from skerry.api.client.transport import Json
-from skerry.api.flux import Run
 from skerry.api.submit.flux_options import WAITABLE
-from skerry.api.text import job_text, job_warnings, say
-from skerry.api.text.arguments import job_id
+from skerry.api.text import job_text, say
+from skerry.api.text.arguments import Run, job_id
 
 _NOTHING_TO_WAIT_FOR = 2  # ends a loop over `flux job wait`
-
-
-def cancel(parser: argparse.ArgumentParser) -> Run:
-    selection.add_arguments(parser)
-    return cancel_command.run
 
 
 def info(parser: argparse.ArgumentParser) -> Run:
@@ -28,35 +20,34 @@ def info(parser: argparse.ArgumentParser) -> Run:
     parser.add_argument("key", choices=("R", "jobspec", "eventlog"))
     parser.add_argument("-o", "--original", "-b", "--base", action="store_true", help="no effect")
 
-    def carry_out(args: argparse.Namespace) -> int:
+    def run(args: argparse.Namespace) -> None:
         sys.stdout.buffer.write(RestClient().read(args.id, args.key).rstrip(b"\n") + b"\n")
-        return 0
 
-    return carry_out
+    return run
 
 
 def attach(parser: argparse.ArgumentParser) -> Run:
     parser.add_argument("id", type=job_id, metavar="ID")
     parser.add_argument("-q", "--quiet", "--read-only", action="store_true", help="no effect")
-    return lambda args: run_command.attach(RestClient(on_outage=say), args.id, sys.stderr.isatty())
+    return lambda args: attaching.attach(RestClient(on_outage=say), args.id, sys.stderr.isatty())
 
 
 def status(parser: argparse.ArgumentParser) -> Run:
     parser.add_argument("ids", nargs="+", type=job_id, metavar="ID")
     parser.add_argument("-v", "--verbose", action="store_true", help="say how each one ended")
 
-    def carry_out(args: argparse.Namespace) -> int:
+    def run(args: argparse.Namespace) -> int:
         client = RestClient(on_outage=say)
         selection.statuses(client, args.ids)  # A wrong id is refused before the wait.
         jobs = client.wait_many(args.ids)["jobs"]
         client.reap(jobs)
         if args.verbose:
-            selection.tell_of(client, jobs, verbose=True)
+            selection.report_ends(client, jobs, verbose=True)
         else:
-            job_warnings.on_stderr.of_jobs(jobs)
+            job_text.stderr_warnings.report_jobs(jobs)
         return max(map(job_text.exit_code, jobs))
 
-    return carry_out
+    return run
 
 
 def wait(parser: argparse.ArgumentParser) -> Run:
@@ -70,24 +61,24 @@ def wait(parser: argparse.ArgumentParser) -> Run:
 def _wait(args: argparse.Namespace) -> int:
     client = RestClient(on_outage=say)
     # Flux hands out each waitable job's result once.
-    ledger = Path(os.environ["SKERRY_JOB_TMPDIR"], ".flux-waited")
-    taken = set(ledger.read_text().split()) if ledger.exists() else set()
+    record = Path(os.environ["SKERRY_JOB_TMPDIR"], ".flux-waited")
+    taken = set(record.read_text().split()) if record.exists() else set()
     ids = [args.id] if args.id else _waitable(client, taken)
     status = client.wait_many(ids, until="all" if args.all else "any")
-    ended: list[Json] = [job for job in status["jobs"] if job["state"] == "INACTIVE"]
+    ended = [job for job in status["jobs"] if job["state"] == "INACTIVE"]
     if not args.all:
         if not (ended := ended[:1]):
             say(selection.no_such_job(args.id) if args.id else "there are no more waitable jobs")
             return _NOTHING_TO_WAIT_FOR
         if not args.id:
             print(ended[0]["id"])
-    with ledger.open("a") as file:
+    with record.open("a") as file:
         file.writelines(f"{job['id']}\n" for job in ended)
     client.reap(ended)
-    selection.tell_of(client, ended, verbose=args.verbose)
+    selection.report_ends(client, ended, verbose=args.verbose)
     return int(any(job["result"] != "COMPLETED" for job in ended))
 
 
 def _waitable(client: RestClient, taken: set[str]) -> list[str]:
-    jobs = client.status_many(tag=WAITABLE)["jobs"] if client.jobs(1, tag=WAITABLE)["jobs"] else []
+    jobs = client.status_many(tag=WAITABLE)["jobs"] if client.has_tag(WAITABLE) else []
     return [job["id"] for job in jobs if job["id"] not in taken]

@@ -1,25 +1,31 @@
 """`flux jobs`, and `flux resource list` and `info`."""
 
+from __future__ import annotations
+
 import argparse
 import json
-import time
-from typing import Any
+from typing import TYPE_CHECKING, Final
 
 from skerry.api.cli import selection
 from skerry.api.client.rest import RestClient
-from skerry.api.client.transport import Json
-from skerry.api.flux import Run, table
+from skerry.api.flux import table
 from skerry.api.text import job_text
-from skerry.api.text.arguments import job_id, parsed_by, whole_number
+from skerry.api.text.arguments import Run, count, job_id, user
+from skerry.api.text.resource_text import whole_gpus
 from skerry.jobspec import hostlist, idset, jobid
+
+if TYPE_CHECKING:
+    from skerry.scheduler.model.views.jobs import JobView
+    from skerry.scheduler.model.views.nodes import NodeView
+
 
 _JOB_FORMAT = (
     "{id.f58:>12} {username:<8} {name:<10.10+} {status_abbrev:>2} {ntasks:>6h} {nnodes:>6h} "
     "{contextual_time!F:>8h} {contextual_info}"
 )
 _ID_FIELDS = ("id", "id.f58", "id.f58plain", "id.dec", "id.hex", "id.dothex")
-_COPIED = ("name", "queue", "urgency", "state", "result", "ntasks", "nnodes", "duration")
-_COPIED_TIMES = ("t_submit", "t_run", "t_inactive", "expiration")
+_COPIED: Final = ("name", "queue", "urgency", "state", "result", "ntasks", "nnodes", "duration")
+_COPIED_TIMES: Final = ("t_submit", "t_run", "t_inactive", "expiration")
 _JOB_HEADINGS = {
     **dict.fromkeys(_ID_FIELDS, "JOBID"),
     **{name: name.upper() for name in (*_COPIED, *_COPIED_TIMES)},
@@ -44,7 +50,7 @@ def jobs(parser: argparse.ArgumentParser) -> Run:
     add("ids", nargs="*", type=job_id, metavar="ID")
     add("-a", dest="all", action="store_true", help="ended jobs too")
     add("-f", "--filter", action="append", default=[], metavar="STATES", help="or results")
-    add("-c", "--count", type=parsed_by(whole_number), default=1000, metavar="N")
+    add("-c", "--count", type=count, default=1000, metavar="N")
     add("-u", "--user")
     add("-A", dest="user", action="store_const", const="all", help="of all users")
     add("--name")
@@ -55,7 +61,7 @@ def jobs(parser: argparse.ArgumentParser) -> Run:
     return _list_jobs
 
 
-def _list_jobs(args: argparse.Namespace) -> int:
+def _list_jobs(args: argparse.Namespace) -> None:
     client = RestClient()
     if args.ids:
         found = selection.in_full(client, args.ids)
@@ -65,7 +71,7 @@ def _list_jobs(args: argparse.Namespace) -> int:
             state=args.filter or (None if args.all else "active"),
             name=args.name,
             queue=args.queue,
-            user=None if args.user == "all" else args.user,
+            user=user(args),
             tree="true" if args.recursive else None,
         )
         found = sorted(listing["jobs"], key=_place_in_list)
@@ -75,19 +81,18 @@ def _list_jobs(args: argparse.Namespace) -> int:
         print(json.dumps(objects[0] if len(args.ids) == 1 else {"jobs": objects}))
     else:
         _print_table(args, _JOB_HEADINGS, rows)
-    return 0
 
 
-def _place_in_list(job: Json) -> tuple[float, ...]:
-    """Waiting jobs in their turn, then running and ended ones, the latest first."""
+def _place_in_list(job: JobView) -> tuple[float, ...]:
+    """Return a sort key: waiting jobs in turn, then running and ended ones, the latest first."""
     if job_text.is_pending(job):
         return 0, -job["urgency"], jobid.decode(job["id"])
-    return (2, -job["t_inactive"]) if job["state"] == "INACTIVE" else (1, -(job["t_run"] or 0))
+    return (2, -job["t_inactive"]) if job["t_inactive"] else (1, -(job["t_run"] or 0))
 
 
-def _job_fields(job: Json) -> dict[str, Any]:
+def _job_fields(job: JobView) -> table.Row:
     number, status = jobid.decode(job["id"]), job_text.status(job)
-    runtime = (job["t_inactive"] or time.time()) - job["t_run"] if job["t_run"] else 0.0
+    runtime = job_text.run_time(job)
     is_pending, nodelist = job_text.is_pending(job), job_text.nodelist(job)
     return {
         **dict.fromkeys(_ID_FIELDS, job["id"]),
@@ -100,7 +105,7 @@ def _job_fields(job: Json) -> dict[str, Any]:
         "status": status,
         "status_abbrev": _ABBREVIATIONS.get(status, status[0]),
         "nodelist": nodelist,
-        "ranks": idset.encode(sorted(part["rank"] for part in job["placement"] or ())),
+        "ranks": idset.encode(sorted(entry["rank"] for entry in job["placement"])),
         "runtime": runtime,
         "success": job["result"] and job["result"] == "COMPLETED",
         "returncode": _return_code(job),
@@ -109,14 +114,14 @@ def _job_fields(job: Json) -> dict[str, Any]:
     }
 
 
-def _return_code(job: Json) -> int | None:
+def _return_code(job: JobView) -> int | None:
     if job["state"] != "INACTIVE" or job["exit_code"] is not None:
-        return job["exit_code"]  # type: ignore[no-any-return]
+        return job["exit_code"]
     return -128 if job["result"] == "CANCELED" else 1
 
 
-def _as_json(row: dict[str, Any]) -> Json:
-    """Flux leaves out what is not set."""
+def _as_json(row: table.Row) -> table.Row:
+    """Return a job as Flux prints it, without the fields that are not set."""
     fields = {
         name: value
         for name, value in row.items()
@@ -130,30 +135,28 @@ def resources(parser: argparse.ArgumentParser) -> Run:
     _add_states(parser, "free,allocated,down")
     _add_format(parser, _RESOURCE_FORMAT)
 
-    def carry_out(args: argparse.Namespace) -> int:
+    def run(args: argparse.Namespace) -> None:
         nodes = RestClient().resources()["nodes"]
         rows = [_resources_in(nodes, state) for state in _states(args)]
         if "{state" not in args.format:  # Flux adds up the rows that nothing else tells apart.
             rows = [_resources_in(nodes, *_states(args))]
         _print_table(args, _RESOURCE_HEADINGS, rows)
-        return 0
 
-    return carry_out
+    return run
 
 
 def resource_counts(parser: argparse.ArgumentParser) -> Run:
     _add_states(parser, "all")
 
-    def carry_out(args: argparse.Namespace) -> int:
+    def run(args: argparse.Namespace) -> None:
         row = _resources_in(RestClient().resources()["nodes"], *_states(args))
         counts = {"Node": row["nnodes"], "Core": row["ncores"], "GPU": row["ngpus"]}
         print(", ".join(f"{n} {noun}{'s' * (n != 1)}" for noun, n in counts.items()))
-        return 0
 
-    return carry_out
+    return run
 
 
-def _resources_in(nodes: list[Json], *states: str) -> dict[str, Any]:
+def _resources_in(nodes: list[NodeView], *states: str) -> table.Row:
     wanted = set(states) | ({"up", "down"} if "all" in states else set())
     if "up" in wanted:
         wanted |= {"free", "allocated"}
@@ -169,9 +172,9 @@ def _resources_in(nodes: list[Json], *states: str) -> dict[str, Any]:
     }
 
 
-def _counts(node: Json, states: set[str]) -> tuple[int, int]:
-    """Its cores and GPUs that are in any of these states."""
-    cores, gpus = node["cores"], [gpu for gpu in node["gpus"] if not gpu["mig_mode"]]
+def _counts(node: NodeView, states: set[str]) -> tuple[int, int]:
+    """Return how many of the node's cores and GPUs are in any of these states."""
+    cores, gpus = node["cores"], whole_gpus(node)
     if node["state"] != "up":
         return (cores["total"], len(gpus)) if "down" in states else (0, 0)
     free_gpus = sum(gpu["state"] == "free" for gpu in gpus)
@@ -203,6 +206,6 @@ def _add_format(parser: argparse.ArgumentParser, default: str) -> None:
     parser.add_argument("-o", "--format", type=form, default=default)
 
 
-def _print_table(args: argparse.Namespace, headings: dict[str, str], rows: list[Json]) -> None:
+def _print_table(args: argparse.Namespace, headings: dict[str, str], rows: list[table.Row]) -> None:
     for line in table.lines(args.format, headings, rows, header=not args.no_header):
         print(line)

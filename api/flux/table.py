@@ -10,6 +10,8 @@ from skerry.api.text import printable
 from skerry.jobspec.errors import SkerryError
 from skerry.jobspec.wording import quote
 
+Row = Mapping[str, object]
+
 # "h" shows nothing as a hyphen, and "+" marks text that was cut.
 _SPEC = re.compile(r"(?P<layout>(?:.?[<>^])?\d*)(?P<rest>.*?)(?P<suffixes>[h+]*)")
 _SECTION = re.compile(r"(?<!\S)[?+]{1,2}:[?+]?(?=\{)")  # such a column adapts its width in Flux
@@ -36,9 +38,9 @@ _CONVERSIONS: dict[str, Callable[[Any], str]] = {
 
 
 def lines(
-    form: str, headings: Mapping[str, str], rows: Iterable[Mapping[str, Any]], header: bool
+    form: str, headings: Mapping[str, str], rows: Iterable[Row], header: bool
 ) -> Iterator[str]:
-    """`headings` has every field that `form` may name."""
+    """Yield the table's lines. `headings` has every field that `form` may name."""
     try:
         pieces = list(string.Formatter().parse(_SECTION.sub("", form)))
         for _, name, _, conversion in pieces:
@@ -48,7 +50,7 @@ def lines(
                 raise ValueError(f"the conversion !{conversion} is not supported")
         if header:
             yield "".join(
-                text + (format(headings[name], _parts(spec)["layout"]) if name else "")
+                text + (format(headings[name], _parse_spec(spec)["layout"]) if name else "")
                 for text, name, spec, _ in pieces
             )
         for row in rows:
@@ -60,12 +62,12 @@ def lines(
         raise SkerryError(f"--format: {error}") from None
 
 
-def _parts(spec: str | None) -> re.Match[str]:
-    return _SPEC.fullmatch(spec or "") or _parts("")
+def _parse_spec(spec: str | None) -> re.Match[str]:
+    return _SPEC.fullmatch(spec or "") or _parse_spec("")
 
 
 def _cell(value: Any, spec: str | None, conversion: str | None) -> str:
-    parts = _parts(spec)
+    parts = _parse_spec(spec)
     if "h" in parts["suffixes"] and not value:
         return format("-", parts["layout"])
     if value is None:

@@ -1,15 +1,18 @@
-"""A batch script: its text, and the options that it gives in directives (Flux's RFC 36)."""
+"""A batch script: its text, its directives (Flux's RFC 36), and the jobspec that runs it."""
 
+import argparse
 import base64
 import codecs
 import io
+import posixpath
 import re
 import shlex
 import stat
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
-from skerry.api.client.transport import Json
+from skerry.api.submit import Document, flux_options, lint, submission
+from skerry.api.text import say
 from skerry.jobspec import limits
 from skerry.jobspec.environment import is_utf8
 from skerry.jobspec.errors import SkerryError
@@ -23,21 +26,26 @@ _ALMOST = re.compile(
 )
 _FOREIGN = re.compile(r"^#(SBATCH|BSUB|PBS)\s", re.MULTILINE)
 _COMMENT = re.compile(r"[ \t\r]*(#|$)")
+_SCRIPT = "{{tmpdir}}/script"
 _MOST_BYTES = limits.DOCUMENT_BYTES // 2  # leaves room for its encoding, and the environment
 
 
 class Directive(NamedTuple):
+    """A line of options in a script."""
+
     where: str  # the file and the line
     is_for_flux: bool
     arguments: list[str]
 
 
 class Script(NamedTuple):
+    """A script's text, and a name for messages."""
+
     name: str
     text: str  # with bytes that are not UTF-8 as surrogates
 
-    def as_file(self) -> Json:
-        """Its entry in a jobspec's `files`."""
+    def as_file(self) -> Document:
+        """Return the script's entry for a jobspec's `files`."""
         file = {"mode": stat.S_IFREG | 0o700, "data": self.text, "encoding": "utf-8"}
         if is_utf8(self.text):
             return file
@@ -45,12 +53,12 @@ class Script(NamedTuple):
         return file | {"data": data, "encoding": "base64"}
 
     def foreign_directive(self) -> str | None:
-        """How the lines begin that another scheduler would take its options from."""
+        """Return the prefix of another scheduler's directives, such as #SBATCH, if any."""
         found = _FOREIGN.search(self.text)
         return f"#{found[1]}" if found else None
 
     def directives(self) -> Iterator[Directive]:
-        """They stand together, with only comments between them."""
+        """Yield the directives, which must stand together with only comments between them."""
         comment, ended_at, is_in_header = None, 0, True
         for number, line in enumerate(self.text.split("\n"), 1):
             where = f"{self.name}, line {number}"
@@ -71,11 +79,11 @@ class Script(NamedTuple):
                     f"{where}: the other directives start with {quote(comment)}; "
                     f"to disable this one, write `{comment} {found[2]}: # ...`"
                 )
-            yield Directive(where, found[2].lower() == "flux", _arguments(found[3], where))
+            yield Directive(where, found[2].lower() == "flux", _words(found[3], where))
 
 
-def read(path: str | None) -> Script:
-    """From standard input if there is no path."""
+def _read(path: str | None) -> Script:
+    """Read a script from the file, or from standard input if there is no path."""
     name = "standard input" if path is None else path
     with open(0 if path is None else path, "rb", closefd=path is not None) as file:
         data = file.read(_MOST_BYTES + 1)
@@ -95,7 +103,7 @@ def read(path: str | None) -> Script:
     return Script(name, text)
 
 
-def _arguments(text: str, where: str) -> list[str]:
+def _words(text: str, where: str) -> list[str]:
     if "'''" in text or '"""' in text:
         raise SkerryError(f"{where}: triple quotes are not supported; use plain ones, on one line")
     stream = io.StringIO(text)
@@ -109,3 +117,88 @@ def _arguments(text: str, where: str) -> list[str]:
     except ValueError as error:
         raise SkerryError(f"{where}: {str(error).lower()}") from None
     return words
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = (
+        "%(prog)s [options] [SCRIPT [ARGUMENT...]]\n       %(prog)s [options] --wrap COMMAND..."
+    )
+    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    parser.add_argument(
+        "--wrap", action="store_true", help="make a script for /bin/sh of the words that follow"
+    )
+    _add_options(parser)
+
+
+def _add_options(parser: argparse.ArgumentParser) -> None:
+    """Add the options that a directive can give too."""
+    parser.add_argument(
+        "--no-wait",
+        action="store_true",
+        help="cancel the jobs that the script leaves behind, instead of waiting for them",
+    )
+    submission.add_options(parser, unit="slot")
+
+
+def prepare(args: argparse.Namespace, *, is_for_flux: bool = False) -> submission.Submission:
+    """Return the script's submission. One with `# flux:` directives gets a Flux instance."""
+    words = args.command[args.command[:1] == ["--"] :]
+    name, arguments = "batch", []
+    if args.wrap and words:
+        script = Script("--wrap", " ".join(words) + "\n")
+        args.wrapped = words  # so that a {cc} among them gives each copy a jobspec of its own
+        name = (words[0].split() or [name])[0]
+    else:
+        script = _read(None if words[:1] in ([], ["-"]) else words[0])
+        is_for_flux |= _take_directives(script, args)
+        if args.cc and not args.wrap:
+            lint.check_copies(script.name, script.text)
+        name, arguments = words[0] if words and words[0] != "-" else name, words[1:]
+    if args.wrap:
+        script = script._replace(text=f"#!/bin/sh\n{script.text}")
+    args.job_name = args.job_name or posixpath.basename(name)[:255]
+    args.command = ["flux", "broker"] * is_for_flux + [_SCRIPT, *arguments]
+    if is_for_flux and args.output is None:
+        args.output = "flux-{{id}}.out"
+    prepared = submission.from_options(args)
+    file = script.as_file()
+    for jobspec, number in zip(prepared.jobspecs, prepared.copies or [0], strict=False):
+        if args.cc and "wrapped" in args:
+            file = script._replace(text=submission.with_number(script.text, number)).as_file()
+        system: Document = jobspec["attributes"]["system"]
+        system["files"] = {**system.get("files", {}), "script": file}
+        if not is_for_flux:
+            system["nested"] = True
+        if args.no_wait:
+            system["no-wait"] = True
+    return prepared
+
+
+def _take_directives(script: Script, args: argparse.Namespace) -> bool:
+    """Fill in `args` from the directives, which yield to it. Return whether any is Flux's."""
+    directives = list(script.directives())
+    if not directives:
+        if foreign := script.foreign_directive():
+            say(
+                f"warning: {script.name}: {foreign} lines have no effect; write `# skerry: OPTIONS`"
+            )
+        return False
+
+    class Parser(argparse.ArgumentParser):
+        def error(self, message: str) -> NoReturn:
+            args.usage_error(f"{directive.where}: {message}")
+            raise AssertionError
+
+    parser = Parser(add_help=False)
+    _add_options(parser)
+    flux_options.add_arguments(parser)
+    written = argparse.Namespace()
+    for directive in directives:
+        parser.parse_args(directive.arguments, written)
+    for name, value in vars(written).items():
+        given = getattr(args, name, None)
+        if isinstance(given, list) and name != "cc":
+            setattr(args, name, (value or []) + given)
+        elif given is None or given is False:
+            setattr(args, name, value)
+    return any(directive.is_for_flux for directive in directives)

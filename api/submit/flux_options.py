@@ -41,7 +41,7 @@ def add_per_resource(parser: argparse.ArgumentParser) -> None:
 
 
 def rewrite_per_resource(args: argparse.Namespace) -> None:
-    """Turns those options into slots, and the shell option that counts the tasks."""
+    """Turn the per-resource options into slots, and the shell option that counts the tasks."""
     counts = {
         name: parsed_later(args, f"--{name}", partial(whole_number, least="gpus" not in name), text)
         for name in _PER_RESOURCE

@@ -14,8 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl
 
-from skerry.api.client.transport import Json
-from skerry.api.submit import submitter
+from skerry.api.submit import Document, submitter
 from skerry.api.text.arguments import (
     TIME_LIMIT_HELP,
     at_least_one,
@@ -50,10 +49,11 @@ _AMOUNTS = {
     "mig": _Amount("--mig", "PROFILE", str, "a MIG slice for each task, such as 1g.10gb, or any"),
     "gpu_model": _Amount("--gpu-model", "NAME", str, "only GPUs of this model, such as A100"),
 }
+_CAUSES = ("failure", "node-loss", "timeout")
 
 
 def add_arguments(parser: argparse.ArgumentParser, unit: str) -> None:
-    """`unit` is what amounts are counted for: a task or, in a nested instance, a slot."""
+    """Add a job's options. Amounts count for each `unit`: a task, or a nested instance's slot."""
     add = parser.add_argument_group("resources" + " (not with -f)" * (unit == "task")).add_argument
     for name, amount in _AMOUNTS.items():
         flags = dict.fromkeys(f"{amount.flags.replace('task', unit)} {amount.flags}".split())
@@ -89,13 +89,13 @@ def add_arguments(parser: argparse.ArgumentParser, unit: str) -> None:
 
 
 class JobspecWriter:
-    """Reads the files and the environment once, however many copies it is asked for."""
+    """Turns options into jobspecs. It reads files and environment once, however many copies."""
 
     def __init__(self, args: argparse.Namespace) -> None:
         self._files = _read_files(args) if args.files else []
         self._inherited = without_defaults(os.environ)
 
-    def __call__(self, args: argparse.Namespace) -> list[Json]:
+    def __call__(self, args: argparse.Namespace) -> list[Document]:
         if self._files:
             given = _build(["unused"], cwd=args.cwd and _absolute(args.cwd), **_settings(args))
             system = _with_attributes(given, args)["attributes"]["system"]
@@ -108,12 +108,14 @@ class JobspecWriter:
             **dict(_amounts(args)),
             exclusive=args.exclusive,
             cwd=_absolute(args.cwd or ""),
-            environment=submitter.apply_rules(self._copied(settings["shell_options"]), args.env),
+            environment=submitter.apply_env_rules(
+                self._copied(settings["shell_options"]), args.env
+            ),
             **settings,
         )
         return [_with_attributes(jobspec, args)]
 
-    def _file_with_options(self, jobspec: Json, given: Json, rules: list[str]) -> Json:
+    def _file_with_options(self, jobspec: Document, given: Document, rules: list[str]) -> Document:
         attributes = jobspec["attributes"] or {}
         written = attributes.get("system") or {}
         system = _merged(written, given)
@@ -124,14 +126,14 @@ class JobspecWriter:
         if rules:
             options = system.get("shell", {}).get("options", {})
             start = written.get("environment", self._copied(options))
-            system["environment"] = packed(submitter.apply_rules(unpacked(start), rules))
+            system["environment"] = packed(submitter.apply_env_rules(unpacked(start), rules))
         return {**jobspec, "attributes": {**attributes, "system": system}} if system else jobspec
 
-    def _copied(self, shell_options: Json) -> dict[str, str]:
+    def _copied(self, shell_options: Document) -> dict[str, str]:
         return submitter.variables_for(self._inherited, shell_options)
 
 
-def _read_files(args: argparse.Namespace) -> list[Json]:
+def _read_files(args: argparse.Namespace) -> list[Document]:
     from skerry.api.submit import jobspec_file  # loads the validators
 
     flags = [_flag(name) for name in _AMOUNTS if getattr(args, name) is not None]
@@ -140,7 +142,7 @@ def _read_files(args: argparse.Namespace) -> list[Json]:
     return [document for _, document in jobspec_file.load_all(args.files)]
 
 
-def _build(command: list[str], **options: Any) -> Json:
+def _build(command: list[str], **options: Any) -> Document:
     try:
         return build(command, **options)
     except JobspecError as error:
@@ -158,7 +160,7 @@ def _amounts(args: argparse.Namespace) -> Iterator[tuple[str, object]]:
             yield name, parsed_later(args, _flag(name), amount.parse, text)
 
 
-def _settings(args: argparse.Namespace) -> Json:
+def _settings(args: argparse.Namespace) -> Document:
     settings = {"name": args.job_name, "shell_options": _shell_options(args)}
     if args.time_limit is not None:
         settings["duration"] = parsed_later(args, "-t", duration.parse_limit, args.time_limit)
@@ -169,7 +171,7 @@ def _settings(args: argparse.Namespace) -> Json:
     return settings
 
 
-def _with_attributes(jobspec: Json, args: argparse.Namespace) -> Json:
+def _with_attributes(jobspec: Document, args: argparse.Namespace) -> Document:
     attributes = _merged(jobspec["attributes"], {"system": _scheduling_attributes(args)})
     for text in args.setattr:
         key, value = parsed_later(args, "--setattr", _setting, text)
@@ -190,7 +192,7 @@ def _absolute(directory: str) -> str:
     return path
 
 
-def _shell_options(args: argparse.Namespace) -> Json:
+def _shell_options(args: argparse.Namespace) -> Document:
     files = {"input.stdin": args.input, "output.stdout": args.output, "output.stderr": args.error}
     settings: list[tuple[str, object]] = [
         (key, {"type": "file", "path": path})
@@ -204,15 +206,15 @@ def _shell_options(args: argparse.Namespace) -> Json:
     if named := parsed_later(args, "--rlimit", submitter.rlimits, ",".join(args.rlimit)):
         settings.append(("rlimit", named))  # Unlike those that are copied, they outrank a file's.
     settings += [parsed_later(args, "-o", _setting, text) for text in args.setopt]
-    options: Json = {}
+    options: Document = {}
     for key, value in settings:
         options = _merged(options, _nested(key, value))
     return options
 
 
 def _nested(dotted: str, value: object) -> object:
-    for part in reversed(dotted.split(".")):
-        value = {part: value}
+    for key in reversed(dotted.split(".")):
+        value = {key: value}
     return value
 
 
@@ -235,9 +237,6 @@ def _merged(base: Any, changes: Any) -> Any:
     return base | {key: _merged(base.get(key), value) for key, value in changes.items()}
 
 
-_CAUSES = ("failure", "node-loss", "timeout")
-
-
 def _add_scheduling_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("when it runs").add_argument
     add("-q", "--queue", metavar="NAME", help="see `skerry queues`")
@@ -250,16 +249,8 @@ def _add_scheduling_options(parser: argparse.ArgumentParser) -> None:
     )
     add("--begin-time", metavar="WHEN", help="not before +90m, 22:00, or 2030-01-31T22:00")
     add("--retries", metavar="N", help="try again at most this often")
-    add(
-        "--retry-on",
-        metavar="CAUSES",
-        help=f"some of {','.join(_CAUSES)} (default: the first two)",
-    )
-    add(
-        "--retry-delay",
-        metavar="TIME",
-        help="the pause before the first retry; later ones grow (default: 1s)",
-    )
+    add("--retry-on", metavar="CAUSES", help=f"of {','.join(_CAUSES)} (default: the first two)")
+    add("--retry-delay", metavar="TIME", help="before the first retry, then longer (default: 1s)")
     add(
         "--preemptible-after",
         metavar="TIME",
@@ -269,8 +260,8 @@ def _add_scheduling_options(parser: argparse.ArgumentParser) -> None:
     add("--grace", metavar="TIME", help="from SIGTERM to SIGKILL, such as 2m (default: 5s)")
 
 
-def _scheduling_attributes(args: argparse.Namespace) -> Json:
-    """Their part of `attributes.system`."""
+def _scheduling_attributes(args: argparse.Namespace) -> Document:
+    """Return what the options on when a job runs set in `attributes.system`."""
     for name, text in ("--retry-on", args.retry_on), ("--retry-delay", args.retry_delay):
         if text is not None and args.retries is None:
             args.usage_error(f"{name} goes with --retries")
@@ -300,7 +291,7 @@ def _scheduling_attributes(args: argparse.Namespace) -> Json:
 
 
 def _dependency(text: str) -> dict[str, str]:
-    """From SCHEME:VALUE?KEY=VALUE&..., where `singleton` needs no value."""
+    """Parse SCHEME:VALUE?KEY=VALUE&..., where `singleton` needs no value."""
     address, _, query = text.partition("?")
     scheme, _, value = address.partition(":")
     return {**dict(parse_qsl(query)), "scheme": scheme, "value": value}
@@ -321,8 +312,8 @@ def _time_with_unit(text: str) -> float:
     return seconds
 
 
-def _warning_signal(text: str) -> Json:
-    """As in Flux, either half may be left out, and a bare time is seconds."""
+def _warning_signal(text: str) -> Document:
+    """Parse SIGNAL@TIME. As in Flux, either half may be left out, and a bare time is seconds."""
     name, _, left = text.partition("@")
     name = name.upper().removeprefix("SIG") or "USR1"
     number = (

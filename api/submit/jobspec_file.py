@@ -3,36 +3,36 @@
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
+from skerry.api.submit import Document
 from skerry.jobspec import document, limits
 from skerry.jobspec.errors import JobspecError, SkerryError
 from skerry.jobspec.parse import parse
 
 
-def read(name: str) -> bytes:
-    """The file, or standard input for `-`; cut off just past the size that parsing refuses."""
+def _read(name: str) -> bytes:
+    """Read the file, or standard input for `-`, to just past the size that parsing refuses."""
     if name == "-":
         return sys.stdin.buffer.read(limits.DOCUMENT_BYTES + 1)
     with Path(name).open("rb") as file:
         return file.read(limits.DOCUMENT_BYTES + 1)
 
 
-def entries(name: str) -> list[tuple[str, Any]]:
-    """What the file holds, unchecked: one jobspec or a list of them, each with a name for it."""
-    found = document.read(read(name))
+def entries(name: str) -> list[tuple[str, object]]:
+    """Return the file's one jobspec or its list of them, unchecked, each with a label."""
+    found = document.read(_read(name))
     if found and isinstance(found, list) and all(isinstance(each, dict) for each in found):
         return [(f"{name}#{index}", each) for index, each in enumerate(found)]
     return [(name, found)]
 
 
-def load_all(names: list[str]) -> list[tuple[str, dict[str, Any]]]:
-    """The files' jobspecs in order, each with a name for it."""
+def load_all(names: list[str]) -> list[tuple[str, Document]]:
+    """Return the files' jobspecs, validated and in order, each with a label."""
     loaded = {name: list(_load(name)) for name in dict.fromkeys(names)}
     return [entry for name in names for entry in loaded[name]]
 
 
-def _load(name: str) -> Iterator[tuple[str, dict[str, Any]]]:
+def _load(name: str) -> Iterator[tuple[str, Document]]:
     label = name
     try:
         for label, data in entries(name):

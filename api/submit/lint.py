@@ -35,7 +35,7 @@ def check_options(args: argparse.Namespace) -> None:
 
 
 def check_command(command: list[str], cwd: str | None = None, *, is_copied: bool = False) -> None:
-    """Of a command that is run as it is, and not as `batch` runs a script."""
+    """Warn of directives in a script that is run as a command, where nothing reads them."""
     name, text = _script_in(command, cwd or ".")
     # In a here-document, they would be those of another script.
     if found := _DIRECTIVE.search(text.partition("<<")[0]):
@@ -49,7 +49,7 @@ def check_command(command: list[str], cwd: str | None = None, *, is_copied: bool
 
 
 def check_copies(name: str, text: str) -> None:
-    """Of a script that `--cc` copies. With these, every copy would do the same work."""
+    """Warn if a script that `--cc` copies reads an index that no copy is given."""
     code = "\n".join(line for line in text.split("\n") if not line.lstrip().startswith("#"))
     found = _ARRAY_INDEX.search(code) or COPY_NUMBER.search(code)
     if found and "_JOB_CC" not in code:
@@ -73,7 +73,7 @@ def _check_shell_option(args: argparse.Namespace, text: str) -> None:
 
 
 def _check_rule(args: argparse.Namespace, rule: str) -> None:
-    """Slurm's --export takes ALL, NONE and lists."""
+    """Catch an `--env` that is written as for Slurm's --export, with ALL, NONE or a list."""
     name, _, value = rule.partition("=")
     if rule in ("ALL", "NONE") and rule not in os.environ:
         args.usage_error("--env: every variable is copied already; --env='-*' copies none")
@@ -86,7 +86,7 @@ def _check_rule(args: argparse.Namespace, rule: str) -> None:
 
 
 def _script_in(command: list[str], cwd: str) -> tuple[str, str]:
-    """The name and the start of the script that a command runs, if it can be seen from here."""
+    """Return the name and the start of the script that a command runs, if it is readable here."""
     name = command[0]
     if _INTERPRETER.fullmatch(name.rpartition("/")[2]):
         name = next((word for word in command[1:] if word == "-c" or word[:1] != "-"), "")

@@ -1,62 +1,33 @@
-"""What `submit`, `run` and `batch` share: arguments, the copies that `--cc` makes, and sending."""
+"""The jobs of one `submit`, `run` or `batch`: their options, and the copies that `--cc` makes."""
 
 import argparse
-import json
 import os
 import re
 from typing import Any, NamedTuple
 
-from skerry.api.client.rest import RestClient
-from skerry.api.client.transport import Json
-from skerry.api.submit import job_options, lint, submitter
-from skerry.api.text import arguments, job_warnings, say
+from skerry.api.submit import Document, job_options, lint, submitter
+from skerry.api.text import arguments
 from skerry.jobspec import idset
 from skerry.jobspec.environment import is_utf8
-from skerry.jobspec.errors import FormatError, JobspecError
+from skerry.jobspec.errors import FormatError
 
 _MAX_COPIES = 100_000  # what the daemon takes in one call
 _COPY_NUMBER = re.compile(r"(?<!\{)\{cc\}")  # not inside a {{tag}} of an output template
 
 
 class Submission(NamedTuple):
-    jobspecs: list[Json]  # one for each job, or one for all copies
+    """Jobspecs that are ready to be sent, and what goes with them."""
+
+    jobspecs: list[Document]  # one for each job, or one for all copies
     copies: list[int] | None
     urgency: int | None
     tags: list[str]
-    rules: Json  # between its jobs, as in the body of a bulk call
-    carried: Json  # the submitter's shell options, for files, which a dry run shows as written
+    constraints: Document  # between its jobs, as in the body of a bulk call
+    carried: Document  # the submitter's shell options, for files, which a dry run shows as written
 
     @property
     def is_single(self) -> bool:
         return self.copies is None and len(self.jobspecs) == 1
-
-    def send(self, client: RestClient) -> list[str]:
-        """The new jobs' ids."""
-        jobspecs = [submitter.carry_over(each, self.carried) for each in self.jobspecs]
-        if self.is_single:
-            reply = client.submit(jobspecs[0], self.urgency, self.tags)
-            ids = [reply["id"]]
-        else:
-            bulk: Json = {"jobspecs": jobspecs}
-            if self.copies:
-                if len(jobspecs) == 1:
-                    bulk = {"jobspec": jobspecs[0], "copies": len(self.copies)}
-                bulk["cc"] = self.copies
-            reply = client.submit_bulk(bulk | self.rules, self.urgency, self.tags)
-            ids = reply["ids"]
-        job_warnings.on_stderr.of_submission(reply)
-        return ids
-
-    def print(self) -> None:
-        from skerry.jobspec.parse import parse  # slow to load, and the daemon does this otherwise
-
-        parsed = [parse(jobspec) for jobspec in self.jobspecs]
-        for fault in dict.fromkeys(fault for each in parsed for fault in each.warnings):
-            say(f"warning: {fault}")
-        for each in parsed * (len(self.copies or parsed) // len(parsed)):
-            print(json.dumps(each.document, indent=2 if self.is_single else None))
-        if refused := next((each.unsupported for each in parsed if each.unsupported), None):
-            raise JobspecError(refused)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -87,15 +58,15 @@ def add_options(parser: argparse.ArgumentParser, unit: str) -> None:
         help="one copy for each number in a set such as 1-10; it is in SKERRY_JOB_CC, "
         "and replaces {cc} in the command and the options above",
     )
-    add_ties(group)
+    add_constraints(group)
     arguments.add_instance(group)
     group.add_argument("--dry-run", action="store_true", help="print the jobspec; submit nothing")
 
 
-def add_ties(group: "argparse._ActionsContainer") -> None:
+def add_constraints(group: arguments.Options) -> None:
     group.add_argument(
         "--max-running",
-        type=arguments.parsed_by(arguments.at_least_one),
+        type=arguments.positive_count,
         metavar="N",
         help="run at most this many of the copies or files at once",
     )
@@ -103,14 +74,15 @@ def add_ties(group: "argparse._ActionsContainer") -> None:
     group.add_argument("--same-node", action="store_true", help="together, and on one node")
 
 
-def ties(args: argparse.Namespace) -> Json:
-    """Between the jobs of a submission, as in the body of a bulk call."""
+def constraints(args: argparse.Namespace) -> Document:
+    """Return the constraints between a submission's jobs, as in the body of a bulk call."""
     together = "same-node" if args.same_node else args.together
     given = {"together": together, "max_running": args.max_running}
     return {key: value for key, value in given.items() if value}
 
 
 def prepare(args: argparse.Namespace) -> Submission:
+    """Return the submission of the command, or the jobspec files, that the arguments name."""
     if args.command[:1] == ["--"]:
         del args.command[0]
     if bool(args.command) == bool(args.files):
@@ -132,26 +104,14 @@ def from_options(args: argparse.Namespace) -> Submission:
         args.usage_error(f"--cc copies one jobspec, and here are {len(jobspecs):,}")
     if is_numbered:
         jobspecs += [write(_numbered(args, number))[0] for number in args.cc[1:]]
-    rules = ties(args)
     limits = ",".join(args.rlimit)
     carried = arguments.parsed_later(args, "--rlimit", submitter.shell_options, limits)
     if not args.files:
         jobspecs, carried = [submitter.carry_over(each, carried) for each in jobspecs], {}
-    submission = Submission(jobspecs, args.cc, args.urgency, args.tag, rules, carried)
-    if rules and submission.is_single:
+    submission = Submission(jobspecs, args.cc, args.urgency, args.tag, constraints(args), carried)
+    if submission.constraints and submission.is_single:
         args.usage_error("--max-running, --together and --same-node need --cc or several jobspecs")
     return submission
-
-
-def submit(args: argparse.Namespace, submission: Submission) -> list[str]:
-    """Prints only ids, so that a script can capture them; or, for a dry run, the jobspecs."""
-    if args.dry_run:
-        submission.print()
-        return []
-    ids = submission.send(RestClient(args.url, instance=args.instance))
-    if not args.quiet:
-        print("\n".join(ids), flush=True)
-    return ids
 
 
 def _is_jobspec_file(name: str) -> bool:
@@ -160,7 +120,7 @@ def _is_jobspec_file(name: str) -> bool:
 
 
 def _texts(args: argparse.Namespace) -> list[str]:
-    """The arguments that go into the job."""
+    """Return the arguments that go into the job."""
     values = (value for name, value in vars(args).items() if name != "files")
     lists = (value if isinstance(value, list) else [value] for value in values)
     return [item for items in lists for item in items if isinstance(item, str)]

@@ -1,4 +1,4 @@
-"""What a job takes from the process that submits it."""
+"""What a job takes from the process that submits it: environment, umask, limits and group."""
 
 import fnmatch
 import grp
@@ -12,12 +12,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from skerry.api.submit import Document
 from skerry.jobspec.environment import SECRET_VARIABLES
 from skerry.jobspec.errors import FormatError, SkerryError
 from skerry.jobspec.limits import RLIMITS
 from skerry.jobspec.wording import quote, suggestion
-
-Json = dict[str, Any]
 
 _COPIED = "as", "core", "cpu", "data", "fsize", "memlock", "nofile", "nproc", "rss", "stack"
 # Linux's own. A login node's would replace the node's, and starve MPI over InfiniBand.
@@ -26,39 +25,39 @@ _UNCHOSEN_MEMLOCK = (64 << 10, 64 << 10), (8 << 20, 8 << 20)
 _NOT_FOR_CONTAINERS = "PATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "TMPDIR", "XDG_RUNTIME_DIR"
 
 
-def variables_for(variables: dict[str, str], options: Json) -> dict[str, str]:
-    """Those to copy into a job that has these shell options."""
+def variables_for(variables: dict[str, str], options: Document) -> dict[str, str]:
+    """Return the variables to copy into a job that has these shell options."""
     if "container" not in options:
         return variables
     return {name: value for name, value in variables.items() if name not in _NOT_FOR_CONTAINERS}
 
 
-def shell_options(rules: str = "") -> Json:
-    """This process's umask, soft limits and group. `rules` are those of `--rlimit`."""
+def shell_options(rules: str = "") -> Document:
+    """Return this process's umask, soft limits and group. `rules` are those of `--rlimit`."""
     limits = rlimits(rules, _copied_limits())
-    options: Json = {"umask": f"{_umask():03o}", "rlimit": limits, "group": _group()}
+    options: Document = {"umask": f"{_umask():03o}", "rlimit": limits, "group": _group()}
     return {name: value for name, value in options.items() if value}
 
 
-def carry_over(jobspec: Json, options: Json | None = None) -> Json:
-    """A jobspec or a short form, with those of the options that it does not state."""
+def carry_over(jobspec: Document, options: Document | None = None) -> Document:
+    """Return the jobspec or short form, with those shell options added that it does not state."""
     options = shell_options() if options is None else options
     if not options:
         return jobspec
     path = () if "command" in jobspec else ("attributes", "system", "shell", "options")
-    filled: Json = _filled(jobspec, path, options)
+    filled: Document = _filled(jobspec, path, options)
     return filled
 
 
-def _filled(part: Any, path: tuple[str, ...], options: Json) -> Any:
-    if part is None:
-        part = {}
-    if not isinstance(part, dict):  # The daemon will say what is wrong with it.
-        return part
+def _filled(section: Any, path: tuple[str, ...], options: Document) -> Any:
+    if section is None:
+        section = {}
+    if not isinstance(section, dict):  # The daemon will say what is wrong with it.
+        return section
     if path:
-        return part | {path[0]: _filled(part.get(path[0]), path[1:], options)}
-    filled = part | {name: value for name, value in options.items() if name not in part}
-    if isinstance(stated := part.get("rlimit"), dict) and stated:
+        return section | {path[0]: _filled(section.get(path[0]), path[1:], options)}
+    filled = section | {name: value for name, value in options.items() if name not in section}
+    if isinstance(stated := section.get("rlimit"), dict) and stated:
         filled["rlimit"] = options.get("rlimit", {}) | stated
     return filled
 
@@ -73,7 +72,7 @@ def _umask() -> int:
 
 
 def _group() -> str | None:
-    """If it is not the account's own, as after `newgrp`."""
+    """Return this process's group if that is not the account's own, as after `newgrp`."""
     with suppress(KeyError):
         if pwd.getpwuid(os.geteuid()).pw_gid != os.getegid():
             return grp.getgrgid(os.getegid()).gr_name
@@ -88,7 +87,7 @@ def _copied_limits() -> dict[str, int]:
 
 
 def rlimits(rules: str, start: dict[str, int] | None = None) -> dict[str, int]:
-    """What the rules of `--rlimit` make of those limits."""
+    """Apply the rules of `--rlimit` to the limits in `start`."""
     limits = dict(start or {})
     for rule in rules.lower().replace(",", " ").split():
         pattern, has_value, value = rule.removeprefix("-").partition("=")
@@ -115,7 +114,8 @@ def _amount(text: str) -> int:
     return int(text)
 
 
-def apply_rules(start: Mapping[str, str | None], rules: Iterable[str]) -> dict[str, str]:
+def apply_env_rules(start: Mapping[str, str | None], rules: Iterable[str]) -> dict[str, str]:
+    """Apply the rules of Flux's `--env` to the variables in `start`."""
     environment = {name: value for name, value in start.items() if name and value is not None}
     for rule in _with_files_read(rules):
         name, is_assignment, value = rule.partition("=")

@@ -1,18 +1,21 @@
-"""Plain text for people: safe escaping, messages on stderr, and aligned columns."""
+"""Text for people, shared by the server, the command line and the adapters.
+
+Here are safe escaping, messages on stderr, and aligned columns.
+"""
 
 import sys
 from collections.abc import Iterable, Sequence
 
 
 def printable(text: str) -> str:
-    """The text with every control, format and line-breaking character spelt as an escape."""
+    """Return the text with every control, format and line-breaking character escaped."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def say(message: str) -> None:
-    """One line on stderr."""
+    """Print one escaped line on stderr."""
     if sys.stderr:
         print(f"skerry: {printable(message)}", file=sys.stderr, flush=True)
 
@@ -22,7 +25,7 @@ def counted(number: int, noun: str) -> str:
 
 
 def columns(rows: Iterable[Sequence[object]]) -> list[str]:
-    """One escaped line for each row, aligned. A column of empty cells takes no room."""
+    """Return an escaped, aligned line for each row. A column of empty cells takes no room."""
     cells = [[printable(str(cell)) for cell in row] for row in rows]
     widths = [max(map(width_of, column)) for column in zip(*cells, strict=True)]
     return [
@@ -33,6 +36,14 @@ def columns(rows: Iterable[Sequence[object]]) -> list[str]:
         ).rstrip()
         for row in cells
     ]
+
+
+def print_table(rows: Iterable[Sequence[object]]) -> None:
+    print("\n".join(columns(rows)), flush=True)
+
+
+def shortened(text: str, width: int) -> str:
+    return text if len(text) <= width else f"{text[: width - 3]}..."
 
 
 def width_of(text: str) -> int:

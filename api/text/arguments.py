@@ -1,12 +1,12 @@
-"""Arguments that several commands take, and what they stand for."""
+"""Arguments that several commands take, and the parsers of their values."""
 
 import argparse
 import json
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, Protocol, TypeVar
 
 from skerry.jobspec import duration, idset, jobid, limits
 from skerry.jobspec.errors import FormatError, JobspecError
@@ -14,11 +14,19 @@ from skerry.jobspec.wording import quote
 
 _Value = TypeVar("_Value")
 
+Run = Callable[[argparse.Namespace], int | None]  # carries out a command; None is exit code 0
+
 TIME_LIMIT_HELP = "minutes, or such as 30s, 1.5h, 1:30:00, 2-12:00, inf"
 
 
+class Options(Protocol):
+    """A parser, or a group of its arguments."""
+
+    def add_argument(self, *flags: str, **how: Any) -> argparse.Action: ...
+
+
 def parsed_by(parse: Callable[[str], _Value]) -> Callable[[str], _Value]:
-    """An argparse type that shows the parser's own message."""
+    """Return an argparse type that shows the message of `parse`'s FormatError."""
 
     def convert(text: str) -> _Value:
         try:
@@ -32,7 +40,7 @@ def parsed_by(parse: Callable[[str], _Value]) -> Callable[[str], _Value]:
 def parsed_later(
     args: argparse.Namespace, flag: str, parse: Callable[[str], _Value], text: str
 ) -> _Value:
-    """The same for an option that stays text at first, since `{cc}` may stand in it."""
+    """Parse an option that argparse has kept as text, since `{cc}` may stand in it."""
     try:
         return parse(text)
     except (FormatError, JobspecError) as error:
@@ -51,11 +59,10 @@ def at_least_one(text: str) -> int:
 
 
 def number_list(text: str) -> list[int]:
-    """As taskset reads one: sibling threads are often written side by side, as in 0,64,1,65."""
-    parts = [part.strip() for part in text.strip("[] ").split(",")]
+    """Parse a list as taskset does. Sibling threads often stand side by side, as in 0,64,1,65."""
     numbers: set[int] = set()
-    for part in parts:
-        numbers.update(idset.decode(part))
+    for item in text.strip("[] ").split(","):
+        numbers.update(idset.decode(item.strip()))
         if len(numbers) > limits.IDS:
             raise FormatError(f"expected at most {limits.IDS:,} numbers")
     return sorted(numbers)
@@ -70,8 +77,10 @@ def _urgency(text: str) -> int:
 
 
 def moment(text: str, *, ahead: bool) -> float:
-    """Seconds since 1970. A duration counts from now, and a time of day is the nearest: in the
-    future if `ahead`, else in the past."""
+    """Parse a time into seconds since 1970.
+
+    A duration counts from now, and a time of day is the nearest: the next if `ahead`, or the last.
+    """
     from datetime import datetime, time, timedelta
 
     now, sign = datetime.now(), 1 if ahead else -1
@@ -93,19 +102,45 @@ def moment(text: str, *, ahead: bool) -> float:
 
 
 job_id = parsed_by(lambda text: jobid.encode(jobid.decode(text)))
+count = parsed_by(whole_number)
+positive_count = parsed_by(at_least_one)
 
 
-def add_json(parser: "argparse._ActionsContainer") -> None:
+def add_command(
+    add_parser: Callable[..., argparse.ArgumentParser], words: str, summary: str, example: str
+) -> argparse.ArgumentParser:
+    """Add the subparser of `skerry WORDS`, whose help ends with an example."""
+    parser = add_parser(
+        words.split()[-1],
+        help=summary,
+        description=f"{summary[0].upper()}{summary[1:]}.",
+        epilog=f"example:\n  skerry {words} {example}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.set_defaults(usage_error=parser.error)
+    return parser
+
+
+def all_actions(parser: argparse.ArgumentParser) -> Iterator[argparse.Action]:
+    """Yield the arguments of a parser and its subparsers. argparse has no public way to."""
+    for action in parser._actions:
+        yield action
+        for subparser in action.choices.values() if isinstance(action.choices, dict) else ():
+            yield from all_actions(subparser)
+
+
+def add_json(parser: Options) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON, as the REST API gives it")
 
 
-def add_instance(parser: "argparse._ActionsContainer") -> None:
+def add_instance(parser: Options) -> None:
     parser.add_argument(
         "--instance", type=job_id, metavar="ID", help="in the nested instance of this job"
     )
 
 
-def add_urgency(parser: "argparse._ActionsContainer") -> None:
+def add_urgency(parser: Options) -> None:
     parser.add_argument(
         "--urgency",
         type=parsed_by(_urgency),
@@ -118,18 +153,6 @@ def print_json(value: object) -> None:
     print(json.dumps(value, indent=2))
 
 
-def add_filters(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--state",
-        help="only jobs that are pending, held, running, active, inactive, unconfirmed (since a "
-        "restore), or what the STATE column shows, such as failed; separate several with commas",
-    )
-    parser.add_argument("--name", help="only jobs with this name")
-    parser.add_argument("--tag", help="only jobs with this tag")
-    parser.add_argument("--user", help="only this user's jobs")
-
-
-def filters(args: argparse.Namespace) -> dict[str, str]:
-    given = {"name": args.name, "tag": args.tag, "user": None if args.user == "all" else args.user}
-    given["state"] = args.state
-    return {key: value for key, value in given.items() if value is not None}
+def user(args: argparse.Namespace) -> str | None:
+    """Return the user whom `--user` names, or None for all."""
+    return None if args.user == "all" else args.user

@@ -1,54 +1,64 @@
 """The resource listing in words and tables, for the daemon and the command line alike."""
 
+from __future__ import annotations
+
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from skerry.api.text import columns, counted, printable
 from skerry.jobspec import hostlist, size
 
-Listing = dict[str, Any]  # the body of GET /v1/resources
-_Entry = dict[str, Any]
+if TYPE_CHECKING:
+    from skerry.scheduler.model.views import nodes as views
+    from skerry.scheduler.model.views.nodes import NodeView, ResourceListingView
+
+    Device = views.GpuView | views.MigSliceView
+
+
+Listing = Any  # a ResourceListingView, from a source that is not typed
 
 REHEARSAL_NOTICE = "Rehearsal: these nodes are simulated; jobs are not pinned or contained."
 
 
-def render_node_states(nodes: list[_Entry]) -> str:
+def render_node_states(nodes: list[NodeView]) -> str:
     lines = [f"{_names(same)} {_node_state(same[0])}" for same in _grouped(nodes, _node_state)]
     return "".join(f"{printable(line)}\n" for line in lines)
 
 
 def render_resources(listing: Listing) -> str:
-    return _page([*heading(listing), "", *details(listing)], listing["warnings"])
+    tables = details(listing["nodes"], enforcement(listing))
+    return _page([*heading(listing), "", *tables], listing["warnings"])
 
 
-def heading(listing: Listing) -> list[str]:
+def heading(listing: ResourceListingView) -> list[str]:
     notice = [_rehearsal_notice(listing["nodes"])] if listing["rehearsal"] else []
     return [*notice, *_totals(listing)]
 
 
-def details(listing: Listing) -> list[str]:
-    """Escaped tables: one for each kind of node, and one of what is enforced."""
-    lines = list(_node_lines(listing["nodes"]))[1:]
-    if rows := list(enforcement(listing)):
+def details(nodes: list[NodeView], enforced: Iterable[Sequence[str]] = ()) -> list[str]:
+    """Return escaped tables: one for each kind of node, and one of what is `enforced`."""
+    lines = list(_node_lines(nodes))[1:]
+    if rows := list(enforced):
         lines += ["", "Enforcement", *(f"  {line}" for line in columns(rows))]
     return list(map(printable, lines))
 
 
-def kinds_of(nodes: list[_Entry]) -> Iterable[list[_Entry]]:
+def kinds_of(nodes: list[NodeView]) -> Iterable[list[NodeView]]:
+    """Group the nodes by their hardware."""
     return _grouped(nodes, _hardware)
 
 
-def _rehearsal_notice(nodes: list[_Entry]) -> str:
+def _rehearsal_notice(nodes: list[NodeView]) -> str:
     if all(node.get("rehearsal", True) for node in nodes):
         return REHEARSAL_NOTICE
     simulated = _names([node for node in nodes if node["rehearsal"]])
     return f"Rehearsal: simulated nodes ({simulated}) run jobs that are not pinned or contained."
 
 
-def render_nodes(nodes: list[_Entry]) -> str:
+def render_nodes(nodes: list[NodeView]) -> str:
     warnings = dict.fromkeys(warning for node in nodes for warning in node["warnings"])
-    return _page(details({"nodes": nodes}), list(warnings))
+    return _page(details(nodes), list(warnings))
 
 
 def _page(lines: list[str], warnings: list[str]) -> str:
@@ -57,14 +67,15 @@ def _page(lines: list[str], warnings: list[str]) -> str:
     return "".join(f"{printable(line)}\n" for line in lines)
 
 
-def _node_lines(nodes: list[_Entry]) -> Iterator[str]:
+def _node_lines(nodes: list[NodeView]) -> Iterator[str]:
     for alike in kinds_of(nodes):
         yield ""
         yield _names(alike) + (f" ({len(alike):,} nodes)" if len(alike) > 1 else "")
         yield from (f"  {line}" for line in columns(_node_rows(alike)))
 
 
-def enforcement(listing: Listing) -> Iterator[tuple[str, str, str]]:
+def enforcement(listing: ResourceListingView) -> Iterator[tuple[str, str, str]]:
+    """Yield, for each kind of resource, its label, whether grants of it are enforced, and how."""
     if "enforcement" not in listing or listing["rehearsal"]:
         return
     has_gpus = any(node["gpus"] for node in listing["nodes"])
@@ -74,42 +85,44 @@ def enforcement(listing: Listing) -> Iterator[tuple[str, str, str]]:
             yield label, "enforced" if entry["enforced"] else "not enforced", entry["how"]
 
 
-def _totals(listing: Listing) -> Iterator[str]:
+def _totals(listing: ResourceListingView) -> Iterator[str]:
     totals = listing["totals"]
     states = Counter(node["state"] for node in listing["nodes"] if node["state"] != "up")
     unavailable = ", ".join(f"{count:,} {state}" for state, count in states.items())
     amounts = [_amount(totals["cores"], "core"), _amount(totals["gpus"], "GPU")]
     if totals["mig"]["total"]:
-        amounts.append(_amount(totals["mig"], "MIG slice"))
+        amounts.append(_amount({**totals["mig"], "excluded": 0}, "MIG slice"))
     nodes = counted(totals["nodes"], "node") + (f" ({unavailable})" if unavailable else "")
     yield f"{nodes}: {', '.join(amounts)}"
     for pool in listing["pools"]:
-        yield f"{pool['type']} in {pool['in']}: {_pool_use([pool])}"
+        yield f"{pool['type']} in {pool['in']}: {pool_use([pool])}"
     if policies := listing.get("policies"):
         yield f"Policies: match {policies['match']}, queue {policies['queue']}"
 
 
-def _amount(amount: _Entry, noun: str) -> str:
-    excluded = amount.get("excluded")
+def _amount(amount: views.CountWithExcludedView, noun: str) -> str:
+    excluded = amount["excluded"]
     if not amount["total"]:
         return f"no usable {noun}s ({excluded:,} excluded)" if excluded else f"no {noun}s"
     free = f"{amount['free']:,} of {counted(amount['total'], noun)} free"
     return f"{free} ({excluded:,} more excluded)" if excluded else free
 
 
-def _names(nodes: list[_Entry]) -> str:
+def _names(nodes: list[NodeView]) -> str:
     return hostlist.encode(node["name"] for node in nodes)
 
 
-def _grouped(nodes: list[_Entry], key: Callable[[_Entry], Hashable]) -> Iterable[list[_Entry]]:
+def _grouped(
+    nodes: list[NodeView], key: Callable[[NodeView], Hashable]
+) -> Iterable[list[NodeView]]:
     groups = defaultdict(list)
     for node in nodes:
         groups[key(node)].append(node)
     return groups.values()
 
 
-def _hardware(node: _Entry) -> Hashable:
-    """What nodes must share to be listed together: not their state, load or serial numbers."""
+def _hardware(node: NodeView) -> Hashable:
+    """Return what nodes must share to be listed together: not state, load or serial numbers."""
     return (
         node["cores"]["total"],
         node["cpus"],
@@ -121,7 +134,7 @@ def _hardware(node: _Entry) -> Hashable:
     )
 
 
-def _node_rows(alike: list[_Entry]) -> Iterator[tuple[str, str]]:
+def _node_rows(alike: list[NodeView]) -> Iterator[tuple[str, str]]:
     first = alike[0]
     for nodes in _grouped(alike, _node_state):
         yield "state", _node_state(nodes[0]) + _which(nodes, among=alike)
@@ -135,41 +148,41 @@ def _node_rows(alike: list[_Entry]) -> Iterator[tuple[str, str]]:
     if first["memory"]:
         yield "memory", _span([node["memory"] or 0 for node in alike])
     for same in zip(*(node["pools"] for node in alike), strict=True):
-        yield same[0]["type"], _pool_use(same)
+        yield same[0]["type"], pool_use(same)
     yield from _device_rows(alike)
     yield from _gpu_reasons(alike)
     for number, line in enumerate(_peer_matrix(first["gpus"])):
         yield "" if number else "peer links", line
     for exclusion in first["excluded"]:
         yield "excluded", exclusion_text(exclusion)
-        if exclusion.get("advice"):
+        if exclusion["advice"]:
             yield "", exclusion["advice"]
 
 
-def _pool_use(pools: Sequence[_Entry]) -> str:
-    free, total = (sum(pool[key] for pool in pools) for key in ("free", "total"))
+def pool_use(pools: Sequence[views.PoolView]) -> str:
+    free, total = sum(pool["free"] for pool in pools), sum(pool["total"] for pool in pools)
     unit = f" {pools[0]['unit']}" if pools[0]["unit"] else ""
     return f"{free:,} of {total:,}{unit} free"
 
 
 def _span(sizes: list[int]) -> str:
-    """Machines that are otherwise alike often differ by a few megabytes."""
+    """Describe a range of sizes. Alike machines often differ by a few megabytes."""
     return " to ".join(dict.fromkeys(map(size.describe, (min(sizes), max(sizes)))))
 
 
-def _which(nodes: list[_Entry], among: list[_Entry]) -> str:
+def _which(nodes: list[NodeView], among: list[NodeView]) -> str:
     return f" ({_names(nodes)})" if len(nodes) < len(among) else ""
 
 
-def _node_state(node: _Entry) -> str:
-    return f"{node['state']}: {node['reason']}" if node.get("reason") else str(node["state"])
+def _node_state(node: NodeView) -> str:
+    return f"{node['state']}: {node['reason']}" if node["reason"] else node["state"]
 
 
-def _properties(node: _Entry) -> str:
-    return ", ".join(node.get("properties", ()))
+def _properties(node: NodeView) -> str:
+    return ", ".join(node["properties"])
 
 
-def _device_rows(alike: list[_Entry]) -> Iterable[tuple[str, str]]:
+def _device_rows(alike: list[NodeView]) -> Iterable[tuple[str, str]]:
     labels, rows = [], []
     for same in zip(*(node["gpus"] for node in alike), strict=True):
         gpu = same[0]
@@ -181,8 +194,8 @@ def _device_rows(alike: list[_Entry]) -> Iterable[tuple[str, str]]:
     return zip(labels, columns(rows), strict=True)
 
 
-def _details(same: Sequence[_Entry]) -> tuple[str, str, str]:
-    """One device's memory, state and UUID; for the same device on many nodes, a tally."""
+def _details(same: Sequence[Device]) -> tuple[str, str, str]:
+    """Return a device's memory, state and UUID; for the same device on many nodes, a tally."""
     memory = size.describe(same[0]["memory"]) if same[0]["memory"] else ""
     if len(same) == 1:
         return memory, _device_state(same[0]), same[0]["uuid"] or ""
@@ -190,25 +203,25 @@ def _details(same: Sequence[_Entry]) -> tuple[str, str, str]:
     return memory, ", ".join(f"{count:,} {state}" for state, count in sorted(states.items())), ""
 
 
-def _device_state(device: _Entry) -> str:
+def _device_state(device: Device) -> str:
     state: str = device["state"]
-    if state == "shared":
+    if device["state"] == "shared":
         state += f", {size.describe(device['memory_free'])} free"
     return f"{state}, exclusive-process" if device.get("exclusive_process") else state
 
 
-def _gpu_reasons(alike: list[_Entry]) -> Iterator[tuple[str, str]]:
+def _gpu_reasons(alike: list[NodeView]) -> Iterator[tuple[str, str]]:
     nodes = defaultdict(list)
     for node in alike:
         for gpu in node["gpus"]:
             if gpu["reason"]:
                 nodes[withheld_as(gpu), gpu["id"], gpu["reason"]].append(node)
-    for (state, gpu, reason), same in nodes.items():
-        yield state, f"GPU {gpu}: {reason}{_which(same, among=alike)}"
+    for (state, id, reason), same in nodes.items():
+        yield state, f"GPU {id}: {reason}{_which(same, among=alike)}"
 
 
-def _peer_matrix(gpus: list[_Entry]) -> list[str]:
-    """From each row's GPU to each column's. A pair with no link talks over PCIe."""
+def _peer_matrix(gpus: list[views.GpuView]) -> list[str]:
+    """Return the speeds from each row's GPU to each column's. Unlinked pairs talk over PCIe."""
     if not any(gpu["links"] for gpu in gpus):
         return []
     ids = [gpu["id"] for gpu in gpus]
@@ -220,16 +233,21 @@ def _peer_matrix(gpus: list[_Entry]) -> list[str]:
     return columns(rows)
 
 
-def exclusion_text(exclusion: _Entry) -> str:
+def exclusion_text(exclusion: views.ExclusionView) -> str:
     noun = {"core": "core", "cpu": "CPU", "gpu": "GPU", "mig": "MIG slice"}[exclusion["resource"]]
     what = counted(exclusion["count"], noun)
-    if cpus := exclusion.get("cpus"):
+    if cpus := exclusion["cpus"]:
         what += f" ({cpus})" if noun == "CPU" else f" (CPUs {cpus})"
-    if devices := exclusion.get("devices"):
+    if devices := exclusion["devices"]:
         what += f" ({', '.join(devices)})"
     return f"{what}: {exclusion['why']}"
 
 
-def withheld_as(gpu: _Entry) -> str:
-    """The word that goes with a GPU's `reason`."""
+def whole_gpus(node: NodeView) -> list[views.GpuView]:
+    """Return the node's GPUs that are not cut into MIG slices."""
+    return [gpu for gpu in node["gpus"] if not gpu["mig_mode"]]
+
+
+def withheld_as(gpu: views.GpuView) -> str:
+    """Return the word that goes with a GPU's `reason`."""
     return "drained" if gpu["state"] == "drained" else "busy"

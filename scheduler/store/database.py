@@ -1,7 +1,9 @@
 """The SQLite connection: one owner, a known format, and commits that are really on disk."""
 
+import fcntl
 import logging
 import sqlite3
+import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from importlib import resources
@@ -23,6 +25,7 @@ BACKUP_MARK = "backup"  # the name of a setting
 # From SQLite's file formats. A frame with other salts than the log's is from an earlier lap.
 _HEADER, _JOURNAL_KIND, _CHANGE_COUNTER = 100, slice(18, 19), slice(24, 28)
 _LOG_SALTS, _FRAME_HEADER, _FRAME_SALTS = slice(16, 24), 24, slice(8, 16)
+_FLOCK = struct.Struct("hhqqi4x")
 
 _Result = TypeVar("_Result")
 
@@ -107,6 +110,27 @@ def commit_with_reserve(database: Database, write: Callable[[], _Result]) -> _Re
         # After a checkpoint, SQLite writes over its log from the start, which needs no space.
         with suppress(sqlite3.OperationalError):
             database.execute("PRAGMA wal_checkpoint(RESTART)").fetchall()
+
+
+def lock_holder(path: Path) -> int | None:
+    """Return the pid that has locked the database, if any. It is not positive for another host's.
+
+    Only for a process that has not opened the database: closing the file would drop its lock.
+    """
+    with path.open("rb") as file:
+        answer = fcntl.fcntl(file, fcntl.F_GETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, 0, 0, 0))
+    kind, *_, pid = _FLOCK.unpack(answer)
+    return None if kind == fcntl.F_UNLCK else int(pid)
+
+
+def format_of(path: Path) -> int:
+    """Return the format of a database that is not in use, without changing any of its files."""
+    try:
+        # Immutable: it takes no lock, and leaves the write-ahead log as it is.
+        with closing(sqlite3.connect(f"{path.as_uri()}?immutable=1", uri=True)) as connection:
+            return int(connection.execute("PRAGMA user_version").fetchone()[0])
+    except sqlite3.Error as error:
+        raise StoreError(f"{path} cannot be read: {error}") from None
 
 
 def check_sqlite() -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import pytest
 
 from skerry.api.cli import main
-from skerry.api.text import job_warnings
+from skerry.api.text import job_text
 from tests.daemon import SKERRY, Daemon
 
 
@@ -30,7 +30,7 @@ def skerry(capsys, monkeypatch, tmp_path, no_outside_daemon):
     monkeypatch.chdir(tmp_path)
 
     def call(*args):
-        job_warnings.on_stderr._told.clear()  # as in a new process
+        job_text.stderr_warnings._reported.clear()  # as in a new process
         try:
             code = main([str(arg) for arg in args])
         except SystemExit as exit:

@@ -1,3 +1,5 @@
+"""`agent`, which adds this machine to a daemon."""
+
 import argparse
 import asyncio
 import contextlib
@@ -8,7 +10,7 @@ from pathlib import Path
 from skerry.api.agent import join
 from skerry.api.cli import daemon_log, serve_options
 from skerry.api.text import counted, printable
-from skerry.api.text.arguments import parsed_by
+from skerry.api.text.arguments import Run, parsed_by
 from skerry.jobspec.errors import FormatError, SkerryError
 from skerry.jobspec.wording import quote
 from skerry.scheduler.graph import assembly
@@ -18,7 +20,7 @@ from skerry.scheduler.options import AgentOptions
 _AS_FOR_SERVE = ("reserve-cpus", "use-isolated", "containment", "mps", "ignore-xids")
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def agent(parser: argparse.ArgumentParser) -> Run:
     add, path = parser.add_argument, parsed_by(serve_options.path)
     add(
         "--join",
@@ -49,9 +51,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="when stopped, end the node's jobs and remove it (default: they run on)",
     )
     serve_options.add_to(parser, (*_AS_FOR_SERVE, "log-level", "log-format"))
+    return _run
 
 
-def run(args: argparse.Namespace) -> int:
+def _run(args: argparse.Namespace) -> None:
     import uvloop
 
     daemon_log.start(args.log_format, args.log_level)
@@ -65,7 +68,6 @@ def run(args: argparse.Namespace) -> int:
         **serve_options.given_in(args, _AS_FOR_SERVE),
     )
     uvloop.run(_serve(options, _secret(args.join_token_file)))
-    return 0
 
 
 async def _serve(options: AgentOptions, secret: str) -> None:

@@ -1,18 +1,20 @@
 """Shell completion. For each Tab the shell runs `skerry` again, which asks its own parsers."""
 
 import argparse
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any
+from functools import partial
 
 import argcomplete
 from argcomplete.completers import ChoicesCompleter, DirectoriesCompleter, FilesCompleter
 
+from skerry.api.client.rest import RestClient
 from skerry.api.text import printable
+from skerry.api.text.arguments import Run, all_actions
+from skerry.jobspec import hostlist
 from skerry.jobspec.errors import SkerryError
 
-Choices = dict[str, str]  # each with a few words, which zsh and fish show beside it
-_Completer = Callable[..., Any]
+_Completer = Callable[..., object]
 
 _SECONDS = 1.0  # A daemon that hangs must not hang the shell.
 _NEWEST = 100
@@ -34,31 +36,20 @@ to turn it on, add a line to
 """
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def completion(parser: argparse.ArgumentParser) -> Run:
     parser.add_argument("shell", choices=("bash", "zsh", "fish"))
     parser.epilog = f"{_WHERE}\n{parser.epilog}"
-
-
-def run(args: argparse.Namespace) -> int:
-    print(argcomplete.shellcode(["skerry"], use_defaults=False, shell=args.shell))
-    return 0
+    shellcode = partial(argcomplete.shellcode, ["skerry"], use_defaults=False)
+    return lambda args: print(shellcode(shell=args.shell))
 
 
 def answer(parser: argparse.ArgumentParser) -> None:
-    """Writes the candidates where the shell reads them, and exits."""
-    for action in _actions(parser):
+    """Write the candidates where the shell reads them, and exit."""
+    for action in all_actions(parser):
         if completer := _completer(action):
             action.completer = completer  # type: ignore[attr-defined]
     nothing = ChoicesCompleter(())
     argcomplete.autocomplete(parser, always_complete_options=False, default_completer=nothing)
-
-
-def _actions(parser: argparse.ArgumentParser) -> Iterator[argparse.Action]:
-    for action in parser._actions:
-        yield action
-        if isinstance(action, argparse._SubParsersAction):
-            for each in action.choices.values():
-                yield from _actions(each)
 
 
 def _completer(action: argparse.Action) -> _Completer | None:
@@ -71,42 +62,38 @@ def _completer(action: argparse.Action) -> _Completer | None:
         return FilesCompleter()
     by_metavar: dict[str, _Completer] = {
         "DIR": DirectoriesCompleter(),
-        "ID": _jobs,
-        "NODES": _nodes,
+        "ID": _asking(_ids),
+        "NODES": _asking(lambda client, *_: hostlist.decode(client.instance()["nodes"])),
     }
-    by_name: dict[str, _Completer] = {"queue": _queues, "state": ChoicesCompleter(_STATES)}
+    by_name: dict[str, _Completer] = {
+        "queue": _asking(lambda client, *_: [each["name"] for each in client.queues()["queues"]]),
+        "state": ChoicesCompleter(_STATES),
+    }
     return by_metavar.get(metavar) or by_name.get(action.dest)
 
 
-def _jobs(parsed_args: argparse.Namespace, action: argparse.Action, **_: Any) -> Choices:
-    if parsed_args.subcommand == "token":
-        tokens = _ask(parsed_args, "/v1/tokens", "tokens")
-        return {str(token["id"]): printable(token["user"]) for token in tokens}
+def _asking(
+    ask: Callable[[RestClient, argparse.Namespace, argparse.Action], Iterable[str]],
+) -> _Completer:
+    """Return a completer that asks the daemon, and offers nothing if that fails."""
+
+    def complete(parsed_args: argparse.Namespace, action: argparse.Action, **_: object) -> object:
+        with suppress(SkerryError, OSError):
+            client = RestClient(getattr(parsed_args, "url", None), patience=0, timeout=_SECONDS)
+            return ask(client, parsed_args, action)
+        return []
+
+    return complete
+
+
+def _ids(client: RestClient, args: argparse.Namespace, action: argparse.Action) -> dict[str, str]:
+    """Return the ids of jobs or tokens, each with a few words that zsh and fish show beside it."""
+    if args.subcommand == "token":
+        return {str(token["id"]): printable(token["user"]) for token in client.tokens()["tokens"]}
     owns = action.dest == "instance"
-    state = "running" if owns else _STATES_THAT_MATTER.get(parsed_args.subcommand)
-    jobs = _ask(parsed_args, "/v1/jobs", "jobs", state=state, limit=_NEWEST)
+    state = "running" if owns else _STATES_THAT_MATTER.get(args.subcommand)
     return {
         job["id"]: printable(f"{job['result'] or job['state']} {job['name']}")
-        for job in jobs
+        for job in client.jobs(_NEWEST, state=state)["jobs"]
         if not owns or job["nested"]
     }
-
-
-def _nodes(parsed_args: argparse.Namespace, **_: Any) -> list[str]:
-    from skerry.jobspec import hostlist
-
-    return hostlist.decode(_ask(parsed_args, "/v1/instance", "nodes") or "")
-
-
-def _queues(parsed_args: argparse.Namespace, **_: Any) -> list[str]:
-    return [queue["name"] for queue in _ask(parsed_args, "/v1/queues", "queues")]
-
-
-def _ask(args: argparse.Namespace, path: str, field: str, **query: object) -> Any:
-    from skerry.api.client import address
-    from skerry.api.client.transport import Request, Transport
-
-    with suppress(SkerryError, OSError):
-        transport = Transport(address.resolve(getattr(args, "url", None)))
-        return transport.call(Request("GET", path, query, timeout=_SECONDS))[field]
-    return []

@@ -1,3 +1,5 @@
+"""`doctor`, which prints the findings of `skerry.api.doctor`."""
+
 import argparse
 from collections import Counter
 from collections.abc import Iterator
@@ -8,25 +10,23 @@ from skerry.api.doctor import hardware, running, state, trial
 from skerry.api.doctor.finding import Finding
 from skerry.api.server.settings import Settings
 from skerry.api.text import arguments, counted
+from skerry.api.text.arguments import Run
 from skerry.scheduler.discovery.host import Host
 
 _AS_FOR_SERVE = ("state", "reserve-cpus", "use-isolated", "containment")
 _STYLES = {"ok": GREEN, "note": BOLD, "warning": YELLOW, "problem": RED}
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--config",
-        type=arguments.parsed_by(serve_options.path),
-        metavar="FILE",
-        help="the TOML file of `skerry serve`",
-    )
+def doctor(parser: argparse.ArgumentParser) -> Run:
+    path = arguments.parsed_by(serve_options.path)
+    parser.add_argument("--config", type=path, metavar="FILE", help="a TOML file, as for serve")
     serve_options.add_to(parser, _AS_FOR_SERVE)
     parser.add_argument("--strict", action="store_true", help="exit with 1 on a warning too")
     parser.add_argument("--json", action="store_true", help="print JSON")
+    return _doctor
 
 
-def run(args: argparse.Namespace) -> int:
+def _doctor(args: argparse.Namespace) -> int:
     findings = list(_examine(serve_options.settings_from(args), args.url))
     counts = Counter(finding.status for finding in findings)
     is_well = not counts["problem"] and not (args.strict and counts["warning"])

@@ -1,35 +1,55 @@
+"""The commands that show jobs: `jobs`, `show` and `why`."""
+
+from __future__ import annotations
+
 import argparse
+import json
+import shlex
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from skerry.api.cli import selection
+from skerry.api.cli.render import job_details
 from skerry.api.client.rest import RestClient
-from skerry.api.client.transport import Json, RefusedError
-from skerry.api.text import arguments, columns, job_text, say
+from skerry.api.client.transport import RefusedError
+from skerry.api.text import arguments, columns, job_text, print_table, printable, say, shortened
+from skerry.api.text.arguments import Run
+from skerry.api.text.job_text import timestamp
 from skerry.api.text.resource_text import REHEARSAL_NOTICE
-from skerry.jobspec import jobid
+from skerry.jobspec import duration, jobid
+
+if TYPE_CHECKING:
+    from skerry.scheduler.model.views.jobs import JobPageView, JobView
+
 
 _HEADINGS = ("ID", "QUEUE", "USER", "NAME", "STATE", "TASKS", "NODES", "TIME", "INFO")
 _NAME_WIDTH = 32
 _DEFAULT_LIMIT = 100
 _WATCH_SECONDS = 1.0
+_NESTED_JOBS = 10
+_DOCUMENTS = {
+    "jobspec": "its jobspec",
+    "R": "its resources, as R",
+    "eventlog": "its event log",
+    "processes": "its live processes with their CPUs and GPUs, as JSON",
+}
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def jobs(parser: argparse.ArgumentParser) -> Run:
     parser.add_argument(
         "ids", nargs="*", type=arguments.job_id, metavar="ID", help="only these jobs"
     )
-    arguments.add_filters(parser)
+    selection.add_filters(parser)
     parser.add_argument("-q", "--queue", metavar="NAME", help="only jobs in this queue")
     arguments.add_instance(parser)
     parser.add_argument("--tree", action="store_true", help="with the jobs nested inside them")
     parser.add_argument(
         "--limit",
-        type=arguments.parsed_by(arguments.whole_number),
+        type=arguments.count,
         metavar="N",
         help=f"list at most this many; 0 lists all (default: {_DEFAULT_LIMIT}, or all the ids)",
     )
@@ -38,9 +58,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     forms.add_argument(
         "--watch", action="store_true", help="keep the list up to date, until Ctrl-C"
     )
+    return _jobs
 
 
-def run(args: argparse.Namespace) -> int:
+def _jobs(args: argparse.Namespace) -> None:
     client = RestClient(args.url, on_outage=say, instance=args.instance)
     if args.limit is None:
         args.limit = max(_DEFAULT_LIMIT, len(args.ids))
@@ -50,18 +71,17 @@ def run(args: argparse.Namespace) -> int:
     listing = _listing(client, args)
     if args.json:
         arguments.print_json(listing)
-        return 0
+        return
     print("\n".join(_table(client, args, listing["jobs"])), flush=True)
     if listing["next"] is not None:
         say(f"these are the newest {args.limit:,}; `--limit 0` lists all")
     if listing["rehearsal"]:
         print(f"\n{REHEARSAL_NOTICE}")
-    return 0
 
 
-def _listing(client: RestClient, args: argparse.Namespace) -> Json:
-    def listed(**where: str | None) -> Json:
-        filters = arguments.filters(args) | where
+def _listing(client: RestClient, args: argparse.Namespace) -> JobPageView:
+    def listed(**where: str | None) -> JobPageView:
+        filters = selection.given_filters(args) | where
         return client.jobs(args.limit or None, queue=args.queue, **filters)
 
     if not args.ids:
@@ -74,10 +94,10 @@ def _listing(client: RestClient, args: argparse.Namespace) -> Json:
     jobs = [found[job_id] for job_id in sorted(found, key=jobid.decode, reverse=True)]
     shown = jobs[: args.limit or None]
     has_more = len(shown) < len(jobs) or any(page["next"] for page in pages)
-    return pages[0] | {"jobs": shown, "next": shown[-1]["id"] if has_more else None}
+    return {**pages[0], "jobs": shown, "next": shown[-1]["id"] if has_more else None}
 
 
-def _table(client: RestClient, args: argparse.Namespace, jobs: list[Json]) -> list[str]:
+def _table(client: RestClient, args: argparse.Namespace, jobs: list[JobView]) -> list[str]:
     if args.tree:
         rows = [_row(job, depth) for job, depth in _as_tree(_with_owners(client, args, jobs))]
     else:
@@ -86,8 +106,10 @@ def _table(client: RestClient, args: argparse.Namespace, jobs: list[Json]) -> li
     return columns([[each if has_queues or each != "QUEUE" else "" for each in _HEADINGS], *rows])
 
 
-def _with_owners(client: RestClient, args: argparse.Namespace, jobs: list[Json]) -> list[Json]:
-    """A filter or the limit may have left out the job that a listed one is nested in."""
+def _with_owners(
+    client: RestClient, args: argparse.Namespace, jobs: list[JobView]
+) -> list[JobView]:
+    """Add the jobs that the listed ones are nested in, which a filter or the limit left out."""
     known = {job["id"]: job for job in jobs}
     roots = {None, client.instance()["id"]}
     while missing := {job["instance"] for job in known.values() if job["id"] not in args.ids} - (
@@ -95,14 +117,16 @@ def _with_owners(client: RestClient, args: argparse.Namespace, jobs: list[Json])
     ):
         roots |= missing
         with suppress(RefusedError):  # Its record has been deleted.
-            known |= {job["id"]: job for job in selection.in_full(client, list(missing))}
+            known |= {
+                job["id"]: job for job in selection.in_full(client, list(filter(None, missing)))
+            }
     return sorted(known.values(), key=lambda job: jobid.decode(job["id"]), reverse=True)
 
 
-def _as_tree(jobs: list[Json]) -> Iterator[tuple[Json, int]]:
-    """Each job with its depth, followed by those inside it."""
+def _as_tree(jobs: list[JobView]) -> Iterator[tuple[JobView, int]]:
+    """Yield each job with its depth, followed by the jobs inside it."""
     ids = {job["id"] for job in jobs}
-    inside: dict[str | None, list[Json]] = defaultdict(list)
+    inside: dict[str | None, list[JobView]] = defaultdict(list)
     for job in reversed(jobs):
         inside[job["instance"] if job["instance"] in ids else None].append(job)
     stack = [(job, 0) for job in inside[None]]
@@ -112,8 +136,7 @@ def _as_tree(jobs: list[Json]) -> Iterator[tuple[Json, int]]:
         stack += [(child, depth + 1) for child in inside[job["id"]]]
 
 
-def _row(job: Json, depth: int) -> tuple[object, ...]:
-    name = job["name"]
+def _row(job: JobView, depth: int) -> tuple[object, ...]:
     notes = [job_text.reason(job) or job_text.nodelist(job)]
     if job["attempt"] > 1:
         notes.append(f"attempt {job['attempt']}")
@@ -123,17 +146,21 @@ def _row(job: Json, depth: int) -> tuple[object, ...]:
         "  " * depth + job["id"],
         job["queue"] or "",
         job["user"],
-        name if len(name) <= _NAME_WIDTH else f"{name[: _NAME_WIDTH - 3]}...",
+        shortened(job["name"], _NAME_WIDTH),
         job_text.status(job),
         job["ntasks"] or "-",
         job["nnodes"] or "-",
-        job_text.run_time(job) or "-",
+        _run_time(job) or "-",
         "; ".join(filter(None, notes)),
     )
 
 
+def _run_time(job: JobView) -> str:
+    return "" if job["t_run"] is None else duration.describe(job_text.run_time(job))
+
+
 def _watch(client: RestClient, args: argparse.Namespace) -> NoReturn:
-    """Redraws a terminal; anything else gets the list again when a job's state has changed."""
+    """Redraw a terminal every second. A pipe gets the list again when a job's state changes."""
     shown = None
     while True:
         listing = _listing(client, args)
@@ -152,3 +179,124 @@ def _draw(lines: list[str]) -> None:
     # Wrapping is off meanwhile, so that the terminal itself cuts a long line.
     page = "".join(f"\x1b[K{line}\n" for line in lines[: max(1, get_terminal_size().lines - 1)])
     print(f"\x1b[H\x1b[?7l{page}\x1b[?7h\x1b[J", end="", flush=True)
+
+
+def show(parser: argparse.ArgumentParser) -> Run:
+    parser.add_argument("id", type=arguments.job_id, metavar="ID")
+    forms = parser.add_mutually_exclusive_group()
+    arguments.add_json(forms)
+    for document, what in _DOCUMENTS.items():
+        forms.add_argument(
+            f"--{document}",
+            dest="document",
+            action="store_const",
+            const=document,
+            help=f"print {what}",
+        )
+    return _show
+
+
+def _show(args: argparse.Namespace) -> None:
+    client = RestClient(args.url)
+    if args.document == "eventlog":
+        for line in client.read(args.id, args.document).splitlines():
+            print(json.dumps(json.loads(line)))  # as ASCII: notes hold other people's text
+    elif args.document:
+        arguments.print_json(json.loads(client.read(args.id, args.document)))
+    elif args.json:
+        arguments.print_json(client.job(args.id))
+    else:
+        rows = _details(client, client.job(args.id))
+        print_table(row for row in rows if row[1] not in (None, ""))
+
+
+def _details(client: RestClient, job: JobView) -> Iterator[tuple[str, object]]:
+    live = None
+    if job["state"] in ("RUN", "CLEANUP"):
+        with suppress(RefusedError):  # It is another user's.
+            live = client.processes(job["id"])
+    yield "id", job["id"]
+    yield "name", job["name"]
+    yield "user", job["user"]
+    yield "state", job_text.status(job)
+    yield "reason", job_text.reason(job)
+    yield "exit code", job["exit_code"]
+    yield "command", shlex.join(job["command"] or ())
+    yield "tasks", job["ntasks"]
+    yield "nodes", job["nnodes"]
+    yield "instance", job["instance"]
+    yield "queue", job["queue"]
+    yield "group", job["group"]
+    yield from _labelled("dependencies", _dependencies(client, job))
+    yield "urgency", job["urgency"]
+    yield "tags", ", ".join(job["tags"])
+    yield "time limit", duration.describe(job["duration"]) if job["duration"] else "none"
+    yield "submitted", timestamp(job["t_submit"])
+    yield "started", timestamp(job["t_run"])
+    yield "ended", timestamp(job["t_inactive"])
+    if job["state"] == "RUN":
+        yield "expires", timestamp(job["expiration"])
+    yield "run time", _run_time(job)
+    yield from _labelled("attempts", _attempts(client, job))
+    yield from _labelled("placement", job_details.placement_lines(job["placement"]))
+    yield from _labelled("processes", job_details.process_lines(live) if live else ())
+    yield from job_details.usage_rows((live or job)["usage"])
+    yield "stdout", job["stdout_path"]
+    yield "stderr", job["stderr_path"]
+    yield from _labelled("nested jobs", _nested_jobs(client, job))
+    for warning in job["warnings"]:
+        yield "warning", warning
+
+
+def _labelled(label: str, lines: Iterable[str]) -> Iterator[tuple[str, str]]:
+    return (("" if number else label, line) for number, line in enumerate(lines))
+
+
+def _dependencies(client: RestClient, job: JobView) -> Iterator[str]:
+    with suppress(RefusedError):  # It is another user's.
+        attributes = json.loads(client.read(job["id"], "jobspec"))["attributes"] or {}
+        for each in (attributes.get("system") or {}).get("dependencies", ()):
+            value = (
+                timestamp(float(each["value"])) if each["scheme"] == "begin-time" else each["value"]
+            )
+            yield f"{each['scheme']} {value}"
+
+
+def _attempts(client: RestClient, job: JobView) -> Iterator[str]:
+    if job["attempt"] <= (0 if job_text.is_pending(job) else 1):
+        return
+    try:
+        attempts = client.attempts(job["id"])["attempts"]
+    except RefusedError:  # It is another user's.
+        yield str(job["attempt"])
+        return
+    for each in attempts:
+        where = f"{timestamp(each['t_run']) or 'never started'} on {job_text.nodelist(each)}"
+        yield f"{each['attempt']}. {where}: {job_text.ending(each)}"
+
+
+def _nested_jobs(client: RestClient, job: JobView) -> Iterator[str]:
+    if not job["nested"] or job_text.is_pending(job):
+        return
+    with suppress(RefusedError):
+        listing = client.jobs(_NESTED_JOBS, instance=job["id"])
+        for each in reversed(listing["jobs"]):
+            yield f"{job_text.sentence(each)} ({each['name']})"
+        if listing["next"]:
+            yield f"and older ones: `skerry jobs --instance {job['id']}`"
+
+
+def why(parser: argparse.ArgumentParser) -> Run:
+    parser.add_argument("id", type=arguments.job_id, metavar="ID")
+    arguments.add_json(parser)
+    return _why
+
+
+def _why(args: argparse.Namespace) -> None:
+    job = RestClient(args.url).job(args.id)
+    if args.json:
+        arguments.print_json({key: job[key] for key in ("id", "state", "result", "reason")})
+    else:
+        print(printable(job_text.sentence(job)))
+        for warning in job["warnings"] if job["state"] in ("RUN", "CLEANUP") else ():
+            print(printable(f"warning: {warning}"))

@@ -1,3 +1,5 @@
+"""`serve`, which runs the daemon and says how to reach it."""
+
 import argparse
 import shlex
 import socket
@@ -7,20 +9,22 @@ from typing import TYPE_CHECKING
 
 from skerry.api.cli import daemon_log, serve_options
 from skerry.api.text import printable
+from skerry.api.text.arguments import Run
 from skerry.api.text.resource_text import render_resources
 
 if TYPE_CHECKING:
     from skerry.api.server.http.server import Serving
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def serve(parser: argparse.ArgumentParser) -> Run:
     parser.add_argument(
         "--config", type=Path, metavar="FILE", help="a TOML file; any option can stand in it"
     )
     serve_options.add_to(parser)
+    return _run
 
 
-def run(args: argparse.Namespace) -> int:
+def _run(args: argparse.Namespace) -> None:
     import uvloop
 
     from skerry.api.server.http.server import serve
@@ -28,7 +32,6 @@ def run(args: argparse.Namespace) -> int:
     settings = serve_options.settings_from(args)
     daemon_log.start(settings.log_format, settings.log_level)
     uvloop.run(serve(settings, _announce))
-    return 0
 
 
 def _announce(serving: "Serving") -> None:

@@ -1,3 +1,5 @@
+"""`simulate`, which replays a trace of jobs under several policies."""
+
 import argparse
 import math
 import sys
@@ -17,6 +19,7 @@ from skerry.api.client.rest import RestClient
 from skerry.api.client.transport import UnreachableError
 from skerry.api.server.settings import Settings
 from skerry.api.text import arguments
+from skerry.api.text.arguments import Run
 from skerry.jobspec.errors import FormatError
 from skerry.jobspec.model import Request
 from skerry.jobspec.parse import load
@@ -34,11 +37,14 @@ from skerry.scheduler.simulation.study import Study
 from skerry.scheduler.simulation.trace import TimeLimits, Trace, TraceError
 
 _GREATEST_FACTOR = 1_000_000
+# SWF does not say where jobs ran, so any processor is as good as another. On large nodes a job has
+# few parts, and a replay is some six times quicker than on nodes of one processor.
+_PROCESSORS_A_NODE = 64
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def simulate(parser: argparse.ArgumentParser) -> Run:
     add, parsed_by = parser.add_argument, arguments.parsed_by
-    count = parsed_by(arguments.at_least_one)
+    count = arguments.positive_count
     add(
         "trace",
         nargs="?",
@@ -60,7 +66,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         )
     add(
         "--limit",
-        type=parsed_by(arguments.whole_number),
+        type=arguments.count,
         metavar="N",
         help="replay only the first N jobs (default: all, as does 0)",
     )
@@ -87,17 +93,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--per-job", action="store_true", help="show every job, however many there are")
     add("--svg", type=Path, metavar="FILE", help="also draw the timeline in this file")
     add("--json", action="store_true", help="print JSON")
+    return _simulate
 
 
-def run(args: argparse.Namespace) -> int:
+def _simulate(args: argparse.Namespace) -> None:
     if args.svg:
         _check_svg_path(args)
     # Its own --queue-policy and --match-policy are lists, and no settings of a daemon.
     as_for_serve = argparse.Namespace(config=args.config, topology=args.topology, nodes=args.nodes)
     settings = serve_options.settings_from(as_for_serve)
     with _progress() as progress:
-        source, recorded = trace_from(args, progress)
-        origin, cluster = cluster_for(recorded, settings, args)
+        source, recorded = _trace_from(args, progress)
+        origin, cluster = _cluster_for(recorded, settings, args)
         trace = recorded.at_load(args.load).with_limits(args.time_limits)
         if settings.rules.queues or settings.rules.user_caps:
             trace = trace.noting("the config file's queues and caps are not replayed")
@@ -111,7 +118,6 @@ def run(args: argparse.Namespace) -> int:
             arguments.print_json(study.to_json(per_job=args.per_job))
         else:
             print(*simulation_text.report(study, per_job=args.per_job), sep="\n")
-    return 0
 
 
 def _check_svg_path(args: argparse.Namespace) -> None:
@@ -129,11 +135,11 @@ def _replays(
         args.queue_policy or QUEUE_POLICIES, args.match_policy or [settings.match_policy]
     )
     for queue, match in dict.fromkeys(pairs):
-        planner = BackfillScheduler(
+        scheduler = BackfillScheduler(
             Resources(cluster, match, mig_as_gpu=settings.mig_as_gpu), queue
         )
         task = progress.add_task(f"{queue}/{match}", total=len(trace.jobs))
-        yield replay(trace.jobs, planner, partial(progress.advance, task))
+        yield replay(trace.jobs, scheduler, partial(progress.advance, task))
 
 
 def _progress() -> Progress:
@@ -173,12 +179,8 @@ def _time_limits(text: str) -> TimeLimits:
     return named.get(text) or _factor(1, text, others=f"{', '.join(named)} or ")
 
 
-# SWF does not say where jobs ran, so any processor is as good as another. On large nodes a job has
-# few parts, and a replay is some six times quicker than on nodes of one processor.
-_PROCESSORS_A_NODE = 64
-
-
-def trace_from(args: argparse.Namespace, progress: Progress) -> tuple[str, Trace]:
+def _trace_from(args: argparse.Namespace, progress: Progress) -> tuple[str, Trace]:
+    """Return the jobs to replay, and a name to show for them."""
     if args.trace:
         name = "standard input" if args.trace == files.STDIN else args.trace.absolute().name
         return name, files.read_trace(args.trace, args.processor, args.limit)
@@ -199,14 +201,15 @@ def trace_from(args: argparse.Namespace, progress: Progress) -> tuple[str, Trace
     return "the daemon's history", trace
 
 
-def cluster_for(trace: Trace, settings: Settings, args: argparse.Namespace) -> tuple[str, Cluster]:
+def _cluster_for(trace: Trace, settings: Settings, args: argparse.Namespace) -> tuple[str, Cluster]:
+    """Return the cluster to replay on, and a name to show for it."""
     source = settings.source
     if source.topology or source.nodes or _defines_nodes(settings):
         return (source.topology or source.config).name, find_site(source).cluster
     if trace.processors:
         origin, cluster = "the trace's header", _machine_of(trace.processors, args.processor)
     elif args.trace is None:
-        graph = RestClient(args.url).resources("jgf")["graph"]
+        graph = RestClient(args.url).resources_as("jgf")["graph"]
         origin, cluster = "the daemon", jgf_reader.Reader(graph).cluster()
     else:
         return "this machine", find_site(source).cluster

@@ -1,3 +1,5 @@
+"""`start`, which runs a command with a private instance."""
+
 import argparse
 import math
 import os
@@ -10,7 +12,7 @@ from skerry.api.start.launchers import Place, find_place
 from skerry.api.start.reaper import Janitor
 from skerry.api.start.request import Request
 from skerry.api.submit import lint
-from skerry.api.text.arguments import TIME_LIMIT_HELP, parsed_by
+from skerry.api.text.arguments import TIME_LIMIT_HELP, Run, parsed_by
 from skerry.jobspec import duration
 from skerry.jobspec.errors import FormatError
 
@@ -23,7 +25,7 @@ _OTHER_DEFAULTS = {
 }
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def start(parser: argparse.ArgumentParser) -> Run:
     parser.usage = "[srun|mpirun|...] %(prog)s [options] [--] [COMMAND...]"
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     parser.add_argument(
@@ -57,12 +59,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "(default ~/.cache/skerry/rendezvous)",
     )
     parser.add_argument("--config", type=Path, metavar="FILE", help="a TOML file, as for serve")
-    serve_options.add_to(parser)
-    for action in parser._actions:
-        action.help = _OTHER_DEFAULTS.get(action.dest, action.help)
+    serve_options.add_to(parser, helps=_OTHER_DEFAULTS)
+    return _start
 
 
-def run(args: argparse.Namespace) -> int:
+def _start(args: argparse.Namespace) -> int:
     command = args.command[1:] if args.command[:1] == ["--"] else args.command
     given = serve_options.given(args)
     os.environ.pop("SKERRY_JOIN_TOKEN", None)  # It would be that of an outer instance.
@@ -103,7 +104,7 @@ def _time_limit(text: str) -> float | None:
 
 
 def _is_interactive(command: list[str]) -> bool:
-    """Whether it is a shell that takes commands as they are typed, and not from a script."""
+    """Return whether the command is a shell that reads typed commands, and not a script."""
     program, *arguments = command
     if Path(program).name not in (*_SHELLS, Path(os.environ.get("SHELL", "")).name):
         return False

@@ -1,13 +1,19 @@
 """A cluster at a glance: a cell for each node, or for each few, and what is wrong in words."""
 
+from __future__ import annotations
+
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from math import ceil
+from typing import TYPE_CHECKING
 
 from skerry.api.cli.render.screen import DIM, GREEN, RED, YELLOW, Screen, Span, Word, prose, run_of
-from skerry.api.client.transport import Json
-from skerry.api.text.resource_text import exclusion_text, withheld_as
+from skerry.api.text.resource_text import exclusion_text, whole_gpus, withheld_as
 from skerry.jobspec import hostlist
+
+if TYPE_CHECKING:
+    from skerry.scheduler.model.views.nodes import NodeView
+
 
 _MOST_ROWS = 18
 _WORD = 16  # cells between spaces
@@ -21,7 +27,7 @@ _TROUBLES = {  # the worst first
 }
 
 
-def draw(nodes: Sequence[Json], screen: Screen) -> Iterator[str]:
+def draw(nodes: Sequence[NodeView], screen: Screen) -> Iterator[str]:
     label = min(max(len(node["name"]) for node in nodes), _LABEL)
     words = max((screen.width - label - 1) // (_WORD + 1), 1)
     per_row = _WORD << words.bit_length() - 1
@@ -38,8 +44,8 @@ def draw(nodes: Sequence[Json], screen: Screen) -> Iterator[str]:
     yield from screen.flow(key)
 
 
-def troubles(nodes: Sequence[Json], screen: Screen) -> Iterator[str]:
-    """Nodes with the same trouble share a line."""
+def troubles(nodes: Sequence[NodeView], screen: Screen) -> Iterator[str]:
+    """Yield a line for each trouble, with the nodes that have it."""
     names: dict[tuple[int, str, str], list[str]] = defaultdict(list)
     for node in nodes:
         for trouble in dict.fromkeys(_troubles_of(node)):
@@ -57,7 +63,7 @@ def named(hosts: Sequence[str]) -> str:
     return text if len(text) <= _MOST_NAMED else f"{hosts[0]} and {len(hosts) - 1:,} more"
 
 
-def _troubles_of(node: Json) -> Iterator[tuple[int, str, str]]:
+def _troubles_of(node: NodeView) -> Iterator[tuple[int, str, str]]:
     if node["state"] != "up":
         yield int(node["state"] != "down"), node["state"], node["reason"] or ""
     for gpu in node["gpus"]:
@@ -67,7 +73,7 @@ def _troubles_of(node: Json) -> Iterator[tuple[int, str, str]]:
         yield 3, "excluded", exclusion_text(exclusion)
 
 
-def _cell(nodes: Sequence[Json], ramp: str) -> Span:
+def _cell(nodes: Sequence[NodeView], ramp: str) -> Span:
     states = {_state(node) for node in nodes}
     for state, (mark, _) in _TROUBLES.items():
         if state in states:
@@ -78,16 +84,15 @@ def _cell(nodes: Sequence[Json], ramp: str) -> Span:
     return Span(ramp[step], GREEN if step else DIM)
 
 
-def _state(node: Json) -> str:
+def _state(node: NodeView) -> str:
     is_degraded = node["state"] == "up" and any(gpu["reason"] for gpu in node["gpus"])
-    return "degraded" if is_degraded else str(node["state"])
+    return "degraded" if is_degraded else node["state"]
 
 
-def _load(node: Json) -> float:
-    """Of its cores or of its GPUs and slices, whichever is more."""
+def _load(node: NodeView) -> float:
+    """Return the fraction in use of the node's cores or of its devices, whichever is more."""
     cores = node["cores"]
-    devices = [gpu for gpu in node["gpus"] if not gpu["mig_mode"]] + node["mig"]
+    devices = whole_gpus(node) + node["mig"]
     taken = sum(device["state"] != "free" for device in devices)
-    return float(
-        max((cores["total"] - cores["free"]) / (cores["total"] or 1), taken / (len(devices) or 1))
-    )
+    used = cores["total"] - cores["free"]
+    return max(used / (cores["total"] or 1), taken / (len(devices) or 1))

@@ -1,25 +1,33 @@
-"""Where a job runs, or would run."""
+"""Where a job is placed, where its processes really are, and what it has used."""
+
+from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
-from skerry.api.client.transport import Json
 from skerry.api.text import counted
 from skerry.jobspec import duration, hostlist, idset, size
 
+if TYPE_CHECKING:
+    from skerry.scheduler.model.views import jobs as views
+
+
 _NODES_WITH_UUIDS = 4  # UUIDs differ on every node, so showing them stops nodes from folding
+_MOST_LINES = 24
+_MOST_PIDS = 4
 
 
-def placement_lines(placement: Sequence[Json]) -> list[str]:
-    """One line for each set of nodes that gives the job the same resources."""
+def placement_lines(placement: Sequence[views.PlacementView]) -> list[str]:
+    """Return a line for each set of nodes that gives the job the same resources."""
     alike = defaultdict(list)
     for part in placement:
         alike[_resources(part, len(placement) <= _NODES_WITH_UUIDS)].append(part["node"])
     return [f"{hostlist.encode(nodes)}: {resources}" for resources, nodes in alike.items()]
 
 
-def _resources(part: Json, with_uuids: bool) -> str:
-    def uuid(device: Json) -> str:
+def _resources(part: views.PlacementView, with_uuids: bool) -> str:
+    def uuid(device: views.GrantedGpuView | views.GrantedSliceView) -> str:
         return f" ({device['uuid']})" if with_uuids and device["uuid"] else ""
 
     words = [counted(part["tasks"], "task")]
@@ -34,11 +42,7 @@ def _resources(part: Json, with_uuids: bool) -> str:
     return ", ".join(words)
 
 
-_MOST_LINES = 24
-_MOST_PIDS = 4
-
-
-def usage_rows(used: Json) -> Iterator[tuple[str, str]]:
+def usage_rows(used: views.UsageView) -> Iterator[tuple[str, str]]:
     if (seconds := used["cpu_seconds"]) is not None:
         yield "CPU time", duration.describe(seconds)
     if used["peak_memory"]:
@@ -49,8 +53,8 @@ def usage_rows(used: Json) -> Iterator[tuple[str, str]]:
         yield "peak GPU memory", size.describe(used["peak_gpu_memory"])
 
 
-def process_lines(live: Json) -> list[str]:
-    """One line for the processes that are alike. Those on a GPU come first."""
+def process_lines(live: views.ProcessesView) -> list[str]:
+    """Return a line for each set of alike processes, those on a GPU first."""
     parts = {part["node"]: part for part in live["placement"]}
     alike = defaultdict(list)
     for process in sorted(live["processes"], key=lambda each: not each["gpus"]):
@@ -66,19 +70,18 @@ def process_lines(live: Json) -> list[str]:
     return lines
 
 
-def _who(command: str | None, pids: list[int]) -> str:
+def _who(command: str | None, pids: list[int | None]) -> str:
     if command is None:
         return "a process that the driver knows by another pid"
     more = f" and {len(pids) - _MOST_PIDS} more" if len(pids) > _MOST_PIDS else ""
     return f"{command} (pid {', '.join(map(str, pids[:_MOST_PIDS]))}{more})"
 
 
-def _where(process: Json, part: Json | None) -> str:
-    part = part or {"cpus": "", "gpus": [], "mig": []}
-    assigned = {device["uuid"] for device in part["gpus"] + part["mig"]}
+def _where(process: views.ProcessView, part: views.PlacementView | None) -> str:
+    assigned = {each["uuid"] for each in part["gpus"] + part["mig"]} if part else set()
     words = []
     if cpus := process["cpus"]:
-        beyond = set(idset.decode(cpus)) - set(idset.decode(part["cpus"]))
+        beyond = set(idset.decode(cpus)) - set(idset.decode(part["cpus"] if part else ""))
         words.append(f"CPUs {cpus}" + (f" ({idset.encode(beyond)} not assigned)" if beyond else ""))
     for gpu in process["gpus"] or ():
         memory = f"{size.describe(gpu['memory'])} on " if gpu["memory"] else ""

@@ -1,27 +1,28 @@
 """One node drawn as it is wired, with a mark for the job on each core, GPU, share and slice."""
 
+from __future__ import annotations
+
 import string
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import groupby
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
-from skerry.api.cli.render.screen import (
-    BOLD,
-    DIM,
-    JOB_COLOURS,
-    RED,
-    YELLOW,
-    Screen,
-    Span,
-    Word,
-    prose,
-    run_of,
-)
-from skerry.api.client.transport import Json
+from skerry.api.cli.render import screen as styles
+from skerry.api.cli.render.screen import DIM, RED, Screen, Span, Word, prose, run_of
 from skerry.api.text import counted
-from skerry.api.text.resource_text import exclusion_text, withheld_as
+from skerry.api.text.resource_text import exclusion_text, pool_use, whole_gpus, withheld_as
 from skerry.jobspec import idset, size
+
+if TYPE_CHECKING:
+    from skerry.scheduler.model.views.nodes import (
+        GpuView,
+        HolderView,
+        MigSliceView,
+        NodeView,
+        NodeWithJobsView,
+    )
+
 
 _FREE, _EXCLUDED, _OUT = Span(".", DIM), Span("x", DIM), Span("!", RED)
 _HELD, _UNKNOWN, _OTHERS = Span("#"), Span("?"), Span("+")
@@ -39,24 +40,24 @@ _CORES_IN_A_WORD = 4
 _LABEL = 12
 
 
-class _Part(NamedTuple):
+class _Branch(NamedTuple):
     label: str
     words: list[Word]
-    children: Sequence["_Part"] = ()
+    children: Sequence[_Branch] = ()
 
 
 class Marks:
-    """A job has one mark on all the nodes of a page."""
+    """The marks of jobs. A job has one mark on all the nodes of a page."""
 
     def __init__(self) -> None:
-        self._jobs: dict[str, tuple[Span, Json]] = {}
+        self._jobs: dict[str, tuple[Span, HolderView]] = {}
         self._used: set[Span] = set()
 
-    def of(self, holder: Json) -> Span:
+    def of(self, holder: HolderView) -> Span:
         if holder["id"] not in self._jobs:
             if (number := len(self._jobs)) == len(_LETTERS):
                 return self.use(_OTHERS)
-            mark = Span(_LETTERS[number], JOB_COLOURS[number % len(JOB_COLOURS)])
+            mark = Span(_LETTERS[number], styles.JOB_COLOURS[number % len(styles.JOB_COLOURS)])
             self._jobs[holder["id"]] = mark, holder
         return self._jobs[holder["id"]][0]
 
@@ -77,27 +78,26 @@ class Marks:
         )
 
 
-def draw(node: Json, marks: Marks, screen: Screen, note: str = "") -> Iterator[str]:
-    """`node` has `holders` only if the caller may know of jobs."""
-    title: list[Word] = [Span(node["name"], BOLD), *prose(f" {_summary(node)}{note}")]
+def draw(node: NodeView, marks: Marks, screen: Screen, note: str = "") -> Iterator[str]:
+    """Yield a node's map. `node` has `holders` only if the caller may know of jobs."""
+    title: list[Word] = [Span(node["name"], styles.BOLD), *prose(f" {_summary(node)}{note}")]
     yield from screen.flow(title)
-    yield from _branches(_Drawing(node, marks).parts(), "", screen)
+    yield from _branches(_Drawing(node, marks).branches(), "", screen)
 
 
-def _branches(parts: Sequence[_Part], margin: str, screen: Screen) -> Iterator[str]:
+def _branches(branches: Sequence[_Branch], margin: str, screen: Screen) -> Iterator[str]:
     tee, corner, stem = ("├─ ", "└─ ", "│  ") if screen.has_unicode else ("|- ", "`- ", "|  ")
-    for part in parts:
-        twig, below = (corner, "   ") if part is parts[-1] else (tee, stem)
-        label = f"{part.label:{_LABEL}} " if part.label else ""
-        onward = (stem if part.children and label else "").ljust(len(label))
-        yield from screen.flow(part.words, margin + twig + label, margin + below + onward)
-        yield from _branches(part.children, margin + below, screen)
+    for branch in branches:
+        twig, below = (corner, "   ") if branch is branches[-1] else (tee, stem)
+        label = f"{branch.label:{_LABEL}} " if branch.label else ""
+        onward = (stem if branch.children and label else "").ljust(len(label))
+        yield from screen.flow(branch.words, margin + twig + label, margin + below + onward)
+        yield from _branches(branch.children, margin + below, screen)
 
 
-def _summary(node: Json) -> str:
-    whole = [gpu for gpu in node["gpus"] if not gpu["mig_mode"]]
+def _summary(node: NodeView) -> str:
     amounts = [f"{node['cores']['free']} of {counted(node['cores']['total'], 'core')}"]
-    for devices, noun in (whole, "GPU"), (node["mig"], "slice"):
+    for devices, noun in (whole_gpus(node), "GPU"), (node["mig"], "slice"):
         if devices:
             free = sum(device["state"] == "free" for device in devices)
             amounts.append(f"{free} of {counted(len(devices), noun)}")
@@ -105,15 +105,15 @@ def _summary(node: Json) -> str:
 
 
 class _Drawing:
-    def __init__(self, node: Json, marks: Marks) -> None:
+    def __init__(self, node: NodeView, marks: Marks) -> None:
         self._node, self._marks = node, marks
         self._idle = _FREE if node["state"] == "up" else _OUT
-        self._by_cpu: dict[int, Json] = {}
-        self._by_slice: dict[str, Json] = {}
-        self._by_gpu: dict[int, Json] = {}
-        self._shares: dict[int, list[tuple[Json, int]]] = defaultdict(list)
+        self._by_cpu: dict[int, HolderView] = {}
+        self._by_slice: dict[str, HolderView] = {}
+        self._by_gpu: dict[int, HolderView] = {}
+        self._shares: dict[int, list[tuple[HolderView, int]]] = defaultdict(list)
         # A nested job comes after the job that owns its instance, and covers it.
-        for holder in node.get("holders", ()):
+        for holder in cast("NodeWithJobsView", node).get("holders", ()):
             marks.of(holder)
             self._by_cpu |= dict.fromkeys(idset.decode(holder["cpus"]), holder)
             self._by_slice |= {piece["uuid"]: holder for piece in holder["mig"]}
@@ -123,28 +123,26 @@ class _Drawing:
                 else:
                     self._by_gpu[gpu["id"]] = holder
 
-    def parts(self) -> list[_Part]:
+    def branches(self) -> list[_Branch]:
         node = self._node
-        parts = []
+        branches = []
         if node["reason"]:
             style = "" if node["state"] == "up" else RED
-            parts.append(_Part("", prose(f"{node['state']}: {node['reason']}", style)))
+            branches.append(_Branch("", prose(f"{node['state']}: {node['reason']}", style)))
         if node["properties"]:
-            parts.append(_Part("properties", prose(", ".join(node["properties"]))))
-        parts += self._sockets()
-        parts += [_Part("links", prose(line)) for line in _links(node["gpus"])]
-        for pool in node["pools"]:
-            amount = f"{pool['free']:,} of {pool['total']:,} {pool['unit'] or ''}".rstrip()
-            parts.append(_Part("", prose(f"{pool['type']}: {amount} free")))
+            branches.append(_Branch("properties", prose(", ".join(node["properties"]))))
+        branches += self._sockets()
+        branches += [_Branch("links", prose(line)) for line in _links(node["gpus"])]
+        branches += [_Branch("", prose(f"{p['type']}: {pool_use([p])}")) for p in node["pools"]]
         for exclusion in node["excluded"]:
             cells = _in_words([self._marks.use(_EXCLUDED)] * min(exclusion["count"], _BAR * 2))
             advice = prose(f"({exclusion['advice']})", DIM) if exclusion["advice"] else []
-            words = [*cells, *prose(f" {exclusion_text(exclusion)}", YELLOW), *advice]
-            parts.append(_Part("excluded", words))
-        return parts
+            words = [*cells, *prose(f" {exclusion_text(exclusion)}", styles.YELLOW), *advice]
+            branches.append(_Branch("excluded", words))
+        return branches
 
-    def _sockets(self) -> list[_Part]:
-        """A GPU hangs from the smallest part that has all the cores near it."""
+    def _sockets(self) -> list[_Branch]:
+        """Return the sockets. A GPU hangs from the smallest branch with all the cores near it."""
         topology = self._node["topology"]
         domains: dict[tuple[int, int], dict[int, str]] = defaultdict(dict)
         places = [
@@ -152,23 +150,23 @@ class _Drawing:
         ]
         for core, (place, cpus) in enumerate(places):
             domains[place][core] = cpus
-        gpus: dict[tuple[int, ...], list[_Part]] = defaultdict(list)
+        gpus: dict[tuple[int, ...], list[_Branch]] = defaultdict(list)
         for gpu in self._node["gpus"]:
             near = {places[core][0] for core in idset.decode(gpu["near_cores"])} or set(domains)
             sockets = tuple({socket for socket, _ in near})
             where = min(near) if len(near) == 1 else sockets if len(sockets) == 1 else ()
             gpus[where].append(self._gpu(gpu))
-        parts = []
+        branches = []
         for socket, own in groupby(sorted(domains), lambda place: place[0]):
             inside = [self._numa(place, domains[place], gpus[place]) for place in own]
-            title = Span(f"socket {socket}", BOLD)
+            title = Span(f"socket {socket}", styles.BOLD)
             if len(inside) == 1:
-                parts.append(inside[0]._replace(words=[title, "", *inside[0].words]))
+                branches.append(inside[0]._replace(words=[title, "", *inside[0].words]))
             else:
-                parts.append(_Part("", [title], inside + gpus[socket,]))
-        return parts + gpus[()]
+                branches.append(_Branch("", [title], inside + gpus[socket,]))
+        return branches + gpus[()]
 
-    def _numa(self, place: tuple[int, int], cores: dict[int, str], gpus: list[_Part]) -> _Part:
+    def _numa(self, place: tuple[int, int], cores: dict[int, str], gpus: list[_Branch]) -> _Branch:
         memory = self._node["topology"]["numa_memory"]
         threads = [idset.decode(cpus) for cpus in cores.values()]
         about = f"NUMA {place[1]}" + (f"  {size.describe(memory[place[1]])}" if memory else "")
@@ -177,7 +175,7 @@ class _Drawing:
         cells = _in_words([self._core(each[0], offered) for each in threads])
         ids = idset.encode(cores)
         label = f"cores {ids}" if len(ids) <= _LABEL else counted(len(cores), "core")
-        return _Part("", [about, Span(cpus, DIM)], [_Part(label, cells), *gpus])
+        return _Branch("", [about, Span(cpus, DIM)], [_Branch(label, cells), *gpus])
 
     def _core(self, cpu: int, offered: set[int]) -> Span:
         cores = self._node["cores"]
@@ -189,27 +187,27 @@ class _Drawing:
             return self._marks.use(self._idle)
         return self._marks.use(_UNKNOWN if cores["free"] else _HELD)
 
-    def _gpu(self, gpu: Json) -> _Part:
+    def _gpu(self, gpu: GpuView) -> _Branch:
         about: list[Word] = [f" {gpu['model'] or 'unknown model'}"]
         about += [f" {size.describe(gpu['memory'])}"] if gpu["memory"] else []
         about += [Span(f" {gpu['pci_bus_id']}", DIM)] if gpu["pci_bus_id"] else []
         if gpu["mig_mode"]:
             slices = [piece for piece in self._node["mig"] if piece["gpu"] == gpu["id"]]
-            cells, inside = [Span("MIG".center(_BAR))], [_Part("slices", self._slices(slices))]
+            cells, inside = [Span("MIG".center(_BAR))], [_Branch("slices", self._slices(slices))]
         else:
             cells, inside = self._whole_gpu(gpu)
         if gpu["reason"]:
-            inside.insert(0, _Part("", prose(f"{withheld_as(gpu)}: {gpu['reason']}", RED)))
-        return _Part(f"GPU {gpu['id']}", [[Span("["), *run_of(cells), Span("]")], *about], inside)
+            inside.insert(0, _Branch("", prose(f"{withheld_as(gpu)}: {gpu['reason']}", RED)))
+        return _Branch(f"GPU {gpu['id']}", [[Span("["), *run_of(cells), Span("]")], *about], inside)
 
-    def _slices(self, slices: list[Json]) -> list[Word]:
+    def _slices(self, slices: list[MigSliceView]) -> list[Word]:
         marks = (self._device(piece, self._by_slice.get(piece["uuid"])) for piece in slices)
         return [
             [Span("["), mark, Span(f" {piece['profile']}]")]
             for mark, piece in zip(marks, slices, strict=True)
         ]
 
-    def _whole_gpu(self, gpu: Json) -> tuple[list[Span], list[_Part]]:
+    def _whole_gpu(self, gpu: GpuView) -> tuple[list[Span], list[_Branch]]:
         owner, shares = self._by_gpu.get(gpu["id"]), self._shares[gpu["id"]]
         if gpu["state"] != "shared" and not shares:
             return [self._device(gpu, owner)] * _BAR, []
@@ -218,15 +216,15 @@ class _Drawing:
         rest = self._marks.of(owner) if owner else self._marks.use(self._idle)
         if "memory_free" in gpu:
             words.append([rest, Span(f" {size.describe(gpu['memory_free'])} left")])
-            held = held or [(self._marks.use(_HELD), gpu["memory"] - gpu["memory_free"])]
+            held = held or [(self._marks.use(_HELD), (gpu["memory"] or 0) - gpu["memory_free"])]
         cells: list[Span] = []
         so_far = 0
         for mark, amount in held:
             so_far += amount
             cells += [mark] * max(round(_BAR * so_far / (gpu["memory"] or so_far)) - len(cells), 1)
-        return (cells + [rest] * _BAR)[:_BAR], [_Part("shares", words)]
+        return (cells + [rest] * _BAR)[:_BAR], [_Branch("shares", words)]
 
-    def _device(self, device: Json, holder: Json | None) -> Span:
+    def _device(self, device: GpuView | MigSliceView, holder: HolderView | None) -> Span:
         if holder:
             return self._marks.of(holder)
         return self._marks.use({"free": _FREE, "allocated": _HELD}.get(device["state"], _OUT))
@@ -237,8 +235,8 @@ def _in_words(cells: list[Span]) -> list[Word]:
     return [run_of(cells[start : start + _CORES_IN_A_WORD]) for start in starts]
 
 
-def _links(gpus: list[Json]) -> Iterator[str]:
-    """For each speed, the GPUs that are all joined to each other, and the pairs that are left."""
+def _links(gpus: list[GpuView]) -> Iterator[str]:
+    """Yield, for each speed, the GPUs that are all joined to each other, and the other pairs."""
     peers: dict[int, dict[int, set[int]]] = defaultdict(lambda: defaultdict(set))
     for gpu in gpus:
         for link in gpu["links"]:

@@ -1,18 +1,25 @@
 """What `resources` and `discover` print for people: totals, maps, and tables of the details."""
 
+from __future__ import annotations
+
 import argparse
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING
 
 from skerry.api.cli.render import heat_map, node_map
 from skerry.api.cli.render.screen import DIM, YELLOW, Screen, prose
-from skerry.api.client.transport import Json
 from skerry.api.text import resource_text
+from skerry.api.text.arguments import Options
+
+if TYPE_CHECKING:
+    from skerry.scheduler.model.views.nodes import NodeView, ResourceListingView
+
 
 _MOST_DRAWN = 4  # nodes, or in a larger cluster, kinds of node
 
 
-def add_arguments(parser: "argparse._ActionsContainer") -> None:
+def add_arguments(parser: Options) -> None:
     parser.add_argument(
         "--details",
         action=argparse.BooleanOptionalAction,
@@ -21,9 +28,11 @@ def add_arguments(parser: "argparse._ActionsContainer") -> None:
 
 
 def print_cluster(
-    args: argparse.Namespace, listing: Json, with_jobs: Callable[[Json], Json] | None = None
+    args: argparse.Namespace,
+    listing: ResourceListingView,
+    with_jobs: Callable[[NodeView], NodeView] | None = None,
 ) -> None:
-    """`with_jobs` adds `holders` to a node."""
+    """Print the totals and maps of a cluster. `with_jobs` adds `holders` to a node."""
     screen, nodes = Screen.of_stdout(), listing["nodes"]
     blocks: list[Iterable[str]] = [_wrapped(resource_text.heading(listing), screen)]
     drawn = [(node, "") for node in nodes]
@@ -37,31 +46,31 @@ def print_cluster(
     if with_jobs and len(nodes) > _MOST_DRAWN:
         hint = f"To see other nodes, name them: skerry resources {nodes[-1]['name']}"
         blocks.append(screen.flow(prose(hint, DIM)))
+    rows = resource_text.enforcement(listing)
     if _wants_details(args):
-        blocks.append(resource_text.details(listing))
+        blocks.append(resource_text.details(nodes, rows))
     else:
-        rows = resource_text.enforcement(listing)
         blocks.append(_wrapped([f"{what} {state}: {how}" for what, state, how in rows], screen))
     _print([*blocks, _warnings(listing["warnings"], screen)])
 
 
-def print_nodes(args: argparse.Namespace, nodes: list[Json]) -> None:
+def print_nodes(args: argparse.Namespace, nodes: list[NodeView]) -> None:
     screen = Screen.of_stdout()
     notice = [resource_text.REHEARSAL_NOTICE] if any(node["rehearsal"] for node in nodes) else []
     blocks = [_wrapped(notice, screen), *_maps([(node, "") for node in nodes], screen)]
     if _wants_details(args):
-        blocks.append(resource_text.details({"nodes": nodes}))
+        blocks.append(resource_text.details(nodes))
     warnings = dict.fromkeys(warning for node in nodes for warning in node["warnings"])
     _print([*blocks, _warnings(warnings, screen)])
 
 
-def _maps(drawn: list[tuple[Json, str]], screen: Screen) -> list[Iterable[str]]:
+def _maps(drawn: list[tuple[NodeView, str]], screen: Screen) -> list[Iterable[str]]:
     marks = node_map.Marks()
     maps = [list(node_map.draw(node, marks, screen, note)) for node, note in drawn]
     return [*maps, marks.key(screen)]
 
 
-def _likeness(others: list[Json]) -> str:
+def _likeness(others: list[NodeView]) -> str:
     names = [node["name"] for node in others]
     return f"; wired like {heat_map.named(names)}" if names else ""
 

@@ -19,6 +19,8 @@ _IN_A_PIPE = 100
 
 
 class Span(NamedTuple):
+    """Text in one style."""
+
     text: str
     style: str = ""
 
@@ -27,6 +29,8 @@ Word = str | Span | list[Span]  # It stays on one line, if any line can hold it.
 
 
 class Screen(NamedTuple):
+    """The width of the output, and whether it can show colour and Unicode."""
+
     width: int
     has_colour: bool = False
     has_unicode: bool = False
@@ -47,10 +51,7 @@ class Screen(NamedTuple):
         )
 
     def flow(self, words: Iterable[Word], first: str = "", rest: str | None = None) -> list[str]:
-        """The words, escaped and a space apart, behind the margins of the first line and the rest.
-
-        The margins are equally wide.
-        """
+        """Wrap the words, escaped, behind the equally wide margins `first` and `rest`."""
         rest = " " * len(first) if rest is None else rest
         room = max(self.width - len(first), 10)
         lines: list[list[Span]] = [[]]
@@ -69,7 +70,7 @@ class Screen(NamedTuple):
         ]
 
     def paint(self, *spans: Span) -> str:
-        """For text that is escaped already."""
+        """Join spans of text that is escaped already, in colour if the screen has it."""
         return "".join(
             f"\x1b[{style}m{text}\x1b[0m" if style and self.has_colour and text.strip() else text
             for text, style in spans
@@ -82,9 +83,9 @@ class Screen(NamedTuple):
             yield spans
             return
         for text, style in spans:
-            for part in text.split():
-                step = room if part.isascii() else room // 2  # No character is wider than two.
-                yield from ([Span(part[i : i + step], style)] for i in range(0, len(part), step))
+            for piece in text.split():
+                step = room if piece.isascii() else room // 2  # No character is wider than two.
+                yield from ([Span(piece[i : i + step], style)] for i in range(0, len(piece), step))
 
     def _escaped(self, text: str) -> str:
         text = printable(text)
@@ -96,6 +97,6 @@ def prose(text: str, style: str = "") -> list[Word]:
 
 
 def run_of(cells: Iterable[Span]) -> list[Span]:
-    """Neighbours of one style become one span."""
+    """Join neighbouring cells of one style into one span."""
     runs = groupby(cells, lambda cell: cell.style)
     return [Span("".join(cell.text for cell in same), style) for style, same in runs]

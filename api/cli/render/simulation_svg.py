@@ -54,7 +54,7 @@ def draw(study: Study) -> str:
 
 
 class _Picture:
-    """Grows downwards from `y`."""
+    """The SVG's elements so far. The next is drawn below `y`."""
 
     def __init__(self, study: Study) -> None:
         self.elements: list[str] = []
@@ -131,7 +131,7 @@ class _Picture:
                 self.elements.append(_line(_LEFT + _PLOT, y, _LEFT + _PLOT + 8, y))
 
     def _rows(self, run: Run, kind: Curve) -> Iterator[int]:
-        """Its cores or GPUs, numbered through the whole cluster."""
+        """Yield a run's cores or GPUs, numbered through the whole cluster."""
         for grant in run.grants:
             first = self._first_rows[kind][grant.rank]
             if kind == "cores":
@@ -166,5 +166,5 @@ def _line(x1: float, y1: float, x2: float, y2: float) -> str:
 
 
 def _escaped(text: str) -> str:
-    """XML cannot hold control characters, even as references."""
+    """Escape text for XML, which cannot hold control characters even as references."""
     return escape(printable(text))

@@ -5,10 +5,9 @@ from collections.abc import Iterator, Sequence
 from math import ceil
 from typing import Any, NamedTuple
 
-from rich.cells import cell_len
 from rich.console import Console
 
-from skerry.api.text import columns, counted, printable
+from skerry.api.text import columns, counted, printable, shortened, width_of
 from skerry.jobspec import duration
 from skerry.scheduler.simulation import measures
 from skerry.scheduler.simulation.replay import Run, Schedule
@@ -84,7 +83,7 @@ def _skip_line(skips: dict[str, Any]) -> str:
 
 
 def label(study: Study, schedule: Schedule) -> str:
-    """The match policy is named unless it is the default throughout."""
+    """Return a schedule's name, with its match policy unless all have the default."""
     if all(each.match_policy == "pack" for each in study.schedules):
         return schedule.queue_policy
     return f"{schedule.queue_policy}/{schedule.match_policy}"
@@ -119,7 +118,7 @@ def _percent(fraction: float | None) -> str:
 
 
 def charts(study: Study) -> list[tuple[measures.Curve, str, int | None]]:
-    """What is worth drawing, with its title and the top of its scale if that is fixed."""
+    """Return the curves to draw, with their titles and any fixed tops of their scales."""
     drawn: list[tuple[measures.Curve, str, int | None]] = [
         ("cores", "Cores in use", study.capacity.cores)
     ]
@@ -143,7 +142,7 @@ def _load_lines(study: Study, width: int, glyphs: _Glyphs) -> Iterator[str]:
 
 
 def _level(fraction: float, glyphs: _Glyphs) -> str:
-    """Only nothing at all is blank."""
+    """Return the glyph for a fraction. Only zero is blank."""
     return glyphs.levels[max(round(fraction * (len(glyphs.levels) - 1)), fraction > 0)]
 
 
@@ -156,9 +155,9 @@ def _job_lines(study: Study, width: int, glyphs: _Glyphs) -> Iterator[str]:
         drawn[key] = schedule.runs
     # One set of columns for all, so that they share the axis.
     names = columns((job_label(run), holding(run)) for runs in drawn.values() for run in runs)
-    margin = max(map(cell_len, names)) + 2
+    margin = max(map(width_of, names)) + 2
     steps = max(width - margin, _NARROWEST)
-    padded = (name + " " * (margin - cell_len(name)) for name in names)
+    padded = (name + " " * (margin - width_of(name)) for name in names)
     for key, runs in drawn.items():
         yield ""
         yield f"{', '.join(alike[key])}  ({glyphs.waiting} waits, {glyphs.levels[-1]} runs)"
@@ -175,8 +174,7 @@ def _bar(run: Run, steps: int, horizon: float, glyphs: _Glyphs) -> str:
 
 
 def job_label(run: Run) -> str:
-    text = printable(f"{run.job.id} {run.job.name}".strip())
-    return text if len(text) <= _LABEL_WIDTH else f"{text[: _LABEL_WIDTH - 3]}..."
+    return shortened(printable(f"{run.job.id} {run.job.name}".strip()), _LABEL_WIDTH)
 
 
 def holding(run: Run) -> str:
@@ -185,7 +183,7 @@ def holding(run: Run) -> str:
 
 
 def ticks(horizon: float, most: int) -> list[float]:
-    """Round times from 0, which divide the axis into at most that many parts."""
+    """Return round times from 0, which divide the axis into at most `most` intervals."""
     step = next((step for step in _ROUND_TIMES if step * most >= horizon), horizon)
     return [step * number for number in range(int(horizon / step) + 1)]
 

@@ -6,7 +6,7 @@ from importlib.metadata import version
 
 import pytest
 
-from skerry.api.cli import _COMMANDS, _parser
+from skerry.api.cli import COMMANDS, build_parser
 from skerry.api.client.address import default_socket
 from tests.daemon import GPU_NODE, SKERRY
 
@@ -18,19 +18,19 @@ def test_the_version_is_the_distributions(skerry):
     assert skerry("--version") == (0, f"skerry {version('skerry')}\n", "")
 
 
-@pytest.mark.parametrize("command", _COMMANDS)
+@pytest.mark.parametrize("command", COMMANDS)
 def test_each_commands_help_ends_with_an_example_that_parses(skerry, command):
     outcome = skerry(command, "--help")
     program, *example = shlex.split(outcome.stdout.splitlines()[-1])
 
     assert (outcome.returncode, program) == (0, "skerry")
-    assert _parser().parse_args(example).subcommand == command
+    assert build_parser([command]).parse_args(example).subcommand == command
 
 
 def test_no_command_lists_the_commands(skerry):
     outcome = skerry()
     assert outcome.returncode == 2
-    assert all(command in outcome.stderr for command in _COMMANDS)
+    assert all(command in outcome.stderr for command in COMMANDS)
 
 
 @pytest.mark.parametrize(

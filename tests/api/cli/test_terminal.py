@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from skerry.api.cli import _COMMANDS, _parser
+from skerry.api.cli import COMMANDS, build_parser
 from tests import needs
 from tests.api.rig import MIG_CLUSTER, hold, terminal
 from tests.daemon import SKERRY
@@ -94,13 +94,14 @@ def test_every_subcommands_help_ends_with_an_example_of_it_that_parses():
                 for each in action.choices.values():
                     yield from (each, *below(each))
 
-    parsers = list(below(_parser(learnt=list(_COMMANDS))))
+    whole = build_parser(COMMANDS)
+    parsers = list(below(whole))
 
-    assert len(parsers) > len(_COMMANDS)
+    assert len(parsers) > len(COMMANDS)
     for parser in parsers:
         example = parser.format_help().splitlines()[-1].strip()
         assert example.startswith(f"{parser.prog} ")
-        assert _parser().parse_args(shlex.split(example)[1:]).run
+        assert whole.parse_args(shlex.split(example)[1:]).run
 
 
 def test_watch_and_wait_keep_a_terminal_up_to_date(daemon):
