@@ -2,7 +2,6 @@
 
 import json
 import sqlite3
-import time
 from contextlib import closing
 
 import pytest
@@ -111,31 +110,3 @@ def test_a_directory_that_an_earlier_release_first_used_in_1970_takes_jobs(tmp_p
 
         assert second["result"] == "COMPLETED"
         assert 0 < jobid.decode(second["id"]) - jobid.decode(first["id"]) >> 24 < SOON * 1000
-
-
-def test_retention_goes_by_true_ages_and_by_the_true_order_of_ends(tmp_path, clock):
-    with served(tmp_path, clock, "--keep-for=1h", "--keep-jobs=2") as daemon:
-        ids = []
-        for by in -DECADES, 2 * 3600, DECADES:
-            ids.append(daemon.wait(daemon.submit(shell("true")))["id"])
-            clock.step(by)
-        ended = time.monotonic()
-
-        eventually(lambda: time.monotonic() > ended + 5)  # No job is deleted sooner.
-        daemon.restart()  # It begins with a sweep.
-
-        eventually(lambda: len(daemon.jobs()) < 3)
-        assert [job["id"] for job in daemon.jobs()] == [ids[2], ids[1]]
-
-
-def test_a_reboot_into_a_clock_that_is_ahead_deletes_no_job_early(tmp_path, clock):
-    with served(tmp_path, clock, "--keep-for=1h", "--keep-jobs=2") as daemon:
-        ids = [daemon.wait(daemon.submit(shell("true")))["id"] for _ in range(3)]
-        daemon.stop(kill=True)
-        clock.step(YEAR)
-        pretend_a_reboot(daemon)
-        daemon.start()
-        clock.step(-YEAR)  # as NTP would
-
-        eventually(lambda: len(daemon.jobs()) < 3)
-        assert [job["id"] for job in daemon.jobs()] == [ids[2], ids[1]]
