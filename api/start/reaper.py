@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal, Self
 
-from skerry.scheduler.node.shepherd import processes, protocol
+from skerry.scheduler.node.shepherd import linux, protocol
 
 Chore = Literal["group", "shepherds", "directory"]
 
@@ -80,7 +80,7 @@ def _dismiss(address_file: Path) -> int | None:
         shepherd.settimeout(_PATIENCE)
         shepherd.connect(address["sockets"][0])
         if protocol.peer_uid(shepherd) == os.geteuid():
-            shepherd.sendall(protocol.encode([["adopted"]]))
+            shepherd.sendall(protocol.REQUESTS.encode([protocol.Adopted()]))
             shepherd.shutdown(socket.SHUT_WR)
             with suppress(ConnectionError):
                 while shepherd.recv(4096):
@@ -92,5 +92,5 @@ def _dismiss(address_file: Path) -> int | None:
 def _wait_for(pids: Iterable[int]) -> None:
     deadline = time.monotonic() + _PATIENCE
     for pid in pids:
-        while (found := processes.look_up(pid)) and not found.dead and time.monotonic() < deadline:
+        while (found := linux.look_up(pid)) and not found.dead and time.monotonic() < deadline:
             time.sleep(0.005)

@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 
 from skerry.api.text import say
-from skerry.scheduler.node.shepherd import processes, signalling
+from skerry.scheduler.node.shepherd import linux, proctrack
 
 
 class Script:
@@ -50,14 +50,14 @@ class Script:
     def warn(self, number: int) -> None:
         """Spares the processes that would die of it."""
         if self.group:
-            signalling.to_listeners(self._members(), [self.group], number)
+            proctrack.to_listeners(self._members(), [self.group], number)
 
     def names(self) -> list[str]:
         """Of the processes that are left of it."""
         return sorted({one.name for one in self._members()}) if self.group else []
 
-    def _members(self) -> list[processes.Process]:
-        everyone = filter(None, map(processes.look_up, processes.all_pids()))
+    def _members(self) -> list[linux.Process]:
+        everyone = filter(None, map(linux.look_up, linux.all_pids()))
         return [one for one in everyone if one.group == self.group and not one.dead]
 
     def _watch(self) -> None:

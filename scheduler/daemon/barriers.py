@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from skerry.scheduler.model.events import PartAtBarrier, PartEnded, PartFailed, PartKey, Report
-from skerry.scheduler.node.shepherd.processes import describe
+from skerry.scheduler.node.shepherd.linux import describe
 from skerry.scheduler.node.shepherd.protocol import MPI_ABORT, MPI_FAILURE, WHILE_OTHERS_WAIT
 
 Pass = Callable[[PartKey, int, dict[str, str]], None]

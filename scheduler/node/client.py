@@ -1,4 +1,4 @@
-"""The daemon's side of one shepherd: what it must be told again if it is new, and how it is."""
+"""The daemon's side of one shepherd: its health, and what it must be told again if it is new."""
 
 import asyncio
 import contextlib
@@ -7,37 +7,22 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import assert_never
 
 import orjson
 
 from skerry.jobspec.errors import SkerryError
-from skerry.scheduler.model.events import (
-    PartAtBarrier,
-    PartEnded,
-    PartFailed,
-    PartKey,
-    PartNoted,
-    PartStarted,
-    Report,
-    Usage,
-)
-from skerry.scheduler.model.parts import Halt
-from skerry.scheduler.node.contact import (
-    Connection,
-    Introduction,
-    Place,
-    reach_shepherd,
-    silence_of,
-)
-from skerry.scheduler.node.shepherd import journal, processes
+from skerry.scheduler.model import events
+from skerry.scheduler.model.events import PartKey, Report
+from skerry.scheduler.node.contact import Connection, Handshake, Place, reach_shepherd, silence_of
+from skerry.scheduler.node.shepherd import journal, linux, protocol
 from skerry.scheduler.node.shepherd.protocol import (
-    NODE_UNFIT,
-    REVISION,
-    Decoder,
-    Message,
+    REPLIES,
+    Answer,
+    ErrandDone,
+    Key,
     Plan,
-    encode,
+    Request,
 )
 
 log = logging.getLogger(__name__)
@@ -50,12 +35,14 @@ _SILENT_CHECKS = 10  # Counted, so that a shepherd is not blamed for a stall of 
 @dataclass(slots=True)
 class _Part:
     plan: Plan | str | None  # kept for as long as the part may still have to be started
-    sent: bool  # whether any shepherd may have heard of it
-    halt: Halt | None = None
-    ended: bool = False
+    is_sent: bool  # whether any shepherd may have heard of it
+    stop: protocol.Stop | None = None
+    has_ended: bool = False
 
 
 class ShepherdClient:
+    """The connection to the shepherd of one place. It starts another shepherd if that dies."""
+
     def __init__(
         self,
         loop: asyncio.AbstractEventLoop,
@@ -63,20 +50,18 @@ class ShepherdClient:
         report: Callable[[Report], None],
         on_trouble: Callable[[], None],
     ) -> None:
-        self.parts: dict[PartKey, _Part] = {}  # until they are forgotten
-        self.introduction: Introduction
-        self.is_outdated = False  # it keeps its jobs, but would not understand every new plan
-        self.trouble: str | None = None  # why it can start nothing
         self.place = place
-        self._report, self._on_trouble = report, on_trouble
+        self.parts: dict[Key, _Part] = {}  # until they are forgotten
+        self.handshake = Handshake()
+        self.trouble: str | None = None  # why it can start nothing
+        self._loop, self._report, self._on_trouble = loop, report, on_trouble
         self._silence = 0  # intervals since a check that is still unanswered was sent
-        self._loop = loop
-        self._questions: dict[int, asyncio.Future[Any]] = {}
+        self._questions: dict[int, asyncio.Future[Answer | ErrandDone]] = {}
         # An answer to an earlier daemon must not pass for one to us.
         self._numbers = itertools.count(time.time_ns() // 1000)
-        self._adopted = False
-        self._lease_ends: float | None = None
-        self._outbox: list[Message] = []
+        self._has_adopted = False
+        self._renewal: protocol.Renew | None = None
+        self._outbox: list[Request] = []
         self._writer: asyncio.StreamWriter | None = None
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -84,7 +69,7 @@ class ShepherdClient:
     def is_connected(self) -> bool:
         return self._writer is not None
 
-    async def open(self, connection: Connection) -> None:
+    def open(self, connection: Connection) -> None:
         reader = self._resume(connection)
         self._tasks = list(map(asyncio.create_task, (self._listen(reader), self._keep_watch())))
 
@@ -93,55 +78,32 @@ class ShepherdClient:
             self._refuse(key)
         else:
             self.parts[key] = _Part(plan, self._writer is not None)
-            self._send(["launch", tuple(key), plan])
+            self._queue(protocol.Launch(key, plan))
 
-    def adopt(self, key: PartKey, plan: Plan | str | None) -> None:
-        self.parts[key] = _Part(plan, sent=True)
-        self._send(["adopt", key, plan])
+    def send(self, request: Request) -> None:
+        """Sends the request if there is a connection, and keeps what the next one must repeat."""
+        match request:
+            case protocol.Forget(key):
+                del self.parts[key]
+            case protocol.Adopt(key, plan):
+                self.parts[key] = _Part(plan, is_sent=True)
+            case protocol.Stop(key):
+                self.parts[key].stop = request
+            case protocol.Adopted():
+                self._has_adopted = True
+            case protocol.Renew():
+                self._renewal = request
+        self._queue(request)
 
-    def adopted(self) -> None:
-        self._adopted = True
-        self._send(["adopted"])
-
-    def disown(self, key: PartKey) -> None:
-        self._send(["disown", key])
-
-    def give_up_cleanups(self) -> None:
-        self._send(["give up"])
-
-    def renew_lease(self, until: float | None) -> None:
-        self._lease_ends = until
-        if until is not None:
-            self._send(["renew", until])
-
-    def stop(self, key: PartKey, how: Halt) -> None:
-        if key in self.parts:
-            self.parts[key].halt = how
-            self._send(["stop", key] if self.is_outdated else ["stop", key, *how])
-
-    def warn(self, key: PartKey, number: int) -> None:
-        if key in self.parts and not self.is_outdated:
-            self._send(["warn", key, number])
-
-    def kill(self, key: PartKey, kind: str, note: str) -> None:
-        if key in self.parts and not self.is_outdated:
-            self._send(["kill", key, kind, note])
-
-    def forget(self, key: PartKey) -> None:
-        if self.parts.pop(key, None):
-            self._send(["forget", tuple(key)])
-
-    def pass_barrier(self, key: PartKey, number: int, pairs: dict[str, str]) -> None:
-        if key in self.parts:
-            self._send(["pass", key, number, pairs])
-
-    async def ask(self, kind: str, *details: object, seconds: float) -> Any:
-        """The shepherd's answer, or None if it gives none in time."""
+    async def ask(
+        self, numbered: Callable[[int], protocol.Inspect | protocol.Errand], seconds: float
+    ) -> Answer | ErrandDone | None:
+        """Sends a question. Returns the shepherd's answer, or None if it gives none in time."""
         number = next(self._numbers)
-        answer = self._questions[number] = self._loop.create_future()
-        self._send([kind, number, *details])
+        self._questions[number] = self._loop.create_future()
+        self._queue(numbered(number))
         try:
-            return await asyncio.wait_for(answer, seconds)
+            return await asyncio.wait_for(self._questions[number], seconds)
         except TimeoutError:
             return None
         finally:
@@ -161,42 +123,47 @@ class ShepherdClient:
             except OSError:
                 writer.transport.abort()
 
-    def _send(self, message: Message) -> None:
+    def _queue(self, request: Request) -> None:
         if self._writer:
             if not self._outbox:
                 self._loop.call_soon(self._flush)
-            self._outbox.append(message)
+            self._outbox.append(request)
 
     def _flush(self) -> None:
-        messages, self._outbox = self._outbox, []
-        if messages and self._writer and not self._writer.is_closing():
-            self._writer.write(_encode(messages))
+        requests, self._outbox = self._outbox, []
+        if requests and self._writer and not self._writer.is_closing():
+            dumped = protocol.dump_for(self.handshake.revision, requests)
+            try:
+                line = orjson.dumps(dumped, default=tuple, option=orjson.OPT_APPEND_NEWLINE)
+            except orjson.JSONEncodeError:  # a path that is not UTF-8
+                line = protocol.json_line(dumped)
+            self._writer.write(line)
 
     def _resume(self, connection: Connection) -> asyncio.StreamReader:
         """Tells a shepherd, new or old, all that it may have missed."""
-        reader, self._writer, self.introduction = connection
-        self.is_outdated = self.introduction.revision < REVISION
-        if self.is_outdated:
-            self._set_trouble(None)
-        else:
-            self._check()
-        self.renew_lease(self._lease_ends)
+        reader, self._writer, self.handshake = connection
+        self._check()
+        if self._renewal:
+            self._queue(self._renewal)
         for key, part in self.parts.items():
-            self._send(["adopt" if part.sent else "launch", key, part.plan])
-            part.sent = True
-            if part.halt:
-                self.stop(key, part.halt)
-        if self._adopted:
-            self._send(["adopted"])
+            if part.is_sent or part.plan is None:
+                self._queue(protocol.Adopt(key, part.plan))
+            else:
+                self._queue(protocol.Launch(key, part.plan))
+            part.is_sent = True
+            if part.stop:
+                self._queue(part.stop)
+        if self._has_adopted:
+            self._queue(protocol.Adopted())
         return reader
 
     async def _listen(self, reader: asyncio.StreamReader) -> None:
         while True:
-            decoder = Decoder()
+            unread = bytearray()
             with contextlib.suppress(OSError):
                 while chunk := await reader.read(1 << 18):
-                    for message in decoder.feed(chunk):
-                        self._hear(message)
+                    for reply in REPLIES.decode(chunk, unread):
+                        self._on_reply(reply)
             if self._writer:
                 self._writer.close()
             self._writer, self._outbox = None, []
@@ -206,94 +173,96 @@ class ShepherdClient:
     async def _reconnect(self) -> Connection:
         while True:
             try:
-                return await reach_shepherd(self.place, lambda pid: self._lack(silence_of(pid)))
+                return await reach_shepherd(self.place, lambda pid: self._give_up(silence_of(pid)))
             except (SkerryError, OSError) as error:
-                self._lack(f"it has no shepherd: {str(error).splitlines()[-1]}")
+                self._give_up(f"it has no shepherd: {str(error).splitlines()[-1]}")
                 await asyncio.sleep(_RETRY_SECONDS)
 
-    def _lack(self, why: str) -> None:
+    def _give_up(self, why: str) -> None:
+        """Refuses the launches that wait for a connection."""
         self._set_trouble(why)
-        for key in [key for key, part in self.parts.items() if not part.sent]:
+        for key in [key for key, part in self.parts.items() if not part.is_sent]:
             self._refuse(key)
 
     async def _keep_watch(self) -> None:
         while True:
             await asyncio.sleep(_CHECK_SECONDS)
-            if not self._writer or self.is_outdated:
-                continue
-            if not self._silence:
+            if self._writer and not self._silence:
                 self._check()
-                continue
-            self._silence += 1
-            if self._silence == _SILENT_CHECKS + 1:
-                self._set_trouble(silence_of(self.introduction.pid))
-                await self._take_back_launches()
+            elif self._writer:
+                self._silence += 1
+                if self._silence == _SILENT_CHECKS + 1:
+                    self._set_trouble(silence_of(self.handshake.pid))
+                    await self._take_back_launches()
 
     def _check(self) -> None:
-        self._silence = 1
-        self._send(["check", processes.now() + (_SILENT_CHECKS - 1) * _CHECK_SECONDS])
+        if self.handshake.is_outdated:  # It knows no checks.
+            self._on_reply(protocol.Health(None, answers_check=True))
+        else:
+            self._silence = 1
+            self._queue(protocol.Check(linux.now() + (_SILENT_CHECKS - 1) * _CHECK_SECONDS))
 
     async def _take_back_launches(self) -> None:
-        """The last check has expired, so what is not in the journal by now will never start."""
+        """Refuses what is not in the journal. It cannot start now that the check has expired."""
         writer = self._writer
-        reading = asyncio.to_thread(journal.begun_by, self.introduction.pid, self.place.directory)
+        reading = asyncio.to_thread(journal.begun_by, self.handshake.pid, self.place.directory)
         with contextlib.suppress(OSError, ValueError):
             begun = await asyncio.wait_for(reading, _RETRY_SECONDS)
             for key, part in list(self.parts.items()) if self._writer is writer else ():
                 if part.plan and key not in begun:
-                    self.forget(key)
+                    self.send(protocol.Forget(key))
                     self._refuse(key)
 
-    def _refuse(self, key: PartKey) -> None:
+    def _refuse(self, key: Key) -> None:
         self.parts.pop(key, None)  # No shepherd is to hear of it again.
-        now, why = time.time(), self.trouble or "its shepherd did not answer"
-        self._loop.call_soon(self._report, PartFailed(key, now, NODE_UNFIT, why))
-        self._loop.call_soon(self._report, PartEnded(key, now, None))
+        part, now, why = PartKey(*key), time.time(), self.trouble or "its shepherd did not answer"
+        self._loop.call_soon(self._report, events.PartFailed(part, now, protocol.NODE_UNFIT, why))
+        self._loop.call_soon(self._report, events.PartEnded(part, now, None))
 
     def _set_trouble(self, why: str | None) -> None:
         if why != self.trouble:
             self.trouble = why
             self._on_trouble()
 
-    def _hear(self, message: Message) -> None:
-        if message[0] == "health":
-            _, why, is_answer = message
-            self._silence *= not is_answer
-            self._set_trouble(why)
+    def _on_reply(self, reply: protocol.Reply | protocol.Unknown) -> None:
+        if isinstance(reply, protocol.Report):
+            self._on_report(reply)
             return
-        if message[0] == "answer":
-            answer = self._questions.get(message[1])
-            if answer and not answer.done():
-                answer.set_result(message[2])
-            return
-        kind, key, *details = message
-        key = PartKey(*key)
-        part = self.parts.get(key)
-        if not part or part.ended:
-            return
-        part.plan = None
-        report: Report
-        if kind == "started":
-            report = PartStarted(key, *details)
-        elif kind == "failed":
-            at, failure, note, bad_cpus = details
-            report = PartFailed(key, at, failure, note, tuple(bad_cpus))
-        elif kind == "barrier":
-            report = PartAtBarrier(key, *details)
-        elif kind == "noted":
-            report = PartNoted(key, *details)
-        else:
-            part.ended = True
-            at, status, notes, usage, *spooled = details  # An older shepherd tells no sizes.
-            report = PartEnded(key, at, status, tuple(notes), usage and Usage(*usage), *spooled)
-        try:
-            self._report(report)
-        except Exception:
-            log.exception("could not handle %s", report)
+        match reply:
+            case protocol.Health(trouble, answers_check):
+                self._silence *= not answers_check
+                self._set_trouble(trouble)
+            case Answer(number) | ErrandDone(number):
+                if (answer := self._questions.get(number)) and not answer.done():
+                    answer.set_result(reply)
+            case protocol.Rejected(what):
+                log.error("the shepherd did not understand the request %s", what)
+            case protocol.Unknown() | protocol.Hello() | protocol.Busy() | protocol.Opened():
+                log.error("ignored a message of the shepherd's: %.200r", reply)
+            case _:
+                assert_never(reply)
+
+    def _on_report(self, report: protocol.Report) -> None:
+        part = self.parts.get(report.key)
+        if part and not part.has_ended:
+            part.plan, part.has_ended = None, isinstance(report, protocol.Ended)
+            try:
+                self._report(_as_event(report))
+            except Exception:
+                log.exception("could not handle %s", report)
 
 
-def _encode(messages: list[Message]) -> bytes:
-    try:
-        return orjson.dumps(messages, default=tuple, option=orjson.OPT_APPEND_NEWLINE)
-    except orjson.JSONEncodeError:  # a path that is not UTF-8
-        return encode(messages)
+def _as_event(report: protocol.Report) -> Report:
+    key = PartKey._make(report.key)
+    if isinstance(report, protocol.Started):
+        return events.PartStarted(key, report.at)
+    if isinstance(report, protocol.Ended):
+        _, at, status, notes, usage, spooled = report
+        return events.PartEnded(key, at, status, (*notes,), usage and events.Usage(*usage), spooled)
+    if isinstance(report, protocol.Failed):
+        return events.PartFailed(key, report.at, report.type, report.note, (*report.bad_cpus,))
+    if isinstance(report, protocol.Noted):
+        return events.PartNoted(key, report.note, report.is_loss)
+    if isinstance(report, protocol.Barrier):
+        return events.PartAtBarrier(key, report.round, report.pairs, report.parties)
+    assert_never(report)

@@ -9,20 +9,22 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 from skerry.jobspec.errors import SkerryError
-from skerry.scheduler.node.shepherd import names, protocol, tmpdir
+from skerry.scheduler.model.events import PartKey
+from skerry.scheduler.node.shepherd import home, protocol
+from skerry.scheduler.node.shepherd.cleanup import tmpdir_mark
 
 log = logging.getLogger(__name__)
 
 # Imported under its bare name, so that nothing else of Skerry is loaded.
 _BOOT = "import sys; sys.path.append(sys.argv.pop(1)); from shepherd.main import main; main()"
-_PATIENCE = 30.0  # seconds
-_SILENCE = 10.0  # after which a shepherd is said not to answer
-_LONGEST_LINE = 1 << 28  # an introduction names every part
+_START_SECONDS = 30.0
+_SILENT_SECONDS = 10.0  # after which a shepherd is said not to answer
+_LONGEST_LINE = 1 << 28  # `Opened` names every part
 
 
 class Place(NamedTuple):
@@ -31,33 +33,33 @@ class Place(NamedTuple):
     directory: Path
     runtime_dir: Path
     contains: bool
-    lineage: str
+    lineage: str = ""
 
 
-class Introduction(NamedTuple):
-    pid: int
-    parts: frozenset[protocol.Key]
-    running: frozenset[protocol.Key]  # those of them that have not ended
-    former_state: str  # where it kept their output
-    doubts: bool  # whether others may have started too
-    abilities: protocol.Abilities
-    revision: int
-    has_instances: bool  # whether it holds the cgroup of one
+class Handshake(NamedTuple):
+    """What a shepherd said of itself when it was last connected to."""
 
-    def claim_to(self, parts: Iterable[protocol.Key]) -> tuple[bool, bool]:
-        """The greatest claim is that of the shepherd that should be asked about them."""
-        return not self.parts.isdisjoint(parts), self.doubts
+    pid: int = 0
+    revision: int = protocol.REVISION
+    opened: protocol.Opened = protocol.Opened((), False, {})
+    parts: frozenset[PartKey] = frozenset()
+
+    @property
+    def is_outdated(self) -> bool:
+        return self.revision < protocol.REVISION
 
 
-Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter, Introduction]
+Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter, Handshake]
 OnSilence = Callable[[int], None]  # gets the shepherd's pid
 
 
 class ShepherdError(SkerryError):
-    pass
+    """No shepherd can be had."""
 
 
 class BusyError(ShepherdError):
+    """The shepherd serves another daemon."""
+
     def __init__(self, directory: Path, pid: int) -> None:
         super().__init__(
             f"process {pid} still runs jobs from an earlier {directory.parent}; stop it first"
@@ -70,8 +72,9 @@ def silence_of(pid: int) -> str:
 
 
 async def reach_shepherd(place: Place, on_silence: OnSilence) -> Connection:
+    """Connects to the place's shepherd, and starts one if need be. Raises ShepherdError."""
     connection = await _find(place, on_silence)
-    deadline = time.monotonic() + _PATIENCE
+    deadline = time.monotonic() + _START_SECONDS
     while not connection and time.monotonic() < deadline:
         await asyncio.to_thread(_start, place.directory, place.runtime_dir)
         connection = await _find(place, on_silence)
@@ -88,7 +91,7 @@ async def reach_shepherd(place: Place, on_silence: OnSilence) -> Connection:
 
 
 async def _find(place: Place, on_silence: OnSilence) -> Connection | None:
-    for address in names.among(names.listening(), names.of_directory(place.directory)):
+    for address in home.named(home.directory_prefix(place.directory), home.listening()):
         if connection := await connect(address, place, on_silence):
             return connection
     for address in _address(place.directory).get("sockets", ()):
@@ -100,15 +103,16 @@ async def _find(place: Place, on_silence: OnSilence) -> Connection | None:
     return None
 
 
-def _address(directory: Path) -> dict[str, list[str]]:
+def _address(directory: Path) -> protocol.Address:
     try:
-        return dict(json.loads((directory / protocol.ADDRESS_FILE).read_bytes()))
+        address: protocol.Address = json.loads((directory / protocol.ADDRESS_FILE).read_bytes())
     except (OSError, ValueError):
         return {}
+    return address if isinstance(address, dict) else {}
 
 
 async def connect(address: str, place: Place, on_silence: OnSilence) -> Connection | None:
-    """The shepherd there moves to the place. Raises BusyError if it serves another.
+    """Connects to the shepherd there, and moves it to the place. Raises BusyError if it is taken.
 
     One that does not answer is awaited for ever: it may have jobs, so no other must take its place.
     """
@@ -119,62 +123,59 @@ async def connect(address: str, place: Place, on_silence: OnSilence) -> Connecti
         return None
     pid = protocol.peer_pid(peer)
     reader, writer = await asyncio.open_unix_connection(sock=peer, limit=_LONGEST_LINE)
-    introduction = None
-    alarm = asyncio.get_running_loop().call_later(_SILENCE, on_silence, pid)
+    handshake = None
+    alarm = asyncio.get_running_loop().call_later(_SILENT_SECONDS, on_silence, pid)
     try:
-        if (revision := await _greeting(reader, place)) is not None:
-            temporary = tempfile.gettempdir()
-            mark = tmpdir.mark(temporary, place.directory.parent)
-            settle = ["settle", str(place.directory), place.lineage, temporary, mark]
-            writer.write(protocol.encode([settle, ["open", place.contains]]))
-            introduction = await _introduction(reader, pid, revision)
+        handshake = await _shake_hands(reader, writer, place, pid)
     finally:
         alarm.cancel()
-        if not introduction:
+        if not handshake:
             writer.close()
-    return introduction and (reader, writer, introduction)
+    return handshake and (reader, writer, handshake)
 
 
-async def _read_line(reader: asyncio.StreamReader) -> bytes:
+async def _shake_hands(
+    reader: asyncio.StreamReader, writer: asyncio.StreamWriter, place: Place, pid: int
+) -> Handshake | None:
+    """Returns None if the shepherd hangs up."""
+    match await _read_line(reader):
+        case None:
+            return None
+        case [protocol.Hello(protocol.VERSION, revision)]:
+            pass
+        case [protocol.Busy(daemon)]:
+            raise BusyError(place.directory, daemon)
+        case other:
+            theirs = other[0].version if other and isinstance(other[0], protocol.Hello) else "?"
+            raise ShepherdError(
+                f"the running shepherd speaks protocol {theirs}, and this Skerry "
+                f"{protocol.VERSION}; it exits when its jobs have ended"
+            )
+    temporary = tempfile.gettempdir()
+    mark = tmpdir_mark(temporary, place.directory.parent)
+    request = protocol.Open(place.contains, str(place.directory), place.lineage, temporary, mark)
+    writer.write(protocol.json_line(protocol.dump_for(revision, [request])))
+    while (replies := await _read_line(reader)) is not None:
+        for reply in replies:  # An answer to the last daemon may come first.
+            if isinstance(reply, protocol.Opened):
+                return Handshake(pid, revision, reply, frozenset(map(PartKey._make, reply.keys)))
+            if isinstance(reply, protocol.Unknown | protocol.Rejected):
+                raise ShepherdError(f"the running shepherd and this Skerry differ on {reply.what}")
+    return None
+
+
+async def _read_line(
+    reader: asyncio.StreamReader,
+) -> list[protocol.Reply | protocol.Unknown] | None:
     try:
         line = await reader.readline()
     except ConnectionError:
-        return b""
-    return line if line.endswith(b"\n") else b""
-
-
-async def _introduction(
-    reader: asyncio.StreamReader, pid: int, revision: int
-) -> Introduction | None:
-    if not (line := await _read_line(reader)):
         return None
-    # An answer to the last daemon may come first.
-    for kind, *details in json.loads(line):
-        if kind == "opened":
-            keys, doubts, abilities, *more = details
-            running, former, nests = more or (keys, "", False)  # from revision 2 on
-            parts, running = (frozenset(map(tuple, each)) for each in (keys, running))
-            return Introduction(pid, parts, running, former, doubts, abilities, revision, nests)
-    return await _introduction(reader, pid, revision)
-
-
-async def _greeting(reader: asyncio.StreamReader, place: Place) -> int | None:
-    """The shepherd's revision, or None if it hangs up."""
-    if not (hello := await _read_line(reader)):
-        return None
-    kind, version, *revision = json.loads(hello)[0]
-    if kind == "busy":
-        raise BusyError(place.directory, pid=version)
-    if version != protocol.VERSION:
-        raise ShepherdError(
-            f"the running shepherd speaks protocol {version}, and this Skerry {protocol.VERSION}; "
-            "it exits when its jobs have ended"
-        )
-    return int(revision[0]) if revision else 0
+    return protocol.REPLIES.decode(line, bytearray()) if line.endswith(b"\n") else None
 
 
 def _start(directory: Path, runtime_dir: Path) -> None:
-    """Returns when a shepherd is listening, or has found that another holds the lock."""
+    """Starts a shepherd. Returns when it listens, or has found that another holds the lock."""
     isolated = [sys.executable, "-I", "-S", "-X", "utf8"]
     # A Python from a cluster's module system may not load without it.
     environment = {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}

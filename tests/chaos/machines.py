@@ -18,7 +18,7 @@ from skerry.api.cli import main
 from skerry.scheduler.host import state_lock
 from skerry.scheduler.node import local
 from skerry.scheduler.node.shepherd import hierarchies
-from skerry.scheduler.node.shepherd.libc import libc
+from skerry.scheduler.node.shepherd.linux import libc, write
 from tests import preloaded
 from tests.clock import Clock
 from tests.daemon import eventually
@@ -163,7 +163,7 @@ def _make_cgroups(name):
 
 def _run_skerry(arguments, host, cgroups, directory, runtime):
     for cgroup in cgroups:
-        hierarchies.write(cgroup / ("tasks" if (cgroup / "tasks").exists() else "cgroup.procs"), 0)
+        write(cgroup / ("tasks" if (cgroup / "tasks").exists() else "cgroup.procs"), 0)
     for kind in "net", "uts", "mnt":
         with Path(f"/proc/{host}/ns/{kind}").open() as namespace:
             assert libc.setns(namespace.fileno(), 0) == 0, f"cannot enter the host's {kind}"

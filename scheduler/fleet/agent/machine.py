@@ -23,7 +23,7 @@ from skerry.scheduler.node.launch.hooks.containers import Containers
 from skerry.scheduler.node.launch.hooks.mps import Mps
 from skerry.scheduler.node.launch.layout import whole
 from skerry.scheduler.node.local import LocalRunner
-from skerry.scheduler.node.shepherd.processes import boot_id
+from skerry.scheduler.node.shepherd.linux import boot_id
 from skerry.scheduler.options import AgentOptions
 
 log = logging.getLogger(__name__)

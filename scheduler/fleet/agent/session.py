@@ -14,7 +14,7 @@ from skerry.scheduler.fleet.agent.probe import Route, UnreachableError, find_dae
 from skerry.scheduler.fleet.heartbeat import HeartbeatClock
 from skerry.scheduler.fleet.protocol import Link, Message, Terms
 from skerry.scheduler.fleet.zmq_loop import Context, Receiver, endpoint, monitor
-from skerry.scheduler.node.shepherd import processes
+from skerry.scheduler.node.shepherd import linux
 from skerry.scheduler.node.shepherd.failure import SHORTAGES
 
 log = logging.getLogger(__name__)
@@ -122,7 +122,7 @@ class Uplink:
         socket.sndhwm, socket.ipv6 = 0, ":" in route.hub
         self._ended = asyncio.get_running_loop().create_future()
         self._is_welcome = self._has_shaken_hands = False
-        self._heard_at, self._began_at = self._clock.now, processes.now()
+        self._heard_at, self._began_at = self._clock.now, linux.now()
         try:
             events = monitor(socket, _EVENTS, self._on_event)
         except zmq.ZMQError:
@@ -210,7 +210,7 @@ class Uplink:
                 self._end("it is silent" if self._has_shaken_hands else "")
             elif self._is_welcome and now - self._pinged_at >= timeout / _PINGS_A_TIMEOUT:
                 self._pinged_at = now
-                self._link.send("ping", processes.now())
+                self._link.send("ping", linux.now())
 
     def _trust(self, since: float) -> None:
         """The daemon's count of our silence began no sooner."""

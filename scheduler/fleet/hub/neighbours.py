@@ -17,7 +17,7 @@ from skerry.scheduler.fleet.hub.remote_node import RemoteNode
 from skerry.scheduler.match.resources import name_of
 from skerry.scheduler.model.cluster import Node
 from skerry.scheduler.model.events import Ceded
-from skerry.scheduler.node.shepherd.processes import boot_id
+from skerry.scheduler.node.shepherd.linux import boot_id
 
 _ADVICE = "give each its own cpuset and GPUs"
 

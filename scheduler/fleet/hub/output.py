@@ -15,9 +15,9 @@ from pathlib import Path
 
 from skerry.scheduler.model.events import PartKey
 from skerry.scheduler.node.launch.output import STREAMS, kept_path
-from skerry.scheduler.node.shepherd.descriptors import Reserve
-from skerry.scheduler.node.shepherd.journal import write_all
-from skerry.scheduler.node.shepherd.relay import WRITE, Dropped, Limit, open_kept, unwritten
+from skerry.scheduler.node.shepherd.limits import Reserve
+from skerry.scheduler.node.shepherd.linux import write_all
+from skerry.scheduler.node.shepherd.output import WRITE, Dropped, Limit, open_kept, unwritten
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from skerry.scheduler.fleet.protocol import Hello, Link
 from skerry.scheduler.fleet.relay import Relay
 from skerry.scheduler.model.events import PartKey
 from skerry.scheduler.model.parts import Halt, NodeLaunch
-from skerry.scheduler.node.shepherd.relay import Dropped, Limit
+from skerry.scheduler.node.shepherd.output import Dropped, Limit
 from skerry.scheduler.store.nodes import StoredNode
 
 _numbers = itertools.count()

@@ -35,7 +35,7 @@ from skerry.scheduler.node.launch.plan import lasting_files
 from skerry.scheduler.node.launch.ranks import hostfile_path
 from skerry.scheduler.node.launch.split import split, without_hostfile
 from skerry.scheduler.node.local import ERRAND_SECONDS, LocalRunner
-from skerry.scheduler.node.shepherd.relay import Dropped, Limit
+from skerry.scheduler.node.shepherd.output import Dropped, Limit
 from skerry.scheduler.options import Options
 
 _INSPECT_SECONDS = 8.0  # the node may wait 3 for its shepherd, and 3 for its GPUs

@@ -11,7 +11,7 @@ from skerry.jobspec import jobid, template
 from skerry.jobspec.model import Jobspec, Stream
 from skerry.scheduler.model.events import PartKey
 from skerry.scheduler.node.accounts import working_directory
-from skerry.scheduler.node.shepherd.relay import Limit
+from skerry.scheduler.node.shepherd.output import Limit
 
 StreamName = Literal["stdout", "stderr"]
 STREAMS: tuple[StreamName, ...] = ("stdout", "stderr")

@@ -17,7 +17,7 @@ from skerry.scheduler.node.containment import Enforcer
 from skerry.scheduler.node.launch import environment, layout, output, truncation
 from skerry.scheduler.node.launch.binding import bind_tasks
 from skerry.scheduler.node.launch.hooks import rendezvous
-from skerry.scheduler.node.shepherd import tmpdir
+from skerry.scheduler.node.shepherd.cleanup import new_tmpdir
 from skerry.scheduler.node.shepherd.protocol import Plan, Sink, TaskPlan
 
 # Adds one concern to a plan. It may raise SkerryError to fail the job.
@@ -69,7 +69,7 @@ def _without_tasks(launch: NodeLaunch, settings: Settings) -> Plan:
     plan: Plan = {
         "tasks": [],
         "environments": [],
-        "tmpdir": tmpdir.new_name(tempfile.gettempdir(), settings.state_dir),
+        "tmpdir": new_tmpdir(tempfile.gettempdir(), settings.state_dir),
         "cwd": working_directory(jobspec, launch.uid),
         "grace": settings.grace,
         "kept_limit": (limit.size, limit.is_own),

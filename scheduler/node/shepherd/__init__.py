@@ -2,24 +2,18 @@
 
 It imports the standard library and this package only, so its imports are relative.
 
-    main        detaches, takes its `home` and runs the loop
-    link        the daemon's connection, found by its `names`; `protocol` is what travels on it
-    health      whether the node can start jobs
-    supervisor  obeys the daemon, reaps children and records ends in the `journal`
-    part        one part's life, with its `alarms` and `deadlines`, its `outflow`, `usage` and
-                `outcome`, its `postscript` and its `aftermath`
-    pmi         a part's server for MPI's start-up, with a `pmi_wire` to each task
-    strays      finds a part's processes, from their `tags` and what `processes` reads;
-                `signalling` ends them
-    spawn       starts a part's tasks, with `limits`, `streams`, `descriptors`, `tmpdir` and
-                `places`
-    starter     runs `spawn` in place, or in a fork: where `mounts` says that it could block, and
-                for other `users`
-    carrier     copies output to its files, or leaves that to a `relay`, which takes turns on `nfs`
-    cgroups     makes each part a `group` in our `hierarchies`, in v2 with a `device_filter`
-    memory      their limits on memory, and whom the kernel kills when it runs out
+    main        detaches, listens for the daemon, and runs the loop
+    protocol    the messages in both directions, and the plan
+    supervisor  handles requests, reaps children, and records each part in the `journal`
+    part        one part's state machine, which uses:
+      spawn       to start tasks, under `limits` and in `cgroups`, with `mps` and `pmi` if asked
+      output      to copy their output to files
+      proctrack   to find and signal their processes
+      lease       to freeze them while the daemon is out of touch
+      cleanup     to remove their containers and their temporary directory
+    health      whether the node can start jobs; `failure` is why one launch failed
     errands     reads and writes users' files for the daemon
-    lease       freezes parts while their node is out of touch with the daemon, as the `warden` does
-                if the shepherd hangs; if that dies, the warden kills them
-    forking     forks, and their mailboxes; `failure` is why a launch fails; `libc` what `os` lacks
+    home        the shepherd's directory, and the names under which it is found
+
+`forking`, `hierarchies`, `mounts` and `linux` are the layers next to the kernel.
 """

@@ -4,40 +4,32 @@ import contextlib
 import os
 import signal
 import stat
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterable
+from typing import assert_never
 
-from . import nfs, users
 from .failure import LaunchError
-from .forking import Mailbox, fork, is_mailbox
-from .journal import write_all
-from .processes import now
-from .protocol import Message
+from .forking import Mailbox, become, fork, is_mailbox
+from .linux import now, write_all
+from .mounts import append_locked, is_on_nfs
+from .output import open_kept, truncate
+from .protocol import REPLIES, AppendLines, Errand, ErrandDone, Plan
 
 _HOSTFILE_BYTES = 1 << 22
 _TAIL_BYTES = 1 << 16
 _CAUTIOUSLY = os.O_NONBLOCK | os.O_NOCTTY  # A path may lead to a FIFO or a terminal.
 
 
-class Errand:
-    """Nothing is done after `until`, when the daemon goes on without it."""
+class RunningErrand:
+    """An errand's fork. It does nothing after `until`, when the daemon goes on without it."""
 
-    def __init__(
-        self,
-        number: int,
-        until: float,
-        uid: int | None,
-        group: str | None,
-        verb: str,
-        *details: Any,
-    ) -> None:
-        self._number = number
-        self._mailbox = Mailbox()
+    def __init__(self, errand: Errand) -> None:
+        self._number = errand.number
+        self._mailbox = Mailbox(REPLIES)
 
         def work() -> None:
-            if (left := until - now()) > 0:
+            if (left := errand.until - now()) > 0:
                 signal.setitimer(signal.ITIMER_REAL, left)
-                self._mailbox.post(_as_user(uid, group, _VERBS[verb], details))
+                self._mailbox.post(_perform(errand))
 
         try:
             self.pid = fork(work, [self._mailbox.fd])
@@ -45,21 +37,28 @@ class Errand:
             self._mailbox.close()
             raise
 
-    def answer(self) -> Message:
-        """For when the process has exited."""
-        events = self._mailbox.collect() or [[None, "its file system did not answer in time"]]
+    def reply(self) -> ErrandDone:
+        """Returns the outcome, once the fork has exited."""
+        posted = [one for one in self._mailbox.collect() if isinstance(one, ErrandDone)]
         self._mailbox.close()
-        return ["answer", self._number, events[0]]
+        late = ErrandDone(self._number, "its file system did not answer in time")
+        return posted[0] if posted else late
 
 
-def _as_user(
-    uid: int | None, group: str | None, action: Callable[..., object], details: tuple[Any, ...]
-) -> Message:
+def _perform(errand: Errand) -> ErrandDone:
+    number, work = errand.number, errand.work
     try:
-        users.become(uid, users.group_id(group, uid) if group else None)
-        return [action(*details), None]
+        become(errand.uid, errand.group)
+        if work["verb"] == "read":
+            return ErrandDone(number, text=_read(work["path"]))
+        if work["verb"] == "append":
+            return ErrandDone(number, unwritten=_append(work))
+        if work["verb"] == "empty":
+            truncate(work["paths"])
+            return ErrandDone(number)
+        assert_never(work)
     except (OSError, ValueError, LaunchError) as error:
-        return [None, getattr(error, "strerror", str(error))]
+        return ErrandDone(number, getattr(error, "strerror", None) or str(error))
 
 
 def _read(hostfile: str) -> str:
@@ -70,31 +69,24 @@ def _read(hostfile: str) -> str:
         return file.read(_HOSTFILE_BYTES).decode(errors="replace").removeprefix("\ufeff")
 
 
-def _empty(paths: list[str]) -> None:
-    for path in paths:
-        # What is missing or is no regular file needs none; other faults show at the launch.
-        with contextlib.suppress(OSError):
-            os.truncate(path, 0)
-
-
-def _append(files: list[tuple[str, list[str]]], umask: int | None) -> list[int]:
+def _append(work: AppendLines) -> list[int]:
     """Returns the positions of the files that could not be written."""
-    if umask is not None:
-        os.umask(umask)
+    if work["umask"] is not None:
+        os.umask(work["umask"])
     failed = []
-    for position, (path, lines) in enumerate(files):
+    for position, (path, lines) in enumerate(work["files"]):
         try:
-            append_lines(path, lines)
+            _append_lines(path, lines)
         except OSError:
             failed.append(position)
     return failed
 
 
-def append_lines(path: str, lines: list[str]) -> None:
-    """To a regular file, each on a line of its own. One that is sent twice is written once."""
+def _append_lines(path: str, lines: Iterable[str]) -> None:
+    """Appends to a regular file, each on a line of its own. One sent twice is written once."""
     tail = b""
     with contextlib.suppress(FileNotFoundError, PermissionError):
-        if not stat.S_ISREG((about := os.stat(path)).st_mode):  # noqa: PTH116
+        if not stat.S_ISREG((about := os.stat(path)).st_mode):
             return
         with os.fdopen(os.open(path, os.O_RDONLY | _CAUTIOUSLY), "rb") as file:
             tail = os.pread(file.fileno(), _TAIL_BYTES, max(about.st_size - _TAIL_BYTES, 0))
@@ -102,7 +94,7 @@ def append_lines(path: str, lines: list[str]) -> None:
     fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | _CAUTIOUSLY, 0o666)
     try:
         if text and not is_mailbox(fd):
-            write = nfs.append if nfs.is_on_nfs(fd) else write_all
+            write = append_locked if is_on_nfs(fd) else write_all
             write(fd, text if tail[-1:] in b"\n" else b"\n" + text)
     finally:
         os.close(fd)
@@ -113,4 +105,21 @@ def _encoded(line: str) -> bytes:
     return f"{printable}\n".encode()
 
 
-_VERBS: dict[str, Callable[..., object]] = {"read": _read, "empty": _empty, "append": _append}
+def fork_postscript(plan: Plan, words: str) -> int:
+    """Appends the daemon's words, such as which jobs were canceled, to a script's stderr.
+
+    Returns the pid of the fork. If that fails, the job's warnings say the same.
+    """
+    sink = plan["tasks"][0]["stderr"]
+
+    def work() -> None:
+        with contextlib.suppress(OSError, LaunchError):
+            if sink["kept"]:
+                open_kept(sink["path"])  # which makes it, if the script wrote nothing
+            else:
+                become(plan.get("user"))
+                os.chdir(plan["cwd"])
+            if os.access(sink["path"], os.F_OK):  # One that the script has removed stays so.
+                _append_lines(sink["path"], [f"skerry: {words}"])
+
+    return fork(work)

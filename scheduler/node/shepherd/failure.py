@@ -1,4 +1,4 @@
-"""Why a launch fails, and that as an event for the shepherd."""
+"""Why a launch fails."""
 
 import contextlib
 import errno
@@ -6,6 +6,7 @@ import os
 import traceback
 from collections.abc import Collection, Iterable
 from subprocess import SubprocessError
+from typing import NamedTuple
 
 # A spawn says EBADF of a descriptor that lies above a lowered limit.
 SHORTAGES = errno.EAGAIN, errno.ENOMEM, errno.ENFILE, errno.EMFILE, errno.EBADF
@@ -21,7 +22,7 @@ class LaunchError(Exception):
 
 
 class UnpackError(LaunchError):
-    """Unlike a job's other files, these lie on a disk of the node's."""
+    """A jobspec's file cannot be made. Unlike a job's other files, it lies on the node's disk."""
 
 
 def unusable_cpus(cpus: Collection[int]) -> LaunchError:
@@ -30,21 +31,29 @@ def unusable_cpus(cpus: Collection[int]) -> LaunchError:
     return LaunchError(f"{subject} offline or outside the cpuset", bad_cpus=cpus)
 
 
-def as_event(error: Exception) -> list[object]:
-    """It ends with an errno if the fault may be the node's."""
+class SpawnFailed(NamedTuple):
+    """An exception of a launch, in the form in which a starter can post it."""
+
+    note: str
+    status: int | None
+    bad_cpus: list[int]
+    errno: int | None  # if the fault may be the node's
+
+
+def spawn_failure(error: Exception) -> SpawnFailed:
     if isinstance(error, LaunchError):
         code = getattr(error.__cause__, "errno", None)
         may_be_nodes = code in SHORTAGES or isinstance(error, UnpackError)
-        return ["failed", str(error), error.status, error.bad_cpus, code if may_be_nodes else 0]
+        return SpawnFailed(str(error), error.status, error.bad_cpus, code if may_be_nodes else None)
     if not isinstance(error, OSError | ValueError | OverflowError | SubprocessError):
-        return ["failed", unexpected(error), None, [], 0]
-    return ["failed", f"cannot start its tasks: {error}", None, [], getattr(error, "errno", 0)]
+        return SpawnFailed(unexpected(error), None, [], None)
+    return SpawnFailed(f"cannot start its tasks: {error}", None, [], getattr(error, "errno", None))
 
 
 def unexpected(error: Exception) -> str:
     """Logs a fault of our own, and returns a job's note of it."""
     log = "its log"
     with contextlib.suppress(OSError):
-        log = os.readlink("/proc/self/fd/2")  # noqa: PTH115
+        log = os.readlink("/proc/self/fd/2")
         traceback.print_exception(error)
     return f"the shepherd met an internal error, {type(error).__name__}: {error} (see {log})"

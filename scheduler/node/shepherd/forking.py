@@ -1,41 +1,49 @@
-"""Forks of the shepherd, and how they report to it."""
+"""Forks of the shepherd: how they report to it, and how they become a job's user."""
 
 import gc
+import grp
 import os
+import pwd
 import resource
 import signal
 import stat
 import traceback
 from collections.abc import Callable, Iterable
+from typing import Generic
 
-from .descriptors import out_of_the_way
-from .libc import memory_file, set_name
-from .protocol import Decoder, Message, encode
+from .failure import LaunchError
+from .limits import out_of_the_way
+from .linux import checked, libc, set_name
+from .protocol import Codec, Message, Unknown
+
+_MFD_CLOEXEC = 1
+_NO_GROUP = 65534  # for a uid that has no account
 
 
-class Mailbox:
-    """Events from forks. It is a file in memory, so it never fills up."""
+class Mailbox(Generic[Message]):
+    """Messages from forks. It is a file in memory, so it never fills up."""
 
-    def __init__(self) -> None:
-        self.fd = out_of_the_way(memory_file(b"events"))
+    def __init__(self, codec: Codec[Message]) -> None:
+        self.fd = out_of_the_way(checked(libc.memfd_create(b"events", _MFD_CLOEXEC)))
         # A starter opens its job's files, which could name this one as /dev/fd/N.
         os.fchmod(self.fd, 0)
-        self._offset = 0
+        self._codec = codec
+        self._offset, self._unread = 0, bytearray()
 
-    def post(self, event: Message) -> None:
-        os.write(self.fd, encode([event]))
+    def post(self, message: Message) -> None:
+        os.write(self.fd, self._codec.encode([message]))
 
-    def collect(self) -> list[Message]:
+    def collect(self) -> list[Message | Unknown]:
         text = os.pread(self.fd, os.fstat(self.fd).st_size, self._offset)
-        self._offset += text.rfind(b"\n") + 1
-        return Decoder().feed(text)
+        self._offset += len(text)
+        return self._codec.decode(text, self._unread)
 
     def close(self) -> None:
         os.close(self.fd)
 
 
 def is_mailbox(fd: int) -> bool:
-    """For root, whom a mailbox's mode does not keep out."""
+    """Whether a file is a mailbox. Its mode does not keep root out."""
     about = os.fstat(fd)
     return about.st_mode == stat.S_IFREG and not about.st_nlink
 
@@ -62,3 +70,41 @@ def fork(work: Callable[[], None], keep: Iterable[int] = ()) -> int:
         finally:  # On a full disk that fails, and the child must not go on as a shepherd.
             os._exit(1)
     os._exit(0)
+
+
+def _group_id(name: str, uid: int | None) -> int | None:
+    """Returns the group's id, if the user's job may have that group as its own."""
+    try:
+        gid = grp.getgrnam(name).gr_gid
+        if os.geteuid():
+            return gid if gid == os.getegid() else None
+        account = pwd.getpwuid(uid or 0)
+    except KeyError:
+        return None
+    return gid if not uid or gid in os.getgrouplist(account.pw_name, account.pw_gid) else None
+
+
+def become(uid: int | None, group: str | None = None) -> bool:
+    """Becomes the user, with no way back. Returns False if the user may not have that group."""
+    gid = _group_id(group, uid) if group else None
+    _set_ids(uid, gid)
+    return not group or gid is not None
+
+
+def _set_ids(uid: int | None, gid: int | None) -> None:
+    if uid is None or uid == os.geteuid():
+        if gid is not None:
+            os.setgid(gid)
+        return
+    try:
+        try:
+            account = pwd.getpwuid(uid)
+        except KeyError:
+            os.setgroups([])
+            os.setgid(_NO_GROUP)
+        else:
+            os.initgroups(account.pw_name, account.pw_gid)
+            os.setgid(account.pw_gid if gid is None else gid)
+        os.setuid(uid)
+    except OSError as error:
+        raise LaunchError(f"cannot become user {uid}: {error.strerror}") from error

@@ -7,18 +7,18 @@ the daemon asks, and is fit again once it has passed a trial.
 import contextlib
 import errno
 import os
-import tempfile
 from collections import Counter
 from collections.abc import Sized
 from pathlib import Path
 
-from . import descriptors, hierarchies, memory, tmpdir
+from . import hierarchies
+from .cgroups import available_memory
+from .cleanup import TempDirectories, make_parent
 from .failure import SHORTAGES
 from .home import Home
-from .journal import write_all
-from .processes import now
+from .limits import Budget
+from .linux import now
 from .protocol import Plan
-from .tmpdir import Directories
 
 TRIAL_FORKS, _TRIAL_DESCRIPTORS = 8, 8
 _LEAST_BYTES, _LEAST_FILES = 64 << 10, 8  # on a disk
@@ -28,31 +28,33 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0
 _MOST_EXCUSES = 3  # for one job, by trouble that no trial shows
 
 
-class Health:
-    def __init__(self, home: Home, parts: Sized, directories: Directories) -> None:
+class NodeHealth:
+    """The node's `trouble`: why it can start nothing, or None."""
+
+    def __init__(self, home: Home, parts: Sized, tmpdirs: TempDirectories) -> None:
         self.trouble: str | None = None
-        self.budget = descriptors.Budget()
+        self.budget = Budget()
         self.temporary = Path("/tmp")  # where jobs get their directories
-        self._home, self._parts, self._directories = home, parts, directories
+        self._home, self._parts, self._tmpdirs = home, parts, tmpdirs
         self._pids = _PidsLimit()
         self._pause = _FIRST_PAUSE
         self._next_trial = 0.0
         self._has_worked = True  # since it was last unfit
         self._excuses: Counter[int] = Counter()  # by job
 
-    def admits(self, plan: Plan) -> bool:
-        """Whether there is room for this part beside those that run."""
+    def admits(self, descriptors: int) -> bool:
+        """Whether there is room for another part, which takes so many descriptors."""
         if not self.trouble and self.budget.held:
-            if not self.budget.has_room(descriptors.needed_by(plan)):
-                self.fall_ill(self.budget.shortage)
+            if not self.budget.has_room(descriptors):
+                self.mark_unfit(self.budget.shortage)
             elif why := self._pids.shortage():
-                self.fall_ill(why)
+                self.mark_unfit(why)
         return not self.trouble
 
     def note_start(self) -> None:
         self._has_worked = True
 
-    def fall_ill(self, why: str) -> None:
+    def mark_unfit(self, why: str) -> None:
         if self.trouble:
             return
         # A fault that the trial does not show would otherwise draw jobs without a pause.
@@ -68,7 +70,7 @@ class Health:
     def blame(
         self, job: int, plan: Plan, code: int, *, by_starter: bool, is_limited: bool
     ) -> str | None:
-        """What is wrong with the node, if a launch that failed with that errno is its fault.
+        """Returns what is wrong with the node, if a launch's errno is the node's fault.
 
         `is_limited`: whether the job's starter takes on limits of the job's or its user's.
         """
@@ -85,39 +87,40 @@ class Health:
         return None if met_own_limit or self._excuses[job] > _MOST_EXCUSES else why
 
     def _past_trouble(self, plan: Plan, code: int) -> str | None:
-        """What that errno would mean of a node that is well again."""
+        """Returns what that errno would mean of a node that is well again."""
         if code == errno.ENOSPC:
             files = plan.get("files", [])
             size = sum(len(file[2]) + 4096 for file in files)
             with contextlib.suppress(OSError):
                 _check_room(self.temporary, size, len(files))
                 return f"it cannot write to {self.temporary}: {os.strerror(code)}"
-        return in_words(code) if code in SHORTAGES else None
+        return shortage_of(code) if code in SHORTAGES else None
 
     def _diagnose(self) -> str | None:
-        """Tries what a launch does."""
+        """Tries what a launch does, and returns what fails."""
         if why := self._look():
             return why
         try:
-            with tempfile.TemporaryFile(dir=self._home.directory) as file:
-                write_all(file.fileno(), bytes(_LEAST_BYTES))
+            with (trial := self._home.directory / "trial").open("wb") as file:
+                trial.unlink()
+                file.write(bytes(_LEAST_BYTES))
             self._home.journal.catch_up()
         except OSError as error:
             return self.cannot_write(error)
         try:
-            self._directories.try_out(str(self.temporary))
+            self._tmpdirs.try_out(str(self.temporary))
         except OSError as error:
             return f"it cannot write to {self.temporary}: {error.strerror}"
         try:
             _try_descriptors()
             _try_forks()
         except OSError as error:
-            return in_words(error.errno)
+            return shortage_of(error.errno)
         return None
 
     def cannot_write(self, error: OSError) -> str:
         if error.errno in SHORTAGES:
-            return in_words(error.errno)
+            return shortage_of(error.errno)
         return f"it cannot write to its state directory: {error.strerror}"
 
     def _look(self) -> str | None:
@@ -127,16 +130,16 @@ class Health:
         except OSError as error:
             return self.cannot_write(error)
         try:
-            tmpdir.make_parent(self.temporary)
+            make_parent(self.temporary)
             _check_room(self.temporary)
         except OSError as error:
             return f"it cannot write to {self.temporary}: {error.strerror}"
-        if self._parts and memory.available() < _LEAST_MEMORY:
-            return in_words(errno.ENOMEM)
+        if self._parts and available_memory() < _LEAST_MEMORY:
+            return shortage_of(errno.ENOMEM)
         return None
 
     def _crowding(self) -> str | None:
-        """With room for only one more, the whole queue would come and go for each job's end."""
+        """Returns what is nearly used up: the whole queue would come and go for each job's end."""
         if not self.budget.held:
             return None
         if not self.budget.has_room(self.budget.size // 4):
@@ -144,7 +147,7 @@ class Health:
         return self._pids.shortage()
 
 
-def in_words(code: int | None) -> str:
+def shortage_of(code: int | None) -> str:
     what = {errno.EAGAIN: "processes", errno.ENOMEM: "memory"}.get(code or 0, "open files")
     return f"it is short of {what}"
 
@@ -168,7 +171,9 @@ class _PidsLimit:
                 with contextlib.suppress(OSError):
                     left = limit - int((place / "pids.current").read_bytes())
                     if left < min(_LEAST_PROCESSES, limit // 2):
-                        return f"{in_words(errno.EAGAIN)}: its cgroup allows {limit:,} (pids.max)"
+                        return (
+                            f"{shortage_of(errno.EAGAIN)}: its cgroup allows {limit:,} (pids.max)"
+                        )
                     is_roomy &= left > 4 * _LEAST_PROCESSES
         self._next_look = now() + 0.1 * is_roomy
         return None
@@ -182,7 +187,7 @@ def _limit(cgroup: Path) -> int:
 
 
 def _check_room(directory: Path, size: int = 0, files: int = 0, *, for_root: bool = False) -> None:
-    """Only root may use a disk's reserve, and a root daemon's jobs may be anyone's."""
+    """Raises ENOSPC if room is short. Only root may use a disk's reserve; jobs may be anyone's."""
     disk = os.statvfs(directory)
     blocks = disk.f_bfree if for_root else disk.f_bavail
     # A file system that does not count gives 0 for the total, or as CephFS -1 for the free inodes.
@@ -199,7 +204,7 @@ def _try_descriptors() -> None:
 
 
 def _try_forks() -> None:
-    """A child counts against every limit until it is waited for."""
+    """Raises OSError unless there is room for a few more processes at once."""
     children = []
     try:
         for _ in range(TRIAL_FORKS):

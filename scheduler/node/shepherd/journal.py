@@ -1,8 +1,8 @@
 """What the next shepherd must know: which parts were begun, and how they ended.
 
-Each line is a JSON list of records, the first being the format's version, the boot id and the
-writer. Nothing is synced: a write survives the shepherd's death, and after a reboot the journal is
-not trusted to be complete.
+The first line holds a `_Header`, and the others records, encoded as messages are. Nothing is
+synced: a write survives the shepherd's death, and after a reboot the journal is not trusted to be
+complete.
 """
 
 import contextlib
@@ -10,55 +10,104 @@ import json
 import os
 import sys
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple, NotRequired, TypedDict, assert_never
 
-from . import processes
-from .protocol import REFUSAL, Key, Message, encode
+from . import linux
+from .cleanup import Command
+from .linux import is_at, write_all
+from .protocol import REFUSAL, REPLIES, Codec, Key, Report, Unknown, json_line
 
 VERSION = 1
 NO_RECORD = "the node has no record of it"
 COMPACT_AFTER = 1 << 20  # bytes of growth: some thousands of jobs
 
 
+class _Header(TypedDict):
+    version: int
+    boot: str
+    doubt: str | None
+    writer: NotRequired[tuple[int, float] | None]  # its pid, and when it began
+
+
+class Begun(NamedTuple):
+    """A part is about to start."""
+
+    key: Key
+    tag: int
+    tmpdir: str
+    cleanup: Command | None
+
+
+class Ended(NamedTuple):
+    """A part has ended, and the daemon may not have stored that."""
+
+    key: Key
+    dumped_reports: list[list[object]]
+
+    @property
+    def reports(self) -> list[Report]:
+        loaded = map(REPLIES.load, self.dumped_reports)
+        return [one for one in loaded if isinstance(one, Report)]
+
+
+class Forgotten(NamedTuple):
+    """The daemon is done with a part."""
+
+    key: Key
+
+
+class Trusted(NamedTuple):
+    """From here on, a part with no record has not started."""
+
+
+class Spares(NamedTuple):
+    """Written only by revision 1, and ignored."""
+
+    prefix: str
+
+
+Record = Begun | Ended | Forgotten | Trusted | Spares
+RECORDS = Codec[Record](Record)
+
+
 class Journal:
+    """The file, and the latest record of each part that is not forgotten."""
+
     def __init__(self, directory: Path) -> None:
         self.path = directory / "journal"
-        self._boot = processes.boot_id()
-        self._me = (me := processes.look_up(os.getpid())) and (me.pid, me.began)
-        self.unwritten: list[Message] = []
-        self._fd = -1
-        self._room = 0
-        # The last word on each part: ["begun", key, tag, tmpdir, cleanup], or "ended".
-        self.records: dict[Key, Message] = {}
+        self.records: dict[Key, Begun | Ended] = {}
+        self.unwritten: list[Record] = []
         # Why a part with no record may have started all the same; None if it cannot have.
         self.doubt: str | None = None
         self.is_attended = False  # by a daemon
+        self._writer = (me := linux.look_up(os.getpid())) and (me.pid, me.began)
+        self._fd = -1
+        self._room = 0
         self._flaw: str | None = None  # found while loading, so no record can dispel it
         self._is_anothers = False  # whether the file was that of a shepherd that still lives
         self._load()
         with contextlib.suppress(OSError):  # On a full disk, lost parts must still be ended.
             self.compact()
 
-    def begin(self, key: Key, tag: int, tmpdir: str, cleanup: object) -> None:
-        """Raises OSError if the record is not written, and then the part must not start."""
-        record = ["begun", key, tag, tmpdir, cleanup]
+    def begin(self, record: Begun) -> None:
+        """Writes the record at once. After an OSError the part must not start."""
         if self._fd < 0:
             self.compact()
         self._append([*self.unwritten, record])
-        self.records[key] = record
+        self.records[record.key] = record
 
-    def end(self, key: Key, reports: list[Message]) -> None:
-        self.records[key] = ["ended", key, reports]
-        self.unwritten.append(self.records[key])
+    def end(self, key: Key, reports: list[Report]) -> None:
+        record = self.records[key] = Ended(key, list(map(REPLIES.dump, reports)))
+        self.unwritten.append(record)
 
     def forget(self, key: Key) -> None:
         if self.records.pop(key, None):
-            self.unwritten.append(["forgotten", key])
+            self.unwritten.append(Forgotten(key))
 
     def dispel_doubt(self) -> None:
         if self.doubt:
             self.doubt = None
-            self.unwritten.append(["trusted"])
+            self.unwritten.append(Trusted())
 
     def flush(self) -> None:
         # On a full disk the records wait in memory, and the daemon still hears of them.
@@ -66,26 +115,32 @@ class Journal:
             self.catch_up()
 
     def catch_up(self) -> None:
+        """Writes the waiting records, and compacts the file if that is due. Raises OSError."""
         if self.unwritten:
             self._append(self.unwritten)
         if self._room < 0 and is_at(self._fd, self.path):  # Else it may be a successor's.
             self.compact()
 
     def keep(self) -> None:
-        """Writes it again if it is gone."""
+        """Writes the file again if it has been deleted. Raises OSError."""
         if not is_at(self._fd, self.path):
-            self.heed_cleaning()
+            self.doubt_if_deleted()
             self.compact()
 
-    def heed_cleaning(self) -> None:
-        """With no daemon, siblings leave. Whoever took this file may have taken all word of one."""
+    def doubt_if_deleted(self) -> None:
+        """With no daemon, idle shepherds exit. Whoever deleted this file may have taken theirs.
+
+        `was_used` covers the deletion of such a shepherd's directory alone.
+        """
         if not self.is_attended and self._fd >= 0 and not is_at(self._fd, self.path):
             self.doubt = self.doubt or NO_RECORD
 
     def compact(self) -> None:
-        header = {"version": VERSION, "boot": self._boot, "doubt": self.doubt, "writer": self._me}
-        records = [header, *self.records.values()]
-        text = b"".join(encode([record]) for record in records)
+        header = _Header(
+            version=VERSION, boot=linux.boot_id(), doubt=self.doubt, writer=self._writer
+        )
+        lines = (RECORDS.encode([record]) for record in self.records.values())
+        text = b"".join([json_line([header]), *lines])
         fresh = self.path.with_suffix(".new")
         fd = os.open(fresh, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND, 0o600)
         try:
@@ -99,9 +154,9 @@ class Journal:
         self._fd, self._room = fd, COMPACT_AFTER + len(text)
         self.unwritten = []
 
-    def _append(self, records: list[Message]) -> None:
+    def _append(self, records: list[Record]) -> None:
         # The leading newline keeps a torn record from spoiling the next one.
-        text = b"\n" + encode(records)
+        text = b"\n" + RECORDS.encode(records)
         write_all(self._fd, text)
         self._room -= len(text)
         self.unwritten = []
@@ -114,8 +169,9 @@ class Journal:
             return
         for line in [header, *filter(None, lines)]:
             try:
-                for record in json.loads(line.decode()):
-                    self._replay(record)
+                for raw in json.loads(line.decode()):
+                    replay = self._read_header if isinstance(raw, dict) else self._replay
+                    replay(raw)
             except (ValueError, LookupError, TypeError):
                 self._flaw = "the shepherd's journal was damaged"
                 print(f"{self.path}: skipped a damaged record", file=sys.stderr)
@@ -123,64 +179,59 @@ class Journal:
             self.records, self._flaw = {}, NO_RECORD
         self.doubt = self._flaw or self.doubt
 
-    def _replay(self, record: Any) -> None:
-        match record:
-            case {"version": version} if version > VERSION:
-                sys.exit(f"{REFUSAL}{self.path} was written by a newer Skerry (format {version})")
-            case {"boot": boot, "doubt": doubt}:
-                self.doubt = doubt
-                if boot != self._boot:
-                    self._flaw = "the node was rebooted"
-                elif writer := record.get("writer"):
-                    self._is_anothers = _is_shepherd(*writer)
-            case ["begun", key, _, _, _] | ["ended", key, _]:
-                self.records[tuple(key)] = record
-            case ["forgotten", key]:
-                self.records.pop(tuple(key), None)
-            case ["spares", _]:  # from an earlier release
-                pass
-            case ["trusted"]:
+    def _read_header(self, header: _Header) -> None:
+        if (version := header["version"]) > VERSION:
+            sys.exit(f"{REFUSAL}{self.path} was written by a newer Skerry (format {version})")
+        self.doubt = header["doubt"]
+        if header["boot"] != linux.boot_id():
+            self._flaw = "the node was rebooted"
+        elif writer := header.get("writer"):
+            self._is_anothers = _is_shepherd(*writer)
+
+    def _replay(self, raw: object) -> None:
+        match record := RECORDS.load(raw):
+            case Ended() if len(record.reports) < len(record.dumped_reports):
+                raise ValueError("an unknown report")
+            case Begun() | Ended():
+                self.records[record.key] = record
+            case Forgotten(key):
+                self.records.pop(key, None)
+            case Trusted():
                 self.doubt = None
+            case Spares():
+                pass
+            case Unknown(what):
+                raise ValueError(what)
             case _:
-                raise ValueError(record)
+                assert_never(record)
 
 
 def _is_shepherd(pid: int, began: float) -> bool:
-    found = processes.look_up(pid)
-    return bool(
-        found and not found.dead and (found.began, found.name) == (began, processes.SHEPHERD)
-    )
+    found = linux.look_up(pid)
+    return bool(found and not found.dead and (found.began, found.name) == (began, linux.SHEPHERD))
 
 
 def begun_by(pid: int, directory: Path) -> set[Key]:
-    """For the daemon. Raises OSError or ValueError unless it has that shepherd's whole journal."""
+    """Returns the parts on record. Raises OSError or ValueError unless all is that shepherd's."""
     lines = filter(None, (directory / "journal").read_bytes().split(b"\n"))
     header, *records = (record for line in lines for record in json.loads(line))
     if not isinstance(header, dict) or header.get("writer", [0])[0] != pid:
         raise ValueError("the journal is another shepherd's")
-    return {tuple(record[1]) for record in records if record[0] in ("begun", "ended")}
-
-
-def is_at(fd: int, path: Path) -> bool:
-    try:
-        return fd >= 0 and os.path.samestat(os.fstat(fd), path.stat())
-    except FileNotFoundError:
-        return False
+    return {one.key for one in map(RECORDS.load, records) if isinstance(one, Begun | Ended)}
 
 
 def lay_out(directory: Path) -> None:
-    """For a further shepherd. Without a journal, it would doubt that it has started nothing."""
+    """Makes a further shepherd's directory, with a journal that says that it started nothing."""
     with contextlib.suppress(FileExistsError):
         directory.mkdir(0o700)
-        (directory / "journal").write_bytes(encode([["trusted"]]))
-    trace_of(directory).touch(0o600)
+        (directory / "journal").write_bytes(RECORDS.encode([Trusted()]))
+    _trace_of(directory).touch(0o600)
 
 
-def trace_of(directory: Path) -> Path:
-    """Shows that a further shepherd has been, should its directory be deleted."""
+def was_used(directory: Path) -> bool:
+    """Whether a shepherd has had the directory, even if that has since been deleted."""
+    return directory.exists() or _trace_of(directory).exists()
+
+
+def _trace_of(directory: Path) -> Path:
     return directory.with_name(f".{directory.name}")
-
-
-def write_all(fd: int, data: bytes) -> None:
-    while data:
-        data = data[os.write(fd, data) :]

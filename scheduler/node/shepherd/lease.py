@@ -1,30 +1,37 @@
 """Keeps the parts that the daemon may have given up from running, whatever became of their agent.
 
 They are frozen when the node's lease lapses, and the daemon then says whether they go on. If the
-shepherd itself dies, the kernel kills their tasks' groups and its `warden` the rest; if it hangs,
-the warden freezes them.
-Containers that an engine runs have a *minder*, a fork that needs no living shepherd either.
+shepherd itself dies, the kernel kills their tasks' groups and its `Watchdog` the rest; if it hangs,
+the watchdog freezes them. Containers that an engine runs have a *minder*, a fork that needs no
+living shepherd either.
 """
 
+import contextlib
 import fcntl
+import math
 import mmap
 import os
+import select
 import signal
+import struct
 import time
 from functools import partial
 
-from . import processes
-from .aftermath import Command, run
-from .descriptors import out_of_the_way
+from . import linux
+from .cleanup import Command, fork_command
 from .forking import fork
-from .processes import Process, now
+from .limits import out_of_the_way
+from .linux import Process, now
+from .proctrack import Identity, Tags, is_leased
 from .protocol import Plan
-from .signalling import Identity
 
 _MINDING_SECONDS = 0.05
+_HEAD_START = 0.1  # seconds for the shepherd, which also pauses containers and time limits
+_REMOVAL_SECONDS = 3.0  # for minders: Podman cannot remove a container whose monitor was killed
+_DEADLINE = struct.Struct("d")
 
 
-class Deadline:
+class SharedDeadline:
     """A time that forks see change."""
 
     def __init__(self) -> None:
@@ -46,22 +53,22 @@ class Freezer:
         self._stopped: dict[Identity, Process] = {}
 
     def freeze(self, members: list[Process]) -> bool:
-        """Returns whether any was running, and so may have forked since it was listed."""
+        """Stops the members. Returns whether any ran, and so may have forked since the listing."""
         before = len(self._stopped)
         for member in members:  # parents first, so that no shell sees its child stop
             if not member.stopped and (member.pid, member.began) not in self._stopped:
                 self._stopped[member.pid, member.began] = member
-                processes.send(member, signal.SIGSTOP)
+                linux.send(member, signal.SIGSTOP)
         return len(self._stopped) > before
 
     def thaw(self) -> None:
         for member in reversed(list(self._stopped.values())):
-            processes.send(member, signal.SIGCONT)
+            linux.send(member, signal.SIGCONT)
         self._stopped.clear()
 
 
-class Leash:
-    """One leased part's."""
+class PartLease:
+    """What freezes or kills one leased part."""
 
     def __init__(self) -> None:
         self.frozen_at: float | None = None
@@ -70,27 +77,28 @@ class Leash:
         self._fuses: list[int] = []
 
     def tie(self, task: int) -> None:
-        """Whichever end of this pipe closes first, the other sends SIGKILL to the task's group."""
-        for end in os.pipe():
-            self._fuses.append(fuse := out_of_the_way(end))
-            fcntl.fcntl(fuse, fcntl.F_SETOWN, -task)
-            fcntl.fcntl(fuse, fcntl.F_SETSIG, signal.SIGKILL)
-            fcntl.fcntl(fuse, fcntl.F_SETFL, os.O_ASYNC)
+        """Has the kernel kill the task's group when the shepherd dies."""
+        with contextlib.suppress(OSError):  # It has exited, or no descriptor is left.
+            for end in os.pipe():  # Whichever closes first, the other sends the signal.
+                self._fuses.append(fuse := out_of_the_way(end))
+                fcntl.fcntl(fuse, fcntl.F_SETOWN, -task)
+                fcntl.fcntl(fuse, fcntl.F_SETSIG, signal.SIGKILL)
+                fcntl.fcntl(fuse, fcntl.F_SETFL, os.O_ASYNC)
 
-    def let_go(self) -> float:
-        """Returns for how long it was frozen."""
+    def thaw(self) -> float:
+        """Continues the part's processes, and returns for how long they were frozen."""
         self.freezer.thaw()
         since, self.frozen_at = self.frozen_at or now(), None
         return now() - since
 
-    def post_minder(self, plan: Plan, cleanup: Command | None, lease: Deadline) -> int:
-        """For containers that signals do not reach. Returns its pid, if any. Raises OSError."""
+    def mind_containers(self, plan: Plan, cleanup: Command | None, lease: SharedDeadline) -> int:
+        """Forks a minder if signals do not reach the part's containers. Returns its pid, or 0."""
         if cleanup and "pause" in plan:
             self.minder = fork(partial(_mind, plan, cleanup, lease, os.getpid()))
         return self.minder
 
     def dismiss_minder(self) -> int:
-        """Returns its pid, if there was one. It has been waited for."""
+        """Kills and reaps the minder. Returns its pid, or 0 if there was none."""
         pid, self.minder = self.minder, 0
         if pid:
             os.kill(pid, signal.SIGKILL)
@@ -102,13 +110,95 @@ class Leash:
             os.close(self._fuses.pop())
 
 
-def _mind(plan: Plan, cleanup: Command, lease: Deadline, shepherd: int) -> None:
+def _mind(plan: Plan, cleanup: Command, lease: SharedDeadline, shepherd: int) -> None:
     """Keeps containers paused while the lease has lapsed. Without that, it removes them."""
     is_paused = False
     while os.getppid() == shepherd:
         if (now() >= lease.at) != is_paused:
             is_paused = not is_paused
-            if os.waitpid(run(cleanup | {"argv": plan["pause" if is_paused else "unpause"]}), 0)[1]:
+            argv = plan["pause" if is_paused else "unpause"]
+            if os.waitpid(fork_command(cleanup | {"argv": argv}), 0)[1]:
                 break
         time.sleep(_MINDING_SECONDS)
-    os.waitpid(run(cleanup), 0)
+    os.waitpid(fork_command(cleanup), 0)
+
+
+class Watchdog:
+    """A fork of the shepherd that freezes leased tasks if that hangs, and kills them if it dies.
+
+    A node that loses its network loses its lease, and in the same moment a network file system, on
+    which the shepherd may hang. The watchdog touches no disk.
+    """
+
+    def __init__(self) -> None:
+        self.pid = 0
+        self._pipe = -1
+        self._sent = math.inf
+
+    def start(self, lease_ends: float, ours: Tags) -> None:
+        """Forks the watchdog, unless it runs. Raises OSError."""
+        if self.pid:
+            return
+        reading, writing = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        try:
+            self.pid = fork(partial(_watch, reading, os.getpid(), ours), [reading])
+        except OSError:
+            os.close(writing)
+            raise
+        finally:
+            os.close(reading)
+        self._pipe, self._sent = writing, math.inf
+        self.update(lease_ends)
+
+    def update(self, lease_ends: float) -> None:
+        """Sends the lease's end, which ends a freeze; or infinity, once the lapse has been seen."""
+        if self.pid and lease_ends != self._sent:
+            with contextlib.suppress(OSError):
+                os.write(self._pipe, _DEADLINE.pack(lease_ends))
+                self._sent = lease_ends
+
+    def on_exit(self) -> None:
+        os.close(self._pipe)
+        self.pid = 0
+
+    def dismiss(self) -> None:
+        if self.pid:
+            os.kill(self.pid, signal.SIGKILL)
+            os.waitpid(self.pid, 0)
+            self.on_exit()
+
+
+def _watch(pipe: int, shepherd: int, ours: Tags) -> None:
+    freezer, due, poller = Freezer(), math.inf, select.poll()
+    poller.register(pipe, select.POLLIN)
+    while True:
+        # A poll's clock stands still while the machine sleeps, and the lease's does not.
+        if poller.poll(None if due == math.inf else min(max(due - now(), 0), 1) * 1000):
+            if not (sent := os.read(pipe, _DEADLINE.size)):
+                break
+            due = _DEADLINE.unpack(sent)[0] + _HEAD_START
+            if now() < due < math.inf:
+                freezer.thaw()
+        elif now() >= due:
+            try:
+                while freezer.freeze(_leased(shepherd)):
+                    pass
+                due = math.inf
+            except OSError:
+                due = now() + _HEAD_START
+    while os.getppid() == shepherd:  # It closes its files before it gives up its children.
+        time.sleep(0.001)
+    if due < math.inf:  # The lease still runs, so no retry does.
+        time.sleep(min(max(due - _HEAD_START - now(), 0), _REMOVAL_SECONDS))
+    while True:
+        with contextlib.suppress(OSError):
+            ours.kill_abandoned(only_leased=True)
+            return
+        time.sleep(_HEAD_START)
+
+
+def _leased(shepherd: int) -> list[Process]:
+    """Returns the processes of the shepherd's leased parts, parents first."""
+    leased = (pid for pid in linux.all_pids() if is_leased(linux.tag_of(pid)))
+    found = filter(None, map(linux.look_up, leased))
+    return linux.with_descendants([one.pid for one in found if one.parent == shepherd])

@@ -1,16 +1,19 @@
-"""Soft resource limits and the umask. Tasks inherit them from whichever process starts them.
+"""Tasks' soft resource limits and umask, and room for the shepherd's own descriptors.
 
-A fork, to set them before exec, would triple the cost of a launch. So that process takes them on
-itself, for the one call that makes a task, unless they are too *harsh* for that.
+Tasks inherit limits from whichever process starts them. A fork, to set them before exec, would
+triple the cost of a launch. So that process takes them on itself, for the one call that makes a
+task, unless they are too *harsh* for that. Its soft limit on open files is otherwise left alone.
 """
 
+import fcntl
 import os
 import resource
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
-from .processes import RLIMIT_LOCKS
+from .linux import RLIMIT_LOCKS, read
+from .protocol import Plan
 
 Limits = dict[int, int]  # resource -> soft limit
 
@@ -26,10 +29,13 @@ _BEARABLE = {
 _SPARE_SECONDS, _SPARE_PROCESSES = 2, 256
 # Linux sets the limit on processes by the machine's memory, so the submitter's is often higher.
 _AMPLE_PROCESSES = 1 << 14
+_OWN_DESCRIPTORS = 64  # for the shepherd itself, and for the length of a launch
+_RESERVED = 4
+FEW_TASKS = 8  # The shepherd may start so many itself, at about a millisecond each.
 
 
-def sort_out(requested: Iterable[tuple[str, int]]) -> tuple[Limits, list[str]]:
-    """Those that differ from this process's, and notes of what cannot be had."""
+def resolve(requested: Iterable[tuple[str, int]]) -> tuple[Limits, list[str]]:
+    """Returns the limits that differ from this process's, and notes of what cannot be had."""
     limits, notes = {}, []
     for name, value in requested:
         kind = getattr(resource, f"RLIMIT_{name.upper()}")
@@ -54,8 +60,7 @@ def _least(kind: int) -> float:
         return time.process_time() + _SPARE_SECONDS
     if kind == resource.RLIMIT_NPROC:  # All of the machine's threads may be the user's.
         try:
-            with open("/proc/loadavg", "rb", buffering=0) as load:  # noqa: PTH123
-                return int(load.read(256).split()[3].partition(b"/")[2]) + _SPARE_PROCESSES
+            return int(read("/proc/loadavg").split()[3].partition(b"/")[2]) + _SPARE_PROCESSES
         except OSError:
             return _UNLIMITED
     return _BEARABLE.get(kind, 0)
@@ -82,9 +87,89 @@ def umask(mask: int) -> Iterator[None]:
 
 
 def apply(limits: Limits) -> Limits:
-    """Returns the limits that were replaced."""
+    """Sets soft limits, and returns those that were replaced."""
     before = {}
     for kind, soft in limits.items():
         before[kind], hard = resource.getrlimit(kind)
         resource.setrlimit(kind, (soft, hard))
     return before
+
+
+def descriptors_for(plan: Plan) -> int:
+    """Returns the most that a part takes: a pipe and a file for each output, and a mailbox."""
+    tasks = len(plan["tasks"])
+    outputs = 2 * tasks if tasks <= FEW_TASKS else 2
+    return 2 * outputs + 1 + 2 * tasks * (("pmi" in plan) + ("lease" in plan))
+
+
+class Budget:
+    """The descriptors that parts hold, counted so that none that runs is ever short of one."""
+
+    def __init__(self) -> None:
+        self.held = 0
+
+    @property
+    def limit(self) -> int:
+        return resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+
+    @property
+    def size(self) -> int:
+        limit = self.limit
+        return limit - min(_OWN_DESCRIPTORS, limit // 2)
+
+    @property
+    def shortage(self) -> str:
+        return f"it is short of open files: its limit is {self.limit:,} (ulimit -Hn)"
+
+    def has_room(self, count: int) -> bool:
+        return self.held + count <= self.size
+
+
+class Reserve:
+    """A few low descriptors, for what must be done even if the limit is lowered under us."""
+
+    def __init__(self) -> None:
+        self._held: list[int] = []
+        self._refill()
+
+    @contextmanager
+    def lent(self) -> Iterator[None]:
+        self.close()
+        try:
+            yield
+        finally:
+            self._refill()
+
+    def close(self) -> None:
+        while self._held:
+            os.close(self._held.pop())
+
+    def _refill(self) -> None:
+        with suppress(OSError):
+            while len(self._held) < _RESERVED:
+                self._held.append(os.open("/", os.O_PATH))
+
+
+@contextmanager
+def up_to_the_hard_limit() -> Iterator[None]:
+    """Raises the soft limit on open files for the length of the block."""
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    before = apply({resource.RLIMIT_NOFILE: hard})
+    try:
+        yield
+    finally:
+        apply(before)
+
+
+def out_of_the_way(fd: int) -> int:
+    """Moves a long-lived descriptor above the usual soft limit, if low numbers are scarce."""
+    usual = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0], 1024)
+    if fd < usual // 4:
+        return fd
+    with up_to_the_hard_limit():
+        try:
+            moved = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, usual)
+        except OSError:
+            return fd
+    os.close(fd)
+    return moved

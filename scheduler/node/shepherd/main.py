@@ -1,29 +1,153 @@
-"""The shepherd's start and its loop. Arguments: its own directory, and the runtime directory.
+"""The shepherd's start, its loop, and its connection with the daemon.
 
-The process that was started exits once a shepherd is listening; else it says why on stderr.
+Its arguments are its own directory and the runtime directory. The process that was started exits
+once a shepherd is listening; else it says why on stderr.
 """
 
 import contextlib
 import ctypes
 import gc
 import os
+import select
 import signal
+import socket
 import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 
-from .failure import unexpected
-from .home import Home, TakenError
-from .libc import IGNORED_SIGNALS, libc, set_name
-from .link import Link
-from .processes import SHEPHERD, now
-from .protocol import REFUSAL
+from . import protocol
+from .failure import SHORTAGES, unexpected
+from .home import Home, TakenError, directory_prefix, lineage_prefix
+from .linux import IGNORED_SIGNALS, SHEPHERD, libc, now, set_name
+from .protocol import REFUSAL, REPLIES, REQUESTS, peer_pid, peer_uid
 from .supervisor import Supervisor
 
 _PR_SET_CHILD_SUBREAPER = 36
 _FIRST_CALL_SECONDS = 10.0  # how long to wait for the daemon that started it
 _PAUSE_AFTER_ERROR = 0.2
+
+
+class Link:
+    """Serves one daemon at a time. It listens under its names, and at a path for other networks."""
+
+    def __init__(self, home: Home, runtime: Path, supervisor: Supervisor) -> None:
+        self.daemon: socket.socket | None = None
+        self.has_served = False
+        self._supervisor = supervisor
+        self._poller = select.poll()
+        self._unread, self._unsent = bytearray(), bytearray()
+        self._listeners: dict[int, socket.socket] = {}
+        self._handlers: dict[int, Callable[[], object]] = {}
+        self._suffix = os.urandom(8).hex()
+        self._path = runtime / f"shepherd-{self._suffix}"
+        self._home = home
+        self._named: dict[str, socket.socket] = {}  # by prefix
+        self._listen_only_as(directory_prefix(home.directory))
+        with contextlib.suppress(OSError):  # the directory is missing, or its name too long
+            self._listen(str(self._path))
+
+    def _listen(self, address: str) -> socket.socket:
+        listener = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+        listener.bind(address)
+        listener.listen()
+        self._listeners[listener.fileno()] = listener
+        self._poller.register(listener, select.POLLIN)
+        self._home.announce([os.fsdecode(one.getsockname()) for one in self._listeners.values()])
+        return listener
+
+    def _listen_only_as(self, *prefixes: str) -> None:
+        for prefix in self._named.keys() - prefixes:
+            with self._named.pop(prefix) as listener:
+                self._poller.unregister(listener)
+                del self._listeners[listener.fileno()]
+        for prefix in set(prefixes) - self._named.keys():
+            self._named[prefix] = self._listen(f"\0{prefix}{self._suffix}")
+
+    def wake_on(self, fd: int, handle: Callable[[], object]) -> None:
+        self._handlers[fd] = handle
+        self._poller.register(fd, select.POLLIN)
+
+    def wait(self, seconds: float | None) -> None:
+        """Waits at most so long, and handles the daemon's requests and whatever else is ready."""
+        for fd, _ in self._poller.poll(None if seconds is None else min(seconds, 3600) * 1000):
+            if fd in self._listeners:
+                self._accept(self._listeners[fd])
+                return
+            if self.daemon and fd == self.daemon.fileno():
+                self._receive(self.daemon)
+            elif handle := self._handlers.get(fd):
+                handle()
+
+    def flush(self) -> None:
+        if self._supervisor.outbox:
+            self._unsent += REPLIES.encode(self._supervisor.outbox)
+            self._supervisor.outbox.clear()
+        if not self.daemon or not self._unsent:
+            return
+        try:
+            del self._unsent[: self.daemon.send(self._unsent)]
+        except BlockingIOError:
+            pass
+        except OSError:
+            self._unsent.clear()  # its last messages are still there to be read
+        self._poller.modify(self.daemon, select.POLLIN | (select.POLLOUT if self._unsent else 0))
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._path.unlink()
+
+    def _accept(self, listener: socket.socket) -> None:
+        try:
+            with self._supervisor.reserve.lent():
+                peer, _ = listener.accept()
+        except OSError:
+            return
+        if peer_uid(peer) != os.geteuid():
+            peer.close()
+            return
+        while self.daemon and self._receive(self.daemon):  # the last words of the one before
+            pass
+        peer.setblocking(False)
+        if self.daemon:
+            with peer, contextlib.suppress(OSError):
+                peer.send(REPLIES.encode([protocol.Busy(peer_pid(self.daemon))]))
+            return
+        self.daemon, self.has_served = peer, True
+        self._poller.register(peer, select.POLLIN)
+        self._unsent += REPLIES.encode([protocol.Hello(protocol.VERSION, protocol.REVISION)])
+
+    def _receive(self, daemon: socket.socket) -> bool:
+        """Handles what the daemon has sent. Returns whether there may be more."""
+        try:
+            chunk = daemon.recv(1 << 16)
+            requests = REQUESTS.decode(chunk, self._unread)
+        except BlockingIOError:
+            return False
+        except (OSError, ValueError):
+            chunk, requests = b"", []
+        try:
+            for request in requests:
+                if isinstance(request, protocol.Open):
+                    prefix = directory_prefix(Path(request.directory))
+                    self._listen_only_as(prefix, lineage_prefix(request.lineage))
+                self._supervisor.handle(request)
+        except Exception as error:  # The daemon says everything again on its next connection.
+            if getattr(error, "errno", None) not in SHORTAGES:
+                unexpected(error)
+            chunk = b""
+        if not chunk:
+            self._hang_up()
+        return bool(chunk)
+
+    def _hang_up(self) -> None:
+        if self.daemon:
+            self._poller.unregister(self.daemon)
+            self.daemon.close()
+        self.daemon = None
+        self._unread.clear()
+        self._unsent.clear()
+        self._supervisor.on_disconnection()
 
 
 def main() -> None:
@@ -50,8 +174,8 @@ def main() -> None:
         os.dup2(1, 2)
     os.umask(0o022)
     link.wake_on(signals, lambda: os.read(signals, 4096))
-    link.wake_on(supervisor.carrier.poller.fileno(), supervisor.carrier.carry)
-    link.wake_on(supervisor.switchboard.poller.fileno(), supervisor.switchboard.serve)
+    for poller in supervisor.node.pipes, supervisor.node.pmi_sockets:
+        link.wake_on(poller.fd, poller.serve)
     gc.freeze()
     _serve(link, supervisor)
     link.close()
@@ -73,7 +197,7 @@ def _become_shepherd() -> None:
 
 
 def _child_signals() -> int:
-    """A descriptor that becomes readable when a child exits."""
+    """Returns a descriptor that becomes readable when a child exits."""
     reading, writing = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(writing, warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -82,13 +206,13 @@ def _child_signals() -> int:
 
 def _serve(link: Link, supervisor: Supervisor) -> None:
     give_up = now() + _FIRST_CALL_SECONDS
-    supervisor.wake_by(give_up)
+    supervisor.node.wake_by(give_up)
     steps: list[Callable[[], None]] = [
-        lambda: link.wait(supervisor.patience()),
+        lambda: link.wait(supervisor.timeout()),
         supervisor.turn,
         link.flush,
     ]
-    while link.daemon or supervisor.parts or (not link.has_served and now() < give_up):
+    while link.daemon or supervisor.node.parts or (not link.has_served and now() < give_up):
         for step in steps:
             try:
                 step()

@@ -1,20 +1,43 @@
-"""Whether a path can be touched without waiting on a server, found out without touching one."""
+"""The mount table: which paths are local, and how to append to a file on NFS."""
 
+import contextlib
+import fcntl
 import os
 import re
+import time
 from pathlib import Path
+from typing import NamedTuple
 
-from .processes import now
+from .linux import now, write_all
 
-_LOCAL_TYPES = frozenset(
-    b"ext2 ext3 ext4 xfs btrfs zfs bcachefs tmpfs ramfs devtmpfs overlay squashfs erofs".split()
-)
+_LOCAL = "ext2 ext3 ext4 xfs btrfs zfs bcachefs tmpfs ramfs devtmpfs overlay squashfs erofs"
+_LOCAL_TYPES = frozenset(_LOCAL.split())
 _FRESH_SECONDS = 2.0
 _MAX_LINKS = 40  # the kernel's own limit
+_LOCK_SECONDS = 30.0  # The holder may be frozen, or be the job's own program.
+_LONGEST_PAUSE = 0.1
+_MOUNTINFO = Path("/proc/self/mountinfo")
+_ROW = re.compile(rb"^\S+ \S+ (\S+) (\S+) (\S+) .*? - (\S+) \S* (\S+)$", re.MULTILINE)
+
+
+class Mount(NamedTuple):
+    """One line of mountinfo."""
+
+    device: str  # major:minor
+    root: str  # the directory of its file system that is mounted
+    point: str
+    type: str
+    options: str
+
+
+def mount_table(file: Path = _MOUNTINFO) -> list[Mount]:
+    return [Mount(*map(unescape, row)) for row in _ROW.findall(file.read_bytes())]
 
 
 class Mounts:
-    def __init__(self, table: Path = Path("/proc/self/mounts")) -> None:
+    """Tells whether a path can be touched without waiting on a server, and touches none."""
+
+    def __init__(self, table: Path = _MOUNTINFO) -> None:
         self._table = table
         self._remote: set[str] = set()
         self._answers: dict[str | tuple[str, ...], bool] = {}
@@ -34,8 +57,8 @@ class Mounts:
         return self._answers[paths]
 
     def _refresh(self) -> None:
-        rows = (line.split(b" ") for line in self._table.read_bytes().splitlines())
-        self._remote = {unescape(row[1]) for row in rows if row[2] not in _LOCAL_TYPES}
+        table = mount_table(self._table)
+        self._remote = {mount.point for mount in table if mount.type not in _LOCAL_TYPES}
         self._answers = {}
         self._stale_at = now() + _FRESH_SECONDS
 
@@ -51,7 +74,7 @@ class Mounts:
                 if step in self._remote:
                     return False
                 try:
-                    target = os.readlink(step)  # noqa: PTH115
+                    target = os.readlink(step)
                 except OSError:
                     here = step
                 else:
@@ -62,4 +85,46 @@ class Mounts:
 
 
 def unescape(field: bytes) -> str:
-    return os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code[1], 8)]), field))
+    if b"\\" in field:
+        field = re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code[1], 8)]), field)
+    return os.fsdecode(field)
+
+
+def is_on_nfs(fd: int) -> bool:
+    device = os.fstat(fd).st_dev
+    number = f"{os.major(device)}:{os.minor(device)}"
+    with contextlib.suppress(OSError):
+        return any(one.device == number and one.type in ("nfs", "nfs4") for one in mount_table())
+    return False
+
+
+def append_locked(fd: int, data: bytes) -> bool:
+    """Appends to a file that other machines append to. Returns whether the lock could be had.
+
+    An NFS client writes at the end that it last heard of, so two can overwrite each other. Taking a
+    lock makes it ask again, and giving the lock back sends what it wrote.
+    """
+    is_locked = _lock(fd)
+    try:
+        write_all(fd, data)
+        if is_locked:
+            os.fdatasync(fd)  # The unlock would do it too, but not tell of a failure.
+    finally:
+        if is_locked:
+            fcntl.lockf(fd, fcntl.LOCK_UN)
+    return is_locked
+
+
+def _lock(fd: int) -> bool:
+    deadline, pause = now() + _LOCK_SECONDS, 0.001
+    while now() < deadline:
+        try:
+            fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            time.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE)
+        except OSError:  # The server has no locks.
+            return False
+        else:
+            return True
+    return False

@@ -8,41 +8,53 @@ import os
 import re
 import subprocess
 import time
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from .protocol import MpsPlan
 
 SHORT_NAME = "nvidia-cuda-mps"  # of a control daemon and of its server, in /proc
-_PATIENCE = 30.0  # seconds; servers start one at a time, and a hundred may be due
+_TIMEOUT = 30.0  # seconds; servers start one at a time, and a hundred may be due
 _OLDEST = 7  # compute capability; before Volta, MPS caps nothing and refuses much
 
 
+def control_variables(pipe_directory: str, gpus: str) -> dict[str, str]:
+    """Returns the variables that tie a control daemon, or a question to it, to its GPUs."""
+    places = "CUDA_MPS_PIPE_DIRECTORY", "CUDA_MPS_LOG_DIRECTORY"
+    return dict.fromkeys(places, pipe_directory) | {"CUDA_VISIBLE_DEVICES": gpus}
+
+
+def answers(program: str, timeout: float, **options: Any) -> bool:
+    """Whether a control daemon answers in time. The options are those of `subprocess.run`."""
+    try:
+        said = _ask([program], "get_default_active_thread_percentage", timeout=timeout, **options)
+    except subprocess.TimeoutExpired:
+        return False
+    return said[:1].isdigit()
+
+
+def _ask(argv: list[str], question: str = "", **options: Any) -> str:
+    done = subprocess.run(argv, input=f"{question}\n".encode(), capture_output=True, **options)
+    return "" if done.returncode else str(done.stdout.decode(errors="replace").strip())
+
+
 def start(plan: MpsPlan) -> str | None:
-    """Returns why the part must do without."""
+    """Starts the plan's servers. Returns why the part must do without, if it must."""
     try:
         for directory in plan["servers"]:  # A container mounts it in any case.
             Path(directory).mkdir(mode=0o700)
         for directory, gpus in plan["servers"].items():
-            own = {"CUDA_MPS_PIPE_DIRECTORY": directory, "CUDA_MPS_LOG_DIRECTORY": directory}
-            _start(plan["program"], plan["environment"] | own | {"CUDA_VISIBLE_DEVICES": gpus})
+            _start(plan["program"], plan["environment"] | control_variables(directory, gpus))
     except (OSError, ValueError, subprocess.SubprocessError) as error:
         return str(error)
     return None
 
 
 def _start(program: str, environment: dict[str, str]) -> None:
-    def run(*argv: str, question: str = "") -> str:
-        return subprocess.run(
-            argv,
-            input=f"{question}\n",
-            env=environment,
-            timeout=_PATIENCE,
-            capture_output=True,
-            text=True,
-        ).stdout.strip()
-
+    ask = partial(_ask, env=environment, timeout=_TIMEOUT)
     gpus = environment["CUDA_VISIBLE_DEVICES"]
-    found = run("nvidia-smi", f"--id={gpus}", "--query-gpu=compute_cap", "--format=csv,noheader")
+    found = ask(["nvidia-smi", f"--id={gpus}", "--query-gpu=compute_cap", "--format=csv,noheader"])
     if min(map(int, re.findall(r"^(\d+)\.", found, re.MULTILINE)), default=0) < _OLDEST:
         raise ValueError("nvidia-smi does not say that the GPU is a Volta or later")
     quiet = subprocess.DEVNULL
@@ -55,15 +67,15 @@ def _start(program: str, environment: dict[str, str]) -> None:
         start_new_session=True,
     )
     try:
-        deadline = time.monotonic() + _PATIENCE
-        while not run(program, question="get_default_active_thread_percentage")[:1].isdigit():
+        deadline = time.monotonic() + _TIMEOUT
+        while not answers(program, _TIMEOUT, env=environment):
             if control.poll() is not None or time.monotonic() > deadline:
                 raise ValueError("its control daemon did not start")
             time.sleep(0.01)
         # A client whose control daemon cannot start a server would fail.
-        run(program, question=f"start_server -uid {os.getuid()}")
-        server = run(program, question="get_server_list")
-        while (status := run(program, question=f"get_server_status {server}")) != "ACTIVE":
+        ask([program], f"start_server -uid {os.getuid()}")
+        server = ask([program], "get_server_list")
+        while (status := ask([program], f"get_server_status {server}")) != "ACTIVE":
             if status != "INITIALIZING" or time.monotonic() > deadline:
                 raise ValueError("its server did not start")
             time.sleep(0.01)

@@ -1,511 +1,685 @@
-"""One part's life.
+"""One part's state machine. `State` and `TRANSITIONS` are its map, and `Part` runs it.
 
-    waiting -> starting -> running -> draining -> cleaning -> ended
-
-It drains from when its last task has exited until its last process is gone; that of an instance's
-script runs on until the daemon dismisses it. While it runs, a lapsed lease can freeze it.
+Two things can happen in any state that has processes, and so are no states. The part can be asked
+to stop, which sends its `stop_signal` and later SIGKILL; and a lapsed lease can freeze it.
 """
 
 import contextlib
 import math
+import resource
 import signal
 import time
+from collections.abc import Callable
+from enum import IntEnum, auto
 from functools import partial
-from typing import Protocol
+from typing import assert_never
 
-from . import (
-    deadlines,
-    health,
-    limits,
-    mps,
-    pmi,
-    postscript,
-    signalling,
-    spawn,
-    starter,
-    tmpdir,
-    users,
-)
-from .aftermath import COMMAND_SECONDS, Aftermath, Command, command_in
-from .alarms import Alarms
-from .carrier import Carrier
-from .cgroups import Cgroups
-from .failure import as_event
-from .forking import Mailbox, fork
-from .group import Group
-from .lease import Deadline, Leash
+from . import errands, limits, mps, pmi, proctrack, spawn
+from .cgroups import Cgroups, PartCgroup
+from .cleanup import COMMAND_SECONDS, Cleanup, Command, TempDirectories, command_in
+from .failure import SpawnFailed, spawn_failure
+from .forking import Mailbox, become, fork
+from .health import TRIAL_FORKS, NodeHealth
+from .home import Home
+from .lease import PartLease, SharedDeadline
+from .linux import Exit, Poller, Process, describe, now
 from .mounts import Mounts
-from .outcome import Outcome
-from .outflow import FLUSH_SECONDS, Outflow
-from .processes import Exit, Process, describe, now
-from .protocol import FROZEN, NODE_LOST, NODE_UNFIT, Key, Message, Plan
-from .relay import Dropped
-from .streams import Streams
-from .usage import Meter
+from .output import FLUSH_SECONDS, Dropped, OutputPump, Streams
+from .protocol import (
+    FROZEN,
+    NODE_LOST,
+    NODE_UNFIT,
+    WAIT_TIMEOUT,
+    Barrier,
+    Ended,
+    Failed,
+    Key,
+    Noted,
+    Plan,
+    Report,
+    Started,
+    Unknown,
+)
 
 _POLL = 0.1  # seconds between looks at a draining part
 _LINGER = 0.1  # lets a background filter such as tee finish before it is told to stop
 # Killed before the daemon knows why, MPI tasks would break their peers, which might be heard first.
 _DAEMON_FIRST = 1.0
+_START_SECONDS = 300.0  # the least that a job with a time limit may take to start
 _LAST_CHANCE = 5  # the attempt from which a job that exhausts its node is to blame
+_NAMED_LEFTOVERS = 5
+_RSS_SLACK = 1.1  # the kernel's counts of resident pages are not exact
 
 
-class Owner(Protocol):
-    directories: tmpdir.Directories
-    mounts: Mounts
-    carrier: Carrier
-    cgroups: Cgroups
-    switchboard: pmi.Switchboard
-    health: health.Health
-    lease: Deadline
-    parts: "dict[Key, Part]"
+class State(IntEnum):
+    """Where a part is in its life. It only moves down this list."""
 
-    def watch(self, pid: int, part: "Part") -> None: ...
-    def unwatch(self, pid: int) -> None: ...
-    def detach(self, pid: int) -> None: ...
-    def wake_by(self, deadline: float) -> None: ...
-    def inspect_soon(self, part: "Part") -> None: ...
-    def report(self, part: "Part", message: Message) -> None: ...
-    def report_barrier(self, part: "Part") -> None: ...
+    WAITING = auto()  # It has no process yet.
+    STARTING = auto()  # A starter is opening its files and starting its tasks.
+    RUNNING = auto()  # A task lives.
+    AWAITING_JOBS = auto()  # An instance's script has exited, and the daemon judges its jobs.
+    CLEANING = auto()  # Its cleanup command runs, and runs again until it succeeds.
+    DRAINING = auto()  # What its tasks left behind is signalled.
+    FLUSHING = auto()  # Its last output is written.
+    REMOVING = auto()  # Its temporary directory is removed.
+    ENDED = auto()
+
+
+TRANSITIONS: dict[State, set[State]] = {
+    State.WAITING: {
+        State.STARTING,
+        State.RUNNING,  # The shepherd has started its tasks itself.
+        State.CLEANING,  # It is inherited from a shepherd that died.
+        State.FLUSHING,  # It has no tasks, could start none, or was stopped first.
+    },
+    State.STARTING: {State.RUNNING, State.CLEANING},  # at the starter's exit
+    State.RUNNING: {State.AWAITING_JOBS, State.CLEANING},  # at the last task's exit
+    State.AWAITING_JOBS: {State.CLEANING},  # when it is passed or stopped
+    State.CLEANING: {State.DRAINING},
+    State.DRAINING: {State.FLUSHING},
+    State.FLUSHING: {State.REMOVING},
+    State.REMOVING: {State.ENDED},
+}
+_WORKING = {State.STARTING, State.RUNNING, State.AWAITING_JOBS}
+_WITH_PROCESSES = {*_WORKING, State.CLEANING, State.DRAINING}
+
+
+class Node:
+    """What the parts of one shepherd share, and the work that they leave for its next turn."""
+
+    def __init__(self, home: Home, report: Callable[["Part", Report], None]) -> None:
+        self.report = report
+        self.parts: dict[Key, Part] = {}  # those that have not ended
+        self.children: dict[int, Part] = {}  # by pid
+        self.detached: set[int] = set()  # forks whose end nothing waits for
+        self.reapings = 0  # how often any children have been reaped
+        self.to_inspect: dict[Part, None] = {}
+        self.next_alarm = math.inf
+        self.tmpdirs = TempDirectories()
+        self.health = NodeHealth(home, self.parts, self.tmpdirs)
+        self.cgroups = Cgroups(home.directory)
+        self.mounts = Mounts()
+        self.pipes, self.pmi_sockets = Poller(), Poller(pmi.SOCKETS_PER_TURN)
+        self.lease = SharedDeadline()
+
+    def wake_by(self, deadline: float) -> None:
+        self.next_alarm = min(self.next_alarm, deadline)
+
+
+class Alarms(dict[Callable[[], None], float]):
+    """One part's deadlines, by what is to be done then."""
+
+    __slots__ = ("_wake_by",)
+
+    def __init__(self, wake_by: Callable[[float], None]) -> None:
+        self._wake_by = wake_by
+
+    def set(self, action: Callable[[], None], delay: float) -> None:
+        self[action] = now() + delay
+        self._wake_by(self[action])
+
+    def set_once(self, action: Callable[[], None], delay: float) -> None:
+        if action not in self:
+            self.set(action, delay)
+
+    def postpone(self, delay: float) -> None:
+        for action in self:
+            self[action] += delay
+            self._wake_by(self[action])
+
+    def ring(self, moment: float) -> None:
+        for action, deadline in sorted(self.items(), key=lambda alarm: alarm[1]):
+            if deadline > moment:
+                self._wake_by(deadline)
+            elif self.pop(action, None):
+                action()
+
+
+class UsageMeter:
+    """A part's CPU time and peak memory."""
+
+    def __init__(self) -> None:
+        self.cpu_seconds = 0.0  # of the processes that have exited
+        self._largest = 0  # the most that any one of them held
+        self._together = 0  # the most that all were seen to hold at once
+
+    def add(self, end: Exit) -> None:
+        self.cpu_seconds += end.cpu_seconds
+        self._largest = max(self._largest, end.peak_memory)
+
+    def sample(self, resident: int) -> None:
+        self._together = max(self._together, resident)
+
+    @property
+    def peak_memory(self) -> int:
+        if not self._together:
+            return self._largest
+        # A task's own peak includes the shepherd's memory, which it had until it called exec.
+        inherited = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+        return max(self._together, self._largest if self._largest > _RSS_SLACK * inherited else 0)
 
 
 class Part:
-    def __init__(self, owner: Owner, key: Key, tag: int) -> None:
-        self._owner = owner
-        self.key = key
-        self.tag = tag
-        self.tmpdir = ""
-        self.began = math.inf
-        self._has_forked = False
-        self._has_harsh_limits = False
-        self.tasks: dict[int, int] = {}  # the ranks of the living, by pid
-        self.starter = 0
-        self.inherited = False  # from a shepherd that died
-        self.signalled: set[signalling.Identity] = set()
-        self.stop_signal = 0
-        self.reports: list[Message] = []
-        self.pmi: pmi.Server | None = None
-        self.barrier: Message | None = None  # its latest report of one
-        self._plan: Plan
-        self.descriptors = 0  # of the budget
-        self.leash: Leash | None = None
-        self.group: Group | None = None
-        self.meter = Meter()
-        self._outflow = Outflow(owner.carrier)
-        self._aftermath = Aftermath()
-        self.awaits_jobs = False  # of its instance, now that its script has exited
-        self._postscript = ""
-        self._drained = False
-        self._mailbox: Mailbox | None = None
-        self._signal_due = False
-        self._has_leftovers = False  # its tasks ended by themselves, and others ran on
-        self._warnings_due: list[int] = []
-        self._stopped_at = 0.0
-        self._is_stay_limited = False
-        self._failed = False
-        self._lost = ""
-        self._outcome = Outcome()
-        self.alarms = Alarms(owner.wake_by)
+    """A job's attempt on this node.
 
-    @property
-    def working(self) -> bool:
-        return bool(self.tasks or self.starter or (self.awaits_jobs and not self.stop_signal))
+    Exits move it through the working states. From CLEANING on, `inspect` does.
+    """
+
+    def __init__(self, node: Node, key: Key, tag: int) -> None:
+        self.key = key
+        self.state = State.WAITING
+        self.stop_signal = 0
+        self.tree = proctrack.ProcessTree(tag)
+        self.reports: list[Report] = []
+        self.barrier: Barrier | None = None
+        self.descriptors = 0  # of the node's budget
+        self.lease: PartLease | None = None
+        self.meter = UsageMeter()
+        self.alarms = Alarms(node.wake_by)
+        self._node = node
+        self._plan: Plan  # unless it never starts
+        self._cgroup: PartCgroup | None = None
+        self._pmi: pmi.Server | None = None
+        self._mailbox: Mailbox[spawn.Event] | None = None
+        self._output = OutputPump(node.pipes, self._warn, self._hand_output_over)
+        self._cleanup = Cleanup()
+        self._has_harsh_limits = False
+        self._has_spawned = False
+        self._memory_checked_at = -1  # by the count of reapings
+        self._first_missed: int | None = None  # the rank whose exit armed the exit timeout
+        self._stopped_at = 0.0
+        self._is_signal_due = False
+        self._has_leftovers = False  # Its tasks ended by themselves, and others ran on.
+        self._warnings_due: list[int] = []
+        self._status: int | None = None  # the greatest wait status so far, or a culprit's
+        self._has_culprit = False
+        self._notes: dict[str, None] = {}
+        self._postscript = ""
 
     @property
     def has_processes(self) -> bool:
-        """Whether any may exist."""
-        return (self._has_forked or self.inherited) and not self._drained
-
-    @property
-    def has_containers(self) -> bool:
-        return bool(self._aftermath.command)
+        """Whether any of its processes may exist."""
+        return self.state in _WITH_PROCESSES
 
     @property
     def is_frozen(self) -> bool:
-        return bool(self.leash and self.leash.frozen_at and not self.stop_signal)
+        return bool(self.lease and self.lease.frozen_at and not self.stop_signal)
+
+    def inspect_soon(self) -> None:
+        self._node.to_inspect[self] = None
+
+    def _enter(self, state: State) -> None:
+        assert state in TRANSITIONS[self.state], f"{self.key}: {self.state.name} to {state.name}"
+        self.state, self.tree.is_working = state, state in _WORKING
+        self._has_spawned |= self.tree.is_working
+
+    def _advance(self) -> None:
+        """Enters the state that the living starter and tasks call for."""
+        tree = self.tree
+        if not tree.starter:
+            if tree.tasks and self.state < State.RUNNING:
+                self._enter(State.RUNNING)
+            elif not tree.tasks and State.WAITING < self.state <= State.RUNNING:
+                self._enter(State.CLEANING)
+        if not tree.is_working:
+            self.inspect_soon()
+
+    def _watch(self, pid: int) -> int:
+        self._node.children[pid] = self
+        return pid
+
+    def _note(self, note: str) -> None:
+        """Keeps a warning for the part's last report."""
+        self._notes[note] = None
+
+    def _warn(self, note: str, is_loss: bool = False) -> None:
+        """Reports a warning at once, unless it has been reported."""
+        if (report := Noted(self.key, note, is_loss)) not in self.reports:
+            self._node.report(self, report)
+
+    # WAITING and STARTING
 
     def start(self, plan: Plan) -> None:
-        self._plan = plan
-        self.began = now()
-        self._aftermath.command = command_in(plan)
+        self._plan, self.tree.began = plan, now()
+        self._output.spool = plan.get("spool")
+        self._cleanup.command = command_in(plan)
         if "lease" in plan:
-            self.leash = Leash()
+            self.lease = PartLease()
         if not plan["tasks"]:
-            self._hear([["started", time.time(), self.began]])
+            self._on_start(time.time(), self.tree.began)
+            self.inspect_soon()
             return
-        events: list[Message] = []
+        events: list[spawn.Event] = []
         streams = Streams(plan)
         try:
-            self._owner.directories.make(plan["tmpdir"])
-            self.tmpdir = plan["tmpdir"]
-            if "bounds" in plan:
-                self.group = self._owner.cgroups.take(plan["bounds"])
-            streams.open_kept()
-            if "pmi" in plan:
-                self.pmi = pmi.Server(self, self._owner.switchboard, plan["pmi"])
-                self.pmi.connect([task["rank"] for task in plan["tasks"]], streams.add_socket)
-            if self.leash and self.leash.post_minder(plan, command_in(plan), self._owner.lease):
-                self._owner.watch(self.leash.minder, self)
+            self._prepare(streams)
             self._spawn(streams, events.append)
         except Exception as error:
-            events.append(as_event(error))
+            events.append(spawn_failure(error))
         finally:
-            self._outflow.carry(streams.take_channels(), self._on_drop, self._relay_output)
+            self._output.add(streams.take_channels())
             streams.close()
-        if not self.starter:
-            self._hear(events, by_starter=False)
-        else:
-            deadlines.limit_start(self, plan)
+        if not self.tree.starter:
+            for event in events:
+                self._on_event(event, by_starter=False)
+            self._advance()
+            if self.state is State.WAITING:  # No container was made.
+                self._cleanup.command = None
+        elif "duration" in plan:
+            self.alarms.set(self._on_start_timeout, max(plan["duration"], _START_SECONDS))
 
-    def _spawn(self, streams: Streams, tell: spawn.Tell) -> None:
-        plan, owner = self._plan, self._owner
-        wanted, notes = limits.sort_out(plan.get("rlimits", ()))
-        self._outcome.notes += notes
-        self._has_harsh_limits = limits.are_harsh(wanted)
-        group, guard = self.group, owner.cgroups.guard
-        wanted_score = group.bounds.get("oom_score") if group else None
-        score = guard.score_for(wanted_score, group.instances if group else ())
-        own_limits = limits.apply(limits.of_tag(self.tag))
+    def inherit(self, tmpdir: str, command: Command | None, why: str) -> None:
+        """Kills whatever is left of a part whose fate is unknown, and then reports it lost."""
+        self.tree.tmpdir, self.tree.why_lost, self._cleanup.command = tmpdir, why, command
+        if tmpdir:  # Its cleanup command looks in there.
+            with contextlib.suppress(OSError):
+                self._node.tmpdirs.hold(tmpdir)
+        self._enter(State.CLEANING)
+        self.kill()
+
+    def _prepare(self, streams: Streams) -> None:
+        plan, node = self._plan, self._node
+        node.tmpdirs.make(plan["tmpdir"])
+        self.tree.tmpdir = plan["tmpdir"]
+        if "bounds" in plan:
+            self._cgroup = node.cgroups.take(plan["bounds"])
+            self.tree.cgroup_pids = self._cgroup.pids
+        streams.open_kept()
+        if "pmi" in plan:
+            callbacks = self._reach_barrier, self._on_pmi_failure, self.alarms.set_once
+            self._pmi = pmi.Server(plan["pmi"], node.pmi_sockets, *callbacks)
+            self._pmi.connect([task["rank"] for task in plan["tasks"]], streams.add_socket)
+        if self.lease and self.lease.mind_containers(plan, self._cleanup.command, node.lease):
+            self._watch(self.lease.minder)
+
+    def _spawn(self, streams: Streams, post: spawn.Post) -> None:
+        rlimits, notes = limits.resolve(self._plan.get("rlimits", ()))
+        self._notes |= dict.fromkeys(notes)
+        self._has_harsh_limits = limits.are_harsh(rlimits)
+        spawner = spawn.Spawner(self._plan, streams, rlimits, self._cgroup, self._node.cgroups)
+        own_limits = limits.apply(limits.of_tag(self.tree.tag))
         try:
-            is_quick = not self._has_harsh_limits and starter.is_quick(plan, owner.mounts)
-            if is_quick and starter.is_safe(plan, group, guard):
-                direct = owner.cgroups.spawns_directly
-                with guard.lending(score):
-                    starter.start_here(plan, streams, group, direct, wanted, tell)
+            if not self._has_harsh_limits and spawner.can_run_in_place(self._node.mounts):
+                spawner.run_in_place(post)
             else:
-                self._mailbox = Mailbox()
-                pid = starter.fork_starter(plan, streams, group, score, wanted, self._mailbox)
-                self.starter = self._watch(pid)
+                self._mailbox = Mailbox(spawn.EVENTS)
+                self.tree.starter = self._watch(spawner.fork_starter(self._mailbox))
+                self._enter(State.STARTING)
         finally:
             limits.apply(own_limits)
 
-    def inherit(self, directory: str, command: Command | None, why: str) -> None:
-        """Kills whatever is left of a part whose fate is unknown, and then reports it lost."""
-        self.inherited = True
-        self.tmpdir = directory
-        if directory:  # Its cleanup command looks in there.
-            with contextlib.suppress(OSError):
-                self._owner.directories.hold(directory)
-        self._aftermath.command = command
-        self._lost = why
-        self.kill()
+    def collect_events(self) -> None:
+        """Reads what its starter and its output helpers have posted, unless it is starting."""
+        if self._mailbox and not self.tree.starter:
+            for event in self._mailbox.collect():
+                self._on_event(event, by_starter=True)
 
-    def _watch(self, pid: int) -> int:
-        self._owner.watch(pid, self)
-        self._has_forked = True
-        return pid
+    def _on_event(self, event: spawn.Event | Unknown, *, by_starter: bool) -> None:
+        match event:
+            case spawn.TaskSpawned(pid, rank, at, clock):
+                self.tree.tasks[self._watch(pid)] = rank
+                self._advance()
+                if self.lease:
+                    self.lease.tie(pid)
+                if rank == self._plan["tasks"][0]["rank"]:
+                    self._on_start(at, clock)
+            case spawn.HelperForked(pid):
+                self._output.helpers.add(self._watch(pid))
+            case spawn.Note(note):
+                self._note(note)
+            case Dropped(note, is_loss):
+                self._warn(note, is_loss)
+            case spawn.Lacking(note):  # The node can run other jobs, and so stays up.
+                self.fail(NODE_UNFIT, note)
+            case SpawnFailed():
+                self._on_spawn_failure(event, by_starter)
+            case Unknown(what):
+                raise ValueError(f"a fork posted {what}")
+            case _:
+                assert_never(event)
 
-    def _hear(self, events: list[Message], *, by_starter: bool = True) -> None:
-        for event in events:
-            match event:
-                case ["task", pid, rank]:
-                    self.tasks[self._watch(pid)] = rank
-                    self._tie(pid)
-                case ["started", at, clock]:
-                    self._owner.health.note_start()
-                    self._owner.report(self, ["started", self.key, at])
-                    deadlines.limit_run(self, self._plan, now() - clock)
-                case ["relay", pid]:
-                    self._outflow.relays.add(self._watch(pid))
-                case ["note", note]:
-                    self._outcome.note(note)
-                case ["dropped", *dropped]:
-                    self._on_drop(Dropped(*dropped))
-                case ["lacks", note]:  # It can run other jobs, and so stays up.
-                    self.fail(NODE_UNFIT, note)
-                case ["failed", note, status, bad_cpus, code]:
-                    why = self._blame_node(code, by_starter)
-                    if why or bad_cpus:
-                        self.fail(NODE_UNFIT, why or note, signal.SIGKILL, bad_cpus)
-                    else:
-                        self._outcome.status = status
-                        self.fail("exec", note)
-        if not self._has_forked:
-            self._aftermath.command = None
-        if not self.working:
-            self._owner.inspect_soon(self)
+    def _on_start(self, at: float, clock: float) -> None:
+        """Reports the start, and arms the time limit and its warnings."""
+        self._node.health.note_start()
+        self._node.report(self, Started(self.key, at))
+        elapsed = now() - clock
+        if "duration" in self._plan:
+            self.alarms.set(self._on_time_limit, self._plan["duration"] - elapsed)
+        for signum, due, is_own in self._plan.get("warnings", ()):
+            # A script that died of a warning would have its instance's jobs canceled.
+            is_for_all = is_own and "has_instance" not in self._plan
+            send = self._warn_tasks if is_for_all else self.warn_listeners
+            self.alarms.set(partial(send, signum), due - elapsed)
 
-    def _blame_node(self, code: int | None, by_starter: bool) -> str | None:
-        """If a launch that failed with that errno is the node's fault, it falls ill. Says why."""
-        others = (one for one in self._owner.parts.values() if one is not self)
-        has_exhausted_it = len(self.tasks) >= health.TRIAL_FORKS and (
+    def _on_spawn_failure(self, failure: SpawnFailed, by_starter: bool) -> None:
+        """Fails the job, or if the fault is the node's, marks the node unfit."""
+        others = (one for one in self._node.parts.values() if one is not self)
+        has_exhausted_node = len(self.tree.tasks) >= TRIAL_FORKS and (
             self.key[1] >= _LAST_CHANCE or not any(one.has_processes for one in others)
         )
-        if not code or has_exhausted_it:
-            return None
-        is_limited = bool(
-            "user" in self._plan or self._has_harsh_limits or (self.group and self.group.is_limited)
-        )
-        why = self._owner.health.blame(
-            self.key[0], self._plan, code, by_starter=by_starter, is_limited=is_limited
-        )
+        why = None
+        if failure.errno and not has_exhausted_node:
+            is_limited = "user" in self._plan or self._has_harsh_limits
+            is_limited |= bool(self._cgroup and self._cgroup.is_limited)
+            why = self._node.health.blame(
+                self.key[0], self._plan, failure.errno, by_starter=by_starter, is_limited=is_limited
+            )
         if why:
-            self._owner.health.fall_ill(why)
-        return why
+            self._node.health.mark_unfit(why)
+        if why or failure.bad_cpus:
+            self.fail(NODE_UNFIT, why or failure.note, signal.SIGKILL, failure.bad_cpus)
+        else:
+            self._status = failure.status
+            self.fail("exec", failure.note)
 
-    def _tie(self, task: int) -> None:
-        if self.leash:
-            with contextlib.suppress(OSError):  # It has exited, or no descriptor is left.
-                self.leash.tie(task)
+    def _on_start_timeout(self) -> None:
+        if self.state is State.STARTING and not self.stop_signal:
+            self.fail("timeout", "its time ran out while it waited to open its files")
 
-    def freeze(self, since: float) -> None:
-        if self.leash and self.has_processes and not self.leash.frozen_at:
-            self.leash.frozen_at = since
-            if self.working and not self.stop_signal:
-                self._warn(FROZEN)
-            self._owner.inspect_soon(self)
+    # RUNNING and AWAITING_JOBS
 
-    def thaw(self) -> None:
-        if self.leash and self.is_frozen:
-            self.alarms.put_off(self.leash.let_go())
+    def on_exit(self, pid: int, end: Exit) -> None:
+        """Handles the exit of a child that the part has had watched."""
+        try:
+            self._check_memory()
+            if pid in self.tree.tasks:
+                self.meter.add(end)
+                self._on_task_exit(self.tree.tasks.pop(pid), end.status)
+            else:
+                self._on_fork_exit(pid, end.status)
+        finally:  # Even after a fault, the part must not wait for a process that is gone.
+            self._advance()
 
-    def _dismiss_minder(self, leash: Leash) -> None:
-        if pid := leash.dismiss_minder():
-            self._owner.unwatch(pid)
+    def _on_fork_exit(self, pid: int, status: int) -> None:
+        if pid == self.tree.starter:
+            self.tree.starter = 0
+            self.collect_events()
+            if not (status or self.tree.tasks):  # No container was made; the engine may be down.
+                self._cleanup.command = None
+            if status and not self.stop_signal:
+                self.fail("exec", f"the process that starts its tasks {describe(status)}")
+        elif pid in self._output.helpers:
+            self._output.helpers.remove(pid)
+            self.collect_events()
+            if status:
+                self._warn("some output was not written", is_loss=True)
+        elif self.lease and pid == self.lease.minder:
+            self.lease.minder = 0
+            if self.tree.is_working:
+                note = "its containers could not be paused while its node was out of touch"
+                self.fail(NODE_LOST, note, signal.SIGKILL)
+        elif pid == self._cleanup.pid:
+            self._cleanup.on_exit(status, self._warn)
 
-    def _warn(self, note: str, is_loss: bool = False) -> None:
-        """Unlike the outcome's notes, this is shown at once."""
-        if (report := ["noted", self.key, note, is_loss]) not in self.reports:
-            self._owner.report(self, report)
+    def _on_task_exit(self, rank: int, status: int) -> None:
+        if not self._has_culprit:
+            self._status = max(status, self._status or 0)
+        if self._pmi:
+            self._pmi.on_exit(rank, status)
+        if self.stop_signal:
+            return
+        if self._plan.get("has_instance"):
+            self._enter(State.AWAITING_JOBS)
+            self._reach_barrier(0, {"status": str(status)}, 0)
+        elif self.tree.tasks and status and self._plan.get("exit_on_error"):
+            self.fail("exit-on-error", f"task {rank} {describe(status)}, with exit-on-error set")
+        elif self.tree.tasks and self._first_missed is None and "exit_timeout" in self._plan:
+            may_be_missed = status or (self._pmi and self._pmi.is_used)
+            if may_be_missed or not self._plan.get("spares_success"):
+                self._first_missed = rank
+                self.alarms.set(self._on_exit_timeout, self._plan["exit_timeout"])
 
-    def _on_drop(self, dropped: Dropped) -> None:
-        self._warn(*dropped)
+    def _on_exit_timeout(self) -> None:
+        if self.state is State.RUNNING and not self.stop_signal:
+            when = f"{self._plan['exit_timeout']:g} s after task {self._first_missed} exited"
+            self.fail("exit-timeout", f"other tasks still ran {when} (see exit-timeout)")
 
-    def check_output(self) -> None:
-        if self._outflow.relays and self.tasks and not self.starter:
-            self._collect()
+    def _on_time_limit(self) -> None:
+        if self.state is State.RUNNING and not self.stop_signal:
+            note = f"reached its time limit of {self._plan['duration']:g} s"
+            self.fail("timeout", note, signal.SIGALRM)
+        elif self.state is State.AWAITING_JOBS:
+            self.fail(WAIT_TIMEOUT, "", signal.SIGALRM)
 
-    def _relay_output(self) -> None:
-        with contextlib.suppress(OSError):
-            self._mailbox = self._mailbox or Mailbox()
-            self._outflow.relays.add(self._watch(self._outflow.start_relay(self._mailbox)))
+    def _warn_tasks(self, signum: int) -> None:
+        if not self.stop_signal:  # The warning might kill a task that is saving.
+            self.tree.signal_tasks(signum)
 
-    def check_memory(self) -> None:
-        if self.group and not self.stop_signal and (found := self.group.out_of_memory()):
+    def warn_listeners(self, signum: int) -> None:
+        """Sends a warning that is meant for a whole instance to the processes that await it."""
+        if self.state is State.RUNNING and not self.stop_signal:
+            self._warnings_due.append(signum)
+            self.inspect_soon()
+
+    def _send_to_listeners(self, members: list[Process], signum: int) -> None:
+        def work() -> None:
+            become(self._plan.get("user"), self._plan.get("group"))
+            proctrack.to_listeners(members, self.tree.tasks, signum)
+
+        try:
+            self._node.detached.add(fork(work))
+        except OSError:  # A warning that may kill is better than none.
+            self.tree.signal_tasks(signum)
+
+    def _reach_barrier(self, number: int, pairs: dict[str, str], parties: int) -> None:
+        self.barrier = Barrier(self.key, number, pairs, parties)
+        self._node.report(self, self.barrier)
+
+    def pass_barrier(self, number: int, pairs: dict[str, str]) -> None:
+        if self.barrier and not self.barrier.parties:
+            self.barrier, self._postscript = None, pairs["words"]
+            self._stop_awaiting_jobs()
+        elif self._pmi:
+            self._pmi.pass_barrier(number, pairs)
+
+    def _stop_awaiting_jobs(self) -> None:
+        if self.state is State.AWAITING_JOBS:
+            self._enter(State.CLEANING)
+        self.inspect_soon()
+
+    def _hand_output_over(self) -> None:
+        with contextlib.suppress(OSError):  # The shepherd then goes on copying the output.
+            mailbox = self._mailbox = self._mailbox or Mailbox(spawn.EVENTS)
+            self._watch(self._output.hand_over(mailbox.fd, mailbox.post))
+
+    def measure(self, table: proctrack.ProcessTable) -> None:
+        """Samples its memory, and fails it if the kernel has killed a process for want of any."""
+        resident = self._cgroup.resident() if self._cgroup else None
+        if resident is None:
+            resident = sum(one.memory for one in table.members(self.tree))
+        self.meter.sample(resident)
+        self._check_memory()
+
+    def live_processes(self, table: proctrack.ProcessTable) -> list[Process]:
+        """Returns its processes, with those that a container engine runs for it."""
+        members = table.members(self.tree)
+        contained = table.contained(self.tree) if self._cleanup.command else ()
+        return list({one.pid: one for one in (*members, *contained)}.values())
+
+    def _check_memory(self) -> None:
+        self._memory_checked_at = self._node.reapings
+        if self._cgroup and not self.stop_signal and (found := self._cgroup.out_of_memory()):
             note, peak = found
             self.meter.sample(peak)
             self.fail("oom", note)
 
-    def on_exit(self, pid: int, end: Exit) -> None:
-        status = end.status
-        self.check_memory()
-        if pid in self.tasks:
-            self.meter.add(end)
-            self._on_task_exit(self.tasks.pop(pid), status)
-        elif pid == self.starter:
-            self.starter = 0
-            self._collect()
-            if not (status or self.tasks):  # No container was made, and the engine may be down.
-                self._aftermath.command = None
-            if status and not self.stop_signal:
-                self.fail("exec", f"the process that starts its tasks {describe(status)}")
-        elif pid in self._outflow.relays:
-            self._outflow.relays.remove(pid)
-            self._collect()
-            if status:
-                self._warn("some output was not written", is_loss=True)
-        elif self.leash and pid == self.leash.minder:
-            self.leash.minder = 0
-            if self.working:
-                note = "its containers could not be paused while its node was out of touch"
-                self.fail(NODE_LOST, note, signal.SIGKILL)
-        elif pid == self._aftermath.pid:
-            self._aftermath.on_exit(status, self._warn)
-        if not self.working:
-            self._owner.inspect_soon(self)
-
-    def _collect(self) -> None:
-        if self._mailbox:
-            self._hear(self._mailbox.collect())
-
-    def _on_task_exit(self, rank: int, status: int) -> None:
-        self._outcome.add_exit(status)
-        if self.pmi:
-            self.pmi.on_exit(rank, status)
-        if self._plan.get("has_instance") and not self.stop_signal:
-            self.awaits_jobs = True
-            self.reach_barrier(0, {"status": str(status)}, 0)
-        if not self.tasks or self.stop_signal:
-            return
-        if status and self._plan.get("exit_on_error"):
-            self.fail("exit-on-error", f"task {rank} {describe(status)}, with exit-on-error set")
-        elif not self._is_stay_limited:
-            may_be_missed = bool(status or (self.pmi and self.pmi.is_used))
-            self._is_stay_limited = deadlines.limit_stay(
-                self, self._plan, rank, may_be_missed=may_be_missed
-            )
-
-    def reach_barrier(self, number: int, pairs: dict[str, str], parties: int) -> None:
-        self.barrier = ["barrier", self.key, number, pairs, parties]
-        self._owner.report_barrier(self)
-
-    def pass_barrier(self, number: int, pairs: dict[str, str]) -> None:
-        if self.awaits_jobs:
-            self.awaits_jobs, self.barrier, self._postscript = False, None, pairs["words"]
-            self._owner.inspect_soon(self)
-        elif self.pmi:
-            self.pmi.pass_barrier(number, pairs)
-
-    def blame(self, kind: str, note: str, status: int | None = None) -> None:
-        if self.stop_signal:
-            return
-        if status is not None:
-            self._outcome.settle(status)
-        self._report_failure(kind, note, [])
-        self.alarms.set(self.stop, _DAEMON_FIRST if self._plan["pmi"]["parties"] > 1 else 0)
+    # Failing, stopping and freezing, in any state
 
     def fail(
         self, kind: str, note: str, signum: int = signal.SIGTERM, bad_cpus: list[int] | None = None
     ) -> None:
+        """Stops the part. Only its first failure is reported."""
         self._report_failure(kind, note, bad_cpus or [])
         self.stop(signum)
 
+    def _on_pmi_failure(self, kind: str, note: str, status: int | None) -> None:
+        if self.stop_signal:
+            return
+        if status is not None:  # It stands, however the other tasks are killed.
+            self._status, self._has_culprit = status, True
+        self._report_failure(kind, note, [])
+        self.alarms.set(self.stop, _DAEMON_FIRST if self._plan["pmi"]["parties"] > 1 else 0)
+
     def _report_failure(self, kind: str, note: str, bad_cpus: list[int]) -> None:
-        if not self._failed:
-            self._failed = True
-            self._owner.report(self, ["failed", self.key, time.time(), kind, note, bad_cpus])
+        if not any(isinstance(report, Failed) for report in self.reports):
+            self._node.report(self, Failed(self.key, time.time(), kind, note, bad_cpus))
 
     def stop(self, signum: int = signal.SIGTERM, least_grace: float = 0) -> None:
+        """Signals the part, and kills it after its grace. A repeat can only give it more time."""
         if not self.stop_signal:
-            self.stop_signal, self._stopped_at = signum, now()
-            self._signal_due = True
+            self.stop_signal, self._stopped_at, self._is_signal_due = signum, now(), True
             if self.has_processes:
                 self.alarms.set(self.kill, self._plan.get("own_grace", self._plan["grace"]))
-            self._owner.inspect_soon(self)
+            self._stop_awaiting_jobs()
         if self._stopped_at + least_grace > self.alarms.get(self.kill, math.inf):
             self.alarms.set(self.kill, self._stopped_at + least_grace - now())
 
     def kill(self) -> None:
         self.stop_signal = signal.SIGKILL
-        self._owner.inspect_soon(self)
-
-    def inspect(self, members: list[Process]) -> None:
-        """Moves on, given those of the part's processes that are left."""
-        while self._warnings_due:
-            self._warn_listeners(members, self._warnings_due.pop())
-        if self.leash and self.leash.frozen_at:
-            if self.working and not self.stop_signal:
-                if self.leash.freezer.freeze(members):
-                    self._owner.inspect_soon(self)
-                return
-            self.stop_signal = signal.SIGKILL  # Its next attempt may have begun.
-            self._dismiss_minder(self.leash)
-        if not self.working and self._runs_cleanup():
-            if self._aftermath.failures or (self.leash and self.leash.frozen_at):
-                signalling.to_strays(members, (), signal.SIGKILL, self.signalled)
-            return
-        if not members and not self.working:
-            self._finish()
-            return
-        # Without its MPS server, a task that is asked to stop could not save what is on the GPU.
-        others = [one for one in members if one.name != mps.SHORT_NAME]
-        if not (others or self.working):
-            self.stop_signal = signal.SIGKILL
-        if self.stop_signal == signal.SIGKILL or self._signal_due or not self.working:
-            self._signal(members if self.stop_signal == signal.SIGKILL else others)
-        if self.stop_signal == signal.SIGKILL or not self.working:
-            self.alarms.set(self._look_again, _POLL)
-        if not (self.stop_signal or self.working or self.stop in self.alarms):
-            self._has_leftovers = "cleanup" not in self._plan
-            self.alarms.set(self.stop, _LINGER)
+        self._stop_awaiting_jobs()
 
     def _signal(self, members: list[Process]) -> None:
-        if not self.stop_signal:
-            return
-        if self._has_leftovers and self._signal_due:
-            self._outcome.note_leftovers([each.name for each in members if not each.dead])
-        self._signal_due = False
-        signalling.to_tasks(self.tasks, self.stop_signal)
+        if self.stop_signal != signal.SIGKILL:
+            # Without its MPS server, a task that is asked to stop could not save the GPU's state.
+            members = [one for one in members if one.name != mps.SHORT_NAME]
+        if self._has_leftovers and self._is_signal_due:
+            self._note_leftovers(sorted({one.name for one in members if not one.dead}))
+        self._is_signal_due = False
+        self.tree.signal_tasks(self.stop_signal)
         # A cleanup command may need the others, as Podman needs a container's monitor.
-        if not self._aftermath.command:
-            signalling.to_strays(members, self.tasks, self.stop_signal, self.signalled)
+        if not self._cleanup.command:
+            self.tree.signal_strays(members, self.stop_signal)
 
-    def send_warning(self, signum: int) -> None:
-        """A signal that the job itself asked for."""
-        if "has_instance" in self._plan:  # A script that died of it would have its jobs canceled.
-            self.pass_on_warning(signum)
-        elif not self.stop_signal:  # It might kill a task that is saving.
-            signalling.to_tasks(self.tasks, signum)
+    def _note_leftovers(self, names: list[str]) -> None:
+        """Names the processes, which may have been work for which a script forgot to wait."""
+        if names:
+            listed = ", ".join(names[:_NAMED_LEFTOVERS]) + ", ..." * (len(names) > _NAMED_LEFTOVERS)
+            self._note(f"what its tasks left running in the background was killed: {listed}")
 
-    def pass_on_warning(self, signum: int) -> None:
-        """One that is meant for a whole instance."""
-        if self.tasks and not self.stop_signal:
-            self._warnings_due.append(signum)
-            self._owner.inspect_soon(self)
+    def freeze(self, since: float) -> None:
+        if self.lease and self.has_processes and not self.lease.frozen_at:
+            self.lease.frozen_at = since
+            if self.tree.is_working and not self.stop_signal:
+                self._warn(FROZEN)
+            self.inspect_soon()
 
-    def _warn_listeners(self, members: list[Process], signum: int) -> None:
-        def work() -> None:
-            uid, group = self._plan.get("user"), self._plan.get("group")
-            users.become(uid, users.group_id(group, uid) if group else None)
-            signalling.to_listeners(members, self.tasks, signum)
+    def thaw(self) -> None:
+        if self.lease and self.is_frozen:
+            self.alarms.postpone(self.lease.thaw())
 
-        try:
-            self._owner.detach(fork(work))
-        except OSError:  # A warning that may kill is better than none.
-            signalling.to_tasks(self.tasks, signum)
+    def _dismiss_minder(self, lease: PartLease) -> None:
+        if pid := lease.dismiss_minder():
+            del self._node.children[pid]
 
-    def _finish(self) -> None:
-        if not self._drained:
-            self.check_memory()  # for a process that outlived the tasks
-            self._drained = True
-            self.alarms.clear()
-            if self.pmi:
-                self.pmi.close()
-                self.pmi = None
-            self._outflow.drain()
-            if self._outflow.relays:
-                self.alarms.set(self._outflow.wrap_up, max(self._plan["grace"], 1.0))
-                self.alarms.set(self._outflow.abandon, self._plan["grace"] + FLUSH_SECONDS)
-        if self._postscript and not self._outflow.relays:
-            words, self._postscript = self._postscript, ""
-            with contextlib.suppress(OSError):
-                self._outflow.relays.add(self._watch(postscript.start(self._plan, words)))
-                self.alarms.set(self._outflow.abandon, COMMAND_SECONDS)
-        if self.began < math.inf and "spool" in self._plan:
-            self._outflow.measure(self._plan["spool"])
-        if self._outflow.relays or self._removes_tmpdir():
-            return
-        self.alarms.clear()  # they refer back to the part
-        if self.group:
-            self._owner.cgroups.give_back(self.group, now() - self.began, bool(self.stop_signal))
-        if self._mailbox:
-            self._mailbox.close()
-        if self.leash:
-            self._dismiss_minder(self.leash)
-            self.leash.close()
-        if self._lost:
-            self.fail("lost", self._lost)
-        ran = self._has_forked and not self.inherited
-        usage = [self.meter.cpu_seconds, self.meter.peak_memory] if ran else None
-        ending = self._outcome.status, self._outcome.notes, usage, self._outflow.spooled
-        self._owner.report(self, ["ended", self.key, time.time(), *ending])
+    # CLEANING to ENDED. Each state's step returns whether the state is over.
 
-    def _runs_cleanup(self) -> bool:
-        aftermath = self._aftermath
-        if aftermath.start_command(self._warn):
-            self.alarms.set(partial(aftermath.abandon, self._watch(aftermath.pid)), COMMAND_SECONDS)
-        elif aftermath.command and not aftermath.pid:
-            self.alarms.set(self._look_again, aftermath.due - now())
-        return bool(aftermath.command or aftermath.pid)
+    def inspect(self, members: list[Process]) -> None:
+        """Sends the signals that are due to the part's processes, and moves on as far as it can."""
+        while self._warnings_due:
+            self._send_to_listeners(members, self._warnings_due.pop())
+        if self.lease and self.lease.frozen_at:
+            if self.tree.is_working and not self.stop_signal:
+                if self.lease.freezer.freeze(members):
+                    self.inspect_soon()
+                return
+            self.stop_signal = signal.SIGKILL  # Its next attempt may have begun.
+            self._dismiss_minder(self.lease)
+        if not self.tree.is_working:
+            self._wind_up(members)
+        elif self.stop_signal == signal.SIGKILL:
+            self._signal(members)
+            self.alarms.set(self.inspect_soon, _POLL)
+        elif self._is_signal_due:
+            self._signal(members)
+
+    def _wind_up(self, members: list[Process]) -> None:
+        if self.state is State.CLEANING and self._clean(members):
+            self._enter(State.DRAINING)
+        if self.state is State.WAITING or (self.state is State.DRAINING and self._drain(members)):
+            self._enter(State.FLUSHING)
+            self._close_streams()
+        if self.state is State.FLUSHING and self._flush():
+            self._enter(State.REMOVING)
+        if self.state is State.REMOVING and self._remove_tmpdir():
+            self._end()
+
+    def _clean(self, members: list[Process]) -> bool:
+        cleanup = self._cleanup
+        if cleanup.start_command(self._warn):
+            self.alarms.set(partial(cleanup.abandon, self._watch(cleanup.pid)), COMMAND_SECONDS)
+        elif not (cleanup.command or cleanup.pid):
+            return True
+        elif not cleanup.pid:
+            self.alarms.set(self.inspect_soon, cleanup.due - now())
+        if cleanup.failures or (self.lease and self.lease.frozen_at):
+            self.tree.signal_strays(members, signal.SIGKILL)
+        return False
 
     def give_up_cleanup(self) -> None:
-        if self._aftermath.command and self._aftermath.failures:
-            self._aftermath.command = None
-            self._outcome.note("an admin gave up removing its containers")
-            self._owner.inspect_soon(self)
+        if self._cleanup.command and self._cleanup.failures:
+            self._cleanup.command = None
+            self._note("an admin gave up removing its containers")
+            self.inspect_soon()
 
-    def _removes_tmpdir(self) -> bool:
-        if not self.tmpdir:
-            return False
-        owner = self._owner
-        is_plain = not self.inherited and "user" not in self._plan
-        is_reusable = is_plain and owner.mounts.is_local(self.tmpdir.rpartition("/")[0])
-        spares = owner.directories if is_reusable else None
-        if self._aftermath.start_removal(self.tmpdir, spares, self._outcome.note):
-            self._watch(self._aftermath.pid)
-        elif not self._aftermath.pid:
-            owner.directories.let_go(self.tmpdir)
-        return bool(self._aftermath.pid)
+    def _drain(self, members: list[Process]) -> bool:
+        if not members:
+            if self._memory_checked_at != self._node.reapings:  # A process may have died since.
+                self._check_memory()
+            return True
+        if all(one.name == mps.SHORT_NAME for one in members):
+            self.stop_signal = signal.SIGKILL
+        if self.stop_signal:
+            self._signal(members)
+        elif self.stop not in self.alarms:
+            self._has_leftovers = "cleanup" not in self._plan
+            self.alarms.set(self.stop, _LINGER)
+        self.alarms.set(self.inspect_soon, _POLL)
+        return False
 
-    def _look_again(self) -> None:
-        self._owner.inspect_soon(self)
+    def _close_streams(self) -> None:
+        self.alarms.clear()
+        if self._pmi:
+            self._pmi.close()
+            self._pmi = None
+        self._output.drain()
+        if self._output.helpers:
+            self.alarms.set(self._output.wrap_up, max(self._plan["grace"], 1.0))
+            self.alarms.set(self._output.abandon, self._plan["grace"] + FLUSH_SECONDS)
+
+    def _flush(self) -> bool:
+        if self._postscript and not self._output.helpers:
+            words, self._postscript = self._postscript, ""
+            with contextlib.suppress(OSError):
+                self._output.helpers.add(self._watch(errands.fork_postscript(self._plan, words)))
+                self.alarms.set(self._output.abandon, COMMAND_SECONDS)
+        return not self._output.helpers
+
+    def _remove_tmpdir(self) -> bool:
+        tmpdir, node = self.tree.tmpdir, self._node
+        if tmpdir and not self._cleanup.pid:
+            is_plain = not self.tree.why_lost and "user" not in self._plan
+            is_reusable = is_plain and node.mounts.is_local(tmpdir.rpartition("/")[0])
+            spares = node.tmpdirs if is_reusable else None
+            if self._cleanup.start_removal(tmpdir, spares, self._note):
+                self._watch(self._cleanup.pid)
+            else:
+                node.tmpdirs.let_go(tmpdir)
+        return not self._cleanup.pid
+
+    def _end(self) -> None:
+        if self._cgroup:
+            age = now() - self.tree.began
+            self._node.cgroups.give_back(self._cgroup, age, was_stopped=bool(self.stop_signal))
+        if self._mailbox:
+            self._mailbox.close()
+        if self.lease:
+            self._dismiss_minder(self.lease)
+            self.lease.close()
+        if self.tree.why_lost:
+            self.fail("lost", self.tree.why_lost)
+        usage = (self.meter.cpu_seconds, self.meter.peak_memory) if self._has_spawned else None
+        notes, spooled = list(self._notes), self._output.spooled()
+        self._enter(State.ENDED)
+        self._node.report(self, Ended(self.key, time.time(), self._status, notes, usage, spooled))
+        self.alarms.clear()  # These two refer back to the part, which would wait for a collection.
+        del self._output

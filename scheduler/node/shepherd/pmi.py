@@ -8,20 +8,21 @@ remember anything: a part's latest report is all that a new daemon must hear.
 
 import os
 import re
-import select
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Protocol
 
-from .alarms import Alarms
-from .descriptors import out_of_the_way, up_to_the_hard_limit
 from .failure import LaunchError
-from .pmi_wire import KEY_MAX, VALUE_MAX, ProtocolError, Request, Wire
-from .processes import describe
-from .protocol import MPI_ABORT, MPI_FAILURE, PMI_STORE_BYTES, WHILE_OTHERS_WAIT, PmiPlan, encode
+from .limits import out_of_the_way, up_to_the_hard_limit
+from .linux import Poller, describe
+from .protocol import MPI_ABORT, MPI_FAILURE, PMI_STORE_BYTES, WHILE_OTHERS_WAIT, PmiPlan, json_line
 
-_WIRES_PER_TURN = 64
+KEY_MAX, VALUE_MAX = 64, 1024
+_LINE_MAX = 4096  # also the most that is read at once, so that a flood delays nobody
+_TO_END_OF_LINE = re.compile(r"(?:^|\s)(value|message|error_msg)=", re.ASCII)
+_WORD = re.compile(r"(?<!\S)([^\s=]+)=(\S*)", re.ASCII)
+_SPAWN_COUNTS = "spawnssofar", "totspawns"
+SOCKETS_PER_TURN = 64
 _PAIR_BYTES = 64  # what a pair counts beyond its text
 _LAST_READS = 64  # as much as a socket holds
 _EXIT_SECONDS = 2.0  # a task that closes its descriptor is mostly about to exit, which says more
@@ -35,39 +36,91 @@ _FIXED_REPLIES = {
     "spawn": "spawn_result rc=-1",
 }
 
-
-class Switchboard:
-    """Watches the wires of all parts."""
-
-    def __init__(self) -> None:
-        self.poller = select.epoll()
-        self._handlers: dict[int, Callable[[], object]] = {}
-
-    def add(self, fd: int, handle: Callable[[], object]) -> None:
-        self.poller.register(fd, select.EPOLLIN)
-        self._handlers[fd] = handle
-
-    def remove(self, fd: int) -> None:
-        if self._handlers.pop(fd, None):
-            self.poller.unregister(fd)
-
-    def serve(self) -> None:
-        for fd, _ in self.poller.poll(0, _WIRES_PER_TURN):
-            if handle := self._handlers.get(fd):
-                handle()
+Request = dict[str, str]
 
 
-class Owner(Protocol):
-    alarms: Alarms
+class ProtocolError(Exception):
+    """What a task did wrong, as a clause that follows its name."""
 
-    def blame(self, kind: str, note: str, status: int | None = None) -> None: ...
-    def reach_barrier(self, number: int, pairs: dict[str, str], parties: int) -> None: ...
+
+class Wire:
+    """One task's socket, which carries lines of `key=value` words (Flux's RFC 13).
+
+    Bytes are read as Latin-1, so that whatever a task puts comes back unchanged.
+    """
+
+    def __init__(self, rank: int, fd: int) -> None:
+        self.rank = rank
+        self.fd = fd
+        self.is_at_end = False
+        self._unread = ""
+        self._spawn: Request | None = None  # while one is being read
+
+    def read(self) -> bool:
+        """Reads once, and returns whether there may be more."""
+        try:
+            chunk = os.read(self.fd, _LINE_MAX)
+        except BlockingIOError:
+            return False
+        except OSError:  # it left a reply unread
+            chunk = b""
+        self.is_at_end = not chunk
+        self._unread += chunk.decode("latin-1")
+        return bool(chunk)
+
+    def requests(self) -> Iterator[Request]:
+        *lines, self._unread = self._unread.split("\n")
+        if max(map(len, [*lines, self._unread])) > _LINE_MAX:
+            raise ProtocolError(f"sent a line of over {_LINE_MAX} bytes to PMI_FD")
+        for line in lines:
+            request = _parse(line)
+            if self._spawn is not None:
+                # A spawn has a block of lines for each program, and one reply after the last.
+                self._spawn |= {key: request[key] for key in _SPAWN_COUNTS if key in request}
+                if line.strip() == "endcmd":
+                    counts, self._spawn = self._spawn, None
+                    if len(set(counts.values())) <= 1:
+                        yield {"cmd": "spawn"}
+            elif request.get("mcmd") == "spawn":
+                self._spawn = {}
+            elif "cmd" in request:
+                yield request
+            else:
+                raise ProtocolError(f"sent {line[:40]!a} to PMI_FD, which is no PMI-1 request")
+
+    def reply(self, words: str) -> None:
+        line = f"cmd={words}\n".encode("latin-1")
+        try:
+            is_whole = os.write(self.fd, line) == len(line)
+        except BlockingIOError:
+            is_whole = False
+        except OSError:  # it has gone, which its exit will tell
+            return
+        if not is_whole:
+            raise ProtocolError("sent requests to PMI_FD without reading the replies")
+
+
+def _parse(line: str) -> Request:
+    head, *rest = _TO_END_OF_LINE.split(line, maxsplit=1)
+    request = dict(_WORD.findall(head))
+    if rest:
+        request[rest[0]] = rest[1]
+    return request
 
 
 class Server:
-    def __init__(self, owner: Owner, switchboard: Switchboard, plan: PmiPlan) -> None:
-        self._owner = owner
-        self._switchboard = switchboard
+    """Serves the tasks of one part."""
+
+    def __init__(
+        self,
+        plan: PmiPlan,
+        poller: Poller,
+        on_barrier: Callable[[int, dict[str, str], int], None],  # round, pairs, parties
+        on_failure: Callable[[str, str, int | None], None],  # type, note, the culprit's status
+        set_alarm_once: Callable[[Callable[[], None], float], None],
+    ) -> None:
+        self._poller, self._set_alarm_once = poller, set_alarm_once
+        self._on_barrier, self._on_failure = on_barrier, on_failure
         self._plan = plan
         self._wires: dict[int, Wire] = {}  # by rank
         # RFC 13 wants an empty mapping where it is too long, but MPICH 4 then fails to start.
@@ -83,7 +136,7 @@ class Server:
         self._is_silenced = False
 
     def connect(self, ranks: list[int], hand_over: Callable[[int], None]) -> None:
-        """`hand_over` takes each task's end, in order."""
+        """Makes a socket for each task, and passes the tasks' ends to `hand_over` in order."""
         self._room = PMI_STORE_BYTES * len(ranks) // self._plan["size"]
         try:
             with up_to_the_hard_limit():
@@ -92,16 +145,16 @@ class Server:
                     wire = self._wires[rank] = Wire(rank, out_of_the_way(ours))
                     hand_over(theirs)
                     os.set_blocking(wire.fd, False)
-                    self._switchboard.add(wire.fd, partial(self._serve, wire))
+                    self._poller.add(wire.fd, partial(self._serve, wire))
         except OSError as error:
             note = f"cannot make its tasks' PMI sockets: {error.strerror} (-o pmi=off needs none)"
             raise LaunchError(note) from error
 
     def _silence(self) -> None:
-        """After a failure. The wires stay open, or the tasks would bury it in complaints."""
+        """Stops answering. The sockets stay open, or the tasks would bury a failure in noise."""
         self._is_silenced = True
         for wire in self._wires.values():
-            self._switchboard.remove(wire.fd)
+            self._poller.remove(wire.fd)
 
     def close(self) -> None:
         self._silence()
@@ -133,22 +186,22 @@ class Server:
             self._report_round()
 
     def _serve(self, wire: Wire) -> bool:
-        """Returns whether there may be more to read."""
+        """Handles what a task has sent. Returns whether there may be more to read."""
         has_more = wire.read()
         try:
             for request in wire.requests():
                 if not self._is_silenced:
-                    self._obey(wire, request)
+                    self._handle(wire, request)
         except ProtocolError as error:
             self._fail(wire.rank, str(error))
         if wire.is_at_end and not self._is_silenced:
-            self._switchboard.remove(wire.fd)
+            self._poller.remove(wire.fd)
             if self._first_closed is None:
                 self._first_closed = wire.rank
                 self._check_for_absentees()
         return has_more
 
-    def _obey(self, wire: Wire, request: Request) -> None:
+    def _handle(self, wire: Wire, request: Request) -> None:
         command = request["cmd"]
         if command == "abort":
             self._abort(wire.rank, request)
@@ -187,7 +240,7 @@ class Server:
             return 4
         if value is None or len(value) > VALUE_MAX:
             return 6
-        self._room -= len(encode([key, value])) + _PAIR_BYTES  # as it travels
+        self._room -= len(json_line([key, value])) + _PAIR_BYTES  # as it travels
         if self._room < 0:
             limit = f"{PMI_STORE_BYTES >> 20} MiB"
             raise ProtocolError(f"put more than its node's share of the job's {limit} of PMI data")
@@ -201,7 +254,7 @@ class Server:
         if code > _GREATEST_OWN_CODE:
             note = f"task {rank} aborted on the MPI error {code}, which its stderr explains"
         self._silence()
-        self._owner.blame(MPI_ABORT, note, (code & 0xFF) << 8)
+        self._on_failure(MPI_ABORT, note, (code & 0xFF) << 8)
 
     def _enter_barrier(self, rank: int) -> None:
         self._waiting.add(rank)
@@ -213,7 +266,7 @@ class Server:
             self._release()
 
     def _report_round(self) -> None:
-        self._owner.reach_barrier(self._round, self._fresh, self._plan["parties"])
+        self._on_barrier(self._round, self._fresh, self._plan["parties"])
 
     def _release(self) -> None:
         waiting, self._waiting, self._fresh = self._waiting, set(), {}
@@ -229,8 +282,8 @@ class Server:
         if self._first_exit:
             rank, status = self._first_exit
             self._fail(rank, f"{describe(status)} {WHILE_OTHERS_WAIT}", status)
-        elif self._first_closed is not None and self._give_up not in self._owner.alarms:
-            self._owner.alarms.set(self._give_up, _EXIT_SECONDS)
+        elif self._first_closed is not None:
+            self._set_alarm_once(self._give_up, _EXIT_SECONDS)
 
     def _give_up(self) -> None:
         if self._waiting and self._first_closed is not None and not self._is_silenced:
@@ -238,4 +291,4 @@ class Server:
 
     def _fail(self, rank: int, deed: str, status: int | None = None) -> None:
         self._silence()
-        self._owner.blame(MPI_FAILURE, f"task {rank} {deed}", status)
+        self._on_failure(MPI_FAILURE, f"task {rank} {deed}", status)

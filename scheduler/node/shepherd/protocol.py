@@ -1,58 +1,46 @@
-"""What the daemon and the shepherd say to each other: lines of JSON, each a list of messages.
+"""The messages between the daemon and a shepherd, and the plan that a launch carries.
 
-    shepherd  ["hello", VERSION, REVISION]       first, and alone on its line
-              ["busy", pid]                      instead, while that daemon is connected
-    daemon    ["settle", directory, lineage, temporary directory, the mark in its names]
-              ["open", whether to contain]
-    shepherd  ["opened", keys, doubt, abilities, running keys, its former state directory,
-               whether it holds the cgroup of an instance]
-                                                 doubt: whether other parts may have started too
-    daemon    ["launch", key, plan]              a plan that is a string says why it cannot run
-              ["adopt", key, plan or null]       repeats a part's reports, or starts or loses it
-              ["adopted"]                        parts not named on this connection are stale
-              ["stop", key, signal, least grace]
-              ["warn", key, signal]              for those of its processes that listen for it
-              ["kill", key, type, note]          it fails, and gets no grace
-              ["disown", key]                    no lease will hold for it
-              ["give up"]                        on the cleanup commands that fail
-              ["check", until]                   nothing starts later, unless another comes
-              ["forget", key]
-              ["pass", key, round, pairs]      ignored unless the part waits at that round
-              ["renew", until]                   the lease, by the clock of processes.now
-              ["inspect", number, jobs or null]    answer: [[key, [[pid, name, CPUs]], usage]]
-              ["errand", number, until, uid or null, group or null, verb, details...]
-                                                 answer: [result, null] or [null, why not]
-    shepherd  ["started", key, at]
-              ["failed", key, at, type, note, bad CPUs]
-              ["ended", key, at, status, notes, usage or null, bytes spooled]
-              ["noted", key, note, whether it tells of lost output]
-              ["health", why the node is unfit or null, whether this answers a check]
-              ["barrier", key, round, pairs, parties]  only the latest is repeated
-              ["answer", number, answer]
+A line is a JSON list of messages. A message is a list of its class's name in lower case and then
+its fields, so the names of those classes and the order of their fields are the format. JSON turns
+the tuples inside a field into lists; only a leading `key` is made a tuple again.
+
+A connection begins with `Hello`, `Open` and `Opened`. The daemon then adopts its
+parts, and the shepherd repeats each one's reports until the daemon says `Forget`.
 
 A shepherd outlives an upgrade, so a change that an older one would misread needs a new VERSION.
 An addition needs a new REVISION: an older shepherd then keeps its jobs, and is given no more.
+`_downgrade` has all that is said differently to one; what it does not say has a default.
 """
 
 import json
 import socket
 import struct
-from typing import Any, NotRequired, TypedDict
+from collections.abc import Iterable, Sequence
+from typing import Any, Generic, Literal, NamedTuple, NotRequired, TypedDict, TypeVar, get_args
 
 VERSION = 1
-REVISION = 2  # The first shepherds name none.
-ADDRESS_FILE = "address"  # JSON: the shepherd's "host", "pid" and "sockets"
+REVISION = 2
+ADDRESS_FILE = "address"  # holds an `Address`
 REFUSAL = "the shepherd cannot start: "  # begins what it writes to stderr then
 PMI_STORE_BYTES = 16 << 20  # what a job's tasks may put in all; every node gets a copy
-# Types of failure. After NODE_UNFIT, the job goes back to its place in the queue.
-MPI_ABORT, MPI_FAILURE, NODE_LOST, NODE_UNFIT = "mpi-abort", "mpi", "node-lost", "node-unfit"
-WAIT_TIMEOUT = "wait-timeout"  # a timeout only if its script has left any job
 FROZEN = "it was frozen while its node was out of touch with the daemon"
 WHILE_OTHERS_WAIT = "while others waited for it in MPI_Init or another PMI barrier"
 
 Key = tuple[int, int, int]  # job, attempt, rank
-Message = list[Any]
+Usage = tuple[float, int]  # CPU seconds, and peak memory in bytes
 Abilities = dict[str, tuple[bool, str]]  # for each kind of bound: whether, and how or why not
+# Types of failure. After NODE_UNFIT, the job goes back to its place in the queue.
+MPI_ABORT, MPI_FAILURE, NODE_LOST, NODE_UNFIT = "mpi-abort", "mpi", "node-lost", "node-unfit"
+WAIT_TIMEOUT = "wait-timeout"  # a timeout only if its script has left any job
+
+
+class Address(TypedDict, total=False):
+    """Where a shepherd listens."""
+
+    version: int
+    host: str
+    pid: int
+    sockets: list[str]
 
 
 class Bounds(TypedDict, total=False):
@@ -67,12 +55,16 @@ class Bounds(TypedDict, total=False):
 
 
 class Sink(TypedDict):
+    """Where one output stream of a task goes."""
+
     path: str
     kept: bool  # in the state directory, rather than where the user said
     label: bool
 
 
 class TaskPlan(TypedDict):
+    """How to start one task."""
+
     rank: int
     argv: list[str]
     environment: int  # which of the plan's environments
@@ -84,6 +76,8 @@ class TaskPlan(TypedDict):
 
 
 class PmiPlan(TypedDict):
+    """What a part's PMI server must know of the job."""
+
     fd: int  # the number under which each task inherits its socket
     name: str  # of the key-value store
     size: int  # the job's tasks
@@ -92,12 +86,16 @@ class PmiPlan(TypedDict):
 
 
 class MpsPlan(TypedDict):
+    """The MPS servers that a part starts for itself."""
+
     program: str  # the control daemon
     environment: dict[str, str]  # its own
     servers: dict[str, str]  # the UUIDs of each one's GPUs, by its pipe directory
 
 
 class Plan(TypedDict):
+    """All that a shepherd needs to run one part."""
+
     tasks: list[TaskPlan]
     environments: list[dict[str, str]]
     cwd: str
@@ -112,10 +110,9 @@ class Plan(TypedDict):
     umask: NotRequired[int]
     group: NotRequired[str]  # other than the user's own
     truncate: NotRequired[list[str]]
-    after: NotRequired[int]  # a rank that must start first, as it truncates a shared file
     duration: NotRequired[float]
     own_grace: NotRequired[float]  # instead of `grace`, which still holds for its output
-    warnings: NotRequired[list[tuple[int, float, bool]]]  # see `Notice` in interface.py
+    warnings: NotRequired[list[tuple[int, float, bool]]]  # signal, seconds, is the job's own
     exit_timeout: NotRequired[float]
     spares_success: NotRequired[bool]  # That applies only after a failure, or with MPI.
     exit_on_error: NotRequired[bool]
@@ -135,25 +132,328 @@ class Plan(TypedDict):
     unpause: NotRequired[list[str]]
 
 
+class ReadHostfile(TypedDict):
+    """An errand: returns the text of a small regular file."""
+
+    verb: Literal["read"]
+    path: str
+
+
+class EmptyFiles(TypedDict):
+    """An errand: truncates those of the files that exist."""
+
+    verb: Literal["empty"]
+    paths: list[str]
+
+
+class AppendLines(TypedDict):
+    """An errand: appends to each file the lines that it does not yet end with."""
+
+    verb: Literal["append"]
+    files: list[tuple[str, Sequence[str]]]
+    umask: int | None
+
+
+FileWork = ReadHostfile | EmptyFiles | AppendLines
+
+
+# From the daemon, about one part.
+
+
+class Launch(NamedTuple):
+    """Starts a part, unless it is known already."""
+
+    key: Key
+    plan: Plan | str  # or why it cannot run
+
+
+class Adopt(NamedTuple):
+    """Repeats a part's reports. An unknown part starts if it cannot have before, or is lost."""
+
+    key: Key
+    plan: Plan | str | None
+
+
+class Forget(NamedTuple):
+    """Drops a part's record, and kills the part if it runs."""
+
+    key: Key
+
+
+class Stop(NamedTuple):
+    """Signals a part, and kills it after its grace."""
+
+    key: Key
+    signal: int
+    least_grace: float  # seconds
+
+
+class Warn(NamedTuple):
+    """Signals those of a part's processes that listen for the signal."""
+
+    key: Key
+    signal: int
+
+
+class Kill(NamedTuple):
+    """Fails a part, with no grace."""
+
+    key: Key
+    type: str
+    note: str
+
+
+class Disown(NamedTuple):
+    """Kills a part if it is leased, since no lease will hold for it."""
+
+    key: Key
+
+
+class Pass(NamedTuple):
+    """Lets a part through a barrier. It is ignored unless the part waits at that round."""
+
+    key: Key
+    round: int
+    pairs: dict[str, str]
+
+
+# From the daemon, about the node. Times are on the clock of `linux.now`.
+
+
+class Open(NamedTuple):
+    """Tells a shepherd where it lives now, and asks for `Opened`."""
+
+    contains: bool  # whether to try out cgroups
+    directory: str
+    lineage: str
+    temporary: str  # where jobs get their directories
+    mark: str  # in the names of those
+
+
+class Adopted(NamedTuple):
+    """Forgets every part that has not been named on this connection."""
+
+
+class Renew(NamedTuple):
+    """Sets the end of the node's lease."""
+
+    until: float
+
+
+class Check(NamedTuple):
+    """Asks for `Health`. Nothing starts after `until`, unless another check comes."""
+
+    until: float
+
+
+class GiveUp(NamedTuple):
+    """Abandons the cleanup commands that fail."""
+
+
+class Inspect(NamedTuple):
+    """Asks for an `Answer` about the running parts of those jobs, or of all."""
+
+    number: int
+    jobs: list[int] | None
+
+
+class Errand(NamedTuple):
+    """Works on a user's files, as that user and not after `until`. `ErrandDone` answers."""
+
+    number: int
+    until: float
+    uid: int | None
+    group: str | None
+    work: FileWork
+
+
+PartRequest = Launch | Adopt | Forget | Stop | Warn | Kill | Disown | Pass
+NodeRequest = Open | Adopted | Renew | Check | GiveUp | Inspect | Errand
+Request = PartRequest | NodeRequest
+
+
+# From the shepherd, about one part. Times are the wall clock's.
+
+
+class Started(NamedTuple):
+    """The part's first task has started."""
+
+    key: Key
+    at: float
+
+
+class Failed(NamedTuple):
+    """The part has failed, and is being stopped."""
+
+    key: Key
+    at: float
+    type: str
+    note: str
+    bad_cpus: Sequence[int]
+
+
+class Noted(NamedTuple):
+    """A warning that does not wait for the part's end."""
+
+    key: Key
+    note: str
+    is_loss: bool  # of output
+
+
+class Barrier(NamedTuple):
+    """The part waits for `Pass`. Only its latest barrier is repeated."""
+
+    key: Key
+    round: int
+    pairs: dict[str, str]
+    parties: int  # 0 at the end of an instance's script
+
+
+class Ended(NamedTuple):
+    """The part's last process is gone, and its output is complete."""
+
+    key: Key
+    at: float
+    status: int | None
+    notes: Sequence[str]
+    usage: Usage | None
+    spooled: Sequence[int] = (0, 0)  # bytes of stdout and of stderr
+
+
+# From the shepherd, about the node.
+
+
+class Hello(NamedTuple):
+    """The first message, alone on its line."""
+
+    version: int
+    revision: int = 0
+
+
+class Busy(NamedTuple):
+    """In place of `Hello`, while another daemon is connected."""
+
+    pid: int
+
+
+class Opened(NamedTuple):
+    """What the shepherd has, and what it can do."""
+
+    keys: Sequence[Key]
+    journal_incomplete: bool  # whether other parts may have started too
+    abilities: Abilities
+    ended: Sequence[Key] = ()  # among the keys
+    former_state: str = ""  # the state directory in which it has kept output so far
+    has_instances: bool = False  # whether it holds the cgroup of an instance
+
+
+class Health(NamedTuple):
+    """Why the node is unfit, if it is."""
+
+    trouble: str | None
+    answers_check: bool
+
+
+LivePart = tuple[Key, list[tuple[int, str, list[int]]], Usage]  # processes: pid, name and CPUs
+
+
+class Answer(NamedTuple):
+    """The reply to `Inspect`."""
+
+    number: int
+    parts: list[LivePart]
+
+
+class ErrandDone(NamedTuple):
+    """The reply to `Errand`."""
+
+    number: int
+    error: str | None = None
+    text: str = ""  # that was read
+    unwritten: Sequence[int] = ()  # the positions of the files that could not be appended to
+
+
+class Rejected(NamedTuple):
+    """The shepherd did not understand a request."""
+
+    what: str
+
+
+Report = Started | Failed | Noted | Barrier | Ended
+Reply = Report | Hello | Busy | Opened | Health | Answer | ErrandDone | Rejected
+
+
+class Unknown(NamedTuple):
+    """What a codec makes of a message that has a strange name or the wrong number of fields."""
+
+    what: str  # It quotes no field, since plans hold users' secrets.
+
+
+Message = TypeVar("Message", bound=tuple[object, ...])
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
-def encode(value: object) -> bytes:
+def json_line(value: object) -> bytes:
     return f"{_to_json(value)}\n".encode()
 
 
-class Decoder:
-    """Turns a stream's chunks into messages."""
+class Codec(Generic[Message]):
+    """Converts between the classes of a union and their form in JSON."""
 
-    def __init__(self) -> None:
-        self._pending = bytearray()
+    def __init__(self, union: object) -> None:
+        self._types = {one.__name__.lower(): one for one in get_args(union)}
+        self._names = {one: name for name, one in self._types.items()}
+        self._keyed = {name for name, one in self._types.items() if one._fields[:1] == ("key",)}
 
-    def feed(self, chunk: bytes) -> list[Message]:
-        self._pending += chunk
+    def dump(self, message: Message) -> list[object]:
+        return [self._names[type(message)], *message]
+
+    def load(self, raw: Any) -> Message | Unknown:
+        name = None
+        try:
+            name, *fields = raw
+            if name in self._keyed:
+                fields[0] = tuple(fields[0])
+            message: Message = self._types[name](*fields)
+        except (LookupError, TypeError, ValueError):
+            return Unknown(f"{name!a:.40}")
+        return message
+
+    def encode(self, messages: Iterable[Message]) -> bytes:
+        return json_line(list(map(self.dump, messages)))
+
+    def decode(self, chunk: bytes, unread: bytearray) -> list[Message | Unknown]:
+        """Returns the messages that a stream's next chunk completes, and keeps the rest unread.
+
+        Raises ValueError for a line that is not JSON.
+        """
+        unread += chunk
         if b"\n" not in chunk:
             return []
-        *lines, self._pending = self._pending.split(b"\n")
-        return [message for line in lines for message in json.loads(line.decode())]
+        *lines, unread[:] = unread.split(b"\n")
+        return [self.load(raw) for line in lines for raw in json.loads(line.decode())]
+
+
+REQUESTS = Codec[Request](Request)
+REPLIES = Codec[Reply](Reply)
+
+
+def dump_for(revision: int, requests: Iterable[Request]) -> list[list[object]]:
+    """Returns the requests in the form in which a shepherd of that revision takes them."""
+    return list(filter(None, map(_downgrade if revision < REVISION else REQUESTS.dump, requests)))
+
+
+def _downgrade(request: Request) -> list[object] | None:
+    match request:
+        case Open(contains):
+            return ["open", contains]
+        case Stop(key):  # always with SIGTERM, and the usual grace
+            return ["stop", key]
+        case Launch(key) | Adopt(key):  # It would misread the plan.
+            return REQUESTS.dump(Adopt(key, None))
+        case Adopted() | Forget() | Pass() | Renew() | Inspect():
+            return REQUESTS.dump(request)
+    return None  # It knows no other.
 
 
 def peer_uid(connection: socket.socket) -> int:

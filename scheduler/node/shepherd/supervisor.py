@@ -1,35 +1,30 @@
-"""All of the node's parts: obeys the daemon's messages, and collects the reports for it."""
+"""All of the node's parts: handles the daemon's requests, and collects the reports for it."""
 
 import contextlib
 import math
 import signal
+import sys
 import time
-from collections import ChainMap, deque
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import assert_never
 
-from . import descriptors, processes
-from .aftermath import command_in, remove_all
-from .carrier import Carrier
-from .cgroups import Cgroups
-from .errands import Errand
+from . import limits, linux, protocol
+from .cleanup import command_in, remove_all
+from .errands import RunningErrand
 from .failure import SHORTAGES, unexpected
 from .forking import fork
-from .health import Health, in_words
+from .health import shortage_of
 from .home import Home
-from .journal import NO_RECORD
-from .lease import Deadline
-from .mounts import Mounts
-from .part import Part
-from .pmi import Switchboard
-from .processes import Exit, now
-from .protocol import NODE_UNFIT, Key, Message, Plan
-from .strays import Census
-from .tags import Tags
-from .tmpdir import Directories
-from .warden import Warden
+from .journal import NO_RECORD, Begun, Ended
+from .lease import Watchdog
+from .linux import Exit, now
+from .part import Node, Part, State
+from .proctrack import ProcessTable, Tags
+from .protocol import NODE_UNFIT, Key, NodeRequest, PartRequest, Plan, Reply, Report, Unknown
+from .spawn import can_spawn_into
 
 # Seconds for which news that frees no resources may wait for company. A short job's start and end
 # then wake the daemon once, and its journal records share a write with the next job's.
@@ -37,355 +32,213 @@ _LULL = 0.01
 _STARTS_PER_TURN = 8  # so that a burst of launches delays no exit or time limit for long
 _ROUND = 0.5  # the least seconds between looks at the memory of running parts
 _LONGEST_ROUND = 5.0  # Other hosts watch its claim for twice as long.
-_SETTLED = 0.1  # a younger part is not worth that look
+_TOO_YOUNG = 0.1  # a younger part is not worth that look
 _ROUND_SHARE = 0.01  # the most of a CPU that the looks may take
 
 
 class Supervisor:
+    """Decides which parts start and which are stale. `turn` does all the work that is due."""
+
     def __init__(self, home: Home) -> None:
-        self.outbox: list[Message] = []
-        self.parts: dict[Key, Part] = {}  # those that have not ended
+        self.outbox: list[Reply] = []
+        self.reserve = limits.Reserve()
+        self.node = Node(home, self._report)
+        self._parts, self._health = self.node.parts, self.node.health
         self._home, self._journal = home, home.journal
-        self.reserve = descriptors.Reserve()
-        self.directories = Directories()
-        self.health = Health(home, self.parts, self.directories)
-        self.mounts = Mounts()
-        self.carrier = Carrier()
-        self.switchboard = Switchboard()
-        self.cgroups = Cgroups(home.directory)
         self._tags = Tags(home.directory.parent)
         self._lease_ends = 0.0
-        self.lease = Deadline()  # the same, as minders are to see it
-        self._warden = Warden()
+        self._watchdog = Watchdog()
         self._start_by = math.inf  # Later, the daemon may have taken launches back.
-        self._former = ""  # the state directory that it was in
-        self._told: str | None = None  # the trouble that the daemon knows of
+        self._reported_trouble: str | None = None
         self._is_swept = True  # of what dead shepherds have left without a record
-        self._detached: dict[int, None] = {}  # by pid
-        self._errands: dict[int, Errand] = {}  # by pid
-        self._children: dict[int, Part] = {}
-        self._childless = True
+        self._errands: dict[int, RunningErrand] = {}  # by pid
+        self._is_childless = True
         self._queue: deque[tuple[Part, Plan]] = deque()
         self._parked: list[tuple[Part, Plan]] = []  # until the daemon is heard from
-        self._followers: dict[Key, tuple[Part, Plan]] = {}  # by the part that each waits for
-        self._to_inspect: dict[Part, None] = {}
-        self._to_retry: dict[Part, None] = {}
+        self._to_retry: set[Part] = set()
         self._claimed: set[Key] = set()  # named by the daemon that is connected
         self._stale: set[Key] = set()
-        self._next_alarm = math.inf
-        self._lull_ends = math.inf
-        self._next_round = math.inf
-        self._held: list[Message] = []  # reports that can wait
+        self._lull_ends = self._next_round = math.inf
+        self._held: list[Report] = []  # those that can wait
         why = self._journal.doubt or "the shepherd process that ran it was killed"
-        for key, (kind, _, *details) in self._journal.records.items():
-            if kind == "begun":
-                self._add(key, details[0]).inherit(details[1], details[2], why)
+        for record in self._journal.records.values():
+            if isinstance(record, Begun):
+                self._add(record.key, record.tag).inherit(record.tmpdir, record.cleanup, why)
 
-    def on_connection_change(self) -> None:
-        self._journal.is_attended, self._told = False, None
+    def close(self) -> None:
+        self._watchdog.dismiss()
+        self._journal.flush()
+        self._home.claim(has_jobs=False)
+        self.node.tmpdirs.clear()
+        self.node.cgroups.close()
+
+    # Requests
+
+    def on_disconnection(self) -> None:
+        self._journal.is_attended, self._reported_trouble = False, None
         self._next_round = now()
         self._claimed.clear()
         self._held.clear()
         self.outbox.clear()
 
-    def obey(self, message: Message) -> None:
-        match message:
-            case ["launch", key, plan]:
-                if not self._claim(tuple(key)):
-                    self._launch(tuple(key), plan)
-            case ["forget", key]:
-                self._forget(tuple(key))
-            case ["stop" | "warn" | "kill" | "disown" | "pass" as verb, key, *details]:
-                if part := self.parts.get(tuple(key)):
-                    _obey_for(part, [verb, *details])
-            case ["adopt", key, plan]:
-                if not self._claim(tuple(key)):
-                    self._adopt_unknown(tuple(key), plan)
-            case _:
-                self._obey_for_all(message)
+    def handle(self, request: protocol.Request | Unknown) -> None:
+        if isinstance(request, PartRequest):
+            self._handle_for_part(request)
+        elif isinstance(request, Unknown):
+            print(f"rejected the unknown request {request.what}", file=sys.stderr)
+            self.outbox.append(protocol.Rejected(request.what))
+        else:
+            self._handle_for_node(request)
 
-    def _obey_for_all(self, message: Message) -> None:
-        match message:
-            case ["adopted"]:
-                self._journal.dispel_doubt()
-                for key in {*self.parts, *self._journal.records} - self._claimed:
-                    self._forget(key)
-                self._unpark()
-                self._is_swept, self._next_round = False, now()
-            case ["renew", until]:
+    def _handle_for_part(self, request: PartRequest) -> None:
+        if isinstance(request, protocol.Launch | protocol.Adopt):
+            if not self._claim(request.key):
+                self._admit(request)
+        elif isinstance(request, protocol.Forget):
+            self._forget(request.key)
+        elif part := self._parts.get(request.key):
+            match request:
+                case protocol.Stop(_, signum, least_grace):
+                    part.stop(signum, least_grace)
+                case protocol.Warn(_, signum):
+                    part.warn_listeners(signum)
+                case protocol.Kill(_, kind, note):
+                    part.fail(kind, note)
+                    part.kill()
+                case protocol.Disown():
+                    if part.lease:
+                        part.kill()
+                case protocol.Pass(_, number, pairs):
+                    part.pass_barrier(number, pairs)
+                case _:
+                    assert_never(request)
+
+    def _handle_for_node(self, request: NodeRequest) -> None:
+        match request:
+            case protocol.Open():
+                self._open(request)
+            case protocol.Adopted():
+                self._forget_unclaimed()
+            case protocol.Renew(until):
                 self._renew(until)
-            case ["check", until]:
-                self._start_by = until
-                self.health.check()
-                self.cgroups.keep_record(self._home.directory)
-                self._tell_health(answers=True)
-                self._unpark()
-            case ["give up"]:
-                for part in self.parts.values():
+            case protocol.Check(until):
+                self._check(until)
+            case protocol.GiveUp():
+                for part in self._parts.values():
                     part.give_up_cleanup()
+            case protocol.Inspect(number, jobs):
+                self._answer(number, jobs)
+            case protocol.Errand():
+                self._start_errand(request)
             case _:
-                self._serve_node(message)
+                assert_never(request)
 
-    def _serve_node(self, message: Message) -> None:
-        match message:
-            case ["settle", directory, lineage, temporary, mark]:
-                self.directories.mark = mark
-                self._settle(Path(directory), lineage, Path(temporary))
-            case ["open", contain]:
-                with contextlib.suppress(OSError):
-                    self._journal.heed_cleaning()
-                self._journal.is_attended = True
-                keys, doubt = list({*self.parts, *self._journal.records}), bool(self._journal.doubt)
-                abilities = self.cgroups.open() if contain else {}
-                details = list(self.parts), self._former, bool(self.cgroups.instances)
-                self.outbox.append(["opened", keys, doubt, abilities, *details])
-            case ["inspect", number, jobs]:
-                live = []
-                with contextlib.suppress(OSError):
-                    live = self._live(jobs)
-                self._release_reports()
-                self.outbox.append(["answer", number, live])
-            case ["errand", number, *details]:
-                try:
-                    errand = Errand(number, *details)
-                except OSError as error:
-                    self.outbox.append(["answer", number, [None, error.strerror]])
-                else:
-                    self._errands[errand.pid] = errand
-
-    def _settle(self, directory: Path, lineage: str, temporary: Path) -> None:
-        self._former = str(self._home.directory.parent)
-        self._home.move_to(directory)
-        self._tags = Tags(directory.parent, lineage)
-        self.health.temporary = temporary
-        if self._journal.doubt:
+    def _open(self, request: protocol.Open) -> None:
+        journal, cgroups = self._journal, self.node.cgroups
+        former_state = str(self._home.directory.parent)
+        self._home.move_to(Path(request.directory))
+        self._tags = Tags(self._home.directory.parent, request.lineage)
+        self.node.tmpdirs.mark, self._health.temporary = request.mark, Path(request.temporary)
+        if journal.doubt:
             self._tags.kill_abandoned()
+        with contextlib.suppress(OSError):  # The first check will say what is wrong.
+            journal.doubt_if_deleted()
+        journal.is_attended = True
+        ended = list(journal.records.keys() - self._parts.keys())
+        abilities = cgroups.open(can_spawn_into) if request.contains else {}
+        details = abilities, ended, former_state, bool(cgroups.instances)
+        self.outbox.append(protocol.Opened([*self._parts, *ended], bool(journal.doubt), *details))
+
+    def _forget_unclaimed(self) -> None:
+        self._journal.dispel_doubt()
+        for key in {*self._parts, *self._journal.records} - self._claimed:
+            self._forget(key)
+        self._unpark()
+        self._is_swept, self._next_round = False, now()
 
     def _renew(self, until: float) -> None:
         if had_lapsed := self._lease_ends <= now():
-            self._freeze()  # The warden may have, and what was given up must not go on.
+            self._freeze()  # The watchdog may have, and what was given up must not go on.
         self._lease_ends = until
-        self.wake_by(until)
+        self.node.wake_by(until)
         if had_lapsed and now() < until:
-            for part in list(self.parts.values()):
+            for part in list(self._parts.values()):
                 self._guard(part, part.thaw)
 
     def _freeze(self) -> None:
-        for part in list(self.parts.values()):
+        for part in list(self._parts.values()):
             part.freeze(self._lease_ends)
 
-    def _unpark(self) -> None:
-        self._queue += self._parked
-        self._parked.clear()
+    def _check(self, until: float) -> None:
+        self._start_by = until
+        self._health.check()
+        self.node.cgroups.keep_record(self._home.directory)
+        self._report_health(answers_check=True)
+        self._unpark()
 
-    def _tell_health(self, *, answers: bool = False) -> None:
-        if answers or self.health.trouble != self._told:
-            self._told = self.health.trouble
-            self.outbox.append(["health", self._told, answers])
+    def _answer(self, number: int, jobs: list[int] | None) -> None:
+        table, live = self._process_table(), []
+        asked = (part for key, part in self._parts.items() if jobs is None or key[0] in jobs)
+        with contextlib.suppress(OSError):
+            live = [_describe(part, table) for part in asked if part.has_processes]
+        self._release_reports()
+        self.outbox.append(protocol.Answer(number, live))
 
-    def _guard(self, part: Part, action: Callable[..., None], *arguments: object) -> None:
-        """Whatever goes wrong with one part costs no other."""
+    def _start_errand(self, request: protocol.Errand) -> None:
         try:
-            action(*arguments)
-        except Exception as error:
-            if isinstance(error, OSError) and error.errno in SHORTAGES:
-                self.health.fall_ill(in_words(error.errno))
-            elif part.key in self.parts:
-                part.fail("exec", unexpected(error), signal.SIGKILL)
-            self._to_retry[part] = None
-            self.wake_by(now() + _ROUND)
-
-    def patience(self) -> float | None:
-        """Seconds until `turn` has something to do, unless a child or the daemon stirs."""
-        if self._queue or self._to_inspect:
-            return 0
-        deadline = min(self._next_alarm, self._lull_ends, self._next_round)
-        return max(0, deadline - now()) if deadline < math.inf else None
-
-    def turn(self) -> None:
-        for _ in range(min(len(self._queue), _STARTS_PER_TURN)):
-            part, plan = self._queue.popleft()
-            self._guard(part, self._start, part, plan)
-        self._reap()
-        if (moment := now()) >= self._next_alarm:
-            self._ring(moment)
-        if moment >= self._next_round:
-            self._next_round = moment + _ROUND
-            self._home.claim(has_jobs=bool(self.parts) and not self._journal.is_attended)
-            with contextlib.suppress(OSError):
-                self._make_round(moment)
-        if self._to_inspect:
-            with self.reserve.lent() if self.health.trouble else contextlib.nullcontext():
-                self._inspect()
-        # Only now, when what had to be frozen or killed has been.
-        if self.lease.at != self._lease_ends:
-            self.lease.at = self._lease_ends
-            self._unpark()
-        self._warden.tell(self._lease_ends if moment < self._lease_ends else math.inf)
-        if self._next_round == math.inf and (self.parts or not self.cgroups.is_tidy):
-            self._next_round = moment + _ROUND
-        if moment >= self._lull_ends:
-            self._lull_ends = math.inf
-            self._release_reports()
-            self._journal.flush()
-            self.carrier.watch()
-        elif self._lull_ends == math.inf and (
-            self._held or self._journal.unwritten or self.carrier.unwatched
-        ):
-            self._lull_ends = moment + _LULL
-
-    def _ring(self, moment: float) -> None:
-        self._next_alarm = self._lease_ends if moment < self._lease_ends else math.inf
-        if moment >= self._lease_ends:
-            self._freeze()
-        for part in list(self.parts.values()):
-            if part in self._to_retry:
-                self.inspect_soon(part)
-            if not part.is_frozen:
-                self._guard(part, part.alarms.ring, moment)
-        self._to_retry.clear()
-
-    def close(self) -> None:
-        self._warden.dismiss()
-        self._journal.flush()
-        self._home.claim(has_jobs=False)
-        self.directories.clear()
-        self.cgroups.close()
-
-    def watch(self, pid: int, part: Part) -> None:
-        self._children[pid] = part
-
-    def unwatch(self, pid: int) -> None:
-        del self._children[pid]
-
-    def detach(self, pid: int) -> None:
-        """A fork that belongs to no part, and whose end nothing waits for."""
-        self._detached[pid] = None
-
-    def wake_by(self, deadline: float) -> None:
-        self._next_alarm = min(self._next_alarm, deadline)
-
-    def inspect_soon(self, part: Part) -> None:
-        self._to_inspect[part] = None
-
-    def report(self, part: Part, message: Message) -> None:
-        key = part.key
-        part.reports.append(message)
-        self._tell_health()  # first, or the job would be sent here again
-        if key in self._claimed:
-            self._held.append(message)
-            if message[0] != "started":
-                self._release_reports()
-        if key in self._followers:
-            self._queue.append(self._followers.pop(key))
-        if message[0] == "ended":
-            del self.parts[key]
-            self.health.budget.held -= part.descriptors
-            self._to_inspect.pop(part, None)
-            self._journal.end(key, part.reports)
-            if key in self._stale:
-                self._stale.remove(key)
-                self._journal.forget(key)
-
-    def report_barrier(self, part: Part) -> None:
-        if part.key in self._claimed and part.barrier:
-            self._held.append(part.barrier)
-            self._release_reports()
-
-    def _census(self) -> Census:
-        helpers = {self._warden.pid: None, **self._detached}
-        known = ChainMap[int, Any](self._children, self._errands, helpers)
-        return Census(self.parts.values(), known, self.cgroups.left_behind)
-
-    def _make_round(self, moment: float) -> None:
-        before, census = time.process_time(), self._census()
-        for part in self.parts.values():
-            if part.has_processes and not part.inherited and moment - part.began > _SETTLED:
-                _measure(part, census)
-                part.check_output()
-        if not any(part.inherited for part in self.parts.values()):  # their cleanup comes first
-            self.cgroups.tidy()
-            self._sweep()
-        if any(part.leash for part in self.parts.values()):  # in case it has been killed
-            self._warden.hire(self._lease_ends, self._tags)
-        pause = min(max(_ROUND, (time.process_time() - before) / _ROUND_SHARE), _LONGEST_ROUND)
-        self._next_round = moment + pause if self.parts else math.inf
-
-    def _sweep(self) -> None:
-        if self._is_swept:
-            return
-        self.cgroups.sweep()
-        try:
-            if abandoned := self.directories.abandoned(self.health.temporary):
-                self.detach(fork(partial(remove_all, abandoned)))
+            errand = RunningErrand(request)
         except OSError as error:
-            if error.errno in SHORTAGES:
-                raise
-        self._is_swept = True
+            self.outbox.append(protocol.ErrandDone(request.number, error.strerror))
+        else:
+            self._errands[errand.pid] = errand
 
-    def _live(self, jobs: list[int] | None) -> list[Message]:
-        census = self._census()
-        return [
-            [key, *_describe(part, census)]
-            for key, part in self.parts.items()
-            if part.has_processes and (jobs is None or key[0] in jobs)
-        ]
-
-    def _release_reports(self) -> None:
-        self.outbox += self._held
-        self._held.clear()
+    # Starting and forgetting parts
 
     def _add(self, key: Key, tag: int | None = None) -> Part:
-        self.parts[key] = Part(self, key, tag or self._tags.of(key))
-        return self.parts[key]
+        part = self._parts[key] = Part(self.node, key, tag or self._tags.of(key))
+        return part
 
     def _claim(self, key: Key) -> bool:
-        """Repeats the part's reports. Returns whether it is known."""
+        """Repeats the part's reports. Returns whether the part is known."""
         self._claimed.add(key)
         self._stale.discard(key)
-        if part := self.parts.get(key):
+        if part := self._parts.get(key):
             self.outbox += [*part.reports, part.barrier] if part.barrier else part.reports
-        elif key in self._journal.records:
-            self.outbox += self._journal.records[key][2]
+        elif isinstance(record := self._journal.records.get(key), Ended):
+            self.outbox += record.reports
         else:
             return False
         return True
 
-    def _adopt_unknown(self, key: Key, plan: Plan | str | None) -> None:
-        if plan and not self._journal.doubt:
-            self._launch(key, plan)
-        else:
+    def _admit(self, request: protocol.Launch | protocol.Adopt) -> None:
+        key, plan = request
+        if plan is None or (self._journal.doubt and isinstance(request, protocol.Adopt)):
             self._add(key).inherit("", None, self._journal.doubt or NO_RECORD)
-
-    def _launch(self, key: Key, plan: Plan | str) -> None:
-        if isinstance(plan, str):
+        elif isinstance(plan, str):
             self._add(key).fail("exec", plan)
-            return
-        part = self._add(key, self._tags.of(key, leased="lease" in plan))
-        leader = self.parts.get((key[0], key[1], plan.get("after", -1)))
-        if leader and not leader.reports:
-            self._followers[leader.key] = part, plan
         else:
-            self._queue.append((part, plan))
+            self._queue.append((self._add(key, self._tags.of(key, leased="lease" in plan)), plan))
 
     def _start(self, part: Part, plan: Plan) -> None:
         if part.stop_signal:
             return
-        health, needed = self.health, descriptors.needed_by(plan)
         if not self._is_wanted(part, plan):
             self._parked.append((part, plan))
             return
-        if needed > health.budget.size and len(plan["tasks"]) > 1:
+        health, needed = self._health, limits.descriptors_for(plan)
+        if len(plan["tasks"]) > 1 and needed > health.budget.size:
             note = f"its {len(plan['tasks']):,} tasks on this node need {needed:,} open files"
             part.fail("exec", f"{note}, and the limit is {health.budget.limit:,} (ulimit -Hn)")
             return
-        if health.admits(plan):
+        if health.admits(needed):
             try:
                 if "lease" in plan:
-                    self._warden.hire(self._lease_ends, self._tags)
-                self._journal.begin(part.key, part.tag, plan["tmpdir"], command_in(plan))
+                    self._watchdog.start(self._lease_ends, self._tags)
+                self._journal.begin(
+                    Begun(part.key, part.tree.tag, plan["tmpdir"], command_in(plan))
+                )
             except OSError as error:
-                health.fall_ill(health.cannot_write(error))
+                health.mark_unfit(health.cannot_write(error))
         if health.trouble:
             part.fail(NODE_UNFIT, health.trouble)
         elif self._is_wanted(part, plan):  # The write may have hung.
@@ -400,85 +253,197 @@ class Supervisor:
         if self._journal.is_attended and part.key not in self._claimed:
             return False
         if "lease" in plan:
-            return now() < min(self._start_by, self._lease_ends, self.lease.at)
+            return now() < min(self._start_by, self._lease_ends, self.node.lease.at)
         return now() < min(self._start_by, self._lease_ends or math.inf)  # Only agents have one.
+
+    def _unpark(self) -> None:
+        self._queue += self._parked
+        self._parked.clear()
 
     def _forget(self, key: Key) -> None:
         self._claimed.discard(key)
-        if key in self.parts:
+        if key in self._parts:
             # Its cores may be handed out at any moment, so it gets no grace.
             self._stale.add(key)
-            self.parts[key].kill()
+            self._parts[key].kill()
         else:
             self._journal.forget(key)
 
+    # Reports
+
+    def _report(self, part: Part, report: Report) -> None:
+        key = part.key
+        if not isinstance(report, protocol.Barrier):
+            part.reports.append(report)
+        self._report_health()  # first, or the job would be sent here again
+        if key in self._claimed:
+            self._held.append(report)
+            if not isinstance(report, protocol.Started):
+                self._release_reports()
+        if isinstance(report, protocol.Ended):
+            del self._parts[key]
+            self._health.budget.held -= part.descriptors
+            self.node.to_inspect.pop(part, None)
+            self._journal.end(key, part.reports)
+            if key in self._stale:
+                self._stale.remove(key)
+                self._journal.forget(key)
+
+    def _report_health(self, *, answers_check: bool = False) -> None:
+        if answers_check or self._health.trouble != self._reported_trouble:
+            self._reported_trouble = self._health.trouble
+            self.outbox.append(protocol.Health(self._health.trouble, answers_check))
+
+    def _release_reports(self) -> None:
+        self.outbox += self._held
+        self._held.clear()
+
+    # The turn
+
+    def timeout(self) -> float | None:
+        """Returns the seconds until `turn` has work, unless a child or the daemon brings any."""
+        if self._queue or self.node.to_inspect:
+            return 0
+        deadline = min(self.node.next_alarm, self._lull_ends, self._next_round)
+        return max(0, deadline - now()) if deadline < math.inf else None
+
+    def turn(self) -> None:
+        node = self.node
+        for _ in range(min(len(self._queue), _STARTS_PER_TURN)):
+            part, plan = self._queue.popleft()
+            self._guard(part, self._start, part, plan)
+        self._reap()
+        if (moment := now()) >= node.next_alarm:
+            self._ring(moment)
+        if moment >= self._next_round:
+            self._next_round = moment + _ROUND
+            self._home.claim(has_jobs=bool(self._parts) and not self._journal.is_attended)
+            with contextlib.suppress(OSError):
+                self._make_round(moment)
+        if node.to_inspect:
+            with self.reserve.lent() if self._health.trouble else contextlib.nullcontext():
+                self._inspect()
+        # Only now, when what had to be frozen or killed has been.
+        if node.lease.at != self._lease_ends:
+            node.lease.at = self._lease_ends
+            self._unpark()
+        self._watchdog.update(self._lease_ends if moment < self._lease_ends else math.inf)
+        if self._next_round == math.inf and (self._parts or not node.cgroups.is_tidy):
+            self._next_round = moment + _ROUND
+        if moment >= self._lull_ends:
+            self._lull_ends = math.inf
+            self._release_reports()
+            self._journal.flush()
+            node.pipes.watch_deferred()
+        elif self._lull_ends == math.inf and (
+            self._held or self._journal.unwritten or node.pipes.deferred
+        ):
+            self._lull_ends = moment + _LULL
+
+    def _guard(self, part: Part, action: Callable[..., None], *arguments: object) -> None:
+        """Runs the action so that whatever goes wrong with one part costs no other."""
+        try:
+            action(*arguments)
+        except Exception as error:
+            if isinstance(error, OSError) and error.errno in SHORTAGES:
+                self._health.mark_unfit(shortage_of(error.errno))
+            elif part.state is not State.ENDED:
+                part.fail("exec", unexpected(error), signal.SIGKILL)
+            self._to_retry.add(part)
+            self.node.wake_by(now() + _ROUND)
+
     def _reap(self) -> None:
-        ended, any_left = processes.reap(self._children)
-        self._childless = not any_left
+        children = self.node.children
+        ended, any_left = linux.reap(children)
+        self._is_childless = not any_left
         if not ended:
             return
+        self.node.reapings += 1
         # Starters go first, as they name the tasks that have come to us with their exit.
-        starters = [pid for pid in ended if (p := self._children.get(pid)) and p.starter == pid]
+        starters = [pid for pid in ended if (one := children.get(pid)) and one.tree.starter == pid]
         for pid in dict.fromkeys([*starters, *ended]):
-            if part := self._children.pop(pid, None):
+            if part := children.pop(pid, None):
                 self._guard(part, part.on_exit, pid, ended[pid])
             elif errand := self._errands.pop(pid, None):
-                self.outbox.append(errand.answer())
-            elif pid in self._detached:
-                del self._detached[pid]
-            elif pid == self._warden.pid:
-                self._warden.on_exit()
+                self.outbox.append(errand.reply())
+            elif pid in self.node.detached:
+                self.node.detached.remove(pid)
+            elif pid == self._watchdog.pid:
+                self._watchdog.on_exit()
                 self._next_round = now()
             else:
                 self._on_orphan_exit(ended[pid])
 
     def _on_orphan_exit(self, end: Exit) -> None:
-        for part in self.parts.values():
-            if part.tag == end.tag:
+        for part in self._parts.values():
+            if part.tree.tag == end.tag:
                 part.meter.add(end)
-            if part.has_processes and not part.working:
-                self.inspect_soon(part)
+            if part.has_processes and not part.tree.is_working:
+                part.inspect_soon()
+
+    def _ring(self, moment: float) -> None:
+        self.node.next_alarm = self._lease_ends if moment < self._lease_ends else math.inf
+        if moment >= self._lease_ends:
+            self._freeze()
+        for part in list(self._parts.values()):
+            if part in self._to_retry:
+                part.inspect_soon()
+            if not part.is_frozen:
+                self._guard(part, part.alarms.ring, moment)
+        self._to_retry.clear()
+
+    def _make_round(self, moment: float) -> None:
+        before, table, parts = time.process_time(), self._process_table(), self._parts.values()
+        for part in parts:
+            if part.has_processes and moment - part.tree.began > _TOO_YOUNG:
+                part.measure(table)
+                part.collect_events()
+        if not any(part.tree.why_lost for part in parts):  # Their cleanup comes first.
+            self.node.cgroups.tidy()
+            self._sweep()
+        if any(part.lease for part in parts):  # in case it has been killed
+            self._watchdog.start(self._lease_ends, self._tags)
+        pause = min(max(_ROUND, (time.process_time() - before) / _ROUND_SHARE), _LONGEST_ROUND)
+        self._next_round = moment + pause if parts else math.inf
+
+    def _sweep(self) -> None:
+        if self._is_swept:
+            return
+        self.node.cgroups.sweep()
+        try:
+            if abandoned := self.node.tmpdirs.abandoned(self._health.temporary):
+                self.node.detached.add(fork(partial(remove_all, abandoned)))
+        except OSError as error:
+            if error.errno in SHORTAGES:
+                raise
+        self._is_swept = True
 
     def _inspect(self) -> None:
-        census = self._census()
-        parts, self._to_inspect = self._to_inspect, {}
+        table = self._process_table()
+        parts, self.node.to_inspect = self.node.to_inspect, {}
         for part in parts:
-            self._guard(part, self._inspect_part, part, census)
+            self._guard(part, self._inspect_part, part, table)
 
-    def _inspect_part(self, part: Part, census: Census) -> None:
-        worth_a_look = part.has_processes and (part.inherited or not self._childless)
-        part.inspect(census.members(part) if worth_a_look else [])
+    def _inspect_part(self, part: Part, table: ProcessTable) -> None:
+        is_worth_a_look = part.has_processes and (part.tree.why_lost or not self._is_childless)
+        part.inspect(table.members(part.tree) if is_worth_a_look else [])
 
+    def _process_table(self) -> ProcessTable:
+        trees = (part.tree for part in self._parts.values())
+        return ProcessTable(trees, self._is_awaited, self.node.cgroups.left_behind)
 
-def _obey_for(part: Part, message: Message) -> None:
-    match message:
-        case ["stop", *how]:
-            part.stop(*how)
-        case ["warn", signum]:
-            part.pass_on_warning(signum)
-        case ["kill", kind, note]:
-            part.fail(kind, note)
-            part.kill()
-        case ["disown"] if part.leash:
-            part.kill()
-        case ["pass", number, pairs]:
-            part.pass_barrier(number, pairs)
+    def _is_awaited(self, pid: int) -> bool:
+        return (
+            pid in self.node.children
+            or pid in self._errands
+            or pid in self.node.detached
+            or pid == self._watchdog.pid
+        )
 
 
-def _measure(part: Part, census: Census) -> None:
-    resident = part.group.resident() if part.group else None
-    if resident is None:
-        resident = sum(one.memory for one in census.members(part))
-    part.meter.sample(resident)
-    part.check_memory()
-
-
-def _describe(part: Part, census: Census) -> Message:
-    """Its processes, and its usage so far."""
-    _measure(part, census)
-    members = census.members(part)
-    if part.has_containers:
-        members = list({one.pid: one for one in (*members, *census.contained(part))}.values())
+def _describe(part: Part, table: ProcessTable) -> protocol.LivePart:
+    part.measure(table)
+    members = part.live_processes(table)
     cpu_seconds = part.meter.cpu_seconds + sum(one.cpu_seconds for one in members)
-    found = [[one.pid, one.name, processes.cpus_of(one.pid)] for one in members if not one.dead]
-    return [found, [cpu_seconds, part.meter.peak_memory]]
+    living = [(one.pid, one.name, linux.cpus_of(one.pid)) for one in members if not one.dead]
+    return part.key, living, (cpu_seconds, part.meter.peak_memory)

@@ -7,7 +7,7 @@ from skerry.scheduler.fleet.hub.output import Receipts
 from skerry.scheduler.fleet.spool import CHUNK, SpoolSender
 from skerry.scheduler.model.events import PartKey
 from skerry.scheduler.node.launch.output import kept_path, spool_stem
-from skerry.scheduler.node.shepherd.relay import Limit
+from skerry.scheduler.node.shepherd.output import Limit
 
 ONE, OTHER = PartKey(2**63 + 7, 1, 1), PartKey(2**63 + 7, 1, 2)
 LIMIT = Limit(1 << 20, is_own=False)

@@ -176,7 +176,7 @@ def test_a_job_whose_own_files_do_not_fit_fails_alone_and_keeps_nothing(tmp_path
 def test_whether_a_disk_is_full(tmp_path, monkeypatch, blocks_for_users, free_inodes, is_full):
     disk = 4096, 4096, 1000, 900, blocks_for_users, 12345, free_inodes, free_inodes, 0, 255
     monkeypatch.setattr(os, "statvfs", lambda _: os.statvfs_result(disk))
-    checked = health.Health(SimpleNamespace(directory=tmp_path, keep=lambda: None), (), None)
+    checked = health.NodeHealth(SimpleNamespace(directory=tmp_path, keep=lambda: None), (), None)
     checked.check()
     assert ("No space left" in (checked.trouble or "")) == is_full
 

@@ -8,7 +8,7 @@ import json
 import shutil
 from pathlib import Path
 
-from skerry.scheduler.node.shepherd.aftermath import WITNESS
+from skerry.scheduler.node.shepherd.cleanup import WITNESS
 
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 _ID_PREFIX = ".skerry-container-"

@@ -36,7 +36,7 @@ from skerry.scheduler.node.launch.hooks.mps_control import (
     MpsError,
     search_paths,
 )
-from skerry.scheduler.node.shepherd.processes import boot_id
+from skerry.scheduler.node.shepherd.linux import boot_id
 from skerry.scheduler.node.shepherd.protocol import Plan, TaskPlan
 
 log = logging.getLogger(__name__)

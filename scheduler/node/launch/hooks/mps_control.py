@@ -26,8 +26,8 @@ from pathlib import Path
 from typing import Any
 
 from skerry.jobspec.errors import SkerryError
-from skerry.scheduler.node.shepherd.libc import libc
-from skerry.scheduler.node.shepherd.mps import SHORT_NAME
+from skerry.scheduler.node.shepherd.linux import libc
+from skerry.scheduler.node.shepherd.mps import SHORT_NAME, answers, control_variables
 
 log = logging.getLogger(__name__)
 
@@ -130,7 +130,9 @@ class Control:
         return bool(self.sessions) and _session_of(self.sessions[-1]) == self.sessions[-1]
 
     async def _answers(self) -> bool:
-        return self._is_running() and await asyncio.to_thread(self._ask)
+        return self._is_running() and await asyncio.to_thread(
+            lambda: answers(PROGRAM, _PATIENCE, **self._as_its_user())
+        )
 
     async def _await_answer(self) -> None:
         deadline = time.monotonic() + _PATIENCE
@@ -141,19 +143,6 @@ class Control:
             if time.monotonic() > deadline:
                 raise MpsError(f"it did not answer within {_PATIENCE:g} s")
             await asyncio.sleep(0.02)
-
-    def _ask(self) -> bool:
-        try:
-            done = subprocess.run(
-                [PROGRAM],
-                input=b"get_default_active_thread_percentage\n",
-                capture_output=True,
-                timeout=_PATIENCE,
-                **self._as_its_user(),
-            )
-        except subprocess.TimeoutExpired:
-            return False
-        return done.returncode == 0 and done.stdout[:1].isdigit()
 
     def _start(self) -> None:
         self._claim_directory()
@@ -185,11 +174,7 @@ class Control:
         self.directory.chmod(0o711)
 
     def _as_its_user(self) -> dict[str, Any]:
-        environment = search_paths() | {
-            PIPE_VARIABLE: str(self.pipe),
-            "CUDA_MPS_LOG_DIRECTORY": str(self.pipe),
-            "CUDA_VISIBLE_DEVICES": ",".join(self.gpus),
-        }
+        environment = search_paths() | control_variables(str(self.pipe), ",".join(self.gpus))
         how: dict[str, Any] = {"cwd": "/", "env": environment}
         if self.uid != os.geteuid():
             user = pwd.getpwuid(self.uid)

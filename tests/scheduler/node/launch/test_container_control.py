@@ -14,7 +14,7 @@ import pytest
 from skerry.jobspec.model import Affinity, Container
 from skerry.scheduler.node.launch.hooks import containers_control as control
 from skerry.scheduler.node.launch.hooks.containers import Containers
-from skerry.scheduler.node.shepherd.aftermath import WITNESS
+from skerry.scheduler.node.shepherd.cleanup import WITNESS
 from tests import needs
 from tests.daemon import eventually
 from tests.scheduler.node import runtimes

@@ -15,7 +15,8 @@ import pytest
 from skerry.jobspec.model import Affinity
 from skerry.scheduler.model.inventory import Core, Inventory, MigSlice
 from skerry.scheduler.node.shepherd.cgroups import Cgroups
-from skerry.scheduler.node.shepherd.hierarchies import own_cgroups, remove_tree, write
+from skerry.scheduler.node.shepherd.hierarchies import own_cgroups, remove_tree
+from skerry.scheduler.node.shepherd.linux import write
 from tests import needs
 from tests.daemon import eventually
 from tests.scheduler.node.rig import CPUS, HERE, grant, is_alive, job, keys, nvidia, python, task

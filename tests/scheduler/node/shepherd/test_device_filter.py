@@ -5,11 +5,11 @@ from tests import needs
 
 UNDER_SIGNALS = """
 import os, signal
-from skerry.scheduler.node.shepherd.device_filter import load
+from skerry.scheduler.node.shepherd.cgroups import load_device_filter
 signal.signal(signal.SIGALRM, lambda *_: None)
 signal.setitimer(signal.ITIMER_REAL, 0.0005, 0.0005)
 for _ in range(100):
-    os.close(load((195, minor) for minor in range(32)))
+    os.close(load_device_filter((195, minor) for minor in range(32)))
 signal.setitimer(signal.ITIMER_REAL, 0)
 print("loaded")
 """

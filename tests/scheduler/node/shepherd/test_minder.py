@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from skerry.scheduler.node.shepherd.processes import now
+from skerry.scheduler.node.shepherd.linux import now
 from tests.scheduler.node.rig import job, keys
 
 LONG = 600

@@ -8,10 +8,11 @@ import pytest
 
 _APPEND = """
 import os, sys
-from skerry.scheduler.node.shepherd import nfs
-nfs._PATIENCE = float(sys.argv[1])
+from skerry.scheduler.node.shepherd import mounts
+assert mounts._LOCK_SECONDS
+mounts._LOCK_SECONDS = float(sys.argv[1])
 print("ready", file=sys.stderr, flush=True)
-print(nfs.append(1, b"second\\n"), file=sys.stderr)
+print(mounts.append_locked(1, b"second\\n"), file=sys.stderr)
 """
 
 

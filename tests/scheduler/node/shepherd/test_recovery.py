@@ -14,7 +14,7 @@ import pytest
 
 from skerry.scheduler.model.events import PartEnded, PartKey
 from skerry.scheduler.node.contact import ShepherdError
-from skerry.scheduler.node.shepherd.journal import COMPACT_AFTER, Journal, lay_out
+from skerry.scheduler.node.shepherd.journal import COMPACT_AFTER, Begun, Journal, lay_out
 from tests import needs
 from tests.scheduler.node.rig import grant, is_alive, job, keys, machine
 
@@ -154,7 +154,7 @@ def test_the_journal_stays_small_and_keeps_what_is_unacknowledged(node):
     shut_down(node)
     book = Journal(journal(node).parent)
     for number in range(5000):
-        book.begin(PartKey(number, 1, 0), 1, "x" * 500, None)
+        book.begin(Begun(PartKey(number, 1, 0), 1, "x" * 500, None))
         book.forget(PartKey(number, 1, 0))
         book.flush()
     assert journal(node).stat().st_size < 1.1 * COMPACT_AFTER
@@ -207,7 +207,7 @@ def test_a_dead_shepherds_directories_go_without_its_files_and_a_living_ones_sta
     lay_out(node.state / "shepherd-2")
     node.open([again(survivor)])
     assert len(node.shepherds) == 2
-    node.runner._current.reverse()  # so that the second gets the launches
+    node.runner._pool.current.reverse()  # so that the second gets the launches
     node.start(doomed := job(littering))
     node.run(job("true"))  # which leaves a spare
     scratch = Path(kept).parent
@@ -229,8 +229,8 @@ def test_nodes_that_each_mount_a_remote_directory_name_what_they_put_there_diffe
     needs.root()
     if subprocess.run([needs.program("unshare"), "--mount", "true"]).returncode:
         pytest.skip("needs namespaces")
-    source = "from skerry.scheduler.node.shepherd.tmpdir import *\n"
-    source += "for place in '/', '/proc': print(mark(place, Path('state')))"
+    source = "from skerry.scheduler.node.shepherd.cleanup import *\n"
+    source += "for place in '/', '/proc': print(tmpdir_mark(place, Path('state')))"
     (local, remote), (other_local, other_remote) = (
         subprocess.check_output([*apart, sys.executable, "-c", source]).split()
         for apart in ([], ["unshare", "--mount"])
@@ -240,7 +240,7 @@ def test_nodes_that_each_mount_a_remote_directory_name_what_they_put_there_diffe
 
 HIDDEN_PARENT = """
 import os, pathlib, subprocess
-from skerry.scheduler.node.shepherd.tags import Tags
+from skerry.scheduler.node.shepherd.proctrack import Tags
 
 subprocess.run("mount -t proc -o hidepid=invisible proc /proc".split(), check=True)
 tags = Tags(pathlib.Path("state"))
@@ -293,7 +293,7 @@ def test_a_job_does_not_run_again_when_the_files_of_a_shepherd_that_has_left_are
     node.close()
     lay_out(node.state / "shepherd-2")
     node.open([again(survivor)])
-    node.runner._current.reverse()  # so that the second gets the launches
+    node.runner._pool.current.reverse()  # so that the second gets the launches
     go, runs = tmp_path / "go", tmp_path / "runs"
     node.start(once := job(f"echo ran >> {runs}; echo up; until test -e {go}; do sleep .02; done"))
     node.close()

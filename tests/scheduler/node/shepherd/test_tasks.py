@@ -256,7 +256,10 @@ def test_a_binding_that_cannot_work_fails_the_job_with_its_reason(node):
 
 def test_paths_on_a_file_server_are_recognised_through_links(tmp_path):
     table = tmp_path / "mounts"
-    table.write_text(f"a / ext4 rw 0 0\nb {tmp_path}/my\\040home nfs4 rw 0 0\n")
+    table.write_text(
+        "1 0 8:1 / / rw shared:1 - ext4 a rw\n"
+        f"2 1 0:9 / {tmp_path}/my\\040home rw - nfs4 b:/home rw\n"
+    )
     (tmp_path / "link").symlink_to("my home/ada")
     (tmp_path / "loop").symlink_to("loop")
     local = Mounts(table).is_local

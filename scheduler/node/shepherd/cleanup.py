@@ -1,0 +1,299 @@
+"""What a part leaves on its node, and its removal: a temporary directory, and containers."""
+
+import contextlib
+import errno
+import fcntl
+import os
+import shutil
+import signal
+import stat
+import struct
+import time
+import zlib
+from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
+from typing import NotRequired, TypedDict
+
+from .failure import LaunchError
+from .forking import become, fork
+from .linux import IGNORED_SIGNALS, boot_id, describe, is_at, now
+from .mounts import Mounts
+from .protocol import Plan
+
+_SPARES = 64
+_F_OFD_GETLK, _F_OFD_SETLK = 36, 37
+_FLOCK = struct.Struct("hhqqi4x")
+_PRIME = 2**61 - 1
+_SWEEP_TRIES = 60
+COMMAND_SECONDS = 30.0  # then it is killed
+# An empty file in the part's directory, made before any of its processes. It tells the command that
+# nobody has emptied the directory.
+WITNESS = ".skerry-witness"
+_FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 30.0
+
+
+@cache
+def tmpdir_mark(temporary: str, state: Path) -> str:
+    """Returns the mark in a node's directories' names. A remote lock holds for one mount only."""
+    mount = "" if Mounts().is_local(temporary) else boot_id() + os.readlink("/proc/self/ns/mnt")
+    return f"{zlib.crc32(bytes(state) + mount.encode()) >> 8:06x}"
+
+
+def new_tmpdir(temporary: str, state: Path) -> str:
+    return f"{temporary}/skerry-job-{tmpdir_mark(temporary, state)}-{os.urandom(6).hex()}"
+
+
+class TempDirectories:
+    """The temporary directories of one shepherd's parts.
+
+    It *holds* each by a lock on a byte of the parent that follows from the name. So the kernel
+    knows which have no living shepherd, whatever has become of the journal.
+
+    Empty ones are renamed and used again: rmdir can wait milliseconds for the disk.
+    """
+
+    def __init__(self) -> None:
+        self.mark = ""
+        self._parents: dict[str, int] = {}
+        self._spares: list[str] = []
+
+    def make(self, directory: str) -> None:
+        self.hold(directory)
+        try:
+            if not (self._spares and self._reuse(self._spares.pop(), directory)):
+                os.mkdir(directory, 0o700)
+        except OSError:
+            self.let_go(directory)
+            raise
+
+    def take_back(self, directory: str) -> bool:
+        """Returns whether the directory is gone, which it is unless something is in it."""
+        spare = self._new_spare(directory.rpartition("/")[0])
+        with contextlib.suppress(OSError):
+            if len(self._spares) < _SPARES:
+                with os.scandir(directory) as entries:
+                    if next(entries, None):
+                        return False
+                self.hold(spare)
+                os.rename(directory, spare)
+                self._spares.append(spare)
+                return True
+        self.let_go(spare)
+        return remove_if_empty(directory)
+
+    def try_out(self, temporary: str) -> None:
+        """Raises OSError if none can be made there. Its name is one that a sweep would find."""
+        os.mkdir(trial := self._new_spare(temporary), 0o700)
+        remove_if_empty(trial)
+
+    def clear(self) -> None:
+        while self._spares:
+            remove_if_empty(self._spares.pop())
+
+    def hold(self, directory: str) -> None:
+        parent, _, name = directory.rpartition("/")
+        try:
+            fcntl.fcntl(self._open(parent), _F_OFD_SETLK, _lock(fcntl.F_RDLCK, name))
+        except OSError as error:  # Where none can be held, none is taken for abandoned.
+            if error.errno not in (errno.EACCES, errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):
+                raise
+
+    def let_go(self, directory: str) -> None:
+        parent, _, name = directory.rpartition("/")
+        with contextlib.suppress(OSError, KeyError):
+            fcntl.fcntl(self._parents[parent], _F_OFD_SETLK, _lock(fcntl.F_UNLCK, name))
+
+    def abandoned(self, temporary: Path) -> list[str]:
+        """Returns this node's directories that no shepherd holds. Raises OSError."""
+        ours = f"skerry-job-{self.mark}-", f"skerry-spare-{self.mark}-"
+        fd = os.open(temporary, os.O_RDONLY)  # anew, or our own locks would not show
+        try:
+            names = [name for name in os.listdir(fd) if name.startswith(ours)]
+            return [f"{temporary}/{name}" for name in names if not _is_held(fd, name)]
+        finally:
+            os.close(fd)
+
+    def _new_spare(self, temporary: str) -> str:
+        return f"{temporary}/skerry-spare-{self.mark}-{os.urandom(6).hex()}"
+
+    def _reuse(self, spare: str, directory: str) -> bool:
+        with contextlib.suppress(OSError):
+            if _is_private(spare):
+                os.rename(spare, directory)
+                self.let_go(spare)
+                return True
+        remove_if_empty(spare)
+        self.let_go(spare)
+        return False
+
+    def _open(self, parent: str) -> int:
+        if not is_at(old := self._parents.get(parent, -1), parent):
+            make_parent(Path(parent))
+            self._parents[parent] = os.open(parent, os.O_RDONLY)
+            if old >= 0:
+                os.close(old)
+        return self._parents[parent]
+
+
+def _lock(kind: int, name: str) -> bytes:
+    return _FLOCK.pack(kind, os.SEEK_SET, int.from_bytes(os.fsencode(name)) % _PRIME, 1, 0)
+
+
+def _is_held(parent: int, name: str) -> bool:
+    found = fcntl.fcntl(parent, _F_OFD_GETLK, _lock(fcntl.F_WRLCK, name))
+    return bool(_FLOCK.unpack(found)[0] != fcntl.F_UNLCK)
+
+
+def make_parent(temporary: Path) -> None:
+    """Makes the directory, in case a cleaner has taken it. Other users' jobs must pass through."""
+    temporary.mkdir(0o711, parents=True, exist_ok=True)
+
+
+def _is_private(directory: str) -> bool:
+    about = os.lstat(directory)
+    return about.st_mode == stat.S_IFDIR | 0o700 and about.st_uid == os.geteuid()
+
+
+def remove_if_empty(directory: str) -> bool:
+    """Removes an empty directory. Returns whether it is gone."""
+    try:
+        os.rmdir(directory)
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)
+    return True
+
+
+def _remove_tree(directory: str) -> None:
+    """Removes even what the job made read-only. This may take long."""
+    if not stat.S_ISDIR(os.lstat(directory).st_mode):  # the job put a link or a file in its place
+        Path(directory).unlink()
+        return
+    _open_up(Path(directory))
+    for parent, children, _ in os.walk(directory):
+        for child in children:
+            _open_up(Path(parent, child))
+    shutil.rmtree(directory, ignore_errors=True)
+
+
+def _open_up(directory: Path) -> None:
+    with contextlib.suppress(OSError):
+        if not directory.is_symlink():
+            directory.chmod(0o700)
+
+
+class Command(TypedDict):
+    """A command that removes a part's containers. The journal has it for the next shepherd."""
+
+    argv: list[str]
+    environment: dict[str, str]
+    user: NotRequired[int]
+
+
+def command_in(plan: Plan) -> Command | None:
+    if "cleanup" not in plan or not plan["tasks"]:
+        return None
+    first = plan["tasks"][0]
+    environment = plan["environments"][first["environment"]] | first["variables"]
+    command: Command = {"argv": plan["cleanup"], "environment": environment}
+    if "user" in plan:
+        command["user"] = plan["user"]
+    return command
+
+
+class Cleanup:
+    """One part's cleanup command and the removal of its directory, each in a fork."""
+
+    def __init__(self) -> None:
+        self.command: Command | None = None  # until it has succeeded
+        self.failures = 0
+        self.due = 0.0  # when it may be tried again
+        self.pid = 0  # of the step that is under way
+        self._overdue = False
+        self._emptied = False
+
+    def start_command(self, warn: Callable[[str], None]) -> bool:
+        """Starts the command if it is due. Returns whether a process was started."""
+        if not self.command or self.pid or now() < self.due:
+            return False
+        try:
+            self.pid, self._overdue = fork_command(self.command), False
+        except OSError as error:
+            self._postpone(f"did not run ({error.strerror})", warn)
+        return bool(self.pid)
+
+    def on_exit(self, status: int, warn: Callable[[str], None]) -> None:
+        self.pid = 0
+        if status and self.command:
+            how = f"did not end within {COMMAND_SECONDS:g} s" if self._overdue else describe(status)
+            self._postpone(how, warn)
+        else:
+            self.command = None
+
+    def _postpone(self, how: str, warn: Callable[[str], None]) -> None:
+        """Schedules a retry. Freed now, its cores would go to a job beside its containers."""
+        self.due = now() + min(_FIRST_PAUSE * 2 ** min(self.failures, 8), _LONGEST_PAUSE)
+        self.failures += 1
+        if self.failures == 1:
+            warn(
+                f"the command that removes its containers {how}; it keeps its resources until "
+                "that succeeds, or an admin gives up with `skerry undrain`"
+            )
+
+    def abandon(self, pid: int) -> None:
+        if self.pid == pid:
+            self._overdue = True
+            with contextlib.suppress(OSError):
+                os.killpg(pid, signal.SIGKILL)
+
+    def start_removal(
+        self, directory: str, spares: TempDirectories | None, warn: Callable[[str], None]
+    ) -> bool:
+        """Removes the directory if it is empty, or else forks. Returns whether it has forked."""
+        gone = spares.take_back(directory) if spares else remove_if_empty(directory)
+        if gone:
+            return False
+        if self._emptied:
+            warn(f"{directory} could not be removed")
+            return False
+        self._emptied = True
+        try:
+            self.pid = fork(partial(_remove, directory))
+        except OSError as error:
+            warn(f"{directory} was not removed: {error.strerror}")
+        return bool(self.pid)
+
+
+def fork_command(command: Command) -> int:
+    return fork(partial(_run, command))
+
+
+def _run(command: Command) -> None:
+    os.setsid()
+    os.dup2(1, 2)  # both to /dev/null
+    for signum in IGNORED_SIGNALS:
+        signal.signal(signum, signal.SIG_DFL)
+    try:
+        become(command.get("user"))
+        os.execvpe(command["argv"][0], command["argv"], command["environment"])
+    except (OSError, LaunchError):
+        os._exit(127)
+
+
+def remove_all(directories: list[str]) -> None:
+    """Removes the directories, which may take long. What fails is left to the next shepherd."""
+    for _ in range(_SWEEP_TRIES):
+        with contextlib.suppress(OSError):  # The node is short of processes or memory.
+            for directory in directories:
+                if not remove_if_empty(directory):
+                    os.waitpid(fork(partial(_remove, directory)), 0)
+                    remove_if_empty(directory)
+            return
+        time.sleep(1)
+
+
+def _remove(directory: str) -> None:
+    # As its owner, who could otherwise steer root through links that are swapped meanwhile.
+    with contextlib.suppress(OSError, LaunchError):
+        become(os.lstat(directory).st_uid)
+        _remove_tree(directory)
