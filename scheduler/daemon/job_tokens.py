@@ -10,6 +10,8 @@ JOB_TOKEN_PREFIX = "job."
 
 
 class JobTokens:
+    """Signs a job's id and attempt with the store's secret."""
+
     def __init__(self, reader: Reader, active: Mapping[int, Job]) -> None:
         self._secret: bytes = reader.setting("job_secret")
         self._active = active
@@ -20,6 +22,7 @@ class JobTokens:
         return f"{JOB_TOKEN_PREFIX}{job.id:016x}.{signature.hex()}"
 
     def holder(self, token: str) -> Job | None:
+        """Return the job whose present attempt has this token."""
         try:
             _, id_in_hex, _ = token.split(".")
             job = self._active.get(int(id_in_hex, 16))

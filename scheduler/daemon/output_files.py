@@ -1,4 +1,9 @@
-"""Output files that several jobs of one submission name: emptied once, and then appended to."""
+"""What the daemon does to users' output files, through errands to the nodes.
+
+A file that several jobs of one submission name is emptied once, and then appended to. A job that
+was ended, or never began, gets a line that says why. Only the core knows the reason for the whole
+job, and some jobs never reach a node, so that line is sent after the end is on disk.
+"""
 
 import asyncio
 import contextlib
@@ -17,26 +22,36 @@ from skerry.scheduler.node.launch.output import StreamName, first_file, is_lasti
 from skerry.scheduler.node.launch.split import output_files
 from skerry.scheduler.store.jobspecs import JobspecCache
 
+# A task that exits has had its own say, and a void attempt counts for nothing.
+_WITHOUT_A_LINE = ("exit", "node_unfit")
+_VERBS = {Result.FAILED: "failed", Result.CANCELED: "was canceled", Result.TIMEOUT: "timed out"}
+_WAIT_SECONDS = 3.0  # from a job's end, after which nobody waits for its file system
+_CLOSING_SECONDS = 10.0
+_JOBS_A_BATCH = 100  # Each may need its jobspec parsed.
+_ERRANDS_A_USER = 8  # at once, since each is a process
+
 
 @dataclass(slots=True)
 class _File:
-    """One name. With a tag such as {{node.name}} it stands for several paths."""
+    """A shared name. With a tag such as {{node.name}} it stands for several paths."""
 
     jobs: int  # those that have yet to end
     is_in_doubt: bool = False  # some may have written to it before a restart
     begun: set[str] = field(default_factory=set)
     # By path, why jobs ended before any began. Emptying it must not lose these lines.
     reasons: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
-    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
 class SharedFiles:
+    """Empties each shared file before the first of its jobs begins to write there."""
+
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
         self._files: dict[int, _File] = {}
 
     def restore(self, active: Iterable[Job], from_backup: Container[int]) -> None:
-        """A file is still to be emptied only if all of its jobs are yet to be granted anything."""
+        """Take back the files after a restart. One is emptied only if none of its jobs has run."""
         left, untried = Counter[tuple[int, int]](), Counter[tuple[int, int]]()
         for job in active:
             for file in _files_of(job):
@@ -48,13 +63,13 @@ class SharedFiles:
     async def prepare(
         self, job: JobSnapshot, launch: Launch, still_runs: Callable[[], bool]
     ) -> None:
-        """Returns once no file that the job shares will be emptied any more."""
+        """Return once no file that the job shares will be emptied any more."""
         for stream, number, jobs in job.attributes.shared_files:
             file = self._files.setdefault(number, _File(jobs))
             if file.is_in_doubt:
                 continue
             by_rank = output_files(launch, [stream])
-            async with file.turn:
+            async with file.lock:
                 fresh = {
                     rank: new for rank, paths in by_rank.items() if (new := paths - file.begun)
                 }
@@ -65,7 +80,7 @@ class SharedFiles:
                 file.begun.update(*fresh.values())
 
     def keep(self, job: JobSnapshot, paths: Sequence[str], line: str) -> None:
-        """The line is about to be appended to those files."""
+        """Remember a line that is about to be appended, lest emptying those files lose it."""
         for number, _ in _files_of(job):
             if (file := self._files.get(number)) and not file.is_in_doubt:
                 for path in set(paths) - file.begun:
@@ -85,27 +100,18 @@ class SharedFiles:
         await asyncio.gather(*(runner.empty_files(r, job.uid, [*p]) for r, p in by_rank.items()))
         for rank, paths in by_rank.items():
             if files := [(path, file.reasons[path]) for path in paths & file.reasons.keys()]:
-                lines = no_lines(job, launch.jobspec)._replace(files=files)
+                lines = _blank_lines(job, launch.jobspec)._replace(files=files)
                 await runner.append_lines(rank, lines)
 
 
-def no_lines(job: JobSnapshot, jobspec: Jobspec) -> Lines:
-    """With all that makes a new file like one that the job would have made."""
+def _blank_lines(job: JobSnapshot, jobspec: Jobspec) -> Lines:
+    """Return Lines with no file yet, whose new files are like those that the job would make."""
     return Lines(job.uid, job.attributes.user, jobspec.shell.group, jobspec.shell.umask, ())
 
 
 def _files_of(job: Job | JobSnapshot) -> set[tuple[int, int]]:
-    """Once each, although both streams may name one."""
+    """Return each shared file's number and count of jobs, once even if both streams name it."""
     return {(file.number, file.jobs) for file in job.attributes.shared_files}
-
-
-# A task that exits has had its own say, and a void attempt counts for nothing.
-_UNTOLD = ("exit", "node_unfit")
-_VERBS = {Result.FAILED: "failed", Result.CANCELED: "was canceled", Result.TIMEOUT: "timed out"}
-_PATIENCE = 3.0  # seconds from a job's end, after which nobody waits for its file system
-_CLOSING_SECONDS = 10.0
-_JOBS_A_SLICE = 100  # Each may need its jobspec parsed.
-_ERRANDS_A_USER = 8  # at once, since each is a process
 
 
 class _Entry(NamedTuple):
@@ -118,17 +124,19 @@ class _Entry(NamedTuple):
 
 class _Errand(NamedTuple):
     rank: int | None
-    writer: Lines
+    lines: Lines
 
 
 class ReasonLines:
-    def __init__(self, runner: Runner, shelf: JobspecCache, shared: SharedFiles) -> None:
-        self._runner, self._shelf, self._shared = runner, shelf, shared
+    """Appends to jobs' files why they ended. Whoever waits for a job also waits for that."""
+
+    def __init__(self, runner: Runner, jobspecs: JobspecCache, shared: SharedFiles) -> None:
+        self._runner, self._jobspecs, self._shared = runner, jobspecs, shared
         self._loop = asyncio.get_running_loop()
         self.unwritten: dict[int, _Entry] = {}  # each job's latest
         self._queue: deque[_Entry] = deque()
         self._tasks: set[asyncio.Task[None]] = set()
-        self._turns: dict[int, asyncio.Semaphore] = defaultdict(
+        self._errand_limits: dict[int, asyncio.Semaphore] = defaultdict(
             lambda: asyncio.Semaphore(_ERRANDS_A_USER)
         )
 
@@ -141,7 +149,7 @@ class ReasonLines:
         self._add(job, launch, f"was queued again after attempt {attempt.attempt}", attempt.reason)
 
     async def settled(self, jobs: Iterable[int]) -> None:
-        """Returns when their lines are written, or overdue."""
+        """Return when the jobs' lines are written, or overdue."""
         for job in jobs if self.unwritten else ():
             if (entry := self.unwritten.get(job)) and self._loop.time() < entry.due:
                 with contextlib.suppress(TimeoutError):
@@ -158,17 +166,19 @@ class ReasonLines:
             task.cancel()
 
     def _add(self, job: JobSnapshot, launch: Launch | None, verb: str, reason: Reason) -> None:
-        if reason["code"] in _UNTOLD or not (launch or self._shelf.is_redirected(job.jobspec_id)):
+        if reason["code"] in _WITHOUT_A_LINE or not (
+            launch or self._jobspecs.is_redirected(job.jobspec_id)
+        ):
             return
         line = f"skerry: {jobid.encode(job.id)} {verb}: {reason['message']}"
-        entry = _Entry(job, launch, line, self._loop.time() + _PATIENCE, asyncio.Event())
+        entry = _Entry(job, launch, line, self._loop.time() + _WAIT_SECONDS, asyncio.Event())
         self.unwritten[job.id] = entry
         if not self._queue:
             self._loop.call_soon(self._send_some)
         self._queue.append(entry)
 
     def _send_some(self) -> None:
-        entries = [self._queue.popleft() for _ in range(min(len(self._queue), _JOBS_A_SLICE))]
+        entries = [self._queue.popleft() for _ in range(min(len(self._queue), _JOBS_A_BATCH))]
         if self._queue:
             self._loop.call_soon(self._send_some)
         by_user: dict[int, list[_Entry]] = defaultdict(list)
@@ -186,18 +196,20 @@ class ReasonLines:
             task.add_done_callback(self._tasks.discard)
 
     def _files_of(self, entry: _Entry) -> Iterator[tuple[_Errand, list[str]]]:
-        """Where errors go. A file that several nodes name is left to the first."""
+        """Yield the files that the job's errors go to. One that nodes share goes to the first."""
         job, launch = entry[:2]
-        if not (launch or self._shelf.is_redirected(job.jobspec_id)):  # It has been deleted since.
+        if not (
+            launch or self._jobspecs.is_redirected(job.jobspec_id)
+        ):  # It has been deleted since.
             return
-        jobspec = launch.jobspec if launch else self._shelf.get(job.jobspec_id)
+        jobspec = launch.jobspec if launch else self._jobspecs.get(job.jobspec_id)
         stream: StreamName = "stderr" if is_lasting(jobspec.shell.stderr.path) else "stdout"
         by_rank = output_files(launch, [stream]) if launch else {}
         if not by_rank and (path := first_file(jobspec, job.id, stream)):
-            yield _Errand(None, no_lines(job, jobspec)), [path]
+            yield _Errand(None, _blank_lines(job, jobspec)), [path]
         seen: set[str] = set()
         for rank, paths in by_rank.items():
-            yield _Errand(rank, no_lines(job, jobspec)), list(paths - seen)
+            yield _Errand(rank, _blank_lines(job, jobspec)), list(paths - seen)
             seen |= paths
 
     async def _send(
@@ -212,6 +224,6 @@ class ReasonLines:
                     del self.unwritten[entry.job.id]
 
     async def _run(self, errand: _Errand, files: dict[str, list[str]]) -> None:
-        rank, writer = errand
-        async with self._turns[writer.uid]:
-            await self._runner.append_lines(rank, writer._replace(files=list(files.items())))
+        rank, lines = errand
+        async with self._errand_limits[lines.uid]:
+            await self._runner.append_lines(rank, lines._replace(files=list(files.items())))

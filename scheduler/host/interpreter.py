@@ -5,9 +5,9 @@ from pathlib import Path
 
 
 def running(module: str, *, in_a_job: bool = False) -> list[str]:
-    """A command that heeds PYTHONPATH, PYTHONHOME and the like only if this process does.
+    """Return the command that runs a module, under PYTHONPATH and its kin only if this process is.
 
-    It looks last where this process looks, since Skerry may have been found through one of them.
+    The command looks last where this process looks, since one of them may have led to Skerry.
     """
     ours = sys.path if sys.flags.safe_path else sys.path[1:]
     places = list(dict.fromkeys([str(Path(__file__).parents[3]), *ours]))

@@ -26,7 +26,7 @@ def default_path() -> Path:
 
 
 def prepare(path: Path) -> Path:
-    """The directory's real path, made private."""
+    """Make the directory, check that it is private, and return its real path."""
     try:
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
         # A directory that holds other things keeps its mode; our own files are private anyway.
@@ -58,12 +58,15 @@ def others_can_write(about: os.stat_result) -> bool:
 
 
 def is_volume(path: Path) -> bool:
-    """A container's is often open to all, and has no other users. /tmp and its kin are sticky."""
+    """Return whether the directory is a container's volume: often open to all, with no other users.
+
+    /tmp and its kin may be mounts too, but are sticky.
+    """
     return path.is_mount() and not path.stat().st_mode & stat.S_ISVTX
 
 
 def _is_own_group(gid: int) -> bool:
-    """Where each user has a group, the usual umask lets that group write."""
+    # Where each user has a group, the usual umask lets that group write.
     try:
         group = grp.getgrgid(gid)
     except KeyError:  # Kubernetes opens all of a volume to a pod's fsGroup, at every start.
@@ -80,7 +83,7 @@ def owner_token(path: Path) -> str:
 
 
 def kept_secret(file: Path) -> str:
-    """It is made if there is none. Only the daemon may call this."""
+    """Return the secret in the file, which is made if need be. Only the daemon may call this."""
     if not file.exists():
         file.touch(mode=0o600)
     token = file.read_text("utf-8-sig", "surrogateescape").strip()
@@ -92,7 +95,7 @@ def kept_secret(file: Path) -> str:
 
 
 def write_secrets_again(state: Path) -> None:
-    """After the directory was deleted, so that they still hold after a restart."""
+    """Put the secrets back into a directory that was deleted, so that they outlast a restart."""
     for file, secret in _secrets_read.items():
         if file.parent == state and not file.exists():
             file.touch(mode=0o600)
@@ -100,5 +103,5 @@ def write_secrets_again(state: Path) -> None:
 
 
 def short_name(path: Path) -> str:
-    """Stands for the directory where its path would be too long, as in a socket's name."""
+    """Return a name for the directory where its path would be too long, as in a socket's."""
     return hashlib.sha256(os.fsencode(path)).hexdigest()[:12]

@@ -42,10 +42,10 @@ class StateLock:
         self._has_claim, self._confirmed = False, SYSTEM_CLOCK.uptime()
         self._closed = threading.Event()
         self._toucher = threading.Thread(target=self._keep_touching, daemon=True)
-        turn = state / f"{holder}.turn"
-        if not turn.exists():
-            turn.touch(mode=0o600)  # Whoever can read it can lock it.
-        self._file = turn.open("ab")
+        lock_file = state / f"{holder}.turn"
+        if not lock_file.exists():
+            lock_file.touch(mode=0o600)  # Whoever can read it can lock it.
+        self._file = lock_file.open("ab")
         try:
             self._lock()
             self._touch()

@@ -1,10 +1,10 @@
-"""Jobs on disk, in SQLite.
+"""Jobs on disk, in SQLite. All SQL is here, and `store.Store` opens the whole.
 
-database, torn_log, identity    opening the file, and what it is for
-reserve, whereabouts, lineage   a full disk, a deleted file and a restored one
-clock                           a step of the wall clock
-writer, reader, terms           jobs' rows, in and out
+database, migrations/           the connection, transactions and formats
+reserve, health                 a full disk, and a deleted or moved file
+backup, lineage                 making a copy, and recognising one that was restored
+timebase                        a step of the wall clock
+writer, reader, codec, records  jobs' rows, in and out
 jobspecs, tokens, nodes         what else is kept
-feed, standing, usage           queries over many jobs
-retention, backup               upkeep
+feed, usage, ended              queries over many jobs
 """

@@ -19,6 +19,8 @@ _WARNING_LENGTH = 400
 
 
 class JobspecCache:
+    """Stores and reads jobspecs, each under the id of its first job."""
+
     def __init__(self, reader: Reader, writer: Writer) -> None:
         self._reader = reader
         self._writer = writer
@@ -44,7 +46,7 @@ class JobspecCache:
         return jobspec
 
     def is_redirected(self, id: int) -> bool:
-        """Without parsing it. False if it has been deleted."""
+        """Return whether output goes to a named file, without parsing. False once deleted."""
         summary = self._reader.summary(id)
         return bool(summary and orjson.loads(summary)["redirected"])
 
@@ -56,7 +58,7 @@ class JobspecCache:
 
 
 def _summary(jobspec: Jobspec) -> bytes:
-    """What a listing shows of a jobspec, so that listing never reads whole documents."""
+    """Return what a listing shows of a jobspec, so that it never reads whole documents."""
     shell = jobspec.shell
     return orjson.dumps(
         {

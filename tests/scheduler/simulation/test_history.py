@@ -8,7 +8,7 @@ import pytest
 
 from skerry.scheduler.simulation import state
 from tests.daemon import EXAMPLES, GPU_NODE
-from tests.scheduler.store.test_formats import FORMATS, HERE
+from tests.scheduler.store.databases import FORMATS, HERE
 from tests.shapes import SLEEP
 
 MIG_NODE = EXAMPLES / "topologies" / "mig-node.json"

@@ -7,7 +7,6 @@ import json
 import shutil
 import sqlite3
 from contextlib import closing
-from pathlib import Path
 
 import pytest
 
@@ -17,9 +16,7 @@ from skerry.scheduler.store.database import SCHEMA_VERSION, migrate, open_databa
 from skerry.scheduler.store.reader import Reader
 from skerry.scheduler.store.tokens import Tokens
 from tests.daemon import GPU_NODE, Daemon
-
-HERE = Path(__file__).parent
-FORMATS = range(1, SCHEMA_VERSION + 1)
+from tests.scheduler.store.databases import FORMATS, HERE
 
 
 def stored(version, path):

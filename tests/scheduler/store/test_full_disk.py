@@ -9,7 +9,7 @@ from tests import disks
 from tests.callers import BOB, bearer
 from tests.daemon import GPU_NODE, Daemon, eventually
 from tests.disks import fill
-from tests.scheduler.store.test_upkeep import rows_in
+from tests.scheduler.store.databases import rows_in
 from tests.shapes import shell
 
 

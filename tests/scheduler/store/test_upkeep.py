@@ -1,22 +1,15 @@
 """Backups and retention, through a real daemon."""
 
-import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
 
 from tests.daemon import GPU_NODE, Daemon, eventually
+from tests.scheduler.store.databases import rows_in
 from tests.shapes import SLEEP, shell
 
 WHOLE_NODE = {"command": SLEEP, "nodes": 1}
-
-
-def rows_in(path):
-    with closing(sqlite3.connect(path)) as database:
-        assert database.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
-        tables = ["jobs", "jobspecs", "events", "allocations", "tags", "idempotency"]
-        return {t: database.execute(f"SELECT count(*) FROM {t}").fetchone()[0] for t in tables}
 
 
 def test_a_backup_taken_under_load_restores_every_job_acknowledged_before_it(serve, tmp_path):
