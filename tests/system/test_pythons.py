@@ -20,7 +20,7 @@ from tests.daemon import Daemon
 from tests.installs import LOCK, SOURCES, Installs, from_conda_forge, new_environment
 from tests.needs import ROOT
 from tests.scheduler.fleet.rig import REHEARSE, SECRET, Fleet, free_port, script
-from tests.system.test_readme import blocks, run_session
+from tests.system.test_manual import blocks, run_session
 
 pytestmark = pytest.mark.timeout(600)
 
