@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests import needs
 from tests.daemon import Daemon
 
 settings.register_profile(
@@ -23,10 +24,30 @@ if len(tempfile.gettempdir()) > len("/var/tmp"):
     os.environ["TMPDIR"] = tempfile.tempdir = "/tmp"
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--quick",
+        action="store_true",
+        help="leave out tests that are slow, or need root, a program or a daemon of their own",
+    )
+
+
+def pytest_configure(config):
+    needs.is_quick = config.getoption("quick")
+    if needs.is_quick:
+        config.option.reportchars = "fE"
+
+
+def pytest_runtest_setup(item):
+    if "serve" in item.fixturenames or item.get_closest_marker("slow"):
+        needs.a_full_run()
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    if report.skipped and os.environ.get("CI") and not item.get_closest_marker("gpu"):
+    may_skip = needs.is_quick or item.get_closest_marker("gpu")
+    if report.skipped and os.environ.get("CI") and not may_skip:
         report.outcome = "failed"
         report.longrepr = f"only GPU tests may skip in CI: {report.longrepr[2]}"
     return report

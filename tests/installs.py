@@ -8,7 +8,7 @@ import subprocess
 import sys
 from functools import cache
 
-from tests.needs import ROOT, program
+from tests.needs import ROOT, a_full_run, program
 
 SOURCES = ["jobspec", "scheduler", "api"]
 LOCK = ROOT / "requirements.lock"
@@ -79,6 +79,7 @@ def site_packages(home):
 
 class Installs:
     def __init__(self, tmp_path_factory):
+        a_full_run()
         base = tmp_path_factory.getbasetemp()
         self._shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
 

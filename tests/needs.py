@@ -9,6 +9,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
 SHARED_DATA = ROOT.parent / "shared" / "data"
+is_quick = False  # set by --quick
 
 
 def shared(relative):
@@ -27,7 +28,13 @@ def each_shared(pattern):
     ]
 
 
+def a_full_run():
+    if is_quick:
+        pytest.skip("left out by --quick")
+
+
 def program(name):
+    a_full_run()
     return shutil.which(name) or pytest.skip(f"needs {name} on PATH")
 
 
@@ -37,5 +44,6 @@ maestro = pytest.mark.skipif(
 
 
 def root():
+    a_full_run()
     if os.geteuid() != 0:
         pytest.skip("needs root")
