@@ -8,14 +8,13 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager
 from math import inf
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from skerry.scheduler import listing
 from skerry.scheduler.core.core import Core
 from skerry.scheduler.daemon.daemon import Daemon
 from skerry.scheduler.daemon.hardware import OWN_RANK, ClusterUpdater, OwnNode
 from skerry.scheduler.daemon.retention import Retention
-from skerry.scheduler.fleet.hub import overview
+from skerry.scheduler.fleet.hub.overview import NodeFacts, Overview
 from skerry.scheduler.fleet.hub.registry import NodeRegistry, replace_nodes
 from skerry.scheduler.fleet.hub.remote_node import NodeError
 from skerry.scheduler.fleet.hub.router import Router
@@ -40,12 +39,16 @@ from skerry.scheduler.options import Options
 from skerry.scheduler.queue.backfill import BackfillScheduler
 from skerry.scheduler.service.access import AccessService
 from skerry.scheduler.service.bundle import Services
+from skerry.scheduler.service.events import EventService
 from skerry.scheduler.service.jobs import JobService
 from skerry.scheduler.service.lookup import Lookup
+from skerry.scheduler.service.nodes import NodeService
+from skerry.scheduler.service.operations import OperationsService
+from skerry.scheduler.service.page.service import PageService
 from skerry.scheduler.service.queues import QueueService
 from skerry.scheduler.service.selections import SelectionService
 from skerry.scheduler.service.submissions import SubmissionService
-from skerry.scheduler.service.subscriptions import following
+from skerry.scheduler.service.subscriptions import Subscriptions
 from skerry.scheduler.store import nodes as stored_nodes
 from skerry.scheduler.store.store import Mode, Store
 from skerry.scheduler.store.tokens import Tokens
@@ -151,12 +154,18 @@ class Runtime:
         access = AccessService(daemon, tokens)
         private_to = access.owner.user.name if self.options.is_private else None
         lookup = Lookup(daemon.reader, tokens, private_to)
+        subscriptions = Subscriptions(self.store.reader)
+        daemon.on_commit.append(subscriptions.on_commit)
         return Services(
             access=access,
+            nodes=NodeService(daemon, lookup, self),
+            events=EventService(daemon.core, self.store.reader, self._clock, lookup, subscriptions),
+            operations=OperationsService(daemon, self, self.store.backups, self._clock),
+            page=PageService(daemon, self._clock, lookup, self.state, lambda: self.rehearsal),
             lookup=lookup,
             submissions=SubmissionService(daemon, lookup),
             jobs=JobService(daemon, lookup, self.state, self.inspect, lambda: self.rehearsal),
-            selections=SelectionService(daemon, lookup, following(daemon)),
+            selections=SelectionService(daemon, lookup, subscriptions),
             queues=QueueService(daemon, lookup),
         )
 
@@ -193,16 +202,24 @@ class Runtime:
                 stack.callback(asyncio.create_task(retention.run()).cancel)
             yield
 
-    def listing(self) -> dict[str, Any]:
-        body = listing.of_planner(self.daemon.core.scheduler, rehearsal=self.rehearsal)
-        body["enforcement"] = {**self.runner.enforcement(), "shares": self._mps.describe()}
-        body["warnings"] += self._own_node.warnings
+    def overview(self) -> Overview:
+        warnings = list(self._own_node.warnings)
         if self._mode is Mode.NONE and not self._is_rehearsed:
-            body["warnings"].append("with --exec none, jobs complete without being run")
-        if self.hub:
-            overview.complete(body, self.hub.roll, self.daemon.cluster, self._is_rehearsed)
-            body["warnings"] += self.hub.neighbours.warnings()
-        return body
+            warnings.append("with --exec none, jobs complete without being run")
+        enforcement = {**self.runner.enforcement(), "shares": self._mps.describe()}
+        own = NodeFacts(self._is_rehearsed, enforcement, warnings)
+        if not self.hub:
+            return Overview(own, None, ())
+        agents = {
+            rank: NodeFacts(
+                node.hardware["rehearsal"],
+                node.hardware["enforcement"],
+                node.warnings,
+                node.link is not None,
+            )
+            for rank, node in self.hub.roll.by_rank.items()
+        }
+        return Overview(own, agents, self.hub.neighbours.warnings())
 
     async def inspect(self, job: int) -> dict[PartKey, Live]:
         parts = await self.runner.inspect([job])

@@ -8,7 +8,6 @@ import asyncio
 import hmac
 import time
 
-from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from skerry.api.server import browsers
@@ -138,16 +137,3 @@ async def _break_off(head: Message, scope: Scope, receive: Receive, send: Send) 
 
 def _changes_nothing(scope: Scope) -> bool:
     return scope["method"] in ("GET", "HEAD") or scope["path"] in _POSTS_THAT_CHANGE_NOTHING
-
-
-def caller_of(request: Request) -> Caller:
-    caller: Caller = request.scope["state"]["caller"]
-    return caller
-
-
-def require_right_to_urgency(request: Request, instance: int) -> None:
-    request.app.state.services.lookup.require_right_to_urgency(caller_of(request), instance)
-
-
-def require_admin(request: Request, action: str) -> None:
-    caller_of(request).require_admin(action)

@@ -1,7 +1,6 @@
 """Reading request bodies, within bounds on the memory and time that they take, alone and in all."""
 
 import asyncio
-import sys
 import threading
 import traceback
 from collections.abc import Callable
@@ -22,9 +21,6 @@ T = TypeVar("T")
 _FREE_BYTES = 32 << 10  # Such a body is never turned away for the sake of others.
 _LIGHT_BYTES = 16 << 10
 _MEDIUM_BYTES = 256 << 10
-
-# The event loop waits this long for a decoding thread, after each of its system calls.
-_SWITCH_SECONDS = 0.0005
 
 # One body at a time in each, so that a job with a long environment never waits for a bulk.
 _MEDIUM_LANE, _LARGE_LANE = asyncio.Lock(), asyncio.Lock()
@@ -102,7 +98,6 @@ async def _in_thread(decoder: Callable[[bytes], T], body: bytes) -> T:
                 error.__context__ = None
                 outcome.set_exception(error)
 
-    sys.setswitchinterval(_SWITCH_SECONDS)
     async with _MEDIUM_LANE if len(body) <= _MEDIUM_BYTES else _LARGE_LANE:
         # An executor's thread would keep a daemon that is told to stop until it had finished.
         threading.Thread(target=work, daemon=True).start()

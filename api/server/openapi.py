@@ -1,21 +1,216 @@
-"""The OpenAPI document is made when first asked for, so that a start does not wait for it."""
+"""The OpenAPI document, which FastAPI writes from the routes' signatures when first asked.
 
-from functools import cache
-from typing import Any
+The routes that serve build no schemas, so that a start does not wait for them. Here each gets a
+twin that is declared as FastAPI expects: with a model for its body, and one for its reply.
+"""
 
-from fastapi import FastAPI, Response
+import ast
+import inspect
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from functools import cache, reduce
+from importlib.metadata import version
+from itertools import pairwise
+from operator import or_
+from types import UnionType
+from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 
-from skerry.api.server.dependencies import reply
+import orjson
+from fastapi import Body, Security
+from fastapi.openapi.utils import get_openapi
+from fastapi.routing import APIRoute
+from fastapi.security import HTTPBearer
+from typing_extensions import get_original_bases, is_typeddict
+
+from skerry.api.server import examples, problems
+from skerry.api.server.auth import PUBLIC_PATHS
+from skerry.api.server.routing import BodyReader
+from skerry.jobspec.validator import schema as jobspec_schema
+from skerry.scheduler.model.views.events import EventView, NoticeView
+from skerry.scheduler.model.views.problems import ProblemView
+
+Json = dict[str, Any]  # a piece of the document
+
+_SCHEMAS = "#/components/schemas/"
+_TOKEN = Security(
+    HTTPBearer(
+        scheme_name="token",
+        description="The owner's is in the file `token` in the daemon's state directory. "
+        "On the Unix socket, none is needed.",
+    )
+)
+# Each is declared once, under its name, and all routes refer to it.
+_REFUSALS = {
+    "401": ("NoToken", "No valid token.", "this route needs the header 'Authorization: ...'"),
+    "404": ("NotFound", "There is no such thing.", "there is no job 'f2B7xYz'"),
+    "422": ("Invalid", "The request is invalid, or can never be met.", "/cores: is missing"),
+    "4XX": ("Refused", "Refused; `detail` says why.", "this token is read-only"),
+    "503": ("Busy", "Too busy; try again after `Retry-After`.", "the daemon is too busy"),
+    "507": ("StoreFailing", "The disk is failing.", "cannot write to the state directory"),
+}
 
 
-def complete(app: FastAPI) -> None:
-    @cache
-    def document() -> dict[str, Any]:
-        from skerry.api.server import openapi_document
+def document(routes: Iterable[APIRoute]) -> bytes:
+    """Return the document of those routes that are part of the API, as JSON."""
+    twins = [_twin(route) for route in routes if route.include_in_schema]
+    # FastAPI makes schemas only of what some route returns as JSON.
+    twins.append(APIRoute("/", lambda: None, response_model=ProblemView | EventView | NoticeView))
+    whole = get_openapi(
+        title="Skerry",
+        summary="Schedules Flux jobspecs on cores, GPUs and MIG slices.",
+        version=version("skerry"),
+        routes=twins,
+        separate_input_output_schemas=False,
+    )
+    del whole["paths"]["/"]
+    for each in _mappings_in([whole["paths"], whole["components"]]):
+        if isinstance(each.get("title"), str):  # Pydantic makes them of names, as in "T Submit".
+            del each["title"]
+    schemas = whole["components"]["schemas"]
+    for view in {view for twin in twins for view in _views_in(twin.response_model)}:
+        for field, description in _field_descriptions(view).items():
+            schemas[view.__name__]["properties"][field]["description"] = description
+    schemas |= _jobspec_schemas()
+    for name, example in examples.BY_SCHEMA.items():
+        schemas[name]["examples"] = [example]
+    whole["components"]["responses"] = dict(map(_refusal, _REFUSALS))
+    for operations in whole["paths"].values():
+        for operation in operations.values():
+            _finish(operation)
+    # To a reader of the document, a JobView is a Job.
+    return re.sub(rb'(?<=[a-z])View(?=")', b"", orjson.dumps(whole))
 
-        openapi_document.complete(made := app.openapi())
-        return made
 
-    @app.api_route("/openapi.json", methods=["GET", "HEAD"], include_in_schema=False)
-    async def serve() -> Response:
-        return reply(document())
+def _twin(route: APIRoute) -> APIRoute:
+    """Return a route that only describes this one."""
+
+    def endpoint() -> None: ...
+
+    signature = inspect.signature(route.endpoint)
+    readers = {each.name: each.call for each in route.dependant.dependencies}
+    parameters = [
+        _as_body(parameter, reader)
+        if isinstance(reader := readers.get(name), BodyReader)
+        else parameter
+        for name, parameter in signature.parameters.items()
+    ]
+    parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in parameters]
+    vars(endpoint)["__signature__"] = inspect.Signature(parameters)
+
+    reply = signature.return_annotation
+    kinds = get_args(reply) if get_origin(reply) in (Union, UnionType) else (reply,)
+    views = [view for kind in kinds for view in get_args(kind)]
+    model = reduce(or_, views) if views else None
+    status = route.status_code or 200
+    responses = {code: {"model": model, **about} for code, about in route.responses.items()}
+    if others := [kind for kind in kinds if not get_args(kind)]:
+        responses[status] = {"content": reduce(or_, map(_content, others))}
+    is_public = route.path in PUBLIC_PATHS
+    return APIRoute(
+        route.path,
+        endpoint,
+        methods=route.methods,
+        name=route.name,
+        operation_id=route.name,
+        tags=route.tags,
+        summary=route.name.replace("_", " ").capitalize(),
+        description=route.description,
+        dependencies=[] if is_public else [_TOKEN],
+        status_code=status,
+        response_model=model,
+        response_description=_summary((views or others)[0]),
+        responses=responses | {code: {} for code in _REFUSALS if code != "401" or not is_public},
+    )
+
+
+def _as_body(parameter: inspect.Parameter, reader: BodyReader) -> inspect.Parameter:
+    default = parameter.empty if reader.is_required else None
+    return parameter.replace(annotation=Annotated[reader.schema, Body()], default=default)
+
+
+def _content(response: Any) -> Json:
+    """Return the description of a reply that is not JSON, by media type."""
+    media_type = response.media_type.partition(";")[0]
+    if media_type.startswith("text/"):
+        return {media_type: {"schema": {"type": "string"}}}
+    # A client's generator knows few media types, and would leave the reply out.
+    binary = {"schema": {"type": "string", "format": "binary"}}
+    return {media_type: binary, "application/octet-stream": binary}
+
+
+def _finish(operation: Json) -> None:
+    """Refer to the shared refusals, and take out the JSON reply of a route that has none."""
+    responses = operation["responses"]
+    for code, response in responses.items():
+        if code in _REFUSALS:
+            responses[code] = {"$ref": f"#/components/responses/{_REFUSALS[code][0]}"}
+        elif response["content"].get("application/json") == {"schema": {}}:
+            del response["content"]["application/json"]
+
+
+def _refusal(code: str) -> tuple[str, Json]:
+    name, description, detail = _REFUSALS[code]
+    example = problems.document(int(code.replace("XX", "03")), detail)
+    if code == "422":
+        example["errors"] = [{"pointer": "/cores", "message": "is missing"}]
+    content = {"schema": {"$ref": _SCHEMAS + ProblemView.__name__}, "example": example}
+    return name, {"description": description, "content": {problems.MEDIA_TYPE: content}}
+
+
+def _jobspec_schemas() -> Json:
+    """Return the definitions of the jobspec's own schema, under names that no view has."""
+    text = orjson.dumps(jobspec_schema()["$defs"]).decode()
+    text = re.sub(r"#/\$defs/(\w+)", lambda match: _SCHEMAS + _jobspec_name(match[1]), text)
+    named = {_jobspec_name(name): each for name, each in orjson.loads(text).items()}
+    for name, each in list(named.items()):
+        # Client generators stumble over a definition that is an object or of some other type.
+        if isinstance(each.get("type"), list) and "properties" in each:
+            named[f"{name}Object"] = each | {"type": "object"}
+            others = [{"type": kind} for kind in each["type"] if kind != "object"]
+            named[name] = {"anyOf": [{"$ref": f"{_SCHEMAS}{name}Object"}, *others]}
+    short, whole = {"$ref": _SCHEMAS + "ShortForm"}, {"$ref": _SCHEMAS + "Jobspec"}
+    return named | {"JobspecDocument": {"anyOf": [short, whole]}, "StoredJobspec": whole}
+
+
+def _jobspec_name(definition: str) -> str:
+    name = definition[0].upper() + definition[1:]
+    return name if name in ("Jobspec", "ShortForm") else f"Jobspec{name}"
+
+
+def _mappings_in(piece: object) -> Iterator[Json]:
+    if isinstance(piece, dict):
+        yield piece
+        piece = list(piece.values())
+    for each in piece if isinstance(piece, list) else ():
+        yield from _mappings_in(each)
+
+
+def _summary(kind: type) -> str:
+    return (kind.__doc__ or "").partition("\n")[0] if isinstance(kind, type) else "The document."
+
+
+def _views_in(kind: Any) -> Iterator[type]:
+    """Yield the TypedDicts that this type is or holds."""
+    if is_typeddict(kind):
+        yield kind
+    for inner in get_type_hints(kind).values() if is_typeddict(kind) else get_args(kind):
+        yield from _views_in(inner)
+
+
+def _field_descriptions(view: type) -> dict[str, str]:
+    """Return the docstrings of a view's fields. Pydantic would miss those that it inherits."""
+    found: dict[str, str] = {}
+    for base in filter(is_typeddict, get_original_bases(view)):
+        found |= _field_descriptions(base)
+    for field, after in pairwise(_class_bodies(view.__module__).get(view.__name__, ())):
+        match field, after:
+            case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                found[name] = inspect.cleandoc(text)
+    return found
+
+
+@cache
+def _class_bodies(module: str) -> dict[str, list[ast.stmt]]:
+    statements = ast.parse(inspect.getsource(sys.modules[module])).body
+    return {each.name: each.body for each in statements if isinstance(each, ast.ClassDef)}

@@ -50,16 +50,6 @@ _STATUSES: Mapping[type[SkerryError], int] = {
 }
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 _SHORTAGES = errno.EAGAIN, errno.ENOMEM, errno.ENFILE, errno.EMFILE, errno.EBADF
-RETRY_SOON = _HEADERS[503]
-
-
-class ProblemError(SkerryError):
-    def __init__(
-        self, status: int, detail: str, headers: Mapping[str, str] | None = None, **members: object
-    ) -> None:
-        super().__init__(detail)
-        self.status = status
-        self.members = members
 
 
 def install(app: FastAPI) -> None:
@@ -76,9 +66,6 @@ def refusal(error: SkerryError) -> Response:
     """Return the reply that stands for an error which Skerry raised on purpose."""
     status = next((code for kind, code in _STATUSES.items() if isinstance(error, kind)), 422)
     problem = document(status, str(error))
-    if isinstance(error, ProblemError):
-        problem = document(status := error.status, str(error))
-        problem.update(error.members)  # type: ignore[typeddict-item]
     if status == 422:
         problem["errors"] = _faults(error)
     match error:
@@ -92,7 +79,7 @@ def refusal(error: SkerryError) -> Response:
 
 
 async def respond(request: Request, error: Exception) -> Response:
-    """Return the reply to a request that raised this error, or raises it if it is a fault."""
+    """Return the reply to a request that raised this error, or raise it if it is a fault."""
     match error:
         case SkerryError():
             return refusal(error)

@@ -67,19 +67,27 @@ class JsonStream(StreamingResponse, Generic[T]):
     media_type = "application/json"
 
 
-async def services_of(request: Request) -> Services:
+async def _services_of(request: Request) -> Services:
     services: Services = request.app.state.services
     return services
 
 
-async def caller_of(request: Request) -> Caller:
+async def _caller_if_any(request: Request) -> Caller | None:
+    caller: Caller | None = request.scope["state"]["caller"]
+    return caller
+
+
+async def _caller_of(request: Request) -> Caller:
     caller: Caller | None = request.scope["state"]["caller"]
     assert caller is not None, f"{request.url.path} is open, yet it asks who is calling"
     return caller
 
 
-ServicesDep = Annotated[Services, Depends(services_of)]
-CallerDep = Annotated[Caller, Depends(caller_of)]
+ServicesDep = Annotated[Services, Depends(_services_of)]
+CallerDep = Annotated[Caller, Depends(_caller_of)]
+OptionalCallerDep = Annotated[
+    Caller | None, Depends(_caller_if_any)
+]  # for a route that may be open
 
 
 class Query(BaseModel):
@@ -94,6 +102,8 @@ class InstanceQuery(Query):
     instance: str | None = None
     """A job, to mean its nested instance instead of the caller's."""
 
+
+Within = Annotated[InstanceQuery, params.Query()]
 
 # Pydantic would refuse a bare `?follow`.
 Flag = Annotated[bool, BeforeValidator(lambda value: value == "" or value)]
@@ -123,7 +133,7 @@ def _is_list(field: FieldInfo) -> bool:
 
 
 def _parameters(request: Request, repeatable: Mapping[str, bool]) -> dict[str, str | list[str]]:
-    """Returns the query, and refuses what FastAPI would drop without a word.
+    """Return the query, and refuse what FastAPI would drop without a word.
 
     A misspelt filter would list everything, and a misspelt urgency run a job that was to be held.
     """
@@ -145,16 +155,14 @@ def _parameters(request: Request, repeatable: Mapping[str, bool]) -> dict[str, s
 class Body(BaseModel):
     """A request's body. It comes as JSON or YAML, whatever its content type says."""
 
-    model_config = ConfigDict(
-        extra="forbid", strict=True, defer_build=True, use_attribute_docstrings=True
-    )
+    model_config = ConfigDict(extra="forbid", strict=True, use_attribute_docstrings=True)
 
 
 B = TypeVar("B", bound=Body)
 
 
 def whole_number(least: int, most: int) -> BeforeValidator:
-    """Annotates a field that takes the whole numbers in a range."""
+    """Annotate a field that takes the whole numbers in a range."""
 
     def check(n: object) -> int:
         # Some languages write every number as 8.0.
@@ -166,7 +174,7 @@ def whole_number(least: int, most: int) -> BeforeValidator:
 
 
 def expecting(words: str) -> WrapValidator:
-    """Annotates a field with what it takes, in place of pydantic's faults for each rule of it."""
+    """Annotate a field with what it takes, in place of pydantic's faults for each rule of it."""
 
     def check(value: object, validate: Callable[[object], object]) -> object:
         try:
@@ -180,7 +188,7 @@ def expecting(words: str) -> WrapValidator:
 
 
 def parse_body(model: type[B], data: bytes) -> B:
-    """Returns the model that a body holds, or raises JobspecError with a pointer to each fault."""
+    """Return the model that a body holds, or raise JobspecError with a pointer to each fault."""
     fields = document.read(data) if data.strip() else {}
     if not isinstance(fields, dict):
         keys = " or ".join(map(repr, model.model_fields))
@@ -197,7 +205,7 @@ def parse_body(model: type[B], data: bytes) -> B:
 
 
 def _worded(fault: ErrorDetails) -> Sequence[Fault]:
-    """Returns pydantic's fault in the words and with the pointers that a jobspec's have."""
+    """Return pydantic's fault in the words and with the pointers that a jobspec's have."""
     pointer, cause = pointer_to("", *fault["loc"]), fault.get("ctx", {}).get("error")
     if isinstance(cause, JobspecError):
         return [Fault(pointer + each.pointer, each.message) for each in cause.faults]
@@ -211,25 +219,27 @@ def _worded(fault: ErrorDetails) -> Sequence[Fault]:
 class BodyReader:
     """The dependency that reads a route's body, and says what the document is to say of it."""
 
-    def __init__(self, schema: object, read: Callable[[Request], Awaitable[object]]) -> None:
-        self.schema = schema
+    def __init__(
+        self, schema: object, read: Callable[[Request], Awaitable[object]], is_required: bool = True
+    ) -> None:
+        self.schema, self.is_required = schema, is_required
         self._read = read
 
     async def __call__(self, request: Request) -> object:
         return await self._read(request)
 
 
-def body(model: type[Body]) -> params.Depends:
-    """Declares a parameter to be the request's body, read into this model."""
+def body(model: type[Body], *, required: bool = True) -> params.Depends:
+    """Declare a parameter to be the request's body, read into this model."""
 
     async def read(request: Request) -> Body:
         return await decode(await read_body(request), lambda data: parse_body(model, data))
 
-    return params.Depends(BodyReader(model, read))
+    return params.Depends(BodyReader(model, read, required))
 
 
 def raw_body(schema: object) -> params.Depends:
-    """Declares a parameter to be the bytes of a body, which the document describes as `schema`."""
+    """Declare a parameter to be the bytes of a body, which the document describes as `schema`."""
     return params.Depends(BodyReader(schema, read_body))
 
 
@@ -285,6 +295,6 @@ class Route(APIRoute):
 
 
 def make_router(tag: str | None, prefix: str = "") -> APIRouter:
-    """Returns a router whose routes the document lists under this tag, or not at all."""
+    """Return a router whose routes the document lists under this tag, or not at all."""
     tags = [tag] if tag else []
     return APIRouter(prefix=prefix, tags=[*tags], include_in_schema=bool(tag), route_class=Route)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from skerry.api.text import columns, counted, printable
 from skerry.jobspec import hostlist, size
@@ -16,8 +16,6 @@ if TYPE_CHECKING:
     Device = views.GpuView | views.MigSliceView
 
 
-Listing = Any  # a ResourceListingView, from a source that is not typed
-
 REHEARSAL_NOTICE = "Rehearsal: these nodes are simulated; jobs are not pinned or contained."
 
 
@@ -26,7 +24,7 @@ def render_node_states(nodes: list[NodeView]) -> str:
     return "".join(f"{printable(line)}\n" for line in lines)
 
 
-def render_resources(listing: Listing) -> str:
+def render_resources(listing: ResourceListingView) -> str:
     tables = details(listing["nodes"], enforcement(listing))
     return _page([*heading(listing), "", *tables], listing["warnings"])
 

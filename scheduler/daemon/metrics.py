@@ -12,7 +12,7 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from skerry.scheduler.host.time_slice import TimeSlice
-from skerry.scheduler.match.resources import Resources
+from skerry.scheduler.match.resources import ReadOnlyResources
 from skerry.scheduler.model.cluster import Cluster
 from skerry.scheduler.model.inventory import Inventory
 from skerry.scheduler.model.job import HOLD_URGENCY, Job, JobSnapshot, JobState, Result
@@ -106,7 +106,7 @@ async def count_jobs(active: Iterable[Job], queues: Collection[str]) -> JobCount
     return JobCounts(counts, first)
 
 
-def count_nodes(resources: Resources) -> dict[str, int]:
+def count_nodes(resources: ReadOnlyResources) -> dict[str, int]:
     nodes = resources.cluster.nodes
     down = sum(not nodes[rank].is_vacant for rank in resources.down)
     drained = sum(not nodes[rank].is_vacant for rank in resources.drained.keys() - resources.down)
@@ -114,7 +114,7 @@ def count_nodes(resources: Resources) -> dict[str, int]:
     return {"up": total - drained - down, "drained": drained, "down": down}
 
 
-def count_hardware(resources: Resources) -> dict[str, Amounts]:
+def count_hardware(resources: ReadOnlyResources) -> dict[str, Amounts]:
     """Count cores, GPUs and slices by state. What a job holds is allocated, even if it is down."""
     hardware, totals = _hardware_of(resources.cluster), resources.state.totals()
     free = Amounts(totals.cores, totals.gpus, totals.slices)
@@ -129,13 +129,13 @@ def count_hardware(resources: Resources) -> dict[str, Amounts]:
     }
 
 
-def count_gpu_outages(resources: Resources) -> dict[str, int]:
+def count_gpu_outages(resources: ReadOnlyResources) -> dict[str, int]:
     outages = (resources.gpu_outages(rank) for rank in resources.state.outages.devices)
     found = Counter(outage.state for each in outages for outage in each.values())
     return {"drained": found["drained"], "busy": found["busy"]}
 
 
-def _out_of_service(resources: Resources, rank: int) -> Amounts:
+def _out_of_service(resources: ReadOnlyResources, rank: int) -> Amounts:
     """Return what is neither held nor free on that node."""
     state = resources.state
     if rank not in state.outages.devices:

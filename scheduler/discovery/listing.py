@@ -1,12 +1,18 @@
 """An inventory as JSON, which `inventory_from` reads back, and its exclusions in words."""
 
 from itertools import groupby
-from typing import Any
 
 from skerry.jobspec.idset import encode
 from skerry.scheduler.discovery import causes
 from skerry.scheduler.discovery.recording import VERSION, inventory_from
 from skerry.scheduler.model.inventory import Exclusion, Gpu, Inventory, MigSlice
+from skerry.scheduler.model.views.nodes import (
+    ExclusionView,
+    GpuHardware,
+    MigSliceHardware,
+    NodeHardware,
+    TopologyView,
+)
 
 __all__ = ["describe", "explain", "inventory_from"]
 
@@ -21,7 +27,7 @@ _EXCLUDED_BY = {
 _MAX_DEVICES_NAMED = 8
 
 
-def describe(inventory: Inventory) -> dict[str, Any]:
+def describe(inventory: Inventory) -> NodeHardware:
     """A node's part of GET /v1/resources. Sizes are in bytes, and bandwidths in MB/s."""
     return {
         "cpus": encode(cpu for core in inventory.cores for cpu in core.cpus),
@@ -67,7 +73,7 @@ def _devices(exclusion: Exclusion) -> str:
     return f" ({named}{more})" if named else ""
 
 
-def _gpu(gpu: Gpu) -> dict[str, Any]:
+def _gpu(gpu: Gpu) -> GpuHardware:
     return {
         "id": gpu.id,
         "uuid": gpu.uuid,
@@ -86,7 +92,7 @@ def _gpu(gpu: Gpu) -> dict[str, Any]:
     }
 
 
-def _slice(piece: MigSlice, gpu: Gpu) -> dict[str, Any]:
+def _slice(piece: MigSlice, gpu: Gpu) -> MigSliceHardware:
     return {
         "uuid": piece.uuid,
         "profile": piece.profile,
@@ -97,7 +103,7 @@ def _slice(piece: MigSlice, gpu: Gpu) -> dict[str, Any]:
     }
 
 
-def _exclusion(exclusion: Exclusion) -> dict[str, Any]:
+def _exclusion(exclusion: Exclusion) -> ExclusionView:
     return {
         "resource": exclusion.resource,
         "count": exclusion.count,
@@ -108,9 +114,9 @@ def _exclusion(exclusion: Exclusion) -> dict[str, Any]:
     }
 
 
-def _topology(inventory: Inventory) -> dict[str, Any]:
+def _topology(inventory: Inventory) -> TopologyView:
     runs = groupby(inventory.cores, lambda core: (core.socket, core.numa))
-    return {
+    topology: TopologyView = {
         "version": VERSION,
         "groups": [
             {"socket": socket, "numa": numa, "cores": [encode(core.cpus) for core in cores]}
@@ -119,4 +125,5 @@ def _topology(inventory: Inventory) -> dict[str, Any]:
         "isolated_cores": encode(core.id for core in inventory.cores if core.isolated),
         "numa_memory": list(inventory.numa_memory),
         "nvidia_driver": inventory.nvidia_driver,
-    } | ({"needs_uuids": True} if inventory.needs_uuids else {})
+    }
+    return {**topology, "needs_uuids": True} if inventory.needs_uuids else topology

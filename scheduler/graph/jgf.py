@@ -9,6 +9,7 @@ from skerry.scheduler.graph import jgf_devices
 from skerry.scheduler.graph.bulk import collector_paused
 from skerry.scheduler.model.cluster import Cluster, Group, Node, Pool
 from skerry.scheduler.model.inventory import Core, Inventory
+from skerry.scheduler.model.views.nodes import GraphView
 
 _Metadata = dict[str, Any]
 _Home = tuple[tuple[str, int], ...]  # containers inside a node, outermost first
@@ -23,7 +24,7 @@ class _Inner(NamedTuple):
 
 
 @collector_paused()
-def encode(cluster: Cluster) -> dict[str, Any]:
+def encode(cluster: Cluster) -> GraphView:
     """Vertices share their `properties` objects, so change none of them."""
     graph = _Graph()
     insides: dict[tuple[int, tuple[Pool, ...]], list[_Inner]] = {}

@@ -6,12 +6,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from skerry.jobspec.errors import SkerryError
-from skerry.scheduler import listing
 from skerry.scheduler.discovery.machine import discover
 from skerry.scheduler.graph import config
 from skerry.scheduler.graph.fields import located
 from skerry.scheduler.graph.load import load_cluster
-from skerry.scheduler.match.resources import Resources
 from skerry.scheduler.model.cluster import NO_HARDWARE, Cluster
 
 
@@ -60,9 +58,3 @@ def find_site(source: Source) -> Site:
         with located(str(source.config)):
             cluster = config.apply(cluster, source.tables or {}, source.config.parent, **usable)
     return Site(cluster, rehearsal=described or source.topology is not None)
-
-
-def survey(source: Source) -> dict[str, Any]:
-    """What GET /v1/resources would say of an idle daemon."""
-    site = find_site(source)
-    return listing.of_resources(Resources(site.cluster), rehearsal=site.rehearsal)

@@ -15,7 +15,7 @@ EventName = Literal[
 ]
 # fmt: on
 EVENT_NAMES: tuple[EventName, ...] = get_args(EventName)
-Context = Mapping[str, str | float]
+Context = Mapping[str, str | float | bool]
 
 _EXPEDITED_PRIORITY = 2**32 - 1
 

@@ -3,8 +3,12 @@
 from typing import NamedTuple
 
 from skerry.scheduler.service.access import AccessService
+from skerry.scheduler.service.events import EventService
 from skerry.scheduler.service.jobs import JobService
 from skerry.scheduler.service.lookup import Lookup
+from skerry.scheduler.service.nodes import NodeService
+from skerry.scheduler.service.operations import OperationsService
+from skerry.scheduler.service.page.service import PageService
 from skerry.scheduler.service.queues import QueueService
 from skerry.scheduler.service.selections import SelectionService
 from skerry.scheduler.service.submissions import SubmissionService
@@ -19,3 +23,7 @@ class Services(NamedTuple):
     jobs: JobService
     selections: SelectionService
     queues: QueueService
+    nodes: NodeService
+    events: EventService
+    operations: OperationsService
+    page: PageService

@@ -20,7 +20,7 @@ from skerry.scheduler.service.caller import Caller
 from skerry.scheduler.service.errors import ForbiddenError, NotFoundError
 from skerry.scheduler.service.job_view import RUNNING
 from skerry.scheduler.service.lookup import Lookup
-from skerry.scheduler.service.subscriptions import Following
+from skerry.scheduler.service.subscriptions import Subscriptions
 from skerry.scheduler.store.records import JobStatus
 
 EVERYONE = "*"
@@ -67,11 +67,11 @@ class _Scope(NamedTuple):
 class SelectionService:
     """Reports on the jobs of a selection, waits for them, and cancels them."""
 
-    def __init__(self, daemon: Daemon, lookup: Lookup, following: Following) -> None:
+    def __init__(self, daemon: Daemon, lookup: Lookup, subscriptions: Subscriptions) -> None:
         self._daemon = daemon
         self._reader = daemon.reader
         self._lookup = lookup
-        self._following = following
+        self._subscriptions = subscriptions
 
     async def status(
         self, caller: Caller, selection: Selection, instance: str | None = None
@@ -141,13 +141,13 @@ class SelectionService:
         """Yield jobs, and the ids among them that name none. The bounds apply only to a tag."""
         ids = list(scope.ids)
         for first in range(0, len(ids), SLICE):
-            async with self._following.turn():
+            async with self._subscriptions.throttle.slice():
                 asked = ids[first : first + SLICE]
                 jobs = self._reader.statuses(asked)
                 found = {job.id for job in jobs}
             yield jobs, [scope.ids[id] for id in asked if id not in found]
         while scope.tag is not None:
-            async with self._following.turn():
+            async with self._subscriptions.throttle.slice():
                 jobs = self._reader.statuses_of_tag(scope.tag, after, SLICE)
                 meant = [
                     job
@@ -180,7 +180,7 @@ class SelectionService:
     async def _wait(self, scope: _Scope, for_all: bool, seconds: float) -> tuple[bool, int]:
         """Return whether the wait came true, and the newest job that it was judged on."""
         deadline, newest = asyncio.get_running_loop().time() + seconds, 0
-        with self._following.awaiting() as awaited:
+        with self._subscriptions.awaiting() as awaited:
             while True:
                 async for jobs, _ in self._slices(scope, after=newest):
                     active = [job.id for job in jobs if job.state != JobState.INACTIVE]

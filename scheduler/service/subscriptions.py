@@ -1,17 +1,13 @@
-"""Requests that follow the store: waking them after a commit, and keeping them in their place."""
+"""Requests that follow the store: waking them after a commit, and bounding their work."""
 
 import asyncio
-import time
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
-from functools import cache
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from skerry.scheduler.daemon.daemon import Daemon
-from skerry.scheduler.store.feed import Feed
-
-_SHORTEST_SLICE, _LONGEST_SLICE = 0.002, 0.02  # seconds
-_BUSY_SECONDS = 0.25  # after a commit; an idle daemon has nothing to save its time for
-_BURST_SECONDS = 0.004  # of rest that readers may owe before they must take it
+from skerry.scheduler.host.time_slice import Throttle
+from skerry.scheduler.service import limits
+from skerry.scheduler.service.errors import TooManyError
+from skerry.scheduler.store.reader import Reader
 
 
 class Awaited:
@@ -32,52 +28,44 @@ class Awaited:
             await self.some_ended.wait()
 
 
-class Following:
-    def __init__(self, daemon: Daemon) -> None:
-        self.feed = Feed(daemon.reader)
-        self.streams: dict[asyncio.Event, str] = {}  # each one's user; set after every commit
-        self._reader = daemon.reader
+class Subscriptions:
+    """The open streams and waits. `on_commit` must be called after every commit."""
+
+    def __init__(self, reader: Reader) -> None:
+        self.throttle = Throttle()  # which all of them share
+        self._reader = reader
+        self._streams: dict[asyncio.Event, str] = {}  # each one's user
         self._awaited: set[Awaited] = set()
-        self._seq = 0  # up to which they have heard
-        self._one_at_a_time = asyncio.Lock()
-        self._rested_at = self._committed_at = 0.0
-        daemon.on_commit.append(self._after_commit)
+        self._seq = 0  # the last row of `events` that the waits know of
 
-    @asynccontextmanager
-    async def turn(self) -> AsyncIterator[float]:
-        """For a slice of reading. However many read, they take half a busy daemon's time at most.
-
-        It gives the slice's length: as long as the daemon has just spent on other work, so that
-        a reader keeps up with a daemon whose own turns are long.
-        """
-        async with self._one_at_a_time:
-            owed, before = self._rested_at - time.monotonic(), time.thread_time()
-            await asyncio.sleep(owed if owed > _BURST_SECONDS else 0)
-            began, used = time.monotonic(), time.thread_time()
-            yield min(max(used - before, _SHORTEST_SLICE), _LONGEST_SLICE)
-            if began - self._committed_at < _BUSY_SECONDS:
-                self._rested_at = max(self._rested_at, began) + 2 * (time.thread_time() - used)
+    def subscribe(self, user: str) -> asyncio.Event:
+        """Return an event that is set after every commit, for as long as the present task runs."""
+        if list(self._streams.values()).count(user) >= limits.USERS_EVENT_STREAMS:
+            raise TooManyError(f"a user may have {limits.USERS_EVENT_STREAMS} streams open")
+        if len(self._streams) >= limits.EVENT_STREAMS:
+            raise TooManyError(f"the daemon serves {limits.EVENT_STREAMS:,} streams at most")
+        task = asyncio.current_task()
+        assert task is not None, "a stream is being opened outside any task"
+        self._streams[committed := asyncio.Event()] = user
+        task.add_done_callback(lambda _: self._streams.pop(committed))
+        return committed
 
     @contextmanager
     def awaiting(self) -> Iterator[Awaited]:
+        """Yield a set of jobs, from which each is taken out when it ends."""
         if not self._awaited:
-            self._seq = self.feed.last_seq()
+            self._seq = self._reader.last_seq()
         self._awaited.add(awaited := Awaited())
         try:
             yield awaited
         finally:
             self._awaited.remove(awaited)
 
-    def _after_commit(self) -> None:
-        self._committed_at = time.monotonic()
-        for stream in self.streams:
+    def on_commit(self) -> None:
+        self.throttle.note_busy()
+        for stream in self._streams:
             stream.set()
         if self._awaited:
-            ended, self._seq = self._reader.ended_since(self._seq), self.feed.last_seq()
+            ended, self._seq = self._reader.ended_since(self._seq), self._reader.last_seq()
             for awaited in self._awaited if ended else ():
                 awaited.note(ended)
-
-
-@cache
-def following(daemon: Daemon) -> Following:
-    return Following(daemon)

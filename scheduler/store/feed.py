@@ -9,7 +9,6 @@ so whatever was deleted ahead of a cursor shows as a hole in the numbering of th
 
 import re
 import sqlite3
-import time
 import zlib
 from collections.abc import Callable, Iterator, Set
 from contextlib import closing
@@ -19,10 +18,14 @@ import orjson
 
 from skerry.jobspec.errors import FormatError, SkerryError
 from skerry.jobspec.wording import quote
+from skerry.scheduler.host.time_slice import TimeSlice
 from skerry.scheduler.model.eventlog import LogEntry
+from skerry.scheduler.model.job import exit_code
+from skerry.scheduler.model.reason import Reason
+from skerry.scheduler.model.views.jobs import ResultName
 from skerry.scheduler.store.database import LARGEST_ID
 from skerry.scheduler.store.reader import Reader
-from skerry.scheduler.store.records import WARNING_COLUMNS
+from skerry.scheduler.store.records import WARNING_COLUMNS, warnings_of
 
 _CURSOR = re.compile(r"([0-9a-f]{1,8})" + 4 * r"-([0-9a-f]{1,16})")
 _LEAST_ROWS = 100  # of a page that is not the last, however long its queries took to begin
@@ -35,7 +38,7 @@ _STEPS = (
 
 
 class ForeignCursorError(SkerryError):
-    pass
+    """A cursor comes from another store, or from after the backup that this one is."""
 
 
 class Cursor(NamedTuple):
@@ -51,52 +54,78 @@ class Cursor(NamedTuple):
         return b"%x-%x-%x-%x-%x" % self
 
 
+class LoggedJob(NamedTuple):
+    """The job that a line belongs to."""
+
+    id: int
+    user: str
+    parent: int
+    name: str
+    tags: list[str]
+
+
+class Ending(NamedTuple):
+    """How a job ended."""
+
+    result: ResultName
+    exit_code: int | None
+    reason: Reason | None
+    warnings: list[str]
+
+
 class Wanted(NamedTuple):
-    accepts: Callable[[sqlite3.Row], bool]  # a job
+    """Which lines to read."""
+
+    accepts: Callable[[LoggedJob], bool]
     names: Set[str]  # of events; empty for all
     jobs: Set[int]  # if known, all that it accepts
 
 
 class Line(NamedTuple):
-    job: sqlite3.Row  # as it stands now
+    """One entry of one job's event log."""
+
+    job: LoggedJob
     entry: LogEntry
     cursor: Cursor  # just after this line
+    ending: Ending | None = None  # with the last line of a log
 
 
 class Page(NamedTuple):
-    lines: list[Line]
+    """How far a reading got."""
+
     cursor: Cursor  # after all that was looked at, wanted or not
     has_gap: bool
     is_last: bool  # for now
 
 
+Sink = Callable[[Line], None]
+
+
 class Feed:
+    """Reads the sequence. `start` is the cursor before all of it."""
+
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
         self._db = reader.db
         self.start = Cursor(zlib.crc32(repr(reader.setting("epoch")).encode()))
 
     def now(self) -> Cursor:
-        return Cursor(self.start.store, job=self._reader.last_job_id(), seq=self.last_seq())
-
-    def last_seq(self) -> int:
-        return self._reader.last_seq()
+        return Cursor(self.start.store, job=self._reader.last_job_id(), seq=self._reader.last_seq())
 
     def cursor(self, text: str) -> Cursor:
         match = _CURSOR.fullmatch(text)
         cursor = match and Cursor(*(int(part, 16) for part in match.groups()))
         if not cursor or max(cursor) >= LARGEST_ID:
             raise FormatError(f'{quote(text)} is not "now", "start" or the id of an event')
-        if cursor.store != self.start.store or cursor.seq > self.last_seq():
+        if cursor.store != self.start.store or cursor.seq > self._reader.last_seq():
             raise ForeignCursorError(
                 f"event {text} did not happen here: the daemon has another state directory, or "
                 'one from a backup; begin again from "now" or "start"'
             )
         return cursor
 
-    def read(self, cursor: Cursor, wanted: Wanted, seconds: float) -> Page:
-        """As far as it gets in that time. If `wanted` names jobs, a gap may be a false alarm."""
-        late = time.monotonic() + seconds
+    def read(self, cursor: Cursor, wanted: Wanted, time_slice: TimeSlice, sink: Sink) -> Page:
+        """Pass lines to the sink until the time is up. With `wanted.jobs`, a gap may be none."""
         first_job, first_seq = cursor.job + (not cursor.job_lines), _next_seq(cursor)
         now = self.now()
         of_jobs, of_steps = _SUBMISSIONS.format(""), _STEPS.format("", "")
@@ -104,40 +133,51 @@ class Feed:
             among = f"IN ({','.join(str(min(job, LARGEST_ID)) for job in wanted.jobs)})"
             of_jobs = _SUBMISSIONS.format(f"AND id {among}")
             of_steps = _STEPS.format("INDEXED BY events_by_job", f"AND job {among}")
-        lines: list[Line] = []
         has_gap = False
         with (
             closing(self._db.execute(of_jobs, (first_job,))) as submissions,
             closing(self._db.execute(of_steps, (first_seq,))) as steps,
         ):
             for count, (row, is_step) in enumerate(_in_order(submissions, steps)):
-                if count >= _LEAST_ROWS and time.monotonic() > late:
-                    return Page(lines, cursor, has_gap, is_last=False)
+                if count >= _LEAST_ROWS and time_slice.is_over:
+                    return Page(cursor, has_gap, is_last=False)
                 if is_step:
                     has_gap |= row["seq"] > _next_seq(cursor)
-                    cursor = _read_step(cursor, row, wanted, lines)
+                    cursor = _read_step(cursor, row, wanted, sink)
                 else:
-                    cursor = _read_submission(cursor, row, wanted, lines)
+                    cursor = _read_submission(cursor, row, wanted, sink)
         has_gap |= now.seq >= _next_seq(cursor)
-        return Page(lines, now._replace(job=max(now.job, cursor.job)), has_gap, is_last=True)
+        return Page(now._replace(job=max(now.job, cursor.job)), has_gap, is_last=True)
 
 
-def _read_submission(before: Cursor, row: sqlite3.Row, wanted: Wanted, lines: list[Line]) -> Cursor:
+def _read_submission(before: Cursor, row: sqlite3.Row, wanted: Wanted, sink: Sink) -> Cursor:
     store, job, read, seq, seq_lines = before
-    if wanted.accepts(row):
+    if wanted.accepts(logged := _job_of(row)):
         entries = Reader.first_entries(row)
-        for entry, part in _unread(entries, read if row["id"] == job else 0, wanted.names):
-            lines.append(Line(row, entry, Cursor(store, row["id"], part, seq, seq_lines)))
+        for entry, lines in _unread(entries, read if row["id"] == job else 0, wanted.names):
+            sink(Line(logged, entry, Cursor(store, row["id"], lines, seq, seq_lines)))
     return Cursor(store, row["id"], 0, seq, seq_lines)
 
 
-def _read_step(before: Cursor, row: sqlite3.Row, wanted: Wanted, lines: list[Line]) -> Cursor:
+def _read_step(before: Cursor, row: sqlite3.Row, wanted: Wanted, sink: Sink) -> Cursor:
     store, job, job_lines, seq, read = before
-    if wanted.accepts(row):
+    if wanted.accepts(logged := _job_of(row)):
         entries = orjson.loads(b"[%b]" % row["lines"][:-1].replace(b"\n", b","))
-        for entry, part in _unread(entries, read if row["seq"] == seq else 0, wanted.names):
-            lines.append(Line(row, entry, Cursor(store, job, job_lines, row["seq"], part)))
+        for entry, lines in _unread(entries, read if row["seq"] == seq else 0, wanted.names):
+            ending = _ending_of(row) if entry["name"] == "clean" else None
+            sink(Line(logged, entry, Cursor(store, job, job_lines, row["seq"], lines), ending))
     return Cursor(store, job, job_lines, row["seq"], 0)
+
+
+def _job_of(row: sqlite3.Row) -> LoggedJob:
+    tags = orjson.loads(row["tags"]) if row["tags"] else []
+    return LoggedJob(row["id"], row["user"], row["parent"] or 0, row["name"], tags)
+
+
+def _ending_of(row: sqlite3.Row) -> Ending:
+    code = None if row["status"] is None else exit_code(row["status"])
+    reason = orjson.loads(row["reason"]) if row["reason"] else None
+    return Ending(row["result"], code, reason, warnings_of(row))
 
 
 def _next_seq(cursor: Cursor) -> int:
@@ -145,7 +185,7 @@ def _next_seq(cursor: Cursor) -> int:
 
 
 def _unread(entries: list[LogEntry], read: int, names: Set[str]) -> list[tuple[LogEntry, int]]:
-    """Each with how many lines have then been read, or 0 if that is all."""
+    """Return the wanted entries, each with how many lines are then read, or 0 if that is all."""
     return [
         (entry, number % len(entries))
         for number, entry in enumerate(entries[read:], read + 1)
@@ -156,7 +196,7 @@ def _unread(entries: list[LogEntry], read: int, names: Set[str]) -> list[tuple[L
 def _in_order(
     submissions: Iterator[sqlite3.Row], steps: Iterator[sqlite3.Row]
 ) -> Iterator[tuple[sqlite3.Row, bool]]:
-    """By time, except that whatever the clocks said, a job is submitted before its steps."""
+    """Merge the rows by time. Whatever the clocks said, a job is submitted before its steps."""
     submission = next(submissions, None)
     for step in steps:
         at = submission and orjson.loads(step["lines"].partition(b"\n")[0])["timestamp"]

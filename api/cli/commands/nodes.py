@@ -6,7 +6,7 @@ import argparse
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 from skerry.api.cli.render import resource_page
 from skerry.api.client.rest import RestClient
@@ -18,7 +18,7 @@ from skerry.jobspec import hostlist
 from skerry.jobspec.errors import SkerryError
 
 if TYPE_CHECKING:
-    from skerry.scheduler.model.views.nodes import NodeView, ResourceListingView
+    from skerry.scheduler.model.views.nodes import NodeView
 
 
 def resources(parser: argparse.ArgumentParser) -> Run:
@@ -82,13 +82,13 @@ def discover(parser: argparse.ArgumentParser) -> Run:
 def _discover(args: argparse.Namespace) -> None:
     # These load the scheduler, which --help does not need.
     from skerry.api.cli import serve_options
-    from skerry.scheduler.graph.source import survey
+    from skerry.scheduler.service.listing import survey
 
     listing = survey(serve_options.settings_from(args).source)
     if args.json:
         arguments.print_json(listing)
     else:
-        resource_page.print_cluster(args, cast("ResourceListingView", listing))
+        resource_page.print_cluster(args, listing)
 
 
 def drain(parser: argparse.ArgumentParser) -> Run:

@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 import socket
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack, contextmanager
 from functools import partial
@@ -21,20 +22,22 @@ from skerry.api.server.http.acceptor import Acceptor
 from skerry.api.server.http.connection import Connection
 from skerry.api.server.http.unix_socket import kept_socket
 from skerry.api.server.settings import Settings
-from skerry.api.text.resource_text import Listing
 from skerry.scheduler.graph.source import find_site
 from skerry.scheduler.host import state_dir
+from skerry.scheduler.model.views.nodes import ResourceListingView
 from skerry.scheduler.runtime import Home, Runtime, open_runtime
 from skerry.scheduler.service import limits
 
 # Time for replies that are ready to leave, before the connections that are left are cut.
 _LAST_REPLIES_SECONDS = 0.3
+# The event loop waits this long for a thread that decodes a body, after each of its system calls.
+_SWITCH_SECONDS = 0.0005
 
 
 class Serving(NamedTuple):
     """What a daemon that has started tells its user."""
 
-    resources: Listing
+    resources: ResourceListingView
     state: Path
     url: address.Address
     socket: Path
@@ -65,7 +68,7 @@ async def serve(settings: Settings, announce: Callable[[Serving], None]) -> None
             asyncio.get_running_loop().add_signal_handler(number, server.stop)
         announce(
             Serving(
-                instance.listing(),
+                instance.services.nodes.resources(None, None),
                 state,
                 address.Address("https" if tls else "http", "", *tcp.getsockname()[:2]),
                 socket=home.socket,
@@ -97,7 +100,7 @@ class Server(uvicorn.Server):
 
     def __init__(self, instance: Runtime, owner_token: str, open_resources: bool | None) -> None:
         config = uvicorn.Config(
-            create_app(instance, owner_token, open_resources),
+            create_app(instance.services, owner_token, open_resources),
             http="httptools",
             ws="none",
             lifespan="off",
@@ -116,6 +119,7 @@ class Server(uvicorn.Server):
     async def until_stopped(self) -> None:
         """Raises what crashed the daemon, if that is why it stopped."""
         _calm_the_collector()
+        sys.setswitchinterval(_SWITCH_SECONDS)
         await self.serve(sockets=[])
         if self._daemon.crashed.done():
             self._daemon.crashed.result()

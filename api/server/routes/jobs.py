@@ -25,6 +25,7 @@ from skerry.api.server.routing import (
     ServicesDep,
     Several,
     StoredJobspec,
+    Within,
     body,
     make_router,
     raw_body,
@@ -103,7 +104,6 @@ class EventLog(Response):
 
 Key = Annotated[str | None, Header(alias="Idempotency-Key", min_length=1, max_length=255)]
 Submit = Annotated[SubmitQuery, fastapi.Query()]
-Within = Annotated[InstanceQuery, fastapi.Query()]
 Position = Annotated[OutputQuery, fastapi.Query()]
 Selected = Annotated[SelectionRequest, body(SelectionRequest)]
 

@@ -1,90 +1,109 @@
-"""Routes about the cluster: the resource listing, drain and undrain."""
+"""The routes about hardware: the listing of resources, the caller's instance, and each node."""
 
-import asyncio
-from math import inf
-from typing import Literal
+from typing import Annotated, Literal
 
-from fastapi import Request, Response
+import fastapi
 from fastapi.responses import PlainTextResponse
 from pydantic import Field
 
-from skerry.api.server.auth import require_admin
-from skerry.api.server.body_limits import read_body
-from skerry.api.server.dependencies import body_example, daemon_of, instance_of, reply
-from skerry.api.server.lookup import InstanceParameter, instance_meant, node_rank, path_to
-from skerry.api.server.routing import Body, make_router, parse_body
+from skerry.api.server.routing import (
+    Body,
+    CallerDep,
+    InstanceQuery,
+    Json,
+    OptionalCallerDep,
+    ServicesDep,
+    Within,
+    body,
+    make_router,
+)
 from skerry.api.text.resource_text import render_resources
-from skerry.jobspec import hostlist, jobid
-from skerry.scheduler import listing
-from skerry.scheduler.graph import jgf, rset
-from skerry.scheduler.model.events import NodeDrained
+from skerry.jobspec.rset import ResourceSet
+from skerry.scheduler.model.views.nodes import (
+    GraphView,
+    InstanceView,
+    NodeView,
+    NodeWithJobsView,
+    ResourceListingView,
+)
 from skerry.scheduler.service import limits
 
 router = make_router("resources", "/v1")
 
 
-@router.get("/resources")
-async def resources(
-    request: Request,
-    format: Literal["json", "R", "jgf", "text"] = "json",
-    instance: InstanceParameter = None,
-) -> Response:
-    """Nodes, cores, GPUs and MIG slices: what is free, and what is excluded and why."""
-    parent = instance_meant(request)
-    planner = daemon_of(request).realm(parent).scheduler
-    if format in ("R", "jgf"):
-        encode = rset.encode if format == "R" else jgf.encode
-        return reply(await asyncio.to_thread(encode, planner.resources.cluster))
-    if parent:
-        body = listing.of_planner(planner, rehearsal=instance_of(request).rehearsal)
-        body["instance"] = jobid.encode(parent)
-    else:
-        body = instance_of(request).listing()
-    return PlainTextResponse(render_resources(body)) if format == "text" else reply(body)
+class ResourcesQuery(InstanceQuery):
+    """The parameters of a listing."""
+
+    format: Literal["json", "R", "jgf", "text"] = "json"
+    """Besides the listing, there are Flux's R, Fluxion's graph, and text for people."""
 
 
-@router.get("/instance")
-async def show_instance(request: Request, instance: InstanceParameter = None) -> Response:
-    """The instance that the caller is talking to. The top one has no id, and depth 0."""
-    parent, daemon = instance_meant(request), daemon_of(request)
-    nodes = daemon.realm(parent).scheduler.resources.cluster.nodes
-    path, end = path_to(request, parent), daemon.core.table.end_of(parent)
-    return reply(
-        {
-            "id": jobid.encode(parent) if parent else None,
-            "name": daemon.core.active[parent].attributes.name if parent else None,
-            "depth": len(path),
-            "path": jobid.encode_all(path),
-            "expiration": None if end == inf else end,
-            "nodes": hostlist.encode([node.name for node in nodes]),
-            "rehearsal": instance_of(request).rehearsal,
-        }
-    )
+class DrainRequest(Body, json_schema_extra={"examples": [{"reason": "a bad fan"}]}):
+    """Why a node is drained."""
 
-
-class Drain(Body):
     reason: str | None = Field(None, max_length=limits.DRAIN_REASON)
 
 
-@router.post(
-    "/nodes/{name}/drain", openapi_extra=body_example({"reason": "a bad fan"}, required=False)
-)
-async def drain(request: Request, name: str) -> Response:
+@router.get("/resources")
+async def list_resources(
+    services: ServicesDep,
+    caller: OptionalCallerDep,
+    query: Annotated[ResourcesQuery, fastapi.Query()],
+) -> Json[ResourceListingView] | Json[ResourceSet] | Json[GraphView] | PlainTextResponse:
+    """Nodes, cores, GPUs and MIG slices: what is free, and what is excluded and why."""
+    match query.format:
+        case "json":
+            return Json(services.nodes.resources(caller, query.instance))
+        case "R":
+            return Json(await services.nodes.resource_set(caller, query.instance))
+        case "jgf":
+            return Json(await services.nodes.graph(caller, query.instance))
+        case "text":
+            listing = services.nodes.resources(caller, query.instance)
+            return PlainTextResponse(render_resources(listing))
+
+
+@router.get("/instance")
+async def get_instance(
+    services: ServicesDep, caller: CallerDep, query: Within
+) -> Json[InstanceView]:
+    """The instance that the caller is talking to. The top one has no id, and depth 0."""
+    return Json(services.nodes.instance(caller, query.instance))
+
+
+@router.get("/nodes/{name}")
+async def get_node(
+    services: ServicesDep, caller: CallerDep, name: str, query: Within
+) -> Json[NodeWithJobsView]:
+    """The node as `/v1/resources` has it, and the jobs that hold its hardware."""
+    return Json(services.nodes.node(caller, name, query.instance))
+
+
+@router.post("/nodes/{name}/drain")
+async def drain_node(
+    services: ServicesDep,
+    caller: CallerDep,
+    name: str,
+    drain: Annotated[DrainRequest, body(DrainRequest, required=False)],
+) -> Json[NodeView]:
     """Start no more jobs on the node. Those that run there carry on."""
-    require_admin(request, "drain a node")
-    why = parse_body(Drain, await read_body(request)).reason or "no reason was given"
-    rank = node_rank(request, name)
-    await daemon_of(request).apply(NodeDrained(rank, why))
-    return _entry(request, rank)
+    return Json(await services.nodes.drain(caller, name, drain.reason))
 
 
 @router.post("/nodes/{name}/undrain")
-async def undrain(request: Request, name: str) -> Response:
-    require_admin(request, "undrain a node")
-    rank = node_rank(request, name)
-    await instance_of(request).undrain(rank)
-    return _entry(request, rank)
+async def undrain_node(services: ServicesDep, caller: CallerDep, name: str) -> Json[NodeView]:
+    """Put the node and its drained GPUs back in service."""
+    return Json(await services.nodes.undrain(caller, name))
 
 
-def _entry(request: Request, rank: int) -> Response:
-    return reply(listing.node_entry(daemon_of(request).core.scheduler.resources, rank))
+@router.post("/nodes/{name}/rescan")
+async def rescan_node(services: ServicesDep, caller: CallerDep, name: str) -> Json[NodeView]:
+    """Discover the node's hardware again. Jobs that run there carry on."""
+    return Json(await services.nodes.rescan(caller, name))
+
+
+@router.delete("/nodes/{name}", responses={202: {"description": "It goes once its jobs end."}})
+async def remove_node(services: ServicesDep, caller: CallerDep, name: str) -> Json[NodeView]:
+    """Take an agent's node out of the cluster for good. If it is down, its jobs fail now."""
+    node = await services.nodes.remove(caller, name)
+    return Json(node, 200 if node["state"] == "removed" else 202)

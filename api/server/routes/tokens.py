@@ -4,6 +4,7 @@ import re
 from typing import Annotated
 
 from pydantic import BeforeValidator, Field, WithJsonSchema, field_validator
+from pydantic.config import JsonDict
 
 from skerry.api.server.routing import Body, CallerDep, Json, ServicesDep, body, make_router
 from skerry.jobspec import duration
@@ -19,6 +20,7 @@ from skerry.scheduler.service import limits
 
 router = make_router("users", "/v1")
 
+_EXAMPLE: JsonDict = {"user": "ada", "role": "user", "label": "laptop", "lifetime": "90d"}
 _USER_NAME = re.compile(r"\w[\w.@$\\-]{0,63}")  # Active Directory's names hold @, $ and \
 
 
@@ -30,17 +32,15 @@ def _seconds(written: object) -> float:
     raise ValueError("expected a time above zero with a unit, such as 90d or 12h")
 
 
-_Lifetime = Annotated[
-    float, BeforeValidator(_seconds), WithJsonSchema({"type": "string", "examples": ["90d"]})
-]
+_Lifetime = Annotated[float, BeforeValidator(_seconds), WithJsonSchema({"type": "string"})]
 
 
-class TokenRequest(Body):
+class TokenRequest(Body, json_schema_extra={"examples": [_EXAMPLE]}):
     """The token to issue."""
 
-    user: str = Field(examples=["ada"])
-    role: Role = Field(Role.USER, strict=False, examples=["user"])
-    label: str | None = Field(None, max_length=limits.TOKEN_LABEL, examples=["laptop"])
+    user: str
+    role: Role = Field(Role.USER, strict=False)
+    label: str | None = Field(None, max_length=limits.TOKEN_LABEL)
     lifetime: _Lifetime | None = None
     """A time with a unit. By default, the token lasts until it is revoked."""
 

@@ -23,7 +23,7 @@ class NodeError(SkerryError):
     """The node cannot do that as it now is."""
 
 
-def digest(inventory: dict[str, Any]) -> str:
+def digest(inventory: object) -> str:
     """Of an inventory as it is described. A grant's numbers mean something only beside it."""
     return hashlib.sha256(orjson.dumps(inventory, option=orjson.OPT_SORT_KEYS)).hexdigest()[:24]
 

@@ -43,14 +43,18 @@ class GpuHardware(TypedDict):
     """If so, its memory is the node's."""
 
 
-class GpuView(GpuHardware):
-    """A GPU, and whether it is free."""
+class GpuStatus(TypedDict):
+    """Whether a GPU is free."""
 
     state: Literal[DeviceState, "shared", "mig"]
     reason: str | None
     """Why it is drained or busy."""
     memory_free: NotRequired[int]
     """Bytes, if it is shared."""
+
+
+class GpuView(GpuHardware, GpuStatus):
+    """A GPU, and whether it is free."""
 
 
 class MigSliceHardware(TypedDict):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from skerry.api.client import address
 from skerry.api.server import bodies, browsers
-from skerry.api.server.routes.nodes import Drain
+from skerry.api.server.routes.nodes import DrainRequest
 from skerry.api.server.routes.tokens import TokenRequest
 from skerry.api.server.routing import parse_body
 from skerry.jobspec import SkerryError
@@ -17,7 +17,7 @@ from skerry.scheduler.graph.load import load_cluster
 from skerry.scheduler.simulation.files import read_trace
 from tests.daemon import EXAMPLES
 
-MODELS = [bodies.FitRequest, bodies.JobUpdate, bodies.WaitRequest, Drain, TokenRequest]
+MODELS = [bodies.FitRequest, bodies.JobUpdate, bodies.WaitRequest, DrainRequest, TokenRequest]
 KEYS = [*sorted({key for model in MODELS for key in model.model_fields}), "command"]
 WORDS = st.sampled_from(["admin", "ada", "1d", "1e999d", "nand", "-1s"]) | st.text()
 VALUES = st.recursive(

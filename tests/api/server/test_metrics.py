@@ -5,11 +5,11 @@ from collections import Counter
 import pytest
 
 from skerry.jobspec import load
-from skerry.scheduler import listing
 from skerry.scheduler.daemon import metrics
 from skerry.scheduler.graph.load import load_cluster
 from skerry.scheduler.match.resources import Resources, name_of
 from skerry.scheduler.model.job import PLAIN_ATTRIBUTES, JobState, plain_job
+from skerry.scheduler.service import listing
 from tests.api.rig import MIG_CLUSTER, hold, scrape, token
 from tests.daemon import EXAMPLES
 

@@ -282,16 +282,15 @@ def test_it_says_when_the_daemon_is_gone_and_catches_up_by_itself(tab, daemon):
     expect(page.get_by_role("alert")).to_have_count(0)
 
 
-def test_the_reference_shows_every_route_and_tries_one(tab, daemon):
+def test_the_docs_list_every_route_and_call_one_with_the_pages_token(tab, daemon):
+    """The fixture fails it for a request to another origin, or a breach of the security policy."""
     page, paths = tab.page, daemon.get("/openapi.json").json()["paths"]
     page.get_by_role("link", name="API").click()
     tab.token = None  # The next test must go back.
-    count = sum(map(len, paths.values()))
-    expect(page.locator(".route")).to_have_count(count)
-    page.locator(".route").evaluate_all("all => all.forEach(route => { route.open = true })")
-    expect(page.locator(".route .trial")).to_have_count(count)
+    expect(page.locator(".opblock")).to_have_count(sum(map(len, paths.values())))
 
-    page.get_by_label("Find a route").fill("/v1/whoami")
-    button(page, "Send").click()
-
-    expect(page.get_by_role("status")).to_contain_text('"role": "admin"')
+    for operation, shown in ("users-whoami", '"role": "admin"'), ("jobs-fit_jobs", '"fits": true'):
+        route = page.locator(f"#operations-{operation}")
+        route.locator(".opblock-summary-control").click()
+        button(route, "Execute").click()
+        expect(route.locator(".live-responses-table")).to_contain_text(shown)

@@ -1,7 +1,7 @@
 """How the map groups nodes."""
 
-from skerry.api.server.page_map import _layout
 from skerry.scheduler.model.cluster import Cluster, Group, Node
+from skerry.scheduler.service.page.map import layout_of
 from tests.scheduler.match.build import machine
 
 
@@ -10,4 +10,4 @@ def test_racks_of_one_name_in_different_rows_stay_apart():
     homes = [(Group("row", "a"), *below), (Group("row", "b"), *below), below[1:], ()]
     nodes = (Node(f"n{rank}", rank, machine(), ancestors=home) for rank, home in enumerate(homes))
 
-    assert _layout(Cluster(nodes))["racks"] == ["a/rack0", "b/rack0", "chassis0", None]
+    assert layout_of(Cluster(nodes))["racks"] == ["a/rack0", "b/rack0", "chassis0", None]

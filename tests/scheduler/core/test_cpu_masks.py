@@ -1,8 +1,8 @@
 """From a machine's /sys, through the queue, to the masks that a shepherd would be told to set."""
 
 from skerry.jobspec.model import Affinity
-from skerry.scheduler.listing import node_entry
 from skerry.scheduler.model.events import PartFailed, PartKey
+from skerry.scheduler.service.listing import of_node
 from tests.scheduler.core.bench import Bench
 from tests.scheduler.discovery.fake_machine import CPUS, FakeMachine, plain
 from tests.scheduler.discovery.test_cores import HYBRID
@@ -58,7 +58,7 @@ def test_a_cpu_that_goes_offline_fails_one_job_and_is_withdrawn(tmp_path):
 
     assert bench.waiting == [next_in_line]
     assert "after discovery (CPU 6)" in bench.why(next_in_line)["message"]
-    node = node_entry(bench.resources, 0)
+    node = of_node(bench.resources, 0)
     assert (node["cores"], node["cpus"]) == ({"total": 3, "free": 0, "excluded": 1}, "0,2,4")
     assert [(each["cpus"], each["why"]) for each in node["excluded"]] == [
         ("1,3,5,7", "offline"),

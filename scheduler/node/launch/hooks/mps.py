@@ -19,11 +19,11 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import Any
 
 from skerry.scheduler.model.allocation import Allocation
 from skerry.scheduler.model.inventory import MPS_CLIENTS, Inventory
 from skerry.scheduler.model.parts import NodeLaunch
+from skerry.scheduler.model.views.nodes import Enforced
 from skerry.scheduler.node.launch import layout
 from skerry.scheduler.node.launch.devices import Device, devices_of
 from skerry.scheduler.node.launch.environment import set_defaults
@@ -111,7 +111,7 @@ class Mps:
         controls = (*self._keepers, *self._leaving)
         return [session for one in controls if gpu in one.gpus for session in one.sessions]
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> Enforced:
         if not self._enabled:
             if not self._is_watched:
                 return {"enforced": False, "how": "only real NVIDIA GPUs are watched"}

@@ -6,7 +6,8 @@ import pytest
 from skerry.api.cli.render import heat_map, node_map
 from skerry.api.cli.render.screen import Screen
 from skerry.api.text import width_of
-from skerry.scheduler.graph.source import Source, survey
+from skerry.scheduler.graph.source import Source
+from skerry.scheduler.service.listing import survey
 from tests import needs
 from tests.api.rig import MIG_CLUSTER, hold, terminal
 from tests.daemon import GPU_NODE, SKERRY

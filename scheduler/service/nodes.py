@@ -1,0 +1,169 @@
+"""Use cases about hardware: listing nodes, and draining, rescanning or removing one."""
+
+import asyncio
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from math import inf
+from typing import Protocol
+
+from skerry.jobspec import hostlist, idset, jobid
+from skerry.jobspec.rset import ResourceSet
+from skerry.jobspec.wording import quote
+from skerry.scheduler.daemon.daemon import Daemon
+from skerry.scheduler.fleet.hub.overview import Overview
+from skerry.scheduler.fleet.hub.remote_node import NodeError
+from skerry.scheduler.graph import jgf, rset
+from skerry.scheduler.match.resources import ReadOnlyResources
+from skerry.scheduler.model.events import NodeDrained
+from skerry.scheduler.model.views.nodes import (
+    GraphView,
+    HeldGpuView,
+    HolderView,
+    InstanceView,
+    NodeView,
+    NodeWithJobsView,
+    ResourceListingView,
+)
+from skerry.scheduler.service import listing
+from skerry.scheduler.service.caller import Caller
+from skerry.scheduler.service.errors import ConflictError, NotFoundError
+from skerry.scheduler.service.lookup import Lookup
+
+
+class Fleet(Protocol):
+    """All the machines that run jobs."""
+
+    @property
+    def rehearsal(self) -> bool: ...
+    def overview(self) -> Overview: ...
+    async def undrain(self, rank: int) -> None: ...
+    async def rescan(self, rank: int) -> None: ...
+    async def remove(self, rank: int) -> bool: ...
+
+
+class NodeService:
+    """Shows and changes nodes. An `instance` is named by the id of the job that owns it."""
+
+    def __init__(self, daemon: Daemon, lookup: Lookup, fleet: Fleet) -> None:
+        self._daemon, self._lookup, self._fleet = daemon, lookup, fleet
+        self._table = daemon.core.table
+
+    def resources(self, caller: Caller | None, instance: str | None) -> ResourceListingView:
+        """Return the listing of an instance. That of the top one may be open to anyone."""
+        owner = self._lookup.instance(caller, instance)
+        queue = self._daemon.realm(owner).scheduler.view
+        found = listing.of_resources(queue.resources, rehearsal=self._fleet.rehearsal)
+        found["policies"] = {"match": queue.resources.matcher.policy, "queue": queue.policy}
+        if owner:
+            found["instance"] = jobid.encode(owner)
+        else:
+            listing.add_overview(found, self._fleet.overview())
+        return found
+
+    async def resource_set(self, caller: Caller | None, instance: str | None) -> ResourceSet:
+        resources = self._resources(self._lookup.instance(caller, instance))
+        return await asyncio.to_thread(rset.encode, resources.cluster)
+
+    async def graph(self, caller: Caller | None, instance: str | None) -> GraphView:
+        resources = self._resources(self._lookup.instance(caller, instance))
+        return await asyncio.to_thread(jgf.encode, resources.cluster)
+
+    def instance(self, caller: Caller, instance: str | None) -> InstanceView:
+        owner = self._lookup.instance(caller, instance)
+        nodes = self._resources(owner).cluster.nodes
+        path, end = self._lookup.path_to(owner), self._table.end_of(owner)
+        return {
+            "id": jobid.encode(owner) if owner else None,
+            "name": self._table.active[owner].attributes.name if owner else None,
+            "depth": len(path),
+            "path": jobid.encode_all(path),
+            "expiration": None if end == inf else end,
+            "nodes": hostlist.encode([node.name for node in nodes]),
+            "rehearsal": self._fleet.rehearsal,
+        }
+
+    def node(self, caller: Caller, name: str, instance: str | None) -> NodeWithJobsView:
+        if not (found := self.nodes(caller, [name], instance)):
+            raise _no_such_node(name)
+        found[0]["rehearsal"] = self._fleet.rehearsal
+        return found[0]
+
+    def nodes(
+        self, caller: Caller, names: Sequence[str], instance: str | None
+    ) -> list[NodeWithJobsView]:
+        """Return these nodes, each with the jobs on it. Unknown names are left out."""
+        owner = self._lookup.instance(caller, instance)
+        resources = self._resources(owner)
+        return [
+            {**listing.of_node(resources, rank), "holders": list(self._holders(owner, name))}
+            for name in names
+            if (rank := resources.cluster.rank_of(name)) is not None
+        ]
+
+    async def drain(self, caller: Caller, name: str, reason: str | None) -> NodeView:
+        with self._changing(caller, "drain", name) as rank:
+            await self._daemon.apply(NodeDrained(rank, reason or "no reason was given"))
+        return listing.of_node(self._resources(0), rank)
+
+    async def undrain(self, caller: Caller, name: str) -> NodeView:
+        with self._changing(caller, "undrain", name) as rank:
+            await self._fleet.undrain(rank)
+        return listing.of_node(self._resources(0), rank)
+
+    async def rescan(self, caller: Caller, name: str) -> NodeView:
+        with self._changing(caller, "rescan", name) as rank:
+            await self._fleet.rescan(rank)
+        return listing.of_node(self._resources(0), rank)
+
+    async def remove(self, caller: Caller, name: str) -> NodeView:
+        """Return the node as it was. Its state is "removed", or "down" while jobs still end."""
+        with self._changing(caller, "remove", name) as rank:
+            node = listing.of_node(self._resources(0), rank)
+            if await self._fleet.remove(rank):
+                return {**node, "state": "removed", "reason": None}
+        why = "it is removed once the jobs that had a part there have ended"
+        return {**node, "state": "down", "reason": why}
+
+    @contextmanager
+    def _changing(self, caller: Caller, verb: str, name: str) -> Iterator[int]:
+        """Yield the rank of a node that an admin is about to change."""
+        caller.require_admin(f"{verb} a node")
+        if (rank := self._resources(0).cluster.rank_of(name)) is None:
+            raise _no_such_node(name)
+        try:
+            yield rank
+        except NodeError as error:
+            raise ConflictError(str(error)) from None
+
+    def _resources(self, owner: int) -> ReadOnlyResources:
+        return self._daemon.realm(owner).scheduler.view.resources
+
+    def _holders(self, owner: int, name: str, depth: int = 0) -> Iterator[HolderView]:
+        """Yield the jobs on a node, each before those of its instance. Any user may see this."""
+        if self._table.instance(owner) is None:
+            return
+        resources = self._resources(owner)
+        if (rank := resources.cluster.rank_of(name)) is None:
+            return
+        inventory = resources.cluster.nodes[rank].inventory
+        for job, allocation in resources.holders(rank):
+            attributes, grant = self._table.active[job].attributes, allocation.grant_on(rank)
+            gpus: list[HeldGpuView] = [{"id": gpu} for gpu in idset.mask_ids(grant.gpus)]
+            gpus += [{"id": gpu, "share": size} for gpu, size in grant.gpu_shares]
+            slices = inventory.slices if grant.slices else []
+            yield {
+                "id": jobid.encode(job),
+                "name": attributes.name,
+                "user": attributes.user,
+                "cpus": idset.encode(inventory.cpus_of(grant.cores)),
+                "gpus": gpus,
+                "mig": [{"uuid": slices[each][1].uuid} for each in idset.mask_ids(grant.slices)],
+                "nested": attributes.nested,
+                "depth": depth,
+            }
+            if attributes.nested:
+                yield from self._holders(job, name, depth + 1)
+
+
+def _no_such_node(name: str) -> NotFoundError:
+    return NotFoundError(f"there is no node {quote(name)}; /v1/resources lists them")
