@@ -1,6 +1,10 @@
-"""The life of `skerry agent`: find the hardware, open the tasks' socket, and join."""
+"""Puts an agent together: it finds the hardware, opens the tasks' socket, and joins.
+
+This is above `scheduler/`, since the socket is kept and found as the daemon's own is.
+"""
 
 import asyncio
+import hashlib
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
@@ -9,17 +13,21 @@ from skerry.api.client import address
 from skerry.api.server.http import listeners
 from skerry.api.server.http.unix_socket import kept_socket
 from skerry.jobspec.errors import SkerryError
+from skerry.scheduler.fleet import transport
 from skerry.scheduler.fleet.agent import state as agent_state
-from skerry.scheduler.fleet.agent.agent import Agent, AgentHome
+from skerry.scheduler.fleet.agent.agent import Agent
+from skerry.scheduler.fleet.agent.connector import Connector
+from skerry.scheduler.fleet.agent.task_socket import TaskSocket
 from skerry.scheduler.graph import assembly
 from skerry.scheduler.graph.load import load_cluster
 from skerry.scheduler.graph.source import host_name
 from skerry.scheduler.host import state_dir
+from skerry.scheduler.host.clock import SYSTEM_CLOCK
 from skerry.scheduler.host.state_lock import StateLock
 from skerry.scheduler.model.cluster import Node
 from skerry.scheduler.model.inventory import Inventory
-from skerry.scheduler.node.gpu.machine import discover_with
-from skerry.scheduler.options import AgentOptions
+from skerry.scheduler.node.options import AgentOptions
+from skerry.scheduler.node.runtime import NodeHome, NodeRole, NodeRuntime, discover_with
 
 
 async def join(
@@ -41,9 +49,19 @@ async def join(
         node = await asyncio.to_thread(_find_node, name, options, inventory)
         socket = socket or listeners.socket_path(state)
         runtime = runtime or address.runtime_dir()
-        with kept_socket(socket, runtime) as listener:
-            home = AgentHome(state, runtime, socket, listener)
-            return await Agent(options, node, home, lambda: on_join(node, state)).run(secret)
+        keys = transport.join_keys(secret)
+        # Anyone can read a lineage, so it must not help a guess at the secret.
+        lineage = hashlib.sha256(keys.hub.public + repr((name, *options.join)).encode())
+        home = NodeHome(state, runtime, lineage.hexdigest()[:24])
+        role = NodeRole(is_rehearsal=options.topology is not None)
+        with (
+            kept_socket(socket, runtime) as listener,
+            closing(transport.Dialer(keys.agent)) as dialer,
+        ):
+            machine = NodeRuntime(options, role, node.inventory, home, SYSTEM_CLOCK)
+            tasks = TaskSocket(listener, socket)
+            agent = Agent(options, node, machine, tasks, SYSTEM_CLOCK, lambda: on_join(node, state))
+            return await agent.run(Connector(options.join, secret, dialer).connect)
 
 
 def _find_node(name: str, options: AgentOptions, inventory: Inventory | None) -> Node:

@@ -8,40 +8,45 @@ import os
 import resource
 import sys
 from dataclasses import replace
-from typing import Any
 
 import uvloop
 
 from benchmarks.rig import GPU_NODE
 from skerry.scheduler.discovery.listing import describe
-from skerry.scheduler.fleet.agent.session import Uplink
-from skerry.scheduler.fleet.protocol import Link, Message, Terms
-from skerry.scheduler.fleet.zmq_loop import Context
+from skerry.scheduler.fleet import protocol
+from skerry.scheduler.fleet.agent.connector import Connector, Route
+from skerry.scheduler.fleet.agent.session import Sessions
+from skerry.scheduler.fleet.link import Link
+from skerry.scheduler.fleet.transport import Dialer, join_keys
 from skerry.scheduler.graph.load import load_cluster
+from skerry.scheduler.host.clock import SYSTEM_CLOCK
+from skerry.scheduler.model.events import PartEnded, PartStarted
 from skerry.scheduler.model.inventory import Inventory
 
 
 class Phantom:
     def __init__(self, name: str, machine: Inventory) -> None:
         gpus = tuple(replace(gpu, uuid=f"GPU-{name}-{gpu.id}") for gpu in machine.gpus)
-        about = {"rehearsal": True, "is_transient": False, "boot": name, "enforcement": {}}
-        self._hardware = about | {"inventory": describe(replace(machine, gpus=gpus))}
+        inventory = describe(replace(machine, gpus=gpus))
+        self._hardware = protocol.Hardware(
+            inventory, rehearsal=True, is_transient=False, boot=name, enforcement={}
+        )
         self._name = name
         self._served: str | None = None
 
-    def hello(self) -> dict[str, Any]:
-        who = {"name": self._name, "identity": self._name, "served": self._served}
-        return who | {"is_root": True, "hardware": self._hardware}
+    def introduce(self, route: Route) -> protocol.Introduction:
+        who = self._name, self._name, self._served
+        return protocol.Introduction(*who, True, route.own, route.hub, self._hardware)
 
-    def on_welcome(self, link: Link, daemon: str, terms: Terms) -> None:
-        self._link, self._served = link, daemon
+    def on_welcome(self, link: Link, welcome: protocol.Welcome) -> None:
+        self._link, self._served = link, welcome.daemon
 
-    def hear(self, message: Message, data: bytes) -> None:
-        if message[0] in ("launch", "adopt"):
-            self._link.send("started", message[1], 0)
-            self._link.send("ended", message[1], 0, 0, [], None, (0, 0))
-        elif message[0] == "adopted":
-            self._link.send("ready")
+    def on_message(self, message: protocol.HubWork, payload: bytes) -> None:
+        if isinstance(message, protocol.Start | protocol.Adopt):
+            self._link.send(protocol.Started(0, PartStarted(message.part, 0)))
+            self._link.send(protocol.Ended(0, PartEnded(message.part, 0, 0)))
+        elif isinstance(message, protocol.Adopted):
+            self._link.send(protocol.Ready())
 
     def on_session_end(self) -> None:
         pass
@@ -51,11 +56,14 @@ class Phantom:
 
 
 async def swarm(port: int, first: int, count: int) -> None:
-    context, machine = Context(), load_cluster(GPU_NODE).nodes[0].inventory
-    context.max_sockets = 8 * count + 64
-    hub, secret = [("127.0.0.1", port)], os.environ["SKERRY_JOIN_TOKEN"]
+    secret, machine = os.environ["SKERRY_JOIN_TOKEN"], load_cluster(GPU_NODE).nodes[0].inventory
+    dialer = Dialer(join_keys(secret).agent, most_connections=2 * count + 16)
+    connect = Connector([("127.0.0.1", port)], secret, dialer).connect
     phantoms = (Phantom(f"n{number}", machine) for number in range(first, first + count))
-    await asyncio.gather(*(Uplink(hub, secret, one, context, Terms()).run() for one in phantoms))
+    timeouts = protocol.Timeouts()
+    await asyncio.gather(
+        *(Sessions(connect, one, timeouts, SYSTEM_CLOCK).run() for one in phantoms)
+    )
 
 
 if __name__ == "__main__":

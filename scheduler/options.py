@@ -1,29 +1,15 @@
 """How a daemon is set up, apart from how it is reached."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from skerry.scheduler.graph.source import Source
 from skerry.scheduler.host import state_dir
-from skerry.scheduler.model.parts import Containment
 from skerry.scheduler.node.launch.output import KEPT_LIMIT
+from skerry.scheduler.node.options import NodeOptions
 from skerry.scheduler.queue.rules import DEFAULT_HALF_LIFE, Rules
-
-
-@dataclass(frozen=True)
-class NodeOptions:
-    """How a machine is discovered and runs jobs, under a daemon or an agent."""
-
-    name: str | None = None  # instead of the host name
-    topology: Path | None = None
-    reserve_cpus: Collection[int] = ()
-    use_isolated: bool = False
-    memory: int | None = None  # the most to offer, in bytes
-    containment: Containment = "auto"
-    mps: bool = False
-    ignore_xids: Collection[int] = ()
 
 
 @dataclass(frozen=True)
@@ -67,11 +53,3 @@ class Options(NodeOptions):
             self.memory,
             self.head,
         )
-
-
-@dataclass(frozen=True)
-class AgentOptions(NodeOptions):
-    join: Sequence[tuple[str, int]] = ()  # the daemon's addresses, which are tried in turn
-    state: Path | None = None  # by default its own, by name
-    properties: Collection[str] = ()
-    leave: bool = False  # whether the node leaves for good when the agent is stopped or lost

@@ -13,9 +13,9 @@ import tempfile
 from skerry.api.cli import main
 from skerry.api.cli.commands import serve
 from skerry.api.server.http import server
-from skerry.scheduler.fleet.hub import listener
+from skerry.scheduler.fleet import transport
 
-MODULES = [module.__name__ for module in (serve, server, listener)]
+MODULES = [module.__name__ for module in (serve, server, transport)]
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload([*MODULES, __name__])
 

@@ -1,133 +1,162 @@
-"""The connection from each rank to the first, over ZeroMQ with CURVE.
+"""The connection from each rank to the first, and what is said on it.
 
-Both ends prove the keys on their cards, so the join secret may cross it. Messages are JSON lists:
-
-    rank    ["hello", host]
-            ["offer", inventory]          what it has discovered; again after "narrow"
-    first   ["narrow", share]             to ranks that are on one host with others
-            ["join", name, port, secret]  unless nothing is left for that rank
-    rank    ["failed", why]
-            ["ending", signal]            the launcher has told it to stop
-    first   ["leave"]
-    rank    ["left"]                      its jobs and shepherds are gone
-    first   ["ping"]                      only to learn whether the connection is still there
+Both ends prove the keys on their cards, so the join secret may cross it.
 """
 
 import asyncio
-import json
 import re
-import resource
+import secrets
 import socket
 import time
+from asyncio import FIRST_COMPLETED
+from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-import zmq
-import zmq.asyncio
-from zmq.utils import z85
-from zmq.utils.monitor import parse_monitor_message
+from msgspec.json import Decoder
 
 from skerry.api.start.launchers import Place
 from skerry.api.start.rendezvous import AbsenceError, Board
+from skerry.api.start.sharing import Share
 from skerry.jobspec.errors import SkerryError
-
-Message = list[Any]
+from skerry.scheduler.fleet.link import Connection, Link, Message, read_frame
+from skerry.scheduler.fleet.transport import Dialer, KeyPair, Listener
 
 _MOST_ADDRESSES = 16  # a card must fit in a PMI value
 _WILDCARDS = "0.0.0.0", "::"
 _LOOK_SECONDS = 0.05
 _HEAD_START_SECONDS = 0.1  # of each address before the next, so that ranks choose alike
 _FIRST_TRY_SECONDS = 1.0
-_LAST_WORDS_MS = 2000
+_LAST_WORDS_SECONDS = 2.0
 
 
-class Switchboard:
-    """The first rank's end."""
+class Hello(Message):
+    """A follower's first message."""
+
+    host: str
+
+
+class Offered(Message):
+    """What a follower has discovered. It is sent again after `Narrow`."""
+
+    inventory: Mapping[str, object]  # as in a resource listing
+
+
+class Failed(Message):
+    why: str
+
+
+class Ending(Message):
+    """The launcher has sent the follower that signal."""
+
+    signal: int
+
+
+class Left(Message):
+    """The follower's jobs and shepherds are gone."""
+
+
+class Narrow(Message):
+    """For a follower that is on one host with others."""
+
+    to: Share
+
+
+class Join(Message):
+    """The follower is to become an agent. One for which nothing is left is not told so."""
+
+    name: str
+    port: int
+    secret: str
+
+
+class Leave(Message):
+    """The follower is to end its jobs, and exit."""
+
+
+FollowerMessage = Hello | Offered | Failed | Ending | Left
+LeaderMessage = Narrow | Join | Leave
+_FROM_FOLLOWER, _FROM_LEADER = Decoder(list[FollowerMessage]), Decoder(list[LeaderMessage])
+
+
+class LeaderChannel:
+    """The first rank's end. `agents` is where the user wants the hub, if not on every interface."""
 
     def __init__(self, place: Place, agents: tuple[str, int] | None) -> None:
-        """`agents` is where the user wants the daemon's hub; else it is on every interface."""
-        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-        self._others = range(1, place.size)
-        self._ranks: dict[str, int] = {}  # by public key
-        self._routes: dict[int, bytes] = {}
-        self._context = zmq.asyncio.Context()
-        self._guard = self._context.socket(zmq.REP)
-        self._guard.bind("inproc://zeromq.zap.01")
-        self._guarding: asyncio.Task[None] | None = None
-        public, secret = zmq.curve_keypair()
-        self._socket = _socket(self._context, zmq.ROUTER)
-        self._socket.curve_secretkey, self._socket.curve_server = secret, True
-        self._socket.router_mandatory = True
-        self._socket.backlog = place.size + 100
+        self._followers = range(1, place.size)
+        self._ranks: dict[str, int] = {}  # by card
+        self._links: dict[int, Link] = {}
+        self._inbox: asyncio.Queue[tuple[int, FollowerMessage]] = asyncio.Queue()
+        self._board: Board | None = None
         is_chosen = agents and agents[0] not in _WILDCARDS
         addresses = [agents[0]] if agents and is_chosen else _own_addresses()
-        self._socket.ipv6 = is_ipv6 = ":" in addresses[0]
-        self.agents = agents or (_WILDCARDS[is_ipv6], 0)
-        port = self._socket.bind_to_random_port("tcp://*")
-        self._card = ",".join([z85.decode(public).hex(), str(port), *addresses[:_MOST_ADDRESSES]])
+        everywhere = _WILDCARDS[":" in addresses[0]], 0
+        self.agents = agents or everywhere
+        keys = KeyPair.of(secrets.token_bytes(32))
+        self._listener = Listener(everywhere, keys, self._admit, self._on_frame)
+        port = str(self._listener.address[1])
+        self._card = ",".join([keys.public.hex(), port, *addresses[:_MOST_ADDRESSES]])
 
     def open(self, board: Board) -> None:
+        self._board = board
         board.post(self._card)
-        self._guarding = asyncio.create_task(self._check_keys(board))
 
-    async def hear(self, seconds: float | None = None) -> tuple[int, Message] | None:
-        """A rank and its message, or None after that many seconds."""
-        if not await self._socket.poll(None if seconds is None else int(seconds * 1000)):
-            return None
-        route, frame = await self._socket.recv_multipart(copy=False)
-        rank = int(frame["User-Id"])
-        self._routes[rank] = route.bytes
-        return rank, json.loads(frame.bytes)
+    async def receive(self, seconds: float | None = None) -> tuple[int, FollowerMessage] | None:
+        """Returns a rank and its message, or None after that many seconds."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                return await self._inbox.get()
+        return None
 
-    async def tell(self, rank: int, *message: object) -> bool:
-        """Whether that rank is connected."""
-        try:
-            await self._socket.send_multipart([self._routes[rank], json.dumps(message).encode()])
-        except (KeyError, zmq.ZMQError):
-            return False
-        return True
+    def send(self, rank: int, message: LeaderMessage) -> None:
+        if link := self._links.get(rank):
+            link.send(message)
+            link.flush()  # This rank may be about to discover its hardware, which blocks.
+
+    def is_connected(self, rank: int) -> bool:
+        return rank in self._links and self._links[rank].probe()
 
     def close(self) -> None:
-        if self._guarding:
-            self._guarding.cancel()
-        self._context.destroy(_LAST_WORDS_MS)
+        self._listener.close(_LAST_WORDS_SECONDS)
 
-    async def _check_keys(self, board: Board) -> None:
-        while True:
-            version, request, *_, key = await self._guard.recv_multipart()
-            if key.hex() not in self._ranks:
-                self._read_cards(board)
-            rank = self._ranks.get(key.hex())
-            verdict = [b"400", b"", b""] if rank is None else [b"200", b"", b"%d" % rank]
-            await self._guard.send_multipart([version, request, *verdict, b""])
+    def _admit(self, key: bytes) -> bool:
+        if self._board and key.hex() not in self._ranks:
+            for rank in self._followers:
+                if rank not in self._links and (card := self._board.read(rank)):
+                    self._ranks[card] = rank
+        return key.hex() in self._ranks
 
-    def _read_cards(self, board: Board) -> None:
-        for rank in self._others:
-            if rank not in self._routes and (card := board.read(rank)):
-                self._ranks[card] = rank
+    def _on_frame(self, link: Link, key: bytes, frame: bytes) -> None:
+        rank = self._ranks[key.hex()]
+        self._links[rank] = link
+        try:
+            for message, _ in read_frame(frame, _FROM_FOLLOWER):
+                self._inbox.put_nowait((rank, message))
+        except SkerryError as error:
+            self._inbox.put_nowait((rank, Failed(f"{error}; install the same Skerry everywhere")))
 
 
-class Line:
+class FollowerChannel:
     """Any other rank's end."""
 
     def __init__(self) -> None:
-        self._context = zmq.asyncio.Context()
-        self._keys = zmq.curve_keypair()
-        self.card = z85.decode(self._keys[0]).hex()
+        keys = KeyPair.of(secrets.token_bytes(32))
+        self.card = keys.public.hex()
+        self._dialer = Dialer(keys)
+        self._connection: Connection | None = None
+        self._inbox: asyncio.Queue[bytes | None] = asyncio.Queue()
 
     async def dial(self, place: Place, board: Board, seconds: float) -> str:
         """Returns the address at which the first rank answered."""
-        deadline, patience, card = time.monotonic() + seconds, _FIRST_TRY_SECONDS, None
+        deadline, timeout, card = time.monotonic() + seconds, _FIRST_TRY_SECONDS, None
         while (left := deadline - time.monotonic()) > 0:
             if not (card := board.read(0) or card):
                 # Ever more rarely, since thousands may be looking at one file server.
                 await asyncio.sleep(min(_LOOK_SECONDS + (seconds - left) / 20, left))
-            elif address := await self._try(card, min(patience, left)):
+            elif address := await self._try(card, min(timeout, left)):
                 return address
             else:
-                patience *= 1.5
+                timeout *= 1.5
         if not card:
             raise AbsenceError([0], place.size, seconds, board.hint)
         _, port, *addresses = card.split(",")
@@ -136,73 +165,46 @@ class Line:
             f"of {' or '.join(addresses)} within {seconds:g} s; ranks need TCP between their hosts"
         )
 
-    async def hear(self) -> Message | None:
-        """None once the first rank is gone."""
-        poller = zmq.asyncio.Poller()
-        poller.register(self._socket, zmq.POLLIN)
-        poller.register(self._events, zmq.POLLIN)
-        await poller.poll()
-        if not await self._socket.poll(0):
-            return None
-        message: Message = json.loads(await self._socket.recv())
-        return await self.hear() if message == ["ping"] else message
+    async def messages(self) -> AsyncIterator[LeaderMessage]:
+        """Yields the first rank's messages, until that rank is gone."""
+        while (frame := await self._inbox.get()) is not None:
+            for message, _ in read_frame(frame, _FROM_LEADER):
+                yield message
 
-    def tell(self, *message: object) -> None:
-        with suppress(zmq.Again):
-            zmq.Socket.shadow(self._socket).send(json.dumps(message).encode(), zmq.NOBLOCK)
+    def send(self, message: FollowerMessage) -> None:
+        if self._connection:
+            self._connection.link.send(message)
+            self._connection.link.flush()  # as for the first rank
 
     def close(self) -> None:
-        self._context.destroy(_LAST_WORDS_MS)
+        if self._connection:
+            self._connection.close(_LAST_WORDS_SECONDS)
+        self._dialer.close()
 
     async def _try(self, card: str, seconds: float) -> str | None:
         """Calls all addresses. Only the right host can finish a handshake, on any network."""
         key, port, *addresses = card.split(",")
-        calls: dict[zmq.asyncio.Socket, tuple[zmq.asyncio.Socket, str]] = {}
-        poller = zmq.asyncio.Poller()
-        deadline = time.monotonic() + seconds
+        calls: dict[asyncio.Future[None], tuple[Connection, str]] = {}
         try:
-            while (left := deadline - time.monotonic()) > 0 or addresses:
-                if addresses:
-                    address, left = addresses.pop(0), _HEAD_START_SECONDS
-                    call, events = self._call(key, address, port)
-                    calls[events] = call, address
-                    poller.register(events, zmq.POLLIN)
-                for events, _ in await poller.poll(int(left * 1000) + 1):
-                    event = parse_monitor_message(await events.recv_multipart())["event"]
-                    if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-                        self._events, (self._socket, address) = events, calls.pop(events)
-                        return address
+            for address in addresses:
+                call = self._dialer.connect(
+                    address, int(port), bytes.fromhex(key), self._inbox.put_nowait
+                )
+                calls[call.handshake] = call, address
+                wait = seconds if len(calls) == len(addresses) else _HEAD_START_SECONDS
+                done, _ = await asyncio.wait(calls, timeout=wait, return_when=FIRST_COMPLETED)
+                if done:
+                    self._connection, address = calls.pop(next(filter(done.__contains__, calls)))
+                    self._connection.ended.add_done_callback(lambda _: self._inbox.put_nowait(None))
+                    return address
             return None
         finally:
-            for events, (call, _) in calls.items():
-                call.disable_monitor()
-                events.close(0)
-                call.close(0)
-
-    def _call(
-        self, key: str, address: str, port: str
-    ) -> tuple[zmq.asyncio.Socket, zmq.asyncio.Socket]:
-        call = _socket(self._context, zmq.DEALER)
-        call.curve_publickey, call.curve_secretkey = self._keys
-        call.curve_serverkey = z85.encode(bytes.fromhex(key))
-        call.reconnect_ivl = -1
-        call.ipv6 = ":" in address
-        events = call.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED)
-        call.connect(f"tcp://[{address}]:{port}" if ":" in address else f"tcp://{address}:{port}")
-        return call, events
-
-
-def _socket(context: zmq.asyncio.Context, kind: int) -> zmq.asyncio.Socket:
-    made = context.socket(kind)
-    made.maxmsgsize = 1 << 24
-    # Kernels answer these, so a suspended job is not taken for a host that has vanished.
-    made.tcp_keepalive = 1
-    made.tcp_keepalive_idle, made.tcp_keepalive_intvl, made.tcp_keepalive_cnt = 60, 10, 24
-    return made
+            for call, _ in calls.values():
+                call.close()
 
 
 def _own_addresses() -> list[str]:
-    """IPv4 if there is any. Loopback would mislead other hosts, so it is the last resort."""
+    """Returns those of IPv4, if any. Loopback would mislead other hosts, so it comes last."""
     found = re.findall(r"-- (\S+)\n\s+/32 host LOCAL", Path("/proc/net/fib_trie").read_text())
     if addresses := [each for each in dict.fromkeys(found) if not each.startswith("127.")]:
         return addresses

@@ -4,34 +4,35 @@ import asyncio
 import socket
 from contextlib import closing, suppress
 from dataclasses import fields, replace
+from typing import assert_never
 
 from skerry.api.agent import join
-from skerry.api.start import scratch
-from skerry.api.start.channel import Line
+from skerry.api.start import channel, scratch
+from skerry.api.start.channel import FollowerChannel
 from skerry.api.start.reaper import Janitor
 from skerry.api.start.rendezvous import open_board
 from skerry.api.start.request import ENDING_SIGNALS, OTHER_SIGNALS, Request, heeded
 from skerry.api.start.sharing import Offer, Share
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.discovery.listing import describe
-from skerry.scheduler.options import AgentOptions, NodeOptions
+from skerry.scheduler.node.options import AgentOptions, NodeOptions
 
 
 async def follow(request: Request, janitor: Janitor) -> int:
     place = request.place
-    with closing(Line()) as line:
+    with closing(FollowerChannel()) as leader:
         with closing(open_board(place, request.rendezvous, request.join_timeout)) as board:
-            board.post(line.card)
-            address = await line.dial(place, board, request.join_timeout)
-        line.tell("hello", socket.gethostname())
+            board.post(leader.card)
+            address = await leader.dial(place, board, request.join_timeout)
+        leader.send(channel.Hello(socket.gethostname()))
         loop = asyncio.get_running_loop()
         for number in heeded(ENDING_SIGNALS):
-            loop.add_signal_handler(number, line.tell, "ending", number)
+            loop.add_signal_handler(number, leader.send, channel.Ending(number))
         for number in heeded(OTHER_SIGNALS):
             loop.add_signal_handler(number, lambda: None)
-        was_dismissed = await _Other(request, janitor, line, address).run()
+        was_dismissed = await _Other(request, janitor, leader, address).run()
         janitor.finish()
-        line.tell("left")
+        leader.send(channel.Left())
     if not was_dismissed:
         raise SkerryError(f"rank 0 is gone, so rank {place.rank} has ended its jobs")
     # Launchers combine their ranks' exit codes, and only the command's should count.
@@ -39,8 +40,15 @@ async def follow(request: Request, janitor: Janitor) -> int:
 
 
 class _Other:
-    def __init__(self, request: Request, janitor: Janitor, line: Line, address: str) -> None:
-        self._request, self._janitor, self._line, self._address = request, janitor, line, address
+    def __init__(
+        self, request: Request, janitor: Janitor, leader: FollowerChannel, address: str
+    ) -> None:
+        self._request, self._janitor, self._leader, self._address = (
+            request,
+            janitor,
+            leader,
+            address,
+        )
         self._offer: Offer
         self._agent: asyncio.Task[None] | None = None
 
@@ -48,18 +56,22 @@ class _Other:
         """Whether the first rank said to leave, rather than vanished."""
         self._make_offer(None)
         try:
-            while (message := await self._line.hear()) not in (None, ["leave"]):
+            async for message in self._leader.messages():
                 match message:
-                    case ["narrow", share]:
-                        self._make_offer(Share(*share))
-                    case ["join", name, port, secret]:
+                    case channel.Narrow(share):
+                        self._make_offer(share)
+                    case channel.Join(name, port, secret):
                         self._agent = asyncio.create_task(self._be_agent(name, port, secret))
+                    case channel.Leave():
+                        return True
+                    case _:
+                        assert_never(message)
         finally:
             if self._agent:
                 self._agent.cancel()
                 with suppress(asyncio.CancelledError):
                     await self._agent
-        return message is not None
+        return False
 
     def _make_offer(self, share: Share | None) -> None:
         try:
@@ -69,9 +81,9 @@ class _Other:
                 plain = replace(self._request.settings, name=None, head=False, cluster_tables={})
                 self._offer = Offer(self._request, plain)
         except (SkerryError, OSError) as error:
-            self._line.tell("failed", str(error))
+            self._leader.send(channel.Failed(str(error)))
         else:
-            self._line.tell("offer", describe(self._offer.inventory))
+            self._leader.send(channel.Offered(describe(self._offer.inventory)))
 
     async def _be_agent(self, name: str, port: int, secret: str) -> None:
         offer = self._offer
@@ -86,4 +98,4 @@ class _Other:
                 options, secret, inventory=offer.inventory, socket=tasks_socket, runtime=runtime
             )
         except (SkerryError, OSError) as error:
-            self._line.tell("failed", str(error))
+            self._leader.send(channel.Failed(str(error)))

@@ -52,8 +52,7 @@ class _First:
         instance = await self._open_instance()
         life = Life(request, instance.daemon)
         token = self._serve(instance)
-        if instance.hub:
-            self._stack.push_async_callback(instance.hub.dismiss_all)  # any that the user added
+        self._stack.callback(instance.hub.dismiss_all)  # any that the user added
         if self._crew:
             # Before the hub closes, which agents would take for an outage.
             self._stack.push_async_callback(self._crew.dismiss)
@@ -78,7 +77,7 @@ class _First:
             own.settings, ends_at=ends_at, carries_over=request.keeps_state, is_private=True
         )
         if crew:
-            agents = crew.switchboard.agents
+            agents = crew.channel.agents
             settings = replace(
                 settings, agents=agents, join_secret=crew.join_secret, is_divided=True
             )
@@ -118,8 +117,8 @@ class _First:
 
     async def _enlist(self, crew: Crew, instance: Runtime, life: Life) -> bool:
         """Whether all nodes came up before an interruption."""
-        assert instance.hub and instance.hub.address, "there are ranks, but no hub"
-        await crew.invite(instance.hub.address[1])
+        assert instance.hub.address, "there are ranks, but no hub"
+        crew.invite(instance.hub.address[1])
         complete = asyncio.create_task(instance.hub.until_up(len(crew.members) - 1))
         self._stack.callback(complete.cancel)
         while not (complete.done() or life.interrupted.done()):
@@ -128,7 +127,7 @@ class _First:
                 raise self._failure
             down = instance.daemon.core.scheduler.resources.down
             late = [member.rank for rank, member in enumerate(crew.members) if rank in down]
-            await crew.check_on(late)
+            crew.check_on(late)
             if late and time.monotonic() > crew.deadline:
                 raise crew.absence(late)
         return not life.interrupted.done()

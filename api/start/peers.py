@@ -6,10 +6,10 @@ import time
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from contextlib import closing
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-from skerry.api.start import sharing
-from skerry.api.start.channel import Message, Switchboard
+from skerry.api.start import channel, sharing
+from skerry.api.start.channel import FollowerMessage, LeaderChannel
 from skerry.api.start.rendezvous import AbsenceError, open_board
 from skerry.api.start.request import Request
 from skerry.api.start.sharing import Offer
@@ -21,6 +21,8 @@ from skerry.scheduler.model.inventory import Inventory
 
 _PING_SECONDS = 0.5
 _FAREWELL_SECONDS = 15.0
+
+_M = TypeVar("_M", channel.Hello, channel.Offered)
 
 
 class Member(NamedTuple):
@@ -36,17 +38,17 @@ class Crew:
         self.deadline = time.monotonic() + request.join_timeout
         self.hosts = {0: socket.gethostname()}
         self.members: list[Member] = []  # those with a node, from the first rank on
-        self._unread: dict[str, dict[int, Message]] = defaultdict(dict)  # by kind and rank
+        self._unread: list[tuple[int, FollowerMessage]] = []  # of ranks that are ahead of others
         self.join_secret = secrets.token_urlsafe(32)
         self._has_dismissed = False
-        self.switchboard = Switchboard(request.place, request.settings.agents)
+        self.channel = LeaderChannel(request.place, request.settings.agents)
 
     async def call(self) -> None:
         """Returns when every rank is connected."""
         request = self._request
         with closing(open_board(request.place, request.rendezvous, request.join_timeout)) as board:
-            self.switchboard.open(board)
-            await self._gather("hello", range(1, self._size), board.hint)
+            self.channel.open(board)
+            await self._gather(channel.Hello, range(1, self._size), board.hint)
 
     async def survey(self, own: Offer) -> None:
         offers = {0: own.inventory} | await self._offers(range(1, self._size))
@@ -60,7 +62,7 @@ class Crew:
         shares = self._divide({rank: offer for rank, offer in offers.items() if offer.cores})
         others = [rank for rank, share in shares.items() if rank and share.cpus]
         for rank in others:
-            await self.switchboard.tell(rank, "narrow", shares[rank])
+            self.channel.send(rank, channel.Narrow(shares[rank]))
         if 0 in shares:
             own.narrow_to(shares[0])
         offers |= {0: own.inventory} | await self._offers(others)
@@ -68,19 +70,19 @@ class Crew:
         names = _names({rank: self.hosts[rank] for rank in ranks} | {0: own.name})
         self.members = [Member(rank, names[rank], offers[rank]) for rank in ranks]
 
-    async def invite(self, port: int) -> None:
+    def invite(self, port: int) -> None:
         for member in self.members[1:]:
-            await self.switchboard.tell(member.rank, "join", member.name, port, self.join_secret)
+            self.channel.send(member.rank, channel.Join(member.name, port, self.join_secret))
 
-    async def check_on(self, ranks: Collection[int]) -> None:
-        if gone := [rank for rank in ranks if not await self.switchboard.tell(rank, "ping")]:
+    def check_on(self, ranks: Collection[int]) -> None:
+        if gone := [rank for rank in ranks if not self.channel.is_connected(rank)]:
             raise SkerryError(f"{self.describe(gone)} exited before the instance was complete")
 
     async def ending(self) -> tuple[int, int]:
         """A rank that was told to stop, and the signal. A rank's failure is raised."""
         while True:
-            match await self._hear(None):
-                case rank, ["ending", number]:
+            match await self._receive(None):
+                case rank, channel.Ending(number):
                     return rank, number
 
     async def dismiss(self) -> None:
@@ -89,17 +91,19 @@ class Crew:
             return
         self._has_dismissed = True
         deadline = time.monotonic() + _FAREWELL_SECONDS
-        staying = {r for r in range(1, self._size) if await self.switchboard.tell(r, "leave")}
+        for rank in range(1, self._size):
+            self.channel.send(rank, channel.Leave())
+        staying = set(filter(self.channel.is_connected, range(1, self._size)))
         while staying and time.monotonic() < deadline:
-            if not (heard := await self.switchboard.hear(_PING_SECONDS)):
-                staying = {rank for rank in staying if await self.switchboard.tell(rank, "ping")}
-            elif heard[1] == ["left"]:
+            if not (heard := await self.channel.receive(_PING_SECONDS)):
+                staying = set(filter(self.channel.is_connected, staying))
+            elif isinstance(heard[1], channel.Left):
                 staying.discard(heard[0])
         if staying:
             say(f"no farewell came from {self.describe(staying)}")
 
     def close(self) -> None:
-        self.switchboard.close()
+        self.channel.close()
 
     def absence(self, ranks: Collection[int], hint: str = "") -> AbsenceError:
         return AbsenceError(ranks, self._size, self._request.join_timeout, hint)
@@ -117,33 +121,37 @@ class Crew:
         return {rank: share for grants in shared for rank, share in sharing.divide(grants).items()}
 
     async def _offers(self, ranks: Collection[int]) -> dict[int, Inventory]:
-        offers = await self._gather("offer", ranks)
-        return {rank: inventory_from(described) for rank, (described,) in offers.items()}
+        offers = await self._gather(channel.Offered, ranks)
+        return {rank: inventory_from(offer.inventory) for rank, offer in offers.items()}
 
     async def _gather(
-        self, kind: str, ranks: Collection[int], hint: str = ""
-    ) -> dict[int, Message]:
-        """One message of that kind from each. A quick rank's next one is kept for later."""
-        gathered = self._unread[kind]
+        self, kind: type[_M], ranks: Collection[int], hint: str = ""
+    ) -> dict[int, _M]:
+        """Returns one message of that kind from each. A quick rank's next one is kept for later."""
+        gathered = {rank: each for rank, each in self._unread if isinstance(each, kind)}
+        self._unread = []
         while len(gathered) < len(ranks):
-            if heard := await self._hear(_PING_SECONDS):
-                rank, (its_kind, *details) = heard
-                if its_kind == "ending":
+            if heard := await self._receive(_PING_SECONDS):
+                rank, message = heard
+                if isinstance(message, kind):
+                    gathered[rank] = message
+                elif isinstance(message, channel.Ending):
                     raise SkerryError(f"{self.describe([rank])} was told to stop")
-                self._unread[its_kind][rank] = details
+                else:
+                    self._unread.append(heard)
                 continue
             missing = [rank for rank in ranks if rank not in gathered]
             if time.monotonic() > self.deadline:
                 raise self.absence(missing, hint)
-            if kind != "hello":
-                await self.check_on(missing)
-        return self._unread.pop(kind)
+            if kind is not channel.Hello:
+                self.check_on(missing)
+        return gathered
 
-    async def _hear(self, seconds: float | None) -> tuple[int, Message] | None:
-        match heard := await self.switchboard.hear(seconds):
-            case rank, ["failed", why]:
+    async def _receive(self, seconds: float | None) -> tuple[int, FollowerMessage] | None:
+        match heard := await self.channel.receive(seconds):
+            case rank, channel.Failed(why):
                 raise SkerryError(f"{self.describe([rank])}: {why}")
-            case rank, ["hello", host]:
+            case rank, channel.Hello(host):
                 self.hosts[rank] = host
         return heard
 

@@ -5,7 +5,6 @@ A barrier is two rounds: an even one for the exchange, and an odd one that relea
 with what it put; the parts are never more than one round apart, so that is enough.
 """
 
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
@@ -17,36 +16,44 @@ Pass = Callable[[PartKey, int, dict[str, str]], None]
 
 
 class Barriers:
-    def __init__(self, pass_barrier: Pass) -> None:
-        self._pass = pass_barrier
+    """Gathers the parts of each job of several nodes, and calls `pass_barrier` for each."""
+
+    def __init__(self, pass_barrier: Pass, now: Callable[[], float]) -> None:
+        self._pass, self._now = pass_barrier, now
         self._jobs: dict[int, _Gathering] = {}
 
     def expect(self, parts: Sequence[PartKey]) -> None:
         """Takes a job's open parts, before they are launched or adopted."""
         if len(parts) > 1:
-            self._jobs[parts[0].job] = _Gathering(parts, self._pass)
+            self._jobs[parts[0].job] = _Gathering(parts, self._pass, self._now)
 
     def drop(self, job: int) -> None:
-        """For an attempt that is over although some part never reported its end."""
+        """Forgets an attempt that is over, although some part may never have reported its end."""
         self._jobs.pop(job, None)
 
-    def hear(self, report: Report) -> Sequence[Report]:
-        """What the core is to hear instead."""
+    def on_report(self, report: Report) -> Sequence[Report]:
+        """Returns what the core is to be told in place of the report. No barrier is among it."""
+        if not (self._jobs or isinstance(report, PartAtBarrier)):
+            return (report,)
         gathering = self._jobs.get(report.part.job)
         if gathering is None and isinstance(report, PartAtBarrier):  # the job's last open part
-            gathering = self._jobs[report.part.job] = _Gathering([report.part], self._pass)
+            gathering = self._jobs[report.part.job] = _Gathering(
+                [report.part], self._pass, self._now
+            )
         if gathering is None or report.part not in gathering.open:
             return () if isinstance(report, PartAtBarrier) else (report,)
-        reports = list(gathering.hear(report))
+        reports = list(gathering.on_report(report))
         if not gathering.open:
             self.drop(report.part.job)
         return reports
 
 
 class _Gathering:
-    def __init__(self, parts: Sequence[PartKey], pass_barrier: Pass) -> None:
+    def __init__(
+        self, parts: Sequence[PartKey], pass_barrier: Pass, now: Callable[[], float]
+    ) -> None:
         self.open = set(parts)
-        self._pass = pass_barrier
+        self._pass, self._now = pass_barrier, now
         self._parties = 0
         self._rounds: dict[int, dict[PartKey, dict[str, str]]] = {}  # whose latest each is
         self._passed = -1  # the latest round that is complete
@@ -57,7 +64,7 @@ class _Gathering:
         self._is_status_settled = False
         self._culprit: PartKey | None = None
 
-    def hear(self, report: Report) -> Iterator[Report]:
+    def on_report(self, report: Report) -> Iterator[Report]:
         if isinstance(report, PartAtBarrier):
             self._arrive(report)
         elif isinstance(report, PartEnded):
@@ -115,4 +122,4 @@ class _Gathering:
     def _absence(self, waiting: PartKey) -> PartFailed:
         self._has_failed = self._is_status_settled = True
         deed = "exited" if self._first_status is None else describe(self._first_status)
-        return PartFailed(waiting, time.time(), MPI_FAILURE, f"a task {deed} {WHILE_OTHERS_WAIT}")
+        return PartFailed(waiting, self._now(), MPI_FAILURE, f"a task {deed} {WHILE_OTHERS_WAIT}")

@@ -22,6 +22,7 @@ from skerry.scheduler.daemon.job_tokens import JobTokens
 from skerry.scheduler.daemon.launcher import Launcher
 from skerry.scheduler.daemon.metrics import Counters
 from skerry.scheduler.daemon.waiters import EndWaiters, wake
+from skerry.scheduler.fleet.hub.router import Router
 from skerry.scheduler.model.cluster import Cluster
 from skerry.scheduler.model.commands import (
     Command,
@@ -44,7 +45,6 @@ from skerry.scheduler.model.events import (
     open_parts,
 )
 from skerry.scheduler.model.job import Job, JobState, Outcome
-from skerry.scheduler.model.parts import Runner
 from skerry.scheduler.model.submission import InstanceGoneError, QueueFullError, Submission
 from skerry.scheduler.store.store import Store
 
@@ -59,7 +59,7 @@ class Daemon:
     """The only caller of the core. It takes submissions and events, and returns what is stored."""
 
     def __init__(
-        self, store: Store, core: Core, runner: Runner, *, url: str, max_jobs: int
+        self, store: Store, core: Core, router: Router, *, url: str, max_jobs: int
     ) -> None:
         """`url` is where tasks reach the daemon."""
         self.store = store
@@ -73,8 +73,8 @@ class Daemon:
         self.jobspecs = store.jobspecs
         self.counters = Counters()
         self.on_commit: list[Callable[[], None]] = []
-        self._runner = runner
-        self.launcher = Launcher(runner, core.table, self.jobspecs, self.job_tokens, url)
+        self._router = router
+        self.launcher = Launcher(router, core.table, self.jobspecs, self.job_tokens, url)
         self._command_writer = CommandWriter(
             self.reader, self.writer, self.jobspecs, core.table, self.clock
         )
@@ -143,7 +143,7 @@ class Daemon:
         with suppress(StoreError), self.writer.transaction():
             self._command_writer.write_recent_use()
         await self.launcher.close()
-        await self._runner.close()
+        await self._router.close()
 
     async def submit(self, submission: Submission) -> list[int]:
         """Return the new jobs' ids, once they are on disk."""
@@ -184,7 +184,7 @@ class Daemon:
         """Send that signal to every running job, at any depth."""
         for job in self.core.active.values():
             for part in open_parts(job):
-                self._runner.warn(part, number)
+                self._router.warn(part, number)
 
     def release_waiters(self) -> None:
         """End every `wait` now."""
@@ -361,7 +361,7 @@ class Daemon:
                 self.launcher.launch(command)
                 self.counters.count_start(command.job)
             case Forget(part):
-                self._runner.forget(part)
+                self._router.forget(part)
             case Stop(part, how):
                 self.launcher.stop(part, how)
             case Dismiss(part, words):

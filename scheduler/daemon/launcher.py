@@ -1,10 +1,8 @@
-"""Between the core's jobs and the runner's parts: launches and adoptions out, reports in."""
+"""Between the core's jobs and the nodes' parts: launches and adoptions out, reports in."""
 
 import asyncio
-import time
 from collections.abc import Callable, Container, Sequence
 from math import inf
-from typing import Protocol
 
 from skerry.jobspec.model import Jobspec
 from skerry.scheduler.core.job_table import JobTable
@@ -12,6 +10,8 @@ from skerry.scheduler.daemon import placement, recovery
 from skerry.scheduler.daemon.barriers import Barriers
 from skerry.scheduler.daemon.job_tokens import JobTokens
 from skerry.scheduler.daemon.output_files import ReasonLines, SharedFiles
+from skerry.scheduler.fleet.hub.router import Router
+from skerry.scheduler.match.record import to_record
 from skerry.scheduler.model.commands import RecordAttempt, Start
 from skerry.scheduler.model.events import (
     Event,
@@ -23,7 +23,7 @@ from skerry.scheduler.model.events import (
     open_parts,
 )
 from skerry.scheduler.model.job import Job, JobSnapshot, JobState
-from skerry.scheduler.model.parts import Halt, Launch, Notice, Runner
+from skerry.scheduler.model.parts import GpuUsage, Halt, HeldGpus, Launch, Notice
 from skerry.scheduler.node.launch.output import STREAMS
 from skerry.scheduler.store.jobspecs import JobspecCache
 
@@ -31,46 +31,38 @@ _LEAST_SECONDS = 0.001  # A limit of 0 would be none.
 _SAME_MOMENT = 1.0  # seconds within which two warnings by one signal are one
 
 
-class Observer(Protocol):
-    """Something that follows jobs as they run."""
-
-    def job_runs(self, start: Start) -> None: ...
-
-    def part_ends(self, part: PartKey) -> Sequence[Event]:
-        """What the core should hear just before it hears of this end."""
-
-
 class Launcher:
+    """Makes a launch of each start, and events of the reports. `url` is the daemon's, for tasks."""
+
     def __init__(
-        self, runner: Runner, roster: JobTable, shelf: JobspecCache, tokens: JobTokens, url: str
+        self, router: Router, table: JobTable, jobspecs: JobspecCache, tokens: JobTokens, url: str
     ) -> None:
-        self.observer: Observer | None = None
-        self._runner, self._roster, self._shelf = runner, roster, shelf
-        self._tokens, self._url = tokens, url
-        self._barriers = Barriers(runner.pass_barrier)
-        self._shared_files = SharedFiles(runner)
-        self.reason_lines = ReasonLines(runner, shelf, self._shared_files)
+        self._router, self._table, self._jobspecs = router, table, jobspecs
+        self._tokens, self._url, self._now = tokens, url, router.clock.wall
+        self._barriers = Barriers(router.pass_barrier, self._now)
+        self._shared_files = SharedFiles(router)
+        self.reason_lines = ReasonLines(router, jobspecs, self._shared_files)
         self._redirected: dict[int, Launch] = {}  # the attempts that write to files
         self._staged: set[PartKey] = set()  # while their files are made ready
         self._stagings: set[asyncio.Task[None]] = set()
 
     async def open(
-        self, tell: Callable[[Event], None], jobs: Sequence[Job], restored: Container[int]
+        self, post: Callable[[Event], None], jobs: Sequence[Job], restored: Container[int]
     ) -> None:
         """Takes back the jobs that an earlier daemon left running.
 
         One that a backup has `restored` is never launched: it may have run, and been forgotten.
         """
-        self._tell, self._restored = tell, restored
+        self._post, self._restored = post, restored
         self._shared_files.restore(jobs, restored)
-        await self._runner.open(self._hear)
+        await self._router.open(self._on_report)
         for job in jobs:
             if job.open_ranks:
                 self._adopt(job, is_restored=job.id in restored)
-        self._runner.adopted()
+        self._router.adopted()
 
     async def close(self) -> None:
-        """What is staged is launched by the next daemon."""
+        """Drops what is staged, which the next daemon launches."""
         for staging in self._stagings:
             staging.cancel()
         await self.reason_lines.close()
@@ -88,21 +80,21 @@ class Launcher:
             self._stagings.add(staging)
             staging.add_done_callback(self._stagings.discard)
         else:
-            self._runner.launch(launch)
-        if self.observer:
-            self.observer.job_runs(start)
+            self._router.launch(launch)
 
     def stop(self, part: PartKey, how: Halt) -> None:
         if part in self._staged:
             self._staged.remove(part)
-            asyncio.get_running_loop().call_soon(self._hear, PartEnded(part, time.time(), None))
+            asyncio.get_running_loop().call_soon(
+                self._on_report, PartEnded(part, self._now(), None)
+            )
         else:
-            self._runner.stop(part, how)
+            self._router.stop(part, how)
 
     def attempt_ends(self, attempt: RecordAttempt) -> None:
         self._barriers.drop(attempt.job)
         launch = self._redirected.pop(attempt.job, None)
-        if job := self._roster.active.get(attempt.job):
+        if job := self._table.active.get(attempt.job):
             self.reason_lines.attempt_ends(job.snapshot(), launch, attempt)
 
     def job_ends(self, job: JobSnapshot) -> None:
@@ -115,11 +107,14 @@ class Launcher:
             self._shared_files.job_ends(job)
 
     async def _stage(self, start: Start, launch: Launch, parts: list[PartKey]) -> None:
-        """It is not cut short by a stop: a file must not be emptied after others have begun."""
+        """Readies the job's files, and launches it.
+
+        A stop does not cut this short: a file must not be emptied after others have begun.
+        """
         job = start.job
 
         def running() -> Job | None:
-            live = self._roster.active.get(job.id)
+            live = self._table.active.get(job.id)
             is_same = live and live.state is JobState.RUN and live.attempt == job.attempt
             return live if is_same else None
 
@@ -129,54 +124,66 @@ class Launcher:
         if self._staged.issuperset(parts):
             self._staged.difference_update(parts)
             if live := running():  # Its times have moved on, and the clock may have stepped.
-                start = self._roster.start_of(live)
-            self._runner.launch(self._launch_of(start))
+                start = self._table.start_of(live)
+            self._router.launch(self._launch_of(start))
 
     def _follow_files(self, launch: Launch) -> None:
         if launch.jobspec.shell.stdout.path or launch.jobspec.shell.stderr.path:
             self._redirected[launch.job] = launch
 
     def dismiss(self, part: PartKey, words: str) -> None:
-        self._runner.pass_barrier(part, 0, {"words": words})
+        self._router.pass_barrier(part, 0, {"words": words})
 
-    def _hear(self, heard: Report) -> None:
-        if isinstance(heard, PartAtBarrier) and heard.is_scripts_end:
-            self._tell(ScriptEnded(heard.part, time.time(), int(heard.pairs["status"])))
-            return
-        if isinstance(heard, PartAtBarrier):
-            job = self._roster.active.get(heard.part.job)
-            if job and not job.uses_mpi:
-                self._tell(heard)
-        for report in self._barriers.hear(heard):
-            if self.observer and isinstance(report, PartEnded):
-                for event in self.observer.part_ends(report.part):
-                    self._tell(event)
-            if not isinstance(report, PartAtBarrier):
-                self._tell(report)
+    def _on_report(self, report: Report) -> None:
+        if isinstance(report, PartAtBarrier):
+            if report.is_scripts_end:
+                self._post(ScriptEnded(report.part, self._now(), int(report.pairs["status"])))
+                return
+            if (job := self._table.active.get(report.part.job)) and not job.uses_mpi:
+                self._post(report)
+        for event in self._barriers.on_report(report):
+            self._post(event)
 
     def _adopt(self, job: Job, *, is_restored: bool) -> None:
-        parts, start = open_parts(job), self._roster.start_of(job)
-        may_start = job.state is JobState.RUN and not recovery.is_displaced(job, self._roster)
+        parts, start = open_parts(job), self._table.start_of(job)
+        may_start = job.state is JobState.RUN and not recovery.is_displaced(job, self._table)
         launch = self._launch_of(start) if may_start and not is_restored else None
         if launch:
             self._follow_files(launch)
         self._barriers.expect(parts)
-        self._runner.adopt(parts, launch, job.t_run if job.started else None)
-        if self.observer:
-            self.observer.job_runs(start)
+        self._router.adopt(
+            parts, launch, job.t_run if job.started else None, self._gpus_of(job, start)
+        )
         if job.state is JobState.CLEANUP:
             for part in parts:
-                self._runner.stop(part, self._roster.halt_for(job))
+                self._router.stop(part, self._table.halt_for(job))
+
+    def _gpus_of(self, job: Job, start: Start) -> dict[int, HeldGpus]:
+        """Returns the job's GPUs by rank. Its record names even one that is missing just now."""
+        record = job.record or to_record(start.allocation, start.cluster)
+        usage, seconds = job.usage or {}, self._now() - (job.t_run or 0)
+        peak = usage.get("peak_gpu_memory")
+        so_far = GpuUsage(usage.get("gpu_utilisation"), None if peak is None else int(peak))
+        held = {}
+        for names, grant in record["nodes"]:
+            # A GPU that has no UUID is named by its id, and is not watched.
+            whole = [str(name) for name in (*grant.get("gpus", ()), *grant.get("mig", ()))]
+            shares = {str(name): size for name, size in grant.get("shares", ())}
+            for rank in map(start.cluster.rank_of, names if whole or shares else ()):
+                if rank is not None:
+                    held[rank] = HeldGpus(whole, shares, so_far, seconds)
+        return held
 
     def _launch_of(self, start: Start) -> Launch:
         job, allocation = start.job, start.allocation
-        jobspec = self._shelf.get(job.jobspec_id)
+        jobspec = self._jobspecs.get(job.jobspec_id)
         # One without a limit of its own is stopped by the core, when its instance ends.
         left = max(job.deadline - (job.t_run or 0), _LEAST_SECONDS)
         if (seconds := min(job.duration, left)) != jobspec.duration:
             jobspec = jobspec._replace(duration=seconds)
         # An earlier attempt's last words must not be lost, nor other jobs'.
         appends = STREAMS if job.has_run else [file.stream for file in job.attributes.shared_files]
+        may_warn = jobspec.shell.signal or start.owners
         return Launch(
             job=job.id,
             attempt=job.attempt,
@@ -187,20 +194,20 @@ class Launcher:
             copy=job.copy,
             url=self._url,
             token=self._tokens.issue(job),
-            warnings=self._warnings_for(start, jobspec),
+            warnings=self._warnings_for(start, jobspec) if may_warn else (),
             appends=appends,
             owners=start.owners,
         )
 
     def _warnings_for(self, start: Start, jobspec: Jobspec) -> list[Notice]:
-        """Its own, and those of the instances around it. Its nodes need no daemon to send them."""
+        """Returns the warning signals of the job and its instances, for its nodes to send."""
         warnings: list[Notice] = []
         for position, (jobspec_id, stopped_at) in enumerate(start.stops):
             is_own = not position
-            asked = (jobspec if is_own else self._shelf.get(jobspec_id)).shell.signal
+            asked = (jobspec if is_own else self._jobspecs.get(jobspec_id)).shell.signal
             if not asked:
                 continue
-            (number, ahead), now = asked, time.time()
+            (number, ahead), now = asked, self._now()
             limit = now + (start.job.duration or inf) if is_own else inf
             due = min(limit, stopped_at) - ahead - now
             # One that is overdue would kill a task that has had no time to set its handler.

@@ -14,9 +14,10 @@ from typing import NamedTuple
 
 from skerry.jobspec import jobid
 from skerry.jobspec.model import Jobspec
+from skerry.scheduler.fleet.hub.router import Router
 from skerry.scheduler.model.commands import RecordAttempt
 from skerry.scheduler.model.job import Job, JobSnapshot, Result, ending_of
-from skerry.scheduler.model.parts import Launch, Lines, Runner
+from skerry.scheduler.model.parts import Launch, Lines
 from skerry.scheduler.model.reason import Reason
 from skerry.scheduler.node.launch.output import StreamName, first_file, is_lasting
 from skerry.scheduler.node.launch.split import output_files
@@ -46,8 +47,8 @@ class _File:
 class SharedFiles:
     """Empties each shared file before the first of its jobs begins to write there."""
 
-    def __init__(self, runner: Runner) -> None:
-        self._runner = runner
+    def __init__(self, router: Router) -> None:
+        self._router = router
         self._files: dict[int, _File] = {}
 
     def restore(self, active: Iterable[Job], from_backup: Container[int]) -> None:
@@ -96,12 +97,12 @@ class SharedFiles:
     async def _empty(
         self, job: JobSnapshot, launch: Launch, by_rank: dict[int, set[str]], file: _File
     ) -> None:
-        runner = self._runner
-        await asyncio.gather(*(runner.empty_files(r, job.uid, [*p]) for r, p in by_rank.items()))
+        router = self._router
+        await asyncio.gather(*(router.empty_files(r, job.uid, [*p]) for r, p in by_rank.items()))
         for rank, paths in by_rank.items():
             if files := [(path, file.reasons[path]) for path in paths & file.reasons.keys()]:
                 lines = _blank_lines(job, launch.jobspec)._replace(files=files)
-                await runner.append_lines(rank, lines)
+                await router.append_lines(rank, lines)
 
 
 def _blank_lines(job: JobSnapshot, jobspec: Jobspec) -> Lines:
@@ -130,8 +131,8 @@ class _Errand(NamedTuple):
 class ReasonLines:
     """Appends to jobs' files why they ended. Whoever waits for a job also waits for that."""
 
-    def __init__(self, runner: Runner, jobspecs: JobspecCache, shared: SharedFiles) -> None:
-        self._runner, self._jobspecs, self._shared = runner, jobspecs, shared
+    def __init__(self, router: Router, jobspecs: JobspecCache, shared: SharedFiles) -> None:
+        self._router, self._jobspecs, self._shared = router, jobspecs, shared
         self._loop = asyncio.get_running_loop()
         self.unwritten: dict[int, _Entry] = {}  # each job's latest
         self._queue: deque[_Entry] = deque()
@@ -226,4 +227,4 @@ class ReasonLines:
     async def _run(self, errand: _Errand, files: dict[str, list[str]]) -> None:
         rank, lines = errand
         async with self._errand_limits[lines.uid]:
-            await self._runner.append_lines(rank, lines._replace(files=list(files.items())))
+            await self._router.append_lines(rank, lines._replace(files=list(files.items())))

@@ -1,12 +1,6 @@
-"""Other machines: the agent on each, and the hub through which the daemon drives them.
+"""Nodes, as the daemon drives them: its own, and other machines through an agent on each.
 
-In the daemon: `port` accepts connections, `hub` keeps their sessions, and `registrar` changes the
-`roll`, which has a `member` for each node. `dispatch` sends jobs' parts there, `agent_messages`
-takes in what comes back, `receipts` stores the output, `neighbours` divides a machine among its
-nodes, and `overview` adds to the listing.
-
-In an `agent`: `uplink` keeps the session, after `probe` has found the daemon. `worker` runs parts
-on the `agent_machine`, `shipper` sends their output, and `task_socket` takes their requests.
-
-Both: `wire` is the protocol, `orders` a launch in it, and `relay` the tasks' connections in it.
+`hub/` runs in the daemon and `agent/` on the other machines. They share only what is here:
+`protocol` declares their messages, `link` puts those in frames, and `transport` carries the frames.
+`spool` sends on parts' output, `relay` carries tasks' connections, and `heartbeat` times silence.
 """

@@ -1,204 +1,531 @@
-"""What the hub and an agent say to each other.
+"""What the hub and an agent say to each other. Each side checks the types of all that it reads.
 
 A *session* is one connection: nothing in it is lost or reordered, and nothing carries over to the
-next. A frame is a line of JSON, which lists messages, and then the bytes (+) of the last of them.
+next. It begins so:
 
-    agent  hello VERSION Hello                   first; every version begins so, and can be refused
-    hub    refused why | dismissed why           either ends the agent
-           again                                 the session is over; begin another
-           welcome daemon timeout grace
-           adopt key offsets order may_start +   for each part that the node should have
-           adopted strangers                     all others are stale
-    agent  ready                                 those are gone
-           health why strangers                  why it can start nothing, or null
+    agent  Hello
+    hub    Welcome, an Adopt for each part that the node should have, and Adopted
+    agent  Ready, once its other parts are gone
 
-    hub    launch key order +jobspec | forget key | pass key number pairs
-           stop key Halt | warn key signal
-    agent  started | failed | ended              the Runner's reports, with an age for each time
-           barrier | noted
-           output key stream offset +            all of it comes before `ended`
-    hub    credit bytes                          room for so much more output
-
-    agent  ping stamp         hub    pong stamp is_drained
-    hub    ask number what... agent  answer number answer failure
-    agent  hardware Hardware | gpu-drained | gpu-busy | gpu-usage | warnings
-           bye | leaving, and later leave        it stops for now, or for good
-    both   open | data + | taken | close         see relay.py
+An `Order` or a `Request` says itself what it does to a node. The hub gives it to its own node
+directly and to any other through an agent, so a new verb is one class here.
 """
 
-import asyncio
+import hashlib
 import ipaddress
+import os
+import pwd
 import signal
-from collections.abc import Callable
-from typing import Annotated, Any, Literal, NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cache, cached_property, lru_cache
+from typing import (
+    Annotated,
+    Any,
+    ClassVar,
+    Generic,
+    Literal,
+    NamedTuple,
+    TypeVar,
+    assert_never,
+    get_type_hints,
+)
 
+import msgspec
 import orjson
-from pydantic import AfterValidator, BaseModel, Field, TypeAdapter, ValidationError
+from msgspec import Meta, Raw
+from msgspec.json import Decoder
 
 from skerry.jobspec import limits
 from skerry.jobspec.errors import SkerryError
-from skerry.scheduler.model.events import PartKey
+from skerry.jobspec.model import Jobspec
+from skerry.jobspec.parse import parse
+from skerry.scheduler.fleet.link import Message, ProtocolError, decode, encode
+from skerry.scheduler.model.events import (
+    PartAtBarrier,
+    PartEnded,
+    PartFailed,
+    PartKey,
+    PartNoted,
+    PartStarted,
+    Report,
+)
+from skerry.scheduler.model.parts import Halt, HeldGpus, Host, Lines, Live, NodeLaunch, NodeStatus
+from skerry.scheduler.model.views.nodes import Enforcement
+from skerry.scheduler.node.accounts import account
+from skerry.scheduler.node.local import ERRAND_SECONDS
+from skerry.scheduler.node.runtime import NodeRuntime
 from skerry.scheduler.options import Options
 
 VERSION = 2
-LARGEST_FRAME = 16 << 20  # from an agent; a barrier of thousands of tasks takes a few MB
-_FULL_FRAME = 256 << 10
+_LONGEST_TEXT, _MOST_TEXTS, _MOST_GPUS = 4096, 64, 1024
+_LARGEST = (1 << 63) - 1  # that the store can hold
 
-Message = list[Any]
-
-
-class ProtocolError(SkerryError):
-    """The other side broke the protocol, which ends the session."""
-
-
-def _wait_status(status: int) -> int:
-    if status & 0x7F >= signal.NSIG:
-        raise ValueError("no such signal")
-    return status
+Count = Annotated[int, Meta(ge=0, le=_LARGEST)]
+Seconds = Annotated[float, Meta(ge=0, le=1e10)]
+Word = Annotated[str, Meta(max_length=256)]
+T = TypeVar("T")
 
 
-Count = Annotated[int, Field(ge=0, lt=1 << 63)]
-Seconds = Annotated[float, Field(ge=0, le=1e10)]
-Word = Annotated[str, Field(max_length=256)]
-Text = Annotated[str, AfterValidator(lambda text: text[:4096])]
-Texts = Annotated[tuple[Text, ...], AfterValidator(lambda texts: texts[:64])]
-Key = Annotated[tuple[Annotated[int, Field(ge=0)], Count, Count], AfterValidator(PartKey._make)]
-Address = Annotated[Word, AfterValidator(lambda text: str(ipaddress.ip_address(text)))]
-Status = Annotated[int, Field(ge=0, le=0xFFFF), AfterValidator(_wait_status)]
-Failure = Annotated[Word, Field(pattern="^[a-z-]+$")]
-Cpus = Annotated[tuple[Count, ...], Field(max_length=limits.CPU_NUMBER + 1)]
-Percentage = Annotated[float, Field(ge=0, le=100)]
-
-
-class Terms(NamedTuple):
+class Timeouts(NamedTuple):
     """The daemon's --node-timeout and --node-grace."""
 
-    timeout: float = Options.node_timeout
-    grace: float = Options.node_grace
+    timeout: Annotated[float, Meta(gt=0)] = Options.node_timeout
+    grace: Annotated[float, Meta(ge=0)] = Options.node_grace
 
 
-class Enforced(BaseModel):
-    enforced: bool
-    how: Text
+class Hardware(msgspec.Struct, dict=True):
+    """An agent's machine. The store keeps it by these names."""
 
-
-class Hardware(BaseModel):
-    inventory: dict[str, Any]  # as in a resource listing
-    properties: Annotated[list[Word], Field(max_length=256)] = []
+    inventory: Mapping[str, Any]  # as in a resource listing; `inventory_from` checks it
     rehearsal: bool
     is_transient: bool  # whether the node is removed when it is lost
     boot: Word  # the same for nodes that share a machine
-    view: Word = ""  # and this, if they also see each other's processes and sockets
-    memory_pools: Annotated[dict[Word, Count], Field(max_length=64)] = {}  # see discovery/sysfs.py
-    enforcement: dict[Literal["cpus", "memory", "gpus", "shares"], Enforced]
+    enforcement: Enforcement
+    properties: Annotated[list[Word], Meta(max_length=256)] = []
+    view: Word = ""  # the same for those that also see each other's processes and sockets
+    memory_pools: Annotated[dict[Word, Count], Meta(max_length=64)] = {}  # see discovery/sysfs.py
+
+    def __post_init__(self) -> None:
+        for kind, state in self.enforcement.items():
+            if kind not in ("cpus", "memory", "gpus", "shares"):
+                raise ValueError("no such kind of resource is enforced")
+            state["how"] = state["how"][:_LONGEST_TEXT]
+
+    @cached_property
+    def digest(self) -> str:
+        """Names the inventory. A grant's numbers mean something only beside it."""
+        text = orjson.dumps(self.inventory, option=orjson.OPT_SORT_KEYS)
+        return hashlib.sha256(text).hexdigest()[:24]
 
 
-class Hello(BaseModel):
+class Introduction(msgspec.Struct, frozen=True):
+    """Who an agent is, and what it has."""
+
     name: Word
     identity: Word  # of its state directory
     served: Word | None  # the daemon whose parts that directory holds
     is_root: bool
-    address: Address  # its own end of the connection
-    hub_address: Address  # the other
+    address: Word  # its own end of the connection
+    hub_address: Word  # the other
     hardware: Hardware
-    running: list[Key] = []
+    running: Sequence[PartKey] = ()
+
+    def __post_init__(self) -> None:
+        ipaddress.ip_address(self.address), ipaddress.ip_address(self.hub_address)
+        if not all(0 <= key.job < 1 << 64 for key in self.running):
+            raise ValueError("no job has such an id")
 
 
-_FROM_AGENTS: dict[str, Any] = {
-    "hello": tuple[int, Hello],
-    "ready": tuple[()],
-    "health": tuple[Text | None, list[Count]],
-    "noted": tuple[Key, Text, bool],
-    "ping": tuple[Seconds],
-    "started": tuple[Key, Seconds],
-    "failed": tuple[Key, Seconds, Failure, Text, Cpus],
-    "barrier": tuple[Key, Count, dict[str, str], Count],
-    "ended": tuple[
-        Key,
-        Seconds,
-        Status | None,
-        Texts,
-        tuple[Annotated[float, Field(ge=0, le=1e15)], Count] | None,
-        tuple[Count, Count],
-    ],
-    "output": tuple[Key, Literal[0, 1], Count],
-    "answer": tuple[Count, Any, Text | None],
-    "hardware": tuple[Hardware],
-    "gpu-drained": tuple[Word, Text],
-    "gpu-busy": tuple[Word, Text | None],
-    "gpu-usage": tuple[Key, Percentage | None, Count | None],
-    "warnings": tuple[Texts],
-    "leaving": tuple[()],
-    "leave": tuple[()],
-    "bye": tuple[()],
-    "open": tuple[Count],
-    "data": tuple[Count],
-    "taken": tuple[Count, Count],
-    "close": tuple[Count],
-}
-_ADAPTERS: dict[str, TypeAdapter[Any]] = {}
+# Sessions
 
 
-def details_of(message: Message) -> tuple[Any, ...]:
-    """What follows the kind in an agent's message, checked."""
-    kind = message[0]
-    if kind not in _ADAPTERS:
-        if kind not in _FROM_AGENTS:
-            raise ProtocolError(f"it sent the unknown message {kind!r:.40}")
-        _ADAPTERS[kind] = TypeAdapter(_FROM_AGENTS[kind])
-    details: tuple[Any, ...] = checked(_ADAPTERS[kind], message[1:], kind)
-    return details
+class Hello(Message):
+    """An agent's first message. Every version begins so, and understands `Refused`."""
+
+    version: int
+    introduction: Raw  # read only if the versions match
 
 
-def checked(adapter: TypeAdapter[Any], value: object, what: str) -> Any:
-    try:
-        return adapter.validate_python(value)
-    except ValidationError as error:
-        first = error.errors(include_input=False)[0]
-        raise ProtocolError(f"its {what} is not valid at {first['loc']}: {first['msg']}") from None
+class Refused(Message):
+    """The agent may not join, and ends."""
+
+    why: str
 
 
-def decode(frame: bytes) -> tuple[list[Message], bytes]:
-    line, _, data = frame.partition(b"\n")
-    try:
-        messages = orjson.loads(line)
-    except ValueError:
-        messages = None
-    if not isinstance(messages, list) or not all(map(_is_message, messages)):
-        raise ProtocolError("it sent a frame that is no list of messages")
-    return messages, data
+class Dismissed(Message):
+    """The agent is to kill what it runs, and end."""
+
+    why: str
 
 
-def _is_message(value: object) -> bool:
-    return isinstance(value, list) and bool(value) and isinstance(value[0], str)
+class Again(Message):
+    """The session is over, and the agent is to begin another."""
 
 
-class Link:
-    """The sending side of a session. Messages of one turn of the event loop share a frame."""
+class Welcome(Message):
+    daemon: Word  # its identity
+    timeouts: Timeouts
 
-    def __init__(self, transmit: Callable[[bytes], None]) -> None:
-        self.is_open = True
-        self._transmit = transmit
-        self._loop = asyncio.get_running_loop()
-        self._outbox: list[bytes] = []
-        self._size = 0
 
-    def send(self, *message: object, data: bytes = b"") -> None:
-        """Does nothing once the session has ended."""
-        if not self.is_open:
-            return
-        self._outbox.append(orjson.dumps(message, default=tuple))
-        self._size += len(self._outbox[-1])
-        if data or self._size > _FULL_FRAME:
-            self.flush(data)
-        elif len(self._outbox) == 1:
-            self._loop.call_soon(self.flush)
+class Ready(Message):
+    """The node's stale parts are gone."""
 
-    def flush(self, data: bytes = b"") -> None:
-        messages, self._outbox, self._size = self._outbox, [], 0
-        if messages and self.is_open:
-            self._transmit(b"[%b]\n%b" % (b",".join(messages), data))
 
-    def close(self) -> None:
-        self.flush()
-        self.is_open = False
+class Ping(Message):
+    stamp: Seconds  # by the clock of the node's lease
+
+
+class Pong(Message):
+    stamp: Seconds
+    is_drained: bool
+
+
+class Bye(Message):
+    """The agent stops for now. Its jobs run on."""
+
+
+class Leaving(Message):
+    """The node is ending its jobs, and will then `Leave`."""
+
+
+class Leave(Message):
+    """The node is gone for good."""
+
+
+# Parts, from the hub
+
+
+class Start(Message):
+    """Starts a part. The payload is its jobspec."""
+
+    part: PartKey
+    launch: Raw  # see `pack_launch`
+
+
+class Adopt(Message):
+    """Names a part that the node should have, for its reports. The payload is its jobspec."""
+
+    part: PartKey
+    launch: Raw  # `NO_LAUNCH`, unless the part may be started if it certainly never was
+    offsets: tuple[Count, Count]  # how much of its stdout and stderr the hub has
+    gpus: HeldGpus | None
+
+
+class Adopted(Message):
+    """All parts that were not named are stale, except for these strangers, which may finish."""
+
+    strangers: Sequence[PartKey]
+
+
+class Forget(Message):
+    """The part's end is on disk."""
+
+    part: PartKey
+
+
+class Credit(Message):
+    """There is room for so many more bytes of output."""
+
+    size: Count
+
+
+class Order(Message):
+    """Something to do to a part, which needs no answer."""
+
+    is_repeated: ClassVar[bool] = True  # whether the latest of its kind is sent in each session
+    part: PartKey
+
+    def apply(self, node: NodeRuntime) -> None:
+        raise NotImplementedError
+
+
+class Stop(Order):
+    how: Halt
+
+    def apply(self, node: NodeRuntime) -> None:
+        node.runner.stop(self.part, self.how)
+
+
+class Warn(Order):
+    is_repeated = False
+    signal: Annotated[int, Meta(gt=0, lt=signal.NSIG)]
+
+    def apply(self, node: NodeRuntime) -> None:
+        node.runner.warn(self.part, self.signal)
+
+
+class PassBarrier(Order):
+    number: Count
+    pairs: Raw  # encoded once for all of the job's nodes
+
+    def apply(self, node: NodeRuntime) -> None:
+        node.runner.pass_barrier(self.part, self.number, decode(self.pairs, _PAIRS, "barrier"))
+
+
+# Questions to a node
+
+
+class Request(Message, Generic[T]):
+    """Something to ask of a node. The answer is what `run` returns, or the error that it raises."""
+
+    seconds: ClassVar[float | None] = (
+        120.0  # to wait; discovery may meet several programs that hang
+    )
+
+    async def run(self, node: NodeRuntime) -> T:
+        raise NotImplementedError
+
+    def read_answer(self, answer: Raw) -> T:
+        decoder: Decoder[T] = _decoder_of(type(self).run.__annotations__["return"])
+        return decode(answer, decoder, "answer")
+
+
+class User(NamedTuple):
+    """An account on the daemon's node."""
+
+    uid: Count
+    name: str
+
+    @staticmethod
+    def of(uid: int) -> "User":
+        return User(uid, account(uid)[0])
+
+    def local_uid(self) -> int:
+        """Returns the uid to act as here. Raises SkerryError if it is another's on this node."""
+        if os.geteuid():  # only root runs jobs as others
+            return os.geteuid()
+        try:
+            here = pwd.getpwuid(self.uid).pw_name if self.uid else self.name
+        except KeyError:
+            return self.uid
+        if here != self.name:
+            there = f"uid {self.uid} is {self.name} on the daemon's node"
+            raise SkerryError(f"{there}, but {here} on this one")
+        return self.uid
+
+
+class Errand(Request[T]):
+    """A request that touches a user's files, as that user."""
+
+    seconds: ClassVar[float | None] = 2 * ERRAND_SECONDS
+    user: User
+
+
+class ReadFile(Errand[str]):
+    path: str
+
+    async def run(self, node: NodeRuntime) -> str:
+        return await node.runner.read(self.path, self.user.uid)
+
+
+class EmptyFiles(Errand[None]):
+    seconds = None  # No job may write to them until it is done, or the node is lost.
+    paths: Sequence[str]
+
+    async def run(self, node: NodeRuntime) -> None:
+        await node.runner.empty_files(self.user.uid, self.paths)
+
+
+class AppendLines(Errand[list[int]]):
+    lines: Lines
+
+    async def run(self, node: NodeRuntime) -> list[int]:
+        return await node.runner.append(self.lines)
+
+
+class Inspect(Request[list[tuple[PartKey, Live]]]):
+    seconds = 8.0  # the node may wait 3 for its shepherd, and 3 for its GPUs
+    job: int
+
+    async def run(self, node: NodeRuntime) -> list[tuple[PartKey, Live]]:
+        return list((await node.inspect(self.job)).items())
+
+
+class Rescan(Request[None]):
+    async def run(self, node: NodeRuntime) -> None:
+        await node.rescan()
+
+
+class CheckUp(Request[None]):
+    async def run(self, node: NodeRuntime) -> None:
+        await node.check_up()
+
+
+class Ask(Message, Generic[T]):
+    number: Count
+    request: T
+
+
+class Answer(Message):
+    number: Count
+    value: Raw
+    failure: str | None = None
+
+
+# News, from an agent
+
+
+class Reported(Message):
+    """A report about a part. A subclass names each kind."""
+
+    sent_at: Seconds  # by the node's clock, which may be off
+    report: Report
+
+    @staticmethod
+    def of(report: Report, now: float) -> "Reported":
+        return _REPORTED[type(report)](now, report)
+
+    def received_at(self, now: float) -> Report:
+        """Returns the report by the receiver's clock. Raises ProtocolError if it cannot be true."""
+        report = self.report
+        if not _is_possible(report):
+            raise ProtocolError(f"its report is not valid: {report!r:.200}")
+        if isinstance(report, PartFailed | PartNoted) and len(report.note) > _LONGEST_TEXT:
+            report = replace(report, note=report.note[:_LONGEST_TEXT])
+        if isinstance(report, PartEnded) and report.notes:
+            report = replace(report, notes=_shortened(report.notes))
+        if isinstance(report, PartNoted | PartAtBarrier):
+            return report
+        return replace(report, at=now - min(max(self.sent_at - report.at, 0), now))
+
+
+class Started(Reported):
+    report: PartStarted
+
+
+class Failed(Reported):
+    report: PartFailed
+
+
+class Ended(Reported):
+    """It follows all of the part's `Output`."""
+
+    report: PartEnded
+
+
+class AtBarrier(Reported):
+    report: PartAtBarrier
+
+
+class Noted(Reported):
+    report: PartNoted
+
+
+class Output(Message):
+    """The payload is what a part wrote, from that offset on."""
+
+    part: PartKey
+    stream: Literal[0, 1]
+    offset: Count
+
+
+class Status(Message):
+    """Sent whole, at the start of a session and after each change."""
+
+    status: NodeStatus
+
+    def __post_init__(self) -> None:
+        trouble, strangers, faults, busy, warnings = self.status
+        if len(faults) + len(busy) > _MOST_GPUS:
+            raise ValueError("no machine has so many GPUs")
+        faults, busy = ({k[:256]: v[:_LONGEST_TEXT] for k, v in d.items()} for d in (faults, busy))
+        trouble = trouble and trouble[:_LONGEST_TEXT]
+        self.status = NodeStatus(trouble, strangers, faults, busy, _shortened(warnings))
+
+
+class Rescanned(Message):
+    hardware: Hardware
+
+
+class GpusUsed(Message):
+    part: PartKey
+    utilisation: Annotated[float, Meta(ge=0, le=100)] | None
+    peak_memory: Count | None
+
+
+# Tasks' connections, in both directions: see relay.py
+
+
+class Open(Message):
+    """A task has connected to its agent."""
+
+    number: Count
+
+
+class Data(Message):
+    """The payload is the connection's next bytes."""
+
+    number: Count
+
+
+class Taken(Message):
+    """So many bytes have been passed on, and as many more may be sent."""
+
+    number: Count
+    size: Count
+
+
+class Close(Message):
+    number: Count
+
+
+Relayed = Data | Taken | Close
+AnyOrder = Stop | Warn | PassBarrier
+AnyRequest = ReadFile | EmptyFiles | AppendLines | Inspect | Rescan | CheckUp
+AnyReported = Started | Failed | Ended | AtBarrier | Noted
+HubWork = Start | Adopt | Adopted | Forget | Credit | AnyOrder | Ask[AnyRequest] | Relayed | Pong
+HubMessage = Welcome | Refused | Dismissed | Again | HubWork
+AgentNews = AnyReported | Output | Answer | Status | Rescanned | GpusUsed | Open | Relayed
+AgentMessage = Hello | Ready | Ping | Bye | Leaving | Leave | AgentNews
+
+FROM_HUB = Decoder(list[HubMessage])
+FROM_AGENT = Decoder(list[AgentMessage])
+INTRODUCTION = Decoder(Introduction)
+_PAIRS = Decoder(dict[str, str])
+_REPORTED = {get_type_hints(kind)["report"]: kind for kind in Reported.__subclasses__()}
+_decoder_of = cache(Decoder)
+
+
+def _is_possible(report: Report) -> bool:
+    """Whether its numbers are ones that the core and the store can take."""
+    match report:
+        case PartStarted() | PartNoted():
+            return True
+        case PartFailed(bad_cpus=cpus):
+            is_kind = len(report.type) <= 256 and report.type.replace("-", "").isalpha()
+            return is_kind and len(cpus) <= limits.CPU_NUMBER + 1 and _are_counts(*cpus)
+        case PartAtBarrier():
+            return _are_counts(report.number, report.parties)
+        case PartEnded(status=status, usage=usage, spooled=spooled):
+            is_status = status is None or (0 <= status <= 0xFFFF and status & 0x7F < signal.NSIG)
+            is_usage = not usage or (0 <= usage.cpu_seconds <= 1e15 and _are_counts(usage[1]))
+            return is_status and is_usage and len(spooled) == 2 and _are_counts(*spooled)
+        case _:
+            assert_never(report)
+
+
+def _are_counts(*numbers: int) -> bool:
+    return not numbers or (min(numbers) >= 0 and max(numbers) <= _LARGEST)
+
+
+def _shortened(texts: Sequence[str]) -> tuple[str, ...]:
+    return tuple(text[:_LONGEST_TEXT] for text in texts[:_MOST_TEXTS])
+
+
+# A launch travels field for field, except for three. Of the jobspec it has the duration, since the
+# document is the payload; of the host, the inventory's digest; and with the uid, the user's name.
+_REFERENCES = {"jobspec": float, "host": str, "uid": User}
+_Packed = msgspec.defstruct("_Packed", list((get_type_hints(NodeLaunch) | _REFERENCES).items()))
+_PACKED: Decoder[msgspec.Struct | None] = Decoder(_Packed | None)
+NO_LAUNCH = encode(None)
+
+
+class StaleGrantError(SkerryError):
+    """The grant was made from hardware that the node no longer has."""
+
+
+def pack_launch(launch: NodeLaunch, digest: str) -> Raw:
+    """Returns the launch for the wire. `digest` is that of the inventory that it was made from."""
+    references = {"jobspec": launch.jobspec.duration, "host": digest, "uid": User.of(launch.uid)}
+    return encode(launch._asdict() | references)
+
+
+def unpack_launch(packed: Raw, document: bytes, hosts: Mapping[str, Host]) -> NodeLaunch | None:
+    """Returns the launch, if there is one. Raises SkerryError if it must not run here.
+
+    `hosts` has this node as each of its inventories describes it, by digest.
+    """
+    if (launch := decode(packed, _PACKED, "launch")) is None:
+        return None
+    fields = msgspec.structs.asdict(launch)
+    if fields["host"] not in hosts:
+        raise StaleGrantError("the node's hardware changed before the job could start")
+    jobspec = _parse(document)._replace(duration=fields["jobspec"])
+    resolved = {"jobspec": jobspec, "host": hosts[fields["host"]], "uid": fields["uid"].local_uid()}
+    return NodeLaunch(**fields | resolved)
+
+
+@lru_cache(maxsize=16)
+def _parse(document: bytes) -> Jobspec:
+    return parse(orjson.loads(document))

@@ -1,17 +1,13 @@
-"""Carries tasks' HTTP connections through a session, from the agent's socket to the daemon.
-
-open number          a task has connected (from the agent only)
-data number +bytes
-taken number bytes   so much has been passed on, and may be sent again
-close number
-"""
+"""Carries tasks' HTTP connections through a session, from the agent's socket to the daemon."""
 
 import asyncio
+import contextlib
 import socket
-from collections.abc import Sequence
-from typing import Any, cast
+from collections.abc import Callable
+from typing import assert_never, cast
 
-from skerry.scheduler.fleet.protocol import Link, ProtocolError
+from skerry.scheduler.fleet.link import Link, ProtocolError
+from skerry.scheduler.fleet.protocol import Close, Data, Relayed, Taken
 
 MOST_CONNECTIONS = 512  # of one node
 _WINDOW = 256 << 10  # a slow reader holds up only its own connection
@@ -35,14 +31,28 @@ class Relay:
             raise ProtocolError("it opened a connection twice")
         self._ends[number] = _End(self._link, number, peer, self._ends)
 
-    def hear(self, message: Sequence[Any], data: bytes) -> None:
+    def open(self, number: int, serve: Callable[[socket.socket], None]) -> None:
+        """Gives `serve` a socket that leads to the other side's connection of that number."""
+        if not self.is_full:
+            with contextlib.suppress(OSError):  # out of files
+                ours, theirs = socket.socketpair()
+                serve(theirs)
+                self.carry(number, ours)
+                return
+        self._link.send(Close(number))
+
+    def receive(self, message: Relayed, payload: bytes) -> None:
+        if not (end := self._ends.get(message.number)):
+            return
         match message:
-            case "data", number if number in self._ends:
-                self._ends[number].write(data)
-            case "taken", number, size if number in self._ends:
-                self._ends[number].credit(size)
-            case "close", number if number in self._ends:
-                self._ends[number].finish()
+            case Data():
+                end.write(payload)
+            case Taken():
+                end.credit(message.size)
+            case Close():
+                end.finish()
+            case _:
+                assert_never(message)
 
     def close(self) -> None:
         for end in list(self._ends.values()):
@@ -77,7 +87,7 @@ class _End(asyncio.Protocol):
             self._transport.resume_reading()
 
     def finish(self) -> None:
-        """What has been written is still delivered."""
+        """Closes the connection. What has been written is still delivered."""
         self._is_finished = True
         if self._transport:
             self._transport.close()
@@ -96,7 +106,7 @@ class _End(asyncio.Protocol):
             self._transport.close()
 
     def data_received(self, data: bytes) -> None:
-        self._link.send("data", self._number, data=data)
+        self._link.send(Data(self._number), data)
         self._sent += len(data)
         if self._sent >= _WINDOW and self._transport:
             self._transport.pause_reading()
@@ -112,9 +122,9 @@ class _End(asyncio.Protocol):
         del self._ends[self._number]
         if not self._is_finished:
             self._is_finished = True
-            self._link.send("close", self._number)
+            self._link.send(Close(self._number))
 
     def _acknowledge(self) -> None:
         if self._received >= _WINDOW // 4 and not self._is_blocked:
-            self._link.send("taken", self._number, self._received)
+            self._link.send(Taken(self._number, self._received))
             self._received = 0

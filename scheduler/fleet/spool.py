@@ -20,7 +20,7 @@ _POLL_SECONDS = 0.05  # the state directory may be on NFS, where nothing announc
 _POLL_SECONDS_A_PART = 0.002  # so that polling takes under a hundredth of a core
 _LINE_SECONDS = 0.5
 
-Ship = Callable[[PartKey, int, int, bytes], None]  # the stream's number, the offset, the bytes
+Send = Callable[[PartKey, int, int, bytes], None]  # the stream's number, the offset, the bytes
 
 
 @dataclass(slots=True)
@@ -28,12 +28,14 @@ class _Spool:
     paths: list[str]
     offsets: list[int]
     unfinished: dict[int, float] = field(default_factory=dict)  # by stream, since when a line is
-    when_shipped: Callable[[], None] | None = None  # set once nothing more will be written
+    when_sent: Callable[[], None] | None = None  # set once nothing more will be written
 
 
 class SpoolSender:
-    def __init__(self, state: Path, ship: Ship) -> None:
-        self._state, self._ship = state, ship
+    """Polls the spools that it follows, and calls `send` for as long as it has credit."""
+
+    def __init__(self, state: Path, send: Send) -> None:
+        self._state, self._send = state, send
         self._loop = asyncio.get_running_loop()
         self._spools: dict[PartKey, _Spool] = {}  # the one that has waited longest first
         self._room = _WINDOW
@@ -43,8 +45,8 @@ class SpoolSender:
         self._spools[part] = _Spool(self._paths(part), list(offsets))
         self._poll_later()
 
-    def finish(self, part: PartKey, when_shipped: Callable[[], None]) -> None:
-        self._spools[part].when_shipped = when_shipped
+    def finish(self, part: PartKey, when_sent: Callable[[], None]) -> None:
+        self._spools[part].when_sent = when_sent
         self._serve(part)
 
     def credit(self, size: int) -> None:
@@ -66,7 +68,7 @@ class SpoolSender:
                     path.unlink(missing_ok=True)
 
     def reset(self) -> None:
-        """The receiver is gone. The next one says how much it has."""
+        """Stops following all parts, as the receiver is gone. The next says how much it has."""
         self._spools.clear()
         self._room = _WINDOW
 
@@ -95,13 +97,13 @@ class SpoolSender:
         has_more = True
         with contextlib.suppress(OSError):  # A shortage passes, and the next poll tries again.
             while has_more and self._room > 0:
-                has_more = self._ship_chunk(part, spool, 0) | self._ship_chunk(part, spool, 1)
-        if spool.when_shipped and not has_more:
+                has_more = self._send_chunk(part, spool, 0) | self._send_chunk(part, spool, 1)
+        if spool.when_sent and not has_more:
             del self._spools[part]
-            spool.when_shipped()
+            spool.when_sent()
 
-    def _ship_chunk(self, part: PartKey, spool: _Spool, stream: int) -> bool:
-        """Returns whether another may be ready."""
+    def _send_chunk(self, part: PartKey, spool: _Spool, stream: int) -> bool:
+        """Sends the stream's next chunk, and returns whether another may be ready."""
         offset = spool.offsets[stream]
         try:
             if os.stat(spool.paths[stream]).st_size <= offset:  # noqa: PTH116
@@ -115,7 +117,7 @@ class SpoolSender:
                 log.warning("cannot read a job's output: %s", error)
             return False
         is_full = len(chunk) == CHUNK
-        if is_full or not spool.when_shipped:
+        if is_full or not spool.when_sent:
             # Another node's output may come next, so a line waits a little for its end.
             if lines := chunk.rfind(b"\n") + 1:
                 chunk = chunk[:lines]
@@ -126,5 +128,5 @@ class SpoolSender:
         spool.unfinished.pop(stream, None)
         spool.offsets[stream] += len(chunk)
         self._room -= len(chunk)
-        self._ship(part, stream, offset, chunk)
+        self._send(part, stream, offset, chunk)
         return is_full

@@ -1,22 +1,22 @@
-"""What the daemon asks of whatever runs jobs, and what it hears back.
+"""What the daemon gives a node, and what a node says of itself.
 
-A job's attempt has one *part* on each of its nodes. Every part that is launched or adopted is
-answered by exactly one `PartEnded`, after any `PartStarted` and `PartFailed`. Reports are repeated
-after a reconnection until `forget` is called, so the receiver must ignore repeats.
+A job's attempt has one *part* on each of its nodes.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from signal import SIGTERM
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple
 
 from skerry.jobspec.model import Jobspec
 from skerry.scheduler.model.allocation import Allocation, Grant, Slot
-from skerry.scheduler.model.events import PartKey, Report, Usage
+from skerry.scheduler.model.events import PartKey, Usage
 from skerry.scheduler.model.inventory import Inventory
 from skerry.scheduler.model.views.nodes import Enforcement
 
 
 class Host(NamedTuple):
+    """A node, as a launch needs to know it."""
+
     name: str
     inventory: Inventory
     address: str = "127.0.0.1"  # by which the other nodes reach it
@@ -131,7 +131,7 @@ USUAL_HALT = Halt()
 
 
 class Lines(NamedTuple):
-    """For one user's output files."""
+    """Lines to append to one user's output files."""
 
     uid: int
     user: str
@@ -140,13 +140,52 @@ class Lines(NamedTuple):
     files: Sequence[tuple[str, Sequence[str]]]  # A relative path starts at the user's home.
 
 
+class GpuUsage(NamedTuple):
+    """What a job has used of its GPUs, as far as that can be told."""
+
+    utilisation: float | None = None  # percent, on average
+    peak_memory: int | None = None  # bytes
+
+    @staticmethod
+    def across(nodes: Collection["GpuUsage"]) -> "GpuUsage":
+        """Returns the mean utilisation, and the peak memory of the node that had most."""
+        rates = [rate for rate, _ in nodes if rate is not None]
+        peaks = [peak for _, peak in nodes if peak is not None]
+        return GpuUsage(
+            round(sum(rates) / len(rates), 1) if rates else None, max(peaks, default=None)
+        )
+
+
+class HeldGpus(NamedTuple):
+    """A part's GPUs and slices by UUID, and what is known of its first `seconds` on them."""
+
+    whole: Sequence[str]
+    shares: Mapping[str, int]  # bytes
+    usage: GpuUsage = GpuUsage()
+    seconds: float = 0
+
+
+class Adoption(NamedTuple):
+    """A part that an earlier daemon committed to. See `Runner.adopt`."""
+
+    part: PartKey
+    launch: NodeLaunch | None
+    started: float | None
+    gpus: HeldGpus | None
+    is_leased: bool
+
+
 class Process(NamedTuple):
+    """One of a part's processes."""
+
     pid: int
     command: str  # its short name
     cpus: tuple[int, ...]  # its affinity, as it is now
 
 
 class GpuUse(NamedTuple):
+    """A process on a GPU or a slice. One with no pid is known only by the device that it is on."""
+
     pid: int | None
     gpu: int | None
     uuid: str
@@ -158,9 +197,18 @@ class Live(NamedTuple):
 
     processes: tuple[Process, ...]
     usage: Usage  # so far
-    # Filled in where GPUs are watched. A use with no pid is known only by the GPU that it is on.
-    gpu_uses: tuple[GpuUse, ...] | None = None
-    gpu_usage: tuple[float | None, int | None] | None = None  # utilisation, peak memory
+    gpu_uses: tuple[GpuUse, ...] | None = None  # both only where GPUs are watched
+    gpu_usage: GpuUsage | None = None
+
+
+class NodeStatus(NamedTuple):
+    """All that keeps jobs from a node or from its GPUs, which are named by UUID."""
+
+    trouble: str | None = None  # why it can start nothing
+    strangers: Sequence[int] = ()  # the jobs that run there without being on the daemon's record
+    gpu_faults: Mapping[str, str] = {}  # each one's first, since the last undrain
+    busy_gpus: Mapping[str, str] = {}  # and which other program uses each
+    warnings: Sequence[str] = ()
 
 
 Containment = Literal["auto", "off", "required"]
@@ -168,48 +216,3 @@ Containment = Literal["auto", "off", "required"]
 
 def unenforced(why: str) -> Enforcement:
     return {kind: {"enforced": False, "how": why} for kind in ("cpus", "memory", "gpus")}
-
-
-class Runner(Protocol):
-    """Methods that are not async return at once, and never call `report` themselves."""
-
-    async def open(self, report: Callable[[Report], None]) -> None: ...
-
-    def launch(self, launch: Launch) -> None: ...
-
-    def adopt(self, parts: Sequence[PartKey], launch: Launch | None, started: float | None) -> None:
-        """Take back parts of one job that an earlier daemon committed to.
-
-        A part that certainly never started is started now if `launch` is given. No part starts
-        twice; one whose fate is unknown fails as lost. `started` is the job's start on record.
-        """
-
-    def adopted(self) -> None:
-        """Every job has been adopted: whatever else the node holds is killed and forgotten."""
-
-    def stop(self, part: PartKey, how: Halt = USUAL_HALT) -> None:
-        """Harmless for a part that has ended. One that is stopping can only get more time."""
-
-    def warn(self, part: PartKey, number: int) -> None:
-        """Passes an instance's warning signal on, if the part runs and can be reached now."""
-
-    def forget(self, part: PartKey) -> None:
-        """The part's end is on disk."""
-
-    def pass_barrier(self, part: PartKey, number: int, pairs: dict[str, str]) -> None:
-        """Every part has arrived. `pairs` are what they all put."""
-
-    async def empty_files(self, rank: int, uid: int, paths: Sequence[str]) -> None:
-        """As that node sees them, and as that user. Faults show at the launch."""
-
-    async def append_lines(self, rank: int | None, lines: Lines) -> None:
-        """On that node, or else on any that can. What none can write is left out."""
-
-    async def inspect(self, jobs: Collection[int] | None = None) -> dict[PartKey, Live]:
-        """The running parts of those jobs, or of all. Empty if the node does not answer in time."""
-
-    def enforcement(self) -> Enforcement:
-        """What the kernel holds jobs to. Valid after `open`."""
-
-    async def close(self) -> None:
-        """Leaves jobs running."""

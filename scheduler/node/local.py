@@ -33,6 +33,7 @@ from skerry.scheduler.node.containment import Enforcer
 from skerry.scheduler.node.launch.output import KEPT_LIMIT
 from skerry.scheduler.node.launch.plan import LaunchHook, Settings, plan_for
 from skerry.scheduler.node.pool import ShepherdPool
+from skerry.scheduler.node.runner import Runner
 from skerry.scheduler.node.shepherd import linux, protocol
 from skerry.scheduler.node.shepherd.protocol import Plan
 
@@ -57,7 +58,7 @@ def _once_open(
     return call
 
 
-class LocalRunner:
+class LocalRunner(Runner):
     """The Runner for real processes.
 
     `grace` is the time between asking a job to stop and killing it, by default.
@@ -71,6 +72,7 @@ class LocalRunner:
         runtime_dir: Path,
         *,
         pinned: bool,
+        lineage: str | None = None,
         containment: Containment = "off",
         inventory: Inventory | None = None,
         grace: float = USUAL_GRACE,
@@ -83,8 +85,8 @@ class LocalRunner:
     ) -> None:
         state_dir = state_dir.resolve()
         self._settings = Settings(state_dir, pinned, grace, kept_limit, hooks)
-        self.lineage = os.urandom(8).hex()  # See shepherd/home.py. It can be set until `open`.
-        self.strangers: set[PartKey] = set()
+        super().__init__()
+        self.lineage = lineage or os.urandom(8).hex()  # see shepherd/home.py
         self.is_recorded, self._on_trouble = is_recorded, on_trouble
         self._containment = containment
         self._contains = pinned and containment != "off"
@@ -216,12 +218,9 @@ class LocalRunner:
             raise SkerryError(f"cannot read the hostfile {hostfile!r}: {done.error}")
         return done.text
 
-    async def empty_files(self, rank: int, uid: int, paths: Sequence[str]) -> None:
+    async def empty_files(self, uid: int, paths: Sequence[str]) -> None:
         absolute = [_from_home(uid, path) for path in paths]
         await self._run_errand(uid, {"verb": "empty", "paths": absolute})
-
-    async def append_lines(self, rank: int | None, lines: Lines) -> None:
-        await self.append(lines)
 
     async def append(self, lines: Lines) -> list[int]:
         """Appends the lines, and returns the positions of the files that could not be written."""

@@ -1,73 +1,142 @@
-"""`--exec none`: a runner that starts nothing. Each job holds its grant for its duration."""
+"""What starts and stops a node's parts: the interface, and the runner of `--exec none`.
+
+A job's attempt has one *part* on each of its nodes. Every part that is launched or adopted is
+answered by exactly one `PartEnded`, after any `PartStarted` and `PartFailed`. Reports are repeated
+after a reconnection until `forget` is called, so the receiver must ignore repeats.
+"""
 
 import asyncio
-import time
 from collections.abc import Callable, Collection, Sequence
 
+from skerry.scheduler.host.clock import Clock
 from skerry.scheduler.model.events import PartEnded, PartFailed, PartKey, PartStarted, Report
-from skerry.scheduler.model.parts import USUAL_HALT, Halt, Launch, Lines, Live, unenforced
+from skerry.scheduler.model.parts import USUAL_HALT, Halt, Lines, Live, NodeLaunch, unenforced
 from skerry.scheduler.model.views.nodes import Enforcement
 
 
-class NullRunner:
+class Runner:
+    """Methods that are not async return at once, and never call `report` themselves.
+
+    The defaults suit a runner that has no processes, and that leaves nothing behind.
+    """
+
     def __init__(self) -> None:
+        self.strangers: set[PartKey] = set()  # that run here without being on the daemon's record
+
+    @property
+    def trouble(self) -> str | None:
+        """Why the node can start nothing. It may be shown to anyone."""
+        return None
+
+    async def open(self, report: Callable[[Report], None], *, waits: bool = False) -> None:
+        """Begins to report. Unless it `waits`, what does not answer is left to be its `trouble`."""
+        raise NotImplementedError
+
+    async def close(self) -> None:
+        """Leaves jobs running."""
+
+    def launch(self, launch: NodeLaunch) -> None:
+        raise NotImplementedError
+
+    def inherited(self) -> list[PartKey]:
+        """Returns the parts that were there when it was opened."""
+        return []
+
+    def adopt(self, part: PartKey, launch: NodeLaunch | None, started: float | None) -> None:
+        """Takes back a part that an earlier daemon or agent committed to.
+
+        A part that certainly never started is started now, given its `launch` and no time at which
+        it `started`. No part starts twice; one whose fate is unknown fails as lost.
+        """
+        raise NotImplementedError
+
+    def spare(self, strangers: Collection[PartKey]) -> None:
+        """Lets those parts finish as strangers."""
+
+    def adopted(self) -> None:
+        """Kills and forgets every part that is on record, but has not been adopted."""
+
+    def stop(self, part: PartKey, how: Halt = USUAL_HALT) -> None:
+        """Stops the part, unless it has ended. One that is stopping can only get more time."""
+        raise NotImplementedError
+
+    def kill(self, part: PartKey, kind: str, note: str) -> None:
+        """Fails the part, with no grace."""
+
+    def warn(self, part: PartKey, number: int) -> None:
+        """Passes an instance's warning signal on, if the part runs."""
+
+    def pass_barrier(self, part: PartKey, number: int, pairs: dict[str, str]) -> None:
+        """Releases the part from a barrier at which all have arrived. `pairs` are what they put."""
+
+    def forget(self, part: PartKey) -> None:
+        """Stops repeating the reports of a part whose end is on disk."""
+
+    def renew_lease(self, until: float) -> None:
+        """Lets leased parts run until that uptime. They are then frozen, whatever else happens."""
+
+    def clear(self) -> None:
+        """Ends the strangers, and gives up on containers that will not go."""
+
+    async def read(self, hostfile: str, uid: int) -> str:
+        """Returns the file's text, read as that user. Raises SkerryError if it cannot be read."""
+        return ""
+
+    async def empty_files(self, uid: int, paths: Sequence[str]) -> None:
+        """Empties the files as that user. Faults show at the launch."""
+
+    async def append(self, lines: Lines) -> list[int]:
+        """Appends the lines, and returns the positions of the files that could not be written."""
+        return []
+
+    async def inspect(self, jobs: Collection[int] | None = None) -> dict[PartKey, Live]:
+        """Returns the running parts of those jobs, or of all; none if no answer comes in time."""
+        return {}
+
+    def enforcement(self) -> Enforcement:
+        """Returns what the kernel holds jobs to. Valid after `open`."""
+        return unenforced("nothing is run")
+
+
+class NullRunner(Runner):
+    """Starts nothing. Each part holds its grant for the job's duration."""
+
+    def __init__(self, clock: Clock) -> None:
+        super().__init__()
+        self._now = clock.wall
         self._timers: dict[PartKey, asyncio.Handle] = {}
 
-    async def open(self, report: Callable[[Report], None]) -> None:
+    async def open(self, report: Callable[[Report], None], *, waits: bool = False) -> None:
         self._report = report
         self._loop = asyncio.get_running_loop()
 
-    def launch(self, launch: Launch) -> None:
-        grants = launch.allocation.grants
-        self.adopt([PartKey(launch.job, launch.attempt, g.rank) for g in grants], launch, None)
+    async def close(self) -> None:
+        for timer in self._timers.values():
+            timer.cancel()
 
-    def adopt(self, parts: Sequence[PartKey], launch: Launch | None, started: float | None) -> None:
-        now = time.time()
+    def launch(self, launch: NodeLaunch) -> None:
+        if not launch.layout.node:  # One part's start is the job's.
+            self._loop.call_soon(self._report, PartStarted(launch.key, self._now()))
+        self._end_after(launch.jobspec.duration, launch.key, 0)
+
+    def adopt(self, part: PartKey, launch: NodeLaunch | None, started: float | None) -> None:
         if launch is None:
-            lost = PartFailed(parts[0], now, "lost", "its grant could not be taken back")
+            lost = PartFailed(part, self._now(), "lost", "its grant could not be taken back")
             self._loop.call_soon(self._report, lost)
+            self._end_after(0, part, None)
         elif started is None:
-            self._loop.call_soon(self._report, PartStarted(parts[0], now))
-        left = (started or now) + launch.jobspec.duration - now if launch else 0
-        for part in parts:
-            self._end_after(left, part, 0 if launch else None)
-
-    def adopted(self) -> None:
-        """Nothing outlives the daemon here, so nothing can be stale."""
+            self.launch(launch)
+        else:
+            self._end_after(max(started + launch.jobspec.duration - self._now(), 0), part, 0)
 
     def stop(self, part: PartKey, how: Halt = USUAL_HALT) -> None:
         if timer := self._timers.get(part):
             timer.cancel()
             self._end_after(0, part, None)
 
-    def warn(self, part: PartKey, number: int) -> None:
-        """There is no task to hear it."""
-
-    def forget(self, part: PartKey) -> None:
-        """No report is repeated here."""
-
-    def pass_barrier(self, part: PartKey, number: int, pairs: dict[str, str]) -> None:
-        """No task waits here."""
-
-    async def empty_files(self, rank: int, uid: int, paths: Sequence[str]) -> None:
-        """No file is touched here."""
-
-    async def append_lines(self, rank: int | None, lines: Lines) -> None:
-        """No file is touched here."""
-
-    async def inspect(self, jobs: Collection[int] | None = None) -> dict[PartKey, Live]:
-        return {}
-
-    def enforcement(self) -> Enforcement:
-        return unenforced("nothing is run")
-
-    async def close(self) -> None:
-        for timer in self._timers.values():
-            timer.cancel()
-
     def _end_after(self, seconds: float, part: PartKey, status: int | None) -> None:
-        self._timers[part] = self._loop.call_later(max(seconds, 0), self._end, part, status)
+        self._timers[part] = self._loop.call_later(seconds, self._end, part, status)
 
     def _end(self, part: PartKey, status: int | None) -> None:
         del self._timers[part]
-        self._report(PartEnded(part, time.time(), status))
+        self._report(PartEnded(part, self._now(), status))

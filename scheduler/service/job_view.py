@@ -9,7 +9,7 @@ from skerry.scheduler.daemon import confirmations
 from skerry.scheduler.daemon.daemon import Daemon
 from skerry.scheduler.model.events import PartKey
 from skerry.scheduler.model.job import HOLD_URGENCY, JobState
-from skerry.scheduler.model.parts import Live
+from skerry.scheduler.model.parts import GpuUsage, Live
 from skerry.scheduler.model.reason import Reason, ReasonCode
 from skerry.scheduler.model.views.jobs import (
     JobView,
@@ -18,7 +18,6 @@ from skerry.scheduler.model.views.jobs import (
     PublicJobFields,
     UsageView,
 )
-from skerry.scheduler.node.gpu.processes import across_nodes
 from skerry.scheduler.node.launch.output import StreamName, redirected_path
 from skerry.scheduler.store.records import JobRecord
 
@@ -76,7 +75,7 @@ def usage_so_far(stored: UsageView, parts: Mapping[PartKey, Live]) -> UsageView:
         usage["cpu_seconds"] = round(seconds, 6)
         usage["peak_memory"] = max(usage["peak_memory"] or 0, *(u.peak_memory for u in running))
     if readings := [live.gpu_usage for live in parts.values() if live.gpu_usage]:
-        usage["gpu_utilisation"], usage["peak_gpu_memory"] = across_nodes(readings)
+        usage["gpu_utilisation"], usage["peak_gpu_memory"] = GpuUsage.across(readings)
     return usage
 
 

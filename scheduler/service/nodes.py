@@ -11,7 +11,6 @@ from skerry.jobspec.rset import ResourceSet
 from skerry.jobspec.wording import quote
 from skerry.scheduler.daemon.daemon import Daemon
 from skerry.scheduler.fleet.hub.overview import Overview
-from skerry.scheduler.fleet.hub.remote_node import NodeError
 from skerry.scheduler.graph import jgf, rset
 from skerry.scheduler.match.resources import ReadOnlyResources
 from skerry.scheduler.model.events import NodeDrained
@@ -24,6 +23,7 @@ from skerry.scheduler.model.views.nodes import (
     NodeWithJobsView,
     ResourceListingView,
 )
+from skerry.scheduler.node.runtime import NodeError
 from skerry.scheduler.service import listing
 from skerry.scheduler.service.caller import Caller
 from skerry.scheduler.service.errors import ConflictError, NotFoundError

@@ -19,10 +19,6 @@ class StoredNode(NamedTuple):
     hub_address: str  # by which it reached the daemon, likewise
 
 
-def exist(database: Database) -> bool:
-    return database.execute("SELECT 1 FROM nodes").fetchone() is not None
-
-
 def load(database: Database) -> list[StoredNode]:
     rows = database.execute("SELECT name, position, inventory, address FROM nodes ORDER BY 2")
     return [

@@ -15,7 +15,7 @@ from skerry.jobspec.errors import FormatError, SkerryError
 from skerry.jobspec.wording import quote
 from skerry.scheduler.graph import assembly
 from skerry.scheduler.model.cluster import Node
-from skerry.scheduler.options import AgentOptions
+from skerry.scheduler.node.options import AgentOptions
 
 _AS_FOR_SERVE = ("reserve-cpus", "use-isolated", "containment", "mps", "ignore-xids")
 

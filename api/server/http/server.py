@@ -75,7 +75,7 @@ async def serve(settings: Settings, announce: Callable[[Serving], None]) -> None
                 is_default=unix.become_default(),
                 token_file=None if given_token else state / state_dir.TOKEN,
                 notice=instance.services.access.accounts.notice,
-                agents=instance.hub.address if instance.hub else None,
+                agents=instance.hub.address,
                 join_token_file=instance.join_token_file,
             )
         )

@@ -1,29 +1,34 @@
-"""An agent: this machine as a node of a daemon elsewhere."""
+"""An agent: it does to its node what the hub says, and sends the hub the node's news."""
 
 import asyncio
-import contextlib
 import logging
 import os
-import socket
 from collections.abc import Callable, Coroutine
 from contextlib import AsyncExitStack
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import assert_never
+
+from msgspec import Raw
 
 from skerry.jobspec.errors import SkerryError
-from skerry.scheduler.fleet import keys, launch_codec
-from skerry.scheduler.fleet.agent.machine import AgentMachine
-from skerry.scheduler.fleet.agent.session import Uplink
+from skerry.scheduler.discovery import host, sysfs
+from skerry.scheduler.discovery.listing import describe
+from skerry.scheduler.fleet import protocol
+from skerry.scheduler.fleet.agent.connector import Route
+from skerry.scheduler.fleet.agent.session import Connect, Sessions
 from skerry.scheduler.fleet.agent.state import AgentState
 from skerry.scheduler.fleet.agent.task_socket import TaskSocket
 from skerry.scheduler.fleet.agent.worker import Worker
-from skerry.scheduler.fleet.protocol import Link, Message, Terms
-from skerry.scheduler.fleet.zmq_loop import Context
+from skerry.scheduler.fleet.link import Link, Message, encode
+from skerry.scheduler.fleet.protocol import AnyRequest, Hardware, HubWork, Introduction
+from skerry.scheduler.host.clock import Clock
 from skerry.scheduler.model.cluster import Node
 from skerry.scheduler.model.events import PartKey
-from skerry.scheduler.model.parts import Halt, Lines, NodeLaunch
+from skerry.scheduler.model.inventory import Inventory
+from skerry.scheduler.model.parts import GpuUsage, Host, NodeLaunch, NodeStatus
+from skerry.scheduler.node.options import AgentOptions
+from skerry.scheduler.node.runtime import NodeRuntime
 from skerry.scheduler.node.shepherd.protocol import NODE_LOST
-from skerry.scheduler.options import AgentOptions
 
 log = logging.getLogger(__name__)
 
@@ -32,49 +37,51 @@ _KILLING_SECONDS = 2.0
 _PARTING_SECONDS = 1.0
 
 
-class AgentHome(NamedTuple):
-    """Where an agent lives."""
-
-    state: Path
-    runtime: Path  # a directory that is private and local
-    socket: Path  # on which tasks reach the daemon
-    listener: socket.socket
-
-
 class Agent:
-    def __init__(
-        self, options: AgentOptions, node: Node, home: AgentHome, on_join: Callable[[], None]
-    ) -> None:
-        self._options, self._name, self._home = options, node.name, home
-        self._on_join = on_join
-        self._state = AgentState(home.state)
-        self._machine = AgentMachine(options, node, home.state, home.runtime)
-        self._runner = self._machine.runner
-        hooks = self._machine.part_runs, self._machine.part_ends, self._on_cleared
-        self._worker = Worker(self._runner, home.state, *hooks)
-        self._link: Link | None = None
-        self._chores: set[asyncio.Task[None]] = set()
+    """The node's `NodeListener`, and the handler of its sessions with the hub."""
 
-    async def run(self, secret: str) -> str:
-        """Returns why it was dismissed. If cancelled it leaves jobs running, unless it `leave`s."""
+    def __init__(
+        self,
+        options: AgentOptions,
+        node: Node,
+        runtime: NodeRuntime,
+        task_socket: TaskSocket,
+        clock: Clock,
+        on_join: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._name, self._leaves = node.name, options.leave
+        self._properties = sorted({*node.properties, *options.properties})
+        self._runtime, self._task_socket = runtime, task_socket
+        self._clock, self._on_join = clock, on_join
+        self._state = AgentState(runtime.state)
+        self._worker = Worker(runtime, clock, lambda: self._start(self._get_ready()))
+        self._hosts: dict[str, Host] = {}  # by digest, with each inventory that the hub may know
+        self._introduced: Hardware | None = None
+        self._status = NodeStatus()  # as last logged
+        self._is_drained = False
+        self._link: Link | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def run(self, connect: Connect) -> str:
+        """Serves until the agent is dismissed, and returns why.
+
+        If it is cancelled it leaves jobs running, unless the node is to leave.
+        """
         async with AsyncExitStack() as stack:
-            context = stack.enter_context(Context())
-            self._task_socket = stack.enter_context(
-                contextlib.closing(TaskSocket(self._home.listener))
-            )
-            stack.push_async_callback(self._machine.close)
-            self._runner.lineage = keys.lineage(secret, self._name, self._options.join)
+            stack.callback(self._task_socket.close)
+            stack.push_async_callback(self._runtime.close)
+            self._runtime.report_to(self)
             await self._worker.open()
-            await self._machine.open()
             self._worker.give_up(self._state.given_up, f"its node {self._name} was leaving")
-            uplink = Uplink(self._options.join, secret, self, context, self._state.terms)
-            session = asyncio.create_task(uplink.run())
-            stack.push_async_callback(_end, session)
+            sessions = Sessions(connect, self, self._state.timeouts, self._clock)
+            serving = asyncio.create_task(sessions.run())
+            stack.push_async_callback(lambda: asyncio.gather(serving, return_exceptions=True))
+            stack.callback(serving.cancel)
             try:
-                why = await asyncio.shield(session)
+                why = await asyncio.shield(serving)
             except asyncio.CancelledError:
-                if self._options.leave:
-                    await self._leave(session)
+                if self._leaves:
+                    await self._leave(serving)
                 raise
             await self._end_parts(f"its node {self._name} is gone: {why}")
             for key in list(self._worker.parts):
@@ -83,134 +90,157 @@ class Agent:
             self._state.save()
             return why
 
-    def hello(self) -> dict[str, Any]:
-        return {
-            "name": self._name,
-            "identity": self._state.identity,
-            "served": self._state.served,
-            "is_root": not os.geteuid(),
-            "hardware": self._machine.introduce(),
-            "running": [*self._worker.running(), *self._runner.strangers],
-        }
+    # From the hub
 
-    def on_welcome(self, link: Link, daemon: str, terms: Terms) -> None:
-        if (self._state.served, self._state.terms) != (daemon, terms):
-            self._state.served, self._state.terms = daemon, terms
+    def introduce(self, route: Route) -> Introduction:
+        self._introduced = self._hardware()
+        return Introduction(
+            name=self._name,
+            identity=self._state.identity,
+            served=self._state.served,
+            is_root=not os.geteuid(),
+            address=route.own,
+            hub_address=route.hub,
+            hardware=self._introduced,
+            running=[*self._worker.running(), *self._runtime.runner.strangers],
+        )
+
+    def on_welcome(self, link: Link, welcome: protocol.Welcome) -> None:
+        if (self._state.served, self._state.timeouts) != (welcome.daemon, welcome.timeouts):
+            self._state.served, self._state.timeouts = welcome.daemon, welcome.timeouts
             self._state.save()
         self._link = link
-        for each in self._worker, self._task_socket, self._machine:
-            each.begin_session(link)
+        self._worker.begin_session(link)
+        self._task_socket.begin_session(link)
+        if (hardware := self._hardware()) != self._introduced:
+            link.send(protocol.Rescanned(hardware))
+        self.on_status(self._runtime.status)
         log.info("joined the daemon", extra={"event": "joined", "node": self._name})
         self._on_join()
 
     def on_session_end(self) -> None:
         self._link = None
-        for each in self._worker, self._task_socket, self._machine:
-            each.end_session()
-        for chore in self._chores:
-            chore.cancel()
+        self._worker.end_session()
+        self._task_socket.end_session()
+        for task in self._tasks:
+            task.cancel()
 
     def on_lease(self, until: float) -> None:
-        self._runner.renew_lease(until)
+        self._runtime.runner.renew_lease(until)
 
-    def hear(self, message: Message, data: bytes) -> None:
+    def on_message(self, message: HubWork, payload: bytes) -> None:
         match message:
-            case ["launch", key, order]:
-                self._worker.launch(PartKey(*key), self._launch_in(key, order, data))
-            case ["forget", key]:
-                self._worker.forget(PartKey(*key))
-            case ["credit", size]:
-                self._worker.credit(size)
-            case ["pong", _, is_drained]:
-                self._machine.drained = is_drained
+            case protocol.Start(part, launch):
+                self._worker.launch(part, self._unpack(launch, payload))
+            case protocol.Forget(part):
+                self._worker.forget(part)
+            case protocol.Credit(size):
+                self._worker.spools.credit(size)
+            case protocol.Pong():
+                self._is_drained = message.is_drained
                 self._state.keep()
-            case ["stop", key, how]:
-                self._runner.stop(PartKey(*key), Halt(*how))
-            case ["warn", key, number]:
-                self._runner.warn(PartKey(*key), number)
-            case ["pass", key, number, pairs]:
-                self._runner.pass_barrier(PartKey(*key), number, pairs)
-            case ["adopt", key, offsets, order, may_start]:
-                launch = order and self._launch_in(key, order, data)
-                self._worker.adopt(PartKey(*key), offsets, launch, may_start=may_start)
-            case ["adopted", strangers]:
-                self._worker.adopted([PartKey(*key) for key in strangers])
-            case ["ask", number, *question]:
-                self._start(self._answer(number, question, data))
-            case _:
+            case protocol.Order():
+                message.apply(self._runtime)
+            case protocol.Adopt(part, launch, offsets, gpus):
+                self._worker.adopt(part, self._unpack(launch, payload), offsets, gpus)
+            case protocol.Adopted(strangers):
+                self._worker.adopted(strangers)
+            case protocol.Ask():
+                self._start(self._answer(message.number, message.request))
+            case protocol.Data() | protocol.Taken() | protocol.Close():
                 assert self._task_socket.relay, "a message came without a session"
-                self._task_socket.relay.hear(message, data)
+                self._task_socket.relay.receive(message, payload)
+            case _:
+                assert_never(message)
 
-    def _launch_in(
-        self, key: list[int], order: launch_codec.Order, data: bytes
-    ) -> NodeLaunch | SkerryError:
-        url, inventories = f"unix:{self._home.socket}", self._machine.inventories
+    def _unpack(self, packed: Raw, document: bytes) -> NodeLaunch | SkerryError | None:
         try:
-            return launch_codec.read(order, data, name=self._name, url=url, inventories=inventories)
+            launch = protocol.unpack_launch(packed, document, self._hosts)
         except SkerryError as error:
             return error
+        return launch and launch._replace(url=self._task_socket.url)
 
-    def _on_cleared(self) -> None:
-        self._start(self._get_ready())
+    async def _answer(self, number: int, request: AnyRequest) -> None:
+        try:
+            if isinstance(request, protocol.Errand):
+                request.user.local_uid()
+            elif isinstance(request, protocol.CheckUp):  # The next pong may be seconds away.
+                self._is_drained = False
+            self._send(protocol.Answer(number, encode(await request.run(self._runtime))))
+        except SkerryError as error:
+            self._send(protocol.Answer(number, encode(None), str(error)))
 
     async def _get_ready(self) -> None:
-        await self._machine.watch(self._worker.held)
-        assert self._link, "a chore outlived its session"
-        self._link.send("ready")
+        await self._runtime.watch()
+        self._send(protocol.Ready())
 
-    def _start(self, work: Coroutine[Any, Any, None]) -> None:
-        """It ends with the session."""
-        chore = asyncio.create_task(work)
-        self._chores.add(chore)
-        chore.add_done_callback(self._chores.discard)
+    def _start(self, work: Coroutine[None, None, None]) -> None:
+        """Starts a task that ends with the session."""
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
 
-    async def _answer(self, number: int, question: Message, data: bytes) -> None:
-        link = self._link
-        answer: object = None
-        assert link, "a question came without a session"
-        try:
-            match question:
-                case ["empty", user, paths]:
-                    await self._runner.empty_files(0, launch_codec.local_uid(*user), paths)
-                case ["append", user, group, umask, files]:
-                    lines = Lines(launch_codec.local_uid(*user), user[1], group, umask, files)
-                    answer = await self._runner.append(lines)
-                case ["inspect", keys]:
-                    answer = await self._machine.inspect([job for job, _, _ in keys])
-                case ["rescan"]:
-                    await self._machine.rescan()
-                case ["check-up"]:
-                    answer = await self._machine.check_up()
-        except SkerryError as error:
-            link.send("answer", number, None, str(error))
-        else:
-            link.send("answer", number, answer, None)
+    # From the node
 
-    def _give_up(self, parts: list[PartKey], note: str) -> None:
-        earlier = [key for key in self._state.given_up if key in self._worker.parts]
-        self._state.given_up = list({*earlier, *parts})
-        self._state.save()
-        self._worker.give_up(parts, note)
+    def on_status(self, status: NodeStatus) -> None:
+        before, self._status = self._status, status
+        if status.trouble and status.trouble != before.trouble:
+            log.warning(
+                "this node takes no jobs: %s", status.trouble, extra={"event": "node_unfit"}
+            )
+        for uuid in status.gpu_faults.keys() - before.gpu_faults.keys():
+            fields = {"event": "gpu_drained", "gpu": uuid}
+            log.warning("draining GPU %s: %s", uuid, status.gpu_faults[uuid], extra=fields)
+        self._send(protocol.Status(status))
+
+    def on_gpu_usage(self, part: PartKey, usage: GpuUsage) -> None:
+        self._send(protocol.GpusUsed(part, *usage))
+
+    async def on_inventory(self, inventory: Inventory) -> None:
+        self._send(protocol.Rescanned(self._hardware()))
+
+    def is_drained(self) -> bool:
+        return self._is_drained
+
+    def _send(self, message: Message) -> None:
+        if self._link:
+            self._link.send(message)
+
+    def _hardware(self) -> Hardware:
+        inventory = self._runtime.inventory
+        hardware = Hardware(
+            inventory=describe(inventory),
+            rehearsal=self._runtime.role.is_rehearsal,
+            is_transient=self._leaves,
+            boot=self._clock.boot_id(),
+            enforcement=self._runtime.enforcement(),
+            properties=self._properties,
+            view=" ".join(str(Path("/proc/self/ns", kind).readlink()) for kind in ("pid", "net")),
+            memory_pools=sysfs.memory_pools(host.Host()),
+        )
+        self._hosts.setdefault(hardware.digest, Host(self._name, inventory))
+        return hardware
+
+    # Leaving
 
     async def _end_parts(self, note: str) -> None:
-        self._give_up(self._worker.running(), note)
-        await self._worker.until(lambda: not self._worker.running(), _ENDING_SECONDS)
-        for key in self._worker.running():  # A longer grace would overlap its next attempt.
-            self._runner.kill(key, NODE_LOST, note)
-        await self._worker.until(lambda: not self._worker.running(), _KILLING_SECONDS)
+        worker, running = self._worker, self._worker.running()
+        earlier = [key for key in self._state.given_up if key in worker.parts]
+        self._state.given_up = list({*earlier, *running})
+        self._state.save()
+        worker.give_up(running, note)
+        await worker.until(lambda: not worker.running(), _ENDING_SECONDS)
+        for key in worker.running():  # A longer grace would overlap its next attempt.
+            self._runtime.runner.kill(key, NODE_LOST, note)
+        await worker.until(lambda: not worker.running(), _KILLING_SECONDS)
 
-    async def _leave(self, session: asyncio.Task[str]) -> None:
-        """Jobs that ran here end first, so that their output is complete and a retry is safe."""
+    async def _leave(self, serving: asyncio.Task[str]) -> None:
+        """Ends the node's jobs first, so that their output is complete and a retry is safe."""
         note = f"its node {self._name} is gone: it has left"
         if link := self._link:
-            link.send("leaving")
+            link.send(protocol.Leaving())
             await self._end_parts(note)
             await self._worker.until(lambda: not self._worker.parts, _PARTING_SECONDS)
-            link.send("leave")
-            await asyncio.wait([session], timeout=_PARTING_SECONDS)
+            link.send(protocol.Leave())
+            await asyncio.wait([serving], timeout=_PARTING_SECONDS)
         await self._end_parts(note)  # also any that was on its way
-
-
-async def _end(session: asyncio.Task[str]) -> None:
-    session.cancel()
-    await asyncio.gather(session, return_exceptions=True)

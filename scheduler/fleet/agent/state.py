@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from skerry.jobspec.errors import SkerryError
-from skerry.scheduler.fleet.protocol import Terms
+from skerry.scheduler.fleet.protocol import Timeouts
 from skerry.scheduler.host import state_dir
 from skerry.scheduler.model.events import PartKey
 
@@ -34,19 +34,19 @@ def locked(state: Path) -> Iterator[None]:
 
 
 class AgentState:
-    """One that cannot be read is begun anew. The daemon then starts none of its parts again."""
+    """The file agent.json. If it is unreadable it is begun anew, and no part is started again."""
 
     def __init__(self, state: Path) -> None:
         self._path = state / "agent.json"
         self.identity = secrets.token_hex(12)
         self.served: str | None = None  # the daemon
-        self.terms = Terms()  # of that daemon
+        self.timeouts = Timeouts()  # of that daemon
         self.given_up: list[PartKey] = []
         self._is_saved = True
         try:
             record = json.loads(self._path.read_bytes())
             self.given_up = [PartKey(*key) for key in record["given_up"]]
-            self.terms = Terms(*record["terms"])
+            self.timeouts = Timeouts(*record["terms"])
             self.identity, self.served = str(record["identity"]), record["served"]
         except (FileNotFoundError, ValueError, KeyError, TypeError):
             self.save()
@@ -58,8 +58,8 @@ class AgentState:
                 self.save()
 
     def save(self) -> None:
-        """The agent goes on if this fails; its shepherd will say what is wrong with the disk."""
-        record = {"identity": self.identity, "served": self.served, "terms": self.terms}
+        """Saves it if it can; its shepherd will say what is wrong with the disk."""
+        record = {"identity": self.identity, "served": self.served, "terms": self.timeouts}
         draft = self._path.with_suffix(".new")
         self._is_saved = False
         with suppress(OSError):

@@ -3,19 +3,22 @@
 import asyncio
 import itertools
 import socket
+from pathlib import Path
 
-from skerry.scheduler.fleet.protocol import Link
+from skerry.scheduler.fleet.link import Link
+from skerry.scheduler.fleet.protocol import Open
 from skerry.scheduler.fleet.relay import Relay
 
-_PATIENCE = 10.0  # seconds for which callers wait for the next session, as through a restart
+_SESSION_SECONDS = 10.0  # for which callers wait for the next session, as through a restart
 _CROWDED_SECONDS = 0.1
 _BACKLOG = 2048
 
 
 class TaskSocket:
-    """Callers wait in the listener's backlog while there is no room for them."""
+    """Relays each caller to the daemon. Callers wait in the backlog while there is no room."""
 
-    def __init__(self, listener: socket.socket) -> None:
+    def __init__(self, listener: socket.socket, path: Path) -> None:
+        self.url = f"unix:{path}"
         self.relay: Relay | None = None
         self._listener = listener
         self._link: Link | None = None
@@ -24,7 +27,7 @@ class TaskSocket:
         self._timer: asyncio.Handle | None = None
         listener.setblocking(False)
         listener.listen(_BACKLOG)
-        self._pause(_PATIENCE)
+        self._pause(_SESSION_SECONDS)
 
     def begin_session(self, link: Link) -> None:
         self._link, self.relay = link, Relay(link)
@@ -34,7 +37,7 @@ class TaskSocket:
         if self.relay:
             self.relay.close()
         self._link = self.relay = None
-        self._pause(_PATIENCE)
+        self._pause(_SESSION_SECONDS)
 
     def close(self) -> None:
         self._loop.remove_reader(self._listener)
@@ -60,7 +63,7 @@ class TaskSocket:
             return
         if self._link and self.relay:
             number = next(self._numbers)
-            self._link.send("open", number)
+            self._link.send(Open(number))
             self.relay.carry(number, peer)
         else:
             peer.close()

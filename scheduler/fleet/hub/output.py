@@ -4,16 +4,21 @@ Several nodes write to one file, so its size does not tell. Before each append a
 whose bytes go where; whether they got there then shows in the file's size.
 """
 
+import asyncio
 import contextlib
 import errno
 import logging
 import os
 import struct
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
-from skerry.scheduler.model.events import PartKey
+from skerry.scheduler.fleet.link import ProtocolError
+from skerry.scheduler.fleet.spool import SpoolSender
+from skerry.scheduler.model.events import PartEnded, PartKey, PartNoted, Report
 from skerry.scheduler.node.launch.output import STREAMS, kept_path
 from skerry.scheduler.node.shepherd.limits import Reserve
 from skerry.scheduler.node.shepherd.linux import write_all
@@ -26,7 +31,75 @@ _RECEIPT = struct.Struct("<QIII QQI")
 _COMPACT_AFTER = 1 << 20  # bytes of growth
 
 
+@dataclass(slots=True)
+class _Part:
+    limit: Limit
+    is_here: bool  # so that the daemon itself reads its spool
+    dropped: set[Dropped] = field(default_factory=set)  # what has been reported
+
+
+class OutputCollector:
+    """Takes the output of spooled parts. `report` gets what was dropped, and the parts' ends."""
+
+    def __init__(self, state: Path, report: Callable[[Report], None]) -> None:
+        self.parts: dict[PartKey, _Part] = {}  # until they are forgotten
+        self._report = report
+        self._receipts = Receipts(state)
+        self.offsets = self._receipts.offsets
+        self._own_spools = SpoolSender(state, self._receive_own)
+
+    def expect(self, part: PartKey, limit: Limit, *, is_here: bool) -> None:
+        self.parts[part] = _Part(limit, is_here)
+        if is_here:
+            self._own_spools.follow(part, self.offsets(part))
+
+    def receive(self, part: PartKey, stream: int, offset: int, data: bytes) -> None:
+        if offset != self.offsets(part)[stream]:
+            raise ProtocolError("it sent output out of order")
+        if dropped := self._receipts.append(part, stream, data, self.parts[part].limit):
+            self._note(part, dropped)
+
+    def finish(self, end: PartEnded) -> None:
+        """Reports the part's end, once all of its output is in the job's files."""
+        if self.parts[end.part].is_here:
+            self._own_spools.finish(end.part, partial(self._report_end, end))
+        else:
+            self._report_end(end)
+
+    def forget(self, part: PartKey) -> None:
+        self._receipts.forget(part)
+        if self.parts.pop(part).is_here:
+            self._own_spools.discard(part)
+
+    def discard_stale(self) -> None:
+        """Drops the receipts and the spools of all parts that are not expected."""
+        self._receipts.keep_only(self.parts)
+        self._own_spools.discard_all_but(self.parts)
+
+    def close(self) -> None:
+        self._own_spools.reset()
+        self._receipts.close()
+
+    def _receive_own(self, part: PartKey, stream: int, offset: int, data: bytes) -> None:
+        self.receive(part, stream, offset, data)
+        asyncio.get_running_loop().call_soon(self._own_spools.credit, len(data))
+
+    def _report_end(self, end: PartEnded) -> None:
+        part = self.parts[end.part]
+        if not any(dropped.is_loss for dropped in part.dropped):
+            for dropped in self._receipts.missing(end.part, end.spooled, part.limit):
+                self._note(end.part, dropped)
+        self._report(end)
+
+    def _note(self, part: PartKey, dropped: Dropped) -> None:
+        if dropped not in self.parts[part].dropped:
+            self.parts[part].dropped.add(dropped)
+            self._report(PartNoted(part, *dropped))  # At once, or a restart would forget the gap.
+
+
 class Receipts:
+    """Writes the kept files, and the record of how much of each part's output they have."""
+
     def __init__(self, state: Path) -> None:
         self._state = state
         self._path = state / "output-receipts"
@@ -40,6 +113,7 @@ class Receipts:
         return self._received[part]
 
     def append(self, part: PartKey, stream: int, data: bytes, limit: Limit) -> Dropped | None:
+        """Appends the data to the job's file, and returns why some was dropped, if any was."""
         name = STREAMS[stream]
         try:
             try:
@@ -57,7 +131,7 @@ class Receipts:
         return limit.passed(name) if kept < len(data) else None
 
     def missing(self, part: PartKey, spooled: Sequence[int], limit: Limit) -> Iterator[Dropped]:
-        """Of a part that has ended. Either side's files may have been deleted on the way."""
+        """Yields what an ended part's files lack. Either side's may have been deleted."""
         for name, written, received in zip(STREAMS, spooled, self._received[part], strict=True):
             there = 0
             with contextlib.suppress(OSError):
@@ -69,7 +143,7 @@ class Receipts:
         self._received.pop(part, None)
 
     def keep_only(self, parts: Collection[PartKey]) -> None:
-        """Before anything else is appended, which would pass for the bytes of a last receipt."""
+        """Forgets all other parts, before any append whose bytes would pass for a receipt's."""
         for part in self._received.keys() - parts:
             del self._received[part]
         try:

@@ -1,44 +1,49 @@
 """Which nodes have an agent, at which ranks: in memory and in the store."""
 
 import ipaddress
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import count
-from typing import Any
+
+import msgspec
+import orjson
 
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.discovery.listing import describe, inventory_from
-from skerry.scheduler.fleet.hub.remote_node import NodeError, RemoteNode, digest
-from skerry.scheduler.fleet.protocol import Hardware, Hello
+from skerry.scheduler.fleet.hub.nodes import RemoteNode
+from skerry.scheduler.fleet.protocol import Hardware, Introduction
 from skerry.scheduler.graph import assembly
 from skerry.scheduler.model.cluster import Cluster, Node
 from skerry.scheduler.model.inventory import Core, Inventory
+from skerry.scheduler.node.runtime import NodeError
 from skerry.scheduler.store import nodes as stored
 from skerry.scheduler.store.database import Database
 from skerry.scheduler.store.nodes import StoredNode
 
-LOOPBACK = "127.0.0.1"
 _MOST_CORES_BY_GPUS = 1 << 17  # the matcher has a bucket for each pair of counts
 
 
 def replace_nodes(database: Database, nodes: Iterable[tuple[str, Inventory]]) -> None:
-    """Before a daemon starts: it will know just these, in this order, as down until they join."""
-    about = Hardware(inventory={}, rehearsal=False, is_transient=False, boot="", enforcement={})
+    """Makes the next daemon know just these nodes, in this order, as down until they join."""
     rows = [
-        StoredNode(name, position, dict(about, inventory=describe(inventory)), None, "", "")
+        StoredNode(name, position, msgspec.to_builtins(hardware), None, "", "")
         for position, (name, inventory) in enumerate(nodes)
+        for hardware in [Hardware(describe(inventory), False, False, "", {})]
     ]
     stored.save(database, rows, only=True)
 
 
 class NodeRegistry:
+    """The nodes that have joined and not left. Their ranks follow those of the daemon's `own`."""
+
     def __init__(self, database: Database, own: Cluster) -> None:
-        """`own` are the daemon's own nodes, whose ranks come first."""
+        self.own = own
         self.by_rank: dict[int, RemoteNode] = {}
         self.by_name: dict[str, RemoteNode] = {}
-        self.own_address = LOOPBACK  # by which agents reach the daemon's machine
+        self.own_address = "127.0.0.1"  # by which agents reach the daemon's machine
         self.rehearsed: set[int] = set()
-        self._database, self._own = database, own
+        self._database = database
+        self._rows: dict[str, StoredNode] = {}  # by name
         self._inventories: dict[str, Inventory] = {}  # by digest; alike nodes share one
         self._cores: dict[tuple[Core, ...], tuple[Core, ...]] = {}  # even if their GPUs differ
         for row in stored.load(database):
@@ -47,90 +52,105 @@ class NodeRegistry:
                     f"an agent has joined as {row.name}, which is now the name of the daemon's own "
                     f"node; start the daemon as it was, and run `skerry remove {row.name}`"
                 )
-            self.enrol(row)
+            self._load(row)
 
-    def node(self, member: RemoteNode) -> Node:
-        inventory = self._inventories.get(member.digest) or self._inventory(member.hardware)
-        properties = frozenset(member.hardware["properties"])
-        return Node(member.name, member.rank, inventory, properties)
+    def cluster(self) -> Cluster:
+        """Returns the daemon's own nodes and all that have joined."""
+        joined = [_vertex(node) for node in self.by_rank.values()]
+        return self.own.with_nodes(joined) if joined else self.own
 
-    def digest_for(self, member: RemoteNode, inventory: Inventory) -> str:
-        """Empty if the node's hardware has changed since a grant was made from that."""
-        known = self._inventories[member.digest]
-        return member.digest if known is inventory or known == inventory else ""
+    def joined_at(self, rank: int) -> RemoteNode:
+        """Returns the node that has joined at that rank. Raises NodeError for the daemon's own."""
+        if rank not in self.by_rank:
+            name = self.own.nodes[rank].name
+            raise NodeError(f"{name} is the daemon's own node; drain it, or start with --head")
+        return self.by_rank[rank]
 
-    def check(self, name: str, hardware: Mapping[str, Any]) -> None:
+    def check(self, name: str, hardware: Hardware) -> None:
         """Raises SkerryError if no such node can join."""
         assembly.name(name)
-        if self._own.rank_of(name) is not None:
+        if self.own.rank_of(name) is not None:
             raise NodeError(f"{name} is the daemon's own node; choose another --name")
         if name not in self.by_name and len(self.by_name) >= assembly.MAX_NODES:
             raise NodeError(f"the daemon has {assembly.MAX_NODES:,} nodes, which is its limit")
-        assembly.properties(hardware["properties"])
-        inventory = self._inventory(hardware)
+        assembly.properties(hardware.properties)
+        try:
+            inventory = self._inventory(hardware)
+        except orjson.JSONEncodeError as error:
+            raise NodeError(f"its inventory cannot be stored: {error}") from None
         devices = max((gpu.id for gpu in inventory.gpus), default=0) + 1
         is_huge = len(inventory.cores) * devices > _MOST_CORES_BY_GPUS
         if is_huge or sum(inventory.numa_memory) > assembly.MAX_BYTES:
             raise NodeError("it claims more cores, GPUs or memory than any machine has")
 
-    def rows_for(self, hellos: Sequence[Hello]) -> list[StoredNode]:
-        """A new node takes the lowest free rank, so that nodes that come and go use up none."""
-        first = len(self._own.nodes)
+    def register(self, agents: Sequence[Introduction]) -> list[Node]:
+        """Stores the agents' nodes, and returns those that the cluster must be given anew.
+
+        A new node takes the lowest free rank, so that nodes that come and go use up none.
+        """
+        first = len(self.own.nodes)
         free = (rank for rank in count(first) if rank not in self.by_rank)
-        return [
+        before = {a.name: _vertex(node) for a in agents if (node := self.by_name.get(a.name))}
+        nodes = self._save(
             StoredNode(
-                hello.name,
-                (known.rank if (known := self.by_name.get(hello.name)) else next(free)) - first,
-                hello.hardware.model_dump(),
-                hello.identity,
-                _beyond_loopback(hello.address),
-                _beyond_loopback(hello.hub_address),
+                agent.name,
+                (before[agent.name].rank if agent.name in before else next(free)) - first,
+                msgspec.to_builtins(agent.hardware),
+                agent.identity,
+                _beyond_loopback(agent.address),
+                _beyond_loopback(agent.hub_address),
             )
-            for hello in hellos
-        ]
+            for agent in agents
+        )
+        return [node for node in nodes if node != before.get(node.name)]
 
-    def record(self, rows: Iterable[StoredNode]) -> list[Node]:
-        """Stores them, and returns the nodes that the cluster must be given anew."""
-        rows = [row for row in rows if row != self.row_of(row.name)]
-        stored.save(self._database, rows)
-        changed = []
-        for row in rows:
-            before = self.node(known) if (known := self.by_name.get(row.name)) else None
-            if (node := self.node(self.enrol(row))) != before:
-                changed.append(node)
-        return changed
+    def update_hardware(self, changes: Iterable[tuple[RemoteNode, Hardware]]) -> list[Node]:
+        """Stores the nodes' hardware, and returns them as the cluster is to have them."""
+        return self._save(
+            self._rows[node.name]._replace(hardware=msgspec.to_builtins(hardware))
+            for node, hardware in changes
+        )
 
-    def row_of(self, name: str) -> StoredNode | None:
-        return member.row if (member := self.by_name.get(name)) else None
+    def deregister(self, nodes: Sequence[RemoteNode]) -> list[Node]:
+        """Forgets the nodes, and returns what is to stand in their places."""
+        stored.remove(self._database, [node.name for node in nodes])
+        for node in nodes:
+            del self.by_name[node.name], self.by_rank[node.rank], self._rows[node.name]
+            self.rehearsed.discard(node.rank)
+        self._inventories = {each.hardware.digest: each.inventory for each in self.by_rank.values()}
+        return [Node.vacancy(node.rank) for node in nodes]
 
-    def enrol(self, row: StoredNode) -> RemoteNode:
-        rank = len(self._own.nodes) + row.position
-        member = self.by_name.get(row.name) or RemoteNode(row, rank)
-        member.row, member.digest = row, digest(row.hardware["inventory"])
-        self.by_name[row.name] = self.by_rank[rank] = member
-        (self.rehearsed.add if row.hardware["rehearsal"] else self.rehearsed.discard)(rank)
+    def _save(self, rows: Iterable[StoredNode]) -> list[Node]:
+        rows = list(rows)
+        changed = [row for row in rows if row != self._rows.get(row.name)]
+        stored.save(self._database, changed)
+        for row in changed:
+            self._load(row)
+        return [_vertex(self.by_name[row.name]) for row in rows]
+
+    def _load(self, row: StoredNode) -> None:
+        rank, hardware = len(self.own.nodes) + row.position, msgspec.convert(row.hardware, Hardware)
+        inventory = self._inventory(hardware)
+        node = self.by_name.get(row.name) or RemoteNode(row.name, rank, hardware, inventory)
+        node.hardware, node.inventory = hardware, inventory
+        node.identity, node.address = row.identity, row.address
+        self.by_name[row.name] = self.by_rank[rank] = node
+        self._rows[row.name] = row
+        (self.rehearsed.add if hardware.rehearsal else self.rehearsed.discard)(rank)
         self.own_address = row.hub_address or self.own_address
-        return member
 
-    def strike(self, members: Sequence[RemoteNode]) -> list[Node]:
-        """Forgets them, and returns what is to stand in their places."""
-        stored.remove(self._database, [member.name for member in members])
-        for member in members:
-            del self.by_name[member.name], self.by_rank[member.rank]
-            self.rehearsed.discard(member.rank)
-        in_use = {member.digest for member in self.by_rank.values()}
-        self._inventories = {key: each for key, each in self._inventories.items() if key in in_use}
-        return [Node.vacancy(member.rank) for member in members]
-
-    def _inventory(self, hardware: Mapping[str, Any]) -> Inventory:
-        key = digest(hardware["inventory"])
-        if key not in self._inventories:
-            inventory = inventory_from(hardware["inventory"])
+    def _inventory(self, hardware: Hardware) -> Inventory:
+        if (digest := hardware.digest) not in self._inventories:
+            inventory = inventory_from(hardware.inventory)
             cores = self._cores.setdefault(inventory.cores, inventory.cores)
-            self._inventories[key] = replace(inventory, cores=cores)
-        return self._inventories[key]
+            self._inventories[digest] = replace(inventory, cores=cores)
+        return self._inventories[digest]
+
+
+def _vertex(node: RemoteNode) -> Node:
+    return Node(node.name, node.rank, node.inventory, frozenset(node.hardware.properties))
 
 
 def _beyond_loopback(address: str) -> str:
-    """Empty for the daemon's own machine, which other nodes know by another address."""
+    """Returns "" for the daemon's own machine, which other nodes know by another address."""
     return "" if ipaddress.ip_address(address).is_loopback else address

@@ -1,4 +1,4 @@
 """Watches this machine's NVIDIA GPUs while the daemon or an agent runs.
 
-probe (a process)  ->  lookout  ->  health, tenants, meter  ->  gpu_watch  ->  events for the core
+probe (a process)  ->  probe_client  ->  snapshot  ->  health, accounting  ->  watch
 """

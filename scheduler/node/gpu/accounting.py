@@ -1,4 +1,4 @@
-"""Whose each process on a GPU is.
+"""Whose each process on a GPU is, and what each job has used of its GPUs.
 
 A pid settles that only if it is one of a job's. The driver's pids may be from another namespace,
 and a job may end between two looks. So a process is *suspected* of belonging to the jobs that held
@@ -15,7 +15,8 @@ from pathlib import Path
 from statistics import fmean
 
 from skerry.scheduler.discovery.host import children, text
-from skerry.scheduler.model.events import GpuUsageMeasured, PartKey
+from skerry.scheduler.model.events import PartKey
+from skerry.scheduler.model.parts import GpuUsage, HeldGpus
 from skerry.scheduler.node.gpu.snapshot import DeviceState, GpuProcess, Snapshot
 from skerry.scheduler.node.shepherd import mps
 
@@ -30,6 +31,8 @@ _MOST_FOR_AN_IDLE_MPS_SERVER = 1 << 30  # Before Volta, it also holds its client
 
 @dataclass(slots=True)
 class SeenProcess:
+    """A process on a device, and what is known of whose it is."""
+
     process: GpuProcess
     suspects: set[int]  # running jobs
     excused_until: float  # on account of jobs that have ended
@@ -61,74 +64,74 @@ class SeenProcess:
 
 
 class GpuProcessOwners:
-    """Devices are named by UUID, and times are monotonic."""
+    """Follows the processes on each device. Devices are named by UUID, and times are monotonic."""
 
     def __init__(self, mps_sessions: Callable[[str], Collection[int]]) -> None:
-        self.sightings: dict[str, dict[int, SeenProcess]] = {}  # by device, then pid
+        self.processes: dict[str, dict[int, SeenProcess]] = {}  # by device, then pid
         self._mps_sessions = mps_sessions
         self._holders: defaultdict[str, set[int]] = defaultdict(set)
         self._vacated: dict[str, float] = {}
 
-    def move_in(self, job: int, devices: Collection[str]) -> None:
+    def add_job(self, job: int, devices: Collection[str]) -> None:
         for device in devices:
             self._holders[device].add(job)
 
-    def move_out(self, job: int, devices: Collection[str], now: float) -> None:
+    def remove_job(self, job: int, devices: Collection[str], now: float) -> None:
         for device in devices:
             self._holders[device].remove(job)
             self._vacated[device] = now
-            for sighting in self.sightings.get(device, {}).values():
-                if job in sighting.suspects:
-                    sighting.suspects.remove(job)
-                    sighting.excused_until = now + LINGER
+            for seen in self.processes.get(device, {}).values():
+                if job in seen.suspects:
+                    seen.suspects.remove(job)
+                    seen.excused_until = now + LINGER
 
-    def see(self, sight: Snapshot, now: float) -> None:
-        earlier, self.sightings = self.sightings, {}
-        for uuid, device in sight.items():
-            seen = self.sightings[uuid] = {}
+    def update(self, snapshot: Snapshot, now: float) -> None:
+        earlier, self.processes = self.processes, {}
+        for uuid, device in snapshot.items():
+            known = self.processes[uuid] = {}
             for process in device.processes or ():
-                sighting = earlier.get(uuid, {}).get(process.pid) or self._meet(uuid, process)
-                sighting.process = process
-                is_ours = _is_our_mps_server(sighting, self._mps_sessions(uuid))
-                sighting.is_mps_server = is_ours or _is_idle_mps_server(sighting, device)
-                if sighting.is_mps_server:
-                    sighting.excused_until = now + LINGER
-                seen[process.pid] = sighting
+                seen = earlier.get(uuid, {}).get(process.pid) or self._first_seen(uuid, process)
+                seen.process = process
+                is_ours = _is_our_mps_server(seen, self._mps_sessions(uuid))
+                seen.is_mps_server = is_ours or _is_idle_mps_server(seen, device)
+                if seen.is_mps_server:
+                    seen.excused_until = now + LINGER
+                known[process.pid] = seen
 
     def has_questions(self) -> bool:
         return any(each.owner is None and each.tries < _TRIES for _, each in self._all())
 
     def identify(self, pids: Mapping[int, Collection[int]]) -> None:
-        """`pids` are those of each running job, read after the look."""
+        """Finds owners among the pids of each running job, which were read after the snapshot."""
         owners = {pid: job for job, own in pids.items() for pid in own}
-        for device, sighting in self._all():
-            pid = sighting.process.pid
-            if sighting.owner is not None:
+        for device, seen in self._all():
+            pid = seen.process.pid
+            if seen.owner is not None:
                 continue
             owner = owners.get(pid)
             if owner in self._holders[device]:
-                sighting.owner, sighting.suspects = owner, {owner}
-                sighting.is_mps_server = False  # One that serves this job alone works for it.
+                seen.owner, seen.suspects = owner, {owner}
+                seen.is_mps_server = False  # One that serves this job alone works for it.
             elif owner is not None and _is_same_to_the_driver(pid):
-                sighting.owner, sighting.suspects = owner, set()
-            elif sighting.suspects <= pids.keys():
-                sighting.tries += 1
-                if sighting.tries >= _TRIES and sighting.is_beside_us:
-                    sighting.suspects.clear()
+                seen.owner, seen.suspects = owner, set()
+            elif seen.suspects <= pids.keys():
+                seen.tries += 1
+                if seen.tries >= _TRIES and seen.is_beside_us:
+                    seen.suspects.clear()
 
     def memory_of(self, job: int, device: str) -> int:
-        """What is certainly the job's. It may be killed for it, so suspicion does not count."""
-        seen = self.sightings.get(device, {}).values()
+        """Returns the bytes that are certainly the job's. Suspicion must not get it killed."""
+        known = self.processes.get(device, {}).values()
         # What an earlier attempt has left keeps its owner, who is no longer a suspect.
-        own = (each for each in seen if each.owner == job and job in each.suspects)
+        own = (each for each in known if each.owner == job and job in each.suspects)
         return sum(each.process.memory or 0 for each in own)
 
     def why_busy(self, devices: Collection[str], looked_at: float) -> str | None:
-        """It goes into a listing that may be open to anyone, so it names no job."""
+        """Returns which intruder uses those devices. Anyone may read it, so it names no job."""
         intruders = sorted(
             (pid, each.name)
             for device in devices
-            for pid, each in self.sightings.get(device, {}).items()
+            for pid, each in self.processes.get(device, {}).items()
             if not (each.suspects or each.is_harmless) and looked_at > each.excused_until
         )
         if not intruders:
@@ -138,29 +141,29 @@ class GpuProcessOwners:
         more = f" and {len(intruders) - 1} more" if intruders[1:] else ""
         return f"used without a grant by {first}{more}"
 
-    def _meet(self, device: str, process: GpuProcess) -> SeenProcess:
+    def _first_seen(self, device: str, process: GpuProcess) -> SeenProcess:
         excused_until = self._vacated.get(device, -inf) + LINGER
         identity = _name_of(process.pid), _is_beside_us(process.pid)
         return SeenProcess(process, set(self._holders[device]), excused_until, *identity)
 
     def _all(self) -> Iterator[tuple[str, SeenProcess]]:
-        return ((uuid, each) for uuid, seen in self.sightings.items() for each in seen.values())
+        return ((uuid, each) for uuid, known in self.processes.items() for each in known.values())
 
 
-def _is_idle_mps_server(sighting: SeenProcess, device: DeviceState) -> bool:
-    """Anyone's. Its clients are listed beside it, and are judged like any other process."""
-    if sighting.name != mps.SHORT_NAME or sighting.owner is not None:
+def _is_idle_mps_server(seen: SeenProcess, device: DeviceState) -> bool:
+    """Whether it is anyone's idle server. Its clients are listed beside it, and judged apart."""
+    if seen.name != mps.SHORT_NAME or seen.owner is not None:
         return False
-    is_light = (sighting.process.memory or 0) < _MOST_FOR_AN_IDLE_MPS_SERVER
+    is_light = (seen.process.memory or 0) < _MOST_FOR_AN_IDLE_MPS_SERVER
     # In exclusive-process mode it shuts out every job that is not its client.
     return is_light and not device.exclusive_process
 
 
-def _is_our_mps_server(sighting: SeenProcess, sessions: Collection[int]) -> bool:
-    process = sighting.process
-    if not sessions or sighting.owner is not None:
+def _is_our_mps_server(seen: SeenProcess, sessions: Collection[int]) -> bool:
+    process = seen.process
+    if not sessions or seen.owner is not None:
         return False
-    if sighting.is_beside_us:
+    if seen.is_beside_us:
         try:
             return os.getsid(process.pid) in sessions
         except OSError:
@@ -176,7 +179,7 @@ def _shares_pids_with_driver() -> bool:
 
 
 def _is_same_to_the_driver(pid: int) -> bool:
-    """In a container some drivers give its own pids, and others the host's, which may coincide."""
+    """Whether the driver means our process by that pid. In a container it may mean the host's."""
     if _shares_pids_with_driver():
         return True
     for descriptor in children(Path(f"/proc/{pid}/fd"), "*"):
@@ -187,7 +190,7 @@ def _is_same_to_the_driver(pid: int) -> bool:
 
 
 def _is_beside_us(pid: int) -> bool:
-    """Alive, and in no container: a job's container need not descend from the job."""
+    """Whether it lives, and in no container: a job's container need not descend from the job."""
     _, found, rest = text(Path(f"/proc/{pid}/status")).partition("\nNSpid:")
     return bool(found) and len(rest.partition("\n")[0].split()) == 1 and _shares_pids_with_driver()
 
@@ -201,67 +204,60 @@ _LONGEST_SAMPLE = 5.0  # seconds that one look stands for, after a time without 
 
 
 class UsageMeter:
-    def __init__(
-        self, part: PartKey, whole: frozenset[str], shares: Mapping[str, int], now: float
-    ) -> None:
+    """What one part has used of its GPUs, from snapshots taken now and then."""
+
+    def __init__(self, part: PartKey, gpus: HeldGpus, now: float) -> None:
         self.part, self.job = part, part.job
-        self.shares = shares  # bytes, by GPU
-        self.devices = whole.union(shares)
-        self._whole = whole
+        self.shares = gpus.shares
+        self._whole = frozenset(gpus.whole)
+        self.devices = self._whole.union(gpus.shares)
         self._uses_mps = False  # whose server the driver books all the work to
         self._since = now
-        self._seconds = self._percent_seconds = 0.0
-        self._peak_memory: int | None = None
+        utilisation, self._peak_memory = gpus.usage
+        self._seconds = 0.0 if utilisation is None else max(gpus.seconds, 0)
+        self._percent_seconds = self._seconds * (utilisation or 0)
 
-    def resume(self, usage: Mapping[str, float], seconds: float) -> None:
-        """Carries on from what an earlier daemon stored of a job that has run for so long."""
-        if "gpu_utilisation" in usage:
-            self._seconds, self._percent_seconds = seconds, seconds * usage["gpu_utilisation"]
-        if "peak_gpu_memory" in usage:
-            self._peak_memory = int(usage["peak_gpu_memory"])
-
-    def add(self, sight: Snapshot, tenants: GpuProcessOwners, looked_at: float) -> None:
-        seen = {uuid: sight[uuid] for uuid in self.devices if uuid in sight}
+    def add(self, snapshot: Snapshot, owners: GpuProcessOwners, looked_at: float) -> None:
+        known = {uuid: snapshot[uuid] for uuid in self.devices if uuid in snapshot}
         if looked_at <= self._since:  # What was seen is the last job's.
             return
         seconds, self._since = min(looked_at - self._since, _LONGEST_SAMPLE), looked_at
-        sightings = {uuid: list(tenants.sightings[uuid].values()) for uuid in seen}
+        processes = {uuid: list(owners.processes[uuid].values()) for uuid in known}
         self._uses_mps |= any(
             self._own(on) and any(each.is_mps_server for each in on)
-            for uuid, on in sightings.items()
+            for uuid, on in processes.items()
             if uuid in self.shares
         )
         rates = [
-            device.utilisation if uuid in self._whole else self._own_rate(device, sightings[uuid])
-            for uuid, device in seen.items()
+            device.utilisation if uuid in self._whole else self._own_rate(device, processes[uuid])
+            for uuid, device in known.items()
         ]
-        if known := [rate for rate in rates if rate is not None]:
+        if told := [rate for rate in rates if rate is not None]:
             self._seconds += seconds
-            self._percent_seconds += seconds * fmean(known)
-        sizes = [each.process.memory for on in sightings.values() for each in self._own(on)]
-        is_told = seen and all(device.processes is not None for device in seen.values())
-        is_clear = not any(each.is_disputed for on in sightings.values() for each in on)
+            self._percent_seconds += seconds * fmean(told)
+        sizes = [each.process.memory for on in processes.values() for each in self._own(on)]
+        is_told = known and all(device.processes is not None for device in known.values())
+        is_clear = not any(each.is_disputed for on in processes.values() for each in on)
         if is_told and is_clear and None not in sizes:
             self._peak_memory = max(self._peak_memory or 0, sum(filter(None, sizes)))
 
-    def reading(self) -> GpuUsageMeasured:
+    def reading(self) -> GpuUsage:
         utilisation = round(self._percent_seconds / self._seconds, 1) if self._seconds else None
         # A GPU cannot work in no memory: in some containers the driver hides all processes.
         is_hidden = utilisation and not self._peak_memory
-        return GpuUsageMeasured(
-            self.job,
+        return GpuUsage(
             None if self._uses_mps else utilisation,
             None if is_hidden else self._peak_memory,
         )
 
-    def _own(self, sightings: list[SeenProcess]) -> list[SeenProcess]:
-        return [each for each in sightings if each.job == self.job]
+    def _own(self, processes: list[SeenProcess]) -> list[SeenProcess]:
+        return [each for each in processes if each.job == self.job]
 
-    def _own_rate(self, device: DeviceState, sightings: list[SeenProcess]) -> float | None:
-        """On a shared GPU."""
-        rates = [each.process.utilisation for each in self._own(sightings)]
+    def _own_rate(self, device: DeviceState, processes: list[SeenProcess]) -> float | None:
+        """Returns the job's utilisation of a shared GPU, if that can be told."""
+        rates = [each.process.utilisation for each in self._own(processes)]
         if device.processes is None or None in rates:
             return None
-        if any(each.is_mps_server or each.is_disputed for each in sightings):
+        if any(each.is_mps_server or each.is_disputed for each in processes):
             return None
         return min(100.0, sum(filter(None, rates)))

@@ -48,13 +48,15 @@ _LOST = "lost by the driver"
 
 
 class Health(NamedTuple):
+    """How one GPU is."""
+
     fault: str | None = None  # why it must be drained
-    blindness: str | None = None  # why nothing is known of it
+    unknown: str | None = None  # why nothing is known of it
     warning: str | None = None  # completes "GPU 0 ..."
 
 
 def fault_of_xid(xid: int, ignored: Collection[int]) -> str | None:
-    """Why it drains its GPU, if it does."""
+    """Returns why that Xid error drains its GPU, if it does."""
     # An unknown one drains. A needless drain says why and can be undone, whereas a broken GPU in
     # service fails job after job, and need not come with a recovery action.
     if xid in ignored or xid in _HARMLESS_XIDS:
@@ -73,7 +75,7 @@ def of_gpu(uuid: str, reports: list[Report], ignored_xids: Collection[int]) -> H
     if report.get("error") == _RESET_REQUIRED:
         return Health(fault=_RESET)
     if "error" in report:
-        return Health(blindness=report["message"])
+        return Health(unknown=report["message"])
     if (action := report["recovery"]) and _RECOVERY_XID not in ignored_xids:
         if action == _RECOVER_IMEX_DOMAIN:
             return Health(warning=_NO_FABRIC)

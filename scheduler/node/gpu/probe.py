@@ -33,7 +33,7 @@ from skerry.scheduler.discovery.nvml_probe import (
 
 _RECOVERY_ACTION = 230  # a field that older versions of pynvml have no name for
 _XID_WAIT_MILLISECONDS = 1000
-_GLANCE_SECONDS = 0.02
+_POLL_SECONDS = 0.02
 _GROWTH = 64 << 20  # bytes; less waits for the next look
 _SAMPLE_MICROSECONDS = 900_000  # The driver may have taken no sample in a shorter time.
 
@@ -44,7 +44,7 @@ class _Gpu:
         self.uuid: str | None = None  # kept, since a GPU that is lost no longer tells
         self._index = index
         self._events = events
-        self._is_heard = False
+        self._is_registered = False
         self._sampled_until = self._sampled_at = time.time_ns() // 1000
         self._rates: dict[int, list[int]] | None = None  # by pid
         self._used = 0  # bytes: the least since it last grew
@@ -62,20 +62,20 @@ class _Gpu:
         try:
             self.handle = self.handle or pynvml.nvmlDeviceGetHandleByIndex(self._index)
             self.uuid = self.uuid or pynvml.nvmlDeviceGetUUID(self.handle)
-            return {"uuid": self.uuid, "deaf": self._listen(), **self._state()}
+            return {"uuid": self.uuid, "no_xids": self._register(), **self._state()}
         except pynvml.NVMLError as error:
             return {"uuid": self.uuid, **described(error)}
 
-    def _listen(self) -> str | None:
-        """Why its Xid errors go unheard, unless it has none to offer."""
+    def _register(self) -> str | None:
+        """Registers for its Xid errors. Returns why that failed, unless it has none to offer."""
         try:
-            if self._events and not self._is_heard:
+            if self._events and not self._is_registered:
                 kinds = pynvml.nvmlEventTypeXidCriticalError
                 pynvml.nvmlDeviceRegisterEvents(self.handle, kinds, self._events)
         except pynvml.NVMLError as error:
             if error.value not in UNSUPPORTED:
                 return str(described(error)["message"])
-        self._is_heard = True
+        self._is_registered = True
         return None
 
     def _state(self) -> Report:
@@ -140,7 +140,7 @@ def _processes(handle: object) -> list[Report] | None:
 
 
 def _running(kind: str, handle: object) -> dict[int, int | None] | None:
-    """Each process's memory. None if the driver keeps no such list."""
+    """Returns each process's memory, or None if the driver keeps no such list."""
     for version in _list_versions():
         if query := getattr(pynvml, f"nvmlDeviceGet{kind}RunningProcesses_{version}", None):
             try:
@@ -153,7 +153,7 @@ def _running(kind: str, handle: object) -> dict[int, int | None] | None:
 
 @cache
 def _list_versions() -> tuple[str, str]:
-    """Of the calls that list processes, best first. R470 has only the older."""
+    """Returns the versions of the calls that list processes, best first. R470 lacks v3."""
     # From 535.43 to 535.86 the newer ones write longer entries than their header now declares,
     # so every process but the first is garbage.
     is_r535 = pynvml.nvmlSystemGetDriverVersion().startswith("535.")
@@ -161,10 +161,10 @@ def _list_versions() -> tuple[str, str]:
 
 
 class _Probe:
-    def __init__(self, patience: float, say: Callable[[Report], None]) -> None:
+    def __init__(self, timeout: float, send: Callable[[Report], None]) -> None:
         pynvml.nvmlInit()
-        self._patience = patience
-        self._say = say
+        self._timeout = timeout
+        self._send = send
         self._events = None
         with contextlib.suppress(pynvml.NVMLError):
             self._events = pynvml.nvmlEventSetCreate()
@@ -173,34 +173,34 @@ class _Probe:
         self._asked: dict[_Gpu, Future[Report]] = {}
         self._shared: list[_Gpu] = []
         self._has_looked = threading.Event()
-        threading.Thread(target=self._glance).start()
+        threading.Thread(target=self._poll_memory).start()
 
     def look(self, shared: list[str]) -> None:
         is_first = not self._asked
         ready = [gpu for gpu in self._gpus if gpu not in self._asked or self._asked[gpu].done()]
         asked = {gpu: self._threads.submit(gpu.look) for gpu in ready}
         self._asked |= asked
-        answered, _ = wait(asked.values(), self._patience)
-        silence = {"error": None, "message": f"NVML did not answer within {self._patience:g} s"}
+        answered, _ = wait(asked.values(), self._timeout)
+        silence = {"error": None, "message": f"NVML did not answer within {self._timeout:g} s"}
         reports = [
             asked[gpu].result() if asked.get(gpu) in answered else {"uuid": gpu.uuid, **silence}
             for gpu in self._gpus
         ]
-        self._say({"gpus": reports})
+        self._send({"gpus": reports})
         self._shared = [gpu for gpu in self._gpus if gpu.uuid in shared]
         self._has_looked.set()
         if is_first and self._events and self._gpus:
-            threading.Thread(target=self._hear_xids).start()
+            threading.Thread(target=self._wait_for_xids).start()
 
-    def _glance(self) -> None:
+    def _poll_memory(self) -> None:
         while self._has_looked.wait():
             self._has_looked.clear()
             while self._shared:
                 if grown := [gpu.uuid for gpu in self._shared if gpu.has_grown()]:
-                    self._say({"grown": grown})
-                time.sleep(_GLANCE_SECONDS)
+                    self._send({"grown": grown})
+                time.sleep(_POLL_SECONDS)
 
-    def _hear_xids(self) -> None:
+    def _wait_for_xids(self) -> None:
         while True:
             try:
                 event = pynvml.nvmlEventSetWait(self._events, _XID_WAIT_MILLISECONDS)
@@ -210,14 +210,14 @@ class _Probe:
                 continue
             for gpu in self._gpus:
                 if gpu.handle and bytes(gpu.handle) == bytes(event.device):
-                    self._say({"xid": event.eventData, "uuid": gpu.uuid})
+                    self._send({"xid": event.eventData, "uuid": gpu.uuid})
 
 
-def _serve(requests: SimpleQueue[str], say: Callable[[Report], None]) -> None:
+def _serve(requests: SimpleQueue[str], send: Callable[[Report], None]) -> None:
     try:
-        probe = _Probe(float(sys.argv[1]), say)
+        probe = _Probe(float(sys.argv[1]), send)
     except pynvml.NVMLError as error:
-        say(described(error))
+        send(described(error))
         return
     while True:
         probe.look(json.loads(requests.get()))
@@ -226,15 +226,15 @@ def _serve(requests: SimpleQueue[str], say: Callable[[Report], None]) -> None:
 def main() -> None:
     output = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # the CUDA toolkit's stub of the library prints a warning
-    saying = threading.Lock()
+    sending = threading.Lock()
 
-    def say(report: Report) -> None:
-        with saying, contextlib.suppress(BrokenPipeError):
+    def send(report: Report) -> None:
+        with sending, contextlib.suppress(BrokenPipeError):
             print(json.dumps(report), file=output, flush=True)
 
     # This thread never enters the driver, so the probe ends with the daemon even if NVML hangs.
     requests: SimpleQueue[str] = SimpleQueue()
-    threading.Thread(target=_serve, args=(requests, say)).start()
+    threading.Thread(target=_serve, args=(requests, send)).start()
     for line in sys.stdin:
         requests.put(line)
     os._exit(0)

@@ -1,4 +1,4 @@
-"""The daemon's end of the probe: it starts it, asks it, and gives up on it."""
+"""Starts the NVML probe, asks it for the state of the GPUs, and gives up on it if it hangs."""
 
 import asyncio
 import contextlib
@@ -15,11 +15,11 @@ _DYING_SECONDS = 1.0
 
 
 class ProbeError(SkerryError):
-    """NVML gave no look at the GPUs."""
+    """NVML did not say how the GPUs are."""
 
 
 class NvmlProbeClient:
-    """For one caller at a time."""
+    """The node's end of the probe, for one caller at a time."""
 
     def __init__(self, on_xid: Callable[[str, int], None], on_growth: Callable[[], None]) -> None:
         self._on_xid, self._on_growth = on_xid, on_growth
@@ -29,7 +29,7 @@ class NvmlProbeClient:
         self._answers: asyncio.Queue[Report] = asyncio.Queue()
 
     async def look(self, shared: Collection[str]) -> list[Report]:
-        """Until the next look, `on_growth` is called if more memory is taken on those GPUs."""
+        """Returns each GPU's report. Until the next, `on_growth` tells of the `shared` GPUs."""
         probe = self._probe if self._probe and self._listener else await self._start()
         assert probe.stdin, "the probe was started without a pipe"
         if not probe.stdin.is_closing():
@@ -40,11 +40,11 @@ class NvmlProbeClient:
         except TimeoutError:
             answer = {"message": f"NVML did not answer within {self._timeout:g} s"}
         if "gpus" not in answer:
-            await self.let_go()
+            await self.close()
             raise ProbeError(answer["message"])
         return list(answer["gpus"])
 
-    async def let_go(self) -> None:
+    async def close(self) -> None:
         """Closes the driver. The next look opens it anew."""
         if self._listener:
             self._listener.cancel()

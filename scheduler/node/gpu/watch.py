@@ -1,4 +1,4 @@
-"""Looks at this machine's GPUs every second, and tells its owner what the core should know.
+"""Looks at this machine's GPUs every second, for what the core should know.
 
 It also looks as soon as more of a shared GPU's memory is taken, to hold jobs to their shares.
 """
@@ -8,66 +8,60 @@ import contextlib
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Mapping
-from typing import Protocol
+from collections.abc import Callable, Collection, Hashable
 
 from skerry.jobspec import idset, size
 from skerry.scheduler.discovery.nvml import Report
-from skerry.scheduler.model.events import GpuUsageMeasured, PartKey
+from skerry.scheduler.model.events import PartKey
 from skerry.scheduler.model.inventory import Gpu, Inventory
-from skerry.scheduler.node.gpu import health, snapshot
+from skerry.scheduler.model.parts import GpuUsage, GpuUse, HeldGpus
+from skerry.scheduler.node.gpu import health
 from skerry.scheduler.node.gpu.accounting import GpuProcessOwners, UsageMeter
 from skerry.scheduler.node.gpu.probe_client import NvmlProbeClient, ProbeError
-from skerry.scheduler.node.local import LocalRunner
+from skerry.scheduler.node.gpu.snapshot import Snapshot, layouts, snapshot_of
+from skerry.scheduler.node.runner import Runner
 
 log = logging.getLogger(__name__)
 
 _INTERVAL = 1.0  # seconds; the driver measures utilisation over about as long
 _LONGEST_PAUSE = 30.0  # between tries at a driver that fails
 _STORE_EVERY = 30.0  # seconds of usage that a crash may lose
+_INSPECT_SECONDS = 3.0  # after which a job's GPUs are said to be unknown
 _UNSEEN = "failures, other programs and usage go unnoticed"
 
 
-class Owner(Protocol):
-    """The daemon, or an agent that speaks to it."""
-
-    def is_drained(self) -> bool: ...
-
-    def drain_gpu(self, uuid: str, why: str) -> None:
-        """Called again at each look while the fault lasts."""
-
-    def set_gpu_busy(self, uuid: str, why: str | None) -> None: ...
-
-    def set_warnings(self, warnings: list[str]) -> None: ...
-
-    def store_usage(self, reading: GpuUsageMeasured) -> None: ...
-
-    async def take_inventory(self, inventory: Inventory) -> None: ...
-
-
 class GpuWatch:
+    """Finds faults, other programs and each part's usage.
+
+    `on_status` is called when `drains`, `busy` or `warnings` may have changed, and
+    `on_layout_change` when the GPUs are no longer laid out as at the last look.
+    """
+
     def __init__(
         self,
-        owner: Owner,
-        runner: LocalRunner,
+        runner: Runner,
         *,
         ignored_xids: Collection[int],
         mps_sessions: Callable[[str], Collection[int]],
-        on_change: Callable[[], None],
+        is_drained: Callable[[], bool],
+        on_status: Callable[[], None],
+        on_usage: Callable[[PartKey, GpuUsage], None],
+        on_layout_change: Callable[[], None],
     ) -> None:
-        """`on_change` is called when the GPUs are no longer laid out as at the last look."""
         self.warnings: list[str] = []
         self.faults: dict[str, str] = {}  # that were still there when each GPU last answered
-        self.sight: snapshot.Snapshot = {}
-        self.tenants = GpuProcessOwners(mps_sessions)
-        self.busy: dict[str, str | None] = {}
-        self._owner, self._runner = owner, runner
-        self._ignored_xids = ignored_xids
-        self._on_change = on_change
+        self.drains: dict[str, str] = {}  # each GPU's first fault or Xid, until it is cleared
+        self.busy: dict[str, str] = {}
+        self.meters: dict[int, UsageMeter] = {}  # by job
+        self._snapshot: Snapshot = {}
+        self._owners = GpuProcessOwners(mps_sessions)
+        self._runner, self._ignored_xids, self._is_drained = runner, ignored_xids, is_drained
+        self._on_status, self._on_usage = on_status, on_usage
+        self._on_layout_change = on_layout_change
         self._look_now = asyncio.Event()
-        self._lookout = NvmlProbeClient(self._hear_xid, self._look_now.set)
-        self._gpus: dict[str, Gpu] = {}
-        self._meters: dict[int, UsageMeter] = {}
+        self._probe = NvmlProbeClient(self._on_xid, self._look_now.set)
+        self._ids: dict[str | None, int] = {}  # of all GPUs, by UUID
+        self._gpus: dict[str, Gpu] = {}  # those that are watched
         self._layouts: dict[str, Hashable] | None = None
         self._looking = asyncio.Lock()
         self._looked_at = self._rested_since = 0.0  # when the last look began, and ended
@@ -76,6 +70,7 @@ class GpuWatch:
 
     async def follow(self, inventory: Inventory) -> None:
         """Watches these GPUs from now on, and returns after a first look at them."""
+        self._ids = {gpu.uuid: gpu.id for gpu in inventory.gpus}
         self._gpus = {g.uuid: g for g in inventory.gpus if g.vendor == "nvidia" and g.uuid}
         if self._task is None:
             if inventory.nvidia_driver is None:
@@ -84,23 +79,23 @@ class GpuWatch:
         await self.look(afresh=True)
 
     async def look(self, *, afresh: bool = False) -> None:
-        """`afresh` opens the driver anew, which it takes to see a GPU that has come back."""
+        """Looks at the GPUs. `afresh` opens the driver anew, to see one that has come back."""
         asked_at = time.monotonic()
         async with self._looking:
             if self._task is None or (self._looked_at > asked_at and not afresh):
                 return
             if afresh:
-                await self._lookout.let_go()
+                await self._probe.close()
             self._looked_at = time.monotonic()
             try:
-                reports = await self._lookout.look(self._shared_gpus())
+                reports = await self._probe.look(self._shared_gpus())
             except ProbeError as error:
-                self.sight = {}
+                self._snapshot = {}
                 self._warn([f"the GPUs are not watched: {error}; {_UNSEEN}"])
                 self._check_layouts([])
                 self._pause = min(2 * self._pause, _LONGEST_PAUSE)
             else:
-                await self._take_in(reports)
+                await self._on_reports(reports)
             self._rested_since = time.monotonic()
 
     async def close(self) -> None:
@@ -108,35 +103,52 @@ class GpuWatch:
             task, self._task = self._task, None
             task.cancel()
             await asyncio.wait([task])
-            self._store_usage()
+            self._report_usage()
             await asyncio.sleep(0)  # for the daemon's turn
-            await self._lookout.let_go()
+            await self._probe.close()
 
-    def job_runs(
-        self,
-        part: PartKey,
-        whole: Collection[str],
-        shared: Mapping[str, int],
-        usage: Mapping[str, float],
-        seconds: float,
-    ) -> None:
-        """Devices are named by UUID. `usage` is what is known of the job's first `seconds`."""
-        if shared and not shared.keys() <= self._shared_gpus():
+    def add_part(self, part: PartKey, gpus: HeldGpus) -> None:
+        if earlier := self.meters.get(part.job):
+            if earlier.part == part:
+                return
+            self.remove_part(earlier.part)
+        if gpus.shares and not gpus.shares.keys() <= self._shared_gpus():
             self._look_now.set()
-        if whole or shared:
-            meter = UsageMeter(part, frozenset(whole), shared, time.monotonic())
-            meter.resume(usage, max(seconds, 0))
-            self._meters[part.job] = meter
-            self.tenants.move_in(part.job, meter.devices)
+        meter = self.meters[part.job] = UsageMeter(part, gpus, time.monotonic())
+        self._owners.add_job(part.job, meter.devices)
 
-    def job_ends(self, job: int) -> GpuUsageMeasured | None:
-        if not (meter := self._meters.pop(job, None)):
-            return None
-        self.tenants.move_out(job, meter.devices, time.monotonic())
-        return meter.reading()
+    def remove_part(self, part: PartKey) -> None:
+        """Reports the part's usage for the last time, if it is watched."""
+        if (meter := self.meters.get(part.job)) and meter.part == part:
+            del self.meters[part.job]
+            self._owners.remove_job(part.job, meter.devices, time.monotonic())
+            self._on_usage(part, meter.reading())
 
-    def usage_of(self, job: int) -> GpuUsageMeasured | None:
-        return self._meters[job].reading() if job in self._meters else None
+    def sharing_jobs(self) -> set[int]:
+        return {job for job, meter in self.meters.items() if meter.shares}
+
+    async def inspect(self, job: int) -> tuple[tuple[GpuUse, ...] | None, GpuUsage | None]:
+        """Returns the job's processes on the GPUs, if all GPUs tell, and its usage so far."""
+        # A slow look is left to finish.
+        is_seen, _ = await asyncio.wait(
+            [asyncio.create_task(self.look())], timeout=_INSPECT_SECONDS
+        )
+        usage = self.meters[job].reading() if job in self.meters else None
+        told = {device.gpu for device in self._snapshot.values() if device.processes is not None}
+        if not (is_seen and told and self._ids.keys() <= told | self.faults.keys()):
+            return None, usage
+        uses = tuple(
+            GpuUse(
+                pid if seen.owner == job else None,
+                self._ids.get(device.gpu),
+                uuid,
+                seen.process.memory,
+            )
+            for uuid, device in self._snapshot.items()
+            for pid, seen in self._owners.processes[uuid].items()
+            if seen.job == job
+        )
+        return uses, usage
 
     async def _keep_looking(self) -> None:
         stored_at = time.monotonic()
@@ -144,7 +156,7 @@ class GpuWatch:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._look_now.wait(), _INTERVAL)
             self._look_now.clear()
-            if self._owner.is_drained() and not self._meters:
+            if self._is_drained() and not self.meters:
                 await self._stand_aside()
             elif self._pause == _INTERVAL or time.monotonic() > self._rested_since + self._pause:
                 try:
@@ -153,86 +165,93 @@ class GpuWatch:
                     log.exception("could not look at the GPUs")
             if time.monotonic() > stored_at + _STORE_EVERY:
                 stored_at = time.monotonic()
-                self._store_usage()
+                self._report_usage()
 
     async def _stand_aside(self) -> None:
-        """A GPU cannot be reset, nor its MIG mode switched, while any process has it open."""
+        """Closes the driver, since a GPU that is open cannot be reset or repartitioned."""
         async with self._looking:
             if time.monotonic() < self._rested_since + _INTERVAL:  # an undrain is under way
                 return
-            await self._lookout.let_go()
-            self.sight = {}
+            await self._probe.close()
+            self._snapshot = {}
             for uuid in list(self.busy):
                 self._set_busy(uuid, None)
 
-    async def _take_in(self, reports: list[Report]) -> None:
+    async def _on_reports(self, reports: list[Report]) -> None:
         self._check_health(reports)
         self._check_layouts(reports)
-        self.sight = snapshot.devices(reports)
-        self.tenants.see(self.sight, time.monotonic())
-        if self.tenants.has_questions():
+        self._snapshot = snapshot_of(reports)
+        self._owners.update(self._snapshot, time.monotonic())
+        if self._owners.has_questions():
             live = await self._runner.inspect()
-            self.tenants.identify({key.job: {p.pid for p in live[key].processes} for key in live})
-        for meter in self._meters.values():
-            meter.add(self.sight, self.tenants, self._looked_at)
+            self._owners.identify({key.job: {p.pid for p in live[key].processes} for key in live})
+        for meter in self.meters.values():
+            meter.add(self._snapshot, self._owners, self._looked_at)
             self._hold_to_shares(meter)
         answered = {report["uuid"] for report in reports if "error" not in report}
         for uuid, gpu in self._gpus.items():
             if uuid in answered:
                 # Slices that are not ours are their owners' business.
                 devices = [uuid, *(piece.uuid for piece in gpu.slices)]
-                self._set_busy(uuid, self.tenants.why_busy(devices, self._looked_at))
+                self._set_busy(uuid, self._owners.why_busy(devices, self._looked_at))
         if answered:
             self._pause = _INTERVAL
         else:  # The driver may have been reloaded.
             self._pause = min(2 * self._pause, _LONGEST_PAUSE)
-            await self._lookout.let_go()
+            await self._probe.close()
 
     def _shared_gpus(self) -> set[str]:
-        return {uuid for meter in self._meters.values() for uuid in meter.shares}
+        return {uuid for meter in self.meters.values() for uuid in meter.shares}
 
     def _hold_to_shares(self, meter: UsageMeter) -> None:
-        """With no grace: until the memory is back, a neighbour may be refused its own."""
+        """Kills a part that exceeds a share, at once: a neighbour may be refused its own."""
         for uuid, share in meter.shares.items():
-            if (taken := self.tenants.memory_of(meter.job, uuid)) > share and uuid in self._gpus:
+            if (taken := self._owners.memory_of(meter.job, uuid)) > share and uuid in self._gpus:
                 self._runner.kill(meter.part, "gpu-oom", _excess(taken, share, self._gpus[uuid]))
 
     def _check_health(self, reports: list[Report]) -> None:
         troubles = defaultdict(list)
-        deaf = {report["uuid"]: report.get("deaf") for report in reports}
+        no_xids = {report["uuid"]: report.get("no_xids") for report in reports}
         for uuid, gpu in self._gpus.items():
-            fault, blindness, warning = health.of_gpu(uuid, reports, self._ignored_xids)
+            fault, unknown, warning = health.of_gpu(uuid, reports, self._ignored_xids)
             if fault:
                 self.faults[uuid] = fault
-                self._owner.drain_gpu(uuid, fault)
-            elif blindness:
-                troubles[f"is not watched: {blindness}; {_UNSEEN}"].append(gpu.id)
+                self._drain(uuid, fault)
+            elif unknown:
+                troubles[f"is not watched: {unknown}; {_UNSEEN}"].append(gpu.id)
             else:
                 self.faults.pop(uuid, None)
                 if warning:
                     troubles[warning].append(gpu.id)
-                if deaf[uuid]:
-                    troubles[f"is not watched for Xid errors: {deaf[uuid]}"].append(gpu.id)
+                if no_xids[uuid]:
+                    troubles[f"is not watched for Xid errors: {no_xids[uuid]}"].append(gpu.id)
         self._warn([f"GPU {idset.encode(ids)} {trouble}" for trouble, ids in troubles.items()])
 
     def _check_layouts(self, reports: list[Report]) -> None:
-        before, now = self._layouts, snapshot.layouts(reports)
+        before, now = self._layouts, layouts(reports)
         # Discovery leaves out a GPU that fails, so the return of one that is not listed is news.
         kept = {uuid: old for uuid, old in (before or {}).items() if uuid in self._gpus}
         self._layouts = kept | now
         if before is not None and not now.items() <= before.items():
-            self._on_change()
+            self._on_layout_change()
 
-    def _hear_xid(self, uuid: str, xid: int) -> None:
+    def _on_xid(self, uuid: str, xid: int) -> None:
         if uuid in self._gpus:
             log.warning("GPU %s (%s) reported Xid %s", self._gpus[uuid].id, uuid, xid)
             if fault := health.fault_of_xid(xid, self._ignored_xids):
-                self._owner.drain_gpu(uuid, fault)
+                self._drain(uuid, fault)
+
+    def _drain(self, uuid: str, why: str) -> None:
+        self.drains.setdefault(uuid, why)
+        self._on_status()
 
     def _set_busy(self, uuid: str, why: str | None) -> None:
         if why != self.busy.get(uuid):
-            self.busy[uuid] = why
-            self._owner.set_gpu_busy(uuid, why)
+            if why:
+                self.busy[uuid] = why
+            else:
+                del self.busy[uuid]
+            self._on_status()
 
     def _warn(self, warnings: list[str]) -> None:
         for warning in warnings:
@@ -240,11 +259,11 @@ class GpuWatch:
                 log.warning("%s", warning)
         if warnings != self.warnings:
             self.warnings = warnings
-            self._owner.set_warnings(warnings)
+            self._on_status()
 
-    def _store_usage(self) -> None:
-        for meter in self._meters.values():
-            self._owner.store_usage(meter.reading())
+    def _report_usage(self) -> None:
+        for meter in self.meters.values():
+            self._on_usage(meter.part, meter.reading())
 
 
 def _excess(taken: int, share: int, gpu: Gpu) -> str:

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from skerry.api.start.channel import Line, Switchboard
+from skerry.api.start.channel import FollowerChannel, Hello, LeaderChannel
 from skerry.api.start.end_time import find_end
 from skerry.api.start.launchers import Place, find_place, without_launcher
 from skerry.api.start.rendezvous import FileBoard
@@ -141,18 +141,18 @@ def test_only_a_rank_whose_key_is_on_the_board_gets_through_even_after_a_stale_c
     first, second = (FileBoard(rank, tmp_path, "launch") for rank in (0, 1))
 
     async def meet():
-        with closing(Switchboard(place, here)) as earlier:
+        with closing(LeaderChannel(place, here)) as earlier:
             earlier.open(first)
-        with closing(Switchboard(place, here)) as switchboard, closing(Line()) as line:
+        with closing(LeaderChannel(place, here)) as leader, closing(FollowerChannel()) as line:
             second.post(line.card)
             dialling = asyncio.create_task(line.dial(place, second, 30))
             await asyncio.sleep(0)
-            switchboard.open(first)
+            leader.open(first)
             assert await dialling == "127.0.0.1"
-            line.tell("hello")
-            assert await switchboard.hear(30) == (1, ["hello"])
+            line.send(Hello("host"))
+            assert await leader.receive(30) == (1, Hello("host"))
             refusal = pytest.raises(SkerryError, match="could not reach rank 0")
-            with closing(Line()) as stranger, refusal:
+            with closing(FollowerChannel()) as stranger, refusal:
                 await stranger.dial(place, second, 0.3)
 
     asyncio.run(meet())
@@ -160,7 +160,7 @@ def test_only_a_rank_whose_key_is_on_the_board_gets_through_even_after_a_stale_c
 
 def test_a_rank_without_a_shared_directory_says_what_it_needs(tmp_path):
     async def call():
-        with closing(Line()) as line:
+        with closing(FollowerChannel()) as line:
             await line.dial(Place(1, 2), FileBoard(1, tmp_path, "launch"), 0.1)
 
     message = rf"rank 0 of 2 did not join.*{re.escape(str(tmp_path))}.*--rendezvous.*--mpi=pmi2"

@@ -16,9 +16,10 @@ from typing import NamedTuple
 
 from skerry.jobspec.parse import parse
 from skerry.scheduler.graph.source import find_site
-from skerry.scheduler.model.events import JobCanceled, PartEnded, PartKey, PartStarted
-from skerry.scheduler.model.parts import USUAL_HALT, unenforced
+from skerry.scheduler.model.events import JobCanceled, PartEnded, PartStarted
+from skerry.scheduler.model.parts import USUAL_HALT
 from skerry.scheduler.model.submission import Submission, User
+from skerry.scheduler.node.runner import Runner
 from skerry.scheduler.options import Options
 from skerry.scheduler.runtime import Home, open_runtime
 from tests.daemon import GPU_NODE
@@ -33,16 +34,17 @@ class Call(NamedTuple):
     stored_state: str | None  # the job's on disk at that moment; None amid a transaction
 
 
-class ScriptedNodes:
+class ScriptedNodes(Runner):
     """A Runner that notes what it is asked, and reports only what the test tells it to.
 
     Like a shepherd, it outlives the daemon and repeats each end until it is told to forget it.
     """
 
     def __init__(self, rig):
+        super().__init__()
         self.calls = []
         self.running = set()  # of PartKeys
-        self.launches = {}  # each job's latest
+        self.launches = {}  # each job's latest, for its first node
         self.unconfirmed_ends = {}
         self.lines = []  # that it was to append to users' files
         self._rig, self._report = rig, None
@@ -72,20 +74,21 @@ class ScriptedNodes:
         is_settled = not self._rig.store.database.in_transaction
         self.calls.append(Call(verb, job, self._rig.stored(job)["state"] if is_settled else None))
 
-    async def open(self, report):
+    async def open(self, report, *, waits=False):
         self._report = report
 
     async def close(self):
         self._report = None
 
     def launch(self, launch):
-        self._note("launch", launch.job)
-        self.launches[launch.job] = launch
-        ranks = [grant.rank for grant in launch.allocation.grants]
-        self.running |= {PartKey(launch.job, launch.attempt, rank) for rank in ranks}
+        self.running.add(launch.key)
+        if not launch.layout.node:
+            self._note("launch", launch.key.job)
+            self.launches[launch.key.job] = launch
 
-    def adopt(self, parts, launch, started):
-        self._note("adopt", parts[0].job)
+    def adopt(self, part, launch, started):
+        if self.calls[-1:] == [] or self.calls[-1][:2] != ("adopt", part.job):
+            self._note("adopt", part.job)
 
     def adopted(self):
         for end in self.unconfirmed_ends.values():
@@ -98,23 +101,9 @@ class ScriptedNodes:
         self._note("forget", part.job)
         self.unconfirmed_ends.pop(part, None)
 
-    def warn(self, part, number):
-        pass
-
-    def pass_barrier(self, part, number, pairs):
-        pass
-
-    async def empty_files(self, rank, uid, paths):
-        pass
-
-    async def append_lines(self, rank, lines):
+    async def append(self, lines):
         self.lines += lines.files
-
-    async def inspect(self, jobs=None):
-        return {}
-
-    def enforcement(self):
-        return unenforced("nothing is run")
+        return []
 
 
 class Rig:

@@ -221,7 +221,7 @@ def test_a_retry_waits_for_its_delay_through_a_restart(rig):
     assert rig.states(job) == ["SCHED"]
 
     rig.time.advance(2)
-    assert rig.nodes.launches[job].attempt == 2
+    assert rig.nodes.launches[job].key.attempt == 2
 
 
 def test_repeated_reports_free_nothing_twice(rig):

@@ -4,12 +4,22 @@ from contextlib import contextmanager
 
 import orjson
 import zmq
+from zmq.utils import z85
 from zmq.utils.monitor import recv_monitor_message
 
-from skerry.scheduler.fleet import keys, protocol
+from skerry.scheduler.fleet import protocol
+from skerry.scheduler.fleet.link import encode, read_frame
+from skerry.scheduler.fleet.transport import join_keys
 from tests.scheduler.fleet.rig import SECRET, agents_address
 
 INVENTORY = {"cpus": "0-3"}
+
+
+def introduction(name, inventory=INVENTORY, leaves=False, **changes):
+    about = {"rehearsal": True, "is_transient": leaves, "boot": "", "enforcement": {}}
+    who = {"name": name, "identity": name, "served": None, "is_root": True}
+    who |= dict.fromkeys(("address", "hub_address"), "127.0.0.1")
+    return who | {"hardware": about | {"inventory": inventory}} | changes
 
 
 class Impostor:
@@ -19,33 +29,35 @@ class Impostor:
         self.socket = socket
         self._heard = []
 
-    def say(self, *message, data=b""):
-        self.socket.send(orjson.dumps([message]) + b"\n" + data)
+    def say(self, message, payload=b""):
+        self.socket.send(bytes(encode([message])) + b"\n" + payload)
 
-    def hello(self, name, version=protocol.VERSION, inventory=INVENTORY, leaves=False, **changes):
-        about = {"rehearsal": True, "is_transient": leaves, "boot": "", "enforcement": {}}
-        hello = {"name": name, "identity": name, "served": None, "is_root": True}
-        hello |= dict.fromkeys(("address", "hub_address"), "127.0.0.1")
-        self.say("hello", version, hello | {"hardware": about | {"inventory": inventory}} | changes)
+    def hello(self, name, version=protocol.VERSION, **changes):
+        self.say(protocol.Hello(version, encode(introduction(name, **changes))))
 
     def join(self, name, **changes):
         self.hello(name, **changes)
-        _, served, *_ = self.next("welcome")
-        self.say("ready")
-        return served
+        welcome = self.next(protocol.Welcome)
+        self.say(protocol.Ready())
+        return welcome.daemon
 
     def next(self, kind):
-        while not self._heard or (message := self._heard.pop(0))[0] != kind:
-            self._heard = self._heard or protocol.decode(self.socket.recv())[0]
+        while not self._heard or not isinstance(message := self._heard.pop(0)[0], kind):
+            self._heard = self._heard or read_frame(self.socket.recv(), protocol.FROM_HUB)
         return message
+
+
+def launch_in(message):
+    return orjson.loads(bytes(message.launch))
 
 
 @contextmanager
 def impostor(daemon, pair=None):
     with zmq.Context() as context, context.socket(zmq.DEALER) as connection:
         connection.linger, connection.rcvtimeo, connection.reconnect_ivl = 0, 30_000, -1
-        connection.curve_serverkey = keys.derive(SECRET).hub.public
-        connection.curve_publickey, connection.curve_secretkey = pair or keys.derive(SECRET).agent
+        hub, agent = join_keys(SECRET)
+        connection.curve_serverkey = z85.encode(hub.public)
+        connection.curve_publickey, connection.curve_secretkey = pair or map(z85.encode, agent)
         events = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_SUCCEEDED
         with connection.get_monitor_socket(events) as monitor:
             connection.connect(f"tcp://{agents_address(daemon)}")

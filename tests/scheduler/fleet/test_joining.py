@@ -4,7 +4,6 @@ import asyncio
 import os
 import socket
 
-import orjson
 import pytest
 import zmq
 
@@ -12,17 +11,19 @@ from skerry.api.agent import join
 from skerry.jobspec import jobid
 from skerry.jobspec.errors import SkerryError
 from skerry.jobspec.parse import parse
-from skerry.scheduler.fleet import launch_codec, protocol
-from skerry.scheduler.fleet.agent import probe
+from skerry.scheduler.fleet import protocol
+from skerry.scheduler.fleet.agent import connector
+from skerry.scheduler.fleet.link import LARGEST_FRAME
 from skerry.scheduler.graph.load import load_cluster
 from skerry.scheduler.match.matcher import Matcher
 from skerry.scheduler.match.state import State
+from skerry.scheduler.model.events import PartEnded, PartFailed, PartKey, PartStarted
 from skerry.scheduler.model.parts import Host, Launch
 from skerry.scheduler.node.launch.split import split
-from skerry.scheduler.options import AgentOptions
+from skerry.scheduler.node.options import AgentOptions
 from tests import needs
 from tests.daemon import GPU_NODE, eventually
-from tests.scheduler.fleet.impostor import impostor
+from tests.scheduler.fleet.impostor import impostor, launch_in
 from tests.scheduler.fleet.rig import (
     REHEARSE,
     SECRET,
@@ -68,8 +69,8 @@ def test_an_agent_is_told_why_it_cannot_join(daemon, tmp_path):
 
 def test_an_agent_says_why_it_cannot_reach_the_daemon():
     async def complaint(port):
-        with pytest.raises(probe.UnreachableError) as failure:
-            await probe.find_daemon([("127.0.0.1", port)], 30)
+        with pytest.raises(connector.UnreachableError) as failure:
+            await connector.find_daemon([("127.0.0.1", port)], 30)
         return str(failure.value)
 
     async def greet(_, writer):
@@ -97,7 +98,7 @@ def test_knowing_the_daemons_public_key_is_not_enough(daemon):
         ({"version": 99}, "the daemon speaks protocol 2 and this agent 99"),
         ({"name": "a/b"}, "a name of 1 to"),
         ({"name": "a\x1b"}, "a printable string"),
-        ({"address": "a; b"}, "not valid at (1, 'address')"),
+        ({"address": "a; b"}, "'a; b' does not appear to be an IPv4 or IPv6 address"),
         ({"inventory": {"cpus": "x"}}, "not valid at /cpus"),
         ({"inventory": {"cpus": "0-4095", "gpus": [{"id": 4000}]}}, "than any machine has"),
     ],
@@ -105,7 +106,7 @@ def test_knowing_the_daemons_public_key_is_not_enough(daemon):
 def test_a_bad_hello_is_refused_with_its_fault(daemon, changes, why):
     with impostor(daemon) as agent:
         agent.hello(**{"name": "odd"} | changes)
-        assert why in agent.next("refused")[1]
+        assert why in agent.next(protocol.Refused).why
     assert "odd" not in [node["name"] for node in daemon.resources()["nodes"]]
 
 
@@ -113,7 +114,7 @@ def test_a_root_daemon_takes_only_root_agents(daemon):
     needs.root()
     with impostor(daemon) as agent:
         agent.hello("plain", is_root=False)
-        assert "start it as root" in agent.next("refused")[1]
+        assert "start it as root" in agent.next(protocol.Refused).why
 
 
 @pytest.mark.parametrize(
@@ -121,12 +122,12 @@ def test_a_root_daemon_takes_only_root_agents(daemon):
     [
         b"\xff\x00",
         b'{"ready": 1}\n',
-        b'[["launch"]]\n',
-        b'[["ended", [1, 1, 1], 0, 100, [], null, [0, 0]]]\n',
-        b'[["started", [1, 1], 0]]\n',
+        b'[["start"]]\n',
+        b'[["ended", 0, {"part": [1, 1, 1], "at": 0, "status": 100}]]\n',
+        b'[["started", 0, {"part": [1, 1], "at": 0}]]\n',
         b'[["open", 1], ["open", 1]]\n',
         b'[["open", 1], ["data", 1]]\n' + bytes(1 << 20),
-        b"[]\n" + bytes(protocol.LARGEST_FRAME),
+        b"[]\n" + bytes(LARGEST_FRAME),
     ],
     ids=lambda frame: repr(frame[:30]),
 )
@@ -141,14 +142,14 @@ def test_a_frame_that_breaks_the_protocol_ends_only_that_session(daemon, frame):
 
 def test_an_agent_is_believed_only_about_its_own_parts(daemon):
     job, _ = start_sleepers(daemon, ["node0"])
-    key = [jobid.decode(job["id"]), 1, 0]
+    key = PartKey(jobid.decode(job["id"]), 1, 0)
     with impostor(daemon) as agent:
         agent.join("liar")
-        agent.say("output", key, 0, 0, data=b"forged\n")
-        agent.say("failed", key, 0, "exec", "forged", [])
-        agent.say("ended", key, 0, 0, [], None, [0, 0])
-        agent.say("ping", 0)
-        agent.next("pong")
+        agent.say(protocol.Output(key, 0, 0), b"forged\n")
+        agent.say(protocol.Failed(0, PartFailed(key, 0, "exec", "forged")))
+        agent.say(protocol.Ended(0, PartEnded(key, 0, 0)))
+        agent.say(protocol.Ping(0))
+        agent.next(protocol.Pong)
     daemon.cancel(job)
     assert daemon.wait(job)["result"] == "CANCELED"
     assert "forged" not in daemon.stdout(job)
@@ -158,17 +159,17 @@ def test_a_launch_is_sent_again_only_to_the_agent_that_has_the_journal(daemon):
     with impostor(daemon) as agent:
         served = agent.join("fickle")
         job = daemon.submit(across(["fickle"], "true"))
-        _, key, _ = agent.next("launch")
+        key = agent.next(protocol.Start).part
     with impostor(daemon) as again:
         again.join("fickle", served=served)
-        _, adopted, _, _, may_start = again.next("adopt")
-        assert (adopted, may_start) == (key, True)
+        adopt = again.next(protocol.Adopt)
+        assert (adopt.part, bool(launch_in(adopt))) == (key, True)
     eventually(lambda: node_named(daemon, "fickle")["state"] == "down")
     with impostor(daemon) as reinstalled:
         reinstalled.join("fickle", served=served, identity="new")
-        _, adopted, _, _, may_start = reinstalled.next("adopt")
-        assert (adopted, may_start) == (key, False)
-        reinstalled.say("leave")
+        adopt = reinstalled.next(protocol.Adopt)
+        assert (adopt.part, bool(launch_in(adopt))) == (key, False)
+        reinstalled.say(protocol.Leave())
         assert daemon.wait(job)["result"] == "FAILED"
 
 
@@ -179,9 +180,9 @@ def test_only_jobs_that_may_run_again_are_leased(daemon):
 
         def is_leased(system, **params):
             jobs.append(daemon.submit(across(["tenant"], "true", **system), **params))
-            _, key, order = agent.next("launch")
-            agent.say("started", key, 0)
-            return order["is_leased"]
+            start = agent.next(protocol.Start)
+            agent.say(protocol.Started(0, PartStarted(start.part, 0)))
+            return launch_in(start)["is_leased"]
 
         assert not is_leased({})
         assert is_leased({"retries": 1}) and is_leased({"preemptible-after": 0})
@@ -190,8 +191,8 @@ def test_only_jobs_that_may_run_again_are_leased(daemon):
             assert is_leased({}, instance=jobs[-1]["id"]) == bool(retries)
         for job in jobs:
             daemon.cancel(job)
-        agent.say("leave")
-        agent.next("dismissed")
+        agent.say(protocol.Leave())
+        agent.next(protocol.Dismissed)
 
 
 def test_what_a_node_is_sent_does_not_grow_with_the_job():
@@ -201,6 +202,6 @@ def test_what_a_node_is_sent_does_not_grow_with_the_job():
         allocation = Matcher(cluster).match(jobspec.request, State(cluster))
         hosts = tuple(Host(node.name, node.inventory) for node in cluster.nodes)
         launch = Launch(1, 1, jobspec, allocation, hosts, os.geteuid(), None, "", "")
-        return max(len(orjson.dumps(launch_codec.write(each, ""))) for each in split(launch))
+        return max(len(protocol.pack_launch(each, "")) for each in split(launch))
 
     assert longest_order(2000) < longest_order(2) + 50

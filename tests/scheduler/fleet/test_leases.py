@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from skerry.scheduler.fleet import protocol
 from tests import needs
 from tests.daemon import eventually
 from tests.netns import Network
@@ -174,7 +175,7 @@ def test_another_machine_gets_a_nodes_name_only_once_its_lease_has_lapsed(tmp_pa
             first.join("n1")
             eventually(lambda: len(daemon.resources()["nodes"]) == 2)
             job = daemon.submit(shell("true", **AT_ONCE))
-            first.next("launch")
+            first.next(protocol.Start)
         fleet.join(["n1"], *REHEARSE)
         assert daemon.wait(job)["result"] == "COMPLETED"
         attempt, _ = daemon.get(f"/v1/jobs/{job['id']}/attempts").json()["attempts"]

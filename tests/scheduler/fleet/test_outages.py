@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from skerry.scheduler.fleet import protocol
 from tests.daemon import eventually
 from tests.scheduler.fleet.impostor import impostor
 from tests.scheduler.fleet.rig import (
@@ -128,7 +129,7 @@ def test_a_lost_nodes_job_is_retried_elsewhere_and_a_passing_node_is_removed(imp
         passing.join("passing", leaves=True)  # It has no GPUs, so a CPU job goes there.
         eventually(lambda: states()["passing"] == "up")
         job = daemon.submit({"command": ["printenv", "SKERRY_NODE"], "retries": 1})
-        passing.next("launch")
+        passing.next(protocol.Start)
     ended = daemon.wait(job)
     assert (ended["result"], ended["attempt"]) == ("COMPLETED", 2)
     assert daemon.stdout(job).strip() in AGENTS

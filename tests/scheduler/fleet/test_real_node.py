@@ -8,7 +8,7 @@ import pytest
 
 from skerry.jobspec import idset
 from skerry.jobspec.errors import SkerryError
-from skerry.scheduler.fleet import launch_codec
+from skerry.scheduler.fleet import protocol
 from tests import needs
 from tests.callers import ADA, bearer
 from tests.daemon import eventually
@@ -72,7 +72,7 @@ def test_a_job_runs_as_its_user_and_cannot_empty_anothers_file(agent):
 def test_a_uid_that_is_someone_else_on_the_node_is_refused():
     needs.root()
     with pytest.raises(SkerryError, match=f"is carol on the daemon's node, but {ADA} on this"):
-        launch_codec.local_uid(pwd.getpwnam(ADA).pw_uid, "carol")
+        protocol.User(pwd.getpwnam(ADA).pw_uid, "carol").local_uid()
 
 
 def test_usage_and_processes_are_measured_on_the_agent(agent, driver):

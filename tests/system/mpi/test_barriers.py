@@ -1,5 +1,7 @@
 """Barriers across nodes, when the daemon is replaced or its answers are lost."""
 
+import time
+
 import pytest
 
 from skerry.scheduler.daemon.barriers import Barriers
@@ -23,7 +25,7 @@ class Hub:
     def __init__(self, node, parts, losing=()):
         self.heard, self.lost = [], set()
         self._node, self._losing, self._read = node, losing, 0
-        self._barriers = Barriers(self._pass)
+        self._barriers = Barriers(self._pass, time.time)
         self._barriers.expect(parts)
 
     def _pass(self, part, number, pairs):
@@ -36,7 +38,7 @@ class Hub:
         def serve():
             for report in self._node.reports[self._read :]:
                 self._read += 1
-                self.heard += self._barriers.hear(report)
+                self.heard += self._barriers.on_report(report)
             return condition()
 
         self._node.until(serve)
@@ -68,25 +70,25 @@ def test_a_new_daemon_finishes_a_round_that_only_some_nodes_passed(node, number)
 
 def test_a_part_that_reconnects_is_answered_again():
     answers = []
-    barriers = Barriers(lambda *answer: answers.append(answer))
+    barriers = Barriers(lambda *answer: answers.append(answer), time.time)
     first, second = parts = [PartKey(1, 1, 0), PartKey(1, 1, 1)]
     barriers.expect(parts)
     for part, pairs in (first, {"a": "1"}), (first, {"a": "1"}), (second, {"b": "2"}):
         assert not answers
-        assert not barriers.hear(PartAtBarrier(part, 0, pairs, 2))
-    barriers.hear(PartAtBarrier(first, 1, {"a": "1"}, 2))
-    barriers.hear(PartAtBarrier(second, 0, {"b": "2"}, 2))
+        assert not barriers.on_report(PartAtBarrier(part, 0, pairs, 2))
+    barriers.on_report(PartAtBarrier(first, 1, {"a": "1"}, 2))
+    barriers.on_report(PartAtBarrier(second, 0, {"b": "2"}, 2))
     assert answers == [(part, 0, {"a": "1", "b": "2"}) for part in (first, second, second)]
 
 
 def test_a_new_daemon_fails_a_job_whose_other_node_has_left():
-    barriers = Barriers(pytest.fail)
-    (failure,) = barriers.hear(PartAtBarrier(PartKey(1, 1, 0), 2, {}, 2))
+    barriers = Barriers(pytest.fail, time.time)
+    (failure,) = barriers.on_report(PartAtBarrier(PartKey(1, 1, 0), 2, {}, 2))
     assert failure.note.startswith("a task exited while others waited for it")
 
 
 def test_an_earlier_attempt_is_not_counted():
-    barriers = Barriers(pytest.fail)
+    barriers = Barriers(pytest.fail, time.time)
     barriers.expect([PartKey(1, 2, 0), PartKey(1, 2, 1)])
-    assert not barriers.hear(PartAtBarrier(PartKey(1, 1, 0), 0, {}, 2))
-    assert not barriers.hear(PartAtBarrier(PartKey(1, 2, 1), 0, {}, 2))
+    assert not barriers.on_report(PartAtBarrier(PartKey(1, 1, 0), 0, {}, 2))
+    assert not barriers.on_report(PartAtBarrier(PartKey(1, 2, 1), 0, {}, 2))

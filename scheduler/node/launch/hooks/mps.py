@@ -20,7 +20,6 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
-from skerry.scheduler.model.allocation import Allocation
 from skerry.scheduler.model.inventory import MPS_CLIENTS, Inventory
 from skerry.scheduler.model.parts import NodeLaunch
 from skerry.scheduler.model.views.nodes import Enforced
@@ -70,7 +69,7 @@ class Mps:
         self._keepers: dict[Control, asyncio.Task[None]] = {}
         self._leaving: dict[Control, asyncio.Task[None]] = {}
         self._saving = asyncio.Lock()
-        self._held: Callable[[], Mapping[int, Allocation]] | None = None
+        self._held: Callable[[], Collection[int]] | None = None
 
     async def open(self) -> None:
         """Takes over the daemons that were left running. Raises MpsError if MPS does not work."""
@@ -79,10 +78,10 @@ class Mps:
         for control in await asyncio.to_thread(self._load):
             self._keepers[control] = asyncio.create_task(control.keep(self._save))
 
-    async def sweep(self, held: Callable[[], Mapping[int, Allocation]]) -> None:
-        """Ends each daemon when its jobs have ended, until cancelled. `held` has them all by id."""
+    async def sweep(self, held: Callable[[], Collection[int]]) -> None:
+        """Ends each daemon after its jobs, until cancelled. `held` lists the jobs with shares."""
         self._held = held
-        sharing = {job for job, got in held().items() if any(g.gpu_shares for g in got.grants)}
+        sharing = held()
         for control in self._keepers:
             for job in sharing:  # any of them may use a daemon that was taken over
                 control.jobs.setdefault(job, 0)
@@ -191,7 +190,7 @@ class Mps:
     def _control(self, launch: NodeLaunch, devices: Collection[Device]) -> Control:
         """One with room for another task."""
         wanted = launch.uid, tuple(str(one.uuid) for one in devices)
-        held = self._held() if self._held else {}
+        held = self._held() if self._held else ()
         found = None
         for control in self._keepers:
             tasks = [n for job, n in control.jobs.items() if job in held or job == launch.key.job]

@@ -144,13 +144,13 @@ def on_gpu(*processes):
 
 
 def test_an_unbroken_run_of_jobs_does_not_hide_an_intruder():
-    tenants = GpuProcessOwners(lambda _: ())
+    owners = GpuProcessOwners(lambda _: ())
     verdicts = []
     for second in range(6):
-        tenants.move_in(second, ["gpu"])
-        tenants.see(on_gpu((ELSEWHERE, 500), (ELSEWHERE + 1 + second, 500)), second)
-        verdicts.append(tenants.why_busy(["gpu"], second))
-        tenants.move_out(second, ["gpu"], second + 0.5)
+        owners.add_job(second, ["gpu"])
+        owners.update(on_gpu((ELSEWHERE, 500), (ELSEWHERE + 1 + second, 500)), second)
+        verdicts.append(owners.why_busy(["gpu"], second))
+        owners.remove_job(second, ["gpu"], second + 0.5)
     assert verdicts == [None] * 3 + [f"used without a grant by process {ELSEWHERE}"] * 3
 
 
@@ -158,25 +158,25 @@ def test_in_a_container_a_pid_off_its_grant_is_a_jobs_only_if_it_has_the_driver_
     monkeypatch, tmp_path
 ):
     monkeypatch.setattr(accounting, "_INITIAL_PID_NAMESPACE", "another")
-    tenants, pid = GpuProcessOwners(lambda _: ()), os.getpid()
-    tenants.see(on_gpu((pid, 500)), 0)
+    owners, pid = GpuProcessOwners(lambda _: ()), os.getpid()
+    owners.update(on_gpu((pid, 500)), 0)
 
-    tenants.identify({7: [pid]})
-    assert tenants.sightings["gpu"][pid].job is None
+    owners.identify({7: [pid]})
+    assert owners.processes["gpu"][pid].job is None
     with (tmp_path / "nvidiactl").open("w"):
-        tenants.identify({7: [pid]})
-    assert tenants.sightings["gpu"][pid].job == 7
-    assert tenants.why_busy(["gpu"], 0) == f"used without a grant by process {pid}"
+        owners.identify({7: [pid]})
+    assert owners.processes["gpu"][pid].job == 7
+    assert owners.why_busy(["gpu"], 0) == f"used without a grant by process {pid}"
 
 
 def test_our_mps_server_does_not_count_but_anothers_does(outsider):
     needs_the_drivers_pids()
     sessions = [os.getsid(outsider)]
-    tenants = GpuProcessOwners(lambda _: sessions)
+    owners = GpuProcessOwners(lambda _: sessions)
 
     def busy(now, *processes):
-        tenants.see(on_gpu(*processes), now)
-        return bool(tenants.why_busy(["gpu"], now))
+        owners.update(on_gpu(*processes), now)
+        return bool(owners.why_busy(["gpu"], now))
 
     assert not busy(0, (outsider, 30))
     assert busy(0, (os.getpid(), 30))

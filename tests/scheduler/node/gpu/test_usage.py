@@ -6,6 +6,7 @@ import pytest
 
 from skerry.jobspec import idset
 from skerry.scheduler.model.events import PartKey
+from skerry.scheduler.model.parts import HeldGpus
 from skerry.scheduler.node.gpu.accounting import GpuProcessOwners, UsageMeter
 from skerry.scheduler.node.gpu.snapshot import DeviceState, GpuProcess
 from tests.daemon import eventually
@@ -115,14 +116,14 @@ def test_only_a_running_job_has_processes_and_only_its_owner_sees_them(node):
     ],
 )
 def test_looks_count_by_their_time_and_the_unknown_is_not_zero(looks, expected):
-    tenants, meter = (
+    owners, meter = (
         GpuProcessOwners(lambda _: ()),
-        UsageMeter(PartKey(1, 1, 0), frozenset(["gpu"]), {}, now=0),
+        UsageMeter(PartKey(1, 1, 0), HeldGpus(["gpu"], {}), now=0),
     )
-    tenants.move_in(1, ["gpu"])
+    owners.add_job(1, ["gpu"])
     for at, utilisation, sizes in looks:
         processes = sizes and tuple(GpuProcess(ELSEWHERE, size, True, False) for size in sizes)
-        sight = {"gpu": DeviceState("gpu", processes, utilisation)}
-        tenants.see(sight, at)
-        meter.add(sight, tenants, at)
-    assert meter.reading()[1:] == expected
+        snapshot = {"gpu": DeviceState("gpu", processes, utilisation)}
+        owners.update(snapshot, at)
+        meter.add(snapshot, owners, at)
+    assert meter.reading() == expected

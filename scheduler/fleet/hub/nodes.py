@@ -1,0 +1,239 @@
+"""The handles by which the daemon drives nodes: one for its own machine, and one for each agent."""
+
+import asyncio
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import orjson
+from msgspec import Raw
+
+from skerry.scheduler.fleet import protocol
+from skerry.scheduler.fleet.link import Link, Message, encode
+from skerry.scheduler.fleet.protocol import Answer, Hardware, Introduction, Order, Request
+from skerry.scheduler.fleet.relay import Relay
+from skerry.scheduler.model.events import PartEnded, PartKey, Report
+from skerry.scheduler.model.inventory import Inventory
+from skerry.scheduler.model.parts import Adoption, HeldGpus, NodeLaunch, NodeStatus
+from skerry.scheduler.node.runtime import NodeError, NodeRuntime, held_gpus
+
+OWN_RANK = 0
+T = TypeVar("T")
+
+
+class NodeHandle(ABC):
+    """All that the daemon can do to a node, wherever the node is."""
+
+    def __init__(self, name: str, rank: int) -> None:
+        self.name, self.rank = name, rank
+        self.status = NodeStatus()  # as the core was last told
+        self.address = ""  # by which other nodes reach it; empty on the daemon's machine
+        self.dispute: str | None = None  # why its neighbours leave it nothing to offer
+        self.is_lost = False  # since it was last heard
+
+    @property
+    @abstractmethod
+    def session(self) -> object:
+        """Stays the same object for as long as the node can be reached, and is None otherwise."""
+
+    @property
+    @abstractmethod
+    def ready_ranks(self) -> Sequence[int]:
+        """The ranks that are up, unless the node has trouble or a dispute."""
+
+    @abstractmethod
+    def launch(self, launch: NodeLaunch) -> None: ...
+
+    @abstractmethod
+    def adopt(self, adoption: Adoption) -> None: ...
+
+    @abstractmethod
+    def forget(self, part: PartKey) -> None: ...
+
+    @abstractmethod
+    def order(self, order: Order) -> None:
+        """Has the order carried out, now or when the node is next reached."""
+
+    @abstractmethod
+    async def ask(self, request: Request[T]) -> T:
+        """Returns the node's answer. Raises SkerryError if it fails, or none comes."""
+
+
+class LocalNode(NodeHandle):
+    """The daemon's own machine. In a rehearsal it has several ranks, and on a head none."""
+
+    def __init__(self, name: str, ranks: range, runtime: NodeRuntime) -> None:
+        super().__init__(name, OWN_RANK)
+        self.runtime, self._ranks = runtime, ranks
+
+    @property
+    def session(self) -> object:
+        return self
+
+    @property
+    def ready_ranks(self) -> Sequence[int]:
+        return self._ranks
+
+    def launch(self, launch: NodeLaunch) -> None:
+        self.runtime.launch(launch)
+
+    def adopt(self, adoption: Adoption) -> None:
+        self.runtime.watch_part(adoption.part, adoption.gpus)
+        self.runtime.runner.adopt(adoption.part, adoption.launch, adoption.started)
+
+    def forget(self, part: PartKey) -> None:
+        self.runtime.forget(part)
+
+    def order(self, order: Order) -> None:
+        order.apply(self.runtime)
+
+    async def ask(self, request: Request[T]) -> T:
+        return await request.run(self.runtime)
+
+
+@dataclass(slots=True)
+class _Part:
+    """What an agent is told anew in each session, until the part's end is on disk."""
+
+    launch: NodeLaunch | None  # for as long as it may have to be started
+    gpus: HeldGpus | None
+    is_leased: bool
+    has_ended: bool = False
+    orders: dict[type[Order], Order] = field(default_factory=dict)
+
+
+class RemoteNode(NodeHandle):
+    """A node that has an agent, whether or not that is in session."""
+
+    def __init__(self, name: str, rank: int, hardware: Hardware, inventory: Inventory) -> None:
+        super().__init__(name, rank)
+        self.hardware, self.inventory = hardware, inventory
+        self.identity: str | None = None  # of its agent, once one has joined
+        self.heard_at = 0.0  # by the hub's heartbeat clock
+        self.leased_until = 0.0  # likewise, by the timeouts of an earlier daemon
+        self.link: Link | None = None  # from its welcome on
+        self.relay: Relay | None = None
+        self.is_ready = False
+        self.has_strays = False  # whether tasks of jobs that were given up may still run there
+        self.parts: dict[PartKey, _Part] = {}
+        self._questions: dict[int, asyncio.Future[Answer]] = {}
+        self._numbers = itertools.count()
+
+    @property
+    def session(self) -> object:
+        return self.link
+
+    @property
+    def ready_ranks(self) -> Sequence[int]:
+        return [self.rank] if self.is_ready else []
+
+    @property
+    def leased(self) -> set[PartKey]:
+        """The parts that must not be given up while the node's lease may hold."""
+        return {key for key, part in self.parts.items() if part.is_leased and not part.has_ended}
+
+    def launch(self, launch: NodeLaunch) -> None:
+        self.parts[launch.key] = _Part(launch, held_gpus(launch), launch.is_leased)
+        packed, document = self._pack(launch)
+        self.send(protocol.Start(launch.key, packed), document)
+
+    def adopt(self, adoption: Adoption) -> None:
+        launch = adoption.launch if adoption.started is None else None
+        self.parts[adoption.part] = _Part(launch, adoption.gpus, adoption.is_leased)
+
+    def forget(self, part: PartKey) -> None:
+        if self.parts.pop(part, None):
+            self.send(protocol.Forget(part))
+
+    def order(self, order: Order) -> None:
+        if part := self.parts.get(order.part):
+            if order.is_repeated:
+                part.orders[type(order)] = order
+            self.send(order)
+
+    async def ask(self, request: Request[T]) -> T:
+        if not self.link:
+            raise NodeError(f"{self.name} is down")
+        number = next(self._numbers)
+        answered = self._questions[number] = asyncio.get_running_loop().create_future()
+        self.send(protocol.Ask(number, request))
+        try:
+            answer = await asyncio.wait_for(answered, request.seconds)
+        except TimeoutError:
+            raise NodeError(f"{self.name} did not answer within {request.seconds:g} s") from None
+        finally:
+            del self._questions[number]
+        if answer.failure:
+            raise NodeError(f"{self.name}: {answer.failure[:4096]}")
+        return request.read_answer(answer.value)
+
+    def send(self, message: Message, payload: bytes = b"") -> None:
+        if self.link:
+            self.link.send(message, payload)
+
+    def on_answer(self, answer: Answer) -> None:
+        if (answered := self._questions.get(answer.number)) and not answered.done():
+            answered.set_result(answer)
+
+    def runs(self, key: PartKey) -> bool:
+        """Whether the part is this node's, and has not ended. An agent is believed of no other."""
+        return key in self.parts and not self.parts[key].has_ended
+
+    def note(self, report: Report) -> None:
+        """Notes that a part which it `runs` has been heard of, and so must never start again."""
+        part = self.parts[report.part]
+        part.launch, part.has_ended = None, isinstance(report, PartEnded)
+
+    def has_journal(self, agent: Introduction, daemon: str) -> bool:
+        """Whether that agent has the journal that the node's parts were sent to."""
+        return (agent.identity, agent.served) == (self.identity, daemon)
+
+    def begin_session(self, link: Link, welcome: protocol.Welcome) -> None:
+        self.link, self.relay, self.is_lost = link, Relay(link), False
+        link.send(welcome)
+
+    def resync(self, offsets: Callable[[PartKey], Sequence[int]]) -> None:
+        """Tells the agent all that it may have missed. `offsets` are those of a part's output."""
+        for key, part in self.parts.items():
+            stdout, stderr = offsets(key)
+            adopt = protocol.Adopt(key, protocol.NO_LAUNCH, (stdout, stderr), part.gpus)
+            if part.launch and protocol.Stop not in part.orders:
+                adopt.launch, document = self._pack(part.launch)
+                self.send(adopt, document)
+            else:
+                self.send(adopt)
+            for order in part.orders.values():
+                self.send(order)
+
+    def end_session(self) -> None:
+        if self.link and self.relay:
+            self.relay.close()
+            self.link.close()
+        self.link = self.relay = self.dispute = None
+        self.is_ready = False
+        for number in self._questions:
+            self.on_answer(Answer(number, encode(None), "its agent's connection closed"))
+
+    def _pack(self, launch: NodeLaunch) -> tuple[Raw, bytes]:
+        # With no digest the agent refuses it: the hardware has changed since the grant was made.
+        granted = launch.host.inventory
+        is_current = granted is self.inventory or granted == self.inventory
+        digest = self.hardware.digest if is_current else ""
+        return protocol.pack_launch(launch, digest), _documents.of(launch.jobspec.document)
+
+
+class LastEncoded:
+    """Encodes a value that goes to many nodes, or many times to one, only once."""
+
+    def __init__(self) -> None:
+        self._last: tuple[object, bytes] = None, b""
+
+    def of(self, value: object) -> bytes:
+        if self._last[0] is not value:
+            self._last = value, orjson.dumps(value)
+        return self._last[1]
+
+
+_documents = LastEncoded()

@@ -1,0 +1,149 @@
+"""Turns news of nodes into events for the core, from the daemon's machine and from agents alike."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Protocol
+
+from skerry.jobspec import hostlist
+from skerry.scheduler.core.core import Core
+from skerry.scheduler.fleet.hub.nodes import OWN_RANK, LocalNode, NodeHandle
+from skerry.scheduler.host.clock import Clock
+from skerry.scheduler.model.cluster import Node
+from skerry.scheduler.model.events import (
+    Event,
+    GpuDrained,
+    GpuUsageMeasured,
+    GpuUseChanged,
+    HardwareChanged,
+    NodeCameUp,
+    NodeUndrained,
+    NodeWentDown,
+    PartKey,
+)
+from skerry.scheduler.model.inventory import Inventory
+from skerry.scheduler.model.parts import GpuUsage, NodeStatus
+
+log = logging.getLogger(__name__)
+
+_QUIET_SECONDS = 60.0  # before the same trouble of a node is logged again
+
+
+class EventSink(Protocol):
+    """The daemon, as the hub sees it."""
+
+    on_commit: list[Callable[[], None]]  # each is called after every commit
+    running_unrecorded: dict[int, str]  # each stranger's node, by job
+    crashed: asyncio.Future[None]  # An exception that is set here stops the daemon.
+
+    def post(self, event: Event) -> None:
+        """Queues the event for the core's next turn."""
+
+    async def apply(self, event: Event) -> None:
+        """Posts the event, and returns once its effects are on disk."""
+
+
+class ClusterUpdater:
+    """Reads the core, and changes it only by events."""
+
+    def __init__(self, sink: EventSink, core: Core, clock: Clock) -> None:
+        self.sink, self.clock = sink, clock
+        self.resources = core.scheduler.resources
+        self.strangers = sink.running_unrecorded
+        # Held from reading the cluster until the changed one is in place, lest a change be lost.
+        self.changing = asyncio.Lock()
+        self._jobs = core.active
+        self._drains_posted: set[tuple[int, str]] = set()  # that the core may not have heard yet
+        self._usage: dict[int, dict[int, GpuUsage]] = {}  # of jobs on several nodes, by rank
+        self._logged: dict[int, tuple[str, float]] = {}  # a node's last trouble, and when
+        sink.on_commit.append(self._drains_posted.clear)
+
+    async def apply(self, events: Sequence[Event]) -> None:
+        """Applies the events in one turn, so that no job starts in between."""
+        for event in events[:-1]:
+            self.sink.post(event)
+        if events:
+            await self.sink.apply(events[-1])
+
+    async def replace_nodes(self, nodes: Iterable[Node], *then: Event) -> None:
+        """Puts each node in the place of that of its rank. The caller holds `changing`."""
+        assert self.changing.locked(), "the cluster is changed without the lock"
+        await self.apply([HardwareChanged(self.resources.cluster.with_nodes(nodes)), *then])
+
+    async def undrain(self, rank: int, faults: Mapping[str, str]) -> None:
+        still_broken = [GpuDrained(rank, uuid, why) for uuid, why in faults.items()]
+        await self.apply([NodeUndrained(rank), *still_broken])
+
+    def on_status(self, node: NodeHandle, status: NodeStatus) -> None:
+        """Tells the core what is new in the node's status."""
+        before, node.status = node.status, status
+        for job in before.strangers:
+            if self.strangers.get(job) == node.name:
+                del self.strangers[job]
+        self.strangers |= dict.fromkeys(status.strangers, node.name)
+        for uuid, why in status.gpu_faults.items():
+            self._drain_gpu(node.rank, uuid, why)
+        for uuid in before.busy_gpus.keys() | status.busy_gpus.keys():
+            if (why_busy := status.busy_gpus.get(uuid)) != before.busy_gpus.get(uuid):
+                self.sink.post(GpuUseChanged(node.rank, uuid, why_busy))
+        if status.trouble != before.trouble:
+            self.update_fitness(node)
+
+    def update_fitness(self, node: NodeHandle) -> None:
+        """Brings a node that is ready up, or takes it down with the reason."""
+        ranks, why = node.ready_ranks, node.dispute or node.status.trouble
+        for rank in ranks:
+            self.sink.post(NodeWentDown(rank, why, self.clock.wall()) if why else NodeCameUp(rank))
+        logged, at = self._logged.get(node.rank, ("", 0.0))
+        if ranks and why and (why != logged or self.clock.monotonic() - at > _QUIET_SECONDS):
+            self._logged[node.rank] = why, self.clock.monotonic()
+            names = hostlist.encode(self.resources.cluster.nodes[rank].name for rank in ranks)
+            fields = {"event": "node_unfit", "node": names}
+            log.warning("no job starts on %s: %s", names, why, extra=fields)
+
+    def on_gpu_usage(self, part: PartKey, usage: GpuUsage) -> None:
+        """Tells the core the job's usage, given that of one of its parts."""
+        job = self._jobs.get(part.job)
+        if not job or not job.allocation:
+            return
+        # An agent that has restarted measures afresh.
+        if (peak := (job.usage or {}).get("peak_gpu_memory", 0)) > (usage.peak_memory or 0):
+            usage = usage._replace(peak_memory=int(peak))
+        if len(job.allocation.grants) > 1:
+            if job.id not in self._usage:
+                self._usage = {id: each for id, each in self._usage.items() if id in self._jobs}
+            by_rank = self._usage.setdefault(job.id, {})
+            by_rank[part.rank] = usage
+            usage = GpuUsage.across(by_rank.values())
+        self.sink.post(GpuUsageMeasured(job.id, *usage))
+
+    def _drain_gpu(self, rank: int, uuid: str, why: str) -> None:
+        # The first reason stays: later errors follow from it.
+        if (rank, uuid) in self._drains_posted or self.resources.is_gpu_drained(rank, uuid):
+            return
+        node = self.resources.cluster.nodes[rank]
+        for gpu in node.inventory.gpus:
+            if gpu.uuid == uuid:
+                fields = {"event": "gpu_drained", "node": node.name, "gpu": uuid}
+                log.warning("draining GPU %s of %s: %s", gpu.id, node.name, why, extra=fields)
+                self._drains_posted.add((rank, uuid))
+                self.sink.post(GpuDrained(rank, uuid, why))
+
+
+class LocalListener:
+    """The `NodeListener` of the daemon's own node, whose news needs no session."""
+
+    def __init__(self, node: LocalNode, updater: ClusterUpdater) -> None:
+        self._updater = updater
+        self.on_status = partial(updater.on_status, node)
+        self.on_gpu_usage = updater.on_gpu_usage
+
+    def is_drained(self) -> bool:
+        return OWN_RANK in self._updater.resources.drained
+
+    async def on_inventory(self, inventory: Inventory) -> None:
+        async with self._updater.changing:
+            node = self._updater.resources.cluster.nodes[OWN_RANK]
+            await self._updater.replace_nodes([replace(node, inventory=inventory)])
