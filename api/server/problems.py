@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from http import HTTPStatus
 
 import orjson
-from fastapi import FastAPI, Request, Response
+from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
@@ -52,11 +52,6 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 _SHORTAGES = errno.EAGAIN, errno.ENOMEM, errno.ENFILE, errno.EMFILE, errno.EBADF
 
 
-def install(app: FastAPI) -> None:
-    for kind in SkerryError, HTTPException, RequestValidationError, ClientDisconnect, OSError:
-        app.add_exception_handler(kind, respond)
-
-
 def document(status: int, detail: str) -> ProblemView:
     title = HTTPStatus(status).phrase
     return {"type": "about:blank", "title": title, "status": status, "detail": detail}
@@ -78,7 +73,7 @@ def refusal(error: SkerryError) -> Response:
     return response(problem)
 
 
-async def respond(request: Request, error: Exception) -> Response:
+def respond(request: Request, error: Exception) -> Response:
     """Return the reply to a request that raised this error, or raise it if it is a fault."""
     match error:
         case SkerryError():

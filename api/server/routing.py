@@ -10,8 +10,8 @@ The function's name is the operation's id, and its docstring the description. my
 against the annotation, and `openapi` reads it for the document. No reply is validated at run time.
 """
 
-from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
-from functools import cache
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Annotated, Any, Generic, TypeVar, get_origin
 
 import orjson
@@ -68,7 +68,7 @@ class JsonStream(StreamingResponse, Generic[T]):
 
 
 async def _services_of(request: Request) -> Services:
-    services: Services = request.app.state.services
+    services: Services = request.scope["services"]
     return services
 
 
@@ -93,7 +93,7 @@ OptionalCallerDep = Annotated[
 class Query(BaseModel):
     """The parameters of a route, which takes them as `Annotated[Model, fastapi.Query()]`."""
 
-    model_config = ConfigDict(use_attribute_docstrings=True)
+    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
 
 
 class InstanceQuery(Query):
@@ -121,11 +121,6 @@ Several = Annotated[
     AfterValidator(_split),
     Field(description="It may be repeated, or hold several values separated by commas."),
 ]
-
-
-@cache
-def _repeatable(model: type[Query]) -> dict[str, bool]:
-    return {name: _is_list(field) for name, field in model.model_fields.items()}
 
 
 def _is_list(field: FieldInfo) -> bool:
@@ -244,54 +239,56 @@ def raw_body(schema: object) -> params.Depends:
 
 
 class Route(APIRoute):
-    """A route that refuses unknown parameters, and costs little at the start and in each request.
+    """A route whose function FastAPI reads and describes, and `respond` calls.
 
-    FastAPI reads the function's signature, but its solver, which costs half as much again as a
-    whole submission, is not used. So the function must be a coroutine that returns a response,
-    and a dependency a coroutine that takes only the request.
+    FastAPI's own solver would add half to the cost of a submission. So the function must be a
+    coroutine that returns a response, and a dependency a coroutine that takes only the request.
     """
 
     def __init__(self, path: str, endpoint: Callable[..., object], **options: Any) -> None:
-        options["response_model"] = None
+        options["response_model"] = None  # Its schema would slow the start.
         super().__init__(path, endpoint, **options)
-
-    def get_route_handler(self) -> Callable[[Request], Coroutine[None, None, Response]]:
-        signature, endpoint = self.dependant, self.endpoint
-        request_name = signature.request_param_name
-        dependencies = [(each.name, each.call) for each in signature.dependencies]
-        fields = [("path", field) for field in signature.path_params]
-        fields += [("header", field) for field in signature.header_params]
-        repeatable: dict[str, bool] = {}
+        signature = self.dependant
+        self._dependencies = [(each.name, each.call) for each in signature.dependencies]
+        self._fields = [("path", field) for field in signature.path_params]
+        self._fields += [("header", field) for field in signature.header_params]
+        self._repeatable: dict[str, bool] = {}  # for each query parameter that it takes
+        self._defaults: dict[str, object] = {}
         for field in signature.query_params:
             kind = field.field_info.annotation
             if isinstance(kind, type) and issubclass(kind, Query):
-                repeatable |= _repeatable(kind)
-                fields.append(("model", field))
+                self._fields.append(("model", field))
+                self._repeatable |= {name: _is_list(f) for name, f in kind.model_fields.items()}
+                with suppress(ValidationError):
+                    self._defaults[field.name] = kind()
             else:
-                repeatable[field.alias] = _is_list(field.field_info)
-                fields.append(("query", field))
+                self._fields.append(("query", field))
+                self._repeatable[field.alias] = _is_list(field.field_info)
+        for _, field in self._fields:
+            if not field.field_info.is_required():
+                self._defaults[field.name] = field.default
 
-        async def handle(request: Request) -> Response:
-            query = _parameters(request, repeatable) if request.scope["query_string"] else {}
-            places = {"path": request.path_params, "header": request.headers, "query": query}
-            arguments = {request_name: request} if request_name else {}
-            for place, field in fields:
+    async def respond(self, request: Request, path: Mapping[str, str]) -> Response:
+        """Check the request's parameters, of which `path` has those in its path, and serve it."""
+        query = _parameters(request, self._repeatable) if request.scope["query_string"] else {}
+        places = {"path": path, "header": request.headers, "query": query}
+        arguments = self._defaults.copy()
+        for place, field in self._fields:
+            given = (query or None) if place == "model" else places[place].get(field.alias)
+            if given is not None or field.name not in arguments:
                 if place == "model":
-                    value, faults = field.validate(query, loc=("query",))
-                elif (given := places[place].get(field.alias)) is None:
-                    value, faults = field.default, []
+                    arguments[field.name], faults = field.validate(query, loc=("query",))
                 else:
-                    value, faults = field.validate(given, loc=(place, field.alias))
+                    arguments[field.name], faults = field.validate(given, loc=(place, field.alias))
                 if faults:
                     raise RequestValidationError(faults)
-                arguments[field.name] = value
-            for name, solve in dependencies:
-                assert name and solve, "a dependency is no parameter of its route"
-                arguments[name] = await solve(request)
-            response: Response = await endpoint(**arguments)
-            return response
-
-        return handle
+        for name, solve in self._dependencies:
+            assert name and solve, "a dependency is no parameter of its route"
+            arguments[name] = await solve(request)
+        if name := self.dependant.request_param_name:
+            arguments[name] = request
+        response: Response = await self.endpoint(**arguments)
+        return response
 
 
 def make_router(tag: str | None, prefix: str = "") -> APIRouter:
