@@ -33,6 +33,7 @@ from skerry.scheduler.queue.backfill import BackfillScheduler
 from skerry.scheduler.service.access import AccessService
 from skerry.scheduler.service.bundle import Services
 from skerry.scheduler.service.events import EventService
+from skerry.scheduler.service.job_view import JobViewer
 from skerry.scheduler.service.jobs import JobService
 from skerry.scheduler.service.lookup import Lookup
 from skerry.scheduler.service.nodes import NodeService
@@ -135,6 +136,9 @@ class Runtime:
         lookup = Lookup(daemon.reader, tokens, private_to)
         subscriptions = Subscriptions(self.store.reader)
         daemon.on_commit.append(subscriptions.on_commit)
+        table, store, clock = daemon.core.table, self.store, self._clock
+        viewer = JobViewer(table, store, daemon.running_unrecorded)
+        lines = daemon.launcher.reason_lines
         return Services(
             access=access,
             nodes=NodeService(daemon, lookup, self.hub),
@@ -142,12 +146,12 @@ class Runtime:
             operations=OperationsService(daemon, self.hub, self.store.backups, self._clock),
             page=PageService(daemon, self._clock, lookup, self.state, lambda: self.rehearsal),
             lookup=lookup,
-            submissions=SubmissionService(daemon, lookup),
+            submissions=SubmissionService(daemon, table, store, lookup, viewer),
             jobs=JobService(
-                daemon, lookup, self.state, self.router.inspect, lambda: self.rehearsal
+                daemon, table, store, clock, lookup, viewer, lines, self.hub, self.state
             ),
-            selections=SelectionService(daemon, lookup, subscriptions),
-            queues=QueueService(daemon, lookup),
+            selections=SelectionService(daemon, store.reader, clock, lookup, subscriptions, lines),
+            queues=QueueService(table, store, lookup),
         )
 
     @property

@@ -4,6 +4,7 @@ import signal
 from collections.abc import Iterator, Mapping, Sequence
 from math import inf
 
+from skerry.jobspec import jobid
 from skerry.scheduler.core.alarms import Alarms
 from skerry.scheduler.core.instance import Instance, NestedInstance
 from skerry.scheduler.match.record import to_record
@@ -12,6 +13,7 @@ from skerry.scheduler.model.cluster import Cluster
 from skerry.scheduler.model.commands import Start
 from skerry.scheduler.model.job import USUAL_GRACE, Job, JobSnapshot, JobState, Outcome
 from skerry.scheduler.model.parts import Halt
+from skerry.scheduler.model.submission import InstanceGoneError
 from skerry.scheduler.queue.backfill import BackfillScheduler
 from skerry.scheduler.queue.dependencies import Dependencies, Verdict
 
@@ -43,6 +45,12 @@ class JobTable:
     def instance(self, owner: int) -> Instance | None:
         """Return the instance that this job owns, or the top one for 0."""
         return self.nested.get(owner) if owner else self.top
+
+    def require_instance(self, owner: int) -> Instance:
+        """Return what `instance` does, but raise InstanceGoneError in place of None."""
+        if instance := self.instance(owner):
+            return instance
+        raise InstanceGoneError(f"job {jobid.encode(owner)} has no instance: it is not running")
 
     def instance_of(self, job: Job) -> Instance:
         return self.nested[job.attributes.parent] if job.attributes.parent else self.top

@@ -3,12 +3,15 @@
 from collections.abc import Callable, Sequence
 from math import inf
 
+from skerry.jobspec import jobid
 from skerry.jobspec.model import Jobspec
 from skerry.jobspec.parse import NO_TIME_LIMIT
 from skerry.scheduler.core.instance import Instance
+from skerry.scheduler.core.job_table import JobTable
 from skerry.scheduler.host.time_slice import TimeSlice
 from skerry.scheduler.model.job import PLAIN_ATTRIBUTES, plain_job
 from skerry.scheduler.model.submission import (
+    InstanceGoneError,
     JobFaultError,
     Submission,
     TooCostlyError,
@@ -23,12 +26,13 @@ _MOST_SECONDS = 30.0  # of CPU, for one submission
 
 
 async def validate(
-    submission: Submission, instance: Instance, ends_at: float, exists: Callable[[int], bool]
+    submission: Submission, table: JobTable, exists: Callable[[int], bool]
 ) -> tuple[Submission, bool]:
     """Return the submission as it is to be stored, and whether other work was let run meanwhile.
 
-    Raise UnsatisfiableError if a job could never run in the instance, which ends at `ends_at`.
+    Raise UnsatisfiableError if a job could never run in its instance.
     """
+    instance = _open_instance(table, submission.parent)
     time_slice, jobspecs, rules = TimeSlice(budget=_MOST_SECONDS), [], instance.scheduler.view.rules
     has_rules = bool(rules.queues or rules.user_caps)
     given = taken = checked = None
@@ -38,7 +42,7 @@ async def validate(
         if taken is None or jobspec is not given:
             if index and time_slice.is_over:
                 await _pause(time_slice, index)
-            given, taken = jobspec, with_defaults(jobspec, instance, ends_at, index)
+            given, taken = jobspec, with_defaults(jobspec, table, submission.parent, index)
             if len(submission.jobspecs) > 1:
                 collisions.add(index, taken)
             is_changed |= taken is not given
@@ -64,8 +68,7 @@ async def validate(
 
 def prepare_trial(
     submission: Submission,
-    instance: Instance,
-    ends_at: float,
+    table: JobTable,
     exists: Callable[[int], bool],
     pace: Callable[[int], None],
 ) -> Submission:
@@ -73,21 +76,29 @@ def prepare_trial(
 
     `pace` is called with each job's position, and may raise if it all takes too long.
     """
-    jobspecs = []
+    instance, jobspecs = _open_instance(table, submission.parent), []
     for index, jobspec in enumerate(submission.jobspecs):
         pace(index)
-        jobspecs.append(with_defaults(jobspec, instance, ends_at, index))
+        jobspecs.append(with_defaults(jobspec, table, submission.parent, index))
     if submission.together:
         _check_group(jobspecs)
     return _resolved(submission._replace(jobspecs=jobspecs), instance, exists)
 
 
-def with_defaults(jobspec: Jobspec, instance: Instance, ends_at: float, index: int = 0) -> Jobspec:
+def with_defaults(jobspec: Jobspec, table: JobTable, owner: int, index: int = 0) -> Jobspec:
     """Return the jobspec with its queue's defaults, and with no warning that has become untrue."""
-    jobspec = apply_queue_defaults(jobspec, instance.scheduler.view.rules, index)
-    if ends_at < inf and NO_TIME_LIMIT in jobspec.warnings:
+    jobspec = apply_queue_defaults(
+        jobspec, table.require_instance(owner).scheduler.view.rules, index
+    )
+    if NO_TIME_LIMIT in jobspec.warnings and table.end_of(owner) < inf:
         return jobspec._replace(warnings=tuple(w for w in jobspec.warnings if w != NO_TIME_LIMIT))
     return jobspec
+
+
+def _open_instance(table: JobTable, owner: int) -> Instance:
+    if (instance := table.require_instance(owner)).is_closed and owner:
+        raise InstanceGoneError(f"the instance of {jobid.encode(owner)} is ending")
+    return instance
 
 
 def _resolved(

@@ -12,9 +12,7 @@ from math import inf
 from time import perf_counter
 from typing import assert_never
 
-from skerry.jobspec import jobid
 from skerry.scheduler.core.core import Core
-from skerry.scheduler.core.instance import Instance
 from skerry.scheduler.daemon import admission, confirmations, event_logging, recovery
 from skerry.scheduler.daemon.command_writer import CommandWriter
 from skerry.scheduler.daemon.ingest import SubmissionBatch
@@ -45,7 +43,7 @@ from skerry.scheduler.model.events import (
     open_parts,
 )
 from skerry.scheduler.model.job import Job, JobState, Outcome
-from skerry.scheduler.model.submission import InstanceGoneError, QueueFullError, Submission
+from skerry.scheduler.model.submission import QueueFullError, Submission
 from skerry.scheduler.store.store import Store
 
 _WATCH_SECONDS = 1.0  # between looks at the state directory and the clock, and tries of a commit
@@ -94,18 +92,6 @@ class Daemon:
     def cluster(self) -> Cluster:
         return self.core.scheduler.resources.cluster
 
-    def realm(self, owner: int) -> Instance:
-        """The instance that this job owns, or the top one for 0."""
-        if realm := self.core.table.instance(owner):
-            return realm
-        raise InstanceGoneError(f"job {jobid.encode(owner)} has no instance: it is not running")
-
-    def open_realm(self, owner: int) -> Instance:
-        """As `realm`, for one that is to take jobs."""
-        if (realm := self.realm(owner)).is_closed and owner:
-            raise InstanceGoneError(f"the instance of {jobid.encode(owner)} is ending")
-        return realm
-
     def why_full(self, more: int) -> str | None:
         """Return why the daemon cannot take so many more jobs, or None if it can."""
         active = len(self.core.active) + self._submissions.jobs_waiting
@@ -149,11 +135,8 @@ class Daemon:
         """Return the new jobs' ids, once they are on disk."""
         if earlier := self._submissions.replay(submission):
             return await earlier
-        realm = self.open_realm(submission.parent)
-        ends_at = self.core.table.end_of(submission.parent)
-        submission, has_paused = await admission.validate(
-            submission, realm, ends_at, self.reader.has_job
-        )
+        table, exists = self.core.table, self.store.reader.has_job
+        submission, has_paused = await admission.validate(submission, table, exists)
         # While validation paused, a retry of this very submission may have come in.
         if has_paused and (earlier := self._submissions.replay(submission)):
             return await earlier

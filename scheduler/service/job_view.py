@@ -1,12 +1,11 @@
 """A job as the API shows it: its stored record, and while it waits, the reason as of now."""
 
-import time
 from collections.abc import Iterator, Mapping
 
 from skerry.jobspec import duration, hostlist, idset, jobid
+from skerry.scheduler.core.job_table import JobTable
 from skerry.scheduler.core.waiting import why_still_running, why_waiting
 from skerry.scheduler.daemon import confirmations
-from skerry.scheduler.daemon.daemon import Daemon
 from skerry.scheduler.model.events import PartKey
 from skerry.scheduler.model.job import HOLD_URGENCY, JobState
 from skerry.scheduler.model.parts import GpuUsage, Live
@@ -20,6 +19,7 @@ from skerry.scheduler.model.views.jobs import (
 )
 from skerry.scheduler.node.launch.output import StreamName, redirected_path
 from skerry.scheduler.store.records import JobRecord
+from skerry.scheduler.store.store import Store
 
 RUNNING = JobState.RUN, JobState.CLEANUP
 
@@ -29,29 +29,116 @@ _PUBLIC_ENDINGS: set[ReasonCode] = {
 }
 
 
-def full_view(daemon: Daemon, job: JobRecord, *, cached_only: bool = False) -> JobView:
-    """Return the job as its owner sees it. With `cached_only`, no new reason is worked out."""
-    return {
-        **_public_fields(job),
-        "reason": _reason(daemon, job, cached_only),
-        "command": job.command,
-        "warnings": job.warnings + _outages(daemon, job) if job.state in RUNNING else job.warnings,
-        "stdout_path": output_path(daemon, job, "stdout") if job.is_redirected else None,
-        "stderr_path": output_path(daemon, job, "stderr") if job.is_redirected else None,
-    }
+class JobViewer:
+    """Makes the views of stored jobs. It changes nothing, and checks nobody's rights."""
 
+    def __init__(
+        self, table: JobTable, store: Store, running_unrecorded: Mapping[int, str]
+    ) -> None:
+        """`running_unrecorded` gives the node of each job that runs unknown to a restored store."""
+        self._table, self._store = table, store
+        self.running_unrecorded = running_unrecorded
 
-def public_view(daemon: Daemon, job: JobRecord, *, cached_only: bool = False) -> JobView:
-    """Return the job as another user sees it."""
-    reason = _reason(daemon, job, cached_only)
-    return {
-        **_public_fields(job),
-        "reason": public_ending(reason) if reason and job.ending else reason,
-        "command": None,
-        "warnings": [],
-        "stdout_path": None,
-        "stderr_path": None,
-    }
+    def full(self, job: JobRecord, *, cached_only: bool = False) -> JobView:
+        """Return the job as its owner sees it. With `cached_only`, no new reason is worked out."""
+        return {
+            **_public_fields(job),
+            "reason": self._reason(job, cached_only),
+            "command": job.command,
+            "warnings": job.warnings + self._outages(job) if job.state in RUNNING else job.warnings,
+            "stdout_path": self.output_path(job, "stdout") if job.is_redirected else None,
+            "stderr_path": self.output_path(job, "stderr") if job.is_redirected else None,
+        }
+
+    def public(self, job: JobRecord, *, cached_only: bool = False) -> JobView:
+        """Return the job as another user sees it."""
+        reason = self._reason(job, cached_only)
+        return {
+            **_public_fields(job),
+            "reason": public_ending(reason) if reason and job.ending else reason,
+            "command": None,
+            "warnings": [],
+            "stdout_path": None,
+            "stderr_path": None,
+        }
+
+    def output_path(self, job: JobRecord, stream: StreamName) -> str | None:
+        """Return the user's file that the stream goes to, or None if the daemon keeps it."""
+        tasks = [entry["tasks"] for entry in job.placement]
+        return redirected_path(
+            self._store.jobspecs.get(job.jobspec_id), job.id, stream, job.uid, tasks
+        )
+
+    def _outages(self, job: JobRecord) -> list[str]:
+        """Return a sentence for each cause for which nodes of a running job are down just now."""
+        resources = self._table.top.scheduler.view.resources
+        if not resources.down:
+            return []
+        names: dict[str, list[str]] = {}
+        since: dict[str, float] = {}
+        now = self._store.timebase.now()
+        for entry in job.placement:
+            rank = resources.cluster.rank_of(entry["node"])  # A nested job has ranks of its own.
+            if rank is not None and (why := resources.down.get(rank)):
+                names.setdefault(why, []).append(entry["node"])
+                since[why] = min(since.get(why, now), resources.down_since.get(rank, now))
+        return [
+            f"its node{'s' * (len(down) > 1)} {hostlist.encode(down)} went down "
+            f"{duration.describe(round(now - since[why]))} ago ({why})"
+            for why, down in names.items()
+        ]
+
+    def _reason(self, job: JobRecord, cached_only: bool) -> Reason | None:
+        if job.state in (JobState.SCHED, JobState.DEPEND):
+            return self._why_waiting(job, cached_only)
+        owned = self._table.nested.get(job.id)
+        if owned and owned.awaits_jobs and not owned.is_closed and owned.jobs:
+            return why_still_running(
+                owned, self._table, self._store.timebase.now(), cached_only=cached_only
+            )
+        if (ending := job.ending) and ending.get("restored"):
+            since = f"{self._restore()}, and it may have ended well since"
+            return ending | {"message": f"{ending['message']}; {since}"}
+        return ending
+
+    def _why_waiting(self, stored: JobRecord, cached_only: bool) -> Reason:
+        job, trouble = self._table.active.get(stored.id), self._store.health.trouble
+        if job is None or job.allocation is not None:  # The core is ahead of the store.
+            return _store_failing(trouble or "the daemon cannot write to its state directory")
+        is_held = job.urgency == HOLD_URGENCY
+        is_idle = is_held and job.id not in self.running_unrecorded
+        if is_idle and (other := confirmations.awaited_in_vain(self._store.reader, job)):
+            reason = self._dependency_in_doubt(jobid.encode(other))
+        elif stored.unconfirmed is not None:
+            reason = self._restored(job.id)
+        elif trouble and job.state is JobState.SCHED and not is_held:
+            return _store_failing(trouble)
+        else:
+            reason = why_waiting(
+                job, self._table, self._store.timebase.now(), cached_only=cached_only
+            )
+        return reason | {"message": f"{reason['message']}; also, {trouble}"} if trouble else reason
+
+    def _dependency_in_doubt(self, other: str) -> Reason:
+        message = (
+            f"it is held: it depends on {other}, whose result is not known, since "
+            f"{self._restore()}; release it by its id if it is still to run"
+        )
+        return {"code": "restored", "job": other, "message": message}
+
+    def _restored(self, job: int) -> Reason:
+        held = f"it is held, since {self._restore()}"
+        if node := self.running_unrecorded.get(job):
+            return {
+                "code": "restored",
+                "node": node,
+                "message": f"{held}, and it is running on {node}",
+            }
+        advice = "an admin can confirm it with `skerry release`"
+        return {"code": "restored", "message": f"{held}, and it may have run since; {advice}"}
+
+    def _restore(self) -> str:
+        return confirmations.describe(self._store.reader)
 
 
 def public_ending(reason: Reason) -> Reason:
@@ -59,12 +146,6 @@ def public_ending(reason: Reason) -> Reason:
     if reason["code"] in _PUBLIC_ENDINGS:
         return reason
     return {"code": reason["code"], "message": "only its owner or an admin may see why"}
-
-
-def output_path(daemon: Daemon, job: JobRecord, stream: StreamName) -> str | None:
-    """Return the user's file that the stream goes to, or None if the daemon keeps the stream."""
-    tasks = [entry["tasks"] for entry in job.placement]
-    return redirected_path(daemon.jobspecs.get(job.jobspec_id), job.id, stream, job.uid, tasks)
 
 
 def usage_so_far(stored: UsageView, parts: Mapping[PartKey, Live]) -> UsageView:
@@ -126,70 +207,5 @@ def _public_fields(job: JobRecord) -> PublicJobFields:
     }
 
 
-def _outages(daemon: Daemon, job: JobRecord) -> list[str]:
-    """Return a sentence for each cause for which nodes of a running job are down just now."""
-    resources = daemon.core.scheduler.resources
-    if not resources.down:
-        return []
-    names: dict[str, list[str]] = {}
-    since: dict[str, float] = {}
-    now = time.time()
-    for entry in job.placement:
-        rank = resources.cluster.rank_of(entry["node"])  # A nested job has ranks of its own.
-        if rank is not None and (why := resources.down.get(rank)):
-            names.setdefault(why, []).append(entry["node"])
-            since[why] = min(since.get(why, now), resources.down_since.get(rank, now))
-    return [
-        f"its node{'s' * (len(down) > 1)} {hostlist.encode(down)} went down "
-        f"{duration.describe(round(now - since[why]))} ago ({why})"
-        for why, down in names.items()
-    ]
-
-
-def _reason(daemon: Daemon, job: JobRecord, cached_only: bool) -> Reason | None:
-    if job.state in (JobState.SCHED, JobState.DEPEND):
-        return _why_waiting(daemon, job, cached_only)
-    owned = daemon.core.table.nested.get(job.id)
-    if owned and owned.awaits_jobs and not owned.is_closed and owned.jobs:
-        return why_still_running(owned, daemon.core.table, time.time(), cached_only=cached_only)
-    if (ending := job.ending) and ending.get("restored"):
-        since = f"{confirmations.describe(daemon.reader)}, and it may have ended well since"
-        return ending | {"message": f"{ending['message']}; {since}"}
-    return ending
-
-
-def _why_waiting(daemon: Daemon, stored: JobRecord, cached_only: bool) -> Reason:
-    job, trouble = daemon.core.active.get(stored.id), daemon.store.health.trouble
-    if job is None or job.allocation is not None:  # The core is ahead of the store.
-        return _store_failing(trouble or "the daemon cannot write to its state directory")
-    is_held = job.urgency == HOLD_URGENCY
-    is_idle = is_held and job.id not in daemon.running_unrecorded
-    if is_idle and (other := confirmations.awaited_in_vain(daemon.reader, job)):
-        reason = _dependency_in_doubt(daemon, jobid.encode(other))
-    elif stored.unconfirmed is not None:
-        reason = _restored(daemon, job.id)
-    elif trouble and job.state is JobState.SCHED and not is_held:
-        return _store_failing(trouble)
-    else:
-        reason = why_waiting(job, daemon.core.table, time.time(), cached_only=cached_only)
-    return reason | {"message": f"{reason['message']}; also, {trouble}"} if trouble else reason
-
-
 def _store_failing(trouble: str) -> Reason:
     return {"code": "store_failing", "message": f"no job can start: {trouble}"}
-
-
-def _dependency_in_doubt(daemon: Daemon, other: str) -> Reason:
-    message = (
-        f"it is held: it depends on {other}, whose result is not known, since "
-        f"{confirmations.describe(daemon.reader)}; release it by its id if it is still to run"
-    )
-    return {"code": "restored", "job": other, "message": message}
-
-
-def _restored(daemon: Daemon, job: int) -> Reason:
-    held = f"it is held, since {confirmations.describe(daemon.reader)}"
-    if node := daemon.running_unrecorded.get(job):
-        return {"code": "restored", "node": node, "message": f"{held}, and it is running on {node}"}
-    advice = "an admin can confirm it with `skerry release`"
-    return {"code": "restored", "message": f"{held}, and it may have run since; {advice}"}

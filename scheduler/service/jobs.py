@@ -1,8 +1,7 @@
 """Use cases about jobs that exist, one at a time: list, read, wait, cancel and change."""
 
 import asyncio
-import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -10,12 +9,15 @@ from typing import NamedTuple
 from skerry.jobspec import jobid
 from skerry.jobspec.rset import ResourceSet
 from skerry.jobspec.wording import quote, suggestion
+from skerry.scheduler.core.job_table import JobTable
 from skerry.scheduler.daemon import placement
 from skerry.scheduler.daemon.daemon import Daemon
+from skerry.scheduler.daemon.output_files import ReasonLines
+from skerry.scheduler.fleet.hub.hub import Hub
+from skerry.scheduler.host.clock import Clock
 from skerry.scheduler.host.time_slice import TimeSlice
-from skerry.scheduler.model.events import FailuresReaped, JobCanceled, JobChanged, PartKey
+from skerry.scheduler.model.events import FailuresReaped, JobCanceled, JobChanged
 from skerry.scheduler.model.job import DEFAULT_URGENCY, HOLD_URGENCY, JobState
-from skerry.scheduler.model.parts import Live
 from skerry.scheduler.model.views.jobs import (
     AttemptsView,
     AttemptView,
@@ -35,9 +37,11 @@ from skerry.scheduler.service.errors import (
     InvalidError,
     NotFoundError,
 )
+from skerry.scheduler.service.job_view import JobViewer
 from skerry.scheduler.service.lookup import Lookup
 from skerry.scheduler.store.reader import STATE_FILTERS, JobQuery
 from skerry.scheduler.store.records import JobRecord
+from skerry.scheduler.store.store import Store
 from skerry.scheduler.why.rules import over_limit
 
 _EXPLAINING_SECONDS = 0.25  # of one listing, during which nothing else is answered
@@ -66,17 +70,18 @@ class JobService:
     def __init__(
         self,
         daemon: Daemon,
+        table: JobTable,
+        store: Store,
+        clock: Clock,
         lookup: Lookup,
+        viewer: JobViewer,
+        reason_lines: ReasonLines,
+        hub: Hub,
         state: Path,
-        inspect: Callable[[int], Awaitable[Mapping[PartKey, Live]]],
-        is_rehearsal: Callable[[], bool],
     ) -> None:
-        """`inspect` asks the nodes about a job's running parts."""
-        self._daemon = daemon
-        self._lookup = lookup
-        self._state = state
-        self._inspect = inspect
-        self._is_rehearsal = is_rehearsal
+        self._daemon, self._table, self._store, self._clock = daemon, table, store, clock
+        self._lookup, self._viewer, self._reason_lines = lookup, viewer, reason_lines
+        self._hub, self._state = hub, state
 
     def page(
         self, caller: Caller, wanted: JobFilter, limit: int, cursor: str | None = None
@@ -95,10 +100,10 @@ class JobService:
             parent=None if wanted.ids else self._lookup.instance(caller, wanted.instance),
             tree=wanted.tree,
         )
-        found, explaining = self._daemon.reader.jobs(query), TimeSlice(budget=_EXPLAINING_SECONDS)
+        found, explaining = self._store.reader.jobs(query), TimeSlice(budget=_EXPLAINING_SECONDS)
         jobs = [self._view(caller, job, explaining.is_exhausted) for job in found[:limit]]
         following = jobs[-1]["id"] if len(found) > limit else None
-        return {"jobs": jobs, "next": following, "rehearsal": self._is_rehearsal()}
+        return {"jobs": jobs, "next": following, "rehearsal": self._hub.rehearsal}
 
     async def get(self, caller: Caller, id: str, wait: float = 0) -> JobView:
         """Return the job once it is inactive, or as it stands after `wait` seconds."""
@@ -107,16 +112,16 @@ class JobService:
             await self._daemon.wait(job.id, min(wait, limits.WAIT_SECONDS))
             job = self._lookup.any_job(caller, id)
         if job.state == JobState.INACTIVE:
-            await self._daemon.launcher.reason_lines.settled([job.id])
+            await self._reason_lines.settled([job.id])
         return self._view(caller, job)
 
     def jobspec(self, caller: Caller, id: str) -> bytes:
         """Return the job's canonical jobspec, as JSON."""
-        return self._daemon.reader.document(self._lookup.owned_job(caller, id).jobspec_id)
+        return self._store.reader.document(self._lookup.owned_job(caller, id).jobspec_id)
 
     def eventlog(self, caller: Caller, id: str) -> bytes:
         """Return the job's event log, with one JSON object a line."""
-        return self._daemon.reader.eventlog(self._lookup.owned_job(caller, id).id)
+        return self._store.reader.eventlog(self._lookup.owned_job(caller, id).id)
 
     def resource_set(self, caller: Caller, id: str) -> ResourceSet:
         """Return what the job was granted, as Flux's R."""
@@ -138,7 +143,7 @@ class JobService:
                 "reason": earlier.reason,
                 "placement": earlier.placement,
             }
-            for earlier in self._daemon.reader.earlier_attempts(job.id)
+            for earlier in self._store.reader.earlier_attempts(job.id)
         ]
         if job.t_run is not None:
             last: AttemptView = {
@@ -156,8 +161,8 @@ class JobService:
     async def processes(self, caller: Caller, id: str) -> ProcessesView:
         """Ask the job's nodes where its processes are, and what they have used."""
         job = self._lookup.owned_job(caller, id)
-        parts = await self._inspect(job.id) if job.state in job_view.RUNNING else {}
-        nodes = self._daemon.cluster.nodes
+        parts = await self._hub.router.inspect(job.id) if job.state in job_view.RUNNING else {}
+        nodes = self._table.cluster.nodes
         return {
             "placement": job.placement,
             "processes": [
@@ -166,7 +171,7 @@ class JobService:
                 for process in job_view.process_views(nodes[part.rank].name, parts[part])
             ],
             "usage": job_view.usage_so_far(job.usage, parts),
-            "rehearsal": self._is_rehearsal(),
+            "rehearsal": self._hub.rehearsal,
         }
 
     def output(
@@ -174,7 +179,7 @@ class JobService:
     ) -> AsyncIterator[bytes]:
         """Return the job's kept output from `offset` on; with `follow`, until it is inactive."""
         job = self._lookup.owned_job(caller, id)
-        if job.is_redirected and (path := job_view.output_path(self._daemon, job, stream)):
+        if job.is_redirected and (path := self._viewer.output_path(job, stream)):
             raise ConflictError(f"the {stream} of this job is not kept here: it goes to {path}")
         kept = kept_path(self._state, job.id, stream)
         return self._follow(job.id, kept, offset) if follow else _written_so_far(kept, offset)
@@ -182,7 +187,7 @@ class JobService:
     async def cancel(self, caller: Caller, id: str) -> JobView:
         """Cancel the job. That is harmless if it has ended."""
         job, (user, uid) = self._lookup.owned_job(caller, id), caller.user
-        await self._daemon.apply(JobCanceled(job.id, time.time(), uid, user, caller.within))
+        await self._daemon.apply(JobCanceled(job.id, self._clock.wall(), uid, user, caller.within))
         return self._view_afresh(caller, id)
 
     async def release(self, caller: Caller, id: str) -> JobView:
@@ -212,7 +217,7 @@ class JobService:
         """Return the jobs of an instance that did not complete, if a script answers for them."""
         if owner := self._lookup.instance(caller, instance):
             self._lookup.owned_job(caller, jobid.encode(owner))
-        found = self._daemon.realm(owner)
+        found = self._table.require_instance(owner)
         if found.is_closed:
             raise ConflictError("the instance is ending")
         if found.failures is None:
@@ -241,8 +246,8 @@ class JobService:
 
     def _view(self, caller: Caller, job: JobRecord, cached_only: bool = False) -> JobView:
         is_own = self._lookup.may_see_inside(caller, job)
-        view = job_view.full_view if is_own else job_view.public_view
-        return view(self._daemon, job, cached_only=cached_only)
+        view = self._viewer.full if is_own else self._viewer.public
+        return view(job, cached_only=cached_only)
 
     def _view_afresh(self, caller: Caller, id: str) -> JobView:
         return self._view(caller, self._lookup.any_job(caller, id))
@@ -250,7 +255,7 @@ class JobService:
     async def _follow(self, job: int, path: Path, offset: int) -> AsyncIterator[bytes]:
         pause = _FIRST_POLL_SECONDS
         while True:
-            was_complete = job not in self._daemon.core.active
+            was_complete = job not in self._table.active
             async for chunk in _written_so_far(path, offset):
                 offset += len(chunk)
                 pause = _FIRST_POLL_SECONDS
@@ -263,11 +268,10 @@ class JobService:
     async def _change(
         self, caller: Caller, stored: JobRecord, urgency: int | None, duration: float | None
     ) -> None:
-        daemon, id = self._daemon, jobid.encode(stored.id)
-        job = daemon.core.active.get(stored.id)
+        job, id = self._table.active.get(stored.id), jobid.encode(stored.id)
         if job is not None and job.allocation is None:
             if duration is not None:
-                scheduler = daemon.realm(stored.parent).scheduler
+                scheduler = self._table.require_instance(stored.parent).scheduler
                 if reason := over_limit(replace(job, duration=duration), scheduler.view):
                     raise ImpossibleError(reason["message"], reason)
             if urgency is not None and stored.unconfirmed is not None:
@@ -277,27 +281,30 @@ class JobService:
                         f"job {id} was restored from a backup; an admin must release it first"
                     )
                 self._set_unconfirmed(job.id, HOLD_URGENCY)
-            await daemon.apply(JobChanged(job.id, time.time(), caller.user.uid, urgency, duration))
+            await self._daemon.apply(
+                JobChanged(job.id, self._clock.wall(), caller.user.uid, urgency, duration)
+            )
             # It may have started in the meantime, or because of the change.
             if urgency in (None, job.urgency) and duration in (None, job.duration):
                 return
-        state = "has started" if stored.id in daemon.core.active else "has ended"
+        state = "has started" if stored.id in self._table.active else "has ended"
         raise ConflictError(f"job {id} {state}; only a waiting job can change")
 
     async def _confirm(self, caller: Caller, job: JobRecord) -> None:
         id = jobid.encode(job.id)
         caller.require_admin(f"release job {id}, which was restored from a backup")
-        if node := self._daemon.running_unrecorded.get(job.id):
+        if node := self._viewer.running_unrecorded.get(job.id):
             raise ConflictError(
                 f"job {id} is running on {node}, where it started after the backup was made; "
                 f"let it end, or end it with `skerry undrain {node}`"
             )
         self._set_unconfirmed(job.id, None)
-        await self._daemon.apply(JobChanged(job.id, time.time(), caller.user.uid, job.unconfirmed))
+        await self._daemon.apply(
+            JobChanged(job.id, self._clock.wall(), caller.user.uid, job.unconfirmed)
+        )
 
     def _set_unconfirmed(self, job: int, urgency: int | None) -> None:
-        store = self._daemon.store
-        store.commit(lambda: store.writer.set_unconfirmed(job, urgency))
+        self._store.commit(lambda: self._store.writer.set_unconfirmed(job, urgency))
 
 
 def _state_filter(name: str) -> str:

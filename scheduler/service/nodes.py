@@ -51,7 +51,7 @@ class NodeService:
     def resources(self, caller: Caller | None, instance: str | None) -> ResourceListingView:
         """Return the listing of an instance. That of the top one may be open to anyone."""
         owner = self._lookup.instance(caller, instance)
-        queue = self._daemon.realm(owner).scheduler.view
+        queue = self._table.require_instance(owner).scheduler.view
         found = listing.of_resources(queue.resources, rehearsal=self._fleet.rehearsal)
         found["policies"] = {"match": queue.resources.matcher.policy, "queue": queue.policy}
         if owner:
@@ -136,7 +136,7 @@ class NodeService:
             raise ConflictError(str(error)) from None
 
     def _resources(self, owner: int) -> ReadOnlyResources:
-        return self._daemon.realm(owner).scheduler.view.resources
+        return self._table.require_instance(owner).scheduler.view.resources
 
     def _holders(self, owner: int, name: str, depth: int = 0) -> Iterator[HolderView]:
         """Yield the jobs on a node, each before those of its instance. Any user may see this."""

@@ -1,10 +1,9 @@
 """Use cases about sharing the cluster: the queues with their rules, and what users have used."""
 
-import time
 from collections import Counter
 from math import inf
 
-from skerry.scheduler.daemon.daemon import Daemon
+from skerry.scheduler.core.job_table import JobTable
 from skerry.scheduler.model.views.queues import (
     CapsView,
     LimitsView,
@@ -18,19 +17,20 @@ from skerry.scheduler.queue.rules import Caps, Limits
 from skerry.scheduler.service.caller import Caller
 from skerry.scheduler.service.lookup import Lookup
 from skerry.scheduler.store import usage
+from skerry.scheduler.store.store import Store
 
 
 class QueueService:
     """Reports on the queues and the usage of an instance, by default the caller's own."""
 
-    def __init__(self, daemon: Daemon, lookup: Lookup) -> None:
-        self._daemon = daemon
-        self._lookup = lookup
+    def __init__(self, table: JobTable, store: Store, lookup: Lookup) -> None:
+        self._table, self._store, self._lookup = table, store, lookup
 
     def queues(self, caller: Caller, instance: str | None = None) -> QueuesView:
         """Return the named queues and the caps on users. A nested instance has neither."""
-        rules = self._daemon.realm(self._lookup.instance(caller, instance)).scheduler.view.rules
-        jobs = self._daemon.core.active.values() if rules.queues else ()
+        owner = self._lookup.instance(caller, instance)
+        rules = self._table.require_instance(owner).scheduler.view.rules
+        jobs = self._table.active.values() if rules.queues else ()
         counts = Counter((job.attributes.queue, job.allocation is None) for job in jobs)
         queues: list[QueueSummaryView] = [
             {
@@ -59,10 +59,10 @@ class QueueService:
         user: str | None = None,
     ) -> UsageReportView:
         """Return the core-hours and GPU-hours held in that time, by running jobs too."""
-        until = time.time() if until is None else min(until, time.time())
-        owner = self._lookup.instance(caller, instance)
+        owner, now = self._lookup.instance(caller, instance), self._store.timebase.now()
+        until = now if until is None else min(until, now)
         query = usage.UsageQuery(since or 0.0, until, by, user, owner)
-        totals = await usage.add_up(self._daemon.reader.db, query)
+        totals = await usage.add_up(self._store.database, query)
         entries: list[UsageTotalView] = [
             {
                 "name": name,

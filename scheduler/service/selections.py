@@ -4,7 +4,6 @@ A tag may have any number of jobs, so they are read a slice at a time, at the re
 """
 
 import asyncio
-import time
 from collections.abc import AsyncIterator, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
@@ -12,6 +11,8 @@ from skerry.jobspec import jobid
 from skerry.jobspec.errors import FormatError
 from skerry.jobspec.wording import quote
 from skerry.scheduler.daemon.daemon import Daemon
+from skerry.scheduler.daemon.output_files import ReasonLines
+from skerry.scheduler.host.clock import Clock
 from skerry.scheduler.model.events import FailuresReaped, JobCanceled
 from skerry.scheduler.model.job import JobState
 from skerry.scheduler.model.views.jobs import CanceledView, JobStatusView, StatusesView, WaitedView
@@ -21,6 +22,7 @@ from skerry.scheduler.service.errors import ForbiddenError, NotFoundError
 from skerry.scheduler.service.job_view import RUNNING
 from skerry.scheduler.service.lookup import Lookup
 from skerry.scheduler.service.subscriptions import Subscriptions
+from skerry.scheduler.store.reader import Reader
 from skerry.scheduler.store.records import JobStatus
 
 EVERYONE = "*"
@@ -67,11 +69,17 @@ class _Scope(NamedTuple):
 class SelectionService:
     """Reports on the jobs of a selection, waits for them, and cancels them."""
 
-    def __init__(self, daemon: Daemon, lookup: Lookup, subscriptions: Subscriptions) -> None:
-        self._daemon = daemon
-        self._reader = daemon.reader
-        self._lookup = lookup
-        self._subscriptions = subscriptions
+    def __init__(
+        self,
+        daemon: Daemon,
+        reader: Reader,
+        clock: Clock,
+        lookup: Lookup,
+        subscriptions: Subscriptions,
+        reason_lines: ReasonLines,
+    ) -> None:
+        self._daemon, self._reader, self._clock, self._lookup = daemon, reader, clock, lookup
+        self._subscriptions, self._reason_lines = subscriptions, reason_lines
 
     async def status(
         self, caller: Caller, selection: Selection, instance: str | None = None
@@ -108,7 +116,7 @@ class SelectionService:
         newest = self._reader.last_job_id()
         ids = await self._to_cancel(caller, scope, newest)
         for first in range(0, len(ids), limits.CANCELS_A_COMMIT):
-            now, batch = time.time(), ids[first : first + limits.CANCELS_A_COMMIT]
+            now, batch = self._clock.wall(), ids[first : first + limits.CANCELS_A_COMMIT]
             *others, last = (JobCanceled(id, now, uid, user, caller.within) for id in batch)
             for event in others:
                 self._daemon.post(event)
@@ -164,7 +172,7 @@ class SelectionService:
     ) -> AsyncIterator[StatusesView]:
         async for jobs, unknown in self._slices(scope, up_to=newest):
             ids, views = [job.id for job in jobs], list[JobStatusView]()
-            await self._daemon.launcher.reason_lines.settled(ids)
+            await self._reason_lines.settled(ids)
             for id, job in zip(jobid.encode_all(ids), jobs, strict=True):
                 view: JobStatusView = {
                     "id": id,

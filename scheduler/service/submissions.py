@@ -12,6 +12,7 @@ from skerry.jobspec.errors import JobspecError
 from skerry.jobspec.model import Jobspec
 from skerry.jobspec.parse import NO_TIME_LIMIT
 from skerry.scheduler.core.fit import FIRST_ID, Trial, try_together
+from skerry.scheduler.core.job_table import JobTable
 from skerry.scheduler.daemon import admission, ingest, placement
 from skerry.scheduler.daemon.daemon import Daemon
 from skerry.scheduler.host.time_slice import TimeSlice
@@ -30,8 +31,9 @@ from skerry.scheduler.queue.rules import NO_QUEUES
 from skerry.scheduler.service import limits
 from skerry.scheduler.service.caller import Caller
 from skerry.scheduler.service.errors import InvalidError
-from skerry.scheduler.service.job_view import full_view
+from skerry.scheduler.service.job_view import JobViewer
 from skerry.scheduler.service.lookup import Lookup
+from skerry.scheduler.store.store import Store
 
 _MOST_WARNINGS = 20
 
@@ -59,16 +61,18 @@ class SubmitOptions(NamedTuple):
 class SubmissionService:
     """Takes new jobs. A submission returns once its jobs are on disk."""
 
-    def __init__(self, daemon: Daemon, lookup: Lookup) -> None:
-        self._daemon = daemon
-        self._lookup = lookup
+    def __init__(
+        self, daemon: Daemon, table: JobTable, store: Store, lookup: Lookup, viewer: JobViewer
+    ) -> None:
+        self._daemon, self._table, self._store = daemon, table, store
+        self._lookup, self._viewer = lookup, viewer
 
     async def submit(self, caller: Caller, jobspec: Jobspec, options: SubmitOptions) -> JobView:
         bulk = Bulk((jobspec,))
         (id,) = await self._submit(self._submission(caller, bulk, options, "/v1/jobs"), bulk)
-        job = self._daemon.reader.job(id)
+        job = self._store.reader.job(id)
         assert job is not None, f"job {id} is not in the store"
-        return full_view(self._daemon, job)
+        return self._viewer.full(job)
 
     async def submit_bulk(
         self, caller: Caller, bulk: Bulk, options: SubmitOptions
@@ -87,7 +91,7 @@ class SubmissionService:
             trials = self._try(submission, WorkBudget(limits.FIT_SECONDS).check)
         except JobFaultError as error:
             raise _located(error, bulk) from None
-        cluster = self._daemon.realm(submission.parent).scheduler.resources.cluster
+        cluster = self._table.require_instance(submission.parent).scheduler.view.resources.cluster
         results: list[TrialView] = [
             {
                 "status": status,
@@ -134,7 +138,7 @@ class SubmissionService:
     def _warnings(self, submission: Submission) -> list[str]:
         jobspecs = submission.jobspecs
         warnings = dict.fromkeys(fault for jobspec in jobspecs for fault in jobspec.warnings)
-        if not self._daemon.core.scheduler.view.rules.queues and any(j.queue for j in jobspecs):
+        if not self._table.top.scheduler.view.rules.queues and any(j.queue for j in jobspecs):
             warnings[NO_QUEUES] = None
         if NO_TIME_LIMIT in warnings and self._all_get_a_limit(submission):
             del warnings[NO_TIME_LIMIT]
@@ -142,23 +146,20 @@ class SubmissionService:
 
     def _all_get_a_limit(self, submission: Submission) -> bool:
         """Whether a queue or the instance gives a time limit to each job that warns of none."""
-        table, parent = self._daemon.core.table, submission.parent
         by_queue = {j.queue: j for j in submission.jobspecs if NO_TIME_LIMIT in j.warnings}
-        return (instance := table.instance(parent)) is None or not any(
-            NO_TIME_LIMIT in admission.with_defaults(each, instance, table.end_of(parent)).warnings
+        return self._table.instance(submission.parent) is None or not any(
+            NO_TIME_LIMIT in admission.with_defaults(each, self._table, submission.parent).warnings
             for each in by_queue.values()
         )
 
     def _try(self, submission: Submission, pace: Callable[[int], None]) -> list[Trial]:
-        daemon, now = self._daemon, self._daemon.clock.now()
-        instance, table = daemon.open_realm(submission.parent), daemon.core.table
-        ends_at, exists = table.end_of(submission.parent), daemon.reader.has_job
-        submission = admission.prepare_trial(submission, instance, ends_at, exists, pace)
+        daemon, table, now = self._daemon, self._table, self._store.timebase.now()
+        submission = admission.prepare_trial(submission, table, self._store.reader.has_job, pace)
         jobs = list(ingest.make_jobs(submission, FIRST_ID, now))
         awaited = {job for each in submission.dependencies.values() for job in jobs_among(each)}
         submitted = JobsSubmitted(jobs, daemon.outcomes({job for job in awaited if job > 0}))
         trials = try_together(table, submitted, now, pace, time.thread_time)
-        if trouble := daemon.store.health.trouble:
+        if trouble := self._store.health.trouble:
             reason: Reason = {"code": "store_failing", "message": f"no job is accepted: {trouble}"}
         elif full := daemon.why_full(len(jobs)):
             reason = {"code": "queue_full", "message": full}

@@ -39,7 +39,7 @@ class PageService:
     def map(self, caller: Caller, instance: str | None, known_layout: str) -> MapView:
         """Return the instance's map, without its layout if that has the digest `known_layout`."""
         owner, table = self._lookup.instance(caller, instance), self._table
-        queue = self._daemon.realm(owner).scheduler.view
+        queue = self._table.require_instance(owner).scheduler.view
         layout, load = self._maps.of(queue)
         if owner:
             active = len(table.nested[owner].jobs)
@@ -59,7 +59,7 @@ class PageService:
     async def timeline(self, caller: Caller, instance: str | None, seconds: float) -> TimelineView:
         """Return what has run in the last `seconds`, what runs and what is reserved."""
         owner, now = self._lookup.instance(caller, instance), self._clock.wall()
-        queue = self._daemon.realm(owner).scheduler.view
+        queue = self._table.require_instance(owner).scheduler.view
         return await timeline.around(queue, self._table.active, self._reader, owner, seconds, now)
 
     def ties(self, caller: Caller, id: str) -> TiesView:
