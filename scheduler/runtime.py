@@ -148,7 +148,16 @@ class Runtime:
             lookup=lookup,
             submissions=SubmissionService(daemon, table, store, lookup, viewer),
             jobs=JobService(
-                daemon, table, store, clock, lookup, viewer, lines, self.hub, self.state
+                daemon,
+                table,
+                store,
+                clock,
+                lookup,
+                viewer,
+                lines,
+                self.hub,
+                self.router,
+                self.state,
             ),
             selections=SelectionService(daemon, store.reader, clock, lookup, subscriptions, lines),
             queues=QueueService(table, store, lookup),

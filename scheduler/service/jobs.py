@@ -14,6 +14,7 @@ from skerry.scheduler.daemon import placement
 from skerry.scheduler.daemon.daemon import Daemon
 from skerry.scheduler.daemon.output_files import ReasonLines
 from skerry.scheduler.fleet.hub.hub import Hub
+from skerry.scheduler.fleet.hub.router import Router
 from skerry.scheduler.host.clock import Clock
 from skerry.scheduler.host.time_slice import TimeSlice
 from skerry.scheduler.model.events import FailuresReaped, JobCanceled, JobChanged
@@ -77,11 +78,12 @@ class JobService:
         viewer: JobViewer,
         reason_lines: ReasonLines,
         hub: Hub,
+        router: Router,
         state: Path,
     ) -> None:
         self._daemon, self._table, self._store, self._clock = daemon, table, store, clock
         self._lookup, self._viewer, self._reason_lines = lookup, viewer, reason_lines
-        self._hub, self._state = hub, state
+        self._hub, self._router, self._state = hub, router, state
 
     def page(
         self, caller: Caller, wanted: JobFilter, limit: int, cursor: str | None = None
@@ -161,7 +163,7 @@ class JobService:
     async def processes(self, caller: Caller, id: str) -> ProcessesView:
         """Ask the job's nodes where its processes are, and what they have used."""
         job = self._lookup.owned_job(caller, id)
-        parts = await self._hub.router.inspect(job.id) if job.state in job_view.RUNNING else {}
+        parts = await self._router.inspect(job.id) if job.state in job_view.RUNNING else {}
         nodes = self._table.cluster.nodes
         return {
             "placement": job.placement,
