@@ -253,6 +253,8 @@ class BackfillScheduler:
         return len(front.made) + len(front.deferred) < self._state.policy.reservations
 
     def _match(self, request: Request, duration: float, now: float) -> Allocation | None:
+        if self.resources.state.index.is_full:
+            return None
         too_long = self._state.too_long
         # Hashing a request costs about as much as matching it, so not while nothing has failed.
         if too_long and (least := too_long.get(request)) is not None and duration >= least:

@@ -5,109 +5,90 @@ them with the same duration and urgency a *duration class*. A whole class is *pa
 over, at once: 100,000 equal jobs cost one failed match.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from heapq import heappop, heappush
 from math import inf
-from typing import Generic, TypeVar
 
 from skerry.scheduler.model.job import MAX_URGENCY, Job
 from skerry.scheduler.queue.fairshare import FairShare
 
-_Priority = tuple[int, int]  # the urgency negated, and a job's id: the lower goes first
-_Key = tuple[float, int]  # of a duration class: the duration, and the urgency
-_Item = TypeVar("_Item", bound=Hashable)
+# A job's urgency negated, and its id; a number that breaks ties; and the class that had that job.
+_Entry = tuple[int, int, int, "_DurationClass | _RequestClass"]
 
 
-class _Heap(Generic[_Item]):
-    """A priority queue of classes, some of which are parked."""
+class _Heap:
+    """A priority queue of classes, by their first jobs.
 
-    __slots__ = ("_heap", "_listed", "_pushes", "parked")
+    An entry may be too early, and is corrected once it is on top. So removing a job costs nothing
+    here, nor does putting back the one that was first, as happens after every exit.
+    """
+
+    __slots__ = ("_entries",)
 
     def __init__(self) -> None:
-        self._heap: list[tuple[_Priority, int, _Item]] = []  # with stale entries
-        self._listed: dict[_Item, _Priority] = {}
-        self._pushes = 0  # breaks ties between a stale entry and a valid one
-        self.parked: set[_Item] = set()
+        self._entries: list[_Entry] = []
 
-    def copy(self, twin_of: Callable[[_Item], _Item] = lambda item: item) -> "_Heap[_Item]":
-        twin: _Heap[_Item] = _Heap()
-        for item, priority in self._listed.items():
-            twin.put(twin_of(item), priority)
-        twin.parked = set(map(twin_of, self.parked))
-        return twin
+    def offer(self, member: "_DurationClass | _RequestClass", job: Job | None) -> None:
+        """List the class no later than that job of it, unless it is parked."""
+        if job and not member.is_parked:
+            turn = -job.urgency, job.id
+            if member.turn is None or turn < member.turn:
+                member.turn = turn
+                heappush(self._entries, (*turn, id(member), member))
 
-    def first(self) -> tuple[_Priority, _Item] | None:
-        while self._heap:
-            priority, _, item = self._heap[0]
-            if self._listed.get(item) == priority:
-                return priority, item
-            heappop(self._heap)
+    def first(self) -> Job | None:
+        """Return the first job that is not parked."""
+        entries = self._entries
+        while entries:
+            urgency, job_id, _, member = entries[0]
+            if member.turn != (urgency, job_id):  # An earlier entry has replaced this one.
+                heappop(entries)
+                continue
+            job = None if member.is_parked else member.first()
+            if job and job.id == job_id and job.urgency == -urgency:
+                return job
+            heappop(entries)
+            member.turn = None
+            self.offer(member, job)
         return None
 
-    def put(self, item: _Item, priority: _Priority) -> None:
-        if self._listed.get(item) != priority:
-            self._listed[item] = priority
-            self._pushes += 1
-            heappush(self._heap, (priority, self._pushes, item))
 
-    def park(self, item: _Item) -> None:
-        self._listed.pop(item, None)
-        self.parked.add(item)
-
-    def drop(self, item: _Item) -> None:
-        self._listed.pop(item, None)
-        self.parked.discard(item)
-
-
-class _DurationClass(dict[int, Job]):
-    """Jobs by id. They join in any order, as when they are released or queued again."""
-
-    __slots__ = ("ids",)
+class _DurationClass:
+    __slots__ = ("ids", "is_parked", "jobs", "turn")
 
     def __init__(self) -> None:
+        self.turn: tuple[int, int] | None = None  # that of its entry in the heap, if it has one
+        self.is_parked = False
+        self.jobs: dict[int, Job] = {}  # They join in any order, as when they are released.
         self.ids: list[int] = []  # a heap, with some that have left
 
-    def copy(self) -> "_DurationClass":
-        twin = _DurationClass()
-        twin.update(self)
-        twin.ids += self.ids
-        return twin
-
-    def oldest(self) -> int:
-        while self.ids[0] not in self:
+    def first(self) -> Job | None:
+        while self.ids and self.ids[0] not in self.jobs:
             heappop(self.ids)
-        return self.ids[0]
+        return self.jobs[self.ids[0]] if self.ids else None
 
 
-class _RequestClass:
-    __slots__ = ("by_duration", "heap", "key", "shortest")
+class _RequestClass(_Heap):
+    __slots__ = ("by_duration", "is_parked", "key", "shortest", "turn")
 
     def __init__(self, key: Hashable) -> None:
-        self.key = key
-        self.by_duration: dict[_Key, _DurationClass] = {}
-        self.heap: _Heap[_Key] = _Heap()
+        super().__init__()
+        self.turn: tuple[int, int] | None = None
+        self.key, self.is_parked = key, False
+        self.by_duration: dict[tuple[float, int], _DurationClass] = {}  # and by urgency
         self.shortest: float | None = None  # of its durations, once that has been worked out
 
-    def copy(self) -> "_RequestClass":
-        twin = _RequestClass(self.key)
-        twin.by_duration = {key: jobs.copy() for key, jobs in self.by_duration.items()}
-        twin.heap, twin.shortest = self.heap.copy(), self.shortest
-        return twin
 
-    def put(self, key: _Key) -> None:
-        self.heap.put(key, (-key[1], self.by_duration[key].oldest()))
-
-
-class UserQueue:
+class UserQueue(_Heap):
     """One user's waiting jobs: the most urgent first, and then the oldest."""
 
     def __init__(self) -> None:
+        super().__init__()
         self._by_key: dict[Hashable, _RequestClass] = {}
         self._class_of: dict[int, _RequestClass] = {}
-        self._heap: _Heap[_RequestClass] = _Heap()
-        self._with_parking: set[_RequestClass] = set()
-        self.classes_at = [0] * (MAX_URGENCY + 1)  # how many duration classes have each urgency
+        self._parked: list[tuple[_RequestClass, _DurationClass]] = []  # one of each pair is
         self._last: Job | None = None  # the last to be added
+        self.classes_at = [0] * (MAX_URGENCY + 1)  # how many duration classes have each urgency
 
     def __contains__(self, job: Job) -> bool:
         return job.id in self._class_of
@@ -116,11 +97,18 @@ class UserQueue:
         return len(self._class_of)
 
     def copy(self) -> "UserQueue":
-        twin, twins = UserQueue(), {alike: alike.copy() for alike in self._by_key.values()}
-        twin._by_key = {alike.key: alike for alike in twins.values()}
-        twin._class_of = {job: twins[alike] for job, alike in self._class_of.items()}
-        twin._heap, twin.classes_at = self._heap.copy(twins.__getitem__), self.classes_at.copy()
-        twin._with_parking = {twins[alike] for alike in self._with_parking}
+        twin = UserQueue()
+        twin.classes_at = self.classes_at.copy()
+        for old in self._by_key.values():
+            alike = twin._by_key[old.key] = _RequestClass(old.key)
+            alike.is_parked, alike.shortest = old.is_parked, old.shortest
+            for key, each in old.by_duration.items():
+                same = alike.by_duration[key] = _DurationClass()
+                same.jobs, same.ids, same.is_parked = each.jobs.copy(), each.ids[:], each.is_parked
+                twin._class_of |= dict.fromkeys(same.jobs, alike)
+                twin._parked += [(alike, same)] if alike.is_parked or same.is_parked else []
+                alike.offer(same, same.first())
+            twin.offer(alike, alike.first())
         return twin
 
     def add(self, job: Job) -> None:
@@ -130,46 +118,33 @@ class UserQueue:
             alike = None if last.setback or job.setback else self._class_of.get(last.id)
         if alike is None:
             request_key = _request_key(job)
-            alike = self._by_key.setdefault(request_key, _RequestClass(request_key))
+            alike = self._by_key.get(request_key)
+            alike = alike or self._by_key.setdefault(request_key, _RequestClass(request_key))
         self._class_of[job.id], key = alike, (job.span or inf, job.urgency)
-        jobs = alike.by_duration.get(key)
-        if jobs is None:
-            jobs = alike.by_duration[key] = _DurationClass()
+        same = alike.by_duration.get(key)
+        if same is None:
+            same = alike.by_duration[key] = _DurationClass()
             self.classes_at[job.urgency] += 1
             if alike.shortest is None or key[0] < alike.shortest:
                 alike.shortest = alike.shortest and key[0]  # If unknown, it stays so.
-                self._heap.parked.discard(alike)  # It may fit where longer ones did not.
-        is_first = not jobs or job.id < jobs.oldest()
-        jobs[job.id] = job
-        heappush(jobs.ids, job.id)
-        if is_first:
-            self._reorder(alike, key)
+                if alike.is_parked:  # This one may fit where longer ones did not.
+                    alike.is_parked = False
+                    self.offer(alike, alike.first())
+        same.jobs[job.id] = job
+        heappush(same.ids, job.id)
+        alike.offer(same, job)
+        self.offer(alike, job)
 
     def remove(self, job: Job) -> None:
         alike, key = self._class_of.pop(job.id), (job.span or inf, job.urgency)
-        del alike.by_duration[key][job.id]
-        if not alike.by_duration[key]:
+        del (jobs := alike.by_duration[key].jobs)[job.id]
+        if not jobs:
             del alike.by_duration[key]
-            alike.heap.drop(key)
             self.classes_at[job.urgency] -= 1
             if key[0] == alike.shortest:
                 alike.shortest = None
-        if alike.by_duration:
-            self._reorder(alike, key)
-        else:
-            del self._by_key[alike.key]
-            self._heap.drop(alike)
-            self._with_parking.discard(alike)
-
-    def first(self) -> Job | None:
-        """Return the first job that is not parked."""
-        listed = self._heap.first()
-        if listed is None:
-            return None
-        (_, job), alike = listed
-        within = alike.heap.first()
-        assert within, "a request class with no job to offer is listed"
-        return alike.by_duration[within[1]][job]
+            if not alike.by_duration:
+                del self._by_key[alike.key]
 
     def shortest_like(self, job: Job) -> float:
         """Return the least duration in the job's request class; math.inf if none has a limit."""
@@ -179,32 +154,22 @@ class UserQueue:
         return alike.shortest
 
     def park_duration_class(self, job: Job) -> None:
-        self._with_parking.add(alike := self._class_of[job.id])
-        alike.heap.park((job.span or inf, job.urgency))
-        self._reorder(alike, None)
+        self._note_parking(job)[1].is_parked = True
 
     def park_request_class(self, job: Job) -> None:
-        self._with_parking.add(alike := self._class_of[job.id])
-        self._heap.park(alike)
+        self._note_parking(job)[0].is_parked = True
 
     def unpark_all(self) -> None:
-        self._heap.parked.clear()
-        for alike in self._with_parking:
-            for key in alike.heap.parked:
-                alike.put(key)
-            alike.heap.parked.clear()
-            self._reorder(alike, None)
-        self._with_parking.clear()
+        while self._parked:
+            alike, same = self._parked.pop()
+            alike.is_parked = same.is_parked = False
+            alike.offer(same, same.first())
+            self.offer(alike, alike.first())
 
-    def _reorder(self, alike: _RequestClass, changed: _Key | None) -> None:
-        if changed in alike.by_duration and changed not in alike.heap.parked:
-            alike.put(changed)
-        if alike in self._heap.parked:
-            return
-        if first := alike.heap.first():
-            self._heap.put(alike, first[0])
-        else:
-            self._heap.drop(alike)
+    def _note_parking(self, job: Job) -> tuple[_RequestClass, _DurationClass]:
+        alike = self._class_of[job.id]
+        self._parked.append((alike, alike.by_duration[job.span or inf, job.urgency]))
+        return self._parked[-1]
 
 
 def _request_key(job: Job) -> Hashable:

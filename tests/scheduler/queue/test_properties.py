@@ -84,11 +84,15 @@ def turn_of(job):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_the_line_offers_the_first_job_that_is_not_parked(seed):
+def test_a_users_queue_offers_the_first_job_that_is_not_parked(seed):
     rng, bench, line = random.Random(seed), Bench(machine()), UserQueue()
     waiting, parked = [], []  # `parked` may be passed over; all others must not be
     for _ in range(300):
         first, chance = line.first(), rng.random()
+        twin = line.copy()
+        assert twin.first() is first
+        twin.unpark_all()
+        assert twin.first() is min(waiting, key=turn_of, default=None)
         due = min(
             (job for job in waiting if not any(p(job) for p in parked)), key=turn_of, default=None
         )

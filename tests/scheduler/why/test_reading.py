@@ -36,11 +36,19 @@ def read_everything(history, rng, seen):
         seen.update(trial.status for trial in trials)
 
 
+def course(history):
+    """The revisions show a change to the books, even one that happens to move no job."""
+    revisions = []
+    return history.run(
+        STEPS, lambda _: revisions.append(history.bench.scheduler.view.revision)
+    ), revisions
+
+
 def compare(seed, seen):
     rng = random.Random(seed)
     watched = History(seed, lambda history: read_everything(history, rng, seen))
 
-    assert watched.run(STEPS) == History(seed).run(STEPS)
+    assert course(watched) == course(History(seed))
 
 
 def test_a_history_goes_the_same_way_with_every_kind_of_read_after_every_event():
@@ -50,6 +58,24 @@ def test_a_history_goes_the_same_way_with_every_kind_of_read_after_every_event()
 
     expected = "resources_busy resources_unavailable reserved queued cap group preempting fits busy"
     assert [each for each in expected.split() if not seen[each]] == []
+
+
+def starts_among_overruns(seed, is_asked):
+    rng, bench, jobs = random.Random(seed), Bench(machine(8)), []
+    for _ in range(25):
+        bench.run_until(bench.now + rng.choice([0, 1, 5]))
+        cores, limit = rng.choice([1, 1, 2, 6]), rng.randint(1, 10)
+        jobs.append(
+            bench.submit(f"slot>core[{cores}]", limit, runs_for=limit + rng.choice([0, 30]))
+        )
+        for job in bench.waiting[:2] if is_asked else ():
+            bench.why(job)
+    return [(job.t_run, job.allocation) for job in jobs]
+
+
+def test_asking_why_moves_no_job_where_half_of_them_overrun():
+    for seed in range(100):
+        assert starts_among_overruns(seed, True) == starts_among_overruns(seed, False), seed
 
 
 @pytest.mark.parametrize("is_asked", [False, True])
