@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from skerry.scheduler.model.reason import ReasonCode
     from skerry.scheduler.model.views.jobs import JobView
 
-
 State = Literal["WAITING", "RUNNING", "COMPLETED", "FAILED", "CANCELED", "TIMEOUT", "UNKNOWN"]
 
 Listener = Callable[["Status"], None]

@@ -4,88 +4,68 @@ Only the chosen command is imported, so asking for a status never loads the serv
 """
 
 import argparse
+import binascii
 import importlib
 import io
 import os
 import signal
 import sys
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from itertools import pairwise
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
-from skerry.api.cli.startup import restore_environment
 from skerry.api.text import say
-from skerry.api.text.arguments import add_command, all_actions
+from skerry.api.text.arguments import add_command, all_actions, option
 from skerry.jobspec.errors import SkerryError
 from skerry.jobspec.wording import likely, quote, suggestion
 
-
-class Command(NamedTuple):
-    """Where a command is in `commands`, and what the help says of it."""
-
-    module: str
-    summary: str
-    example: str
-
-
+# Each command's module in `commands`, its summary, and the arguments of an example.
 COMMANDS = {
-    "serve": Command("serve", "run the daemon", "--reserve-cpus 0-1"),
-    "agent": Command("agent", "add this machine to a daemon", "--join head:8751"),
-    "start": Command(
+    "serve": ("serve", "run the daemon", "--reserve-cpus 0-1"),
+    "agent": ("agent", "add this machine to a daemon", "--join head:8751"),
+    "start": (
         "start",
-        "run a command with a private instance, as inside an allocation",
-        "-- ./workflow.sh",
+        "run a command with a private instance, as in an allocation",
+        "-- ./flow.sh",
     ),
-    "discover": Command(
+    "discover": (
         "nodes",
-        "show what this machine offers, and what is excluded",
-        "--topology machine.xml --nodes 4",
+        "show what this machine offers, and what it excludes",
+        "--topology machine.xml",
     ),
-    "validate": Command("jobspecs", "check jobspec files", "train.yaml"),
-    "submit": Command("submit", "submit a job and print its id", "-c 4 -g 1 -t 2h python train.py"),
-    "run": Command("submit", "run a job and stream its output", "-n 2 --label-io hostname"),
-    "batch": Command(
-        "submit", "submit a script that has an instance of its own", "-c 20 -g 4 sweep.sh"
-    ),
-    "instance": Command("instance", "say which instance this shell is talking to", "--json"),
-    "jobs": Command("jobs", "list jobs, newest first", "--state pending"),
-    "show": Command("jobs", "show a job in full", "f2B7xYz"),
-    "why": Command("jobs", "say why a job waits, or how it ended", "f2B7xYz"),
-    "logs": Command("follow", "print a job's output", "-f f2B7xYz"),
-    "wait": Command("follow", "wait for jobs to end", "--all"),
-    "acknowledge": Command(
-        "control", "keep failed jobs from failing their batch script", "f2B7xYz"
-    ),
-    "cancel": Command("control", "cancel jobs", "--all --tag sweep"),
-    "hold": Command("control", "keep waiting jobs from starting", "f2B7xYz"),
-    "release": Command("control", "let held jobs start", "f2B7xYz"),
-    "update": Command("control", "change a waiting job's urgency or time limit", "-t 4h f2B7xYz"),
-    "events": Command("follow", "follow what happens to jobs", "--tag sweep"),
-    "queues": Command("instance", "list the queues, with their limits", "--json"),
-    "usage": Command("instance", "add up core-hours and GPU-hours", "--since 7d"),
-    "fit": Command(
-        "jobspecs", "say whether jobspecs would run together, now", "setup.yaml simulate.yaml"
-    ),
-    "resources": Command("nodes", "draw the nodes, and the jobs on their cores and GPUs", "node0"),
-    "drain": Command("nodes", "start no more jobs on some nodes", "'node[2-3]' replacing a fan"),
-    "undrain": Command("nodes", "put drained nodes back to work", "'node[2-3]'"),
-    "remove": Command("nodes", "forget nodes that have left for good", "node7"),
-    "rescan": Command(
-        "nodes", "discover the hardware again, as after a change of MIG slices", "node0"
-    ),
-    "backup": Command("admin", "copy the database while the daemon runs", "monday.db"),
-    "token": Command(
-        "admin", "create, list, revoke and confirm users' tokens", "create ada --lifetime 90d"
-    ),
-    "simulate": Command(
-        "simulate", "replay a job trace, and compare policies", "trace.swf.gz --load 1.5"
-    ),
-    "doctor": Command(
-        "doctor", "check this machine, and say what to mend", "--state /var/lib/skerry"
-    ),
-    "completion": Command("completion", "print the code for a shell's Tab key", "bash"),
+    "validate": ("jobspecs", "check jobspec files", "train.yaml"),
+    "submit": ("submit", "submit a job and print its id", "-c 4 -g 1 -t 2h python train.py"),
+    "run": ("submit", "run a job and stream its output", "-n 2 --label-io hostname"),
+    "batch": ("submit", "submit a script that has an instance of its own", "-c 20 -g 4 sweep.sh"),
+    "instance": ("instance", "say which instance this shell is talking to", "--json"),
+    "jobs": ("jobs", "list jobs, newest first", "--state pending"),
+    "show": ("jobs", "show a job in full", "f2B7xYz"),
+    "why": ("jobs", "say why a job waits, or how it ended", "f2B7xYz"),
+    "logs": ("follow", "print a job's output", "-f f2B7xYz"),
+    "wait": ("follow", "wait for jobs to end", "--all"),
+    "acknowledge": ("control", "keep failed jobs from failing their batch script", "f2B7xYz"),
+    "cancel": ("control", "cancel jobs", "--all --tag sweep"),
+    "hold": ("control", "keep waiting jobs from starting", "f2B7xYz"),
+    "release": ("control", "let held jobs start", "f2B7xYz"),
+    "update": ("control", "change a waiting job's urgency or time limit", "-t 4h f2B7xYz"),
+    "events": ("follow", "follow what happens to jobs", "--tag sweep"),
+    "queues": ("instance", "list the queues, with their limits", "--json"),
+    "usage": ("instance", "add up core-hours and GPU-hours", "--since 7d"),
+    "fit": ("jobspecs", "say whether jobspecs would run together, now", "setup.yaml run.yaml"),
+    "resources": ("nodes", "draw the nodes, and the jobs on their cores and GPUs", "node0"),
+    "drain": ("nodes", "start no more jobs on some nodes", "'node[2-3]' replacing a fan"),
+    "undrain": ("nodes", "put drained nodes back to work", "'node[2-3]'"),
+    "remove": ("nodes", "forget nodes that have left for good", "node7"),
+    "rescan": ("nodes", "discover the hardware again, as after a change of MIG slices", "node0"),
+    "backup": ("instance", "copy the database while the daemon runs", "monday.db"),
+    "token": ("instance", "create, list, revoke and confirm tokens", "create ada --lifetime 90d"),
+    "simulate": ("simulate", "replay a job trace, and compare policies", "trace.swf.gz --load 1.5"),
+    "doctor": ("doctor", "check this machine, and say what to mend", "--state /var/lib/skerry"),
+    "completion": ("completion", "print the code for a shell's Tab key", "bash"),
 }
 _NOT_CLIENTS = "serve", "agent", "start", "discover", "validate", "completion"
+_URL_HELP = "http://HOST:PORT, https://HOST:PORT or unix:PATH (default: $SKERRY_URL, else local)"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -94,21 +74,13 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2)
 
 
-class _PrintVersion(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: object) -> None:
-        from importlib.metadata import version
-
-        print("skerry", version("skerry"))
-        parser.exit()
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     return guarded(lambda: _dispatch(sys.argv[1:] if argv is None else argv))
 
 
 def guarded(command: Callable[[], int]) -> int:
     """Run a command, and turn whatever it raises into one line and an exit code."""
-    restore_environment()
+    _restore_environment()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a job's name may be in any script
     try:
@@ -151,6 +123,11 @@ def _dispatch(words: Sequence[str]) -> int:
     if unknown:
         hint = _hint(parser, unknown[0])
         args.usage_error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
+    if args.version:
+        from importlib.metadata import version
+
+        print("skerry", version("skerry"))
+        return 0
     if "run" not in args:
         parser.print_help(sys.stderr)
         return 2
@@ -166,15 +143,15 @@ def build_parser(chosen: Collection[str], list_all: bool = True) -> argparse.Arg
         allow_abbrev=False,
     )
     parser.set_defaults(usage_error=parser.error)
-    parser.add_argument("--version", action=_PrintVersion, nargs=0, help="print the version")
-    _add_url(parser, default=None)
+    option(parser, "--version", "print the version")
+    option(parser, "--url URL", _URL_HELP)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     for name, (module, summary, example) in COMMANDS.items():
         if list_all or name in chosen:
             subparser = add_command(commands.add_parser, name, summary, example)
         if name in chosen:
-            if name not in _NOT_CLIENTS:
-                _add_url(subparser, default=argparse.SUPPRESS)  # keeps one given before the command
+            if name not in _NOT_CLIENTS:  # With no default, it keeps one given before the command.
+                option(subparser, "--url URL", _URL_HELP, default=argparse.SUPPRESS)
             command = getattr(importlib.import_module(f"{__name__}.commands.{module}"), name)
             subparser.set_defaults(subcommand=name, run=command(subparser))
     return parser
@@ -191,15 +168,6 @@ def _hint(parser: argparse.ArgumentParser, argument: str) -> str:
     return f" (did you mean --{name}?)" if name and name != word else ""
 
 
-def _add_url(parser: argparse.ArgumentParser, default: str | None) -> None:
-    parser.add_argument(
-        "--url",
-        default=default,
-        help="the daemon, as http://HOST:PORT, https://HOST:PORT or unix:PATH "
-        "(default: $SKERRY_URL, else the local socket)",
-    )
-
-
 def _flush() -> None:
     try:
         print(end="", flush=True)
@@ -207,3 +175,40 @@ def _flush() -> None:
         # The interpreter flushes once more as it exits, and would report the same failure itself.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         raise
+
+
+def _restore_environment() -> None:
+    """Undo what starting this program did to the environment, which jobs are given."""
+    # The launcher saves here what its shell may drop or change.
+    pieces: list[str] = []
+    while piece := os.environ.pop(f"SKERRY_SAVED_{len(pieces) + 1}", ""):
+        pieces.append(piece)
+    with suppress(ValueError):
+        os.environb.update(_parse_environ(binascii.a2b_base64("".join(pieces))))
+    # In the C locale, Python sets this for itself (PEP 538).
+    if os.environ.get("LC_CTYPE") in ("C.UTF-8", "C.utf8"):
+        with suppress(OSError), open("/proc/self/environ", "rb") as file:  # noqa: PTH123
+            given = _parse_environ(file.read()).get(b"LC_CTYPE")
+            del os.environ["LC_CTYPE"]
+            if given is not None:
+                os.environb[b"LC_CTYPE"] = given
+
+
+def survive_warning_signals() -> None:
+    """Make a command that only waits for jobs outlive the signals that give them time to save.
+
+    Its jobs get these from their instance, and its death would fail the script.
+    """
+    spared = [signal.SIGUSR1, signal.SIGUSR2]
+    if "SKERRY_JOB_ID" in os.environ:
+        spared.append(signal.SIGALRM)
+        # By this name the shepherd spares it a warning that is SIGTERM or SIGINT.
+        with suppress(OSError), open("/proc/self/comm", "wb") as name:  # noqa: PTH123
+            name.write(b"skerry-client")
+    for number in spared:
+        signal.signal(number, lambda *_: None)
+
+
+def _parse_environ(block: bytes) -> dict[bytes, bytes]:
+    entries = (entry.partition(b"=") for entry in block.split(b"\0"))
+    return {name: value for name, equals, value in entries if name and equals}

@@ -68,10 +68,9 @@ def in_parallel(*tasks: Callable[[], object]) -> None:
     def attempt(task: Callable[[], object]) -> None:
         try:
             task()
+            outcomes.put(None)
         except Exception as error:
             outcomes.put(error)
-        else:
-            outcomes.put(None)
 
     for task in tasks:
         threading.Thread(target=attempt, args=(task,), daemon=True).start()

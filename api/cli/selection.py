@@ -8,36 +8,33 @@ from typing import TYPE_CHECKING
 
 from skerry.api.client.rest import RestClient, batches
 from skerry.api.text import arguments, job_text, say
+from skerry.api.text.arguments import option
 from skerry.jobspec.errors import SkerryError
 from skerry.jobspec.wording import quote
 
 if TYPE_CHECKING:
     from skerry.scheduler.model.views.jobs import JobStatusView, JobView
 
-
 _MOST_IDS_IN_QUERY = 250  # Proxies cut off a request line at 4 kB.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("ids", nargs="*", type=arguments.job_id, metavar="ID")
-    parser.add_argument(
-        "--all",
-        action="store_true",
-        help="all your jobs that it applies to; with `--user all`, everyone's",
-    )
+    option(parser, "ids ID", parse=arguments.job_id, nargs="*")
+    option(parser, "--all", "all your jobs that it applies to; with `--user all`, everyone's")
     add_filters(parser)
     arguments.add_instance(parser)
 
 
 def add_filters(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--state",
-        help="only jobs that are pending, held, running, active, inactive, unconfirmed (since a "
+    option(
+        parser,
+        "--state STATE",
+        "only jobs that are pending, held, running, active, inactive, unconfirmed (since a "
         "restore), or what the STATE column shows, such as failed; separate several with commas",
     )
-    parser.add_argument("--name", help="only jobs with this name")
-    parser.add_argument("--tag", help="only jobs with this tag")
-    parser.add_argument("--user", help="only this user's jobs")
+    option(parser, "--name NAME", "only jobs with this name")
+    option(parser, "--tag TAG", "only jobs with this tag")
+    option(parser, "--user USER", "only this user's jobs")
 
 
 def given_filters(args: argparse.Namespace) -> dict[str, str]:

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from skerry.api.cli import daemon_log
 from skerry.api.server.settings import Settings
-from skerry.api.text.arguments import at_least_one, number_list, parsed_by
+from skerry.api.text import arguments
+from skerry.api.text.arguments import at_least_one, number_list
 from skerry.jobspec import duration, size
 from skerry.jobspec.errors import FormatError, SkerryError
 from skerry.jobspec.wording import quote, suggestion
@@ -20,7 +21,7 @@ from skerry.scheduler.queue.rules import RULE_KEYS, read_rules
 
 class _Option(NamedTuple):
     help: str
-    metavar: str | None = None
+    metavar: str = ""
     parse: Callable[[str], object] | None = None  # None for a switch
 
 
@@ -108,12 +109,9 @@ def add_to(
 ) -> None:
     """Add these options of `serve`, with the texts in `helps` in place of their own."""
     for name in names:
-        option = _OPTIONS[name]
-        if option.parse:
-            kind: dict[str, Any] = {"type": parsed_by(option.parse), "metavar": option.metavar}
-        else:
-            kind = {"action": argparse.BooleanOptionalAction}
-        parser.add_argument(f"--{name}", help=helps.get(name, option.help), **kind)
+        help, metavar, parse = _OPTIONS[name]
+        switch = {} if parse else {"action": argparse.BooleanOptionalAction}
+        arguments.option(parser, f"--{name} {metavar}", helps.get(name, help), parse, **switch)
 
 
 def settings_from(args: argparse.Namespace) -> Settings:

@@ -5,12 +5,12 @@ import math
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 from skerry.api.client import results
-from skerry.api.client.events import EventStream
-from skerry.api.client.rest import RestClient, StreamName
-from skerry.api.client.results import Event, Job, Resources, Status
+from skerry.api.client.events import Events
+from skerry.api.client.rest import RestClient, StreamName, Until
+from skerry.api.client.results import Job, Resources, Status
 from skerry.api.client.transport import UnreachableError
 from skerry.api.submit import Document, submitter
 from skerry.api.text.job_text import JobWarnings
@@ -22,33 +22,6 @@ Jobs = OneJob | Iterable[OneJob]
 
 # Not by `warnings.warn`, which may be set to raise, and the jobs' ids would then be lost.
 warning_log = JobWarnings(logging.getLogger("skerry").warning)
-
-
-class Events:
-    """An iterator of events, and a context manager. One thread iterates; any may close it."""
-
-    def __init__(self, stream: EventStream) -> None:
-        self._stream = stream
-
-    @property
-    def cursor(self) -> str:
-        """The place after the last event that was given. Pass it as `since` to go on there."""
-        return self._stream.cursor
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> Event:
-        return results.to_event(next(self._stream))
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        self._stream.close()
 
 
 class Client:
@@ -101,7 +74,8 @@ class Client:
         carried = submitter.shell_options()
         if not (documents := [_document(each, carried) for each in jobspecs]):
             return []
-        return self._submit_bulk({"jobspecs": documents}, together, max_running, urgency, tags, key)
+        bulk = {"jobspecs": documents, "together": together or None, "max_running": max_running}
+        return self._submit_bulk(bulk, urgency, tags, key)
 
     def submit_copies(
         self,
@@ -118,7 +92,8 @@ class Client:
         if copies == 0:
             return []
         bulk = {"jobspec": _document(jobspec), "copies": copies}
-        return self._submit_bulk(bulk, together, max_running, urgency, tags, key)
+        bulk |= {"together": together or None, "max_running": max_running}
+        return self._submit_bulk(bulk, urgency, tags, key)
 
     def job(self, job: OneJob) -> Job:
         return results.to_job(self._rest.job(_id(job)))
@@ -155,13 +130,13 @@ class Client:
         self, jobs: Jobs | None = None, *, tag: str | None = None, timeout: float | None = None
     ) -> dict[str, Status]:
         """Return the statuses once all the jobs have ended, even those tagged meanwhile."""
-        return self._wait_many(_ids(jobs, tag), tag, "all", timeout)
+        return self._wait_many(jobs, tag, "all", timeout)
 
     def wait_any(
         self, jobs: Jobs | None = None, *, tag: str | None = None, timeout: float | None = None
     ) -> dict[str, Status]:
         """Return the statuses once at least one of the jobs has ended."""
-        return self._wait_many(_ids(jobs, tag), tag, "any", timeout)
+        return self._wait_many(jobs, tag, "any", timeout)
 
     def cancel(self, jobs: Jobs | None = None, *, tag: str | None = None) -> dict[str, Status]:
         """Cancel the jobs, and return their statuses. Running ones may take a moment to end."""
@@ -206,41 +181,25 @@ class Client:
         ids = () if jobs is None else _listed(jobs)
         if jobs is not None and not ids:
             raise ValueError("jobs is empty; leave it out for the events of all jobs")
-        return Events(
-            self._rest.events(
-                since, jobs=ids, tag=tag, user=user, names=several(names), tree=tree, follow=follow
-            )
+        return self._rest.events(
+            since, jobs=ids, tag=tag, user=user, names=several(names), tree=tree, follow=follow
         )
 
     def resources(self) -> Resources:
         return results.to_resources(self._rest.resources())
 
     def _submit_bulk(
-        self,
-        bulk: dict[str, object],
-        together: bool | str,
-        max_running: int | None,
-        urgency: int | None,
-        tags: Iterable[str],
-        key: str | None,
+        self, bulk: Document, urgency: int | None, tags: Iterable[str], key: str | None
     ) -> list[str]:
-        if together:
-            bulk["together"] = together
-        if max_running is not None:
-            bulk["max_running"] = max_running
         reply = self._rest.submit_bulk(bulk, urgency, several(tags), key)
         warning_log.report_submission(reply["warnings"])
         return reply["ids"]
 
     def _wait_many(
-        self,
-        ids: list[str] | None,
-        tag: str | None,
-        until: Literal["all", "any"],
-        timeout: float | None,
+        self, jobs: Jobs | None, tag: str | None, until: Until, timeout: float | None
     ) -> dict[str, Status]:
         with _waiting(timeout) as seconds:
-            reply = self._rest.wait_many(ids, tag=tag, until=until, timeout=seconds)
+            reply = self._rest.wait_many(_ids(jobs, tag), tag=tag, until=until, timeout=seconds)
         warning_log.report_jobs(reply["jobs"])
         if not reply["done"]:
             active = sum(job["state"] != "INACTIVE" for job in reply["jobs"])

@@ -5,13 +5,12 @@ from __future__ import annotations
 import math
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Literal
 from urllib.parse import quote
 
 from skerry.api.client import address
-from skerry.api.client.events import EventStream
 from skerry.api.client.retry import Retrier
 from skerry.api.client.transport import RefusedError, Reply, Request, Transport, UnreachableError
 from skerry.api.submit import Document
@@ -19,12 +18,14 @@ from skerry.api.text.job_text import has_ended_badly
 from skerry.jobspec import jobid
 
 if TYPE_CHECKING:
+    from skerry.api.client.events import Events
     from skerry.api.text.job_text import AnyJob
     from skerry.scheduler.model.views import access, nodes
     from skerry.scheduler.model.views import jobs as views
     from skerry.scheduler.model.views.queues import QueuesView, UsageKey, UsageReportView
 
 StreamName = Literal["stdout", "stderr"]
+Until = Literal["all", "any"]
 
 MOST_IDS = 100_000  # in the body of one call
 PAGE = 1000  # the most that the daemon lists at once
@@ -67,13 +68,14 @@ class RestClient:
         self, bulk: Document, urgency: int | None, tags: Sequence[str], key: str | None = None
     ) -> views.SubmittedView:
         """Submit all of `{"jobspecs": [...]}` or `{"jobspec": ..., "copies": n}`, or none."""
-        return self._retrier.submit(self._submission("/v1/jobs/bulk", bulk, urgency, tags, key))
+        body = _given(**bulk)
+        return self._retrier.submit(self._submission("/v1/jobs/bulk", body, urgency, tags, key))
 
     def fit(
-        self, jobspecs: Sequence[Document], urgency: int | None = None, **constraints: object
+        self, jobspecs: Sequence[Document], urgency: int | None = None, **grouping: object
     ) -> views.FitView:
-        """Ask whether the jobs would start now. `constraints` are those of a bulk submission."""
-        query, body = {**self._where, "urgency": urgency}, {"jobspecs": jobspecs, **constraints}
+        """Ask whether the jobs would start now. `grouping` is that of a bulk submission."""
+        query, body = {**self._where, "urgency": urgency}, {"jobspecs": jobspecs, **grouping}
         return self._retrier.call(Request("POST", "/v1/fit", query, body))
 
     def job(self, job_id: str, wait: float | None = None) -> views.JobView:
@@ -161,7 +163,7 @@ class RestClient:
         ids: Sequence[str] | None = None,
         *,
         tag: str | None = None,
-        until: Literal["all", "any"] = "all",
+        until: Until = "all",
         timeout: float = math.inf,
     ) -> views.WaitedView:
         """Return the jobs' statuses once all or any have ended, or after `timeout` seconds."""
@@ -203,11 +205,13 @@ class RestClient:
         names: Sequence[str] = (),
         tree: bool = False,
         follow: bool = True,
-    ) -> EventStream:
+    ) -> Events:
         """Stream the events from this call on, or since "start" or an earlier stream's cursor."""
+        from skerry.api.client.events import Events  # It loads dataclasses, which is slow.
+
         filters = {"job": jobs, "tag": tag, "user": user, "name": names, "tree": tree or None}
         query = {**self._where, **filters, "follow": None if follow else "false"}
-        return EventStream(self._transport, self._retrier, query, since)
+        return Events(self._transport, self._retrier, query, since)
 
     def instance(self) -> nodes.InstanceView:
         return self._retrier.call(Request("GET", "/v1/instance", self._where))
@@ -285,7 +289,7 @@ def _poll_seconds(deadline: float) -> float:
     return round(min(max(0.0, deadline - time.monotonic()), _LONG_POLL), 3)
 
 
-def _given(**fields: object) -> Mapping[str, object]:
+def _given(**fields: object) -> dict[str, object]:
     return {name: value for name, value in fields.items() if value is not None}
 
 

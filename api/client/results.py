@@ -7,16 +7,10 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
-    from skerry.api.client.events import AnyEvent
     from skerry.scheduler.model import reason as reasons
+    from skerry.scheduler.model.views import jobs as job_views
     from skerry.scheduler.model.views import nodes as node_views
-    from skerry.scheduler.model.views.jobs import (
-        JobView,
-        PlacementView,
-        ResultName,
-        StateName,
-        StatusesView,
-    )
+    from skerry.scheduler.model.views.events import EventView, NoticeView
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -47,8 +41,8 @@ class Job:
     id: str
     name: str
     user: str
-    state: StateName
-    result: ResultName | None  # once it is inactive
+    state: job_views.StateName
+    result: job_views.ResultName | None  # once it is inactive
     exit_code: int | None  # 128 + n for signal n; None if no task ran
     reason: Reason | None
     tags: tuple[str, ...]
@@ -57,7 +51,7 @@ class Job:
     t_inactive: float | None
     placement: tuple[Placement, ...]
     warnings: tuple[str, ...]
-    raw: JobView = field(repr=False, compare=False)
+    raw: job_views.JobView = field(repr=False, compare=False)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -65,8 +59,8 @@ class Status:
     """How a job stands, in brief. The state is UNKNOWN if there is no such job, or no longer."""
 
     id: str
-    state: StateName | Literal["UNKNOWN"]
-    result: ResultName | None = None
+    state: job_views.StateName | Literal["UNKNOWN"]
+    result: job_views.ResultName | None = None
     exit_code: int | None = None
     warnings: tuple[str, ...] = ()
 
@@ -80,10 +74,10 @@ class Event:
     name: str
     timestamp: float
     # These three come with a job's last event, "clean".
-    result: ResultName | None
+    result: job_views.ResultName | None
     exit_code: int | None
     reason: Reason | None
-    raw: AnyEvent = field(repr=False, compare=False)
+    raw: EventView | NoticeView = field(repr=False, compare=False)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -117,7 +111,7 @@ class Resources:
     raw: node_views.ResourceListingView = field(repr=False, compare=False)
 
 
-def to_job(raw: JobView) -> Job:
+def to_job(raw: job_views.JobView) -> Job:
     return Job(
         id=raw["id"],
         name=raw["name"],
@@ -136,7 +130,7 @@ def to_job(raw: JobView) -> Job:
     )
 
 
-def to_statuses(raw: StatusesView) -> dict[str, Status]:
+def to_statuses(raw: job_views.StatusesView) -> dict[str, Status]:
     known = {
         job["id"]: Status(
             id=job["id"],
@@ -150,7 +144,7 @@ def to_statuses(raw: StatusesView) -> dict[str, Status]:
     return known | {id: Status(id=id, state="UNKNOWN") for id in raw["unknown"]}
 
 
-def to_event(raw: AnyEvent) -> Event:
+def to_event(raw: EventView | NoticeView) -> Event:
     of_job = None if raw["job"] is None else raw
     return Event(
         job=raw["job"],
@@ -179,7 +173,7 @@ def _reason(raw: reasons.Reason | None) -> Reason | None:
     return Reason(code=raw["code"], message=raw["message"]) if raw else None
 
 
-def _placement(raw: PlacementView) -> Placement:
+def _placement(raw: job_views.PlacementView) -> Placement:
     gpus = tuple(gpu["id"] for gpu in raw["gpus"])
     return Placement(node=raw["node"], tasks=raw["tasks"], cpus=raw["cpus"], gpus=gpus)
 

@@ -32,7 +32,6 @@ from skerry.jobspec.errors import SkerryError
 if TYPE_CHECKING:
     from skerry.scheduler.model.views.problems import ProblemView
 
-
 Reply = TypeVar("Reply")
 
 _CONNECT_TIMEOUT = 10.0

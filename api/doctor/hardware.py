@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from skerry.api.doctor.finding import Finding, Status
+from skerry.api.doctor import Finding, Status
 from skerry.api.text import counted
 from skerry.jobspec import idset
 from skerry.scheduler.discovery import causes, lstopo, machine

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from skerry.api.client import address
 from skerry.api.client.rest import RestClient
 from skerry.api.client.transport import NoConnectionError, RefusedError
-from skerry.api.doctor.finding import Finding
+from skerry.api.doctor import Finding
 from skerry.api.text import counted
 from skerry.api.text.resource_text import enforcement
 from skerry.jobspec import hostlist

@@ -7,11 +7,11 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
-from skerry.api.doctor.finding import Finding, Status
+from skerry.api.doctor import Finding, Status
 from skerry.jobspec import size
 from skerry.scheduler.host import state_dir
 from skerry.scheduler.model.errors import StoreError
-from skerry.scheduler.node.shepherd.mounts import unescape
+from skerry.scheduler.node.shepherd.mounts import mount_table
 from skerry.scheduler.store.database import SCHEMA_VERSION, format_of, lock_holder
 
 _NO_ROOM, _LITTLE_ROOM = 16 << 20, 1 << 30
@@ -60,17 +60,15 @@ def _permissions(state: Path) -> Iterator[Finding]:
             yield Finding("state", "warning", message, f"chmod 600 {shlex.quote(str(file))}")
 
 
-def _file_system(directory: Path, table: Path = Path("/proc/self/mounts")) -> Finding:
-    rows = (line.split(b" ") for line in table.read_bytes().splitlines())
-    kinds = {Path(unescape(row[1])): row[2].decode() for row in rows}
+def _file_system(directory: Path, table: Path = Path("/proc/self/mountinfo")) -> Finding:
+    kinds = {Path(mount.point): mount.type for mount in mount_table(table)}
     kind = next((kinds[path] for path in (directory, *directory.parents) if path in kinds), "")
     if kind in _IN_MEMORY:
         message = f"it is on {kind}, so a reboot loses every job"
         return Finding("state", "warning", message, f"{_ELSEWHERE}, on a disk")
     if kind.startswith(_REMOTE):
         message = f"it is on {kind}, where every submission waits for the server"
-        advice = "a local disk is faster"
-        return Finding("state", "note", message, advice)
+        return Finding("state", "note", message, "a local disk is faster")
     return Finding("state", "ok", f"it is on {kind or 'a local file system'}")
 
 

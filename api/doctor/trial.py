@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from skerry.api.client.rest import RestClient
-from skerry.api.doctor.finding import Finding, Status
+from skerry.api.doctor import Finding, Status
 from skerry.api.server.settings import Settings
 from skerry.api.start.launchers import without_launcher
 from skerry.jobspec import idset

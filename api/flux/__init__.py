@@ -10,29 +10,28 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from skerry.api.cli import guarded
-from skerry.api.cli.startup import survive_warning_signals
+from skerry.api.cli import guarded, survive_warning_signals
 from skerry.api.text import say
 from skerry.api.text.arguments import Run
 from skerry.jobspec.errors import SkerryError
 
 _COMMANDS = {
-    "run": "flux.submit.run",
-    "submit": "flux.submit.submit",
-    "batch": "flux.submit.batch",
+    "run": "flux.commands.run",
+    "submit": "flux.commands.submit",
+    "batch": "flux.commands.batch",
     "jobs": "flux.listing.jobs",
     "cancel": "cli.commands.control.cancel",
     "job cancel": "cli.commands.control.cancel",
-    "job info": "flux.jobs.info",
-    "job attach": "flux.jobs.attach",
-    "job status": "flux.jobs.status",
-    "job wait": "flux.jobs.wait",
-    "queue drain": "flux.instance.drain",
-    "queue idle": "flux.instance.drain",
+    "job info": "flux.commands.job_info",
+    "job attach": "flux.commands.job_attach",
+    "job status": "flux.commands.job_status",
+    "job wait": "flux.commands.job_wait",
+    "queue drain": "flux.commands.drain",
+    "queue idle": "flux.commands.drain",
     "resource list": "flux.listing.resources",
     "resource info": "flux.listing.resource_counts",
-    "resource R": "flux.instance.resource_set",
-    "getattr": "flux.instance.attribute",
+    "resource R": "flux.commands.resource_set",
+    "getattr": "flux.commands.attribute",
 }
 _ABOUT = f"this `flux` is Skerry's stand-in, which has: {', '.join(_COMMANDS)}"
 

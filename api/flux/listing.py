@@ -1,23 +1,30 @@
-"""`flux jobs`, and `flux resource list` and `info`."""
+"""`flux jobs`, `flux resource list` and `info`, and their `--format` strings."""
 
 from __future__ import annotations
 
 import argparse
 import json
-from typing import TYPE_CHECKING, Final
+import re
+import string
+import time
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any, Final
 
 from skerry.api.cli import selection
 from skerry.api.client.rest import RestClient
-from skerry.api.flux import table
-from skerry.api.text import job_text
-from skerry.api.text.arguments import Run, count, job_id, user
+from skerry.api.text import job_text, printable
+from skerry.api.text.arguments import Run, job_id, option, user, whole_number, words_of
 from skerry.api.text.resource_text import whole_gpus
 from skerry.jobspec import hostlist, idset, jobid
+from skerry.jobspec.errors import SkerryError
+from skerry.jobspec.wording import quote
 
 if TYPE_CHECKING:
     from skerry.scheduler.model.views.jobs import JobView
     from skerry.scheduler.model.views.nodes import NodeView
 
+_Row = Mapping[str, object]
 
 _JOB_FORMAT = (
     "{id.f58:>12} {username:<8} {name:<10.10+} {status_abbrev:>2} {ntasks:>6h} {nnodes:>6h} "
@@ -44,19 +51,23 @@ _RESOURCE_HEADINGS = {
 }
 _RESOURCE_STATES = ("free", "allocated", "down", "up", "all")
 
+# "h" shows nothing as a hyphen, and "+" marks text that was cut.
+_SPEC = re.compile(r"(?P<layout>(?:.?[<>^])?\d*)(?P<rest>.*?)(?P<suffixes>[h+]*)")
+_SECTION = re.compile(r"(?<!\S)[?+]{1,2}:[?+]?(?=\{)")  # such a column adapts its width in Flux
+
 
 def jobs(parser: argparse.ArgumentParser) -> Run:
-    add = parser.add_argument
-    add("ids", nargs="*", type=job_id, metavar="ID")
-    add("-a", dest="all", action="store_true", help="ended jobs too")
-    add("-f", "--filter", action="append", default=[], metavar="STATES", help="or results")
-    add("-c", "--count", type=count, default=1000, metavar="N")
-    add("-u", "--user")
-    add("-A", dest="user", action="store_const", const="all", help="of all users")
-    add("--name")
-    add("-q", "--queue")
-    add("-R", "--recursive", action="store_true", help="with the jobs of nested instances")
-    add("--json", action="store_true")
+    add = partial(option, parser)
+    add("ids ID", parse=job_id, nargs="*")
+    add("-a", "ended jobs too", dest="all")
+    add("-f --filter STATES", "or results", action="append", default=[])
+    add("-c --count N", parse=whole_number, default=1000)
+    add("-u --user USER")
+    add("-A", "of all users", dest="user", action="store_const", const="all")
+    add("--name NAME")
+    add("-q --queue QUEUE")
+    add("-R --recursive", "with the jobs of nested instances")
+    add("--json")
     _add_format(parser, _JOB_FORMAT)
     return _list_jobs
 
@@ -90,7 +101,7 @@ def _place_in_list(job: JobView) -> tuple[float, ...]:
     return (2, -job["t_inactive"]) if job["t_inactive"] else (1, -(job["t_run"] or 0))
 
 
-def _job_fields(job: JobView) -> table.Row:
+def _job_fields(job: JobView) -> _Row:
     number, status = jobid.decode(job["id"]), job_text.status(job)
     runtime = job_text.run_time(job)
     is_pending, nodelist = job_text.is_pending(job), job_text.nodelist(job)
@@ -120,7 +131,7 @@ def _return_code(job: JobView) -> int | None:
     return -128 if job["result"] == "CANCELED" else 1
 
 
-def _as_json(row: table.Row) -> table.Row:
+def _as_json(row: _Row) -> _Row:
     """Return a job as Flux prints it, without the fields that are not set."""
     fields = {
         name: value
@@ -137,9 +148,9 @@ def resources(parser: argparse.ArgumentParser) -> Run:
 
     def run(args: argparse.Namespace) -> None:
         nodes = RestClient().resources()["nodes"]
-        rows = [_resources_in(nodes, state) for state in _states(args)]
+        rows = [_resources_in(nodes, state) for state in args.states]
         if "{state" not in args.format:  # Flux adds up the rows that nothing else tells apart.
-            rows = [_resources_in(nodes, *_states(args))]
+            rows = [_resources_in(nodes, *args.states)]
         _print_table(args, _RESOURCE_HEADINGS, rows)
 
     return run
@@ -149,14 +160,14 @@ def resource_counts(parser: argparse.ArgumentParser) -> Run:
     _add_states(parser, "all")
 
     def run(args: argparse.Namespace) -> None:
-        row = _resources_in(RestClient().resources()["nodes"], *_states(args))
+        row = _resources_in(RestClient().resources()["nodes"], *args.states)
         counts = {"Node": row["nnodes"], "Core": row["ncores"], "GPU": row["ngpus"]}
         print(", ".join(f"{n} {noun}{'s' * (n != 1)}" for noun, n in counts.items()))
 
     return run
 
 
-def _resources_in(nodes: list[NodeView], *states: str) -> table.Row:
+def _resources_in(nodes: list[NodeView], *states: str) -> _Row:
     wanted = set(states) | ({"up", "down"} if "all" in states else set())
     if "up" in wanted:
         wanted |= {"free", "allocated"}
@@ -186,14 +197,8 @@ def _counts(node: NodeView, states: set[str]) -> tuple[int, int]:
 
 
 def _add_states(parser: argparse.ArgumentParser, default: str) -> None:
-    parser.add_argument("-s", "--states", default=default, help=", ".join(_RESOURCE_STATES))
-
-
-def _states(args: argparse.Namespace) -> list[str]:
-    states: list[str] = args.states.split(",")
-    if unknown := [state for state in states if state not in _RESOURCE_STATES]:
-        args.usage_error(f"unknown state {unknown[0]!r}")
-    return states
+    states = partial(words_of, "state", _RESOURCE_STATES)
+    option(parser, "-s --states STATES", ", ".join(_RESOURCE_STATES), states, default=default)
 
 
 def _add_format(parser: argparse.ArgumentParser, default: str) -> None:
@@ -202,10 +207,72 @@ def _add_format(parser: argparse.ArgumentParser, default: str) -> None:
             raise argparse.ArgumentTypeError(f"the named format {text!r} is not supported")
         return default if text == "default" else text
 
-    parser.add_argument("-n", "--no-header", "--suppress-header", action="store_true")
-    parser.add_argument("-o", "--format", type=form, default=default)
+    option(parser, "-n --no-header --suppress-header")
+    option(parser, "-o --format FORMAT", parse=form, default=default)
 
 
-def _print_table(args: argparse.Namespace, headings: dict[str, str], rows: list[table.Row]) -> None:
-    for line in table.lines(args.format, headings, rows, header=not args.no_header):
+def _in_one_unit(seconds: float) -> str:
+    if seconds < 1:
+        return f"{seconds:.3f}s"
+    units = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
+    return next(f"{seconds / size:.4g}{unit}" for unit, size in units if seconds >= size)
+
+
+def _as_clock(seconds: float) -> str:
+    minutes, second = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{second:02}"
+
+
+_CONVERSIONS: dict[str, Callable[[Any], str]] = {
+    "F": _in_one_unit,
+    "H": _as_clock,
+    "D": lambda moment: time.strftime("%FT%T", time.localtime(moment)) if moment else "",
+    "s": str,
+}
+
+
+def _print_table(args: argparse.Namespace, headings: Mapping[str, str], rows: list[_Row]) -> None:
+    for line in _lines(args.format, headings, rows, header=not args.no_header):
         print(line)
+
+
+def _lines(form: str, headings: Mapping[str, str], rows: list[_Row], header: bool) -> Iterator[str]:
+    """Yield a table by a `--format` string: Python's, with Flux's own conversions and suffixes."""
+    try:
+        pieces = list(string.Formatter().parse(_SECTION.sub("", form)))
+        for _, name, _, conversion in pieces:
+            if name is not None and name not in headings:
+                raise ValueError(f"{quote(name)} is not among {', '.join(headings)}")
+            if conversion and conversion not in _CONVERSIONS:
+                raise ValueError(f"the conversion !{conversion} is not supported")
+        if header:
+            yield "".join(
+                text + (format(headings[name], _parse_spec(spec)["layout"]) if name else "")
+                for text, name, spec, _ in pieces
+            )
+        for row in rows:
+            yield "".join(
+                text + (_cell(row[name], spec, conversion) if name else "")
+                for text, name, spec, conversion in pieces
+            )
+    except (ValueError, TypeError) as error:
+        raise SkerryError(f"--format: {error}") from None
+
+
+def _parse_spec(spec: str | None) -> re.Match[str]:
+    return _SPEC.fullmatch(spec or "") or _parse_spec("")
+
+
+def _cell(value: Any, spec: str | None, conversion: str | None) -> str:
+    parts = _parse_spec(spec)
+    if "h" in parts["suffixes"] and not value:
+        return format("-", parts["layout"])
+    if value is None:
+        return format("", parts["layout"])
+    if conversion:
+        value = _CONVERSIONS[conversion](value)
+    if isinstance(value, str):
+        value = printable(value)
+        if "+" in parts["suffixes"] and (cut := format(value, parts["rest"])) != value:
+            value = f"{cut[:-1]}+"
+    return format(value, parts["layout"] + parts["rest"])

@@ -11,8 +11,9 @@ import stat
 from collections.abc import Iterator
 from typing import NamedTuple, NoReturn
 
-from skerry.api.submit import Document, flux_options, lint, submission
+from skerry.api.submit import Document, job_options, lint, submission
 from skerry.api.text import say
+from skerry.api.text.arguments import option
 from skerry.jobspec import limits
 from skerry.jobspec.environment import is_utf8
 from skerry.jobspec.errors import SkerryError
@@ -124,19 +125,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "%(prog)s [options] [SCRIPT [ARGUMENT...]]\n       %(prog)s [options] --wrap COMMAND..."
     )
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
-    parser.add_argument(
-        "--wrap", action="store_true", help="make a script for /bin/sh of the words that follow"
-    )
+    option(parser, "--wrap", "make a script for /bin/sh of the words that follow")
     _add_options(parser)
 
 
 def _add_options(parser: argparse.ArgumentParser) -> None:
     """Add the options that a directive can give too."""
-    parser.add_argument(
-        "--no-wait",
-        action="store_true",
-        help="cancel the jobs that the script leaves behind, instead of waiting for them",
-    )
+    help = "cancel the jobs that the script leaves behind, instead of waiting for them"
+    option(parser, "--no-wait", help)
     submission.add_options(parser, unit="slot")
 
 
@@ -191,7 +187,7 @@ def _take_directives(script: Script, args: argparse.Namespace) -> bool:
 
     parser = Parser(add_help=False)
     _add_options(parser)
-    flux_options.add_arguments(parser)
+    job_options.add_flux_options(parser)
     written = argparse.Namespace()
     for directive in directives:
         parser.parse_args(directive.arguments, written)

@@ -15,18 +15,13 @@ from typing import Any, NamedTuple
 from urllib.parse import parse_qsl
 
 from skerry.api.submit import Document, submitter
-from skerry.api.text.arguments import (
-    TIME_LIMIT_HELP,
-    at_least_one,
-    moment,
-    parsed_later,
-    whole_number,
-)
+from skerry.api.text import arguments
+from skerry.api.text.arguments import at_least_one, option, parsed_later, whole_number, words_of
 from skerry.jobspec import duration, limits, requires, size
 from skerry.jobspec.build import build
 from skerry.jobspec.environment import is_utf8, packed, unpacked, without_defaults
 from skerry.jobspec.errors import FormatError, JobspecError, SkerryError
-from skerry.jobspec.wording import quote, suggestion
+from skerry.jobspec.wording import quote
 
 
 class _Amount(NamedTuple):
@@ -50,40 +45,42 @@ _AMOUNTS = {
     "gpu_model": _Amount("--gpu-model", "NAME", str, "only GPUs of this model, such as A100"),
 }
 _CAUSES = ("failure", "node-loss", "timeout")
+WAITABLE = "waitable"  # the tag that stands for Flux's flag
+_PER_RESOURCE = ("cores", "tasks-per-node", "tasks-per-core", "gpus-per-node")
+_FLUX_FLAGS = (WAITABLE, "debug", "novalidate")
 
 
 def add_arguments(parser: argparse.ArgumentParser, unit: str) -> None:
     """Add a job's options. Amounts count for each `unit`: a task, or a nested instance's slot."""
-    add = parser.add_argument_group("resources" + " (not with -f)" * (unit == "task")).add_argument
+    title = "resources (not with -f)" if unit == "task" else "resources"
+    add = partial(option, parser.add_argument_group(title))
     for name, amount in _AMOUNTS.items():
         flags = dict.fromkeys(f"{amount.flags.replace('task', unit)} {amount.flags}".split())
-        add(*flags, dest=name, metavar=amount.metavar, help=amount.help.replace("task", unit))
-    add("-x", "--exclusive", action="store_true", help="whole nodes, shared with no other job")
+        add(" ".join([*flags, amount.metavar]), amount.help.replace("task", unit), dest=name)
+    add("-x --exclusive", "whole nodes, shared with no other job")
 
-    add = parser.add_argument_group("the job").add_argument
+    add = partial(option, parser.add_argument_group("the job"))
     repeated = partial(add, action="append", default=[])
-    add("-t", "--time-limit", metavar="TIME", help=TIME_LIMIT_HELP)
-    add("--job-name", metavar="NAME", help="default: the program's name")
-    repeated("--requires", metavar="TEST", help="only such nodes: 'ssd and not host:node[0-3]'")
-    add("--cwd", metavar="DIR", help="where the tasks start (default: here)")
-    add("--image", metavar="IMAGE", help="run each task in a container: ubuntu:24.04, ./tool.sif")
+    add("-t --time-limit TIME", arguments.TIME_LIMIT_HELP)
+    add("--job-name NAME", "default: the program's name")
+    repeated("--requires TEST", "only such nodes: 'ssd and not host:node[0-3]'")
+    add("--cwd DIR", "where the tasks start (default: here)")
+    add("--image IMAGE", "run each task in a container: ubuntu:24.04, ./tool.sif")
     repeated(
-        "--env",
-        metavar="RULE",
-        help="change the copy of this environment, in order: NAME=VALUE sets, --env=-PATTERN "
+        "--env RULE",
+        "change the copy of this environment, in order: NAME=VALUE sets, --env=-PATTERN "
         "removes, PATTERN copies again, ^FILE reads rules",
     )
     repeated(
-        "--rlimit",
-        metavar="RULE",
-        help="change the copy of this shell's limits, in order: NAME=VALUE sets, "
+        "--rlimit RULE",
+        "change the copy of this shell's limits, in order: NAME=VALUE sets, "
         "--rlimit=-PATTERN removes, PATTERN copies",
     )
-    add("--input", metavar="FILE", help="each task's stdin (default: empty)")
-    add("--output", metavar="FILE", help="send output to a file, such as 'out-{{id}}.txt'")
-    add("--error", metavar="FILE", help="send stderr to a file of its own")
-    add("-l", "--label-io", action="store_true", help="start each line with its task's rank")
-    repeated("-o", "--setopt", metavar="KEY[=VALUE]", help="such as cpu-affinity=per-task")
+    add("--input FILE", "each task's stdin (default: empty)")
+    add("--output FILE", "send output to a file, such as 'out-{{id}}.txt'")
+    add("--error FILE", "send stderr to a file of its own")
+    add("-l --label-io", "start each line with its task's rank")
+    repeated("-o --setopt KEY[=VALUE]", "such as cpu-affinity=per-task")
     parser.set_defaults(setattr=[])
     _add_scheduling_options(parser)
 
@@ -103,14 +100,13 @@ class JobspecWriter:
                 del system["duration"]
             return [self._file_with_options(file, system, args.env) for file in self._files]
         settings = _settings(args)
+        copied = self._copied(settings["shell_options"])
         jobspec = _build(
             args.command,
             **dict(_amounts(args)),
             exclusive=args.exclusive,
             cwd=_absolute(args.cwd or ""),
-            environment=submitter.apply_env_rules(
-                self._copied(settings["shell_options"]), args.env
-            ),
+            environment=submitter.apply_env_rules(copied, args.env),
             **settings,
         )
         return [_with_attributes(jobspec, args)]
@@ -238,26 +234,18 @@ def _merged(base: Any, changes: Any) -> Any:
 
 
 def _add_scheduling_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("when it runs").add_argument
-    add("-q", "--queue", metavar="NAME", help="see `skerry queues`")
-    add(
-        "--dependency",
-        action="append",
-        default=[],
-        metavar="SCHEME:VALUE",
-        help="afterok:ID, afternotok:ID, afterany:ID, afterstart:ID, afterexcept:ID, or singleton",
-    )
-    add("--begin-time", metavar="WHEN", help="not before +90m, 22:00, or 2030-01-31T22:00")
-    add("--retries", metavar="N", help="try again at most this often")
-    add("--retry-on", metavar="CAUSES", help=f"of {','.join(_CAUSES)} (default: the first two)")
-    add("--retry-delay", metavar="TIME", help="before the first retry, then longer (default: 1s)")
-    add(
-        "--preemptible-after",
-        metavar="TIME",
-        help="yield to more urgent jobs after running this long, such as 0 or 10m, and wait again",
-    )
-    add("--signal", metavar="SIGNAL@TIME", help="send it that long before the limit: USR1@60s")
-    add("--grace", metavar="TIME", help="from SIGTERM to SIGKILL, such as 2m (default: 5s)")
+    add = partial(option, parser.add_argument_group("when it runs"))
+    add("-q --queue NAME", "see `skerry queues`")
+    help = "afterok:ID, afternotok:ID, afterany:ID, afterstart:ID, afterexcept:ID, or singleton"
+    add("--dependency SCHEME:VALUE", help, action="append", default=[])
+    add("--begin-time WHEN", "not before +90m, 22:00, or 2030-01-31T22:00")
+    add("--retries N", "try again at most this often")
+    add("--retry-on CAUSES", f"of {','.join(_CAUSES)} (default: the first two)")
+    add("--retry-delay TIME", "before the first retry, then longer (default: 1s)")
+    help = "yield to more urgent jobs after running this long, such as 0 or 10m, and wait again"
+    add("--preemptible-after TIME", help)
+    add("--signal SIGNAL@TIME", "send it that long before the limit: USR1@60s")
+    add("--grace TIME", "from SIGTERM to SIGKILL, such as 2m (default: 5s)")
 
 
 def _scheduling_attributes(args: argparse.Namespace) -> Document:
@@ -268,7 +256,7 @@ def _scheduling_attributes(args: argparse.Namespace) -> Document:
     parsers: dict[str, Callable[[str], Any]] = {
         "queue": str,
         "retries": whole_number,
-        "retry-on": _causes,
+        "retry-on": partial(arguments.words_of, "cause", _CAUSES),
         "retry-delay": _finite,
         "preemptible-after": _time_with_unit,
         "grace": _finite,
@@ -280,7 +268,8 @@ def _scheduling_attributes(args: argparse.Namespace) -> Document:
     }
     dependencies = [_dependency(text) for text in args.dependency]
     if args.begin_time is not None:
-        begin = parsed_later(args, "--begin-time", partial(moment, ahead=True), args.begin_time)
+        future = partial(arguments.moment, ahead=True)
+        begin = parsed_later(args, "--begin-time", future, args.begin_time)
         dependencies.append({"scheme": "begin-time", "value": str(begin)})
     if dependencies:
         system["dependencies"] = dependencies
@@ -297,14 +286,6 @@ def _dependency(text: str) -> dict[str, str]:
     return {**dict(parse_qsl(query)), "scheme": scheme, "value": value}
 
 
-def _causes(text: str) -> list[str]:
-    causes = [cause.strip() for cause in text.split(",")]
-    for cause in causes:
-        if cause not in _CAUSES:
-            raise FormatError(f"unknown cause {quote(cause)}; {suggestion(cause, _CAUSES)}")
-    return list(dict.fromkeys(causes))
-
-
 def _time_with_unit(text: str) -> float:
     seconds = _finite(text)
     if seconds and not text[-1].isalpha():  # minutes after -t, but seconds in a jobspec
@@ -316,9 +297,8 @@ def _warning_signal(text: str) -> Document:
     """Parse SIGNAL@TIME. As in Flux, either half may be left out, and a bare time is seconds."""
     name, _, left = text.partition("@")
     name = name.upper().removeprefix("SIG") or "USR1"
-    number = (
-        whole_number(name, 1) if name.isdigit() else signal.Signals.__members__.get(f"SIG{name}")
-    )
+    named = signal.Signals.__members__
+    number = whole_number(name, 1) if name.isdigit() else named.get(f"SIG{name}")
     if number is None or number >= signal.NSIG:
         raise FormatError(f"{quote(name)} is not a signal")
     return {"signum": int(number), "timeleft": _finite(left or "60")}
@@ -328,3 +308,61 @@ def _finite(text: str) -> float:
     if (seconds := duration.parse(text)) == float("inf"):
         raise FormatError(f"expected a length of time, not {quote(text)}")
     return seconds
+
+
+def add_flux_options(parser: argparse.ArgumentParser) -> None:
+    """Add Flux's further options. Each is another way to write one of ours, or has no effect."""
+    add = partial(option, parser.add_argument_group("Flux's other options"))
+    synonym = partial(add, action="append")
+    synonym("-S --setattr KEY[=VALUE]")
+    synonym("-B --bank NAME", parse='bank="{}"'.format, dest="setattr")
+    synonym("--env-remove PATTERN", parse="-{}".format, dest="env")
+    synonym("--env-file FILE", parse="^{}".format, dest="env")
+    synonym("--taskmap SCHEME[:VALUE]", parse=_taskmap, dest="setopt")
+    add(f"--flags {WAITABLE}", parse=_tags, action="extend", dest="tag")
+    add("--quiet", "print no ids")
+    add("-u --unbuffered -v --verbose", "no effect")
+
+
+def add_per_resource(parser: argparse.ArgumentParser) -> None:
+    add = partial(option, parser.add_argument_group("resources in all (not with -n, -c or -g)"))
+    for name in _PER_RESOURCE:
+        add(f"--{name} N", dest=f"all {name}")
+
+
+def rewrite_per_resource(args: argparse.Namespace) -> None:
+    """Turn the per-resource options into slots, and the shell option that counts the tasks."""
+    counts = {
+        name: parsed_later(args, f"--{name}", partial(whole_number, least="gpus" not in name), text)
+        for name in _PER_RESOURCE
+        if (text := getattr(args, f"all {name}")) is not None
+    }
+    if not counts:
+        return
+    if args.tasks or args.cores or args.gpus:
+        args.usage_error(f"--{next(iter(counts))} cannot go with -n, -c or -g")
+    if {"tasks-per-node", "tasks-per-core"} <= counts.keys():
+        args.usage_error("give either --tasks-per-node or --tasks-per-core")
+    for kind in ("node", "core"):
+        if count := counts.get(f"tasks-per-{kind}"):
+            args.setopt = [f"per-resource.type={kind}", f"per-resource.count={count}", *args.setopt]
+    if args.nodes is None:
+        if "gpus-per-node" in counts or "cores" not in counts:
+            args.usage_error(f"--{list(counts)[-1]} needs -N")
+        args.tasks = str(counts["cores"])
+        return
+    args.gpus = str(counts.get("gpus-per-node", 0))
+    if "cores" in counts:
+        nodes = parsed_later(args, "-N", at_least_one, args.nodes)
+        if counts["cores"] % nodes:
+            args.usage_error(f"{counts['cores']} cores cannot be divided between {nodes} nodes")
+        args.tasks, args.cores = args.nodes, str(counts["cores"] // nodes)
+
+
+def _taskmap(text: str) -> str:
+    scheme, has_value, value = text.partition(":")
+    return "taskmap=" + json.dumps({"scheme": scheme} | ({"value": value} if has_value else {}))
+
+
+def _tags(text: str) -> list[str]:
+    return [flag for flag in words_of("flag", _FLUX_FLAGS, text) if flag == WAITABLE]

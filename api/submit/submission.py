@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from skerry.api.submit import Document, job_options, lint, submitter
 from skerry.api.text import arguments
+from skerry.api.text.arguments import option
 from skerry.jobspec import idset
 from skerry.jobspec.environment import is_utf8
 from skerry.jobspec.errors import FormatError
@@ -22,7 +23,7 @@ class Submission(NamedTuple):
     copies: list[int] | None
     urgency: int | None
     tags: list[str]
-    constraints: Document  # between its jobs, as in the body of a bulk call
+    grouping: Document  # `together` and `max_running`, as in the body of a bulk call
     carried: Document  # the submitter's shell options, for files, which a dry run shows as written
 
     @property
@@ -33,14 +34,13 @@ class Submission(NamedTuple):
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] [--] COMMAND...\n       %(prog)s [options] -f FILE"
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
-    parser.add_argument(
-        "-f",
-        "--file",
+    option(
+        parser,
+        "-f --file FILE",
+        "a jobspec or a list of them, in JSON or YAML; - is stdin; repeat it to submit "
+        "several, all or none",
         dest="files",
         action="append",
-        metavar="FILE",
-        help="a jobspec or a list of them, in JSON or YAML; - is stdin; repeat it to submit "
-        "several, all or none",
     )
     add_options(parser, unit="task")
 
@@ -50,32 +50,28 @@ def add_options(parser: argparse.ArgumentParser, unit: str) -> None:
     job_options.add_arguments(parser, unit)
     group = parser.add_argument_group("submission")
     arguments.add_urgency(group)
-    group.add_argument("--tag", action="append", default=[], help="a label to select jobs by")
-    group.add_argument(
-        "--cc",
-        type=arguments.parsed_by(_copy_numbers),
-        metavar="IDSET",
-        help="one copy for each number in a set such as 1-10; it is in SKERRY_JOB_CC, "
+    option(group, "--tag TAG", "a label to select jobs by", action="append", default=[])
+    option(
+        group,
+        "--cc IDSET",
+        "one copy for each number in a set such as 1-10; it is in SKERRY_JOB_CC, "
         "and replaces {cc} in the command and the options above",
+        _copy_numbers,
     )
-    add_constraints(group)
+    add_grouping(group)
     arguments.add_instance(group)
-    group.add_argument("--dry-run", action="store_true", help="print the jobspec; submit nothing")
+    option(group, "--dry-run", "print the jobspec; submit nothing")
 
 
-def add_constraints(group: arguments.Options) -> None:
-    group.add_argument(
-        "--max-running",
-        type=arguments.positive_count,
-        metavar="N",
-        help="run at most this many of the copies or files at once",
-    )
-    group.add_argument("--together", action="store_true", help="start them all at once, or wait")
-    group.add_argument("--same-node", action="store_true", help="together, and on one node")
+def add_grouping(group: arguments.Options) -> None:
+    help = "run at most this many of the copies or files at once"
+    option(group, "--max-running N", help, arguments.at_least_one)
+    option(group, "--together", "start them all at once, or wait")
+    option(group, "--same-node", "together, and on one node")
 
 
-def constraints(args: argparse.Namespace) -> Document:
-    """Return the constraints between a submission's jobs, as in the body of a bulk call."""
+def grouping(args: argparse.Namespace) -> Document:
+    """Return how a submission's jobs are grouped or throttled, as in the body of a bulk call."""
     together = "same-node" if args.same_node else args.together
     given = {"together": together, "max_running": args.max_running}
     return {key: value for key, value in given.items() if value}
@@ -95,7 +91,9 @@ def prepare(args: argparse.Namespace) -> Submission:
 
 
 def from_options(args: argparse.Namespace) -> Submission:
-    _check_encoding(args)
+    for text in _texts(args):
+        if not is_utf8(text):
+            args.usage_error(f"{text} is not UTF-8, and a jobspec can hold nothing else")
     lint.check_options(args)
     write = job_options.JobspecWriter(args)
     is_numbered = args.cc and any(_COPY_NUMBER.search(text) for text in _texts(args))
@@ -108,8 +106,8 @@ def from_options(args: argparse.Namespace) -> Submission:
     carried = arguments.parsed_later(args, "--rlimit", submitter.shell_options, limits)
     if not args.files:
         jobspecs, carried = [submitter.carry_over(each, carried) for each in jobspecs], {}
-    submission = Submission(jobspecs, args.cc, args.urgency, args.tag, constraints(args), carried)
-    if submission.constraints and submission.is_single:
+    submission = Submission(jobspecs, args.cc, args.urgency, args.tag, grouping(args), carried)
+    if submission.grouping and submission.is_single:
         args.usage_error("--max-running, --together and --same-node need --cc or several jobspecs")
     return submission
 
@@ -126,12 +124,6 @@ def _texts(args: argparse.Namespace) -> list[str]:
     return [item for items in lists for item in items if isinstance(item, str)]
 
 
-def _check_encoding(args: argparse.Namespace) -> None:
-    for text in _texts(args):
-        if not is_utf8(text):
-            args.usage_error(f"{text} is not UTF-8, and a jobspec can hold nothing else")
-
-
 def with_number(text: str, number: int) -> str:
     return _COPY_NUMBER.sub(str(number), text)
 
@@ -142,9 +134,8 @@ def _numbered(args: argparse.Namespace, number: int) -> argparse.Namespace:
             return [replaced(item) for item in value]
         return with_number(value, number) if isinstance(value, str) else value
 
-    return argparse.Namespace(
-        **{name: replaced(value) for name, value in vars(args).items() if name != "cc"}
-    )
+    given = {name: replaced(value) for name, value in vars(args).items() if name != "cc"}
+    return argparse.Namespace(**given)
 
 
 def _copy_numbers(text: str) -> list[int]:

@@ -4,13 +4,13 @@ import argparse
 import json
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from typing import Any, Protocol, TypeVar
 
 from skerry.jobspec import duration, idset, jobid, limits
 from skerry.jobspec.errors import FormatError, JobspecError
-from skerry.jobspec.wording import quote
+from skerry.jobspec.wording import quote, suggestion
 
 _Value = TypeVar("_Value")
 
@@ -25,16 +25,30 @@ class Options(Protocol):
     def add_argument(self, *flags: str, **how: Any) -> argparse.Action: ...
 
 
-def parsed_by(parse: Callable[[str], _Value]) -> Callable[[str], _Value]:
-    """Return an argparse type that shows the message of `parse`'s FormatError."""
+def option(
+    parser: Options,
+    synopsis: str,
+    help: str | None = None,
+    parse: Callable[[str], object] | None = None,
+    **how: object,
+) -> None:
+    """Add an argument, written as in the help: `-t --time-limit TIME`, `--json` or `ids ID`.
 
-    def convert(text: str) -> _Value:
+    Flags with no value are a switch. A FormatError from `parse` is shown as it is worded.
+    """
+
+    def convert(text: str) -> object:
         try:
-            return parse(text)
+            return parse(text) if parse else text
         except FormatError as error:
             raise argparse.ArgumentTypeError(str(error)) from None
 
-    return convert
+    names = synopsis.split()
+    if len(names) > 1 and not names[-1].startswith("-"):
+        how |= {"metavar": names.pop(), "type": convert}
+    elif "choices" not in how:
+        how.setdefault("action", "store_true")
+    parser.add_argument(*names, help=help, **how)
 
 
 def parsed_later(
@@ -101,9 +115,17 @@ def moment(text: str, *, ahead: bool) -> float:
     raise FormatError(f"expected a time such as {examples} or 2030-01-31T22:00, not {quote(text)}")
 
 
-job_id = parsed_by(lambda text: jobid.encode(jobid.decode(text)))
-count = parsed_by(whole_number)
-positive_count = parsed_by(at_least_one)
+def job_id(text: str) -> str:
+    return jobid.encode(jobid.decode(text))
+
+
+def words_of(noun: str, known: Collection[str], text: str) -> list[str]:
+    """Parse a list of known words with commas between them, and drop the repeated ones."""
+    words = list(dict.fromkeys(word.strip() for word in text.split(",")))
+    for word in words:
+        if word not in known:
+            raise FormatError(f"unknown {noun} {quote(word)}; {suggestion(word, known)}")
+    return words
 
 
 def add_command(
@@ -131,22 +153,15 @@ def all_actions(parser: argparse.ArgumentParser) -> Iterator[argparse.Action]:
 
 
 def add_json(parser: Options) -> None:
-    parser.add_argument("--json", action="store_true", help="print JSON, as the REST API gives it")
+    option(parser, "--json", "print JSON, as the REST API gives it")
 
 
 def add_instance(parser: Options) -> None:
-    parser.add_argument(
-        "--instance", type=job_id, metavar="ID", help="in the nested instance of this job"
-    )
+    option(parser, "--instance ID", "in the nested instance of this job", job_id)
 
 
 def add_urgency(parser: Options) -> None:
-    parser.add_argument(
-        "--urgency",
-        type=parsed_by(_urgency),
-        metavar="N",
-        help="0 to 31, or hold (0), default (16), expedite (31)",
-    )
+    option(parser, "--urgency N", "0 to 31, or hold (0), default (16), expedite (31)", _urgency)
 
 
 def print_json(value: object) -> None:

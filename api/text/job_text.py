@@ -16,7 +16,6 @@ if TYPE_CHECKING:
 
     AnyJob = JobView | JobStatusView  # a whole job, or only its status
 
-
 VERBS = {
     "DEPEND": "waits",
     "SCHED": "waits",

@@ -15,7 +15,6 @@ if TYPE_CHECKING:
 
     Device = views.GpuView | views.MigSliceView
 
-
 REHEARSAL_NOTICE = "Rehearsal: these nodes are simulated; jobs are not pinned or contained."
 
 

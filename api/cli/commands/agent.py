@@ -5,12 +5,13 @@ import asyncio
 import contextlib
 import os
 import signal
+from functools import partial
 from pathlib import Path
 
 from skerry.api.agent import join
 from skerry.api.cli import daemon_log, serve_options
 from skerry.api.text import counted, printable
-from skerry.api.text.arguments import Run, parsed_by
+from skerry.api.text.arguments import Run, option
 from skerry.jobspec.errors import FormatError, SkerryError
 from skerry.jobspec.wording import quote
 from skerry.scheduler.graph import assembly
@@ -21,35 +22,20 @@ _AS_FOR_SERVE = ("reserve-cpus", "use-isolated", "containment", "mps", "ignore-x
 
 
 def agent(parser: argparse.ArgumentParser) -> Run:
-    add, path = parser.add_argument, parsed_by(serve_options.path)
+    add, path = partial(option, parser), serve_options.path
+    add("--join HOST:PORT", "the daemon's --agents address", _address, required=True)
+    help = "holds the join secret (default: it is in SKERRY_JOIN_TOKEN)"
+    add("--join-token-file FILE", help, path)
+    add("--name NAME", "of the node (default: the host name)", assembly.name)
+    add("--state DIR", "default ~/.local/state/skerry-agents/node-NAME", path)
+    add("--topology FILE", "rehearse as a recorded machine", path)
     add(
-        "--join",
-        required=True,
-        type=parsed_by(_address),
-        metavar="HOST:PORT",
-        help="the daemon's --agents address",
-    )
-    add(
-        "--join-token-file",
-        type=path,
-        metavar="FILE",
-        help="holds the join secret (default: it is in SKERRY_JOIN_TOKEN)",
-    )
-    add("--name", type=parsed_by(assembly.name), help="of the node (default: the host name)")
-    add("--state", type=path, metavar="DIR", help="default ~/.local/state/skerry-agents/node-NAME")
-    add("--topology", type=path, metavar="FILE", help="rehearse as a recorded machine")
-    add(
-        "--properties",
-        type=parsed_by(lambda text: assembly.properties(text.replace(",", " ").split())),
+        "--properties LIST",
+        "that jobs and queues can require, such as ssd,fast",
+        lambda text: assembly.properties(text.replace(",", " ").split()),
         default=(),
-        metavar="LIST",
-        help="that jobs and queues can require, such as ssd,fast",
     )
-    add(
-        "--leave",
-        action="store_true",
-        help="when stopped, end the node's jobs and remove it (default: they run on)",
-    )
+    add("--leave", "when stopped, end the node's jobs and remove it (default: they run on)")
     serve_options.add_to(parser, (*_AS_FOR_SERVE, "log-level", "log-format"))
     return _run
 

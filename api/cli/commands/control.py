@@ -7,7 +7,7 @@ from skerry.api.cli import selection
 from skerry.api.client.rest import RestClient, batches
 from skerry.api.client.transport import RefusedError
 from skerry.api.text import arguments, counted, job_text, say
-from skerry.api.text.arguments import Run
+from skerry.api.text.arguments import Run, option
 from skerry.jobspec import duration, jobid
 
 
@@ -88,10 +88,7 @@ def update(parser: argparse.ArgumentParser) -> Run:
     selection.add_arguments(parser)
     changes = parser.add_argument_group("changes")
     arguments.add_urgency(changes)
-    limit = arguments.parsed_by(duration.parse_limit)
-    changes.add_argument(
-        "-t", "--time-limit", type=limit, metavar="TIME", help=arguments.TIME_LIMIT_HELP
-    )
+    option(changes, "-t --time-limit TIME", arguments.TIME_LIMIT_HELP, duration.parse_limit)
     return _update
 
 

@@ -6,11 +6,10 @@ from collections.abc import Iterator
 
 from skerry.api.cli import serve_options
 from skerry.api.cli.render.screen import BOLD, GREEN, RED, YELLOW, Screen, Span, prose
-from skerry.api.doctor import hardware, running, state, trial
-from skerry.api.doctor.finding import Finding
+from skerry.api.doctor import Finding, hardware, running, state, trial
 from skerry.api.server.settings import Settings
 from skerry.api.text import arguments, counted
-from skerry.api.text.arguments import Run
+from skerry.api.text.arguments import Run, option
 from skerry.scheduler.discovery.host import Host
 
 _AS_FOR_SERVE = ("state", "reserve-cpus", "use-isolated", "containment")
@@ -18,11 +17,10 @@ _STYLES = {"ok": GREEN, "note": BOLD, "warning": YELLOW, "problem": RED}
 
 
 def doctor(parser: argparse.ArgumentParser) -> Run:
-    path = arguments.parsed_by(serve_options.path)
-    parser.add_argument("--config", type=path, metavar="FILE", help="a TOML file, as for serve")
+    option(parser, "--config FILE", "a TOML file, as for serve", serve_options.path)
     serve_options.add_to(parser, _AS_FOR_SERVE)
-    parser.add_argument("--strict", action="store_true", help="exit with 1 on a warning too")
-    parser.add_argument("--json", action="store_true", help="print JSON")
+    option(parser, "--strict", "exit with 1 on a warning too")
+    option(parser, "--json", "print JSON")
     return _doctor
 
 

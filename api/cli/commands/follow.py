@@ -14,20 +14,18 @@ from functools import partial
 from http import HTTPStatus
 from typing import TYPE_CHECKING
 
-from skerry.api.cli import selection
+from skerry.api.cli import selection, survive_warning_signals
 from skerry.api.cli.attach import STDERR, STDOUT, copy_output, in_parallel
-from skerry.api.cli.startup import survive_warning_signals
 from skerry.api.client.rest import MOST_IDS, RestClient, StreamName
 from skerry.api.client.transport import RefusedError, UnreachableError
 from skerry.api.text import arguments, job_text, printable, say
-from skerry.api.text.arguments import Run
+from skerry.api.text.arguments import Run, option
 from skerry.jobspec import duration
 from skerry.jobspec.errors import SkerryError
 
 if TYPE_CHECKING:
-    from skerry.api.client.events import AnyEvent
+    from skerry.scheduler.model.views.events import EventView, NoticeView
     from skerry.scheduler.model.views.jobs import FailureView, JobStatusView, WaitedView
-
 
 _TIMED_OUT = 124  # as timeout(1)
 _POLL_SECONDS, _TERMINAL_POLL_SECONDS = 5.0, 0.5  # between reports; the end is seen at once
@@ -36,13 +34,8 @@ _JOBS_A_SECOND = 10_000  # Each poll lists every job that is left, so many are p
 
 def wait(parser: argparse.ArgumentParser) -> Run:
     selection.add_arguments(parser)
-    parser.add_argument(
-        "--timeout",
-        type=arguments.parsed_by(duration.parse),
-        default=math.inf,
-        metavar="TIME",
-        help=f"give up after this long, such as 90s or 2h, and exit {_TIMED_OUT}",
-    )
+    help = f"give up after this long, such as 90s or 2h, and exit {_TIMED_OUT}"
+    option(parser, "--timeout TIME", help, duration.parse, default=math.inf)
     arguments.add_json(parser)
     return _wait
 
@@ -53,9 +46,7 @@ def _wait(args: argparse.Namespace) -> int:
     waiter = Waiter(client, args.timeout)
     known = _failures(client, args) if _is_all(args) else None
     is_done = True
-    while is_done and (
-        fresh := [each for each in _selected_ids(client, args) if each not in waiter.jobs]
-    ):
+    while is_done and (fresh := [id for id in _selected(client, args) if id not in waiter.jobs]):
         is_done = waiter.wait(fresh)
         if args.state is not None:  # It says how they stood when the wait began.
             break
@@ -96,7 +87,7 @@ def _failures(client: RestClient, args: argparse.Namespace) -> list[FailureView]
         return None
 
 
-def _selected_ids(client: RestClient, args: argparse.Namespace) -> list[str]:
+def _selected(client: RestClient, args: argparse.Namespace) -> list[str]:
     if args.ids:
         return list(dict.fromkeys(args.ids))
     # A tag or a name picks out one piece of work, whose early failures must count too.
@@ -169,17 +160,12 @@ class Waiter:
 
 
 def logs(parser: argparse.ArgumentParser) -> Run:
-    parser.add_argument("id", type=arguments.job_id, metavar="ID")
-    parser.add_argument("-f", "--follow", action="store_true", help="go on until the job has ended")
+    option(parser, "id ID", parse=arguments.job_id)
+    option(parser, "-f --follow", "go on until the job has ended")
     only = parser.add_mutually_exclusive_group()
     for stream in ("stdout", "stderr"):
-        only.add_argument(
-            f"--{stream}",
-            dest="only",
-            action="store_const",
-            const=stream,
-            help=f"print only the job's {stream}, on stdout",
-        )
+        help = f"print only the job's {stream}, on stdout"
+        option(only, f"--{stream}", help, dest="only", action="store_const", const=stream)
     return _logs
 
 
@@ -205,22 +191,17 @@ def _logs(args: argparse.Namespace) -> int:
 
 
 def events(parser: argparse.ArgumentParser) -> Run:
-    add = parser.add_argument
-    add(
-        "ids",
-        nargs="*",
-        type=arguments.job_id,
-        metavar="ID",
-        help="only these jobs, from their submission until they have ended",
-    )
-    add("--tag", help="only jobs with this tag")
-    add("--user", help="only this user's jobs")
-    add("--event", action="append", default=[], metavar="NAME", help="only these: start, clean")
+    add = partial(option, parser)
+    help = "only these jobs, from their submission until they have ended"
+    add("ids ID", help, arguments.job_id, nargs="*")
+    add("--tag TAG", "only jobs with this tag")
+    add("--user USER", "only this user's jobs")
+    add("--event NAME", "only these: start, clean", action="append", default=[])
     arguments.add_instance(parser)
-    add("--tree", action="store_true", help="with those of nested jobs")
-    add("--since", metavar="WHEN", help="now (the default), start, or a `cursor` from --json")
-    add("--no-follow", action="store_true", help="stop at the present")
-    add("--json", action="store_true", help="print one JSON object a line")
+    add("--tree", "with those of nested jobs")
+    add("--since WHEN", "now (the default), start, or a `cursor` from --json")
+    add("--no-follow", "stop at the present")
+    add("--json", "print one JSON object a line")
     return _events
 
 
@@ -243,21 +224,17 @@ def _events(args: argparse.Namespace) -> None:
         tree=args.tree,
         follow=follow,
     ) as stream:
-        for event in stream:
+        for event in (each.raw for each in stream):
             if not names or event["name"] in (*names, "gap"):
-                line = (
-                    json.dumps({**event, "cursor": stream.cursor})
-                    if args.json
-                    else _event_line(event)
-                )
-                print(line, flush=True)
+                resumable = {**event, "cursor": stream.cursor}
+                print(json.dumps(resumable) if args.json else _event_line(event), flush=True)
             if event["name"] == "clean" and event["job"] in active:
                 active.remove(event["job"])
                 if not active and follow:
                     break
 
 
-def _event_line(event: AnyEvent) -> str:
+def _event_line(event: EventView | NoticeView) -> str:
     moment = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(event["timestamp"]))
     if event["job"] is None:
         return printable(f"{moment}  {event['name']}  {event.get('message', '')}".rstrip())

@@ -1,24 +1,30 @@
-"""The commands that describe an instance as a whole: `instance`, `queues` and `usage`."""
+"""The commands about a whole instance: `instance`, `queues`, `usage`, `token` and `backup`."""
 
 from __future__ import annotations
 
 import argparse
-from collections.abc import Iterator, Mapping
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from skerry.api.client.rest import RestClient
 from skerry.api.text import arguments, columns, job_text, print_table, say
-from skerry.api.text.arguments import Run
+from skerry.api.text.arguments import Run, option
 from skerry.api.text.resource_text import REHEARSAL_NOTICE
 from skerry.jobspec import duration
+from skerry.jobspec.errors import SkerryError
 
 if TYPE_CHECKING:
+    from skerry.scheduler.model.views.access import TokenView
     from skerry.scheduler.model.views.nodes import InstanceView
     from skerry.scheduler.model.views.queues import QueueSummaryView
 
-
 _HEADINGS = "QUEUE", "WAITING", "RUNNING", "LIMITS FOR A JOB", "CAPS ON ALL", "DEFAULTS", "REQUIRES"
+_TOKEN_HEADINGS = "ID", "USER", "ROLE", "CREATED", "EXPIRES", "LABEL"
+_Action = Callable[[RestClient, argparse.Namespace], None]
 
 
 def instance(parser: argparse.ArgumentParser) -> Run:
@@ -90,13 +96,11 @@ def _settings(settings: Mapping[str, Any]) -> str:
 
 
 def usage(parser: argparse.ArgumentParser) -> Run:
-    past = arguments.parsed_by(partial(arguments.moment, ahead=False))
-    parser.add_argument(
-        "--since", type=past, metavar="WHEN", help="this long ago, or a time: 7d, 08:00, 2030-01-31"
-    )
-    parser.add_argument("--until", type=past, metavar="WHEN", help="default: now")
-    parser.add_argument("--user", help="only this user's jobs")
-    parser.add_argument("--by", choices=("user", "queue"), default="user", help="default: user")
+    past = partial(arguments.moment, ahead=False)
+    option(parser, "--since WHEN", "this long ago, or a time: 7d, 08:00, 2030-01-31", past)
+    option(parser, "--until WHEN", "default: now", past)
+    option(parser, "--user USER", "only this user's jobs")
+    option(parser, "--by", "default: user", choices=("user", "queue"), default="user")
     arguments.add_instance(parser)
     arguments.add_json(parser)
     return _usage
@@ -118,3 +122,104 @@ def _usage(args: argparse.Namespace) -> None:
     print_table([(args.by.upper(), "JOBS", "CORE-HOURS", "GPU-HOURS"), *cells])
     since = job_text.timestamp(report["since"]) or "the start"
     print(f"\nFrom {since} to {job_text.timestamp(report['until'])}.")
+
+
+def token(parser: argparse.ArgumentParser) -> Run:
+    actions = parser.add_subparsers(metavar="ACTION", required=True)
+
+    def add(name: str, act: _Action, summary: str, example: str) -> argparse.ArgumentParser:
+        action = arguments.add_command(actions.add_parser, f"token {name}", summary, example)
+        action.add_argument("--url", default=argparse.SUPPRESS, help=argparse.SUPPRESS)
+        action.set_defaults(act=act)
+        return action
+
+    create = add("create", _create, "make a token and print it, this once", "ada --role read-only")
+    option(create, "user USER", "under a root daemon, a Unix account")
+    help = "default: user"
+    option(create, "--role", help, choices=("admin", "user", "read-only"), default="user")
+    option(create, "--label LABEL", "a note on what it is for")
+    option(create, "--lifetime TIME", "such as 90d (default: until revoked)")
+    arguments.add_json(create)
+
+    arguments.add_json(add("list", _list, "list tokens, without their secrets", "--json"))
+
+    revoke = add("revoke", _revoke, "end tokens at once; their jobs carry on", "3")
+    option(revoke, "ids ID", parse=arguments.whole_number, nargs="+")
+
+    confirm = add("confirm", _confirm, "turn on tokens that a restored backup left off", "3 4")
+    option(confirm, "ids ID", parse=arguments.whole_number, nargs="*")
+    option(confirm, "--all", "all that are off")
+    return lambda args: args.act(RestClient(args.url), args)
+
+
+def _create(client: RestClient, args: argparse.Namespace) -> None:
+    made = client.create_token(args.user, args.role, args.label, args.lifetime)
+    if args.json:
+        arguments.print_json(made)
+    else:
+        print(made["token"], flush=True)
+        say(f"made {_in_words(made)}; it cannot be shown again")
+    for warning in made["warnings"]:
+        say(warning)
+
+
+def _list(client: RestClient, args: argparse.Namespace) -> None:
+    listing = client.tokens()
+    if args.json:
+        arguments.print_json(listing)
+    else:
+        print_table([_TOKEN_HEADINGS, *map(_token_row, listing["tokens"])])
+        if off := [str(token["id"]) for token in listing["tokens"] if not token["confirmed"]]:
+            say(
+                f"off since a backup was restored, as they may have been revoked after it: "
+                f"{', '.join(off)}; use `skerry token confirm` or `skerry token revoke`"
+            )
+
+
+def _revoke(client: RestClient, args: argparse.Namespace) -> None:
+    for id in dict.fromkeys(args.ids):
+        say(f"revoked {_in_words(client.revoke_token(id))}")
+
+
+def _confirm(client: RestClient, args: argparse.Namespace) -> None:
+    if bool(args.ids) == args.all:
+        args.usage_error("give either token ids or --all")
+    ids = args.ids or [token["id"] for token in client.tokens()["tokens"] if not token["confirmed"]]
+    for id in dict.fromkeys(ids):
+        say(f"confirmed {_in_words(client.confirm_token(id))}")
+
+
+def _in_words(token: TokenView) -> str:
+    return f"token {token['id']} for {token['user']}, with the role {token['role']}"
+
+
+def _token_row(token: TokenView) -> tuple[object, ...]:
+    created, expires = (
+        time.strftime("%Y-%m-%d %H:%M", time.localtime(moment)) if moment else "never"
+        for moment in (token["t_created"], token["t_expires"])
+    )
+    role = token["role"] if token["confirmed"] else f"{token['role']} (off)"
+    return token["id"], token["user"], role, created, expires, token["label"] or ""
+
+
+def backup(parser: argparse.ArgumentParser) -> Run:
+    option(parser, "file FILE", "a new file for the copy", Path)
+    return _backup
+
+
+def _backup(args: argparse.Namespace) -> None:
+    import tempfile  # slow to load
+
+    # Replacing a file could destroy an earlier backup, or the daemon's own database.
+    if os.path.lexists(args.file):
+        raise SkerryError(f"{args.file} exists; choose another name, or remove it first")
+    if not args.file.parent.is_dir():
+        raise SkerryError(f"there is no directory {args.file.parent}")
+    with tempfile.TemporaryDirectory(prefix=".skerry-", dir=args.file.parent) as directory:
+        unfinished = Path(directory, "partial")
+        unfinished.touch(mode=0o600)  # It holds users' environments.
+        with unfinished.open("wb") as copy:
+            copy.writelines(RestClient(args.url).backup())
+            copy.flush()
+            os.fsync(copy)
+        unfinished.rename(args.file)

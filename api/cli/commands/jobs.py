@@ -10,6 +10,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
 from skerry.api.cli import selection
@@ -17,14 +18,13 @@ from skerry.api.cli.render import job_details
 from skerry.api.client.rest import RestClient
 from skerry.api.client.transport import RefusedError
 from skerry.api.text import arguments, columns, job_text, print_table, printable, say, shortened
-from skerry.api.text.arguments import Run
+from skerry.api.text.arguments import Run, option
 from skerry.api.text.job_text import timestamp
 from skerry.api.text.resource_text import REHEARSAL_NOTICE
 from skerry.jobspec import duration, jobid
 
 if TYPE_CHECKING:
     from skerry.scheduler.model.views.jobs import JobPageView, JobView
-
 
 _HEADINGS = ("ID", "QUEUE", "USER", "NAME", "STATE", "TASKS", "NODES", "TIME", "INFO")
 _NAME_WIDTH = 32
@@ -40,24 +40,16 @@ _DOCUMENTS = {
 
 
 def jobs(parser: argparse.ArgumentParser) -> Run:
-    parser.add_argument(
-        "ids", nargs="*", type=arguments.job_id, metavar="ID", help="only these jobs"
-    )
+    option(parser, "ids ID", "only these jobs", arguments.job_id, nargs="*")
     selection.add_filters(parser)
-    parser.add_argument("-q", "--queue", metavar="NAME", help="only jobs in this queue")
+    option(parser, "-q --queue NAME", "only jobs in this queue")
     arguments.add_instance(parser)
-    parser.add_argument("--tree", action="store_true", help="with the jobs nested inside them")
-    parser.add_argument(
-        "--limit",
-        type=arguments.count,
-        metavar="N",
-        help=f"list at most this many; 0 lists all (default: {_DEFAULT_LIMIT}, or all the ids)",
-    )
+    option(parser, "--tree", "with the jobs nested inside them")
+    help = f"list at most this many; 0 lists all (default: {_DEFAULT_LIMIT}, or all the ids)"
+    option(parser, "--limit N", help, arguments.whole_number)
     forms = parser.add_mutually_exclusive_group()
     arguments.add_json(forms)
-    forms.add_argument(
-        "--watch", action="store_true", help="keep the list up to date, until Ctrl-C"
-    )
+    option(forms, "--watch", "keep the list up to date, until Ctrl-C")
     return _jobs
 
 
@@ -111,15 +103,14 @@ def _with_owners(
 ) -> list[JobView]:
     """Add the jobs that the listed ones are nested in, which a filter or the limit left out."""
     known = {job["id"]: job for job in jobs}
-    roots = {None, client.instance()["id"]}
-    while missing := {job["instance"] for job in known.values() if job["id"] not in args.ids} - (
-        known.keys() | roots
-    ):
-        roots |= missing
+    asked = {client.instance()["id"]}
+    while True:
+        owners = (job["instance"] for job in known.values() if job["id"] not in args.ids)
+        if not (missing := {id for id in owners if id} - known.keys() - asked):
+            break
+        asked |= missing
         with suppress(RefusedError):  # Its record has been deleted.
-            known |= {
-                job["id"]: job for job in selection.in_full(client, list(filter(None, missing)))
-            }
+            known |= {job["id"]: job for job in selection.in_full(client, list(missing))}
     return sorted(known.values(), key=lambda job: jobid.decode(job["id"]), reverse=True)
 
 
@@ -182,17 +173,12 @@ def _draw(lines: list[str]) -> None:
 
 
 def show(parser: argparse.ArgumentParser) -> Run:
-    parser.add_argument("id", type=arguments.job_id, metavar="ID")
+    option(parser, "id ID", parse=arguments.job_id)
     forms = parser.add_mutually_exclusive_group()
     arguments.add_json(forms)
+    add_form = partial(option, forms, dest="document", action="store_const")
     for document, what in _DOCUMENTS.items():
-        forms.add_argument(
-            f"--{document}",
-            dest="document",
-            action="store_const",
-            const=document,
-            help=f"print {what}",
-        )
+        add_form(f"--{document}", f"print {what}", const=document)
     return _show
 
 
@@ -287,7 +273,7 @@ def _nested_jobs(client: RestClient, job: JobView) -> Iterator[str]:
 
 
 def why(parser: argparse.ArgumentParser) -> Run:
-    parser.add_argument("id", type=arguments.job_id, metavar="ID")
+    option(parser, "id ID", parse=arguments.job_id)
     arguments.add_json(parser)
     return _why
 

@@ -10,23 +10,20 @@ from skerry.api.cli.render import job_details
 from skerry.api.client.rest import RestClient
 from skerry.api.submit import jobspec_file, submission
 from skerry.api.text import arguments, print_table, printable
-from skerry.api.text.arguments import Run
+from skerry.api.text.arguments import Run, option
 from skerry.jobspec.errors import Fault, JobspecError
 from skerry.jobspec.parse import parse
 
 if TYPE_CHECKING:
     from skerry.scheduler.model.views.jobs import TrialView
 
-
 _LABELS = {"errors": "error", "unsupported": "valid, but refused at submit", "warnings": "warning"}
 _Verdict = tuple[str, Mapping[str, Iterable[Fault]]]  # a jobspec's label, and its faults by kind
 
 
 def validate(parser: argparse.ArgumentParser) -> Run:
-    parser.add_argument("files", nargs="+", metavar="FILE", help="JSON or YAML; - is stdin")
-    parser.add_argument(
-        "--strict-v1", action="store_true", help="accept only version 1 jobspecs (RFC 25)"
-    )
+    option(parser, "files FILE", "JSON or YAML; - is stdin", nargs="+")
+    option(parser, "--strict-v1", "accept only version 1 jobspecs (RFC 25)")
     arguments.add_json(parser)
     return _validate
 
@@ -66,11 +63,9 @@ def _as_json(verdict: _Verdict) -> Mapping[str, object]:
 
 
 def fit(parser: argparse.ArgumentParser) -> Run:
-    parser.add_argument(
-        "files", nargs="+", metavar="FILE", help="jobspecs, placed in this order; - is stdin"
-    )
+    option(parser, "files FILE", "jobspecs, placed in this order; - is stdin", nargs="+")
     arguments.add_urgency(parser)
-    submission.add_constraints(parser)
+    submission.add_grouping(parser)
     arguments.add_instance(parser)
     arguments.add_json(parser)
     return _fit
@@ -79,7 +74,7 @@ def fit(parser: argparse.ArgumentParser) -> Run:
 def _fit(args: argparse.Namespace) -> int:
     names, jobspecs = zip(*jobspec_file.load_all(args.files), strict=True)
     client = RestClient(args.url, instance=args.instance)
-    answer = client.fit(jobspecs, args.urgency, **submission.constraints(args))
+    answer = client.fit(jobspecs, args.urgency, **submission.grouping(args))
     if args.json:
         arguments.print_json(answer)
     else:

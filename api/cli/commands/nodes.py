@@ -12,7 +12,7 @@ from skerry.api.cli.render import resource_page
 from skerry.api.client.rest import RestClient
 from skerry.api.client.transport import RefusedError
 from skerry.api.text import arguments
-from skerry.api.text.arguments import Run
+from skerry.api.text.arguments import Run, option
 from skerry.api.text.resource_text import render_node_states, render_nodes
 from skerry.jobspec import hostlist
 from skerry.jobspec.errors import SkerryError
@@ -22,18 +22,13 @@ if TYPE_CHECKING:
 
 
 def resources(parser: argparse.ArgumentParser) -> Run:
-    parser.add_argument(
-        "nodes",
-        nargs="?",
-        type=arguments.parsed_by(hostlist.decode),
-        metavar="NODES",
-        help="draw just these: a name, or a hostlist such as node[0-3,8]",
-    )
+    help = "draw just these: a name, or a hostlist such as node[0-3,8]"
+    option(parser, "nodes NODES", help, hostlist.decode, nargs="?")
     arguments.add_instance(parser)
     forms = parser.add_mutually_exclusive_group()
     resource_page.add_arguments(forms)
     arguments.add_json(forms)
-    forms.add_argument("--format", choices=("R", "jgf"), help="print one of Flux's formats")
+    option(forms, "--format", "print one of Flux's formats", choices=("R", "jgf"))
     return _resources
 
 
@@ -67,12 +62,12 @@ def _with_jobs(client: RestClient, node: NodeView) -> NodeView:
 
 
 def discover(parser: argparse.ArgumentParser) -> Run:
-    add, cpus = parser.add_argument, arguments.parsed_by(arguments.number_list)
-    add("--config", type=Path, metavar="FILE", help="the TOML file of `skerry serve`")
-    add("--topology", type=Path, metavar="FILE", help="a recorded machine, in place of this one")
-    add("--nodes", type=arguments.positive_count, metavar="N", help="that many copies of it")
-    add("--reserve-cpus", type=cpus, metavar="LIST", help="OS CPU numbers to keep for the system")
-    add("--use-isolated", action=argparse.BooleanOptionalAction, help="take isolcpus cores in")
+    add = partial(option, parser)
+    add("--config FILE", "the TOML file of `skerry serve`", Path)
+    add("--topology FILE", "a recorded machine, in place of this one", Path)
+    add("--nodes N", "that many copies of it", arguments.at_least_one)
+    add("--reserve-cpus LIST", "OS CPU numbers to keep for the system", arguments.number_list)
+    add("--use-isolated", "take isolcpus cores in", action=argparse.BooleanOptionalAction)
     forms = parser.add_mutually_exclusive_group()
     resource_page.add_arguments(forms)
     arguments.add_json(forms)
@@ -93,9 +88,7 @@ def _discover(args: argparse.Namespace) -> None:
 
 def drain(parser: argparse.ArgumentParser) -> Run:
     _add_nodes(parser)
-    parser.add_argument(
-        "reason", nargs="*", metavar="REASON", help="shown with the nodes, and to jobs that wait"
-    )
+    option(parser, "reason REASON", "shown with the nodes, and to jobs that wait", nargs="*")
     return lambda args: _change(args, partial(RestClient.drain, reason=" ".join(args.reason)))
 
 
@@ -115,13 +108,8 @@ def rescan(parser: argparse.ArgumentParser) -> Run:
 
 
 def _add_nodes(parser: argparse.ArgumentParser, *, every_by_default: bool = False) -> None:
-    parser.add_argument(
-        "nodes",
-        nargs="?" if every_by_default else None,
-        type=arguments.parsed_by(hostlist.decode),
-        metavar="NODES",
-        help="a name, or a hostlist such as node[0-3,8]" + " (default: all)" * every_by_default,
-    )
+    help = "a name, or a hostlist such as node[0-3,8]" + " (default: all)" * every_by_default
+    option(parser, "nodes NODES", help, hostlist.decode, nargs="?" if every_by_default else None)
     arguments.add_json(parser)
 
 

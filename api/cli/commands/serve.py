@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from skerry.api.cli import daemon_log, serve_options
 from skerry.api.text import printable
-from skerry.api.text.arguments import Run
+from skerry.api.text.arguments import Run, option
 from skerry.api.text.resource_text import render_resources
 
 if TYPE_CHECKING:
@@ -17,9 +17,7 @@ if TYPE_CHECKING:
 
 
 def serve(parser: argparse.ArgumentParser) -> Run:
-    parser.add_argument(
-        "--config", type=Path, metavar="FILE", help="a TOML file; any option can stand in it"
-    )
+    option(parser, "--config FILE", "a TOML file; any option can stand in it", Path)
     serve_options.add_to(parser)
     return _run
 

@@ -6,7 +6,6 @@ import sys
 from collections.abc import Collection, Iterator
 from functools import partial
 from itertools import product
-from math import ceil
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +13,16 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from skerry.api.cli import serve_options
-from skerry.api.cli.render import simulation_svg, simulation_text
+from skerry.api.cli.render import simulation
 from skerry.api.client.rest import RestClient
 from skerry.api.client.transport import UnreachableError
 from skerry.api.server.settings import Settings
 from skerry.api.text import arguments
-from skerry.api.text.arguments import Run
+from skerry.api.text.arguments import Run, option
 from skerry.jobspec.errors import FormatError
 from skerry.jobspec.model import Request
 from skerry.jobspec.parse import load
-from skerry.jobspec.wording import quote, suggestion
+from skerry.jobspec.wording import quote
 from skerry.scheduler.graph import config, jgf_reader
 from skerry.scheduler.graph.source import find_site
 from skerry.scheduler.match.matcher import POLICIES as MATCH_POLICIES
@@ -43,56 +42,36 @@ _PROCESSORS_A_NODE = 64
 
 
 def simulate(parser: argparse.ArgumentParser) -> Run:
-    add, parsed_by = parser.add_argument, arguments.parsed_by
-    count = arguments.positive_count
+    add = partial(option, parser)
     add(
-        "trace",
-        nargs="?",
-        type=Path,
-        metavar="TRACE",
-        help="SWF or the output of `skerry jobs --json`, plain or gzipped (- is standard input), "
+        "trace TRACE",
+        "SWF or the output of `skerry jobs --json`, plain or gzipped (- is standard input), "
         "or a stopped daemon's state directory (default: the running daemon's history)",
+        Path,
+        nargs="?",
     )
-    add("--topology", type=Path, metavar="FILE", help="the recorded machine or cluster to run on")
-    add("--nodes", type=count, metavar="N", help="that many copies of the recorded machine")
-    add("--config", type=Path, metavar="FILE", help="a config file of `skerry serve`")
+    add("--topology FILE", "the recorded machine or cluster to run on", Path)
+    add("--nodes N", "that many copies of the recorded machine", arguments.at_least_one)
+    add("--config FILE", "a config file of `skerry serve`", Path)
     for kind, known, default in ("queue", QUEUE_POLICIES, "all"), ("match", MATCH_POLICIES, "pack"):
-        add(
-            f"--{kind}-policy",
-            action="extend",
-            type=parsed_by(partial(_policies, known)),
-            metavar="P[,P...]",
-            help=f"those to compare, of {', '.join(known)}, or all (default: {default})",
-        )
+        help = f"those to compare, of {', '.join(known)}, or all (default: {default})"
+        add(f"--{kind}-policy P[,P...]", help, partial(_policies, known), action="extend")
+    help = "replay only the first N jobs (default: all, as does 0)"
+    add("--limit N", help, arguments.whole_number)
+    help = "jobs arrive this many times as fast"
+    add("--load FACTOR", help, partial(_factor, 0.001), default=1.0)
     add(
-        "--limit",
-        type=arguments.count,
-        metavar="N",
-        help="replay only the first N jobs (default: all, as does 0)",
-    )
-    add(
-        "--load",
-        type=parsed_by(partial(_factor, 0.001)),
-        default=1.0,
-        metavar="FACTOR",
-        help="jobs arrive this many times as fast",
-    )
-    add(
-        "--time-limits",
-        type=parsed_by(_time_limits),
-        default="recorded",
-        metavar="recorded|none|FACTOR",
-        help="what backfill is told of each job: its recorded limit (the default), "
+        "--time-limits recorded|none|FACTOR",
+        "what backfill is told of each job: its recorded limit (the default), "
         "nothing, or a multiple of its run time",
+        _time_limits,
+        default="recorded",
     )
-    add(
-        "--processor",
-        choices=("core", "gpu", "node"),
-        help="what an SWF processor becomes: a core (the default), a GPU with a core, or a node",
-    )
-    add("--per-job", action="store_true", help="show every job, however many there are")
-    add("--svg", type=Path, metavar="FILE", help="also draw the timeline in this file")
-    add("--json", action="store_true", help="print JSON")
+    help = "what an SWF processor becomes: a core (the default), a GPU with a core, or a node"
+    add("--processor", help, choices=("core", "gpu", "node"))
+    add("--per-job", "show every job, however many there are")
+    add("--svg FILE", "also draw the timeline in this file", Path)
+    add("--json", "print JSON")
     return _simulate
 
 
@@ -112,12 +91,12 @@ def _simulate(args: argparse.Namespace) -> None:
     study = Study(source, trace, args.load, args.time_limits, origin, cluster, schedules)
     try:
         if args.svg:
-            args.svg.write_text(simulation_svg.draw(study), "utf-8")
+            args.svg.write_text(simulation.as_svg(study), "utf-8")
     finally:  # A full disk must not cost the results.
         if args.json:
             arguments.print_json(study.to_json(per_job=args.per_job))
         else:
-            print(*simulation_text.report(study, per_job=args.per_job), sep="\n")
+            print(*simulation.report(study, per_job=args.per_job), sep="\n")
 
 
 def _check_svg_path(args: argparse.Namespace) -> None:
@@ -154,10 +133,7 @@ def _progress() -> Progress:
 
 
 def _policies(known: Collection[str], text: str) -> list[str]:
-    names = [name.strip() for name in text.split(",")]
-    for name in names:
-        if name != "all" and name not in known:
-            raise FormatError(f"unknown policy {quote(name)}; {suggestion(name, known)}")
+    names = arguments.words_of("policy", [*known, "all"], text)
     return list(known) if "all" in names else names
 
 
@@ -227,7 +203,7 @@ def _defines_nodes(settings: Settings) -> bool:
 
 
 def _machine_of(processors: int, processor: str | None) -> Cluster:
-    nodes = processors if processor == "node" else ceil(processors / _PROCESSORS_A_NODE)
+    nodes = processors if processor == "node" else math.ceil(processors / _PROCESSORS_A_NODE)
     each, larger = divmod(processors, nodes)
     tables: list[dict[str, Any]] = [
         {"hosts": f"node[{first}-{end - 1}]", "cores": size}

@@ -12,7 +12,7 @@ from skerry.api.start.launchers import Place, find_place
 from skerry.api.start.reaper import Janitor
 from skerry.api.start.request import Request
 from skerry.api.submit import lint
-from skerry.api.text.arguments import TIME_LIMIT_HELP, Run, parsed_by
+from skerry.api.text.arguments import TIME_LIMIT_HELP, Run, option
 from skerry.jobspec import duration
 from skerry.jobspec.errors import FormatError
 
@@ -28,37 +28,31 @@ _OTHER_DEFAULTS = {
 def start(parser: argparse.ArgumentParser) -> Run:
     parser.usage = "[srun|mpirun|...] %(prog)s [options] [--] [COMMAND...]"
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
-    parser.add_argument(
+    option(
+        parser,
         "--wait",
-        action=argparse.BooleanOptionalAction,
-        help="when the command ends, let its jobs finish, and fail if one does; or cancel them "
+        "when the command ends, let its jobs finish, and fail if one does; or cancel them "
         "(default: wait if it exits with 0, and is no interactive shell)",
+        action=argparse.BooleanOptionalAction,
     )
-    parser.add_argument(
-        "-t",
-        "--time-limit",
-        type=parsed_by(_time_limit),
-        metavar="TIME",
-        help=f"end then, if the allocation does not end sooner; {TIME_LIMIT_HELP}",
-    )
-    parser.add_argument(
-        "--alone", action="store_true", help="ignore the launcher's other ranks, as in srun --pty"
-    )
-    parser.add_argument(
-        "--join-timeout",
-        type=parsed_by(lambda text: _checked(duration.parse(text))),
+    help = f"end then, if the allocation does not end sooner; {TIME_LIMIT_HELP}"
+    option(parser, "-t --time-limit TIME", help, _time_limit)
+    option(parser, "--alone", "ignore the launcher's other ranks, as in srun --pty")
+    option(
+        parser,
+        "--join-timeout TIME",
+        "how long to wait for all ranks (default 2m); seconds, or with a unit",
+        lambda text: _checked(duration.parse(text)),
         default=120.0,
-        metavar="TIME",
-        help="how long to wait for all ranks (default 2m); seconds, or with a unit",
     )
-    parser.add_argument(
-        "--rendezvous",
-        type=Path,
-        metavar="DIR",
-        help="a directory that all hosts share, for launchers without PMI-1 "
+    option(
+        parser,
+        "--rendezvous DIR",
+        "a directory that all hosts share, for launchers without PMI-1 "
         "(default ~/.cache/skerry/rendezvous)",
+        Path,
     )
-    parser.add_argument("--config", type=Path, metavar="FILE", help="a TOML file, as for serve")
+    option(parser, "--config FILE", "a TOML file, as for serve", Path)
     serve_options.add_to(parser, helps=_OTHER_DEFAULTS)
     return _start
 

@@ -11,8 +11,8 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
+from skerry.api.cli import survive_warning_signals
 from skerry.api.cli.attach import attach
-from skerry.api.cli.startup import survive_warning_signals
 from skerry.api.client.rest import RestClient
 from skerry.api.submit import Document, batch_script, submission, submitter
 from skerry.api.submit.submission import Submission
@@ -75,7 +75,7 @@ def _send(client: RestClient, jobs: Submission) -> list[str]:
         if len(jobspecs) == 1:
             bulk = {"jobspec": jobspecs[0], "copies": len(jobs.copies)}
         bulk["cc"] = jobs.copies
-    reply = client.submit_bulk(bulk | jobs.constraints, jobs.urgency, jobs.tags)
+    reply = client.submit_bulk(bulk | jobs.grouping, jobs.urgency, jobs.tags)
     stderr_warnings.report_submission(reply["warnings"])
     return reply["ids"]
 

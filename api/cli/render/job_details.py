@@ -12,7 +12,6 @@ from skerry.jobspec import duration, hostlist, idset, size
 if TYPE_CHECKING:
     from skerry.scheduler.model.views import jobs as views
 
-
 _NODES_WITH_UUIDS = 4  # UUIDs differ on every node, so showing them stops nodes from folding
 _MOST_LINES = 24
 _MOST_PIDS = 4

@@ -4,27 +4,36 @@ from __future__ import annotations
 
 import argparse
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from math import ceil
 from typing import TYPE_CHECKING
 
-from skerry.api.cli.render import heat_map, node_map
-from skerry.api.cli.render.screen import DIM, YELLOW, Screen, prose
+from skerry.api.cli.render import node_map
+from skerry.api.cli.render.screen import DIM, GREEN, RED, YELLOW, Screen, Span, Word, prose, run_of
 from skerry.api.text import resource_text
-from skerry.api.text.arguments import Options
+from skerry.api.text.arguments import Options, option
+from skerry.jobspec import hostlist
 
 if TYPE_CHECKING:
     from skerry.scheduler.model.views.nodes import NodeView, ResourceListingView
 
-
 _MOST_DRAWN = 4  # nodes, or in a larger cluster, kinds of node
+_MOST_ROWS = 18
+_WORD = 16  # cells between spaces
+_LONGEST_LABEL = 16
+_MOST_TROUBLES = 10
+_MOST_NAMED = 60  # characters of a hostlist
+_TROUBLES = {  # the worst first
+    "down": (Span("X", RED), "down"),
+    "drained": (Span("D", YELLOW), "drained"),
+    "degraded": (Span("!", YELLOW), "GPU out"),
+}
 
 
 def add_arguments(parser: Options) -> None:
-    parser.add_argument(
-        "--details",
-        action=argparse.BooleanOptionalAction,
-        help="add tables of UUIDs, links and more (default: except on a terminal)",
-    )
+    help = "add tables of UUIDs, links and more (default: except on a terminal)"
+    option(parser, "--details", help, action=argparse.BooleanOptionalAction)
 
 
 def print_cluster(
@@ -37,7 +46,7 @@ def print_cluster(
     blocks: list[Iterable[str]] = [_wrapped(resource_text.heading(listing), screen)]
     drawn = [(node, "") for node in nodes]
     if len(nodes) > _MOST_DRAWN:
-        blocks += [heat_map.draw(nodes, screen), heat_map.troubles(nodes, screen)]
+        blocks += [heat_map(nodes, screen), trouble_lines(nodes, screen)]
         kinds = sorted(resource_text.kinds_of(nodes), key=len, reverse=True)[:_MOST_DRAWN]
         drawn = [(first, _likeness(others)) for first, *others in kinds]
     blocks += _maps(
@@ -72,7 +81,7 @@ def _maps(drawn: list[tuple[NodeView, str]], screen: Screen) -> list[Iterable[st
 
 def _likeness(others: list[NodeView]) -> str:
     names = [node["name"] for node in others]
-    return f"; wired like {heat_map.named(names)}" if names else ""
+    return f"; wired like {_named(names)}" if names else ""
 
 
 def _wants_details(args: argparse.Namespace) -> bool:
@@ -92,3 +101,75 @@ def _warnings(warnings: Iterable[str], screen: Screen) -> Iterator[str]:
 
 def _print(blocks: Iterable[Iterable[str]]) -> None:
     print("\n\n".join(filter(None, ("\n".join(block) for block in blocks))))
+
+
+def heat_map(nodes: Sequence[NodeView], screen: Screen) -> Iterator[str]:
+    """Yield a cluster at a glance: a cell for each node, or for each few."""
+    label = min(max(len(node["name"]) for node in nodes), _LONGEST_LABEL)
+    words = max((screen.width - label - 1) // (_WORD + 1), 1)
+    per_row = _WORD << words.bit_length() - 1
+    per_cell = 1 << (ceil(len(nodes) / per_row / _MOST_ROWS) - 1).bit_length()
+    ramp = "·▁▂▃▄▅▆▇█" if screen.has_unicode else ".123456789#"
+    cells = [_cell(nodes[i : i + per_cell], ramp) for i in range(0, len(nodes), per_cell)]
+    for first in range(0, len(cells), per_row):
+        name = nodes[first * per_cell]["name"][-label:]
+        row = [run_of(cells[i : i + _WORD]) for i in range(first, first + per_row, _WORD)]
+        yield from screen.flow(filter(None, row), f"{name:{label}}  ")
+    key: list[Word] = [f"{'A node' if per_cell == 1 else f'{per_cell} nodes'} a cell: "]
+    key += [[Span(ramp[0], DIM), Span(" idle ")], [Span(ramp[1:], GREEN), Span(" in use ")]]
+    key += [[mark, Span(f" {meaning} ")] for mark, meaning in _TROUBLES.values() if mark in cells]
+    yield from screen.flow(key)
+
+
+def trouble_lines(nodes: Sequence[NodeView], screen: Screen) -> Iterator[str]:
+    """Yield a line for each trouble, with the nodes that have it."""
+    names: dict[tuple[int, str, str], list[str]] = defaultdict(list)
+    for node in nodes:
+        for trouble in dict.fromkeys(_troubles_of(node)):
+            names[trouble].append(node["name"])
+    ranked = sorted(names.items(), key=lambda item: (item[0][0], -len(item[1])))
+    for (_, what, why), hosts in ranked[:_MOST_TROUBLES]:
+        words = [Span(_named(hosts) + ":", RED if what == "down" else YELLOW), *prose(why)]
+        yield from screen.flow(words, f"{what:9} ")
+    if rest := ranked[_MOST_TROUBLES:]:
+        yield from screen.flow(prose(f"and {len(rest):,} more, which --details lists"))
+
+
+def _named(hosts: Sequence[str]) -> str:
+    text = hostlist.encode(hosts)
+    return text if len(text) <= _MOST_NAMED else f"{hosts[0]} and {len(hosts) - 1:,} more"
+
+
+def _troubles_of(node: NodeView) -> Iterator[tuple[int, str, str]]:
+    if node["state"] != "up":
+        yield int(node["state"] != "down"), node["state"], node["reason"] or ""
+    for gpu in node["gpus"]:
+        if gpu["reason"]:
+            yield 2, resource_text.withheld_as(gpu), f"GPU {gpu['id']}: {gpu['reason']}"
+    for exclusion in node["excluded"]:
+        yield 3, "excluded", resource_text.exclusion_text(exclusion)
+
+
+def _cell(nodes: Sequence[NodeView], ramp: str) -> Span:
+    states = {_state(node) for node in nodes}
+    for state, (mark, _) in _TROUBLES.items():
+        if state in states:
+            return mark
+    load = sum(map(_load, nodes)) / len(nodes)
+    # The first and the last mark are kept for wholly idle and wholly full.
+    step = len(ramp) - 1 if load == 1 else ceil(load * (len(ramp) - 2))
+    return Span(ramp[step], GREEN if step else DIM)
+
+
+def _state(node: NodeView) -> str:
+    is_degraded = node["state"] == "up" and any(gpu["reason"] for gpu in node["gpus"])
+    return "degraded" if is_degraded else node["state"]
+
+
+def _load(node: NodeView) -> float:
+    """Return the fraction in use of the node's cores or of its devices, whichever is more."""
+    cores = node["cores"]
+    devices = resource_text.whole_gpus(node) + node["mig"]
+    taken = sum(device["state"] != "free" for device in devices)
+    used = cores["total"] - cores["free"]
+    return max(used / (cores["total"] or 1), taken / (len(devices) or 1))

@@ -3,7 +3,7 @@
 import shutil
 
 from tests import needs
-from tests.api.adapters.test_maestro import study
+from tests.api.adapters.user import study
 from tests.daemon import EXAMPLES
 
 ALL_AT_ONCE = """\
@@ -42,6 +42,7 @@ RETRIES = """\
     snakemake --executor skerry --jobs 1 --scheduler greedy --retries 1 & tools+=" $!"
     python lose_a_worker.py
     for tool in $tools; do wait $tool; done
+    skerry wait --all  # would count failures that were only reaped
 """
 FAILS_ONCE = """
     rule flaky:

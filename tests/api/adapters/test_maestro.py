@@ -5,28 +5,14 @@ import os
 import re
 import signal
 
-import yaml
-
 from tests import needs
-from tests.api.adapters.user import AWKWARD
+from tests.api.adapters.user import AWKWARD, study
 from tests.daemon import EXAMPLES, eventually
 
 pytestmark = needs.maestro
 
 MAESTRO_RUN = "maestro", "run", "-y", "-s", 1, "-o", "out"
 WHERE = "sh -c 'echo $SKERRY_NODE $SKERRY_JOB_SIZE $CUDA_VISIBLE_DEVICES'"
-
-
-def study(user, steps, parameters=None, **batch):
-    document = {
-        "description": {"name": "test", "description": "A test."},
-        "batch": {"type": "skerry", **batch},
-        "study": [{"name": k, "description": "A step.", "run": run} for k, run in steps.items()],
-    }
-    if parameters:
-        labelled = {k: {"values": [v], "label": f"{k}.%%"} for k, v in parameters.items()}
-        document["global.parameters"] = labelled
-    return user.write("study.yaml", yaml.safe_dump(document, sort_keys=False))
 
 
 def states(user):

@@ -5,6 +5,8 @@ import subprocess
 import textwrap
 import time
 
+import yaml
+
 from tests.daemon import eventually
 
 # Text that a shell, Python's repr or Skerry's {{tags}} would each change.
@@ -89,3 +91,16 @@ class User:
         if self.daemon.process.poll() is not None:
             self.daemon.start()
         eventually(lambda: not [self.daemon.cancel(j) for j in self.daemon.jobs(state="active")])
+
+
+def study(user, steps, parameters=None, **batch):
+    """Writes a study for Maestro, and returns the file's name."""
+    document = {
+        "description": {"name": "test", "description": "A test."},
+        "batch": {"type": "skerry", **batch},
+        "study": [{"name": k, "description": "A step.", "run": run} for k, run in steps.items()],
+    }
+    if parameters:
+        labelled = {k: {"values": [v], "label": f"{k}.%%"} for k, v in parameters.items()}
+        document["global.parameters"] = labelled
+    return user.write("study.yaml", yaml.safe_dump(document, sort_keys=False))

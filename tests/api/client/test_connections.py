@@ -1,15 +1,19 @@
 """TCP, TLS and broken connections, through a relay in front of a real daemon."""
 
+import os
 import select
 import socket
 import socketserver
 import ssl
 import subprocess
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
 import pytest
 
+from skerry.api import Client, build
+from skerry.api.client import transport
 from tests import needs
 
 SERVE_OPTIONS = ["--exec", "none"]
@@ -104,3 +108,62 @@ def test_another_kind_of_server_is_reported_at_once(skerry, listen, reply, messa
     assert outcome.returncode == 1
     assert message in outcome.stderr
     assert "trying again" not in outcome.stderr
+
+
+@pytest.fixture
+def relayed(daemon, listen, monkeypatch):
+    """A client that reuses connections for as long as a test takes, and the relay's end of each."""
+    monkeypatch.setattr(transport, "_REUSE_SECONDS", 1000)
+    connections = []
+
+    def handle(connection):
+        connections.append(connection)
+        relay(connection, daemon)
+
+    yield Client(f"http://127.0.0.1:{listen(handle)}", patience=0), connections
+    for connection in connections:
+        with suppress(OSError):
+            connection.shutdown(socket.SHUT_RDWR)
+
+
+def test_calls_in_a_row_share_a_connection_unless_it_has_been_idle(relayed, monkeypatch):
+    client, connections = relayed
+    client.wait(client.submit(build(["true"])))
+    assert len(connections) == 1
+
+    monkeypatch.setattr(transport, "_REUSE_SECONDS", 0)
+    client.resources()
+    assert len(connections) == 2
+
+
+def test_a_connection_that_the_server_has_closed_costs_no_patience(relayed):
+    client, connections = relayed
+    connections[0].shutdown(socket.SHUT_RDWR)
+
+    assert client.submit(build(["true"])).name == "true"
+    assert len(connections) == 2
+
+
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+def test_a_fork_leaves_its_parents_connection_alone(relayed):
+    client, connections = relayed
+    if not (child := os.fork()):
+        with suppress(BaseException):
+            client.resources()
+            os._exit(0)
+        os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
+    assert len(connections) == 2
+
+    client.resources()
+    assert len(connections) == 2
+
+
+def test_threads_each_get_their_own_reply(relayed):
+    client, connections = relayed
+    names = [f"job-{number}" for number in range(40)]
+    with ThreadPoolExecutor(4) as pool:
+        jobs = list(pool.map(lambda name: client.submit(build(["true"], name=name)), names))
+
+    assert [job.name for job in jobs] == names
+    assert len(connections) <= 4

@@ -7,8 +7,7 @@ from contextlib import closing
 import pytest
 from pynvml import NVML_ERROR_LIB_RM_VERSION_MISMATCH as VERSION_MISMATCH
 
-from skerry.api.doctor import hardware, state, trial
-from skerry.api.doctor.finding import Finding
+from skerry.api.doctor import Finding, hardware, state, trial
 from skerry.api.server.settings import Settings
 from skerry.scheduler.discovery.host import Host
 from skerry.scheduler.graph.source import Source
@@ -204,7 +203,8 @@ def test_a_damaged_database_is_a_problem(tmp_path):
 )
 def test_the_file_system_is_that_of_the_nearest_mount(tmp_path, kind, status):
     table = tmp_path / "mounts"
-    table.write_text(f"a / ext4 rw 0 0\nb {tmp_path}/my\\040disk {kind} rw 0 0\n")
+    disk = f"2 1 8:2 / {tmp_path}/my\\040disk rw - {kind} b rw"
+    table.write_text(f"1 0 8:1 / / rw - ext4 a rw\n{disk}\n")
     finding = state._file_system(tmp_path / "my disk" / "state", table)
     assert finding.status == status and kind in finding.message
 

@@ -11,18 +11,16 @@ import posixpath
 import shlex
 import stat
 from functools import cache
+from pathlib import Path
 
 from skerry.scheduler.host import interpreter
 from skerry.scheduler.model.parts import NodeLaunch
 from skerry.scheduler.node.shepherd.protocol import Plan
 
 _SKERRY_DIRECTORY, _FLUX_DIRECTORY = "/.skerry-bin", "/.skerry-flux-bin"
-# As in api/cli/skerry: the shell drops or changes these variables.
-_SAVING = r"""_skerry_n=0
-for _skerry_piece in $(exec 2>/dev/null
-    LC_ALL=C command -p grep -azE '^([0-9]|[^=]*[^A-Za-z0-9_=]|(SHELLOPTS|BASHOPTS|IFS|PS.)=)' \
-        /proc/$$/environ | command -p base64 -w 100000
-); do export "SKERRY_SAVED_$((_skerry_n += 1))=$_skerry_piece"; done"""
+# Of the installed launcher, the lines that save the variables which a shell drops or changes.
+_INSTALLED = Path(interpreter.__file__).parents[2].joinpath("api/cli/skerry").read_text("ascii")
+[_SAVING] = [paragraph for paragraph in _INSTALLED.split("\n\n") if "SKERRY_SAVED_" in paragraph]
 
 
 def apply(plan: Plan, launch: NodeLaunch) -> None:

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from skerry.api.cli.render import heat_map, node_map
+from skerry.api.cli.render import node_map, resource_page
 from skerry.api.cli.render.screen import Screen
 from skerry.api.text import width_of
 from skerry.scheduler.graph.source import Source
@@ -129,13 +129,13 @@ def test_a_heat_map_of_thousands_hides_no_trouble_and_no_lone_job():
     nodes[17] |= {"state": "drained", "reason": "a bad fan"}
     nodes[4607] |= {"state": "down", "reason": "silent"}
 
-    *rows, key = heat_map.draw(nodes, Screen(80))
+    *rows, key = resource_page.heat_map(nodes, Screen(80))
 
     assert len(rows) == 18 and max(map(len, rows)) <= 80
     assert rows[0].startswith("node0     ##1!D...")
     assert rows[-1].startswith("node4352") and rows[-1].endswith("...X")
     assert key.startswith("4 nodes a cell")
-    assert list(heat_map.troubles(nodes, Screen(80)))[:3] == [
+    assert list(resource_page.trouble_lines(nodes, Screen(80)))[:3] == [
         "down      node4607: silent",
         "drained   node17: a bad fan",
         "drained   node12: GPU 0: Xid 79",

@@ -10,10 +10,22 @@ import pytest
 from skerry.api.flux import main
 from skerry.jobspec import build
 from tests import needs
-from tests.daemon import eventually
+from tests.daemon import GPU_NODE, eventually
 from tests.scheduler.fleet.rig import REHEARSE, fleet_in
 from tests.shapes import shell
 from tests.system.nested.rig import BARE_PATH, batch, output, output_of, running
+
+SERVE_OPTIONS = ["--topology", GPU_NODE, "--nodes", 3]
+
+
+@pytest.fixture
+def daemon(daemon):
+    """A rehearsal of three nodes, which each test must leave with all its resources free."""
+    yield daemon
+    daemon.cancel_all()
+    assert daemon.jobs(state="active", tree=True) == []
+    totals = daemon.resources()["totals"]
+    assert (totals["cores"]["free"], totals["gpus"]["free"]) == (120, 12)
 
 
 @pytest.fixture
