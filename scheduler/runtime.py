@@ -131,9 +131,9 @@ class Runtime:
 
     def _make_services(self) -> Services:
         daemon, tokens = self.daemon, Tokens(self.store.database)
-        access = AccessService(daemon, tokens)
+        access = AccessService(tokens, daemon.job_tokens, self.store.health)
         private_to = access.owner.user.name if self.options.is_private else None
-        lookup = Lookup(daemon.reader, tokens, private_to)
+        lookup = Lookup(self.store.reader, tokens, private_to)
         subscriptions = Subscriptions(self.store.reader)
         daemon.on_commit.append(subscriptions.on_commit)
         table, store, clock = daemon.core.table, self.store, self._clock
@@ -141,10 +141,10 @@ class Runtime:
         lines = daemon.launcher.reason_lines
         return Services(
             access=access,
-            nodes=NodeService(daemon, lookup, self.hub),
-            events=EventService(daemon.core, self.store.reader, self._clock, lookup, subscriptions),
-            operations=OperationsService(daemon, self.hub, self.store.backups, self._clock),
-            page=PageService(daemon, self._clock, lookup, self.state, lambda: self.rehearsal),
+            nodes=NodeService(daemon, table, self.hub, lookup),
+            events=EventService(daemon.core, store.reader, clock, lookup, subscriptions),
+            operations=OperationsService(table, daemon.counters, self.hub, store.backups, clock),
+            page=PageService(table, store.reader, self.hub, clock, lookup, self.state),
             lookup=lookup,
             submissions=SubmissionService(daemon, table, store, lookup, viewer),
             jobs=JobService(

@@ -2,9 +2,9 @@
 
     @router.post("/nodes/{name}/drain")
     async def drain_node(
-        services: ServicesDep, caller: CallerDep, name: str, drain: Annotated[Drain, body(Drain)]
+        services: ServicesDep, caller: CallerDep, name: str, why: Annotated[Why, body(Why)]
     ) -> Json[NodeView]:
-        return Json(await services.nodes.drain(caller, name, drain.reason))
+        return Json(await services.nodes.drain(caller, name, why.reason))
 
 The function's name is the operation's id, and its docstring the description. mypy checks the reply
 against the annotation, and `openapi` reads it for the document. No reply is validated at run time.
@@ -85,9 +85,7 @@ async def _caller_of(request: Request) -> Caller:
 
 ServicesDep = Annotated[Services, Depends(_services_of)]
 CallerDep = Annotated[Caller, Depends(_caller_of)]
-OptionalCallerDep = Annotated[
-    Caller | None, Depends(_caller_if_any)
-]  # for a route that may be open
+OptionalCallerDep = Annotated[Caller | None, Depends(_caller_if_any)]  # where a route is open
 
 
 class Query(BaseModel):
@@ -100,7 +98,7 @@ class InstanceQuery(Query):
     """The parameters of a route that is about an instance."""
 
     instance: str | None = None
-    """A job, to mean its nested instance instead of the caller's."""
+    """A job, to mean its nested instance instead of the caller's. It must lie within that."""
 
 
 Within = Annotated[InstanceQuery, params.Query()]
@@ -119,7 +117,7 @@ def _split(values: list[str]) -> list[str]:
 Several = Annotated[
     list[str],
     AfterValidator(_split),
-    Field(description="It may be repeated, or hold several values separated by commas."),
+    Field(description="It may be repeated, or hold values separated by commas: 1,000 at most."),
 ]
 
 
@@ -206,8 +204,11 @@ def _worded(fault: ErrorDetails) -> Sequence[Fault]:
         return [Fault(pointer + each.pointer, each.message) for each in cause.faults]
     if fault["type"] == "missing":
         return [Fault(pointer, "is missing")]
+    if most := fault.get("ctx", {}).get("max_length"):
+        unit = "characters" if fault["type"] == "string_too_long" else "items"
+        return [Fault(pointer, f"expected at most {most:,} {unit}")]
     _, _, wanted = fault["msg"].partition(" should ")
-    wanted = wanted.removeprefix("be ").removeprefix("have ")
+    wanted = wanted.removeprefix("be ").removeprefix("have ").partition(" after validation")[0]
     return [Fault(pointer, str(cause or (f"expected {wanted}" if wanted else fault["msg"])))]
 
 

@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from skerry.jobspec.errors import SkerryError
-from skerry.scheduler.daemon.daemon import Daemon
-from skerry.scheduler.daemon.job_tokens import JOB_TOKEN_PREFIX
+from skerry.scheduler.daemon.job_tokens import JOB_TOKEN_PREFIX, JobTokens
 from skerry.scheduler.model.errors import StoreError
 from skerry.scheduler.model.submission import User
 from skerry.scheduler.model.views.access import (
@@ -22,6 +21,7 @@ from skerry.scheduler.model.views.access import (
 from skerry.scheduler.service.accounts import Accounts
 from skerry.scheduler.service.caller import Caller
 from skerry.scheduler.service.errors import ForbiddenError, NotFoundError, UnauthenticatedError
+from skerry.scheduler.store.health import StoreHealth
 from skerry.scheduler.store.tokens import USER_TOKEN_PREFIX, Token, Tokens
 
 TOKEN_PREFIXES = JOB_TOKEN_PREFIX, USER_TOKEN_PREFIX
@@ -41,11 +41,10 @@ _ROOT_NOTICE = "Jobs of this token run as root, so its holder can do anything on
 class AccessService:
     """Identifies callers, and issues and revokes tokens."""
 
-    def __init__(self, daemon: Daemon, tokens: Tokens) -> None:
+    def __init__(self, tokens: Tokens, job_tokens: JobTokens, health: StoreHealth) -> None:
         self.accounts = Accounts()
         self.owner = Caller(self.accounts.own, Role.ADMIN)  # the account that runs the daemon
-        self._daemon = daemon
-        self._tokens = tokens
+        self._tokens, self._job_tokens, self._health = tokens, job_tokens, health
 
     def check_peer(self, uid: int) -> None:
         """Raise ForbiddenError if this uid may not use the Unix socket, with a token or not."""
@@ -63,10 +62,10 @@ class AccessService:
     def identify_token(self, secret: str) -> Caller:
         """Return the caller that an issued token, or a running job's token, stands for."""
         if secret.startswith(JOB_TOKEN_PREFIX):
-            if job := self._daemon.job_tokens.holder(secret):
+            if job := self._job_tokens.holder(secret):
                 user = User(job.attributes.user, job.uid)
                 instance = job.id if job.attributes.nested else job.attributes.parent
-                origin = self._daemon.job_tokens.origin_of(job.id)
+                origin = self._job_tokens.origin_of(job.id)
                 return Caller(user, Role.USER, instance, job.id, job.attempt, origin)
         elif token := self._tokens.find(secret):
             user = self.accounts.acting(token.user)
@@ -93,7 +92,7 @@ class AccessService:
         self, caller: Caller, name: str, role: Role, label: str | None, lifetime: float | None
     ) -> NewTokenView:
         caller.require_admin("create a token")
-        self._daemon.store.health.check_place()
+        self._health.check_place()
         user = self.accounts.user_named(name)
         token, secret = self._tokens.create(user, role, label, lifetime)
         runs_as_root = user.uid == 0 and role is not Role.READ_ONLY
@@ -108,7 +107,7 @@ class AccessService:
         caller.require_admin("revoke a token")
         try:
             token = self._tokens.revoke(id)
-            self._daemon.store.health.check_place()
+            self._health.check_place()
         except StoreError as error:
             message = f"{error}; the token is refused, but may work after a restart"
             raise StoreError(message) from None
@@ -116,12 +115,12 @@ class AccessService:
 
     def confirm_token(self, caller: Caller, id: int) -> TokenView:
         caller.require_admin("confirm a token")
-        self._daemon.store.health.check_place()
+        self._health.check_place()
         return _view(self._tokens.confirm(id))
 
     @contextmanager
     def temporary_token(self, label: str) -> Iterator[str]:
-        """Yield the secret of a plain user's token for the owner, and discards it afterwards."""
+        """Yield the secret of a plain user's token for the owner, and discard it afterwards."""
         for earlier in self._tokens.all():
             if earlier.label == label:  # of a daemon that was killed
                 self._tokens.discard(earlier.id)

@@ -17,12 +17,12 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
+from skerry.scheduler.core.job_table import JobTable
 from skerry.scheduler.daemon import metrics
-from skerry.scheduler.daemon.daemon import Daemon
 from skerry.scheduler.daemon.metrics import Counters, Histogram
+from skerry.scheduler.fleet.hub.hub import Hub
 from skerry.scheduler.fleet.hub.overview import Overview
 from skerry.scheduler.match.resources import ReadOnlyResources
-from skerry.scheduler.service.nodes import Fleet
 
 _version = cache(lambda: version("skerry"))
 _PROCESS = ProcessCollector(namespace="skerry", registry=None)
@@ -36,11 +36,10 @@ class _Fixed(Collector):
         return self._families
 
 
-async def scrape(daemon: Daemon, fleet: Fleet, now: float) -> bytes:
+async def scrape(table: JobTable, counters: Counters, hub: Hub, now: float) -> bytes:
     """Return all metrics, in Prometheus's text format."""
     info = _gauge("info", "Always 1.", ("version", "rehearsal"))
-    info.add_metric((_version(), str(fleet.rehearsal).lower()), 1)
-    table = daemon.core.table
+    info.add_metric((_version(), str(hub.rehearsal).lower()), 1)
     queue = table.top.scheduler.view
     jobs = await metrics.count_jobs(table.active.values(), queue.rules.queues)
     families = [
@@ -49,8 +48,8 @@ async def scrape(daemon: Daemon, fleet: Fleet, now: float) -> bytes:
         GaugeMetricFamily(
             "skerry_nested_instances", "Nested instances that run.", len(table.nested)
         ),
-        *_history(daemon.counters),
-        *_hardware(queue.resources, fleet.overview()),
+        *_history(counters),
+        *_hardware(queue.resources, hub.overview()),
         *_PROCESS.collect(),
     ]
     return generate_latest(_Fixed(families))

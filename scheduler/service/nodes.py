@@ -4,13 +4,13 @@ import asyncio
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from math import inf
-from typing import Protocol
 
 from skerry.jobspec import hostlist, idset, jobid
 from skerry.jobspec.rset import ResourceSet
 from skerry.jobspec.wording import quote
+from skerry.scheduler.core.job_table import JobTable
 from skerry.scheduler.daemon.daemon import Daemon
-from skerry.scheduler.fleet.hub.overview import Overview
+from skerry.scheduler.fleet.hub.hub import Hub
 from skerry.scheduler.graph import jgf, rset
 from skerry.scheduler.match.resources import ReadOnlyResources
 from skerry.scheduler.model.events import NodeDrained
@@ -30,34 +30,22 @@ from skerry.scheduler.service.errors import ConflictError, NotFoundError
 from skerry.scheduler.service.lookup import Lookup
 
 
-class Fleet(Protocol):
-    """All the machines that run jobs."""
-
-    @property
-    def rehearsal(self) -> bool: ...
-    def overview(self) -> Overview: ...
-    async def undrain(self, rank: int) -> None: ...
-    async def rescan(self, rank: int) -> None: ...
-    async def remove(self, rank: int) -> bool: ...
-
-
 class NodeService:
     """Shows and changes nodes. An `instance` is named by the id of the job that owns it."""
 
-    def __init__(self, daemon: Daemon, lookup: Lookup, fleet: Fleet) -> None:
-        self._daemon, self._lookup, self._fleet = daemon, lookup, fleet
-        self._table = daemon.core.table
+    def __init__(self, daemon: Daemon, table: JobTable, hub: Hub, lookup: Lookup) -> None:
+        self._daemon, self._table, self._hub, self._lookup = daemon, table, hub, lookup
 
     def resources(self, caller: Caller | None, instance: str | None) -> ResourceListingView:
         """Return the listing of an instance. That of the top one may be open to anyone."""
         owner = self._lookup.instance(caller, instance)
         queue = self._table.require_instance(owner).scheduler.view
-        found = listing.of_resources(queue.resources, rehearsal=self._fleet.rehearsal)
+        found = listing.of_resources(queue.resources, rehearsal=self._hub.rehearsal)
         found["policies"] = {"match": queue.resources.matcher.policy, "queue": queue.policy}
         if owner:
             found["instance"] = jobid.encode(owner)
         else:
-            listing.add_overview(found, self._fleet.overview())
+            listing.add_overview(found, self._hub.overview())
         return found
 
     async def resource_set(self, caller: Caller | None, instance: str | None) -> ResourceSet:
@@ -79,13 +67,13 @@ class NodeService:
             "path": jobid.encode_all(path),
             "expiration": None if end == inf else end,
             "nodes": hostlist.encode([node.name for node in nodes]),
-            "rehearsal": self._fleet.rehearsal,
+            "rehearsal": self._hub.rehearsal,
         }
 
     def node(self, caller: Caller, name: str, instance: str | None) -> NodeWithJobsView:
         if not (found := self.nodes(caller, [name], instance)):
             raise _no_such_node(name)
-        found[0]["rehearsal"] = self._fleet.rehearsal
+        found[0]["rehearsal"] = self._hub.rehearsal
         return found[0]
 
     def nodes(
@@ -107,19 +95,19 @@ class NodeService:
 
     async def undrain(self, caller: Caller, name: str) -> NodeView:
         with self._changing(caller, "undrain", name) as rank:
-            await self._fleet.undrain(rank)
+            await self._hub.undrain(rank)
         return listing.of_node(self._resources(0), rank)
 
     async def rescan(self, caller: Caller, name: str) -> NodeView:
         with self._changing(caller, "rescan", name) as rank:
-            await self._fleet.rescan(rank)
+            await self._hub.rescan(rank)
         return listing.of_node(self._resources(0), rank)
 
     async def remove(self, caller: Caller, name: str) -> NodeView:
         """Return the node as it was. Its state is "removed", or "down" while jobs still end."""
         with self._changing(caller, "remove", name) as rank:
             node = listing.of_node(self._resources(0), rank)
-            if await self._fleet.remove(rank):
+            if await self._hub.remove(rank):
                 return {**node, "state": "removed", "reason": None}
         why = "it is removed once the jobs that had a part there have ended"
         return {**node, "state": "down", "reason": why}

@@ -5,10 +5,11 @@ import os
 from collections.abc import AsyncIterator
 from typing import BinaryIO
 
-from skerry.scheduler.daemon.daemon import Daemon
+from skerry.scheduler.core.job_table import JobTable
+from skerry.scheduler.daemon.metrics import Counters
+from skerry.scheduler.fleet.hub.hub import Hub
 from skerry.scheduler.host.clock import Clock
 from skerry.scheduler.service.caller import Caller
-from skerry.scheduler.service.nodes import Fleet
 from skerry.scheduler.store.backup import Backups
 
 _CHUNK_BYTES = 256 << 10
@@ -17,8 +18,11 @@ _CHUNK_BYTES = 256 << 10
 class OperationsService:
     """Serves those who run the daemon."""
 
-    def __init__(self, daemon: Daemon, fleet: Fleet, backups: Backups, clock: Clock) -> None:
-        self._daemon, self._fleet, self._backups, self._clock = daemon, fleet, backups, clock
+    def __init__(
+        self, table: JobTable, counters: Counters, hub: Hub, backups: Backups, clock: Clock
+    ) -> None:
+        self._table, self._counters, self._hub = table, counters, hub
+        self._backups, self._clock = backups, clock
 
     async def backup(self, caller: Caller) -> tuple[int, AsyncIterator[bytes]]:
         """Return the size and the content of a consistent copy of the database."""
@@ -30,7 +34,7 @@ class OperationsService:
         """Return the metrics in Prometheus's text format."""
         from skerry.scheduler.service import metrics  # An unscraped daemon never loads Prometheus.
 
-        return await metrics.scrape(self._daemon, self._fleet, self._clock.wall())
+        return await metrics.scrape(self._table, self._counters, self._hub, self._clock.wall())
 
 
 async def _chunks(file: BinaryIO) -> AsyncIterator[bytes]:

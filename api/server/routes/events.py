@@ -27,15 +27,17 @@ class EventsQuery(InstanceQuery):
     """The parameters of a stream."""
 
     since: str = "now"
-    """`now`, `start`, or an event's id."""
+    """`now`, `start`, or the id of the last event that you have."""
     follow: Flag = True
-    """Go on with events as they happen."""
+    """If false, the stream ends on reaching the present."""
     job: Several = Field([])
     name: Several = Field([])
     tag: str | None = None
+    """Only the jobs with this tag."""
     user: str | None = None
+    """Only this user's jobs."""
     tree: Flag = False
-    """Also send the events of nested instances."""
+    """Also send the events of all instances below."""
 
 
 class EventStream(StreamingResponse):
@@ -51,7 +53,12 @@ async def stream_events(
     query: Annotated[EventsQuery, fastapi.Query()],
     last_event_id: Annotated[str | None, fastapi.Header(description="Overrides `since`.")] = None,
 ) -> EventStream:
-    """What happens to jobs. Resuming from an event's id skips nothing and repeats nothing."""
+    """Every line of every job's event log, once it is on disk.
+
+    `job` and `name` keep to these jobs, in any instance, and to events of these names. Resuming
+    from an event's id skips nothing and repeats nothing. An id from another state directory, or
+    from beyond the end of a restored backup, gets 410. A message with no data only moves the id on.
+    """
     wanted = EventFilter(query.job, query.name, query.tag, query.user, query.instance, query.tree)
     since = last_event_id or query.since
     chunks = services.events.stream(caller, wanted, since, _message, follow=query.follow)

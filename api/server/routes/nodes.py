@@ -50,7 +50,10 @@ async def list_resources(
     caller: OptionalCallerDep,
     query: Annotated[ResourcesQuery, fastapi.Query()],
 ) -> Json[ResourceListingView] | Json[ResourceSet] | Json[GraphView] | PlainTextResponse:
-    """Nodes, cores, GPUs and MIG slices: what is free, and what is excluded and why."""
+    """Nodes, cores, GPUs and MIG slices: what is free, and what is excluded and why.
+
+    By default it needs no token from a client on the daemon's machine; see `--open-resources`.
+    """
     match query.format:
         case "json":
             return Json(services.nodes.resources(caller, query.instance))
@@ -98,12 +101,15 @@ async def undrain_node(services: ServicesDep, caller: CallerDep, name: str) -> J
 
 @router.post("/nodes/{name}/rescan")
 async def rescan_node(services: ServicesDep, caller: CallerDep, name: str) -> Json[NodeView]:
-    """Discover the node's hardware again. Jobs that run there carry on."""
+    """Discover the node's hardware again. Its jobs carry on. 409 in a rehearsal."""
     return Json(await services.nodes.rescan(caller, name))
 
 
 @router.delete("/nodes/{name}", responses={202: {"description": "It goes once its jobs end."}})
 async def remove_node(services: ServicesDep, caller: CallerDep, name: str) -> Json[NodeView]:
-    """Take an agent's node out of the cluster for good. If it is down, its jobs fail now."""
+    """Take an agent's node out of the cluster for good. If it is down, its jobs fail now.
+
+    409 if it is connected and runs jobs, or is the daemon's own.
+    """
     node = await services.nodes.remove(caller, name)
     return Json(node, 200 if node["state"] == "removed" else 202)

@@ -39,13 +39,13 @@ async def check_health() -> Json[HealthView]:
 
 @router.get("/metrics")
 async def get_metrics(services: ServicesDep) -> Metrics:
-    """For Prometheus. A read-only token will do."""
+    """The metrics, for Prometheus. A read-only token will do."""
     return Metrics(await services.operations.metrics())
 
 
 @router.get("/v1/backup")
 async def get_backup(services: ServicesDep, caller: CallerDep) -> DatabaseFile:
-    """A consistent copy of the database, made while jobs carry on. It holds no output."""
+    """A consistent copy of the database, without output, for an admin. Jobs carry on meanwhile."""
     size, chunks = await services.operations.backup(caller)
     return DatabaseFile(chunks, headers={"Content-Length": str(size)})
 

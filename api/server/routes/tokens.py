@@ -62,7 +62,7 @@ async def whoami(services: ServicesDep, caller: CallerDep) -> Json[CallerView]:
 async def create_token(
     services: ServicesDep, caller: CallerDep, new: Annotated[TokenRequest, body(TokenRequest)]
 ) -> Json[NewTokenView]:
-    """The reply's `token` is shown this once: only a digest is stored."""
+    """Issue a token, as an admin. Its secret is shown this once: only a digest is stored."""
     token = services.access.create_token(caller, new.user, new.role, new.label, new.lifetime)
     return Json(token, 201, {"Cache-Control": "no-store"})
 
@@ -75,7 +75,10 @@ async def list_tokens(services: ServicesDep, caller: CallerDep) -> Json[TokensVi
 
 @router.delete("/tokens/{id}")
 async def revoke_token(services: ServicesDep, caller: CallerDep, id: int) -> Json[TokenView]:
-    """Its open requests end. Its jobs carry on, but their tokens keep to their own instances."""
+    """Revoke a token, which ends its open requests.
+
+    Its jobs carry on, but their tokens keep to their own instances.
+    """
     return Json(services.access.revoke_token(caller, id))
 
 

@@ -16,8 +16,9 @@ class EventView(TypedDict):
     timestamp: float
     """Seconds since 1970."""
     name: EventName
+    """`submit` is always first, and `clean` last. A later release may add names."""
     context: Context
-    """As in Flux's RFC 21. Of another user's job, only what the job itself shows."""
+    """As in Flux's RFC 21. Of another's job, only `type`, `severity`, `status` and `urgency`."""
     job_name: str
     user: str
     tags: NotRequired[list[str]]
@@ -31,7 +32,7 @@ class EventView(TypedDict):
     reason: NotRequired[Reason | None]
     """With `clean`: why it ended badly."""
     warnings: NotRequired[list[str]]
-    """With `clean`, if the job has any."""
+    """With `clean`, if the job is the caller's and has any."""
 
 
 class NoticeView(TypedDict):
@@ -41,4 +42,5 @@ class NoticeView(TypedDict):
     timestamp: float
     """Seconds since 1970."""
     name: Literal["nodes", "gap"]
+    """After `nodes`, read /v1/resources again. After `gap`, ask for your jobs' status."""
     message: NotRequired[str]

@@ -172,6 +172,7 @@ class NodeView(TypedDict):
     name: str
     rank: int
     state: NodeState
+    """The idle GPUs and slices of a node that is drained or down have that state too."""
     reason: str | None
     """Why it runs no jobs."""
     properties: list[str]
@@ -189,9 +190,9 @@ class NodeView(TypedDict):
     """Bytes that no job has asked for."""
     pools: list[PoolView]
     rehearsal: NotRequired[bool]
-    """Whether it is simulated. In the listing of a cluster with agents."""
+    """Whether it is simulated, in the listing of a daemon with agents. Elsewhere, if any is."""
     enforcement: NotRequired[Enforcement]
-    """For `cpus`, `memory`, `gpus` and `shares`. In the listing of a cluster with agents."""
+    """For `cpus`, `memory`, `gpus` and `shares`. In the listing of a daemon with agents."""
 
 
 class HeldGpuView(TypedDict):
@@ -260,7 +261,7 @@ class ResourceListingView(TypedDict):
     policies: NotRequired[PoliciesView]
     """Only `skerry discover` leaves it out."""
     enforcement: NotRequired[Enforcement]
-    """For `cpus`, `memory`, `gpus` and `shares`, on all nodes. Only in the top instance."""
+    """For `cpus`, `memory`, `gpus` and `shares`, if enforced on all nodes. Not in a nested one."""
     instance: NotRequired[str]
     """The job that owns the instance, if it is nested."""
 

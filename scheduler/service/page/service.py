@@ -2,12 +2,12 @@
 
 import asyncio
 import os
-from collections.abc import Callable
 from pathlib import Path
 
 from skerry.jobspec import jobid
 from skerry.jobspec.workflow import JOB_SCHEMES
-from skerry.scheduler.daemon.daemon import Daemon
+from skerry.scheduler.core.job_table import JobTable
+from skerry.scheduler.fleet.hub.hub import Hub
 from skerry.scheduler.host.clock import Clock
 from skerry.scheduler.model.views.page import MapView, TiesView, TimelineView
 from skerry.scheduler.node.launch.output import StreamName, kept_path
@@ -15,6 +15,7 @@ from skerry.scheduler.service.caller import Caller
 from skerry.scheduler.service.lookup import Lookup
 from skerry.scheduler.service.page import timeline
 from skerry.scheduler.service.page.map import MapCache
+from skerry.scheduler.store.reader import Reader
 
 _MOST_NAMED = 50
 _TAIL_BYTES = 64 << 10
@@ -24,17 +25,11 @@ class PageService:
     """Answers the page. Every reply stays small, whatever the size of the cluster or of a job."""
 
     def __init__(
-        self,
-        daemon: Daemon,
-        clock: Clock,
-        lookup: Lookup,
-        state: Path,
-        is_rehearsal: Callable[[], bool],
+        self, table: JobTable, reader: Reader, hub: Hub, clock: Clock, lookup: Lookup, state: Path
     ) -> None:
-        self._daemon, self._clock, self._lookup, self._state = daemon, clock, lookup, state
-        self._is_rehearsal = is_rehearsal
-        self._reader, self._table = daemon.reader, daemon.core.table
-        self._maps = MapCache(daemon.core.active)
+        self._table, self._reader, self._hub = table, reader, hub
+        self._clock, self._lookup, self._state = clock, lookup, state
+        self._maps = MapCache(table.active)
 
     def map(self, caller: Caller, instance: str | None, known_layout: str) -> MapView:
         """Return the instance's map, without its layout if that has the digest `known_layout`."""
@@ -53,7 +48,7 @@ class PageService:
             "waiting": active - running,
             "next": jobid.encode(first.id) if first else None,
             "now": self._clock.wall(),
-            "rehearsal": self._is_rehearsal(),
+            "rehearsal": self._hub.rehearsal,
         }
 
     async def timeline(self, caller: Caller, instance: str | None, seconds: float) -> TimelineView:

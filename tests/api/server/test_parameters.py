@@ -50,3 +50,26 @@ def test_a_list_may_be_given_by_repeating_its_name(daemon):
     assert job["tags"] == ["a", "b"]
     assert job["id"] in [each["id"] for each in daemon.jobs(state=["pending", "inactive"])]
     daemon.cancel(job)
+
+
+@pytest.mark.parametrize(
+    ("request_line", "body", "where"),
+    [
+        ("GET /v1/jobs?limit=0", None, {"pointer": "", "parameter": "limit"}),
+        ("GET /v1/jobs?stat=running", None, {"pointer": "", "parameter": "stat"}),
+        ("GET /v1/events?name=nonsense", None, {"pointer": "", "parameter": "name"}),
+        ("GET /ui/timeline", None, {"pointer": "", "parameter": "seconds"}),
+        ("DELETE /v1/tokens/first", None, {"pointer": "", "parameter": "id"}),
+        ("POST /v1/tokens", {"user": "nobody", "role": "king"}, {"pointer": "/role"}),
+        ("POST /v1/tokens", {}, {"pointer": "/user"}),
+        ("POST /v1/jobs", {"command": ["true"], "cores": "many"}, {"pointer": "/cores"}),
+        ("POST /v1/jobs", {"command": ["true"], "cores": 999}, {"pointer": ""}),
+    ],
+)
+def test_every_422_lists_its_faults_in_one_shape(daemon, request_line, body, where):
+    reply = daemon.http.request(*request_line.split(), json=body)
+
+    assert (reply.status_code, reply.headers["content-type"]) == (422, "application/problem+json")
+    (fault,) = reply.json()["errors"]
+    assert fault.pop("message") in reply.json()["detail"]
+    assert fault == where

@@ -1,0 +1,43 @@
+"""The use cases about nodes, with no HTTP."""
+
+import pytest
+
+from skerry.jobspec import jobid
+from skerry.scheduler.model.submission import User
+from skerry.scheduler.model.views.access import Role
+from skerry.scheduler.service.caller import Caller
+from skerry.scheduler.service.errors import ConflictError, ForbiddenError, NotFoundError
+
+
+@pytest.fixture
+def rig(in_process):
+    return in_process(nodes=2)
+
+
+def test_a_node_shows_its_holders_and_a_drain_takes_only_what_is_idle(rig):
+    nodes, admin = rig.runtime.services.nodes, rig.runtime.services.access.owner
+    job = rig.submit(cores=2, gpus=1)
+
+    drained = rig.run(nodes.drain(admin, "node0", "a bad fan"))
+
+    assert (drained["state"], drained["reason"]) == ("drained", "a bad fan")
+    assert [gpu["state"] for gpu in drained["gpus"]] == ["allocated", *["drained"] * 3]
+    (holder,) = nodes.node(admin, "node0", None)["holders"]
+    assert (holder["id"], holder["gpus"]) == (jobid.encode(job), [{"id": 0}])
+    assert nodes.resources(None, None)["totals"]["gpus"] == {"total": 8, "free": 4, "excluded": 0}
+    assert rig.run(nodes.undrain(admin, "node0"))["cores"]["free"] == 38
+
+
+@pytest.mark.parametrize("verb", ["undrain", "rescan", "remove"])
+def test_only_an_admin_changes_a_node_and_only_one_that_exists(rig, verb):
+    change, admin = getattr(rig.runtime.services.nodes, verb), rig.runtime.services.access.owner
+
+    with pytest.raises(ForbiddenError, match=f"only an admin may {verb} a node"):
+        rig.run(change(Caller(User("ada", 1000), Role.USER), "node0"))
+    with pytest.raises(NotFoundError, match="there is no node 'node9'"):
+        rig.run(change(admin, "node9"))
+
+
+def test_the_daemons_own_node_cannot_be_removed(rig):
+    with pytest.raises(ConflictError, match="own node"):
+        rig.run(rig.runtime.services.nodes.remove(rig.runtime.services.access.owner, "node0"))
