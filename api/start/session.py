@@ -129,7 +129,7 @@ class Life:
     async def _until_jobs_are_gone(self) -> None:
         core = self._daemon.core
         while any(
-            rank not in core.scheduler.resources.down
+            rank not in core.scheduler.view.resources.down
             for job in core.active.values()
             for rank in job.open_ranks or ()
         ):

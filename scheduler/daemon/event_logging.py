@@ -10,7 +10,7 @@ from itertools import zip_longest
 
 from skerry.jobspec import hostlist, jobid
 from skerry.scheduler.core.job_table import JobTable
-from skerry.scheduler.match.resources import Resources
+from skerry.scheduler.match.resources import ReadOnlyResources
 from skerry.scheduler.model.cluster import Cluster, Node
 from skerry.scheduler.model.commands import Command, Record, RecordAttempt, Start
 from skerry.scheduler.model.events import (
@@ -33,7 +33,7 @@ def is_enabled() -> bool:
     return log.isEnabledFor(logging.INFO)
 
 
-def log_events(events: Iterable[Event], resources: Resources) -> None:
+def log_events(events: Iterable[Event], resources: ReadOnlyResources) -> None:
     """Log the changes that the events bring to nodes. The core must not have handled them yet."""
     nodes = resources.cluster.nodes
     is_down: dict[int, bool] = {}  # where these events have changed that
@@ -93,7 +93,7 @@ def log_commit(new: Sequence[Job], commands: Iterable[Command], table: JobTable)
         elif isinstance(command, RecordAttempt):
             _log_requeue(command, table.active.get(command.job))
         elif is_verbose and isinstance(command, Start):
-            _log_start(command.job, table.top.scheduler.resources.cluster)
+            _log_start(command.job, table.top.scheduler.view.resources.cluster)
 
 
 def _log_start(job: JobSnapshot, cluster: Cluster) -> None:

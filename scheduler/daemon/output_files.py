@@ -18,13 +18,13 @@ from skerry.scheduler.fleet.hub.router import Router
 from skerry.scheduler.model.commands import RecordAttempt
 from skerry.scheduler.model.job import Job, JobSnapshot, Result, ending_of
 from skerry.scheduler.model.parts import Launch, Lines
-from skerry.scheduler.model.reason import Reason
+from skerry.scheduler.model.reason import Reason, ReasonCode
 from skerry.scheduler.node.launch.output import StreamName, first_file, is_lasting
 from skerry.scheduler.node.launch.split import output_files
 from skerry.scheduler.store.jobspecs import JobspecCache
 
 # A task that exits has had its own say, and a void attempt counts for nothing.
-_WITHOUT_A_LINE = ("exit", "node_unfit")
+_WITHOUT_A_LINE: tuple[ReasonCode, ...] = ("exit", "node_unfit")
 _VERBS = {Result.FAILED: "failed", Result.CANCELED: "was canceled", Result.TIMEOUT: "timed out"}
 _WAIT_SECONDS = 3.0  # from a job's end, after which nobody waits for its file system
 _CLOSING_SECONDS = 10.0

@@ -112,11 +112,6 @@ class Calendar:
         self._views.clear()
         self._open_ended.clear()
 
-    @property
-    def has_reservations(self) -> bool:
-        """Whether any reservation holds. A change in what is out of service voids them."""
-        return bool(self._starts) and self._valid_timeline() is not None
-
     def match(
         self, request: Request, now: float, duration: float, among: int | None = None
     ) -> Allocation | None:

@@ -61,12 +61,12 @@ class ReadOnlyResources:
 
     def gpu_outages(self, rank: int) -> dict[int, GpuOutage]:
         """Return the withheld GPUs by id. One that is both drained and busy counts as drained."""
-        outages = self._gpu_outages.get(rank)
+        outages = self._gpu_outages.get(rank, {})
         return {
             gpu.id: GpuOutage(state, outages[name_of(gpu), state])
             for gpu in (self.cluster.nodes[rank].inventory.gpus if outages else ())
             for state in self._withholding
-            if outages and (name_of(gpu), state) in outages
+            if (name_of(gpu), state) in outages
         }
 
     def is_gpu_drained(self, rank: int, gpu: str) -> bool:
@@ -117,11 +117,8 @@ class Resources(ReadOnlyResources):
     def set_cluster(self, cluster: Cluster) -> None:
         """Take these nodes' hardware as it now is. Drains stay; what jobs hold is forgotten."""
         # A node that is the very same object has not been discovered again.
-        self.withdrawn = {
-            rank: lost
-            for rank, lost in self.withdrawn.items()
-            if cluster.nodes[rank] is self.cluster.nodes[rank]
-        }
+        for rank in [r for r in self.withdrawn if cluster.nodes[r] is not self.cluster.nodes[r]]:
+            del self.withdrawn[rank]
         self.cluster = cluster
         for rank in [rank for rank in self._gpu_outages if cluster.nodes[rank].is_vacant]:
             del self._gpu_outages[rank]

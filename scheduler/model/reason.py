@@ -3,11 +3,9 @@
 A reason is a plain dict. Its codes and fields are public, and docs/why.md explains them.
 """
 
-from typing import Literal, NotRequired, Required, TypeVar, get_args
+from typing import Literal, NotRequired, Required, get_args
 
 from typing_extensions import TypedDict  # pydantic refuses typing's before Python 3.12
-
-_T = TypeVar("_T", bound=type)
 
 # fmt: off
 ReasonCode = Literal[
@@ -27,19 +25,8 @@ ReasonCode = Literal[
 # fmt: on
 
 
-def documented(cls: _T) -> _T:
-    """Make a TypedDict's attribute docstrings its fields' descriptions in the OpenAPI document.
-
-    This is pydantic's `with_config`, without the cost of importing pydantic. Inherited fields
-    get no description.
-    """
-    type.__setattr__(cls, "__pydantic_config__", {"use_attribute_docstrings": True})
-    return cls
-
-
-@documented
 class Excluded(TypedDict):
-    """Hardware that discovery or a failure has left out of a node."""
+    """Hardware that discovery or a failure has left out of a node, the closest if it has any."""
 
     node: str
     resource: str
@@ -49,16 +36,15 @@ class Excluded(TypedDict):
     why: str
 
 
-@documented
 class SmallerRequest(TypedDict):
     """One count to lower, so that the job would start now."""
 
     resource: str
     """`duration` is the time limit, in seconds."""
     count: int
+    """Above 64, it may be 3% under the largest that would start."""
 
 
-@documented
 class UnmetDependency(TypedDict):
     """A job or a time that a job waits for."""
 
@@ -68,7 +54,6 @@ class UnmetDependency(TypedDict):
     """Seconds since the epoch."""
 
 
-@documented
 class Reason(TypedDict, total=False):
     """Why a job waits, was refused or ended badly: a sentence, and the same as data."""
 
@@ -78,21 +63,26 @@ class Reason(TypedDict, total=False):
     """For people. The wording may change."""
 
     resource: str
-    """What falls short."""
+    """What falls short. `mps-client` is a place at a GPU's MPS server."""
     requested: float | None
     """Memory is in bytes. Null for a job without a time limit."""
     available: int
-    """For `unsatisfiable`, in the empty cluster."""
+    """For `unsatisfiable`, the numbers are those of the empty cluster."""
     per: str
-    """Where those numbers count, such as `node`, `socket` or `cluster`."""
+    """Where those numbers count: `node`, `socket`, `numanode`, `neighbourhood` (near one GPU),
+    `process` (the MIG slices that CUDA shows one) or `cluster`."""
     cause: str
-    """Why it falls short, such as `busy`, `drained` or `too_small`."""
+    """`busy`, `exclusive`, `reserved`, `drained`, `withdrawn`, `too_small`, `constraint`,
+    `gpu_filter`, `locality`, `unknown_type`, `together` (each part fits, but not all at once) or
+    `search_limit`."""
     node: str | None
-    """The node that comes closest, or that failed. Null if the numbers are sums over nodes."""
+    """The node that comes closest; null if the numbers are sums over nodes. Of an attempt, the
+    node that failed, or the first to fail if it had several and is retried."""
     nodes: dict[str, int]
     """`needed`, `fitting`, and the number of other nodes for each cause."""
     held_by: list[str]
-    """Up to three jobs that hold most of it."""
+    """Up to three jobs that hold most of it, of the first 500 that are looked at. For `reserved`,
+    the job in `behind`."""
     excluded: list[Excluded]
     host: str
     """A host that its constraint names, and the cluster lacks."""
@@ -105,12 +95,14 @@ class Reason(TypedDict, total=False):
     users_ahead: list[str]
     """Up to three users whose jobs go first, because they have used less."""
     queue: str
+    """Its named queue."""
     instance: str
-    """The job that owns its instance."""
+    """The job that owns its instance, whose grant is all that it can have."""
     scope: Literal["user", "queue", "copies"]
     """Whose cap it is."""
     user: str
     in_use: float
+    """How much of the `limit` is in use."""
     limit: float
 
     unmet: int
@@ -135,6 +127,7 @@ class Reason(TypedDict, total=False):
     until: float
     """When a retry stops holding back, in seconds since the epoch."""
     signal: int
+    """The signal that killed a task."""
     node_is_up: bool
     """The node that could not start it runs other jobs."""
     by_script: bool

@@ -79,13 +79,11 @@ def _complete(group: _Group) -> Job | None:
     if len(group.ready) < len(group.members):
         return None
     members = list(group.members.values())
-    first = members[0]
+    first, requests = members[0], [member.request for member in members]
     longest = max(member.span or inf for member in members)
     group.stand_in = plain_job(
         first.id,
-        joint_request(
-            [member.request for member in members], first.attributes.together or "anywhere"
-        ),
+        joint_request(requests, first.attributes.together or "anywhere"),
         0 if longest == inf else longest,
         first.t_submit,
         min(member.urgency for member in members),

@@ -147,9 +147,8 @@ class QueueView:
         front = chain(state.reservations.made, state.reservations.deferred)
         users = {other.attributes.user for other in front if other.urgency == job.urgency}
         users.update(state.pending.users_at(job.urgency))
-        return sorted(
-            (u for u in sorted(users) if usage(u) < usage(job.attributes.user)), key=usage
-        )
+        own = usage(job.attributes.user)
+        return sorted((user for user in sorted(users) if usage(user) < own), key=usage)
 
     def recent_use(self, now: float) -> dict[str, tuple[float, float]]:
         """Return each user's use with its time, for `BackfillScheduler.resume_use`."""

@@ -142,8 +142,10 @@ class Shortage:
 
     def reason(self) -> Reason:
         refusal = self._refusal
+        is_out_of_service = refusal.cause in ("drained", "withdrawn")
+        code: ReasonCode = "resources_unavailable" if is_out_of_service else "resources_busy"
         return {
-            "code": self._code(),
+            "code": "unsatisfiable" if refusal.never else code,
             "cause": refusal.cause,
             "resource": refusal.resource,
             "requested": refusal.wanted,
@@ -172,12 +174,6 @@ class Shortage:
         drained = self._refusal.ranks.get("drained", 0) if not self._refusal.basis.ranks else 0
         rank = next(ascending(drained), None) if self._rank is None else self._rank
         return None if rank is None else self._name(rank)
-
-    def _code(self) -> ReasonCode:
-        if self._refusal.never:
-            return "unsatisfiable"
-        is_out_of_service = self._refusal.cause in ("drained", "withdrawn")
-        return "resources_unavailable" if is_out_of_service else "resources_busy"
 
     def _sentence(self) -> str:
         refusal = self._refusal

@@ -133,9 +133,9 @@ def test_reservations_follow_a_changed_end_and_go_when_a_node_is_drained():
     queue.submit("holder", "slot[2]>node", 10)
     queue.calendar.set_end("holder", 25)
     queue.submit("waiter", "slot>node", 10)
-    assert (queue.reservation.start, queue.calendar.has_reservations) == (25, True)
+    assert queue.reservation.start == 25 and queue.calendar.free_until(30)
     queue.scene.state.set_available(0, False)
-    assert not queue.calendar.has_reservations
+    assert queue.calendar.free_until(30) is None
 
 
 def test_hundreds_of_jobs_that_end_together_make_room_for_hundreds():
