@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from typing import TypeVar
 
 import orjson
-from fastapi import Request
+from starlette.requests import ClientDisconnect, Request
 
 from skerry.jobspec import size
 from skerry.jobspec.limits import DOCUMENT_BYTES
@@ -30,10 +30,14 @@ async def read_body(request: Request) -> bytes:
     """Return the request's body, or refuse it if it is too large, alone or beside the others."""
     if int(request.headers.get("content-length", 0)) > DOCUMENT_BYTES:
         raise _too_large()
-    chunks, length, hold = [], 0, None
-    async for chunk in request.stream():
-        chunks.append(chunk)
-        length += len(chunk)
+    chunks, length, hold, has_more = [], 0, None, True
+    while has_more:
+        message = await request.receive()
+        if message["type"] == "http.disconnect":
+            raise ClientDisconnect
+        has_more = message.get("more_body", False)
+        chunks.append(message["body"])
+        length += len(chunks[-1])
         if length > DOCUMENT_BYTES:
             raise _too_large()
         if length > _FREE_BYTES:

@@ -55,7 +55,7 @@ async def validate(
         jobspecs.append(taken)
     if is_changed:
         submission = submission._replace(jobspecs=jobspecs)
-    if shared_files := collisions.among(len(jobspecs)):
+    if len(jobspecs) > 1 and (shared_files := collisions.among(len(jobspecs))):
         submission = submission._replace(shared_files=shared_files)
     if submission.together:
         _check_group(jobspecs)

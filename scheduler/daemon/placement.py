@@ -13,8 +13,9 @@ from skerry.scheduler.node.launch.layout import task_counts
 
 
 def hosts_of(allocation: Allocation, cluster: Cluster) -> tuple[Host, ...]:
-    nodes = [cluster.nodes[grant.rank] for grant in allocation.grants]
-    return tuple([Host(node.name, node.inventory) for node in nodes])
+    """Return the name and the hardware of each grant's node."""
+    nodes = cluster.nodes
+    return tuple([Host(nodes[g.rank].name, nodes[g.rank].inventory) for g in allocation.grants])
 
 
 def describe(jobspec: Jobspec, allocation: Allocation, cluster: Cluster) -> list[PlacementView]:
@@ -59,8 +60,8 @@ def _describe_grant(grant: Grant, node: Node, tasks: int) -> PlacementView:
     if grant.exclusive:
         entry["exclusive"] = True
     # A name that starts with "+" is local to the instance (RFC 20).
-    if properties := sorted(name for name in node.properties if not name.startswith("+")):
-        entry["properties"] = properties
+    if node.properties and (shown := [name for name in node.properties if name[:1] != "+"]):
+        entry["properties"] = sorted(shown)
     return entry
 
 

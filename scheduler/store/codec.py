@@ -12,7 +12,15 @@ import orjson
 
 from skerry.jobspec import idset
 from skerry.jobspec.model import Jobspec, Request, Retry
-from skerry.scheduler.model.job import Job, JobAttributes, JobSnapshot, JobState, Result, SharedFile
+from skerry.scheduler.model.job import (
+    PLAIN_ATTRIBUTES,
+    Job,
+    JobAttributes,
+    JobSnapshot,
+    JobState,
+    Result,
+    SharedFile,
+)
 
 UPDATE_PROGRESS = """
     UPDATE jobs SET state = ?, attempt = ?, started = ?, open_ranks = ?, t_run = ?, t_inactive = ?,
@@ -54,20 +62,23 @@ def encode_attributes(attributes: JobAttributes) -> bytes | None:
 
 def attributes_of(row: sqlite3.Row) -> JobAttributes:
     """Decode the attributes in a row of `jobs`. Equal ones mostly share an object."""
-    return _decode(row["user"], row["name"], row["parent"] or 0, row["queue"], row["terms"])
+    return decode_attributes(row["user"], row["name"], row["parent"], row["queue"], row["terms"])
 
 
 @lru_cache(maxsize=1024)
-def _decode(
-    user: str, name: str, parent: int, queue: str | None, terms: bytes | None
+def decode_attributes(
+    user: str, name: str, parent: int | None, queue: str | None, terms: bytes | None
 ) -> JobAttributes:
-    fields = _DEFAULTS | orjson.loads(terms or "{}")
+    """Decode the attributes in these columns of `jobs`."""
+    if terms is None:
+        return PLAIN_ATTRIBUTES._replace(user=user, name=name, parent=parent or 0, queue=queue)
+    fields = _DEFAULTS | orjson.loads(terms)
     times, on, *delay = fields["retry"]  # Format 2 has no delay.
     files = [SharedFile(stream=s, number=n, jobs=jobs) for s, n, jobs in fields["shared_files"]]
     return JobAttributes(
         user=user,
         name=name,
-        parent=parent,
+        parent=parent or 0,
         queue=queue,
         nested=fields["nested"],
         depends=fields["depends"],

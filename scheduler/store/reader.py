@@ -2,16 +2,25 @@
 
 import sqlite3
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import orjson
 
+from skerry.scheduler.model.errors import StoreError
 from skerry.scheduler.model.eventlog import LogEntry, as_lines, submission_entries
 from skerry.scheduler.model.job import HOLD_URGENCY, Dependency, Failure, JobState, Outcome, Result
 from skerry.scheduler.store import records
 from skerry.scheduler.store.codec import attributes_of
-from skerry.scheduler.store.database import LARGEST_ID
-from skerry.scheduler.store.records import WARNING_COLUMNS, AttemptRecord, JobRecord, JobStatus
+from skerry.scheduler.store.database import LARGEST_ID, SCHEMA_VERSION, migrate, scripts
+from skerry.scheduler.store.records import (
+    JOB_COLUMNS,
+    WARNING_COLUMNS,
+    AttemptRecord,
+    JobRecord,
+    JobStatus,
+)
 
 # SQLite uses a partial index only for a query that repeats the index's own condition.
 _ACTIVE = "state != 'INACTIVE'"
@@ -43,7 +52,7 @@ _ITS_ALLOCATION = """
     AND t_run IS NOT NULL
 """
 _JOB_ROWS = f"""
-    SELECT jobs.*, summary, nslots, placement, deadline FROM jobs
+    SELECT {JOB_COLUMNS} FROM jobs
     JOIN jobspecs ON jobspecs.id = jobs.jobspec {_ITS_ALLOCATION}
 """
 _ONE_JOB = f"{_JOB_ROWS} WHERE jobs.id = ?"
@@ -163,7 +172,7 @@ class Reader:
         return [row["id"] for row in rows if attributes_of(row).submission_id == submission_id]
 
     def active_jobs(self) -> Iterator[sqlite3.Row]:
-        """Oldest first, each with the record of its allocation if it has one."""
+        """Return the rows for `codec.decode_jobs`, oldest first, each with its allocation."""
         return self.db.execute(
             f"SELECT jobs.*, {_HAS_STARTED}, record, deadline FROM jobs {_ITS_ALLOCATION}"
             f" WHERE {_ACTIVE} ORDER BY jobs.id"
@@ -229,7 +238,7 @@ class Reader:
 
     @staticmethod
     def first_entries(row: sqlite3.Row) -> list[LogEntry]:
-        """The lines of a job's event log that follow from its row, and so are not in `events`."""
+        """Return the first lines of a job's event log, which follow from its row in `jobs`."""
         urgency = row["urgency"] if row["first_urgency"] is None else row["first_urgency"]
         depends = row["terms"] is not None and attributes_of(row).depends
         return submission_entries(row["t_submit"], row["uid"], urgency, depends=depends)
@@ -242,13 +251,14 @@ class Reader:
         return (row["digest"], orjson.loads(row["jobs"])) if row else None
 
     def failures(self) -> Iterator[tuple[int, Failure]]:
-        """Each with its instance."""
+        """Yield the failures that nested instances remember, each with its instance."""
         for row in self.db.execute("SELECT * FROM failures"):
             instance, job, name, result, code, message, *flags = row
             yield instance, Failure(job, name, Result(result), code, message, *map(bool, flags))
 
-    def drains(self) -> list[sqlite3.Row]:
-        return self.db.execute("SELECT node, gpu, why FROM drains").fetchall()
+    def drains(self) -> list[tuple[str, str, str]]:
+        """Return each drain's node, its GPU or "" for the whole node, and its reason."""
+        return list(map(tuple, self.db.execute("SELECT node, gpu, why FROM drains")))
 
     def last_seq(self) -> int:
         """Return the number of the last row of `events`, also if that row has been deleted."""
@@ -257,6 +267,34 @@ class Reader:
     def _value(self, sql: str, *values: object) -> Any:
         row = self.db.execute(sql, values).fetchone()
         return row[0] if row else None
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[Reader]:
+    """Yield a reader of a database that no daemon has open, and change none of its files.
+
+    An older format is read from a migrated copy.
+    """
+    # Even a reader leaves files beside a database, unless it is told that nothing changes. But
+    # then it ignores the log, which a daemon that was killed has there.
+    mode = "mode=ro" if path.with_name(f"{path.name}-wal").exists() else "immutable=1"
+    try:
+        with (
+            closing(sqlite3.connect(f"{path.as_uri()}?{mode}", uri=True, timeout=0)) as stored,
+            closing(sqlite3.connect("", isolation_level=None)) as copy,  # in a temporary file
+        ):
+            stored.execute("BEGIN")  # Its lock keeps out a daemon, for which `backup` would wait.
+            (version,) = stored.execute("PRAGMA user_version").fetchone()
+            if not 1 <= version <= SCHEMA_VERSION:
+                known = f"this Skerry reads 1 to {SCHEMA_VERSION}"
+                raise StoreError(f"{path.name} has format {version}, and {known}")
+            if version < SCHEMA_VERSION:
+                stored.backup(copy)
+                migrate(copy, path, scripts())
+            stored.row_factory = copy.row_factory = sqlite3.Row
+            yield Reader(stored if version == SCHEMA_VERSION else copy)
+    except sqlite3.Error as error:
+        raise StoreError(f"cannot read {path.name}: {error}") from None
 
 
 def _clamp(job: int) -> int:

@@ -9,13 +9,19 @@ import orjson
 from skerry.scheduler.model.job import JobAttributes, exit_code, expiration
 from skerry.scheduler.model.reason import Reason
 from skerry.scheduler.model.views.jobs import PlacementView, ResultName, StateName, UsageView
-from skerry.scheduler.store.codec import attributes_of
+from skerry.scheduler.store.codec import decode_attributes
 
 # Few jobs have warnings, and only of those is the summary fetched.
 WARNING_COLUMNS = """notes, (
     SELECT summary FROM jobspecs
     WHERE jobspecs.id = jobs.jobspec AND NOT instr(CAST(summary AS TEXT), '"warnings":[]')
 ) AS warned"""
+
+JOB_COLUMNS = """
+    jobs.id, jobspec, uid, tags, notes, duration, urgency, unheld_urgency, unconfirmed, state,
+    jobs.attempt, t_submit, t_run, t_inactive, result, status, reason, usage,
+    summary, nslots, placement, deadline, user, name, parent, queue, terms
+"""
 
 _UNKNOWN_USAGE = UsageView(
     cpu_seconds=None, peak_memory=None, gpu_utilisation=None, peak_gpu_memory=None
@@ -78,38 +84,38 @@ class AttemptRecord(NamedTuple):
 
 
 def job_record(row: sqlite3.Row) -> JobRecord:
-    """Decode a row of `jobs` that is joined with its summary and its allocation."""
-    summary, attributes = orjson.loads(row["summary"]), attributes_of(row)
-    state, t_run, duration = row["state"], row["t_run"], row["duration"]
-    tags, notes, placement, usage = row["tags"], row["notes"], row["placement"], row["usage"]
-    result, reason, is_inactive = row["result"], row["reason"], state == "INACTIVE"
+    """Decode a row of `JOB_COLUMNS`. Finding each by its name would take most of the time."""
+    id, jobspec_id, uid, tags, notes, duration, urgency, unheld_urgency, unconfirmed = row[:9]
+    state, attempt, t_submit, t_run, t_inactive, result, status, reason, usage = row[9:18]
+    summary, nslots, placement, deadline = orjson.loads(row[18]), *row[19:22]
+    attributes, is_inactive = decode_attributes(*row[22:]), state == "INACTIVE"
     return JobRecord(
-        id=row["id"],
+        id=id,
         user=attributes.user,
         parent=attributes.parent,
-        uid=row["uid"],
+        uid=uid,
         attributes=attributes,
-        jobspec_id=row["jobspec"],
+        jobspec_id=jobspec_id,
         command=summary["command"],
         is_redirected=summary["redirected"],
         tags=orjson.loads(tags) if tags else [],
         warnings=summary["warnings"] + orjson.loads(notes) if notes else summary["warnings"],
         duration=duration,
-        urgency=row["urgency"],
-        unheld_urgency=row["unheld_urgency"],
-        unconfirmed=row["unconfirmed"],
+        urgency=urgency,
+        unheld_urgency=unheld_urgency,
+        unconfirmed=unconfirmed,
         state=state,
-        attempt=row["attempt"],
-        t_submit=row["t_submit"],
+        attempt=attempt,
+        t_submit=t_submit,
         t_run=t_run,
-        t_inactive=row["t_inactive"],
-        expiration=expiration(t_run, duration, row["deadline"] or inf),
+        t_inactive=t_inactive,
+        expiration=expiration(t_run, duration, deadline or inf),
         result=result if is_inactive else None,
-        exit_code=_exit_code(row["status"]) if is_inactive else None,
+        exit_code=_exit_code(status) if is_inactive else None,
         # A job that runs on after losing output has a reason in store, but no result yet.
         ending=orjson.loads(reason) if reason and result else None,
         placement=orjson.loads(placement) if placement else [],
-        nslots=row["nslots"],
+        nslots=nslots,
         usage=_UNKNOWN_USAGE | orjson.loads(usage) if usage else _UNKNOWN_USAGE,
     )
 
