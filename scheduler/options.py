@@ -1,12 +1,13 @@
 """How a daemon is set up, apart from how it is reached."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from skerry.scheduler.graph.source import Source
+from skerry.scheduler.graph.source import Site, Source, find_site
 from skerry.scheduler.host import state_dir
+from skerry.scheduler.model.inventory import Inventory
 from skerry.scheduler.node.launch.output import KEPT_LIMIT
 from skerry.scheduler.node.options import NodeOptions
 from skerry.scheduler.queue.rules import DEFAULT_HALF_LIFE, Rules
@@ -14,6 +15,8 @@ from skerry.scheduler.queue.rules import DEFAULT_HALF_LIFE, Rules
 
 @dataclass(frozen=True)
 class Options(NodeOptions):
+    """The options of `skerry serve`, and what `skerry start` adds to them."""
+
     state: Path = field(default_factory=state_dir.default_path)
     nodes: int | None = None
     exec: str = "real"
@@ -21,7 +24,8 @@ class Options(NodeOptions):
     agents: tuple[str, int] | None = None  # where they may join
     join_secret: str | None = field(default=None, repr=False)  # else SKERRY_JOIN_TOKEN
     join_token_file: Path | None = None  # comes before both; by default in the state directory
-    is_divided: bool = False  # whether a launcher has already given each node a part of its own
+    agent_nodes: Sequence[tuple[str, Inventory]] | None = None  # in place of those on record
+    is_divided: bool = False  # whether a launcher has already given each node hardware of its own
     node_timeout: float = 15.0  # seconds of silence until a node is down
     node_grace: float = 45.0  # and from then until its jobs are given up
     match_policy: str = "pack"
@@ -39,6 +43,10 @@ class Options(NodeOptions):
 
     config: Path = field(default_factory=Path)
     cluster_tables: Mapping[str, Any] = field(default_factory=dict)  # from the config file
+
+    def find_site(self) -> Site:
+        """Discover this machine, or read the nodes that the options describe."""
+        return find_site(self.source)
 
     @property
     def source(self) -> Source:

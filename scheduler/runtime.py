@@ -1,10 +1,17 @@
-"""A daemon and all that works beside it, put together from the options and taken apart again."""
+"""The one place where a daemon is assembled, for `skerry serve`, `skerry start` and tests alike.
+
+    with open_home(site, state, socket, runtime_dir) as home:  # Nobody else has the state now.
+        with open_runtime(options, home) as runtime:           # Its services can be handed out.
+            async with runtime.running(adopt_socket):          # Jobs run.
+
+Each piece is given, when it is made, those that it works with. None is given the Runtime.
+"""
 
 import asyncio
 import hashlib
 import os
 import socket
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager
 from functools import partial
 from math import inf
@@ -13,6 +20,9 @@ from typing import NamedTuple
 
 from skerry.scheduler.core.core import Core
 from skerry.scheduler.daemon.daemon import Daemon
+from skerry.scheduler.daemon.job_tokens import JobTokens
+from skerry.scheduler.daemon.launcher import Launcher
+from skerry.scheduler.daemon.output_files import replace_linked_output
 from skerry.scheduler.daemon.retention import Retention
 from skerry.scheduler.fleet.hub.hub import Hub, Listen
 from skerry.scheduler.fleet.hub.registry import NodeRegistry, replace_nodes
@@ -23,9 +33,8 @@ from skerry.scheduler.graph.source import Site
 from skerry.scheduler.host import state_dir
 from skerry.scheduler.host.clock import SYSTEM_CLOCK, Clock
 from skerry.scheduler.match.resources import Resources
+from skerry.scheduler.model.cluster import Cluster
 from skerry.scheduler.model.events import PartKey
-from skerry.scheduler.model.inventory import Inventory
-from skerry.scheduler.node.launch import output
 from skerry.scheduler.node.runner import Runner
 from skerry.scheduler.node.runtime import NodeHome, NodeRole, NodeRuntime
 from skerry.scheduler.options import Options
@@ -43,6 +52,7 @@ from skerry.scheduler.service.queues import QueueService
 from skerry.scheduler.service.selections import SelectionService
 from skerry.scheduler.service.submissions import SubmissionService
 from skerry.scheduler.service.subscriptions import Subscriptions
+from skerry.scheduler.store.database import Database, open_database
 from skerry.scheduler.store.store import Mode, Store
 from skerry.scheduler.store.tokens import Tokens
 
@@ -50,123 +60,72 @@ from skerry.scheduler.store.tokens import Tokens
 class Home(NamedTuple):
     """Where a daemon lives."""
 
+    site: Site  # its own nodes
     state: Path
     socket: Path  # on which tasks reach it
     runtime_dir: Path  # a directory that is private and local
+    database: Database
+
+
+@contextmanager
+def open_home(site: Site, state: Path, socket: Path, runtime_dir: Path) -> Iterator[Home]:
+    """Lock the state directory and open its database, or raise SkerryError if it is in use."""
+    with closing(open_database(state / state_dir.DATABASE)) as database:
+        yield Home(site, state, socket, runtime_dir, database)
 
 
 @contextmanager
 def open_runtime(
-    options: Options,
-    site: Site,
-    home: Home,
-    *,
-    clock: Clock = SYSTEM_CLOCK,
-    runner: Runner | None = None,
-    agent_nodes: Sequence[tuple[str, Inventory]] | None = None,
+    options: Options, home: Home, clock: Clock = SYSTEM_CLOCK, runner: Runner | None = None
 ) -> Iterator["Runtime"]:
-    """Lock the state directory, and assemble a daemon on it. Nothing runs before `running`.
-
-    `runner` stands in for that of its own node. `agent_nodes` replace those that the store knows.
-    """
-    with closing(Store(home.state, home.runtime_dir, _mode_of(options, site), clock)) as store:
-        if agent_nodes is not None:
-            replace_nodes(store.database, agent_nodes)
-        yield Runtime(options, site, home, store, clock, runner)
+    """Assemble a daemon. A test may give a `runner`, in place of that of the daemon's own node."""
+    mode = Mode.REHEARSAL if home.site.rehearsal else Mode.REAL
+    mode = Mode.NONE if options.exec == "none" else mode
+    with closing(Store(home.database, home.runtime_dir, mode, clock)) as store:
+        yield Runtime(options, home, store, clock, runner)
 
 
 class Runtime:
-    def __init__(
-        self,
-        options: Options,
-        site: Site,
-        home: Home,
-        store: Store,
-        clock: Clock,
-        runner: Runner | None,
-    ) -> None:
-        self.store, self._clock = store, clock
-        self.options = options
-        self.state = home.state
-        self._mode = _mode_of(options, site)
-        with collector_paused():
-            registry = NodeRegistry(store.database, site.cluster)
-            cluster = registry.cluster()
-        resources = Resources(
-            cluster,
-            options.match_policy,
-            mig_as_gpu=options.mig_as_gpu,
-            mps=options.mps,
-            use_busy_gpus=options.use_busy_gpus,
-        )
-        planner = BackfillScheduler(resources, options.queue_policy, options.rules)
-        length = (options.ends_at or inf) - clock.wall()
-        core = Core(
-            planner,
-            ends_at=options.ends_at,
-            length=length,
-            carries_over=options.carries_over,
-            is_private=options.is_private,
-        )
-        lineage = hashlib.sha256(b"lineage" + store.job_secret).hexdigest()[:24]
-        node = NodeRuntime(
-            options,
-            NodeRole(site.rehearsal, runs_tasks=options.exec != "none", is_head=options.head),
-            site.cluster.nodes[0].inventory,
-            NodeHome(home.state, home.runtime_dir, lineage),
-            clock,
-            max_output=options.max_output,
-            is_recorded=self._is_recorded,
-            runner=runner,
-        )
-        self.router = Router(node, registry, core.active, options.max_output, clock)
-        url = f"unix:{home.socket}"
-        self.daemon = Daemon(store, core, self.router, url=url, max_jobs=options.max_jobs)
-        self.hub = Hub(
-            registry, self.router, ClusterUpdater(self.daemon, core, clock), store, options
-        )
-        self.backups = store.backups
-        self.join_token_file: Path | None = None  # if the secret is in one
-        self.services = self._make_services()
+    """A daemon with its store, core, nodes and services, which it starts and stops in order."""
 
-    def _make_services(self) -> Services:
-        daemon, tokens = self.daemon, Tokens(self.store.database)
-        access = AccessService(tokens, daemon.job_tokens, self.store.health)
-        private_to = access.owner.user.name if self.options.is_private else None
-        lookup = Lookup(self.store.reader, tokens, private_to)
-        subscriptions = Subscriptions(self.store.reader)
+    def __init__(
+        self, options: Options, home: Home, store: Store, clock: Clock, runner: Runner | None
+    ) -> None:
+        self.store, self._options, self._state, self._clock = store, options, home.state, clock
+        if options.agent_nodes is not None:
+            replace_nodes(store.database, options.agent_nodes)
+        with collector_paused():
+            registry = NodeRegistry(store.database, home.site.cluster)
+            cluster = registry.cluster()
+        core = self.core = _make_core(options, cluster, clock)
+        node = _make_own_node(options, home, store, clock, runner)
+        router = Router(node, registry, core.active, options.max_output, clock)
+        job_tokens = JobTokens(store, core.active)
+        launcher = Launcher(router, core.table, store.jobspecs, job_tokens, f"unix:{home.socket}")
+        daemon = self.daemon = Daemon(core, store, launcher, router, options.max_jobs)
+        updater = ClusterUpdater(daemon, core, clock)
+        hub = self.hub = Hub(registry, router, updater, store, options)
+
+        table, reader, tokens = core.table, store.reader, Tokens(store.database)
+        access = AccessService(tokens, job_tokens, store.health)
+        lookup = Lookup(reader, tokens, access.owner.user.name if options.is_private else None)
+        viewer, lines = JobViewer(table, store, updater.strangers), launcher.reason_lines
+        subscriptions = Subscriptions(reader)
         daemon.on_commit.append(subscriptions.on_commit)
-        table, store, clock = daemon.core.table, self.store, self._clock
-        viewer = JobViewer(table, store, daemon.running_unrecorded)
-        lines = daemon.launcher.reason_lines
-        return Services(
+        self.services = Services(
             access=access,
-            nodes=NodeService(daemon, table, self.hub, lookup),
-            events=EventService(daemon.core, store.reader, clock, lookup, subscriptions),
-            operations=OperationsService(table, daemon.counters, self.hub, store.backups, clock),
-            page=PageService(table, store.reader, self.hub, clock, lookup, self.state),
             lookup=lookup,
+            nodes=NodeService(daemon, table, hub, lookup),
+            events=EventService(core, reader, clock, lookup, subscriptions),
+            operations=OperationsService(table, daemon.counters, hub, store.backups, clock),
+            page=PageService(table, reader, hub, clock, lookup, home.state),
             submissions=SubmissionService(daemon, table, store, lookup, viewer),
             jobs=JobService(
-                daemon,
-                table,
-                store,
-                clock,
-                lookup,
-                viewer,
-                lines,
-                self.hub,
-                self.router,
-                self.state,
+                daemon, table, store, clock, lookup, viewer, lines, hub, router, home.state
             ),
-            selections=SelectionService(daemon, store.reader, clock, lookup, subscriptions, lines),
+            selections=SelectionService(daemon, reader, clock, lookup, subscriptions, lines),
             queues=QueueService(table, store, lookup),
         )
-
-    @property
-    def rehearsal(self) -> bool:
-        """Whether any node is simulated."""
-        return self.hub.rehearsal
 
     @asynccontextmanager
     async def running(
@@ -174,53 +133,79 @@ class Runtime:
     ) -> AsyncIterator[None]:
         """Run the daemon. `adopt_socket` serves the API on a connection that an agent relays.
 
-        `listen` stands in for the network that agents join by.
+        A test may give `listen`, in place of the network that agents join by.
         """
-        daemon, options = self.daemon, self.options
+        options, state = self._options, self._state
         async with AsyncExitStack() as stack:
-            stack.push_async_callback(self.backups.close)
-            stack.push_async_callback(daemon.close)
-            await daemon.open(is_local=self._mode is Mode.REAL)
-            listen = listen or self._listen_for_agents()
+            stack.push_async_callback(self.store.backups.close)
+            stack.push_async_callback(self.daemon.close)
+            await self.daemon.open()
+            listen = listen or _listen_for_agents(options, state)
             await stack.enter_async_context(self.hub.running(listen, adopt_socket))
-            adopted = {job.id for job in daemon.core.active.values() if job.attempt}
-            stack.callback(asyncio.create_task(self._free_former_state(adopted)).cancel)
-            daemon.start()
+            adopted = {job.id for job in self.core.active.values() if job.attempt}
+            upkeep = [replace_linked_output(adopted, self.core.active, state)]
             if options.keep_for is not None or options.keep_jobs:
                 limits = options.keep_for, options.keep_jobs
-                retention = Retention(self.store, self._clock, self.state, *limits)
-                stack.callback(asyncio.create_task(retention.run()).cancel)
+                upkeep.append(Retention(self.store, self._clock, state, *limits).run())
+            for work in upkeep:
+                stack.callback(asyncio.create_task(work).cancel)
+            self.daemon.start()
             yield
 
-    async def _free_former_state(self, adopted: set[int]) -> None:
-        """After a move or a restore, their output may be links into the old directory."""
-        while adopted:
-            await asyncio.sleep(1)
-            if ended := {job for job in adopted if job not in self.daemon.core.active}:
-                adopted -= ended
-                await asyncio.to_thread(output.replace_links, ended, self.state)
 
-    def _listen_for_agents(self) -> Listen | None:
-        if not self.options.agents:
-            return None
-        from skerry.scheduler.fleet import transport  # Only a daemon with agents loads ZeroMQ.
+def join_token_file(options: Options, state: Path) -> Path | None:
+    """Return the file that holds the agents' secret, or None if it is given in another way."""
+    if options.join_token_file or not _given_join_secret(options):
+        return options.join_token_file or state / state_dir.JOIN_TOKEN
+    return None
 
-        return partial(transport.listen_for_agents, self.options.agents, self._join_secret())
 
-    def _join_secret(self) -> str:
-        options = self.options
-        given = options.join_secret or os.environ.get("SKERRY_JOIN_TOKEN", "").strip()
-        if given and not options.join_token_file:
-            return given
-        self.join_token_file = options.join_token_file or self.state / state_dir.JOIN_TOKEN
-        return state_dir.kept_secret(self.join_token_file)
+def _given_join_secret(options: Options) -> str:
+    return options.join_secret or os.environ.get("SKERRY_JOIN_TOKEN", "").strip()
 
-    def _is_recorded(self, part: PartKey) -> bool:
-        job = self.daemon.reader.job(part.job)
+
+def _listen_for_agents(options: Options, state: Path) -> Listen | None:
+    if not options.agents:
+        return None
+    from skerry.scheduler.fleet import transport  # Only a daemon with agents loads ZeroMQ.
+
+    file = join_token_file(options, state)
+    secret = state_dir.kept_secret(file) if file else _given_join_secret(options)
+    return partial(transport.listen_for_agents, options.agents, secret)
+
+
+def _make_core(options: Options, cluster: Cluster, clock: Clock) -> Core:
+    resources = Resources(
+        cluster,
+        options.match_policy,
+        mig_as_gpu=options.mig_as_gpu,
+        mps=options.mps,
+        use_busy_gpus=options.use_busy_gpus,
+    )
+    return Core(
+        BackfillScheduler(resources, options.queue_policy, options.rules),
+        ends_at=options.ends_at,
+        length=(options.ends_at or inf) - clock.wall(),
+        carries_over=options.carries_over,
+        is_private=options.is_private,
+    )
+
+
+def _make_own_node(
+    options: Options, home: Home, store: Store, clock: Clock, runner: Runner | None
+) -> NodeRuntime:
+    def is_recorded(part: PartKey) -> bool:
+        job = store.reader.job(part.job)
         return job is not None and job.attempt >= part.attempt
 
-
-def _mode_of(options: Options, site: Site) -> Mode:
-    if options.exec == "none":
-        return Mode.NONE
-    return Mode.REHEARSAL if site.rehearsal else Mode.REAL
+    lineage = hashlib.sha256(b"lineage" + store.job_secret).hexdigest()[:24]
+    return NodeRuntime(
+        options,
+        NodeRole(home.site.rehearsal, runs_tasks=options.exec != "none", is_head=options.head),
+        home.site.cluster.nodes[0].inventory,
+        NodeHome(home.state, home.runtime_dir, lineage),
+        clock,
+        max_output=options.max_output,
+        is_recorded=is_recorded,
+        runner=runner,
+    )

@@ -13,6 +13,7 @@ from skerry.api.start.request import ENDING_SIGNALS, OTHER_SIGNALS, WARNING_SIGN
 from skerry.api.start.script import Script
 from skerry.api.text import counted, say
 from skerry.scheduler.core import leftovers
+from skerry.scheduler.core.core import Core
 from skerry.scheduler.daemon.daemon import Daemon
 from skerry.scheduler.model.events import InstanceEnding
 from skerry.scheduler.model.job import USUAL_GRACE
@@ -28,9 +29,9 @@ class Interruption(NamedTuple):
 
 
 class Life:
-    def __init__(self, request: Request, daemon: Daemon) -> None:
+    def __init__(self, request: Request, daemon: Daemon, core: Core) -> None:
         self._request = request
-        self._daemon = daemon
+        self._daemon, self._core = daemon, core
         self._script: Script | None = None
         self._has_cut_jobs = False  # by an interruption
         loop = asyncio.get_running_loop()
@@ -38,21 +39,21 @@ class Life:
         for number in heeded([*ENDING_SIGNALS, *OTHER_SIGNALS]):
             loop.add_signal_handler(number, self._on_signal, number)
         daemon.crashed.add_done_callback(lambda _: self.interrupt("the daemon has failed"))
-        if daemon.core.table.end_of(0) < inf:
-            left = daemon.core.table.stops_at() - time.time()
+        if core.table.end_of(0) < inf:
+            left = core.table.stops_at() - time.time()
             loop.call_later(left, self.interrupt, "the allocation's time is up")
 
     def interrupt(self, why: str, number: int = signal.SIGTERM) -> None:
         if not self.interrupted.done():
             self.interrupted.set_result(Interruption(why, number))
-            self._has_cut_jobs = bool(self._daemon.core.active)
+            self._has_cut_jobs = bool(self._core.active)
             # At once: Slurm signals the jobs too, and their deaths must not count as failures.
             self._daemon.post(InstanceEnding(time.time(), why))
             _tell(f"stopping: {why}")
 
     async def _wait_for_jobs(self, script: Script, janitor: Janitor) -> bool:
         """False if it was interrupted first."""
-        active, has_told = self._daemon.core.active, False
+        active, has_told = self._core.active, False
         if active and not self.interrupted.done():
             _tell(f"the command has ended; waiting for {counted(len(active), 'job')}")
         while not self.interrupted.done():
@@ -61,7 +62,7 @@ class Life:
                 if not script.group:
                     janitor.note("group", None)
             if not active or (self._request.keeps_state and self._is_stalled()):
-                if self._daemon.core.table.top.is_closed:  # early, for a job with a long grace
+                if self._core.table.top.is_closed:  # early, for a job with a long grace
                     self.interrupt("the allocation's time is up")
                 return not self.interrupted.done()
             if not (has_told or self._request.keeps_state) and self._is_stalled():
@@ -87,7 +88,7 @@ class Life:
             waits is None and code == 0 and (self._has_cut_jobs or not self.interrupted.done())
         ):
             is_done = await self._wait_for_jobs(script, janitor)
-            if is_done and not self._daemon.core.active:
+            if is_done and not self._core.active:
                 await _stop_background(script)
             worst = self._report_failures()
             code = code or (worst if is_done else 128 + self.interrupted.result().signal)
@@ -106,11 +107,11 @@ class Life:
                 await _until_gone(script, _LAST_WORDS_SECONDS)
 
     def _patience(self) -> float:
-        running = (job for job in self._daemon.core.active.values() if job.allocation)
+        running = (job for job in self._core.active.values() if job.allocation)
         return max([USUAL_GRACE, *(job.attributes.grace or 0 for job in running)]) + _SPARE_SECONDS
 
     async def end(self) -> None:
-        active = self._daemon.core.active
+        active = self._core.active
         unfinished = len(active)
         stopping = asyncio.create_task(self._stop_jobs())
         either = stopping, self._daemon.crashed
@@ -127,7 +128,7 @@ class Life:
         await self._until_jobs_are_gone()
 
     async def _until_jobs_are_gone(self) -> None:
-        core = self._daemon.core
+        core = self._core
         while any(
             rank not in core.scheduler.view.resources.down
             for job in core.active.values()
@@ -137,7 +138,7 @@ class Life:
 
     def _is_stalled(self) -> bool:
         """Nothing runs, and what waits is held, or too long, big or late for this allocation."""
-        core = self._daemon.core
+        core = self._core
         due = core.next_tick()
         is_quiet = due is None or due > core.table.end_of(0)
         # A node that was unfit to start a job may be well again in a moment.
@@ -145,7 +146,7 @@ class Life:
 
     def _report_failures(self) -> int:
         """Their history may be about to go. Gives the greatest exit code."""
-        failures = leftovers.counted((self._daemon.core.table.top.failures or {}).values())
+        failures = leftovers.counted((self._core.table.top.failures or {}).values())
         if failures:
             hint = "" if self._request.keeps_state else "; --state keeps history and output"
             _tell(leftovers.describe_failures(failures) + hint)

@@ -16,12 +16,10 @@ from skerry.scheduler.core.core import Core
 from skerry.scheduler.daemon import admission, confirmations, event_logging, recovery
 from skerry.scheduler.daemon.command_writer import CommandWriter
 from skerry.scheduler.daemon.ingest import SubmissionBatch
-from skerry.scheduler.daemon.job_tokens import JobTokens
 from skerry.scheduler.daemon.launcher import Launcher
 from skerry.scheduler.daemon.metrics import Counters
 from skerry.scheduler.daemon.waiters import EndWaiters, wake
 from skerry.scheduler.fleet.hub.router import Router
-from skerry.scheduler.model.cluster import Cluster
 from skerry.scheduler.model.commands import (
     Command,
     Dismiss,
@@ -44,7 +42,7 @@ from skerry.scheduler.model.events import (
 )
 from skerry.scheduler.model.job import Job, JobState, Outcome
 from skerry.scheduler.model.submission import QueueFullError, Submission
-from skerry.scheduler.store.store import Store
+from skerry.scheduler.store.store import Mode, Store
 
 _WATCH_SECONDS = 1.0  # between looks at the state directory and the clock, and tries of a commit
 # Nothing waits for a start to be on disk, so it may wait this long to share another's commit.
@@ -57,27 +55,16 @@ class Daemon:
     """The only caller of the core. It takes submissions and events, and returns what is stored."""
 
     def __init__(
-        self, store: Store, core: Core, router: Router, *, url: str, max_jobs: int
+        self, core: Core, store: Store, launcher: Launcher, router: Router, max_jobs: int
     ) -> None:
-        """`url` is where tasks reach the daemon."""
-        self.store = store
-        self.core = core
-        # Jobs that run although the store, being older than they, does not say so: on which node.
-        self.running_unrecorded: dict[int, str] = {}
-        self.clock = store.timebase
-        self.reader = store.reader
-        self.writer = store.writer
-        self.job_tokens = JobTokens(self.reader, core.active)
-        self.jobspecs = store.jobspecs
         self.counters = Counters()
         self.on_commit: list[Callable[[], None]] = []
-        self._router = router
-        self.launcher = Launcher(router, core.table, self.jobspecs, self.job_tokens, url)
+        self._core, self._launcher, self._router, self._max_jobs = core, launcher, router, max_jobs
+        self._store, self._health, self._timebase = store, store.health, store.timebase
+        self._submissions = SubmissionBatch(store)
         self._command_writer = CommandWriter(
-            self.reader, self.writer, self.jobspecs, core.table, self.clock
+            store.reader, store.writer, store.jobspecs, core.table, store.timebase
         )
-        self._max_jobs, self._health, self._timebase = max_jobs, store.health, store.timebase
-        self._submissions = SubmissionBatch(self.reader, self.writer, self.jobspecs, self.clock)
         self._loop = asyncio.get_running_loop()
         self.crashed: asyncio.Future[None] = self._loop.create_future()
         self._events: list[Event] = []
@@ -88,13 +75,9 @@ class Daemon:
         self._had_unconfirmed = False  # at the start; no job becomes so later
         self._turn_is_due = True  # No turn is taken before `start`, or after `close`.
 
-    @property
-    def cluster(self) -> Cluster:
-        return self.core.scheduler.resources.cluster
-
     def why_full(self, more: int) -> str | None:
         """Return why the daemon cannot take so many more jobs, or None if it can."""
-        active = len(self.core.active) + self._submissions.jobs_waiting
+        active = len(self._core.active) + self._submissions.jobs_waiting
         if active + more <= self._max_jobs:
             return None
         return (
@@ -104,17 +87,17 @@ class Daemon:
 
     def outcomes(self, jobs: set[int]) -> dict[int, Outcome]:
         """Return the outcomes of those of the jobs that have ended, stored or not."""
-        return self.reader.outcomes(jobs) | self.core.outbox.outcomes() if jobs else {}
+        return self._store.reader.outcomes(jobs) | self._core.outbox.outcomes() if jobs else {}
 
-    async def open(self, *, is_local: bool) -> None:
-        """Take back the jobs that the last daemon left. `is_local`: this machine ran them."""
-        now = self._timebase.now()
-        jobs = recovery.recover(self.core, self.reader, self.jobspecs, now, is_local=is_local)
-        unconfirmed = self.reader.unconfirmed_jobs()
-        confirmations.announce(self.reader, len(unconfirmed))
+    async def open(self) -> None:
+        """Take back the jobs that the last daemon left."""
+        store, now, is_local = self._store, self._timebase.now(), self._store.mode is Mode.REAL
+        jobs = recovery.recover(self._core, store.reader, store.jobspecs, now, is_local=is_local)
+        unconfirmed = store.reader.unconfirmed_jobs()
+        confirmations.announce(store.reader, len(unconfirmed))
         self._hold(sorted(unconfirmed))
         self._had_unconfirmed = bool(unconfirmed)
-        await self.launcher.open(self._on_report, jobs, unconfirmed)
+        await self._launcher.open(self._on_report, jobs, unconfirmed)
 
     def start(self) -> None:
         """Take the first turn. Until then, events only gather."""
@@ -126,16 +109,16 @@ class Daemon:
         self._turn_is_due = True
         for timer in filter(None, (self._next_turn, self._next_watch)):
             timer.cancel()
-        with suppress(StoreError), self.writer.transaction():
+        with suppress(StoreError), self._store.writer.transaction():
             self._command_writer.write_recent_use()
-        await self.launcher.close()
+        await self._launcher.close()
         await self._router.close()
 
     async def submit(self, submission: Submission) -> list[int]:
         """Return the new jobs' ids, once they are on disk."""
         if earlier := self._submissions.replay(submission):
             return await earlier
-        table, exists = self.core.table, self.store.reader.has_job
+        table, exists = self._core.table, self._store.reader.has_job
         submission, has_paused = await admission.validate(submission, table, exists)
         # While validation paused, a retry of this very submission may have come in.
         if has_paused and (earlier := self._submissions.replay(submission)):
@@ -160,12 +143,12 @@ class Daemon:
 
     async def wait(self, job: int, seconds: float) -> None:
         """Return when the job is inactive, the time is up, or waiters are released."""
-        if job in self.core.active or job in self.core.outbox:
+        if job in self._core.active or job in self._core.outbox:
             await self._end_waiters.wait(job, seconds)
 
     def warn_all(self, number: int) -> None:
         """Send that signal to every running job, at any depth."""
-        for job in self.core.active.values():
+        for job in self._core.active.values():
             for part in open_parts(job):
                 self._router.warn(part, number)
 
@@ -195,7 +178,7 @@ class Daemon:
             return
         self._next_watch = self._loop.call_later(_WATCH_SECONDS, self._watch)
         # A timer stands still while the machine is suspended, and knows nothing of steps.
-        tick = self.core.next_tick()
+        tick = self._core.next_tick()
         is_due = self._timebase.step() or (tick is not None and tick <= self._timebase.now())
         if is_due or self._health.trouble or self._health.check():
             self._turn_soon()
@@ -234,7 +217,7 @@ class Daemon:
 
     def _decide_commit_and_act(self) -> float | None:
         """Take one turn. Return the seconds until the next is needed, even if nothing happens."""
-        core, submissions = self.core, self._submissions
+        core, submissions = self._core, self._submissions
         if trouble := self._health.check():
             self.counters.failed_commits += 1  # for alerts, since the reserve hides the fault
             submissions.answer(StoreError(f"{trouble}; no job is accepted until that is mended"))
@@ -270,7 +253,7 @@ class Daemon:
 
         Unless jobs may start, no scheduling pass is made and no step of the clock is followed.
         """
-        core = self.core
+        core = self._core
         if may_start and (step := self._timebase.follow()):
             core.handle(ClockStepped(step))
         now = self._timebase.now()
@@ -283,7 +266,7 @@ class Daemon:
         for event in events:
             core.handle(event)
         if self._had_unconfirmed:
-            self._hold(filter(self.reader.is_unconfirmed, core.outbox.requeued()))
+            self._hold(filter(self._store.reader.is_unconfirmed, core.outbox.requeued()))
         if may_start:
             began, has_work = perf_counter(), bool(core.table.dirty) or core.scheduler.has_work
             core.handle(ClockTicked(now))
@@ -295,15 +278,15 @@ class Daemon:
         """Return the event with a time that is neither future nor before its job's last event."""
         if (at := getattr(event, "at", None)) is None:
             return event
-        job = self.core.active.get(event.part.job) if isinstance(event, PartEvent) else None
+        job = self._core.active.get(event.part.job) if isinstance(event, PartEvent) else None
         earliest = job.t_logged if job else -inf
         if earliest <= at <= now:
             return event
         return replace(event, at=self._timebase.place(at, earliest, now))  # type: ignore[arg-type]
 
     def _hold(self, jobs: Iterable[int]) -> None:
-        for hold in confirmations.holds(map(self.core.active.get, jobs), self._timebase.now()):
-            self.core.handle(hold)
+        for hold in confirmations.holds(map(self._core.active.get, jobs), self._timebase.now()):
+            self._core.handle(hold)
 
     def _commit(self, commands: Sequence[Command], *, has_new_jobs: bool) -> None:
         def write() -> None:
@@ -312,13 +295,13 @@ class Daemon:
             self._command_writer.write(commands)
 
         began = perf_counter()
-        self.store.commit(write, may_use_reserve=not has_new_jobs)
+        self._store.commit(write, may_use_reserve=not has_new_jobs)
         self.counters.commits.add(perf_counter() - began)
 
     def _stop_canceled_jobs(self, commands: Sequence[Command]) -> None:
         """Stop them with no commit, which they may be preventing. It does no harm twice."""
         for command in commands:
-            job = self.core.active.get(command.part.job) if isinstance(command, Stop) else None
+            job = self._core.active.get(command.part.job) if isinstance(command, Stop) else None
             if job and job.reason and job.reason["code"] == "cancel":
                 self._perform(command)
 
@@ -331,26 +314,26 @@ class Daemon:
         self._submissions.answer()
         self.counters.submitted += len(new)
         if event_logging.is_enabled():
-            event_logging.log_commit(new, commands, self.core.table)
+            event_logging.log_commit(new, commands, self._core.table)
 
     def _perform(self, command: Command) -> None:
         match command:
             case Record(job):
                 if job.state is JobState.INACTIVE:
                     self._end_waiters.release(job.id)
-                    self.launcher.job_ends(job)
+                    self._launcher.job_ends(job)
                     self.counters.ended[job.result] += 1
             case Start():
-                self.launcher.launch(command)
+                self._launcher.launch(command)
                 self.counters.count_start(command.job)
             case Forget(part):
                 self._router.forget(part)
             case Stop(part, how):
-                self.launcher.stop(part, how)
+                self._launcher.stop(part, how)
             case Dismiss(part, words):
-                self.launcher.dismiss(part, words)
+                self._launcher.dismiss(part, words)
             case RecordAttempt():
-                self.launcher.attempt_ends(command)
+                self._launcher.attempt_ends(command)
                 self.counters.requeued += 1
             case _:
                 if not isinstance(command, Fact):  # The other facts need only be stored.

@@ -12,10 +12,7 @@ from skerry.jobspec.model import Jobspec
 from skerry.scheduler.model.job import Dependency, Job, JobAttributes
 from skerry.scheduler.model.submission import KeyReusedError, Submission
 from skerry.scheduler.queue.dependencies import jobs_among
-from skerry.scheduler.store.jobspecs import JobspecCache
-from skerry.scheduler.store.reader import Reader
-from skerry.scheduler.store.timebase import Timebase
-from skerry.scheduler.store.writer import Writer
+from skerry.scheduler.store.store import Store
 
 
 @dataclass(slots=True)
@@ -32,14 +29,10 @@ class SubmissionBatch:
     Each turn of the daemon calls `admit`, `write` and `answer`, in that order.
     """
 
-    def __init__(
-        self, reader: Reader, writer: Writer, shelf: JobspecCache, clock: Timebase
-    ) -> None:
-        self._reader = reader
-        self._writer = writer
-        self._shelf = shelf
-        self._clock = clock
-        self._last_id = reader.last_job_id()
+    def __init__(self, store: Store) -> None:
+        self._reader, self._writer = store.reader, store.writer
+        self._jobspecs, self._timebase = store.jobspecs, store.timebase
+        self._last_id = store.reader.last_job_id()
         self._batch: list[_Entry] = []
         self._by_key: dict[tuple[str, str], _Entry] = {}
         self.jobs_waiting = 0
@@ -73,7 +66,7 @@ class SubmissionBatch:
     def admit(self, now: float) -> list[Job]:
         """Give the waiting submissions their ids, and return all their jobs."""
         for entry in self._batch:
-            first = jobid.next_id(self._last_id, self._clock.id_milliseconds(now))
+            first = jobid.next_id(self._last_id, self._timebase.id_milliseconds(now))
             entry.jobs = list(make_jobs(entry.submission, first, now))
             self._last_id = entry.jobs[-1].id
             for job in map(entry.jobs.__getitem__, entry.submission.dependencies):
@@ -81,7 +74,7 @@ class SubmissionBatch:
         return [job for entry in self._batch for job in entry.jobs]
 
     def write(self) -> None:
-        self._shelf.add(
+        self._jobspecs.add(
             {
                 job.jobspec_id: jobspec
                 for entry in self._batch

@@ -4,7 +4,7 @@ import hmac
 from collections.abc import Mapping
 
 from skerry.scheduler.model.job import Job, JobSnapshot
-from skerry.scheduler.store.reader import Reader
+from skerry.scheduler.store.store import Store
 
 JOB_TOKEN_PREFIX = "job."
 
@@ -12,10 +12,9 @@ JOB_TOKEN_PREFIX = "job."
 class JobTokens:
     """Signs a job's id and attempt with the store's secret."""
 
-    def __init__(self, reader: Reader, active: Mapping[int, Job]) -> None:
-        self._secret: bytes = reader.setting("job_secret")
-        self._active = active
-        self.origin_of = reader.token_of  # the issued token that a job goes back to
+    def __init__(self, store: Store, active: Mapping[int, Job]) -> None:
+        self._secret, self._active = store.job_secret, active
+        self.origin_of = store.reader.token_of  # the issued token that a job goes back to
 
     def issue(self, job: Job | JobSnapshot) -> str:
         signature = hmac.digest(self._secret, b"%d.%d" % (job.id, job.attempt), "sha256")

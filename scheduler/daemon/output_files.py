@@ -10,6 +10,7 @@ import contextlib
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
 from skerry.jobspec import jobid
@@ -19,7 +20,7 @@ from skerry.scheduler.model.commands import RecordAttempt
 from skerry.scheduler.model.job import Job, JobSnapshot, Result, ending_of
 from skerry.scheduler.model.parts import Launch, Lines
 from skerry.scheduler.model.reason import Reason, ReasonCode
-from skerry.scheduler.node.launch.output import StreamName, first_file, is_lasting
+from skerry.scheduler.node.launch.output import StreamName, first_file, is_lasting, replace_links
 from skerry.scheduler.node.launch.split import output_files
 from skerry.scheduler.store.jobspecs import JobspecCache
 
@@ -228,3 +229,12 @@ class ReasonLines:
         rank, lines = errand
         async with self._errand_limits[lines.uid]:
             await self._router.append_lines(rank, lines._replace(files=list(files.items())))
+
+
+async def replace_linked_output(adopted: set[int], active: Container[int], state: Path) -> None:
+    """As adopted jobs end, replace the links that a move or a restore left as their kept output."""
+    while adopted:
+        await asyncio.sleep(1)
+        if ended := {job for job in adopted if job not in active}:
+            adopted -= ended
+            await asyncio.to_thread(replace_links, ended, state)

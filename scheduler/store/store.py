@@ -2,15 +2,14 @@
 
 import secrets
 from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from contextlib import suppress
 from enum import StrEnum
 from pathlib import Path
 
-from skerry.scheduler.host import state_dir
 from skerry.scheduler.host.clock import Clock
 from skerry.scheduler.model.errors import StoreError
 from skerry.scheduler.store.backup import Backups
-from skerry.scheduler.store.database import commit_with_reserve, open_database, transaction
+from skerry.scheduler.store.database import Database, commit_with_reserve, transaction
 from skerry.scheduler.store.health import StoreHealth
 from skerry.scheduler.store.jobspecs import JobspecCache
 from skerry.scheduler.store.reader import JobQuery, Reader
@@ -34,20 +33,18 @@ _IN_WORDS = {
 
 
 class Store:
-    """Holds the state directory against other daemons until it is closed."""
+    """A daemon's use of a database, whose start and stop it records there."""
 
-    def __init__(self, state: Path, runtime_dir: Path, mode: Mode, clock: Clock) -> None:
-        with ExitStack() as stack:
-            self.database = stack.enter_context(closing(open_database(state / state_dir.DATABASE)))
-            self.database.reserve.make_headroom()
-            self.reader, self.writer = Reader(self.database), Writer(self.database)
-            self._check_mode(mode, clock)
-            self.job_secret: bytes = self.reader.setting("job_secret")  # which a backup has too
-            self.jobspecs = JobspecCache(self.reader, self.writer)
-            self.health = stack.enter_context(closing(StoreHealth(self.database, runtime_dir)))
-            self.timebase = Timebase(self.database, clock)
-            self.backups = Backups(self.database)
-            self._opened = stack.pop_all()
+    def __init__(self, database: Database, runtime_dir: Path, mode: Mode, clock: Clock) -> None:
+        self.database, self.mode = database, mode
+        self.reader, self.writer = Reader(database), Writer(database)
+        database.reserve.make_headroom()
+        self._record_mode(clock)
+        self.job_secret: bytes = self.reader.setting("job_secret")  # which a backup has too
+        self.jobspecs = JobspecCache(self.reader, self.writer)
+        self.health = StoreHealth(database, runtime_dir)
+        self.timebase = Timebase(database, clock)
+        self.backups = Backups(database)
 
     def commit(self, write: Callable[[], object], *, may_use_reserve: bool = True) -> None:
         """Call `write` in a transaction. Raise StoreError unless a restart would find it."""
@@ -59,12 +56,13 @@ class Store:
                 write()
 
     def close(self) -> None:
-        with self._opened, suppress(StoreError):
+        with suppress(StoreError):
             self.timebase.save()
+        self.health.close()
 
-    def _check_mode(self, mode: Mode, clock: Clock) -> None:
+    def _record_mode(self, clock: Clock) -> None:
         """Record the mode, and with it what a new store remembers of its beginning."""
-        earlier = self.reader.setting("mode")
+        mode, earlier = self.mode, self.reader.setting("mode")
         if earlier == mode:
             return
         # Otherwise pretended jobs could really run, or real ones be reported as done.

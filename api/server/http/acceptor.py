@@ -54,7 +54,7 @@ class Acceptor:
             listener.close()
         self._listeners.clear()
 
-    def let_in(self, peer: socket.socket) -> None:
+    def adopt_socket(self, peer: socket.socket) -> None:
         """Serve a connection that an agent relays. Its uid is ours, not the caller's."""
         if self._listeners:
             self._admit(peer, None, None)

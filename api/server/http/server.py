@@ -1,4 +1,4 @@
-"""The life of `skerry serve`: find the hardware, open the store, listen, and stop when told."""
+"""A daemon behind its HTTP server, and `skerry serve`, which runs one until it is told to stop."""
 
 import asyncio
 import gc
@@ -7,25 +7,25 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import AsyncExitStack, contextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from skerry.api.client import address
 from skerry.api.server.app import create_app
 from skerry.api.server.http import listeners
 from skerry.api.server.http.acceptor import Acceptor
 from skerry.api.server.http.connection import Connection
-from skerry.api.server.http.unix_socket import kept_socket
+from skerry.api.server.http.unix_socket import UnixSocket, kept_socket
 from skerry.api.server.settings import Settings
-from skerry.scheduler.graph.source import find_site
 from skerry.scheduler.host import state_dir
 from skerry.scheduler.model.views.nodes import ResourceListingView
-from skerry.scheduler.runtime import Home, Runtime, open_runtime
+from skerry.scheduler.runtime import Home, Runtime, join_token_file, open_home, open_runtime
 from skerry.scheduler.service import limits
 
 # Time for replies that are ready to leave, before the connections that are left are cut.
@@ -49,58 +49,71 @@ class Serving(NamedTuple):
 
 
 async def serve(settings: Settings, announce: Callable[[Serving], None]) -> None:
-    tls = listeners.load_tls(settings.tls_cert, settings.tls_key)
-    site = find_site(settings.source)
-    state = state_dir.prepare(settings.state)
-    async with AsyncExitStack() as stack:
-        home = Home(state, listeners.socket_path(state), address.runtime_dir())
-        instance = stack.enter_context(open_runtime(settings, site, home))
-        is_protected = tls is not None or settings.allow_plain_http
-        tcp = stack.enter_context(
-            listeners.bind_tcp(*settings.listen, beyond_loopback=is_protected)
-        )
-        unix = stack.enter_context(kept_socket(home.socket, home.runtime_dir))
-        given_token = os.environ.get("SKERRY_TOKEN", "").strip()
-        owner_token = given_token or state_dir.owner_token(state)
-        server = Server(instance, owner_token, settings.open_resources)
-        await stack.enter_async_context(instance.running(server.door.let_in))
-        for number in signal.SIGTERM, signal.SIGINT:
-            asyncio.get_running_loop().add_signal_handler(number, server.stop)
-        announce(
-            Serving(
-                instance.services.nodes.resources(None, None),
-                state,
-                address.Address("https" if tls else "http", "", *tcp.getsockname()[:2]),
-                socket=home.socket,
-                is_default=unix.become_default(),
-                token_file=None if given_token else state / state_dir.TOKEN,
-                notice=instance.services.access.accounts.notice,
-                agents=instance.hub.address,
-                join_token_file=instance.join_token_file,
+    """Run a daemon until SIGTERM or SIGINT."""
+    site, state = settings.find_site(), state_dir.prepare(settings.state)
+    given_token = os.environ.get("SKERRY_TOKEN", "").strip()
+    with open_home(site, state, listeners.socket_path(state), address.runtime_dir()) as home:
+        async with open_server(settings, home, owner_token=given_token) as server:
+            for number in signal.SIGTERM, signal.SIGINT:
+                asyncio.get_running_loop().add_signal_handler(number, server.stop)
+            services = server.runtime.services
+            assert server.url, "it was to listen on TCP"
+            announce(
+                Serving(
+                    services.nodes.resources(None, None),
+                    state,
+                    server.url,
+                    socket=home.socket,
+                    is_default=server.unix_socket.become_default(),
+                    token_file=None if given_token else state / state_dir.TOKEN,
+                    notice=services.access.accounts.notice,
+                    agents=server.runtime.hub.address,
+                    join_token_file=join_token_file(settings, state) if settings.agents else None,
+                )
             )
-        )
-        server.door.open(tcp, tls)
-        server.door.open(unix)
-        await server.until_stopped()
+            await server.until_stopped()
 
 
-def _calm_the_collector() -> None:
-    """By default it takes a third of a bulk submission, scanning objects that all live on."""
-    gc.freeze()
-    gc.set_threshold(50_000)
+@asynccontextmanager
+async def open_server(
+    settings: Settings, home: Home, *, owner_token: str = "", on_tcp: bool = True
+) -> AsyncIterator["Server"]:
+    """Run a daemon behind its sockets. The owner's token is by default the state directory's."""
+    async with AsyncExitStack() as stack:
+        # The sockets come first: carried-over jobs start at once, and may call.
+        tcp = tls = url = None
+        if on_tcp:
+            tls = listeners.load_tls(settings.tls_cert, settings.tls_key)
+            is_protected = tls is not None or settings.allow_plain_http
+            tcp = listeners.bind_tcp(*settings.listen, beyond_loopback=is_protected)
+            stack.enter_context(tcp)
+            url = address.Address("https" if tls else "http", "", *tcp.getsockname()[:2])
+        unix = stack.enter_context(kept_socket(home.socket, home.runtime_dir))
+        runtime = stack.enter_context(open_runtime(settings, home))
+        owner_token = owner_token or state_dir.owner_token(home.state)
+        app = create_app(runtime.services, owner_token, settings.open_resources)
+        server = Server(runtime, app, url, unix)
+        await stack.enter_async_context(runtime.running(server.acceptor.adopt_socket))
+        if tcp:
+            server.acceptor.open(tcp, tls)
+        server.acceptor.open(unix)
+        yield server
 
 
 def _is_no_cancellation(record: logging.LogRecord) -> bool:
-    """A stop cancels requests that hang, such as a rescan, and uvicorn takes that for a fault."""
+    # A stop cancels requests that hang, such as a rescan, and uvicorn takes that for a fault.
     return not (record.exc_info and record.exc_info[0] is asyncio.CancelledError)
 
 
 class Server(uvicorn.Server):
-    """The REST API of a running instance, on whatever sockets its door is given."""
+    """The REST API of a running daemon, on whatever sockets its acceptor is given."""
 
-    def __init__(self, instance: Runtime, owner_token: str, open_resources: bool | None) -> None:
+    def __init__(
+        self, runtime: Runtime, app: ASGIApp, url: address.Address | None, unix_socket: UnixSocket
+    ) -> None:
+        self.runtime, self.url, self.unix_socket = runtime, url, unix_socket
         config = uvicorn.Config(
-            create_app(instance.services, owner_token, open_resources),
+            app,
             http="httptools",
             ws="none",
             lifespan="off",
@@ -112,13 +125,15 @@ class Server(uvicorn.Server):
             timeout_graceful_shutdown=2,
         )
         super().__init__(config)
-        self._daemon = instance.daemon
-        self.door = Acceptor(partial(Connection, config, self.server_state))
+        self._daemon = runtime.daemon
+        self.acceptor = Acceptor(partial(Connection, config, self.server_state))
         self._daemon.crashed.add_done_callback(lambda _: self.stop())
 
     async def until_stopped(self) -> None:
-        """Raises what crashed the daemon, if that is why it stopped."""
-        _calm_the_collector()
+        """Serve until `stop` is called. Raise what crashed the daemon, if that came first."""
+        # By default the collector takes a third of a bulk submission, scanning what all lives on.
+        gc.freeze()
+        gc.set_threshold(50_000)
         sys.setswitchinterval(_SWITCH_SECONDS)
         await self.serve(sockets=[])
         if self._daemon.crashed.done():
@@ -126,14 +141,14 @@ class Server(uvicorn.Server):
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """Signals are the caller's. Uvicorn would raise them again, and a clean stop exits 0."""
+        """Leave signals alone. Uvicorn would raise them again, and a clean stop exits 0."""
         yield
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self.door.close()
+        self.acceptor.close()
         self._daemon.release_waiters()
         # Followed output must be seen to break off: a tidy end would say that it is complete.
-        asyncio.get_running_loop().call_later(_LAST_REPLIES_SECONDS, self.door.cut_all)
+        asyncio.get_running_loop().call_later(_LAST_REPLIES_SECONDS, self.acceptor.cut_all)
         logging.getLogger("uvicorn.error").addFilter(_is_no_cancellation)
         await super().shutdown(sockets)
 

@@ -35,7 +35,6 @@ class EventSink(Protocol):
     """The daemon, as the hub sees it."""
 
     on_commit: list[Callable[[], None]]  # each is called after every commit
-    running_unrecorded: dict[int, str]  # each stranger's node, by job
     crashed: asyncio.Future[None]  # An exception that is set here stops the daemon.
 
     def post(self, event: Event) -> None:
@@ -51,7 +50,7 @@ class ClusterUpdater:
     def __init__(self, sink: EventSink, core: Core, clock: Clock) -> None:
         self.sink, self.clock = sink, clock
         self.resources = core.scheduler.resources
-        self.strangers = sink.running_unrecorded
+        self.strangers: dict[int, str] = {}  # the node of each job that runs unknown to the store
         # Held from reading the cluster until the changed one is in place, lest a change be lost.
         self.changing = asyncio.Lock()
         self._jobs = core.active

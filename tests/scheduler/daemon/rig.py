@@ -15,13 +15,12 @@ from contextlib import AsyncExitStack
 from typing import NamedTuple
 
 from skerry.jobspec.parse import parse
-from skerry.scheduler.graph.source import find_site
 from skerry.scheduler.model.events import JobCanceled, PartEnded, PartStarted
 from skerry.scheduler.model.parts import USUAL_HALT
 from skerry.scheduler.model.submission import Submission, User
 from skerry.scheduler.node.runner import Runner
 from skerry.scheduler.options import Options
-from skerry.scheduler.runtime import Home, open_runtime
+from skerry.scheduler.runtime import open_home, open_runtime
 from tests.daemon import GPU_NODE
 from tests.virtual_time import VirtualTime
 
@@ -116,7 +115,7 @@ class Rig:
         self.state, runtime_dir = directory / "state", directory / "run"
         self.state.mkdir(0o700)
         runtime_dir.mkdir(0o700)
-        self.home = Home(self.state, runtime_dir / "skerry.sock", runtime_dir)
+        self._places = self.state, runtime_dir / "skerry.sock", runtime_dir
         self.options = {"state": self.state, "topology": GPU_NODE, **options}
         self.time = VirtualTime(io_seconds)
         self.run = self.time.run
@@ -142,10 +141,10 @@ class Rig:
     def start(self, **options):
         async def start():
             given = Options(**self.options)
-            site, clock = find_site(given.source), self.time.clock
-            opened = open_runtime(given, site, self.home, clock=clock, runner=self.nodes)
+            home = self._running.enter_context(open_home(given.find_site(), *self._places))
+            opened = open_runtime(given, home, self.time.clock, self.nodes)
             runtime = self.runtime = self._running.enter_context(opened)
-            self.daemon, self.store, self.core = runtime.daemon, runtime.store, runtime.daemon.core
+            self.daemon, self.store, self.core = runtime.daemon, runtime.store, runtime.core
             await self._running.enter_async_context(runtime.running(lambda each: each.close()))
             self._running.callback(lambda: runtime.daemon.crashed.done() and self._crash())
 
