@@ -21,7 +21,6 @@ from .linux import IGNORED_SIGNALS, boot_id, describe, is_at, now
 from .mounts import Mounts
 from .protocol import Plan
 
-_SPARES = 64
 _F_OFD_GETLK, _F_OFD_SETLK = 36, 37
 _FLOCK = struct.Struct("hhqqi4x")
 _PRIME = 2**61 - 1
@@ -41,7 +40,11 @@ def tmpdir_mark(temporary: str, state: Path) -> str:
 
 
 def new_tmpdir(temporary: str, state: Path) -> str:
-    return f"{temporary}/skerry-job-{tmpdir_mark(temporary, state)}-{os.urandom(6).hex()}"
+    return _new_name(temporary, tmpdir_mark(temporary, state))
+
+
+def _new_name(temporary: str, mark: str) -> str:
+    return f"{temporary}/skerry-job-{mark}-{os.urandom(6).hex()}"
 
 
 class TempDirectories:
@@ -49,47 +52,24 @@ class TempDirectories:
 
     It *holds* each by a lock on a byte of the parent that follows from the name. So the kernel
     knows which have no living shepherd, whatever has become of the journal.
-
-    Empty ones are renamed and used again: rmdir can wait milliseconds for the disk.
     """
 
     def __init__(self) -> None:
         self.mark = ""
         self._parents: dict[str, int] = {}
-        self._spares: list[str] = []
 
     def make(self, directory: str) -> None:
         self.hold(directory)
         try:
-            if not (self._spares and self._reuse(self._spares.pop(), directory)):
-                os.mkdir(directory, 0o700)
+            os.mkdir(directory, 0o700)
         except OSError:
             self.let_go(directory)
             raise
 
-    def take_back(self, directory: str) -> bool:
-        """Returns whether the directory is gone, which it is unless something is in it."""
-        spare = self._new_spare(directory.rpartition("/")[0])
-        with contextlib.suppress(OSError):
-            if len(self._spares) < _SPARES:
-                with os.scandir(directory) as entries:
-                    if next(entries, None):
-                        return False
-                self.hold(spare)
-                os.rename(directory, spare)
-                self._spares.append(spare)
-                return True
-        self.let_go(spare)
-        return remove_if_empty(directory)
-
     def try_out(self, temporary: str) -> None:
         """Raises OSError if none can be made there. Its name is one that a sweep would find."""
-        os.mkdir(trial := self._new_spare(temporary), 0o700)
+        os.mkdir(trial := _new_name(temporary, self.mark), 0o700)
         remove_if_empty(trial)
-
-    def clear(self) -> None:
-        while self._spares:
-            remove_if_empty(self._spares.pop())
 
     def hold(self, directory: str) -> None:
         parent, _, name = directory.rpartition("/")
@@ -106,26 +86,13 @@ class TempDirectories:
 
     def abandoned(self, temporary: Path) -> list[str]:
         """Returns this node's directories that no shepherd holds. Raises OSError."""
-        ours = f"skerry-job-{self.mark}-", f"skerry-spare-{self.mark}-"
+        ours = f"skerry-job-{self.mark}-"
         fd = os.open(temporary, os.O_RDONLY)  # anew, or our own locks would not show
         try:
             names = [name for name in os.listdir(fd) if name.startswith(ours)]
             return [f"{temporary}/{name}" for name in names if not _is_held(fd, name)]
         finally:
             os.close(fd)
-
-    def _new_spare(self, temporary: str) -> str:
-        return f"{temporary}/skerry-spare-{self.mark}-{os.urandom(6).hex()}"
-
-    def _reuse(self, spare: str, directory: str) -> bool:
-        with contextlib.suppress(OSError):
-            if _is_private(spare):
-                os.rename(spare, directory)
-                self.let_go(spare)
-                return True
-        remove_if_empty(spare)
-        self.let_go(spare)
-        return False
 
     def _open(self, parent: str) -> int:
         if not is_at(old := self._parents.get(parent, -1), parent):
@@ -148,11 +115,6 @@ def _is_held(parent: int, name: str) -> bool:
 def make_parent(temporary: Path) -> None:
     """Makes the directory, in case a cleaner has taken it. Other users' jobs must pass through."""
     temporary.mkdir(0o711, parents=True, exist_ok=True)
-
-
-def _is_private(directory: str) -> bool:
-    about = os.lstat(directory)
-    return about.st_mode == stat.S_IFDIR | 0o700 and about.st_uid == os.geteuid()
 
 
 def remove_if_empty(directory: str) -> bool:
@@ -246,12 +208,9 @@ class Cleanup:
             with contextlib.suppress(OSError):
                 os.killpg(pid, signal.SIGKILL)
 
-    def start_removal(
-        self, directory: str, spares: TempDirectories | None, warn: Callable[[str], None]
-    ) -> bool:
+    def start_removal(self, directory: str, warn: Callable[[str], None]) -> bool:
         """Removes the directory if it is empty, or else forks. Returns whether it has forked."""
-        gone = spares.take_back(directory) if spares else remove_if_empty(directory)
-        if gone:
+        if remove_if_empty(directory):
             return False
         if self._emptied:
             warn(f"{directory} could not be removed")

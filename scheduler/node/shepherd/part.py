@@ -655,15 +655,11 @@ class Part:
         return not self._output.helpers
 
     def _remove_tmpdir(self) -> bool:
-        tmpdir, node = self.tree.tmpdir, self._node
-        if tmpdir and not self._cleanup.pid:
-            is_plain = not self.tree.why_lost and "user" not in self._plan
-            is_reusable = is_plain and node.mounts.is_local(tmpdir.rpartition("/")[0])
-            spares = node.tmpdirs if is_reusable else None
-            if self._cleanup.start_removal(tmpdir, spares, self._note):
+        if self.tree.tmpdir and not self._cleanup.pid:
+            if self._cleanup.start_removal(self.tree.tmpdir, self._note):
                 self._watch(self._cleanup.pid)
             else:
-                node.tmpdirs.let_go(tmpdir)
+                self._node.tmpdirs.let_go(self.tree.tmpdir)
         return not self._cleanup.pid
 
     def _end(self) -> None:

@@ -69,7 +69,6 @@ class Supervisor:
         self._watchdog.dismiss()
         self._journal.flush()
         self._home.claim(has_jobs=False)
-        self.node.tmpdirs.clear()
         self.node.cgroups.close()
 
     # Requests

@@ -209,9 +209,9 @@ def test_a_dead_shepherds_directories_go_without_its_files_and_a_living_ones_sta
     assert len(node.shepherds) == 2
     node.runner._pool.current.reverse()  # so that the second gets the launches
     node.start(doomed := job(littering))
-    node.run(job("true"))  # which leaves a spare
+    node.run(job("true"))  # which leaves nothing
     scratch = Path(kept).parent
-    assert len(list(scratch.iterdir())) == 3
+    assert len(list(scratch.iterdir())) == 2
     node.close()
     os.kill(dead := node.shepherds[1], signal.SIGKILL)
     node.until(lambda: not is_alive(dead))
