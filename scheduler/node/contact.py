@@ -152,7 +152,7 @@ async def _shake_hands(
                 f"{protocol.VERSION}; it exits when its jobs have ended"
             )
     temporary = tempfile.gettempdir()
-    mark = tmpdir_mark(temporary, place.directory.parent)
+    mark = tmpdir_mark(temporary, str(place.directory.parent))
     request = protocol.Open(place.contains, str(place.directory), place.lineage, temporary, mark)
     writer.write(protocol.json_line(protocol.dump_for(revision, [request])))
     while (replies := await _read_line(reader)) is not None:

@@ -33,14 +33,14 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 30.0
 
 
 @cache
-def tmpdir_mark(temporary: str, state: Path) -> str:
+def tmpdir_mark(temporary: str, state: str) -> str:
     """Returns the mark in a node's directories' names. A remote lock holds for one mount only."""
     mount = "" if Mounts().is_local(temporary) else boot_id() + os.readlink("/proc/self/ns/mnt")
-    return f"{zlib.crc32(bytes(state) + mount.encode()) >> 8:06x}"
+    return f"{zlib.crc32(os.fsencode(state + mount)) >> 8:06x}"
 
 
 def new_tmpdir(temporary: str, state: Path) -> str:
-    return _new_name(temporary, tmpdir_mark(temporary, state))
+    return _new_name(temporary, tmpdir_mark(temporary, str(state)))
 
 
 def _new_name(temporary: str, mark: str) -> str:

@@ -51,6 +51,14 @@ def test_copies_replace_an_earlier_sweeps_lines_and_keep_each_others(daemon, tmp
         assert sorted(lines(tmp_path / "out")) == sorted(f"{sweep} {n}" for n in range(20))
 
 
+def test_tasks_on_several_nodes_share_a_file(serve, tmp_path):
+    daemon, out = serve("--topology", GPU_NODE, "--nodes", 4), tmp_path / "out"
+    for mode, left in ("truncate", []), ("truncate", []), ("append", ["old"]):
+        daemon.run(writing(tmp_path, "echo $SKERRY_TASK_RANK", mode=mode, nodes=4, tasks=8))
+        assert sorted(lines(out)) == [*"01234567", *left]
+        out.write_text("old\n")
+
+
 def test_jobs_share_a_file_however_they_spell_it_and_still_empty_their_own(daemon, tmp_path):
     for name in "out", "a.err", "b.err", "0.txt", "1.txt":
         (tmp_path / name).write_text("old\n")

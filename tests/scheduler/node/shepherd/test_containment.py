@@ -20,7 +20,7 @@ from skerry.scheduler.node.shepherd.linux import write
 from tests import needs
 from tests.daemon import eventually
 from tests.scheduler.node.rig import CPUS, HERE, grant, is_alive, job, keys, nvidia, python, task
-from tests.scheduler.node.shepherd.test_endings import HIDING_PLACES
+from tests.scheduler.node.shepherd.jobs import HIDING_PLACES
 from tests.scheduler.node.trial import (
     CAPABILITY_MAJOR,
     GPUS,

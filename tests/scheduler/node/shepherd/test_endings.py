@@ -9,16 +9,7 @@ from skerry.jobspec.model import Stream
 from skerry.scheduler.model.parts import Notice
 from skerry.scheduler.node.launch import plan
 from tests.scheduler.node.rig import is_alive, job, keys, task
-
-DEAF = "trap '' TERM ALRM; "
-HIDING_PLACES = {
-    "background": "sleep 100 & echo $!",
-    "session": "(setsid sleep 100 & echo $!)",
-    "no environment": "(env -i setsid sleep 100 & echo $!)",
-    "no mark at all": "(env -i setsid prlimit --locks=5: sleep 100 & echo $!)",
-    "deaf": f"({DEAF}setsid sleep 100 & echo $!)",
-    "grandchild": "(setsid sh -c 'setsid sleep 100 & echo $!; wait' &) | head -1",
-}
+from tests.scheduler.node.shepherd.jobs import DEAF, HIDING_PLACES
 
 
 def test_the_greatest_status_is_the_parts(node):

@@ -230,7 +230,7 @@ def test_nodes_that_each_mount_a_remote_directory_name_what_they_put_there_diffe
     if subprocess.run([needs.program("unshare"), "--mount", "true"]).returncode:
         pytest.skip("needs namespaces")
     source = "from skerry.scheduler.node.shepherd.cleanup import *\n"
-    source += "for place in '/', '/proc': print(tmpdir_mark(place, Path('state')))"
+    source += "for place in '/', '/proc': print(tmpdir_mark(place, 'state'))"
     (local, remote), (other_local, other_remote) = (
         subprocess.check_output([*apart, sys.executable, "-c", source]).split()
         for apart in ([], ["unshare", "--mount"])

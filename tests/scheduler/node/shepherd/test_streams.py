@@ -10,7 +10,7 @@ from skerry.jobspec.model import Stream
 from skerry.scheduler.model.events import PartNoted
 from skerry.scheduler.node.launch.output import kept_path, redirected_path
 from tests.file_server import file_server
-from tests.scheduler.node.rig import grant, is_alive, job, keys, machine, task
+from tests.scheduler.node.rig import grant, is_alive, job, keys, task
 
 
 def redirected(path, label=False):
@@ -72,18 +72,10 @@ def test_paths_are_templates_that_start_at_the_working_directory(node, tmp_path)
     assert told == stem + ".{{task.id}}"
 
 
-@pytest.mark.parametrize(
-    ("before", "append", "left"),
-    [(None, False, []), ("old\n", False, []), ("old\n", True, ["old"])],
-)
-def test_tasks_on_several_nodes_share_a_file(node, tmp_path, before, append, left):
-    path = tmp_path / "out"
-    if before:
-        path.write_text(before)
-    grants = [grant(1, 2, rank=rank) for rank in range(4)]
-    options = {"on": machine(), "append": append} | redirected(path)
-    node.run(job("echo $SKERRY_TASK_RANK", grants=grants, **options))
-    assert sorted(path.read_text().split()) == [*"01234567", *left]
+def test_a_later_attempt_adds_to_the_kept_output(node):
+    launch = job("echo $SKERRY_JOB_ATTEMPT")
+    node.run(launch)
+    assert node.run(launch._replace(attempt=2)).stdout == "1\n2\n"
 
 
 def test_errors_can_be_sent_to_the_jobs_stdout(node):

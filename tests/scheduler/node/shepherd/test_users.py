@@ -14,7 +14,7 @@ from skerry.jobspec.model import File, Stream
 from skerry.scheduler.model.events import PartEnded, PartNoted
 from tests import needs
 from tests.scheduler.node.rig import CPUS, is_alive, job, keys
-from tests.scheduler.node.shepherd.test_endings import HIDING_PLACES
+from tests.scheduler.node.shepherd.jobs import HIDING_PLACES
 
 NOBODY = pwd.getpwnam("nobody")
 
