@@ -1,5 +1,6 @@
 """The ASGI application: all the routes, and the way of a request to one of them."""
 
+import asyncio
 from functools import cache
 
 from fastapi import Request, Response
@@ -13,6 +14,7 @@ from skerry.api.server.routing import Route, make_router
 from skerry.scheduler.service.bundle import Services
 
 _router = make_router(None)
+_making_document = asyncio.Lock()
 
 
 def create_app(services: Services, owner_token: str, open_resources: bool | None) -> ASGIApp:
@@ -53,7 +55,8 @@ class _Dispatcher:
 
 @_router.api_route("/openapi.json", methods=["GET", "HEAD"])
 async def get_openapi_document() -> Response:
-    return Response(_document(), media_type="application/json")
+    async with _making_document:  # The first time takes some tenths of a second.
+        return Response(await asyncio.to_thread(_document), media_type="application/json")
 
 
 @cache

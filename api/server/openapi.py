@@ -21,6 +21,7 @@ from fastapi import Body, Security
 from fastapi.openapi.utils import get_openapi
 from fastapi.routing import APIRoute
 from fastapi.security import HTTPBearer
+from pydantic import BaseModel
 from typing_extensions import get_original_bases, is_typeddict
 
 from skerry.api.server import examples, problems
@@ -68,16 +69,17 @@ def document(routes: Iterable[APIRoute]) -> bytes:
         if isinstance(each.get("title"), str):  # Pydantic makes them of names, as in "T Submit".
             del each["title"]
     schemas = whole["components"]["schemas"]
-    for view in {view for twin in twins for view in _views_in(twin.response_model)}:
-        for field, description in _field_descriptions(view).items():
-            schemas[view.__name__]["properties"][field]["description"] = description
+    kinds = [twin.response_model for twin in twins]
+    kinds += [twin.body_field.field_info.annotation for twin in twins if twin.body_field]
+    for model in {model for kind in kinds for model in _models_in(kind)}:
+        _describe(schemas[model.__name__].get("properties", {}), model)
     schemas |= _jobspec_schemas()
     for name, example in examples.BY_SCHEMA.items():
         schemas[name]["examples"] = [example]
     whole["components"]["responses"] = dict(map(_refusal, _REFUSALS))
-    for operations in whole["paths"].values():
-        for operation in operations.values():
-            _finish(operation)
+    for twin in twins[:-1]:
+        for method in twin.methods or ():
+            _finish(whole["paths"][twin.path][method.lower()], twin)
     # To a reader of the document, a JobView is a Job.
     return re.sub(rb'(?<=[a-z])View(?=")', b"", orjson.dumps(whole))
 
@@ -139,8 +141,14 @@ def _content(response: Any) -> Json:
     return {media_type: binary, "application/octet-stream": binary}
 
 
-def _finish(operation: Json) -> None:
-    """Refer to the shared refusals, and take out the JSON reply of a route that has none."""
+def _finish(operation: Json, twin: APIRoute) -> None:
+    """Describe the query, refer to the shared refusals, and drop a JSON reply that there is not."""
+    query = {
+        each["name"]: each for each in operation.get("parameters", ()) if each["in"] == "query"
+    }
+    for field in twin.dependant.query_params:
+        for model in _models_in(field.field_info.annotation):
+            _describe(query, model)
     responses = operation["responses"]
     for code, response in responses.items():
         if code in _REFUSALS:
@@ -190,24 +198,26 @@ def _summary(kind: type) -> str:
     return (kind.__doc__ or "").partition("\n")[0] if isinstance(kind, type) else "The document."
 
 
-def _views_in(kind: Any) -> Iterator[type]:
-    """Yield the TypedDicts that this type is or holds."""
-    if is_typeddict(kind):
+def _models_in(kind: Any) -> Iterator[type]:
+    """Yield the TypedDicts and the pydantic models that this type is or holds."""
+    if is_typeddict(kind) or (isinstance(kind, type) and issubclass(kind, BaseModel)):
         yield kind
     for inner in get_type_hints(kind).values() if is_typeddict(kind) else get_args(kind):
-        yield from _views_in(inner)
+        yield from _models_in(inner)
 
 
-def _field_descriptions(view: type) -> dict[str, str]:
-    """Return the docstrings of a view's fields. Pydantic would miss those that it inherits."""
-    found: dict[str, str] = {}
-    for base in filter(is_typeddict, get_original_bases(view)):
-        found |= _field_descriptions(base)
-    for field, after in pairwise(_class_bodies(view.__module__).get(view.__name__, ())):
+def _describe(fields: Json, model: type) -> None:
+    """Give each field its docstring in the model as its description.
+
+    Pydantic can do this, but only while a start waits, and not for what a TypedDict inherits.
+    """
+    for base in get_original_bases(model):
+        if base.__module__.startswith("skerry."):
+            _describe(fields, base)
+    for field, after in pairwise(_class_bodies(model.__module__).get(model.__name__, ())):
         match field, after:
-            case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(text))):
-                found[name] = inspect.cleandoc(text)
-    return found
+            case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(text))) if name in fields:
+                fields[name]["description"] = inspect.cleandoc(text)
 
 
 @cache

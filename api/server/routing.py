@@ -8,6 +8,7 @@
 
 The function's name is the operation's id, and its docstring the description. mypy checks the reply
 against the annotation, and `openapi` reads it for the document. No reply is validated at run time.
+The docstring of a field, in a view, a body or a query, is its description there.
 """
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -91,7 +92,7 @@ OptionalCallerDep = Annotated[Caller | None, Depends(_caller_if_any)]  # where a
 class Query(BaseModel):
     """The parameters of a route, which takes them as `Annotated[Model, fastapi.Query()]`."""
 
-    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
+    model_config = ConfigDict(frozen=True)
 
 
 class InstanceQuery(Query):
@@ -148,7 +149,7 @@ def _parameters(request: Request, repeatable: Mapping[str, bool]) -> dict[str, s
 class Body(BaseModel):
     """A request's body. It comes as JSON or YAML, whatever its content type says."""
 
-    model_config = ConfigDict(extra="forbid", strict=True, use_attribute_docstrings=True)
+    model_config = ConfigDict(extra="forbid", strict=True)
 
 
 B = TypeVar("B", bound=Body)

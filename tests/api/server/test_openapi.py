@@ -125,6 +125,9 @@ def test_fields_keep_their_descriptions_also_where_a_view_inherits_them(document
     assert schemas["Job"]["properties"]["duration"]["description"].startswith("Its time limit")
     assert schemas["Gpu"]["properties"]["minor"]["description"] == "N in /dev/nvidiaN."
     assert schemas["Reason"]["properties"]["code"]["description"].startswith("For programs")
+    assert schemas["FitRequest"]["properties"]["cc"]["description"] == "Each job's copy number."
+    query = {each["name"]: each for each in document.operations["GET /v1/events"]["parameters"]}
+    assert "nested instance" in query["instance"]["description"]
 
 
 def test_only_the_open_routes_are_described_as_needing_no_token(document):
@@ -139,6 +142,7 @@ def test_the_server_starts_without_making_the_document():
     assert subprocess.check_output([sys.executable, "-c", check], text=True) == "False\n"
 
 
+@pytest.mark.slow
 def test_real_replies_of_every_route_meet_their_schemas(daemon, document, tmp_path):
     ask_about_jobs(daemon, document.ask)
     ask_about_the_rest(daemon, document.ask)
@@ -217,6 +221,7 @@ def ask_of_real_nodes(daemon, ask):
     assert [holder["depth"] for holder in holders] == [0, 1]
 
 
+@pytest.mark.slow
 def test_no_request_that_the_document_suggests_gives_a_server_error(serve):
     daemon = serve("--exec", "none", "--topology", GPU_NODE, "--nodes", 2)
     command = [
@@ -236,6 +241,7 @@ def test_no_request_that_the_document_suggests_gives_a_server_error(serve):
     assert daemon.jobs(), "no request got as far as making a job"
 
 
+@pytest.mark.slow
 def test_a_client_generated_from_the_document_has_every_route_and_works(daemon, document, tmp_path):
     generator = Path(sys.executable).with_name("openapi-python-client")
     (tmp_path / "openapi.json").write_text(json.dumps(document.whole))
