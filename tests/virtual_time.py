@@ -120,6 +120,10 @@ class VirtualTime:
         """Sets the wall clock forwards or back."""
         self._wall_offset += seconds
 
+    def stall(self, seconds):
+        """As the process is stopped: time passes, and timers fire late."""
+        self._selector.now += seconds
+
     def suspend(self, seconds):
         """As the machine sleeps: time passes, but no timer comes nearer."""
         self._wall_offset += seconds

@@ -1,8 +1,7 @@
-"""Agents that die or freeze, a daemon that restarts or stalls, and nodes that leave."""
+"""Agents that die or freeze, a daemon that restarts, and nodes that leave."""
 
 import re
 import signal
-import time
 from pathlib import Path
 
 import pytest
@@ -136,23 +135,14 @@ def test_a_lost_nodes_job_is_retried_elsewhere_and_a_passing_node_is_removed(imp
     eventually(lambda: "passing" not in states())
 
 
-def test_a_stalled_daemon_blames_no_agent(impatient, tmp_path):
-    daemon = impatient.daemon
-    job, _ = start_sleepers(daemon, AGENTS, waiting_for(tmp_path / "go"))
-    daemon.process.send_signal(signal.SIGSTOP)
-    time.sleep(3.5)  # past the timeout and the grace period
-    daemon.process.send_signal(signal.SIGCONT)
-    (tmp_path / "go").touch()
-    assert daemon.wait(job)["result"] == "COMPLETED"
-
-
-def test_a_daemon_restarted_without_agents_waits_for_them(impatient, tmp_path):
+def test_a_daemon_restarted_without_agents_says_so_and_takes_their_jobs_back_later(
+    impatient, tmp_path
+):
     daemon, agents = impatient.daemon, impatient.daemon.options[:2]
     job, _ = start_sleepers(daemon, AGENTS, waiting_for(tmp_path / "go"))
     try:
         daemon.prefix = ["env"]  # A forked one has whatever was preloaded.
         daemon.restart(*IMPATIENT[1:])
-        time.sleep(3.5)  # past the timeout and the grace period
         why = daemon.cli("why", job["id"]).stdout
         assert re.search(r"running on .*\nwarning: its nodes node\S+ went down \S+ ago", why)
         assert "(the daemon has no --agents)" in why
