@@ -43,8 +43,8 @@ class Phantom:
 
     def on_message(self, message: protocol.HubWork, payload: bytes) -> None:
         if isinstance(message, protocol.Start | protocol.Adopt):
-            self._link.send(protocol.Started(0, PartStarted(message.part, 0)))
-            self._link.send(protocol.Ended(0, PartEnded(message.part, 0, 0)))
+            self._link.send(protocol.Reported.of(PartStarted(message.part, 0), 0))
+            self._link.send(protocol.Reported.of(PartEnded(message.part, 0, 0), 0))
         elif isinstance(message, protocol.Adopted):
             self._link.send(protocol.Ready())
 

@@ -28,6 +28,7 @@ from typing import (
     NamedTuple,
     TypeVar,
     assert_never,
+    get_args,
     get_type_hints,
 )
 
@@ -347,18 +348,21 @@ class Answer(Message):
 
 
 class Reported(Message):
-    """A report about a part. A subclass names each kind."""
+    """A report about a part. An end follows all of the part's `Output`."""
 
+    kind: str  # the name of its class
+    report: Raw
     sent_at: Seconds  # by the node's clock, which may be off
-    report: Report
 
     @staticmethod
     def of(report: Report, now: float) -> "Reported":
-        return _REPORTED[type(report)](now, report)
+        return Reported(type(report).__name__, encode(report), now)
 
     def received_at(self, now: float) -> Report:
         """Returns the report by the receiver's clock. Raises ProtocolError if it cannot be true."""
-        report = self.report
+        if self.kind not in _REPORTS:
+            raise ProtocolError(f"it sent the unknown report {self.kind!r:.40}")
+        report = decode(self.report, _REPORTS[self.kind], "report")
         if not _is_possible(report):
             raise ProtocolError(f"its report is not valid: {report!r:.200}")
         if isinstance(report, PartFailed | PartNoted) and len(report.note) > _LONGEST_TEXT:
@@ -368,28 +372,6 @@ class Reported(Message):
         if isinstance(report, PartNoted | PartAtBarrier):
             return report
         return replace(report, at=now - min(max(self.sent_at - report.at, 0), now))
-
-
-class Started(Reported):
-    report: PartStarted
-
-
-class Failed(Reported):
-    report: PartFailed
-
-
-class Ended(Reported):
-    """It follows all of the part's `Output`."""
-
-    report: PartEnded
-
-
-class AtBarrier(Reported):
-    report: PartAtBarrier
-
-
-class Noted(Reported):
-    report: PartNoted
 
 
 class Output(Message):
@@ -453,17 +435,16 @@ class Close(Message):
 Relayed = Data | Taken | Close
 AnyOrder = Stop | Warn | PassBarrier
 AnyRequest = ReadFile | EmptyFiles | AppendLines | Inspect | Rescan | CheckUp
-AnyReported = Started | Failed | Ended | AtBarrier | Noted
 HubWork = Start | Adopt | Adopted | Forget | Credit | AnyOrder | Ask[AnyRequest] | Relayed | Pong
 HubMessage = Welcome | Refused | Dismissed | Again | HubWork
-AgentNews = AnyReported | Output | Answer | Status | Rescanned | GpusUsed | Open | Relayed
+AgentNews = Reported | Output | Answer | Status | Rescanned | GpusUsed | Open | Relayed
 AgentMessage = Hello | Ready | Ping | Bye | Leaving | Leave | AgentNews
 
 FROM_HUB = Decoder(list[HubMessage])
 FROM_AGENT = Decoder(list[AgentMessage])
 INTRODUCTION = Decoder(Introduction)
 _PAIRS = Decoder(dict[str, str])
-_REPORTED = {get_type_hints(kind)["report"]: kind for kind in Reported.__subclasses__()}
+_REPORTS: dict[str, Decoder[Report]] = {kind.__name__: Decoder(kind) for kind in get_args(Report)}
 _decoder_of = cache(Decoder)
 
 

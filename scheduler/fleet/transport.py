@@ -12,6 +12,7 @@ import socket
 import struct
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -193,13 +194,13 @@ class _Call(Connection):
     def __init__(self, dealer: _Socket, endpoint: str, on_frame: Callable[[bytes], None]) -> None:
         super().__init__(self._transmit)
         self._on_frame = on_frame
-        try:
+        with ExitStack() as undo:  # A socket that is left open would hang `Dialer.close`.
+            undo.callback(dealer.close, 0)
             self._monitor = _monitor(dealer, _CALLERS_EVENTS, self._on_event)
-        except zmq.ZMQError:
-            dealer.close(0)
-            raise
+            undo.callback(self._monitor.close)
+            dealer.connect(endpoint)
+            undo.pop_all()
         self._receiver = _Receiver(dealer, self._receive)
-        dealer.connect(endpoint)
 
     def close(self, linger: float = 0) -> None:
         super().close()

@@ -175,8 +175,8 @@ class NodeRuntime:
 
     def launch(self, launch: NodeLaunch) -> None:
         grant = launch.grant
-        if grant.gpus or grant.slices or grant.gpu_shares:  # first, or MPS would think it gone
-            self.watch_part(launch.key, held_gpus(launch))
+        if self._has_gpus and (grant.gpus or grant.slices or grant.gpu_shares):
+            self.watch_part(launch.key, held_gpus(launch))  # first, or MPS would think it gone
         self.runner.launch(launch)
 
     def watch_part(self, part: PartKey, gpus: HeldGpus | None) -> None:

@@ -16,7 +16,7 @@ from skerry.scheduler.discovery.listing import describe
 from skerry.scheduler.fleet import protocol
 from skerry.scheduler.fleet.agent.connector import Route
 from skerry.scheduler.fleet.agent.session import Connect, Sessions
-from skerry.scheduler.fleet.agent.state import AgentState
+from skerry.scheduler.fleet.agent.state import StateFile
 from skerry.scheduler.fleet.agent.task_socket import TaskSocket
 from skerry.scheduler.fleet.agent.worker import Worker
 from skerry.scheduler.fleet.link import Link, Message, encode
@@ -53,7 +53,8 @@ class Agent:
         self._properties = sorted({*node.properties, *options.properties})
         self._runtime, self._task_socket = runtime, task_socket
         self._clock, self._on_join = clock, on_join
-        self._state = AgentState(runtime.state)
+        self._file = StateFile(runtime.state)
+        self._state = self._file.state
         self._worker = Worker(runtime, clock, lambda: self._start(self._get_ready()))
         self._hosts: dict[str, Host] = {}  # by digest, with each inventory that the hub may know
         self._introduced: Hardware | None = None
@@ -87,7 +88,7 @@ class Agent:
             for key in list(self._worker.parts):
                 self._worker.forget(key)
             self._state.served = None
-            self._state.save()
+            self._file.save()
             return why
 
     # From the hub
@@ -108,7 +109,7 @@ class Agent:
     def on_welcome(self, link: Link, welcome: protocol.Welcome) -> None:
         if (self._state.served, self._state.timeouts) != (welcome.daemon, welcome.timeouts):
             self._state.served, self._state.timeouts = welcome.daemon, welcome.timeouts
-            self._state.save()
+            self._file.save()
         self._link = link
         self._worker.begin_session(link)
         self._task_socket.begin_session(link)
@@ -138,7 +139,7 @@ class Agent:
                 self._worker.spools.credit(size)
             case protocol.Pong():
                 self._is_drained = message.is_drained
-                self._state.keep()
+                self._file.keep()
             case protocol.Order():
                 message.apply(self._runtime)
             case protocol.Adopt(part, launch, offsets, gpus):
@@ -227,7 +228,7 @@ class Agent:
         worker, running = self._worker, self._worker.running()
         earlier = [key for key in self._state.given_up if key in worker.parts]
         self._state.given_up = list({*earlier, *running})
-        self._state.save()
+        self._file.save()
         worker.give_up(running, note)
         await worker.until(lambda: not worker.running(), _ENDING_SECONDS)
         for key in worker.running():  # A longer grace would overlap its next attempt.

@@ -1,18 +1,17 @@
 """An agent's state directory: who it is, whom it serves, and which parts it has given up."""
 
 import fcntl
-import json
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import msgspec
+
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.fleet.protocol import Timeouts
 from skerry.scheduler.host import state_dir
 from skerry.scheduler.model.events import PartKey
-
-_VERSION = 1
 
 
 def default_path(name: str) -> Path:
@@ -33,39 +32,38 @@ def locked(state: Path) -> Iterator[None]:
         yield
 
 
-class AgentState:
-    """The file agent.json. If it is unreadable it is begun anew, and no part is started again."""
+class AgentState(msgspec.Struct):
+    """The file agent.json."""
 
-    def __init__(self, state: Path) -> None:
-        self._path = state / "agent.json"
-        self.identity = secrets.token_hex(12)
-        self.served: str | None = None  # the daemon
-        self.timeouts = Timeouts()  # of that daemon
-        self.given_up: list[PartKey] = []
-        self._is_saved = True
+    identity: str
+    served: str | None = None  # the daemon
+    timeouts: Timeouts = msgspec.field(default_factory=Timeouts, name="terms")  # of that daemon
+    given_up: list[PartKey] = []
+    version: int = 1
+
+
+class StateFile:
+    """Holds the `state`. An unreadable file is begun anew, and no part is then started again."""
+
+    def __init__(self, directory: Path) -> None:
+        self._path, self._is_saved = directory / "agent.json", True
         try:
-            record = json.loads(self._path.read_bytes())
-            self.given_up = [PartKey(*key) for key in record["given_up"]]
-            self.timeouts = Timeouts(*record["terms"])
-            self.identity, self.served = str(record["identity"]), record["served"]
-        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            self.state = msgspec.json.decode(self._path.read_bytes(), type=AgentState)
+        except (FileNotFoundError, ValueError, msgspec.DecodeError):
+            self.state = AgentState(secrets.token_hex(12))
             self.save()
 
     def keep(self) -> None:
-        """Saves it again if it has been cleaned away, or the disk was full."""
+        """Saves the state again if it has been cleaned away, or the disk was full."""
         with suppress(OSError):
             if not (self._is_saved and self._path.exists()):
                 self.save()
 
     def save(self) -> None:
-        """Saves it if it can; its shepherd will say what is wrong with the disk."""
-        record = {"identity": self.identity, "served": self.served, "terms": self.timeouts}
-        draft = self._path.with_suffix(".new")
-        self._is_saved = False
+        """Saves the state if it can. The shepherd will say what is wrong with the disk."""
+        draft, self._is_saved = self._path.with_suffix(".new"), False
         with suppress(OSError):
             draft.parent.mkdir(0o700, parents=True, exist_ok=True)
-            draft.write_text(
-                json.dumps({"version": _VERSION, **record, "given_up": self.given_up}), "utf-8"
-            )
+            draft.write_bytes(msgspec.json.encode(self.state))
             draft.replace(self._path)
             self._is_saved = True

@@ -105,7 +105,7 @@ class Hub:
         own = NodeFacts(role.is_rehearsal, runtime.enforcement(), warnings)
         agents = {
             rank: NodeFacts(
-                about.rehearsal, about.enforcement, node.status.warnings, bool(node.link)
+                about.rehearsal, about.enforcement, node.status.warnings, bool(node.session)
             )
             for rank, node in self.registry.by_rank.items()
             for about in [node.hardware]
@@ -138,7 +138,7 @@ class Hub:
 
     async def until_up(self, agents: int) -> None:
         """Returns when so many agents are ready, and the core has heard of them all."""
-        while sum(node.is_ready for node in self._sessions.values()) < agents:
+        while sum(len(node.ready_ranks) for node in self._sessions.values()) < agents:
             self._has_changed.clear()
             await self._has_changed.wait()
         await self._updater.apply([ClockTicked(self._updater.clock.wall())])
@@ -170,7 +170,7 @@ class Hub:
         It stays for as long as a job that had a part there runs elsewhere.
         """
         node = self.registry.joined_at(rank)
-        if node.link and (jobs := self._updater.resources.holders(rank)):
+        if node.session and (jobs := self._updater.resources.holders(rank)):
             raise NodeError(
                 f"{node.name} runs {len(jobs):,} job{'s' * (len(jobs) > 1)}; drain it and wait, "
                 "or cancel what runs there"
@@ -208,13 +208,13 @@ class Hub:
             case protocol.Ping(stamp):
                 node.send(protocol.Pong(stamp, node.rank in self._updater.resources.drained))
             case protocol.Ready():
-                node.is_ready, node.has_strays, node.leased_until = True, False, 0.0
+                node.ready_ranks, node.has_strays, node.leased_until = [node.rank], False, 0.0
                 self._review(node)
                 self._has_changed.set()
             case protocol.Bye():
                 self._end_session(node, "its agent was stopped")
             case protocol.Leaving():
-                node.is_ready = False
+                node.ready_ranks = ()
                 self._mark_down(node, "it is leaving")
             case protocol.Leave():
                 self._deregister(node, "it has left")
@@ -293,8 +293,8 @@ class Hub:
         holder: Introduction | RemoteNode
         if waiting := self._membership.arrivals.get(agent.name):
             link, holder = waiting
-        elif node and node.link:
-            link, holder = node.link, node
+        elif node and node.session:
+            link, holder = node.session, node
         else:
             return
         if holder.identity != agent.identity and link.probe():
@@ -304,7 +304,7 @@ class Hub:
         why = f"another agent has joined as {agent.name} with this one's identity"
         link.send(protocol.Refused(why))
         link.close()
-        if node and node.link:
+        if node and node.session:
             self._end_session(node, "it is joining again")
 
     def _welcome(self, node: RemoteNode, link: Link, agent: Introduction) -> None:
@@ -328,7 +328,7 @@ class Hub:
     async def _review_after_rescan(self, node: RemoteNode) -> None:
         with contextlib.suppress(StoreError):
             await self._membership.sync_hardware()
-        if node.is_ready:
+        if node.ready_ranks:
             self._review(node)
 
     # Going down
@@ -339,8 +339,8 @@ class Hub:
             self._end_session(node, why)
 
     def _end_session(self, node: RemoteNode, why: str) -> None:
-        if node.link:
-            del self._sessions[node.link]
+        if node.session:
+            del self._sessions[node.session]
         node.end_session()
         self._mark_down(node, why)
 
@@ -384,8 +384,8 @@ class Hub:
             silence = now - node.heard_at
             if silence < timeout or node.is_lost or node.name in membership.arrivals:
                 continue
-            if node.link:
-                self._on_lost(node.link, f"it has been silent for {duration.describe(timeout)}")
+            if node.session:
+                self._on_lost(node.session, f"it has been silent for {duration.describe(timeout)}")
             if silence >= self._lease and now >= node.leased_until:
                 length = duration.describe(self._lease)
                 membership.lose(node, f"lost its node {node.name}, silent for {length}")

@@ -95,7 +95,7 @@ class Membership:
         return not node.parts and not self._updater.resources.holders(node.rank)
 
     async def _apply_rescans(self) -> None:
-        nodes = self._registry.update_hardware(e for e in self._rescans.items() if e[0].link)
+        nodes = self._registry.update_hardware(e for e in self._rescans.items() if e[0].session)
         self._rescans.clear()
         if nodes:  # Even if nothing is new, since this takes back cores that were withdrawn.
             await self._updater.replace_nodes(nodes)

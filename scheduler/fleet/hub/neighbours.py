@@ -61,10 +61,10 @@ class Neighbours:
         verdicts: dict[RemoteNode, str | None] = {}
         present = []
         for neighbour in neighbours:
-            if (remote := neighbour.remote) and remote.is_ready:
+            if (remote := neighbour.remote) and remote.ready_ranks:
                 rivals = (one.node for one in neighbours if one in present or one.in_use.cpus)
                 verdicts[remote] = _gpu_dispute(neighbour.node, rivals)
-            if not remote or (remote.is_ready and not verdicts[remote]):
+            if not remote or (remote.ready_ranks and not verdicts[remote]):
                 present.append(neighbour)
         _divide_cores(present)
         _divide_memory(present)
@@ -74,7 +74,7 @@ class Neighbours:
             if neighbour.remote and not neighbour.portion.cpus:
                 why = f"it shares its machine with {_names(others)}, and no core is left; {_ADVICE}"
                 verdicts[neighbour.remote] = why
-        self._warn(machine, [one for one in neighbours if not one.remote or one.remote.is_ready])
+        self._warn(machine, [one for one in neighbours if not one.remote or one.remote.ready_ranks])
         if not (_disputed(neighbours) or any(_short_pools(neighbours)) or any(verdicts.values())):
             self.crowded.discard(machine)
         for remote, dispute in verdicts.items():

@@ -28,20 +28,12 @@ class NodeHandle(ABC):
 
     def __init__(self, name: str, rank: int) -> None:
         self.name, self.rank = name, rank
+        self.session: object = None  # the same for as long as it can be reached, and else None
+        self.ready_ranks: Sequence[int] = ()  # which are up, unless it has trouble or a dispute
         self.status = NodeStatus()  # as the core was last told
         self.address = ""  # by which other nodes reach it; empty on the daemon's machine
         self.dispute: str | None = None  # why its neighbours leave it nothing to offer
         self.is_lost = False  # since it was last heard
-
-    @property
-    @abstractmethod
-    def session(self) -> object:
-        """Stays the same object for as long as the node can be reached, and is None otherwise."""
-
-    @property
-    @abstractmethod
-    def ready_ranks(self) -> Sequence[int]:
-        """The ranks that are up, unless the node has trouble or a dispute."""
 
     @abstractmethod
     def launch(self, launch: NodeLaunch) -> None: ...
@@ -66,15 +58,7 @@ class LocalNode(NodeHandle):
 
     def __init__(self, name: str, ranks: range, runtime: NodeRuntime) -> None:
         super().__init__(name, OWN_RANK)
-        self.runtime, self._ranks = runtime, ranks
-
-    @property
-    def session(self) -> object:
-        return self
-
-    @property
-    def ready_ranks(self) -> Sequence[int]:
-        return self._ranks
+        self.runtime, self.session, self.ready_ranks = runtime, runtime, ranks
 
     def launch(self, launch: NodeLaunch) -> None:
         self.runtime.launch(launch)
@@ -113,21 +97,12 @@ class RemoteNode(NodeHandle):
         self.identity: str | None = None  # of its agent, once one has joined
         self.heard_at = 0.0  # by the hub's heartbeat clock
         self.leased_until = 0.0  # likewise, by the timeouts of an earlier daemon
-        self.link: Link | None = None  # from its welcome on
+        self.session: Link | None = None  # from its welcome on
         self.relay: Relay | None = None
-        self.is_ready = False
         self.has_strays = False  # whether tasks of jobs that were given up may still run there
         self.parts: dict[PartKey, _Part] = {}
         self._questions: dict[int, asyncio.Future[Answer]] = {}
         self._numbers = itertools.count()
-
-    @property
-    def session(self) -> object:
-        return self.link
-
-    @property
-    def ready_ranks(self) -> Sequence[int]:
-        return [self.rank] if self.is_ready else []
 
     @property
     def leased(self) -> set[PartKey]:
@@ -154,7 +129,7 @@ class RemoteNode(NodeHandle):
             self.send(order)
 
     async def ask(self, request: Request[T]) -> T:
-        if not self.link:
+        if not self.session:
             raise NodeError(f"{self.name} is down")
         number = next(self._numbers)
         answered = self._questions[number] = asyncio.get_running_loop().create_future()
@@ -170,8 +145,8 @@ class RemoteNode(NodeHandle):
         return request.read_answer(answer.value)
 
     def send(self, message: Message, payload: bytes = b"") -> None:
-        if self.link:
-            self.link.send(message, payload)
+        if self.session:
+            self.session.send(message, payload)
 
     def on_answer(self, answer: Answer) -> None:
         if (answered := self._questions.get(answer.number)) and not answered.done():
@@ -191,7 +166,7 @@ class RemoteNode(NodeHandle):
         return (agent.identity, agent.served) == (self.identity, daemon)
 
     def begin_session(self, link: Link, welcome: protocol.Welcome) -> None:
-        self.link, self.relay, self.is_lost = link, Relay(link), False
+        self.session, self.relay, self.is_lost = link, Relay(link), False
         link.send(welcome)
 
     def resync(self, offsets: Callable[[PartKey], Sequence[int]]) -> None:
@@ -208,11 +183,11 @@ class RemoteNode(NodeHandle):
                 self.send(order)
 
     def end_session(self) -> None:
-        if self.link and self.relay:
+        if self.session and self.relay:
             self.relay.close()
-            self.link.close()
-        self.link = self.relay = self.dispute = None
-        self.is_ready = False
+            self.session.close()
+        self.session = self.relay = self.dispute = None
+        self.ready_ranks = ()
         for number in self._questions:
             self.on_answer(Answer(number, encode(None), "its agent's connection closed"))
 

@@ -12,13 +12,13 @@ import os
 import struct
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
 from skerry.scheduler.fleet.link import ProtocolError
 from skerry.scheduler.fleet.spool import SpoolSender
-from skerry.scheduler.model.events import PartEnded, PartKey, PartNoted, Report
+from skerry.scheduler.model.events import PartEnded, PartFailed, PartKey, PartNoted, Report
 from skerry.scheduler.node.launch.output import STREAMS, kept_path
 from skerry.scheduler.node.shepherd.limits import Reserve
 from skerry.scheduler.node.shepherd.linux import write_all
@@ -29,17 +29,19 @@ log = logging.getLogger(__name__)
 # job, attempt, rank, stream; the offset in the part's output, that in the file, and the length
 _RECEIPT = struct.Struct("<QIII QQI")
 _COMPACT_AFTER = 1 << 20  # bytes of growth
+_OF_THE_NODE = ("exec", "lost", "oom")  # failures that another node might not have had
 
 
 @dataclass(slots=True)
 class _Part:
     limit: Limit
+    node: str | None  # its name, if that is known
     is_here: bool  # so that the daemon itself reads its spool
     dropped: set[Dropped] = field(default_factory=set)  # what has been reported
 
 
 class OutputCollector:
-    """Takes the output of spooled parts. `report` gets what was dropped, and the parts' ends."""
+    """Takes the output and the reports of spooled parts. It adds reports of what was dropped."""
 
     def __init__(self, state: Path, report: Callable[[Report], None]) -> None:
         self.parts: dict[PartKey, _Part] = {}  # until they are forgotten
@@ -48,8 +50,8 @@ class OutputCollector:
         self.offsets = self._receipts.offsets
         self._own_spools = SpoolSender(state, self._receive_own)
 
-    def expect(self, part: PartKey, limit: Limit, *, is_here: bool) -> None:
-        self.parts[part] = _Part(limit, is_here)
+    def expect(self, part: PartKey, limit: Limit, node: str | None, *, is_here: bool) -> None:
+        self.parts[part] = _Part(limit, node, is_here)
         if is_here:
             self._own_spools.follow(part, self.offsets(part))
 
@@ -59,12 +61,17 @@ class OutputCollector:
         if dropped := self._receipts.append(part, stream, data, self.parts[part].limit):
             self._note(part, dropped)
 
-    def finish(self, end: PartEnded) -> None:
-        """Reports the part's end, once all of its output is in the job's files."""
-        if self.parts[end.part].is_here:
-            self._own_spools.finish(end.part, partial(self._report_end, end))
+    def on_report(self, report: Report) -> None:
+        """Passes the report on: an end after its output, and a failure with its node's name."""
+        part = self.parts[report.part]
+        if isinstance(report, PartEnded) and part.is_here:
+            self._own_spools.finish(report.part, partial(self._report_end, report))
+        elif isinstance(report, PartEnded):
+            self._report_end(report)
+        elif isinstance(report, PartFailed) and report.type in _OF_THE_NODE and part.node:
+            self._report(replace(report, note=f"on {part.node}, {report.note}"))
         else:
-            self._report_end(end)
+            self._report(report)
 
     def forget(self, part: PartKey) -> None:
         self._receipts.forget(part)

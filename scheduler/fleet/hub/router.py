@@ -9,17 +9,23 @@ import contextlib
 import os
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import replace
 from itertools import islice
+from typing import TypeVar
 
 from msgspec import Raw
 
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.fleet import protocol
-from skerry.scheduler.fleet.hub.nodes import LastEncoded, LocalNode, NodeHandle, RemoteNode
+from skerry.scheduler.fleet.hub.nodes import (
+    OWN_RANK,
+    LastEncoded,
+    LocalNode,
+    NodeHandle,
+    RemoteNode,
+)
 from skerry.scheduler.fleet.hub.output import OutputCollector
 from skerry.scheduler.fleet.hub.registry import NodeRegistry
-from skerry.scheduler.fleet.protocol import User
+from skerry.scheduler.fleet.protocol import Request, User
 from skerry.scheduler.host.clock import Clock
 from skerry.scheduler.model.events import PartEnded, PartFailed, PartKey, Report, open_parts
 from skerry.scheduler.model.job import Job
@@ -43,7 +49,8 @@ from skerry.scheduler.node.shepherd.output import Limit
 
 _ASK_AGAIN_SECONDS = 0.5
 _MOST_STAND_INS = 2  # agents that are asked for a file which may be on no node but another
-_OF_THE_NODE = ("exec", "lost", "oom")  # failures that another node might not have had
+
+T = TypeVar("T")
 
 
 class Router:
@@ -104,7 +111,8 @@ class Router:
         launches = self._split_to_adopt(launch) if launch else {}
         for key in parts:
             own, node = launches.get(key.rank), self._node(key.rank)
-            if own.is_spooled if own else self._remote:
+            may_be_spooled = own.is_spooled if own else bool(self._remote)
+            if may_be_spooled:
                 self._collect_output(key, own)
             # One machine's start says nothing of another's. Each shepherd's journal will tell.
             since = None if own and own.is_spooled and own.layout.nodes > 1 else started
@@ -138,14 +146,8 @@ class Router:
 
     async def empty_files(self, rank: int, uid: int, paths: Sequence[str]) -> None:
         """Empties them as that node sees them, and as that user. Faults show at the launch."""
-        node = self._node(rank)
-        while self._node(rank) is node and not node.is_lost:
-            session = node.session
-            with contextlib.suppress(SkerryError):
-                await node.ask(protocol.EmptyFiles(User.of(uid), paths))
-            if session and session is node.session:  # It has answered, or refused.
-                return
-            await asyncio.sleep(_ASK_AGAIN_SECONDS)
+        with contextlib.suppress(SkerryError):
+            await self._ask_until_answered(rank, protocol.EmptyFiles(User.of(uid), paths))
 
     async def append_lines(self, rank: int | None, lines: Lines) -> None:
         """Appends them on that node, or else on any that can. What none can write is left out."""
@@ -170,16 +172,24 @@ class Router:
         return {key: live for answer in answers for key, live in answer.items()}
 
     def on_report(self, report: Report) -> None:
-        """Passes a node's report on to the daemon. An end waits for the part's output."""
-        if report.part not in self.output.parts:
-            self._report(report)
-        elif isinstance(report, PartEnded):
-            self.output.finish(report)
-        elif isinstance(report, PartFailed) and report.type in _OF_THE_NODE:
-            name = self._node(report.part.rank).name
-            self._report(replace(report, note=f"on {name}, {report.note}"))
+        """Passes a node's report on to the daemon. That of a spooled part goes by its output."""
+        if report.part in self.output.parts:
+            self.output.on_report(report)
         else:
             self._report(report)
+
+    async def _ask_until_answered(self, rank: int, request: Request[T]) -> T:
+        """Asks again in each new session. Raises SkerryError if the node refuses, or is gone."""
+        node = self._node(rank)
+        while True:
+            session = node.session
+            try:
+                return await node.ask(request)
+            except SkerryError:
+                is_gone = node.is_lost or self._node(rank) is not node
+                if is_gone or (session and session is node.session):
+                    raise
+            await asyncio.sleep(_ASK_AGAIN_SECONDS)
 
     def _node(self, rank: int) -> NodeHandle:
         return self._remote.get(rank, self.local)
@@ -217,7 +227,7 @@ class Router:
         try:
             launches = self._split(launch, await self._read_hostfile(launch))
             if _shares_files(launch):
-                await self._empty_shared_files(launches)
+                await self._empty_shared_files(launches, launch.uid)
                 launches = [each._replace(appends=output.STREAMS) for each in launches]
             self._start(launches)
         except SkerryError as error:
@@ -226,21 +236,18 @@ class Router:
             del self._staged[key]
 
     async def _read_hostfile(self, launch: Launch) -> str:
+        """Returns its text: from the job's node, or from the daemon's if the job has several."""
         if not (path := hostfile_path(launch)):
             return ""
         first, *others = launch.keys
-        reader = self.local if others else self._node(first.rank)
-        return await reader.ask(protocol.ReadFile(User.of(launch.uid), path))
+        request = protocol.ReadFile(User.of(launch.uid), path)
+        return await self._ask_until_answered(OWN_RANK if others else first.rank, request)
 
-    async def _empty_shared_files(self, launches: Collection[NodeLaunch]) -> None:
-        paths: dict[tuple[int, int], set[str]] = defaultdict(set)  # one errand for each machine
+    async def _empty_shared_files(self, launches: Collection[NodeLaunch], uid: int) -> None:
+        paths: dict[int, set[str]] = defaultdict(set)  # one errand for each machine
         for each in launches:
-            paths[self._node(each.key.rank).rank, each.uid] |= lasting_files(
-                each, truncation.due(each)
-            )
-        await asyncio.gather(
-            *(self.empty_files(*on, list(own)) for on, own in paths.items() if own)
-        )
+            paths[self._node(each.key.rank).rank] |= lasting_files(each, truncation.due(each))
+        await asyncio.gather(*(self.empty_files(r, uid, [*own]) for r, own in paths.items() if own))
 
     def _start(self, launches: Collection[NodeLaunch]) -> None:
         for each in launches:
@@ -257,7 +264,9 @@ class Router:
     def _collect_output(self, key: PartKey, launch: NodeLaunch | None) -> None:
         most = self._max_output
         limit = output.kept_limit(launch.jobspec, most) if launch else Limit(most, False)
-        self.output.expect(key, limit, is_here=key.rank not in self._remote)
+        remote = self._remote.get(key.rank)
+        node = launch.host.name if launch else remote.name if remote else None
+        self.output.expect(key, limit, node, is_here=not remote)
 
     def _is_leased(self, part: PartKey) -> bool:
         """Whether giving the part up may start it anew elsewhere, or frees more than its node."""
@@ -278,7 +287,7 @@ class Router:
             yield self._remote[rank]
         if not is_head:
             yield self.local
-        others = (node for node in self._remote.values() if node.link and node.rank != rank)
+        others = (node for node in self._remote.values() if node.session and node.rank != rank)
         yield from list(islice(others, _MOST_STAND_INS))
         # No job runs on a head, so other users must not get to write as its account.
         if is_head and (not os.geteuid() or lines.user == account(lines.uid)[0]):

@@ -23,6 +23,7 @@ from skerry.scheduler.node.shepherd import mps
 LINGER = 2.0  # seconds for which the driver may still list a process that has ended
 _INITIAL_PID_NAMESPACE = "pid:[4026531836]"  # a constant of the kernel
 _TRIES = 2  # One reading of the process table can miss a child whose parent has just ended.
+_LONGEST_SAMPLE = 5.0  # seconds that one look stands for, after a time without any
 _DISPLAY_SERVERS = {"X", "Xorg", "Xwayland", "gnome-shell", "kwin_wayland", "kwin_x11"}
 _MOST_FOR_A_DESKTOP = 1 << 30  # Compositors and browsers compute a little as they draw.
 _MOST_FOR_AN_MPS_SERVER = 128 << 20  # less than any CUDA context
@@ -200,9 +201,6 @@ def _name_of(pid: int) -> str:
     return os.fsencode(name).decode(errors="replace")
 
 
-_LONGEST_SAMPLE = 5.0  # seconds that one look stands for, after a time without any
-
-
 class UsageMeter:
     """What one part has used of its GPUs, from snapshots taken now and then."""
 
@@ -246,8 +244,7 @@ class UsageMeter:
         # A GPU cannot work in no memory: in some containers the driver hides all processes.
         is_hidden = utilisation and not self._peak_memory
         return GpuUsage(
-            None if self._uses_mps else utilisation,
-            None if is_hidden else self._peak_memory,
+            None if self._uses_mps else utilisation, None if is_hidden else self._peak_memory
         )
 
     def _own(self, processes: list[SeenProcess]) -> list[SeenProcess]:

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 _INTERVAL = 1.0  # seconds; the driver measures utilisation over about as long
 _LONGEST_PAUSE = 30.0  # between tries at a driver that fails
-_STORE_EVERY = 30.0  # seconds of usage that a crash may lose
+_REPORT_EVERY = 30.0  # seconds of usage that a crash may lose
 _INSPECT_SECONDS = 3.0  # after which a job's GPUs are said to be unknown
 _UNSEEN = "failures, other programs and usage go unnoticed"
 
@@ -130,28 +130,23 @@ class GpuWatch:
     async def inspect(self, job: int) -> tuple[tuple[GpuUse, ...] | None, GpuUsage | None]:
         """Returns the job's processes on the GPUs, if all GPUs tell, and its usage so far."""
         # A slow look is left to finish.
-        is_seen, _ = await asyncio.wait(
-            [asyncio.create_task(self.look())], timeout=_INSPECT_SECONDS
-        )
+        look = asyncio.create_task(self.look())
+        is_seen, _ = await asyncio.wait([look], timeout=_INSPECT_SECONDS)
         usage = self.meters[job].reading() if job in self.meters else None
         told = {device.gpu for device in self._snapshot.values() if device.processes is not None}
         if not (is_seen and told and self._ids.keys() <= told | self.faults.keys()):
             return None, usage
         uses = tuple(
-            GpuUse(
-                pid if seen.owner == job else None,
-                self._ids.get(device.gpu),
-                uuid,
-                seen.process.memory,
-            )
+            GpuUse(pid if seen.owner == job else None, gpu, uuid, seen.process.memory)
             for uuid, device in self._snapshot.items()
+            for gpu in [self._ids.get(device.gpu)]
             for pid, seen in self._owners.processes[uuid].items()
             if seen.job == job
         )
         return uses, usage
 
     async def _keep_looking(self) -> None:
-        stored_at = time.monotonic()
+        reported_at = time.monotonic()
         while True:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._look_now.wait(), _INTERVAL)
@@ -163,8 +158,8 @@ class GpuWatch:
                     await self.look()
                 except Exception:
                     log.exception("could not look at the GPUs")
-            if time.monotonic() > stored_at + _STORE_EVERY:
-                stored_at = time.monotonic()
+            if time.monotonic() > reported_at + _REPORT_EVERY:
+                reported_at = time.monotonic()
                 self._report_usage()
 
     async def _stand_aside(self) -> None:

@@ -10,22 +10,19 @@ Every method returns once the daemon has done all that it can with no time passi
 anything else, such as a call of `rig.runtime.services`.
 """
 
+import os
 from contextlib import AsyncExitStack
+from typing import NamedTuple
+
 from skerry.jobspec.parse import parse
-from skerry.scheduler.model.events import JobCanceled
-from skerry.scheduler.model.events import PartEnded
-from skerry.scheduler.model.events import PartStarted
+from skerry.scheduler.model.events import JobCanceled, PartEnded, PartStarted
 from skerry.scheduler.model.parts import USUAL_HALT
-from skerry.scheduler.model.submission import Submission
-from skerry.scheduler.model.submission import User
+from skerry.scheduler.model.submission import Submission, User
 from skerry.scheduler.node.runner import Runner
 from skerry.scheduler.options import Options
-from skerry.scheduler.runtime import open_home
-from skerry.scheduler.runtime import open_runtime
+from skerry.scheduler.runtime import open_home, open_runtime
 from tests.daemon import GPU_NODE
 from tests.virtual_time import VirtualTime
-from typing import NamedTuple
-import os
 
 USER = User("ann", os.geteuid())
 
@@ -149,7 +146,9 @@ class Rig:
             opened = open_runtime(given, home, self.time.clock, self.nodes)
             runtime = self.runtime = self._running.enter_context(opened)
             self.daemon, self.store, self.core = runtime.daemon, runtime.store, runtime.core
-            await self._running.enter_async_context(runtime.running(lambda each: each.close(), self.listen))
+            await self._running.enter_async_context(
+                runtime.running(lambda each: each.close(), self.listen)
+            )
             self._running.callback(lambda: runtime.daemon.crashed.done() and self._crash())
 
         self.options |= options

@@ -123,8 +123,9 @@ def test_a_root_daemon_takes_only_root_agents(daemon):
         b"\xff\x00",
         b'{"ready": 1}\n',
         b'[["start"]]\n',
-        b'[["ended", 0, {"part": [1, 1, 1], "at": 0, "status": 100}]]\n',
-        b'[["started", 0, {"part": [1, 1], "at": 0}]]\n',
+        b'[["reported", "NodeLost", {}, 0]]\n',
+        b'[["reported", "PartEnded", {"part": [1, 1, 1], "at": 0, "status": 100}, 0]]\n',
+        b'[["reported", "PartStarted", {"part": [1, 1], "at": 0}, 0]]\n',
         b'[["open", 1], ["open", 1]]\n',
         b'[["open", 1], ["data", 1]]\n' + bytes(1 << 20),
         b"[]\n" + bytes(LARGEST_FRAME),
@@ -146,8 +147,8 @@ def test_an_agent_is_believed_only_about_its_own_parts(daemon):
     with impostor(daemon) as agent:
         agent.join("liar")
         agent.say(protocol.Output(key, 0, 0), b"forged\n")
-        agent.say(protocol.Failed(0, PartFailed(key, 0, "exec", "forged")))
-        agent.say(protocol.Ended(0, PartEnded(key, 0, 0)))
+        agent.say(protocol.Reported.of(PartFailed(key, 0, "exec", "forged"), 0))
+        agent.say(protocol.Reported.of(PartEnded(key, 0, 0), 0))
         agent.say(protocol.Ping(0))
         agent.next(protocol.Pong)
     daemon.cancel(job)
@@ -181,7 +182,7 @@ def test_only_jobs_that_may_run_again_are_leased(daemon):
         def is_leased(system, **params):
             jobs.append(daemon.submit(across(["tenant"], "true", **system), **params))
             start = agent.next(protocol.Start)
-            agent.say(protocol.Started(0, PartStarted(start.part, 0)))
+            agent.say(protocol.Reported.of(PartStarted(start.part, 0), 0))
             return launch_in(start)["is_leased"]
 
         assert not is_leased({})

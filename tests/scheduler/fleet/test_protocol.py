@@ -83,8 +83,10 @@ def test_every_kind_of_message_and_of_report_can_be_received():
     leaves = {each for each in declared if issubclass(each, Message) and not each.__subclasses__()}
     assert leaves == {type(each) for _, m in SENT for each in (m, getattr(m, "request", m))}
     for kind in typing.get_args(Report):
-        report = example(kind)
-        assert through(protocol.FROM_AGENT, protocol.Reported.of(report, 0)).report == report
+        report = replace(example(kind), **({"spooled": [1, 2]} if kind is PartEnded else {}))
+        assert (
+            through(protocol.FROM_AGENT, protocol.Reported.of(report, 9)).received_at(9) == report
+        )
 
 
 @pytest.mark.parametrize("kind", typing.get_args(protocol.AnyRequest))

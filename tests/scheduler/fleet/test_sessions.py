@@ -131,7 +131,7 @@ def test_an_end_that_is_dropped_is_repeated_with_its_time_and_its_output(fleet):
 
 def test_an_end_that_is_repeated_frees_nothing_twice(fleet):
     node = fleet.join("n1")
-    node.cable.repeats = b'[["started"', b'[["ended"'
+    node.cable.repeats = b'[["reported"'
     jobs = [fleet.submit(cores=4) for _ in range(3)]
     end(fleet, node)
     assert fleet.states(*jobs) == ["COMPLETED", "RUN", "SCHED"]
@@ -241,6 +241,27 @@ def test_a_job_that_is_cancelled_while_its_hostfile_is_read_never_starts(fleet):
     assert [key.job for key in node.shepherd.starts] == [kept]
 
 
+def test_a_hostfile_is_asked_for_again_if_the_node_is_out_of_touch(fleet):
+    node = fleet.join("n1")
+    node.shepherd.files["/hosts"] = "n1"
+    job = submit_across(fleet, [node], shell={"taskmap": {"scheme": "hostfile", "value": "/hosts"}})
+    node.cable.reset()
+    fleet.time.advance(REJOINING + 2)
+    assert node.shepherd.starts == {PartKey(job, 1, 1): 1}
+
+
+def test_a_node_that_is_lost_before_it_empties_a_file_of_several_jobs_starts_none(fleet):
+    node = fleet.join("n1")
+    jobspec = parse(across(["n1"], "true", shell={"output": {"stdout": {"path": "/out"}}}))
+    node.cable.partition()
+    jobs = fleet.run(fleet.daemon.submit(Submission([jobspec, jobspec], user=USER)))
+    fleet.time.advance(LEASE + 2)
+    node.cable.heal()
+    fleet.time.advance(REJOINING)
+    assert fleet.states(*jobs) == ["FAILED", "FAILED"]
+    assert (node.shepherd.files, node.shepherd.starts, node.why_down) == ({}, {}, None)
+
+
 def test_no_node_starts_before_all_have_emptied_a_file_that_they_share(fleet):
     quick, slow = nodes = fleet.join("quick"), fleet.join("slow")
     slow.cable.partition()
@@ -254,6 +275,23 @@ def test_no_node_starts_before_all_have_emptied_a_file_that_they_share(fleet):
     for node in nodes:
         (launch,) = node.shepherd.launches.values()
         assert "stdout" in launch.appends
+
+
+def test_with_exec_none_a_job_holds_its_grant_with_no_layout_and_no_agent(tmp_path):
+    with MemoryFleet(tmp_path, scripted=False, exec="none") as fleet:
+        nodes = fleet.join("n1"), fleet.join("n2")
+        jobspec = across(
+            ["n1", "n2"], "true", shell={"taskmap": {"scheme": "hostfile", "value": "x"}}
+        )
+        jobspec["attributes"]["system"]["duration"] = 100
+        (job,) = fleet.run(fleet.daemon.submit(Submission([parse(jobspec)], user=USER)))
+        fleet.time.advance(50)
+        fleet.restart()
+        fleet.time.advance(49)
+        assert fleet.states(job) == ["RUN"]
+        fleet.time.advance(2)
+        assert fleet.states(job) == ["COMPLETED"]
+        assert not any(node.shepherd.starts for node in nodes)
 
 
 def test_an_agent_of_the_release_can_read_why_it_is_refused(fleet):

@@ -16,7 +16,7 @@ ENV = {"SKERRY_DISCOVERY_TIMEOUT": "4"}
 
 def probes(daemon):
     children = Path(f"/proc/{daemon.process.pid}/task/{daemon.process.pid}/children").read_text()
-    return [pid for pid in children.split() if "watch.probe" in command_of(pid)]
+    return [pid for pid in children.split() if "gpu.probe" in command_of(pid)]
 
 
 def command_of(pid):
