@@ -5,9 +5,8 @@ Only the names in `__all__` are public. They load on first use, so that a comman
 
 TYPE_CHECKING = False  # as typing's, which takes milliseconds to import
 if TYPE_CHECKING:
-    from skerry.api.client.events import Events
     from skerry.api.client.executor import Executor, JobFailedError, JobFuture
-    from skerry.api.client.public import Client
+    from skerry.api.client.public import Client, Events
     from skerry.api.client.results import (
         Amount,
         Event,

@@ -1,3 +1,5 @@
+"""`python -m skerry.api.cli`: the `skerry` command, without its launcher."""
+
 import sys
 
 from skerry.api.cli import main

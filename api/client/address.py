@@ -163,14 +163,14 @@ def resolve(url: str | None = None, token: str | None = None) -> Address:
 def _parse(url: str) -> Address:
     if url.startswith("unix:") and (path := url.removeprefix("unix:").removeprefix("//")):
         return Address("unix", path)
-    parts = urlsplit(url)
+    split = urlsplit(url)
     is_plain = url.isascii() and url.isprintable() and not set(url) & set(" @?#")
-    if not is_plain or parts.scheme not in ("http", "https") or not parts.hostname:
+    if not is_plain or split.scheme not in ("http", "https") or not split.hostname:
         raise ValueError(url)
-    parts.hostname.encode("idna")  # refuses an empty or overlong label
-    if parts.scheme == "https":
-        return Address("https", parts.path.rstrip("/"), parts.hostname, parts.port or 443)
-    return Address("http", parts.path.rstrip("/"), parts.hostname, parts.port or 80)
+    split.hostname.encode("idna")  # refuses an empty or overlong label
+    if split.scheme == "https":
+        return Address("https", split.path.rstrip("/"), split.hostname, split.port or 443)
+    return Address("http", split.path.rstrip("/"), split.hostname, split.port or 80)
 
 
 def is_only_writable_by(uid: int, directory: Path) -> bool:

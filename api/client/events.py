@@ -1,31 +1,34 @@
 """Reading GET /v1/events, and reconnecting without losing or repeating an event."""
 
+from __future__ import annotations
+
 import json
 import socket
 import threading
 from collections.abc import Generator, Mapping
 from contextlib import closing, suppress
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
-from skerry.api.client.results import Event, to_event
 from skerry.api.client.retry import Retrier
 from skerry.api.client.transport import Request, Transport, UnreachableError
+
+if TYPE_CHECKING:
+    from skerry.scheduler.model.views.events import EventView, NoticeView
+
+    AnyEvent = EventView | NoticeView
 
 _SILENCE_SECONDS = 60.0  # four missed keep-alives
 
 _Messages = Generator[tuple[str | None, bytes | None], None, None]  # each one's id and data
 
 
-class Events:
-    """An iterator of events, and a context manager. One thread iterates; any may close it.
-
-    Pass its `cursor` as `since` to go on after the last event that it gave.
-    """
+class EventStream:
+    """An iterator of events as the daemon sends them. One thread iterates; any may close it."""
 
     def __init__(
         self, transport: Transport, retrier: Retrier, query: Mapping[str, object], since: str
     ) -> None:
-        self._cursor = since
+        self.cursor = since  # a new stream from here gives what this one has not yet given
         self._transport = transport
         self._query = query
         self._retrier = retrier
@@ -35,14 +38,10 @@ class Events:
         self._messages: _Messages
         retrier.with_retries(self._connect)  # so that "now" is this call, not the first iteration
 
-    @property
-    def cursor(self) -> str:
-        return self._cursor
-
     def __iter__(self) -> Self:
         return self
 
-    def __next__(self) -> Event:
+    def __next__(self) -> AnyEvent:
         with self._reading:
             event = self._read()
         if event is None or self._is_closed:
@@ -67,7 +66,7 @@ class Events:
             self._messages.close()
             self._reading.release()
 
-    def _read(self) -> Event | None:
+    def _read(self) -> AnyEvent | None:
         while not self._is_closed:
             try:
                 cursor, data = next(self._messages)
@@ -77,20 +76,21 @@ class Events:
                     break
                 self._retrier.with_retries(self._connect)
             else:
-                self._cursor = cursor or self._cursor
+                self.cursor = cursor or self.cursor
                 if data:
-                    return to_event(json.loads(data))
+                    event: AnyEvent = json.loads(data)
+                    return event
         return None
 
     def _connect(self) -> None:
         if self._is_closed:
             return
-        request = Request[bytes]("GET", "/v1/events", {**self._query, "since": self._cursor})
+        request = Request[bytes]("GET", "/v1/events", {**self._query, "since": self.cursor})
         messages = self._split(self._transport.stream(request, _SILENCE_SECONDS, self._note_socket))
         opening = next(messages, None)  # It says where "now" is.
         if opening is None:
             raise UnreachableError(f"lost the daemon at {self._transport.address}")
-        self._cursor, self._messages = opening[0] or self._cursor, messages
+        self.cursor, self._messages = opening[0] or self.cursor, messages
 
     def _note_socket(self, connected: socket.socket) -> None:
         self._socket = connected

@@ -5,12 +5,12 @@ import math
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from skerry.api.client import results
-from skerry.api.client.events import Events
+from skerry.api.client.events import EventStream
 from skerry.api.client.rest import RestClient, StreamName, Until
-from skerry.api.client.results import Job, Resources, Status
+from skerry.api.client.results import Event, Job, Resources, Status
 from skerry.api.client.transport import UnreachableError
 from skerry.api.submit import Document, submitter
 from skerry.api.text.job_text import JobWarnings
@@ -22,6 +22,33 @@ Jobs = OneJob | Iterable[OneJob]
 
 # Not by `warnings.warn`, which may be set to raise, and the jobs' ids would then be lost.
 warning_log = JobWarnings(logging.getLogger("skerry").warning)
+
+
+class Events:
+    """An iterator of events, and a context manager. One thread iterates; any may close it."""
+
+    def __init__(self, stream: EventStream) -> None:
+        self._stream = stream
+
+    @property
+    def cursor(self) -> str:
+        """The place after the last event that was given. Pass it as `since` to go on there."""
+        return self._stream.cursor
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Event:
+        return results.to_event(next(self._stream))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._stream.close()
 
 
 class Client:
@@ -181,9 +208,10 @@ class Client:
         ids = () if jobs is None else _listed(jobs)
         if jobs is not None and not ids:
             raise ValueError("jobs is empty; leave it out for the events of all jobs")
-        return self._rest.events(
+        stream = self._rest.events(
             since, jobs=ids, tag=tag, user=user, names=several(names), tree=tree, follow=follow
         )
+        return Events(stream)
 
     def resources(self) -> Resources:
         return results.to_resources(self._rest.resources())

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Literal
 from urllib.parse import quote
 
 from skerry.api.client import address
+from skerry.api.client.events import EventStream
 from skerry.api.client.retry import Retrier
 from skerry.api.client.transport import RefusedError, Reply, Request, Transport, UnreachableError
 from skerry.api.submit import Document
@@ -18,7 +19,6 @@ from skerry.api.text.job_text import has_ended_badly
 from skerry.jobspec import jobid
 
 if TYPE_CHECKING:
-    from skerry.api.client.events import Events
     from skerry.api.text.job_text import AnyJob
     from skerry.scheduler.model.views import access, nodes
     from skerry.scheduler.model.views import jobs as views
@@ -205,13 +205,11 @@ class RestClient:
         names: Sequence[str] = (),
         tree: bool = False,
         follow: bool = True,
-    ) -> Events:
+    ) -> EventStream:
         """Stream the events from this call on, or since "start" or an earlier stream's cursor."""
-        from skerry.api.client.events import Events  # It loads dataclasses, which is slow.
-
         filters = {"job": jobs, "tag": tag, "user": user, "name": names, "tree": tree or None}
         query = {**self._where, **filters, "follow": None if follow else "false"}
-        return Events(self._transport, self._retrier, query, since)
+        return EventStream(self._transport, self._retrier, query, since)
 
     def instance(self) -> nodes.InstanceView:
         return self._retrier.call(Request("GET", "/v1/instance", self._where))

@@ -264,15 +264,15 @@ def _parse_spec(spec: str | None) -> re.Match[str]:
 
 
 def _cell(value: Any, spec: str | None, conversion: str | None) -> str:
-    parts = _parse_spec(spec)
-    if "h" in parts["suffixes"] and not value:
-        return format("-", parts["layout"])
+    parsed = _parse_spec(spec)
+    if "h" in parsed["suffixes"] and not value:
+        return format("-", parsed["layout"])
     if value is None:
-        return format("", parts["layout"])
+        return format("", parsed["layout"])
     if conversion:
         value = _CONVERSIONS[conversion](value)
     if isinstance(value, str):
         value = printable(value)
-        if "+" in parts["suffixes"] and (cut := format(value, parts["rest"])) != value:
+        if "+" in parsed["suffixes"] and (cut := format(value, parsed["rest"])) != value:
             value = f"{cut[:-1]}+"
-    return format(value, parts["layout"] + parts["rest"])
+    return format(value, parsed["layout"] + parsed["rest"])

@@ -224,7 +224,7 @@ def _events(args: argparse.Namespace) -> None:
         tree=args.tree,
         follow=follow,
     ) as stream:
-        for event in (each.raw for each in stream):
+        for event in stream:
             if not names or event["name"] in (*names, "gap"):
                 resumable = {**event, "cursor": stream.cursor}
                 print(json.dumps(resumable) if args.json else _event_line(event), flush=True)
