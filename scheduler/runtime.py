@@ -196,7 +196,7 @@ def _make_own_node(
 ) -> NodeRuntime:
     def is_recorded(part: PartKey) -> bool:
         job = store.reader.job(part.job)
-        return job is not None and job.attempt >= part.attempt
+        return job is not None and job.public["attempt"] >= part.attempt
 
     lineage = hashlib.sha256(b"lineage" + store.job_secret).hexdigest()[:24]
     return NodeRuntime(

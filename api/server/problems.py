@@ -25,7 +25,6 @@ from skerry.scheduler.service.errors import (
     ConflictError,
     ForbiddenError,
     GoneError,
-    ImpossibleError,
     InvalidError,
     NotFoundError,
     TooManyError,
@@ -66,8 +65,6 @@ def refusal(error: SkerryError) -> Response:
     match error:
         case ForbiddenError() if error.jobs:
             problem["forbidden"] = list(error.jobs)
-        case ImpossibleError():
-            problem["reason"] = error.reason
         case UnsatisfiableError():
             problem["reason"], problem["index"] = error.reason, error.index
     return response(problem)

@@ -122,7 +122,8 @@ def _check_satisfiable(
     if reason := instance.explainer.why_refused(newest):
         are_alike = submission.jobspecs[0] is submission.jobspecs[-1]
         which = "the job" if are_alike else f"the job at /jobspecs/{index}"
-        raise UnsatisfiableError("the group" if index is None else which, index, reason)
+        message = f"{'the group' if index is None else which} can never run here"
+        raise UnsatisfiableError(f"{message}: {reason['message']}", reason, index)
 
 
 def _check_group(jobspecs: Sequence[Jobspec]) -> None:

@@ -67,17 +67,18 @@ def _replay_attempts(job: Job, reader: Reader) -> None:
     """Work out what a job keeps of the attempts after which it was queued again."""
     retried = 0
     for attempt in reader.earlier_attempts(job.id):
-        reason = attempt.reason
+        reason, t_end = attempt["reason"], attempt["t_end"]
+        assert reason and t_end is not None, "an earlier attempt has not ended"
         ending = ending_of(reason["code"])
-        job.t_logged = max(job.t_logged, attempt.t_end)
+        job.t_logged = max(job.t_logged, t_end)
         # Which of them started is not at hand. If in doubt, output is kept.
         job.has_run |= ending.may_have_run or (job.has_started and reason["code"] != "node_unfit")
         if ending.is_blameless:
-            backoff.note_refusal(job, attempt.attempt, reason, attempt.t_end)
+            backoff.note_refusal(job, attempt["attempt"], reason, t_end)
         else:
             retried += 1
-            nodes = [entry["node"] for entry in attempt.placement]
-            backoff.note_failure(job, retried, reason, nodes, attempt.t_end)
+            nodes = [entry["node"] for entry in attempt["placement"]]
+            backoff.note_failure(job, retried, reason, nodes, t_end)
 
 
 def _follow_renaming(jobs: Sequence[Job], cluster: Cluster) -> None:

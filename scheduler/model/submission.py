@@ -46,8 +46,8 @@ class Submission(NamedTuple):
 class UnsatisfiableError(SkerryError):
     """A job could never run on this cluster, or under its rules."""
 
-    def __init__(self, subject: str, index: int | None, reason: Reason) -> None:
-        super().__init__(f"{subject} can never run here: {reason['message']}")
+    def __init__(self, message: str, reason: Reason, index: int | None = None) -> None:
+        super().__init__(message)
         self.index = index  # of the jobspec in its submission; None for a whole group
         self.reason = reason
 

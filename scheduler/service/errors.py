@@ -6,7 +6,6 @@ Services also let through the errors of `model.submission` and `model.errors`, a
 from collections.abc import Sequence
 
 from skerry.jobspec.errors import SkerryError
-from skerry.scheduler.model.reason import Reason
 
 
 class InvalidError(SkerryError):
@@ -15,14 +14,6 @@ class InvalidError(SkerryError):
     def __init__(self, message: str, parameter: str | None = None) -> None:
         super().__init__(message)
         self.parameter = parameter
-
-
-class ImpossibleError(SkerryError):
-    """The request is well formed, but asks for what this cluster or queue never grants."""
-
-    def __init__(self, message: str, reason: Reason) -> None:
-        super().__init__(message)
-        self.reason = reason
 
 
 class UnauthenticatedError(SkerryError):

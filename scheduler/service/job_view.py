@@ -10,13 +10,7 @@ from skerry.scheduler.model.events import PartKey
 from skerry.scheduler.model.job import HOLD_URGENCY, JobState
 from skerry.scheduler.model.parts import GpuUsage, Live
 from skerry.scheduler.model.reason import Reason, ReasonCode
-from skerry.scheduler.model.views.jobs import (
-    JobView,
-    ProcessGpuView,
-    ProcessView,
-    PublicJobFields,
-    UsageView,
-)
+from skerry.scheduler.model.views.jobs import JobView, ProcessGpuView, ProcessView, UsageView
 from skerry.scheduler.node.launch.output import StreamName, redirected_path
 from skerry.scheduler.store.records import JobRecord
 from skerry.scheduler.store.store import Store
@@ -36,13 +30,13 @@ class JobViewer:
         self, table: JobTable, store: Store, running_unrecorded: Mapping[int, str]
     ) -> None:
         """`running_unrecorded` gives the node of each job that runs unknown to a restored store."""
-        self._table, self._store = table, store
+        self._table, self._store, self._now = table, store, store.timebase.now
         self.running_unrecorded = running_unrecorded
 
     def full(self, job: JobRecord, *, cached_only: bool = False) -> JobView:
         """Return the job as its owner sees it. With `cached_only`, no new reason is worked out."""
         return {
-            **_public_fields(job),
+            **job.public,
             "reason": self._reason(job, cached_only),
             "command": job.command,
             "warnings": job.warnings + self._outages(job) if job.state in RUNNING else job.warnings,
@@ -54,7 +48,7 @@ class JobViewer:
         """Return the job as another user sees it."""
         reason = self._reason(job, cached_only)
         return {
-            **_public_fields(job),
+            **job.public,
             "reason": public_ending(reason) if reason and job.ending else reason,
             "command": None,
             "warnings": [],
@@ -64,10 +58,9 @@ class JobViewer:
 
     def output_path(self, job: JobRecord, stream: StreamName) -> str | None:
         """Return the user's file that the stream goes to, or None if the daemon keeps it."""
-        tasks = [entry["tasks"] for entry in job.placement]
-        return redirected_path(
-            self._store.jobspecs.get(job.jobspec_id), job.id, stream, job.uid, tasks
-        )
+        tasks = [entry["tasks"] for entry in job.public["placement"]]
+        jobspec = self._store.jobspecs.get(job.jobspec_id)
+        return redirected_path(jobspec, job.id, stream, job.uid, tasks)
 
     def _outages(self, job: JobRecord) -> list[str]:
         """Return a sentence for each cause for which nodes of a running job are down just now."""
@@ -76,8 +69,8 @@ class JobViewer:
             return []
         names: dict[str, list[str]] = {}
         since: dict[str, float] = {}
-        now = self._store.timebase.now()
-        for entry in job.placement:
+        now = self._now()
+        for entry in job.public["placement"]:
             rank = resources.cluster.rank_of(entry["node"])  # A nested job has ranks of its own.
             if rank is not None and (why := resources.down.get(rank)):
                 names.setdefault(why, []).append(entry["node"])
@@ -93,12 +86,10 @@ class JobViewer:
             return self._why_waiting(job, cached_only)
         owned = self._table.nested.get(job.id)
         if owned and owned.awaits_jobs and not owned.is_closed and owned.jobs:
-            return why_still_running(
-                owned, self._table, self._store.timebase.now(), cached_only=cached_only
-            )
+            return why_still_running(owned, self._table, self._now(), cached_only=cached_only)
         if (ending := job.ending) and ending.get("restored"):
-            since = f"{self._restore()}, and it may have ended well since"
-            return ending | {"message": f"{ending['message']}; {since}"}
+            why = f"{ending['message']}; {confirmations.describe(self._store.reader)}"
+            return ending | {"message": f"{why}, and it may have ended well since"}
         return ending
 
     def _why_waiting(self, stored: JobRecord, cached_only: bool) -> Reason:
@@ -108,37 +99,30 @@ class JobViewer:
         is_held = job.urgency == HOLD_URGENCY
         is_idle = is_held and job.id not in self.running_unrecorded
         if is_idle and (other := confirmations.awaited_in_vain(self._store.reader, job)):
-            reason = self._dependency_in_doubt(jobid.encode(other))
+            reason = self._restored_dependency(jobid.encode(other))
         elif stored.unconfirmed is not None:
             reason = self._restored(job.id)
         elif trouble and job.state is JobState.SCHED and not is_held:
             return _store_failing(trouble)
         else:
-            reason = why_waiting(
-                job, self._table, self._store.timebase.now(), cached_only=cached_only
-            )
+            reason = why_waiting(job, self._table, self._now(), cached_only=cached_only)
         return reason | {"message": f"{reason['message']}; also, {trouble}"} if trouble else reason
 
-    def _dependency_in_doubt(self, other: str) -> Reason:
+    def _restored_dependency(self, other: str) -> Reason:
         message = (
             f"it is held: it depends on {other}, whose result is not known, since "
-            f"{self._restore()}; release it by its id if it is still to run"
+            f"{confirmations.describe(self._store.reader)}; release it by its id "
+            "if it is still to run"
         )
         return {"code": "restored", "job": other, "message": message}
 
     def _restored(self, job: int) -> Reason:
-        held = f"it is held, since {self._restore()}"
+        held = f"it is held, since {confirmations.describe(self._store.reader)}"
         if node := self.running_unrecorded.get(job):
-            return {
-                "code": "restored",
-                "node": node,
-                "message": f"{held}, and it is running on {node}",
-            }
+            message = f"{held}, and it is running on {node}"
+            return {"code": "restored", "node": node, "message": message}
         advice = "an admin can confirm it with `skerry release`"
         return {"code": "restored", "message": f"{held}, and it may have run since; {advice}"}
-
-    def _restore(self) -> str:
-        return confirmations.describe(self._store.reader)
 
 
 def public_ending(reason: Reason) -> Reason:
@@ -177,34 +161,6 @@ def process_views(node: str, live: Live) -> Iterator[ProcessView]:
         }
     for use in unmatched:
         yield {"node": node, "pid": None, "command": None, "cpus": None, "gpus": [use]}
-
-
-def _public_fields(job: JobRecord) -> PublicJobFields:
-    attributes, placement = job.attributes, job.placement
-    return {
-        "id": jobid.encode(job.id),
-        "name": attributes.name,
-        "user": job.user,
-        "state": job.state,
-        "result": job.result,
-        "exit_code": job.exit_code,
-        "t_submit": job.t_submit,
-        "t_run": job.t_run,
-        "t_inactive": job.t_inactive,
-        "expiration": job.expiration,
-        "placement": placement,
-        "nnodes": len(placement) or None,
-        "ntasks": sum([entry["tasks"] for entry in placement]) or None,
-        "duration": job.duration,
-        "urgency": job.urgency,
-        "tags": job.tags,
-        "usage": job.usage,
-        "instance": jobid.encode(job.parent) if job.parent else None,
-        "nested": attributes.nested,
-        "queue": attributes.queue,
-        "group": jobid.encode(attributes.submission_id) if attributes.together else None,
-        "attempt": job.attempt,
-    }
 
 
 def _store_failing(trouble: str) -> Reason:

@@ -19,22 +19,14 @@ from skerry.scheduler.host.clock import Clock
 from skerry.scheduler.host.time_slice import TimeSlice
 from skerry.scheduler.model.events import FailuresReaped, JobCanceled, JobChanged
 from skerry.scheduler.model.job import DEFAULT_URGENCY, HOLD_URGENCY, JobState
-from skerry.scheduler.model.views.jobs import (
-    AttemptsView,
-    AttemptView,
-    FailuresView,
-    FailureView,
-    JobPageView,
-    JobView,
-    ProcessesView,
-)
+from skerry.scheduler.model.submission import UnsatisfiableError
+from skerry.scheduler.model.views import jobs as views
 from skerry.scheduler.node.launch.output import StreamName, kept_path
 from skerry.scheduler.service import job_view, limits
 from skerry.scheduler.service.caller import Caller
 from skerry.scheduler.service.errors import (
     ConflictError,
     ForbiddenError,
-    ImpossibleError,
     InvalidError,
     NotFoundError,
 )
@@ -55,14 +47,16 @@ _LAST_POLL_SECONDS = 0.25
 class JobFilter(NamedTuple):
     """Which jobs to list. A job must pass every filter that is set."""
 
-    states: Sequence[str] = ()  # a job passes if it is in any
-    ids: Sequence[str] = ()  # in any instance
+    state: Sequence[str] = ()  # a job passes if it is in any
+    id: Sequence[str] = ()  # in any instance
     name: str | None = None
     tag: str | None = None
     user: str | None = None
     queue: str | None = None
     instance: str | None = None  # the job that owns it, unless it is the caller's own
     tree: bool = False  # the instances below that one too
+    limit: int = 100
+    cursor: str | None = None  # only jobs that are older than this one
 
 
 class JobService:
@@ -85,21 +79,19 @@ class JobService:
         self._lookup, self._viewer, self._reason_lines = lookup, viewer, reason_lines
         self._hub, self._router, self._state = hub, router, state
 
-    def page(
-        self, caller: Caller, wanted: JobFilter, limit: int, cursor: str | None = None
-    ) -> JobPageView:
-        """Return the newest jobs that pass the filter, or with `cursor`, those older than it."""
-        limit = min(limit, limits.PAGE_JOBS)
+    def page(self, caller: Caller, wanted: JobFilter) -> views.JobPageView:
+        """Return the newest jobs that pass the filter."""
+        limit = min(wanted.limit, limits.PAGE_JOBS)
         query = JobQuery(
             limit=limit + 1,
-            states=list(dict.fromkeys(map(_state_filter, wanted.states))),
-            ids=[jobid.decode(id) for id in wanted.ids],
+            states=list(dict.fromkeys(map(_state_filter, wanted.state))),
+            ids=[jobid.decode(id) for id in wanted.id],
             name=wanted.name,
             tag=wanted.tag,
             user=wanted.user,
-            before=jobid.decode(cursor) if cursor else None,
+            before=jobid.decode(wanted.cursor) if wanted.cursor else None,
             queue=wanted.queue,
-            parent=None if wanted.ids else self._lookup.instance(caller, wanted.instance),
+            parent=None if wanted.id else self._lookup.instance(caller, wanted.instance),
             tree=wanted.tree,
         )
         found, explaining = self._store.reader.jobs(query), TimeSlice(budget=_EXPLAINING_SECONDS)
@@ -107,7 +99,7 @@ class JobService:
         following = jobs[-1]["id"] if len(found) > limit else None
         return {"jobs": jobs, "next": following, "rehearsal": self._hub.rehearsal}
 
-    async def get(self, caller: Caller, id: str, wait: float = 0) -> JobView:
+    async def get(self, caller: Caller, id: str, wait: float = 0) -> views.JobView:
         """Return the job once it is inactive, or as it stands after `wait` seconds."""
         job = self._lookup.any_job(caller, id)
         if wait and job.state != JobState.INACTIVE:
@@ -128,51 +120,40 @@ class JobService:
     def resource_set(self, caller: Caller, id: str) -> ResourceSet:
         """Return what the job was granted, as Flux's R."""
         job = self._lookup.any_job(caller, id)
-        if job.nslots is None or job.t_run is None:
-            message = f"job {jobid.encode(job.id)} has no R: it has not been granted resources"
-            raise NotFoundError(message)
-        return placement.to_r(job.placement, job.nslots, job.t_run, job.expiration)
+        shown = job.public
+        if job.nslots is None or shown["t_run"] is None:
+            raise NotFoundError(f"job {shown['id']} has no R: it has not been granted resources")
+        return placement.to_r(shown["placement"], job.nslots, shown["t_run"], shown["expiration"])
 
-    def attempts(self, caller: Caller, id: str) -> AttemptsView:
+    def attempts(self, caller: Caller, id: str) -> views.AttemptsView:
         job = self._lookup.owned_job(caller, id)
-        attempts: list[AttemptView] = [
-            {
-                "attempt": earlier.attempt,
-                "t_run": earlier.t_run,
-                "t_end": earlier.t_end,
-                "result": earlier.result,
-                "exit_code": earlier.exit_code,
-                "reason": earlier.reason,
-                "placement": earlier.placement,
-            }
-            for earlier in self._store.reader.earlier_attempts(job.id)
-        ]
-        if job.t_run is not None:
-            last: AttemptView = {
-                "attempt": job.attempt,
-                "t_run": job.t_run,
-                "t_end": job.t_inactive,
-                "result": job.result,
-                "exit_code": job.exit_code,
+        attempts, shown = self._store.reader.earlier_attempts(job.id), job.public
+        if shown["t_run"] is not None:
+            last: views.AttemptView = {
+                "attempt": shown["attempt"],
+                "t_run": shown["t_run"],
+                "t_end": shown["t_inactive"],
+                "result": shown["result"],
+                "exit_code": shown["exit_code"],
                 "reason": job.ending,
-                "placement": job.placement,
+                "placement": shown["placement"],
             }
             attempts.append(last)
         return {"attempts": attempts}
 
-    async def processes(self, caller: Caller, id: str) -> ProcessesView:
+    async def processes(self, caller: Caller, id: str) -> views.ProcessesView:
         """Ask the job's nodes where its processes are, and what they have used."""
         job = self._lookup.owned_job(caller, id)
         parts = await self._router.inspect(job.id) if job.state in job_view.RUNNING else {}
         nodes = self._table.cluster.nodes
         return {
-            "placement": job.placement,
+            "placement": job.public["placement"],
             "processes": [
                 process
                 for part in sorted(parts)
                 for process in job_view.process_views(nodes[part.rank].name, parts[part])
             ],
-            "usage": job_view.usage_so_far(job.usage, parts),
+            "usage": job_view.usage_so_far(job.public["usage"], parts),
             "rehearsal": self._hub.rehearsal,
         }
 
@@ -186,36 +167,36 @@ class JobService:
         kept = kept_path(self._state, job.id, stream)
         return self._follow(job.id, kept, offset) if follow else _written_so_far(kept, offset)
 
-    async def cancel(self, caller: Caller, id: str) -> JobView:
+    async def cancel(self, caller: Caller, id: str) -> views.JobView:
         """Cancel the job. That is harmless if it has ended."""
         job, (user, uid) = self._lookup.owned_job(caller, id), caller.user
         await self._daemon.apply(JobCanceled(job.id, self._clock.wall(), uid, user, caller.within))
         return self._view_afresh(caller, id)
 
-    async def release(self, caller: Caller, id: str) -> JobView:
+    async def release(self, caller: Caller, id: str) -> views.JobView:
         """Give a held job back its urgency, or confirm a job that a backup has brought back."""
         job = self._lookup.owned_job(caller, id)
         if job.state == JobState.INACTIVE:
-            raise ConflictError(f"job {jobid.encode(job.id)} is not held: it has ended")
+            raise ConflictError(f"job {job.public['id']} is not held: it has ended")
         if job.unconfirmed is not None:
             await self._confirm(caller, job)
-        elif job.urgency == HOLD_URGENCY:
+        elif job.public["urgency"] == HOLD_URGENCY:
             await self._change(caller, job, job.unheld_urgency or DEFAULT_URGENCY, None)
         else:
-            raise ConflictError(f"job {jobid.encode(job.id)} is not held")
+            raise ConflictError(f"job {job.public['id']} is not held")
         return self._view_afresh(caller, id)
 
     async def update(
         self, caller: Caller, id: str, urgency: int | None = None, duration: float | None = None
-    ) -> JobView:
+    ) -> views.JobView:
         """Change a waiting job's urgency, its time limit, or both."""
         job = self._lookup.owned_job(caller, id)
-        if urgency is not None and urgency > job.urgency:
+        if urgency is not None and urgency > job.public["urgency"]:
             self._lookup.check_urgency(caller, urgency, job.parent)
         await self._change(caller, job, urgency, duration)
         return self._view_afresh(caller, id)
 
-    def failures(self, caller: Caller, instance: str | None = None) -> FailuresView:
+    def failures(self, caller: Caller, instance: str | None = None) -> views.FailuresView:
         """Return the jobs of an instance that did not complete, if a script answers for them."""
         if owner := self._lookup.instance(caller, instance):
             self._lookup.owned_job(caller, jobid.encode(owner))
@@ -224,7 +205,7 @@ class JobService:
             raise ConflictError("the instance is ending")
         if found.failures is None:
             return {"failures": None}
-        failures: list[FailureView] = [
+        failures: list[views.FailureView] = [
             {
                 "id": jobid.encode(each.job),
                 "name": each.name,
@@ -238,20 +219,20 @@ class JobService:
         ]
         return {"failures": failures}
 
-    async def acknowledge(self, caller: Caller, id: str) -> JobView:
+    async def acknowledge(self, caller: Caller, id: str) -> views.JobView:
         """Keep an ended job from failing its instance's script, or a later `wait --all` there."""
         job = self._lookup.owned_job(caller, id)
         if job.state != JobState.INACTIVE:
-            raise ConflictError(f"job {jobid.encode(job.id)} has not ended")
+            raise ConflictError(f"job {job.public['id']} has not ended")
         await self._daemon.apply(FailuresReaped(job.parent, [job.id], acknowledges=True))
         return self._view(caller, job)
 
-    def _view(self, caller: Caller, job: JobRecord, cached_only: bool = False) -> JobView:
+    def _view(self, caller: Caller, job: JobRecord, cached_only: bool = False) -> views.JobView:
         is_own = self._lookup.may_see_inside(caller, job)
         view = self._viewer.full if is_own else self._viewer.public
         return view(job, cached_only=cached_only)
 
-    def _view_afresh(self, caller: Caller, id: str) -> JobView:
+    def _view_afresh(self, caller: Caller, id: str) -> views.JobView:
         return self._view(caller, self._lookup.any_job(caller, id))
 
     async def _follow(self, job: int, path: Path, offset: int) -> AsyncIterator[bytes]:
@@ -270,12 +251,12 @@ class JobService:
     async def _change(
         self, caller: Caller, stored: JobRecord, urgency: int | None, duration: float | None
     ) -> None:
-        job, id = self._table.active.get(stored.id), jobid.encode(stored.id)
+        job, id, now = self._table.active.get(stored.id), stored.public["id"], self._clock.wall()
         if job is not None and job.allocation is None:
             if duration is not None:
                 scheduler = self._table.require_instance(stored.parent).scheduler
                 if reason := over_limit(replace(job, duration=duration), scheduler.view):
-                    raise ImpossibleError(reason["message"], reason)
+                    raise UnsatisfiableError(reason["message"], reason)
             if urgency is not None and stored.unconfirmed is not None:
                 if urgency != HOLD_URGENCY:
                     refusal = ConflictError if caller.is_admin else ForbiddenError
@@ -283,9 +264,7 @@ class JobService:
                         f"job {id} was restored from a backup; an admin must release it first"
                     )
                 self._set_unconfirmed(job.id, HOLD_URGENCY)
-            await self._daemon.apply(
-                JobChanged(job.id, self._clock.wall(), caller.user.uid, urgency, duration)
-            )
+            await self._daemon.apply(JobChanged(job.id, now, caller.user.uid, urgency, duration))
             # It may have started in the meantime, or because of the change.
             if urgency in (None, job.urgency) and duration in (None, job.duration):
                 return
@@ -293,7 +272,7 @@ class JobService:
         raise ConflictError(f"job {id} {state}; only a waiting job can change")
 
     async def _confirm(self, caller: Caller, job: JobRecord) -> None:
-        id = jobid.encode(job.id)
+        id, now = job.public["id"], self._clock.wall()
         caller.require_admin(f"release job {id}, which was restored from a backup")
         if node := self._viewer.running_unrecorded.get(job.id):
             raise ConflictError(
@@ -301,9 +280,7 @@ class JobService:
                 f"let it end, or end it with `skerry undrain {node}`"
             )
         self._set_unconfirmed(job.id, None)
-        await self._daemon.apply(
-            JobChanged(job.id, self._clock.wall(), caller.user.uid, job.unconfirmed)
-        )
+        await self._daemon.apply(JobChanged(job.id, now, caller.user.uid, job.unconfirmed))
 
     def _set_unconfirmed(self, job: int, urgency: int | None) -> None:
         self._store.commit(lambda: self._store.writer.set_unconfirmed(job, urgency))

@@ -1,7 +1,5 @@
 """Finding the job or instance that a request names, and deciding whether its caller may have it."""
 
-from typing import Protocol
-
 from skerry.jobspec import jobid
 from skerry.jobspec.errors import FormatError
 from skerry.jobspec.wording import quote
@@ -14,20 +12,12 @@ from skerry.scheduler.service.errors import (
     NotFoundError,
     UnauthenticatedError,
 )
+from skerry.scheduler.store.feed import LoggedJob
 from skerry.scheduler.store.reader import Reader
-from skerry.scheduler.store.records import JobRecord
+from skerry.scheduler.store.records import JobRecord, JobStatus
 from skerry.scheduler.store.tokens import Tokens
 
-
-class OwnedJob(Protocol):
-    """What the rules need to know of a job. Each of the store's records of jobs has it."""
-
-    @property
-    def id(self) -> int: ...
-    @property
-    def user(self) -> str: ...
-    @property
-    def parent(self) -> int: ...
+AnyJob = JobRecord | JobStatus | LoggedJob  # Each has the job's id, user and parent.
 
 
 class Lookup:
@@ -59,7 +49,7 @@ class Lookup:
             raise ForbiddenError(message)
         return job
 
-    def may_see_inside(self, caller: Caller, job: OwnedJob) -> bool:
+    def may_see_inside(self, caller: Caller, job: AnyJob) -> bool:
         """Whether the job is the caller's to read and to cancel."""
         return caller.may_act_for(job.user) and self._may_reach(caller, job)
 
@@ -101,7 +91,7 @@ class Lookup:
         if urgency > DEFAULT_URGENCY and not instance and caller.user.name != self._private_to:
             caller.require_admin(f"raise urgency above {DEFAULT_URGENCY}")
 
-    def _may_reach(self, caller: Caller, job: OwnedJob) -> bool:
+    def _may_reach(self, caller: Caller, job: AnyJob) -> bool:
         """Whether the job is open to the caller's token, which a revocation may have confined."""
         if not caller.job or caller.token is None or job.id == caller.job:
             return True

@@ -4,15 +4,7 @@ from collections import Counter
 from math import inf
 
 from skerry.scheduler.core.job_table import JobTable
-from skerry.scheduler.model.views.queues import (
-    CapsView,
-    LimitsView,
-    QueueSummaryView,
-    QueuesView,
-    UsageKey,
-    UsageReportView,
-    UsageTotalView,
-)
+from skerry.scheduler.model.views import queues as views
 from skerry.scheduler.queue.rules import Caps, Limits
 from skerry.scheduler.service.caller import Caller
 from skerry.scheduler.service.lookup import Lookup
@@ -26,13 +18,13 @@ class QueueService:
     def __init__(self, table: JobTable, store: Store, lookup: Lookup) -> None:
         self._table, self._store, self._lookup = table, store, lookup
 
-    def queues(self, caller: Caller, instance: str | None = None) -> QueuesView:
+    def queues(self, caller: Caller, instance: str | None = None) -> views.QueuesView:
         """Return the named queues and the caps on users. A nested instance has neither."""
         owner = self._lookup.instance(caller, instance)
         rules = self._table.require_instance(owner).scheduler.view.rules
         jobs = self._table.active.values() if rules.queues else ()
         counts = Counter((job.attributes.queue, job.allocation is None) for job in jobs)
-        queues: list[QueueSummaryView] = [
+        queues: list[views.QueueSummaryView] = [
             {
                 "name": queue.name,
                 "default": queue.is_default,
@@ -55,15 +47,15 @@ class QueueService:
         *,
         since: float | None = None,
         until: float | None = None,
-        by: UsageKey = "user",
+        by: views.UsageKey = "user",
         user: str | None = None,
-    ) -> UsageReportView:
+    ) -> views.UsageReportView:
         """Return the core-hours and GPU-hours held in that time, by running jobs too."""
         owner, now = self._lookup.instance(caller, instance), self._store.timebase.now()
         until = now if until is None else min(until, now)
         query = usage.UsageQuery(since or 0.0, until, by, user, owner)
         totals = await usage.add_up(self._store.database, query)
-        entries: list[UsageTotalView] = [
+        entries: list[views.UsageTotalView] = [
             {
                 "name": name,
                 "jobs": len(total.jobs),
@@ -75,16 +67,16 @@ class QueueService:
         return {"since": since, "until": until, "by": by, "usage": entries}
 
 
-def _caps_view(caps: Caps) -> CapsView:
-    view: CapsView = {}
+def _caps_view(caps: Caps) -> views.CapsView:
+    view: views.CapsView = {}
     for key in "jobs", "cores", "gpus":
         if (most := getattr(caps, key)) < inf:
             view[key] = most
     return view
 
 
-def _limits_view(limits: Limits) -> LimitsView:
-    view: LimitsView = {}
+def _limits_view(limits: Limits) -> views.LimitsView:
+    view: views.LimitsView = {}
     for key in "duration", "nodes", "cores", "gpus", "grace":
         if (most := getattr(limits, key)) < inf:
             view[key] = most

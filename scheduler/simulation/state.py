@@ -5,7 +5,6 @@ from pathlib import Path
 
 import orjson
 
-from skerry.jobspec import jobid
 from skerry.jobspec.model import Request
 from skerry.jobspec.parse import parse
 from skerry.scheduler.host.state_dir import DATABASE
@@ -14,8 +13,6 @@ from skerry.scheduler.simulation import history
 from skerry.scheduler.simulation.trace import Trace, TraceError
 from skerry.scheduler.store.database import lock_holder
 from skerry.scheduler.store.reader import JobQuery, Reader, reading
-
-_FIELDS = ("user", "t_submit", "t_run", "t_inactive", "duration", "urgency")
 
 
 def read(directory: Path, most: int | None) -> Trace:
@@ -33,13 +30,11 @@ def read(directory: Path, most: int | None) -> Trace:
 
 
 def _read(reader: Reader, most: int | None) -> Trace:
-    jobs, jobspec_ids, query = [], {}, JobQuery(10_000, parent=0)
+    jobs, jobspec_ids, query = list[object](), dict[str, int](), JobQuery(10_000, parent=0)
     while page := reader.jobs(query):
         query = query._replace(before=page[-1].id)
-        for job in page:
-            jobspec_ids[id := jobid.encode(job.id)] = job.jobspec_id
-            fields = {field: getattr(job, field) for field in _FIELDS}
-            jobs.append({"id": id, "name": job.attributes.name, **fields})
+        jobspec_ids |= {job.public["id"]: job.jobspec_id for job in page}
+        jobs += [{**job.public, "placement": []} for job in page]  # Its jobspec says more.
 
     @cache
     def stored_request(jobspec_id: int) -> Request:

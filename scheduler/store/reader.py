@@ -11,13 +11,13 @@ import orjson
 from skerry.scheduler.model.errors import StoreError
 from skerry.scheduler.model.eventlog import LogEntry, as_lines, submission_entries
 from skerry.scheduler.model.job import HOLD_URGENCY, Dependency, Failure, JobState, Outcome, Result
+from skerry.scheduler.model.views.jobs import AttemptView
 from skerry.scheduler.store import records
 from skerry.scheduler.store.codec import attributes_of
 from skerry.scheduler.store.database import LARGEST_ID, SCHEMA_VERSION, migrate, scripts
 from skerry.scheduler.store.records import (
     JOB_COLUMNS,
     WARNING_COLUMNS,
-    AttemptRecord,
     JobRecord,
     JobStatus,
 )
@@ -214,14 +214,14 @@ class Reader:
             for job, result, has_started, reason in rows
         }
 
-    def earlier_attempts(self, job: int) -> list[AttemptRecord]:
+    def earlier_attempts(self, job: int) -> list[AttemptView]:
         """Return the attempts after which the job was queued again, oldest first."""
         rows = self.db.execute(
             "SELECT attempts.*, placement FROM attempts LEFT JOIN allocations USING (job, attempt)"
             " WHERE job = ? ORDER BY attempt",
             (job,),
         )
-        return list(map(records.attempt_record, rows))
+        return list(map(records.attempt_view, rows))
 
     def document(self, jobspec_id: int) -> bytes:
         return bytes(self._value("SELECT document FROM jobspecs WHERE id = ?", jobspec_id))

@@ -6,9 +6,16 @@ from typing import NamedTuple
 
 import orjson
 
+from skerry.jobspec import jobid
 from skerry.scheduler.model.job import JobAttributes, exit_code, expiration
 from skerry.scheduler.model.reason import Reason
-from skerry.scheduler.model.views.jobs import PlacementView, ResultName, StateName, UsageView
+from skerry.scheduler.model.views.jobs import (
+    AttemptView,
+    PublicJobFields,
+    ResultName,
+    StateName,
+    UsageView,
+)
 from skerry.scheduler.store.codec import decode_attributes
 
 # Few jobs have warnings, and only of those is the summary fetched.
@@ -34,29 +41,18 @@ class JobRecord(NamedTuple):
     id: int
     user: str
     parent: int  # the job that owns its instance; 0 at the top
+    state: StateName
+    public: PublicJobFields  # what anyone may see of it
     uid: int
     attributes: JobAttributes
     jobspec_id: int
     command: list[str]  # shortened if it is long
     is_redirected: bool  # whether its stdout or its stderr goes to a file of the user's
-    tags: list[str]
     warnings: list[str]
-    duration: float
-    urgency: int
     unheld_urgency: int | None  # the last that it had above 0, once it has been changed
     unconfirmed: int | None  # from a restore until it is confirmed: the urgency that it then gets
-    state: StateName
-    attempt: int
-    t_submit: float
-    t_run: float | None
-    t_inactive: float | None
-    expiration: float | None
-    result: ResultName | None  # This and the exit code are set once it is inactive.
-    exit_code: int | None
     ending: Reason | None  # why it ends badly, from when that is decided
-    placement: list[PlacementView]
     nslots: int | None
-    usage: UsageView
 
 
 class JobStatus(NamedTuple):
@@ -71,52 +67,53 @@ class JobStatus(NamedTuple):
     warnings: list[str]
 
 
-class AttemptRecord(NamedTuple):
-    """An attempt after which its job was queued again."""
-
-    attempt: int
-    t_run: float
-    t_end: float
-    result: ResultName
-    exit_code: int | None
-    reason: Reason
-    placement: list[PlacementView]
-
-
 def job_record(row: sqlite3.Row) -> JobRecord:
     """Decode a row of `JOB_COLUMNS`. Finding each by its name would take most of the time."""
     id, jobspec_id, uid, tags, notes, duration, urgency, unheld_urgency, unconfirmed = row[:9]
     state, attempt, t_submit, t_run, t_inactive, result, status, reason, usage = row[9:18]
-    summary, nslots, placement, deadline = orjson.loads(row[18]), *row[19:22]
-    attributes, is_inactive = decode_attributes(*row[22:]), state == "INACTIVE"
+    summary, nslots, deadline = orjson.loads(row[18]), row[19], row[21]
+    placement, attributes = orjson.loads(row[20] or "[]"), decode_attributes(*row[22:])
+    public: PublicJobFields = {
+        "id": jobid.encode(id),
+        "name": attributes.name,
+        "user": attributes.user,
+        "state": state,
+        "result": result if state == "INACTIVE" else None,
+        "exit_code": _exit_code(status) if state == "INACTIVE" else None,
+        "t_submit": t_submit,
+        "t_run": t_run,
+        "t_inactive": t_inactive,
+        "expiration": expiration(t_run, duration, deadline or inf),
+        "placement": placement,
+        "nnodes": len(placement) or None,
+        "ntasks": sum([entry["tasks"] for entry in placement]) or None,
+        "duration": duration,
+        "urgency": urgency,
+        "tags": orjson.loads(tags) if tags else [],
+        "usage": _UNKNOWN_USAGE | orjson.loads(usage) if usage else _UNKNOWN_USAGE,
+        "instance": jobid.encode(attributes.parent) if attributes.parent else None,
+        "nested": attributes.nested,
+        "queue": attributes.queue,
+        "group": jobid.encode(attributes.submission_id) if attributes.together else None,
+        "attempt": attempt,
+    }
     return JobRecord(
         id=id,
         user=attributes.user,
         parent=attributes.parent,
+        state=state,
+        public=public,
         uid=uid,
         attributes=attributes,
         jobspec_id=jobspec_id,
         command=summary["command"],
         is_redirected=summary["redirected"],
-        tags=orjson.loads(tags) if tags else [],
         warnings=summary["warnings"] + orjson.loads(notes) if notes else summary["warnings"],
-        duration=duration,
-        urgency=urgency,
         unheld_urgency=unheld_urgency,
         unconfirmed=unconfirmed,
-        state=state,
-        attempt=attempt,
-        t_submit=t_submit,
-        t_run=t_run,
-        t_inactive=t_inactive,
-        expiration=expiration(t_run, duration, deadline or inf),
-        result=result if is_inactive else None,
-        exit_code=_exit_code(status) if is_inactive else None,
         # A job that runs on after losing output has a reason in store, but no result yet.
         ending=orjson.loads(reason) if reason and result else None,
-        placement=orjson.loads(placement) if placement else [],
         nslots=nslots,
-        usage=_UNKNOWN_USAGE | orjson.loads(usage) if usage else _UNKNOWN_USAGE,
     )
 
 
@@ -129,17 +126,17 @@ def job_status(row: sqlite3.Row) -> JobStatus:
     return JobStatus(id, user, parent or 0, state, result, _exit_code(status), warnings)
 
 
-def attempt_record(row: sqlite3.Row) -> AttemptRecord:
+def attempt_view(row: sqlite3.Row) -> AttemptView:
     """Decode a row of `attempts` that is joined with its allocation."""
-    return AttemptRecord(
-        attempt=row["attempt"],
-        t_run=row["t_run"],
-        t_end=row["t_end"],
-        result=row["result"],
-        exit_code=_exit_code(row["status"]),
-        reason=orjson.loads(row["reason"]),
-        placement=orjson.loads(row["placement"] or "[]"),
-    )
+    return {
+        "attempt": row["attempt"],
+        "t_run": row["t_run"],
+        "t_end": row["t_end"],
+        "result": row["result"],
+        "exit_code": _exit_code(row["status"]),
+        "reason": orjson.loads(row["reason"]),
+        "placement": orjson.loads(row["placement"] or "[]"),
+    }
 
 
 def warnings_of(row: sqlite3.Row) -> list[str]:

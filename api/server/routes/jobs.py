@@ -183,17 +183,7 @@ async def list_jobs(
     services: ServicesDep, caller: CallerDep, query: Annotated[ListQuery, fastapi.Query()]
 ) -> Json[JobPageView]:
     """Newest first, at most 1,000 a page. Pass the reply's `next` as `cursor` for more."""
-    wanted = JobFilter(
-        states=query.state,
-        ids=query.id,
-        name=query.name,
-        tag=query.tag,
-        user=query.user,
-        queue=query.queue,
-        instance=query.instance,
-        tree=query.tree,
-    )
-    return Json(services.jobs.page(caller, wanted, query.limit, query.cursor))
+    return Json(services.jobs.page(caller, JobFilter(**dict(query))))
 
 
 @router.get("/jobs/{id}")
