@@ -72,6 +72,7 @@ class Daemon:
         self._end_waiters = EndWaiters()
         self._next_turn: asyncio.Handle | None = None
         self._next_watch: asyncio.Handle | None = None
+        self._starts_timer: asyncio.Handle | None = None
         self._had_unconfirmed = False  # at the start; no job becomes so later
         self._turn_is_due = True  # No turn is taken before `start`, or after `close`.
 
@@ -157,13 +158,14 @@ class Daemon:
         self._end_waiters.release_all()
 
     def _on_report(self, report: Event) -> None:
+        self._events.append(report)
         if not isinstance(report, PartStarted):
             self._turn_soon()
-        elif not self._events:
-            self._loop.call_later(_START_SECONDS, self._turn_for_starts)
-        self._events.append(report)
+        elif not self._starts_timer:
+            self._starts_timer = self._loop.call_later(_START_SECONDS, self._turn_for_starts)
 
     def _turn_for_starts(self) -> None:
+        self._starts_timer = None
         if self._events:
             self._turn_soon()
 
@@ -317,21 +319,21 @@ class Daemon:
             event_logging.log_commit(new, commands, self._core.table)
 
     def _perform(self, command: Command) -> None:
-        match command:
-            case Record(job):
-                if job.state is JobState.INACTIVE:
+        match command:  # Patterns that bind fields would take twice as long.
+            case Record():
+                if (job := command.job).state is JobState.INACTIVE:
                     self._end_waiters.release(job.id)
                     self._launcher.job_ends(job)
                     self.counters.ended[job.result] += 1
             case Start():
                 self._launcher.launch(command)
                 self.counters.count_start(command.job)
-            case Forget(part):
-                self._router.forget(part)
-            case Stop(part, how):
-                self._launcher.stop(part, how)
-            case Dismiss(part, words):
-                self._launcher.dismiss(part, words)
+            case Forget():
+                self._router.forget(command.part)
+            case Stop():
+                self._launcher.stop(command.part, command.how)
+            case Dismiss():
+                self._launcher.dismiss(command.part, command.words)
             case RecordAttempt():
                 self._launcher.attempt_ends(command)
                 self.counters.requeued += 1

@@ -68,8 +68,8 @@ def part_environment(
             variables.pop(name, None)
         else:
             variables[name] = value
-    for name in _NEVER + _OF_THE_SUBMITTER + harmful_variables(host.inventory):
-        variables.pop(name, None)
+    for name in variables.keys() & (_NEVER + _OF_THE_SUBMITTER + harmful_variables(host.inventory)):
+        del variables[name]
     if "SLURM_JOB_NODELIST" in variables:  # Else they were not copied, but written for this job.
         variables = {k: v for k, v in variables.items() if not _OF_A_SLURM_TASK.fullmatch(k)}
     variables = without_outer_launch(variables)
