@@ -96,12 +96,12 @@ class ShepherdClient:
         self._queue(request)
 
     async def ask(
-        self, numbered: Callable[[int], protocol.Inspect | protocol.Errand], seconds: float
+        self, question: protocol.Inspect | protocol.Errand, seconds: float
     ) -> Answer | ErrandDone | None:
-        """Sends a question. Returns the shepherd's answer, or None if it gives none in time."""
+        """Numbers and sends a question. Returns the answer, or None if none comes in time."""
         number = next(self._numbers)
         self._questions[number] = self._loop.create_future()
-        self._queue(numbered(number))
+        self._queue(question._replace(number=number))
         try:
             return await asyncio.wait_for(self._questions[number], seconds)
         except TimeoutError:

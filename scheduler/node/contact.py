@@ -33,7 +33,7 @@ class Place(NamedTuple):
     directory: Path
     runtime_dir: Path
     contains: bool
-    lineage: str = ""
+    lineage: str
 
 
 class Handshake(NamedTuple):

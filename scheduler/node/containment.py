@@ -22,7 +22,10 @@ _REMEMBERED = 1024
 
 
 class Enforcer:
-    """`abilities` are the shepherd's. The driver's files are looked for below `root`."""
+    """Turns grants into the bounds that a shepherd of these `abilities` can enforce.
+
+    The driver's files are looked for below `root`.
+    """
 
     def __init__(self, abilities: Abilities, root: Path = Path("/")) -> None:
         self._abilities = abilities
@@ -44,7 +47,7 @@ class Enforcer:
         }
 
     def bounds(self, launch: NodeLaunch) -> Bounds | None:
-        """They must not be changed. None if the part needs no cgroup."""
+        """Returns the part's bounds, which must not be changed, or None if it needs no cgroup."""
         grant, inventory = launch.grant, launch.host.inventory
         claims = victims.claims_of(launch)
         key = id(inventory), grant, claims  # the inventory is held, so its id stays its own
@@ -66,12 +69,12 @@ class Enforcer:
         return bounds if bounds or "memory" in self._able else None
 
     def _has_gpus(self, inventory: Inventory) -> bool:
-        """Excluded NVIDIA GPUs count, as no job should reach them."""
+        """Whether there are GPUs to hide. Excluded NVIDIA ones count: no job should reach them."""
         excluded = any(one.resource == "gpu" for one in inventory.excluded)
         return bool(inventory.gpus or (excluded and self._major("dev/nvidiactl")))
 
     def _obstacle(self, inventory: Inventory) -> str | None:
-        """Why NVIDIA GPUs cannot be hidden. Their indices must then stay as they are."""
+        """Returns why NVIDIA GPUs cannot be hidden. Their indices must then stay as they are."""
         if any(gpu.vendor == "nvidia" and gpu.minor is None for gpu in inventory.gpus):
             return "the driver does not say which device file is which GPU"
         if not self._major("dev/nvidiactl"):
@@ -97,7 +100,7 @@ class Enforcer:
 
     @property
     def _capabilities(self) -> tuple[int, dict[tuple[int, str], int]]:
-        """Their major, and their minors by the GPU's minor and the instance."""
+        """The MIG capability files' major, and their minors by the GPU's minor and the instance."""
         files = self._root.glob("dev/nvidia-caps/nvidia-cap*")
         return self._major(next(files, "dev/nvidia-caps")), self._capability_minors
 

@@ -86,13 +86,13 @@ class LocalRunner(Runner):
         state_dir = state_dir.resolve()
         self._settings = Settings(state_dir, pinned, grace, kept_limit, hooks)
         super().__init__()
-        self.lineage = lineage or os.urandom(8).hex()  # see shepherd/home.py
         self.is_recorded, self._on_trouble = is_recorded, on_trouble
         self._containment = containment
         self._contains = pinned and containment != "off"
         self._inventory = inventory
         self._device_root = device_root
-        first = Place(state_dir / "shepherd", runtime_dir.absolute(), self._contains)
+        lineage = lineage or os.urandom(8).hex()  # see shepherd/home.py
+        first = Place(state_dir / "shepherd", runtime_dir.absolute(), self._contains, lineage)
         self._pool = ShepherdPool(first, shepherds, self._on_report, on_trouble)
         self._obstacle: str | None = None  # to its opening
         self._backlog: list[Callable[[], None]] | None = None
@@ -172,7 +172,7 @@ class LocalRunner(Runner):
 
     @_once_open
     def clear(self) -> None:
-        """On an admin's word, ends the strangers and gives up on containers that will not go."""
+        """Ends the strangers and gives up on containers that will not go, on an admin's word."""
         for key in self.strangers:
             self.stop(key)
         self._pool.broadcast(protocol.GiveUp())
@@ -199,7 +199,7 @@ class LocalRunner(Runner):
         self._send(protocol.Pass(part, number, pairs))
 
     async def inspect(self, jobs: Collection[int] | None = None) -> dict[PartKey, Live]:
-        question = partial(protocol.Inspect, jobs=None if jobs is None else list(jobs))
+        question = protocol.Inspect(0, None if jobs is None else list(jobs))
         busy = (client for client in self._pool.clients if client.is_connected and client.parts)
         answers = await asyncio.gather(*(client.ask(question, _ANSWER_SECONDS) for client in busy))
         return {
@@ -213,20 +213,20 @@ class LocalRunner(Runner):
 
     async def read(self, hostfile: str, uid: int) -> str:
         """Returns a hostfile's text, read as that user. Raises SkerryError."""
-        done = await self._run_errand(uid, {"verb": "read", "path": hostfile})
+        done = await self._run_errand(protocol.Errand(other_user(uid), read=hostfile))
         if done.error:
             raise SkerryError(f"cannot read the hostfile {hostfile!r}: {done.error}")
         return done.text
 
     async def empty_files(self, uid: int, paths: Sequence[str]) -> None:
         absolute = [_from_home(uid, path) for path in paths]
-        await self._run_errand(uid, {"verb": "empty", "paths": absolute})
+        await self._run_errand(protocol.Errand(other_user(uid), empty=absolute))
 
     async def append(self, lines: Lines) -> list[int]:
         """Appends the lines, and returns the positions of the files that could not be written."""
         files = [(_from_home(lines.uid, path), text) for path, text in lines.files]
-        work = protocol.AppendLines(verb="append", files=files, umask=lines.umask)
-        done = await self._run_errand(lines.uid, work, lines.group)
+        errand = protocol.Errand(other_user(lines.uid), lines.group, lines.umask, append=files)
+        done = await self._run_errand(errand)
         return list(range(len(files)) if done.error else done.unwritten)
 
     def enforcement(self) -> Enforcement:
@@ -241,12 +241,10 @@ class LocalRunner(Runner):
         await self._pool.close()
 
     async def _open(self) -> None:
-        await self._pool.open(self.lineage, self._on_silence, minds_twins=self._settings.pinned)
+        await self._pool.open(self._on_silence, minds_twins=self._settings.pinned)
         if self._contains:
-            abilities = self._pool.current[0].handshake.opened.abilities
-            self._settings = self._settings._replace(
-                enforcer=Enforcer(abilities, self._device_root)
-            )
+            enforcer = Enforcer(self._pool.current[0].handshake.opened.abilities, self._device_root)
+            self._settings = self._settings._replace(enforcer=enforcer)
         self._check_containment()
 
     def _on_silence(self, pid: int) -> None:
@@ -276,15 +274,13 @@ class LocalRunner(Runner):
             if request.key in client.parts:
                 client.send(request)
 
-    async def _run_errand(
-        self, uid: int, work: protocol.FileWork, group: str | None = None
-    ) -> protocol.ErrandDone:
+    async def _run_errand(self, errand: protocol.Errand) -> protocol.ErrandDone:
         able = (one for one in self._pool.clients if not one.handshake.is_outdated)
         client, renewal = next((one for one in able if one.is_connected), None), self._pool.renewal
         # Once the lease has lapsed, the daemon may have let others write to those files.
         until = min(linux.now() + ERRAND_SECONDS, renewal.until if renewal else inf)
-        errand = partial(protocol.Errand, until=until, uid=other_user(uid), group=group, work=work)
-        done = await client.ask(errand, ERRAND_SECONDS + _ANSWER_SECONDS) if client else None
+        errand, seconds = errand._replace(until=until), ERRAND_SECONDS + _ANSWER_SECONDS
+        done = await client.ask(errand, seconds) if client else None
         silence = protocol.ErrandDone(0, "the shepherd did not answer")
         return done if isinstance(done, protocol.ErrandDone) else silence
 

@@ -55,9 +55,9 @@ class ShepherdPool:
     def _loop(self) -> asyncio.AbstractEventLoop:
         return asyncio.get_running_loop()
 
-    async def open(self, lineage: str, on_silence: OnSilence, *, minds_twins: bool) -> None:
+    async def open(self, on_silence: OnSilence, *, minds_twins: bool) -> None:
         """Reaches a shepherd for each directory that has had one, and all others of the lineage."""
-        self._first, listening = self._first._replace(lineage=lineage), home.listening()
+        listening = home.listening()
         used = (n for n in range(_MOST_DIRECTORIES) if _is_in_use(self._place(n), listening))
         for _ in range(max(used, default=0) + 1):
             client = self._add_client()

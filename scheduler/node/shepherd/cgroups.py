@@ -22,7 +22,7 @@ import signal
 import struct
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -199,10 +199,8 @@ class PartCgroup:
         asked = f"of the {_in_words(self.limit)} that it asked for"
         if self.limit and self._memory.has_run_out():
             peak = peak or self.limit
-            return (
-                f"ran out of memory: it had used {_in_words(peak)} {asked}, and needed more",
-                peak,
-            )
+            used = f"it had used {_in_words(peak)} {asked}"
+            return f"ran out of memory: {used}, and needed more", peak
         peak = peak or self._memory.resident()
         used = f"its own processes had used up to {_in_words(peak)}"
         used += f" {asked}" if self.limit else ""
@@ -373,7 +371,7 @@ class Cgroups:
     """All the cgroups of one shepherd, and those that dead ones have left."""
 
     def __init__(self, directory: Path) -> None:
-        self.spawns_directly = False  # into a v2 cgroup
+        self.spawns_directly: bool | None = None  # into a v2 cgroup; None until it is known
         self.oom_guard = OomGuard()
         self.instances: set[str] = set()  # their cgroups
         self._record = directory / "cgroups"
@@ -388,13 +386,13 @@ class Cgroups:
         self._spares: dict[str, list[tuple[PartCgroup, float]]] = defaultdict(list)
         self._numbers = itertools.count()
 
-    def open(self, can_spawn_into: Callable[[str], bool] = lambda _: False) -> Abilities:
+    def open(self) -> Abilities:
         """Returns which kinds of bound can be enforced. Each is tried out once."""
         if not self._abilities:
             try:
                 self._open_hierarchies()
                 for kind in list(self._by_kind):
-                    self._try_out(kind, can_spawn_into)
+                    self._try_out(kind)
             except OSError:  # A shortage, which must not pass for what the machine can do.
                 self._leftovers += self._bases
                 self._abilities, self._by_kind, self._bases = {}, {}, []
@@ -542,7 +540,7 @@ class Cgroups:
             else:
                 self._by_kind[kind] = hierarchy
 
-    def _try_out(self, kind: str, can_spawn_into: Callable[[str], bool]) -> None:
+    def _try_out(self, kind: str) -> None:
         hierarchy = self._by_kind[kind]
         how = f"cgroup v{1 + hierarchy.unified} {_CONTROLLERS[kind]}"
         try:
@@ -554,8 +552,6 @@ class Cgroups:
             self._abilities[kind] = False, f"cannot use {how}: {getattr(error, 'strerror', error)}"
             return
         self._abilities[kind] = True, how
-        if cgroup.unified and not self.spawns_directly:
-            self.spawns_directly = can_spawn_into(cgroup.unified)
         self._discard(cgroup)
 
     def _create(self, by_kind: dict[str, Hierarchy], bounds: Bounds) -> PartCgroup:
@@ -624,18 +620,10 @@ _VERDICT, _REQUEST, _KIND, _MAJOR, _MINOR = range(5)  # registers
 
 def _attach_device_filter(directory: str, devices: Iterable[tuple[int, int]]) -> None:
     """Denies devices, given as (major, minor), for as long as the cgroup lasts."""
-    program = load_device_filter(devices)
-    try:
-        cgroup = os.open(directory, os.O_RDONLY)
-        try:
-            _bpf(
-                _PROG_ATTACH,
-                struct.pack("4I", cgroup, program, _ATTACH_CGROUP_DEVICE, _ALLOW_MULTI),
-            )
-        finally:
-            os.close(cgroup)
-    finally:
-        os.close(program)
+    with contextlib.ExitStack() as opened:
+        opened.callback(os.close, program := load_device_filter(devices))
+        opened.callback(os.close, cgroup := os.open(directory, os.O_RDONLY))
+        _bpf(_PROG_ATTACH, struct.pack("4I", cgroup, program, _ATTACH_CGROUP_DEVICE, _ALLOW_MULTI))
 
 
 def load_device_filter(devices: Iterable[tuple[int, int]]) -> int:

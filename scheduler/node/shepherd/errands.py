@@ -5,14 +5,13 @@ import os
 import signal
 import stat
 from collections.abc import Iterable
-from typing import assert_never
 
 from .failure import LaunchError
 from .forking import Mailbox, become, fork, is_mailbox
 from .linux import now, write_all
 from .mounts import append_locked, is_on_nfs
-from .output import open_kept, truncate
-from .protocol import REPLIES, AppendLines, Errand, ErrandDone, Plan
+from .output import WRITE, open_kept, truncate
+from .protocol import REPLIES, Errand, ErrandDone, Plan
 
 _HOSTFILE_BYTES = 1 << 22
 _TAIL_BYTES = 1 << 16
@@ -46,19 +45,16 @@ class RunningErrand:
 
 
 def _perform(errand: Errand) -> ErrandDone:
-    number, work = errand.number, errand.work
     try:
         become(errand.uid, errand.group)
-        if work["verb"] == "read":
-            return ErrandDone(number, text=_read(work["path"]))
-        if work["verb"] == "append":
-            return ErrandDone(number, unwritten=_append(work))
-        if work["verb"] == "empty":
-            truncate(work["paths"])
-            return ErrandDone(number)
-        assert_never(work)
+        if errand.umask is not None:
+            os.umask(errand.umask)
+        truncate(errand.empty)
+        unwritten = [n for n, file in enumerate(errand.append) if not _append_lines(*file)]
+        text = "" if errand.read is None else _read(errand.read)
     except (OSError, ValueError, LaunchError) as error:
-        return ErrandDone(number, getattr(error, "strerror", None) or str(error))
+        return ErrandDone(errand.number, getattr(error, "strerror", None) or str(error))
+    return ErrandDone(errand.number, None, text, unwritten)
 
 
 def _read(hostfile: str) -> str:
@@ -69,35 +65,23 @@ def _read(hostfile: str) -> str:
         return file.read(_HOSTFILE_BYTES).decode(errors="replace").removeprefix("\ufeff")
 
 
-def _append(work: AppendLines) -> list[int]:
-    """Returns the positions of the files that could not be written."""
-    if work["umask"] is not None:
-        os.umask(work["umask"])
-    failed = []
-    for position, (path, lines) in enumerate(work["files"]):
-        try:
-            _append_lines(path, lines)
-        except OSError:
-            failed.append(position)
-    return failed
-
-
-def _append_lines(path: str, lines: Iterable[str]) -> None:
-    """Appends to a regular file, each on a line of its own. One sent twice is written once."""
+def _append_lines(path: str, lines: Iterable[str]) -> bool:
+    """Appends to a regular file the lines that are not near its end. Returns False on a fault."""
     tail = b""
-    with contextlib.suppress(FileNotFoundError, PermissionError):
-        if not stat.S_ISREG((about := os.stat(path)).st_mode):
-            return
-        with os.fdopen(os.open(path, os.O_RDONLY | _CAUTIOUSLY), "rb") as file:
-            tail = os.pread(file.fileno(), _TAIL_BYTES, max(about.st_size - _TAIL_BYTES, 0))
-    text = b"".join(line for line in map(_encoded, lines) if line not in tail)
-    fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | _CAUTIOUSLY, 0o666)
     try:
-        if text and not is_mailbox(fd):
-            write = append_locked if is_on_nfs(fd) else write_all
-            write(fd, text if tail[-1:] in b"\n" else b"\n" + text)
-    finally:
-        os.close(fd)
+        with contextlib.suppress(FileNotFoundError, PermissionError):
+            if not stat.S_ISREG((about := os.stat(path)).st_mode):
+                return True
+            with os.fdopen(os.open(path, os.O_RDONLY | _CAUTIOUSLY), "rb") as file:
+                tail = os.pread(file.fileno(), _TAIL_BYTES, max(about.st_size - _TAIL_BYTES, 0))
+        text = b"".join(line for line in map(_encoded, lines) if line not in tail)
+        with os.fdopen(fd := os.open(path, WRITE | _CAUTIOUSLY, 0o666), "ab"):
+            if text and not is_mailbox(fd):
+                write = append_locked if is_on_nfs(fd) else write_all
+                write(fd, text if tail[-1:] in b"\n" else b"\n" + text)
+    except OSError:
+        return False
+    return True
 
 
 def _encoded(line: str) -> bytes:

@@ -14,11 +14,10 @@ import fcntl
 import os
 import re
 import subprocess
-import time
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
-from .linux import write
+from .linux import take_lock, write
 from .mounts import mount_table
 
 UNIFIED = ""  # the controller list of the v2 hierarchy
@@ -180,22 +179,12 @@ def _move_all(source: Path, target: Path) -> None:
             write(target / "cgroup.procs", pid)
 
 
-def _try_lock(fd: int) -> bool:
-    try:
-        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
-
-
 @contextlib.contextmanager
 def _locked(directory: Path) -> Iterator[None]:
     """Locks a cgroup against the other shepherds in it."""
     fd = os.open(directory, os.O_RDONLY)
     try:
-        deadline = time.monotonic() + _LOCK_SECONDS
-        while not _try_lock(fd) and time.monotonic() < deadline:
-            time.sleep(0.005)
+        take_lock(lambda: fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB), _LOCK_SECONDS, 0.005)
         yield
     finally:
         os.close(fd)

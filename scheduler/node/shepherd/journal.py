@@ -128,9 +128,9 @@ class Journal:
             self.compact()
 
     def doubt_if_deleted(self) -> None:
-        """With no daemon, idle shepherds exit. Whoever deleted this file may have taken theirs.
+        """Doubts unknown parts if the file was deleted with no daemon, when idle shepherds exit.
 
-        `was_used` covers the deletion of such a shepherd's directory alone.
+        Whoever deleted it may have taken all trace of those. If not, `was_used` finds them.
         """
         if not self.is_attended and self._fd >= 0 and not is_at(self._fd, self.path):
             self.doubt = self.doubt or NO_RECORD

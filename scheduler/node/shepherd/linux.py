@@ -62,6 +62,17 @@ def write_all(fd: int, data: bytes) -> None:
         data = data[os.write(fd, data) :]
 
 
+def take_lock(take: Callable[[], object], seconds: float, longest_pause: float) -> bool:
+    """Tries a lock that does not block, for at most so long. Returns whether it was had."""
+    deadline, pause = now() + seconds, 0.001
+    while now() < deadline:
+        with contextlib.suppress(BlockingIOError, PermissionError):
+            take()
+            return True
+        time.sleep(pause := min(2 * pause, longest_pause))
+    return False
+
+
 def is_at(fd: int, path: str | Path) -> bool:
     """Whether the path still leads to the open file."""
     try:

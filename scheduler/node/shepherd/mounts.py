@@ -4,11 +4,11 @@ import contextlib
 import fcntl
 import os
 import re
-import time
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from .linux import now, write_all
+from .linux import now, take_lock, write_all
 
 _LOCAL = "ext2 ext3 ext4 xfs btrfs zfs bcachefs tmpfs ramfs devtmpfs overlay squashfs erofs"
 _LOCAL_TYPES = frozenset(_LOCAL.split())
@@ -104,7 +104,9 @@ def append_locked(fd: int, data: bytes) -> bool:
     An NFS client writes at the end that it last heard of, so two can overwrite each other. Taking a
     lock makes it ask again, and giving the lock back sends what it wrote.
     """
-    is_locked = _lock(fd)
+    is_locked, take = False, partial(fcntl.lockf, fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    with contextlib.suppress(OSError):  # The server has no locks.
+        is_locked = take_lock(take, _LOCK_SECONDS, _LONGEST_PAUSE)
     try:
         write_all(fd, data)
         if is_locked:
@@ -113,18 +115,3 @@ def append_locked(fd: int, data: bytes) -> bool:
         if is_locked:
             fcntl.lockf(fd, fcntl.LOCK_UN)
     return is_locked
-
-
-def _lock(fd: int) -> bool:
-    deadline, pause = now() + _LOCK_SECONDS, 0.001
-    while now() < deadline:
-        try:
-            fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
-            time.sleep(pause)
-            pause = min(2 * pause, _LONGEST_PAUSE)
-        except OSError:  # The server has no locks.
-            return False
-        else:
-            return True
-    return False

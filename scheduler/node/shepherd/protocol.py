@@ -9,14 +9,14 @@ parts, and the shepherd repeats each one's reports until the daemon says `Forget
 
 A shepherd outlives an upgrade, so a change that an older one would misread needs a new VERSION.
 An addition needs a new REVISION: an older shepherd then keeps its jobs, and is given no more.
-`_downgrade` has all that is said differently to one; what it does not say has a default.
+`_downgrade` has all that is said differently to one, and fields that it lacks have defaults.
 """
 
 import json
 import socket
 import struct
 from collections.abc import Iterable, Sequence
-from typing import Any, Generic, Literal, NamedTuple, NotRequired, TypedDict, TypeVar, get_args
+from typing import Any, Generic, NamedTuple, NotRequired, TypedDict, TypeVar, get_args
 
 VERSION = 1
 REVISION = 2
@@ -132,31 +132,6 @@ class Plan(TypedDict):
     unpause: NotRequired[list[str]]
 
 
-class ReadHostfile(TypedDict):
-    """An errand: returns the text of a small regular file."""
-
-    verb: Literal["read"]
-    path: str
-
-
-class EmptyFiles(TypedDict):
-    """An errand: truncates those of the files that exist."""
-
-    verb: Literal["empty"]
-    paths: list[str]
-
-
-class AppendLines(TypedDict):
-    """An errand: appends to each file the lines that it does not yet end with."""
-
-    verb: Literal["append"]
-    files: list[tuple[str, Sequence[str]]]
-    umask: int | None
-
-
-FileWork = ReadHostfile | EmptyFiles | AppendLines
-
-
 # From the daemon, about one part.
 
 
@@ -260,11 +235,14 @@ class Inspect(NamedTuple):
 class Errand(NamedTuple):
     """Works on a user's files, as that user and not after `until`. `ErrandDone` answers."""
 
-    number: int
-    until: float
     uid: int | None
-    group: str | None
-    work: FileWork
+    group: str | None = None
+    umask: int | None = None
+    read: str | None = None  # a hostfile
+    empty: Sequence[str] = ()
+    append: Sequence[tuple[str, Sequence[str]]] = ()  # files, each with its lines
+    until: float = 0.0
+    number: int = 0
 
 
 PartRequest = Launch | Adopt | Forget | Stop | Warn | Kill | Disown | Pass

@@ -3,8 +3,9 @@
 The shepherd starts them itself when nothing can make it wait. Otherwise it forks a *starter*, which
 may block as long as it likes. When the starter exits, its tasks become the shepherd's children.
 
-Each task is made by the C library's posix_spawn, which can have it born in a v2 cgroup. Only limits
-that are too harsh for the caller to take on itself need a fork before the exec.
+Each task is made by the C library's posix_spawn, which can have it born in a v2 cgroup: to move a
+process there can take 20 ms. Only limits that are too harsh for the caller to take on itself need a
+fork before the exec.
 """
 
 import binascii
@@ -27,7 +28,7 @@ from typing import NamedTuple
 from . import limits, mps
 from .cgroups import Cgroups, PartCgroup, set_oom_score
 from .cleanup import WITNESS
-from .failure import LaunchError, SpawnFailed, UnpackError, spawn_failure, unusable_cpus
+from .failure import SHORTAGES, LaunchError, SpawnFailed, UnpackError, spawn_failure, unusable_cpus
 from .forking import Mailbox, become, fork
 from .linux import IGNORED_SIGNALS, libc, now
 from .mounts import Mounts
@@ -86,8 +87,7 @@ class Spawner:
         cgroups: Cgroups,
     ) -> None:
         self._plan, self._streams, self._rlimits = plan, streams, rlimits
-        self._cgroup, self._oom_guard = cgroup, cgroups.oom_guard
-        self._spawns_directly = cgroups.spawns_directly
+        self._cgroup, self._cgroups, self._oom_guard = cgroup, cgroups, cgroups.oom_guard
         self._oom_score = self._oom_guard.score_for(cgroup)
         self._umask = plan.get("umask", limits.UMASK)
 
@@ -107,7 +107,10 @@ class Spawner:
     def run_in_place(self, post: Post) -> None:
         """Starts the tasks from the shepherd, which visits those cgroups that they must inherit."""
         cgroup, tasks = self._cgroup, self._plan["tasks"]
-        birthplace = cgroup.birthplace_of(tasks) if cgroup and self._spawns_directly else ""
+        birthplace = cgroup.birthplace_of(tasks) if cgroup else ""
+        if birthplace and self._cgroups.spawns_directly is None:
+            self._cgroups.spawns_directly = can_spawn_into(birthplace)
+        birthplace = birthplace if self._cgroups.spawns_directly else ""
         set_oom_score(self._oom_score)
         try:
             descriptors = self._prepare()
@@ -304,14 +307,17 @@ def _check(code: int) -> None:
         raise OSError(code, os.strerror(code))
 
 
-def can_spawn_into(cgroup: str) -> bool:
-    """Whether a task can be born there. That takes glibc 2.39, Linux 5.7, and leave of seccomp."""
+def can_spawn_into(cgroup: str) -> bool | None:
+    """Whether a task can be born in a v2 cgroup; None if a shortage keeps us from knowing.
+
+    It takes glibc 2.39 and Linux 5.7, and a container's seccomp filter may forbid it.
+    """
     if not hasattr(libc, "posix_spawnattr_setcgroup_np"):
         return False
     try:
         _Task(["none"], {}, {}, {}, cgroup).spawn("/dev/null/none")
     except OSError as error:
-        return error.errno == errno.ENOTDIR
+        return None if error.errno in SHORTAGES else error.errno == errno.ENOTDIR
     return False
 
 

@@ -24,7 +24,6 @@ from .linux import Exit, now
 from .part import Node, Part, State
 from .proctrack import ProcessTable, Tags
 from .protocol import NODE_UNFIT, Key, NodeRequest, PartRequest, Plan, Reply, Report, Unknown
-from .spawn import can_spawn_into
 
 # Seconds for which news that frees no resources may wait for company. A short job's start and end
 # then wake the daemon once, and its journal records share a write with the next job's.
@@ -144,7 +143,7 @@ class Supervisor:
             journal.doubt_if_deleted()
         journal.is_attended = True
         ended = list(journal.records.keys() - self._parts.keys())
-        abilities = cgroups.open(can_spawn_into) if request.contains else {}
+        abilities = cgroups.open() if request.contains else {}
         details = abilities, ended, former_state, bool(cgroups.instances)
         self.outbox.append(protocol.Opened([*self._parts, *ended], bool(journal.doubt), *details))
 

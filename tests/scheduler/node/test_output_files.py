@@ -54,7 +54,8 @@ def test_copies_replace_an_earlier_sweeps_lines_and_keep_each_others(daemon, tmp
 def test_tasks_on_several_nodes_share_a_file(serve, tmp_path):
     daemon, out = serve("--topology", GPU_NODE, "--nodes", 4), tmp_path / "out"
     for mode, left in ("truncate", []), ("truncate", []), ("append", ["old"]):
-        daemon.run(writing(tmp_path, "echo $SKERRY_TASK_RANK", mode=mode, nodes=4, tasks=8))
+        jobspec = writing(tmp_path, "echo $SKERRY_TASK_RANK", mode=mode, nodes=4, tasks=8)
+        assert daemon.wait(daemon.submit(jobspec))["result"] == "COMPLETED"
         assert sorted(lines(out)) == [*"01234567", *left]
         out.write_text("old\n")
 

@@ -23,7 +23,7 @@ FORMATS = [
         """launch key plan; adopt key plan; forget key; stop key signal least_grace;
         warn key signal; kill key type note; disown key; pass key round pairs;
         open contains directory lineage temporary mark; adopted; renew until; check until; giveup;
-        inspect number jobs; errand number until uid group work""",
+        inspect number jobs; errand uid group umask read empty append until number""",
     ),
     (
         protocol.Reply,
@@ -93,7 +93,7 @@ def test_the_shepherd_rejects_an_unknown_request_aloud_and_serves_on(node):
 def test_an_unknown_reply_is_logged_and_ends_no_part(tmp_path, caplog):
     async def hear(*messages):
         heard, (ours, theirs) = asyncio.Queue(), socket.socketpair()
-        place, loop = Place(tmp_path, tmp_path, contains=False), asyncio.get_running_loop()
+        place, loop = Place(tmp_path, tmp_path, False, ""), asyncio.get_running_loop()
         client = ShepherdClient(loop, place, heard.put_nowait, lambda: None)
         with theirs:
             client.open((*await asyncio.open_unix_connection(sock=ours), Handshake()))
