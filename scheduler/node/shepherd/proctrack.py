@@ -137,11 +137,11 @@ class ProcessTable:
 
     def __init__(
         self,
-        trees: Iterable[ProcessTree],
+        trees: Callable[[], list[ProcessTree]],
         is_awaited: Callable[[int], bool],
         left_behind: Callable[[], set[int]],
     ) -> None:
-        self._unread_trees = trees
+        self._trees = trees  # of the parts that have not ended, which some may between questions
         self._is_awaited = is_awaited  # of a child: whether the shepherd knows it by its pid
         self._left_behind = left_behind
 
@@ -179,7 +179,7 @@ class ProcessTable:
         if (pid, orphan.began) in tree.signalled:
             return True
         # It has shed every mark, so it falls to the last to end of those that could have made it.
-        suspects = [one for one in self._trees if one.began < orphan.began + linux.TICK]
+        suspects = [one for one in self._trees() if one.began < orphan.began + linux.TICK]
         return tree in suspects and not any(one.is_working for one in suspects if one is not tree)
 
     def _owner(self, pid: int) -> ProcessTree | None:
@@ -199,10 +199,6 @@ class ProcessTable:
         return [*found, *filter(None, late)]
 
     @cached_property
-    def _trees(self) -> list[ProcessTree]:
-        return list(self._unread_trees)
-
-    @cached_property
     def _orphans(self) -> dict[int, ProcessTree | None]:
         pids = (pid for pid in linux.children() if not self._is_awaited(pid))
         return {pid: self._owner(pid) or self._by_cgroup.get(pid) for pid in pids}
@@ -214,11 +210,11 @@ class ProcessTable:
 
     @cached_property
     def _by_cgroup(self) -> dict[int, ProcessTree]:
-        return {pid: tree for tree in self._trees for pid in tree.cgroup_pids()}
+        return {pid: tree for tree in self._trees() for pid in tree.cgroup_pids()}
 
     @cached_property
     def _by_mark(self) -> dict[int | str | None, ProcessTree]:
-        return {mark: tree for tree in self._trees for mark in (tree.tag, tree.tmpdir) if mark}
+        return {mark: tree for tree in self._trees() for mark in (tree.tag, tree.tmpdir) if mark}
 
     @cached_property
     def _table(self) -> dict[int, Process]:

@@ -22,7 +22,7 @@ from .journal import NO_RECORD, Begun, Ended
 from .lease import Watchdog
 from .linux import Exit, now
 from .part import Node, Part, State
-from .proctrack import ProcessTable, Tags
+from .proctrack import ProcessTable, ProcessTree, Tags
 from .protocol import NODE_UNFIT, Key, NodeRequest, PartRequest, Plan, Reply, Report, Unknown
 
 # Seconds for which news that frees no resources may wait for company. A short job's start and end
@@ -427,8 +427,10 @@ class Supervisor:
         part.inspect(table.members(part.tree) if is_worth_a_look else [])
 
     def _process_table(self) -> ProcessTable:
-        trees = (part.tree for part in self._parts.values())
-        return ProcessTable(trees, self._is_awaited, self.node.cgroups.left_behind)
+        return ProcessTable(self._trees, self._is_awaited, self.node.cgroups.left_behind)
+
+    def _trees(self) -> list[ProcessTree]:
+        return [part.tree for part in self._parts.values()]
 
     def _is_awaited(self, pid: int) -> bool:
         return (

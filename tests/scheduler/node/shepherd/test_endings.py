@@ -1,6 +1,8 @@
 """Time limits, cancellation, and processes that try to outlive their job."""
 
+import asyncio
 import math
+import os
 import signal
 
 import pytest
@@ -10,6 +12,20 @@ from skerry.scheduler.model.parts import Notice
 from skerry.scheduler.node.launch import plan
 from tests.scheduler.node.rig import is_alive, job, keys, task
 from tests.scheduler.node.shepherd.jobs import DEAF, HIDING_PLACES
+
+
+def test_a_part_may_end_in_the_turn_in_which_anothers_orphan_is_looked_for(node):
+    refused = job("true", cwd="/nonexistent")
+    (pid,) = node.start(orphaning := job("sleep 100 & echo $$; exec sleep 100"))
+    os.kill(node.shepherd, signal.SIGSTOP)
+    try:
+        os.kill(int(pid), signal.SIGKILL)
+        node.runner.launch(refused)
+        node.until(lambda: not is_alive(pid))
+        node.loop.run_until_complete(asyncio.sleep(0))
+    finally:
+        os.kill(node.shepherd, signal.SIGCONT)
+    assert (node.wait(refused).failure.type, node.wait(orphaning).failure) == ("exec", None)
 
 
 def test_the_greatest_status_is_the_parts(node):
