@@ -47,7 +47,7 @@ from skerry.scheduler.service.jobs import JobService
 from skerry.scheduler.service.lookup import Lookup
 from skerry.scheduler.service.nodes import NodeService
 from skerry.scheduler.service.operations import OperationsService
-from skerry.scheduler.service.page.service import PageService
+from skerry.scheduler.service.page import PageService
 from skerry.scheduler.service.queues import QueueService
 from skerry.scheduler.service.selections import SelectionService
 from skerry.scheduler.service.submissions import SubmissionService

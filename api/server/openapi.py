@@ -90,17 +90,16 @@ def _twin(route: APIRoute) -> APIRoute:
     def endpoint() -> None: ...
 
     signature = inspect.signature(route.endpoint)
-    readers = {each.name: each.call for each in route.dependant.dependencies}
-    parameters = [
-        _as_body(parameter, reader)
-        if isinstance(reader := readers.get(name), BodyReader)
-        else parameter
-        for name, parameter in signature.parameters.items()
-    ]
-    parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in parameters]
-    vars(endpoint)["__signature__"] = inspect.Signature(parameters)
+    parameters = {n: p.replace(kind=p.KEYWORD_ONLY) for n, p in signature.parameters.items()}
+    for each in route.dependant.dependencies:
+        if each.name and isinstance(reader := each.call, BodyReader):
+            default = inspect.Parameter.empty if reader.is_required else None
+            body: object = Annotated[reader.schema, Body()]
+            parameters[each.name] = parameters[each.name].replace(annotation=body, default=default)
+    vars(endpoint)["__signature__"] = inspect.Signature(list(parameters.values()))
 
     reply = signature.return_annotation
+    # `Json[View]` stands for a view, and any other response for its media type.
     kinds = get_args(reply) if get_origin(reply) in (Union, UnionType) else (reply,)
     views = [view for kind in kinds for view in get_args(kind)]
     model = reduce(or_, views) if views else None
@@ -126,11 +125,6 @@ def _twin(route: APIRoute) -> APIRoute:
     )
 
 
-def _as_body(parameter: inspect.Parameter, reader: BodyReader) -> inspect.Parameter:
-    default = parameter.empty if reader.is_required else None
-    return parameter.replace(annotation=Annotated[reader.schema, Body()], default=default)
-
-
 def _content(response: Any) -> Json:
     """Return the description of a reply that is not JSON, by media type."""
     media_type = response.media_type.partition(";")[0]
@@ -143,14 +137,11 @@ def _content(response: Any) -> Json:
 
 def _finish(operation: Json, twin: APIRoute) -> None:
     """Describe the query, refer to the shared refusals, and drop a JSON reply that there is not."""
-    query = {
-        each["name"]: each for each in operation.get("parameters", ()) if each["in"] == "query"
-    }
+    query = {p["name"]: p for p in operation.get("parameters", ()) if p["in"] == "query"}
     for field in twin.dependant.query_params:
         for model in _models_in(field.field_info.annotation):
             _describe(query, model)
-    responses = operation["responses"]
-    for code, response in responses.items():
+    for code, response in (responses := operation["responses"]).items():
         if code in _REFUSALS:
             responses[code] = {"$ref": f"#/components/responses/{_REFUSALS[code][0]}"}
         elif response["content"].get("application/json") == {"schema": {}}:

@@ -1,7 +1,7 @@
 """The one mapping from errors to RFC 9457 problem documents."""
 
 import errno
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from http import HTTPStatus
 
 import orjson
@@ -12,39 +12,26 @@ from starlette.requests import ClientDisconnect
 
 from skerry.jobspec.errors import JobspecError, SkerryError
 from skerry.jobspec.wording import quote
-from skerry.scheduler.model.errors import StoreError
-from skerry.scheduler.model.submission import (
-    InstanceGoneError,
-    QueueFullError,
-    TooCostlyError,
-    UnsatisfiableError,
-)
+from skerry.scheduler.model import submission
+from skerry.scheduler.model.errors import ForeignCursorError, NodeError, StoreError
 from skerry.scheduler.model.views.problems import FaultView, ProblemView
-from skerry.scheduler.service.errors import (
-    BusyError,
-    ConflictError,
-    ForbiddenError,
-    GoneError,
-    InvalidError,
-    NotFoundError,
-    TooManyError,
-    UnauthenticatedError,
-)
+from skerry.scheduler.service import errors
 
 MEDIA_TYPE = "application/problem+json"
 
 # Any other SkerryError is a 422.
 _STATUSES: Mapping[type[SkerryError], int] = {
-    UnauthenticatedError: 401,
-    ForbiddenError: 403,
-    NotFoundError: 404,
-    ConflictError: 409,
-    InstanceGoneError: 409,
-    GoneError: 410,
-    TooCostlyError: 413,
-    TooManyError: 429,
-    QueueFullError: 429,
-    BusyError: 503,
+    errors.UnauthenticatedError: 401,
+    errors.ForbiddenError: 403,
+    errors.NotFoundError: 404,
+    errors.ConflictError: 409,
+    submission.InstanceGoneError: 409,
+    NodeError: 409,
+    ForeignCursorError: 410,
+    submission.TooCostlyError: 413,
+    errors.TooManyError: 429,
+    submission.QueueFullError: 429,
+    errors.BusyError: 503,
     StoreError: 507,
 }
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
@@ -63,9 +50,9 @@ def refusal(error: SkerryError) -> Response:
     if status == 422:
         problem["errors"] = _faults(error)
     match error:
-        case ForbiddenError() if error.jobs:
+        case errors.ForbiddenError() if error.jobs:
             problem["forbidden"] = list(error.jobs)
-        case UnsatisfiableError():
+        case submission.UnsatisfiableError():
             problem["reason"], problem["index"] = error.reason, error.index
     return response(problem)
 
@@ -76,7 +63,12 @@ def respond(request: Request, error: Exception) -> Response:
         case SkerryError():
             return refusal(error)
         case RequestValidationError():
-            return _invalid_parameters((each["loc"][1], each["msg"]) for each in error.errors())
+            faults: list[FaultView] = [
+                {"pointer": "", "message": each["msg"], "parameter": each["loc"][1]}
+                for each in error.errors()
+            ]
+            detail = "; ".join(f"{each['parameter']}: {each['message']}" for each in faults)
+            return response({**document(422, detail), "errors": faults})
         case HTTPException():
             route = f"{request.method} {quote(request.scope['path'])}"
             detail = f"there is no route {route}; /docs lists them"
@@ -84,7 +76,7 @@ def respond(request: Request, error: Exception) -> Response:
         case ClientDisconnect():
             return response(document(400, "the request was cut off"))
         case OSError() if error.errno in _SHORTAGES:
-            return refusal(BusyError(f"the daemon cannot do that now: {error.strerror}"))
+            return refusal(errors.BusyError(f"the daemon cannot do that now: {error.strerror}"))
         case _:
             raise error
 
@@ -93,18 +85,10 @@ def _faults(error: SkerryError) -> list[FaultView]:
     match error:
         case JobspecError():
             return [{"pointer": pointer, "message": message} for pointer, message in error.faults]
-        case InvalidError() if error.parameter is not None:
+        case errors.InvalidError() if error.parameter is not None:
             return [{"pointer": "", "message": str(error), "parameter": error.parameter}]
         case _:
             return [{"pointer": "", "message": str(error)}]
-
-
-def _invalid_parameters(faults: Iterable[tuple[str, str]]) -> Response:
-    errors: list[FaultView] = [
-        {"pointer": "", "message": message, "parameter": name} for name, message in faults
-    ]
-    detail = "; ".join(f"{fault['parameter']}: {fault['message']}" for fault in errors)
-    return response({**document(422, detail), "errors": errors})
 
 
 def response(problem: ProblemView, headers: Mapping[str, str] | None = None) -> Response:

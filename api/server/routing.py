@@ -13,6 +13,7 @@ The docstring of a field, in a view, a body or a query, is its description there
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Annotated, Any, Generic, TypeVar, get_origin
 
 import orjson
@@ -213,17 +214,16 @@ def _worded(fault: ErrorDetails) -> Sequence[Fault]:
     return [Fault(pointer, str(cause or (f"expected {wanted}" if wanted else fault["msg"])))]
 
 
+@dataclass(frozen=True, eq=False)
 class BodyReader:
     """The dependency that reads a route's body, and says what the document is to say of it."""
 
-    def __init__(
-        self, schema: object, read: Callable[[Request], Awaitable[object]], is_required: bool = True
-    ) -> None:
-        self.schema, self.is_required = schema, is_required
-        self._read = read
+    schema: object
+    read: Callable[[Request], Awaitable[object]]
+    is_required: bool = True
 
     async def __call__(self, request: Request) -> object:
-        return await self._read(request)
+        return await self.read(request)
 
 
 def body(model: type[Body], *, required: bool = True) -> params.Depends:

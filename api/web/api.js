@@ -37,7 +37,7 @@ export function jobPath(id, ...rest) {
 }
 
 /** The reply, whatever its status. */
-export function send(path, { query, headers, secret = token(), ...options } = {}) {
+function send(path, { query, headers, secret = token(), ...options } = {}) {
   return reaching(
     fetch(address(path, query), {
       cache: "no-store",

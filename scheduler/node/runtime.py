@@ -20,6 +20,7 @@ from skerry.scheduler.discovery.hardware import Cpus
 from skerry.scheduler.discovery.host import Host
 from skerry.scheduler.discovery.machine import discover
 from skerry.scheduler.host.clock import Clock
+from skerry.scheduler.model.errors import NodeError
 from skerry.scheduler.model.events import PartEnded, PartKey, Report
 from skerry.scheduler.model.inventory import Inventory
 from skerry.scheduler.model.parts import GpuUsage, HeldGpus, Live, NodeLaunch, NodeStatus
@@ -39,10 +40,6 @@ log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 10.0
 _TRIES = 3  # at a rescan that nobody asked for, since the driver may be busy with the change
-
-
-class NodeError(SkerryError):
-    """The node cannot do that as it now is."""
 
 
 class NodeRole(NamedTuple):

@@ -7,7 +7,7 @@ limits         what clients may take of the daemon
 lookup         the job or instance that a request names, if its caller may have it
 subscriptions  the requests that follow the store
 
-access         tokens, and whom a token or a uid stands for (with `accounts`)
+access         tokens, and whom a token or a uid stands for
 submissions    submitting jobs, and asking whether they would fit
 jobs           one job at a time (with `job_view`)
 selections     many jobs at once, by id or by tag
@@ -15,5 +15,5 @@ queues         named queues, and usage
 nodes          an instance's hardware (with `listing`)
 events         streams of events
 operations     backups, and `metrics`
-page/          what only the web page asks for
+page           what only the web page asks for
 """

@@ -36,10 +36,6 @@ class ConflictError(SkerryError):
     """The job, node or instance is in no state for this request."""
 
 
-class GoneError(SkerryError):
-    """The request resumes from a point that this daemon does not have."""
-
-
 class TooManyError(SkerryError):
     """The caller, or all callers together, have as much open as is allowed."""
 

@@ -18,11 +18,11 @@ from skerry.scheduler.model.eventlog import EVENT_NAMES
 from skerry.scheduler.model.views.events import EventView, NoticeView
 from skerry.scheduler.service import limits
 from skerry.scheduler.service.caller import Caller
-from skerry.scheduler.service.errors import GoneError, InvalidError
+from skerry.scheduler.service.errors import InvalidError
 from skerry.scheduler.service.job_view import public_ending
 from skerry.scheduler.service.lookup import Lookup
 from skerry.scheduler.service.subscriptions import Subscriptions
-from skerry.scheduler.store.feed import Cursor, Feed, ForeignCursorError, Line, LoggedJob, Wanted
+from skerry.scheduler.store.feed import Cursor, Feed, Line, LoggedJob, Wanted
 from skerry.scheduler.store.reader import Reader
 
 # Writes an event with its id. A notice has no id; with neither, it only keeps a connection alive.
@@ -72,10 +72,7 @@ class EventService:
             cursor = self.feed.now() if since == "now" else self.feed.start
             jobs = {self.lookup.any_job(caller, id).id for id in wanted.jobs}
         else:
-            try:
-                cursor = self.feed.cursor(since)
-            except ForeignCursorError as error:
-                raise GoneError(str(error)) from None
+            cursor = self.feed.cursor(since)
             jobs = {jobid.decode(id) for id in wanted.jobs}  # They may have been deleted since.
         stream = _Stream(self, caller, wanted, jobs, encode, cursor, None if is_new else cursor)
         return stream.chunks(follow)

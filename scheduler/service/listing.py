@@ -10,30 +10,17 @@ from skerry.scheduler.fleet.hub.overview import Overview
 from skerry.scheduler.graph.source import Source, find_site
 from skerry.scheduler.match.resources import GpuOutage, ReadOnlyResources, Resources
 from skerry.scheduler.model.parts import unenforced
-from skerry.scheduler.model.views.nodes import (
-    DeviceState,
-    Enforced,
-    ExclusionView,
-    GpuStatus,
-    GpuView,
-    MigSliceView,
-    NodeHardware,
-    NodeState,
-    NodeView,
-    ResourceListingView,
-    SharedPoolView,
-    TotalsView,
-)
+from skerry.scheduler.model.views import nodes as views
 
 
-def survey(source: Source) -> ResourceListingView:
+def survey(source: Source) -> views.ResourceListingView:
     """Return the listing that an idle daemon on this hardware would give."""
     site = find_site(source)
     return of_resources(Resources(site.cluster), rehearsal=site.rehearsal)
 
 
-def of_resources(resources: ReadOnlyResources, *, rehearsal: bool) -> ResourceListingView:
-    described: dict[int, NodeHardware] = {}  # nodes that are alike share their inventory
+def of_resources(resources: ReadOnlyResources, *, rehearsal: bool) -> views.ResourceListingView:
+    described: dict[int, views.NodeHardware] = {}  # nodes that are alike share their inventory
     nodes = []
     for node in resources.cluster.nodes:
         if node.is_vacant:
@@ -44,19 +31,17 @@ def of_resources(resources: ReadOnlyResources, *, rehearsal: bool) -> ResourceLi
         if id(node.inventory) not in described:
             described[id(node.inventory)] = describe(node.inventory)
         nodes.append(_node(resources, node.rank, described[id(node.inventory)]))
-    warnings = {node["name"]: node["warnings"] for node in nodes}
+    warnings = _by_hosts({node["name"]: node["warnings"] for node in nodes})
     return {
         "rehearsal": rehearsal,
-        "warnings": _by_hosts(warnings)
-        if len(nodes) != 1
-        else [*dict.fromkeys(nodes[0]["warnings"])],
+        "warnings": [*dict.fromkeys(nodes[0]["warnings"])] if len(nodes) == 1 else warnings,
         "totals": _totals(nodes),
         "pools": _shared_pools(resources),
         "nodes": nodes,
     }
 
 
-def of_node(resources: ReadOnlyResources, rank: int) -> NodeView:
+def of_node(resources: ReadOnlyResources, rank: int) -> views.NodeView:
     """Return one node, without what it has lost or left to others since it was discovered."""
     inventory = resources.cluster.nodes[rank].inventory
     hardware = describe(replace(inventory, excluded=tuple(resources.exclusions(rank))))
@@ -68,7 +53,7 @@ def of_node(resources: ReadOnlyResources, rank: int) -> NodeView:
     return _node(resources, rank, hardware)
 
 
-def add_overview(listing: ResourceListingView, overview: Overview) -> None:
+def add_overview(listing: views.ResourceListingView, overview: Overview) -> None:
     """Add to the top instance's listing what each node enforces, and what it warns of."""
     own, agents, nodes = overview.own, overview.agents, listing["nodes"]
     listing["enforcement"] = own.enforcement
@@ -79,7 +64,7 @@ def add_overview(listing: ResourceListingView, overview: Overview) -> None:
             node["rehearsal"], node["enforcement"] = facts.rehearsal, facts.enforcement
         if working := [node for node in nodes if node["cores"]["total"] and node["enforcement"]]:
             listing["enforcement"] = {kind: _everywhere(kind, working) for kind in own.enforcement}
-        elif not nodes[0]["cores"]["total"]:
+        elif not nodes[0]["topology"]["groups"]:  # --head
             listing["enforcement"] = own.enforcement | unenforced("no node has joined yet")
         heard = (node for node in nodes if node["rank"] in agents and node["state"] != "down")
         listing["warnings"] += _by_hosts({n["name"]: agents[n["rank"]].warnings for n in heard})
@@ -95,7 +80,7 @@ def _by_hosts(texts: Mapping[str, Iterable[str]]) -> list[str]:
     return [f"{hostlist.encode(hosts)}: {text}" for text, hosts in names.items()]
 
 
-def _everywhere(kind: str, nodes: Sequence[NodeView]) -> Enforced:
+def _everywhere(kind: str, nodes: Sequence[views.NodeView]) -> views.Enforced:
     """Return how one kind of resource is enforced, which it is only if that holds on every node."""
     states = {node["name"]: each for node in nodes if (each := node["enforcement"].get(kind))}
     is_enforced = all(state["enforced"] for state in states.values())
@@ -105,28 +90,28 @@ def _everywhere(kind: str, nodes: Sequence[NodeView]) -> Enforced:
     return {"enforced": is_enforced, "how": how}
 
 
-def _node(resources: ReadOnlyResources, rank: int, hardware: NodeHardware) -> NodeView:
+def _node(resources: ReadOnlyResources, rank: int, hardware: views.NodeHardware) -> views.NodeView:
     node, free = resources.cluster.nodes[rank], resources.state.free(rank)
-    idle: DeviceState = "free"  # the state of a device that no job has
+    idle: views.DeviceState = "free"  # the state of a device that no job has
     why = None if node.inventory.cores else "it runs no jobs (--head)"
-    node_state: NodeState = "up"
+    node_state: views.NodeState = "up"
     if rank in resources.down:
         node_state, idle, why = "down", "down", resources.down[rank]
     elif rank in resources.drained:
         node_state, idle, why = "drained", "drained", resources.drained[rank]
     outages, shares = resources.gpu_outages(rank), dict(free.shares)
-    gpus: list[GpuView] = []
+    gpus: list[views.GpuView] = []
     for gpu in hardware["gpus"]:
         outage = outages.get(gpu["id"])
         state, reason = _state(free.gpus >> gpu["id"] & 1, idle, outage)
-        status: GpuStatus = {"state": state, "reason": reason}
+        status: views.GpuStatus = {"state": state, "reason": reason}
         if gpu["mig_mode"] and not outage:
             status["state"] = "mig"
         elif gpu["id"] in shares:
             status = {"state": "shared", "reason": None, "memory_free": shares[gpu["id"]]}
         status["reason"] = status["reason"] or resources.why_gpu_busy(rank, gpu["uuid"] or "")
         gpus.append({**gpu, **status})
-    slices: list[MigSliceView] = []
+    slices: list[views.MigSliceView] = []
     for number, piece in enumerate(hardware["mig"]):
         state, reason = _state(free.slices >> number & 1, idle, outages.get(piece["gpu"]))
         slices.append({**piece, "state": state, "reason": reason})
@@ -160,13 +145,13 @@ def _node(resources: ReadOnlyResources, rank: int, hardware: NodeHardware) -> No
 
 
 def _state(
-    is_free: int, idle: DeviceState, outage: GpuOutage | None
-) -> tuple[DeviceState, str | None]:
+    is_free: int, idle: views.DeviceState, outage: GpuOutage | None
+) -> tuple[views.DeviceState, str | None]:
     """Return a device's state, and the reason for it."""
     return (outage.state, outage.why) if outage else (idle if is_free else "allocated", None)
 
 
-def _shared_pools(resources: ReadOnlyResources) -> list[SharedPoolView]:
+def _shared_pools(resources: ReadOnlyResources) -> list[views.SharedPoolView]:
     left = resources.state.free_pools()
     return [
         {
@@ -181,7 +166,7 @@ def _shared_pools(resources: ReadOnlyResources) -> list[SharedPoolView]:
     ]
 
 
-def _totals(nodes: list[NodeView]) -> TotalsView:
+def _totals(nodes: list[views.NodeView]) -> views.TotalsView:
     gpus = Counter(gpu["state"] for node in nodes for gpu in node["gpus"] if not gpu["mig_mode"])
     slices = Counter(piece["state"] for node in nodes for piece in node["mig"])
     return {
@@ -200,5 +185,5 @@ def _totals(nodes: list[NodeView]) -> TotalsView:
     }
 
 
-def _count(exclusions: list[ExclusionView], resource: str) -> int:
+def _count(exclusions: list[views.ExclusionView], resource: str) -> int:
     return sum(each["count"] for each in exclusions if each["resource"] == resource)

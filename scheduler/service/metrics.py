@@ -3,18 +3,13 @@
 Labels take their values from fixed lists or the config file: none names a user or a node.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
 from functools import cache
 from importlib.metadata import version
 from itertools import accumulate
 
-from prometheus_client import ProcessCollector, generate_latest
-from prometheus_client.core import (
-    CounterMetricFamily,
-    GaugeMetricFamily,
-    HistogramMetricFamily,
-    Metric,
-)
+from prometheus_client import Metric, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
 from skerry.scheduler.core.job_table import JobTable
@@ -28,45 +23,36 @@ _version = cache(lambda: version("skerry"))
 _PROCESS = ProcessCollector(namespace="skerry", registry=None)
 
 
-class _Fixed(Collector):
-    def __init__(self, families: list[Metric]) -> None:
-        self._families = families
-
+class _Scrape(list[Metric], Collector):
     def collect(self) -> list[Metric]:
-        return self._families
+        return self
 
 
 async def scrape(table: JobTable, counters: Counters, hub: Hub, now: float) -> bytes:
     """Return all metrics, in Prometheus's text format."""
     info = _gauge("info", "Always 1.", ("version", "rehearsal"))
     info.add_metric((_version(), str(hub.rehearsal).lower()), 1)
-    queue = table.top.scheduler.view
-    jobs = await metrics.count_jobs(table.active.values(), queue.rules.queues)
-    families = [
-        info,
-        *_queue(jobs, queue.rules.queues, now),
-        GaugeMetricFamily(
-            "skerry_nested_instances", "Nested instances that run.", len(table.nested)
-        ),
-        *_history(counters),
-        *_hardware(queue.resources, hub.overview()),
-        *_PROCESS.collect(),
-    ]
-    return generate_latest(_Fixed(families))
+    jobs = [each async for each in _jobs(table, now)]
+    hardware = _hardware(table.top.scheduler.view.resources, hub.overview())
+    families = info, *jobs, *_history(counters), *hardware, *_PROCESS.collect()
+    return generate_latest(_Scrape(families))
 
 
-def _queue(counts: metrics.JobCounts, queues: Iterable[str], now: float) -> Iterator[Metric]:
-    by_state_and_queue, first = counts
+async def _jobs(table: JobTable, now: float) -> AsyncIterator[Metric]:
+    queues = table.top.scheduler.view.rules.queues
+    counts, first = await metrics.count_jobs(table.active.values(), queues)
     jobs = _gauge("jobs", "Active jobs, nested ones too.", ("state", "queue"))
     for queue in ("", *queues):
         for state in metrics.JOB_STATES:
-            jobs.add_metric((state, queue), by_state_and_queue[state, queue])
+            jobs.add_metric((state, queue), counts[state, queue])
     yield jobs
     yield GaugeMetricFamily(
         "skerry_longest_wait_seconds",
         "Age of the oldest job that waits for resources; 0 if there is none.",
         0 if first is None else max(now - first, 0),
     )
+    nested = len(table.nested)
+    yield GaugeMetricFamily("skerry_nested_instances", "Nested instances that run.", nested)
 
 
 def _hardware(resources: ReadOnlyResources, overview: Overview) -> Iterator[Metric]:

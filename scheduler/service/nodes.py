@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from math import inf
 
 from skerry.jobspec import hostlist, idset, jobid
@@ -14,19 +13,10 @@ from skerry.scheduler.fleet.hub.hub import Hub
 from skerry.scheduler.graph import jgf, rset
 from skerry.scheduler.match.resources import ReadOnlyResources
 from skerry.scheduler.model.events import NodeDrained
-from skerry.scheduler.model.views.nodes import (
-    GraphView,
-    HeldGpuView,
-    HolderView,
-    InstanceView,
-    NodeView,
-    NodeWithJobsView,
-    ResourceListingView,
-)
-from skerry.scheduler.node.runtime import NodeError
+from skerry.scheduler.model.views import nodes as views
 from skerry.scheduler.service import listing
 from skerry.scheduler.service.caller import Caller
-from skerry.scheduler.service.errors import ConflictError, NotFoundError
+from skerry.scheduler.service.errors import NotFoundError
 from skerry.scheduler.service.lookup import Lookup
 
 
@@ -36,7 +26,7 @@ class NodeService:
     def __init__(self, daemon: Daemon, table: JobTable, hub: Hub, lookup: Lookup) -> None:
         self._daemon, self._table, self._hub, self._lookup = daemon, table, hub, lookup
 
-    def resources(self, caller: Caller | None, instance: str | None) -> ResourceListingView:
+    def resources(self, caller: Caller | None, instance: str | None) -> views.ResourceListingView:
         """Return the listing of an instance. That of the top one may be open to anyone."""
         owner = self._lookup.instance(caller, instance)
         queue = self._table.require_instance(owner).scheduler.view
@@ -52,11 +42,11 @@ class NodeService:
         resources = self._resources(self._lookup.instance(caller, instance))
         return await asyncio.to_thread(rset.encode, resources.cluster)
 
-    async def graph(self, caller: Caller | None, instance: str | None) -> GraphView:
+    async def graph(self, caller: Caller | None, instance: str | None) -> views.GraphView:
         resources = self._resources(self._lookup.instance(caller, instance))
         return await asyncio.to_thread(jgf.encode, resources.cluster)
 
-    def instance(self, caller: Caller, instance: str | None) -> InstanceView:
+    def instance(self, caller: Caller, instance: str | None) -> views.InstanceView:
         owner = self._lookup.instance(caller, instance)
         nodes = self._resources(owner).cluster.nodes
         path, end = self._lookup.path_to(owner), self._table.end_of(owner)
@@ -70,7 +60,7 @@ class NodeService:
             "rehearsal": self._hub.rehearsal,
         }
 
-    def node(self, caller: Caller, name: str, instance: str | None) -> NodeWithJobsView:
+    def node(self, caller: Caller, name: str, instance: str | None) -> views.NodeWithJobsView:
         if not (found := self.nodes(caller, [name], instance)):
             raise _no_such_node(name)
         found[0]["rehearsal"] = self._hub.rehearsal
@@ -78,7 +68,7 @@ class NodeService:
 
     def nodes(
         self, caller: Caller, names: Sequence[str], instance: str | None
-    ) -> list[NodeWithJobsView]:
+    ) -> list[views.NodeWithJobsView]:
         """Return these nodes, each with the jobs on it. Unknown names are left out."""
         owner = self._lookup.instance(caller, instance)
         resources = self._resources(owner)
@@ -88,45 +78,38 @@ class NodeService:
             if (rank := resources.cluster.rank_of(name)) is not None
         ]
 
-    async def drain(self, caller: Caller, name: str, reason: str | None) -> NodeView:
-        with self._changing(caller, "drain", name) as rank:
-            await self._daemon.apply(NodeDrained(rank, reason or "no reason was given"))
+    async def drain(self, caller: Caller, name: str, reason: str | None) -> views.NodeView:
+        rank = self._rank_to(caller, "drain", name)
+        await self._daemon.apply(NodeDrained(rank, reason or "no reason was given"))
         return listing.of_node(self._resources(0), rank)
 
-    async def undrain(self, caller: Caller, name: str) -> NodeView:
-        with self._changing(caller, "undrain", name) as rank:
-            await self._hub.undrain(rank)
+    async def undrain(self, caller: Caller, name: str) -> views.NodeView:
+        await self._hub.undrain(rank := self._rank_to(caller, "undrain", name))
         return listing.of_node(self._resources(0), rank)
 
-    async def rescan(self, caller: Caller, name: str) -> NodeView:
-        with self._changing(caller, "rescan", name) as rank:
-            await self._hub.rescan(rank)
+    async def rescan(self, caller: Caller, name: str) -> views.NodeView:
+        await self._hub.rescan(rank := self._rank_to(caller, "rescan", name))
         return listing.of_node(self._resources(0), rank)
 
-    async def remove(self, caller: Caller, name: str) -> NodeView:
+    async def remove(self, caller: Caller, name: str) -> views.NodeView:
         """Return the node as it was. Its state is "removed", or "down" while jobs still end."""
-        with self._changing(caller, "remove", name) as rank:
-            node = listing.of_node(self._resources(0), rank)
-            if await self._hub.remove(rank):
-                return {**node, "state": "removed", "reason": None}
+        node = listing.of_node(self._resources(0), self._rank_to(caller, "remove", name))
+        if await self._hub.remove(node["rank"]):
+            return {**node, "state": "removed", "reason": None}
         why = "it is removed once the jobs that had a part there have ended"
         return {**node, "state": "down", "reason": why}
 
-    @contextmanager
-    def _changing(self, caller: Caller, verb: str, name: str) -> Iterator[int]:
-        """Yield the rank of a node that an admin is about to change."""
+    def _rank_to(self, caller: Caller, verb: str, name: str) -> int:
+        """Return the rank of a node that the caller, who must be an admin, is about to change."""
         caller.require_admin(f"{verb} a node")
         if (rank := self._resources(0).cluster.rank_of(name)) is None:
             raise _no_such_node(name)
-        try:
-            yield rank
-        except NodeError as error:
-            raise ConflictError(str(error)) from None
+        return rank
 
     def _resources(self, owner: int) -> ReadOnlyResources:
         return self._table.require_instance(owner).scheduler.view.resources
 
-    def _holders(self, owner: int, name: str, depth: int = 0) -> Iterator[HolderView]:
+    def _holders(self, owner: int, name: str, depth: int = 0) -> Iterator[views.HolderView]:
         """Yield the jobs on a node, each before those of its instance. Any user may see this."""
         if self._table.instance(owner) is None:
             return
@@ -136,7 +119,7 @@ class NodeService:
         inventory = resources.cluster.nodes[rank].inventory
         for job, allocation in resources.holders(rank):
             attributes, grant = self._table.active[job].attributes, allocation.grant_on(rank)
-            gpus: list[HeldGpuView] = [{"id": gpu} for gpu in idset.mask_ids(grant.gpus)]
+            gpus: list[views.HeldGpuView] = [{"id": gpu} for gpu in idset.mask_ids(grant.gpus)]
             gpus += [{"id": gpu, "share": size} for gpu, size in grant.gpu_shares]
             slices = inventory.slices if grant.slices else []
             yield {

@@ -16,9 +16,10 @@ from typing import NamedTuple
 
 import orjson
 
-from skerry.jobspec.errors import FormatError, SkerryError
+from skerry.jobspec.errors import FormatError
 from skerry.jobspec.wording import quote
 from skerry.scheduler.host.time_slice import TimeSlice
+from skerry.scheduler.model.errors import ForeignCursorError
 from skerry.scheduler.model.eventlog import LogEntry
 from skerry.scheduler.model.job import exit_code
 from skerry.scheduler.model.reason import Reason
@@ -35,10 +36,6 @@ _STEPS = (
     f"SELECT seq, lines, id, name, user, tags, parent, result, status, reason, {WARNING_COLUMNS}"
     " FROM events {} CROSS JOIN jobs ON id = job WHERE seq >= ? {} ORDER BY seq"
 )
-
-
-class ForeignCursorError(SkerryError):
-    """A cursor comes from another store, or from after the backup that this one is."""
 
 
 class Cursor(NamedTuple):
@@ -125,7 +122,7 @@ class Feed:
         return cursor
 
     def read(self, cursor: Cursor, wanted: Wanted, time_slice: TimeSlice, sink: Sink) -> Page:
-        """Pass lines to the sink until the time is up. With `wanted.jobs`, a gap may be none."""
+        """Pass on lines until the time is up. If `wanted` has jobs, a gap may be a false alarm."""
         first_job, first_seq = cursor.job + (not cursor.job_lines), _next_seq(cursor)
         now = self.now()
         of_jobs, of_steps = _SUBMISSIONS.format(""), _STEPS.format("", "")

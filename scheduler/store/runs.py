@@ -4,9 +4,10 @@ import heapq
 import sqlite3
 from contextlib import closing
 from itertools import islice
-from typing import NamedTuple
 
 import orjson
+
+from skerry.scheduler.model.views.page import Bar
 
 _COLUMNS = "jobs.id, name, user, parent, cores, gpus, CASE WHEN :named THEN placement END"
 _LAST_ATTEMPTS = f"""
@@ -21,39 +22,26 @@ _EARLIER_ATTEMPTS = f"""
 """
 
 
-class Run(NamedTuple):
-    """One attempt of a job that was allocated, and has ended."""
-
-    job: int
-    name: str
-    user: str
-    result: str  # in lower case
-    nodes: tuple[str, ...]
-    start: float
-    end: float
-    cores: float
-    gpus: float
-
-
 def ended_since(
     db: sqlite3.Connection, instance: int, since: float, most: int, *, named: bool
-) -> tuple[list[Run], float | None]:
+) -> tuple[list[Bar], float | None]:
     """Return an instance's runs, latest first, with their nodes if `named`.
 
     Only the `most` latest ends of all instances are read. If that leaves some unread, the time of
     the next is returned too.
     """
-    asked, runs = {"since": since, "named": named}, []
+    asked, bars = {"since": since, "named": named}, []
     with (
         closing(db.execute(_LAST_ATTEMPTS, asked)) as last,
         closing(db.execute(_EARLIER_ATTEMPTS, asked)) as earlier,
     ):
         rows = heapq.merge(last, earlier, key=lambda row: -row["t_end"])
-        for job, name, user, parent, cores, gpus, placement, start, end, result in islice(
-            rows, most
-        ):
+        for row in islice(rows, most):
+            job, name, user, parent, cores, gpus, placement, start, end, result = row
             if start is not None and (parent or 0) == instance:
                 nodes = tuple(each["node"] for each in orjson.loads(placement)) if placement else ()
-                runs.append(Run(job, name, user, result, nodes, start, end, cores, gpus))
+                bars.append(
+                    Bar(job, name, user, result, nodes, start, end, cores, gpus, end - start)
+                )
         unread = next(rows, None)
-    return runs, unread and unread["t_end"]
+    return bars, unread and unread["t_end"]

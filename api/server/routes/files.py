@@ -14,6 +14,7 @@ from skerry.scheduler.service.errors import NotFoundError
 
 router = make_router(None)
 
+_PAGES = {"/": "index.html", "/docs": "docs.html"}
 _MEDIA_TYPES = {
     ".html": "text/html",
     ".css": "text/css",
@@ -31,25 +32,13 @@ _DOCS_POLICY = f"{_POLICY} data:"
 
 
 @router.get("/")
-async def get_page(request: Request) -> Response:
-    return _file(request, "index.html")
-
-
 @router.get("/docs")
-async def get_docs(request: Request) -> Response:
-    return _file(request, "docs.html")
-
-
 @router.get(PAGE_FILES + "{name}")
-async def get_file(request: Request, name: str) -> Response:
-    return _file(request, name)
-
-
-def _file(request: Request, name: str) -> Response:
-    files = _files_of(
-        "fastapi_swagger.resources" if name.startswith("swagger") else "skerry.api.web"
-    )
-    if name not in files:
+async def get_file(request: Request) -> Response:
+    path = request.scope["path"]
+    name = _PAGES.get(path) or path.removeprefix(PAGE_FILES)
+    package = "fastapi_swagger.resources" if name.startswith("swagger") else "skerry.api.web"
+    if name not in (files := _files_of(package)):
         raise NotFoundError(f"the page has no file {quote(name)}")
     content, media_type, tag = files[name]
     headers = {

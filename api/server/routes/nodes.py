@@ -19,13 +19,7 @@ from skerry.api.server.routing import (
 )
 from skerry.api.text.resource_text import render_resources
 from skerry.jobspec.rset import ResourceSet
-from skerry.scheduler.model.views.nodes import (
-    GraphView,
-    InstanceView,
-    NodeView,
-    NodeWithJobsView,
-    ResourceListingView,
-)
+from skerry.scheduler.model.views import nodes as views
 from skerry.scheduler.service import limits
 
 router = make_router("resources", "/v1")
@@ -49,7 +43,9 @@ async def list_resources(
     services: ServicesDep,
     caller: OptionalCallerDep,
     query: Annotated[ResourcesQuery, fastapi.Query()],
-) -> Json[ResourceListingView] | Json[ResourceSet] | Json[GraphView] | PlainTextResponse:
+) -> (
+    Json[views.ResourceListingView] | Json[ResourceSet] | Json[views.GraphView] | PlainTextResponse
+):
     """Nodes, cores, GPUs and MIG slices: what is free, and what is excluded and why.
 
     By default it needs no token from a client on the daemon's machine; see `--open-resources`.
@@ -69,7 +65,7 @@ async def list_resources(
 @router.get("/instance")
 async def get_instance(
     services: ServicesDep, caller: CallerDep, query: Within
-) -> Json[InstanceView]:
+) -> Json[views.InstanceView]:
     """The instance that the caller is talking to. The top one has no id, and depth 0."""
     return Json(services.nodes.instance(caller, query.instance))
 
@@ -77,7 +73,7 @@ async def get_instance(
 @router.get("/nodes/{name}")
 async def get_node(
     services: ServicesDep, caller: CallerDep, name: str, query: Within
-) -> Json[NodeWithJobsView]:
+) -> Json[views.NodeWithJobsView]:
     """The node as `/v1/resources` has it, and the jobs that hold its hardware."""
     return Json(services.nodes.node(caller, name, query.instance))
 
@@ -88,25 +84,25 @@ async def drain_node(
     caller: CallerDep,
     name: str,
     drain: Annotated[DrainRequest, body(DrainRequest, required=False)],
-) -> Json[NodeView]:
+) -> Json[views.NodeView]:
     """Start no more jobs on the node. Those that run there carry on."""
     return Json(await services.nodes.drain(caller, name, drain.reason))
 
 
 @router.post("/nodes/{name}/undrain")
-async def undrain_node(services: ServicesDep, caller: CallerDep, name: str) -> Json[NodeView]:
+async def undrain_node(services: ServicesDep, caller: CallerDep, name: str) -> Json[views.NodeView]:
     """Put the node and its drained GPUs back in service."""
     return Json(await services.nodes.undrain(caller, name))
 
 
 @router.post("/nodes/{name}/rescan")
-async def rescan_node(services: ServicesDep, caller: CallerDep, name: str) -> Json[NodeView]:
+async def rescan_node(services: ServicesDep, caller: CallerDep, name: str) -> Json[views.NodeView]:
     """Discover the node's hardware again. Its jobs carry on. 409 in a rehearsal."""
     return Json(await services.nodes.rescan(caller, name))
 
 
 @router.delete("/nodes/{name}", responses={202: {"description": "It goes once its jobs end."}})
-async def remove_node(services: ServicesDep, caller: CallerDep, name: str) -> Json[NodeView]:
+async def remove_node(services: ServicesDep, caller: CallerDep, name: str) -> Json[views.NodeView]:
     """Take an agent's node out of the cluster for good. If it is down, its jobs fail now.
 
     409 if it is connected and runs jobs, or is the daemon's own.

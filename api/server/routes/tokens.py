@@ -9,13 +9,8 @@ from pydantic.config import JsonDict
 from skerry.api.server.routing import Body, CallerDep, Json, ServicesDep, body, make_router
 from skerry.jobspec import duration
 from skerry.jobspec.limits import DURATION
-from skerry.scheduler.model.views.access import (
-    CallerView,
-    NewTokenView,
-    Role,
-    TokensView,
-    TokenView,
-)
+from skerry.scheduler.model.views import access as views
+from skerry.scheduler.model.views.access import Role
 from skerry.scheduler.service import limits
 
 router = make_router("users", "/v1")
@@ -53,7 +48,7 @@ class TokenRequest(Body, json_schema_extra={"examples": [_EXAMPLE]}):
 
 
 @router.get("/whoami")
-async def whoami(services: ServicesDep, caller: CallerDep) -> Json[CallerView]:
+async def whoami(services: ServicesDep, caller: CallerDep) -> Json[views.CallerView]:
     """The caller's user and role, and the uid that their jobs run as."""
     return Json(services.access.whoami(caller))
 
@@ -61,20 +56,20 @@ async def whoami(services: ServicesDep, caller: CallerDep) -> Json[CallerView]:
 @router.post("/tokens", status_code=201)
 async def create_token(
     services: ServicesDep, caller: CallerDep, new: Annotated[TokenRequest, body(TokenRequest)]
-) -> Json[NewTokenView]:
+) -> Json[views.NewTokenView]:
     """Issue a token, as an admin. Its secret is shown this once: only a digest is stored."""
     token = services.access.create_token(caller, new.user, new.role, new.label, new.lifetime)
     return Json(token, 201, {"Cache-Control": "no-store"})
 
 
 @router.get("/tokens")
-async def list_tokens(services: ServicesDep, caller: CallerDep) -> Json[TokensView]:
+async def list_tokens(services: ServicesDep, caller: CallerDep) -> Json[views.TokensView]:
     """The tokens that an admin has issued, without their secrets."""
     return Json(services.access.list_tokens(caller))
 
 
 @router.delete("/tokens/{id}")
-async def revoke_token(services: ServicesDep, caller: CallerDep, id: int) -> Json[TokenView]:
+async def revoke_token(services: ServicesDep, caller: CallerDep, id: int) -> Json[views.TokenView]:
     """Revoke a token, which ends its open requests.
 
     Its jobs carry on, but their tokens keep to their own instances.
@@ -83,6 +78,6 @@ async def revoke_token(services: ServicesDep, caller: CallerDep, id: int) -> Jso
 
 
 @router.post("/tokens/{id}/confirm")
-async def confirm_token(services: ServicesDep, caller: CallerDep, id: int) -> Json[TokenView]:
+async def confirm_token(services: ServicesDep, caller: CallerDep, id: int) -> Json[views.TokenView]:
     """Turn on a token that has been off since a backup was restored. Harmless if it is on."""
     return Json(services.access.confirm_token(caller, id))

@@ -29,10 +29,9 @@ from skerry.scheduler.fleet.hub.router import Router
 from skerry.scheduler.fleet.hub.updater import ClusterUpdater, LocalListener
 from skerry.scheduler.fleet.link import Link, ProtocolError, decode, read_frame
 from skerry.scheduler.fleet.protocol import AgentMessage, AgentNews, Introduction
-from skerry.scheduler.model.errors import StoreError
+from skerry.scheduler.model.errors import NodeError, StoreError
 from skerry.scheduler.model.events import ClockTicked, NodeWentDown, Report
 from skerry.scheduler.model.parts import GpuUsage, NodeStatus
-from skerry.scheduler.node.runtime import NodeError
 from skerry.scheduler.options import Options
 from skerry.scheduler.store.store import Store
 

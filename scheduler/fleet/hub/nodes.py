@@ -14,10 +14,11 @@ from skerry.scheduler.fleet import protocol
 from skerry.scheduler.fleet.link import Link, Message, encode
 from skerry.scheduler.fleet.protocol import Answer, Hardware, Introduction, Order, Request
 from skerry.scheduler.fleet.relay import Relay
+from skerry.scheduler.model.errors import NodeError
 from skerry.scheduler.model.events import PartEnded, PartKey, Report
 from skerry.scheduler.model.inventory import Inventory
 from skerry.scheduler.model.parts import Adoption, HeldGpus, NodeLaunch, NodeStatus
-from skerry.scheduler.node.runtime import NodeError, NodeRuntime, held_gpus
+from skerry.scheduler.node.runtime import NodeRuntime, held_gpus
 
 OWN_RANK = 0
 T = TypeVar("T")

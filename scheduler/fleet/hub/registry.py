@@ -14,8 +14,8 @@ from skerry.scheduler.fleet.hub.nodes import RemoteNode
 from skerry.scheduler.fleet.protocol import Hardware, Introduction
 from skerry.scheduler.graph import assembly
 from skerry.scheduler.model.cluster import Cluster, Node
+from skerry.scheduler.model.errors import NodeError
 from skerry.scheduler.model.inventory import Core, Inventory
-from skerry.scheduler.node.runtime import NodeError
 from skerry.scheduler.store import nodes as stored
 from skerry.scheduler.store.database import Database
 from skerry.scheduler.store.nodes import StoredNode

@@ -7,9 +7,9 @@ import pytest
 
 from skerry.jobspec.parse import parse
 from skerry.scheduler.fleet.link import Link
+from skerry.scheduler.model.errors import NodeError
 from skerry.scheduler.model.events import PartKey
 from skerry.scheduler.model.submission import Submission
-from skerry.scheduler.node.runtime import NodeError
 from tests.scheduler.daemon.rig import USER
 from tests.scheduler.fleet.impostor import introduction
 from tests.scheduler.fleet.memory import GRACE, LEASE, STOPPING, TIMEOUT, MemoryFleet

@@ -5,11 +5,11 @@ import asyncio
 import orjson
 import pytest
 
+from skerry.scheduler.model.errors import ForeignCursorError
 from skerry.scheduler.model.submission import User
 from skerry.scheduler.model.views.access import Role
 from skerry.scheduler.service import limits
 from skerry.scheduler.service.caller import Caller
-from skerry.scheduler.service.errors import GoneError
 from skerry.scheduler.service.events import EventFilter
 
 
@@ -51,7 +51,7 @@ def test_a_stream_resumes_after_any_event_also_across_a_restart(in_process):
 
     for index, (id, _) in enumerate(whole):
         assert read_all(rig, None, id) == whole[index + 1 :]
-    with pytest.raises(GoneError):
+    with pytest.raises(ForeignCursorError):
         read_all(rig, None, "1-0-0-0-0")
 
 

@@ -1,7 +1,7 @@
 """How the map groups nodes."""
 
 from skerry.scheduler.model.cluster import Cluster, Group, Node
-from skerry.scheduler.service.page.map import layout_of
+from skerry.scheduler.service.page import layout_of
 from tests.scheduler.match.build import machine
 
 

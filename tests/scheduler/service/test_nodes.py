@@ -3,10 +3,11 @@
 import pytest
 
 from skerry.jobspec import jobid
+from skerry.scheduler.model.errors import NodeError
 from skerry.scheduler.model.submission import User
 from skerry.scheduler.model.views.access import Role
 from skerry.scheduler.service.caller import Caller
-from skerry.scheduler.service.errors import ConflictError, ForbiddenError, NotFoundError
+from skerry.scheduler.service.errors import ForbiddenError, NotFoundError
 
 
 @pytest.fixture
@@ -39,5 +40,5 @@ def test_only_an_admin_changes_a_node_and_only_one_that_exists(rig, verb):
 
 
 def test_the_daemons_own_node_cannot_be_removed(rig):
-    with pytest.raises(ConflictError, match="own node"):
+    with pytest.raises(NodeError, match="own node"):
         rig.run(rig.runtime.services.nodes.remove(rig.runtime.services.access.owner, "node0"))
