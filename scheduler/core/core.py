@@ -3,9 +3,9 @@
 It reads no clock and does no I/O, so the daemon, the simulator and the tests drive the same code.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from math import inf
-from typing import assert_never
+from typing import NamedTuple, assert_never
 
 from skerry.jobspec import jobid
 from skerry.scheduler.core.job_table import JobTable
@@ -15,11 +15,21 @@ from skerry.scheduler.match.resources import name_of
 from skerry.scheduler.model import events
 from skerry.scheduler.model.commands import Forget, RecordDrain, RecordFailure, RecordUndrain
 from skerry.scheduler.model.events import PartKey, open_parts
-from skerry.scheduler.model.job import Failure, Job, JobState
+from skerry.scheduler.model.job import Failure, Job, JobState, Memo, Outcome
 from skerry.scheduler.model.reason import Reason, code_of_exception
 from skerry.scheduler.queue.backfill import BackfillScheduler
 
 _INSTANCES_A_TICK = 64  # so that a tick stays short however many have work
+
+
+class StoredState(NamedTuple):
+    """What a new core needs of the store, besides drains."""
+
+    jobs: Sequence[Job]  # the active ones, oldest first
+    outcomes: Mapping[int, Outcome]  # of the ended jobs that they depend on
+    memos: Mapping[int, Memo]
+    failures: Iterable[tuple[int, Failure]]  # each with the owner of its instance
+    recent_use: Mapping[str, tuple[float, float]]
 
 
 class Core:
@@ -72,12 +82,13 @@ class Core:
             assert_never(event)
         self._transitions.propagate()
 
-    def restore(
-        self, stored: events.JobsSubmitted, now: float, failures: Iterable[tuple[int, Failure]] = ()
-    ) -> None:
-        """Take back the jobs that an earlier daemon left active, and its instances' failures."""
-        self._transitions.restore(stored, now)
-        for owner, failure in failures:
+    def restore(self, stored: StoredState, now: float) -> None:
+        """Take back what an earlier daemon left. Running jobs keep what their records name."""
+        self._transitions.restore(
+            events.JobsSubmitted(stored.jobs, stored.outcomes), stored.memos, now
+        )
+        self.scheduler.resume_use(stored.recent_use)
+        for owner, failure in stored.failures:
             if instance := self.table.nested.get(owner):
                 instance.failures[failure.job] = failure
         self._transitions.propagate()
@@ -143,6 +154,7 @@ class Core:
             self._transitions.allocate(job, allocation, deadline, now)
         if yielding := instance.scheduler.preempt(now, table.longest_grace):
             for job, urgent in yielding:
+                self.outbox.record(self.active[urgent.id])  # for its demands
                 name = jobid.encode(urgent.id)
                 note = f"it yielded to the more urgent {name}"
                 self._transitions.abort(job, now, Reason(code="preempted", message=note, job=name))
@@ -234,6 +246,7 @@ class Core:
         rank, resources = event.part.rank, self.scheduler.resources
         if job.culprit is None:
             job.culprit = rank
+            self.outbox.record(job)
         if event.bad_cpus:
             resources.withdraw_cpus(rank, event.bad_cpus)
             self._follow_node(rank)

@@ -11,7 +11,15 @@ from skerry.scheduler.match.record import to_record
 from skerry.scheduler.model.allocation import Allocation
 from skerry.scheduler.model.cluster import Cluster
 from skerry.scheduler.model.commands import Start
-from skerry.scheduler.model.job import USUAL_GRACE, Job, JobSnapshot, JobState, Outcome
+from skerry.scheduler.model.job import (
+    NO_MEMO,
+    USUAL_GRACE,
+    Job,
+    JobSnapshot,
+    JobState,
+    Memo,
+    Outcome,
+)
 from skerry.scheduler.model.parts import Halt
 from skerry.scheduler.model.submission import InstanceGoneError
 from skerry.scheduler.queue.backfill import BackfillScheduler
@@ -100,6 +108,25 @@ class JobTable:
         snapshot, allocation = snapshot or job.snapshot(), self.top_allocation(job)
         return Start(snapshot, allocation, self.cluster, tuple(owners[::-1]), tuple(stops))
 
+    def memo_of(self, job: Job) -> Memo:
+        if job.state is JobState.INACTIVE:
+            return NO_MEMO
+        view = self.instance_of(job).scheduler.view
+        if job.allocation is None:
+            return Memo(demands=view.demands_of(job.id))
+        is_closed = job.attributes.nested and self.nested[job.id].is_closed
+        end, is_yielding = view.end_of(job.id), view.is_yielding(job.id)
+        return Memo(end, job.exit_due, job.culprit, is_yielding, is_closed)
+
+    def recall(self, job: Job, memo: Memo) -> None:
+        """Put back what `memo_of` gave, after a restart."""
+        job.exit_due, job.culprit = memo.exit_due, memo.culprit
+        self.scheduler_of(job).recall(job, memo)
+        if memo.exit_due is not None:
+            self.exit_alarms.set(job, memo.exit_due)
+        if memo.is_closed:
+            self.nested[job.id].is_closed = True
+
     def end_of(self, owner: int) -> float:
         """Return when the time of that job's instance is up, or of the top one for 0."""
         return (self.active[owner].expiration or inf) if owner else self._ends_at
@@ -149,7 +176,7 @@ class JobTable:
     def withdraw(self, job: Job) -> None:
         """Take a job that has no allocation out of whatever it waits in."""
         if job.state is JobState.SCHED:
-            self.scheduler_of(job).dequeue(job)
+            self.scheduler_of(job).withdraw(job)
         else:
             self.dependencies.drop(job)
 

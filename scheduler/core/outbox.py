@@ -10,6 +10,7 @@ from skerry.scheduler.model.commands import (
     RecordAllocation,
     RecordAttempt,
     RecordFailure,
+    RecordUse,
 )
 from skerry.scheduler.model.eventlog import LogEntry
 from skerry.scheduler.model.job import Job, JobState, Outcome
@@ -27,6 +28,7 @@ class Outbox:
         self._table = table
         self._changed: dict[int, tuple[Job, list[LogEntry]]] = {}
         self._queued: list[Command | tuple[Job, int]] = []  # A pair is an attempt to start.
+        self.users: set[str] = set()  # whose recent use has changed
         self.add = self._queued.append
 
     def __bool__(self) -> bool:
@@ -44,9 +46,9 @@ class Outbox:
 
     def commands(self) -> list[Command]:
         """Return one `Record` for each job that has changed, and then the rest, in order."""
-        records = {
-            id: Record(job.snapshot(), tuple(log)) for id, (job, log) in self._changed.items()
-        }
+        table, records = self._table, {}
+        for id, (job, entries) in self._changed.items():
+            records[id] = Record(job.snapshot(), tuple(entries), table.memo_of(job))
         commands: list[Command] = [*records.values()]
         for queued in self._queued:
             if not isinstance(queued, tuple):
@@ -55,14 +57,18 @@ class Outbox:
             job, attempt = queued
             # While commits fail, a job can lose its node between its allocation and its launch.
             if job.allocation is not None and job.open_ranks and job.attempt == attempt:
-                snapshot, cluster = records[job.id].job, self._table.cluster_of(job)
+                snapshot, cluster = records[job.id].job, table.cluster_of(job)
                 commands.append(RecordAllocation(snapshot, job.allocation, cluster))
-                commands.append(self._table.start_of(job, snapshot))
+                commands.append(table.start_of(job, snapshot))
+        for user in self.users:
+            if use := table.top.scheduler.view.recent_use(user):
+                commands.append(RecordUse(user, *use))
         return commands
 
     def clear(self) -> None:
         self._changed.clear()
         self._queued.clear()
+        self.users.clear()
 
     def starting(self) -> list[Job]:
         """Return the jobs that this batch allocates, for a caller that needs no commands."""

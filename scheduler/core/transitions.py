@@ -37,9 +37,9 @@ from skerry.scheduler.model.events import JobChanged, JobsSubmitted, PartEnded, 
 from skerry.scheduler.model.job import (
     HOLD_URGENCY,
     USUAL_EXIT_TIMEOUT,
-    Dependency,
     Job,
     JobState,
+    Memo,
     Result,
     ending_of,
     exit_code,
@@ -76,13 +76,6 @@ TRANSITIONS: Mapping[Step, Mapping[JobState, JobState]] = {
 _MOST_REMEMBERED = 12  # changes of state, for an error's sake
 _SKEW_SECONDS = 1.0  # A job whose limit is its instance's end may be seen to reach it first.
 _LATE_SECONDS = 1.0  # An alarm that is seen so late has passed while nothing could be heard.
-_FLUX_SCHEMES = {
-    "afterok": "after-success",
-    "afternotok": "after-failure",
-    "afterany": "after-finish",
-    "afterstart": "after-start",
-    "afterexcept": "after-except",
-}
 
 
 class InvalidTransitionError(Exception):
@@ -143,12 +136,13 @@ class Transitions:
             table.add(job)
             jobs.append(job)
             for dependency in dict.fromkeys(job.dependencies) if job.dependencies else ():
-                self._log(job, job.t_submit, "dependency-add", _described(dependency))
+                self._log(
+                    job, job.t_submit, "dependency-add", {"description": dependency.description}
+                )
         if verdicts := table.enqueue(jobs, outcomes):
             self.decide(verdicts, jobs[-1].t_submit)
 
-    def restore(self, stored: JobsSubmitted, now: float) -> None:
-        """Take back stored jobs, oldest first. Those that run keep what their records name."""
+    def restore(self, stored: JobsSubmitted, memos: Mapping[int, Memo], now: float) -> None:
         table = self._table
         for job in stored.jobs:
             table.add(job)
@@ -156,10 +150,11 @@ class Transitions:
                 job.allocation = from_record(job.record, table.cluster_of(job))
                 table.scheduler_of(job).occupy(job)
                 table.note_allocation(job, now)
-                if job.exit_due is not None:
-                    table.exit_alarms.set(job, job.exit_due)
-                elif job.state is RUN and job.status is not None:
-                    self.start_exit_timeout(job, now)
+        for job in stored.jobs:
+            if memo := memos.get(job.id):
+                table.recall(job, memo)
+            if job.state is RUN and job.status is not None:  # Format 2 has no memos.
+                self.start_exit_timeout(job, now)
         for verdict in table.enqueue(stored.jobs, stored.outcomes):
             if verdict.failure or len(table.dependencies.unmet[verdict.job.id]) == 1:
                 self.decide([verdict], now)
@@ -177,7 +172,7 @@ class Transitions:
         if verdict.failure:
             self.abort(job, at, verdict.failure)
             return
-        self._log(job, at, "dependency-remove", _described(verdict.dependency))
+        self._log(job, at, "dependency-remove", {"description": verdict.dependency.description})
         if verdict.holds:
             self.change(job, JobChanged(job.id, at, job.uid, HOLD_URGENCY))
         if dependencies.close(verdict):
@@ -216,6 +211,9 @@ class Transitions:
         job.is_restored = False
         self._outbox.start(job)
         self._table.note_allocation(job, now)
+        self._outbox.users.add(job.attributes.user)
+        for owner in self._table.owners_above(job) if job.attributes.grace else ():
+            self._outbox.record(owner)  # It is now expected to end later.
 
     def start(self, job: Job, at: float) -> None:
         self._log(job, at, "start")
@@ -258,6 +256,7 @@ class Transitions:
         """Limit the wait for a job's other parts, now that one has ended."""
         if job.exit_due is None and (timeout := _exit_timeout(job)) < inf:
             job.exit_due = since + timeout
+            self._outbox.record(job)
             self._table.exit_alarms.set(job, job.exit_due)
 
     def expire_exit_timeout(self, job: Job, due: float, now: float) -> None:
@@ -360,6 +359,7 @@ class Transitions:
             if job.attributes.nested and table.nested[job.id].failures:
                 self._outbox.add(ForgetFailures(job.id))
             table.release(job, at)
+            self._outbox.users.add(job.attributes.user)
             if comes_back:
                 self._requeue(job, job.allocation, at)
                 return
@@ -479,7 +479,7 @@ class Transitions:
         if unfinished := [job for job in instance.jobs.values() if job.state is not CLEANUP]:
             words = leftovers.describe_canceled(unfinished)
             instance.owner.add_notes(words)
-            self._outbox.record(instance.owner)
+        self._outbox.record(instance.owner)
         self._close(instance, at)
         for part in open_parts(instance.owner):
             self._outbox.add(Dismiss(part, words))
@@ -539,11 +539,3 @@ def _exit_reason(job: Job, status: int) -> Reason:
         message = f"a task was killed by signal {number} ({signal.strsignal(number)}){hint}"
         return Reason(code="signal", signal=number, message=message)
     return Reason(code="exit", message=f"a task exited with code {exit_code(status)}{hint}")
-
-
-def _described(dependency: Dependency) -> Context:
-    scheme, value = dependency
-    text = _FLUX_SCHEMES.get(scheme, scheme)
-    if scheme != "singleton":
-        text += f"={value:.3f}" if scheme == "begin-time" else f"={jobid.encode(int(value))}"
-    return {"description": text}

@@ -6,7 +6,6 @@ Whatever arrives during a commit shares the next one.
 
 import asyncio
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from math import inf
 from time import perf_counter
@@ -62,9 +61,7 @@ class Daemon:
         self._core, self._launcher, self._router, self._max_jobs = core, launcher, router, max_jobs
         self._store, self._health, self._timebase = store, store.health, store.timebase
         self._submissions = SubmissionBatch(store)
-        self._command_writer = CommandWriter(
-            store.reader, store.writer, store.jobspecs, core.table, store.timebase
-        )
+        self._command_writer = CommandWriter(store.writer, store.jobspecs)
         self._loop = asyncio.get_running_loop()
         self.crashed: asyncio.Future[None] = self._loop.create_future()
         self._events: list[Event] = []
@@ -110,8 +107,6 @@ class Daemon:
         self._turn_is_due = True
         for timer in filter(None, (self._next_turn, self._next_watch)):
             timer.cancel()
-        with suppress(StoreError), self._store.writer.transaction():
-            self._command_writer.write_recent_use()
         await self._launcher.close()
         await self._router.close()
 

@@ -5,12 +5,12 @@ from functools import cache
 
 import orjson
 
-from skerry.scheduler.core.core import Core
+from skerry.scheduler.core.core import Core, StoredState
 from skerry.scheduler.core.job_table import JobTable
 from skerry.scheduler.match.record import to_record
 from skerry.scheduler.model.allocation import Allocation
 from skerry.scheduler.model.cluster import Cluster
-from skerry.scheduler.model.events import GpuDrained, JobsSubmitted, NodeDrained
+from skerry.scheduler.model.events import GpuDrained, NodeDrained
 from skerry.scheduler.model.job import Job, JobState, ending_of
 from skerry.scheduler.queue import backoff
 from skerry.scheduler.queue.dependencies import jobs_among
@@ -31,7 +31,7 @@ def recover(
         if (rank := cluster.rank_of(node)) is not None:
             core.handle(GpuDrained(rank, gpu, why) if gpu else NodeDrained(rank, why))
     core.outbox.clear()  # They are stored already.
-    stored = _active_jobs(reader, jobspecs)
+    stored = _stored_state(reader, jobspecs, now)
     running = [job for job in stored.jobs if job.record]
     if core.carries_over:
         # What they held was part of another allocation, even on a node of the same name.
@@ -39,7 +39,7 @@ def recover(
             job.record = to_record(Allocation(()), Cluster(()))
     elif is_local:
         _follow_renaming(running, cluster)
-    core.restore(stored, now, reader.failures())
+    core.restore(stored, now)
     return stored.jobs
 
 
@@ -51,16 +51,26 @@ def is_displaced(job: Job, table: JobTable) -> bool:
     return not (job.open_ranks or set()) <= ranks or orjson.dumps(now) != orjson.dumps(job.record)
 
 
-def _active_jobs(reader: Reader, jobspecs: JobspecCache) -> JobsSubmitted:
-    jobs, awaited, dependencies = [], set[int](), cache(reader.dependencies)
-    for job in codec.decode_jobs(reader.active_jobs(), jobspecs.get):
+def _stored_state(reader: Reader, jobspecs: JobspecCache, now: float) -> StoredState:
+    jobs, memos, awaited, dependencies = [], {}, set[int](), cache(reader.dependencies)
+    for job, memo in codec.decode_jobs(reader.active_jobs(), jobspecs.get):
         jobs.append(job)
+        if memo:
+            memos[job.id] = memo
         if job.attempt > (job.t_run is not None):
             _replay_attempts(job, reader)
         elif job.state is JobState.DEPEND:
-            job.dependencies = dependencies(job.jobspec_id)
+            job.dependencies = listed = dependencies(job.jobspec_id)
+            # A time that has passed is still to be logged as met only if it did so in the outage.
+            passed = [each for each in listed if each.scheme == "begin-time" and each.value <= now]
+            if passed and len(listed) > 1:
+                log = reader.eventlog(job.id).decode()
+                met = [each for each in passed if log.count(each.description) > 1]
+                job.dependencies = [each for each in listed if each not in met]
             awaited.update(jobs_among(job.dependencies))
-    return JobsSubmitted(jobs, reader.outcomes(awaited))
+    return StoredState(
+        jobs, reader.outcomes(awaited), memos, reader.failures(), reader.recent_use()
+    )
 
 
 def _replay_attempts(job: Job, reader: Reader) -> None:

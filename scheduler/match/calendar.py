@@ -12,7 +12,7 @@ that arrive later can be matched against them.
 """
 
 from bisect import bisect_left, insort
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from copy import copy
 from functools import reduce
 from itertools import count
@@ -56,17 +56,17 @@ class Calendar:
 
     def __init__(self, matcher: Matcher, state: State) -> None:
         self._matcher, self._state = matcher, state
-        self._running: dict[Hashable, End] = {}
+        self._running: dict[int, End] = {}
         self._numbers = count()
         self._ends: list[End] = []  # in order, but for the arrivals and departures
-        self._arrivals: dict[Hashable, End] = {}
+        self._arrivals: dict[int, End] = {}
         self._departures: list[End] = []
         self._open_ended = OpenEnded(matcher, state)
         self._timeline: Timeline | None = None
         self._starts: list[float] = []  # of the reservations, in order
         self._views: dict[float, _View] = {}
 
-    def add(self, job: Hashable, allocation: Allocation, end: float) -> None:
+    def add(self, job: int, allocation: Allocation, end: float) -> None:
         """Note a running job, and when it is expected to end; math.inf is never."""
         self._running[job] = entry = end, next(self._numbers), allocation
         if end == inf:
@@ -77,7 +77,7 @@ class Calendar:
             now = timeline.times[0]
             self._outdate(timeline.book(allocation, now, max(end, nextafter(now, inf))))
 
-    def remove(self, job: Hashable) -> None:
+    def remove(self, job: int) -> None:
         end, _, allocation = entry = self._running.pop(job)
         if end == inf:
             self._open_ended.remove(job, allocation)
@@ -85,10 +85,10 @@ class Calendar:
             self._departures.append(entry)
         self.clear()
 
-    def end_of(self, job: Hashable) -> float:
+    def end_of(self, job: int) -> float:
         return self._running[job][0]
 
-    def set_end(self, job: Hashable, end: float) -> None:
+    def set_end(self, job: int, end: float) -> None:
         if end != self.end_of(job):
             allocation = self._running[job][2]
             self.remove(job)
@@ -138,7 +138,7 @@ class Calendar:
         return view.state
 
     def reserve(
-        self, job: Hashable, request: Request, now: float, duration: float
+        self, job: int, request: Request, now: float, duration: float
     ) -> Reservation | None:
         """Book the earliest start that delays no earlier reservation, which may be now.
 

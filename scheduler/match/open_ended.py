@@ -2,10 +2,10 @@
 
 A job that waits for jobs without a limit has no known start, but it still claims exact resources,
 on the freest nodes. Later jobs without a limit may not take them, and the claim moves only to
-resources of which less is still held. So what it waits for can only shrink, and it cannot starve.
+resources of which no more is still held. So what it waits for never grows, and it cannot starve.
 """
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from copy import copy
 from itertools import chain, islice
 
@@ -24,12 +24,12 @@ class OpenEnded:
         self._matcher, self._live = matcher, state
         self._empty = state.emptied()
         self._lasting = state.emptied()  # with only the jobs that have no limit
-        self._holders: dict[int, dict[Hashable, Grant]] = {}  # those jobs by rank, oldest first
+        self._holders: dict[int, dict[int, Grant]] = {}  # those jobs, by rank
         # Applied only when needed, so that a job that comes and goes in between costs nothing.
-        self._arrivals: dict[Hashable, Allocation] = {}
-        self._departures: list[tuple[Hashable, Allocation]] = []
+        self._arrivals: dict[int, Allocation] = {}
+        self._departures: list[tuple[int, Allocation]] = []
         self._promised: tuple[State, State] | None = None  # both, less what is reserved for good
-        self._claims: dict[Hashable, tuple[Request, Allocation]] = {}
+        self._claims: dict[int, tuple[Request, Allocation]] = {}
         self._earlier_claims = self._claims.copy()
         self._claimed_under = state.outages
 
@@ -45,12 +45,12 @@ class OpenEnded:
         twin._claims = self._claims.copy()
         return twin
 
-    def add(self, job: Hashable, allocation: Allocation) -> None:
+    def add(self, job: int, allocation: Allocation) -> None:
         self._arrivals[job] = allocation
         if self._promised:
             _deduct(self._promised[1], allocation)
 
-    def remove(self, job: Hashable, allocation: Allocation) -> None:
+    def remove(self, job: int, allocation: Allocation) -> None:
         if self._arrivals.pop(job, None) is None:
             self._departures.append((job, allocation))
 
@@ -73,7 +73,7 @@ class OpenEnded:
         state = self._promised[1] if endless and self._promised else self._lasting
         return self._matcher.fits(request, state)
 
-    def claim(self, job: Hashable, request: Request, plan: Plan) -> Allocation:
+    def claim(self, job: int, request: Request, plan: Plan) -> Allocation:
         """Empty if earlier reservations have claimed too much: they go first in any case."""
         ultimate, final = self._unpromised()
         if self._claimed_under is not self._live.outages:
@@ -82,7 +82,8 @@ class OpenEnded:
             return Allocation(())
         allocation = self._freest(request, plan, ultimate, final)
         asked, earlier = self._earlier_claims.get(job, (None, allocation))
-        stays = asked == request and self._still_held(earlier) <= self._still_held(allocation)
+        # On a tie the fresh choice wins, since a restart would make that one too.
+        stays = asked == request and self._still_held(earlier) < self._still_held(allocation)
         if stays and _is_free(earlier, ultimate):
             allocation = earlier
         self._claims[job] = request, allocation
@@ -131,7 +132,7 @@ class OpenEnded:
         """Gathers what the job lacks as it comes free, but leaves the cores that it does not."""
         stock, count = final.index.stocks[grant.rank], grant.cores.bit_count()
         gpus = swapped(grant.gpus, gpus, stock.gpus)
-        holders = list(self._holders.get(grant.rank, {}).values())
+        holders = [held for _, held in sorted(self._holders.get(grant.rank, {}).items())]
         if (stock.cores & cores).bit_count() < count:
             return first_of(count, cores, stock.cores, *(held.cores for held in holders)), gpus
         wanted = gpus | grant.shared_gpus

@@ -10,7 +10,7 @@ from skerry.scheduler.model.allocation import Allocation
 from skerry.scheduler.model.cluster import Cluster
 from skerry.scheduler.model.eventlog import LogEntry
 from skerry.scheduler.model.events import PartKey
-from skerry.scheduler.model.job import Failure, JobSnapshot, Result
+from skerry.scheduler.model.job import Failure, JobSnapshot, Memo, Result
 from skerry.scheduler.model.parts import Halt, Owner
 from skerry.scheduler.model.reason import Reason
 
@@ -21,6 +21,7 @@ class Record:
 
     job: JobSnapshot
     entries: Sequence[LogEntry]
+    memo: Memo
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +54,15 @@ class RecordAttempt:
     result: Result
     reason: Reason
     retried: int
+
+
+@dataclass(frozen=True, slots=True)
+class RecordUse:
+    """Store a user's recent use, in seconds of the whole cluster, as of some time."""
+
+    user: str
+    at: float
+    used: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,6 +133,6 @@ class Forget:
 
 
 JobFact = Record | RecordAllocation | RecordChange | RecordAttempt
-Fact = JobFact | RecordFailure | ForgetFailures | RecordDrain | RecordUndrain
+Fact = JobFact | RecordUse | RecordFailure | ForgetFailures | RecordDrain | RecordUndrain
 Action = Start | Stop | Dismiss | Forget
 Command = Fact | Action

@@ -11,6 +11,7 @@ from enum import StrEnum
 from math import inf
 from typing import Any, Literal, NamedTuple
 
+from skerry.jobspec import jobid
 from skerry.jobspec.model import Request, Retry
 from skerry.scheduler.model.allocation import Allocation
 from skerry.scheduler.model.reason import Reason, ReasonCode
@@ -121,11 +122,28 @@ PLAIN_ATTRIBUTES = JobAttributes(
 )
 
 
+_FLUX_SCHEMES = {
+    "afterok": "after-success",
+    "afternotok": "after-failure",
+    "afterany": "after-finish",
+    "afterstart": "after-start",
+    "afterexcept": "after-except",
+}
+
+
 class Dependency(NamedTuple):
     """Something that a job waits for before it is queued."""
 
     scheme: str
     value: float = 0  # a job's id, or a time
+
+    @property
+    def description(self) -> str:
+        """Its name in the event log, which is Flux's."""
+        if self.scheme == "begin-time":
+            return f"begin-time={self.value:.3f}"
+        name = _FLUX_SCHEMES.get(self.scheme)
+        return f"{name}={jobid.encode(int(self.value))}" if name else self.scheme
 
 
 class Outcome(NamedTuple):
@@ -167,6 +185,27 @@ class Setback:
         if self.paused_until is None:
             self.wary_until = None
         self.paused_until = None
+
+
+class Demands(NamedTuple):
+    """How often others have yielded to a waiting job, and when they next may."""
+
+    made: int = 0
+    next_at: float = 0.0
+
+
+class Memo(NamedTuple):
+    """What the core remembers about a job that users never see, and a restart must not lose."""
+
+    expected_end: float = inf  # by which reservations count on its resources
+    exit_due: float | None = None
+    culprit: int | None = None
+    is_yielding: bool = False
+    is_closed: bool = False  # the instance that it owns
+    demands: Demands | None = None
+
+
+NO_MEMO = Memo()
 
 
 class JobSnapshot(NamedTuple):

@@ -21,7 +21,7 @@ from skerry.scheduler.match.resources import Resources
 from skerry.scheduler.match.state import State
 from skerry.scheduler.model.allocation import Allocation
 from skerry.scheduler.model.cluster import Cluster
-from skerry.scheduler.model.job import HOLD_URGENCY, Job, JobState, Setback
+from skerry.scheduler.model.job import HOLD_URGENCY, Job, JobState, Memo, Setback
 from skerry.scheduler.queue.backoff import Backoff, nodes_to_avoid
 from skerry.scheduler.queue.preemption import Preemption
 from skerry.scheduler.queue.rules import Rules
@@ -45,6 +45,7 @@ _COST_OF_RESERVED_NODE = 6
 # Each exit sends the next pass back to the front. After this many in a row that never got to the
 # end of the queue, one pass may look this many times as far.
 _MOST_RESTARTS = 32
+_MOST_REPLANNED = _PASS_BUDGET  # the cost of a plan that is made again although it is still sound
 _LATE_SECONDS = 1.0  # a launch that takes less is not worth new reservations
 
 
@@ -90,7 +91,7 @@ class BackfillScheduler:
         self._state.deadline = deadline
 
     def resume_use(self, use: Mapping[str, tuple[float, float]]) -> None:
-        """Take back what `view.recent_use` gave, before any running job is."""
+        """Take back what `view.recent_use` gave, after the running jobs."""
         self._state.fairshare.resume(use)
 
     def enqueue(self, job: Job) -> None:
@@ -117,6 +118,20 @@ class BackfillScheduler:
                 state.reset()
             state.pending.remove(waiting)
 
+    def withdraw(self, job: Job) -> None:
+        """Take a waiting job out for good."""
+        self.dequeue(job)
+        self._state.demands.pop(job.id, None)
+
+    def recall(self, job: Job, memo: Memo) -> None:
+        """Take back what the view said of a job before a restart."""
+        if memo.demands:
+            self._state.demands[job.id] = memo.demands
+        if job.allocation is not None:
+            self._move_end(job, memo.expected_end)
+        if memo.is_yielding:
+            self._state.yielding.add(job.id)
+
     def join_group(self, job: Job) -> None:
         """Add a job to its group. Every member must have joined before any is enqueued."""
         self._state.groups.join(job)
@@ -125,14 +140,15 @@ class BackfillScheduler:
         self._add(self._state.groups.leave(job))
 
     def occupy(self, job: Job) -> None:
-        """Book the allocation of a job that was running before a restart or a rescan."""
+        """Book the allocation of a job that was running before a restart."""
         assert job.allocation is not None, f"job {job.id} has no allocation to occupy"
-        self._take(job, job.allocation, job.t_run or 0.0, _gone_by(job))
+        start = job.t_run or 0.0
+        self._take(job, job.allocation, start, start + (job.span or inf))
 
     def note_start(self, job: Job) -> None:
         """Count the job's limit from its real start, so that a slow launch moves the estimates."""
-        if (end := _gone_by(job)) < inf:
-            self.note_stay(job, end)
+        if (end := job.expiration) is not None:
+            self.note_stay(job, end + (job.attributes.grace or 0))
 
     def note_stay(self, job: Job, until: float) -> None:
         """Expect a running job to hold its resources until then, if that is later than thought."""
@@ -144,10 +160,10 @@ class BackfillScheduler:
         state, user = self._state, job.attributes.user
         state.resources.release(job.id)
         state.reservations.calendar.remove(job.id)
-        size, fraction, since = state.running.pop(job.id)
+        size, fraction = state.running.pop(job.id)
         state.fairshare.change(user, -fraction, at)
         if job.is_void:
-            state.fairshare.refund(user, fraction, max(at - since, 0.0))
+            state.fairshare.refund(user, fraction, max(at - (job.t_run or 0.0), 0.0))
         if state.quotas.covers(job):
             state.quotas.add(job, size, -1)
         if state.preemptible.pop(job.id, None):
@@ -157,7 +173,7 @@ class BackfillScheduler:
     def change_cluster(self, cluster: Cluster, running: Sequence[Job]) -> None:
         """Move to another cluster. Running jobs keep whatever of their grants it has."""
         state, resources = self._state, self.resources
-        before, held = resources.cluster, resources.held
+        before, held, calendar = resources.cluster, resources.held, state.reservations.calendar
         resources.set_cluster(cluster)
         state.sizes.forget()
         state.reservations.calendar = Calendar(resources.matcher, resources.state)
@@ -165,14 +181,13 @@ class BackfillScheduler:
             # From the first grant each time, so that hardware that comes back is theirs again.
             job.record = job.record or to_record(held[job.id], before)
             job.allocation = from_record(job.record, cluster)
-            self.occupy(job)
+            self._take(job, job.allocation, 0.0, calendar.end_of(job.id))
         state.reset()
 
     def shift(self, by: float) -> None:
         """Follow a step of the clock, once the jobs have."""
         state, calendar = self._state, self._state.reservations.calendar
-        for job, (size, fraction, since) in state.running.items():
-            state.running[job] = size, fraction, since + by
+        for job in state.running:
             calendar.set_end(job, calendar.end_of(job) + by)
         for rank in self.resources.down_since:
             self.resources.down_since[rank] += by
@@ -189,10 +204,9 @@ class BackfillScheduler:
         reach = _MOST_RESTARTS if state.restarts >= _MOST_RESTARTS else 1
         budget *= reach
         state.fairshare.tick(now)
-        while (job := self._backoff.due(now)) and job.setback:
-            self.dequeue(job)
-            job.setback.advance()
-            self.enqueue(job)
+        self._end_pauses(now)
+        if front.made or state.pending.is_shared:
+            self._drop_outdated_plan(now)
         while budget > 0 and (job := self._next()):
             budget -= _COST_OF_MATCH
             found = state.why_withheld(job, now) or self._match(job.request, job.span or inf, now)
@@ -217,6 +231,8 @@ class BackfillScheduler:
         state.was_cut_short = budget <= 0
         if reach > 1 or not state.was_cut_short:
             state.restarts = 0
+        if not state.was_cut_short and (front.made or state.pending.is_shared):
+            self._drop_outdated_plan(now)
         if self.keeps_estimates and budget > 0:
             self._reserve(now, len(front.deferred), budget // reach)
 
@@ -227,6 +243,26 @@ class BackfillScheduler:
             self._state.yielding.add(job.id)
             self._move_end(job, now + grace_of(job))  # What it holds can be reserved from then on.
         return chosen
+
+    def _end_pauses(self, now: float) -> None:
+        while (job := self._backoff.due(now)) and job.setback:
+            self.dequeue(job)
+            job.setback.advance()
+            self.enqueue(job)
+
+    def _drop_outdated_plan(self, now: float) -> None:
+        """Begin again if a new scheduler, given the same jobs, might plan otherwise.
+
+        That keeps the plan a function of what is stored, so that a restart changes nothing. A plan
+        that is dear to make again is kept: it is still sound, and the next exit drops it.
+        """
+        state, front = self._state, self._state.reservations
+        if state.cost + len(state.running) > _MOST_REPLANNED:
+            return
+        has_turned = state.pending.is_shared and state.fair_order_has_turned()
+        is_overdue = now > front.made_at and any(each.start <= now for each in front.made.values())
+        if has_turned or is_overdue or (state.has_backfilled and not state.was_cut_short):
+            state.reset()
 
     def _add(self, job: Job | None) -> None:
         if job is None:
@@ -318,16 +354,20 @@ class BackfillScheduler:
             cost += _COST_OF_RESERVATION + _COST_OF_RESERVED_NODE * len(grants)
             if cost >= budget:
                 break
+        state.cost += cost
         return cost
 
     def _start(self, job: Job, allocation: Allocation, now: float) -> list[tuple[Job, Allocation]]:
         self._state.pending.remove(job)
-        if job.setback:
-            self._backoff.discard(job)
+        if self._state.reservations.made:
+            self._state.has_backfilled = True
         starts = [(job, allocation)]
         if isinstance(allocation, Joined):
             starts = list(zip(self._state.groups.start(job), allocation.parts, strict=True))
         for member, own in starts:
+            self._state.demands.pop(member.id, None)
+            if member.setback:  # Its alarm would else take a running job out of the queue.
+                self._backoff.discard(member)
             self._take(member, own, now, now + (member.span or inf))
         return starts
 
@@ -340,15 +380,11 @@ class BackfillScheduler:
             return
         size = state.sizes.of(job.request, allocation)
         fraction = state.sizes.fraction(size)
-        state.running[job.id] = size, fraction, start
+        state.running[job.id] = size, fraction
         state.fairshare.change(job.attributes.user, fraction, start)
         if state.quotas.covers(job):
             state.quotas.add(job, size)
         if job.attributes.preemptible_after is not None:
             state.preemptible[job.id], state.may_preempt = job, True
-            if job.state is JobState.CLEANUP:
+            if job.state is JobState.CLEANUP and job.reason and job.reason["code"] == "preempted":
                 state.yielding.add(job.id)
-
-
-def _gone_by(job: Job) -> float:
-    return (job.expiration or inf) + (job.attributes.grace or 0)

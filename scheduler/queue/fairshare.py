@@ -6,7 +6,6 @@ from math import expm1, log
 
 # What a user holds now counts as if held this much longer, so that starts alternate between users.
 _AHEAD_SECONDS = 60.0
-_NEGLIGIBLE = 1e-6
 
 
 @dataclass(slots=True)
@@ -60,17 +59,16 @@ class FairShare:
             self._usage[user] = usage
         return usage
 
-    def snapshot(self, now: float) -> dict[str, tuple[float, float]]:
-        """Return a time, and the use until then, for each user who has any to speak of."""
-        return {
-            user: (max(account.at, now), used)
-            for user, account in self._accounts.items()
-            if (used := self._used(account, now)) > _NEGLIGIBLE
-        }
+    def account_of(self, user: str) -> tuple[float, float] | None:
+        """Return the time of the user's last change, and their use until then."""
+        account = self._accounts.get(user)
+        return (account.at, account.used) if account else None
 
-    def resume(self, snapshot: Mapping[str, tuple[float, float]]) -> None:
-        if self._mean_life:
-            self._accounts = {user: _Account(*fields) for user, fields in snapshot.items()}
+    def resume(self, accounts: Mapping[str, tuple[float, float]]) -> None:
+        """Put back what `account_of` gave. What users hold now stays as it is."""
+        for user, (at, used) in accounts.items() if self._mean_life else ():
+            account = self._accounts.setdefault(user, _Account(at))
+            account.at, account.used = at, used
 
     def _used(self, account: _Account, now: float) -> float:
         faded = -expm1((account.at - now) / self._mean_life) if now > account.at else 0.0

@@ -205,6 +205,10 @@ class PendingQueue:
         counts = (enumerate(queue.classes_at) for queue in self._by_user.values())
         return max((urgency for each in counts for urgency, count in each if count), default=0)
 
+    @property
+    def users(self) -> list[str]:
+        return [user for user, queue in self._by_user.items() if queue]
+
     def users_at(self, urgency: int) -> list[str]:
         return [user for user, queue in self._by_user.items() if queue.classes_at[urgency]]
 

@@ -8,11 +8,10 @@ They would then start and yield for ever, so one job's further demands come ever
 from bisect import bisect_left
 from collections.abc import Container
 from math import inf
-from typing import NamedTuple
 
 from skerry.scheduler.match.state import BookingError
 from skerry.scheduler.model.allocation import Allocation
-from skerry.scheduler.model.job import Job, JobState
+from skerry.scheduler.model.job import Demands, Job, JobState
 from skerry.scheduler.queue.size import Size
 from skerry.scheduler.queue.state import QueueState
 
@@ -23,11 +22,6 @@ _REST_SECONDS = 0.0002  # after a look, for each preemptible job: some ten times
 _PAUSES = (0.0, 10.0, 60.0, 600.0, 3600.0)
 
 
-class _Demands(NamedTuple):
-    made: int = 0
-    next_at: float = 0.0
-
-
 class Preemption:
     """Chooses the jobs that must yield, and paces the looks for them."""
 
@@ -35,7 +29,6 @@ class Preemption:
         self._queue = queue
         self._rests_until = -inf
         self._ripens = inf  # when the next job that could help becomes preemptible
-        self._demands: dict[Job, _Demands] = {}  # of the waiting jobs that others have yielded to
 
     @property
     def next_look(self) -> float:
@@ -46,8 +39,8 @@ class Preemption:
     def shift(self, by: float) -> None:
         self._rests_until += by
         self._ripens += by
-        for job, demands in self._demands.items():
-            self._demands[job] = demands._replace(next_at=demands.next_at + by)
+        for job, demands in self._queue.demands.items():
+            self._queue.demands[job] = demands._replace(next_at=demands.next_at + by)
 
     def choose(self, now: float) -> list[tuple[Job, Job]]:
         """Return each job that must yield, with the one that it yields to."""
@@ -59,7 +52,7 @@ class Preemption:
         lower = [job for job in running if job.urgency < top and job.state is JobState.RUN]
         ripe = [job for job in lower if _ripe_at(job) <= now]
         chosen = self._look(ripe, now) if ripe else []
-        moments = *map(_ripe_at, lower), *(each.next_at for each in self._demands.values())
+        moments = *map(_ripe_at, lower), *(each.next_at for each in self._queue.demands.values())
         self._ripens = min((at for at in moments if at > now), default=inf)
         rest = _REST_SECONDS if ripe else _REST_SECONDS / 100  # Listing them costs little.
         self._rests_until = now + rest * len(queue.preemptible)
@@ -67,13 +60,12 @@ class Preemption:
         return chosen
 
     def _look(self, ripe: list[Job], now: float) -> list[tuple[Job, Job]]:
-        paused = {job for job, demands in self._demands.items() if demands.next_at > now}
+        demands = self._queue.demands
+        paused = {job for job, each in demands.items() if each.next_at > now}
         chosen = _Look(self._queue, ripe, paused).choose(now)
-        pending = self._queue.pending  # A look leaves every waiting job there.
-        self._demands = {job: demands for job, demands in self._demands.items() if job in pending}
-        for urgent in {urgent for _, urgent in chosen}:
-            made = self._demands.get(urgent, _Demands()).made
-            self._demands[urgent] = _Demands(made + 1, now + _PAUSES[min(made, len(_PAUSES) - 1)])
+        for urgent in {urgent.id for _, urgent in chosen}:
+            made = demands.get(urgent, Demands()).made
+            demands[urgent] = Demands(made + 1, now + _PAUSES[min(made, len(_PAUSES) - 1)])
         return chosen
 
 
@@ -84,7 +76,7 @@ def _ripe_at(job: Job) -> float:
 class _Look:
     """One walk down the queue, which supposes that each job gets the room that it needs."""
 
-    def __init__(self, queue: QueueState, ripe: list[Job], paused: Container[Job]) -> None:
+    def __init__(self, queue: QueueState, ripe: list[Job], paused: Container[int]) -> None:
         self._queue, self._resources, self._paused = queue, queue.resources, paused
         self._ripe = sorted(ripe, key=lambda job: (job.urgency, -(job.t_run or 0), -job.id))
         self._state = self._resources.state.copy()  # as it will be once they have left
@@ -128,7 +120,7 @@ class _Look:
         """Place the job, and choose the fewest ripe jobs that must leave for that."""
         state, held, matcher = self._state, self._resources.held, self._resources.matcher
         most = bisect_left(self._ripe, job.urgency, key=lambda victim: victim.urgency)
-        if job in self._paused:
+        if job.id in self._paused:
             most = 0
         gone = 0  # how many of the ripe jobs are supposed to have left
 

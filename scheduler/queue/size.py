@@ -44,7 +44,8 @@ class Sizes:
             inventories = [node.inventory for node in self._resources.cluster.nodes]
             cores = sum(len(inventory.cores) for inventory in inventories)
             self._totals = cores or 1, sum(len(inventory.gpus) for inventory in inventories) or 1
-        return max(size.cores / self._totals[0], size.gpus / self._totals[1])
+        # Adding 16 rounds off the low bits, so that sums of fractions are exact in any order.
+        return max(size.cores / self._totals[0], size.gpus / self._totals[1]) + 16 - 16
 
     def _least(self, request: Request) -> Size:
         """Return the size of what the request would get of the empty cluster."""

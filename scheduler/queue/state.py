@@ -1,8 +1,9 @@
 """The books of one instance's queue. Nothing outside this package sees them."""
 
 from collections import deque
+from collections.abc import Iterable
 from copy import copy, deepcopy
-from itertools import chain
+from itertools import chain, groupby
 from math import inf
 from typing import Literal, NamedTuple
 
@@ -10,7 +11,7 @@ from skerry.jobspec.model import Request
 from skerry.scheduler.match.calendar import Calendar, Reservation
 from skerry.scheduler.match.resources import Resources
 from skerry.scheduler.model.allocation import Allocation
-from skerry.scheduler.model.job import Job
+from skerry.scheduler.model.job import Demands, Job
 from skerry.scheduler.queue.fairshare import FairShare
 from skerry.scheduler.queue.groups import Groups
 from skerry.scheduler.queue.pending import PendingQueue
@@ -39,6 +40,7 @@ class Reservations:
         self.calendar = calendar
         self.made: dict[Job, Reservation] = {}  # in turn
         self.deferred: deque[Job] = deque()  # behind those: each is still to get its reservation
+        self.made_at = 0.0  # when the first was
 
     @property
     def first(self) -> Job | None:
@@ -47,11 +49,14 @@ class Reservations:
     def copy(self, resources: Resources) -> "Reservations":
         twin = Reservations(self.calendar.copy(resources.state))
         twin.made, twin.deferred = self.made.copy(), self.deferred.copy()
+        twin.made_at = self.made_at
         return twin
 
     def make_next(self, now: float) -> Reservation:
         """Reserve for the first deferred job. It gets nothing if the search gives up."""
         job = self.deferred.popleft()
+        if not self.made:
+            self.made_at = now
         self.made[job] = self.calendar.reserve(job.id, job.request, now, job.span) or _NOTHING
         return self.made[job]
 
@@ -67,16 +72,19 @@ class QueueState:
         self.quotas = Quotas(rules, self.sizes, self.pending.goes_before)
         self.groups = Groups()
         self.reservations = Reservations(Calendar(resources.matcher, resources.state))
-        # By job: its size, its fraction of the cluster, and since when it has held that.
-        self.running: dict[int, tuple[Size, float, float]] = {}
+        self.running: dict[int, tuple[Size, float]] = {}  # with its fraction of the cluster
         self.preemptible: dict[int, Job] = {}  # of the running jobs
         self.yielding: set[int] = set()  # those of them that have been told to stop
+        self.demands: dict[int, Demands] = {}  # of the waiting jobs that others have yielded to
         self.deadline = inf  # A job whose time limit would pass this does not start.
         self.clock_offset = 0.0  # the sum of the clock's steps
         self.revision = 0  # changes whenever a waiting job's reason or a node may have
         self.may_preempt = True  # Something has happened since preemption last looked.
         # Since the last reset:
         self.too_long: dict[Request, float] = {}  # the least duration for which each has failed
+        self.cost = 0  # of the reservations, in a pass's units
+        self.has_backfilled = False  # A job has started behind a reservation.
+        self.turns: list[tuple[str, ...]] = []  # the waiting users in fair order, equals together
         self.was_cut_short = False  # The last pass ran out of budget.
         self.restarts = 0  # how many resets in a row have followed such a pass
 
@@ -89,6 +97,7 @@ class QueueState:
         twin.quotas, twin.groups = self.quotas.copy(twin.pending.goes_before), self.groups.copy()
         twin.running, twin.too_long = self.running.copy(), self.too_long.copy()
         twin.preemptible, twin.yielding = self.preemptible.copy(), self.yielding.copy()
+        twin.demands = self.demands.copy()
         return twin
 
     def reset(self) -> None:
@@ -96,6 +105,7 @@ class QueueState:
         self.revision += 1
         self.restarts += self.was_cut_short
         self.may_preempt, self.was_cut_short = True, False
+        self.cost, self.has_backfilled, self.turns = 0, False, []
         self.quotas.forget_waiting()
         self.too_long.clear()
         reservations = self.reservations
@@ -105,6 +115,17 @@ class QueueState:
         reservations.made.clear()
         reservations.deferred.clear()
         self.pending.unpark_all()
+
+    def fair_order_has_turned(self) -> bool:
+        """Whether any two waiting users have changed places since this was last asked."""
+        front = chain(self.reservations.made, self.reservations.deferred)
+        users = {*self.pending.users, *(job.attributes.user for job in front)}
+        before, self.turns = self.turns, self._in_turn(users)
+        return before != self._in_turn(user for equals in before for user in equals)
+
+    def _in_turn(self, users: Iterable[str]) -> list[tuple[str, ...]]:
+        usage = self.fairshare.usage
+        return [tuple(equals) for _, equals in groupby(sorted(sorted(users), key=usage), usage)]
 
     def why_withheld(self, job: Job, now: float) -> Withheld | None:
         if job.duration > 0 and now + job.span > self.deadline:

@@ -12,7 +12,7 @@ from skerry.scheduler.match.calendar import Reservation
 from skerry.scheduler.match.resources import ReadOnlyResources
 from skerry.scheduler.match.state import ReadOnlyState
 from skerry.scheduler.model.allocation import Allocation
-from skerry.scheduler.model.job import Job
+from skerry.scheduler.model.job import Demands, Job
 from skerry.scheduler.queue.quotas import QuotaViolation
 from skerry.scheduler.queue.size import Size
 from skerry.scheduler.queue.state import QueueState, Reservations, Withheld
@@ -150,9 +150,15 @@ class QueueView:
         own = usage(job.attributes.user)
         return sorted((user for user in sorted(users) if usage(user) < own), key=usage)
 
-    def recent_use(self, now: float) -> dict[str, tuple[float, float]]:
-        """Return each user's use with its time, for `BackfillScheduler.resume_use`."""
-        return self._state.fairshare.snapshot(now)
+    def recent_use(self, user: str) -> tuple[float, float] | None:
+        """Return a time, and the user's use until then, for `BackfillScheduler.resume_use`."""
+        return self._state.fairshare.account_of(user)
+
+    def is_yielding(self, job: int) -> bool:
+        return job in self._state.yielding
+
+    def demands_of(self, job: int) -> Demands | None:
+        return self._state.demands.get(job)
 
     def scratch(self, now: float) -> QueueState:
         """Return a copy of the books. It has the draft, which then serves the next copy too."""

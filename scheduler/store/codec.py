@@ -13,18 +13,21 @@ import orjson
 from skerry.jobspec import idset
 from skerry.jobspec.model import Jobspec, Request, Retry
 from skerry.scheduler.model.job import (
+    NO_MEMO,
     PLAIN_ATTRIBUTES,
+    Demands,
     Job,
     JobAttributes,
     JobSnapshot,
     JobState,
+    Memo,
     Result,
     SharedFile,
 )
 
 UPDATE_PROGRESS = """
     UPDATE jobs SET state = ?, attempt = ?, started = ?, open_ranks = ?, t_run = ?, t_inactive = ?,
-    status = ?, result = ?, reason = ?, notes = ?, usage = ? WHERE id = ?
+    status = ?, result = ?, reason = ?, notes = ?, usage = ?, memo = ? WHERE id = ?
 """
 # The column `terms` holds what has no column of its own, unless it has this value.
 _DEFAULTS: dict[str, object] = {
@@ -93,7 +96,7 @@ def decode_attributes(
     )
 
 
-def encode_progress(job: JobSnapshot) -> tuple[object, ...]:
+def encode_progress(job: JobSnapshot, memo: Memo) -> tuple[object, ...]:
     """Return the values for `UPDATE_PROGRESS`."""
     return (
         str(job.state),
@@ -107,11 +110,40 @@ def encode_progress(job: JobSnapshot) -> tuple[object, ...]:
         job.reason and orjson.dumps(job.reason),
         orjson.dumps(job.notes) if job.notes else None,
         job.usage and orjson.dumps(job.usage),
+        None if memo == NO_MEMO else _encode_memo(memo, job.t_submit),
         job.id,
     )
 
 
-def decode_jobs(rows: Iterable[sqlite3.Row], jobspec_of: Callable[[int], Jobspec]) -> Iterator[Job]:
+def _encode_memo(memo: Memo, t_submit: float) -> bytes:
+    """Times count from the job's submission, so that they follow a step of the clock with it."""
+    fields = {
+        "end": None if memo.expected_end == inf else memo.expected_end - t_submit,
+        "exit": None if memo.exit_due is None else memo.exit_due - t_submit,
+        "culprit": memo.culprit,
+        "yielding": memo.is_yielding or None,
+        "closed": memo.is_closed or None,
+        "demands": memo.demands and (memo.demands.made, memo.demands.next_at - t_submit),
+    }
+    return orjson.dumps({key: value for key, value in fields.items() if value is not None})
+
+
+def _decode_memo(stored: bytes, t_submit: float) -> Memo:
+    fields = orjson.loads(stored)
+    demands = fields.get("demands")
+    return Memo(
+        expected_end=t_submit + fields.get("end", inf),
+        exit_due=t_submit + fields["exit"] if "exit" in fields else None,
+        culprit=fields.get("culprit"),
+        is_yielding="yielding" in fields,
+        is_closed="closed" in fields,
+        demands=demands and Demands(made=demands[0], next_at=t_submit + demands[1]),
+    )
+
+
+def decode_jobs(
+    rows: Iterable[sqlite3.Row], jobspec_of: Callable[[int], Jobspec]
+) -> Iterator[tuple[Job, Memo | None]]:
     """Decode active jobs, without their dependencies. Only one jobspec of each kind is parsed."""
     kinds: dict[int, tuple[Request, float | None, bool]] = {}
     states = {str(state): state for state in JobState}
@@ -140,7 +172,7 @@ def decode_jobs(rows: Iterable[sqlite3.Row], jobspec_of: Callable[[int], Jobspec
         )
         if row["attempt"]:
             _decode_progress(job, row)
-        yield job
+        yield job, row["memo"] and _decode_memo(row["memo"], job.t_submit)
 
 
 def _decode_progress(job: Job, row: sqlite3.Row) -> None:

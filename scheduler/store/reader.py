@@ -15,12 +15,7 @@ from skerry.scheduler.model.views.jobs import AttemptView
 from skerry.scheduler.store import records
 from skerry.scheduler.store.codec import attributes_of
 from skerry.scheduler.store.database import LARGEST_ID, SCHEMA_VERSION, migrate, scripts
-from skerry.scheduler.store.records import (
-    JOB_COLUMNS,
-    WARNING_COLUMNS,
-    JobRecord,
-    JobStatus,
-)
+from skerry.scheduler.store.records import JOB_COLUMNS, WARNING_COLUMNS, JobRecord, JobStatus
 
 # SQLite uses a partial index only for a query that repeats the index's own condition.
 _ACTIVE = "state != 'INACTIVE'"
@@ -252,9 +247,13 @@ class Reader:
 
     def failures(self) -> Iterator[tuple[int, Failure]]:
         """Yield the failures that nested instances remember, each with its instance."""
-        for row in self.db.execute("SELECT * FROM failures"):
+        for row in self.db.execute("SELECT * FROM failures ORDER BY rowid"):
             instance, job, name, result, code, message, *flags = row
             yield instance, Failure(job, name, Result(result), code, message, *map(bool, flags))
+
+    def recent_use(self) -> dict[str, tuple[float, float]]:
+        """Return for each user a time, and their recent use as of then."""
+        return {user: (at, used) for user, at, used in self.db.execute("SELECT * FROM recent_use")}
 
     def drains(self) -> list[tuple[str, str, str]]:
         """Return each drain's node, its GPU or "" for the whole node, and its reason."""

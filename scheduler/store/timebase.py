@@ -25,8 +25,7 @@ from skerry.scheduler.store.writer import Writer
 
 log = logging.getLogger(__name__)
 
-RECENT_USE = "recent_use"  # the names of settings
-_CALIBRATION = "clock"
+_CALIBRATION = "clock"  # the name of a setting
 
 _LEAST_STEP = 0.5  # seconds; smaller ones add up, and slewing moves both clocks alike
 _LONGEST_OUTAGE = 10 * 365 * 86400  # A longer gap across a reboot is a clock that was not set.
@@ -160,12 +159,10 @@ class Timebase:
             "jobs SET t_submit = t_submit + :by, t_run = t_run + :by WHERE state != 'INACTIVE'",
             f"attempts SET t_run = t_run + :by, t_end = t_end + :by WHERE job IN ({_ACTIVE})",
             f"allocations SET deadline = deadline + :by WHERE job IN ({_ACTIVE})",
+            "recent_use SET at = at + :by",
             f"events SET lines = moved(lines) WHERE job IN ({_ACTIVE})",
         ):
             self._db.execute(f"UPDATE {change}", {"by": by})
-        use = orjson.loads(self._reader.setting(RECENT_USE) or "{}")
-        use = {user: (at + by, used) for user, (at, used) in use.items()}
-        self._writer.set_setting(RECENT_USE, orjson.dumps(use))
 
 
 def _entries(lines: bytes) -> list[LogEntry]:

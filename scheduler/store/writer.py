@@ -61,7 +61,8 @@ class Writer:
         self._db.executemany(_ADD_JOB, rows)
 
     def update_jobs(self, records: Sequence[Record]) -> None:
-        self._db.executemany(codec.UPDATE_PROGRESS, [codec.encode_progress(r.job) for r in records])
+        rows = [codec.encode_progress(record.job, record.memo) for record in records]
+        self._db.executemany(codec.UPDATE_PROGRESS, rows)
         if lines := [(r.job.id, as_lines(r.entries)) for r in records if r.entries]:
             self._db.executemany("INSERT INTO events (job, lines) VALUES (?, ?)", lines)
 
@@ -110,9 +111,16 @@ class Writer:
             (job.id, job.attempt, nslots, *documents, size.cores, size.gpus, deadline),
         )
 
+    def set_recent_use(self, user: str, at: float, used: float) -> None:
+        self._db.execute("REPLACE INTO recent_use VALUES (?, ?, ?)", (user, at, used))
+
     def set_failure(self, instance: int, failure: Failure) -> None:
         row = instance, *failure[:2], failure.result.value, *failure[3:]
-        self._db.execute("REPLACE INTO failures VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)
+        self._db.execute(
+            "INSERT INTO failures VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
+            " ON CONFLICT (instance, job) DO UPDATE SET is_reaped = ?7, is_acknowledged = ?8",
+            row,
+        )
 
     def remove_failures(self, instance: int) -> None:
         self._db.execute("DELETE FROM failures WHERE instance = ?", (instance,))

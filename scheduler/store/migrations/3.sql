@@ -26,7 +26,7 @@ UPDATE allocations SET
     )
 WHERE cores IS NULL;
 
--- The jobs that did not complete, of the nested instances that are open.
+-- The jobs that did not complete, of the nested instances that are open, in order of their ends.
 CREATE TABLE failures (
     instance INTEGER NOT NULL,
     job INTEGER NOT NULL,
@@ -37,4 +37,13 @@ CREATE TABLE failures (
     is_reaped INTEGER NOT NULL,
     is_acknowledged INTEGER NOT NULL,
     PRIMARY KEY (instance, job)
-) WITHOUT ROWID;
+);
+
+ALTER TABLE jobs ADD COLUMN memo BLOB; -- what the core needs of it after a restart, and no user
+
+-- For fair order: each user's use in seconds of the whole cluster, as of `at`.
+CREATE TABLE recent_use (user TEXT PRIMARY KEY, at REAL NOT NULL, used REAL NOT NULL) WITHOUT ROWID;
+INSERT INTO recent_use
+SELECT key, json_extract(value, '$[0]'), json_extract(value, '$[1]')
+FROM json_each((SELECT CAST(value AS TEXT) FROM settings WHERE name = 'recent_use'));
+DELETE FROM settings WHERE name = 'recent_use';

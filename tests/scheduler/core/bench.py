@@ -31,18 +31,22 @@ class Bench:
     def __init__(self, nodes, queue="easy", match="pack", rules=None, **options):
         gpus = {key: options.pop(key) for key in ("mig_as_gpu", "mps") if key in options}
         nodes = nodes if isinstance(nodes, Cluster) else cluster(nodes)
-        self.resources = Resources(nodes, match, **gpus)
-        self.scheduler = BackfillScheduler(
-            self.resources, queue, read_rules(rules) if rules else None
+        rules = read_rules(rules) if rules else None
+        self._new_core = lambda: Core(
+            BackfillScheduler(Resources(nodes, match, **gpus), queue, rules), **options
         )
-        self.core = Core(self.scheduler, **options)
-        self.table = self.core.table
-        self.explainer = self.table.top.explainer
+        self.replace_core()
         self.now = 0.0
         self.stopping = []  # parts that were told to stop, and have not ended
         self._ids = count(1000)
         self._runs_for = {}
         self.outcomes = {}  # as the store would have them
+
+    def replace_core(self):
+        """Go on with a core that knows nothing."""
+        self.core = self._new_core()
+        self.scheduler, self.table = self.core.scheduler, self.core.table
+        self.resources, self.explainer = self.scheduler.resources, self.table.top.explainer
 
     def job(self, wanted, duration=0, *, runs_for=None, urgency=16, after=(), **options):
         """`options` are its request's and its terms; `after` has (scheme, job or time)."""

@@ -1,8 +1,8 @@
 """Across nodes, exit-timeout is judged only on what could be heard."""
 
+from skerry.scheduler.core.core import StoredState
 from skerry.scheduler.match.record import to_record
 from skerry.scheduler.model.events import (
-    JobsSubmitted,
     NodeCameUp,
     NodeWentDown,
     PartAtBarrier,
@@ -46,10 +46,11 @@ def test_an_old_report_leaves_time_for_the_others_to_arrive():
 
 def test_it_still_applies_after_a_restart():
     before, job = half_ended()
+    job.exit_due = None  # as in format 2
     job.record = to_record(job.allocation, before.resources.cluster)
     bench = Bench(copies(machine(1), 2))
 
-    bench.core.restore(JobsSubmitted([job]), 0)
+    bench.core.restore(StoredState([job], {}, {}, [], {}), 0)
     bench.advance(30)
 
     assert job.reason["code"] == "exit_timeout"

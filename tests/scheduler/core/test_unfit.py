@@ -89,7 +89,7 @@ def test_its_other_parts_are_gone_before_it_starts_again_and_the_time_is_not_cha
     (attempt,) = (each for each in commands if isinstance(each, RecordAttempt))
     assert attempt.t_run == attempt.t_end == 30
     assert (job.open_ranks, job.has_run) == ({0, 2}, False)
-    assert bench.scheduler.view.recent_use(30) == {}
+    assert bench.scheduler.view.recent_use("") == (30, pytest.approx(0, abs=1e-6))
 
 
 @pytest.mark.parametrize(("kind", "state"), [("exit-timeout", "RUN"), ("exec", "INACTIVE")])
@@ -196,3 +196,16 @@ def test_unfit_nodes_fail_no_job_of_a_random_history(seed):
         bench.cancel(job)
     bench.let_stop()
     assert not (bench.core.active or bench.table.nested or bench.resources.held)
+
+
+def test_a_member_that_was_sent_back_runs_on_when_it_would_stop_shunning_that_node():
+    bench = Bench(copies(machine(1), 3))
+    first, second = allocated(
+        bench, *(bench.job(ONE, submission_id=1, together="anywhere") for _ in range(2))
+    )
+    bench.tell(PartFailed(open_parts(first)[0], 0, "node-unfit", "it has no container engine"))
+    bench.let_stop()
+
+    bench.advance(100)
+
+    assert [(job.state, job.attempt) for job in (first, second)] == [("RUN", 2)] * 2

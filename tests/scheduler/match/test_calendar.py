@@ -81,13 +81,13 @@ def test_a_wide_job_starts_though_nobody_sets_a_duration(wide, seed):
     small = "slot>(core,gpu)" if "gpu" in wide else "slot>core"
     for job in range(20):
         queue.submit(job, small)
-    queue.submit("wide", wide)
+    queue.submit(1000, wide)
     for job in range(20, 200):
         queue.submit(job, small)
         queue.finish(rng.choice(list(queue.running)))
-        if "wide" in queue.running:
+        if 1000 in queue.running:
             break
-    assert "wide" in queue.running
+    assert 1000 in queue.running
 
 
 def test_a_job_that_never_ends_does_not_hold_up_a_job_that_could_go_elsewhere():

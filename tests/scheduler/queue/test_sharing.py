@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 
 from skerry.jobspec.errors import SkerryError
+from skerry.scheduler.queue import backfill
 from skerry.scheduler.queue.rules import read_rules
 from tests.scheduler.core.bench import Bench, name
 from tests.scheduler.match.build import gpu, machine, with_gpus
@@ -57,7 +58,7 @@ def test_an_urgent_job_at_a_cap_is_not_passed_because_an_older_one_waits_there_t
     assert bench.why(bench.submit(ONE, user="ada", urgency=20))["behind"] == name(urgent)
 
 
-def test_a_job_that_waits_behind_another_at_a_cap_still_says_so_once_fair_order_has_turned():
+def behind_a_cap_until_fair_order_turns():
     bench = Bench(machine(16), rules=FAIR | {"queues": {"main": {"caps": {"cores": 4}}}})
     earlier = bench.submit("slot>core[4]", user="bob", queue="main")
     bench.now = 100
@@ -68,6 +69,18 @@ def test_a_job_that_waits_behind_another_at_a_cap_still_says_so_once_fair_order_
 
     bench.now = 1000
     bench.tell()
+    return bench, large, small
+
+
+def test_a_job_that_waits_behind_another_at_a_cap_starts_once_fair_order_has_turned():
+    _, _, small = behind_a_cap_until_fair_order_turns()
+
+    assert small.t_run == 1000
+
+
+def test_it_still_says_what_it_is_behind_where_the_plan_is_too_dear_to_make_again(monkeypatch):
+    monkeypatch.setattr(backfill, "_MOST_REPLANNED", 0)
+    bench, large, small = behind_a_cap_until_fair_order_turns()
 
     assert bench.why(small)["behind"] == name(large)
 
@@ -141,7 +154,10 @@ def test_use_fades_by_half_in_a_half_life():
     bench.submit(ONE, 10, user="ada")
     bench.run_until(10)
 
-    fresh, faded = (bench.scheduler.view.recent_use(at)["ada"][1] for at in (10, 3610))
+    fresh = bench.scheduler.view.recent_use("ada")[1]
+    bench.now = 3610
+    bench.submit(ONE, user="ada")
+    faded = bench.scheduler.view.recent_use("ada")[1]
 
     assert fresh == pytest.approx(10, rel=0.01)
     assert faded == pytest.approx(fresh / 2)

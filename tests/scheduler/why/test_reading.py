@@ -24,7 +24,7 @@ def read_everything(history, rng, seen):
     for instance in table.top, *table.nested.values():
         queue = instance.scheduler.view
         queue.estimates(now)
-        queue.recent_use(now)
+        queue.recent_use("a")
     for job in rng.sample(bench.waiting, min(len(bench.waiting), 3)):
         seen[why_waiting(job, table, now, cached_only=rng.random() < 0.1)["code"]] += 1
     if rng.random() < 0.2:
@@ -97,7 +97,7 @@ def test_reading_recent_use_does_not_charge_a_user_for_a_late_report():
         fairshare.change("ada", 1, 0)
         fairshare.tick(50)
     read.usage("ada")
-    read.snapshot(50)
+    read.account_of("ada")
 
     for fairshare in read, unread:
         fairshare.change("ada", -1, 10)

@@ -1,0 +1,106 @@
+"""A restart after any event changes nothing: it goes through the real store and its recovery."""
+
+import random
+import sqlite3
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from skerry.jobspec.build import build
+from skerry.jobspec.parse import parse
+from skerry.scheduler.daemon.command_writer import CommandWriter
+from skerry.scheduler.daemon.recovery import recover
+from skerry.scheduler.model.events import ClockTicked, JobsSubmitted, NodeWentDown
+from skerry.scheduler.model.submission import Submission, User
+from skerry.scheduler.queue import preemption
+from skerry.scheduler.store.database import migrate, scripts
+from skerry.scheduler.store.jobspecs import JobspecCache
+from skerry.scheduler.store.reader import Reader
+from skerry.scheduler.store.writer import Writer
+from tests.scheduler.history import History, for_each_seed
+
+SEEDS, STEPS = 15, 30
+TRUE = parse(build(["true"]))
+
+
+@pytest.fixture(autouse=True)
+def preemption_never_rests(monkeypatch):
+    """Its rests only spare the CPU, and are over long before any real restart is."""
+    monkeypatch.setattr(preemption, "_REST_SECONDS", 0)
+
+
+class Store:
+    """Does for a bench what the daemon does for its core, in a database in memory."""
+
+    def __init__(self):
+        self.database = sqlite3.connect(":memory:", isolation_level=None)
+        self.database.row_factory = sqlite3.Row
+        migrate(self.database, Path(), scripts())
+        self.reader, self.writer = Reader(self.database), Writer(self.database)
+        self.jobspecs = JobspecCache(self.reader, self.writer)
+
+    def close(self):
+        self.database.close()
+
+    def add(self, jobs):
+        """Before the core sees them, which takes their dependencies."""
+        for job in jobs:
+            job.jobspec_id = job.id
+            jobspec = TRUE._replace(request=job.request)
+            user, parent = User(job.attributes.user, 0), job.attributes.parent
+            submission = Submission([jobspec], user, job.urgency, parent=parent)
+            self.jobspecs.add({job.id: jobspec})
+            self.writer.add_jobs([(submission, [job])], lambda job: job.id)
+            self.writer.add_dependencies({job.id: job.dependencies})
+
+    def commit(self, commands):
+        CommandWriter(self.writer, self.jobspecs).write(commands)
+
+    def restart(self, bench, repeated=()):
+        """Nodes tell a new daemon again that they are down, and what they have `repeated`."""
+        down = [NodeWentDown(rank, why) for rank, why in bench.resources.down.items()]
+        bench.replace_core()
+        recover(bench.core, self.reader, self.jobspecs, bench.now, is_local=False)
+        for event in *down, *repeated:
+            bench.core.handle(event)
+        self.commit(bench.core.outbox.commands())
+        bench.core.outbox.clear()
+
+    def contents(self):
+        """Every job's row, event log, allocations and attempts, and each user's recent use."""
+        tables = "jobs", "allocations", "attempts", "failures", "recent_use"
+        rows = {t: [*map(dict, self.database.execute(f"SELECT * FROM {t}"))] for t in tables}
+        return rows | {job["id"]: self.reader.eventlog(job["id"]) for job in rows["jobs"]}
+
+
+def run(seed, chance):
+    """Restart after each event with that chance."""
+    rng, latest = random.Random(seed), [None]
+
+    def after_event(history):
+        bench = history.bench
+        store.commit(history.commands)
+        # A new core always wants a pass, so a restart after each idle one would never end.
+        is_idle = isinstance(latest[0], ClockTicked) and not history.commands
+        if not is_idle and rng.random() < chance:
+            store.restart(bench, [replace(end, at=bench.now) for end in history.script_ends])
+
+    def before_event(event):
+        latest[0] = event
+        if isinstance(event, JobsSubmitted):
+            store.add(event.jobs)
+
+    with closing(Store()) as store:
+        starts, _ = History(seed, after_event, before_event).run(STEPS)
+        return starts, store.contents()
+
+
+def compare(seed):
+    # Each restart may undo the harm of the one before, so most histories have only a few.
+    assert run(seed, chance=1 if seed % 7 == 0 else 0.15) == run(seed, chance=0)
+
+
+def test_a_history_goes_the_same_way_whenever_the_daemon_restarts():
+    for_each_seed(range(SEEDS), compare)
