@@ -31,7 +31,7 @@ from pydantic import (
     WrapValidator,
 )
 from pydantic.fields import FieldInfo
-from pydantic_core import ErrorDetails
+from pydantic_core import ErrorDetails, PydanticCustomError
 from typing_extensions import TypeAliasType
 
 from skerry.api.server.body_limits import decode, read_body
@@ -112,7 +112,8 @@ Flag = Annotated[bool, BeforeValidator(lambda value: value == "" or value)]
 def _split(values: list[str]) -> list[str]:
     split = [part for value in values for part in value.split(",")]
     if len(split) > limits.FILTER_VALUES:
-        raise ValueError(f"a filter may hold {limits.FILTER_VALUES:,} values at most")
+        message = f"a filter may hold {limits.FILTER_VALUES:,} values at most"
+        raise PydanticCustomError("too_long", message)
     return split
 
 

@@ -87,9 +87,8 @@ def prepare_trial(
 
 def with_defaults(jobspec: Jobspec, table: JobTable, owner: int, index: int = 0) -> Jobspec:
     """Return the jobspec with its queue's defaults, and with no warning that has become untrue."""
-    jobspec = apply_queue_defaults(
-        jobspec, table.require_instance(owner).scheduler.view.rules, index
-    )
+    rules = table.require_instance(owner).scheduler.view.rules
+    jobspec = apply_queue_defaults(jobspec, rules, index)
     if NO_TIME_LIMIT in jobspec.warnings and table.end_of(owner) < inf:
         return jobspec._replace(warnings=tuple(w for w in jobspec.warnings if w != NO_TIME_LIMIT))
     return jobspec
@@ -112,11 +111,9 @@ def _check_satisfiable(
     submission: Submission, instance: Instance, jobspec: Jobspec, index: int | None
 ) -> None:
     """Raise UnsatisfiableError if such a job can never run. With no index, it is a whole group."""
+    queue, grace = jobspec.queue, jobspec.grace
     attributes = PLAIN_ATTRIBUTES._replace(
-        user=submission.user.name,
-        parent=submission.parent,
-        queue=jobspec.queue,
-        grace=jobspec.grace,
+        user=submission.user.name, parent=submission.parent, queue=queue, grace=grace
     )
     newest = plain_job(2**64, jobspec.request, jobspec.duration, 0.0, attributes=attributes)
     if reason := instance.explainer.why_refused(newest):

@@ -6,10 +6,13 @@ from collections.abc import Iterable
 
 
 class EndWaiters:
+    """The futures of those who wait, by job."""
+
     def __init__(self) -> None:
         self._by_job: defaultdict[int, set[asyncio.Future[None]]] = defaultdict(set)
 
     async def wait(self, job: int, seconds: float) -> None:
+        """Return once the job is released, or after that many seconds."""
         loop = asyncio.get_running_loop()
         ended = loop.create_future()
         self._by_job[job].add(ended)
@@ -31,6 +34,7 @@ class EndWaiters:
 
 
 def wake(waiters: Iterable[asyncio.Future[None]], error: Exception | None = None) -> None:
+    """Resolve the futures that are still awaited, with the error if there is one."""
     for waiter in waiters:
         if waiter.done():
             continue

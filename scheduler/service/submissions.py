@@ -105,14 +105,14 @@ class SubmissionService:
     def _submission(
         self, caller: Caller, bulk: Bulk, options: SubmitOptions, operation: str
     ) -> Submission:
-        """Check the caller's rights. `operation` goes into stored digests, so it cannot change."""
+        """Return the submission that a request stands for, if the caller may make it."""
         parent = self._lookup.instance(caller, options.instance, owned=True)
         self._lookup.check_urgency(caller, options.urgency, parent)
         tags = list(dict.fromkeys(options.tags))
         if len(tags) * len(bulk.jobspecs) > limits.BULK_TAGS:
             raise InvalidError(f"tags times jobs may be {limits.BULK_TAGS:,} at most")
         idempotency = None
-        if options.key:
+        if options.key:  # Digests are stored, so how they are made must never change.
             asked = operation + (f" in {parent}" if parent else ""), options.urgency, tags
             digest = hashlib.sha256(repr(asked).encode() + options.document).digest()
             idempotency = Idempotency(options.key, digest)

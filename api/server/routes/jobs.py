@@ -54,19 +54,19 @@ router = make_router("jobs", "/v1")
 T = TypeVar("T")
 
 
-class FitQuery(InstanceQuery):
+class _FitQuery(InstanceQuery):
     urgency: int = Field(DEFAULT_URGENCY, ge=HOLD_URGENCY, le=MAX_URGENCY)
     """0 holds the job."""
 
 
-class SubmitQuery(FitQuery):
+class _SubmitQuery(_FitQuery):
     tag: list[Annotated[str, Field(min_length=1, max_length=255)]] = Field([], max_length=32)
 
     def options(self, key: str | None, document: bytes) -> SubmitOptions:
         return SubmitOptions(self.urgency, self.tag, self.instance, key, document)
 
 
-class ListQuery(InstanceQuery):
+class _ListQuery(InstanceQuery):
     state: Several = Field([])
     id: Several = Field([])
     name: str | None = None
@@ -80,7 +80,7 @@ class ListQuery(InstanceQuery):
     """The `next` of the previous page."""
 
 
-class OutputQuery(Query):
+class _OutputQuery(Query):
     offset: int = Field(0, ge=0, lt=2**62)
     follow: Flag = False
     """Go on until the job is inactive."""
@@ -103,8 +103,8 @@ class EventLog(Response):
 
 
 Key = Annotated[str | None, Header(alias="Idempotency-Key", min_length=1, max_length=255)]
-Submit = Annotated[SubmitQuery, fastapi.Query()]
-Position = Annotated[OutputQuery, fastapi.Query()]
+Submit = Annotated[_SubmitQuery, fastapi.Query()]
+Position = Annotated[_OutputQuery, fastapi.Query()]
 Selected = Annotated[SelectionRequest, body(SelectionRequest)]
 
 
@@ -139,7 +139,7 @@ async def submit_jobs(
 async def fit_jobs(
     services: ServicesDep,
     caller: CallerDep,
-    query: Annotated[FitQuery, fastapi.Query()],
+    query: Annotated[_FitQuery, fastapi.Query()],
     document: Annotated[bytes, raw_body(bodies.FitRequest)],
 ) -> Json[FitView]:
     """Say whether these would start now, if they were sent to `/v1/jobs/bulk`. Changes nothing."""
@@ -180,7 +180,7 @@ async def cancel_jobs(
 
 @router.get("/jobs")
 async def list_jobs(
-    services: ServicesDep, caller: CallerDep, query: Annotated[ListQuery, fastapi.Query()]
+    services: ServicesDep, caller: CallerDep, query: Annotated[_ListQuery, fastapi.Query()]
 ) -> Json[JobPageView]:
     """Newest first, at most 1,000 a page. Pass the reply's `next` as `cursor` for more."""
     return Json(services.jobs.page(caller, JobFilter(**dict(query))))

@@ -13,7 +13,7 @@ router = make_router("queues", "/v1")
 _Moment = Annotated[float, Field(ge=0, allow_inf_nan=False, description="Seconds since 1970.")]
 
 
-class UsageQuery(InstanceQuery):
+class _UsageQuery(InstanceQuery):
     since: _Moment | None = None
     until: _Moment | None = None
     user: str | None = None
@@ -30,7 +30,7 @@ async def list_queues(
 
 @router.get("/usage")
 async def get_usage(
-    services: ServicesDep, caller: CallerDep, query: Annotated[UsageQuery, fastapi.Query()]
+    services: ServicesDep, caller: CallerDep, query: Annotated[_UsageQuery, fastapi.Query()]
 ) -> Json[UsageReportView]:
     """Core-hours and GPU-hours held in that time, by running jobs too; the most cores first."""
     report = await services.queues.usage(
