@@ -106,7 +106,7 @@ class Runtime:
         updater = ClusterUpdater(daemon, core, clock)
         hub = self.hub = Hub(registry, router, updater, store, options)
 
-        table, reader, tokens = core.table, store.reader, Tokens(store.database)
+        table, reader, tokens = core.table, store.reader, Tokens(store.database, clock)
         access = AccessService(tokens, job_tokens, store.health)
         lookup = Lookup(reader, tokens, access.owner.user.name if options.is_private else None)
         viewer, lines = JobViewer(table, store, updater.strangers), launcher.reason_lines

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from skerry.jobspec.workflow import JOB_SCHEMES
 from skerry.scheduler.model.events import JobChanged
 from skerry.scheduler.model.job import HOLD_URGENCY, Job
-from skerry.scheduler.store.lineage import RESTORED
+from skerry.scheduler.store.generations import RESTORED
 from skerry.scheduler.store.reader import Reader
 
 log = logging.getLogger(__name__)

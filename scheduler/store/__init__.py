@@ -2,7 +2,7 @@
 
 database, migrations/           the connection, transactions and formats
 reserve, health                 a full disk, and a deleted or moved file
-backup, lineage                 making a copy, and recognising one that was restored
+backup, generations             making a copy, and recognising one that was restored
 timebase                        a step of the wall clock
 writer, reader, codec, records  jobs' rows, in and out
 jobspecs, tokens, nodes         what else is kept

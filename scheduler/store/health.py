@@ -15,7 +15,7 @@ from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.host import state_dir
 from skerry.scheduler.model.errors import StoreError
 from skerry.scheduler.store.database import Database
-from skerry.scheduler.store.lineage import Lineage
+from skerry.scheduler.store.generations import Generations
 
 log = logging.getLogger(__name__)
 
@@ -29,8 +29,8 @@ class StoreHealth:
     def __init__(self, database: Database, runtime_dir: Path) -> None:
         self.trouble: str | None = None  # as of the last check or commit
         self._db = database
-        self._lineage = Lineage(database, runtime_dir)
-        self._lineage.begin()
+        self._generations = Generations(database, runtime_dir)
+        self._generations.begin()
         self._files = _DatabaseFiles(database)
         self._misplaced: str | None = None
         self._full: str | None = None
@@ -59,14 +59,14 @@ class StoreHealth:
         """Write deleted files again. Call it now and then; after an error the daemon must stop."""
         self._db.reserve.recheck()
         self._times_missed = self._times_missed + 1 if self._files.why_misplaced() else 0
-        if self._times_missed > _MISSES_ALLOWED and self._files.mend(self._lineage):
+        if self._times_missed > _MISSES_ALLOWED and self._files.mend(self._generations):
             message = "%s or its log was deleted, and has been written again, without jobs' output"
             log.warning(message, self._db.path, extra={"event": "store_rewritten"})
 
     def close(self) -> None:
         if not self._files.why_misplaced():
             with suppress(StoreError):
-                self._lineage.end()
+                self._generations.end()
         self._files.close()
 
     def _update_trouble(self) -> None:
@@ -109,7 +109,7 @@ class _DatabaseFiles:
         self.log_size = log_file.st_size
         return None
 
-    def mend(self, lineage: Lineage) -> bool:
+    def mend(self, generations: Generations) -> bool:
         """Write again what has been deleted, and return whether that was done.
 
         A database that was moved is left alone: another daemon could serve it, and both run its
@@ -119,7 +119,7 @@ class _DatabaseFiles:
             is_mended = self._begin_a_new_log()
         else:
             is_gone = self._is_deleted() and not os.path.lexists(self._path)
-            is_mended = is_gone and self._write_again(lineage)
+            is_mended = is_gone and self._write_again(generations)
         if is_mended:
             self._db.execute("SELECT 1 FROM settings").fetchall()  # This opens the new log.
             self.close()
@@ -136,12 +136,12 @@ class _DatabaseFiles:
         self._db.execute("PRAGMA journal_mode = WAL").fetchall()
         return True
 
-    def _write_again(self, lineage: Lineage) -> bool:
+    def _write_again(self, generations: Generations) -> bool:
         state = self._path.parent
         try:
             state.mkdir(0o700, parents=True, exist_ok=True)
             self._db.lock_again()
-            self._copy_into_place(lineage)
+            self._copy_into_place(generations)
         except (OSError, sqlite3.OperationalError, SkerryError):
             return False
         self._db.reconnect()
@@ -149,9 +149,9 @@ class _DatabaseFiles:
             state_dir.write_secrets_again(state)
         return True
 
-    def _copy_into_place(self, lineage: Lineage) -> None:
+    def _copy_into_place(self, generations: Generations) -> None:
         with tempfile.NamedTemporaryFile(dir=self._path.parent, prefix=".skerry-") as partial:
-            lineage.move_to(Path(partial.name))
+            generations.move_to(Path(partial.name))
             with closing(sqlite3.connect(partial.name)) as copy:
                 copy.execute("PRAGMA journal_mode = OFF")
                 self._db.backup(copy)

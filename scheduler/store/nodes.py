@@ -45,7 +45,5 @@ def save(database: Database, nodes: Iterable[StoredNode], *, only: bool = False)
 
 
 def remove(database: Database, names: Iterable[str]) -> None:
-    rows = [(name,) for name in names]
-    commit_with_reserve(
-        database, lambda: database.executemany("DELETE FROM nodes WHERE name = ?", rows)
-    )
+    sql, rows = "DELETE FROM nodes WHERE name = ?", [(name,) for name in names]
+    commit_with_reserve(database, lambda: database.executemany(sql, rows))

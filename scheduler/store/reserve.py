@@ -82,23 +82,27 @@ class Reserve:
             os.link(self._log, self._spare_log)
         yield
         with suppress(OSError):
-            whole = _whole_size(os.statvfs(self._directory))
             if self._log.exists():  # Its checkpoint has failed.
                 self._spare_log.unlink()
-            elif self._spare_log.stat().st_size > whole:
-                os.truncate(self._spare_log, whole)
+            else:
+                self._blank_spare_log()
 
     def reuse_log(self, *, is_wanted: bool) -> None:
         """Make the space that `keeping_log` kept an empty log, before SQLite looks for one."""
         with suppress(OSError):
             if is_wanted and not self._log.exists():
-                with self._spare_log.open("r+b", buffering=0) as spare:
-                    # Without its header it has no frames, which would ruin a restored database.
-                    spare.write(bytes(LOG_HEADER))
-                    os.fsync(spare)
+                self._blank_spare_log()  # A crash may have come before that.
                 self._spare_log.rename(self._log)
             else:
                 self._spare_log.unlink()
+
+    def _blank_spare_log(self) -> None:
+        with self._spare_log.open("r+b", buffering=0) as spare:
+            # Without its header it has no frames, which would ruin a restored database.
+            spare.write(bytes(LOG_HEADER))
+            os.fsync(spare)
+            if spare.seek(0, os.SEEK_END) > (whole := _whole_size(os.statvfs(self._directory))):
+                spare.truncate(whole)
 
     def _allocate_log(self, end: int) -> bool:
         """Allocate the log's space up to `end`. Return False only for want of space."""

@@ -3,10 +3,10 @@
 import hashlib
 import secrets
 import sqlite3
-import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+from skerry.scheduler.host.clock import SYSTEM_CLOCK, Clock
 from skerry.scheduler.model.submission import User
 from skerry.scheduler.model.views.access import Role
 from skerry.scheduler.store.database import Database, commit_with_reserve
@@ -30,9 +30,9 @@ class Token(NamedTuple):
 class Tokens:
     """The table of tokens. `on_revoke` holds what is called when one is revoked."""
 
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, clock: Clock = SYSTEM_CLOCK) -> None:
         self.on_revoke: list[Callable[[], None]] = []
-        self._db = database
+        self._db, self._clock = database, clock
         self._by_digest: dict[bytes, Token] = {}
         self._lapsed: dict[int, str] = {}  # the revoked and the unconfirmed: each one's user
         for row in database.execute("SELECT * FROM tokens ORDER BY id"):
@@ -58,7 +58,7 @@ class Tokens:
         token = self._by_digest.get(_digest(secret))
         if token is None or token.id in self._lapsed:
             return None
-        return token if token.t_expires is None or token.t_expires > time.time() else None
+        return token if token.t_expires is None or token.t_expires > self._clock.wall() else None
 
     def is_unconfirmed(self, secret: str) -> bool:
         token = self._by_digest.get(_digest(secret))
@@ -72,7 +72,7 @@ class Tokens:
         self, user: User, role: Role, label: str | None, lifetime: float | None
     ) -> tuple[Token, str]:
         """Return a new token and its secret, which cannot be had again."""
-        secret, now = USER_TOKEN_PREFIX + secrets.token_urlsafe(32), time.time()
+        secret, now = USER_TOKEN_PREFIX + secrets.token_urlsafe(32), self._clock.wall()
         expires = None if lifetime is None else now + lifetime
         added = self._write(
             "INSERT INTO tokens (digest, user, uid, role, label, t_created, t_expires)"

@@ -131,7 +131,7 @@ class Server(uvicorn.Server):
 
     async def until_stopped(self) -> None:
         """Serve until `stop` is called. Raise what crashed the daemon, if that came first."""
-        # By default the collector takes a third of a bulk submission, scanning what all lives on.
+        # By default the collector takes a third of a bulk submission, to scan objects that live on.
         gc.freeze()
         gc.set_threshold(50_000)
         sys.setswitchinterval(_SWITCH_SECONDS)

@@ -88,6 +88,36 @@ def test_no_other_stop_is_carried_out_before_it_is_stored(in_process):
     assert rig.nodes.calls[-1] == Call("stop", job, "CLEANUP")
 
 
+def test_a_fault_in_a_turn_stops_the_daemon_and_a_restart_goes_by_the_disk(rig, monkeypatch):
+    def fault(*_):
+        raise RuntimeError("a bug")
+
+    first, second = rig.submit(cores=40), rig.submit(cores=40)
+    monkeypatch.setattr(rig.store.writer, "add_allocation", fault)
+    rig.nodes.end(first)
+    rig.time.advance(5)
+    assert rig.states(first, second) == ["RUN", "SCHED"]
+    assert rig.nodes.calls == [Call("launch", first, "RUN")]
+
+    with pytest.raises(RuntimeError, match="a bug"):
+        rig.stop()
+    rig.start()
+    assert rig.states(first, second) == ["COMPLETED", "RUN"]
+
+
+def test_nothing_starts_until_a_deleted_database_has_been_written_again(rig):
+    first, second = rig.submit(cores=40), rig.submit(cores=40)
+    (rig.state / "skerry.db").unlink()
+    rig.nodes.end(first)
+    rig.time.advance(2)
+    assert rig.nodes.calls == [Call("launch", first, "RUN")]
+
+    rig.time.advance(3)
+    rig.restart(kill=True)
+    assert rig.states(first, second) == ["COMPLETED", "RUN"]
+    assert rig.nodes.jobs("launch") == [first, second]
+
+
 def test_whatever_arrives_together_shares_one_commit(rig):
     running = rig.submit(cores=40)
     (part,) = rig.nodes.parts_of(running)
@@ -201,7 +231,7 @@ def test_a_time_limit_runs_from_the_real_start_however_long_the_launch_takes(rig
     assert rig.states(job) == ["COMPLETED"] and not rig.nodes.jobs("stop")
 
 
-def test_a_job_that_its_node_times_out_is_not_retried_as_a_failure_would_be(rig):
+def test_a_job_that_its_node_times_out_ends_as_that_although_it_has_retries(rig):
     job = rig.submit(duration=3, retries=1)
     (part,) = rig.nodes.parts_of(job)
     rig.nodes.start(job)

@@ -13,6 +13,8 @@ from tests.daemon import Daemon, eventually
 from tests.scheduler.fleet.rig import REHEARSE, fleet_in, is_alive, waiting_for
 from tests.shapes import shell
 
+pytestmark = pytest.mark.slow
+
 HIDING = "(env -i setsid sleep 600 & echo $!); exec sleep 600"
 
 

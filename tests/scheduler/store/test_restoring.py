@@ -13,6 +13,8 @@ from tests.daemon import GPU_NODE, Daemon, eventually
 from tests.shapes import SLEEP, shell
 from tests.system.nested.rig import nested
 
+pytestmark = pytest.mark.slow
+
 WHOLE = shell("true", cores=40, duration="1h")
 PRETEND = "--topology", GPU_NODE, "--exec", "none"
 

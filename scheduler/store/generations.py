@@ -35,7 +35,7 @@ _STATX = struct.Struct("I76xqI164x")  # the mask, and the time of birth
 class _Generation(NamedTuple):
     """The database as of one start or stop."""
 
-    lineage: str  # A restore begins a new one, so that trying a backup out harms no original.
+    series: str  # A restore begins a new one, so that trying a backup out harms no original.
     number: int
     is_open: bool
     directory: str
@@ -43,7 +43,7 @@ class _Generation(NamedTuple):
     birth: int | None
 
 
-class Lineage:
+class Generations:
     """Records each start and stop of a daemon, in the database and in notes outside it."""
 
     def __init__(self, database: Database, runtime_dir: Path) -> None:
@@ -94,17 +94,15 @@ class Lineage:
         notes = [own]
         if last:
             notes += map(_read_note, (Path(last.directory, _NOTE), self._runtime_note(last)))
-            if any(note and note[0] == last.lineage and note[1] > last.number for note in notes):
+            if any(note and note[0] == last.series and note[1] > last.number for note in notes):
                 return "an earlier copy"
-        return "an earlier copy" if own and own[0] != (last and last.lineage) else None
+        return "an earlier copy" if own and own[0] != (last and last.series) else None
 
     def _next(self, file: Path, *, is_open: bool, is_new: bool = False) -> _Generation:
         last = None if is_new else self._last
-        lineage, number = last[:2] if last else (secrets.token_hex(8), 0)
+        series, number = last[:2] if last else (secrets.token_hex(8), 0)
         directory = os.fsencode(file.parent).decode(errors="replace")
-        return _Generation(
-            lineage, number + 1, is_open, directory, file.stat().st_ino, _birth(file)
-        )
+        return _Generation(series, number + 1, is_open, directory, file.stat().st_ino, _birth(file))
 
     def _store(self, generation: _Generation) -> None:
         self._writer.set_setting(_GENERATION, orjson.dumps(tuple(generation)))
@@ -115,17 +113,17 @@ class Lineage:
         for path in self._path.with_name(_NOTE), self._runtime_note(generation):
             with suppress(OSError):
                 path.touch(0o600)
-                path.write_text(f"{generation.lineage} {generation.number}\n", "ascii")
+                path.write_text(f"{generation.series} {generation.number}\n", "ascii")
 
     def _runtime_note(self, generation: _Generation) -> Path:
         """Return the note that outlasts a rollback of the state directory, though not a reboot."""
-        return self._runtime_dir / f"{generation.lineage}.{_NOTE}"
+        return self._runtime_dir / f"{generation.series}.{_NOTE}"
 
 
 def _read_note(path: Path) -> tuple[str, int] | None:
     try:
-        lineage, number = path.read_text("ascii").split()
-        return lineage, int(number)
+        series, number = path.read_text("ascii").split()
+        return series, int(number)
     except (OSError, ValueError):
         return None
 
@@ -133,11 +131,9 @@ def _read_note(path: Path) -> tuple[str, int] | None:
 def _is_same_file(generation: _Generation, file: Path) -> bool:
     # A copy often gets the inode of a file just deleted, but it cannot get its time of birth.
     birth = _birth(file)
-    return (
-        birth == generation.birth
-        if birth and generation.birth
-        else file.stat().st_ino == generation.inode
-    )
+    if birth and generation.birth:
+        return birth == generation.birth
+    return file.stat().st_ino == generation.inode
 
 
 def _birth(file: Path) -> int | None:
