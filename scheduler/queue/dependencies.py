@@ -70,10 +70,8 @@ class Dependencies:
 
     def job_ends(self, job: Job) -> list[Verdict]:
         self.drop(job)
-        verdicts = []
-        if waiting := self._dependants.pop(job.id, None):
-            outcome = outcome_of(job)
-            verdicts += [_judged(dependant, each, outcome) for dependant, each in waiting]
+        waiting = self._dependants.pop(job.id, None)
+        verdicts = [_judged(*pair, outcome_of(job)) for pair in waiting] if waiting else []
         if self._namesakes and (namesakes := self._namesakes.get(_name(job))):
             del namesakes[job.id]
             if namesakes:

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from skerry.scheduler.match.calendar import Calendar
 from skerry.scheduler.model.allocation import Allocation
 from skerry.scheduler.model.job import Job
-from skerry.scheduler.queue.rules import Caps, Rules
+from skerry.scheduler.queue.rules import EVERYONE, Caps, Rules
 from skerry.scheduler.queue.size import Size, Sizes, at_least
 
 _ROUNDING = 1e-6  # of sums of fractions of GPUs
@@ -133,7 +133,7 @@ class Quotas:
         found: list[tuple[Scope, Caps]] = []
         if attributes.max_running:
             found.append((("copies", attributes.submission_id), Caps(jobs=attributes.max_running)))
-        if caps := rules.caps_of(attributes.user):
+        if caps := rules.user_caps.get(attributes.user) or rules.user_caps.get(EVERYONE):
             found.append((("user", attributes.user), caps))
         if (queue := rules.queues.get(attributes.queue or "")) and queue.caps:
             found.append((("queue", queue.name), queue.caps))

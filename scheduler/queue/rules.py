@@ -71,10 +71,6 @@ class Rules(NamedTuple):
     grace: float | None = None  # for a job that gives none
     grace_limit: float = _LONGEST_GRACE
 
-    @property
-    def default_queue(self) -> Queue | None:
-        return next((queue for queue in self.queues.values() if queue.is_default), None)
-
     def longest_grace(self, queue: str | None) -> float:
         most = self.queues[queue].limits if queue and queue in self.queues else Limits()
         if most.grace < inf:
@@ -85,9 +81,6 @@ class Rules(NamedTuple):
     def inside(self, owner: JobAttributes) -> "Rules":
         """Return the rules of the instance that a job owns."""
         return Rules(grace=owner.grace, grace_limit=self.longest_grace(owner.queue))
-
-    def caps_of(self, user: str) -> Caps | None:
-        return self.user_caps.get(user) or self.user_caps.get(EVERYONE)
 
 
 def read_rules(tables: Mapping[str, Any]) -> Rules:
@@ -194,7 +187,8 @@ def apply_queue_defaults(jobspec: Jobspec, rules: Rules, index: int) -> Jobspec:
         if jobspec.queue is None:
             return jobspec
         return jobspec._replace(queue=None, warnings=(*jobspec.warnings, NO_QUEUES))
-    queue = rules.default_queue if jobspec.queue is None else rules.queues.get(jobspec.queue)
+    default = next((queue for queue in rules.queues.values() if queue.is_default), None)
+    queue = default if jobspec.queue is None else rules.queues.get(jobspec.queue)
     if queue is None:
         problem = "no queue is the default"
         if jobspec.queue is not None:

@@ -31,7 +31,7 @@ class Explainer:
 
     def why_refused(self, job: Job) -> Reason | None:
         """Return why the job could never run here, or None. It need not have been submitted."""
-        reason = shortage.why_never(job.request, self._queue)
+        reason = self.why_never(job.request)
         if reason is None:
             return rules.over_limit(job, self._queue)
         if job.attributes.parent:

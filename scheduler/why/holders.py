@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
-from typing import NamedTuple
 
 from skerry.jobspec import jobid
 from skerry.jobspec.idset import mask_ids
@@ -21,69 +20,49 @@ _MOST_NAMED = 3
 _MOST_EXAMINED = 500  # a full cluster can run a hundred thousand jobs
 
 
-class Holding(NamedTuple):
-    """Who holds a resource, and how much."""
+class Holding:
+    """Adds up what jobs hold of just the things that a refusal counted, in the same unit."""
 
-    largest: list[str]  # the jobs that hold most
-    others: int | None  # how many more jobs hold some; None if there were too many to count
-    amount: int | None  # what they all hold; None if that is not one number
-
-
-def find(holders: Holders, resource: str, basis: Basis, state: ReadOnlyState) -> Holding:
-    examined = list(islice(_jobs_on(holders, basis.ranks, state), _MOST_EXAMINED + 1))
-    meter = _Meter(resource, basis, state)
-    amounts = [(amount, job) for job, held in examined if (amount := meter.add(held))]
-    amounts.sort(key=lambda pair: -pair[0])
-    names = [job if isinstance(job, str) else jobid.encode(job) for _, job in amounts[:_MOST_NAMED]]
-    if len(examined) > _MOST_EXAMINED:
-        return Holding(names, None, None)
-    return Holding(names, len(amounts) - len(names), meter.total)
-
-
-def describe(holding: Holding, resource: str, *, on_one_node: bool, where: str) -> str | None:
-    """Return a clause such as "24 are held by f2B7xYz", or None if no job holds any."""
-    if not holding.largest:
-        return None
-    if holding.others is None:
-        more = ["many other jobs"]
-    else:
-        more = [words.quantity("other job", holding.others)] if holding.others else []
-    jobs = words.series(holding.largest + more)
-    if holding.amount is None:
-        is_the_node = resource == "node" and on_one_node
-        return f"{'it runs' if is_the_node else 'the rest is held by'} {jobs}"
-    amount = holding.amount
-    return f"{words.bare(resource, amount)}{where} {words.verb(resource, amount)} held by {jobs}"
-
-
-def _jobs_on(holders: Holders, ranks: int, state: ReadOnlyState) -> Iterator[Held]:
-    if ranks >> state.site.commons & 1:
-        yield from (held for held in holders(None) if held[1].pools)
-        return
-    seen = set()
-    for held in chain.from_iterable(map(holders, ascending(ranks))):
-        if held[0] not in seen:
-            seen.add(held[0])
-            yield held
-
-
-class _Meter:
-    """Adds up what jobs hold of just the things that the refusal counted, in the same unit."""
-
-    def __init__(self, resource: str, basis: Basis, state: ReadOnlyState) -> None:
+    def __init__(self, holders: Holders, resource: str, basis: Basis, state: ReadOnlyState) -> None:
         self._resource, self._basis, self._state = resource, basis, state
         regions = state.site.region_types
         self._is_a_place = resource in ("slot", "node", "socket", "numanode", *regions)
+        self._is_above_nodes = bool(basis.ranks >> state.site.commons & 1)
         self._sum = 0
         self._shared: set[tuple[int, int]] = set()  # (rank, GPU): one GPU, however many shares
+        examined = list(islice(self._jobs(holders), _MOST_EXAMINED + 1))
+        amounts = [(amount, job) for job, held in examined if (amount := self._count(held))]
+        first = sorted(amounts, key=lambda pair: -pair[0])[:_MOST_NAMED]
+        self.largest = [job if isinstance(job, str) else jobid.encode(job) for _, job in first]
+        # How many more jobs hold some; None if there were too many to count.
+        self._others = None if len(examined) > _MOST_EXAMINED else len(amounts) - len(first)
 
-    @property
-    def total(self) -> int | None:
-        return None if self._is_a_place else self._sum + len(self._shared)
+    def describe(self, *, on_one_node: bool, where: str) -> str | None:
+        """Return a clause such as "24 are held by f2B7xYz", or None if no job holds any."""
+        if not self.largest:
+            return None
+        resource, others, amount = self._resource, self._others, self._sum + len(self._shared)
+        more = "many other jobs" if others is None else words.quantity("other job", others)
+        jobs = words.series(self.largest if others == 0 else [*self.largest, more])
+        if others is None or self._is_a_place:  # Then what they hold is not one number.
+            is_the_node = resource == "node" and on_one_node
+            return f"{'it runs' if is_the_node else 'the rest is held by'} {jobs}"
+        verb = words.verb(resource, amount)
+        return f"{words.bare(resource, amount)}{where} {verb} held by {jobs}"
 
-    def add(self, allocation: Allocation) -> float:
+    def _jobs(self, holders: Holders) -> Iterator[Held]:
+        if self._is_above_nodes:
+            yield from (held for held in holders(None) if held[1].pools)
+            return
+        seen = set()
+        for held in chain.from_iterable(map(holders, ascending(self._basis.ranks))):
+            if held[0] not in seen:
+                seen.add(held[0])
+                yield held
+
+    def _count(self, allocation: Allocation) -> float:
         """Count one job, and return how much it holds."""
-        if self._basis.ranks >> self._state.site.commons & 1:
+        if self._is_above_nodes:
             suffix = f":{self._resource}"
             amount = sum(amount for vertex, amount in allocation.pools if vertex.endswith(suffix))
             self._sum += amount

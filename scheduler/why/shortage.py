@@ -9,7 +9,7 @@ from itertools import chain
 
 from skerry.jobspec import idset, size
 from skerry.jobspec.constraint import Constraint
-from skerry.jobspec.model import GpuFilter, Request
+from skerry.jobspec.model import Request
 from skerry.jobspec.wording import likely, quote
 from skerry.scheduler.discovery.listing import explain as explain_exclusion
 from skerry.scheduler.match.bits import ascending
@@ -23,8 +23,8 @@ from skerry.scheduler.model.cluster import Cluster
 from skerry.scheduler.model.inventory import MPS_CLIENTS, Exclusion, Gpu
 from skerry.scheduler.model.reason import Reason, ReasonCode
 from skerry.scheduler.queue.view import QueueView
-from skerry.scheduler.why import holders, words
-from skerry.scheduler.why.holders import Held, Holders
+from skerry.scheduler.why import words
+from skerry.scheduler.why.holders import Held, Holders, Holding
 
 _WHERE = {
     "node": "on one node",
@@ -83,12 +83,12 @@ def why_short(
 ) -> Reason | None:
     """Return why the request does not fit now, or None. `state` has the `partners` placed too."""
 
-    def holding(rank: int | None) -> Iterable[Held]:
+    def holders(rank: int | None) -> Iterable[Held]:
         there = (p for p in partners if rank is None or any(g.rank == rank for g in p[1].grants))
         return chain(there, resources.holders(rank))
 
     refusal = resources.matcher.diagnose(request, state or resources.state)
-    return Shortage(request, refusal, resources, holding).reason() if refusal else None
+    return Shortage(request, refusal, resources, holders).reason() if refusal else None
 
 
 def _why_never_together(group: Request, queue: QueueView) -> Reason:
@@ -120,16 +120,14 @@ class Shortage:
     """Puts the matcher's refusal into words."""
 
     def __init__(
-        self, request: Request, refusal: Refusal, resources: ReadOnlyResources, holding: Holders
+        self, request: Request, refusal: Refusal, resources: ReadOnlyResources, holders: Holders
     ) -> None:
         self._request, self._refusal, self._resources = request, refusal, resources
         self._cluster = resources.cluster
         self._working = resources.cluster.working_ranks.bit_count()
         nearest = refusal.nearest
         self._counts_nodes = refusal.resource == "node"
-        self._groups = sum(
-            region.group.type == refusal.resource for region in self._cluster.regions
-        )
+        self._groups = sum(each.group.type == refusal.resource for each in self._cluster.regions)
         # A lack of nodes is explained by what the node that comes closest lacks.
         self._rank = nearest.rank if nearest else None
         self._overall = Shortfall(refusal.resource, refusal.wanted, refusal.available, refusal.per)
@@ -137,7 +135,7 @@ class Shortage:
         self._scarce = self._lacking.resource
         self._is_about_gpus = self._scarce.startswith(("gpu", "mig"))
         basis = Basis() if refusal.never else refusal.basis
-        self._holding = holders.find(holding, self._scarce, basis, resources.state)
+        self._holding = Holding(holders, self._scarce, basis, resources.state)
         self._excluded_on, self._exclusions = self._find_exclusions()
 
     def reason(self) -> Reason:
@@ -184,8 +182,8 @@ class Shortage:
         if refusal.cause in _WITHOUT_NUMBERS:
             return _WITHOUT_NUMBERS[refusal.cause]
         is_local = self._rank is not None
-        where = " on the node" if is_local and self._measure(self._lacking) else ""
-        held = holders.describe(self._holding, self._scarce, on_one_node=is_local, where=where)
+        where = " on the node" if is_local and self._measure() else ""
+        held = self._holding.describe(on_one_node=is_local, where=where)
         details = [held, *self._exclusion_clauses()]
         if self._scarce == "memory" and self._rank is not None and not refusal.never:
             details.append(self._resources.memory_out(self._rank))
@@ -202,17 +200,14 @@ class Shortage:
     def need(self) -> str:
         """Return the sentence's first section, such as "needs 4 cores on one node"."""
         refusal = self._refusal
-        need = f"needs {_wanted(self._overall)}"
-        if refusal.is_of_a_part:
-            need = f"one of its parts {need}"
-        if self._request.gpu and self._is_about_gpus and not self._counts_nodes:
-            need += _wanted_gpus(self._request.gpu)
+        need = f"{'one of its parts ' * refusal.is_of_a_part}needs {self._wanted(self._overall)}"
         if refusal.per == "node" and refusal.nodes_needed > 1:
             need += f" on each of {refusal.nodes_needed:,} nodes"
         elif not self._counts_nodes and not self._groups:
             need += f" {_WHERE.get(refusal.per, f'in one {refusal.per}')}"
         if self._request.constraint and "constraint" in refusal.ranks:
-            need += f" with the constraint '{_constraint_text(self._request.constraint)}'"
+            text, most = _expression(self._request.constraint), _MOST_CONSTRAINT_CHARACTERS
+            need += f" with the constraint '{text[:most]}{'...' * (len(text) > most)}'"
         return need
 
     def _supply(self) -> str:
@@ -224,7 +219,7 @@ class Shortage:
             if refusal.available == self._groups:
                 return f"the cluster has {amount}"
             return f"{amount} of the {self._groups:,} can take it{'' if refusal.never else ' now'}"
-        found = self._found(self._lacking)
+        found = self._found()
         if self._rank is None:
             everyone, counted = self._cluster.working_ranks, refusal.basis.ranks
             if counted & everyone in (0, everyone):
@@ -243,21 +238,19 @@ class Shortage:
             return supply
         if lacking.resource == "node":
             return f"{supply}, and {self._name(self._rank)} is in use"
-        wanted = _wanted(lacking)
-        if self._request.gpu and self._is_about_gpus:
-            wanted += _wanted_gpus(self._request.gpu)
-        found = self._found(lacking, f" of the {wanted}")
+        found = self._found(f" of the {self._wanted(lacking)}")
         return f"{supply}, and {self._name(self._rank)} has {found}"
 
-    def _found(self, lacking: Shortfall, of_what: str = "") -> str:
-        resource = lacking.resource
-        amount = words.bare(resource, words.at_most(resource, lacking.available)) + of_what
+    def _found(self, of_what: str = "") -> str:
+        resource = self._scarce
+        amount = words.bare(resource, words.at_most(resource, self._lacking.available)) + of_what
         if resource in _PLACES:
-            return f"room for {amount}{self._measure(lacking)}"
-        return f"{amount}{'' if self._refusal.never else ' free'}{self._measure(lacking)}"
+            return f"room for {amount}{self._measure()}"
+        return f"{amount}{'' if self._refusal.never else ' free'}{self._measure()}"
 
-    def _measure(self, lacking: Shortfall) -> str:
+    def _measure(self) -> str:
         """Return how an amount was counted, where that is not simply all that there is."""
+        lacking = self._lacking
         if lacking.per == "process":
             return "" if self._refusal.never and not self._counts_nodes else " for one process"
         if lacking.per not in ("node", "cluster"):
@@ -336,8 +329,10 @@ class Shortage:
         return [f"{words.node_names(self._cluster, ranks)} {verb} {state} ({why})"]
 
     def _alternatives(self) -> str | None:
+        cluster = self._cluster
         if self._refusal.never and "gpu_filter" in self._refusal.ranks:
-            return _gpu_models(self._cluster)
+            models = (f"{g.model or 'an unknown model'} ({_memory_of(g)})" for g in _gpus(cluster))
+            return f"the GPUs here are {_listed(models)}"
         if self._refusal.per == "process":
             return _DRIVER_LIMIT
         if self._scarce == MPS_CLIENT:
@@ -346,20 +341,24 @@ class Shortage:
             gpus = self._cluster.nodes[self._rank].inventory.gpus
             return _UNIFIED if any(gpu.unified_memory for gpu in gpus) else None
         if self._scarce == "gpu-memory" and not self._resources.matcher.mps:
-            return (
-                _NEEDS_MPS if any(gpu.exclusive_process for gpu in _gpus(self._cluster)) else None
-            )
-        if self._refusal.never and self._is_about_gpus:
-            return _slices_on_offer(self._cluster, self._scarce)
-        return None
+            return _NEEDS_MPS if any(gpu.exclusive_process for gpu in _gpus(cluster)) else None
+        if not (self._refusal.never and self._is_about_gpus):
+            return None
+        profiles = _listed(f"mig-{mig.profile}" for gpu in _gpus(cluster) for mig in gpu.slices)
+        advice = " (ask for one, or start the daemon with --mig-as-gpu)" * (self._scarce == "gpu")
+        return f"the MIG slices on offer are {profiles}{advice}" if profiles else None
 
     def _name(self, rank: int) -> str:
         return self._cluster.nodes[rank].name
 
-
-def _wanted(lacking: Shortfall) -> str:
-    resource = lacking.resource
-    return words.quantity(resource, words.more_than(resource, lacking.wanted, lacking.available))
+    def _wanted(self, lacking: Shortfall) -> str:
+        resource, wanted, available, _ = lacking
+        amount = words.quantity(resource, words.more_than(resource, wanted, available))
+        if not (gpu := self._request.gpu) or not self._is_about_gpus or resource == "node":
+            return amount
+        model = f"model {quote(gpu.model)}" if gpu.model else ""
+        memory = f"at least {size.describe(gpu.min_memory)}" if gpu.min_memory else ""
+        return f"{amount} ({', '.join(filter(None, [model, memory]))})"
 
 
 def _unknown_type(cluster: Cluster, resource: str, parent: str) -> str:
@@ -374,32 +373,8 @@ def _unknown_type(cluster: Cluster, resource: str, parent: str) -> str:
     return f"needs a resource of type {quote(resource)}, which this cluster does not have; {hint}"
 
 
-def _wanted_gpus(wanted: GpuFilter) -> str:
-    model = f"model {quote(wanted.model)}" if wanted.model else ""
-    memory = f"at least {size.describe(wanted.min_memory)}" if wanted.min_memory else ""
-    return f" ({', '.join(filter(None, [model, memory]))})"
-
-
-def _gpu_models(cluster: Cluster) -> str:
-    models = {f"{g.model or 'an unknown model'} ({_memory_of(g)})": None for g in _gpus(cluster)}
-    return f"the GPUs here are {_listed(list(models))}"
-
-
-def _slices_on_offer(cluster: Cluster, short_of: str) -> str | None:
-    profiles = {mig.profile: None for gpu in _gpus(cluster) for mig in gpu.slices}
-    if not profiles:
-        return None
-    on_offer = f"the MIG slices on offer are {_listed([f'mig-{name}' for name in profiles])}"
-    return on_offer + " (ask for one, or start the daemon with --mig-as-gpu)" * (short_of == "gpu")
-
-
-def _constraint_text(constraint: Constraint) -> str:
-    """Return the constraint in the language of --requires."""
-    text = _expression(constraint)
-    return text[:_MOST_CONSTRAINT_CHARACTERS] + "..." * (len(text) > _MOST_CONSTRAINT_CHARACTERS)
-
-
 def _expression(constraint: Constraint) -> str:
+    """Return the constraint in the language of --requires."""
     if constraint.operator == "properties":
         return " and ".join(name.replace("^", "not ") for name in constraint.values)
     if constraint.operator in ("hostlist", "ranks"):
@@ -419,6 +394,7 @@ def _memory_of(gpu: Gpu) -> str:
     return size.describe(gpu.memory) if gpu.memory else "memory unknown"
 
 
-def _listed(items: list[str]) -> str:
+def _listed(repeating: Iterable[str]) -> str:
+    items = list(dict.fromkeys(repeating))
     more = [f"{len(items) - _MOST_LISTED} more"] if len(items) > _MOST_LISTED else []
     return words.series(items[:_MOST_LISTED] + more)
