@@ -7,6 +7,7 @@ import asyncio
 import hashlib
 from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 from skerry.api.client import address
@@ -16,8 +17,8 @@ from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.fleet import transport
 from skerry.scheduler.fleet.agent import state as agent_state
 from skerry.scheduler.fleet.agent.agent import Agent
-from skerry.scheduler.fleet.agent.connector import Connector
-from skerry.scheduler.fleet.agent.task_socket import TaskSocket
+from skerry.scheduler.fleet.agent.session import connect
+from skerry.scheduler.fleet.relay import TaskSocket
 from skerry.scheduler.graph import assembly
 from skerry.scheduler.graph.load import load_cluster
 from skerry.scheduler.graph.source import host_name
@@ -61,7 +62,7 @@ async def join(
             machine = NodeRuntime(options, role, node.inventory, home, SYSTEM_CLOCK)
             tasks = TaskSocket(listener, socket)
             agent = Agent(options, node, machine, tasks, SYSTEM_CLOCK, lambda: on_join(node, state))
-            return await agent.run(Connector(options.join, secret, dialer).connect)
+            return await agent.run(partial(connect, options.join, dialer, keys.hub.public))
 
 
 def _find_node(name: str, options: AgentOptions, inventory: Inventory | None) -> Node:

@@ -8,14 +8,14 @@ import os
 import resource
 import sys
 from dataclasses import replace
+from functools import partial
 
 import uvloop
 
 from benchmarks.rig import GPU_NODE
 from skerry.scheduler.discovery.listing import describe
 from skerry.scheduler.fleet import protocol
-from skerry.scheduler.fleet.agent.connector import Connector, Route
-from skerry.scheduler.fleet.agent.session import Sessions
+from skerry.scheduler.fleet.agent.session import Route, Sessions, connect
 from skerry.scheduler.fleet.link import Link
 from skerry.scheduler.fleet.transport import Dialer, join_keys
 from skerry.scheduler.graph.load import load_cluster
@@ -58,12 +58,10 @@ class Phantom:
 async def swarm(port: int, first: int, count: int) -> None:
     secret, machine = os.environ["SKERRY_JOIN_TOKEN"], load_cluster(GPU_NODE).nodes[0].inventory
     dialer = Dialer(join_keys(secret).agent, most_connections=2 * count + 16)
-    connect = Connector([("127.0.0.1", port)], secret, dialer).connect
+    to_hub = partial(connect, [("127.0.0.1", port)], dialer, join_keys(secret).hub.public)
     phantoms = (Phantom(f"n{number}", machine) for number in range(first, first + count))
     timeouts = protocol.Timeouts()
-    await asyncio.gather(
-        *(Sessions(connect, one, timeouts, SYSTEM_CLOCK).run() for one in phantoms)
-    )
+    await asyncio.gather(*(Sessions(to_hub, one, timeouts, SYSTEM_CLOCK).run() for one in phantoms))
 
 
 if __name__ == "__main__":

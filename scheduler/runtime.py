@@ -25,7 +25,7 @@ from skerry.scheduler.daemon.launcher import Launcher
 from skerry.scheduler.daemon.output_files import replace_linked_output
 from skerry.scheduler.daemon.retention import Retention
 from skerry.scheduler.fleet.hub.hub import Hub, Listen
-from skerry.scheduler.fleet.hub.registry import NodeRegistry, replace_nodes
+from skerry.scheduler.fleet.hub.membership import NodeRegistry, replace_nodes
 from skerry.scheduler.fleet.hub.router import Router
 from skerry.scheduler.fleet.hub.updater import ClusterUpdater
 from skerry.scheduler.graph.bulk import collector_paused

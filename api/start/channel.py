@@ -43,6 +43,8 @@ class Offered(Message):
 
 
 class Failed(Message):
+    """The follower cannot go on."""
+
     why: str
 
 

@@ -85,11 +85,14 @@ class Launcher:
     def stop(self, part: PartKey, how: Halt) -> None:
         if part in self._staged:
             self._staged.remove(part)
-            asyncio.get_running_loop().call_soon(
-                self._on_report, PartEnded(part, self._now(), None)
-            )
+            end = PartEnded(part, self._now(), None)
+            asyncio.get_running_loop().call_soon(self._on_report, end)
         else:
             self._router.stop(part, how)
+
+    def dismiss(self, part: PartKey, words: str) -> None:
+        """Lets the part of an instance's script end, with those words for its output."""
+        self._router.pass_barrier(part, 0, {"words": words})
 
     def attempt_ends(self, attempt: RecordAttempt) -> None:
         self._barriers.drop(attempt.job)
@@ -131,9 +134,6 @@ class Launcher:
         if launch.jobspec.shell.stdout.path or launch.jobspec.shell.stderr.path:
             self._redirected[launch.job] = launch
 
-    def dismiss(self, part: PartKey, words: str) -> None:
-        self._router.pass_barrier(part, 0, {"words": words})
-
     def _on_report(self, report: Report) -> None:
         if isinstance(report, PartAtBarrier):
             if report.is_scripts_end:
@@ -151,9 +151,8 @@ class Launcher:
         if launch:
             self._follow_files(launch)
         self._barriers.expect(parts)
-        self._router.adopt(
-            parts, launch, job.t_run if job.started else None, self._gpus_of(job, start)
-        )
+        started = job.t_run if job.started else None
+        self._router.adopt(parts, launch, started, self._gpus_of(job, start))
         if job.state is JobState.CLEANUP:
             for part in parts:
                 self._router.stop(part, self._table.halt_for(job))
@@ -183,7 +182,7 @@ class Launcher:
             jobspec = jobspec._replace(duration=seconds)
         # An earlier attempt's last words must not be lost, nor other jobs'.
         appends = STREAMS if job.has_run else [file.stream for file in job.attributes.shared_files]
-        may_warn = jobspec.shell.signal or start.owners
+        may_warn = jobspec.shell.signal or start.stops[1:]
         return Launch(
             job=job.id,
             attempt=job.attempt,

@@ -16,21 +16,11 @@ import ipaddress
 import os
 import pwd
 import signal
+import typing
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property, lru_cache
-from typing import (
-    Annotated,
-    Any,
-    ClassVar,
-    Generic,
-    Literal,
-    NamedTuple,
-    TypeVar,
-    assert_never,
-    get_args,
-    get_type_hints,
-)
+from typing import Annotated, Any, ClassVar, Generic, Literal, NamedTuple, TypeVar, assert_never
 
 import msgspec
 import orjson
@@ -42,15 +32,8 @@ from skerry.jobspec.errors import SkerryError
 from skerry.jobspec.model import Jobspec
 from skerry.jobspec.parse import parse
 from skerry.scheduler.fleet.link import Message, ProtocolError, decode, encode
-from skerry.scheduler.model.events import (
-    PartAtBarrier,
-    PartEnded,
-    PartFailed,
-    PartKey,
-    PartNoted,
-    PartStarted,
-    Report,
-)
+from skerry.scheduler.model import events
+from skerry.scheduler.model.events import PartKey, Report
 from skerry.scheduler.model.parts import Halt, HeldGpus, Host, Lines, Live, NodeLaunch, NodeStatus
 from skerry.scheduler.model.views.nodes import Enforcement
 from skerry.scheduler.node.accounts import account
@@ -113,7 +96,8 @@ class Introduction(msgspec.Struct, frozen=True):
     running: Sequence[PartKey] = ()
 
     def __post_init__(self) -> None:
-        ipaddress.ip_address(self.address), ipaddress.ip_address(self.hub_address)
+        for address in self.address, self.hub_address:
+            ipaddress.ip_address(address)
         if not all(0 <= key.job < 1 << 64 for key in self.running):
             raise ValueError("no job has such an id")
 
@@ -145,6 +129,8 @@ class Again(Message):
 
 
 class Welcome(Message):
+    """The agent has joined."""
+
     daemon: Word  # its identity
     timeouts: Timeouts
 
@@ -154,10 +140,14 @@ class Ready(Message):
 
 
 class Ping(Message):
+    """The agent is alive."""
+
     stamp: Seconds  # by the clock of the node's lease
 
 
 class Pong(Message):
+    """Renews the node's lease, from the ping's stamp on."""
+
     stamp: Seconds
     is_drained: bool
 
@@ -188,8 +178,8 @@ class Adopt(Message):
     """Names a part that the node should have, for its reports. The payload is its jobspec."""
 
     part: PartKey
-    launch: Raw  # `NO_LAUNCH`, unless the part may be started if it certainly never was
-    offsets: tuple[Count, Count]  # how much of its stdout and stderr the hub has
+    launch: Raw  # null, unless the part may be started if it certainly never was
+    offsets: Annotated[Sequence[Count], Meta(min_length=2, max_length=2)]  # of the hub's output
     gpus: HeldGpus | None
 
 
@@ -222,6 +212,8 @@ class Order(Message):
 
 
 class Stop(Order):
+    """Signals the part, and kills it after its grace."""
+
     how: Halt
 
     def apply(self, node: NodeRuntime) -> None:
@@ -229,6 +221,8 @@ class Stop(Order):
 
 
 class Warn(Order):
+    """Passes on an instance's warning signal."""
+
     is_repeated = False
     signal: Annotated[int, Meta(gt=0, lt=signal.NSIG)]
 
@@ -237,6 +231,8 @@ class Warn(Order):
 
 
 class PassBarrier(Order):
+    """Releases the part from a round of a barrier."""
+
     number: Count
     pairs: Raw  # encoded once for all of the job's nodes
 
@@ -250,9 +246,7 @@ class PassBarrier(Order):
 class Request(Message, Generic[T]):
     """Something to ask of a node. The answer is what `run` returns, or the error that it raises."""
 
-    seconds: ClassVar[float | None] = (
-        120.0  # to wait; discovery may meet several programs that hang
-    )
+    seconds: ClassVar[float | None] = 120.0  # to wait; discovery may meet programs that hang
 
     async def run(self, node: NodeRuntime) -> T:
         raise NotImplementedError
@@ -294,6 +288,8 @@ class Errand(Request[T]):
 
 
 class ReadFile(Errand[str]):
+    """Reads a hostfile."""
+
     path: str
 
     async def run(self, node: NodeRuntime) -> str:
@@ -301,6 +297,8 @@ class ReadFile(Errand[str]):
 
 
 class EmptyFiles(Errand[None]):
+    """Empties output files that several parts share."""
+
     seconds = None  # No job may write to them until it is done, or the node is lost.
     paths: Sequence[str]
 
@@ -309,6 +307,8 @@ class EmptyFiles(Errand[None]):
 
 
 class AppendLines(Errand[list[int]]):
+    """Appends lines to output files, and answers with the positions of those that failed."""
+
     lines: Lines
 
     async def run(self, node: NodeRuntime) -> list[int]:
@@ -316,6 +316,8 @@ class AppendLines(Errand[list[int]]):
 
 
 class Inspect(Request[list[tuple[PartKey, Live]]]):
+    """Lists a job's processes and their usage."""
+
     seconds = 8.0  # the node may wait 3 for its shepherd, and 3 for its GPUs
     job: int
 
@@ -324,21 +326,29 @@ class Inspect(Request[list[tuple[PartKey, Live]]]):
 
 
 class Rescan(Request[None]):
+    """Discovers the hardware again. Any `Rescanned` precedes the answer."""
+
     async def run(self, node: NodeRuntime) -> None:
         await node.rescan()
 
 
 class CheckUp(Request[None]):
+    """Prepares for an undrain. The new `Status` precedes the answer."""
+
     async def run(self, node: NodeRuntime) -> None:
         await node.check_up()
 
 
 class Ask(Message, Generic[T]):
+    """Carries a request, under a number that its `Answer` repeats."""
+
     number: Count
     request: T
 
 
 class Answer(Message):
+    """What a request returned, or why it failed."""
+
     number: Count
     value: Raw
     failure: str | None = None
@@ -365,11 +375,11 @@ class Reported(Message):
         report = decode(self.report, _REPORTS[self.kind], "report")
         if not _is_possible(report):
             raise ProtocolError(f"its report is not valid: {report!r:.200}")
-        if isinstance(report, PartFailed | PartNoted) and len(report.note) > _LONGEST_TEXT:
+        if isinstance(report, events.PartFailed | events.PartNoted):
             report = replace(report, note=report.note[:_LONGEST_TEXT])
-        if isinstance(report, PartEnded) and report.notes:
+        if isinstance(report, events.PartEnded) and report.notes:
             report = replace(report, notes=_shortened(report.notes))
-        if isinstance(report, PartNoted | PartAtBarrier):
+        if isinstance(report, events.PartNoted | events.PartAtBarrier):
             return report
         return replace(report, at=now - min(max(self.sent_at - report.at, 0), now))
 
@@ -397,10 +407,14 @@ class Status(Message):
 
 
 class Rescanned(Message):
+    """The node's hardware as it now is."""
+
     hardware: Hardware
 
 
 class GpusUsed(Message):
+    """What a part has used of its GPUs so far."""
+
     part: PartKey
     utilisation: Annotated[float, Meta(ge=0, le=100)] | None
     peak_memory: Count | None
@@ -429,6 +443,8 @@ class Taken(Message):
 
 
 class Close(Message):
+    """The connection has ended."""
+
     number: Count
 
 
@@ -444,21 +460,23 @@ FROM_HUB = Decoder(list[HubMessage])
 FROM_AGENT = Decoder(list[AgentMessage])
 INTRODUCTION = Decoder(Introduction)
 _PAIRS = Decoder(dict[str, str])
-_REPORTS: dict[str, Decoder[Report]] = {kind.__name__: Decoder(kind) for kind in get_args(Report)}
+_REPORTS: dict[str, Decoder[Report]] = {
+    kind.__name__: Decoder(kind) for kind in typing.get_args(Report)
+}
 _decoder_of = cache(Decoder)
 
 
 def _is_possible(report: Report) -> bool:
     """Whether its numbers are ones that the core and the store can take."""
     match report:
-        case PartStarted() | PartNoted():
+        case events.PartStarted() | events.PartNoted():
             return True
-        case PartFailed(bad_cpus=cpus):
+        case events.PartFailed(bad_cpus=cpus):
             is_kind = len(report.type) <= 256 and report.type.replace("-", "").isalpha()
             return is_kind and len(cpus) <= limits.CPU_NUMBER + 1 and _are_counts(*cpus)
-        case PartAtBarrier():
+        case events.PartAtBarrier():
             return _are_counts(report.number, report.parties)
-        case PartEnded(status=status, usage=usage, spooled=spooled):
+        case events.PartEnded(status=status, usage=usage, spooled=spooled):
             is_status = status is None or (0 <= status <= 0xFFFF and status & 0x7F < signal.NSIG)
             is_usage = not usage or (0 <= usage.cpu_seconds <= 1e15 and _are_counts(usage[1]))
             return is_status and is_usage and len(spooled) == 2 and _are_counts(*spooled)
@@ -476,10 +494,9 @@ def _shortened(texts: Sequence[str]) -> tuple[str, ...]:
 
 # A launch travels field for field, except for three. Of the jobspec it has the duration, since the
 # document is the payload; of the host, the inventory's digest; and with the uid, the user's name.
-_REFERENCES = {"jobspec": float, "host": str, "uid": User}
-_Packed = msgspec.defstruct("_Packed", list((get_type_hints(NodeLaunch) | _REFERENCES).items()))
+_FIELDS = typing.get_type_hints(NodeLaunch) | {"jobspec": float, "host": str, "uid": User}
+_Packed = msgspec.defstruct("_Packed", list(_FIELDS.items()))
 _PACKED: Decoder[msgspec.Struct | None] = Decoder(_Packed | None)
-NO_LAUNCH = encode(None)
 
 
 class StaleGrantError(SkerryError):

@@ -2,16 +2,21 @@
 
 import asyncio
 import contextlib
+import itertools
 import socket
 from collections.abc import Callable
+from pathlib import Path
 from typing import assert_never, cast
 
 from skerry.scheduler.fleet.link import Link, ProtocolError
-from skerry.scheduler.fleet.protocol import Close, Data, Relayed, Taken
+from skerry.scheduler.fleet.protocol import Close, Data, Open, Relayed, Taken
 
-MOST_CONNECTIONS = 512  # of one node
+_MOST_CONNECTIONS = 512  # of one node
 _WINDOW = 256 << 10  # a slow reader holds up only its own connection
 _LARGEST_READ = 256 << 10  # of the event loop, by which a sender may overshoot the window
+_SESSION_SECONDS = 10.0  # for which callers wait for the next session, as through a restart
+_CROWDED_SECONDS = 0.1
+_BACKLOG = 2048
 
 
 class Relay:
@@ -20,16 +25,16 @@ class Relay:
     def __init__(self, link: Link) -> None:
         self._link = link
         self._ends: dict[int, _End] = {}
+        self._numbers = itertools.count()
 
     @property
     def is_full(self) -> bool:
-        return len(self._ends) >= MOST_CONNECTIONS
+        return len(self._ends) >= _MOST_CONNECTIONS
 
-    def carry(self, number: int, peer: socket.socket) -> None:
-        if number in self._ends:
-            peer.close()
-            raise ProtocolError("it opened a connection twice")
-        self._ends[number] = _End(self._link, number, peer, self._ends)
+    def accept(self, peer: socket.socket) -> None:
+        """Has the other side open a connection that leads to this socket."""
+        self._link.send(Open(number := next(self._numbers)))
+        self._carry(number, peer)
 
     def open(self, number: int, serve: Callable[[socket.socket], None]) -> None:
         """Gives `serve` a socket that leads to the other side's connection of that number."""
@@ -37,7 +42,7 @@ class Relay:
             with contextlib.suppress(OSError):  # out of files
                 ours, theirs = socket.socketpair()
                 serve(theirs)
-                self.carry(number, ours)
+                self._carry(number, ours)
                 return
         self._link.send(Close(number))
 
@@ -57,6 +62,12 @@ class Relay:
     def close(self) -> None:
         for end in list(self._ends.values()):
             end.cut()
+
+    def _carry(self, number: int, peer: socket.socket) -> None:
+        if number in self._ends:
+            peer.close()
+            raise ProtocolError("it opened a connection twice")
+        self._ends[number] = _End(self._link, number, peer, self._ends)
 
 
 class _End(asyncio.Protocol):
@@ -128,3 +139,54 @@ class _End(asyncio.Protocol):
         if self._received >= _WINDOW // 4 and not self._is_blocked:
             self._link.send(Taken(self._number, self._received))
             self._received = 0
+
+
+class TaskSocket:
+    """Relays each caller to the daemon. Callers wait in the backlog while there is no room."""
+
+    def __init__(self, listener: socket.socket, path: Path) -> None:
+        self.url = f"unix:{path}"
+        self.relay: Relay | None = None
+        self._listener = listener
+        self._loop = asyncio.get_running_loop()
+        self._timer: asyncio.Handle | None = None
+        listener.setblocking(False)
+        listener.listen(_BACKLOG)
+        self._pause(_SESSION_SECONDS)
+
+    def begin_session(self, link: Link) -> None:
+        self.relay = Relay(link)
+        self._pause(0)
+
+    def end_session(self) -> None:
+        if self.relay:
+            self.relay.close()
+        self.relay = None
+        self._pause(_SESSION_SECONDS)
+
+    def close(self) -> None:
+        self._loop.remove_reader(self._listener)
+        if self._timer:
+            self._timer.cancel()
+
+    def _pause(self, seconds: float) -> None:
+        self.close()
+        self._timer = self._loop.call_later(
+            seconds, self._loop.add_reader, self._listener, self._accept
+        )
+
+    def _accept(self) -> None:
+        if self.relay and self.relay.is_full:
+            self._pause(_CROWDED_SECONDS)
+            return
+        try:
+            peer, _ = self._listener.accept()
+        except (BlockingIOError, ConnectionError):
+            return
+        except OSError:  # out of files
+            self._pause(_CROWDED_SECONDS)
+            return
+        if self.relay:
+            self.relay.accept(peer)
+        else:
+            peer.close()

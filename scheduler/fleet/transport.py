@@ -11,8 +11,8 @@ import resource
 import socket
 import struct
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -151,16 +151,19 @@ class Listener:
             self._loop.call_later(_SETTLING_SECONDS, link.probe)
 
 
+@contextmanager
 def listen_for_agents(
     where: tuple[str, int],
     secret: str,
     on_frame: Callable[[Link, bytes], None],
     on_lost: Callable[[Link, str], None],
-) -> Listener:
-    """Returns a listener that lets in only those who hold the join secret."""
+) -> Iterator[tuple[str, int]]:
+    """Lets in those who hold the join secret, and yields the address at which it listens."""
     hub, agent = join_keys(secret)
     admit = partial(hmac.compare_digest, agent.public)
-    return Listener(where, hub, admit, lambda link, _, frame: on_frame(link, frame), on_lost)
+    listener = Listener(where, hub, admit, lambda link, _, frame: on_frame(link, frame), on_lost)
+    with closing(listener):
+        yield listener.address
 
 
 class Dialer:

@@ -165,16 +165,6 @@ class HeldGpus(NamedTuple):
     seconds: float = 0
 
 
-class Adoption(NamedTuple):
-    """A part that an earlier daemon committed to. See `Runner.adopt`."""
-
-    part: PartKey
-    launch: NodeLaunch | None
-    started: float | None
-    gpus: HeldGpus | None
-    is_leased: bool
-
-
 class Process(NamedTuple):
     """One of a part's processes."""
 

@@ -14,13 +14,12 @@ from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.discovery import host, sysfs
 from skerry.scheduler.discovery.listing import describe
 from skerry.scheduler.fleet import protocol
-from skerry.scheduler.fleet.agent.connector import Route
-from skerry.scheduler.fleet.agent.session import Connect, Sessions
+from skerry.scheduler.fleet.agent.session import Connect, Route, Sessions
 from skerry.scheduler.fleet.agent.state import StateFile
-from skerry.scheduler.fleet.agent.task_socket import TaskSocket
 from skerry.scheduler.fleet.agent.worker import Worker
 from skerry.scheduler.fleet.link import Link, Message, encode
 from skerry.scheduler.fleet.protocol import AnyRequest, Hardware, HubWork, Introduction
+from skerry.scheduler.fleet.relay import TaskSocket
 from skerry.scheduler.host.clock import Clock
 from skerry.scheduler.model.cluster import Node
 from skerry.scheduler.model.events import PartKey

@@ -38,7 +38,7 @@ class _Part:
 
 
 class Worker:
-    """`on_cleared` is called in each session, once the node's stale parts are gone."""
+    """Keeps each part's reports. `on_cleared` is called in each session, once none is stale."""
 
     def __init__(self, runtime: NodeRuntime, clock: Clock, on_cleared: Callable[[], None]) -> None:
         self.parts: dict[PartKey, _Part] = {}  # until they are forgotten
@@ -85,16 +85,15 @@ class Worker:
         gpus: HeldGpus | None,
     ) -> None:
         """Repeats the part's reports. One that never began here is started, if it has a launch."""
-        is_known = key in self.parts
-        if isinstance(launch, SkerryError) and not is_known:
-            self.launch(key, launch)
-            return
-        part = self._want(key, offsets)
+        is_known, part = key in self.parts, self._want(key, offsets)
         if not part.has_ended:
             self._runtime.watch_part(key, gpus)
-        for report in list(part.reports.values()):
-            self._send_report(report)
-        if not is_known and not isinstance(launch, SkerryError):
+        if is_known:
+            for report in list(part.reports.values()):
+                self._send_report(report)
+        elif isinstance(launch, SkerryError):
+            self.launch(key, launch)
+        else:
             self._runner.adopt(key, launch, None)
 
     def adopted(self, strangers: Collection[PartKey]) -> None:

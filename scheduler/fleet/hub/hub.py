@@ -14,17 +14,16 @@ import logging
 import os
 import socket
 from collections.abc import AsyncIterator, Callable, Coroutine
-from typing import Protocol, assert_never
+from typing import assert_never
 
 from skerry.jobspec import duration, hostlist
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.fleet import protocol
 from skerry.scheduler.fleet.heartbeat import HeartbeatClock
-from skerry.scheduler.fleet.hub.membership import Membership
+from skerry.scheduler.fleet.hub.membership import Membership, NodeRegistry
 from skerry.scheduler.fleet.hub.neighbours import Neighbours
 from skerry.scheduler.fleet.hub.nodes import NodeHandle, RemoteNode
 from skerry.scheduler.fleet.hub.overview import NodeFacts, Overview
-from skerry.scheduler.fleet.hub.registry import NodeRegistry
 from skerry.scheduler.fleet.hub.router import Router
 from skerry.scheduler.fleet.hub.updater import ClusterUpdater, LocalListener
 from skerry.scheduler.fleet.link import Link, ProtocolError, decode, read_frame
@@ -44,17 +43,11 @@ _NOT_ROOT = (
     "root would give all of them its own account, so start it as root"
 )
 
-
-class Listening(Protocol):
-    """Where agents connect."""
-
-    address: tuple[str, int]
-
-    def close(self) -> None: ...
-
-
-# Begins to listen, given what to call with each frame, and with each link that breaks and why.
-Listen = Callable[[Callable[[Link, bytes], None], Callable[[Link, str], None]], Listening]
+# Listens for agents, given what to call with each frame, and with each link that breaks and why.
+Listen = Callable[
+    [Callable[[Link, bytes], None], Callable[[Link, str], None]],
+    contextlib.AbstractContextManager[tuple[str, int]],
+]
 
 
 class Hub:
@@ -125,9 +118,7 @@ class Hub:
             stack.push_async_callback(local.runtime.stop_watching)
             await local.runtime.watch()
             if listen:
-                listener = listen(self._on_frame, self._on_lost)
-                self.address = listener.address
-                stack.callback(listener.close)
+                self.address = stack.enter_context(listen(self._on_frame, self._on_lost))
             stack.callback(self._stop)
             if self.has_agents:
                 self._tick()  # before any job starts on a core that an agent's job holds

@@ -1,25 +1,173 @@
-"""Changes of membership: agents join, and nodes change their hardware, are lost, and leave.
+"""Which nodes have an agent, at which ranks, and how nodes join, are lost and leave.
 
-They are made one batch at a time, since a new cluster costs as much for one node as for a thousand,
-and each is on disk before any agent hears of it.
+Changes are made one batch at a time, since a new cluster costs as much for one node as for a
+thousand, and each is on disk before any agent hears of it.
 """
 
 import asyncio
+import ipaddress
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from itertools import count
 
+import msgspec
+import orjson
+
+from skerry.jobspec.errors import SkerryError
+from skerry.scheduler.discovery.listing import describe, inventory_from
 from skerry.scheduler.fleet.hub.nodes import RemoteNode
-from skerry.scheduler.fleet.hub.registry import NodeRegistry
 from skerry.scheduler.fleet.hub.updater import ClusterUpdater
 from skerry.scheduler.fleet.link import Link
 from skerry.scheduler.fleet.protocol import Hardware, Introduction
+from skerry.scheduler.graph import assembly
+from skerry.scheduler.model.cluster import Cluster, Node
 from skerry.scheduler.model.errors import StoreError
 from skerry.scheduler.model.events import NodeCameUp, NodeLost, NodeUndrained, NodeWentDown
+from skerry.scheduler.model.inventory import Core, Inventory
 from skerry.scheduler.model.parts import NodeStatus
+from skerry.scheduler.node.runtime import NodeError
+from skerry.scheduler.store import nodes as stored
+from skerry.scheduler.store.database import Database
+from skerry.scheduler.store.nodes import StoredNode
 
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 1.0
+_MOST_CORES_BY_GPUS = 1 << 17  # the matcher has a bucket for each pair of counts
+
+
+def replace_nodes(database: Database, nodes: Iterable[tuple[str, Inventory]]) -> None:
+    """Makes the next daemon know just these nodes, in this order, as down until they join."""
+    rows = [
+        StoredNode(name, position, msgspec.to_builtins(hardware), None, "", "")
+        for position, (name, inventory) in enumerate(nodes)
+        for hardware in [Hardware(describe(inventory), False, False, "", {})]
+    ]
+    stored.save(database, rows, only=True)
+
+
+class NodeRegistry:
+    """The nodes that have joined and not left. Their ranks follow those of the daemon's `own`."""
+
+    def __init__(self, database: Database, own: Cluster) -> None:
+        self.own = own
+        self.by_rank: dict[int, RemoteNode] = {}
+        self.by_name: dict[str, RemoteNode] = {}
+        self.own_address = "127.0.0.1"  # by which agents reach the daemon's machine
+        self.rehearsed: set[int] = set()
+        self._database = database
+        self._rows: dict[str, StoredNode] = {}  # by name
+        self._inventories: dict[str, Inventory] = {}  # by digest; alike nodes share one
+        self._cores: dict[tuple[Core, ...], tuple[Core, ...]] = {}  # even if their GPUs differ
+        for row in stored.load(database):
+            if own.rank_of(row.name) is not None:
+                raise SkerryError(
+                    f"an agent has joined as {row.name}, which is now the name of the daemon's own "
+                    f"node; start the daemon as it was, and run `skerry remove {row.name}`"
+                )
+            self._load(row)
+
+    def cluster(self) -> Cluster:
+        """Returns the daemon's own nodes and all that have joined."""
+        joined = [_vertex(node) for node in self.by_rank.values()]
+        return self.own.with_nodes(joined) if joined else self.own
+
+    def joined_at(self, rank: int) -> RemoteNode:
+        """Returns the node that has joined at that rank. Raises NodeError for the daemon's own."""
+        if rank not in self.by_rank:
+            name = self.own.nodes[rank].name
+            raise NodeError(f"{name} is the daemon's own node; drain it, or start with --head")
+        return self.by_rank[rank]
+
+    def check(self, name: str, hardware: Hardware) -> None:
+        """Raises SkerryError if no such node can join."""
+        assembly.name(name)
+        if self.own.rank_of(name) is not None:
+            raise NodeError(f"{name} is the daemon's own node; choose another --name")
+        if name not in self.by_name and len(self.by_name) >= assembly.MAX_NODES:
+            raise NodeError(f"the daemon has {assembly.MAX_NODES:,} nodes, which is its limit")
+        assembly.properties(hardware.properties)
+        try:
+            inventory = self._inventory(hardware)
+        except orjson.JSONEncodeError as error:
+            raise NodeError(f"its inventory cannot be stored: {error}") from None
+        devices = max((gpu.id for gpu in inventory.gpus), default=0) + 1
+        is_huge = len(inventory.cores) * devices > _MOST_CORES_BY_GPUS
+        if is_huge or sum(inventory.numa_memory) > assembly.MAX_BYTES:
+            raise NodeError("it claims more cores, GPUs or memory than any machine has")
+
+    def register(self, agents: Sequence[Introduction]) -> list[Node]:
+        """Stores the agents' nodes, and returns those that the cluster must be given anew.
+
+        A new node takes the lowest free rank, so that nodes that come and go use up none.
+        """
+        first = len(self.own.nodes)
+        free = (rank for rank in count(first) if rank not in self.by_rank)
+        before = {a.name: _vertex(node) for a in agents if (node := self.by_name.get(a.name))}
+        nodes = self._save(
+            StoredNode(
+                agent.name,
+                (before[agent.name].rank if agent.name in before else next(free)) - first,
+                msgspec.to_builtins(agent.hardware),
+                agent.identity,
+                _beyond_loopback(agent.address),
+                _beyond_loopback(agent.hub_address),
+            )
+            for agent in agents
+        )
+        return [node for node in nodes if node != before.get(node.name)]
+
+    def update_hardware(self, changes: Iterable[tuple[RemoteNode, Hardware]]) -> list[Node]:
+        """Stores the nodes' hardware, and returns them as the cluster is to have them."""
+        return self._save(
+            self._rows[node.name]._replace(hardware=msgspec.to_builtins(hardware))
+            for node, hardware in changes
+        )
+
+    def deregister(self, nodes: Sequence[RemoteNode]) -> list[Node]:
+        """Forgets the nodes, and returns what is to stand in their places."""
+        stored.remove(self._database, [node.name for node in nodes])
+        for node in nodes:
+            del self.by_name[node.name], self.by_rank[node.rank], self._rows[node.name]
+            self.rehearsed.discard(node.rank)
+        self._inventories = {each.hardware.digest: each.inventory for each in self.by_rank.values()}
+        return [Node.vacancy(node.rank) for node in nodes]
+
+    def _save(self, rows: Iterable[StoredNode]) -> list[Node]:
+        rows = list(rows)
+        changed = [row for row in rows if row != self._rows.get(row.name)]
+        stored.save(self._database, changed)
+        for row in changed:
+            self._load(row)
+        return [_vertex(self.by_name[row.name]) for row in rows]
+
+    def _load(self, row: StoredNode) -> None:
+        rank, hardware = len(self.own.nodes) + row.position, msgspec.convert(row.hardware, Hardware)
+        inventory = self._inventory(hardware)
+        node = self.by_name.get(row.name) or RemoteNode(row.name, rank, hardware, inventory)
+        node.hardware, node.inventory = hardware, inventory
+        node.identity, node.address = row.identity, row.address
+        self.by_name[row.name] = self.by_rank[rank] = node
+        self._rows[row.name] = row
+        (self.rehearsed.add if hardware.rehearsal else self.rehearsed.discard)(rank)
+        self.own_address = row.hub_address or self.own_address
+
+    def _inventory(self, hardware: Hardware) -> Inventory:
+        if (digest := hardware.digest) not in self._inventories:
+            inventory = inventory_from(hardware.inventory)
+            cores = self._cores.setdefault(inventory.cores, inventory.cores)
+            self._inventories[digest] = replace(inventory, cores=cores)
+        return self._inventories[digest]
+
+
+def _vertex(node: RemoteNode) -> Node:
+    return Node(node.name, node.rank, node.inventory, frozenset(node.hardware.properties))
+
+
+def _beyond_loopback(address: str) -> str:
+    """Returns "" for the daemon's own machine, which other nodes know by another address."""
+    return "" if ipaddress.ip_address(address).is_loopback else address
 
 
 class Membership:

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from skerry.jobspec import hostlist, idset
 from skerry.scheduler.discovery.host import Host
 from skerry.scheduler.discovery.sysfs import memory_pools
+from skerry.scheduler.fleet.hub.membership import NodeRegistry
 from skerry.scheduler.fleet.hub.nodes import OWN_RANK, LocalNode, RemoteNode
-from skerry.scheduler.fleet.hub.registry import NodeRegistry
 from skerry.scheduler.fleet.hub.updater import ClusterUpdater
 from skerry.scheduler.match.resources import name_of
 from skerry.scheduler.model.cluster import Node

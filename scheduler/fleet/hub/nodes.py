@@ -1,27 +1,50 @@
 """The handles by which the daemon drives nodes: one for its own machine, and one for each agent."""
 
-import asyncio
-import itertools
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import TypeVar
-
-import orjson
+from abc import ABC
+from abc import abstractmethod
+from collections.abc import Callable
+from collections.abc import Sequence
+from dataclasses import dataclass
+from dataclasses import field
 from msgspec import Raw
-
 from skerry.scheduler.fleet import protocol
-from skerry.scheduler.fleet.link import Link, Message, encode
-from skerry.scheduler.fleet.protocol import Answer, Hardware, Introduction, Order, Request
+from skerry.scheduler.fleet.link import Link
+from skerry.scheduler.fleet.link import Message
+from skerry.scheduler.fleet.link import encode
+from skerry.scheduler.fleet.protocol import Answer
+from skerry.scheduler.fleet.protocol import Hardware
+from skerry.scheduler.fleet.protocol import Introduction
+from skerry.scheduler.fleet.protocol import Order
+from skerry.scheduler.fleet.protocol import Request
 from skerry.scheduler.fleet.relay import Relay
 from skerry.scheduler.model.errors import NodeError
-from skerry.scheduler.model.events import PartEnded, PartKey, Report
+from skerry.scheduler.model.events import PartEnded
+from skerry.scheduler.model.events import PartKey
+from skerry.scheduler.model.events import Report
 from skerry.scheduler.model.inventory import Inventory
-from skerry.scheduler.model.parts import Adoption, HeldGpus, NodeLaunch, NodeStatus
-from skerry.scheduler.node.runtime import NodeRuntime, held_gpus
+from skerry.scheduler.model.parts import HeldGpus
+from skerry.scheduler.model.parts import NodeLaunch
+from skerry.scheduler.model.parts import NodeStatus
+from skerry.scheduler.node.runtime import NodeRuntime
+from skerry.scheduler.node.runtime import held_gpus
+from typing import NamedTuple
+from typing import TypeVar
+import asyncio
+import itertools
+import orjson
 
 OWN_RANK = 0
 T = TypeVar("T")
+
+
+class Adoption(NamedTuple):
+    """A part that an earlier daemon committed to. See `Runner.adopt`."""
+
+    part: PartKey
+    launch: NodeLaunch | None
+    started: float | None
+    gpus: HeldGpus | None
+    is_leased: bool
 
 
 class NodeHandle(ABC):
@@ -173,13 +196,9 @@ class RemoteNode(NodeHandle):
     def resync(self, offsets: Callable[[PartKey], Sequence[int]]) -> None:
         """Tells the agent all that it may have missed. `offsets` are those of a part's output."""
         for key, part in self.parts.items():
-            stdout, stderr = offsets(key)
-            adopt = protocol.Adopt(key, protocol.NO_LAUNCH, (stdout, stderr), part.gpus)
-            if part.launch and protocol.Stop not in part.orders:
-                adopt.launch, document = self._pack(part.launch)
-                self.send(adopt, document)
-            else:
-                self.send(adopt)
+            launch = None if protocol.Stop in part.orders else part.launch
+            packed, document = self._pack(launch) if launch else (encode(None), b"")
+            self.send(protocol.Adopt(key, packed, offsets(key), part.gpus), document)
             for order in part.orders.values():
                 self.send(order)
 

@@ -16,29 +16,14 @@ from msgspec import Raw
 
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.fleet import protocol
-from skerry.scheduler.fleet.hub.nodes import (
-    OWN_RANK,
-    LastEncoded,
-    LocalNode,
-    NodeHandle,
-    RemoteNode,
-)
+from skerry.scheduler.fleet.hub import nodes
+from skerry.scheduler.fleet.hub.membership import NodeRegistry
 from skerry.scheduler.fleet.hub.output import OutputCollector
-from skerry.scheduler.fleet.hub.registry import NodeRegistry
 from skerry.scheduler.fleet.protocol import Request, User
 from skerry.scheduler.host.clock import Clock
 from skerry.scheduler.model.events import PartEnded, PartFailed, PartKey, Report, open_parts
 from skerry.scheduler.model.job import Job
-from skerry.scheduler.model.parts import (
-    USUAL_HALT,
-    Adoption,
-    Halt,
-    HeldGpus,
-    Launch,
-    Lines,
-    Live,
-    NodeLaunch,
-)
+from skerry.scheduler.model.parts import Halt, HeldGpus, Launch, Lines, Live, NodeLaunch
 from skerry.scheduler.node.accounts import account
 from skerry.scheduler.node.launch import output, truncation
 from skerry.scheduler.node.launch.plan import lasting_files
@@ -54,7 +39,7 @@ T = TypeVar("T")
 
 
 class Router:
-    """Methods that are not async return at once, and never call `report` themselves."""
+    """Routes by rank. Methods that are not async return at once, and never call `report`."""
 
     def __init__(
         self,
@@ -65,15 +50,17 @@ class Router:
         clock: Clock,
     ) -> None:
         own = registry.own.nodes
-        self.local = LocalNode(own[0].name, range(0 if runtime.role.is_head else len(own)), runtime)
+        self.local = nodes.LocalNode(
+            own[0].name, range(0 if runtime.role.is_head else len(own)), runtime
+        )
         self.output = OutputCollector(runtime.state, lambda report: self._report(report))
         self._runtime, self._registry, self._jobs = runtime, registry, jobs
         self._max_output, self.clock = max_output, clock
         self._runs_tasks = runtime.role.runs_tasks
         # Where no task is run, no agent is needed to hold a grant.
-        self._remote: Mapping[int, RemoteNode] = registry.by_rank if self._runs_tasks else {}
+        self._remote: Mapping[int, nodes.RemoteNode] = registry.by_rank if self._runs_tasks else {}
         self._staged: dict[PartKey, asyncio.Task[None]] = {}  # that no node has been told to start
-        self._pairs = LastEncoded()
+        self._pairs = nodes.LastEncoded()
         self._loop = asyncio.get_running_loop()
 
     async def open(self, report: Callable[[Report], None]) -> None:
@@ -116,14 +103,14 @@ class Router:
                 self._collect_output(key, own)
             # One machine's start says nothing of another's. Each shepherd's journal will tell.
             since = None if own and own.is_spooled and own.layout.nodes > 1 else started
-            node.adopt(Adoption(key, own, since, gpus.get(key.rank), self._is_leased(key)))
+            node.adopt(nodes.Adoption(key, own, since, gpus.get(key.rank), self._is_leased(key)))
 
     def adopted(self) -> None:
         """Notes that every job has been adopted. Whatever else is left here is stale."""
         self.output.discard_stale()
         self._runtime.runner.adopted()
 
-    def stop(self, part: PartKey, how: Halt = USUAL_HALT) -> None:
+    def stop(self, part: PartKey, how: Halt) -> None:
         if staging := self._staged.pop(part, None):
             staging.cancel()
             self._loop.call_soon(self._report, PartEnded(part, self.clock.wall(), None))
@@ -161,7 +148,7 @@ class Router:
     async def inspect(self, job: int) -> dict[PartKey, Live]:
         """Returns the job's running parts, less those whose nodes do not answer in time."""
 
-        async def ask(node: NodeHandle) -> dict[PartKey, Live]:
+        async def ask(node: nodes.NodeHandle) -> dict[PartKey, Live]:
             with contextlib.suppress(SkerryError):
                 parts = await node.ask(protocol.Inspect(job))
                 return {k: live for k, live in parts if k in keys and self._node(k.rank) is node}
@@ -191,7 +178,7 @@ class Router:
                     raise
             await asyncio.sleep(_ASK_AGAIN_SECONDS)
 
-    def _node(self, rank: int) -> NodeHandle:
+    def _node(self, rank: int) -> nodes.NodeHandle:
         return self._remote.get(rank, self.local)
 
     def _split(self, launch: Launch, hostfile: str = "") -> list[NodeLaunch]:
@@ -241,7 +228,7 @@ class Router:
             return ""
         first, *others = launch.keys
         request = protocol.ReadFile(User.of(launch.uid), path)
-        return await self._ask_until_answered(OWN_RANK if others else first.rank, request)
+        return await self._ask_until_answered(nodes.OWN_RANK if others else first.rank, request)
 
     async def _empty_shared_files(self, launches: Collection[NodeLaunch], uid: int) -> None:
         paths: dict[int, set[str]] = defaultdict(set)  # one errand for each machine
@@ -280,7 +267,7 @@ class Router:
             job = self._jobs.get(asked.parent)
         return False
 
-    def _writers(self, rank: int | None, lines: Lines) -> Iterator[NodeHandle]:
+    def _writers(self, rank: int | None, lines: Lines) -> Iterator[nodes.NodeHandle]:
         """Yields the nodes that may append to a job's file, the likeliest first."""
         is_head = self._runtime.role.is_head
         if rank is not None and rank in self._remote:

@@ -11,18 +11,8 @@ from skerry.jobspec import hostlist
 from skerry.scheduler.core.core import Core
 from skerry.scheduler.fleet.hub.nodes import OWN_RANK, LocalNode, NodeHandle
 from skerry.scheduler.host.clock import Clock
+from skerry.scheduler.model import events
 from skerry.scheduler.model.cluster import Node
-from skerry.scheduler.model.events import (
-    Event,
-    GpuDrained,
-    GpuUsageMeasured,
-    GpuUseChanged,
-    HardwareChanged,
-    NodeCameUp,
-    NodeUndrained,
-    NodeWentDown,
-    PartKey,
-)
 from skerry.scheduler.model.inventory import Inventory
 from skerry.scheduler.model.parts import GpuUsage, NodeStatus
 
@@ -37,10 +27,10 @@ class EventSink(Protocol):
     on_commit: list[Callable[[], None]]  # each is called after every commit
     crashed: asyncio.Future[None]  # An exception that is set here stops the daemon.
 
-    def post(self, event: Event) -> None:
+    def post(self, event: events.Event) -> None:
         """Queues the event for the core's next turn."""
 
-    async def apply(self, event: Event) -> None:
+    async def apply(self, event: events.Event) -> None:
         """Posts the event, and returns once its effects are on disk."""
 
 
@@ -59,21 +49,21 @@ class ClusterUpdater:
         self._logged: dict[int, tuple[str, float]] = {}  # a node's last trouble, and when
         sink.on_commit.append(self._drains_posted.clear)
 
-    async def apply(self, events: Sequence[Event]) -> None:
+    async def apply(self, batch: Sequence[events.Event]) -> None:
         """Applies the events in one turn, so that no job starts in between."""
-        for event in events[:-1]:
+        for event in batch[:-1]:
             self.sink.post(event)
-        if events:
-            await self.sink.apply(events[-1])
+        if batch:
+            await self.sink.apply(batch[-1])
 
-    async def replace_nodes(self, nodes: Iterable[Node], *then: Event) -> None:
+    async def replace_nodes(self, nodes: Iterable[Node], *then: events.Event) -> None:
         """Puts each node in the place of that of its rank. The caller holds `changing`."""
         assert self.changing.locked(), "the cluster is changed without the lock"
-        await self.apply([HardwareChanged(self.resources.cluster.with_nodes(nodes)), *then])
+        await self.apply([events.HardwareChanged(self.resources.cluster.with_nodes(nodes)), *then])
 
     async def undrain(self, rank: int, faults: Mapping[str, str]) -> None:
-        still_broken = [GpuDrained(rank, uuid, why) for uuid, why in faults.items()]
-        await self.apply([NodeUndrained(rank), *still_broken])
+        still_broken = [events.GpuDrained(rank, uuid, why) for uuid, why in faults.items()]
+        await self.apply([events.NodeUndrained(rank), *still_broken])
 
     def on_status(self, node: NodeHandle, status: NodeStatus) -> None:
         """Tells the core what is new in the node's status."""
@@ -86,7 +76,7 @@ class ClusterUpdater:
             self._drain_gpu(node.rank, uuid, why)
         for uuid in before.busy_gpus.keys() | status.busy_gpus.keys():
             if (why_busy := status.busy_gpus.get(uuid)) != before.busy_gpus.get(uuid):
-                self.sink.post(GpuUseChanged(node.rank, uuid, why_busy))
+                self.sink.post(events.GpuUseChanged(node.rank, uuid, why_busy))
         if status.trouble != before.trouble:
             self.update_fitness(node)
 
@@ -94,7 +84,11 @@ class ClusterUpdater:
         """Brings a node that is ready up, or takes it down with the reason."""
         ranks, why = node.ready_ranks, node.dispute or node.status.trouble
         for rank in ranks:
-            self.sink.post(NodeWentDown(rank, why, self.clock.wall()) if why else NodeCameUp(rank))
+            self.sink.post(
+                events.NodeWentDown(rank, why, self.clock.wall())
+                if why
+                else events.NodeCameUp(rank)
+            )
         logged, at = self._logged.get(node.rank, ("", 0.0))
         if ranks and why and (why != logged or self.clock.monotonic() - at > _QUIET_SECONDS):
             self._logged[node.rank] = why, self.clock.monotonic()
@@ -102,7 +96,7 @@ class ClusterUpdater:
             fields = {"event": "node_unfit", "node": names}
             log.warning("no job starts on %s: %s", names, why, extra=fields)
 
-    def on_gpu_usage(self, part: PartKey, usage: GpuUsage) -> None:
+    def on_gpu_usage(self, part: events.PartKey, usage: GpuUsage) -> None:
         """Tells the core the job's usage, given that of one of its parts."""
         job = self._jobs.get(part.job)
         if not job or not job.allocation:
@@ -116,7 +110,7 @@ class ClusterUpdater:
             by_rank = self._usage.setdefault(job.id, {})
             by_rank[part.rank] = usage
             usage = GpuUsage.across(by_rank.values())
-        self.sink.post(GpuUsageMeasured(job.id, *usage))
+        self.sink.post(events.GpuUsageMeasured(job.id, *usage))
 
     def _drain_gpu(self, rank: int, uuid: str, why: str) -> None:
         # The first reason stays: later errors follow from it.
@@ -128,7 +122,7 @@ class ClusterUpdater:
                 fields = {"event": "gpu_drained", "node": node.name, "gpu": uuid}
                 log.warning("draining GPU %s of %s: %s", gpu.id, node.name, why, extra=fields)
                 self._drains_posted.add((rank, uuid))
-                self.sink.post(GpuDrained(rank, uuid, why))
+                self.sink.post(events.GpuDrained(rank, uuid, why))
 
 
 class LocalListener:

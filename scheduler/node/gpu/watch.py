@@ -15,10 +15,9 @@ from skerry.scheduler.discovery.nvml import Report
 from skerry.scheduler.model.events import PartKey
 from skerry.scheduler.model.inventory import Gpu, Inventory
 from skerry.scheduler.model.parts import GpuUsage, GpuUse, HeldGpus
-from skerry.scheduler.node.gpu import health
+from skerry.scheduler.node.gpu import snapshot
 from skerry.scheduler.node.gpu.accounting import GpuProcessOwners, UsageMeter
 from skerry.scheduler.node.gpu.probe_client import NvmlProbeClient, ProbeError
-from skerry.scheduler.node.gpu.snapshot import Snapshot, layouts, snapshot_of
 from skerry.scheduler.node.runner import Runner
 
 log = logging.getLogger(__name__)
@@ -53,7 +52,7 @@ class GpuWatch:
         self.drains: dict[str, str] = {}  # each GPU's first fault or Xid, until it is cleared
         self.busy: dict[str, str] = {}
         self.meters: dict[int, UsageMeter] = {}  # by job
-        self._snapshot: Snapshot = {}
+        self._snapshot: snapshot.Snapshot = {}
         self._owners = GpuProcessOwners(mps_sessions)
         self._runner, self._ignored_xids, self._is_drained = runner, ignored_xids, is_drained
         self._on_status, self._on_usage = on_status, on_usage
@@ -175,7 +174,7 @@ class GpuWatch:
     async def _on_reports(self, reports: list[Report]) -> None:
         self._check_health(reports)
         self._check_layouts(reports)
-        self._snapshot = snapshot_of(reports)
+        self._snapshot = snapshot.snapshot_of(reports)
         self._owners.update(self._snapshot, time.monotonic())
         if self._owners.has_questions():
             live = await self._runner.inspect()
@@ -208,7 +207,7 @@ class GpuWatch:
         troubles = defaultdict(list)
         no_xids = {report["uuid"]: report.get("no_xids") for report in reports}
         for uuid, gpu in self._gpus.items():
-            fault, unknown, warning = health.of_gpu(uuid, reports, self._ignored_xids)
+            fault, unknown, warning = snapshot.health_of(uuid, reports, self._ignored_xids)
             if fault:
                 self.faults[uuid] = fault
                 self._drain(uuid, fault)
@@ -223,7 +222,7 @@ class GpuWatch:
         self._warn([f"GPU {idset.encode(ids)} {trouble}" for trouble, ids in troubles.items()])
 
     def _check_layouts(self, reports: list[Report]) -> None:
-        before, now = self._layouts, layouts(reports)
+        before, now = self._layouts, snapshot.layouts(reports)
         # Discovery leaves out a GPU that fails, so the return of one that is not listed is news.
         kept = {uuid: old for uuid, old in (before or {}).items() if uuid in self._gpus}
         self._layouts = kept | now
@@ -233,7 +232,7 @@ class GpuWatch:
     def _on_xid(self, uuid: str, xid: int) -> None:
         if uuid in self._gpus:
             log.warning("GPU %s (%s) reported Xid %s", self._gpus[uuid].id, uuid, xid)
-            if fault := health.fault_of_xid(xid, self._ignored_xids):
+            if fault := snapshot.fault_of_xid(xid, self._ignored_xids):
                 self._drain(uuid, fault)
 
     def _drain(self, uuid: str, why: str) -> None:

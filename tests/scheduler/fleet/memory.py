@@ -13,14 +13,14 @@ import asyncio
 import signal
 import socket
 from collections import Counter, deque
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
 from skerry.scheduler.fleet.agent.agent import Agent
-from skerry.scheduler.fleet.agent.connector import Route, UnreachableError
-from skerry.scheduler.fleet.agent.task_socket import TaskSocket
+from skerry.scheduler.fleet.agent.session import Route, UnreachableError
 from skerry.scheduler.fleet.link import Connection, Link
+from skerry.scheduler.fleet.relay import TaskSocket
 from skerry.scheduler.model.cluster import Node
 from skerry.scheduler.model.events import PartEnded, PartFailed, PartStarted
 from skerry.scheduler.model.inventory import Core, Inventory
@@ -46,11 +46,10 @@ class Network:
         self.on_frame = self.on_lost = None
         self.pipes = []
 
+    @contextmanager
     def listen(self, on_frame, on_lost):
         self.on_frame, self.on_lost = on_frame, on_lost
-        return self
-
-    def close(self):
+        yield self.address
         self.on_frame = self.on_lost = None
         while self.pipes:
             self.pipes.pop().break_off()

@@ -12,7 +12,7 @@ from skerry.jobspec import jobid
 from skerry.jobspec.errors import SkerryError
 from skerry.jobspec.parse import parse
 from skerry.scheduler.fleet import protocol
-from skerry.scheduler.fleet.agent import connector
+from skerry.scheduler.fleet.agent import session
 from skerry.scheduler.fleet.link import LARGEST_FRAME
 from skerry.scheduler.graph.load import load_cluster
 from skerry.scheduler.match.matcher import Matcher
@@ -69,8 +69,8 @@ def test_an_agent_is_told_why_it_cannot_join(daemon, tmp_path):
 
 def test_an_agent_says_why_it_cannot_reach_the_daemon():
     async def complaint(port):
-        with pytest.raises(connector.UnreachableError) as failure:
-            await connector.find_daemon([("127.0.0.1", port)], 30)
+        with pytest.raises(session.UnreachableError) as failure:
+            await session.find_daemon([("127.0.0.1", port)], 30)
         return str(failure.value)
 
     async def greet(_, writer):

@@ -3,7 +3,7 @@ from pathlib import Path
 import pynvml
 import pytest
 
-from skerry.scheduler.node.gpu import health
+from skerry.scheduler.node.gpu import snapshot
 from tests.daemon import eventually
 from tests.scheduler.discovery.fake_nvml import CRASH, HANG, gpu
 from tests.scheduler.node.gpu.node import LOST
@@ -62,7 +62,7 @@ def test_application_errors_and_ignored_ones_drain_nothing(node):
 
 def test_every_error_that_needs_a_reset_is_fatal():
     for xid in 46, 48, 62, 64, 74, 79, 95, 109, 110, 119, 120, 136, 140, 143, 151, 155, 156, 158:
-        assert health.fault_of_xid(xid, ignored=()).startswith(f"Xid {xid}")
+        assert snapshot.fault_of_xid(xid, ignored=()).startswith(f"Xid {xid}")
 
 
 def test_an_nvlink_error_drains_if_the_driver_asks_and_lost_fabric_memory_only_warns(node):
