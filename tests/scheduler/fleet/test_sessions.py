@@ -124,8 +124,8 @@ def test_an_end_that_is_dropped_is_repeated_with_its_time_and_its_output(fleet):
     node.cable.heal()
     fleet.time.advance(REJOINING)
     record = fleet.store.reader.job(job)
-    assert (record.exit_code, fleet.stdout(job)) == (3, b"heard\ndropped\n")
-    assert record.t_inactive == pytest.approx(ended_at, abs=0.01)
+    assert (record.public["exit_code"], fleet.stdout(job)) == (3, b"heard\ndropped\n")
+    assert record.public["t_inactive"] == pytest.approx(ended_at, abs=0.01)
     assert not node.shepherd.reports
 
 
@@ -341,8 +341,9 @@ def test_whatever_happens_no_part_starts_twice_and_no_two_attempts_overlap(fleet
     assert {count for node in nodes for count in node.shepherd.starts.values()} == {1}
     assert not any(node.shepherd.reports or node.why_down for node in nodes)
     for record in map(fleet.store.reader.job, jobs):
-        if record.result == "COMPLETED":
-            (last,) = (v for k, v in written.items() if k[:2] == (record.id, record.attempt))
+        if record.public["result"] == "COMPLETED":
+            attempt = record.public["attempt"]
+            (last,) = (v for k, v in written.items() if k[:2] == (record.id, attempt))
             output = fleet.stdout(record.id)
             assert output.endswith(last) and len(set(output.split())) == len(output.split())
         else:
