@@ -506,7 +506,7 @@ class StaleGrantError(SkerryError):
 def pack_launch(launch: NodeLaunch, digest: str) -> Raw:
     """Returns the launch for the wire. `digest` is that of the inventory that it was made from."""
     references = {"jobspec": launch.jobspec.duration, "host": digest, "uid": User.of(launch.uid)}
-    return encode(launch._asdict() | references)
+    return encode(msgspec.structs.replace(_Packed(*launch), **references))
 
 
 def unpack_launch(packed: Raw, document: bytes, hosts: Mapping[str, Host]) -> NodeLaunch | None:

@@ -22,11 +22,10 @@ from skerry.scheduler.fleet.link import Link
 from skerry.scheduler.fleet.protocol import Hardware, Introduction
 from skerry.scheduler.graph import assembly
 from skerry.scheduler.model.cluster import Cluster, Node
-from skerry.scheduler.model.errors import StoreError
+from skerry.scheduler.model.errors import NodeError, StoreError
 from skerry.scheduler.model.events import NodeCameUp, NodeLost, NodeUndrained, NodeWentDown
 from skerry.scheduler.model.inventory import Core, Inventory
 from skerry.scheduler.model.parts import NodeStatus
-from skerry.scheduler.node.runtime import NodeError
 from skerry.scheduler.store import nodes as stored
 from skerry.scheduler.store.database import Database
 from skerry.scheduler.store.nodes import StoredNode

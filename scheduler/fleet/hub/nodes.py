@@ -1,37 +1,24 @@
 """The handles by which the daemon drives nodes: one for its own machine, and one for each agent."""
 
-from abc import ABC
-from abc import abstractmethod
-from collections.abc import Callable
-from collections.abc import Sequence
-from dataclasses import dataclass
-from dataclasses import field
-from msgspec import Raw
-from skerry.scheduler.fleet import protocol
-from skerry.scheduler.fleet.link import Link
-from skerry.scheduler.fleet.link import Message
-from skerry.scheduler.fleet.link import encode
-from skerry.scheduler.fleet.protocol import Answer
-from skerry.scheduler.fleet.protocol import Hardware
-from skerry.scheduler.fleet.protocol import Introduction
-from skerry.scheduler.fleet.protocol import Order
-from skerry.scheduler.fleet.protocol import Request
-from skerry.scheduler.fleet.relay import Relay
-from skerry.scheduler.model.errors import NodeError
-from skerry.scheduler.model.events import PartEnded
-from skerry.scheduler.model.events import PartKey
-from skerry.scheduler.model.events import Report
-from skerry.scheduler.model.inventory import Inventory
-from skerry.scheduler.model.parts import HeldGpus
-from skerry.scheduler.model.parts import NodeLaunch
-from skerry.scheduler.model.parts import NodeStatus
-from skerry.scheduler.node.runtime import NodeRuntime
-from skerry.scheduler.node.runtime import held_gpus
-from typing import NamedTuple
-from typing import TypeVar
 import asyncio
 import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeVar
+
 import orjson
+from msgspec import Raw
+
+from skerry.scheduler.fleet import protocol
+from skerry.scheduler.fleet.link import Link, Message, encode
+from skerry.scheduler.fleet.protocol import Answer, Hardware, Introduction, Order, Request
+from skerry.scheduler.fleet.relay import Relay
+from skerry.scheduler.model.errors import NodeError
+from skerry.scheduler.model.events import PartEnded, PartKey, Report
+from skerry.scheduler.model.inventory import Inventory
+from skerry.scheduler.model.parts import HeldGpus, NodeLaunch, NodeStatus
+from skerry.scheduler.node.runtime import NodeRuntime, held_gpus
 
 OWN_RANK = 0
 T = TypeVar("T")

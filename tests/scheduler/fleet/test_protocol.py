@@ -43,7 +43,7 @@ def example(kind):
         return arguments[-1]
     if origin in (tuple, list, Sequence):
         items = [example(each) for each in arguments if each is not ...]
-        return tuple(items) if origin is tuple else items
+        return tuple(items) if origin is tuple else items * 2
     if origin in (dict, Mapping):
         return {example(arguments[0]): example(arguments[1])}
     hints = typing.get_type_hints(kind)
@@ -83,7 +83,7 @@ def test_every_kind_of_message_and_of_report_can_be_received():
     leaves = {each for each in declared if issubclass(each, Message) and not each.__subclasses__()}
     assert leaves == {type(each) for _, m in SENT for each in (m, getattr(m, "request", m))}
     for kind in typing.get_args(Report):
-        report = replace(example(kind), **({"spooled": [1, 2]} if kind is PartEnded else {}))
+        report = example(kind)
         assert (
             through(protocol.FROM_AGENT, protocol.Reported.of(report, 9)).received_at(9) == report
         )
