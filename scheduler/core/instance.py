@@ -56,11 +56,8 @@ class NestedInstance(Instance):
         resources = Resources(
             cluster, matcher.policy, mig_as_gpu=matcher.mig_as_gpu, mps=matcher.mps
         )
-        super().__init__(
-            BackfillScheduler(
-                resources, top.view.policy, outer.scheduler.view.rules.inside(owner.attributes)
-            )
-        )
+        rules = outer.scheduler.view.rules.inside(owner.attributes)
+        super().__init__(BackfillScheduler(resources, top.view.policy, rules))
         self.failures: dict[int, Failure] = {}
         self.is_closed = owner.state is JobState.CLEANUP
         for rank in self._grants:

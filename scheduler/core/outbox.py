@@ -39,7 +39,9 @@ class Outbox:
 
     def record(self, job: Job) -> list[LogEntry]:
         """Mark the job as changed, and return its new log entries, to be added to."""
-        return self._changed.setdefault(job.id, (job, []))[1]
+        if job.id not in self._changed:
+            self._changed[job.id] = job, []
+        return self._changed[job.id][1]
 
     def start(self, job: Job) -> None:
         self._queued.append((job, job.attempt))

@@ -85,7 +85,8 @@ class InvalidTransitionError(Exception):
 def take_step(job: Job, step: Step, at: float) -> None:
     """Move the job to the state that the step leads to."""
     state = TRANSITIONS[step].get(job.state)
-    job.t_logged = max(job.t_logged, at)
+    if at > job.t_logged:
+        job.t_logged = at
     if state is job.state:
         return
     if state is None:

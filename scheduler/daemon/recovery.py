@@ -68,9 +68,8 @@ def _stored_state(reader: Reader, jobspecs: JobspecCache, now: float) -> StoredS
                 met = [each for each in passed if log.count(each.description) > 1]
                 job.dependencies = [each for each in listed if each not in met]
             awaited.update(jobs_among(job.dependencies))
-    return StoredState(
-        jobs, reader.outcomes(awaited), memos, reader.failures(), reader.recent_use()
-    )
+    outcomes = reader.outcomes(awaited)
+    return StoredState(jobs, outcomes, memos, reader.failures(), reader.recent_use())
 
 
 def _replay_attempts(job: Job, reader: Reader) -> None:

@@ -132,7 +132,8 @@ class Forget:
     part: PartKey
 
 
-JobFact = Record | RecordAllocation | RecordChange | RecordAttempt
-Fact = JobFact | RecordUse | RecordFailure | ForgetFailures | RecordDrain | RecordUndrain
+FailureFact = RecordFailure | ForgetFailures
+SimpleFact = RecordChange | RecordAttempt | RecordUse | FailureFact | RecordDrain | RecordUndrain
+Fact = Record | RecordAllocation | SimpleFact
 Action = Start | Stop | Dismiss | Forget
 Command = Fact | Action

@@ -2,10 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from skerry.scheduler.model.cluster import Cluster
 from skerry.scheduler.model.job import Job, JobSnapshot, Outcome
+
+# fmt: off
+FailureType = Literal[
+    "timeout", "wait-timeout", "exec", "exit-timeout", "exit-on-error", "oom", "gpu-oom", "mpi",
+    "mpi-abort", "lost", "node-lost", "node-unfit",
+]
+# fmt: on
 
 
 class PartKey(NamedTuple):
@@ -79,7 +86,7 @@ class PartFailed:
 
     part: PartKey
     at: float
-    type: str  # timeout, exec, exit-timeout, exit-on-error, oom, mpi, mpi-abort, lost, node-lost
+    type: FailureType
     note: str  # one clause for the job's reason
     bad_cpus: tuple[int, ...] = ()  # granted CPUs that turned out to be unusable
 

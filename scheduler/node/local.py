@@ -13,7 +13,14 @@ from pathlib import Path
 from typing import Concatenate, ParamSpec
 
 from skerry.jobspec.errors import SkerryError
-from skerry.scheduler.model.events import PartAtBarrier, PartEnded, PartKey, Report, Usage
+from skerry.scheduler.model.events import (
+    FailureType,
+    PartAtBarrier,
+    PartEnded,
+    PartKey,
+    Report,
+    Usage,
+)
 from skerry.scheduler.model.inventory import Inventory
 from skerry.scheduler.model.job import USUAL_GRACE
 from skerry.scheduler.model.parts import (
@@ -188,7 +195,7 @@ class LocalRunner(Runner):
     def warn(self, part: PartKey, number: int) -> None:
         self._send(protocol.Warn(part, number))
 
-    def kill(self, part: PartKey, kind: str, note: str) -> None:
+    def kill(self, part: PartKey, kind: FailureType, note: str) -> None:
         """Fails the part, with no grace. One that a shepherd of an older release has runs on."""
         self._send(protocol.Kill(part, kind, note))
 

@@ -3,6 +3,5 @@
 trace                       the jobs to replay, and those that were left out
 files, swf, history, state  where they come from
 replay                      one trace under one policy: when and where each job ran
-measures                    waits, slowdown, utilisation, and the same over time
-study                       several policies side by side
+study                       several policies side by side: waits, slowdown and utilisation
 """

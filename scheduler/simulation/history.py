@@ -52,7 +52,7 @@ class _Listing(BaseModel):
     next: Any = None
 
 
-class _NodeShare(NamedTuple):
+class _NodeAmounts(NamedTuple):
     amounts: tuple[tuple[str, int], ...]  # by resource type
     exclusive: bool
 
@@ -60,7 +60,7 @@ class _NodeShare(NamedTuple):
 def read(
     document: object, most: int | None, request_of: Callable[[str], Request] | None = None
 ) -> Trace:
-    """`request_of` gives a job's true request, by id. Without it, its placement stands in."""
+    """Read a listing. Unless `request_of` gives a job's true request, its placement stands in."""
     try:
         listing = _Listing.model_validate(
             {"jobs": document} if isinstance(document, list) else document
@@ -92,7 +92,9 @@ def _entry(job: _Job, request_of: Callable[[str], Request] | None) -> TracedJob 
     if request_of is None and not job.placement:
         return Skipped(job.id, "has no placement")
     try:
-        request = request_of(job.id) if request_of else _request(tuple(map(_share, job.placement)))
+        request = (
+            request_of(job.id) if request_of else _request(tuple(map(_amounts, job.placement)))
+        )
     except FormatError as error:
         raise TraceError(f"job {job.id}: {error}") from None
     run_time = max(job.t_inactive - job.t_run, 0)
@@ -108,7 +110,7 @@ def _entry(job: _Job, request_of: Callable[[str], Request] | None) -> TracedJob 
     )
 
 
-def _share(place: _Place) -> _NodeShare:
+def _amounts(place: _Place) -> _NodeAmounts:
     amounts = {
         "core": idset.decode_mask(place.cores).bit_count(),
         "gpu": sum(not gpu.share for gpu in place.gpus),
@@ -118,19 +120,19 @@ def _share(place: _Place) -> _NodeShare:
     }
     if not any(amounts.values()):
         raise FormatError("its placement has a node on which it holds nothing")
-    return _NodeShare(tuple(item for item in amounts.items() if item[1]), place.exclusive)
+    return _NodeAmounts(tuple(item for item in amounts.items() if item[1]), place.exclusive)
 
 
 @lru_cache(maxsize=4096)
-def _request(shares: tuple[_NodeShare, ...]) -> Request:
-    return Request(tuple(_nodes(Counter(shares))))
+def _request(nodes: tuple[_NodeAmounts, ...]) -> Request:
+    return Request(tuple(_nodes(Counter(nodes))))
 
 
-def _nodes(alike: Counter[_NodeShare]) -> Iterator[Resource]:
-    for number, (share, nodes) in enumerate(sorted(alike.items(), reverse=True)):
+def _nodes(alike: Counter[_NodeAmounts]) -> Iterator[Resource]:
+    for number, (each, nodes) in enumerate(sorted(alike.items(), reverse=True)):
         contents = tuple(
             Resource(kind, Count(amount, amount), unit="B" if kind.endswith("memory") else None)
-            for kind, amount in share.amounts
+            for kind, amount in each.amounts
         )
         slot = Resource("slot", Count(1, 1), contents, f"task{number}")
-        yield Resource("node", Count(nodes, nodes), (slot,), exclusive=share.exclusive or None)
+        yield Resource("node", Count(nodes, nodes), (slot,), exclusive=each.exclusive or None)

@@ -9,29 +9,24 @@ from typing import NamedTuple
 
 from skerry.jobspec import idset
 from skerry.scheduler.core.core import Core
+from skerry.scheduler.model import events
 from skerry.scheduler.model.allocation import Grant
 from skerry.scheduler.model.cluster import Cluster
-from skerry.scheduler.model.events import (
-    ClockTicked,
-    JobsSubmitted,
-    PartEnded,
-    PartStarted,
-    open_parts,
-)
 from skerry.scheduler.model.inventory import Inventory
 from skerry.scheduler.model.job import Job, plain_job
 from skerry.scheduler.queue.backfill import BackfillScheduler
 from skerry.scheduler.simulation.trace import Skipped, TracedJob, TraceError, explain_first
-from skerry.scheduler.why.explainer import Explainer
 
 _MOST_WITH_GRANTS = 2000  # jobs; more are too small to draw, and their grants fill the memory
 
 
 class Run(NamedTuple):
+    """When and where one job ran."""
+
     job: TracedJob
     start: float
     cores: int
-    gpus: float  # a slice or a share counts as its part of a GPU
+    gpus: float  # a slice or a share counts as its fraction of a GPU
     grants: tuple[Grant, ...]  # empty in a long trace
 
     @property
@@ -44,6 +39,8 @@ class Run(NamedTuple):
 
 
 class Schedule(NamedTuple):
+    """What became of a trace under one policy."""
+
     queue_policy: str
     match_policy: str
     runs: Sequence[Run]  # in order of submission; never empty
@@ -51,10 +48,11 @@ class Schedule(NamedTuple):
 
 
 def replay(
-    jobs: Sequence[TracedJob], planner: BackfillScheduler, on_done: Callable[[int], None]
+    jobs: Sequence[TracedJob], scheduler: BackfillScheduler, on_done: Callable[[int], None]
 ) -> Schedule:
-    """`planner` must be unused. `on_done` is told how many more jobs have been dealt with."""
-    explainer = Explainer(planner.view)
+    """Run the jobs through an unused scheduler. `on_done` is told how many more are done."""
+    core, runs = Core(scheduler), {}
+    explainer = core.table.top.explainer
     why_never = cache(explainer.why_never)
     accepted, skipped = [], []
     for job in jobs:
@@ -64,8 +62,7 @@ def replay(
             accepted.append(job)
     on_done(len(skipped))
 
-    planner.keeps_estimates = False  # Nobody asks when a job will start.
-    core, runs = Core(planner), {}
+    scheduler.keeps_estimates = False  # Nobody asks when a job will start.
     for started in _starts(accepted, core):
         assert started.allocation and started.t_run is not None, "a started job has both"
         grants = started.allocation.grants
@@ -73,7 +70,7 @@ def replay(
             accepted[started.id],
             started.t_run,
             sum(grant.cores.bit_count() for grant in grants),
-            _gpus_in(grants, planner.resources.cluster),
+            _gpus_in(grants, scheduler.resources.cluster),
             grants if len(accepted) <= _MOST_WITH_GRANTS else (),
         )
         on_done(1)
@@ -83,27 +80,26 @@ def replay(
     if not runs:
         raise TraceError(f"no job can run on this cluster{explain_first(skipped)}")
     in_order = [runs[id] for id in sorted(runs)]
-    return Schedule(planner.view.policy, planner.resources.matcher.policy, in_order, skipped)
+    return Schedule(scheduler.view.policy, scheduler.resources.matcher.policy, in_order, skipped)
 
 
 def _starts(jobs: Sequence[TracedJob], core: Core) -> Iterator[Job]:
-    """A job's id is its position. At each instant, ends come first, then arrivals, then starts."""
+    """Yield each job as it starts, with its position as its id. Ends come before arrivals."""
     arrivals = deque(enumerate(jobs))
     ends: list[tuple[float, int]] = []
     while arrivals or ends:
         now = min(arrivals[0][1].submit if arrivals else inf, ends[0][0] if ends else inf)
         while ends and ends[0][0] == now:
-            for part in open_parts(core.active[heapq.heappop(ends)[1]]):
-                core.handle(PartEnded(part, now, 0))
+            for part in events.open_parts(core.active[heapq.heappop(ends)[1]]):
+                core.handle(events.PartEnded(part, now, 0))
         while arrivals and arrivals[0][1].submit == now:
             id, job = arrivals.popleft()
-            core.handle(
-                JobsSubmitted([plain_job(id, job.request, job.limit or 0, now, job.urgency)])
-            )
+            new = plain_job(id, job.request, job.limit or 0, now, job.urgency)
+            core.handle(events.JobsSubmitted([new]))
         while core.next_tick() == 0:
-            core.handle(ClockTicked(now))
+            core.handle(events.ClockTicked(now))
             for started in core.outbox.starting():
-                core.handle(PartStarted(open_parts(started)[0], now))
+                core.handle(events.PartStarted(events.open_parts(started)[0], now))
                 heapq.heappush(ends, (now + jobs[started.id].run_time, started.id))
                 yield started
             core.outbox.clear()
@@ -111,21 +107,21 @@ def _starts(jobs: Sequence[TracedJob], core: Core) -> Iterator[Job]:
 
 def _gpus_in(grants: Sequence[Grant], cluster: Cluster) -> float:
     return sum(
-        sum(gpu_parts(grant, cluster.nodes[grant.rank].inventory).values())
+        sum(gpu_fractions(grant, cluster.nodes[grant.rank].inventory).values())
         for grant in grants
         if grant.gpus or grant.slices or grant.gpu_shares
     )
 
 
-def gpu_parts(grant: Grant, inventory: Inventory) -> dict[int, float]:
-    """How much of each GPU, by id, the grant holds. Slices and shares go by their memory."""
-    parts = dict.fromkeys(idset.mask_ids(grant.gpus), 1.0)
+def gpu_fractions(grant: Grant, inventory: Inventory) -> dict[int, float]:
+    """Return how much of each GPU, by id, the grant holds. Slices and shares go by memory."""
+    fractions = dict.fromkeys(idset.mask_ids(grant.gpus), 1.0)
     shares, slices = dict(grant.gpu_shares), grant.slices
     for gpu in inventory.gpus:
         if gpu.id in shares and gpu.memory:
-            parts[gpu.id] = min(shares[gpu.id] / gpu.memory, 1)
+            fractions[gpu.id] = min(shares[gpu.id] / gpu.memory, 1)
         sizes = [piece.memory or 1 for piece in gpu.slices]
         if held := sum(size for number, size in enumerate(sizes) if slices >> number & 1):
-            parts[gpu.id] = held / sum(sizes)
+            fractions[gpu.id] = held / sum(sizes)
         slices >>= len(sizes)
-    return parts
+    return fractions

@@ -28,7 +28,7 @@ _SIZE = re.compile(r"[;\s]*(MaxNodes|MaxProcs)\s*:\s*([0-9][0-9,]{0,14})", re.IG
 
 
 def read(lines: Iterable[str], processor: str, most: int | None) -> Trace:
-    """`processor` is what each of a job's processors becomes: a core, a gpu or a node."""
+    """Read a trace. Each of a job's processors becomes a `processor`: a core, a gpu or a node."""
     sizes: dict[str, int] = {}
     entries = []
     for number, line in enumerate(lines, start=1):

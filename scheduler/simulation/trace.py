@@ -16,10 +16,12 @@ _SHORTEST_LIMIT = 0.001  # for a job that took no time, since a limit of 0 is no
 
 
 class TraceError(SkerryError, ValueError):
-    pass
+    """A trace cannot be read, or has no job to replay."""
 
 
 class TracedJob(NamedTuple):
+    """A job as its trace records it."""
+
     id: str
     name: str
     user: str
@@ -31,6 +33,8 @@ class TracedJob(NamedTuple):
 
 
 class Skipped(NamedTuple):
+    """A job that is left out."""
+
     id: str
     why: str  # one of a few clauses, by which these are counted
     detail: str | None = None
@@ -38,6 +42,8 @@ class Skipped(NamedTuple):
 
 @dataclass(frozen=True)
 class Trace:
+    """The jobs of one source."""
+
     jobs: Sequence[TracedJob]  # in order of submission
     skipped: Sequence[Skipped]
     notes: tuple[str, ...] = ()  # what had to be assumed
@@ -45,7 +51,7 @@ class Trace:
 
     @classmethod
     def of(cls, entries: Iterable[TracedJob | Skipped], most: int | None) -> "Trace":
-        """Takes entries in order of submission, and reads none past the last job wanted."""
+        """Take entries in order of submission, and read none past the last job wanted."""
         jobs, skipped = [], []
         for entry in entries:
             if isinstance(entry, Skipped):
@@ -62,13 +68,13 @@ class Trace:
         return replace(self, notes=(*self.notes, note))
 
     def at_load(self, factor: float) -> "Trace":
-        """The first job arrives at 0, and the others `factor` times as fast as they did."""
+        """Return the trace with its first job at 0, and the others `factor` times as fast."""
         first = self.jobs[0].submit
         jobs = [job._replace(submit=(job.submit - first) / factor) for job in self.jobs]
         return replace(self, jobs=jobs)
 
     def with_limits(self, limits: TimeLimits) -> "Trace":
-        """Every job gets a definite limit, and as under the daemon, none runs past it."""
+        """Give every job a definite limit. As under the daemon, none runs past its own."""
         jobs = [_limited(job, limits) for job in self.jobs]
         trace, among = replace(self, jobs=jobs), f"of {len(jobs):,} jobs"
         if limits == "recorded" and (unknown := sum(job.limit is None for job in self.jobs)):
@@ -83,7 +89,7 @@ class Trace:
 
 
 def explain_first(skipped: Sequence[Skipped]) -> str:
-    """The end of a message which says that nothing is left."""
+    """Return the end of a message which says that nothing is left."""
     if not skipped:
         return ""
     first = skipped[0]

@@ -1,14 +1,15 @@
-"""Changes to the store. Each method must be called inside `transaction`."""
+"""Writing jobs, and the core's other facts, to the store."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from math import inf
+from typing import assert_never
 
 import orjson
 
-from skerry.scheduler.model.commands import Record, RecordAttempt, RecordChange
+from skerry.scheduler.model import commands
 from skerry.scheduler.model.eventlog import as_lines
-from skerry.scheduler.model.job import Dependency, Failure, Job, JobSnapshot
+from skerry.scheduler.model.job import Dependency, Job, JobSnapshot
 from skerry.scheduler.model.submission import Submission
 from skerry.scheduler.queue.size import Size
 from skerry.scheduler.store import codec
@@ -22,9 +23,19 @@ _MARKS = ", ".join("?" * len(_SHARED.split()))
 _ADD_JOB = f"{_INSERT} VALUES (?, ?, {_MARKS})"
 # Copies have consecutive ids. SQLite makes their rows faster than they can be bound one by one.
 _ADD_COPIES = f"{_INSERT} SELECT ? + key, value, {_MARKS} FROM json_each(?)"
+_CHANGE_JOB = """
+    UPDATE jobs SET urgency = ?, duration = ?, first_urgency = coalesce(first_urgency, urgency),
+    unheld_urgency = coalesce(nullif(urgency, 0), unheld_urgency) WHERE id = ?
+"""
+_SET_FAILURE = """
+    INSERT INTO failures VALUES (?, ?, ?, ?, ?, ?, ?, ?)
+    ON CONFLICT (instance, job) DO UPDATE SET is_reaped = ?7, is_acknowledged = ?8
+"""
 
 
 class Writer:
+    """Changes the store. Each method must be called inside `transaction`."""
+
     def __init__(self, connection: Database) -> None:
         self._db = connection
 
@@ -35,7 +46,7 @@ class Writer:
         self._db.execute("REPLACE INTO settings VALUES (?, ?)", (name, value))
 
     def add_jobspecs(self, rows: Iterable[tuple[int, bytes, bytes]]) -> None:
-        """Each row is an id, a summary and a document."""
+        """Add jobspecs, each as an id, a summary and a document."""
         self._db.executemany("INSERT INTO jobspecs VALUES (?, ?, ?)", rows)
 
     def add_jobs(
@@ -60,7 +71,7 @@ class Writer:
                 )
         self._db.executemany(_ADD_JOB, rows)
 
-    def update_jobs(self, records: Sequence[Record]) -> None:
+    def update_jobs(self, records: Sequence[commands.Record]) -> None:
         rows = [codec.encode_progress(record.job, record.memo) for record in records]
         self._db.executemany(codec.UPDATE_PROGRESS, rows)
         if lines := [(r.job.id, as_lines(r.entries)) for r in records if r.entries]:
@@ -70,36 +81,38 @@ class Writer:
         rows = ((id, orjson.dumps(listed, default=list)) for id, listed in by_jobspec.items())
         self._db.executemany("INSERT INTO dependencies VALUES (?, ?)", rows)
 
-    def change_job(self, change: RecordChange) -> None:
-        self._db.execute(
-            "UPDATE jobs SET urgency = ?, duration = ?,"
-            " first_urgency = coalesce(first_urgency, urgency),"
-            " unheld_urgency = coalesce(nullif(urgency, 0), unheld_urgency) WHERE id = ?",
-            (change.urgency, change.duration, change.job),
-        )
+    def apply(self, fact: commands.SimpleFact) -> None:
+        execute = self._db.execute
+        match fact:
+            case commands.RecordUse(user, at, used):
+                execute("REPLACE INTO recent_use VALUES (?, ?, ?)", (user, at, used))
+            case commands.RecordChange(job, urgency, duration):
+                execute(_CHANGE_JOB, (urgency, duration, job))
+            case commands.RecordAttempt(job, attempt, t_run, t_end, status, result, reason):
+                row = job, attempt, t_run, t_end, status, str(result), orjson.dumps(reason)
+                execute("INSERT INTO attempts VALUES (?, ?, ?, ?, ?, ?, ?)", row)
+                execute("UPDATE jobs SET retried = ? WHERE id = ?", (fact.retried, job))
+            case commands.RecordFailure(instance, failure):
+                execute(_SET_FAILURE, (instance, *failure))
+            case commands.ForgetFailures(instance):
+                execute("DELETE FROM failures WHERE instance = ?", (instance,))
+            case commands.RecordDrain(node, gpu, why):
+                execute("REPLACE INTO drains VALUES (?, ?, ?)", (node, gpu, why))
+            case commands.RecordUndrain(node):
+                execute("DELETE FROM drains WHERE node = ?", (node,))
+            case _:
+                assert_never(fact)
 
     def doubt_everything(self) -> None:
+        """Mark every active job and every token as unconfirmed, after a restore."""
         self._db.execute(
             "UPDATE jobs SET unconfirmed = coalesce(unconfirmed, urgency) WHERE state != 'INACTIVE'"
         )
         self._db.execute("UPDATE tokens SET standing = 'unconfirmed' WHERE standing = 'on'")
 
     def set_unconfirmed(self, job: int, urgency: int | None) -> None:
-        """`urgency` is what it gets once it is confirmed; None confirms it."""
+        """Set the urgency that a restored job gets once it is confirmed; None confirms it."""
         self._db.execute("UPDATE jobs SET unconfirmed = ? WHERE id = ?", (urgency, job))
-
-    def add_attempt(self, attempt: RecordAttempt) -> None:
-        row = (
-            attempt.job,
-            attempt.attempt,
-            attempt.t_run,
-            attempt.t_end,
-            attempt.status,
-            attempt.result.value,
-            orjson.dumps(attempt.reason),
-        )
-        self._db.execute("INSERT INTO attempts VALUES (?, ?, ?, ?, ?, ?, ?)", row)
-        self._db.execute("UPDATE jobs SET retried = ? WHERE id = ?", (attempt.retried, attempt.job))
 
     def add_allocation(
         self, job: JobSnapshot, nslots: int, record: object, placement: object, size: Size
@@ -111,26 +124,6 @@ class Writer:
             (job.id, job.attempt, nslots, *documents, size.cores, size.gpus, deadline),
         )
 
-    def set_recent_use(self, user: str, at: float, used: float) -> None:
-        self._db.execute("REPLACE INTO recent_use VALUES (?, ?, ?)", (user, at, used))
-
-    def set_failure(self, instance: int, failure: Failure) -> None:
-        row = instance, *failure[:2], failure.result.value, *failure[3:]
-        self._db.execute(
-            "INSERT INTO failures VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
-            " ON CONFLICT (instance, job) DO UPDATE SET is_reaped = ?7, is_acknowledged = ?8",
-            row,
-        )
-
-    def remove_failures(self, instance: int) -> None:
-        self._db.execute("DELETE FROM failures WHERE instance = ?", (instance,))
-
-    def add_drain(self, node: str, gpu: str, why: str) -> None:
-        self._db.execute("REPLACE INTO drains VALUES (?, ?, ?)", (node, gpu, why))
-
-    def remove_drains(self, node: str) -> None:
-        self._db.execute("DELETE FROM drains WHERE node = ?", (node,))
-
 
 def _new_rows(
     submission: Submission, jobs: Sequence[Job], kind_of: Callable[[Job], int]
@@ -138,10 +131,6 @@ def _new_rows(
     tags = orjson.dumps(submission.tags) if submission.tags else None
     shared = submission.parent or None, *submission.user, submission.urgency, tags, jobs[0].t_submit
     for job in jobs:
-        own = (
-            job.duration,
-            job.attributes.name,
-            job.attributes.queue,
-            codec.encode_attributes(job.attributes),
-        )
+        attributes = job.attributes
+        own = job.duration, attributes.name, attributes.queue, codec.encode_attributes(attributes)
         yield job.id, job.copy, job.jobspec_id, kind_of(job), *own, *shared, submission.token

@@ -11,10 +11,8 @@ from rich.console import Console
 
 from skerry.api.text import columns, counted, printable, shortened, width_of
 from skerry.jobspec import duration, idset
-from skerry.scheduler.simulation import measures
-from skerry.scheduler.simulation.measures import Curve
-from skerry.scheduler.simulation.replay import Run, Schedule, gpu_parts
-from skerry.scheduler.simulation.study import Study
+from skerry.scheduler.simulation.replay import Run, Schedule, gpu_fractions
+from skerry.scheduler.simulation.study import Curve, Study, tally
 
 _FEW_JOBS = 20  # up to this many get a line each
 _NARROWEST = 30  # columns of a timeline, however narrow the terminal
@@ -86,10 +84,10 @@ def _preamble(study: Study) -> Iterator[str]:
 
 
 def _skipped(study: Study) -> Iterator[str]:
-    yield from map(_skip_line, measures.tally(study.trace.skipped))
+    yield from map(_skip_line, tally(study.trace.skipped))
     under: dict[str, list[str]] = {}
     for schedule in study.schedules:
-        for line in map(_skip_line, measures.tally(schedule.skipped)):
+        for line in map(_skip_line, tally(schedule.skipped)):
             under.setdefault(line, []).append(_label(study, schedule))
     for line, labels in under.items():
         yield line if len(labels) == len(study.schedules) else f"{', '.join(labels)}: {line}"
@@ -327,7 +325,7 @@ class _Picture:
                 yield from (first + core for core in idset.mask_ids(grant.cores))
             else:
                 inventory = self._study.cluster.nodes[grant.rank].inventory
-                held = gpu_parts(grant, inventory)
+                held = gpu_fractions(grant, inventory)
                 yield from (row for row, gpu in enumerate(inventory.gpus, first) if gpu.id in held)
 
     def _x(self, time: float) -> float:

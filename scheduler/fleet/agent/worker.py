@@ -13,6 +13,7 @@ from skerry.scheduler.fleet.protocol import Output, Reported, StaleGrantError
 from skerry.scheduler.fleet.spool import SpoolSender
 from skerry.scheduler.host.clock import Clock
 from skerry.scheduler.model.events import (
+    FailureType,
     PartAtBarrier,
     PartEnded,
     PartFailed,
@@ -73,7 +74,7 @@ class Worker:
         if isinstance(launch, NodeLaunch):
             self._runtime.launch(launch)
         else:
-            kind = NODE_UNFIT if isinstance(launch, StaleGrantError) else "exec"
+            kind: FailureType = NODE_UNFIT if isinstance(launch, StaleGrantError) else "exec"
             self._on_report(PartFailed(key, self._now(), kind, str(launch)))
             self._on_report(PartEnded(key, self._now(), None))
 

@@ -33,6 +33,7 @@ from .protocol import (
     Barrier,
     Ended,
     Failed,
+    FailureType,
     Key,
     Noted,
     Plan,
@@ -506,13 +507,17 @@ class Part:
     # Failing, stopping and freezing, in any state
 
     def fail(
-        self, kind: str, note: str, signum: int = signal.SIGTERM, bad_cpus: list[int] | None = None
+        self,
+        kind: FailureType,
+        note: str,
+        signum: int = signal.SIGTERM,
+        bad_cpus: list[int] | None = None,
     ) -> None:
         """Stops the part. Only its first failure is reported."""
         self._report_failure(kind, note, bad_cpus or [])
         self.stop(signum)
 
-    def _on_pmi_failure(self, kind: str, note: str, status: int | None) -> None:
+    def _on_pmi_failure(self, kind: FailureType, note: str, status: int | None) -> None:
         if self.stop_signal:
             return
         if status is not None:  # It stands, however the other tasks are killed.
@@ -520,7 +525,7 @@ class Part:
         self._report_failure(kind, note, [])
         self.alarms.set(self.stop, _DAEMON_FIRST if self._plan["pmi"]["parties"] > 1 else 0)
 
-    def _report_failure(self, kind: str, note: str, bad_cpus: list[int]) -> None:
+    def _report_failure(self, kind: FailureType, note: str, bad_cpus: list[int]) -> None:
         if not any(isinstance(report, Failed) for report in self.reports):
             self._node.report(self, Failed(self.key, time.time(), kind, note, bad_cpus))
 

@@ -15,7 +15,15 @@ from functools import partial
 from .failure import LaunchError
 from .limits import out_of_the_way, up_to_the_hard_limit
 from .linux import Poller, describe
-from .protocol import MPI_ABORT, MPI_FAILURE, PMI_STORE_BYTES, WHILE_OTHERS_WAIT, PmiPlan, json_line
+from .protocol import (
+    MPI_ABORT,
+    MPI_FAILURE,
+    PMI_STORE_BYTES,
+    WHILE_OTHERS_WAIT,
+    FailureType,
+    PmiPlan,
+    json_line,
+)
 
 KEY_MAX, VALUE_MAX = 64, 1024
 _LINE_MAX = 4096  # also the most that is read at once, so that a flood delays nobody
@@ -116,7 +124,7 @@ class Server:
         plan: PmiPlan,
         poller: Poller,
         on_barrier: Callable[[int, dict[str, str], int], None],  # round, pairs, parties
-        on_failure: Callable[[str, str, int | None], None],  # type, note, the culprit's status
+        on_failure: Callable[[FailureType, str, int | None], None],  # with the culprit's status
         set_alarm_once: Callable[[Callable[[], None], float], None],
     ) -> None:
         self._poller, self._set_alarm_once = poller, set_alarm_once

@@ -16,7 +16,17 @@ import json
 import socket
 import struct
 from collections.abc import Iterable, Sequence
-from typing import Any, Generic, NamedTuple, NotRequired, TypedDict, TypeVar, get_args
+from typing import (
+    Any,
+    Final,
+    Generic,
+    Literal,
+    NamedTuple,
+    NotRequired,
+    TypedDict,
+    TypeVar,
+    get_args,
+)
 
 VERSION = 1
 REVISION = 2
@@ -29,9 +39,17 @@ WHILE_OTHERS_WAIT = "while others waited for it in MPI_Init or another PMI barri
 Key = tuple[int, int, int]  # job, attempt, rank
 Usage = tuple[float, int]  # CPU seconds, and peak memory in bytes
 Abilities = dict[str, tuple[bool, str]]  # for each kind of bound: whether, and how or why not
-# Types of failure. After NODE_UNFIT, the job goes back to its place in the queue.
-MPI_ABORT, MPI_FAILURE, NODE_LOST, NODE_UNFIT = "mpi-abort", "mpi", "node-lost", "node-unfit"
-WAIT_TIMEOUT = "wait-timeout"  # a timeout only if its script has left any job
+# fmt: off
+FailureType = Literal[  # mypy holds these to the model's, which a shepherd may not import.
+    "timeout", "wait-timeout", "exec", "exit-timeout", "exit-on-error", "oom", "gpu-oom", "mpi",
+    "mpi-abort", "lost", "node-lost", "node-unfit",
+]
+# fmt: on
+MPI_ABORT: Final = "mpi-abort"
+MPI_FAILURE: Final = "mpi"
+NODE_LOST: Final = "node-lost"
+NODE_UNFIT: Final = "node-unfit"  # The job goes back to its place in the queue.
+WAIT_TIMEOUT: Final = "wait-timeout"  # a timeout only if its script has left any job
 
 
 class Address(TypedDict, total=False):
@@ -174,7 +192,7 @@ class Kill(NamedTuple):
     """Fails a part, with no grace."""
 
     key: Key
-    type: str
+    type: FailureType
     note: str
 
 
@@ -265,7 +283,7 @@ class Failed(NamedTuple):
 
     key: Key
     at: float
-    type: str
+    type: FailureType
     note: str
     bad_cpus: Sequence[int]
 

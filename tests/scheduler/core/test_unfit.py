@@ -89,7 +89,7 @@ def test_its_other_parts_are_gone_before_it_starts_again_and_the_time_is_not_cha
     (attempt,) = (each for each in commands if isinstance(each, RecordAttempt))
     assert attempt.t_run == attempt.t_end == 30
     assert (job.open_ranks, job.has_run) == ({0, 2}, False)
-    assert bench.scheduler.view.recent_use("") == (30, pytest.approx(0, abs=1e-6))
+    assert bench.scheduler.view.recent_use("ada") == (30, pytest.approx(0, abs=1e-6))
 
 
 @pytest.mark.parametrize(("kind", "state"), [("exit-timeout", "RUN"), ("exec", "INACTIVE")])
