@@ -7,12 +7,12 @@ from dataclasses import fields, replace
 from typing import assert_never
 
 from skerry.api.agent import join
-from skerry.api.start import channel, scratch
-from skerry.api.start.channel import FollowerChannel
+from skerry.api.start import peers, reaper
+from skerry.api.start.launchers import ENDING_SIGNALS, OTHER_SIGNALS, Request, heeded
+from skerry.api.start.offer import Offer, Share
+from skerry.api.start.peers import FollowerChannel
 from skerry.api.start.reaper import Janitor
 from skerry.api.start.rendezvous import open_board
-from skerry.api.start.request import ENDING_SIGNALS, OTHER_SIGNALS, Request, heeded
-from skerry.api.start.sharing import Offer, Share
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.discovery.listing import describe
 from skerry.scheduler.node.options import AgentOptions, NodeOptions
@@ -24,15 +24,15 @@ async def follow(request: Request, janitor: Janitor) -> int:
         with closing(open_board(place, request.rendezvous, request.join_timeout)) as board:
             board.post(leader.card)
             address = await leader.dial(place, board, request.join_timeout)
-        leader.send(channel.Hello(socket.gethostname()))
+        leader.send(peers.Hello(socket.gethostname()))
         loop = asyncio.get_running_loop()
         for number in heeded(ENDING_SIGNALS):
-            loop.add_signal_handler(number, leader.send, channel.Ending(number))
+            loop.add_signal_handler(number, leader.send, peers.Ending(number))
         for number in heeded(OTHER_SIGNALS):
             loop.add_signal_handler(number, lambda: None)
         was_dismissed = await _Other(request, janitor, leader, address).run()
         janitor.finish()
-        leader.send(channel.Left())
+        leader.send(peers.Left())
     if not was_dismissed:
         raise SkerryError(f"rank 0 is gone, so rank {place.rank} has ended its jobs")
     # Launchers combine their ranks' exit codes, and only the command's should count.
@@ -58,11 +58,11 @@ class _Other:
         try:
             async for message in self._leader.messages():
                 match message:
-                    case channel.Narrow(share):
+                    case peers.Narrow(share):
                         self._make_offer(share)
-                    case channel.Join(name, port, secret):
+                    case peers.Join(name, port, secret):
                         self._agent = asyncio.create_task(self._be_agent(name, port, secret))
-                    case channel.Leave():
+                    case peers.Leave():
                         return True
                     case _:
                         assert_never(message)
@@ -81,16 +81,16 @@ class _Other:
                 plain = replace(self._request.settings, name=None, head=False, cluster_tables={})
                 self._offer = Offer(self._request, plain)
         except (SkerryError, OSError) as error:
-            self._leader.send(channel.Failed(str(error)))
+            self._leader.send(peers.Failed(str(error)))
         else:
-            self._leader.send(channel.Offered(describe(self._offer.inventory)))
+            self._leader.send(peers.Offered(describe(self._offer.inventory)))
 
     async def _be_agent(self, name: str, port: int, secret: str) -> None:
         offer = self._offer
         shared = {each.name: getattr(offer.settings, each.name) for each in fields(NodeOptions)}
         shared["name"] = name
         try:
-            state, runtime = scratch.state_dir(self._janitor), scratch.runtime_dir(self._janitor)
+            state, runtime = reaper.state_dir(self._janitor), reaper.runtime_dir(self._janitor)
             self._janitor.note("shepherds", state)
             options = AgentOptions(**shared, join=[(self._address, port)], state=state)
             tasks_socket = runtime / "skerry.sock"
@@ -98,4 +98,4 @@ class _Other:
                 options, secret, inventory=offer.inventory, socket=tasks_socket, runtime=runtime
             )
         except (SkerryError, OSError) as error:
-            self._leader.send(channel.Failed(str(error)))
+            self._leader.send(peers.Failed(str(error)))

@@ -2,12 +2,36 @@
 
 import os
 import re
+import signal
 import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
+from skerry.api.server.settings import Settings
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.node.launch.environment import without_outer_launch
+
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # batch scripts and salloc's shell, which run once
+# With these, a job's MPI library or framework would take itself for a task of the outer launcher.
+_MISLEADING = re.compile(
+    r"(HYDI|JSM|PALS|SLURM|SRUN|FLUX_TASK|SKERRY_TASK)_.*"
+    r"|(FLUX|SKERRY)_JOB_(ID|ID_PATH|SIZE|NNODES|TMPDIR|CC)"
+    r"|FLUX_(URI|ENCLOSING_ID|KVS_NAMESPACE|PMI_LIBRARY_PATH|PROXY_REMOTE)"
+    r"|SKERRY_(NODE|GPU_UUIDS|JOIN_TOKEN)|SLURMD_NODENAME|I_MPI_PMI_LIBRARY"
+    r"|MPI_LOCAL(RANKID|NRANKS)|MPIR_CVAR_CH3_INTERFACE_HOSTNAME"
+    r"|(OMPI|PRTE)_(?!(CC|CXX|FC|\w+FLAGS|LIBS|PREFIX|HOME|ROOT|DIR|ALLOW_RUN_AS_ROOT.*|MCA_.*)$).*"
+    r"|PRTE_MCA_(ess.*|prte_(hnp|parent|local_daemon)_uri)"
+    r"|OMPI_MCA_(ess.*|orte_.*|pmix|num_procs|initial_wdir|cpu_type|shmem_RUNTIME_QUERY_hint)"
+)
+# Scripts name their files after these, and nothing joins a launch because of them.
+_HARMLESS = re.compile(
+    r"SLURM_(JOB_ID|JOB_NAME|CLUSTER_NAME|SUBMIT_DIR|ARRAY_.*|RESTART_COUNT|CONF|CONF_SERVER)"
+)
+# Launchers send these to every rank. The first passes them on to the command.
+ENDING_SIGNALS = signal.SIGTERM, signal.SIGHUP, signal.SIGALRM
+WARNING_SIGNALS = signal.SIGUSR1, signal.SIGUSR2  # and these to the jobs too
+OTHER_SIGNALS = signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP, *WARNING_SIGNALS
 
 
 class Place(NamedTuple):
@@ -44,23 +68,6 @@ _LAUNCHERS = {
     # Last, since Slurm and Flux set these too on Cray's machines.
     "PALS": _Launcher("PALS_RANKID", "PMI_SIZE", ("PALS_APID", "PBS_JOBID")),
 }
-_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # batch scripts and salloc's shell, which run once
-
-# With these, a job's MPI library or framework would take itself for a task of the outer launcher.
-_MISLEADING = re.compile(
-    r"(HYDI|JSM|PALS|SLURM|SRUN|FLUX_TASK|SKERRY_TASK)_.*"
-    r"|(FLUX|SKERRY)_JOB_(ID|ID_PATH|SIZE|NNODES|TMPDIR|CC)"
-    r"|FLUX_(URI|ENCLOSING_ID|KVS_NAMESPACE|PMI_LIBRARY_PATH|PROXY_REMOTE)"
-    r"|SKERRY_(NODE|GPU_UUIDS|JOIN_TOKEN)|SLURMD_NODENAME|I_MPI_PMI_LIBRARY"
-    r"|MPI_LOCAL(RANKID|NRANKS)|MPIR_CVAR_CH3_INTERFACE_HOSTNAME"
-    r"|(OMPI|PRTE)_(?!(CC|CXX|FC|\w+FLAGS|LIBS|PREFIX|HOME|ROOT|DIR|ALLOW_RUN_AS_ROOT.*|MCA_.*)$).*"
-    r"|PRTE_MCA_(ess.*|prte_(hnp|parent|local_daemon)_uri)"
-    r"|OMPI_MCA_(ess.*|orte_.*|pmix|num_procs|initial_wdir|cpu_type|shmem_RUNTIME_QUERY_hint)"
-)
-# Scripts name their files after these, and nothing joins a launch because of them.
-_HARMLESS = re.compile(
-    r"SLURM_(JOB_ID|JOB_NAME|CLUSTER_NAME|SUBMIT_DIR|ARRAY_.*|RESTART_COUNT|CONF|CONF_SERVER)"
-)
 
 
 def find_place(environ: Mapping[str, str]) -> Place:
@@ -129,3 +136,22 @@ def _pmi_socket(environ: Mapping[str, str]) -> int | None:
         return fd if stat.S_ISSOCK(os.fstat(fd).st_mode) else None
     except (KeyError, ValueError, OverflowError, OSError):
         return None
+
+
+class Request(NamedTuple):
+    command: Sequence[str]
+    environ: Mapping[str, str]  # as the launcher gave it
+    open_files: tuple[int, int]  # that limit likewise, which the instance raises for itself
+    place: Place
+    settings: Settings
+    keeps_state: bool
+    listens: bool  # on TCP
+    waits: bool | None  # for the jobs that the command leaves; None: if it exits with 0
+    time_limit: float | None
+    join_timeout: float
+    rendezvous: Path | None
+
+
+def heeded(numbers: Sequence[signal.Signals]) -> list[signal.Signals]:
+    """What nohup or a shell's & has us ignore stays ignored, for the command too."""
+    return [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]

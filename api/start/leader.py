@@ -1,28 +1,38 @@
 """The first rank: it gathers the others, serves the instance, and runs the command."""
 
 import asyncio
+import re
 import socket
 import time
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, closing
 from dataclasses import replace
 from shlex import quote
 from signal import Signals
 
 from skerry.api.server.http.server import Server, open_server
-from skerry.api.start import advice, scratch
-from skerry.api.start.end_time import find_end
-from skerry.api.start.launchers import without_launcher
+from skerry.api.start import reaper
+from skerry.api.start.allocation import find_end
+from skerry.api.start.launchers import Request, slurm_step, without_launcher
+from skerry.api.start.offer import Offer
 from skerry.api.start.peers import Crew
 from skerry.api.start.reaper import Janitor
-from skerry.api.start.request import Request
 from skerry.api.start.session import Life
-from skerry.api.start.sharing import Offer
-from skerry.api.text import say
+from skerry.api.text import counted, say
+from skerry.jobspec import hostlist
 from skerry.jobspec.errors import SkerryError
+from skerry.scheduler.discovery import causes
 from skerry.scheduler.host import state_dir
+from skerry.scheduler.model.cluster import Node
 from skerry.scheduler.runtime import Home, Runtime, open_home
 
 _TOKEN_LABEL = "the command of skerry start"
+_UNBINDING = {
+    "mpirun": "mpirun --bind-to none",
+    "mpiexec": "mpiexec -bind-to none",
+    "PALS": "mpiexec --cpu-bind none",
+    "jsrun": "jsrun -c ALL_CPUS --bind=none",
+}
 
 
 async def lead(request: Request, janitor: Janitor) -> int:
@@ -87,8 +97,8 @@ class _Leader:
         if request.keeps_state:
             state = state_dir.prepare(settings.state)
         else:
-            state = scratch.state_dir(self._janitor)
-        runtime_dir = scratch.runtime_dir(self._janitor)
+            state = reaper.state_dir(self._janitor)
+        runtime_dir = reaper.runtime_dir(self._janitor)
         path = runtime_dir / "skerry.sock"
         home = self._stack.enter_context(open_home(own.site, state, path, runtime_dir))
         # Only with the database's lock is it certain that they are not another daemon's.
@@ -126,7 +136,7 @@ class _Leader:
     def _introduce(self, home: Home, server: Server) -> None:
         nodes, rehearsal = server.runtime.core.table.cluster.nodes, server.runtime.hub.rehearsal
         host = socket.gethostname()
-        say(advice.summary(nodes, self._ends_at, rehearsal=rehearsal))
+        say(summary(nodes, self._ends_at, rehearsal=rehearsal))
         url = quote(f"unix:{home.socket}")
         say(f"to attach, in a shell on {host}: export SKERRY_URL={url}")
         if server.url:
@@ -134,5 +144,69 @@ class _Leader:
             say(f"or: export SKERRY_URL={server.url} SKERRY_TOKEN=$(cat {token})")
         if not rehearsal:
             hosts = list(self._crew.hosts.values()) if self._crew else [host]
-            for warning in advice.warnings(self._request, nodes, hosts):
+            for warning in warnings(self._request, nodes, hosts):
                 say(f"warning: {warning}")
+
+
+def summary(nodes: Sequence[Node], ends_at: float | None, *, rehearsal: bool) -> str:
+    gpus = [gpu for node in nodes for gpu in node.inventory.gpus]
+    amounts = [
+        counted(sum(len(node.inventory.cores) for node in nodes), "core"),
+        counted(sum(not gpu.mig_mode for gpu in gpus), "GPU"),
+    ]
+    if slices := sum(len(gpu.slices) for gpu in gpus):
+        amounts.append(counted(slices, "MIG slice"))
+    until = time.strftime(", until %F %T", time.localtime(ends_at)) if ends_at else ""
+    names = hostlist.encode([node.name for node in nodes])
+    return (
+        f"{'a rehearsal' if rehearsal else 'started'} with {', '.join(amounts)} on {names}{until}"
+    )
+
+
+def warnings(request: Request, nodes: Sequence[Node], hosts: Sequence[str]) -> Iterator[str]:
+    """`hosts` has an entry for each of the launcher's ranks."""
+    launcher, environ = request.place.launcher, request.environ
+    if request.settings.head:
+        nodes, hosts = nodes[1:], hosts[1:]
+    if len(set(hosts)) < len(hosts):
+        idle = len(hosts) - len(nodes)
+        yield (
+            "ranks that share a host have divided it, and a task cannot span their nodes"
+            + (f" (no core was left for {counted(idle, 'rank')})" if idle else "")
+            + "; launch one rank on each host to keep it whole"
+        )
+    elif launcher == "srun":
+        bound = [node.name for node in nodes if len(node.inventory.cores) == 1]
+        if bound and max(len(node.inventory.cores[0].cpus) for node in nodes) < _slurm_cpus(
+            environ
+        ):
+            yield (
+                f"srun bound {hostlist.encode(bound)} to one core, of up to {_slurm_cpus(environ)} "
+                "CPUs a node in the allocation; for all of them use srun --whole --cpu-bind=none"
+            )
+    elif launcher in _UNBINDING:
+        # Open MPI binds unasked, also to whole sockets.
+        bound = [
+            node.name
+            for node in nodes
+            if any(each.why == causes.AFFINITY.why for each in node.inventory.excluded)
+            and (launcher == "mpirun" or len(node.inventory.cores) == 1)
+            and not 0 < _slurm_cpus(environ) <= sum(len(c.cpus) for c in node.inventory.cores)
+        ]
+        if bound:
+            yield (
+                f"{launcher} bound {hostlist.encode(bound)} to a part of the cores, and only that "
+                f"part is offered; for all of them use {_UNBINDING[launcher]}"
+            )
+    if not (launcher or slurm_step(environ)) and environ.get("SLURM_JOB_NUM_NODES", "1") != "1":
+        yield (
+            f"only this host is used, of the allocation's {environ['SLURM_JOB_NUM_NODES']}; "
+            "for all of them use srun --ntasks-per-node=1 skerry start"
+        )
+    yield from dict.fromkeys(each for node in nodes for each in node.inventory.warnings)
+
+
+def _slurm_cpus(environ: Mapping[str, str]) -> int:
+    """The most on any node. The variable reads like 72(x2),36."""
+    counts = re.findall(r"(?:^|,)(\d+)", environ.get("SLURM_JOB_CPUS_PER_NODE", ""))
+    return max(map(int, counts), default=0)

@@ -1,28 +1,227 @@
 """The other ranks, as the first one sees them: gathered, given their nodes, and dismissed."""
 
+import asyncio
+import re
 import secrets
 import socket
 import time
+from asyncio import FIRST_COMPLETED
 from collections import defaultdict
-from collections.abc import Collection, Mapping
-from contextlib import closing
+from collections.abc import AsyncIterator, Collection, Mapping
+from contextlib import closing, suppress
+from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from skerry.api.start import channel, sharing
-from skerry.api.start.channel import FollowerMessage, LeaderChannel
-from skerry.api.start.rendezvous import AbsenceError, open_board
-from skerry.api.start.request import Request
-from skerry.api.start.sharing import Offer
+from msgspec.json import Decoder
+
+from skerry.api.start.launchers import Place, Request
+from skerry.api.start.offer import Offer, Share, divide
+from skerry.api.start.rendezvous import AbsenceError, Board, open_board
 from skerry.api.text import say
 from skerry.jobspec import idset
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.discovery.listing import inventory_from
+from skerry.scheduler.fleet.link import Connection, Link, Message, read_frame
+from skerry.scheduler.fleet.transport import Dialer, KeyPair, Listener
 from skerry.scheduler.model.inventory import Inventory
+
+_MOST_ADDRESSES = 16  # a card must fit in a PMI value
+_WILDCARDS = "0.0.0.0", "::"
+_LOOK_SECONDS = 0.05
+_HEAD_START_SECONDS = 0.1  # of each address before the next, so that ranks choose alike
+_FIRST_TRY_SECONDS = 1.0
+_LAST_WORDS_SECONDS = 2.0
+
+
+class Hello(Message):
+    """A follower's first message."""
+
+    host: str
+
+
+class Offered(Message):
+    """What a follower has discovered. It is sent again after `Narrow`."""
+
+    inventory: Mapping[str, object]  # as in a resource listing
+
+
+class Failed(Message):
+    why: str
+
+
+class Ending(Message):
+    """The launcher has sent the follower that signal."""
+
+    signal: int
+
+
+class Left(Message):
+    """The follower's jobs and shepherds are gone."""
+
+
+class Narrow(Message):
+    """For a follower that is on one host with others."""
+
+    to: Share
+
+
+class Join(Message):
+    """The follower is to become an agent. One for which nothing is left is not told so."""
+
+    name: str
+    port: int
+    secret: str
+
+
+class Leave(Message):
+    """The follower is to end its jobs, and exit."""
+
+
+FollowerMessage = Hello | Offered | Failed | Ending | Left
+LeaderMessage = Narrow | Join | Leave
+_FROM_FOLLOWER, _FROM_LEADER = Decoder(list[FollowerMessage]), Decoder(list[LeaderMessage])
+
+
+class LeaderChannel:
+    """The first rank's end. `agents` is where the user wants the hub, if not on every interface."""
+
+    def __init__(self, place: Place, agents: tuple[str, int] | None) -> None:
+        self._followers = range(1, place.size)
+        self._ranks: dict[str, int] = {}  # by card
+        self._links: dict[int, Link] = {}
+        self._inbox: asyncio.Queue[tuple[int, FollowerMessage]] = asyncio.Queue()
+        self._board: Board | None = None
+        is_chosen = agents and agents[0] not in _WILDCARDS
+        addresses = [agents[0]] if agents and is_chosen else _own_addresses()
+        everywhere = _WILDCARDS[":" in addresses[0]], 0
+        self.agents = agents or everywhere
+        keys = KeyPair.of(secrets.token_bytes(32))
+        self._listener = Listener(everywhere, keys, self._admit, self._on_frame)
+        port = str(self._listener.address[1])
+        self._card = ",".join([keys.public.hex(), port, *addresses[:_MOST_ADDRESSES]])
+
+    def open(self, board: Board) -> None:
+        self._board = board
+        board.post(self._card)
+
+    async def receive(self, seconds: float | None = None) -> tuple[int, FollowerMessage] | None:
+        """Returns a rank and its message, or None after that many seconds."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                return await self._inbox.get()
+        return None
+
+    def send(self, rank: int, message: LeaderMessage) -> None:
+        if link := self._links.get(rank):
+            link.send(message)
+            link.flush()  # This rank may be about to discover its hardware, which blocks.
+
+    def is_connected(self, rank: int) -> bool:
+        return rank in self._links and self._links[rank].probe()
+
+    def close(self) -> None:
+        self._listener.close(_LAST_WORDS_SECONDS)
+
+    def _admit(self, key: bytes) -> bool:
+        if self._board and key.hex() not in self._ranks:
+            for rank in self._followers:
+                if rank not in self._links and (card := self._board.read(rank)):
+                    self._ranks[card] = rank
+        return key.hex() in self._ranks
+
+    def _on_frame(self, link: Link, key: bytes, frame: bytes) -> None:
+        rank = self._ranks[key.hex()]
+        self._links[rank] = link
+        try:
+            for message, _ in read_frame(frame, _FROM_FOLLOWER):
+                self._inbox.put_nowait((rank, message))
+        except SkerryError as error:
+            self._inbox.put_nowait((rank, Failed(f"{error}; install the same Skerry everywhere")))
+
+
+class FollowerChannel:
+    """Any other rank's end."""
+
+    def __init__(self) -> None:
+        keys = KeyPair.of(secrets.token_bytes(32))
+        self.card = keys.public.hex()
+        self._dialer = Dialer(keys)
+        self._connection: Connection | None = None
+        self._inbox: asyncio.Queue[bytes | None] = asyncio.Queue()
+
+    async def dial(self, place: Place, board: Board, seconds: float) -> str:
+        """Returns the address at which the first rank answered."""
+        deadline, timeout, card = time.monotonic() + seconds, _FIRST_TRY_SECONDS, None
+        while (left := deadline - time.monotonic()) > 0:
+            if not (card := board.read(0) or card):
+                # Ever more rarely, since thousands may be looking at one file server.
+                await asyncio.sleep(min(_LOOK_SECONDS + (seconds - left) / 20, left))
+            elif address := await self._try(card, min(timeout, left)):
+                return address
+            else:
+                timeout *= 1.5
+        if not card:
+            raise AbsenceError([0], place.size, seconds, board.hint)
+        _, port, *addresses = card.split(",")
+        raise SkerryError(
+            f"rank {place.rank} on {socket.gethostname()} could not reach rank 0 on port {port} "
+            f"of {' or '.join(addresses)} within {seconds:g} s; ranks need TCP between their hosts"
+        )
+
+    async def messages(self) -> AsyncIterator[LeaderMessage]:
+        """Yields the first rank's messages, until that rank is gone."""
+        while (frame := await self._inbox.get()) is not None:
+            for message, _ in read_frame(frame, _FROM_LEADER):
+                yield message
+
+    def send(self, message: FollowerMessage) -> None:
+        if self._connection:
+            self._connection.link.send(message)
+            self._connection.link.flush()  # as for the first rank
+
+    def close(self) -> None:
+        if self._connection:
+            self._connection.close(_LAST_WORDS_SECONDS)
+        self._dialer.close()
+
+    async def _try(self, card: str, seconds: float) -> str | None:
+        """Calls all addresses. Only the right host can finish a handshake, on any network."""
+        key, port, *addresses = card.split(",")
+        calls: dict[asyncio.Future[None], tuple[Connection, str]] = {}
+        try:
+            for address in addresses:
+                call = self._dialer.connect(
+                    address, int(port), bytes.fromhex(key), self._inbox.put_nowait
+                )
+                calls[call.handshake] = call, address
+                wait = seconds if len(calls) == len(addresses) else _HEAD_START_SECONDS
+                done, _ = await asyncio.wait(calls, timeout=wait, return_when=FIRST_COMPLETED)
+                if done:
+                    self._connection, address = calls.pop(next(filter(done.__contains__, calls)))
+                    self._connection.ended.add_done_callback(lambda _: self._inbox.put_nowait(None))
+                    return address
+            return None
+        finally:
+            for call, _ in calls.values():
+                call.close()
+
+
+def _own_addresses() -> list[str]:
+    """Returns those of IPv4, if any. Loopback would mislead other hosts, so it comes last."""
+    found = re.findall(r"-- (\S+)\n\s+/32 host LOCAL", Path("/proc/net/fib_trie").read_text())
+    if addresses := [each for each in dict.fromkeys(found) if not each.startswith("127.")]:
+        return addresses
+    with suppress(OSError):
+        rows = map(str.split, Path("/proc/net/if_inet6").read_text().splitlines())
+        packed = [bytes.fromhex(address) for address, _, _, scope, *_ in rows if scope == "00"]
+        addresses = [socket.inet_ntop(socket.AF_INET6, each) for each in packed]
+    return addresses or ["127.0.0.1"]
+
 
 _PING_SECONDS = 0.5
 _FAREWELL_SECONDS = 15.0
 
-_M = TypeVar("_M", channel.Hello, channel.Offered)
+_M = TypeVar("_M", Hello, Offered)
 
 
 class Member(NamedTuple):
@@ -48,7 +247,7 @@ class Crew:
         request = self._request
         with closing(open_board(request.place, request.rendezvous, request.join_timeout)) as board:
             self.channel.open(board)
-            await self._gather(channel.Hello, range(1, self._size), board.hint)
+            await self._gather(Hello, range(1, self._size), board.hint)
 
     async def survey(self, own: Offer) -> None:
         offers = {0: own.inventory} | await self._offers(range(1, self._size))
@@ -62,7 +261,7 @@ class Crew:
         shares = self._divide({rank: offer for rank, offer in offers.items() if offer.cores})
         others = [rank for rank, share in shares.items() if rank and share.cpus]
         for rank in others:
-            self.channel.send(rank, channel.Narrow(shares[rank]))
+            self.channel.send(rank, Narrow(shares[rank]))
         if 0 in shares:
             own.narrow_to(shares[0])
         offers |= {0: own.inventory} | await self._offers(others)
@@ -72,7 +271,7 @@ class Crew:
 
     def invite(self, port: int) -> None:
         for member in self.members[1:]:
-            self.channel.send(member.rank, channel.Join(member.name, port, self.join_secret))
+            self.channel.send(member.rank, Join(member.name, port, self.join_secret))
 
     def check_on(self, ranks: Collection[int]) -> None:
         if gone := [rank for rank in ranks if not self.channel.is_connected(rank)]:
@@ -82,7 +281,7 @@ class Crew:
         """A rank that was told to stop, and the signal. A rank's failure is raised."""
         while True:
             match await self._receive(None):
-                case rank, channel.Ending(number):
+                case rank, Ending(number):
                     return rank, number
 
     async def dismiss(self) -> None:
@@ -92,12 +291,12 @@ class Crew:
         self._has_dismissed = True
         deadline = time.monotonic() + _FAREWELL_SECONDS
         for rank in range(1, self._size):
-            self.channel.send(rank, channel.Leave())
+            self.channel.send(rank, Leave())
         staying = set(filter(self.channel.is_connected, range(1, self._size)))
         while staying and time.monotonic() < deadline:
             if not (heard := await self.channel.receive(_PING_SECONDS)):
                 staying = set(filter(self.channel.is_connected, staying))
-            elif isinstance(heard[1], channel.Left):
+            elif isinstance(heard[1], Left):
                 staying.discard(heard[0])
         if staying:
             say(f"no farewell came from {self.describe(staying)}")
@@ -113,15 +312,15 @@ class Crew:
             return f"ranks {idset.encode(ranks)}"
         return f"rank {min(ranks)} on {self.hosts.get(min(ranks), 'its host')}"
 
-    def _divide(self, offers: Mapping[int, Inventory]) -> dict[int, sharing.Share]:
+    def _divide(self, offers: Mapping[int, Inventory]) -> dict[int, Share]:
         by_host: dict[str, dict[int, Inventory]] = defaultdict(dict)
         for rank, inventory in offers.items():
             by_host[self.hosts[rank]][rank] = inventory
         shared = [grants for grants in by_host.values() if len(grants) > 1]
-        return {rank: share for grants in shared for rank, share in sharing.divide(grants).items()}
+        return {rank: share for grants in shared for rank, share in divide(grants).items()}
 
     async def _offers(self, ranks: Collection[int]) -> dict[int, Inventory]:
-        offers = await self._gather(channel.Offered, ranks)
+        offers = await self._gather(Offered, ranks)
         return {rank: inventory_from(offer.inventory) for rank, offer in offers.items()}
 
     async def _gather(
@@ -135,7 +334,7 @@ class Crew:
                 rank, message = heard
                 if isinstance(message, kind):
                     gathered[rank] = message
-                elif isinstance(message, channel.Ending):
+                elif isinstance(message, Ending):
                     raise SkerryError(f"{self.describe([rank])} was told to stop")
                 else:
                     self._unread.append(heard)
@@ -143,15 +342,15 @@ class Crew:
             missing = [rank for rank in ranks if rank not in gathered]
             if time.monotonic() > self.deadline:
                 raise self.absence(missing, hint)
-            if kind is not channel.Hello:
+            if kind is not Hello:
                 self.check_on(missing)
         return gathered
 
     async def _receive(self, seconds: float | None) -> tuple[int, FollowerMessage] | None:
         match heard := await self.channel.receive(seconds):
-            case rank, channel.Failed(why):
+            case rank, Failed(why):
                 raise SkerryError(f"{self.describe([rank])}: {why}")
-            case rank, channel.Hello(host):
+            case rank, Hello(host):
                 self.hosts[rank] = host
         return heard
 

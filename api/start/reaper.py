@@ -9,12 +9,14 @@ import os
 import shutil
 import signal
 import socket
+import tempfile
 import time
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal, Self
 
+from skerry.api.client import address
 from skerry.scheduler.node.shepherd import linux, protocol
 
 Chore = Literal["group", "shepherds", "directory"]
@@ -94,3 +96,17 @@ def _wait_for(pids: Iterable[int]) -> None:
     for pid in pids:
         while (found := linux.look_up(pid)) and not found.dead and time.monotonic() < deadline:
             time.sleep(0.005)
+
+
+def runtime_dir(janitor: Janitor) -> Path:
+    return _make(janitor, "start-", address.runtime_dir(room=len("/start-12345678")))
+
+
+def state_dir(janitor: Janitor) -> Path:
+    return _make(janitor, "skerry-start-", Path(tempfile.gettempdir()).resolve())
+
+
+def _make(janitor: Janitor, prefix: str, parent: Path) -> Path:
+    directory = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
+    janitor.note("directory", directory)
+    return directory

@@ -17,7 +17,7 @@ from skerry.scheduler.model.submission import (
     TooCostlyError,
     UnsatisfiableError,
 )
-from skerry.scheduler.node.launch.truncation import Collisions
+from skerry.scheduler.node.launch.output import Collisions
 from skerry.scheduler.queue import dependencies
 from skerry.scheduler.queue.groups import joint_request
 from skerry.scheduler.queue.rules import apply_queue_defaults

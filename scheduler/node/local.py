@@ -36,7 +36,7 @@ from skerry.scheduler.model.parts import (
 from skerry.scheduler.model.views.nodes import Enforcement
 from skerry.scheduler.node.accounts import account, other_user
 from skerry.scheduler.node.contact import Place, silence_of
-from skerry.scheduler.node.containment import Enforcer
+from skerry.scheduler.node.launch.containment import Enforcer
 from skerry.scheduler.node.launch.output import KEPT_LIMIT
 from skerry.scheduler.node.launch.plan import LaunchHook, Settings, plan_for
 from skerry.scheduler.node.pool import ShepherdPool

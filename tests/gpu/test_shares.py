@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from skerry.scheduler.node.launch.hooks.mps_control import PIPE_VARIABLE, Control
+from skerry.scheduler.node.launch.hooks.mps import PIPE_VARIABLE, Control
 from tests import mps, needs
 from tests.daemon import eventually
 from tests.gpu.test_real_gpu import ENVIRONMENT, first_gpu  # noqa: F401

@@ -8,9 +8,8 @@ from pathlib import Path
 
 from skerry.api.cli import daemon_log, serve_options
 from skerry.api.server.settings import Settings
-from skerry.api.start.launchers import Place, find_place
+from skerry.api.start.launchers import Place, Request, find_place
 from skerry.api.start.reaper import Janitor
-from skerry.api.start.request import Request
 from skerry.api.submit import lint
 from skerry.api.text.arguments import TIME_LIMIT_HELP, Run, option
 from skerry.jobspec import duration

@@ -25,9 +25,9 @@ from skerry.scheduler.model.events import PartEnded, PartFailed, PartKey, Report
 from skerry.scheduler.model.job import Job
 from skerry.scheduler.model.parts import Halt, HeldGpus, Launch, Lines, Live, NodeLaunch
 from skerry.scheduler.node.accounts import account
-from skerry.scheduler.node.launch import output, truncation
+from skerry.scheduler.node.launch import output
+from skerry.scheduler.node.launch.layout import hostfile_path
 from skerry.scheduler.node.launch.plan import lasting_files
-from skerry.scheduler.node.launch.ranks import hostfile_path
 from skerry.scheduler.node.launch.split import split, split_without_tasks, without_hostfile
 from skerry.scheduler.node.runtime import NodeRuntime
 from skerry.scheduler.node.shepherd.output import Limit
@@ -233,7 +233,7 @@ class Router:
     async def _empty_shared_files(self, launches: Collection[NodeLaunch], uid: int) -> None:
         paths: dict[int, set[str]] = defaultdict(set)  # one errand for each machine
         for each in launches:
-            paths[self._node(each.key.rank).rank] |= lasting_files(each, truncation.due(each))
+            paths[self._node(each.key.rank).rank] |= lasting_files(each, output.due(each))
         await asyncio.gather(*(self.empty_files(r, uid, [*own]) for r, own in paths.items() if own))
 
     def _start(self, launches: Collection[NodeLaunch]) -> None:
@@ -283,4 +283,4 @@ class Router:
 
 def _shares_files(launch: Launch) -> bool:
     """Whether several of the job's nodes may name one file that is to be emptied."""
-    return len(launch.hosts) > 1 and truncation.is_shared(launch)
+    return len(launch.hosts) > 1 and output.is_shared(launch)

@@ -7,8 +7,8 @@ from skerry.jobspec import jobid
 from skerry.jobspec.environment import as_defaults, unpacked, without_defaults
 from skerry.scheduler.model.parts import NodeLaunch
 from skerry.scheduler.node.accounts import account, working_directory
+from skerry.scheduler.node.launch import pmi
 from skerry.scheduler.node.launch.devices import harmful_variables
-from skerry.scheduler.node.launch.hooks import rendezvous
 from skerry.scheduler.node.shepherd.protocol import Plan, TaskPlan
 
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -84,7 +84,7 @@ def part_environment(
     copy = variables.get("FLUX_JOB_CC") if launch.copy is None else str(launch.copy)
     if copy is not None:
         variables["SKERRY_JOB_CC"] = variables["FLUX_JOB_CC"] = copy
-    rendezvous.steer_open_mpi(variables, launch)
+    pmi.steer_open_mpi(variables, launch)
     variables["SKERRY_JOB_ATTEMPT"] = str(launch.key.attempt)
     variables["SKERRY_NODE"] = host.name
     variables["SKERRY_URL"] = launch.url

@@ -1,6 +1,9 @@
 """Where a job's output goes."""
 
+import posixpath
+import secrets
 import shutil
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import product
@@ -10,6 +13,8 @@ from typing import Literal, TypeGuard
 from skerry.jobspec import jobid, template
 from skerry.jobspec.model import Jobspec, Stream
 from skerry.scheduler.model.events import PartKey
+from skerry.scheduler.model.job import SharedFile
+from skerry.scheduler.model.parts import Launch, NodeLaunch
 from skerry.scheduler.node.accounts import working_directory
 from skerry.scheduler.node.shepherd.output import Limit
 
@@ -21,6 +26,8 @@ OWN_STREAMS = ("/dev/stdout", "/dev/stderr")  # As paths, these name the job's k
 # Bytes a stream, and the most that output.limit can ask for.
 KEPT_LIMIT = 16 << 30
 _SHARDS = 251  # a prime, as the low bits of job ids are mostly zero
+_OWN_TO_A_NODE = {"node.id", "node.name", "task.id", "task.rank", "taskid", "tmpdir"}
+_OWN_TO_A_JOB = {tag for tag in template.KNOWN_TAGS if tag.split(".")[0] in ("id", "jobid")}
 
 
 def kept_path(state_dir: Path, job: int, stream: StreamName) -> Path:
@@ -120,3 +127,47 @@ def job_tags(jobspec: Jobspec, job: int, shape: tuple[int, int] | None) -> dict[
     if shape:
         tags |= {"nnodes": str(shape[0]), "size": str(shape[1]), "ntasks": str(shape[1])}
     return tags
+
+
+def due(launch: Launch | NodeLaunch) -> list[StreamName]:
+    """The streams whose files are to be emptied as it starts."""
+    shell = launch.jobspec.shell
+    if shell.append or not (shell.stdout.path or shell.stderr.path):
+        return []
+    return [name for name in STREAMS if getattr(shell, name).path and name not in launch.appends]
+
+
+def is_shared(launch: Launch) -> bool:
+    """Whether any of those files may be named by several of its nodes."""
+    paths = (getattr(launch.jobspec.shell, name).path for name in due(launch))
+    return any(not _OWN_TO_A_NODE & template.tags(path) for path in paths)
+
+
+class Collisions:
+    """Finds the files that several jobs of one submission name."""
+
+    def __init__(self) -> None:
+        self._starts: list[int] = []
+        self._uses: dict[str, list[tuple[int, StreamName]]] = defaultdict(list)
+
+    def add(self, position: int, jobspec: Jobspec) -> None:
+        """It stands for every job from this position until the next."""
+        for name in STREAMS:
+            path = getattr(jobspec.shell, name).path
+            if is_lasting(path) and not _OWN_TO_A_JOB & template.tags(path):
+                path = template.expand(path, {"name": jobspec.name})
+                path = posixpath.normpath(posixpath.join(jobspec.cwd or "", path))
+                self._uses[path].append((len(self._starts), name))
+        self._starts.append(position)
+
+    def among(self, count: int) -> dict[int, tuple[SharedFile, ...]]:
+        """By the positions that were added, given how many jobs there are."""
+        starts = [*self._starts, count]
+        shared: dict[int, tuple[SharedFile, ...]] = defaultdict(tuple)
+        for uses in self._uses.values():
+            jobs = sum([starts[run + 1] - starts[run] for run in dict(uses)])
+            if jobs > 1:
+                number = secrets.randbits(63)
+                for run, name in uses:
+                    shared[starts[run]] += (SharedFile(name, number, jobs),)
+        return dict(shared)

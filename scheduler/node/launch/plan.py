@@ -13,10 +13,9 @@ from skerry.jobspec.model import Stream
 from skerry.scheduler.model.job import USUAL_EXIT_TIMEOUT
 from skerry.scheduler.model.parts import NodeLaunch
 from skerry.scheduler.node.accounts import other_group, other_user, working_directory
-from skerry.scheduler.node.containment import Enforcer
-from skerry.scheduler.node.launch import environment, layout, output, truncation
+from skerry.scheduler.node.launch import environment, layout, output, pmi
 from skerry.scheduler.node.launch.binding import bind_tasks
-from skerry.scheduler.node.launch.hooks import rendezvous
+from skerry.scheduler.node.launch.containment import Enforcer
 from skerry.scheduler.node.shepherd.cleanup import new_tmpdir
 from skerry.scheduler.node.shepherd.protocol import Plan, Sink, TaskPlan
 
@@ -43,10 +42,10 @@ def plan_for(launch: NodeLaunch, settings: Settings) -> Plan:
         plan["bounds"] = bounds
     _add_tasks(plan, launch, settings)
     if bootstrap := launch.layout.bootstrap:
-        rendezvous.apply(plan, launch, bootstrap)
+        pmi.apply(plan, launch, bootstrap)
     for hook in settings.hooks:
         hook(plan, launch)
-    if streams := truncation.due(launch):
+    if streams := output.due(launch):
         sinks = (task[name] for task in plan["tasks"] for name in streams)
         plan["truncate"] = sorted({sink["path"] for sink in sinks if not sink["kept"]})
     return plan

@@ -5,10 +5,9 @@ from collections.abc import Collection, Sequence
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.model.events import PartKey
 from skerry.scheduler.model.parts import Launch, MemoryClaim, NodeLaunch, NodeTaskLayout, TaskGroup
-from skerry.scheduler.node.launch import layout
-from skerry.scheduler.node.launch.hooks import rendezvous
+from skerry.scheduler.node.launch import layout, pmi
+from skerry.scheduler.node.launch.layout import hostfile_path, task_ranks
 from skerry.scheduler.node.launch.plan import lasting_files
-from skerry.scheduler.node.launch.ranks import hostfile_path, task_ranks
 
 
 def split(launch: Launch, hostfile: str = "") -> list[NodeLaunch]:
@@ -55,7 +54,7 @@ def _layouts(launch: Launch, hostfile: str) -> list[NodeTaskLayout]:
     groups = layout.lay_out(jobspec, launch.allocation, launch.hosts)
     counts = [sum(group.size for group in node) for node in groups]
     ranks, size = task_ranks(launch, counts, hostfile), sum(counts)
-    bootstrap = rendezvous.meeting_of(launch, ranks)
+    bootstrap = pmi.meeting_of(launch, ranks)
     return [
         NodeTaskLayout(node, len(grants), size, tuple(ranks[node]), tuple(own), bootstrap)
         for node, own in enumerate(groups)

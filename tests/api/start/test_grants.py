@@ -7,8 +7,8 @@ import subprocess
 
 import pytest
 
+from skerry.api.start.allocation import Allocation
 from skerry.api.start.launchers import Place
-from skerry.api.start.slurm import Allocation
 from skerry.scheduler.discovery import sysfs
 from skerry.scheduler.discovery.host import Host
 from tests import needs

@@ -9,12 +9,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from skerry.api.start.channel import FollowerChannel, Hello, LeaderChannel
-from skerry.api.start.end_time import find_end
+from skerry.api.start.allocation import find_end
 from skerry.api.start.launchers import Place, find_place, without_launcher
+from skerry.api.start.offer import divide
+from skerry.api.start.peers import FollowerChannel, Hello, LeaderChannel
 from skerry.api.start.rendezvous import FileBoard
-from skerry.api.start.script import Script
-from skerry.api.start.sharing import divide
+from skerry.api.start.session import Script
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.model.inventory import Core, Gpu, Inventory
 

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from skerry.jobspec.errors import SkerryError
-from skerry.scheduler.node.launch.hooks import rendezvous
+from skerry.scheduler.node.launch import pmi
 from skerry.scheduler.node.launch.plan import Settings
 from tests.scheduler.node.rig import grant, job, machine, plans_for, task
 
@@ -14,7 +14,7 @@ def meeting(ranks_by_node, address="10.0.0.1", cores=1, first_rank=0):
     grants = [grant(cores, rank=first_rank + n) for n in range(len(ranks_by_node))]
     launch = job("true", grants=grants, on=machine(), torch=True)
     hosts = [host._replace(address=f"{address}{n}") for n, host in enumerate(launch.hosts)]
-    return rendezvous.meeting_of(launch._replace(hosts=hosts), ranks_by_node)
+    return pmi.meeting_of(launch._replace(hosts=hosts), ranks_by_node)
 
 
 def test_the_master_is_the_node_of_task_0():
@@ -45,8 +45,8 @@ def test_docker_has_no_pmi_so_an_mpi_program_fails_instead_of_running_alone(tmp_
     launch = job(task("true", count=2))
     (plan,) = plans_for(launch, Settings(tmp_path, False, 1, 1))
     with pytest.raises(SkerryError, match="use Podman or Apptainer"):
-        rendezvous.into_container(plan, job("true", pmi=True), "docker")
-    assert rendezvous.into_container(plan, launch, "docker") == []
+        pmi.into_container(plan, job("true", pmi=True), "docker")
+    assert pmi.into_container(plan, launch, "docker") == []
     assert "pmi" not in plan
     done = subprocess.run([ranks], env=plan["tasks"][0]["variables"], capture_output=True)
     assert (done.returncode != 0, done.stdout, b"PMI" in done.stderr) == (True, b"", True)

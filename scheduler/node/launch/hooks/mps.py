@@ -11,31 +11,32 @@ the jobs of a nested instance, so those that would be too many get a further dae
 """
 
 import asyncio
+import contextlib
+import ctypes
 import json
 import logging
 import os
+import pwd
 import shutil
+import signal
+import subprocess
 import tempfile
+import threading
+import time
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from pathlib import Path
+from typing import Any
 
+from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.model.inventory import MPS_CLIENTS, Inventory
 from skerry.scheduler.model.parts import NodeLaunch
 from skerry.scheduler.model.views.nodes import Enforced
 from skerry.scheduler.node.launch import layout
 from skerry.scheduler.node.launch.devices import Device, devices_of
 from skerry.scheduler.node.launch.environment import set_defaults
-from skerry.scheduler.node.launch.hooks import mps_gate
-from skerry.scheduler.node.launch.hooks.mps_control import (
-    NO_MPS,
-    PIPE_VARIABLE,
-    PROGRAM,
-    Control,
-    MpsError,
-    search_paths,
-)
-from skerry.scheduler.node.shepherd.linux import boot_id
+from skerry.scheduler.node.shepherd.linux import boot_id, libc
+from skerry.scheduler.node.shepherd.mps import SHORT_NAME, answers, control_variables
 from skerry.scheduler.node.shepherd.protocol import Plan, TaskPlan
 
 log = logging.getLogger(__name__)
@@ -48,6 +49,172 @@ _OWN_SERVER = 128 << 20  # bytes of a share for the job's own server, which took
 _RECORD_VERSION = 1
 _SWEEP_EVERY = 2.0  # seconds; an idle server holds GPU memory
 _LONGEST_PARENT = 50  # bytes; a socket's whole path may have 107
+PROGRAM = "nvidia-cuda-mps-control"
+PIPE_VARIABLE = "CUDA_MPS_PIPE_DIRECTORY"
+NO_MPS = "/dev/null"  # as a pipe directory: nobody can listen below it
+_PATIENCE = 8.0  # seconds; it may be busy starting a server
+_TRUSTED_FOR = 1.0  # seconds after an answer, so that a burst of launches asks once
+_CHECK_EVERY = 60.0  # each question adds to its log
+_SYS_PIDFD_OPEN = 434
+# Becomes the task once the path $2 exists, or is gone if $1 is "!". The file $3 may say why not.
+# Unlike dash, bash passes on variables of any name; with -p and --norc it obeys none of them.
+_GATE = (
+    "/bin/bash",
+    "--norc",
+    "-pc",
+    '(n=0; until test $1 -e "$2"; do'
+    ' if [ -s "$3" ]; then command -p cat "$3"; exit 1; fi;'
+    ' if ((++n > 1500)); then echo "skerry: MPS did not get ready"; exit 1; fi;'
+    ' command -p sleep 0.02; done) >&2 || exit 126; shift 3; exec -- "$@"',
+    "skerry",
+)
+
+
+class MpsError(SkerryError):
+    pass
+
+
+class Control:
+    def __init__(
+        self, uid: int, gpus: tuple[str, ...], directory: Path, sessions: list[int]
+    ) -> None:
+        self.uid = uid
+        self.gpus = gpus
+        self.directory = directory
+        self.pipe = directory / "pipe"
+        # The pid of each daemon started here, newest last. An older one may still have clients.
+        self.sessions = sessions
+        self.jobs: Counter[int] = Counter()  # those that may still use it, with their tasks
+        self.failure: str | None = None
+        self._answered = 0.0
+        self._doubt = asyncio.Event()
+        self._mending = asyncio.Lock()
+
+    def doubt(self) -> None:
+        """Holds new tasks back until the daemon has answered again."""
+        if time.monotonic() - self._answered > _TRUSTED_FOR:
+            self._unmark()
+            self._doubt.set()
+
+    async def keep(self, started: Callable[[], Awaitable[None]]) -> None:
+        """Keeps a daemon running until cancelled, and calls `started` after each start."""
+        while True:
+            self._doubt.clear()
+            try:
+                await asyncio.shield(self.ensure(started))
+            except MpsError as error:
+                log.error("%s", error)
+            await self._await_doubt()
+
+    async def ensure(self, started: Callable[[], Awaitable[None]]) -> None:
+        async with self._mending:
+            try:
+                if not await self._answers():
+                    self._unmark()
+                    await asyncio.to_thread(self._start)
+                    await started()
+                    await self._await_answer()
+                (self.directory / "ready").touch()
+            except (OSError, KeyError, MpsError) as error:
+                self.failure = f"cannot start {PROGRAM}: {error}"
+                with contextlib.suppress(OSError):
+                    (self.directory / "failed").write_text(f"skerry: {self.failure}\n", "utf-8")
+                    (self.directory / "failed").chmod(0o644)
+                raise MpsError(self.failure) from None
+            self.failure, self._answered = None, time.monotonic()
+
+    async def let_tasks_in(self, started: Callable[[], Awaitable[None]]) -> None:
+        """Gives an answer to any task that is held back, as nobody else will."""
+        if not (self.directory / "ready").exists():
+            with contextlib.suppress(MpsError):
+                await self.ensure(started)
+
+    async def stop(self) -> None:
+        """Ends the daemon and its servers, which must have no clients."""
+        async with self._mending:
+            await asyncio.to_thread(self._destroy)
+
+    def _unmark(self) -> None:
+        for name in ("ready", "failed"):
+            (self.directory / name).unlink(missing_ok=True)
+
+    async def _await_doubt(self) -> None:
+        """Returns when the daemon dies, a launch wants it checked, or a check is due."""
+        loop = asyncio.get_running_loop()
+        with contextlib.ExitStack() as stack:
+            if not self.failure:
+                try:
+                    death = _open_pidfd(self.sessions[-1])
+                except ProcessLookupError:
+                    return
+                except OSError:  # a kernel before 5.3: the checks will notice
+                    pass
+                else:
+                    stack.callback(os.close, death)
+                    loop.add_reader(death, self._doubt.set)
+                    stack.callback(loop.remove_reader, death)
+            stack.callback(loop.call_later(_CHECK_EVERY, self._doubt.set).cancel)
+            await self._doubt.wait()
+
+    def _is_running(self) -> bool:
+        return bool(self.sessions) and _session_of(self.sessions[-1]) == self.sessions[-1]
+
+    async def _answers(self) -> bool:
+        return self._is_running() and await asyncio.to_thread(
+            lambda: answers(PROGRAM, _PATIENCE, **self._as_its_user())
+        )
+
+    async def _await_answer(self) -> None:
+        deadline = time.monotonic() + _PATIENCE
+        while not await self._answers():
+            if not self._is_running():
+                said = (self.directory / "log").read_text("utf-8", "replace").strip()
+                raise MpsError(said.rpartition("\n")[2] or "it exited without a word")
+            if time.monotonic() > deadline:
+                raise MpsError(f"it did not answer within {_PATIENCE:g} s")
+            await asyncio.sleep(0.02)
+
+    def _start(self) -> None:
+        self._claim_directory()
+        if self.sessions:
+            log.warning("the MPS daemon of %s is dead or stuck; starting another", self.gpus[0])
+            # It is not killed, as its clients would fail. They need no path to stay connected.
+            with contextlib.suppress(FileNotFoundError):
+                self.pipe.rename(self.directory / f"old-{time.time_ns()}")
+            self.sessions = sorted(set(_members(self.sessions).values()))
+        self.pipe.mkdir(mode=0o700, exist_ok=True)
+        os.chown(self.pipe, self.uid, -1)
+        with (self.directory / "log").open("wb") as output:
+            process = subprocess.Popen(
+                [PROGRAM, "-f"],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+                **self._as_its_user(),
+            )
+        self.sessions.append(process.pid)
+        threading.Thread(target=process.wait, daemon=True).start()
+
+    def _claim_directory(self) -> None:
+        self.directory.mkdir(mode=0o700, exist_ok=True)
+        # A cleaner may have removed it from /tmp, and someone else taken its name.
+        if self.directory.lstat().st_uid != os.geteuid():
+            raise MpsError(f"{self.directory} belongs to another user")
+        self.directory.chmod(0o711)
+
+    def _as_its_user(self) -> dict[str, Any]:
+        environment = search_paths() | control_variables(str(self.pipe), ",".join(self.gpus))
+        how: dict[str, Any] = {"cwd": "/", "env": environment}
+        if self.uid != os.geteuid():
+            user = pwd.getpwuid(self.uid)
+            groups = os.getgrouplist(user.pw_name, user.pw_gid)
+            how |= {"user": self.uid, "group": user.pw_gid, "extra_groups": groups}
+        return how
+
+    def _destroy(self) -> None:
+        _kill(self.sessions)
+        shutil.rmtree(self.directory, ignore_errors=True)
 
 
 class Mps:
@@ -185,7 +352,7 @@ class Mps:
             _THREAD_CAP: str(min(100, max(1, percentage))),
         }
         # A client that finds no daemon runs uncapped, and says nothing.
-        task["argv"] = mps_gate.until_ready(control.directory) + task["argv"]
+        task["argv"] = until_ready(control.directory) + task["argv"]
 
     def _control(self, launch: NodeLaunch, devices: Collection[Device]) -> Control:
         """One with room for another task."""
@@ -223,7 +390,7 @@ class Mps:
         for control in self._leaving:
             if any(gpu.exclusive_process and gpu.uuid in control.gpus for gpu in gpus):
                 for task in plan["tasks"]:
-                    task["argv"] = mps_gate.until_gone(control.directory) + task["argv"]
+                    task["argv"] = until_gone(control.directory) + task["argv"]
 
     def _retire_idle(self, chosen: Callable[[Control], bool] = lambda _: True) -> None:
         if not self._held:  # the jobs have not been recovered
@@ -326,3 +493,58 @@ def _check_room_beside(control: Control, uid: int, devices: Collection[Device]) 
 
 def _memory(device: Device) -> int:
     return (device.slice or device.gpu).memory or 0
+
+
+def search_paths() -> dict[str, str]:
+    """What a control daemon needs to find its server and the driver."""
+    return {name: os.environ[name] for name in ("PATH", "LD_LIBRARY_PATH") if name in os.environ}
+
+
+def _open_pidfd(pid: int) -> int:
+    """As `os.pidfd_open`, which a Python that was built for an old C library lacks."""
+    if (fd := int(libc.syscall(*map(ctypes.c_long, (_SYS_PIDFD_OPEN, pid, 0))))) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd
+
+
+def _kill(sessions: list[int]) -> None:
+    """Asking a stuck daemon to quit would wait for ever."""
+    deadline = time.monotonic() + _PATIENCE
+    while (pids := _members(sessions)) and time.monotonic() < deadline:
+        for pid in pids:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.kill(pid, signal.SIGKILL)
+        time.sleep(0.01)
+
+
+def _members(sessions: list[int]) -> dict[int, int]:
+    """The daemons and servers that live in these sessions, each with its session."""
+    pids = (int(entry.name) for entry in os.scandir("/proc") if entry.name.isdigit())
+    return {pid: session for pid in pids if (session := _session_of(pid)) and session in sessions}
+
+
+def _session_of(pid: int) -> int | None:
+    """None unless the process is a live part of MPS, since a pid may have been reused."""
+    try:
+        head, _, tail = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")
+    except OSError:
+        return None
+    state, _, _, session, *_ = tail.split()
+    return int(session) if head.endswith(f"({SHORT_NAME}".encode()) and state != b"Z" else None
+
+
+def until_ready(directory: Path) -> list[str]:
+    """The directory is a control daemon's."""
+    return [*_GATE, "", str(directory / "ready"), str(directory / "failed")]
+
+
+def until_gone(directory: Path) -> list[str]:
+    return [*_GATE, "!", str(directory), ""]
+
+
+def gate_of(argv: list[str]) -> list[str]:
+    """The words at the start of a task's command that wait for MPS, which belong on the host."""
+    if tuple(argv[: len(_GATE)]) != _GATE:
+        return []
+    own = len(_GATE) + 3
+    return argv[:own] + gate_of(argv[own:])

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from skerry.jobspec.model import Affinity, Container
-from skerry.scheduler.node.launch.hooks import containers_control as control
+from skerry.scheduler.node.launch.hooks import containers as control
 from skerry.scheduler.node.launch.hooks.containers import Containers
 from skerry.scheduler.node.shepherd.cleanup import WITNESS
 from tests import needs

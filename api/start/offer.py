@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 from skerry.api.server.settings import Settings
-from skerry.api.start.request import Request
-from skerry.api.start.slurm import Allocation
+from skerry.api.start.allocation import Allocation
+from skerry.api.start.launchers import Request
 from skerry.api.text import counted
 from skerry.scheduler.discovery import cgroups
 from skerry.scheduler.discovery.host import Host

@@ -1,6 +1,7 @@
 """What a node can hold jobs to, and the bounds of each part."""
 
 import contextlib
+import math
 import os
 import re
 from functools import cached_property
@@ -9,9 +10,8 @@ from pathlib import Path
 from skerry.jobspec import jobid
 from skerry.scheduler.model.allocation import Grant
 from skerry.scheduler.model.inventory import Inventory
-from skerry.scheduler.model.parts import NodeLaunch
+from skerry.scheduler.model.parts import MemoryClaim, NodeLaunch
 from skerry.scheduler.model.views.nodes import Enforcement
-from skerry.scheduler.node.launch import victims
 from skerry.scheduler.node.launch.devices import Device, devices_in
 from skerry.scheduler.node.launch.layout import whole
 from skerry.scheduler.node.shepherd.protocol import Abilities, Bounds
@@ -19,6 +19,10 @@ from skerry.scheduler.node.shepherd.protocol import Abilities, Bounds
 _NVIDIA_MINORS = range(32)  # all that the driver can have, so GPUs that we never saw are hidden too
 _CAPABILITY = re.compile(r"^gpu(\d+)/(gi\S+)/access (\d+)$", re.MULTILINE)
 _REMEMBERED = 1024
+_FIRST = 1000
+_UNCHARGED = 32 << 20  # Shared libraries count for points, but may not against a job's limit.
+_DAEMON = 1 << 30  # While it is smaller, any job is killed before it.
+Claims = tuple[MemoryClaim, ...]  # The last is the job's own, in the instances of the others.
 
 
 class Enforcer:
@@ -49,7 +53,7 @@ class Enforcer:
     def bounds(self, launch: NodeLaunch) -> Bounds | None:
         """Returns the part's bounds, which must not be changed, or None if it needs no cgroup."""
         grant, inventory = launch.grant, launch.host.inventory
-        claims = victims.claims_of(launch)
+        claims = claims_of(launch)
         key = id(inventory), grant, claims  # the inventory is held, so its id stays its own
         if key not in self._known:
             if len(self._known) >= _REMEMBERED:
@@ -57,7 +61,7 @@ class Enforcer:
             self._known[key] = inventory, self._bounds(grant, inventory, claims)
         return self._known[key][1]
 
-    def _bounds(self, grant: Grant, inventory: Inventory, claims: victims.Claims) -> Bounds | None:
+    def _bounds(self, grant: Grant, inventory: Inventory, claims: Claims) -> Bounds | None:
         bounds: Bounds = {}
         if "cpus" in self._able and grant.cores:
             bounds["cpus"] = inventory.cpus_of(grant.cores)
@@ -118,10 +122,47 @@ class Enforcer:
             return 0
 
 
-def _memory_bounds(claims: victims.Claims, node_memory: int) -> Bounds:
-    bounds: Bounds = {"oom_score": victims.oom_score(claims, node_memory)}
-    if shared := victims.shared_limits(claims, node_memory):
+def _memory_bounds(claims: Claims, node_memory: int) -> Bounds:
+    bounds: Bounds = {"oom_score": oom_score(claims, node_memory)}
+    if shared := shared_limits(claims, node_memory):
         bounds["instances"] = [(jobid.encode(one.owner), one.attempt, one.memory) for one in shared]
     if claims[-1].memory and claims[-1] not in shared:
         bounds["memory"] = claims[-1].memory
     return bounds
+
+
+def claims_of(launch: NodeLaunch) -> Claims:
+    owners, grant = launch.owners, launch.grant
+    if owners and owners[-1].owner == launch.key.job:
+        return owners
+    return *owners, MemoryClaim(grant.memory, grant.exclusive)
+
+
+def shared_limits(claims: Claims, node_memory: int) -> list[MemoryClaim]:
+    """Those of instances that are smaller than what is around them."""
+    limits, size = [], node_memory or math.inf
+    for claim in claims:
+        if claim.owner and 0 < claim.memory < size:
+            limits.append(claim)
+            size = claim.memory
+    return limits
+
+
+def oom_score(claims: Claims, node_memory: int) -> int:
+    """The job's `oom_score_adj`.
+
+    It is negative where the usual range is too narrow. A shepherd that may not set that raises the
+    rest of the instance instead.
+    """
+    score, size = _FIRST, node_memory
+    for memory, exclusive, *_ in claims:
+        if memory and not exclusive:  # else there is nobody to be killed in its place
+            score -= _points(memory + _UNCHARGED, size)
+        size = memory or size
+    # What a job books in an instance that asked for none is not kept from the jobs outside.
+    is_booked = all(claim.memory for claim in claims)
+    return min(score, _points(_DAEMON, node_memory)) if is_booked else score
+
+
+def _points(memory: int, size: int) -> int:
+    return -(-_FIRST * memory // max(size, 1))
