@@ -45,7 +45,7 @@ _COST_OF_RESERVED_NODE = 6
 # Each exit sends the next pass back to the front. After this many in a row that never got to the
 # end of the queue, one pass may look this many times as far.
 _MOST_RESTARTS = 32
-_MOST_REPLANNED = _PASS_BUDGET  # the cost of a plan that is made again although it is still sound
+_MOST_REDONE = _PASS_BUDGET  # the most work that is thrown away although it is still sound
 _LATE_SECONDS = 1.0  # a launch that takes less is not worth new reservations
 
 
@@ -206,7 +206,7 @@ class BackfillScheduler:
         state.fairshare.tick(now)
         self._end_pauses(now)
         if front.made or state.pending.is_shared:
-            self._drop_outdated_plan(now)
+            self._reset_if_outdated(now)
         while budget > 0 and (job := self._next()):
             budget -= _COST_OF_MATCH
             found = state.why_withheld(job, now) or self._match(job.request, job.span or inf, now)
@@ -220,6 +220,7 @@ class BackfillScheduler:
             if found is None:
                 self._defer(job, now)
             elif not isinstance(found, Allocation):
+                state.cost += _COST_OF_MATCH
                 state.withhold(job, found)
             elif front.deferred:
                 # Ever more at once, so that a job that does start is matched only a few times.
@@ -232,7 +233,7 @@ class BackfillScheduler:
         if reach > 1 or not state.was_cut_short:
             state.restarts = 0
         if not state.was_cut_short and (front.made or state.pending.is_shared):
-            self._drop_outdated_plan(now)
+            self._reset_if_outdated(now)
         if self.keeps_estimates and budget > 0:
             self._reserve(now, len(front.deferred), budget // reach)
 
@@ -250,14 +251,14 @@ class BackfillScheduler:
             job.setback.advance()
             self.enqueue(job)
 
-    def _drop_outdated_plan(self, now: float) -> None:
-        """Begin again if a new scheduler, given the same jobs, might plan otherwise.
+    def _reset_if_outdated(self, now: float) -> None:
+        """Begin again if a new scheduler, given the same jobs, might decide otherwise.
 
-        That keeps the plan a function of what is stored, so that a restart changes nothing. A plan
-        that is dear to make again is kept: it is still sound, and the next exit drops it.
+        Then reservations depend only on what is stored, so a restart changes nothing. Those that
+        are dear to make again are kept: they are still sound, and the next exit drops them.
         """
         state, front = self._state, self._state.reservations
-        if state.cost + len(state.running) > _MOST_REPLANNED:
+        if state.cost + len(state.running) > _MOST_REDONE:
             return
         has_turned = state.pending.is_shared and state.fair_order_has_turned()
         is_overdue = now > front.made_at and any(each.start <= now for each in front.made.values())
@@ -322,6 +323,7 @@ class BackfillScheduler:
     def _defer(self, job: Job, now: float) -> None:
         """Put a job that does not fit in line for a reservation, or else park it."""
         state, queue = self._state, self._state.pending.of(job)
+        state.cost += _COST_OF_MATCH
         if self._may_defer() and self._is_in_service(job.request):
             queue.remove(job)
             state.reservations.deferred.append(job)

@@ -1,9 +1,8 @@
 """The books of one instance's queue. Nothing outside this package sees them."""
 
 from collections import deque
-from collections.abc import Iterable
 from copy import copy, deepcopy
-from itertools import chain, groupby
+from itertools import chain, pairwise
 from math import inf
 from typing import Literal, NamedTuple
 
@@ -82,9 +81,9 @@ class QueueState:
         self.may_preempt = True  # Something has happened since preemption last looked.
         # Since the last reset:
         self.too_long: dict[Request, float] = {}  # the least duration for which each has failed
-        self.cost = 0  # of the reservations, in a pass's units
+        self.cost = 0  # of the reservations and the jobs tried in vain, in a pass's units
         self.has_backfilled = False  # A job has started behind a reservation.
-        self.turns: list[tuple[str, ...]] = []  # the waiting users in fair order, equals together
+        self.turns: list[tuple[float, str]] = []  # the waiting users in order, with their usage
         self.was_cut_short = False  # The last pass ran out of budget.
         self.restarts = 0  # how many resets in a row have followed such a pass
 
@@ -117,15 +116,15 @@ class QueueState:
         self.pending.unpark_all()
 
     def fair_order_has_turned(self) -> bool:
-        """Whether any two waiting users have changed places since this was last asked."""
+        """Return whether two waiting users have changed places since this was last asked."""
         front = chain(self.reservations.made, self.reservations.deferred)
         users = {*self.pending.users, *(job.attributes.user for job in front)}
-        before, self.turns = self.turns, self._in_turn(users)
-        return before != self._in_turn(user for equals in before for user in equals)
-
-    def _in_turn(self, users: Iterable[str]) -> list[tuple[str, ...]]:
         usage = self.fairshare.usage
-        return [tuple(equals) for _, equals in groupby(sorted(sorted(users), key=usage), usage)]
+        before, self.turns = self.turns, sorted([(usage(user), user) for user in users])
+        return not all(
+            usage(user) < usage(other) if used < more else usage(user) == usage(other)
+            for (used, user), (more, other) in pairwise(before)
+        )
 
     def why_withheld(self, job: Job, now: float) -> Withheld | None:
         if job.duration > 0 and now + job.span > self.deadline:

@@ -78,8 +78,8 @@ def test_a_job_that_waits_behind_another_at_a_cap_starts_once_fair_order_has_tur
     assert small.t_run == 1000
 
 
-def test_it_still_says_what_it_is_behind_where_the_plan_is_too_dear_to_make_again(monkeypatch):
-    monkeypatch.setattr(backfill, "_MOST_REPLANNED", 0)
+def test_it_still_says_what_it_is_behind_where_reservations_are_too_dear_to_make_again(monkeypatch):
+    monkeypatch.setattr(backfill, "_MOST_REDONE", 0)
     bench, large, small = behind_a_cap_until_fair_order_turns()
 
     assert bench.why(small)["behind"] == name(large)
