@@ -139,8 +139,8 @@ def _out_of_service(resources: ReadOnlyResources, rank: int) -> Amounts:
     """Return what is neither held nor free on that node."""
     state = resources.state
     if rank not in state.outages.devices:
-        return _bits(*state.index.stocks[rank].offered())
-    free = state.index.stocks[rank].offered() if state.is_available(rank) else (0, 0, 0)
+        return _bits(*state.index.free[rank].offered())
+    free = state.index.free[rank].offered() if state.is_available(rank) else (0, 0, 0)
     in_service = _bits(*map(or_, free, resources.masks_held(rank)))
     return Amounts(*map(sub, usable_in(resources.cluster.nodes[rank].inventory), in_service))
 

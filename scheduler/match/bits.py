@@ -1,4 +1,4 @@
-"""Walking integer masks, which may be thousands of bits wide."""
+"""Walks integer masks, which may be thousands of bits wide."""
 
 from collections.abc import Iterator
 
@@ -30,7 +30,7 @@ def descending(mask: int) -> Iterator[int]:
 
 
 def lowest(mask: int, count: int) -> int:
-    """The lowest `count` bits, or all if there are fewer."""
+    """Return the lowest `count` bits, or all if there are fewer."""
     rest = mask
     for _ in range(count):
         rest &= rest - 1
@@ -38,5 +38,5 @@ def lowest(mask: int, count: int) -> int:
 
 
 def highest(mask: int, count: int) -> int:
-    """The highest `count` bits, or all if there are fewer."""
+    """Return the highest `count` bits, or all if there are fewer."""
     return mask ^ lowest(mask, max(mask.bit_count() - count, 0))

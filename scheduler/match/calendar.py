@@ -22,11 +22,11 @@ from typing import NamedTuple
 
 from skerry.jobspec.model import Request
 from skerry.scheduler.match.bits import lowest
+from skerry.scheduler.match.chunk import Single
+from skerry.scheduler.match.compiled import CompiledRequest
 from skerry.scheduler.match.matcher import Matcher
 from skerry.scheduler.match.open_ended import OpenEnded
-from skerry.scheduler.match.plan import Plan
 from skerry.scheduler.match.repack import repack_reservation, swapped
-from skerry.scheduler.match.single import Single
 from skerry.scheduler.match.state import ReadOnlyState, State
 from skerry.scheduler.match.timeline import ANY, IDLE, WITH_CORE, WITH_GPU, End, Sieve, Timeline
 from skerry.scheduler.model.allocation import Allocation, Grant
@@ -144,16 +144,16 @@ class Calendar:
 
         None if the request does not fit what is in service: such a job blocks nobody.
         """
-        plan, duration = self._matcher.plan(request), duration or inf
+        compiled, duration = self._matcher.compile(request), duration or inf
         timeline = self._timeline_at(now)
-        if not isinstance(plan, Plan) or not self._open_ended.in_service(request):
+        if not isinstance(compiled, CompiledRequest) or not self._open_ended.in_service(request):
             return None
         if self._open_ended.may_have_a_start(request, endless=duration == inf) and (
             reservation := self._earliest(timeline, request, now, duration)
         ):
             self._hold(timeline, reservation)
             return reservation
-        allocation = self._open_ended.claim(job, request, plan)
+        allocation = self._open_ended.claim(job, request, compiled)
         self._outdate(timeline.claim(allocation))
         self._starts.append(inf)
         return Reservation(inf, allocation, inf)
@@ -201,7 +201,7 @@ class Calendar:
         self, view: _View, request: Request, nodes: int, start: float, end: float
     ) -> Allocation | None:
         assert self._timeline, "a view outlived its timeline"
-        due = view.stale & (nodes | 1 << self._state.site.commons)
+        due = view.stale & (nodes | 1 << self._state.cluster_index.pool_rank)
         self._timeline.show(view.state, due, start, end)
         view.stale ^= due
         return self._matcher.match(request, view.state, nodes)
@@ -217,22 +217,22 @@ class Calendar:
             allocation = self._matcher.match(request, view, fewer) or allocation
 
         def busy_first(grant: Grant, cores: int, gpus: int) -> tuple[int, int]:
-            free = live.stocks[grant.rank]
+            free = live.free[grant.rank]
             return swapped(grant.cores, cores, ~free.cores), swapped(grant.gpus, gpus, ~free.gpus)
 
         return repack_reservation(self._matcher, request, allocation, view, busy_first)
 
     def _sieve(self, request: Request) -> Sieve:
-        plan = self._matcher.plan(request)
-        assert isinstance(plan, Plan), "only a request that can fit gets this far"
-        if not isinstance(plan.least, Single):
-            return Sieve(ANY, plan.allowed, 0)
-        chunk = plan.least.part
+        compiled = self._matcher.compile(request)
+        assert isinstance(compiled, CompiledRequest), "only a request that can fit gets this far"
+        if not isinstance(compiled.least, Single):
+            return Sieve(ANY, compiled.allowed, 0)
+        chunk = compiled.least.chunk
         unit = chunk.unit
         kind = (
             IDLE if unit.exclusive else WITH_GPU if unit.gpus else WITH_CORE if unit.cores else ANY
         )
-        return Sieve(kind, chunk.hosts & ~self._state.outages.nodes, plan.fewest_nodes)
+        return Sieve(kind, chunk.hosts & ~self._state.outages.nodes, compiled.fewest_nodes)
 
     def _valid_timeline(self) -> Timeline | None:
         timeline = self._timeline

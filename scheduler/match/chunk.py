@@ -1,65 +1,71 @@
-"""One kind of thing that a request puts on nodes: a `node` vertex, or a slot that names none."""
+"""Chunks, and the solver for a request of one chunk.
 
-from collections.abc import Callable, Iterator
+A chunk is one kind of thing that a request puts on nodes: a `node` vertex, or a slot that names
+none. Its units are alike, so taking the best nodes in turn finds a match if there is one.
+"""
+
+import heapq
+from collections.abc import Iterator
 from functools import lru_cache
-from itertools import chain
+from itertools import chain, islice
 
+from skerry.jobspec.count import Count
 from skerry.jobspec.idset import to_mask
-from skerry.scheduler.match import scoring
 from skerry.scheduler.match.bits import ascending
 from skerry.scheduler.match.free import FreeResources
-from skerry.scheduler.match.index import Index
-from skerry.scheduler.match.load import Load, Terms
-from skerry.scheduler.match.locality import place_and_judge
-from skerry.scheduler.match.need import Need
-from skerry.scheduler.match.placement import Placement, place
-from skerry.scheduler.match.policy import Order, Policy
+from skerry.scheduler.match.index import ClusterIndex, Index
+from skerry.scheduler.match.placement import Fragmented, Placement, place, place_and_rate
+from skerry.scheduler.match.policy import Order, Policy, fewest_nodes, floors, preference
+from skerry.scheduler.match.request import MatchOptions, Need, NodeRequest
 from skerry.scheduler.match.shortfall import Shortfall, Supply
-from skerry.scheduler.match.site import Site
+from skerry.scheduler.model.allocation import Allocation, Grant
 
 _PLACEMENTS = 16_384  # of about 600 bytes each, and more for a node full of slots
-_LOADS = 4_096
+_NODE_REQUESTS = 4_096
 _MISSES = 6  # about as dear as reading a gauge
 
 
-class Bench:
-    """What all of a matcher's plans share."""
+class MatchContext:
+    """The cluster, policy and memos that all of a matcher's compiled requests share."""
 
-    def __init__(self, site: Site, policy: Policy) -> None:
-        self.site = site
+    def __init__(self, cluster_index: ClusterIndex, policy: Policy) -> None:
+        self.cluster_index = cluster_index
         self.policy = policy
-        self.place: Callable[[Load, FreeResources], Placement | Shortfall] = lru_cache(_PLACEMENTS)(
-            place_and_judge if policy.packs else place
-        )
-        self.load = lru_cache(_LOADS)(Load)
+        self.grid = cluster_index.grid
+        self.place = lru_cache(_PLACEMENTS)(place_and_rate if policy.packs else place)
+        self.request = lru_cache(_NODE_REQUESTS)(NodeRequest)
 
 
-class Part:
-    """A unit is one node's contents, or one slot; a node takes one of the first kind at most."""
+class Chunk:
+    """Units that are each one node's contents, or one slot. A node takes one of the former."""
 
-    def __init__(self, need: Need, terms: Terms, allowed: int, bench: Bench) -> None:
+    def __init__(
+        self, need: Need, options: MatchOptions, allowed: int, context: MatchContext
+    ) -> None:
         self.need = need
-        self.bench = bench
+        self.context = context
         self.one_per_node = need.type == "node"
         self.needs = need.children if self.one_per_node else (need.times(1),)
-        self.unit = unit = bench.load(self.needs, need.exclusive, terms)
-        self.buckets = bench.site.grid.at_least(unit.cores, unit.gpus, idle=unit.exclusive)
-        shapes = bench.site.ranks_of.items()
+        self.unit = unit = context.request(self.needs, need.exclusive, options)
+        self.buckets = context.grid.at_least(unit.cores, unit.gpus, idle=unit.exclusive)
+        shapes = context.cluster_index.ranks_of.items()
         self.hosts = allowed & sum(
-            ranks for layout, ranks in shapes if self._counts_suffice(FreeResources.unused(layout))
+            ranks for topo, ranks in shapes if self._counts_suffice(FreeResources.unused(topo))
         )
-        self._hosts = None if self.hosts == bench.site.everyone else self.hosts
-        self._floors = [] if unit.exclusive else scoring.floors(unit.box.total)
-        self.preference = scoring.preference(unit.box.total) if bench.policy.packs else None
-        self._loads = {1: unit}  # no more than a node has cores or devices
+        self._hosts = None if self.hosts == context.cluster_index.working_ranks else self.hosts
+        self._floors = [] if unit.exclusive else floors(unit.vertex.total)
+        self.preference = preference(unit.vertex.total) if context.policy.packs else None
+        self._requests = {1: unit}  # no more than a node has cores or devices
 
-    def load(self, units: int) -> Load:
-        if units not in self._loads:
-            self._loads[units] = self.bench.load((self.need.times(units),), False, self.unit.terms)
-        return self._loads[units]
+    def request(self, units: int) -> NodeRequest:
+        if units not in self._requests:
+            self._requests[units] = self.context.request(
+                (self.need.times(units),), False, self.unit.options
+            )
+        return self._requests[units]
 
     def narrow(self, among: int | None) -> int | None:
-        """Those of the nodes that have the right shape. None stands for all."""
+        """Return those of the nodes that have the right shape. None stands for all."""
         if self._hosts is None:
             return among
         return self._hosts if among is None else among & self._hosts
@@ -67,6 +73,7 @@ class Part:
     def candidates(
         self, index: Index, among: int | None, order: Order, buckets: int
     ) -> Iterator[int]:
+        """Yield the ranks that may take a unit, in the policy's order."""
         if self.preference is None:
             if not self._floors:
                 return order(index, buckets, among)
@@ -81,12 +88,12 @@ class Part:
     def _with_amounts(
         self, index: Index, among: int | None, order: Order, buckets: int
     ) -> Iterator[int]:
-        """Amounts are seldom what runs out, so the gauges are read only after a few misses."""
+        """Yield candidates, reading gauges only after a few misses: amounts seldom run out."""
         seen, misses = [], 0
         for rank in order(index, buckets, among):
             seen.append(rank)
-            stock = index.stocks[rank]
-            if all(read(stock, argument) >= least for (read, argument), least in self._floors):
+            avail = index.free[rank]
+            if all(read(avail, argument) >= least for (read, argument), least in self._floors):
                 yield rank
             elif (misses := misses + 1) > _MISSES:
                 yield from order(index, buckets, self._gauged(index, among) & ~to_mask(seen))
@@ -99,7 +106,7 @@ class Part:
         return among
 
     def has_room(self, index: Index, among: int | None, units: int) -> bool:
-        """By free cores and GPUs alone, so False is certain and True is not."""
+        """Return whether cores and GPUs suffice by count. False is certain, and True is not."""
         cores, gpus = self.unit.cores, self.unit.gpus
         counts, members = index.grid.counts, index.nodes
         for bucket in ascending(self.buckets & index.filled):
@@ -116,22 +123,22 @@ class Part:
                 return True
         return False
 
-    def most(self, stock: FreeResources, limit: int) -> tuple[int, Placement | None]:
-        """How many units, up to the limit, fit on a node together, and where."""
-        place = self.bench.place
+    def most(self, avail: FreeResources, limit: int) -> tuple[int, Placement | None]:
+        """Return how many units, up to the limit, fit on a node together, and where."""
+        place = self.context.place
         if self.one_per_node or limit == 1:
             limit = 1
-        elif self.unit.plain and not self._floors and not self.unit.terms.gpu:
-            cores, gpus, _ = stock.offered()
+        elif self.unit.plain and not self._floors and not self.unit.options.gpu:
+            cores, gpus, _ = avail.offered()
             limit = min(limit, cores.bit_count() // self.unit.cores)
             limit = min(limit, gpus.bit_count() // self.unit.gpus) if self.unit.gpus else limit
         else:
-            supply = Supply(stock, self.unit.terms)
-            copies = supply.copies(self.unit.box.total, stock.layout.node)
-            limit = min(limit, copies if self.unit.box.total else stock.layout.cores.bit_count())
+            supply = Supply(avail, self.unit.options)
+            copies = supply.copies(self.unit.vertex.total, avail.topo.node)
+            limit = min(limit, copies if self.unit.vertex.total else avail.topo.cores.bit_count())
         good, best, trial = 0, None, limit
         while trial > good:
-            placement = place(self.load(trial), stock)
+            placement = place(self.request(trial), avail)
             if isinstance(placement, Placement):
                 good, best = trial, placement
             else:
@@ -139,6 +146,154 @@ class Part:
             trial = (good + limit + 1) // 2
         return good, best
 
-    def _counts_suffice(self, stock: FreeResources) -> bool:
-        supply = Supply(stock, self.unit.terms)
-        return supply.shortfall(self.unit.box, stock.layout.node) is None
+    def _counts_suffice(self, avail: FreeResources) -> bool:
+        supply = Supply(avail, self.unit.options)
+        return supply.shortfall(self.unit.vertex, avail.topo.node) is None
+
+
+_UNBOUNDED = 1 << 62
+_TRIES_ON_ONE_NODE = 4  # keeping slots together is only a preference, so do not look far
+_TRIES_FOR_LOCALITY = 4  # and so is this: the nodes passed over, before one of them is taken
+_new = tuple.__new__
+
+
+class Single:
+    """Matches a request of one chunk."""
+
+    def __init__(self, chunk: Chunk) -> None:
+        self.chunk = chunk
+        self.count: Count = chunk.need.count
+        self._policy = policy = chunk.context.policy
+        self._place = chunk.context.place
+        self._limit = self.count.largest(_UNBOUNDED)
+        # Filling shared GPUs, and taking the smallest slice, come before locality.
+        self._skips = 0 if chunk.preference else _TRIES_FOR_LOCALITY
+        # Most jobs want one unit and get the first node in line, so try that without a search.
+        is_simple = self._limit == 1 and chunk.unit.cores and chunk.narrow(None) is None
+        self._tries_the_fullest = policy.packs and is_simple and not chunk.preference
+        self._find = self._on_nodes
+        if not chunk.one_per_node and policy.spreads:
+            self._find = self._by_core_id
+        elif not chunk.one_per_node and self._limit > 1:
+            self._find = self._in_slots
+            unit = chunk.unit
+            self._together = chunk.context.grid.at_least(
+                unit.cores * self._limit, unit.gpus * self._limit, idle=False
+            )
+
+    def match(self, index: Index, among: int | None) -> Allocation | None:
+        if (
+            self._tries_the_fullest
+            and among is None
+            and (buckets := self.chunk.buckets & index.filled)
+        ):
+            nodes = index.nodes[(buckets & -buckets).bit_length() - 1]
+            rank = (nodes ^ nodes - 1).bit_length() - 1
+            placement = self._place(self.chunk.unit, index.free[rank])
+            if type(placement) is Placement:
+                return _new(Allocation, ((_new(Grant, (rank, *placement)),), ()))
+        return self.counted(index, among)[0]
+
+    def counted(self, index: Index, among: int | None) -> tuple[Allocation | None, int]:
+        """Return the allocation, and how many units it has."""
+        chunk, count = self.chunk, self.count
+        if not chunk.buckets & index.filled:
+            return None, 0
+        among = chunk.narrow(among)
+        if among == 0 or (count.min > 1 and not chunk.has_room(index, among, count.min)):
+            return None, 0
+        grants, found = self._find(index, among, self._limit)
+        if found != self._limit:
+            if found < count.min:
+                return None, 0
+            if count.largest(found) != found:
+                grants, found = self._find(index, among, count.largest(found))
+        if len(grants) > 1:
+            grants.sort()
+        if not chunk.unit.vertex.total and not chunk.unit.exclusive:  # a bare node is only checked
+            grants = [grant for grant in grants if grant.cores]
+        return _new(Allocation, (tuple(grants), ())), found
+
+    def _on_nodes(self, index: Index, among: int | None, limit: int) -> tuple[list[Grant], int]:
+        chunk, place, avails = self.chunk, self._place, index.free
+        unit, skips, avail = chunk.unit, self._skips, None
+        grants: list[Grant] = []
+        passed: list[Grant] = []
+        for rank in chunk.candidates(index, among, self._policy.order, chunk.buckets):
+            if passed and (not skips or index.kind_of(rank) != index.kind_of(passed[0].rank)):
+                grants += passed[: limit - len(grants)]
+                passed.clear()
+                if len(grants) == limit:
+                    break
+            if avails[rank] is not avail:
+                avail = avails[rank]
+                placement = place(unit, avail)
+            if isinstance(placement, Shortfall):
+                continue
+            if skips and isinstance(placement, Fragmented):
+                passed.append(_new(Grant, (rank, *placement)))
+                skips -= 1
+                continue
+            grants.append(_new(Grant, (rank, *placement)))
+            if len(grants) == limit:
+                break
+        if passed:
+            grants += passed[: limit - len(grants)]
+        return grants, len(grants)
+
+    def _in_slots(self, index: Index, among: int | None, limit: int) -> tuple[list[Grant], int]:
+        chunk, order = self.chunk, self._policy.order
+        if self._policy.packs:
+            if limit == self._limit and (grant := self._on_one_node(index, among)):
+                return [grant], limit
+            order = fewest_nodes
+        grants, left = [], limit
+        for rank in chunk.candidates(index, among, order, chunk.buckets):
+            units, placement = chunk.most(index.free[rank], left)
+            if placement:
+                grants.append(_new(Grant, (rank, *placement)))
+                left -= units
+                if not left:
+                    break
+        return grants, limit - left
+
+    def _on_one_node(self, index: Index, among: int | None) -> Grant | None:
+        """Put all slots on one node of the kind that is next in line: open no empty one early."""
+        chunk, block = self.chunk, index.grid.block
+        first = next(chunk.candidates(index, among, self._policy.order, chunk.buckets), None)
+        if first is None:
+            return None
+        buckets = self._together & ((1 << block) - 1) << index.kind_of(first) * block
+        ranks = chunk.candidates(index, among, self._policy.order, buckets)
+        fallback = None
+        for rank in islice(ranks, _TRIES_ON_ONE_NODE):
+            units, placement = chunk.most(index.free[rank], self._limit)
+            if placement and units == self._limit:
+                grant = _new(Grant, (rank, *placement))
+                if not self._skips or not isinstance(placement, Fragmented):
+                    return grant
+                fallback = fallback or grant
+        return fallback
+
+    def _by_core_id(self, index: Index, among: int | None, limit: int) -> tuple[list[Grant], int]:
+        """Spread slots so that core 0 of every node goes before any core 1, or the reverse."""
+        chunk, high = self.chunk, self._policy.high
+        offers: list[tuple[int, int, int, Placement]] = []
+
+        def offer(rank: int, units: int) -> None:
+            placement = self._place(chunk.request(units), index.free[rank])
+            if isinstance(placement, Placement):
+                ids = placement.cores or placement.gpus
+                worst = -next(ascending(ids), 0) if high else ids.bit_length()
+                heapq.heappush(offers, (worst, -rank if high else rank, units, placement))
+
+        for rank in chunk.candidates(index, among, self._policy.order, chunk.buckets):
+            offer(rank, 1)
+        grants: dict[int, Grant] = {}
+        found = 0
+        while offers and found < limit:
+            _, rank, units, placement = heapq.heappop(offers)
+            grants[abs(rank)] = Grant(abs(rank), *placement)
+            found += 1
+            offer(abs(rank), units + 1)
+        return list(grants.values()), found

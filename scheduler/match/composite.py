@@ -1,4 +1,4 @@
-"""Matching a request with several parts, racks or shared pools, whose choices bear on each other.
+"""Matches a request with several chunks, racks or shared pools, whose choices interact.
 
 Slots that span nodes confine nothing, so their counts multiply through. No node or rack counts
 twice. Nodes in the same condition are interchangeable, so the search tries how many of them to
@@ -12,12 +12,10 @@ from itertools import chain
 from typing import NamedTuple
 
 from skerry.scheduler.match.bits import ascending
-from skerry.scheduler.match.chunk import Bench, Part
+from skerry.scheduler.match.chunk import Chunk, MatchContext
 from skerry.scheduler.match.index import Index
-from skerry.scheduler.match.load import Terms
-from skerry.scheduler.match.need import Need
 from skerry.scheduler.match.placement import TOO_INTRICATE, Placement
-from skerry.scheduler.match.ranges import Needs
+from skerry.scheduler.match.request import MatchOptions, Need, Needs
 from skerry.scheduler.match.search import DeadEnd, GaveUp, Trail, explore
 from skerry.scheduler.model.allocation import Allocation, Grant
 from skerry.scheduler.model.cluster import Region
@@ -36,20 +34,25 @@ class _Piece:
     """One unit on one node, with the spanning slots that are listed there."""
 
     rank: int
-    part: Part
+    chunk: Chunk
     labels: tuple[str, ...] = ()
 
 
 class Composite:
-    def __init__(self, needs: Needs, terms: Terms, allowed: int, bench: Bench) -> None:
-        self.terms, self.allowed, self.bench, self.site = terms, allowed, bench, bench.site
-        self.parts: dict[Need, Part] = {}
-        self.demands: list[tuple[Need, int]] = []  # each part and shared pool, with its total
+    """Matches a request that is more than one chunk, by a bounded search."""
+
+    def __init__(
+        self, needs: Needs, options: MatchOptions, allowed: int, context: MatchContext
+    ) -> None:
+        self.options, self.allowed, self.context = options, allowed, context
+        self.cluster_index = context.cluster_index
+        self.chunks: dict[Need, Chunk] = {}
+        self.demands: list[tuple[Need, int]] = []  # each chunk and shared pool, with its total
         self.root = Need("slot", children=self._compile(needs, 1), wide=True)
-        self.top = Scope(self.site.regions[0])
+        self.top = Scope(self.cluster_index.regions[0])
 
     def match(self, index: Index, among: int | None) -> Allocation | None:
-        """Raises GaveUp if the search is too long."""
+        """Return an allocation, or None. Raises GaveUp if the search is too long."""
         among = self.allowed if among is None else among & self.allowed
         if not self.suffices(self.root, 1, self.top.region, index, among):
             return None
@@ -60,23 +63,23 @@ class Composite:
         return explore(lambda trail: _Attempt(self, index, among, trail).run(), allowance)
 
     def suffices(self, need: Need, times: int, region: Region, index: Index, among: int) -> bool:
-        """Whether each part would fit if it were alone."""
+        """Return whether each chunk would fit if it were alone."""
         count = times * need.amount
-        if need in self.parts:
-            return self.room(self.parts[need], index, among & region.ranks, count) >= count
+        if need in self.chunks:
+            return self.room(self.chunks[need], index, among & region.ranks, count) >= count
         if need.type == "slot":
             return all(self.suffices(each, count, region, index, among) for each in need.children)
-        if need.type in self.site.shared_pools:
+        if need.type in self.cluster_index.shared_pools:
             return self.pool_total(need.type, region, index) >= count
         usable = self.usable_regions(need, region, index, among)
         return any(found >= count for found, _ in enumerate(usable, 1))
 
-    def room(self, part: Part, index: Index, among: int, enough: int) -> int:
-        narrowed = part.narrow(among)
+    def room(self, chunk: Chunk, index: Index, among: int, enough: int) -> int:
+        narrowed = chunk.narrow(among)
         found = 0
-        if part.has_room(index, narrowed, enough):
-            for rank in part.candidates(index, narrowed, self.bench.policy.order, part.buckets):
-                found += part.most(index.stocks[rank], enough - found)[0]
+        if chunk.has_room(index, narrowed, enough):
+            for rank in chunk.candidates(index, narrowed, self.context.policy.order, chunk.buckets):
+                found += chunk.most(index.free[rank], enough - found)[0]
                 if found >= enough:
                     break
         return found
@@ -85,7 +88,7 @@ class Composite:
         self, need: Need, outer: Region, index: Index, among: int
     ) -> Iterator[Region]:
         idle = index.nodes_in(index.grid.idle) & among if need.exclusive else 0
-        for region in self.site.regions[:: -1 if self.bench.policy.high else 1]:
+        for region in self.cluster_index.regions[:: -1 if self.context.policy.high else 1]:
             inside = _is_within(region, outer) and (region is not outer or outer is self.top.region)
             if region.group.type != need.type or not inside:
                 continue
@@ -95,46 +98,44 @@ class Composite:
                 yield region
 
     def pools_in(self, kind: str, region: Region) -> Mapping[str, Region]:
-        homes = self.site.pool_homes[kind].items()
+        homes = self.cluster_index.pool_homes[kind].items()
         return {vertex: home for vertex, home in homes if _is_within(home, region)}
 
     def pool_total(self, kind: str, region: Region, index: Index) -> int:
-        commons = index.stocks[self.site.commons]
-        return sum(max(commons.pool(vertex), 0) for vertex in self.pools_in(kind, region))
+        pools = index.free[self.cluster_index.pool_rank]
+        return sum(max(pools.pool(vertex), 0) for vertex in self.pools_in(kind, region))
 
     def overall_shortfalls(self, index: Index, among: int) -> Iterator[tuple[str, int, int]]:
-        """The (resource, wanted, available) of which all parts together want too much."""
+        """Yield each (resource, wanted, available) of which the chunks together want too much."""
         wanted: Counter[str] = Counter()
         buckets = hosts = 0
         for need, count in self.demands:
-            if part := self.parts.get(need):
-                wanted.update(gpu=count * part.unit.gpus, core=count * part.unit.cores)
-                wanted.update(node=count * part.one_per_node)
-                buckets |= part.buckets
-                hosts |= part.hosts
+            if chunk := self.chunks.get(need):
+                wanted.update(gpu=count * chunk.unit.gpus, core=count * chunk.unit.cores)
+                wanted.update(node=count * chunk.one_per_node)
+                buckets |= chunk.buckets
+                hosts |= chunk.hosts
             else:
                 wanted[need.type] += count
         free = Counter(
-            {k: self.pool_total(k, self.top.region, index) for k in self.site.pool_homes}
+            {k: self.pool_total(k, self.top.region, index) for k in self.cluster_index.pool_homes}
         )
         for bucket in ascending(buckets & index.filled):
-            counts, size = (
-                index.grid.counts[bucket],
-                (index.nodes[bucket] & among & hosts).bit_count(),
-            )
+            counts = index.grid.counts[bucket]
+            size = (index.nodes[bucket] & among & hosts).bit_count()
             free.update(node=size, gpu=size * counts.gpus, core=size * counts.cores)
         return ((kind, count, free[kind]) for kind, count in wanted.items() if count > free[kind])
 
     def _compile(self, needs: Needs, times: int) -> Needs:
-        """Puts the choosiest first, so that the first attempt usually succeeds."""
+        """Make the chunks, and order the needs choosiest first, so that one attempt often does."""
         ranked = []
         for need in needs:
             count = times * need.amount
             if need.type == "node" or not need.wide:
-                if need not in self.parts:
-                    self.parts[need] = Part(need, self.terms, self.allowed, self.bench)
+                if need not in self.chunks:
+                    self.chunks[need] = Chunk(need, self.options, self.allowed, self.context)
                 self.demands.append((need, count))
-            elif need.type in self.site.shared_pools:
+            elif need.type in self.cluster_index.shared_pools:
                 self.demands.append((need, count))
             else:
                 need = need._replace(children=self._compile(need.children, count))
@@ -142,10 +143,10 @@ class Composite:
         return tuple(sorted(ranked, key=self._choice))
 
     def _choice(self, need: Need) -> tuple[bool, int, bool, int, int]:
-        has_region = any(each.type in self.site.region_types for each in need.walk())
-        parts = [self.parts[each] for each in need.walk() if each in self.parts]
+        has_region = any(each.type in self.cluster_index.region_types for each in need.walk())
+        chunks = [self.chunks[each] for each in need.walk() if each in self.chunks]
         keys = [
-            (p.hosts.bit_count(), not p.need.exclusive, -p.unit.gpus, -p.unit.cores) for p in parts
+            (p.hosts.bit_count(), not p.need.exclusive, -p.unit.gpus, -p.unit.cores) for p in chunks
         ]
         return not has_region, *min(keys, default=(0, False, 0, 0))
 
@@ -155,9 +156,9 @@ def _is_within(region: Region, outer: Region) -> bool:
 
 
 class _Attempt:
-    def __init__(self, plan: Composite, index: Index, among: int, trail: Trail) -> None:
-        self.plan, self.index, self.among, self.trail = plan, index, among, trail
-        self.units: dict[int, dict[Part, int]] = {}  # by rank
+    def __init__(self, composite: Composite, index: Index, among: int, trail: Trail) -> None:
+        self.composite, self.index, self.among, self.trail = composite, index, among, trail
+        self.units: dict[int, dict[Chunk, int]] = {}  # by rank
         self.used = 0  # the keys of `units`
         self.counted = 0  # nodes that stand for a `node` vertex
         self.closed = 0  # nodes that stand for an exclusive one
@@ -166,27 +167,27 @@ class _Attempt:
         self.draws: list[tuple[str, int, Region]] = []
 
     def run(self) -> Allocation:
-        (pieces,) = self._assign(self.plan.root, 1, self.plan.top)
+        (pieces,) = self._assign(self.composite.root, 1, self.composite.top)
         pools = self._draw()
-        by_rank: dict[int, Counter[tuple[Part, tuple[str, ...]]]] = {
+        by_rank: dict[int, Counter[tuple[Chunk, tuple[str, ...]]]] = {
             rank: Counter() for rank in ascending(self.used | self.claimed)
         }
         for piece in pieces:
-            by_rank[piece.rank][piece.part, piece.labels] += 1
+            by_rank[piece.rank][piece.chunk, piece.labels] += 1
         grants = (self._grant(rank, units) for rank, units in by_rank.items())
         return Allocation(tuple(grant for grant in grants if any(grant[1:])), pools)
 
     def _assign(self, need: Need, times: int, scope: Scope) -> list[list[_Piece]]:
-        """The pieces of each of `times` repetitions."""
-        plan, count = self.plan, times * need.amount
-        if need in plan.parts:
-            each = [[piece] for piece in self._place(plan.parts[need], count, scope)]
+        """Return the pieces of each of `times` repetitions of the need."""
+        composite, count = self.composite, times * need.amount
+        if need in composite.chunks:
+            each = [[piece] for piece in self._place(composite.chunks[need], count, scope)]
         elif need.type == "slot":
             each = self._children(need, count, scope)
             for pieces in each if need.label is not None else ():
                 first = min(pieces, key=lambda piece: piece.rank)
                 first.labels += (str(need.label),)
-        elif need.type in plan.site.shared_pools:
+        elif need.type in composite.cluster_index.shared_pools:
             self.draws.append((need.type, count, scope.region))
             return [[] for _ in range(times)]
         else:
@@ -205,7 +206,7 @@ class _Attempt:
         among = self.among & ~(self.claimed & ~scope.claimed)
         if need.exclusive:
             among &= ~self.used
-        usable = self.plan.usable_regions(need, scope.region, self.index, among)
+        usable = self.composite.usable_regions(need, scope.region, self.index, among)
         places = [(region, 1) for region in usable if region.path not in self.regions]
         for region, _ in self.trail.deal(count, places):
             if region.path in self.regions:
@@ -216,25 +217,25 @@ class _Attempt:
             yield Scope(region, scope.claimed | claim)
             self.closed |= claim
 
-    def _place(self, part: Part, count: int, scope: Scope) -> list[_Piece]:
+    def _place(self, chunk: Chunk, count: int, scope: Scope) -> list[_Piece]:
         among = self.among & scope.region.ranks & ~self.closed
-        if part.one_per_node:
-            among &= ~(self.used if part.need.exclusive else self.counted)
-        order, narrowed = self.plan.bench.policy.order, part.narrow(among) or 0
+        if chunk.one_per_node:
+            among &= ~(self.used if chunk.need.exclusive else self.counted)
+        order, narrowed = self.composite.context.policy.order, chunk.narrow(among) or 0
         own = narrowed & self.used  # loose memory, say, should join the job's slots
         ranks = chain(
-            part.candidates(self.index, own, order, part.buckets),
-            part.candidates(self.index, narrowed ^ own, order, part.buckets),
+            chunk.candidates(self.index, own, order, chunk.buckets),
+            chunk.candidates(self.index, narrowed ^ own, order, chunk.buckets),
         )
         pieces: list[_Piece] = []
         ceilings: dict[Hashable, int] = {}  # what the last node in each condition was given
         for rank in ranks:
             left, condition = count - len(pieces), self._condition(rank)
-            most = self._most(part, rank, min(left, ceilings.get(condition, left)))
+            most = self._most(chunk, rank, min(left, ceilings.get(condition, left)))
             units = ceilings[condition] = most and self.trail.pick(range(most, -1, -1))
             if units:
-                self._put(part, rank, units)
-                pieces += [_Piece(rank, part) for _ in range(units)]
+                self._put(chunk, rank, units)
+                pieces += [_Piece(rank, chunk) for _ in range(units)]
                 if units == left:
                     return pieces
         self.trail.effort += among.bit_count() // 4  # looking at nodes is work too
@@ -242,54 +243,54 @@ class _Attempt:
 
     def _condition(self, rank: int) -> Hashable:
         own = frozenset(self.units[rank].items()) if rank in self.units else None
-        return self.index.stocks[rank], own, self.plan.site.nodes[rank].ancestors
+        return self.index.free[rank], own, self.composite.cluster_index.nodes[rank].ancestors
 
-    def _most(self, part: Part, rank: int, limit: int) -> int:
-        most = limit and part.most(self.index.stocks[rank], limit)[0]
+    def _most(self, chunk: Chunk, rank: int, limit: int) -> int:
+        most = limit and chunk.most(self.index.free[rank], limit)[0]
         if rank in self.units:
             own = Counter({(other, ()): count for other, count in self.units[rank].items()})
-            while most and not self._try(rank, own + Counter({(part, ()): most})):
+            while most and not self._try(rank, own + Counter({(chunk, ()): most})):
                 most -= 1
         return most
 
-    def _put(self, part: Part, rank: int, units: int) -> None:
+    def _put(self, chunk: Chunk, rank: int, units: int) -> None:
         own = self.units.setdefault(rank, {})
-        own[part] = own.get(part, 0) + units
+        own[chunk] = own.get(chunk, 0) + units
         self.used |= 1 << rank
-        self.counted |= part.one_per_node << rank
-        self.closed |= part.need.exclusive << rank
+        self.counted |= chunk.one_per_node << rank
+        self.closed |= chunk.need.exclusive << rank
 
     def _try(
-        self, rank: int, units: Mapping[tuple[Part, tuple[str, ...]], int]
+        self, rank: int, units: Mapping[tuple[Chunk, tuple[str, ...]], int]
     ) -> Placement | None:
         needs = []
-        for (part, labels), count in units.items():
-            contents = part.needs
+        for (chunk, labels), count in units.items():
+            contents = chunk.needs
             for label in labels:
                 contents = (Need("slot", children=contents, label=label),)
             needs.append(Need("slot", children=contents).times(count))
         exclusive = bool(self.claimed >> rank & 1) or any(p.need.exclusive for p, _ in units)
-        bench = self.plan.bench
-        load = bench.load(tuple(needs), exclusive, self.plan.terms)
-        placement = bench.place(load, self.index.stocks[rank])
+        context = self.composite.context
+        request = context.request(tuple(needs), exclusive, self.composite.options)
+        placement = context.place(request, self.index.free[rank])
         if placement is TOO_INTRICATE:
             raise GaveUp
         return placement if isinstance(placement, Placement) else None
 
-    def _grant(self, rank: int, units: Mapping[tuple[Part, tuple[str, ...]], int]) -> Grant:
+    def _grant(self, rank: int, units: Mapping[tuple[Chunk, tuple[str, ...]], int]) -> Grant:
         placement = self._try(rank, units)
         if placement is None:
             raise DeadEnd
         return Grant(rank, *placement)
 
     def _draw(self) -> tuple[tuple[str, int], ...]:
-        """The innermost regions draw first, and all prefer the pools above the job's nodes."""
-        commons = self.index.stocks[self.plan.site.commons]
+        """Draw from shared pools: for the innermost regions first, and near the job's nodes."""
+        pools = self.index.free[self.composite.cluster_index.pool_rank]
         drawn: Counter[str] = Counter()
         for kind, amount, region in sorted(self.draws, key=lambda draw: -draw[2].path.count("/")):
-            homes = self.plan.pools_in(kind, region)
+            homes = self.composite.pools_in(kind, region)
             for vertex in sorted(homes, key=lambda vertex: not homes[vertex].ranks & self.used):
-                taken = max(min(amount, commons.pool(vertex) - drawn[vertex]), 0)
+                taken = max(min(amount, pools.pool(vertex) - drawn[vertex]), 0)
                 drawn[vertex] += taken
                 amount -= taken
             if amount:

@@ -1,10 +1,10 @@
-"""What no job holds on one node, and the arithmetic on it."""
+"""The free resources of one node, and the arithmetic on them."""
 
 from collections.abc import Iterable
 from typing import NamedTuple, TypeVar
 
 from skerry.jobspec.errors import SkerryError
-from skerry.scheduler.match.layout import Domain, Layout
+from skerry.scheduler.match.topology import Domain, NodeTopology
 from skerry.scheduler.model.allocation import Grant, added, gpus_in
 
 _Key = TypeVar("_Key", int, str)
@@ -16,7 +16,9 @@ class BookingError(SkerryError):
 
 
 class FreeResources(NamedTuple):
-    layout: Layout
+    """What no job holds on one node. It is a tuple, and so a key for memoised placements."""
+
+    topo: NodeTopology
     cores: int
     gpus: int  # neither held whole nor shared
     slices: int
@@ -30,53 +32,51 @@ class FreeResources(NamedTuple):
 
     @classmethod
     def unused(
-        cls, layout: Layout, out_cores: int = 0, out_gpus: int = 0, out_memory: int = 0
+        cls, topo: NodeTopology, out_cores: int = 0, out_gpus: int = 0, out_memory: int = 0
     ) -> "FreeResources":
-        whole = layout.cores, layout.gpus, layout.slices, layout.memory - out_memory
-        return _new(cls, (layout, *whole, (), (), False, out_cores, out_gpus, out_memory))
+        whole = topo.cores, topo.gpus, topo.slices, topo.memory - out_memory
+        return _new(cls, (topo, *whole, (), (), False, out_cores, out_gpus, out_memory))
 
     def emptied(self) -> "FreeResources":
-        """With no jobs, but with the same out of service."""
-        return FreeResources.unused(self.layout, self.out_cores, self.out_gpus, self.out_memory)
+        """Return the same node with no jobs, and the same outages."""
+        return FreeResources.unused(self.topo, self.out_cores, self.out_gpus, self.out_memory)
 
     @property
     def idle(self) -> bool:
-        layout = self.layout
+        topo = self.topo
         return (
-            self.cores == layout.cores
-            and self.gpus == layout.gpus
-            and self.slices == layout.slices
-            and self.memory + self.out_memory == layout.memory
+            self.cores == topo.cores
+            and self.gpus == topo.gpus
+            and self.slices == topo.slices
+            and self.memory + self.out_memory == topo.memory
             and not (self.drawn or self.exclusive)
         )
 
     def offered(self) -> tuple[int, int, int]:
-        """The cores, whole GPUs and slices that a job can have."""
+        """Return the masks of the cores, whole GPUs and slices that a job can have."""
         if self.out_cores or self.out_gpus:
-            slices = self.slices & ~self.layout.slices_on(self.out_gpus)
+            slices = self.slices & ~self.topo.slices_on(self.out_gpus)
             return self.cores & ~self.out_cores, self.gpus & ~self.out_gpus, slices
         return self.cores, self.gpus, self.slices
 
     def memory_of(self, domain: Domain) -> int:
-        """All that is in service there."""
-        whole = self.layout.memory
+        """Return the domain's memory that is in service, held or not."""
+        whole = self.topo.memory
         return domain.memory * (whole - self.out_memory) // whole if whole else 0
 
     def pool(self, name: str) -> int:
-        return (
-            0 if self.exclusive else self.layout.sizes.get(name, 0) - dict(self.drawn).get(name, 0)
-        )
+        return 0 if self.exclusive else self.topo.sizes.get(name, 0) - dict(self.drawn).get(name, 0)
 
     def room_in_shared(self) -> dict[int, int]:
-        """The bytes left on each GPU that already has a share."""
+        """Return the bytes left on each GPU that already has a share."""
         return {
-            gpu: max((self.layout.gpu[gpu].memory or 0) - held, 0)
+            gpu: max((self.topo.gpu[gpu].memory or 0) - held, 0)
             for gpu, held in self.shared
             if not self.out_gpus >> gpu & 1
         }
 
     def has_devices_of(self, grant: Grant) -> bool:
-        """Whether the grant's cores, GPUs and slices are unheld, whatever its amounts."""
+        """Return whether the grant's cores, GPUs and slices are free, whatever its amounts."""
         if grant.exclusive:
             return self.idle
         if grant.cores & ~self.cores or grant.gpus & ~self.gpus or grant.slices & ~self.slices:
@@ -86,19 +86,19 @@ class FreeResources(NamedTuple):
         return not self.exclusive
 
     def overdrawn_by(self, grant: Grant) -> bool:
-        """Whether an amount that the grant has just taken is now below zero."""
+        """Return whether an amount that the grant has just taken is now below zero."""
         if self.memory + self.out_memory < 0 and grant.node_memory:
             return True
         for gpu, _ in grant.gpu_shares:
-            if dict(self.shared)[gpu] > (self.layout.gpu[gpu].memory or 0):
+            if dict(self.shared)[gpu] > (self.topo.gpu[gpu].memory or 0):
                 return True
         return bool(grant.pools) and any(self.pool(name) < 0 for name, _ in grant.pools)
 
-    def without(self, grant: Grant) -> "FreeResources":
-        """Unchecked: whatever is already held stays held."""
-        layout, cores, gpus, slices, memory, shared, drawn, exclusive, _, _, _ = self
+    def allocate(self, grant: Grant) -> "FreeResources":
+        """Return what is left without the grant. Whatever is already held stays held."""
+        topo, cores, gpus, slices, memory, shared, drawn, exclusive, _, _, _ = self
         if exclusive or grant.exclusive:
-            return _new(FreeResources, (layout, 0, 0, 0, 0, (), (), True, *self[_OUT:]))
+            return _new(FreeResources, (topo, 0, 0, 0, 0, (), (), True, *self[_OUT:]))
         if grant.gpu_shares or shared:
             shareable = (gpus | gpus_in(shared)) & ~grant.gpus
             shared = added(shared, grant.gpu_shares)
@@ -110,11 +110,12 @@ class FreeResources(NamedTuple):
         gpus &= ~grant.gpus
         slices &= ~grant.slices
         memory -= grant.node_memory if grant.pools else grant.memory
-        left = layout, cores, gpus, slices, memory, shared, drawn, False
+        left = topo, cores, gpus, slices, memory, shared, drawn, False
         return _new(FreeResources, left + self[_OUT:])
 
-    def plus(self, grant: Grant) -> "FreeResources":
-        layout, cores, gpus, slices, memory, shared, drawn, exclusive, _, _, out_memory = self
+    def release(self, grant: Grant) -> "FreeResources":
+        """Return what is free with the grant back. Raises BookingError if it was not held."""
+        topo, cores, gpus, slices, memory, shared, drawn, exclusive, _, _, out_memory = self
         if exclusive and grant.exclusive:
             return self.emptied()
         unheld = grant.cores & cores or grant.gpus & gpus or grant.slices & slices
@@ -129,13 +130,13 @@ class FreeResources(NamedTuple):
         if grant.pools:
             drawn = added(drawn, grant.pools, -1)
             unheld = unheld or any(held < 0 for _, held in drawn)
-        if unheld or exclusive or grant.exclusive or memory + out_memory > layout.memory:
+        if unheld or exclusive or grant.exclusive or memory + out_memory > topo.memory:
             raise BookingError(f"released, but not held: {grant}")
-        left = layout, cores, gpus, slices, memory, shared, drawn, False
+        left = topo, cores, gpus, slices, memory, shared, drawn, False
         return _new(FreeResources, left + self[_OUT:])
 
-    def meet(self, other: "FreeResources") -> "FreeResources":
-        """What is free in both: the same node at two times."""
+    def intersect(self, other: "FreeResources") -> "FreeResources":
+        """Return what is free in both, which are the same node at two times."""
         if self.exclusive or other.exclusive:
             return self if self.exclusive else other
         shareable = (self.gpus | gpus_in(self.shared)) & (other.gpus | gpus_in(other.shared))

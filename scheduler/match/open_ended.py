@@ -11,8 +11,8 @@ from itertools import chain, islice
 
 from skerry.jobspec.model import Request
 from skerry.scheduler.match.bits import ascending
+from skerry.scheduler.match.compiled import CompiledRequest
 from skerry.scheduler.match.matcher import Matcher
-from skerry.scheduler.match.plan import Plan
 from skerry.scheduler.match.policy import freest_buckets
 from skerry.scheduler.match.repack import first_of, repack_reservation, swapped
 from skerry.scheduler.match.state import BookingError, State
@@ -73,14 +73,14 @@ class OpenEnded:
         state = self._promised[1] if endless and self._promised else self._lasting
         return self._matcher.fits(request, state)
 
-    def claim(self, job: int, request: Request, plan: Plan) -> Allocation:
+    def claim(self, job: int, request: Request, compiled: CompiledRequest) -> Allocation:
         """Empty if earlier reservations have claimed too much: they go first in any case."""
         ultimate, final = self._unpromised()
         if self._claimed_under is not self._live.outages:
             self._earlier_claims, self._claimed_under = {}, self._live.outages
         if not self._matcher.fits(request, ultimate):
             return Allocation(())
-        allocation = self._freest(request, plan, ultimate, final)
+        allocation = self._freest(request, compiled, ultimate, final)
         asked, earlier = self._earlier_claims.get(job, (None, allocation))
         # On a tie the fresh choice wins, since a restart would make that one too.
         stays = asked == request and self._still_held(earlier) < self._still_held(allocation)
@@ -90,19 +90,21 @@ class OpenEnded:
         self.promise(allocation)
         return allocation
 
-    def _freest(self, request: Request, plan: Plan, ultimate: State, final: State) -> Allocation:
+    def _freest(
+        self, request: Request, compiled: CompiledRequest, ultimate: State, final: State
+    ) -> Allocation:
         """Matches as if the fewest nodes, freest first, had been vacated."""
-        remaining = self._by_freedom(plan, ultimate, final)
-        ranks = [final.site.commons]
+        remaining = self._by_freedom(compiled, ultimate, final)
+        ranks = [final.cluster_index.pool_rank]
 
         def vacated(count: int) -> State:
             ranks.extend(islice(remaining, max(count + 1 - len(ranks), 0)))
             view = final.copy()
             for rank in ranks[: count + 1]:
-                view.index.put(rank, ultimate.index.stocks[rank])
+                view.index.put(rank, ultimate.index.free[rank])
             return view
 
-        too_few = plan.fewest_nodes - 1
+        too_few = compiled.fewest_nodes - 1
         count, found = too_few + 1, None
         while found is None or count > too_few:
             view = vacated(count)
@@ -117,41 +119,45 @@ class OpenEnded:
             self._matcher, request, *found, lambda *offer: self._least_missed(final, *offer)
         )
 
-    def _by_freedom(self, plan: Plan, ultimate: State, final: State) -> Iterator[int]:
-        parts = [part for part, _ in plan.demands]
+    def _by_freedom(
+        self, compiled: CompiledRequest, ultimate: State, final: State
+    ) -> Iterator[int]:
+        chunks = [chunk for chunk, _ in compiled.demands]
         useful = 0
-        for part in parts:
-            useful |= part.hosts & ultimate.index.nodes_in(part.buckets)
+        for chunk in chunks:
+            useful |= chunk.hosts & ultimate.index.nodes_in(chunk.buckets)
         index = final.index
-        gpus_first = any(part.unit.gpus for part in parts)
+        gpus_first = any(chunk.unit.gpus for chunk in chunks)
         buckets = freest_buckets(index, index.grid.all, gpus_first=gpus_first)
         freest = chain.from_iterable(ascending(index.nodes[b] & useful) for b in buckets)
-        return chain(freest, ascending(plan.allowed & ~useful))  # an exclusive rack needs those too
+        return chain(
+            freest, ascending(compiled.allowed & ~useful)
+        )  # an exclusive rack needs those too
 
     def _least_missed(self, final: State, grant: Grant, cores: int, gpus: int) -> tuple[int, int]:
         """Gathers what the job lacks as it comes free, but leaves the cores that it does not."""
-        stock, count = final.index.stocks[grant.rank], grant.cores.bit_count()
-        gpus = swapped(grant.gpus, gpus, stock.gpus)
+        avail, count = final.index.free[grant.rank], grant.cores.bit_count()
+        gpus = swapped(grant.gpus, gpus, avail.gpus)
         holders = [held for _, held in sorted(self._holders.get(grant.rank, {}).items())]
-        if (stock.cores & cores).bit_count() < count:
-            return first_of(count, cores, stock.cores, *(held.cores for held in holders)), gpus
+        if (avail.cores & cores).bit_count() < count:
+            return first_of(count, cores, avail.cores, *(held.cores for held in holders)), gpus
         wanted = gpus | grant.shared_gpus
         awaited = [
             h for h in holders if (h.gpus | h.shared_gpus) & wanted or h.slices & grant.slices
         ]
-        if grant.node_memory > stock.memory:
+        if grant.node_memory > avail.memory:
             awaited += [held for held in holders if held.node_memory]
-        busy = stock.cores & ~self._live.index.stocks[grant.rank].cores
-        return first_of(count, cores, *(held.cores for held in awaited), busy, stock.cores), gpus
+        busy = avail.cores & ~self._live.index.free[grant.rank].cores
+        return first_of(count, cores, *(held.cores for held in awaited), busy, avail.cores), gpus
 
     def _still_held(self, allocation: Allocation) -> tuple[int, int, int]:
         devices = cores = memory = 0
         for grant in allocation.grants:
-            stock = self._lasting.index.stocks[grant.rank]
-            devices += ((grant.gpus | grant.shared_gpus) & ~stock.gpus).bit_count()
-            devices += (grant.slices & ~stock.slices).bit_count()
-            cores += (grant.cores & ~stock.cores).bit_count()
-            memory += max(grant.node_memory - stock.memory, 0)
+            avail = self._lasting.index.free[grant.rank]
+            devices += ((grant.gpus | grant.shared_gpus) & ~avail.gpus).bit_count()
+            devices += (grant.slices & ~avail.slices).bit_count()
+            cores += (grant.cores & ~avail.cores).bit_count()
+            memory += max(grant.node_memory - avail.memory, 0)
         return devices, cores, memory
 
     def _unpromised(self) -> tuple[State, State]:
@@ -177,8 +183,8 @@ class OpenEnded:
 
 
 def _deduct(state: State, allocation: Allocation) -> None:
-    for grant in state.site.bookings(allocation):
-        state.index.put(grant.rank, state.index.stocks[grant.rank].without(grant))
+    for grant in state.cluster_index.bookings(allocation):
+        state.index.put(grant.rank, state.index.free[grant.rank].allocate(grant))
 
 
 def _is_free(allocation: Allocation, state: State) -> bool:

@@ -1,11 +1,14 @@
-"""The match policies: the order in which nodes are tried, and how a node's insides are chosen."""
+"""The match policies: the order in which nodes are tried, and the gauges that filter them."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from skerry.scheduler.match.bits import ascending, descending
-from skerry.scheduler.match.index import Index
-from skerry.scheduler.match.selection import ById, Nearest, Picks
+from skerry.scheduler.match.free import FreeResources
+from skerry.scheduler.match.index import Index, Measure
+from skerry.scheduler.match.request import GPU_OR_SLICE, Amounts
+from skerry.scheduler.match.selection import ById, Nearest, Selector
+from skerry.scheduler.match.topology import slice_size
 
 # The ranks that are in these buckets and, unless it is None, in this set of nodes.
 Order = Callable[[Index, int, int | None], Iterator[int]]
@@ -18,7 +21,7 @@ def fullest_first(index: Index, buckets: int, among: int | None) -> Iterator[int
 
 
 def fewest_nodes(index: Index, buckets: int, among: int | None) -> Iterator[int]:
-    """As `fullest_first`, but with the most free cores first among nodes otherwise alike."""
+    """Order nodes as `fullest_first` does, but by most free cores among those otherwise alike."""
     buckets &= index.filled
     width = index.grid.row
     while buckets:
@@ -53,8 +56,10 @@ def _highest_first(index: Index, buckets: int, among: int | None) -> Iterator[in
 
 
 class Policy(NamedTuple):
+    """How a match policy orders nodes, and selects within one."""
+
     order: Order
-    picks: Picks
+    selector: Selector
     high: bool = False
     packs: bool = False
     spreads: bool = False  # slots that name no node go by their cores' ids, whatever the node
@@ -73,3 +78,63 @@ BY_NAME = {
     "hinodex": Policy(_highest_first, _HIGH, high=True, whole_nodes=True),
     "firstnodex": Policy(_freest_first, _HIGH, high=True, whole_nodes=True),
 }
+
+
+_MB = 20  # sizes are gauged in whole MB, rounded down on both sides, to save digits
+
+
+def floors(amounts: Amounts) -> list[tuple[Measure, int]]:
+    """Return the gauges that a node must pass for these amounts, each with its least value."""
+    found: list[tuple[Measure, int]] = []
+    for (kind, size), amount in amounts.items():
+        if kind == "memory":
+            found.append(((_memory, ""), amount >> _MB))
+        elif kind == "gpu-memory":
+            found.append(((_room_on_any_gpu, ""), size >> _MB))
+        elif kind == GPU_OR_SLICE:
+            found.append(((_devices, ""), amount))
+        elif kind == "mig" or kind.startswith("mig-"):
+            found.append(((_slices, kind[4:]), amount))
+        elif kind not in ("core", "gpu"):
+            found.append(((_pool, kind), amount))
+    return found
+
+
+def preference(amounts: Amounts) -> tuple[Measure, int] | None:
+    """Return the gauge by which `pack` prefers nodes, tightest first, and its least value."""
+    if sizes := [size for kind, size in amounts if kind == "gpu-memory"]:
+        return (_room_on_shared_gpu, ""), max(min(sizes) >> _MB, 1)
+    if ("mig", 0) in amounts and not any(kind.startswith("mig-") for kind, _ in amounts):
+        return (_smallest_slice, ""), 1
+    return None
+
+
+def _memory(avail: FreeResources, _: str) -> int:
+    return max(avail.memory, 0) >> _MB
+
+
+def _pool(avail: FreeResources, name: str) -> int:
+    return max(avail.pool(name), 0)
+
+
+def _room_on_shared_gpu(avail: FreeResources, _: str) -> int:
+    return max(avail.room_in_shared().values(), default=0) >> _MB
+
+
+def _room_on_any_gpu(avail: FreeResources, _: str) -> int:
+    whole = (avail.topo.gpu[gpu].memory or 0 for gpu in ascending(avail.offered()[1]))
+    return max(max(whole, default=0) >> _MB, _room_on_shared_gpu(avail, ""))
+
+
+def _devices(avail: FreeResources, _: str) -> int:
+    return avail.offered()[1].bit_count() + _slices(avail, "")
+
+
+def _slices(avail: FreeResources, profile: str) -> int:
+    free = (avail.topo.slice[number][1] for number in ascending(avail.offered()[2]))
+    return sum(profile in ("", mig.profile) for mig in free)
+
+
+def _smallest_slice(avail: FreeResources, _: str) -> int:
+    free = (avail.topo.slice[number][1] for number in ascending(avail.offered()[2]))
+    return min((1 + slice_size(mig) for mig in free), default=0)

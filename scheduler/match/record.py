@@ -13,7 +13,7 @@ from typing import Any
 
 from skerry.jobspec.errors import FormatError
 from skerry.jobspec.idset import decode_mask, encode_mask, mask_ids, to_mask
-from skerry.scheduler.match.site import Site
+from skerry.scheduler.match.index import ClusterIndex
 from skerry.scheduler.model.allocation import UNIFIED, Allocation, Grant, Restored, Slot, clients_of
 from skerry.scheduler.model.cluster import Cluster, Node
 from skerry.scheduler.model.inventory import Gpu, Inventory
@@ -37,7 +37,7 @@ def to_record(allocation: Allocation, cluster: Cluster) -> dict[str, Any]:
 
 
 def from_record(data: dict[str, Any], cluster: Cluster) -> Allocation:
-    """Whatever of the allocation this cluster has. That may be nothing."""
+    """Return whatever of a stored allocation this cluster has, which may be nothing."""
     if data["version"] != VERSION:
         raise FormatError(
             f"an allocation is stored in format {data['version']}, but this release reads {VERSION}"
@@ -48,7 +48,7 @@ def from_record(data: dict[str, Any], cluster: Cluster) -> Allocation:
         for rank in map(cluster.rank_of, names)
         if rank is not None
     ]
-    homes = Site.of(cluster).pool_homes.values()
+    homes = ClusterIndex.of(cluster).pool_homes.values()
     pools = [pool for pool in data.get("pools", ()) if any(pool[0] in each for each in homes)]
     return Restored(tuple(sorted(grants)), tuple((vertex, amount) for vertex, amount in pools))
 
@@ -72,7 +72,7 @@ class _Machine:
 def _write(machine: _Machine, fields: tuple[Any, ...]) -> dict[str, Any]:
     grant, inventory = Grant(0, *fields), machine.inventory
     gpus = {gpu.id: _identity(gpu) for gpu in inventory.gpus}
-    slices = [piece.uuid for _, piece in inventory.slices]
+    slices = [mig.uuid for _, mig in inventory.slices]
 
     def named(holder: Grant | Slot) -> list[Any]:
         return [
@@ -107,7 +107,7 @@ def _read(written: dict[str, Any], node: Node) -> Grant:
         for name in (gpu.id, gpu.pci_bus_id, gpu.uuid)
         if not gpu.mig_mode
     }
-    slices = {piece.uuid: number for number, (_, piece) in enumerate(inventory.slices)}
+    slices = {mig.uuid: number for number, (_, mig) in enumerate(inventory.slices)}
 
     def found(
         cpus: str, whole: Iterable[str | int] = (), mig: Iterable[str] = ()

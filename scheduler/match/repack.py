@@ -21,12 +21,12 @@ def repack_reservation(
         nodes |= 1 << grant.rank
         if grant.exclusive:
             continue
-        stock = view.index.stocks[grant.rank]
-        cores, gpus = choose(grant, *stock.offered()[:2])
+        avail = view.index.free[grant.rank]
+        cores, gpus = choose(grant, *avail.offered()[:2])
         differs |= (cores, gpus) != (grant.cores, grant.gpus)
         if grant.gpu_shares:
-            gpus = stock.gpus
-        view.index.put(grant.rank, stock._replace(cores=cores, gpus=gpus))
+            gpus = avail.gpus
+        view.index.put(grant.rank, avail._replace(cores=cores, gpus=gpus))
     return (differs and matcher.match(request, view, nodes)) or allocation
 
 

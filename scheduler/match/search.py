@@ -1,4 +1,4 @@
-"""Backtracking by replay.
+"""A backtracking search that replays its attempt.
 
 An attempt is straight-line code that asks its `Trail` at each choice, best option first. After a
 dead end it runs again with the last choice that has an alternative changed. Most requests succeed
@@ -14,7 +14,7 @@ _Result = TypeVar("_Result")
 
 
 class DeadEnd(Exception):  # noqa: N818  # not fitting is a result, not an error
-    pass
+    """The choices so far lead to no match."""
 
 
 class GaveUp(Exception):  # noqa: N818
@@ -22,6 +22,8 @@ class GaveUp(Exception):  # noqa: N818
 
 
 class Trail:
+    """The choices that an attempt is to make."""
+
     __slots__ = ("_position", "_script", "effort")
 
     def __init__(self) -> None:
@@ -40,7 +42,7 @@ class Trail:
     def deal(
         self, count: int, capacities: Sequence[tuple[_Option, int]]
     ) -> Iterator[tuple[_Option, int]]:
-        """Divides equal things among places, in every way but once each, earlier places first."""
+        """Divide equal things among places, in every way but once each, earlier places first."""
         room = sum(capacity for _, capacity in capacities)
         if room < count:
             raise DeadEnd
@@ -65,7 +67,7 @@ class Trail:
 
 
 def explore(attempt: Callable[[Trail], _Result], allowance: int) -> _Result | None:
-    """The first success, or None if there is none. `allowance` counts the choices replayed."""
+    """Return the first success, or None. `allowance` bounds the choices that are replayed."""
     trail = Trail()
     while True:
         try:

@@ -1,13 +1,11 @@
-"""Counting: whether a node has enough of everything for a load and, if not, what it lacks."""
+"""Counts whether a node has enough of everything for a request and, if not, what it lacks."""
 
 import sys
 from typing import NamedTuple
 
 from skerry.jobspec.idset import mask_ids
 from skerry.scheduler.match.free import FreeResources
-from skerry.scheduler.match.gpus import eligible
-from skerry.scheduler.match.layout import Domain, Layout
-from skerry.scheduler.match.load import (
+from skerry.scheduler.match.request import (
     CORE,
     DEVICE,
     GPU,
@@ -15,16 +13,17 @@ from skerry.scheduler.match.load import (
     MEMORY,
     MIG,
     Amounts,
-    Box,
-    Terms,
+    MatchOptions,
+    RequestVertex,
 )
+from skerry.scheduler.match.topology import Domain, NodeTopology, eligible
 from skerry.scheduler.model.allocation import MPS_CLIENT, clients_of
 
 _SLICES_PER_PROCESS = 64  # since driver R570
 
 
 class Shortfall(NamedTuple):
-    """Memory and GPU memory are in bytes.
+    """Too little of one resource. Memory and GPU memory are in bytes.
 
     Where there is enough of everything but no arrangement works, the resource is "slot".
     """
@@ -37,14 +36,14 @@ class Shortfall(NamedTuple):
 
 
 class Supply:
-    """What a stock offers to one request."""
+    """What a node's free resources offer to one request."""
 
-    __slots__ = ("cores", "eligible", "gpus", "layout", "slices", "stock", "terms")
+    __slots__ = ("avail", "cores", "eligible", "gpus", "options", "slices", "topo")
 
-    def __init__(self, stock: FreeResources, terms: Terms) -> None:
-        self.stock, self.layout, self.terms = stock, stock.layout, terms
-        self.eligible = eligible(stock.layout, terms.gpu, terms.mps)
-        self.cores, self.gpus, self.slices = stock.offered()
+    def __init__(self, avail: FreeResources, options: MatchOptions) -> None:
+        self.avail, self.topo, self.options = avail, avail.topo, options
+        self.eligible = eligible(avail.topo, options.gpu, options.mps)
+        self.cores, self.gpus, self.slices = avail.offered()
 
     def of(self, key: tuple[str, int], domain: Domain) -> int:
         kind, size = key
@@ -53,7 +52,7 @@ class Supply:
         if kind == "gpu":
             return (self.gpus & domain.gpus & self.eligible.gpus).bit_count()
         if kind == "memory":
-            return max(min(self.stock.memory, domain.memory), 0)
+            return max(min(self.avail.memory, domain.memory), 0)
         if kind == "gpu-memory":
             rooms = self.rooms(domain).items()
             return sum(min(room // size, self.clients_left(gpu)) for gpu, room in rooms)
@@ -61,84 +60,84 @@ class Supply:
             return self.of(GPU, domain) + self.of(MIG, domain)
         if kind == "mig" or kind.startswith("mig-"):
             return self._slices(kind, domain).bit_count()
-        return max(self.stock.pool(kind), 0)
+        return max(self.avail.pool(kind), 0)
 
     def rooms(self, domain: Domain) -> dict[int, int]:
-        """The bytes that shares can have on each GPU."""
+        """Return the bytes that shares can have on each GPU."""
         usable = self.eligible.shareable & domain.gpus
-        rooms = {gpu: self.layout.gpu[gpu].memory or 0 for gpu in mask_ids(self.gpus & usable)}
-        return rooms | {g: n for g, n in self.stock.room_in_shared().items() if usable >> g & 1}
+        rooms = {gpu: self.topo.gpu[gpu].memory or 0 for gpu in mask_ids(self.gpus & usable)}
+        return rooms | {g: n for g, n in self.avail.room_in_shared().items() if usable >> g & 1}
 
     def shares_by_memory(self, size: int, domain: Domain) -> int:
-        """How many there would be room for, if MPS took any number of clients."""
+        """Return how many shares would fit, if MPS took any number of clients."""
         shares = sum(room // size for room in self.rooms(domain).values())
-        return min(shares, max(self.stock.memory, 0) // size) if self._is_unified() else shares
+        return min(shares, max(self.avail.memory, 0) // size) if self._is_unified() else shares
 
     def clients_left(self, gpu: int) -> int:
         if not self.eligible.through_mps >> gpu & 1:
             return sys.maxsize
-        return max(self.stock.pool(clients_of(gpu)), 0)
+        return max(self.avail.pool(clients_of(gpu)), 0)
 
     def charge(self, gpu: int) -> int:
-        """What a whole GPU with unified memory takes of the node's: as much as was asked for."""
-        asked = self.terms.gpu.min_memory if self.terms.gpu else 0
-        return min(asked, self.layout.gpu[gpu].memory or 0)
+        """Return what a whole GPU with unified memory takes of the node's memory."""
+        asked = self.options.gpu.min_memory if self.options.gpu else 0
+        return min(asked, self.topo.gpu[gpu].memory or 0)
 
     def copies(self, amounts: Amounts, domain: Domain) -> int:
         return min([self.of(key, domain) // amount for key, amount in amounts.items()], default=1)
 
     def is_idle(self, domain: Domain) -> bool:
-        stock = self.stock
-        held_gpus = domain.gpus & self.layout.gpus & ~stock.gpus
-        held = domain.cores & ~stock.cores or held_gpus or domain.slices & ~stock.slices
-        return not held and stock.memory >= stock.memory_of(domain)
+        avail = self.avail
+        held_gpus = domain.gpus & self.topo.gpus & ~avail.gpus
+        held = domain.cores & ~avail.cores or held_gpus or domain.slices & ~avail.slices
+        return not held and avail.memory >= avail.memory_of(domain)
 
-    def shortfall(self, box: Box, domain: Domain) -> Shortfall | None:
-        """What one instance of the box lacks in the domain. None is no proof that it fits."""
-        lacking = self._lacking(box.total, domain)
-        if self.layout.unified and (not lacking or self._is_part_of_more(lacking)):
-            lacking = self._lacking_unified(box.total) or lacking
-        for bundle in box.bundles:
+    def shortfall(self, vertex: RequestVertex, domain: Domain) -> Shortfall | None:
+        """Return what one such vertex lacks in the domain. None is no proof that it fits."""
+        lacking = self._lacking(vertex.total, domain)
+        if self.topo.unified and (not lacking or self._is_part_of_more(lacking)):
+            lacking = self._lacking_unified(vertex.total) or lacking
+        for bundle in vertex.bundles:
             lacking = lacking or self._hidden(bundle, domain)
-        if lacking is None and box.confined:
-            for inner, count in box.confined:
+        if lacking is None and vertex.confined:
+            for inner, count in vertex.confined:
                 if lacking := self._too_few_places(inner, count, domain):
                     break
         return lacking
 
     def lacks(self, amounts: Amounts) -> dict[tuple[str, int], Shortfall]:
-        """Everything of which the node as a whole has too little."""
-        node, found = self.layout.node, {}
+        """Return everything of which the node as a whole has too little."""
+        node, found = self.topo.node, {}
         for key, wanted in amounts.items():
             if key == DEVICE:
                 wanted += amounts.get(GPU, 0) + amounts.get(MIG, 0)
             if (available := self.of(key, node)) < wanted:
                 found[key] = self._describe(key, wanted, available, node)
-        if self.layout.unified and (memory := self._lacking_unified(amounts)):
+        if self.topo.unified and (memory := self._lacking_unified(amounts)):
             found[MEMORY] = memory
         return found
 
-    def places(self, box: Box, scope: Domain) -> list[tuple[Domain, int]]:
-        """Where a confined box can go, and how many of it."""
-        domains = self._domains(box, scope)
-        if box.local:
-            return [(domain, self.copies(box.total, domain)) for domain in domains]
-        usable = [domain for domain in domains if not box.exclusive or self.is_idle(domain)]
-        return [(domain, 1) for domain in usable if not self.shortfall(box, domain)]
+    def places(self, vertex: RequestVertex, scope: Domain) -> list[tuple[Domain, int]]:
+        """Return where a confined vertex can go, and how many of it."""
+        domains = self._domains(vertex, scope)
+        if vertex.local:
+            return [(domain, self.copies(vertex.total, domain)) for domain in domains]
+        usable = [domain for domain in domains if not vertex.exclusive or self.is_idle(domain)]
+        return [(domain, 1) for domain in usable if not self.shortfall(vertex, domain)]
 
     def _slices(self, kind: str, domain: Domain) -> int:
         fitting = self.eligible.slices if kind == "mig" else self.eligible.profiles.get(kind, 0)
         return self.slices & domain.slices & fitting
 
     def _hidden(self, bundle: Amounts, domain: Domain) -> Shortfall | None:
-        """What the driver would keep from a process that was given all of these devices."""
-        if self.layout.one_slice_per_process:
+        """Return what the driver would hide from a process that had all of these devices."""
+        if self.topo.one_slice_per_process:
             if bundle[MIG] > 1:
                 return Shortfall("mig", bundle[MIG], 1, "process")
             return Shortfall("gpu", bundle.get(GPU, 1), 0, "process")
         for (kind, _), wanted in bundle.items():
             if kind.startswith("mig"):
-                shown = self.layout.instances_in(self._slices(kind, domain))
+                shown = self.topo.instances_in(self._slices(kind, domain))
                 if wanted > (shown := min(shown, _SLICES_PER_PROCESS)):
                     return Shortfall(kind, wanted, shown, "process")
         return None
@@ -155,13 +154,13 @@ class Supply:
         return worst
 
     def _is_unified(self) -> bool:
-        """Whether the load can have no GPU with memory of its own."""
-        return not self.eligible.gpus & ~self.layout.unified
+        """Return whether every GPU that the request could have uses the node's memory."""
+        return not self.eligible.gpus & ~self.topo.unified
 
     def _is_part_of_more(self, lacking: Shortfall) -> bool:
-        """With unified memory, whether the lack is better told of the node's and GPUs' as one."""
+        """Return whether the lack is better told of the node's and the GPUs' memory as one."""
         if lacking.resource == "gpu-memory":
-            return lacking.available > self.stock.memory
+            return lacking.available > self.avail.memory
         return lacking.resource == "memory" and lacking.per == "node"
 
     def _lacking_unified(self, amounts: Amounts) -> Shortfall | None:
@@ -170,7 +169,7 @@ class Supply:
         each = min(map(self.charge, mask_ids(self.eligible.gpus)), default=0)
         wanted = amounts.get(MEMORY, 0) + amounts.get(GPU, 0) * each
         wanted += sum(size * count for (_, size), count in amounts.items())
-        available = max(self.stock.memory, 0)
+        available = max(self.avail.memory, 0)
         return Shortfall("memory", wanted, available) if wanted > available else None
 
     def _describe(self, key: tuple[str, int], wanted: int, found: int, domain: Domain) -> Shortfall:
@@ -184,24 +183,24 @@ class Supply:
             wanted *= size
         return Shortfall("gpu" if key == DEVICE else kind, wanted, found, domain.type)
 
-    def _too_few_places(self, box: Box, count: int, scope: Domain) -> Shortfall | None:
-        room = sum(capacity for _, capacity in self.places(box, scope))
+    def _too_few_places(self, vertex: RequestVertex, count: int, scope: Domain) -> Shortfall | None:
+        room = sum(capacity for _, capacity in self.places(vertex, scope))
         if room >= count:
             return None
-        domains = self._domains(box, scope)
+        domains = self._domains(vertex, scope)
         if not room:
-            reasons = [self.shortfall(box, domain) for domain in domains]
+            reasons = [self.shortfall(vertex, domain) for domain in domains]
             if reasons and all(reasons):
                 return max(filter(None, reasons), key=lambda each: each.available / each.wanted)
-        return Shortfall(box.type, count, room, scope.type)
+        return Shortfall(vertex.type, count, room, scope.type)
 
-    def _domains(self, box: Box, scope: Domain) -> list[Domain]:
-        if not box.local:
-            return [each for each in self.layout.domains[box.type] if scope.contains(each)]
-        domains = _local_domains(self.layout, box)
-        if scope is self.layout.node:
+    def _domains(self, vertex: RequestVertex, scope: Domain) -> list[Domain]:
+        if not vertex.local:
+            return [each for each in self.topo.domains[vertex.type] if scope.contains(each)]
+        domains = _local_domains(self.topo, vertex)
+        if scope is self.topo.node:
             return domains
-        parts = (
+        pieces = (
             each._replace(
                 cores=each.cores & scope.cores,
                 gpus=each.gpus & scope.gpus,
@@ -209,23 +208,24 @@ class Supply:
             )
             for each in domains
         )
-        return [part for part in parts if part.cores]
+        return [piece for piece in pieces if piece.cores]
 
 
-def _local_domains(layout: Layout, slot: Box) -> list[Domain]:
-    """Near its GPUs, or in their NUMA node if it is too large for that.
+def _local_domains(topo: NodeTopology, slot: RequestVertex) -> list[Domain]:
+    """Return where a slot with required locality may lie.
 
-    Without GPUs: in one NUMA node, or in one socket if it is too large for that.
+    With GPUs that is near them, or else in one NUMA node if the slot is too large. Without, it is
+    in one NUMA node, or else in one socket.
     """
     if slot.needs_devices:
         cores, gpus = slot.total[CORE], slot.total.get(GPU, 0)
-        numa = [each._replace(memory=layout.memory) for each in layout.domains["numanode"]]
-        for domains in layout.neighbourhoods, numa:
+        numa = [each._replace(memory=topo.memory) for each in topo.domains["numanode"]]
+        for domains in topo.neighbourhoods, numa:
             if any(d.cores.bit_count() >= cores and d.gpus.bit_count() >= gpus for d in domains):
                 return domains
-        return layout.neighbourhoods
+        return topo.neighbourhoods
     level: list[Domain] = []
-    for level in layout.levels:
+    for level in topo.levels:
         if any(domain.cores.bit_count() >= slot.total[CORE] for domain in level):
             break
-    return [domain._replace(memory=layout.memory) for domain in level]
+    return [domain._replace(memory=topo.memory) for domain in level]

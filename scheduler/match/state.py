@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from skerry.scheduler.match.bits import ascending
 from skerry.scheduler.match.free import BookingError, FreeResources
-from skerry.scheduler.match.site import Site
+from skerry.scheduler.match.index import ClusterIndex
 from skerry.scheduler.model.allocation import UNIFIED, Allocation, Grant, Restored
 from skerry.scheduler.model.cluster import Cluster
 
@@ -34,7 +34,7 @@ class Totals(NamedTuple):
 
 
 class Outages(NamedTuple):
-    """Replaced, never changed, so that `is` tells whether anything has happened."""
+    """What is out of service. It is replaced, never changed, so `is` tells of a change."""
 
     nodes: int
     devices: dict[int, tuple[int, int]]  # rank -> withdrawn cores and GPUs
@@ -46,18 +46,22 @@ class ReadOnlyState:
 
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
-        self.site = Site.of(cluster)
-        self.index = self.site.unused.copy()
+        self.cluster_index = ClusterIndex.of(cluster)
+        self.index = self.cluster_index.unused.copy()
         self.outages = Outages(0, {}, {})
 
     def copy(self) -> "State":
         twin = State.__new__(State)
-        twin.cluster, twin.site, twin.outages = self.cluster, self.site, self.outages
+        twin.cluster, twin.cluster_index, twin.outages = (
+            self.cluster,
+            self.cluster_index,
+            self.outages,
+        )
         twin.index = self.index.copy()
         return twin
 
     def emptied(self) -> "State":
-        """The cluster with no jobs, but with the same nodes, cores and GPUs out of service."""
+        """Return the cluster with no jobs, and the same outages."""
         empty = State(self.cluster)
         empty.adopt(self.outages)
         return empty
@@ -69,18 +73,18 @@ class ReadOnlyState:
         return self.outages.devices.get(rank, (0, 0))
 
     def free(self, rank: int) -> Free:
-        stock = self.index.stocks[rank]
-        layout, memory = stock.layout, max(stock.memory, 0)
+        avail = self.index.free[rank]
+        topo, memory = avail.topo, max(avail.memory, 0)
         shares = tuple(
-            (gpu, min(room, memory) if layout.unified >> gpu & 1 else room)
-            for gpu, room in stock.room_in_shared().items()
+            (gpu, min(room, memory) if topo.unified >> gpu & 1 else room)
+            for gpu, room in avail.room_in_shared().items()
         )
-        pools = tuple((name, max(stock.pool(name), 0)) for name in layout.sizes if name != UNIFIED)
-        return Free(*stock.offered(), memory, shares, pools, stock.exclusive)
+        pools = tuple((name, max(avail.pool(name), 0)) for name in topo.sizes if name != UNIFIED)
+        return Free(*avail.offered(), memory, shares, pools, avail.exclusive)
 
     def free_pools(self) -> dict[str, int]:
-        """What is left of each pool above the nodes, by its vertex in the cluster's graph."""
-        return dict(self.free(self.site.commons).pools)
+        """Return what is left of each pool above the nodes, by its vertex in the graph."""
+        return dict(self.free(self.cluster_index.pool_rank).pools)
 
     def totals(self) -> Totals:
         index = self.index
@@ -90,24 +94,24 @@ class ReadOnlyState:
             nodes += size * counts.idle
             cores += size * counts.cores
             gpus += size * counts.gpus
-        sliced = sum(ranks for layout, ranks in self.site.ranks_of.items() if layout.slices)
-        stocks = (index.stocks[rank] for rank in ascending(sliced & ~self.outages.nodes))
-        return Totals(nodes, cores, gpus, sum(stock.offered()[2].bit_count() for stock in stocks))
+        sliced = sum(ranks for topo, ranks in self.cluster_index.ranks_of.items() if topo.slices)
+        avails = (index.free[rank] for rank in ascending(sliced & ~self.outages.nodes))
+        return Totals(nodes, cores, gpus, sum(avail.offered()[2].bit_count() for avail in avails))
 
 
 class State(ReadOnlyState):
     """What is free, as jobs and outages change it."""
 
     def take(self, allocation: Allocation) -> None:
-        """Raises BookingError, and changes nothing, if any of it is held already."""
+        """Book the allocation. If any of it is held, raise BookingError and change nothing."""
         self._apply(allocation, _taken_back if isinstance(allocation, Restored) else _taken)
 
     def release(self, allocation: Allocation) -> None:
-        """Raises BookingError, and changes nothing, if any of it is not held."""
-        self._apply(allocation, FreeResources.plus)
+        """Free the allocation. If any of it is not held, raise BookingError and change nothing."""
+        self._apply(allocation, FreeResources.release)
 
     def set_available(self, rank: int, available: bool) -> None:
-        if available != self.is_available(rank) and self.site.everyone >> rank & 1:
+        if available != self.is_available(rank) and self.cluster_index.working_ranks >> rank & 1:
             self.outages = self.outages._replace(nodes=self.outages.nodes ^ 1 << rank)
             self.index.set_available(rank, available)
 
@@ -121,7 +125,7 @@ class State(ReadOnlyState):
         self._set_withdrawn(rank, out_cores & ~cores, out_gpus & ~gpus)
 
     def withdraw_memory(self, rank: int, amount: int) -> None:
-        """Instead of what was withdrawn before. Jobs keep what they hold."""
+        """Set how much of a node's memory is not offered. Jobs keep what they hold."""
         if amount != self.outages.memory.get(rank, 0):
             amounts = self.outages.memory | {rank: amount}
             self.outages = self.outages._replace(memory={r: n for r, n in amounts.items() if n})
@@ -140,24 +144,24 @@ class State(ReadOnlyState):
     def _apply(
         self, allocation: Allocation, change: Callable[[FreeResources, Grant], FreeResources]
     ) -> None:
-        grants, index = self.site.bookings(allocation), self.index
+        grants, index = self.cluster_index.bookings(allocation), self.index
         if len(grants) == 1:
-            index.put(grants[0].rank, change(index.stocks[grants[0].rank], grants[0]))
+            index.put(grants[0].rank, change(index.free[grants[0].rank], grants[0]))
             return
         # A wide job has the same of many nodes that are alike, so work each such run out once.
         runs: list[tuple[list[int], FreeResources]] = []
         ranks: list[int] = []
-        stocks, previous, before, fields = index.stocks, -1, None, None
+        avails, previous, before, fields = index.free, -1, None, None
         for grant in grants:
             rank, own = grant[0], grant[1:]
             if rank <= previous:
                 raise BookingError(f"listed twice, or out of order: {grant}")
-            if stocks[rank] is not before or own != fields:
-                before, fields, ranks = stocks[rank], own, []
+            if avails[rank] is not before or own != fields:
+                before, fields, ranks = avails[rank], own, []
                 runs.append((ranks, change(before, grant)))
             ranks.append(previous := rank)
-        for ranks, stock in runs:
-            index.put_all(ranks, stock)
+        for ranks, avail in runs:
+            index.put_all(ranks, avail)
 
     def _set_withdrawn(self, rank: int, cores: int, gpus: int) -> None:
         if (cores, gpus) != self.withdrawn(rank):
@@ -168,24 +172,24 @@ class State(ReadOnlyState):
             self._mark(rank, cores, gpus)
 
     def _mark(self, rank: int, cores: int, gpus: int) -> None:
-        stock = self.index.stocks[rank]
-        self.index.put(rank, stock._replace(out_cores=cores, out_gpus=gpus))
+        avail = self.index.free[rank]
+        self.index.put(rank, avail._replace(out_cores=cores, out_gpus=gpus))
 
     def _mark_memory(self, rank: int, amount: int) -> None:
-        stock = self.index.stocks[rank]
-        free = 0 if stock.exclusive else stock.memory + stock.out_memory - amount
-        self.index.put(rank, stock._replace(memory=free, out_memory=amount))
+        avail = self.index.free[rank]
+        free = 0 if avail.exclusive else avail.memory + avail.out_memory - amount
+        self.index.put(rank, avail._replace(memory=free, out_memory=amount))
 
 
-def _taken(stock: FreeResources, grant: Grant) -> FreeResources:
-    stock = _taken_back(stock, grant)
+def _taken(avail: FreeResources, grant: Grant) -> FreeResources:
+    avail = _taken_back(avail, grant)
     has_amounts = not grant.exclusive and (grant.memory or grant.gpu_shares or grant.pools)
-    if has_amounts and stock.overdrawn_by(grant):
+    if has_amounts and avail.overdrawn_by(grant):
         raise BookingError(f"more than is free: {grant}")
-    return stock
+    return avail
 
 
-def _taken_back(stock: FreeResources, grant: Grant) -> FreeResources:
-    if not stock.has_devices_of(grant):
+def _taken_back(avail: FreeResources, grant: Grant) -> FreeResources:
+    if not avail.has_devices_of(grant):
         raise BookingError(f"booked twice: {grant}")
-    return stock.without(grant)
+    return avail.allocate(grant)

@@ -38,7 +38,7 @@ class Timeline:
 
     def __init__(self, state: ReadOnlyState, ends: Sequence[End], now: float) -> None:
         self.present = state.copy()
-        self._site = site = state.site
+        self._cluster_index = cluster_index = state.cluster_index
         self._ends, self._ended = ends, 0
         self._soon = nextafter(now, inf)  # when a job that has overrun is expected to end
         self._expiries: list[tuple[float, int]] = []  # heap: (a booking's end, its nodes)
@@ -47,14 +47,14 @@ class Timeline:
         self.changing = 0  # the nodes with steps or claims
         self.times = [now]
         self.touched = [0]  # by segment: the nodes that change as it starts
-        grid, nodes_in = site.grid, state.index.nodes_in
+        grid, nodes_in = cluster_index.grid, state.index.nodes_in
         buckets = grid.idle, grid.at_least(1, 0, idle=False), grid.at_least(0, 1, idle=False)
-        self.sets = [[nodes_in(each)] for each in buckets] + [[site.everyone]]
+        self.sets = [[nodes_in(each)] for each in buckets] + [[cluster_index.working_ranks]]
 
     def copy(self) -> "Timeline":
         twin = copy(self)
         twin._expiries, twin.times, twin.touched = self._expiries[:], self.times[:], self.touched[:]
-        twin._steps = {rank: (times[:], stocks[:]) for rank, (times, stocks) in self._steps.items()}
+        twin._steps = {rank: (times[:], avails[:]) for rank, (times, avails) in self._steps.items()}
         twin._claims = {rank: grants[:] for rank, grants in self._claims.items()}
         twin.sets = [sets[:] for sets in self.sets]
         return twin
@@ -64,14 +64,14 @@ class Timeline:
         nodes, start = 0, max(start, self.times[0])
         losses: dict[tuple[int, float, float], int] = {}
         first = self._segment_at(start)
-        for grant in self._site.bookings(allocation):
+        for grant in self._cluster_index.bookings(allocation):
             node = 1 << grant.rank
             nodes |= node
-            times, stocks = self._steps_of(grant.rank)
-            for step in range(_split(times, stocks, start), _split(times, stocks, end)):
-                stocks[step] = stocks[step].without(grant)
+            times, avails = self._steps_of(grant.rank)
+            for step in range(_split(times, avails, start), _split(times, avails, end)):
+                avails[step] = avails[step].allocate(grant)
                 until = times[step + 1] if step + 1 < len(times) else inf
-                for kind, member in enumerate(_memberships(stocks[step])):
+                for kind, member in enumerate(_memberships(avails[step])):
                     if not member:
                         key = kind, times[step], until
                         losses[key] = losses.get(key, 0) | node
@@ -84,7 +84,7 @@ class Timeline:
             heappush(self._expiries, (end, nodes))
         for (kind, since, until), lost in losses.items():
             span = slice(bisect_left(self.times, since), bisect_left(self.times, until))
-            kept = self._site.everyone & ~lost
+            kept = self._cluster_index.working_ranks & ~lost
             self.sets[kind][span] = [members & kept for members in self.sets[kind][span]]
         return nodes
 
@@ -96,7 +96,7 @@ class Timeline:
     def claim(self, allocation: Allocation) -> int:
         """Book from an unknown time on, which hinders only what never ends. Return the nodes."""
         nodes = 0
-        for grant in self._site.bookings(allocation):
+        for grant in self._cluster_index.bookings(allocation):
             self._claims.setdefault(grant.rank, []).append(grant)
             nodes |= 1 << grant.rank
         self.changing |= nodes
@@ -105,16 +105,16 @@ class Timeline:
     def throughout(self, rank: int, start: float, end: float) -> FreeResources:
         """Return what stays free on a node from the start until just before the end."""
         if rank in self._steps:
-            times, stocks = self._steps[rank]
+            times, avails = self._steps[rank]
             first = bisect_right(times, start) - 1
-            stock = stocks[first]
-            for later in stocks[first + 1 : bisect_left(times, end)]:
-                stock = stock.meet(later)
+            avail = avails[first]
+            for later in avails[first + 1 : bisect_left(times, end)]:
+                avail = avail.intersect(later)
         else:
-            stock = self.present.index.stocks[rank]
+            avail = self.present.index.free[rank]
         for grant in self._claims.get(rank, ()) if end == inf else ():
-            stock = stock.without(grant)
-        return stock
+            avail = avail.allocate(grant)
+        return avail
 
     def show(self, view: State, nodes: int, start: float, end: float) -> None:
         """Set those nodes of the view to what stays free from the start until the end."""
@@ -170,10 +170,10 @@ class Timeline:
             return False
         limit = min(len(ends), self._ended + _ENDS_AT_ONCE)
         while self._ended < limit and ends[self._ended][0] <= time:
-            for grant in self._site.bookings(ends[self._ended][2]):
-                times, stocks = self._steps_of(grant.rank)
-                for step in range(_split(times, stocks, time), len(times)):
-                    stocks[step] = stocks[step].plus(grant)
+            for grant in self._cluster_index.bookings(ends[self._ended][2]):
+                times, avails = self._steps_of(grant.rank)
+                for step in range(_split(times, avails, time), len(times)):
+                    avails[step] = avails[step].release(grant)
                 nodes |= 1 << grant.rank
             self._ended += 1
         while self._expiries and self._expiries[0][0] <= time:
@@ -203,18 +203,18 @@ class Timeline:
 
     def _steps_of(self, rank: int) -> tuple[list[float], list[FreeResources]]:
         if rank not in self._steps:
-            self._steps[rank] = [self.times[0]], [self.present.index.stocks[rank]]
+            self._steps[rank] = [self.times[0]], [self.present.index.free[rank]]
         return self._steps[rank]
 
 
-def _split(times: list[float], stocks: list[FreeResources], time: float) -> int:
+def _split(times: list[float], avails: list[FreeResources], time: float) -> int:
     """Return the step that starts at this time, which is made if there is none."""
     step = bisect_left(times, time)
     if time != inf and (step == len(times) or times[step] != time):
         times.insert(step, time)
-        stocks.insert(step, stocks[step - 1])
+        avails.insert(step, avails[step - 1])
     return step
 
 
-def _memberships(stock: FreeResources) -> tuple[bool, bool, bool]:
-    return stock.idle, bool(stock.cores), bool(stock.gpus)
+def _memberships(avail: FreeResources) -> tuple[bool, bool, bool]:
+    return avail.idle, bool(avail.cores), bool(avail.gpus)

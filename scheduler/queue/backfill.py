@@ -15,7 +15,7 @@ from math import inf
 
 from skerry.jobspec.model import Request
 from skerry.scheduler.match.calendar import Calendar
-from skerry.scheduler.match.joint import Joined
+from skerry.scheduler.match.compiled import Joined
 from skerry.scheduler.match.record import from_record, to_record
 from skerry.scheduler.match.resources import Resources
 from skerry.scheduler.match.state import State
@@ -365,7 +365,7 @@ class BackfillScheduler:
             self._state.has_backfilled = True
         starts = [(job, allocation)]
         if isinstance(allocation, Joined):
-            starts = list(zip(self._state.groups.start(job), allocation.parts, strict=True))
+            starts = list(zip(self._state.groups.start(job), allocation.members, strict=True))
         for member, own in starts:
             self._state.demands.pop(member.id, None)
             if member.setback:  # Its alarm would else take a running job out of the queue.

@@ -213,7 +213,7 @@ def _held(resources: ReadOnlyResources, rank: int, kind: Kind) -> tuple[int, ...
     """Return how many of the node's cores, GPUs and slices jobs hold."""
     state = resources.state
     if rank not in state.outages.devices:
-        cores, gpus, slices = state.index.stocks[rank].offered()
+        cores, gpus, slices = state.index.free[rank].offered()
         return kind[0] - cores.bit_count(), kind[1] - gpus.bit_count(), kind[2] - slices.bit_count()
     # What is withdrawn is not free, yet nobody holds it.
     return tuple(mask.bit_count() for mask in resources.masks_held(rank))

@@ -10,7 +10,7 @@ from skerry.jobspec.count import Count
 from skerry.jobspec.model import Request, Resource
 from skerry.scheduler.match.bits import ascending
 from skerry.scheduler.match.calendar import Reservation
-from skerry.scheduler.match.need import SIZED
+from skerry.scheduler.match.request import SIZED
 from skerry.scheduler.match.state import ReadOnlyState
 from skerry.scheduler.match.timeline import Timeline
 from skerry.scheduler.model.allocation import Allocation

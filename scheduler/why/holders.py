@@ -6,10 +6,10 @@ from itertools import chain, islice
 from skerry.jobspec import jobid
 from skerry.jobspec.idset import mask_ids
 from skerry.scheduler.match.bits import ascending
-from skerry.scheduler.match.gpus import eligible
-from skerry.scheduler.match.load import DEVICE
 from skerry.scheduler.match.refusal import Basis
+from skerry.scheduler.match.request import DEVICE
 from skerry.scheduler.match.state import ReadOnlyState
+from skerry.scheduler.match.topology import eligible
 from skerry.scheduler.model.allocation import MPS_CLIENT, Allocation, Grant, clients_of
 from skerry.scheduler.why import words
 
@@ -25,9 +25,9 @@ class Holding:
 
     def __init__(self, holders: Holders, resource: str, basis: Basis, state: ReadOnlyState) -> None:
         self._resource, self._basis, self._state = resource, basis, state
-        regions = state.site.region_types
+        regions = state.cluster_index.region_types
         self._is_a_place = resource in ("slot", "node", "socket", "numanode", *regions)
-        self._is_above_nodes = bool(basis.ranks >> state.site.commons & 1)
+        self._is_above_nodes = bool(basis.ranks >> state.cluster_index.pool_rank & 1)
         self._sum = 0
         self._shared: set[tuple[int, int]] = set()  # (rank, GPU): one GPU, however many shares
         examined = list(islice(self._jobs(holders), _MOST_EXAMINED + 1))
@@ -71,9 +71,9 @@ class Holding:
         return sum(map(self._add, grants))
 
     def _add(self, grant: Grant) -> float:
-        resource, terms = self._resource, self._basis.terms
-        stock = self._state.index.stocks[grant.rank]
-        layout = stock.layout
+        resource, terms = self._resource, self._basis.options
+        stock = self._state.index.free[grant.rank]
+        layout = stock.topo
         if grant.exclusive:  # It also keeps others from what has come back into service since.
             cores, gpus, slices = stock.emptied().offered()
             grant = grant._replace(

@@ -13,7 +13,7 @@ from skerry.jobspec.model import Request
 from skerry.jobspec.wording import likely, quote
 from skerry.scheduler.discovery.listing import explain as explain_exclusion
 from skerry.scheduler.match.bits import ascending
-from skerry.scheduler.match.plan import Plan
+from skerry.scheduler.match.compiled import CompiledRequest
 from skerry.scheduler.match.refusal import Basis, Refusal, closest_host
 from skerry.scheduler.match.resources import ReadOnlyResources
 from skerry.scheduler.match.shortfall import Shortfall
@@ -99,10 +99,10 @@ def _why_never_together(group: Request, queue: QueueView) -> Reason:
     where = "no one node" if group.same_node else "not even the empty cluster"
     message = f"its {len(sizes)} jobs need {needs} at once, and {where} has room for them all"
     reason: Reason = {"code": "unsatisfiable", "cause": "together", "message": message}
-    resources, plan = queue.resources, queue.resources.matcher.plan(group)
-    if not group.same_node or not isinstance(plan, Plan):
+    resources, plan = queue.resources, queue.resources.matcher.compile(group)
+    if not group.same_node or not isinstance(plan, CompiledRequest):
         return reason
-    if (closest := closest_host(plan, resources.state.site)) is None:
+    if (closest := closest_host(plan, resources.state.cluster_index)) is None:
         return reason
     node, (resource, wanted, available, _) = resources.cluster.nodes[closest[0]], closest[1]
     message += f"; {node.name} has {words.quantity(resource, words.at_most(resource, available))}"
@@ -200,7 +200,7 @@ class Shortage:
     def need(self) -> str:
         """Return the sentence's first section, such as "needs 4 cores on one node"."""
         refusal = self._refusal
-        need = f"{'one of its parts ' * refusal.is_of_a_part}needs {self._wanted(self._overall)}"
+        need = f"{'one of its parts ' * refusal.is_of_one_chunk}needs {self._wanted(self._overall)}"
         if refusal.per == "node" and refusal.nodes_needed > 1:
             need += f" on each of {refusal.nodes_needed:,} nodes"
         elif not self._counts_nodes and not self._groups:

@@ -9,7 +9,7 @@ from math import inf
 import pytest
 
 from skerry.jobspec.idset import mask_ids
-from skerry.scheduler.match import layout
+from skerry.scheduler.match import topology
 from skerry.scheduler.match.calendar import Calendar
 from skerry.scheduler.match.matcher import POLICIES
 from skerry.scheduler.match.record import from_record, to_record
@@ -89,7 +89,7 @@ def test_a_request_is_granted_exactly_when_the_oracle_finds_a_way(seed, monkeypa
     rng = random.Random(seed)
     policy = rng.choice(["pack"] * 4 + list(POLICIES))
     mps = [1, 0, 2, 0][seed % 4]  # so few clients that they run out
-    monkeypatch.setattr(layout, "MPS_CLIENTS", mps)
+    monkeypatch.setattr(topology, "MPS_CLIENTS", mps)
     scene = Scene(any_cluster(rng), policy, mps=bool(mps))
     matcher, state, cluster = scene.matcher, scene.state, scene.cluster
     world, empty, running = World(cluster, mps=mps), World(cluster, mps=mps), []
@@ -119,7 +119,7 @@ def test_a_request_is_granted_exactly_when_the_oracle_finds_a_way(seed, monkeypa
         check_free(state, world)
     for allocation in running:
         state.release(allocation)
-    assert state.index.stocks == state.emptied().index.stocks
+    assert state.index.free == state.emptied().index.free
     assert state.index.nodes == state.emptied().index.nodes
 
 
@@ -146,8 +146,8 @@ class Diary:
             state = self.at(time)
             for start, _, _ in self.bookings.values():
                 if time < start < time + duration:
-                    for rank, stock in enumerate(self.at(start).index.stocks):
-                        state.index.put(rank, state.index.stocks[rank].meet(stock))
+                    for rank, avail in enumerate(self.at(start).index.free):
+                        state.index.put(rank, state.index.free[rank].intersect(avail))
             if self.scene.matcher.fits(request, state):
                 return time
         return inf

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from skerry.jobspec.count import Count
-from skerry.scheduler.match import layout
+from skerry.scheduler.match import topology
 from tests.scheduler.core.untidy import MB, History
 from tests.scheduler.history import for_each_seed
 from tests.scheduler.why.recount import MPS_CLIENTS, SIZES, Recount
@@ -16,7 +16,7 @@ SEEDS, STEPS = 70, 30
 
 @pytest.fixture(autouse=True)
 def few_mps_clients(monkeypatch):
-    monkeypatch.setattr(layout, "MPS_CLIENTS", MPS_CLIENTS)
+    monkeypatch.setattr(topology, "MPS_CLIENTS", MPS_CLIENTS)
 
 
 def lowered(resources, kind, count):

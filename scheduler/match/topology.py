@@ -1,11 +1,13 @@
-"""A shape's graph, compiled to masks."""
+"""A node's graph compiled to masks, and which of its GPUs and slices a request may have."""
 
+import re
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import permutations, takewhile
 from typing import NamedTuple
 
 from skerry.jobspec.idset import mask_ids, to_mask
+from skerry.jobspec.model import GpuFilter
 from skerry.scheduler.model.allocation import UNIFIED, clients_of
 from skerry.scheduler.model.inventory import MPS_CLIENTS, Gpu, MigSlice
 from skerry.scheduler.model.shape import NODE, Shape, Vertex
@@ -14,7 +16,7 @@ DOMAIN_TYPES = ("socket", "numanode")
 
 
 class Domain(NamedTuple):
-    """A part of a node, and all that is below it."""
+    """A socket, NUMA node or node, with all that is below it."""
 
     type: str
     cores: int
@@ -26,7 +28,9 @@ class Domain(NamedTuple):
         return not other.cores & ~self.cores
 
 
-class Layout:
+class NodeTopology:
+    """The masks and distances that all nodes of one shape share."""
+
     def __init__(self, shape: Shape) -> None:
         self._graph = shape.graph
         inventory = shape.inventory
@@ -72,18 +76,18 @@ class Layout:
         return to_mask(gpu for gpu, own in self.slices_of.items() if own & slices)
 
     def visible_beside(self, gpus: int, slices: int) -> int:
-        """The slices that CUDA would still show to a process that has these devices."""
+        """Return the slices that CUDA would still show to a process that has these devices."""
         if self.one_slice_per_process and gpus | slices:
             return 0
         return self.slices ^ sum(instance for instance in self._split if instance & slices)
 
     def instances_in(self, slices: int) -> int:
-        """How many GPU instances they belong to."""
+        """Return how many GPU instances the slices belong to."""
         unsplit = slices & ~sum(self._split)
         return unsplit.bit_count() + sum(bool(slices & instance) for instance in self._split)
 
     def alike(self, slices: int) -> list[int]:
-        """Divides slices of one profile on one GPU. The emptiest GPU instance comes first."""
+        """Group slices of one profile on one GPU by GPU instance, the emptiest first."""
         groups = [slices & ~sum(self._split), *(slices & instance for instance in self._split)]
         return sorted(filter(None, groups), key=int.bit_count, reverse=True)
 
@@ -92,7 +96,7 @@ class Layout:
         return int(link.get("bandwidth", 0))
 
     def _distance(self, gpu: int, peer: int) -> int:
-        """Grows with the PCIe hops between two GPUs, and much more with each domain crossed."""
+        """Score two GPUs by the PCIe hops, and much more by the domains, between them."""
         ours, theirs = self._paths[gpu], self._paths[peer]
         pairs = zip(ours, theirs, strict=False)
         shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
@@ -112,7 +116,7 @@ class Layout:
         return domains
 
     def _memory_share(self, cores: int, numa_memory: Sequence[int]) -> Iterable[int]:
-        """Sockets that share a NUMA node divide its memory by their cores."""
+        """Yield the cores' fraction of each NUMA node's memory, which sockets may share."""
         for number, size in enumerate(numa_memory):
             if ("numanode", number) in self._graph:
                 own = self._below(("numanode", number), "core")
@@ -132,10 +136,90 @@ class Layout:
 
 
 def _split_instances(slices: Sequence[tuple[Gpu, MigSlice]]) -> list[int]:
-    """The slices of each GPU instance that has several compute instances."""
+    """Return the slices of each GPU instance that has several compute instances."""
     instances: dict[tuple[int, int], int] = {}
-    for number, (gpu, piece) in enumerate(slices):
-        if piece.gpu_instance is not None:
-            key = gpu.id, piece.gpu_instance
+    for number, (gpu, mig) in enumerate(slices):
+        if mig.gpu_instance is not None:
+            key = gpu.id, mig.gpu_instance
             instances[key] = instances.get(key, 0) | 1 << number
     return [mask for mask in instances.values() if mask.bit_count() > 1]
+
+
+_GB = 2**30
+_NAMED_SIZE = re.compile(r"([0-9]{1,4}) ?gb", re.IGNORECASE)
+_LARGEST_GDDR = 48 * _GB  # larger cards have HBM, whose error correction costs no capacity
+
+
+class Eligible(NamedTuple):
+    """The GPUs and slices of a node that pass a request's filter."""
+
+    gpus: int
+    shareable: int
+    through_mps: int  # those of `shareable` whose shares are an MPS server's clients
+    slices: int
+    profiles: dict[str, int]  # such as "mig-1g.10gb" -> those of `slices` that have it
+    smallest_first: tuple[int, ...]  # the masks in `profiles`
+
+
+@lru_cache(maxsize=1024)
+def eligible(topo: NodeTopology, wanted: GpuFilter | None, mps: bool) -> Eligible:
+    model, least = wanted or GpuFilter()
+    gpus = [
+        gpu
+        for gpu in topo.gpu.values()
+        if not gpu.mig_mode and _is_model(gpu, model) and advertised_memory(gpu) >= least
+    ]
+    profiles: dict[str, int] = {}
+    by_size = sorted(enumerate(topo.slice), key=lambda item: slice_size(item[1][1]))
+    for number, (gpu, mig) in by_size:
+        if _is_model(gpu, model) and _advertised(mig.profile, mig.memory) >= least:
+            name = f"mig-{mig.profile}"
+            profiles[name] = profiles.get(name, 0) | 1 << number
+    shareable = [gpu for gpu in gpus if gpu.memory and (mps or not gpu.exclusive_process)]
+    return Eligible(
+        to_mask(gpu.id for gpu in gpus),
+        to_mask(gpu.id for gpu in shareable),
+        to_mask(gpu.id for gpu in shareable if mps and gpu.vendor == "nvidia"),
+        sum(profiles.values()),
+        profiles,
+        tuple(profiles.values()),
+    )
+
+
+@lru_cache(maxsize=256)
+def slice_size(mig: MigSlice) -> int:
+    """Return a key that orders slices by memory, and then by compute units."""
+    compute = re.match(r"[0-9]", mig.profile)
+    return _advertised(mig.profile, mig.memory) // _GB * 10 + int(compute[0] if compute else 0)
+
+
+def advertised_memory(gpu: Gpu) -> int:
+    """Return the size on the box. Drivers report less: an "80GB" H100 has 81,559 MiB."""
+    return _advertised(gpu.model or "", gpu.memory)
+
+
+def _advertised(name: str, reported: int | None) -> int:
+    size = _round_up(reported or 0, _GB)
+    named = _NAMED_SIZE.search(name)
+    # The 480GB in a GH200's name is its CPU's memory.
+    if named and (not reported or int(named[1]) * _GB < 1.25 * size):
+        return max(size, int(named[1]) * _GB)
+    # Error correction takes a sixteenth of GDDR memory: a "24GB" A10 has 23,028 MiB.
+    raw = (reported or 0) * 16 // 15
+    nominal = _round_up(raw, 8 * _GB)
+    return nominal if nominal <= _LARGEST_GDDR and raw >= 0.98 * nominal else size
+
+
+def _round_up(size: int, step: int) -> int:
+    return -(-size // step) * step
+
+
+def _is_model(gpu: Gpu, model: str | None) -> bool:
+    """Return whether the model is part of the name. "A10" is not an A100, nor "H200" a GH200."""
+    if model is None:
+        return True
+    return bool(re.search(rf"(?<![a-z0-9]){re.escape(_plain(model))}(?![0-9])", _plain(gpu.model)))
+
+
+def _plain(name: str | None) -> str:
+    return re.sub(r"[\s_-]+", " ", (name or "").lower()).strip()
