@@ -1,7 +1,6 @@
 """The bodies of requests about jobs, and how each is read into what it asks for."""
 
 import math
-from functools import cached_property
 from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -109,18 +108,22 @@ class SelectionRequest(Body, json_schema_extra={"examples": [{"tag": "sweep"}]})
     user: Annotated[_Name, _A_NAME] | None = None
     """Whose jobs with the tag: by default the caller's; * is everyone's."""
 
-    @cached_property
-    def selection(self) -> Selection:
-        if (self.ids is None) == (self.tag is None):
-            raise JobspecError.at("", 'expected either "ids" or "tag"')
-        if self.ids is None:
-            return Selection({}, self.tag, self.user)
-        if self.user is not None:
-            raise JobspecError.at("/user", 'goes with "tag", not with "ids"')
-        return Selection.of_ids(self.ids)
+    _selection: Selection
 
-    def model_post_init(self, context: object) -> None:
-        _ = self.selection  # Many ids take long, and only while it is read is a body off the loop.
+    @model_validator(mode="after")
+    def _select(self) -> Self:
+        """Decode the ids while the body is read, which for a long one is off the event loop."""
+        if (self.ids is None) == (self.tag is None):
+            raise ValueError('expected either "ids" or "tag"')
+        if self.ids is not None and self.user is not None:
+            raise JobspecError.at("/user", 'goes with "tag", not with "ids"')
+        by_tag = Selection({}, self.tag, self.user)
+        self._selection = by_tag if self.ids is None else Selection.of_ids(self.ids)
+        return self
+
+    @property
+    def selection(self) -> Selection:
+        return self._selection
 
 
 class WaitRequest(SelectionRequest, json_schema_extra={"examples": [{"tag": "x", "timeout": 0}]}):
