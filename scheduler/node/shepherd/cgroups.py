@@ -133,20 +133,22 @@ class PartCgroup:
             kind: one for kind, one in by_kind.items() if kind in bounds or kind == "memory"
         }
         self.directories = {one: f"{one.base}/{name}" for one in self._by_kind.values()}
-        self.instances: tuple[MemoryCgroup, ...] = ()
+        self._instance_limits: dict[MemoryCgroup, tuple[str, int]] = {}  # owner and bytes
         self._memory = None
         if hierarchy := by_kind.get("memory"):
             parent = str(hierarchy.base)
-            for owner, attempt, _ in bounds.get("instances", ()):
+            for owner, attempt, limit in bounds.get("instances", ()):
                 parent = f"{parent}/instance-{owner}-{attempt}"
-                self.instances += (MemoryCgroup(parent, hierarchy.unified),)
+                self._instance_limits[MemoryCgroup(parent, hierarchy.unified)] = owner, limit
             self.directories[hierarchy] = f"{parent}/{name}"
             self._memory = MemoryCgroup(f"{parent}/{name}", hierarchy.unified)
+        self.instances = tuple(self._instance_limits)  # outermost first
+        self.is_limited = bool(self.limit or self.instances)
         self.unified = next((path for one, path in self.directories.items() if one.unified), "")
 
     def create(self) -> None:
         """Makes the directories. Raises OSError, or LaunchError for CPUs that cannot be had."""
-        for cgroup, _, limit in self._instances():
+        for cgroup, (_, limit) in self._instance_limits.items():
             self._open_instance(cgroup, limit)
         for directory in self.directories.values():
             os.mkdir(directory)
@@ -181,10 +183,6 @@ class PartCgroup:
     def pids(self) -> set[int]:
         return set().union(*map(pids_below, self.directories.values()))
 
-    @property
-    def is_limited(self) -> bool:
-        return bool(self.limit or self.instances)
-
     def resident(self) -> int | None:
         return self._memory.resident() if self._memory else None
 
@@ -204,16 +202,12 @@ class PartCgroup:
         peak = peak or self._memory.resident()
         used = f"its own processes had used up to {_in_words(peak)}"
         used += f" {asked}" if self.limit else ""
-        for cgroup, owner, limit in reversed(self._instances()):
+        for cgroup, (owner, limit) in reversed(self._instance_limits.items()):
             if cgroup.has_run_out():
                 whole = f"the instance of {owner} needed more than its {_in_words(limit)}"
                 return f"ran out of memory: {whole}; {used}", 0
         advice = "" if self.is_limited else ", and a job without --mem is the first to be killed"
         return f"the node ran out of memory; {used}{advice}", 0
-
-    def _instances(self) -> list[tuple[MemoryCgroup, str, int]]:
-        pairs = zip(self.instances, self.bounds.get("instances", ()), strict=False)
-        return [(cgroup, owner, limit) for cgroup, (owner, _, limit) in pairs]
 
     def _open_instance(self, cgroup: MemoryCgroup, limit: int) -> None:
         try:

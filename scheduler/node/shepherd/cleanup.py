@@ -126,16 +126,19 @@ def remove_if_empty(directory: str) -> bool:
     return True
 
 
-def _remove_tree(directory: str) -> None:
-    """Removes even what the job made read-only. This may take long."""
-    if not stat.S_ISDIR(os.lstat(directory).st_mode):  # the job put a link or a file in its place
-        Path(directory).unlink()
-        return
-    _open_up(Path(directory))
-    for parent, children, _ in os.walk(directory):
-        for child in children:
-            _open_up(Path(parent, child))
-    shutil.rmtree(directory, ignore_errors=True)
+def _remove(directory: str) -> None:
+    """Removes even what the job made read-only. It is for a fork, and may take long."""
+    with contextlib.suppress(OSError, LaunchError):
+        # As its owner, who could otherwise steer root through links that are swapped meanwhile.
+        become(os.lstat(directory).st_uid)
+        if not stat.S_ISDIR(os.lstat(directory).st_mode):  # The job has put a link or a file there.
+            os.unlink(directory)
+            return
+        _open_up(Path(directory))
+        for parent, children, _ in os.walk(directory):
+            for child in children:
+                _open_up(Path(parent, child))
+        shutil.rmtree(directory, ignore_errors=True)
 
 
 def _open_up(directory: Path) -> None:
@@ -224,19 +227,17 @@ class Cleanup:
 
 
 def fork_command(command: Command) -> int:
-    return fork(partial(_run, command))
-
-
-def _run(command: Command) -> None:
-    os.setsid()
-    os.dup2(1, 2)  # both to /dev/null
-    for signum in IGNORED_SIGNALS:
-        signal.signal(signum, signal.SIG_DFL)
-    try:
-        become(command.get("user"))
-        os.execvpe(command["argv"][0], command["argv"], command["environment"])
-    except (OSError, LaunchError):
+    def run() -> None:
+        os.setsid()
+        os.dup2(1, 2)  # both to /dev/null
+        for signum in IGNORED_SIGNALS:
+            signal.signal(signum, signal.SIG_DFL)
+        with contextlib.suppress(OSError, LaunchError):
+            become(command.get("user"))
+            os.execvpe(command["argv"][0], command["argv"], command["environment"])
         os._exit(127)
+
+    return fork(run)
 
 
 def remove_all(directories: list[str]) -> None:
@@ -249,10 +250,3 @@ def remove_all(directories: list[str]) -> None:
                     remove_if_empty(directory)
             return
         time.sleep(1)
-
-
-def _remove(directory: str) -> None:
-    # As its owner, who could otherwise steer root through links that are swapped meanwhile.
-    with contextlib.suppress(OSError, LaunchError):
-        become(os.lstat(directory).st_uid)
-        _remove_tree(directory)

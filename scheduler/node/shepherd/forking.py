@@ -87,15 +87,14 @@ def _group_id(name: str, uid: int | None) -> int | None:
 def become(uid: int | None, group: str | None = None) -> bool:
     """Becomes the user, with no way back. Returns False if the user may not have that group."""
     gid = _group_id(group, uid) if group else None
-    _set_ids(uid, gid)
+    if uid is not None and uid != os.geteuid():
+        _set_ids(uid, gid)
+    elif gid is not None:
+        os.setgid(gid)
     return not group or gid is not None
 
 
-def _set_ids(uid: int | None, gid: int | None) -> None:
-    if uid is None or uid == os.geteuid():
-        if gid is not None:
-            os.setgid(gid)
-        return
+def _set_ids(uid: int, gid: int | None) -> None:
     try:
         try:
             account = pwd.getpwuid(uid)

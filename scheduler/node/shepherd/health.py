@@ -44,11 +44,8 @@ class NodeHealth:
 
     def admits(self, descriptors: int) -> bool:
         """Whether there is room for another part, which takes so many descriptors."""
-        if not self.trouble and self.budget.held:
-            if not self.budget.has_room(descriptors):
-                self.mark_unfit(self.budget.shortage)
-            elif why := self._pids.shortage():
-                self.mark_unfit(why)
+        if not self.trouble and (why := self._crowding(descriptors)):
+            self.mark_unfit(why)
         return not self.trouble
 
     def note_start(self) -> None:
@@ -65,7 +62,8 @@ class NodeHealth:
         if not self.trouble:
             self.trouble = self._look()
         elif now() >= self._next_trial:
-            self.trouble = self._diagnose() or self._crowding()
+            # With room for only one more, the whole queue would come and go for each job's end.
+            self.trouble = self._diagnose() or self._crowding(self.budget.size // 4)
 
     def blame(
         self, job: int, plan: Plan, code: int, *, by_starter: bool, is_limited: bool
@@ -112,8 +110,7 @@ class NodeHealth:
         except OSError as error:
             return f"it cannot write to {self.temporary}: {error.strerror}"
         try:
-            _try_descriptors()
-            _try_forks()
+            _try_descriptors_and_forks()
         except OSError as error:
             return shortage_of(error.errno)
         return None
@@ -138,13 +135,11 @@ class NodeHealth:
             return shortage_of(errno.ENOMEM)
         return None
 
-    def _crowding(self) -> str | None:
-        """Returns what is nearly used up: the whole queue would come and go for each job's end."""
+    def _crowding(self, descriptors: int) -> str | None:
+        """Returns what the running parts have left too little of."""
         if not self.budget.held:
             return None
-        if not self.budget.has_room(self.budget.size // 4):
-            return self.budget.shortage
-        return self._pids.shortage()
+        return self.budget.shortage(descriptors) or self._pids.shortage()
 
 
 def shortage_of(code: int | None) -> str:
@@ -171,9 +166,7 @@ class _PidsLimit:
                 with contextlib.suppress(OSError):
                     left = limit - int((place / "pids.current").read_bytes())
                     if left < min(_LEAST_PROCESSES, limit // 2):
-                        return (
-                            f"{shortage_of(errno.EAGAIN)}: its cgroup allows {limit:,} (pids.max)"
-                        )
+                        return f"it is short of processes: its cgroup allows {limit:,} (pids.max)"
                     is_roomy &= left > 4 * _LEAST_PROCESSES
         self._next_look = now() + 0.1 * is_roomy
         return None
@@ -197,18 +190,10 @@ def _check_room(directory: Path, size: int = 0, files: int = 0, *, for_root: boo
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
-def _try_descriptors() -> None:
-    with contextlib.ExitStack() as stack:
+def _try_descriptors_and_forks() -> None:
+    """Raises OSError unless a few of each can be had. A child counts until it is waited for."""
+    with contextlib.ExitStack() as held:
         for _ in range(_TRIAL_DESCRIPTORS):
-            stack.callback(os.close, os.dup(0))
-
-
-def _try_forks() -> None:
-    """Raises OSError unless there is room for a few more processes at once."""
-    children = []
-    try:
+            held.callback(os.close, os.dup(0))
         for _ in range(TRIAL_FORKS):
-            children.append(os.fork() or os._exit(0))
-    finally:
-        for pid in children:
-            os.waitpid(pid, 0)
+            held.callback(os.waitpid, os.fork() or os._exit(0), 0)

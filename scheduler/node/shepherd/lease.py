@@ -7,6 +7,7 @@ living shepherd either.
 """
 
 import contextlib
+import ctypes
 import fcntl
 import math
 import mmap
@@ -31,19 +32,9 @@ _REMOVAL_SECONDS = 3.0  # for minders: Podman cannot remove a container whose mo
 _DEADLINE = struct.Struct("d")
 
 
-class SharedDeadline:
-    """A time that forks see change."""
-
-    def __init__(self) -> None:
-        self._shared = memoryview(mmap.mmap(-1, 8)).cast("d")
-
-    @property
-    def at(self) -> float:
-        return self._shared[0]
-
-    @at.setter
-    def at(self, moment: float) -> None:
-        self._shared[0] = moment
+def shared_deadline() -> ctypes.c_double:
+    """Returns a time that forks see change."""
+    return ctypes.c_double.from_buffer(mmap.mmap(-1, 8))
 
 
 class Freezer:
@@ -91,7 +82,7 @@ class PartLease:
         since, self.frozen_at = self.frozen_at or now(), None
         return now() - since
 
-    def mind_containers(self, plan: Plan, cleanup: Command | None, lease: SharedDeadline) -> int:
+    def mind_containers(self, plan: Plan, cleanup: Command | None, lease: ctypes.c_double) -> int:
         """Forks a minder if signals do not reach the part's containers. Returns its pid, or 0."""
         if cleanup and "pause" in plan:
             self.minder = fork(partial(_mind, plan, cleanup, lease, os.getpid()))
@@ -110,11 +101,11 @@ class PartLease:
             os.close(self._fuses.pop())
 
 
-def _mind(plan: Plan, cleanup: Command, lease: SharedDeadline, shepherd: int) -> None:
+def _mind(plan: Plan, cleanup: Command, lease: ctypes.c_double, shepherd: int) -> None:
     """Keeps containers paused while the lease has lapsed. Without that, it removes them."""
     is_paused = False
     while os.getppid() == shepherd:
-        if (now() >= lease.at) != is_paused:
+        if (now() >= lease.value) != is_paused:
             is_paused = not is_paused
             argv = plan["pause" if is_paused else "unpause"]
             if os.waitpid(fork_command(cleanup | {"argv": argv}), 0)[1]:

@@ -117,12 +117,11 @@ class Budget:
         limit = self.limit
         return limit - min(_OWN_DESCRIPTORS, limit // 2)
 
-    @property
-    def shortage(self) -> str:
+    def shortage(self, count: int) -> str | None:
+        """Returns why so many more cannot be had, if they cannot."""
+        if self.held + count <= self.size:
+            return None
         return f"it is short of open files: its limit is {self.limit:,} (ulimit -Hn)"
-
-    def has_room(self, count: int) -> bool:
-        return self.held + count <= self.size
 
 
 class Reserve:

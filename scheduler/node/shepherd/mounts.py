@@ -31,7 +31,7 @@ class Mount(NamedTuple):
 
 
 def mount_table(file: Path = _MOUNTINFO) -> list[Mount]:
-    return [Mount(*map(unescape, row)) for row in _ROW.findall(file.read_bytes())]
+    return [Mount(*map(_unescape, row)) for row in _ROW.findall(file.read_bytes())]
 
 
 class Mounts:
@@ -84,7 +84,7 @@ class Mounts:
         return not names
 
 
-def unescape(field: bytes) -> str:
+def _unescape(field: bytes) -> str:
     if b"\\" in field:
         field = re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code[1], 8)]), field)
     return os.fsdecode(field)

@@ -21,7 +21,7 @@ from .failure import SpawnFailed, spawn_failure
 from .forking import Mailbox, become, fork
 from .health import TRIAL_FORKS, NodeHealth
 from .home import Home
-from .lease import PartLease, SharedDeadline
+from .lease import PartLease, shared_deadline
 from .linux import Exit, Poller, Process, describe, now
 from .mounts import Mounts
 from .output import FLUSH_SECONDS, Dropped, OutputPump, Streams
@@ -101,7 +101,7 @@ class Node:
         self.cgroups = Cgroups(home.directory)
         self.mounts = Mounts()
         self.pipes, self.pmi_sockets = Poller(), Poller(pmi.SOCKETS_PER_TURN)
-        self.lease = SharedDeadline()
+        self.lease = shared_deadline()  # its end, for minders
 
     def wake_by(self, deadline: float) -> None:
         self.next_alarm = min(self.next_alarm, deadline)

@@ -251,7 +251,7 @@ class Supervisor:
         if self._journal.is_attended and part.key not in self._claimed:
             return False
         if "lease" in plan:
-            return now() < min(self._start_by, self._lease_ends, self.node.lease.at)
+            return now() < min(self._start_by, self._lease_ends, self.node.lease.value)
         return now() < min(self._start_by, self._lease_ends or math.inf)  # Only agents have one.
 
     def _unpark(self) -> None:
@@ -322,8 +322,8 @@ class Supervisor:
             with self.reserve.lent() if self._health.trouble else contextlib.nullcontext():
                 self._inspect()
         # Only now, when what had to be frozen or killed has been.
-        if node.lease.at != self._lease_ends:
-            node.lease.at = self._lease_ends
+        if node.lease.value != self._lease_ends:
+            node.lease.value = self._lease_ends
             self._unpark()
         self._watchdog.update(self._lease_ends if moment < self._lease_ends else math.inf)
         if self._next_round == math.inf and (self._parts or not node.cgroups.is_tidy):
