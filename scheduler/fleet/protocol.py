@@ -472,8 +472,7 @@ def _is_possible(report: Report) -> bool:
         case events.PartStarted() | events.PartNoted():
             return True
         case events.PartFailed(bad_cpus=cpus):
-            is_kind = len(report.type) <= 256 and report.type.replace("-", "").isalpha()
-            return is_kind and len(cpus) <= limits.CPU_NUMBER + 1 and _are_counts(*cpus)
+            return len(cpus) <= limits.CPU_NUMBER + 1 and _are_counts(*cpus)
         case events.PartAtBarrier():
             return _are_counts(report.number, report.parties)
         case events.PartEnded(status=status, usage=usage, spooled=spooled):

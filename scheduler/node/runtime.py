@@ -171,9 +171,8 @@ class NodeRuntime:
         await self._mps.close()
 
     def launch(self, launch: NodeLaunch) -> None:
-        grant = launch.grant
-        if self._has_gpus and (grant.gpus or grant.slices or grant.gpu_shares):
-            self.watch_part(launch.key, held_gpus(launch))  # first, or MPS would think it gone
+        if gpus := held_gpus(launch):
+            self.watch_part(launch.key, gpus)  # first, or MPS would take the job for gone
         self.runner.launch(launch)
 
     def watch_part(self, part: PartKey, gpus: HeldGpus | None) -> None:
@@ -295,8 +294,10 @@ def discover_with(options: NodeOptions, binding: Cpus | None = None) -> Inventor
 
 def held_gpus(launch: NodeLaunch) -> HeldGpus | None:
     """Returns the GPUs and slices of the launch's grant, if any has a UUID."""
-    sizes = dict(launch.grant.gpu_shares)
-    devices = devices_in(whole(launch.grant), launch.host.inventory)
+    grant = launch.grant
+    if not (grant.gpus or grant.slices or grant.gpu_shares):
+        return None
+    sizes, devices = dict(grant.gpu_shares), devices_in(whole(grant), launch.host.inventory)
     gpus = {device.uuid: device.gpu.id for device in devices if device.uuid}
     shares = {uuid: sizes[gpu] for uuid, gpu in gpus.items() if gpu in sizes}
     return HeldGpus([uuid for uuid in gpus if uuid not in shares], shares) if gpus else None
