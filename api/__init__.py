@@ -18,7 +18,7 @@ if TYPE_CHECKING:
         Status,
     )
     from skerry.api.client.transport import RefusedError, UnreachableError
-    from skerry.jobspec.build import build
+    from skerry.jobspec.builder import build
     from skerry.jobspec.errors import SkerryError
 
 __all__ = [
@@ -43,7 +43,7 @@ __all__ = [
 
 _HOMES = (
     "jobspec.errors",
-    "jobspec.build",
+    "jobspec.builder",
     "api.client.transport",
     "api.client.results",
     "api.client.public",

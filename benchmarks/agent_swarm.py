@@ -13,7 +13,7 @@ from functools import partial
 import uvloop
 
 from benchmarks.rig import GPU_NODE
-from skerry.scheduler.discovery.listing import describe
+from skerry.scheduler.discovery.recording import describe
 from skerry.scheduler.fleet import protocol
 from skerry.scheduler.fleet.agent.session import Route, Sessions, connect
 from skerry.scheduler.fleet.link import Link

@@ -16,7 +16,7 @@ from pathlib import Path
 from benchmarks.launch import latency
 from benchmarks.rig import TRUE, Daemon, scratch, serving
 from benchmarks.rounds import medians, report
-from skerry.jobspec.build import build
+from skerry.jobspec.builder import build
 
 _A_PROCESS = 500
 _IDLE_SECONDS = 15

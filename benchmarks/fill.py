@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from benchmarks.rig import GPU_NODE, Daemon, call, serving
-from skerry.jobspec.build import build
+from skerry.jobspec.builder import build
 
 NODES = 6000
 JOBS = 4 * NODES

@@ -19,6 +19,7 @@ from benchmarks import match_fluxion as fluxion
 from benchmarks import match_skerry as skerry
 from benchmarks import match_work as work
 from benchmarks.match_work import Outcome, Work
+from skerry.jobspec import parser as jobspec_parser
 
 _SMALL_MATCHES = 2_000
 _SCALES = 16, 11_136
@@ -45,7 +46,7 @@ def compare(case: Case, runs: int, with_peer: bool) -> None:
     for _ in range(runs):
         ours.append(skerry.run(case.work))
         # A limit of 0 turns off the cache of parsed `resources` sections.
-        with patch.object(sys.modules["skerry.jobspec.parse"], "_SHARED_PART_BYTES", 0):
+        with patch.object(jobspec_parser, "_SHARED_PART_BYTES", 0):
             uncached.append(skerry.run(case.work))
         if with_peer:
             theirs.append(fluxion.run(case.work))

@@ -7,7 +7,7 @@ from functools import partial
 
 from benchmarks.rig import GPU_NODE, serving
 from benchmarks.rounds import milliseconds
-from skerry.jobspec.build import build
+from skerry.jobspec.builder import build
 
 NODES, WAITING, CALL = 4608, 100_000, 10_000
 

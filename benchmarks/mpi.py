@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks.rig import GPU_NODE, Daemon, scratch, serving
 from benchmarks.rounds import medians, milliseconds, report
-from skerry.jobspec.build import build
+from skerry.jobspec.builder import build
 
 SOURCE = Path(__file__).resolve().parent.parent / "tests/system/mpi/ranks.c"
 RANKS = min(4, len(os.sched_getaffinity(0)))  # they spin, so each needs a CPU

@@ -16,7 +16,7 @@ from typing import Any
 
 from benchmarks.rig import Daemon, scratch, serving
 from benchmarks.rounds import medians, report
-from skerry.jobspec.build import build
+from skerry.jobspec.builder import build
 
 SAMPLES = 10
 TARGET_MS = 43  # a tenth of the 0.43 s that Flux takes to start an instance

@@ -10,7 +10,7 @@ from pathlib import Path
 from playwright.sync_api import Page
 
 from benchmarks.rig import GPU_NODE, TOKEN, Daemon, serving
-from skerry.jobspec.build import build
+from skerry.jobspec.builder import build
 from tests.api.web.chromium import chromium_page
 
 NODES = 4608

@@ -17,7 +17,7 @@ from typing import Any
 import orjson
 import uvloop
 
-from skerry.jobspec.build import build
+from skerry.jobspec.builder import build
 
 GPU_NODE = Path(__file__).resolve().parent.parent / "examples/topologies/gpu-node.xml"
 TOKEN = os.urandom(16).hex()

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from benchmarks.rig import TRUE, Daemon, scratch, serving
 from benchmarks.rounds import medians, milliseconds, report
-from skerry.jobspec.build import build
+from skerry.jobspec.builder import build
 
 OPTIONS = ("--containment", "off")
 SEEDS, FINISHED, WAITING = 1000, 1_000_000, 100_000

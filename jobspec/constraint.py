@@ -6,8 +6,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from skerry.jobspec import hostlist, idset, limits
-from skerry.jobspec.errors import FormatError, JobspecError, located
-from skerry.jobspec.wording import pointer_to, quote, suggestion
+from skerry.jobspec.errors import FormatError, JobspecError, located, pointer_to, quote, suggestion
 
 _COMBINING = ("and", "or", "not")
 _OPERATORS = (*_COMBINING, "properties", "hostlist", "ranks")
@@ -15,6 +14,8 @@ _FORBIDDEN_IN_PROPERTY = re.compile(r"""[!&'"^`|()\x00-\x1f]""")
 
 
 class Constraint(NamedTuple):
+    """An operator with its operands."""
+
     operator: str  # and, or, not, properties, hostlist, ranks
     operands: tuple["Constraint", ...] = ()  # of and, or, not
     values: tuple[str, ...] = ()  # of the others, as written
@@ -36,7 +37,7 @@ class Constraint(NamedTuple):
         return all(results) == (self.operator == "and")
 
     def hostnames(self) -> Iterator[str]:
-        """Every host that it names, wanted or not."""
+        """Yield every host that the constraint names, wanted or not."""
         for term in self._terms("hostlist"):
             for text in term.values:
                 for pattern in hostlist.patterns(text):
@@ -51,7 +52,7 @@ class Constraint(NamedTuple):
 
 @lru_cache(maxsize=limits.CONSTRAINT_TERMS)
 def _hosts(texts: tuple[str, ...]) -> tuple[frozenset[str], list[hostlist.Pattern]]:
-    """Ranges stay unexpanded, so that a short text never holds much memory."""
+    """Read hostlists without expanding ranges, so that a short text never takes much memory."""
     patterns = [pattern for text in texts for pattern in hostlist.patterns(text)]
     names = frozenset(pattern.prefix for pattern in patterns if not pattern.runs)
     return names, [pattern for pattern in patterns if pattern.runs]
@@ -75,7 +76,7 @@ def check_property_name(name: str) -> None:
 
 
 def parse(data: Any, pointer: str = "") -> Constraint:
-    """Raises JobspecError, with pointers that start at `pointer`."""
+    """Read a constraint. Raises JobspecError, with pointers that start at `pointer`."""
     return _Reader().read(data, pointer, depth=0)
 
 

@@ -4,14 +4,15 @@ import re
 from typing import Any, NamedTuple
 
 from skerry.jobspec import idset, limits
-from skerry.jobspec.errors import FormatError
-from skerry.jobspec.wording import quote
+from skerry.jobspec.errors import FormatError, quote
 
 _NUMBER = "([1-9][0-9]{0,17})"
 _RANGE = re.compile(rf"{_NUMBER}(?:-{_NUMBER}|\+)(?::{_NUMBER}(?::([+*^]))?)?")
 
 
 class Count(NamedTuple):
+    """The acceptable numbers of a resource."""
+
     min: int
     max: int | None  # None is unbounded; a plain number has min == max
     operator: str = "+"
@@ -19,7 +20,7 @@ class Count(NamedTuple):
     runs: tuple[tuple[int, int], ...] = ()  # a list of counts, as inclusive runs; else empty
 
     def largest(self, limit: int) -> int:
-        """The largest acceptable count that is at most `limit`, or 0 if there is none."""
+        """Return the largest acceptable count up to `limit`, or 0 if there is none."""
         if self.max is not None:
             limit = min(limit, self.max)
         if limit < self.min:
@@ -41,7 +42,7 @@ class Count(NamedTuple):
 
 
 def parse(written: float | str | dict[str, Any]) -> Count:
-    """Takes a `count` that the schema has accepted."""
+    """Read a `count` that the schema has accepted."""
     if isinstance(written, str):
         count = _parse_text(written)
     elif isinstance(written, dict):

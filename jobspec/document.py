@@ -7,8 +7,7 @@ from typing import Any
 import orjson
 
 from skerry.jobspec import limits
-from skerry.jobspec.errors import JobspecError
-from skerry.jobspec.wording import pointer_to, quote
+from skerry.jobspec.errors import JobspecError, pointer_to, repeated_key, too_deep
 
 Keys = tuple[str | int, ...]
 
@@ -16,12 +15,12 @@ _SLICE_BYTES = 64 << 10
 
 
 def read(data: bytes | str) -> Any:
-    """Gives only what JSON can hold, or raises JobspecError."""
+    """Return the document as data that JSON can hold, or raise JobspecError."""
     return read_with_json(data, limits.DOCUMENT_VALUES)[0]
 
 
 def read_with_json(data: bytes | str, most_values: int) -> tuple[Any, bytes]:
-    """Also gives the data as compact JSON, in which rare faults are quick to rule out."""
+    """Return the data, and its compact JSON, in which rare faults are quick to rule out."""
     if len(data) > limits.DOCUMENT_BYTES:
         raise _too_large()
     if isinstance(data, str):
@@ -43,7 +42,7 @@ def read_with_json(data: bytes | str, most_values: int) -> tuple[Any, bytes]:
 
 
 def copy_with_json(data: Any, most_values: int) -> tuple[Any, bytes]:
-    """The same for data that a program made. Tuples become lists."""
+    """Return a plain copy of a program's data, and its JSON. Tuples become lists."""
     compact = to_json(data, most_values)
     copy = orjson.loads(compact)
     if copy != data:  # orjson writes NaN as null, and a date as a string
@@ -52,7 +51,7 @@ def copy_with_json(data: Any, most_values: int) -> tuple[Any, bytes]:
 
 
 def walk(value: Any, path: Keys = ()) -> Iterator[tuple[Keys, Any]]:
-    """Every value with the keys that lead to it, parents first."""
+    """Yield every value with the keys that lead to it, parents first."""
     yield path, value
     if isinstance(value, dict | list | tuple):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
@@ -60,7 +59,7 @@ def walk(value: Any, path: Keys = ()) -> Iterator[tuple[Keys, Any]]:
 
 
 def _check_extent(value: Any, most_values: int) -> None:
-    """Level by level, so that it ends even on data that contains itself."""
+    """Check size and depth level by level, which ends even on data that contains itself."""
     count = 1
     level = [value]
     for _ in range(limits.NESTING + 1):
@@ -92,10 +91,6 @@ def _check_punctuation(data: bytes, most_values: int) -> None:
 
 def _too_many(most_values: int) -> JobspecError:
     return JobspecError.at("", f"the document has more than the limit of {most_values} values")
-
-
-def too_deep() -> JobspecError:
-    return JobspecError.at("", f"the document is nested deeper than the limit of {limits.NESTING}")
 
 
 def _too_large() -> JobspecError:
@@ -192,7 +187,3 @@ def _refuse_repeated_keys(data: bytes) -> None:
         visit(json.loads(data, object_pairs_hook=tuple), ())
     except RecursionError:  # in a value that the repeated key hid
         raise too_deep() from None
-
-
-def repeated_key(parent: str, key: str) -> JobspecError:
-    return JobspecError.at(pointer_to(parent, key), f"the key {quote(key)} is given twice")

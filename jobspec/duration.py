@@ -3,8 +3,7 @@
 import math
 import re
 
-from skerry.jobspec.errors import FormatError
-from skerry.jobspec.wording import quote
+from skerry.jobspec.errors import FormatError, quote
 
 _DURATION = re.compile(r"\+?((?:[0-9]++\.?[0-9]*+|\.[0-9]++)(?:[eE][-+]?[0-9]++)?)(ms|s|m|h|d)?")
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -14,7 +13,7 @@ _CLOCK = re.compile(rf"{_FIELD}:{_FIELD}(?::([0-9]{{1,9}}(?:\.[0-9]*)?))?")
 
 
 def parse(text: str) -> float:
-    """Seconds; `inf` gives infinity."""
+    """Return a duration's seconds; `inf` gives infinity."""
     if text.lower() in ("inf", "infinity"):
         return math.inf
     match = _DURATION.fullmatch(text)
@@ -30,7 +29,7 @@ def parse(text: str) -> float:
 
 
 def parse_limit(text: str, bare_unit: str = "m") -> float:
-    """Seconds, from a duration, `H:M:S` or `D-H[:M[:S]]`. No limit, or zero, gives infinity."""
+    """Return the seconds of a duration, `H:M:S` or `D-H[:M[:S]]`. Zero gives infinity."""
     if text.lower() in ("inf", "infinity", "infinite", "unlimited"):
         return math.inf
     if match := _WITH_DAYS.fullmatch(text) or _CLOCK.fullmatch(text):
@@ -52,7 +51,7 @@ def parse_limit(text: str, bare_unit: str = "m") -> float:
 
 
 def describe(seconds: float) -> str:
-    """For people, in at most two units: `250ms`, `4.2s`, `2m 30s`, `3d 4h`."""
+    """Write seconds for people, in at most two units: `250ms`, `4.2s`, `2m 30s`, `3d 4h`."""
     if seconds == math.inf:
         return "unlimited"
     if 0 < seconds < 0.9995:

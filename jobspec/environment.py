@@ -12,8 +12,7 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 from urllib.parse import quote_plus, unquote_plus
 
-from skerry.jobspec.errors import JobspecError
-from skerry.jobspec.wording import pointer_to, quote
+from skerry.jobspec.errors import JobspecError, pointer_to, quote
 
 SECRET_VARIABLES = frozenset({"SKERRY_TOKEN", "SKERRY_JOIN_TOKEN"})
 _DEFAULTS = "SKERRY_DEFAULTS"
@@ -37,12 +36,12 @@ def clean_environment(variables: dict[str, Any], pointer: str) -> None:
 
 
 def is_utf8(text: str) -> bool:
-    """Python holds the bytes of arguments and variables that are not UTF-8 as surrogates."""
+    """Return whether the text is free of the surrogates by which Python holds other bytes."""
     return text.isascii() or not re.search("[\ud800-\udfff]", text)
 
 
 def packed(environment: Mapping[str, _Value]) -> dict[str, _Value | str]:
-    """As a jobspec can hold it."""
+    """Return the environment as a jobspec can hold it, with what is not UTF-8 encoded."""
     kept: dict[str, _Value | str] = {}
     entries = []
     for name, value in environment.items():
@@ -68,7 +67,7 @@ def _entries(text: str) -> list[str]:
 
 
 def as_defaults(values: Mapping[str, str], environment: Mapping[str, str]) -> dict[str, str]:
-    """What to add to an environment, for it to have those of the values that it lacks."""
+    """Return what to add to an environment, for it to have the values that it lacks."""
     added = {name: value for name, value in values.items() if name not in environment}
     if added:
         listed = " ".join(_entry(*each) for each in added.items())
@@ -77,7 +76,7 @@ def as_defaults(values: Mapping[str, str], environment: Mapping[str, str]) -> di
 
 
 def without_defaults(environment: Mapping[str, str]) -> dict[str, str]:
-    """A copy, with only what the user has said."""
+    """Return a copy without the variables that Skerry set as defaults."""
     said = dict(environment)
     for entry in said.pop(_DEFAULTS, "").split(" "):
         name = entry.partition("=")[0]

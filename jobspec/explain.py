@@ -7,8 +7,7 @@ from typing import Any
 from jsonschema import Draft202012Validator
 
 from skerry.jobspec import limits
-from skerry.jobspec.errors import Fault
-from skerry.jobspec.wording import likely, pointer_to, quote, suggestion
+from skerry.jobspec.errors import Fault, likely, pointer_to, quote, suggestion
 
 _TYPES = {
     "object": "a mapping",
@@ -88,7 +87,7 @@ def _out_of_bounds(error: Any) -> str:
 
 
 def _describe(value: Any) -> str:
-    """A number is not shown: `1.10` in the user's file would come back as `1.1`."""
+    """Name a value. A number is not shown: `1.10` in the file would come back as `1.1`."""
     if isinstance(value, str):
         return f"the string {quote(value)}"
     names = {dict: "a mapping", list: "a list", bool: "a boolean", type(None): "null"}

@@ -1,4 +1,4 @@
-"""Reads the files that a jobspec carries (RFC 37)."""
+"""Reads the files that a jobspec carries (RFC 37), and checks its paths."""
 
 import binascii
 import stat
@@ -6,18 +6,17 @@ from typing import Any
 
 import orjson
 
-from skerry.jobspec.errors import JobspecError
+from skerry.jobspec import limits
+from skerry.jobspec.errors import JobspecError, pointer_to, quote
 from skerry.jobspec.model import File
 from skerry.jobspec.notes import Notes
-from skerry.jobspec.paths import check_path
-from skerry.jobspec.wording import pointer_to, quote
 
 _FILES = "/attributes/system/files"
 _SET_ID = stat.S_ISUID | stat.S_ISGID
 
 
 def read_files(entries: dict[str, Any], notes: Notes) -> tuple[File, ...]:
-    """Sorted by path, so that a directory comes before what it holds."""
+    """Return the files sorted by path, so that a directory comes before what it holds."""
     paths = sorted(entries, key=lambda path: path.split("/"))
     files = tuple(_read_file(path, entries[path], notes) for path in paths)
     for file, following in zip(files, paths[1:], strict=False):
@@ -89,3 +88,18 @@ def _link_target(target: Any, pointer: str) -> bytes:
         raise JobspecError.at(pointer, "expected the link's target, as a path")
     check_path(target, pointer)
     return target.encode()
+
+
+def check_path(path: str, pointer: str) -> None:
+    if not path:
+        raise JobspecError.at(pointer, "the path is empty")
+    encoded = path.encode()
+    if len(encoded) <= limits.PATH_COMPONENT_BYTES:
+        return
+    longest_name = max(map(len, encoded.split(b"/")))
+    if len(encoded) > limits.PATH_BYTES or longest_name > limits.PATH_COMPONENT_BYTES:
+        raise JobspecError.at(
+            pointer,
+            f"a path may have {limits.PATH_BYTES} bytes, and each name in it "
+            f"{limits.PATH_COMPONENT_BYTES}",
+        )

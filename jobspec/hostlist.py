@@ -6,8 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from skerry.jobspec import idset, limits
-from skerry.jobspec.errors import FormatError
-from skerry.jobspec.wording import quote
+from skerry.jobspec.errors import FormatError, quote
 
 _NAME = r"[^\[\],\s\x00-\x1f\x7f]*+"
 _PART = re.compile(rf"({_NAME})(?:\[([^\[\]]*+)\]({_NAME}))?(?:,|\Z)")
@@ -48,7 +47,7 @@ class Pattern(NamedTuple):
 
 
 def patterns(text: str) -> list[Pattern]:
-    """The parts of a hostlist, checked but not expanded."""
+    """Read a hostlist's patterns, checked but not expanded."""
     if text.count(",") >= limits.HOSTS:
         raise _too_many(text)
     found = []
@@ -98,7 +97,7 @@ def decode(text: str) -> list[str]:
 
 
 def encode(hosts: Iterable[str]) -> str:
-    """Keeps the hosts' order, and any repeats."""
+    """Return the hostlist, which keeps the hosts' order and any repeats."""
     groups: list[tuple[str, int, list[int]]] = []
     open_prefix, width, numbers = None, 0, []
     for host in hosts:

@@ -5,8 +5,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 
 from skerry.jobspec import limits
-from skerry.jobspec.errors import FormatError
-from skerry.jobspec.wording import quote
+from skerry.jobspec.errors import FormatError, quote
 
 Runs = tuple[tuple[int, int], ...]  # inclusive
 
@@ -14,7 +13,7 @@ _RUN = re.compile(r"(0|[1-9][0-9]{0,17})(?:-(0|[1-9][0-9]{0,17}))?")
 
 
 def decode_runs(text: str) -> Runs:
-    """The ascending runs of an idset, which is not expanded."""
+    """Return the ascending runs of an idset, without expanding it."""
     body = text[1:-1] if text.startswith("[") and text.endswith("]") else text
     if body.count(",") >= limits.IDS:
         raise _too_many(text)
@@ -60,14 +59,14 @@ def _too_many(text: str) -> FormatError:
 
 
 def encode(ids: Iterable[int]) -> str:
-    """The ids may come in any order, and repeat."""
+    """Return the idset of ids that may come in any order, and repeat."""
     return ",".join(
         [str(first) if first == last else f"{first}-{last}" for first, last in runs(sorted({*ids}))]
     )
 
 
 def runs(ids: Iterable[int]) -> list[tuple[int, int]]:
-    """The stretches in which each id is one above the id before it."""
+    """Find the stretches in which each id is one above the id before it."""
     found = []
     remaining = iter(ids)
     first = last = next(remaining, -1)

@@ -3,8 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from skerry.jobspec.errors import FormatError
-from skerry.jobspec.wording import quote
+from skerry.jobspec.errors import FormatError, quote
 
 _DIGITS = "123456789ABCDEFGHJKLMNPQRSTUVWXYZabcdefghijkmnopqrstuvwxyz"
 _DIGIT_VALUES = {digit: value for value, digit in enumerate(_DIGITS)}
@@ -20,7 +19,7 @@ _FORMS = (
 
 
 def encode(id: int) -> str:
-    """F58, with an ASCII `f` in front."""
+    """Return the id in F58, with an ASCII `f` in front."""
     text = ""
     while id > 0:
         text = _PAIRS[id % 3364] + text
@@ -29,7 +28,7 @@ def encode(id: int) -> str:
 
 
 def encode_all(ids: Iterable[int]) -> list[str]:
-    """Quicker than one by one where they are consecutive, as a submission's are."""
+    """Encode ids, more quickly where they are consecutive, as a submission's are."""
     texts, high, prefix = [], 0, ""
     for id in ids:
         if id // 3364 != high:
@@ -68,5 +67,5 @@ def to_dothex(id: int) -> str:
 
 
 def next_id(previous: int, ms_since_start: int) -> int:
-    """Always above `previous`, even when the clock steps back or a millisecond's ids run out."""
+    """Return an id above `previous`, even if the clock steps back or ids run out."""
     return max(previous + 1, ms_since_start << _TIMESTAMP_SHIFT)

@@ -9,6 +9,8 @@ from skerry.jobspec.errors import Fault
 
 
 class Resource(NamedTuple):
+    """A vertex of a jobspec's `resources`."""
+
     type: str
     count: Count  # type: ignore[assignment]  # hides tuple.count
     children: tuple["Resource", ...] = ()
@@ -18,6 +20,8 @@ class Resource(NamedTuple):
 
 
 class GpuFilter(NamedTuple):
+    """Which GPUs a job accepts."""
+
     model: str | None = None
     min_memory: int = 0  # bytes
 
@@ -34,6 +38,8 @@ class Request(NamedTuple):
 
 
 class Task(NamedTuple):
+    """An entry of a jobspec's `tasks`."""
+
     command: tuple[str, ...]
     slot: str  # always the label of a slot in the request
     per: Literal["per_slot", "total", "per_resource"]
@@ -43,6 +49,8 @@ class Task(NamedTuple):
 
 
 class File(NamedTuple):
+    """A file, directory or link that a jobspec carries."""
+
     path: str  # relative to the job's temporary directory
     mode: int  # a whole st_mode, type bits included
     data: bytes  # a link's target; empty for a directory
@@ -50,16 +58,22 @@ class File(NamedTuple):
 
 
 class Stream(NamedTuple):
+    """Where stdout or stderr goes."""
+
     path: str | None = None  # a template; None keeps the output with the job
     label: bool = False
 
 
 class Affinity(NamedTuple):
+    """How tasks are bound to CPUs or GPUs."""
+
     mode: Literal["on", "off", "per-task", "map"] = "on"
     map: tuple[tuple[int, ...], ...] = ()  # OS CPU numbers or GPU ids, one entry a local task
 
 
 class Container(NamedTuple):
+    """The image that each task runs in."""
+
     image: str
     in_registry: bool = True  # as opposed to a file, or an address that only Apptainer knows
     runtime: Literal["podman", "docker", "apptainer"] | None = None  # None: any that the node has
@@ -67,6 +81,8 @@ class Container(NamedTuple):
 
 
 class ShellOptions(NamedTuple):
+    """A jobspec's `attributes.system.shell.options`."""
+
     stdin: str | None = None  # a path template
     stdout: Stream = Stream()
     stderr: Stream = Stream()  # already follows stdout where only that is redirected
@@ -89,12 +105,16 @@ class ShellOptions(NamedTuple):
 
 
 class Retry(NamedTuple):
+    """When, and how often, a job is queued again."""
+
     times: int = 0
     on: tuple[str, ...] = ("failure", "node-loss")
     delay: float = 1.0  # seconds before the first; the later pauses grow
 
 
 class Jobspec(NamedTuple):
+    """A valid jobspec, and the document that it was read from."""
+
     document: dict[str, Any]  # what is stored and served: never the short form, never a token
     request: Request
     tasks: tuple[Task, ...]

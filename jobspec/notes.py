@@ -1,4 +1,4 @@
-"""What there is to say about a jobspec that is valid.
+"""Collects what is unsupported, or has no effect, in a valid jobspec.
 
 A part that cannot be honoured refuses the job. Only one that cannot change its result is a warning.
 """
@@ -7,9 +7,8 @@ from collections.abc import Collection, Iterable
 from itertools import islice
 
 from skerry.jobspec import limits
-from skerry.jobspec.errors import Fault
+from skerry.jobspec.errors import Fault, likely, pointer_to, suggestion
 from skerry.jobspec.validator import known_keys
-from skerry.jobspec.wording import likely, pointer_to, suggestion
 
 _HOMES = {
     **dict.fromkeys(known_keys("shortForm"), "is a key of the short form, and not of a jobspec"),
@@ -20,6 +19,8 @@ _HOMES = {
 
 class Notes:
     # Class attributes, so that the usual jobspec, with nothing to say, pays for no __init__.
+    """A jobspec's warnings, and the reasons to refuse it."""
+
     warnings: tuple[Fault, ...] = ()
     unsupported: tuple[Fault, ...] = ()
 

@@ -4,10 +4,9 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from skerry.jobspec import constraint, count, limits, size
-from skerry.jobspec.errors import JobspecError, located
+from skerry.jobspec.errors import JobspecError, located, quote
 from skerry.jobspec.model import GpuFilter, Request, Resource
 from skerry.jobspec.notes import Notes
-from skerry.jobspec.wording import quote
 
 _SLOT_TYPES = ("slot", "xor_slot")
 _SIZED_TYPES = ("memory", "gpu-memory")
@@ -16,6 +15,8 @@ _NEVER_ZERO = ("node", "slot", "core")
 
 
 class Slot(NamedTuple):
+    """What tasks need to know of a labelled slot."""
+
     least: int  # how many the job gets at least, over all its nodes
     exact: bool  # no range above it can make that more
     contents: dict[str, int]  # the least of each type in one slot
@@ -125,7 +126,7 @@ class _TreeReader:
 
 
 def _slots(tree: tuple[Resource, ...], least: int, exact: bool) -> Iterator[tuple[str, Slot]]:
-    """Inner slots come before the slots that hold them."""
+    """Find the labelled slots, inner ones before those that hold them."""
     for resource in tree:
         if not resource.children and resource.type not in _SLOT_TYPES:
             continue

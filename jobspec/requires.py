@@ -10,8 +10,7 @@ import re
 from typing import Any
 
 from skerry.jobspec import constraint, limits
-from skerry.jobspec.errors import FormatError, JobspecError
-from skerry.jobspec.wording import quote, suggestion
+from skerry.jobspec.errors import FormatError, JobspecError, quote, suggestion
 
 _TOKEN = re.compile(r"""\s*+(&&?|\|\|?|[()-]|(?:[^()|&\s"']|"[^"]*+"|'[^']*+')++|["'])""")
 _QUOTED = re.compile(r""""([^"]*)"|'([^']*)'""")
@@ -30,7 +29,7 @@ _OPERATORS = {
 
 
 def parse(text: str) -> dict[str, Any]:
-    """The constraint as RFC 31 data. Join several expressions with spaces."""
+    """Return the constraint as RFC 31 data. Join several expressions with spaces."""
     try:
         data = _Parser(text).whole()
         constraint.parse(data)

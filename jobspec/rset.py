@@ -7,12 +7,13 @@ from typing_extensions import TypedDict
 
 from skerry.jobspec import hostlist, idset, limits
 from skerry.jobspec.constraint import check_property_name
-from skerry.jobspec.errors import FormatError
+from skerry.jobspec.errors import FormatError, pointer_to, quote
 from skerry.jobspec.idset import encode_mask
-from skerry.jobspec.wording import pointer_to, quote
 
 
 class RNode(NamedTuple):
+    """One node of a resource set, with masks of its cores and GPUs."""
+
     rank: int
     hostname: str
     cores: int  # a mask of logical ids
@@ -21,6 +22,8 @@ class RNode(NamedTuple):
 
 
 class RSet(NamedTuple):
+    """A decoded resource set."""
+
     nodes: tuple[RNode, ...]  # by ascending rank
     nslots: int | None = None
     starttime: float = 0  # 0 is unset
@@ -81,7 +84,7 @@ _Encoded = tuple[list[RankSet], list[str], dict[str, str]]  # R_lite, nodelist, 
 def _encode_one(
     rank: int, hostname: str, cores: int, gpus: int, properties: Collection[str]
 ) -> _Encoded:
-    """Most jobs have one node, and need no sorting or grouping."""
+    """Encode one node, as most jobs have, with no sorting or grouping."""
     ranks = str(rank)
     return [_entry(ranks, cores, gpus)], [hostname], dict.fromkeys(sorted(properties), ranks)
 

@@ -1,18 +1,25 @@
 """Reads `attributes.system.shell.options`."""
 
 import math
+import posixpath
 import re
 import signal
 from typing import Any, Literal
 
 from skerry.jobspec import duration, idset, limits, size, taskmap, template
-from skerry.jobspec.container import read_container
-from skerry.jobspec.errors import FormatError, JobspecError, located
-from skerry.jobspec.model import Affinity, ShellOptions, Stream
+from skerry.jobspec.errors import (
+    FormatError,
+    JobspecError,
+    likely,
+    located,
+    pointer_to,
+    quote,
+    suggestion,
+)
+from skerry.jobspec.files import check_path
+from skerry.jobspec.model import Affinity, Container, ShellOptions, Stream
 from skerry.jobspec.notes import Notes
-from skerry.jobspec.paths import check_path
 from skerry.jobspec.validator import known_keys
-from skerry.jobspec.wording import likely, pointer_to, quote, suggestion
 
 OPTIONS = "/attributes/system/shell/options"
 
@@ -89,7 +96,7 @@ def _note_other_options(options: dict[str, Any], notes: Notes) -> None:
 
 
 def _pmi(written: Any, notes: Notes) -> bool:
-    """As in Flux, a list of the servers to offer."""
+    """Read the `pmi` option, which as in Flux is a list of the servers to offer."""
     if not isinstance(written, str):  # a bare flag
         return bool(written)
     names = {name.strip() for name in written.split(",")}
@@ -186,7 +193,7 @@ def _affinity_map(text: str) -> tuple[tuple[int, ...], ...]:
 
 
 def _affinity_mask(entry: str) -> int:
-    """A list in any order, or a hex mask, which hwloc writes in words of 32 bits."""
+    """Read a list in any order, or a hex mask, which hwloc writes in words of 32 bits."""
     if _HEX_MASK.fullmatch(entry):
         return int("".join(word.removeprefix("0x").zfill(8) for word in entry.split(",")), 16)
     mask = 0
@@ -265,3 +272,36 @@ def _taskmap(written: dict[str, Any], notes: Notes) -> tuple[str, str]:
     elif value:
         notes.cannot_honour(pointer, "the scheme 'block' takes no value")
     return scheme, value
+
+
+_REGISTRY = "docker://"
+
+
+def read_container(written: dict[str, Any], pointer: str) -> Container:
+    image, runtime = written["image"], written.get("runtime")
+    name = image.removeprefix(_REGISTRY)
+    is_file = image.startswith(("/", "./", "../")) or (image.endswith(".sif") and name == image)
+    in_registry = not is_file and "://" not in name
+    if not name or name.startswith("-") or not name.isprintable() or (in_registry and " " in name):
+        raise JobspecError.at(
+            f"{pointer}/image",
+            f"expected an image such as 'ubuntu:24.04' or './tool.sif', found {quote(image)}",
+        )
+    if not in_registry and runtime not in (None, "apptainer"):
+        raise JobspecError.at(
+            f"{pointer}/runtime", f"only apptainer can run the image {quote(image)}"
+        )
+    mounts = tuple(
+        _container_mount(path, f"{pointer}/mounts/{index}")
+        for index, path in enumerate(written.get("mounts", ()))
+    )
+    return Container(name, in_registry, runtime if in_registry else "apptainer", mounts)
+
+
+def _container_mount(path: str, pointer: str) -> str:
+    check_path(path, pointer)
+    if not path.startswith("/") or not posixpath.normpath(path).strip("/"):
+        raise JobspecError.at(
+            pointer, f"expected an absolute path other than '/', found {quote(path)}"
+        )
+    return path

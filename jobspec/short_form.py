@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from skerry.jobspec import duration, limits
-from skerry.jobspec.build import build
+from skerry.jobspec.builder import build
 from skerry.jobspec.errors import Fault, JobspecError, located
 
 _SHELL_OPTIONS = "container", "group", "rlimit", "umask"
@@ -21,7 +21,7 @@ _ORIGINS = {
 
 
 def expand(short: dict[str, Any]) -> dict[str, Any]:
-    """The jobspec that a short form stands for. The schema has accepted it."""
+    """Return the jobspec that a short form stands for. The schema has accepted it."""
     options = dict(short)
     for key in options.keys() & {"tasks", "nodes", "cores", "gpus"}:
         options[key] = int(options[key])  # JSON's 1e3 is a float
@@ -52,7 +52,7 @@ def _seconds(text: str, pointer: str) -> float:
 
 
 def as_written(fault: Fault) -> Fault:
-    """A fault in the expanded jobspec, pointing into the short form instead."""
+    """Return a fault of the expanded jobspec, pointing into the short form instead."""
     for expanded, short in _ORIGINS.items():
         if fault.pointer.startswith(expanded):
             return Fault(short + fault.pointer.removeprefix(expanded), fault.message)

@@ -2,8 +2,7 @@
 
 import re
 
-from skerry.jobspec.errors import FormatError
-from skerry.jobspec.wording import quote
+from skerry.jobspec.errors import FormatError, quote
 
 _UNITS = ("B", "KB", "MB", "GB", "TB", "PB")
 _BYTES = {"b": 1} | {
@@ -15,7 +14,7 @@ _SIZE = re.compile(r"\s*+(?=\.?[0-9])([0-9]{0,20})(?:\.([0-9]{0,20}))?\s*+([A-Za
 
 
 def unit_bytes(unit: str | None) -> int:
-    """A count of memory with no unit is in GB."""
+    """Return the bytes in a unit. A count of memory with no unit is in GB."""
     try:
         return _BYTES[(unit or "GB").lower()]
     except KeyError:
@@ -25,7 +24,7 @@ def unit_bytes(unit: str | None) -> int:
 
 
 def parse(text: str) -> int:
-    """Bytes, rounded up."""
+    """Return a size's bytes, rounded up."""
     match = _SIZE.fullmatch(text)
     if not match:
         raise FormatError(
@@ -37,12 +36,12 @@ def parse(text: str) -> int:
 
 
 def in_whole_units(size: int) -> tuple[int, str]:
-    """A count and the largest unit, up to GB, that hold the size exactly."""
+    """Return a count and the largest unit, up to GB, that hold the size exactly."""
     unit = next(unit for unit in ("GB", "MB", "KB", "B") if size % unit_bytes(unit) == 0)
     return size // unit_bytes(unit), unit
 
 
 def describe(size: int) -> str:
-    """For people: `512 MB`, `79.6 GB`."""
+    """Write a size for people: `512 MB`, `79.6 GB`."""
     power = min(max(size.bit_length() - 1, 0) // 10, len(_UNITS) - 1)
     return f"{size / 1024**power:.1f}".removesuffix(".0") + " " + _UNITS[power]

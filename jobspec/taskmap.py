@@ -12,8 +12,7 @@ from typing import Any
 import orjson
 
 from skerry.jobspec import idset, limits
-from skerry.jobspec.errors import FormatError
-from skerry.jobspec.wording import quote
+from skerry.jobspec.errors import FormatError, quote
 
 _PMI_BLOCK = r"\(([0-9]{1,9}),([0-9]{1,9}),([0-9]{1,9})\)"
 
@@ -30,7 +29,7 @@ def encode(task_nodes: Sequence[int]) -> list[list[int]]:
 
 
 def to_pmi(task_nodes: Sequence[int]) -> str:
-    """The value of `PMI_process_mapping` (RFC 13)."""
+    """Return the value of `PMI_process_mapping` (RFC 13)."""
     blocks = encode(task_nodes)
     sweeps = "".join(f",({first},{nodes},{each})" * repeat for first, nodes, each, repeat in blocks)
     return f"(vector{sweeps})" if blocks else ""

@@ -4,12 +4,11 @@ from typing import Any
 
 from skerry.jobspec import limits, taskmap
 from skerry.jobspec.environment import clean_environment
-from skerry.jobspec.errors import JobspecError
+from skerry.jobspec.errors import JobspecError, quote, suggestion
 from skerry.jobspec.model import ShellOptions, Task
 from skerry.jobspec.notes import Notes
 from skerry.jobspec.request import Slot
 from skerry.jobspec.shell import OPTIONS
-from skerry.jobspec.wording import quote, suggestion
 from skerry.jobspec.workflow import starts_flux_instance
 
 _HOLD_NOTHING = frozenset({"core", "gpu", "memory", "gpu-memory", "mig"})
@@ -69,7 +68,7 @@ def _stand_in_slot(label: str, pointer: str, slots: dict[str, Slot], notes: Note
 
 
 def _read_optional_keys(entry: dict[str, Any], pointer: str, notes: Notes) -> dict[str, Any]:
-    """Gives the task's environment."""
+    """Check a task's other keys, and return its environment."""
     if entry.get("distribution", "block") != "block":
         notes.cannot_honour(
             f"{pointer}/distribution",

@@ -20,7 +20,7 @@ COPY_NUMBER = re.compile(r"(?<![{$])\{cc\}")
 
 
 def expand(text: str, values: Mapping[str, str]) -> str:
-    """A tag that is not in `values` stays as written, and a value is never expanded again."""
+    """Fill in tags. One that is not in `values` stays, and no value is expanded again."""
     if "{{" not in text:
         return text
     return _TAG.sub(lambda match: values.get(match[1], match[0]), text)

@@ -10,7 +10,7 @@ from skerry.jobspec.errors import JobspecError
 
 
 def schema() -> dict[str, Any]:
-    """The JSON Schema of a jobspec or its short form."""
+    """Return the JSON Schema of a jobspec or its short form."""
     return dict(orjson.loads(Path(__file__).with_name("schema.json").read_bytes()))
 
 
@@ -25,7 +25,7 @@ def refusal(data: Any) -> JobspecError:
 
 
 def known_keys(definition: str, *path: str) -> frozenset[str]:
-    """The keys that the schema describes for one of its mappings."""
+    """Return the keys that the schema describes for one of its mappings."""
     mapping = _SCHEMA["$defs"][definition]
     for key in path:
         mapping = mapping["properties"][key]

@@ -8,10 +8,9 @@ import math
 from typing import Any, Literal
 
 from skerry.jobspec import jobid, limits
-from skerry.jobspec.errors import FormatError, JobspecError
+from skerry.jobspec.errors import FormatError, JobspecError, quote, suggestion
 from skerry.jobspec.model import Retry, Task
 from skerry.jobspec.notes import Notes
-from skerry.jobspec.wording import quote, suggestion
 
 Nested = Literal["skerry", "flux"]
 
@@ -96,7 +95,7 @@ def read_grace(written: Any, notes: Notes) -> float | None:
 def read_nesting(
     asked: object, tasks: tuple[Task, ...], notes: Notes
 ) -> tuple[Nested | None, tuple[Task, ...]]:
-    """Which kind of instance the job owns, if any, and then its one task: the script."""
+    """Return the kind of instance that the job owns, if any, and then its one task."""
     command = tasks[0].command
     kind: Nested | None = "skerry" if asked is True else None
     if not isinstance(asked, bool):
@@ -111,7 +110,7 @@ def read_nesting(
 
 
 def read_waiting(system: dict[str, Any], nested: Nested | None, notes: Notes) -> bool:
-    """Whether the jobs that its script leaves are awaited. Flux cancels them."""
+    """Return whether the jobs that a script leaves are awaited. Flux cancels them."""
     if "no-wait" in system and not isinstance(system["no-wait"], bool):
         notes.cannot_honour(f"{_SYSTEM}/no-wait", "expected true or false")
     elif "no-wait" in system and not nested:

@@ -13,9 +13,14 @@ import yaml
 from yaml import events
 
 from skerry.jobspec import limits
-from skerry.jobspec.document import repeated_key, too_deep
-from skerry.jobspec.errors import JobspecError, SkerryError
-from skerry.jobspec.wording import pointer_to, quote
+from skerry.jobspec.errors import (
+    JobspecError,
+    SkerryError,
+    pointer_to,
+    quote,
+    repeated_key,
+    too_deep,
+)
 
 _WORDS = {"": None, "~": None} | {
     spelling: value
@@ -38,7 +43,7 @@ _TAGGED_TYPES = {
 
 
 class NotYamlError(SkerryError):
-    pass
+    """The text has a YAML syntax error."""
 
 
 class _Anchored(NamedTuple):
@@ -59,7 +64,7 @@ def read(text: str) -> Any:
 
 
 def _events(text: str) -> Iterator[Any]:
-    """From libyaml: a parser in Python takes seconds over a document of the size that we allow."""
+    """Parse with libyaml: a parser in Python takes seconds at the size that we allow."""
     try:
         yield from yaml.parse(text, yaml.CBaseLoader)
     except yaml.MarkedYAMLError as error:
@@ -73,7 +78,7 @@ def _events(text: str) -> Iterator[Any]:
 
 
 def _hint(text: str) -> str:
-    """Causes that a syntax error hides, such as blanks that look like spaces."""
+    """Name a cause that a syntax error hides, such as blanks that look like spaces."""
     if text.lstrip().startswith("```"):
         return "; remove the ``` lines around it"
     match = re.search(r"(?m)^ *\t|\xa0", text)

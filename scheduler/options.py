@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from skerry.scheduler.graph.source import Site, Source, find_site
+from skerry.scheduler.graph.source import ClusterSource, FoundCluster, find_cluster
 from skerry.scheduler.host import state_dir
 from skerry.scheduler.model.inventory import Inventory
 from skerry.scheduler.node.launch.output import KEPT_LIMIT
@@ -44,13 +44,13 @@ class Options(NodeOptions):
     config: Path = field(default_factory=Path)
     cluster_tables: Mapping[str, Any] = field(default_factory=dict)  # from the config file
 
-    def find_site(self) -> Site:
+    def find_cluster(self) -> FoundCluster:
         """Discover this machine, or read the nodes that the options describe."""
-        return find_site(self.source)
+        return find_cluster(self.source)
 
     @property
-    def source(self) -> Source:
-        return Source(
+    def source(self) -> ClusterSource:
+        return ClusterSource(
             self.topology,
             self.nodes,
             self.reserve_cpus,

@@ -1,6 +1,6 @@
 """The one place where a daemon is assembled, for `skerry serve`, `skerry start` and tests alike.
 
-    with open_home(site, state, socket, runtime_dir) as home:  # Nobody else has the state now.
+    with open_home(found, state, socket, runtime_dir) as home:  # Nobody else has the state now.
         with open_runtime(options, home) as runtime:           # Its services can be handed out.
             async with runtime.running(adopt_socket):          # Jobs run.
 
@@ -28,8 +28,8 @@ from skerry.scheduler.fleet.hub.hub import Hub, Listen
 from skerry.scheduler.fleet.hub.membership import NodeRegistry, replace_nodes
 from skerry.scheduler.fleet.hub.router import Router
 from skerry.scheduler.fleet.hub.updater import ClusterUpdater
-from skerry.scheduler.graph.bulk import collector_paused
-from skerry.scheduler.graph.source import Site
+from skerry.scheduler.graph.assembly import collector_paused
+from skerry.scheduler.graph.source import FoundCluster
 from skerry.scheduler.host import state_dir
 from skerry.scheduler.host.clock import SYSTEM_CLOCK, Clock
 from skerry.scheduler.match.resources import Resources
@@ -60,7 +60,7 @@ from skerry.scheduler.store.tokens import Tokens
 class Home(NamedTuple):
     """Where a daemon lives."""
 
-    site: Site  # its own nodes
+    found: FoundCluster  # its own nodes
     state: Path
     socket: Path  # on which tasks reach it
     runtime_dir: Path  # a directory that is private and local
@@ -68,10 +68,10 @@ class Home(NamedTuple):
 
 
 @contextmanager
-def open_home(site: Site, state: Path, socket: Path, runtime_dir: Path) -> Iterator[Home]:
+def open_home(found: FoundCluster, state: Path, socket: Path, runtime_dir: Path) -> Iterator[Home]:
     """Lock the state directory and open its database, or raise SkerryError if it is in use."""
     with closing(open_database(state / state_dir.DATABASE)) as database:
-        yield Home(site, state, socket, runtime_dir, database)
+        yield Home(found, state, socket, runtime_dir, database)
 
 
 @contextmanager
@@ -79,7 +79,7 @@ def open_runtime(
     options: Options, home: Home, clock: Clock = SYSTEM_CLOCK, runner: Runner | None = None
 ) -> Iterator["Runtime"]:
     """Assemble a daemon. A test may give a `runner`, in place of that of the daemon's own node."""
-    mode = Mode.REHEARSAL if home.site.rehearsal else Mode.REAL
+    mode = Mode.REHEARSAL if home.found.rehearsal else Mode.REAL
     mode = Mode.NONE if options.exec == "none" else mode
     with closing(Store(home.database, home.runtime_dir, mode, clock)) as store:
         yield Runtime(options, home, store, clock, runner)
@@ -95,7 +95,7 @@ class Runtime:
         if options.agent_nodes is not None:
             replace_nodes(store.database, options.agent_nodes)
         with collector_paused():
-            registry = NodeRegistry(store.database, home.site.cluster)
+            registry = NodeRegistry(store.database, home.found.cluster)
             cluster = registry.cluster()
         core = self.core = _make_core(options, cluster, clock)
         node = _make_own_node(options, home, store, clock, runner)
@@ -201,8 +201,8 @@ def _make_own_node(
     lineage = hashlib.sha256(b"lineage" + store.job_secret).hexdigest()[:24]
     return NodeRuntime(
         options,
-        NodeRole(home.site.rehearsal, runs_tasks=options.exec != "none", is_head=options.head),
-        home.site.cluster.nodes[0].inventory,
+        NodeRole(home.found.rehearsal, runs_tasks=options.exec != "none", is_head=options.head),
+        home.found.cluster.nodes[0].inventory,
         NodeHome(home.state, home.runtime_dir, lineage),
         clock,
         max_output=options.max_output,

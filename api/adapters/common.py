@@ -17,9 +17,8 @@ from skerry.api.submit import Document, submitter
 from skerry.api.text import job_text, printable
 from skerry.api.text.job_text import JobWarnings
 from skerry.jobspec import duration, template
-from skerry.jobspec.build import build
-from skerry.jobspec.errors import JobspecError, SkerryError
-from skerry.jobspec.wording import quote
+from skerry.jobspec.builder import build
+from skerry.jobspec.errors import JobspecError, SkerryError, quote
 
 if TYPE_CHECKING:
     from skerry.scheduler.model.reason import ReasonCode

@@ -105,7 +105,7 @@ class SkerryScriptAdapter(SchedulerScriptAdapter):
         job_map: object = None,
         env: Mapping[str, str] | None = None,
     ) -> Any:
-        from skerry.jobspec.wording import likely
+        from skerry.jobspec.errors import likely
 
         try:
             scheduler = _scheduler(self._url)

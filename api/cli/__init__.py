@@ -17,8 +17,7 @@ from typing import NoReturn
 
 from skerry.api.text import say
 from skerry.api.text.arguments import add_command, all_actions, option
-from skerry.jobspec.errors import SkerryError
-from skerry.jobspec.wording import likely, quote, suggestion
+from skerry.jobspec.errors import SkerryError, likely, quote, suggestion
 
 # Each command's module in `commands`, its summary, and the arguments of an example.
 COMMANDS = {

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING
 from skerry.api.client.rest import RestClient, batches
 from skerry.api.text import arguments, job_text, say
 from skerry.api.text.arguments import option
-from skerry.jobspec.errors import SkerryError
-from skerry.jobspec.wording import quote
+from skerry.jobspec.errors import SkerryError, quote
 
 if TYPE_CHECKING:
     from skerry.scheduler.model.views.jobs import JobStatusView, JobView

@@ -11,8 +11,7 @@ from skerry.api.server.settings import Settings
 from skerry.api.text import arguments
 from skerry.api.text.arguments import at_least_one, number_list
 from skerry.jobspec import duration, size
-from skerry.jobspec.errors import FormatError, SkerryError
-from skerry.jobspec.wording import quote, suggestion
+from skerry.jobspec.errors import FormatError, SkerryError, quote, suggestion
 from skerry.scheduler.graph.config import CLUSTER_KEYS
 from skerry.scheduler.match.matcher import POLICIES as MATCH_POLICIES
 from skerry.scheduler.queue.backfill import POLICIES as QUEUE_POLICIES

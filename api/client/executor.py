@@ -16,7 +16,7 @@ from skerry.api.client.public import Client, warning_log
 from skerry.api.client.rest import batches
 from skerry.api.client.results import Event, Reason, Status
 from skerry.api.submit import Document, submitter
-from skerry.jobspec.build import build, several
+from skerry.jobspec.builder import build, several
 from skerry.jobspec.errors import SkerryError
 
 Command = Sequence[str | os.PathLike[str]]

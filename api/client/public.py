@@ -14,7 +14,7 @@ from skerry.api.client.results import Event, Job, Resources, Status
 from skerry.api.client.transport import UnreachableError
 from skerry.api.submit import Document, submitter
 from skerry.api.text.job_text import JobWarnings
-from skerry.jobspec.build import several
+from skerry.jobspec.builder import several
 
 Jobspec = Mapping[str, Any]  # from `build`, the short form, or any jobspec as Flux writes it
 OneJob = str | Job | Status

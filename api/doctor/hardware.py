@@ -5,18 +5,18 @@ from collections.abc import Iterator
 from skerry.api.doctor import Finding, Status
 from skerry.api.text import counted
 from skerry.jobspec import idset
-from skerry.scheduler.discovery import causes, lstopo, machine
+from skerry.scheduler.discovery import causes, hwloc, machine
 from skerry.scheduler.discovery.hardware import DiscoveryError
 from skerry.scheduler.discovery.host import Host, text
-from skerry.scheduler.discovery.listing import explain
-from skerry.scheduler.graph.source import Source
+from skerry.scheduler.discovery.recording import explain
+from skerry.scheduler.graph.source import ClusterSource
 from skerry.scheduler.model.inventory import Exclusion, Inventory
 
 # Somebody chose these. Any other exclusion of a GPU is a fault.
 _CHOSEN = (causes.DISPLAY.why, causes.FOREIGN.why, "hidden by ")
 
 
-def check(host: Host, source: Source) -> tuple[list[Finding], Inventory | None]:
+def check(host: Host, source: ClusterSource) -> tuple[list[Finding], Inventory | None]:
     try:
         inventory = machine.discover(
             reserve_cpus=source.reserve_cpus,
@@ -37,7 +37,7 @@ def check(host: Host, source: Source) -> tuple[list[Finding], Inventory | None]:
 
 def _hwloc(host: Host) -> Finding:
     try:
-        hardware = lstopo.read(host)
+        hardware = hwloc.run_lstopo(host)
     except DiscoveryError as error:
         message = f"lstopo is installed, but {error}, so the topology comes from sysfs"
         advice = "run `lstopo --of xml -` to see why, and upgrade or remove that hwloc"

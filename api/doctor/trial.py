@@ -15,7 +15,7 @@ from skerry.api.doctor import Finding, Status
 from skerry.api.server.settings import Settings
 from skerry.api.start.launchers import without_launcher
 from skerry.jobspec import idset
-from skerry.jobspec.build import build
+from skerry.jobspec.builder import build
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.host import interpreter, state_dir
 from skerry.scheduler.model.views.nodes import Enforcement

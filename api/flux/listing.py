@@ -17,8 +17,7 @@ from skerry.api.text import job_text, printable
 from skerry.api.text.arguments import Run, job_id, option, user, whole_number, words_of
 from skerry.api.text.resource_text import whole_gpus
 from skerry.jobspec import hostlist, idset, jobid
-from skerry.jobspec.errors import SkerryError
-from skerry.jobspec.wording import quote
+from skerry.jobspec.errors import SkerryError, quote
 
 if TYPE_CHECKING:
     from skerry.scheduler.model.views.jobs import JobView

@@ -10,7 +10,7 @@ from skerry.jobspec import duration as durations
 from skerry.jobspec.errors import Fault, JobspecError
 from skerry.jobspec.limits import DURATION, NAME_LENGTH
 from skerry.jobspec.model import Jobspec
-from skerry.jobspec.parse import load, take
+from skerry.jobspec.parser import load, take
 from skerry.jobspec.template import COPY_NUMBER
 from skerry.scheduler.model.job import HOLD_URGENCY, MAX_URGENCY
 from skerry.scheduler.service import limits

@@ -10,8 +10,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from skerry.jobspec.errors import JobspecError, SkerryError
-from skerry.jobspec.wording import quote
+from skerry.jobspec.errors import JobspecError, SkerryError, quote
 from skerry.scheduler.model import submission
 from skerry.scheduler.model.errors import ForeignCursorError, NodeError, StoreError
 from skerry.scheduler.model.views.problems import FaultView, ProblemView

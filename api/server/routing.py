@@ -36,8 +36,7 @@ from typing_extensions import TypeAliasType
 
 from skerry.api.server.body_limits import decode, read_body
 from skerry.jobspec import document
-from skerry.jobspec.errors import Fault, JobspecError
-from skerry.jobspec.wording import pointer_to, quote, suggestion
+from skerry.jobspec.errors import Fault, JobspecError, pointer_to, quote, suggestion
 from skerry.scheduler.service import limits
 from skerry.scheduler.service.bundle import Services
 from skerry.scheduler.service.caller import Caller

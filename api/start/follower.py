@@ -14,7 +14,7 @@ from skerry.api.start.peers import FollowerChannel
 from skerry.api.start.reaper import Janitor
 from skerry.api.start.rendezvous import open_board
 from skerry.jobspec.errors import SkerryError
-from skerry.scheduler.discovery.listing import describe
+from skerry.scheduler.discovery.recording import describe
 from skerry.scheduler.node.options import AgentOptions, NodeOptions
 
 

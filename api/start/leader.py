@@ -100,7 +100,7 @@ class _Leader:
             state = reaper.state_dir(self._janitor)
         runtime_dir = reaper.runtime_dir(self._janitor)
         path = runtime_dir / "skerry.sock"
-        home = self._stack.enter_context(open_home(own.site, state, path, runtime_dir))
+        home = self._stack.enter_context(open_home(own.found, state, path, runtime_dir))
         # Only with the database's lock is it certain that they are not another daemon's.
         self._janitor.note("shepherds", state)
         opening = open_server(settings, home, on_tcp=request.listens)

@@ -12,7 +12,7 @@ from skerry.api.start.launchers import Request
 from skerry.api.text import counted
 from skerry.scheduler.discovery import cgroups
 from skerry.scheduler.discovery.host import Host
-from skerry.scheduler.graph.source import find_site
+from skerry.scheduler.graph.source import find_cluster
 from skerry.scheduler.model.inventory import Inventory
 
 Item = TypeVar("Item", bound=Hashable)
@@ -38,18 +38,18 @@ class Offer:
     def __init__(self, request: Request, settings: Settings) -> None:
         self.settings = settings
         self.notes: list[str] = []  # for the user
-        self.site = find_site(settings.source)
+        self.found = find_cluster(settings.source)
         allocation = Allocation.around(request.environ, request.place)
-        if allocation and not (self.site.rehearsal or settings.head):
+        if allocation and not (self.found.rehearsal or settings.head):
             self._keep_to(allocation)
 
     @property
     def name(self) -> str:
-        return self.site.cluster.nodes[0].name
+        return self.found.cluster.nodes[0].name
 
     @property
     def inventory(self) -> Inventory:
-        return self.site.cluster.nodes[0].inventory
+        return self.found.cluster.nodes[0].inventory
 
     def narrow_to(self, share: Share) -> None:
         installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -93,7 +93,7 @@ class Offer:
             kept = (devices[name].entry for name in names if devices[name].vendor == vendor)
             os.environ[_VARIABLES[vendor]] = ",".join(kept) or "-1"
         self.settings = replace(self.settings, memory=memory)
-        self.site = find_site(self.settings.source)
+        self.found = find_cluster(self.settings.source)
 
 
 def divide(grants: Mapping[int, Inventory]) -> dict[int, Share]:

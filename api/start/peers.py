@@ -20,7 +20,7 @@ from skerry.api.start.rendezvous import AbsenceError, Board, open_board
 from skerry.api.text import say
 from skerry.jobspec import idset
 from skerry.jobspec.errors import SkerryError
-from skerry.scheduler.discovery.listing import inventory_from
+from skerry.scheduler.discovery.recording import inventory_from
 from skerry.scheduler.fleet.link import Connection, Link, Message, read_frame
 from skerry.scheduler.fleet.transport import Dialer, KeyPair, Listener
 from skerry.scheduler.model.inventory import Inventory
@@ -251,11 +251,11 @@ class Crew:
 
     async def survey(self, own: Offer) -> None:
         offers = {0: own.inventory} | await self._offers(range(1, self._size))
-        if len(own.site.cluster.nodes) > 1 or (own.site.rehearsal and not own.settings.topology):
+        if len(own.found.cluster.nodes) > 1 or (own.found.rehearsal and not own.settings.topology):
             raise SkerryError(
                 "under a launcher each rank is one node; rehearse a whole cluster without one"
             )
-        if own.site.rehearsal:
+        if own.found.rehearsal:
             self.members = [Member(rank, f"node{rank}", offers[rank]) for rank in sorted(offers)]
             return
         shares = self._divide({rank: offer for rank, offer in offers.items() if offer.cores})

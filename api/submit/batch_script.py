@@ -16,8 +16,7 @@ from skerry.api.text import say
 from skerry.api.text.arguments import option
 from skerry.jobspec import limits
 from skerry.jobspec.environment import is_utf8
-from skerry.jobspec.errors import SkerryError
-from skerry.jobspec.wording import quote
+from skerry.jobspec.errors import SkerryError, quote
 
 _DIRECTIVE = re.compile(r"(\W*+)(skerry|SKERRY|flux|FLUX):(.*)")
 # Without its colon, or in other letters. With a command's own option it is a command, left out.

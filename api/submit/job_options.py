@@ -18,10 +18,9 @@ from skerry.api.submit import Document, submitter
 from skerry.api.text import arguments
 from skerry.api.text.arguments import at_least_one, option, parsed_later, whole_number, words_of
 from skerry.jobspec import duration, limits, requires, size
-from skerry.jobspec.build import build
+from skerry.jobspec.builder import build
 from skerry.jobspec.environment import is_utf8, packed, unpacked, without_defaults
-from skerry.jobspec.errors import FormatError, JobspecError, SkerryError
-from skerry.jobspec.wording import quote
+from skerry.jobspec.errors import FormatError, JobspecError, SkerryError, quote
 
 
 class _Amount(NamedTuple):

@@ -7,7 +7,7 @@ from pathlib import Path
 from skerry.api.submit import Document
 from skerry.jobspec import document, limits
 from skerry.jobspec.errors import JobspecError, SkerryError
-from skerry.jobspec.parse import parse
+from skerry.jobspec.parser import parse
 
 
 def _read(name: str) -> bytes:

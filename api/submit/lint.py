@@ -10,8 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from skerry.api.text import say
+from skerry.jobspec.errors import quote
 from skerry.jobspec.template import COPY_NUMBER
-from skerry.jobspec.wording import quote
 
 _DIRECTIVE = re.compile(
     r"^(?:#(SBATCH|BSUB|PBS)\s|[^\w\n]*(skerry|SKERRY|flux|FLUX):[ \t]*-)", re.MULTILINE

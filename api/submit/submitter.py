@@ -14,9 +14,8 @@ from typing import Any
 
 from skerry.api.submit import Document
 from skerry.jobspec.environment import SECRET_VARIABLES
-from skerry.jobspec.errors import FormatError, SkerryError
+from skerry.jobspec.errors import FormatError, SkerryError, quote, suggestion
 from skerry.jobspec.limits import RLIMITS
-from skerry.jobspec.wording import quote, suggestion
 
 _COPIED = "as", "core", "cpu", "data", "fsize", "memlock", "nofile", "nproc", "rss", "stack"
 # Linux's own. A login node's would replace the node's, and starve MPI over InfiniBand.

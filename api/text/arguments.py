@@ -9,8 +9,7 @@ from contextlib import suppress
 from typing import Any, Protocol, TypeVar
 
 from skerry.jobspec import duration, idset, jobid, limits
-from skerry.jobspec.errors import FormatError, JobspecError
-from skerry.jobspec.wording import quote, suggestion
+from skerry.jobspec.errors import FormatError, JobspecError, quote, suggestion
 
 _Value = TypeVar("_Value")
 

@@ -5,7 +5,7 @@ from math import inf
 
 from skerry.jobspec import jobid
 from skerry.jobspec.model import Jobspec
-from skerry.jobspec.parse import NO_TIME_LIMIT
+from skerry.jobspec.parser import NO_TIME_LIMIT
 from skerry.scheduler.core.instance import Instance
 from skerry.scheduler.core.job_table import JobTable
 from skerry.scheduler.host.time_slice import TimeSlice

@@ -12,7 +12,7 @@ _MOUNT = re.compile(r"^\S+ \S+ \S+ (\S+) (\S+) .* - (cgroup2?) \S+ (\S+)$", re.M
 
 
 def cpuset(host: Host, kind: str) -> frozenset[int]:
-    """The allowed "cpus" or "mems"; empty if unknown."""
+    """Return the allowed "cpus" or "mems", or none if they are unknown."""
     names = (f"cpuset.{kind}.effective", f"cpuset.effective_{kind}", f"cpuset.{kind}")
     sets = (id_list(group / name) for group in _groups(host, "cpuset") for name in names)
     return next(filter(None, sets), frozenset())
@@ -27,7 +27,7 @@ def memory_limit(host: Host) -> int | None:
 
 
 def memory_limits(host: Host) -> dict[Path, int]:
-    """By the file that sets each."""
+    """Return each memory limit on this process, by the file that sets it."""
     names = ("memory.max", "memory.limit_in_bytes")
     files = (group / name for group in _groups(host, "memory") for name in names)
     return {file: size for file in files if 0 < (size := number(file) or 0) < _NO_MEMORY_LIMIT}
@@ -40,7 +40,7 @@ def _quota(group: Path) -> float | None:
 
 
 def _groups(host: Host, controller: str) -> Iterator[Path]:
-    """Our cgroup's directory, and then its ancestors'."""
+    """Yield our cgroup's directory, and then its ancestors'."""
     lines = re.findall(r"^\d+:([^:]*):(.*)$", text(host.path("/proc/self/cgroup")), re.MULTILINE)
     memberships = {name: path for names, path in lines for name in names.split(",")}
     hierarchy = controller if controller in memberships else _UNIFIED
@@ -54,7 +54,7 @@ def _groups(host: Host, controller: str) -> Iterator[Path]:
 
 
 def _mount(host: Host, hierarchy: str) -> tuple[str, str]:
-    """The cgroup at the top of the hierarchy's mount, and the mount point."""
+    """Return the cgroup at the top of the hierarchy's mount, and the mount point."""
     mounts = _MOUNT.findall(text(host.path("/proc/self/mountinfo")))
     for top, mount_point, kind, options in reversed(mounts):  # a mount hides the ones before it
         if hierarchy in ([_UNIFIED] if kind == "cgroup2" else options.split(",")):

@@ -11,7 +11,7 @@ _CONTROL_MINOR = 255
 
 
 def mend(host: Host, gpus: Sequence[Gpu]) -> list[str]:
-    """Has nvidia-modprobe make what is missing. Returns a warning about what still is."""
+    """Have nvidia-modprobe make what is missing. Return a warning about what still is."""
     if modprobe := host.which("nvidia-modprobe"):
         for name, arguments in _needed(host, gpus).items():
             if not _exists(host, name) and host.run([modprobe, *arguments]).failure:
@@ -20,7 +20,7 @@ def mend(host: Host, gpus: Sequence[Gpu]) -> list[str]:
 
 
 def lacking(host: Host, gpus: Sequence[Gpu]) -> list[str]:
-    """A warning, if any is missing."""
+    """Return a warning if any device file is missing."""
     needed = _needed(host, gpus)
     missing = [name for name in needed if not _exists(host, name)]
     if not missing:
@@ -36,7 +36,7 @@ def _exists(host: Host, name: str) -> bool:
 
 
 def _needed(host: Host, gpus: Sequence[Gpu]) -> dict[str, list[str]]:
-    """Each file, with the arguments that make it."""
+    """Return each file that CUDA needs, with the arguments that make it."""
     gpus = [gpu for gpu in gpus if gpu.vendor == "nvidia"]
     if not gpus or _exists(host, "/dev/dxg"):  # WSL reaches its GPUs through that file alone
         return {}
@@ -47,9 +47,9 @@ def _needed(host: Host, gpus: Sequence[Gpu]) -> dict[str, list[str]]:
     for gpu in gpus:
         if gpu.minor is not None:
             needed[f"/dev/nvidia{gpu.minor}"] = ["-c", str(gpu.minor)]
-        for piece in gpu.slices:
-            instance = f"gi{piece.gpu_instance}"
-            for path in (instance, f"{instance}/ci{piece.compute_instance}"):
+        for mig in gpu.slices:
+            instance = f"gi{mig.gpu_instance}"
+            for path in (instance, f"{instance}/ci{mig.compute_instance}"):
                 if minor := minors.get(f"gpu{gpu.minor}/{path}/access"):
                     capability = (
                         f"/proc/driver/nvidia/capabilities/gpu{gpu.minor}/mig/{path}/access"

@@ -1,7 +1,7 @@
 """A machine as a source (hwloc, sysfs, NVML) reports it, before anything is excluded."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -30,11 +30,15 @@ class Cause(NamedTuple):
 
 
 class PhysicalCore(NamedTuple):
+    """A core, as its hardware threads."""
+
     cpus: Cpus
     package: int  # equal for the cores of one socket
 
 
 class MemoryNode(NamedTuple):
+    """A NUMA node."""
+
     cpus: Cpus
     size: int  # bytes that we may use
 
@@ -50,6 +54,8 @@ class Card(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class FoundGpu:
+    """A GPU that a driver reports, usable or not."""
+
     gpu: Gpu  # its id and links count the GPUs of its own vendor
     near_cpus: Cpus = frozenset()
     unusable: Cause | None = None
@@ -59,6 +65,8 @@ class FoundGpu:
 
 @dataclass(frozen=True, slots=True)
 class Hardware:
+    """All that a source reports of one machine."""
+
     cores: tuple[PhysicalCore, ...]  # in hwloc's logical order
     memory: tuple[MemoryNode, ...] = ()  # a core belongs to the first that holds it
     disallowed: Cpus = frozenset()  # CPUs of those cores that are outside the cpuset
@@ -73,7 +81,7 @@ class Hardware:
 
 
 def gpu_vendor(pci_class: int, vendor: int, device: int) -> Vendor | None:
-    """Who made this PCI function, if it is a GPU that could run jobs."""
+    """Return who made this PCI function, if it is a GPU that could run jobs."""
     maker = VENDORS.get(vendor)
     if pci_class not in _GPU_CLASSES or (maker == "amd" and device in _ATI_SERVER_CONSOLES):
         return None
@@ -88,12 +96,12 @@ def pci_order(bus_id: str) -> tuple[int, ...]:
 
 
 def pci_address(bus_id: str) -> str:
-    """The kernel's spelling: NVML writes 00000000:4E:00.0 for 0000:4e:00.0."""
+    """Return the kernel's spelling: NVML writes 00000000:4E:00.0 for 0000:4e:00.0."""
     return "{:04x}:{:02x}:{:02x}.{:x}".format(*pci_order(bus_id))
 
 
 def in_pci_order(gpus: Iterable[FoundGpu]) -> list[FoundGpu]:
-    """One with no address stays after the GPU before it, so losing a GPU renumbers no other."""
+    """Sort GPUs. One with no address follows the one before, so losing it renumbers no other."""
     keyed = []
     address: tuple[int, ...] = ()
     for found in gpus:
@@ -101,3 +109,21 @@ def in_pci_order(gpus: Iterable[FoundGpu]) -> list[FoundGpu]:
             address = pci_order(found.gpu.pci_bus_id)
         keyed.append((address, found))
     return [found for _, found in sorted(keyed, key=lambda pair: pair[0])]
+
+
+Links = tuple[tuple[int, int], ...]  # (peer, MB/s)
+
+
+def links_between(
+    count: int, direct: Mapping[tuple[int, int], int], to_switches: Mapping[int, int]
+) -> list[Links]:
+    """Return each GPU's links. One seen from one end counts for both; switches are one fabric."""
+
+    def bandwidth(a: int, b: int) -> int:
+        wired = max(direct.get((a, b), 0), direct.get((b, a), 0))
+        return wired + min(to_switches.get(a, 0), to_switches.get(b, 0))
+
+    return [
+        tuple((b, speed) for b in range(count) if a != b and (speed := bandwidth(a, b)) > 0)
+        for a in range(count)
+    ]

@@ -25,12 +25,16 @@ _FILTERS = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES
 
 
 class Outcome(NamedTuple):
+    """How a program ended."""
+
     output: bytes  # all that it wrote, even if it then failed
     failure: str | None = None  # completes "the program ..."
 
 
 @dataclass(frozen=True, slots=True)
 class Host:
+    """This machine's files, environment and affinity, which a test can replace."""
+
     root: Path = Path("/")
     environ: Mapping[str, str] = field(default_factory=lambda: dict(os.environ))
     affinity: Cpus = field(default_factory=lambda: frozenset(os.sched_getaffinity(0)))
@@ -42,7 +46,7 @@ class Host:
         return shutil.which(program, path=self.environ.get("PATH", os.defpath))
 
     def run(self, command: Sequence[str], environ: Mapping[str, str] | None = None) -> Outcome:
-        """Returns within the timeout, even if the program cannot be killed."""
+        """Run a program. This returns within the timeout, even if it cannot be killed."""
         timeout = self.timeout()
         environ = self.environ if environ is None else environ
         try:
@@ -104,7 +108,7 @@ def failure_of(status: int, errors: bytes) -> str | None:
 
 
 def text(path: Path) -> str:
-    """Empty if it cannot be read."""
+    """Return the file's text, or "" if it cannot be read."""
     try:
         return os.fsdecode(path.read_bytes()).strip("\0 \n")
     except OSError:
@@ -119,7 +123,7 @@ def number(path: Path, base: int = 10) -> int | None:
 
 
 def id_list(path: Path) -> frozenset[int]:
-    """A file such as `0-3,8`."""
+    """Read a file such as `0-3,8`."""
     try:
         return frozenset(idset.decode(text(path)))
     except ValueError:
@@ -127,7 +131,7 @@ def id_list(path: Path) -> frozenset[int]:
 
 
 def id_mask(path: Path) -> frozenset[int]:
-    """A file such as `00000000,0000010f`."""
+    """Read a file such as `00000000,0000010f`."""
     try:
         return frozenset(idset.mask_ids(int(text(path).replace(",", ""), 16)))
     except ValueError:

@@ -1,6 +1,6 @@
 """A machine's inventory: this machine's, or a recorded one's.
 
-lstopo, or sysfs, or a file   ->  Hardware  ->  cores.usable, gpus.usable  ->  Inventory
+lstopo, or sysfs, or a file   ->  Hardware  ->  usable_cores, usable_gpus ->  Inventory
 NVML, visibility              -^                cgroups, affinity, options -^
 """
 
@@ -13,17 +13,12 @@ from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.discovery import (
     causes,
     cgroups,
-    cores,
     device_files,
-    gpus,
     hwloc,
-    kfd,
-    lstopo,
     nvml,
     sysfs,
     visibility,
 )
-from skerry.scheduler.discovery.cores import Limits
 from skerry.scheduler.discovery.hardware import (
     DiscoveryError,
     Hardware,
@@ -32,7 +27,8 @@ from skerry.scheduler.discovery.hardware import (
     Vendor,
 )
 from skerry.scheduler.discovery.host import Host
-from skerry.scheduler.discovery.listing import explain, inventory_from
+from skerry.scheduler.discovery.recording import explain, inventory_from
+from skerry.scheduler.discovery.usable import CoreLimits, excluded_gpus, usable_cores, usable_gpus
 from skerry.scheduler.model.inventory import Inventory
 
 _MAX_BYTES = 16 << 20  # the largest machines' XML is about 2 MB
@@ -47,17 +43,19 @@ def discover(
     mends: bool = True,
     host: Host | None = None,
 ) -> Inventory:
-    """This machine, as this process may use it. It blocks on programs, each under a timeout.
+    """Return what this process may use of this machine. It blocks on programs, under a timeout.
 
     `memory` is the most to offer, in bytes, where others share the machine. Unless it `mends`,
     missing device files are only reported.
     """
     host = host or Host()
     hardware, warnings = _live_hardware(host)
-    survey = nvml.survey(host, hardware.cards)
-    amd = kfd.numbered([found for found in hardware.gpus if found.gpu.vendor == "amd"], host)
-    found, visibility_warnings = visibility.apply([*survey.gpus, *amd], host.environ)
-    limits = Limits(
+    nvidia = nvml.find_gpus(host, hardware.cards)
+    amd = sysfs.with_rocm_indices(
+        [found for found in hardware.gpus if found.gpu.vendor == "amd"], host
+    )
+    found, visibility_warnings = visibility.apply([*nvidia.gpus, *amd], host.environ)
+    limits = CoreLimits(
         reserved=frozenset(reserve_cpus),
         use_isolated=use_isolated,
         isolated=sysfs.isolated(host),
@@ -66,27 +64,27 @@ def discover(
         memory=min(filter(None, (memory, cgroups.memory_limit(host))), default=None),
         why_absent=causes.OFFLINE,
     )
-    nvidia_advice = "; ".join(filter(None, (survey.failure, causes.NVIDIA_ADVICE)))
+    nvidia_advice = "; ".join(filter(None, (nvidia.failure, causes.NVIDIA_ADVICE)))
     advice: dict[Vendor, str] = {**causes.RECORDING_ADVICE, "nvidia": nvidia_advice}
     inventory = _inventory(replace(hardware, gpus=found), limits, advice)
     check_files = device_files.mend if mends else device_files.lacking
-    warnings += [*survey.warnings, *visibility_warnings, *check_files(host, inventory.gpus)]
+    warnings += [*nvidia.warnings, *visibility_warnings, *check_files(host, inventory.gpus)]
     hides_mig = any(each.unusable and each.gpu.mig_mode for each in found)
     return replace(
         inventory,
         warnings=(*inventory.warnings, *warnings),
-        nvidia_driver=survey.driver,
-        needs_uuids=hides_mig or survey.has_failed_gpus,
+        nvidia_driver=nvidia.driver,
+        needs_uuids=hides_mig or nvidia.has_failed_gpus,
     )
 
 
 def read_topology(
     data: bytes, *, reserve_cpus: Collection[int] = (), use_isolated: bool = False
 ) -> Inventory:
-    """A recorded machine: hwloc XML, or the JSON of `skerry discover`."""
+    """Read a recorded machine: hwloc XML, or the JSON of `skerry discover`."""
     if len(data) > _MAX_BYTES:
         raise DiscoveryError(f"the topology is larger than the limit of {_MAX_BYTES >> 20} MB")
-    limits = Limits(frozenset(reserve_cpus), use_isolated)
+    limits = CoreLimits(frozenset(reserve_cpus), use_isolated)
     if is_xml(data):
         return _inventory(hwloc.read(data.lstrip()), limits, causes.RECORDING_ADVICE)
     return _restricted(inventory_from(_only_node(data)), limits)
@@ -99,7 +97,7 @@ def is_xml(data: bytes) -> bool:
 def _live_hardware(host: Host) -> tuple[Hardware, list[str]]:
     warnings = []
     try:
-        hardware = lstopo.read(host)
+        hardware = hwloc.run_lstopo(host)
     except DiscoveryError as error:
         hardware = None
         warnings.append(f"the topology comes from sysfs, because lstopo failed: {error}")
@@ -118,8 +116,8 @@ def _live_hardware(host: Host) -> tuple[Hardware, list[str]]:
     ), warnings
 
 
-def _inventory(hardware: Hardware, limits: Limits, advice: Mapping[Vendor, str]) -> Inventory:
-    inventory = cores.usable(hardware, limits)
+def _inventory(hardware: Hardware, limits: CoreLimits, advice: Mapping[Vendor, str]) -> Inventory:
+    inventory = usable_cores(hardware, limits)
     if not inventory.cores:
         reasons = "; ".join(
             explain(each, inventory) + (f": {each.advice}" if each.advice else "")
@@ -128,8 +126,8 @@ def _inventory(hardware: Hardware, limits: Limits, advice: Mapping[Vendor, str])
         raise DiscoveryError(f"the machine has no core left for jobs: {reasons}")
     return replace(
         inventory,
-        gpus=gpus.usable(hardware, inventory),
-        excluded=inventory.excluded + gpus.excluded(hardware, advice),
+        gpus=usable_gpus(hardware, inventory),
+        excluded=inventory.excluded + excluded_gpus(hardware, advice),
     )
 
 
@@ -149,8 +147,8 @@ def _only_node(data: bytes) -> Mapping[str, object]:
     raise DiscoveryError(f"the topology describes no machine; {expected}")
 
 
-def _restricted(recorded: Inventory, limits: Limits) -> Inventory:
-    """Applies the options to an inventory, whose own exclusions cannot be undone."""
+def _restricted(recorded: Inventory, limits: CoreLimits) -> Inventory:
+    """Apply the options to an inventory, whose own exclusions cannot be undone."""
     if limits.use_isolated and any(e.why == causes.ISOLATED.why for e in recorded.excluded):
         warning = "the recording lacks the isolated cores; record it again with --use-isolated"
         recorded = replace(recorded, warnings=(*recorded.warnings, warning))
@@ -158,7 +156,7 @@ def _restricted(recorded: Inventory, limits: Limits) -> Inventory:
     if not reserved:
         return recorded
     isolated = frozenset(cpu for core in recorded.cores if core.isolated for cpu in core.cpus)
-    left = _inventory(_as_hardware(recorded), Limits(reserved, True, isolated), {})
+    left = _inventory(_as_hardware(recorded), CoreLimits(reserved, True, isolated), {})
     ids = {core.cpus: core.id for core in left.cores}
 
     def renumbered(near: tuple[int, ...]) -> tuple[int, ...]:

@@ -1,23 +1,26 @@
-"""This machine's NVIDIA GPUs, from what nvml_probe prints."""
+"""This machine's NVIDIA GPUs and MIG slices, from what nvml_probe prints."""
 
 import json
+import math
 import re
 from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
 
 from skerry.jobspec.idset import mask_ids
-from skerry.scheduler.discovery import causes, links, mig
+from skerry.scheduler.discovery import causes
 from skerry.scheduler.discovery.hardware import (
     Card,
     Cause,
     FoundGpu,
+    Links,
     in_pci_order,
+    links_between,
     pci_address,
 )
 from skerry.scheduler.discovery.host import Host
 from skerry.scheduler.host import interpreter
-from skerry.scheduler.model.inventory import Gpu
+from skerry.scheduler.model.inventory import Gpu, MigSlice
 
 Report = dict[str, Any]
 
@@ -30,7 +33,9 @@ _USUAL_LINK_SPEED = 25_000  # NVLink 2 to 4, and a floor for versions that we do
 
 
 @dataclass(frozen=True, slots=True)
-class Survey:
+class NvmlFindings:
+    """What NVML reports of this machine."""
+
     gpus: tuple[FoundGpu, ...] = ()
     driver: str | None = None
     failure: str | None = None  # why NVML reported nothing
@@ -38,15 +43,15 @@ class Survey:
     has_failed_gpus: bool = False
 
 
-def survey(host: Host, cards: tuple[Card, ...]) -> Survey:
-    """Asks NVML, and places each GPU by its card."""
+def find_gpus(host: Host, cards: tuple[Card, ...]) -> NvmlFindings:
+    """Ask NVML, and place each GPU by its card."""
     cards = tuple(card for card in cards if card.vendor == "nvidia")
     header, reports = _probe(host)
     if "error" in header:
         failure = header["message"]
         unremarkable = header["error"] in (_LIBRARY_NOT_FOUND, _DRIVER_NOT_LOADED) and not cards
         warnings = () if unremarkable else (f"no NVIDIA GPU can be used: {failure}",)
-        return Survey(failure=failure, warnings=warnings)
+        return NvmlFindings(failure=failure, warnings=warnings)
     _fill_addresses(reports, cards)
     found = [_found(position, report, cards) for position, report in enumerate(reports)]
     peers = _links(reports)
@@ -58,7 +63,7 @@ def survey(host: Host, cards: tuple[Card, ...]) -> Survey:
     version = re.match(r"\d+(\.\d+)*", header["driver"])
     sick = [report for report in reports if report.get("error", _NO_PERMISSION) != _NO_PERMISSION]
     driver = version[0] if version else None
-    return Survey(tuple(gpus), driver, None, _warnings(sick, len(reports)), bool(sick))
+    return NvmlFindings(tuple(gpus), driver, None, _warnings(sick, len(reports)), bool(sick))
 
 
 def _probe(host: Host) -> tuple[Report, list[Report]]:
@@ -88,7 +93,7 @@ def _address(bus_id: str | None) -> str | None:
 
 
 def _fill_addresses(reports: list[Report], cards: tuple[Card, ...]) -> None:
-    """A GPU that does not answer has no address, unless the others show which card it is."""
+    """Give a silent GPU its address, if the others show which card it is."""
     for report in reports:
         report["bus_id"] = _address(report.get("bus_id"))
     named = {report["bus_id"] for report in reports}
@@ -101,7 +106,7 @@ def _fill_addresses(reports: list[Report], cards: tuple[Card, ...]) -> None:
 
 def _found(position: int, report: Report, cards: tuple[Card, ...]) -> FoundGpu:
     card = next((card for card in cards if card.bus_id == report["bus_id"]), None)
-    slices, unreadable = mig.slices(report)
+    slices, unreadable = _slices(report)
     gpu = Gpu(
         id=position,
         vendor="nvidia",
@@ -140,7 +145,7 @@ def _unusable(report: Report, gpu: Gpu) -> Cause | None:
     return None
 
 
-def _links(reports: list[Report]) -> list[links.Links]:
+def _links(reports: list[Report]) -> list[Links]:
     positions = {
         report["bus_id"]: position
         for position, report in enumerate(reports)
@@ -155,7 +160,7 @@ def _links(reports: list[Report]) -> list[links.Links]:
                 direct[position, peer] += speed
             elif link["switch"]:
                 to_switches[position] += speed
-    return links.between(len(reports), direct, to_switches)
+    return links_between(len(reports), direct, to_switches)
 
 
 def _warnings(sick: list[Report], total: int) -> tuple[str, ...]:
@@ -165,3 +170,59 @@ def _warnings(sick: list[Report], total: int) -> tuple[str, ...]:
         f"{len(sick)} of {total} NVIDIA GPUs failed ({sick[0]['message']}), so CUDA may "
         "number the others differently; jobs get them by UUID, as with `-o gpu-ids=uuid`",
     )
+
+
+_PROFILE = re.compile(r"(?:\d+c\.)?\d+g\.\d+gb\S*")
+_MEMORY_SLICES = 8
+
+
+def _slices(parent: dict[str, Any]) -> tuple[tuple[MigSlice, ...], int]:
+    """Return the slices that can be named to CUDA, and the number that cannot."""
+    reports = parent.get("slices", ())
+    found = tuple(
+        MigSlice(
+            uuid,
+            _profile(report, parent),
+            report["memory"],
+            report["gpu_instance"],
+            report["compute_instance"],
+        )
+        for report in reports
+        if report and (uuid := slice_uuid(report, parent))
+    )
+    return found, len(reports) - len(found)
+
+
+def old_slice_name(
+    parent_uuid: str | None, gpu_instance: int | None, compute_instance: int | None
+) -> str:
+    """Return what drivers before R470 call a slice."""
+    return f"MIG-{parent_uuid}/{gpu_instance}/{compute_instance}"
+
+
+def slice_uuid(report: dict[str, Any], parent: dict[str, Any]) -> str | None:
+    uuid: str = report["uuid"] or ""
+    if uuid.startswith("MIG-"):
+        return uuid
+    instances = report["gpu_instance"], report["compute_instance"]
+    return None if None in instances else old_slice_name(parent["uuid"], *instances)
+
+
+def _profile(report: dict[str, Any], parent: dict[str, Any]) -> str:
+    if named := _PROFILE.search(report["name"] or ""):
+        return named[0]
+    gpu_slices, compute_slices = report["gpu_slices"], report["compute_slices"]
+    if not (gpu_slices and report["memory"]):
+        return "unknown"
+    shared = f"{compute_slices}c." if compute_slices != gpu_slices else ""
+    return f"{shared}{gpu_slices}g.{_nominal_gigabytes(report['memory'], parent)}gb"
+
+
+def _nominal_gigabytes(memory: int, parent: dict[str, Any]) -> int:
+    """Return a slice's fraction of the advertised size: 78.5 GiB of 80 is 7g.80gb."""
+    advertised = re.search(r"(\d+)GB", parent["name"] or "")
+    whole = int(advertised[1]) if advertised else math.ceil((parent["memory"] or 0) / 2**30)
+    if not whole:
+        return math.ceil(memory / 2**30)
+    eighths = math.ceil(memory / 2**30 / whole * _MEMORY_SLICES)
+    return round(eighths * whole / _MEMORY_SLICES)

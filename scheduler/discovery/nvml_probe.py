@@ -37,7 +37,7 @@ def described(error: Any) -> Report:
 
 
 def optional(query: str, *arguments: object) -> Any:
-    """None if this GPU, this driver or this user has no answer."""
+    """Ask NVML, and return None if this GPU, this driver or this user has no answer."""
     try:
         return getattr(pynvml, f"nvmlDeviceGet{query}")(*arguments)
     except pynvml.NVMLError as error:
@@ -88,7 +88,7 @@ def is_in_mig_mode(handle: object) -> bool:
 
 
 def slice_handles(parent: object) -> Iterator[object | None]:
-    """None for a slice that cannot be opened."""
+    """Yield a handle for each slice, or None for one that cannot be opened."""
     holes = (pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_ERROR_INVALID_ARGUMENT)
     for index in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(parent)):
         try:

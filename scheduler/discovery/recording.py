@@ -1,4 +1,4 @@
-"""An inventory from one node of a resource listing, which a person may have edited.
+"""An inventory to and from a node of the resource listing, which a person may have edited.
 
 Keys that describe a node's state are ignored, and whatever has an obvious default may be left out.
 """
@@ -6,16 +6,30 @@ Keys that describe a node's state are ignored, and whatever has an obvious defau
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
 from functools import lru_cache
+from itertools import groupby
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError
 
 from skerry.jobspec.idset import decode, decode_runs, encode
 from skerry.jobspec.limits import CPU_NUMBER
-from skerry.scheduler.discovery import links
-from skerry.scheduler.discovery.cores import scaled
-from skerry.scheduler.discovery.hardware import MAX_GPUS, DiscoveryError, Vendor, pci_address
+from skerry.scheduler.discovery import causes
+from skerry.scheduler.discovery.hardware import (
+    MAX_GPUS,
+    DiscoveryError,
+    Vendor,
+    links_between,
+    pci_address,
+)
+from skerry.scheduler.discovery.usable import scaled
 from skerry.scheduler.model.inventory import Core, Exclusion, Gpu, Inventory, MigSlice
+from skerry.scheduler.model.views.nodes import (
+    ExclusionView,
+    GpuHardware,
+    MigSliceHardware,
+    NodeHardware,
+    TopologyView,
+)
 
 VERSION = 1
 _MAX_THREADS = 256  # in a core
@@ -114,7 +128,7 @@ class _Node(BaseModel):
 
 
 def inventory_from(node: Mapping[str, Any]) -> Inventory:
-    """The inverse of `describe`. Raises DiscoveryError, with a pointer into the node."""
+    """Read what `describe` wrote. Raises DiscoveryError, with a pointer into the node."""
     parsed = _parse(node)
     topology = parsed.topology or _plain_topology(parsed)
     cores = _cores(parsed, topology)
@@ -158,7 +172,7 @@ def _require_distinct(pointer: str, what: str, values: Iterable[Hashable | None]
 
 
 def _plain_topology(node: _Node) -> _Topology:
-    """One socket, with the CPUs dealt evenly to the cores."""
+    """Return one socket, with the CPUs dealt evenly to the cores."""
     cpus = node.cpus or tuple(range(node.cores.total or 0))
     count = node.cores.total or len(cpus)
     if not 0 < count <= len(cpus) <= count * _MAX_THREADS:
@@ -210,11 +224,9 @@ def _gpus(node: _Node, cores: int) -> tuple[Gpu, ...]:
         if link.gpu in positions  # removing a GPU from the file removes the links to it
     }
     gpus = []
-    for entry, peers in zip(entries, links.between(len(entries), direct, {}), strict=True):
+    for entry, peers in zip(entries, links_between(len(entries), direct, {}), strict=True):
         slices = tuple(
-            MigSlice(**piece.model_dump(exclude={"gpu"}))
-            for piece in node.mig
-            if piece.gpu == entry.id
+            MigSlice(**mig.model_dump(exclude={"gpu"})) for mig in node.mig if mig.gpu == entry.id
         )
         derived: dict[str, Any] = {
             "index": entry.id if entry.index is None else entry.index,
@@ -230,14 +242,14 @@ def _gpus(node: _Node, cores: int) -> tuple[Gpu, ...]:
 def _check_references(node: _Node, cores: int) -> None:
     _require_distinct("/gpus", "id", (gpu.id for gpu in node.gpus))
     _require_distinct("/gpus", "UUID", (gpu.uuid for gpu in node.gpus))
-    _require_distinct("/mig", "UUID", (piece.uuid for piece in node.mig))
+    _require_distinct("/mig", "UUID", (mig.uuid for mig in node.mig))
     for position, gpu in enumerate(node.gpus):
         if gpu.near_cores and max(gpu.near_cores) >= cores:
             raise _fault(f"/gpus/{position}/near_cores", f"core ids end at {cores - 1}")
     parents = {gpu.id for gpu in node.gpus if gpu.vendor == "nvidia"}
-    for position, piece in enumerate(node.mig):
-        if piece.gpu not in parents:
-            raise _fault(f"/mig/{position}/gpu", f"no NVIDIA GPU has the id {piece.gpu}")
+    for position, mig in enumerate(node.mig):
+        if mig.gpu not in parents:
+            raise _fault(f"/mig/{position}/gpu", f"no NVIDIA GPU has the id {mig.gpu}")
 
 
 def _exclusion(entry: _Exclusion, node: _Node) -> Exclusion:
@@ -247,3 +259,118 @@ def _exclusion(entry: _Exclusion, node: _Node) -> Exclusion:
         stated = node.cores.excluded if only_cores else None
         count = stated or len(entry.cpus or entry.devices) or 1
     return Exclusion(entry.resource, count, entry.why, entry.cpus, entry.devices, entry.advice)
+
+
+__all__ = ["describe", "explain", "inventory_from"]
+
+_NOUNS = {"core": "core", "cpu": "CPU", "gpu": "GPU", "mig": "MIG slice"}
+_EXCLUDED_BY = {
+    causes.CPUSET.why: "the cpuset",
+    causes.AFFINITY.why: "the affinity mask",
+    causes.ISOLATED.why: "core isolation with isolcpus",
+    causes.RESERVED.why: "--reserve-cpus",
+    causes.QUOTA.why: "the CPU quota",
+}
+_MAX_DEVICES_NAMED = 8
+
+
+def describe(inventory: Inventory) -> NodeHardware:
+    """Return the node's hardware for GET /v1/resources, in bytes and MB/s."""
+    return {
+        "cpus": encode(cpu for core in inventory.cores for cpu in core.cpus),
+        "memory": sum(inventory.numa_memory) or None,
+        "gpus": [_gpu_view(gpu) for gpu in inventory.gpus],
+        "mig": [_slice_view(mig, gpu) for gpu, mig in inventory.slices],
+        "excluded": [_exclusion_view(exclusion) for exclusion in inventory.excluded],
+        "warnings": list(inventory.warnings),
+        "topology": _topology_view(inventory),
+    }
+
+
+def explain(exclusion: Exclusion, inventory: Inventory) -> str:
+    """Return a clause such as "4 of its 44 cores are excluded by the cpuset (CPUs 0-7)".
+
+    Only for GPUs that were not discovered does it include the advice.
+    """
+    count, why = exclusion.count, exclusion.why
+    verb = "is" if count == 1 else "are"
+    cpus = f"{_plural('CPU', len(exclusion.cpus))} {encode(exclusion.cpus)}"
+    if exclusion.resource == "cpu" and exclusion.cpus:
+        return f"{cpus} {verb} excluded ({why})"
+    if exclusion.resource == "core":
+        lost = sum(each.count for each in inventory.excluded if each.resource == "core")
+        cause = f" by {_EXCLUDED_BY[why]}" if why in _EXCLUDED_BY else f": {why}"
+        where = f" ({cpus})" if exclusion.cpus else ""
+        return f"{count} of its {len(inventory.cores) + lost} cores {verb} excluded{cause}{where}"
+    subject = f"{count} {_plural(_NOUNS[exclusion.resource], count)} {verb}"
+    if why == causes.NOT_DISCOVERED:
+        was = "was" if count == 1 else "were"
+        advice = f": {exclusion.advice}" if exclusion.advice else ""
+        return f"{subject} on the PCI bus but {was} not discovered{_devices(exclusion)}{advice}"
+    return f"{subject} excluded: {why}{_devices(exclusion)}"
+
+
+def _plural(noun: str, count: int) -> str:
+    return noun if count == 1 else f"{noun}s"
+
+
+def _devices(exclusion: Exclusion) -> str:
+    named = ", ".join(exclusion.devices[:_MAX_DEVICES_NAMED])
+    more = ", ..." if len(exclusion.devices) > _MAX_DEVICES_NAMED else ""
+    return f" ({named}{more})" if named else ""
+
+
+def _gpu_view(gpu: Gpu) -> GpuHardware:
+    return {
+        "id": gpu.id,
+        "uuid": gpu.uuid,
+        "model": gpu.model,
+        "pci_bus_id": gpu.pci_bus_id,
+        "vendor": gpu.vendor,
+        "index": gpu.index,
+        "minor": gpu.minor,
+        "memory": gpu.memory,
+        "near_cores": encode(gpu.near_cores),
+        "pci_bridges": list(gpu.pci_bridges),
+        "links": [{"gpu": peer, "bandwidth": bandwidth} for peer, bandwidth in gpu.links],
+        "exclusive_process": gpu.exclusive_process,
+        "mig_mode": gpu.mig_mode,
+        "unified_memory": gpu.unified_memory,
+    }
+
+
+def _slice_view(mig: MigSlice, gpu: Gpu) -> MigSliceHardware:
+    return {
+        "uuid": mig.uuid,
+        "profile": mig.profile,
+        "gpu": gpu.id,
+        "memory": mig.memory,
+        "gpu_instance": mig.gpu_instance,
+        "compute_instance": mig.compute_instance,
+    }
+
+
+def _exclusion_view(exclusion: Exclusion) -> ExclusionView:
+    return {
+        "resource": exclusion.resource,
+        "count": exclusion.count,
+        "cpus": encode(exclusion.cpus),
+        "devices": list(exclusion.devices),
+        "why": exclusion.why,
+        "advice": exclusion.advice,
+    }
+
+
+def _topology_view(inventory: Inventory) -> TopologyView:
+    runs = groupby(inventory.cores, lambda core: (core.socket, core.numa))
+    topology: TopologyView = {
+        "version": VERSION,
+        "groups": [
+            {"socket": socket, "numa": numa, "cores": [encode(core.cpus) for core in cores]}
+            for (socket, numa), cores in runs
+        ],
+        "isolated_cores": encode(core.id for core in inventory.cores if core.isolated),
+        "numa_memory": list(inventory.numa_memory),
+        "nvidia_driver": inventory.nvidia_driver,
+    }
+    return {**topology, "needs_uuids": True} if inventory.needs_uuids else topology

@@ -1,14 +1,19 @@
-"""This machine's cores, memory and PCI cards, from the kernel. What it does not say is flat."""
+"""This machine's cores, memory, PCI cards and AMD GPU indices, from the kernel's files."""
 
 import contextlib
+import os
 import re
 import zlib
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from skerry.scheduler.discovery import cgroups
+from skerry.scheduler.discovery import causes, cgroups
 from skerry.scheduler.discovery.hardware import (
     Card,
     Cpus,
+    FoundGpu,
     Hardware,
     MemoryNode,
     PhysicalCore,
@@ -32,7 +37,7 @@ def isolated(host: Host) -> Cpus:
 
 
 def offline(host: Host) -> Cpus:
-    """Those that are only "possible" are empty hot-plug slots, and do not count."""
+    """Return the CPUs that are offline. Those that are only "possible" are empty slots."""
     return id_list(host.path(f"{_CPUS}/present")) - _online(host)
 
 
@@ -49,7 +54,7 @@ def memory(host: Host, cpus: Cpus) -> tuple[MemoryNode, ...]:
 
 
 def memory_pools(host: Host) -> dict[str, int]:
-    """The sizes of all that this process draws memory from.
+    """Return the sizes of all that this process draws memory from.
 
     Their names are the same for every process on the machine, in any container.
     """
@@ -123,3 +128,40 @@ def _cards(host: Host) -> tuple[Card, ...]:
             bridges = tuple(match[1] for part in above if (match := _BRIDGE.fullmatch(part)))
             cards.append(Card(device.name, vendor, id_mask(device / "local_cpus"), bridges))
     return tuple(cards)
+
+
+_NODES = "/sys/class/kfd/kfd/topology/nodes"
+_PROPERTY = re.compile(r"^(\w+) ([0-9]+)$", re.MULTILINE)
+
+
+def with_rocm_indices(gpus: Sequence[FoundGpu], host: Host) -> list[FoundGpu]:
+    """Return the GPUs with ROCm's indices, or as they are if the driver (KFD) does not tell.
+
+    The runtime counts the KFD nodes whose render node it can open. RSMI, from which hwloc has its
+    numbers, has sorted by PCI address since ROCm 6.1.
+    """
+    cards = {found.gpu.pci_bus_id for found in gpus}
+    nodes = children(host.path(_NODES), "[0-9]*")
+    if not gpus or not nodes or None in cards:
+        return list(gpus)
+    indices: defaultdict[str | None, list[int]] = defaultdict(list)
+    ordered = sorted(nodes, key=lambda node: int(node.name))
+    for index, address in enumerate(filter(None, (_address(node, host) for node in ordered))):
+        # A partition's number stands where the PCI function would.
+        indices[address if address in cards else f"{address[:-1]}0"].append(index)
+    return [
+        replace(found, gpu=replace(found.gpu, index=own.pop(0)))
+        if (own := indices[found.gpu.pci_bus_id])
+        else replace(found, unusable=causes.AMD_DENIED, opens=False)
+        for found in gpus
+    ]
+
+
+def _address(node: Path, host: Host) -> str | None:
+    """Return a KFD node's PCI address; None for a CPU, or a GPU that the runtime passes over."""
+    facts = {name: int(value) for name, value in _PROPERTY.findall(text(node / "properties"))}
+    render_node = host.path(f"/dev/dri/renderD{facts.get('drm_render_minor')}")
+    if not facts.get("simd_count") or not os.access(render_node, os.R_OK | os.W_OK):
+        return None
+    domain, place = facts.get("domain", 0), facts.get("location_id", 0)
+    return f"{domain:04x}:{place >> 8 & 0xFF:02x}:{place >> 3 & 0x1F:02x}.{place & 7}"

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from skerry.scheduler.discovery import causes, mig
+from skerry.scheduler.discovery import causes, nvml
 from skerry.scheduler.discovery.hardware import Cause, FoundGpu
 from skerry.scheduler.model.inventory import Gpu
 
@@ -25,7 +25,7 @@ class _Device(NamedTuple):
 def apply(
     gpus: Sequence[FoundGpu], environ: Mapping[str, str]
 ) -> tuple[tuple[FoundGpu, ...], list[str]]:
-    """The same GPUs, with the hidden ones marked; and warnings."""
+    """Return the GPUs with the hidden ones marked, and any warnings."""
     nvidia = [found for found in gpus if found.gpu.vendor == "nvidia"]
     amd = [found for found in gpus if found.gpu.vendor == "amd"]
     marked: list[FoundGpu] = []
@@ -41,7 +41,7 @@ def apply(
 
 
 def _amd_variable(environ: Mapping[str, str], with_nvidia: bool) -> str:
-    """Launchers set several to the same list, so only one is applied. To HIP, empty is unset."""
+    """Return the one variable to apply, since launchers set several. To HIP, empty is unset."""
     stand_ins = (_HIP,) if with_nvidia else (_HIP, _CUDA)
     return _ROCR if _ROCR in environ else next(filter(environ.get, stand_ins), _ROCR)
 
@@ -79,9 +79,12 @@ def _resolve(entry: str, gpus: list[Gpu]) -> _Device | None:
 
 def _names(gpu: Gpu) -> list[tuple[str, _Device]]:
     return [(gpu.selector or "", _Device(gpu.id))] + [
-        (name, _Device(gpu.id, piece.uuid))
-        for piece in gpu.slices
-        for name in (piece.uuid, mig.old_name(gpu.uuid, piece.gpu_instance, piece.compute_instance))
+        (name, _Device(gpu.id, mig.uuid))
+        for mig in gpu.slices
+        for name in (
+            mig.uuid,
+            nvml.old_slice_name(gpu.uuid, mig.gpu_instance, mig.compute_instance),
+        )
     ]
 
 
@@ -95,10 +98,10 @@ def _restrict(found: FoundGpu, visible: set[_Device], hidden: Cause) -> FoundGpu
     gpu = found.gpu
     if found.unusable or _Device(gpu.id) in visible:
         return found
-    kept = tuple(piece for piece in gpu.slices if _Device(gpu.id, piece.uuid) in visible)
+    kept = tuple(mig for mig in gpu.slices if _Device(gpu.id, mig.uuid) in visible)
     if not kept:
         return replace(found, unusable=hidden)
-    lost = tuple((hidden, piece.uuid) for piece in gpu.slices if piece not in kept)
+    lost = tuple((hidden, mig.uuid) for mig in gpu.slices if mig not in kept)
     return replace(found, gpu=replace(gpu, slices=kept), lost_slices=found.lost_slices + lost)
 
 

@@ -30,7 +30,7 @@ from msgspec.json import Decoder
 from skerry.jobspec import limits
 from skerry.jobspec.errors import SkerryError
 from skerry.jobspec.model import Jobspec
-from skerry.jobspec.parse import parse
+from skerry.jobspec.parser import parse
 from skerry.scheduler.fleet.link import Message, ProtocolError, decode, encode
 from skerry.scheduler.model import events
 from skerry.scheduler.model.events import PartKey, Report

@@ -1,16 +1,17 @@
 """What every description of a cluster shares: its limits, its names, and how nodes get ranks."""
 
+import gc
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 from skerry.jobspec import idset, limits, size
 from skerry.jobspec.constraint import check_property_name
-from skerry.jobspec.errors import FormatError
-from skerry.jobspec.wording import quote
+from skerry.jobspec.errors import FormatError, quote
 from skerry.scheduler.graph import fields
 from skerry.scheduler.model.cluster import Cluster, ClusterError, Node, Pool
 from skerry.scheduler.model.inventory import Inventory
@@ -24,7 +25,7 @@ _BUILT_IN = re.compile("cluster|rack|node|slot|socket|numanode|core|memory|gpu(-
 
 
 def name(value: Any) -> str:
-    """Names go into paths, hostlists and URLs."""
+    """Return a valid name. Names go into paths, hostlists and URLs."""
     if not _NAME.fullmatch(fields.text(value)):
         raise fields.unexpected(
             value, f"a name of 1 to {limits.NAME_LENGTH} characters with no space or any of / , [ ]"
@@ -48,7 +49,7 @@ def amount_of_bytes(value: Any) -> int:
 
 
 def is_built_in(resource_type: str) -> bool:
-    """Whether a jobspec gives this type a meaning of its own, so that no pool can have it.
+    """Return whether a jobspec gives this type a meaning of its own, so that it is no pool.
 
     A near miss, such as "GPUs", counts too: as a pool it would hide the mistake.
     """
@@ -57,7 +58,7 @@ def is_built_in(resource_type: str) -> bool:
 
 
 def summed(pools: Iterable[Pool]) -> tuple[Pool, ...]:
-    """One pool of each type, in order of type."""
+    """Return one pool of each type, in order of type."""
     totals: dict[str, Pool] = {}
     for pool in pools:
         totals[pool.type] = _sum(totals[pool.type], pool) if pool.type in totals else pool
@@ -79,7 +80,7 @@ def _sum(one: Pool, other: Pool) -> Pool:
 
 
 def renumbering(core_ids: Sequence[int]) -> tuple[str, ...]:
-    """The warning that is due when a file's ascending core ids are not the logical ones."""
+    """Return the warning that is due if a file's ascending core ids are not the logical ones."""
     if not core_ids:
         raise ClusterError("it has no cores")
     if core_ids[-1] == len(core_ids) - 1:
@@ -102,7 +103,7 @@ def ranked(
     pools: Iterable[Pool] = (),
     warnings: Sequence[str] = (),
 ) -> Cluster:
-    """Ranks run from 0 in the order given, and equal inventories become one object."""
+    """Return the cluster, ranked from 0 in the order given. Equal inventories become one object."""
     check_node_count(len(nodes))
     # Flux's test instances run several ranks on one host, but a name must pick out one node.
     hosts = Counter(node.name for node in nodes)
@@ -118,3 +119,15 @@ def ranked(
         unique = node.name if hosts[node.name] == 1 else f"{node.name}-{rank}"
         placed.append(replace(node, name=unique, rank=rank, inventory=inventory))
     return Cluster(placed, name=name, pools=pools)
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Pause the garbage collector, which would take most of the time of a large JGF file."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

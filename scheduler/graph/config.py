@@ -14,15 +14,19 @@ from pathlib import Path
 from typing import Any
 
 from skerry.jobspec import hostlist, limits, size
-from skerry.jobspec.wording import likely, quote
-from skerry.scheduler.graph import assembly, config_hardware, fields
+from skerry.jobspec.errors import likely, quote
+from skerry.scheduler.graph import assembly, fields
 from skerry.scheduler.graph.fields import field, located, optional
+from skerry.scheduler.graph.jgf import devices
 from skerry.scheduler.graph.load import load_cluster
 from skerry.scheduler.model.cluster import Cluster, ClusterError, Group, Node, Pool
+from skerry.scheduler.model.inventory import Core, Gpu, Inventory
 
 CLUSTER_KEYS = ("node", "rack", "pools")
 
-_HARDWARE_KEYS = ("topology", *config_hardware.KEYS)
+_GPU_KEYS = ("gpu-model", "gpu-memory", "gpu-vendor")
+_NUMBER_KEYS = ("cores", "sockets", "numa-nodes", "memory", "gpus", *_GPU_KEYS)
+_HARDWARE_KEYS = ("topology", *_NUMBER_KEYS)
 _NODE_KEYS = ("hosts", "properties", "pools", *_HARDWARE_KEYS)
 _RACK_KEYS = ("name", "hosts", "properties", "pools")
 _EVERY_HOST = "*"
@@ -31,11 +35,12 @@ _NAMES_COMPARED = 1000  # for a suggestion, which is slow
 _Table = dict[str, Any]
 _Nodes = dict[str, Node]  # by name, in rank order
 
+_count = fields.whole(1, assembly.MAX_PER_NODE)
 _amount = fields.whole(0, limits.COUNT)
 
 
 def defines_nodes(tables: Mapping[str, Any]) -> bool:
-    """Whether the file makes nodes up, and so describes a rehearsal."""
+    """Return whether the file makes nodes up, and so describes a rehearsal."""
     return any(_has_hardware(table) for _, table in _each(tables, "node", _NODE_KEYS))
 
 
@@ -47,7 +52,7 @@ def apply(
     reserve_cpus: Collection[int] = (),
     use_isolated: bool = False,
 ) -> Cluster:
-    """The nodes that the file defines rank after the cluster's. Other top-level keys are ignored.
+    """Return the cluster with the file's nodes after its own, and the file's racks and pools.
 
     Errors name the table and the key, but not the config file.
     """
@@ -94,8 +99,8 @@ def _machine(table: _Table, load: Callable[[Path], Cluster]) -> Node:
     if "topology" not in table:
         if "cores" not in table:
             raise ClusterError("hardware keys define new nodes, which need 'cores' or 'topology'")
-        return Node("", 0, config_hardware.read(table))
-    for key in filter(table.__contains__, config_hardware.KEYS):
+        return Node("", 0, _spelt_out(table))
+    for key in filter(table.__contains__, _NUMBER_KEYS):
         raise ClusterError(f"{key}: the topology file says that already, so leave one of them out")
     recorded = field(table, "topology", lambda name: load(_path(name))).nodes
     if len(recorded) > 1:
@@ -152,7 +157,7 @@ def _add_to_nodes(nodes: _Nodes, table: _Table) -> None:
 
 
 def _add_rack(nodes: _Nodes, table: _Table) -> None:
-    """A rack that exists already, from a graph or an earlier table, is added to."""
+    """Put nodes in a rack, which may exist already from a graph or an earlier table."""
     name = field(table, "name", assembly.name)
     if name in nodes:
         raise ClusterError(f"name: {quote(name)} is a node's name")
@@ -207,5 +212,40 @@ def _pool(pool_type: str, value: Any) -> Pool:
 
 
 def _overlaid(pools: Iterable[Pool], given: Iterable[Pool]) -> tuple[Pool, ...]:
-    """A pool replaces one of its type, and one of 0 removes it."""
+    """Lay the given pools over the others. A pool replaces one of its type; 0 removes it."""
     return assembly.summed({pool.type: pool for pool in (*pools, *given)}.values())
+
+
+def _spelt_out(table: dict[str, Any]) -> Inventory:
+    """Return the machine that a table gives in numbers, spread evenly over its domains."""
+    count = field(table, "cores", _count)
+    sockets = optional(table, "sockets", _count, 1)
+    numas = optional(table, "numa-nodes", _count, sockets)
+    for key, parts in (("sockets", sockets), ("numa-nodes", numas)):
+        if count % parts:
+            raise ClusterError(f"{key}: {count} cores do not divide evenly among {parts}")
+    if max(sockets, numas) % min(sockets, numas):
+        raise ClusterError(f"numa-nodes: {numas} do not line up with {sockets} sockets")
+    cores = tuple(
+        Core(core, (core,), core * sockets // count, core * numas // count) for core in range(count)
+    )
+    memory = optional(table, "memory", assembly.amount_of_bytes, 0)
+    shares = tuple((memory + numa) // numas for numa in range(numas)) if memory else ()
+    return Inventory(cores, _gpus(table, count, max(sockets, numas)), shares)
+
+
+def _gpus(table: dict[str, Any], cores: int, parts: int) -> tuple[Gpu, ...]:
+    count = optional(table, "gpus", fields.whole(0, assembly.MAX_PER_NODE), None)
+    if count is None:
+        for key in filter(table.__contains__, _GPU_KEYS):
+            raise ClusterError(f"{key}: say how many GPUs there are, with 'gpus'")
+        return ()
+    vendor = optional(table, "gpu-vendor", devices.vendor, None) or "nvidia"
+    model = optional(table, "gpu-model", fields.text, None)
+    memory = optional(table, "gpu-memory", assembly.amount_of_bytes, None)
+    width = cores // parts
+    near = [tuple(range(first, first + width)) for first in range(0, cores, width)]
+    return tuple(
+        Gpu(gpu, vendor, gpu, model=model, memory=memory, near_cores=near[gpu * parts // count])
+        for gpu in range(count)
+    )

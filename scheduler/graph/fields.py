@@ -4,8 +4,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from skerry.jobspec.errors import SkerryError
-from skerry.jobspec.wording import quote, suggestion
+from skerry.jobspec.errors import SkerryError, quote, suggestion
 from skerry.scheduler.model.cluster import ClusterError
 
 T = TypeVar("T")
@@ -14,7 +13,7 @@ D = TypeVar("D")
 
 @contextmanager
 def located(where: str) -> Iterator[None]:
-    """Puts `where` before the message of any error raised inside."""
+    """Put `where` before the message of any error raised inside."""
     try:
         yield
     except SkerryError as error:
@@ -62,7 +61,7 @@ def text(value: Any) -> str:
 
 
 def texts(value: Any) -> list[str]:
-    """A list of strings, or a single one."""
+    """Read a list of strings, or a single one."""
     return [text(each) for each in (value if isinstance(value, list) else [value])]
 
 

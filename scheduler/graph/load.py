@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from skerry.jobspec import document, limits
-from skerry.jobspec.wording import quote
-from skerry.scheduler.discovery.listing import inventory_from
+from skerry.jobspec.errors import quote
 from skerry.scheduler.discovery.machine import is_xml, read_topology
-from skerry.scheduler.graph import assembly, fields, jgf_reader, jgf_vertices, rset
-from skerry.scheduler.graph.bulk import collector_paused
+from skerry.scheduler.discovery.recording import inventory_from
+from skerry.scheduler.graph import assembly, fields, rset
+from skerry.scheduler.graph.assembly import collector_paused
 from skerry.scheduler.graph.fields import field, located, optional
+from skerry.scheduler.graph.jgf import reader, tree
 from skerry.scheduler.model.cluster import Cluster, ClusterError, Node
 from skerry.scheduler.model.inventory import Inventory
 
@@ -62,12 +63,12 @@ def _read(path: Path) -> bytes:
 
 
 def _parse(data: bytes) -> dict[str, Any]:
-    """A large cluster's graph is far past the limit on a jobspec, and is always JSON."""
+    """Decode the file. A large cluster's graph is past the limit on a jobspec, and is JSON."""
     try:
         if len(data) <= limits.DOCUMENT_BYTES:
             parsed = document.read(data)
         else:
-            parsed = json.loads(data, object_hook=jgf_vertices.compact)
+            parsed = json.loads(data, object_hook=tree.compact)
     except (ValueError, RecursionError) as error:
         raise ClusterError(f"{error}; {_EXPECTED}") from None
     if not isinstance(parsed, dict) or not parsed.keys() & {*_CLUSTER_KEYS, *_MACHINE_KEYS}:
@@ -76,7 +77,7 @@ def _parse(data: bytes) -> dict[str, Any]:
 
 
 def _only_machine(parsed: dict[str, Any]) -> Any:
-    """The node of a listing that has just one, or the document if it is such a node itself."""
+    """Return the only node of a listing, or the document if it is such a node; else None."""
     if not parsed.keys() & _CLUSTER_KEYS:
         return parsed
     entries = field(parsed, "nodes", fields.sequence) if "nodes" in parsed else []
@@ -88,11 +89,11 @@ def _whole_cluster(parsed: dict[str, Any]) -> Cluster:
         return _from_listing(parsed["nodes"])
     if "execution" in parsed:
         return rset.decode(parsed)
-    return jgf_reader.Reader(field(parsed, "graph", fields.mapping)).cluster()
+    return reader.Reader(field(parsed, "graph", fields.mapping)).cluster()
 
 
 def _from_listing(entries: list[Any]) -> Cluster:
-    """A saved GET /v1/resources. What was busy, drained or down is free again."""
+    """Read a saved GET /v1/resources. What was busy, drained or down is free again."""
     assembly.check_node_count(len(entries))
     alike: dict[str, Inventory] = {}
     nodes = []

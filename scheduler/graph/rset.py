@@ -4,9 +4,10 @@ from dataclasses import replace
 from typing import Any
 
 from skerry.jobspec import idset, rset
-from skerry.jobspec.wording import quote
-from skerry.scheduler.graph import assembly, fields, jgf_reader
+from skerry.jobspec.errors import quote
+from skerry.scheduler.graph import assembly, fields
 from skerry.scheduler.graph.fields import field, located
+from skerry.scheduler.graph.jgf import reader as jgf_reader
 from skerry.scheduler.model.cluster import Cluster, ClusterError, Node
 from skerry.scheduler.model.inventory import Core, Gpu, Inventory
 
@@ -14,7 +15,7 @@ _SHORTHAND = "fluxion:jgf_shorthand"  # a graph that leaves out what is inside w
 
 
 def encode(cluster: Cluster) -> rset.ResourceSet:
-    """R has no word for a MIG slice, and its GPUs are whole, so those in MIG mode are left out."""
+    """Return the cluster as R. R has no word for a slice, so GPUs in MIG mode are left out."""
     masks = {shape: _masks(shape.inventory) for shape in set(cluster.shapes)}
     return rset.encode(
         [
@@ -50,7 +51,7 @@ def decode(document: dict[str, Any]) -> Cluster:
 
 
 def _inventory(core_ids: list[int], gpu_ids: list[int]) -> Inventory:
-    """As in a nested Flux instance, cores are numbered from 0 and GPUs keep their ids."""
+    """Return a node whose cores count from 0, and whose GPUs keep their ids, as in Flux."""
     return Inventory(
         cores=tuple(Core(core, (given,), socket=0, numa=0) for core, given in enumerate(core_ids)),
         gpus=tuple(Gpu(gpu, "nvidia", gpu) for gpu in gpu_ids),
@@ -74,7 +75,7 @@ def _from_graph(graph: Any, document: dict[str, Any]) -> Cluster:
 
 
 def _add_execution(reader: jgf_reader.Reader, execution: rset.RSet) -> None:
-    """Flux keeps properties, such as those of queues, outside the graph."""
+    """Add the properties, such as those of queues, that Flux keeps outside the graph."""
     by_rank = {(node.rank, node.hostname): node for node in execution.nodes}
     by_host = {node.hostname: node for node in execution.nodes}
     agree = len(reader.nodes) == len(execution.nodes)

@@ -13,12 +13,16 @@ from skerry.scheduler.graph.load import load_cluster
 from skerry.scheduler.model.cluster import NO_HARDWARE, Cluster
 
 
-class Site(NamedTuple):
+class FoundCluster(NamedTuple):
+    """A cluster, and whether it is only described, so that jobs on it are a rehearsal."""
+
     cluster: Cluster
     rehearsal: bool
 
 
-class Source(NamedTuple):
+class ClusterSource(NamedTuple):
+    """The options that say which cluster to schedule on."""
+
     topology: Path | None = None
     nodes: int | None = None
     reserve_cpus: Collection[int] = ()
@@ -34,7 +38,7 @@ def host_name() -> str:
     return socket.gethostname().partition(".")[0]
 
 
-def find_site(source: Source) -> Site:
+def find_cluster(source: ClusterSource) -> FoundCluster:
     usable: dict[str, Any] = {
         "reserve_cpus": source.reserve_cpus,
         "use_isolated": source.use_isolated,
@@ -57,4 +61,4 @@ def find_site(source: Source) -> Site:
     if cluster is None or source.tables:
         with located(str(source.config)):
             cluster = config.apply(cluster, source.tables or {}, source.config.parent, **usable)
-    return Site(cluster, rehearsal=described or source.topology is not None)
+    return FoundCluster(cluster, rehearsal=described or source.topology is not None)

@@ -40,7 +40,7 @@ class Grant(NamedTuple):
 
     @property
     def node_memory(self) -> int:
-        """`memory`, which bounds its processes, and what its GPUs take of the node's."""
+        """The memory that bounds the job's processes, plus what its GPUs take of the node's."""
         return self.memory + dict(self.pools).get(UNIFIED, 0)
 
     @property
@@ -49,16 +49,18 @@ class Grant(NamedTuple):
 
 
 class Allocation(NamedTuple):
+    """All that a job holds: a grant on each of its nodes, and pools above them."""
+
     grants: tuple[Grant, ...]  # by rank
     pools: tuple[tuple[str, int], ...] = ()  # (vertex in Cluster.graph, amount), above the nodes
 
     def grant_on(self, rank: int) -> Grant:
-        """It must have one."""
+        """Return the grant on that node, which must exist."""
         return self.grants[bisect_left(self.grants, rank, key=attrgetter("rank"))]
 
 
 class Restored(Allocation):
-    """Read back from the store. Its amounts may exceed what a changed machine now has."""
+    """An allocation from the store. Its amounts may exceed what a changed machine now has."""
 
     __slots__ = ()
 
@@ -77,7 +79,7 @@ def gpus_in(shares: Iterable[tuple[int, int]]) -> int:
 def added(
     amounts: Iterable[tuple[_Key, int]], changes: Iterable[tuple[_Key, int]], sign: int = 1
 ) -> tuple[tuple[_Key, int], ...]:
-    """Shares or pools, in order, without those that come to nothing."""
+    """Add up shares or pools, in order, leaving out those that come to nothing."""
     totals = dict(amounts)
     for key, amount in changes:
         totals[key] = totals.get(key, 0) + sign * amount

@@ -36,6 +36,8 @@ class Group(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Node:
+    """A machine, with its rank and its place in the cluster."""
+
     name: str
     rank: int
     inventory: Inventory
@@ -45,7 +47,7 @@ class Node:
 
     @staticmethod
     def vacancy(rank: int) -> "Node":
-        """Stands where a node has left, so that the others keep their ranks."""
+        """Return a placeholder for a node that has left, so that the others keep their ranks."""
         return Node(f"/{rank}", rank, NO_HARDWARE)
 
     @property
@@ -62,7 +64,7 @@ class Region(NamedTuple):
 
 
 class Cluster:
-    """Immutable. Pass machines that are alike the same Inventory object, and it is read once."""
+    """An immutable set of nodes. Alike machines should share one Inventory, to be read once."""
 
     def __init__(
         self, nodes: Iterable[Node], *, name: str = "cluster", pools: Iterable[Pool] = ()
@@ -83,11 +85,11 @@ class Cluster:
 
     @classmethod
     def of(cls, machines: Iterable[tuple[str, Inventory]]) -> "Cluster":
-        """A cluster with no groups or pools, ranked in the order given."""
+        """Return a cluster with no groups or pools, ranked in the order given."""
         return cls(Node(name, rank, inventory) for rank, (name, inventory) in enumerate(machines))
 
     def with_nodes(self, changed: Iterable[Node]) -> "Cluster":
-        """Each takes the place of the node of its rank. Ranks that are skipped are vacant."""
+        """Return a cluster with these nodes at their ranks. Skipped ranks are vacant."""
         nodes = list(self.nodes)
         for node in changed:
             nodes += map(Node.vacancy, range(len(nodes), node.rank + 1))
@@ -104,7 +106,7 @@ class Cluster:
 
     @cached_property
     def graph(self) -> "nx.DiGraph[str]":
-        """Vertices are paths, with a `type` and a `name`; edges run from parent to child.
+        """The graph, whose vertices are paths with a `type` and a `name`, from parent to child.
 
         A node's vertex also has `rank` and `shape`, a group's `group`, and a pool's `pool`.
         """

@@ -14,6 +14,8 @@ MPS_CLIENTS = 48
 
 @dataclass(frozen=True, slots=True)
 class Core:
+    """A core that jobs can have, with its hardware threads."""
+
     id: int  # logical, as in R: the position among the usable cores
     cpus: tuple[int, ...]  # its usable hardware threads, by OS number
     socket: int  # logical, counting the sockets with a usable core
@@ -23,6 +25,8 @@ class Core:
 
 @dataclass(frozen=True, slots=True)
 class MigSlice:
+    """A MIG compute instance."""
+
     uuid: str
     profile: str  # such as "1g.10gb"
     memory: int | None = None  # bytes
@@ -32,6 +36,8 @@ class MigSlice:
 
 @dataclass(frozen=True, slots=True)
 class Gpu:
+    """A GPU that jobs can have, whole or through its slices."""
+
     id: int  # as in R: the position among all of the machine's GPUs, so exclusions leave gaps
     vendor: Literal["nvidia", "amd"]
     index: int  # what its vendor's *_VISIBLE_DEVICES variable calls it
@@ -60,6 +66,8 @@ class Gpu:
 
 @dataclass(frozen=True, slots=True)
 class Exclusion:
+    """Hardware that is not offered, and why."""
+
     resource: Literal["core", "cpu", "gpu", "mig"]  # cpu: threads that are no known whole core
     count: int
     why: str  # completes "excluded: ...", such as "outside the cpuset"
@@ -70,6 +78,8 @@ class Exclusion:
 
 @dataclass(frozen=True, slots=True)
 class Inventory:
+    """All that discovery found on one machine."""
+
     cores: tuple[Core, ...]  # cores[i].id == i
     gpus: tuple[Gpu, ...] = ()  # usable ones, by id
     numa_memory: tuple[int, ...] = ()  # bytes, by logical NUMA node; empty if unknown
@@ -80,14 +90,14 @@ class Inventory:
 
     @property
     def slices(self) -> list[tuple[Gpu, MigSlice]]:
-        """Each with its GPU, in the order of their bits in a mask."""
-        return [(gpu, piece) for gpu in self.gpus for piece in gpu.slices]
+        """Each slice with its GPU, in the order of their bits in a mask."""
+        return [(gpu, mig) for gpu in self.gpus for mig in gpu.slices]
 
     def cpus_of(self, cores: int) -> list[int]:
-        """The OS numbers of a mask of cores, core by core."""
+        """Return the OS numbers of a mask of cores, core by core."""
         return [cpu for core in mask_ids(cores) for cpu in self.cores[core].cpus]
 
     @property
     def one_slice_per_process(self) -> bool:
-        """Before R570, CUDA shows a process one MIG slice at most, and then no whole GPU."""
+        """Whether CUDA shows a process only one slice and no whole GPU, as before R570."""
         return self.nvidia_driver is not None and int(self.nvidia_driver.partition(".")[0]) < 570

@@ -78,8 +78,8 @@ class Shape:
         for peer, bandwidth in gpu.links:
             if peer in usable:
                 graph.add_edge(vertex, ("gpu", peer), kind="link", bandwidth=bandwidth)
-        for number, piece in enumerate(gpu.slices, first_slice):
-            graph.add_node(("mig", number), profile=piece.profile, memory=piece.memory)
+        for number, mig in enumerate(gpu.slices, first_slice):
+            graph.add_node(("mig", number), profile=mig.profile, memory=mig.memory)
             graph.add_edge(vertex, ("mig", number), kind="contains")
 
     def _homes(self, near_cores: Iterable[int]) -> list[Vertex]:
@@ -98,7 +98,7 @@ def outline(inventory: Inventory) -> Hashable:
             (gpu.id, gpu.vendor, gpu.model, gpu.memory),
             (gpu.unified_memory, gpu.exclusive_process, gpu.mig_mode),
             (gpu.near_cores, gpu.pci_bridges, gpu.links),
-            tuple((piece.profile, piece.memory, piece.gpu_instance) for piece in gpu.slices),
+            tuple((mig.profile, mig.memory, mig.gpu_instance) for mig in gpu.slices),
         )
         for gpu in inventory.gpus
     )

@@ -15,10 +15,10 @@ from typing import NamedTuple, Protocol
 
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.discovery import causes
-from skerry.scheduler.discovery.cores import binding_of
 from skerry.scheduler.discovery.hardware import Cpus
 from skerry.scheduler.discovery.host import Host
 from skerry.scheduler.discovery.machine import discover
+from skerry.scheduler.discovery.usable import binding_of
 from skerry.scheduler.host.clock import Clock
 from skerry.scheduler.model.errors import NodeError
 from skerry.scheduler.model.events import PartEnded, PartKey, Report

@@ -7,8 +7,8 @@ from graphlib import CycleError, TopologicalSorter
 from typing import NamedTuple
 
 from skerry.jobspec import jobid
+from skerry.jobspec.errors import quote
 from skerry.jobspec.model import Jobspec
-from skerry.jobspec.wording import quote
 from skerry.jobspec.workflow import IN_SAME_CALL, JOB_SCHEMES
 from skerry.scheduler.model.job import Dependency, Job, Outcome, Result
 from skerry.scheduler.model.reason import Reason, ReasonCode

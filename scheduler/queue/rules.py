@@ -12,10 +12,9 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from skerry.jobspec import constraint, duration, limits
-from skerry.jobspec.errors import Fault, FormatError
+from skerry.jobspec.errors import Fault, FormatError, quote, suggestion
 from skerry.jobspec.model import Jobspec
-from skerry.jobspec.parse import parse
-from skerry.jobspec.wording import quote, suggestion
+from skerry.jobspec.parser import parse
 from skerry.scheduler.graph import fields
 from skerry.scheduler.graph.fields import located, optional
 from skerry.scheduler.model.job import USUAL_GRACE, JobAttributes

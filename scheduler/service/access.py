@@ -12,8 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 
-from skerry.jobspec.errors import SkerryError
-from skerry.jobspec.wording import quote
+from skerry.jobspec.errors import SkerryError, quote
 from skerry.scheduler.daemon.job_tokens import JOB_TOKEN_PREFIX, JobTokens
 from skerry.scheduler.model.errors import StoreError
 from skerry.scheduler.model.submission import User

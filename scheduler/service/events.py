@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from skerry.jobspec import jobid
-from skerry.jobspec.wording import quote, suggestion
+from skerry.jobspec.errors import quote, suggestion
 from skerry.scheduler.core.core import Core
 from skerry.scheduler.host.clock import Clock
 from skerry.scheduler.host.time_slice import TimeSlice

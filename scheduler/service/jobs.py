@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from skerry.jobspec import jobid
+from skerry.jobspec.errors import quote, suggestion
 from skerry.jobspec.rset import ResourceSet
-from skerry.jobspec.wording import quote, suggestion
 from skerry.scheduler.core.job_table import JobTable
 from skerry.scheduler.daemon import placement
 from skerry.scheduler.daemon.daemon import Daemon

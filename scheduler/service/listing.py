@@ -5,18 +5,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from skerry.jobspec import hostlist, idset
-from skerry.scheduler.discovery.listing import describe
+from skerry.scheduler.discovery.recording import describe
 from skerry.scheduler.fleet.hub.overview import Overview
-from skerry.scheduler.graph.source import Source, find_site
+from skerry.scheduler.graph.source import ClusterSource, find_cluster
 from skerry.scheduler.match.resources import GpuOutage, ReadOnlyResources, Resources
 from skerry.scheduler.model.parts import unenforced
 from skerry.scheduler.model.views import nodes as views
 
 
-def survey(source: Source) -> views.ResourceListingView:
+def survey(source: ClusterSource) -> views.ResourceListingView:
     """Return the listing that an idle daemon on this hardware would give."""
-    site = find_site(source)
-    return of_resources(Resources(site.cluster), rehearsal=site.rehearsal)
+    found = find_cluster(source)
+    return of_resources(Resources(found.cluster), rehearsal=found.rehearsal)
 
 
 def of_resources(resources: ReadOnlyResources, *, rehearsal: bool) -> views.ResourceListingView:

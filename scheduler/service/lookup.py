@@ -1,8 +1,7 @@
 """Finding the job or instance that a request names, and deciding whether its caller may have it."""
 
 from skerry.jobspec import jobid
-from skerry.jobspec.errors import FormatError
-from skerry.jobspec.wording import quote
+from skerry.jobspec.errors import FormatError, quote
 from skerry.scheduler.model.job import DEFAULT_URGENCY
 from skerry.scheduler.service.access import CONFINED
 from skerry.scheduler.service.caller import Caller

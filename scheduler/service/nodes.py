@@ -5,12 +5,13 @@ from collections.abc import Iterator, Sequence
 from math import inf
 
 from skerry.jobspec import hostlist, idset, jobid
+from skerry.jobspec.errors import quote
 from skerry.jobspec.rset import ResourceSet
-from skerry.jobspec.wording import quote
 from skerry.scheduler.core.job_table import JobTable
 from skerry.scheduler.daemon.daemon import Daemon
 from skerry.scheduler.fleet.hub.hub import Hub
-from skerry.scheduler.graph import jgf, rset
+from skerry.scheduler.graph import rset
+from skerry.scheduler.graph.jgf import writer as jgf
 from skerry.scheduler.match.resources import ReadOnlyResources
 from skerry.scheduler.model.events import NodeDrained
 from skerry.scheduler.model.views import nodes as views

@@ -8,8 +8,7 @@ from collections.abc import AsyncIterator, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from skerry.jobspec import jobid
-from skerry.jobspec.errors import FormatError
-from skerry.jobspec.wording import quote
+from skerry.jobspec.errors import FormatError, quote
 from skerry.scheduler.daemon.daemon import Daemon
 from skerry.scheduler.daemon.output_files import ReasonLines
 from skerry.scheduler.host.clock import Clock

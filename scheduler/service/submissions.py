@@ -10,7 +10,7 @@ from typing import NamedTuple
 from skerry.jobspec import jobid
 from skerry.jobspec.errors import JobspecError
 from skerry.jobspec.model import Jobspec
-from skerry.jobspec.parse import NO_TIME_LIMIT
+from skerry.jobspec.parser import NO_TIME_LIMIT
 from skerry.scheduler.core.fit import FIRST_ID, Trial, try_together
 from skerry.scheduler.core.job_table import JobTable
 from skerry.scheduler.daemon import admission, ingest, placement

@@ -9,9 +9,8 @@ from pydantic import BaseModel, Field, ValidationError
 
 from skerry.jobspec import idset, limits
 from skerry.jobspec.count import Count
-from skerry.jobspec.errors import FormatError
+from skerry.jobspec.errors import FormatError, pointer_to
 from skerry.jobspec.model import Request, Resource
-from skerry.jobspec.wording import pointer_to
 from skerry.scheduler.model.job import DEFAULT_URGENCY, MAX_URGENCY
 from skerry.scheduler.simulation.trace import LATEST, Skipped, Trace, TracedJob, TraceError
 

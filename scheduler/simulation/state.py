@@ -6,7 +6,7 @@ from pathlib import Path
 import orjson
 
 from skerry.jobspec.model import Request
-from skerry.jobspec.parse import parse
+from skerry.jobspec.parser import parse
 from skerry.scheduler.host.state_dir import DATABASE
 from skerry.scheduler.model.errors import StoreError
 from skerry.scheduler.simulation import history

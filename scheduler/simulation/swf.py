@@ -8,8 +8,8 @@ from math import nan
 from operator import itemgetter
 
 from skerry.jobspec.count import Count
+from skerry.jobspec.errors import quote
 from skerry.jobspec.model import Request, Resource
-from skerry.jobspec.wording import quote
 from skerry.scheduler.simulation.trace import LATEST, Skipped, Trace, TracedJob, TraceError
 
 _FIELDS = 18  # some logs add their own after these

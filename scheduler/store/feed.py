@@ -16,8 +16,7 @@ from typing import NamedTuple
 
 import orjson
 
-from skerry.jobspec.errors import FormatError
-from skerry.jobspec.wording import quote
+from skerry.jobspec.errors import FormatError, quote
 from skerry.scheduler.host.time_slice import TimeSlice
 from skerry.scheduler.model.errors import ForeignCursorError
 from skerry.scheduler.model.eventlog import LogEntry

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import orjson
 
 from skerry.jobspec.model import Jobspec
-from skerry.jobspec.parse import parse
+from skerry.jobspec.parser import parse
 from skerry.scheduler.store.reader import Reader
 from skerry.scheduler.store.writer import Writer
 

@@ -9,9 +9,9 @@ from itertools import chain
 
 from skerry.jobspec import idset, size
 from skerry.jobspec.constraint import Constraint
+from skerry.jobspec.errors import likely, quote
 from skerry.jobspec.model import Request
-from skerry.jobspec.wording import likely, quote
-from skerry.scheduler.discovery.listing import explain as explain_exclusion
+from skerry.scheduler.discovery.recording import explain as explain_exclusion
 from skerry.scheduler.match.bits import ascending
 from skerry.scheduler.match.compiled import CompiledRequest
 from skerry.scheduler.match.refusal import Basis, Refusal, closest_host

@@ -10,7 +10,7 @@ from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 from typing import NamedTuple
 
-from skerry.jobspec.build import build
+from skerry.jobspec.builder import build
 from tests.chaos.machines import now
 
 TASK = Path(__file__).with_name("task.sh")

@@ -234,6 +234,6 @@ def test_ids_and_building_load_no_validator():
 
 def test_parse_and_build_are_functions_whatever_was_imported_first():
     assert printed_by_a_fresh_interpreter(
-        "import skerry.jobspec.parse; from skerry.jobspec import build, parse;"
+        "import skerry.jobspec.parser; from skerry.jobspec import build, parse;"
         "print(parse(build(['app'])).name)"
     ) == ["app"]

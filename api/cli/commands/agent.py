@@ -12,8 +12,7 @@ from skerry.api.agent import join
 from skerry.api.cli import daemon_log, serve_options
 from skerry.api.text import counted, printable
 from skerry.api.text.arguments import Run, option
-from skerry.jobspec.errors import FormatError, SkerryError
-from skerry.jobspec.wording import quote
+from skerry.jobspec.errors import FormatError, SkerryError, quote
 from skerry.scheduler.graph import assembly
 from skerry.scheduler.model.cluster import Node
 from skerry.scheduler.node.options import AgentOptions

@@ -12,7 +12,7 @@ from skerry.api.submit import jobspec_file, submission
 from skerry.api.text import arguments, print_table, printable
 from skerry.api.text.arguments import Run, option
 from skerry.jobspec.errors import Fault, JobspecError
-from skerry.jobspec.parse import parse
+from skerry.jobspec.parser import parse
 
 if TYPE_CHECKING:
     from skerry.scheduler.model.views.jobs import TrialView

@@ -19,12 +19,12 @@ from skerry.api.client.transport import UnreachableError
 from skerry.api.server.settings import Settings
 from skerry.api.text import arguments
 from skerry.api.text.arguments import Run, option
-from skerry.jobspec.errors import FormatError
+from skerry.jobspec.errors import FormatError, quote
 from skerry.jobspec.model import Request
-from skerry.jobspec.parse import load
-from skerry.jobspec.wording import quote
-from skerry.scheduler.graph import config, jgf_reader
-from skerry.scheduler.graph.source import find_site
+from skerry.jobspec.parser import load
+from skerry.scheduler.graph import config
+from skerry.scheduler.graph.jgf import reader
+from skerry.scheduler.graph.source import find_cluster
 from skerry.scheduler.match.matcher import POLICIES as MATCH_POLICIES
 from skerry.scheduler.match.resources import Resources
 from skerry.scheduler.model.cluster import Cluster, ClusterError
@@ -181,14 +181,14 @@ def _cluster_for(trace: Trace, settings: Settings, args: argparse.Namespace) -> 
     """Return the cluster to replay on, and a name to show for it."""
     source = settings.source
     if source.topology or source.nodes or _defines_nodes(settings):
-        return (source.topology or source.config).name, find_site(source).cluster
+        return (source.topology or source.config).name, find_cluster(source).cluster
     if trace.processors:
         origin, cluster = "the trace's header", _machine_of(trace.processors, args.processor)
     elif args.trace is None:
         graph = RestClient(args.url).resources_as("jgf")["graph"]
-        origin, cluster = "the daemon", jgf_reader.Reader(graph).cluster()
+        origin, cluster = "the daemon", reader.Reader(graph).cluster()
     else:
-        return "this machine", find_site(source).cluster
+        return "this machine", find_cluster(source).cluster
     try:
         return origin, config.apply(cluster, settings.cluster_tables, source.config.parent)
     except ClusterError as error:

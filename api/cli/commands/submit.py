@@ -81,7 +81,7 @@ def _send(client: RestClient, jobs: Submission) -> list[str]:
 
 
 def _print_jobspecs(jobs: Submission) -> int:
-    from skerry.jobspec.parse import parse  # slow to load, and the daemon does this otherwise
+    from skerry.jobspec.parser import parse  # slow to load, and the daemon does this otherwise
 
     parsed = [parse(jobspec) for jobspec in jobs.jobspecs]
     for fault in dict.fromkeys(fault for each in parsed for fault in each.warnings):

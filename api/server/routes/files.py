@@ -9,7 +9,7 @@ from fastapi import Request, Response
 
 from skerry.api.server.auth import PAGE_FILES
 from skerry.api.server.routing import make_router
-from skerry.jobspec.wording import quote
+from skerry.jobspec.errors import quote
 from skerry.scheduler.service.errors import NotFoundError
 
 router = make_router(None)

@@ -12,7 +12,7 @@ from msgspec import Raw
 
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.discovery import host, sysfs
-from skerry.scheduler.discovery.listing import describe
+from skerry.scheduler.discovery.recording import describe
 from skerry.scheduler.fleet import protocol
 from skerry.scheduler.fleet.agent.session import Connect, Route, Sessions
 from skerry.scheduler.fleet.agent.state import StateFile

@@ -15,7 +15,7 @@ import msgspec
 import orjson
 
 from skerry.jobspec.errors import SkerryError
-from skerry.scheduler.discovery.listing import describe, inventory_from
+from skerry.scheduler.discovery.recording import describe, inventory_from
 from skerry.scheduler.fleet.hub.nodes import RemoteNode
 from skerry.scheduler.fleet.hub.updater import ClusterUpdater
 from skerry.scheduler.fleet.link import Link

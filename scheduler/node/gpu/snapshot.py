@@ -7,7 +7,7 @@ from collections.abc import Collection, Hashable
 from typing import NamedTuple
 
 from skerry.jobspec import idset
-from skerry.scheduler.discovery import mig
+from skerry.scheduler.discovery import nvml
 from skerry.scheduler.discovery.nvml import EXCLUSIVE_PROCESS, Report
 
 _GPU_IS_LOST, _RESET_REQUIRED = 15, 16
@@ -92,7 +92,9 @@ def layouts(reports: list[Report]) -> dict[str, Hashable]:
 def _devices_of(report: Report) -> dict[str, Report]:
     if not report["mig_mode"]:
         return {report["uuid"]: report}
-    return {uuid: device for device in report["slices"] if (uuid := mig.uuid_of(device, report))}
+    return {
+        uuid: device for device in report["slices"] if (uuid := nvml.slice_uuid(device, report))
+    }
 
 
 def _processes(device: Report) -> tuple[GpuProcess, ...] | None:

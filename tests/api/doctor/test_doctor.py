@@ -10,7 +10,7 @@ from pynvml import NVML_ERROR_LIB_RM_VERSION_MISMATCH as VERSION_MISMATCH
 from skerry.api.doctor import Finding, hardware, state, trial
 from skerry.api.server.settings import Settings
 from skerry.scheduler.discovery.host import Host
-from skerry.scheduler.graph.source import Source
+from skerry.scheduler.graph.source import ClusterSource
 from skerry.scheduler.store.database import SCHEMA_VERSION
 from tests import needs
 from tests.api.rig import MIG_CLUSTER
@@ -43,7 +43,7 @@ def examine(machine, driver):  # noqa: F811
     def examine(gpus=(), start_status=0):
         driver.set(list(gpus), start_status=start_status)
         environ = driver.environ | {"PATH": str(machine.programs)}
-        return hardware.check(Host(machine.root, environ, frozenset(range(4))), Source())[0]
+        return hardware.check(Host(machine.root, environ, frozenset(range(4))), ClusterSource())[0]
 
     return examine
 

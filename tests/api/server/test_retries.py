@@ -1,6 +1,6 @@
 """A retry's pause and its memory of nodes, through a real daemon."""
 
-from skerry.jobspec.build import build
+from skerry.jobspec.builder import build
 from tests.daemon import Daemon, eventually
 
 CLUSTER = '[[node]]\nhosts = "n[0-1]"\ncores = 1\n'

@@ -4,7 +4,7 @@ import re
 
 from playwright.sync_api import expect
 
-from skerry.jobspec.build import build
+from skerry.jobspec.builder import build
 from tests import needs
 from tests.api.web.conftest import RECORDED
 from tests.callers import ADA, bearer

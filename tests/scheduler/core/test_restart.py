@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from skerry.jobspec.build import build
-from skerry.jobspec.parse import parse
+from skerry.jobspec.builder import build
+from skerry.jobspec.parser import parse
 from skerry.scheduler.daemon.command_writer import CommandWriter
 from skerry.scheduler.daemon.recovery import recover
 from skerry.scheduler.model.events import ClockTicked, JobsSubmitted, NodeWentDown

@@ -14,7 +14,7 @@ import os
 from contextlib import AsyncExitStack
 from typing import NamedTuple
 
-from skerry.jobspec.parse import parse
+from skerry.jobspec.parser import parse
 from skerry.scheduler.model.events import JobCanceled, PartEnded, PartStarted
 from skerry.scheduler.model.parts import USUAL_HALT
 from skerry.scheduler.model.submission import Submission, User
@@ -142,7 +142,7 @@ class Rig:
     def start(self, **options):
         async def start():
             given = Options(**self.options)
-            home = self._running.enter_context(open_home(given.find_site(), *self._places))
+            home = self._running.enter_context(open_home(given.find_cluster(), *self._places))
             opened = open_runtime(given, home, self.time.clock, self.nodes)
             runtime = self.runtime = self._running.enter_context(opened)
             self.daemon, self.store, self.core = runtime.daemon, runtime.store, runtime.core

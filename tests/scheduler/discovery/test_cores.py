@@ -8,8 +8,8 @@ import pytest
 
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.discovery.host import Host
-from skerry.scheduler.discovery.listing import describe, explain, inventory_from
 from skerry.scheduler.discovery.machine import discover
+from skerry.scheduler.discovery.recording import describe, explain, inventory_from
 from tests import needs
 from tests.scheduler.discovery.fake_machine import CPUS, GIB, FakeMachine, plain
 

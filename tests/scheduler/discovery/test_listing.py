@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from skerry.jobspec.errors import SkerryError
-from skerry.scheduler.discovery.listing import describe, explain, inventory_from
 from skerry.scheduler.discovery.machine import read_topology
+from skerry.scheduler.discovery.recording import describe, explain, inventory_from
 from tests import needs
 from tests.scheduler.discovery.fake_machine import GIB
 

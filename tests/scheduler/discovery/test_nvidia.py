@@ -10,8 +10,8 @@ from pynvml import NVML_ERROR_LIB_RM_VERSION_MISMATCH as VERSION_MISMATCH
 from pynvml import NVML_ERROR_NO_PERMISSION as NO_PERMISSION
 from pynvml import NVML_ERROR_NOT_SUPPORTED as NOT_SUPPORTED
 
-from skerry.scheduler.discovery.listing import describe, explain, inventory_from
 from skerry.scheduler.discovery.machine import discover
+from skerry.scheduler.discovery.recording import describe, explain, inventory_from
 from tests import needs
 from tests.scheduler.discovery.fake_nvml import CRASH, HANG, MIB, SWITCH, gpu, mig_slice, recorded
 

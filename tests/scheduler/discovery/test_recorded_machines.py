@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from skerry.jobspec.errors import SkerryError
 from skerry.jobspec.idset import encode
-from skerry.scheduler.discovery.listing import describe, explain, inventory_from
 from skerry.scheduler.discovery.machine import read_topology
+from skerry.scheduler.discovery.recording import describe, explain, inventory_from
 from skerry.scheduler.model.inventory import Exclusion
 from tests import needs
 from tests.scheduler.discovery.fake_machine import GIB, hwloc_xml, plain

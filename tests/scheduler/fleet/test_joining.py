@@ -10,7 +10,7 @@ import zmq
 from skerry.api.agent import join
 from skerry.jobspec import jobid
 from skerry.jobspec.errors import SkerryError
-from skerry.jobspec.parse import parse
+from skerry.jobspec.parser import parse
 from skerry.scheduler.fleet import protocol
 from skerry.scheduler.fleet.agent import session
 from skerry.scheduler.fleet.link import LARGEST_FRAME

@@ -11,7 +11,7 @@ import msgspec
 import orjson
 import pytest
 
-from skerry.jobspec.parse import parse
+from skerry.jobspec.parser import parse
 from skerry.scheduler.fleet import protocol
 from skerry.scheduler.fleet.link import Message, ProtocolError, encode, read_frame
 from skerry.scheduler.model.events import (

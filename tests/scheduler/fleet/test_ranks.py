@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from skerry.jobspec.parse import parse
+from skerry.jobspec.parser import parse
 from skerry.scheduler.graph.load import load_cluster
 from skerry.scheduler.match.matcher import POLICIES
 from skerry.scheduler.model.cluster import NO_HARDWARE, Cluster, Node

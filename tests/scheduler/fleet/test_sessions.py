@@ -5,7 +5,7 @@ import random
 import orjson
 import pytest
 
-from skerry.jobspec.parse import parse
+from skerry.jobspec.parser import parse
 from skerry.scheduler.fleet.link import Link
 from skerry.scheduler.model.errors import NodeError
 from skerry.scheduler.model.events import PartKey

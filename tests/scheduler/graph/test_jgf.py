@@ -2,7 +2,7 @@ import pytest
 
 from skerry.jobspec import limits
 from skerry.jobspec.errors import SkerryError
-from skerry.scheduler.graph import jgf
+from skerry.scheduler.graph.jgf import writer as jgf
 from skerry.scheduler.model.cluster import Group, Pool
 from tests.scheduler.graph.files import (
     GB,

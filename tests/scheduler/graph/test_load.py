@@ -4,7 +4,7 @@ import pytest
 
 from skerry.jobspec import limits
 from skerry.jobspec.errors import SkerryError
-from skerry.scheduler.discovery.listing import describe
+from skerry.scheduler.discovery.recording import describe
 from skerry.scheduler.graph import assembly
 from skerry.scheduler.graph.load import MAX_FILE_BYTES, load_cluster
 from skerry.scheduler.model.cluster import Pool

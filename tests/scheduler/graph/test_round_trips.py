@@ -8,8 +8,9 @@ from dataclasses import replace
 import pytest
 
 from skerry.jobspec.errors import SkerryError
-from skerry.scheduler.discovery.listing import describe
-from skerry.scheduler.graph import config, jgf, rset
+from skerry.scheduler.discovery.recording import describe
+from skerry.scheduler.graph import config, rset
+from skerry.scheduler.graph.jgf import writer as jgf
 from skerry.scheduler.graph.load import load_cluster
 from skerry.scheduler.model.cluster import Cluster, Group, Node, Pool
 from skerry.scheduler.model.inventory import Core, Gpu, Inventory, MigSlice

@@ -2,7 +2,7 @@
 
 import json
 
-from skerry.scheduler.discovery.listing import describe
+from skerry.scheduler.discovery.recording import describe
 from tests.daemon import eventually
 from tests.scheduler.match.build import gpu, with_gpus
 

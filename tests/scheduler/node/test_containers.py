@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from skerry.jobspec import idset
-from skerry.jobspec.build import build
+from skerry.jobspec.builder import build
 from tests import needs
 from tests.daemon import Daemon, eventually
 from tests.scheduler.discovery.fake_nvml import FakeDriver, gpu, mig_slice

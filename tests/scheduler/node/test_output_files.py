@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from skerry.jobspec.build import build
+from skerry.jobspec.builder import build
 from tests import needs
 from tests.callers import ADA, bearer
 from tests.daemon import GPU_NODE, Daemon, eventually

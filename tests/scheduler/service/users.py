@@ -1,8 +1,8 @@
 """Callers of the services, and short ways to submit as one."""
 
 from skerry.jobspec import jobid
-from skerry.jobspec.build import build
-from skerry.jobspec.parse import parse
+from skerry.jobspec.builder import build
+from skerry.jobspec.parser import parse
 from skerry.scheduler.model.submission import User
 from skerry.scheduler.model.views.access import Role
 from skerry.scheduler.service.caller import Caller

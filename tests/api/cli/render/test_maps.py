@@ -6,7 +6,7 @@ import pytest
 from skerry.api.cli.render import node_map, resource_page
 from skerry.api.cli.render.screen import Screen
 from skerry.api.text import width_of
-from skerry.scheduler.graph.source import Source
+from skerry.scheduler.graph.source import ClusterSource
 from skerry.scheduler.service.listing import survey
 from tests import needs
 from tests.api.rig import MIG_CLUSTER, hold, terminal
@@ -97,7 +97,7 @@ def test_a_terminal_gets_colour_and_lines_that_fit(daemon):
 
 @pytest.mark.parametrize("path", needs.each_shared("topologies/*.xml"))
 def test_every_recorded_machine_is_drawn_whole_and_fits(path):
-    (node,) = survey(Source(path))["nodes"]
+    (node,) = survey(ClusterSource(path))["nodes"]
     lines = drawn(node, width=1000)
 
     cores = [line.split("core")[1] for line in lines if re.search(r"- (\d+ )?cores", line)]
@@ -115,12 +115,12 @@ def test_every_recorded_machine_is_drawn_whole_and_fits(path):
     ],
 )
 def test_links_are_one_line(name, links):
-    (node,) = survey(Source(needs.shared(f"topologies/{name}")))["nodes"]
+    (node,) = survey(ClusterSource(needs.shared(f"topologies/{name}")))["nodes"]
     assert f"`- links        {links}" in drawn(node)
 
 
 def test_a_heat_map_of_thousands_hides_no_trouble_and_no_lone_job():
-    (idle,) = survey(Source(GPU_NODE))["nodes"]
+    (idle,) = survey(ClusterSource(GPU_NODE))["nodes"]
     nodes = [idle | {"name": f"node{rank}"} for rank in range(4608)]
     for node in nodes[:8]:
         node["cores"] = {"total": 40, "free": 0}

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from skerry.jobspec import idset, size
-from skerry.scheduler.graph import jgf_devices
-from skerry.scheduler.graph.bulk import collector_paused
+from skerry.scheduler.graph.assembly import collector_paused
+from skerry.scheduler.graph.jgf import devices
 from skerry.scheduler.model.cluster import Cluster, Group, Node, Pool
 from skerry.scheduler.model.inventory import Core, Inventory
 from skerry.scheduler.model.views.nodes import GraphView
@@ -25,7 +25,7 @@ class _Inner(NamedTuple):
 
 @collector_paused()
 def encode(cluster: Cluster) -> GraphView:
-    """Vertices share their `properties` objects, so change none of them."""
+    """Return the cluster's graph. Vertices share their `properties`, so change none of them."""
     graph = _Graph()
     insides: dict[tuple[int, tuple[Pool, ...]], list[_Inner]] = {}
     root = graph.group("", Group("cluster", cluster.name, cluster.pools))
@@ -48,7 +48,7 @@ class _Graph:
         self._counts: dict[str, int] = defaultdict(int)
 
     def group(self, parent: str, group: Group) -> str:
-        """Takes and returns a path."""
+        """Add the group below the parent's path, unless it is there, and return its path."""
         path = f"{parent}/{group.name}"
         if path not in self._groups:
             metadata = {"type": group.type, "name": group.name, "id": self._counts[group.type]}
@@ -86,10 +86,10 @@ class _Inside:
             self._add(self._position(home), _metadata("core", core.id, cpus))
         slices = 0
         for gpu in inventory.gpus:
-            metadata = _metadata("gpu", gpu.id, jgf_devices.gpu_properties(gpu))
+            metadata = _metadata("gpu", gpu.id, devices.gpu_properties(gpu))
             position = self._add(self._around(gpu.near_cores), metadata)
-            for piece in gpu.slices:
-                self._add(position, _metadata("mig", slices, jgf_devices.slice_properties(piece)))
+            for mig in gpu.slices:
+                self._add(position, _metadata("mig", slices, devices.slice_properties(mig)))
                 slices += 1
         for numa, amount in enumerate(inventory.numa_memory):
             if amount:
@@ -104,7 +104,7 @@ class _Inside:
         return self._positions[home]
 
     def _around(self, cores: Iterable[int]) -> int:
-        """The innermost container that holds all of these cores."""
+        """Return the innermost container that holds all of these cores."""
         homes = {self._homes[core] for core in cores}
         while len(homes) > 1:
             homes = {home[:-1] for home in homes}
@@ -119,7 +119,7 @@ class _Inside:
 
 
 def _homes(cores: tuple[Core, ...]) -> list[_Home]:
-    """Each core's containers. NUMA nodes that are just the sockets again go unsaid."""
+    """Return each core's containers. NUMA nodes that are just the sockets again go unsaid."""
     if all(core.numa == core.socket for core in cores):
         return [(("socket", core.socket),) for core in cores]
     if len({core.numa for core in cores}) < len({core.socket for core in cores}):
@@ -133,9 +133,9 @@ def _metadata(resource_type: str, number: int, properties: Mapping[str, str]) ->
 
 
 def _memory(numa: int, amount: int) -> _Metadata:
-    """Fluxion ignores units, and a jobspec's memory is in GB, so the size is in whole GB."""
+    """Return a memory vertex in whole GB, since Fluxion ignores units and jobspecs mean GB."""
     whole, rest = divmod(amount, size.unit_bytes("GB"))
-    exact = {"exact": jgf_devices.size_text(amount)} if rest else {}
+    exact = {"exact": devices.size_text(amount)} if rest else {}
     return _metadata("memory", numa, exact) | {"size": whole, "unit": "GB"}
 
 

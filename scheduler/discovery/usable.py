@@ -1,19 +1,27 @@
-"""Which cores jobs may use, why the others are left out, and the memory beside them."""
+"""Which cores, memory and GPUs jobs may use, and why the others are left out."""
 
-from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
-from typing import TypeVar
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Literal, TypeVar
 
 from skerry.jobspec.idset import encode
 from skerry.scheduler.discovery import causes
-from skerry.scheduler.discovery.hardware import Cause, Cpus, Hardware, MemoryNode, PhysicalCore
-from skerry.scheduler.model.inventory import Core, Exclusion, Inventory
+from skerry.scheduler.discovery.hardware import (
+    Cause,
+    Cpus,
+    Hardware,
+    MemoryNode,
+    PhysicalCore,
+    Vendor,
+    in_pci_order,
+)
+from skerry.scheduler.model.inventory import Core, Exclusion, Gpu, Inventory
 
 Key = TypeVar("Key", bound=Hashable)
 
 
 @dataclass(frozen=True, slots=True)
-class Limits:
+class CoreLimits:
     """What the kernel and the user ask of us, beyond the cpuset."""
 
     reserved: Cpus = frozenset()
@@ -47,8 +55,8 @@ class _Selection:
             self.excluded.append(Exclusion("cpu", len(lost), cause.why, lost, (), cause.advice))
 
 
-def usable(hardware: Hardware, limits: Limits) -> Inventory:
-    """An inventory without its GPUs."""
+def usable_cores(hardware: Hardware, limits: CoreLimits) -> Inventory:
+    """Return an inventory of the cores and memory, without GPUs."""
     selection = _Selection(hardware.cores)
     warnings = []
     selection.note_threads(hardware.absent, limits.why_absent)
@@ -85,7 +93,7 @@ def usable(hardware: Hardware, limits: Limits) -> Inventory:
 
 
 def binding_of(inventory: Inventory) -> Cpus | None:
-    """The affinity mask under which it was discovered. None if that mask left nothing out."""
+    """Return the affinity mask of an inventory's discovery, or None if it left nothing out."""
     if all(each.why != causes.AFFINITY.why for each in inventory.excluded):
         return None
     within = (causes.RESERVED.why, causes.QUOTA.why)
@@ -93,7 +101,7 @@ def binding_of(inventory: Inventory) -> Cpus | None:
     return frozenset().union(*(core.cpus for core in inventory.cores), *unused)
 
 
-def _outside_affinity(cpus: Cpus, limits: Limits) -> Cpus:
+def _outside_affinity(cpus: Cpus, limits: CoreLimits) -> Cpus:
     if limits.affinity is None:
         return frozenset()
     # The kernel starts every process with the isolated CPUs masked, so that alone is no choice.
@@ -129,9 +137,65 @@ def _memory(
 
 
 def scaled(sizes: Iterable[int], total: int) -> tuple[int, ...]:
-    """The sizes in the same proportions, adding up to exactly `total`."""
+    """Return the sizes in the same proportions, adding up to exactly `total`."""
     weights = list(sizes)
     whole = sum(weights)
     shares = [weight * total // whole for weight in weights]
     shares[weights.index(max(weights))] += total - sum(shares)
     return tuple(shares)
+
+
+def usable_gpus(hardware: Hardware, node: Inventory) -> tuple[Gpu, ...]:
+    """Return the GPUs for jobs. `node` has the cores and the memory."""
+    cores, memory = node.cores, sum(node.numa_memory) or None
+    ids = {
+        (found.gpu.vendor, found.gpu.id): position
+        for position, found in enumerate(in_pci_order(hardware.gpus))
+        if not found.unusable
+    }
+    gpus = (
+        replace(
+            found.gpu,
+            id=ids[vendor, found.gpu.id],
+            memory=memory if found.gpu.unified_memory else found.gpu.memory,
+            near_cores=tuple(c.id for c in cores if not found.near_cpus.isdisjoint(c.cpus)),
+            links=tuple(
+                (ids[vendor, peer], speed)
+                for peer, speed in found.gpu.links
+                if (vendor, peer) in ids
+            ),
+        )
+        for found in hardware.gpus
+        if (vendor := found.gpu.vendor, found.gpu.id) in ids
+    )
+    return tuple(sorted(gpus, key=lambda gpu: gpu.id))
+
+
+def excluded_gpus(hardware: Hardware, advice: Mapping[Vendor, str]) -> tuple[Exclusion, ...]:
+    """Return the GPUs left out. `advice` is for a card that no driver reports."""
+    gpus = [(found.unusable, found.gpu.pci_bus_id) for found in hardware.gpus if found.unusable]
+    reported = {found.gpu.pci_bus_id for found in hardware.gpus}
+    silent = [card for card in hardware.cards if card.bus_id not in reported]
+    # A GPU that the driver counts but cannot place is one of these cards, and is listed already.
+    nameless = sum(1 for _, bus_id in gpus if bus_id is None)
+    listed = [card for card in silent if card.vendor == "nvidia"][:nameless]
+    gpus += [
+        (Cause(causes.NOT_DISCOVERED, advice[card.vendor]), card.bus_id)
+        for card in silent
+        if card not in listed
+    ]
+    gpus += [(causes.FOREIGN, bus_id) for bus_id in hardware.foreign_gpus]
+    slices = (lost for found in hardware.gpus if not found.unusable for lost in found.lost_slices)
+    return _by_cause("gpu", gpus) + _by_cause("mig", slices)
+
+
+def _by_cause(
+    resource: Literal["gpu", "mig"], left_out: Iterable[tuple[Cause, str | None]]
+) -> tuple[Exclusion, ...]:
+    names: dict[Cause, list[str | None]] = {}
+    for cause, name in left_out:
+        names.setdefault(cause, []).append(name)
+    return tuple(
+        Exclusion(resource, len(each), why, (), tuple(dict.fromkeys(filter(None, each))), advice)
+        for (why, advice), each in names.items()
+    )

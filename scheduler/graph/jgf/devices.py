@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from skerry.jobspec import idset, size
-from skerry.jobspec.wording import quote
+from skerry.jobspec.errors import quote
 from skerry.scheduler.discovery.hardware import Vendor
 from skerry.scheduler.graph import assembly, fields
 from skerry.scheduler.graph.fields import optional
@@ -56,13 +56,13 @@ def read_gpu(
     )
 
 
-def slice_properties(piece: MigSlice) -> dict[str, str]:
+def slice_properties(mig: MigSlice) -> dict[str, str]:
     return _strings(
-        profile=piece.profile,
-        uuid=piece.uuid,
-        memory=size_text(piece.memory) if piece.memory else None,
-        gpu_instance=piece.gpu_instance,
-        compute_instance=piece.compute_instance,
+        profile=mig.profile,
+        uuid=mig.uuid,
+        memory=size_text(mig.memory) if mig.memory else None,
+        gpu_instance=mig.gpu_instance,
+        compute_instance=mig.compute_instance,
     )
 
 
@@ -77,8 +77,8 @@ def read_slice(given: Mapping[str, str]) -> MigSlice:
 
 
 def refuse_repeats(gpus: Sequence[Gpu]) -> None:
-    """Two devices that tasks would know by one name would be booked twice."""
-    uuids = [gpu.uuid for gpu in gpus] + [piece.uuid for gpu in gpus for piece in gpu.slices]
+    """Refuse two devices that tasks would know by one name: they would be booked twice."""
+    uuids = [gpu.uuid for gpu in gpus] + [mig.uuid for gpu in gpus for mig in gpu.slices]
     labels = Counter(f"UUID {quote(uuid)}" for uuid in uuids if uuid)
     labels.update(f"{gpu.vendor} index {gpu.index}" for gpu in gpus)
     for label, uses in labels.items():

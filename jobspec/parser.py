@@ -4,8 +4,9 @@ This is on the path of every submission. Rare faults are ruled out on the docume
 and the parts that many jobs share, the request and the shell options, are read once.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import lru_cache
+from itertools import chain, islice
 from math import inf
 from typing import Any, TypeVar
 
@@ -14,16 +15,13 @@ import orjson
 from skerry.jobspec import limits, short_form, validator, workflow
 from skerry.jobspec.document import copy_with_json, read_with_json, to_json, walk
 from skerry.jobspec.environment import clean_environment
-from skerry.jobspec.errors import Fault, JobspecError
-from skerry.jobspec.files import read_files
+from skerry.jobspec.errors import Fault, JobspecError, likely, pointer_to, quote
+from skerry.jobspec.files import check_path, read_files
 from skerry.jobspec.model import Jobspec, Retry, ShellOptions, Task
 from skerry.jobspec.notes import Notes
-from skerry.jobspec.paths import check_path
 from skerry.jobspec.request import read_layout
 from skerry.jobspec.shell import OPTIONS, read_shell_options
-from skerry.jobspec.strict import check_strict_v1
 from skerry.jobspec.tasks import read_tasks
-from skerry.jobspec.wording import likely, pointer_to, quote
 
 _Part = TypeVar("_Part")
 
@@ -42,19 +40,19 @@ _SHARED_PART_BYTES = 2048  # a larger part is read each time, which bounds the c
 
 
 def load(data: bytes | str, *, strict_v1: bool = False) -> Jobspec:
-    """Reads a jobspec or the short form, in JSON or YAML. Raises JobspecError."""
+    """Read a jobspec or the short form, in JSON or YAML. Raises JobspecError."""
     document, compact = read_with_json(data, limits.VALUES)
     return _validate(document, compact, strict_v1)
 
 
 def parse(data: Any, *, strict_v1: bool = False) -> Jobspec:
-    """The same for data already read. The result shares nothing with `data`."""
+    """Validate data that has been read already. The result shares nothing with `data`."""
     document, compact = copy_with_json(data, limits.VALUES)
     return _validate(document, compact, strict_v1)
 
 
 def take(data: Any) -> Jobspec:
-    """The same for a part of what `document.read` gave. It is kept, and may be changed."""
+    """Validate a piece of what `document.read` gave, which is kept and may be changed."""
     return _validate(data, to_json(data, limits.VALUES), strict_v1=False)
 
 
@@ -73,7 +71,7 @@ def _validate(document: Any, compact: bytes, strict_v1: bool) -> Jobspec:
 
 
 def _check_strings(document: dict[str, Any]) -> None:
-    """Refuses what the kernel would: a NUL, or an argument or variable that is too long."""
+    """Refuse what the kernel would: a NUL, or an argument or variable that is too long."""
     for path, value in walk(document):
         is_file_data = len(path) > 4 and path[:3] == ("attributes", "system", "files")
         if not path or is_file_data or path[:2] == ("attributes", "user"):
@@ -89,7 +87,7 @@ def _check_strings(document: dict[str, Any]) -> None:
 
 
 def _shared(read: Callable[..., _Part], most: int) -> Callable[..., _Part]:
-    """Gives one result, the same object, for arguments that are the same as JSON."""
+    """Memoise a reader, so that arguments that are the same as JSON give the same object."""
 
     @lru_cache(maxsize=most)
     def from_json(key: bytes) -> _Part:
@@ -220,3 +218,52 @@ def _environment(variables: dict[str, Any]) -> dict[str, str]:
     if None in variables.values():
         return {name: value for name, value in variables.items() if value is not None}
     return variables
+
+
+_ALLOWED_INSIDE = {
+    "": (["node"], ["slot"]),
+    "node": (["slot"],),
+    "slot": (["core"], ["core", "gpu"]),
+}
+
+
+def check_strict_v1(document: dict[str, Any]) -> None:
+    """Apply RFC 25's further rules to a jobspec that is otherwise valid."""
+    found = chain(
+        [Fault("/version", "the version must be 1")] if document["version"] != 1 else [],
+        _vertex_faults(document["resources"], "", "/resources"),
+        _task_faults(document),
+    )
+    faults = [Fault(at, f"not strict V1: {why}") for at, why in islice(found, limits.FAULTS)]
+    if faults:
+        raise JobspecError(faults)
+
+
+def _vertex_faults(vertices: list[Any], parent: str, pointer: str) -> Iterator[Fault]:
+    if sorted(vertex["type"] for vertex in vertices) not in _ALLOWED_INSIDE.get(parent, ([],)):
+        yield Fault(pointer, "the shape must be [node >] slot > core, with an optional gpu")
+        return
+    for index, vertex in enumerate(vertices):
+        here = f"{pointer}/{index}"
+        if isinstance(vertex["count"], str | dict) or vertex["count"] < 1:
+            yield Fault(f"{here}/count", "a count must be an integer from 1")
+        if "exclusive" in vertex and vertex["type"] != "node":
+            yield Fault(f"{here}/exclusive", "only a node may say 'exclusive'")
+        yield from _vertex_faults(vertex.get("with", []), vertex["type"], f"{here}/with")
+
+
+def _task_faults(document: dict[str, Any]) -> Iterator[Fault]:
+    task, *others = document["tasks"]
+    if others:
+        yield Fault("/tasks", "there must be exactly one task")
+    if "total" not in task["count"] and task["count"] != {"per_slot": 1}:
+        yield Fault("/tasks/0/count", "the count must be 'per_slot: 1' or 'total'")
+    if task["slot"] not in _slot_labels(document["resources"]):
+        yield Fault("/tasks/0/slot", "the task must name the slot's label")
+
+
+def _slot_labels(vertices: list[Any]) -> Iterator[str]:
+    for vertex in vertices:
+        if vertex["type"] == "slot":
+            yield vertex["label"]
+        yield from _slot_labels(vertex.get("with", []))

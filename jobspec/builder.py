@@ -43,7 +43,7 @@ def build(
     nested: bool = False,
     no_wait: bool = False,
 ) -> dict[str, Any]:
-    """A version 1 jobspec. Amounts are per task; a size is bytes, or text such as "8GB".
+    """Return a version 1 jobspec. Amounts are per task; a size is bytes, or text such as "8GB".
 
     `nodes` without `tasks` asks for whole nodes with one task each, as in Flux, unless a share
     of a node is named with `memory`, `gpu_memory` or `mig`. Alone, `gpu_memory` asks for a share
@@ -105,7 +105,7 @@ def build(
 
 
 def several(given: Iterable[T]) -> list[T | str]:
-    """Text is one item, not its letters."""
+    """Return the items as a list. Text is one item, not its letters."""
     return [given] if isinstance(given, str) else list(given)
 
 
@@ -147,7 +147,7 @@ def _count_and_unit(amount: str | int, pointer: str) -> tuple[int, str]:
 def _arrange(
     contents: list[dict[str, Any]], nodes: int | None, tasks: int, exclusive: bool
 ) -> tuple[dict[str, Any], dict[str, int]]:
-    """The top vertex, and the task count that goes with it."""
+    """Return the top vertex, and the task count that goes with it."""
     if exclusive and not nodes:
         if tasks > 1:
             raise JobspecError.at("/exclusive", "say how many whole nodes these tasks need")

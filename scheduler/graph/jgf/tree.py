@@ -6,8 +6,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 from skerry.jobspec import limits
-from skerry.jobspec.errors import SkerryError
-from skerry.jobspec.wording import quote
+from skerry.jobspec.errors import SkerryError, quote
 from skerry.scheduler.graph import fields
 from skerry.scheduler.graph.fields import field, optional
 from skerry.scheduler.model.cluster import ClusterError
@@ -23,6 +22,8 @@ _amount = fields.whole(0, limits.COUNT)
 
 @dataclass(slots=True)
 class Vertex:
+    """A vertex of the containment subsystem, with those inside it."""
+
     type: str
     name: str
     id: int  # within its type; -1 if it has none
@@ -52,7 +53,7 @@ class _Edge(NamedTuple):
 
 
 def compact(item: dict[str, Any]) -> Any:
-    """A hook for the JSON parser, so that a large file's raw objects are never held all at once.
+    """Shrink an object as it is parsed, so that a large file's raw objects are never all held.
 
     A faulty object stays as it is, for `read_tree` to report with its position.
     """
@@ -65,7 +66,7 @@ def compact(item: dict[str, Any]) -> Any:
 
 
 def read_tree(graph: Any) -> tuple[Vertex, set[str]]:
-    """The root, and the names of the other subsystems, which are left out."""
+    """Return the root, and the names of the other subsystems, which are left out."""
     vertices: dict[str, Vertex | None] = {}
     subsystems: set[str] = set()
     for position, item in enumerate(field(graph, "nodes", fields.sequence)):
@@ -101,7 +102,7 @@ def _key(value: Any) -> str:
 
 @lru_cache(maxsize=4096)
 def _shared(value: _T) -> _T:
-    """An equal value that was seen before: the same few names fill every node."""
+    """Return an equal value that was seen before: the same few names fill every node."""
     return value
 
 
@@ -151,7 +152,7 @@ def _connect(vertices: dict[str, Vertex | None], edges: list[Any]) -> dict[str, 
 
 
 def _contains(metadata: Any) -> bool:
-    """Older files name each edge's relation by subsystem, and have edges back up, named "in"."""
+    """Return whether an edge is one of containment. Older files also have edges up, named "in"."""
     relations = fields.mapping(metadata).get("name")
     if isinstance(relations, dict):
         return bool(relations.get(CONTAINMENT, "in") != "in")
