@@ -12,14 +12,23 @@ from skerry.jobspec.builder import build
 from skerry.jobspec.parser import parse
 from skerry.scheduler.daemon.command_writer import CommandWriter
 from skerry.scheduler.daemon.recovery import recover
-from skerry.scheduler.model.events import ClockTicked, JobsSubmitted, NodeWentDown
+from skerry.scheduler.model.events import (
+    ClockTicked,
+    JobChanged,
+    JobsSubmitted,
+    NodeWentDown,
+    PartEnded,
+    open_parts,
+)
 from skerry.scheduler.model.submission import Submission, User
 from skerry.scheduler.queue import preemption
 from skerry.scheduler.store.database import migrate, scripts
 from skerry.scheduler.store.jobspecs import JobspecCache
 from skerry.scheduler.store.reader import Reader
 from skerry.scheduler.store.writer import Writer
+from tests.scheduler.core.bench import Bench
 from tests.scheduler.history import History, for_each_seed
+from tests.scheduler.match.build import copies, machine
 
 SEEDS, STEPS = 15, 30
 TRUE = parse(build(["true"]))
@@ -104,3 +113,56 @@ def compare(seed):
 
 def test_a_history_goes_the_same_way_whenever_the_daemon_restarts():
     for_each_seed(range(SEEDS), compare)
+
+
+@pytest.fixture
+def store():
+    with closing(Store()) as store:
+        yield store
+
+
+def submit(bench, store, *asked, **options):
+    store.add([job := bench.job(*asked, **options)])
+    store.commit(bench.tell(JobsSubmitted([job])))
+    return job
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_jobs_yield_ever_more_slowly_to_one_that_does_not_take_the_room(store, restarts):
+    bench = Bench(machine(1))
+    victim = submit(bench, store, "slot>core", preemptible_after=0, urgency=4).id
+    urgent = submit(bench, store, "slot>core").id
+    for _ in range(2):
+        held, ended = JobChanged(urgent, 0, 0, 0), PartEnded(bench.stopping.pop(), 0, 15)
+        store.commit(bench.tell(held, ended) + bench.tell(JobChanged(urgent, 0, 0, 16)))
+    if restarts:
+        store.restart(bench)
+
+    bench.advance(9)
+    assert (bench.core.active[victim].attempt, bench.stopping) == (3, [])
+    bench.advance(10)
+    assert [part.job for part in bench.stopping] == [victim]
+
+
+def test_an_exit_timeout_does_not_begin_again(store):
+    bench = Bench(copies(machine(1), 2))
+    job = submit(bench, store, "node[2]>slot>core")
+    store.commit(bench.tell(PartEnded(open_parts(job)[0], 0, 256)))
+    bench.now = 20
+
+    store.restart(bench)
+    bench.advance(30)
+
+    assert bench.core.active[job.id].reason["code"] == "exit_timeout"
+
+
+def test_a_crash_loses_none_of_a_users_recent_use(store):
+    bench = Bench(machine(1), rules={"fairness": {"half-life": "1h"}})
+    earlier = submit(bench, store, "slot>core", user="ada")
+    bench.now = 20
+    store.commit(bench.tell(PartEnded(open_parts(earlier)[0], 20, 0)))
+
+    store.restart(bench)
+    adas, bobs = bench.submit_all(*(bench.job("slot>core", user=user) for user in ("ada", "bob")))
+
+    assert (adas.state, bobs.state) == ("SCHED", "RUN")
