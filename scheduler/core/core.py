@@ -84,9 +84,8 @@ class Core:
 
     def restore(self, stored: StoredState, now: float) -> None:
         """Take back what an earlier daemon left. Running jobs keep what their records name."""
-        self._transitions.restore(
-            events.JobsSubmitted(stored.jobs, stored.outcomes), stored.memos, now
-        )
+        jobs = events.JobsSubmitted(stored.jobs, stored.outcomes)
+        self._transitions.restore(jobs, stored.memos, now)
         self.scheduler.resume_use(stored.recent_use)
         for owner, failure in stored.failures:
             if instance := self.table.nested.get(owner):

@@ -45,7 +45,9 @@ _COST_OF_RESERVED_NODE = 6
 # Each exit sends the next pass back to the front. After this many in a row that never got to the
 # end of the queue, one pass may look this many times as far.
 _MOST_RESTARTS = 32
-_MOST_REDONE = _PASS_BUDGET  # the most work that is thrown away although it is still sound
+# The most work that is thrown away although it is still sound. It is well within one pass, since
+# work that spans two could be thrown away between them for ever.
+_MOST_REDONE = _PASS_BUDGET * 9 // 10
 _LATE_SECONDS = 1.0  # a launch that takes less is not worth new reservations
 
 

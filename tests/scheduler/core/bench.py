@@ -15,6 +15,8 @@ from skerry.scheduler.model.events import (
     JobCanceled,
     JobChanged,
     JobsSubmitted,
+    NodeLost,
+    NodeWentDown,
     PartEnded,
     PartFailed,
     PartStarted,
@@ -164,3 +166,12 @@ class Bench:
 
 def name(job):
     return jobid.encode(job.id)
+
+
+def lose(bench, rank):
+    bench.tell(NodeWentDown(rank, "silent"), NodeLost(rank, bench.now, f"node{rank} was lost"))
+
+
+def granted(bench, job):
+    (grant,) = bench.table.top_allocation(job).grants
+    return grant

@@ -6,7 +6,7 @@ import pytest
 
 from skerry.scheduler.model.events import ClockStepped, PartEnded, open_parts
 from tests.scheduler.core.bench import Bench
-from tests.scheduler.core.test_everything_at_once import Sweeping
+from tests.scheduler.core.mixed import Sweeping
 from tests.scheduler.match.build import copies, machine
 
 ONE, START = "slot>core", 2.0**31

@@ -13,16 +13,10 @@ from skerry.scheduler.model.events import (
     ScriptEnded,
     open_parts,
 )
-from tests.scheduler.core.bench import Bench, name
-from tests.scheduler.core.test_requeueing import lose
+from tests.scheduler.core.bench import Bench, granted, lose, name
 from tests.scheduler.match.build import GB, cluster, copies, gpu, machine, racks, with_gpus
 
 ONE, GPU = "slot>core", "slot>(core,gpu)"
-
-
-def granted(bench, job):
-    (grant,) = bench.table.top_allocation(job).grants
-    return grant
 
 
 def test_an_owner_is_freed_only_after_every_job_below_it_at_any_depth():

@@ -7,21 +7,15 @@ from skerry.scheduler.model.events import (
     ClockTicked,
     InstanceEnding,
     JobsSubmitted,
-    NodeLost,
-    NodeWentDown,
     PartEnded,
     PartFailed,
     open_parts,
 )
-from tests.scheduler.core.bench import Bench, name
+from tests.scheduler.core.bench import Bench, lose, name
 from tests.scheduler.match.build import cluster, copies, machine
 
 ONE, GPU = "slot>core", "slot>(core,gpu)"
 SWEEP = {"urgency": 8, "preemptible_after": 0}
-
-
-def lose(bench, rank):
-    bench.tell(NodeWentDown(rank, "silent"), NodeLost(rank, bench.now, f"node{rank} was lost"))
 
 
 def test_a_job_is_retried_so_often_and_its_dependants_see_only_the_last_attempt():

@@ -166,3 +166,16 @@ def test_a_crash_loses_none_of_a_users_recent_use(store):
     adas, bobs = bench.submit_all(*(bench.job("slot>core", user=user) for user in ("ada", "bob")))
 
     assert (adas.state, bobs.state) == ("SCHED", "RUN")
+
+
+def test_a_plan_that_takes_several_passes_is_finished_although_a_job_has_overrun():
+    bench = Bench(machine(2), "conservative")
+    bench.submit("slot>core[2]", 10)
+    bench.now = 20
+    bench.handle(JobsSubmitted([bench.job("slot>core[2]", 10) for _ in range(100)]))
+
+    for _ in range(20):
+        bench.now += 0.02
+        bench.handle(ClockTicked(bench.now))
+
+    assert bench.core.next_tick() is None

@@ -14,7 +14,7 @@ from skerry.scheduler.model.events import (
     open_parts,
 )
 from tests.scheduler.core.bench import Bench, name
-from tests.scheduler.core.test_everything_at_once import History
+from tests.scheduler.core.mixed import History
 from tests.scheduler.match.build import copies, machine
 
 ONE, WIDE = "slot>core", "node[2]>slot>core"

@@ -1,5 +1,4 @@
-from tests.scheduler.core.bench import Bench
-from tests.scheduler.core.test_nests import granted
+from tests.scheduler.core.bench import Bench, granted
 from tests.scheduler.match.build import GB, gpu, with_gpus
 
 
