@@ -13,12 +13,14 @@ class JobTokens:
     """Signs a job's id and attempt with the store's secret."""
 
     def __init__(self, store: Store, active: Mapping[int, Job]) -> None:
-        self._secret, self._active = store.job_secret, active
+        # Copying a keyed HMAC spares each launch OpenSSL's search for the algorithm.
+        self._keyed, self._active = hmac.new(store.job_secret, digestmod="sha256"), active
         self.origin_of = store.reader.token_of  # the issued token that a job goes back to
 
     def issue(self, job: Job | JobSnapshot) -> str:
-        signature = hmac.digest(self._secret, b"%d.%d" % (job.id, job.attempt), "sha256")
-        return f"{JOB_TOKEN_PREFIX}{job.id:016x}.{signature.hex()}"
+        signature = self._keyed.copy()
+        signature.update(b"%d.%d" % (job.id, job.attempt))
+        return f"{JOB_TOKEN_PREFIX}{job.id:016x}.{signature.hexdigest()}"
 
     def holder(self, token: str) -> Job | None:
         """Return the job whose present attempt has this token."""
