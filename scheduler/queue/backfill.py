@@ -363,7 +363,7 @@ class BackfillScheduler:
 
     def _start(self, job: Job, allocation: Allocation, now: float) -> list[tuple[Job, Allocation]]:
         self._state.pending.remove(job)
-        if self._state.reservations.made:
+        if self._state.reservations.made or self._state.quotas.has_waiting:
             self._state.has_backfilled = True
         starts = [(job, allocation)]
         if isinstance(allocation, Joined):

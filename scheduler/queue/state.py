@@ -82,7 +82,7 @@ class QueueState:
         # Since the last reset:
         self.too_long: dict[Request, float] = {}  # the least duration for which each has failed
         self.cost = 0  # of the reservations and the jobs tried in vain, in a pass's units
-        self.has_backfilled = False  # A job has started behind a reservation.
+        self.has_backfilled = False  # A job has started behind a reservation or a cap.
         self.turns: list[tuple[float, str]] = []  # the waiting users in order, with their usage
         self.was_cut_short = False  # The last pass ran out of budget.
         self.restarts = 0  # how many resets in a row have followed such a pass
