@@ -1,7 +1,7 @@
-"""What a Slurm job was granted of this host.
+"""The allocation that `skerry start` runs in: when it ends, and what Slurm grants of this host.
 
 Unless a site configures it, Slurm binds nothing and hides nothing: a job sees the whole node, and
-must keep to its part by itself.
+must keep to its own cores, GPUs and memory by itself.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from skerry.api.client.rest import RestClient
-from skerry.api.start.launchers import Place, slurm_step
+from skerry.api.start.launchers import World, slurm_step
 from skerry.api.text import say
 from skerry.jobspec import hostlist, idset
 from skerry.jobspec.errors import SkerryError
@@ -34,7 +34,7 @@ _ANSWER_SECONDS = 20
 
 
 class _Record(NamedTuple):
-    """The controller's, of the job on this node."""
+    """The Slurm controller's record of the job on this node."""
 
     cores: list[Cpus]
     cpus_per_core: int  # a site may count cores or threads as CPUs
@@ -43,29 +43,31 @@ class _Record(NamedTuple):
     node_has_gpus: bool  # as far as Slurm knows
 
 
-class Allocation:
-    """The controller is asked only what the variables leave open, as all ranks start at once."""
+class SlurmJob:
+    """What a Slurm job has of this host.
 
-    def __init__(self, environ: Mapping[str, str], place: Place, host: Host) -> None:
-        self.job = environ["SLURM_JOB_ID"]
-        self.doubt: str | None = None  # why the controller could not tell
-        self._environ = environ
-        self._host = host
+    The controller is asked only what the variables leave open, since all ranks start at once.
+    """
+
+    def __init__(self, environ: Mapping[str, str], world: World, host: Host) -> None:
+        self.id = environ["SLURM_JOB_ID"]
+        self.error: str | None = None  # why the controller could not tell
+        self._environ, self._host = environ, host
         self._machine = [core.cpus for core in sysfs.read(self._host).cores]
         # Another launcher's ranks have the variables of its helpers' step, or of another host.
-        self._is_step = slurm_step(environ) is not None and place.launcher in ("srun", None)
-        self._is_told = self._is_step or place.launcher is None
-        ranks = environ.get("SLURM_GTIDS", "") if place.launcher == "srun" else ""
+        self._is_step = slurm_step(environ) is not None and world.launcher in ("srun", None)
+        self._is_told = self._is_step or world.launcher is None
+        ranks = environ.get("SLURM_GTIDS", "") if world.launcher == "srun" else ""
         self._ranks_here = len(ranks.split(","))
 
     @classmethod
-    def around(cls, environ: Mapping[str, str], place: Place) -> "Allocation | None":
+    def around(cls, environ: Mapping[str, str], world: World) -> "SlurmJob | None":
         # The id alone is what an outer Skerry leaves to its jobs, having kept to the grant itself.
         is_inside = "SLURM_CPUS_ON_NODE" in environ or "SLURM_JOB_NODELIST" in environ
-        return cls(environ, place, Host()) if is_inside and "SLURM_JOB_ID" in environ else None
+        return cls(environ, world, Host()) if is_inside and "SLURM_JOB_ID" in environ else None
 
     def cpus(self) -> Cpus:
-        """Raises SkerryError if the job has nothing of this host."""
+        """Returns this rank's CPUs. Raises SkerryError if the job has nothing of this host."""
         mask, count = self._host.affinity, self._number("SLURM_CPUS_ON_NODE")
         cpuset = cgroups.cpuset(self._host, "cpus") or frozenset().union(*self._machine)
         is_confined = len(_within(self._machine, cpuset)) < len(self._machine)
@@ -88,7 +90,7 @@ class Allocation:
         return frozenset().union(*cores)
 
     def gpus(self, visible: Sequence[int]) -> Sequence[int]:
-        """Those to keep, of the devices with these indices."""
+        """Returns those of the visible GPUs' indices that are the job's."""
         listed = self._environ.get("SLURM_STEP_GPUS" if self._is_step else "SLURM_JOB_GPUS", "")
         granted = [int(index) for index in re.findall(r"\d+", listed)]
         count = len(granted) or self._number("SLURM_GPUS_ON_NODE")
@@ -105,7 +107,7 @@ class Allocation:
         return [index for index in visible if index in granted]
 
     def memory(self) -> int | None:
-        """In bytes."""
+        """Returns the job's memory on this host in bytes, if Slurm allots any."""
         amounts = [self._number("SLURM_MEM_PER_NODE")]
         for each, count in ("CPU", "SLURM_CPUS_ON_NODE"), ("GPU", "SLURM_GPUS_ON_NODE"):
             amounts.append(self._number(f"SLURM_MEM_PER_{each}") * self._number(count))
@@ -123,7 +125,7 @@ class Allocation:
         try:
             holdings = self._holdings()
         except (SkerryError, ValueError) as error:
-            self.doubt = str(error)
+            self.error = str(error)
             return None
         host = socket.gethostname()
         names = [host, host.partition(".")[0]]
@@ -131,19 +133,19 @@ class Allocation:
         node = next((name for name in names if name in holdings), None)
         if node is None:
             raise SkerryError(
-                f"Slurm job {self.job} has nothing of {host}; run `srun skerry start`, "
+                f"Slurm job {self.id} has nothing of {host}; run `srun skerry start`, "
                 "or unset SLURM_JOB_ID to use this host all the same"
             )
         try:
             return self._read_record(node, *holdings[node])
         except (SkerryError, ValueError) as error:
-            self.doubt = str(error)
+            self.error = str(error)
             return None
 
     def _holdings(self) -> dict[str, Sequence[str]]:
         # An array's id lists all of its tasks. A heterogeneous job's components are all ours.
-        shown = self._show("job", self.job).split("\n\n")
-        ours = {f"JobId={self.job}", f"HetJobId={self.job}"}
+        shown = self._show("job", self.id).split("\n\n")
+        ours = {f"JobId={self.id}", f"HetJobId={self.id}"}
         own = "\n".join(each for each in shown if ours.intersection(each.split()[:3]))
         if not (rows := _HOLDING.findall(own)):
             raise SkerryError("scontrol lists no CPU_IDs")
@@ -170,7 +172,7 @@ class Allocation:
 
     def _show(self, kind: str, name: str) -> str:
         own = {k: v for k, v in self._environ.items() if not k.startswith("SCONTROL_")}
-        return ask(own, "scontrol", "--details", "show", kind, name)
+        return _ask(own, "scontrol", "--details", "show", kind, name)
 
 
 def _field(shown: str, name: str) -> str:
@@ -183,7 +185,7 @@ def _within(cores: Sequence[Cpus], cpus: Cpus) -> list[Cpus]:
 
 
 def _claim(cores: Sequence[Cpus], count: int, ranks: int, rank: int) -> list[Cpus]:
-    """A rank's part of so many cores, where Slurm does not say which.
+    """Returns a rank's portion of so many cores, where Slurm does not say which.
 
     Other instances on the host choose in the same way, so each marks its choice with a socket's
     name, which goes when its holder does.
@@ -203,7 +205,7 @@ def _claim(cores: Sequence[Cpus], count: int, ranks: int, rank: int) -> list[Cpu
 
 
 def find_end(environ: Mapping[str, str], time_limit: float | None) -> float | None:
-    """The earliest, since allocations nest. In seconds since the epoch."""
+    """Returns the earliest end of the allocations around this process, in epoch seconds."""
     ends = [time.time() + time_limit] if time_limit else []
     for variables, ends_of in _SYSTEMS.items():
         if all(map(environ.get, variables)):
@@ -218,33 +220,33 @@ def find_end(environ: Mapping[str, str], time_limit: float | None) -> float | No
     return min(ends, default=None)
 
 
-def _slurm(environ: Mapping[str, str]) -> list[float]:
+def _slurm_ends(environ: Mapping[str, str]) -> list[float]:
     # Not SLURM_JOB_END_TIME: older versions lack it, and it misses a limit that was changed.
     job, now = environ["SLURM_JOB_ID"], time.time()
     own = {name: value for name, value in environ.items() if not name.startswith("SQUEUE_")}
     # The first task of an array has the array's id, so other tasks may be listed too.
-    rows = ask(own, "squeue", "--noheader", f"--jobs={job}", "--format=%A %L").splitlines()
+    rows = _ask(own, "squeue", "--noheader", f"--jobs={job}", "--format=%A %L").splitlines()
     left = [_slurm_seconds(text) for id, text in map(str.split, rows) if id == job]
     if step := slurm_step(environ):
-        row = ask(own, "squeue", "--noheader", f"--steps={job}.{step}", "--format=%l %M").split()
+        row = _ask(own, "squeue", "--noheader", f"--steps={job}.{step}", "--format=%l %M").split()
         if row and (limit := _slurm_seconds(row[0])) is not None:
             left.append(limit - (_slurm_seconds(row[1]) or 0))
     return [now + seconds for seconds in left if seconds is not None]
 
 
 def _slurm_seconds(text: str) -> int | None:
-    """None for UNLIMITED, NOT_SET and the like."""
+    """Parses one of Slurm's durations. Returns None for UNLIMITED, NOT_SET and the like."""
     if not (match := _SLURM_TIME.fullmatch(text)):
         return None
     days, hours, minutes, seconds = (int(part or 0) for part in match.groups())
     return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
 
 
-def _lsf(environ: Mapping[str, str]) -> list[float]:
+def _lsf_ends(environ: Mapping[str, str]) -> list[float]:
     job, index = environ["LSB_JOBID"], environ.get("LSB_JOBINDEX", "0")
     which = job if index == "0" else f"{job}[{index}]"
     plain = {**environ, "LSB_HMS_TIME_FORMAT": "N"}  # whatever the user or lsf.conf prefers
-    left = ask(plain, "bjobs", "-noheader", "-o", "time_left", which)
+    left = _ask(plain, "bjobs", "-noheader", "-o", "time_left", which)
     if left == "-":
         return []
     # L marks a run limit. With E or X the time follows from an estimate, which ends no job.
@@ -253,28 +255,27 @@ def _lsf(environ: Mapping[str, str]) -> list[float]:
     return [time.time() + (int(match[1]) * 60 + int(match[2])) * 60]
 
 
-def _flux(environ: Mapping[str, str]) -> list[float]:
-    left = float(ask(environ, "flux", "job", "timeleft"))
+def _flux_ends(environ: Mapping[str, str]) -> list[float]:
+    left = float(_ask(environ, "flux", "job", "timeleft"))
     return [time.time() + left] if left < _NO_LIMIT else []
 
 
-def _skerry(environ: Mapping[str, str]) -> list[float]:
-    job = RestClient(environ["SKERRY_URL"], environ.get("SKERRY_TOKEN")).job(
-        environ["SKERRY_JOB_ID"]
-    )
+def _skerry_ends(environ: Mapping[str, str]) -> list[float]:
+    client = RestClient(environ["SKERRY_URL"], environ.get("SKERRY_TOKEN"))
+    job = client.job(environ["SKERRY_JOB_ID"])
     return [job["expiration"]] if job["expiration"] else []
 
 
 _SYSTEMS = {
-    ("SLURM_JOB_ID",): _slurm,
-    ("LSB_JOBID",): _lsf,
-    ("FLUX_URI",): _flux,
-    ("SKERRY_JOB_ID", "SKERRY_URL"): _skerry,
+    ("SLURM_JOB_ID",): _slurm_ends,
+    ("LSB_JOBID",): _lsf_ends,
+    ("FLUX_URI",): _flux_ends,
+    ("SKERRY_JOB_ID", "SKERRY_URL"): _skerry_ends,
 }
 
 
-def ask(environ: Mapping[str, str], *command: str) -> str:
-    """Its output. Raises SkerryError if it fails, is missing or hangs."""
+def _ask(environ: Mapping[str, str], *command: str) -> str:
+    """Returns a command's output. Raises SkerryError if it fails, is missing or hangs."""
     try:
         done = subprocess.run(
             command,

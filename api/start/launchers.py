@@ -1,4 +1,4 @@
-"""Which launcher started this process, as its variables tell, and what to hide of them."""
+"""How this process was started: by which launcher, as which rank, and with what request."""
 
 import os
 import re
@@ -28,20 +28,36 @@ _MISLEADING = re.compile(
 _HARMLESS = re.compile(
     r"SLURM_(JOB_ID|JOB_NAME|CLUSTER_NAME|SUBMIT_DIR|ARRAY_.*|RESTART_COUNT|CONF|CONF_SERVER)"
 )
-# Launchers send these to every rank. The first passes them on to the command.
+# Launchers send these to every rank. The leader passes them on to the command.
 ENDING_SIGNALS = signal.SIGTERM, signal.SIGHUP, signal.SIGALRM
 WARNING_SIGNALS = signal.SIGUSR1, signal.SIGUSR2  # and these to the jobs too
 OTHER_SIGNALS = signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP, *WARNING_SIGNALS
 
 
-class Place(NamedTuple):
-    """This process among those that were launched with it."""
+class World(NamedTuple):
+    """The processes that a launcher has started together, and this one's rank among them."""
 
     rank: int = 0
     size: int = 1
     launcher: str | None = None
-    launch: str | None = None  # the same for all ranks, and for no other launch at this time
+    id: str | None = None  # the same for all ranks, and for no other world at this time
     pmi_fd: int | None = None
+
+
+class Request(NamedTuple):
+    """What the user has asked of `skerry start`."""
+
+    command: Sequence[str]
+    environ: Mapping[str, str]  # as the launcher gave it
+    open_files: tuple[int, int]  # that limit likewise, which the instance raises for itself
+    world: World
+    settings: Settings
+    keeps_state: bool
+    listens: bool  # on TCP
+    waits: bool | None  # for the jobs that the command leaves; None: if it exits with 0
+    time_limit: float | None
+    join_timeout: float
+    rendezvous_dir: Path | None
 
 
 class _Launcher(NamedTuple):
@@ -70,31 +86,33 @@ _LAUNCHERS = {
 }
 
 
-def find_place(environ: Mapping[str, str]) -> Place:
-    # A launch of one may be only the shell in which another launcher was called.
-    place = max(_places(environ), key=lambda each: each.size > 1, default=Place())
+def find_world(environ: Mapping[str, str]) -> World:
+    """Returns the world of the innermost launcher. Raises SkerryError if it cannot be joined."""
+    # A world of one may be only the shell in which another launcher was called.
+    world = max(_worlds(environ), key=lambda each: each.size > 1, default=World())
     if (fd := _pmi_socket(environ)) is not None:
         told = _read(environ, "PMI_RANK", "PMI_SIZE")
         # Under Slurm, mpiexec starts its own helpers with srun, and its ranks inherit from those.
-        if place[:2] != told[:2] or "MPI_LOCALRANKID" in environ:
-            place = told._replace(launcher="mpiexec")
-        return place._replace(pmi_fd=fd)
+        if world[:2] != told[:2] or "MPI_LOCALRANKID" in environ:
+            world = told._replace(launcher="mpiexec")
+        return world._replace(pmi_fd=fd)
     if "PMI_PORT" in environ and "PMI_ID" in environ:
         raise SkerryError("this launcher offers PMI on a port; run mpiexec without -pmi-port")
-    if "PALS_RANKID" in environ and place.launcher is None:
+    if "PALS_RANKID" in environ and world.launcher is None:
         raise SkerryError(
             "PALS does not say how many ranks it has started; set PMI_SIZE to their number, "
             "or pass --alone"
         )
-    if "PMI_SIZE" in environ and (told := _read(environ, "PMI_RANK", "PMI_SIZE")).size > place.size:
+    if "PMI_SIZE" in environ and (told := _read(environ, "PMI_RANK", "PMI_SIZE")).size > world.size:
         raise SkerryError(
             f"this is rank {told.rank} of {told.size}, but the launcher's PMI socket is closed; "
             "run skerry start directly under the launcher, or pass --alone"
         )
-    return place
+    return world
 
 
 def without_launcher(environ: Mapping[str, str]) -> dict[str, str]:
+    """Returns the variables, less those that tie a process to this one's launcher."""
     return {
         name: value
         for name, value in without_outer_launch(dict(environ)).items()
@@ -107,27 +125,27 @@ def slurm_step(environ: Mapping[str, str]) -> str | None:
     return step if step.isdecimal() and int(step) < _FIRST_SPECIAL_STEP else None
 
 
-def _places(environ: Mapping[str, str]) -> Iterator[Place]:
+def _worlds(environ: Mapping[str, str]) -> Iterator[World]:
     for name, launcher in _LAUNCHERS.items():
         if launcher.rank not in environ or launcher.size not in environ:
             continue
         if name == "srun" and slurm_step(environ) is None:
             continue
-        place = _read(environ, launcher.rank, launcher.size)._replace(launcher=name)
+        world = _read(environ, launcher.rank, launcher.size)._replace(launcher=name)
         if launcher.identity[0] in environ:
             parts = filter(None, map(environ.get, launcher.identity))
-            place = place._replace(launch="-".join([name, *parts]))
-        yield place
+            world = world._replace(id="-".join([name, *parts]))
+        yield world
 
 
-def _read(environ: Mapping[str, str], *names: str) -> Place:
+def _read(environ: Mapping[str, str], *names: str) -> World:
     rank, size = (environ.get(name, "") for name in names)
     if not (rank.isdecimal() and size.isdecimal() and int(rank) < int(size)):
         raise SkerryError(
             f"the launcher's variables make no sense ({names[0]}={rank!r:.40}, "
             f"{names[1]}={size!r:.40}); unset them, or pass --alone"
         )
-    return Place(int(rank), int(size))
+    return World(int(rank), int(size))
 
 
 def _pmi_socket(environ: Mapping[str, str]) -> int | None:
@@ -138,20 +156,6 @@ def _pmi_socket(environ: Mapping[str, str]) -> int | None:
         return None
 
 
-class Request(NamedTuple):
-    command: Sequence[str]
-    environ: Mapping[str, str]  # as the launcher gave it
-    open_files: tuple[int, int]  # that limit likewise, which the instance raises for itself
-    place: Place
-    settings: Settings
-    keeps_state: bool
-    listens: bool  # on TCP
-    waits: bool | None  # for the jobs that the command leaves; None: if it exits with 0
-    time_limit: float | None
-    join_timeout: float
-    rendezvous: Path | None
-
-
-def heeded(numbers: Sequence[signal.Signals]) -> list[signal.Signals]:
-    """What nohup or a shell's & has us ignore stays ignored, for the command too."""
+def not_ignored(numbers: Sequence[signal.Signals]) -> list[signal.Signals]:
+    """Leaves out the signals that nohup or a shell's & ignores, so the command ignores them too."""
     return [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]

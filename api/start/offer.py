@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 from skerry.api.server.settings import Settings
-from skerry.api.start.allocation import Allocation
+from skerry.api.start.allocation import SlurmJob
 from skerry.api.start.launchers import Request
 from skerry.api.text import counted
 from skerry.scheduler.discovery import cgroups
@@ -15,12 +15,14 @@ from skerry.scheduler.discovery.host import Host
 from skerry.scheduler.graph.source import find_cluster
 from skerry.scheduler.model.inventory import Inventory
 
-Item = TypeVar("Item", bound=Hashable)
+_Item = TypeVar("_Item", bound=Hashable)
 
 _VARIABLES = {"nvidia": "CUDA_VISIBLE_DEVICES", "amd": "ROCR_VISIBLE_DEVICES"}
 
 
-class Share(NamedTuple):
+class Portion(NamedTuple):
+    """What one of several ranks on a host may offer."""
+
     cpus: list[int]  # empty if there are more ranks than cores, and this one goes without
     devices: list[str]  # GPUs and MIG slices, as `_devices` calls them
     fraction: float  # of the host's memory
@@ -33,15 +35,15 @@ class _Device(NamedTuple):
 
 
 class Offer:
-    """What this rank has to give."""
+    """The node that this rank discovers, narrowed to what is its own to give."""
 
     def __init__(self, request: Request, settings: Settings) -> None:
         self.settings = settings
         self.notes: list[str] = []  # for the user
         self.found = find_cluster(settings.source)
-        allocation = Allocation.around(request.environ, request.place)
-        if allocation and not (self.found.rehearsal or settings.head):
-            self._keep_to(allocation)
+        job = SlurmJob.around(request.environ, request.world)
+        if job and not (self.found.rehearsal or settings.head):
+            self._keep_to(job)
 
     @property
     def name(self) -> str:
@@ -51,16 +53,16 @@ class Offer:
     def inventory(self) -> Inventory:
         return self.found.cluster.nodes[0].inventory
 
-    def narrow_to(self, share: Share) -> None:
+    def narrow_to(self, portion: Portion) -> None:
         installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         memory = min(filter(None, (installed, cgroups.memory_limit(Host()), self.settings.memory)))
-        self._bind(share.cpus, share.devices, int(share.fraction * memory))
+        self._bind(portion.cpus, portion.devices, int(portion.fraction * memory))
 
-    def _keep_to(self, allocation: Allocation) -> None:
+    def _keep_to(self, job: SlurmJob) -> None:
         seen = self.inventory
-        cpus, memory = allocation.cpus(), allocation.memory()
+        cpus, memory = job.cpus(), job.memory()
         devices = _devices(seen)
-        indices = allocation.gpus([device.gpu_index for device in devices.values()])
+        indices = job.gpus([device.gpu_index for device in devices.values()])
         kept = [name for name, device in devices.items() if device.gpu_index in indices]
         memory = min(filter(None, (memory, self.settings.memory)), default=None)
         has_all_cpus = cpus == os.sched_getaffinity(0)
@@ -76,12 +78,12 @@ class Offer:
         ]
         if parts:
             self.notes.append(
-                f"Slurm granted job {allocation.job} {' and '.join(parts)} that it sees on "
+                f"Slurm granted job {job.id} {' and '.join(parts)} that it sees on "
                 f"{self.name}; no more are offered"
             )
-        if allocation.doubt and not has_all_cpus:
+        if job.error and not has_all_cpus:
             self.notes.append(
-                f"warning: cannot ask Slurm which they are ({allocation.doubt}), "
+                f"warning: cannot ask Slurm which they are ({job.error}), "
                 "so another job on this node may use the same cores"
             )
 
@@ -96,8 +98,8 @@ class Offer:
         self.found = find_cluster(self.settings.source)
 
 
-def divide(grants: Mapping[int, Inventory]) -> dict[int, Share]:
-    """`grants` are those of one host's ranks, by rank."""
+def divide(grants: Mapping[int, Inventory]) -> dict[int, Portion]:
+    """Divides a host among its ranks, given what each was granted."""
     cores = _deal({rank: [core.cpus for core in each.cores] for rank, each in grants.items()})
     cpus: dict[int, list[int]] = {rank: [] for rank in grants}
     taken: set[int] = set()
@@ -108,13 +110,13 @@ def divide(grants: Mapping[int, Inventory]) -> dict[int, Share]:
             taken.update(core)
     devices = _deal({rank: list(_devices(grants[rank])) for rank in grants if cpus[rank]})
     return {
-        rank: Share(cpus[rank], devices.get(rank, []), len(cpus[rank]) / len(taken))
+        rank: Portion(cpus[rank], devices.get(rank, []), len(cpus[rank]) / len(taken))
         for rank in grants
     }
 
 
 def _devices(inventory: Inventory) -> dict[str, _Device]:
-    """By a name that is the same in every cgroup."""
+    """Returns the GPUs and slices, by a name that is the same in every cgroup."""
     found: dict[str, _Device] = {}
     for gpu in inventory.gpus:
         if gpu.mig_mode:
@@ -126,16 +128,16 @@ def _devices(inventory: Inventory) -> dict[str, _Device]:
     return found
 
 
-def _deal(claims: Mapping[int, Sequence[Item]]) -> dict[int, list[Item]]:
+def _deal(claims: Mapping[int, Sequence[_Item]]) -> dict[int, list[_Item]]:
     """Gives each item to one rank that claims it: evenly, and neighbours to the same rank."""
-    claimants: dict[Item, list[int]] = defaultdict(list)
+    claimants: dict[_Item, list[int]] = defaultdict(list)
     for rank in sorted(claims):
         for item in claims[rank]:
             claimants[item].append(rank)
-    piles: dict[tuple[int, ...], list[Item]] = defaultdict(list)
+    piles: dict[tuple[int, ...], list[_Item]] = defaultdict(list)
     for item, ranks in claimants.items():
         piles[tuple(ranks)].append(item)
-    dealt: dict[int, list[Item]] = {rank: [] for rank in claims}
+    dealt: dict[int, list[_Item]] = {rank: [] for rank in claims}
     for rivals in sorted(piles, key=len):
         due: Counter[int] = Counter()
         for _ in piles[rivals]:

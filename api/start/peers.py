@@ -1,4 +1,7 @@
-"""The other ranks, as the first one sees them: gathered, given their nodes, and dismissed."""
+"""The connections between the leader and its followers, and what is said on them.
+
+Both ends prove the keys on their cards, so the join secret may cross a connection.
+"""
 
 import asyncio
 import re
@@ -7,16 +10,16 @@ import socket
 import time
 from asyncio import FIRST_COMPLETED
 from collections import defaultdict
-from collections.abc import AsyncIterator, Collection, Mapping
+from collections.abc import AsyncIterator, Collection, Container, Mapping
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from msgspec.json import Decoder
 
-from skerry.api.start.launchers import Place, Request
-from skerry.api.start.offer import Offer, Share, divide
-from skerry.api.start.rendezvous import AbsenceError, Board, open_board
+from skerry.api.start.launchers import Request, World
+from skerry.api.start.offer import Offer, Portion, divide
+from skerry.api.start.rendezvous import AbsenceError, Rendezvous, open_rendezvous
 from skerry.api.text import say
 from skerry.jobspec import idset
 from skerry.jobspec.errors import SkerryError
@@ -30,7 +33,9 @@ _WILDCARDS = "0.0.0.0", "::"
 _LOOK_SECONDS = 0.05
 _HEAD_START_SECONDS = 0.1  # of each address before the next, so that ranks choose alike
 _FIRST_TRY_SECONDS = 1.0
-_LAST_WORDS_SECONDS = 2.0
+_LINGER_SECONDS = 2.0
+_PING_SECONDS = 0.5
+_LEAVE_SECONDS = 15.0
 
 
 class Hello(Message):
@@ -46,6 +51,8 @@ class Offered(Message):
 
 
 class Failed(Message):
+    """The follower cannot go on."""
+
     why: str
 
 
@@ -60,9 +67,9 @@ class Left(Message):
 
 
 class Narrow(Message):
-    """For a follower that is on one host with others."""
+    """The follower is on one host with others, and is to offer only this."""
 
-    to: Share
+    to: Portion
 
 
 class Join(Message):
@@ -83,14 +90,14 @@ _FROM_FOLLOWER, _FROM_LEADER = Decoder(list[FollowerMessage]), Decoder(list[Lead
 
 
 class LeaderChannel:
-    """The first rank's end. `agents` is where the user wants the hub, if not on every interface."""
+    """The leader's end. `agents` is where the user wants the hub, if not on every interface."""
 
-    def __init__(self, place: Place, agents: tuple[str, int] | None) -> None:
-        self._followers = range(1, place.size)
+    def __init__(self, world: World, agents: tuple[str, int] | None) -> None:
+        self._followers = range(1, world.size)
         self._ranks: dict[str, int] = {}  # by card
         self._links: dict[int, Link] = {}
         self._inbox: asyncio.Queue[tuple[int, FollowerMessage]] = asyncio.Queue()
-        self._board: Board | None = None
+        self._rendezvous: Rendezvous | None = None
         is_chosen = agents and agents[0] not in _WILDCARDS
         addresses = [agents[0]] if agents and is_chosen else _own_addresses()
         everywhere = _WILDCARDS[":" in addresses[0]], 0
@@ -100,9 +107,9 @@ class LeaderChannel:
         port = str(self._listener.address[1])
         self._card = ",".join([keys.public.hex(), port, *addresses[:_MOST_ADDRESSES]])
 
-    def open(self, board: Board) -> None:
-        self._board = board
-        board.post(self._card)
+    def open(self, rendezvous: Rendezvous) -> None:
+        self._rendezvous = rendezvous
+        rendezvous.post(self._card)
 
     async def receive(self, seconds: float | None = None) -> tuple[int, FollowerMessage] | None:
         """Returns a rank and its message, or None after that many seconds."""
@@ -120,12 +127,12 @@ class LeaderChannel:
         return rank in self._links and self._links[rank].probe()
 
     def close(self) -> None:
-        self._listener.close(_LAST_WORDS_SECONDS)
+        self._listener.close(_LINGER_SECONDS)
 
     def _admit(self, key: bytes) -> bool:
-        if self._board and key.hex() not in self._ranks:
+        if self._rendezvous and key.hex() not in self._ranks:
             for rank in self._followers:
-                if rank not in self._links and (card := self._board.read(rank)):
+                if rank not in self._links and (card := self._rendezvous.read(rank)):
                     self._ranks[card] = rank
         return key.hex() in self._ranks
 
@@ -140,7 +147,7 @@ class LeaderChannel:
 
 
 class FollowerChannel:
-    """Any other rank's end."""
+    """A follower's end."""
 
     def __init__(self) -> None:
         keys = KeyPair.of(secrets.token_bytes(32))
@@ -149,11 +156,11 @@ class FollowerChannel:
         self._connection: Connection | None = None
         self._inbox: asyncio.Queue[bytes | None] = asyncio.Queue()
 
-    async def dial(self, place: Place, board: Board, seconds: float) -> str:
-        """Returns the address at which the first rank answered."""
+    async def dial(self, world: World, rendezvous: Rendezvous, seconds: float) -> str:
+        """Returns the address at which the leader answered."""
         deadline, timeout, card = time.monotonic() + seconds, _FIRST_TRY_SECONDS, None
         while (left := deadline - time.monotonic()) > 0:
-            if not (card := board.read(0) or card):
+            if not (card := rendezvous.read(0) or card):
                 # Ever more rarely, since thousands may be looking at one file server.
                 await asyncio.sleep(min(_LOOK_SECONDS + (seconds - left) / 20, left))
             elif address := await self._try(card, min(timeout, left)):
@@ -161,15 +168,15 @@ class FollowerChannel:
             else:
                 timeout *= 1.5
         if not card:
-            raise AbsenceError([0], place.size, seconds, board.hint)
+            raise AbsenceError([0], world.size, seconds, rendezvous.hint)
         _, port, *addresses = card.split(",")
         raise SkerryError(
-            f"rank {place.rank} on {socket.gethostname()} could not reach rank 0 on port {port} "
+            f"rank {world.rank} on {socket.gethostname()} could not reach rank 0 on port {port} "
             f"of {' or '.join(addresses)} within {seconds:g} s; ranks need TCP between their hosts"
         )
 
     async def messages(self) -> AsyncIterator[LeaderMessage]:
-        """Yields the first rank's messages, until that rank is gone."""
+        """Yields the leader's messages, until that rank is gone."""
         while (frame := await self._inbox.get()) is not None:
             for message, _ in read_frame(frame, _FROM_LEADER):
                 yield message
@@ -177,11 +184,11 @@ class FollowerChannel:
     def send(self, message: FollowerMessage) -> None:
         if self._connection:
             self._connection.link.send(message)
-            self._connection.link.flush()  # as for the first rank
+            self._connection.link.flush()  # as for the leader
 
     def close(self) -> None:
         if self._connection:
-            self._connection.close(_LAST_WORDS_SECONDS)
+            self._connection.close(_LINGER_SECONDS)
         self._dialer.close()
 
     async def _try(self, card: str, seconds: float) -> str | None:
@@ -218,106 +225,110 @@ def _own_addresses() -> list[str]:
     return addresses or ["127.0.0.1"]
 
 
-_PING_SECONDS = 0.5
-_FAREWELL_SECONDS = 15.0
-
 _M = TypeVar("_M", Hello, Offered)
 
 
-class Member(NamedTuple):
+class Peer(NamedTuple):
+    """A rank that has a node."""
+
     rank: int  # the launcher's
     name: str  # of its node
     inventory: Inventory
 
 
-class Crew:
-    def __init__(self, request: Request) -> None:
-        self._request = request
-        self._size = request.place.size
-        self.deadline = time.monotonic() + request.join_timeout
+class Peers:
+    """The leader's view of all ranks: it gathers them, gives them nodes, and dismisses them."""
+
+    def __init__(self, request: Request, channel: LeaderChannel) -> None:
+        self._request, self._channel = request, channel
+        self._followers = range(1, request.world.size)
+        self._deadline = time.monotonic() + request.join_timeout
         self.hosts = {0: socket.gethostname()}
-        self.members: list[Member] = []  # those with a node, from the first rank on
+        self.nodes: list[Peer] = []  # the leader's first
+        self.agents, self.join_secret = channel.agents, secrets.token_urlsafe(32)
         self._unread: list[tuple[int, FollowerMessage]] = []  # of ranks that are ahead of others
-        self.join_secret = secrets.token_urlsafe(32)
         self._has_dismissed = False
-        self.channel = LeaderChannel(request.place, request.settings.agents)
 
-    async def call(self) -> None:
+    async def connect(self) -> None:
         """Returns when every rank is connected."""
-        request = self._request
-        with closing(open_board(request.place, request.rendezvous, request.join_timeout)) as board:
-            self.channel.open(board)
-            await self._gather(Hello, range(1, self._size), board.hint)
+        with closing(open_rendezvous(self._request)) as rendezvous:
+            self._channel.open(rendezvous)
+            await self._gather(Hello, self._followers, rendezvous.hint)
 
-    async def survey(self, own: Offer) -> None:
-        offers = {0: own.inventory} | await self._offers(range(1, self._size))
+    async def collect_offers(self, own: Offer) -> None:
+        """Finds each rank's node, and divides the hosts that have several ranks."""
+        offers = {0: own.inventory} | await self._offers(self._followers)
         if len(own.found.cluster.nodes) > 1 or (own.found.rehearsal and not own.settings.topology):
             raise SkerryError(
                 "under a launcher each rank is one node; rehearse a whole cluster without one"
             )
         if own.found.rehearsal:
-            self.members = [Member(rank, f"node{rank}", offers[rank]) for rank in sorted(offers)]
+            self.nodes = [Peer(rank, f"node{rank}", offers[rank]) for rank in sorted(offers)]
             return
-        shares = self._divide({rank: offer for rank, offer in offers.items() if offer.cores})
-        others = [rank for rank, share in shares.items() if rank and share.cpus]
+        portions = self._divide({rank: offer for rank, offer in offers.items() if offer.cores})
+        others = [rank for rank, portion in portions.items() if rank and portion.cpus]
         for rank in others:
-            self.channel.send(rank, Narrow(shares[rank]))
-        if 0 in shares:
-            own.narrow_to(shares[0])
+            self._channel.send(rank, Narrow(portions[rank]))
+        if 0 in portions:
+            own.narrow_to(portions[0])
         offers |= {0: own.inventory} | await self._offers(others)
-        ranks = [rank for rank in sorted(offers) if rank not in shares or shares[rank].cpus]
+        ranks = [rank for rank in sorted(offers) if rank not in portions or portions[rank].cpus]
         names = _names({rank: self.hosts[rank] for rank in ranks} | {0: own.name})
-        self.members = [Member(rank, names[rank], offers[rank]) for rank in ranks]
+        self.nodes = [Peer(rank, names[rank], offers[rank]) for rank in ranks]
 
     def invite(self, port: int) -> None:
-        for member in self.members[1:]:
-            self.channel.send(member.rank, Join(member.name, port, self.join_secret))
+        for peer in self.nodes[1:]:
+            self._channel.send(peer.rank, Join(peer.name, port, self.join_secret))
 
-    def check_on(self, ranks: Collection[int]) -> None:
-        if gone := [rank for rank in ranks if not self.channel.is_connected(rank)]:
+    def check_late(self, down: Container[int]) -> None:
+        """Raises SkerryError if a rank whose node is among those down has gone, or is too late."""
+        late = [peer.rank for node, peer in enumerate(self.nodes) if node in down]
+        self._check_connected(late)
+        if late and time.monotonic() > self._deadline:
+            raise self._absence(late)
+
+    def _check_connected(self, ranks: Collection[int]) -> None:
+        if gone := [rank for rank in ranks if not self._channel.is_connected(rank)]:
             raise SkerryError(f"{self.describe(gone)} exited before the instance was complete")
 
     async def ending(self) -> tuple[int, int]:
-        """A rank that was told to stop, and the signal. A rank's failure is raised."""
+        """Waits for a rank to get a signal, and returns both. A rank's failure is raised."""
         while True:
             match await self._receive(None):
                 case rank, Ending(number):
                     return rank, number
 
     async def dismiss(self) -> None:
-        """Returns when all have left, or the time is up."""
+        """Tells the followers to leave, and returns when they have, or the time is up."""
         if self._has_dismissed:
             return
         self._has_dismissed = True
-        deadline = time.monotonic() + _FAREWELL_SECONDS
-        for rank in range(1, self._size):
-            self.channel.send(rank, Leave())
-        staying = set(filter(self.channel.is_connected, range(1, self._size)))
+        deadline = time.monotonic() + _LEAVE_SECONDS
+        for rank in self._followers:
+            self._channel.send(rank, Leave())
+        staying = set(filter(self._channel.is_connected, self._followers))
         while staying and time.monotonic() < deadline:
-            if not (heard := await self.channel.receive(_PING_SECONDS)):
-                staying = set(filter(self.channel.is_connected, staying))
-            elif isinstance(heard[1], Left):
-                staying.discard(heard[0])
+            if not (received := await self._channel.receive(_PING_SECONDS)):
+                staying = set(filter(self._channel.is_connected, staying))
+            elif isinstance(received[1], Left):
+                staying.discard(received[0])
         if staying:
             say(f"no farewell came from {self.describe(staying)}")
 
-    def close(self) -> None:
-        self.channel.close()
-
-    def absence(self, ranks: Collection[int], hint: str = "") -> AbsenceError:
-        return AbsenceError(ranks, self._size, self._request.join_timeout, hint)
+    def _absence(self, ranks: Collection[int], hint: str = "") -> AbsenceError:
+        return AbsenceError(ranks, self._request.world.size, self._request.join_timeout, hint)
 
     def describe(self, ranks: Collection[int]) -> str:
         if len(ranks) > 1:
             return f"ranks {idset.encode(ranks)}"
         return f"rank {min(ranks)} on {self.hosts.get(min(ranks), 'its host')}"
 
-    def _divide(self, offers: Mapping[int, Inventory]) -> dict[int, Share]:
+    def _divide(self, offers: Mapping[int, Inventory]) -> dict[int, Portion]:
         by_host: dict[str, dict[int, Inventory]] = defaultdict(dict)
         for rank, inventory in offers.items():
             by_host[self.hosts[rank]][rank] = inventory
         shared = [grants for grants in by_host.values() if len(grants) > 1]
-        return {rank: share for grants in shared for rank, share in divide(grants).items()}
+        return {rank: portion for grants in shared for rank, portion in divide(grants).items()}
 
     async def _offers(self, ranks: Collection[int]) -> dict[int, Inventory]:
         offers = await self._gather(Offered, ranks)
@@ -330,33 +341,33 @@ class Crew:
         gathered = {rank: each for rank, each in self._unread if isinstance(each, kind)}
         self._unread = []
         while len(gathered) < len(ranks):
-            if heard := await self._receive(_PING_SECONDS):
-                rank, message = heard
+            if received := await self._receive(_PING_SECONDS):
+                rank, message = received
                 if isinstance(message, kind):
                     gathered[rank] = message
                 elif isinstance(message, Ending):
                     raise SkerryError(f"{self.describe([rank])} was told to stop")
                 else:
-                    self._unread.append(heard)
+                    self._unread.append(received)
                 continue
             missing = [rank for rank in ranks if rank not in gathered]
-            if time.monotonic() > self.deadline:
-                raise self.absence(missing, hint)
+            if time.monotonic() > self._deadline:
+                raise self._absence(missing, hint)
             if kind is not Hello:
-                self.check_on(missing)
+                self._check_connected(missing)
         return gathered
 
     async def _receive(self, seconds: float | None) -> tuple[int, FollowerMessage] | None:
-        match heard := await self.channel.receive(seconds):
+        match received := await self._channel.receive(seconds):
             case rank, Failed(why):
                 raise SkerryError(f"{self.describe([rank])}: {why}")
             case rank, Hello(host):
                 self.hosts[rank] = host
-        return heard
+        return received
 
 
 def _names(hosts: Mapping[int, str]) -> dict[int, str]:
-    """The first rank on a host has the host's name."""
+    """Returns each rank's node name, which for the first rank on a host is the host's."""
     short = {rank: host.partition(".")[0] for rank, host in hosts.items()}
     firsts = {name: rank for rank, name in reversed(short.items())}
     return {

@@ -1,6 +1,6 @@
-"""Where the ranks of a launch find each other: the launcher's PMI store, or a shared directory.
+"""Where ranks find each other: in the launcher's PMI store, or in a shared directory.
 
-Each rank posts one card. Cards hold public keys and addresses, so a board need not be secret.
+Each rank posts one card. Cards hold public keys and addresses, so they need not be secret.
 """
 
 import os
@@ -9,10 +9,9 @@ import time
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
-from typing import Protocol
 from urllib.parse import quote
 
-from skerry.api.start.launchers import Place
+from skerry.api.start.launchers import Request, World
 from skerry.jobspec import idset
 from skerry.jobspec.errors import SkerryError
 
@@ -20,17 +19,9 @@ _LOOK_SECONDS = 0.2
 _ANSWER_SECONDS = 60.0  # for what a PMI server can answer without the other ranks
 
 
-class Board(Protocol):
-    hint: str  # what else may be wrong when a rank stays away
-
-    def post(self, card: str) -> None: ...
-
-    def read(self, rank: int) -> str | None: ...
-
-    def close(self) -> None: ...
-
-
 class AbsenceError(SkerryError):
+    """Some ranks have not joined in time."""
+
     def __init__(self, ranks: Collection[int], size: int, seconds: float, hint: str = "") -> None:
         which = f"rank{'s' if len(ranks) > 1 else ''} {idset.encode(ranks)}" if ranks else "some"
         super().__init__(
@@ -39,30 +30,11 @@ class AbsenceError(SkerryError):
         )
 
 
-def open_board(place: Place, directory: Path | None, seconds: float) -> Board:
-    directory = directory or Path.home() / ".cache" / "skerry" / "rendezvous"
-    if place.pmi_fd is not None:
-        try:
-            return PmiBoard(place, directory, seconds)
-        except OSError:
-            if place.launch is None:
-                raise SkerryError(
-                    "the launcher's PMI server does not answer; it serves only one program "
-                    "of each launch, so call the launcher again for each skerry start"
-                ) from None
-    if place.launch is None:
-        raise SkerryError(
-            f"this is rank {place.rank} of {place.size}, but the launcher offers neither PMI-1 "
-            "nor an id by which the ranks could find each other; pass --alone to do without them"
-        )
-    return FileBoard(place.rank, directory, place.launch)
+class FileRendezvous:
+    """A directory with a file for each rank. A card may be stale: read it again if it fails."""
 
-
-class FileBoard:
-    """A card may be left from an earlier launch of the same name, so read it again if it fails."""
-
-    def __init__(self, rank: int, parent: Path, launch: str) -> None:
-        self._directory = parent / quote(launch, safe="@", errors="replace")
+    def __init__(self, rank: int, parent: Path, name: str) -> None:
+        self._directory = parent / quote(name, safe="@", errors="replace")
         self._own = self._directory / str(rank)
         self.hint = (
             f". The ranks meet in {parent}, which all hosts must share; name another directory "
@@ -95,17 +67,15 @@ class FileBoard:
             self._directory.rmdir()
 
 
-class PmiBoard:
+class PmiRendezvous:
     """A client of the PMI-1 wire protocol."""
 
     hint = ""
 
-    def __init__(self, place: Place, directory: Path, seconds: float) -> None:
-        assert place.pmi_fd is not None
-        self._place = place
-        self._directory = directory
-        self._seconds = seconds
-        self._socket = socket.socket(fileno=place.pmi_fd)
+    def __init__(self, world: World, directory: Path, seconds: float) -> None:
+        assert world.pmi_fd is not None
+        self._world, self._directory, self._seconds = world, directory, seconds
+        self._socket = socket.socket(fileno=world.pmi_fd)
         self._socket.settimeout(_ANSWER_SECONDS)
         self._ask("init pmi_version=1 pmi_subversion=1")
         self._store = self._ask("get_my_kvsname")["kvsname"]
@@ -113,13 +83,13 @@ class PmiBoard:
 
     def post(self, card: str) -> None:
         """Returns once every rank has posted."""
-        self._ask(f"put kvsname={self._store} key=skerry-{self._place.rank} value={card}")
+        self._ask(f"put kvsname={self._store} key=skerry-{self._world.rank} value={card}")
         self._socket.settimeout(self._seconds / 2)
         self._is_stuck = True
         try:
             self._ask("barrier_in")
         except TimeoutError:
-            self._wait_and_call_the_roll(self._seconds / 2)
+            self._wait_or_name_absent(self._seconds / 2)
         self._is_stuck = False
         self._socket.settimeout(_ANSWER_SECONDS)
 
@@ -133,25 +103,25 @@ class PmiBoard:
         with self._socket, suppress(OSError):
             self._ask("finalize")
 
-    def _wait_and_call_the_roll(self, seconds: float) -> None:
-        """A barrier does not say whom it waits for, so those who wait sign a list."""
-        rank, size, _, launch, _ = self._place
-        roll = FileBoard(rank, self._directory, f"roll-{launch or self._store}")
+    def _wait_or_name_absent(self, seconds: float) -> None:
+        """Waits on at the barrier. That does not say for whom, so those who wait post a file."""
+        rank, size = self._world.rank, self._world.size
+        waiting = FileRendezvous(rank, self._directory, f"roll-{self._world.id or self._store}")
         absent = set(range(size))
         deadline = time.monotonic() + seconds
         self._socket.settimeout(_LOOK_SECONDS)
         try:
             with suppress(SkerryError):
-                roll.post("here")
+                waiting.post("here")
             while True:
                 with suppress(TimeoutError):
                     self._reply()
                     return
-                absent = {other for other in absent if not roll.read(other)}
+                absent = {other for other in absent if not waiting.read(other)}
                 if time.monotonic() > deadline:
                     break
         finally:
-            roll.close()
+            waiting.close()
         hint = f". Hosts that do not share {self._directory} are counted as absent"
         raise AbsenceError(() if rank in absent else absent, size, self._seconds, hint)
 
@@ -170,3 +140,26 @@ class PmiBoard:
         if fields.get("rc", "0") != "0":
             raise ConnectionError(f"the launcher's PMI server answered {text.strip()!r:.200}")
         return fields
+
+
+Rendezvous = FileRendezvous | PmiRendezvous  # Its `hint` says why else a rank may be absent.
+
+
+def open_rendezvous(request: Request) -> Rendezvous:
+    """Returns the launcher's PMI store if that answers, and otherwise a shared directory."""
+    world = request.world
+    directory = request.rendezvous_dir or Path.home() / ".cache" / "skerry" / "rendezvous"
+    if world.pmi_fd is not None:
+        with suppress(OSError):
+            return PmiRendezvous(world, directory, request.join_timeout)
+    if world.id is not None:
+        return FileRendezvous(world.rank, directory, world.id)
+    if world.pmi_fd is not None:
+        raise SkerryError(
+            "the launcher's PMI server does not answer; it serves only one program "
+            "of each launch, so call the launcher again for each skerry start"
+        )
+    raise SkerryError(
+        f"this is rank {world.rank} of {world.size}, but the launcher offers neither PMI-1 "
+        "nor an id by which the ranks could find each other; pass --alone to do without them"
+    )

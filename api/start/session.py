@@ -1,4 +1,4 @@
-"""The life of a private instance once it is complete: the command, the wait, and the end."""
+"""A complete instance's session: the user's command, the wait for its jobs, and the end."""
 
 import asyncio
 import errno
@@ -9,20 +9,21 @@ import signal
 import subprocess
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from math import inf
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import NamedTuple
 
 from skerry.api.start.launchers import (
     ENDING_SIGNALS,
     OTHER_SIGNALS,
     WARNING_SIGNALS,
     Request,
-    heeded,
+    not_ignored,
 )
-from skerry.api.start.reaper import Janitor
+from skerry.api.start.reaper import Reaper
 from skerry.api.text import counted, say
 from skerry.scheduler.core import leftovers
 from skerry.scheduler.core.core import Core
@@ -31,22 +32,23 @@ from skerry.scheduler.model.events import InstanceEnding
 from skerry.scheduler.model.job import USUAL_GRACE
 from skerry.scheduler.node.shepherd import linux, proctrack
 
-_SPARE_SECONDS = 5.0  # beyond the jobs' grace; the janitors kill what is left then
-_LAST_WORDS_SECONDS = 2.0
+_Limit = tuple[int, int]  # soft and hard
+_TERMINAL = Path("/dev/tty")
+_SPARE_SECONDS = 5.0  # beyond the jobs' grace; the reapers kill what is left then
+_OUTPUT_SECONDS = 2.0
 _LINGER_SECONDS = 0.1  # lets a background filter such as tee finish
 
 
-class Interruption(NamedTuple):
+class _Interruption(NamedTuple):
     why: str
     signal: int  # for the command
 
 
-class Script:
+class Command:
+    """The user's command. It has a process group of its own, so that it gets each signal once."""
+
     def __init__(
-        self,
-        command: Sequence[str],
-        environ: Mapping[str, str],
-        open_files: tuple[int, int] | None = None,
+        self, command: Sequence[str], environ: Mapping[str, str], open_files: _Limit | None = None
     ) -> None:
         self._loop = asyncio.get_running_loop()
         self.ended: asyncio.Future[int] = self._loop.create_future()  # with a shell's exit code
@@ -73,16 +75,16 @@ class Script:
                 pass
 
     def warn(self, number: int) -> None:
-        """Spares the processes that would die of it."""
+        """Signals only those of the command's processes that would not die of it."""
         if self.group:
             proctrack.to_listeners(self._members(), [self.group], number)
 
     def names(self) -> list[str]:
-        """Of the processes that are left of it."""
+        """Returns the names of the processes that are left of the command."""
         return sorted({one.name for one in self._members()}) if self.group else []
 
     def _members(self) -> list[linux.Process]:
-        everyone = filter(None, map(linux.look_up, linux.all_pids()))
+        everyone = linux.process_table().values()
         return [one for one in everyone if one.group == self.group and not one.dead]
 
     def _watch(self) -> None:
@@ -91,13 +93,12 @@ class Script:
             self._follow_stop(pid, os.WSTOPSIG(status))
         _pass_terminal(pid, os.getpgrp())
         code = self._process.returncode = os.waitstatus_to_exitcode(status)
+        code = code if code >= 0 else 128 - code
         with suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(
-                self.ended.set_result, code if code >= 0 else 128 - code
-            )
+            self._loop.call_soon_threadsafe(self.ended.set_result, code)
 
     def _follow_stop(self, group: int, number: int) -> None:
-        """Gives it the terminal only when it asks, since others in a pipeline may need that."""
+        """Hands over the terminal only when asked, since others in a pipeline may need it."""
         if number == signal.SIGSTOP:
             return  # whoever sent that will also continue it
         if number == signal.SIGTSTP or not _pass_terminal(os.getpgrp(), group):
@@ -109,15 +110,16 @@ class Script:
         self.send(signal.SIGCONT)
 
 
-class Life:
-    def __init__(self, request: Request, daemon: Daemon, core: Core) -> None:
-        self._request = request
-        self._daemon, self._core = daemon, core
-        self._script: Script | None = None
+class Session:
+    """Runs the command, takes the signals, and stops the instance's jobs at the end."""
+
+    def __init__(self, request: Request, daemon: Daemon, core: Core, reaper: Reaper) -> None:
+        self._request, self._daemon, self._core, self._reaper = request, daemon, core, reaper
+        self._command: Command | None = None
         self._has_cut_jobs = False  # by an interruption
         loop = asyncio.get_running_loop()
-        self.interrupted: asyncio.Future[Interruption] = loop.create_future()
-        for number in heeded([*ENDING_SIGNALS, *OTHER_SIGNALS]):
+        self.interrupted: asyncio.Future[_Interruption] = loop.create_future()
+        for number in not_ignored([*ENDING_SIGNALS, *OTHER_SIGNALS]):
             loop.add_signal_handler(number, self._on_signal, number)
         daemon.crashed.add_done_callback(lambda _: self.interrupt("the daemon has failed"))
         if core.table.end_of(0) < inf:
@@ -126,68 +128,69 @@ class Life:
 
     def interrupt(self, why: str, number: int = signal.SIGTERM) -> None:
         if not self.interrupted.done():
-            self.interrupted.set_result(Interruption(why, number))
+            self.interrupted.set_result(_Interruption(why, number))
             self._has_cut_jobs = bool(self._core.active)
             # At once: Slurm signals the jobs too, and their deaths must not count as failures.
             self._daemon.post(InstanceEnding(time.time(), why))
-            _tell(f"stopping: {why}")
+            _say(f"stopping: {why}")
 
-    async def _wait_for_jobs(self, script: Script, janitor: Janitor) -> bool:
-        """False if it was interrupted first."""
-        active, has_told = self._core.active, False
+    async def _wait_for_jobs(self, command: Command) -> bool:
+        """Waits for the jobs that the command has left. Returns False if it is interrupted."""
+        active, has_said = self._core.active, False
         if active and not self.interrupted.done():
-            _tell(f"the command has ended; waiting for {counted(len(active), 'job')}")
+            _say(f"the command has ended; waiting for {counted(len(active), 'job')}")
         while not self.interrupted.done():
-            if script.group:
-                script.send(0)  # It forgets its group once that is empty.
-                if not script.group:
-                    janitor.note("group", None)
+            if command.group:
+                command.send(0)  # It forgets its group once that is empty.
+                if not command.group:
+                    self._reaper.note("group", None)
             if not active or (self._request.keeps_state and self._is_stalled()):
                 if self._core.table.top.is_closed:  # early, for a job with a long grace
                     self.interrupt("the allocation's time is up")
                 return not self.interrupted.done()
-            if not (has_told or self._request.keeps_state) and self._is_stalled():
-                has_told = True
-                _tell(
+            if not (has_said or self._request.keeps_state) and self._is_stalled():
+                has_said = True
+                _say(
                     f"still waiting for {counted(len(active), 'job')} that cannot start; "
                     "`skerry jobs` in an attached shell says why"
                 )
             await asyncio.wait([self.interrupted], timeout=0.1)
         return False
 
-    async def run(self, environ: Mapping[str, str], janitor: Janitor) -> int:
-        script = self._script = Script(self._request.command, environ, self._request.open_files)
-        janitor.note("group", script.group)
-        either: list[asyncio.Future[Any]] = [script.ended, self.interrupted]
+    async def run(self, environ: Mapping[str, str]) -> int:
+        """Runs the command and waits for its jobs, as requested. Returns the exit code."""
+        command = self._command = Command(self._request.command, environ, self._request.open_files)
+        self._reaper.note("group", command.group)
+        either = command.ended, self.interrupted
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if self.interrupted.done():
-            await self._stop_script(script)
-            script.send(signal.SIGKILL)
-        code, waits = await script.ended, self._request.waits
-        self._script = None
-        if waits or (
-            waits is None and code == 0 and (self._has_cut_jobs or not self.interrupted.done())
-        ):
-            is_done = await self._wait_for_jobs(script, janitor)
+            await self._stop_command(command)
+            command.send(signal.SIGKILL)
+        code, waits = await command.ended, self._request.waits
+        self._command = None
+        if waits is None:
+            waits = code == 0 and (self._has_cut_jobs or not self.interrupted.done())
+        if waits:
+            is_done = await self._wait_for_jobs(command)
             if is_done and not self._core.active:
-                await _stop_background(script)
+                await _stop_background(command)
             worst = self._report_failures()
             code = code or (worst if is_done else 128 + self.interrupted.result().signal)
-        script.send(signal.SIGKILL)  # to what it has left in the background, which jobs may need
-        janitor.note("group", None)
+        command.send(signal.SIGKILL)  # to what it has left in the background, which jobs may need
+        self._reaper.note("group", None)
         return code
 
-    async def _stop_script(self, script: Script) -> None:
-        script.send(self.interrupted.result().signal)
-        script.send(signal.SIGCONT)
+    async def _stop_command(self, command: Command) -> None:
+        command.send(self.interrupted.result().signal)
+        command.send(signal.SIGCONT)
         with suppress(TimeoutError):
-            async with asyncio.timeout(self._patience()):
-                await asyncio.shield(script.ended)
+            async with asyncio.timeout(self._stop_timeout()):
+                await asyncio.shield(command.ended)
                 # A `skerry run` outlives its shell, and shows what its job says while it saves.
                 await self._until_jobs_are_gone()
-                await _until_gone(script, _LAST_WORDS_SECONDS)
+                await _until_gone(command, _OUTPUT_SECONDS)
 
-    def _patience(self) -> float:
+    def _stop_timeout(self) -> float:
         running = (job for job in self._core.active.values() if job.allocation)
         return max([USUAL_GRACE, *(job.attributes.grace or 0 for job in running)]) + _SPARE_SECONDS
 
@@ -196,13 +199,15 @@ class Life:
         unfinished = len(active)
         stopping = asyncio.create_task(self._stop_jobs())
         either = stopping, self._daemon.crashed
-        await asyncio.wait(either, timeout=self._patience(), return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait(
+            either, timeout=self._stop_timeout(), return_when=asyncio.FIRST_COMPLETED
+        )
         stopping.cancel()
         if self._request.keeps_state and active:
             jobs = counted(len(active), "unfinished job")
-            _tell(f"the next start with --state {self._request.settings.state} takes over {jobs}")
+            _say(f"the next start with --state {self._request.settings.state} takes over {jobs}")
         elif unfinished and not self._request.keeps_state and not self.interrupted.done():
-            _tell(f"canceled {counted(unfinished, 'unfinished job')}; --wait lets jobs finish")
+            _say(f"canceled {counted(unfinished, 'unfinished job')}; --wait lets jobs finish")
 
     async def _stop_jobs(self) -> None:
         await self._daemon.apply(InstanceEnding(time.time(), "the command of skerry start ended"))
@@ -218,7 +223,7 @@ class Life:
             await asyncio.sleep(0.01)
 
     def _is_stalled(self) -> bool:
-        """Nothing runs, and what waits is held, or too long, big or late for this allocation."""
+        """Whether nothing runs, and what waits is held, or too long, big or late to start."""
         core = self._core
         due = core.next_tick()
         is_quiet = due is None or due > core.table.end_of(0)
@@ -226,48 +231,47 @@ class Life:
         return is_quiet and not any(job.allocation or job.is_void for job in core.active.values())
 
     def _report_failures(self) -> int:
-        """Their history may be about to go. Gives the greatest exit code."""
+        """Names the failed jobs, whose history may be about to go. Returns the worst exit code."""
         failures = leftovers.counted((self._core.table.top.failures or {}).values())
         if failures:
             hint = "" if self._request.keeps_state else "; --state keeps history and output"
-            _tell(leftovers.describe_failures(failures) + hint)
+            _say(leftovers.describe_failures(failures) + hint)
         return max((failure.exit_code for failure in failures), default=0)
 
     def _on_signal(self, number: signal.Signals) -> None:
-        is_ours = not self._script and number in (signal.SIGINT, signal.SIGQUIT)
+        is_ours = not self._command and number in (signal.SIGINT, signal.SIGQUIT)
         if is_ours or number in ENDING_SIGNALS:
             self.interrupt(f"skerry start got {number.name}", number)
         elif number in WARNING_SIGNALS:
             self._daemon.warn_all(int(number))
-            if self._script:
-                self._script.warn(number)
-        elif self._script:
-            self._script.send(number)
+            if self._command:
+                self._command.warn(number)
+        elif self._command:
+            self._command.send(number)
 
 
-async def _stop_background(script: Script) -> None:
-    """A `skerry run` among them may still have its job's output to copy."""
-    await _until_gone(script, _LINGER_SECONDS)
-    if names := script.names():
-        _tell(f"stopping what the command left running in the background: {', '.join(names)}")
-        script.send(signal.SIGTERM)
-        await _until_gone(script, USUAL_GRACE)
+async def _stop_background(command: Command) -> None:
+    """Stops what the command has left, after a moment for a `skerry run` to copy its output."""
+    await _until_gone(command, _LINGER_SECONDS)
+    if names := command.names():
+        _say(f"stopping what the command left running in the background: {', '.join(names)}")
+        command.send(signal.SIGTERM)
+        await _until_gone(command, USUAL_GRACE)
 
 
-async def _until_gone(script: Script, seconds: float) -> None:
-    with suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            while script.names():
-                await asyncio.sleep(0.05)
+async def _until_gone(command: Command, seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while command.names() and time.monotonic() < deadline:
+        await asyncio.sleep(0.05)
 
 
-def _tell(message: str) -> None:
+def _say(message: str) -> None:
     with suppress(OSError):  # The terminal or the launcher may be gone, and the end must go on.
         say(message)
 
 
 def _spawn(
-    command: Sequence[str], environ: Mapping[str, str], open_files: tuple[int, int] | None
+    command: Sequence[str], environ: Mapping[str, str], open_files: _Limit | None
 ) -> subprocess.Popen[bytes]:
     restore = open_files and partial(resource.setrlimit, resource.RLIMIT_NOFILE, open_files)
     try:
@@ -284,25 +288,16 @@ def _spawn(
 
 
 def _is_under_job_control() -> bool:
-    with suppress(OSError), _terminal():
+    with suppress(OSError), _TERMINAL.open("r+b", 0):
         return os.getpgrp() != os.getsid(0)
     return False
 
 
 def _pass_terminal(holder: int, group: int) -> bool:
-    with suppress(OSError), _terminal() as terminal:
-        if os.tcgetpgrp(terminal) == holder:
+    with suppress(OSError), _TERMINAL.open("r+b", 0) as terminal:
+        if os.tcgetpgrp(terminal.fileno()) == holder:
             # Else this call would stop us, when it takes the terminal back.
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTOU])
-            os.tcsetpgrp(terminal, group)
+            os.tcsetpgrp(terminal.fileno(), group)
             return True
     return False
-
-
-@contextmanager
-def _terminal() -> Iterator[int]:
-    fd = os.open("/dev/tty", os.O_RDWR)
-    try:
-        yield fd
-    finally:
-        os.close(fd)

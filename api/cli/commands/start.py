@@ -4,12 +4,13 @@ import argparse
 import math
 import os
 import resource
+from contextlib import closing
 from pathlib import Path
 
 from skerry.api.cli import daemon_log, serve_options
 from skerry.api.server.settings import Settings
-from skerry.api.start.launchers import Place, Request, find_place
-from skerry.api.start.reaper import Janitor
+from skerry.api.start.launchers import Request, World, find_world
+from skerry.api.start.reaper import Reaper
 from skerry.api.submit import lint
 from skerry.api.text.arguments import TIME_LIMIT_HELP, Run, option
 from skerry.jobspec import duration
@@ -65,30 +66,30 @@ def _start(args: argparse.Namespace) -> int:
         command,
         dict(os.environ),
         resource.getrlimit(resource.RLIMIT_NOFILE),
-        Place() if args.alone else find_place(os.environ),
+        World() if args.alone else find_world(os.environ),
         Settings(**given),
         keeps_state="state" in given,
         listens="listen" in given,
         waits=False if args.wait is None and _is_interactive(command) else args.wait,
         time_limit=args.time_limit,
         join_timeout=args.join_timeout,
-        rendezvous=args.rendezvous,
+        rendezvous_dir=args.rendezvous,
     )
-    if request.place.rank == 0:
+    if request.world.rank == 0:
         lint.check_command(list(request.command))
-    if request.place.pmi_fd is not None:
-        os.set_inheritable(request.place.pmi_fd, False)
-    if request.place.size > 1 and "join_token_file" in given:
+    if request.world.pmi_fd is not None:
+        os.set_inheritable(request.world.pmi_fd, False)
+    if request.world.size > 1 and "join_token_file" in given:
         args.usage_error("under a launcher the ranks make their own secret; drop --join-token-file")
-    with Janitor() as janitor:
+    with closing(Reaper()) as reaper:
         import uvloop
 
         daemon_log.start(given.get("log_format"), given.get("log_level"))
-        if request.place.rank == 0:
+        if request.world.rank == 0:
             from skerry.api.start.leader import lead as take_part
         else:
             from skerry.api.start.follower import follow as take_part
-        return uvloop.run(take_part(request, janitor))
+        return uvloop.run(take_part(request, reaper))
 
 
 def _time_limit(text: str) -> float | None:

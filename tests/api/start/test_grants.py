@@ -7,8 +7,8 @@ import subprocess
 
 import pytest
 
-from skerry.api.start.allocation import Allocation
-from skerry.api.start.launchers import Place
+from skerry.api.start.allocation import SlurmJob
+from skerry.api.start.launchers import World
 from skerry.scheduler.discovery import sysfs
 from skerry.scheduler.discovery.host import Host
 from tests import needs
@@ -134,4 +134,4 @@ def test_slurms_numbers_name_cores_socket_by_socket(tmp_path, shape, cpu_ids, co
     )
     environ = {"PATH": str(tmp_path), "SLURM_JOB_ID": "7", "SLURM_CPUS_ON_NODE": str(count)}
     host = Host(tmp_path, {}, frozenset(mask))
-    assert Allocation(environ, Place(), host).cpus() == cpus
+    assert SlurmJob(environ, World(), host).cpus() == cpus

@@ -10,11 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from skerry.api.start.allocation import find_end
-from skerry.api.start.launchers import Place, find_place, without_launcher
+from skerry.api.start.launchers import World, find_world, without_launcher
 from skerry.api.start.offer import divide
 from skerry.api.start.peers import FollowerChannel, Hello, LeaderChannel
-from skerry.api.start.rendezvous import FileBoard
-from skerry.api.start.session import Script
+from skerry.api.start.rendezvous import FileRendezvous
+from skerry.api.start.session import Command
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.model.inventory import Core, Gpu, Inventory
 
@@ -30,25 +30,25 @@ def variables(text):
 
 
 @pytest.mark.parametrize(
-    ("text", "place"),
+    ("text", "world"),
     [
-        ("", Place()),
-        ("SLURM_JOB_ID=7 SLURM_PROCID=0 SLURM_NTASKS=3", Place()),  # a batch script
-        (f"{STEP} SLURM_STEP_ID=4294967290", Place()),  # salloc's shell
-        (STEP, Place(1, 3, "srun", "srun-2-7")),
-        (f"{STEP} SLURM_STEP_ID=3", Place(1, 3, "srun", "srun-3-7")),
-        (f"{STEP} SLURM_RESTART_COUNT=1", Place(1, 3, "srun", "srun-2-7-1")),
-        (f"{STEP} {OPEN_MPI}", Place(4, 8, "mpirun", "mpirun-prterun-a-1@1-7")),
-        (f"{OPEN_MPI} {JSRUN}", Place(2, 6, "jsrun", "jsrun-3-99")),
-        (PALS, Place(1, 3, "PALS", "PALS-ab-12-5.head")),
-        (f"{PALS} {STEP}", Place(1, 3, "srun", "srun-2-7")),
-        (FLUX, Place(1, 2, "flux", "flux-f2B")),
-        (f"{FLUX} FLUX_TASK_RANK=0 FLUX_JOB_SIZE=1 {STEP}", Place(1, 3, "srun", "srun-2-7")),
+        ("", World()),
+        ("SLURM_JOB_ID=7 SLURM_PROCID=0 SLURM_NTASKS=3", World()),  # a batch script
+        (f"{STEP} SLURM_STEP_ID=4294967290", World()),  # salloc's shell
+        (STEP, World(1, 3, "srun", "srun-2-7")),
+        (f"{STEP} SLURM_STEP_ID=3", World(1, 3, "srun", "srun-3-7")),
+        (f"{STEP} SLURM_RESTART_COUNT=1", World(1, 3, "srun", "srun-2-7-1")),
+        (f"{STEP} {OPEN_MPI}", World(4, 8, "mpirun", "mpirun-prterun-a-1@1-7")),
+        (f"{OPEN_MPI} {JSRUN}", World(2, 6, "jsrun", "jsrun-3-99")),
+        (PALS, World(1, 3, "PALS", "PALS-ab-12-5.head")),
+        (f"{PALS} {STEP}", World(1, 3, "srun", "srun-2-7")),
+        (FLUX, World(1, 2, "flux", "flux-f2B")),
+        (f"{FLUX} FLUX_TASK_RANK=0 FLUX_JOB_SIZE=1 {STEP}", World(1, 3, "srun", "srun-2-7")),
     ],
 )
-def test_the_innermost_launcher_names_the_rank_and_the_launch(text, place):
-    assert find_place(variables(text)) == place
-    assert find_place(without_launcher(variables(text))) == Place()
+def test_the_innermost_launcher_names_the_rank_and_the_launch(text, world):
+    assert find_world(variables(text)) == world
+    assert find_world(without_launcher(variables(text))) == World()
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,7 @@ def test_the_innermost_launcher_names_the_rank_and_the_launch(text, place):
 )
 def test_a_launch_that_cannot_be_joined_is_not_taken_for_none(text, message):
     with pytest.raises(SkerryError, match=message):
-        find_place(variables(text))
+        find_world(variables(text))
 
 
 @pytest.mark.parametrize(("name", "why"), [("missing", "No such file"), ("crlf", "line ends")])
@@ -71,7 +71,7 @@ def test_a_command_that_cannot_run_ends_as_in_a_shell(tmp_path, capsys, name, wh
     (tmp_path / "crlf").write_bytes(b"#!/bin/sh\r\n")
 
     async def run():
-        return await Script([str(tmp_path / name)], {}).ended
+        return await Command([str(tmp_path / name)], {}).ended
 
     assert asyncio.run(run()) == 127
     assert re.search(f"cannot run .*{name}: .*{why}", capsys.readouterr().err)
@@ -112,9 +112,9 @@ def inventory(cores, gpus=()):
 
 
 def test_equal_grants_are_cut_into_blocks():
-    shares = divide(dict.fromkeys((0, 5), inventory(range(4), range(3))))
-    assert shares[0] == ([0, 64, 1, 65], ["GPU-0", "GPU-1"], 0.5)
-    assert shares[5] == ([2, 66, 3, 67], ["GPU-2"], 0.5)
+    portions = divide(dict.fromkeys((0, 5), inventory(range(4), range(3))))
+    assert portions[0] == ([0, 64, 1, 65], ["GPU-0", "GPU-1"], 0.5)
+    assert portions[5] == ([2, 66, 3, 67], ["GPU-2"], 0.5)
 
 
 some = st.sets(st.integers(0, 7), min_size=1)
@@ -123,45 +123,45 @@ some = st.sets(st.integers(0, 7), min_size=1)
 @settings(max_examples=50)
 @given(st.lists(st.builds(inventory, some, some), min_size=2, max_size=10))
 def test_each_core_and_gpu_goes_to_one_rank_that_was_granted_it(grants):
-    shares = divide(dict(enumerate(grants)))
+    portions = divide(dict(enumerate(grants)))
     granted = [{cpu for core in grant.cores for cpu in core.cpus} for grant in grants]
-    assert sorted(cpu for share in shares.values() for cpu in share.cpus) == sorted(
+    assert sorted(cpu for portion in portions.values() for cpu in portion.cpus) == sorted(
         set().union(*granted)
     )
-    devices = [device for share in shares.values() for device in share.devices]
+    devices = [device for portion in portions.values() for device in portion.devices]
     assert len(devices) == len(set(devices))
-    assert shares[0].cpus
-    for rank, share in shares.items():
-        assert set(share.cpus) <= granted[rank]
-        assert set(share.devices) <= {gpu.uuid for gpu in grants[rank].gpus if share.cpus}
+    assert portions[0].cpus
+    for rank, portion in portions.items():
+        assert set(portion.cpus) <= granted[rank]
+        assert set(portion.devices) <= {gpu.uuid for gpu in grants[rank].gpus if portion.cpus}
 
 
-def test_only_a_rank_whose_key_is_on_the_board_gets_through_even_after_a_stale_card(tmp_path):
-    place, here = Place(1, 2), ("127.0.0.1", 0)
-    first, second = (FileBoard(rank, tmp_path, "launch") for rank in (0, 1))
+def test_only_a_rank_whose_key_was_posted_gets_through_even_after_a_stale_card(tmp_path):
+    world, here = World(1, 2), ("127.0.0.1", 0)
+    first, second = (FileRendezvous(rank, tmp_path, "launch") for rank in (0, 1))
 
     async def meet():
-        with closing(LeaderChannel(place, here)) as earlier:
+        with closing(LeaderChannel(world, here)) as earlier:
             earlier.open(first)
-        with closing(LeaderChannel(place, here)) as leader, closing(FollowerChannel()) as line:
-            second.post(line.card)
-            dialling = asyncio.create_task(line.dial(place, second, 30))
+        with closing(LeaderChannel(world, here)) as leader, closing(FollowerChannel()) as follower:
+            second.post(follower.card)
+            dialling = asyncio.create_task(follower.dial(world, second, 30))
             await asyncio.sleep(0)
             leader.open(first)
             assert await dialling == "127.0.0.1"
-            line.send(Hello("host"))
+            follower.send(Hello("host"))
             assert await leader.receive(30) == (1, Hello("host"))
             refusal = pytest.raises(SkerryError, match="could not reach rank 0")
             with closing(FollowerChannel()) as stranger, refusal:
-                await stranger.dial(place, second, 0.3)
+                await stranger.dial(world, second, 0.3)
 
     asyncio.run(meet())
 
 
 def test_a_rank_without_a_shared_directory_says_what_it_needs(tmp_path):
     async def call():
-        with closing(FollowerChannel()) as line:
-            await line.dial(Place(1, 2), FileBoard(1, tmp_path, "launch"), 0.1)
+        with closing(FollowerChannel()) as follower:
+            await follower.dial(World(1, 2), FileRendezvous(1, tmp_path, "launch"), 0.1)
 
     message = rf"rank 0 of 2 did not join.*{re.escape(str(tmp_path))}.*--rendezvous.*--mpi=pmi2"
     with pytest.raises(SkerryError, match=message):
