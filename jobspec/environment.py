@@ -15,7 +15,7 @@ from urllib.parse import quote_plus, unquote_plus
 from skerry.jobspec.errors import JobspecError, pointer_to, quote
 
 SECRET_VARIABLES = frozenset({"SKERRY_TOKEN", "SKERRY_JOIN_TOKEN"})
-_DEFAULTS = "SKERRY_DEFAULTS"
+DEFAULTS = "SKERRY_DEFAULTS"
 _PACKED = "SKERRY_NOT_UTF8"
 
 _Value = TypeVar("_Value", bound=str | None)
@@ -71,14 +71,14 @@ def as_defaults(values: Mapping[str, str], environment: Mapping[str, str]) -> di
     added = {name: value for name, value in values.items() if name not in environment}
     if added:
         listed = " ".join(_entry(*each) for each in added.items())
-        added[_DEFAULTS] = f"{environment.get(_DEFAULTS, '')} {listed}".lstrip()
+        added[DEFAULTS] = f"{environment.get(DEFAULTS, '')} {listed}".lstrip()
     return added
 
 
 def without_defaults(environment: Mapping[str, str]) -> dict[str, str]:
     """Return a copy without the variables that Skerry set as defaults."""
     said = dict(environment)
-    for entry in said.pop(_DEFAULTS, "").split(" "):
+    for entry in said.pop(DEFAULTS, "").split(" "):
         name = entry.partition("=")[0]
         if name in said and _entry(name, said[name]) == entry:
             del said[name]

@@ -91,7 +91,9 @@ async def _open(
         settings = replace(settings, agent_nodes=nodes, is_divided=True)
     state = state_dir.prepare(settings.state) if request.keeps_state else reaper.make_state_dir()
     runtime_dir = reaper.make_runtime_dir()
-    home = stack.enter_context(open_home(own.found, state, runtime_dir / "skerry.sock", runtime_dir))
+    home = stack.enter_context(
+        open_home(own.found, state, runtime_dir / "skerry.sock", runtime_dir)
+    )
     # Only with the database's lock is it certain that they are not another daemon's.
     reaper.note("shepherds", state)
     opening = open_server(settings, home, on_tcp=request.listens)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from skerry.scheduler.node.launch.hooks.mps import PIPE_VARIABLE, Control
+from skerry.scheduler.node.launch.hooks.mps import PIPE_VARIABLE, ControlDaemon
 from tests import mps, needs
 from tests.daemon import eventually
 from tests.gpu.test_real_gpu import ENVIRONMENT, first_gpu  # noqa: F401
@@ -41,7 +41,7 @@ def on_gpu(serve, first_gpu):  # noqa: F811
 def own_mps(first_gpu):  # noqa: F811
     """The environment for clients of an MPS daemon that Skerry's daemon knows nothing of."""
     needs.program(mps.PROGRAM)
-    control = Control(os.geteuid(), (first_gpu,), Path(tempfile.mkdtemp(dir="/tmp")), [])
+    control = ControlDaemon(os.geteuid(), (first_gpu,), Path(tempfile.mkdtemp(dir="/tmp")), [])
     try:
         asyncio.run(control.ensure(lambda: asyncio.sleep(0)))
         yield ENVIRONMENT | {PIPE_VARIABLE: str(control.pipe)}

@@ -27,7 +27,7 @@ from skerry.scheduler.model.parts import Halt, HeldGpus, Launch, Lines, Live, No
 from skerry.scheduler.node.accounts import account
 from skerry.scheduler.node.launch import output
 from skerry.scheduler.node.launch.layout import hostfile_path
-from skerry.scheduler.node.launch.plan import lasting_files
+from skerry.scheduler.node.launch.output import lasting_files
 from skerry.scheduler.node.launch.split import split, split_without_tasks, without_hostfile
 from skerry.scheduler.node.runtime import NodeRuntime
 from skerry.scheduler.node.shepherd.output import Limit
@@ -75,7 +75,7 @@ class Router:
         self.output.close()
 
     def launch(self, launch: Launch) -> None:
-        if self._runs_tasks and (hostfile_path(launch) or _shares_files(launch)):
+        if self._runs_tasks and (hostfile_path(launch) or output.shares_files(launch)):
             self._staged |= dict.fromkeys(launch.keys, self._loop.create_task(self._stage(launch)))
             return
         try:
@@ -203,7 +203,7 @@ class Router:
             launch = without_hostfile(launch)
         elif hostfile_path(launch) and self._runs_tasks:  # which may have changed since
             return {}
-        elif _shares_files(launch):  # to which other nodes may be writing already
+        elif output.shares_files(launch):  # to which other nodes may be writing already
             launch = launch._replace(appends=output.STREAMS)
         with contextlib.suppress(SkerryError):
             return {each.key.rank: each for each in self._split(launch)}
@@ -213,7 +213,7 @@ class Router:
         """Reads the job's hostfile and empties the files that its nodes share, and starts it."""
         try:
             launches = self._split(launch, await self._read_hostfile(launch))
-            if _shares_files(launch):
+            if output.shares_files(launch):
                 await self._empty_shared_files(launches, launch.uid)
                 launches = [each._replace(appends=output.STREAMS) for each in launches]
             self._start(launches)
@@ -233,7 +233,9 @@ class Router:
     async def _empty_shared_files(self, launches: Collection[NodeLaunch], uid: int) -> None:
         paths: dict[int, set[str]] = defaultdict(set)  # one errand for each machine
         for each in launches:
-            paths[self._node(each.key.rank).rank] |= lasting_files(each, output.due(each))
+            paths[self._node(each.key.rank).rank] |= lasting_files(
+                each, output.streams_to_empty(each)
+            )
         await asyncio.gather(*(self.empty_files(r, uid, [*own]) for r, own in paths.items() if own))
 
     def _start(self, launches: Collection[NodeLaunch]) -> None:
@@ -279,8 +281,3 @@ class Router:
         # No job runs on a head, so other users must not get to write as its account.
         if is_head and (not os.geteuid() or lines.user == account(lines.uid)[0]):
             yield self.local
-
-
-def _shares_files(launch: Launch) -> bool:
-    """Whether several of the job's nodes may name one file that is to be emptied."""
-    return len(launch.hosts) > 1 and output.is_shared(launch)

@@ -1,1 +1,4 @@
-"""Turns a launch into the plan that a shepherd carries out."""
+"""Turns a launch into the plan that a shepherd carries out.
+
+The daemon `split`s a job by its `layout`. Each node then makes a `plan`, and applies the `hooks`.
+"""

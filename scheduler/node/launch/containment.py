@@ -1,4 +1,9 @@
-"""What a node can hold jobs to, and the bounds of each part."""
+"""What a node can hold jobs to, and the bounds of each part.
+
+When memory runs out, the kernel kills the process with the most points: the thousandths of that
+memory that the process holds, plus its `oom_score_adj`. So a job that asked for none starts with as
+many points as one that asked can reach. An instance does the same within its owner's points.
+"""
 
 import contextlib
 import math
@@ -12,14 +17,14 @@ from skerry.scheduler.model.allocation import Grant
 from skerry.scheduler.model.inventory import Inventory
 from skerry.scheduler.model.parts import MemoryClaim, NodeLaunch
 from skerry.scheduler.model.views.nodes import Enforcement
+from skerry.scheduler.node.launch.cache import cached
 from skerry.scheduler.node.launch.devices import Device, devices_in
 from skerry.scheduler.node.launch.layout import whole
 from skerry.scheduler.node.shepherd.protocol import Abilities, Bounds
 
 _NVIDIA_MINORS = range(32)  # all that the driver can have, so GPUs that we never saw are hidden too
 _CAPABILITY = re.compile(r"^gpu(\d+)/(gi\S+)/access (\d+)$", re.MULTILINE)
-_REMEMBERED = 1024
-_FIRST = 1000
+_MOST_POINTS = 1000
 _UNCHARGED = 32 << 20  # Shared libraries count for points, but may not against a job's limit.
 _DAEMON = 1 << 30  # While it is smaller, any job is killed before it.
 Claims = tuple[MemoryClaim, ...]  # The last is the job's own, in the instances of the others.
@@ -35,7 +40,7 @@ class Enforcer:
         self._abilities = abilities
         self._able = {kind for kind, (able, _) in abilities.items() if able}
         self._root = root
-        self._known: dict[object, tuple[Inventory, Bounds | None]] = {}
+        self._bounds_cached = cached(self._bounds, 1024, by_id=1)
 
     def describe(self, inventory: Inventory | None) -> Enforcement:
         found = dict(self._abilities)
@@ -52,16 +57,9 @@ class Enforcer:
 
     def bounds(self, launch: NodeLaunch) -> Bounds | None:
         """Returns the part's bounds, which must not be changed, or None if it needs no cgroup."""
-        grant, inventory = launch.grant, launch.host.inventory
-        claims = claims_of(launch)
-        key = id(inventory), grant, claims  # the inventory is held, so its id stays its own
-        if key not in self._known:
-            if len(self._known) >= _REMEMBERED:
-                self._known.clear()
-            self._known[key] = inventory, self._bounds(grant, inventory, claims)
-        return self._known[key][1]
+        return self._bounds_cached(launch.host.inventory, launch.grant, claims_of(launch))
 
-    def _bounds(self, grant: Grant, inventory: Inventory, claims: Claims) -> Bounds | None:
+    def _bounds(self, inventory: Inventory, grant: Grant, claims: Claims) -> Bounds | None:
         bounds: Bounds = {}
         if "cpus" in self._able and grant.cores:
             bounds["cpus"] = inventory.cpus_of(grant.cores)
@@ -123,7 +121,7 @@ class Enforcer:
 
 
 def _memory_bounds(claims: Claims, node_memory: int) -> Bounds:
-    bounds: Bounds = {"oom_score": oom_score(claims, node_memory)}
+    bounds: Bounds = {"oom_score": _oom_score(claims, node_memory)}
     if shared := shared_limits(claims, node_memory):
         bounds["instances"] = [(jobid.encode(one.owner), one.attempt, one.memory) for one in shared]
     if claims[-1].memory and claims[-1] not in shared:
@@ -139,7 +137,7 @@ def claims_of(launch: NodeLaunch) -> Claims:
 
 
 def shared_limits(claims: Claims, node_memory: int) -> list[MemoryClaim]:
-    """Those of instances that are smaller than what is around them."""
+    """Returns the claims of the instances that are smaller than what is around them."""
     limits, size = [], node_memory or math.inf
     for claim in claims:
         if claim.owner and 0 < claim.memory < size:
@@ -148,13 +146,13 @@ def shared_limits(claims: Claims, node_memory: int) -> list[MemoryClaim]:
     return limits
 
 
-def oom_score(claims: Claims, node_memory: int) -> int:
-    """The job's `oom_score_adj`.
+def _oom_score(claims: Claims, node_memory: int) -> int:
+    """Returns the job's `oom_score_adj`.
 
     It is negative where the usual range is too narrow. A shepherd that may not set that raises the
     rest of the instance instead.
     """
-    score, size = _FIRST, node_memory
+    score, size = _MOST_POINTS, node_memory
     for memory, exclusive, *_ in claims:
         if memory and not exclusive:  # else there is nobody to be killed in its place
             score -= _points(memory + _UNCHARGED, size)
@@ -165,4 +163,4 @@ def oom_score(claims: Claims, node_memory: int) -> int:
 
 
 def _points(memory: int, size: int) -> int:
-    return -(-_FIRST * memory // max(size, 1))
+    return -(-_MOST_POINTS * memory // max(size, 1))

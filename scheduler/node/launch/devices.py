@@ -8,12 +8,12 @@ from skerry.scheduler.model.inventory import Gpu, Inventory, MigSlice
 from skerry.scheduler.node.launch.layout import whole
 from skerry.scheduler.node.shepherd.protocol import TaskPlan
 
-NONE = "-1"  # to both vendors; HIP takes an empty value to mean all
-# Each filters again after ROCR_VISIBLE_DEVICES, so a value from the submitter would hide GPUs.
-_SECOND_FILTERS = ("HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
+_NONE = "-1"  # to both vendors; HIP takes an empty value to mean all
 
 
 class Device(NamedTuple):
+    """A GPU, or one MIG slice of it."""
+
     gpu: Gpu
     slice: MigSlice | None = None
 
@@ -30,7 +30,7 @@ def devices_in(slot: Slot, inventory: Inventory) -> list[Device]:
 
 
 def devices_of(task: TaskPlan, grant: Grant, inventory: Inventory) -> list[Device]:
-    """The GPUs and slices that a task is shown, in its own order."""
+    """Returns the GPUs and slices that a task is shown, in its own order."""
     held = devices_in(whole(grant), inventory)
     shown = task["variables"]["SKERRY_GPU_UUIDS"].split(",")
     named = [one for uuid in dict.fromkeys(shown) for one in held if one.uuid == uuid]
@@ -45,7 +45,7 @@ def _is_shown_by_index(device: Device, task: TaskPlan) -> bool:
 def gpu_variables(
     devices: list[Device], inventory: Inventory, uuids: bool, unhidden: list[Device] | None = None
 ) -> dict[str, str]:
-    """If the node's other NVIDIA GPUs are hidden, CUDA counts only those in `unhidden`."""
+    """Returns a task's variables. If other GPUs are hidden, CUDA counts only the `unhidden`."""
     nvidia = [device for device in devices if device.gpu.vendor == "nvidia"]
     if unhidden is not None:
         order = sorted({one.gpu.index for one in unhidden if one.gpu.vendor == "nvidia"})
@@ -64,12 +64,8 @@ def gpu_variables(
         amd = [device for device in devices if device.gpu.vendor == "amd"]
         variables["ROCR_VISIBLE_DEVICES"] = _names(amd, uuids)
         renumbered = "HIP_VISIBLE_DEVICES" if "nvidia" in vendors else "CUDA_VISIBLE_DEVICES"
-        variables[renumbered] = ",".join(map(str, range(len(amd)))) or NONE
+        variables[renumbered] = ",".join(map(str, range(len(amd)))) or _NONE
     return variables
-
-
-def harmful_variables(inventory: Inventory) -> tuple[str, ...]:
-    return _SECOND_FILTERS if any(gpu.vendor == "amd" for gpu in inventory.gpus) else ()
 
 
 def _names(devices: list[Device], uuids: bool) -> str:
@@ -77,6 +73,6 @@ def _names(devices: list[Device], uuids: bool) -> str:
     selectors = (one.slice.uuid if one.slice else one.gpu.selector for one in devices)
     known = [name for name in selectors if name and name.startswith(("GPU-", "MIG-"))]
     if uuids and len(known) == len(devices):
-        return ",".join(known) or NONE
+        return ",".join(known) or _NONE
     names = (one.slice.uuid if one.slice else str(one.gpu.index) for one in devices)
-    return ",".join(names) or NONE
+    return ",".join(names) or _NONE

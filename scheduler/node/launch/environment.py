@@ -1,14 +1,16 @@
-"""A task's environment, apart from its GPU variables."""
+"""The environment that a part's tasks have in common, and the defaults that are laid over it."""
 
 import re
 from collections.abc import Mapping
 
 from skerry.jobspec import jobid
-from skerry.jobspec.environment import as_defaults, unpacked, without_defaults
+from skerry.jobspec.environment import DEFAULTS, as_defaults, unpacked, without_defaults
+from skerry.jobspec.model import Jobspec
+from skerry.scheduler.model.inventory import Inventory
 from skerry.scheduler.model.parts import NodeLaunch
 from skerry.scheduler.node.accounts import account, working_directory
 from skerry.scheduler.node.launch import pmi
-from skerry.scheduler.node.launch.devices import harmful_variables
+from skerry.scheduler.node.launch.cache import cached
 from skerry.scheduler.node.shepherd.protocol import Plan, TaskPlan
 
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -22,6 +24,8 @@ _OF_THE_SUBMITTER = (
     "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE",
     "MPI_LOCALRANKID", "MPI_LOCALNRANKS",
 )  # fmt: skip
+# Each filters again after ROCR_VISIBLE_DEVICES, so a value from the submitter would hide AMD GPUs.
+_SECOND_FILTERS = ("HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
 _OF_A_SLURM_TASK = re.compile(
     r"SLURMD_NODENAME|SLURM_(PROCID|LOCALID|NODEID|GTIDS|TASK_PID|NPROCS|NNODES|TASKS_PER_NODE"
     r"|JOB_(NUM_NODES|CPUS_PER_NODE|GPUS)|(NTASKS|STEP|CPUS_PER|CPU_BIND|GPUS|MEM_PER).*)"
@@ -49,42 +53,25 @@ _TO_A_SCHEDULER = re.compile(r"slurm|lsf|pbs|pbsdsh|tm|pals|sge|ll|cobalt|.*--ex
 _SUSPECT = _OF_AN_ALLOCATION | _STEERING
 # MKL, OpenBLAS, numexpr and PyTorch fall back on the first. Their own variables would override a
 # value that a script gives it later.
-_THREAD_COUNTS = (
+THREAD_COUNTS = (
     "OMP_NUM_THREADS", "NUMBA_NUM_THREADS", "POLARS_MAX_THREADS", "RAYON_NUM_THREADS",
     "GOMAXPROCS", "PYTHON_CPU_COUNT",
 )  # fmt: skip
 
 
-def part_environment(
-    launch: NodeLaunch, tmpdir: str, changes: Mapping[str, str | None]
-) -> dict[str, str]:
-    """What a node's tasks have in common. `changes` come from their entry in the jobspec."""
-    given, host, layout = launch.jobspec.environment, launch.host, launch.layout
-    variables = unpacked(without_defaults(given or {}))
-    if given is None or launch.jobspec.login_environment:
-        variables = _login(launch.uid) | variables
-    for name, value in changes.items():
-        if value is None:
-            variables.pop(name, None)
-        else:
-            variables[name] = value
-    for name in variables.keys() & (_NEVER + _OF_THE_SUBMITTER + harmful_variables(host.inventory)):
-        del variables[name]
-    if "SLURM_JOB_NODELIST" in variables:  # Else they were not copied, but written for this job.
-        variables = {k: v for k, v in variables.items() if not _OF_A_SLURM_TASK.fullmatch(k)}
-    variables = without_outer_launch(variables)
-    if variables.keys() & _JOB_IDS:
-        variables |= {name: _no_scheduler(variables.get(name, "")) for name in _OPEN_MPI_CHOICES}
-    _correct(variables, launch)
+def part_environment(launch: NodeLaunch, entry: int, tmpdir: str) -> dict[str, str]:
+    """Returns the variables that a node's tasks of one entry in the jobspec have in common."""
+    host, size = launch.host, launch.layout.size
+    inherited = _inherit_cached(launch.jobspec, host.inventory, host.name, launch.uid, entry, size)
+    variables = dict(inherited)
     variables["SKERRY_JOB_ID"] = variables["FLUX_JOB_ID"] = jobid.encode(launch.key.job)
-    variables["SKERRY_JOB_SIZE"] = variables["FLUX_JOB_SIZE"] = str(layout.size)
-    variables["SKERRY_JOB_NNODES"] = variables["FLUX_JOB_NNODES"] = str(layout.nodes)
+    variables["SKERRY_JOB_SIZE"] = variables["FLUX_JOB_SIZE"] = str(size)
+    variables["SKERRY_JOB_NNODES"] = variables["FLUX_JOB_NNODES"] = str(launch.layout.nodes)
     variables["SKERRY_JOB_TMPDIR"] = variables["FLUX_JOB_TMPDIR"] = tmpdir
     # Flux's own client puts the copy's number in the jobspec.
     copy = variables.get("FLUX_JOB_CC") if launch.copy is None else str(launch.copy)
     if copy is not None:
         variables["SKERRY_JOB_CC"] = variables["FLUX_JOB_CC"] = copy
-    pmi.steer_open_mpi(variables, launch)
     variables["SKERRY_JOB_ATTEMPT"] = str(launch.key.attempt)
     variables["SKERRY_NODE"] = host.name
     variables["SKERRY_URL"] = launch.url
@@ -92,18 +79,44 @@ def part_environment(
     return variables
 
 
-def _correct(variables: dict[str, str], launch: NodeLaunch) -> None:
+def _inherit(
+    jobspec: Jobspec, inventory: Inventory, node: str, uid: int, entry: int, size: int
+) -> dict[str, str]:
+    """Returns the jobspec's variables, less those that would be false or misleading on a node."""
+    variables = unpacked(without_defaults(jobspec.environment or {}))
+    if jobspec.environment is None or jobspec.login_environment:
+        user, home = account(uid)
+        variables = {"PATH": _PATH, "HOME": home, "USER": user, "LANG": "C.UTF-8"} | variables
+    if changes := jobspec.tasks[entry].environment:
+        variables = {k: v for k, v in {**variables, **changes}.items() if v is not None}
+    filters = _SECOND_FILTERS if any(gpu.vendor == "amd" for gpu in inventory.gpus) else ()
+    for name in variables.keys() & (_NEVER + _OF_THE_SUBMITTER + filters):
+        del variables[name]
+    if "SLURM_JOB_NODELIST" in variables:  # Else they were not copied, but written for this job.
+        variables = {k: v for k, v in variables.items() if not _OF_A_SLURM_TASK.fullmatch(k)}
+    variables = without_outer_launch(variables)
+    if variables.keys() & _JOB_IDS:
+        variables |= {name: _no_scheduler(variables.get(name, "")) for name in _OPEN_MPI_CHOICES}
+    _correct(variables, jobspec, node, uid)
+    pmi.steer_open_mpi(variables, jobspec, size)
+    return variables
+
+
+_inherit_cached = cached(_inherit, 32, by_id=2)  # Few, since each holds a jobspec and its files.
+
+
+def _correct(variables: dict[str, str], jobspec: Jobspec, node: str, uid: int) -> None:
     """Makes true what was copied from another directory, machine or account."""
     if "PWD" in variables:
-        variables["PWD"] = working_directory(launch.jobspec, launch.uid)
+        variables["PWD"] = working_directory(jobspec, uid)
     # To tcsh, which also sets HOSTTYPE, HOST is this machine. To compilers and servers it is not.
     named = variables.get("HOST")
     is_of_tcsh = "HOSTTYPE" in variables and named != variables.get("CONDA_TOOLCHAIN_HOST")
     if named and (is_of_tcsh or named == variables.get("HOSTNAME")):
-        variables["HOST"] = launch.host.name
+        variables["HOST"] = node
     if "HOSTNAME" in variables:
-        variables["HOSTNAME"] = launch.host.name
-    user, home = account(launch.uid)
+        variables["HOSTNAME"] = node
+    user, home = account(uid)
     if user != (other := variables.get("LOGNAME", user)) == variables.get("USER"):
         variables["USER"] = variables["LOGNAME"] = user
         if variables.get("HOME", "").endswith(f"/{other}"):
@@ -111,18 +124,14 @@ def _correct(variables: dict[str, str], launch: NodeLaunch) -> None:
 
 
 def set_defaults(plan: Plan, task: TaskPlan, values: Mapping[str, str]) -> None:
-    """Gives a task those that the user has not set. Jobs that it submits do not inherit them."""
-    variables = task["variables"]  # a seat's are shared
-    environment = plan["environments"][task["environment"]] | variables
-    task["variables"] = variables | as_defaults(values, environment)
-
-
-def thread_variables(threads: int) -> dict[str, str]:
-    return dict.fromkeys(_THREAD_COUNTS, str(threads))
+    """Gives a task the values that the user has not set. Jobs that it submits inherit none."""
+    common, own = plan["environments"][task["environment"]], task["variables"]
+    taken = {name: common[name] for name in (*values, DEFAULTS) if name in common} | own
+    task["variables"] = own | as_defaults(values, taken)  # a copy, as a binding's are shared
 
 
 def without_outer_launch(variables: dict[str, str]) -> dict[str, str]:
-    """Less what would lead MPI to the launcher or the allocation in which they were copied."""
+    """Drops what would lead MPI to the launcher or the allocation that was copied from."""
     if "PMI" not in "".join(variables) and _SUSPECT.isdisjoint(variables):
         return variables  # faster than a look at each
     return {
@@ -134,22 +143,8 @@ def without_outer_launch(variables: dict[str, str]) -> dict[str, str]:
 
 
 def _no_scheduler(components: str) -> str:
-    """Open MPI takes a list of those to use or, after a ^, of those to leave out."""
+    """Excludes Slurm and LSF from Open MPI's list of components to use or, after a ^, not to."""
     if components and not components.startswith("^"):
         return components
     left_out = {*filter(None, components[1:].split(",")), "lsf", "slurm"}
     return f"^{','.join(sorted(left_out))}"
-
-
-def rank_variables(rank: int, index: int) -> dict[str, str]:
-    return {
-        "SKERRY_TASK_RANK": str(rank),
-        "FLUX_TASK_RANK": str(rank),
-        "SKERRY_TASK_LOCAL_ID": str(index),
-        "FLUX_TASK_LOCAL_ID": str(index),
-    }
-
-
-def _login(uid: int) -> dict[str, str]:
-    user, home = account(uid)
-    return {"PATH": _PATH, "HOME": home, "USER": user, "LANG": "C.UTF-8"}

@@ -1,7 +1,7 @@
-"""Which tasks run on which slots of an allocation.
+"""Which tasks run on which slots of an allocation, and how they are numbered.
 
 Counting never fails, and takes no longer for a billion tasks than for one. Only `lay_out` makes an
-object for each task.
+object for each task. A job's `taskmap` changes the numbers, but moves no task to another node.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,8 +14,9 @@ from skerry.jobspec.idset import mask_ids, to_mask
 from skerry.jobspec.model import Jobspec, Resource, Task
 from skerry.scheduler.model.allocation import Allocation, Grant, Slot
 from skerry.scheduler.model.inventory import Inventory
-from skerry.scheduler.model.parts import Host, Launch, TaskGroup
+from skerry.scheduler.model.parts import Host, Launch, NodeTaskLayout, TaskGroup
 from skerry.scheduler.node.accounts import working_directory
+from skerry.scheduler.node.launch import pmi
 
 MAX_TASKS_PER_NODE = 4096
 MAX_TASKS = 1 << 18
@@ -26,30 +27,34 @@ class LayoutError(SkerryError):
 
 
 def task_counts(jobspec: Jobspec, allocation: Allocation, hosts: Sequence[Host]) -> Sequence[int]:
-    """The number of tasks on each grant, which may be 0."""
-    return [
-        sum(group.size for group in node) for node in _groups(jobspec, allocation.grants, hosts)
-    ]
+    """Returns the number of tasks on each grant, which may be 0."""
+    if _is_one_task(jobspec, allocation.grants):
+        return [1]
+    return [sum(one.size for one in node) for node in _groups(jobspec, allocation.grants, hosts)]
 
 
-def lay_out(
-    jobspec: Jobspec, allocation: Allocation, hosts: Sequence[Host]
-) -> list[list[TaskGroup]]:
-    """Each grant's groups, in the order of their tasks."""
-    groups = _groups(jobspec, allocation.grants, hosts)
-    total = 0
-    for node, host in zip(groups, hosts, strict=True):
-        count = sum(group.size for group in node)
-        total += count
+def lay_out(launch: Launch, hostfile: str) -> list[NodeTaskLayout]:
+    """Returns each grant's tasks. `hostfile` is the text of the file at `hostfile_path`."""
+    jobspec, grants, shell = launch.jobspec, launch.allocation.grants, launch.jobspec.shell
+    if _is_one_task(jobspec, grants) and not (shell.taskmap or shell.pmi or shell.torch):
+        return [NodeTaskLayout(0, 1, 1, (0,), (TaskGroup(0, 1, grants[0].slots[0]),))]
+    groups = _groups(jobspec, grants, launch.hosts)
+    counts = [sum(group.size for group in node) for node in groups]
+    for count, host in zip(counts, launch.hosts, strict=True):
         if count > MAX_TASKS_PER_NODE:
             raise LayoutError(
                 f"{count} tasks on {host.name} are over the limit of {MAX_TASKS_PER_NODE} a node"
             )
-    if total > MAX_TASKS:
-        raise LayoutError(f"{total} tasks are over the limit of {MAX_TASKS} a job")
-    if not total:
+    if (size := sum(counts)) > MAX_TASKS:
+        raise LayoutError(f"{size} tasks are over the limit of {MAX_TASKS} a job")
+    if not size:
         raise LayoutError("it has no task to run: its slots hold none of the resources it counts")
-    return groups
+    ranks = _ranks(launch, counts, hostfile)
+    bootstrap = pmi.bootstrap_of(launch, ranks)
+    return [
+        NodeTaskLayout(node, len(grants), size, tuple(ranks[node]), tuple(own), bootstrap)
+        for node, own in enumerate(groups)
+    ]
 
 
 def whole(grant: Grant) -> Slot:
@@ -57,18 +62,22 @@ def whole(grant: Grant) -> Slot:
     return Slot("", grant.cores, gpus, grant.slices)
 
 
+def _is_one_task(jobspec: Jobspec, grants: Sequence[Grant]) -> bool:
+    """Whether the job is one task on one slot. Such jobs come in thousands."""
+    task = jobspec.tasks[0]
+    is_one = len(grants) == len(grants[0].slots) == len(jobspec.tasks) == task.count == 1
+    return is_one and not (task.resource or jobspec.nested or jobspec.shell.per_resource)
+
+
 def _groups(
     jobspec: Jobspec, grants: Sequence[Grant], hosts: Sequence[Host]
 ) -> list[list[TaskGroup]]:
-    first = jobspec.tasks[0]
     if jobspec.nested:
         return [[] if node else [TaskGroup(0, 1, whole(one))] for node, one in enumerate(grants)]
     if jobspec.shell.per_resource:
         kind, count = jobspec.shell.per_resource
         sizes = (count * (grant.cores.bit_count() if kind == "core" else 1) for grant in grants)
         return [[TaskGroup(0, n, whole(grant))] for n, grant in zip(sizes, grants, strict=True)]
-    if len(grants) == 1 == len(grants[0].slots) == len(jobspec.tasks) and not first.resource:
-        return [[TaskGroup(0, first.count, grants[0].slots[0])]]
     groups: list[list[TaskGroup]] = [[] for _ in grants]
     for entry in range(len(jobspec.tasks)):
         for node, more in zip(groups, _entry(jobspec, entry, grants, hosts), strict=True):
@@ -87,7 +96,7 @@ def _entry(
     inside = list(_below(vertex.children))
     has_spare_tasks = task.count > sum(map(len, slots)) and not all(slots)
     if (task.resource or has_spare_tasks) and any(one.type == "node" for one in inside):
-        # Such a slot is listed on its first node only, but holds all of the job's share of each.
+        # Such a slot is listed on its first node only, but holds all that the job has of each.
         labels = {task.slot, *(one.label for one in inside)}
         slots = [
             [whole(grant)] if all(slot.label in labels for slot in grant.slots) else node
@@ -103,7 +112,7 @@ def _entry(
 
 
 def _deal(total: int, room: list[int], grants: Sequence[Grant]) -> list[int]:
-    """As Flux does: one at a time round the nodes, the largest first, while they have slots."""
+    """Deals tasks as Flux does: round the nodes, the largest first, while they have slots."""
     if not any(room):
         return room
     rounds, left = divmod(total, sum(room))
@@ -135,9 +144,8 @@ def _per_resource(
         slots = [Slot(task.slot, cores, gpus, slices)]
     for slot in slots:
         if kind in ("socket", "numanode"):
-            yield from (
-                TaskGroup(entry, task.count, one) for one in _domains(slot, kind, inventory)
-            )
+            for domain in _domains(slot, kind, inventory):
+                yield TaskGroup(entry, task.count, domain)
         else:
             yield TaskGroup(entry, task.count * _amount(kind, slot, vertex), slot)
 
@@ -148,7 +156,7 @@ def _amount(kind: str, slot: Slot, vertex: Resource) -> int:
 
 
 def _domains(slot: Slot, kind: str, inventory: Inventory) -> list[Slot]:
-    """The slot cut up by socket or NUMA node. A piece near none of its GPUs shares them all."""
+    """Cuts a slot up by socket or NUMA node. A piece near none of its GPUs gets them all."""
     domains: dict[int, int] = {}
     for core in map(inventory.cores.__getitem__, mask_ids(slot.cores)):
         domain = core.socket if kind == "socket" else core.numa
@@ -174,20 +182,22 @@ def _below(resources: Iterable[Resource]) -> Iterator[Resource]:
 
 
 def hostfile_path(launch: Launch) -> str | None:
-    """The file whose text `task_ranks` needs. The daemon must not open it itself."""
+    """Returns the file that numbers the job's tasks, if any. The daemon must not open it itself."""
     option = launch.jobspec.shell.taskmap
     if not option or option[0] != "hostfile":
         return None
     return str(PurePath(working_directory(launch.jobspec, launch.uid), option[1]))
 
 
-def task_ranks(launch: Launch, counts: Sequence[int], hostfile: str) -> Sequence[Sequence[int]]:
-    """The ranks of each node's tasks."""
+def _ranks(launch: Launch, counts: Sequence[int], hostfile: str) -> Sequence[Sequence[int]]:
+    """Returns the ranks of each node's tasks."""
     scheme, value = launch.jobspec.shell.taskmap or ("block", "")
     if scheme == "block":
         return [range(end - n, end) for n, end in zip(counts, accumulate(counts), strict=True)]
     if scheme == "cyclic":
-        nodes = _cyclic(counts, int(value or 1))
+        stride = int(value or 1)
+        turns = ((n // stride, node) for node, count in enumerate(counts) for n in range(count))
+        nodes = [node for _, node in sorted(turns)]
     elif scheme == "manual":
         nodes = taskmap.parse(value)
     else:
@@ -203,11 +213,6 @@ def task_ranks(launch: Launch, counts: Sequence[int], hostfile: str) -> Sequence
                 f"the task map puts {len(mapped)} tasks on {host.name}, which runs {count}"
             )
     return ranks
-
-
-def _cyclic(counts: Sequence[int], stride: int) -> list[int]:
-    turns = ((index // stride, node) for node, count in enumerate(counts) for index in range(count))
-    return [node for _, node in sorted(turns)]
 
 
 def _by_hostfile(path: str | None, text: str, tasks: int, hosts: Sequence[Host]) -> list[int]:

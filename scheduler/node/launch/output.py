@@ -1,21 +1,27 @@
-"""Where a job's output goes."""
+"""A job's output files: where they are, and who empties one that several nodes or jobs name.
+
+Whether nodes share a file system is unknown. So each node that is about to write empties its view
+of the file, and only then does any of them start, appending.
+"""
 
 import posixpath
 import secrets
 import shutil
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
+from functools import cached_property
 from itertools import product
 from pathlib import Path, PurePath
 from typing import Literal, TypeGuard
 
-from skerry.jobspec import jobid, template
-from skerry.jobspec.model import Jobspec, Stream
+from skerry.jobspec import idset, jobid, template
+from skerry.jobspec.model import Jobspec
 from skerry.scheduler.model.events import PartKey
 from skerry.scheduler.model.job import SharedFile
 from skerry.scheduler.model.parts import Launch, NodeLaunch
 from skerry.scheduler.node.accounts import working_directory
+from skerry.scheduler.node.launch.layout import whole
 from skerry.scheduler.node.shepherd.output import Limit
 
 StreamName = Literal["stdout", "stderr"]
@@ -31,7 +37,7 @@ _OWN_TO_A_JOB = {tag for tag in template.KNOWN_TAGS if tag.split(".")[0] in ("id
 
 
 def kept_path(state_dir: Path, job: int, stream: StreamName) -> Path:
-    """The file for output that is not redirected. It exists once the job has written to it."""
+    """Returns the file for output that is not redirected. It exists once the job has written."""
     return Path(f"{kept_stem(state_dir, job)}.{stream}")
 
 
@@ -40,7 +46,7 @@ def kept_stem(state_dir: Path, job: int) -> str:
 
 
 def spool_stem(state_dir: Path, part: PartKey) -> str:
-    """Where a part's kept output waits, if it has to be brought together with other nodes'."""
+    """Returns where a part's kept output waits to be brought together with other nodes'."""
     return f"{state_dir}/{SPOOL}/{part.job}.{part.attempt}.{part.rank}"
 
 
@@ -63,7 +69,7 @@ def bring_over(part: PartKey, former: Path, state_dir: Path) -> None:
 
 
 def replace_links(jobs: Iterable[int], state_dir: Path) -> None:
-    """With copies, once nothing writes to those jobs' output. This may take long."""
+    """Replaces links to those jobs' output with copies, once nothing writes. This may take long."""
     for job, stream in product(jobs, STREAMS):
         link = kept_path(state_dir, job, stream)
         copy = link.with_name(f"{link.name}.new")
@@ -86,16 +92,15 @@ def kept_limit(jobspec: Jobspec, most: int) -> Limit:
 def redirected_path(
     jobspec: Jobspec, job: int, stream: StreamName, uid: int, counts: Sequence[int] | None = None
 ) -> str | None:
-    """The file that a stream is sent to, or None if it is kept.
+    """Returns the file that a stream is sent to, or None if it is kept.
 
     Tags that differ between nodes or tasks stay as written, and so do the job's size and its
     number of nodes without `counts`, its tasks on each node.
     """
-    options: Stream = getattr(jobspec.shell, stream)
-    if options.path is None:
+    if (path := getattr(jobspec.shell, stream).path) is None:
         return None
     shape = (len(counts), sum(counts)) if counts else None
-    path = template.expand(options.path, job_tags(jobspec, job, shape))
+    path = template.expand(path, _job_tags(jobspec, job, shape))
     if path.startswith("{{tmpdir}}"):
         return path
     return str(PurePath(working_directory(jobspec, uid), path))
@@ -107,18 +112,59 @@ def is_lasting(path: str | None) -> TypeGuard[str]:
 
 
 def first_file(jobspec: Jobspec, job: int, stream: StreamName) -> str | None:
-    """That of its first task, if it can be told without a grant. It may be relative to a home."""
+    """Returns the first task's file, if that needs no grant. It may be relative to a home."""
     path = getattr(jobspec.shell, stream).path
-    tags = job_tags(jobspec, job, None)
-    tags |= dict.fromkeys(("node.id", "task.id", "task.rank", "taskid"), "0")
-    tags |= dict.fromkeys(("task.index", "task.localid"), "0")
+    tags = _job_tags(jobspec, job, None) | _task_tags(0, 0) | {"node.id": "0"}
     if not is_lasting(path) or template.tags(path) - tags.keys():
         return None
     return str(PurePath(jobspec.cwd or "", template.expand(path, tags)))
 
 
-def job_tags(jobspec: Jobspec, job: int, shape: tuple[int, int] | None) -> dict[str, str]:
-    """`shape` is the job's numbers of nodes and of tasks."""
+def lasting_files(launch: NodeLaunch, streams: Collection[str]) -> set[str]:
+    """Returns the files of those streams that outlive the part. A path may be relative."""
+    jobspec, templates = launch.jobspec, Templates(launch, "")
+    paths = filter(is_lasting, (getattr(jobspec.shell, name).path for name in streams))
+    return {
+        str(Path(jobspec.cwd or "", templates.expand(path, index)))
+        for path in paths
+        for index in range(len(launch.layout.ranks))
+    }
+
+
+class Templates:
+    """Fills in tags such as {{id}} and {{task.rank}} for the tasks of one part."""
+
+    def __init__(self, launch: NodeLaunch, tmpdir: str) -> None:
+        self._launch, self._tmpdir = launch, tmpdir
+
+    def expand(self, text: str, index: int) -> str:
+        if "{{" not in text:
+            return text
+        return template.expand(
+            text, self._tags | _task_tags(self._launch.layout.ranks[index], index)
+        )
+
+    @cached_property
+    def _tags(self) -> dict[str, str]:
+        launch, tasks, held = self._launch, self._launch.layout, whole(self._launch.grant)
+        return _job_tags(launch.jobspec, launch.key.job, (tasks.nodes, tasks.size)) | {
+            "tmpdir": self._tmpdir,
+            "node.id": str(tasks.node),
+            "node.name": launch.host.name,
+            "node.cores": idset.encode_mask(held.cores),
+            "node.gpus": idset.encode_mask(held.gpus),
+            "node.ncores": str(held.cores.bit_count()),
+            "node.ngpus": str(held.gpus.bit_count()),
+        }
+
+
+def _task_tags(rank: int, index: int) -> dict[str, str]:
+    tags = dict.fromkeys(("task.id", "task.rank", "taskid"), str(rank))
+    return tags | dict.fromkeys(("task.index", "task.localid"), str(index))
+
+
+def _job_tags(jobspec: Jobspec, job: int, shape: tuple[int, int] | None) -> dict[str, str]:
+    """Returns the tags of a whole job. `shape` is its numbers of nodes and of tasks."""
     f58 = jobid.encode(job)
     forms = {"": f58, ".f58": f58, ".f58plain": f58, ".dec": str(job)}
     forms |= {".hex": jobid.to_hex(job), ".dothex": jobid.to_dothex(job)}
@@ -129,18 +175,20 @@ def job_tags(jobspec: Jobspec, job: int, shape: tuple[int, int] | None) -> dict[
     return tags
 
 
-def due(launch: Launch | NodeLaunch) -> list[StreamName]:
-    """The streams whose files are to be emptied as it starts."""
+def streams_to_empty(launch: Launch | NodeLaunch) -> list[StreamName]:
+    """Returns the streams whose files are to be emptied as the job starts."""
     shell = launch.jobspec.shell
     if shell.append or not (shell.stdout.path or shell.stderr.path):
         return []
     return [name for name in STREAMS if getattr(shell, name).path and name not in launch.appends]
 
 
-def is_shared(launch: Launch) -> bool:
-    """Whether any of those files may be named by several of its nodes."""
-    paths = (getattr(launch.jobspec.shell, name).path for name in due(launch))
-    return any(not _OWN_TO_A_NODE & template.tags(path) for path in paths)
+def shares_files(launch: Launch) -> bool:
+    """Whether several of the job's nodes may name one file that is to be emptied."""
+    if len(launch.hosts) == 1:
+        return False
+    shell, names = launch.jobspec.shell, streams_to_empty(launch)
+    return any(not _OWN_TO_A_NODE & template.tags(getattr(shell, name).path) for name in names)
 
 
 class Collisions:
@@ -151,7 +199,7 @@ class Collisions:
         self._uses: dict[str, list[tuple[int, StreamName]]] = defaultdict(list)
 
     def add(self, position: int, jobspec: Jobspec) -> None:
-        """It stands for every job from this position until the next."""
+        """Notes the jobspec of every job from this position until the next that is added."""
         for name in STREAMS:
             path = getattr(jobspec.shell, name).path
             if is_lasting(path) and not _OWN_TO_A_JOB & template.tags(path):
@@ -161,7 +209,7 @@ class Collisions:
         self._starts.append(position)
 
     def among(self, count: int) -> dict[int, tuple[SharedFile, ...]]:
-        """By the positions that were added, given how many jobs there are."""
+        """Returns the shared files by the positions that were added, given the number of jobs."""
         starts = [*self._starts, count]
         shared: dict[int, tuple[SharedFile, ...]] = defaultdict(tuple)
         for uses in self._uses.values():

@@ -1,25 +1,28 @@
 """Turns a node's launch into a plan, so that the shepherd has nothing left to decide."""
 
 import base64
+import stat
 import tempfile
-from collections.abc import Callable, Collection, Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
 from math import inf
 from pathlib import Path
 from typing import NamedTuple
 
-from skerry.jobspec import idset, template
-from skerry.jobspec.model import Stream
+from skerry.jobspec.model import Jobspec, Stream
 from skerry.scheduler.model.job import USUAL_EXIT_TIMEOUT
 from skerry.scheduler.model.parts import NodeLaunch
 from skerry.scheduler.node.accounts import other_group, other_user, working_directory
-from skerry.scheduler.node.launch import environment, layout, output, pmi
+from skerry.scheduler.node.launch import output, pmi
 from skerry.scheduler.node.launch.binding import bind_tasks
+from skerry.scheduler.node.launch.cache import cached
 from skerry.scheduler.node.launch.containment import Enforcer
+from skerry.scheduler.node.launch.environment import THREAD_COUNTS, part_environment, set_defaults
+from skerry.scheduler.node.launch.output import Templates
 from skerry.scheduler.node.shepherd.cleanup import new_tmpdir
 from skerry.scheduler.node.shepherd.protocol import Plan, Sink, TaskPlan
 
-# Adds one concern to a plan. It may raise SkerryError to fail the job.
+# Adds one concern to a plan, or raises SkerryError to fail the job. Other plans may hold the same
+# lists and task variables, so it replaces those rather than change them.
 LaunchHook = Callable[[Plan, NodeLaunch], None]
 
 
@@ -36,8 +39,13 @@ class Settings(NamedTuple):
 
 def plan_for(launch: NodeLaunch, settings: Settings) -> Plan:
     """Returns the part's plan. Raises SkerryError if the part cannot run as the job asks."""
-    plan = _without_tasks(launch, settings)
-    _add_submitter(plan, launch)
+    most = settings.kept_limit if launch.max_output is None else launch.max_output
+    plan = _common_cached(launch.jobspec, launch.uid, settings.grace, most).copy()
+    plan["tmpdir"] = new_tmpdir(tempfile.gettempdir(), settings.state_dir)
+    if launch.warnings:
+        plan["warnings"] = list(launch.warnings)
+    if launch.is_leased:
+        plan["lease"] = True
     if settings.enforcer and (bounds := settings.enforcer.bounds(launch)) is not None:
         plan["bounds"] = bounds
     _add_tasks(plan, launch, settings)
@@ -45,32 +53,28 @@ def plan_for(launch: NodeLaunch, settings: Settings) -> Plan:
         pmi.apply(plan, launch, bootstrap)
     for hook in settings.hooks:
         hook(plan, launch)
-    if streams := output.due(launch):
+    if streams := output.streams_to_empty(launch):
         sinks = (task[name] for task in plan["tasks"] for name in streams)
         plan["truncate"] = sorted({sink["path"] for sink in sinks if not sink["kept"]})
     return plan
 
 
-def lasting_files(launch: NodeLaunch, streams: Collection[str]) -> set[str]:
-    """Returns the files of those streams that outlive the part. A path may be relative."""
-    jobspec, templates = launch.jobspec, _Templates(launch, "")
-    paths = filter(output.is_lasting, (getattr(jobspec.shell, name).path for name in streams))
-    return {
-        str(Path(jobspec.cwd or "", templates.expand(path, index)))
-        for path in paths
-        for index in range(len(launch.layout.ranks))
-    }
+def add_file(plan: Plan, path: str, data: bytes, mode: int = 0o600) -> None:
+    """Has the shepherd write a file in the part's temporary directory. Harmless if repeated."""
+    file = path, stat.S_IFREG | mode, base64.b64encode(data).decode(), None
+    if file not in (files := plan.get("files", [])):
+        plan["files"] = [*files, file]  # a copy, as the jobspec's are shared
 
 
-def _without_tasks(launch: NodeLaunch, settings: Settings) -> Plan:
-    jobspec, shell, most = launch.jobspec, launch.jobspec.shell, launch.max_output
-    limit = output.kept_limit(jobspec, settings.kept_limit if most is None else most)
+def _common(jobspec: Jobspec, uid: int, grace: float, most: int) -> Plan:
+    """Returns what the plans of all of a user's jobs of one jobspec have in common."""
+    shell, limit = jobspec.shell, output.kept_limit(jobspec, most)
     plan: Plan = {
         "tasks": [],
         "environments": [],
-        "tmpdir": new_tmpdir(tempfile.gettempdir(), settings.state_dir),
-        "cwd": working_directory(jobspec, launch.uid),
-        "grace": settings.grace,
+        "tmpdir": "",
+        "cwd": working_directory(jobspec, uid),
+        "grace": grace,
         "kept_limit": (limit.size, limit.is_own),
     }
     if jobspec.files:
@@ -82,10 +86,6 @@ def _without_tasks(launch: NodeLaunch, settings: Settings) -> Plan:
         plan["duration"] = jobspec.duration
     if jobspec.grace is not None:
         plan["own_grace"] = jobspec.grace
-    if launch.warnings:
-        plan["warnings"] = list(launch.warnings)
-    if launch.is_leased:
-        plan["lease"] = True
     if shell.exit_timeout is None:
         plan["exit_timeout"], plan["spares_success"] = USUAL_EXIT_TIMEOUT, True
     elif shell.exit_timeout < inf:
@@ -94,19 +94,18 @@ def _without_tasks(launch: NodeLaunch, settings: Settings) -> Plan:
         plan["exit_on_error"] = True
     if jobspec.nested:
         plan["has_instance"] = True
-    return plan
-
-
-def _add_submitter(plan: Plan, launch: NodeLaunch) -> None:
-    shell = launch.jobspec.shell
     if shell.rlimits:
         plan["rlimits"] = list(shell.rlimits)
     if shell.umask is not None:
         plan["umask"] = shell.umask
-    if group := other_group(launch.jobspec, launch.uid):
+    if group := other_group(jobspec, uid):
         plan["group"] = group
-    if user := other_user(launch.uid):
+    if user := other_user(uid):
         plan["user"] = user
+    return plan
+
+
+_common_cached = cached(_common, 32, by_id=1)
 
 
 def _add_tasks(plan: Plan, launch: NodeLaunch, settings: Settings) -> None:
@@ -114,14 +113,14 @@ def _add_tasks(plan: Plan, launch: NodeLaunch, settings: Settings) -> None:
         kept = plan["spool"] = output.spool_stem(settings.state_dir, launch.key)
     else:
         kept = output.kept_stem(settings.state_dir, launch.key.job)
-    shell, templates = launch.jobspec.shell, _Templates(launch, plan["tmpdir"])
+    shell, templates = launch.jobspec.shell, Templates(launch, plan["tmpdir"])
+    plan["tasks"], plan["environments"] = [], []
     positions: dict[int, int] = {}  # of each task entry's environment
     for index, binding in enumerate(bind_tasks(launch, "gpus" in plan.get("bounds", ()))):
         entry = launch.jobspec.tasks[binding.entry]
         if binding.entry not in positions:
             positions[binding.entry] = len(positions)
-            variables = environment.part_environment(launch, plan["tmpdir"], entry.environment)
-            plan["environments"].append(variables)
+            plan["environments"].append(part_environment(launch, binding.entry, plan["tmpdir"]))
         task: TaskPlan = {
             "rank": binding.rank,
             "argv": [templates.expand(word, index) for word in entry.command],
@@ -134,38 +133,10 @@ def _add_tasks(plan: Plan, launch: NodeLaunch, settings: Settings) -> None:
         }
         plan["tasks"].append(task)
         if binding.threads:
-            environment.set_defaults(plan, task, environment.thread_variables(binding.threads))
+            set_defaults(plan, task, dict.fromkeys(THREAD_COUNTS, str(binding.threads)))
 
 
-class _Templates:
-    """Fills in tags such as {{id}} and {{task.rank}} for the tasks of one part."""
-
-    def __init__(self, launch: NodeLaunch, tmpdir: str) -> None:
-        self._launch, self._tmpdir = launch, tmpdir
-
-    def expand(self, text: str, index: int) -> str:
-        if "{{" not in text:
-            return text
-        rank = str(self._launch.layout.ranks[index])
-        own = dict.fromkeys(("task.id", "task.rank", "taskid"), rank)
-        own |= dict.fromkeys(("task.index", "task.localid"), str(index))
-        return template.expand(text, self._tags | own)
-
-    @cached_property
-    def _tags(self) -> dict[str, str]:
-        launch, tasks, held = self._launch, self._launch.layout, layout.whole(self._launch.grant)
-        return output.job_tags(launch.jobspec, launch.key.job, (tasks.nodes, tasks.size)) | {
-            "tmpdir": self._tmpdir,
-            "node.id": str(tasks.node),
-            "node.name": launch.host.name,
-            "node.cores": idset.encode_mask(held.cores),
-            "node.gpus": idset.encode_mask(held.gpus),
-            "node.ncores": str(held.cores.bit_count()),
-            "node.ngpus": str(held.gpus.bit_count()),
-        }
-
-
-def _sink(stream: Stream, name: str, kept: str, templates: _Templates, index: int) -> Sink:
+def _sink(stream: Stream, name: str, kept: str, templates: Templates, index: int) -> Sink:
     # Opened as written, these two would be the shepherd's own streams.
     if stream.path is None or stream.path in output.OWN_STREAMS:
         name = stream.path.removeprefix("/dev/") if stream.path else name

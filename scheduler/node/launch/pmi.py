@@ -22,7 +22,8 @@ _NO_OPEN_MPI = {"OMPI_MCA_hook": "Skerry-has-no-PMIx:run-mpirun-in-one-task-or-s
 _LAUNCHERS = ("mpirun", "mpiexec", "orterun")
 
 
-def meeting_of(launch: Launch, ranks_by_node: Sequence[Sequence[int]]) -> BootstrapInfo | None:
+def bootstrap_of(launch: Launch, ranks_by_node: Sequence[Sequence[int]]) -> BootstrapInfo | None:
+    """Returns what each node must know of the whole job, if its tasks are to find each other."""
     size = sum(map(len, ranks_by_node))
     if launch.jobspec.nested or not (_has_pmi(launch.jobspec, size) or launch.jobspec.shell.torch):
         return None
@@ -37,24 +38,24 @@ def meeting_of(launch: Launch, ranks_by_node: Sequence[Sequence[int]]) -> Bootst
     return BootstrapInfo(size, len(nodes), _mapping(task_nodes), address, _port(launch, first))
 
 
-def apply(plan: Plan, launch: NodeLaunch, meeting: BootstrapInfo) -> None:
-    has_pmi, size = _has_pmi(launch.jobspec, meeting.size), str(meeting.size)
+def apply(plan: Plan, launch: NodeLaunch, bootstrap: BootstrapInfo) -> None:
+    has_pmi, size = _has_pmi(launch.jobspec, bootstrap.size), str(bootstrap.size)
     if has_pmi:
         plan["pmi"] = {
             "fd": _PMI_FD,
             "name": jobid.encode(launch.key.job),
-            "size": meeting.size,
-            "parties": meeting.parties,
-            "mapping": meeting.mapping,
+            "size": bootstrap.size,
+            "parties": bootstrap.parties,
+            "mapping": bootstrap.mapping,
         }
     for index, task in enumerate(plan["tasks"]):
-        variables = task["variables"] = dict(task["variables"])  # a seat's are shared
+        variables = task["variables"] = dict(task["variables"])  # a binding's are shared
         if has_pmi:
             variables |= {"PMI_FD": str(_PMI_FD), "PMI_RANK": str(task["rank"]), "PMI_SIZE": size}
         if launch.jobspec.shell.torch:
             values = {
-                "MASTER_ADDR": meeting.address,
-                "MASTER_PORT": str(meeting.port),
+                "MASTER_ADDR": bootstrap.address,
+                "MASTER_PORT": str(bootstrap.port),
                 "RANK": str(task["rank"]),
                 "WORLD_SIZE": size,
                 "LOCAL_RANK": str(index),
@@ -65,17 +66,16 @@ def apply(plan: Plan, launch: NodeLaunch, meeting: BootstrapInfo) -> None:
             variables |= as_defaults(values, variables)
 
 
-def steer_open_mpi(variables: dict[str, str], launch: NodeLaunch) -> None:
+def steer_open_mpi(variables: dict[str, str], jobspec: Jobspec, size: int) -> None:
     """Lets Open MPI 4's launcher start, and keeps its programs from starting without one.
 
     Tasks that are meant to be the ranks of one program had better fail than each take itself for
     rank 0 of 1.
     """
-    jobspec, size = launch.jobspec, launch.layout.size
     if jobspec.nested or jobspec.tasks[0].command[0].rpartition("/")[2].startswith(_LAUNCHERS):
         for name, value in _NOT_UNDER_FLUX.items():
             variables.setdefault(name, value)
-    elif _has_pmi(launch.jobspec, size) and not jobspec.shell.torch:
+    elif _has_pmi(jobspec, size) and not jobspec.shell.torch:
         for name, value in _NOT_UNDER_FLUX.items():
             if variables.get(name) == value:  # copied from the script that submitted this job
                 del variables[name]
@@ -118,16 +118,12 @@ def _mapping(task_nodes: list[int]) -> str:
 
 
 def _port(launch: Launch, node: int) -> int:
-    """No other job has this one's first CPU, even under another daemon, so none has its port."""
+    """Returns a port for the job's first CPU, which no other job has, even under another daemon."""
     grant, host = launch.allocation.grants[node], launch.hosts[node]
     if not grant.cores:
         return _PORTS_BY_JOB[launch.job % 1201]  # a prime, as the low bits of ids are mostly zero
     cores = host.inventory.cores
-    cpu = cores[next(iter(idset.mask_ids(grant.cores)))].cpus[0]
-    if _is_loopback(host.address):  # rehearsed nodes share this machine's ports
+    cpu = cores[idset.mask_ids(grant.cores)[0]].cpus[0]
+    if host.address.startswith("127.") or host.address == "::1":  # Rehearsed nodes share ports.
         cpu += grant.rank * (max(core.cpus[0] for core in cores) + 1)
     return _PORTS_BY_CPU[cpu % len(_PORTS_BY_CPU)]
-
-
-def _is_loopback(address: str) -> bool:
-    return address.startswith("127.") or address == "::1"

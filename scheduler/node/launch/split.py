@@ -4,10 +4,9 @@ from collections.abc import Collection, Sequence
 
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.model.events import PartKey
-from skerry.scheduler.model.parts import Launch, MemoryClaim, NodeLaunch, NodeTaskLayout, TaskGroup
-from skerry.scheduler.node.launch import layout, pmi
-from skerry.scheduler.node.launch.layout import hostfile_path, task_ranks
-from skerry.scheduler.node.launch.plan import lasting_files
+from skerry.scheduler.model.parts import Launch, MemoryClaim, NodeLaunch, NodeTaskLayout
+from skerry.scheduler.node.launch.layout import hostfile_path, lay_out
+from skerry.scheduler.node.launch.output import lasting_files
 
 
 def split(launch: Launch, hostfile: str = "") -> list[NodeLaunch]:
@@ -15,7 +14,7 @@ def split(launch: Launch, hostfile: str = "") -> list[NodeLaunch]:
 
     `hostfile` is the text of the file at `hostfile_path`, if the job names one.
     """
-    return _cut(launch, _layouts(launch, hostfile))
+    return _cut(launch, lay_out(launch, hostfile))
 
 
 def split_without_tasks(launch: Launch) -> list[NodeLaunch]:
@@ -42,23 +41,6 @@ def output_files(launch: Launch, streams: Collection[str]) -> dict[int, set[str]
     except SkerryError:
         return {}
     return {each.key.rank: paths for each in launches if (paths := lasting_files(each, streams))}
-
-
-def _layouts(launch: Launch, hostfile: str) -> list[NodeTaskLayout]:
-    jobspec, grants = launch.jobspec, launch.allocation.grants
-    shell, task, slots = jobspec.shell, jobspec.tasks[0], grants[0].slots
-    has_options = shell.taskmap or shell.per_resource or shell.pmi or shell.torch or jobspec.nested
-    is_one_slot = len(grants) == len(slots) == len(jobspec.tasks) == task.count == 1
-    if is_one_slot and not (has_options or task.resource):  # Such jobs come in thousands.
-        return [NodeTaskLayout(0, 1, 1, (0,), (TaskGroup(0, 1, slots[0]),))]
-    groups = layout.lay_out(jobspec, launch.allocation, launch.hosts)
-    counts = [sum(group.size for group in node) for node in groups]
-    ranks, size = task_ranks(launch, counts, hostfile), sum(counts)
-    bootstrap = pmi.meeting_of(launch, ranks)
-    return [
-        NodeTaskLayout(node, len(grants), size, tuple(ranks[node]), tuple(own), bootstrap)
-        for node, own in enumerate(groups)
-    ]
 
 
 def _cut(launch: Launch, layouts: Sequence[NodeTaskLayout]) -> list[NodeLaunch]:

@@ -1,1 +1,1 @@
-"""Launch hooks: each adds one concern to a plan, such as containers, MPS or PMI."""
+"""Launch hooks, each of which adds one concern to a plan. `NodeRuntime` lists them in order."""

@@ -5,16 +5,14 @@ node's own Python. Jobs inside the instance inherit the script's PATH. On anothe
 a directory which is not there, so they get a launcher of their own.
 """
 
-import base64
 import os
 import posixpath
 import shlex
-import stat
-from functools import cache
 from pathlib import Path
 
 from skerry.scheduler.host import interpreter
 from skerry.scheduler.model.parts import NodeLaunch
+from skerry.scheduler.node.launch.plan import add_file
 from skerry.scheduler.node.shepherd.protocol import Plan
 
 _SKERRY_DIRECTORY, _FLUX_DIRECTORY = "/.skerry-bin", "/.skerry-flux-bin"
@@ -43,21 +41,16 @@ def apply(plan: Plan, launch: NodeLaunch) -> None:
 
 
 def _is_here(directory: str, plan: Plan) -> bool:
-    """Only temporary directories are looked at: any other path may be on a server that hangs."""
+    """Whether a job's directory exists. No other path is looked at: its server may hang."""
     tmpdir = posixpath.dirname(directory)
     is_temporary = posixpath.dirname(tmpdir) == posixpath.dirname(plan["tmpdir"])
     return is_temporary and os.access(directory, os.F_OK, follow_symlinks=False)
 
 
 def _add(plan: Plan, directory: str, command: str) -> str:
-    file = (f"{directory[1:]}/{command}", stat.S_IFREG | 0o700, _launcher(command), None)
-    if file not in (files := plan.get("files", [])):
-        plan["files"] = [*files, file]
-    return plan["tmpdir"] + directory
-
-
-@cache
-def _launcher(command: str) -> str:
+    """Adds a command's launcher to the plan, and returns the directory that it will be in."""
     package = "flux" if command == "flux" else "cli"
-    python = shlex.join(interpreter.running(f"skerry.api.{package}", in_a_job=True))
-    return base64.b64encode(os.fsencode(f'#!/bin/sh\n{_SAVING}\nexec {python} "$@"\n')).decode()
+    python = interpreter.running(f"skerry.api.{package}", in_a_job=True)
+    script = f'#!/bin/sh\n{_SAVING}\nexec {shlex.join(python)} "$@"\n'
+    add_file(plan, f"{directory[1:]}/{command}", os.fsencode(script), 0o700)
+    return plan["tmpdir"] + directory

@@ -2,16 +2,14 @@
 
 By default a job gets servers of its own, which its shepherd starts. With `--mps`, a user's shares
 go through one server, so that their kernels overlap, and this module keeps its control daemon.
-
-There is one for each user and GPU. One server would make a second user wait for the
-first to finish, and would stay on GPUs that have been given out whole.
+There is one for each user and GPU. One server would make a second user wait for the first to
+finish, and would stay on GPUs that have been given out whole.
 
 The matcher keeps a GPU's shares within what one server takes. It does not see a share's tasks, nor
 the jobs of a nested instance, so those that would be too many get a further daemon.
 """
 
 import asyncio
-import contextlib
 import ctypes
 import json
 import logging
@@ -24,7 +22,8 @@ import tempfile
 import threading
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Collection, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +34,7 @@ from skerry.scheduler.model.views.nodes import Enforced
 from skerry.scheduler.node.launch import layout
 from skerry.scheduler.node.launch.devices import Device, devices_of
 from skerry.scheduler.node.launch.environment import set_defaults
-from skerry.scheduler.node.shepherd.linux import boot_id, libc
+from skerry.scheduler.node.shepherd import linux
 from skerry.scheduler.node.shepherd.mps import SHORT_NAME, answers, control_variables
 from skerry.scheduler.node.shepherd.protocol import Plan, TaskPlan
 
@@ -52,11 +51,12 @@ _LONGEST_PARENT = 50  # bytes; a socket's whole path may have 107
 PROGRAM = "nvidia-cuda-mps-control"
 PIPE_VARIABLE = "CUDA_MPS_PIPE_DIRECTORY"
 NO_MPS = "/dev/null"  # as a pipe directory: nobody can listen below it
-_PATIENCE = 8.0  # seconds; it may be busy starting a server
+_TIMEOUT = 8.0  # seconds; it may be busy starting a server
 _TRUSTED_FOR = 1.0  # seconds after an answer, so that a burst of launches asks once
 _CHECK_EVERY = 60.0  # each question adds to its log
 _SYS_PIDFD_OPEN = 434
-# Becomes the task once the path $2 exists, or is gone if $1 is "!". The file $3 may say why not.
+# A prefix for a task's command, which holds the task back until MPS is ready for it.
+# It becomes the task once the path $2 exists, or is gone if $1 is "!". The file $3 may say why not.
 # Unlike dash, bash passes on variables of any name; with -p and --norc it obeys none of them.
 _GATE = (
     "/bin/bash",
@@ -71,43 +71,48 @@ _GATE = (
 
 
 class MpsError(SkerryError):
-    pass
+    """MPS cannot be started, or has no room for a task."""
 
 
-class Control:
-    def __init__(
-        self, uid: int, gpus: tuple[str, ...], directory: Path, sessions: list[int]
-    ) -> None:
-        self.uid = uid
-        self.gpus = gpus
-        self.directory = directory
-        self.pipe = directory / "pipe"
+class ControlDaemon:
+    """One MPS control daemon, which serves one user on one set of GPUs. Its directory holds:
+
+    pipe/    the user's own: the daemon's sockets
+    old-N/   the same, of a daemon that was replaced
+    log      what the daemon printed
+    ready    there while the daemon is known to answer
+    failed   why it could not be started
+    """
+
+    def __init__(self, uid: int, gpus: Sequence[str], directory: Path, sessions: list[int]) -> None:
+        self.uid, self.gpus = uid, tuple(gpus)
+        self.directory, self.pipe = directory, directory / "pipe"
         # The pid of each daemon started here, newest last. An older one may still have clients.
         self.sessions = sessions
         self.jobs: Counter[int] = Counter()  # those that may still use it, with their tasks
         self.failure: str | None = None
         self._answered = 0.0
-        self._doubt = asyncio.Event()
-        self._mending = asyncio.Lock()
+        self._check_due = asyncio.Event()
+        self._lock = asyncio.Lock()
 
-    def doubt(self) -> None:
+    def recheck(self) -> None:
         """Holds new tasks back until the daemon has answered again."""
         if time.monotonic() - self._answered > _TRUSTED_FOR:
             self._unmark()
-            self._doubt.set()
+            self._check_due.set()
 
     async def keep(self, started: Callable[[], Awaitable[None]]) -> None:
         """Keeps a daemon running until cancelled, and calls `started` after each start."""
         while True:
-            self._doubt.clear()
+            self._check_due.clear()
             try:
                 await asyncio.shield(self.ensure(started))
             except MpsError as error:
                 log.error("%s", error)
-            await self._await_doubt()
+            await self._until_check_due()
 
     async def ensure(self, started: Callable[[], Awaitable[None]]) -> None:
-        async with self._mending:
+        async with self._lock:
             try:
                 if not await self._answers():
                     self._unmark()
@@ -117,7 +122,7 @@ class Control:
                 (self.directory / "ready").touch()
             except (OSError, KeyError, MpsError) as error:
                 self.failure = f"cannot start {PROGRAM}: {error}"
-                with contextlib.suppress(OSError):
+                with suppress(OSError):
                     (self.directory / "failed").write_text(f"skerry: {self.failure}\n", "utf-8")
                     (self.directory / "failed").chmod(0o644)
                 raise MpsError(self.failure) from None
@@ -126,60 +131,65 @@ class Control:
     async def let_tasks_in(self, started: Callable[[], Awaitable[None]]) -> None:
         """Gives an answer to any task that is held back, as nobody else will."""
         if not (self.directory / "ready").exists():
-            with contextlib.suppress(MpsError):
+            with suppress(MpsError):
                 await self.ensure(started)
 
     async def stop(self) -> None:
         """Ends the daemon and its servers, which must have no clients."""
-        async with self._mending:
+        async with self._lock:
             await asyncio.to_thread(self._destroy)
 
     def _unmark(self) -> None:
         for name in ("ready", "failed"):
             (self.directory / name).unlink(missing_ok=True)
 
-    async def _await_doubt(self) -> None:
+    async def _until_check_due(self) -> None:
         """Returns when the daemon dies, a launch wants it checked, or a check is due."""
         loop = asyncio.get_running_loop()
-        with contextlib.ExitStack() as stack:
+        with ExitStack() as stack:
             if not self.failure:
-                try:
-                    death = _open_pidfd(self.sessions[-1])
+                try:  # A Python that was built for an old C library lacks `os.pidfd_open`.
+                    call = map(ctypes.c_long, (_SYS_PIDFD_OPEN, self.sessions[-1], 0))
+                    death = linux.checked(linux.libc.syscall(*call))
                 except ProcessLookupError:
                     return
                 except OSError:  # a kernel before 5.3: the checks will notice
                     pass
                 else:
                     stack.callback(os.close, death)
-                    loop.add_reader(death, self._doubt.set)
+                    loop.add_reader(death, self._check_due.set)
                     stack.callback(loop.remove_reader, death)
-            stack.callback(loop.call_later(_CHECK_EVERY, self._doubt.set).cancel)
-            await self._doubt.wait()
+            stack.callback(loop.call_later(_CHECK_EVERY, self._check_due.set).cancel)
+            await self._check_due.wait()
 
     def _is_running(self) -> bool:
         return bool(self.sessions) and _session_of(self.sessions[-1]) == self.sessions[-1]
 
     async def _answers(self) -> bool:
         return self._is_running() and await asyncio.to_thread(
-            lambda: answers(PROGRAM, _PATIENCE, **self._as_its_user())
+            lambda: answers(PROGRAM, _TIMEOUT, **self._as_its_user())
         )
 
     async def _await_answer(self) -> None:
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + _TIMEOUT
         while not await self._answers():
             if not self._is_running():
                 said = (self.directory / "log").read_text("utf-8", "replace").strip()
                 raise MpsError(said.rpartition("\n")[2] or "it exited without a word")
             if time.monotonic() > deadline:
-                raise MpsError(f"it did not answer within {_PATIENCE:g} s")
+                raise MpsError(f"it did not answer within {_TIMEOUT:g} s")
             await asyncio.sleep(0.02)
 
     def _start(self) -> None:
-        self._claim_directory()
+        self.directory.mkdir(mode=0o700, exist_ok=True)
+        # A cleaner may have removed it from /tmp, and someone else taken its name.
+        if self.directory.lstat().st_uid != os.geteuid():
+            raise MpsError(f"{self.directory} belongs to another user")
+        self.directory.chmod(0o711)
         if self.sessions:
             log.warning("the MPS daemon of %s is dead or stuck; starting another", self.gpus[0])
             # It is not killed, as its clients would fail. They need no path to stay connected.
-            with contextlib.suppress(FileNotFoundError):
+            with suppress(FileNotFoundError):
                 self.pipe.rename(self.directory / f"old-{time.time_ns()}")
             self.sessions = sorted(set(_members(self.sessions).values()))
         self.pipe.mkdir(mode=0o700, exist_ok=True)
@@ -196,13 +206,6 @@ class Control:
         self.sessions.append(process.pid)
         threading.Thread(target=process.wait, daemon=True).start()
 
-    def _claim_directory(self) -> None:
-        self.directory.mkdir(mode=0o700, exist_ok=True)
-        # A cleaner may have removed it from /tmp, and someone else taken its name.
-        if self.directory.lstat().st_uid != os.geteuid():
-            raise MpsError(f"{self.directory} belongs to another user")
-        self.directory.chmod(0o711)
-
     def _as_its_user(self) -> dict[str, Any]:
         environment = search_paths() | control_variables(str(self.pipe), ",".join(self.gpus))
         how: dict[str, Any] = {"cwd": "/", "env": environment}
@@ -213,28 +216,29 @@ class Control:
         return how
 
     def _destroy(self) -> None:
-        _kill(self.sessions)
+        # Asking a stuck daemon to quit would wait for ever.
+        deadline = time.monotonic() + _TIMEOUT
+        while (pids := _members(self.sessions)) and time.monotonic() < deadline:
+            for pid in pids:
+                with suppress(ProcessLookupError, PermissionError):
+                    os.kill(pid, signal.SIGKILL)
+            time.sleep(0.01)
         shutil.rmtree(self.directory, ignore_errors=True)
 
 
 class Mps:
+    """The hook for GPU shares, and the keeper of the control daemons that `--mps` enables."""
+
     def __init__(
-        self,
-        state_dir: Path,
-        runtime_dir: Path,
-        inventory: Inventory,
-        *,
-        is_real: bool,
-        enabled: bool,
+        self, state: Path, runtime: Path, inventory: Inventory, *, is_real: bool, enabled: bool
     ) -> None:
-        self._record = state_dir / "mps.json"
-        self._runtime_dir = runtime_dir.absolute()
+        self._record, self._runtime_dir = state / "mps.json", runtime.absolute()
         self._nvidia = [gpu for gpu in inventory.gpus if gpu.vendor == "nvidia"]
         self._enabled = enabled and is_real
         self._is_watched = is_real and bool(inventory.nvidia_driver)
         self._program = shutil.which(PROGRAM) if self._is_watched else None
-        self._keepers: dict[Control, asyncio.Task[None]] = {}
-        self._leaving: dict[Control, asyncio.Task[None]] = {}
+        self._running: dict[ControlDaemon, asyncio.Task[None]] = {}
+        self._stopping: dict[ControlDaemon, asyncio.Task[None]] = {}
         self._saving = asyncio.Lock()
         self._held: Callable[[], Collection[int]] | None = None
 
@@ -243,22 +247,21 @@ class Mps:
         if self._enabled:
             await self._try_out()
         for control in await asyncio.to_thread(self._load):
-            self._keepers[control] = asyncio.create_task(control.keep(self._save))
+            self._running[control] = asyncio.create_task(control.keep(self._save))
 
     async def sweep(self, held: Callable[[], Collection[int]]) -> None:
         """Ends each daemon after its jobs, until cancelled. `held` lists the jobs with shares."""
         self._held = held
         sharing = held()
-        for control in self._keepers:
+        for control in self._running:
             for job in sharing:  # any of them may use a daemon that was taken over
                 control.jobs.setdefault(job, 0)
-        while self._enabled or self._keepers:
+        while self._enabled or self._running:
             self._retire_idle()
             await asyncio.sleep(_SWEEP_EVERY)
 
     def apply(self, plan: Plan, launch: NodeLaunch) -> None:
         grant, inventory = launch.grant, launch.host.inventory
-        has_nvidia = any(gpu.vendor == "nvidia" for gpu in inventory.gpus)
         for environment in plan["environments"]:
             # One that was submitted from a share has caps that are not its own.
             if environment.pop(SIZE_VARIABLE, None) and environment.pop(_MEMORY_CAP, None):
@@ -267,14 +270,15 @@ class Mps:
                 environment.pop(_THREAD_CAP, None)
         if grant.gpu_shares:
             self._divide(plan, launch)
-        for task in plan["tasks"] if has_nvidia else ():
-            set_defaults(plan, task, {PIPE_VARIABLE: NO_MPS})
-        if self._keepers or self._leaving:
+        if inventory.gpus and any(gpu.vendor == "nvidia" for gpu in inventory.gpus):
+            for task in plan["tasks"]:
+                set_defaults(plan, task, {PIPE_VARIABLE: NO_MPS})
+        if self._running or self._stopping:
             self._vacate(plan, layout.whole(grant).gpus, inventory)
 
     def sessions_on(self, gpu: str) -> list[int]:
-        """The session ids under which our servers run on the GPU of this UUID."""
-        controls = (*self._keepers, *self._leaving)
+        """Returns the sessions in which Skerry's servers run on the GPU of this UUID."""
+        controls = (*self._running, *self._stopping)
         return [session for one in controls if gpu in one.gpus for session in one.sessions]
 
     def describe(self) -> Enforced:
@@ -285,18 +289,18 @@ class Mps:
             if self._program:
                 return {"enforced": True, "how": f"MPS caps each process, and {how}"}
             return {"enforced": True, "how": f"{how}; a cap would need {PROGRAM} on PATH"}
-        if failure := next((one.failure for one in self._keepers if one.failure), None):
+        if failure := next((one.failure for one in self._running if one.failure), None):
             return {"enforced": False, "how": f"shares fail to start: {failure}"}
         return {"enforced": True, "how": "MPS caps each share's memory and threads"}
 
     async def close(self) -> None:
-        """Daemons that are in use stay for the next Skerry daemon."""
-        had_any = self._keepers or self._leaving
+        """Stops the idle control daemons. Those in use stay for the next Skerry daemon."""
+        had_any = self._running or self._stopping
         self._retire_idle()
-        for control, keeper in self._keepers.items():
-            keeper.cancel()
+        for control, task in self._running.items():
+            task.cancel()
             await control.let_tasks_in(self._save)
-        await asyncio.gather(*self._leaving.values())
+        await asyncio.gather(*self._stopping.values())
         if had_any:
             await self._save()
 
@@ -313,24 +317,25 @@ class Mps:
             await control.stop()
 
     def _divide(self, plan: Plan, launch: NodeLaunch) -> None:
-        """Tasks that see the same share get equal parts of it."""
+        """Sizes and caps each task that sees a share. Those that see one share divide it."""
         grant, inventory = launch.grant, launch.host.inventory
         seen = [devices_of(task, grant, inventory) for task in plan["tasks"]]
         users = Counter(device.gpu.id for devices in seen for device in devices)
-        parts = {gpu: size // users[gpu] for gpu, size in grant.gpu_shares if users[gpu]}
-        for control in self._keepers:
+        portions = {gpu: size // users[gpu] for gpu, size in grant.gpu_shares if users[gpu]}
+        for control in self._running:
             control.jobs.pop(launch.key.job, None)  # of an earlier attempt
         clients: Counter[str] = Counter()  # of the job's own servers, by their GPUs
         for task, devices in zip(plan["tasks"], seen, strict=True):
-            if not any(device.gpu.id in parts for device in devices):
+            if not any(device.gpu.id in portions for device in devices):
                 continue
-            sizes = {one: parts.get(one.gpu.id, _memory(one)) for one in devices}
-            task["variables"] = task["variables"] | {
-                SIZE_VARIABLE: ",".join(map(str, sizes.values()))
-            }
-            _tell_frameworks(plan, task, {one: sizes[one] for one in sizes if one.gpu.id in parts})
+            sizes = {one: portions.get(one.gpu.id, _memory(one)) for one in devices}
+            listed = ",".join(map(str, sizes.values()))
+            task["variables"] = task["variables"] | {SIZE_VARIABLE: listed}
+            _tell_frameworks(
+                plan, task, {one: sizes[one] for one in sizes if one.gpu.id in portions}
+            )
             nvidia = {one: size for one, size in sizes.items() if one.gpu.vendor == "nvidia"}
-            if not any(one.gpu.id in parts for one in nvidia):
+            if not any(one.gpu.id in portions for one in nvidia):
                 continue
             if self._enabled:
                 self._cap(task, launch, nvidia)
@@ -344,7 +349,7 @@ class Mps:
         percentage = max(100 * size // (_memory(one) or size or 1) for one, size in sizes.items())
         control = self._control(launch, sizes)
         control.jobs[launch.key.job] += 1
-        control.doubt()
+        control.recheck()
         task["variables"] |= {
             "CUDA_VISIBLE_DEVICES": ",".join(uuids),
             PIPE_VARIABLE: str(control.pipe),
@@ -352,14 +357,14 @@ class Mps:
             _THREAD_CAP: str(min(100, max(1, percentage))),
         }
         # A client that finds no daemon runs uncapped, and says nothing.
-        task["argv"] = until_ready(control.directory) + task["argv"]
+        task["argv"][:0] = *_GATE, "", f"{control.directory}/ready", f"{control.directory}/failed"
 
-    def _control(self, launch: NodeLaunch, devices: Collection[Device]) -> Control:
-        """One with room for another task."""
+    def _control(self, launch: NodeLaunch, devices: Collection[Device]) -> ControlDaemon:
+        """Returns a control daemon with room for another task, which may be a new one."""
         wanted = launch.uid, tuple(str(one.uuid) for one in devices)
         held = self._held() if self._held else ()
         found = None
-        for control in self._keepers:
+        for control in self._running:
             tasks = [n for job, n in control.jobs.items() if job in held or job == launch.key.job]
             if (control.uid, control.gpus) == wanted and sum(tasks) < MPS_CLIENTS:
                 found = found or control
@@ -367,53 +372,52 @@ class Mps:
                 _check_room_beside(control, launch.uid, devices)
         if not found:
             found = self._create(*wanted)
-            self._keepers[found] = asyncio.create_task(found.keep(self._save))
+            self._running[found] = asyncio.create_task(found.keep(self._save))
         return found
 
-    def _create(self, uid: int, gpus: tuple[str, ...]) -> Control:
+    def _create(self, uid: int, gpus: tuple[str, ...]) -> ControlDaemon:
         # Other users cannot enter the runtime directory.
-        fits = uid == os.geteuid() and len(os.fsencode(self._runtime_dir)) <= _LONGEST_PARENT
-        try:  # A logout may have removed it for good, and anyone may take a name in /tmp.
-            fits = fits and self._runtime_dir.lstat().st_uid == uid
-        except OSError:
-            fits = False
+        parent, own = Path("/tmp"), self._runtime_dir
+        with suppress(OSError):  # A logout may have removed it, and anyone may take a name in /tmp.
+            if uid == os.geteuid() == own.lstat().st_uid and len(bytes(own)) <= _LONGEST_PARENT:
+                parent = own
         try:
-            made = tempfile.mkdtemp(prefix="skerry-mps-", dir=self._runtime_dir if fits else "/tmp")
+            made = tempfile.mkdtemp(prefix="skerry-mps-", dir=parent)
         except OSError as error:
             raise MpsError(f"cannot make a pipe directory for MPS: {error}") from None
-        return Control(uid, gpus, Path(made), [])
+        return ControlDaemon(uid, gpus, Path(made), [])
 
     def _vacate(self, plan: Plan, granted: int, inventory: Inventory) -> None:
         """Clears the job's GPUs of idle servers. One in exclusive mode admits nobody until then."""
         gpus = [gpu for gpu in inventory.gpus if granted >> gpu.id & 1]
         self._retire_idle(lambda control: any(gpu.uuid in control.gpus for gpu in gpus))
-        for control in self._leaving:
+        for control in self._stopping:
             if any(gpu.exclusive_process and gpu.uuid in control.gpus for gpu in gpus):
                 for task in plan["tasks"]:
-                    task["argv"] = until_gone(control.directory) + task["argv"]
+                    task["argv"][:0] = *_GATE, "!", str(control.directory), ""
 
-    def _retire_idle(self, chosen: Callable[[Control], bool] = lambda _: True) -> None:
+    def _retire_idle(self, chosen: Callable[[ControlDaemon], bool] = lambda _: True) -> None:
         if not self._held:  # the jobs have not been recovered
             return
         held = self._held()
-        for control in list(filter(chosen, self._keepers)):
+        for control in list(filter(chosen, self._running)):
             control.jobs = Counter({job: n for job, n in control.jobs.items() if job in held})
             if not control.jobs:
-                self._keepers.pop(control).cancel()
-                self._leaving[control] = asyncio.create_task(self._see_off(control))
+                self._running.pop(control).cancel()
+                self._stopping[control] = asyncio.create_task(self._stop(control))
 
-    async def _see_off(self, control: Control) -> None:
+    async def _stop(self, control: ControlDaemon) -> None:
         await control.stop()
         await self._save(without=control)
-        del self._leaving[control]
+        del self._stopping[control]
 
-    def _load(self) -> list[Control]:
+    def _load(self) -> list[ControlDaemon]:
         try:
             record = json.loads(self._record.read_bytes())
-            if (record["version"], record["boot"]) != (_RECORD_VERSION, boot_id()):
+            if (record["version"], record["boot"]) != (_RECORD_VERSION, linux.boot_id()):
                 return []
             return [
-                Control(uid, tuple(gpus), Path(directory), sessions)
+                ControlDaemon(uid, gpus, Path(directory), sessions)
                 for uid, gpus, directory, sessions in record["daemons"]
             ]
         except FileNotFoundError:
@@ -422,11 +426,11 @@ class Mps:
             log.warning("cannot take over the MPS daemons in %s: %r", self._record, error)
             return []
 
-    async def _save(self, without: Control | None = None) -> None:
+    async def _save(self, without: ControlDaemon | None = None) -> None:
         async with self._saving:
-            controls = [one for one in (*self._keepers, *self._leaving) if one is not without]
+            controls = [one for one in (*self._running, *self._stopping) if one is not without]
             daemons = [(one.uid, one.gpus, str(one.directory), one.sessions) for one in controls]
-            record = {"version": _RECORD_VERSION, "boot": boot_id(), "daemons": daemons}
+            record = {"version": _RECORD_VERSION, "boot": linux.boot_id(), "daemons": daemons}
             try:
                 await asyncio.to_thread(self._write, json.dumps(record))
             except OSError as error:
@@ -457,12 +461,12 @@ def _cap_alone(
 
 
 def _memory_cap(sizes: Mapping[Device, int]) -> str:
-    """By ordinal, since some drivers ignore a cap by UUID. The server has the same order."""
+    """Returns the cap by ordinal, which the server has too. Some drivers ignore one by UUID."""
     return ",".join(f"{n}={max(1, size >> 20)}M" for n, size in enumerate(sizes.values()))
 
 
 def _tell_frameworks(plan: Plan, task: TaskPlan, sizes: Mapping[Device, int]) -> None:
-    """JAX and TensorFlow take most of a GPU at once. Each has one limit for all of its GPUs."""
+    """Limits JAX and TensorFlow, which take most of a GPU at once. Each has one limit for all."""
     pools = {one: max(size - _BESIDE_THE_POOL, size // 2) for one, size in sizes.items()}
     fraction = min(pool / _memory(one) for one, pool in pools.items())
     values = {
@@ -476,8 +480,8 @@ def _tell_frameworks(plan: Plan, task: TaskPlan, sizes: Mapping[Device, int]) ->
     set_defaults(plan, task, values)
 
 
-def _check_room_beside(control: Control, uid: int, devices: Collection[Device]) -> None:
-    """Otherwise the task would start, and its CUDA calls fail with no word of why."""
+def _check_room_beside(control: ControlDaemon, uid: int, devices: Collection[Device]) -> None:
+    """Refuses a second server in exclusive mode, where CUDA would fail with no word of why."""
     for one in devices:
         if one.gpu.exclusive_process and one.uuid in control.gpus:
             whose = "the shares of another user"
@@ -496,54 +500,25 @@ def _memory(device: Device) -> int:
 
 
 def search_paths() -> dict[str, str]:
-    """What a control daemon needs to find its server and the driver."""
+    """Returns what a control daemon needs to find its server and the driver."""
     return {name: os.environ[name] for name in ("PATH", "LD_LIBRARY_PATH") if name in os.environ}
 
 
-def _open_pidfd(pid: int) -> int:
-    """As `os.pidfd_open`, which a Python that was built for an old C library lacks."""
-    if (fd := int(libc.syscall(*map(ctypes.c_long, (_SYS_PIDFD_OPEN, pid, 0))))) < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return fd
-
-
-def _kill(sessions: list[int]) -> None:
-    """Asking a stuck daemon to quit would wait for ever."""
-    deadline = time.monotonic() + _PATIENCE
-    while (pids := _members(sessions)) and time.monotonic() < deadline:
-        for pid in pids:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.kill(pid, signal.SIGKILL)
-        time.sleep(0.01)
-
-
 def _members(sessions: list[int]) -> dict[int, int]:
-    """The daemons and servers that live in these sessions, each with its session."""
-    pids = (int(entry.name) for entry in os.scandir("/proc") if entry.name.isdigit())
-    return {pid: session for pid in pids if (session := _session_of(pid)) and session in sessions}
+    """Returns the daemons and servers that live in these sessions, each with its session."""
+    return {pid: its for pid in linux.all_pids() if (its := _session_of(pid)) in sessions}
 
 
-def _session_of(pid: int) -> int | None:
-    """None unless the process is a live part of MPS, since a pid may have been reused."""
-    try:
-        head, _, tail = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")
-    except OSError:
-        return None
-    state, _, _, session, *_ = tail.split()
-    return int(session) if head.endswith(f"({SHORT_NAME}".encode()) and state != b"Z" else None
-
-
-def until_ready(directory: Path) -> list[str]:
-    """The directory is a control daemon's."""
-    return [*_GATE, "", str(directory / "ready"), str(directory / "failed")]
-
-
-def until_gone(directory: Path) -> list[str]:
-    return [*_GATE, "!", str(directory), ""]
+def _session_of(pid: int) -> int:
+    """Returns a live MPS process's session, or 0 for any other: a pid may have been reused."""
+    with suppress(OSError):
+        if (found := linux.look_up(pid)) and found.name == SHORT_NAME and not found.dead:
+            return os.getsid(pid)
+    return 0
 
 
 def gate_of(argv: list[str]) -> list[str]:
-    """The words at the start of a task's command that wait for MPS, which belong on the host."""
+    """Returns the words at the start of a command that wait for MPS, and belong on the host."""
     if tuple(argv[: len(_GATE)]) != _GATE:
         return []
     own = len(_GATE) + 3
