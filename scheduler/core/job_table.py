@@ -82,12 +82,15 @@ class JobTable:
             yield (job := self.active[job.attributes.parent])
 
     def running_on(self, top_rank: int) -> Iterator[Job]:
-        """Yield the jobs that hold part of a node, at any depth, the deepest first."""
-        for instance in reversed(self.nested.values()):
+        """Return the jobs that hold some of a node, at any depth, the newest first.
+
+        So each comes before its owner, and the order is the same after a restart.
+        """
+        jobs = [job for job, _ in self.top.scheduler.resources.holders(top_rank)]
+        for instance in self.nested.values():
             if instance.holds(top_rank):
-                yield from (job for job in instance.running() if top_rank in (job.open_ranks or ()))
-        for job, _ in self.top.scheduler.resources.holders(top_rank):
-            yield self.active[job]
+                jobs += (job.id for job in instance.running() if top_rank in (job.open_ranks or ()))
+        return map(self.active.__getitem__, sorted(jobs, reverse=True))
 
     def top_allocation(self, job: Job) -> Allocation:
         """Return a running job's allocation in the ranks and ids of the whole cluster."""
