@@ -47,6 +47,7 @@ from skerry.scheduler.service.jobs import JobService
 from skerry.scheduler.service.lookup import Lookup
 from skerry.scheduler.service.nodes import NodeService
 from skerry.scheduler.service.operations import OperationsService
+from skerry.scheduler.service.output import OutputService
 from skerry.scheduler.service.page import PageService
 from skerry.scheduler.service.queues import QueueService
 from skerry.scheduler.service.selections import SelectionService
@@ -114,15 +115,13 @@ class Runtime:
         daemon.on_commit.append(subscriptions.on_commit)
         self.services = Services(
             access=access,
-            lookup=lookup,
-            nodes=NodeService(daemon, table, hub, lookup),
+            nodes=NodeService(daemon, table, hub, router, lookup),
             events=EventService(core, reader, clock, lookup, subscriptions),
             operations=OperationsService(table, daemon.counters, hub, store.backups, clock),
-            page=PageService(table, reader, hub, clock, lookup, home.state),
+            page=PageService(table, reader, hub, clock, lookup),
             submissions=SubmissionService(daemon, table, store, lookup, viewer),
-            jobs=JobService(
-                daemon, table, store, clock, lookup, viewer, lines, hub, router, home.state
-            ),
+            jobs=JobService(daemon, table, store, lookup, viewer, lines, hub),
+            output=OutputService(daemon, table, lookup, viewer, home.state),
             selections=SelectionService(daemon, reader, clock, lookup, subscriptions, lines),
             queues=QueueService(table, store, lookup),
         )

@@ -10,8 +10,7 @@ import time
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from skerry.api.server import browsers
-from skerry.api.server.problems import refusal
+from skerry.api.server import browsers, problems
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.model.views.access import Role
 from skerry.scheduler.service.access import TOKEN_PREFIXES, AccessService
@@ -41,7 +40,7 @@ class Authentication:
         try:
             caller = scope["state"]["caller"] = self._admit(scope)
         except SkerryError as error:
-            await refusal(error)(scope, receive, send)
+            await problems.of_error(error)(scope, receive, send)
             return
         if caller is None or caller.token is None:
             await self._app(scope, receive, send)
@@ -120,7 +119,7 @@ class Authentication:
             del self._revocable[timeout]
         if head is None:
             why = self._access.why_revoked(caller) or UnauthenticatedError("this token has expired")
-            await refusal(why)(scope, receive, send)
+            await problems.of_error(why)(scope, receive, send)
         elif not is_complete:
             await _break_off(head, scope, receive, send)
 

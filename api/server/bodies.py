@@ -1,35 +1,114 @@
-"""The bodies of requests about jobs, and how each is read into what it asks for."""
+"""The bodies of requests, and how each is read into what it asks for."""
 
 import math
-from typing import Annotated, Literal, Self
+import re
+from collections.abc import Callable, Sequence
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+import pydantic
+from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
+from pydantic.config import JsonDict
+from pydantic_core import ErrorDetails
+from typing_extensions import TypeAliasType
 
-from skerry.api.server.routing import Body, JobspecDocument, expecting, parse_body, whole_number
+from skerry.jobspec import document
 from skerry.jobspec import duration as durations
-from skerry.jobspec.errors import Fault, JobspecError
+from skerry.jobspec.errors import Fault, JobspecError, pointer_to, quote, suggestion
 from skerry.jobspec.limits import DURATION, NAME_LENGTH
 from skerry.jobspec.model import Jobspec
 from skerry.jobspec.parser import load, take
 from skerry.jobspec.template import COPY_NUMBER
 from skerry.scheduler.model.job import HOLD_URGENCY, MAX_URGENCY
+from skerry.scheduler.model.views.access import Role
 from skerry.scheduler.service import limits
 from skerry.scheduler.service.selections import Selection
 from skerry.scheduler.service.submissions import Bulk, WorkBudget
 
-_EXAMPLE = {"command": ["python", "train.py"], "cores": 4, "gpus": 1}
+# The OpenAPI document takes the schemas of these two from the jobspec's own.
+JobspecDocument = TypeAliasType("JobspecDocument", object)  # a jobspec, or its short form
+StoredJobspec = TypeAliasType("StoredJobspec", object)
+
+EXAMPLE: JsonDict = {"command": ["python", "train.py"], "cores": 4, "gpus": 1}
+_TOKEN_EXAMPLE: JsonDict = {"user": "ada", "role": "user", "label": "laptop", "lifetime": "90d"}
+_USER_NAME = re.compile(r"\w[\w.@$\\-]{0,63}")  # Active Directory's names hold @, $ and \
+_MOST_FAULTS = 20  # in one reply
+
+
+class Body(pydantic.BaseModel, extra="forbid", strict=True):
+    """A request's body. It comes as JSON or YAML, whatever its content type says."""
+
+    is_required: ClassVar[bool] = True
+
+    @classmethod
+    def read(cls, data: bytes) -> Self:
+        """Return what a body holds, or raise JobspecError with a pointer to each fault."""
+        fields = document.read(data) if data.strip() else {}
+        if not isinstance(fields, dict):
+            keys = " or ".join(map(repr, cls.model_fields))
+            raise JobspecError.at("", f"expected a mapping with {keys}")
+        for key in fields:  # before pydantic, which would list a million of them
+            if key not in cls.model_fields:
+                message = f"unknown key {quote(key)}; {suggestion(key, cls.model_fields)}"
+                raise JobspecError.at(pointer_to("", key), message)
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            faults = error.errors(include_url=False, include_input=False)[:_MOST_FAULTS]
+            raise JobspecError(each for fault in faults for each in _worded(fault)) from None
+
+
+def _worded(fault: ErrorDetails) -> Sequence[Fault]:
+    """Return pydantic's fault in the words and with the pointers that a jobspec's have."""
+    pointer, cause = pointer_to("", *fault["loc"]), fault.get("ctx", {}).get("error")
+    if isinstance(cause, JobspecError):
+        return [Fault(pointer + each.pointer, each.message) for each in cause.faults]
+    if fault["type"] == "missing":
+        return [Fault(pointer, "is missing")]
+    if most := fault.get("ctx", {}).get("max_length"):
+        unit = "characters" if fault["type"] == "string_too_long" else "items"
+        return [Fault(pointer, f"expected at most {most:,} {unit}")]
+    _, _, wanted = fault["msg"].partition(" should ")
+    wanted = wanted.removeprefix("be ").removeprefix("have ").partition(" after validation")[0]
+    return [Fault(pointer, str(cause or (f"expected {wanted}" if wanted else fault["msg"])))]
+
+
+def _whole_number(least: int, most: int) -> BeforeValidator:
+    """Annotate a field that takes the whole numbers in a range."""
+
+    def check(n: object) -> int:
+        # Some languages write every number as 8.0.
+        if (type(n) is int or type(n) is float) and least <= n <= most and n % 1 == 0:
+            return int(n)
+        raise ValueError(f"expected a whole number from {least} to {most:,}")
+
+    return BeforeValidator(check, json_schema_input_type=Annotated[int, Field(ge=least, le=most)])
+
+
+def _expecting(words: str) -> pydantic.WrapValidator:
+    """Annotate a field with what it takes, in place of pydantic's faults for each rule of it."""
+
+    def check(value: object, validate: Callable[[object], object]) -> object:
+        try:
+            return validate(value)
+        except ValidationError as error:
+            if any(type(step) is int for step in error.errors(include_input=False)[0]["loc"]):
+                raise  # An item of a list is at fault, and has its own pointer.
+            raise ValueError(f"expected {words}") from None
+
+    return pydantic.WrapValidator(check)
+
 
 _Name = Annotated[str, Field(min_length=1, max_length=NAME_LENGTH)]
-_A_NAME = expecting(f"text of 1 to {NAME_LENGTH} characters")
+_A_NAME = _expecting(f"text of 1 to {NAME_LENGTH} characters")
 _Ids = Annotated[
     list[Annotated[_Name | int, _A_NAME]],
     Field(max_length=limits.MANY_IDS, fail_fast=True),
-    expecting(f"a list of at most {limits.MANY_IDS:,} job ids"),
+    _expecting(f"a list of at most {limits.MANY_IDS:,} job ids"),
 ]
-_Together = Annotated[bool | Literal["same-node"], expecting('true, false or "same-node"')]
-_Seconds = Annotated[float, Field(ge=0), expecting("a number of seconds, 0 or more")]
-_JobCount = Annotated[int, whole_number(1, limits.BULK_JOBS)]
-_CopyNumbers = Annotated[list[Annotated[int, whole_number(0, 2**31 - 1)]], Field(fail_fast=True)]
+_Together = Annotated[bool | Literal["same-node"], _expecting('true, false or "same-node"')]
+_Seconds = Annotated[float, Field(ge=0), _expecting("a number of seconds, 0 or more")]
+_JobCount = Annotated[int, _whole_number(1, limits.BULK_JOBS)]
+_CopyNumbers = Annotated[list[Annotated[int, _whole_number(0, 2**31 - 1)]], Field(fail_fast=True)]
 
 
 def _time_limit(limit: object) -> object:
@@ -43,7 +122,7 @@ def _time_limit(limit: object) -> object:
 _TimeLimit = Annotated[float, BeforeValidator(_time_limit, json_schema_input_type=float | str)]
 
 
-class BulkRequest(Body, json_schema_extra={"examples": [{"jobspec": _EXAMPLE, "copies": 8}]}):
+class BulkRequest(Body, json_schema_extra={"examples": [{"jobspec": EXAMPLE, "copies": 8}]}):
     """Either a list of `jobspecs`, or one `jobspec` with a number of `copies`."""
 
     jobspecs: list[JobspecDocument] | None = Field(None, min_length=1, max_length=limits.BULK_JOBS)
@@ -79,17 +158,17 @@ class BulkRequest(Body, json_schema_extra={"examples": [{"jobspec": _EXAMPLE, "c
         return Bulk([jobspec] * count, numbers, together, self.max_running or 0, "/jobspec")
 
 
-class FitRequest(BulkRequest, json_schema_extra={"examples": [{"jobspecs": [_EXAMPLE] * 2}]}):
+class FitRequest(BulkRequest, json_schema_extra={"examples": [{"jobspecs": [EXAMPLE] * 2}]}):
     """A bulk submission that is only to be tried, and so may hold fewer jobs."""
 
     jobspecs: list[JobspecDocument] | None = Field(None, min_length=1, max_length=limits.FIT_JOBS)
-    copies: Annotated[int, whole_number(1, limits.FIT_JOBS)] | None = None
+    copies: Annotated[int, _whole_number(1, limits.FIT_JOBS)] | None = None
 
 
 class JobUpdate(Body, json_schema_extra={"examples": [{"urgency": 8, "duration": "2h"}]}):
     """A new urgency, a new time limit, or both."""
 
-    urgency: Annotated[int, whole_number(HOLD_URGENCY, MAX_URGENCY)] | None = None
+    urgency: Annotated[int, _whole_number(HOLD_URGENCY, MAX_URGENCY)] | None = None
     duration: _TimeLimit | None = None
     """Seconds, or a time such as 30m. 0 is no limit."""
 
@@ -104,7 +183,9 @@ class SelectionRequest(Body, json_schema_extra={"examples": [{"tag": "sweep"}]})
     """Either the jobs with these `ids`, or those with a `tag`."""
 
     ids: _Ids | None = None
+    """In any instance. The reply keeps their order, without repeats."""
     tag: Annotated[_Name, _A_NAME] | None = None
+    """However many jobs of the instance have it, oldest first. If none does, the reply is 404."""
     user: Annotated[_Name, _A_NAME] | None = None
     """Whose jobs with the tag: by default the caller's; * is everyone's."""
 
@@ -129,8 +210,11 @@ class SelectionRequest(Body, json_schema_extra={"examples": [{"tag": "sweep"}]})
 class WaitRequest(SelectionRequest, json_schema_extra={"examples": [{"tag": "x", "timeout": 0}]}):
     """The jobs to wait for, and how long."""
 
-    until: Annotated[Literal["all", "any"], expecting('"all" or "any"')] = "all"
+    until: Annotated[Literal["all", "any"], _expecting('"all" or "any"')] = "all"
+    """A job that has ended satisfies `any` at once, and with no ids a wait is done. A wait for
+    `all` of a tag takes in the jobs that are given the tag meanwhile."""
     timeout: _Seconds = limits.WAIT_SECONDS
+    """Seconds. The default is also the most."""
 
 
 class ReapRequest(Body, json_schema_extra={"examples": [{"ids": ["f2B7xYz"]}]}):
@@ -139,33 +223,69 @@ class ReapRequest(Body, json_schema_extra={"examples": [{"ids": ["f2B7xYz"]}]}):
     ids: _Ids
 
 
+class DrainRequest(Body, json_schema_extra={"examples": [{"reason": "a bad fan"}]}):
+    """Why a node is drained."""
+
+    is_required = False
+
+    reason: str | None = Field(None, max_length=limits.DRAIN_REASON)
+
+
+def _lifetime(written: object) -> float:
+    # A bare number is minutes in `skerry submit -t` and seconds in a jobspec.
+    has_unit = isinstance(written, str) and written[-1:].isalpha()
+    if has_unit and 0 < (seconds := durations.parse(str(written))) <= DURATION:
+        return seconds
+    raise ValueError("expected a time above zero with a unit, such as 90d or 12h")
+
+
+_Lifetime = Annotated[float, BeforeValidator(_lifetime, json_schema_input_type=str)]
+
+
+class TokenRequest(Body, json_schema_extra={"examples": [_TOKEN_EXAMPLE]}):
+    """The token to issue."""
+
+    user: str
+    role: Role = Field(Role.USER, strict=False)
+    label: str | None = Field(None, max_length=limits.TOKEN_LABEL)
+    lifetime: _Lifetime | None = None
+    """A time with a unit. By default, the token lasts until it is revoked."""
+
+    @field_validator("user")
+    @classmethod
+    def _check_user(cls, name: str) -> str:
+        if not _USER_NAME.fullmatch(name):
+            raise ValueError("expected a user's name: up to 64 letters, digits and ._-@$")
+        return name
+
+
 def read_jobspec(body: bytes) -> Jobspec:
     return _supported(load(body))
 
 
 def read_bulk(body: bytes) -> Bulk:
-    return parse_body(BulkRequest, body).bulk()
+    return BulkRequest.read(body).bulk()
 
 
 def read_fit(body: bytes) -> Bulk:
-    return parse_body(FitRequest, body).bulk()
+    return FitRequest.read(body).bulk()
 
 
 def read_reaped(body: bytes) -> Selection:
-    return Selection.of_ids(parse_body(ReapRequest, body).ids)
+    return Selection.of_ids(ReapRequest.read(body).ids)
 
 
-def _each_of(documents: list[object]) -> list[Jobspec]:
+def _each_of(written: list[object]) -> list[Jobspec]:
     budget, jobspecs = WorkBudget(limits.DECODE_SECONDS), []
-    for index, document in enumerate(documents):
+    for index, each in enumerate(written):
         budget.check(index)
-        jobspecs.append(_jobspec_at(f"/jobspecs/{index}", document))
+        jobspecs.append(_jobspec_at(f"/jobspecs/{index}", each))
     return jobspecs
 
 
-def _jobspec_at(pointer: str, document: object) -> Jobspec:
+def _jobspec_at(pointer: str, written: object) -> Jobspec:
     try:
-        return _supported(take(document))
+        return _supported(take(written))
     except JobspecError as error:
         faults = (Fault(pointer + fault.pointer, fault.message) for fault in error.faults)
         raise JobspecError(faults) from None

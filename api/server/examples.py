@@ -1,9 +1,9 @@
 """Examples for the OpenAPI document. Swagger UI makes up the others from their schemas."""
 
+from skerry.api.server.bodies import EXAMPLE
 from skerry.scheduler.model.views.events import EventView
 from skerry.scheduler.model.views.jobs import JobView, PlacementView, UsageView
 
-_SHORT_FORM = {"command": ["python", "train.py"], "cores": 4, "gpus": 1}
 _JOBSPEC = {
     "version": 1,
     "resources": [
@@ -58,7 +58,7 @@ _EVENT = EventView(
 )
 
 BY_SCHEMA = {
-    "JobspecDocument": _SHORT_FORM,
+    "JobspecDocument": EXAMPLE,
     "StoredJobspec": _JOBSPEC,
     PlacementView.__name__: _PLACEMENT,
     UsageView.__name__: _USAGE,

@@ -16,8 +16,8 @@ from operator import or_
 from types import UnionType
 from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 
+import fastapi
 import orjson
-from fastapi import Body, Security
 from fastapi.openapi.utils import get_openapi
 from fastapi.routing import APIRoute
 from fastapi.security import HTTPBearer
@@ -26,7 +26,7 @@ from typing_extensions import get_original_bases, is_typeddict
 
 from skerry.api.server import examples, problems
 from skerry.api.server.auth import PUBLIC_PATHS
-from skerry.api.server.routing import BodyReader
+from skerry.api.server.routing import CONTEXT, Header, Route
 from skerry.jobspec.validator import schema as jobspec_schema
 from skerry.scheduler.model.views.events import EventView, NoticeView
 from skerry.scheduler.model.views.problems import ProblemView
@@ -34,7 +34,7 @@ from skerry.scheduler.model.views.problems import ProblemView
 Json = dict[str, Any]  # a piece of the document
 
 _SCHEMAS = "#/components/schemas/"
-_TOKEN = Security(
+_TOKEN = fastapi.Security(
     HTTPBearer(
         scheme_name="token",
         description="The owner's is in the file `token` in the daemon's state directory. "
@@ -52,9 +52,9 @@ _REFUSALS = {
 }
 
 
-def document(routes: Iterable[APIRoute]) -> bytes:
+def document(routes: Iterable[Route]) -> bytes:
     """Return the document of those routes that are part of the API, as JSON."""
-    twins = [_twin(route) for route in routes if route.include_in_schema]
+    twins = [_twin(route) for route in routes if route.tag and route.method != "HEAD"]
     # FastAPI makes schemas only of what some route returns as JSON.
     twins.append(APIRoute("/", lambda: None, response_model=ProblemView | EventView | NoticeView))
     whole = get_openapi(
@@ -84,45 +84,54 @@ def document(routes: Iterable[APIRoute]) -> bytes:
     return re.sub(rb'(?<=[a-z])View(?=")', b"", orjson.dumps(whole))
 
 
-def _twin(route: APIRoute) -> APIRoute:
-    """Return a route that only describes this one."""
+def _twin(route: Route) -> APIRoute:
+    """Return a route of FastAPI's that only describes this one."""
 
     def endpoint() -> None: ...
 
-    signature = inspect.signature(route.endpoint)
-    parameters = {n: p.replace(kind=p.KEYWORD_ONLY) for n, p in signature.parameters.items()}
-    for each in route.dependant.dependencies:
-        if each.name and isinstance(reader := each.call, BodyReader):
-            default = inspect.Parameter.empty if reader.is_required else None
-            body: object = Annotated[reader.schema, Body()]
-            parameters[each.name] = parameters[each.name].replace(annotation=body, default=default)
-    vars(endpoint)["__signature__"] = inspect.Signature(list(parameters.values()))
-
-    reply = signature.return_annotation
+    parameters = route.signature.parameters.values()
+    declared = [_declared(route, each) for each in parameters if each.annotation not in CONTEXT]
+    vars(endpoint)["__signature__"] = inspect.Signature(declared)
+    reply = route.signature.return_annotation
     # `Json[View]` stands for a view, and any other response for its media type.
     kinds = get_args(reply) if get_origin(reply) in (Union, UnionType) else (reply,)
     views = [view for kind in kinds for view in get_args(kind)]
     model = reduce(or_, views) if views else None
-    status = route.status_code or 200
-    responses = {code: {"model": model, **about} for code, about in route.responses.items()}
+    status, name = route.status, route.endpoint.__name__
+    responses: dict[int | str, Json] = {}
+    if route.accepted:
+        responses[202] = {"model": model, "description": route.accepted}
     if others := [kind for kind in kinds if not get_args(kind)]:
         responses[status] = {"content": reduce(or_, map(_content, others))}
     is_public = route.path in PUBLIC_PATHS
     return APIRoute(
         route.path,
         endpoint,
-        methods=route.methods,
-        name=route.name,
-        operation_id=route.name,
-        tags=route.tags,
-        summary=route.name.replace("_", " ").capitalize(),
-        description=route.description,
+        methods=[route.method],
+        operation_id=name,
+        tags=[str(route.tag)],
+        summary=name.replace("_", " ").capitalize(),
+        description=inspect.getdoc(route.endpoint),
         dependencies=[] if is_public else [_TOKEN],
         status_code=status,
         response_model=model,
         response_description=_summary((views or others)[0]),
         responses=responses | {code: {} for code in _REFUSALS if code != "401" or not is_public},
     )
+
+
+def _declared(route: Route, parameter: inspect.Parameter) -> inspect.Parameter:
+    """Return an endpoint's parameter as FastAPI wants it declared."""
+    kind, default = parameter.annotation, parameter.default
+    if parameter.name == route.query[0]:
+        kind = Annotated[kind, fastapi.Query()]
+    elif route.body and parameter.name == route.body[0]:
+        default = default if getattr(kind, "is_required", True) else None
+        kind = Annotated[route.body[1], fastapi.Body()]
+    elif get_args(kind) and isinstance(header := get_args(kind)[-1], Header):
+        default = None
+        kind = Annotated[kind, fastapi.Header(alias=header.name, description=header.description)]
+    return parameter.replace(kind=parameter.KEYWORD_ONLY, annotation=kind, default=default)
 
 
 def _content(response: Any) -> Json:
@@ -208,7 +217,8 @@ def _describe(fields: Json, model: type) -> None:
     for field, after in pairwise(_class_bodies(model.__module__).get(model.__name__, ())):
         match field, after:
             case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(text))) if name in fields:
-                fields[name]["description"] = inspect.cleandoc(text)
+                of_its_type = fields[name].get("description", "")
+                fields[name]["description"] = f"{inspect.cleandoc(text)} {of_its_type}".strip()
 
 
 @cache

@@ -5,12 +5,11 @@ from collections.abc import Mapping
 from http import HTTPStatus
 
 import orjson
-from fastapi import Request, Response
-from fastapi.exceptions import RequestValidationError
-from starlette.exceptions import HTTPException
+from pydantic import ValidationError
 from starlette.requests import ClientDisconnect
+from starlette.responses import Response
 
-from skerry.jobspec.errors import JobspecError, SkerryError, quote
+from skerry.jobspec.errors import JobspecError, SkerryError
 from skerry.scheduler.model import submission
 from skerry.scheduler.model.errors import ForeignCursorError, NodeError, StoreError
 from skerry.scheduler.model.views.problems import FaultView, ProblemView
@@ -42,8 +41,14 @@ def document(status: int, detail: str) -> ProblemView:
     return {"type": "about:blank", "title": title, "status": status, "detail": detail}
 
 
-def refusal(error: SkerryError) -> Response:
-    """Return the reply that stands for an error which Skerry raised on purpose."""
+def of_error(error: Exception) -> Response:
+    """Return the reply to a request that raised this error, or raise it if it is our own fault."""
+    if isinstance(error, ClientDisconnect):
+        return response(document(400, "the request was cut off"))
+    if isinstance(error, OSError) and error.errno in _SHORTAGES:
+        return response(document(503, f"the daemon cannot do that now: {error.strerror}"))
+    if not isinstance(error, SkerryError):
+        raise error
     status = next((code for kind, code in _STATUSES.items() if isinstance(error, kind)), 422)
     problem = document(status, str(error))
     if status == 422:
@@ -56,28 +61,14 @@ def refusal(error: SkerryError) -> Response:
     return response(problem)
 
 
-def respond(request: Request, error: Exception) -> Response:
-    """Return the reply to a request that raised this error, or raise it if it is a fault."""
-    match error:
-        case SkerryError():
-            return refusal(error)
-        case RequestValidationError():
-            faults: list[FaultView] = [
-                {"pointer": "", "message": each["msg"], "parameter": each["loc"][1]}
-                for each in error.errors()
-            ]
-            detail = "; ".join(f"{each['parameter']}: {each['message']}" for each in faults)
-            return response({**document(422, detail), "errors": faults})
-        case HTTPException():
-            route = f"{request.method} {quote(request.scope['path'])}"
-            detail = f"there is no route {route}; /docs lists them"
-            return response(document(error.status_code, detail), error.headers)
-        case ClientDisconnect():
-            return response(document(400, "the request was cut off"))
-        case OSError() if error.errno in _SHORTAGES:
-            return refusal(errors.BusyError(f"the daemon cannot do that now: {error.strerror}"))
-        case _:
-            raise error
+def of_parameters(error: ValidationError) -> Response:
+    """Return the reply to a request with bad values in its path, its query or its headers."""
+    faults: list[FaultView] = [
+        {"pointer": "", "message": each["msg"], "parameter": str(each["loc"][0])}
+        for each in error.errors()
+    ]
+    detail = "; ".join(f"{each['parameter']}: {each['message']}" for each in faults)
+    return response({**document(422, detail), "errors": faults})
 
 
 def _faults(error: SkerryError) -> list[FaultView]:

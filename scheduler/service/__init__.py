@@ -2,6 +2,7 @@
 
 bundle         all the services of one daemon, which `runtime` builds
 caller         who is asking
+queries        the parameters of requests
 errors         the ways in which a service refuses
 limits         what clients may take of the daemon
 lookup         the job or instance that a request names, if its caller may have it
@@ -10,6 +11,7 @@ subscriptions  the requests that follow the store
 access         tokens, and whom a token or a uid stands for
 submissions    submitting jobs, and asking whether they would fit
 jobs           one job at a time (with `job_view`)
+output         a job's kept output
 selections     many jobs at once, by id or by tag
 queues         named queues, and usage
 nodes          an instance's hardware (with `listing`)

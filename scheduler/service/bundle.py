@@ -5,9 +5,9 @@ from typing import NamedTuple
 from skerry.scheduler.service.access import AccessService
 from skerry.scheduler.service.events import EventService
 from skerry.scheduler.service.jobs import JobService
-from skerry.scheduler.service.lookup import Lookup
 from skerry.scheduler.service.nodes import NodeService
 from skerry.scheduler.service.operations import OperationsService
+from skerry.scheduler.service.output import OutputService
 from skerry.scheduler.service.page import PageService
 from skerry.scheduler.service.queues import QueueService
 from skerry.scheduler.service.selections import SelectionService
@@ -18,9 +18,9 @@ class Services(NamedTuple):
     """What a route, or any other caller, is given of a daemon."""
 
     access: AccessService
-    lookup: Lookup
     submissions: SubmissionService
     jobs: JobService
+    output: OutputService
     selections: SelectionService
     queues: QueueService
     nodes: NodeService

@@ -4,10 +4,10 @@ Nothing is queued for a reader: it has a cursor, and the next page is read when 
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from functools import lru_cache
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from skerry.jobspec import jobid
 from skerry.jobspec.errors import quote, suggestion
@@ -15,12 +15,14 @@ from skerry.scheduler.core.core import Core
 from skerry.scheduler.host.clock import Clock
 from skerry.scheduler.host.time_slice import TimeSlice
 from skerry.scheduler.model.eventlog import EVENT_NAMES
+from skerry.scheduler.model.job import exit_code
 from skerry.scheduler.model.views.events import EventView, NoticeView
 from skerry.scheduler.service import limits
 from skerry.scheduler.service.caller import Caller
 from skerry.scheduler.service.errors import InvalidError
 from skerry.scheduler.service.job_view import public_ending
 from skerry.scheduler.service.lookup import Lookup
+from skerry.scheduler.service.queries import EventFilter
 from skerry.scheduler.service.subscriptions import Subscriptions
 from skerry.scheduler.store.feed import Cursor, Feed, Line, LoggedJob, Wanted
 from skerry.scheduler.store.reader import Reader
@@ -36,17 +38,6 @@ _PUBLIC_CONTEXT = {"type", "severity", "status", "urgency"}
 _encoded = lru_cache(maxsize=1024)(jobid.encode)  # A job's lines come several at a time.
 
 
-class EventFilter(NamedTuple):
-    """Which events to send. An event must pass every filter that is set."""
-
-    jobs: Sequence[str] = ()  # in any instance
-    names: Sequence[str] = ()
-    tag: str | None = None
-    user: str | None = None
-    instance: str | None = None  # the job that owns it, unless it is the caller's own
-    tree: bool = False  # the instances below that one too
-
-
 class EventService:
     """Opens streams of events."""
 
@@ -57,52 +48,41 @@ class EventService:
         self.subscriptions = subscriptions
         self.feed = Feed(reader)
 
-    def stream(
-        self, caller: Caller, wanted: EventFilter, since: str, encode: Encoder, *, follow: bool
-    ) -> AsyncIterator[bytes]:
-        """Return the encoded events after `since`, which is "now", "start" or an event's id.
+    def stream(self, caller: Caller, wanted: EventFilter, encode: Encoder) -> AsyncIterator[bytes]:
+        """Return the wanted events, encoded.
 
         They are encoded here, so that this work too is done within the reader's time slices.
         """
-        for name in wanted.names:
+        for name in wanted.name:
             if name not in _NAMES:
                 message = f"no event is named {quote(name)}; {suggestion(name, _NAMES)}"
                 raise InvalidError(message, "name")
-        if is_new := since in ("now", "start"):
-            cursor = self.feed.now() if since == "now" else self.feed.start
-            jobs = {self.lookup.any_job(caller, id).id for id in wanted.jobs}
-        else:
-            cursor = self.feed.cursor(since)
-            jobs = {jobid.decode(id) for id in wanted.jobs}  # They may have been deleted since.
-        stream = _Stream(self, caller, wanted, jobs, encode, cursor, None if is_new else cursor)
-        return stream.chunks(follow)
+        return _Stream(self, caller, wanted, encode).chunks()
 
 
 class _Stream:
     """One reader's place among the events, and what it may see of each."""
 
     def __init__(
-        self,
-        service: EventService,
-        caller: Caller,
-        wanted: EventFilter,
-        jobs: set[int],
-        encode: Encoder,
-        cursor: Cursor,
-        sent: Cursor | None,
+        self, service: EventService, caller: Caller, wanted: EventFilter, encode: Encoder
     ) -> None:
         self._service, self._caller, self._filter, self._encode = service, caller, wanted, encode
+        self._sent: Cursor | None = None  # where the reader would resume
+        if wanted.since in ("now", "start"):
+            self._cursor = service.feed.now() if wanted.since == "now" else service.feed.start
+            jobs = {service.lookup.any_job(caller, id).id for id in wanted.job}
+        else:
+            self._cursor = self._sent = service.feed.cursor(wanted.since)
+            jobs = {jobid.decode(id) for id in wanted.job}  # They may have been deleted since.
         self._instance = service.lookup.instance(caller, wanted.instance)
-        self._wanted = Wanted(self._accepts, set(wanted.names), jobs)
+        self._wanted = Wanted(self._accepts, set(wanted.name), jobs)
         self._still_stored = list(jobs)
-        self._cursor = cursor
-        self._sent = sent  # where the reader would resume
         is_about_jobs = jobs or wanted.tag or wanted.user
-        self._wants_nodes = not is_about_jobs and (not wanted.names or "nodes" in wanted.names)
+        self._wants_nodes = not is_about_jobs and (not wanted.name or "nodes" in wanted.name)
         self._node_changes = service.core.node_changes
         self._committed = service.subscriptions.subscribe(caller.user.name)
 
-    async def chunks(self, follow: bool) -> AsyncIterator[bytes]:
+    async def chunks(self) -> AsyncIterator[bytes]:
         loop = asyncio.get_running_loop()
         yield self._keep_alive()
         due = loop.time() + limits.KEEP_ALIVE_SECONDS
@@ -115,7 +95,7 @@ class _Stream:
             if chunk or loop.time() >= due:
                 yield chunk or self._keep_alive()
                 due = loop.time() + limits.KEEP_ALIVE_SECONDS
-            if is_last and not follow:
+            if is_last and not self._filter.follow:
                 yield self._keep_alive()
                 return
             if is_last:
@@ -158,10 +138,12 @@ class _Stream:
             event["tags"] = job.tags
             event["instance"] = _encoded(job.parent) if job.parent else None
         elif ending:
-            event["result"], event["exit_code"], reason, warnings = ending
+            ended, reason = ending
+            event["result"] = ended.result
+            event["exit_code"] = ended.status and exit_code(ended.status)
             event["reason"] = public_ending(reason) if reason and not is_own else reason
-            if is_own and warnings:
-                event["warnings"] = warnings
+            if is_own and (warnings := self._service.reader.warnings([ended])):
+                event["warnings"] = warnings[job.id]
         return event
 
     def _notice(self, name: Literal["nodes", "gap"], message: str = "") -> bytes:

@@ -33,27 +33,18 @@ class JobViewer:
         self._table, self._store, self._now = table, store, store.timebase.now
         self.running_unrecorded = running_unrecorded
 
-    def full(self, job: JobRecord, *, cached_only: bool = False) -> JobView:
-        """Return the job as its owner sees it. With `cached_only`, no new reason is worked out."""
-        return {
-            **job.public,
-            "reason": self._reason(job, cached_only),
-            "command": job.command,
-            "warnings": job.warnings + self._outages(job) if job.state in RUNNING else job.warnings,
-            "stdout_path": self.output_path(job, "stdout") if job.is_redirected else None,
-            "stderr_path": self.output_path(job, "stderr") if job.is_redirected else None,
-        }
-
-    def public(self, job: JobRecord, *, cached_only: bool = False) -> JobView:
-        """Return the job as another user sees it."""
+    def view(self, job: JobRecord, *, is_own: bool = True, cached_only: bool = False) -> JobView:
+        """Return the job as its owner or another sees it. `cached_only` works out no new reason."""
         reason = self._reason(job, cached_only)
+        warnings = job.warnings + self._outages(job) if job.state in RUNNING else job.warnings
+        has_paths = is_own and job.is_redirected
         return {
             **job.public,
-            "reason": public_ending(reason) if reason and job.ending else reason,
-            "command": None,
-            "warnings": [],
-            "stdout_path": None,
-            "stderr_path": None,
+            "reason": public_ending(reason) if reason and job.ending and not is_own else reason,
+            "command": job.command if is_own else None,
+            "warnings": warnings if is_own else [],
+            "stdout_path": self.output_path(job, "stdout") if has_paths else None,
+            "stderr_path": self.output_path(job, "stderr") if has_paths else None,
         }
 
     def output_path(self, job: JobRecord, stream: StreamName) -> str | None:

@@ -1,10 +1,6 @@
 """Use cases about jobs that exist, one at a time: list, read, wait, cancel and change."""
 
-import asyncio
-from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
-from pathlib import Path
-from typing import NamedTuple
 
 from skerry.jobspec import jobid
 from skerry.jobspec.errors import quote, suggestion
@@ -14,15 +10,12 @@ from skerry.scheduler.daemon import placement
 from skerry.scheduler.daemon.daemon import Daemon
 from skerry.scheduler.daemon.output_files import ReasonLines
 from skerry.scheduler.fleet.hub.hub import Hub
-from skerry.scheduler.fleet.hub.router import Router
-from skerry.scheduler.host.clock import Clock
 from skerry.scheduler.host.time_slice import TimeSlice
 from skerry.scheduler.model.events import FailuresReaped, JobCanceled, JobChanged
 from skerry.scheduler.model.job import DEFAULT_URGENCY, HOLD_URGENCY, JobState
 from skerry.scheduler.model.submission import UnsatisfiableError
 from skerry.scheduler.model.views import jobs as views
-from skerry.scheduler.node.launch.output import StreamName, kept_path
-from skerry.scheduler.service import job_view, limits
+from skerry.scheduler.service import limits
 from skerry.scheduler.service.caller import Caller
 from skerry.scheduler.service.errors import (
     ConflictError,
@@ -32,31 +25,13 @@ from skerry.scheduler.service.errors import (
 )
 from skerry.scheduler.service.job_view import JobViewer
 from skerry.scheduler.service.lookup import Lookup
+from skerry.scheduler.service.queries import JobFilter
 from skerry.scheduler.store.reader import STATE_FILTERS, JobQuery
 from skerry.scheduler.store.records import JobRecord
 from skerry.scheduler.store.store import Store
 from skerry.scheduler.why.rules import over_limit
 
 _EXPLAINING_SECONDS = 0.25  # of one listing, during which nothing else is answered
-_CHUNK_BYTES = 256 << 10
-# Tasks write straight to the file, which may be on NFS, where nothing announces a write.
-_FIRST_POLL_SECONDS = 0.01
-_LAST_POLL_SECONDS = 0.25
-
-
-class JobFilter(NamedTuple):
-    """Which jobs to list. A job must pass every filter that is set."""
-
-    state: Sequence[str] = ()  # a job passes if it is in any
-    id: Sequence[str] = ()  # in any instance
-    name: str | None = None
-    tag: str | None = None
-    user: str | None = None
-    queue: str | None = None
-    instance: str | None = None  # the job that owns it, unless it is the caller's own
-    tree: bool = False  # the instances below that one too
-    limit: int = 100
-    cursor: str | None = None  # only jobs that are older than this one
 
 
 class JobService:
@@ -67,17 +42,14 @@ class JobService:
         daemon: Daemon,
         table: JobTable,
         store: Store,
-        clock: Clock,
         lookup: Lookup,
         viewer: JobViewer,
         reason_lines: ReasonLines,
         hub: Hub,
-        router: Router,
-        state: Path,
     ) -> None:
-        self._daemon, self._table, self._store, self._clock = daemon, table, store, clock
+        self._daemon, self._table, self._store, self._hub = daemon, table, store, hub
         self._lookup, self._viewer, self._reason_lines = lookup, viewer, reason_lines
-        self._hub, self._router, self._state = hub, router, state
+        self._now = store.timebase.now
 
     def page(self, caller: Caller, wanted: JobFilter) -> views.JobPageView:
         """Return the newest jobs that pass the filter."""
@@ -141,36 +113,10 @@ class JobService:
             attempts.append(last)
         return {"attempts": attempts}
 
-    async def processes(self, caller: Caller, id: str) -> views.ProcessesView:
-        """Ask the job's nodes where its processes are, and what they have used."""
-        job = self._lookup.owned_job(caller, id)
-        parts = await self._router.inspect(job.id) if job.state in job_view.RUNNING else {}
-        nodes = self._table.cluster.nodes
-        return {
-            "placement": job.public["placement"],
-            "processes": [
-                process
-                for part in sorted(parts)
-                for process in job_view.process_views(nodes[part.rank].name, parts[part])
-            ],
-            "usage": job_view.usage_so_far(job.public["usage"], parts),
-            "rehearsal": self._hub.rehearsal,
-        }
-
-    def output(
-        self, caller: Caller, id: str, stream: StreamName, offset: int = 0, *, follow: bool = False
-    ) -> AsyncIterator[bytes]:
-        """Return the job's kept output from `offset` on; with `follow`, until it is inactive."""
-        job = self._lookup.owned_job(caller, id)
-        if job.is_redirected and (path := self._viewer.output_path(job, stream)):
-            raise ConflictError(f"the {stream} of this job is not kept here: it goes to {path}")
-        kept = kept_path(self._state, job.id, stream)
-        return self._follow(job.id, kept, offset) if follow else _written_so_far(kept, offset)
-
     async def cancel(self, caller: Caller, id: str) -> views.JobView:
         """Cancel the job. That is harmless if it has ended."""
         job, (user, uid) = self._lookup.owned_job(caller, id), caller.user
-        await self._daemon.apply(JobCanceled(job.id, self._clock.wall(), uid, user, caller.within))
+        await self._daemon.apply(JobCanceled(job.id, self._now(), uid, user, caller.within))
         return self._view_afresh(caller, id)
 
     async def release(self, caller: Caller, id: str) -> views.JobView:
@@ -229,29 +175,15 @@ class JobService:
 
     def _view(self, caller: Caller, job: JobRecord, cached_only: bool = False) -> views.JobView:
         is_own = self._lookup.may_see_inside(caller, job)
-        view = self._viewer.full if is_own else self._viewer.public
-        return view(job, cached_only=cached_only)
+        return self._viewer.view(job, is_own=is_own, cached_only=cached_only)
 
     def _view_afresh(self, caller: Caller, id: str) -> views.JobView:
         return self._view(caller, self._lookup.any_job(caller, id))
 
-    async def _follow(self, job: int, path: Path, offset: int) -> AsyncIterator[bytes]:
-        pause = _FIRST_POLL_SECONDS
-        while True:
-            was_complete = job not in self._table.active
-            async for chunk in _written_so_far(path, offset):
-                offset += len(chunk)
-                pause = _FIRST_POLL_SECONDS
-                yield chunk
-            if was_complete:
-                return
-            await self._daemon.wait(job, pause)
-            pause = min(pause * 2, _LAST_POLL_SECONDS)
-
     async def _change(
         self, caller: Caller, stored: JobRecord, urgency: int | None, duration: float | None
     ) -> None:
-        job, id, now = self._table.active.get(stored.id), stored.public["id"], self._clock.wall()
+        job, id, now = self._table.active.get(stored.id), stored.public["id"], self._now()
         if job is not None and job.allocation is None:
             if duration is not None:
                 scheduler = self._table.require_instance(stored.parent).scheduler
@@ -272,7 +204,7 @@ class JobService:
         raise ConflictError(f"job {id} {state}; only a waiting job can change")
 
     async def _confirm(self, caller: Caller, job: JobRecord) -> None:
-        id, now = job.public["id"], self._clock.wall()
+        id, now = job.public["id"], self._now()
         caller.require_admin(f"release job {id}, which was restored from a backup")
         if node := self._viewer.running_unrecorded.get(job.id):
             raise ConflictError(
@@ -291,23 +223,3 @@ def _state_filter(name: str) -> str:
         message = f"unknown state {quote(name)}; {suggestion(name, STATE_FILTERS)}"
         raise InvalidError(message, "state")
     return name.lower()
-
-
-async def _written_so_far(path: Path, offset: int) -> AsyncIterator[bytes]:
-    """Yield a file up to its present end, so that a fast writer cannot hold a reader for ever."""
-    try:
-        end = path.stat().st_size
-    except FileNotFoundError:  # The job has not started.
-        return
-    while offset < end:
-        chunk = await asyncio.to_thread(_read, path, offset, min(_CHUNK_BYTES, end - offset))
-        if not chunk:
-            return
-        offset += len(chunk)
-        yield chunk
-
-
-def _read(path: Path, offset: int, size: int) -> bytes:
-    with path.open("rb", buffering=0) as file:
-        file.seek(offset)
-        return file.read(size)

@@ -1,4 +1,4 @@
-"""Use cases about hardware: listing nodes, and draining, rescanning or removing one."""
+"""Use cases about hardware: what is on the nodes, and draining, rescanning or removing one."""
 
 import asyncio
 from collections.abc import Iterator, Sequence
@@ -10,12 +10,14 @@ from skerry.jobspec.rset import ResourceSet
 from skerry.scheduler.core.job_table import JobTable
 from skerry.scheduler.daemon.daemon import Daemon
 from skerry.scheduler.fleet.hub.hub import Hub
+from skerry.scheduler.fleet.hub.router import Router
 from skerry.scheduler.graph import rset
 from skerry.scheduler.graph.jgf import writer as jgf
 from skerry.scheduler.match.resources import ReadOnlyResources
 from skerry.scheduler.model.events import NodeDrained
 from skerry.scheduler.model.views import nodes as views
-from skerry.scheduler.service import listing
+from skerry.scheduler.model.views.jobs import ProcessesView
+from skerry.scheduler.service import job_view, listing
 from skerry.scheduler.service.caller import Caller
 from skerry.scheduler.service.errors import NotFoundError
 from skerry.scheduler.service.lookup import Lookup
@@ -24,8 +26,11 @@ from skerry.scheduler.service.lookup import Lookup
 class NodeService:
     """Shows and changes nodes. An `instance` is named by the id of the job that owns it."""
 
-    def __init__(self, daemon: Daemon, table: JobTable, hub: Hub, lookup: Lookup) -> None:
+    def __init__(
+        self, daemon: Daemon, table: JobTable, hub: Hub, router: Router, lookup: Lookup
+    ) -> None:
         self._daemon, self._table, self._hub, self._lookup = daemon, table, hub, lookup
+        self._router = router
 
     def resources(self, caller: Caller | None, instance: str | None) -> views.ResourceListingView:
         """Return the listing of an instance. That of the top one may be open to anyone."""
@@ -78,6 +83,22 @@ class NodeService:
             for name in names
             if (rank := resources.cluster.rank_of(name)) is not None
         ]
+
+    async def processes(self, caller: Caller, id: str) -> ProcessesView:
+        """Ask the job's nodes where its processes are, and what they have used."""
+        job = self._lookup.owned_job(caller, id)
+        parts = await self._router.inspect(job.id) if job.state in job_view.RUNNING else {}
+        nodes = self._table.cluster.nodes
+        return {
+            "placement": job.public["placement"],
+            "processes": [
+                process
+                for part in sorted(parts)
+                for process in job_view.process_views(nodes[part.rank].name, parts[part])
+            ],
+            "usage": job_view.usage_so_far(job.public["usage"], parts),
+            "rehearsal": self._hub.rehearsal,
+        }
 
     async def drain(self, caller: Caller, name: str, reason: str | None) -> views.NodeView:
         rank = self._rank_to(caller, "drain", name)

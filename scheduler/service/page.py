@@ -4,13 +4,10 @@ On the timeline, runs that are alike share a bar, and "alike" is taken more loos
 are few enough.
 """
 
-import asyncio
-import os
 import zlib
 from functools import lru_cache
 from itertools import islice
 from math import inf
-from pathlib import Path
 from weakref import WeakKeyDictionary
 
 import orjson
@@ -28,7 +25,6 @@ from skerry.scheduler.model.cluster import Cluster, Node
 from skerry.scheduler.model.job import Job
 from skerry.scheduler.model.views import page as views
 from skerry.scheduler.model.views.page import Bar, Kind
-from skerry.scheduler.node.launch.output import StreamName, kept_path
 from skerry.scheduler.queue.size import Size, size_of
 from skerry.scheduler.queue.view import QueueView
 from skerry.scheduler.service.caller import Caller
@@ -37,7 +33,6 @@ from skerry.scheduler.store import runs
 from skerry.scheduler.store.reader import Reader
 
 _MOST_NAMED = 50
-_TAIL_BYTES = 64 << 10
 
 # How many runs the timeline looks at. Each takes a few microseconds.
 _MOST_ENDED = 3000
@@ -58,10 +53,10 @@ class PageService:
     """Answers the page. Every reply stays small, whatever the size of the cluster or of a job."""
 
     def __init__(
-        self, table: JobTable, reader: Reader, hub: Hub, clock: Clock, lookup: Lookup, state: Path
+        self, table: JobTable, reader: Reader, hub: Hub, clock: Clock, lookup: Lookup
     ) -> None:
         self._table, self._reader, self._hub = table, reader, hub
-        self._clock, self._lookup, self._state = clock, lookup, state
+        self._clock, self._lookup = clock, lookup
         # Open pages share these. Each is made again only when what it shows has changed.
         self._layouts: WeakKeyDictionary[Cluster, views.LayoutView] = WeakKeyDictionary()
         self._loads: WeakKeyDictionary[QueueView, tuple[int, views.LoadView]] = WeakKeyDictionary()
@@ -147,13 +142,6 @@ class PageService:
             "group": jobid.encode_all(members),
         }
 
-    async def tail(
-        self, caller: Caller, id: str, stream: StreamName, after: int
-    ) -> tuple[int, bytes]:
-        """Return an offset and the output from there. It skips ahead, so no job floods a page."""
-        path = kept_path(self._state, self._lookup.owned_job(caller, id).id, stream)
-        return await asyncio.to_thread(_read_tail, path, after)
-
     def _load(self, resources: ReadOnlyResources, layout: views.LayoutView) -> views.LoadView:
         rows, kinds = [], layout["kinds"]
         jobs: dict[int, int] = {}
@@ -174,15 +162,6 @@ class PageService:
             ],
             "trouble": _trouble(resources),
         }
-
-
-def _read_tail(path: Path, after: int) -> tuple[int, bytes]:
-    try:
-        with path.open("rb", buffering=0) as file:
-            offset = max(after, file.seek(0, os.SEEK_END) - _TAIL_BYTES)
-            return offset, os.pread(file.fileno(), _TAIL_BYTES, offset)
-    except FileNotFoundError:  # The job has not started.
-        return after, b""
 
 
 def layout_of(cluster: Cluster) -> views.LayoutView:

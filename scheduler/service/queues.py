@@ -8,6 +8,7 @@ from skerry.scheduler.model.views import queues as views
 from skerry.scheduler.queue.rules import Caps, Limits
 from skerry.scheduler.service.caller import Caller
 from skerry.scheduler.service.lookup import Lookup
+from skerry.scheduler.service.queries import UsageFilter
 from skerry.scheduler.store import usage
 from skerry.scheduler.store.store import Store
 
@@ -40,20 +41,11 @@ class QueueService:
         user_caps = {user: _caps_view(caps) for user, caps in rules.user_caps.items()}
         return {"queues": queues, "user_caps": user_caps}
 
-    async def usage(
-        self,
-        caller: Caller,
-        instance: str | None = None,
-        *,
-        since: float | None = None,
-        until: float | None = None,
-        by: views.UsageKey = "user",
-        user: str | None = None,
-    ) -> views.UsageReportView:
-        """Return the core-hours and GPU-hours held in that time, by running jobs too."""
-        owner, now = self._lookup.instance(caller, instance), self._store.timebase.now()
-        until = now if until is None else min(until, now)
-        query = usage.UsageQuery(since or 0.0, until, by, user, owner)
+    async def usage(self, caller: Caller, wanted: UsageFilter) -> views.UsageReportView:
+        """Return the core-hours and GPU-hours held in a span of time, by running jobs too."""
+        owner, now = self._lookup.instance(caller, wanted.instance), self._store.timebase.now()
+        until = now if wanted.until is None else min(wanted.until, now)
+        query = usage.UsageQuery(wanted.since or 0.0, until, wanted.by, wanted.user, owner)
         totals = await usage.add_up(self._store.database, query)
         entries: list[views.UsageTotalView] = [
             {
@@ -64,7 +56,7 @@ class QueueService:
             }
             for name, total in sorted(totals.items(), key=lambda item: -item[1].core_seconds)
         ]
-        return {"since": since, "until": until, "by": by, "usage": entries}
+        return {"since": wanted.since, "until": until, "by": wanted.by, "usage": entries}
 
 
 def _caps_view(caps: Caps) -> views.CapsView:

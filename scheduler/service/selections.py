@@ -13,7 +13,7 @@ from skerry.scheduler.daemon.daemon import Daemon
 from skerry.scheduler.daemon.output_files import ReasonLines
 from skerry.scheduler.host.clock import Clock
 from skerry.scheduler.model.events import FailuresReaped, JobCanceled
-from skerry.scheduler.model.job import JobState
+from skerry.scheduler.model.job import JobState, exit_code
 from skerry.scheduler.model.views.jobs import CanceledView, JobStatusView, StatusesView, WaitedView
 from skerry.scheduler.service import limits
 from skerry.scheduler.service.caller import Caller
@@ -37,6 +37,7 @@ class Selection(NamedTuple):
     ids: dict[int, str]  # in the order given, each as it was written
     tag: str | None = None
     user: str | None = None  # by default the caller; it may be EVERYONE
+    instance: int = 0  # in which the tag counts; the service sets it
 
     @classmethod
     def of_ids(cls, written: Sequence[str | int]) -> "Selection":
@@ -54,15 +55,6 @@ class Sliced(NamedTuple, Generic[View]):
 
     frame: View  # with its lists empty
     slices: AsyncIterator[StatusesView]
-
-
-class _Scope(NamedTuple):
-    """A selection as one caller means it."""
-
-    ids: dict[int, str]
-    tag: str | None
-    user: str
-    instance: int
 
 
 class SelectionService:
@@ -83,8 +75,7 @@ class SelectionService:
     async def status(
         self, caller: Caller, selection: Selection, instance: str | None = None
     ) -> Sliced[StatusesView]:
-        scope = self._scope(caller, selection, instance)
-        await self._refuse_if_empty(scope)
+        scope = await self._resolve(caller, selection, instance)
         views = self._views(caller, scope, self._reader.last_job_id())
         return Sliced({"jobs": [], "unknown": []}, views)
 
@@ -98,8 +89,7 @@ class SelectionService:
         seconds: float = limits.WAIT_SECONDS,
     ) -> Sliced[WaitedView]:
         """Return the jobs' status once all or any of them are inactive, or the time is up."""
-        scope = self._scope(caller, selection, instance)
-        await self._refuse_if_empty(scope)
+        scope = await self._resolve(caller, selection, instance)
         is_done, newest = await self._wait(scope, for_all, min(seconds, limits.WAIT_SECONDS))
         views = self._views(caller, scope, newest)
         return Sliced({"jobs": [], "unknown": [], "done": is_done}, views)
@@ -108,10 +98,10 @@ class SelectionService:
         self, caller: Caller, selection: Selection, instance: str | None = None
     ) -> Sliced[CanceledView]:
         """Cancel the jobs that are active, or none if any of the selection is not the caller's."""
-        scope, (user, uid) = self._scope(caller, selection, instance), caller.user
-        if scope.user != user:
+        user, uid = caller.user
+        if selection.user not in (None, user):
             caller.require_admin("cancel the jobs of other users")
-        await self._refuse_if_empty(scope)
+        scope = await self._resolve(caller, selection, instance)
         newest = self._reader.last_job_id()
         ids = await self._to_cancel(caller, scope, newest)
         for first in range(0, len(ids), limits.CANCELS_A_COMMIT):
@@ -128,25 +118,23 @@ class SelectionService:
         if (instance := caller.within) is not None:
             await self._daemon.apply(FailuresReaped(instance, list(selection.ids)))
 
-    def _scope(self, caller: Caller, selection: Selection, instance: str | None) -> _Scope:
+    async def _resolve(self, caller: Caller, asked: Selection, instance: str | None) -> Selection:
+        """Return a selection as its caller means it. A tag that no job has is likely misspelt."""
         owner = self._lookup.instance(caller, instance, owned=True)
-        return _Scope(selection.ids, selection.tag, selection.user or caller.user.name, owner)
-
-    async def _refuse_if_empty(self, scope: _Scope) -> None:
-        """Refuse a tag that no job has, as most likely misspelt. Ids of no job are only listed."""
+        scope = asked._replace(user=asked.user or caller.user.name, instance=owner)
         if scope.tag is None:
-            return
+            return scope
         async for jobs, _ in self._slices(scope):
             if jobs:
-                return
+                return scope
         whose = "" if scope.user == EVERYONE else f" of {scope.user}"
         raise NotFoundError(f"no job{whose} in this instance has the tag {quote(scope.tag)}")
 
     async def _slices(
-        self, scope: _Scope, after: int = 0, up_to: int = _NO_JOB
+        self, scope: Selection, after: int = 0, up_to: int = _NO_JOB
     ) -> AsyncIterator[tuple[list[JobStatus], list[str]]]:
         """Yield jobs, and the ids among them that name none. The bounds apply only to a tag."""
-        ids = list(scope.ids)
+        ids, user, instance = list(scope.ids), scope.user, scope.instance
         for first in range(0, len(ids), SLICE):
             async with self._subscriptions.throttle.slice():
                 asked = ids[first : first + SLICE]
@@ -156,35 +144,32 @@ class SelectionService:
         while scope.tag is not None:
             async with self._subscriptions.throttle.slice():
                 jobs = self._reader.statuses_of_tag(scope.tag, after, SLICE)
-                meant = [
-                    job
-                    for job in jobs
-                    if job.id <= up_to and job.parent == scope.instance
-                    if scope.user in (EVERYONE, job.user)
-                ]
+                meant = [job for job in jobs if job.parent == instance and job.id <= up_to]
+                meant = meant if user == EVERYONE else [job for job in meant if job.user == user]
             yield meant, []
             if len(jobs) < SLICE or (after := jobs[-1].id) >= up_to:
                 return
 
     async def _views(
-        self, caller: Caller, scope: _Scope, newest: int
+        self, caller: Caller, scope: Selection, newest: int
     ) -> AsyncIterator[StatusesView]:
         async for jobs, unknown in self._slices(scope, up_to=newest):
             ids, views = [job.id for job in jobs], list[JobStatusView]()
+            warnings = self._reader.warnings(jobs)
             await self._reason_lines.settled(ids)
             for id, job in zip(jobid.encode_all(ids), jobs, strict=True):
                 view: JobStatusView = {
                     "id": id,
                     "state": job.state,
                     "result": job.result,
-                    "exit_code": job.exit_code,
+                    "exit_code": job.status and exit_code(job.status),
                 }
-                if job.warnings and self._lookup.may_see_inside(caller, job):
-                    view["warnings"] = job.warnings
+                if job.id in warnings and self._lookup.may_see_inside(caller, job):
+                    view["warnings"] = warnings[job.id]
                 views.append(view)
             yield {"jobs": views, "unknown": unknown}
 
-    async def _wait(self, scope: _Scope, for_all: bool, seconds: float) -> tuple[bool, int]:
+    async def _wait(self, scope: Selection, for_all: bool, seconds: float) -> tuple[bool, int]:
         """Return whether the wait came true, and the newest job that it was judged on."""
         deadline, newest = asyncio.get_running_loop().time() + seconds, 0
         with self._subscriptions.awaiting() as awaited:
@@ -205,7 +190,7 @@ class SelectionService:
                 if scope.tag is None:  # A tag may have been given to more jobs meanwhile.
                     return True, newest
 
-    async def _to_cancel(self, caller: Caller, scope: _Scope, newest: int) -> list[int]:
+    async def _to_cancel(self, caller: Caller, scope: Selection, newest: int) -> list[int]:
         """Return the active jobs, the waiting ones first and the newest first.
 
         In that order none starts, or fails, because another has gone.

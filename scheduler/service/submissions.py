@@ -17,7 +17,7 @@ from skerry.scheduler.daemon import admission, ingest, placement
 from skerry.scheduler.daemon.daemon import Daemon
 from skerry.scheduler.host.time_slice import TimeSlice
 from skerry.scheduler.model.events import JobsSubmitted
-from skerry.scheduler.model.job import DEFAULT_URGENCY, Together
+from skerry.scheduler.model.job import Together
 from skerry.scheduler.model.reason import Reason
 from skerry.scheduler.model.submission import (
     Idempotency,
@@ -33,9 +33,13 @@ from skerry.scheduler.service.caller import Caller
 from skerry.scheduler.service.errors import InvalidError
 from skerry.scheduler.service.job_view import JobViewer
 from skerry.scheduler.service.lookup import Lookup
+from skerry.scheduler.service.queries import FitOptions, SubmitOptions
 from skerry.scheduler.store.store import Store
 
 _MOST_WARNINGS = 20
+
+# An idempotency key, and the document that a repeat must come with to get the first one's jobs.
+Retry = tuple[str, bytes] | None
 
 
 class Bulk(NamedTuple):
@@ -48,16 +52,6 @@ class Bulk(NamedTuple):
     pointer: str = ""  # to a jobspec in the caller's document, with {} for its index
 
 
-class SubmitOptions(NamedTuple):
-    """What a request says of all its jobs, beside their jobspecs."""
-
-    urgency: int = DEFAULT_URGENCY
-    tags: Sequence[str] = ()
-    instance: str | None = None  # the job that owns it, unless it is the caller's own
-    key: str | None = None  # A repeat with this idempotency key returns the first one's jobs,
-    document: bytes = b""  # provided that it comes with the same document and options.
-
-
 class SubmissionService:
     """Takes new jobs. A submission returns once its jobs are on disk."""
 
@@ -67,26 +61,29 @@ class SubmissionService:
         self._daemon, self._table, self._store = daemon, table, store
         self._lookup, self._viewer = lookup, viewer
 
-    async def submit(self, caller: Caller, jobspec: Jobspec, options: SubmitOptions) -> JobView:
+    async def submit(
+        self, caller: Caller, jobspec: Jobspec, options: SubmitOptions, retry: Retry = None
+    ) -> JobView:
         bulk = Bulk((jobspec,))
-        (id,) = await self._submit(self._submission(caller, bulk, options, "/v1/jobs"), bulk)
+        submission = self._submission(caller, bulk, options, options.tag, retry, "/v1/jobs")
+        (id,) = await self._submit(submission, bulk)
         job = self._store.reader.job(id)
         assert job is not None, f"job {id} is not in the store"
-        return self._viewer.full(job)
+        return self._viewer.view(job)
 
     async def submit_bulk(
-        self, caller: Caller, bulk: Bulk, options: SubmitOptions
+        self, caller: Caller, bulk: Bulk, options: SubmitOptions, retry: Retry = None
     ) -> SubmittedView:
-        submission = self._submission(caller, bulk, options, "/v1/jobs/bulk")
+        submission = self._submission(caller, bulk, options, options.tag, retry, "/v1/jobs/bulk")
         ids = await self._submit(submission, bulk)
         return {"ids": jobid.encode_all(ids), "warnings": self._warnings(submission)}
 
-    def fit(self, caller: Caller, bulk: Bulk, options: SubmitOptions) -> FitView:
+    def fit(self, caller: Caller, bulk: Bulk, options: FitOptions) -> FitView:
         """Say whether the jobs would start now, and change nothing.
 
         A mistake in them raises what it would in `submit_bulk`.
         """
-        submission = self._submission(caller, bulk, options, "/v1/fit")
+        submission = self._submission(caller, bulk, options)
         try:
             trials = self._try(submission, WorkBudget(limits.FIT_SECONDS).check)
         except JobFaultError as error:
@@ -103,19 +100,26 @@ class SubmissionService:
         return {"fits": all(trial.allocation for trial in trials), "results": results}
 
     def _submission(
-        self, caller: Caller, bulk: Bulk, options: SubmitOptions, operation: str
+        self,
+        caller: Caller,
+        bulk: Bulk,
+        options: FitOptions,
+        tags: Sequence[str] = (),
+        retry: Retry = None,
+        operation: str = "",
     ) -> Submission:
         """Return the submission that a request stands for, if the caller may make it."""
         parent = self._lookup.instance(caller, options.instance, owned=True)
         self._lookup.check_urgency(caller, options.urgency, parent)
-        tags = list(dict.fromkeys(options.tags))
+        tags = list(dict.fromkeys(tags))
         if len(tags) * len(bulk.jobspecs) > limits.BULK_TAGS:
             raise InvalidError(f"tags times jobs may be {limits.BULK_TAGS:,} at most")
         idempotency = None
-        if options.key:  # Digests are stored, so how they are made must never change.
+        if retry:  # Digests are stored, so how they are made must never change.
+            key, document = retry
             asked = operation + (f" in {parent}" if parent else ""), options.urgency, tags
-            digest = hashlib.sha256(repr(asked).encode() + options.document).digest()
-            idempotency = Idempotency(options.key, digest)
+            digest = hashlib.sha256(repr(asked).encode() + document).digest()
+            idempotency = Idempotency(key, digest)
         return Submission(
             jobspecs=bulk.jobspecs,
             user=caller.user,

@@ -20,21 +20,19 @@ from skerry.jobspec.errors import FormatError, quote
 from skerry.scheduler.host.time_slice import TimeSlice
 from skerry.scheduler.model.errors import ForeignCursorError
 from skerry.scheduler.model.eventlog import LogEntry
-from skerry.scheduler.model.job import exit_code
 from skerry.scheduler.model.reason import Reason
-from skerry.scheduler.model.views.jobs import ResultName
 from skerry.scheduler.store.database import LARGEST_ID
 from skerry.scheduler.store.reader import Reader
-from skerry.scheduler.store.records import WARNING_COLUMNS, warnings_of
+from skerry.scheduler.store.records import STATUS_COLUMNS, JobStatus
 
 _CURSOR = re.compile(r"([0-9a-f]{1,8})" + 4 * r"-([0-9a-f]{1,16})")
 _LEAST_ROWS = 100  # of a page that is not the last, however long its queries took to begin
 
 _SUBMISSIONS = "SELECT * FROM jobs WHERE id >= ? {} ORDER BY id"
-_STEPS = (
-    f"SELECT seq, lines, id, name, user, tags, parent, result, status, reason, {WARNING_COLUMNS}"
-    " FROM events {} CROSS JOIN jobs ON id = job WHERE seq >= ? {} ORDER BY seq"
-)
+_STEPS = f"""
+    SELECT {STATUS_COLUMNS}, seq, lines, name, tags, parent, reason
+    FROM events {{}} CROSS JOIN jobs ON id = job WHERE seq >= ? {{}} ORDER BY seq
+"""
 
 
 class Cursor(NamedTuple):
@@ -60,15 +58,6 @@ class LoggedJob(NamedTuple):
     tags: list[str]
 
 
-class Ending(NamedTuple):
-    """How a job ended."""
-
-    result: ResultName
-    exit_code: int | None
-    reason: Reason | None
-    warnings: list[str]
-
-
 class Wanted(NamedTuple):
     """Which lines to read."""
 
@@ -83,7 +72,7 @@ class Line(NamedTuple):
     job: LoggedJob
     entry: LogEntry
     cursor: Cursor  # just after this line
-    ending: Ending | None = None  # with the last line of a log
+    ending: tuple[JobStatus, Reason | None] | None = None  # with the last line of a log
 
 
 class Page(NamedTuple):
@@ -170,10 +159,9 @@ def _job_of(row: sqlite3.Row) -> LoggedJob:
     return LoggedJob(row["id"], row["user"], row["parent"] or 0, row["name"], tags)
 
 
-def _ending_of(row: sqlite3.Row) -> Ending:
-    code = None if row["status"] is None else exit_code(row["status"])
-    reason = orjson.loads(row["reason"]) if row["reason"] else None
-    return Ending(row["result"], code, reason, warnings_of(row))
+def _ending_of(row: sqlite3.Row) -> tuple[JobStatus, Reason | None]:
+    status = JobStatus(*row[: len(JobStatus.__struct_fields__)])
+    return status, orjson.loads(row["reason"] or "null")
 
 
 def _next_seq(cursor: Cursor) -> int:

@@ -3,6 +3,7 @@
 import sqlite3
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from itertools import starmap
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,12 +11,25 @@ import orjson
 
 from skerry.scheduler.model.errors import StoreError
 from skerry.scheduler.model.eventlog import LogEntry, as_lines, submission_entries
-from skerry.scheduler.model.job import HOLD_URGENCY, Dependency, Failure, JobState, Outcome, Result
+from skerry.scheduler.model.job import (
+    HOLD_URGENCY,
+    Dependency,
+    Failure,
+    JobState,
+    Outcome,
+    Result,
+    exit_code,
+)
 from skerry.scheduler.model.views.jobs import AttemptView
-from skerry.scheduler.store import records
 from skerry.scheduler.store.codec import attributes_of
 from skerry.scheduler.store.database import LARGEST_ID, SCHEMA_VERSION, migrate, scripts
-from skerry.scheduler.store.records import JOB_COLUMNS, WARNING_COLUMNS, JobRecord, JobStatus
+from skerry.scheduler.store.records import (
+    JOB_COLUMNS,
+    STATUS_COLUMNS,
+    JobRecord,
+    JobStatus,
+    job_record,
+)
 
 # SQLite uses a partial index only for a query that repeats the index's own condition.
 _ACTIVE = "state != 'INACTIVE'"
@@ -51,7 +65,6 @@ _JOB_ROWS = f"""
     JOIN jobspecs ON jobspecs.id = jobs.jobspec {_ITS_ALLOCATION}
 """
 _ONE_JOB = f"{_JOB_ROWS} WHERE jobs.id = ?"
-_STATUS_COLUMNS = f"jobs.id, user, jobs.parent, state, result, status, {WARNING_COLUMNS}"
 # In any attempt. Only the event log says whether an earlier one got as far as starting.
 _HAS_STARTED = """
     CASE WHEN started OR jobs.attempt <= (t_run IS NOT NULL) THEN started ELSE EXISTS (
@@ -96,7 +109,7 @@ class Reader:
 
     def job(self, job: int) -> JobRecord | None:
         rows = self.db.execute(_ONE_JOB, (_clamp(job),)).fetchall()
-        return records.job_record(rows[0]) if rows else None
+        return job_record(rows[0]) if rows else None
 
     def jobs(self, query: JobQuery) -> list[JobRecord]:
         """Return the jobs that pass the query, newest first."""
@@ -130,25 +143,31 @@ class Reader:
             conditions.append(f"jobs.id IN ({','.join('?' * len(query.ids))})")
             values += map(_clamp, query.ids)
         sql = f"{_JOB_ROWS} {join} WHERE {' AND '.join(conditions)} ORDER BY {key} DESC LIMIT ?"
-        return list(map(records.job_record, self.db.execute(sql, (*values, query.limit))))
+        return list(map(job_record, self.db.execute(sql, (*values, query.limit))))
 
     def statuses(self, ids: Iterable[int]) -> list[JobStatus]:
         """Return how these jobs stand, in the order given, without those that are not stored."""
-        rows = self.db.execute(
-            f"SELECT {_STATUS_COLUMNS} FROM json_each(?) AS asked"
-            " CROSS JOIN jobs ON jobs.id = asked.value",
-            (orjson.dumps([id for id in ids if id <= LARGEST_ID]).decode(),),
-        )
-        return list(map(records.job_status, rows))
+        asked = orjson.dumps([id for id in ids if id <= LARGEST_ID]).decode()
+        return self._statuses("json_each(?) AS each CROSS JOIN jobs ON jobs.id = each.value", asked)
 
     def statuses_of_tag(self, tag: str, after: int, limit: int) -> list[JobStatus]:
         """Return how the jobs with this tag stand, oldest first, from beyond the job `after`."""
+        source = "tags CROSS JOIN jobs ON jobs.id = job WHERE tag = ? AND job > ? ORDER BY job"
+        return self._statuses(f"{source} LIMIT ?", tag, after, limit)
+
+    def warnings(self, jobs: Sequence[JobStatus]) -> dict[int, list[str]]:
+        """Return the warnings of those of the jobs that have any, as few do."""
         rows = self.db.execute(
-            f"SELECT {_STATUS_COLUMNS} FROM tags CROSS JOIN jobs ON jobs.id = tags.job"
-            " WHERE tag = ? AND tags.job > ? ORDER BY tags.job LIMIT ?",
-            (tag, after, limit),
+            "SELECT jobspecs.id, summary FROM json_each(?) AS each CROSS JOIN jobspecs"
+            """ ON jobspecs.id = value WHERE NOT instr(CAST(summary AS TEXT), '"warnings":[]')""",
+            (orjson.dumps(list({job.jobspec_id for job in jobs})).decode(),),
         )
-        return list(map(records.job_status, rows))
+        at_submission = {id: orjson.loads(summary)["warnings"] for id, summary in rows}
+        return {
+            job.id: at_submission.get(job.jobspec_id, []) + orjson.loads(job.notes or "[]")
+            for job in jobs
+            if job.notes or job.jobspec_id in at_submission
+        }
 
     def ended_since(self, seq: int) -> set[int]:
         """Return the inactive jobs that have logged anything after that row of `events`."""
@@ -216,7 +235,18 @@ class Reader:
             " WHERE job = ? ORDER BY attempt",
             (job,),
         )
-        return list(map(records.attempt_view, rows))
+        return [
+            {
+                "attempt": row["attempt"],
+                "t_run": row["t_run"],
+                "t_end": row["t_end"],
+                "result": row["result"],
+                "exit_code": row["status"] and exit_code(row["status"]),
+                "reason": orjson.loads(row["reason"]),
+                "placement": orjson.loads(row["placement"] or "[]"),
+            }
+            for row in rows
+        ]
 
     def document(self, jobspec_id: int) -> bytes:
         return bytes(self._value("SELECT document FROM jobspecs WHERE id = ?", jobspec_id))
@@ -262,6 +292,11 @@ class Reader:
     def last_seq(self) -> int:
         """Return the number of the last row of `events`, also if that row has been deleted."""
         return self._value("SELECT seq FROM sqlite_sequence WHERE name = 'events'") or 0
+
+    def _statuses(self, source: str, *values: object) -> list[JobStatus]:
+        rows = self.db.execute(f"SELECT {STATUS_COLUMNS} FROM {source}", values)
+        rows.row_factory = None
+        return list(starmap(JobStatus, rows))
 
     def _value(self, sql: str, *values: object) -> Any:
         row = self.db.execute(sql, values).fetchone()

@@ -4,26 +4,19 @@ import sqlite3
 from math import inf
 from typing import NamedTuple
 
+import msgspec
 import orjson
 
 from skerry.jobspec import jobid
 from skerry.scheduler.model.job import JobAttributes, exit_code, expiration
 from skerry.scheduler.model.reason import Reason
-from skerry.scheduler.model.views.jobs import (
-    AttemptView,
-    PublicJobFields,
-    ResultName,
-    StateName,
-    UsageView,
-)
+from skerry.scheduler.model.views.jobs import PublicJobFields, ResultName, StateName, UsageView
 from skerry.scheduler.store.codec import decode_attributes
 
-# Few jobs have warnings, and only of those is the summary fetched.
-WARNING_COLUMNS = """notes, (
-    SELECT summary FROM jobspecs
-    WHERE jobspecs.id = jobs.jobspec AND NOT instr(CAST(summary AS TEXT), '"warnings":[]')
-) AS warned"""
-
+STATUS_COLUMNS = """
+    jobs.id, user, coalesce(jobs.parent, 0), state, CASE state WHEN 'INACTIVE' THEN result END,
+    CASE state WHEN 'INACTIVE' THEN status END, jobspec, notes
+"""
 JOB_COLUMNS = """
     jobs.id, jobspec, uid, tags, notes, duration, urgency, unheld_urgency, unconfirmed, state,
     jobs.attempt, t_submit, t_run, t_inactive, result, status, reason, usage,
@@ -55,16 +48,17 @@ class JobRecord(NamedTuple):
     nslots: int | None
 
 
-class JobStatus(NamedTuple):
-    """As much of a `JobRecord` as says how the job stands. It is far cheaper to read."""
+class JobStatus(msgspec.Struct, gc=False):
+    """How a job stands: a row of `STATUS_COLUMNS` as it is, since a request may read millions."""
 
     id: int
     user: str
     parent: int
     state: StateName
     result: ResultName | None
-    exit_code: int | None
-    warnings: list[str]
+    status: int | None  # as `wait` gives it
+    jobspec_id: int
+    notes: bytes | None  # the warnings that it has had since its submission, as JSON
 
 
 def job_record(row: sqlite3.Row) -> JobRecord:
@@ -79,7 +73,7 @@ def job_record(row: sqlite3.Row) -> JobRecord:
         "user": attributes.user,
         "state": state,
         "result": result if state == "INACTIVE" else None,
-        "exit_code": _exit_code(status) if state == "INACTIVE" else None,
+        "exit_code": status and exit_code(status) if state == "INACTIVE" else None,
         "t_submit": t_submit,
         "t_run": t_run,
         "t_inactive": t_inactive,
@@ -115,35 +109,3 @@ def job_record(row: sqlite3.Row) -> JobRecord:
         ending=orjson.loads(reason) if reason and result else None,
         nslots=nslots,
     )
-
-
-def job_status(row: sqlite3.Row) -> JobStatus:
-    """Decode a row that has the columns of a `JobStatus`, with `WARNING_COLUMNS` last."""
-    id, user, parent, state, result, status, notes, warned = row
-    warnings = warnings_of(row) if notes or warned else []
-    if state != "INACTIVE":
-        return JobStatus(id, user, parent or 0, state, None, None, warnings)
-    return JobStatus(id, user, parent or 0, state, result, _exit_code(status), warnings)
-
-
-def attempt_view(row: sqlite3.Row) -> AttemptView:
-    """Decode a row of `attempts` that is joined with its allocation."""
-    return {
-        "attempt": row["attempt"],
-        "t_run": row["t_run"],
-        "t_end": row["t_end"],
-        "result": row["result"],
-        "exit_code": _exit_code(row["status"]),
-        "reason": orjson.loads(row["reason"]),
-        "placement": orjson.loads(row["placement"] or "[]"),
-    }
-
-
-def warnings_of(row: sqlite3.Row) -> list[str]:
-    """Return the warnings in a row that has `WARNING_COLUMNS`."""
-    at_submission = orjson.loads(row["warned"])["warnings"] if row["warned"] else []
-    return [*at_submission, *orjson.loads(row["notes"] or "[]")]
-
-
-def _exit_code(status: int | None) -> int | None:
-    return None if status is None else exit_code(status)

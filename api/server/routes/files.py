@@ -5,14 +5,15 @@ from functools import cache
 from importlib import resources
 from pathlib import PurePath
 
-from fastapi import Request, Response
+from starlette.requests import Request
+from starlette.responses import Response
 
 from skerry.api.server.auth import PAGE_FILES
-from skerry.api.server.routing import make_router
+from skerry.api.server.routing import Router
 from skerry.jobspec.errors import quote
 from skerry.scheduler.service.errors import NotFoundError
 
-router = make_router(None)
+route = Router(None)
 
 _PAGES = {"/": "index.html", "/docs": "docs.html"}
 _MEDIA_TYPES = {
@@ -31,9 +32,9 @@ _PAGE_POLICY = f"{_POLICY}; require-trusted-types-for 'script'; trusted-types 'n
 _DOCS_POLICY = f"{_POLICY} data:"
 
 
-@router.get("/")
-@router.get("/docs")
-@router.get(PAGE_FILES + "{name}")
+@route("GET /")
+@route("GET /docs")
+@route(f"GET {PAGE_FILES}{{name}}")
 async def get_file(request: Request) -> Response:
     path = request.scope["path"]
     name = _PAGES.get(path) or path.removeprefix(PAGE_FILES)

@@ -4,84 +4,37 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable
 from typing import Annotated, TypeVar
 
-import fastapi
 import orjson
-from fastapi import Header, Request, Response
-from fastapi.responses import StreamingResponse
 from pydantic import Field
-from starlette.requests import ClientDisconnect
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response, StreamingResponse
 
 from skerry.api.server import bodies
 from skerry.api.server.bodies import JobUpdate, SelectionRequest, WaitRequest
 from skerry.api.server.body_limits import decode
-from skerry.api.server.routing import (
-    CallerDep,
-    Flag,
-    InstanceQuery,
-    JobspecDocument,
-    Json,
-    JsonStream,
-    Query,
-    ServicesDep,
-    Several,
-    StoredJobspec,
-    Within,
-    body,
-    make_router,
-    raw_body,
-)
+from skerry.api.server.routing import Header, Json, JsonStream, Router
 from skerry.jobspec.rset import ResourceSet
-from skerry.scheduler.model.job import DEFAULT_URGENCY, HOLD_URGENCY, MAX_URGENCY
-from skerry.scheduler.model.views.jobs import (
-    AttemptsView,
-    CanceledView,
-    FailuresView,
-    FitView,
-    JobPageView,
-    JobView,
-    ProcessesView,
-    ReapedView,
-    StatusesView,
-    SubmittedView,
-    WaitedView,
-)
-from skerry.scheduler.service.jobs import JobFilter
+from skerry.scheduler.model.job import HOLD_URGENCY
+from skerry.scheduler.model.views import jobs as views
+from skerry.scheduler.service import queries
+from skerry.scheduler.service.bundle import Services
+from skerry.scheduler.service.caller import Caller
+from skerry.scheduler.service.queries import Flag, InstanceQuery, Query, SubmitOptions
 from skerry.scheduler.service.selections import Sliced, View
-from skerry.scheduler.service.submissions import SubmitOptions
 
-router = make_router("jobs", "/v1")
+route = Router("jobs")
 
 T = TypeVar("T")
 
 
-class _FitQuery(InstanceQuery):
-    urgency: int = Field(DEFAULT_URGENCY, ge=HOLD_URGENCY, le=MAX_URGENCY)
-    """0 holds the job."""
-
-
-class _SubmitQuery(_FitQuery):
-    tag: list[Annotated[str, Field(min_length=1, max_length=255)]] = Field([], max_length=32)
-
-    def options(self, key: str | None, document: bytes) -> SubmitOptions:
-        return SubmitOptions(self.urgency, self.tag, self.instance, key, document)
-
-
-class _ListQuery(InstanceQuery):
-    state: Several = Field([])
-    id: Several = Field([])
-    name: str | None = None
-    tag: str | None = None
-    user: str | None = None
-    queue: str | None = None
-    tree: Flag = False
-    """Also list the jobs of nested instances, which otherwise only `id` finds."""
-    limit: int = Field(100, ge=1)
-    cursor: str | None = None
-    """The `next` of the previous page."""
+class _WaitQuery(Query):
+    wait: float = Field(0, ge=0, allow_inf_nan=False)
+    """Reply as soon as the job is inactive, or after this many seconds: 3,600 at most."""
 
 
 class _OutputQuery(Query):
     offset: int = Field(0, ge=0, lt=2**62)
+    """In bytes. If the daemon stops, the connection breaks instead of ending: resume with this."""
     follow: Flag = False
     """Go on until the job is inactive."""
 
@@ -102,67 +55,55 @@ class EventLog(Response):
     media_type = "application/x-ndjson"
 
 
-Key = Annotated[str | None, Header(alias="Idempotency-Key", min_length=1, max_length=255)]
-Submit = Annotated[_SubmitQuery, fastapi.Query()]
-Position = Annotated[_OutputQuery, fastapi.Query()]
-Selected = Annotated[SelectionRequest, body(SelectionRequest)]
+_REPLAY = (
+    "Makes a retry safe: a replay returns the same jobs, also after a restart. The same key with "
+    "another body or query gets 422. Each user has their own keys."
+)
+Key = Annotated[str | None, Field(min_length=1, max_length=255), Header("Idempotency-Key", _REPLAY)]
+OneJob = Annotated[bytes, bodies.JobspecDocument]
+Jobs = Annotated[bytes, bodies.BulkRequest]
+Trial = Annotated[bytes, bodies.FitRequest]
 
 
-@router.post("/jobs", status_code=201)
+@route("POST /v1/jobs", 201)
 async def submit_job(
-    services: ServicesDep,
-    caller: CallerDep,
-    query: Submit,
-    document: Annotated[bytes, raw_body(JobspecDocument)],
-    key: Key = None,
-) -> Json[JobView]:
+    services: Services, caller: Caller, query: SubmitOptions, body: OneJob, key: Key
+) -> Json[views.JobView]:
     """Submit a jobspec or its short form, in JSON or YAML. The reply comes once it is on disk."""
-    jobspec = await decode(document, bodies.read_jobspec)
-    job = await services.submissions.submit(caller, jobspec, query.options(key, document))
+    jobspec = await decode(body, bodies.read_jobspec)
+    job = await services.submissions.submit(caller, jobspec, query, (key, body) if key else None)
     return Json(job, 201, {"Location": f"/v1/jobs/{job['id']}"})
 
 
-@router.post("/jobs/bulk", status_code=201)
+@route("POST /v1/jobs/bulk", 201)
 async def submit_jobs(
-    services: ServicesDep,
-    caller: CallerDep,
-    query: Submit,
-    document: Annotated[bytes, raw_body(bodies.BulkRequest)],
-    key: Key = None,
-) -> Json[SubmittedView]:
+    services: Services, caller: Caller, query: SubmitOptions, body: Jobs, key: Key
+) -> Json[views.SubmittedView]:
     """Submit a list of `jobspecs`, or `copies` of one `jobspec`: all of them, or none."""
-    bulk, options = await decode(document, bodies.read_bulk), query.options(key, document)
-    return Json(await services.submissions.submit_bulk(caller, bulk, options), 201)
+    bulk, retry = await decode(body, bodies.read_bulk), (key, body) if key else None
+    return Json(await services.submissions.submit_bulk(caller, bulk, query, retry), 201)
 
 
-@router.post("/fit")
+@route("POST /v1/fit")
 async def fit_jobs(
-    services: ServicesDep,
-    caller: CallerDep,
-    query: Annotated[_FitQuery, fastapi.Query()],
-    document: Annotated[bytes, raw_body(bodies.FitRequest)],
-) -> Json[FitView]:
+    services: Services, caller: Caller, query: queries.FitOptions, body: Trial
+) -> Json[views.FitView]:
     """Say whether these would start now, if they were sent to `/v1/jobs/bulk`. Changes nothing."""
-    options = SubmitOptions(query.urgency, instance=query.instance)
-    return Json(services.submissions.fit(caller, await decode(document, bodies.read_fit), options))
+    return Json(services.submissions.fit(caller, await decode(body, bodies.read_fit), query))
 
 
-@router.post("/jobs/status")
+@route("POST /v1/jobs/status")
 async def get_job_statuses(
-    services: ServicesDep, caller: CallerDep, query: Within, asked: Selected
-) -> JsonStream[StatusesView]:
+    services: Services, caller: Caller, query: InstanceQuery, asked: SelectionRequest
+) -> JsonStream[views.StatusesView]:
     """The state, result and exit code of the jobs with these `ids`, or of yours with a `tag`."""
     return _streamed(await services.selections.status(caller, asked.selection, query.instance))
 
 
-@router.post("/jobs/wait")
+@route("POST /v1/jobs/wait")
 async def wait_for_jobs(
-    request: Request,
-    services: ServicesDep,
-    caller: CallerDep,
-    query: Within,
-    asked: Annotated[WaitRequest, body(WaitRequest)],
-) -> JsonStream[WaitedView]:
+    request: Request, services: Services, caller: Caller, query: InstanceQuery, asked: WaitRequest
+) -> JsonStream[views.WaitedView]:
     """Their status, once `all` or `any` are inactive (then `done` is true) or after `timeout`."""
     waiting = services.selections.wait(
         caller, asked.selection, query.instance, for_all=asked.until == "all", seconds=asked.timeout
@@ -170,57 +111,57 @@ async def wait_for_jobs(
     return _streamed(await _while_connected(request, waiting))
 
 
-@router.post("/jobs/cancel")
+@route("POST /v1/jobs/cancel")
 async def cancel_jobs(
-    services: ServicesDep, caller: CallerDep, query: Within, asked: Selected
-) -> JsonStream[CanceledView]:
-    """Cancel those that are active, and count them in `canceled`. None, if any is forbidden."""
+    services: Services, caller: Caller, query: InstanceQuery, asked: SelectionRequest
+) -> JsonStream[views.CanceledView]:
+    """Cancel those that are active. If any is not yours, none is: the 403 has `forbidden`.
+
+    Waiting jobs go first and the newest first, so none starts or fails because another has gone.
+    Up to 1,000 are one commit. More take several, and the reply comes after the last.
+    """
     return _streamed(await services.selections.cancel(caller, asked.selection, query.instance))
 
 
-@router.get("/jobs")
+@route("GET /v1/jobs")
 async def list_jobs(
-    services: ServicesDep, caller: CallerDep, query: Annotated[_ListQuery, fastapi.Query()]
-) -> Json[JobPageView]:
+    services: Services, caller: Caller, query: queries.JobFilter
+) -> Json[views.JobPageView]:
     """Newest first, at most 1,000 a page. Pass the reply's `next` as `cursor` for more."""
-    return Json(services.jobs.page(caller, JobFilter(**dict(query))))
+    return Json(services.jobs.page(caller, query))
 
 
-@router.get("/jobs/{id}")
+@route("GET /v1/jobs/{id}")
 async def get_job(
-    request: Request,
-    services: ServicesDep,
-    caller: CallerDep,
-    id: str,
-    wait: Annotated[float, fastapi.Query(ge=0, allow_inf_nan=False)] = 0,
-) -> Json[JobView]:
-    """With `wait`, the reply comes when the job is inactive, or after that many seconds."""
-    job = services.jobs.get(caller, id, wait)
-    return Json(await (_while_connected(request, job) if wait else job))
+    request: Request, services: Services, caller: Caller, id: str, query: _WaitQuery
+) -> Json[views.JobView]:
+    """A job, in any instance. An id is F58 with an ASCII `f`; decimal, hex and dothex do too."""
+    job = services.jobs.get(caller, id, query.wait)
+    return Json(await (_while_connected(request, job) if query.wait else job))
 
 
-@router.patch("/jobs/{id}")
+@route("PATCH /v1/jobs/{id}")
 async def update_job(
-    services: ServicesDep, caller: CallerDep, id: str, new: Annotated[JobUpdate, body(JobUpdate)]
-) -> Json[JobView]:
+    services: Services, caller: Caller, id: str, new: JobUpdate
+) -> Json[views.JobView]:
     """Change a waiting job's urgency, its time limit, or both."""
     return Json(await services.jobs.update(caller, id, new.urgency, new.duration))
 
 
-@router.post("/jobs/{id}/cancel")
-async def cancel_job(services: ServicesDep, caller: CallerDep, id: str) -> Json[JobView]:
+@route("POST /v1/jobs/{id}/cancel")
+async def cancel_job(services: Services, caller: Caller, id: str) -> Json[views.JobView]:
     """SIGTERM, then SIGKILL. Harmless if the job has ended."""
     return Json(await services.jobs.cancel(caller, id))
 
 
-@router.post("/jobs/{id}/hold")
-async def hold_job(services: ServicesDep, caller: CallerDep, id: str) -> Json[JobView]:
+@route("POST /v1/jobs/{id}/hold")
+async def hold_job(services: Services, caller: Caller, id: str) -> Json[views.JobView]:
     """Keep a waiting job from starting. Its urgency becomes 0."""
     return Json(await services.jobs.update(caller, id, HOLD_URGENCY))
 
 
-@router.post("/jobs/{id}/release")
-async def release_job(services: ServicesDep, caller: CallerDep, id: str) -> Json[JobView]:
+@route("POST /v1/jobs/{id}/release")
+async def release_job(services: Services, caller: Caller, id: str) -> Json[views.JobView]:
     """Give a held job back the urgency that it had. Refused if it is not held.
 
     A job that a backup has brought back needs an admin, and gets the urgency that it had then.
@@ -228,58 +169,58 @@ async def release_job(services: ServicesDep, caller: CallerDep, id: str) -> Json
     return Json(await services.jobs.release(caller, id))
 
 
-@router.post("/jobs/{id}/acknowledge")
-async def acknowledge_job(services: ServicesDep, caller: CallerDep, id: str) -> Json[JobView]:
+@route("POST /v1/jobs/{id}/acknowledge")
+async def acknowledge_job(services: Services, caller: Caller, id: str) -> Json[views.JobView]:
     """Keep an ended job from failing its instance's script, or a later `wait --all` there."""
     return Json(await services.jobs.acknowledge(caller, id))
 
 
-@router.get("/jobs/{id}/jobspec")
-async def get_jobspec(services: ServicesDep, caller: CallerDep, id: str) -> Json[StoredJobspec]:
+@route("GET /v1/jobs/{id}/jobspec")
+async def get_jobspec(services: Services, caller: Caller, id: str) -> Json[bodies.StoredJobspec]:
     """The job's jobspec, in the canonical form in which it is stored."""
     return Json(orjson.Fragment(services.jobs.jobspec(caller, id)))
 
 
-@router.get("/jobs/{id}/R")
-async def get_resource_set(services: ServicesDep, caller: CallerDep, id: str) -> Json[ResourceSet]:
-    """What the job was granted, as Flux's R version 1."""
+@route("GET /v1/jobs/{id}/R")
+async def get_resource_set(services: Services, caller: Caller, id: str) -> Json[ResourceSet]:
+    """What the job was granted, as Flux's R version 1. 404 until then."""
     return Json(services.jobs.resource_set(caller, id))
 
 
-@router.get("/jobs/{id}/attempts")
-async def list_attempts(services: ServicesDep, caller: CallerDep, id: str) -> Json[AttemptsView]:
+@route("GET /v1/jobs/{id}/attempts")
+async def list_attempts(services: Services, caller: Caller, id: str) -> Json[views.AttemptsView]:
     """Each time that the job ran, oldest first."""
     return Json(services.jobs.attempts(caller, id))
 
 
-@router.get("/jobs/{id}/processes")
-async def list_processes(services: ServicesDep, caller: CallerDep, id: str) -> Json[ProcessesView]:
+@route("GET /v1/jobs/{id}/processes")
+async def list_processes(services: Services, caller: Caller, id: str) -> Json[views.ProcessesView]:
     """The CPUs and GPUs that each of the job's processes is on, its placement, and its usage."""
-    return Json(await services.jobs.processes(caller, id))
+    return Json(await services.nodes.processes(caller, id))
 
 
-@router.get("/jobs/{id}/eventlog")
-async def get_eventlog(services: ServicesDep, caller: CallerDep, id: str) -> EventLog:
+@route("GET /v1/jobs/{id}/eventlog")
+async def get_eventlog(services: Services, caller: Caller, id: str) -> EventLog:
     """The job's event log."""
     return EventLog(services.jobs.eventlog(caller, id))
 
 
-@router.get("/jobs/{id}/stdout")
-async def get_stdout(services: ServicesDep, caller: CallerDep, id: str, query: Position) -> Output:
-    """The job's standard output, from `offset` on."""
-    return Output(services.jobs.output(caller, id, "stdout", query.offset, follow=query.follow))
+@route("GET /v1/jobs/{id}/stdout")
+async def get_stdout(services: Services, caller: Caller, id: str, query: _OutputQuery) -> Output:
+    """Standard output, from `offset` on. 409, with the path, if it is redirected."""
+    return Output(services.output.read(caller, id, "stdout", query.offset, follow=query.follow))
 
 
-@router.get("/jobs/{id}/stderr")
-async def get_stderr(services: ServicesDep, caller: CallerDep, id: str, query: Position) -> Output:
-    """The job's standard error, from `offset` on."""
-    return Output(services.jobs.output(caller, id, "stderr", query.offset, follow=query.follow))
+@route("GET /v1/jobs/{id}/stderr")
+async def get_stderr(services: Services, caller: Caller, id: str, query: _OutputQuery) -> Output:
+    """Standard error, from `offset` on. 409, with the path, if it is redirected."""
+    return Output(services.output.read(caller, id, "stderr", query.offset, follow=query.follow))
 
 
-@router.get("/instance/failures")
+@route("GET /v1/instance/failures")
 async def list_failures(
-    services: ServicesDep, caller: CallerDep, query: Within
-) -> Json[FailuresView]:
+    services: Services, caller: Caller, query: InstanceQuery
+) -> Json[views.FailuresView]:
     """The jobs of a nested or private instance that did not complete. Null in a shared one.
 
     Those that its script has canceled are left out.
@@ -287,17 +228,15 @@ async def list_failures(
     return Json(services.jobs.failures(caller, query.instance))
 
 
-@router.post("/instance/failures/reap")
+@route("POST /v1/instance/failures/reap")
 async def reap_failures(
-    services: ServicesDep,
-    caller: CallerDep,
-    document: Annotated[bytes, raw_body(bodies.ReapRequest)],
-) -> Json[ReapedView]:
+    services: Services, caller: Caller, body: Annotated[bytes, bodies.ReapRequest]
+) -> Json[views.ReapedView]:
     """Say that the caller has waited for these `ids`, so that they do not fail its script.
 
     It counts only from an instance's script, or from a job of that instance.
     """
-    await services.selections.reap(caller, await decode(document, bodies.read_reaped))
+    await services.selections.reap(caller, await decode(body, bodies.read_reaped))
     return Json({})
 
 

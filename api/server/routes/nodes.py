@@ -1,28 +1,19 @@
 """The routes about hardware: the listing of resources, the caller's instance, and each node."""
 
-from typing import Annotated, Literal
+from typing import Literal
 
-import fastapi
-from fastapi.responses import PlainTextResponse
-from pydantic import Field
+from starlette.responses import PlainTextResponse
 
-from skerry.api.server.routing import (
-    Body,
-    CallerDep,
-    InstanceQuery,
-    Json,
-    OptionalCallerDep,
-    ServicesDep,
-    Within,
-    body,
-    make_router,
-)
+from skerry.api.server.bodies import DrainRequest
+from skerry.api.server.routing import Json, Router
 from skerry.api.text.resource_text import render_resources
 from skerry.jobspec.rset import ResourceSet
 from skerry.scheduler.model.views import nodes as views
-from skerry.scheduler.service import limits
+from skerry.scheduler.service.bundle import Services
+from skerry.scheduler.service.caller import Caller
+from skerry.scheduler.service.queries import InstanceQuery
 
-router = make_router("resources", "/v1")
+route = Router("resources")
 
 
 class ResourcesQuery(InstanceQuery):
@@ -32,17 +23,9 @@ class ResourcesQuery(InstanceQuery):
     """Besides the listing, there are Flux's R, Fluxion's graph, and text for people."""
 
 
-class DrainRequest(Body, json_schema_extra={"examples": [{"reason": "a bad fan"}]}):
-    """Why a node is drained."""
-
-    reason: str | None = Field(None, max_length=limits.DRAIN_REASON)
-
-
-@router.get("/resources")
+@route("GET /v1/resources")
 async def list_resources(
-    services: ServicesDep,
-    caller: OptionalCallerDep,
-    query: Annotated[ResourcesQuery, fastapi.Query()],
+    services: Services, caller: Caller | None, query: ResourcesQuery
 ) -> (
     Json[views.ResourceListingView] | Json[ResourceSet] | Json[views.GraphView] | PlainTextResponse
 ):
@@ -62,50 +45,48 @@ async def list_resources(
             return PlainTextResponse(render_resources(listing))
 
 
-@router.get("/instance")
+@route("GET /v1/instance")
 async def get_instance(
-    services: ServicesDep, caller: CallerDep, query: Within
+    services: Services, caller: Caller, query: InstanceQuery
 ) -> Json[views.InstanceView]:
     """The instance that the caller is talking to. The top one has no id, and depth 0."""
     return Json(services.nodes.instance(caller, query.instance))
 
 
-@router.get("/nodes/{name}")
+@route("GET /v1/nodes/{name}")
 async def get_node(
-    services: ServicesDep, caller: CallerDep, name: str, query: Within
+    services: Services, caller: Caller, name: str, query: InstanceQuery
 ) -> Json[views.NodeWithJobsView]:
     """The node as `/v1/resources` has it, and the jobs that hold its hardware."""
     return Json(services.nodes.node(caller, name, query.instance))
 
 
-@router.post("/nodes/{name}/drain")
+@route("POST /v1/nodes/{name}/drain", admin_to="drain a node")
 async def drain_node(
-    services: ServicesDep,
-    caller: CallerDep,
-    name: str,
-    drain: Annotated[DrainRequest, body(DrainRequest, required=False)],
+    services: Services, caller: Caller, name: str, drain: DrainRequest
 ) -> Json[views.NodeView]:
     """Start no more jobs on the node. Those that run there carry on."""
     return Json(await services.nodes.drain(caller, name, drain.reason))
 
 
-@router.post("/nodes/{name}/undrain")
-async def undrain_node(services: ServicesDep, caller: CallerDep, name: str) -> Json[views.NodeView]:
+@route("POST /v1/nodes/{name}/undrain")
+async def undrain_node(services: Services, caller: Caller, name: str) -> Json[views.NodeView]:
     """Put the node and its drained GPUs back in service."""
     return Json(await services.nodes.undrain(caller, name))
 
 
-@router.post("/nodes/{name}/rescan")
-async def rescan_node(services: ServicesDep, caller: CallerDep, name: str) -> Json[views.NodeView]:
+@route("POST /v1/nodes/{name}/rescan")
+async def rescan_node(services: Services, caller: Caller, name: str) -> Json[views.NodeView]:
     """Discover the node's hardware again. Its jobs carry on. 409 in a rehearsal."""
     return Json(await services.nodes.rescan(caller, name))
 
 
-@router.delete("/nodes/{name}", responses={202: {"description": "It goes once its jobs end."}})
-async def remove_node(services: ServicesDep, caller: CallerDep, name: str) -> Json[views.NodeView]:
+@route("DELETE /v1/nodes/{name}", accepted="It goes once its jobs end.")
+async def remove_node(services: Services, caller: Caller, name: str) -> Json[views.NodeView]:
     """Take an agent's node out of the cluster for good. If it is down, its jobs fail now.
 
-    409 if it is connected and runs jobs, or is the daemon's own.
+    It needs an admin, as every change to a node does. 409 if the node is connected and runs jobs,
+    or is the daemon's own.
     """
     node = await services.nodes.remove(caller, name)
     return Json(node, 200 if node["state"] == "removed" else 202)

@@ -2,14 +2,15 @@
 
 from typing import Literal
 
-from fastapi import Response
-from fastapi.responses import StreamingResponse
+from starlette.responses import Response, StreamingResponse
 from typing_extensions import TypedDict
 
-from skerry.api.server.routing import CallerDep, Json, ServicesDep, make_router
+from skerry.api.server.routing import Json, Router
 from skerry.jobspec.validator import schema
+from skerry.scheduler.service.bundle import Services
+from skerry.scheduler.service.caller import Caller
 
-router = make_router("service")
+route = Router("service")
 
 
 class HealthView(TypedDict):
@@ -30,27 +31,27 @@ class DatabaseFile(StreamingResponse):
     media_type = "application/vnd.sqlite3"
 
 
-@router.get("/healthz")
-@router.head("/healthz", include_in_schema=False)
+@route("GET /healthz")
+@route("HEAD /healthz")
 async def check_health() -> Json[HealthView]:
     """Answer as long as the daemon serves requests."""
     return Json({"status": "ok"})
 
 
-@router.get("/metrics")
-async def get_metrics(services: ServicesDep) -> Metrics:
+@route("GET /metrics")
+async def get_metrics(services: Services) -> Metrics:
     """The metrics, for Prometheus. A read-only token will do."""
     return Metrics(await services.operations.metrics())
 
 
-@router.get("/v1/backup")
-async def get_backup(services: ServicesDep, caller: CallerDep) -> DatabaseFile:
+@route("GET /v1/backup")
+async def get_backup(services: Services, caller: Caller) -> DatabaseFile:
     """A consistent copy of the database, without output, for an admin. Jobs carry on meanwhile."""
     size, chunks = await services.operations.backup(caller)
     return DatabaseFile(chunks, headers={"Content-Length": str(size)})
 
 
-@router.get("/v1/schema/jobspec")
+@route("GET /v1/schema/jobspec")
 async def get_jobspec_schema() -> Json[dict[str, object]]:
     """The JSON Schema of a jobspec and its short form."""
     return Json(schema())

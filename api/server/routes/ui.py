@@ -3,33 +3,25 @@
 They are no part of the API: the page and the daemon come in one package and change together.
 """
 
-import time
 from contextlib import suppress
 from typing import Annotated, Literal
 
-import fastapi
 import yaml
-from fastapi import Response
 from pydantic import Field
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.responses import Response
 
 from skerry.api.server import bodies
+from skerry.api.server.bodies import JobspecDocument
 from skerry.api.server.body_limits import decode
-from skerry.api.server.routing import (
-    CallerDep,
-    InstanceQuery,
-    JobspecDocument,
-    Json,
-    Query,
-    ServicesDep,
-    make_router,
-    raw_body,
-)
+from skerry.api.server.routing import Json, Router
 from skerry.jobspec.errors import Fault, JobspecError
 from skerry.scheduler.model.views.nodes import NodeWithJobsView
 from skerry.scheduler.model.views.page import DraftView, LineFault, MapView, TiesView, TimelineView
+from skerry.scheduler.service.bundle import Services
+from skerry.scheduler.service.caller import Caller
+from skerry.scheduler.service.queries import InstanceQuery, Query
 
-router = make_router(None, "/ui")
+route = Router(None)
 
 _LOCATED_BYTES = 8 << 10  # A draft's lines take a second reading, whose depth only this bounds.
 
@@ -51,43 +43,39 @@ class _TailQuery(Query):
     after: int = Field(0, ge=0, lt=2**62)
 
 
-@router.get("/map")
-async def get_map(
-    services: ServicesDep, caller: CallerDep, query: Annotated[_MapQuery, fastapi.Query()]
-) -> Json[MapView]:
+@route("GET /ui/map")
+async def get_map(services: Services, caller: Caller, query: _MapQuery) -> Json[MapView]:
     return Json(services.page.map(caller, query.instance, query.known))
 
 
-@router.get("/nodes")
+@route("GET /ui/nodes")
 async def get_nodes(
-    services: ServicesDep, caller: CallerDep, query: Annotated[_NodesQuery, fastapi.Query()]
+    services: Services, caller: Caller, query: _NodesQuery
 ) -> Json[dict[str, list[NodeWithJobsView]]]:
     return Json({"nodes": services.nodes.nodes(caller, query.name, query.instance)})
 
 
-@router.get("/timeline")
+@route("GET /ui/timeline")
 async def get_timeline(
-    services: ServicesDep, caller: CallerDep, query: Annotated[_TimelineQuery, fastapi.Query()]
+    services: Services, caller: Caller, query: _TimelineQuery
 ) -> Json[TimelineView]:
     return Json(await services.page.timeline(caller, query.instance, query.seconds))
 
 
-@router.get("/jobs/{id}/ties")
-async def get_ties(services: ServicesDep, caller: CallerDep, id: str) -> Json[TiesView]:
+@route("GET /ui/jobs/{id}/ties")
+async def get_ties(services: Services, caller: Caller, id: str) -> Json[TiesView]:
     return Json(services.page.ties(caller, id))
 
 
-@router.get("/jobs/{id}/tail")
-async def get_tail(
-    services: ServicesDep, caller: CallerDep, id: str, query: Annotated[_TailQuery, fastapi.Query()]
-) -> Response:
-    offset, data = await services.page.tail(caller, id, query.stream, query.after)
+@route("GET /ui/jobs/{id}/tail")
+async def get_tail(services: Services, caller: Caller, id: str, query: _TailQuery) -> Response:
+    offset, data = await services.output.tail(caller, id, query.stream, query.after)
     headers = {"X-Offset": str(offset), "X-Content-Type-Options": "nosniff"}
     return Response(data, 200, headers, "application/octet-stream")
 
 
-@router.post("/draft")
-async def check_draft(text: Annotated[bytes, raw_body(JobspecDocument)]) -> Json[DraftView]:
+@route("POST /ui/draft")
+async def check_draft(text: Annotated[bytes, JobspecDocument]) -> Json[DraftView]:
     return Json(await decode(text, _read_draft))
 
 
@@ -121,26 +109,3 @@ def _line(node: yaml.Node | None, pointer: str) -> int | None:
             break
         line, node = entry[0].start_mark.line + 1, entry[1]
     return line
-
-
-class CostHeader:
-    """Middleware that tells the page what each request cost the daemon, so that it can pace itself.
-
-    The page cannot time them: most of what it would see is the network, and waiting for a turn.
-    """
-
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if (b"x-skerry-page", b"1") not in scope["headers"]:
-            return await self._app(scope, receive, send)
-        began = time.thread_time()
-
-        async def send_with_cost(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                cost = b"x-cpu-ms", b"%.1f" % (1000 * (time.thread_time() - began))
-                message = {**message, "headers": [*message["headers"], cost]}
-            await send(message)
-
-        return await self._app(scope, receive, send_with_cost)

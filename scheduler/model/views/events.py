@@ -18,7 +18,8 @@ class EventView(TypedDict):
     name: EventName
     """`submit` is always first, and `clean` last. A later release may add names."""
     context: Context
-    """As in Flux's RFC 21. Of another's job, only `type`, `severity`, `status` and `urgency`."""
+    """As in Flux's RFC 21: `exception` has `type` and `note`, and `finish` the wait `status`.
+    Of another's job, only `type`, `severity`, `status` and `urgency`."""
     job_name: str
     user: str
     tags: NotRequired[list[str]]
@@ -42,5 +43,6 @@ class NoticeView(TypedDict):
     timestamp: float
     """Seconds since 1970."""
     name: Literal["nodes", "gap"]
-    """After `nodes`, read /v1/resources again. After `gap`, ask for your jobs' status."""
+    """After `nodes`, read /v1/resources again. It is not stored, nor sent with a `job`, `tag` or
+    `user` filter. After `gap`, which no filter hides, ask for your jobs' status."""
     message: NotRequired[str]

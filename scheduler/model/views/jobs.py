@@ -47,21 +47,27 @@ class PlacementView(TypedDict):
     gpus: list[GrantedGpuView]
     mig: list[GrantedSliceView]
     memory: NotRequired[int]
-    """Bytes."""
+    """Bytes, if it asked for memory."""
     exclusive: NotRequired[bool]
     properties: NotRequired[list[str]]
 
 
 class UsageView(TypedDict):
-    """What a job has used. Null is unknown."""
+    """What a job has used. Null is unknown, as the figures of AMD GPUs are.
+
+    GPUs are looked at once a second, and whenever a shared one fills by 64 MB: brief peaks are
+    missed. Their figures are stored every 30 seconds, and carry on after a restart.
+    """
 
     cpu_seconds: float | None
+    """User and system time of all its processes."""
     peak_memory: int | None
-    """Bytes, on the node that had most."""
+    """Resident bytes, on the node that had most."""
     gpu_utilisation: float | None
-    """Per cent."""
+    """Per cent, as in `nvidia-smi`, averaged over time and over its GPUs. For a share, that of its
+    own processes. Null for slices and with `--mps`, where the driver does not tell."""
     peak_gpu_memory: int | None
-    """Bytes."""
+    """Bytes that its processes held at once, over all its GPUs."""
 
 
 class PublicJobFields(TypedDict):
@@ -73,17 +79,18 @@ class PublicJobFields(TypedDict):
     user: str
     state: StateName
     result: ResultName | None
-    """Set once it has ended."""
+    """Set once it is inactive."""
     exit_code: int | None
-    """The greatest of its tasks'; 128 + n for signal n."""
+    """The greatest of its tasks'; 128 + n for signal n. Null if no task ran."""
     t_submit: float
-    """Seconds since 1970."""
+    """Seconds since 1970, as all times are."""
     t_run: float | None
+    """The real start."""
     t_inactive: float | None
     expiration: float | None
-    """When its time is up."""
+    """When its time is up: the limit counts from `t_run`, up to the end of its instance."""
     placement: list[PlacementView]
-    """One entry for each node; empty until it is allocated."""
+    """One entry for each node. Until it is allocated, this is empty and its counts are null."""
     nnodes: int | None
     ntasks: int | None
     duration: float
@@ -93,14 +100,14 @@ class PublicJobFields(TypedDict):
     tags: list[str]
     usage: UsageView
     instance: str | None
-    """The job that owns its instance."""
+    """The job that owns its instance; null at the top."""
     nested: bool
     """Whether it owns an instance."""
     queue: str | None
     group: str | None
     """The first of the jobs that it starts with."""
     attempt: int
-    """How often it has been allocated."""
+    """How often it has been allocated. The other fields are those of the latest attempt."""
 
 
 class JobView(PublicJobFields):
@@ -111,10 +118,11 @@ class JobView(PublicJobFields):
     command: list[str] | None
     """Null if it is another user's."""
     warnings: list[str]
+    """Options that had no effect, output that was cut, and while it runs, nodes that are down."""
     stdout_path: str | None
-    """Null if the daemon keeps the output."""
+    """Where it is redirected; null if the daemon keeps it."""
     stderr_path: str | None
-    """Null if the daemon keeps the output."""
+    """Where it is redirected; null if the daemon keeps it."""
 
 
 class JobPageView(TypedDict):
@@ -139,6 +147,9 @@ class TrialView(TypedDict):
     """What would become of one jobspec."""
 
     status: Literal["fits", "busy", "unsatisfiable"]
+    """`fits`: it would start now, or waits only for another of them to start. `busy`: it would
+    wait, or the daemon takes no jobs just now. `unsatisfiable`: it would be refused, or fail at
+    once by a dependency. The others are tried without it, though a submission is refused whole."""
     placement: list[PlacementView] | None
     reason: Reason | None
 
@@ -161,14 +172,15 @@ class JobStatusView(TypedDict):
     exit_code: int | None
     """The greatest of its tasks'; 128 + n for signal n."""
     warnings: NotRequired[list[str]]
+    """If it has any, and is yours or you are an admin."""
 
 
 class StatusesView(TypedDict):
-    """How the selected jobs stand."""
+    """How the selected jobs stand. A long reply is not a snapshot of one moment."""
 
     jobs: list[JobStatusView]
     unknown: list[str]
-    """Ids that name no job, as they were written."""
+    """Ids of no job, or of a deleted one, as they were written. They are otherwise ignored."""
 
 
 class WaitedView(StatusesView):
@@ -218,7 +230,7 @@ class ProcessView(TypedDict):
 
     node: str
     pid: int | None
-    """Null for a user of a GPU that has no known pid."""
+    """Null if the GPU's driver knows it by another pid. Then it has only `node` and `gpus`."""
     command: str | None
     cpus: str | None
     """OS CPU numbers, as an idset."""

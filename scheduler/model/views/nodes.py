@@ -47,6 +47,9 @@ class GpuStatus(TypedDict):
     """Whether a GPU is free."""
 
     state: Literal[DeviceState, "shared", "mig"]
+    """`allocated`: one job has it whole. `shared`: it has shares on it. `mig`: its slices have
+    states of their own. `busy`: a process with no grant uses it. `drained`: it has failed, or its
+    node is drained. `down`: it is idle, and its node is down."""
     reason: str | None
     """Why it is drained or busy."""
     memory_free: NotRequired[int]

@@ -1,7 +1,6 @@
 """The parsers beyond a jobspec's raise only our own errors. tests/jobspec fuzzes that one."""
 
 import json
-from functools import partial
 
 import pytest
 from hypothesis import given
@@ -9,9 +8,7 @@ from hypothesis import strategies as st
 
 from skerry.api.client import address
 from skerry.api.server import bodies, browsers
-from skerry.api.server.routes.nodes import DrainRequest
-from skerry.api.server.routes.tokens import TokenRequest
-from skerry.api.server.routing import parse_body
+from skerry.api.server.bodies import DrainRequest, TokenRequest
 from skerry.jobspec import SkerryError
 from skerry.scheduler.graph.load import load_cluster
 from skerry.scheduler.simulation.files import read_trace
@@ -47,7 +44,7 @@ def test_request_bodies(fields):
         refuses_in_words(read, json.dumps(fields).encode())
     for model in MODELS:
         user = {"user": "ada"} if model is TokenRequest else {}
-        refuses_in_words(partial(parse_body, model), json.dumps(user | fields).encode())
+        refuses_in_words(model.read, json.dumps(user | fields).encode())
 
 
 @given(st.lists(st.sampled_from(URL_PIECES), min_size=1).map("".join))

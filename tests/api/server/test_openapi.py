@@ -128,6 +128,7 @@ def test_fields_keep_their_descriptions_also_where_a_view_inherits_them(document
     assert schemas["FitRequest"]["properties"]["cc"]["description"] == "Each job's copy number."
     query = {each["name"]: each for each in document.operations["GET /v1/events"]["parameters"]}
     assert "nested instance" in query["instance"]["description"]
+    assert re.fullmatch("Only these jobs.* may be repeated.*", query["job"]["description"])
 
 
 def test_only_the_open_routes_are_described_as_needing_no_token(document):
@@ -136,8 +137,8 @@ def test_only_the_open_routes_are_described_as_needing_no_token(document):
     assert open_routes == {"GET /healthz", "GET /v1/schema/jobspec"}
 
 
-def test_the_server_starts_without_making_the_document():
-    check = "import sys, skerry.api.server.app; print('skerry.api.server.openapi' in sys.modules)"
+def test_the_server_starts_without_fastapi_and_so_without_making_the_document():
+    check = "import sys, skerry.api.server.app; print('fastapi' in sys.modules)"
 
     assert subprocess.check_output([sys.executable, "-c", check], text=True) == "False\n"
 

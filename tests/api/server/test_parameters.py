@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from tests.api.rig import token
 from tests.daemon import GPU_NODE, Daemon
 
 
@@ -73,3 +74,11 @@ def test_every_422_lists_its_faults_in_one_shape(daemon, request_line, body, whe
     (fault,) = reply.json()["errors"]
     assert fault.pop("message") in reply.json()["detail"]
     assert fault == where
+
+
+@pytest.mark.parametrize("path", ["/v1/tokens", "/v1/nodes/node0/drain"])
+def test_a_body_that_only_an_admin_may_send_is_refused_unread(daemon, path):
+    as_user = token(daemon, "user")
+
+    assert daemon.http.post(path, json={"nonsense": 1}, headers=as_user).status_code == 403
+    assert daemon.http.post(path, json={"nonsense": 1}).status_code == 422

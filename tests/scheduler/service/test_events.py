@@ -10,7 +10,7 @@ from skerry.scheduler.model.submission import User
 from skerry.scheduler.model.views.access import Role
 from skerry.scheduler.service import limits
 from skerry.scheduler.service.caller import Caller
-from skerry.scheduler.service.events import EventFilter
+from skerry.scheduler.service.queries import EventFilter
 
 
 def as_line(id, event):
@@ -24,7 +24,7 @@ def listen(rig, caller=None, since="start", *, follow=False):
     async def read():
         who = caller or services.access.owner
         async for chunk in services.events.stream(
-            who, EventFilter(), since, as_line, follow=follow
+            who, EventFilter(since=since, follow=follow), as_line
         ):
             heard.extend(map(orjson.loads, chunk.splitlines()))
 

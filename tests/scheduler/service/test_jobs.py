@@ -15,7 +15,7 @@ from skerry.scheduler.service.errors import (
     InvalidError,
     NotFoundError,
 )
-from skerry.scheduler.service.jobs import JobFilter
+from skerry.scheduler.service.queries import JobFilter
 from tests.scheduler.service.users import ADA, ADMIN, BOB, WHOLE_NODE, end, submit, submit_copies
 
 
@@ -49,7 +49,8 @@ def test_another_user_sees_the_public_fields_and_nothing_inside(rig, jobs):
     for read in jobs.jobspec, jobs.eventlog, jobs.attempts:
         with pytest.raises(ForbiddenError, match="belongs to ada"):
             read(BOB, id)
-    for act in jobs.cancel, jobs.release, jobs.update, jobs.acknowledge, jobs.processes:
+    processes = rig.runtime.services.nodes.processes
+    for act in jobs.cancel, jobs.release, jobs.update, jobs.acknowledge, processes:
         with pytest.raises(ForbiddenError, match="belongs to ada"):
             rig.run(act(BOB, id))
 

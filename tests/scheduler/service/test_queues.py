@@ -3,6 +3,7 @@
 import pytest
 
 from skerry.scheduler.queue.rules import read_rules
+from skerry.scheduler.service.queries import UsageFilter
 from tests.scheduler.service.users import ADA, BOB, WHOLE_NODE, end, submit, submit_copies
 
 RULES = {
@@ -30,8 +31,9 @@ def test_a_queue_shows_the_rules_that_are_set_and_counts_its_jobs(rig):
 
 
 def test_usage_counts_what_was_held_within_the_span_and_a_nested_job_only_in_its_instance(rig):
-    def hours(*instance, **span):
-        report = rig.run(rig.runtime.services.queues.usage(BOB, *instance, **span))
+    def hours(instance=None, **span):
+        wanted = UsageFilter(instance=instance, **span)
+        report = rig.run(rig.runtime.services.queues.usage(BOB, wanted))
         totals = report["usage"]
         return [(t["name"], round(t["core_hours"], 2), round(t["gpu_hours"], 2)) for t in totals]
 

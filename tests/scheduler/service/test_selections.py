@@ -42,9 +42,9 @@ def test_ids_keep_their_order_and_those_of_no_job_are_listed_as_written(rig, man
 
 def test_a_tag_means_the_callers_own_jobs_in_one_instance(rig, many):
     owner = submit(rig, ADA, {"nested": True})
-    own = submit_copies(rig, ADA, 3, tags=["sweep"])
-    inside = submit(rig, ADA, tags=["sweep"], instance=owner)
-    others = submit(rig, BOB, tags=["sweep"])
+    own = submit_copies(rig, ADA, 3, tag=["sweep"])
+    inside = submit(rig, ADA, tag=["sweep"], instance=owner)
+    others = submit(rig, BOB, tag=["sweep"])
 
     def ids(*selection):
         return [job["id"] for job in rig.run(whole(many.status(ADA, *selection)))["jobs"]]
@@ -57,10 +57,10 @@ def test_a_tag_means_the_callers_own_jobs_in_one_instance(rig, many):
 
 
 def test_a_wait_for_a_tag_takes_in_the_jobs_that_get_it_meanwhile(rig, many):
-    first, second = submit_copies(rig, ADA, 2, tags=["sweep"])
+    first, second = submit_copies(rig, ADA, 2, tag=["sweep"])
     for_any = rig.time.start(whole(many.wait(ADA, SWEEP, for_all=False)))
     for_all = rig.time.start(whole(many.wait(ADA, SWEEP)))
-    late = submit(rig, ADA, tags=["sweep"])
+    late = submit(rig, ADA, tag=["sweep"])
 
     end(rig, first)
     rig.time.advance(1)
@@ -75,7 +75,7 @@ def test_a_wait_for_a_tag_takes_in_the_jobs_that_get_it_meanwhile(rig, many):
 
 
 def test_nothing_is_canceled_if_one_job_is_another_users(rig, many):
-    own, others = submit(rig, ADA, urgency=0), submit(rig, BOB, urgency=0, tags=["sweep"])
+    own, others = submit(rig, ADA, urgency=0), submit(rig, BOB, urgency=0, tag=["sweep"])
 
     with pytest.raises(ForbiddenError) as refused:
         rig.run(many.cancel(ADA, Selection.of_ids([own, others])))
@@ -89,8 +89,8 @@ def test_nothing_is_canceled_if_one_job_is_another_users(rig, many):
 
 def test_no_job_starts_or_fails_because_another_was_canceled_first(rig, many, monkeypatch):
     monkeypatch.setattr(limits, "CANCELS_A_COMMIT", 1)
-    running, waiting = submit_copies(rig, ADA, 2, WHOLE_NODE, tags=["sweep"])
-    submit(rig, ADA, {"dependencies": [f"afterok:{waiting}"]}, tags=["sweep"])
+    running, waiting = submit_copies(rig, ADA, 2, WHOLE_NODE, tag=["sweep"])
+    submit(rig, ADA, {"dependencies": [f"afterok:{waiting}"]}, tag=["sweep"])
 
     canceled = rig.run(whole(many.cancel(ADA, SWEEP)))
 

@@ -9,7 +9,8 @@ from skerry.jobspec.errors import JobspecError
 from skerry.scheduler.model.submission import KeyReusedError, QueueFullError, UnsatisfiableError
 from skerry.scheduler.queue.rules import read_rules
 from skerry.scheduler.service.errors import ForbiddenError
-from skerry.scheduler.service.submissions import Bulk, SubmitOptions
+from skerry.scheduler.service.queries import SubmitOptions
+from skerry.scheduler.service.submissions import Bulk
 from tests.scheduler.service.users import (
     ADA,
     ADMIN,
@@ -46,28 +47,29 @@ def test_only_an_admin_submits_above_the_default_urgency_except_into_ones_own_in
 
 
 def test_a_key_makes_one_job_for_each_user_also_at_once_and_across_a_restart(in_process):
-    rig, options = in_process(), SubmitOptions(key="once", document=b"same")
+    rig, options, retry = in_process(), SubmitOptions(), ("once", b"same")
     submissions = rig.runtime.services.submissions
 
     async def twice():
-        return await asyncio.gather(*(submissions.submit(ADA, jobspec(), options) for _ in "12"))
+        both = (submissions.submit(ADA, jobspec(), options, retry) for _ in "12")
+        return await asyncio.gather(*both)
 
     first, second = rig.run(twice())
     rig.restart()
 
-    assert first["id"] == second["id"] == submit(rig, ADA, **options._asdict())
-    assert submit(rig, BOB, **options._asdict()) != first["id"]
-    for change in {"document": b"other"}, {"urgency": 3}, {"tags": ["a"]}:
+    assert first["id"] == second["id"] == submit(rig, ADA, retry=retry)
+    assert submit(rig, BOB, retry=retry) != first["id"]
+    for change in {"retry": ("once", b"other")}, {"urgency": 3}, {"tag": ["a"]}:
         with pytest.raises(KeyReusedError):
-            submit(rig, ADA, **options._asdict() | change)
+            submit(rig, ADA, **{"retry": retry} | change)
     with pytest.raises(KeyReusedError):
-        submit_copies(rig, ADA, 1, **options._asdict())
+        submit_copies(rig, ADA, 1, retry=retry)
 
 
 def test_a_requests_digest_is_the_one_that_earlier_releases_stored(in_process):
     rig = in_process()
 
-    submit_copies(rig, ADA, 2, key="once", document=b"{}", tags=["a", "a"])
+    submit_copies(rig, ADA, 2, retry=("once", b"{}"), tag=["a", "a"])
 
     digest, _ = rig.store.reader.earlier_submission("ada", "once")
     assert digest == hashlib.sha256(b"('/v1/jobs/bulk', 16, ['a']){}").digest()

@@ -6,7 +6,8 @@ from skerry.jobspec.parser import parse
 from skerry.scheduler.model.submission import User
 from skerry.scheduler.model.views.access import Role
 from skerry.scheduler.service.caller import Caller
-from skerry.scheduler.service.submissions import Bulk, SubmitOptions
+from skerry.scheduler.service.queries import SubmitOptions
+from skerry.scheduler.service.submissions import Bulk
 
 ADA = Caller(User("ada", 1000), Role.USER)
 BOB = Caller(User("bob", 1001), Role.USER)
@@ -19,16 +20,16 @@ def jobspec(command=("true",), **arguments):
     return parse(build(command, **arguments))
 
 
-def submit(rig, caller, asked=None, **options):
+def submit(rig, caller, asked=None, retry=None, **options):
     """The new job's id, as users write it."""
     submissions, one = rig.runtime.services.submissions, jobspec(**asked or {})
-    return rig.run(submissions.submit(caller, one, SubmitOptions(**options)))["id"]
+    return rig.run(submissions.submit(caller, one, SubmitOptions(**options), retry))["id"]
 
 
-def submit_copies(rig, caller, count, asked=None, **options):
+def submit_copies(rig, caller, count, asked=None, retry=None, **options):
     bulk = Bulk([jobspec(**asked or {})] * count, range(count))
     submissions = rig.runtime.services.submissions
-    return rig.run(submissions.submit_bulk(caller, bulk, SubmitOptions(**options)))["ids"]
+    return rig.run(submissions.submit_bulk(caller, bulk, SubmitOptions(**options), retry))["ids"]
 
 
 def end(rig, *ids, exit_code=0):
