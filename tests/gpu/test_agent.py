@@ -7,14 +7,19 @@ import pytest
 from skerry.jobspec import idset
 from tests import mps, needs
 from tests.daemon import eventually
-from tests.gpu.test_real_gpu import first_gpu, kernel_job  # noqa: F401
-from tests.gpu.test_shares import WITHIN, assert_capped, holding, report_of
+from tests.gpu.jobs import (
+    WITHIN,
+    assert_capped,
+    holding,
+    kernel_job,
+    report_of,
+)
 from tests.scheduler.fleet.rig import fleet_in
 
 pytestmark = pytest.mark.gpu
 
 
-def test_a_gpu_job_runs_through_an_agent_and_outlives_it(first_gpu, tmp_path):  # noqa: F811
+def test_a_gpu_job_runs_through_an_agent_and_outlives_it(first_gpu, tmp_path):
     with fleet_in(tmp_path, "--head") as fleet:
         (agent,) = fleet.join(["worker"], env={"CUDA_VISIBLE_DEVICES": first_gpu})
         daemon, release = fleet.daemon, tmp_path / "release"
@@ -37,7 +42,7 @@ def test_a_gpu_job_runs_through_an_agent_and_outlives_it(first_gpu, tmp_path):  
         print(daemon.cli("resources").stdout, live, daemon.job(first)["usage"], sep="\n")
 
 
-def test_an_agent_caps_shares_with_mps(first_gpu, tmp_path):  # noqa: F811
+def test_an_agent_caps_shares_with_mps(first_gpu, tmp_path):
     needs.program(mps.PROGRAM)
     with fleet_in(tmp_path, "--head") as fleet:
         fleet.join(["worker"], "--mps", env={"CUDA_VISIBLE_DEVICES": first_gpu})

@@ -5,7 +5,10 @@ import json
 import pytest
 
 from tests import needs
-from tests.gpu.test_real_gpu import KERNEL, first_gpu, kernel_job  # noqa: F401
+from tests.gpu.jobs import (
+    KERNEL,
+    kernel_job,
+)
 from tests.scheduler.node.rig import require
 from tests.scheduler.node.trial import WIDEN, filling
 

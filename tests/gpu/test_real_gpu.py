@@ -1,34 +1,16 @@
 """The main job on a real NVIDIA GPU, which the daemon discovers by itself."""
 
 import json
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
 from skerry.jobspec import idset
-from tests import needs
 from tests.daemon import eventually
+from tests.gpu.jobs import (
+    kernel_job,
+)
 
 pytestmark = pytest.mark.gpu
-
-KERNEL = [sys.executable, str(Path(__file__).with_name("cuda_kernel.py"))]
-ENVIRONMENT = {name: os.environ[name] for name in ("PATH", "LD_LIBRARY_PATH") if name in os.environ}
-
-
-@pytest.fixture
-def first_gpu():
-    query = [needs.program("nvidia-smi"), "--query-gpu=uuid", "--format=csv,noheader"]
-    found = subprocess.run(query, capture_output=True, text=True, check=False).stdout.split()
-    if not found or not found[0].startswith("GPU-"):
-        pytest.skip("needs an NVIDIA GPU")
-    return found[0]
-
-
-def kernel_job(*arguments, **fields):
-    return {"command": [*KERNEL, *map(str, arguments)], "environment": ENVIRONMENT, **fields}
 
 
 def test_one_gpu_runs_one_job_at_a_time_and_a_cpu_job_beside_it_sees_none(

@@ -6,7 +6,6 @@ import os
 import shlex
 import signal
 import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -16,19 +15,25 @@ import pytest
 from skerry.scheduler.node.launch.hooks.mps import PIPE_VARIABLE, ControlDaemon
 from tests import mps, needs
 from tests.daemon import eventually
-from tests.gpu.test_real_gpu import ENVIRONMENT, first_gpu  # noqa: F401
+from tests.gpu.jobs import (
+    BEYOND,
+    DOUBLED,
+    ENVIRONMENT,
+    OUT_OF_MEMORY,
+    PROGRAM,
+    WITHIN,
+    assert_capped,
+    holding,
+    report_of,
+    stderr,
+)
 from tests.shapes import shell
 
 pytestmark = pytest.mark.gpu
 
-PROGRAM = [sys.executable, str(Path(__file__).with_name("cuda_share.py"))]
-DOUBLED = [0, 2, 4, 6, 8, 10, 12, 14]
-WITHIN, BEYOND = 1024, 3072  # MiB, of a share of 2 GB
-OUT_OF_MEMORY = "cuMemAlloc_v2 failed with CUDA error 2"
-
 
 @pytest.fixture
-def on_gpu(serve, first_gpu):  # noqa: F811
+def on_gpu(serve, first_gpu):
     def start(*options):
         if "--mps" in options:
             needs.program(mps.PROGRAM)
@@ -38,7 +43,7 @@ def on_gpu(serve, first_gpu):  # noqa: F811
 
 
 @pytest.fixture
-def own_mps(first_gpu):  # noqa: F811
+def own_mps(first_gpu):
     """The environment for clients of an MPS daemon that Skerry's daemon knows nothing of."""
     needs.program(mps.PROGRAM)
     control = ControlDaemon(os.geteuid(), (first_gpu,), Path(tempfile.mkdtemp(dir="/tmp")), [])
@@ -49,30 +54,9 @@ def own_mps(first_gpu):  # noqa: F811
         asyncio.run(control.stop())
 
 
-def holding(*arguments, **fields):
-    command = [*PROGRAM, *map(str, arguments)]
-    return {"command": command, "environment": ENVIRONMENT, **(fields or {"gpu_memory": "2GB"})}
-
-
-def stderr(daemon, job):
-    return daemon.get(f"/v1/jobs/{job['id']}/stderr").text
-
-
-def report_of(daemon, job):
-    eventually(lambda: daemon.stdout(job) or daemon.job(job)["result"])
-    assert daemon.stdout(job), (daemon.job(job), stderr(daemon, job), daemon.log)
-    return json.loads(daemon.stdout(job))
-
-
 def await_reports(daemon, job, count):
     eventually(lambda: daemon.stdout(job).count("\n") == count or stderr(daemon, job), timeout=50)
     assert daemon.stdout(job).count("\n") == count, stderr(daemon, job)
-
-
-def assert_capped(daemon):
-    greedy = daemon.wait(daemon.submit(holding(BEYOND)))
-    assert greedy["result"] == "FAILED"
-    assert OUT_OF_MEMORY in stderr(daemon, greedy), daemon.log
 
 
 def test_the_share_that_takes_the_gpu_fails_and_its_neighbours_live(on_gpu, tmp_path):

@@ -7,12 +7,15 @@ import pytest
 
 from tests.api.start.started import Started
 from tests.daemon import SKERRY
-from tests.gpu.test_real_gpu import ENVIRONMENT, KERNEL, first_gpu  # noqa: F401
+from tests.gpu.jobs import (
+    ENVIRONMENT,
+    KERNEL,
+)
 
 pytestmark = pytest.mark.gpu
 
 
-def test_a_kernel_runs_in_a_batch_script_in_a_private_instance(first_gpu, tmp_path):  # noqa: F811
+def test_a_kernel_runs_in_a_batch_script_in_a_private_instance(first_gpu, tmp_path):
     skerry, kernel = shlex.join(SKERRY), shlex.join(KERNEL)
     (script := tmp_path / "sweep.sh").write_text(
         f"#!/bin/sh -e\n{skerry} run -g1 {kernel}\n{skerry} run {kernel}\n"

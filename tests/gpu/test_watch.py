@@ -10,9 +10,11 @@ import pytest
 
 from tests import needs
 from tests.daemon import eventually
-from tests.gpu.test_real_gpu import ENVIRONMENT, first_gpu, kernel_job
+from tests.gpu.jobs import (
+    ENVIRONMENT,
+    kernel_job,
+)
 
-__all__ = ["first_gpu"]
 pytestmark = pytest.mark.gpu
 
 LOAD = [sys.executable, str(Path(__file__).with_name("cuda_load.py"))]

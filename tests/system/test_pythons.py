@@ -20,7 +20,7 @@ from tests.daemon import Daemon
 from tests.installs import LOCK, SOURCES, Installs, from_conda_forge, new_environment
 from tests.needs import ROOT
 from tests.scheduler.fleet.rig import REHEARSE, SECRET, Fleet, free_port, script
-from tests.system.test_manual import blocks, run_session
+from tests.system.manual import README, run_session
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -104,8 +104,8 @@ def test_the_readmes_job_an_agent_and_every_query_work(install, tmp_path):
     env = install.env | {"SKERRY_JOIN_TOKEN": SECRET}
     daemon = Daemon(tmp_path, ["--agents", f"127.0.0.1:{free_port()}"], env, install.skerry)
     with closing(Fleet(daemon.start())) as fleet:
-        session = blocks("console")[0].replace("8750", str(daemon.port))
-        run_session(session.replace("~/.local/state/skerry", str(daemon.state)), env=daemon.env)
+        opening = README.partition("\n## ")[0].replace("8750", str(daemon.port))
+        run_session(opening.replace("~/.local/state/skerry", str(daemon.state)), ROOT, daemon.env)
 
         instead = ["sh", "-c", f'shift 3; exec {install.skerry[0]} "$@"', "-"]
         fleet.join(["other"], *REHEARSE, prefix=instead)
