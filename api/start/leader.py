@@ -69,7 +69,7 @@ async def lead(request: Request, reaper: Reaper) -> int:
                     watching.result()
                 peers.check_late(runtime.core.scheduler.resources.down)
             if session.interrupted.done():
-                return 128 + session.interrupted.result().signal
+                return 128 + session.interrupted.result()
         _announce(request, peers, ends_at, home, server)
         ours = {"SKERRY_URL": f"unix:{home.socket}", "SKERRY_TOKEN": token}
         return await session.run(without_launcher(request.environ) | ours)
@@ -86,9 +86,8 @@ async def _open(
         await peers.collect_offers(own)
     settings = replace(own.settings, ends_at=end, carries_over=request.keeps_state, is_private=True)
     if peers:
-        nodes = [(each.name, each.inventory) for each in peers.nodes[1:]]
         settings = replace(settings, agents=peers.agents, join_secret=peers.join_secret)
-        settings = replace(settings, agent_nodes=nodes, is_divided=True)
+        settings = replace(settings, agent_nodes=[*peers.nodes.values()][1:], is_divided=True)
     state = state_dir.prepare(settings.state) if request.keeps_state else reaper.make_state_dir()
     runtime_dir = reaper.make_runtime_dir()
     home = stack.enter_context(

@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Collection, Container, Mapping
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from msgspec.json import Decoder
 
@@ -228,14 +228,6 @@ def _own_addresses() -> list[str]:
 _M = TypeVar("_M", Hello, Offered)
 
 
-class Peer(NamedTuple):
-    """A rank that has a node."""
-
-    rank: int  # the launcher's
-    name: str  # of its node
-    inventory: Inventory
-
-
 class Peers:
     """The leader's view of all ranks: it gathers them, gives them nodes, and dismisses them."""
 
@@ -244,7 +236,7 @@ class Peers:
         self._followers = range(1, request.world.size)
         self._deadline = time.monotonic() + request.join_timeout
         self.hosts = {0: socket.gethostname()}
-        self.nodes: list[Peer] = []  # the leader's first
+        self.nodes: dict[int, tuple[str, Inventory]] = {}  # with their names, in order of rank
         self.agents, self.join_secret = channel.agents, secrets.token_urlsafe(32)
         self._unread: list[tuple[int, FollowerMessage]] = []  # of ranks that are ahead of others
         self._has_dismissed = False
@@ -263,7 +255,7 @@ class Peers:
                 "under a launcher each rank is one node; rehearse a whole cluster without one"
             )
         if own.found.rehearsal:
-            self.nodes = [Peer(rank, f"node{rank}", offers[rank]) for rank in sorted(offers)]
+            self.nodes = {rank: (f"node{rank}", offers[rank]) for rank in sorted(offers)}
             return
         portions = self._divide({rank: offer for rank, offer in offers.items() if offer.cores})
         others = [rank for rank, portion in portions.items() if rank and portion.cpus]
@@ -274,15 +266,15 @@ class Peers:
         offers |= {0: own.inventory} | await self._offers(others)
         ranks = [rank for rank in sorted(offers) if rank not in portions or portions[rank].cpus]
         names = _names({rank: self.hosts[rank] for rank in ranks} | {0: own.name})
-        self.nodes = [Peer(rank, names[rank], offers[rank]) for rank in ranks]
+        self.nodes = {rank: (names[rank], offers[rank]) for rank in ranks}
 
     def invite(self, port: int) -> None:
-        for peer in self.nodes[1:]:
-            self._channel.send(peer.rank, Join(peer.name, port, self.join_secret))
+        for rank, (name, _) in [*self.nodes.items()][1:]:
+            self._channel.send(rank, Join(name, port, self.join_secret))
 
     def check_late(self, down: Container[int]) -> None:
         """Raises SkerryError if a rank whose node is among those down has gone, or is too late."""
-        late = [peer.rank for node, peer in enumerate(self.nodes) if node in down]
+        late = [rank for node, rank in enumerate(self.nodes) if node in down]
         self._check_connected(late)
         if late and time.monotonic() > self._deadline:
             raise self._absence(late)

@@ -14,7 +14,6 @@ from contextlib import suppress
 from functools import partial
 from math import inf
 from pathlib import Path
-from typing import NamedTuple
 
 from skerry.api.start.launchers import (
     ENDING_SIGNALS,
@@ -37,11 +36,6 @@ _TERMINAL = Path("/dev/tty")
 _SPARE_SECONDS = 5.0  # beyond the jobs' grace; the reapers kill what is left then
 _OUTPUT_SECONDS = 2.0
 _LINGER_SECONDS = 0.1  # lets a background filter such as tee finish
-
-
-class _Interruption(NamedTuple):
-    why: str
-    signal: int  # for the command
 
 
 class Command:
@@ -118,7 +112,7 @@ class Session:
         self._command: Command | None = None
         self._has_cut_jobs = False  # by an interruption
         loop = asyncio.get_running_loop()
-        self.interrupted: asyncio.Future[_Interruption] = loop.create_future()
+        self.interrupted: asyncio.Future[int] = loop.create_future()  # with the command's signal
         for number in not_ignored([*ENDING_SIGNALS, *OTHER_SIGNALS]):
             loop.add_signal_handler(number, self._on_signal, number)
         daemon.crashed.add_done_callback(lambda _: self.interrupt("the daemon has failed"))
@@ -128,7 +122,7 @@ class Session:
 
     def interrupt(self, why: str, number: int = signal.SIGTERM) -> None:
         if not self.interrupted.done():
-            self.interrupted.set_result(_Interruption(why, number))
+            self.interrupted.set_result(number)
             self._has_cut_jobs = bool(self._core.active)
             # At once: Slurm signals the jobs too, and their deaths must not count as failures.
             self._daemon.post(InstanceEnding(time.time(), why))
@@ -175,13 +169,13 @@ class Session:
             if is_done and not self._core.active:
                 await _stop_background(command)
             worst = self._report_failures()
-            code = code or (worst if is_done else 128 + self.interrupted.result().signal)
+            code = code or (worst if is_done else 128 + self.interrupted.result())
         command.send(signal.SIGKILL)  # to what it has left in the background, which jobs may need
         self._reaper.note("group", None)
         return code
 
     async def _stop_command(self, command: Command) -> None:
-        command.send(self.interrupted.result().signal)
+        command.send(self.interrupted.result())
         command.send(signal.SIGCONT)
         with suppress(TimeoutError):
             async with asyncio.timeout(self._stop_timeout()):
@@ -195,8 +189,8 @@ class Session:
         return max([USUAL_GRACE, *(job.attributes.grace or 0 for job in running)]) + _SPARE_SECONDS
 
     async def end(self) -> None:
-        active = self._core.active
-        unfinished = len(active)
+        """Stops the jobs that are left, and tells the user what becomes of them."""
+        active, unfinished = self._core.active, len(self._core.active)
         stopping = asyncio.create_task(self._stop_jobs())
         either = stopping, self._daemon.crashed
         await asyncio.wait(

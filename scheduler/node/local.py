@@ -38,7 +38,7 @@ from skerry.scheduler.node.accounts import account, other_user
 from skerry.scheduler.node.contact import Place, silence_of
 from skerry.scheduler.node.launch.containment import Enforcer
 from skerry.scheduler.node.launch.output import KEPT_LIMIT
-from skerry.scheduler.node.launch.plan import LaunchHook, Settings, plan_for
+from skerry.scheduler.node.launch.plan import LaunchHook, PlanSettings, plan_for
 from skerry.scheduler.node.pool import ShepherdPool
 from skerry.scheduler.node.runner import Runner
 from skerry.scheduler.node.shepherd import linux, protocol
@@ -91,7 +91,7 @@ class LocalRunner(Runner):
         on_trouble: Callable[[], None] = lambda: None,
     ) -> None:
         state_dir = state_dir.resolve()
-        self._settings = Settings(state_dir, pinned, grace, kept_limit, hooks)
+        self._settings = PlanSettings(state_dir, pinned, grace, kept_limit, hooks)
         super().__init__()
         self.is_recorded, self._on_trouble = is_recorded, on_trouble
         self._containment = containment

@@ -34,12 +34,11 @@ def devices_of(task: TaskPlan, grant: Grant, inventory: Inventory) -> list[Devic
     held = devices_in(whole(grant), inventory)
     shown = task["variables"]["SKERRY_GPU_UUIDS"].split(",")
     named = [one for uuid in dict.fromkeys(shown) for one in held if one.uuid == uuid]
-    return named + [one for one in held if not one.uuid and _is_shown_by_index(one, task)]
-
-
-def _is_shown_by_index(device: Device, task: TaskPlan) -> bool:
-    variable = "ROCR_VISIBLE_DEVICES" if device.gpu.vendor == "amd" else "CUDA_VISIBLE_DEVICES"
-    return str(device.gpu.index) in task["variables"][variable].split(",")
+    for one in held:
+        name = "ROCR_VISIBLE_DEVICES" if one.gpu.vendor == "amd" else "CUDA_VISIBLE_DEVICES"
+        if not one.uuid and str(one.gpu.index) in task["variables"][name].split(","):
+            named.append(one)
+    return named
 
 
 def gpu_variables(

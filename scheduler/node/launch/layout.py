@@ -147,12 +147,9 @@ def _per_resource(
             for domain in _domains(slot, kind, inventory):
                 yield TaskGroup(entry, task.count, domain)
         else:
-            yield TaskGroup(entry, task.count * _amount(kind, slot, vertex), slot)
-
-
-def _amount(kind: str, slot: Slot, vertex: Resource) -> int:
-    held = {"node": 1, "core": slot.cores, "gpu": slot.gpus, "mig": slot.slices}
-    return held[kind].bit_count() if kind in held else _requested(kind, vertex.children)
+            held = {"node": 1, "core": slot.cores, "gpu": slot.gpus, "mig": slot.slices}
+            amount = held[kind].bit_count() if kind in held else _requested(kind, vertex.children)
+            yield TaskGroup(entry, task.count * amount, slot)
 
 
 def _domains(slot: Slot, kind: str, inventory: Inventory) -> list[Slot]:
@@ -201,7 +198,7 @@ def _ranks(launch: Launch, counts: Sequence[int], hostfile: str) -> Sequence[Seq
     elif scheme == "manual":
         nodes = taskmap.parse(value)
     else:
-        nodes = _by_hostfile(hostfile_path(launch), hostfile, sum(counts), launch.hosts)
+        nodes = _by_hostfile(launch, hostfile, sum(counts))
     ranks: list[list[int]] = [[] for _ in counts]
     for rank, node in enumerate(nodes):
         if node >= len(ranks):
@@ -215,12 +212,12 @@ def _ranks(launch: Launch, counts: Sequence[int], hostfile: str) -> Sequence[Seq
     return ranks
 
 
-def _by_hostfile(path: str | None, text: str, tasks: int, hosts: Sequence[Host]) -> list[int]:
-    nodes = {host.name: node for node, host in enumerate(hosts)}
+def _by_hostfile(launch: Launch, text: str, tasks: int) -> list[int]:
+    nodes = {host.name: node for node, host in enumerate(launch.hosts)}
     lines = (line.partition("#")[0] for line in text.splitlines())
     listed = (name for line in lines for word in line.split() for name in hostlist.decode(word))
-    names = list(islice(cycle(listed), tasks))
-    for name in names:
-        if name not in nodes:
-            raise LayoutError(f"the hostfile {path!r} names {name!r}, which is not the job's")
-    return [nodes[name] for name in names]
+    try:
+        return [nodes[name] for name in islice(cycle(listed), tasks)]
+    except KeyError as name:
+        path = hostfile_path(launch)
+        raise LayoutError(f"the hostfile {path!r} names {name}, which is not the job's") from None

@@ -26,7 +26,7 @@ from skerry.scheduler.node.shepherd.protocol import Plan, Sink, TaskPlan
 LaunchHook = Callable[[Plan, NodeLaunch], None]
 
 
-class Settings(NamedTuple):
+class PlanSettings(NamedTuple):
     """What the node itself contributes to each plan."""
 
     state_dir: Path
@@ -37,7 +37,7 @@ class Settings(NamedTuple):
     enforcer: Enforcer | None = None
 
 
-def plan_for(launch: NodeLaunch, settings: Settings) -> Plan:
+def plan_for(launch: NodeLaunch, settings: PlanSettings) -> Plan:
     """Returns the part's plan. Raises SkerryError if the part cannot run as the job asks."""
     most = settings.kept_limit if launch.max_output is None else launch.max_output
     plan = _common_cached(launch.jobspec, launch.uid, settings.grace, most).copy()
@@ -108,7 +108,7 @@ def _common(jobspec: Jobspec, uid: int, grace: float, most: int) -> Plan:
 _common_cached = cached(_common, 32, by_id=1)
 
 
-def _add_tasks(plan: Plan, launch: NodeLaunch, settings: Settings) -> None:
+def _add_tasks(plan: Plan, launch: NodeLaunch, settings: PlanSettings) -> None:
     if launch.is_spooled:
         kept = plan["spool"] = output.spool_stem(settings.state_dir, launch.key)
     else:

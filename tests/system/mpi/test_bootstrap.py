@@ -6,11 +6,11 @@ import pytest
 
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.node.launch import pmi
-from skerry.scheduler.node.launch.plan import Settings
+from skerry.scheduler.node.launch.plan import PlanSettings
 from tests.scheduler.node.rig import grant, job, machine, plans_for, task
 
 
-def meeting(ranks_by_node, address="10.0.0.1", cores=1, first_rank=0):
+def bootstrap(ranks_by_node, address="10.0.0.1", cores=1, first_rank=0):
     grants = [grant(cores, rank=first_rank + n) for n in range(len(ranks_by_node))]
     launch = job("true", grants=grants, on=machine(), torch=True)
     hosts = [host._replace(address=f"{address}{n}") for n, host in enumerate(launch.hosts)]
@@ -18,12 +18,12 @@ def meeting(ranks_by_node, address="10.0.0.1", cores=1, first_rank=0):
 
 
 def test_the_master_is_the_node_of_task_0():
-    assert meeting([[1], [], [0]]).address == "10.0.0.12"
+    assert bootstrap([[1], [], [0]]).address == "10.0.0.12"
 
 
 def test_no_two_cores_of_a_machine_give_one_port():
     ports = {
-        meeting([[0]], "127.0.0.", 1 << core, rank).port for core in range(4) for rank in range(3)
+        bootstrap([[0]], "127.0.0.", 1 << core, rank).port for core in range(4) for rank in range(3)
     }
     assert len(ports) == 12
 
@@ -38,12 +38,12 @@ def test_no_two_cores_of_a_machine_give_one_port():
     ],
 )
 def test_the_mapping_is_one_that_mpich_can_read(ranks_by_node, mapping):
-    assert meeting(ranks_by_node).mapping == mapping
+    assert bootstrap(ranks_by_node).mapping == mapping
 
 
 def test_docker_has_no_pmi_so_an_mpi_program_fails_instead_of_running_alone(tmp_path, ranks):
     launch = job(task("true", count=2))
-    (plan,) = plans_for(launch, Settings(tmp_path, False, 1, 1))
+    (plan,) = plans_for(launch, PlanSettings(tmp_path, False, 1, 1))
     with pytest.raises(SkerryError, match="use Podman or Apptainer"):
         pmi.into_container(plan, job("true", pmi=True), "docker")
     assert pmi.into_container(plan, launch, "docker") == []
@@ -69,7 +69,7 @@ def test_open_mpi_4_is_kept_from_looking_for_flux_unless_the_tasks_are_its_ranks
 ):
     environment = {"OMPI_MCA_schizo": given} if given else {}
     launch = job(task([program], count=count), environment=environment, **options)
-    (plan,) = plans_for(launch, Settings(tmp_path, False, 1, 1))
+    (plan,) = plans_for(launch, PlanSettings(tmp_path, False, 1, 1))
     (variables,) = plan["environments"]
     variables.pop("OMPI_MCA_hook", None)
     assert [value for name, value in variables.items() if "OMPI" in name] == expected.split()
@@ -83,7 +83,7 @@ def test_a_job_keeps_the_id_of_its_submitters_and_open_mpi_is_told_to_look_away(
     tmp_path, name, given, expected
 ):
     launch = job(task(["python"]), environment={name: "7", "OMPI_MCA_plm": given})
-    (plan,) = plans_for(launch, Settings(tmp_path, False, 1, 1))
+    (plan,) = plans_for(launch, PlanSettings(tmp_path, False, 1, 1))
     (variables,) = plan["environments"]
     assert (variables[name], variables["OMPI_MCA_plm"]) == ("7", expected)
     assert variables["OMPI_MCA_ras"] == variables["PRTE_MCA_ras"] == "^lsf,slurm"

@@ -233,7 +233,7 @@ class Mps:
         self, state: Path, runtime: Path, inventory: Inventory, *, is_real: bool, enabled: bool
     ) -> None:
         self._record, self._runtime_dir = state / "mps.json", runtime.absolute()
-        self._nvidia = [gpu for gpu in inventory.gpus if gpu.vendor == "nvidia"]
+        self._uuids = [gpu.uuid for gpu in inventory.gpus if gpu.vendor == "nvidia" and gpu.uuid]
         self._enabled = enabled and is_real
         self._is_watched = is_real and bool(inventory.nvidia_driver)
         self._program = shutil.which(PROGRAM) if self._is_watched else None
@@ -282,6 +282,7 @@ class Mps:
         return [session for one in controls if gpu in one.gpus for session in one.sessions]
 
     def describe(self) -> Enforced:
+        """Returns how shares are held to their size on this node."""
         if not self._enabled:
             if not self._is_watched:
                 return {"enforced": False, "how": "only real NVIDIA GPUs are watched"}
@@ -305,12 +306,11 @@ class Mps:
             await self._save()
 
     async def _try_out(self) -> None:
-        uuid = next((gpu.uuid for gpu in self._nvidia if gpu.uuid), None)
-        if not uuid:
+        if not self._uuids:
             raise MpsError("--mps needs an NVIDIA GPU, and this node offers none")
         if not shutil.which(PROGRAM):
             raise MpsError(f"--mps needs {PROGRAM} on PATH; it comes with NVIDIA's driver")
-        control = self._create(os.geteuid(), (uuid,))
+        control = self._create(os.geteuid(), self._uuids[:1])
         try:
             await control.ensure(lambda: asyncio.sleep(0))
         finally:
@@ -321,21 +321,19 @@ class Mps:
         grant, inventory = launch.grant, launch.host.inventory
         seen = [devices_of(task, grant, inventory) for task in plan["tasks"]]
         users = Counter(device.gpu.id for devices in seen for device in devices)
-        portions = {gpu: size // users[gpu] for gpu, size in grant.gpu_shares if users[gpu]}
+        split = {gpu: size // users[gpu] for gpu, size in grant.gpu_shares if users[gpu]}
         for control in self._running:
             control.jobs.pop(launch.key.job, None)  # of an earlier attempt
         clients: Counter[str] = Counter()  # of the job's own servers, by their GPUs
         for task, devices in zip(plan["tasks"], seen, strict=True):
-            if not any(device.gpu.id in portions for device in devices):
+            if not any(device.gpu.id in split for device in devices):
                 continue
-            sizes = {one: portions.get(one.gpu.id, _memory(one)) for one in devices}
+            sizes = {one: split.get(one.gpu.id, _memory(one)) for one in devices}
             listed = ",".join(map(str, sizes.values()))
             task["variables"] = task["variables"] | {SIZE_VARIABLE: listed}
-            _tell_frameworks(
-                plan, task, {one: sizes[one] for one in sizes if one.gpu.id in portions}
-            )
+            _tell_frameworks(plan, task, {one: sizes[one] for one in sizes if one.gpu.id in split})
             nvidia = {one: size for one, size in sizes.items() if one.gpu.vendor == "nvidia"}
-            if not any(one.gpu.id in portions for one in nvidia):
+            if not any(one.gpu.id in split for one in nvidia):
                 continue
             if self._enabled:
                 self._cap(task, launch, nvidia)
@@ -375,7 +373,7 @@ class Mps:
             self._running[found] = asyncio.create_task(found.keep(self._save))
         return found
 
-    def _create(self, uid: int, gpus: tuple[str, ...]) -> ControlDaemon:
+    def _create(self, uid: int, gpus: Sequence[str]) -> ControlDaemon:
         # Other users cannot enter the runtime directory.
         parent, own = Path("/tmp"), self._runtime_dir
         with suppress(OSError):  # A logout may have removed it, and anyone may take a name in /tmp.

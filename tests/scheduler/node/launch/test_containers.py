@@ -10,7 +10,7 @@ from skerry.jobspec.model import Affinity, Container
 from skerry.scheduler.model.allocation import Slot
 from skerry.scheduler.model.inventory import Gpu, MigSlice
 from skerry.scheduler.node.launch.hooks.containers import Containers
-from skerry.scheduler.node.launch.plan import Settings
+from skerry.scheduler.node.launch.plan import PlanSettings
 from tests import needs
 from tests.scheduler.node.rig import grant, job, machine, nvidia, plans_for
 
@@ -33,7 +33,7 @@ def plan(tmp_path, monkeypatch):
             ["run"], grants=[grant(*slots, **held or {})], on=on, container=container, **fields
         )
         hooks = [Containers(real=real, dri=tmp_path).apply]
-        settings = Settings(tmp_path, real, 5, 1000, hooks)
+        settings = PlanSettings(tmp_path, real, 5, 1000, hooks)
         return plans_for(launch._replace(uid=os.geteuid() if uid is None else uid), settings)[0]
 
     return plan

@@ -11,7 +11,7 @@ from skerry.jobspec.model import Affinity
 from skerry.scheduler.model.allocation import Grant, Slot
 from skerry.scheduler.model.inventory import Gpu, MigSlice
 from skerry.scheduler.node.launch.layout import LayoutError, task_counts
-from skerry.scheduler.node.launch.plan import Settings
+from skerry.scheduler.node.launch.plan import PlanSettings
 from tests.scheduler.node.rig import grant, job, machine, nvidia, plans_for, task, vertex
 
 PER_TASK = {"cpu_affinity": Affinity("per-task"), "gpu_affinity": Affinity("per-task")}
@@ -24,7 +24,7 @@ def counts(launch):
 
 
 def plans(launch):
-    return plans_for(launch, Settings(Path("/state"), pinned=True, grace=5, kept_limit=1))
+    return plans_for(launch, PlanSettings(Path("/state"), pinned=True, grace=5, kept_limit=1))
 
 
 def bindings(launch):
