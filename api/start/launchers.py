@@ -32,6 +32,19 @@ _HARMLESS = re.compile(
 ENDING_SIGNALS = signal.SIGTERM, signal.SIGHUP, signal.SIGALRM
 WARNING_SIGNALS = signal.SIGUSR1, signal.SIGUSR2  # and these to the jobs too
 OTHER_SIGNALS = signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP, *WARNING_SIGNALS
+# Each one's variables for the rank, the size and the world's id, and any that add to that id.
+# Inner launchers come first: they inherit the variables of the allocation around them.
+_LAUNCHERS = {
+    "jsrun": ("JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE", "PMIX_NAMESPACE", "LSB_JOBID"),
+    "mpirun": ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "PMIX_NAMESPACE",
+               "SLURM_JOB_ID", "LSB_JOBID", "PBS_JOBID"),
+    "skerry": ("SKERRY_TASK_RANK", "SKERRY_JOB_SIZE", "SKERRY_JOB_ID"),
+    "flux": ("FLUX_TASK_RANK", "FLUX_JOB_SIZE", "FLUX_JOB_ID"),
+    "srun": ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_ID",
+             "SLURM_JOB_ID", "SLURM_RESTART_COUNT", "SLURM_CLUSTER_NAME"),
+    # Last, since Slurm and Flux set these too on Cray's machines.
+    "PALS": ("PALS_RANKID", "PMI_SIZE", "PALS_APID", "PBS_JOBID"),
+}  # fmt: skip
 
 
 class World(NamedTuple):
@@ -58,32 +71,6 @@ class Request(NamedTuple):
     time_limit: float | None
     join_timeout: float
     rendezvous_dir: Path | None
-
-
-class _Launcher(NamedTuple):
-    rank: str
-    size: str
-    identity: tuple[str, ...]  # the first is required
-
-
-# Inner launchers come first: they inherit the variables of the allocation around them.
-_LAUNCHERS = {
-    "jsrun": _Launcher("JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE", ("PMIX_NAMESPACE", "LSB_JOBID")),
-    "mpirun": _Launcher(
-        "OMPI_COMM_WORLD_RANK",
-        "OMPI_COMM_WORLD_SIZE",
-        ("PMIX_NAMESPACE", "SLURM_JOB_ID", "LSB_JOBID", "PBS_JOBID"),
-    ),
-    "skerry": _Launcher("SKERRY_TASK_RANK", "SKERRY_JOB_SIZE", ("SKERRY_JOB_ID",)),
-    "flux": _Launcher("FLUX_TASK_RANK", "FLUX_JOB_SIZE", ("FLUX_JOB_ID",)),
-    "srun": _Launcher(
-        "SLURM_PROCID",
-        "SLURM_STEP_NUM_TASKS",
-        ("SLURM_STEP_ID", "SLURM_JOB_ID", "SLURM_RESTART_COUNT", "SLURM_CLUSTER_NAME"),
-    ),
-    # Last, since Slurm and Flux set these too on Cray's machines.
-    "PALS": _Launcher("PALS_RANKID", "PMI_SIZE", ("PALS_APID", "PBS_JOBID")),
-}
 
 
 def find_world(environ: Mapping[str, str]) -> World:
@@ -126,14 +113,14 @@ def slurm_step(environ: Mapping[str, str]) -> str | None:
 
 
 def _worlds(environ: Mapping[str, str]) -> Iterator[World]:
-    for name, launcher in _LAUNCHERS.items():
-        if launcher.rank not in environ or launcher.size not in environ:
+    for name, (rank, size, *ids) in _LAUNCHERS.items():
+        if rank not in environ or size not in environ:
             continue
         if name == "srun" and slurm_step(environ) is None:
             continue
-        world = _read(environ, launcher.rank, launcher.size)._replace(launcher=name)
-        if launcher.identity[0] in environ:
-            parts = filter(None, map(environ.get, launcher.identity))
+        world = _read(environ, rank, size)._replace(launcher=name)
+        if ids[0] in environ:
+            parts = filter(None, map(environ.get, ids))
             world = world._replace(id="-".join([name, *parts]))
         yield world
 

@@ -40,18 +40,10 @@ class Offer:
     def __init__(self, request: Request, settings: Settings) -> None:
         self.settings = settings
         self.notes: list[str] = []  # for the user
-        self.found = find_cluster(settings.source)
+        self._discover()
         job = SlurmJob.around(request.environ, request.world)
         if job and not (self.found.rehearsal or settings.head):
             self._keep_to(job)
-
-    @property
-    def name(self) -> str:
-        return self.found.cluster.nodes[0].name
-
-    @property
-    def inventory(self) -> Inventory:
-        return self.found.cluster.nodes[0].inventory
 
     def narrow_to(self, portion: Portion) -> None:
         installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -95,7 +87,12 @@ class Offer:
             kept = (devices[name].entry for name in names if devices[name].vendor == vendor)
             os.environ[_VARIABLES[vendor]] = ",".join(kept) or "-1"
         self.settings = replace(self.settings, memory=memory)
+        self._discover()
+
+    def _discover(self) -> None:
         self.found = find_cluster(self.settings.source)
+        node = self.found.cluster.nodes[0]
+        self.name, self.inventory = node.name, node.inventory
 
 
 def divide(grants: Mapping[int, Inventory]) -> dict[int, Portion]:

@@ -20,8 +20,13 @@ from skerry.scheduler.model.commands import RecordAttempt
 from skerry.scheduler.model.job import Job, JobSnapshot, Result, ending_of
 from skerry.scheduler.model.parts import Launch, Lines
 from skerry.scheduler.model.reason import Reason, ReasonCode
-from skerry.scheduler.node.launch.output import StreamName, first_file, is_lasting, replace_links
-from skerry.scheduler.node.launch.split import output_files
+from skerry.scheduler.node.launch.output import (
+    StreamName,
+    first_file,
+    is_lasting,
+    output_files,
+    replace_links,
+)
 from skerry.scheduler.store.jobspecs import JobspecCache
 
 # A task that exits has had its own say, and a void attempt counts for nothing.

@@ -26,7 +26,7 @@ from skerry.scheduler.model.inventory import Inventory
 from skerry.scheduler.model.parts import GpuUsage, HeldGpus, Live, NodeLaunch, NodeStatus
 from skerry.scheduler.model.views.nodes import Enforcement
 from skerry.scheduler.node.gpu.watch import GpuWatch
-from skerry.scheduler.node.launch.devices import devices_in
+from skerry.scheduler.node.launch.binding import devices_in
 from skerry.scheduler.node.launch.hooks import commands
 from skerry.scheduler.node.launch.hooks.containers import Containers
 from skerry.scheduler.node.launch.hooks.mps import Mps

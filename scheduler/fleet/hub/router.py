@@ -26,9 +26,13 @@ from skerry.scheduler.model.job import Job
 from skerry.scheduler.model.parts import Halt, HeldGpus, Launch, Lines, Live, NodeLaunch
 from skerry.scheduler.node.accounts import account
 from skerry.scheduler.node.launch import output
-from skerry.scheduler.node.launch.layout import hostfile_path
+from skerry.scheduler.node.launch.layout import (
+    hostfile_path,
+    split,
+    split_without_tasks,
+    without_hostfile,
+)
 from skerry.scheduler.node.launch.output import lasting_files
-from skerry.scheduler.node.launch.split import split, split_without_tasks, without_hostfile
 from skerry.scheduler.node.runtime import NodeRuntime
 from skerry.scheduler.node.shepherd.output import Limit
 

@@ -1,4 +1,1 @@
-"""Turns a launch into the plan that a shepherd carries out.
-
-The daemon `split`s a job by its `layout`. Each node then makes a `plan`, and applies the `hooks`.
-"""
+"""Turns a launch into plans: `layout` splits it, and each node makes a `plan` for its shepherd."""

@@ -17,8 +17,8 @@ from skerry.scheduler.model.allocation import Grant
 from skerry.scheduler.model.inventory import Inventory
 from skerry.scheduler.model.parts import MemoryClaim, NodeLaunch
 from skerry.scheduler.model.views.nodes import Enforcement
+from skerry.scheduler.node.launch.binding import Device, devices_in
 from skerry.scheduler.node.launch.cache import cached
-from skerry.scheduler.node.launch.devices import Device, devices_in
 from skerry.scheduler.node.launch.layout import whole
 from skerry.scheduler.node.shepherd.protocol import Abilities, Bounds
 

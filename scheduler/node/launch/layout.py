@@ -1,7 +1,7 @@
-"""Which tasks run on which slots of an allocation, and how they are numbered.
+"""Lays a job's tasks out on its slots, and splits its launch into one for each node.
 
-Counting never fails, and takes no longer for a billion tasks than for one. Only `lay_out` makes an
-object for each task. A job's `taskmap` changes the numbers, but moves no task to another node.
+Counting never fails, and takes no longer for a billion tasks than for one. Only `split` makes an
+object for each task. A job's `taskmap` changes their numbers, but moves no task to another node.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,8 +13,16 @@ from skerry.jobspec.errors import SkerryError
 from skerry.jobspec.idset import mask_ids, to_mask
 from skerry.jobspec.model import Jobspec, Resource, Task
 from skerry.scheduler.model.allocation import Allocation, Grant, Slot
+from skerry.scheduler.model.events import PartKey
 from skerry.scheduler.model.inventory import Inventory
-from skerry.scheduler.model.parts import Host, Launch, NodeTaskLayout, TaskGroup
+from skerry.scheduler.model.parts import (
+    Host,
+    Launch,
+    MemoryClaim,
+    NodeLaunch,
+    NodeTaskLayout,
+    TaskGroup,
+)
 from skerry.scheduler.node.accounts import working_directory
 from skerry.scheduler.node.launch import pmi
 
@@ -33,11 +41,11 @@ def task_counts(jobspec: Jobspec, allocation: Allocation, hosts: Sequence[Host])
     return [sum(one.size for one in node) for node in _groups(jobspec, allocation.grants, hosts)]
 
 
-def lay_out(launch: Launch, hostfile: str) -> list[NodeTaskLayout]:
-    """Returns each grant's tasks. `hostfile` is the text of the file at `hostfile_path`."""
+def split(launch: Launch, hostfile: str = "") -> list[NodeLaunch]:
+    """Returns a launch for each grant. `hostfile` is the text of the file at `hostfile_path`."""
     jobspec, grants, shell = launch.jobspec, launch.allocation.grants, launch.jobspec.shell
     if _is_one_task(jobspec, grants) and not (shell.taskmap or shell.pmi or shell.torch):
-        return [NodeTaskLayout(0, 1, 1, (0,), (TaskGroup(0, 1, grants[0].slots[0]),))]
+        return _cut(launch, [NodeTaskLayout(0, 1, 1, (0,), (TaskGroup(0, 1, grants[0].slots[0]),))])
     groups = _groups(jobspec, grants, launch.hosts)
     counts = [sum(group.size for group in node) for node in groups]
     for count, host in zip(counts, launch.hosts, strict=True):
@@ -51,13 +59,37 @@ def lay_out(launch: Launch, hostfile: str) -> list[NodeTaskLayout]:
         raise LayoutError("it has no task to run: its slots hold none of the resources it counts")
     ranks = _ranks(launch, counts, hostfile)
     bootstrap = pmi.bootstrap_of(launch, ranks)
-    return [
+    layouts = [
         NodeTaskLayout(node, len(grants), size, tuple(ranks[node]), tuple(own), bootstrap)
         for node, own in enumerate(groups)
     ]
+    return _cut(launch, layouts)
+
+
+def split_without_tasks(launch: Launch) -> list[NodeLaunch]:
+    """Returns a launch for each grant that starts nothing, and so cannot fail."""
+    nodes = len(launch.hosts)
+    return _cut(launch, [NodeTaskLayout(node, nodes, 0, (), ()) for node in range(nodes)])
+
+
+def without_hostfile(launch: Launch) -> Launch:
+    """Returns the launch with the same tasks on each node, numbered in blocks."""
+    if not hostfile_path(launch):
+        return launch
+    shell = launch.jobspec.shell._replace(taskmap=None)
+    return launch._replace(jobspec=launch.jobspec._replace(shell=shell))
+
+
+def hostfile_path(launch: Launch) -> str | None:
+    """Returns the file that numbers the job's tasks, if any. The daemon must not open it itself."""
+    option = launch.jobspec.shell.taskmap
+    if not option or option[0] != "hostfile":
+        return None
+    return str(PurePath(working_directory(launch.jobspec, launch.uid), option[1]))
 
 
 def whole(grant: Grant) -> Slot:
+    """Returns all of a grant as one slot, with the GPUs that it has shares of."""
     gpus = grant.gpus | grant.shared_gpus if grant.gpu_shares else grant.gpus
     return Slot("", grant.cores, gpus, grant.slices)
 
@@ -178,14 +210,6 @@ def _below(resources: Iterable[Resource]) -> Iterator[Resource]:
         yield from _below(resource.children)
 
 
-def hostfile_path(launch: Launch) -> str | None:
-    """Returns the file that numbers the job's tasks, if any. The daemon must not open it itself."""
-    option = launch.jobspec.shell.taskmap
-    if not option or option[0] != "hostfile":
-        return None
-    return str(PurePath(working_directory(launch.jobspec, launch.uid), option[1]))
-
-
 def _ranks(launch: Launch, counts: Sequence[int], hostfile: str) -> Sequence[Sequence[int]]:
     """Returns the ranks of each node's tasks."""
     scheme, value = launch.jobspec.shell.taskmap or ("block", "")
@@ -221,3 +245,31 @@ def _by_hostfile(launch: Launch, text: str, tasks: int) -> list[int]:
     except KeyError as name:
         path = hostfile_path(launch)
         raise LayoutError(f"the hostfile {path!r} names {name}, which is not the job's") from None
+
+
+def _cut(launch: Launch, layouts: Sequence[NodeTaskLayout]) -> list[NodeLaunch]:
+    return [
+        NodeLaunch(
+            key=PartKey(launch.job, launch.attempt, grant.rank),
+            jobspec=launch.jobspec,
+            grant=grant,
+            host=host,
+            layout=tasks,
+            uid=launch.uid,
+            copy=launch.copy,
+            url=launch.url,
+            token=launch.token,
+            warnings=launch.warnings,
+            appends=launch.appends,
+            owners=_claims_on(grant.rank, launch) if launch.owners else (),
+        )
+        for grant, host, tasks in zip(launch.allocation.grants, launch.hosts, layouts, strict=True)
+    ]
+
+
+def _claims_on(rank: int, launch: Launch) -> tuple[MemoryClaim, ...]:
+    return tuple(
+        MemoryClaim(held.memory, held.exclusive, owner.job, owner.attempt)
+        for owner in launch.owners
+        if (held := owner.grants.get(rank))
+    )

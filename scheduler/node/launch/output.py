@@ -16,12 +16,13 @@ from pathlib import Path, PurePath
 from typing import Literal, TypeGuard
 
 from skerry.jobspec import idset, jobid, template
+from skerry.jobspec.errors import SkerryError
 from skerry.jobspec.model import Jobspec
 from skerry.scheduler.model.events import PartKey
 from skerry.scheduler.model.job import SharedFile
 from skerry.scheduler.model.parts import Launch, NodeLaunch
 from skerry.scheduler.node.accounts import working_directory
-from skerry.scheduler.node.launch.layout import whole
+from skerry.scheduler.node.launch.layout import split, whole, without_hostfile
 from skerry.scheduler.node.shepherd.output import Limit
 
 StreamName = Literal["stdout", "stderr"]
@@ -118,6 +119,18 @@ def first_file(jobspec: Jobspec, job: int, stream: StreamName) -> str | None:
     if not is_lasting(path) or template.tags(path) - tags.keys():
         return None
     return str(PurePath(jobspec.cwd or "", template.expand(path, tags)))
+
+
+def output_files(launch: Launch, streams: Collection[str]) -> dict[int, set[str]]:
+    """Returns, by rank, the files of those streams that outlive the job.
+
+    A path may be relative to the user's home on that node.
+    """
+    try:
+        launches = split(without_hostfile(launch))  # It only deals the same numbers differently.
+    except SkerryError:
+        return {}
+    return {each.key.rank: paths for each in launches if (paths := lasting_files(each, streams))}
 
 
 def lasting_files(launch: NodeLaunch, streams: Collection[str]) -> set[str]:

@@ -7,7 +7,7 @@ import pytest
 
 from skerry.scheduler.discovery.machine import read_topology
 from skerry.scheduler.discovery.recording import describe, inventory_from
-from skerry.scheduler.node.launch.devices import Device, gpu_variables
+from skerry.scheduler.node.launch.binding import Device, gpu_variables
 from tests.scheduler.discovery.fake_machine import hwloc_xml, plain
 from tests.scheduler.discovery.fake_nvml import gpu, mig_slice
 

@@ -19,7 +19,7 @@ from skerry.scheduler.match.matcher import Matcher
 from skerry.scheduler.match.state import State
 from skerry.scheduler.model.events import PartEnded, PartFailed, PartKey, PartStarted
 from skerry.scheduler.model.parts import Host, Launch
-from skerry.scheduler.node.launch.split import split
+from skerry.scheduler.node.launch.layout import split
 from skerry.scheduler.node.options import AgentOptions
 from tests import needs
 from tests.daemon import GPU_NODE, eventually

@@ -19,9 +19,9 @@ from skerry.scheduler.model.allocation import Allocation, Grant, Slot
 from skerry.scheduler.model.events import PartEnded, PartFailed, PartKey, PartNoted, PartStarted
 from skerry.scheduler.model.inventory import Core, Gpu, Inventory
 from skerry.scheduler.model.parts import Host, Launch
+from skerry.scheduler.node.launch.layout import split
 from skerry.scheduler.node.launch.output import kept_path
 from skerry.scheduler.node.launch.plan import plan_for
-from skerry.scheduler.node.launch.split import split
 from skerry.scheduler.node.local import LocalRunner
 
 CPUS = sorted(os.sched_getaffinity(0))

@@ -28,8 +28,8 @@ from skerry.scheduler.model.inventory import Gpu, Inventory
 from skerry.scheduler.model.parts import NodeLaunch
 from skerry.scheduler.node.accounts import account
 from skerry.scheduler.node.launch import pmi
+from skerry.scheduler.node.launch.binding import devices_of
 from skerry.scheduler.node.launch.containment import claims_of, shared_limits
-from skerry.scheduler.node.launch.devices import devices_of
 from skerry.scheduler.node.launch.hooks.mps import NO_MPS, PIPE_VARIABLE, gate_of
 from skerry.scheduler.node.launch.plan import add_file
 from skerry.scheduler.node.shepherd.cleanup import WITNESS

@@ -32,7 +32,7 @@ from skerry.scheduler.model.inventory import MPS_CLIENTS, Inventory
 from skerry.scheduler.model.parts import NodeLaunch
 from skerry.scheduler.model.views.nodes import Enforced
 from skerry.scheduler.node.launch import layout
-from skerry.scheduler.node.launch.devices import Device, devices_of
+from skerry.scheduler.node.launch.binding import Device, devices_of
 from skerry.scheduler.node.launch.environment import set_defaults
 from skerry.scheduler.node.shepherd import linux
 from skerry.scheduler.node.shepherd.mps import SHORT_NAME, answers, control_variables
