@@ -69,7 +69,7 @@ class Bounds(TypedDict, total=False):
     gpus: list[tuple[int, list[int]]]  # the character devices that it may not open: major, minors
     # It shares their memory with their other parts: owner, attempt and bytes, outermost first.
     instances: list[tuple[str, int, int]]
-    oom_score: int  # see victims.py
+    oom_score: int  # see launch/containment.py
 
 
 class Sink(TypedDict):

@@ -77,7 +77,7 @@ class Started(Daemon):
         return self.process.returncode
 
     def processes(self):
-        """Ranks, janitors, shepherds, jobs and the command: their pids and command lines."""
+        """Ranks, reapers, shepherds, jobs and the command: their pids and command lines."""
         found = {}
         for process in Path("/proc").glob("[0-9]*"):
             with suppress(OSError):

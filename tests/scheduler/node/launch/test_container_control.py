@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from skerry.jobspec.model import Affinity, Container
-from skerry.scheduler.node.launch.hooks import containers as control
+from skerry.scheduler.node.launch.hooks import containers
 from skerry.scheduler.node.launch.hooks.containers import Containers
 from skerry.scheduler.node.shepherd.cleanup import WITNESS
 from tests import needs
@@ -90,10 +90,10 @@ def test_nor_does_one_whose_starter_is_killed_as_it_unpacks(node, monkeypatch, t
 def test_without_its_engine_a_removal_succeeds_only_with_proof(tmp_path, monkeypatch):
     docker, witness = needs.program("docker"), tmp_path / WITNESS
     monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/none")
-    id_file = Path(control.id_file(str(tmp_path), 3))
+    id_file = Path(containers.id_file(str(tmp_path), 3))
 
     def succeeds():
-        return subprocess.call(control.removal("docker", docker, ["a"], str(tmp_path))) == 0
+        return subprocess.call(containers.removal("docker", docker, ["a"], str(tmp_path))) == 0
 
     assert not succeeds()  # someone has emptied the directory
     witness.touch()
@@ -101,7 +101,7 @@ def test_without_its_engine_a_removal_succeeds_only_with_proof(tmp_path, monkeyp
     assert succeeds()  # the client was killed before it had a container
     id_file.write_text("c0ffee")
     assert not succeeds()
-    monkeypatch.setattr(control, "_boot_id", lambda: "an earlier boot")
+    monkeypatch.setattr(containers, "boot_id", lambda: "an earlier boot")
     assert succeeds()
 
 
@@ -110,7 +110,7 @@ def test_the_containers_of_a_remote_podman_are_paused_and_can_be_removed_so(tmp_
         address, remote = f"unix://{podman.parent}/socket", tmp_path / "podman"
         remote.touch(0o755)
         remote.write_text(f'#!/bin/sh\nexec {podman} --url={address} "$@"\n')
-        pause, unpause = control.pausing("podman", str(remote), ["ours", "ended"])
+        pause, unpause = containers.pausing("podman", str(remote), ["ours", "ended"])
 
         def state_after(command):
             subprocess.run(command, check=True)
@@ -126,6 +126,6 @@ def test_the_containers_of_a_remote_podman_are_paused_and_can_be_removed_so(tmp_
                 assert state_after(unpause) == "running"
                 assert state_after(pause) == "paused"
             finally:
-                left = state_after(control.removal("podman", str(remote), ["ours"], "/none"))
+                left = state_after(containers.removal("podman", str(remote), ["ours"], "/none"))
                 service.terminate()
         assert left == ""
