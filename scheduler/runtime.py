@@ -98,7 +98,7 @@ class Runtime:
         with collector_paused():
             registry = NodeRegistry(store.database, home.found.cluster)
             cluster = registry.cluster()
-        core = self.core = _make_core(options, cluster, clock)
+        core = self.core = _make_core(options, cluster, registry, clock)
         node = _make_own_node(options, home, store, clock, runner)
         router = Router(node, registry, core.active, options.max_output, clock)
         job_tokens = JobTokens(store, core.active)
@@ -173,7 +173,7 @@ def _listen_for_agents(options: Options, state: Path) -> Listen | None:
     return partial(transport.listen_for_agents, options.agents, secret)
 
 
-def _make_core(options: Options, cluster: Cluster, clock: Clock) -> Core:
+def _make_core(options: Options, cluster: Cluster, joined: NodeRegistry, clock: Clock) -> Core:
     resources = Resources(
         cluster,
         options.match_policy,
@@ -181,6 +181,10 @@ def _make_core(options: Options, cluster: Cluster, clock: Clock) -> Core:
         mps=options.mps,
         use_busy_gpus=options.use_busy_gpus,
     )
+    why = "its agent has not joined since the daemon started"
+    why = why if options.agents else "the daemon has no --agents"
+    for rank in joined.by_rank:
+        resources.set_down(rank, why, clock.wall())
     return Core(
         BackfillScheduler(resources, options.queue_policy, options.rules),
         ends_at=options.ends_at,

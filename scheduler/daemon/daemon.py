@@ -326,7 +326,7 @@ class Daemon:
             case Forget():
                 self._router.forget(command.part)
             case Stop():
-                self._launcher.stop(command.part, command.how)
+                self._router.stop(command.part, command.how)
             case Dismiss():
                 self._launcher.dismiss(command.part, command.words)
             case RecordAttempt():

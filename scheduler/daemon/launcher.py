@@ -2,11 +2,12 @@
 
 import asyncio
 from collections.abc import Callable, Container, Sequence
+from functools import partial
 from math import inf
 
 from skerry.jobspec.model import Jobspec
 from skerry.scheduler.core.job_table import JobTable
-from skerry.scheduler.daemon import placement, recovery
+from skerry.scheduler.daemon import recovery
 from skerry.scheduler.daemon.barriers import Barriers
 from skerry.scheduler.daemon.job_tokens import JobTokens
 from skerry.scheduler.daemon.output_files import ReasonLines, SharedFiles
@@ -16,14 +17,13 @@ from skerry.scheduler.model.commands import RecordAttempt, Start
 from skerry.scheduler.model.events import (
     Event,
     PartAtBarrier,
-    PartEnded,
     PartKey,
     Report,
     ScriptEnded,
     open_parts,
 )
 from skerry.scheduler.model.job import Job, JobSnapshot, JobState
-from skerry.scheduler.model.parts import GpuUsage, Halt, HeldGpus, Launch, Notice
+from skerry.scheduler.model.parts import GpuUsage, HeldGpus, Host, Launch, Notice
 from skerry.scheduler.node.launch.output import STREAMS
 from skerry.scheduler.store.jobspecs import JobspecCache
 
@@ -43,8 +43,7 @@ class Launcher:
         self._shared_files = SharedFiles(router)
         self.reason_lines = ReasonLines(router, jobspecs, self._shared_files)
         self._redirected: dict[int, Launch] = {}  # the attempts that write to files
-        self._staged: set[PartKey] = set()  # while their files are made ready
-        self._stagings: set[asyncio.Task[None]] = set()
+        self._emptying: set[asyncio.Task[None]] = set()  # of files that several jobs share
 
     async def open(
         self, post: Callable[[Event], None], jobs: Sequence[Job], restored: Container[int]
@@ -56,15 +55,18 @@ class Launcher:
         self._post, self._restored = post, restored
         self._shared_files.restore(jobs, restored)
         await self._router.open(self._on_report)
-        for job in jobs:
-            if job.open_ranks:
-                self._adopt(job, is_restored=job.id in restored)
+        starts = [(job, self._table.start_of(job)) for job in jobs if job.open_ranks]
+        launches = {job: self._launch_of(start) for job, start in starts if self._may_start(job)}
+        unstarted = (launch for job, launch in launches.items() if not job.started)
+        hostfiles = await self._router.reread_hostfiles(unstarted)
+        for job, start in starts:
+            self._adopt(job, start, launches.get(job), hostfiles.get(job.id))
         self._router.adopted()
 
     async def close(self) -> None:
-        """Drops what is staged, which the next daemon launches."""
-        for staging in self._stagings:
-            staging.cancel()
+        self._router.drop_staged()
+        for task in self._emptying:
+            task.cancel()
         await self.reason_lines.close()
 
     def launch(self, start: Start) -> None:
@@ -74,21 +76,9 @@ class Launcher:
         launch = self._launch_of(start)
         self._follow_files(launch)
         if job.attributes.shared_files or job.id in self.reason_lines.unwritten:
-            parts = open_parts(job)
-            self._staged.update(parts)
-            staging = asyncio.create_task(self._stage(start, launch, parts))
-            self._stagings.add(staging)
-            staging.add_done_callback(self._stagings.discard)
+            self._router.launch(launch, partial(self._prepare_files, job, launch))
         else:
             self._router.launch(launch)
-
-    def stop(self, part: PartKey, how: Halt) -> None:
-        if part in self._staged:
-            self._staged.remove(part)
-            end = PartEnded(part, self._now(), None)
-            asyncio.get_running_loop().call_soon(self._on_report, end)
-        else:
-            self._router.stop(part, how)
 
     def dismiss(self, part: PartKey, words: str) -> None:
         """Lets the part of an instance's script end, with those words for its output."""
@@ -109,12 +99,8 @@ class Launcher:
         if job.attributes.shared_files:
             self._shared_files.job_ends(job)
 
-    async def _stage(self, start: Start, launch: Launch, parts: list[PartKey]) -> None:
-        """Readies the job's files, and launches it.
-
-        A stop does not cut this short: a file must not be emptied after others have begun.
-        """
-        job = start.job
+    async def _prepare_files(self, job: JobSnapshot, launch: Launch) -> Launch:
+        """Readies the job's files, and returns its launch as it is by then."""
 
         def running() -> Job | None:
             live = self._table.active.get(job.id)
@@ -122,13 +108,13 @@ class Launcher:
             return live if is_same else None
 
         await self.reason_lines.settled([job.id])
-        if self._staged.issuperset(parts):
-            await self._shared_files.prepare(job, launch, lambda: bool(running()))
-        if self._staged.issuperset(parts):
-            self._staged.difference_update(parts)
-            if live := running():  # Its times have moved on, and the clock may have stepped.
-                start = self._table.start_of(live)
-            self._router.launch(self._launch_of(start))
+        task = asyncio.create_task(self._shared_files.prepare(job, launch, lambda: bool(running())))
+        self._emptying.add(task)
+        task.add_done_callback(self._emptying.discard)
+        # A stop does not cut this short: a file must not be emptied after others have begun.
+        await asyncio.shield(task)
+        # Its times have moved on, and the clock may have stepped.
+        return self._launch_of(self._table.start_of(live)) if (live := running()) else launch
 
     def _follow_files(self, launch: Launch) -> None:
         if launch.jobspec.shell.stdout.path or launch.jobspec.shell.stderr.path:
@@ -137,22 +123,25 @@ class Launcher:
     def _on_report(self, report: Report) -> None:
         if isinstance(report, PartAtBarrier):
             if report.is_scripts_end:
-                self._post(ScriptEnded(report.part, self._now(), int(report.pairs["status"])))
+                if report.part.job in self._table.nested:  # An agent may claim it of any job.
+                    self._post(ScriptEnded(report.part, self._now(), int(report.pairs["status"])))
                 return
             if (job := self._table.active.get(report.part.job)) and not job.uses_mpi:
                 self._post(report)
         for event in self._barriers.on_report(report):
             self._post(event)
 
-    def _adopt(self, job: Job, *, is_restored: bool) -> None:
-        parts, start = open_parts(job), self._table.start_of(job)
-        may_start = job.state is JobState.RUN and not recovery.is_displaced(job, self._table)
-        launch = self._launch_of(start) if may_start and not is_restored else None
+    def _may_start(self, job: Job) -> bool:
+        is_due = job.state is JobState.RUN and job.id not in self._restored
+        return is_due and not recovery.is_displaced(job, self._table)
+
+    def _adopt(self, job: Job, start: Start, launch: Launch | None, hostfile: str | None) -> None:
+        parts = open_parts(job)
         if launch:
             self._follow_files(launch)
         self._barriers.expect(parts)
         started = job.t_run if job.started else None
-        self._router.adopt(parts, launch, started, self._gpus_of(job, start))
+        self._router.adopt(parts, launch, hostfile, started, self._gpus_of(job, start))
         if job.state is JobState.CLEANUP:
             for part in parts:
                 self._router.stop(part, self._table.halt_for(job))
@@ -174,7 +163,7 @@ class Launcher:
         return held
 
     def _launch_of(self, start: Start) -> Launch:
-        job, allocation = start.job, start.allocation
+        job, allocation, nodes = start.job, start.allocation, start.cluster.nodes
         jobspec = self._jobspecs.get(job.jobspec_id)
         # One without a limit of its own is stopped by the core, when its instance ends.
         left = max(job.deadline - (job.t_run or 0), _LEAST_SECONDS)
@@ -183,12 +172,13 @@ class Launcher:
         # An earlier attempt's last words must not be lost, nor other jobs'.
         appends = STREAMS if job.has_run else [file.stream for file in job.attributes.shared_files]
         may_warn = jobspec.shell.signal or start.stops[1:]
+        hosts = [Host(nodes[one.rank].name, nodes[one.rank].inventory) for one in allocation.grants]
         return Launch(
             job=job.id,
             attempt=job.attempt,
             jobspec=jobspec,
             allocation=allocation,
-            hosts=placement.hosts_of(allocation, start.cluster),
+            hosts=tuple(hosts),
             uid=job.uid,
             copy=job.copy,
             url=self._url,

@@ -7,24 +7,15 @@ from skerry.jobspec import idset, rset
 from skerry.jobspec.model import Jobspec
 from skerry.scheduler.model.allocation import Allocation, Grant
 from skerry.scheduler.model.cluster import Cluster, Node
-from skerry.scheduler.model.parts import Host
 from skerry.scheduler.model.views.jobs import GrantedGpuView, GrantedSliceView, PlacementView
 from skerry.scheduler.node.launch.layout import task_counts
 
 
-def hosts_of(allocation: Allocation, cluster: Cluster) -> tuple[Host, ...]:
-    """Return the name and the hardware of each grant's node."""
-    nodes = cluster.nodes
-    return tuple([Host(nodes[g.rank].name, nodes[g.rank].inventory) for g in allocation.grants])
-
-
 def describe(jobspec: Jobspec, allocation: Allocation, cluster: Cluster) -> list[PlacementView]:
     """Return what the job has on each of its nodes."""
-    tasks = task_counts(jobspec, allocation, hosts_of(allocation, cluster))
-    return [
-        _describe_grant(grant, cluster.nodes[grant.rank], count)
-        for grant, count in zip(allocation.grants, tasks, strict=True)
-    ]
+    nodes = [cluster.nodes[grant.rank] for grant in allocation.grants]
+    tasks = task_counts(jobspec, allocation, nodes)
+    return list(map(_describe_grant, allocation.grants, nodes, tasks))
 
 
 def to_r(

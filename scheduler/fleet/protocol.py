@@ -381,7 +381,9 @@ class Reported(Message):
             report = replace(report, notes=_shortened(report.notes))
         if isinstance(report, events.PartNoted | events.PartAtBarrier):
             return report
-        return replace(report, at=now - min(max(self.sent_at - report.at, 0), now))
+        # Nobody has seen it yet, and `replace` would take longer than all the rest.
+        object.__setattr__(report, "at", now - min(max(self.sent_at - report.at, 0), now))
+        return report
 
 
 class Output(Message):
@@ -474,13 +476,19 @@ def _is_possible(report: Report) -> bool:
         case events.PartFailed(bad_cpus=cpus):
             return len(cpus) <= limits.CPU_NUMBER + 1 and _are_counts(*cpus)
         case events.PartAtBarrier():
-            return _are_counts(report.number, report.parties)
-        case events.PartEnded(status=status, usage=usage, spooled=spooled):
-            is_status = status is None or (0 <= status <= 0xFFFF and status & 0x7F < signal.NSIG)
-            is_usage = not usage or (0 <= usage.cpu_seconds <= 1e15 and _are_counts(usage[1]))
-            return is_status and is_usage and len(spooled) == 2 and _are_counts(*spooled)
+            said = report.pairs.get("status", "") if report.is_scripts_end else "0"
+            is_status = said.isdecimal() and len(said) < 6 and _is_wait_status(int(said))
+            return is_status and _are_counts(report.number, report.parties)
+        case events.PartEnded():
+            cpu_seconds, memory = report.usage or (0, 0)
+            is_sound = _is_wait_status(report.status or 0) and 0 <= cpu_seconds <= 1e15
+            return is_sound and len(report.spooled) == 2 and _are_counts(memory, *report.spooled)
         case _:
             assert_never(report)
+
+
+def _is_wait_status(status: int) -> bool:
+    return 0 <= status <= 0xFFFF and status & 0x7F < signal.NSIG
 
 
 def _are_counts(*numbers: int) -> bool:

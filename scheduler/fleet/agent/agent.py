@@ -17,7 +17,7 @@ from skerry.scheduler.fleet import protocol
 from skerry.scheduler.fleet.agent.session import Connect, Route, Sessions
 from skerry.scheduler.fleet.agent.state import StateFile
 from skerry.scheduler.fleet.agent.worker import Worker
-from skerry.scheduler.fleet.link import Link, Message, encode
+from skerry.scheduler.fleet.link import LARGEST_FRAME, Link, Message, encode
 from skerry.scheduler.fleet.protocol import AnyRequest, Hardware, HubWork, Introduction
 from skerry.scheduler.fleet.relay import TaskSocket
 from skerry.scheduler.host.clock import Clock
@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 _ENDING_SECONDS = 6.0  # a little over the usual grace
 _KILLING_SECONDS = 2.0
 _PARTING_SECONDS = 1.0
+_LARGEST_ANSWER = LARGEST_FRAME - (1 << 20)  # Other messages may share its frame.
 
 
 class Agent:
@@ -166,7 +167,10 @@ class Agent:
                 request.user.local_uid()
             elif isinstance(request, protocol.CheckUp):  # The next pong may be seconds away.
                 self._is_drained = False
-            self._send(protocol.Answer(number, encode(await request.run(self._runtime))))
+            answer = encode(await request.run(self._runtime))
+            if len(answer) > _LARGEST_ANSWER:  # The hub would hang up, and ask again for ever.
+                raise SkerryError("its answer is too large to send")
+            self._send(protocol.Answer(number, answer))
         except SkerryError as error:
             self._send(protocol.Answer(number, encode(None), str(error)))
 

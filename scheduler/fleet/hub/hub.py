@@ -15,6 +15,7 @@ import os
 import socket
 from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import assert_never
+from weakref import WeakSet
 
 from skerry.jobspec import duration, hostlist
 from skerry.jobspec.errors import SkerryError
@@ -71,15 +72,13 @@ class Hub:
         self._membership = Membership(registry, updater, self._identity, self._welcome)
         self._heartbeat = HeartbeatClock(options.node_timeout)
         self._sessions: dict[Link, RemoteNode] = {}
+        self._greeted: WeakSet[Link] = WeakSet()  # Each may bring one node, once.
         self._tasks: set[asyncio.Task[None]] = set()
         self._to_log: dict[str, list[str]] = {}  # the nodes that have gone down, by why
         self._has_changed = asyncio.Event()
         self._lease = options.node_timeout + options.node_grace
         self._longest_lease: float = store.reader.setting(_LEASE) or 0.0
-        why = "its agent has not joined since the daemon started"
-        why = why if options.agents else "the daemon has no --agents"
-        for rank, node in registry.by_rank.items():
-            updater.resources.set_down(rank, why, updater.clock.wall())
+        for node in registry.by_rank.values():
             node.leased_until = self._longest_lease
             if not options.is_divided:
                 self.neighbours.add(node)
@@ -184,7 +183,8 @@ class Hub:
                 if node := self._sessions.get(link):
                     node.heard_at = self._heartbeat.now
                     self._on_message(node, message, payload)
-                elif link.is_open and isinstance(message, protocol.Hello):
+                elif isinstance(message, protocol.Hello) and link not in self._greeted:
+                    self._greeted.add(link)
                     self._on_hello(link, message)
                 else:
                     raise ProtocolError("it has no session")

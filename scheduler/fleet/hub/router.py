@@ -4,42 +4,54 @@ A job that stays on the daemon's machine writes its kept output itself. Of any o
 part that runs here is spooled, so that the file has a single writer.
 """
 
-import asyncio
-import contextlib
-import os
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Awaitable
+from collections.abc import Callable
+from collections.abc import Collection
+from collections.abc import Iterable
+from collections.abc import Iterator
+from collections.abc import Mapping
+from collections.abc import Sequence
 from itertools import islice
-from typing import TypeVar
-
 from msgspec import Raw
-
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.fleet import protocol
 from skerry.scheduler.fleet.hub import nodes
 from skerry.scheduler.fleet.hub.membership import NodeRegistry
 from skerry.scheduler.fleet.hub.output import OutputCollector
-from skerry.scheduler.fleet.protocol import Request, User
+from skerry.scheduler.fleet.protocol import Request
+from skerry.scheduler.fleet.protocol import User
 from skerry.scheduler.host.clock import Clock
-from skerry.scheduler.model.events import PartEnded, PartFailed, PartKey, Report, open_parts
+from skerry.scheduler.model.events import PartEnded
+from skerry.scheduler.model.events import PartFailed
+from skerry.scheduler.model.events import PartKey
+from skerry.scheduler.model.events import Report
+from skerry.scheduler.model.events import open_parts
 from skerry.scheduler.model.job import Job
-from skerry.scheduler.model.parts import Halt, HeldGpus, Launch, Lines, Live, NodeLaunch
+from skerry.scheduler.model.parts import Halt
+from skerry.scheduler.model.parts import HeldGpus
+from skerry.scheduler.model.parts import Launch
+from skerry.scheduler.model.parts import Lines
+from skerry.scheduler.model.parts import Live
+from skerry.scheduler.model.parts import NodeLaunch
 from skerry.scheduler.node.accounts import account
 from skerry.scheduler.node.launch import output
-from skerry.scheduler.node.launch.layout import (
-    hostfile_path,
-    split,
-    split_without_tasks,
-    without_hostfile,
-)
-from skerry.scheduler.node.launch.output import lasting_files
+from skerry.scheduler.node.launch.layout import hostfile_path
+from skerry.scheduler.node.launch.layout import split
+from skerry.scheduler.node.launch.layout import split_without_tasks
+from skerry.scheduler.node.launch.layout import without_hostfile
 from skerry.scheduler.node.runtime import NodeRuntime
 from skerry.scheduler.node.shepherd.output import Limit
+from typing import TypeVar
+import asyncio
+import contextlib
+import os
 
 _ASK_AGAIN_SECONDS = 0.5
 _MOST_STAND_INS = 2  # agents that are asked for a file which may be on no node but another
 
 T = TypeVar("T")
+Prepare = Callable[[], Awaitable[Launch]]
 
 
 class Router:
@@ -71,26 +83,46 @@ class Router:
         self._report = report
         await self._runtime.open(self.on_report)
 
-    async def close(self) -> None:
-        """Leaves jobs running."""
+    def drop_staged(self) -> None:
+        """Leaves the launches that no node has been told of to the next daemon."""
         for staging in self._staged.values():
             staging.cancel()
+
+    async def close(self) -> None:
+        """Leaves jobs running."""
         await self._runtime.close()
         self.output.close()
 
-    def launch(self, launch: Launch) -> None:
-        if self._runs_tasks and (hostfile_path(launch) or output.shares_files(launch)):
-            self._staged |= dict.fromkeys(launch.keys, self._loop.create_task(self._stage(launch)))
+    def launch(self, launch: Launch, prepare: Prepare | None = None) -> None:
+        """Starts the job's parts. `prepare` is awaited first, and returns the launch anew."""
+        if prepare or (self._runs_tasks and (hostfile_path(launch) or output.shares_files(launch))):
+            staging = self._loop.create_task(self._stage(launch, prepare))
+            self._staged |= dict.fromkeys(launch.keys, staging)
             return
         try:
             self._start(self._split(launch))
         except SkerryError as error:
             self._fail(launch, error)
 
+    async def reread_hostfiles(self, launches: Iterable[Launch]) -> dict[int, str]:
+        """Returns, by job, the hostfiles without which `adopt` could not start those launches."""
+        # A file may have changed, so it must not number the rest of a job of which a part began.
+        begun = {job for job, *_ in self._runtime.runner.inherited()}
+        texts = {}
+
+        async def read(launch: Launch) -> None:
+            with contextlib.suppress(SkerryError):
+                texts[launch.job] = await self._read_hostfile(launch)
+
+        wide = (each for each in launches if len(each.hosts) > 1 and hostfile_path(each))
+        await asyncio.gather(*(read(each) for each in wide if each.job not in begun))
+        return texts
+
     def adopt(
         self,
         parts: Sequence[PartKey],
         launch: Launch | None,
+        hostfile: str | None,
         started: float | None,
         gpus: Mapping[int, HeldGpus],
     ) -> None:
@@ -99,7 +131,7 @@ class Router:
         A part that certainly never started is started now, if `launch` is given. `started` is the
         job's start on record, and `gpus` are those that it holds, by rank.
         """
-        launches = self._split_to_adopt(launch) if launch else {}
+        launches = self._split_to_adopt(launch, hostfile) if launch else {}
         for key in parts:
             own, node = launches.get(key.rank), self._node(key.rank)
             may_be_spooled = own.is_spooled if own else bool(self._remote)
@@ -201,20 +233,21 @@ class Router:
             for each in split(launch._replace(hosts=hosts), hostfile)
         ]
 
-    def _split_to_adopt(self, launch: Launch) -> dict[int, NodeLaunch]:
+    def _split_to_adopt(self, launch: Launch, hostfile: str | None) -> dict[int, NodeLaunch]:
         """Returns, by rank, the launches that need nothing to be done first."""
         if len(launch.hosts) == 1:  # whose tasks a hostfile cannot number otherwise
             launch = without_hostfile(launch)
-        elif hostfile_path(launch) and self._runs_tasks:  # which may have changed since
+        elif hostfile is None and hostfile_path(launch) and self._runs_tasks:
             return {}
         elif output.shares_files(launch):  # to which other nodes may be writing already
             launch = launch._replace(appends=output.STREAMS)
         with contextlib.suppress(SkerryError):
-            return {each.key.rank: each for each in self._split(launch)}
+            return {each.key.rank: each for each in self._split(launch, hostfile or "")}
         return {}
 
-    async def _stage(self, launch: Launch) -> None:
+    async def _stage(self, launch: Launch, prepare: Prepare | None) -> None:
         """Reads the job's hostfile and empties the files that its nodes share, and starts it."""
+        launch = await prepare() if prepare else launch
         try:
             launches = self._split(launch, await self._read_hostfile(launch))
             if output.shares_files(launch):
@@ -237,9 +270,8 @@ class Router:
     async def _empty_shared_files(self, launches: Collection[NodeLaunch], uid: int) -> None:
         paths: dict[int, set[str]] = defaultdict(set)  # one errand for each machine
         for each in launches:
-            paths[self._node(each.key.rank).rank] |= lasting_files(
-                each, output.streams_to_empty(each)
-            )
+            due = output.lasting_files(each, output.streams_to_empty(each))
+            paths[self._node(each.key.rank).rank] |= due
         await asyncio.gather(*(self.empty_files(r, uid, [*own]) for r, own in paths.items() if own))
 
     def _start(self, launches: Collection[NodeLaunch]) -> None:

@@ -39,7 +39,7 @@ class ClusterUpdater:
 
     def __init__(self, sink: EventSink, core: Core, clock: Clock) -> None:
         self.sink, self.clock = sink, clock
-        self.resources = core.scheduler.resources
+        self.resources = core.scheduler.view.resources
         self.strangers: dict[int, str] = {}  # the node of each job that runs unknown to the store
         # Held from reading the cluster until the changed one is in place, lest a change be lost.
         self.changing = asyncio.Lock()

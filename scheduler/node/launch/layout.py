@@ -4,37 +4,47 @@ Counting never fails, and takes no longer for a billion tasks than for one. Only
 object for each task. A job's `taskmap` changes their numbers, but moves no task to another node.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate, cycle, islice
+from collections.abc import Iterable
+from collections.abc import Iterator
+from collections.abc import Sequence
+from itertools import accumulate
+from itertools import cycle
+from itertools import islice
 from pathlib import PurePath
-
-from skerry.jobspec import hostlist, taskmap
+from skerry.jobspec import hostlist
+from skerry.jobspec import taskmap
 from skerry.jobspec.errors import SkerryError
-from skerry.jobspec.idset import mask_ids, to_mask
-from skerry.jobspec.model import Jobspec, Resource, Task
-from skerry.scheduler.model.allocation import Allocation, Grant, Slot
+from skerry.jobspec.idset import mask_ids
+from skerry.jobspec.idset import to_mask
+from skerry.jobspec.model import Jobspec
+from skerry.jobspec.model import Resource
+from skerry.jobspec.model import Task
+from skerry.scheduler.model.allocation import Allocation
+from skerry.scheduler.model.allocation import Grant
+from skerry.scheduler.model.allocation import Slot
+from skerry.scheduler.model.cluster import Node
 from skerry.scheduler.model.events import PartKey
 from skerry.scheduler.model.inventory import Inventory
-from skerry.scheduler.model.parts import (
-    Host,
-    Launch,
-    MemoryClaim,
-    NodeLaunch,
-    NodeTaskLayout,
-    TaskGroup,
-)
+from skerry.scheduler.model.parts import Host
+from skerry.scheduler.model.parts import Launch
+from skerry.scheduler.model.parts import MemoryClaim
+from skerry.scheduler.model.parts import NodeLaunch
+from skerry.scheduler.model.parts import NodeTaskLayout
+from skerry.scheduler.model.parts import TaskGroup
 from skerry.scheduler.node.accounts import working_directory
 from skerry.scheduler.node.launch import pmi
 
 MAX_TASKS_PER_NODE = 4096
 MAX_TASKS = 1 << 18
 
+Machines = Sequence[Host | Node]  # one for each grant
+
 
 class LayoutError(SkerryError):
     """The job's tasks cannot be laid out as it asks. The message is one clause."""
 
 
-def task_counts(jobspec: Jobspec, allocation: Allocation, hosts: Sequence[Host]) -> Sequence[int]:
+def task_counts(jobspec: Jobspec, allocation: Allocation, hosts: Machines) -> Sequence[int]:
     """Returns the number of tasks on each grant, which may be 0."""
     if _is_one_task(jobspec, allocation.grants):
         return [1]
@@ -101,9 +111,7 @@ def _is_one_task(jobspec: Jobspec, grants: Sequence[Grant]) -> bool:
     return is_one and not (task.resource or jobspec.nested or jobspec.shell.per_resource)
 
 
-def _groups(
-    jobspec: Jobspec, grants: Sequence[Grant], hosts: Sequence[Host]
-) -> list[list[TaskGroup]]:
+def _groups(jobspec: Jobspec, grants: Sequence[Grant], hosts: Machines) -> list[list[TaskGroup]]:
     if jobspec.nested:
         return [[] if node else [TaskGroup(0, 1, whole(one))] for node, one in enumerate(grants)]
     if jobspec.shell.per_resource:
@@ -118,7 +126,7 @@ def _groups(
 
 
 def _entry(
-    jobspec: Jobspec, entry: int, grants: Sequence[Grant], hosts: Sequence[Host]
+    jobspec: Jobspec, entry: int, grants: Sequence[Grant], hosts: Machines
 ) -> Iterable[Iterable[TaskGroup]]:
     task = jobspec.tasks[entry]
     slots = [[slot for slot in grant.slots if slot.label == task.slot] for grant in grants]

@@ -143,6 +143,8 @@ def test_an_agent_checks_what_the_hub_says(line):
         PartFailed(KEY, 0, "no such kind!", "note"),
         PartFailed(KEY, 0, "exec", "note", (-1,)),
         PartAtBarrier(KEY, -1, {}, 2),
+        PartAtBarrier(KEY, 0, {}, 0),
+        *(PartAtBarrier(KEY, 0, {"status": said}, 0) for said in ("x", "-1", "100", "9" * 5000)),
     ],
 )
 def test_a_report_that_cannot_be_true_is_refused(report):

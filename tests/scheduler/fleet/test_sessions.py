@@ -1,21 +1,24 @@
 """The hub and its agents on virtual time: messages that are lost, late or repeated, and leases."""
 
+import asyncio
 import random
 
 import orjson
 import pytest
 
 from skerry.jobspec.parser import parse
-from skerry.scheduler.fleet.link import Link
+from skerry.scheduler.fleet import protocol
+from skerry.scheduler.fleet.link import LARGEST_FRAME, Link, encode
 from skerry.scheduler.model.errors import NodeError
-from skerry.scheduler.model.events import PartKey
+from skerry.scheduler.model.events import PartAtBarrier, PartKey
 from skerry.scheduler.model.submission import Submission
-from tests.scheduler.daemon.rig import USER
+from tests.scheduler.daemon.rig import USER, Rig
 from tests.scheduler.fleet.impostor import introduction
 from tests.scheduler.fleet.memory import GRACE, LEASE, STOPPING, TIMEOUT, MemoryFleet
 from tests.scheduler.fleet.rig import across
 
 AGAIN = {"retries": 1, "retry_delay": 0}
+BY_HOSTFILE = {"taskmap": {"scheme": "hostfile", "value": "/hosts"}}
 REJOINING = 2  # seconds; an agent pauses for less between tries
 
 
@@ -233,8 +236,7 @@ def test_an_admins_verbs_reach_an_agent_as_they_do_the_daemons_own_node(fleet):
 def test_a_job_that_is_cancelled_while_its_hostfile_is_read_never_starts(fleet):
     node = fleet.join("n1")
     node.shepherd.files["/hosts"] = "n1"
-    shell = {"taskmap": {"scheme": "hostfile", "value": "/hosts"}}
-    cancelled, kept = (submit_across(fleet, [node], shell=shell) for _ in range(2))
+    cancelled, kept = (submit_across(fleet, [node], shell=BY_HOSTFILE) for _ in range(2))
     fleet.cancel(cancelled)
     fleet.time.advance(5)
     assert fleet.states(cancelled, kept) == ["CANCELED", "RUN"]
@@ -244,10 +246,65 @@ def test_a_job_that_is_cancelled_while_its_hostfile_is_read_never_starts(fleet):
 def test_a_hostfile_is_asked_for_again_if_the_node_is_out_of_touch(fleet):
     node = fleet.join("n1")
     node.shepherd.files["/hosts"] = "n1"
-    job = submit_across(fleet, [node], shell={"taskmap": {"scheme": "hostfile", "value": "/hosts"}})
+    job = submit_across(fleet, [node], shell=BY_HOSTFILE)
     node.cable.reset()
     fleet.time.advance(REJOINING + 2)
     assert node.shepherd.starts == {PartKey(job, 1, 1): 1}
+
+
+def test_a_hostfile_that_is_too_large_to_send_fails_its_job_and_not_the_session(fleet):
+    node = fleet.join("n1")
+    node.shepherd.files["/hosts"] = "\0" * (LARGEST_FRAME // 4)  # JSON takes six bytes for each
+    job = submit_across(fleet, [node], shell=BY_HOSTFILE)
+    fleet.time.advance(2)
+    assert "n1: its answer is too large to send" in reason(fleet, job)["message"]
+    assert node.why_down is None
+
+
+def test_a_job_of_several_nodes_starts_by_its_hostfile_after_a_restart(fleet):
+    async def read(hostfile, uid):
+        await asyncio.sleep(1)
+        return "n2 n1"
+
+    nodes, fleet.nodes.read = (fleet.join("n1"), fleet.join("n2")), read
+    job = submit_across(fleet, nodes, shell=BY_HOSTFILE)
+    fleet.restart(kill=True)
+    fleet.time.advance(REJOINING)
+    ranks = [each.layout.ranks for node in nodes for each in node.shepherd.launches.values()]
+    assert (fleet.states(job), ranks) == (["RUN"], [(1,), (0,)])
+
+
+@pytest.mark.parametrize("has_begun", [False, True])
+def test_a_hostfile_is_read_again_in_a_rehearsal_unless_a_part_has_begun(tmp_path, has_begun):
+    async def read(hostfile, uid):
+        await asyncio.sleep(1)
+        return "node1 node0"
+
+    with Rig(tmp_path, nodes=2) as rig:
+        adopted, rig.nodes.read = [], read
+        jobspec = parse(across(["node0", "node1"], "true", shell=BY_HOSTFILE))
+        (job,) = rig.run(rig.daemon.submit(Submission([jobspec], user=USER)))
+        rig.nodes.adopt = lambda part, launch, _: adopted.append(launch and launch.layout.ranks)
+        rig.nodes.inherited = lambda: [PartKey(job, 1, 0)] * has_begun
+        rig.restart(kill=True)
+        assert adopted == ([None, None] if has_begun else [(1,), (0,)])
+
+
+def test_the_end_of_a_script_that_a_job_does_not_have_is_ignored(fleet):
+    node, job = fleet.join("n1"), fleet.submit()
+    claim = PartAtBarrier(PartKey(job, 1, 1), 0, {"status": "0"}, 0)
+    fleet.time.call(node.shepherd._send, claim)
+    end(fleet, node)
+    assert fleet.states(job) == ["COMPLETED"]
+
+
+def test_a_connection_brings_only_one_node(fleet):
+    frames = []
+    hellos = [protocol.Hello(protocol.VERSION, encode(introduction(name))) for name in "ab"]
+    frame = bytes(encode(hellos)) + b"\n"
+    fleet.time.call(lambda: fleet.network.on_frame(Link(frames.append), frame))
+    assert frames == [b'[["again"]]\n']
+    assert [fleet.join(name).why_down for name in "ab"] == [None, None]
 
 
 def test_a_node_that_is_lost_before_it_empties_a_file_of_several_jobs_starts_none(fleet):
