@@ -455,8 +455,8 @@ AnyOrder = Stop | Warn | PassBarrier
 AnyRequest = ReadFile | EmptyFiles | AppendLines | Inspect | Rescan | CheckUp
 HubWork = Start | Adopt | Adopted | Forget | Credit | AnyOrder | Ask[AnyRequest] | Relayed | Pong
 HubMessage = Welcome | Refused | Dismissed | Again | HubWork
-AgentNews = Reported | Output | Answer | Status | Rescanned | GpusUsed | Open | Relayed
-AgentMessage = Hello | Ready | Ping | Bye | Leaving | Leave | AgentNews
+AgentNews = Output | Answer | Status | Rescanned | GpusUsed | Open | Relayed
+AgentMessage = Hello | Ready | Ping | Bye | Leaving | Leave | Reported | AgentNews
 
 FROM_HUB = Decoder(list[HubMessage])
 FROM_AGENT = Decoder(list[AgentMessage])

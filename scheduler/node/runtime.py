@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.discovery import causes
@@ -58,8 +58,8 @@ class NodeHome(NamedTuple):
     lineage: str  # see shepherd/home.py
 
 
-class NodeListener(Protocol):
-    """Takes a node's news, other than its reports on parts."""
+class NodeListener:
+    """Takes a node's news, other than its reports on parts. This one ignores them."""
 
     def on_status(self, status: NodeStatus, /) -> None:
         """Called after each change, and at each look at a GPU whose fault lasts."""
@@ -67,9 +67,11 @@ class NodeListener(Protocol):
     def on_gpu_usage(self, part: PartKey, usage: GpuUsage, /) -> None:
         """Called now and then, and just before the part's end is reported."""
 
-    async def on_inventory(self, inventory: Inventory, /) -> None: ...
+    async def on_inventory(self, inventory: Inventory, /) -> None:
+        """Returns once what a rescan has found is in effect, or on its way."""
 
-    def is_drained(self) -> bool: ...
+    def is_drained(self) -> bool:
+        return False
 
 
 class NodeRuntime:
@@ -113,14 +115,14 @@ class NodeRuntime:
             self.runner,
             ignored_xids=options.ignore_xids,
             mps_sessions=self._mps.sessions_on,
-            is_drained=lambda: bool(self._listener and self._listener.is_drained()),
+            is_drained=lambda: self._listener.is_drained(),
             on_status=self._publish,
-            on_usage=self._on_gpu_usage,
+            on_usage=lambda part, usage: self._listener.on_gpu_usage(part, usage),
             on_layout_change=self._rescan_soon,
         )
         # Before Linux 6.2, turning on the cpuset controller wipes a process's mask.
         self._binding = binding_of(inventory)
-        self._listener: NodeListener | None = None
+        self._listener = NodeListener()
         self._watching: list[asyncio.Task[None]] = []
         self._scanning = asyncio.Lock()
         self._has_changed = False  # since the last scan began
@@ -219,12 +221,7 @@ class NodeRuntime:
         self._publish()
 
     def _publish(self) -> None:
-        if self._listener:
-            self._listener.on_status(self.status)
-
-    def _on_gpu_usage(self, part: PartKey, usage: GpuUsage) -> None:
-        if self._listener:
-            self._listener.on_gpu_usage(part, usage)
+        self._listener.on_status(self.status)
 
     def _on_report(self, report: Report) -> None:
         if self._gpus.meters and isinstance(report, PartEnded):
@@ -241,8 +238,7 @@ class NodeRuntime:
         inventory = await self._discover()
         await self._follow(inventory)
         self.inventory = inventory
-        if self._listener:
-            await self._listener.on_inventory(inventory)
+        await self._listener.on_inventory(inventory)
 
     def _rescan_soon(self) -> None:
         self._has_changed = True

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from skerry.jobspec import hostlist, idset
 from skerry.scheduler.discovery.recording import describe
-from skerry.scheduler.fleet.hub.overview import Overview
+from skerry.scheduler.fleet.hub.hub import Overview
 from skerry.scheduler.graph.source import ClusterSource, find_cluster
 from skerry.scheduler.match.resources import GpuOutage, ReadOnlyResources, Resources
 from skerry.scheduler.model.parts import unenforced

@@ -15,8 +15,7 @@ from prometheus_client.registry import Collector
 from skerry.scheduler.core.job_table import JobTable
 from skerry.scheduler.daemon import metrics
 from skerry.scheduler.daemon.metrics import Counters, Histogram
-from skerry.scheduler.fleet.hub.hub import Hub
-from skerry.scheduler.fleet.hub.overview import Overview
+from skerry.scheduler.fleet.hub.hub import Hub, Overview
 from skerry.scheduler.match.resources import ReadOnlyResources
 
 _version = cache(lambda: version("skerry"))

@@ -1,33 +1,39 @@
-"""An agent: it does to its node what the hub says, and sends the hub the node's news."""
+"""An agent: it does to its node what the hub says, and sends the hub the node's news.
+
+It keeps the reports of each part, and repeats them in each session until the hub has stored them.
+"""
 
 import asyncio
 import logging
 import os
-from collections.abc import Callable, Coroutine
-from contextlib import AsyncExitStack
+from collections.abc import Callable, Collection, Coroutine, Sequence
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import assert_never
 
 from msgspec import Raw
 
+from skerry.jobspec import jobid
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.discovery import host, sysfs
 from skerry.scheduler.discovery.recording import describe
 from skerry.scheduler.fleet import protocol
 from skerry.scheduler.fleet.agent.session import Connect, Route, Sessions
 from skerry.scheduler.fleet.agent.state import StateFile
-from skerry.scheduler.fleet.agent.worker import Worker
 from skerry.scheduler.fleet.link import LARGEST_FRAME, Link, Message, encode
-from skerry.scheduler.fleet.protocol import AnyRequest, Hardware, HubWork, Introduction
+from skerry.scheduler.fleet.protocol import AnyRequest, Hardware, HubWork, Introduction, Reported
 from skerry.scheduler.fleet.relay import TaskSocket
+from skerry.scheduler.fleet.spool import SpoolSender
 from skerry.scheduler.host.clock import Clock
+from skerry.scheduler.model import events
 from skerry.scheduler.model.cluster import Node
-from skerry.scheduler.model.events import PartKey
+from skerry.scheduler.model.events import PartEnded, PartFailed, PartKey, PartNoted, Report
 from skerry.scheduler.model.inventory import Inventory
 from skerry.scheduler.model.parts import GpuUsage, Host, NodeLaunch, NodeStatus
 from skerry.scheduler.node.options import AgentOptions
-from skerry.scheduler.node.runtime import NodeRuntime
-from skerry.scheduler.node.shepherd.protocol import NODE_LOST
+from skerry.scheduler.node.runtime import NodeListener, NodeRuntime
+from skerry.scheduler.node.shepherd.protocol import FROZEN, NODE_LOST, NODE_UNFIT
 
 log = logging.getLogger(__name__)
 
@@ -37,8 +43,18 @@ _PARTING_SECONDS = 1.0
 _LARGEST_ANSWER = LARGEST_FRAME - (1 << 20)  # Other messages may share its frame.
 
 
-class Agent:
-    """The node's `NodeListener`, and the handler of its sessions with the hub."""
+@dataclass(slots=True)
+class _Part:
+    reports: dict[object, Report] = field(default_factory=dict)  # the latest of each kind
+    is_wanted: bool = False  # by the daemon, in this session
+
+    @property
+    def has_ended(self) -> bool:
+        return PartEnded in self.reports
+
+
+class Agent(NodeListener):
+    """Runs a node's parts, as the `SessionHandler` of its sessions with the hub."""
 
     def __init__(
         self,
@@ -55,7 +71,9 @@ class Agent:
         self._clock, self._on_join = clock, on_join
         self._file = StateFile(runtime.state)
         self._state = self._file.state
-        self._worker = Worker(runtime, clock, lambda: self._start(self._get_ready()))
+        self._runner, self._spools = runtime.runner, SpoolSender(runtime.state, self._send_output)
+        self._parts: dict[PartKey, _Part] = {}  # until they are forgotten
+        self._has_changed = asyncio.Event()  # when a part ends or is forgotten
         self._hosts: dict[str, Host] = {}  # by digest, with each inventory that the hub may know
         self._introduced: Hardware | None = None
         self._status = NodeStatus()  # as last logged
@@ -72,8 +90,10 @@ class Agent:
             stack.callback(self._task_socket.close)
             stack.push_async_callback(self._runtime.close)
             self._runtime.report_to(self)
-            await self._worker.open()
-            self._worker.give_up(self._state.given_up, f"its node {self._name} was leaving")
+            await self._runtime.open(self._on_report, waits=True)
+            for key in self._runner.inherited():
+                self._inherit(key)
+            self._give_up(self._state.given_up, f"its node {self._name} was leaving")
             sessions = Sessions(connect, self, self._state.timeouts, self._clock)
             serving = asyncio.create_task(sessions.run())
             stack.push_async_callback(lambda: asyncio.gather(serving, return_exceptions=True))
@@ -85,8 +105,8 @@ class Agent:
                     await self._leave(serving)
                 raise
             await self._end_parts(f"its node {self._name} is gone: {why}")
-            for key in list(self._worker.parts):
-                self._worker.forget(key)
+            for key in list(self._parts):
+                self._forget(key)
             self._state.served = None
             self._file.save()
             return why
@@ -103,7 +123,7 @@ class Agent:
             address=route.own,
             hub_address=route.hub,
             hardware=self._introduced,
-            running=[*self._worker.running(), *self._runtime.runner.strangers],
+            running=[*self._running(), *self._runner.strangers],
         )
 
     def on_welcome(self, link: Link, welcome: protocol.Welcome) -> None:
@@ -111,7 +131,6 @@ class Agent:
             self._state.served, self._state.timeouts = welcome.daemon, welcome.timeouts
             self._file.save()
         self._link = link
-        self._worker.begin_session(link)
         self._task_socket.begin_session(link)
         if (hardware := self._hardware()) != self._introduced:
             link.send(protocol.Rescanned(hardware))
@@ -121,31 +140,35 @@ class Agent:
 
     def on_session_end(self) -> None:
         self._link = None
-        self._worker.end_session()
+        self._spools.reset()
         self._task_socket.end_session()
+        for part in self._parts.values():
+            part.is_wanted = False
         for task in self._tasks:
             task.cancel()
 
     def on_lease(self, until: float) -> None:
-        self._runtime.runner.renew_lease(until)
+        self._runner.renew_lease(until)
 
     def on_message(self, message: HubWork, payload: bytes) -> None:
         match message:
-            case protocol.Start(part, launch):
-                self._worker.launch(part, self._unpack(launch, payload))
-            case protocol.Forget(part):
-                self._worker.forget(part)
+            case protocol.Start(key, packed):
+                self._want(key, (0, 0))
+                if launch := self._unpack(key, packed, payload):
+                    self._runtime.launch(launch)
+            case protocol.Forget(key):
+                self._forget(key)
             case protocol.Credit(size):
-                self._worker.spools.credit(size)
+                self._spools.credit(size)
             case protocol.Pong():
                 self._is_drained = message.is_drained
                 self._file.keep()
             case protocol.Order():
                 message.apply(self._runtime)
-            case protocol.Adopt(part, launch, offsets, gpus):
-                self._worker.adopt(part, self._unpack(launch, payload), offsets, gpus)
+            case protocol.Adopt():
+                self._adopt(message, payload)
             case protocol.Adopted(strangers):
-                self._worker.adopted(strangers)
+                self._on_adopted(strangers)
             case protocol.Ask():
                 self._start(self._answer(message.number, message.request))
             case protocol.Data() | protocol.Taken() | protocol.Close():
@@ -153,13 +176,6 @@ class Agent:
                 self._task_socket.relay.receive(message, payload)
             case _:
                 assert_never(message)
-
-    def _unpack(self, packed: Raw, document: bytes) -> NodeLaunch | SkerryError | None:
-        try:
-            launch = protocol.unpack_launch(packed, document, self._hosts)
-        except SkerryError as error:
-            return error
-        return launch and launch._replace(url=self._task_socket.url)
 
     async def _answer(self, number: int, request: AnyRequest) -> None:
         try:
@@ -174,17 +190,111 @@ class Agent:
         except SkerryError as error:
             self._send(protocol.Answer(number, encode(None), str(error)))
 
-    async def _get_ready(self) -> None:
-        await self._runtime.watch()
-        self._send(protocol.Ready())
-
     def _start(self, work: Coroutine[None, None, None]) -> None:
         """Starts a task that ends with the session."""
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
+    # Parts
+
+    def _running(self) -> list[PartKey]:
+        return [key for key, part in self._parts.items() if not part.has_ended]
+
+    def _inherit(self, key: PartKey) -> None:
+        self._parts.setdefault(key, _Part())
+        self._runner.adopt(key, None, None)
+
+    def _want(self, key: PartKey, offsets: Sequence[int]) -> _Part:
+        part = self._parts.setdefault(key, _Part())
+        part.is_wanted = True
+        self._spools.follow(key, offsets)
+        return part
+
+    def _unpack(self, key: PartKey, packed: Raw, document: bytes) -> NodeLaunch | None:
+        """Returns the part's launch, if there is one. Fails a part that must not run here."""
+        try:
+            launch = protocol.unpack_launch(packed, document, self._hosts)
+        except SkerryError as error:
+            now, is_stale = self._clock.wall(), isinstance(error, protocol.StaleGrantError)
+            self._on_report(PartFailed(key, now, NODE_UNFIT if is_stale else "exec", str(error)))
+            self._on_report(PartEnded(key, now, None))
+            return None
+        return launch and launch._replace(url=self._task_socket.url)
+
+    def _adopt(self, message: protocol.Adopt, document: bytes) -> None:
+        """Repeats the part's reports. One that never began here is started, if it has a launch."""
+        key = message.part
+        is_known, part = key in self._parts, self._want(key, message.offsets)
+        for report in list(part.reports.values()):
+            self._send_report(report)
+        launch = None if is_known else self._unpack(key, message.launch, document)
+        if not part.has_ended:
+            self._runtime.watch_part(key, message.gpus)
+            if not is_known:
+                self._runner.adopt(key, launch, None)
+
+    def _on_adopted(self, strangers: Collection[PartKey]) -> None:
+        """Kills every part that is neither wanted nor one of those strangers."""
+        for key in self._runner.strangers - set(strangers):
+            self._inherit(key)
+        spared = set(self._running()).intersection(strangers)
+        for key in spared:
+            del self._parts[key]
+        self._runtime.spare(spared)
+        self._runner.adopted()
+        self._spools.discard_all_but(self._parts)
+        stale = {key: part for key, part in self._parts.items() if not part.is_wanted}
+        for key in stale:
+            self._runner.stop(key)
+        self._start(self._get_ready(stale))
+
+    async def _get_ready(self, stale: dict[PartKey, _Part]) -> None:
+        for key, part in stale.items():
+            while not part.has_ended:
+                await self._next_change()
+            self._forget(key)
+        await self._runtime.watch()
+        self._send(protocol.Ready())
+
+    def _forget(self, key: PartKey) -> None:
+        self._parts.pop(key, None)
+        self._runtime.forget(key)
+        self._spools.discard(key)
+        self._has_changed.set()
+
+    async def _next_change(self) -> None:
+        self._has_changed.clear()
+        await self._has_changed.wait()
+
     # From the node
+
+    def _on_report(self, report: Report) -> None:
+        part = self._parts.get(report.part)
+        if not part or (isinstance(report, PartFailed) and PartFailed in part.reports):
+            return
+        part.reports[report if isinstance(report, PartNoted) else type(report)] = report
+        if isinstance(report, PartNoted) and report.note == FROZEN:
+            job = jobid.encode(report.part.job)
+            log.warning("%s: %s", job, report.note, extra={"event": "cut_off", "job": job})
+        if isinstance(report, PartEnded):
+            part.reports.pop(events.PartAtBarrier, None)
+            self._has_changed.set()
+        self._send_report(report)
+
+    def _send_report(self, report: Report) -> None:
+        def send() -> None:
+            self._send(Reported.of(report, self._clock.wall()))
+
+        if not self._parts[report.part].is_wanted:
+            return
+        if isinstance(report, PartEnded):
+            self._spools.finish(report.part, send)
+        else:
+            send()
+
+    def _send_output(self, key: PartKey, stream: int, offset: int, data: bytes) -> None:
+        self._send(protocol.Output(key, 1 if stream else 0, offset), data)
 
     def on_status(self, status: NodeStatus) -> None:
         before, self._status = self._status, status
@@ -206,9 +316,9 @@ class Agent:
     def is_drained(self) -> bool:
         return self._is_drained
 
-    def _send(self, message: Message) -> None:
+    def _send(self, message: Message, payload: bytes = b"") -> None:
         if self._link:
-            self._link.send(message)
+            self._link.send(message, payload)
 
     def _hardware(self) -> Hardware:
         inventory = self._runtime.inventory
@@ -227,16 +337,31 @@ class Agent:
 
     # Leaving
 
+    def _give_up(self, keys: Collection[PartKey], note: str) -> None:
+        """Stops those parts, which fail however their tasks take the signal."""
+        for key in keys:
+            if part := self._parts.get(key):
+                if PartFailed not in part.reports:
+                    failure = PartFailed(key, self._clock.wall(), NODE_LOST, note)
+                    part.reports = {PartFailed: failure} | part.reports
+                    self._send_report(failure)
+                self._runner.stop(key)
+
+    async def _until_none(self, parts: Callable[[], Collection[PartKey]], seconds: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while parts():
+                    await self._next_change()
+
     async def _end_parts(self, note: str) -> None:
-        worker, running = self._worker, self._worker.running()
-        earlier = [key for key in self._state.given_up if key in worker.parts]
-        self._state.given_up = list({*earlier, *running})
+        running = self._running()
+        self._state.given_up = list({*running, *self._parts.keys() & self._state.given_up})
         self._file.save()
-        worker.give_up(running, note)
-        await worker.until(lambda: not worker.running(), _ENDING_SECONDS)
-        for key in worker.running():  # A longer grace would overlap its next attempt.
-            self._runtime.runner.kill(key, NODE_LOST, note)
-        await worker.until(lambda: not worker.running(), _KILLING_SECONDS)
+        self._give_up(running, note)
+        await self._until_none(self._running, _ENDING_SECONDS)
+        for key in self._running():  # A longer grace would overlap its next attempt.
+            self._runner.kill(key, NODE_LOST, note)
+        await self._until_none(self._running, _KILLING_SECONDS)
 
     async def _leave(self, serving: asyncio.Task[str]) -> None:
         """Ends the node's jobs first, so that their output is complete and a retry is safe."""
@@ -244,7 +369,7 @@ class Agent:
         if link := self._link:
             link.send(protocol.Leaving())
             await self._end_parts(note)
-            await self._worker.until(lambda: not self._worker.parts, _PARTING_SECONDS)
+            await self._until_none(self._parts.keys, _PARTING_SECONDS)
             link.send(protocol.Leave())
             await asyncio.wait([serving], timeout=_PARTING_SECONDS)
         await self._end_parts(note)  # also any that was on its way

@@ -13,8 +13,8 @@ import hashlib
 import logging
 import os
 import socket
-from collections.abc import AsyncIterator, Callable, Coroutine
-from typing import assert_never
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping, Sequence
+from typing import NamedTuple, assert_never
 from weakref import WeakSet
 
 from skerry.jobspec import duration, hostlist
@@ -24,14 +24,14 @@ from skerry.scheduler.fleet.heartbeat import HeartbeatClock
 from skerry.scheduler.fleet.hub.membership import Membership, NodeRegistry
 from skerry.scheduler.fleet.hub.neighbours import Neighbours
 from skerry.scheduler.fleet.hub.nodes import NodeHandle, RemoteNode
-from skerry.scheduler.fleet.hub.overview import NodeFacts, Overview
 from skerry.scheduler.fleet.hub.router import Router
 from skerry.scheduler.fleet.hub.updater import ClusterUpdater, LocalListener
 from skerry.scheduler.fleet.link import Link, ProtocolError, decode, read_frame
 from skerry.scheduler.fleet.protocol import AgentMessage, AgentNews, Introduction
 from skerry.scheduler.model.errors import NodeError, StoreError
-from skerry.scheduler.model.events import ClockTicked, NodeWentDown, Report
+from skerry.scheduler.model.events import ClockTicked, NodeWentDown
 from skerry.scheduler.model.parts import GpuUsage, NodeStatus
+from skerry.scheduler.model.views.nodes import Enforcement
 from skerry.scheduler.options import Options
 from skerry.scheduler.store.store import Store
 
@@ -49,6 +49,23 @@ Listen = Callable[
     [Callable[[Link, bytes], None], Callable[[Link, str], None]],
     contextlib.AbstractContextManager[tuple[str, int]],
 ]
+
+
+class NodeFacts(NamedTuple):
+    """How one machine runs jobs."""
+
+    rehearsal: bool
+    enforcement: Enforcement  # empty until its agent has first joined
+    warnings: Sequence[str]
+    is_connected: bool = True
+
+
+class Overview(NamedTuple):
+    """What the nodes say of themselves, beyond the hardware that the core knows."""
+
+    own: NodeFacts  # the daemon's
+    agents: Mapping[int, NodeFacts] | None  # by rank; None if the daemon takes no agents
+    warnings: Iterable[str]  # about no one node
 
 
 class Hub:
@@ -95,13 +112,11 @@ class Hub:
             warnings.append("with --exec none, jobs complete without being run")
         own = NodeFacts(role.is_rehearsal, runtime.enforcement(), warnings)
         agents = {
-            rank: NodeFacts(
-                about.rehearsal, about.enforcement, node.status.warnings, bool(node.session)
-            )
+            rank: NodeFacts(it.rehearsal, it.enforcement, node.status.warnings, bool(node.session))
             for rank, node in self.registry.by_rank.items()
-            for about in [node.hardware]
+            for it in [node.hardware]
         }
-        return Overview(own, agents if self.has_agents else None, self.neighbours.warnings())
+        return Overview(own, agents if self.has_agents else None, self.neighbours.warnings.values())
 
     @contextlib.asynccontextmanager
     async def running(
@@ -158,7 +173,9 @@ class Hub:
 
         It stays for as long as a job that had a part there runs elsewhere.
         """
-        node = self.registry.joined_at(rank)
+        if not (node := self.registry.by_rank.get(rank)):
+            name = self.registry.own.nodes[rank].name
+            raise NodeError(f"{name} is the daemon's own node; drain it, or start with --head")
         if node.session and (jobs := self._updater.resources.holders(rank)):
             raise NodeError(
                 f"{node.name} runs {len(jobs):,} job{'s' * (len(jobs) > 1)}; drain it and wait, "
@@ -195,6 +212,10 @@ class Hub:
 
     def _on_message(self, node: RemoteNode, message: AgentMessage, payload: bytes) -> None:
         match message:
+            case protocol.Reported():
+                report = message.received_at(self._updater.clock.wall())
+                if node.accepts(report):
+                    self._router.output.on_report(report)
             case protocol.Ping(stamp):
                 node.send(protocol.Pong(stamp, node.rank in self._updater.resources.drained))
             case protocol.Ready():
@@ -216,8 +237,6 @@ class Hub:
     def _on_news(self, node: RemoteNode, news: AgentNews, payload: bytes) -> None:
         assert node.relay, f"{node.name} has a session but no relay"
         match news:
-            case protocol.Reported():
-                self._on_report(node, news.received_at(self._updater.clock.wall()))
             case protocol.Output(part, stream, offset):
                 if node.runs(part):
                     self._router.output.receive(part, stream, offset, payload)
@@ -238,11 +257,6 @@ class Hub:
                 node.relay.receive(news, payload)
             case _:
                 assert_never(news)
-
-    def _on_report(self, node: RemoteNode, report: Report) -> None:
-        if node.runs(report.part):
-            node.note(report)
-            self._router.on_report(report)
 
     # Joining
 

@@ -72,13 +72,6 @@ class NodeRegistry:
         joined = [_vertex(node) for node in self.by_rank.values()]
         return self.own.with_nodes(joined) if joined else self.own
 
-    def joined_at(self, rank: int) -> RemoteNode:
-        """Returns the node that has joined at that rank. Raises NodeError for the daemon's own."""
-        if rank not in self.by_rank:
-            name = self.own.nodes[rank].name
-            raise NodeError(f"{name} is the daemon's own node; drain it, or start with --head")
-        return self.by_rank[rank]
-
     def check(self, name: str, hardware: Hardware) -> None:
         """Raises SkerryError if no such node can join."""
         assembly.name(name)

@@ -42,11 +42,11 @@ class Neighbours:
 
     def __init__(self, registry: NodeRegistry, updater: ClusterUpdater, own: LocalNode) -> None:
         self.crowded: set[str] = set()  # the machines on which nodes offer the same, by boot id
+        self.warnings: dict[str, str] = {}  # by machine
         self._registry, self._updater = registry, updater
         self._own_machine = None if own.runtime.role.is_rehearsal else updater.clock.boot_id()
         self._remotes: dict[str, set[RemoteNode]] = defaultdict(set)  # by machine
         self._ceded: dict[int, Ceded] = {}  # by rank, as the core was last told
-        self._warnings: dict[str, str] = {}  # by machine
 
     def add(self, remote: RemoteNode) -> None:
         if remote.hardware.rehearsal:  # Its rank may have been a real node's.
@@ -82,14 +82,11 @@ class Neighbours:
                 remote.dispute = dispute
                 self._updater.update_fitness(remote)
 
-    def warnings(self) -> Iterable[str]:
-        return self._warnings.values()
-
     def _warn(self, machine: str, neighbours: Sequence[_Neighbour]) -> None:
-        self._warnings.pop(machine, None)
+        self.warnings.pop(machine, None)
         if cpus := _disputed(neighbours):
             names = _names(one for one in neighbours if one.whole.cpus & cpus)
-            self._warnings[machine] = (
+            self.warnings[machine] = (
                 f"{names} are on one machine and offer the same CPUs, {idset.encode(cpus)}, so "
                 "they divide them"
             )

@@ -167,10 +167,12 @@ class RemoteNode(NodeHandle):
         """Whether the part is this node's, and has not ended. An agent is believed of no other."""
         return key in self.parts and not self.parts[key].has_ended
 
-    def note(self, report: Report) -> None:
-        """Notes that a part which it `runs` has been heard of, and so must never start again."""
-        part = self.parts[report.part]
+    def accepts(self, report: Report) -> bool:
+        """Whether it `runs` the report's part. If so, that part must never be started again."""
+        if not (part := self.parts.get(report.part)) or part.has_ended:
+            return False
         part.launch, part.has_ended = None, isinstance(report, PartEnded)
+        return True
 
     def has_journal(self, agent: Introduction, daemon: str) -> bool:
         """Whether that agent has the journal that the node's parts were sent to."""

@@ -41,11 +41,12 @@ class _Part:
 
 
 class OutputCollector:
-    """Takes the output and the reports of spooled parts. It adds reports of what was dropped."""
+    """Takes spooled parts' output, and all parts' reports. It adds reports of what was dropped."""
 
-    def __init__(self, state: Path, report: Callable[[Report], None]) -> None:
-        self.parts: dict[PartKey, _Part] = {}  # until they are forgotten
-        self._report = report
+    report: Callable[[Report], None]  # the daemon's
+
+    def __init__(self, state: Path) -> None:
+        self.parts: dict[PartKey, _Part] = {}  # that are spooled, until they are forgotten
         self._receipts = Receipts(state)
         self.offsets = self._receipts.offsets
         self._own_spools = SpoolSender(state, self._receive_own)
@@ -63,15 +64,16 @@ class OutputCollector:
 
     def on_report(self, report: Report) -> None:
         """Passes the report on: an end after its output, and a failure with its node's name."""
-        part = self.parts[report.part]
-        if isinstance(report, PartEnded) and part.is_here:
+        if not (part := self.parts.get(report.part)):
+            self.report(report)
+        elif isinstance(report, PartEnded) and part.is_here:
             self._own_spools.finish(report.part, partial(self._report_end, report))
         elif isinstance(report, PartEnded):
             self._report_end(report)
         elif isinstance(report, PartFailed) and report.type in _OF_THE_NODE and part.node:
-            self._report(replace(report, note=f"on {part.node}, {report.note}"))
+            self.report(replace(report, note=f"on {part.node}, {report.note}"))
         else:
-            self._report(report)
+            self.report(report)
 
     def forget(self, part: PartKey) -> None:
         self._receipts.forget(part)
@@ -93,15 +95,15 @@ class OutputCollector:
 
     def _report_end(self, end: PartEnded) -> None:
         part = self.parts[end.part]
-        if not any(dropped.is_loss for dropped in part.dropped):
+        if any(end.spooled) and not any(dropped.is_loss for dropped in part.dropped):
             for dropped in self._receipts.missing(end.part, end.spooled, part.limit):
                 self._note(end.part, dropped)
-        self._report(end)
+        self.report(end)
 
     def _note(self, part: PartKey, dropped: Dropped) -> None:
         if dropped not in self.parts[part].dropped:
             self.parts[part].dropped.add(dropped)
-            self._report(PartNoted(part, *dropped))  # At once, or a restart would forget the gap.
+            self.report(PartNoted(part, *dropped))  # At once, or a restart would forget the gap.
 
 
 class Receipts:

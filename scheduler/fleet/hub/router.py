@@ -30,6 +30,7 @@ from skerry.scheduler.model.events import open_parts
 from skerry.scheduler.model.job import Job
 from skerry.scheduler.model.parts import Halt
 from skerry.scheduler.model.parts import HeldGpus
+from skerry.scheduler.model.parts import Host
 from skerry.scheduler.model.parts import Launch
 from skerry.scheduler.model.parts import Lines
 from skerry.scheduler.model.parts import Live
@@ -69,7 +70,7 @@ class Router:
         self.local = nodes.LocalNode(
             own[0].name, range(0 if runtime.role.is_head else len(own)), runtime
         )
-        self.output = OutputCollector(runtime.state, lambda report: self._report(report))
+        self.output = OutputCollector(runtime.state)
         self._runtime, self._registry, self._jobs = runtime, registry, jobs
         self._max_output, self.clock = max_output, clock
         self._runs_tasks = runtime.role.runs_tasks
@@ -80,8 +81,8 @@ class Router:
         self._loop = asyncio.get_running_loop()
 
     async def open(self, report: Callable[[Report], None]) -> None:
-        self._report = report
-        await self._runtime.open(self.on_report)
+        self._report = self.output.report = report
+        await self._runtime.open(self.output.on_report)
 
     def drop_staged(self) -> None:
         """Leaves the launches that no node has been told of to the next daemon."""
@@ -194,13 +195,6 @@ class Router:
         answers = await asyncio.gather(*map(ask, {self._node(key.rank) for key in keys}))
         return {key: live for answer in answers for key, live in answer.items()}
 
-    def on_report(self, report: Report) -> None:
-        """Passes a node's report on to the daemon. That of a spooled part goes by its output."""
-        if report.part in self.output.parts:
-            self.output.on_report(report)
-        else:
-            self._report(report)
-
     async def _ask_until_answered(self, rank: int, request: Request[T]) -> T:
         """Asks again in each new session. Raises SkerryError if the node refuses, or is gone."""
         node = self._node(rank)
@@ -223,14 +217,12 @@ class Router:
         grants = launch.allocation.grants
         if grants[-1].rank not in self._remote:  # Agents' ranks come last.
             return split(launch, hostfile)
-        hosts = tuple(
-            host._replace(address=self._node(grant.rank).address or self._registry.own_address)
-            for grant, host in zip(grants, launch.hosts, strict=True)
-        )
+        own, held = self._registry.own_address, zip(grants, launch.hosts, strict=True)
+        hosts = [Host(h.name, h.inventory, self._node(g.rank).address or own) for g, h in held]
         most = self._max_output
         return [
             each._replace(is_spooled=True, is_leased=self._is_leased(each.key), max_output=most)
-            for each in split(launch._replace(hosts=hosts), hostfile)
+            for each in split(launch._replace(hosts=tuple(hosts)), hostfile)
         ]
 
     def _split_to_adopt(self, launch: Launch, hostfile: str | None) -> dict[int, NodeLaunch]:

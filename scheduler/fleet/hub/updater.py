@@ -3,8 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from skerry.jobspec import hostlist
@@ -15,6 +14,7 @@ from skerry.scheduler.model import events
 from skerry.scheduler.model.cluster import Node
 from skerry.scheduler.model.inventory import Inventory
 from skerry.scheduler.model.parts import GpuUsage, NodeStatus
+from skerry.scheduler.node.runtime import NodeListener
 
 log = logging.getLogger(__name__)
 
@@ -82,13 +82,9 @@ class ClusterUpdater:
 
     def update_fitness(self, node: NodeHandle) -> None:
         """Brings a node that is ready up, or takes it down with the reason."""
-        ranks, why = node.ready_ranks, node.dispute or node.status.trouble
+        ranks, why, now = node.ready_ranks, node.dispute or node.status.trouble, self.clock.wall()
         for rank in ranks:
-            self.sink.post(
-                events.NodeWentDown(rank, why, self.clock.wall())
-                if why
-                else events.NodeCameUp(rank)
-            )
+            self.sink.post(events.NodeWentDown(rank, why, now) if why else events.NodeCameUp(rank))
         logged, at = self._logged.get(node.rank, ("", 0.0))
         if ranks and why and (why != logged or self.clock.monotonic() - at > _QUIET_SECONDS):
             self._logged[node.rank] = why, self.clock.monotonic()
@@ -125,18 +121,23 @@ class ClusterUpdater:
                 self.sink.post(events.GpuDrained(rank, uuid, why))
 
 
-class LocalListener:
-    """The `NodeListener` of the daemon's own node, whose news needs no session."""
+@dataclass
+class LocalListener(NodeListener):
+    """Takes the news of the daemon's own node, which needs no session."""
 
-    def __init__(self, node: LocalNode, updater: ClusterUpdater) -> None:
-        self._updater = updater
-        self.on_status = partial(updater.on_status, node)
-        self.on_gpu_usage = updater.on_gpu_usage
+    node: LocalNode
+    updater: ClusterUpdater
+
+    def on_status(self, status: NodeStatus) -> None:
+        self.updater.on_status(self.node, status)
+
+    def on_gpu_usage(self, part: events.PartKey, usage: GpuUsage) -> None:
+        self.updater.on_gpu_usage(part, usage)
 
     def is_drained(self) -> bool:
-        return OWN_RANK in self._updater.resources.drained
+        return OWN_RANK in self.updater.resources.drained
 
     async def on_inventory(self, inventory: Inventory) -> None:
-        async with self._updater.changing:
-            node = self._updater.resources.cluster.nodes[OWN_RANK]
-            await self._updater.replace_nodes([replace(node, inventory=inventory)])
+        async with self.updater.changing:
+            node = self.updater.resources.cluster.nodes[OWN_RANK]
+            await self.updater.replace_nodes([replace(node, inventory=inventory)])
