@@ -223,7 +223,8 @@ class Core:
             case events.PartFailed():
                 self._on_failed(job, event)
             case events.ScriptEnded():
-                self._transitions.end_script(self.table.nested[job.id], event.at, event.status)
+                if instance := self.table.nested.get(job.id):  # An agent may say so of any job.
+                    self._transitions.end_script(instance, event.at, event.status)
             case events.PartNoted():
                 self._on_noted(job, event)
             case events.PartAtBarrier():
@@ -255,7 +256,7 @@ class Core:
             if not event.bad_cpus and rank not in resources.down:
                 reason["node_is_up"] = True
             self._transitions.send_back(job, event.at, reason)
-        elif event.type != "wait-timeout":
+        elif event.type != "wait-timeout" or not job.attributes.nested:
             self._transitions.abort(job, event.at, reason)
         # A script may have ended in good time, with nothing left, while the daemon was away.
         elif (instance := self.table.nested[job.id]).awaits_jobs and not instance.is_closed:

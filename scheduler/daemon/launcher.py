@@ -123,8 +123,7 @@ class Launcher:
     def _on_report(self, report: Report) -> None:
         if isinstance(report, PartAtBarrier):
             if report.is_scripts_end:
-                if report.part.job in self._table.nested:  # An agent may claim it of any job.
-                    self._post(ScriptEnded(report.part, self._now(), int(report.pairs["status"])))
+                self._post(ScriptEnded(report.part, self._now(), int(report.pairs["status"])))
                 return
             if (job := self._table.active.get(report.part.job)) and not job.uses_mpi:
                 self._post(report)

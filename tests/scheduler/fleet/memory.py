@@ -158,7 +158,7 @@ class Shepherd(Runner):
 
     def end(self, key, status=0):
         if self.launches.pop(key, None):
-            self._add(PartEnded(key, self._time.clock.wall(), status))
+            self.say(PartEnded(key, self._time.clock.wall(), status))
 
     async def open(self, report, *, waits=False):
         self._report = report
@@ -169,7 +169,7 @@ class Shepherd(Runner):
     def launch(self, launch):
         self.starts[launch.key] += 1
         self.launches[launch.key] = launch
-        self._add(PartStarted(launch.key, self._time.clock.wall()))
+        self.say(PartStarted(launch.key, self._time.clock.wall()))
 
     def inherited(self):
         return list(self.reports)
@@ -181,8 +181,8 @@ class Shepherd(Runner):
         elif launch:
             self.launch(launch)
         else:
-            self._add(PartFailed(part, self._time.clock.wall(), "lost", "it is not on record"))
-            self._add(PartEnded(part, self._time.clock.wall(), None))
+            self.say(PartFailed(part, self._time.clock.wall(), "lost", "it is not on record"))
+            self.say(PartEnded(part, self._time.clock.wall(), None))
 
     def stop(self, part, how=USUAL_HALT):
         # A frozen part is killed at once, or it would go on when it thaws.
@@ -202,7 +202,7 @@ class Shepherd(Runner):
     async def empty_files(self, uid, paths):
         self.files |= dict.fromkeys(paths, "")
 
-    def _add(self, report):
+    def say(self, report):
         self.reports.setdefault(report.part, []).append(report)
         self._time.loop.call_soon(self._send, report)
 

@@ -10,7 +10,7 @@ from skerry.jobspec.parser import parse
 from skerry.scheduler.fleet import protocol
 from skerry.scheduler.fleet.link import LARGEST_FRAME, Link, encode
 from skerry.scheduler.model.errors import NodeError
-from skerry.scheduler.model.events import PartAtBarrier, PartKey
+from skerry.scheduler.model.events import PartAtBarrier, PartFailed, PartKey
 from skerry.scheduler.model.submission import Submission
 from tests.scheduler.daemon.rig import USER, Rig
 from tests.scheduler.fleet.impostor import introduction
@@ -290,12 +290,18 @@ def test_a_hostfile_is_read_again_in_a_rehearsal_unless_a_part_has_begun(tmp_pat
         assert adopted == ([None, None] if has_begun else [(1,), (0,)])
 
 
-def test_the_end_of_a_script_that_a_job_does_not_have_is_ignored(fleet):
+@pytest.mark.parametrize(
+    ("claim", "result"),
+    [
+        (lambda key: PartAtBarrier(key, 0, {"status": "0"}, 0), "COMPLETED"),
+        (lambda key: PartFailed(key, 0, "wait-timeout", "it waited"), "TIMEOUT"),
+    ],
+)
+def test_news_of_a_script_that_a_job_does_not_have_does_not_stop_the_daemon(fleet, claim, result):
     node, job = fleet.join("n1"), fleet.submit()
-    claim = PartAtBarrier(PartKey(job, 1, 1), 0, {"status": "0"}, 0)
-    fleet.time.call(node.shepherd._send, claim)
+    fleet.time.call(node.shepherd.say, claim(PartKey(job, 1, 1)))
     end(fleet, node)
-    assert fleet.states(job) == ["COMPLETED"]
+    assert fleet.states(job) == [result]
 
 
 def test_a_connection_brings_only_one_node(fleet):

@@ -92,3 +92,10 @@ def running(directory, gpus, *options, **how):
         yield node.start()
     finally:
         node.close()
+
+
+def command_of(pid):
+    try:
+        return Path(f"/proc/{pid}/cmdline").read_text()
+    except OSError:
+        return ""

@@ -6,7 +6,7 @@ import pytest
 from skerry.scheduler.node.gpu import snapshot
 from tests.daemon import eventually
 from tests.scheduler.discovery.fake_nvml import CRASH, HANG, gpu
-from tests.scheduler.node.gpu.node import LOST
+from tests.scheduler.node.gpu.node import LOST, command_of
 from tests.shapes import PRINT_GPUS, shell
 
 GPUS = [gpu(0), gpu(1), gpu(2)]
@@ -17,13 +17,6 @@ ENV = {"SKERRY_DISCOVERY_TIMEOUT": "4"}
 def probes(daemon):
     children = Path(f"/proc/{daemon.process.pid}/task/{daemon.process.pid}/children").read_text()
     return [pid for pid in children.split() if "gpu.probe" in command_of(pid)]
-
-
-def command_of(pid):
-    try:
-        return Path(f"/proc/{pid}/cmdline").read_text()
-    except OSError:
-        return ""
 
 
 def test_a_fatal_xid_drains_that_gpu_alone_and_outlasts_a_restart(node):

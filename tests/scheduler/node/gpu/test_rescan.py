@@ -8,8 +8,7 @@ import pytest
 from tests import needs
 from tests.daemon import GPU_NODE, eventually
 from tests.scheduler.discovery.fake_nvml import HANG, gpu, mig_slice
-from tests.scheduler.node.gpu.node import running
-from tests.scheduler.node.gpu.test_health import command_of
+from tests.scheduler.node.gpu.node import command_of, running
 from tests.shapes import PRINT_GPUS, shell
 
 SMALL, OTHER_SMALL, LARGE = (
