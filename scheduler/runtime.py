@@ -25,7 +25,7 @@ from skerry.scheduler.daemon.launcher import Launcher
 from skerry.scheduler.daemon.output_files import replace_linked_output
 from skerry.scheduler.daemon.retention import Retention
 from skerry.scheduler.fleet.hub.hub import Hub, Listen
-from skerry.scheduler.fleet.hub.membership import NodeRegistry, replace_nodes
+from skerry.scheduler.fleet.hub.membership import NodeRegistry, preregister
 from skerry.scheduler.fleet.hub.router import Router
 from skerry.scheduler.fleet.hub.updater import ClusterUpdater
 from skerry.scheduler.graph.assembly import collector_paused
@@ -94,7 +94,7 @@ class Runtime:
     ) -> None:
         self.store, self._options, self._state, self._clock = store, options, home.state, clock
         if options.agent_nodes is not None:
-            replace_nodes(store.database, options.agent_nodes)
+            preregister(store.database, options.agent_nodes)
         with collector_paused():
             registry = NodeRegistry(store.database, home.found.cluster)
             cluster = registry.cluster()

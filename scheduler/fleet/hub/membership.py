@@ -36,7 +36,7 @@ _RETRY_SECONDS = 1.0
 _MOST_CORES_BY_GPUS = 1 << 17  # the matcher has a bucket for each pair of counts
 
 
-def replace_nodes(database: Database, nodes: Iterable[tuple[str, Inventory]]) -> None:
+def preregister(database: Database, nodes: Iterable[tuple[str, Inventory]]) -> None:
     """Makes the next daemon know just these nodes, in this order, as down until they join."""
     rows = [
         StoredNode(name, position, msgspec.to_builtins(hardware), None, "", "")

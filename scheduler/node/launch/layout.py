@@ -4,33 +4,26 @@ Counting never fails, and takes no longer for a billion tasks than for one. Only
 object for each task. A job's `taskmap` changes their numbers, but moves no task to another node.
 """
 
-from collections.abc import Iterable
-from collections.abc import Iterator
-from collections.abc import Sequence
-from itertools import accumulate
-from itertools import cycle
-from itertools import islice
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, cycle, islice
 from pathlib import PurePath
-from skerry.jobspec import hostlist
-from skerry.jobspec import taskmap
+
+from skerry.jobspec import hostlist, taskmap
 from skerry.jobspec.errors import SkerryError
-from skerry.jobspec.idset import mask_ids
-from skerry.jobspec.idset import to_mask
-from skerry.jobspec.model import Jobspec
-from skerry.jobspec.model import Resource
-from skerry.jobspec.model import Task
-from skerry.scheduler.model.allocation import Allocation
-from skerry.scheduler.model.allocation import Grant
-from skerry.scheduler.model.allocation import Slot
+from skerry.jobspec.idset import mask_ids, to_mask
+from skerry.jobspec.model import Jobspec, Resource, Task
+from skerry.scheduler.model.allocation import Allocation, Grant, Slot
 from skerry.scheduler.model.cluster import Node
 from skerry.scheduler.model.events import PartKey
 from skerry.scheduler.model.inventory import Inventory
-from skerry.scheduler.model.parts import Host
-from skerry.scheduler.model.parts import Launch
-from skerry.scheduler.model.parts import MemoryClaim
-from skerry.scheduler.model.parts import NodeLaunch
-from skerry.scheduler.model.parts import NodeTaskLayout
-from skerry.scheduler.model.parts import TaskGroup
+from skerry.scheduler.model.parts import (
+    Host,
+    Launch,
+    MemoryClaim,
+    NodeLaunch,
+    NodeTaskLayout,
+    TaskGroup,
+)
 from skerry.scheduler.node.accounts import working_directory
 from skerry.scheduler.node.launch import pmi
 

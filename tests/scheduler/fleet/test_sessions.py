@@ -294,7 +294,7 @@ def test_a_hostfile_is_read_again_in_a_rehearsal_unless_a_part_has_begun(tmp_pat
     ("claim", "result"),
     [
         (lambda key: PartAtBarrier(key, 0, {"status": "0"}, 0), "COMPLETED"),
-        (lambda key: PartFailed(key, 0, "wait-timeout", "it waited"), "TIMEOUT"),
+        (lambda key: PartFailed(key, 0, "wait-timeout", "it waited"), "FAILED"),
     ],
 )
 def test_news_of_a_script_that_a_job_does_not_have_does_not_stop_the_daemon(fleet, claim, result):
