@@ -11,8 +11,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from skerry.api.client.rest import MOST_IDS, PAGE, RestClient, batches
-from skerry.api.client.retry import RESTART_PATIENCE
-from skerry.api.client.transport import UnreachableError
+from skerry.api.client.transport import RESTART_PATIENCE, UnreachableError
 from skerry.api.submit import Document, submitter
 from skerry.api.text import job_text, printable
 from skerry.api.text.job_text import JobWarnings
@@ -55,6 +54,9 @@ class Scheduler:
         self._warned: set[str] = set()
         self._job_warnings = JobWarnings(warn)
         self.client = RestClient(url, on_outage=warn, patience=RESTART_PATIENCE)
+        self._listeners: dict[str, list[Listener]] = {}
+        self._lock = threading.Lock()
+        self._thread: threading.Thread | None = None
 
     def warn_once(self, message: str) -> None:
         if message not in self._warned:
@@ -98,6 +100,42 @@ class Scheduler:
                 yield Status(job_id, result, exit_code, _sentence(job), is_lost)
             else:  # It completed, or has just been deleted.
                 yield Status(job_id, result, exit_code)
+
+    def watch(self, job_id: str, listener: Listener) -> None:
+        """Call the listener with the job's status at every poll, and once with its end.
+
+        The thread that does so lives only while there are jobs to watch.
+        """
+        with self._lock:
+            self._listeners.setdefault(job_id, []).append(listener)
+            if not (self._thread and self._thread.is_alive()):  # none survives a fork
+                self._thread = threading.Thread(target=self._keep_watch, name="skerry", daemon=True)
+                self._thread.start()
+
+    def _keep_watch(self) -> None:
+        while ids := self._ids_or_leave():
+            for status in self._poll(ids):
+                with self._lock:
+                    listeners = list(self._listeners[status.id])
+                    if status.has_ended:
+                        del self._listeners[status.id]
+                for listener in listeners:
+                    listener(status)
+            time.sleep(len(ids) * _REST_PER_JOB)
+
+    def _ids_or_leave(self) -> list[str]:
+        with self._lock:
+            if not self._listeners:
+                self._thread = None
+            return list(self._listeners)
+
+    def _poll(self, ids: list[str]) -> list[Status]:
+        try:
+            with suppress(UnreachableError):  # asking for the statuses waits out a restart
+                self.client.wait_many(ids[:MOST_IDS], until="any", timeout=_POLL_SECONDS)
+            return list(self.statuses(ids))
+        except SkerryError as error:
+            return [Status(each, "UNKNOWN", why=f"lost sight of {each}: {error}") for each in ids]
 
 
 def jobspec(
@@ -153,46 +191,3 @@ def count(name: str, value: object) -> int | None:
 
 def _sentence(job: JobView) -> str:
     return printable(job_text.sentence(job))
-
-
-class Watcher:
-    """Reports jobs' statuses from a thread, which lives only while there are jobs to watch."""
-
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler = scheduler
-        self._listeners: dict[str, list[Listener]] = {}
-        self._lock = threading.Lock()
-        self._thread: threading.Thread | None = None
-
-    def watch(self, job_id: str, listener: Listener) -> None:
-        """Call the listener with the job's status at every poll, and once with its end."""
-        with self._lock:
-            self._listeners.setdefault(job_id, []).append(listener)
-            if not (self._thread and self._thread.is_alive()):  # none survives a fork
-                self._thread = threading.Thread(target=self._run, name="skerry", daemon=True)
-                self._thread.start()
-
-    def _run(self) -> None:
-        while ids := self._ids_or_leave():
-            for status in self._statuses(ids):
-                with self._lock:
-                    listeners = list(self._listeners[status.id])
-                    if status.has_ended:
-                        del self._listeners[status.id]
-                for listener in listeners:
-                    listener(status)
-            time.sleep(len(ids) * _REST_PER_JOB)
-
-    def _ids_or_leave(self) -> list[str]:
-        with self._lock:
-            if not self._listeners:
-                self._thread = None
-            return list(self._listeners)
-
-    def _statuses(self, ids: list[str]) -> list[Status]:
-        try:
-            with suppress(UnreachableError):  # asking for the statuses waits out a restart
-                self._scheduler.client.wait_many(ids[:MOST_IDS], until="any", timeout=_POLL_SECONDS)
-            return list(self._scheduler.statuses(ids))
-        except SkerryError as error:
-            return [Status(each, "UNKNOWN", why=f"lost sight of {each}: {error}") for each in ids]

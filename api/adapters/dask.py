@@ -60,9 +60,8 @@ if os.environ.get("CUDA_VISIBLE_DEVICES") == "-1":
 
 
 @cache
-def _connection(url: str | None) -> tuple[common.Scheduler, common.Watcher]:
-    scheduler = common.Scheduler(url, _log.warning)
-    return scheduler, common.Watcher(scheduler)
+def _scheduler_at(url: str | None) -> common.Scheduler:
+    return common.Scheduler(url, _log.warning)
 
 
 class SkerryJob(Job):
@@ -126,7 +125,7 @@ class SkerryJob(Job):
         self.worker_processes, self.worker_cores = workers, cores
         self.worker_memory = parse_bytes(memory)
         self._variables = {} if is_on_gpu else {"DASK_DISTRIBUTED__DIAGNOSTICS__NVML": "False"}
-        self._scheduler, self._watcher = _connection(settings["url"])
+        self._scheduler = _scheduler_at(settings["url"])
 
     def jobspec(self) -> Document:
         options: Document = {"cpu-affinity": "per-task", "gpu-affinity": "per-task"}
@@ -167,7 +166,7 @@ class SkerryJob(Job):
         status = await asyncio.to_thread(self._scheduler.submit, self.jobspec())
         self.job_id = status.id
         self._on_status(status)
-        self._watcher.watch(status.id, self._on_status)
+        self._scheduler.watch(status.id, self._on_status)
         await ProcessInterface.start(self)
 
     async def close(self) -> None:

@@ -52,11 +52,10 @@ class SkerryJobExecutor(JobExecutor):
     """Submits PSI/J's jobs, and reports their states from a thread."""
 
     def __init__(self, url: str | None = None, config: Any = None) -> None:
-        from skerry.api.adapters.common import Scheduler, Watcher
+        from skerry.api.adapters.common import Scheduler
 
         super().__init__(url=url, config=config or JobExecutorConfig())
         self._scheduler = Scheduler(url, _log.warning)
-        self._watcher = Watcher(self._scheduler)
 
     def submit(self, job: Any) -> None:
         from skerry.api.client.transport import RefusedError, UnreachableError
@@ -76,7 +75,7 @@ class SkerryJobExecutor(JobExecutor):
             raise SubmitException(str(error), error, isinstance(error, UnreachableError)) from None
         job._native_id = status.id
         self._report(job, status)
-        self._watcher.watch(status.id, partial(self._report, job))
+        self._scheduler.watch(status.id, partial(self._report, job))
 
     def cancel(self, job: Any) -> None:
         if job.native_id is None:
@@ -102,7 +101,7 @@ class SkerryJobExecutor(JobExecutor):
         with _as_submit_exception():
             self._scheduler.client.whoami()  # with no daemon, the job would seem to fail
         job.executor = self
-        self._watcher.watch(job.native_id, partial(self._report, job))
+        self._scheduler.watch(job.native_id, partial(self._report, job))
 
     def _report(self, job: Any, status: "Status") -> None:
         if status.state == "RUNNING" or status.exit_code is not None:

@@ -16,24 +16,16 @@ from itertools import pairwise
 from typing import NoReturn
 
 from skerry.api.text import say
-from skerry.api.text.arguments import add_command, all_actions, option
+from skerry.api.text.arguments import Option, add_command, all_actions
 from skerry.jobspec.errors import SkerryError, likely, quote, suggestion
 
 # Each command's module in `commands`, its summary, and the arguments of an example.
 COMMANDS = {
     "serve": ("serve", "run the daemon", "--reserve-cpus 0-1"),
     "agent": ("agent", "add this machine to a daemon", "--join head:8751"),
-    "start": (
-        "start",
-        "run a command with a private instance, as in an allocation",
-        "-- ./flow.sh",
-    ),
-    "discover": (
-        "nodes",
-        "show what this machine offers, and what it excludes",
-        "--topology machine.xml",
-    ),
-    "validate": ("jobspecs", "check jobspec files", "train.yaml"),
+    "start": ("start", "run a command with a private instance, as in an allocation", "./flow.sh"),
+    "discover": ("serve", "show what this machine offers, and what it excludes", "--details"),
+    "validate": ("jobspecs", "check jobspec files, with no daemon", "train.yaml"),
     "submit": ("submit", "submit a job and print its id", "-c 4 -g 1 -t 2h python train.py"),
     "run": ("submit", "run a job and stream its output", "-n 2 --label-io hostname"),
     "batch": ("submit", "submit a script that has an instance of its own", "-c 20 -g 4 sweep.sh"),
@@ -41,10 +33,10 @@ COMMANDS = {
     "jobs": ("jobs", "list jobs, newest first", "--state pending"),
     "show": ("jobs", "show a job in full", "f2B7xYz"),
     "why": ("jobs", "say why a job waits, or how it ended", "f2B7xYz"),
-    "logs": ("follow", "print a job's output", "-f f2B7xYz"),
+    "logs": ("follow", "print a job's output; exit with 1 if it all went to files", "-f f2B7xYz"),
     "wait": ("follow", "wait for jobs to end", "--all"),
     "acknowledge": ("control", "keep failed jobs from failing their batch script", "f2B7xYz"),
-    "cancel": ("control", "cancel jobs", "--all --tag sweep"),
+    "cancel": ("control", "cancel jobs, and do not wait for them to end", "--all --tag sweep"),
     "hold": ("control", "keep waiting jobs from starting", "f2B7xYz"),
     "release": ("control", "let held jobs start", "f2B7xYz"),
     "update": ("control", "change a waiting job's urgency or time limit", "-t 4h f2B7xYz"),
@@ -142,15 +134,15 @@ def build_parser(chosen: Collection[str], list_all: bool = True) -> argparse.Arg
         allow_abbrev=False,
     )
     parser.set_defaults(usage_error=parser.error)
-    option(parser, "--version", "print the version")
-    option(parser, "--url URL", _URL_HELP)
+    Option("--version", "print the version")(parser)
+    Option("--url URL", _URL_HELP)(parser)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     for name, (module, summary, example) in COMMANDS.items():
         if list_all or name in chosen:
             subparser = add_command(commands.add_parser, name, summary, example)
         if name in chosen:
             if name not in _NOT_CLIENTS:  # With no default, it keeps one given before the command.
-                option(subparser, "--url URL", _URL_HELP, default=argparse.SUPPRESS)
+                Option("--url URL", _URL_HELP, default=argparse.SUPPRESS)(subparser)
             command = getattr(importlib.import_module(f"{__name__}.commands.{module}"), name)
             subparser.set_defaults(subcommand=name, run=command(subparser))
     return parser

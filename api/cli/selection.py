@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from skerry.api.client.rest import RestClient, batches
 from skerry.api.text import arguments, job_text, say
-from skerry.api.text.arguments import option
+from skerry.api.text.arguments import INSTANCE, Option
 from skerry.jobspec.errors import SkerryError, quote
 
 if TYPE_CHECKING:
@@ -16,24 +16,23 @@ if TYPE_CHECKING:
 
 _MOST_IDS_IN_QUERY = 250  # Proxies cut off a request line at 4 kB.
 
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    option(parser, "ids ID", parse=arguments.job_id, nargs="*")
-    option(parser, "--all", "all your jobs that it applies to; with `--user all`, everyone's")
-    add_filters(parser)
-    arguments.add_instance(parser)
-
-
-def add_filters(parser: argparse.ArgumentParser) -> None:
-    option(
-        parser,
+FILTERS = (
+    Option(
         "--state STATE",
         "only jobs that are pending, held, running, active, inactive, unconfirmed (since a "
         "restore), or what the STATE column shows, such as failed; separate several with commas",
-    )
-    option(parser, "--name NAME", "only jobs with this name")
-    option(parser, "--tag TAG", "only jobs with this tag")
-    option(parser, "--user USER", "only this user's jobs")
+    ),
+    Option("--name NAME", "only jobs with this name"),
+    Option("--tag TAG", "only jobs with this tag"),
+)
+OPTIONS = (
+    Option("ids ID", "the jobs, unless options select them", arguments.job_id, nargs="*"),
+    Option("--all", "all your jobs that it applies to"),
+    *FILTERS,
+    Option("--user USER", "this user's jobs, or with `all`, everyone's (default: yours)"),
+    INSTANCE,
+)
+USER = Option("--user USER", "only this user's jobs (default: all)")
 
 
 def given_filters(args: argparse.Namespace) -> dict[str, str]:

@@ -2,26 +2,19 @@
 
 import argparse
 import tomllib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from skerry.api.cli import daemon_log
 from skerry.api.server.settings import Settings
-from skerry.api.text import arguments
-from skerry.api.text.arguments import at_least_one, number_list
+from skerry.api.text.arguments import Option, at_least_one, number_list
 from skerry.jobspec import duration, size
 from skerry.jobspec.errors import FormatError, SkerryError, quote, suggestion
 from skerry.scheduler.graph.config import CLUSTER_KEYS
 from skerry.scheduler.match.matcher import POLICIES as MATCH_POLICIES
 from skerry.scheduler.queue.backfill import POLICIES as QUEUE_POLICIES
 from skerry.scheduler.queue.rules import RULE_KEYS, read_rules
-
-
-class _Option(NamedTuple):
-    help: str
-    metavar: str = ""
-    parse: Callable[[str], object] | None = None  # None for a switch
 
 
 def host_and_port(text: str) -> tuple[str, int]:
@@ -53,64 +46,92 @@ def _seconds(text: str) -> float:
     return seconds
 
 
-def _choice(help: str, choices: Collection[str]) -> _Option:
+def _switch(flag: str, help: str, default: str = "off") -> Option:
+    return Option(flag, f"{help} (default: {default})", action=argparse.BooleanOptionalAction)
+
+
+def _choice(flag: str, help: str, choices: Collection[str]) -> Option:
     def parse(text: str) -> str:
         if text not in choices:
             raise FormatError(f"unknown value {quote(text)}; {suggestion(text, choices)}")
         return text
 
-    return _Option(help, "|".join(choices), parse)
+    return Option(f"{flag} {'|'.join(choices)}", help, parse)
 
 
-_OPTIONS = {
-    "listen": _Option(
-        "default 127.0.0.1:8750; port 0 takes a free one", "HOST:PORT", host_and_port
+_ALL = (
+    Option(
+        "--listen HOST:PORT", "port 0 takes a free one (default: 127.0.0.1:8750)", host_and_port
     ),
-    "tls-cert": _Option("serve HTTPS with this PEM certificate chain", "FILE", path),
-    "tls-key": _Option("its key, if that is not in the same file", "FILE", path),
-    "allow-plain-http": _Option("listen beyond loopback without TLS, as behind a proxy"),
-    "open-resources": _Option(
-        "whether GET /v1/resources needs no token (default: none from this machine)"
+    Option("--tls-cert FILE", "serve HTTPS with this PEM certificate chain (default: HTTP)", path),
+    Option("--tls-key FILE", "the certificate's key (default: it is in the same file)", path),
+    _switch(
+        "--allow-plain-http",
+        "listen beyond loopback without TLS; tokens travel unencrypted, so use a TLS proxy",
     ),
-    "state": _Option("for the database, job output and token (~/.local/state/skerry)", "DIR", path),
-    "agents": _Option("where agents may join; port 0 takes a free one", "HOST:PORT", host_and_port),
-    "join-token-file": _Option("holds their secret, and is made if it is missing", "FILE", path),
-    "head": _Option("run no jobs on this machine, only on agents"),
-    "node-timeout": _Option("a node silent for so long is down (default 15s)", "TIME", _seconds),
-    "node-grace": _Option("and so much later its jobs fail (default 45s)", "TIME", _seconds),
-    "topology": _Option("rehearse on a recorded machine or cluster", "FILE", path),
-    "nodes": _Option("that many copies of the recorded machine", "N", at_least_one),
-    "exec": _choice("none starts no processes: jobs only hold resources", ("real", "none")),
-    "reserve-cpus": _Option("OS CPU numbers to keep for the system", "LIST", number_list),
-    "use-isolated": _Option("take isolcpus cores in"),
-    "match-policy": _choice("where jobs go (default pack)", MATCH_POLICIES),
-    "queue-policy": _choice("which job goes next (default easy)", QUEUE_POLICIES),
-    "mig-as-gpu": _Option("let MIG slices meet requests for GPUs"),
-    "mps": _Option("let the kernels of one user's GPU shares overlap, through one MPS server"),
-    "use-busy-gpus": _Option("hand out GPUs even while other programs use them"),
-    "ignore-xids": _Option("GPU errors that should drain nothing", "LIST", number_list),
-    "max-jobs": _Option("the most jobs that may be active (default 1000000)", "N", at_least_one),
-    "max-output": _Option("the most that is kept of a stream (default 16GB)", "SIZE", size.parse),
-    "keep-for": _Option("delete jobs this long after they end, such as 30d", "TIME", _age),
-    "keep-jobs": _Option("delete the oldest finished jobs beyond this many", "N", at_least_one),
-    "containment": _choice(
-        "enforce grants in the kernel (default auto)", ("auto", "off", "required")
+    _switch("--open-resources", "let GET /v1/resources go without a token", "from this machine"),
+    Option(
+        "--state DIR",
+        "for jobs, output and the token (default: skerry in $XDG_STATE_HOME or ~/.local/state)",
+        path,
     ),
-    "log-level": _choice("info tells of jobs and nodes (default warning)", daemon_log.LEVELS),
-    "log-format": _choice("of the lines on stderr (default text)", daemon_log.FORMATS),
-}
+    Option(
+        "--agents HOST:PORT",
+        "where agents may join; port 0 takes a free one and prints it, but agents will not find "
+        "the next after a restart (default: no agents)",
+        host_and_port,
+    ),
+    Option(
+        "--join-token-file FILE",
+        "holds the agents' secret, and is made if it is missing (default: $SKERRY_JOIN_TOKEN, "
+        "else the file join-token in the state directory)",
+        path,
+    ),
+    _switch("--head", "run jobs only on agents; this machine is still rank 0"),
+    Option("--node-timeout TIME", "a node silent for so long is down (default: 15s)", _seconds),
+    Option("--node-grace TIME", "and so much later its jobs are given up (default: 45s)", _seconds),
+    Option("--topology FILE", "rehearse on a recorded machine or cluster (default: none)", path),
+    Option("--nodes N", "that many copies of the recorded machine (default: 1)", at_least_one),
+    _choice(
+        "--exec",
+        "with none, no process starts: a job holds its resources for its duration, and then "
+        "completes (default: real)",
+        ("real", "none"),
+    ),
+    Option(
+        "--reserve-cpus LIST",
+        "OS CPU numbers to keep for the system; their cores are excluded (default: none)",
+        number_list,
+    ),
+    _switch("--use-isolated", "take isolcpus cores in"),
+    _choice("--match-policy", "where jobs go (default: pack)", MATCH_POLICIES),
+    _choice("--queue-policy", "which job goes next (default: easy)", QUEUE_POLICIES),
+    _switch("--mig-as-gpu", "let MIG slices meet requests for GPUs"),
+    _switch(
+        "--mps",
+        "let the kernels of one user's GPU shares overlap, through one MPS server; to share an "
+        "agent's GPUs in exclusive-process mode, give it to both the agent and the daemon",
+    ),
+    _switch("--use-busy-gpus", "hand out GPUs even while other programs use them"),
+    Option("--ignore-xids LIST", "GPU errors that drain nothing (default: none)", number_list),
+    Option("--max-jobs N", "the most jobs that may be active (default: 1000000)", at_least_one),
+    Option("--max-output SIZE", "the most that is kept of a stream (default: 16GB)", size.parse),
+    Option("--keep-for TIME", "delete jobs so long after they end: 30d (default: keep all)", _age),
+    Option("--keep-jobs N", "keep only so many ended jobs (default: keep all)", at_least_one),
+    _choice(
+        "--containment", "enforce grants in the kernel (default: auto)", ("auto", "off", "required")
+    ),
+    _choice("--log-level", "info tells of jobs and nodes (default: warning)", daemon_log.LEVELS),
+    _choice("--log-format", "of the lines on stderr (default: text)", daemon_log.FORMATS),
+)
+OPTIONS = {option.names[0].removeprefix("--"): option for option in _ALL}  # by their keys in TOML
+CONFIG = Option(
+    "--config FILE", "`serve`'s options in TOML; flags override it (default: none)", path
+)
 
 
-def add_to(
-    parser: argparse.ArgumentParser,
-    names: Collection[str] = _OPTIONS,
-    helps: Mapping[str, str] = {},
-) -> None:
-    """Add these options of `serve`, with the texts in `helps` in place of their own."""
-    for name in names:
-        help, metavar, parse = _OPTIONS[name]
-        switch = {} if parse else {"action": argparse.BooleanOptionalAction}
-        arguments.option(parser, f"--{name} {metavar}", helps.get(name, help), parse, **switch)
+def some(*names: str) -> list[Option]:
+    return [OPTIONS[name] for name in names]
 
 
 def settings_from(args: argparse.Namespace) -> Settings:
@@ -120,7 +141,7 @@ def settings_from(args: argparse.Namespace) -> Settings:
 def given(args: argparse.Namespace) -> dict[str, Any]:
     """Return the settings from the config file, overridden by the command line."""
     values = _read_config(args.config) if args.config else {}
-    return values | given_in(args, _OPTIONS)
+    return values | given_in(args, OPTIONS)
 
 
 def given_in(args: argparse.Namespace, names: Collection[str]) -> dict[str, Any]:
@@ -142,7 +163,7 @@ def _read_config(file: Path) -> dict[str, Any]:
         raise SkerryError(f"{file}: {error}") from None
     for key, written in table.items():
         try:
-            if _field(key) in values and key.replace("_", "-") in _OPTIONS:
+            if _field(key) in values and key.replace("_", "-") in OPTIONS:
                 raise FormatError("it is set twice, with - and with _")
             value = _config_value(key.replace("_", "-"), written)
         except FormatError as error:
@@ -152,23 +173,23 @@ def _read_config(file: Path) -> dict[str, Any]:
 
 
 def _config_value(name: str, written: object) -> object:
-    if name not in _OPTIONS:
+    if name not in OPTIONS:
         raise FormatError(
-            f"unknown option; {suggestion(name, [*_OPTIONS, *CLUSTER_KEYS, *RULE_KEYS])}"
+            f"unknown option; {suggestion(name, [*OPTIONS, *CLUSTER_KEYS, *RULE_KEYS])}"
         )
-    option = _OPTIONS[name]
-    if option.parse is None:
+    option = OPTIONS[name]
+    if not (metavar := option.how.get("metavar")):
         if not isinstance(written, bool):
             raise FormatError("expected true or false, without quotes")
         return written
-    if option.metavar == "LIST" and isinstance(written, list):
+    if metavar == "LIST" and isinstance(written, list):
         written = ",".join(map(str, written))
     if isinstance(written, float) and written.is_integer():
         written = int(written)
     if isinstance(written, float) and option.parse is _seconds:
         written = str(written)
     if isinstance(written, bool) or not isinstance(written, str | int):
-        raise FormatError(f"expected {option.metavar}")
+        raise FormatError(f"expected {metavar}")
     return option.parse(str(written))
 
 

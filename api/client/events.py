@@ -5,12 +5,12 @@ from __future__ import annotations
 import json
 import socket
 import threading
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Sequence
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Self
 
-from skerry.api.client.retry import Retrier
-from skerry.api.client.transport import Request, Transport, UnreachableError
+from skerry.api.client.rest import RestClient
+from skerry.api.client.transport import Request, UnreachableError
 
 if TYPE_CHECKING:
     from skerry.scheduler.model.views.events import EventView, NoticeView
@@ -26,17 +26,26 @@ class EventStream:
     """An iterator of events as the daemon sends them. One thread iterates; any may close it."""
 
     def __init__(
-        self, transport: Transport, retrier: Retrier, query: Mapping[str, object], since: str
+        self,
+        client: RestClient,
+        since: str,
+        *,
+        jobs: Sequence[str],
+        tag: str | None,
+        user: str | None,
+        names: Sequence[str],
+        tree: bool,
+        follow: bool,
     ) -> None:
         self.cursor = since  # a new stream from here gives what this one has not yet given
-        self._transport = transport
-        self._query = query
-        self._retrier = retrier
+        self._transport = client.transport
+        filters = {"job": jobs, "tag": tag, "user": user, "name": names, "tree": tree or None}
+        self._query = {**client.where, **filters, "follow": None if follow else "false"}
         self._is_closed = self._is_complete = False
         self._reading = threading.Lock()
         self._socket: socket.socket | None = None
         self._messages: _Messages
-        retrier.with_retries(self._connect)  # so that "now" is this call, not the first iteration
+        self._transport.with_retries(self._connect)  # "now" is this call, not the first iteration
 
     def __iter__(self) -> Self:
         return self
@@ -49,12 +58,6 @@ class EventStream:
         if event is None:
             raise StopIteration
         return event
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def close(self) -> None:
         self._is_closed = True
@@ -74,7 +77,7 @@ class EventStream:
                 # The generator also ends when Ctrl-C passes through it.
                 if self._is_complete:
                     break
-                self._retrier.with_retries(self._connect)
+                self._transport.with_retries(self._connect)
             else:
                 self.cursor = cursor or self.cursor
                 if data:

@@ -216,7 +216,7 @@ class Executor(concurrent.futures.Executor):
             self._abandon()
 
     def _on_event(self, job: str, event: Event) -> None:
-        warnings = () if event.raw["job"] is None else tuple(event.raw.get("warnings", ()))
+        warnings = tuple(event.raw.get("warnings", ()))
         warning_log.report(job, warnings)
         with self._lock:
             future = self._future_of(job)

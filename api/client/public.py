@@ -145,12 +145,13 @@ class Client:
     def wait(self, job: OneJob, *, timeout: float | None = None) -> Job:
         """Return the job once it has ended, well or badly. Raise TimeoutError after `timeout`."""
         with _waiting(timeout) as seconds:
-            result = results.to_job(self._rest.wait(_id(job), seconds))
+            reply = self._rest.wait(_id(job), seconds)
+        result = results.to_job(reply)
         warning_log.report(result.id, result.warnings)
         if result.state != "INACTIVE":
             why = f": {result.reason}" if result.reason else ""
             raise TimeoutError(f"job {result.id} is still in {result.state} after {timeout} s{why}")
-        self._rest.reap([result.raw])
+        self._rest.reap([reply])
         return result
 
     def wait_all(
@@ -208,8 +209,9 @@ class Client:
         ids = () if jobs is None else _listed(jobs)
         if jobs is not None and not ids:
             raise ValueError("jobs is empty; leave it out for the events of all jobs")
-        stream = self._rest.events(
-            since, jobs=ids, tag=tag, user=user, names=several(names), tree=tree, follow=follow
+        names = several(names)
+        stream = EventStream(
+            self._rest, since, jobs=ids, tag=tag, user=user, names=names, tree=tree, follow=follow
         )
         return Events(stream)
 

@@ -1,4 +1,4 @@
-"""The whole REST API, a method for each route, for the command line and the adapters."""
+"""The whole REST API, a method for each route. The stream of events is in `events`."""
 
 from __future__ import annotations
 
@@ -11,8 +11,6 @@ from typing import TYPE_CHECKING, Literal
 from urllib.parse import quote
 
 from skerry.api.client import address
-from skerry.api.client.events import EventStream
-from skerry.api.client.retry import Retrier
 from skerry.api.client.transport import RefusedError, Reply, Request, Transport, UnreachableError
 from skerry.api.submit import Document
 from skerry.api.text.job_text import has_ended_badly
@@ -50,10 +48,8 @@ class RestClient:
         patience: float | None = None,
         timeout: float = 120.0,  # of silence; a large submission is answered once it is on disk
     ) -> None:
-        self.address = address.resolve(url, token)
-        self._transport = Transport(self.address, timeout)
-        self._retrier = Retrier(self._transport, on_outage, patience)
-        self._where = {"instance": instance}
+        self.transport = Transport(address.resolve(url, token), timeout, patience, on_outage)
+        self.where = {"instance": instance}
 
     def submit(
         self,
@@ -62,25 +58,25 @@ class RestClient:
         tags: Sequence[str] = (),
         key: str | None = None,
     ) -> views.JobView:
-        return self._retrier.submit(self._submission("/v1/jobs", jobspec, urgency, tags, key))
+        return self.transport.submit(self._submission("/v1/jobs", jobspec, urgency, tags, key))
 
     def submit_bulk(
         self, bulk: Document, urgency: int | None, tags: Sequence[str], key: str | None = None
     ) -> views.SubmittedView:
         """Submit all of `{"jobspecs": [...]}` or `{"jobspec": ..., "copies": n}`, or none."""
         body = _given(**bulk)
-        return self._retrier.submit(self._submission("/v1/jobs/bulk", body, urgency, tags, key))
+        return self.transport.submit(self._submission("/v1/jobs/bulk", body, urgency, tags, key))
 
     def fit(
         self, jobspecs: Sequence[Document], urgency: int | None = None, **grouping: object
     ) -> views.FitView:
         """Ask whether the jobs would start now. `grouping` is that of a bulk submission."""
-        query, body = {**self._where, "urgency": urgency}, {"jobspecs": jobspecs, **grouping}
-        return self._retrier.call(Request("POST", "/v1/fit", query, body))
+        query, body = {**self.where, "urgency": urgency}, {"jobspecs": jobspecs, **grouping}
+        return self.transport.call(Request("POST", "/v1/fit", query, body))
 
     def job(self, job_id: str, wait: float | None = None) -> views.JobView:
         """Return the job, after giving it `wait` seconds (a minute at most) to end."""
-        return self._retrier.call(Request("GET", _job_path(job_id), {"wait": wait}))
+        return self.transport.call(Request("GET", _job_path(job_id), {"wait": wait}))
 
     def jobs(
         self, limit: int | None = None, /, **filters: str | Sequence[str] | None
@@ -90,8 +86,8 @@ class RestClient:
         cursor = None
         while True:
             size = PAGE if limit is None else min(PAGE, limit - len(jobs))
-            query = {**self._where, **filters, "limit": size, "cursor": cursor}
-            page: views.JobPageView = self._retrier.call(Request("GET", "/v1/jobs", query))
+            query = {**self.where, **filters, "limit": size, "cursor": cursor}
+            page: views.JobPageView = self.transport.call(Request("GET", "/v1/jobs", query))
             jobs += page["jobs"]
             cursor = page["next"]
             if cursor is None or len(jobs) == limit:
@@ -102,7 +98,7 @@ class RestClient:
         deadline = time.monotonic() + timeout
         while True:
             query = {"wait": _poll_seconds(deadline)}
-            job: views.JobView = self._retrier.call(
+            job: views.JobView = self.transport.call(
                 Request("GET", _job_path(job_id), query), deadline
             )
             if job["state"] == "INACTIVE" or time.monotonic() >= deadline:
@@ -111,7 +107,7 @@ class RestClient:
     def read(self, job_id: str, key: Literal["jobspec", "R", "eventlog", "processes"]) -> bytes:
         """Return one of the job's documents, unparsed."""
         request = Request[bytes]("GET", f"{_job_path(job_id)}/{key}")
-        return self._retrier.with_retries(lambda: self._transport.read(request))
+        return self.transport.with_retries(lambda: self.transport.read(request))
 
     def output(self, job_id: str, stream: StreamName, follow: bool = False) -> Iterator[bytes]:
         """Yield the job's output so far or, with `follow`, until the job is inactive."""
@@ -120,43 +116,43 @@ class RestClient:
         while True:
             query = {"offset": offset, "follow": "true" if follow else None}
             try:
-                for chunk in self._transport.stream(Request("GET", path, query)):
+                for chunk in self.transport.stream(Request("GET", path, query)):
                     offset += len(chunk)
                     fruitless_reads = 0
                     yield chunk
                 return
             except UnreachableError:
-                if fruitless_reads == _FRUITLESS_READS or not self._transport.has_answered:
+                if fruitless_reads == _FRUITLESS_READS or not self.transport.has_answered:
                     raise
             # This waits out a restart. Proxies cut off a silent job's stream again and again, so
             # only the reads of an ended job are counted.
             fruitless_reads += self.job(job_id, wait=0.25)["state"] == "INACTIVE"
 
     def attempts(self, job_id: str) -> views.AttemptsView:
-        return self._retrier.call(Request("GET", f"{_job_path(job_id)}/attempts"))
+        return self.transport.call(Request("GET", f"{_job_path(job_id)}/attempts"))
 
     def processes(self, job_id: str) -> views.ProcessesView:
-        return self._retrier.call(Request("GET", f"{_job_path(job_id)}/processes"))
+        return self.transport.call(Request("GET", f"{_job_path(job_id)}/processes"))
 
     def acknowledge(self, job_id: str) -> views.JobView:
-        return self._retrier.call(Request("POST", f"{_job_path(job_id)}/acknowledge"))
+        return self.transport.call(Request("POST", f"{_job_path(job_id)}/acknowledge"))
 
     def hold(self, job_id: str) -> views.JobView:
-        return self._retrier.call(Request("POST", f"{_job_path(job_id)}/hold"))
+        return self.transport.call(Request("POST", f"{_job_path(job_id)}/hold"))
 
     def release(self, job_id: str) -> views.JobView:
-        return self._retrier.call(Request("POST", f"{_job_path(job_id)}/release"))
+        return self.transport.call(Request("POST", f"{_job_path(job_id)}/release"))
 
     def update(self, job_id: str, urgency: int | None, duration: float | None) -> views.JobView:
         body = _given(urgency=urgency, duration="inf" if duration == math.inf else duration)
-        return self._retrier.call(Request("PATCH", _job_path(job_id), body=body))
+        return self.transport.call(Request("PATCH", _job_path(job_id), body=body))
 
     def status_many(
         self, ids: Sequence[str] | None = None, *, tag: str | None = None, user: str | None = None
     ) -> views.StatusesView:
         """Return statuses by id, or by a tag of the caller's jobs or `user`'s ("*" is all)."""
         body = _given(ids=ids, tag=tag, user=user)
-        return self._retrier.call(Request("POST", "/v1/jobs/status", self._where, body))
+        return self.transport.call(Request("POST", "/v1/jobs/status", self.where, body))
 
     def wait_many(
         self,
@@ -170,8 +166,8 @@ class RestClient:
         deadline = time.monotonic() + timeout
         while True:
             body = _given(ids=ids, tag=tag, until=until, timeout=_poll_seconds(deadline))
-            reply: views.WaitedView = self._retrier.call(
-                Request("POST", "/v1/jobs/wait", self._where, body), deadline
+            reply: views.WaitedView = self.transport.call(
+                Request("POST", "/v1/jobs/wait", self.where, body), deadline
             )
             if reply["done"] or time.monotonic() >= deadline:
                 return reply
@@ -180,101 +176,87 @@ class RestClient:
         self, ids: Sequence[str] | None = None, *, tag: str | None = None, user: str | None = None
     ) -> views.CanceledView:
         body = _given(ids=ids, tag=tag, user=user)
-        return self._retrier.call(Request("POST", "/v1/jobs/cancel", self._where, body))
+        return self.transport.call(Request("POST", "/v1/jobs/cancel", self.where, body))
 
     def has_tag(self, tag: str) -> bool:
         """Return whether any job has the tag. Calls about many jobs refuse one that none has."""
         return bool(self.jobs(1, tag=tag)["jobs"])
 
     def failures(self) -> views.FailuresView:
-        return self._retrier.call(Request("GET", "/v1/instance/failures", self._where))
+        return self.transport.call(Request("GET", "/v1/instance/failures", self.where))
 
     def reap(self, jobs: Iterable[AnyJob | views.FailureView]) -> None:
         """Say that the caller has been handed these jobs, so that they do not fail its script."""
         for ids in batches([job["id"] for job in jobs if has_ended_badly(job)], PAGE):
             with suppress(RefusedError, UnreachableError):  # Then they fail the script, by name.
-                self._retrier.call(Request("POST", "/v1/instance/failures/reap", body={"ids": ids}))
-
-    def events(
-        self,
-        since: str = "now",
-        *,
-        jobs: Sequence[str] = (),
-        tag: str | None = None,
-        user: str | None = None,
-        names: Sequence[str] = (),
-        tree: bool = False,
-        follow: bool = True,
-    ) -> EventStream:
-        """Stream the events from this call on, or since "start" or an earlier stream's cursor."""
-        filters = {"job": jobs, "tag": tag, "user": user, "name": names, "tree": tree or None}
-        query = {**self._where, **filters, "follow": None if follow else "false"}
-        return EventStream(self._transport, self._retrier, query, since)
+                self.transport.call(
+                    Request("POST", "/v1/instance/failures/reap", body={"ids": ids})
+                )
 
     def instance(self) -> nodes.InstanceView:
-        return self._retrier.call(Request("GET", "/v1/instance", self._where))
+        return self.transport.call(Request("GET", "/v1/instance", self.where))
 
     def queues(self) -> QueuesView:
-        return self._retrier.call(Request("GET", "/v1/queues", self._where))
+        return self.transport.call(Request("GET", "/v1/queues", self.where))
 
     def usage(
         self, since: float | None, until: float | None, user: str | None, by: UsageKey
     ) -> UsageReportView:
-        query = {**self._where, "since": since, "until": until, "user": user, "by": by}
-        return self._retrier.call(Request("GET", "/v1/usage", query))
+        query = {**self.where, "since": since, "until": until, "user": user, "by": by}
+        return self.transport.call(Request("GET", "/v1/usage", query))
 
     def resources(self) -> nodes.ResourceListingView:
-        return self._retrier.call(Request("GET", "/v1/resources", self._where))
+        return self.transport.call(Request("GET", "/v1/resources", self.where))
 
     def resources_as(self, form: Literal["R", "jgf"]) -> Document:
         """Return the resources in one of Flux's formats."""
-        return self._retrier.call(Request("GET", "/v1/resources", {**self._where, "format": form}))
+        return self.transport.call(Request("GET", "/v1/resources", {**self.where, "format": form}))
 
     def node(self, node: str) -> nodes.NodeWithJobsView:
-        return self._retrier.call(Request("GET", _node_path(node), self._where))
+        return self.transport.call(Request("GET", _node_path(node), self.where))
 
     def whoami(self) -> access.CallerView:
-        return self._retrier.call(Request("GET", "/v1/whoami"))
+        return self.transport.call(Request("GET", "/v1/whoami"))
 
     # An admin's calls are made once, and never repeated.
 
     def drain(self, node: str, reason: str) -> nodes.NodeView:
         body = _given(reason=reason or None)
-        return self._transport.call(Request("POST", f"{_node_path(node)}/drain", body=body))
+        return self.transport.call_once(Request("POST", f"{_node_path(node)}/drain", body=body))
 
     def undrain(self, node: str) -> nodes.NodeView:
-        return self._transport.call(Request("POST", f"{_node_path(node)}/undrain"))
+        return self.transport.call_once(Request("POST", f"{_node_path(node)}/undrain"))
 
     def rescan(self, node: str) -> nodes.NodeView:
-        return self._transport.call(Request("POST", f"{_node_path(node)}/rescan"))
+        return self.transport.call_once(Request("POST", f"{_node_path(node)}/rescan"))
 
     def remove_node(self, node: str) -> nodes.NodeView:
-        return self._transport.call(Request("DELETE", _node_path(node)))
+        return self.transport.call_once(Request("DELETE", _node_path(node)))
 
     def backup(self) -> Iterator[bytes]:
-        return self._transport.stream(Request("GET", "/v1/backup"))
+        return self.transport.stream(Request("GET", "/v1/backup"))
 
     def create_token(
         self, user: str, role: str = "user", label: str | None = None, lifetime: str | None = None
     ) -> access.NewTokenView:
         body = {"user": user, "role": role, "label": label, "lifetime": lifetime}
-        return self._transport.call(Request("POST", "/v1/tokens", body=body))
+        return self.transport.call_once(Request("POST", "/v1/tokens", body=body))
 
     def tokens(self) -> access.TokensView:
-        return self._transport.call(Request("GET", "/v1/tokens"))
+        return self.transport.call_once(Request("GET", "/v1/tokens"))
 
     def confirm_token(self, token_id: int) -> access.TokenView:
-        return self._transport.call(Request("POST", f"/v1/tokens/{token_id:d}/confirm"))
+        return self.transport.call_once(Request("POST", f"/v1/tokens/{token_id:d}/confirm"))
 
     def revoke_token(self, token_id: int) -> access.TokenView:
-        return self._transport.call(Request("DELETE", f"/v1/tokens/{token_id:d}"))
+        return self.transport.call_once(Request("DELETE", f"/v1/tokens/{token_id:d}"))
 
     def _submission(
         self, path: str, body: Document, urgency: int | None, tags: Sequence[str], key: str | None
     ) -> Request[Reply]:
         # With a key, sending it again after a lost reply returns the same jobs.
         headers = {"Idempotency-Key": os.urandom(16).hex() if key is None else quote(key)}
-        query = {**self._where, "urgency": urgency, "tag": tags}
+        query = {**self.where, "urgency": urgency, "tag": tags}
         return Request("POST", path, query, body, headers)
 
 

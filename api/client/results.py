@@ -1,10 +1,14 @@
-"""What the public client returns: frozen snapshots of replies. `raw` is the whole reply."""
+"""What the public client returns: frozen snapshots of replies. `raw` is the whole reply.
+
+Their fields name no type of the daemon's. Those do not load with the standard library alone, and
+`typing.get_type_hints` would not find them. mypy checks the names below against the daemon's.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
     from skerry.scheduler.model import reason as reasons
@@ -12,12 +16,15 @@ if TYPE_CHECKING:
     from skerry.scheduler.model.views import nodes as node_views
     from skerry.scheduler.model.views.events import EventView, NoticeView
 
+State = Literal["DEPEND", "SCHED", "RUN", "CLEANUP", "INACTIVE"]
+Result = Literal["COMPLETED", "FAILED", "CANCELED", "TIMEOUT"]
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Reason:
     """Why a job waits, or ended badly."""
 
-    code: reasons.ReasonCode
+    code: str
     message: str
 
     def __str__(self) -> str:
@@ -41,8 +48,8 @@ class Job:
     id: str
     name: str
     user: str
-    state: job_views.StateName
-    result: job_views.ResultName | None  # once it is inactive
+    state: State
+    result: Result | None  # once it is inactive
     exit_code: int | None  # 128 + n for signal n; None if no task ran
     reason: Reason | None
     tags: tuple[str, ...]
@@ -51,7 +58,7 @@ class Job:
     t_inactive: float | None
     placement: tuple[Placement, ...]
     warnings: tuple[str, ...]
-    raw: job_views.JobView = field(repr=False, compare=False)
+    raw: dict[str, Any] = field(repr=False, compare=False)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -59,8 +66,8 @@ class Status:
     """How a job stands, in brief. The state is UNKNOWN if there is no such job, or no longer."""
 
     id: str
-    state: job_views.StateName | Literal["UNKNOWN"]
-    result: job_views.ResultName | None = None
+    state: State | Literal["UNKNOWN"]
+    result: Result | None = None
     exit_code: int | None = None
     warnings: tuple[str, ...] = ()
 
@@ -74,10 +81,10 @@ class Event:
     name: str
     timestamp: float
     # These three come with a job's last event, "clean".
-    result: job_views.ResultName | None
+    result: Result | None
     exit_code: int | None
     reason: Reason | None
-    raw: EventView | NoticeView = field(repr=False, compare=False)
+    raw: dict[str, Any] = field(repr=False, compare=False)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -93,7 +100,7 @@ class Node:
     """A node's state, and what it has."""
 
     name: str
-    state: node_views.NodeState
+    state: Literal["up", "drained", "down", "removed"]
     cores: Amount
     gpus: Amount
     mig: Amount
@@ -108,7 +115,7 @@ class Resources:
     mig: Amount
     rehearsal: bool
     nodes: tuple[Node, ...] = field(repr=False)
-    raw: node_views.ResourceListingView = field(repr=False, compare=False)
+    raw: dict[str, Any] = field(repr=False, compare=False)
 
 
 def to_job(raw: job_views.JobView) -> Job:
@@ -126,7 +133,7 @@ def to_job(raw: job_views.JobView) -> Job:
         tags=tuple(raw["tags"]),
         placement=tuple(map(_placement, raw["placement"])),
         warnings=tuple(raw["warnings"]),
-        raw=raw,
+        raw=dict(raw),
     )
 
 
@@ -154,7 +161,7 @@ def to_event(raw: EventView | NoticeView) -> Event:
         result=of_job.get("result") if of_job else None,
         exit_code=of_job.get("exit_code") if of_job else None,
         reason=_reason(of_job.get("reason")) if of_job else None,
-        raw=raw,
+        raw=dict(raw),
     )
 
 
@@ -165,7 +172,7 @@ def to_resources(raw: node_views.ResourceListingView) -> Resources:
         mig=_amount(raw["totals"]["mig"]),
         rehearsal=raw["rehearsal"],
         nodes=tuple(map(_node, raw["nodes"])),
-        raw=raw,
+        raw=dict(raw),
     )
 
 

@@ -1,22 +1,22 @@
-"""HTTP exchanges with the daemon, over TCP, TLS or a Unix socket."""
-
-from __future__ import annotations
+"""HTTP exchanges with the daemon, over TCP, TLS or a Unix socket, and retries while it is away."""
 
 import http.client
 import json
+import math
 import os
 import select
 import socket
 import ssl
 import struct
+import threading
 import time
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from functools import cached_property
 from http import HTTPStatus
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, cast
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 from urllib.parse import urlencode
 
 from skerry.api.client.address import (
@@ -29,11 +29,11 @@ from skerry.api.client.address import (
 )
 from skerry.jobspec.errors import SkerryError
 
-if TYPE_CHECKING:
-    from skerry.scheduler.model.views.problems import ProblemView
-
 Reply = TypeVar("Reply")
 
+RESTART_PATIENCE = 600.0  # long enough to upgrade the daemon
+_SUBMIT_PATIENCE = 20.0  # long enough to restart it
+_SLOWEST_RETRY = 1.0
 _CONNECT_TIMEOUT = 10.0
 _REUSE_SECONDS = 1.0  # far below any server's idle limit, so that none closes as a request leaves
 _CHUNK = 1 << 20
@@ -51,13 +51,13 @@ class NoConnectionError(UnreachableError):
 class RefusedError(SkerryError):
     """The daemon answered with an HTTP error `status`, and a `problem` document."""
 
-    def __init__(self, status: int, problem: ProblemView) -> None:
+    def __init__(self, status: int, problem: dict[str, Any]) -> None:
         self.status = status
         self.problem = problem
         advice = "; pass it in SKERRY_TOKEN" if status == HTTPStatus.UNAUTHORIZED else ""
         super().__init__(f"{problem.get('detail') or problem['title']}{advice}")
 
-    def __reduce__(self) -> tuple[type[RefusedError], tuple[int, ProblemView]]:
+    def __reduce__(self) -> tuple[type["RefusedError"], tuple[int, dict[str, Any]]]:
         return type(self), (self.status, self.problem)
 
 
@@ -83,14 +83,77 @@ class Transport:
     Threads may share one: a request has its connection to itself, and then leaves it to the next.
     """
 
-    def __init__(self, address: Address, timeout: float) -> None:
+    def __init__(
+        self,
+        address: Address,
+        timeout: float,
+        patience: float | None,
+        on_outage: Callable[[str], None] | None,
+    ) -> None:
         self.address = address
         self.has_answered = False
         self._timeout = timeout
+        self._patience = RESTART_PATIENCE if patience is None else patience
+        self._submit_patience = _SUBMIT_PATIENCE if patience is None else patience
+        self._on_outage = on_outage
+        self._outage = threading.Lock()
         self._idle: list[_Idle] = []
         weakref.finalize(self, _close_all, self._idle)
 
-    def call(self, request: Request[Reply]) -> Reply:
+    def call(self, request: Request[Reply], deadline: float = math.inf) -> Reply:
+        """Return the reply to a request that does no harm if it arrives twice."""
+        return self.with_retries(lambda: self.call_once(request), deadline)
+
+    def with_retries(self, attempt: Callable[[], Reply], deadline: float = math.inf) -> Reply:
+        """Return what `attempt` returns. A daemon that has never answered is not waited for."""
+        try:
+            return attempt()
+        except UnreachableError as error:
+            if not self.has_answered:
+                raise
+            return self._retry(attempt, error, min(deadline, time.monotonic() + self._patience))
+
+    def submit(self, request: Request[Reply]) -> Reply:
+        """Send a submission. Even a first request is repeated if it may have made jobs."""
+        lost: list[UnreachableError] = []
+
+        def send() -> Reply:
+            try:
+                return self.call_once(request)
+            except UnreachableError as error:
+                if not lost and not isinstance(error, NoConnectionError):
+                    lost.append(error)
+                raise
+
+        try:
+            return send()
+        except UnreachableError as error:
+            if not lost and not self.has_answered:
+                raise
+            first = error
+        try:
+            return self._retry(send, first, time.monotonic() + self._submit_patience)
+        except UnreachableError as error:
+            if lost:
+                raise UnreachableError(f"{lost[0]}; the job may have been submitted") from error
+            raise
+
+    def _retry(
+        self, attempt: Callable[[], Reply], error: UnreachableError, deadline: float
+    ) -> Reply:
+        # Of the threads that meet one outage, only the first reports it.
+        with ExitStack() as reporting:
+            if self._on_outage and self._outage.acquire(blocking=False):
+                reporting.callback(self._outage.release)
+                self._on_outage(f"{error}; trying again")
+            pause = 0.05
+            while time.monotonic() < deadline:
+                time.sleep(pause := min(1.5 * pause, _SLOWEST_RETRY))
+                with suppress(UnreachableError):
+                    return attempt()
+        raise error
+
+    def call_once(self, request: Request[Reply]) -> Reply:
         """Return the reply's JSON object, which is trusted to have the route's type."""
         reply = _json_object(self.read(request))
         if reply is None:
@@ -145,7 +208,8 @@ class Transport:
         """Take a connection that has just served this caller, and that the server has kept open."""
         with suppress(IndexError):
             while True:
-                connection, caller, since = self._idle.pop()
+                # The oldest first, or those of a past burst of threads would stay open for good.
+                connection, caller, since = self._idle.pop(0)
                 is_fresh = time.monotonic() - since < _REUSE_SECONDS
                 poll = select.poll()
                 poll.register(connection.sock, select.POLLIN)

@@ -37,7 +37,7 @@ def check(url: str | None) -> Iterator[Finding]:
         advice = "check --url or SKERRY_URL, and read the daemon's log"
         yield _NONE if is_absent else Finding("daemon", "problem", str(error), advice)
     else:
-        yield from _findings(client.address, listing)
+        yield from _findings(client.transport.address, listing)
 
 
 def _findings(where: address.Address, listing: ResourceListingView) -> Iterator[Finding]:

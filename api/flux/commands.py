@@ -6,7 +6,6 @@ import math
 import os
 import sys
 import time
-from functools import partial
 from pathlib import Path
 
 from skerry.api.cli import selection
@@ -14,104 +13,93 @@ from skerry.api.cli.attach import attach
 from skerry.api.cli.commands.follow import Waiter
 from skerry.api.cli.commands.submit import run_jobs, submit_jobs
 from skerry.api.client.rest import RestClient
-from skerry.api.submit import batch_script, job_options, submission
+from skerry.api.submit import Document, batch_script, job_options, submission
 from skerry.api.submit.job_options import WAITABLE
 from skerry.api.text import job_text, say
-from skerry.api.text.arguments import Run, job_id, option
+from skerry.api.text.arguments import JOB, Option, command, command_words, job_id, one_of
 from skerry.jobspec import duration, hostlist
 from skerry.jobspec.errors import SkerryError
 
 _NOTHING_TO_WAIT_FOR = 2  # ends a loop over `flux job wait`
 
+_JOB_OPTIONS = (
+    command_words("%(prog)s [options] [--] COMMAND..."),
+    *job_options.options("task"),
+    submission.SENDING,
+    job_options.PER_RESOURCE,
+    job_options.FLUX_OPTIONS,
+)
 
-def run(parser: argparse.ArgumentParser) -> Run:
-    _add_arguments(parser)
+
+@command(*_JOB_OPTIONS)
+def run(args: argparse.Namespace) -> int:
     # Flux says why a job waits only on a terminal.
-    return lambda args: run_jobs(args, _prepare(args), explain=sys.stderr.isatty())
+    return run_jobs(args, _prepare(args), explain=sys.stderr.isatty())
 
 
-def submit(parser: argparse.ArgumentParser) -> Run:
-    _add_arguments(parser)
-    option(parser, "--wait", "exit with the jobs' greatest code")
-    option(parser, "--watch", "the same, and print their output")
-    option(parser, "--progress --jps", "no effect")
-    return lambda args: submit_jobs(args, _prepare(args), then=partial(_follow, args))
-
-
-def _follow(args: argparse.Namespace, ids: list[str]) -> int:
+@command(
+    *_JOB_OPTIONS,
+    Option("--wait", "exit with the jobs' greatest code"),
+    Option("--watch", "the same, and print their output"),
+    Option("--progress --jps", "no effect"),
+)
+def submit(args: argparse.Namespace) -> int:
+    ids = submit_jobs(args, _prepare(args))
     client = RestClient(on_outage=say)
     if args.watch:
-        return max(attach(client, job_id, explain=False) for job_id in ids)
+        return max((attach(client, job_id, explain=False) for job_id in ids), default=0)
     waiter = Waiter(client)
     waiter.wait(ids if args.wait else [])
     return waiter.exit_code()
 
 
-def batch(parser: argparse.ArgumentParser) -> Run:
-    batch_script.add_arguments(parser)
-    job_options.add_flux_options(parser)
-    return lambda args: submit_jobs(args, batch_script.prepare(args, is_for_flux=True))
+@command(*batch_script.OPTIONS, job_options.FLUX_OPTIONS)
+def batch(args: argparse.Namespace) -> None:
+    submit_jobs(args, batch_script.prepare(args, is_for_flux=True))
 
 
-def _add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [options] [--] COMMAND..."
-    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
-    submission.add_options(parser, unit="task")
-    job_options.add_per_resource(parser)
-    job_options.add_flux_options(parser)
-
-
-def _prepare(args: argparse.Namespace) -> submission.Submission:
+def _prepare(args: argparse.Namespace) -> list[Document]:
     if args.command in ([], ["--"]):
         args.usage_error("the job's command is missing")
     job_options.rewrite_per_resource(args)
     return submission.prepare(args)
 
 
-def job_info(parser: argparse.ArgumentParser) -> Run:
-    option(parser, "id ID", parse=job_id)
-    option(parser, "key", choices=("R", "jobspec", "eventlog"))
-    option(parser, "-o --original -b --base", "no effect")
-
-    def carry_out(args: argparse.Namespace) -> None:
-        sys.stdout.buffer.write(RestClient().read(args.id, args.key).rstrip(b"\n") + b"\n")
-
-    return carry_out
+@command(
+    JOB,
+    Option("key", choices=("R", "jobspec", "eventlog")),
+    Option("-o --original -b --base", "no effect"),
+)
+def job_info(args: argparse.Namespace) -> None:
+    sys.stdout.buffer.write(RestClient().read(args.id, args.key).rstrip(b"\n") + b"\n")
 
 
-def job_attach(parser: argparse.ArgumentParser) -> Run:
-    option(parser, "id ID", parse=job_id)
-    option(parser, "-q --quiet --read-only", "no effect")
-    return lambda args: attach(RestClient(on_outage=say), args.id, sys.stderr.isatty())
+@command(JOB, Option("-q --quiet --read-only", "no effect"))
+def job_attach(args: argparse.Namespace) -> int:
+    return attach(RestClient(on_outage=say), args.id, sys.stderr.isatty())
 
 
-def job_status(parser: argparse.ArgumentParser) -> Run:
-    option(parser, "ids ID", parse=job_id, nargs="+")
-    option(parser, "-v --verbose", "say how each one ended")
-
-    def carry_out(args: argparse.Namespace) -> int:
-        client = RestClient(on_outage=say)
-        selection.statuses(client, args.ids)  # A wrong id is refused before the wait.
-        jobs = client.wait_many(args.ids)["jobs"]
-        client.reap(jobs)
-        if args.verbose:
-            selection.report_ends(client, jobs, verbose=True)
-        else:
-            job_text.stderr_warnings.report_jobs(jobs)
-        return max(map(job_text.exit_code, jobs))
-
-    return carry_out
+@command(Option("ids ID", parse=job_id, nargs="+"), Option("-v --verbose", "say how each ended"))
+def job_status(args: argparse.Namespace) -> int:
+    client = RestClient(on_outage=say)
+    selection.statuses(client, args.ids)  # A wrong id is refused before the wait.
+    jobs = client.wait_many(args.ids)["jobs"]
+    client.reap(jobs)
+    if args.verbose:
+        selection.report_ends(client, jobs, verbose=True)
+    else:
+        job_text.stderr_warnings.report_jobs(jobs)
+    return max(map(job_text.exit_code, jobs))
 
 
-def job_wait(parser: argparse.ArgumentParser) -> Run:
-    which = parser.add_mutually_exclusive_group()
-    option(which, "id ID", "default: the next to end", job_id, nargs="?")
-    option(which, "-a --all", "every job with --flags=waitable")
-    option(parser, "-v --verbose", "tell of successes too")
-    return _wait
-
-
-def _wait(args: argparse.Namespace) -> int:
+@command(
+    one_of(
+        Option("id ID", "default: the next to end", job_id, nargs="?"),
+        Option("-a --all", "every job with --flags=waitable"),
+    ),
+    Option("-v --verbose", "tell of successes too"),
+)
+def job_wait(args: argparse.Namespace) -> int:
     client = RestClient(on_outage=say)
     # Flux hands out each waitable job's result once.
     record = Path(os.environ["SKERRY_JOB_TMPDIR"], ".flux-waited")
@@ -137,38 +125,31 @@ def _waitable(client: RestClient, taken: set[str]) -> list[str]:
     return [job["id"] for job in jobs if job["id"] not in taken]
 
 
-def drain(parser: argparse.ArgumentParser) -> Run:
-    option(parser, "-t --timeout TIME", parse=duration.parse, default=math.inf)
-
-    def carry_out(args: argparse.Namespace) -> None:
-        client, deadline = RestClient(on_outage=say), time.monotonic() + args.timeout
-        # The newest is likely to end last, so that this takes few turns however many there are.
-        while jobs := client.jobs(1, state="active")["jobs"]:
-            if client.wait(jobs[0]["id"], deadline - time.monotonic())["state"] != "INACTIVE":
-                raise SkerryError(f"jobs are still active after {duration.describe(args.timeout)}")
-
-    return carry_out
+@command(Option("-t --timeout TIME", "default: none", duration.parse, default=math.inf))
+def drain(args: argparse.Namespace) -> None:
+    client, deadline = RestClient(on_outage=say), time.monotonic() + args.timeout
+    # The newest is likely to end last, so that this takes few turns however many there are.
+    while jobs := client.jobs(1, state="active")["jobs"]:
+        if client.wait(jobs[0]["id"], deadline - time.monotonic())["state"] != "INACTIVE":
+            raise SkerryError(f"jobs are still active after {duration.describe(args.timeout)}")
 
 
-def resource_set(_parser: argparse.ArgumentParser) -> Run:
-    return lambda _: print(json.dumps(RestClient().resources_as("R")))
+@command()
+def resource_set(_args: argparse.Namespace) -> None:
+    print(json.dumps(RestClient().resources_as("R")))
 
 
-def attribute(parser: argparse.ArgumentParser) -> Run:
-    option(parser, "name NAME", "size, hostlist, jobid or instance-level")
-
-    def carry_out(args: argparse.Namespace) -> None:
-        instance = RestClient().instance()
-        values = {
-            "size": len(hostlist.decode(instance["nodes"])),
-            "hostlist": instance["nodes"],
-            "jobid": instance["id"],
-            "instance-level": instance["depth"],
-        }
-        if values.get(args.name) is None:
-            raise SkerryError(
-                f"`flux getattr {args.name}` is not supported; ask for one of: {', '.join(values)}"
-            )
-        print(values[args.name])
-
-    return carry_out
+@command(Option("name NAME", "size, hostlist, jobid or instance-level"))
+def attribute(args: argparse.Namespace) -> None:
+    instance = RestClient().instance()
+    values = {
+        "size": len(hostlist.decode(instance["nodes"])),
+        "hostlist": instance["nodes"],
+        "jobid": instance["id"],
+        "instance-level": instance["depth"],
+    }
+    if values.get(args.name) is None:
+        raise SkerryError(
+            f"`flux getattr {args.name}` is not supported; ask for one of: {', '.join(values)}"
+        )
+    print(values[args.name])

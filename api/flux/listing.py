@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Final
 from skerry.api.cli import selection
 from skerry.api.client.rest import RestClient
 from skerry.api.text import job_text, printable
-from skerry.api.text.arguments import Run, job_id, option, user, whole_number, words_of
+from skerry.api.text.arguments import Option, command, job_id, user, whole_number, words_of
 from skerry.api.text.resource_text import whole_gpus
 from skerry.jobspec import hostlist, idset, jobid
 from skerry.jobspec.errors import SkerryError, quote
@@ -55,23 +55,36 @@ _SPEC = re.compile(r"(?P<layout>(?:.?[<>^])?\d*)(?P<rest>.*?)(?P<suffixes>[h+]*)
 _SECTION = re.compile(r"(?<!\S)[?+]{1,2}:[?+]?(?=\{)")  # such a column adapts its width in Flux
 
 
-def jobs(parser: argparse.ArgumentParser) -> Run:
-    add = partial(option, parser)
-    add("ids ID", parse=job_id, nargs="*")
-    add("-a", "ended jobs too", dest="all")
-    add("-f --filter STATES", "or results", action="append", default=[])
-    add("-c --count N", parse=whole_number, default=1000)
-    add("-u --user USER")
-    add("-A", "of all users", dest="user", action="store_const", const="all")
-    add("--name NAME")
-    add("-q --queue QUEUE")
-    add("-R --recursive", "with the jobs of nested instances")
-    add("--json")
-    _add_format(parser, _JOB_FORMAT)
-    return _list_jobs
+def _format_options(default: str) -> list[Option]:
+    def form(text: str) -> str:
+        if text != "default" and "{" not in text:
+            raise argparse.ArgumentTypeError(f"the named format {text!r} is not supported")
+        return default if text == "default" else text
+
+    header = Option("-n --no-header --suppress-header")
+    return [header, Option("-o --format FORMAT", f"default: {default}", form, default=default)]
 
 
-def _list_jobs(args: argparse.Namespace) -> None:
+def _states_option(default: str) -> Option:
+    help = f"of {', '.join(_RESOURCE_STATES)} (default: {default})"
+    parse = partial(words_of, "state", _RESOURCE_STATES)
+    return Option("-s --states STATES", help, parse, default=default)
+
+
+@command(
+    Option("ids ID", parse=job_id, nargs="*"),
+    Option("-a", "ended jobs too", dest="all"),
+    Option("-f --filter STATES", "or results (default: active)", action="append", default=[]),
+    Option("-c --count N", "0 lists all (default: 1000)", whole_number, default=1000),
+    Option("-u --user USER"),
+    Option("-A", "of all users", dest="user", action="store_const", const="all"),
+    Option("--name NAME"),
+    Option("-q --queue QUEUE"),
+    Option("-R --recursive", "with the jobs of nested instances"),
+    Option("--json"),
+    *_format_options(_JOB_FORMAT),
+)
+def jobs(args: argparse.Namespace) -> None:
     client = RestClient()
     if args.ids:
         found = selection.in_full(client, args.ids)
@@ -141,29 +154,20 @@ def _as_json(row: _Row) -> _Row:
     return {"id": row["id.dec"], "jobid": row["id"], **fields}
 
 
-def resources(parser: argparse.ArgumentParser) -> Run:
-    _add_states(parser, "free,allocated,down")
-    _add_format(parser, _RESOURCE_FORMAT)
-
-    def run(args: argparse.Namespace) -> None:
-        nodes = RestClient().resources()["nodes"]
-        rows = [_resources_in(nodes, state) for state in args.states]
-        if "{state" not in args.format:  # Flux adds up the rows that nothing else tells apart.
-            rows = [_resources_in(nodes, *args.states)]
-        _print_table(args, _RESOURCE_HEADINGS, rows)
-
-    return run
+@command(_states_option("free,allocated,down"), *_format_options(_RESOURCE_FORMAT))
+def resources(args: argparse.Namespace) -> None:
+    nodes = RestClient().resources()["nodes"]
+    rows = [_resources_in(nodes, state) for state in args.states]
+    if "{state" not in args.format:  # Flux adds up the rows that nothing else tells apart.
+        rows = [_resources_in(nodes, *args.states)]
+    _print_table(args, _RESOURCE_HEADINGS, rows)
 
 
-def resource_counts(parser: argparse.ArgumentParser) -> Run:
-    _add_states(parser, "all")
-
-    def run(args: argparse.Namespace) -> None:
-        row = _resources_in(RestClient().resources()["nodes"], *args.states)
-        counts = {"Node": row["nnodes"], "Core": row["ncores"], "GPU": row["ngpus"]}
-        print(", ".join(f"{n} {noun}{'s' * (n != 1)}" for noun, n in counts.items()))
-
-    return run
+@command(_states_option("all"))
+def resource_counts(args: argparse.Namespace) -> None:
+    row = _resources_in(RestClient().resources()["nodes"], *args.states)
+    counts = {"Node": row["nnodes"], "Core": row["ncores"], "GPU": row["ngpus"]}
+    print(", ".join(f"{n} {noun}{'s' * (n != 1)}" for noun, n in counts.items()))
 
 
 def _resources_in(nodes: list[NodeView], *states: str) -> _Row:
@@ -193,21 +197,6 @@ def _counts(node: NodeView, states: set[str]) -> tuple[int, int]:
         free * cores["free"] + allocated * (cores["total"] - cores["free"]),
         free * free_gpus + allocated * (len(gpus) - free_gpus),
     )
-
-
-def _add_states(parser: argparse.ArgumentParser, default: str) -> None:
-    states = partial(words_of, "state", _RESOURCE_STATES)
-    option(parser, "-s --states STATES", ", ".join(_RESOURCE_STATES), states, default=default)
-
-
-def _add_format(parser: argparse.ArgumentParser, default: str) -> None:
-    def form(text: str) -> str:
-        if text != "default" and "{" not in text:
-            raise argparse.ArgumentTypeError(f"the named format {text!r} is not supported")
-        return default if text == "default" else text
-
-    option(parser, "-n --no-header --suppress-header")
-    option(parser, "-o --format FORMAT", parse=form, default=default)
 
 
 def _in_one_unit(seconds: float) -> str:

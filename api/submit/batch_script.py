@@ -13,7 +13,7 @@ from typing import NamedTuple, NoReturn
 
 from skerry.api.submit import Document, job_options, lint, submission
 from skerry.api.text import say
-from skerry.api.text.arguments import option
+from skerry.api.text.arguments import Arguments, Option, command_words
 from skerry.jobspec import limits
 from skerry.jobspec.environment import is_utf8
 from skerry.jobspec.errors import SkerryError, quote
@@ -28,6 +28,19 @@ _FOREIGN = re.compile(r"^#(SBATCH|BSUB|PBS)\s", re.MULTILINE)
 _COMMENT = re.compile(r"[ \t\r]*(#|$)")
 _SCRIPT = "{{tmpdir}}/script"
 _MOST_BYTES = limits.DOCUMENT_BYTES // 2  # leaves room for its encoding, and the environment
+
+_IN_DIRECTIVES: tuple[Arguments, ...] = (
+    Option("--no-wait", "cancel the jobs that the script leaves (default: wait for them)"),
+    *job_options.options("slot"),
+    submission.SENDING,
+)
+OPTIONS: tuple[Arguments, ...] = (
+    command_words(
+        "%(prog)s [options] [SCRIPT [ARGUMENT...]]", "%(prog)s [options] --wrap COMMAND..."
+    ),
+    Option("--wrap", "make a script for /bin/sh of the words that follow"),
+    *_IN_DIRECTIVES,
+)
 
 
 class Directive(NamedTuple):
@@ -119,24 +132,8 @@ def _words(text: str, where: str) -> list[str]:
     return words
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = (
-        "%(prog)s [options] [SCRIPT [ARGUMENT...]]\n       %(prog)s [options] --wrap COMMAND..."
-    )
-    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
-    option(parser, "--wrap", "make a script for /bin/sh of the words that follow")
-    _add_options(parser)
-
-
-def _add_options(parser: argparse.ArgumentParser) -> None:
-    """Add the options that a directive can give too."""
-    help = "cancel the jobs that the script leaves behind, instead of waiting for them"
-    option(parser, "--no-wait", help)
-    submission.add_options(parser, unit="slot")
-
-
-def prepare(args: argparse.Namespace, *, is_for_flux: bool = False) -> submission.Submission:
-    """Return the script's submission. One with `# flux:` directives gets a Flux instance."""
+def prepare(args: argparse.Namespace, *, is_for_flux: bool = False) -> list[Document]:
+    """Return the script's jobspecs. One with `# flux:` directives gets a Flux instance."""
     words = args.command[args.command[:1] == ["--"] :]
     name, arguments = "batch", []
     if args.wrap and words:
@@ -155,9 +152,9 @@ def prepare(args: argparse.Namespace, *, is_for_flux: bool = False) -> submissio
     args.command = ["flux", "broker"] * is_for_flux + [_SCRIPT, *arguments]
     if is_for_flux and args.output is None:
         args.output = "flux-{{id}}.out"
-    prepared = submission.from_options(args)
+    jobspecs = submission.from_options(args)
     file = script.as_file()
-    for jobspec, number in zip(prepared.jobspecs, prepared.copies or [0], strict=False):
+    for jobspec, number in zip(jobspecs, args.cc or [0], strict=False):
         if args.cc and "wrapped" in args:
             file = script._replace(text=submission.with_number(script.text, number)).as_file()
         system: Document = jobspec["attributes"]["system"]
@@ -166,7 +163,7 @@ def prepare(args: argparse.Namespace, *, is_for_flux: bool = False) -> submissio
             system["nested"] = True
         if args.no_wait:
             system["no-wait"] = True
-    return prepared
+    return jobspecs
 
 
 def _take_directives(script: Script, args: argparse.Namespace) -> bool:
@@ -185,8 +182,8 @@ def _take_directives(script: Script, args: argparse.Namespace) -> bool:
             raise AssertionError
 
     parser = Parser(add_help=False)
-    _add_options(parser)
-    job_options.add_flux_options(parser)
+    for add in *_IN_DIRECTIVES, job_options.FLUX_OPTIONS:
+        add(parser)
     written = argparse.Namespace()
     for directive in directives:
         parser.parse_args(directive.arguments, written)

@@ -11,37 +11,31 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import parse_qsl
 
 from skerry.api.submit import Document, submitter
 from skerry.api.text import arguments
-from skerry.api.text.arguments import at_least_one, option, parsed_later, whole_number, words_of
+from skerry.api.text.arguments import Option, at_least_one, group, parsed_later, whole_number
 from skerry.jobspec import duration, limits, requires, size
 from skerry.jobspec.builder import build
 from skerry.jobspec.environment import is_utf8, packed, unpacked, without_defaults
 from skerry.jobspec.errors import FormatError, JobspecError, SkerryError, quote
 
-
-class _Amount(NamedTuple):
-    flags: str
-    metavar: str
-    parse: Callable[[str], object]
-    help: str
-
-
-# By their names in `build`.
+# By their names in `build`. Their parsers are called later.
 _AMOUNTS = {
-    "nodes": _Amount("-N --nodes", "N", at_least_one, "nodes; whole ones, unless -n is given"),
-    "tasks": _Amount("-n --ntasks", "N", at_least_one, "tasks (default: 1, or one on each node)"),
-    "cores": _Amount("-c --cores-per-task", "N", at_least_one, "cores for each task (default: 1)"),
-    "gpus": _Amount("-g --gpus-per-task", "N", whole_number, "GPUs for each task"),
-    "memory": _Amount("--mem", "SIZE", size.parse, "memory for each task, such as 8GB"),
-    "gpu_memory": _Amount(
-        "--gpu-mem", "SIZE", size.parse, "a share of one GPU; with -g, the least that each has"
+    "nodes": Option("-N --nodes N", "nodes; whole ones without -n (default: any)", at_least_one),
+    "tasks": Option("-n --ntasks N", "tasks (default: 1, or one on each node)", at_least_one),
+    "cores": Option("-c --cores-per-task N", "cores for each task (default: 1)", at_least_one),
+    "gpus": Option("-g --gpus-per-task N", "GPUs for each task (default: 0)", whole_number),
+    "memory": Option("--mem SIZE", "for each task, such as 8GB (default: none booked)", size.parse),
+    "gpu_memory": Option(
+        "--gpu-mem SIZE",
+        "a share of one GPU; with -g, the least memory of each (default: none)",
+        size.parse,
     ),
-    "mig": _Amount("--mig", "PROFILE", str, "a MIG slice for each task, such as 1g.10gb, or any"),
-    "gpu_model": _Amount("--gpu-model", "NAME", str, "only GPUs of this model, such as A100"),
+    "mig": Option("--mig PROFILE", "a MIG slice for each task: 1g.10gb, or any (default: none)"),
+    "gpu_model": Option("--gpu-model NAME", "only GPUs of this model, such as A100"),
 }
 _CAUSES = ("failure", "node-loss", "timeout")
 WAITABLE = "waitable"  # the tag that stands for Flux's flag
@@ -49,39 +43,91 @@ _PER_RESOURCE = ("cores", "tasks-per-node", "tasks-per-core", "gpus-per-node")
 _FLUX_FLAGS = (WAITABLE, "debug", "novalidate")
 
 
-def add_arguments(parser: argparse.ArgumentParser, unit: str) -> None:
-    """Add a job's options. Amounts count for each `unit`: a task, or a nested instance's slot."""
-    title = "resources (not with -f)" if unit == "task" else "resources"
-    add = partial(option, parser.add_argument_group(title))
-    for name, amount in _AMOUNTS.items():
-        flags = dict.fromkeys(f"{amount.flags.replace('task', unit)} {amount.flags}".split())
-        add(" ".join([*flags, amount.metavar]), amount.help.replace("task", unit), dest=name)
-    add("-x --exclusive", "whole nodes, shared with no other job")
+def _taskmap(text: str) -> str:
+    scheme, has_value, value = text.partition(":")
+    return "taskmap=" + json.dumps({"scheme": scheme} | ({"value": value} if has_value else {}))
 
-    add = partial(option, parser.add_argument_group("the job"))
-    repeated = partial(add, action="append", default=[])
-    add("-t --time-limit TIME", arguments.TIME_LIMIT_HELP)
-    add("--job-name NAME", "default: the program's name")
-    repeated("--requires TEST", "only such nodes: 'ssd and not host:node[0-3]'")
-    add("--cwd DIR", "where the tasks start (default: here)")
-    add("--image IMAGE", "run each task in a container: ubuntu:24.04, ./tool.sif")
-    repeated(
+
+def _tags(text: str) -> list[str]:
+    return [flag for flag in arguments.words_of("flag", _FLUX_FLAGS, text) if flag == WAITABLE]
+
+
+_repeated = partial(Option, action="append", default=[])
+_JOB = group(
+    "the job",
+    Option("-t --time-limit TIME", f"{arguments.TIME_LIMIT_HELP} (default: the queue's, or none)"),
+    Option("--job-name NAME", "default: the program's name"),
+    _repeated("--requires TEST", "only such nodes: 'ssd and not host:node[0-3]'"),
+    Option("--cwd DIR", "where the tasks start (default: here)"),
+    Option("--image IMAGE", "a container for each task: ubuntu:24.04, ./tool.sif (default: none)"),
+    _repeated(
         "--env RULE",
-        "change the copy of this environment, in order: NAME=VALUE sets, --env=-PATTERN "
-        "removes, PATTERN copies again, ^FILE reads rules",
-    )
-    repeated(
+        "in order: NAME=VALUE sets, --env=-PATTERN removes, PATTERN copies again, ^FILE reads "
+        "rules (default: a copy of this environment)",
+    ),
+    _repeated(
         "--rlimit RULE",
-        "change the copy of this shell's limits, in order: NAME=VALUE sets, "
-        "--rlimit=-PATTERN removes, PATTERN copies",
-    )
-    add("--input FILE", "each task's stdin (default: empty)")
-    add("--output FILE", "send output to a file, such as 'out-{{id}}.txt'")
-    add("--error FILE", "send stderr to a file of its own")
-    add("-l --label-io", "start each line with its task's rank")
-    repeated("-o --setopt KEY[=VALUE]", "such as cpu-affinity=per-task")
-    parser.set_defaults(setattr=[])
-    _add_scheduling_options(parser)
+        "in order: stack=unlimited sets a limit, --rlimit='-*' removes those that match, memlock "
+        "copies one (default: a copy of this shell's limits)",
+    ),
+    Option("--input FILE", "each task's stdin (default: empty, even under `run`)"),
+    Option(
+        "--output FILE",
+        "send output to a file such as 'out-{{id}}.txt'; paths start at the job's directory, and "
+        "those of --input and --error take tags too (default: it is kept with the job)",
+    ),
+    Option("--error FILE", "send stderr to a file of its own (default: as for stdout)"),
+    Option("-l --label-io", "start each line with its task's rank"),
+    _repeated("-o --setopt KEY[=VALUE]", "such as cpu-affinity=per-task (default VALUE: 1)"),
+    setattr=[],
+)
+_SCHEDULING = group(
+    "when it runs",
+    Option("-q --queue NAME", "one of `skerry queues` (default: the default queue)"),
+    _repeated(
+        "--dependency SCHEME:VALUE",
+        "afterok:ID, afternotok:ID, afterany:ID, afterstart:ID, afterexcept:ID, begin-time:EPOCH, "
+        "or singleton, for one of your jobs of this name at a time (default: none)",
+    ),
+    Option("--begin-time WHEN", "not before +90m, 22:00, or 2030-01-31T22:00 (default: now)"),
+    Option("--retries N", "try again at most this often (default: 0)"),
+    Option("--retry-on CAUSES", f"of {','.join(_CAUSES)} (default: the first two)"),
+    Option("--retry-delay TIME", "before the first retry, then longer; in seconds (default: 1s)"),
+    Option(
+        "--preemptible-after TIME",
+        "yield to more urgent jobs after running this long, and wait again; 0, or with a unit "
+        "(default: never)",
+    ),
+    Option("--signal SIGNAL@TIME", "send it so long before the limit (halves default to USR1@60s)"),
+    Option("--grace TIME", "from SIGTERM to SIGKILL: seconds, or such as 2m (default: 5s)"),
+)
+FLUX_OPTIONS = group(  # Each is another way to write one of ours, or has no effect.
+    "Flux's other options",
+    _repeated("-S --setattr KEY[=VALUE]"),
+    _repeated("-B --bank NAME", parse='bank="{}"'.format, dest="setattr"),
+    _repeated("--env-remove PATTERN", parse="-{}".format, dest="env"),
+    _repeated("--env-file FILE", parse="^{}".format, dest="env"),
+    _repeated("--taskmap SCHEME[:VALUE]", parse=_taskmap, dest="setopt"),
+    Option(f"--flags {WAITABLE}", parse=_tags, action="extend", dest="tag"),
+    Option("--quiet", "print no ids"),
+    Option("-u --unbuffered -v --verbose", "no effect"),
+)
+PER_RESOURCE = group(
+    "resources in all (not with -n, -c or -g)",
+    *(Option(f"--{name} N", dest=f"all {name}") for name in _PER_RESOURCE),
+)
+
+
+def options(unit: str) -> list[arguments.Arguments]:
+    """Return a job's options. Amounts count for each `unit`: a task, or an instance's slot."""
+    amounts = []
+    for name, amount in _AMOUNTS.items():
+        flags = [flag.replace("task", unit) for flag in amount.names] + amount.names
+        synopsis = " ".join([*dict.fromkeys(flags), amount.how["metavar"]])
+        amounts.append(Option(synopsis, str(amount.help).replace("task", unit), dest=name))
+    title = "resources (not with -f)" if unit == "task" else "resources"
+    exclusive = Option("-x --exclusive", "whole nodes, shared with no other job")
+    return [group(title, *amounts, exclusive), _JOB, _SCHEDULING]
 
 
 class JobspecWriter:
@@ -146,7 +192,7 @@ def _build(command: list[str], **options: Any) -> Document:
 
 
 def _flag(name: str) -> str:
-    return _AMOUNTS[name].flags.split()[0] if name in _AMOUNTS else f"--{name}"
+    return _AMOUNTS[name].names[0] if name in _AMOUNTS else f"--{name}"
 
 
 def _amounts(args: argparse.Namespace) -> Iterator[tuple[str, object]]:
@@ -232,21 +278,6 @@ def _merged(base: Any, changes: Any) -> Any:
     return base | {key: _merged(base.get(key), value) for key, value in changes.items()}
 
 
-def _add_scheduling_options(parser: argparse.ArgumentParser) -> None:
-    add = partial(option, parser.add_argument_group("when it runs"))
-    add("-q --queue NAME", "see `skerry queues`")
-    help = "afterok:ID, afternotok:ID, afterany:ID, afterstart:ID, afterexcept:ID, or singleton"
-    add("--dependency SCHEME:VALUE", help, action="append", default=[])
-    add("--begin-time WHEN", "not before +90m, 22:00, or 2030-01-31T22:00")
-    add("--retries N", "try again at most this often")
-    add("--retry-on CAUSES", f"of {','.join(_CAUSES)} (default: the first two)")
-    add("--retry-delay TIME", "before the first retry, then longer (default: 1s)")
-    help = "yield to more urgent jobs after running this long, such as 0 or 10m, and wait again"
-    add("--preemptible-after TIME", help)
-    add("--signal SIGNAL@TIME", "send it that long before the limit: USR1@60s")
-    add("--grace TIME", "from SIGTERM to SIGKILL, such as 2m (default: 5s)")
-
-
 def _scheduling_attributes(args: argparse.Namespace) -> Document:
     """Return what the options on when a job runs set in `attributes.system`."""
     for name, text in ("--retry-on", args.retry_on), ("--retry-delay", args.retry_delay):
@@ -309,26 +340,6 @@ def _finite(text: str) -> float:
     return seconds
 
 
-def add_flux_options(parser: argparse.ArgumentParser) -> None:
-    """Add Flux's further options. Each is another way to write one of ours, or has no effect."""
-    add = partial(option, parser.add_argument_group("Flux's other options"))
-    synonym = partial(add, action="append")
-    synonym("-S --setattr KEY[=VALUE]")
-    synonym("-B --bank NAME", parse='bank="{}"'.format, dest="setattr")
-    synonym("--env-remove PATTERN", parse="-{}".format, dest="env")
-    synonym("--env-file FILE", parse="^{}".format, dest="env")
-    synonym("--taskmap SCHEME[:VALUE]", parse=_taskmap, dest="setopt")
-    add(f"--flags {WAITABLE}", parse=_tags, action="extend", dest="tag")
-    add("--quiet", "print no ids")
-    add("-u --unbuffered -v --verbose", "no effect")
-
-
-def add_per_resource(parser: argparse.ArgumentParser) -> None:
-    add = partial(option, parser.add_argument_group("resources in all (not with -n, -c or -g)"))
-    for name in _PER_RESOURCE:
-        add(f"--{name} N", dest=f"all {name}")
-
-
 def rewrite_per_resource(args: argparse.Namespace) -> None:
     """Turn the per-resource options into slots, and the shell option that counts the tasks."""
     counts = {
@@ -356,12 +367,3 @@ def rewrite_per_resource(args: argparse.Namespace) -> None:
         if counts["cores"] % nodes:
             args.usage_error(f"{counts['cores']} cores cannot be divided between {nodes} nodes")
         args.tasks, args.cores = args.nodes, str(counts["cores"] // nodes)
-
-
-def _taskmap(text: str) -> str:
-    scheme, has_value, value = text.partition(":")
-    return "taskmap=" + json.dumps({"scheme": scheme} | ({"value": value} if has_value else {}))
-
-
-def _tags(text: str) -> list[str]:
-    return [flag for flag in words_of("flag", _FLUX_FLAGS, text) if flag == WAITABLE]

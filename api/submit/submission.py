@@ -3,11 +3,11 @@
 import argparse
 import os
 import re
-from typing import Any, NamedTuple
+from typing import Any
 
 from skerry.api.submit import Document, job_options, lint, submitter
 from skerry.api.text import arguments
-from skerry.api.text.arguments import option
+from skerry.api.text.arguments import Arguments, Option, at_least_one, command_words, group
 from skerry.jobspec import idset
 from skerry.jobspec.environment import is_utf8
 from skerry.jobspec.errors import FormatError
@@ -16,58 +16,46 @@ _MAX_COPIES = 100_000  # what the daemon takes in one call
 _COPY_NUMBER = re.compile(r"(?<!\{)\{cc\}")  # not inside a {{tag}} of an output template
 
 
-class Submission(NamedTuple):
-    """Jobspecs that are ready to be sent, and what goes with them."""
-
-    jobspecs: list[Document]  # one for each job, or one for all copies
-    copies: list[int] | None
-    urgency: int | None
-    tags: list[str]
-    grouping: Document  # `together` and `max_running`, as in the body of a bulk call
-    carried: Document  # the submitter's shell options, for files, which a dry run shows as written
-
-    @property
-    def is_single(self) -> bool:
-        return self.copies is None and len(self.jobspecs) == 1
+def _copy_numbers(text: str) -> list[int]:
+    numbers = idset.decode(text)
+    if not 0 < len(numbers) <= _MAX_COPIES:
+        raise FormatError(f"expected 1 to {_MAX_COPIES:,} numbers, not {len(numbers):,}")
+    return numbers
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [options] [--] COMMAND...\n       %(prog)s [options] -f FILE"
-    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
-    option(
-        parser,
-        "-f --file FILE",
-        "a jobspec or a list of them, in JSON or YAML; - is stdin; repeat it to submit "
-        "several, all or none",
-        dest="files",
-        action="append",
-    )
-    add_options(parser, unit="task")
-
-
-def add_options(parser: argparse.ArgumentParser, unit: str) -> None:
-    parser.set_defaults(files=[], quiet=False)
-    job_options.add_arguments(parser, unit)
-    group = parser.add_argument_group("submission")
-    arguments.add_urgency(group)
-    option(group, "--tag TAG", "a label to select jobs by", action="append", default=[])
-    option(
-        group,
+GROUPING = (
+    Option("--max-running N", "of the copies or files at once (default: all)", at_least_one),
+    Option("--together", "start them all at once, or wait"),
+    Option("--same-node", "together, and on one node"),
+)
+SENDING = group(
+    "submission",
+    arguments.URGENCY,
+    Option("--tag TAG", "a label to select jobs by (default: none)", action="append", default=[]),
+    Option(
         "--cc IDSET",
         "one copy for each number in a set such as 1-10; it is in SKERRY_JOB_CC, "
-        "and replaces {cc} in the command and the options above",
+        "and replaces {cc} in the command and the options above (default: one job)",
         _copy_numbers,
-    )
-    add_grouping(group)
-    arguments.add_instance(group)
-    option(group, "--dry-run", "print the jobspec; submit nothing")
-
-
-def add_grouping(group: arguments.Options) -> None:
-    help = "run at most this many of the copies or files at once"
-    option(group, "--max-running N", help, arguments.at_least_one)
-    option(group, "--together", "start them all at once, or wait")
-    option(group, "--same-node", "together, and on one node")
+    ),
+    *GROUPING,
+    arguments.INSTANCE,
+    Option("--dry-run", "print the jobspec; submit nothing"),
+    files=[],
+    quiet=False,
+)
+OPTIONS: tuple[Arguments, ...] = (
+    command_words("%(prog)s [options] [--] COMMAND...", "%(prog)s [options] -f FILE"),
+    Option(
+        "-f --file FILE",
+        "a jobspec or a list of them, in JSON or YAML; - is stdin; repeat it to submit several, "
+        "all or none; your umask, limits and group are added as it is sent (default: COMMAND)",
+        dest="files",
+        action="append",
+    ),
+    *job_options.options("task"),
+    SENDING,
+)
 
 
 def grouping(args: argparse.Namespace) -> Document:
@@ -77,8 +65,8 @@ def grouping(args: argparse.Namespace) -> Document:
     return {key: value for key, value in given.items() if value}
 
 
-def prepare(args: argparse.Namespace) -> Submission:
-    """Return the submission of the command, or the jobspec files, that the arguments name."""
+def prepare(args: argparse.Namespace) -> list[Document]:
+    """Return the jobspecs of the command, or of the files, that the arguments name."""
     if args.command[:1] == ["--"]:
         del args.command[0]
     if bool(args.command) == bool(args.files):
@@ -90,7 +78,8 @@ def prepare(args: argparse.Namespace) -> Submission:
     return from_options(args)
 
 
-def from_options(args: argparse.Namespace) -> Submission:
+def from_options(args: argparse.Namespace) -> list[Document]:
+    """Return a jobspec for each job, or one for all copies."""
     for text in _texts(args):
         if not is_utf8(text):
             args.usage_error(f"{text} is not UTF-8, and a jobspec can hold nothing else")
@@ -102,14 +91,21 @@ def from_options(args: argparse.Namespace) -> Submission:
         args.usage_error(f"--cc copies one jobspec, and here are {len(jobspecs):,}")
     if is_numbered:
         jobspecs += [write(_numbered(args, number))[0] for number in args.cc[1:]]
-    limits = ",".join(args.rlimit)
-    carried = arguments.parsed_later(args, "--rlimit", submitter.shell_options, limits)
-    if not args.files:
-        jobspecs, carried = [submitter.carry_over(each, carried) for each in jobspecs], {}
-    submission = Submission(jobspecs, args.cc, args.urgency, args.tag, grouping(args), carried)
-    if submission.grouping and submission.is_single:
+    if grouping(args) and is_single(args, jobspecs):
         args.usage_error("--max-running, --together and --same-node need --cc or several jobspecs")
-    return submission
+    return jobspecs if args.files else carry_over(args, jobspecs)
+
+
+def carry_over(args: argparse.Namespace, jobspecs: list[Document]) -> list[Document]:
+    """Return the jobspecs with the submitter's umask, limits and group."""
+    options = arguments.parsed_later(
+        args, "--rlimit", submitter.shell_options, ",".join(args.rlimit)
+    )
+    return [submitter.carry_over(each, options) for each in jobspecs]
+
+
+def is_single(args: argparse.Namespace, jobspecs: list[Document]) -> bool:
+    return args.cc is None and len(jobspecs) == 1
 
 
 def _is_jobspec_file(name: str) -> bool:
@@ -136,10 +132,3 @@ def _numbered(args: argparse.Namespace, number: int) -> argparse.Namespace:
 
     given = {name: replaced(value) for name, value in vars(args).items() if name != "cc"}
     return argparse.Namespace(**given)
-
-
-def _copy_numbers(text: str) -> list[int]:
-    numbers = idset.decode(text)
-    if not 0 < len(numbers) <= _MAX_COPIES:
-        raise FormatError(f"expected 1 to {_MAX_COPIES:,} numbers, not {len(numbers):,}")
-    return numbers

@@ -1,4 +1,4 @@
-"""Arguments that several commands take, and the parsers of their values."""
+"""How commands declare their arguments, those that several take, and the parsers of values."""
 
 import argparse
 import json
@@ -6,7 +6,8 @@ import math
 import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
-from typing import Any, Protocol, TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 from skerry.jobspec import duration, idset, jobid, limits
 from skerry.jobspec.errors import FormatError, JobspecError, quote, suggestion
@@ -14,40 +15,78 @@ from skerry.jobspec.errors import FormatError, JobspecError, quote, suggestion
 _Value = TypeVar("_Value")
 
 Run = Callable[[argparse.Namespace], int | None]  # carries out a command; None is exit code 0
+Arguments = Callable[[argparse.ArgumentParser], None]  # adds some to a parser
 
 TIME_LIMIT_HELP = "minutes, or such as 30s, 1.5h, 1:30:00, 2-12:00, inf"
 
 
-class Options(Protocol):
-    """A parser, or a group of its arguments."""
-
-    def add_argument(self, *flags: str, **how: Any) -> argparse.Action: ...
-
-
-def option(
-    parser: Options,
-    synopsis: str,
-    help: str | None = None,
-    parse: Callable[[str], object] | None = None,
-    **how: object,
-) -> None:
-    """Add an argument, written as in the help: `-t --time-limit TIME`, `--json` or `ids ID`.
+class Option:
+    """An argument, written as in the help: `-t --time-limit TIME`, `--json` or `ids ID`.
 
     Flags with no value are a switch. A FormatError from `parse` is shown as it is worded.
     """
 
-    def convert(text: str) -> object:
+    def __init__(
+        self,
+        synopsis: str,
+        help: str | None = None,
+        parse: Callable[[str], object] = str,
+        **how: Any,
+    ) -> None:
+        self.names, self.help, self.parse, self.how = synopsis.split(), help, parse, how
+        if len(self.names) > 1 and not self.names[-1].startswith("-"):
+            how.update(metavar=self.names.pop(), type=self._convert)
+        elif not how.keys() & {"choices", "metavar"}:
+            how.setdefault("action", "store_true")
+
+    def __call__(self, parser: argparse._ActionsContainer) -> None:
+        parser.add_argument(*self.names, help=self.help, **self.how)
+
+    def with_help(self, help: str | None) -> "Option":
+        return Option(" ".join(self.names), help, self.parse, **self.how) if help else self
+
+    def _convert(self, text: str) -> object:
         try:
-            return parse(text) if parse else text
+            return self.parse(text)
         except FormatError as error:
             raise argparse.ArgumentTypeError(str(error)) from None
 
-    names = synopsis.split()
-    if len(names) > 1 and not names[-1].startswith("-"):
-        how |= {"metavar": names.pop(), "type": convert}
-    elif "choices" not in how:
-        how.setdefault("action", "store_true")
-    parser.add_argument(*names, help=help, **how)
+
+def command(*arguments: Arguments) -> Callable[[Run], Callable[[argparse.ArgumentParser], Run]]:
+    """Make a command of a function: called with a parser, it adds these, and gives the function."""
+
+    def set_up(run: Run, parser: argparse.ArgumentParser) -> Run:
+        for add in arguments:
+            add(parser)
+        return run
+
+    return lambda run: partial(set_up, run)
+
+
+def group(title: str | None, *options: Option, **defaults: object) -> Arguments:
+    """Return options under a heading. Without a title, they exclude each other instead."""
+
+    def add_all(parser: argparse.ArgumentParser) -> None:
+        parser.set_defaults(**defaults)
+        into = parser.add_argument_group(title) if title else parser.add_mutually_exclusive_group()
+        for add in options:
+            add(into)
+
+    return add_all
+
+
+def one_of(*options: Option) -> Arguments:
+    return group(None, *options)
+
+
+def command_words(*usages: str) -> Arguments:
+    """Return the argument `command`, which takes all the words after the options."""
+
+    def add(parser: argparse.ArgumentParser) -> None:
+        parser.usage = "\n       ".join(usages)
+        parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+    return add
 
 
 def parsed_later(
@@ -151,16 +190,10 @@ def all_actions(parser: argparse.ArgumentParser) -> Iterator[argparse.Action]:
             yield from all_actions(subparser)
 
 
-def add_json(parser: Options) -> None:
-    option(parser, "--json", "print JSON, as the REST API gives it")
-
-
-def add_instance(parser: Options) -> None:
-    option(parser, "--instance ID", "in the nested instance of this job", job_id)
-
-
-def add_urgency(parser: Options) -> None:
-    option(parser, "--urgency N", "0 to 31, or hold (0), default (16), expedite (31)", _urgency)
+JOB = Option("id ID", "the job", job_id)
+JSON = Option("--json", "print JSON, as the REST API gives it")
+INSTANCE = Option("--instance ID", "in this job's nested instance (default: this shell's)", job_id)
+URGENCY = Option("--urgency N", "0 to 31, or hold (0), default (16), expedite (31)", _urgency)
 
 
 def print_json(value: object) -> None:

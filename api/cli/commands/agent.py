@@ -5,13 +5,13 @@ import asyncio
 import contextlib
 import os
 import signal
-from functools import partial
 from pathlib import Path
 
 from skerry.api.agent import join
 from skerry.api.cli import daemon_log, serve_options
+from skerry.api.cli.serve_options import path
 from skerry.api.text import counted, printable
-from skerry.api.text.arguments import Run, option
+from skerry.api.text.arguments import Option, command
 from skerry.jobspec.errors import FormatError, SkerryError, quote
 from skerry.scheduler.graph import assembly
 from skerry.scheduler.model.cluster import Node
@@ -20,26 +20,38 @@ from skerry.scheduler.node.options import AgentOptions
 _AS_FOR_SERVE = ("reserve-cpus", "use-isolated", "containment", "mps", "ignore-xids")
 
 
-def agent(parser: argparse.ArgumentParser) -> Run:
-    add, path = partial(option, parser), serve_options.path
-    add("--join HOST:PORT", "the daemon's --agents address", _address, required=True)
-    help = "holds the join secret (default: it is in SKERRY_JOIN_TOKEN)"
-    add("--join-token-file FILE", help, path)
-    add("--name NAME", "of the node (default: the host name)", assembly.name)
-    add("--state DIR", "default ~/.local/state/skerry-agents/node-NAME", path)
-    add("--topology FILE", "rehearse as a recorded machine", path)
-    add(
+def _address(text: str) -> tuple[str, int]:
+    if text.startswith(("http://", "https://", "unix:")):
+        raise FormatError(f"{quote(text)} is for clients; give the address of `serve --agents`")
+    return serve_options.host_and_port(text.removeprefix("tcp://"))
+
+
+@command(
+    Option("--join HOST:PORT", "the daemon's --agents address", _address, required=True),
+    Option("--join-token-file FILE", "holds the join secret (default: $SKERRY_JOIN_TOKEN)", path),
+    Option("--name NAME", "of the node (default: the host name)", assembly.name),
+    Option(
+        "--state DIR",
+        "for the node's identity, its jobs' journal and their output in transit "
+        "(default: ~/.local/state/skerry-agents/node-NAME)",
+        path,
+    ),
+    Option(
+        "--topology FILE",
+        "rehearse as a recorded machine, or as the node of this name in a cluster's file; "
+        "listings say which nodes are simulated (default: none)",
+        path,
+    ),
+    Option(
         "--properties LIST",
-        "that jobs and queues can require, such as ssd,fast",
+        "for --requires and queues, such as ssd,fast (default: none)",
         lambda text: assembly.properties(text.replace(",", " ").split()),
         default=(),
-    )
-    add("--leave", "when stopped, end the node's jobs and remove it (default: they run on)")
-    serve_options.add_to(parser, (*_AS_FOR_SERVE, "log-level", "log-format"))
-    return _run
-
-
-def _run(args: argparse.Namespace) -> None:
+    ),
+    Option("--leave", "when stopped or lost, end its jobs and remove the node (default: off)"),
+    *serve_options.some(*_AS_FOR_SERVE, "log-level", "log-format"),
+)
+def agent(args: argparse.Namespace) -> None:
     import uvloop
 
     daemon_log.start(args.log_format, args.log_level)
@@ -74,12 +86,6 @@ async def _serve(options: AgentOptions, secret: str) -> None:
 def _say(line: str) -> None:
     with contextlib.suppress(OSError):  # Whoever read it may be gone, and the node must stay.
         print(printable(line), flush=True)
-
-
-def _address(text: str) -> tuple[str, int]:
-    if text.startswith(("http://", "https://", "unix:")):
-        raise FormatError(f"{quote(text)} is for clients; give the address of `serve --agents`")
-    return serve_options.host_and_port(text.removeprefix("tcp://"))
 
 
 def _secret(file: Path | None) -> str:

@@ -10,7 +10,7 @@ from argcomplete.completers import ChoicesCompleter, DirectoriesCompleter, Files
 
 from skerry.api.client.rest import RestClient
 from skerry.api.text import printable
-from skerry.api.text.arguments import Run, all_actions, option
+from skerry.api.text.arguments import Run, all_actions
 from skerry.jobspec import hostlist
 from skerry.jobspec.errors import SkerryError
 
@@ -37,7 +37,7 @@ to turn it on, add a line to
 
 
 def completion(parser: argparse.ArgumentParser) -> Run:
-    option(parser, "shell", choices=("bash", "zsh", "fish"))
+    parser.add_argument("shell", choices=("bash", "zsh", "fish"))
     parser.epilog = f"{_WHERE}\n{parser.epilog}"
     shellcode = partial(argcomplete.shellcode, ["skerry"], use_defaults=False)
     return lambda args: print(shellcode(shell=args.shell))

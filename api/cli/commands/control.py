@@ -7,16 +7,14 @@ from skerry.api.cli import selection
 from skerry.api.client.rest import RestClient, batches
 from skerry.api.client.transport import RefusedError
 from skerry.api.text import arguments, counted, job_text, say
-from skerry.api.text.arguments import Run, option
+from skerry.api.text.arguments import URGENCY, Option, command, group
 from skerry.jobspec import duration, jobid
 
-
-def cancel(parser: argparse.ArgumentParser) -> Run:
-    selection.add_arguments(parser)
-    return _cancel
+_LIMIT_HELP = f"{arguments.TIME_LIMIT_HELP} (default: as it is)"
 
 
-def _cancel(args: argparse.Namespace) -> int:
+@command(*selection.OPTIONS)
+def cancel(args: argparse.Namespace) -> int:
     client = selection.client_for(args)
     if args.ids:
         return 1 if _cancel_ids(client, args.ids)[1] else 0
@@ -51,30 +49,26 @@ def _cancel_ids(client: RestClient, ids: Sequence[str]) -> tuple[int, int]:
     return canceled, refusals
 
 
-def acknowledge(parser: argparse.ArgumentParser) -> Run:
-    def run(args: argparse.Namespace) -> None:
-        client = selection.client_for(args)
-        failed = [] if args.ids else selection.picked(client, args, "failed,timeout,canceled")
-        if not (args.ids or failed):
-            selection.refuse_empty(client, args)
-        for job_id in args.ids or [job["id"] for job in failed]:
-            client.acknowledge(job_id)
-
-    selection.add_arguments(parser)
-    return run
+@command(*selection.OPTIONS)
+def acknowledge(args: argparse.Namespace) -> None:
+    client = selection.client_for(args)
+    failed = [] if args.ids else selection.picked(client, args, "failed,timeout,canceled")
+    if not (args.ids or failed):
+        selection.refuse_empty(client, args)
+    for job_id in args.ids or [job["id"] for job in failed]:
+        client.acknowledge(job_id)
 
 
-def hold(parser: argparse.ArgumentParser) -> Run:
-    selection.add_arguments(parser)
+@command(*selection.OPTIONS)
+def hold(args: argparse.Namespace) -> int:
     # Holding the head of the queue first would let the others start in its place.
-    return lambda args: _change_waiting(args, "held", RestClient.hold, newest_first=True)
+    return _change_waiting(args, "held", RestClient.hold, newest_first=True)
 
 
-def release(parser: argparse.ArgumentParser) -> Run:
-    selection.add_arguments(parser)
-    return lambda args: _change_waiting(
-        args, "released", _release_named if args.ids else RestClient.release, among="held"
-    )
+@command(*selection.OPTIONS)
+def release(args: argparse.Namespace) -> int:
+    change = _release_named if args.ids else RestClient.release
+    return _change_waiting(args, "released", change, among="held")
 
 
 def _release_named(client: RestClient, job_id: str) -> None:
@@ -84,15 +78,11 @@ def _release_named(client: RestClient, job_id: str) -> None:
         client.release(job_id)
 
 
-def update(parser: argparse.ArgumentParser) -> Run:
-    selection.add_arguments(parser)
-    changes = parser.add_argument_group("changes")
-    arguments.add_urgency(changes)
-    option(changes, "-t --time-limit TIME", arguments.TIME_LIMIT_HELP, duration.parse_limit)
-    return _update
-
-
-def _update(args: argparse.Namespace) -> int:
+@command(
+    *selection.OPTIONS,
+    group("changes", URGENCY, Option("-t --time-limit TIME", _LIMIT_HELP, duration.parse_limit)),
+)
+def update(args: argparse.Namespace) -> int:
     if args.urgency is None and args.time_limit is None:
         args.usage_error("give --urgency or -t")
     return _change_waiting(

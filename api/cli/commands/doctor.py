@@ -9,22 +9,19 @@ from skerry.api.cli.render.screen import BOLD, GREEN, RED, YELLOW, Screen, Span,
 from skerry.api.doctor import Finding, hardware, running, state, trial
 from skerry.api.server.settings import Settings
 from skerry.api.text import arguments, counted
-from skerry.api.text.arguments import Run, option
+from skerry.api.text.arguments import Option, command
 from skerry.scheduler.discovery.host import Host
 
-_AS_FOR_SERVE = ("state", "reserve-cpus", "use-isolated", "containment")
 _STYLES = {"ok": GREEN, "note": BOLD, "warning": YELLOW, "problem": RED}
 
 
-def doctor(parser: argparse.ArgumentParser) -> Run:
-    option(parser, "--config FILE", "a TOML file, as for serve", serve_options.path)
-    serve_options.add_to(parser, _AS_FOR_SERVE)
-    option(parser, "--strict", "exit with 1 on a warning too")
-    option(parser, "--json", "print JSON")
-    return _doctor
-
-
-def _doctor(args: argparse.Namespace) -> int:
+@command(
+    serve_options.CONFIG,
+    *serve_options.some("state", "reserve-cpus", "use-isolated", "containment"),
+    Option("--strict", "exit with 1 on a warning too, and not only on a problem"),
+    Option("--json", "print JSON"),
+)
+def doctor(args: argparse.Namespace) -> int:
     findings = list(_examine(serve_options.settings_from(args), args.url))
     counts = Counter(finding.status for finding in findings)
     is_well = not counts["problem"] and not (args.strict and counts["warning"])

@@ -10,37 +10,37 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import closing
 from functools import partial
 from http import HTTPStatus
 from typing import TYPE_CHECKING
 
 from skerry.api.cli import selection, survive_warning_signals
 from skerry.api.cli.attach import STDERR, STDOUT, copy_output, in_parallel
+from skerry.api.client.events import EventStream
 from skerry.api.client.rest import MOST_IDS, RestClient, StreamName
 from skerry.api.client.transport import RefusedError, UnreachableError
 from skerry.api.text import arguments, job_text, printable, say
-from skerry.api.text.arguments import Run, option
+from skerry.api.text.arguments import INSTANCE, JOB, JSON, Option, command, one_of
 from skerry.jobspec import duration
 from skerry.jobspec.errors import SkerryError
 
 if TYPE_CHECKING:
-    from skerry.scheduler.model.views.events import EventView, NoticeView
+    from skerry.api.client.events import AnyEvent
     from skerry.scheduler.model.views.jobs import FailureView, JobStatusView, WaitedView
 
 _TIMED_OUT = 124  # as timeout(1)
+_TIMEOUT_HELP = f"exit with {_TIMED_OUT} after so long: seconds, or such as 2h (default: never)"
 _POLL_SECONDS, _TERMINAL_POLL_SECONDS = 5.0, 0.5  # between reports; the end is seen at once
 _JOBS_A_SECOND = 10_000  # Each poll lists every job that is left, so many are polled less often.
 
 
-def wait(parser: argparse.ArgumentParser) -> Run:
-    selection.add_arguments(parser)
-    help = f"give up after this long, such as 90s or 2h, and exit {_TIMED_OUT}"
-    option(parser, "--timeout TIME", help, duration.parse, default=math.inf)
-    arguments.add_json(parser)
-    return _wait
-
-
-def _wait(args: argparse.Namespace) -> int:
+@command(
+    *selection.OPTIONS,
+    Option("--timeout TIME", _TIMEOUT_HELP, duration.parse, default=math.inf),
+    JSON,
+)
+def wait(args: argparse.Namespace) -> int:
     survive_warning_signals()
     client = selection.client_for(args)
     waiter = Waiter(client, args.timeout)
@@ -159,17 +159,17 @@ class Waiter:
             print(f"\r\x1b[K{line}", end="", file=sys.stderr, flush=True)
 
 
-def logs(parser: argparse.ArgumentParser) -> Run:
-    option(parser, "id ID", parse=arguments.job_id)
-    option(parser, "-f --follow", "go on until the job has ended")
-    only = parser.add_mutually_exclusive_group()
-    for stream in ("stdout", "stderr"):
-        help = f"print only the job's {stream}, on stdout"
-        option(only, f"--{stream}", help, dest="only", action="store_const", const=stream)
-    return _logs
+def _only(stream: StreamName) -> Option:
+    help = f"print only the job's {stream}, on stdout (default: both, each on its own stream)"
+    return Option(f"--{stream}", help, dest="only", action="store_const", const=stream)
 
 
-def _logs(args: argparse.Namespace) -> int:
+@command(
+    JOB,
+    Option("-f --follow", "go on until the job has ended"),
+    one_of(_only("stdout"), _only("stderr")),
+)
+def logs(args: argparse.Namespace) -> int:
     client = RestClient(args.url, on_outage=say)
     streams: dict[StreamName, int] = (
         {args.only: STDOUT} if args.only else {"stdout": STDOUT, "stderr": STDERR}
@@ -190,22 +190,18 @@ def _logs(args: argparse.Namespace) -> int:
     return 1 if len(redirected) == len(streams) else 0
 
 
-def events(parser: argparse.ArgumentParser) -> Run:
-    add = partial(option, parser)
-    help = "only these jobs, from their submission until they have ended"
-    add("ids ID", help, arguments.job_id, nargs="*")
-    add("--tag TAG", "only jobs with this tag")
-    add("--user USER", "only this user's jobs")
-    add("--event NAME", "only these: start, clean", action="append", default=[])
-    arguments.add_instance(parser)
-    add("--tree", "with those of nested jobs")
-    add("--since WHEN", "now (the default), start, or a `cursor` from --json")
-    add("--no-follow", "stop at the present")
-    add("--json", "print one JSON object a line")
-    return _events
-
-
-def _events(args: argparse.Namespace) -> None:
+@command(
+    Option("ids ID", "only these jobs, from submission to end", arguments.job_id, nargs="*"),
+    Option("--tag TAG", "only jobs with this tag"),
+    selection.USER,
+    Option("--event NAME", "only these, such as start,clean", action="append", default=[]),
+    INSTANCE,
+    Option("--tree", "with those of nested jobs"),
+    Option("--since WHEN", "now, start or a `cursor` from --json (default: now; with ids, start)"),
+    Option("--no-follow", "print what is on record, by default from the start, and stop"),
+    Option("--json", "print one JSON object a line"),
+)
+def events(args: argparse.Namespace) -> None:
     if args.ids and (args.tag or args.user or args.tree):
         args.usage_error(
             "ids go without --tag, --user and --tree; --instance ID looks inside a job"
@@ -215,7 +211,8 @@ def _events(args: argparse.Namespace) -> None:
     statuses = selection.statuses(client, args.ids)
     active = {job["id"] for job in statuses if job["state"] != "INACTIVE"}
     follow = not args.no_follow and (bool(active) or not args.ids)
-    with client.events(
+    stream = EventStream(
+        client,
         args.since or ("now" if follow and not args.ids else "start"),
         jobs=args.ids,
         tag=args.tag,
@@ -223,7 +220,8 @@ def _events(args: argparse.Namespace) -> None:
         names=[*names, "clean"] if names and args.ids else names,
         tree=args.tree,
         follow=follow,
-    ) as stream:
+    )
+    with closing(stream):
         for event in stream:
             if not names or event["name"] in (*names, "gap"):
                 resumable = {**event, "cursor": stream.cursor}
@@ -234,7 +232,7 @@ def _events(args: argparse.Namespace) -> None:
                     break
 
 
-def _event_line(event: EventView | NoticeView) -> str:
+def _event_line(event: AnyEvent) -> str:
     moment = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(event["timestamp"]))
     if event["job"] is None:
         return printable(f"{moment}  {event['name']}  {event.get('message', '')}".rstrip())

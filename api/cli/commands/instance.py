@@ -5,14 +5,14 @@ from __future__ import annotations
 import argparse
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from skerry.api.client.rest import RestClient
 from skerry.api.text import arguments, columns, job_text, print_table, say
-from skerry.api.text.arguments import Run, option
+from skerry.api.text.arguments import INSTANCE, JSON, Option, Run, command
 from skerry.api.text.resource_text import REHEARSAL_NOTICE
 from skerry.jobspec import duration
 from skerry.jobspec.errors import SkerryError
@@ -24,22 +24,20 @@ if TYPE_CHECKING:
 
 _HEADINGS = "QUEUE", "WAITING", "RUNNING", "LIMITS FOR A JOB", "CAPS ON ALL", "DEFAULTS", "REQUIRES"
 _TOKEN_HEADINGS = "ID", "USER", "ROLE", "CREATED", "EXPIRES", "LABEL"
-_Action = Callable[[RestClient, argparse.Namespace], None]
+_KEYS = "user", "queue"
+_ROLES = "admin", "user", "read-only"
+
+_past = partial(arguments.moment, ahead=False)
 
 
-def instance(parser: argparse.ArgumentParser) -> Run:
-    arguments.add_instance(parser)
-    arguments.add_json(parser)
-    return _instance
-
-
-def _instance(args: argparse.Namespace) -> None:
+@command(INSTANCE, JSON)
+def instance(args: argparse.Namespace) -> None:
     client = RestClient(args.url, instance=args.instance)
     instance = client.instance()
     if args.json:
         arguments.print_json(instance)
         return
-    print_table([*_instance_rows(instance), ("daemon", client.address)])
+    print_table([*_instance_rows(instance), ("daemon", client.transport.address)])
     if instance["rehearsal"]:
         print(f"\n{REHEARSAL_NOTICE}")
 
@@ -53,12 +51,8 @@ def _instance_rows(instance: InstanceView) -> Iterator[tuple[str, object]]:
     yield "ends", job_text.timestamp(instance["expiration"]) or "at no set time"
 
 
-def queues(parser: argparse.ArgumentParser) -> Run:
-    arguments.add_json(parser)
-    return _queues
-
-
-def _queues(args: argparse.Namespace) -> None:
+@command(JSON)
+def queues(args: argparse.Namespace) -> None:
     listing = RestClient(args.url).queues()
     if args.json:
         arguments.print_json(listing)
@@ -95,18 +89,15 @@ def _settings(settings: Mapping[str, Any]) -> str:
     return ", ".join(described) or "-"
 
 
-def usage(parser: argparse.ArgumentParser) -> Run:
-    past = partial(arguments.moment, ahead=False)
-    option(parser, "--since WHEN", "this long ago, or a time: 7d, 08:00, 2030-01-31", past)
-    option(parser, "--until WHEN", "default: now", past)
-    option(parser, "--user USER", "only this user's jobs")
-    option(parser, "--by", "default: user", choices=("user", "queue"), default="user")
-    arguments.add_instance(parser)
-    arguments.add_json(parser)
-    return _usage
-
-
-def _usage(args: argparse.Namespace) -> None:
+@command(
+    Option("--since WHEN", "such as 7d (ago), 08:00 or 2030-01-31 (default: the start)", _past),
+    Option("--until WHEN", "written likewise (default: now)", _past),
+    Option("--user USER", "only this user's jobs"),
+    Option("--by", "what a row stands for (default: user)", choices=_KEYS, default="user"),
+    INSTANCE,
+    JSON,
+)
+def usage(args: argparse.Namespace) -> None:
     if args.since and args.until and args.since > args.until:
         args.usage_error("--since is later than --until")
     client = RestClient(args.url, instance=args.instance)
@@ -126,34 +117,28 @@ def _usage(args: argparse.Namespace) -> None:
 
 def token(parser: argparse.ArgumentParser) -> Run:
     actions = parser.add_subparsers(metavar="ACTION", required=True)
-
-    def add(name: str, act: _Action, summary: str, example: str) -> argparse.ArgumentParser:
-        action = arguments.add_command(actions.add_parser, f"token {name}", summary, example)
-        action.add_argument("--url", default=argparse.SUPPRESS, help=argparse.SUPPRESS)
-        action.set_defaults(act=act)
-        return action
-
-    create = add("create", _create, "make a token and print it, this once", "ada --role read-only")
-    option(create, "user USER", "under a root daemon, a Unix account")
-    help = "default: user"
-    option(create, "--role", help, choices=("admin", "user", "read-only"), default="user")
-    option(create, "--label LABEL", "a note on what it is for")
-    option(create, "--lifetime TIME", "such as 90d (default: until revoked)")
-    arguments.add_json(create)
-
-    arguments.add_json(add("list", _list, "list tokens, without their secrets", "--json"))
-
-    revoke = add("revoke", _revoke, "end tokens at once; their jobs carry on", "3")
-    option(revoke, "ids ID", parse=arguments.whole_number, nargs="+")
-
-    confirm = add("confirm", _confirm, "turn on tokens that a restored backup left off", "3 4")
-    option(confirm, "ids ID", parse=arguments.whole_number, nargs="*")
-    option(confirm, "--all", "all that are off")
-    return lambda args: args.act(RestClient(args.url), args)
+    for name, action, summary, example in (
+        ("create", _create, "make a token and print it, this once", "ada --role read-only"),
+        ("list", _list, "list tokens, without their secrets", "--json"),
+        ("revoke", _revoke, "end tokens at once; their jobs carry on", "3"),
+        ("confirm", _confirm, "turn on tokens that a restored backup left off", "3 4"),
+    ):
+        subparser = arguments.add_command(actions.add_parser, f"token {name}", summary, example)
+        subparser.allow_abbrev = True
+        subparser.add_argument("--url", default=argparse.SUPPRESS, help=argparse.SUPPRESS)
+        subparser.set_defaults(act=action(subparser))
+    return lambda args: args.act(args)
 
 
-def _create(client: RestClient, args: argparse.Namespace) -> None:
-    made = client.create_token(args.user, args.role, args.label, args.lifetime)
+@command(
+    Option("user USER", "under a root daemon, a Unix account"),
+    Option("--role", "what it may do (default: user)", choices=_ROLES, default="user"),
+    Option("--label LABEL", "a note on what it is for (default: none)"),
+    Option("--lifetime TIME", "such as 90d (default: until revoked)"),
+    JSON,
+)
+def _create(args: argparse.Namespace) -> None:
+    made = RestClient(args.url).create_token(args.user, args.role, args.label, args.lifetime)
     if args.json:
         arguments.print_json(made)
     else:
@@ -163,8 +148,9 @@ def _create(client: RestClient, args: argparse.Namespace) -> None:
         say(warning)
 
 
-def _list(client: RestClient, args: argparse.Namespace) -> None:
-    listing = client.tokens()
+@command(JSON)
+def _list(args: argparse.Namespace) -> None:
+    listing = RestClient(args.url).tokens()
     if args.json:
         arguments.print_json(listing)
     else:
@@ -176,12 +162,19 @@ def _list(client: RestClient, args: argparse.Namespace) -> None:
             )
 
 
-def _revoke(client: RestClient, args: argparse.Namespace) -> None:
+@command(Option("ids ID", "the tokens", arguments.whole_number, nargs="+"))
+def _revoke(args: argparse.Namespace) -> None:
+    client = RestClient(args.url)
     for id in dict.fromkeys(args.ids):
         say(f"revoked {_in_words(client.revoke_token(id))}")
 
 
-def _confirm(client: RestClient, args: argparse.Namespace) -> None:
+@command(
+    Option("ids ID", "the tokens", arguments.whole_number, nargs="*"),
+    Option("--all", "all that are off"),
+)
+def _confirm(args: argparse.Namespace) -> None:
+    client = RestClient(args.url)
     if bool(args.ids) == args.all:
         args.usage_error("give either token ids or --all")
     ids = args.ids or [token["id"] for token in client.tokens()["tokens"] if not token["confirmed"]]
@@ -202,12 +195,8 @@ def _token_row(token: TokenView) -> tuple[object, ...]:
     return token["id"], token["user"], role, created, expires, token["label"] or ""
 
 
-def backup(parser: argparse.ArgumentParser) -> Run:
-    option(parser, "file FILE", "a new file for the copy", Path)
-    return _backup
-
-
-def _backup(args: argparse.Namespace) -> None:
+@command(Option("file FILE", "a new file for the copy", Path))
+def backup(args: argparse.Namespace) -> None:
     import tempfile  # slow to load
 
     # Replacing a file could destroy an earlier backup, or the daemon's own database.

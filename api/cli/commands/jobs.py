@@ -10,7 +10,6 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
 from skerry.api.cli import selection
@@ -18,7 +17,7 @@ from skerry.api.cli.render import job_details
 from skerry.api.client.rest import RestClient
 from skerry.api.client.transport import RefusedError
 from skerry.api.text import arguments, columns, job_text, print_table, printable, say, shortened
-from skerry.api.text.arguments import Run, option
+from skerry.api.text.arguments import INSTANCE, JOB, JSON, Option, command, one_of
 from skerry.api.text.job_text import timestamp
 from skerry.api.text.resource_text import REHEARSAL_NOTICE
 from skerry.jobspec import duration, jobid
@@ -29,31 +28,22 @@ if TYPE_CHECKING:
 _HEADINGS = ("ID", "QUEUE", "USER", "NAME", "STATE", "TASKS", "NODES", "TIME", "INFO")
 _NAME_WIDTH = 32
 _DEFAULT_LIMIT = 100
+_LIMIT_HELP = f"list at most this many; 0 lists all (default: {_DEFAULT_LIMIT}, or all the ids)"
 _WATCH_SECONDS = 1.0
 _NESTED_JOBS = 10
-_DOCUMENTS = {
-    "jobspec": "its jobspec",
-    "R": "its resources, as R",
-    "eventlog": "its event log",
-    "processes": "its live processes with their CPUs and GPUs, as JSON",
-}
 
 
-def jobs(parser: argparse.ArgumentParser) -> Run:
-    option(parser, "ids ID", "only these jobs", arguments.job_id, nargs="*")
-    selection.add_filters(parser)
-    option(parser, "-q --queue NAME", "only jobs in this queue")
-    arguments.add_instance(parser)
-    option(parser, "--tree", "with the jobs nested inside them")
-    help = f"list at most this many; 0 lists all (default: {_DEFAULT_LIMIT}, or all the ids)"
-    option(parser, "--limit N", help, arguments.whole_number)
-    forms = parser.add_mutually_exclusive_group()
-    arguments.add_json(forms)
-    option(forms, "--watch", "keep the list up to date, until Ctrl-C")
-    return _jobs
-
-
-def _jobs(args: argparse.Namespace) -> None:
+@command(
+    Option("ids ID", "only these jobs", arguments.job_id, nargs="*"),
+    *selection.FILTERS,
+    selection.USER,
+    Option("-q --queue NAME", "only jobs in this queue"),
+    INSTANCE,
+    Option("--tree", "with the jobs nested inside them"),
+    Option("--limit N", _LIMIT_HELP, arguments.whole_number),
+    one_of(JSON, Option("--watch", "keep the list up to date, until Ctrl-C")),
+)
+def jobs(args: argparse.Namespace) -> None:
     client = RestClient(args.url, on_outage=say, instance=args.instance)
     if args.limit is None:
         args.limit = max(_DEFAULT_LIMIT, len(args.ids))
@@ -172,17 +162,21 @@ def _draw(lines: list[str]) -> None:
     print(f"\x1b[H\x1b[?7l{page}\x1b[?7h\x1b[J", end="", flush=True)
 
 
-def show(parser: argparse.ArgumentParser) -> Run:
-    option(parser, "id ID", parse=arguments.job_id)
-    forms = parser.add_mutually_exclusive_group()
-    arguments.add_json(forms)
-    add_form = partial(option, forms, dest="document", action="store_const")
-    for document, what in _DOCUMENTS.items():
-        add_form(f"--{document}", f"print {what}", const=document)
-    return _show
+def _document(name: str, help: str) -> Option:
+    return Option(f"--{name}", help, dest="document", action="store_const", const=name)
 
 
-def _show(args: argparse.Namespace) -> None:
+@command(
+    JOB,
+    one_of(
+        JSON,
+        _document("jobspec", "print its jobspec"),
+        _document("R", "print its resources, as R"),
+        _document("eventlog", "print its event log"),
+        _document("processes", "print its live processes with their CPUs and GPUs, as JSON"),
+    ),
+)
+def show(args: argparse.Namespace) -> None:
     client = RestClient(args.url)
     if args.document == "eventlog":
         for line in client.read(args.id, args.document).splitlines():
@@ -272,13 +266,8 @@ def _nested_jobs(client: RestClient, job: JobView) -> Iterator[str]:
             yield f"and older ones: `skerry jobs --instance {job['id']}`"
 
 
-def why(parser: argparse.ArgumentParser) -> Run:
-    option(parser, "id ID", parse=arguments.job_id)
-    arguments.add_json(parser)
-    return _why
-
-
-def _why(args: argparse.Namespace) -> None:
+@command(JOB, JSON)
+def why(args: argparse.Namespace) -> None:
     job = RestClient(args.url).job(args.id)
     if args.json:
         arguments.print_json({key: job[key] for key in ("id", "state", "result", "reason")})

@@ -10,7 +10,7 @@ from skerry.api.cli.render import job_details
 from skerry.api.client.rest import RestClient
 from skerry.api.submit import jobspec_file, submission
 from skerry.api.text import arguments, print_table, printable
-from skerry.api.text.arguments import Run, option
+from skerry.api.text.arguments import INSTANCE, JSON, URGENCY, Option, command
 from skerry.jobspec.errors import Fault, JobspecError
 from skerry.jobspec.parser import parse
 
@@ -21,14 +21,12 @@ _LABELS = {"errors": "error", "unsupported": "valid, but refused at submit", "wa
 _Verdict = tuple[str, Mapping[str, Iterable[Fault]]]  # a jobspec's label, and its faults by kind
 
 
-def validate(parser: argparse.ArgumentParser) -> Run:
-    option(parser, "files FILE", "JSON or YAML; - is stdin", nargs="+")
-    option(parser, "--strict-v1", "accept only version 1 jobspecs (RFC 25)")
-    arguments.add_json(parser)
-    return _validate
-
-
-def _validate(args: argparse.Namespace) -> int:
+@command(
+    Option("files FILE", "each a jobspec or a list of them, JSON or YAML; - is stdin", nargs="+"),
+    Option("--strict-v1", "accept only version 1 jobspecs (RFC 25)"),
+    JSON,
+)
+def validate(args: argparse.Namespace) -> int:
     verdicts = [verdict for name in args.files for verdict in _verdicts(name, args.strict_v1)]
     if args.json:
         arguments.print_json({"files": list(map(_as_json, verdicts))})
@@ -62,16 +60,14 @@ def _as_json(verdict: _Verdict) -> Mapping[str, object]:
     return {"file": name, "valid": "errors" not in faults, **found}
 
 
-def fit(parser: argparse.ArgumentParser) -> Run:
-    option(parser, "files FILE", "jobspecs, placed in this order; - is stdin", nargs="+")
-    arguments.add_urgency(parser)
-    submission.add_grouping(parser)
-    arguments.add_instance(parser)
-    arguments.add_json(parser)
-    return _fit
-
-
-def _fit(args: argparse.Namespace) -> int:
+@command(
+    Option("files FILE", "jobspecs or lists of them, placed in this order; - is stdin", nargs="+"),
+    URGENCY,
+    *submission.GROUPING,
+    INSTANCE,
+    JSON,
+)
+def fit(args: argparse.Namespace) -> int:
     names, jobspecs = zip(*jobspec_file.load_all(args.files), strict=True)
     client = RestClient(args.url, instance=args.instance)
     answer = client.fit(jobspecs, args.urgency, **submission.grouping(args))

@@ -1,4 +1,4 @@
-"""`serve`, which runs the daemon and says how to reach it."""
+"""`serve`, which runs the daemon and says how to reach it, and `discover`, which only looks."""
 
 import argparse
 import shlex
@@ -8,21 +8,32 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from skerry.api.cli import daemon_log, serve_options
-from skerry.api.text import printable
-from skerry.api.text.arguments import Run, option
+from skerry.api.cli.render import resource_page
+from skerry.api.text import arguments, printable
+from skerry.api.text.arguments import JSON, command, one_of
 from skerry.api.text.resource_text import render_resources
 
 if TYPE_CHECKING:
     from skerry.api.server.http.server import Serving
 
 
-def serve(parser: argparse.ArgumentParser) -> Run:
-    option(parser, "--config FILE", "a TOML file; any option can stand in it", Path)
-    serve_options.add_to(parser)
-    return _run
+@command(
+    serve_options.CONFIG,
+    *serve_options.some("topology", "nodes", "reserve-cpus", "use-isolated"),
+    one_of(resource_page.DETAILS, JSON),
+)
+def discover(args: argparse.Namespace) -> None:
+    from skerry.scheduler.service.listing import survey  # which --help does not need
+
+    listing = survey(serve_options.settings_from(args).source)
+    if args.json:
+        arguments.print_json(listing)
+    else:
+        resource_page.print_cluster(args, listing)
 
 
-def _run(args: argparse.Namespace) -> None:
+@command(serve_options.CONFIG, *serve_options.OPTIONS.values())
+def serve(args: argparse.Namespace) -> None:
     import uvloop
 
     from skerry.api.server.http.server import serve

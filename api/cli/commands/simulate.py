@@ -18,7 +18,7 @@ from skerry.api.client.rest import RestClient
 from skerry.api.client.transport import UnreachableError
 from skerry.api.server.settings import Settings
 from skerry.api.text import arguments
-from skerry.api.text.arguments import Run, option
+from skerry.api.text.arguments import Option, command
 from skerry.jobspec.errors import FormatError, quote
 from skerry.jobspec.model import Request
 from skerry.jobspec.parser import load
@@ -41,41 +41,70 @@ _GREATEST_FACTOR = 1_000_000
 _PROCESSORS_A_NODE = 64
 
 
-def simulate(parser: argparse.ArgumentParser) -> Run:
-    add = partial(option, parser)
-    add(
+def _policies(flag: str, known: Collection[str], default: str) -> Option:
+    def parse(text: str) -> list[str]:
+        names = arguments.words_of("policy", [*known, "all"], text)
+        return list(known) if "all" in names else names
+
+    help = f"of {', '.join(known)}, or all; each pair is replayed (default: {default})"
+    return Option(f"{flag} P[,P...]", help, parse, action="extend")
+
+
+def _factor(least: float, text: str, others: str = "") -> float:
+    try:
+        factor = float(text.removesuffix("x"))
+    except ValueError:
+        factor = math.nan
+    if not least <= factor <= _GREATEST_FACTOR:
+        raise FormatError(
+            f"expected {others}a factor from {least:g} to {_GREATEST_FACTOR}, such as 1.5, "
+            f"not {quote(text)}"
+        )
+    return factor
+
+
+def _time_limits(text: str) -> TimeLimits:
+    named: dict[str, TimeLimits] = {"recorded": "recorded", "none": "none"}
+    return named.get(text) or _factor(1, text, others=f"{', '.join(named)} or ")
+
+
+@command(
+    Option(
         "trace TRACE",
         "SWF or the output of `skerry jobs --json`, plain or gzipped (- is standard input), "
         "or a stopped daemon's state directory (default: the running daemon's history)",
         Path,
         nargs="?",
-    )
-    add("--topology FILE", "the recorded machine or cluster to run on", Path)
-    add("--nodes N", "that many copies of the recorded machine", arguments.at_least_one)
-    add("--config FILE", "a config file of `skerry serve`", Path)
-    for kind, known, default in ("queue", QUEUE_POLICIES, "all"), ("match", MATCH_POLICIES, "pack"):
-        help = f"those to compare, of {', '.join(known)}, or all (default: {default})"
-        add(f"--{kind}-policy P[,P...]", help, partial(_policies, known), action="extend")
-    help = "replay only the first N jobs (default: all, as does 0)"
-    add("--limit N", help, arguments.whole_number)
-    help = "jobs arrive this many times as fast"
-    add("--load FACTOR", help, partial(_factor, 0.001), default=1.0)
-    add(
+    ),
+    Option("--topology FILE", "a recorded machine or cluster (default: the trace's own)", Path),
+    *serve_options.some("nodes"),
+    serve_options.CONFIG,
+    _policies("--queue-policy", QUEUE_POLICIES, "all"),
+    _policies("--match-policy", MATCH_POLICIES, "the config file's, else pack"),
+    Option("--limit N", "only the first N jobs (default: all, as does 0)", arguments.whole_number),
+    Option(
+        "--load FACTOR",
+        "jobs arrive this many times as fast (default: 1)",
+        partial(_factor, 0.001),
+        default=1.0,
+    ),
+    Option(
         "--time-limits recorded|none|FACTOR",
         "what backfill is told of each job: its recorded limit (the default), "
         "nothing, or a multiple of its run time",
         _time_limits,
         default="recorded",
-    )
-    help = "what an SWF processor becomes: a core (the default), a GPU with a core, or a node"
-    add("--processor", help, choices=("core", "gpu", "node"))
-    add("--per-job", "show every job, however many there are")
-    add("--svg FILE", "also draw the timeline in this file", Path)
-    add("--json", "print JSON")
-    return _simulate
-
-
-def _simulate(args: argparse.Namespace) -> None:
+    ),
+    Option(
+        "--processor",
+        "what an SWF processor becomes: a core (the default), a GPU with a core, or a whole node",
+        choices=("core", "gpu", "node"),
+    ),
+    Option("--per-job", "show every job; in JSON, each result gains a `schedule`"),
+    Option("--svg FILE", "also draw the timeline in this file (default: none)", Path),
+    Option("--json", "print JSON, with times in seconds from the first submission"),
+)
+def simulate(args: argparse.Namespace) -> None:
     if args.svg:
         _check_svg_path(args)
     # Its own --queue-policy and --match-policy are lists, and no settings of a daemon.
@@ -130,29 +159,6 @@ def _progress() -> Progress:
         redirect_stdout=False,
         disable=not (sys.stderr and sys.stderr.isatty()),
     )
-
-
-def _policies(known: Collection[str], text: str) -> list[str]:
-    names = arguments.words_of("policy", [*known, "all"], text)
-    return list(known) if "all" in names else names
-
-
-def _factor(least: float, text: str, others: str = "") -> float:
-    try:
-        factor = float(text.removesuffix("x"))
-    except ValueError:
-        factor = math.nan
-    if not least <= factor <= _GREATEST_FACTOR:
-        raise FormatError(
-            f"expected {others}a factor from {least:g} to {_GREATEST_FACTOR}, such as 1.5, "
-            f"not {quote(text)}"
-        )
-    return factor
-
-
-def _time_limits(text: str) -> TimeLimits:
-    named: dict[str, TimeLimits] = {"recorded": "recorded", "none": "none"}
-    return named.get(text) or _factor(1, text, others=f"{', '.join(named)} or ")
 
 
 def _trace_from(args: argparse.Namespace, progress: Progress) -> tuple[str, Trace]:

@@ -8,89 +8,88 @@ import signal
 import stat
 import termios
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from skerry.api.cli import survive_warning_signals
 from skerry.api.cli.attach import attach
 from skerry.api.client.rest import RestClient
-from skerry.api.submit import Document, batch_script, submission, submitter
-from skerry.api.submit.submission import Submission
+from skerry.api.submit import Document, batch_script, submission
 from skerry.api.text import say
-from skerry.api.text.arguments import Run
+from skerry.api.text.arguments import command
 from skerry.api.text.job_text import stderr_warnings
 from skerry.jobspec.errors import JobspecError, SkerryError
 
 _CANCEL_GRACE = 2.0
 
 
-def submit(parser: argparse.ArgumentParser) -> Run:
-    submission.add_arguments(parser)
-    return lambda args: submit_jobs(args, submission.prepare(args))
+@command(*submission.OPTIONS)
+def submit(args: argparse.Namespace) -> None:
+    submit_jobs(args, submission.prepare(args))
 
 
-def batch(parser: argparse.ArgumentParser) -> Run:
-    batch_script.add_arguments(parser)
-    return lambda args: submit_jobs(args, batch_script.prepare(args))
+@command(*batch_script.OPTIONS)
+def batch(args: argparse.Namespace) -> None:
+    submit_jobs(args, batch_script.prepare(args))
 
 
-def run(parser: argparse.ArgumentParser) -> Run:
-    submission.add_arguments(parser)
-    return lambda args: run_jobs(args, submission.prepare(args))
+@command(*submission.OPTIONS)
+def run(args: argparse.Namespace) -> int:
+    return run_jobs(args, submission.prepare(args))
 
 
-def submit_jobs(
-    args: argparse.Namespace, jobs: Submission, then: Callable[[list[str]], int] | None = None
-) -> int:
-    """Submit the jobs, print only their ids so that a script can capture them, and call `then`."""
+def submit_jobs(args: argparse.Namespace, jobspecs: list[Document]) -> list[str]:
+    """Submit the jobs, and print only their ids, so that a script can capture them."""
     if args.dry_run:
-        return _print_jobspecs(jobs)
-    ids = _send(RestClient(args.url, instance=args.instance), jobs)
+        _print_jobspecs(args, jobspecs)
+        return []
+    ids = _send(RestClient(args.url, instance=args.instance), args, jobspecs)
     if not args.quiet:
         print("\n".join(ids), flush=True)
-    return then(ids) if then else 0
+    return ids
 
 
-def run_jobs(args: argparse.Namespace, jobs: Submission, explain: bool = True) -> int:
+def run_jobs(args: argparse.Namespace, jobspecs: list[Document], explain: bool = True) -> int:
     """Submit the jobs, attach to each in turn, and return their greatest exit code."""
     if args.dry_run:
-        return _print_jobspecs(jobs)
+        _print_jobspecs(args, jobspecs)
+        return 0
     client = RestClient(args.url, on_outage=say, instance=args.instance)
     # Set before submitting, so that no signal can leave a job behind.
     interrupted = _catch_signals()
     survive_warning_signals()
-    ids = _send(client, jobs)
+    ids = _send(client, args, jobspecs)
     with _canceling(client, ids, interrupted), _warning_of_stdin(args):
         return max(attach(client, job_id, explain) for job_id in ids)
 
 
-def _send(client: RestClient, jobs: Submission) -> list[str]:
-    jobspecs = [submitter.carry_over(each, jobs.carried) for each in jobs.jobspecs]
-    if jobs.is_single:
-        job = client.submit(jobspecs[0], jobs.urgency, jobs.tags)
+def _send(client: RestClient, args: argparse.Namespace, jobspecs: list[Document]) -> list[str]:
+    if args.files:  # Only now, since a dry run shows them as they are written.
+        jobspecs = submission.carry_over(args, jobspecs)
+    if submission.is_single(args, jobspecs):
+        job = client.submit(jobspecs[0], args.urgency, args.tag)
         stderr_warnings.report_submission(job["warnings"])
         return [job["id"]]
     bulk: Document = {"jobspecs": jobspecs}
-    if jobs.copies:
+    if args.cc:
         if len(jobspecs) == 1:
-            bulk = {"jobspec": jobspecs[0], "copies": len(jobs.copies)}
-        bulk["cc"] = jobs.copies
-    reply = client.submit_bulk(bulk | jobs.grouping, jobs.urgency, jobs.tags)
+            bulk = {"jobspec": jobspecs[0], "copies": len(args.cc)}
+        bulk["cc"] = args.cc
+    reply = client.submit_bulk(bulk | submission.grouping(args), args.urgency, args.tag)
     stderr_warnings.report_submission(reply["warnings"])
     return reply["ids"]
 
 
-def _print_jobspecs(jobs: Submission) -> int:
+def _print_jobspecs(args: argparse.Namespace, jobspecs: list[Document]) -> None:
     from skerry.jobspec.parser import parse  # slow to load, and the daemon does this otherwise
 
-    parsed = [parse(jobspec) for jobspec in jobs.jobspecs]
+    parsed = [parse(jobspec) for jobspec in jobspecs]
     for fault in dict.fromkeys(fault for each in parsed for fault in each.warnings):
         say(f"warning: {fault}")
-    for each in parsed * (len(jobs.copies or parsed) // len(parsed)):
-        print(json.dumps(each.document, indent=2 if jobs.is_single else None))
+    for each in parsed * (len(args.cc or parsed) // len(parsed)):
+        print(json.dumps(each.document, indent=2 if submission.is_single(args, jobspecs) else None))
     if refused := next((each.unsupported for each in parsed if each.unsupported), None):
         raise JobspecError(refused)
-    return 0
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from skerry.api.cli.render import node_map
 from skerry.api.cli.render.screen import DIM, GREEN, RED, YELLOW, Screen, Span, Word, prose, run_of
 from skerry.api.text import resource_text
-from skerry.api.text.arguments import Options, option
+from skerry.api.text.arguments import Option
 from skerry.jobspec import hostlist
 
 if TYPE_CHECKING:
@@ -30,10 +30,11 @@ _TROUBLES = {  # the worst first
     "degraded": (Span("!", YELLOW), "GPU out"),
 }
 
-
-def add_arguments(parser: Options) -> None:
-    help = "add tables of UUIDs, links and more (default: except on a terminal)"
-    option(parser, "--details", help, action=argparse.BooleanOptionalAction)
+DETAILS = Option(
+    "--details",
+    "add tables of UUIDs and links, which are not wrapped (default: except on a terminal)",
+    action=argparse.BooleanOptionalAction,
+)
 
 
 def print_cluster(

@@ -1,4 +1,6 @@
+import argparse
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -6,8 +8,10 @@ from importlib.metadata import version
 
 import pytest
 
-from skerry.api.cli import COMMANDS, build_parser
+from skerry.api.cli import COMMANDS, build_parser, serve_options
 from skerry.api.client.address import default_socket
+from skerry.api.server.settings import Settings
+from skerry.api.text.arguments import all_actions
 from tests.daemon import GPU_NODE, SKERRY
 
 HEAVY = {"fastapi", "starlette", "uvicorn", "networkx", "rich", "jsonschema", "jsonschema_rs"}
@@ -25,6 +29,28 @@ def test_each_commands_help_ends_with_an_example_that_parses(skerry, command):
 
     assert (outcome.returncode, program) == (0, "skerry")
     assert build_parser([command]).parse_args(example).subcommand == command
+
+
+def test_each_option_with_a_value_gives_its_default_unless_it_only_filters():
+    for action in all_actions(build_parser(COMMANDS)):
+        takes_value = action.option_strings and action.nargs != 0 and not action.required
+        if takes_value and action.help != argparse.SUPPRESS:
+            assert re.search("^only |default", action.help), action.option_strings
+
+
+@pytest.mark.parametrize("name", serve_options.OPTIONS)
+def test_the_default_in_the_help_of_serve_is_the_daemons(name):
+    option, default = serve_options.OPTIONS[name], getattr(Settings(), name.replace("-", "_"))
+    stated = re.search(r"\(default: (.*)\)$", option.help)[1]
+    if default is False:
+        assert stated == "off"
+    elif default and name != "state":
+        assert option.parse(stated) == default
+
+
+def test_the_options_of_a_token_may_be_abbreviated():
+    args = build_parser(["token"]).parse_args(["token", "create", "ada", "--life", "90d"])
+    assert args.lifetime == "90d"
 
 
 def test_no_command_lists_the_commands(skerry):

@@ -1,10 +1,12 @@
 """The public client, against a real daemon."""
 
+import inspect
 import pickle
 import socket
 import subprocess
 import sys
 import threading
+import typing
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
@@ -29,6 +31,13 @@ def test_the_public_names_load_nothing_but_the_standard_library_and_only_when_us
         assert is_ours or module.partition(".")[0] in sys.stdlib_module_names
         assert not module.startswith(("skerry.api.server", "skerry.api.cli."))
     assert [getattr(skerry.api, name).__name__ for name in skerry.api.__all__] == skerry.api.__all__
+
+
+@pytest.mark.parametrize("name", skerry.api.__all__)
+def test_the_type_hints_of_a_public_name_resolve(name):
+    public = getattr(skerry.api, name)
+    for each in public, *filter(inspect.isfunction, vars(public).values()):
+        typing.get_type_hints(each)
 
 
 def test_a_job_from_submission_to_its_output(client, tag):

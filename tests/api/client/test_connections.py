@@ -167,3 +167,16 @@ def test_threads_each_get_their_own_reply(relayed):
 
     assert [job.name for job in jobs] == names
     assert len(connections) <= 4
+
+
+def test_the_connections_of_a_past_burst_are_closed(relayed, monkeypatch):
+    client, _ = relayed
+    held = client.submit(build(["true"]), urgency=0)
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda _: client._rest.job(held.id, wait=0.5), range(3)))
+    idle = client._rest.transport._idle
+    burst = [each.connection for each in idle]
+    idle[:-1] = [each._replace(since=each.since - 2000) for each in idle[:-1]]
+
+    client.resources()
+    assert [each.sock for each in burst[:-1]] == [None, None]
