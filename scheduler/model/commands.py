@@ -1,10 +1,12 @@
 """Commands: what the core has decided. The daemon stores the facts, and only then acts.
 
-They hold values, never a live job, so each means the same whenever it is read.
+They hold values, never a live job, so each means the same whenever it is read. They are
+Structs, which are made ten times as fast as frozen dataclasses.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from skerry.scheduler.model.allocation import Allocation
 from skerry.scheduler.model.cluster import Cluster
@@ -15,8 +17,7 @@ from skerry.scheduler.model.parts import Halt, Owner
 from skerry.scheduler.model.reason import Reason
 
 
-@dataclass(frozen=True, slots=True)
-class Record:
+class Record(Struct, frozen=True):
     """Store a job as it stands at the end of a batch, and add to its event log."""
 
     job: JobSnapshot
@@ -24,8 +25,7 @@ class Record:
     memo: Memo
 
 
-@dataclass(frozen=True, slots=True)
-class RecordAllocation:
+class RecordAllocation(Struct, frozen=True):
     """Store what an attempt is granted, of the cluster of its own instance."""
 
     job: JobSnapshot
@@ -33,8 +33,7 @@ class RecordAllocation:
     cluster: Cluster
 
 
-@dataclass(frozen=True, slots=True)
-class RecordChange:
+class RecordChange(Struct, frozen=True):
     """Store a job's new urgency and time limit."""
 
     job: int
@@ -42,8 +41,7 @@ class RecordChange:
     duration: float
 
 
-@dataclass(frozen=True, slots=True)
-class RecordAttempt:
+class RecordAttempt(Struct, frozen=True):
     """Store an attempt after which its job was queued again."""
 
     job: int
@@ -56,8 +54,7 @@ class RecordAttempt:
     retried: int
 
 
-@dataclass(frozen=True, slots=True)
-class RecordUse:
+class RecordUse(Struct, frozen=True):
     """Store a user's recent use, in seconds of the whole cluster, as of some time."""
 
     user: str
@@ -65,23 +62,20 @@ class RecordUse:
     used: float
 
 
-@dataclass(frozen=True, slots=True)
-class RecordFailure:
+class RecordFailure(Struct, frozen=True):
     """Store that a job of a nested instance did not complete."""
 
     instance: int
     failure: Failure
 
 
-@dataclass(frozen=True, slots=True)
-class ForgetFailures:
+class ForgetFailures(Struct, frozen=True):
     """Delete the failures of an instance that has ended."""
 
     instance: int
 
 
-@dataclass(frozen=True, slots=True)
-class RecordDrain:
+class RecordDrain(Struct, frozen=True):
     """Store the drain of a node or of one of its GPUs."""
 
     node: str
@@ -89,15 +83,13 @@ class RecordDrain:
     why: str
 
 
-@dataclass(frozen=True, slots=True)
-class RecordUndrain:
+class RecordUndrain(Struct, frozen=True):
     """Delete the drains of a node and of its GPUs."""
 
     node: str
 
 
-@dataclass(frozen=True, slots=True)
-class Start:
+class Start(Struct, frozen=True):
     """Launch an attempt. The allocation is of the whole cluster, even for a nested job."""
 
     job: JobSnapshot
@@ -109,24 +101,21 @@ class Start:
     stops: tuple[tuple[int, float], ...]
 
 
-@dataclass(frozen=True, slots=True)
-class Stop:
+class Stop(Struct, frozen=True):
     """Signal a part, and kill it after its grace."""
 
     part: PartKey
     how: Halt
 
 
-@dataclass(frozen=True, slots=True)
-class Dismiss:
+class Dismiss(Struct, frozen=True):
     """Let the part of a script that has ended go."""
 
     part: PartKey
     words: str  # for its output, if any
 
 
-@dataclass(frozen=True, slots=True)
-class Forget:
+class Forget(Struct, frozen=True):
     """Tell a node that a part's end is on disk, and need not be repeated."""
 
     part: PartKey

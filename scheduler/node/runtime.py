@@ -173,7 +173,7 @@ class NodeRuntime:
         await self._mps.close()
 
     def launch(self, launch: NodeLaunch) -> None:
-        if gpus := held_gpus(launch):
+        if self._has_gpus and (gpus := held_gpus(launch)):
             self.watch_part(launch.key, gpus)  # first, or MPS would take the job for gone
         self.runner.launch(launch)
 

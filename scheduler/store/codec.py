@@ -25,9 +25,12 @@ from skerry.scheduler.model.job import (
     SharedFile,
 )
 
+# An empty string stands for NULL, since sqlite3 searches for an adapter each time it binds None.
 UPDATE_PROGRESS = """
-    UPDATE jobs SET state = ?, attempt = ?, started = ?, open_ranks = ?, t_run = ?, t_inactive = ?,
-    status = ?, result = ?, reason = ?, notes = ?, usage = ?, memo = ? WHERE id = ?
+    UPDATE jobs SET state = ?, attempt = ?, started = ?, open_ranks = nullif(?, ''),
+    t_run = nullif(?, ''), t_inactive = nullif(?, ''), status = nullif(?, ''),
+    result = nullif(?, ''), reason = nullif(?, ''), notes = nullif(?, ''), usage = nullif(?, ''),
+    memo = nullif(?, '') WHERE id = ?
 """
 # The column `terms` holds what has no column of its own, unless it has this value.
 _DEFAULTS: dict[str, object] = {
@@ -98,45 +101,40 @@ def decode_attributes(
 
 def encode_progress(job: JobSnapshot, memo: Memo) -> tuple[object, ...]:
     """Return the values for `UPDATE_PROGRESS`."""
+    ranks = job.open_ranks
     return (
         str(job.state),
         job.attempt,
         int(job.started),
-        idset.encode(job.open_ranks) if job.open_ranks else None,
-        job.t_run,
-        job.t_inactive,
-        job.status,
-        job.result and str(job.result),
-        job.reason and orjson.dumps(job.reason),
-        orjson.dumps(job.notes) if job.notes else None,
-        job.usage and orjson.dumps(job.usage),
-        None if memo == NO_MEMO else _encode_memo(memo, job.t_submit),
+        str(*ranks) if len(ranks) == 1 else idset.encode(ranks),
+        "" if job.t_run is None else job.t_run,
+        "" if job.t_inactive is None else job.t_inactive,
+        "" if job.status is None else job.status,
+        str(job.result or ""),
+        orjson.dumps(job.reason) if job.reason else "",
+        orjson.dumps(job.notes) if job.notes else "",
+        orjson.dumps(job.usage) if job.usage else "",
+        "" if memo == NO_MEMO else _encode_memo(memo, job.t_submit),
         job.id,
     )
 
 
 def _encode_memo(memo: Memo, t_submit: float) -> bytes:
     """Times count from the job's submission, so that they follow a step of the clock with it."""
-    fields = {
-        "end": None if memo.expected_end == inf else memo.expected_end - t_submit,
-        "exit": None if memo.exit_due is None else memo.exit_due - t_submit,
-        "culprit": memo.culprit,
-        "yielding": memo.is_yielding or None,
-        "closed": memo.is_closed or None,
-        "demands": memo.demands and (memo.demands.made, memo.demands.next_at - t_submit),
-    }
-    return orjson.dumps({key: value for key, value in fields.items() if value is not None})
+    end = memo.expected_end - t_submit  # JSON has null for math.inf.
+    exit_due = None if memo.exit_due is None else memo.exit_due - t_submit
+    demands = memo.demands and (memo.demands.made, memo.demands.next_at - t_submit)
+    return orjson.dumps((end, exit_due, memo.culprit, memo.is_yielding, memo.is_closed, demands))
 
 
 def _decode_memo(stored: bytes, t_submit: float) -> Memo:
-    fields = orjson.loads(stored)
-    demands = fields.get("demands")
+    end, exit_due, culprit, is_yielding, is_closed, demands = orjson.loads(stored)
     return Memo(
-        expected_end=t_submit + fields.get("end", inf),
-        exit_due=t_submit + fields["exit"] if "exit" in fields else None,
-        culprit=fields.get("culprit"),
-        is_yielding="yielding" in fields,
-        is_closed="closed" in fields,
+        expected_end=inf if end is None else t_submit + end,
+        exit_due=None if exit_due is None else t_submit + exit_due,
+        culprit=culprit,
+        is_yielding=is_yielding,
+        is_closed=is_closed,
         demands=demands and Demands(made=demands[0], next_at=t_submit + demands[1]),
     )
 

@@ -4,8 +4,8 @@ import fcntl
 import logging
 import sqlite3
 import struct
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing, suppress
 from importlib import resources
 from pathlib import Path
 from typing import TypeVar
@@ -38,6 +38,27 @@ class Database(sqlite3.Connection):
         super().__init__(path, isolation_level=None, timeout=0, check_same_thread=False)
         self.path, self.log_path, self.lock = path, path.with_name(f"{path.name}-wal"), lock
         self.reserve, self.row_factory = Reserve(self.log_path), sqlite3.Row
+
+    def transact(self, write: Callable[[], _Result], *, may_use_reserve: bool = True) -> _Result:
+        """Commit what `write` writes, or raise StoreError and change nothing.
+
+        While that fails, `write` is called again with more of the reserve.
+        """
+        piece = 0
+        while True:
+            try:
+                with self:
+                    self.execute("BEGIN IMMEDIATE")
+                    result = write()
+                    self.lock.confirm()
+                return result
+            except sqlite3.OperationalError as error:
+                if not may_use_reserve or (piece and not self.reserve.release(piece)):
+                    raise StoreError(f"cannot write to the state directory: {error}") from None
+            piece = 2 * (piece or PIECE)
+            # After a checkpoint, SQLite writes over its log from the start, which needs no space.
+            with suppress(sqlite3.OperationalError):
+                self.execute("PRAGMA wal_checkpoint(RESTART)").fetchall()
 
     def reconnect(self) -> None:
         """Make this object, which everyone holds, stand for the file that is now at its path."""
@@ -82,34 +103,6 @@ def open_database(path: Path) -> Database:
             raise _explain(error, path) from None
         undo.pop_all()
     return database
-
-
-@contextmanager
-def transaction(database: Database) -> Iterator[None]:
-    """Commit what is written inside, or raise StoreError and change nothing."""
-    try:
-        with database:
-            database.execute("BEGIN IMMEDIATE")
-            yield
-            database.lock.confirm()
-    except sqlite3.OperationalError as error:
-        raise StoreError(f"cannot write to the state directory: {error}") from None
-
-
-def commit_with_reserve(database: Database, write: Callable[[], _Result]) -> _Result:
-    """Call `write` in a transaction, and again with more of the reserve while that fails."""
-    piece = 0
-    while True:
-        try:
-            with transaction(database):
-                return write()
-        except StoreError:
-            if piece and not database.reserve.release(piece):
-                raise
-        piece = 2 * (piece or PIECE)
-        # After a checkpoint, SQLite writes over its log from the start, which needs no space.
-        with suppress(sqlite3.OperationalError):
-            database.execute("PRAGMA wal_checkpoint(RESTART)").fetchall()
 
 
 def lock_holder(path: Path) -> int | None:

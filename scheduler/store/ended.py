@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import orjson
 
-from skerry.scheduler.store.database import Database, commit_with_reserve
+from skerry.scheduler.store.database import Database
 
 _KEYS_OF_A_JOB = {
     "jobs": "id",
@@ -59,4 +59,4 @@ def remove(database: Database, jobs: Sequence[EndedJob]) -> None:
                 {(job.jobspec_id,) for job in jobs},
             )
 
-    commit_with_reserve(database, write)
+    database.transact(write)

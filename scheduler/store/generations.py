@@ -19,7 +19,7 @@ from typing import NamedTuple
 import orjson
 
 from skerry.scheduler.model.errors import StoreError
-from skerry.scheduler.store.database import BACKUP_MARK, Database, commit_with_reserve
+from skerry.scheduler.store.database import BACKUP_MARK, Database
 from skerry.scheduler.store.reader import Reader
 from skerry.scheduler.store.writer import Writer
 
@@ -65,7 +65,7 @@ class Generations:
             self._store(generation)
 
         try:
-            commit_with_reserve(self._db, write)
+            self._db.transact(write)
         except StoreError:
             if why:
                 raise
@@ -81,7 +81,7 @@ class Generations:
         self._advance(self._next(self._path, is_open=False))
 
     def _advance(self, generation: _Generation) -> None:
-        commit_with_reserve(self._db, lambda: self._store(generation))
+        self._db.transact(lambda: self._store(generation))
         self._leave_notes(generation)
 
     def _restored_from(self) -> str | None:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from skerry.scheduler.store.database import Database, commit_with_reserve
+from skerry.scheduler.store.database import Database
 
 
 class StoredNode(NamedTuple):
@@ -41,9 +41,9 @@ def save(database: Database, nodes: Iterable[StoredNode], *, only: bool = False)
         database.executemany("REPLACE INTO nodes VALUES (?, ?, ?, ?)", rows)
 
     if rows or only:
-        commit_with_reserve(database, write)
+        database.transact(write)
 
 
 def remove(database: Database, names: Iterable[str]) -> None:
     sql, rows = "DELETE FROM nodes WHERE name = ?", [(name,) for name in names]
-    commit_with_reserve(database, lambda: database.executemany(sql, rows))
+    database.transact(lambda: database.executemany(sql, rows))

@@ -9,7 +9,7 @@ from pathlib import Path
 from skerry.scheduler.host.clock import Clock
 from skerry.scheduler.model.errors import StoreError
 from skerry.scheduler.store.backup import Backups
-from skerry.scheduler.store.database import Database, commit_with_reserve, transaction
+from skerry.scheduler.store.database import Database
 from skerry.scheduler.store.health import StoreHealth
 from skerry.scheduler.store.jobspecs import JobspecCache
 from skerry.scheduler.store.reader import JobQuery, Reader
@@ -49,11 +49,7 @@ class Store:
     def commit(self, write: Callable[[], object], *, may_use_reserve: bool = True) -> None:
         """Call `write` in a transaction. Raise StoreError unless a restart would find it."""
         self.health.check_place()
-        if may_use_reserve:
-            commit_with_reserve(self.database, write)
-        else:
-            with transaction(self.database):
-                write()
+        self.database.transact(write, may_use_reserve=may_use_reserve)
 
     def close(self) -> None:
         with suppress(StoreError):
@@ -72,8 +68,11 @@ class Store:
                 f"{_IN_WORDS[mode]}; finish or cancel them under the earlier options, or choose "
                 "another --state"
             )
-        with transaction(self.database):
+
+        def write() -> None:
             self.writer.set_setting("mode", mode.value)
             if earlier is None:
                 self.writer.set_setting("epoch", clock.wall())
                 self.writer.set_setting("job_secret", secrets.token_bytes(32))
+
+        self.database.transact(write, may_use_reserve=False)

@@ -19,7 +19,7 @@ from skerry.jobspec import duration
 from skerry.scheduler.host.clock import Clock
 from skerry.scheduler.model.errors import StoreError
 from skerry.scheduler.model.eventlog import LogEntry, as_lines
-from skerry.scheduler.store.database import Database, commit_with_reserve
+from skerry.scheduler.store.database import Database
 from skerry.scheduler.store.reader import Reader
 from skerry.scheduler.store.writer import Writer
 
@@ -103,9 +103,7 @@ class Timebase:
             id_epoch=before.id_epoch + by,
         )
         try:
-            with self._writer.transaction():
-                self._move(by)
-                self._write()
+            self._db.transact(lambda: self._move(by), may_use_reserve=False)
         except StoreError:
             self._calibration = before
             return 0.0
@@ -117,7 +115,7 @@ class Timebase:
 
     def save(self) -> None:
         """Store the present time, which the next start takes for the latest that was seen."""
-        commit_with_reserve(self._db, self._write)
+        self._db.transact(self._write)
 
     def _write(self) -> None:
         calibration = replace(self._calibration, at=self._clock.uptime() + self._calibration.offset)
@@ -163,6 +161,7 @@ class Timebase:
             f"events SET lines = moved(lines) WHERE job IN ({_ACTIVE})",
         ):
             self._db.execute(f"UPDATE {change}", {"by": by})
+        self._write()
 
 
 def _entries(lines: bytes) -> list[LogEntry]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from skerry.scheduler.host.clock import SYSTEM_CLOCK, Clock
 from skerry.scheduler.model.submission import User
 from skerry.scheduler.model.views.access import Role
-from skerry.scheduler.store.database import Database, commit_with_reserve
+from skerry.scheduler.store.database import Database
 
 USER_TOKEN_PREFIX = "skerry."
 _ANY_OF_ITS_USERS = 0  # as the token of a job from before format 3, which did not record it
@@ -114,7 +114,7 @@ class Tokens:
         return next((digest for digest, token in self._by_digest.items() if token.id == id), None)
 
     def _write(self, sql: str, *values: object) -> sqlite3.Cursor:
-        return commit_with_reserve(self._db, lambda: self._db.execute(sql, values))
+        return self._db.transact(lambda: self._db.execute(sql, values))
 
 
 def _digest(secret: str) -> bytes:

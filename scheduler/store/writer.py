@@ -1,9 +1,8 @@
 """Writing jobs, and the core's other facts, to the store."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
 from math import inf
-from typing import assert_never
+from typing import Any, assert_never
 
 import orjson
 
@@ -11,9 +10,13 @@ from skerry.scheduler.model import commands
 from skerry.scheduler.model.eventlog import as_lines
 from skerry.scheduler.model.job import Dependency, Job, JobSnapshot
 from skerry.scheduler.model.submission import Submission
+from skerry.scheduler.model.views.jobs import PlacementView
 from skerry.scheduler.queue.size import Size
 from skerry.scheduler.store import codec
-from skerry.scheduler.store.database import Database, transaction
+from skerry.scheduler.store.database import Database
+
+# Its count of slots, the record that restores it, the placement that users see, and its size.
+StoredAllocation = tuple[int, dict[str, Any], Sequence[PlacementView], Size]
 
 _SHARED = (
     "jobspec, kind, duration, name, queue, terms, parent, user, uid, urgency, tags, t_submit, token"
@@ -34,13 +37,10 @@ _SET_FAILURE = """
 
 
 class Writer:
-    """Changes the store. Each method must be called inside `transaction`."""
+    """Changes the store. Each method must be called inside `Database.transact`."""
 
     def __init__(self, connection: Database) -> None:
         self._db = connection
-
-    def transaction(self) -> AbstractContextManager[None]:
-        return transaction(self._db)
 
     def set_setting(self, name: str, value: object) -> None:
         self._db.execute("REPLACE INTO settings VALUES (?, ?)", (name, value))
@@ -114,15 +114,13 @@ class Writer:
         """Set the urgency that a restored job gets once it is confirmed; None confirms it."""
         self._db.execute("UPDATE jobs SET unconfirmed = ? WHERE id = ?", (urgency, job))
 
-    def add_allocation(
-        self, job: JobSnapshot, nslots: int, record: object, placement: object, size: Size
-    ) -> None:
-        documents = orjson.dumps(record), orjson.dumps(placement)
-        deadline = None if job.deadline == inf else job.deadline
-        self._db.execute(
-            "INSERT INTO allocations VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
-            (job.id, job.attempt, nslots, *documents, size.cores, size.gpus, deadline),
-        )
+    def add_allocations(self, allocations: Iterable[tuple[JobSnapshot, StoredAllocation]]) -> None:
+        rows = []
+        for job, (nslots, record, placement, size) in allocations:
+            documents = orjson.dumps(record), orjson.dumps(placement)
+            deadline = None if job.deadline == inf else job.deadline
+            rows.append((job.id, job.attempt, nslots, *documents, size.cores, size.gpus, deadline))
+        self._db.executemany("INSERT INTO allocations VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)
 
 
 def _new_rows(

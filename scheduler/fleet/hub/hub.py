@@ -376,8 +376,7 @@ class Hub:
         have_lapsed = self._heartbeat.now > self._longest_lease
         if self._lease > self._longest_lease or (have_lapsed and self._lease < self._longest_lease):
             with contextlib.suppress(StoreError):  # The next tick tries again.
-                with self._store.writer.transaction():
-                    self._store.writer.set_setting(_LEASE, self._lease)
+                self._store.commit(lambda: self._store.writer.set_setting(_LEASE, self._lease))
                 self._longest_lease = self._lease
 
     def _time_out_silent_nodes(self) -> None:

@@ -1,7 +1,6 @@
 """What the core tells the daemon to store and to do."""
 
 import signal
-from dataclasses import FrozenInstanceError
 from math import inf
 
 import pytest
@@ -51,7 +50,7 @@ def logged(record):
 def test_events_and_commands_compare_by_type_and_cannot_be_changed():
     assert NodeUndrained(0) == NodeUndrained(0) != NodeCameUp(0)
     assert Forget(PartKey(1, 1, 0)) != (PartKey(1, 1, 0),)
-    with pytest.raises(FrozenInstanceError):
+    with pytest.raises(AttributeError, match="immutable"):
         RecordUndrain("node0").node = "node1"
 
 

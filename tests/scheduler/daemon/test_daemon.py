@@ -93,7 +93,7 @@ def test_a_fault_in_a_turn_stops_the_daemon_and_a_restart_goes_by_the_disk(rig, 
         raise RuntimeError("a bug")
 
     first, second = rig.submit(cores=40), rig.submit(cores=40)
-    monkeypatch.setattr(rig.store.writer, "add_allocation", fault)
+    monkeypatch.setattr(rig.store.writer, "add_allocations", fault)
     rig.nodes.end(first)
     rig.time.advance(5)
     assert rig.states(first, second) == ["RUN", "SCHED"]

@@ -2,19 +2,18 @@
 
 import shutil
 from contextlib import closing
+from functools import partial
 
 import pytest
 
-from skerry.scheduler.store.database import open_database, transaction
+from skerry.scheduler.store.database import open_database
 from tests.disks import fill, small_disk
 
 
 def add_rows(database, name, count):
     for number in range(count):
-        with transaction(database):
-            database.execute(
-                "INSERT INTO settings VALUES (?, zeroblob(5000))", (f"{name}{number}",)
-            )
+        sql, row = "INSERT INTO settings VALUES (?, zeroblob(5000))", (f"{name}{number}",)
+        database.transact(partial(database.execute, sql, row), may_use_reserve=False)
 
 
 def names(database):
