@@ -26,6 +26,7 @@ from skerry.scheduler.model.commands import (
     Forget,
     Record,
     RecordAttempt,
+    RecordUse,
     Start,
     Stop,
 )
@@ -325,6 +326,8 @@ class Daemon:
                 self.counters.count_start(command.job)
             case Forget():
                 self._router.forget(command.part)
+            case RecordUse():
+                self._command_writer.note_committed(command)
             case Stop():
                 self._router.stop(command.part, command.how)
             case Dismiss():

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import json
 import logging
 import time
 from collections.abc import Callable
@@ -162,7 +163,7 @@ class ShepherdClient:
             unread = bytearray()
             with contextlib.suppress(OSError):
                 while chunk := await reader.read(1 << 18):
-                    for reply in REPLIES.decode(chunk, unread):
+                    for reply in REPLIES.decode(chunk, unread, _loads):
                         self._on_reply(reply)
             if self._writer:
                 self._writer.close()
@@ -250,6 +251,13 @@ class ShepherdClient:
                 self._report(_as_event(report))
             except Exception:
                 log.exception("could not handle %s", report)
+
+
+def _loads(line: str) -> object:
+    try:
+        return orjson.loads(line)
+    except orjson.JSONDecodeError:  # a path that is not UTF-8
+        return json.loads(line)
 
 
 def _as_event(report: protocol.Report) -> Report:

@@ -15,7 +15,7 @@ An addition needs a new REVISION: an older shepherd then keeps its jobs, and is 
 import json
 import socket
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import (
     Any,
     Final,
@@ -418,7 +418,9 @@ class Codec(Generic[Message]):
     def encode(self, messages: Iterable[Message]) -> bytes:
         return json_line(list(map(self.dump, messages)))
 
-    def decode(self, chunk: bytes, unread: bytearray) -> list[Message | Unknown]:
+    def decode(
+        self, chunk: bytes, unread: bytearray, loads: Callable[[str], Any] = json.loads
+    ) -> list[Message | Unknown]:
         """Returns the messages that a stream's next chunk completes, and keeps the rest unread.
 
         Raises ValueError for a line that is not JSON.
@@ -427,7 +429,7 @@ class Codec(Generic[Message]):
         if b"\n" not in chunk:
             return []
         *lines, unread[:] = unread.split(b"\n")
-        return [self.load(raw) for line in lines for raw in json.loads(line.decode())]
+        return [self.load(raw) for line in lines for raw in loads(line.decode())]
 
 
 REQUESTS = Codec[Request](Request)
