@@ -59,7 +59,9 @@ def build(
     """
     if isinstance(command, str):
         raise JobspecError.at("/command", "expected a list of the program and its arguments")
-    _check_counts(nodes=nodes, tasks=tasks, cores=cores)
+    for pointer, count in ("/nodes", nodes), ("/tasks", tasks), ("/cores", cores):
+        if count is not None and count < 1:
+            raise JobspecError.at(pointer, f"expected at least 1, found {count}")
     if nodes and tasks is None and memory is None and gpu_memory is None and mig is None:
         exclusive = True
     slot_contents = [{"type": "core", "count": cores}, *_accelerators(gpus or 0, gpu_memory, mig)]
@@ -107,12 +109,6 @@ def build(
 def several(given: Iterable[T]) -> list[T | str]:
     """Return the items as a list. Text is one item, not its letters."""
     return [given] if isinstance(given, str) else list(given)
-
-
-def _check_counts(**counts: int | None) -> None:
-    for name, count in counts.items():
-        if count is not None and count < 1:
-            raise JobspecError.at(f"/{name}", f"expected at least 1, found {count}")
 
 
 def _accelerators(gpus: int, memory: str | int | None, mig: str | None) -> list[dict[str, Any]]:

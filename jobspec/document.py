@@ -76,7 +76,7 @@ def _check_extent(value: Any, most_values: int) -> None:
 
 
 def _check_punctuation(data: bytes, most_values: int) -> None:
-    """Refuses JSON with too many values unread: as objects they take 30 times its size."""
+    """Refuse JSON with too many values unread: as objects they take 30 times its size."""
     unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
     commas = openings = in_string = 0
     for start in range(0, len(unescaped), _SLICE_BYTES):
@@ -121,10 +121,10 @@ def _refuse_what_json_lacks(data: Any) -> None:
 
 def _why_not_json(value: Any) -> str | None:
     if isinstance(value, dict):
-        is_text = all(isinstance(key, str) and is_unicode(key) for key in value)
+        is_text = all(isinstance(key, str) and _is_unicode(key) for key in value)
         return None if is_text else "every key must be a string of valid Unicode"
     if isinstance(value, str):
-        return None if is_unicode(value) else "not valid Unicode: it holds a lone surrogate"
+        return None if _is_unicode(value) else "not valid Unicode: it holds a lone surrogate"
     if isinstance(value, int | float):
         fits = math.isfinite(value) if isinstance(value, float) else -(1 << 63) <= value < 1 << 64
         return None if fits else "expected a finite number that fits in 64 bits"
@@ -133,7 +133,7 @@ def _why_not_json(value: Any) -> str | None:
     return f"JSON cannot hold a value of the type {type(value).__name__}"
 
 
-def is_unicode(text: str) -> bool:
+def _is_unicode(text: str) -> bool:
     return text.encode(errors="replace").decode() == text
 
 

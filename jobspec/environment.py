@@ -22,7 +22,7 @@ _Value = TypeVar("_Value", bound=str | None)
 
 
 def clean_environment(variables: dict[str, Any], pointer: str) -> None:
-    """Checks the names, and removes Skerry's own secrets in place: they are never stored."""
+    """Check the names, and remove Skerry's own secrets in place: they are never stored."""
     if "" in variables or "=" in "".join(variables):
         name = next(name for name in variables if not name or "=" in name)
         raise JobspecError.at(

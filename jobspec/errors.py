@@ -49,7 +49,7 @@ class JobspecError(SkerryError, ValueError):
 
 @contextmanager
 def located(pointer: str) -> Iterator[None]:
-    """Turns a FormatError into a JobspecError at `pointer`."""
+    """Turn a FormatError into a JobspecError at `pointer`."""
     try:
         yield
     except FormatError as error:

@@ -39,7 +39,7 @@ def encode_all(ids: Iterable[int]) -> list[str]:
 
 
 def decode(text: str) -> int:
-    """Takes F58 (with `f` or `ƒ`), decimal, hex and dothex."""
+    """Read F58 (with `f` or `ƒ`), decimal, hex and dothex."""
     match = re.fullmatch(_FORMS, text.strip())
     id = _value(match) if match else None
     if id is None or id >> 64:

@@ -7,6 +7,8 @@ from skerry.jobspec.constraint import Constraint
 from skerry.jobspec.count import Count
 from skerry.jobspec.errors import Fault
 
+Nested = Literal["skerry", "flux"]
+
 
 class Resource(NamedTuple):
     """A vertex of a jobspec's `resources`."""
@@ -127,7 +129,7 @@ class Jobspec(NamedTuple):
     dependencies: tuple[tuple[str, str], ...]  # scheme, value
     warnings: tuple[Fault, ...]  # valid, but without effect here
     unsupported: tuple[Fault, ...]  # valid, but Skerry cannot honour it: submission is refused
-    nested: Literal["skerry", "flux"] | None = None  # its task owns an instance; whose commands
+    nested: Nested | None = None  # its task owns an instance; whose commands
     queue: str | None = None
     retry: Retry = Retry()
     preemptible_after: float | None = None

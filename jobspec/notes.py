@@ -1,6 +1,6 @@
 """Collects what is unsupported, or has no effect, in a valid jobspec.
 
-A part that cannot be honoured refuses the job. Only one that cannot change its result is a warning.
+What cannot be honoured refuses the job. Only what cannot change its result is a warning.
 """
 
 from collections.abc import Collection, Iterable
@@ -18,9 +18,9 @@ _HOMES = {
 
 
 class Notes:
-    # Class attributes, so that the usual jobspec, with nothing to say, pays for no __init__.
     """A jobspec's warnings, and the reasons to refuse it."""
 
+    # Class attributes, so that the usual jobspec, with nothing to say, pays for no __init__.
     warnings: tuple[Fault, ...] = ()
     unsupported: tuple[Fault, ...] = ()
 
@@ -39,7 +39,7 @@ class Notes:
                 self.cannot_honour(pointer_to(pointer, key), why)
 
     def refuse_mistaken(self, pointer: str, keys: Iterable[str], known: Collection[str]) -> None:
-        """Refuses our own keys, misspelt or misplaced. RFC 14 lets another site's keys pass."""
+        """Refuse our own keys, misspelt or misplaced. RFC 14 lets another site's keys pass."""
         unknown = (key for key in keys if key not in known)
         for key in islice(unknown, limits.FAULTS):
             if key in _HOMES or likely(key, known):

@@ -1,7 +1,7 @@
 """From a document to a Jobspec: first the schema, then what a schema cannot say.
 
 This is on the path of every submission. Rare faults are ruled out on the document's JSON text,
-and the parts that many jobs share, the request and the shell options, are read once.
+and what many jobs share, the request and the shell options, is read once.
 """
 
 from collections.abc import Callable, Iterator
@@ -23,20 +23,22 @@ from skerry.jobspec.request import read_layout
 from skerry.jobspec.shell import OPTIONS, read_shell_options
 from skerry.jobspec.tasks import read_tasks
 
-_Part = TypeVar("_Part")
+_Read = TypeVar("_Read")
 
 NO_TIME_LIMIT = Fault(f"{OPTIONS}/signal", "has no effect: the job has no time limit")
 
 _SYSTEM = "/attributes/system"
 _DEFAULT_SHELL = ShellOptions()
 _NO_RETRY = Retry()
-_WITHOUT_EFFECT = {
-    "bank": "usage is counted by user and by queue",
-    "project": "usage is counted by user and by queue",
-}
+_WITHOUT_EFFECT = "bank", "project"
 _KNOWN = validator.known_keys("system")
-_UNREMARKABLE = _KNOWN - _WITHOUT_EFFECT.keys()
-_SHARED_PART_BYTES = 2048  # a larger part is read each time, which bounds the caches' memory
+_UNREMARKABLE = _KNOWN.difference(_WITHOUT_EFFECT)
+_SHARED_BYTES = 2048  # a larger value is read each time, which bounds the caches' memory
+_ALLOWED_INSIDE = {
+    "": (["node"], ["slot"]),
+    "node": (["slot"],),
+    "slot": (["core"], ["core", "gpu"]),
+}
 
 
 def load(data: bytes | str, *, strict_v1: bool = False) -> Jobspec:
@@ -86,16 +88,16 @@ def _check_strings(document: dict[str, Any]) -> None:
             )
 
 
-def _shared(read: Callable[..., _Part], most: int) -> Callable[..., _Part]:
+def _shared(read: Callable[..., _Read], most: int) -> Callable[..., _Read]:
     """Memoise a reader, so that arguments that are the same as JSON give the same object."""
 
     @lru_cache(maxsize=most)
-    def from_json(key: bytes) -> _Part:
+    def from_json(key: bytes) -> _Read:
         return read(*orjson.loads(key))
 
-    def read_shared(*parts: Any) -> _Part:
-        key = orjson.dumps(parts)
-        return from_json(key) if len(key) <= _SHARED_PART_BYTES else read(*parts)
+    def read_shared(*values: Any) -> _Read:
+        key = orjson.dumps(values)
+        return from_json(key) if len(key) <= _SHARED_BYTES else read(*values)
 
     return read_shared
 
@@ -162,7 +164,7 @@ def _read_jobspec(document: dict[str, Any], strict_v1: bool) -> Jobspec:
         waits=workflow.read_waiting(system, nested, notes),
     )
     if strict_v1:
-        check_strict_v1(document)
+        _check_strict_v1(document)
     return spec
 
 
@@ -185,9 +187,9 @@ def _check_version_1(system: dict[str, Any], tasks: tuple[Task, ...]) -> None:
 
 def _note_system_keys(system: dict[str, Any], notes: Notes) -> None:
     notes.refuse_mistaken(_SYSTEM, system, _KNOWN)
-    for key, why in _WITHOUT_EFFECT.items():
+    for key in _WITHOUT_EFFECT:
         if key in system:
-            notes.warn(pointer_to(_SYSTEM, key), f"has no effect: {why}")
+            notes.warn(f"{_SYSTEM}/{key}", "has no effect: usage is counted by user and by queue")
 
 
 def _read_shell(system: dict[str, Any], notes: Notes) -> ShellOptions:
@@ -220,14 +222,7 @@ def _environment(variables: dict[str, Any]) -> dict[str, str]:
     return variables
 
 
-_ALLOWED_INSIDE = {
-    "": (["node"], ["slot"]),
-    "node": (["slot"],),
-    "slot": (["core"], ["core", "gpu"]),
-}
-
-
-def check_strict_v1(document: dict[str, Any]) -> None:
+def _check_strict_v1(document: dict[str, Any]) -> None:
     """Apply RFC 25's further rules to a jobspec that is otherwise valid."""
     found = chain(
         [Fault("/version", "the version must be 1")] if document["version"] != 1 else [],

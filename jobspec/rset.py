@@ -1,7 +1,7 @@
 """R version 1 (RFC 20): a concrete set of nodes, with their cores and GPUs."""
 
-from collections.abc import Collection, Sequence
-from typing import Any, Literal, NamedTuple, NotRequired
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, Literal, NamedTuple, NotRequired, TypeVar
 
 from typing_extensions import TypedDict
 
@@ -9,6 +9,8 @@ from skerry.jobspec import hostlist, idset, limits
 from skerry.jobspec.constraint import check_property_name
 from skerry.jobspec.errors import FormatError, pointer_to, quote
 from skerry.jobspec.idset import encode_mask
+
+_Value = TypeVar("_Value")
 
 
 class RNode(NamedTuple):
@@ -113,7 +115,7 @@ def _entry(ranks: str, cores: int, gpus: int) -> RankSet:
 
 
 def decode(data: Any) -> RSet:
-    """Takes R as parsed from JSON."""
+    """Read R, as parsed from JSON."""
     _expect(data, dict, "")
     if type(data.get("version")) is not int or data["version"] != 1:
         raise _invalid("/version", "expected 1")
@@ -143,7 +145,7 @@ def _decode_children(entries: Any) -> dict[int, tuple[int, int]]:
             _decode_mask(children.get("core"), f"{where}/children/core"),
             _decode_mask(children.get("gpu", ""), f"{where}/children/gpu"),
         )
-        for rank in _decode_ids(entry.get("rank"), f"{where}/rank"):
+        for rank in _read(idset.decode, entry.get("rank"), f"{where}/rank"):
             if rank in by_rank:
                 raise _invalid(f"{where}/rank", f"rank {rank} is listed twice")
             by_rank[rank] = masks
@@ -155,10 +157,7 @@ def _decode_children(entries: Any) -> dict[int, tuple[int, int]]:
 def _decode_nodelist(nodelist: Any, ranks: int) -> list[str]:
     where = "/execution/nodelist"
     texts = [_expect(text, str, where) for text in _expect(nodelist, list, where)]
-    try:
-        hostnames = hostlist.decode(",".join(texts))
-    except FormatError as error:
-        raise _invalid(where, str(error)) from None
+    hostnames = _read(hostlist.decode, ",".join(texts), where)
     if len(hostnames) != ranks:
         raise _invalid(where, f"it names {len(hostnames)} hosts, but R_lite has {ranks} ranks")
     return hostnames
@@ -168,27 +167,24 @@ def _decode_properties(properties: Any, ranks: Collection[int]) -> dict[int, lis
     by_rank: dict[int, list[str]] = {}
     for name, text in _expect(properties, dict, "/execution/properties").items():
         where = pointer_to("/execution/properties", name)
-        try:
-            check_property_name(name)
-        except FormatError as error:
-            raise _invalid("/execution/properties", str(error)) from None
-        for rank in _decode_ids(text, where):
+        _read(check_property_name, name, "/execution/properties")
+        for rank in _read(idset.decode, text, where):
             if rank not in ranks:
                 raise _invalid(where, f"rank {rank} is not in R_lite")
             by_rank.setdefault(rank, []).append(name)
     return by_rank
 
 
-def _decode_ids(text: Any, where: str) -> list[int]:
+def _read(read: Callable[[str], _Value], text: Any, where: str) -> _Value:
     _expect(text, str, where)
     try:
-        return idset.decode(text)
+        return read(text)
     except FormatError as error:
         raise _invalid(where, str(error)) from None
 
 
 def _decode_mask(text: Any, where: str) -> int:
-    ids = _decode_ids(text, where)
+    ids = _read(idset.decode, text, where)
     if ids and ids[-1] > limits.CPU_NUMBER:
         raise _invalid(where, f"{quote(text)} has an id above the limit of {limits.CPU_NUMBER}")
     return idset.to_mask(ids)

@@ -4,7 +4,7 @@ import math
 import posixpath
 import re
 import signal
-from typing import Any, Literal
+from typing import Any
 
 from skerry.jobspec import duration, idset, limits, size, taskmap, template
 from skerry.jobspec.errors import (
@@ -36,11 +36,7 @@ KNOWN_OPTIONS = known_keys("shellOptions") | {"mpi", "pmi"} | _WITHOUT_EFFECT | 
 _INPUT_KEYS = known_keys("shellOptions", "input") | {"batch-timeout", "limit"}
 _OUTPUT_KEYS = known_keys("shellOptions", "output") | {"batch-timeout", "client"}
 _PMI_1 = frozenset({"simple", "pmi1", "pmi2"})  # Flux's names for its one server
-_AFFINITY_MODES: dict[str, Literal["on", "off", "per-task"]] = {
-    "on": "on",
-    "off": "off",
-    "per-task": "per-task",
-}
+_AFFINITY_MODES = "on", "off", "per-task"
 _SLURM_TAGS = {
     "j": "{{id}}", "J": "{{id}}", "A": "{{id}}", "a": "{{id}}, or {cc} with --cc", "x": "{{name}}",
     "N": "{{node.name}}", "n": "{{node.id}}", "t": "{{task.id}}", "u": "the user's name",
@@ -51,6 +47,7 @@ _NOT_A_TAG = re.compile(
     r"|(?<![{$])\{(?:job)?id\}"
 )
 _HEX_MASK = re.compile(r"0x[0-9a-fA-F]+(?:,(?:0x)?[0-9a-fA-F]{0,8})*+")
+_REGISTRY = "docker://"
 
 
 def read_shell_options(options: dict[str, Any]) -> tuple[ShellOptions, Notes]:
@@ -78,7 +75,7 @@ def read_shell_options(options: dict[str, Any]) -> tuple[ShellOptions, Notes]:
         exit_on_error=bool(options.get("exit-on-error")),
         signal=_signal(options["signal"]) if "signal" in options else None,
         taskmap=_taskmap(options["taskmap"], notes) if "taskmap" in options else None,
-        container=container and read_container(container, f"{OPTIONS}/container"),
+        container=container and _container(container),
         pmi=_pmi(options["pmi"], notes) if "pmi" in options else None,
         torch=bool(options.get("torch")),
     )
@@ -170,7 +167,7 @@ def _affinity(options: dict[str, Any], name: str, notes: Notes) -> Affinity:
         notes.warn(pointer, "'verbose' has no effect")
         text = text.removesuffix("verbose").removeprefix("verbose").strip(",") or "on"
     if text in _AFFINITY_MODES:
-        return Affinity(_AFFINITY_MODES[text])
+        return Affinity(text)
     if not text.startswith("map:"):
         hint = suggestion(text, [*_AFFINITY_MODES, "map:LIST"])
         raise JobspecError.at(pointer, f"unknown value {quote(text)}; {hint}")
@@ -274,10 +271,8 @@ def _taskmap(written: dict[str, Any], notes: Notes) -> tuple[str, str]:
     return scheme, value
 
 
-_REGISTRY = "docker://"
-
-
-def read_container(written: dict[str, Any], pointer: str) -> Container:
+def _container(written: dict[str, Any]) -> Container:
+    pointer = f"{OPTIONS}/container"
     image, runtime = written["image"], written.get("runtime")
     name = image.removeprefix(_REGISTRY)
     is_file = image.startswith(("/", "./", "../")) or (image.endswith(".sif") and name == image)

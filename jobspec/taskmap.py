@@ -36,7 +36,7 @@ def to_pmi(task_nodes: Sequence[int]) -> str:
 
 
 def decode(blocks: Any) -> list[int]:
-    """Takes the blocks, bare or wrapped as `{"version": 1, "map": blocks}`."""
+    """Expand the blocks, bare or wrapped as `{"version": 1, "map": blocks}`."""
     if isinstance(blocks, dict) and blocks.get("version") == 1:
         blocks = blocks.get("map")
     if not isinstance(blocks, list) or not all(map(_is_block, blocks)):
@@ -49,7 +49,7 @@ def decode(blocks: Any) -> list[int]:
 
 
 def parse(text: str) -> list[int]:
-    """Takes the blocks as JSON, a PMI mapping, or each node's task ranks as in `0,2;1,3`."""
+    """Read the blocks as JSON, a PMI mapping, or each node's task ranks as in `0,2;1,3`."""
     compact = "".join(text.split())
     if re.fullmatch(rf"\(vector(?:,{_PMI_BLOCK})++\)", compact):
         return decode([[*map(int, block), 1] for block in re.findall(_PMI_BLOCK, compact)])

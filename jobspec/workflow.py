@@ -5,14 +5,12 @@ may hold anything in these keys, and it must still be read.
 """
 
 import math
-from typing import Any, Literal
+from typing import Any
 
 from skerry.jobspec import jobid, limits
 from skerry.jobspec.errors import FormatError, JobspecError, quote, suggestion
-from skerry.jobspec.model import Retry, Task
+from skerry.jobspec.model import Nested, Retry, Task
 from skerry.jobspec.notes import Notes
-
-Nested = Literal["skerry", "flux"]
 
 JOB_SCHEMES = ("afterok", "afternotok", "afterany", "afterstart", "afterexcept")
 SCHEMES = (*JOB_SCHEMES, "singleton", "begin-time")

@@ -1,6 +1,7 @@
 """Every reason for which discovery leaves something out."""
 
-from skerry.scheduler.discovery.hardware import Cause, Vendor
+from skerry.scheduler.discovery.hardware import Cause
+from skerry.scheduler.model.inventory import Vendor
 
 ABSENT = Cause("outside the cpuset, or offline")
 OFFLINE = Cause("offline", "see `lscpu --all --extended`")

@@ -3,13 +3,13 @@
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from skerry.jobspec.errors import SkerryError
-from skerry.scheduler.model.inventory import Gpu
+from skerry.scheduler.model.inventory import Gpu, Vendor
 
-Vendor = Literal["nvidia", "amd"]
 Cpus = frozenset[int]  # OS numbers
+Links = tuple[tuple[int, int], ...]  # (peer, MB/s)
 
 MAX_GPUS = 1024  # on one machine
 VENDORS: dict[int, Vendor] = {0x10DE: "nvidia", 0x1002: "amd"}
@@ -77,7 +77,11 @@ class Hardware:
 
     @property
     def cpus(self) -> Cpus:
-        return frozenset(cpu for core in self.cores for cpu in core.cpus)
+        return cpus_of(self.cores)
+
+
+def cpus_of(cores: Iterable[PhysicalCore]) -> Cpus:
+    return frozenset(cpu for core in cores for cpu in core.cpus)
 
 
 def gpu_vendor(pci_class: int, vendor: int, device: int) -> Vendor | None:
@@ -109,9 +113,6 @@ def in_pci_order(gpus: Iterable[FoundGpu]) -> list[FoundGpu]:
             address = pci_order(found.gpu.pci_bus_id)
         keyed.append((address, found))
     return [found for _, found in sorted(keyed, key=lambda pair: pair[0])]
-
-
-Links = tuple[tuple[int, int], ...]  # (peer, MB/s)
 
 
 def links_between(

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
 
@@ -28,27 +28,67 @@ from skerry.scheduler.discovery.hardware import (
     Links,
     MemoryNode,
     PhysicalCore,
-    Vendor,
     gpu_vendor,
     links_between,
     pci_address,
     pci_order,
 )
 from skerry.scheduler.discovery.host import Host
-from skerry.scheduler.model.inventory import Gpu
+from skerry.scheduler.model.inventory import Gpu, Vendor
 
 _VERSIONS = ("1", "2", "3")
 _MAX_DEPTH = 100  # real machines reach about 20
 _MAX_BITMAP_WORDS = (CPU_NUMBER + 1) // 32
 _MAX_AMOUNT = 1 << 50  # sums of these, in bytes, must fit 64 bits
 _ALL_HIGHER_BITS = "0xf...f"
+_DEVICE_NAME = re.compile(r"(cuda|nvml|rsmi|ze|opencl)(?:\d+d)?(\d{1,4})")
+_PCI_TYPE = re.compile(r"([0-9a-f]{4}) \[([0-9a-f]{4}):([0-9a-f]{4})\]")
+_UUID = re.compile(r"[0-]*[1-9a-f][0-9a-f-]*", re.IGNORECASE)
+_HOST_BRIDGE = re.compile(r"([0-9a-f]+):\[([0-9a-f]+)-")
+_BACKEND_VENDORS: dict[str, Vendor] = {"cuda": "nvidia", "nvml": "nvidia", "rsmi": "amd"}
+_VENDOR_NAMES: dict[str, Vendor] = {"NVIDIA": "nvidia", "AMD": "amd", "Advanced Micro": "amd"}
+_MEMORY_KEYS = ("CUDAGlobalMemorySize", "RSMIVRAMSize", "OpenCLGlobalMemorySize")  # in KiB
+_MATRICES: dict[Vendor, str] = {"nvidia": "NVLinkBandwidth", "amd": "XGMIBandwidth"}
+# NVIDIA's GPUs come from our own probe, and the GL backend would connect to X displays.
+_COMPONENTS = "-cuda,-nvml,-gl"
+
+Placed = tuple[Element, tuple[Element, ...]]  # an object, and its ancestors, nearest first
 
 
-class Placed(NamedTuple):
-    """An object, and where it stands."""
+def read(data: bytes) -> Hardware:
+    """Return the machine in the XML, or raise DiscoveryError."""
+    topology = _parse(data)
+    try:
+        return _hardware(topology)
+    except ValueError as error:
+        raise DiscoveryError(f"the topology is not valid hwloc XML: {error}") from None
 
-    element: Element
-    ancestors: tuple[Element, ...]  # nearest first
+
+def run_lstopo(host: Host) -> Hardware | None:
+    """Return this machine, or None without lstopo. Raises DiscoveryError if that fails."""
+    program = host.which("lstopo-no-graphics") or host.which("lstopo")
+    if program is None:
+        return None
+    # Every release knows --whole-system; its newer name is --disallowed.
+    outcome = host.run([program, "--whole-system", "--of", "xml", "-"], _environment(host))
+    if outcome.failure:
+        raise DiscoveryError(f"it {outcome.failure}")
+    hardware = read(outcome.output)
+    if missed := host.affinity - hardware.cpus:
+        raise DiscoveryError(f"it does not list CPUs {encode(missed)}, on which Skerry may run")
+    return hardware
+
+
+def _environment(host: Host) -> dict[str, str]:
+    # HWLOC_XMLFILE, HWLOC_SYNTHETIC and others make it describe another machine.
+    environ = {
+        name: value
+        for name, value in host.environ.items()
+        if name == "HWLOC_PLUGINS_PATH" or not name.startswith("HWLOC_")
+    }
+    if host.root == Path("/"):
+        return environ | {"HWLOC_COMPONENTS": _COMPONENTS}
+    return environ | {"HWLOC_COMPONENTS": "linux,stop", "HWLOC_FSROOT": str(host.root)}
 
 
 def _parse(data: bytes) -> Element:
@@ -84,18 +124,18 @@ def _objects(parent: Element, ancestors: tuple[Element, ...] = ()) -> Iterator[P
     if len(ancestors) > _MAX_DEPTH:
         raise ValueError(f"objects are nested more than {_MAX_DEPTH} deep")
     for element in parent.findall("object"):
-        yield Placed(element, ancestors)
+        yield element, ancestors
         yield from _objects(element, (element, *ancestors))
 
 
-def required(element: Element, attribute: str) -> str:
+def _required(element: Element, attribute: str) -> str:
     value = element.get(attribute)
     if value is None:
         raise ValueError(f"a {element.get('type', element.tag)!r} object has no {attribute}")
     return value
 
 
-def infos(element: Element) -> dict[str, str]:
+def _infos(element: Element) -> dict[str, str]:
     """Return an object's info values, made safe to print."""
     return {
         info.get("name", ""): "".join(filter(str.isprintable, info.get("value", "")))
@@ -103,14 +143,14 @@ def infos(element: Element) -> dict[str, str]:
     }
 
 
-def amount(text: str, limit: int = _MAX_AMOUNT) -> int:
+def _amount(text: str, limit: int = _MAX_AMOUNT) -> int:
     value = int(text)
     if not 0 <= value <= limit:
         raise ValueError(f"{value} is not between 0 and {limit}")
     return value
 
 
-def bitmap(element: Element, attribute: str, default: int = 0) -> int:
+def _bitmap(element: Element, attribute: str, default: int = 0) -> int:
     """Return a set as a mask, which is negative if the set is infinite."""
     text = element.get(attribute)
     if text is None:
@@ -124,7 +164,7 @@ def bitmap(element: Element, attribute: str, default: int = 0) -> int:
     return mask
 
 
-def distances(topology: Element, name: str) -> Iterator[tuple[str, str, int]]:
+def _distances(topology: Element, name: str) -> Iterator[tuple[str, str, int]]:
     """Yield (from, to, value) for the matrices of that name, with objects by gp_index."""
     for matrix in topology:
         if matrix.tag.startswith("distances2") and matrix.get("name") == name:
@@ -134,33 +174,25 @@ def distances(topology: Element, name: str) -> Iterator[tuple[str, str, int]]:
                 raise ValueError(f"{name} has {len(values)} values for {len(indexes)} objects")
             for position, value in enumerate(values):
                 row, column = divmod(position, len(indexes))
-                yield indexes[row], indexes[column], amount(value)
+                yield indexes[row], indexes[column], _amount(value)
 
 
 def _words(matrix: Element, tag: str) -> list[str]:
     return [word for part in matrix.findall(tag) for word in (part.text or "").split()]
 
 
-def read(data: bytes) -> Hardware:
-    topology = _parse(data)
-    try:
-        return _hardware(topology)
-    except ValueError as error:
-        raise DiscoveryError(f"the topology is not valid hwloc XML: {error}") from None
-
-
 def _hardware(topology: Element) -> Hardware:
     objects = list(_objects(topology))
-    machine = objects[0].element
+    machine, _ = objects[0]
     cores = _cores(objects)
     known = sum(1 << cpu for core in cores for cpu in core.cpus)
-    allowed = bitmap(machine, "cpuset", -1) & bitmap(machine, "allowed_cpuset", -1)
-    allowed &= bitmap(machine, "online_cpuset", -1)
-    complete = max(bitmap(machine, "complete_cpuset"), 0)
+    allowed = _bitmap(machine, "cpuset", -1) & _bitmap(machine, "allowed_cpuset", -1)
+    allowed &= _bitmap(machine, "online_cpuset", -1)
+    complete = max(_bitmap(machine, "complete_cpuset"), 0)
     gpus, foreign_gpus = _gpus(topology, objects, known)
     return Hardware(
         cores=cores,
-        memory=_memory(objects, known),
+        memory=_memory(machine, objects, known),
         disallowed=frozenset(mask_ids(known & ~allowed)),
         absent=frozenset(mask_ids(complete & ~known)),
         cards=_cards(objects, known),
@@ -190,9 +222,8 @@ def _cores(objects: list[Placed]) -> tuple[PhysicalCore, ...]:
     return tuple(PhysicalCore(frozenset(cpus), package_of[core]) for core, cpus in threads.items())
 
 
-def _memory(objects: list[Placed], known: int) -> tuple[MemoryNode, ...]:
-    machine = objects[0].element
-    allowed = bitmap(machine, "allowed_nodeset", -1)
+def _memory(machine: Element, objects: list[Placed], known: int) -> tuple[MemoryNode, ...]:
+    allowed = _bitmap(machine, "allowed_nodeset", -1)
     nodes = [element for element, _ in objects if element.get("type") == "NUMANode"]
     if not nodes:  # version 1 gives a machine without NUMA its memory directly
         return (MemoryNode(frozenset(mask_ids(known)), _size(machine)),)
@@ -200,11 +231,11 @@ def _memory(objects: list[Placed], known: int) -> tuple[MemoryNode, ...]:
     def closeness(node: Element) -> tuple[bool, int, int]:
         # HBM, CXL and persistent memory carry the cpuset of the ordinary node beside them.
         special = _kind(node) not in (None, "DRAM")
-        return special, (bitmap(node, "cpuset") & known).bit_count(), _os_index(node)
+        return special, (_bitmap(node, "cpuset") & known).bit_count(), _os_index(node)
 
     return tuple(
         MemoryNode(
-            frozenset(mask_ids(bitmap(node, "cpuset") & known)),
+            frozenset(mask_ids(_bitmap(node, "cpuset") & known)),
             _size(node) if allowed >> _os_index(node) & 1 else 0,
         )
         for node in sorted(nodes, key=closeness)
@@ -213,25 +244,15 @@ def _memory(objects: list[Placed], known: int) -> tuple[MemoryNode, ...]:
 
 
 def _kind(node: Element) -> str | None:
-    return node.get("subtype") or infos(node).get("Type")
+    return node.get("subtype") or _infos(node).get("Type")
 
 
 def _size(node: Element) -> int:
-    return amount(node.get("local_memory", "0"))
+    return _amount(node.get("local_memory", "0"))
 
 
 def _os_index(element: Element) -> int:
-    return amount(required(element, "os_index"), CPU_NUMBER)
-
-
-_DEVICE_NAME = re.compile(r"(cuda|nvml|rsmi|ze|opencl)(?:\d+d)?(\d{1,4})")
-_PCI_TYPE = re.compile(r"([0-9a-f]{4}) \[([0-9a-f]{4}):([0-9a-f]{4})\]")
-_UUID = re.compile(r"[0-]*[1-9a-f][0-9a-f-]*", re.IGNORECASE)
-_HOST_BRIDGE = re.compile(r"([0-9a-f]+):\[([0-9a-f]+)-")
-_BACKEND_VENDORS: dict[str, Vendor] = {"cuda": "nvidia", "nvml": "nvidia", "rsmi": "amd"}
-_VENDOR_NAMES: dict[str, Vendor] = {"NVIDIA": "nvidia", "AMD": "amd", "Advanced Micro": "amd"}
-_MEMORY_KEYS = ("CUDAGlobalMemorySize", "RSMIVRAMSize", "OpenCLGlobalMemorySize")  # in KiB
-_MATRICES: dict[Vendor, str] = {"nvidia": "NVLinkBandwidth", "amd": "XGMIBandwidth"}
+    return _amount(_required(element, "os_index"), CPU_NUMBER)
 
 
 @dataclass(frozen=True, slots=True)
@@ -244,7 +265,7 @@ class _Device:
     bus_id: str | None
 
     def info(self, *keys: str) -> str | None:
-        values = (infos(entry).get(key) for key in keys for entry in self.entries)
+        values = (_infos(entry).get(key) for key in keys for entry in self.entries)
         return next(filter(None, values), None)
 
     def number(self, backend: str) -> int | None:
@@ -256,7 +277,7 @@ def _cards(objects: list[Placed], known: int) -> tuple[Card, ...]:
     for element, ancestors in objects:
         ids = _pci_ids(element)
         if ids and (vendor := gpu_vendor(*ids)):
-            bus_id = pci_address(required(element, "pci_busid"))
+            bus_id = pci_address(_required(element, "pci_busid"))
             found.append(Card(bus_id, vendor, _near_cpus(ancestors, known), _bridges(ancestors)))
     return tuple(sorted(found, key=lambda card: pci_order(card.bus_id)))
 
@@ -268,16 +289,14 @@ def _gpus(
     devices = _devices(objects)
     if len(devices) > MAX_GPUS:
         raise ValueError(f"it has more than {MAX_GPUS} GPUs")
-    switches = {
-        element.get("gp_index") for element, _ in objects if element.get("type") == "PCIDev"
-    }
+    switches = {each.get("gp_index") for each, _ in objects if each.get("type") == "PCIDev"}
     found: list[FoundGpu] = []
     for vendor, matrix in _MATRICES.items():
         own = [device for device in devices if device.vendor == vendor]
         peers = _links(topology, matrix, own, switches)
         indexes = _amd_indexes(own) if vendor == "amd" else list(range(len(own)))
         for position, (device, uuid) in enumerate(zip(own, _uuids(own), strict=True)):
-            kibibytes = amount((device.info(*_MEMORY_KEYS) or "0").removesuffix("KiB"))
+            kibibytes = _amount((device.info(*_MEMORY_KEYS) or "0").removesuffix("KiB"))
             gpu = Gpu(
                 id=position,
                 vendor=vendor,
@@ -299,7 +318,7 @@ def _devices(objects: list[Placed]) -> list[_Device]:
     places: dict[tuple[tuple[Element, ...], Vendor | None], dict[str, list[Element]]] = {}
     for element, ancestors in objects:
         name = _backend_and_number(element)
-        if name and ancestors and infos(element).get("OpenCLDeviceType") != "CPU":
+        if name and ancestors and _infos(element).get("OpenCLDeviceType") != "CPU":
             place = ancestors, _vendor(element, name[0], ancestors[0])
             # Two OpenCL platforms may each list the same GPU.
             lister = element.get("name", "").rstrip("0123456789")
@@ -323,7 +342,7 @@ def _vendor(entry: Element, backend: str, parent: Element) -> Vendor | None:
         return _BACKEND_VENDORS[backend]
     if ids := _pci_ids(parent):
         return VENDORS.get(ids[1])
-    name = infos(entry).get("GPUVendor", "")
+    name = _infos(entry).get("GPUVendor", "")
     return next((v for prefix, v in _VENDOR_NAMES.items() if name.startswith(prefix)), None)
 
 
@@ -335,7 +354,7 @@ def _pci_ids(element: Element) -> tuple[int, int, int] | None:
 
 def _near_cpus(ancestors: tuple[Element, ...], known: int) -> Cpus:
     holder = next((each for each in ancestors if "cpuset" in each.attrib), None)
-    return frozenset(() if holder is None else mask_ids(bitmap(holder, "cpuset") & known))
+    return frozenset(() if holder is None else mask_ids(_bitmap(holder, "cpuset") & known))
 
 
 def _bridges(ancestors: tuple[Element, ...]) -> tuple[str, ...]:
@@ -382,40 +401,9 @@ def _links(
     }
     direct: dict[tuple[int, int], int] = {}
     to_switches: dict[int, int] = defaultdict(int)
-    for source, target, bandwidth in distances(topology, matrix):
+    for source, target, bandwidth in _distances(topology, matrix):
         if source in positions and target in positions:
             direct[positions[source], positions[target]] = bandwidth
         elif source in positions and target in switches:
             to_switches[positions[source]] += bandwidth
     return links_between(len(devices), direct, to_switches)
-
-
-# NVIDIA's GPUs come from our own probe, and the GL backend would connect to X displays.
-_COMPONENTS = "-cuda,-nvml,-gl"
-
-
-def run_lstopo(host: Host) -> Hardware | None:
-    """Return this machine, or None without lstopo. Raises DiscoveryError if that fails."""
-    program = host.which("lstopo-no-graphics") or host.which("lstopo")
-    if program is None:
-        return None
-    # Every release knows --whole-system; its newer name is --disallowed.
-    outcome = host.run([program, "--whole-system", "--of", "xml", "-"], _environment(host))
-    if outcome.failure:
-        raise DiscoveryError(f"it {outcome.failure}")
-    hardware = read(outcome.output)
-    if missed := host.affinity - hardware.cpus:
-        raise DiscoveryError(f"it does not list CPUs {encode(missed)}, on which Skerry may run")
-    return hardware
-
-
-def _environment(host: Host) -> dict[str, str]:
-    # HWLOC_XMLFILE, HWLOC_SYNTHETIC and others make it describe another machine.
-    environ = {
-        name: value
-        for name, value in host.environ.items()
-        if name == "HWLOC_PLUGINS_PATH" or not name.startswith("HWLOC_")
-    }
-    if host.root == Path("/"):
-        return environ | {"HWLOC_COMPONENTS": _COMPONENTS}
-    return environ | {"HWLOC_COMPONENTS": "linux,stop", "HWLOC_FSROOT": str(host.root)}

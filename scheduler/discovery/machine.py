@@ -24,12 +24,12 @@ from skerry.scheduler.discovery.hardware import (
     Hardware,
     MemoryNode,
     PhysicalCore,
-    Vendor,
+    cpus_of,
 )
 from skerry.scheduler.discovery.host import Host
 from skerry.scheduler.discovery.recording import explain, inventory_from
 from skerry.scheduler.discovery.usable import CoreLimits, excluded_gpus, usable_cores, usable_gpus
-from skerry.scheduler.model.inventory import Inventory
+from skerry.scheduler.model.inventory import Inventory, Vendor
 
 _MAX_BYTES = 16 << 20  # the largest machines' XML is about 2 MB
 _BEFORE_XML = codecs.BOM_UTF8 + codecs.BOM_UTF16_LE + b"\0 \t\r\n"  # UTF-16 has the zeros
@@ -173,14 +173,10 @@ def _restricted(recorded: Inventory, limits: CoreLimits) -> Inventory:
 
 
 def _as_hardware(recorded: Inventory) -> Hardware:
-    def cpus(ids: Collection[int]) -> frozenset[int]:
-        return frozenset(cpu for core in ids for cpu in recorded.cores[core].cpus)
-
     sizes = recorded.numa_memory or [0] * (1 + max(core.numa for core in recorded.cores))
-    return Hardware(
-        cores=tuple(PhysicalCore(frozenset(core.cpus), core.socket) for core in recorded.cores),
-        memory=tuple(
-            MemoryNode(cpus([core.id for core in recorded.cores if core.numa == numa]), size)
-            for numa, size in enumerate(sizes)
-        ),
+    cores = [PhysicalCore(frozenset(core.cpus), core.socket) for core in recorded.cores]
+    memory = (
+        MemoryNode(cpus_of(cores[core.id] for core in recorded.cores if core.numa == numa), size)
+        for numa, size in enumerate(sizes)
     )
+    return Hardware(tuple(cores), tuple(memory))

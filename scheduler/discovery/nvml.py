@@ -30,6 +30,8 @@ _PROHIBITED, EXCLUSIVE_PROCESS = 2, 3
 _DISPLAY_ADAPTERS = ("DGX Display", "NVIDIA DGX Display")
 _LINK_SPEEDS = {1: 20_000, 7: 50_000}  # MB/s each way, by NVML's code for the version
 _USUAL_LINK_SPEED = 25_000  # NVLink 2 to 4, and a floor for versions that we do not know
+_PROFILE = re.compile(r"(?:\d+c\.)?\d+g\.\d+gb\S*")
+_MEMORY_SLICES = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,9 +63,15 @@ def find_gpus(host: Host, cards: tuple[Card, ...]) -> NvmlFindings:
         gpus.append(replace(each, gpu=replace(each.gpu, index=ordinal, links=peers[each.gpu.id])))
         ordinal += each.opens
     version = re.match(r"\d+(\.\d+)*", header["driver"])
-    sick = [report for report in reports if report.get("error", _NO_PERMISSION) != _NO_PERMISSION]
     driver = version[0] if version else None
-    return NvmlFindings(tuple(gpus), driver, None, _warnings(sick, len(reports)), bool(sick))
+    sick = [report for report in reports if report.get("error", _NO_PERMISSION) != _NO_PERMISSION]
+    if not sick:
+        return NvmlFindings(tuple(gpus), driver)
+    warning = (
+        f"{len(sick)} of {len(reports)} NVIDIA GPUs failed ({sick[0]['message']}), so CUDA may "
+        "number the others differently; jobs get them by UUID, as with `-o gpu-ids=uuid`"
+    )
+    return NvmlFindings(tuple(gpus), driver, warnings=(warning,), has_failed_gpus=True)
 
 
 def _probe(host: Host) -> tuple[Report, list[Report]]:
@@ -163,20 +171,7 @@ def _links(reports: list[Report]) -> list[Links]:
     return links_between(len(reports), direct, to_switches)
 
 
-def _warnings(sick: list[Report], total: int) -> tuple[str, ...]:
-    if not sick:
-        return ()
-    return (
-        f"{len(sick)} of {total} NVIDIA GPUs failed ({sick[0]['message']}), so CUDA may "
-        "number the others differently; jobs get them by UUID, as with `-o gpu-ids=uuid`",
-    )
-
-
-_PROFILE = re.compile(r"(?:\d+c\.)?\d+g\.\d+gb\S*")
-_MEMORY_SLICES = 8
-
-
-def _slices(parent: dict[str, Any]) -> tuple[tuple[MigSlice, ...], int]:
+def _slices(parent: Report) -> tuple[tuple[MigSlice, ...], int]:
     """Return the slices that can be named to CUDA, and the number that cannot."""
     reports = parent.get("slices", ())
     found = tuple(
@@ -200,7 +195,7 @@ def old_slice_name(
     return f"MIG-{parent_uuid}/{gpu_instance}/{compute_instance}"
 
 
-def slice_uuid(report: dict[str, Any], parent: dict[str, Any]) -> str | None:
+def slice_uuid(report: Report, parent: Report) -> str | None:
     uuid: str = report["uuid"] or ""
     if uuid.startswith("MIG-"):
         return uuid
@@ -208,7 +203,7 @@ def slice_uuid(report: dict[str, Any], parent: dict[str, Any]) -> str | None:
     return None if None in instances else old_slice_name(parent["uuid"], *instances)
 
 
-def _profile(report: dict[str, Any], parent: dict[str, Any]) -> str:
+def _profile(report: Report, parent: Report) -> str:
     if named := _PROFILE.search(report["name"] or ""):
         return named[0]
     gpu_slices, compute_slices = report["gpu_slices"], report["compute_slices"]
@@ -218,7 +213,7 @@ def _profile(report: dict[str, Any], parent: dict[str, Any]) -> str:
     return f"{shared}{gpu_slices}g.{_nominal_gigabytes(report['memory'], parent)}gb"
 
 
-def _nominal_gigabytes(memory: int, parent: dict[str, Any]) -> int:
+def _nominal_gigabytes(memory: int, parent: Report) -> int:
     """Return a slice's fraction of the advertised size: 78.5 GiB of 80 is 7g.80gb."""
     advertised = re.search(r"(\d+)GB", parent["name"] or "")
     whole = int(advertised[1]) if advertised else math.ceil((parent["memory"] or 0) / 2**30)

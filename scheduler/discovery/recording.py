@@ -14,15 +14,9 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, Validati
 from skerry.jobspec.idset import decode, decode_runs, encode
 from skerry.jobspec.limits import CPU_NUMBER
 from skerry.scheduler.discovery import causes
-from skerry.scheduler.discovery.hardware import (
-    MAX_GPUS,
-    DiscoveryError,
-    Vendor,
-    links_between,
-    pci_address,
-)
+from skerry.scheduler.discovery.hardware import MAX_GPUS, DiscoveryError, links_between, pci_address
 from skerry.scheduler.discovery.usable import scaled
-from skerry.scheduler.model.inventory import Core, Exclusion, Gpu, Inventory, MigSlice
+from skerry.scheduler.model.inventory import Core, Exclusion, Gpu, Inventory, MigSlice, Vendor
 from skerry.scheduler.model.views.nodes import (
     ExclusionView,
     GpuHardware,
@@ -33,6 +27,15 @@ from skerry.scheduler.model.views.nodes import (
 
 VERSION = 1
 _MAX_THREADS = 256  # in a core
+_NOUNS = {"core": "core", "cpu": "CPU", "gpu": "GPU", "mig": "MIG slice"}
+_EXCLUDED_BY = {
+    causes.CPUSET.why: "the cpuset",
+    causes.AFFINITY.why: "the affinity mask",
+    causes.ISOLATED.why: "core isolation with isolcpus",
+    causes.RESERVED.why: "--reserve-cpus",
+    causes.QUOTA.why: "the CPU quota",
+}
+_MAX_DEVICES_NAMED = 8
 
 
 def _ids(text: object) -> tuple[int, ...]:
@@ -147,8 +150,8 @@ def _fault(pointer: str, message: str) -> DiscoveryError:
     return DiscoveryError(f"the recorded node is not valid at {pointer or '/'}: {message}")
 
 
-def _parse(node: object) -> _Node:
-    topology = node.get("topology") if isinstance(node, Mapping) else None
+def _parse(node: Mapping[str, Any]) -> _Node:
+    topology = node.get("topology")
     if isinstance(topology, Mapping) and topology.get("version", VERSION) != VERSION:
         raise _fault(
             "/topology/version", f"this Skerry reads {VERSION}, not {topology['version']!r}"
@@ -259,19 +262,6 @@ def _exclusion(entry: _Exclusion, node: _Node) -> Exclusion:
         stated = node.cores.excluded if only_cores else None
         count = stated or len(entry.cpus or entry.devices) or 1
     return Exclusion(entry.resource, count, entry.why, entry.cpus, entry.devices, entry.advice)
-
-
-__all__ = ["describe", "explain", "inventory_from"]
-
-_NOUNS = {"core": "core", "cpu": "CPU", "gpu": "GPU", "mig": "MIG slice"}
-_EXCLUDED_BY = {
-    causes.CPUSET.why: "the cpuset",
-    causes.AFFINITY.why: "the affinity mask",
-    causes.ISOLATED.why: "core isolation with isolcpus",
-    causes.RESERVED.why: "--reserve-cpus",
-    causes.QUOTA.why: "the CPU quota",
-}
-_MAX_DEVICES_NAMED = 8
 
 
 def describe(inventory: Inventory) -> NodeHardware:

@@ -24,6 +24,8 @@ from skerry.scheduler.discovery.host import Host, children, id_list, id_mask, nu
 _CPUS = "/sys/devices/system/cpu"
 _GROUPINGS = ("core_siblings", "die_cpus", "cluster_cpus", "book_siblings", "drawer_siblings")
 _BRIDGE = re.compile(r"(?:pci)?([0-9a-f]{4,}:[0-9a-f]{2}(?::[0-9a-f]{2}\.[0-7])?)")
+_KFD_NODES = "/sys/class/kfd/kfd/topology/nodes"
+_PROPERTY = re.compile(r"^(\w+) ([0-9]+)$", re.MULTILINE)
 
 
 def read(host: Host) -> Hardware:
@@ -130,10 +132,6 @@ def _cards(host: Host) -> tuple[Card, ...]:
     return tuple(cards)
 
 
-_NODES = "/sys/class/kfd/kfd/topology/nodes"
-_PROPERTY = re.compile(r"^(\w+) ([0-9]+)$", re.MULTILINE)
-
-
 def with_rocm_indices(gpus: Sequence[FoundGpu], host: Host) -> list[FoundGpu]:
     """Return the GPUs with ROCm's indices, or as they are if the driver (KFD) does not tell.
 
@@ -141,7 +139,7 @@ def with_rocm_indices(gpus: Sequence[FoundGpu], host: Host) -> list[FoundGpu]:
     numbers, has sorted by PCI address since ROCm 6.1.
     """
     cards = {found.gpu.pci_bus_id for found in gpus}
-    nodes = children(host.path(_NODES), "[0-9]*")
+    nodes = children(host.path(_KFD_NODES), "[0-9]*")
     if not gpus or not nodes or None in cards:
         return list(gpus)
     indices: defaultdict[str | None, list[int]] = defaultdict(list)

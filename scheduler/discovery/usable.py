@@ -12,10 +12,10 @@ from skerry.scheduler.discovery.hardware import (
     Hardware,
     MemoryNode,
     PhysicalCore,
-    Vendor,
+    cpus_of,
     in_pci_order,
 )
-from skerry.scheduler.model.inventory import Core, Exclusion, Gpu, Inventory
+from skerry.scheduler.model.inventory import Core, Exclusion, Gpu, Inventory, Vendor
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -45,9 +45,9 @@ class _Selection:
         kept = [core for core in self.cores if not core.cpus <= cpus]
         self.cores = [core._replace(cpus=core.cpus - cpus) for core in kept]
         if whole:
-            lost = tuple(sorted(_cpus_of(whole)))
+            lost = tuple(sorted(cpus_of(whole)))
             self.excluded.append(Exclusion("core", len(whole), cause.why, lost, (), cause.advice))
-        self.note_threads(_cpus_of(kept) & cpus, cause)
+        self.note_threads(cpus_of(kept) & cpus, cause)
 
     def note_threads(self, cpus: Cpus, cause: Cause) -> None:
         if cpus:
@@ -65,7 +65,7 @@ def usable_cores(hardware: Hardware, limits: CoreLimits) -> Inventory:
         selection.remove(limits.isolated, causes.ISOLATED)
     selection.remove(_outside_affinity(hardware.cpus, limits), causes.AFFINITY)
     reserved = (core for core in hardware.cores if core.cpus & limits.reserved)
-    selection.remove(_cpus_of(reserved), causes.RESERVED)
+    selection.remove(cpus_of(reserved), causes.RESERVED)
     if unknown := limits.reserved - hardware.cpus - hardware.absent:
         warnings.append(f"--reserve-cpus names CPUs that this machine lacks: {encode(unknown)}")
     if limits.quota is not None and (cap := max(int(limits.quota), 1)) < len(selection.cores):
@@ -73,7 +73,7 @@ def usable_cores(hardware: Hardware, limits: CoreLimits) -> Inventory:
             f"a cgroup CPU quota of {limits.quota:g} limits Skerry to {cap} of "
             f"{len(selection.cores)} cores"
         )
-        selection.remove(_cpus_of(selection.cores[cap:]), causes.QUOTA)
+        selection.remove(cpus_of(selection.cores[cap:]), causes.QUOTA)
 
     homes = [_home(core, hardware.memory) for core in selection.cores]
     sockets = _number(core.package for core in selection.cores)
@@ -110,10 +110,6 @@ def _outside_affinity(cpus: Cpus, limits: CoreLimits) -> Cpus:
     return cpus - limits.affinity
 
 
-def _cpus_of(cores: Iterable[PhysicalCore]) -> Cpus:
-    return frozenset(cpu for core in cores for cpu in core.cpus)
-
-
 def _number(keys: Iterable[Key]) -> dict[Key, int]:
     return {key: number for number, key in enumerate(dict.fromkeys(keys))}
 
@@ -140,9 +136,9 @@ def scaled(sizes: Iterable[int], total: int) -> tuple[int, ...]:
     """Return the sizes in the same proportions, adding up to exactly `total`."""
     weights = list(sizes)
     whole = sum(weights)
-    shares = [weight * total // whole for weight in weights]
-    shares[weights.index(max(weights))] += total - sum(shares)
-    return tuple(shares)
+    amounts = [weight * total // whole for weight in weights]
+    amounts[weights.index(max(weights))] += total - sum(amounts)
+    return tuple(amounts)
 
 
 def usable_gpus(hardware: Hardware, node: Inventory) -> tuple[Gpu, ...]:

@@ -216,25 +216,25 @@ def _overlaid(pools: Iterable[Pool], given: Iterable[Pool]) -> tuple[Pool, ...]:
     return assembly.summed({pool.type: pool for pool in (*pools, *given)}.values())
 
 
-def _spelt_out(table: dict[str, Any]) -> Inventory:
+def _spelt_out(table: _Table) -> Inventory:
     """Return the machine that a table gives in numbers, spread evenly over its domains."""
     count = field(table, "cores", _count)
     sockets = optional(table, "sockets", _count, 1)
     numas = optional(table, "numa-nodes", _count, sockets)
-    for key, parts in (("sockets", sockets), ("numa-nodes", numas)):
-        if count % parts:
-            raise ClusterError(f"{key}: {count} cores do not divide evenly among {parts}")
+    for key, domains in (("sockets", sockets), ("numa-nodes", numas)):
+        if count % domains:
+            raise ClusterError(f"{key}: {count} cores do not divide evenly among {domains}")
     if max(sockets, numas) % min(sockets, numas):
         raise ClusterError(f"numa-nodes: {numas} do not line up with {sockets} sockets")
     cores = tuple(
         Core(core, (core,), core * sockets // count, core * numas // count) for core in range(count)
     )
     memory = optional(table, "memory", assembly.amount_of_bytes, 0)
-    shares = tuple((memory + numa) // numas for numa in range(numas)) if memory else ()
-    return Inventory(cores, _gpus(table, count, max(sockets, numas)), shares)
+    sizes = tuple((memory + numa) // numas for numa in range(numas)) if memory else ()
+    return Inventory(cores, _gpus(table, count, max(sockets, numas)), sizes)
 
 
-def _gpus(table: dict[str, Any], cores: int, parts: int) -> tuple[Gpu, ...]:
+def _gpus(table: _Table, cores: int, domains: int) -> tuple[Gpu, ...]:
     count = optional(table, "gpus", fields.whole(0, assembly.MAX_PER_NODE), None)
     if count is None:
         for key in filter(table.__contains__, _GPU_KEYS):
@@ -243,9 +243,9 @@ def _gpus(table: dict[str, Any], cores: int, parts: int) -> tuple[Gpu, ...]:
     vendor = optional(table, "gpu-vendor", devices.vendor, None) or "nvidia"
     model = optional(table, "gpu-model", fields.text, None)
     memory = optional(table, "gpu-memory", assembly.amount_of_bytes, None)
-    width = cores // parts
+    width = cores // domains
     near = [tuple(range(first, first + width)) for first in range(0, cores, width)]
     return tuple(
-        Gpu(gpu, vendor, gpu, model=model, memory=memory, near_cores=near[gpu * parts // count])
+        Gpu(gpu, vendor, gpu, model=model, memory=memory, near_cores=near[gpu * domains // count])
         for gpu in range(count)
     )

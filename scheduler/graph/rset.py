@@ -17,13 +17,12 @@ _SHORTHAND = "fluxion:jgf_shorthand"  # a graph that leaves out what is inside w
 def encode(cluster: Cluster) -> rset.ResourceSet:
     """Return the cluster as R. R has no word for a slice, so GPUs in MIG mode are left out."""
     masks = {shape: _masks(shape.inventory) for shape in set(cluster.shapes)}
-    return rset.encode(
-        [
-            rset.RNode(node.rank, node.name, *masks[shape], node.properties)
-            for node, shape in zip(cluster.nodes, cluster.shapes, strict=True)
-            if node.inventory.cores
-        ]
-    )
+    nodes = [
+        rset.RNode(node.rank, node.name, *masks[shape], node.properties)
+        for node, shape in zip(cluster.nodes, cluster.shapes, strict=True)
+        if node.inventory.cores
+    ]
+    return rset.encode(nodes)
 
 
 def _masks(inventory: Inventory) -> tuple[int, int]:

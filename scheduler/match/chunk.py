@@ -23,6 +23,10 @@ from skerry.scheduler.model.allocation import Allocation, Grant
 _PLACEMENTS = 16_384  # of about 600 bytes each, and more for a node full of slots
 _NODE_REQUESTS = 4_096
 _MISSES = 6  # about as dear as reading a gauge
+_UNBOUNDED = 1 << 62
+_TRIES_ON_ONE_NODE = 4  # keeping slots together is only a preference, so do not look far
+_TRIES_FOR_LOCALITY = 4  # and so is this: the nodes passed over, before one of them is taken
+_new = tuple.__new__
 
 
 class MatchContext:
@@ -149,12 +153,6 @@ class Chunk:
     def _counts_suffice(self, avail: FreeResources) -> bool:
         supply = Supply(avail, self.unit.options)
         return supply.shortfall(self.unit.vertex, avail.topo.node) is None
-
-
-_UNBOUNDED = 1 << 62
-_TRIES_ON_ONE_NODE = 4  # keeping slots together is only a preference, so do not look far
-_TRIES_FOR_LOCALITY = 4  # and so is this: the nodes passed over, before one of them is taken
-_new = tuple.__new__
 
 
 class Single:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache, partial, reduce
 from operator import and_, or_
-from typing import Protocol
 
 from skerry.jobspec.count import Count
 from skerry.scheduler.match.bits import ascending
@@ -25,10 +24,7 @@ from skerry.scheduler.match.search import GaveUp
 from skerry.scheduler.model.allocation import Allocation, Grant, added
 
 _ORDERS = 4  # tried before the group is taken not to fit
-
-
-class _Solver(Protocol):
-    def match(self, index: Index, among: int | None) -> Allocation | None: ...
+_VARIANTS = 32  # of one request with ranges: about what resolving two of them tries
 
 
 class Joined(Allocation):
@@ -44,7 +40,7 @@ class Joint:
     """
 
     def __init__(
-        self, solvers: Sequence[_Solver], cluster_index: ClusterIndex, hosts: int | None
+        self, solvers: Sequence["Solver"], cluster_index: ClusterIndex, hosts: int | None
     ) -> None:
         self._solvers, self._cluster_index, self._hosts = solvers, cluster_index, hosts
 
@@ -91,6 +87,9 @@ class Joint:
         return None
 
 
+Solver = Single | Composite | Joint
+
+
 def _join(members: Sequence[Allocation]) -> Joined:
     grants: dict[int, Grant] = {}
     for grant in (grant for member in members for grant in member.grants):
@@ -114,9 +113,6 @@ def _both(one: Grant, other: Grant) -> Grant:
     )
 
 
-_VARIANTS = 32  # of one request with ranges: about what resolving two of them tries
-
-
 class CompiledRequest:
     """A request with its solver. Ranges across nodes grow first, and then those inside them."""
 
@@ -133,9 +129,7 @@ class CompiledRequest:
         if paths:
             self._compile = lru_cache(_VARIANTS)(self._compile)
         self.solver = self._compile(needs)
-        self.least: Single | Composite | Joint = (
-            self._compile(at_least(needs)) if paths else self.solver
-        )
+        self.least: Solver = self._compile(at_least(needs)) if paths else self.solver
         self._outer = [path for path in paths if len(path) == 1 or _is_outer(at(needs, path[:-1]))]
         # Fluxion takes what the next node has; `pack` looks for the nodes that have most.
         self._inner = [path for path in paths if path not in self._outer and context.policy.packs]
@@ -195,16 +189,14 @@ class CompiledGroup(CompiledRequest):
     ) -> None:
         self._members = members
         self._grid = cluster_index.grid
-        self.allowed = reduce(
-            and_ if same_node else or_, (compiled.allowed for compiled in members)
-        )
-        solvers = [compiled.least for compiled in members]
+        self.allowed = reduce(and_ if same_node else or_, (member.allowed for member in members))
+        solvers = [member.least for member in members]
         self.least = Joint(solvers, cluster_index, self.allowed if same_node else None)
         self.match = self.least.match
 
     @property
     def demands(self) -> list[tuple[Chunk, int]]:
-        return [demand for compiled in self._members for demand in compiled.demands]
+        return [demand for member in self._members for demand in member.demands]
 
 
 def _is_outer(parent: Need) -> bool:

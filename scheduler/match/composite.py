@@ -25,6 +25,8 @@ _ALLOWANCE, _ALLOWANCE_WHEN_BUSY = 30_000, 3_000
 
 
 class Scope(NamedTuple):
+    """The region in which a need is being placed."""
+
     region: Region
     claimed: int = 0  # the nodes of the exclusive regions that it is in
 
@@ -117,9 +119,8 @@ class Composite:
                 hosts |= chunk.hosts
             else:
                 wanted[need.type] += count
-        free = Counter(
-            {k: self.pool_total(k, self.top.region, index) for k in self.cluster_index.pool_homes}
-        )
+        pools = self.cluster_index.pool_homes
+        free = Counter({kind: self.pool_total(kind, self.top.region, index) for kind in pools})
         for bucket in ascending(buckets & index.filled):
             counts = index.grid.counts[bucket]
             size = (index.nodes[bucket] & among & hosts).bit_count()
@@ -146,7 +147,7 @@ class Composite:
         has_region = any(each.type in self.cluster_index.region_types for each in need.walk())
         chunks = [self.chunks[each] for each in need.walk() if each in self.chunks]
         keys = [
-            (p.hosts.bit_count(), not p.need.exclusive, -p.unit.gpus, -p.unit.cores) for p in chunks
+            (c.hosts.bit_count(), not c.need.exclusive, -c.unit.gpus, -c.unit.cores) for c in chunks
         ]
         return not has_region, *min(keys, default=(0, False, 0, 0))
 
@@ -269,7 +270,7 @@ class _Attempt:
             for label in labels:
                 contents = (Need("slot", children=contents, label=label),)
             needs.append(Need("slot", children=contents).times(count))
-        exclusive = bool(self.claimed >> rank & 1) or any(p.need.exclusive for p, _ in units)
+        exclusive = bool(self.claimed >> rank & 1) or any(c.need.exclusive for c, _ in units)
         context = self.composite.context
         request = context.request(tuple(needs), exclusive, self.composite.options)
         placement = context.place(request, self.index.free[rank])
@@ -278,8 +279,7 @@ class _Attempt:
         return placement if isinstance(placement, Placement) else None
 
     def _grant(self, rank: int, units: Mapping[tuple[Chunk, tuple[str, ...]], int]) -> Grant:
-        placement = self._try(rank, units)
-        if placement is None:
+        if (placement := self._try(rank, units)) is None:
             raise DeadEnd
         return Grant(rank, *placement)
 

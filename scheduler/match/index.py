@@ -23,6 +23,8 @@ Measure = tuple[Callable[[FreeResources, str], int], str]
 
 
 class Counts(NamedTuple):
+    """What the nodes of one bucket have free."""
+
     has_gpus: bool
     idle: bool
     gpus: int

@@ -1,6 +1,5 @@
 """The matcher: where a request fits now, whether it ever could, and why not."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache
 from typing import Literal
@@ -13,7 +12,7 @@ from skerry.scheduler.match.compiled import CompiledGroup, CompiledRequest
 from skerry.scheduler.match.index import ClusterIndex, Index
 from skerry.scheduler.match.policy import BY_NAME
 from skerry.scheduler.match.refusal import Refusal, explain
-from skerry.scheduler.match.request import MatchOptions, Normalizer, UnknownType
+from skerry.scheduler.match.request import MatchOptions, UnknownType, normalize
 from skerry.scheduler.match.search import GaveUp
 from skerry.scheduler.match.state import Outages, ReadOnlyState
 from skerry.scheduler.model.allocation import Allocation
@@ -25,7 +24,7 @@ _CONSTRAINTS = 256
 
 
 class PolicyError(SkerryError, ValueError):
-    pass
+    """No match policy has that name."""
 
 
 class Matcher:
@@ -42,9 +41,7 @@ class Matcher:
         self.mps = mps
         self._cluster_index = ClusterIndex.of(cluster)
         self._context = MatchContext(self._cluster_index, BY_NAME[policy])
-        self.compile: Callable[[Request], CompiledRequest | Refusal] = lru_cache(
-            _COMPILED_REQUESTS
-        )(self._compile)
+        self.compile = lru_cache(_COMPILED_REQUESTS)(self._compile)
         self._allowed = lru_cache(_CONSTRAINTS)(self._nodes_matching)
         self._ever = lru_cache(_COMPILED_REQUESTS)(lambda request: self.least(request) is not None)
 
@@ -98,26 +95,20 @@ class Matcher:
     def _least(self, request: Request, index: Index) -> Allocation | None:
         compiled = self.compile(request)
         try:
-            return (
-                compiled.least.match(index, None) if isinstance(compiled, CompiledRequest) else None
-            )
+            return None if isinstance(compiled, Refusal) else compiled.least.match(index, None)
         except GaveUp:
             return None
 
     def _compile(self, request: Request) -> CompiledRequest | Refusal:
         if request.members:
-            members = [self.compile(member) for member in request.members]
-            fitting = [compiled for compiled in members if isinstance(compiled, CompiledRequest)]
-            refusal = next(
-                (compiled for compiled in members if isinstance(compiled, Refusal)), None
-            )
-            return refusal or CompiledGroup(
-                fitting, self._cluster_index, same_node=request.same_node
-            )
+            members = []
+            for member in request.members:
+                if isinstance(compiled := self.compile(member), Refusal):
+                    return compiled
+                members.append(compiled)
+            return CompiledGroup(members, self._cluster_index, same_node=request.same_node)
         try:
-            needs = Normalizer(self._cluster_index, request.locality_required).read(
-                request.resources
-            )
+            needs = normalize(request, self._cluster_index)
         except UnknownType as unknown:
             return Refusal(True, "unknown_type", unknown.kind, 1, 0, unknown.parent)
         policy = self._context.policy

@@ -12,10 +12,11 @@ from itertools import chain, islice
 from skerry.jobspec.model import Request
 from skerry.scheduler.match.bits import ascending
 from skerry.scheduler.match.compiled import CompiledRequest
+from skerry.scheduler.match.free import BookingError
 from skerry.scheduler.match.matcher import Matcher
 from skerry.scheduler.match.policy import freest_buckets
 from skerry.scheduler.match.repack import first_of, repack_reservation, swapped
-from skerry.scheduler.match.state import BookingError, State
+from skerry.scheduler.match.state import State
 from skerry.scheduler.model.allocation import Allocation, Grant
 
 

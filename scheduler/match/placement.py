@@ -45,6 +45,12 @@ class Placement(NamedTuple):
     pools: tuple[tuple[str, int], ...]
 
 
+class Fragmented(Placement):
+    """A placement that is more scattered, or on slower links, than on the empty node."""
+
+    __slots__ = ()
+
+
 def place(request: NodeRequest, avail: FreeResources) -> Placement | Shortfall:
     """Return where the request goes among the free resources, or what they lack."""
     if request.plain and (quick := _place_plain(request, request.plain, avail)):
@@ -313,12 +319,6 @@ class _Attempt:
         return Placement(cores, gpus, slices, shares, self.memory, False, slots, pools)
 
 
-class Fragmented(Placement):
-    """A placement that is more scattered, or on slower links, than on the empty node."""
-
-    __slots__ = ()
-
-
 def place_and_rate(request: NodeRequest, avail: FreeResources) -> Placement | Shortfall:
     """Do as `place`, and mark a placement as `Fragmented` so that `pack` can look further."""
     placement = place(request, avail)
@@ -326,9 +326,8 @@ def place_and_rate(request: NodeRequest, avail: FreeResources) -> Placement | Sh
         return placement
     scatter, speed = _quality(avail.topo, placement)
     least_scatter, best_speed = _at_best(request, avail.topo)
-    return (
-        Fragmented._make(placement) if scatter > least_scatter or speed < best_speed else placement
-    )
+    is_worse = scatter > least_scatter or speed < best_speed
+    return Fragmented._make(placement) if is_worse else placement
 
 
 @lru_cache(maxsize=4096)

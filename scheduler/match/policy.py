@@ -10,18 +10,20 @@ from skerry.scheduler.match.request import GPU_OR_SLICE, Amounts
 from skerry.scheduler.match.selection import ById, Nearest, Selector
 from skerry.scheduler.match.topology import slice_size
 
+_MB = 20  # sizes are gauged in whole MB, rounded down on both sides, to save digits
+
 # The ranks that are in these buckets and, unless it is None, in this set of nodes.
 Order = Callable[[Index, int, int | None], Iterator[int]]
 
 
-def fullest_first(index: Index, buckets: int, among: int | None) -> Iterator[int]:
+def _fullest_first(index: Index, buckets: int, among: int | None) -> Iterator[int]:
     for bucket in ascending(buckets & index.filled):
         nodes = index.nodes[bucket]
         yield from ascending(nodes if among is None else nodes & among)
 
 
 def fewest_nodes(index: Index, buckets: int, among: int | None) -> Iterator[int]:
-    """Order nodes as `fullest_first` does, but by most free cores among those otherwise alike."""
+    """Order nodes as `_fullest_first` does, but by most free cores among those otherwise alike."""
     buckets &= index.filled
     width = index.grid.row
     while buckets:
@@ -68,7 +70,7 @@ class Policy(NamedTuple):
 
 _LOW, _HIGH = ById(high=False), ById(high=True)
 BY_NAME = {
-    "pack": Policy(fullest_first, Nearest(), packs=True),
+    "pack": Policy(_fullest_first, Nearest(), packs=True),
     "first": Policy(_freest_first, _HIGH, high=True),
     "low": Policy(_lowest_first, _LOW, spreads=True),
     "high": Policy(_highest_first, _HIGH, high=True, spreads=True),
@@ -78,9 +80,6 @@ BY_NAME = {
     "hinodex": Policy(_highest_first, _HIGH, high=True, whole_nodes=True),
     "firstnodex": Policy(_freest_first, _HIGH, high=True, whole_nodes=True),
 }
-
-
-_MB = 20  # sizes are gauged in whole MB, rounded down on both sides, to save digits
 
 
 def floors(amounts: Amounts) -> list[tuple[Measure, int]]:

@@ -16,7 +16,7 @@ from skerry.jobspec.idset import decode_mask, encode_mask, mask_ids, to_mask
 from skerry.scheduler.match.index import ClusterIndex
 from skerry.scheduler.model.allocation import UNIFIED, Allocation, Grant, Restored, Slot, clients_of
 from skerry.scheduler.model.cluster import Cluster, Node
-from skerry.scheduler.model.inventory import Gpu, Inventory
+from skerry.scheduler.model.inventory import Inventory
 
 VERSION = 1
 
@@ -71,7 +71,7 @@ class _Machine:
 @lru_cache(maxsize=2048)
 def _write(machine: _Machine, fields: tuple[Any, ...]) -> dict[str, Any]:
     grant, inventory = Grant(0, *fields), machine.inventory
-    gpus = {gpu.id: _identity(gpu) for gpu in inventory.gpus}
+    gpus = {gpu.id: gpu.uuid or gpu.pci_bus_id or gpu.id for gpu in inventory.gpus}
     slices = [mig.uuid for _, mig in inventory.slices]
 
     def named(holder: Grant | Slot) -> list[Any]:
@@ -92,10 +92,6 @@ def _write(machine: _Machine, fields: tuple[Any, ...]) -> dict[str, Any]:
         "slots": [[s.label, *named(s)[: 3 if s.gpus or s.slices else 1]] for s in grant.slots],
     }
     return {"cpus": cpus} | {key: value for key, value in optional.items() if value}
-
-
-def _identity(gpu: Gpu) -> str | int:
-    return gpu.uuid or gpu.pci_bus_id or gpu.id
 
 
 def _read(written: dict[str, Any], node: Node) -> Grant:

@@ -102,7 +102,7 @@ def explain(
         by_chunk.append(_Verdicts(chunk, count, compiled.allowed, index, unreserved))
         if refusal := by_chunk[-1].refusal(never, is_of_one_chunk=len(compiled.demands) > 1):
             return refusal
-    assert isinstance(compiled.least, Composite), "a single part that fits was refused"
+    assert isinstance(compiled.least, Composite), "a single chunk that fits was refused"
     return _explain_whole(compiled.least, by_chunk, index, never)
 
 
@@ -150,13 +150,11 @@ def _sums(
     fitting = reduce(or_, (sum(verdicts.fitting.values()) for verdicts in of_nodes), 0)
     if fitting.bit_count() < (nodes := sum(verdicts.count for verdicts in of_nodes)):
         yield Shortfall("node", nodes, fitting.bit_count(), "cluster"), Basis(hosts ^ fitting)
+    above_nodes = Basis(1 << solver.cluster_index.pool_rank)
     for pool in solver.cluster_index.shared_pools:
         count = sum(count for need, count in solver.demands if need.type == pool)
         if (found := solver.pool_total(pool, solver.top.region, index)) < count:
-            yield (
-                Shortfall(pool, count, found, "cluster"),
-                Basis(1 << solver.cluster_index.pool_rank),
-            )
+            yield Shortfall(pool, count, found, "cluster"), above_nodes
 
 
 def _regions(solver: Composite, index: Index) -> Iterator[tuple[Shortfall, Basis]]:
@@ -192,9 +190,7 @@ class _Verdicts:
         reserved = only_later = 0  # the second: nodes that nobody holds whole as yet
         for topo, ranks in cluster_index.ranks_of.items():
             ranks &= allowed
-            if ranks and not self._refuses(
-                FreeResources.unused(topo), ranks, "too_small", _HARDWARE
-            ):
+            if not self._refuses(FreeResources.unused(topo), ranks, "too_small", _HARDWARE):
                 self._note("drained", ranks & index.unavailable)
                 for rank in ascending(ranks & ~index.unavailable):
                     avail = representative(index.free[rank])
@@ -216,7 +212,7 @@ class _Verdicts:
 
     def refusal(self, never: bool, *, is_of_one_chunk: bool) -> Refusal | None:
         chunk, count, unit = self.chunk, self.count, self.chunk.unit
-        room = sum(chunk.most(s, count)[0] * ranks.bit_count() for s, ranks in self.fitting.items())
+        room = sum(chunk.most(a, count)[0] * ranks.bit_count() for a, ranks in self.fitting.items())
         if room >= count:
             return None
         nearest, key, rival = self._nearest(never)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from skerry.jobspec.count import Count
 from skerry.jobspec.errors import FormatError
-from skerry.jobspec.model import GpuFilter, Resource
+from skerry.jobspec.model import GpuFilter, Request, Resource
 from skerry.jobspec.size import unit_bytes
 from skerry.scheduler.match.index import ClusterIndex
 from skerry.scheduler.match.selection import Selector
@@ -22,6 +22,12 @@ from skerry.scheduler.model.cluster import Pool
 ONE = Count(1, 1)
 WHOLE = "*"  # as a leaf: the enclosing slots get everything in the enclosing node or domain
 SIZED = ("memory", "gpu-memory")
+GPU_OR_SLICE = "gpu|mig"  # what a lone `gpu` means with mig_as_gpu
+
+# (type, bytes in each share or else 0) -> how many
+Amounts = dict[tuple[str, int], int]
+CORE, GPU, MIG, MEMORY = ("core", 0), ("gpu", 0), ("mig", 0), ("memory", 0)
+DEVICE = GPU_OR_SLICE, 0
 
 
 class Need(NamedTuple):
@@ -49,6 +55,10 @@ class Need(NamedTuple):
             yield from child.walk()
 
 
+Needs = tuple[Need, ...]
+Path = tuple[int, ...]  # to a need: its position at each level
+
+
 class UnknownType(Exception):  # noqa: N818  # a verdict on the request, not an error
     """The graph has no resource of type `kind` below a `parent`."""
 
@@ -57,7 +67,7 @@ class UnknownType(Exception):  # noqa: N818  # a verdict on the request, not an 
         self.parent = parent
 
 
-def is_device(kind: str) -> bool:
+def _is_device(kind: str) -> bool:
     return kind in ("gpu", "gpu-memory", "mig") or kind.startswith("mig-")
 
 
@@ -68,18 +78,18 @@ class _Place(NamedTuple):
     exclusive: bool = False
 
 
-class Normalizer:
-    """Turns a jobspec's resources into needs, for one cluster."""
+def normalize(request: Request, cluster_index: ClusterIndex) -> Needs:
+    """Return a request's needs. What lies in a node, but under no `node`, gets a slot around it."""
+    return _Normalizer(cluster_index, request.locality_required).read(request.resources, _Place())
 
+
+class _Normalizer:
     def __init__(self, cluster_index: ClusterIndex, locality_required: bool) -> None:
-        self._cluster_index = cluster_index
+        self._region_types = cluster_index.region_types
+        self._shared_pools, self._node_pools = cluster_index.shared_pools, cluster_index.node_pools
         self._local = locality_required
 
-    def read(self, resources: tuple[Resource, ...]) -> tuple[Need, ...]:
-        """Return the needs. What lies within a node, but under no `node`, gets a slot around it."""
-        return self._all(resources, _Place())
-
-    def _all(self, resources: tuple[Resource, ...], place: _Place) -> tuple[Need, ...]:
+    def read(self, resources: tuple[Resource, ...], place: _Place) -> Needs:
         read = self._inside if place.in_node else self._outside
         return tuple(read(resource, place) for resource in resources)
 
@@ -88,55 +98,39 @@ class Normalizer:
         if kind == "node":
             children = self._contents(resource, below._replace(in_node=True))
             return Need(kind, resource.count, children, exclusive=below.exclusive, wide=True)
-        if kind in self._cluster_index.region_types:
-            children = self._all(resource.children, below)
+        if kind in self._region_types:
+            children = self.read(resource.children, below)
             if below.in_slot and not any(map(_reaches_nodes, children)):
                 children += (self._outside(Resource("node", ONE), below),)
             return Need(kind, resource.count, children, exclusive=below.exclusive, wide=True)
-        if kind in self._cluster_index.shared_pools:
-            return _leaf(
-                resource, _scale(resource, self._cluster_index.shared_pools[kind]), wide=True
-            )
+        if kind in self._shared_pools:
+            return _leaf(resource, _scale(resource, self._shared_pools[kind]), wide=True)
         if kind == "slot":
             return self._slot_outside(resource, place)
         need = self._inside(resource, place._replace(in_node=True))
-        count = ONE if kind in SIZED or kind in self._cluster_index.node_pools else need.count
+        count = ONE if kind in SIZED or kind in self._node_pools else need.count
         unit = (need,) if count is ONE else (need.times(1),)
         return Need("slot", count, _with_core(unit) if place.in_slot else unit)
 
     def _slot_outside(self, slot: Resource, place: _Place) -> Need:
         if self._spans(slot):
-            children = self._all(slot.children, _below(slot, place))
+            children = self.read(slot.children, _below(slot, place))
             return Need("slot", slot.count, children, slot.label, wide=True)
-        pools = tuple(self._shared_pools(slot))
-        need = self._inside(self._without_shared_pools(slot), place._replace(in_node=True))
+        above = self._shared_pools.keys() - self._node_pools.keys()
+        pools = [self._outside(each, _Place()) for each in slot.children if each.type in above]
+        others = tuple(each for each in slot.children if each.type not in above)
+        need = self._inside(slot._replace(children=others), place._replace(in_node=True))
         return Need("slot", slot.count, (need.times(1), *pools), wide=True) if pools else need
 
     def _spans(self, resource: Resource) -> bool:
         if resource.type == "slot":
             return any(map(self._spans, resource.children))
-        return resource.type == "node" or resource.type in self._cluster_index.region_types
-
-    def _is_only_shared(self, resource: Resource) -> bool:
-        cluster_index = self._cluster_index
-        return (
-            resource.type in cluster_index.shared_pools
-            and resource.type not in cluster_index.node_pools
-        )
-
-    def _shared_pools(self, slot: Resource) -> Iterator[Need]:
-        pools = filter(self._is_only_shared, slot.children)
-        return (self._outside(pool, _Place()) for pool in pools)
-
-    def _without_shared_pools(self, slot: Resource) -> Resource:
-        return slot._replace(
-            children=tuple(c for c in slot.children if not self._is_only_shared(c))
-        )
+        return resource.type == "node" or resource.type in self._region_types
 
     def _inside(self, resource: Resource, place: _Place) -> Need:
         kind, below = resource.type, _below(resource, place)
         if kind == "slot":
-            children = _with_core(self._all(resource.children, below))
+            children = _with_core(self.read(resource.children, below))
             local = self._local and not any(child.children for child in children)
             return Need(kind, resource.count, children, resource.label, local=local)
         if kind in DOMAIN_TYPES and kind != place.parent:
@@ -144,16 +138,16 @@ class Normalizer:
             return Need(kind, resource.count, children, exclusive=below.exclusive)
         if kind in SIZED:
             return _leaf(resource, unit_bytes(resource.unit))
-        if kind == "core" or is_device(kind):
+        if kind == "core" or _is_device(kind):
             return _leaf(resource, 1)
-        if kind in self._cluster_index.node_pools:
-            return _leaf(resource, _scale(resource, self._cluster_index.node_pools[kind]))
+        if kind in self._node_pools:
+            return _leaf(resource, _scale(resource, self._node_pools[kind]))
         raise UnknownType(kind, "node" if place.parent == "cluster" else place.parent)
 
-    def _contents(self, resource: Resource, below: _Place) -> tuple[Need, ...]:
+    def _contents(self, resource: Resource, below: _Place) -> Needs:
         if below.exclusive and not resource.children:
             return (Need(WHOLE),)
-        children = self._all(resource.children, below)
+        children = self.read(resource.children, below)
         # A bare socket may do without, as long as its slot gets a core somewhere.
         needs_core = below.in_slot and (resource.type == "node" or not children)
         return _with_core(children) if needs_core else children
@@ -180,7 +174,7 @@ def _scale(resource: Resource, pool: Pool) -> Fraction | int:
     return 1
 
 
-def _with_core(needs: tuple[Need, ...]) -> tuple[Need, ...]:
+def _with_core(needs: Needs) -> Needs:
     """Add a core to a slot that names none, in its socket if it names one: tasks must run."""
     if any(each.type in ("core", WHOLE) for need in needs for each in need.walk()):
         return needs
@@ -193,10 +187,6 @@ def _with_core(needs: tuple[Need, ...]) -> tuple[Need, ...]:
 
 def _reaches_nodes(need: Need) -> bool:
     return any(each.type == "node" or not each.wide for each in need.walk())
-
-
-Needs = tuple[Need, ...]
-Path = tuple[int, ...]
 
 
 def ranges_in(needs: Needs) -> Iterator[Path]:
@@ -246,14 +236,6 @@ def grow(needs: Needs, path: Path, fits: Callable[[Needs], bool]) -> Needs:
     return raised(good)
 
 
-GPU_OR_SLICE = "gpu|mig"  # what a lone `gpu` means with mig_as_gpu
-
-# (type, bytes in each share or else 0) -> how many
-Amounts = dict[tuple[str, int], int]
-CORE, GPU, MIG, MEMORY = ("core", 0), ("gpu", 0), ("mig", 0), ("memory", 0)
-DEVICE = GPU_OR_SLICE, 0
-
-
 class MatchOptions(NamedTuple):
     """The settings that apply to a whole request."""
 
@@ -287,7 +269,7 @@ class RequestVertex:
         if options.mig_as_gpu and own[GPU] == 1:
             own[DEVICE] = own.pop(GPU)
         self.cores, self.memory = own[CORE], own[MEMORY]
-        self.devices = sorted(((key, n) for key, n in own.items() if is_any_device(key)), key=_turn)
+        self.devices = sorted((item for item in own.items() if _is_any_device(item[0])), key=_turn)
         self.total: Amounts = _implied(own)  # of one instance, and all that is in it
         # Here and below: the slices that are asked for beside other devices, with those devices.
         self.bundles: list[Amounts] = []
@@ -297,7 +279,7 @@ class RequestVertex:
             self.bundles += nested.bundles
             for key, amount in nested.total.items():
                 self.total[key] = self.total.get(key, 0) + amount * nested.count
-        self.needs_devices = any(map(is_any_device, self.total))
+        self.needs_devices = any(map(_is_any_device, self.total))
         # The domains and local slots in it, looking through other slots, with their numbers.
         self.confined: list[tuple[RequestVertex, int]] = []
         for nested in self.children:
@@ -319,13 +301,8 @@ class NodeRequest:
         total = self.vertex.total
         self.cores, self.gpus = total.get(CORE, 0), total.get(GPU, 0)
         self.plain = None if self.exclusive or self.ranges else _plain_slot(self.vertex)
-        self.pools = tuple(
-            sorted(
-                (key[0], amount)
-                for key, amount in total.items()
-                if key not in (CORE, MEMORY) and not is_any_device(key)
-            )
-        )
+        pools = (key for key in total if key not in (CORE, MEMORY) and not _is_any_device(key))
+        self.pools = tuple(sorted((key[0], total[key]) for key in pools))
 
 
 def _plain_slot(node: RequestVertex) -> RequestVertex | None:
@@ -338,8 +315,8 @@ def _plain_slot(node: RequestVertex) -> RequestVertex | None:
     return slot
 
 
-def is_any_device(key: tuple[str, int]) -> bool:
-    return key == DEVICE or is_device(key[0])
+def _is_any_device(key: tuple[str, int]) -> bool:
+    return key == DEVICE or _is_device(key[0])
 
 
 def _turn(item: tuple[tuple[str, int], int]) -> tuple[int, int]:

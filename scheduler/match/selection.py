@@ -1,10 +1,12 @@
-"""Selects the best cores and GPUs of a node. Every method is given enough to choose from."""
+"""Selects the best cores and GPUs of a node. Every method is given enough to choose from.
 
-from collections.abc import Hashable, Sequence
+`domains` sorts its list, best first. `idle` is the free GPUs, and `own` those of the slot.
+"""
+
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import combinations
 from math import comb
-from typing import Protocol
 
 from skerry.jobspec.idset import mask_ids, to_mask
 from skerry.scheduler.match.bits import highest, lowest
@@ -12,17 +14,6 @@ from skerry.scheduler.match.topology import Domain, NodeTopology
 
 # With more sets of GPUs than this to compare, grow one from each GPU instead.
 _MOST_SETS = 300
-
-
-class Selector(Hashable, Protocol):
-    """A policy's choice within a node. `idle` is the free GPUs, and `own` those of the slot."""
-
-    def domains(self, domains: list[tuple[Domain, int]], free: int, idle: int) -> None:
-        """Sort the domains, best first."""
-
-    def gpus(self, topo: NodeTopology, free: int, count: int, cores: int, wanted: int) -> int: ...
-
-    def cores(self, topo: NodeTopology, free: int, count: int, own: int, idle: int) -> int: ...
 
 
 class ById:
@@ -87,6 +78,9 @@ class Nearest:
             if taken.bit_count() == count:
                 break
         return taken
+
+
+Selector = ById | Nearest
 
 
 def _gather(topo: NodeTopology, free: int, count: int, idle: int) -> int:

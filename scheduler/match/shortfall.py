@@ -94,25 +94,20 @@ class Supply:
 
     def shortfall(self, vertex: RequestVertex, domain: Domain) -> Shortfall | None:
         """Return what one such vertex lacks in the domain. None is no proof that it fits."""
-        lacking = self._lacking(vertex.total, domain)
+        lacks = self._lacking(vertex.total, domain)
+        # A missing GPU says more than missing cores do.
+        lacking = lacks[min(lacks, key=lambda key: key == CORE)] if lacks else None
         if self.topo.unified and (not lacking or self._is_part_of_more(lacking)):
             lacking = self._lacking_unified(vertex.total) or lacking
         for bundle in vertex.bundles:
             lacking = lacking or self._hidden(bundle, domain)
-        if lacking is None and vertex.confined:
-            for inner, count in vertex.confined:
-                if lacking := self._too_few_places(inner, count, domain):
-                    break
+        for inner, count in vertex.confined:
+            lacking = lacking or self._too_few_places(inner, count, domain)
         return lacking
 
     def lacks(self, amounts: Amounts) -> dict[tuple[str, int], Shortfall]:
         """Return everything of which the node as a whole has too little."""
-        node, found = self.topo.node, {}
-        for key, wanted in amounts.items():
-            if key == DEVICE:
-                wanted += amounts.get(GPU, 0) + amounts.get(MIG, 0)
-            if (available := self.of(key, node)) < wanted:
-                found[key] = self._describe(key, wanted, available, node)
+        found = self._lacking(amounts, self.topo.node)
         if self.topo.unified and (memory := self._lacking_unified(amounts)):
             found[MEMORY] = memory
         return found
@@ -142,16 +137,14 @@ class Supply:
                     return Shortfall(kind, wanted, shown, "process")
         return None
 
-    def _lacking(self, amounts: Amounts, domain: Domain) -> Shortfall | None:
-        worst = None
+    def _lacking(self, amounts: Amounts, domain: Domain) -> dict[tuple[str, int], Shortfall]:
+        lacks = {}
         for key, wanted in amounts.items():
             if key == DEVICE:
                 wanted += amounts.get(GPU, 0) + amounts.get(MIG, 0)
-            available = self.of(key, domain)
-            # A missing GPU says more than missing cores do.
-            if available < wanted and (worst is None or worst.resource == "core"):
-                worst = self._describe(key, wanted, available, domain)
-        return worst
+            if (available := self.of(key, domain)) < wanted:
+                lacks[key] = self._describe(key, wanted, available, domain)
+        return lacks
 
     def _is_unified(self) -> bool:
         """Return whether every GPU that the request could have uses the node's memory."""

@@ -9,8 +9,6 @@ from skerry.scheduler.match.index import ClusterIndex
 from skerry.scheduler.model.allocation import UNIFIED, Allocation, Grant, Restored
 from skerry.scheduler.model.cluster import Cluster
 
-__all__ = ["BookingError", "Free", "ReadOnlyState", "State", "Totals"]
-
 
 class Free(NamedTuple):
     """What is neither held nor withdrawn on a node, drained or not."""
@@ -52,12 +50,8 @@ class ReadOnlyState:
 
     def copy(self) -> "State":
         twin = State.__new__(State)
-        twin.cluster, twin.cluster_index, twin.outages = (
-            self.cluster,
-            self.cluster_index,
-            self.outages,
-        )
-        twin.index = self.index.copy()
+        twin.cluster, twin.cluster_index = self.cluster, self.cluster_index
+        twin.index, twin.outages = self.index.copy(), self.outages
         return twin
 
     def emptied(self) -> "State":

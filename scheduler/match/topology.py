@@ -13,6 +13,9 @@ from skerry.scheduler.model.inventory import MPS_CLIENTS, Gpu, MigSlice
 from skerry.scheduler.model.shape import NODE, Shape, Vertex
 
 DOMAIN_TYPES = ("socket", "numanode")
+_GB = 2**30
+_NAMED_SIZE = re.compile(r"([0-9]{1,4}) ?gb", re.IGNORECASE)
+_LARGEST_GDDR = 48 * _GB  # larger cards have HBM, whose error correction costs no capacity
 
 
 class Domain(NamedTuple):
@@ -111,11 +114,11 @@ class NodeTopology:
         domains = []
         for vertex in sorted(vertex for vertex in self._graph if vertex[0] == kind):
             cores, gpus = self._below(vertex, "core"), self._below(vertex, "gpu")
-            memory = sum(self._memory_share(cores, numa_memory))
+            memory = sum(self._memory_of(cores, numa_memory))
             domains.append(Domain(kind, cores, gpus, self.slices_on(gpus), memory))
         return domains
 
-    def _memory_share(self, cores: int, numa_memory: Sequence[int]) -> Iterable[int]:
+    def _memory_of(self, cores: int, numa_memory: Sequence[int]) -> Iterable[int]:
         """Yield the cores' fraction of each NUMA node's memory, which sockets may share."""
         for number, size in enumerate(numa_memory):
             if ("numanode", number) in self._graph:
@@ -145,11 +148,6 @@ def _split_instances(slices: Sequence[tuple[Gpu, MigSlice]]) -> list[int]:
     return [mask for mask in instances.values() if mask.bit_count() > 1]
 
 
-_GB = 2**30
-_NAMED_SIZE = re.compile(r"([0-9]{1,4}) ?gb", re.IGNORECASE)
-_LARGEST_GDDR = 48 * _GB  # larger cards have HBM, whose error correction costs no capacity
-
-
 class Eligible(NamedTuple):
     """The GPUs and slices of a node that pass a request's filter."""
 
@@ -164,11 +162,8 @@ class Eligible(NamedTuple):
 @lru_cache(maxsize=1024)
 def eligible(topo: NodeTopology, wanted: GpuFilter | None, mps: bool) -> Eligible:
     model, least = wanted or GpuFilter()
-    gpus = [
-        gpu
-        for gpu in topo.gpu.values()
-        if not gpu.mig_mode and _is_model(gpu, model) and advertised_memory(gpu) >= least
-    ]
+    named = (gpu for gpu in topo.gpu.values() if not gpu.mig_mode and _is_model(gpu, model))
+    gpus = [gpu for gpu in named if _advertised(gpu.model, gpu.memory) >= least]
     profiles: dict[str, int] = {}
     by_size = sorted(enumerate(topo.slice), key=lambda item: slice_size(item[1][1]))
     for number, (gpu, mig) in by_size:
@@ -193,14 +188,10 @@ def slice_size(mig: MigSlice) -> int:
     return _advertised(mig.profile, mig.memory) // _GB * 10 + int(compute[0] if compute else 0)
 
 
-def advertised_memory(gpu: Gpu) -> int:
+def _advertised(name: str | None, reported: int | None) -> int:
     """Return the size on the box. Drivers report less: an "80GB" H100 has 81,559 MiB."""
-    return _advertised(gpu.model or "", gpu.memory)
-
-
-def _advertised(name: str, reported: int | None) -> int:
     size = _round_up(reported or 0, _GB)
-    named = _NAMED_SIZE.search(name)
+    named = _NAMED_SIZE.search(name or "")
     # The 480GB in a GH200's name is its CPU's memory.
     if named and (not reported or int(named[1]) * _GB < 1.25 * size):
         return max(size, int(named[1]) * _GB)

@@ -13,7 +13,7 @@ MPS_CLIENT = "mps-client"  # under MPS each share takes one, from the pool `clie
 
 
 class Slot(NamedTuple):
-    """The part of a grant on which one slot's tasks run."""
+    """The cores and devices of a grant on which one slot's tasks run."""
 
     label: str
     cores: int  # bit i: the core with id i
@@ -42,10 +42,6 @@ class Grant(NamedTuple):
     def node_memory(self) -> int:
         """The memory that bounds the job's processes, plus what its GPUs take of the node's."""
         return self.memory + dict(self.pools).get(UNIFIED, 0)
-
-    @property
-    def mps_clients(self) -> int:
-        return sum(dict(self.pools).get(clients_of(gpu), 0) for gpu, _ in self.gpu_shares)
 
 
 class Allocation(NamedTuple):

@@ -8,6 +8,8 @@ from typing import Literal
 
 from skerry.jobspec.idset import mask_ids
 
+Vendor = Literal["nvidia", "amd"]
+
 # An MPS server refuses a GPU any more CUDA contexts than this. After CUDA 13.0 it would take 60.
 MPS_CLIENTS = 48
 
@@ -39,7 +41,7 @@ class Gpu:
     """A GPU that jobs can have, whole or through its slices."""
 
     id: int  # as in R: the position among all of the machine's GPUs, so exclusions leave gaps
-    vendor: Literal["nvidia", "amd"]
+    vendor: Vendor
     index: int  # what its vendor's *_VISIBLE_DEVICES variable calls it
     pci_bus_id: str | None = None
     uuid: str | None = None

@@ -25,13 +25,15 @@ NODE: Vertex = ("node", 0)
 
 
 class Pool(NamedTuple):
+    """An amount of something that is only counted, such as licences."""
+
     type: str
     amount: int
     unit: str | None = None
 
 
 class Shape:
-    """Compared by identity. `inventory` is one node's, so read no UUID from it."""
+    """What like nodes share, compared by identity. `inventory` is one node's: read no UUID."""
 
     def __init__(self, inventory: Inventory, pools: tuple[Pool, ...]) -> None:
         self.inventory = inventory
@@ -83,7 +85,7 @@ class Shape:
             graph.add_edge(vertex, ("mig", number), kind="contains")
 
     def _homes(self, near_cores: Iterable[int]) -> list[Vertex]:
-        """The one socket and the one NUMA node that hold all of these cores, else the node."""
+        """Return the one socket and the one NUMA node that hold these cores, else the node."""
         cores = [self.inventory.cores[core] for core in near_cores] or self.inventory.cores
         sockets: set[Vertex] = {("socket", core.socket) for core in cores}
         numas: set[Vertex] = {("numanode", core.numa) for core in cores}
@@ -91,7 +93,7 @@ class Shape:
 
 
 def outline(inventory: Inventory) -> Hashable:
-    """All of an inventory that matching reads: nodes that differ only in UUIDs share a shape."""
+    """Return all that matching reads, so that nodes that differ only in UUIDs share a shape."""
     cores = tuple((core.socket, core.numa) for core in inventory.cores)
     gpus = tuple(
         (

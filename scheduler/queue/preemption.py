@@ -9,7 +9,7 @@ from bisect import bisect_left
 from collections.abc import Container
 from math import inf
 
-from skerry.scheduler.match.state import BookingError
+from skerry.scheduler.match.free import BookingError
 from skerry.scheduler.model.allocation import Allocation
 from skerry.scheduler.model.job import Demands, Job, JobState
 from skerry.scheduler.queue.size import Size

@@ -25,12 +25,6 @@ class Capacity(NamedTuple):
     cores: int
     gpus: int
 
-    @classmethod
-    def of(cls, cluster: Cluster) -> "Capacity":
-        machines = [node.inventory for node in cluster.nodes]
-        cores = sum(len(machine.cores) for machine in machines)
-        return cls(len(machines), cores, sum(len(machine.gpus) for machine in machines))
-
 
 def summary(schedule: Schedule, capacity: Capacity) -> dict[str, Any]:
     runs = schedule.runs
@@ -73,20 +67,6 @@ def tally(skipped: Iterable[Skipped]) -> list[dict[str, Any]]:
     return list(by_reason.values())
 
 
-def curve(runs: Sequence[Run], kind: Curve, until: float, steps: int) -> list[float]:
-    """Return the mean number in use, or waiting, in each of so many equal steps from time 0."""
-    # A change counts fully from the next step on, and in its own for what follows it.
-    changes = [0.0] * (steps + 2)
-    for run in runs:
-        amount = 1 if kind == "waiting" else getattr(run, kind)
-        span = (run.job.submit, run.start) if kind == "waiting" else (run.start, run.end)
-        for time, change in zip(span, (amount, -amount), strict=True):
-            step, before = divmod(time / until * steps, 1)
-            changes[int(step)] += change * (1 - before)
-            changes[int(step) + 1] += change * before
-    return [max(0.0, round(mean, 6)) for mean in accumulate(changes[:steps])]
-
-
 @dataclass(frozen=True)
 class Study:
     """One trace on one cluster, under several policies."""
@@ -101,7 +81,9 @@ class Study:
 
     @cached_property
     def capacity(self) -> Capacity:
-        return Capacity.of(self.cluster)
+        machines = [node.inventory for node in self.cluster.nodes]
+        cores = sum(len(machine.cores) for machine in machines)
+        return Capacity(len(machines), cores, sum(len(machine.gpus) for machine in machines))
 
     @cached_property
     def horizon(self) -> float:
@@ -117,7 +99,17 @@ class Study:
         return any(run.gpus for schedule in self.schedules for run in schedule.runs)
 
     def curve(self, schedule: Schedule, kind: Curve, steps: int) -> list[float]:
-        return curve(schedule.runs, kind, self.horizon, steps)
+        """Return the mean number in use, or waiting, in each of so many steps to the horizon."""
+        # A change counts fully from the next step on, and in its own for what follows it.
+        changes = [0.0] * (steps + 2)
+        for run in schedule.runs:
+            amount = 1 if kind == "waiting" else getattr(run, kind)
+            span = (run.job.submit, run.start) if kind == "waiting" else (run.start, run.end)
+            for time, change in zip(span, (amount, -amount), strict=True):
+                step, before = divmod(time / self.horizon * steps, 1)
+                changes[int(step)] += change * (1 - before)
+                changes[int(step) + 1] += change * before
+        return [max(0.0, round(mean, 6)) for mean in accumulate(changes[:steps])]
 
     def to_json(self, *, per_job: bool) -> dict[str, Any]:
         return {

@@ -7,11 +7,11 @@ from typing import Any
 
 from skerry.jobspec import idset, size
 from skerry.jobspec.errors import quote
-from skerry.scheduler.discovery.hardware import Vendor
+from skerry.scheduler.discovery.hardware import VENDORS
 from skerry.scheduler.graph import assembly, fields
 from skerry.scheduler.graph.fields import optional
 from skerry.scheduler.model.cluster import ClusterError
-from skerry.scheduler.model.inventory import Gpu, MigSlice
+from skerry.scheduler.model.inventory import Gpu, MigSlice, Vendor
 
 _NUMBER = "[0-9]{1,9}"
 
@@ -87,11 +87,9 @@ def refuse_repeats(gpus: Sequence[Gpu]) -> None:
 
 
 def vendor(value: Any) -> Vendor:
-    match fields.text(value).lower():
-        case "nvidia":
-            return "nvidia"
-        case "amd":
-            return "amd"
+    for each in VENDORS.values():
+        if fields.text(value).lower() == each:
+            return each
     raise fields.unexpected(value, "'nvidia' or 'amd'")
 
 

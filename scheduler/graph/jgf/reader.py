@@ -19,6 +19,7 @@ from skerry.scheduler.model.cluster import Cluster, ClusterError, Group, Node, P
 from skerry.scheduler.model.inventory import Core, Gpu, Inventory
 
 _NODE_TYPES = ("node", "storage_node")
+_CONTAINERS = ("socket", "numanode", "cache", "group")
 _LISTED = 5  # names in one warning
 
 
@@ -56,7 +57,7 @@ class Reader:
             if vertex.type in _NODE_TYPES:
                 with located(f"node {quote(vertex.name)}"):
                     self._found.append((vertex.id, self._node(vertex, ancestors)))
-            elif _holds_nodes(vertex):
+            elif _group_types(vertex):
                 if vertex.name in names:
                     raise ClusterError(f"{quote(parent.name)} holds {quote(vertex.name)} twice")
                 names.add(vertex.name)
@@ -66,7 +67,7 @@ class Reader:
 
     def _group(self, vertex: Vertex) -> Group:
         with located(quote(vertex.name)):
-            pools = assembly.summed(map(pool_of, filter(self._is_pool, vertex.children)))
+            pools = assembly.summed(map(_pool_of, filter(self._is_pool, vertex.children)))
             return Group(assembly.name(vertex.type), assembly.name(vertex.name), pools)
 
     def _is_pool(self, vertex: Vertex) -> bool:
@@ -76,9 +77,9 @@ class Reader:
         )
 
     def _node(self, vertex: Vertex, ancestors: tuple[Group, ...]) -> Node:
-        key = likeness(vertex)
+        key = _likeness(vertex)
         if (inside := self._insides.get(key)) is None:
-            inside = self._insides[key] = read_node(vertex)
+            inside = self._insides[key] = _read_node(vertex)
         inventory, pools = inside
         names = [name for name, _ in vertex.properties]
         properties = assembly.properties(names if vertex.type == "node" else [*names, vertex.type])
@@ -86,11 +87,8 @@ class Reader:
         return Node(name, vertex.rank, inventory, properties, pools, ancestors)
 
 
-def _holds_nodes(vertex: Vertex) -> bool:
-    return any(each.type in _NODE_TYPES for each in vertex.walk())
-
-
 def _group_types(vertex: Vertex) -> set[str]:
+    """Return the types that are or hold nodes, from the vertex down."""
     if vertex.type in _NODE_TYPES:
         return {vertex.type}
     below = {each for child in vertex.children for each in _group_types(child)}
@@ -102,29 +100,26 @@ def _listed(names: list[str]) -> str:
     return ", ".join(map(quote, names[:_LISTED])) + more
 
 
-_CONTAINERS = ("socket", "numanode", "cache", "group")
-
-
 class _Leaf(NamedTuple):
     vertex: Vertex
     inside: tuple[Vertex, ...]  # its ancestors below the node, outermost first
 
 
-def likeness(node: Vertex) -> Hashable:
+def _likeness(node: Vertex) -> Hashable:
     """Return a key that is equal for nodes whose insides are equal."""
     return tuple(
         [
-            (each.type, each.id, each.size, each.unit, each.properties, likeness(each))
+            (each.type, each.id, each.size, each.unit, each.properties, _likeness(each))
             for each in node.children
         ]
     )
 
 
-def pool_of(leaf: Vertex) -> Pool:
+def _pool_of(leaf: Vertex) -> Pool:
     return Pool(assembly.name(leaf.type), leaf.size, leaf.unit or None)
 
 
-def read_node(node: Vertex) -> tuple[Inventory, tuple[Pool, ...]]:
+def _read_node(node: Vertex) -> tuple[Inventory, tuple[Pool, ...]]:
     leaves: dict[str, list[_Leaf]] = defaultdict(list)
     for leaf in _leaves(node, ()):
         leaves[leaf.vertex.type].append(leaf)
@@ -145,20 +140,18 @@ def read_node(node: Vertex) -> tuple[Inventory, tuple[Pool, ...]]:
             f"a {quote(resource_type)} vertex cannot stand there; "
             + suggestion(resource_type, ("socket", "numanode", "core", "gpu", "memory"))
         )
-    pools = assembly.summed(pool_of(leaf.vertex) for same in leaves.values() for leaf in same)
+    pools = assembly.summed(_pool_of(leaf.vertex) for same in leaves.values() for leaf in same)
     return Inventory(cores, gpus, memory, warnings=tuple(warnings)), pools
 
 
 def _leaves(parent: Vertex, inside: tuple[Vertex, ...]) -> Iterator[_Leaf]:
     for vertex in parent.children:
-        if vertex.type in _CONTAINERS or (vertex.children and _is_transparent(vertex)):
+        if vertex.type in _CONTAINERS or (
+            vertex.children and not assembly.is_built_in(vertex.type)
+        ):
             yield from _leaves(vertex, (*inside, vertex))
         else:
             yield _Leaf(vertex, inside)
-
-
-def _is_transparent(vertex: Vertex) -> bool:
-    return not assembly.is_built_in(vertex.type)
 
 
 def _by_id(leaves: list[_Leaf], warnings: list[str]) -> dict[int, _Leaf]:
@@ -246,9 +239,9 @@ def _numa_memory(
     for pool in pools:
         numas = sorted({cores[core].numa for core in _nearest(pool, below)}) or range(len(amounts))
         with located(pool.vertex.name):
-            share, rest = divmod(_bytes(pool.vertex), len(numas))
+            each, rest = divmod(_bytes(pool.vertex), len(numas))
         for numa in numas:
-            amounts[numa] += share
+            amounts[numa] += each
         amounts[numas[0]] += rest
     if sum(amounts) > assembly.MAX_BYTES:
         raise ClusterError(f"its memory exceeds the limit of {size.describe(assembly.MAX_BYTES)}")

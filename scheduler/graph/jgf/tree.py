@@ -1,6 +1,5 @@
 """A JGF document as the tree of its containment subsystem, with Fluxion's defaults filled in."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
@@ -32,12 +31,6 @@ class Vertex:
     unit: str
     properties: tuple[tuple[str, str], ...]
     children: list["Vertex"]
-
-    def walk(self) -> Iterator["Vertex"]:
-        waiting = [self]
-        while waiting:
-            yield (vertex := waiting.pop())
-            waiting += vertex.children
 
 
 class _Entry(NamedTuple):

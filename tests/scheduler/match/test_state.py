@@ -6,8 +6,9 @@ import pytest
 
 from skerry.jobspec.constraint import Constraint
 from skerry.jobspec.errors import FormatError
+from skerry.scheduler.match.free import BookingError
 from skerry.scheduler.match.record import from_record, to_record
-from skerry.scheduler.match.state import BookingError, State
+from skerry.scheduler.match.state import State
 from skerry.scheduler.model.allocation import Allocation
 from skerry.scheduler.model.cluster import Cluster
 from skerry.scheduler.model.inventory import Core
