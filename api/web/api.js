@@ -21,12 +21,11 @@ export class Refusal extends Error {
   }
 }
 
-export function address(path, query = {}) {
+function address(path, query = {}) {
   const url = new URL(path, ROOT);
   for (const [name, values] of Object.entries(query)) {
     for (const value of [values].flat()) {
-      if (value !== null && value !== undefined && value !== "")
-        url.searchParams.append(name, value);
+      if ((value ?? "") !== "") url.searchParams.append(name, value);
     }
   }
   return url;
@@ -36,44 +35,33 @@ export function jobPath(id, ...rest) {
   return ["v1/jobs", encodeURIComponent(id), ...rest].join("/");
 }
 
-/** The reply, whatever its status. */
-function send(path, { query, headers, secret = token(), ...options } = {}) {
-  return reaching(
-    fetch(address(path, query), {
-      cache: "no-store",
-      signal: AbortSignal.timeout(TIMEOUT_MS),
-      headers: {
-        "X-Skerry-Page": "1",
-        ...(secret && { Authorization: `Bearer ${secret}` }),
-        ...headers,
-      },
-      ...options,
-    }),
-  );
-}
-
-export async function ask(path, options) {
-  const reply = await send(path, options);
+/** The reply, if its status is good. Otherwise it throws a Refusal. */
+export async function ask(path, { query, headers, secret = token(), ...options } = {}) {
+  const bearer = secret && { Authorization: `Bearer ${secret}` };
+  const reply = await fetch(address(path, query), {
+    cache: "no-store",
+    signal: AbortSignal.timeout(TIMEOUT_MS),
+    headers: { "X-Skerry-Page": "1", ...bearer, ...headers },
+    ...options,
+  }).catch(unanswered);
   spentMs += Number(reply.headers.get("X-Cpu-Ms"));
   if (reply.ok) return reply;
   throw new Refusal(reply.status, await reply.json().catch(() => ({})));
 }
 
 export async function get(path, query) {
-  return reaching((await ask(path, { query })).json());
+  return (await ask(path, { query })).json().catch(unanswered);
 }
 
 export async function getText(path) {
-  return reaching((await ask(path)).text());
+  return (await ask(path)).text().catch(unanswered);
 }
 
 export async function post(path, body, options) {
   const text = typeof body === "object" ? JSON.stringify(body) : body;
-  return reaching((await ask(path, { method: "POST", body: text, ...options })).json());
+  return (await ask(path, { method: "POST", body: text, ...options })).json().catch(unanswered);
 }
 
-function reaching(promise) {
-  return promise.catch(() => {
-    throw new Refusal(0, { detail: "the daemon does not answer" });
-  });
+function unanswered() {
+  throw new Refusal(0, { detail: "the daemon does not answer" });
 }

@@ -8,7 +8,6 @@ import { readCluster } from "./cluster.js";
 import { h, render } from "./dom.js";
 import { sentence } from "./format.js";
 import { frame } from "./frame.js";
-import { installKeys } from "./keys.js";
 import { Live } from "./live.js";
 import { currentRoute, link } from "./route.js";
 import { signInForm, tryToken } from "./sign-in.js";
@@ -143,9 +142,20 @@ async function followAddress(event) {
     document.querySelector("main").focus({ preventScroll: true });
 }
 
+/** Keys that work everywhere: a digit for each view, and "/" for its search field. */
+function followShortcut(event) {
+  const isTaken = event.target.closest?.("input, textarea, select, dialog");
+  if (isTaken || event.ctrlKey || event.metaKey || event.altKey) return;
+  const target = document.querySelector(`[aria-keyshortcuts="${CSS.escape(event.key)}"]`);
+  if (!target) return;
+  event.preventDefault();
+  target.focus();
+  target.click();
+}
+
 installTheme(redraw);
 installTooltip();
-installKeys();
+addEventListener("keydown", followShortcut);
 addEventListener("hashchange", followAddress);
 addEventListener("resize", redraw);
 setInterval(() => document.hidden || page.isLost || redraw(), 1000); // for times that count

@@ -1,4 +1,4 @@
-// Numbers, sizes and times as people read them.
+// Numbers, sizes, times and idsets, to and from the text that people read.
 
 const NUMBER = new Intl.NumberFormat("en", { maximumFractionDigits: 2 });
 const CLOCK = { hour: "2-digit", minute: "2-digit", hourCycle: "h23" };
@@ -56,4 +56,12 @@ export function sentence(text) {
 
 export function joined(parts, separator = " · ") {
   return parts.filter(Boolean).join(separator);
+}
+
+/** The numbers in one of Flux's idsets, such as "0-3,8". */
+export function ids(text) {
+  return (text ? text.split(",") : []).flatMap((run) => {
+    const [first, last = first] = run.split("-").map(Number);
+    return Array.from({ length: last - first + 1 }, (_, index) => first + index);
+  });
 }

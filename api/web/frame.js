@@ -4,19 +4,17 @@ import { h } from "./dom.js";
 import { joined, moment, number } from "./format.js";
 import { link } from "./route.js";
 import { themeButton } from "./theme.js";
+import { brand } from "./widgets.js";
 
 const TABS = { map: "Map", jobs: "Jobs", timeline: "Timeline", submit: "Submit" };
 const REHEARSAL = "Some or all of this hardware is simulated.";
 
 export function frame(page, key, content) {
   const lost = `The daemon does not answer; trying again.${page.readAt ? ` This is how things stood at ${moment(page.readAt)}.` : ""}`;
+  const skip = () => document.querySelector("main").focus();
   const dismiss = () => Object.assign(page, { notice: null }).redraw();
   return [
-    h(
-      "button.skip",
-      { onclick: () => document.querySelector("main").focus() },
-      "Skip to the content",
-    ),
+    h("button.skip", { onclick: skip }, "Skip to the content"),
     bar(page),
     page.isLost && h("p.banner", { role: "alert" }, lost),
     page.notice &&
@@ -35,12 +33,7 @@ function bar(page) {
   const status = page.isLost ? "Disconnected" : page.readAt ? "Live" : "Connecting";
   return h(
     "header.bar",
-    h(
-      "a.brand",
-      { href: link("map", { instance: null }) },
-      h("img", { src: "web/icon.svg", alt: "" }),
-      "Skerry",
-    ),
+    h("a.brand", { href: link("map", { instance: null }) }, brand),
     h("nav", { "aria-label": "Views" }, tabs),
     h(
       "div.tools",
@@ -56,16 +49,13 @@ function bar(page) {
 
 function instanceTrail({ path, id, name }) {
   const step = (instance, label) => h("a", { href: link("map", { instance }) }, label);
+  const owner = h("a", { href: link(`jobs/${id}`, { instance: null }) }, name, " ", h("code", id));
   return h(
     "nav.trail",
     { "aria-label": "Instances" },
     step(null, "Whole cluster"),
-    path.slice(0, -1).map((owner) => step(owner, owner)),
-    h(
-      "span",
-      "the instance of ",
-      h("a", { href: link(`jobs/${id}`, { instance: null }) }, name, " ", h("code", id)),
-    ),
+    path.slice(0, -1).map((outer) => step(outer, outer)),
+    h("span", "the instance of ", owner),
   );
 }
 
@@ -74,24 +64,17 @@ function totals({ cluster, isLost }) {
   const conditions = Object.values(cluster.trouble).map(([condition]) => condition);
   const troubles = ["down", "drained", "degraded"].map((wanted) => {
     const amount = conditions.filter((condition) => condition === wanted).length;
-    return (
-      amount > 0 &&
-      h("span.badge", { class: wanted === "down" ? "bad" : "warn" }, `${number(amount)} ${wanted}`)
-    );
+    const tone = wanted === "down" ? "bad" : "warn";
+    return amount > 0 && h("span.badge", { class: tone }, `${number(amount)} ${wanted}`);
   });
   const meter = (kind, label) =>
     total[kind] > 0 && gauge(label, cluster.used[kind], cluster.free[kind], total[kind]);
   const jobs = (label, state, amount) =>
-    h(
-      "a.total",
-      { href: link("jobs", { state }) },
-      h("span.label", label),
-      h("span", h("b", number(amount))),
-    );
+    h("a.total", { href: link("jobs", { state }) }, figure(label, amount));
   return h(
-    "section.totals",
+    "section.panel.totals",
     { "aria-label": "Totals", class: isLost && "stale" },
-    h("div.total", h("span.label", "Nodes"), h("span", h("b", number(nodes.length)), troubles)),
+    h("div.total", figure("Nodes", nodes.length, troubles)),
     meter("cores", "Cores in use"),
     meter("gpus", "GPUs in use"),
     meter("slices", "MIG slices in use"),
@@ -101,6 +84,10 @@ function totals({ cluster, isLost }) {
     jobs("Running", "running", cluster.running),
     jobs("Waiting", "pending", cluster.waiting),
   );
+}
+
+function figure(label, amount, after) {
+  return [h("span.label", label), h("span", h("b", number(amount)), after)];
 }
 
 function gauge(label, used, free, total) {
@@ -114,8 +101,7 @@ function gauge(label, used, free, total) {
   return h(
     "div.total.wide",
     { "data-tip": tip },
-    h("span.label", label),
-    h("span", h("b", number(used)), h("span.quiet", ` of ${number(total)}`)),
+    figure(label, used, h("span.quiet", ` of ${number(total)}`)),
     h("span.meter", { role: "img", "aria-label": tip }, part("used", used), part("out", out)),
   );
 }

@@ -1,58 +1,36 @@
 // Jobs as rows, each with its reason beside it.
 
 import { h } from "./dom.js";
-import { joined, moment, span } from "./format.js";
+import { moment, span } from "./format.js";
 import * as text from "./job-text.js";
 import { mark } from "./marks.js";
 import { table } from "./widgets.js";
 
 export function jobTable(jobs, now) {
   const hasQueues = jobs.some((job) => job.queue);
-  const columns = [
-    "Id",
-    "Name",
-    "State",
-    "User",
-    hasQueues && "Queue",
-    "Submitted",
-    "Time",
-    "Where, or why",
-  ];
-  const rows = jobs.map((job) =>
-    h(
+  const queue = hasQueues ? ["Queue"] : [];
+  const columns = ["Id", "Name", "State", "User", ...queue, "Submitted", "Time", "Where, or why"];
+  const rows = jobs.map((job) => {
+    const name = [text.isRunning(job) && mark(job.id), h("bdi.clipped", job.name), badges(job)];
+    const limit = `${text.isWaiting(job) ? ", asks" : " of"} ${span(job.duration)}`;
+    const time = [
+      text.elapsed(job, now),
+      !job.result && job.duration > 0 && h("span.quiet", limit),
+    ];
+    return h(
       "tr",
       { key: job.id },
       h("td", text.jobLink(job.id)),
-      h(
-        "td",
-        h(
-          "div.job-name",
-          text.isRunning(job) && mark(job.id),
-          h("bdi.clipped", job.name),
-          badges(job),
-        ),
-      ),
+      h("td", h("div.job-name", name)),
       h("td", text.stateOf(text.phaseOf(job))),
       h("td", job.user),
       hasQueues && h("td", job.queue),
       h("td.quiet", moment(job.t_submit)),
-      h(
-        "td.time",
-        text.elapsed(job, now),
-        !job.result && job.duration > 0 && limit(job),
-        text.progressOf(job, now),
-      ),
+      h("td.time", time, text.progressOf(job, now)),
       h("td.account", account(job, now)),
-    ),
-  );
-  return table(columns.filter(Boolean), rows, "jobs");
-}
-
-function limit(job) {
-  return h(
-    "span.quiet",
-    text.isWaiting(job) ? `, asks ${span(job.duration)}` : ` of ${span(job.duration)}`,
-  );
+    );
+  });
+  return table(columns, rows, "jobs");
 }
 
 function badges(job) {
@@ -69,8 +47,5 @@ function badges(job) {
 function account(job, now) {
   const estimate = text.estimateOf(job, now);
   if (job.reason) return [text.reasonOf(job.reason), estimate && h("span.quiet", ` · ${estimate}`)];
-  return h(
-    "span.quiet",
-    joined([text.amounts(job.placement), text.whereabouts(job.placement)], " on "),
-  );
+  return h("span.quiet", text.placementOf(job.placement));
 }

@@ -1,8 +1,7 @@
 // A job's state, size and times, in a few words each.
 
 import { h } from "./dom.js";
-import { count, joined, moment, sentence, span } from "./format.js";
-import { ids } from "./idset.js";
+import { count, ids, joined, moment, sentence, span } from "./format.js";
 import { link } from "./route.js";
 
 const LABELS = {
@@ -55,22 +54,18 @@ export function estimateOf(job, now) {
 
 const counted = new WeakMap(); // A placement may have thousands of nodes, and is drawn every second.
 
-export function amounts(placement) {
+/** Such as "8 cores, 1 GPU on node3". */
+export function placementOf(placement) {
   if (!counted.has(placement)) {
-    const sum = (amount) => placement.reduce((total, part) => total + amount(part), 0);
-    const parts = [
-      [sum((part) => ids(part.cores).length), "core"],
-      [sum((part) => part.gpus.filter((gpu) => !gpu.share).length), "GPU"],
-      [sum((part) => part.gpus.filter((gpu) => gpu.share).length), "GPU share"],
-      [sum((part) => part.mig.length), "slice"],
-    ];
-    counted.set(
-      placement,
-      joined(
-        parts.map(([amount, noun]) => amount && count(amount, noun)),
-        ", ",
-      ),
-    );
+    const gpus = placement.flatMap((part) => part.gpus);
+    const shares = gpus.filter((gpu) => gpu.share).length;
+    const amounts = [
+      [placement.reduce((total, part) => total + ids(part.cores).length, 0), "core"],
+      [gpus.length - shares, "GPU"],
+      [shares, "GPU share"],
+      [placement.flatMap((part) => part.mig).length, "slice"],
+    ].map(([amount, noun]) => amount && count(amount, noun));
+    counted.set(placement, joined([joined(amounts, ", "), whereabouts(placement)], " on "));
   }
   return counted.get(placement);
 }
@@ -93,9 +88,6 @@ export function progressOf(job, now) {
   if (!isRunning(job) || !job.expiration) return null;
   const share = Math.min((now - job.t_run) / (job.expiration - job.t_run), 1);
   const tip = `Its limit is reached at ${moment(job.expiration)}`;
-  return h(
-    "span.meter",
-    { "data-tip": tip },
-    h("i.used", { style: `width:${(100 * share).toFixed(1)}%` }),
-  );
+  const used = h("i.used", { style: `width:${(100 * share).toFixed(1)}%` });
+  return h("span.meter", { "data-tip": tip }, used);
 }

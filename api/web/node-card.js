@@ -1,12 +1,12 @@
 // One node: its state, its diagram, what is excluded from it, and the jobs on it.
 
 import { post } from "./api.js";
-import { confirmed } from "./dialog.js";
 import { h } from "./dom.js";
 import { count, joined, size } from "./format.js";
 import { mark } from "./marks.js";
 import { nodeDiagram } from "./node-diagram.js";
 import { link } from "./route.js";
+import { confirmed } from "./widgets.js";
 
 const NOUNS = { core: "core", cpu: "CPU", gpu: "GPU", mig: "MIG slice" };
 const MOST_HOLDERS = 12;
@@ -27,6 +27,7 @@ export function nodeCard(node, holders, tools) {
       (pool) => `${pool.type} ${pool.free} of ${joined([pool.total, pool.unit], " ")} free`,
     ),
   ];
+  const warnings = node.warnings.map((text) => h("li.why", text));
   return h(
     "article.node",
     {
@@ -40,19 +41,14 @@ export function nodeCard(node, holders, tools) {
       h("h3", node.name),
       condition &&
         h("span.badge", { class: { down: "bad", drained: "warn" }[condition] }, condition),
-      h("span.quiet.hardware", { "data-tip": joined(hardware) }, joined(hardware)),
+      h("span.quiet.clipped.hardware", { "data-tip": joined(hardware) }, joined(hardware)),
       condition === "head" && h("span.quiet", node.reason),
       node.properties.map((property) => h("span.badge", property)),
       h("div.tools", tools),
     ),
     condition !== "head" && node.reason && h("p.why", node.reason),
     !isHead && h("div.scrolls", diagram),
-    h(
-      "ul.notes",
-      node.excluded.map(exclusion),
-      node.gpus.map(gpuNote),
-      node.warnings.map((text) => h("li.why", text)),
-    ),
+    h("ul.notes", node.excluded.map(exclusion), node.gpus.map(gpuNote), warnings),
     holderList(holders.filter((holder) => !holder.isDraft)),
   );
 }
@@ -64,13 +60,9 @@ export function drainButton(page, node) {
     return h("button.plain", { onclick: () => page.act(() => post(`${path}/undrain`)) }, "Undrain");
   }
   const text = "No more jobs will start there. Those that run carry on.";
+  const question = { title: `Drain ${node.name}?`, text, field: "Reason", yes: "Drain" };
   const onclick = async () => {
-    const reason = await confirmed({
-      title: `Drain ${node.name}?`,
-      text,
-      field: "Reason",
-      yes: "Drain",
-    });
+    const reason = await confirmed(question);
     if (reason !== null) page.act(() => post(`${path}/drain`, reason ? { reason } : {}));
   };
   return h("button.plain", { onclick }, "Drain");
@@ -88,30 +80,18 @@ function exclusion({ resource, count: amount, cpus, devices, why, advice }) {
 }
 
 function gpuNote({ id, state, reason }) {
-  return (
-    reason &&
-    h("li.why", `GPU ${id}${["drained", "busy"].includes(state) ? ` is ${state}` : ""}: ${reason}`)
-  );
+  const outage = ["drained", "busy"].includes(state) ? ` is ${state}` : "";
+  return reason && h("li.why", `GPU ${id}${outage}: ${reason}`);
 }
 
 function holderList(holders) {
-  const items = holders.slice(0, MOST_HOLDERS).map((holder) =>
-    h(
-      "li",
-      { key: holder.id, class: holder.isAside && "aside" },
-      h(
-        "a",
-        {
-          href: link(`jobs/${holder.id}`),
-          "data-job": holder.id,
-          "data-tip": joined([holder.name, holder.id, holder.user, `CPUs ${holder.cpus}`]),
-        },
-        holder.depth > 0 && h("span.quiet", { "aria-label": "nested" }, "↳".repeat(holder.depth)),
-        mark(holder.id),
-        h("bdi.clipped", holder.name),
-      ),
-    ),
-  );
+  const items = holders.slice(0, MOST_HOLDERS).map(({ id, name, user, cpus, depth, isAside }) => {
+    const tip = joined([name, id, user, `CPUs ${cpus}`]);
+    const nesting = depth > 0 && h("span.quiet", { "aria-label": "nested" }, "↳".repeat(depth));
+    const props = { href: link(`jobs/${id}`), "data-job": id, "data-tip": tip };
+    const anchor = h("a", props, nesting, mark(id), h("bdi.clipped", name));
+    return h("li", { key: id, class: isAside && "aside" }, anchor);
+  });
   const more = holders.length - MOST_HOLDERS;
   return items.length > 0 && h("ul.holders", items, more > 0 && h("li.quiet", `and ${more} more`));
 }

@@ -4,15 +4,14 @@
 // Of two that hold the same, the later is in the earlier's instance, and is the one shown.
 
 import { h } from "./dom.js";
-import { joined, size } from "./format.js";
-import { ids } from "./idset.js";
+import { ids, joined, number, size } from "./format.js";
 import { hueStyle, initials } from "./marks.js";
 import { layOut } from "./node-layout.js";
-import { linksBelow } from "./node-links.js";
 import { link } from "./route.js";
 
 const LETTER_WIDTH = 5.9;
 const OUT_OF_SERVICE = ["drained", "down", "busy"];
+const MOST_LABELLED = 6;
 
 /** The drawing and its natural width. */
 export function nodeDiagram(node, holders) {
@@ -28,12 +27,8 @@ export function nodeDiagram(node, holders) {
       : node.state !== "up" && `${node.state}: ${node.reason}`;
     const holder = byCpu.get(core.cpu);
     const text = holder ? initials(holder.id) : !why && core.id;
-    return part(
-      "core",
-      core,
-      { holder, why, about: `Core ${core.id} · CPUs ${core.cpus}` },
-      label(core, text),
-    );
+    const about = `Core ${core.id} · CPUs ${core.cpus}`;
+    return part("core", core, { holder, why, about }, label(core, text));
   };
   const drawing = h(
     "svg.diagram",
@@ -79,14 +74,8 @@ function drawWire({ path, x, y, bridge }) {
 
 function drawGpu(box, node, holders) {
   const { gpu } = box;
-  const about = joined(
-    [
-      joined([`GPU ${gpu.id}`, gpu.model, gpu.memory && size(gpu.memory)]),
-      gpu.pci_bus_id,
-      gpu.uuid,
-    ],
-    "\n",
-  );
+  const summary = joined([`GPU ${gpu.id}`, gpu.model, gpu.memory && size(gpu.memory)]);
+  const about = joined([summary, gpu.pci_bus_id, gpu.uuid], "\n");
   const why = outage(gpu, node);
   const users = holders.flatMap((holder) =>
     holder.gpus.filter((each) => each.id === gpu.id).map(({ share }) => ({ holder, share })),
@@ -96,31 +85,19 @@ function drawGpu(box, node, holders) {
   );
   const pieces = gpu.mig_mode ? slicesOf(box, node, holders) : whole ? [] : sharesOf(gpu, users);
   const isWide = box.width > 80;
+  const memory = gpu.mig_mode ? "MIG" : gpu.memory && size(gpu.memory);
   const title = [
     h("text.name", { x: box.x + 6, y: box.y + 14 }, box.width > 50 ? `GPU ${gpu.id}` : gpu.id),
-    isWide &&
-      h(
-        "text.title.end",
-        { x: box.x + box.width - 6, y: box.y + 14 },
-        gpu.mig_mode ? "MIG" : gpu.memory && size(gpu.memory),
-      ),
+    isWide && h("text.title.end", { x: box.x + box.width - 6, y: box.y + 14 }, memory),
   ];
   if (pieces.length) return [part("gpu divided", box, { why, about }, title), divide(box, pieces)];
   const holder = whole?.holder;
   const idle = why ? gpu.state : gpu.mig_mode ? "no slices" : node.isPast ? "" : "free";
   const text = holder ? joined([initials(holder.id), isWide && holder.name], " ") : idle;
-  const below = h(
-    "text.user",
-    { x: box.x + 6, y: box.y + box.height - 10 },
-    clipped(text, box.width - 10),
-  );
-  return part(
-    "gpu",
-    box,
-    { holder, why, about: joined([about, !why && gpu.reason], "\n") },
-    title,
-    below,
-  );
+  const corner = { x: box.x + 6, y: box.y + box.height - 10 };
+  const below = h("text.user", corner, clipped(text, box.width - 10));
+  const tip = joined([about, !why && gpu.reason], "\n");
+  return part("gpu", box, { holder, why, about: tip }, title, below);
 }
 
 function slicesOf({ slices }, node, holders) {
@@ -151,27 +128,14 @@ function divide(box, pieces) {
   const unit = (box.width - 6) / pieces.reduce((sum, piece) => sum + piece.weight, 0);
   let x = box.x + 4;
   return pieces.map((piece) => {
-    const own = {
-      x,
-      y: box.y + 20,
-      width: Math.max(piece.weight * unit - 2, 1),
-      height: box.height - 24,
-    };
+    const width = Math.max(piece.weight * unit - 2, 1);
+    const own = { x, y: box.y + 20, width, height: box.height - 24 };
     x += piece.weight * unit;
     const tag = piece.holder && initials(piece.holder.id);
-    const texts = [
-      joined([tag, piece.text], " "),
-      tag || piece.text.replace(/\.\d+gb.*| free/, ""),
-    ];
-    return part(
-      "piece",
-      own,
-      piece,
-      label(
-        own,
-        texts.find((text) => text.length * LETTER_WIDTH <= own.width),
-      ),
-    );
+    const long = joined([tag, piece.text], " ");
+    const short = tag || piece.text.replace(/\.\d+gb.*| free/, "");
+    const fitting = [long, short].find((text) => text.length * LETTER_WIDTH <= width);
+    return part("piece", own, piece, label(own, fitting));
   });
 }
 
@@ -183,21 +147,12 @@ function outage(device, node) {
 
 function part(kind, box, { holder, why, about }, ...inside) {
   const shape = h("rect", { ...bounds(box), rx: kind.startsWith("gpu") ? 5 : 2.5 });
-  const props = {
-    class: [kind, why && "out"],
-    "data-tip": joined([about, why, holder && holding(holder)], "\n"),
-  };
-  if (!holder) return h("g", props, shape, inside);
-  props.class = [
-    kind,
-    "held",
-    holder.nested && "lent",
-    holder.isAside && "aside",
-    holder.isDraft && "draft",
-  ];
-  const href = !holder.isDraft && link(`jobs/${holder.id}`);
-  const style = holder.isDraft ? null : hueStyle(holder.id);
-  return h("a", { ...props, href, tabindex: -1, style, "data-job": holder.id }, shape, inside);
+  const props = { "data-tip": joined([about, why, holder && holding(holder)], "\n") };
+  if (!holder) return h("g", { ...props, class: [kind, why && "out"] }, shape, inside);
+  const { id, nested, isAside, isDraft } = holder;
+  props.class = [kind, "held", nested && "lent", isAside && "aside", isDraft && "draft"];
+  const own = !isDraft && { href: link(`jobs/${id}`), style: hueStyle(id) };
+  return h("a", { ...props, ...own, tabindex: -1, "data-job": id }, shape, inside);
 }
 
 function holding({ id, name, user, nested, isDraft }) {
@@ -217,4 +172,55 @@ function clipped(text, width) {
 
 function bounds({ x, y, width, height }) {
   return { x, y, width, height };
+}
+
+/** The NVLink or xGMI links between the GPUs, drawn below them, and the height that they add. */
+function linksBelow(boxes, top) {
+  const byId = new Map(boxes.map((box) => [box.gpu.id, box]));
+  const links = boxes.flatMap((from) =>
+    from.gpu.links
+      .filter((each) => each.gpu > from.gpu.id && byId.has(each.gpu))
+      .map((each) => ({ from, to: byId.get(each.gpu), bandwidth: each.bandwidth })),
+  );
+  if (!links.length) return [null, 0];
+  const speeds = links.map((each) => each.bandwidth);
+  const [least, most] = [Math.min(...speeds), Math.max(...speeds)];
+  const kind = boxes[0].gpu.vendor === "amd" ? "xGMI" : "NVLink";
+  const isAllToAll = links.length === (boxes.length * (boxes.length - 1)) / 2;
+  if (isAllToAll && boxes.length > (least === most ? 3 : 8)) {
+    const speed = least === most ? rate(most) : `${rate(least)} to ${rate(most)}`;
+    return [fabric(boxes, top, `${kind} between every pair · ${speed}`), 28];
+  }
+  const depths = links.map(({ from, to }) => 3 + 1.25 * Math.sqrt(Math.abs(from.x - to.x)));
+  const arcs = links.map(({ from, to, bandwidth }, index) => {
+    const [a, b, y] = [middle(from), middle(to), top + depths[index] / 0.75];
+    const d = `M${a} ${top}C${a} ${y} ${b} ${y} ${b} ${top}`;
+    const at = { x: (a + b) / 2, y: top + depths[index] + 3 };
+    return h(
+      "g.link",
+      { "data-tip": `${kind} between GPU ${from.gpu.id} and GPU ${to.gpu.id}\n${rate(bandwidth)}` },
+      h("path", { d, "stroke-width": 0.6 + (1.6 * bandwidth) / most }),
+      links.length <= MOST_LABELLED && h("text.centred", at, `${kind} ${rate(bandwidth)}`),
+    );
+  });
+  return [arcs, Math.max(...depths) + 7];
+}
+
+function fabric(boxes, top, text) {
+  const left = Math.min(...boxes.map((box) => box.x));
+  const right = Math.max(...boxes.map((box) => box.x + box.width));
+  return h(
+    "g.link.fabric",
+    h("path", { d: boxes.map((box) => `M${middle(box)} ${top}v10`).join(""), "stroke-width": 2 }),
+    h("rect", { x: left, y: top + 10, width: right - left, height: 17, rx: 8.5 }),
+    h("text.centred", { x: (left + right) / 2, y: top + 22 }, text),
+  );
+}
+
+function middle(box) {
+  return box.x + box.width / 2;
+}
+
+function rate(megabytes) {
+  return `${number(Math.round(megabytes / 1000))} GB/s`;
 }

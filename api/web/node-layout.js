@@ -1,6 +1,6 @@
 // Where the parts of a node go in its diagram: sockets in a row, each above the GPUs near it.
 
-import { ids } from "./idset.js";
+import { ids } from "./format.js";
 
 const CORE = { width: 22, widest: 50, height: 18, gap: 2 };
 const CORES_ACROSS = 36; // over all the NUMA nodes of a row
@@ -41,13 +41,10 @@ export function layOut(node) {
   const isAllAstray = astray.length === gpus.length;
   spread(astray, isAllAstray ? 0 : x, Math.max(rowWidth(astray), isAllAstray ? x - GAP : 0));
 
-  const trees = [...new Set(gpus.map((gpu) => gpu.anchor))].filter(Boolean).map((anchor) => ({
-    anchor,
-    ...pciTree(
-      gpus.filter((gpu) => gpu.anchor === anchor).sort((a, b) => a.x - b.x),
-      0,
-    ),
-  }));
+  const trees = [...new Set(gpus.map((gpu) => gpu.anchor))].filter(Boolean).map((anchor) => {
+    const hanging = gpus.filter((gpu) => gpu.anchor === anchor).sort((a, b) => a.x - b.x);
+    return { anchor, ...pciTree(hanging, 0) };
+  });
   const top = bottom + GAP + WIRE_STEP * Math.max(0, ...trees.map((tree) => tree.level + 0.5));
   for (const gpu of gpus) Object.assign(gpu, { y: top, height: GPU.height });
   const wires = trees.flatMap((tree) =>
@@ -141,12 +138,8 @@ function pciTree(gpus, depth) {
   const branches = groups.map((group) => pciTree(group, depth + 1));
   const xs = branches.map((branch) => branch.x);
   const level = 1 + Math.max(...branches.map((branch) => branch.level));
-  return {
-    x: (Math.min(...xs) + Math.max(...xs)) / 2,
-    level,
-    branches,
-    bridge: gpus[0].gpu.pci_bridges[depth - 1],
-  };
+  const x = (Math.min(...xs) + Math.max(...xs)) / 2;
+  return { x, level, branches, bridge: gpus[0].gpu.pci_bridges[depth - 1] };
 }
 
 function wiresOf(tree, gpuTop, upTo, parent) {

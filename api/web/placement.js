@@ -28,16 +28,12 @@ export class PlacementMap {
 
   /** `job` has an `id`, a `name` and a `user`, and may have `isDraft` or `isPast`. */
   async load(job, placement, instance) {
-    const first = Math.max(
-      placement.findIndex((part) => part.node === this.#opened),
-      0,
-    );
-    const parts = new Map(
-      placement.slice(first, first + IN_DETAIL).map((part) => [part.node, part]),
-    );
-    const { nodes } = parts.size
-      ? await get("ui/nodes", { name: [...parts.keys()], instance })
-      : { nodes: [] };
+    const opened = placement.findIndex((part) => part.node === this.#opened);
+    const shown = placement.slice(Math.max(opened, 0)).slice(0, IN_DETAIL);
+    const parts = new Map(shown.map((part) => [part.node, part]));
+    const nodes = parts.size
+      ? (await get("ui/nodes", { name: [...parts.keys()], instance })).nodes
+      : [];
     this.#names = new Set(placement.map((part) => part.node));
     this.#cards = nodes.map((node) => {
       const own = { ...parts.get(node.name), ...job, depth: 0 };
@@ -50,16 +46,13 @@ export class PlacementMap {
   draw() {
     const more = this.#names.size - this.#cards.length;
     const isWide = this.#names.size > IN_DETAIL;
+    const note = isWide
+      ? `And ${count(more, "node")} more; choose one above to see it.`
+      : `${count(more, "node")} of the job cannot be shown here.`;
     return [
       isWide && this.#heat.show(this.#page.cluster, this.#names, this.#opened),
       h("div.nodes", this.#cards),
-      more > 0 &&
-        h(
-          "p.footnote",
-          isWide
-            ? `And ${count(more, "node")} more; choose one above to see it.`
-            : `${count(more, "node")} of the job cannot be shown here.`,
-        ),
+      more > 0 && h("p.footnote", note),
     ];
   }
 

@@ -4,6 +4,12 @@ import { ask } from "./api.js";
 import { h } from "./dom.js";
 import { sentence } from "./format.js";
 import { forgetToken, keepToken } from "./token.js";
+import { brand } from "./widgets.js";
+
+const HELP = [
+  ["The owner’s token is in the file ", h("code", "token"), " in the daemon’s state directory. "],
+  [h("code", "skerry token create"), " makes one for someone else."],
+];
 
 /** Keeps the token if the daemon accepts it. Returns what is wrong otherwise. */
 export async function tryToken(typed, options) {
@@ -32,7 +38,7 @@ export function signInForm(complaint, done) {
     h(
       "form.panel",
       { onsubmit },
-      h("h1.brand", h("img", { src: "web/icon.svg", alt: "" }), "Skerry"),
+      h("h1.brand", brand),
       h("label.field", h("span", "Token"), h("input", input)),
       complaint && h("p.fault", { role: "alert" }, complaint),
       h(
@@ -41,15 +47,7 @@ export function signInForm(complaint, done) {
         "Remember it in this browser",
       ),
       h("button.primary", "Sign in"),
-      h(
-        "p.quiet",
-        [
-          "The owner’s token is in the file ",
-          h("code", "token"),
-          " in the daemon’s state directory. ",
-        ],
-        [h("code", "skerry token create"), " makes one for someone else."],
-      ),
+      h("p.quiet", HELP),
     ),
   );
 }

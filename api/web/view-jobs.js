@@ -2,7 +2,7 @@
 
 import { get } from "./api.js";
 import { h } from "./dom.js";
-import { count, joined, number, span } from "./format.js";
+import { count, number, span } from "./format.js";
 import { jobTable } from "./job-table.js";
 import { link, variant } from "./route.js";
 import { choice, empty, pager, panel, table } from "./widgets.js";
@@ -65,18 +65,12 @@ export function jobsView(page) {
 
   function nothing(params) {
     if (listing.fault) return empty(listing.fault);
-    return FILTERS.some((name) => params[name]) || params.cursor
-      ? empty(
-          "No job matches. Names, users and tags must be exact. ",
-          h("a", { href: link("jobs") }, "Show all jobs"),
-        )
-      : empty(
-          "No jobs yet. ",
-          h("a", { href: link("submit") }, "Submit one"),
-          ", or try ",
-          h("code", "skerry run hostname"),
-          ".",
-        );
+    if (FILTERS.some((name) => params[name]) || params.cursor) {
+      const all = h("a", { href: link("jobs") }, "Show all jobs");
+      return empty("No job matches. Names, users and tags must be exact. ", all);
+    }
+    const submit = h("a", { href: link("submit") }, "Submit one");
+    return empty("No jobs yet. ", submit, ", or try ", h("code", "skerry run hostname"), ".");
   }
 
   function draw() {
@@ -92,7 +86,7 @@ export function jobsView(page) {
         "Jobs",
         filters(params),
         jobs.length ? jobTable(jobs, page.now()) : nothing(params),
-        jobs.length > 0 && pager(`${count(jobs.length, "job")}, newest first`, ...steps),
+        jobs.length > 0 && pager(`${count(jobs.length, "job")}, newest first`, steps),
       ),
     ];
   }
@@ -101,35 +95,23 @@ export function jobsView(page) {
 }
 
 function queueTable(queues, chosen) {
-  const rules = (amounts) =>
-    joined(
-      Object.entries(amounts).map(([name, most]) =>
-        name === "duration" ? span(most) : `${(name === "grace" ? span : number)(most)} ${name}`,
-      ),
-      ", ",
-    ) || "—";
+  const rule = ([name, most]) =>
+    name === "duration" ? span(most) : `${(name === "grace" ? span : number)(most)} ${name}`;
+  const rules = (amounts) => Object.entries(amounts).map(rule).join(", ") || "—";
   const rows = queues.map((queue) => {
     const isChosen = queue.name === chosen;
-    const filter = {
-      href: variant({ queue: !isChosen && queue.name, cursor: null }),
-      "aria-current": isChosen,
-    };
+    const href = variant({ queue: !isChosen && queue.name, cursor: null });
+    const badges = [
+      queue.default && h("span.badge", "default"),
+      isChosen && h("span.badge.on", "listed below"),
+    ];
     return h(
       "tr",
-      h(
-        "td",
-        h("a", filter, queue.name),
-        " ",
-        queue.default && h("span.badge", "default"),
-        isChosen && h("span.badge.on", "listed below"),
-      ),
+      h("td", h("a", { href, "aria-current": isChosen }, queue.name), " ", badges),
       [number(queue.running), number(queue.waiting)].map((value) => h("td", value)),
       [rules(queue.limits), rules(queue.caps)].map((value) => h("td.quiet", value)),
     );
   });
-  return panel(
-    "Queues",
-    null,
-    table(["Queue", "Running", "Waiting", "Limit on a job", "Cap on all its jobs"], rows),
-  );
+  const columns = ["Queue", "Running", "Waiting", "Limit on a job", "Cap on all its jobs"];
+  return panel("Queues", null, table(columns, rows));
 }

@@ -2,12 +2,10 @@
 
 import { get, post, spentMs } from "./api.js";
 import { h } from "./dom.js";
-import { joined, moment, sentence } from "./format.js";
-import { amounts, reasonOf, whereabouts } from "./job-text.js";
+import { moment, sentence } from "./format.js";
+import { placementOf, reasonOf } from "./job-text.js";
 import { PlacementMap } from "./placement.js";
 import { link } from "./route.js";
-import { asYaml, editor, selectLine } from "./submit-editor.js";
-import { fieldOf, formFields, shortForm } from "./submit-form.js";
 import { choice, empty, panel } from "./widgets.js";
 
 const TYPING_MS = 250;
@@ -19,6 +17,25 @@ const VERDICTS = {
   unsatisfiable: ["failed", "It can never run here"],
   invalid: ["failed", "It is not valid"],
 };
+const FIELDS = [
+  { key: "command", label: "Command", hint: "python train.py --epochs 3", across: 4 },
+  { key: "name", label: "Name", hint: "the command’s", across: 2 },
+  { key: "cwd", label: "Directory", hint: "your home", across: 2 },
+  { key: "tasks", label: "Tasks", hint: "1", isCount: true },
+  { key: "nodes", label: "Nodes", hint: "any", isCount: true },
+  { key: "duration", label: "Time limit", hint: "such as 30m" },
+  { key: "retries", label: "Retries", hint: "0", isCount: true },
+  { heading: "For each task" },
+  { key: "cores", label: "Cores", hint: "1", isCount: true },
+  { key: "memory", label: "Memory", hint: "such as 8GB" },
+  { key: "gpus", label: "GPUs", hint: "0", isCount: true, needs: "gpus" },
+  { key: "gpu_memory", label: "Or a GPU share", hint: "such as 10GB", needs: "gpus" },
+  { key: "mig", label: "MIG slice", hint: "any, or 1g.10gb", needs: "slices" },
+  { heading: "When" },
+  { key: "dependencies", label: "Dependencies", hint: "such as afterok:ID singleton", across: 2 },
+  { key: "queue", label: "Queue", hint: "the default", needs: "queues", across: 2 },
+];
+const MOST_NUMBERED = 2000;
 
 // It outlasts the view, so that a job can be changed a little and submitted again.
 const draft = { isText: false, values: {}, text: "", written: "" };
@@ -100,19 +117,12 @@ export function submitView(page) {
       h("span.quiet", hint),
       h("button.primary", { disabled: Boolean(obstacle()) }, "Submit"),
     );
+    const form = h("form", { onsubmit, onkeydown }, fields, foot);
+    const status = h("div", { id: "outlook", role: "status" }, verdict(outlook));
     return h(
-      "div.submit",
-      panel(
-        "New job",
-        choice("Write it as", forms),
-        h("form", { onsubmit, onkeydown }, fields, foot),
-      ),
-      panel(
-        "Would it fit?",
-        null,
-        h("div", { id: "outlook", role: "status" }, verdict(outlook)),
-        outlook.placement && map.draw(),
-      ),
+      "div.columns.submit",
+      panel("New job", choice("Write it as", forms), form),
+      panel("Would it fit?", null, status, outlook.placement && map.draw()),
     );
   }
 
@@ -124,18 +134,13 @@ async function examine(text, instance) {
   try {
     read = await post("ui/draft", text);
     if (!read.jobspec) return { ...read, status: "invalid" };
-    return {
-      ...read,
-      ...(await post("v1/fit", { jobspecs: [read.jobspec] }, { query: { instance } })).results[0],
-    };
+    const fit = await post("v1/fit", { jobspecs: [read.jobspec] }, { query: { instance } });
+    return { ...read, ...fit.results[0] };
   } catch (refusal) {
     if (refusal.status !== 422 && refusal.status !== 413) throw refusal;
     const faults = refusal.problem.errors ?? [{ pointer: "", message: refusal.message }];
-    return {
-      ...read,
-      status: "invalid",
-      errors: faults.map((each) => ({ ...each, pointer: each.pointer.replace("/jobspecs/0", "") })),
-    };
+    const within = (fault) => ({ ...fault, pointer: fault.pointer.replace("/jobspecs/0", "") });
+    return { ...read, status: "invalid", errors: faults.map(within) };
   }
 }
 
@@ -146,7 +151,7 @@ function verdict({ status, placement, reason, errors, warnings }) {
     "div.verdict",
     { class: phase },
     h("p", h("b.state", { class: phase }, title)),
-    placement && h("p", joined([amounts(placement), whereabouts(placement)], " on ")),
+    placement && h("p", placementOf(placement)),
     reason && h("p", reasonOf(reason)),
     reason?.estimated_start && h("p.quiet", `It should start by ${moment(reason.estimated_start)}`),
     errors.map((fault) => h("p", place(fault), fault.message)),
@@ -163,4 +168,94 @@ function place(fault) {
 
 function newKey() {
   return crypto.getRandomValues(new Uint32Array(4)).join("-"); // randomUUID needs HTTPS
+}
+
+/** What is typed wrongly is passed on as it is, for the daemon to say why. */
+function shortForm(values) {
+  const job = {};
+  for (const { key, isCount } of FIELDS) {
+    const typed = values[key]?.trim();
+    if (typed) job[key] = isCount && Number.isFinite(Number(typed)) ? Number(typed) : typed;
+  }
+  if (job.dependencies) job.dependencies = job.dependencies.split(/[\s,]+/).filter(Boolean);
+  const program = job.command?.split(/\s/).find((word) => word && !word.includes("="));
+  const name = program?.split("/").at(-1) || "job";
+  // Without a command yet, it can still be told whether the resources fit.
+  return { name, ...job, command: ["sh", "-c", job.command ?? "true"] };
+}
+
+function fieldOf(fault) {
+  return FIELDS.find(({ key }) => key && key === fault.pointer.split("/")[1]);
+}
+
+/** `offered` says which of the things that fields need are there. */
+function formFields(values, faults, offered, changed) {
+  const shown = FIELDS.filter(({ needs, key }) => !needs || offered[needs] || values[key]);
+  const items = shown.map((field) => {
+    const { heading, key, label, hint, across = 1, isCount } = field;
+    if (heading) return h("h3", heading);
+    const input = h("input", {
+      name: key,
+      value: values[key] ?? "",
+      placeholder: hint,
+      inputmode: isCount && "numeric",
+      list: key === "queue" && "queues",
+      autocomplete: "off",
+      spellcheck: "false",
+      "aria-invalid": faults.some((fault) => fieldOf(fault) === field),
+      "aria-describedby": "outlook",
+      oninput: (event) => changed(key, event.target.value),
+    });
+    return h("label.field", { key, style: `grid-column:span ${across}` }, h("span", label), input);
+  });
+  const queues = (offered.queues || []).map((name) => h("option", name));
+  return h("div.fields", items, h("datalist", { id: "queues" }, queues));
+}
+
+/** A text area with line numbers, which marks the lines that are at fault. */
+function editor(text, faults, changed) {
+  const atFault = new Set(faults.map((fault) => fault.line));
+  const lines = text.split("\n").length;
+  const numbers = Array.from({ length: Math.min(lines, MOST_NUMBERED) }, (_, index) =>
+    h("li", { class: atFault.has(index + 1) && "at-fault" }, index + 1),
+  );
+  const area = h("textarea", {
+    id: "jobspec",
+    value: text,
+    rows: Math.max(lines + 1, 18),
+    wrap: "off",
+    spellcheck: "false",
+    placeholder: "A Flux jobspec or its short form, in YAML or JSON",
+    "aria-label": "Jobspec",
+    "aria-invalid": faults.length > 0,
+    "aria-describedby": "outlook",
+    oninput: (event) => changed(event.target.value),
+  });
+  return h("div.editor", h("ol", { "aria-hidden": true }, numbers), area);
+}
+
+function selectLine(line) {
+  const area = document.getElementById("jobspec");
+  const lines = area.value.split("\n").slice(0, line);
+  const end = lines.join("\n").length;
+  area.focus();
+  area.setSelectionRange(end - lines.at(-1).trimStart().length, end);
+}
+
+/** JSON's values as block YAML, with quotes wherever a string could be read as anything else. */
+function asYaml(value, indent = "") {
+  const isBlock = (item) =>
+    item &&
+    typeof item === "object" &&
+    Object.values(item).some((each) => !Array.isArray(item) || typeof each === "object");
+  const isWord = (item) => /^(?!(y|n|yes|no|on|off|true|false|null)$)[a-z_][\w-]*$/i.test(item);
+  const plain = (item) => (typeof item === "string" && isWord(item) ? item : JSON.stringify(item));
+  const inline = (item) => (Array.isArray(item) ? `[${item.map(plain).join(", ")}]` : plain(item));
+  const deeper = `${indent}  `;
+  const lines = Object.entries(value).map(([key, item]) => {
+    if (Array.isArray(value))
+      return `${indent}- ${isBlock(item) ? asYaml(item, deeper).trimStart() : inline(item)}`;
+    return `${indent}${plain(key)}:${isBlock(item) ? `\n${asYaml(item, deeper)}` : ` ${inline(item)}`}`;
+  });
+  return lines.join("\n");
 }

@@ -6,7 +6,6 @@ import { clock, count, day, joined, moment, number, span } from "./format.js";
 import { phaseLabel, stateOf } from "./job-text.js";
 import { hueStyle } from "./marks.js";
 import { link, variant } from "./route.js";
-import { lanesOf, steps, ticksOf } from "./timeline-layout.js";
 import { choice, empty, panel } from "./widgets.js";
 
 const SPANS = { "5m": 300, "30m": 1800, "2h": 7200, "12h": 43200, "2d": 172800, "7d": 604800 };
@@ -14,6 +13,10 @@ const LANE = { roomy: 20, named: 15, thinnest: 4, inAll: 1000 }; // pixels
 const TICK = { plain: 50, withDay: 100 }; // pixels that a label needs
 const BESIDE_THE_TRACK = 200; // pixels
 const PHASES = ["running", "reserved", "completed", "failed", "timeout", "canceled"];
+const TICK_SECONDS = [60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200];
+const DAY = 86400;
+const MOST_TICKS = 12;
+const SLACK = 0.05; // A job starts a moment before the one that made room for it is recorded as ended.
 
 export function timelineView(page) {
   const chosen = () =>
@@ -59,6 +62,7 @@ function chartOf(reply, { now, layout }, seconds) {
     const track = h("div.track", { style: `height:${row.lanes * lane}px` }, row.bars.map(drawBar));
     return h("div.row", { key: row.name }, h("span.clipped", row.name), track);
   };
+  const phases = PHASES.map((phase) => h("li", stateOf(phase)));
   const omissions = [
     reply.known_since && `Runs that ended before ${moment(reply.known_since)} are left out.`,
     reply.left_out && `${count(reply.left_out, "more run")} cannot be shown.`,
@@ -73,11 +77,7 @@ function chartOf(reply, { now, layout }, seconds) {
       graph("gpus", reply.gpus, "GPUs in use"),
       rows.map(drawRow),
     ),
-    h(
-      "ul.legend",
-      PHASES.map((phase) => h("li", stateOf(phase))),
-      h("li.last", joined(omissions, " ")),
-    ),
+    h("ul.legend", phases, h("li.last", joined(omissions, " "))),
   ];
 }
 
@@ -100,14 +100,11 @@ function axis(from, to, at, now) {
   const clear = ticks.filter(
     (time) => Math.abs(at(time) - at(now)) > 0.7 * width && at(time) < 100 - width / 3,
   );
+  const rules = ticks.map((time) => h("i", place(time)));
   const labels = clear.map((time) => h("span", place(time), label(time)));
   return [
     h("div.row.axis", h("span"), h("div.track", labels, h("b", place(now), "now"))),
-    h(
-      "div.rules",
-      ticks.map((time) => h("i", place(time))),
-      h("i.now", place(now)),
-    ),
+    h("div.rules", rules, h("i.now", place(now))),
   ];
 }
 
@@ -131,25 +128,53 @@ function drawBar({ id, name, user, phase, start, end, cores, gpus, runs, left, r
     "data-job": id,
     "aria-label": tip,
   };
-  return h(
-    "a.run",
-    props,
-    h("span.state", { class: phase }, h("bdi", title), h("span.size", size)),
-  );
+  const label = h("span.state", { class: phase }, h("bdi", title), h("span.size", size));
+  return h("a.run", props, label);
 }
 
 function loadRow(title, amounts, total, from) {
   const height = (amount) => (1 - Math.min(amount / total, 1)).toFixed(4);
   const outline = amounts.map(([x, amount]) => `H${Math.max(x, from)}V${height(amount)}`);
   const area = h("path", { d: `M${from} 1${outline.join("")}H100V1Z` });
-  const graph = h(
-    "svg",
-    { viewBox: "0 0 100 1", preserveAspectRatio: "none", "aria-hidden": true },
-    area,
-  );
-  return h(
-    "div.row.load",
-    h("span", title, h("small.quiet", `of ${number(total)}`)),
-    h("div.track", graph),
-  );
+  const stretched = { viewBox: "0 0 100 1", preserveAspectRatio: "none", "aria-hidden": true };
+  const name = h("span", title, h("small.quiet", `of ${number(total)}`));
+  return h("div.row.load", name, h("div.track", h("svg", stretched, area)));
+}
+
+/** Each run goes in the first lane that is free by then. `left` and `right` are percentages. */
+function lanesOf(runs) {
+  const ends = [];
+  const bars = runs
+    .toSorted((a, b) => a.start - b.start)
+    .map((run) => {
+      const free = ends.findIndex((end) => end <= run.left + SLACK);
+      const lane = free < 0 ? ends.length : free;
+      ends[lane] = run.right;
+      return { ...run, lane };
+    });
+  return { bars, lanes: Math.max(ends.length, 1) };
+}
+
+/** How much of `kind` is held from each position on. */
+function steps(runs, kind) {
+  const changes = runs.flatMap((run) => {
+    // The runs that share a bar may have taken turns.
+    const atOnce = run.seconds / run.runs / (run.end - run.start);
+    const amount = run[kind] * (run.runs > 1 && run.end ? atOnce || 0 : 1);
+    return [
+      [run.left, amount],
+      [run.right, -amount],
+    ];
+  });
+  let held = 0;
+  return changes.sort((a, b) => a[0] - b[0]).map(([x, change]) => [x, (held += change)]);
+}
+
+/** Round times on the local clock, and no more than there is `room` for. */
+function ticksOf(from, to, room) {
+  const least = (to - from) / Math.min(room, MOST_TICKS);
+  const step = TICK_SECONDS.find((each) => each >= least) ?? Math.ceil(least / DAY) * DAY;
+  const zone = new Date(from * 1000).getTimezoneOffset() * 60;
+  const first = Math.ceil((from - zone) / step) * step + zone;
+  return Array.from({ length: Math.ceil((to - first) / step) }, (_, index) => first + index * step);
 }
