@@ -90,9 +90,9 @@ def test_the_inherited_affinity_mask_is_respected():
     cpu = max(os.sched_getaffinity(0))
     program = f"""
 import json, os
-from skerry.scheduler.discovery import listing, machine
+from skerry.scheduler.discovery import machine, recording
 os.sched_setaffinity(0, [{cpu}])
-print(json.dumps(listing.describe(machine.discover())))"""
+print(json.dumps(recording.describe(machine.discover())))"""
     listing = json.loads(subprocess.check_output([sys.executable, "-c", program]))
     assert listing["cpus"] == str(cpu)
     whys = {exclusion["why"] for exclusion in listing["excluded"]}
