@@ -44,11 +44,11 @@ from skerry.scheduler.service.bundle import Services
 from skerry.scheduler.service.events import EventService
 from skerry.scheduler.service.job_view import JobViewer
 from skerry.scheduler.service.jobs import JobService
-from skerry.scheduler.service.lookup import Lookup
 from skerry.scheduler.service.nodes import NodeService
 from skerry.scheduler.service.operations import OperationsService
 from skerry.scheduler.service.output import OutputService
 from skerry.scheduler.service.page import PageService
+from skerry.scheduler.service.permissions import Lookup
 from skerry.scheduler.service.queues import QueueService
 from skerry.scheduler.service.selections import SelectionService
 from skerry.scheduler.service.submissions import SubmissionService

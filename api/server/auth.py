@@ -14,8 +14,8 @@ from skerry.api.server import browsers, problems
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.model.views.access import Role
 from skerry.scheduler.service.access import TOKEN_PREFIXES, AccessService
-from skerry.scheduler.service.caller import Caller
 from skerry.scheduler.service.errors import ForbiddenError, UnauthenticatedError
+from skerry.scheduler.service.permissions import Caller
 
 PUBLIC_PATHS = {"/healthz", "/docs", "/openapi.json", "/v1/schema/jobspec", "/"}
 PAGE_FILES = "/web/"  # All below it is public too.

@@ -60,6 +60,7 @@ def document(routes: Iterable[Route]) -> bytes:
     whole = get_openapi(
         title="Skerry",
         summary="Schedules Flux jobspecs on cores, GPUs and MIG slices.",
+        description="Every route refuses a query parameter that is unknown, or wrongly repeated.",
         version=version("skerry"),
         routes=twins,
         separate_input_output_schemas=False,

@@ -27,8 +27,8 @@ from skerry.api.server.bodies import Body
 from skerry.api.server.body_limits import decode, read_body
 from skerry.jobspec.errors import quote, suggestion
 from skerry.scheduler.service.bundle import Services
-from skerry.scheduler.service.caller import Caller
 from skerry.scheduler.service.errors import InvalidError
+from skerry.scheduler.service.permissions import Caller
 from skerry.scheduler.service.queries import Query
 
 T = TypeVar("T")

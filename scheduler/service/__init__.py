@@ -1,11 +1,10 @@
 """The daemon's use cases. Each takes a caller and returns a view, and none knows of HTTP.
 
 bundle         all the services of one daemon, which `runtime` builds
-caller         who is asking
+permissions    who is asking, and which jobs and instances they may have
 queries        the parameters of requests
 errors         the ways in which a service refuses
 limits         what clients may take of the daemon
-lookup         the job or instance that a request names, if its caller may have it
 subscriptions  the requests that follow the store
 
 access         tokens, and whom a token or a uid stands for

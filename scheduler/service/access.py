@@ -23,22 +23,18 @@ from skerry.scheduler.model.views.access import (
     TokensView,
     TokenView,
 )
-from skerry.scheduler.service.caller import Caller
 from skerry.scheduler.service.errors import (
     ForbiddenError,
     InvalidError,
     NotFoundError,
     UnauthenticatedError,
 )
+from skerry.scheduler.service.permissions import CONFINED, Caller
 from skerry.scheduler.store.health import StoreHealth
 from skerry.scheduler.store.tokens import USER_TOKEN_PREFIX, Token, Tokens
 
 TOKEN_PREFIXES = JOB_TOKEN_PREFIX, USER_TOKEN_PREFIX
 
-CONFINED = (
-    "this job goes back to a token that is revoked, or off since a restore, so its own token "
-    "serves only for the job itself and within its nested instance"
-)
 _INVALID = "this token is not valid here: it is unknown, revoked or expired, or its job has ended"
 _UNCONFIRMED = (
     "this token is off: the daemon's state was restored from a backup, and the token may have been "

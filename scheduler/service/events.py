@@ -18,10 +18,9 @@ from skerry.scheduler.model.eventlog import EVENT_NAMES
 from skerry.scheduler.model.job import exit_code
 from skerry.scheduler.model.views.events import EventView, NoticeView
 from skerry.scheduler.service import limits
-from skerry.scheduler.service.caller import Caller
 from skerry.scheduler.service.errors import InvalidError
 from skerry.scheduler.service.job_view import public_ending
-from skerry.scheduler.service.lookup import Lookup
+from skerry.scheduler.service.permissions import Caller, Lookup
 from skerry.scheduler.service.queries import EventFilter
 from skerry.scheduler.service.subscriptions import Subscriptions
 from skerry.scheduler.store.feed import Cursor, Feed, Line, LoggedJob, Wanted

@@ -16,7 +16,6 @@ from skerry.scheduler.model.job import DEFAULT_URGENCY, HOLD_URGENCY, JobState
 from skerry.scheduler.model.submission import UnsatisfiableError
 from skerry.scheduler.model.views import jobs as views
 from skerry.scheduler.service import limits
-from skerry.scheduler.service.caller import Caller
 from skerry.scheduler.service.errors import (
     ConflictError,
     ForbiddenError,
@@ -24,7 +23,7 @@ from skerry.scheduler.service.errors import (
     NotFoundError,
 )
 from skerry.scheduler.service.job_view import JobViewer
-from skerry.scheduler.service.lookup import Lookup
+from skerry.scheduler.service.permissions import Caller, Lookup
 from skerry.scheduler.service.queries import JobFilter
 from skerry.scheduler.store.reader import STATE_FILTERS, JobQuery
 from skerry.scheduler.store.records import JobRecord

@@ -18,9 +18,8 @@ from skerry.scheduler.model.events import NodeDrained
 from skerry.scheduler.model.views import nodes as views
 from skerry.scheduler.model.views.jobs import ProcessesView
 from skerry.scheduler.service import job_view, listing
-from skerry.scheduler.service.caller import Caller
 from skerry.scheduler.service.errors import NotFoundError
-from skerry.scheduler.service.lookup import Lookup
+from skerry.scheduler.service.permissions import Caller, Lookup
 
 
 class NodeService:

@@ -9,7 +9,7 @@ from skerry.scheduler.core.job_table import JobTable
 from skerry.scheduler.daemon.metrics import Counters
 from skerry.scheduler.fleet.hub.hub import Hub
 from skerry.scheduler.host.clock import Clock
-from skerry.scheduler.service.caller import Caller
+from skerry.scheduler.service.permissions import Caller
 from skerry.scheduler.store.backup import Backups
 
 _CHUNK_BYTES = 256 << 10

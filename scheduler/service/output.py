@@ -8,10 +8,9 @@ from pathlib import Path
 from skerry.scheduler.core.job_table import JobTable
 from skerry.scheduler.daemon.daemon import Daemon
 from skerry.scheduler.node.launch.output import StreamName, kept_path
-from skerry.scheduler.service.caller import Caller
 from skerry.scheduler.service.errors import ConflictError
 from skerry.scheduler.service.job_view import JobViewer
-from skerry.scheduler.service.lookup import Lookup
+from skerry.scheduler.service.permissions import Caller, Lookup
 
 _CHUNK_BYTES = 256 << 10
 _TAIL_BYTES = 64 << 10

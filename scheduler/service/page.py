@@ -27,8 +27,7 @@ from skerry.scheduler.model.views import page as views
 from skerry.scheduler.model.views.page import Bar, Kind
 from skerry.scheduler.queue.size import Size, size_of
 from skerry.scheduler.queue.view import QueueView
-from skerry.scheduler.service.caller import Caller
-from skerry.scheduler.service.lookup import Lookup
+from skerry.scheduler.service.permissions import Caller, Lookup
 from skerry.scheduler.store import runs
 from skerry.scheduler.store.reader import Reader
 

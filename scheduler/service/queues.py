@@ -6,8 +6,7 @@ from math import inf
 from skerry.scheduler.core.job_table import JobTable
 from skerry.scheduler.model.views import queues as views
 from skerry.scheduler.queue.rules import Caps, Limits
-from skerry.scheduler.service.caller import Caller
-from skerry.scheduler.service.lookup import Lookup
+from skerry.scheduler.service.permissions import Caller, Lookup
 from skerry.scheduler.service.queries import UsageFilter
 from skerry.scheduler.store import usage
 from skerry.scheduler.store.store import Store

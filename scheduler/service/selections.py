@@ -16,10 +16,9 @@ from skerry.scheduler.model.events import FailuresReaped, JobCanceled
 from skerry.scheduler.model.job import JobState, exit_code
 from skerry.scheduler.model.views.jobs import CanceledView, JobStatusView, StatusesView, WaitedView
 from skerry.scheduler.service import limits
-from skerry.scheduler.service.caller import Caller
 from skerry.scheduler.service.errors import ForbiddenError, NotFoundError
 from skerry.scheduler.service.job_view import RUNNING
-from skerry.scheduler.service.lookup import Lookup
+from skerry.scheduler.service.permissions import Caller, Lookup
 from skerry.scheduler.service.subscriptions import Subscriptions
 from skerry.scheduler.store.reader import Reader
 from skerry.scheduler.store.records import JobStatus

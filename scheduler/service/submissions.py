@@ -29,10 +29,9 @@ from skerry.scheduler.model.views.jobs import FitView, JobView, SubmittedView, T
 from skerry.scheduler.queue.dependencies import jobs_among
 from skerry.scheduler.queue.rules import NO_QUEUES
 from skerry.scheduler.service import limits
-from skerry.scheduler.service.caller import Caller
 from skerry.scheduler.service.errors import InvalidError
 from skerry.scheduler.service.job_view import JobViewer
-from skerry.scheduler.service.lookup import Lookup
+from skerry.scheduler.service.permissions import Caller, Lookup
 from skerry.scheduler.service.queries import FitOptions, SubmitOptions
 from skerry.scheduler.store.store import Store
 

@@ -8,7 +8,7 @@ from starlette.responses import StreamingResponse
 from skerry.api.server.routing import Header, Router
 from skerry.scheduler.model.views.events import EventView, NoticeView
 from skerry.scheduler.service.bundle import Services
-from skerry.scheduler.service.caller import Caller
+from skerry.scheduler.service.permissions import Caller
 from skerry.scheduler.service.queries import (
     EventFilter,
 )

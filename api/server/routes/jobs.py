@@ -18,7 +18,7 @@ from skerry.scheduler.model.job import HOLD_URGENCY
 from skerry.scheduler.model.views import jobs as views
 from skerry.scheduler.service import queries
 from skerry.scheduler.service.bundle import Services
-from skerry.scheduler.service.caller import Caller
+from skerry.scheduler.service.permissions import Caller
 from skerry.scheduler.service.queries import Flag, InstanceQuery, Query, SubmitOptions
 from skerry.scheduler.service.selections import Sliced, View
 

@@ -10,7 +10,7 @@ from skerry.api.text.resource_text import render_resources
 from skerry.jobspec.rset import ResourceSet
 from skerry.scheduler.model.views import nodes as views
 from skerry.scheduler.service.bundle import Services
-from skerry.scheduler.service.caller import Caller
+from skerry.scheduler.service.permissions import Caller
 from skerry.scheduler.service.queries import InstanceQuery
 
 route = Router("resources")

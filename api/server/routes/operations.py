@@ -8,7 +8,7 @@ from typing_extensions import TypedDict
 from skerry.api.server.routing import Json, Router
 from skerry.jobspec.validator import schema
 from skerry.scheduler.service.bundle import Services
-from skerry.scheduler.service.caller import Caller
+from skerry.scheduler.service.permissions import Caller
 
 route = Router("service")
 

@@ -3,7 +3,7 @@
 from skerry.api.server.routing import Json, Router
 from skerry.scheduler.model.views.queues import QueuesView, UsageReportView
 from skerry.scheduler.service.bundle import Services
-from skerry.scheduler.service.caller import Caller
+from skerry.scheduler.service.permissions import Caller
 from skerry.scheduler.service.queries import InstanceQuery, UsageFilter
 
 route = Router("queues")

@@ -4,7 +4,7 @@ from skerry.api.server.bodies import TokenRequest
 from skerry.api.server.routing import Json, Router
 from skerry.scheduler.model.views import access as views
 from skerry.scheduler.service.bundle import Services
-from skerry.scheduler.service.caller import Caller
+from skerry.scheduler.service.permissions import Caller
 
 route = Router("users")
 

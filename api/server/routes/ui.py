@@ -18,7 +18,7 @@ from skerry.jobspec.errors import Fault, JobspecError
 from skerry.scheduler.model.views.nodes import NodeWithJobsView
 from skerry.scheduler.model.views.page import DraftView, LineFault, MapView, TiesView, TimelineView
 from skerry.scheduler.service.bundle import Services
-from skerry.scheduler.service.caller import Caller
+from skerry.scheduler.service.permissions import Caller
 from skerry.scheduler.service.queries import InstanceQuery, Query
 
 route = Router(None)

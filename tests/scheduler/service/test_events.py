@@ -9,7 +9,7 @@ from skerry.scheduler.model.errors import ForeignCursorError
 from skerry.scheduler.model.submission import User
 from skerry.scheduler.model.views.access import Role
 from skerry.scheduler.service import limits
-from skerry.scheduler.service.caller import Caller
+from skerry.scheduler.service.permissions import Caller
 from skerry.scheduler.service.queries import EventFilter
 
 

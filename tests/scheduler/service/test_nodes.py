@@ -6,8 +6,8 @@ from skerry.jobspec import jobid
 from skerry.scheduler.model.errors import NodeError
 from skerry.scheduler.model.submission import User
 from skerry.scheduler.model.views.access import Role
-from skerry.scheduler.service.caller import Caller
 from skerry.scheduler.service.errors import ForbiddenError, NotFoundError
+from skerry.scheduler.service.permissions import Caller
 
 
 @pytest.fixture

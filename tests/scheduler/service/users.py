@@ -5,7 +5,7 @@ from skerry.jobspec.builder import build
 from skerry.jobspec.parser import parse
 from skerry.scheduler.model.submission import User
 from skerry.scheduler.model.views.access import Role
-from skerry.scheduler.service.caller import Caller
+from skerry.scheduler.service.permissions import Caller
 from skerry.scheduler.service.queries import SubmitOptions
 from skerry.scheduler.service.submissions import Bulk
 
