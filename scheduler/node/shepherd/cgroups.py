@@ -45,7 +45,8 @@ _DRIVER = re.compile(r"^ *(\d+) ", re.MULTILINE)
 # The shepherd takes on a job's cgroup and score for a moment, and must not have them when memory
 # runs out. With less than this left, a fork starts the job.
 _ROOMY = 256 << 20
-_ROOMY_SECONDS = 0.02  # too short for anyone to fill it
+_FILLING = _ROOMY / 0.02  # bytes a second, faster than anyone can fill memory
+_ROOMY_SECONDS = 0.25  # the longest that a look holds, since limits can be lowered
 _LARGEST_CHARGE = 1 << 20  # of those whose failure makes the kernel kill
 _NO_LIMIT = 1 << 62  # v1 writes it as a number just below 2**63
 _SCORE = "/proc/self/oom_score_adj"
@@ -82,11 +83,13 @@ class MemoryCgroup(NamedTuple):
         names = "anon", "file_mapped", "total_rss", "total_mapped_file"  # v2's, and v1's
         return self._sum(names)
 
-    def is_roomy(self) -> bool:
+    def room(self) -> float:
+        """Returns the bytes that are left. File cache counts as room where that is short."""
         used = self._number("memory.current" if self.unified else "memory.usage_in_bytes")
-        lacking = used + _ROOMY - (self.limit() or math.inf)
+        if (left := (self.limit() or math.inf) - used) >= _ROOMY:
+            return left
         prefix = "" if self.unified else "total_"
-        return lacking <= 0 or lacking <= self._sum(f"{prefix}{n}active_file" for n in ("", "in"))
+        return left + self._sum(f"{prefix}{n}active_file" for n in ("", "in"))
 
     def has_oom_kills(self) -> bool:
         """Whether the kernel has killed in it, but for the limit of a cgroup of the job's own."""
@@ -160,7 +163,7 @@ class PartCgroup:
             self._deny([(major, one) for major, minors in self.bounds["gpus"] for one in minors])
 
     def exists(self) -> bool:
-        return all(os.access(directory, os.F_OK) for directory in self.directories.values())
+        return all(map(os.access, self.directories.values(), itertools.repeat(os.F_OK)))
 
     def birthplace_of(self, tasks: list[TaskPlan]) -> str:
         """Returns the v2 directory, unless there is none or the tasks must not be born in it."""
@@ -178,7 +181,7 @@ class PartCgroup:
     def leave(self, but: str = "") -> None:
         for hierarchy, directory in self.directories.items():
             if directory != but:
-                write(hierarchy.own_procs, 0)
+                os.write(hierarchy.own_procs, b"0")
 
     def pids(self) -> set[int]:
         return set().union(*map(pids_below, self.directories.values()))
@@ -290,6 +293,7 @@ class OomGuard:
         self.lifts: dict[str, int] = {}  # of all scores in an outermost instance, by its cgroup
         self._given: int | None = None  # the score that the shepherd was started with
         self.own_score = 0
+        self._score_file = -1
         self._above: list[MemoryCgroup] = []  # those of its cgroups that have a limit
         self._roomy_until: dict[Sequence[MemoryCgroup], float] = {}
 
@@ -332,20 +336,27 @@ class OomGuard:
         instances = cgroup.instances
         if now() < self._roomy_until.get(instances, 0):
             return True
-        if available_memory() < _ROOMY or not all(
-            one.is_roomy() for one in (*instances, *self._above)
-        ):
+        room = min([available_memory(), *(one.room() for one in (*instances, *self._above))])
+        if room < _ROOMY:
             return False
         moment = now()
         self._roomy_until = {key: at for key, at in self._roomy_until.items() if at > moment}
-        self._roomy_until[instances] = moment + _ROOMY_SECONDS
+        self._roomy_until[instances] = moment + min(room / _FILLING, _ROOMY_SECONDS)
         return True
 
+    def take_on(self, score: int) -> None:
+        """Sets the shepherd's score, through a file that stays open. It is not for a fork."""
+        try:
+            if self._score_file < 0:
+                self._score_file = os.open(_SCORE, os.O_WRONLY)
+            os.write(self._score_file, b"%d" % score)
+        except OSError:  # A sandbox may forbid it.
+            return
 
-def set_oom_score(score: int | None) -> None:
-    if score is not None:
-        with contextlib.suppress(OSError):  # A sandbox may forbid it.
-            write(_SCORE, score)
+
+def set_oom_score(score: int) -> None:
+    with contextlib.suppress(OSError):  # A sandbox may forbid it.
+        write(_SCORE, score)
 
 
 def available_memory() -> float:
@@ -371,7 +382,7 @@ class Cgroups:
         self._record = directory / "cgroups"
         self._by_kind: dict[str, Hierarchy] = {}
         self._abilities: Abilities = {}
-        self._bases: list[Path] = []
+        self._bases: dict[Path, Hierarchy] = {}
         self._leftovers = [base for base in self._load() if not _is_in_use(base)]
         self._inherited = set(self._leftovers)
         self._is_recorded = True
@@ -388,8 +399,8 @@ class Cgroups:
                 for kind in list(self._by_kind):
                     self._try_out(kind)
             except OSError:  # A shortage, which must not pass for what the machine can do.
-                self._leftovers += self._bases
-                self._abilities, self._by_kind, self._bases = {}, {}, []
+                self._close_hierarchies()
+                self._abilities, self._by_kind, self._bases = {}, {}, {}
                 raise
             if "memory" in self._by_kind:
                 self.oom_guard.open(self._by_kind["memory"])
@@ -462,7 +473,7 @@ class Cgroups:
 
     def close(self) -> None:
         self.sweep()
-        self._leftovers += self._bases
+        self._close_hierarchies()
         deadline = now() + _CLOSING_SECONDS
         self.tidy(0)
         while not self.is_tidy and now() < deadline:
@@ -470,6 +481,11 @@ class Cgroups:
             self.tidy(0)
         if self.is_tidy:
             self._save(self._load() - self._inherited - set(self._bases))
+
+    def _close_hierarchies(self) -> None:
+        self._leftovers += self._bases
+        for hierarchy in self._bases.values():
+            hierarchy.close()
 
     def _load(self) -> set[Path]:
         try:
@@ -523,7 +539,7 @@ class Cgroups:
                 self._abilities |= dict.fromkeys(kinds, (False, why))
 
     def _open_hierarchy(self, hierarchy: Hierarchy, kinds: list[str]) -> None:
-        self._bases.append(hierarchy.base)
+        self._bases[hierarchy.base] = hierarchy
         self._record_bases()
         wanted = [_CONTROLLERS[kind] for kind in kinds if hierarchy.unified and kind != "gpus"]
         hierarchy.controllers = [name for name in wanted if name in hierarchy.offered()]

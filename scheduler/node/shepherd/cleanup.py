@@ -17,7 +17,7 @@ from typing import NotRequired, TypedDict
 
 from .failure import LaunchError
 from .forking import become, fork
-from .linux import IGNORED_SIGNALS, boot_id, describe, is_at, now
+from .linux import IGNORED_SIGNALS, boot_id, describe, now
 from .mounts import Mounts
 from .protocol import Plan
 
@@ -56,7 +56,7 @@ class TempDirectories:
 
     def __init__(self) -> None:
         self.mark = ""
-        self._parents: dict[str, int] = {}
+        self._parents: dict[str, tuple[int, int, int]] = {}  # descriptor, device and inode
 
     def make(self, directory: str) -> None:
         self.hold(directory)
@@ -81,30 +81,37 @@ class TempDirectories:
 
     def let_go(self, directory: str) -> None:
         parent, _, name = directory.rpartition("/")
-        with contextlib.suppress(OSError, KeyError):
-            fcntl.fcntl(self._parents[parent], _F_OFD_SETLK, _lock(fcntl.F_UNLCK, name))
+        try:
+            fcntl.fcntl(self._parents[parent][0], _F_OFD_SETLK, _lock(fcntl.F_UNLCK, name))
+        except (OSError, KeyError):  # It could not be held.
+            return
 
     def abandoned(self, temporary: Path) -> list[str]:
         """Returns this node's directories that no shepherd holds. Raises OSError."""
         ours = f"skerry-job-{self.mark}-"
         fd = os.open(temporary, os.O_RDONLY)  # anew, or our own locks would not show
         try:
-            names = [name for name in os.listdir(fd) if name.startswith(ours)]
+            names = [name for name in os.listdir(fd) if name.startswith(ours) and name.isascii()]
             return [f"{temporary}/{name}" for name in names if not _is_held(fd, name)]
         finally:
             os.close(fd)
 
     def _open(self, parent: str) -> int:
-        if not is_at(old := self._parents.get(parent, -1), parent):
+        try:
+            about = os.stat(parent)
+        except FileNotFoundError:
             make_parent(Path(parent))
-            self._parents[parent] = os.open(parent, os.O_RDONLY)
-            if old >= 0:
-                os.close(old)
-        return self._parents[parent]
+            about = os.stat(parent)
+        fd, device, inode = self._parents.get(parent, (-1, 0, 0))
+        if about.st_ino != inode or about.st_dev != device:
+            self._parents[parent] = os.open(parent, os.O_RDONLY), about.st_dev, about.st_ino
+            if fd >= 0:
+                os.close(fd)
+        return self._parents[parent][0]
 
 
 def _lock(kind: int, name: str) -> bytes:
-    return _FLOCK.pack(kind, os.SEEK_SET, int.from_bytes(os.fsencode(name)) % _PRIME, 1, 0)
+    return _FLOCK.pack(kind, os.SEEK_SET, int.from_bytes(name.encode()) % _PRIME, 1, 0)
 
 
 def _is_held(parent: int, name: str) -> bool:

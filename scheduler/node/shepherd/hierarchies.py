@@ -56,7 +56,7 @@ class Hierarchy:
         self.unified = unified
         # In v1, moving a thread takes no system-wide lock, and we have only one.
         self.procs_file = "cgroup.procs" if unified else "tasks"
-        self.own_procs = f"{own}/{self.procs_file}"
+        self.own_procs = -1  # that file where the shepherd belongs, open for its way back
         self.controllers: list[str] = []  # those of v2 that jobs get
 
     def offered(self) -> list[str]:
@@ -64,8 +64,7 @@ class Hierarchy:
 
     def open(self) -> None:
         """Makes the base, and may be repeated. After an OSError, `remove` must still be called."""
-        self.own_procs = f"{self.own}/{self.procs_file}"
-        os.close(os.open(self.own_procs, os.O_WRONLY))
+        self._open_procs(self.own)
         with _locked(self.own):
             self.base.mkdir(exist_ok=True)
             if not self.unified:
@@ -75,7 +74,17 @@ class Hierarchy:
                     self._enable_controllers(wanted)
                 self.enable_children(self.base)
             if (self.own / REST).exists():
-                self.own_procs = f"{self.own}/{REST}/{self.procs_file}"
+                self._open_procs(self.own / REST)
+
+    def close(self) -> None:
+        if self.own_procs >= 0:
+            os.close(self.own_procs)
+        self.own_procs = -1
+
+    def _open_procs(self, cgroup: Path) -> None:
+        fd = os.open(cgroup / self.procs_file, os.O_WRONLY)
+        self.close()
+        self.own_procs = fd
 
     def enable_children(self, directory: str | Path) -> None:
         """Makes a cgroup of ours fit to hold others."""

@@ -9,6 +9,7 @@ import contextlib
 import json
 import os
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple, NotRequired, TypedDict, assert_never
 
@@ -42,12 +43,7 @@ class Ended(NamedTuple):
     """A part has ended, and the daemon may not have stored that."""
 
     key: Key
-    dumped_reports: list[list[object]]
-
-    @property
-    def reports(self) -> list[Report]:
-        loaded = map(REPLIES.load, self.dumped_reports)
-        return [one for one in loaded if isinstance(one, Report)]
+    reports: list[Report]  # In the file, each has the form of a message.
 
 
 class Forgotten(NamedTuple):
@@ -76,7 +72,8 @@ class Journal:
     def __init__(self, directory: Path) -> None:
         self.path = directory / "journal"
         self.records: dict[Key, Begun | Ended] = {}
-        self.unwritten: list[Record] = []
+        # Only the latest about each part, so a short job's end is mostly never written.
+        self.unwritten: dict[Key | None, Record] = {}
         # Why a part with no record may have started all the same; None if it cannot have.
         self.doubt: str | None = None
         self.is_attended = False  # by a daemon
@@ -93,21 +90,20 @@ class Journal:
         """Writes the record at once. After an OSError the part must not start."""
         if self._fd < 0:
             self.compact()
-        self._append([*self.unwritten, record])
+        self._append([*self.unwritten.values(), record])
         self.records[record.key] = record
 
     def end(self, key: Key, reports: list[Report]) -> None:
-        record = self.records[key] = Ended(key, list(map(REPLIES.dump, reports)))
-        self.unwritten.append(record)
+        self.records[key] = self.unwritten[key] = Ended(key, reports)
 
     def forget(self, key: Key) -> None:
         if self.records.pop(key, None):
-            self.unwritten.append(Forgotten(key))
+            self.unwritten[key] = Forgotten(key)
 
     def dispel_doubt(self) -> None:
         if self.doubt:
             self.doubt = None
-            self.unwritten.append(Trusted())
+            self.unwritten[None] = Trusted()
 
     def flush(self) -> None:
         # On a full disk the records wait in memory, and the daemon still hears of them.
@@ -117,7 +113,7 @@ class Journal:
     def catch_up(self) -> None:
         """Writes the waiting records, and compacts the file if that is due. Raises OSError."""
         if self.unwritten:
-            self._append(self.unwritten)
+            self._append(self.unwritten.values())
         if self._room < 0 and is_at(self._fd, self.path):  # Else it may be a successor's.
             self.compact()
 
@@ -139,7 +135,7 @@ class Journal:
         header = _Header(
             version=VERSION, boot=linux.boot_id(), doubt=self.doubt, writer=self._writer
         )
-        lines = (RECORDS.encode([record]) for record in self.records.values())
+        lines = (_encode([record]) for record in self.records.values())
         text = b"".join([json_line([header]), *lines])
         fresh = self.path.with_suffix(".new")
         fd = os.open(fresh, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND, 0o600)
@@ -152,14 +148,14 @@ class Journal:
         if self._fd >= 0:
             os.close(self._fd)
         self._fd, self._room = fd, COMPACT_AFTER + len(text)
-        self.unwritten = []
+        self.unwritten.clear()
 
-    def _append(self, records: list[Record]) -> None:
+    def _append(self, records: Iterable[Record]) -> None:
         # The leading newline keeps a torn record from spoiling the next one.
-        text = b"\n" + RECORDS.encode(records)
+        text = b"\n" + _encode(records)
         write_all(self._fd, text)
         self._room -= len(text)
-        self.unwritten = []
+        self.unwritten.clear()
 
     def _load(self) -> None:
         try:
@@ -190,10 +186,13 @@ class Journal:
 
     def _replay(self, raw: object) -> None:
         match record := RECORDS.load(raw):
-            case Ended() if len(record.reports) < len(record.dumped_reports):
-                raise ValueError("an unknown report")
-            case Begun() | Ended():
-                self.records[record.key] = record
+            case Begun(key):
+                self.records[key] = record
+            case Ended(key, dumped):
+                reports = [one for one in map(REPLIES.load, dumped) if isinstance(one, Report)]
+                if len(reports) < len(dumped):
+                    raise ValueError("an unknown report")
+                self.records[key] = Ended(key, reports)
             case Forgotten(key):
                 self.records.pop(key, None)
             case Trusted():
@@ -204,6 +203,14 @@ class Journal:
                 raise ValueError(what)
             case _:
                 assert_never(record)
+
+
+def _encode(records: Iterable[Record]) -> bytes:
+    dumped = RECORDS.dump(records)
+    for fields in dumped:
+        if fields[0] == "ended":
+            fields[2] = REPLIES.dump(fields[2])
+    return json_line(dumped)
 
 
 def _is_shepherd(pid: int, began: float) -> bool:

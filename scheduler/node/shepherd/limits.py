@@ -9,7 +9,7 @@ import fcntl
 import os
 import resource
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from .linux import RLIMIT_LOCKS, read
@@ -31,12 +31,13 @@ _SPARE_SECONDS, _SPARE_PROCESSES = 2, 256
 _AMPLE_PROCESSES = 1 << 14
 _OWN_DESCRIPTORS = 64  # for the shepherd itself, and for the length of a launch
 _RESERVED = 4
+_LOW = 32  # A descriptor below this is not worth a look at the limit.
 FEW_TASKS = 8  # The shepherd may start so many itself, at about a millisecond each.
 
 
-def resolve(requested: Iterable[tuple[str, int]]) -> tuple[Limits, list[str]]:
-    """Returns the limits that differ from this process's, and notes of what cannot be had."""
-    limits, notes = {}, []
+def resolve(requested: Iterable[tuple[str, int]], note: Callable[[str], None]) -> Limits:
+    """Returns the limits that differ from this process's, and notes what cannot be had."""
+    limits = {}
     for name, value in requested:
         kind = getattr(resource, f"RLIMIT_{name.upper()}")
         soft, hard = resource.getrlimit(kind)
@@ -44,11 +45,11 @@ def resolve(requested: Iterable[tuple[str, int]]) -> tuple[Limits, list[str]]:
             continue
         if _size(value) > _size(hard):
             if name != "nproc" or hard < _AMPLE_PROCESSES:
-                notes.append(f"rlimit {name} was lowered to the hard limit, {hard}")
+                note(f"rlimit {name} was lowered to the hard limit, {hard}")
             value = hard
         if _size(value) != _size(soft):
             limits[kind] = resource.RLIM_INFINITY if _size(value) == _UNLIMITED else value
-    return limits, notes
+    return limits
 
 
 def are_harsh(limits: Limits) -> bool:
@@ -70,20 +71,14 @@ def _size(limit: int) -> int:
     return _UNLIMITED if limit < 0 else min(limit, _UNLIMITED)
 
 
-_GREATEST_TAG = _size(resource.getrlimit(RLIMIT_LOCKS)[1])
+_OWN_TAG, _GREATEST_TAG = resource.getrlimit(RLIMIT_LOCKS)
+_TAGS = range(_size(_GREATEST_TAG))
 
 
-def of_tag(tag: int) -> Limits:
-    return {RLIMIT_LOCKS: tag} if tag <= _GREATEST_TAG else {}
-
-
-@contextmanager
-def umask(mask: int) -> Iterator[None]:
-    own = os.umask(mask)
-    try:
-        yield
-    finally:
-        os.umask(own)
+def wear_tag(tag: int | None) -> None:
+    """Sets the tag that children inherit, if the hard limit allows. None is the shepherd's own."""
+    if tag is None or tag in _TAGS:
+        resource.setrlimit(RLIMIT_LOCKS, (tag or _OWN_TAG, _GREATEST_TAG))
 
 
 def apply(limits: Limits) -> Limits:
@@ -162,8 +157,7 @@ def up_to_the_hard_limit() -> Iterator[None]:
 
 def out_of_the_way(fd: int) -> int:
     """Moves a long-lived descriptor above the usual soft limit, if low numbers are scarce."""
-    usual = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0], 1024)
-    if fd < usual // 4:
+    if fd < _LOW or fd < (usual := min(resource.getrlimit(resource.RLIMIT_NOFILE)[0], 1024)) // 4:
         return fd
     with up_to_the_hard_limit():
         try:

@@ -14,6 +14,7 @@ import socket
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from . import protocol
@@ -37,6 +38,7 @@ class Link:
         self._supervisor = supervisor
         self._poller = select.poll()
         self._unread, self._unsent = bytearray(), bytearray()
+        self._is_backed_up = False  # whether it waits for room to send
         self._listeners: dict[int, socket.socket] = {}
         self._handlers: dict[int, Callable[[], object]] = {}
         self._suffix = os.urandom(8).hex()
@@ -68,15 +70,13 @@ class Link:
         self._handlers[fd] = handle
         self._poller.register(fd, select.POLLIN)
 
-    def wait(self, seconds: float | None) -> None:
-        """Waits at most so long, and handles the daemon's requests and whatever else is ready."""
-        for fd, _ in self._poller.poll(None if seconds is None else min(seconds, 3600) * 1000):
+    def wait(self) -> None:
+        """Waits for work, and handles the daemon's requests and whatever else is ready."""
+        for fd, _ in self._poller.poll(self._supervisor.idle_seconds() * 1000):
             if fd in self._listeners:
                 self._accept(self._listeners[fd])
                 return
-            if self.daemon and fd == self.daemon.fileno():
-                self._receive(self.daemon)
-            elif handle := self._handlers.get(fd):
+            if handle := self._handlers.get(fd):
                 handle()
 
     def flush(self) -> None:
@@ -91,7 +91,9 @@ class Link:
             pass
         except OSError:
             self._unsent.clear()  # its last messages are still there to be read
-        self._poller.modify(self.daemon, select.POLLIN | (select.POLLOUT if self._unsent else 0))
+        if self._unsent or self._is_backed_up:
+            self._is_backed_up = bool(self._unsent)
+            self._poller.modify(self.daemon, select.POLLIN | select.POLLOUT * self._is_backed_up)
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
@@ -114,7 +116,7 @@ class Link:
                 peer.send(REPLIES.encode([protocol.Busy(peer_pid(self.daemon))]))
             return
         self.daemon, self.has_served = peer, True
-        self._poller.register(peer, select.POLLIN)
+        self.wake_on(peer.fileno(), partial(self._receive, peer))
         self._unsent += REPLIES.encode([protocol.Hello(protocol.VERSION, protocol.REVISION)])
 
     def _receive(self, daemon: socket.socket) -> bool:
@@ -143,6 +145,7 @@ class Link:
     def _hang_up(self) -> None:
         if self.daemon:
             self._poller.unregister(self.daemon)
+            del self._handlers[self.daemon.fileno()]
             self.daemon.close()
         self.daemon = None
         self._unread.clear()
@@ -173,7 +176,7 @@ def main() -> None:
     except OSError:
         os.dup2(1, 2)
     os.umask(0o022)
-    link.wake_on(signals, lambda: os.read(signals, 4096))
+    link.wake_on(signals, partial(os.read, signals, 4096))
     for poller in supervisor.node.pipes, supervisor.node.pmi_sockets:
         link.wake_on(poller.fd, poller.serve)
     gc.freeze()
@@ -207,11 +210,7 @@ def _child_signals() -> int:
 def _serve(link: Link, supervisor: Supervisor) -> None:
     give_up = now() + _FIRST_CALL_SECONDS
     supervisor.node.wake_by(give_up)
-    steps: list[Callable[[], None]] = [
-        lambda: link.wait(supervisor.timeout()),
-        supervisor.turn,
-        link.flush,
-    ]
+    steps = link.wait, supervisor.turn, link.flush
     while link.daemon or supervisor.node.parts or (not link.has_served and now() < give_up):
         for step in steps:
             try:

@@ -40,7 +40,7 @@ class Mounts:
     def __init__(self, table: Path = _MOUNTINFO) -> None:
         self._table = table
         self._remote: set[str] = set()
-        self._answers: dict[str | tuple[str, ...], bool] = {}
+        self._answers: dict[object, bool] = {}
         self._stale_at = 0.0
 
     def is_local(self, path: str) -> bool:
@@ -50,11 +50,12 @@ class Mounts:
             self._answers[path] = self._walk(path)
         return self._answers[path]
 
-    def are_local(self, paths: tuple[str, ...]) -> bool:
-        if now() > self._stale_at or paths not in self._answers:
-            answer = all(map(self.is_local, paths))
-            self._answers[paths] = answer
-        return self._answers[paths]
+    def are_local(self, paths: tuple[str | None, ...], cwd: str) -> bool:
+        """Whether each path that is given is local. They may be relative to `cwd`."""
+        if now() > self._stale_at or (answer := self._answers.get((paths, cwd))) is None:
+            answer = all(self.is_local(os.path.join(cwd, path)) for path in paths if path)
+            self._answers[paths, cwd] = answer
+        return answer
 
     def _refresh(self) -> None:
         table = mount_table(self._table)

@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from .limits import UMASK
 from .protocol import MpsPlan
 
 SHORT_NAME = "nvidia-cuda-mps"  # of a control daemon and of its server, in /proc
@@ -41,6 +42,7 @@ def _ask(argv: list[str], question: str = "", **options: Any) -> str:
 
 def start(plan: MpsPlan) -> str | None:
     """Starts the plan's servers. Returns why the part must do without, if it must."""
+    jobs_umask = os.umask(UMASK)
     try:
         for directory in plan["servers"]:  # A container mounts it in any case.
             Path(directory).mkdir(mode=0o700)
@@ -48,6 +50,8 @@ def start(plan: MpsPlan) -> str | None:
             _start(plan["program"], plan["environment"] | control_variables(directory, gpus))
     except (OSError, ValueError, subprocess.SubprocessError) as error:
         return str(error)
+    finally:
+        os.umask(jobs_umask)
     return None
 
 

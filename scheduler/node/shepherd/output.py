@@ -240,20 +240,22 @@ class Streams:
 
     def open(self) -> list[Descriptors]:
         """Returns what each task inherits. Blocks on a FIFO until its other end is opened."""
-        inputs = [self._input(task["stdin"]) for task in self._plan["tasks"]]
-        truncate(self._plan.get("truncate", ()))
-        each = [
-            {0: stdin, 1: self._output(task, "stdout"), 2: self._output(task, "stderr")}
-            for stdin, task in zip(inputs, self._plan["tasks"], strict=True)
-        ]
-        for descriptors, socket in zip(each, self._sockets, strict=False):
-            descriptors[self._plan["pmi"]["fd"]] = socket
+        plan = self._plan
+        each = [{0: self._input(task["stdin"])} for task in plan["tasks"]]
+        if "truncate" in plan:
+            truncate(plan["truncate"])
+        for index, task in enumerate(plan["tasks"]):
+            streams = each[index]
+            streams[1], streams[2] = self._output(task, "stdout"), self._output(task, "stderr")
+            if self._sockets:
+                streams[plan["pmi"]["fd"]] = self._sockets[index]
         return each
 
     def take_channels(self) -> dict[int, Channel]:
         """Returns what must be copied, by pipe. The caller closes the pipes and their targets."""
         channels, self._channels = self._channels, {}
-        self.held.difference_update([channel.target for channel in channels.values()])
+        for channel in channels.values():
+            self.held.discard(channel.target)
         return channels
 
     def close(self) -> None:
@@ -268,7 +270,8 @@ class Streams:
         reading, writing = os.pipe()
         self._channels[reading] = channel
         channel.locks = channel.target in self._locked
-        return self._hold(writing)
+        self.held.add(writing)
+        return writing
 
     def _input(self, path: str | None) -> int:
         if path is None:
@@ -355,11 +358,7 @@ class OutputPump:
 
     def spooled(self) -> list[int]:
         """Returns the sizes of the spooled streams, so that the daemon can tell when it has all."""
-        sizes = [0, 0]
-        for index, name in enumerate(_OUTPUTS if self.spool else ()):
-            with contextlib.suppress(OSError):
-                sizes[index] = os.stat(f"{self.spool}.{name}").st_size
-        return sizes
+        return [_size(f"{self.spool}.{name}") for name in _OUTPUTS] if self.spool else [0, 0]
 
     def _on_readable(self, pipe: int) -> None:
         if not self._copy(pipe):
@@ -376,7 +375,7 @@ class OutputPump:
         self._copied += len(chunk)
         channel = self._channels[pipe]
         was_closed = channel.target < 0
-        if dropped := channel.take(chunk):
+        if (chunk or not was_closed) and (dropped := channel.take(chunk)):
             self._on_drop(*dropped)
         if was_closed and channel.target >= 0:
             channel.target = out_of_the_way(channel.target)
@@ -387,3 +386,10 @@ class OutputPump:
         os.close(pipe)
         if dropped := self._channels.pop(pipe).close():
             self._on_drop(*dropped)
+
+
+def _size(path: str) -> int:
+    try:
+        return os.stat(path).st_size
+    except OSError:
+        return 0

@@ -16,7 +16,7 @@ from typing import assert_never
 
 from . import errands, limits, mps, pmi, proctrack, spawn
 from .cgroups import Cgroups, PartCgroup
-from .cleanup import COMMAND_SECONDS, Cleanup, Command, TempDirectories, command_in
+from .cleanup import COMMAND_SECONDS, Cleanup, Command, TempDirectories
 from .failure import SpawnFailed, spawn_failure
 from .forking import Mailbox, become, fork
 from .health import TRIAL_FORKS, NodeHealth
@@ -73,15 +73,16 @@ TRANSITIONS: dict[State, set[State]] = {
         State.CLEANING,  # It is inherited from a shepherd that died.
         State.FLUSHING,  # It has no tasks, could start none, or was stopped first.
     },
-    State.STARTING: {State.RUNNING, State.CLEANING},  # at the starter's exit
-    State.RUNNING: {State.AWAITING_JOBS, State.CLEANING},  # at the last task's exit
+    State.STARTING: {State.RUNNING, State.CLEANING, State.DRAINING},  # at the starter's exit
+    State.RUNNING: {State.AWAITING_JOBS, State.CLEANING, State.DRAINING},  # at the last task's
     State.AWAITING_JOBS: {State.CLEANING},  # when it is passed or stopped
     State.CLEANING: {State.DRAINING},
     State.DRAINING: {State.FLUSHING},
     State.FLUSHING: {State.REMOVING},
     State.REMOVING: {State.ENDED},
 }
-_WORKING = {State.STARTING, State.RUNNING, State.AWAITING_JOBS}
+_WITH_TASKS = {State.STARTING, State.RUNNING}
+_WORKING = {*_WITH_TASKS, State.AWAITING_JOBS}
 _WITH_PROCESSES = {*_WORKING, State.CLEANING, State.DRAINING}
 
 
@@ -185,7 +186,7 @@ class Part:
         self._output = OutputPump(node.pipes, self._warn, self._hand_output_over)
         self._cleanup = Cleanup()
         self._has_harsh_limits = False
-        self._has_spawned = False
+        self._has_spawned = False  # a task or a starter
         self._memory_checked_at = -1  # by the count of reapings
         self._first_missed: int | None = None  # the rank whose exit armed the exit timeout
         self._stopped_at = 0.0
@@ -212,16 +213,12 @@ class Part:
     def _enter(self, state: State) -> None:
         assert state in TRANSITIONS[self.state], f"{self.key}: {self.state.name} to {state.name}"
         self.state, self.tree.is_working = state, state in _WORKING
-        self._has_spawned |= self.tree.is_working
 
     def _advance(self) -> None:
-        """Enters the state that the living starter and tasks call for."""
+        """Leaves the working states if the starter and all tasks are gone."""
         tree = self.tree
-        if not tree.starter:
-            if tree.tasks and self.state < State.RUNNING:
-                self._enter(State.RUNNING)
-            elif not tree.tasks and State.WAITING < self.state <= State.RUNNING:
-                self._enter(State.CLEANING)
+        if not (tree.tasks or tree.starter) and self.state in _WITH_TASKS:
+            self._enter(State.CLEANING if self._cleanup.command else State.DRAINING)
         if not tree.is_working:
             self.inspect_soon()
 
@@ -240,10 +237,10 @@ class Part:
 
     # WAITING and STARTING
 
-    def start(self, plan: Plan) -> None:
+    def start(self, plan: Plan, cleanup: Command | None) -> None:
         self._plan, self.tree.began = plan, now()
         self._output.spool = plan.get("spool")
-        self._cleanup.command = command_in(plan)
+        self._cleanup.command = cleanup
         if "lease" in plan:
             self.lease = PartLease()
         if not plan["tasks"]:
@@ -263,9 +260,9 @@ class Part:
         if not self.tree.starter:
             for event in events:
                 self._on_event(event, by_starter=False)
-            self._advance()
-            if self.state is State.WAITING:  # No container was made.
+            if not self._has_spawned:  # No container was made.
                 self._cleanup.command = None
+                self.inspect_soon()
         elif "duration" in plan:
             self.alarms.set(self._on_start_timeout, max(plan["duration"], _START_SECONDS))
 
@@ -294,20 +291,22 @@ class Part:
             self._watch(self.lease.minder)
 
     def _spawn(self, streams: Streams, post: spawn.Post) -> None:
-        rlimits, notes = limits.resolve(self._plan.get("rlimits", ()))
-        self._notes |= dict.fromkeys(notes)
-        self._has_harsh_limits = limits.are_harsh(rlimits)
+        rlimits: limits.Limits = {}
+        if "rlimits" in self._plan:
+            rlimits = limits.resolve(self._plan["rlimits"], self._note)
+            self._has_harsh_limits = limits.are_harsh(rlimits)
         spawner = spawn.Spawner(self._plan, streams, rlimits, self._cgroup, self._node.cgroups)
-        own_limits = limits.apply(limits.of_tag(self.tree.tag))
+        limits.wear_tag(self.tree.tag)
         try:
             if not self._has_harsh_limits and spawner.can_run_in_place(self._node.mounts):
                 spawner.run_in_place(post)
             else:
                 self._mailbox = Mailbox(spawn.EVENTS)
                 self.tree.starter = self._watch(spawner.fork_starter(self._mailbox))
+                self._has_spawned = True
                 self._enter(State.STARTING)
         finally:
-            limits.apply(own_limits)
+            limits.wear_tag(None)
 
     def collect_events(self) -> None:
         """Reads what its starter and its output helpers have posted, unless it is starting."""
@@ -317,12 +316,14 @@ class Part:
 
     def _on_event(self, event: spawn.Event | Unknown, *, by_starter: bool) -> None:
         match event:
-            case spawn.TaskSpawned(pid, rank, at, clock):
+            case spawn.TaskSpawned():
+                pid, rank, at, clock = event
                 self.tree.tasks[self._watch(pid)] = rank
-                self._advance()
                 if self.lease:
                     self.lease.tie(pid)
-                if rank == self._plan["tasks"][0]["rank"]:
+                if len(self.tree.tasks) == 1:
+                    self._has_spawned = True
+                    self._enter(State.RUNNING)
                     self._on_start(at, clock)
             case spawn.HelperForked(pid):
                 self._output.helpers.add(self._watch(pid))
@@ -343,14 +344,13 @@ class Part:
         """Reports the start, and arms the time limit and its warnings."""
         self._node.health.note_start()
         self._node.report(self, Started(self.key, at))
-        elapsed = now() - clock
         if "duration" in self._plan:
-            self.alarms.set(self._on_time_limit, self._plan["duration"] - elapsed)
+            self.alarms.set(self._on_time_limit, clock + self._plan["duration"] - now())
         for signum, due, is_own in self._plan.get("warnings", ()):
             # A script that died of a warning would have its instance's jobs canceled.
             is_for_all = is_own and "has_instance" not in self._plan
             send = self._warn_tasks if is_for_all else self.warn_listeners
-            self.alarms.set(partial(send, signum), due - elapsed)
+            self.alarms.set(partial(send, signum), clock + due - now())
 
     def _on_spawn_failure(self, failure: SpawnFailed, by_starter: bool) -> None:
         """Fails the job, or if the fault is the node's, marks the node unfit."""
@@ -578,8 +578,9 @@ class Part:
 
     # CLEANING to ENDED. Each state's step returns whether the state is over.
 
-    def inspect(self, members: list[Process]) -> None:
-        """Sends the signals that are due to the part's processes, and moves on as far as it can."""
+    def inspect(self, table: proctrack.ProcessTable | None) -> None:
+        """Sends the signals that are due, and moves on as far as it can. No table, no processes."""
+        members = table.members(self.tree) if table and self.state in _WITH_PROCESSES else []
         while self._warnings_due:
             self._send_to_listeners(members, self._warnings_due.pop())
         if self.lease and self.lease.frozen_at:

@@ -401,8 +401,9 @@ class Codec(Generic[Message]):
         self._names = {one: name for name, one in self._types.items()}
         self._keyed = {name for name, one in self._types.items() if one._fields[:1] == ("key",)}
 
-    def dump(self, message: Message) -> list[object]:
-        return [self._names[type(message)], *message]
+    def dump(self, messages: Iterable[Message]) -> list[list[Any]]:
+        names = self._names
+        return [[names[type(message)], *message] for message in messages]
 
     def load(self, raw: Any) -> Message | Unknown:
         name = None
@@ -416,7 +417,7 @@ class Codec(Generic[Message]):
         return message
 
     def encode(self, messages: Iterable[Message]) -> bytes:
-        return json_line(list(map(self.dump, messages)))
+        return json_line(self.dump(messages))
 
     def decode(
         self, chunk: bytes, unread: bytearray, loads: Callable[[str], Any] = json.loads
@@ -438,19 +439,18 @@ REPLIES = Codec[Reply](Reply)
 
 def dump_for(revision: int, requests: Iterable[Request]) -> list[list[object]]:
     """Returns the requests in the form in which a shepherd of that revision takes them."""
-    return list(filter(None, map(_downgrade if revision < REVISION else REQUESTS.dump, requests)))
+    dumped = REQUESTS.dump(requests)
+    return dumped if revision >= REVISION else list(filter(None, map(_downgrade, dumped)))
 
 
-def _downgrade(request: Request) -> list[object] | None:
-    match request:
-        case Open(contains):
-            return ["open", contains]
-        case Stop(key):  # always with SIGTERM, and the usual grace
-            return ["stop", key]
-        case Launch(key) | Adopt(key):  # It would misread the plan.
-            return REQUESTS.dump(Adopt(key, None))
-        case Adopted() | Forget() | Pass() | Renew() | Inspect():
-            return REQUESTS.dump(request)
+def _downgrade(request: list[object]) -> list[object] | None:
+    match request[0]:
+        case "open" | "stop":  # It stops always with SIGTERM, and the usual grace.
+            return request[:2]
+        case "launch" | "adopt":  # It would misread the plan.
+            return ["adopt", request[1], None]
+        case "adopted" | "forget" | "pass" | "renew" | "inspect":
+            return request
     return None  # It knows no other.
 
 

@@ -19,8 +19,9 @@ import shutil
 import stat
 import subprocess
 import time
-from collections.abc import Callable
-from functools import cache, lru_cache
+import weakref
+from collections.abc import Callable, Iterable
+from functools import cache, lru_cache, partial
 from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
@@ -38,9 +39,9 @@ from .protocol import Codec, Plan, TaskPlan
 _OWN_CPUS = os.sched_getaffinity(0)
 _DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
 _MAY_BLOCK = frozenset({"files", "user", "group", "mps"})  # keys of a plan
-_DIRECTORY_VARIABLES = "TMPDIR", "XDG_RUNTIME_DIR"
 _SETSIGDEF, _SETSID, _SETCGROUP = 0x04, 0x80, 0x100
 _Opaque = ctypes.c_uint64 * 64  # larger than posix_spawn's structures, and than a signal set
+_Pid = ctypes.c_int * 1
 
 
 class TaskSpawned(NamedTuple):
@@ -89,42 +90,50 @@ class Spawner:
         self._plan, self._streams, self._rlimits = plan, streams, rlimits
         self._cgroup, self._cgroups, self._oom_guard = cgroup, cgroups, cgroups.oom_guard
         self._oom_score = self._oom_guard.score_for(cgroup)
-        self._umask = plan.get("umask", limits.UMASK)
+        self._birthplace = ""  # a v2 cgroup; a task that is born there never has to be moved
 
     def can_run_in_place(self, mounts: Mounts) -> bool:
         """Whether nothing can block the shepherd, or have it killed for want of memory."""
         plan, cwd, tasks = self._plan, self._plan["cwd"], self._plan["tasks"]
-        if not _MAY_BLOCK.isdisjoint(plan) or len(tasks) > limits.FEW_TASKS:
+        if plan.keys() & _MAY_BLOCK or len(tasks) > limits.FEW_TASKS:
             return False
-        named = (one.get(key) for one in plan["environments"] for key in _DIRECTORY_VARIABLES)
-        return (
-            all(map(mounts.is_local, [cwd, *(_absolute(path, cwd) for path in named if path)]))
-            and all(_has_plain_streams(task, cwd, mounts) for task in tasks)
-            and all(_has_local_program(task, plan, mounts) for task in tasks)
-            and (not self._cgroup or self._oom_guard.can_visit(self._cgroup, len(tasks)))
-        )
+        for task in tasks:
+            environment = plan["environments"][task["environment"]]
+            directories = cwd, environment.get("TMPDIR"), environment.get("XDG_RUNTIME_DIR")
+            programs = _candidates(task["argv"][0], environment.get("PATH"))
+            if not mounts.are_local(directories + programs, cwd):
+                nearer = takewhile(mounts.is_local, map(partial(os.path.join, cwd), programs))
+                if not (mounts.are_local(directories, cwd) and _first_program(nearer)):
+                    return False
+            if task["stdin"] is not None or not _has_plain_output(task, cwd, mounts):
+                return False
+        return not self._cgroup or self._oom_guard.can_visit(self._cgroup, len(tasks))
 
     def run_in_place(self, post: Post) -> None:
         """Starts the tasks from the shepherd, which visits those cgroups that they must inherit."""
-        cgroup, tasks = self._cgroup, self._plan["tasks"]
-        birthplace = cgroup.birthplace_of(tasks) if cgroup else ""
-        if birthplace and self._cgroups.spawns_directly is None:
-            self._cgroups.spawns_directly = can_spawn_into(birthplace)
-        birthplace = birthplace if self._cgroups.spawns_directly else ""
-        set_oom_score(self._oom_score)
+        cgroup, cgroups, tasks = self._cgroup, self._cgroups, self._plan["tasks"]
+        if cgroup and cgroup.unified and (birthplace := cgroup.birthplace_of(tasks)):
+            if cgroups.spawns_directly is None:
+                cgroups.spawns_directly = can_spawn_into(birthplace)
+            self._birthplace = birthplace if cgroups.spawns_directly else ""
+        if self._oom_score is not None:
+            self._oom_guard.take_on(self._oom_score)
         try:
             descriptors = self._prepare()
             try:
                 if cgroup:
-                    cgroup.enter(but=birthplace)
-                self._start_each(descriptors, post, birthplace)
+                    cgroup.enter(but=self._birthplace)
+                self._start_each(descriptors, post)
             finally:
                 if cgroup:
-                    cgroup.leave(but=birthplace)
+                    cgroup.leave(but=self._birthplace)
         except Exception as error:
             post(spawn_failure(error))
         finally:
-            set_oom_score(None if self._oom_score is None else self._oom_guard.own_score)
+            if self._oom_score is not None:
+                self._oom_guard.take_on(self._oom_guard.own_score)
+            if "umask" in self._plan:
+                os.umask(limits.UMASK)
             os.chdir("/")
             if cgroup or tasks[0]["cpus"]:
                 _unpin()
@@ -152,23 +161,27 @@ class Spawner:
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         if 8 * (len(plan["tasks"]) + 2) > soft:  # The tasks get the soft limit back.
             self._rlimits = limits.apply({resource.RLIMIT_NOFILE: hard}) | self._rlimits
-        set_oom_score(self._oom_score)
+        if self._oom_score is not None:
+            set_oom_score(self._oom_score)
         if self._cgroup:
             self._cgroup.enter()
         if "user" in plan:
             streams.give_to(plan["user"])
         if not become(plan.get("user"), name := plan.get("group")):
             post(Note(f"it may not take the group {name!r} here, so its files get the usual one"))
-        if lack := _probe(plan):
-            post(Lacking(lack))
-            return
+        if "probe" in plan:
+            environment = plan["environments"][plan["tasks"][0]["environment"]]
+            said = subprocess.run(plan["probe"], env=environment, capture_output=True).stdout
+            if lack := said.decode(errors="replace").strip():
+                post(Lacking(lack))
+                return
         descriptors = self._prepare()
         if channels := streams.take_channels():
             post(HelperForked(OutputHelper(channels, post).fork(mailbox.fd)))
         self._start_each(descriptors, post)
 
     def _prepare(self) -> list[Descriptors]:
-        """Enters the working directory, and returns the descriptors that each task inherits."""
+        """Takes on the directory and umask, and returns the descriptors that each task inherits."""
         plan = self._plan
         if "files" in plan:
             _unpack(plan["tmpdir"], plan["files"])
@@ -179,108 +192,122 @@ class Spawner:
             raise LaunchError(note) from error
         for environment in plan["environments"]:
             _mend_directories(environment, plan["tmpdir"])
-        with limits.umask(self._umask):
-            return self._streams.open()
+        if "umask" in plan:
+            os.umask(plan["umask"])
+        return self._streams.open()
 
-    def _start_each(self, descriptors: list[Descriptors], post: Post, birthplace: str = "") -> None:
+    def _start_each(self, descriptors: list[Descriptors], post: Post) -> None:
         plan, tasks = self._plan, self._plan["tasks"]
-        # All of the CPUs are checked before any task starts.
-        if pinned := {cpu for task in tasks for cpu in task["cpus"] or ()}:
+        pinned: set[int] = set()
+        for task in tasks:
+            pinned.update(task["cpus"] or ())
+        if pinned:  # All of the CPUs are checked before any task starts.
             _pin(pinned)
         if "mps" in plan and (why := mps.start(plan["mps"])):
             post(Note(f"its share of a GPU is watched, but not capped, for want of MPS: {why}"))
-        for task, streams in zip(tasks, descriptors, strict=True):
+        for index, task in enumerate(tasks):
             if task["cpus"] and pinned != set(task["cpus"]):
                 _pin(pinned := set(task["cpus"]))
-            moment = time.time(), now()
-            environment = plan["environments"][task["environment"]] | task["variables"]
-            with limits.umask(self._umask):
-                pid = _Task(task["argv"], environment, streams, self._rlimits, birthplace).start()
-            post(TaskSpawned(pid, task["rank"], *moment))
+            at, clock = time.time(), now()
+            post(TaskSpawned(self._start(task, descriptors[index]), task["rank"], at, clock))
 
-
-class _Task(NamedTuple):
-    argv: list[str]
-    environment: dict[str, str]
-    streams: Descriptors
-    rlimits: limits.Limits
-    birthplace: str = ""  # a v2 cgroup; a task that is born there never has to be moved
-
-    def start(self) -> int:
+    def _start(self, task: TaskPlan, streams: Descriptors) -> int:
         """Starts the task as a session's leader, and returns its pid."""
-        path = _find(self.argv[0], self.environment)
+        environment = self._plan["environments"][task["environment"]] | task["variables"]
+        argv, rlimits, birthplace = task["argv"], self._rlimits, self._birthplace
+        programs = _candidates(argv[0], environment.get("PATH"))
+        if not (path := _first_program(programs)):
+            raise _not_runnable(argv[0], programs)
+        # Only a spawn can put it into a cgroup, and whoever names one has looked at the limits.
+        is_harsh = rlimits and not birthplace and limits.are_harsh(rlimits)
+        execute = _fork_and_execute if is_harsh else partial(_spawn, birthplace)
         try:
             try:
-                return self._execute(path)
+                return execute(path, argv, environment, streams, rlimits)
             except OSError as error:
                 if error.errno != errno.ENOEXEC or not _is_text(path):
                     raise
                 # As execvp does for a script with no #! line.
-                return self._replace(argv=["sh", path, *self.argv[1:]])._execute("/bin/sh")
+                return execute("/bin/sh", ["sh", path, *argv[1:]], environment, streams, rlimits)
         except FileNotFoundError as error:
             why = "its interpreter was not found (check its #! line and line ends)"
             raise LaunchError(f"cannot run {path!r}: {why}", 127) from error
         except OSError as error:
             raise LaunchError(f"cannot run {path!r}: {error.strerror}", 126) from error
 
-    def _execute(self, path: str) -> int:
-        # Only a spawn can put it into a cgroup, and whoever names one has looked at the limits.
-        if self.rlimits and not self.birthplace and limits.are_harsh(self.rlimits):
-            return self._fork_and_execute(path)
-        return self.spawn(path)
 
-    def spawn(self, path: str) -> int:
-        arguments = _strings(self.argv)
-        variables = _strings(list(map("=".join, self.environment.items())))
-        attributes, actions, pid = _attributes(bool(self.birthplace)), _Opaque(), ctypes.c_int()
-        fd = os.open(self.birthplace, os.O_RDONLY) if self.birthplace else -1
-        try:
-            if fd >= 0:
-                _check(libc.posix_spawnattr_setcgroup_np(attributes, fd))
-            _check(libc.posix_spawn_file_actions_init(actions))
-            for number, stream in self.streams.items():
-                if stream != number:
-                    _check(libc.posix_spawn_file_actions_adddup2(actions, stream, number))
-            call = ctypes.byref(pid), os.fsencode(path), actions, attributes, arguments, variables
-            own_limits = limits.apply(self.rlimits)
-            try:
-                code = libc.posix_spawn(*call)
-            finally:
-                limits.apply(own_limits)
-            _check(code)
-        finally:
-            libc.posix_spawn_file_actions_destroy(actions)
-            if fd >= 0:
-                os.close(fd)
-        return pid.value
+def _spawn(
+    cgroup: str,
+    path: str,
+    argv: list[str],
+    environment: dict[str, str],
+    streams: Descriptors,
+    rlimits: limits.Limits,
+) -> int:
+    arguments, variables = _strings(argv), _strings(list(map("=".join, environment.items())))
+    attributes, actions = _attributes(bool(cgroup)), _FileActions(*streams.items())
+    pid, fd = _Pid(), os.open(cgroup, os.O_RDONLY) if cgroup else -1
+    own_limits: limits.Limits = {}
+    try:
+        if cgroup:
+            _check(libc.posix_spawnattr_setcgroup_np(attributes, fd))
+        if rlimits:
+            own_limits = limits.apply(rlimits)
+        _check(libc.posix_spawn(pid, os.fsencode(path), actions, attributes, arguments, variables))
+    finally:
+        if own_limits:
+            limits.apply(own_limits)
+        if cgroup:
+            os.close(fd)
+    return int(pid[0])
 
-    def _fork_and_execute(self, path: str) -> int:
-        others = {number: fd for number, fd in self.streams.items() if number > 2}
 
-        def prepare_child() -> None:
-            for number, fd in others.items():
-                os.dup2(fd, number)
-            limits.apply(self.rlimits)
+def _fork_and_execute(
+    path: str,
+    argv: list[str],
+    environment: dict[str, str],
+    streams: Descriptors,
+    rlimits: limits.Limits,
+) -> int:
+    others = {number: fd for number, fd in streams.items() if number > 2}
 
-        # Each number must be in use here, or Popen could take it for its own pipe.
-        fillers = [fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, number) for number, fd in others.items()]
-        try:
-            child = subprocess.Popen(
-                self.argv,
-                executable=path,
-                env=self.environment,
-                stdin=self.streams[0] or None,
-                stdout=self.streams[1],
-                stderr=self.streams[2],
-                pass_fds=list(others),
-                start_new_session=True,
-                preexec_fn=prepare_child,
-            )
-        finally:
-            for fd in fillers:
-                os.close(fd)
-        child.returncode = 0  # or Popen would reap it, and the shepherd never learn its status
-        return child.pid
+    def prepare_child() -> None:
+        for number, fd in others.items():
+            os.dup2(fd, number)
+        limits.apply(rlimits)
+
+    # Each number must be in use here, or Popen could take it for its own pipe.
+    fillers = [fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, number) for number, fd in others.items()]
+    try:
+        child = subprocess.Popen(
+            argv,
+            executable=path,
+            env=environment,
+            stdin=streams[0] or None,
+            stdout=streams[1],
+            stderr=streams[2],
+            pass_fds=list(others),
+            start_new_session=True,
+            preexec_fn=prepare_child,
+        )
+    finally:
+        for fd in fillers:
+            os.close(fd)
+    child.returncode = 0  # or Popen would reap it, and the shepherd never learn its status
+    return child.pid
+
+
+@lru_cache(maxsize=64)  # Short jobs get the same few numbers over and over.
+class _FileActions:
+    """Gives a task its descriptors, each of which is a pair of the task's number and ours."""
+
+    def __init__(self, *streams: tuple[int, int]) -> None:
+        self._as_parameter_ = _Opaque()
+        _check(libc.posix_spawn_file_actions_init(self))
+        weakref.finalize(self, libc.posix_spawn_file_actions_destroy, self._as_parameter_)
+        for number, fd in streams:
+            if fd != number:
+                _check(libc.posix_spawn_file_actions_adddup2(self, fd, number))
 
 
 @cache
@@ -315,7 +342,7 @@ def can_spawn_into(cgroup: str) -> bool | None:
     if not hasattr(libc, "posix_spawnattr_setcgroup_np"):
         return False
     try:
-        _Task(["none"], {}, {}, {}, cgroup).spawn("/dev/null/none")
+        _spawn(cgroup, "/dev/null/none", ["none"], {}, {}, {})
     except OSError as error:
         return None if error.errno in SHORTAGES else error.errno == errno.ENOTDIR
     return False
@@ -353,61 +380,32 @@ def _candidates(program: str, search_path: str | None) -> tuple[str, ...]:
     return tuple(f"{directory or '.'}/{program}" for directory in directories)
 
 
-def _is_program(path: str) -> bool:
-    return os.access(path, os.X_OK) and not os.access(f"{path}/", os.F_OK)  # nor a directory
-
-
-def _find(program: str, environment: dict[str, str]) -> str:
-    paths = _candidates(program, environment.get("PATH"))
+def _first_program(paths: Iterable[str]) -> str | None:
     for path in paths:
-        if _is_program(path):
+        if os.access(path, os.X_OK) and not os.access(f"{path}/", os.F_OK):  # nor a directory
             return path
+    return None
+
+
+def _not_runnable(program: str, paths: Iterable[str]) -> LaunchError:
     for path in paths:
         if os.access(path, os.F_OK):
-            raise LaunchError(f"{path!r} is not an executable file", 126)
+            return LaunchError(f"{path!r} is not an executable file", 126)
     where = "" if "/" in program else " in the job's PATH"
-    raise LaunchError(f"the program {program!r} was not found{where}", 127)
+    return LaunchError(f"the program {program!r} was not found{where}", 127)
 
 
-def _has_plain_streams(task: TaskPlan, cwd: str, mounts: Mounts) -> bool:
-    if task["stdin"] is not None:
-        return False
-    return all(
-        not sink["label"] and (sink["kept"] or _is_new_local_file(sink["path"], cwd, mounts))
-        for sink in (task["stdout"], task["stderr"])
-    )
-
-
-def _is_new_local_file(path: str, cwd: str, mounts: Mounts) -> bool:
-    # One that exists may be a FIFO, or so large that truncating it takes seconds.
-    path = _absolute(path, cwd)
-    return mounts.is_local(path) and not os.access(path, os.F_OK)
-
-
-def _has_local_program(task: TaskPlan, plan: Plan, mounts: Mounts) -> bool:
-    search_path = plan["environments"][task["environment"]].get("PATH")
-    paths = _absolute_candidates(task["argv"][0], search_path, plan["cwd"])
-    if mounts.are_local(paths):
-        return True
-    return any(map(_is_program, takewhile(mounts.is_local, paths)))
-
-
-@lru_cache(maxsize=256)
-def _absolute_candidates(program: str, search_path: str | None, cwd: str) -> tuple[str, ...]:
-    return tuple(_absolute(path, cwd) for path in _candidates(program, search_path))
-
-
-def _absolute(path: str, cwd: str) -> str:
-    return path if path.startswith("/") else f"{cwd}/{path}"
-
-
-def _probe(plan: Plan) -> str:
-    """Returns what the node lacks for this part, if anything."""
-    if "probe" not in plan:
-        return ""
-    environment = plan["environments"][plan["tasks"][0]["environment"]]
-    done = subprocess.run(plan["probe"], env=environment, capture_output=True)
-    return done.stdout.decode(errors="replace").strip()
+def _has_plain_output(task: TaskPlan, cwd: str, mounts: Mounts) -> bool:
+    """Whether the task's output has no labels, and is kept or goes to new local files."""
+    for sink in task["stdout"], task["stderr"]:
+        if sink["label"]:
+            return False
+        if not sink["kept"]:
+            path = os.path.join(cwd, sink["path"])
+            # One that exists may be a FIFO, or so large that truncating it takes seconds.
+            if not mounts.is_local(path) or os.access(path, os.F_OK):
+                return False
+    return True
 
 
 def _unpack(directory: str, files: list[tuple[str, int, str, int | None]]) -> None:

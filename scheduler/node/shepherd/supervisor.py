@@ -23,7 +23,7 @@ from .lease import Watchdog
 from .linux import Exit, now
 from .part import Node, Part, State
 from .proctrack import ProcessTable, ProcessTree, Tags
-from .protocol import NODE_UNFIT, Key, NodeRequest, PartRequest, Plan, Reply, Report, Unknown
+from .protocol import NODE_UNFIT, Key, NodeRequest, Plan, Reply, Report, Unknown
 
 # Seconds for which news that frees no resources may wait for company. A short job's start and end
 # then wake the daemon once, and its journal records share a write with the next job's.
@@ -80,20 +80,15 @@ class Supervisor:
         self.outbox.clear()
 
     def handle(self, request: protocol.Request | Unknown) -> None:
-        if isinstance(request, PartRequest):
-            self._handle_for_part(request)
+        if isinstance(request, protocol.Forget):
+            self._forget(request.key)
+        elif isinstance(request, (protocol.Launch, protocol.Adopt)):
+            self._claim(request)
         elif isinstance(request, Unknown):
             print(f"rejected the unknown request {request.what}", file=sys.stderr)
             self.outbox.append(protocol.Rejected(request.what))
-        else:
+        elif isinstance(request, NodeRequest):
             self._handle_for_node(request)
-
-    def _handle_for_part(self, request: PartRequest) -> None:
-        if isinstance(request, protocol.Launch | protocol.Adopt):
-            if not self._claim(request.key):
-                self._admit(request)
-        elif isinstance(request, protocol.Forget):
-            self._forget(request.key)
         elif part := self._parts.get(request.key):
             match request:
                 case protocol.Stop(_, signum, least_grace):
@@ -192,28 +187,23 @@ class Supervisor:
 
     # Starting and forgetting parts
 
-    def _add(self, key: Key, tag: int | None = None) -> Part:
-        part = self._parts[key] = Part(self.node, key, tag or self._tags.of(key))
+    def _add(self, key: Key, tag: int) -> Part:
+        part = self._parts[key] = Part(self.node, key, tag)
         return part
 
-    def _claim(self, key: Key) -> bool:
-        """Repeats the part's reports. Returns whether the part is known."""
+    def _claim(self, request: protocol.Launch | protocol.Adopt) -> None:
+        """Repeats the reports of a part that is known, and admits one that is not."""
+        key, plan = request
         self._claimed.add(key)
         self._stale.discard(key)
         if part := self._parts.get(key):
             self.outbox += [*part.reports, part.barrier] if part.barrier else part.reports
         elif isinstance(record := self._journal.records.get(key), Ended):
             self.outbox += record.reports
-        else:
-            return False
-        return True
-
-    def _admit(self, request: protocol.Launch | protocol.Adopt) -> None:
-        key, plan = request
-        if plan is None or (self._journal.doubt and isinstance(request, protocol.Adopt)):
-            self._add(key).inherit("", None, self._journal.doubt or NO_RECORD)
+        elif plan is None or (self._journal.doubt and isinstance(request, protocol.Adopt)):
+            self._add(key, self._tags.of(key)).inherit("", None, self._journal.doubt or NO_RECORD)
         elif isinstance(plan, str):
-            self._add(key).fail("exec", plan)
+            self._add(key, self._tags.of(key)).fail("exec", plan)
         else:
             self._queue.append((self._add(key, self._tags.of(key, leased="lease" in plan)), plan))
 
@@ -228,13 +218,12 @@ class Supervisor:
             note = f"its {len(plan['tasks']):,} tasks on this node need {needed:,} open files"
             part.fail("exec", f"{note}, and the limit is {health.budget.limit:,} (ulimit -Hn)")
             return
+        command = command_in(plan) if "cleanup" in plan else None
         if health.admits(needed):
             try:
                 if "lease" in plan:
                     self._watchdog.start(self._lease_ends, self._tags)
-                self._journal.begin(
-                    Begun(part.key, part.tree.tag, plan["tmpdir"], command_in(plan))
-                )
+                self._journal.begin(Begun(part.key, part.tree.tag, plan["tmpdir"], command))
             except OSError as error:
                 health.mark_unfit(health.cannot_write(error))
         if health.trouble:
@@ -242,7 +231,7 @@ class Supervisor:
         elif self._is_wanted(part, plan):  # The write may have hung.
             part.descriptors = needed
             health.budget.held += needed
-            part.start(plan)
+            part.start(plan, command)
         else:
             self._parked.append((part, plan))
 
@@ -250,9 +239,11 @@ class Supervisor:
         """Whether no daemon can have given the part up."""
         if self._journal.is_attended and part.key not in self._claimed:
             return False
+        if (moment := now()) >= self._start_by:
+            return False
         if "lease" in plan:
-            return now() < min(self._start_by, self._lease_ends, self.node.lease.value)
-        return now() < min(self._start_by, self._lease_ends or math.inf)  # Only agents have one.
+            return moment < min(self._lease_ends, self.node.lease.value)
+        return not 0 < self._lease_ends <= moment  # Only agents have one.
 
     def _unpark(self) -> None:
         self._queue += self._parked
@@ -270,15 +261,16 @@ class Supervisor:
     # Reports
 
     def _report(self, part: Part, report: Report) -> None:
-        key = part.key
-        if not isinstance(report, protocol.Barrier):
+        key, kind = part.key, type(report)
+        if kind is not protocol.Barrier:
             part.reports.append(report)
-        self._report_health()  # first, or the job would be sent here again
+        if self._health.trouble != self._reported_trouble:  # first, or the job would come again
+            self._report_health(answers_check=False)
         if key in self._claimed:
             self._held.append(report)
-            if not isinstance(report, protocol.Started):
+            if kind is not protocol.Started:
                 self._release_reports()
-        if isinstance(report, protocol.Ended):
+        if kind is protocol.Ended:
             del self._parts[key]
             self._health.budget.held -= part.descriptors
             self.node.to_inspect.pop(part, None)
@@ -287,10 +279,9 @@ class Supervisor:
                 self._stale.remove(key)
                 self._journal.forget(key)
 
-    def _report_health(self, *, answers_check: bool = False) -> None:
-        if answers_check or self._health.trouble != self._reported_trouble:
-            self._reported_trouble = self._health.trouble
-            self.outbox.append(protocol.Health(self._health.trouble, answers_check))
+    def _report_health(self, *, answers_check: bool) -> None:
+        self._reported_trouble = self._health.trouble
+        self.outbox.append(protocol.Health(self._health.trouble, answers_check))
 
     def _release_reports(self) -> None:
         self.outbox += self._held
@@ -298,12 +289,13 @@ class Supervisor:
 
     # The turn
 
-    def timeout(self) -> float | None:
+    def idle_seconds(self) -> float:
         """Returns the seconds until `turn` has work, unless a child or the daemon brings any."""
         if self._queue or self.node.to_inspect:
             return 0
-        deadline = min(self.node.next_alarm, self._lull_ends, self._next_round)
-        return max(0, deadline - now()) if deadline < math.inf else None
+        moment = now()
+        left = min(self.node.next_alarm, self._lull_ends, self._next_round, moment + 3600) - moment
+        return left if left > 0 else 0
 
     def turn(self) -> None:
         node = self.node
@@ -314,18 +306,15 @@ class Supervisor:
         if (moment := now()) >= node.next_alarm:
             self._ring(moment)
         if moment >= self._next_round:
-            self._next_round = moment + _ROUND
-            self._home.claim(has_jobs=bool(self._parts) and not self._journal.is_attended)
             with contextlib.suppress(OSError):
                 self._make_round(moment)
-        if node.to_inspect:
-            with self.reserve.lent() if self._health.trouble else contextlib.nullcontext():
+        if node.to_inspect and self._health.trouble:
+            with self.reserve.lent():
                 self._inspect()
-        # Only now, when what had to be frozen or killed has been.
-        if node.lease.value != self._lease_ends:
-            node.lease.value = self._lease_ends
-            self._unpark()
-        self._watchdog.update(self._lease_ends if moment < self._lease_ends else math.inf)
+        elif node.to_inspect:
+            self._inspect()
+        if self._lease_ends:  # Only now, when what had to be frozen or killed has been.
+            self._publish_lease(moment)
         if self._next_round == math.inf and (self._parts or not node.cgroups.is_tidy):
             self._next_round = moment + _ROUND
         if moment >= self._lull_ends:
@@ -337,6 +326,12 @@ class Supervisor:
             self._held or self._journal.unwritten or node.pipes.deferred
         ):
             self._lull_ends = moment + _LULL
+
+    def _publish_lease(self, moment: float) -> None:
+        if self.node.lease.value != self._lease_ends:
+            self.node.lease.value = self._lease_ends
+            self._unpark()
+        self._watchdog.update(self._lease_ends if moment < self._lease_ends else math.inf)
 
     def _guard(self, part: Part, action: Callable[..., None], *arguments: object) -> None:
         """Runs the action so that whatever goes wrong with one part costs no other."""
@@ -358,8 +353,7 @@ class Supervisor:
             return
         self.node.reapings += 1
         # Starters go first, as they name the tasks that have come to us with their exit.
-        starters = [pid for pid in ended if (one := children.get(pid)) and one.tree.starter == pid]
-        for pid in dict.fromkeys([*starters, *ended]):
+        for pid in sorted(ended, key=self._is_starter, reverse=True) if len(ended) > 1 else ended:
             if part := children.pop(pid, None):
                 self._guard(part, part.on_exit, pid, ended[pid])
             elif errand := self._errands.pop(pid, None):
@@ -371,6 +365,9 @@ class Supervisor:
                 self._next_round = now()
             else:
                 self._on_orphan_exit(ended[pid])
+
+    def _is_starter(self, pid: int) -> bool:
+        return pid in self.node.children and self.node.children[pid].tree.starter == pid
 
     def _on_orphan_exit(self, end: Exit) -> None:
         for part in self._parts.values():
@@ -391,6 +388,8 @@ class Supervisor:
         self._to_retry.clear()
 
     def _make_round(self, moment: float) -> None:
+        self._next_round = moment + _ROUND  # in case this one fails
+        self._home.claim(has_jobs=bool(self._parts) and not self._journal.is_attended)
         before, table, parts = time.process_time(), self._process_table(), self._parts.values()
         for part in parts:
             if part.has_processes and moment - part.tree.began > _TOO_YOUNG:
@@ -420,11 +419,8 @@ class Supervisor:
         table = self._process_table()
         parts, self.node.to_inspect = self.node.to_inspect, {}
         for part in parts:
-            self._guard(part, self._inspect_part, part, table)
-
-    def _inspect_part(self, part: Part, table: ProcessTable) -> None:
-        is_worth_a_look = part.has_processes and (part.tree.why_lost or not self._is_childless)
-        part.inspect(table.members(part.tree) if is_worth_a_look else [])
+            is_worth_a_look = part.tree.why_lost or not self._is_childless
+            self._guard(part, part.inspect, table if is_worth_a_look else None)
 
     def _process_table(self) -> ProcessTable:
         return ProcessTable(self._trees, self._is_awaited, self.node.cgroups.left_behind)

@@ -36,7 +36,7 @@ FORMATS = [
     ),
     (
         journal.Record,
-        """begun key tag tmpdir cleanup; ended key dumped_reports; forgotten key; trusted;
+        """begun key tag tmpdir cleanup; ended key reports; forgotten key; trusted;
         spares prefix""",
     ),
 ]

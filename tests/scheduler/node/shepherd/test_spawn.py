@@ -48,8 +48,8 @@ def test_a_task_is_the_same_whichever_way_it_starts(node, tmp_path, way, has_sta
 
 
 def test_only_harsh_limits_cost_a_fork():
-    assert limits.are_harsh(limits.resolve(FEW_FILES)[0])
-    assert not limits.are_harsh(limits.resolve([("nofile", 512), ("core", 0)])[0])
+    assert limits.are_harsh(limits.resolve(FEW_FILES, print))
+    assert not limits.are_harsh(limits.resolve([("nofile", 512), ("core", 0)], print))
 
 
 START_IN_A_CGROUP = """
@@ -62,7 +62,8 @@ base, out, is_born_there = Path(sys.argv[1]), sys.argv[2], sys.argv[3] == "True"
 hierarchy = hierarchies.Hierarchy(base.parent, base.name, unified=True)
 hierarchy.open()
 if is_born_there:
-    hierarchy.own_procs = hierarchy.procs_file = "not to be written"
+    hierarchy.close()
+    hierarchy.procs_file = "not to be written"
 cgroup = cgroups.PartCgroup("job", {"gpus": hierarchy}, {"gpus": []})
 os.mkdir(cgroup.unified)
 sink = {"path": out, "kept": False, "label": False}
