@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from skerry.scheduler.graph.source import ClusterSource, FoundCluster, find_cluster
+from skerry.scheduler.graph.source import ClusterSource, Machines, find_cluster
 from skerry.scheduler.host import state_dir
 from skerry.scheduler.model.inventory import Inventory
 from skerry.scheduler.node.launch.output import KEPT_LIMIT
@@ -44,7 +44,7 @@ class Options(NodeOptions):
     config: Path = field(default_factory=Path)
     cluster_tables: Mapping[str, Any] = field(default_factory=dict)  # from the config file
 
-    def find_cluster(self) -> FoundCluster:
+    def find_cluster(self) -> Machines:
         """Discover this machine, or read the nodes that the options describe."""
         return find_cluster(self.source)
 

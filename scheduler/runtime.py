@@ -1,6 +1,6 @@
 """The one place where a daemon is assembled, for `skerry serve`, `skerry start` and tests alike.
 
-    with open_home(found, state, socket, runtime_dir) as home:  # Nobody else has the state now.
+    with open_home(machines, state, socket, runtime_dir) as home:  # Nobody else has the state now.
         with open_runtime(options, home) as runtime:           # Its services can be handed out.
             async with runtime.running(adopt_socket):          # Jobs run.
 
@@ -29,7 +29,7 @@ from skerry.scheduler.fleet.hub.membership import NodeRegistry, preregister
 from skerry.scheduler.fleet.hub.router import Router
 from skerry.scheduler.fleet.hub.updater import ClusterUpdater
 from skerry.scheduler.graph.assembly import collector_paused
-from skerry.scheduler.graph.source import FoundCluster
+from skerry.scheduler.graph.source import Machines
 from skerry.scheduler.host import state_dir
 from skerry.scheduler.host.clock import SYSTEM_CLOCK, Clock
 from skerry.scheduler.match.resources import Resources
@@ -61,7 +61,7 @@ from skerry.scheduler.store.tokens import Tokens
 class Home(NamedTuple):
     """Where a daemon lives."""
 
-    found: FoundCluster  # its own nodes
+    machines: Machines  # its own
     state: Path
     socket: Path  # on which tasks reach it
     runtime_dir: Path  # a directory that is private and local
@@ -69,10 +69,10 @@ class Home(NamedTuple):
 
 
 @contextmanager
-def open_home(found: FoundCluster, state: Path, socket: Path, runtime_dir: Path) -> Iterator[Home]:
+def open_home(machines: Machines, state: Path, socket: Path, runtime_dir: Path) -> Iterator[Home]:
     """Lock the state directory and open its database, or raise SkerryError if it is in use."""
     with closing(open_database(state / state_dir.DATABASE)) as database:
-        yield Home(found, state, socket, runtime_dir, database)
+        yield Home(machines, state, socket, runtime_dir, database)
 
 
 @contextmanager
@@ -80,7 +80,7 @@ def open_runtime(
     options: Options, home: Home, clock: Clock = SYSTEM_CLOCK, runner: Runner | None = None
 ) -> Iterator["Runtime"]:
     """Assemble a daemon. A test may give a `runner`, in place of that of the daemon's own node."""
-    mode = Mode.REHEARSAL if home.found.rehearsal else Mode.REAL
+    mode = Mode.REHEARSAL if home.machines.rehearsal else Mode.REAL
     mode = Mode.NONE if options.exec == "none" else mode
     with closing(Store(home.database, home.runtime_dir, mode, clock)) as store:
         yield Runtime(options, home, store, clock, runner)
@@ -96,7 +96,7 @@ class Runtime:
         if options.agent_nodes is not None:
             preregister(store.database, options.agent_nodes)
         with collector_paused():
-            registry = NodeRegistry(store.database, home.found.cluster)
+            registry = NodeRegistry(store.database, home.machines.cluster)
             cluster = registry.cluster()
         core = self.core = _make_core(options, cluster, registry, clock)
         node = _make_own_node(options, home, store, clock, runner)
@@ -204,8 +204,8 @@ def _make_own_node(
     lineage = hashlib.sha256(b"lineage" + store.job_secret).hexdigest()[:24]
     return NodeRuntime(
         options,
-        NodeRole(home.found.rehearsal, runs_tasks=options.exec != "none", is_head=options.head),
-        home.found.cluster.nodes[0].inventory,
+        NodeRole(home.machines.rehearsal, runs_tasks=options.exec != "none", is_head=options.head),
+        home.machines.cluster.nodes[0].inventory,
         NodeHome(home.state, home.runtime_dir, lineage),
         clock,
         max_output=options.max_output,

@@ -91,7 +91,7 @@ async def _open(
     state = state_dir.prepare(settings.state) if request.keeps_state else reaper.make_state_dir()
     runtime_dir = reaper.make_runtime_dir()
     home = stack.enter_context(
-        open_home(own.found, state, runtime_dir / "skerry.sock", runtime_dir)
+        open_home(own.machines, state, runtime_dir / "skerry.sock", runtime_dir)
     )
     # Only with the database's lock is it certain that they are not another daemon's.
     reaper.note("shepherds", state)

@@ -42,7 +42,7 @@ class Offer:
         self.notes: list[str] = []  # for the user
         self._discover()
         job = SlurmJob.around(request.environ, request.world)
-        if job and not (self.found.rehearsal or settings.head):
+        if job and not (self.machines.rehearsal or settings.head):
             self._keep_to(job)
 
     def narrow_to(self, portion: Portion) -> None:
@@ -90,8 +90,8 @@ class Offer:
         self._discover()
 
     def _discover(self) -> None:
-        self.found = find_cluster(self.settings.source)
-        node = self.found.cluster.nodes[0]
+        self.machines = find_cluster(self.settings.source)
+        node = self.machines.cluster.nodes[0]
         self.name, self.inventory = node.name, node.inventory
 
 

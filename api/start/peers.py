@@ -250,11 +250,13 @@ class Peers:
     async def collect_offers(self, own: Offer) -> None:
         """Finds each rank's node, and divides the hosts that have several ranks."""
         offers = {0: own.inventory} | await self._offers(self._followers)
-        if len(own.found.cluster.nodes) > 1 or (own.found.rehearsal and not own.settings.topology):
+        if len(own.machines.cluster.nodes) > 1 or (
+            own.machines.rehearsal and not own.settings.topology
+        ):
             raise SkerryError(
                 "under a launcher each rank is one node; rehearse a whole cluster without one"
             )
-        if own.found.rehearsal:
+        if own.machines.rehearsal:
             self.nodes = {rank: (f"node{rank}", offers[rank]) for rank in sorted(offers)}
             return
         portions = self._divide({rank: offer for rank, offer in offers.items() if offer.cores})

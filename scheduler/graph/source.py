@@ -13,7 +13,7 @@ from skerry.scheduler.graph.load import load_cluster
 from skerry.scheduler.model.cluster import NO_HARDWARE, Cluster
 
 
-class FoundCluster(NamedTuple):
+class Machines(NamedTuple):
     """A cluster, and whether it is only described, so that jobs on it are a rehearsal."""
 
     cluster: Cluster
@@ -38,7 +38,7 @@ def host_name() -> str:
     return socket.gethostname().partition(".")[0]
 
 
-def find_cluster(source: ClusterSource) -> FoundCluster:
+def find_cluster(source: ClusterSource) -> Machines:
     usable: dict[str, Any] = {
         "reserve_cpus": source.reserve_cpus,
         "use_isolated": source.use_isolated,
@@ -61,4 +61,4 @@ def find_cluster(source: ClusterSource) -> FoundCluster:
     if cluster is None or source.tables:
         with located(str(source.config)):
             cluster = config.apply(cluster, source.tables or {}, source.config.parent, **usable)
-    return FoundCluster(cluster, rehearsal=described or source.topology is not None)
+    return Machines(cluster, rehearsal=described or source.topology is not None)

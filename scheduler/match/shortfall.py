@@ -94,9 +94,10 @@ class Supply:
 
     def shortfall(self, vertex: RequestVertex, domain: Domain) -> Shortfall | None:
         """Return what one such vertex lacks in the domain. None is no proof that it fits."""
-        lacks = self._lacking(vertex.total, domain)
-        # A missing GPU says more than missing cores do.
-        lacking = lacks[min(lacks, key=lambda key: key == CORE)] if lacks else None
+        lacks, lacking = self._lacking(vertex.total, domain), None
+        for key in lacks:
+            if lacking is None or lacking.resource == "core":  # A missing GPU says more.
+                lacking = lacks[key]
         if self.topo.unified and (not lacking or self._is_part_of_more(lacking)):
             lacking = self._lacking_unified(vertex.total) or lacking
         for bundle in vertex.bundles:

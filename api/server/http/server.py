@@ -50,9 +50,9 @@ class Serving(NamedTuple):
 
 async def serve(settings: Settings, announce: Callable[[Serving], None]) -> None:
     """Run a daemon until SIGTERM or SIGINT."""
-    found, state = settings.find_cluster(), state_dir.prepare(settings.state)
+    machines, state = settings.find_cluster(), state_dir.prepare(settings.state)
     given_token = os.environ.get("SKERRY_TOKEN", "").strip()
-    with open_home(found, state, listeners.socket_path(state), address.runtime_dir()) as home:
+    with open_home(machines, state, listeners.socket_path(state), address.runtime_dir()) as home:
         async with open_server(settings, home, owner_token=given_token) as server:
             for number in signal.SIGTERM, signal.SIGINT:
                 asyncio.get_running_loop().add_signal_handler(number, server.stop)
