@@ -168,7 +168,7 @@ class Leave(Message):
 
 
 class Start(Message):
-    """Starts a part. The payload is its jobspec."""
+    """Starts a part. The payload is its jobspec, unless that is the one of the last `Start`."""
 
     part: PartKey
     launch: Raw  # see `pack_launch`
@@ -252,7 +252,7 @@ class Request(Message, Generic[T]):
         raise NotImplementedError
 
     def read_answer(self, answer: Raw) -> T:
-        decoder: Decoder[T] = _decoder_of(type(self).run.__annotations__["return"])
+        decoder: Decoder[T] = _decoder_of(self.run.__annotations__["return"])
         return decode(answer, decoder, "answer")
 
 

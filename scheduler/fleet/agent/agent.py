@@ -77,6 +77,7 @@ class Agent(NodeListener):
         self._hosts: dict[str, Host] = {}  # by digest, with each inventory that the hub may know
         self._introduced: Hardware | None = None
         self._status = NodeStatus()  # as last logged
+        self._document = b""  # the jobspec of the last start
         self._is_drained = False
         self._link: Link | None = None
         self._tasks: set[asyncio.Task[None]] = set()
@@ -154,7 +155,8 @@ class Agent(NodeListener):
         match message:
             case protocol.Start(key, packed):
                 self._want(key, (0, 0))
-                if launch := self._unpack(key, packed, payload):
+                self._document = payload or self._document
+                if launch := self._unpack(key, packed, self._document):
                     self._runtime.launch(launch)
             case protocol.Forget(key):
                 self._forget(key)

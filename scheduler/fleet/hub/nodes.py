@@ -114,6 +114,7 @@ class RemoteNode(NodeHandle):
         self.parts: dict[PartKey, _Part] = {}
         self._questions: dict[int, asyncio.Future[Answer]] = {}
         self._numbers = itertools.count()
+        self._document = b""  # the jobspec of this session's last start
 
     @property
     def leased(self) -> set[PartKey]:
@@ -122,8 +123,10 @@ class RemoteNode(NodeHandle):
 
     def launch(self, launch: NodeLaunch) -> None:
         self.parts[launch.key] = _Part(launch, held_gpus(launch), launch.is_leased)
-        packed, document = self._pack(launch)
-        self.send(protocol.Start(launch.key, packed), document)
+        document = _documents.of(launch.jobspec.document)
+        # A payload ends its frame, so without one the starts of a job's copies share a frame.
+        payload, self._document = b"" if document is self._document else document, document
+        self.send(protocol.Start(launch.key, self._pack(launch)), payload)
 
     def adopt(self, adoption: Adoption) -> None:
         launch = adoption.launch if adoption.started is None else None
@@ -180,13 +183,15 @@ class RemoteNode(NodeHandle):
 
     def begin_session(self, link: Link, welcome: protocol.Welcome) -> None:
         self.session, self.relay, self.is_lost = link, Relay(link), False
+        self._document = b""
         link.send(welcome)
 
     def resync(self, offsets: Callable[[PartKey], Sequence[int]]) -> None:
         """Tells the agent all that it may have missed. `offsets` are those of a part's output."""
         for key, part in self.parts.items():
             launch = None if protocol.Stop in part.orders else part.launch
-            packed, document = self._pack(launch) if launch else (encode(None), b"")
+            document = _documents.of(launch.jobspec.document) if launch else b""
+            packed = self._pack(launch) if launch else encode(None)
             self.send(protocol.Adopt(key, packed, offsets(key), part.gpus), document)
             for order in part.orders.values():
                 self.send(order)
@@ -200,12 +205,11 @@ class RemoteNode(NodeHandle):
         for number in self._questions:
             self.on_answer(Answer(number, encode(None), "its agent's connection closed"))
 
-    def _pack(self, launch: NodeLaunch) -> tuple[Raw, bytes]:
+    def _pack(self, launch: NodeLaunch) -> Raw:
         # With no digest the agent refuses it: the hardware has changed since the grant was made.
         granted = launch.host.inventory
         is_current = granted is self.inventory or granted == self.inventory
-        digest = self.hardware.digest if is_current else ""
-        return protocol.pack_launch(launch, digest), _documents.of(launch.jobspec.document)
+        return protocol.pack_launch(launch, self.hardware.digest if is_current else "")
 
 
 class LastEncoded:

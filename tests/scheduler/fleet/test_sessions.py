@@ -103,6 +103,19 @@ def test_a_launch_that_arrives_after_its_job_was_given_up_never_starts(fleet):
     assert (fleet.states(job), node.shepherd.starts, node.why_down) == (["FAILED"], {}, None)
 
 
+def test_a_jobspec_is_sent_again_after_another_and_in_each_session(fleet):
+    node = fleet.join("n1")
+    one, other = (parse({"command": [name]}) for name in ("one", "other"))
+    for jobspecs in [one, one, other, one], [one]:
+        fleet.run(fleet.daemon.submit(Submission(jobspecs, user=USER)))
+        started = [each.jobspec.document for each in node.shepherd.launches.values()]
+        assert started == [each.document for each in jobspecs]
+        for key in list(node.shepherd.launches):
+            fleet.time.call(node.shepherd.end, key)
+        node.stop()
+        node.start()
+
+
 def test_a_stop_that_is_dropped_is_sent_again(fleet):
     node, job = fleet.join("n1"), fleet.submit()
     node.cable.partition()
