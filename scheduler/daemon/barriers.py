@@ -33,18 +33,15 @@ class Barriers:
 
     def on_report(self, report: Report) -> Sequence[Report]:
         """Returns what the core is to be told in place of the report. No barrier is among it."""
-        if not (self._jobs or isinstance(report, PartAtBarrier)):
-            return (report,)
-        gathering = self._jobs.get(report.part.job)
-        if gathering is None and isinstance(report, PartAtBarrier):  # the job's last open part
-            gathering = self._jobs[report.part.job] = _Gathering(
-                [report.part], self._pass, self._now
-            )
+        job, is_barrier = report.part.job, isinstance(report, PartAtBarrier)
+        gathering = self._jobs.get(job)
+        if gathering is None and is_barrier:  # the job's last open part
+            gathering = self._jobs[job] = _Gathering([report.part], self._pass, self._now)
         if gathering is None or report.part not in gathering.open:
-            return () if isinstance(report, PartAtBarrier) else (report,)
+            return () if is_barrier else (report,)
         reports = list(gathering.on_report(report))
         if not gathering.open:
-            self.drop(report.part.job)
+            self.drop(job)
         return reports
 
 

@@ -81,9 +81,9 @@ class Hub:
     ) -> None:
         self.registry = registry
         # Nodes that have joined stay known without --agents, and their jobs wait for them.
-        self.has_agents = bool(options.agents or registry.by_rank)
+        self._has_agents = bool(options.agents or registry.by_rank)
         self.address: tuple[str, int] | None = None  # at which agents can join
-        self.neighbours = Neighbours(registry, updater, router.local)
+        self._neighbours = Neighbours(registry, updater, router.local)
         self._router, self._updater, self._store, self._options = router, updater, store, options
         self._identity = hashlib.sha256(b"identity" + store.job_secret).hexdigest()[:24]
         self._membership = Membership(registry, updater, self._identity, self._welcome)
@@ -98,7 +98,7 @@ class Hub:
         for node in registry.by_rank.values():
             node.leased_until = self._longest_lease
             if not options.is_divided:
-                self.neighbours.add(node)
+                self._neighbours.add(node)
 
     @property
     def rehearsal(self) -> bool:
@@ -116,7 +116,9 @@ class Hub:
             for rank, node in self.registry.by_rank.items()
             for it in [node.hardware]
         }
-        return Overview(own, agents if self.has_agents else None, self.neighbours.warnings.values())
+        return Overview(
+            own, agents if self._has_agents else None, self._neighbours.warnings.values()
+        )
 
     @contextlib.asynccontextmanager
     async def running(
@@ -134,7 +136,7 @@ class Hub:
             if listen:
                 self.address = stack.enter_context(listen(self._on_frame, self._on_lost))
             stack.callback(self._stop)
-            if self.has_agents:
+            if self._has_agents:
                 self._tick()  # before any job starts on a core that an agent's job holds
                 self._start(self._heartbeat.run(self._tick))
                 self._start(self._membership.run())
@@ -325,8 +327,8 @@ class Hub:
     def _review(self, node: RemoteNode) -> None:
         """Brings a node that is ready up, with what its neighbours leave it."""
         if not self._options.is_divided:
-            self.neighbours.add(node)
-            self.neighbours.divide(node.hardware.boot)
+            self._neighbours.add(node)
+            self._neighbours.divide(node.hardware.boot)
         self._updater.update_fitness(node)
 
     async def _review_after_rescan(self, node: RemoteNode) -> None:
@@ -364,8 +366,8 @@ class Hub:
     def _tick(self) -> None:
         self._time_out_silent_nodes()
         self._record_lease()
-        for machine in list(self.neighbours.crowded):
-            self.neighbours.divide(machine)
+        for machine in list(self._neighbours.crowded):
+            self._neighbours.divide(machine)
         while self._to_log:  # One line, though a whole rack may have gone.
             why, names = self._to_log.popitem()
             fields = {"event": "agent_lost", "node": hostlist.encode(names)}

@@ -5,7 +5,7 @@ import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import orjson
 from msgspec import Raw
@@ -24,14 +24,16 @@ OWN_RANK = 0
 T = TypeVar("T")
 
 
-class Adoption(NamedTuple):
-    """A part that an earlier daemon committed to. See `Runner.adopt`."""
+@dataclass(slots=True)
+class Part:
+    """A part that the daemon has committed to. An agent is told of it anew in each session."""
 
-    part: PartKey
-    launch: NodeLaunch | None
-    started: float | None
+    launch: NodeLaunch | None  # for as long as it may have to be started
     gpus: HeldGpus | None
     is_leased: bool
+    started: float | None = None  # as an earlier daemon recorded it; see `Runner.adopt`
+    has_ended: bool = False
+    orders: dict[type[Order], Order] = field(default_factory=dict)
 
 
 class NodeHandle(ABC):
@@ -50,7 +52,7 @@ class NodeHandle(ABC):
     def launch(self, launch: NodeLaunch) -> None: ...
 
     @abstractmethod
-    def adopt(self, adoption: Adoption) -> None: ...
+    def adopt(self, key: PartKey, part: Part) -> None: ...
 
     @abstractmethod
     def forget(self, part: PartKey) -> None: ...
@@ -74,9 +76,9 @@ class LocalNode(NodeHandle):
     def launch(self, launch: NodeLaunch) -> None:
         self.runtime.launch(launch)
 
-    def adopt(self, adoption: Adoption) -> None:
-        self.runtime.watch_part(adoption.part, adoption.gpus)
-        self.runtime.runner.adopt(adoption.part, adoption.launch, adoption.started)
+    def adopt(self, key: PartKey, part: Part) -> None:
+        self.runtime.watch_part(key, part.gpus)
+        self.runtime.runner.adopt(key, part.launch, part.started)
 
     def forget(self, part: PartKey) -> None:
         self.runtime.forget(part)
@@ -86,17 +88,6 @@ class LocalNode(NodeHandle):
 
     async def ask(self, request: Request[T]) -> T:
         return await request.run(self.runtime)
-
-
-@dataclass(slots=True)
-class _Part:
-    """What an agent is told anew in each session, until the part's end is on disk."""
-
-    launch: NodeLaunch | None  # for as long as it may have to be started
-    gpus: HeldGpus | None
-    is_leased: bool
-    has_ended: bool = False
-    orders: dict[type[Order], Order] = field(default_factory=dict)
 
 
 class RemoteNode(NodeHandle):
@@ -111,7 +102,7 @@ class RemoteNode(NodeHandle):
         self.session: Link | None = None  # from its welcome on
         self.relay: Relay | None = None
         self.has_strays = False  # whether tasks of jobs that were given up may still run there
-        self.parts: dict[PartKey, _Part] = {}
+        self.parts: dict[PartKey, Part] = {}  # until their ends are on disk
         self._questions: dict[int, asyncio.Future[Answer]] = {}
         self._numbers = itertools.count()
         self._document = b""  # the jobspec of this session's last start
@@ -122,15 +113,14 @@ class RemoteNode(NodeHandle):
         return {key for key, part in self.parts.items() if part.is_leased and not part.has_ended}
 
     def launch(self, launch: NodeLaunch) -> None:
-        self.parts[launch.key] = _Part(launch, held_gpus(launch), launch.is_leased)
+        self.parts[launch.key] = Part(launch, held_gpus(launch), launch.is_leased)
         document = _documents.of(launch.jobspec.document)
         # A payload ends its frame, so without one the starts of a job's copies share a frame.
         payload, self._document = b"" if document is self._document else document, document
         self.send(protocol.Start(launch.key, self._pack(launch)), payload)
 
-    def adopt(self, adoption: Adoption) -> None:
-        launch = adoption.launch if adoption.started is None else None
-        self.parts[adoption.part] = _Part(launch, adoption.gpus, adoption.is_leased)
+    def adopt(self, key: PartKey, part: Part) -> None:
+        self.parts[key] = part
 
     def forget(self, part: PartKey) -> None:
         if self.parts.pop(part, None):
@@ -189,7 +179,9 @@ class RemoteNode(NodeHandle):
     def resync(self, offsets: Callable[[PartKey], Sequence[int]]) -> None:
         """Tells the agent all that it may have missed. `offsets` are those of a part's output."""
         for key, part in self.parts.items():
-            launch = None if protocol.Stop in part.orders else part.launch
+            launch = (
+                part.launch if part.started is None and protocol.Stop not in part.orders else None
+            )
             document = _documents.of(launch.jobspec.document) if launch else b""
             packed = self._pack(launch) if launch else encode(None)
             self.send(protocol.Adopt(key, packed, offsets(key), part.gpus), document)

@@ -127,7 +127,7 @@ class Router:
                 self._collect_output(key, own)
             # One machine's start says nothing of another's. Each shepherd's journal will tell.
             since = None if own and own.is_spooled and own.layout.nodes > 1 else started
-            node.adopt(nodes.Adoption(key, own, since, gpus.get(key.rank), self._is_leased(key)))
+            node.adopt(key, nodes.Part(own, gpus.get(key.rank), self._is_leased(key), since))
 
     def adopted(self) -> None:
         """Notes that every job has been adopted. Whatever else is left here is stale."""
