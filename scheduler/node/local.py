@@ -220,6 +220,7 @@ class LocalRunner(Runner):
 
     async def read(self, hostfile: str, uid: int) -> str:
         """Returns a hostfile's text, read as that user. Raises SkerryError."""
+        hostfile = _from_home(uid, hostfile)
         done = await self._run_errand(protocol.Errand(other_user(uid), read=hostfile))
         if done.error:
             raise SkerryError(f"cannot read the hostfile {hostfile!r}: {done.error}")

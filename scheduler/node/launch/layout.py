@@ -24,7 +24,6 @@ from skerry.scheduler.model.parts import (
     NodeTaskLayout,
     TaskGroup,
 )
-from skerry.scheduler.node.accounts import working_directory
 from skerry.scheduler.node.launch import pmi
 
 MAX_TASKS_PER_NODE = 4096
@@ -84,11 +83,14 @@ def without_hostfile(launch: Launch) -> Launch:
 
 
 def hostfile_path(launch: Launch) -> str | None:
-    """Returns the file that numbers the job's tasks, if any. The daemon must not open it itself."""
+    """Returns the file that numbers the job's tasks, if any. The daemon must not open it itself.
+
+    A relative path starts at the user's home, on the node that reads it.
+    """
     option = launch.jobspec.shell.taskmap
     if not option or option[0] != "hostfile":
         return None
-    return str(PurePath(working_directory(launch.jobspec, launch.uid), option[1]))
+    return str(PurePath(launch.jobspec.cwd or "", option[1]))
 
 
 def whole(grant: Grant) -> Slot:

@@ -1,11 +1,13 @@
 """Jobs on a daemon's own node and three agents."""
 
 import os
+from pathlib import Path
 
 import httpx
 import pytest
 
 from skerry.jobspec import jobid
+from skerry.scheduler.node.accounts import account
 from tests.daemon import SKERRY, eventually
 from tests.scheduler.fleet.rig import (
     REHEARSE,
@@ -187,6 +189,13 @@ def test_a_hostfile_that_cannot_be_read_fails_its_job(daemon, tmp_path, host, na
     message = daemon.wait(daemon.submit(across([host], "true", **options)))["reason"]["message"]
     assert f"cannot read the hostfile '{tmp_path / name}': " in message
     assert why in message
+
+
+def test_a_hostfile_of_a_job_with_no_directory_is_named_from_the_home(daemon):
+    shell = {"taskmap": {"scheme": "hostfile", "value": "no-such-hosts"}}
+    job = daemon.wait(daemon.submit(across(["node1"], "true", shell=shell)))
+    path = Path(account(os.geteuid())[1], "no-such-hosts")
+    assert f"cannot read the hostfile '{path}'" in job["reason"]["message"]
 
 
 def test_a_task_submits_and_follows_a_job_through_its_agent(daemon, tmp_path):

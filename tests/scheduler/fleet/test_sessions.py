@@ -265,6 +265,14 @@ def test_a_hostfile_is_asked_for_again_if_the_node_is_out_of_touch(fleet):
     assert node.shepherd.starts == {PartKey(job, 1, 1): 1}
 
 
+def test_a_hostfile_is_looked_for_in_the_home_on_the_jobs_node(fleet):
+    node = fleet.join("n1")
+    node.shepherd.files["hosts"] = "n1"
+    submit_across(fleet, [node], shell={"taskmap": {"scheme": "hostfile", "value": "hosts"}})
+    fleet.time.advance(2)
+    assert node.shepherd.starts
+
+
 def test_a_hostfile_that_is_too_large_to_send_fails_its_job_and_not_the_session(fleet):
     node = fleet.join("n1")
     node.shepherd.files["/hosts"] = "\0" * (LARGEST_FRAME // 4)  # JSON takes six bytes for each
