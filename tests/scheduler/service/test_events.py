@@ -11,6 +11,7 @@ from skerry.scheduler.model.views.access import Role
 from skerry.scheduler.service import limits
 from skerry.scheduler.service.permissions import Caller
 from skerry.scheduler.service.queries import EventFilter
+from tests.scheduler.service.users import ADA, BOB, end, submit
 
 
 def as_line(id, event):
@@ -64,6 +65,17 @@ def test_another_user_sees_no_notes(in_process):
 
     assert exception(Caller(User("stranger", 4321), Role.USER)) == {"type": "cancel", "severity": 0}
     assert exception(None).keys() > {"type", "severity"}
+
+
+def test_the_last_event_has_the_exit_code_and_only_for_its_owner_the_warnings(in_process):
+    rig = in_process()
+    end(rig, submit(rig, ADA, {"shell_options": {"signal": {"timeleft": 60}}}), exit_code=3)
+
+    (_, own), (_, others) = (read_all(rig, caller)[-1] for caller in (ADA, BOB))
+
+    assert (own["name"], own["result"], own["exit_code"]) == ("clean", "FAILED", 3)
+    assert own.pop("warnings")
+    assert own == others
 
 
 def test_a_silent_stream_is_kept_alive_and_a_drain_sends_a_notice(in_process):

@@ -56,6 +56,18 @@ def test_a_tag_means_the_callers_own_jobs_in_one_instance(rig, many):
         ids(Selection({}, "swep"))
 
 
+def test_a_status_has_the_warnings_of_those_jobs_that_have_any_if_they_are_the_callers(rig, many):
+    warned = submit(rig, ADA, {"shell_options": {"signal": {"timeleft": 60}}})
+    asked = Selection.of_ids([warned, submit(rig, ADA)])
+    warnings = rig.run(rig.runtime.services.jobs.get(ADA, warned))["warnings"]
+
+    def seen_by(caller):
+        return [job.get("warnings") for job in rig.run(whole(many.status(caller, asked)))["jobs"]]
+
+    assert warnings and seen_by(ADA) == seen_by(ADMIN) == [warnings, None]
+    assert seen_by(BOB) == [None, None]
+
+
 def test_a_wait_for_a_tag_takes_in_the_jobs_that_get_it_meanwhile(rig, many):
     first, second = submit_copies(rig, ADA, 2, tag=["sweep"])
     for_any = rig.time.start(whole(many.wait(ADA, SWEEP, for_all=False)))
