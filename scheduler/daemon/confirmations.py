@@ -5,12 +5,9 @@ until it comes to wait again.
 """
 
 import logging
-import os
-from collections.abc import Iterable
 
 from skerry.jobspec.workflow import JOB_SCHEMES
-from skerry.scheduler.model.events import JobChanged
-from skerry.scheduler.model.job import HOLD_URGENCY, Job
+from skerry.scheduler.model.job import Job
 from skerry.scheduler.store.generations import RESTORED
 from skerry.scheduler.store.reader import Reader
 
@@ -47,12 +44,3 @@ def awaited_in_vain(reader: Reader, job: Job) -> int | None:
         if (outcome := outcomes.get(int(value))) and outcome.leaves_open(scheme):
             return int(value)
     return None
-
-
-def holds(jobs: Iterable[Job | None], at: float) -> list[JobChanged]:
-    """Return the events that hold those of the jobs that wait."""
-    return [
-        JobChanged(job.id, at, os.geteuid(), HOLD_URGENCY)
-        for job in jobs
-        if job and job.allocation is None and job.urgency != HOLD_URGENCY
-    ]

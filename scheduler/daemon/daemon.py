@@ -6,18 +6,19 @@ Whatever arrives during a commit shares the next one.
 
 import asyncio
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from math import inf
+from os import geteuid
 from time import perf_counter
 from typing import assert_never
 
 from skerry.scheduler.core.core import Core
 from skerry.scheduler.daemon import admission, confirmations, event_logging, recovery
 from skerry.scheduler.daemon.command_writer import CommandWriter
-from skerry.scheduler.daemon.ingest import SubmissionBatch
+from skerry.scheduler.daemon.ingest import SubmissionBatch, resolve
 from skerry.scheduler.daemon.launcher import Launcher
 from skerry.scheduler.daemon.metrics import Counters
-from skerry.scheduler.daemon.waiters import EndWaiters, wake
 from skerry.scheduler.fleet.hub.router import Router
 from skerry.scheduler.model.commands import (
     Command,
@@ -35,12 +36,13 @@ from skerry.scheduler.model.events import (
     ClockStepped,
     ClockTicked,
     Event,
+    JobChanged,
     JobsSubmitted,
     PartEvent,
     PartStarted,
     open_parts,
 )
-from skerry.scheduler.model.job import Job, JobState, Outcome
+from skerry.scheduler.model.job import HOLD_URGENCY, Job, JobState, Outcome
 from skerry.scheduler.model.submission import QueueFullError, Submission
 from skerry.scheduler.store.store import Mode, Store
 
@@ -67,7 +69,7 @@ class Daemon:
         self.crashed: asyncio.Future[None] = self._loop.create_future()
         self._events: list[Event] = []
         self._commit_waiters: list[asyncio.Future[None]] = []
-        self._end_waiters = EndWaiters()
+        self._awaited: dict[int, asyncio.Event] = {}  # by job, until it ends
         self._next_turn: asyncio.Handle | None = None
         self._next_watch: asyncio.Handle | None = None
         self._starts_timer: asyncio.Handle | None = None
@@ -141,7 +143,9 @@ class Daemon:
     async def wait(self, job: int, seconds: float) -> None:
         """Return when the job is inactive, the time is up, or waiters are released."""
         if job in self._core.active or job in self._core.outbox:
-            await self._end_waiters.wait(job, seconds)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    await self._awaited.setdefault(job, asyncio.Event()).wait()
 
     def warn_all(self, number: int) -> None:
         """Send that signal to every running job, at any depth."""
@@ -151,7 +155,8 @@ class Daemon:
 
     def release_waiters(self) -> None:
         """End every `wait` now."""
-        self._end_waiters.release_all()
+        while self._awaited:
+            self._awaited.popitem()[1].set()
 
     def _on_report(self, report: Event) -> None:
         self._events.append(report)
@@ -235,12 +240,12 @@ class Daemon:
             self._health.note_commit(error)
             self._stop_canceled_jobs(commands)
             unstored = "the daemon acts on this, but forgets it if it stops before that is mended"
-            wake(waiters, StoreError(f"{error}; {unstored}"))
+            resolve(waiters, StoreError(f"{error}; {unstored}"))
             return None  # The watch calls for the next try.
         core.outbox.clear()
         self._act(new, commands)
         if waiters:
-            wake(waiters)
+            resolve(waiters, None)
         for notify in self.on_commit:
             notify()
         tick = core.next_tick()
@@ -283,8 +288,10 @@ class Daemon:
         return replace(event, at=self._timebase.place(at, earliest, now))  # type: ignore[arg-type]
 
     def _hold(self, jobs: Iterable[int]) -> None:
-        for hold in confirmations.holds(map(self._core.active.get, jobs), self._timebase.now()):
-            self._core.handle(hold)
+        """Hold those of the unconfirmed jobs that wait."""
+        for job in filter(None, map(self._core.active.get, jobs)):
+            if job.allocation is None and job.urgency != HOLD_URGENCY:
+                self._core.handle(JobChanged(job.id, self._timebase.now(), geteuid(), HOLD_URGENCY))
 
     def _commit(self, commands: Sequence[Command], *, has_new_jobs: bool) -> None:
         def write() -> None:
@@ -309,32 +316,32 @@ class Daemon:
             self._health.note_commit(None)
         for command in commands:
             self._perform(command)
-        self._submissions.answer()
-        self.counters.submitted += len(new)
+        if new:
+            self._submissions.answer()
+            self.counters.submitted += len(new)
         if event_logging.is_enabled():
             event_logging.log_commit(new, commands, self._core.table)
 
     def _perform(self, command: Command) -> None:
-        match command:  # Patterns that bind fields would take twice as long.
-            case Record():
-                if (job := command.job).state is JobState.INACTIVE:
-                    self._end_waiters.release(job.id)
-                    self._launcher.job_ends(job)
-                    self.counters.ended[job.result] += 1
-            case Start():
-                self._launcher.launch(command)
-                self.counters.count_start(command.job)
-            case Forget():
-                self._router.forget(command.part)
-            case RecordUse():
-                self._command_writer.note_committed(command)
-            case Stop():
-                self._router.stop(command.part, command.how)
-            case Dismiss():
-                self._launcher.dismiss(command.part, command.words)
-            case RecordAttempt():
-                self._launcher.attempt_ends(command)
-                self.counters.requeued += 1
-            case _:
-                if not isinstance(command, Fact):  # The other facts need only be stored.
-                    assert_never(command)
+        if isinstance(command, Record):  # A `match` would take twice as long.
+            if (job := command.job).state is JobState.INACTIVE:
+                if ended := self._awaited.pop(job.id, None):
+                    ended.set()
+                self._launcher.job_ends(job)
+                self.counters.ended[job.result] += 1
+        elif isinstance(command, Start):
+            self._launcher.launch(command)
+            self.counters.count_start(command.job)
+        elif isinstance(command, Forget):
+            self._router.forget(command.part)
+        elif isinstance(command, RecordUse):
+            self._command_writer.note_committed(command)
+        elif isinstance(command, Stop):
+            self._router.stop(command.part, command.how)
+        elif isinstance(command, Dismiss):
+            self._launcher.dismiss(command.part, command.words)
+        elif isinstance(command, RecordAttempt):
+            self._launcher.attempt_ends(command)
+            self.counters.requeued += 1
+        elif not isinstance(command, Fact):  # The other facts need only be stored.
+            assert_never(command)

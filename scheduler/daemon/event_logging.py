@@ -91,21 +91,17 @@ def log_commit(new: Sequence[Job], commands: Iterable[Command], table: JobTable)
             if command.job.state is JobState.INACTIVE:
                 _log_end(command.job)
         elif isinstance(command, RecordAttempt):
-            _log_requeue(command, table.active.get(command.job))
+            if requeued := table.active.get(command.job):  # Else it has ended in the same commit.
+                fields = {"attempt": command.attempt, "reason": command.reason["code"]}
+                log.info("a job is queued again", extra=_about(requeued, "job_requeued") | fields)
         elif is_verbose and isinstance(command, Start):
-            _log_start(command.job, table.top.scheduler.view.resources.cluster)
+            _log_start(command.job, command.cluster)
 
 
 def _log_start(job: JobSnapshot, cluster: Cluster) -> None:
     nodes = hostlist.encode(cluster.nodes[rank].name for rank in sorted(job.open_ranks))
     fields = {"node": nodes, "attempt": job.attempt}
     log.debug("a job has started", extra=_about(job, "job_started") | fields)
-
-
-def _log_requeue(attempt: RecordAttempt, job: Job | None) -> None:
-    if job:  # Else it has ended in the same commit.
-        fields = {"attempt": attempt.attempt, "reason": attempt.reason["code"]}
-        log.info("a job is queued again", extra=_about(job, "job_requeued") | fields)
 
 
 def _log_end(job: JobSnapshot) -> None:

@@ -2,10 +2,11 @@
 
 import asyncio
 import secrets
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import count, repeat
+from typing import TypeVar
 
 from skerry.jobspec import jobid
 from skerry.jobspec.model import Jobspec
@@ -14,13 +15,14 @@ from skerry.scheduler.model.submission import KeyReusedError, Submission
 from skerry.scheduler.queue.dependencies import jobs_among
 from skerry.scheduler.store.store import Store
 
+_Result = TypeVar("_Result")
+
 
 @dataclass(slots=True)
 class _Entry:
     submission: Submission
     answers: list[asyncio.Future[list[int]]] = field(default_factory=list)  # retries share a job
     jobs: list[Job] = field(default_factory=list)
-    dependencies: dict[int, Sequence[Dependency]] = field(default_factory=dict)  # by jobspec
 
 
 class SubmissionBatch:
@@ -35,6 +37,7 @@ class SubmissionBatch:
         self._last_id = store.reader.last_job_id()
         self._batch: list[_Entry] = []
         self._by_key: dict[tuple[str, str], _Entry] = {}
+        self._dependencies: dict[int, Sequence[Dependency]] = {}  # by jobspec
         self.jobs_waiting = 0
 
     def replay(self, submission: Submission) -> asyncio.Future[list[int]] | None:
@@ -70,7 +73,7 @@ class SubmissionBatch:
             entry.jobs = list(make_jobs(entry.submission, first, now))
             self._last_id = entry.jobs[-1].id
             for job in map(entry.jobs.__getitem__, entry.submission.dependencies):
-                entry.dependencies[job.jobspec_id] = job.dependencies
+                self._dependencies[job.jobspec_id] = job.dependencies
         return [job for entry in self._batch for job in entry.jobs]
 
     def write(self) -> None:
@@ -82,26 +85,29 @@ class SubmissionBatch:
             }
         )
         self._writer.add_jobs([(e.submission, e.jobs) for e in self._batch], _kind_of)
-        for entry in self._batch:
-            if entry.dependencies:
-                self._writer.add_dependencies(entry.dependencies)
+        if self._dependencies:
+            self._writer.add_dependencies(self._dependencies)
 
     def awaited(self) -> set[int]:
         """Return the jobs that the admitted ones depend on."""
-        lists = (listed for entry in self._batch for listed in entry.dependencies.values())
-        return {job for listed in lists for job in jobs_among(listed)}
+        return {job for listed in self._dependencies.values() for job in jobs_among(listed)}
 
     def answer(self, error: Exception | None = None) -> None:
         """Give each submitter its ids, or the error, and begin a new batch."""
         for entry in self._batch:
-            for answer in entry.answers:
-                if answer.done():
-                    continue
-                if error:
-                    answer.set_exception(error)
-                else:
-                    answer.set_result([job.id for job in entry.jobs])
-        self._batch, self._by_key, self.jobs_waiting = [], {}, 0
+            resolve(entry.answers, error or [job.id for job in entry.jobs])
+        self._batch, self._by_key, self._dependencies, self.jobs_waiting = [], {}, {}, 0
+
+
+def resolve(futures: Iterable[asyncio.Future[_Result]], outcome: _Result | Exception) -> None:
+    """Give the futures that are still awaited their result, or their error."""
+    for future in futures:
+        if future.done():
+            continue
+        if isinstance(outcome, Exception):
+            future.set_exception(outcome)
+        else:
+            future.set_result(outcome)
 
 
 def make_jobs(submission: Submission, first: int, now: float) -> Iterator[Job]:
@@ -157,6 +163,7 @@ def _interned(attributes: JobAttributes) -> JobAttributes:
 
 
 def _dependencies(submission: Submission, index: int, first: int) -> Sequence[Dependency]:
+    """Return a job's dependencies, with ids in place of positions in its own submission."""
     return [
         Dependency(scheme, first - 1 - int(value) if value < 0 else value)
         for scheme, value in submission.dependencies[index]

@@ -163,7 +163,7 @@ def usable_in(inventory: Inventory) -> Amounts:
 
 
 def _excluded(inventory: Inventory) -> Amounts:
-    counts = dict.fromkeys(("core", "gpu", "mig", "cpu"), 0)
+    counts = Counter[str]()
     for each in inventory.excluded:
         counts[each.resource] += each.count
     return Amounts(counts["core"], counts["gpu"], counts["mig"])

@@ -78,10 +78,6 @@ def _is_own_group(gid: int) -> bool:
     return group.gr_name == user.pw_name and set(group.gr_mem) <= {user.pw_name}
 
 
-def owner_token(path: Path) -> str:
-    return kept_secret(path / TOKEN)
-
-
 def kept_secret(file: Path) -> str:
     """Return the secret in the file, which is made if need be. Only the daemon may call this."""
     if not file.exists():

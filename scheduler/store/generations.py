@@ -55,34 +55,40 @@ class Generations:
     def begin(self) -> None:
         """Record a start. A restored database's active jobs and tokens become unconfirmed."""
         why = self._restored_from()
-        generation = self._next(self._path, is_open=True, is_new=bool(why))
-
-        def write() -> None:
-            if why:
-                self._writer.set_setting(RESTORED, why)
-                self._writer.doubt_everything()
-            self._writer.set_setting(BACKUP_MARK, None)
-            self._store(generation)
-
         try:
-            self._db.transact(write)
+            self._record(self._path, is_open=True, restored_from=why)
         except StoreError:
-            if why:
+            if why:  # Else a daemon that cannot write can still be asked why, and can stop jobs.
                 raise
-        else:  # A daemon that cannot write can still be asked why, and can stop jobs.
-            self._leave_notes(generation)
 
     def move_to(self, file: Path) -> None:
         """Record that the copy which is about to be made in `file` is to be the real database."""
-        self._advance(self._next(file, is_open=True))
+        self._record(file, is_open=True)
 
     def end(self) -> None:
         """Record a stop."""
-        self._advance(self._next(self._path, is_open=False))
+        self._record(self._path, is_open=False)
 
-    def _advance(self, generation: _Generation) -> None:
-        self._db.transact(lambda: self._store(generation))
-        self._leave_notes(generation)
+    def _record(self, file: Path, *, is_open: bool, restored_from: str | None = None) -> None:
+        """Store the next generation, and then leave the notes: one that is behind does no harm."""
+        last = None if restored_from else self._last
+        series, number = (last.series, last.number + 1) if last else (secrets.token_hex(8), 1)
+        directory = os.fsencode(file.parent).decode(errors="replace")
+        new = _Generation(series, number, is_open, directory, file.stat().st_ino, _birth(file))
+
+        def write() -> None:
+            if restored_from:
+                self._writer.set_setting(RESTORED, restored_from)
+                self._writer.set_setting(BACKUP_MARK, None)
+                self._writer.doubt_everything()
+            self._writer.set_setting(_GENERATION, orjson.dumps(tuple(new)))
+
+        self._db.transact(write)
+        self._last = new
+        for path in self._path.with_name(_NOTE), self._runtime_note(new):
+            with suppress(OSError):
+                path.touch(0o600)
+                path.write_text(f"{series} {number}\n", "ascii")
 
     def _restored_from(self) -> str | None:
         last = self._last
@@ -97,23 +103,6 @@ class Generations:
             if any(note and note[0] == last.series and note[1] > last.number for note in notes):
                 return "an earlier copy"
         return "an earlier copy" if own and own[0] != (last and last.series) else None
-
-    def _next(self, file: Path, *, is_open: bool, is_new: bool = False) -> _Generation:
-        last = None if is_new else self._last
-        series, number = last[:2] if last else (secrets.token_hex(8), 0)
-        directory = os.fsencode(file.parent).decode(errors="replace")
-        return _Generation(series, number + 1, is_open, directory, file.stat().st_ino, _birth(file))
-
-    def _store(self, generation: _Generation) -> None:
-        self._writer.set_setting(_GENERATION, orjson.dumps(tuple(generation)))
-
-    def _leave_notes(self, generation: _Generation) -> None:
-        """Write the notes, after the commit: a note that is behind, or missing, does no harm."""
-        self._last = generation
-        for path in self._path.with_name(_NOTE), self._runtime_note(generation):
-            with suppress(OSError):
-                path.touch(0o600)
-                path.write_text(f"{generation.series} {generation.number}\n", "ascii")
 
     def _runtime_note(self, generation: _Generation) -> Path:
         """Return the note that outlasts a rollback of the state directory, though not a reboot."""

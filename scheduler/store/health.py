@@ -28,10 +28,12 @@ class StoreHealth:
 
     def __init__(self, database: Database, runtime_dir: Path) -> None:
         self.trouble: str | None = None  # as of the last check or commit
-        self._db = database
+        self._db, self._path, self._log = database, database.path, database.log_path
+        self._names = str(self._path), str(self._log)  # A Path costs each commit four more calls.
+        self._log_size = 0  # as `_why_misplaced` last found it
         self._generations = Generations(database, runtime_dir)
         self._generations.begin()
-        self._files = _DatabaseFiles(database)
+        self._remember_files()  # After a write, so that there is a log.
         self._misplaced: str | None = None
         self._full: str | None = None
         self._failure: str | None = None  # of the last commit that had to be made
@@ -39,9 +41,9 @@ class StoreHealth:
 
     def check(self) -> str | None:
         """Return what keeps new jobs out, other than a commit that has failed."""
-        self._misplaced, self._full = self._files.why_misplaced(), None
-        if not self._misplaced and not self._db.reserve.refill(self._files.log_size):
-            self._full = f"the disk that holds {self._db.path.parent} is full"
+        self._misplaced, self._full = self._why_misplaced(), None
+        if not self._misplaced and not self._db.reserve.refill(self._log_size):
+            self._full = f"the disk that holds {self._path.parent} is full"
         if self.trouble or self._misplaced or self._full:
             self._update_trouble()
         return self._misplaced or self._full
@@ -58,16 +60,16 @@ class StoreHealth:
     def mend(self) -> None:
         """Write deleted files again. Call it now and then; after an error the daemon must stop."""
         self._db.reserve.recheck()
-        self._times_missed = self._times_missed + 1 if self._files.why_misplaced() else 0
-        if self._times_missed > _MISSES_ALLOWED and self._files.mend(self._generations):
+        self._times_missed = self._times_missed + 1 if self._why_misplaced() else 0
+        if self._times_missed > _MISSES_ALLOWED and self._write_files_again():
             message = "%s or its log was deleted, and has been written again, without jobs' output"
-            log.warning(message, self._db.path, extra={"event": "store_rewritten"})
+            log.warning(message, self._path, extra={"event": "store_rewritten"})
 
     def close(self) -> None:
-        if not self._files.why_misplaced():
+        if not self._why_misplaced():
             with suppress(StoreError):
                 self._generations.end()
-        self._files.close()
+        os.close(self._handle)
 
     def _update_trouble(self) -> None:
         trouble = self._misplaced or self._full or self._failure
@@ -78,20 +80,7 @@ class StoreHealth:
             log.info("the state directory can be written again", extra={"event": "store_mended"})
         self.trouble = trouble
 
-
-class _DatabaseFiles:
-    """The files that SQLite has open. Something must have been written, so that there is a log."""
-
-    def __init__(self, database: Database) -> None:
-        self._db, self._path, self._log = database, database.path, database.log_path
-        self._names = str(self._path), str(self._log)  # A Path costs each commit four more calls.
-        self.log_size = 0  # as `why_misplaced` last found it
-        self._remember()
-
-    def close(self) -> None:
-        os.close(self._handle)
-
-    def why_misplaced(self) -> str | None:
+    def _why_misplaced(self) -> str | None:
         if not _stat_if_same(self._names[0], self._file):
             if os.path.lexists(self._path):
                 return (
@@ -106,10 +95,10 @@ class _DatabaseFiles:
             )
         if not (log_file := _stat_if_same(self._names[1], self._log_file)):
             return f"{self._log} has been deleted or replaced, and is not yet written again"
-        self.log_size = log_file.st_size
+        self._log_size = log_file.st_size
         return None
 
-    def mend(self, generations: Generations) -> bool:
+    def _write_files_again(self) -> bool:
         """Write again what has been deleted, and return whether that was done.
 
         A database that was moved is left alone: another daemon could serve it, and both run its
@@ -119,11 +108,11 @@ class _DatabaseFiles:
             is_mended = self._begin_a_new_log()
         else:
             is_gone = self._is_deleted() and not os.path.lexists(self._path)
-            is_mended = is_gone and self._write_again(generations)
+            is_mended = is_gone and self._write_database_again()
         if is_mended:
             self._db.execute("SELECT 1 FROM settings").fetchall()  # This opens the new log.
-            self.close()
-            self._remember()
+            os.close(self._handle)
+            self._remember_files()
         return is_mended
 
     def _begin_a_new_log(self) -> bool:
@@ -136,12 +125,12 @@ class _DatabaseFiles:
         self._db.execute("PRAGMA journal_mode = WAL").fetchall()
         return True
 
-    def _write_again(self, generations: Generations) -> bool:
+    def _write_database_again(self) -> bool:
         state = self._path.parent
         try:
             state.mkdir(0o700, parents=True, exist_ok=True)
             self._db.lock_again()
-            self._copy_into_place(generations)
+            self._copy_into_place()
         except (OSError, sqlite3.OperationalError, SkerryError):
             return False
         self._db.reconnect()
@@ -149,9 +138,9 @@ class _DatabaseFiles:
             state_dir.write_secrets_again(state)
         return True
 
-    def _copy_into_place(self, generations: Generations) -> None:
+    def _copy_into_place(self) -> None:
         with tempfile.NamedTemporaryFile(dir=self._path.parent, prefix=".skerry-") as partial:
-            generations.move_to(Path(partial.name))
+            self._generations.move_to(Path(partial.name))
             with closing(sqlite3.connect(partial.name)) as copy:
                 copy.execute("PRAGMA journal_mode = OFF")
                 self._db.backup(copy)
@@ -168,7 +157,7 @@ class _DatabaseFiles:
         except OSError:  # Another client of a network file system has deleted it, with its pages.
             return False
 
-    def _remember(self) -> None:
+    def _remember_files(self) -> None:
         # Closing any other kind of descriptor would drop SQLite's lock.
         self._handle = os.open(self._path, os.O_PATH)
         self._file, self._log_file = os.fstat(self._handle), self._log.stat()

@@ -90,7 +90,7 @@ async def open_server(
             url = address.Address("https" if tls else "http", "", *tcp.getsockname()[:2])
         unix = stack.enter_context(kept_socket(home.socket, home.runtime_dir))
         runtime = stack.enter_context(open_runtime(settings, home))
-        owner_token = owner_token or state_dir.owner_token(home.state)
+        owner_token = owner_token or state_dir.kept_secret(home.state / state_dir.TOKEN)
         app = create_app(runtime.services, owner_token, settings.open_resources)
         server = Server(runtime, app, url, unix)
         await stack.enter_async_context(runtime.running(server.acceptor.adopt_socket))
