@@ -1,9 +1,9 @@
 """A job's event log, in Flux's format (RFC 18 and RFC 21)."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Literal, NotRequired, TypedDict, get_args
 
-import orjson
+import msgspec
 
 from skerry.scheduler.model.job import MAX_URGENCY
 
@@ -44,5 +44,4 @@ def priority_context(urgency: int) -> Context:
     return {"priority": _EXPEDITED_PRIORITY if urgency == MAX_URGENCY else urgency}
 
 
-def as_lines(entries: Iterable[LogEntry]) -> bytes:
-    return b"".join([orjson.dumps(entry, option=orjson.OPT_APPEND_NEWLINE) for entry in entries])
+as_lines: Callable[[Iterable[LogEntry]], bytes] = msgspec.json.Encoder().encode_lines

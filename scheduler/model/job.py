@@ -11,6 +11,8 @@ from enum import StrEnum
 from math import inf
 from typing import Any, Literal, NamedTuple
 
+from msgspec import Struct
+
 from skerry.jobspec import jobid
 from skerry.jobspec.model import Request, Retry
 from skerry.scheduler.model.allocation import Allocation
@@ -194,7 +196,7 @@ class Demands(NamedTuple):
     next_at: float = 0.0
 
 
-class Memo(NamedTuple):
+class Memo(Struct, frozen=True):
     """What the core remembers about a job that users never see, and a restart must not lose."""
 
     expected_end: float = inf  # by which reservations count on its resources
@@ -208,7 +210,7 @@ class Memo(NamedTuple):
 NO_MEMO = Memo()
 
 
-class JobSnapshot(NamedTuple):
+class JobSnapshot(Struct, frozen=True):
     """A job's values at one moment, for whatever is outside the core. `Job` describes them."""
 
     id: int

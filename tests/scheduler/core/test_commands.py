@@ -4,6 +4,7 @@ import signal
 from math import inf
 
 import pytest
+from msgspec.structs import asdict
 
 from skerry.jobspec.model import Retry
 from skerry.scheduler.model.commands import (
@@ -112,11 +113,11 @@ def test_a_command_keeps_its_values_whatever_becomes_of_its_job():
 
 def test_a_snapshot_has_each_value_under_the_jobs_own_name():
     job = Bench(machine()).job(ONE)
-    values = {name: frozenset([name]) for name in JobSnapshot._fields}
+    values = {name: frozenset([name]) for name in JobSnapshot.__struct_fields__}
     for name, value in values.items():
         setattr(job, name, value)
 
-    assert job.snapshot()._asdict() == values
+    assert asdict(job.snapshot()) == values
 
 
 def test_a_cancel_stops_each_open_part_once():

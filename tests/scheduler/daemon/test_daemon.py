@@ -3,9 +3,11 @@
 import asyncio
 import time
 
+import orjson
 import pytest
 
-from skerry.scheduler.daemon import daemon
+from skerry.scheduler.daemon import daemon, placement
+from skerry.scheduler.match.record import to_record
 from skerry.scheduler.model.errors import StoreError
 from skerry.scheduler.model.events import PartEnded, PartFailed, PartStarted
 from skerry.scheduler.model.submission import Idempotency, QueueFullError
@@ -293,3 +295,48 @@ def test_a_restart_stops_again_a_job_that_was_canceled(rig):
     assert rig.nodes.jobs("stop") == [job, job]
     rig.nodes.end(job, signal=15)
     assert rig.states(job) == ["CANCELED"]
+
+
+def test_copies_with_equal_grants_are_each_stored_on_their_own_node(in_process):
+    rig = in_process(nodes=3)
+    one = rig.submission({"cores": 40, "gpus": 4})
+    copies = rig.run(rig.daemon.submit(one._replace(jobspecs=one.jobspecs * 3, copies=range(3))))
+
+    rows = rig.store.database.execute("SELECT job, record, placement FROM allocations").fetchall()
+
+    assert [row["job"] for row in rows] == copies
+    for job, record, stored in rows:
+        allocation, cluster = rig.core.active[job].allocation, rig.core.table.cluster
+        assert record == orjson.dumps(to_record(allocation, cluster))
+        assert stored == orjson.dumps(placement.describe(one.jobspecs[0], allocation, cluster))
+
+
+def test_the_stored_use_of_a_user_is_never_a_second_behind_even_after_a_failed_commit(rig):
+    def lag():
+        stored, known = rig.store.reader.recent_use(), rig.core.scheduler.view.recent_use("ann")
+        return known[0] - stored["ann"][0]
+
+    for _ in range(8):
+        job = rig.submit(cores=40)
+        rig.time.advance(0.3)
+        rig.nodes.end(job)
+        assert lag() < 1
+
+    job = rig.submit(cores=40)
+    rig.time.advance(100)
+    rig.break_disk()
+    rig.nodes.end(job)
+    rig.mend_disk()
+    rig.time.advance(2)
+    assert lag() == 0
+
+
+def test_a_wait_that_runs_out_leaves_others_waiting_for_the_same_job(rig):
+    job = rig.submit()
+    brief, long = (rig.time.loop.create_task(rig.daemon.wait(job, limit)) for limit in (1, 100))
+
+    rig.time.advance(2)
+    assert (brief.done(), long.done()) == (True, False)
+
+    rig.nodes.end(job)
+    assert long.done()
