@@ -19,7 +19,8 @@ from maestrowf.abstracts.interfaces import SchedulerScriptAdapter
 from maestrowf.interfaces.script import CancellationRecord, SubmissionRecord
 from maestrowf.utils import make_safe_path
 
-from skerry.jobspec.errors import SkerryError
+from skerry import api
+from skerry.jobspec.errors import SkerryError, likely
 
 if TYPE_CHECKING:
     from skerry.api.adapters.common import Scheduler, Status
@@ -70,7 +71,7 @@ class SkerryScriptAdapter(SchedulerScriptAdapter):
         if not run.get("nested", True):
             return ""  # the script is itself the tasks
         flags = {"-N": nodes, "-n": procs, "-c": run.get("cores per task"), "-g": run.get("gpus")}
-        if not procs and _shares_nodes(run):
+        if not procs and _is_packable(run):
             flags["-n"] = nodes
         words = [f"{flag}{str(value).strip()}" for flag, value in flags.items() if value]
         if _exclusive(run, "launcher"):
@@ -105,8 +106,6 @@ class SkerryScriptAdapter(SchedulerScriptAdapter):
         job_map: object = None,
         env: Mapping[str, str] | None = None,
     ) -> Any:
-        from skerry.jobspec.errors import likely
-
         try:
             scheduler = _scheduler(self._url)
             for name in self._batch.keys() - _BATCH_KEYS | step.run.keys() & {"reservation", "qos"}:
@@ -136,7 +135,7 @@ class SkerryScriptAdapter(SchedulerScriptAdapter):
             nested=bool(run.get("nested", True)),
             queue=self._batch.get("queue"),
             nodes=counts["nodes"] or None,
-            tasks=counts["procs"] or (counts["nodes"] if _shares_nodes(run) else None),
+            tasks=counts["procs"] or (counts["nodes"] if _is_packable(run) else None),
             cores=counts["cores per task"] or 1,
             gpus=counts["gpus"] or 0,
             exclusive=bool(_exclusive(run, "allocation")),
@@ -153,15 +152,13 @@ class SkerryScriptAdapter(SchedulerScriptAdapter):
         return math.ceil(priority * _URGENCIES["expedited"])
 
     def check_jobs(self, joblist: list[str]) -> tuple[Any, dict[str, Any]]:
-        from skerry.api.client.transport import UnreachableError
-
         try:
             statuses = list(_scheduler(self._url).statuses(joblist))
         except SkerryError as error:
             if not joblist:
                 return JobStatusCode.OK, {}  # local steps need no daemon
             _log.error("Cannot check the jobs: %s", error)
-            is_passing = isinstance(error, UnreachableError)  # ERROR would abort the study
+            is_passing = isinstance(error, api.UnreachableError)  # ERROR would abort the study
             return JobStatusCode.NOJOBS if is_passing else JobStatusCode.ERROR, {}
         for status in statuses:
             if status.why:
@@ -215,8 +212,8 @@ def _spellings(root: Path) -> dict[str, set[str]]:
     return found
 
 
-def _shares_nodes(run: Mapping[str, Any]) -> bool:
-    """Return whether a step may share nodes. As in the short form, `nodes` alone does not."""
+def _is_packable(run: Mapping[str, Any]) -> bool:
+    """Return whether others may use a step's nodes. With `nodes` alone, it takes whole ones."""
     amounts = run.get("cores per task") or run.get("gpus")
     return bool(amounts) or _exclusive(run, "allocation") is False
 

@@ -21,6 +21,7 @@ from psij import (
     SubmitException,
 )
 
+from skerry import api
 from skerry.jobspec.errors import SkerryError
 
 if TYPE_CHECKING:
@@ -58,8 +59,6 @@ class SkerryJobExecutor(JobExecutor):
         self._scheduler = Scheduler(url, _log.warning)
 
     def submit(self, job: Any) -> None:
-        from skerry.api.client.transport import RefusedError, UnreachableError
-
         spec = self._check_job(job)
         try:
             jobspec, urgency = self._jobspec(job, spec)
@@ -70,9 +69,10 @@ class SkerryJobExecutor(JobExecutor):
             status = self._scheduler.submit(jobspec, urgency)
         except SkerryError as error:
             job.executor = None
-            if isinstance(error, RefusedError) and error.status == 422:
+            if isinstance(error, api.RefusedError) and error.status == 422:
                 raise InvalidJobException(str(error), error) from None
-            raise SubmitException(str(error), error, isinstance(error, UnreachableError)) from None
+            is_transient = isinstance(error, api.UnreachableError)
+            raise SubmitException(str(error), error, is_transient) from None
         job._native_id = status.id
         self._report(job, status)
         self._scheduler.watch(status.id, partial(self._report, job))

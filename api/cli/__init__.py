@@ -12,7 +12,7 @@ import signal
 import sys
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from typing import NoReturn
 
 from skerry.api.text import say
@@ -106,6 +106,11 @@ def _dispatch(words: Sequence[str]) -> int:
         completion.answer(build_parser(typed[:1]))
     pairs = pairwise(["", *words])
     name = next((word for before, word in pairs if word[:1] != "-" and before != "--url"), None)
+    if "--version" in takewhile(lambda word: word != name, words):
+        from importlib.metadata import version
+
+        print("skerry", version("skerry"))
+        return 0
     # Unless an option comes first, such as --help, the other commands need no parser at all.
     parser = build_parser([name or ""], list_all=name not in words[:1])
     if name is not None and name not in COMMANDS:
@@ -114,11 +119,6 @@ def _dispatch(words: Sequence[str]) -> int:
     if unknown:
         hint = _hint(parser, unknown[0])
         args.usage_error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
-    if args.version:
-        from importlib.metadata import version
-
-        print("skerry", version("skerry"))
-        return 0
     if "run" not in args:
         parser.print_help(sys.stderr)
         return 2

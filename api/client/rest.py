@@ -58,14 +58,14 @@ class RestClient:
         tags: Sequence[str] = (),
         key: str | None = None,
     ) -> views.JobView:
-        return self.transport.submit(self._submission("/v1/jobs", jobspec, urgency, tags, key))
+        return self._submit(Request("POST", "/v1/jobs", body=jobspec), urgency, tags, key)
 
     def submit_bulk(
         self, bulk: Document, urgency: int | None, tags: Sequence[str], key: str | None = None
     ) -> views.SubmittedView:
         """Submit all of `{"jobspecs": [...]}` or `{"jobspec": ..., "copies": n}`, or none."""
         body = _given(**bulk)
-        return self.transport.submit(self._submission("/v1/jobs/bulk", body, urgency, tags, key))
+        return self._submit(Request("POST", "/v1/jobs/bulk", body=body), urgency, tags, key)
 
     def fit(
         self, jobspecs: Sequence[Document], urgency: int | None = None, **grouping: object
@@ -95,12 +95,10 @@ class RestClient:
 
     def wait(self, job_id: str, timeout: float = math.inf) -> views.JobView:
         """Return the job once it is inactive, or as it stands after `timeout` seconds."""
-        deadline = time.monotonic() + timeout
+        path, deadline = _job_path(job_id), time.monotonic() + timeout
         while True:
             query = {"wait": _poll_seconds(deadline)}
-            job: views.JobView = self.transport.call(
-                Request("GET", _job_path(job_id), query), deadline
-            )
+            job: views.JobView = self.transport.call(Request("GET", path, query), deadline)
             if job["state"] == "INACTIVE" or time.monotonic() >= deadline:
                 return job
 
@@ -251,13 +249,14 @@ class RestClient:
     def revoke_token(self, token_id: int) -> access.TokenView:
         return self.transport.call_once(Request("DELETE", f"/v1/tokens/{token_id:d}"))
 
-    def _submission(
-        self, path: str, body: Document, urgency: int | None, tags: Sequence[str], key: str | None
-    ) -> Request[Reply]:
+    def _submit(
+        self, request: Request[Reply], urgency: int | None, tags: Sequence[str], key: str | None
+    ) -> Reply:
         # With a key, sending it again after a lost reply returns the same jobs.
         headers = {"Idempotency-Key": os.urandom(16).hex() if key is None else quote(key)}
         query = {**self.where, "urgency": urgency, "tag": tags}
-        return Request("POST", path, query, body, headers)
+        request = request._replace(query=query, headers=headers)
+        return self.transport.with_retries(lambda: self.transport.call_once(request), submits=True)
 
 
 def batches(ids: Sequence[str], size: int = MOST_IDS) -> Iterator[Sequence[str]]:

@@ -104,54 +104,35 @@ class Transport:
         """Return the reply to a request that does no harm if it arrives twice."""
         return self.with_retries(lambda: self.call_once(request), deadline)
 
-    def with_retries(self, attempt: Callable[[], Reply], deadline: float = math.inf) -> Reply:
-        """Return what `attempt` returns. A daemon that has never answered is not waited for."""
+    def with_retries(
+        self, attempt: Callable[[], Reply], deadline: float = math.inf, *, submits: bool = False
+    ) -> Reply:
+        """Return what `attempt` returns, trying again while the daemon is away.
+
+        One that has never answered is not waited for, unless a submission may have reached it.
+        """
         try:
             return attempt()
         except UnreachableError as error:
-            if not self.has_answered:
-                raise
-            return self._retry(attempt, error, min(deadline, time.monotonic() + self._patience))
-
-    def submit(self, request: Request[Reply]) -> Reply:
-        """Send a submission. Even a first request is repeated if it may have made jobs."""
-        lost: list[UnreachableError] = []
-
-        def send() -> Reply:
-            try:
-                return self.call_once(request)
-            except UnreachableError as error:
-                if not lost and not isinstance(error, NoConnectionError):
-                    lost.append(error)
-                raise
-
-        try:
-            return send()
-        except UnreachableError as error:
-            if not lost and not self.has_answered:
-                raise
-            first = error
-        try:
-            return self._retry(send, first, time.monotonic() + self._submit_patience)
-        except UnreachableError as error:
-            if lost:
-                raise UnreachableError(f"{lost[0]}; the job may have been submitted") from error
-            raise
-
-    def _retry(
-        self, attempt: Callable[[], Reply], error: UnreachableError, deadline: float
-    ) -> Reply:
-        # Of the threads that meet one outage, only the first reports it.
+            first, lost = error, None if isinstance(error, NoConnectionError) else error
+        if not self.has_answered and not (submits and lost):
+            raise first
+        patience = self._submit_patience if submits else self._patience
+        deadline, pause = min(deadline, time.monotonic() + patience), 0.05
         with ExitStack() as reporting:
+            # Of the threads that meet one outage, only the first reports it.
             if self._on_outage and self._outage.acquire(blocking=False):
                 reporting.callback(self._outage.release)
-                self._on_outage(f"{error}; trying again")
-            pause = 0.05
+                self._on_outage(f"{first}; trying again")
             while time.monotonic() < deadline:
                 time.sleep(pause := min(1.5 * pause, _SLOWEST_RETRY))
-                with suppress(UnreachableError):
+                try:
                     return attempt()
-        raise error
+                except UnreachableError as error:
+                    lost = lost or (None if isinstance(error, NoConnectionError) else error)
+        if submits and lost:
+            raise UnreachableError(f"{lost}; the job may have been submitted") from first
+        raise first
 
     def call_once(self, request: Request[Reply]) -> Reply:
         """Return the reply's JSON object, which is trusted to have the route's type."""

@@ -65,11 +65,6 @@ class Script(NamedTuple):
         data = base64.b64encode(self.text.encode(errors="surrogateescape")).decode()
         return file | {"data": data, "encoding": "base64"}
 
-    def foreign_directive(self) -> str | None:
-        """Return the prefix of another scheduler's directives, such as #SBATCH, if any."""
-        found = _FOREIGN.search(self.text)
-        return f"#{found[1]}" if found else None
-
     def directives(self) -> Iterator[Directive]:
         """Yield the directives, which must stand together with only comments between them."""
         comment, ended_at, is_in_header = None, 0, True
@@ -170,10 +165,9 @@ def _take_directives(script: Script, args: argparse.Namespace) -> bool:
     """Fill in `args` from the directives, which yield to it. Return whether any is Flux's."""
     directives = list(script.directives())
     if not directives:
-        if foreign := script.foreign_directive():
-            say(
-                f"warning: {script.name}: {foreign} lines have no effect; write `# skerry: OPTIONS`"
-            )
+        if foreign := _FOREIGN.search(script.text):
+            advice = "write `# skerry: OPTIONS`"
+            say(f"warning: {script.name}: #{foreign[1]} lines have no effect; {advice}")
         return False
 
     class Parser(argparse.ArgumentParser):

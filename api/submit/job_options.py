@@ -7,7 +7,7 @@ import argparse
 import json
 import os
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -145,10 +145,15 @@ class JobspecWriter:
                 del system["duration"]
             return [self._file_with_options(file, system, args.env) for file in self._files]
         settings = _settings(args)
-        copied = self._copied(settings["shell_options"])
+        copied = submitter.variables_for(self._inherited, settings["shell_options"])
+        amounts = {
+            name: parsed_later(args, _flag(name), amount.parse, text)
+            for name, amount in _AMOUNTS.items()
+            if (text := getattr(args, name)) is not None
+        }
         jobspec = _build(
             args.command,
-            **dict(_amounts(args)),
+            **amounts,
             exclusive=args.exclusive,
             cwd=_absolute(args.cwd or ""),
             environment=submitter.apply_env_rules(copied, args.env),
@@ -166,12 +171,9 @@ class JobspecWriter:
             system["dependencies"] = written.get("dependencies", []) + given["dependencies"]
         if rules:
             options = system.get("shell", {}).get("options", {})
-            start = written.get("environment", self._copied(options))
+            start = written.get("environment", submitter.variables_for(self._inherited, options))
             system["environment"] = packed(submitter.apply_env_rules(unpacked(start), rules))
         return {**jobspec, "attributes": {**attributes, "system": system}} if system else jobspec
-
-    def _copied(self, shell_options: Document) -> dict[str, str]:
-        return submitter.variables_for(self._inherited, shell_options)
 
 
 def _read_files(args: argparse.Namespace) -> list[Document]:
@@ -193,12 +195,6 @@ def _build(command: list[str], **options: Any) -> Document:
 
 def _flag(name: str) -> str:
     return _AMOUNTS[name].names[0] if name in _AMOUNTS else f"--{name}"
-
-
-def _amounts(args: argparse.Namespace) -> Iterator[tuple[str, object]]:
-    for name, amount in _AMOUNTS.items():
-        if (text := getattr(args, name)) is not None:
-            yield name, parsed_later(args, _flag(name), amount.parse, text)
 
 
 def _settings(args: argparse.Namespace) -> Document:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from contextlib import nullcontext
 from pathlib import Path
 
 from skerry.api.submit import Document
@@ -10,17 +11,10 @@ from skerry.jobspec.errors import JobspecError, SkerryError
 from skerry.jobspec.parser import parse
 
 
-def _read(name: str) -> bytes:
-    """Read the file, or standard input for `-`, to just past the size that parsing refuses."""
-    if name == "-":
-        return sys.stdin.buffer.read(limits.DOCUMENT_BYTES + 1)
-    with Path(name).open("rb") as file:
-        return file.read(limits.DOCUMENT_BYTES + 1)
-
-
 def entries(name: str) -> list[tuple[str, object]]:
     """Return the file's one jobspec or its list of them, unchecked, each with a label."""
-    found = document.read(_read(name))
+    with nullcontext(sys.stdin.buffer) if name == "-" else Path(name).open("rb") as file:
+        found = document.read(file.read(limits.DOCUMENT_BYTES + 1))  # just enough to be refused
     if found and isinstance(found, list) and all(isinstance(each, dict) for each in found):
         return [(f"{name}#{index}", each) for index, each in enumerate(found)]
     return [(name, found)]

@@ -35,10 +35,13 @@ def heading(listing: ResourceListingView) -> list[str]:
 
 def details(nodes: list[NodeView], enforced: Iterable[Sequence[str]] = ()) -> list[str]:
     """Return escaped tables: one for each kind of node, and one of what is `enforced`."""
-    lines = list(_node_lines(nodes))[1:]
+    lines = []
+    for alike in kinds_of(nodes):
+        title = _names(alike) + (f" ({len(alike):,} nodes)" if len(alike) > 1 else "")
+        lines += ["", title, *(f"  {line}" for line in columns(_node_rows(alike)))]
     if rows := list(enforced):
         lines += ["", "Enforcement", *(f"  {line}" for line in columns(rows))]
-    return list(map(printable, lines))
+    return list(map(printable, lines[1:]))
 
 
 def kinds_of(nodes: list[NodeView]) -> Iterable[list[NodeView]]:
@@ -62,13 +65,6 @@ def _page(lines: list[str], warnings: list[str]) -> str:
     if warnings:
         lines = [*lines, "", *(f"warning: {warning}" for warning in warnings)]
     return "".join(f"{printable(line)}\n" for line in lines)
-
-
-def _node_lines(nodes: list[NodeView]) -> Iterator[str]:
-    for alike in kinds_of(nodes):
-        yield ""
-        yield _names(alike) + (f" ({len(alike):,} nodes)" if len(alike) > 1 else "")
-        yield from (f"  {line}" for line in columns(_node_rows(alike)))
 
 
 def enforcement(listing: ResourceListingView) -> Iterator[tuple[str, str, str]]:

@@ -81,8 +81,7 @@ def _maps(drawn: list[tuple[NodeView, str]], screen: Screen) -> list[Iterable[st
 
 
 def _likeness(others: list[NodeView]) -> str:
-    names = [node["name"] for node in others]
-    return f"; wired like {_named(names)}" if names else ""
+    return f"; wired like {_named([node['name'] for node in others])}" if others else ""
 
 
 def _wants_details(args: argparse.Namespace) -> bool:

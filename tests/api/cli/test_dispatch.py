@@ -18,8 +18,9 @@ HEAVY = {"fastapi", "starlette", "uvicorn", "networkx", "rich", "jsonschema", "j
 HEAVY |= {"yaml", "httpx", "pydantic", "asyncio", "sqlite3"}
 
 
-def test_the_version_is_the_distributions(skerry):
-    assert skerry("--version") == (0, f"skerry {version('skerry')}\n", "")
+@pytest.mark.parametrize("rest", [[], ["show"]])
+def test_the_version_is_the_distributions(skerry, rest):
+    assert skerry("--version", *rest) == (0, f"skerry {version('skerry')}\n", "")
 
 
 @pytest.mark.parametrize("command", COMMANDS)

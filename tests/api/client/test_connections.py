@@ -12,7 +12,7 @@ from contextlib import ExitStack, suppress
 
 import pytest
 
-from skerry.api import Client, build
+from skerry.api import Client, UnreachableError, build
 from skerry.api.client import transport
 from tests import needs
 
@@ -180,3 +180,16 @@ def test_the_connections_of_a_past_burst_are_closed(relayed, monkeypatch):
 
     client.resources()
     assert [each.sock for each in burst[:-1]] == [None, None]
+
+
+def test_a_submission_that_is_never_answered_may_have_been_made(daemon, listen):
+    def answer_only_whoami(connection):
+        if b"whoami" in connection.recv(1 << 16):
+            connection.sendall(b"HTTP/1.0 200 OK\r\n\r\n{}")
+
+    client = Client(f"http://127.0.0.1:{listen(answer_only_whoami)}", patience=0.2)
+    with pytest.raises(UnreachableError, match="the job may have been submitted"):
+        client.submit(build(["true"]))
+    with pytest.raises(UnreachableError) as caught:
+        client.resources()
+    assert "submitted" not in str(caught.value)
