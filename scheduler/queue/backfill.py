@@ -7,6 +7,10 @@ tried again in vain.
 
 Deferred jobs are reserved for only as far as it takes to rule out a later job that fits, since
 more reservations could not let it in. No job starts until all ahead of it have theirs.
+
+Reservations are not stored, so for a restart to change nothing, each start must be one that a new
+scheduler would make. After a backfilled start it might place them elsewhere, though the first no
+earlier or later. They are then *stale*, and are made again only once their place could decide.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -217,7 +221,7 @@ class BackfillScheduler:
             if isinstance(found, Allocation) and job.setback:
                 budget -= _COST_OF_MATCH
                 if not (found := self._steer(job, job.setback, found, now)):
-                    state.pending.of(job).park_request_class(job)
+                    state.withhold(job, None)
                     continue
             if found is None:
                 self._defer(job, now)
@@ -231,10 +235,10 @@ class BackfillScheduler:
                 # However far it looks, a pass starts no more than usual.
                 budget -= len(found.grants) * reach + _COST_OF_MATCH * (reach - 1)
                 yield from self._start(job, found, now)
-        state.was_cut_short = budget <= 0
+        state.was_cut_short, state.arrivals = budget <= 0, 0
         if reach > 1 or not state.was_cut_short:
             state.restarts = 0
-        if not state.was_cut_short and (front.made or state.pending.is_shared):
+        if state.has_backfilled or state.pending.is_shared:
             self._reset_if_outdated(now)
         if self.keeps_estimates and budget > 0:
             self._reserve(now, len(front.deferred), budget // reach)
@@ -254,18 +258,37 @@ class BackfillScheduler:
             self.enqueue(job)
 
     def _reset_if_outdated(self, now: float) -> None:
-        """Begin again if a new scheduler, given the same jobs, might decide otherwise.
-
-        Then reservations depend only on what is stored, so a restart changes nothing. Those that
-        are dear to make again are kept: they are still sound, and the next exit drops them.
-        """
+        """Begin again if a new scheduler, given the same jobs, might start one that waits."""
         state, front = self._state, self._state.reservations
         if state.cost + len(state.running) > _MOST_REDONE:
-            return
-        has_turned = state.pending.is_shared and state.fair_order_has_turned()
+            return  # What is dear to make again is kept: it is sound, and the next exit drops it.
+        if state.pending.is_shared:
+            state.compare_standings()
         is_overdue = now > front.made_at and any(each.start <= now for each in front.made.values())
-        if has_turned or is_overdue or (state.has_backfilled and not state.was_cut_short):
+        if state.has_turned or is_overdue:
             state.reset()
+        elif state.has_backfilled and not state.was_cut_short:
+            state.has_backfilled, state.is_stale = False, True
+            if state.might_admit_parked(now):
+                state.reset()
+
+    def _renew_for(self, request: Request, end: float) -> bool:
+        """Drop stale reservations if their place could decide whether a job starts, or where.
+
+        Return False if it is sure to delay the first.
+        """
+        state, front = self._state, self._state.reservations
+        # Jobs after it in this pass would need the reservation as it was before its start.
+        is_alone = state.arrivals == 1 and len(front.made) + len(front.deferred) == 1
+        if is_alone and inf > end <= next(iter(front.made.values())).start:
+            return True
+        if state.is_crowded_out(request, end):
+            return False
+        if self.resources.matcher.fits(request, self.resources.state):
+            state.is_stale, state.cost = False, 0
+            state.revision += 1
+            front.defer_all()
+        return True
 
     def _add(self, job: Job | None) -> None:
         if job is None:
@@ -276,6 +299,9 @@ class BackfillScheduler:
         if last and state.pending.goes_before(job, last):
             state.reset()
         state.pending.add(job)
+        state.arrivals += 1
+        if state.pending.is_shared and job.attributes.user not in state.standings:
+            state.compare_standings()
 
     def _move_end(self, job: Job, end: float) -> None:
         self._state.reservations.calendar.set_end(job.id, end)
@@ -298,7 +324,9 @@ class BackfillScheduler:
         # Hashing a request costs about as much as matching it, so not while nothing has failed.
         if too_long and (least := too_long.get(request)) is not None and duration >= least:
             return None
-        allocation = self._state.reservations.calendar.match(request, now, duration)
+        allocation = None
+        if not self._state.is_stale or self._renew_for(request, now + duration):
+            allocation = self._state.reservations.calendar.match(request, now, duration)
         if allocation is None:
             fits_briefly = self.resources.matcher.fits(request, self.resources.state)
             too_long[request] = duration if fits_briefly else 0
@@ -362,14 +390,16 @@ class BackfillScheduler:
         return cost
 
     def _start(self, job: Job, allocation: Allocation, now: float) -> list[tuple[Job, Allocation]]:
-        self._state.pending.remove(job)
-        if self._state.reservations.made or self._state.quotas.has_waiting:
-            self._state.has_backfilled = True
-        starts = [(job, allocation)]
+        state, starts = self._state, [(job, allocation)]
+        if state.reservations.made or state.has_withheld:
+            state.has_backfilled = True
+            if state.pending.is_shared:  # This start may turn back what the last one turned.
+                state.compare_standings()
+        state.pending.remove(job)
         if isinstance(allocation, Joined):
-            starts = list(zip(self._state.groups.start(job), allocation.members, strict=True))
+            starts = list(zip(state.groups.start(job), allocation.members, strict=True))
         for member, own in starts:
-            self._state.demands.pop(member.id, None)
+            state.demands.pop(member.id, None)
             if member.setback:  # Its alarm would else take a running job out of the queue.
                 self._backoff.discard(member)
             self._take(member, own, now, now + (member.span or inf))

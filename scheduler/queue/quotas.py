@@ -8,9 +8,7 @@ from skerry.scheduler.match.calendar import Calendar
 from skerry.scheduler.model.allocation import Allocation
 from skerry.scheduler.model.job import Job
 from skerry.scheduler.queue.rules import EVERYONE, Caps, Rules
-from skerry.scheduler.queue.size import Size, Sizes, at_least
-
-_ROUNDING = 1e-6  # of sums of fractions of GPUs
+from skerry.scheduler.queue.size import ROUNDING, Size, Sizes, at_least
 
 Scope = tuple[Literal["user", "queue", "copies"], str | int]  # whose cap: its kind, and its name
 
@@ -97,7 +95,7 @@ class Quotas:
             for resource, cap, held, wanted in zip(Caps._fields, caps, holding, size, strict=False):
                 if not wanted:
                     continue
-                if held + wanted > cap + _ROUNDING:
+                if held + wanted > cap + ROUNDING:
                     return QuotaViolation(scope, resource, cap, held, wanted)
                 if not alone and (first := self._ahead(job, scope, resource, cap - held - wanted)):
                     return QuotaViolation(scope, resource, cap, held, wanted, first)
@@ -124,7 +122,7 @@ class Quotas:
         for other, size in self._promised.get(scope, ()):
             if other is job:
                 break
-            if (spare := spare - getattr(size, resource)) < -_ROUNDING:
+            if (spare := spare - getattr(size, resource)) < -ROUNDING:
                 return other
         return None
 

@@ -6,11 +6,14 @@ from typing import NamedTuple
 
 from skerry.jobspec.count import Count
 from skerry.jobspec.model import Request, Resource
+from skerry.scheduler.match.chunk import Single
+from skerry.scheduler.match.compiled import CompiledRequest
 from skerry.scheduler.match.resources import ReadOnlyResources
 from skerry.scheduler.model.allocation import Allocation, Grant
 from skerry.scheduler.model.cluster import Cluster
 from skerry.scheduler.model.inventory import Inventory
 
+ROUNDING = 1e-6  # of sums of fractions of GPUs
 _REMEMBERED = 2048
 
 
@@ -33,23 +36,41 @@ class Sizes:
     def forget(self) -> None:
         """Start anew, since the cluster has changed."""
         self.least: Callable[[Request], Size] = lru_cache(_REMEMBERED)(self._least)
-        self._totals: tuple[int, int] | None = None  # cores and GPUs
+        self.floor: Callable[[Request], Size] = lru_cache(_REMEMBERED)(self._floor)
+        self._total: Size | None = None
+
+    @property
+    def total(self) -> Size:
+        if self._total is None:
+            inventories = [node.inventory for node in self._resources.cluster.nodes]
+            cores = sum(len(inventory.cores) for inventory in inventories)
+            self._total = Size(0, cores, sum(len(inventory.gpus) for inventory in inventories))
+        return self._total
 
     def of(self, request: Request, allocation: Allocation) -> Size:
         return size_of(allocation, self._resources.cluster, len(request.members) or 1)
 
     def fraction(self, size: Size) -> float:
         """Return the fraction of the cluster's cores or of its GPUs, whichever is more."""
-        if self._totals is None:
-            inventories = [node.inventory for node in self._resources.cluster.nodes]
-            cores = sum(len(inventory.cores) for inventory in inventories)
-            self._totals = cores or 1, sum(len(inventory.gpus) for inventory in inventories) or 1
+        total = self._total or self.total
         # Adding 16 rounds off the low bits, so that sums of fractions are exact in any order.
-        return max(size.cores / self._totals[0], size.gpus / self._totals[1]) + 16 - 16
+        return max(size.cores / (total.cores or 1), size.gpus / (total.gpus or 1)) + 16 - 16
 
     def _least(self, request: Request) -> Size:
         """Return the size of what the request would get of the empty cluster."""
         return self.of(request, self._resources.matcher.least(request) or Allocation(()))
+
+    def _floor(self, request: Request) -> Size:
+        """Return cores and GPUs that the request cannot do with fewer of, on any nodes."""
+        matcher = self._resources.matcher
+        compiled = matcher.compile(request)
+        if not isinstance(compiled, CompiledRequest) or not isinstance(compiled.least, Single):
+            return Size()
+        unit, count = compiled.least.chunk.unit, compiled.least.count.min
+        cores = unit.cores
+        if unit.exclusive:
+            cores = max(cores, min(len(n.inventory.cores) for n in self._resources.cluster.nodes))
+        return Size(1, count * cores, 0 if matcher.mig_as_gpu else count * unit.gpus)
 
 
 def at_least(request: Request) -> Request:

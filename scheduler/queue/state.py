@@ -1,8 +1,9 @@
 """The books of one instance's queue. Nothing outside this package sees them."""
 
 from collections import deque
+from collections.abc import Iterator
 from copy import copy, deepcopy
-from itertools import chain, pairwise
+from itertools import chain, pairwise, starmap
 from math import inf
 from typing import Literal, NamedTuple
 
@@ -16,7 +17,7 @@ from skerry.scheduler.queue.groups import Groups
 from skerry.scheduler.queue.pending import PendingQueue
 from skerry.scheduler.queue.quotas import Quotas, QuotaViolation
 from skerry.scheduler.queue.rules import Rules
-from skerry.scheduler.queue.size import Size, Sizes
+from skerry.scheduler.queue.size import ROUNDING, Size, Sizes
 
 # Why a job may not start, whatever room there is.
 Withheld = Literal["no_time_left", "preempting"] | QuotaViolation
@@ -41,15 +42,24 @@ class Reservations:
         self.deferred: deque[Job] = deque()  # behind those: each is still to get its reservation
         self.made_at = 0.0  # when the first was
 
+    def __iter__(self) -> Iterator[Job]:
+        return chain(self.made, self.deferred)
+
     @property
     def first(self) -> Job | None:
-        return next(chain(self.made, self.deferred), None)
+        return next(iter(self), None)
 
     def copy(self, resources: Resources) -> "Reservations":
         twin = Reservations(self.calendar.copy(resources.state))
         twin.made, twin.deferred = self.made.copy(), self.deferred.copy()
         twin.made_at = self.made_at
         return twin
+
+    def defer_all(self) -> None:
+        """Drop the reservations. Their jobs keep their turns."""
+        self.calendar.clear()
+        self.deferred.extendleft(reversed(self.made))
+        self.made.clear()
 
     def make_next(self, now: float) -> Reservation:
         """Reserve for the first deferred job. It gets nothing if the search gives up."""
@@ -82,8 +92,12 @@ class QueueState:
         # Since the last reset:
         self.too_long: dict[Request, float] = {}  # the least duration for which each has failed
         self.cost = 0  # of the reservations and the jobs tried in vain, in a pass's units
-        self.has_backfilled = False  # A job has started behind a reservation or a cap.
-        self.turns: list[tuple[float, str]] = []  # the waiting users in order, with their usage
+        self.has_withheld = False  # A job is parked that room alone would not let start.
+        self.has_backfilled = False  # In this pass, a job has started behind a reservation or cap.
+        self.is_stale = False  # One has before it, so new reservations might lie elsewhere.
+        self.has_turned = False  # Fair order has, among users whose order has decided something.
+        self.standings: dict[str, float] = {}  # each waiting user's usage, when last compared
+        self.arrivals = 0  # the jobs added since the last pass
         self.was_cut_short = False  # The last pass ran out of budget.
         self.restarts = 0  # how many resets in a row have followed such a pass
 
@@ -96,7 +110,7 @@ class QueueState:
         twin.quotas, twin.groups = self.quotas.copy(twin.pending.goes_before), self.groups.copy()
         twin.running, twin.too_long = self.running.copy(), self.too_long.copy()
         twin.preemptible, twin.yielding = self.preemptible.copy(), self.yielding.copy()
-        twin.demands = self.demands.copy()
+        twin.demands, twin.standings = self.demands.copy(), self.standings.copy()
         return twin
 
     def reset(self) -> None:
@@ -104,7 +118,8 @@ class QueueState:
         self.revision += 1
         self.restarts += self.was_cut_short
         self.may_preempt, self.was_cut_short = True, False
-        self.cost, self.has_backfilled, self.turns = 0, False, []
+        self.has_withheld = self.has_backfilled = self.is_stale = self.has_turned = False
+        self.cost, self.standings = 0, {}
         self.quotas.forget_waiting()
         self.too_long.clear()
         reservations = self.reservations
@@ -115,16 +130,46 @@ class QueueState:
         reservations.deferred.clear()
         self.pending.unpark_all()
 
-    def fair_order_has_turned(self) -> bool:
-        """Return whether two waiting users have changed places since this was last asked."""
-        front = chain(self.reservations.made, self.reservations.deferred)
-        users = {*self.pending.users, *(job.attributes.user for job in front)}
-        usage = self.fairshare.usage
-        before, self.turns = self.turns, sorted([(usage(user), user) for user in users])
-        return not all(
-            usage(user) < usage(other) if used < more else usage(user) == usage(other)
-            for (used, user), (more, other) in pairwise(before)
-        )
+    def compare_standings(self) -> None:
+        """Set `has_turned` if waiting users have changed places since this was last called.
+
+        Behind the reservations their order does not matter, as all their jobs are parked for room.
+        """
+        front = {job.attributes.user for job in self.reservations}
+        if not (front or self.has_withheld) or self.has_turned:
+            return
+        before, usage = self.standings, self.fairshare.usage
+        now = self.standings = {user: usage(user) for user in (*front, *self.pending.users)}
+        users = sorted((user for user in now if user in before), key=before.__getitem__)
+        counted = now if self.has_withheld or self.preemptible else front
+        last = max((place for place, user in enumerate(users) if user in counted), default=-1)
+
+        def keep_order(one: str, other: str) -> bool:
+            return now[one] < now[other] if before[one] < before[other] else now[one] == now[other]
+
+        # One that was level with the last in front may fall behind it.
+        behind = (user for user in users[last + 1 :] if last >= 0 and now[user] <= now[users[last]])
+        pairs = chain(pairwise(users[: last + 1]), ((users[last], user) for user in behind))
+        self.has_turned = not all(starmap(keep_order, pairs))
+
+    def might_admit_parked(self, now: float) -> bool:
+        """Return False if no parked job could start, wherever the reservations were placed."""
+        if self.has_withheld or self.preemptible:
+            return True
+        fits, live = self.resources.matcher.fits, self.resources.state
+        tried = ((request, least) for request, least in self.too_long.items() if least)
+        return any(not self.is_crowded_out(r, now + least) and fits(r, live) for r, least in tried)
+
+    def is_crowded_out(self, request: Request, end: float) -> bool:
+        """Return whether counting alone shows that a job would delay the first reservation."""
+        first, (start, _, _) = next(iter(self.reservations.made.items()))
+        if start >= end:
+            return False
+        end_of = self.reservations.calendar.end_of
+        sizes = [size for job, (size, _) in self.running.items() if end_of(job) > start]
+        sizes += self.sizes.floor(first.request), self.sizes.floor(request)
+        cores, gpus = sum(size.cores for size in sizes), sum(size.gpus for size in sizes)
+        return cores > self.sizes.total.cores or gpus > self.sizes.total.gpus + ROUNDING
 
     def why_withheld(self, job: Job, now: float) -> Withheld | None:
         if job.duration > 0 and now + job.span > self.deadline:
@@ -134,8 +179,9 @@ class QueueState:
             return "preempting"
         return self.quotas.violation(job) if self.quotas.covers(job) else None
 
-    def withhold(self, job: Job, why: Withheld) -> None:
-        """Park the job, and with it all that are withheld for the same reason."""
+    def withhold(self, job: Job, why: Withheld | None) -> None:
+        """Park the job, and with it all that are withheld for the same reason, or avoid nodes."""
+        self.has_withheld = True
         if isinstance(why, QuotaViolation):
             self.quotas.note_waiting(job, why)
         # A shorter job may have time, and a more urgent one would not be behind.

@@ -5,7 +5,6 @@ A pass makes a reservation only once a later job could get in its way. Until the
 """
 
 from collections.abc import Mapping
-from itertools import chain
 
 from skerry.jobspec.model import Request
 from skerry.scheduler.match.calendar import Reservation
@@ -144,8 +143,7 @@ class QueueView:
         state, usage = self._state, self._state.fairshare.usage
         if not state.pending.is_shared:
             return []
-        front = chain(state.reservations.made, state.reservations.deferred)
-        users = {other.attributes.user for other in front if other.urgency == job.urgency}
+        users = {each.attributes.user for each in state.reservations if each.urgency == job.urgency}
         users.update(state.pending.users_at(job.urgency))
         own = usage(job.attributes.user)
         return sorted((user for user in sorted(users) if usage(user) < own), key=usage)

@@ -67,16 +67,18 @@ class _HookedBench(Bench):
 
 
 class History:
-    """`after_event` is called with the history after every event, before the next pass too."""
+    """`after_event` gets the history after each event, even a pass. `options` are the core's."""
 
-    def __init__(self, seed, after_event=lambda history: None, before_event=lambda event: None):
+    def __init__(
+        self, seed, after_event=lambda history: None, before_event=lambda event: None, **options
+    ):
         self.rng = random.Random(seed)
         self.after_event, self.before_event = after_event, before_event
         self.policy = ("easy", *POLICIES)[seed % 5]  # the usual one twice as often
         self.rules = self.rng.choice(RULES)
         self.is_plain = self.rng.random() < 0.3  # Reservations last long only if little happens.
         self.bench = _HookedBench(
-            copies(machine(6, 2, memory=16), 3), self.policy, rules=self.rules
+            copies(machine(6, 2, memory=16), 3), self.policy, rules=self.rules, **options
         )
         self.bench.history = self
         self.starts = []  # (time, job id, allocation)

@@ -1,87 +1,31 @@
 """A restart after any event changes nothing: it goes through the real store and its recovery."""
 
 import random
-import sqlite3
 from contextlib import closing
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
-from skerry.jobspec.builder import build
-from skerry.jobspec.parser import parse
-from skerry.scheduler.daemon.command_writer import CommandWriter
-from skerry.scheduler.daemon.recovery import recover
 from skerry.scheduler.model.events import (
     ClockTicked,
     JobChanged,
     JobsSubmitted,
-    NodeWentDown,
     PartEnded,
     open_parts,
 )
-from skerry.scheduler.model.submission import Submission, User
 from skerry.scheduler.queue import preemption
-from skerry.scheduler.store.database import migrate, scripts
-from skerry.scheduler.store.jobspecs import JobspecCache
-from skerry.scheduler.store.reader import Reader
-from skerry.scheduler.store.writer import Writer
 from tests.scheduler.core.bench import Bench
+from tests.scheduler.core.store import Store
 from tests.scheduler.history import History, for_each_seed
 from tests.scheduler.match.build import copies, machine
 
 SEEDS, STEPS = 15, 30
-TRUE = parse(build(["true"]))
 
 
 @pytest.fixture(autouse=True)
 def preemption_never_rests(monkeypatch):
     """Its rests only spare the CPU, and are over long before any real restart is."""
     monkeypatch.setattr(preemption, "_REST_SECONDS", 0)
-
-
-class Store:
-    """Does for a bench what the daemon does for its core, in a database in memory."""
-
-    def __init__(self):
-        self.database = sqlite3.connect(":memory:", isolation_level=None)
-        self.database.row_factory = sqlite3.Row
-        migrate(self.database, Path(), scripts())
-        self.reader, self.writer = Reader(self.database), Writer(self.database)
-        self.jobspecs = JobspecCache(self.reader, self.writer)
-
-    def close(self):
-        self.database.close()
-
-    def add(self, jobs):
-        """Before the core sees them, which takes their dependencies."""
-        for job in jobs:
-            job.jobspec_id = job.id
-            jobspec = TRUE._replace(request=job.request)
-            user, parent = User(job.attributes.user, 0), job.attributes.parent
-            submission = Submission([jobspec], user, job.urgency, parent=parent)
-            self.jobspecs.add({job.id: jobspec})
-            self.writer.add_jobs([(submission, [job])], lambda job: job.id)
-            self.writer.add_dependencies({job.id: job.dependencies})
-
-    def commit(self, commands):
-        CommandWriter(self.writer, self.jobspecs).write(commands)
-
-    def restart(self, bench, repeated=()):
-        """Nodes tell a new daemon again that they are down, and what they have `repeated`."""
-        down = [NodeWentDown(rank, why) for rank, why in bench.resources.down.items()]
-        bench.replace_core()
-        recover(bench.core, self.reader, self.jobspecs, bench.now, is_local=False)
-        for event in *down, *repeated:
-            bench.core.handle(event)
-        self.commit(bench.core.outbox.commands())
-        bench.core.outbox.clear()
-
-    def contents(self):
-        """Every job's row, event log, allocations and attempts, and each user's recent use."""
-        tables = "jobs", "allocations", "attempts", "failures", "recent_use"
-        rows = {t: [*map(dict, self.database.execute(f"SELECT * FROM {t}"))] for t in tables}
-        return rows | {job["id"]: self.reader.eventlog(job["id"]) for job in rows["jobs"]}
 
 
 def run(seed, chance):
@@ -179,3 +123,19 @@ def test_a_plan_that_takes_several_passes_is_finished_although_a_job_has_overrun
         bench.handle(ClockTicked(bench.now))
 
     assert bench.core.next_tick() is None
+
+
+@pytest.mark.parametrize("users", [1, 5])
+def test_jobs_that_a_reservations_place_cannot_concern_do_not_have_it_made_again(users):
+    bench = Bench(copies(machine(8), 2), rules={"fairness": {"half-life": "1h"}})
+    bench.submit("slot>core[4]", 100, user="early")
+    wide = bench.submit("slot[16]>core", 10, user="wide")
+    bench.submit("slot>core", 50, user="late")
+    reservation = bench.scheduler.view.reserved[wide]
+
+    for number in range(10):
+        limit = 500 if number % 2 else 50
+        job = bench.submit("slot>core", limit, user=f"user{number % users}")
+        assert job.state == ("SCHED" if number % 2 else "RUN")
+
+    assert bench.scheduler.view.reserved[wide] is reservation
