@@ -218,6 +218,7 @@ class JobTable:
                 self.withdraw(job)
             else:
                 self.release(job, job.t_submit)
+                job.attempt = 0  # Else its alarm would stop a job that was never stored.
         for job in reversed(jobs):
             self.remove(job)
             self.dependencies.job_ends(job)  # Only jobs as new as this one can depend on it.

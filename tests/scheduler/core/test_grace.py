@@ -1,6 +1,6 @@
 """A grace is time for which a job may hold its resources, so plans count it."""
 
-from skerry.scheduler.model.events import InstanceEnding
+from skerry.scheduler.model.events import ClockTicked, InstanceEnding, JobsSubmitted
 from tests.scheduler.core.bench import Bench
 from tests.scheduler.match.build import machine
 
@@ -52,3 +52,15 @@ def test_a_long_grace_begins_early_enough_to_end_within_the_allocation():
     assert (patient.state, patient.reason["code"], usual.state) == ("SCHED", "interrupted", "RUN")
     bench.tell(InstanceEnding(3585, "its time is up"))
     assert usual.state == "CLEANUP"
+
+
+def test_a_job_that_could_not_be_stored_does_not_end_the_allocation_early():
+    bench = Bench(machine(1), ends_at=1000, length=1000)
+    job = bench.job("slot>core", grace=300)
+    bench.core.handle(JobsSubmitted([job]))
+    bench.core.handle(ClockTicked(0))
+
+    bench.core.retract([job])
+    bench.advance(900)
+
+    assert bench.submit("slot>core").state == "RUN"
