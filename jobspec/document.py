@@ -72,7 +72,7 @@ def _check_extent(value: Any, most_values: int) -> None:
         level = [
             item for each in nested for item in (each.values() if isinstance(each, dict) else each)
         ]
-    raise too_deep()
+    raise too_deep(limits.NESTING)
 
 
 def _check_punctuation(data: bytes, most_values: int) -> None:
@@ -152,7 +152,7 @@ def _read_text(text: str) -> Any:
         orjson.loads(text)
     except orjson.JSONDecodeError as error:
         if "depth limit" in error.msg:
-            raise too_deep() from None
+            raise too_deep(limits.NESTING) from None
         not_json = f"not valid JSON: {error.msg} (line {error.lineno}, column {error.colno})"
         if text.startswith(("//", "/*"), error.pos):
             not_json += "; JSON has no comments"
@@ -186,4 +186,4 @@ def _refuse_repeated_keys(data: bytes) -> None:
     try:
         visit(json.loads(data, object_pairs_hook=tuple), ())
     except RecursionError:  # in a value that the repeated key hid
-        raise too_deep() from None
+        raise too_deep(limits.NESTING) from None

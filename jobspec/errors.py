@@ -9,8 +9,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from skerry.jobspec import limits
-
 
 class SkerryError(Exception):
     """The root of every deliberate error. Its message is complete, and fit for a user."""
@@ -103,8 +101,8 @@ def pointer_to(parent: str, *keys: str | int) -> str:
     return parent + "".join("/" + key.replace("~", "~0").replace("/", "~1") for key in shown)
 
 
-def too_deep() -> JobspecError:
-    return JobspecError.at("", f"the document is nested deeper than the limit of {limits.NESTING}")
+def too_deep(limit: int) -> JobspecError:
+    return JobspecError.at("", f"the document is nested deeper than the limit of {limit}")
 
 
 def repeated_key(parent: str, key: str) -> JobspecError:

@@ -118,7 +118,7 @@ class _Builder:
         if is_scalar:
             value = _scalar(event)
         elif depth >= limits.NESTING:
-            raise too_deep()
+            raise too_deep(limits.NESTING)
         elif isinstance(event, events.SequenceStartEvent):
             value = [
                 self._value(item, f"{pointer}/{index}", depth + 1)
