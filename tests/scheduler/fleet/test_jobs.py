@@ -1,6 +1,7 @@
 """Jobs on a daemon's own node and three agents."""
 
 import os
+import signal
 from pathlib import Path
 
 import httpx
@@ -231,3 +232,18 @@ def test_a_drained_agent_gets_no_job_until_it_is_undrained(daemon):
     assert daemon.wait(job)["result"] == "COMPLETED"
     refusal = daemon.http.post("/v1/nodes/node3/rescan")
     assert (refusal.status_code, "rehearsal" in refusal.text) == (409, True)
+
+
+def test_a_hostfile_job_that_had_not_begun_starts_under_the_next_daemon(serve, tmp_path):
+    daemon = serve(*REHEARSE, "--nodes", "2")
+    (tmp_path / "hosts").write_text("node1 node0")
+    options = {"cwd": str(tmp_path), "shell": {"taskmap": {"scheme": "hostfile", "value": "hosts"}}}
+    os.kill(shepherd := daemon.shepherd(), signal.SIGSTOP)  # so that the file is not read yet
+    try:
+        job = daemon.submit(script(["node0", "node1"], "echo {{task.id}}$SKERRY_NODE", **options))
+        daemon.stop(kill=True)
+    finally:
+        os.kill(shepherd, signal.SIGCONT)
+    daemon.start()
+    assert daemon.wait(job)["result"] == "COMPLETED"
+    assert sorted(daemon.stdout(job).split()) == ["0node1", "1node0"]
