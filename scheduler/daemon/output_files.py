@@ -173,9 +173,8 @@ class ReasonLines:
             task.cancel()
 
     def _add(self, job: JobSnapshot, launch: Launch | None, verb: str, reason: Reason) -> None:
-        if reason["code"] in _WITHOUT_A_LINE or not (
-            launch or self._jobspecs.is_redirected(job.jobspec_id)
-        ):
+        is_wanted = reason["code"] not in _WITHOUT_A_LINE
+        if not (is_wanted and (launch or self._jobspecs.is_redirected(job.jobspec_id))):
             return
         line = f"skerry: {jobid.encode(job.id)} {verb}: {reason['message']}"
         entry = _Entry(job, launch, line, self._loop.time() + _WAIT_SECONDS, asyncio.Event())
@@ -205,10 +204,8 @@ class ReasonLines:
     def _files_of(self, entry: _Entry) -> Iterator[tuple[_Errand, list[str]]]:
         """Yield the files that the job's errors go to. One that nodes share goes to the first."""
         job, launch = entry[:2]
-        if not (
-            launch or self._jobspecs.is_redirected(job.jobspec_id)
-        ):  # It has been deleted since.
-            return
+        if not (launch or self._jobspecs.is_redirected(job.jobspec_id)):
+            return  # It has been deleted since.
         jobspec = launch.jobspec if launch else self._jobspecs.get(job.jobspec_id)
         stream: StreamName = "stderr" if is_lasting(jobspec.shell.stderr.path) else "stdout"
         by_rank = output_files(launch, [stream]) if launch else {}

@@ -45,7 +45,8 @@ class _Heap:
                 heappop(entries)
                 continue
             job = None if member.is_parked else member.first()
-            if job and job.id == job_id and job.urgency == -urgency:
+            # A lone entry, as that of a sweep, need not be corrected.
+            if job and (len(entries) == 1 or (job.id == job_id and job.urgency == -urgency)):
                 return job
             heappop(entries)
             member.turn = None

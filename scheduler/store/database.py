@@ -85,14 +85,12 @@ def open_database(path: Path) -> Database:
     """Lock the directory, open or create the database, and bring it to the current format."""
     check_sqlite()
     with ExitStack() as undo:
-        lock = StateLock(path.parent, "daemon")
-        undo.callback(lock.close)
+        lock = undo.enter_context(closing(StateLock(path.parent, "daemon")))
         if not path.exists():
             path.touch(mode=0o600)  # It holds users' environments.
         with path.open("rb") as file:  # Closing it later would drop SQLite's lock.
             header = file.read(_HEADER)
-        database = Database(path, lock)
-        undo.callback(database.close)
+        database = undo.enter_context(closing(Database(path, lock)))
         database.reserve.reuse_log(is_wanted=header[_JOURNAL_KIND] == b"\2")
         try:
             _configure(database)

@@ -114,10 +114,9 @@ class Reserve:
         return True
 
     def _size(self) -> int:
-        try:
+        with suppress(FileNotFoundError):
             return self._file.stat().st_size
-        except FileNotFoundError:
-            return 0
+        return 0
 
     def _grow(self, whole: int) -> bool:
         size, goal = self._size(), whole + _HEADROOM
