@@ -11,6 +11,7 @@ more reservations could not let it in. No job starts until all ahead of it have 
 Reservations are not stored, so for a restart to change nothing, each start must be one that a new
 scheduler would make. After a backfilled start it might place them elsewhere, though the first no
 earlier or later. They are then *stale*, and are made again only once their place could decide.
+If that would make one of them later, they are kept after all: backfill must delay none.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -270,9 +271,11 @@ class BackfillScheduler:
         elif state.has_backfilled and not state.was_cut_short:
             state.has_backfilled, state.is_stale = False, True
             if state.might_admit_parked(now):
-                state.reset()
+                state.is_stale = False
+                if not state.would_slip(now):
+                    state.reset()
 
-    def _renew_for(self, request: Request, end: float) -> bool:
+    def _renew_for(self, request: Request, now: float, end: float) -> bool:
         """Drop stale reservations if their place could decide whether a job starts, or where.
 
         Return False if it is sure to delay the first.
@@ -285,9 +288,10 @@ class BackfillScheduler:
         if state.is_crowded_out(request, end):
             return False
         if self.resources.matcher.fits(request, self.resources.state):
-            state.is_stale, state.cost = False, 0
-            state.revision += 1
-            front.defer_all()
+            state.is_stale = False
+            if not state.would_slip(now):
+                state.cost, state.revision = 0, state.revision + 1
+                front.defer_all()
         return True
 
     def _add(self, job: Job | None) -> None:
@@ -325,7 +329,7 @@ class BackfillScheduler:
         if too_long and (least := too_long.get(request)) is not None and duration >= least:
             return None
         allocation = None
-        if not self._state.is_stale or self._renew_for(request, now + duration):
+        if not self._state.is_stale or self._renew_for(request, now, now + duration):
             allocation = self._state.reservations.calendar.match(request, now, duration)
         if allocation is None:
             fits_briefly = self.resources.matcher.fits(request, self.resources.state)

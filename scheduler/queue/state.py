@@ -160,6 +160,14 @@ class QueueState:
         tried = ((request, least) for request, least in self.too_long.items() if least)
         return any(not self.is_crowded_out(r, now + least) and fits(r, live) for r, least in tried)
 
+    def would_slip(self, now: float) -> bool:
+        """Return whether some reservation would start later if all were made again."""
+        if len(made := self.reservations.made) < 2:
+            return False
+        trial = self.reservations.copy(self.resources)
+        trial.defer_all()
+        return any(trial.make_next(now).start > each.start for each in made.values())
+
     def is_crowded_out(self, request: Request, end: float) -> bool:
         """Return whether counting alone shows that a job would delay the first reservation."""
         first, (start, _, _) = next(iter(self.reservations.made.items()))

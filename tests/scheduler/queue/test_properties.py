@@ -8,7 +8,7 @@ import pytest
 from skerry.scheduler.model.events import NodeDrained, NodeUndrained
 from skerry.scheduler.queue.pending import UserQueue
 from tests.scheduler.core.bench import Bench
-from tests.scheduler.match.build import machine
+from tests.scheduler.match.build import copies, machine
 from tests.scheduler.match.chance import any_cluster, any_request
 
 # On so short a queue, hybrid is conservative.
@@ -77,6 +77,22 @@ def test_backfill_never_delays_the_first_reservation_whether_or_not_anyone_looks
     assert promised
     for starts in watched, unwatched:
         assert [job for job, start in promised.items() if starts[job] > start] == []
+
+
+@pytest.mark.parametrize("seed", [29, 52, 76, 145])  # In these, new reservations would be later.
+def test_a_backfilled_job_delays_none_of_many_reservations(seed):
+    rng, bench = random.Random(seed), Bench(copies(machine(6, 2), 3), "hybrid")
+    requests = [*(f"slot>core[{cores}]" for cores in (1, 2, 3, 5)), "slot>(core,gpu)"]
+    requests += "slot>(core[2],gpu[2])", "node[2]>slot>core", "node[2]>slot>core[4]"
+    requests += "slot>node", "slot[4]>core[2]"
+    for _ in range(25):
+        bench.run_until(bench.now + rng.choice([0, 0, 1, 3]))
+        before = dict(bench.scheduler.view.reservations(bench.now))
+
+        bench.submit(rng.choice(requests), rng.choice(range(5, 60, 5)))
+
+        after = bench.scheduler.view.reservations(bench.now)
+        assert [job.id for job in before if after[job].start > before[job].start] == []
 
 
 def turn_of(job):
