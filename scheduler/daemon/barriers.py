@@ -6,7 +6,8 @@ with what it put; the parts are never more than one round apart, so that is enou
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from skerry.scheduler.model.events import PartAtBarrier, PartEnded, PartFailed, PartKey, Report
 from skerry.scheduler.node.shepherd.linux import describe

@@ -7,11 +7,12 @@ Whatever arrives during a commit shares the next one.
 import asyncio
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from math import inf
 from os import geteuid
 from time import perf_counter
 from typing import assert_never
+
+from msgspec.structs import replace
 
 from skerry.scheduler.core.core import Core
 from skerry.scheduler.daemon import admission, confirmations, event_logging, recovery
@@ -285,7 +286,7 @@ class Daemon:
         earliest = job.t_logged if job else -inf
         if earliest <= at <= now:
             return event
-        return replace(event, at=self._timebase.place(at, earliest, now))  # type: ignore[arg-type]
+        return replace(event, at=self._timebase.place(at, earliest, now))
 
     def _hold(self, jobs: Iterable[int]) -> None:
         """Hold those of the unconfirmed jobs that wait."""

@@ -18,7 +18,6 @@ import pwd
 import signal
 import typing
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import cache, cached_property, lru_cache
 from typing import Annotated, Any, ClassVar, Generic, Literal, NamedTuple, TypeVar, assert_never
 
@@ -26,6 +25,7 @@ import msgspec
 import orjson
 from msgspec import Meta, Raw
 from msgspec.json import Decoder
+from msgspec.structs import replace
 
 from skerry.jobspec import limits
 from skerry.jobspec.errors import SkerryError
@@ -381,9 +381,7 @@ class Reported(Message):
             report = replace(report, notes=_shortened(report.notes))
         if isinstance(report, events.PartNoted | events.PartAtBarrier):
             return report
-        # Nobody has seen it yet, and `replace` would take longer than all the rest.
-        object.__setattr__(report, "at", now - min(max(self.sent_at - report.at, 0), now))
-        return report
+        return replace(report, at=now - min(max(self.sent_at - report.at, 0), now))
 
 
 class Output(Message):
@@ -513,7 +511,7 @@ class StaleGrantError(SkerryError):
 def pack_launch(launch: NodeLaunch, digest: str) -> Raw:
     """Returns the launch for the wire. `digest` is that of the inventory that it was made from."""
     references = {"jobspec": launch.jobspec.duration, "host": digest, "uid": User.of(launch.uid)}
-    return encode(msgspec.structs.replace(_Packed(*launch), **references))
+    return encode(replace(_Packed(*launch), **references))
 
 
 def unpack_launch(packed: Raw, document: bytes, hosts: Mapping[str, Host]) -> NodeLaunch | None:

@@ -1,8 +1,9 @@
 """Events: what has happened, as the core is told of it. `commands.py` has what comes out."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
+
+from msgspec import Struct, field
 
 from skerry.scheduler.model.cluster import Cluster
 from skerry.scheduler.model.job import Job, JobSnapshot, Outcome
@@ -35,16 +36,14 @@ class Usage(NamedTuple):
     peak_memory: int  # bytes
 
 
-@dataclass(frozen=True, slots=True)
-class JobsSubmitted:
+class JobsSubmitted(Struct, frozen=True):
     """New jobs have arrived, oldest first."""
 
     jobs: Sequence[Job]
     outcomes: Mapping[int, Outcome] = field(default_factory=dict)  # of ended jobs they depend on
 
 
-@dataclass(frozen=True, slots=True)
-class JobCanceled:
+class JobCanceled(Struct, frozen=True):
     """A user has canceled a job."""
 
     job: int
@@ -54,8 +53,7 @@ class JobCanceled:
     within: int | None = None  # the instance whose script, or one of whose jobs, asked for it
 
 
-@dataclass(frozen=True, slots=True)
-class FailuresReaped:
+class FailuresReaped(Struct, frozen=True):
     """A wait has told an instance's script of these jobs' failures."""
 
     instance: int
@@ -63,8 +61,7 @@ class FailuresReaped:
     acknowledges: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class ScriptEnded:
+class ScriptEnded(Struct, frozen=True):
     """A nested instance's script has ended. Its part awaits a `Dismiss`, a `Stop` or its limit."""
 
     part: PartKey
@@ -72,16 +69,14 @@ class ScriptEnded:
     status: int
 
 
-@dataclass(frozen=True, slots=True)
-class PartStarted:
+class PartStarted(Struct, frozen=True):
     """A part's tasks have started."""
 
     part: PartKey
     at: float
 
 
-@dataclass(frozen=True, slots=True)
-class PartFailed:
+class PartFailed(Struct, frozen=True):
     """A part has had a fatal exception, and is being stopped. The job's other parts are not."""
 
     part: PartKey
@@ -91,8 +86,7 @@ class PartFailed:
     bad_cpus: tuple[int, ...] = ()  # granted CPUs that turned out to be unusable
 
 
-@dataclass(frozen=True, slots=True)
-class PartEnded:
+class PartEnded(Struct, frozen=True):
     """The part's last process is gone, and its output is complete."""
 
     part: PartKey
@@ -103,8 +97,7 @@ class PartEnded:
     spooled: Sequence[int] = (0, 0)  # bytes of stdout and stderr that it left to be sent on
 
 
-@dataclass(frozen=True, slots=True)
-class PartAtBarrier:
+class PartAtBarrier(Struct, frozen=True):
     """All of the part's tasks wait at a PMI barrier, until `pass_barrier`.
 
     The end of an instance's script is a barrier too, of no parties. It puts its wait "status", and
@@ -121,8 +114,7 @@ class PartAtBarrier:
         return not self.parties
 
 
-@dataclass(frozen=True, slots=True)
-class PartNoted:
+class PartNoted(Struct, frozen=True):
     """A warning for the job that should not wait for its end."""
 
     part: PartKey
@@ -130,8 +122,7 @@ class PartNoted:
     is_loss: bool = False  # of output: the job runs on, but cannot complete
 
 
-@dataclass(frozen=True, slots=True)
-class JobChanged:
+class JobChanged(Struct, frozen=True):
     """A user has changed a job. This has no effect unless the job still waits."""
 
     job: int
@@ -141,23 +132,20 @@ class JobChanged:
     duration: float | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class NodeDrained:
+class NodeDrained(Struct, frozen=True):
     """A node is to start no more jobs."""
 
     rank: int
     why: str
 
 
-@dataclass(frozen=True, slots=True)
-class NodeUndrained:
+class NodeUndrained(Struct, frozen=True):
     """A node's drain is lifted, and those of its GPUs."""
 
     rank: int
 
 
-@dataclass(frozen=True, slots=True)
-class NodeWentDown:
+class NodeWentDown(Struct, frozen=True):
     """A node can start nothing more. What runs there may yet be heard from."""
 
     rank: int
@@ -165,15 +153,13 @@ class NodeWentDown:
     at: float | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class NodeCameUp:
+class NodeCameUp(Struct, frozen=True):
     """A node that was down can start jobs again."""
 
     rank: int
 
 
-@dataclass(frozen=True, slots=True)
-class NodeLost:
+class NodeLost(Struct, frozen=True):
     """What ran on a node that is down is given up."""
 
     rank: int
@@ -181,16 +167,14 @@ class NodeLost:
     note: str
 
 
-@dataclass(frozen=True, slots=True)
-class InstanceEnding:
+class InstanceEnding(Struct, frozen=True):
     """The allocation that the daemon lives in is over."""
 
     at: float
     note: str
 
 
-@dataclass(frozen=True, slots=True)
-class Ceded:
+class Ceded(Struct, frozen=True):
     """A node leaves this much, and no more, to other nodes of its machine."""
 
     rank: int
@@ -199,8 +183,7 @@ class Ceded:
     why: str = ""
 
 
-@dataclass(frozen=True, slots=True)
-class GpuDrained:
+class GpuDrained(Struct, frozen=True):
     """A GPU is to be given to no more jobs."""
 
     rank: int
@@ -208,8 +191,7 @@ class GpuDrained:
     why: str
 
 
-@dataclass(frozen=True, slots=True)
-class GpuUseChanged:
+class GpuUseChanged(Struct, frozen=True):
     """A program that is not ours has begun to use a GPU, or has stopped."""
 
     rank: int
@@ -217,8 +199,7 @@ class GpuUseChanged:
     why: str | None
 
 
-@dataclass(frozen=True, slots=True)
-class GpuUsageMeasured:
+class GpuUsageMeasured(Struct, frozen=True):
     """A job's use of its GPUs has been measured."""
 
     job: int
@@ -226,22 +207,19 @@ class GpuUsageMeasured:
     peak_memory: int | None
 
 
-@dataclass(frozen=True, slots=True)
-class HardwareChanged:
+class HardwareChanged(Struct, frozen=True):
     """Nodes have joined, left or been discovered again."""
 
     cluster: Cluster
 
 
-@dataclass(frozen=True, slots=True)
-class ClockTicked:
+class ClockTicked(Struct, frozen=True):
     """Time has passed. Alarms that are due ring, and one bounded pass runs."""
 
     at: float
 
 
-@dataclass(frozen=True, slots=True)
-class ClockStepped:
+class ClockStepped(Struct, frozen=True):
     """The wall clock has stepped. Every time in the core moves, except a `begin-time`."""
 
     by: float

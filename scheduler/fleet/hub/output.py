@@ -12,9 +12,11 @@ import os
 import struct
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from skerry.scheduler.fleet.link import ProtocolError
 from skerry.scheduler.fleet.spool import SpoolSender

@@ -2,9 +2,9 @@
 
 import random
 from contextlib import closing
-from dataclasses import replace
 
 import pytest
+from msgspec.structs import replace
 
 from skerry.scheduler.model.events import (
     ClockTicked,

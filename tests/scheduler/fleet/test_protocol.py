@@ -5,11 +5,12 @@ import os
 import types
 import typing
 from collections.abc import Mapping, Sequence
-from dataclasses import is_dataclass, replace
+from dataclasses import is_dataclass
 
 import msgspec
 import orjson
 import pytest
+from msgspec.structs import replace
 
 from skerry.jobspec.parser import parse
 from skerry.scheduler.fleet import protocol
