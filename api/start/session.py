@@ -78,7 +78,7 @@ class Command:
         return sorted({one.name for one in self._members()}) if self.group else []
 
     def _members(self) -> list[linux.Process]:
-        everyone = linux.process_table().values()
+        everyone = linux.Snapshot().values()
         return [one for one in everyone if one.group == self.group and not one.dead]
 
     def _watch(self) -> None:

@@ -17,14 +17,7 @@ from skerry.scheduler.model import events
 from skerry.scheduler.model.events import PartKey, Report
 from skerry.scheduler.node.contact import Connection, Handshake, Place, reach_shepherd, silence_of
 from skerry.scheduler.node.shepherd import journal, linux, protocol
-from skerry.scheduler.node.shepherd.protocol import (
-    REPLIES,
-    Answer,
-    ErrandDone,
-    Key,
-    Plan,
-    Request,
-)
+from skerry.scheduler.node.shepherd.protocol import Answer, ErrandDone, Key, Plan, Request
 
 log = logging.getLogger(__name__)
 
@@ -45,17 +38,13 @@ class ShepherdClient:
     """The connection to the shepherd of one place. It starts another shepherd if that dies."""
 
     def __init__(
-        self,
-        loop: asyncio.AbstractEventLoop,
-        place: Place,
-        report: Callable[[Report], None],
-        on_trouble: Callable[[], None],
+        self, place: Place, report: Callable[[Report], None], on_trouble: Callable[[], None]
     ) -> None:
         self.place = place
         self.parts: dict[Key, _Part] = {}  # until they are forgotten
         self.handshake = Handshake()
         self.trouble: str | None = None  # why it can start nothing
-        self._loop, self._report, self._on_trouble = loop, report, on_trouble
+        self._loop, self._report, self._on_trouble = asyncio.get_running_loop(), report, on_trouble
         self._silence = 0  # intervals since a check that is still unanswered was sent
         self._questions: dict[int, asyncio.Future[Answer | ErrandDone]] = {}
         # An answer to an earlier daemon must not pass for one to us.
@@ -84,8 +73,8 @@ class ShepherdClient:
     def send(self, request: Request) -> None:
         """Sends the request if there is a connection, and keeps what the next one must repeat."""
         match request:
-            case protocol.Forget(key):
-                del self.parts[key]
+            case protocol.Forget():
+                del self.parts[request.key]
             case protocol.Adopt(key, plan):
                 self.parts[key] = _Part(plan, is_sent=True)
             case protocol.Stop(key):
@@ -163,7 +152,7 @@ class ShepherdClient:
             unread = bytearray()
             with contextlib.suppress(OSError):
                 while chunk := await reader.read(1 << 18):
-                    for reply in REPLIES.decode(chunk, unread, _loads):
+                    for reply in protocol.REPLIES.decode(chunk, unread, _loads):
                         self._on_reply(reply)
             if self._writer:
                 self._writer.close()

@@ -73,21 +73,19 @@ def silence_of(pid: int) -> str:
 
 async def reach_shepherd(place: Place, on_silence: OnSilence) -> Connection:
     """Connects to the place's shepherd, and starts one if need be. Raises ShepherdError."""
-    connection = await _find(place, on_silence)
+    if connection := await _find(place, on_silence):
+        return connection
     deadline = time.monotonic() + _START_SECONDS
-    while not connection and time.monotonic() < deadline:
+    while time.monotonic() < deadline:
         await asyncio.to_thread(_start, place.directory, place.runtime_dir)
-        connection = await _find(place, on_silence)
-        if not connection:
-            await asyncio.sleep(0.1)  # one that is about to exit still holds the lock
-    if not connection:
-        where = _address(place.directory)
-        raise ShepherdError(
-            f"{place.directory} is held by a shepherd that does not answer (process "
-            f"{where.get('pid')} on {where.get('host')}); start the daemon there, or end that "
-            "process and its jobs"
-        )
-    return connection
+        if connection := await _find(place, on_silence):
+            return connection
+        await asyncio.sleep(0.1)  # one that is about to exit still holds the lock
+    where = _address(place.directory)
+    raise ShepherdError(
+        f"{place.directory} is held by a shepherd that does not answer (process {where.get('pid')} "
+        f"on {where.get('host')}); start the daemon there, or end that process and its jobs"
+    )
 
 
 async def _find(place: Place, on_silence: OnSilence) -> Connection | None:

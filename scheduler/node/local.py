@@ -13,26 +13,11 @@ from pathlib import Path
 from typing import Concatenate, ParamSpec
 
 from skerry.jobspec.errors import SkerryError
-from skerry.scheduler.model.events import (
-    FailureType,
-    PartAtBarrier,
-    PartEnded,
-    PartKey,
-    Report,
-    Usage,
-)
+from skerry.scheduler.model import events, parts
+from skerry.scheduler.model.events import FailureType, PartKey, Report
 from skerry.scheduler.model.inventory import Inventory
 from skerry.scheduler.model.job import USUAL_GRACE
-from skerry.scheduler.model.parts import (
-    USUAL_HALT,
-    Containment,
-    Halt,
-    Lines,
-    Live,
-    NodeLaunch,
-    Process,
-    unenforced,
-)
+from skerry.scheduler.model.parts import USUAL_HALT, Containment, Halt, Lines, Live, NodeLaunch
 from skerry.scheduler.model.views.nodes import Enforcement
 from skerry.scheduler.node.accounts import account, other_user
 from skerry.scheduler.node.contact import Place, silence_of
@@ -105,7 +90,6 @@ class LocalRunner(Runner):
         self._backlog: list[Callable[[], None]] | None = None
 
     async def open(self, report: Callable[[Report], None], *, waits: bool = False) -> None:
-        """Reaches the shepherds. Unless it `waits`, a silent one becomes the node's trouble."""
         self._report = report
         self._is_silent = asyncio.get_running_loop().create_future()
         opening = self._pool.start_task(self._open())
@@ -123,7 +107,6 @@ class LocalRunner(Runner):
 
     @property
     def trouble(self) -> str | None:
-        """Why the node can start nothing. It may be shown to anyone."""
         if self._obstacle:
             return self._obstacle
         if self._pool.twins:
@@ -156,7 +139,6 @@ class LocalRunner(Runner):
         self._pool.client_to_adopt(part).send(protocol.Adopt(part, plan))
 
     def inherited(self) -> list[PartKey]:
-        """Returns the parts that the shepherds had when they were opened."""
         return [key for client in self._pool.clients for key in client.handshake.parts]
 
     @_once_open
@@ -179,7 +161,6 @@ class LocalRunner(Runner):
 
     @_once_open
     def clear(self) -> None:
-        """Ends the strangers and gives up on containers that will not go, on an admin's word."""
         for key in self.strangers:
             self.stop(key)
         self._pool.broadcast(protocol.GiveUp())
@@ -209,17 +190,14 @@ class LocalRunner(Runner):
         question = protocol.Inspect(0, None if jobs is None else list(jobs))
         busy = (client for client in self._pool.clients if client.is_connected and client.parts)
         answers = await asyncio.gather(*(client.ask(question, _ANSWER_SECONDS) for client in busy))
-        return {
-            PartKey(*key): Live(
-                tuple(Process(pid, name, tuple(cpus)) for pid, name, cpus in found), Usage(*usage)
-            )
-            for answer in answers
-            if isinstance(answer, protocol.Answer)
-            for key, found, usage in answer.parts
-        }
+        live = {}
+        for answer in answers:
+            for key, found, usage in answer.parts if isinstance(answer, protocol.Answer) else ():
+                processes = tuple(parts.Process(pid, name, (*cpus,)) for pid, name, cpus in found)
+                live[PartKey(*key)] = Live(processes, events.Usage(*usage))
+        return live
 
     async def read(self, hostfile: str, uid: int) -> str:
-        """Returns a hostfile's text, read as that user. Raises SkerryError."""
         hostfile = _from_home(uid, hostfile)
         done = await self._run_errand(protocol.Errand(other_user(uid), read=hostfile))
         if done.error:
@@ -231,7 +209,6 @@ class LocalRunner(Runner):
         await self._run_errand(protocol.Errand(other_user(uid), empty=absolute))
 
     async def append(self, lines: Lines) -> list[int]:
-        """Appends the lines, and returns the positions of the files that could not be written."""
         files = [(_from_home(lines.uid, path), text) for path, text in lines.files]
         errand = protocol.Errand(other_user(lines.uid), lines.group, lines.umask, append=files)
         done = await self._run_errand(errand)
@@ -241,9 +218,9 @@ class LocalRunner(Runner):
         if enforcer := self._settings.enforcer:
             return enforcer.describe(self._inventory)
         if self._contains:
-            return unenforced("its shepherd has not answered yet")
+            return parts.unenforced("its shepherd has not answered yet")
         off = self._containment == "off"
-        return unenforced("containment is off" if off else "a rehearsal is not contained")
+        return parts.unenforced("containment is off" if off else "a rehearsal is not contained")
 
     async def close(self) -> None:
         await self._pool.close()
@@ -253,7 +230,13 @@ class LocalRunner(Runner):
         if self._contains:
             enforcer = Enforcer(self._pool.current[0].handshake.opened.abilities, self._device_root)
             self._settings = self._settings._replace(enforcer=enforcer)
-        self._check_containment()
+        states = self.enforcement().items()
+        lacking = "; ".join(f"{kind}: {one['how']}" for kind, one in states if not one["enforced"])
+        if lacking and self._containment == "required":
+            raise SkerryError(
+                f"containment is required, but is not possible for {lacking}. "
+                "With --containment auto, jobs run with what can be enforced"
+            )
 
     def _on_silence(self, pid: int) -> None:
         self._set_obstacle(silence_of(pid))
@@ -292,24 +275,12 @@ class LocalRunner(Runner):
         silence = protocol.ErrandDone(0, "the shepherd did not answer")
         return done if isinstance(done, protocol.ErrandDone) else silence
 
-    def _check_containment(self) -> None:
-        lacking = [
-            f"{kind}: {state['how']}"
-            for kind, state in self.enforcement().items()
-            if not state["enforced"]
-        ]
-        if lacking and self._containment == "required":
-            raise SkerryError(
-                f"containment is required, but is not possible for {'; '.join(lacking)}. "
-                "With --containment auto, jobs run with what can be enforced"
-            )
-
     def _on_report(self, report: Report) -> None:
         if report.part not in self.strangers:
             self._report(report)
-        elif isinstance(report, PartAtBarrier) and report.is_scripts_end:
+        elif isinstance(report, events.PartAtBarrier) and report.is_scripts_end:
             self.stop(report.part)  # No daemon would ever dismiss it.
-        elif isinstance(report, PartEnded):
+        elif isinstance(report, events.PartEnded):
             self.strangers.remove(report.part)
             self.forget(report.part)
             self._on_trouble()

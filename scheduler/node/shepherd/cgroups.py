@@ -29,7 +29,7 @@ from typing import NamedTuple
 from . import hierarchies, linux
 from .failure import SHORTAGES, LaunchError, unusable_cpus
 from .hierarchies import UNIFIED, Hierarchy, pids_below
-from .linux import now, write
+from .linux import now, read_or_empty, write
 from .protocol import Abilities, Bounds, TaskPlan, json_line
 
 _CONTROLLERS = {"cpus": "cpuset", "memory": "memory", "gpus": "devices"}
@@ -80,8 +80,7 @@ class MemoryCgroup(NamedTuple):
 
     def resident(self) -> int:
         """Returns the bytes that its processes have in memory: each page once, no file cache."""
-        names = "anon", "file_mapped", "total_rss", "total_mapped_file"  # v2's, and v1's
-        return self._sum(names)
+        return self._sum(["anon", "file_mapped", "total_rss", "total_mapped_file"])  # v2's, v1's
 
     def room(self) -> float:
         """Returns the bytes that are left. File cache counts as room where that is short."""
@@ -121,7 +120,7 @@ class MemoryCgroup(NamedTuple):
         return int(text) if text.isdigit() and int(text) < _NO_LIMIT else 0
 
     def _read(self, name: str) -> str:
-        return _read(f"{self.directory}/{name}")
+        return read_or_empty(f"{self.directory}/{name}")
 
 
 class PartCgroup:
@@ -137,14 +136,14 @@ class PartCgroup:
         }
         self.directories = {one: f"{one.base}/{name}" for one in self._by_kind.values()}
         self._instance_limits: dict[MemoryCgroup, tuple[str, int]] = {}  # owner and bytes
-        self._memory = None
+        self.memory = None
         if hierarchy := by_kind.get("memory"):
             parent = str(hierarchy.base)
             for owner, attempt, limit in bounds.get("instances", ()):
                 parent = f"{parent}/instance-{owner}-{attempt}"
                 self._instance_limits[MemoryCgroup(parent, hierarchy.unified)] = owner, limit
             self.directories[hierarchy] = f"{parent}/{name}"
-            self._memory = MemoryCgroup(f"{parent}/{name}", hierarchy.unified)
+            self.memory = MemoryCgroup(f"{parent}/{name}", hierarchy.unified)
         self.instances = tuple(self._instance_limits)  # outermost first
         self.is_limited = bool(self.limit or self.instances)
         self.unified = next((path for one, path in self.directories.items() if one.unified), "")
@@ -155,12 +154,14 @@ class PartCgroup:
             self._open_instance(cgroup, limit)
         for directory in self.directories.values():
             os.mkdir(directory)
-        if "cpus" in self.bounds:
-            self._confine(self.bounds["cpus"])
-        if self._memory and self.limit:
-            self._memory.cap(self.limit)
-        if "gpus" in self.bounds:
-            self._deny([(major, one) for major, minors in self.bounds["gpus"] for one in minors])
+        if hierarchy := self._by_kind.get("cpus"):
+            _confine(hierarchy, Path(self.directories[hierarchy]), self.bounds["cpus"])
+        if self.memory and self.limit:
+            self.memory.cap(self.limit)
+        if hierarchy := self._by_kind.get("gpus"):
+            deny = _attach_device_filter if hierarchy.unified else _deny_devices
+            devices = [(major, one) for major, minors in self.bounds["gpus"] for one in minors]
+            deny(Path(self.directories[hierarchy]), devices)
 
     def exists(self) -> bool:
         return all(map(os.access, self.directories.values(), itertools.repeat(os.F_OK)))
@@ -186,23 +187,20 @@ class PartCgroup:
     def pids(self) -> set[int]:
         return set().union(*map(pids_below, self.directories.values()))
 
-    def resident(self) -> int | None:
-        return self._memory.resident() if self._memory else None
-
     def out_of_memory(self) -> tuple[str, int] | None:
         """Returns why the kernel has killed any of its processes for want of memory, if it has.
 
         With that comes its peak if it met its own limit, and so had no file cache left; else 0.
         """
-        if not (self._memory and self._memory.has_oom_kills()):
+        if not (self.memory and self.memory.has_oom_kills()):
             return None
-        peak = self._memory.peak()
+        peak = self.memory.peak()
         asked = f"of the {_in_words(self.limit)} that it asked for"
-        if self.limit and self._memory.has_run_out():
+        if self.limit and self.memory.has_run_out():
             peak = peak or self.limit
             used = f"it had used {_in_words(peak)} {asked}"
             return f"ran out of memory: {used}, and needed more", peak
-        peak = peak or self._memory.resident()
+        peak = peak or self.memory.resident()
         used = f"its own processes had used up to {_in_words(peak)}"
         used += f" {asked}" if self.limit else ""
         for cgroup, (owner, limit) in reversed(self._instance_limits.items()):
@@ -224,39 +222,32 @@ class PartCgroup:
             os.rmdir(cgroup.directory)
             raise
 
-    def _place(self, kind: str) -> tuple[Hierarchy, Path]:
-        hierarchy = self._by_kind[kind]
-        return hierarchy, Path(self.directories[hierarchy])
 
-    def _confine(self, cpus: list[int]) -> None:
-        hierarchy, directory = self._place("cpus")
-        # Asked for CPUs that it cannot give, v2 silently gives all of the parent's.
-        name = "cpuset.cpus.effective" if hierarchy.unified else "cpuset.effective_cpus"
-        available = (hierarchy.own / name).read_text()
-        if missing := set(cpus).difference(_ids(available)):
-            raise unusable_cpus(missing)
-        if not hierarchy.unified:  # where a cpuset starts empty, and never grows by itself
-            nodes = (hierarchy.own / "cpuset.effective_mems").read_text()
-            if (hierarchy.base / "cpuset.cpus").read_text() != available:
-                write(hierarchy.base / "cpuset.cpus", available)
-            write(hierarchy.base / "cpuset.mems", nodes)
-            write(directory / "cpuset.mems", nodes)
-        write(directory / "cpuset.cpus", ",".join(map(str, cpus)))
+def _confine(hierarchy: Hierarchy, directory: Path, cpus: list[int]) -> None:
+    # Asked for CPUs that it cannot give, v2 silently gives all of the parent's.
+    name = "cpuset.cpus.effective" if hierarchy.unified else "cpuset.effective_cpus"
+    available = (hierarchy.own / name).read_text()
+    if missing := set(cpus).difference(_ids(available)):
+        raise unusable_cpus(missing)
+    if not hierarchy.unified:  # where a cpuset starts empty, and never grows by itself
+        nodes = (hierarchy.own / "cpuset.effective_mems").read_text()
+        if (hierarchy.base / "cpuset.cpus").read_text() != available:
+            write(hierarchy.base / "cpuset.cpus", available)
+        write(hierarchy.base / "cpuset.mems", nodes)
+        write(directory / "cpuset.mems", nodes)
+    write(directory / "cpuset.cpus", ",".join(map(str, cpus)))
 
-    def _deny(self, devices: list[tuple[int, int]]) -> None:
-        hierarchy, directory = self._place("gpus")
-        if hierarchy.unified:
-            _attach_device_filter(str(directory), devices)
-            return
-        # Where devices are denied by default, a denial removes only the rule with the same numbers,
-        # and succeeds all the same. So a wildcard that covers one is first spelt out.
-        majors = {str(major) for major, _ in devices}
-        for major, minor, access in _RULE.findall((directory / "devices.list").read_text()):
-            if major == "*" or (major in majors and minor == "*"):
-                write(directory / "devices.deny", f"c {major}:{minor} {access}")
-                narrower = (f"c {one} {access}" for one in _spelt_out(major, minor, majors))
-                _write_each(directory / "devices.allow", narrower)
-        _write_each(directory / "devices.deny", (f"c {a}:{b} rwm" for a, b in devices))
+
+def _deny_devices(directory: Path, devices: list[tuple[int, int]]) -> None:
+    # Where devices are denied by default, a denial removes only the rule with the same numbers,
+    # and succeeds all the same. So a wildcard that covers one is first spelt out.
+    majors = {str(major) for major, _ in devices}
+    for major, minor, access in _RULE.findall((directory / "devices.list").read_text()):
+        if major == "*" or (major in majors and minor == "*"):
+            write(directory / "devices.deny", f"c {major}:{minor} {access}")
+            narrower = (f"c {one} {access}" for one in _spelt_out(major, minor, majors))
+            _write_each(directory / "devices.allow", narrower)
+    _write_each(directory / "devices.deny", (f"c {a}:{b} rwm" for a, b in devices))
 
 
 def _spelt_out(major: str, minor: str, majors: set[str]) -> Iterable[str]:
@@ -308,7 +299,7 @@ class OomGuard:
         if self._given is None:
             if wanted is None:
                 return None
-            self._given = self.own_score = int(_read(_SCORE) or 0)
+            self._given = self.own_score = int(read_or_empty(_SCORE) or 0)
             with contextlib.suppress(OSError):  # It takes CAP_SYS_RESOURCE.
                 write(_SCORE, lower := max(self._given + _LAST, _LAST))
                 self.own_score = lower
@@ -324,7 +315,7 @@ class OomGuard:
             for pid in pids_below(instance):
                 path = f"/proc/{pid}/oom_score_adj"
                 with contextlib.suppress(OSError, ValueError):  # It has exited.
-                    write(path, min(int(_read(path)) + more, _FIRST))
+                    write(path, min(int(read_or_empty(path)) + more, _FIRST))
         return self.lifts.get(instance, 0)
 
     def can_visit(self, cgroup: PartCgroup, tasks: int) -> bool:
@@ -344,32 +335,20 @@ class OomGuard:
         self._roomy_until[instances] = moment + min(room / _FILLING, _ROOMY_SECONDS)
         return True
 
-    def take_on(self, score: int) -> None:
-        """Sets the shepherd's score, through a file that stays open. It is not for a fork."""
+    def take_on(self, score: int, *, is_fork: bool = False) -> None:
+        """Sets this process's score. The file stays open, since the shepherd does so often."""
         try:
-            if self._score_file < 0:
+            if self._score_file < 0 or is_fork:
                 self._score_file = os.open(_SCORE, os.O_WRONLY)
             os.write(self._score_file, b"%d" % score)
         except OSError:  # A sandbox may forbid it.
             return
 
 
-def set_oom_score(score: int) -> None:
-    with contextlib.suppress(OSError):  # A sandbox may forbid it.
-        write(_SCORE, score)
-
-
 def available_memory() -> float:
     """Returns the bytes that the whole machine has available."""
-    found = re.search(r"MemAvailable: +(\d+)", _read("/proc/meminfo"))
+    found = re.search(r"MemAvailable: +(\d+)", read_or_empty("/proc/meminfo"))
     return int(found[1]) << 10 if found else math.inf
-
-
-def _read(path: str) -> str:
-    try:
-        return linux.read(path).decode()
-    except OSError:
-        return ""
 
 
 class Cgroups:
@@ -542,7 +521,8 @@ class Cgroups:
         self._bases[hierarchy.base] = hierarchy
         self._record_bases()
         wanted = [_CONTROLLERS[kind] for kind in kinds if hierarchy.unified and kind != "gpus"]
-        hierarchy.controllers = [name for name in wanted if name in hierarchy.offered()]
+        offered = (hierarchy.own / "cgroup.controllers").read_text().split() if wanted else []
+        hierarchy.controllers = [name for name in wanted if name in offered]
         hierarchy.open()
         for kind in kinds:
             if (name := _CONTROLLERS[kind]) in wanted and name not in hierarchy.controllers:
@@ -628,7 +608,7 @@ _RETURN = 0x95
 _VERDICT, _REQUEST, _KIND, _MAJOR, _MINOR = range(5)  # registers
 
 
-def _attach_device_filter(directory: str, devices: Iterable[tuple[int, int]]) -> None:
+def _attach_device_filter(directory: Path, devices: list[tuple[int, int]]) -> None:
     """Denies devices, given as (major, minor), for as long as the cgroup lasts."""
     with contextlib.ExitStack() as opened:
         opened.callback(os.close, program := load_device_filter(devices))

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import fcntl
+import itertools
 import os
 import shutil
 import signal
@@ -141,17 +142,12 @@ def _remove(directory: str) -> None:
         if not stat.S_ISDIR(os.lstat(directory).st_mode):  # The job has put a link or a file there.
             os.unlink(directory)
             return
-        _open_up(Path(directory))
-        for parent, children, _ in os.walk(directory):
-            for child in children:
-                _open_up(Path(parent, child))
+        below = (Path(parent, name) for parent, names, _ in os.walk(directory) for name in names)
+        for inner in itertools.chain([Path(directory)], below):  # each before the walk enters it
+            with contextlib.suppress(OSError):
+                if not inner.is_symlink():
+                    inner.chmod(0o700)
         shutil.rmtree(directory, ignore_errors=True)
-
-
-def _open_up(directory: Path) -> None:
-    with contextlib.suppress(OSError):
-        if not directory.is_symlink():
-            directory.chmod(0o700)
 
 
 class Command(TypedDict):

@@ -4,10 +4,10 @@ import contextlib
 import os
 import signal
 import stat
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from .failure import LaunchError
-from .forking import Mailbox, become, fork, is_mailbox
+from .forking import Forks, Mailbox, become, fork, is_mailbox
 from .linux import now, write_all
 from .mounts import append_locked, is_on_nfs
 from .output import WRITE, open_kept, truncate
@@ -18,30 +18,26 @@ _TAIL_BYTES = 1 << 16
 _CAUTIOUSLY = os.O_NONBLOCK | os.O_NOCTTY  # A path may lead to a FIFO or a terminal.
 
 
-class RunningErrand:
-    """An errand's fork. It does nothing after `until`, when the daemon goes on without it."""
+def start(errand: Errand, forks: Forks, reply: Callable[[ErrandDone], None]) -> None:
+    """Forks for an errand. It does nothing after `until`, when the daemon goes on without it."""
 
-    def __init__(self, errand: Errand) -> None:
-        self._number = errand.number
-        self._mailbox = Mailbox(REPLIES)
+    def work() -> None:
+        if (left := errand.until - now()) > 0:
+            signal.setitimer(signal.ITIMER_REAL, left)
+            mailbox.post(_perform(errand))
 
-        def work() -> None:
-            if (left := errand.until - now()) > 0:
-                signal.setitimer(signal.ITIMER_REAL, left)
-                self._mailbox.post(_perform(errand))
+    def on_exit() -> None:
+        late = ErrandDone(errand.number, "its file system did not answer in time")
+        with contextlib.closing(mailbox):
+            reply(next((one for one in mailbox.collect() if isinstance(one, ErrandDone)), late))
 
-        try:
-            self.pid = fork(work, [self._mailbox.fd])
-        except OSError:
-            self._mailbox.close()
-            raise
-
-    def reply(self) -> ErrandDone:
-        """Returns the outcome, once the fork has exited."""
-        posted = [one for one in self._mailbox.collect() if isinstance(one, ErrandDone)]
-        self._mailbox.close()
-        late = ErrandDone(self._number, "its file system did not answer in time")
-        return posted[0] if posted else late
+    try:
+        with contextlib.ExitStack() as undo:
+            undo.callback((mailbox := Mailbox(REPLIES)).close)
+            forks[fork(work, [mailbox.fd])] = on_exit
+            undo.pop_all()
+    except OSError as error:
+        reply(ErrandDone(errand.number, error.strerror))
 
 
 def _perform(errand: Errand) -> ErrandDone:

@@ -4,7 +4,6 @@ import gc
 import grp
 import os
 import pwd
-import resource
 import signal
 import stat
 import traceback
@@ -12,12 +11,14 @@ from collections.abc import Callable, Iterable
 from typing import Generic
 
 from .failure import LaunchError
-from .limits import out_of_the_way
+from .limits import most_files, out_of_the_way
 from .linux import checked, libc, set_name
 from .protocol import Codec, Message, Unknown
 
 _MFD_CLOEXEC = 1
 _NO_GROUP = 65534  # for a uid that has no account
+
+Forks = dict[int, Callable[[], None]]  # those of no part: what to do at each one's exit, by pid
 
 
 class Mailbox(Generic[Message]):
@@ -62,7 +63,7 @@ def fork(work: Callable[[], None], keep: Iterable[int] = ()) -> int:
         for fd in sorted(keep):
             os.closerange(low, fd)
             low = fd + 1
-        os.closerange(low, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
+        os.closerange(low, most_files())
         work()
     except BaseException:
         try:

@@ -16,7 +16,7 @@ from .cgroups import available_memory
 from .cleanup import TempDirectories, make_parent
 from .failure import SHORTAGES
 from .home import Home
-from .limits import Budget
+from .limits import descriptor_budget, most_files
 from .linux import now
 from .protocol import Plan
 
@@ -33,13 +33,16 @@ class NodeHealth:
 
     def __init__(self, home: Home, parts: Sized, tmpdirs: TempDirectories) -> None:
         self.trouble: str | None = None
-        self.budget = Budget()
+        self.descriptors = 0  # that the parts hold
         self.temporary = Path("/tmp")  # where jobs get their directories
         self._home, self._parts, self._tmpdirs = home, parts, tmpdirs
-        self._pids = _PidsLimit()
+        own = hierarchies.own_cgroups()
+        place = own.get("pids") or own.get(hierarchies.UNIFIED)
+        # Of the cgroups above ours, only those that limit processes now are looked at again.
+        self._pids_cgroups = [place, *filter(_pids_limit, place.parents)] if place else []
         self._pause = _FIRST_PAUSE
-        self._next_trial = 0.0
-        self._has_worked = True  # since it was last unfit
+        self._next_trial = self._next_count = 0.0
+        self.has_worked = True  # since it was last unfit
         self._excuses: Counter[int] = Counter()  # by job
 
     def admits(self, descriptors: int) -> bool:
@@ -48,22 +51,19 @@ class NodeHealth:
             self.mark_unfit(why)
         return not self.trouble
 
-    def note_start(self) -> None:
-        self._has_worked = True
-
     def mark_unfit(self, why: str) -> None:
         if self.trouble:
             return
         # A fault that the trial does not show would otherwise draw jobs without a pause.
-        self._pause = _FIRST_PAUSE if self._has_worked else min(2 * self._pause, _LONGEST_PAUSE)
-        self.trouble, self._has_worked, self._next_trial = why, False, now() + self._pause
+        self._pause = _FIRST_PAUSE if self.has_worked else min(2 * self._pause, _LONGEST_PAUSE)
+        self.trouble, self.has_worked, self._next_trial = why, False, now() + self._pause
 
     def check(self) -> None:
         if not self.trouble:
             self.trouble = self._look()
         elif now() >= self._next_trial:
             # With room for only one more, the whole queue would come and go for each job's end.
-            self.trouble = self._diagnose() or self._crowding(self.budget.size // 4)
+            self.trouble = self._diagnose() or self._crowding(descriptor_budget() // 4)
 
     def blame(
         self, job: int, plan: Plan, code: int, *, by_starter: bool, is_limited: bool
@@ -137,9 +137,22 @@ class NodeHealth:
 
     def _crowding(self, descriptors: int) -> str | None:
         """Returns what the running parts have left too little of."""
-        if not self.budget.held:
+        if not self.descriptors:
             return None
-        return self.budget.shortage(descriptors) or self._pids.shortage()
+        if self.descriptors + descriptors > descriptor_budget():
+            return f"it is short of open files: its limit is {most_files():,} (ulimit -Hn)"
+        return None if now() < self._next_count else self._count_processes()
+
+    def _count_processes(self) -> str | None:
+        is_roomy = True
+        for cgroup in self._pids_cgroups:
+            if limit := _pids_limit(cgroup):
+                left = limit - int(hierarchies.setting(cgroup / "pids.current") or 0)
+                if left < min(_LEAST_PROCESSES, limit // 2):
+                    return f"it is short of processes: its cgroup allows {limit:,} (pids.max)"
+                is_roomy &= left > 4 * _LEAST_PROCESSES
+        self._next_count = now() + 0.1 * is_roomy
+        return None
 
 
 def shortage_of(code: int | None) -> str:
@@ -147,36 +160,8 @@ def shortage_of(code: int | None) -> str:
     return f"it is short of {what}"
 
 
-class _PidsLimit:
-    """The tightest of our cgroups' limits on processes and threads."""
-
-    def __init__(self) -> None:
-        own = hierarchies.own_cgroups()
-        place = own.get("pids") or own.get(hierarchies.UNIFIED)
-        self._places = [one for one in (place, *place.parents) if _limit(one)] if place else []
-        self._places += [place] if place and place not in self._places else []
-        self._next_look = 0.0
-
-    def shortage(self) -> str | None:
-        if now() < self._next_look:
-            return None
-        is_roomy = True
-        for place in self._places:
-            if limit := _limit(place):
-                with contextlib.suppress(OSError):
-                    left = limit - int((place / "pids.current").read_bytes())
-                    if left < min(_LEAST_PROCESSES, limit // 2):
-                        return f"it is short of processes: its cgroup allows {limit:,} (pids.max)"
-                    is_roomy &= left > 4 * _LEAST_PROCESSES
-        self._next_look = now() + 0.1 * is_roomy
-        return None
-
-
-def _limit(cgroup: Path) -> int:
-    try:
-        return int((cgroup / "pids.max").read_bytes())
-    except (OSError, ValueError):  # "max"
-        return 0
+def _pids_limit(cgroup: Path) -> int:
+    return int(hierarchies.setting(cgroup / "pids.max") or 0)
 
 
 def _check_room(directory: Path, size: int = 0, files: int = 0, *, for_root: bool = False) -> None:

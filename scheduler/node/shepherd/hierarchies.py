@@ -17,7 +17,7 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
-from .linux import take_lock, write
+from .linux import read_or_empty, take_lock, write
 from .mounts import mount_table
 
 UNIFIED = ""  # the controller list of the v2 hierarchy
@@ -58,9 +58,6 @@ class Hierarchy:
         self.procs_file = "cgroup.procs" if unified else "tasks"
         self.own_procs = -1  # that file where the shepherd belongs, open for its way back
         self.controllers: list[str] = []  # those of v2 that jobs get
-
-    def offered(self) -> list[str]:
-        return (self.own / "cgroup.controllers").read_text().split()
 
     def open(self) -> None:
         """Makes the base, and may be repeated. After an OSError, `remove` must still be called."""
@@ -136,7 +133,10 @@ def _keeping_affinity(directory: Path) -> Iterator[None]:
     line = [one for one in (directory, *directory.parents) if (one / "cgroup.procs").exists()]
     before = {one: "cpuset" in _subtree_control(one) for one in line}
     top = next((one for one in reversed(line) if not before[one]), directory)
-    masks = _affinities(top)
+    masks = {}
+    for thread in pids_below(str(top), "cgroup.threads"):
+        with contextlib.suppress(OSError):
+            masks[thread] = os.sched_getaffinity(thread)
     own = os.sched_getaffinity(0)
     try:
         yield
@@ -151,14 +151,6 @@ def _keeping_affinity(directory: Path) -> Iterator[None]:
 
 def _subtree_control(directory: Path) -> list[str]:
     return (directory / "cgroup.subtree_control").read_text().split()
-
-
-def _affinities(directory: Path) -> dict[int, set[int]]:
-    masks = {}
-    for thread in pids_below(str(directory), "cgroup.threads"):
-        with contextlib.suppress(OSError):
-            masks[thread] = os.sched_getaffinity(thread)
-    return masks
 
 
 def remove_tree(directory: str) -> bool:
@@ -245,11 +237,11 @@ def _is_marked(unit: Path) -> bool:
 def _leave(own: Path, parent: Path, manager: str, properties: dict[str, str]) -> None:
     """Moves to a new scope in `parent`, which is a slice's cgroup or the manager's own."""
     left = [one for one in (own, *own.parents) if parent in one.parents]
-    limits = [name for name in _LIMIT_FILES if any(_setting(one / name) for one in left)]
+    limits = [name for name in _LIMIT_FILES if any(setting(one / name) for one in left)]
     limits += (name for name, off in _LIMIT_PROPERTIES.items() if properties.get(name, off) != off)
     if limits:
         raise _RefusalError(f"they would escape its {limits[0]}")
-    tasks = min((int(most) for one in left if (most := _setting(one / "pids.max"))), default=0)
+    tasks = min((int(most) for one in left if (most := setting(one / "pids.max"))), default=0)
     scope = parent / f"skerry-jobs-{os.urandom(6).hex()}.scope"
     options = [
         f"--unit={scope.name}",
@@ -265,12 +257,9 @@ def _leave(own: Path, parent: Path, manager: str, properties: dict[str, str]) ->
         _run(*run, given=str(os.getpid()))
 
 
-def _setting(file: Path) -> str:
+def setting(file: Path) -> str:
     """Returns the limit that a file sets, or an empty string."""
-    try:
-        first = file.read_text().strip().partition(" ")[0]
-    except OSError:
-        return ""
+    first = read_or_empty(file).strip().partition(" ")[0]
     return "" if first == "max" else first
 
 

@@ -14,13 +14,14 @@ from pathlib import Path
 from typing import NamedTuple, NotRequired, TypedDict, assert_never
 
 from . import linux
-from .cleanup import Command
+from .cleanup import Command, remove_if_empty
 from .linux import is_at, write_all
 from .protocol import REFUSAL, REPLIES, Codec, Key, Report, Unknown, json_line
 
 VERSION = 1
 NO_RECORD = "the node has no record of it"
 COMPACT_AFTER = 1 << 20  # bytes of growth: some thousands of jobs
+_MOST_SPARES = 64
 
 
 class _Header(TypedDict):
@@ -57,7 +58,7 @@ class Trusted(NamedTuple):
 
 
 class Spares(NamedTuple):
-    """Written only by revision 1, and ignored."""
+    """Written only by revision 1, which kept empty directories under a prefix and a number."""
 
     prefix: str
 
@@ -197,8 +198,9 @@ class Journal:
                 self.records.pop(key, None)
             case Trusted():
                 self.doubt = None
-            case Spares():
-                pass
+            case Spares(prefix):
+                for number in range(_MOST_SPARES):
+                    remove_if_empty(f"{prefix}{number}")
             case Unknown(what):
                 raise ValueError(what)
             case _:

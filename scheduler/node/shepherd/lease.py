@@ -10,17 +10,17 @@ import contextlib
 import ctypes
 import fcntl
 import math
-import mmap
 import os
 import select
 import signal
 import struct
 import time
+from collections.abc import Callable
 from functools import partial
 
 from . import linux
 from .cleanup import Command, fork_command
-from .forking import fork
+from .forking import Forks, fork
 from .limits import out_of_the_way
 from .linux import Process, now
 from .proctrack import Identity, Tags, is_leased
@@ -30,11 +30,6 @@ _MINDING_SECONDS = 0.05
 _HEAD_START = 0.1  # seconds for the shepherd, which also pauses containers and time limits
 _REMOVAL_SECONDS = 3.0  # for minders: Podman cannot remove a container whose monitor was killed
 _DEADLINE = struct.Struct("d")
-
-
-def shared_deadline() -> ctypes.c_double:
-    """Returns a time that forks see change."""
-    return ctypes.c_double.from_buffer(mmap.mmap(-1, 8))
 
 
 class Freezer:
@@ -82,26 +77,12 @@ class PartLease:
         since, self.frozen_at = self.frozen_at or now(), None
         return now() - since
 
-    def mind_containers(self, plan: Plan, cleanup: Command | None, lease: ctypes.c_double) -> int:
-        """Forks a minder if signals do not reach the part's containers. Returns its pid, or 0."""
-        if cleanup and "pause" in plan:
-            self.minder = fork(partial(_mind, plan, cleanup, lease, os.getpid()))
-        return self.minder
-
-    def dismiss_minder(self) -> int:
-        """Kills and reaps the minder. Returns its pid, or 0 if there was none."""
-        pid, self.minder = self.minder, 0
-        if pid:
-            os.kill(pid, signal.SIGKILL)
-            os.waitpid(pid, 0)
-        return pid
-
     def close(self) -> None:
         while self._fuses:
             os.close(self._fuses.pop())
 
 
-def _mind(plan: Plan, cleanup: Command, lease: ctypes.c_double, shepherd: int) -> None:
+def mind(plan: Plan, cleanup: Command, lease: ctypes.c_double, shepherd: int) -> None:
     """Keeps containers paused while the lease has lapsed. Without that, it removes them."""
     is_paused = False
     while os.getppid() == shepherd:
@@ -121,42 +102,40 @@ class Watchdog:
     which the shepherd may hang. The watchdog touches no disk.
     """
 
-    def __init__(self) -> None:
-        self.pid = 0
-        self._pipe = -1
-        self._sent = math.inf
+    def __init__(self, forks: Forks, on_exit: Callable[[], None]) -> None:
+        self._forks, self._notify = forks, on_exit
+        self._pid, self._pipe, self._sent = 0, -1, math.inf
 
     def start(self, lease_ends: float, ours: Tags) -> None:
         """Forks the watchdog, unless it runs. Raises OSError."""
-        if self.pid:
+        if self._pid:
             return
         reading, writing = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         try:
-            self.pid = fork(partial(_watch, reading, os.getpid(), ours), [reading])
+            self._pid = fork(partial(_watch, reading, os.getpid(), ours), [reading])
         except OSError:
             os.close(writing)
             raise
         finally:
             os.close(reading)
-        self._pipe, self._sent = writing, math.inf
+        self._forks[self._pid], self._pipe, self._sent = self._on_exit, writing, math.inf
         self.update(lease_ends)
 
     def update(self, lease_ends: float) -> None:
         """Sends the lease's end, which ends a freeze; or infinity, once the lapse has been seen."""
-        if self.pid and lease_ends != self._sent:
+        if self._pid and lease_ends != self._sent:
             with contextlib.suppress(OSError):
                 os.write(self._pipe, _DEADLINE.pack(lease_ends))
                 self._sent = lease_ends
 
-    def on_exit(self) -> None:
-        os.close(self._pipe)
-        self.pid = 0
-
     def dismiss(self) -> None:
-        if self.pid:
-            os.kill(self.pid, signal.SIGKILL)
-            os.waitpid(self.pid, 0)
-            self.on_exit()
+        if self._pid:
+            linux.kill_and_reap(self._pid)
+
+    def _on_exit(self) -> None:
+        os.close(self._pipe)
+        self._pid = 0
+        self._notify()
 
 
 def _watch(pipe: int, shepherd: int, ours: Tags) -> None:
@@ -190,6 +169,6 @@ def _watch(pipe: int, shepherd: int, ours: Tags) -> None:
 
 def _leased(shepherd: int) -> list[Process]:
     """Returns the processes of the shepherd's leased parts, parents first."""
-    leased = (pid for pid in linux.all_pids() if is_leased(linux.tag_of(pid)))
-    found = filter(None, map(linux.look_up, leased))
-    return linux.with_descendants([one.pid for one in found if one.parent == shepherd])
+    table = linux.Snapshot()
+    children = (one.pid for one in table.offspring[shepherd])
+    return table.with_descendants(pid for pid in children if is_leased(linux.tag_of(pid)))

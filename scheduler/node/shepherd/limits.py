@@ -97,26 +97,14 @@ def descriptors_for(plan: Plan) -> int:
     return 2 * outputs + 1 + 2 * tasks * (("pmi" in plan) + ("lease" in plan))
 
 
-class Budget:
-    """The descriptors that parts hold, counted so that none that runs is ever short of one."""
+def most_files() -> int:
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[1]
 
-    def __init__(self) -> None:
-        self.held = 0
 
-    @property
-    def limit(self) -> int:
-        return resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-
-    @property
-    def size(self) -> int:
-        limit = self.limit
-        return limit - min(_OWN_DESCRIPTORS, limit // 2)
-
-    def shortage(self, count: int) -> str | None:
-        """Returns why so many more cannot be had, if they cannot."""
-        if self.held + count <= self.size:
-            return None
-        return f"it is short of open files: its limit is {self.limit:,} (ulimit -Hn)"
+def descriptor_budget() -> int:
+    """Returns how many descriptors parts may hold, so that none that runs is ever short of one."""
+    limit = most_files()
+    return limit - min(_OWN_DESCRIPTORS, limit // 2)
 
 
 class Reserve:
@@ -147,8 +135,7 @@ class Reserve:
 @contextmanager
 def up_to_the_hard_limit() -> Iterator[None]:
     """Raises the soft limit on open files for the length of the block."""
-    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    before = apply({resource.RLIMIT_NOFILE: hard})
+    before = apply({resource.RLIMIT_NOFILE: most_files()})
     try:
         yield
     finally:

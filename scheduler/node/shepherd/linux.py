@@ -39,13 +39,20 @@ def checked(result: int) -> int:
     return result
 
 
-def read(path: str) -> bytes:
+def read(path: str | Path) -> bytes:
     """Returns a small file of the kernel's, in a third of the time that `open` takes."""
     fd = os.open(path, os.O_RDONLY)
     try:
         return os.read(fd, 1 << 14)
     finally:
         os.close(fd)
+
+
+def read_or_empty(path: str | Path) -> str:
+    try:
+        return read(path).decode()
+    except OSError:
+        return ""
 
 
 def write(path: str | Path, value: object) -> None:
@@ -160,9 +167,9 @@ def cpus_of(pid: int) -> list[int]:
         return []
 
 
-def uid_of(pid: int) -> int | None:
+def owner_of(path: str) -> int | None:
     try:
-        return Path(f"/proc/{pid}").stat().st_uid
+        return os.stat(path).st_uid
     except OSError:
         return None
 
@@ -171,29 +178,22 @@ def all_pids() -> list[int]:
     return [int(name) for name in os.listdir("/proc") if name.isdigit()]
 
 
-def process_table() -> dict[int, Process]:
-    return {one.pid: one for one in filter(None, map(look_up, all_pids()))}
+class Snapshot(dict[int, Process]):
+    """The process table, by pid."""
 
+    def __init__(self, without: int = 0) -> None:
+        self.offspring: dict[int, list[Process]] = defaultdict(list)  # by the parent's pid
+        for process in filter(None, (look_up(pid) for pid in all_pids() if pid != without)):
+            self[process.pid] = process
+            self.offspring[process.parent].append(process)
 
-def offspring_in(table: dict[int, Process]) -> dict[int, list[Process]]:
-    offspring = defaultdict(list)
-    for process in table.values():
-        offspring[process.parent].append(process)
-    return offspring
-
-
-def descend(roots: Iterable[Process], offspring: dict[int, list[Process]]) -> list[Process]:
-    """Returns the roots and all their descendants, each once. Parents precede their children."""
-    found = list(dict.fromkeys(roots))
-    seen = set(found)
-    for process in found:
-        found += [child for child in offspring.get(process.pid, ()) if child not in seen]
-    return found
-
-
-def with_descendants(pids: Iterable[int]) -> list[Process]:
-    table = process_table()
-    return descend(filter(None, map(table.get, pids)), offspring_in(table))
+    def with_descendants(self, pids: Iterable[int]) -> list[Process]:
+        """Returns the processes and all their descendants, each once. Parents precede children."""
+        roots = dict.fromkeys(filter(None, map(self.get, pids)))
+        found = list(roots)
+        for process in found:
+            found += [child for child in self.offspring[process.pid] if child not in roots]
+        return found
 
 
 def children() -> list[int]:
@@ -226,6 +226,11 @@ def reap(known: Container[int]) -> tuple[dict[int, Exit], bool]:
         tag = None if child.si_pid in known else tag_of(child.si_pid)
         pid, status, used = os.wait4(child.si_pid, 0)
         ended[pid] = Exit(status, used.ru_utime + used.ru_stime, used.ru_maxrss << 10, tag)
+
+
+def kill_and_reap(child: int) -> None:
+    os.kill(child, signal.SIGKILL)
+    os.waitpid(child, 0)
 
 
 def describe(status: int) -> str:

@@ -42,12 +42,12 @@ class Link:
         self._listeners: dict[int, socket.socket] = {}
         self._handlers: dict[int, Callable[[], object]] = {}
         self._suffix = os.urandom(8).hex()
-        self._path = runtime / f"shepherd-{self._suffix}"
+        self.path = runtime / f"shepherd-{self._suffix}"
         self._home = home
         self._named: dict[str, socket.socket] = {}  # by prefix
         self._listen_only_as(directory_prefix(home.directory))
         with contextlib.suppress(OSError):  # the directory is missing, or its name too long
-            self._listen(str(self._path))
+            self._listen(str(self.path))
 
     def _listen(self, address: str) -> socket.socket:
         listener = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
@@ -95,10 +95,6 @@ class Link:
             self._is_backed_up = bool(self._unsent)
             self._poller.modify(self.daemon, select.POLLIN | select.POLLOUT * self._is_backed_up)
 
-    def close(self) -> None:
-        with contextlib.suppress(OSError):
-            self._path.unlink()
-
     def _accept(self, listener: socket.socket) -> None:
         try:
             with self._supervisor.reserve.lent():
@@ -139,18 +135,12 @@ class Link:
                 unexpected(error)
             chunk = b""
         if not chunk:
-            self._hang_up()
+            self._poller.unregister(daemon)
+            del self._handlers[daemon.fileno()]
+            daemon.close()
+            self.daemon, self._unread, self._unsent = None, bytearray(), bytearray()
+            self._supervisor.on_disconnection()
         return bool(chunk)
-
-    def _hang_up(self) -> None:
-        if self.daemon:
-            self._poller.unregister(self.daemon)
-            del self._handlers[self.daemon.fileno()]
-            self.daemon.close()
-        self.daemon = None
-        self._unread.clear()
-        self._unsent.clear()
-        self._supervisor.on_disconnection()
 
 
 def main() -> None:
@@ -164,7 +154,7 @@ def main() -> None:
         _become_shepherd()
         supervisor = Supervisor(home)
         link = Link(home, runtime, supervisor)
-        signals = _child_signals()
+        signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     except TakenError:
         return
     except OSError as error:
@@ -176,12 +166,14 @@ def main() -> None:
     except OSError:
         os.dup2(1, 2)
     os.umask(0o022)
+    signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
     link.wake_on(signals, partial(os.read, signals, 4096))
     for poller in supervisor.node.pipes, supervisor.node.pmi_sockets:
         link.wake_on(poller.fd, poller.serve)
     gc.freeze()
     _serve(link, supervisor)
-    link.close()
+    with contextlib.suppress(OSError):
+        link.path.unlink()
     supervisor.close()
 
 
@@ -194,17 +186,10 @@ def _become_shepherd() -> None:
     fixed = {signal.SIGKILL, signal.SIGSTOP, *IGNORED_SIGNALS}
     for signum in signal.valid_signals() - fixed:
         signal.signal(signum, signal.SIG_DFL)
-    for signum in signal.SIGUSR1, signal.SIGUSR2:  # A launcher may warn every process of a step.
+    # These only wake it. A launcher may warn every process of a step with the last two.
+    for signum in signal.SIGCHLD, signal.SIGUSR1, signal.SIGUSR2:
         signal.signal(signum, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
-
-
-def _child_signals() -> int:
-    """Returns a descriptor that becomes readable when a child exits."""
-    reading, writing = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-    signal.set_wakeup_fd(writing, warn_on_full_buffer=False)
-    signal.signal(signal.SIGCHLD, lambda *_: None)
-    return reading
 
 
 def _serve(link: Link, supervisor: Supervisor) -> None:

@@ -18,7 +18,7 @@ from typing import Literal, NamedTuple
 
 from .failure import LaunchError
 from .forking import fork, is_mailbox
-from .limits import out_of_the_way
+from .limits import UMASK, out_of_the_way
 from .linux import Poller, write_all
 from .mounts import append_locked, is_on_nfs
 from .protocol import Plan, TaskPlan
@@ -161,6 +161,7 @@ class OutputHelper:
 
     def _run(self) -> None:
         channels, poller = self._channels, select.poll()
+        os.umask(UMASK)  # A starter has its job's, which is not for kept files.
         wrap_up = self._listen()
         for pipe in (*channels, wrap_up):
             poller.register(pipe, select.POLLIN)
@@ -348,13 +349,9 @@ class OutputPump:
                 pass
             self._close(pipe)
 
-    def wrap_up(self) -> None:
+    def signal_helpers(self, signum: int = signal.SIGKILL) -> None:
         for pid in self.helpers:
-            os.kill(pid, WRAP_UP)
-
-    def abandon(self) -> None:
-        for pid in self.helpers:
-            os.kill(pid, signal.SIGKILL)
+            os.kill(pid, signum)
 
     def spooled(self) -> list[int]:
         """Returns the sizes of the spooled streams, so that the daemon can tell when it has all."""

@@ -5,42 +5,30 @@ to stop, which sends its `stop_signal` and later SIGKILL; and a lapsed lease can
 """
 
 import contextlib
+import ctypes
 import math
+import mmap
+import os
 import resource
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import IntEnum, auto
 from functools import partial
 from typing import assert_never
 
-from . import errands, limits, mps, pmi, proctrack, spawn
+from . import errands, limits, mps, pmi, proctrack, protocol, spawn
 from .cgroups import Cgroups, PartCgroup
 from .cleanup import COMMAND_SECONDS, Cleanup, Command, TempDirectories
 from .failure import SpawnFailed, spawn_failure
-from .forking import Mailbox, become, fork
+from .forking import Forks, Mailbox, become, fork
 from .health import TRIAL_FORKS, NodeHealth
 from .home import Home
-from .lease import PartLease, shared_deadline
-from .linux import Exit, Poller, Process, describe, now
+from .lease import PartLease, mind
+from .linux import Exit, Poller, Process, cpus_of, describe, kill_and_reap, now
 from .mounts import Mounts
-from .output import FLUSH_SECONDS, Dropped, OutputPump, Streams
-from .protocol import (
-    FROZEN,
-    NODE_LOST,
-    NODE_UNFIT,
-    WAIT_TIMEOUT,
-    Barrier,
-    Ended,
-    Failed,
-    FailureType,
-    Key,
-    Noted,
-    Plan,
-    Report,
-    Started,
-    Unknown,
-)
+from .output import FLUSH_SECONDS, WRAP_UP, Dropped, OutputPump, Streams
+from .protocol import NODE_UNFIT, Barrier, Failed, FailureType, Key, Plan, Report
 
 _POLL = 0.1  # seconds between looks at a draining part
 _LINGER = 0.1  # lets a background filter such as tee finish before it is told to stop
@@ -93,7 +81,7 @@ class Node:
         self.report = report
         self.parts: dict[Key, Part] = {}  # those that have not ended
         self.children: dict[int, Part] = {}  # by pid
-        self.detached: set[int] = set()  # forks whose end nothing waits for
+        self.forks: Forks = {}
         self.reapings = 0  # how often any children have been reaped
         self.to_inspect: dict[Part, None] = {}
         self.next_alarm = math.inf
@@ -102,10 +90,14 @@ class Node:
         self.cgroups = Cgroups(home.directory)
         self.mounts = Mounts()
         self.pipes, self.pmi_sockets = Poller(), Poller(pmi.SOCKETS_PER_TURN)
-        self.lease = shared_deadline()  # its end, for minders
+        self.lease = ctypes.c_double.from_buffer(mmap.mmap(-1, 8))  # its end, shared with minders
 
     def wake_by(self, deadline: float) -> None:
         self.next_alarm = min(self.next_alarm, deadline)
+
+    def detach(self, work: Callable[[], None]) -> None:
+        """Runs the work in a fork whose end nothing waits for."""
+        self.forks[fork(work)] = lambda: None
 
 
 class Alarms(dict[Callable[[], None], float]):
@@ -232,7 +224,7 @@ class Part:
 
     def _warn(self, note: str, is_loss: bool = False) -> None:
         """Reports a warning at once, unless it has been reported."""
-        if (report := Noted(self.key, note, is_loss)) not in self.reports:
+        if (report := protocol.Noted(self.key, note, is_loss)) not in self.reports:
             self._node.report(self, report)
 
     # WAITING and STARTING
@@ -287,8 +279,9 @@ class Part:
             callbacks = self._reach_barrier, self._on_pmi_failure, self.alarms.set_once
             self._pmi = pmi.Server(plan["pmi"], node.pmi_sockets, *callbacks)
             self._pmi.connect([task["rank"] for task in plan["tasks"]], streams.add_socket)
-        if self.lease and self.lease.mind_containers(plan, self._cleanup.command, node.lease):
-            self._watch(self.lease.minder)
+        if self.lease and self._cleanup.command and "pause" in plan:
+            minding = partial(mind, plan, self._cleanup.command, node.lease, os.getpid())
+            self.lease.minder = self._watch(fork(minding))
 
     def _spawn(self, streams: Streams, post: spawn.Post) -> None:
         rlimits: limits.Limits = {}
@@ -314,7 +307,7 @@ class Part:
             for event in self._mailbox.collect():
                 self._on_event(event, by_starter=True)
 
-    def _on_event(self, event: spawn.Event | Unknown, *, by_starter: bool) -> None:
+    def _on_event(self, event: spawn.Event | protocol.Unknown, *, by_starter: bool) -> None:
         match event:
             case spawn.TaskSpawned():
                 pid, rank, at, clock = event
@@ -335,15 +328,15 @@ class Part:
                 self.fail(NODE_UNFIT, note)
             case SpawnFailed():
                 self._on_spawn_failure(event, by_starter)
-            case Unknown(what):
+            case protocol.Unknown(what):
                 raise ValueError(f"a fork posted {what}")
             case _:
                 assert_never(event)
 
     def _on_start(self, at: float, clock: float) -> None:
         """Reports the start, and arms the time limit and its warnings."""
-        self._node.health.note_start()
-        self._node.report(self, Started(self.key, at))
+        self._node.health.has_worked = True
+        self._node.report(self, protocol.Started(self.key, at))
         if "duration" in self._plan:
             self.alarms.set(self._on_time_limit, clock + self._plan["duration"] - now())
         for signum, due, is_own in self._plan.get("warnings", ()):
@@ -368,7 +361,8 @@ class Part:
         if why:
             self._node.health.mark_unfit(why)
         if why or failure.bad_cpus:
-            self.fail(NODE_UNFIT, why or failure.note, signal.SIGKILL, failure.bad_cpus)
+            self._report_failure(NODE_UNFIT, why or failure.note, failure.bad_cpus)
+            self.stop(signal.SIGKILL)
         else:
             self._status = failure.status
             self.fail("exec", failure.note)
@@ -408,7 +402,7 @@ class Part:
             self.lease.minder = 0
             if self.tree.is_working:
                 note = "its containers could not be paused while its node was out of touch"
-                self.fail(NODE_LOST, note, signal.SIGKILL)
+                self.fail(protocol.NODE_LOST, note, signal.SIGKILL)
         elif pid == self._cleanup.pid:
             self._cleanup.on_exit(status, self._warn)
 
@@ -440,7 +434,7 @@ class Part:
             note = f"reached its time limit of {self._plan['duration']:g} s"
             self.fail("timeout", note, signal.SIGALRM)
         elif self.state is State.AWAITING_JOBS:
-            self.fail(WAIT_TIMEOUT, "", signal.SIGALRM)
+            self.fail(protocol.WAIT_TIMEOUT, "", signal.SIGALRM)
 
     def _warn_tasks(self, signum: int) -> None:
         if not self.stop_signal:  # The warning might kill a task that is saving.
@@ -458,7 +452,7 @@ class Part:
             proctrack.to_listeners(members, self.tree.tasks, signum)
 
         try:
-            self._node.detached.add(fork(work))
+            self._node.detach(work)
         except OSError:  # A warning that may kill is better than none.
             self.tree.signal_tasks(signum)
 
@@ -485,17 +479,20 @@ class Part:
 
     def measure(self, table: proctrack.ProcessTable) -> None:
         """Samples its memory, and fails it if the kernel has killed a process for want of any."""
-        resident = self._cgroup.resident() if self._cgroup else None
-        if resident is None:
-            resident = sum(one.memory for one in table.members(self.tree))
-        self.meter.sample(resident)
+        if self._cgroup and self._cgroup.memory:
+            self.meter.sample(self._cgroup.memory.resident())
+        else:
+            self.meter.sample(sum(one.memory for one in table.members(self.tree)))
         self._check_memory()
 
-    def live_processes(self, table: proctrack.ProcessTable) -> list[Process]:
-        """Returns its processes, with those that a container engine runs for it."""
-        members = table.members(self.tree)
+    def describe(self, table: proctrack.ProcessTable) -> protocol.LivePart:
+        """Returns its usage and its processes, with those that a container engine runs for it."""
+        self.measure(table)
         contained = table.contained(self.tree) if self._cleanup.command else ()
-        return list({one.pid: one for one in (*members, *contained)}.values())
+        members = {one.pid: one for one in (*table.members(self.tree), *contained)}.values()
+        cpu_seconds = self.meter.cpu_seconds + sum(one.cpu_seconds for one in members)
+        living = [(one.pid, one.name, cpus_of(one.pid)) for one in members if not one.dead]
+        return self.key, living, (cpu_seconds, self.meter.peak_memory)
 
     def _check_memory(self) -> None:
         self._memory_checked_at = self._node.reapings
@@ -506,15 +503,9 @@ class Part:
 
     # Failing, stopping and freezing, in any state
 
-    def fail(
-        self,
-        kind: FailureType,
-        note: str,
-        signum: int = signal.SIGTERM,
-        bad_cpus: list[int] | None = None,
-    ) -> None:
+    def fail(self, kind: FailureType, note: str, signum: int = signal.SIGTERM) -> None:
         """Stops the part. Only its first failure is reported."""
-        self._report_failure(kind, note, bad_cpus or [])
+        self._report_failure(kind, note)
         self.stop(signum)
 
     def _on_pmi_failure(self, kind: FailureType, note: str, status: int | None) -> None:
@@ -522,10 +513,10 @@ class Part:
             return
         if status is not None:  # It stands, however the other tasks are killed.
             self._status, self._has_culprit = status, True
-        self._report_failure(kind, note, [])
+        self._report_failure(kind, note)
         self.alarms.set(self.stop, _DAEMON_FIRST if self._plan["pmi"]["parties"] > 1 else 0)
 
-    def _report_failure(self, kind: FailureType, note: str, bad_cpus: list[int]) -> None:
+    def _report_failure(self, kind: FailureType, note: str, bad_cpus: Sequence[int] = ()) -> None:
         if not any(isinstance(report, Failed) for report in self.reports):
             self._node.report(self, Failed(self.key, time.time(), kind, note, bad_cpus))
 
@@ -565,7 +556,7 @@ class Part:
         if self.lease and self.has_processes and not self.lease.frozen_at:
             self.lease.frozen_at = since
             if self.tree.is_working and not self.stop_signal:
-                self._warn(FROZEN)
+                self._warn(protocol.FROZEN)
             self.inspect_soon()
 
     def thaw(self) -> None:
@@ -573,8 +564,10 @@ class Part:
             self.alarms.postpone(self.lease.thaw())
 
     def _dismiss_minder(self, lease: PartLease) -> None:
-        if pid := lease.dismiss_minder():
-            del self._node.children[pid]
+        if lease.minder:
+            kill_and_reap(lease.minder)
+            del self._node.children[lease.minder]
+            lease.minder = 0
 
     # CLEANING to ENDED. Each state's step returns whether the state is over.
 
@@ -649,15 +642,16 @@ class Part:
             self._pmi = None
         self._output.drain()
         if self._output.helpers:
-            self.alarms.set(self._output.wrap_up, max(self._plan["grace"], 1.0))
-            self.alarms.set(self._output.abandon, self._plan["grace"] + FLUSH_SECONDS)
+            grace, signal_helpers = self._plan["grace"], self._output.signal_helpers
+            self.alarms.set(partial(signal_helpers, WRAP_UP), max(grace, 1.0))
+            self.alarms.set(signal_helpers, grace + FLUSH_SECONDS)
 
     def _flush(self) -> bool:
         if self._postscript and not self._output.helpers:
             words, self._postscript = self._postscript, ""
             with contextlib.suppress(OSError):
                 self._output.helpers.add(self._watch(errands.fork_postscript(self._plan, words)))
-                self.alarms.set(self._output.abandon, COMMAND_SECONDS)
+                self.alarms.set(self._output.signal_helpers, COMMAND_SECONDS)
         return not self._output.helpers
 
     def _remove_tmpdir(self) -> bool:
@@ -682,6 +676,7 @@ class Part:
         usage = (self.meter.cpu_seconds, self.meter.peak_memory) if self._has_spawned else None
         notes, spooled = list(self._notes), self._output.spooled()
         self._enter(State.ENDED)
-        self._node.report(self, Ended(self.key, time.time(), self._status, notes, usage, spooled))
+        ended = protocol.Ended(self.key, time.time(), self._status, notes, usage, spooled)
+        self._node.report(self, ended)
         self.alarms.clear()  # These two refer back to the part, which would wait for a collection.
         del self._output

@@ -12,18 +12,11 @@ import socket
 from collections.abc import Callable, Iterator
 from functools import partial
 
+from . import protocol
 from .failure import LaunchError
 from .limits import out_of_the_way, up_to_the_hard_limit
 from .linux import Poller, describe
-from .protocol import (
-    MPI_ABORT,
-    MPI_FAILURE,
-    PMI_STORE_BYTES,
-    WHILE_OTHERS_WAIT,
-    FailureType,
-    PmiPlan,
-    json_line,
-)
+from .protocol import FailureType, PmiPlan, json_line
 
 KEY_MAX, VALUE_MAX = 64, 1024
 _LINE_MAX = 4096  # also the most that is read at once, so that a flood delays nobody
@@ -145,7 +138,7 @@ class Server:
 
     def connect(self, ranks: list[int], hand_over: Callable[[int], None]) -> None:
         """Makes a socket for each task, and passes the tasks' ends to `hand_over` in order."""
-        self._room = PMI_STORE_BYTES * len(ranks) // self._plan["size"]
+        self._room = protocol.PMI_STORE_BYTES * len(ranks) // self._plan["size"]
         try:
             with up_to_the_hard_limit():
                 for rank in ranks:
@@ -250,7 +243,7 @@ class Server:
             return 6
         self._room -= len(json_line([key, value])) + _PAIR_BYTES  # as it travels
         if self._room < 0:
-            limit = f"{PMI_STORE_BYTES >> 20} MiB"
+            limit = f"{protocol.PMI_STORE_BYTES >> 20} MiB"
             raise ProtocolError(f"put more than its node's share of the job's {limit} of PMI data")
         self._store[key] = self._fresh[key] = value
         return 0
@@ -262,7 +255,7 @@ class Server:
         if code > _GREATEST_OWN_CODE:
             note = f"task {rank} aborted on the MPI error {code}, which its stderr explains"
         self._silence()
-        self._on_failure(MPI_ABORT, note, (code & 0xFF) << 8)
+        self._on_failure(protocol.MPI_ABORT, note, (code & 0xFF) << 8)
 
     def _enter_barrier(self, rank: int) -> None:
         self._waiting.add(rank)
@@ -289,14 +282,14 @@ class Server:
             return
         if self._first_exit:
             rank, status = self._first_exit
-            self._fail(rank, f"{describe(status)} {WHILE_OTHERS_WAIT}", status)
+            self._fail(rank, f"{describe(status)} {protocol.WHILE_OTHERS_WAIT}", status)
         elif self._first_closed is not None:
             self._set_alarm_once(self._give_up, _EXIT_SECONDS)
 
     def _give_up(self) -> None:
         if self._waiting and self._first_closed is not None and not self._is_silenced:
-            self._fail(self._first_closed, f"closed PMI_FD {WHILE_OTHERS_WAIT}")
+            self._fail(self._first_closed, f"closed PMI_FD {protocol.WHILE_OTHERS_WAIT}")
 
     def _fail(self, rank: int, deed: str, status: int | None = None) -> None:
         self._silence()
-        self._on_failure(MPI_FAILURE, f"task {rank} {deed}", status)
+        self._on_failure(protocol.MPI_FAILURE, f"task {rank} {deed}", status)

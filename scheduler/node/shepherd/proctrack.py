@@ -75,13 +75,11 @@ class Tags:
                 is_ours = tag >> _KEY_BITS == self._family >> _KEY_BITS
                 if _shepherd_of(pid) in (0, heir if is_ours else 0):
                     found.append(pid)
-        return linux.with_descendants(found) if found else []
+        return linux.Snapshot().with_descendants(found) if found else []
 
-    def _is_kin(self, tag: int | None) -> bool:
-        if not tag or not _MARK <= tag < 2 * _MARK:
-            return False
+    def _is_kin(self, tag: int) -> bool:
         difference = tag ^ self._family
-        return not difference & _STATE or not difference & _LINEAGE
+        return _MARK <= tag < 2 * _MARK and not (difference & _STATE and difference & _LINEAGE)
 
 
 def is_leased(tag: int | None) -> bool:
@@ -148,8 +146,12 @@ class ProcessTable:
     def members(self, tree: ProcessTree) -> list[Process]:
         """Returns all of a part's processes but its output helpers."""
         if tree.why_lost:
-            unmarked = (pid for pid in self._in_old_cgroups if not self._owners.get(pid))
-            roots = [*self._marked(tree), *unmarked]
+            roots = [
+                pid
+                for pid, process in self._table.items()
+                if self._owners[pid] is tree or (pid, process.began) in tree.signalled
+            ]
+            roots += (pid for pid in self._in_old_cgroups if not self._owners.get(pid))
             return [found for found in self._with_descendants(roots) if not found.dead]
         roots = [*tree.tasks, *(pid for pid in self._orphans if self._owns(tree, pid))]
         if tree.starter:
@@ -160,15 +162,10 @@ class ProcessTable:
 
     def contained(self, tree: ProcessTree) -> list[Process]:
         """Returns those that an engine runs for a part. Anyone can forge its mark, not its user."""
-        try:
-            uid = Path(tree.tmpdir).stat().st_uid
-        except OSError:
+        if (uid := linux.owner_of(tree.tmpdir)) is None:
             return []
-        return [
-            process
-            for pid, process in self._table.items()
-            if linux.uid_of(pid) == uid and linux.tmpdir_of(pid) == tree.tmpdir
-        ]
+        own = (one for one in self._table.values() if linux.owner_of(f"/proc/{one.pid}") == uid)
+        return [one for one in own if linux.tmpdir_of(one.pid) == tree.tmpdir]
 
     def _owns(self, tree: ProcessTree, pid: int) -> bool:
         if owner := self._orphans[pid]:
@@ -185,15 +182,8 @@ class ProcessTable:
     def _owner(self, pid: int) -> ProcessTree | None:
         return self._by_mark.get(linux.tag_of(pid)) or self._by_mark.get(linux.tmpdir_of(pid))
 
-    def _marked(self, tree: ProcessTree) -> list[int]:
-        return [
-            pid
-            for pid, process in self._table.items()
-            if self._owners[pid] is tree or (pid, process.began) in tree.signalled
-        ]
-
     def _with_descendants(self, roots: list[int]) -> list[Process]:
-        found = linux.descend(filter(None, map(self._table.get, roots)), self._offspring)
+        found = self._table.with_descendants(roots)
         # A root born since the table was read must still hold its part open.
         late = (linux.look_up(pid) for pid in roots if pid not in self._table)
         return [*found, *filter(None, late)]
@@ -217,18 +207,12 @@ class ProcessTable:
         return {mark: tree for tree in self._trees() for mark in (tree.tag, tree.tmpdir) if mark}
 
     @cached_property
-    def _table(self) -> dict[int, Process]:
-        table = linux.process_table()
-        table.pop(os.getpid(), None)
-        return table
+    def _table(self) -> linux.Snapshot:
+        return linux.Snapshot(without=os.getpid())
 
     @cached_property
     def _owners(self) -> dict[int, ProcessTree | None]:
         return {pid: self._owner(pid) for pid in self._table}
-
-    @cached_property
-    def _offspring(self) -> dict[int, list[Process]]:
-        return linux.offspring_in(self._table)
 
 
 def to_listeners(members: Iterable[Process], tasks: Container[int], signum: int) -> None:

@@ -16,17 +16,7 @@ import json
 import socket
 import struct
 from collections.abc import Callable, Iterable, Sequence
-from typing import (
-    Any,
-    Final,
-    Generic,
-    Literal,
-    NamedTuple,
-    NotRequired,
-    TypedDict,
-    TypeVar,
-    get_args,
-)
+from typing import Any, Generic, Literal, NamedTuple, NotRequired, TypedDict, TypeVar, get_args
 
 VERSION = 1
 REVISION = 2
@@ -45,11 +35,11 @@ FailureType = Literal[  # mypy holds these to the model's, which a shepherd may 
     "mpi-abort", "lost", "node-lost", "node-unfit",
 ]
 # fmt: on
-MPI_ABORT: Final = "mpi-abort"
-MPI_FAILURE: Final = "mpi"
-NODE_LOST: Final = "node-lost"
-NODE_UNFIT: Final = "node-unfit"  # The job goes back to its place in the queue.
-WAIT_TIMEOUT: Final = "wait-timeout"  # a timeout only if its script has left any job
+MPI_ABORT: FailureType = "mpi-abort"
+MPI_FAILURE: FailureType = "mpi"
+NODE_LOST: FailureType = "node-lost"
+NODE_UNFIT: FailureType = "node-unfit"  # The job goes back to its place in the queue.
+WAIT_TIMEOUT: FailureType = "wait-timeout"  # a timeout only if its script has left any job
 
 
 class Address(TypedDict, total=False):

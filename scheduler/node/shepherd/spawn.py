@@ -27,7 +27,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from . import limits, mps
-from .cgroups import Cgroups, PartCgroup, set_oom_score
+from .cgroups import Cgroups, PartCgroup
 from .cleanup import WITNESS
 from .failure import SHORTAGES, LaunchError, SpawnFailed, UnpackError, spawn_failure, unusable_cpus
 from .forking import Mailbox, become, fork
@@ -162,7 +162,7 @@ class Spawner:
         if 8 * (len(plan["tasks"]) + 2) > soft:  # The tasks get the soft limit back.
             self._rlimits = limits.apply({resource.RLIMIT_NOFILE: hard}) | self._rlimits
         if self._oom_score is not None:
-            set_oom_score(self._oom_score)
+            self._oom_guard.take_on(self._oom_score, is_fork=True)
         if self._cgroup:
             self._cgroup.enter()
         if "user" in plan:
@@ -416,7 +416,13 @@ def _unpack(directory: str, files: list[tuple[str, int, str, int | None]]) -> No
             path = Path(directory, name)
             if not path.parent.resolve().is_relative_to(Path(directory).resolve()):
                 raise LaunchError(f"the file {name!r} lies outside the job's temporary directory")
-            _create(path, mode, binascii.a2b_base64(data))
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if stat.S_ISDIR(mode):
+                path.mkdir(exist_ok=True)
+            elif stat.S_ISLNK(mode):
+                path.symlink_to(os.fsdecode(binascii.a2b_base64(data)))
+            else:
+                path.write_bytes(binascii.a2b_base64(data))
         # Deepest first, since a directory's mode may shut us out of it.
         for name, mode, _, mtime in sorted(files, key=lambda file: file[0], reverse=True):
             if mtime is not None:
@@ -428,16 +434,6 @@ def _unpack(directory: str, files: list[tuple[str, int, str, int | None]]) -> No
         raise UnpackError(f"cannot unpack the file {name!r}: {error.strerror}") from error
     except RuntimeError as error:
         raise LaunchError(f"cannot unpack the file {name!r}: its links form a loop") from error
-
-
-def _create(path: Path, mode: int, data: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if stat.S_ISDIR(mode):
-        path.mkdir(exist_ok=True)
-    elif stat.S_ISLNK(mode):
-        path.symlink_to(os.fsdecode(data))
-    else:
-        path.write_bytes(data)
 
 
 def _mend_directories(environment: dict[str, str], job_tmpdir: str) -> None:

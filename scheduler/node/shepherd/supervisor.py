@@ -11,11 +11,9 @@ from functools import partial
 from pathlib import Path
 from typing import assert_never
 
-from . import limits, linux, protocol
+from . import errands, limits, linux, protocol
 from .cleanup import command_in, remove_all
-from .errands import RunningErrand
 from .failure import SHORTAGES, unexpected
-from .forking import fork
 from .health import shortage_of
 from .home import Home
 from .journal import NO_RECORD, Begun, Ended
@@ -46,11 +44,10 @@ class Supervisor:
         self._home, self._journal = home, home.journal
         self._tags = Tags(home.directory.parent)
         self._lease_ends = 0.0
-        self._watchdog = Watchdog()
+        self._watchdog = Watchdog(self.node.forks, self._make_round_soon)
         self._start_by = math.inf  # Later, the daemon may have taken launches back.
         self._reported_trouble: str | None = None
         self._is_swept = True  # of what dead shepherds have left without a record
-        self._errands: dict[int, RunningErrand] = {}  # by pid
         self._is_childless = True
         self._queue: deque[tuple[Part, Plan]] = deque()
         self._parked: list[tuple[Part, Plan]] = []  # until the daemon is heard from
@@ -74,7 +71,7 @@ class Supervisor:
 
     def on_disconnection(self) -> None:
         self._journal.is_attended, self._reported_trouble = False, None
-        self._next_round = now()
+        self._make_round_soon()
         self._claimed.clear()
         self._held.clear()
         self.outbox.clear()
@@ -115,14 +112,18 @@ class Supervisor:
             case protocol.Renew(until):
                 self._renew(until)
             case protocol.Check(until):
-                self._check(until)
+                self._start_by = until
+                self._health.check()
+                self.node.cgroups.keep_record(self._home.directory)
+                self._report_health(answers_check=True)
+                self._unpark()
             case protocol.GiveUp():
                 for part in self._parts.values():
                     part.give_up_cleanup()
             case protocol.Inspect(number, jobs):
                 self._answer(number, jobs)
             case protocol.Errand():
-                self._start_errand(request)
+                errands.start(request, self.node.forks, self.outbox.append)
             case _:
                 assert_never(request)
 
@@ -147,7 +148,8 @@ class Supervisor:
         for key in {*self._parts, *self._journal.records} - self._claimed:
             self._forget(key)
         self._unpark()
-        self._is_swept, self._next_round = False, now()
+        self._is_swept = False
+        self._make_round_soon()
 
     def _renew(self, until: float) -> None:
         if had_lapsed := self._lease_ends <= now():
@@ -162,28 +164,13 @@ class Supervisor:
         for part in list(self._parts.values()):
             part.freeze(self._lease_ends)
 
-    def _check(self, until: float) -> None:
-        self._start_by = until
-        self._health.check()
-        self.node.cgroups.keep_record(self._home.directory)
-        self._report_health(answers_check=True)
-        self._unpark()
-
     def _answer(self, number: int, jobs: list[int] | None) -> None:
         table, live = self._process_table(), []
         asked = (part for key, part in self._parts.items() if jobs is None or key[0] in jobs)
         with contextlib.suppress(OSError):
-            live = [_describe(part, table) for part in asked if part.has_processes]
+            live = [part.describe(table) for part in asked if part.has_processes]
         self._release_reports()
         self.outbox.append(protocol.Answer(number, live))
-
-    def _start_errand(self, request: protocol.Errand) -> None:
-        try:
-            errand = RunningErrand(request)
-        except OSError as error:
-            self.outbox.append(protocol.ErrandDone(request.number, error.strerror))
-        else:
-            self._errands[errand.pid] = errand
 
     # Starting and forgetting parts
 
@@ -214,9 +201,9 @@ class Supervisor:
             self._parked.append((part, plan))
             return
         health, needed = self._health, limits.descriptors_for(plan)
-        if len(plan["tasks"]) > 1 and needed > health.budget.size:
+        if len(plan["tasks"]) > 1 and needed > limits.descriptor_budget():
             note = f"its {len(plan['tasks']):,} tasks on this node need {needed:,} open files"
-            part.fail("exec", f"{note}, and the limit is {health.budget.limit:,} (ulimit -Hn)")
+            part.fail("exec", f"{note}, and the limit is {limits.most_files():,} (ulimit -Hn)")
             return
         command = command_in(plan) if "cleanup" in plan else None
         if health.admits(needed):
@@ -230,7 +217,7 @@ class Supervisor:
             part.fail(NODE_UNFIT, health.trouble)
         elif self._is_wanted(part, plan):  # The write may have hung.
             part.descriptors = needed
-            health.budget.held += needed
+            health.descriptors += needed
             part.start(plan, command)
         else:
             self._parked.append((part, plan))
@@ -272,7 +259,7 @@ class Supervisor:
                 self._release_reports()
         if kind is protocol.Ended:
             del self._parts[key]
-            self._health.budget.held -= part.descriptors
+            self._health.descriptors -= part.descriptors
             self.node.to_inspect.pop(part, None)
             self._journal.end(key, part.reports)
             if key in self._stale:
@@ -356,13 +343,8 @@ class Supervisor:
         for pid in sorted(ended, key=self._is_starter, reverse=True) if len(ended) > 1 else ended:
             if part := children.pop(pid, None):
                 self._guard(part, part.on_exit, pid, ended[pid])
-            elif errand := self._errands.pop(pid, None):
-                self.outbox.append(errand.reply())
-            elif pid in self.node.detached:
-                self.node.detached.remove(pid)
-            elif pid == self._watchdog.pid:
-                self._watchdog.on_exit()
-                self._next_round = now()
+            elif pid in self.node.forks:
+                self.node.forks.pop(pid)()
             else:
                 self._on_orphan_exit(ended[pid])
 
@@ -387,6 +369,9 @@ class Supervisor:
                 self._guard(part, part.alarms.ring, moment)
         self._to_retry.clear()
 
+    def _make_round_soon(self) -> None:
+        self._next_round = now()
+
     def _make_round(self, moment: float) -> None:
         self._next_round = moment + _ROUND  # in case this one fails
         self._home.claim(has_jobs=bool(self._parts) and not self._journal.is_attended)
@@ -409,18 +394,19 @@ class Supervisor:
         self.node.cgroups.sweep()
         try:
             if abandoned := self.node.tmpdirs.abandoned(self._health.temporary):
-                self.node.detached.add(fork(partial(remove_all, abandoned)))
+                self.node.detach(partial(remove_all, abandoned))
         except OSError as error:
             if error.errno in SHORTAGES:
                 raise
         self._is_swept = True
 
     def _inspect(self) -> None:
-        table = self._process_table()
-        parts, self.node.to_inspect = self.node.to_inspect, {}
+        parts, self.node.to_inspect, table = self.node.to_inspect, {}, None
         for part in parts:
-            is_worth_a_look = part.tree.why_lost or not self._is_childless
-            self._guard(part, part.inspect, table if is_worth_a_look else None)
+            if part.tree.why_lost or not self._is_childless:
+                self._guard(part, part.inspect, table := table or self._process_table())
+            else:
+                self._guard(part, part.inspect, None)
 
     def _process_table(self) -> ProcessTable:
         return ProcessTable(self._trees, self._is_awaited, self.node.cgroups.left_behind)
@@ -429,17 +415,4 @@ class Supervisor:
         return [part.tree for part in self._parts.values()]
 
     def _is_awaited(self, pid: int) -> bool:
-        return (
-            pid in self.node.children
-            or pid in self._errands
-            or pid in self.node.detached
-            or pid == self._watchdog.pid
-        )
-
-
-def _describe(part: Part, table: ProcessTable) -> protocol.LivePart:
-    part.measure(table)
-    members = part.live_processes(table)
-    cpu_seconds = part.meter.cpu_seconds + sum(one.cpu_seconds for one in members)
-    living = [(one.pid, one.name, linux.cpus_of(one.pid)) for one in members if not one.dead]
-    return part.key, living, (cpu_seconds, part.meter.peak_memory)
+        return pid in self.node.children or pid in self.node.forks

@@ -15,6 +15,7 @@ import pytest
 from skerry.scheduler.model.events import PartEnded, PartKey
 from skerry.scheduler.node.contact import ShepherdError
 from skerry.scheduler.node.shepherd.journal import COMPACT_AFTER, Begun, Journal, lay_out
+from skerry.scheduler.node.shepherd.protocol import Ended
 from tests import needs
 from tests.scheduler.node.rig import grant, is_alive, job, keys, machine
 
@@ -223,6 +224,26 @@ def test_a_dead_shepherds_directories_go_without_its_files_and_a_living_ones_sta
     assert node.wait(doomed).failure.type == "lost"
     node.until(lambda: list(scratch.iterdir()) == [Path(kept)])
     assert Path(kept, "a").exists()
+
+
+def test_the_spare_directories_of_a_released_shepherd_that_died_are_removed(tmp_path):
+    for name in "spare-0", "spare-1", "spare-2", "spare-2/used":
+        (tmp_path / name).mkdir()
+    (tmp_path / "journal").write_text(f'[["trusted"],["spares","{tmp_path}/spare-"]]\n')
+    assert Journal(tmp_path).doubt is None
+    assert [one.name for one in tmp_path.glob("spare-*")] == ["spare-2"]
+
+
+def test_a_short_jobs_end_is_not_journaled_once_the_daemon_has_stored_it(tmp_path):
+    book, stored, unstored = Journal(tmp_path), (1, 1, 0), (2, 1, 0)
+    for key in stored, unstored:
+        book.begin(Begun(key, 1, "", None))
+    for key in stored, unstored:
+        book.end(key, [Ended(key, 1.0, 0, [], None, [0, 0])])
+    book.forget(stored)
+    book.flush()
+    assert book.path.read_text().count('["ended",[1,') == 0
+    assert Journal(tmp_path).records == {unstored: book.records[unstored]}
 
 
 def test_nodes_that_each_mount_a_remote_directory_name_what_they_put_there_differently():
