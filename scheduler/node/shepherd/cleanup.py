@@ -26,6 +26,7 @@ _F_OFD_GETLK, _F_OFD_SETLK = 36, 37
 _FLOCK = struct.Struct("hhqqi4x")
 _PRIME = 2**61 - 1
 _SWEEP_TRIES = 60
+_MOST_PINNED = 8
 COMMAND_SECONDS = 30.0  # then it is killed
 # An empty file in the part's directory, made before any of its processes. It tells the command that
 # nobody has emptied the directory.
@@ -58,6 +59,7 @@ class TempDirectories:
     def __init__(self) -> None:
         self.mark = ""
         self._parents: dict[str, tuple[int, int, int]] = {}  # descriptor, device and inode
+        self._pinned: list[int] = []
 
     def make(self, directory: str) -> None:
         self.hold(directory)
@@ -86,6 +88,18 @@ class TempDirectories:
             fcntl.fcntl(self._parents[parent][0], _F_OFD_SETLK, _lock(fcntl.F_UNLCK, name))
         except (OSError, KeyError):  # It could not be held.
             return
+
+    def pin(self, directory: str) -> None:
+        """Keeps the inode until `unpin`, since freeing it can wait for the disk."""
+        try:
+            if len(self._pinned) < _MOST_PINNED:
+                self._pinned.append(os.open(directory, os.O_PATH | os.O_NOFOLLOW))
+        except OSError:
+            return
+
+    def unpin(self) -> None:
+        while self._pinned:
+            os.close(self._pinned.pop())
 
     def abandoned(self, temporary: Path) -> list[str]:
         """Returns this node's directories that no shepherd holds. Raises OSError."""

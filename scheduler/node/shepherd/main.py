@@ -195,7 +195,7 @@ def _become_shepherd() -> None:
 def _serve(link: Link, supervisor: Supervisor) -> None:
     give_up = now() + _FIRST_CALL_SECONDS
     supervisor.node.wake_by(give_up)
-    steps = link.wait, supervisor.turn, link.flush
+    steps = link.wait, supervisor.turn, link.flush, supervisor.node.tmpdirs.unpin
     while link.daemon or supervisor.node.parts or (not link.has_served and now() < give_up):
         for step in steps:
             try:

@@ -656,6 +656,8 @@ class Part:
 
     def _remove_tmpdir(self) -> bool:
         if self.tree.tmpdir and not self._cleanup.pid:
+            if not self._node.health.trouble:  # Else descriptors may be short.
+                self._node.tmpdirs.pin(self.tree.tmpdir)
             if self._cleanup.start_removal(self.tree.tmpdir, self._note):
                 self._watch(self._cleanup.pid)
             else:
