@@ -38,13 +38,17 @@ class ShepherdClient:
     """The connection to the shepherd of one place. It starts another shepherd if that dies."""
 
     def __init__(
-        self, place: Place, report: Callable[[Report], None], on_trouble: Callable[[], None]
+        self,
+        loop: asyncio.AbstractEventLoop,
+        place: Place,
+        report: Callable[[Report], None],
+        on_trouble: Callable[[], None],
     ) -> None:
         self.place = place
         self.parts: dict[Key, _Part] = {}  # until they are forgotten
         self.handshake = Handshake()
         self.trouble: str | None = None  # why it can start nothing
-        self._loop, self._report, self._on_trouble = asyncio.get_running_loop(), report, on_trouble
+        self._loop, self._report, self._on_trouble = loop, report, on_trouble
         self._silence = 0  # intervals since a check that is still unanswered was sent
         self._questions: dict[int, asyncio.Future[Answer | ErrandDone]] = {}
         # An answer to an earlier daemon must not pass for one to us.

@@ -12,6 +12,7 @@ import logging
 import os
 import time
 from collections.abc import Callable, Coroutine
+from functools import cached_property
 from pathlib import Path
 
 from skerry.jobspec.errors import SkerryError
@@ -50,6 +51,10 @@ class ShepherdPool:
         self._rush_ends = self._count_began = 0.0
         self._launches = 0
 
+    @cached_property
+    def _loop(self) -> asyncio.AbstractEventLoop:
+        return asyncio.get_running_loop()
+
     async def open(self, on_silence: OnSilence, *, minds_twins: bool) -> None:
         """Reaches a shepherd for each directory that has had one, and all others of the lineage."""
         listening = home.listening()
@@ -74,7 +79,7 @@ class ShepherdPool:
 
     def start_task(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
         """Runs the work until it ends or the pool closes."""
-        self._tasks.add(task := asyncio.create_task(work))
+        self._tasks.add(task := self._loop.create_task(work))
         task.add_done_callback(self._tasks.discard)
         return task
 
@@ -105,7 +110,8 @@ class ShepherdPool:
         return self._first._replace(directory=self._first.directory.with_name(name))
 
     def _add_client(self) -> ShepherdClient:
-        client = ShepherdClient(self._place(len(self.clients)), self._report, self._on_trouble)
+        place = self._place(len(self.clients))
+        client = ShepherdClient(self._loop, place, self._report, self._on_trouble)
         if self.renewal:
             client.send(self.renewal)
         self.clients.append(client)

@@ -335,7 +335,7 @@ class OomGuard:
         self._roomy_until[instances] = moment + min(room / _FILLING, _ROOMY_SECONDS)
         return True
 
-    def take_on(self, score: int, *, is_fork: bool = False) -> None:
+    def set_score(self, score: int, *, is_fork: bool = False) -> None:
         """Sets this process's score. The file stays open, since the shepherd does so often."""
         try:
             if self._score_file < 0 or is_fork:

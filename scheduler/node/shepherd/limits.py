@@ -75,7 +75,7 @@ _OWN_TAG, _GREATEST_TAG = resource.getrlimit(RLIMIT_LOCKS)
 _TAGS = range(_size(_GREATEST_TAG))
 
 
-def wear_tag(tag: int | None) -> None:
+def set_tag(tag: int | None) -> None:
     """Sets the tag that children inherit, if the hard limit allows. None is the shepherd's own."""
     if tag is None or tag in _TAGS:
         resource.setrlimit(RLIMIT_LOCKS, (tag or _OWN_TAG, _GREATEST_TAG))

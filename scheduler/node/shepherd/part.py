@@ -289,7 +289,7 @@ class Part:
             rlimits = limits.resolve(self._plan["rlimits"], self._note)
             self._has_harsh_limits = limits.are_harsh(rlimits)
         spawner = spawn.Spawner(self._plan, streams, rlimits, self._cgroup, self._node.cgroups)
-        limits.wear_tag(self.tree.tag)
+        limits.set_tag(self.tree.tag)
         try:
             if not self._has_harsh_limits and spawner.can_run_in_place(self._node.mounts):
                 spawner.run_in_place(post)
@@ -299,7 +299,7 @@ class Part:
                 self._has_spawned = True
                 self._enter(State.STARTING)
         finally:
-            limits.wear_tag(None)
+            limits.set_tag(None)
 
     def collect_events(self) -> None:
         """Reads what its starter and its output helpers have posted, unless it is starting."""

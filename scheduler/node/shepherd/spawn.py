@@ -117,7 +117,7 @@ class Spawner:
                 cgroups.spawns_directly = can_spawn_into(birthplace)
             self._birthplace = birthplace if cgroups.spawns_directly else ""
         if self._oom_score is not None:
-            self._oom_guard.take_on(self._oom_score)
+            self._oom_guard.set_score(self._oom_score)
         try:
             descriptors = self._prepare()
             try:
@@ -131,7 +131,7 @@ class Spawner:
             post(spawn_failure(error))
         finally:
             if self._oom_score is not None:
-                self._oom_guard.take_on(self._oom_guard.own_score)
+                self._oom_guard.set_score(self._oom_guard.own_score)
             if "umask" in self._plan:
                 os.umask(limits.UMASK)
             os.chdir("/")
@@ -162,7 +162,7 @@ class Spawner:
         if 8 * (len(plan["tasks"]) + 2) > soft:  # The tasks get the soft limit back.
             self._rlimits = limits.apply({resource.RLIMIT_NOFILE: hard}) | self._rlimits
         if self._oom_score is not None:
-            self._oom_guard.take_on(self._oom_score, is_fork=True)
+            self._oom_guard.set_score(self._oom_score, is_fork=True)
         if self._cgroup:
             self._cgroup.enter()
         if "user" in plan:

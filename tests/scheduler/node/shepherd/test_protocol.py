@@ -93,9 +93,8 @@ def test_the_shepherd_rejects_an_unknown_request_aloud_and_serves_on(node):
 def test_an_unknown_reply_is_logged_and_ends_no_part(tmp_path, caplog):
     async def hear(*messages):
         heard, (ours, theirs) = asyncio.Queue(), socket.socketpair()
-        client = ShepherdClient(
-            Place(tmp_path, tmp_path, False, ""), heard.put_nowait, lambda: None
-        )
+        place, loop = Place(tmp_path, tmp_path, False, ""), asyncio.get_running_loop()
+        client = ShepherdClient(loop, place, heard.put_nowait, lambda: None)
         with theirs:
             client.open((*await asyncio.open_unix_connection(sock=ours), Handshake()))
             client.launch(KEY, "a plan")
