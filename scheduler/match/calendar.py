@@ -15,7 +15,6 @@ from bisect import bisect_left, insort
 from collections.abc import Iterator
 from copy import copy
 from functools import reduce
-from itertools import count
 from math import inf, nextafter
 from operator import or_
 from typing import NamedTuple
@@ -57,7 +56,6 @@ class Calendar:
     def __init__(self, matcher: Matcher, state: State) -> None:
         self._matcher, self._state = matcher, state
         self._running: dict[int, End] = {}
-        self._numbers = count()
         self._ends: list[End] = []  # in order, but for the arrivals and departures
         self._arrivals: dict[int, End] = {}
         self._departures: list[End] = []
@@ -68,7 +66,7 @@ class Calendar:
 
     def add(self, job: int, allocation: Allocation, end: float) -> None:
         """Note a running job, and when it is expected to end; math.inf is never."""
-        self._running[job] = entry = end, next(self._numbers), allocation
+        self._running[job] = entry = end, job, allocation
         if end == inf:
             self._open_ended.add(job, allocation)
         else:

@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 from skerry.scheduler.match.bits import ascending
 from skerry.scheduler.match.free import FreeResources
 from skerry.scheduler.match.topology import NodeTopology
-from skerry.scheduler.model.allocation import Allocation, Grant
+from skerry.scheduler.model.allocation import Allocation, Grant, Restored
 from skerry.scheduler.model.cluster import Cluster, Pool, Region
 from skerry.scheduler.model.inventory import Inventory
 from skerry.scheduler.model.shape import Shape
@@ -252,6 +252,16 @@ class ClusterIndex:
         return _CLUSTER_INDEXES[cluster]
 
     def bookings(self, allocation: Allocation) -> tuple[Grant, ...]:
+        grants = allocation.grants
+        if type(allocation) is Restored:
+            # A job may have lost all its hardware on a node, which still must not be given whole.
+            grants = tuple(map(_never_empty, grants))
         if allocation.pools:
-            return (*allocation.grants, Grant(self.pool_rank, 0, pools=allocation.pools))
-        return allocation.grants
+            return (*grants, Grant(self.pool_rank, 0, pools=allocation.pools))
+        return grants
+
+
+def _never_empty(grant: Grant) -> Grant:
+    if grant.cores or grant.exclusive:
+        return grant
+    return grant._replace(pools=(*grant.pools, ("(stranded)", 1)))

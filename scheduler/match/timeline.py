@@ -19,7 +19,7 @@ from skerry.scheduler.match.state import ReadOnlyState, State
 from skerry.scheduler.model.allocation import Allocation, Grant
 
 IDLE, WITH_CORE, WITH_GPU, ANY = range(4)  # the sets of nodes that each segment holds
-End = tuple[float, int, Allocation]  # the number is unique
+End = tuple[float, int, Allocation]  # with the job's id, so that a restart keeps their order
 # Jobs that start together end together, by the thousand. Such a moment is cut into several
 # segments with the same time, so that a search can stop as soon as it has enough.
 _ENDS_AT_ONCE = 24

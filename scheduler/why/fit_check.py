@@ -1,7 +1,7 @@
 """Why a job does not start now, given what runs and what is reserved, and what would."""
 
 from collections.abc import Callable, Iterator, Mapping
-from itertools import count, takewhile
+from itertools import takewhile
 from math import inf, nextafter
 
 from skerry.jobspec import duration as durations
@@ -189,13 +189,12 @@ def _narrowing(
 
     def there(allocation: Allocation) -> Allocation:
         grants = tuple(grant for grant in allocation.grants if nodes >> grant.rank & 1)
-        return Allocation(grants, allocation.pools)
+        return allocation._replace(grants=grants)
 
     running = {job: held for rank in ascending(nodes) for job, held in resources.holders(rank)}
     if any(each.allocation.pools for each in reserved.values()):
         running |= {job: held for job, held in resources.holders(None) if held.pools}
-    numbers = count()
-    ends = sorted((queue.end_of(job), next(numbers), there(held)) for job, held in running.items())
+    ends = sorted((queue.end_of(job), job, there(held)) for job, held in running.items())
     timeline, view = Timeline(state, ends, now), state.copy()
     timeline.reach(max([soon, *(each.start for each in reserved.values() if each.start < inf)]))
     for job, (start, allocation, until) in reserved.items():

@@ -7,6 +7,7 @@ from typing import get_args
 from skerry.scheduler.model import events
 from skerry.scheduler.model.commands import Start
 from skerry.scheduler.model.events import open_parts
+from tests.scheduler.core.bench import Bench
 from tests.scheduler.core.store import Store
 from tests.scheduler.history import History, for_each_seed
 from tests.scheduler.match.build import copies, machine
@@ -120,3 +121,16 @@ def check(seed):
 
 def test_repeated_and_late_reports_failed_commits_and_restarts_leave_no_job_behind():
     for_each_seed(range(SEEDS), check)
+
+
+def test_a_node_is_not_given_whole_while_a_job_runs_whose_cores_have_vanished():
+    bench = Bench(machine(2))
+    first, stranded = bench.submit("slot>core"), bench.submit("slot>core")
+    bench.tell(events.HardwareChanged(copies(machine(1), 1)))
+    bench.finish(first)
+
+    whole = bench.submit("slot>node")
+    assert whole.state == "SCHED"
+    bench.finish(stranded)
+
+    assert whole.state == "RUN"
