@@ -15,10 +15,10 @@ import hashlib
 import ipaddress
 import os
 import pwd
-import signal
 import typing
 from collections.abc import Mapping, Sequence
 from functools import cache, cached_property, lru_cache
+from signal import NSIG
 from typing import Annotated, Any, ClassVar, Generic, Literal, NamedTuple, TypeVar, assert_never
 
 import msgspec
@@ -224,7 +224,7 @@ class Warn(Order):
     """Passes on an instance's warning signal."""
 
     is_repeated = False
-    signal: Annotated[int, Meta(gt=0, lt=signal.NSIG)]
+    signal: Annotated[int, Meta(gt=0, lt=NSIG)]
 
     def apply(self, node: NodeRuntime) -> None:
         node.runner.warn(self.part, self.signal)
@@ -486,7 +486,7 @@ def _is_possible(report: Report) -> bool:
 
 
 def _is_wait_status(status: int) -> bool:
-    return 0 <= status <= 0xFFFF and status & 0x7F < signal.NSIG
+    return 0 <= status <= 0xFFFF and status & 0x7F < NSIG
 
 
 def _are_counts(*numbers: int) -> bool:
