@@ -163,7 +163,7 @@ class Daemon:
         self._events.append(report)
         if not isinstance(report, PartStarted):
             self._turn_soon()
-        elif not self._starts_timer:
+        elif not (self._starts_timer or self._turn_is_due):
             self._starts_timer = self._loop.call_later(_START_SECONDS, self._turn_for_starts)
 
     def _turn_for_starts(self) -> None:
