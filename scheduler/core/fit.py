@@ -52,8 +52,7 @@ def try_together(
     `clock` limits the work that goes on other jobs.
     """
     jobs = submitted.jobs
-    instance = table.instance(jobs[0].attributes.parent)
-    assert instance is not None, "jobs are tried in an instance that has ended"
+    instance = table.instance_of(jobs[0])
     refusals = _refusals(instance, jobs, pace)
     dry_run = _DryRun(table, instance, jobs, now)
     dry_run.submit(refusals, submitted.outcomes)

@@ -9,6 +9,7 @@ from itertools import islice
 from skerry.jobspec import jobid
 from skerry.scheduler.model.job import Failure, Job, Result, exit_code
 from skerry.scheduler.queue.dependencies import ENDINGS
+from skerry.scheduler.why import words
 
 _MOST_NAMED = 5
 _MESSAGE_LENGTH = 400  # The reason of a nested instance quotes those of its own jobs.
@@ -38,18 +39,15 @@ def describe_failures(failures: Collection[Failure]) -> str:
         f"{jobid.encode(each.job)} ({each.name}) {ENDINGS[each.result]}: {each.message}"
         for each in failures
     )
-    return f"{_jobs(len(failures))} did not complete: {_some(clauses, len(failures), '; ')}"
+    jobs = words.quantity("job", len(failures))
+    return f"{jobs} did not complete: {_some(clauses, len(failures), '; ')}"
 
 
 def describe_canceled(jobs: Collection[Job]) -> str:
     names = (f"{jobid.encode(job.id)} ({job.attributes.name})" for job in jobs)
-    verb = "was" if len(jobs) == 1 else "were"
+    count, verb = words.quantity("job", len(jobs)), "was" if len(jobs) == 1 else "were"
     which = _some(names, len(jobs), ", ")
-    return f"the script ended without waiting, so {_jobs(len(jobs))} {verb} canceled: {which}"
-
-
-def _jobs(count: int) -> str:
-    return f"{count:,} job{'s' * (count != 1)}"
+    return f"the script ended without waiting, so {count} {verb} canceled: {which}"
 
 
 def _some(items: Iterable[str], count: int, separator: str) -> str:

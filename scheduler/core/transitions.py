@@ -137,9 +137,8 @@ class Transitions:
             table.add(job)
             jobs.append(job)
             for dependency in dict.fromkeys(job.dependencies) if job.dependencies else ():
-                self._log(
-                    job, job.t_submit, "dependency-add", {"description": dependency.description}
-                )
+                context = {"description": dependency.description}
+                self._log(job, job.t_submit, "dependency-add", context)
         if verdicts := table.enqueue(jobs, outcomes):
             self.decide(verdicts, jobs[-1].t_submit)
 
@@ -489,10 +488,8 @@ class Transitions:
         if instance.is_closed:
             return
         instance.is_closed = True
-        name, is_timeout = (
-            jobid.encode(instance.owner.id),
-            _failure_code(instance.owner) == "timeout",
-        )
+        name = jobid.encode(instance.owner.id)
+        is_timeout = _failure_code(instance.owner) == "timeout"
         note = f"its instance, {name}, {'ran out of time' if is_timeout else 'ended'}"
         for job in instance.jobs.values():
             code: ReasonCode = "timeout" if is_timeout and job.allocation is not None else "cancel"

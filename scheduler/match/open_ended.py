@@ -21,6 +21,8 @@ from skerry.scheduler.model.allocation import Allocation, Grant
 
 
 class OpenEnded:
+    """What jobs without a limit hold, and what waiting jobs have claimed of it."""
+
     def __init__(self, matcher: Matcher, state: State) -> None:
         self._matcher, self._live = matcher, state
         self._empty = state.emptied()
@@ -61,7 +63,7 @@ class OpenEnded:
             self._earlier_claims, self._claims = self._claims, {}
 
     def promise(self, allocation: Allocation) -> None:
-        """Notes a reservation that has no end."""
+        """Note a reservation that has no end."""
         for state in self._unpromised():
             _deduct(state, allocation)
 
@@ -75,7 +77,7 @@ class OpenEnded:
         return self._matcher.fits(request, state)
 
     def claim(self, job: int, request: Request, compiled: CompiledRequest) -> Allocation:
-        """Empty if earlier reservations have claimed too much: they go first in any case."""
+        """Claim resources for the job; none if earlier reservations have claimed too much."""
         ultimate, final = self._unpromised()
         if self._claimed_under is not self._live.outages:
             self._earlier_claims, self._claimed_under = {}, self._live.outages
@@ -94,7 +96,7 @@ class OpenEnded:
     def _freest(
         self, request: Request, compiled: CompiledRequest, ultimate: State, final: State
     ) -> Allocation:
-        """Matches as if the fewest nodes, freest first, had been vacated."""
+        """Match as if the fewest nodes, freest first, had been vacated."""
         remaining = self._by_freedom(compiled, ultimate, final)
         ranks = [final.cluster_index.pool_rank]
 
@@ -131,12 +133,10 @@ class OpenEnded:
         gpus_first = any(chunk.unit.gpus for chunk in chunks)
         buckets = freest_buckets(index, index.grid.all, gpus_first=gpus_first)
         freest = chain.from_iterable(ascending(index.nodes[b] & useful) for b in buckets)
-        return chain(
-            freest, ascending(compiled.allowed & ~useful)
-        )  # an exclusive rack needs those too
+        return chain(freest, ascending(compiled.allowed & ~useful))  # A whole rack needs those too.
 
     def _least_missed(self, final: State, grant: Grant, cores: int, gpus: int) -> tuple[int, int]:
-        """Gathers what the job lacks as it comes free, but leaves the cores that it does not."""
+        """Gather what the job lacks as it comes free, but leave the cores that it does not."""
         avail, count = final.index.free[grant.rank], grant.cores.bit_count()
         gpus = swapped(grant.gpus, gpus, avail.gpus)
         holders = [held for _, held in sorted(self._holders.get(grant.rank, {}).items())]

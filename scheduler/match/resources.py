@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import copy
 from functools import partial
-from typing import Final, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from skerry.jobspec import size
 from skerry.jobspec.idset import to_mask
@@ -14,7 +14,6 @@ from skerry.scheduler.model.cluster import Cluster
 from skerry.scheduler.model.inventory import Core, Exclusion, Gpu
 
 _Outage = Literal["drained", "busy"]
-_MILDER_FIRST: Final = ("busy", "drained")
 
 
 class GpuOutage(NamedTuple):
@@ -103,7 +102,7 @@ class Resources(ReadOnlyResources):
         use_busy_gpus: bool = False,
     ) -> None:
         self.on_outage: Callable[[], None] = lambda: None
-        self._withholding = ("drained",) if use_busy_gpus else _MILDER_FIRST
+        self._withholding = ("drained",) if use_busy_gpus else ("busy", "drained")  # the worse last
         self._matcher_for = partial(Matcher, policy=policy, mig_as_gpu=mig_as_gpu, mps=mps)
         self.drained: dict[int, str] = {}
         self.down: dict[int, str] = {}

@@ -55,7 +55,6 @@ class Ending(NamedTuple):
     may_be_for_want_of_a_part: bool = False  # as others end so while they wait for it to start
 
 
-_FAILED = Ending()
 _BLAMELESS = Ending(Result.CANCELED, is_blameless=True)
 _LOST = Ending(retry_on="node-loss", may_have_run=True)
 _ABANDONED = Ending(may_be_for_want_of_a_part=True)
@@ -69,7 +68,7 @@ _ENDINGS: dict[ReasonCode, Ending] = {
 
 
 def ending_of(code: ReasonCode) -> Ending:
-    return _ENDINGS.get(code, _FAILED)
+    return _ENDINGS.get(code) or Ending()
 
 
 Together = Literal["anywhere", "same-node"]

@@ -282,7 +282,7 @@ class BackfillScheduler:
         """
         state, front = self._state, self._state.reservations
         # Jobs after it in this pass would need the reservation as it was before its start.
-        is_alone = state.arrivals == 1 and len(front.made) + len(front.deferred) == 1
+        is_alone = state.arrivals == 1 and len(front.made) == 1 and not front.deferred
         if is_alone and inf > end <= next(iter(front.made.values())).start:
             return True
         if state.is_crowded_out(request, end):

@@ -6,7 +6,6 @@ They would then start and yield for ever, so one job's further demands come ever
 """
 
 from bisect import bisect_left
-from collections.abc import Container
 from math import inf
 
 from skerry.scheduler.match.free import BookingError
@@ -51,21 +50,15 @@ class Preemption:
         running = queue.preemptible.values() if top else ()
         lower = [job for job in running if job.urgency < top and job.state is JobState.RUN]
         ripe = [job for job in lower if _ripe_at(job) <= now]
-        chosen = self._look(ripe, now) if ripe else []
-        moments = *map(_ripe_at, lower), *(each.next_at for each in self._queue.demands.values())
+        chosen = _Look(queue, ripe, now).choose() if ripe else []
+        for urgent in {urgent.id for _, urgent in chosen}:
+            made = queue.demands.get(urgent, Demands()).made
+            queue.demands[urgent] = Demands(made + 1, now + _PAUSES[min(made, len(_PAUSES) - 1)])
+        moments = *map(_ripe_at, lower), *(each.next_at for each in queue.demands.values())
         self._ripens = min((at for at in moments if at > now), default=inf)
         rest = _REST_SECONDS if ripe else _REST_SECONDS / 100  # Listing them costs little.
         self._rests_until = now + rest * len(queue.preemptible)
         queue.may_preempt = False
-        return chosen
-
-    def _look(self, ripe: list[Job], now: float) -> list[tuple[Job, Job]]:
-        demands = self._queue.demands
-        paused = {job for job, each in demands.items() if each.next_at > now}
-        chosen = _Look(self._queue, ripe, paused).choose(now)
-        for urgent in {urgent.id for _, urgent in chosen}:
-            made = demands.get(urgent, Demands()).made
-            demands[urgent] = Demands(made + 1, now + _PAUSES[min(made, len(_PAUSES) - 1)])
         return chosen
 
 
@@ -76,18 +69,18 @@ def _ripe_at(job: Job) -> float:
 class _Look:
     """One walk down the queue, which supposes that each job gets the room that it needs."""
 
-    def __init__(self, queue: QueueState, ripe: list[Job], paused: Container[int]) -> None:
-        self._queue, self._resources, self._paused = queue, queue.resources, paused
+    def __init__(self, queue: QueueState, ripe: list[Job], now: float) -> None:
+        self._queue, self._resources, self._now = queue, queue.resources, now
         self._ripe = sorted(ripe, key=lambda job: (job.urgency, -(job.t_run or 0), -job.id))
         self._state = self._resources.state.copy()  # as it will be once they have left
         for job in queue.yielding:
             self._state.release(self._resources.held[job])
         self._chosen: list[tuple[Job, Job]] = []
 
-    def choose(self, now: float) -> list[tuple[Job, Job]]:
+    def choose(self) -> list[tuple[Job, Job]]:
         queue, pending, front = self._queue, self._queue.pending, self._queue.reservations
         if front.deferred and not front.made:
-            front.make_next(now)
+            front.make_next(self._now)
         reserved = front.made.copy()
         queue.reset()
         served: list[tuple[Job, Size]] = []
@@ -96,7 +89,7 @@ class _Look:
             job = pending.first()
             if job is None or job.urgency <= self._ripe[0].urgency:
                 break
-            if why := queue.why_withheld(job, now):
+            if why := queue.why_withheld(job, self._now):
                 queue.withhold(job, why)
             elif allocation := self._make_room(job):
                 served.append((job, size := queue.sizes.of(job.request, allocation)))
@@ -120,7 +113,7 @@ class _Look:
         """Place the job, and choose the fewest ripe jobs that must leave for that."""
         state, held, matcher = self._state, self._resources.held, self._resources.matcher
         most = bisect_left(self._ripe, job.urgency, key=lambda victim: victim.urgency)
-        if job.id in self._paused:
+        if (demands := self._queue.demands.get(job.id)) and demands.next_at > self._now:
             most = 0
         gone = 0  # how many of the ripe jobs are supposed to have left
 

@@ -122,12 +122,9 @@ class QueueState:
         self.cost, self.standings = 0, {}
         self.quotas.forget_waiting()
         self.too_long.clear()
-        reservations = self.reservations
-        reservations.calendar.clear()
-        for job in chain(reversed(reservations.deferred), reversed(reservations.made)):
-            self.pending.add(job)
-        reservations.made.clear()
-        reservations.deferred.clear()
+        self.reservations.defer_all()
+        while self.reservations.deferred:
+            self.pending.add(self.reservations.deferred.pop())
         self.pending.unpark_all()
 
     def compare_standings(self) -> None:

@@ -71,15 +71,15 @@ class Holding:
         return sum(map(self._add, grants))
 
     def _add(self, grant: Grant) -> float:
-        resource, terms = self._resource, self._basis.options
-        stock = self._state.index.free[grant.rank]
-        layout = stock.topo
+        resource, options = self._resource, self._basis.options
+        free = self._state.index.free[grant.rank]
+        topo = free.topo
         if grant.exclusive:  # It also keeps others from what has come back into service since.
-            cores, gpus, slices = stock.emptied().offered()
+            cores, gpus, slices = free.emptied().offered()
             grant = grant._replace(
                 cores=grant.cores | cores, gpus=grant.gpus | gpus, slices=grant.slices | slices
             )
-        usable = eligible(layout, terms and terms.gpu, bool(terms and terms.mps))
+        usable = eligible(topo, options and options.gpu, bool(options and options.mps))
         fraction = 0.0
         if resource == "core" or self._is_a_place:
             amount = grant.cores.bit_count()
@@ -92,10 +92,10 @@ class Holding:
             for gpu, size in grant.gpu_shares:
                 if usable.gpus >> gpu & 1:
                     self._shared.add((grant.rank, gpu))
-                    fraction += size / (layout.gpu[gpu].memory or size)
+                    fraction += size / (topo.gpu[gpu].memory or size)
         elif resource == "gpu-memory":
             whole = mask_ids(grant.gpus & usable.shareable)
-            amount = sum(layout.gpu[gpu].memory or 0 for gpu in whole)
+            amount = sum(topo.gpu[gpu].memory or 0 for gpu in whole)
             amount += sum(size for gpu, size in grant.gpu_shares if usable.shareable >> gpu & 1)
         elif resource == MPS_CLIENT:
             pools = dict(grant.pools)

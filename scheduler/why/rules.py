@@ -73,10 +73,8 @@ def withheld(job: Job, why: Withheld, time_left: float) -> Reason:
 
 def at_cap(violation: QuotaViolation) -> Reason:
     reason = _beyond_cap("cap", violation) | {"in_use": violation.held}
-    held, use = (
-        words.number(violation.held),
-        "running" if violation.resource == "jobs" else "in use",
-    )
+    held = words.number(violation.held)
+    use = "running" if violation.resource == "jobs" else "in use"
     reason["message"] += f", and {held} {'is' if held == '1' else 'are'} {use}"
     if violation.wanted != 1:
         reason["message"] += f"; it needs {words.number(violation.wanted)}"

@@ -99,10 +99,10 @@ def _why_never_together(group: Request, queue: QueueView) -> Reason:
     where = "no one node" if group.same_node else "not even the empty cluster"
     message = f"its {len(sizes)} jobs need {needs} at once, and {where} has room for them all"
     reason: Reason = {"code": "unsatisfiable", "cause": "together", "message": message}
-    resources, plan = queue.resources, queue.resources.matcher.compile(group)
-    if not group.same_node or not isinstance(plan, CompiledRequest):
+    resources, compiled = queue.resources, queue.resources.matcher.compile(group)
+    if not group.same_node or not isinstance(compiled, CompiledRequest):
         return reason
-    if (closest := closest_host(plan, resources.state.cluster_index)) is None:
+    if (closest := closest_host(compiled, resources.state.cluster_index)) is None:
         return reason
     node, (resource, wanted, available, _) = resources.cluster.nodes[closest[0]], closest[1]
     message += f"; {node.name} has {words.quantity(resource, words.at_most(resource, available))}"
