@@ -40,7 +40,7 @@ async def join(
     runtime: Path | None = None,
     on_join: Callable[[Node, Path], None] = lambda node, state: None,
 ) -> str:
-    """Serves until the daemon dismisses it, and returns why; or until it is cancelled.
+    """Serve until the daemon dismisses it, and return why; or until it is cancelled.
 
     `inventory` is this machine's, if that is known already. Tasks reach the daemon on `socket`.
     """

@@ -78,7 +78,7 @@ class _Hold:
 
 
 def _is_light(body: bytes) -> bool:
-    """Whether the body can be decoded on the event loop without holding others up."""
+    """Return whether the body can be decoded on the event loop without holding others up."""
     if len(body) > _LIGHT_BYTES:
         return False
     if b"*" in body and b"&" in body:  # YAML's aliases can make much of little.

@@ -67,7 +67,7 @@ class SlurmJob:
         return cls(environ, world, Host()) if is_inside and "SLURM_JOB_ID" in environ else None
 
     def cpus(self) -> Cpus:
-        """Returns this rank's CPUs. Raises SkerryError if the job has nothing of this host."""
+        """Return this rank's CPUs. Raises SkerryError if the job has nothing of this host."""
         mask, count = self._host.affinity, self._number("SLURM_CPUS_ON_NODE")
         cpuset = cgroups.cpuset(self._host, "cpus") or frozenset().union(*self._machine)
         is_confined = len(_within(self._machine, cpuset)) < len(self._machine)
@@ -90,7 +90,7 @@ class SlurmJob:
         return frozenset().union(*cores)
 
     def gpus(self, visible: Sequence[int]) -> Sequence[int]:
-        """Returns those of the visible GPUs' indices that are the job's."""
+        """Return those of the visible GPUs' indices that are the job's."""
         listed = self._environ.get("SLURM_STEP_GPUS" if self._is_step else "SLURM_JOB_GPUS", "")
         granted = [int(index) for index in re.findall(r"\d+", listed)]
         count = len(granted) or self._number("SLURM_GPUS_ON_NODE")
@@ -107,7 +107,7 @@ class SlurmJob:
         return [index for index in visible if index in granted]
 
     def memory(self) -> int | None:
-        """Returns the job's memory on this host in bytes, if Slurm allots any."""
+        """Return the job's memory on this host in bytes, if Slurm allots any."""
         amounts = [self._number("SLURM_MEM_PER_NODE")]
         for each, count in ("CPU", "SLURM_CPUS_ON_NODE"), ("GPU", "SLURM_GPUS_ON_NODE"):
             amounts.append(self._number(f"SLURM_MEM_PER_{each}") * self._number(count))
@@ -185,7 +185,7 @@ def _within(cores: Sequence[Cpus], cpus: Cpus) -> list[Cpus]:
 
 
 def _claim(cores: Sequence[Cpus], count: int, ranks: int, rank: int) -> list[Cpus]:
-    """Returns a rank's portion of so many cores, where Slurm does not say which.
+    """Return a rank's portion of so many cores, where Slurm does not say which.
 
     Other instances on the host choose in the same way, so each marks its choice with a socket's
     name, which goes when its holder does.
@@ -205,7 +205,7 @@ def _claim(cores: Sequence[Cpus], count: int, ranks: int, rank: int) -> list[Cpu
 
 
 def find_end(environ: Mapping[str, str], time_limit: float | None) -> float | None:
-    """Returns the earliest end of the allocations around this process, in epoch seconds."""
+    """Return the earliest end of the allocations around this process, in epoch seconds."""
     ends = [time.time() + time_limit] if time_limit else []
     for variables, ends_of in _SYSTEMS.items():
         if all(map(environ.get, variables)):
@@ -235,7 +235,7 @@ def _slurm_ends(environ: Mapping[str, str]) -> list[float]:
 
 
 def _slurm_seconds(text: str) -> int | None:
-    """Parses one of Slurm's durations. Returns None for UNLIMITED, NOT_SET and the like."""
+    """Parse one of Slurm's durations. Returns None for UNLIMITED, NOT_SET and the like."""
     if not (match := _SLURM_TIME.fullmatch(text)):
         return None
     days, hours, minutes, seconds = (int(part or 0) for part in match.groups())
@@ -275,7 +275,7 @@ _SYSTEMS = {
 
 
 def _ask(environ: Mapping[str, str], *command: str) -> str:
-    """Returns a command's output. Raises SkerryError if it fails, is missing or hangs."""
+    """Return a command's output. Raises SkerryError if it fails, is missing or hangs."""
     try:
         done = subprocess.run(
             command,

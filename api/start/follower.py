@@ -20,7 +20,7 @@ from skerry.scheduler.node.options import AgentOptions, NodeOptions
 
 
 async def follow(request: Request, reaper: Reaper) -> int:
-    """Does a follower's work, and returns its exit code."""
+    """Do a follower's work, and return its exit code."""
     world = request.world
     with closing(FollowerChannel()) as leader:
         with closing(open_rendezvous(request)) as rendezvous:
@@ -42,7 +42,7 @@ async def follow(request: Request, reaper: Reaper) -> int:
 
 
 async def _serve(request: Request, reaper: Reaper, leader: FollowerChannel, address: str) -> bool:
-    """Does as the leader says. Returns whether the leader said to leave, rather than vanished."""
+    """Do as the leader says. Returns whether the leader said to leave, rather than vanished."""
 
     async def be_agent(name: str, port: int, secret: str) -> None:
         shared = {each.name: getattr(offer.settings, each.name) for each in fields(NodeOptions)}

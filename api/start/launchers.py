@@ -74,7 +74,7 @@ class Request(NamedTuple):
 
 
 def find_world(environ: Mapping[str, str]) -> World:
-    """Returns the world of the innermost launcher. Raises SkerryError if it cannot be joined."""
+    """Return the world of the innermost launcher. Raises SkerryError if it cannot be joined."""
     # A world of one may be only the shell in which another launcher was called.
     world = max(_worlds(environ), key=lambda each: each.size > 1, default=World())
     if (fd := _pmi_socket(environ)) is not None:
@@ -99,7 +99,7 @@ def find_world(environ: Mapping[str, str]) -> World:
 
 
 def without_launcher(environ: Mapping[str, str]) -> dict[str, str]:
-    """Returns the variables, less those that tie a process to this one's launcher."""
+    """Return the variables, less those that tie a process to this one's launcher."""
     return {
         name: value
         for name, value in without_outer_launch(dict(environ)).items()
@@ -144,5 +144,5 @@ def _pmi_socket(environ: Mapping[str, str]) -> int | None:
 
 
 def not_ignored(numbers: Sequence[signal.Signals]) -> list[signal.Signals]:
-    """Leaves out the signals that nohup or a shell's & ignores, so the command ignores them too."""
+    """Leave out the signals that nohup or a shell's & ignores, so the command ignores them too."""
     return [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]

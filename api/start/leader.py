@@ -35,7 +35,7 @@ _UNBINDING = {
 
 
 async def lead(request: Request, reaper: Reaper) -> int:
-    """Does the leader's work, and returns its exit code."""
+    """Do the leader's work, and return its exit code."""
     async with AsyncExitStack() as stack:
         peers = None
         if request.world.size > 1:
@@ -78,7 +78,7 @@ async def lead(request: Request, reaper: Reaper) -> int:
 async def _open(
     request: Request, reaper: Reaper, peers: Peers | None, end: float | None, stack: AsyncExitStack
 ) -> tuple[Home, Server]:
-    """Opens a daemon on what the ranks offer."""
+    """Open a daemon on what the ranks offer."""
     own = Offer(request, request.settings)
     for note in own.notes:
         say(note)
@@ -100,7 +100,7 @@ async def _open(
 
 
 async def _watch(peers: Peers, session: Session, complete: asyncio.Task[None]) -> None:
-    """Passes on the followers' signals. A failure is raised only until the instance is complete."""
+    """Pass on the followers' signals. A failure is raised only until the instance is complete."""
     while True:
         try:
             rank, number = await peers.ending()
@@ -114,7 +114,7 @@ async def _watch(peers: Peers, session: Session, complete: asyncio.Task[None]) -
 def _announce(
     request: Request, peers: Peers | None, ends_at: float | None, home: Home, server: Server
 ) -> None:
-    """Tells the user what the instance has, how to reach it, and what goes unused."""
+    """Tell the user what the instance has, how to reach it, and what goes unused."""
     nodes, rehearsal = server.runtime.core.table.cluster.nodes, server.runtime.hub.rehearsal
     gpus = [gpu for node in nodes for gpu in node.inventory.gpus]
     amounts = counted(sum(len(node.inventory.cores) for node in nodes), "core")
@@ -134,7 +134,7 @@ def _announce(
 
 
 def _warnings(request: Request, nodes: Sequence[Node], hosts: Sequence[str]) -> Iterator[str]:
-    """Yields what of the allocation goes unused. `hosts` has an entry for each rank."""
+    """Yield what of the allocation goes unused. `hosts` has an entry for each rank."""
     launcher, environ = request.world.launcher, request.environ
     counts = re.findall(r"(?:^|,)(\d+)", environ.get("SLURM_JOB_CPUS_PER_NODE", ""))  # 72(x2),36
     most = max(map(int, counts), default=0)

@@ -80,7 +80,7 @@ class Offer:
             )
 
     def _bind(self, cpus: Iterable[int], names: Sequence[str], memory: int | None) -> None:
-        """Binds this process as a launcher would, so that a rescan too finds no more."""
+        """Bind this process as a launcher would, so that a rescan too finds no more."""
         os.sched_setaffinity(0, cpus)
         devices = _devices(self.inventory)
         for vendor in {device.vendor for device in devices.values()}:
@@ -96,7 +96,7 @@ class Offer:
 
 
 def divide(grants: Mapping[int, Inventory]) -> dict[int, Portion]:
-    """Divides a host among its ranks, given what each was granted."""
+    """Divide a host among its ranks, given what each was granted."""
     cores = _deal({rank: [core.cpus for core in each.cores] for rank, each in grants.items()})
     cpus: dict[int, list[int]] = {rank: [] for rank in grants}
     taken: set[int] = set()
@@ -113,7 +113,7 @@ def divide(grants: Mapping[int, Inventory]) -> dict[int, Portion]:
 
 
 def _devices(inventory: Inventory) -> dict[str, _Device]:
-    """Returns the GPUs and slices, by a name that is the same in every cgroup."""
+    """Return the GPUs and slices, by a name that is the same in every cgroup."""
     found: dict[str, _Device] = {}
     for gpu in inventory.gpus:
         if gpu.mig_mode:
@@ -126,7 +126,7 @@ def _devices(inventory: Inventory) -> dict[str, _Device]:
 
 
 def _deal(claims: Mapping[int, Sequence[_Item]]) -> dict[int, list[_Item]]:
-    """Gives each item to one rank that claims it: evenly, and neighbours to the same rank."""
+    """Give each item to one rank that claims it: evenly, and neighbours to the same rank."""
     claimants: dict[_Item, list[int]] = defaultdict(list)
     for rank in sorted(claims):
         for item in claims[rank]:

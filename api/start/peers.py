@@ -112,7 +112,7 @@ class LeaderChannel:
         rendezvous.post(self._card)
 
     async def receive(self, seconds: float | None = None) -> tuple[int, FollowerMessage] | None:
-        """Returns a rank and its message, or None after that many seconds."""
+        """Return a rank and its message, or None after that many seconds."""
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 return await self._inbox.get()
@@ -157,7 +157,7 @@ class FollowerChannel:
         self._inbox: asyncio.Queue[bytes | None] = asyncio.Queue()
 
     async def dial(self, world: World, rendezvous: Rendezvous, seconds: float) -> str:
-        """Returns the address at which the leader answered."""
+        """Return the address at which the leader answered."""
         deadline, timeout, card = time.monotonic() + seconds, _FIRST_TRY_SECONDS, None
         while (left := deadline - time.monotonic()) > 0:
             if not (card := rendezvous.read(0) or card):
@@ -176,7 +176,7 @@ class FollowerChannel:
         )
 
     async def messages(self) -> AsyncIterator[LeaderMessage]:
-        """Yields the leader's messages, until that rank is gone."""
+        """Yield the leader's messages, until that rank is gone."""
         while (frame := await self._inbox.get()) is not None:
             for message, _ in read_frame(frame, _FROM_LEADER):
                 yield message
@@ -192,7 +192,7 @@ class FollowerChannel:
         self._dialer.close()
 
     async def _try(self, card: str, seconds: float) -> str | None:
-        """Calls all addresses. Only the right host can finish a handshake, on any network."""
+        """Call all addresses. Only the right host can finish a handshake, on any network."""
         key, port, *addresses = card.split(",")
         calls: dict[asyncio.Future[None], tuple[Connection, str]] = {}
         try:
@@ -214,7 +214,7 @@ class FollowerChannel:
 
 
 def _own_addresses() -> list[str]:
-    """Returns those of IPv4, if any. Loopback would mislead other hosts, so it comes last."""
+    """Return those of IPv4, if any. Loopback would mislead other hosts, so it comes last."""
     found = re.findall(r"-- (\S+)\n\s+/32 host LOCAL", Path("/proc/net/fib_trie").read_text())
     if addresses := [each for each in dict.fromkeys(found) if not each.startswith("127.")]:
         return addresses
@@ -242,13 +242,13 @@ class Peers:
         self._has_dismissed = False
 
     async def connect(self) -> None:
-        """Returns when every rank is connected."""
+        """Return when every rank is connected."""
         with closing(open_rendezvous(self._request)) as rendezvous:
             self._channel.open(rendezvous)
             await self._gather(Hello, self._followers, rendezvous.hint)
 
     async def collect_offers(self, own: Offer) -> None:
-        """Finds each rank's node, and divides the hosts that have several ranks."""
+        """Find each rank's node, and divide the hosts that have several ranks."""
         offers = {0: own.inventory} | await self._offers(self._followers)
         if len(own.machines.cluster.nodes) > 1 or (
             own.machines.rehearsal and not own.settings.topology
@@ -275,7 +275,7 @@ class Peers:
             self._channel.send(rank, Join(name, port, self.join_secret))
 
     def check_late(self, down: Container[int]) -> None:
-        """Raises SkerryError if a rank whose node is among those down has gone, or is too late."""
+        """Raise SkerryError if a rank whose node is among those down has gone, or is too late."""
         late = [rank for node, rank in enumerate(self.nodes) if node in down]
         self._check_connected(late)
         if late and time.monotonic() > self._deadline:
@@ -286,14 +286,14 @@ class Peers:
             raise SkerryError(f"{self.describe(gone)} exited before the instance was complete")
 
     async def ending(self) -> tuple[int, int]:
-        """Waits for a rank to get a signal, and returns both. A rank's failure is raised."""
+        """Wait for a rank to get a signal, and return both. A rank's failure is raised."""
         while True:
             match await self._receive(None):
                 case rank, Ending(number):
                     return rank, number
 
     async def dismiss(self) -> None:
-        """Tells the followers to leave, and returns when they have, or the time is up."""
+        """Tell the followers to leave, and return when they have, or the time is up."""
         if self._has_dismissed:
             return
         self._has_dismissed = True
@@ -331,7 +331,7 @@ class Peers:
     async def _gather(
         self, kind: type[_M], ranks: Collection[int], hint: str = ""
     ) -> dict[int, _M]:
-        """Returns one message of that kind from each. A quick rank's next one is kept for later."""
+        """Return one message of that kind from each. A quick rank's next one is kept for later."""
         gathered = {rank: each for rank, each in self._unread if isinstance(each, kind)}
         self._unread = []
         while len(gathered) < len(ranks):
@@ -361,7 +361,7 @@ class Peers:
 
 
 def _names(hosts: Mapping[int, str]) -> dict[int, str]:
-    """Returns each rank's node name, which for the first rank on a host is the host's."""
+    """Return each rank's node name, which for the first rank on a host is the host's."""
     short = {rank: host.partition(".")[0] for rank, host in hosts.items()}
     firsts = {name: rank for rank, name in reversed(short.items())}
     return {

@@ -40,7 +40,7 @@ class Reaper:
     def note(
         self, kind: Literal["group", "shepherds", "directory"], what: Path | int | None
     ) -> None:
-        """Names a process group to kill (None: no longer), a state directory, or one to remove."""
+        """Name a process group to kill (None: no longer), a state directory, or one to remove."""
         with suppress(OSError):
             self._socket.sendall(json.dumps([kind, what], default=str).encode() + b"\n")
 
@@ -85,7 +85,7 @@ def _serve(rank: socket.socket) -> None:
 
 
 def _dismiss(address_file: Path) -> int | None:
-    """Claims none of a shepherd's jobs, so that it kills them and exits. Returns its pid."""
+    """Claim none of a shepherd's jobs, so that it kills them and exits. Returns its pid."""
     with suppress(OSError, ValueError), socket.socket(socket.AF_UNIX) as shepherd:
         found = json.loads(address_file.read_bytes())
         shepherd.settimeout(_TIMEOUT)

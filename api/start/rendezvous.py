@@ -82,7 +82,7 @@ class PmiRendezvous:
         self._is_stuck = False
 
     def post(self, card: str) -> None:
-        """Returns once every rank has posted."""
+        """Return once every rank has posted."""
         self._ask(f"put kvsname={self._store} key=skerry-{self._world.rank} value={card}")
         self._socket.settimeout(self._seconds / 2)
         self._is_stuck = True
@@ -104,7 +104,7 @@ class PmiRendezvous:
             self._ask("finalize")
 
     def _wait_or_name_absent(self, seconds: float) -> None:
-        """Waits on at the barrier. That does not say for whom, so those who wait post a file."""
+        """Wait on at the barrier. That does not say for whom, so those who wait post a file."""
         rank, size = self._world.rank, self._world.size
         waiting = FileRendezvous(rank, self._directory, f"roll-{self._world.id or self._store}")
         absent = set(range(size))
@@ -146,7 +146,7 @@ Rendezvous = FileRendezvous | PmiRendezvous  # Its `hint` says why else a rank m
 
 
 def open_rendezvous(request: Request) -> Rendezvous:
-    """Returns the launcher's PMI store if that answers, and otherwise a shared directory."""
+    """Return the launcher's PMI store if that answers, and otherwise a shared directory."""
     world = request.world
     directory = request.rendezvous_dir or Path.home() / ".cache" / "skerry" / "rendezvous"
     if world.pmi_fd is not None:

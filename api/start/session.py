@@ -69,12 +69,12 @@ class Command:
                 pass
 
     def warn(self, number: int) -> None:
-        """Signals only those of the command's processes that would not die of it."""
+        """Signal only those of the command's processes that would not die of it."""
         if self.group:
             proctrack.to_listeners(self._members(), [self.group], number)
 
     def names(self) -> list[str]:
-        """Returns the names of the processes that are left of the command."""
+        """Return the names of the processes that are left of the command."""
         return sorted({one.name for one in self._members()}) if self.group else []
 
     def _members(self) -> list[linux.Process]:
@@ -92,7 +92,7 @@ class Command:
             self._loop.call_soon_threadsafe(self.ended.set_result, code)
 
     def _follow_stop(self, group: int, number: int) -> None:
-        """Hands over the terminal only when asked, since others in a pipeline may need it."""
+        """Hand over the terminal only when asked, since others in a pipeline may need it."""
         if number == signal.SIGSTOP:
             return  # whoever sent that will also continue it
         if number == signal.SIGTSTP or not _pass_terminal(os.getpgrp(), group):
@@ -129,7 +129,7 @@ class Session:
             _say(f"stopping: {why}")
 
     async def _wait_for_jobs(self, command: Command) -> bool:
-        """Waits for the jobs that the command has left. Returns False if it is interrupted."""
+        """Wait for the jobs that the command has left. Returns False if it is interrupted."""
         active, has_said = self._core.active, False
         if active and not self.interrupted.done():
             _say(f"the command has ended; waiting for {counted(len(active), 'job')}")
@@ -152,7 +152,7 @@ class Session:
         return False
 
     async def run(self, environ: Mapping[str, str]) -> int:
-        """Runs the command and waits for its jobs, as requested. Returns the exit code."""
+        """Run the command and wait for its jobs, as requested. Returns the exit code."""
         command = self._command = Command(self._request.command, environ, self._request.open_files)
         self._reaper.note("group", command.group)
         either = command.ended, self.interrupted
@@ -189,7 +189,7 @@ class Session:
         return max([USUAL_GRACE, *(job.attributes.grace or 0 for job in running)]) + _SPARE_SECONDS
 
     async def end(self) -> None:
-        """Stops the jobs that are left, and tells the user what becomes of them."""
+        """Stop the jobs that are left, and tell the user what becomes of them."""
         active, unfinished = self._core.active, len(self._core.active)
         stopping = asyncio.create_task(self._stop_jobs())
         either = stopping, self._daemon.crashed
@@ -225,7 +225,7 @@ class Session:
         return is_quiet and not any(job.allocation or job.is_void for job in core.active.values())
 
     def _report_failures(self) -> int:
-        """Names the failed jobs, whose history may be about to go. Returns the worst exit code."""
+        """Name the failed jobs, whose history may be about to go. Returns the worst exit code."""
         failures = leftovers.counted((self._core.table.top.failures or {}).values())
         if failures:
             hint = "" if self._request.keeps_state else "; --state keeps history and output"
@@ -245,7 +245,7 @@ class Session:
 
 
 async def _stop_background(command: Command) -> None:
-    """Stops what the command has left, after a moment for a `skerry run` to copy its output."""
+    """Stop what the command has left, after a moment for a `skerry run` to copy its output."""
     await _until_gone(command, _LINGER_SECONDS)
     if names := command.names():
         _say(f"stopping what the command left running in the background: {', '.join(names)}")

@@ -507,12 +507,12 @@ class Transitions:
                 self._outbox.add(RecordFailure(parent, failure))
 
     def _is_shut_in(self, job: Job) -> bool:
-        """Whether the job is in a nested instance that is ending."""
+        """Return whether the job is in a nested instance that is ending."""
         return bool(job.attributes.parent) and self._table.instance_of(job).is_closed
 
 
 def _is_tied(job: Job) -> bool:
-    """Whether the job shares its group's fate, as it does until it has really started."""
+    """Return whether the job shares its group's fate, as it does until it has really started."""
     return bool(job.attributes.together) and not job.has_run and (job.is_void or not job.started)
 
 

@@ -24,16 +24,16 @@ class Barriers:
         self._jobs: dict[int, _Gathering] = {}
 
     def expect(self, parts: Sequence[PartKey]) -> None:
-        """Takes a job's open parts, before they are launched or adopted."""
+        """Take a job's open parts, before they are launched or adopted."""
         if len(parts) > 1:
             self._jobs[parts[0].job] = _Gathering(parts, self._pass, self._now)
 
     def drop(self, job: int) -> None:
-        """Forgets an attempt that is over, although some part may never have reported its end."""
+        """Forget an attempt that is over, although some part may never have reported its end."""
         self._jobs.pop(job, None)
 
     def on_report(self, report: Report) -> Sequence[Report]:
-        """Returns what the core is to be told in place of the report. No barrier is among it."""
+        """Return what the core is to be told in place of the report. No barrier is among it."""
         job, is_barrier = report.part.job, isinstance(report, PartAtBarrier)
         gathering = self._jobs.get(job)
         if gathering is None and is_barrier:  # the job's last open part

@@ -48,7 +48,7 @@ class Launcher:
     async def open(
         self, post: Callable[[Event], None], jobs: Sequence[Job], restored: Container[int]
     ) -> None:
-        """Takes back the jobs that an earlier daemon left running.
+        """Take back the jobs that an earlier daemon left running.
 
         One that a backup has `restored` is never launched: it may have run, and been forgotten.
         """
@@ -81,7 +81,7 @@ class Launcher:
             self._router.launch(launch)
 
     def dismiss(self, part: PartKey, words: str) -> None:
-        """Lets the part of an instance's script end, with those words for its output."""
+        """Let the part of an instance's script end, with those words for its output."""
         self._router.pass_barrier(part, 0, {"words": words})
 
     def attempt_ends(self, attempt: RecordAttempt) -> None:
@@ -100,7 +100,7 @@ class Launcher:
             self._shared_files.job_ends(job)
 
     async def _prepare_files(self, job: JobSnapshot, launch: Launch) -> Launch:
-        """Readies the job's files, and returns its launch as it is by then."""
+        """Ready the job's files, and return its launch as it is by then."""
 
         def running() -> Job | None:
             live = self._table.active.get(job.id)
@@ -146,7 +146,7 @@ class Launcher:
                 self._router.stop(part, self._table.halt_for(job))
 
     def _gpus_of(self, job: Job, start: Start) -> dict[int, HeldGpus]:
-        """Returns the job's GPUs by rank. Its record names even one that is missing just now."""
+        """Return the job's GPUs by rank. Its record names even one that is missing just now."""
         record = job.record or to_record(start.allocation, start.cluster)
         usage, seconds = job.usage or {}, self._now() - (job.t_run or 0)
         peak = usage.get("peak_gpu_memory")
@@ -188,7 +188,7 @@ class Launcher:
         )
 
     def _warnings_for(self, start: Start, jobspec: Jobspec) -> list[Notice]:
-        """Returns the warning signals of the job and its instances, for its nodes to send."""
+        """Return the warning signals of the job and its instances, for its nodes to send."""
         warnings: list[Notice] = []
         for position, (jobspec_id, stopped_at) in enumerate(start.stops):
             is_own = not position

@@ -44,7 +44,7 @@ def recover(
 
 
 def is_displaced(job: Job, table: JobTable) -> bool:
-    """Whether a restored job's grant is no longer all here, as it was."""
+    """Return whether a restored job's grant is no longer all here, as it was."""
     assert job.allocation is not None, f"job {job.id} does not run"
     ranks = {grant.rank for grant in table.top_allocation(job).grants}
     now = to_record(job.allocation, table.cluster_of(job))

@@ -27,12 +27,12 @@ class Message(msgspec.Struct, array_like=True, tag=str.lower):
 
 
 def encode(value: object) -> msgspec.Raw:
-    """Returns the value as JSON, which a message can hold without its being encoded again."""
+    """Return the value as JSON, which a message can hold without its being encoded again."""
     return msgspec.Raw(msgspec.json.encode(value))
 
 
 def decode(text: bytes | msgspec.Raw, decoder: msgspec.json.Decoder[T], what: str) -> T:
-    """Returns the value in that JSON. Raises ProtocolError unless it has the decoder's type."""
+    """Return the value in that JSON. Raises ProtocolError unless it has the decoder's type."""
     try:
         return decoder.decode(text)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
@@ -40,7 +40,7 @@ def decode(text: bytes | msgspec.Raw, decoder: msgspec.json.Decoder[T], what: st
 
 
 def read_frame(frame: bytes, decoder: msgspec.json.Decoder[list[T]]) -> list[tuple[T, bytes]]:
-    """Returns the frame's messages, each with its payload."""
+    """Return the frame's messages, each with its payload."""
     line, _, payload = frame.partition(b"\n")
     messages = decode(line, decoder, "message")
     return [(message, payload if message is messages[-1] else b"") for message in messages]
@@ -59,7 +59,7 @@ class Link:
         self._size = 0
 
     def send(self, message: Message, payload: bytes = b"") -> None:
-        """Queues the message. Does nothing once the link is closed."""
+        """Queue the message. Does nothing once the link is closed."""
         if not self.is_open:
             return
         self._outbox.append(msgspec.json.encode(message))
@@ -75,13 +75,13 @@ class Link:
             self._transmit(b"[%b]\n%b" % (b",".join(messages), payload))
 
     def probe(self) -> bool:
-        """Returns whether the other side is still connected, as far as TCP knows."""
+        """Return whether the other side is still connected, as far as TCP knows."""
         if self.is_open:
             self._transmit(b"[]\n")
         return self.is_open
 
     def close(self) -> None:
-        """Sends what is queued, and nothing more."""
+        """Send what is queued, and nothing more."""
         self.flush()
         self.abort()
 
@@ -109,5 +109,5 @@ class Connection:
             self.ended.set_result(why)
 
     def close(self, linger: float = 0) -> None:
-        """Hangs up. Frames that are still unsent may take `linger` seconds."""
+        """Hang up. Frames that are still unsent may take `linger` seconds."""
         self.link.close()

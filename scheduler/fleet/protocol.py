@@ -267,7 +267,7 @@ class User(NamedTuple):
         return User(uid, account(uid)[0])
 
     def local_uid(self) -> int:
-        """Returns the uid to act as here. Raises SkerryError if it is another's on this node."""
+        """Return the uid to act as here. Raises SkerryError if it is another's on this node."""
         if os.geteuid():  # only root runs jobs as others
             return os.geteuid()
         try:
@@ -369,7 +369,7 @@ class Reported(Message):
         return Reported(type(report).__name__, encode(report), now)
 
     def received_at(self, now: float) -> Report:
-        """Returns the report by the receiver's clock. Raises ProtocolError if it cannot be true."""
+        """Return the report by the receiver's clock. Raises ProtocolError if it cannot be true."""
         if self.kind not in _REPORTS:
             raise ProtocolError(f"it sent the unknown report {self.kind!r:.40}")
         report = decode(self.report, _REPORTS[self.kind], "report")
@@ -467,7 +467,7 @@ _decoder_of = cache(Decoder)
 
 
 def _is_possible(report: Report) -> bool:
-    """Whether its numbers are ones that the core and the store can take."""
+    """Return whether its numbers are ones that the core and the store can take."""
     match report:
         case events.PartStarted() | events.PartNoted():
             return True
@@ -509,13 +509,13 @@ class StaleGrantError(SkerryError):
 
 
 def pack_launch(launch: NodeLaunch, digest: str) -> Raw:
-    """Returns the launch for the wire. `digest` is that of the inventory that it was made from."""
+    """Return the launch for the wire. `digest` is that of the inventory that it was made from."""
     references = {"jobspec": launch.jobspec.duration, "host": digest, "uid": User.of(launch.uid)}
     return encode(replace(_Packed(*launch), **references))
 
 
 def unpack_launch(packed: Raw, document: bytes, hosts: Mapping[str, Host]) -> NodeLaunch | None:
-    """Returns the launch, if there is one. Raises SkerryError if it must not run here.
+    """Return the launch, if there is one. Raises SkerryError if it must not run here.
 
     `hosts` has this node as each of its inventories describes it, by digest.
     """

@@ -37,7 +37,7 @@ class Relay:
         self._carry(number, peer)
 
     def open(self, number: int, serve: Callable[[socket.socket], None]) -> None:
-        """Gives `serve` a socket that leads to the other side's connection of that number."""
+        """Give `serve` a socket that leads to the other side's connection of that number."""
         if not self.is_full:
             with contextlib.suppress(OSError):  # out of files
                 ours, theirs = socket.socketpair()
@@ -98,7 +98,7 @@ class _End(asyncio.Protocol):
             self._transport.resume_reading()
 
     def finish(self) -> None:
-        """Closes the connection. What has been written is still delivered."""
+        """Close the connection. What has been written is still delivered."""
         self._is_finished = True
         if self._transport:
             self._transport.close()

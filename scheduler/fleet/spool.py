@@ -68,7 +68,7 @@ class SpoolSender:
                     path.unlink(missing_ok=True)
 
     def reset(self) -> None:
-        """Stops following all parts, as the receiver is gone. The next says how much it has."""
+        """Stop following all parts, as the receiver is gone. The next says how much it has."""
         self._spools.clear()
         self._room = _WINDOW
 
@@ -103,7 +103,7 @@ class SpoolSender:
             spool.when_sent()
 
     def _send_chunk(self, part: PartKey, spool: _Spool, stream: int) -> bool:
-        """Sends the stream's next chunk, and returns whether another may be ready."""
+        """Send the stream's next chunk, and return whether another may be ready."""
         offset = spool.offsets[stream]
         try:
             if os.stat(spool.paths[stream]).st_size <= offset:  # noqa: PTH116

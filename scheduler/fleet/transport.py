@@ -105,7 +105,7 @@ class Listener:
         self._receiver = _Receiver(router, self._receive)
 
     def close(self, linger: float = 0.2) -> None:
-        """Stops listening. Frames that are still unsent may take `linger` seconds."""
+        """Stop listening. Frames that are still unsent may take `linger` seconds."""
         for link, _ in list(self._links.values()):
             link.close()
         self._router.monitor(None, 0)
@@ -115,7 +115,7 @@ class Listener:
         self._context.term()
 
     def _authenticate(self, request: list[zmq.Frame]) -> None:
-        """Answers by RFC 27. The peer has proved that it holds the secret half of the key."""
+        """Answer by RFC 27. The peer has proved that it holds the secret half of the key."""
         version, number, *_, key = (frame.bytes for frame in request)
         status = b"200" if self._admit(key) else b"400"
         self._gate.socket.send_multipart([version, number, status, b"", key.hex().encode(), b""])
@@ -158,7 +158,7 @@ def listen_for_agents(
     on_frame: Callable[[Link, bytes], None],
     on_lost: Callable[[Link, str], None],
 ) -> Iterator[tuple[str, int]]:
-    """Lets in those who hold the join secret, and yields the address at which it listens."""
+    """Let in those who hold the join secret, and yield the address at which it listens."""
     hub, agent = join_keys(secret)
     admit = partial(hmac.compare_digest, agent.public)
     listener = Listener(where, hub, admit, lambda link, _, frame: on_frame(link, frame), on_lost)
@@ -177,7 +177,7 @@ class Dialer:
     def connect(
         self, host: str, port: int, public_key: bytes, on_frame: Callable[[bytes], None]
     ) -> Connection:
-        """Begins to connect to the listener with that key. Raises OSError if short of files."""
+        """Begin to connect to the listener with that key. Raises OSError if short of files."""
         try:
             dealer = _tcp_socket(self._context, zmq.DEALER, host)
             dealer.curve_serverkey = z85.encode(public_key)
@@ -189,7 +189,7 @@ class Dialer:
             raise OSError(error.errno, error.strerror) from None
 
     def close(self) -> None:
-        """Returns when the last frames of closed connections are sent, or overdue."""
+        """Return when the last frames of closed connections are sent, or overdue."""
         self._context.term()
 
 
@@ -270,7 +270,7 @@ class _Receiver:
 
 
 def _monitor(watched: _Socket, events: int, on_event: Callable[[int, int], None]) -> _Receiver:
-    """Calls `on_event` with each of those events of the socket's connections, and its value."""
+    """Call `on_event` with each of those events of the socket's connections, and its value."""
     address = f"inproc://monitor-{id(watched)}-{time.monotonic_ns()}"
     watched.monitor(address, events)
     pair = watched.context.socket(zmq.PAIR)

@@ -155,7 +155,7 @@ class Outcome(NamedTuple):
     reason: Reason | None
 
     def leaves_open(self, scheme: str) -> bool:
-        """Whether a restore has lost what a dependency of that scheme turns on."""
+        """Return whether a restore has lost what a dependency of that scheme turns on."""
         if scheme == "afterany" or (scheme == "afterstart" and self.has_started):
             return False
         return bool(self.reason and self.reason.get("restored"))

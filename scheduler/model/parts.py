@@ -148,7 +148,7 @@ class GpuUsage(NamedTuple):
 
     @staticmethod
     def across(nodes: Collection["GpuUsage"]) -> "GpuUsage":
-        """Returns the mean utilisation, and the peak memory of the node that had most."""
+        """Return the mean utilisation, and the peak memory of the node that had most."""
         rates = [rate for rate, _ in nodes if rate is not None]
         peaks = [peak for _, peak in nodes if peak is not None]
         return GpuUsage(

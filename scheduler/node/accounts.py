@@ -9,12 +9,12 @@ from skerry.jobspec.model import Jobspec
 
 
 def other_user(uid: int) -> int | None:
-    """Returns the uid to run a user's job as, unless that is the daemon's own."""
+    """Return the uid to run a user's job as, unless that is the daemon's own."""
     return uid if uid and not os.geteuid() else None
 
 
 def other_group(jobspec: Jobspec, uid: int) -> str | None:
-    """Returns the group to run a job with, unless it would have that anyway."""
+    """Return the group to run a job with, unless it would have that anyway."""
     name = jobspec.shell.group
     return name if name and (other_user(uid) or name != _own_group()) else None
 
@@ -33,7 +33,7 @@ def working_directory(jobspec: Jobspec, uid: int) -> str:
 
 @cache
 def account(uid: int) -> tuple[str, str]:
-    """Returns the name and home of the account that runs the user's jobs."""
+    """Return the name and home of the account that runs the user's jobs."""
     if os.geteuid():  # only root runs jobs as others
         uid = os.geteuid()
     try:

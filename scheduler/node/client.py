@@ -75,7 +75,7 @@ class ShepherdClient:
             self._queue(protocol.Launch(key, plan))
 
     def send(self, request: Request) -> None:
-        """Sends the request if there is a connection, and keeps what the next one must repeat."""
+        """Send the request if there is a connection, and keep what the next one must repeat."""
         match request:
             case protocol.Forget():
                 del self.parts[request.key]
@@ -92,7 +92,7 @@ class ShepherdClient:
     async def ask(
         self, question: protocol.Inspect | protocol.Errand, seconds: float
     ) -> Answer | ErrandDone | None:
-        """Numbers and sends a question. Returns the answer, or None if none comes in time."""
+        """Number and send a question. Returns the answer, or None if none comes in time."""
         number = next(self._numbers)
         self._questions[number] = self._loop.create_future()
         self._queue(question._replace(number=number))
@@ -134,7 +134,7 @@ class ShepherdClient:
             self._writer.write(line)
 
     def _resume(self, connection: Connection) -> asyncio.StreamReader:
-        """Tells a shepherd, new or old, all that it may have missed."""
+        """Tell a shepherd, new or old, all that it may have missed."""
         reader, self._writer, self.handshake = connection
         self._check()
         if self._renewal:
@@ -173,7 +173,7 @@ class ShepherdClient:
                 await asyncio.sleep(_RETRY_SECONDS)
 
     def _give_up(self, why: str) -> None:
-        """Refuses the launches that wait for a connection."""
+        """Refuse the launches that wait for a connection."""
         self._set_trouble(why)
         for key in [key for key, part in self.parts.items() if not part.is_sent]:
             self._refuse(key)
@@ -197,7 +197,7 @@ class ShepherdClient:
             self._queue(protocol.Check(linux.now() + (_SILENT_CHECKS - 1) * _CHECK_SECONDS))
 
     async def _take_back_launches(self) -> None:
-        """Refuses what is not in the journal. It cannot start now that the check has expired."""
+        """Refuse what is not in the journal. It cannot start now that the check has expired."""
         writer = self._writer
         reading = asyncio.to_thread(journal.begun_by, self.handshake.pid, self.place.directory)
         with contextlib.suppress(OSError, ValueError):

@@ -72,7 +72,7 @@ def silence_of(pid: int) -> str:
 
 
 async def reach_shepherd(place: Place, on_silence: OnSilence) -> Connection:
-    """Connects to the place's shepherd, and starts one if need be. Raises ShepherdError."""
+    """Connect to the place's shepherd, and start one if need be. Raises ShepherdError."""
     if connection := await _find(place, on_silence):
         return connection
     deadline = time.monotonic() + _START_SECONDS
@@ -110,7 +110,7 @@ def _address(directory: Path) -> protocol.Address:
 
 
 async def connect(address: str, place: Place, on_silence: OnSilence) -> Connection | None:
-    """Connects to the shepherd there, and moves it to the place. Raises BusyError if it is taken.
+    """Connect to the shepherd there, and move it to the place. Raises BusyError if it is taken.
 
     One that does not answer is awaited for ever: it may have jobs, so no other must take its place.
     """
@@ -135,7 +135,7 @@ async def connect(address: str, place: Place, on_silence: OnSilence) -> Connecti
 async def _shake_hands(
     reader: asyncio.StreamReader, writer: asyncio.StreamWriter, place: Place, pid: int
 ) -> Handshake | None:
-    """Returns None if the shepherd hangs up."""
+    """Return None if the shepherd hangs up."""
     match await _read_line(reader):
         case None:
             return None
@@ -173,7 +173,7 @@ async def _read_line(
 
 
 def _start(directory: Path, runtime_dir: Path) -> None:
-    """Starts a shepherd. Returns when it listens, or has found that another holds the lock."""
+    """Start a shepherd. Returns when it listens, or has found that another holds the lock."""
     isolated = [sys.executable, "-I", "-S", "-X", "utf8"]
     # A Python from a cluster's module system may not load without it.
     environment = {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}

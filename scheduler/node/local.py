@@ -38,7 +38,7 @@ _P = ParamSpec("_P")
 def _once_open(
     method: Callable[Concatenate["LocalRunner", _P], None],
 ) -> Callable[Concatenate["LocalRunner", _P], None]:
-    """Puts calls off until every shepherd has said what it has, and so which is to be told."""
+    """Put calls off until every shepherd has said what it has, and so which is to be told."""
 
     @wraps(method)
     def call(self: "LocalRunner", /, *args: _P.args, **kwargs: _P.kwargs) -> None:
@@ -150,7 +150,7 @@ class LocalRunner(Runner):
         self._pool.broadcast(protocol.Adopted())
 
     def spare(self, strangers: Collection[PartKey]) -> None:
-        """Lets the parts finish. A leased one is killed: another daemon may be about to run it."""
+        """Let the parts finish. A leased one is killed: another daemon may be about to run it."""
         for key in strangers:
             client = self._pool.client_to_adopt(key)
             client.send(protocol.Adopt(key, None))
@@ -166,7 +166,7 @@ class LocalRunner(Runner):
         self._pool.broadcast(protocol.GiveUp())
 
     def renew_lease(self, until: float) -> None:
-        """Sets when the shepherds freeze the leased parts, whatever has become of this process."""
+        """Set when the shepherds freeze the leased parts, whatever has become of this process."""
         self._pool.renewal = protocol.Renew(until)
         self._pool.broadcast(self._pool.renewal)
 
@@ -177,7 +177,7 @@ class LocalRunner(Runner):
         self._send(protocol.Warn(part, number))
 
     def kill(self, part: PartKey, kind: FailureType, note: str) -> None:
-        """Fails the part, with no grace. One that a shepherd of an older release has runs on."""
+        """Fail the part, with no grace. One that a shepherd of an older release has runs on."""
         self._send(protocol.Kill(part, kind, note))
 
     def forget(self, part: PartKey) -> None:
@@ -286,7 +286,7 @@ class LocalRunner(Runner):
             self._on_trouble()
 
     def _plan(self, launch: NodeLaunch) -> Plan | str:
-        """Returns the part's plan, or why it cannot run."""
+        """Return the part's plan, or why it cannot run."""
         try:
             return plan_for(launch, self._settings)
         except SkerryError as error:

@@ -56,7 +56,7 @@ class ShepherdPool:
         return asyncio.get_running_loop()
 
     async def open(self, on_silence: OnSilence, *, minds_twins: bool) -> None:
-        """Reaches a shepherd for each directory that has had one, and all others of the lineage."""
+        """Reach a shepherd for each directory that has had one, and all others of the lineage."""
         listening = home.listening()
         used = (n for n in range(_MOST_DIRECTORIES) if _is_in_use(self._place(n), listening))
         for _ in range(max(used, default=0) + 1):
@@ -78,7 +78,7 @@ class ShepherdPool:
             await client.close()
 
     def start_task(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
-        """Runs the work until it ends or the pool closes."""
+        """Run the work until it ends or the pool closes."""
         self._tasks.add(task := self._loop.create_task(work))
         task.add_done_callback(self._tasks.discard)
         return task
@@ -88,7 +88,7 @@ class ShepherdPool:
             client.send(request)
 
     def client_to_adopt(self, part: PartKey) -> ShepherdClient:
-        """Returns the client that has the part, or else one that cannot rule out having had it."""
+        """Return the client that has the part, or else one that cannot rule out having had it."""
 
         def claim(client: ShepherdClient) -> tuple[bool, ...]:
             handshake = client.handshake
@@ -98,7 +98,7 @@ class ShepherdPool:
         return max(self.clients, key=claim)
 
     def client_to_launch(self, grant: Grant) -> ShepherdClient:
-        """Counts a launch, and returns the client that is to start it."""
+        """Count a launch, and return the client that is to start it."""
         if self._size > 1 and self._is_rushed():
             client = self.current[(grant.rank + grant.cores.bit_length()) % len(self.current)]
             if client.is_connected:

@@ -36,21 +36,21 @@ class Runner:
         return None
 
     async def open(self, report: Callable[[Report], None], *, waits: bool = False) -> None:
-        """Begins to report. Unless it `waits`, what does not answer is left to be its `trouble`."""
+        """Begin to report. Unless it `waits`, what does not answer is left to be its `trouble`."""
         raise NotImplementedError
 
     async def close(self) -> None:
-        """Leaves jobs running."""
+        """Leave jobs running."""
 
     def launch(self, launch: NodeLaunch) -> None:
         raise NotImplementedError
 
     def inherited(self) -> list[PartKey]:
-        """Returns the parts that were there when it was opened."""
+        """Return the parts that were there when it was opened."""
         return []
 
     def adopt(self, part: PartKey, launch: NodeLaunch | None, started: float | None) -> None:
-        """Takes back a part that an earlier daemon or agent committed to.
+        """Take back a part that an earlier daemon or agent committed to.
 
         A part that certainly never started is started now, given its `launch` and no time at which
         it `started`. No part starts twice; one whose fate is unknown fails as lost.
@@ -58,50 +58,50 @@ class Runner:
         raise NotImplementedError
 
     def spare(self, strangers: Collection[PartKey]) -> None:
-        """Lets those parts finish as strangers."""
+        """Let those parts finish as strangers."""
 
     def adopted(self) -> None:
-        """Kills and forgets every part that is on record, but has not been adopted."""
+        """Kill and forget every part that is on record, but has not been adopted."""
 
     def stop(self, part: PartKey, how: Halt = USUAL_HALT) -> None:
-        """Stops the part, unless it has ended. One that is stopping can only get more time."""
+        """Stop the part, unless it has ended. One that is stopping can only get more time."""
         raise NotImplementedError
 
     def kill(self, part: PartKey, kind: FailureType, note: str) -> None:
-        """Fails the part, with no grace."""
+        """Fail the part, with no grace."""
 
     def warn(self, part: PartKey, number: int) -> None:
-        """Passes an instance's warning signal on, if the part runs."""
+        """Pass an instance's warning signal on, if the part runs."""
 
     def pass_barrier(self, part: PartKey, number: int, pairs: dict[str, str]) -> None:
-        """Releases the part from a barrier at which all have arrived. `pairs` are what they put."""
+        """Release the part from a barrier at which all have arrived. `pairs` are what they put."""
 
     def forget(self, part: PartKey) -> None:
-        """Stops repeating the reports of a part whose end is on disk."""
+        """Stop repeating the reports of a part whose end is on disk."""
 
     def renew_lease(self, until: float) -> None:
-        """Lets leased parts run until that uptime. They are then frozen, whatever else happens."""
+        """Let leased parts run until that uptime. They are then frozen, whatever else happens."""
 
     def clear(self) -> None:
-        """Ends the strangers, and gives up on containers that will not go."""
+        """End the strangers, and give up on containers that will not go."""
 
     async def read(self, hostfile: str, uid: int) -> str:
-        """Returns the file's text, read as that user. Raises SkerryError if it cannot be read."""
+        """Return the file's text, read as that user. Raises SkerryError if it cannot be read."""
         return ""
 
     async def empty_files(self, uid: int, paths: Sequence[str]) -> None:
-        """Empties the files as that user. Faults show at the launch."""
+        """Empty the files as that user. Faults show at the launch."""
 
     async def append(self, lines: Lines) -> list[int]:
-        """Appends the lines, and returns the positions of the files that could not be written."""
+        """Append the lines, and return the positions of the files that could not be written."""
         return []
 
     async def inspect(self, jobs: Collection[int] | None = None) -> dict[PartKey, Live]:
-        """Returns the running parts of those jobs, or of all; none if no answer comes in time."""
+        """Return the running parts of those jobs, or of all; none if no answer comes in time."""
         return {}
 
     def enforcement(self) -> Enforcement:
-        """Returns what the kernel holds jobs to. Valid after `open`."""
+        """Return what the kernel holds jobs to. Valid after `open`."""
         return unenforced("nothing is run")
 
 

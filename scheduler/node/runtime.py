@@ -68,7 +68,7 @@ class NodeListener:
         """Called now and then, and just before the part's end is reported."""
 
     async def on_inventory(self, inventory: Inventory, /) -> None:
-        """Returns once what a rescan has found is in effect, or on its way."""
+        """Return once what a rescan has found is in effect, or on its way."""
 
     def is_drained(self) -> bool:
         return False
@@ -140,18 +140,18 @@ class NodeRuntime:
         return {**self.runner.enforcement(), "shares": self._mps.describe()}
 
     def report_to(self, listener: NodeListener) -> None:
-        """Gives the listener the node's status now, and all news from now on."""
+        """Give the listener the node's status now, and all news from now on."""
         self._listener = listener
         self._publish()
 
     async def open(self, report: Callable[[Report], None], *, waits: bool = False) -> None:
-        """Opens MPS and the runner. See `Runner.open`."""
+        """Open MPS and the runner. See `Runner.open`."""
         self._report = report
         await self._mps.open()
         await self.runner.open(self._on_report if self._has_gpus else report, waits=waits)
 
     async def watch(self) -> None:
-        """Begins to watch the GPUs, if it has not, and returns after a first look at them.
+        """Begin to watch the GPUs, if it has not, and return after a first look at them.
 
         The node's parts must be known by now, or they would pass for other programs.
         """
@@ -161,13 +161,13 @@ class NodeRuntime:
         await asyncio.shield(self._watching[0])
 
     async def stop_watching(self) -> None:
-        """Closes the driver, after a last word on each part's use of the GPUs."""
+        """Close the driver, after a last word on each part's use of the GPUs."""
         for task in filter(None, (*self._watching, self._catching_up)):
             task.cancel()
         await self._gpus.close()
 
     async def close(self) -> None:
-        """Leaves jobs running."""
+        """Leave jobs running."""
         await self.stop_watching()
         await self.runner.close()
         await self._mps.close()
@@ -178,12 +178,12 @@ class NodeRuntime:
         self.runner.launch(launch)
 
     def watch_part(self, part: PartKey, gpus: HeldGpus | None) -> None:
-        """Accounts the use of those GPUs to the part, until it ends. Harmless if repeated."""
+        """Account the use of those GPUs to the part, until it ends. Harmless if repeated."""
         if gpus and self._has_gpus:
             self._gpus.add_part(part, gpus)
 
     def spare(self, strangers: Collection[PartKey]) -> None:
-        """Lets those parts finish as strangers, of which nothing more is reported."""
+        """Let those parts finish as strangers, of which nothing more is reported."""
         for part in strangers:
             self._gpus.remove_part(part)
         self.runner.spare(strangers)
@@ -194,7 +194,7 @@ class NodeRuntime:
         self.runner.forget(part)
 
     async def inspect(self, job: int) -> dict[PartKey, Live]:
-        """Returns the job's running parts, with what they do on the GPUs."""
+        """Return the job's running parts, with what they do on the GPUs."""
         parts = await self.runner.inspect([job])
         if not (parts and self._has_gpus):
             return parts
@@ -202,7 +202,7 @@ class NodeRuntime:
         return {key: live._replace(gpu_uses=uses, gpu_usage=usage) for key, live in parts.items()}
 
     async def rescan(self) -> None:
-        """Discovers the hardware again, and tells the listener."""
+        """Discover the hardware again, and tell the listener."""
         if self.role.is_head:
             return
         if self.role.is_rehearsal:
@@ -211,7 +211,7 @@ class NodeRuntime:
             await self._scan()
 
     async def check_up(self) -> None:
-        """Prepares for an undrain, and leaves in the status only the faults that last."""
+        """Prepare for an undrain, and leave in the status only the faults that last."""
         self.runner.clear()
         await self._gpus.look(afresh=True)
         async with self._scanning:
@@ -278,7 +278,7 @@ class NodeRuntime:
 
 
 def discover_with(options: NodeOptions, binding: Cpus | None = None) -> Inventory:
-    """Discovers this machine. No CPU beyond the `binding` is offered, whatever the mask is now."""
+    """Discover this machine. No CPU beyond the `binding` is offered, whatever the mask is now."""
     host = Host()
     return discover(
         reserve_cpus=options.reserve_cpus,
@@ -289,7 +289,7 @@ def discover_with(options: NodeOptions, binding: Cpus | None = None) -> Inventor
 
 
 def held_gpus(launch: NodeLaunch) -> HeldGpus | None:
-    """Returns the GPUs and slices of the launch's grant, if any has a UUID."""
+    """Return the GPUs and slices of the launch's grant, if any has a UUID."""
     grant = launch.grant
     if not (grant.gpus or grant.slices or grant.gpu_shares):
         return None

@@ -55,7 +55,7 @@ class _Shadow(ctypes.Structure):
 
 @lru_cache(maxsize=4096)
 def _has_expired(name: str, _period: float) -> bool:
-    """Whether `usermod --expiredate` has closed the account. Python has dropped `spwd`."""
+    """Return whether `usermod --expiredate` has closed the account. Python has dropped `spwd`."""
     look_up = ctypes.CDLL(None).getspnam
     look_up.restype = ctypes.POINTER(_Shadow)
     entry = look_up(os.fsencode(name))

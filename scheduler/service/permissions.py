@@ -50,7 +50,7 @@ class Caller:
         return self.instance if self.role is Role.USER and (self.job or self.token) else None
 
     def may_act_for(self, user: str) -> bool:
-        """Whether this user's jobs are the caller's to read and to cancel."""
+        """Return whether this user's jobs are the caller's to read and to cancel."""
         return self.role is Role.ADMIN or self.user.name == user
 
     def require_admin(self, action: str) -> None:
@@ -90,7 +90,7 @@ class Lookup:
         return job
 
     def may_see_inside(self, caller: Caller, job: AnyJob) -> bool:
-        """Whether the job is the caller's to read and to cancel."""
+        """Return whether the job is the caller's to read and to cancel."""
         return caller.may_act_for(job.user) and self._may_reach(caller, job)
 
     def instance(self, caller: Caller | None, named: str | None, *, owned: bool = False) -> int:

@@ -120,7 +120,7 @@ def encode_progress(job: JobSnapshot, memo: Memo) -> tuple[object, ...]:
 
 
 def _encode_memo(memo: Memo, t_submit: float) -> bytes:
-    """Times count from the job's submission, so that they follow a step of the clock with it."""
+    """Time count from the job's submission, so that they follow a step of the clock with it."""
     end = memo.expected_end - t_submit  # JSON has null for math.inf.
     exit_due = None if memo.exit_due is None else memo.exit_due - t_submit
     demands = memo.demands and (memo.demands.made, memo.demands.next_at - t_submit)

@@ -83,7 +83,7 @@ class Agent(NodeListener):
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def run(self, connect: Connect) -> str:
-        """Serves until the agent is dismissed, and returns why.
+        """Serve until the agent is dismissed, and return why.
 
         If it is cancelled it leaves jobs running, unless the node is to leave.
         """
@@ -193,7 +193,7 @@ class Agent(NodeListener):
             self._send(protocol.Answer(number, encode(None), str(error)))
 
     def _start(self, work: Coroutine[None, None, None]) -> None:
-        """Starts a task that ends with the session."""
+        """Start a task that ends with the session."""
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
@@ -214,7 +214,7 @@ class Agent(NodeListener):
         return part
 
     def _unpack(self, key: PartKey, packed: Raw, document: bytes) -> NodeLaunch | None:
-        """Returns the part's launch, if there is one. Fails a part that must not run here."""
+        """Return the part's launch, if there is one. Fails a part that must not run here."""
         try:
             launch = protocol.unpack_launch(packed, document, self._hosts)
         except SkerryError as error:
@@ -225,7 +225,7 @@ class Agent(NodeListener):
         return launch and launch._replace(url=self._task_socket.url)
 
     def _adopt(self, message: protocol.Adopt, document: bytes) -> None:
-        """Repeats the part's reports. One that never began here is started, if it has a launch."""
+        """Repeat the part's reports. One that never began here is started, if it has a launch."""
         key = message.part
         is_known, part = key in self._parts, self._want(key, message.offsets)
         for report in list(part.reports.values()):
@@ -237,7 +237,7 @@ class Agent(NodeListener):
                 self._runner.adopt(key, launch, None)
 
     def _on_adopted(self, strangers: Collection[PartKey]) -> None:
-        """Kills every part that is neither wanted nor one of those strangers."""
+        """Kill every part that is neither wanted nor one of those strangers."""
         for key in self._runner.strangers - set(strangers):
             self._inherit(key)
         spared = set(self._running()).intersection(strangers)
@@ -340,7 +340,7 @@ class Agent(NodeListener):
     # Leaving
 
     def _give_up(self, keys: Collection[PartKey], note: str) -> None:
-        """Stops those parts, which fail however their tasks take the signal."""
+        """Stop those parts, which fail however their tasks take the signal."""
         for key in keys:
             if part := self._parts.get(key):
                 if PartFailed not in part.reports:
@@ -366,7 +366,7 @@ class Agent(NodeListener):
         await self._until_none(self._running, _KILLING_SECONDS)
 
     async def _leave(self, serving: asyncio.Task[str]) -> None:
-        """Ends the node's jobs first, so that their output is complete and a retry is safe."""
+        """End the node's jobs first, so that their output is complete and a retry is safe."""
         note = f"its node {self._name} is gone: it has left"
         if link := self._link:
             link.send(protocol.Leaving())

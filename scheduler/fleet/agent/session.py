@@ -51,7 +51,7 @@ async def connect(
     timeout: float,
     on_frame: Callable[[bytes], None],
 ) -> tuple[Route, Connection]:
-    """Begins a handshake with the first address that answers, or raises UnreachableError."""
+    """Begin a handshake with the first address that answers, or raise UnreachableError."""
     route = await find_daemon(addresses, timeout)
     try:
         return route, dialer.connect(route.hub, route.port, hub_key, on_frame)
@@ -62,7 +62,7 @@ async def connect(
 
 
 async def find_daemon(addresses: Sequence[tuple[str, int]], timeout: float) -> Route:
-    """Returns the first route that works. A port that is silent for so long counts as stalled."""
+    """Return the first route that works. A port that is silent for so long counts as stalled."""
     failures: dict[str, UnreachableError] = {}
     for host, port in addresses:
         try:
@@ -141,7 +141,7 @@ class Sessions:
         self._complaint = ""
 
     async def run(self) -> str:
-        """Returns why the daemon has dismissed the agent. Raises JoinError if it refuses it."""
+        """Return why the daemon has dismissed the agent. Raises JoinError if it refuses it."""
         ticking = asyncio.create_task(self._heartbeat.run(self._tick))
         pause, rejections = _FIRST_PAUSE, 0
         try:
@@ -181,7 +181,7 @@ class Sessions:
             log.warning("%s", message, extra={"event": "no_daemon"})
 
     async def _hold_session(self, route: Route, connection: Connection) -> str:
-        """Returns why the session ended, or "" if it never began."""
+        """Return why the session ended, or "" if it never began."""
         self._connection, self._is_welcome = connection, False
         self._heard_at = self._pinged_at = self._heartbeat.now
         self._began_at = self._uptime()
@@ -242,5 +242,5 @@ class Sessions:
                 connection.link.send(protocol.Ping(self._uptime()))
 
     def _renew_lease(self, since: float) -> None:
-        """Renews the lease from a time before which the daemon has counted no silence."""
+        """Renew the lease from a time before which the daemon has counted no silence."""
         self._handler.on_lease(since + _LEASE_FRACTION * (self._heartbeat.timeout + self._grace))

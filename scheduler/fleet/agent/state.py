@@ -54,13 +54,13 @@ class StateFile:
             self.save()
 
     def keep(self) -> None:
-        """Saves the state again if it has been cleaned away, or the disk was full."""
+        """Save the state again if it has been cleaned away, or the disk was full."""
         with suppress(OSError):
             if not (self._is_saved and self._path.exists()):
                 self.save()
 
     def save(self) -> None:
-        """Saves the state if it can. The shepherd will say what is wrong with the disk."""
+        """Save the state if it can. The shepherd will say what is wrong with the disk."""
         draft, self._is_saved = self._path.with_suffix(".new"), False
         with suppress(OSError):
             draft.parent.mkdir(0o700, parents=True, exist_ok=True)

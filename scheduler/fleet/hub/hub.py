@@ -124,7 +124,7 @@ class Hub:
     async def running(
         self, listen: Listen | None, adopt_socket: Callable[[socket.socket], None]
     ) -> AsyncIterator[None]:
-        """Watches the daemon's own node, and lets agents join. Jobs must have been adopted.
+        """Watch the daemon's own node, and let agents join. Jobs must have been adopted.
 
         `adopt_socket` gives the REST server a connection from a task on another node.
         """
@@ -143,7 +143,7 @@ class Hub:
             yield
 
     async def until_up(self, agents: int) -> None:
-        """Returns when so many agents are ready, and the core has heard of them all."""
+        """Return when so many agents are ready, and the core has heard of them all."""
         while sum(len(node.ready_ranks) for node in self._sessions.values()) < agents:
             self._has_changed.clear()
             await self._has_changed.wait()
@@ -160,7 +160,7 @@ class Hub:
         await self._membership.sync_hardware()
 
     async def undrain(self, rank: int) -> None:
-        """Undrains the node and those of its GPUs that pass a check-up.
+        """Undrain the node and those of its GPUs that pass a check-up.
 
         A node that is down tells of its broken GPUs when it is back.
         """
@@ -171,7 +171,7 @@ class Hub:
         await self._updater.undrain(rank, node.status.gpu_faults if is_reachable else {})
 
     async def remove(self, rank: int) -> bool:
-        """Takes an agent's node out of the cluster, and returns whether it is gone yet.
+        """Take an agent's node out of the cluster, and return whether it is gone yet.
 
         It stays for as long as a job that had a part there runs elsewhere.
         """
@@ -286,7 +286,7 @@ class Hub:
             self._membership.arrive(link, agent)
 
     def _may_run_unseen(self, node: RemoteNode, agent: Introduction) -> bool:
-        """Whether leased parts may run where this agent can neither find nor kill them."""
+        """Return whether leased parts may run where this agent can neither find nor kill them."""
         if node.is_lost or node.has_journal(agent, self._identity):
             return False
         old, new = node.hardware, agent.hardware
@@ -294,7 +294,7 @@ class Hub:
         return is_elsewhere and not node.leased.issubset(agent.running)
 
     def _make_way_for(self, agent: Introduction) -> None:
-        """Ends the session of whoever has the agent's name. Raises NodeError if that is a rival."""
+        """End the session of whoever has the agent's name. Raises NodeError if that is a rival."""
         node = self.registry.by_name.get(agent.name)
         holder: Introduction | RemoteNode
         if waiting := self._membership.arrivals.get(agent.name):
@@ -325,7 +325,7 @@ class Hub:
         node.send(protocol.Adopted(strangers))
 
     def _review(self, node: RemoteNode) -> None:
-        """Brings a node that is ready up, with what its neighbours leave it."""
+        """Bring a node that is ready up, with what its neighbours leave it."""
         if not self._options.is_divided:
             self._neighbours.add(node)
             self._neighbours.divide(node.hardware.boot)
@@ -374,7 +374,7 @@ class Hub:
             log.warning("%s went down: %s", fields["node"], why, extra=fields)
 
     def _record_lease(self) -> None:
-        """Stores the lease, since a daemon with a shorter grace must still wait for this one's."""
+        """Store the lease, since a daemon with a shorter grace must still wait for this one's."""
         have_lapsed = self._heartbeat.now > self._longest_lease
         if self._lease > self._longest_lease or (have_lapsed and self._lease < self._longest_lease):
             with contextlib.suppress(StoreError):  # The next tick tries again.

@@ -37,7 +37,7 @@ _MOST_CORES_BY_GPUS = 1 << 17  # the matcher has a bucket for each pair of count
 
 
 def preregister(database: Database, nodes: Iterable[tuple[str, Inventory]]) -> None:
-    """Makes the next daemon know just these nodes, in this order, as down until they join."""
+    """Make the next daemon know just these nodes, in this order, as down until they join."""
     rows = [
         StoredNode(name, position, msgspec.to_builtins(hardware), None, "", "")
         for position, (name, inventory) in enumerate(nodes)
@@ -68,12 +68,12 @@ class NodeRegistry:
             self._load(row)
 
     def cluster(self) -> Cluster:
-        """Returns the daemon's own nodes and all that have joined."""
+        """Return the daemon's own nodes and all that have joined."""
         joined = [_vertex(node) for node in self.by_rank.values()]
         return self.own.with_nodes(joined) if joined else self.own
 
     def check(self, name: str, hardware: Hardware) -> None:
-        """Raises SkerryError if no such node can join."""
+        """Raise SkerryError if no such node can join."""
         assembly.name(name)
         if self.own.rank_of(name) is not None:
             raise NodeError(f"{name} is the daemon's own node; choose another --name")
@@ -90,7 +90,7 @@ class NodeRegistry:
             raise NodeError("it claims more cores, GPUs or memory than any machine has")
 
     def register(self, agents: Sequence[Introduction]) -> list[Node]:
-        """Stores the agents' nodes, and returns those that the cluster must be given anew.
+        """Store the agents' nodes, and return those that the cluster must be given anew.
 
         A new node takes the lowest free rank, so that nodes that come and go use up none.
         """
@@ -111,14 +111,14 @@ class NodeRegistry:
         return [node for node in nodes if node != before.get(node.name)]
 
     def update_hardware(self, changes: Iterable[tuple[RemoteNode, Hardware]]) -> list[Node]:
-        """Stores the nodes' hardware, and returns them as the cluster is to have them."""
+        """Store the nodes' hardware, and return them as the cluster is to have them."""
         return self._save(
             self._rows[node.name]._replace(hardware=msgspec.to_builtins(hardware))
             for node, hardware in changes
         )
 
     def deregister(self, nodes: Sequence[RemoteNode]) -> list[Node]:
-        """Forgets the nodes, and returns what is to stand in their places."""
+        """Forget the nodes, and return what is to stand in their places."""
         stored.remove(self._database, [node.name for node in nodes])
         for node in nodes:
             del self.by_name[node.name], self.by_rank[node.rank], self._rows[node.name]
@@ -158,7 +158,7 @@ def _vertex(node: RemoteNode) -> Node:
 
 
 def _beyond_loopback(address: str) -> str:
-    """Returns "" for the daemon's own machine, which other nodes know by another address."""
+    """Return "" for the daemon's own machine, which other nodes know by another address."""
     return "" if ipaddress.ip_address(address).is_loopback else address
 
 
@@ -186,25 +186,25 @@ class Membership:
         self._has_work.set()
 
     def lose(self, node: RemoteNode, note: str) -> None:
-        """Gives up the jobs of a node that has no session."""
+        """Give up the jobs of a node that has no session."""
         node.is_lost = True
         node.has_strays |= bool(node.parts)
         self._losses.setdefault(node, note)
         self._has_work.set()
 
     def remove(self, node: RemoteNode) -> asyncio.Event:
-        """Removes the node once no job has a grant there, and then sets the event."""
+        """Remove the node once no job has a grant there, and then set the event."""
         self._has_work.set()
         return self.leaving.setdefault(node, asyncio.Event())
 
     def change_hardware(self, node: RemoteNode, hardware: Hardware) -> None:
-        """Queues the change. Raises SkerryError if no node can have such hardware."""
+        """Queue the change. Raises SkerryError if no node can have such hardware."""
         self._registry.check(node.name, hardware)
         self._rescans[node] = hardware
         self._has_work.set()
 
     async def sync_hardware(self) -> None:
-        """Returns once the cluster has all hardware that agents have told of."""
+        """Return once the cluster has all hardware that agents have told of."""
         async with self._updater.changing:
             await self._apply_rescans()
 

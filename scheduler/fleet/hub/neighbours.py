@@ -56,7 +56,7 @@ class Neighbours:
             self.crowded.add(remote.hardware.boot)  # until `divide` has looked
 
     def divide(self, machine: str) -> None:
-        """Cedes what must be ceded, and takes down each node that is left nothing to offer."""
+        """Cede what must be ceded, and take down each node that is left nothing to offer."""
         neighbours = list(self._nodes_on(machine))
         verdicts: dict[RemoteNode, str | None] = {}
         present = []
@@ -131,7 +131,7 @@ def _names(neighbours: Iterable[_Neighbour]) -> str:
 
 
 def _left_to(others: Sequence[_Neighbour], neighbour: _Neighbour) -> Ceded:
-    """Returns all but the node's portion, and of that whatever the others still use."""
+    """Return all but the node's portion, and of that whatever the others still use."""
     cpus = neighbour.portion.cpus.difference(*(one.in_use.cpus for one in others))
     memory = neighbour.portion.memory
     for pool, size in neighbour.pools.items():
@@ -149,7 +149,7 @@ def _disputed(neighbours: Sequence[_Neighbour]) -> set[int]:
 
 
 def _short_pools(neighbours: Sequence[_Neighbour]) -> Iterator[tuple[int, list[_Neighbour]]]:
-    """Yields each pool's size and the nodes that together would offer more, smallest first."""
+    """Yield each pool's size and the nodes that together would offer more, smallest first."""
     sizes = {pool: size for neighbour in neighbours for pool, size in neighbour.pools.items()}
     for pool in sorted(sizes, key=sizes.__getitem__):
         users = [one for one in neighbours if pool in one.pools and one.whole.memory]
@@ -173,7 +173,7 @@ def _gpu_dispute(node: Node, rivals: Iterator[Node]) -> str | None:
 
 
 def _divide_cores(neighbours: Sequence[_Neighbour]) -> None:
-    """Gives each node a core in turn, first those that the fewest others could have."""
+    """Give each node a core in turn, first those that the fewest others could have."""
     offers = Counter(cpu for neighbour in neighbours for cpu in neighbour.whole.cpus)
     cores = [neighbour.node.inventory.cores for neighbour in neighbours]
     wishes = [iter(sorted(each, key=lambda core: offers[core.cpus[0]])) for each in cores]
@@ -187,7 +187,7 @@ def _divide_cores(neighbours: Sequence[_Neighbour]) -> None:
 
 
 def _divide_memory(neighbours: Sequence[_Neighbour]) -> None:
-    """Divides it in proportion to the nodes' CPUs. What one has no room for goes to the rest."""
+    """Divide it in proportion to the nodes' CPUs. What one has no room for goes to the rest."""
     working = [one for one in neighbours if one.portion.cpus]
     for neighbour in working:
         neighbour.portion.memory = neighbour.whole.memory

@@ -63,7 +63,7 @@ class NodeHandle(ABC):
 
     @abstractmethod
     async def ask(self, request: Request[T]) -> T:
-        """Returns the node's answer. Raises SkerryError if it fails, or none comes."""
+        """Return the node's answer. Raises SkerryError if it fails, or none comes."""
 
 
 class LocalNode(NodeHandle):
@@ -168,7 +168,7 @@ class RemoteNode(NodeHandle):
         return True
 
     def has_journal(self, agent: Introduction, daemon: str) -> bool:
-        """Whether that agent has the journal that the node's parts were sent to."""
+        """Return whether that agent has the journal that the node's parts were sent to."""
         return (agent.identity, agent.served) == (self.identity, daemon)
 
     def begin_session(self, link: Link, welcome: protocol.Welcome) -> None:
@@ -177,7 +177,7 @@ class RemoteNode(NodeHandle):
         link.send(welcome)
 
     def resync(self, offsets: Callable[[PartKey], Sequence[int]]) -> None:
-        """Tells the agent all that it may have missed. `offsets` are those of a part's output."""
+        """Tell the agent all that it may have missed. `offsets` are those of a part's output."""
         for key, part in self.parts.items():
             launch = (
                 part.launch if part.started is None and protocol.Stop not in part.orders else None

@@ -65,7 +65,7 @@ class OutputCollector:
             self._note(part, dropped)
 
     def on_report(self, report: Report) -> None:
-        """Passes the report on: an end after its output, and a failure with its node's name."""
+        """Pass the report on: an end after its output, and a failure with its node's name."""
         if not (part := self.parts.get(report.part)):
             self.report(report)
         elif isinstance(report, PartEnded) and part.is_here:
@@ -83,7 +83,7 @@ class OutputCollector:
             self._own_spools.discard(part)
 
     def discard_stale(self) -> None:
-        """Drops the receipts and the spools of all parts that are not expected."""
+        """Drop the receipts and the spools of all parts that are not expected."""
         self._receipts.keep_only(self.parts)
         self._own_spools.discard_all_but(self.parts)
 
@@ -124,7 +124,7 @@ class Receipts:
         return self._received[part]
 
     def append(self, part: PartKey, stream: int, data: bytes, limit: Limit) -> Dropped | None:
-        """Appends the data to the job's file, and returns why some was dropped, if any was."""
+        """Append the data to the job's file, and return why some was dropped, if any was."""
         name = STREAMS[stream]
         try:
             try:
@@ -142,7 +142,7 @@ class Receipts:
         return limit.passed(name) if kept < len(data) else None
 
     def missing(self, part: PartKey, spooled: Sequence[int], limit: Limit) -> Iterator[Dropped]:
-        """Yields what an ended part's files lack. Either side's may have been deleted."""
+        """Yield what an ended part's files lack. Either side's may have been deleted."""
         for name, written, received in zip(STREAMS, spooled, self._received[part], strict=True):
             there = 0
             with contextlib.suppress(OSError):
@@ -154,7 +154,7 @@ class Receipts:
         self._received.pop(part, None)
 
     def keep_only(self, parts: Collection[PartKey]) -> None:
-        """Forgets all other parts, before any append whose bytes would pass for a receipt's."""
+        """Forget all other parts, before any append whose bytes would pass for a receipt's."""
         for part in self._received.keys() - parts:
             del self._received[part]
         try:
@@ -173,7 +173,7 @@ class Receipts:
         self._fd = -1
 
     def _write(self, part: PartKey, stream: int, data: bytes, limit: int) -> int:
-        """Returns how much was within the limit."""
+        """Return how much was within the limit."""
         if self._room <= 0:
             self._compact()
         file = open_kept(str(kept_path(self._state, part.job, STREAMS[stream])))

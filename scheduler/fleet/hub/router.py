@@ -72,17 +72,17 @@ class Router:
         await self._runtime.open(self.output.on_report)
 
     def drop_staged(self) -> None:
-        """Leaves the launches that no node has been told of to the next daemon."""
+        """Leave the launches that no node has been told of to the next daemon."""
         for staging in self._staged.values():
             staging.cancel()
 
     async def close(self) -> None:
-        """Leaves jobs running."""
+        """Leave jobs running."""
         await self._runtime.close()
         self.output.close()
 
     def launch(self, launch: Launch, prepare: Prepare | None = None) -> None:
-        """Starts the job's parts. `prepare` is awaited first, and returns the launch anew."""
+        """Start the job's parts. `prepare` is awaited first, and returns the launch anew."""
         if prepare or (self._runs_tasks and (hostfile_path(launch) or output.shares_files(launch))):
             staging = self._loop.create_task(self._stage(launch, prepare))
             self._staged |= dict.fromkeys(launch.keys, staging)
@@ -93,7 +93,7 @@ class Router:
             self._fail(launch, error)
 
     async def reread_hostfiles(self, launches: Iterable[Launch]) -> dict[int, str]:
-        """Returns, by job, the hostfiles without which `adopt` could not start those launches."""
+        """Return, by job, the hostfiles without which `adopt` could not start those launches."""
         # A file may have changed, so it must not number the rest of a job of which a part began.
         begun = {job for job, *_ in self._runtime.runner.inherited()}
         texts = {}
@@ -114,7 +114,7 @@ class Router:
         started: float | None,
         gpus: Mapping[int, HeldGpus],
     ) -> None:
-        """Takes back the parts of one job that an earlier daemon committed to.
+        """Take back the parts of one job that an earlier daemon committed to.
 
         A part that certainly never started is started now, if `launch` is given. `started` is the
         job's start on record, and `gpus` are those that it holds, by rank.
@@ -130,7 +130,7 @@ class Router:
             node.adopt(key, nodes.Part(own, gpus.get(key.rank), self._is_leased(key), since))
 
     def adopted(self) -> None:
-        """Notes that every job has been adopted. Whatever else is left here is stale."""
+        """Note that every job has been adopted. Whatever else is left here is stale."""
         self.output.discard_stale()
         self._runtime.runner.adopted()
 
@@ -142,7 +142,7 @@ class Router:
             self._node(part.rank).order(protocol.Stop(part, how))
 
     def warn(self, part: PartKey, number: int) -> None:
-        """Passes an instance's warning signal on, if the part runs and can be reached now."""
+        """Pass an instance's warning signal on, if the part runs and can be reached now."""
         self._node(part.rank).order(protocol.Warn(part, number))
 
     def pass_barrier(self, part: PartKey, number: int, pairs: dict[str, str]) -> None:
@@ -156,12 +156,12 @@ class Router:
             self.output.forget(part)
 
     async def empty_files(self, rank: int, uid: int, paths: Sequence[str]) -> None:
-        """Empties them as that node sees them, and as that user. Faults show at the launch."""
+        """Empty them as that node sees them, and as that user. Faults show at the launch."""
         with contextlib.suppress(SkerryError):
             await self._ask_until_answered(rank, protocol.EmptyFiles(User.of(uid), paths))
 
     async def append_lines(self, rank: int | None, lines: Lines) -> None:
-        """Appends them on that node, or else on any that can. What none can write is left out."""
+        """Append them on that node, or else on any that can. What none can write is left out."""
         for node in self._writers(rank, lines):
             with contextlib.suppress(SkerryError):
                 failed = set(await node.ask(protocol.AppendLines(User.of(lines.uid), lines)))
@@ -170,7 +170,7 @@ class Router:
                 return
 
     async def inspect(self, job: int) -> dict[PartKey, Live]:
-        """Returns the job's running parts, less those whose nodes do not answer in time."""
+        """Return the job's running parts, less those whose nodes do not answer in time."""
 
         async def ask(node: nodes.NodeHandle) -> dict[PartKey, Live]:
             with contextlib.suppress(SkerryError):
@@ -183,7 +183,7 @@ class Router:
         return {key: live for answer in answers for key, live in answer.items()}
 
     async def _ask_until_answered(self, rank: int, request: Request[T]) -> T:
-        """Asks again in each new session. Raises SkerryError if the node refuses, or is gone."""
+        """Ask again in each new session. Raises SkerryError if the node refuses, or is gone."""
         node = self._node(rank)
         while True:
             session = node.session
@@ -213,7 +213,7 @@ class Router:
         ]
 
     def _split_to_adopt(self, launch: Launch, hostfile: str | None) -> dict[int, NodeLaunch]:
-        """Returns, by rank, the launches that need nothing to be done first."""
+        """Return, by rank, the launches that need nothing to be done first."""
         if len(launch.hosts) == 1:  # whose tasks a hostfile cannot number otherwise
             launch = without_hostfile(launch)
         elif hostfile is None and hostfile_path(launch) and self._runs_tasks:
@@ -225,7 +225,7 @@ class Router:
         return {}
 
     async def _stage(self, launch: Launch, prepare: Prepare | None) -> None:
-        """Reads the job's hostfile and empties the files that its nodes share, and starts it."""
+        """Read the job's hostfile and empty the files that its nodes share, and start it."""
         launch = await prepare() if prepare else launch
         try:
             launches = self._split(launch, await self._read_hostfile(launch))
@@ -239,7 +239,7 @@ class Router:
             del self._staged[key]
 
     async def _read_hostfile(self, launch: Launch) -> str:
-        """Returns its text: from the job's node, or from the daemon's if the job has several."""
+        """Return its text: from the job's node, or from the daemon's if the job has several."""
         if not (path := hostfile_path(launch)):
             return ""
         first, *others = launch.keys
@@ -285,7 +285,7 @@ class Router:
         return False
 
     def _writers(self, rank: int | None, lines: Lines) -> Iterator[nodes.NodeHandle]:
-        """Yields the nodes that may append to a job's file, the likeliest first."""
+        """Yield the nodes that may append to a job's file, the likeliest first."""
         is_head = self._runtime.role.is_head
         if rank is not None and rank in self._remote:
             yield self._remote[rank]

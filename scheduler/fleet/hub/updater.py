@@ -28,10 +28,10 @@ class EventSink(Protocol):
     crashed: asyncio.Future[None]  # An exception that is set here stops the daemon.
 
     def post(self, event: events.Event) -> None:
-        """Queues the event for the core's next turn."""
+        """Queue the event for the core's next turn."""
 
     async def apply(self, event: events.Event) -> None:
-        """Posts the event, and returns once its effects are on disk."""
+        """Post the event, and return once its effects are on disk."""
 
 
 class ClusterUpdater:
@@ -50,14 +50,14 @@ class ClusterUpdater:
         sink.on_commit.append(self._drains_posted.clear)
 
     async def apply(self, batch: Sequence[events.Event]) -> None:
-        """Applies the events in one turn, so that no job starts in between."""
+        """Apply the events in one turn, so that no job starts in between."""
         for event in batch[:-1]:
             self.sink.post(event)
         if batch:
             await self.sink.apply(batch[-1])
 
     async def replace_nodes(self, nodes: Iterable[Node], *then: events.Event) -> None:
-        """Puts each node in the place of that of its rank. The caller holds `changing`."""
+        """Put each node in the place of that of its rank. The caller holds `changing`."""
         assert self.changing.locked(), "the cluster is changed without the lock"
         await self.apply([events.HardwareChanged(self.resources.cluster.with_nodes(nodes)), *then])
 
@@ -66,7 +66,7 @@ class ClusterUpdater:
         await self.apply([events.NodeUndrained(rank), *still_broken])
 
     def on_status(self, node: NodeHandle, status: NodeStatus) -> None:
-        """Tells the core what is new in the node's status."""
+        """Tell the core what is new in the node's status."""
         before, node.status = node.status, status
         for job in before.strangers:
             if self.strangers.get(job) == node.name:
@@ -81,7 +81,7 @@ class ClusterUpdater:
             self.update_fitness(node)
 
     def update_fitness(self, node: NodeHandle) -> None:
-        """Brings a node that is ready up, or takes it down with the reason."""
+        """Bring a node that is ready up, or take it down with the reason."""
         ranks, why, now = node.ready_ranks, node.dispute or node.status.trouble, self.clock.wall()
         for rank in ranks:
             self.sink.post(events.NodeWentDown(rank, why, now) if why else events.NodeCameUp(rank))
@@ -93,7 +93,7 @@ class ClusterUpdater:
             log.warning("no job starts on %s: %s", names, why, extra=fields)
 
     def on_gpu_usage(self, part: events.PartKey, usage: GpuUsage) -> None:
-        """Tells the core the job's usage, given that of one of its parts."""
+        """Tell the core the job's usage, given that of one of its parts."""
         job = self._jobs.get(part.job)
         if not job or not job.allocation:
             return

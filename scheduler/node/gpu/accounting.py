@@ -103,7 +103,7 @@ class GpuProcessOwners:
         return any(each.owner is None and each.tries < _TRIES for _, each in self._all())
 
     def identify(self, pids: Mapping[int, Collection[int]]) -> None:
-        """Finds owners among the pids of each running job, which were read after the snapshot."""
+        """Find owners among the pids of each running job, which were read after the snapshot."""
         owners = {pid: job for job, own in pids.items() for pid in own}
         for device, seen in self._all():
             pid = seen.process.pid
@@ -121,14 +121,14 @@ class GpuProcessOwners:
                     seen.suspects.clear()
 
     def memory_of(self, job: int, device: str) -> int:
-        """Returns the bytes that are certainly the job's. Suspicion must not get it killed."""
+        """Return the bytes that are certainly the job's. Suspicion must not get it killed."""
         known = self.processes.get(device, {}).values()
         # What an earlier attempt has left keeps its owner, who is no longer a suspect.
         own = (each for each in known if each.owner == job and job in each.suspects)
         return sum(each.process.memory or 0 for each in own)
 
     def why_busy(self, devices: Collection[str], looked_at: float) -> str | None:
-        """Returns which intruder uses those devices. Anyone may read it, so it names no job."""
+        """Return which intruder uses those devices. Anyone may read it, so it names no job."""
         intruders = sorted(
             (pid, each.name)
             for device in devices
@@ -251,7 +251,7 @@ class UsageMeter:
         return [each for each in processes if each.job == self.job]
 
     def _own_rate(self, device: DeviceState, processes: list[SeenProcess]) -> float | None:
-        """Returns the job's utilisation of a shared GPU, if that can be told."""
+        """Return the job's utilisation of a shared GPU, if that can be told."""
         rates = [each.process.utilisation for each in self._own(processes)]
         if device.processes is None or None in rates:
             return None

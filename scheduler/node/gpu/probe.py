@@ -67,7 +67,7 @@ class _Gpu:
             return {"uuid": self.uuid, **described(error)}
 
     def _register(self) -> str | None:
-        """Registers for its Xid errors. Returns why that failed, unless it has none to offer."""
+        """Register for its Xid errors. Returns why that failed, unless it has none to offer."""
         try:
             if self._events and not self._is_registered:
                 kinds = pynvml.nvmlEventTypeXidCriticalError
@@ -140,7 +140,7 @@ def _processes(handle: object) -> list[Report] | None:
 
 
 def _running(kind: str, handle: object) -> dict[int, int | None] | None:
-    """Returns each process's memory, or None if the driver keeps no such list."""
+    """Return each process's memory, or None if the driver keeps no such list."""
     for version in _list_versions():
         if query := getattr(pynvml, f"nvmlDeviceGet{kind}RunningProcesses_{version}", None):
             try:
@@ -153,7 +153,7 @@ def _running(kind: str, handle: object) -> dict[int, int | None] | None:
 
 @cache
 def _list_versions() -> tuple[str, str]:
-    """Returns the versions of the calls that list processes, best first. R470 lacks v3."""
+    """Return the versions of the calls that list processes, best first. R470 lacks v3."""
     # From 535.43 to 535.86 the newer ones write longer entries than their header now declares,
     # so every process but the first is garbage.
     is_r535 = pynvml.nvmlSystemGetDriverVersion().startswith("535.")

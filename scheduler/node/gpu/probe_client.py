@@ -29,7 +29,7 @@ class NvmlProbeClient:
         self._answers: asyncio.Queue[Report] = asyncio.Queue()
 
     async def look(self, shared: Collection[str]) -> list[Report]:
-        """Returns each GPU's report. Until the next, `on_growth` tells of the `shared` GPUs."""
+        """Return each GPU's report. Until the next, `on_growth` tells of the `shared` GPUs."""
         probe = self._probe if self._probe and self._listener else await self._start()
         assert probe.stdin, "the probe was started without a pipe"
         if not probe.stdin.is_closing():
@@ -45,7 +45,7 @@ class NvmlProbeClient:
         return list(answer["gpus"])
 
     async def close(self) -> None:
-        """Closes the driver. The next look opens it anew."""
+        """Close the driver. The next look opens it anew."""
         if self._listener:
             self._listener.cancel()
             self._listener = None

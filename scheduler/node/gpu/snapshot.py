@@ -81,7 +81,7 @@ def snapshot_of(reports: list[Report]) -> Snapshot:
 
 
 def layouts(reports: list[Report]) -> dict[str, Hashable]:
-    """Returns, for each GPU that answered, what an admin can change and discovery would see."""
+    """Return, for each GPU that answered, what an admin can change and discovery would see."""
     return {
         report["uuid"]: (report["compute_mode"], frozenset(_devices_of(report)))
         for report in reports
@@ -111,7 +111,7 @@ class Health(NamedTuple):
 
 
 def fault_of_xid(xid: int, ignored: Collection[int]) -> str | None:
-    """Returns why that Xid error drains its GPU, if it does."""
+    """Return why that Xid error drains its GPU, if it does."""
     # An unknown one drains. A needless drain says why and can be undone, whereas a broken GPU in
     # service fails job after job, and need not come with a recovery action.
     if xid in ignored or xid in _HARMLESS_XIDS:

@@ -68,7 +68,7 @@ class GpuWatch:
         self._task: asyncio.Task[None] | None = None
 
     async def follow(self, inventory: Inventory) -> None:
-        """Watches these GPUs from now on, and returns after a first look at them."""
+        """Watch these GPUs from now on, and return after a first look at them."""
         self._ids = {gpu.uuid: gpu.id for gpu in inventory.gpus}
         self._gpus = {g.uuid: g for g in inventory.gpus if g.vendor == "nvidia" and g.uuid}
         if self._task is None:
@@ -78,7 +78,7 @@ class GpuWatch:
         await self.look(afresh=True)
 
     async def look(self, *, afresh: bool = False) -> None:
-        """Looks at the GPUs. `afresh` opens the driver anew, to see one that has come back."""
+        """Look at the GPUs. `afresh` opens the driver anew, to see one that has come back."""
         asked_at = time.monotonic()
         async with self._looking:
             if self._task is None or (self._looked_at > asked_at and not afresh):
@@ -117,7 +117,7 @@ class GpuWatch:
         self._owners.add_job(part.job, meter.devices)
 
     def remove_part(self, part: PartKey) -> None:
-        """Reports the part's usage for the last time, if it is watched."""
+        """Report the part's usage for the last time, if it is watched."""
         if (meter := self.meters.get(part.job)) and meter.part == part:
             del self.meters[part.job]
             self._owners.remove_job(part.job, meter.devices, time.monotonic())
@@ -127,7 +127,7 @@ class GpuWatch:
         return {job for job, meter in self.meters.items() if meter.shares}
 
     async def inspect(self, job: int) -> tuple[tuple[GpuUse, ...] | None, GpuUsage | None]:
-        """Returns the job's processes on the GPUs, if all GPUs tell, and its usage so far."""
+        """Return the job's processes on the GPUs, if all GPUs tell, and its usage so far."""
         # A slow look is left to finish.
         look = asyncio.create_task(self.look())
         is_seen, _ = await asyncio.wait([look], timeout=_INSPECT_SECONDS)
@@ -162,7 +162,7 @@ class GpuWatch:
                 self._report_usage()
 
     async def _stand_aside(self) -> None:
-        """Closes the driver, since a GPU that is open cannot be reset or repartitioned."""
+        """Close the driver, since a GPU that is open cannot be reset or repartitioned."""
         async with self._looking:
             if time.monotonic() < self._rested_since + _INTERVAL:  # an undrain is under way
                 return
@@ -198,7 +198,7 @@ class GpuWatch:
         return {uuid for meter in self.meters.values() for uuid in meter.shares}
 
     def _hold_to_shares(self, meter: UsageMeter) -> None:
-        """Kills a part that exceeds a share, at once: a neighbour may be refused its own."""
+        """Kill a part that exceeds a share, at once: a neighbour may be refused its own."""
         for uuid, share in meter.shares.items():
             if (taken := self._owners.memory_of(meter.job, uuid)) > share and uuid in self._gpus:
                 self._runner.kill(meter.part, "gpu-oom", _excess(taken, share, self._gpus[uuid]))

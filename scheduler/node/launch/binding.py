@@ -43,7 +43,7 @@ class TaskBinding(NamedTuple):
 
 
 def bind_tasks(launch: NodeLaunch, hiding: bool) -> list[TaskBinding]:
-    """Returns the bindings of the node's tasks, which must not be changed. Raises LayoutError.
+    """Return the bindings of the node's tasks, which must not be changed. Raises LayoutError.
 
     `hiding` says whether the GPUs of other jobs are hidden.
     """
@@ -86,7 +86,7 @@ _bind_cached = cached(_bind, 1024, by_id=1)
 def _cpus(
     option: Affinity, pools: _Pools, grant: Grant, host: Host
 ) -> tuple[Sequence[list[int] | None], list[int]]:
-    """Returns each task's CPUs, and its threads: one for each core that falls to it."""
+    """Return each task's CPUs, and its threads: one for each core that falls to it."""
     count, cores = sum(size for size, _ in pools), host.inventory.cores
     core_of = {cpu: core for core in mask_ids(grant.cores) for cpu in cores[core].cpus}
     if option.mode == "map":
@@ -123,7 +123,7 @@ def _devices(option: Affinity, pools: _Pools, grant: Grant, host: Host) -> list[
 
 
 def _divide(pools: list[tuple[int, list[_T]]]) -> list[list[_T]]:
-    """Returns each task's items, given how many tasks want which. Equal lists are divided once."""
+    """Return each task's items, given how many tasks want which. Equal lists are divided once."""
     users: dict[tuple[_T, ...], list[int]] = {}
     count = 0
     for size, pool in pools:
@@ -140,7 +140,7 @@ def _divide(pools: list[tuple[int, list[_T]]]) -> list[list[_T]]:
 def _mapped(
     kind: str, option: Affinity, count: int, held: list[int], host: Host
 ) -> list[list[int]]:
-    """Returns each task's entry of an affinity map, which is repeated if it is too short."""
+    """Return each task's entry of an affinity map, which is repeated if it is too short."""
     if outside := {item for entry in option.map[:count] for item in entry} - set(held):
         raise LayoutError(
             f"the {kind.lower()}-affinity map names {kind}s {idset.encode(sorted(outside))}, "
@@ -157,7 +157,7 @@ def devices_in(slot: Slot, inventory: Inventory) -> list[Device]:
 
 
 def devices_of(task: TaskPlan, grant: Grant, inventory: Inventory) -> list[Device]:
-    """Returns the GPUs and slices that a task is shown, in its own order."""
+    """Return the GPUs and slices that a task is shown, in its own order."""
     held = devices_in(whole(grant), inventory)
     shown = task["variables"]["SKERRY_GPU_UUIDS"].split(",")
     named = [one for uuid in dict.fromkeys(shown) for one in held if one.uuid == uuid]
@@ -171,7 +171,7 @@ def devices_of(task: TaskPlan, grant: Grant, inventory: Inventory) -> list[Devic
 def gpu_variables(
     devices: list[Device], inventory: Inventory, uuids: bool, unhidden: list[Device] | None = None
 ) -> dict[str, str]:
-    """Returns a task's variables. If other GPUs are hidden, CUDA counts only the `unhidden`."""
+    """Return a task's variables. If other GPUs are hidden, CUDA counts only the `unhidden`."""
     nvidia = [device for device in devices if device.gpu.vendor == "nvidia"]
     if unhidden is not None:
         order = sorted({one.gpu.index for one in unhidden if one.gpu.vendor == "nvidia"})

@@ -8,7 +8,7 @@ _Args = TypeVarTuple("_Args")
 
 
 def cached(function: Callable[[*_Args], _T], size: int, by_id: int) -> Callable[[*_Args], _T]:
-    """Returns the function with a memory of its last `size` results, which must not be changed.
+    """Return the function with a memory of its last `size` results, which must not be changed.
 
     The first `by_id` arguments are compared by identity. `lru_cache` would hash them, which a
     jobspec does not allow, and which takes an inventory longer than the work that is saved.

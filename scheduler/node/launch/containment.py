@@ -56,7 +56,7 @@ class Enforcer:
         }
 
     def bounds(self, launch: NodeLaunch) -> Bounds | None:
-        """Returns the part's bounds, which must not be changed, or None if it needs no cgroup."""
+        """Return the part's bounds, which must not be changed, or None if it needs no cgroup."""
         return self._bounds_cached(launch.host.inventory, launch.grant, claims_of(launch))
 
     def _bounds(self, inventory: Inventory, grant: Grant, claims: Claims) -> Bounds | None:
@@ -76,7 +76,7 @@ class Enforcer:
         return bool(inventory.gpus or (excluded and self._major("dev/nvidiactl")))
 
     def _obstacle(self, inventory: Inventory) -> str | None:
-        """Returns why NVIDIA GPUs cannot be hidden. Their indices must then stay as they are."""
+        """Return why NVIDIA GPUs cannot be hidden. Their indices must then stay as they are."""
         if any(gpu.vendor == "nvidia" and gpu.minor is None for gpu in inventory.gpus):
             return "the driver does not say which device file is which GPU"
         if not self._major("dev/nvidiactl"):
@@ -137,7 +137,7 @@ def claims_of(launch: NodeLaunch) -> Claims:
 
 
 def shared_limits(claims: Claims, node_memory: int) -> list[MemoryClaim]:
-    """Returns the claims of the instances that are smaller than what is around them."""
+    """Return the claims of the instances that are smaller than what is around them."""
     limits, size = [], node_memory or math.inf
     for claim in claims:
         if claim.owner and 0 < claim.memory < size:
@@ -147,7 +147,7 @@ def shared_limits(claims: Claims, node_memory: int) -> list[MemoryClaim]:
 
 
 def _oom_score(claims: Claims, node_memory: int) -> int:
-    """Returns the job's `oom_score_adj`.
+    """Return the job's `oom_score_adj`.
 
     It is negative where the usual range is too narrow. A shepherd that may not set that raises the
     rest of the instance instead.

@@ -60,7 +60,7 @@ THREAD_COUNTS = (
 
 
 def part_environment(launch: NodeLaunch, entry: int, tmpdir: str) -> dict[str, str]:
-    """Returns the variables that a node's tasks of one entry in the jobspec have in common."""
+    """Return the variables that a node's tasks of one entry in the jobspec have in common."""
     host, size = launch.host, launch.layout.size
     inherited = _inherit_cached(launch.jobspec, host.inventory, host.name, launch.uid, entry, size)
     variables = dict(inherited)
@@ -82,7 +82,7 @@ def part_environment(launch: NodeLaunch, entry: int, tmpdir: str) -> dict[str, s
 def _inherit(
     jobspec: Jobspec, inventory: Inventory, node: str, uid: int, entry: int, size: int
 ) -> dict[str, str]:
-    """Returns the jobspec's variables, less those that would be false or misleading on a node."""
+    """Return the jobspec's variables, less those that would be false or misleading on a node."""
     variables = unpacked(without_defaults(jobspec.environment or {}))
     if jobspec.environment is None or jobspec.login_environment:
         user, home = account(uid)
@@ -106,7 +106,7 @@ _inherit_cached = cached(_inherit, 32, by_id=2)  # Few, since each holds a jobsp
 
 
 def _correct(variables: dict[str, str], jobspec: Jobspec, node: str, uid: int) -> None:
-    """Makes true what was copied from another directory, machine or account."""
+    """Make true what was copied from another directory, machine or account."""
     if "PWD" in variables:
         variables["PWD"] = working_directory(jobspec, uid)
     # To tcsh, which also sets HOSTTYPE, HOST is this machine. To compilers and servers it is not.
@@ -124,14 +124,14 @@ def _correct(variables: dict[str, str], jobspec: Jobspec, node: str, uid: int) -
 
 
 def set_defaults(plan: Plan, task: TaskPlan, values: Mapping[str, str]) -> None:
-    """Gives a task the values that the user has not set. Jobs that it submits inherit none."""
+    """Give a task the values that the user has not set. Jobs that it submits inherit none."""
     common, own = plan["environments"][task["environment"]], task["variables"]
     taken = {name: common[name] for name in (*values, DEFAULTS) if name in common} | own
     task["variables"] = own | as_defaults(values, taken)  # a copy, as a binding's are shared
 
 
 def without_outer_launch(variables: dict[str, str]) -> dict[str, str]:
-    """Drops what would lead MPI to the launcher or the allocation that was copied from."""
+    """Drop what would lead MPI to the launcher or the allocation that was copied from."""
     if "PMI" not in "".join(variables) and _SUSPECT.isdisjoint(variables):
         return variables  # faster than a look at each
     return {
@@ -143,7 +143,7 @@ def without_outer_launch(variables: dict[str, str]) -> dict[str, str]:
 
 
 def _no_scheduler(components: str) -> str:
-    """Excludes Slurm and LSF from Open MPI's list of components to use or, after a ^, not to."""
+    """Exclude Slurm and LSF from Open MPI's list of components to use or, after a ^, not to."""
     if components and not components.startswith("^"):
         return components
     left_out = {*filter(None, components[1:].split(",")), "lsf", "slurm"}

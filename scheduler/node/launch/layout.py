@@ -37,14 +37,14 @@ class LayoutError(SkerryError):
 
 
 def task_counts(jobspec: Jobspec, allocation: Allocation, hosts: Machines) -> Sequence[int]:
-    """Returns the number of tasks on each grant, which may be 0."""
+    """Return the number of tasks on each grant, which may be 0."""
     if _is_one_task(jobspec, allocation.grants):
         return [1]
     return [sum(one.size for one in node) for node in _groups(jobspec, allocation.grants, hosts)]
 
 
 def split(launch: Launch, hostfile: str = "") -> list[NodeLaunch]:
-    """Returns a launch for each grant. `hostfile` is the text of the file at `hostfile_path`."""
+    """Return a launch for each grant. `hostfile` is the text of the file at `hostfile_path`."""
     jobspec, grants, shell = launch.jobspec, launch.allocation.grants, launch.jobspec.shell
     if _is_one_task(jobspec, grants) and not (shell.taskmap or shell.pmi or shell.torch):
         return _cut(launch, [NodeTaskLayout(0, 1, 1, (0,), (TaskGroup(0, 1, grants[0].slots[0]),))])
@@ -69,13 +69,13 @@ def split(launch: Launch, hostfile: str = "") -> list[NodeLaunch]:
 
 
 def split_without_tasks(launch: Launch) -> list[NodeLaunch]:
-    """Returns a launch for each grant that starts nothing, and so cannot fail."""
+    """Return a launch for each grant that starts nothing, and so cannot fail."""
     nodes = len(launch.hosts)
     return _cut(launch, [NodeTaskLayout(node, nodes, 0, (), ()) for node in range(nodes)])
 
 
 def without_hostfile(launch: Launch) -> Launch:
-    """Returns the launch with the same tasks on each node, numbered in blocks."""
+    """Return the launch with the same tasks on each node, numbered in blocks."""
     if not hostfile_path(launch):
         return launch
     shell = launch.jobspec.shell._replace(taskmap=None)
@@ -83,7 +83,7 @@ def without_hostfile(launch: Launch) -> Launch:
 
 
 def hostfile_path(launch: Launch) -> str | None:
-    """Returns the file that numbers the job's tasks, if any. The daemon must not open it itself.
+    """Return the file that numbers the job's tasks, if any. The daemon must not open it itself.
 
     A relative path starts at the user's home, on the node that reads it.
     """
@@ -94,13 +94,13 @@ def hostfile_path(launch: Launch) -> str | None:
 
 
 def whole(grant: Grant) -> Slot:
-    """Returns all of a grant as one slot, with the GPUs that it has shares of."""
+    """Return all of a grant as one slot, with the GPUs that it has shares of."""
     gpus = grant.gpus | grant.shared_gpus if grant.gpu_shares else grant.gpus
     return Slot("", grant.cores, gpus, grant.slices)
 
 
 def _is_one_task(jobspec: Jobspec, grants: Sequence[Grant]) -> bool:
-    """Whether the job is one task on one slot. Such jobs come in thousands."""
+    """Return whether the job is one task on one slot. Such jobs come in thousands."""
     task = jobspec.tasks[0]
     is_one = len(grants) == len(grants[0].slots) == len(jobspec.tasks) == task.count == 1
     return is_one and not (task.resource or jobspec.nested or jobspec.shell.per_resource)
@@ -147,7 +147,7 @@ def _entry(
 
 
 def _deal(total: int, room: list[int], grants: Sequence[Grant]) -> list[int]:
-    """Deals tasks as Flux does: round the nodes, the largest first, while they have slots."""
+    """Deal tasks as Flux does: round the nodes, the largest first, while they have slots."""
     if not any(room):
         return room
     rounds, left = divmod(total, sum(room))
@@ -188,7 +188,7 @@ def _per_resource(
 
 
 def _domains(slot: Slot, kind: str, inventory: Inventory) -> list[Slot]:
-    """Cuts a slot up by socket or NUMA node. A piece near none of its GPUs gets them all."""
+    """Cut a slot up by socket or NUMA node. A piece near none of its GPUs gets them all."""
     domains: dict[int, int] = {}
     for core in map(inventory.cores.__getitem__, mask_ids(slot.cores)):
         domain = core.socket if kind == "socket" else core.numa
@@ -214,7 +214,7 @@ def _below(resources: Iterable[Resource]) -> Iterator[Resource]:
 
 
 def _ranks(launch: Launch, counts: Sequence[int], hostfile: str) -> Sequence[Sequence[int]]:
-    """Returns the ranks of each node's tasks."""
+    """Return the ranks of each node's tasks."""
     scheme, value = launch.jobspec.shell.taskmap or ("block", "")
     if scheme == "block":
         return [range(end - n, end) for n, end in zip(counts, accumulate(counts), strict=True)]

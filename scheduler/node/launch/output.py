@@ -38,7 +38,7 @@ _OWN_TO_A_JOB = {tag for tag in template.KNOWN_TAGS if tag.split(".")[0] in ("id
 
 
 def kept_path(state_dir: Path, job: int, stream: StreamName) -> Path:
-    """Returns the file for output that is not redirected. It exists once the job has written."""
+    """Return the file for output that is not redirected. It exists once the job has written."""
     return Path(f"{kept_stem(state_dir, job)}.{stream}")
 
 
@@ -47,12 +47,12 @@ def kept_stem(state_dir: Path, job: int) -> str:
 
 
 def spool_stem(state_dir: Path, part: PartKey) -> str:
-    """Returns where a part's kept output waits to be brought together with other nodes'."""
+    """Return where a part's kept output waits to be brought together with other nodes'."""
     return f"{state_dir}/{SPOOL}/{part.job}.{part.attempt}.{part.rank}"
 
 
 def bring_over(part: PartKey, former: Path, state_dir: Path) -> None:
-    """Links a part's output into the state directory from one that it still writes to."""
+    """Link a part's output into the state directory from one that it still writes to."""
     stems = [(spool_stem(root, part), kept_stem(root, part.job)) for root in (former, state_dir)]
     for (old_stem, new_stem), stream in product(zip(*stems, strict=True), STREAMS):
         old, new = Path(f"{old_stem}.{stream}").resolve(), Path(f"{new_stem}.{stream}")
@@ -70,7 +70,7 @@ def bring_over(part: PartKey, former: Path, state_dir: Path) -> None:
 
 
 def replace_links(jobs: Iterable[int], state_dir: Path) -> None:
-    """Replaces links to those jobs' output with copies, once nothing writes. This may take long."""
+    """Replace links to those jobs' output with copies, once nothing writes. This may take long."""
     for job, stream in product(jobs, STREAMS):
         link = kept_path(state_dir, job, stream)
         copy = link.with_name(f"{link.name}.new")
@@ -93,7 +93,7 @@ def kept_limit(jobspec: Jobspec, most: int) -> Limit:
 def redirected_path(
     jobspec: Jobspec, job: int, stream: StreamName, uid: int, counts: Sequence[int] | None = None
 ) -> str | None:
-    """Returns the file that a stream is sent to, or None if it is kept.
+    """Return the file that a stream is sent to, or None if it is kept.
 
     Tags that differ between nodes or tasks stay as written, and so do the job's size and its
     number of nodes without `counts`, its tasks on each node.
@@ -108,12 +108,12 @@ def redirected_path(
 
 
 def is_lasting(path: str | None) -> TypeGuard[str]:
-    """Whether a stream's path names a file that outlives the job."""
+    """Return whether a stream's path names a file that outlives the job."""
     return path is not None and path not in OWN_STREAMS and "{{tmpdir}}" not in path
 
 
 def first_file(jobspec: Jobspec, job: int, stream: StreamName) -> str | None:
-    """Returns the first task's file, if that needs no grant. It may be relative to a home."""
+    """Return the first task's file, if that needs no grant. It may be relative to a home."""
     path = getattr(jobspec.shell, stream).path
     tags = _job_tags(jobspec, job, None) | _task_tags(0, 0) | {"node.id": "0"}
     if not is_lasting(path) or template.tags(path) - tags.keys():
@@ -122,7 +122,7 @@ def first_file(jobspec: Jobspec, job: int, stream: StreamName) -> str | None:
 
 
 def output_files(launch: Launch, streams: Collection[str]) -> dict[int, set[str]]:
-    """Returns, by rank, the files of those streams that outlive the job.
+    """Return, by rank, the files of those streams that outlive the job.
 
     A path may be relative to the user's home on that node.
     """
@@ -134,7 +134,7 @@ def output_files(launch: Launch, streams: Collection[str]) -> dict[int, set[str]
 
 
 def lasting_files(launch: NodeLaunch, streams: Collection[str]) -> set[str]:
-    """Returns the files of those streams that outlive the part. A path may be relative."""
+    """Return the files of those streams that outlive the part. A path may be relative."""
     jobspec, templates = launch.jobspec, Templates(launch, "")
     paths = filter(is_lasting, (getattr(jobspec.shell, name).path for name in streams))
     return {
@@ -177,7 +177,7 @@ def _task_tags(rank: int, index: int) -> dict[str, str]:
 
 
 def _job_tags(jobspec: Jobspec, job: int, shape: tuple[int, int] | None) -> dict[str, str]:
-    """Returns the tags of a whole job. `shape` is its numbers of nodes and of tasks."""
+    """Return the tags of a whole job. `shape` is its numbers of nodes and of tasks."""
     f58 = jobid.encode(job)
     forms = {"": f58, ".f58": f58, ".f58plain": f58, ".dec": str(job)}
     forms |= {".hex": jobid.to_hex(job), ".dothex": jobid.to_dothex(job)}
@@ -189,7 +189,7 @@ def _job_tags(jobspec: Jobspec, job: int, shape: tuple[int, int] | None) -> dict
 
 
 def streams_to_empty(launch: Launch | NodeLaunch) -> list[StreamName]:
-    """Returns the streams whose files are to be emptied as the job starts."""
+    """Return the streams whose files are to be emptied as the job starts."""
     shell = launch.jobspec.shell
     if shell.append or not (shell.stdout.path or shell.stderr.path):
         return []
@@ -197,7 +197,7 @@ def streams_to_empty(launch: Launch | NodeLaunch) -> list[StreamName]:
 
 
 def shares_files(launch: Launch) -> bool:
-    """Whether several of the job's nodes may name one file that is to be emptied."""
+    """Return whether several of the job's nodes may name one file that is to be emptied."""
     if len(launch.hosts) == 1:
         return False
     shell, names = launch.jobspec.shell, streams_to_empty(launch)
@@ -212,7 +212,7 @@ class Collisions:
         self._uses: dict[str, list[tuple[int, StreamName]]] = defaultdict(list)
 
     def add(self, position: int, jobspec: Jobspec) -> None:
-        """Notes the jobspec of every job from this position until the next that is added."""
+        """Note the jobspec of every job from this position until the next that is added."""
         for name in STREAMS:
             path = getattr(jobspec.shell, name).path
             if is_lasting(path) and not _OWN_TO_A_JOB & template.tags(path):
@@ -222,7 +222,7 @@ class Collisions:
         self._starts.append(position)
 
     def among(self, count: int) -> dict[int, tuple[SharedFile, ...]]:
-        """Returns the shared files by the positions that were added, given the number of jobs."""
+        """Return the shared files by the positions that were added, given the number of jobs."""
         starts = [*self._starts, count]
         shared: dict[int, tuple[SharedFile, ...]] = defaultdict(tuple)
         for uses in self._uses.values():

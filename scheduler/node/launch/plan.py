@@ -38,7 +38,7 @@ class PlanSettings(NamedTuple):
 
 
 def plan_for(launch: NodeLaunch, settings: PlanSettings) -> Plan:
-    """Returns the part's plan. Raises SkerryError if the part cannot run as the job asks."""
+    """Return the part's plan. Raises SkerryError if the part cannot run as the job asks."""
     most = settings.kept_limit if launch.max_output is None else launch.max_output
     plan = _common_cached(launch.jobspec, launch.uid, settings.grace, most).copy()
     plan["tmpdir"] = new_tmpdir(tempfile.gettempdir(), settings.state_dir)
@@ -67,7 +67,7 @@ def add_file(plan: Plan, path: str, data: bytes, mode: int = 0o600) -> None:
 
 
 def _common(jobspec: Jobspec, uid: int, grace: float, most: int) -> Plan:
-    """Returns what the plans of all of a user's jobs of one jobspec have in common."""
+    """Return what the plans of all of a user's jobs of one jobspec have in common."""
     shell, limit = jobspec.shell, output.kept_limit(jobspec, most)
     plan: Plan = {
         "tasks": [],

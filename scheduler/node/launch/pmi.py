@@ -23,7 +23,7 @@ _LAUNCHERS = ("mpirun", "mpiexec", "orterun")
 
 
 def bootstrap_of(launch: Launch, ranks_by_node: Sequence[Sequence[int]]) -> BootstrapInfo | None:
-    """Returns what each node must know of the whole job, if its tasks are to find each other."""
+    """Return what each node must know of the whole job, if its tasks are to find each other."""
     size = sum(map(len, ranks_by_node))
     if launch.jobspec.nested or not (_has_pmi(launch.jobspec, size) or launch.jobspec.shell.torch):
         return None
@@ -67,7 +67,7 @@ def apply(plan: Plan, launch: NodeLaunch, bootstrap: BootstrapInfo) -> None:
 
 
 def steer_open_mpi(variables: dict[str, str], jobspec: Jobspec, size: int) -> None:
-    """Lets Open MPI 4's launcher start, and keeps its programs from starting without one.
+    """Let Open MPI 4's launcher start, and keep its programs from starting without one.
 
     Tasks that are meant to be the ranks of one program had better fail than each take itself for
     rank 0 of 1.
@@ -84,7 +84,7 @@ def steer_open_mpi(variables: dict[str, str], jobspec: Jobspec, size: int) -> No
 
 
 def into_container(plan: Plan, launch: NodeLaunch, runtime: str) -> list[str]:
-    """Fits PMI to what the runtime can pass on. Returns the options that it needs for that."""
+    """Fit PMI to what the runtime can pass on. Returns the options that it needs for that."""
     if "pmi" not in plan or runtime == "apptainer":  # whose container is a child process
         return []
     if runtime == "podman":  # which passes on descriptors from 3 up
@@ -118,7 +118,7 @@ def _mapping(task_nodes: list[int]) -> str:
 
 
 def _port(launch: Launch, node: int) -> int:
-    """Returns a port for the job's first CPU, which no other job has, even under another daemon."""
+    """Return a port for the job's first CPU, which no other job has, even under another daemon."""
     grant, host = launch.allocation.grants[node], launch.hosts[node]
     if not grant.cores:
         return _PORTS_BY_JOB[launch.job % 1201]  # a prime, as the low bits of ids are mostly zero

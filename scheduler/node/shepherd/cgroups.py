@@ -71,19 +71,19 @@ class MemoryCgroup(NamedTuple):
             write(*swap)
 
     def limit(self) -> int:
-        """Returns the limit in bytes, or 0 if there is none."""
+        """Return the limit in bytes, or 0 if there is none."""
         return self._number("memory.max" if self.unified else "memory.limit_in_bytes")
 
     def peak(self) -> int:
-        """Returns the peak, with file cache. In v2 before Linux 5.19 it is 0."""
+        """Return the peak, with file cache. In v2 before Linux 5.19 it is 0."""
         return self._number("memory.peak" if self.unified else "memory.max_usage_in_bytes")
 
     def resident(self) -> int:
-        """Returns the bytes that its processes have in memory: each page once, no file cache."""
+        """Return the bytes that its processes have in memory: each page once, no file cache."""
         return self._sum(["anon", "file_mapped", "total_rss", "total_mapped_file"])  # v2's, v1's
 
     def room(self) -> float:
-        """Returns the bytes that are left. File cache counts as room where that is short."""
+        """Return the bytes that are left. File cache counts as room where that is short."""
         used = self._number("memory.current" if self.unified else "memory.usage_in_bytes")
         if (left := (self.limit() or math.inf) - used) >= _ROOMY:
             return left
@@ -98,7 +98,7 @@ class MemoryCgroup(NamedTuple):
         return not self.unified or any(map(self._own_events().get, ("oom_kill", "oom")))
 
     def has_run_out(self) -> bool:
-        """Whether it has met its own limit. v1 does not count that, and its peak must do."""
+        """Return whether it has met its own limit. v1 does not count that, and its peak must do."""
         if self.unified:
             return bool(self._own_events().get("oom"))
         peak = max(self.peak(), self._number("memory.memsw.max_usage_in_bytes"))
@@ -149,7 +149,7 @@ class PartCgroup:
         self.unified = next((path for one, path in self.directories.items() if one.unified), "")
 
     def create(self) -> None:
-        """Makes the directories. Raises OSError, or LaunchError for CPUs that cannot be had."""
+        """Make the directories. Raises OSError, or LaunchError for CPUs that cannot be had."""
         for cgroup, (_, limit) in self._instance_limits.items():
             self._open_instance(cgroup, limit)
         for directory in self.directories.values():
@@ -167,14 +167,14 @@ class PartCgroup:
         return all(map(os.access, self.directories.values(), itertools.repeat(os.F_OK)))
 
     def birthplace_of(self, tasks: list[TaskPlan]) -> str:
-        """Returns the v2 directory, unless there is none or the tasks must not be born in it."""
+        """Return the v2 directory, unless there is none or the tasks must not be born in it."""
         # Some kernels give a child that is born into a cgroup all of that cgroup's CPUs.
         cpus = self.bounds.get("cpus")
         is_split = cpus and any(task["cpus"] not in (None, cpus) for task in tasks)
         return "" if is_split else self.unified
 
     def enter(self, but: str = "") -> None:
-        """Moves the calling process into every directory but the given one."""
+        """Move the calling process into every directory but the given one."""
         for hierarchy, directory in self.directories.items():
             if directory != but:
                 write(f"{directory}/{hierarchy.procs_file}", 0)
@@ -188,7 +188,7 @@ class PartCgroup:
         return set().union(*map(pids_below, self.directories.values()))
 
     def out_of_memory(self) -> tuple[str, int] | None:
-        """Returns why the kernel has killed any of its processes for want of memory, if it has.
+        """Return why the kernel has killed any of its processes for want of memory, if it has.
 
         With that comes its peak if it met its own limit, and so had no file cache left; else 0.
         """
@@ -251,7 +251,7 @@ def _deny_devices(directory: Path, devices: list[tuple[int, int]]) -> None:
 
 
 def _spelt_out(major: str, minor: str, majors: set[str]) -> Iterable[str]:
-    """Yields rules that cover as much of what exists, with no wildcard for a minor of `majors`."""
+    """Yield rules that cover as much of what exists, with no wildcard for a minor of `majors`."""
     drivers = Path("/proc/devices").read_text().partition("Block devices")[0]
     capabilities = (os.minor(file.stat().st_rdev) for file in Path("/dev/nvidia-caps").glob("*"))
     minors = {*range(256), *capabilities}
@@ -294,7 +294,7 @@ class OomGuard:
         self._above = [one for one in cgroups if one.limit()]
 
     def score_for(self, cgroup: PartCgroup | None) -> int | None:
-        """Returns the score for a part's tasks, or None if there is none to set."""
+        """Return the score for a part's tasks, or None if there is none to set."""
         wanted = cgroup.bounds.get("oom_score") if cgroup else None  # above the given score
         if self._given is None:
             if wanted is None:
@@ -309,7 +309,7 @@ class OomGuard:
         return min(max(score, least), _FIRST)
 
     def _lift(self, instance: str, needed: int) -> int:
-        """Raises the rest of an instance, when a job cannot go as far below them as it must."""
+        """Raise the rest of an instance, when a job cannot go as far below them as it must."""
         if (more := needed - self.lifts.get(instance, 0)) > 0:
             self.lifts[instance] = needed
             for pid in pids_below(instance):
@@ -319,7 +319,7 @@ class OomGuard:
         return self.lifts.get(instance, 0)
 
     def can_visit(self, cgroup: PartCgroup, tasks: int) -> bool:
-        """Whether memory cannot run out while the shepherd is there to be killed for it."""
+        """Return whether memory cannot run out while the shepherd is there to be killed for it."""
         if "oom_score" not in cgroup.bounds:
             return True
         if cgroup.is_limited and (tasks > 1 or 0 < cgroup.limit < _ROOMY):
@@ -336,7 +336,7 @@ class OomGuard:
         return True
 
     def set_score(self, score: int, *, is_fork: bool = False) -> None:
-        """Sets this process's score. The file stays open, since the shepherd does so often."""
+        """Set this process's score. The file stays open, since the shepherd does so often."""
         try:
             if self._score_file < 0 or is_fork:
                 self._score_file = os.open(_SCORE, os.O_WRONLY)
@@ -346,7 +346,7 @@ class OomGuard:
 
 
 def available_memory() -> float:
-    """Returns the bytes that the whole machine has available."""
+    """Return the bytes that the whole machine has available."""
     found = re.search(r"MemAvailable: +(\d+)", read_or_empty("/proc/meminfo"))
     return int(found[1]) << 10 if found else math.inf
 
@@ -371,7 +371,7 @@ class Cgroups:
         self._numbers = itertools.count()
 
     def open(self) -> Abilities:
-        """Returns which kinds of bound can be enforced. Each is tried out once."""
+        """Return which kinds of bound can be enforced. Each is tried out once."""
         if not self._abilities:
             try:
                 self._open_hierarchies()
@@ -386,7 +386,7 @@ class Cgroups:
         return self._abilities
 
     def take(self, bounds: Bounds) -> PartCgroup:
-        """Returns a spare cgroup with these bounds, or a new one. Raises OSError or LaunchError."""
+        """Return a spare cgroup with these bounds, or a new one. Raises OSError or LaunchError."""
         if spares := self._spares.get(repr(bounds)):
             spare, _ = spares.pop()
             if spare.exists():
@@ -405,7 +405,7 @@ class Cgroups:
             return self._create(self._by_kind, bounds)
 
     def keep_record(self, directory: Path) -> None:
-        """Writes the file again if it has been deleted, or the shepherd has moved."""
+        """Write the file again if it has been deleted, or the shepherd has moved."""
         self._record = directory / self._record.name
         if self._bases and not os.access(self._record, os.F_OK):
             self._record_bases()
@@ -419,7 +419,7 @@ class Cgroups:
             self._spares[cgroup.signature].append((cgroup, now()))
 
     def left_behind(self) -> set[int]:
-        """Returns the processes in the cgroups of earlier shepherds."""
+        """Return the processes in the cgroups of earlier shepherds."""
         return set().union(*(pids_below(str(base)) for base in self._leftovers))
 
     @property
@@ -444,7 +444,7 @@ class Cgroups:
             del self.oom_guard.lifts[gone]
 
     def sweep(self) -> None:
-        """Removes dead shepherds' empty cgroups. With no record, one may be another daemon's."""
+        """Remove dead shepherds' empty cgroups. With no record, one may be another daemon's."""
         with contextlib.suppress(OSError):
             for base in (one for own in self._bases for one in own.parent.glob("skerry-*")):
                 if _NAME.fullmatch(base.name) and not _is_in_use(base):
@@ -489,7 +489,7 @@ class Cgroups:
         return True
 
     def _record_bases(self) -> None:
-        """Saves the bases. A failure may leave some behind, but is no reason to contain no job."""
+        """Save the bases. A failure may leave some behind, but is no reason to contain no job."""
         self._is_recorded = self._save(self._load() | {*self._leftovers, *self._bases})
 
     def _open_hierarchies(self) -> None:
@@ -574,7 +574,7 @@ def _trial(kind: str) -> Bounds:
 
 
 def _base_prefix(pid: int) -> str:
-    """Returns how the names of that process's bases begin, for as long as it lives."""
+    """Return how the names of that process's bases begin, for as long as it lives."""
     found = linux.look_up(pid)
     began = round(found.began / linux.TICK) if found and not found.dead else 0
     return f"skerry-{pid}-{began}-"
@@ -609,7 +609,7 @@ _VERDICT, _REQUEST, _KIND, _MAJOR, _MINOR = range(5)  # registers
 
 
 def _attach_device_filter(directory: Path, devices: list[tuple[int, int]]) -> None:
-    """Denies devices, given as (major, minor), for as long as the cgroup lasts."""
+    """Deny devices, given as (major, minor), for as long as the cgroup lasts."""
     with contextlib.ExitStack() as opened:
         opened.callback(os.close, program := load_device_filter(devices))
         opened.callback(os.close, cgroup := os.open(directory, os.O_RDONLY))
@@ -617,7 +617,7 @@ def _attach_device_filter(directory: Path, devices: list[tuple[int, int]]) -> No
 
 
 def load_device_filter(devices: Iterable[tuple[int, int]]) -> int:
-    """Returns a descriptor of the filter."""
+    """Return a descriptor of the filter."""
     code = _program(devices)
     text, licence = ctypes.create_string_buffer(code), ctypes.create_string_buffer(b"Apache-2.0")
     addresses = ctypes.addressof(text), ctypes.addressof(licence)

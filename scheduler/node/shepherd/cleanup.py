@@ -36,7 +36,7 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 30.0
 
 @cache
 def tmpdir_mark(temporary: str, state: str) -> str:
-    """Returns the mark in a node's directories' names. A remote lock holds for one mount only."""
+    """Return the mark in a node's directories' names. A remote lock holds for one mount only."""
     mount = "" if Mounts().is_local(temporary) else boot_id() + os.readlink("/proc/self/ns/mnt")
     return f"{zlib.crc32(os.fsencode(state + mount)) >> 8:06x}"
 
@@ -70,7 +70,7 @@ class TempDirectories:
             raise
 
     def try_out(self, temporary: str) -> None:
-        """Raises OSError if none can be made there. Its name is one that a sweep would find."""
+        """Raise OSError if none can be made there. Its name is one that a sweep would find."""
         os.mkdir(trial := _new_name(temporary, self.mark), 0o700)
         remove_if_empty(trial)
 
@@ -90,7 +90,7 @@ class TempDirectories:
             return
 
     def pin(self, directory: str) -> None:
-        """Keeps the inode until `unpin`, since freeing it can wait for the disk."""
+        """Keep the inode until `unpin`, since freeing it can wait for the disk."""
         try:
             if len(self._pinned) < _MOST_PINNED:
                 self._pinned.append(os.open(directory, os.O_PATH | os.O_NOFOLLOW))
@@ -102,7 +102,7 @@ class TempDirectories:
             os.close(self._pinned.pop())
 
     def abandoned(self, temporary: Path) -> list[str]:
-        """Returns this node's directories that no shepherd holds. Raises OSError."""
+        """Return this node's directories that no shepherd holds. Raises OSError."""
         ours = f"skerry-job-{self.mark}-"
         fd = os.open(temporary, os.O_RDONLY)  # anew, or our own locks would not show
         try:
@@ -135,12 +135,12 @@ def _is_held(parent: int, name: str) -> bool:
 
 
 def make_parent(temporary: Path) -> None:
-    """Makes the directory, in case a cleaner has taken it. Other users' jobs must pass through."""
+    """Make the directory, in case a cleaner has taken it. Other users' jobs must pass through."""
     temporary.mkdir(0o711, parents=True, exist_ok=True)
 
 
 def remove_if_empty(directory: str) -> bool:
-    """Removes an empty directory. Returns whether it is gone."""
+    """Remove an empty directory. Returns whether it is gone."""
     try:
         os.rmdir(directory)
     except OSError as error:
@@ -149,7 +149,7 @@ def remove_if_empty(directory: str) -> bool:
 
 
 def _remove(directory: str) -> None:
-    """Removes even what the job made read-only. It is for a fork, and may take long."""
+    """Remove even what the job made read-only. It is for a fork, and may take long."""
     with contextlib.suppress(OSError, LaunchError):
         # As its owner, who could otherwise steer root through links that are swapped meanwhile.
         become(os.lstat(directory).st_uid)
@@ -195,7 +195,7 @@ class Cleanup:
         self._emptied = False
 
     def start_command(self, warn: Callable[[str], None]) -> bool:
-        """Starts the command if it is due. Returns whether a process was started."""
+        """Start the command if it is due. Returns whether a process was started."""
         if not self.command or self.pid or now() < self.due:
             return False
         try:
@@ -213,7 +213,7 @@ class Cleanup:
             self.command = None
 
     def _postpone(self, how: str, warn: Callable[[str], None]) -> None:
-        """Schedules a retry. Freed now, its cores would go to a job beside its containers."""
+        """Schedule a retry. Freed now, its cores would go to a job beside its containers."""
         self.due = now() + min(_FIRST_PAUSE * 2 ** min(self.failures, 8), _LONGEST_PAUSE)
         self.failures += 1
         if self.failures == 1:
@@ -229,7 +229,7 @@ class Cleanup:
                 os.killpg(pid, signal.SIGKILL)
 
     def start_removal(self, directory: str, warn: Callable[[str], None]) -> bool:
-        """Removes the directory if it is empty, or else forks. Returns whether it has forked."""
+        """Remove the directory if it is empty, or else fork. Returns whether it has forked."""
         if remove_if_empty(directory):
             return False
         if self._emptied:
@@ -258,7 +258,7 @@ def fork_command(command: Command) -> int:
 
 
 def remove_all(directories: list[str]) -> None:
-    """Removes the directories, which may take long. What fails is left to the next shepherd."""
+    """Remove the directories, which may take long. What fails is left to the next shepherd."""
     for _ in range(_SWEEP_TRIES):
         with contextlib.suppress(OSError):  # The node is short of processes or memory.
             for directory in directories:

@@ -19,7 +19,7 @@ _CAUTIOUSLY = os.O_NONBLOCK | os.O_NOCTTY  # A path may lead to a FIFO or a term
 
 
 def start(errand: Errand, forks: Forks, reply: Callable[[ErrandDone], None]) -> None:
-    """Forks for an errand. It does nothing after `until`, when the daemon goes on without it."""
+    """Fork for an errand. It does nothing after `until`, when the daemon goes on without it."""
 
     def work() -> None:
         if (left := errand.until - now()) > 0:
@@ -62,7 +62,7 @@ def _read(hostfile: str) -> str:
 
 
 def _append_lines(path: str, lines: Iterable[str]) -> bool:
-    """Appends to a regular file the lines that are not near its end. Returns False on a fault."""
+    """Append to a regular file the lines that are not near its end. Returns False on a fault."""
     tail = b""
     try:
         with contextlib.suppress(FileNotFoundError, PermissionError):
@@ -86,7 +86,7 @@ def _encoded(line: str) -> bytes:
 
 
 def fork_postscript(plan: Plan, words: str) -> int:
-    """Appends the daemon's words, such as which jobs were canceled, to a script's stderr.
+    """Append the daemon's words, such as which jobs were canceled, to a script's stderr.
 
     Returns the pid of the fork. If that fails, the job's warnings say the same.
     """

@@ -51,7 +51,7 @@ def spawn_failure(error: Exception) -> SpawnFailed:
 
 
 def unexpected(error: Exception) -> str:
-    """Logs a fault of our own, and returns a job's note of it."""
+    """Log a fault of our own, and return a job's note of it."""
     log = "its log"
     with contextlib.suppress(OSError):
         log = os.readlink("/proc/self/fd/2")

@@ -44,13 +44,13 @@ class Mailbox(Generic[Message]):
 
 
 def is_mailbox(fd: int) -> bool:
-    """Whether a file is a mailbox. Its mode does not keep root out."""
+    """Return whether a file is a mailbox. Its mode does not keep root out."""
     about = os.fstat(fd)
     return about.st_mode == stat.S_IFREG and not about.st_nlink
 
 
 def fork(work: Callable[[], None], keep: Iterable[int] = ()) -> int:
-    """Runs `work` in a child that holds no descriptor but the standard ones and `keep`."""
+    """Run `work` in a child that holds no descriptor but the standard ones and `keep`."""
     pid = os.fork()
     if pid:
         return pid
@@ -74,7 +74,7 @@ def fork(work: Callable[[], None], keep: Iterable[int] = ()) -> int:
 
 
 def _group_id(name: str, uid: int | None) -> int | None:
-    """Returns the group's id, if the user's job may have that group as its own."""
+    """Return the group's id, if the user's job may have that group as its own."""
     try:
         gid = grp.getgrnam(name).gr_gid
         if os.geteuid():
@@ -86,7 +86,7 @@ def _group_id(name: str, uid: int | None) -> int | None:
 
 
 def become(uid: int | None, group: str | None = None) -> bool:
-    """Becomes the user, with no way back. Returns False if the user may not have that group."""
+    """Become the user, with no way back. Returns False if the user may not have that group."""
     gid = _group_id(group, uid) if group else None
     if uid is not None and uid != os.geteuid():
         _set_ids(uid, gid)

@@ -46,7 +46,7 @@ class NodeHealth:
         self._excuses: Counter[int] = Counter()  # by job
 
     def admits(self, descriptors: int) -> bool:
-        """Whether there is room for another part, which takes so many descriptors."""
+        """Return whether there is room for another part, which takes so many descriptors."""
         if not self.trouble and (why := self._crowding(descriptors)):
             self.mark_unfit(why)
         return not self.trouble
@@ -68,7 +68,7 @@ class NodeHealth:
     def blame(
         self, job: int, plan: Plan, code: int, *, by_starter: bool, is_limited: bool
     ) -> str | None:
-        """Returns what is wrong with the node, if a launch's errno is the node's fault.
+        """Return what is wrong with the node, if a launch's errno is the node's fault.
 
         `is_limited`: whether the job's starter takes on limits of the job's or its user's.
         """
@@ -85,7 +85,7 @@ class NodeHealth:
         return None if met_own_limit or self._excuses[job] > _MOST_EXCUSES else why
 
     def _past_trouble(self, plan: Plan, code: int) -> str | None:
-        """Returns what that errno would mean of a node that is well again."""
+        """Return what that errno would mean of a node that is well again."""
         if code == errno.ENOSPC:
             files = plan.get("files", [])
             size = sum(len(file[2]) + 4096 for file in files)
@@ -95,7 +95,7 @@ class NodeHealth:
         return shortage_of(code) if code in SHORTAGES else None
 
     def _diagnose(self) -> str | None:
-        """Tries what a launch does, and returns what fails."""
+        """Try what a launch does, and return what fails."""
         if why := self._look():
             return why
         try:
@@ -136,7 +136,7 @@ class NodeHealth:
         return None
 
     def _crowding(self, descriptors: int) -> str | None:
-        """Returns what the running parts have left too little of."""
+        """Return what the running parts have left too little of."""
         if not self.descriptors:
             return None
         if self.descriptors + descriptors > descriptor_budget():
@@ -165,7 +165,7 @@ def _pids_limit(cgroup: Path) -> int:
 
 
 def _check_room(directory: Path, size: int = 0, files: int = 0, *, for_root: bool = False) -> None:
-    """Raises ENOSPC if room is short. Only root may use a disk's reserve; jobs may be anyone's."""
+    """Raise ENOSPC if room is short. Only root may use a disk's reserve; jobs may be anyone's."""
     disk = os.statvfs(directory)
     blocks = disk.f_bfree if for_root else disk.f_bavail
     # A file system that does not count gives 0 for the total, or as CephFS -1 for the free inodes.
@@ -176,7 +176,7 @@ def _check_room(directory: Path, size: int = 0, files: int = 0, *, for_root: boo
 
 
 def _try_descriptors_and_forks() -> None:
-    """Raises OSError unless a few of each can be had. A child counts until it is waited for."""
+    """Raise OSError unless a few of each can be had. A child counts until it is waited for."""
     with contextlib.ExitStack() as held:
         for _ in range(_TRIAL_DESCRIPTORS):
             held.callback(os.close, os.dup(0))

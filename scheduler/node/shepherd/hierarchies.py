@@ -33,7 +33,7 @@ _LIMIT_PROPERTIES = {"DevicePolicy": "auto", "DeviceAllow": "", "IPAddressDeny":
 
 
 def own_cgroups() -> dict[str, Path]:
-    """Returns our directory for each v1 controller that is mounted, and for UNIFIED."""
+    """Return our directory for each v1 controller that is mounted, and for UNIFIED."""
     lines = re.findall(r"^\d+:([^:]*):(.*)$", Path("/proc/self/cgroup").read_text(), re.MULTILINE)
     memberships = {name: PurePosixPath(path) for names, path in lines for name in names.split(",")}
     found = {}
@@ -60,7 +60,7 @@ class Hierarchy:
         self.controllers: list[str] = []  # those of v2 that jobs get
 
     def open(self) -> None:
-        """Makes the base, and may be repeated. After an OSError, `remove` must still be called."""
+        """Make the base, and may be repeated. After an OSError, `remove` must still be called."""
         self._open_procs(self.own)
         with _locked(self.own):
             self.base.mkdir(exist_ok=True)
@@ -84,7 +84,7 @@ class Hierarchy:
         self.own_procs = fd
 
     def enable_children(self, directory: str | Path) -> None:
-        """Makes a cgroup of ours fit to hold others."""
+        """Make a cgroup of ours fit to hold others."""
         if self.unified:
             wanted = " ".join(f"+{name}" for name in self.controllers)
             write(f"{directory}/cgroup.subtree_control", wanted)
@@ -107,7 +107,7 @@ class Hierarchy:
 
 
 def remove(base: Path) -> bool:
-    """Undoes `Hierarchy.open`. Returns False if processes are still in the way."""
+    """Undo `Hierarchy.open`. Returns False if processes are still in the way."""
     if not remove_tree(str(base)):
         return False
     own, rest = base.parent, base.parent / REST
@@ -125,7 +125,7 @@ def remove(base: Path) -> bool:
 
 @contextlib.contextmanager
 def _keeping_affinity(directory: Path) -> Iterator[None]:
-    """Keeps threads' CPUs over a step that gives cpuset to a v2 cgroup's children, or takes it.
+    """Keep threads' CPUs over a step that gives cpuset to a v2 cgroup's children, or takes it.
 
     Before Linux 6.2, each thread whose cpuset changes is given all of the new one's CPUs.
     """
@@ -154,7 +154,7 @@ def _subtree_control(directory: Path) -> list[str]:
 
 
 def remove_tree(directory: str) -> bool:
-    """Removes a cgroup and any that a job has made inside. Returns whether it is gone."""
+    """Remove a cgroup and any that a job has made inside. Returns whether it is gone."""
     for parent, _, _ in os.walk(directory, topdown=False):
         with contextlib.suppress(OSError):
             os.rmdir(parent)
@@ -182,7 +182,7 @@ def _move_all(source: Path, target: Path) -> None:
 
 @contextlib.contextmanager
 def _locked(directory: Path) -> Iterator[None]:
-    """Locks a cgroup against the other shepherds in it."""
+    """Lock a cgroup against the other shepherds in it."""
     fd = os.open(directory, os.O_RDONLY)
     try:
         take_lock(lambda: fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB), _LOCK_SECONDS, 0.005)
@@ -196,7 +196,7 @@ class _RefusalError(Exception):
 
 
 def secure_delegation(own: Path) -> str | None:
-    """Moves this process if need be. Returns why it must use no controllers, if it must not."""
+    """Move this process if need be. Returns why it must use no controllers, if it must not."""
     units = [one for one in (own, *own.parents) if one.suffix in (".scope", ".service")]
     if not (units and _SYSTEMD_BOOTED.is_dir() and os.access(own, os.W_OK)):
         return None
@@ -235,7 +235,7 @@ def _is_marked(unit: Path) -> bool:
 
 
 def _leave(own: Path, parent: Path, manager: str, properties: dict[str, str]) -> None:
-    """Moves to a new scope in `parent`, which is a slice's cgroup or the manager's own."""
+    """Move to a new scope in `parent`, which is a slice's cgroup or the manager's own."""
     left = [one for one in (own, *own.parents) if parent in one.parents]
     limits = [name for name in _LIMIT_FILES if any(setting(one / name) for one in left)]
     limits += (name for name, off in _LIMIT_PROPERTIES.items() if properties.get(name, off) != off)
@@ -258,7 +258,7 @@ def _leave(own: Path, parent: Path, manager: str, properties: dict[str, str]) ->
 
 
 def setting(file: Path) -> str:
-    """Returns the limit that a file sets, or an empty string."""
+    """Return the limit that a file sets, or an empty string."""
     first = read_or_empty(file).strip().partition(" ")[0]
     return "" if first == "max" else first
 

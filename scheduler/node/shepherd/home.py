@@ -31,14 +31,14 @@ def lineage_prefix(lineage: str) -> str:
 
 
 def claim_name(holder: str) -> str:
-    """Returns a name for the file by which a process shows other hosts that it uses a directory."""
+    """Return a name for the file by which a process shows other hosts that it uses a directory."""
     boot = boot_id()[:8]  # Hosts may share a name.
     host = re.sub(r"[^\w.-]", "_", socket.gethostname())
     return f"{holder}@{host}@{boot}@{os.urandom(4).hex()}.claim"
 
 
 def listening() -> list[str]:
-    """Returns the addresses of all shepherds in this network namespace, and of any impostors."""
+    """Return the addresses of all shepherds in this network namespace, and of any impostors."""
     found = re.findall(rb" @(skerry-[\w-]+)$", Path("/proc/net/unix").read_bytes(), re.MULTILINE)
     return [f"\0{os.fsdecode(name)}" for name in dict.fromkeys(found)]
 
@@ -71,7 +71,7 @@ class Home:
         self.journal.path = directory / self.journal.path.name
 
     def keep(self) -> None:
-        """Writes whatever is missing. Raises OSError."""
+        """Write whatever is missing. Raises OSError."""
         self._take_lock()
         self.journal.keep()
         if not (self._has_address and (self.directory / ADDRESS_FILE).exists()):
@@ -84,7 +84,7 @@ class Home:
         self.open_log()
 
     def claim(self, *, has_jobs: bool) -> None:
-        """Keeps other hosts out where locks do not; see state_lock.py."""
+        """Keep other hosts out where locks do not; see state_lock.py."""
         file = self.directory.parent / self._claim
         with contextlib.suppress(OSError):
             if has_jobs:

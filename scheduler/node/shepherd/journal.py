@@ -88,7 +88,7 @@ class Journal:
             self.compact()
 
     def begin(self, record: Begun) -> None:
-        """Writes the record at once. After an OSError the part must not start."""
+        """Write the record at once. After an OSError the part must not start."""
         if self._fd < 0:
             self.compact()
         self._append([*self.unwritten.values(), record])
@@ -112,20 +112,20 @@ class Journal:
             self.catch_up()
 
     def catch_up(self) -> None:
-        """Writes the waiting records, and compacts the file if that is due. Raises OSError."""
+        """Write the waiting records, and compact the file if that is due. Raises OSError."""
         if self.unwritten:
             self._append(self.unwritten.values())
         if self._room < 0 and is_at(self._fd, self.path):  # Else it may be a successor's.
             self.compact()
 
     def keep(self) -> None:
-        """Writes the file again if it has been deleted. Raises OSError."""
+        """Write the file again if it has been deleted. Raises OSError."""
         if not is_at(self._fd, self.path):
             self.doubt_if_deleted()
             self.compact()
 
     def doubt_if_deleted(self) -> None:
-        """Doubts unknown parts if the file was deleted with no daemon, when idle shepherds exit.
+        """Doubt unknown parts if the file was deleted with no daemon, when idle shepherds exit.
 
         Whoever deleted it may have taken all trace of those. If not, `was_used` finds them.
         """
@@ -221,7 +221,7 @@ def _is_shepherd(pid: int, began: float) -> bool:
 
 
 def begun_by(pid: int, directory: Path) -> set[Key]:
-    """Returns the parts on record. Raises OSError or ValueError unless all is that shepherd's."""
+    """Return the parts on record. Raises OSError or ValueError unless all is that shepherd's."""
     lines = filter(None, (directory / "journal").read_bytes().split(b"\n"))
     header, *records = (record for line in lines for record in json.loads(line))
     if not isinstance(header, dict) or header.get("writer", [0])[0] != pid:
@@ -230,7 +230,7 @@ def begun_by(pid: int, directory: Path) -> set[Key]:
 
 
 def lay_out(directory: Path) -> None:
-    """Makes a further shepherd's directory, with a journal that says that it started nothing."""
+    """Make a further shepherd's directory, with a journal that says that it started nothing."""
     with contextlib.suppress(FileExistsError):
         directory.mkdir(0o700)
         (directory / "journal").write_bytes(RECORDS.encode([Trusted()]))
@@ -238,7 +238,7 @@ def lay_out(directory: Path) -> None:
 
 
 def was_used(directory: Path) -> bool:
-    """Whether a shepherd has had the directory, even if that has since been deleted."""
+    """Return whether a shepherd has had the directory, even if that has since been deleted."""
     return directory.exists() or _trace_of(directory).exists()
 
 

@@ -39,7 +39,7 @@ class Freezer:
         self._stopped: dict[Identity, Process] = {}
 
     def freeze(self, members: list[Process]) -> bool:
-        """Stops the members. Returns whether any ran, and so may have forked since the listing."""
+        """Stop the members. Returns whether any ran, and so may have forked since the listing."""
         before = len(self._stopped)
         for member in members:  # parents first, so that no shell sees its child stop
             if not member.stopped and (member.pid, member.began) not in self._stopped:
@@ -72,7 +72,7 @@ class PartLease:
                 fcntl.fcntl(fuse, fcntl.F_SETFL, os.O_ASYNC)
 
     def thaw(self) -> float:
-        """Continues the part's processes, and returns for how long they were frozen."""
+        """Continue the part's processes, and return for how long they were frozen."""
         self.freezer.thaw()
         since, self.frozen_at = self.frozen_at or now(), None
         return now() - since
@@ -83,7 +83,7 @@ class PartLease:
 
 
 def mind(plan: Plan, cleanup: Command, lease: ctypes.c_double, shepherd: int) -> None:
-    """Keeps containers paused while the lease has lapsed. Without that, it removes them."""
+    """Keep containers paused while the lease has lapsed. Without that, it removes them."""
     is_paused = False
     while os.getppid() == shepherd:
         if (now() >= lease.value) != is_paused:
@@ -107,7 +107,7 @@ class Watchdog:
         self._pid, self._pipe, self._sent = 0, -1, math.inf
 
     def start(self, lease_ends: float, ours: Tags) -> None:
-        """Forks the watchdog, unless it runs. Raises OSError."""
+        """Fork the watchdog, unless it runs. Raises OSError."""
         if self._pid:
             return
         reading, writing = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -122,7 +122,7 @@ class Watchdog:
         self.update(lease_ends)
 
     def update(self, lease_ends: float) -> None:
-        """Sends the lease's end, which ends a freeze; or infinity, once the lapse has been seen."""
+        """Send the lease's end, which ends a freeze; or infinity, once the lapse has been seen."""
         if self._pid and lease_ends != self._sent:
             with contextlib.suppress(OSError):
                 os.write(self._pipe, _DEADLINE.pack(lease_ends))
@@ -168,7 +168,7 @@ def _watch(pipe: int, shepherd: int, ours: Tags) -> None:
 
 
 def _leased(shepherd: int) -> list[Process]:
-    """Returns the processes of the shepherd's leased parts, parents first."""
+    """Return the processes of the shepherd's leased parts, parents first."""
     table = linux.Snapshot()
     children = (one.pid for one in table.offspring[shepherd])
     return table.with_descendants(pid for pid in children if is_leased(linux.tag_of(pid)))

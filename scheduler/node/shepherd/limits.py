@@ -36,7 +36,7 @@ FEW_TASKS = 8  # The shepherd may start so many itself, at about a millisecond e
 
 
 def resolve(requested: Iterable[tuple[str, int]], note: Callable[[str], None]) -> Limits:
-    """Returns the limits that differ from this process's, and notes what cannot be had."""
+    """Return the limits that differ from this process's, and note what cannot be had."""
     limits = {}
     for name, value in requested:
         kind = getattr(resource, f"RLIMIT_{name.upper()}")
@@ -76,13 +76,13 @@ _TAGS = range(_size(_GREATEST_TAG))
 
 
 def set_tag(tag: int | None) -> None:
-    """Sets the tag that children inherit, if the hard limit allows. None is the shepherd's own."""
+    """Set the tag that children inherit, if the hard limit allows. None is the shepherd's own."""
     if tag is None or tag in _TAGS:
         resource.setrlimit(RLIMIT_LOCKS, (tag or _OWN_TAG, _GREATEST_TAG))
 
 
 def apply(limits: Limits) -> Limits:
-    """Sets soft limits, and returns those that were replaced."""
+    """Set soft limits, and return those that were replaced."""
     before = {}
     for kind, soft in limits.items():
         before[kind], hard = resource.getrlimit(kind)
@@ -91,7 +91,7 @@ def apply(limits: Limits) -> Limits:
 
 
 def descriptors_for(plan: Plan) -> int:
-    """Returns the most that a part takes: a pipe and a file for each output, and a mailbox."""
+    """Return the most that a part takes: a pipe and a file for each output, and a mailbox."""
     tasks = len(plan["tasks"])
     outputs = 2 * tasks if tasks <= FEW_TASKS else 2
     return 2 * outputs + 1 + 2 * tasks * (("pmi" in plan) + ("lease" in plan))
@@ -102,7 +102,7 @@ def most_files() -> int:
 
 
 def descriptor_budget() -> int:
-    """Returns how many descriptors parts may hold, so that none that runs is ever short of one."""
+    """Return how many descriptors parts may hold, so that none that runs is ever short of one."""
     limit = most_files()
     return limit - min(_OWN_DESCRIPTORS, limit // 2)
 
@@ -134,7 +134,7 @@ class Reserve:
 
 @contextmanager
 def up_to_the_hard_limit() -> Iterator[None]:
-    """Raises the soft limit on open files for the length of the block."""
+    """Raise the soft limit on open files for the length of the block."""
     before = apply({resource.RLIMIT_NOFILE: most_files()})
     try:
         yield
@@ -143,7 +143,7 @@ def up_to_the_hard_limit() -> Iterator[None]:
 
 
 def out_of_the_way(fd: int) -> int:
-    """Moves a long-lived descriptor above the usual soft limit, if low numbers are scarce."""
+    """Move a long-lived descriptor above the usual soft limit, if low numbers are scarce."""
     if fd < _LOW or fd < (usual := min(resource.getrlimit(resource.RLIMIT_NOFILE)[0], 1024)) // 4:
         return fd
     with up_to_the_hard_limit():

@@ -28,19 +28,19 @@ _PR_SET_NAME = 15
 
 
 def set_name(name: str) -> None:
-    """Sets this process's name, as `ps` and `pkill` know it."""
+    """Set this process's name, as `ps` and `pkill` know it."""
     libc.prctl(_PR_SET_NAME, name.encode())
 
 
 def checked(result: int) -> int:
-    """Returns a C function's result, or raises its errno if that is negative."""
+    """Return a C function's result, or raise its errno if that is negative."""
     if result < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return result
 
 
 def read(path: str | Path) -> bytes:
-    """Returns a small file of the kernel's, in a third of the time that `open` takes."""
+    """Return a small file of the kernel's, in a third of the time that `open` takes."""
     fd = os.open(path, os.O_RDONLY)
     try:
         return os.read(fd, 1 << 14)
@@ -56,7 +56,7 @@ def read_or_empty(path: str | Path) -> str:
 
 
 def write(path: str | Path, value: object) -> None:
-    """Sets a file of the kernel's."""
+    """Set a file of the kernel's."""
     fd = os.open(path, os.O_WRONLY)
     try:
         os.write(fd, str(value).encode())
@@ -70,7 +70,7 @@ def write_all(fd: int, data: bytes) -> None:
 
 
 def take_lock(take: Callable[[], object], seconds: float, longest_pause: float) -> bool:
-    """Tries a lock that does not block, for at most so long. Returns whether it was had."""
+    """Try a lock that does not block, for at most so long. Returns whether it was had."""
     deadline, pause = now() + seconds, 0.001
     while now() < deadline:
         with contextlib.suppress(BlockingIOError, PermissionError):
@@ -81,7 +81,7 @@ def take_lock(take: Callable[[], object], seconds: float, longest_pause: float) 
 
 
 def is_at(fd: int, path: str | Path) -> bool:
-    """Whether the path still leads to the open file."""
+    """Return whether the path still leads to the open file."""
     try:
         return fd >= 0 and os.path.samestat(os.fstat(fd), os.stat(path))
     except FileNotFoundError:
@@ -188,7 +188,7 @@ class Snapshot(dict[int, Process]):
             self.offspring[process.parent].append(process)
 
     def with_descendants(self, pids: Iterable[int]) -> list[Process]:
-        """Returns the processes and all their descendants, each once. Parents precede children."""
+        """Return the processes and all their descendants, each once. Parents precede children."""
         roots = dict.fromkeys(filter(None, map(self.get, pids)))
         found = list(roots)
         for process in found:
@@ -197,7 +197,7 @@ class Snapshot(dict[int, Process]):
 
 
 def children() -> list[int]:
-    """Returns our children, zombies included. Only our own reaping shortens the list."""
+    """Return our children, zombies included. Only our own reaping shortens the list."""
     try:
         with open(f"/proc/self/task/{os.getpid()}/children", "rb", buffering=0) as file:
             return list(map(int, file.read().split()))
@@ -214,7 +214,7 @@ def _is_child(pid: int) -> bool:
 
 
 def reap(known: Container[int]) -> tuple[dict[int, Exit], bool]:
-    """Reaps each child that has ended. Returns their exits, and whether any child is left."""
+    """Reap each child that has ended. Returns their exits, and whether any child is left."""
     ended: dict[int, Exit] = {}
     while True:
         try:
@@ -234,13 +234,13 @@ def kill_and_reap(child: int) -> None:
 
 
 def describe(status: int) -> str:
-    """Returns a wait status as a clause."""
+    """Return a wait status as a clause."""
     code = os.waitstatus_to_exitcode(status)
     return f"exited with code {code}" if code >= 0 else f"was killed by signal {-code}"
 
 
 def tag_of(pid: int) -> int | None:
-    """Returns a process's soft limit on file locks, which is its part's tag."""
+    """Return a process's soft limit on file locks, which is its part's tag."""
     try:
         return resource.prlimit(pid, RLIMIT_LOCKS)[0]
     except ProcessLookupError:
@@ -253,7 +253,7 @@ def tag_of(pid: int) -> int | None:
 
 
 def tmpdir_of(pid: int) -> str | None:
-    """Returns the job directory in a process's environment: a second mark, if the tag is gone."""
+    """Return the job directory in a process's environment: a second mark, if the tag is gone."""
     try:
         environment = Path(f"/proc/{pid}/environ").read_bytes()
     except OSError:
@@ -263,7 +263,7 @@ def tmpdir_of(pid: int) -> str | None:
 
 
 def send(process: Process, signum: int) -> None:
-    """Signals the process, unless its pid has passed to another."""
+    """Signal the process, unless its pid has passed to another."""
     current = look_up(process.pid)
     if current and current.began == process.began:
         with contextlib.suppress(ProcessLookupError, PermissionError):

@@ -71,7 +71,7 @@ class Link:
         self._poller.register(fd, select.POLLIN)
 
     def wait(self) -> None:
-        """Waits for work, and handles the daemon's requests and whatever else is ready."""
+        """Wait for work, and handle the daemon's requests and whatever else is ready."""
         for fd, _ in self._poller.poll(self._supervisor.idle_seconds() * 1000):
             if fd in self._listeners:
                 self._accept(self._listeners[fd])
@@ -116,7 +116,7 @@ class Link:
         self._unsent += REPLIES.encode([protocol.Hello(protocol.VERSION, protocol.REVISION)])
 
     def _receive(self, daemon: socket.socket) -> bool:
-        """Handles what the daemon has sent. Returns whether there may be more."""
+        """Handle what the daemon has sent. Returns whether there may be more."""
         try:
             chunk = daemon.recv(1 << 16)
             requests = REQUESTS.decode(chunk, self._unread)

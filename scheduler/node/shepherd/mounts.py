@@ -51,7 +51,7 @@ class Mounts:
         return self._answers[path]
 
     def are_local(self, paths: tuple[str | None, ...], cwd: str) -> bool:
-        """Whether each path that is given is local. They may be relative to `cwd`."""
+        """Return whether each path that is given is local. They may be relative to `cwd`."""
         if now() > self._stale_at or (answer := self._answers.get((paths, cwd))) is None:
             answer = all(self.is_local(os.path.join(cwd, path)) for path in paths if path)
             self._answers[paths, cwd] = answer
@@ -64,7 +64,7 @@ class Mounts:
         self._stale_at = now() + _FRESH_SECONDS
 
     def _walk(self, path: str) -> bool:
-        """Follows the path a name at a time, stopping short of any mount that is not local."""
+        """Follow the path a name at a time, stopping short of any mount that is not local."""
         here, names, links = "", path.split("/")[::-1], 0
         while names and links < _MAX_LINKS:
             name = names.pop()
@@ -100,7 +100,7 @@ def is_on_nfs(fd: int) -> bool:
 
 
 def append_locked(fd: int, data: bytes) -> bool:
-    """Appends to a file that other machines append to. Returns whether the lock could be had.
+    """Append to a file that other machines append to. Returns whether the lock could be had.
 
     An NFS client writes at the end that it last heard of, so two can overwrite each other. Taking a
     lock makes it ask again, and giving the lock back sends what it wrote.

@@ -21,7 +21,7 @@ _OLDEST = 7  # compute capability; before Volta, MPS caps nothing and refuses mu
 
 
 def control_variables(pipe_directory: str, gpus: str) -> dict[str, str]:
-    """Returns the variables that tie a control daemon, or a question to it, to its GPUs."""
+    """Return the variables that tie a control daemon, or a question to it, to its GPUs."""
     places = "CUDA_MPS_PIPE_DIRECTORY", "CUDA_MPS_LOG_DIRECTORY"
     return dict.fromkeys(places, pipe_directory) | {"CUDA_VISIBLE_DEVICES": gpus}
 
@@ -41,7 +41,7 @@ def _ask(argv: list[str], question: str = "", **options: Any) -> str:
 
 
 def start(plan: MpsPlan) -> str | None:
-    """Starts the plan's servers. Returns why the part must do without, if it must."""
+    """Start the plan's servers. Returns why the part must do without, if it must."""
     jobs_umask = os.umask(UMASK)
     try:
         for directory in plan["servers"]:  # A container mounts it in any case.

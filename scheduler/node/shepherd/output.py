@@ -74,7 +74,7 @@ class Channel:
         self._partial = b""
 
     def take(self, chunk: bytes) -> Dropped | None:
-        """Writes a chunk to the file. An empty chunk is the stream's end."""
+        """Write a chunk to the file. An empty chunk is the stream's end."""
         data = self._labelled(chunk) if self._label else chunk
         try:
             if self._path and self.target >= 0 and not os.fstat(self.target).st_nlink:
@@ -94,7 +94,7 @@ class Channel:
         return None
 
     def close(self) -> Dropped | None:
-        """Closes the file. A file server may refuse what was written only now."""
+        """Close the file. A file server may refuse what was written only now."""
         try:
             if self.target >= 0:
                 os.close(self.target)
@@ -103,7 +103,7 @@ class Channel:
         return None
 
     def _restore(self) -> None:
-        """Writes a kept file again that has been deleted while we had it open."""
+        """Write a kept file again that has been deleted while we had it open."""
         with os.fdopen(open_kept(self._path), "ab") as fresh:
             if not fresh.tell():  # Else another part of the job has been first.
                 with Path(f"/proc/self/fd/{self.target}").open("rb") as old:
@@ -127,7 +127,7 @@ class Channel:
 
 
 def open_kept(path: str) -> int:
-    """Opens a file in the state directory for appending, and makes its shard if need be."""
+    """Open a file in the state directory for appending, and make its shard if need be."""
     try:
         return os.open(path, WRITE, 0o600)
     except FileNotFoundError:
@@ -179,7 +179,7 @@ class OutputHelper:
             self._report(channel.close())
 
     def _listen(self) -> int:
-        """Returns what becomes readable at WRAP_UP."""
+        """Return what becomes readable at WRAP_UP."""
         reading, writing = os.pipe2(os.O_NONBLOCK)
         if all(stat.S_ISREG(os.fstat(target).st_mode) for target in self._targets):
             signal.signal(WRAP_UP, lambda *_: None)
@@ -216,7 +216,7 @@ class Streams:
         self._sockets: list[int] = []  # one for each task, or none
 
     def open_kept(self) -> None:
-        """Opens the files in the state directory, which only the shepherd's own account may."""
+        """Open the files in the state directory, which only the shepherd's own account may."""
         for task in self._plan["tasks"]:
             for name in _OUTPUTS:
                 sink = task[name]
@@ -230,17 +230,17 @@ class Streams:
                     self._files[path] = self._hold(open_kept(path))
 
     def add_socket(self, fd: int) -> None:
-        """Holds the next task's socket. Duplicated onto itself, it would stay close-on-exec."""
+        """Hold the next task's socket. Duplicated onto itself, it would stay close-on-exec."""
         self._hold(fd)
         self._sockets.append(self._hold(os.dup(fd)) if fd == self._plan["pmi"]["fd"] else fd)
 
     def give_to(self, uid: int) -> None:
-        """Gives the pipes to a user, since only a pipe's owner can open it as /dev/stdout."""
+        """Give the pipes to a user, since only a pipe's owner can open it as /dev/stdout."""
         for pipe in self._shared.values():
             os.fchown(pipe, uid, -1)
 
     def open(self) -> list[Descriptors]:
-        """Returns what each task inherits. Blocks on a FIFO until its other end is opened."""
+        """Return what each task inherits. Blocks on a FIFO until its other end is opened."""
         plan = self._plan
         each = [{0: self._input(task["stdin"])} for task in plan["tasks"]]
         if "truncate" in plan:
@@ -253,7 +253,7 @@ class Streams:
         return each
 
     def take_channels(self) -> dict[int, Channel]:
-        """Returns what must be copied, by pipe. The caller closes the pipes and their targets."""
+        """Return what must be copied, by pipe. The caller closes the pipes and their targets."""
         channels, self._channels = self._channels, {}
         for channel in channels.values():
             self.held.discard(channel.target)
@@ -334,14 +334,14 @@ class OutputPump:
             self._poller.deferred[pipe] = partial(self._on_readable, pipe)
 
     def hand_over(self, mailbox: int, post: Callable[[Dropped], None]) -> int:
-        """Leaves all pipes to a new helper, and returns its pid. Raises OSError."""
+        """Leave all pipes to a new helper, and return its pid. Raises OSError."""
         self.helpers.add(pid := OutputHelper(self._channels, post).fork(mailbox))
         for pipe in list(self._channels):
             self._close(pipe)
         return pid
 
     def drain(self) -> None:
-        """Takes what is in the pipes, and does not wait for any writer outside the job."""
+        """Take what is in the pipes, and do not wait for any writer outside the job."""
         for pipe in list(self._channels):
             os.set_blocking(pipe, False)
             enough = self._copied + PIPEFUL
@@ -354,7 +354,7 @@ class OutputPump:
             os.kill(pid, signum)
 
     def spooled(self) -> list[int]:
-        """Returns the sizes of the spooled streams, so that the daemon can tell when it has all."""
+        """Return the sizes of the spooled streams, so that the daemon can tell when it has all."""
         return [_size(f"{self.spool}.{name}") for name in _OUTPUTS] if self.spool else [0, 0]
 
     def _on_readable(self, pipe: int) -> None:

@@ -96,7 +96,7 @@ class Node:
         self.next_alarm = min(self.next_alarm, deadline)
 
     def detach(self, work: Callable[[], None]) -> None:
-        """Runs the work in a fork whose end nothing waits for."""
+        """Run the work in a fork whose end nothing waits for."""
         self.forks[fork(work)] = lambda: None
 
 
@@ -207,7 +207,7 @@ class Part:
         self.state, self.tree.is_working = state, state in _WORKING
 
     def _advance(self) -> None:
-        """Leaves the working states if the starter and all tasks are gone."""
+        """Leave the working states if the starter and all tasks are gone."""
         tree = self.tree
         if not (tree.tasks or tree.starter) and self.state in _WITH_TASKS:
             self._enter(State.CLEANING if self._cleanup.command else State.DRAINING)
@@ -219,11 +219,11 @@ class Part:
         return pid
 
     def _note(self, note: str) -> None:
-        """Keeps a warning for the part's last report."""
+        """Keep a warning for the part's last report."""
         self._notes[note] = None
 
     def _warn(self, note: str, is_loss: bool = False) -> None:
-        """Reports a warning at once, unless it has been reported."""
+        """Report a warning at once, unless it has been reported."""
         if (report := protocol.Noted(self.key, note, is_loss)) not in self.reports:
             self._node.report(self, report)
 
@@ -259,7 +259,7 @@ class Part:
             self.alarms.set(self._on_start_timeout, max(plan["duration"], _START_SECONDS))
 
     def inherit(self, tmpdir: str, command: Command | None, why: str) -> None:
-        """Kills whatever is left of a part whose fate is unknown, and then reports it lost."""
+        """Kill whatever is left of a part whose fate is unknown, and then report it lost."""
         self.tree.tmpdir, self.tree.why_lost, self._cleanup.command = tmpdir, why, command
         if tmpdir:  # Its cleanup command looks in there.
             with contextlib.suppress(OSError):
@@ -302,7 +302,7 @@ class Part:
             limits.set_tag(None)
 
     def collect_events(self) -> None:
-        """Reads what its starter and its output helpers have posted, unless it is starting."""
+        """Read what its starter and its output helpers have posted, unless it is starting."""
         if self._mailbox and not self.tree.starter:
             for event in self._mailbox.collect():
                 self._on_event(event, by_starter=True)
@@ -334,7 +334,7 @@ class Part:
                 assert_never(event)
 
     def _on_start(self, at: float, clock: float) -> None:
-        """Reports the start, and arms the time limit and its warnings."""
+        """Report the start, and arm the time limit and its warnings."""
         self._node.health.has_worked = True
         self._node.report(self, protocol.Started(self.key, at))
         if "duration" in self._plan:
@@ -346,7 +346,7 @@ class Part:
             self.alarms.set(partial(send, signum), clock + due - now())
 
     def _on_spawn_failure(self, failure: SpawnFailed, by_starter: bool) -> None:
-        """Fails the job, or if the fault is the node's, marks the node unfit."""
+        """Fail the job, or if the fault is the node's, mark the node unfit."""
         others = (one for one in self._node.parts.values() if one is not self)
         has_exhausted_node = len(self.tree.tasks) >= TRIAL_FORKS and (
             self.key[1] >= _LAST_CHANCE or not any(one.has_processes for one in others)
@@ -374,7 +374,7 @@ class Part:
     # RUNNING and AWAITING_JOBS
 
     def on_exit(self, pid: int, end: Exit) -> None:
-        """Handles the exit of a child that the part has had watched."""
+        """Handle the exit of a child that the part has had watched."""
         try:
             self._check_memory()
             if pid in self.tree.tasks:
@@ -441,7 +441,7 @@ class Part:
             self.tree.signal_tasks(signum)
 
     def warn_listeners(self, signum: int) -> None:
-        """Sends a warning that is meant for a whole instance to the processes that await it."""
+        """Send a warning that is meant for a whole instance to the processes that await it."""
         if self.state is State.RUNNING and not self.stop_signal:
             self._warnings_due.append(signum)
             self.inspect_soon()
@@ -478,7 +478,7 @@ class Part:
             self._watch(self._output.hand_over(mailbox.fd, mailbox.post))
 
     def measure(self, table: proctrack.ProcessTable) -> None:
-        """Samples its memory, and fails it if the kernel has killed a process for want of any."""
+        """Sample its memory, and fail it if the kernel has killed a process for want of any."""
         if self._cgroup and self._cgroup.memory:
             self.meter.sample(self._cgroup.memory.resident())
         else:
@@ -486,7 +486,7 @@ class Part:
         self._check_memory()
 
     def describe(self, table: proctrack.ProcessTable) -> protocol.LivePart:
-        """Returns its usage and its processes, with those that a container engine runs for it."""
+        """Return its usage and its processes, with those that a container engine runs for it."""
         self.measure(table)
         contained = table.contained(self.tree) if self._cleanup.command else ()
         members = {one.pid: one for one in (*table.members(self.tree), *contained)}.values()
@@ -504,7 +504,7 @@ class Part:
     # Failing, stopping and freezing, in any state
 
     def fail(self, kind: FailureType, note: str, signum: int = signal.SIGTERM) -> None:
-        """Stops the part. Only its first failure is reported."""
+        """Stop the part. Only its first failure is reported."""
         self._report_failure(kind, note)
         self.stop(signum)
 
@@ -521,7 +521,7 @@ class Part:
             self._node.report(self, Failed(self.key, time.time(), kind, note, bad_cpus))
 
     def stop(self, signum: int = signal.SIGTERM, least_grace: float = 0) -> None:
-        """Signals the part, and kills it after its grace. A repeat can only give it more time."""
+        """Signal the part, and kill it after its grace. A repeat can only give it more time."""
         if not self.stop_signal:
             self.stop_signal, self._stopped_at, self._is_signal_due = signum, now(), True
             if self.has_processes:
@@ -547,7 +547,7 @@ class Part:
             self.tree.signal_strays(members, self.stop_signal)
 
     def _note_leftovers(self, names: list[str]) -> None:
-        """Names the processes, which may have been work for which a script forgot to wait."""
+        """Name the processes, which may have been work for which a script forgot to wait."""
         if names:
             listed = ", ".join(names[:_NAMED_LEFTOVERS]) + ", ..." * (len(names) > _NAMED_LEFTOVERS)
             self._note(f"what its tasks left running in the background was killed: {listed}")
@@ -572,7 +572,7 @@ class Part:
     # CLEANING to ENDED. Each state's step returns whether the state is over.
 
     def inspect(self, table: proctrack.ProcessTable | None) -> None:
-        """Sends the signals that are due, and moves on as far as it can. No table, no processes."""
+        """Send the signals that are due, and move on as far as it can. No table, no processes."""
         members = table.members(self.tree) if table and self.state in _WITH_PROCESSES else []
         while self._warnings_due:
             self._send_to_listeners(members, self._warnings_due.pop())

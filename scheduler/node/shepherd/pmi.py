@@ -58,7 +58,7 @@ class Wire:
         self._spawn: Request | None = None  # while one is being read
 
     def read(self) -> bool:
-        """Reads once, and returns whether there may be more."""
+        """Read once, and return whether there may be more."""
         try:
             chunk = os.read(self.fd, _LINE_MAX)
         except BlockingIOError:
@@ -137,7 +137,7 @@ class Server:
         self._is_silenced = False
 
     def connect(self, ranks: list[int], hand_over: Callable[[int], None]) -> None:
-        """Makes a socket for each task, and passes the tasks' ends to `hand_over` in order."""
+        """Make a socket for each task, and pass the tasks' ends to `hand_over` in order."""
         self._room = protocol.PMI_STORE_BYTES * len(ranks) // self._plan["size"]
         try:
             with up_to_the_hard_limit():
@@ -152,7 +152,7 @@ class Server:
             raise LaunchError(note) from error
 
     def _silence(self) -> None:
-        """Stops answering. The sockets stay open, or the tasks would bury a failure in noise."""
+        """Stop answering. The sockets stay open, or the tasks would bury a failure in noise."""
         self._is_silenced = True
         for wire in self._wires.values():
             self._poller.remove(wire.fd)
@@ -187,7 +187,7 @@ class Server:
             self._report_round()
 
     def _serve(self, wire: Wire) -> bool:
-        """Handles what a task has sent. Returns whether there may be more to read."""
+        """Handle what a task has sent. Returns whether there may be more to read."""
         has_more = wire.read()
         try:
             for request in wire.requests():
@@ -236,7 +236,7 @@ class Server:
         raise ProtocolError(f"sent the unknown command {command[:40]!a} to PMI_FD")
 
     def _put(self, key: str, value: str | None) -> int:
-        """Returns PMI's code for a bad key or value, or 0."""
+        """Return PMI's code for a bad key or value, or 0."""
         if not 0 < len(key) <= KEY_MAX:
             return 4
         if value is None or len(value) > VALUE_MAX:

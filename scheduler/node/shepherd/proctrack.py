@@ -53,7 +53,7 @@ class Tags:
         return self._family | hash(key) % _LEASED | _LEASED * leased
 
     def kill_abandoned(self, *, only_leased: bool = False) -> None:
-        """Kills the tasks of this directory or lineage that have no shepherd, and their children.
+        """Kill the tasks of this directory or lineage that have no shepherd, and their children.
 
         One that only happens to have such a tag would be killed by its own next shepherd.
         """
@@ -87,7 +87,7 @@ def is_leased(tag: int | None) -> bool:
 
 
 def _shepherd_of(pid: int) -> int:
-    """Returns the nearest shepherd at or above a process, or 0. A hidden process may be one."""
+    """Return the nearest shepherd at or above a process, or 0. A hidden process may be one."""
     lineal, vanished = pid, 0
     while lineal > 1:
         if process := linux.look_up(lineal):
@@ -121,7 +121,7 @@ class ProcessTree:
                 os.killpg(pid, signum)
 
     def signal_strays(self, members: list[Process], signum: int) -> None:
-        """Signals the members outside the tasks' groups: each only once, unless with SIGKILL."""
+        """Signal the members outside the tasks' groups: each only once, unless with SIGKILL."""
         for member in members:
             identity = member.pid, member.began
             is_due = identity not in self.signalled or signum == signal.SIGKILL
@@ -144,7 +144,7 @@ class ProcessTable:
         self._left_behind = left_behind
 
     def members(self, tree: ProcessTree) -> list[Process]:
-        """Returns all of a part's processes but its output helpers."""
+        """Return all of a part's processes but its output helpers."""
         if tree.why_lost:
             roots = [
                 pid
@@ -161,7 +161,7 @@ class ProcessTable:
         return self._with_descendants(roots) if roots else []
 
     def contained(self, tree: ProcessTree) -> list[Process]:
-        """Returns those that an engine runs for a part. Anyone can forge its mark, not its user."""
+        """Return those that an engine runs for a part. Anyone can forge its mark, not its user."""
         if (uid := linux.owner_of(tree.tmpdir)) is None:
             return []
         own = (one for one in self._table.values() if linux.owner_of(f"/proc/{one.pid}") == uid)
@@ -216,7 +216,7 @@ class ProcessTable:
 
 
 def to_listeners(members: Iterable[Process], tasks: Container[int], signum: int) -> None:
-    """Warns those in the tasks' groups that are ready for the signal. Others would die of it.
+    """Warn those in the tasks' groups that are ready for the signal. Others would die of it.
 
     It may read a script, so it is for a process of the tasks' user that is free to block.
     """
@@ -252,7 +252,7 @@ def _script_of(shell: Path) -> bytes:
 
 
 def _traps_only_others(script: bytes, signum: int) -> bool:
-    """Whether the script sets a trap, and nowhere names that signal."""
+    """Return whether the script sets a trap, and nowhere names that signal."""
     code = _COMMENT.sub(b"", script).decode("latin-1")
     spellings = [rf"^(?>.*?\btrap\b).*[ \t]{signum}(?![^\s;])"]
     spellings += (

@@ -412,7 +412,7 @@ class Codec(Generic[Message]):
     def decode(
         self, chunk: bytes, unread: bytearray, loads: Callable[[str], Any] = json.loads
     ) -> list[Message | Unknown]:
-        """Returns the messages that a stream's next chunk completes, and keeps the rest unread.
+        """Return the messages that a stream's next chunk completes, and keep the rest unread.
 
         Raises ValueError for a line that is not JSON.
         """
@@ -428,7 +428,7 @@ REPLIES = Codec[Reply](Reply)
 
 
 def dump_for(revision: int, requests: Iterable[Request]) -> list[list[object]]:
-    """Returns the requests in the form in which a shepherd of that revision takes them."""
+    """Return the requests in the form in which a shepherd of that revision takes them."""
     dumped = REQUESTS.dump(requests)
     return dumped if revision >= REVISION else list(filter(None, map(_downgrade, dumped)))
 

@@ -93,7 +93,7 @@ class Spawner:
         self._birthplace = ""  # a v2 cgroup; a task that is born there never has to be moved
 
     def can_run_in_place(self, mounts: Mounts) -> bool:
-        """Whether nothing can block the shepherd, or have it killed for want of memory."""
+        """Return whether nothing can block the shepherd, or have it killed for want of memory."""
         plan, cwd, tasks = self._plan, self._plan["cwd"], self._plan["tasks"]
         if plan.keys() & _MAY_BLOCK or len(tasks) > limits.FEW_TASKS:
             return False
@@ -110,7 +110,7 @@ class Spawner:
         return not self._cgroup or self._oom_guard.can_visit(self._cgroup, len(tasks))
 
     def run_in_place(self, post: Post) -> None:
-        """Starts the tasks from the shepherd, which visits those cgroups that they must inherit."""
+        """Start the tasks from the shepherd, which visits those cgroups that they must inherit."""
         cgroup, cgroups, tasks = self._cgroup, self._cgroups, self._plan["tasks"]
         if cgroup and cgroup.unified and (birthplace := cgroup.birthplace_of(tasks)):
             if cgroups.spawns_directly is None:
@@ -181,7 +181,7 @@ class Spawner:
         self._start_each(descriptors, post)
 
     def _prepare(self) -> list[Descriptors]:
-        """Takes on the directory and umask, and returns the descriptors that each task inherits."""
+        """Take on the directory and umask, and return the descriptors that each task inherits."""
         plan = self._plan
         if "files" in plan:
             _unpack(plan["tmpdir"], plan["files"])
@@ -212,7 +212,7 @@ class Spawner:
             post(TaskSpawned(self._start(task, descriptors[index]), task["rank"], at, clock))
 
     def _start(self, task: TaskPlan, streams: Descriptors) -> int:
-        """Starts the task as a session's leader, and returns its pid."""
+        """Start the task as a session's leader, and return its pid."""
         environment = self._plan["environments"][task["environment"]] | task["variables"]
         argv, rlimits, birthplace = task["argv"], self._rlimits, self._birthplace
         programs = _candidates(argv[0], environment.get("PATH"))
@@ -335,7 +335,7 @@ def _check(code: int) -> None:
 
 
 def can_spawn_into(cgroup: str) -> bool | None:
-    """Whether a task can be born in a v2 cgroup; None if a shortage keeps us from knowing.
+    """Return whether a task can be born in a v2 cgroup; None if a shortage keeps us from knowing.
 
     It takes glibc 2.39 and Linux 5.7, and a container's seccomp filter may forbid it.
     """
@@ -373,7 +373,7 @@ def _unpin() -> None:
 
 @lru_cache(maxsize=256)
 def _candidates(program: str, search_path: str | None) -> tuple[str, ...]:
-    """Returns where a program is looked for, in order."""
+    """Return where a program is looked for, in order."""
     if "/" in program:
         return (program,)
     directories = (_DEFAULT_PATH if search_path is None else search_path).split(":")
@@ -396,7 +396,7 @@ def _not_runnable(program: str, paths: Iterable[str]) -> LaunchError:
 
 
 def _has_plain_output(task: TaskPlan, cwd: str, mounts: Mounts) -> bool:
-    """Whether the task's output has no labels, and is kept or goes to new local files."""
+    """Return whether the task's output has no labels, and is kept or goes to new local files."""
     for sink in task["stdout"], task["stderr"]:
         if sink["label"]:
             return False
@@ -409,7 +409,7 @@ def _has_plain_output(task: TaskPlan, cwd: str, mounts: Mounts) -> bool:
 
 
 def _unpack(directory: str, files: list[tuple[str, int, str, int | None]]) -> None:
-    """Makes the jobspec's files in the part's temporary directory."""
+    """Make the jobspec's files in the part's temporary directory."""
     try:
         # Links come last, so that no file is written through one.
         for name, mode, data, _ in sorted(files, key=lambda file: stat.S_ISLNK(file[1])):
@@ -437,7 +437,7 @@ def _unpack(directory: str, files: list[tuple[str, int, str, int | None]]) -> No
 
 
 def _mend_directories(environment: dict[str, str], job_tmpdir: str) -> None:
-    """Mends variables that name directories of the submitter's machine, which this one may lack."""
+    """Mend variables that name directories of the submitter's machine, which this one may lack."""
     if (runtime := environment.get("XDG_RUNTIME_DIR")) and not _is_usable(runtime):
         del environment["XDG_RUNTIME_DIR"]
     if not (wanted := environment.get("TMPDIR")) or _is_usable(wanted):

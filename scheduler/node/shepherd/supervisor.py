@@ -179,7 +179,7 @@ class Supervisor:
         return part
 
     def _claim(self, request: protocol.Launch | protocol.Adopt) -> None:
-        """Repeats the reports of a part that is known, and admits one that is not."""
+        """Repeat the reports of a part that is known, and admit one that is not."""
         key, plan = request
         self._claimed.add(key)
         self._stale.discard(key)
@@ -223,7 +223,7 @@ class Supervisor:
             self._parked.append((part, plan))
 
     def _is_wanted(self, part: Part, plan: Plan) -> bool:
-        """Whether no daemon can have given the part up."""
+        """Return whether no daemon can have given the part up."""
         if self._journal.is_attended and part.key not in self._claimed:
             return False
         if (moment := now()) >= self._start_by:
@@ -277,7 +277,7 @@ class Supervisor:
     # The turn
 
     def idle_seconds(self) -> float:
-        """Returns the seconds until `turn` has work, unless a child or the daemon brings any."""
+        """Return the seconds until `turn` has work, unless a child or the daemon brings any."""
         if self._queue or self.node.to_inspect:
             return 0
         moment = now()
@@ -321,7 +321,7 @@ class Supervisor:
         self._watchdog.update(self._lease_ends if moment < self._lease_ends else math.inf)
 
     def _guard(self, part: Part, action: Callable[..., None], *arguments: object) -> None:
-        """Runs the action so that whatever goes wrong with one part costs no other."""
+        """Run the action so that whatever goes wrong with one part costs no other."""
         try:
             action(*arguments)
         except Exception as error:

@@ -41,14 +41,14 @@ def apply(plan: Plan, launch: NodeLaunch) -> None:
 
 
 def _is_here(directory: str, plan: Plan) -> bool:
-    """Whether a job's directory exists. No other path is looked at: its server may hang."""
+    """Return whether a job's directory exists. No other path is looked at: its server may hang."""
     tmpdir = posixpath.dirname(directory)
     is_temporary = posixpath.dirname(tmpdir) == posixpath.dirname(plan["tmpdir"])
     return is_temporary and os.access(directory, os.F_OK, follow_symlinks=False)
 
 
 def _add(plan: Plan, directory: str, command: str) -> str:
-    """Adds a command's launcher to the plan, and returns the directory that it will be in."""
+    """Add a command's launcher to the plan, and return the directory that it will be in."""
     package = "flux" if command == "flux" else "cli"
     python = interpreter.running(f"skerry.api.{package}", in_a_job=True)
     script = f'#!/bin/sh\n{_SAVING}\nexec {shlex.join(python)} "$@"\n'

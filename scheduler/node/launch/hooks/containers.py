@@ -158,7 +158,7 @@ class _TaskContainer:
             self._pass_amd(_render_nodes(amd, inventory, dri), dri)
 
     def wrap(self, client: list[str], variables: dict[str, str]) -> None:
-        """Makes the task run the runtime's client, once MPS is ready for it."""
+        """Make the task run the runtime's client, once MPS is ready for it."""
         task, at = self._task, len(gate_of(self._task["argv"]))
         task["argv"][at:at], task["variables"] = client, variables
 
@@ -227,7 +227,7 @@ class _TaskContainer:
         return [f'--mount=type=bind,"source={path}","destination={path}"' for path in quoted]
 
     def _pin(self) -> list[str]:
-        """Adds an OCI hook that pins, and returns Podman's options. Recent runc and crun unpin."""
+        """Add an OCI hook that pins, and return Podman's options. Recent runc and crun unpin."""
         if not self._cpus:
             return []
         arguments = _script(_PIN, shutil.which("taskset") or "taskset", self._cpus)
@@ -258,7 +258,7 @@ class _TaskContainer:
 
 
 def _preamble(plan: Plan, runtime: str) -> list[str]:
-    """Returns what goes before the command, to set what the runtime has no option for."""
+    """Return what goes before the command, to set what the runtime has no option for."""
     umask, rlimits = plan.get("umask", UMASK), plan.get("rlimits", ())
     # An image may have no shell, and the common umask of 002 is not worth failing for.
     steps = [f"umask {umask:03o}"] if runtime == "docker" and umask & ~UMASK else []
@@ -275,7 +275,7 @@ def _find_runtime(container: Container, host: str) -> tuple[str, str]:
 
 
 def _spare_the_client(plan: Plan, runtime: str, uid: int) -> None:
-    """Lifts the job's limits from the client, which might not even pull an image under them.
+    """Lift the job's limits from the client, which might not even pull an image under them.
 
     Those above the hard limit stay, since they do it no harm, and the shepherd warns of them.
     """
@@ -300,7 +300,7 @@ def _client_environment(uid: int, tmpdir: str) -> dict[str, str]:
 
 
 def _for_image(environment: dict[str, str], launch: NodeLaunch) -> dict[str, str]:
-    """Leaves out a default PATH, since an image knows best where its programs are."""
+    """Leave out a default PATH, since an image knows best where its programs are."""
     jobspec = launch.jobspec
     given = [jobspec.environment or {}, *(task.environment for task in jobspec.tasks)]
     if any("PATH" in each for each in given):
@@ -318,7 +318,7 @@ def _for_apptainer(variables: dict[str, str]) -> dict[str, str]:
 
 
 def _file_away(plan: Plan, file: str, environment: dict[str, str]) -> dict[str, str]:
-    """Writes variables where the client itself will not obey them. Returns those that do not fit.
+    """Write variables where the client itself will not obey them. Returns those that do not fit.
 
     No value may go on the command line, which every user can read.
     """
@@ -339,7 +339,7 @@ def _file_away(plan: Plan, file: str, environment: dict[str, str]) -> dict[str, 
 
 
 def _render_nodes(gpus: list[Gpu], inventory: Inventory, dri: Path) -> list[Path]:
-    """Returns each GPU's own device file, or none. Partitions of one card share a PCI address."""
+    """Return each GPU's own device file, or none. Partitions of one card share a PCI address."""
     addresses = [gpu.pci_bus_id for gpu in inventory.gpus]
     links = [dri / "by-path" / f"pci-{gpu.pci_bus_id}-render" for gpu in gpus]
     if all(addresses.count(gpu.pci_bus_id) == 1 for gpu in gpus) and all(map(Path.exists, links)):
@@ -356,13 +356,13 @@ def _soft_and_hard(name: str, soft: int) -> str:
 
 
 def _hard_limit(name: str) -> int:
-    """Returns this process's hard limit, or -1 for none."""
+    """Return this process's hard limit, or -1 for none."""
     _, hard = resource.getrlimit(getattr(resource, f"RLIMIT_{name.upper()}"))
     return -1 if hard == resource.RLIM_INFINITY else hard  # They differ from Python 3.15 on.
 
 
 def _groups(uid: int, wanted: str | None) -> list[int]:
-    """Returns the job's own group, and then the user's others."""
+    """Return the job's own group, and then the user's others."""
     groups = [os.getegid(), *os.getgroups()]
     if uid != os.geteuid():
         try:
@@ -381,7 +381,7 @@ def id_file(tmpdir: str, rank: int) -> str:
 
 
 def removal(runtime: str, program: str, names: list[str], tmpdir: str) -> list[str]:
-    """Returns a command that succeeds once no such container runs. One outlives a killed client."""
+    """Return a command that succeeds once no such container runs. One outlives a killed client."""
     at_once = ["--time=0", "--ignore"] if runtime == "podman" else []
     remove = [program, "rm", "--force", "--volumes", *at_once, *names]
     boot = boot_id() if os.access(_BOOT_ID, os.R_OK) else ""
@@ -389,7 +389,7 @@ def removal(runtime: str, program: str, names: list[str], tmpdir: str) -> list[s
 
 
 def pausing(runtime: str, program: str, names: list[str]) -> tuple[list[str], list[str]]:
-    """Returns commands that pause and unpause containers. Each succeeds if it has left none out."""
+    """Return commands that pause and unpause containers. Each succeeds if it has left none out."""
     filters = [f"--filter=name={name}" for name in names]
     return (
         _script(_SWITCH, runtime, program, "pause", "running", *filters),

@@ -96,13 +96,13 @@ class ControlDaemon:
         self._lock = asyncio.Lock()
 
     def recheck(self) -> None:
-        """Holds new tasks back until the daemon has answered again."""
+        """Hold new tasks back until the daemon has answered again."""
         if time.monotonic() - self._answered > _TRUSTED_FOR:
             self._unmark()
             self._check_due.set()
 
     async def keep(self, started: Callable[[], Awaitable[None]]) -> None:
-        """Keeps a daemon running until cancelled, and calls `started` after each start."""
+        """Keep a daemon running until cancelled, and call `started` after each start."""
         while True:
             self._check_due.clear()
             try:
@@ -129,13 +129,13 @@ class ControlDaemon:
             self.failure, self._answered = None, time.monotonic()
 
     async def let_tasks_in(self, started: Callable[[], Awaitable[None]]) -> None:
-        """Gives an answer to any task that is held back, as nobody else will."""
+        """Give an answer to any task that is held back, as nobody else will."""
         if not (self.directory / "ready").exists():
             with suppress(MpsError):
                 await self.ensure(started)
 
     async def stop(self) -> None:
-        """Ends the daemon and its servers, which must have no clients."""
+        """End the daemon and its servers, which must have no clients."""
         async with self._lock:
             await asyncio.to_thread(self._destroy)
 
@@ -144,7 +144,7 @@ class ControlDaemon:
             (self.directory / name).unlink(missing_ok=True)
 
     async def _until_check_due(self) -> None:
-        """Returns when the daemon dies, a launch wants it checked, or a check is due."""
+        """Return when the daemon dies, a launch wants it checked, or a check is due."""
         loop = asyncio.get_running_loop()
         with ExitStack() as stack:
             if not self.failure:
@@ -243,14 +243,14 @@ class Mps:
         self._held: Callable[[], Collection[int]] | None = None
 
     async def open(self) -> None:
-        """Takes over the daemons that were left running. Raises MpsError if MPS does not work."""
+        """Take over the daemons that were left running. Raises MpsError if MPS does not work."""
         if self._enabled:
             await self._try_out()
         for control in await asyncio.to_thread(self._load):
             self._running[control] = asyncio.create_task(control.keep(self._save))
 
     async def sweep(self, held: Callable[[], Collection[int]]) -> None:
-        """Ends each daemon after its jobs, until cancelled. `held` lists the jobs with shares."""
+        """End each daemon after its jobs, until cancelled. `held` lists the jobs with shares."""
         self._held = held
         sharing = held()
         for control in self._running:
@@ -277,12 +277,12 @@ class Mps:
             self._vacate(plan, layout.whole(grant).gpus, inventory)
 
     def sessions_on(self, gpu: str) -> list[int]:
-        """Returns the sessions in which Skerry's servers run on the GPU of this UUID."""
+        """Return the sessions in which Skerry's servers run on the GPU of this UUID."""
         controls = (*self._running, *self._stopping)
         return [session for one in controls if gpu in one.gpus for session in one.sessions]
 
     def describe(self) -> Enforced:
-        """Returns how shares are held to their size on this node."""
+        """Return how shares are held to their size on this node."""
         if not self._enabled:
             if not self._is_watched:
                 return {"enforced": False, "how": "only real NVIDIA GPUs are watched"}
@@ -295,7 +295,7 @@ class Mps:
         return {"enforced": True, "how": "MPS caps each share's memory and threads"}
 
     async def close(self) -> None:
-        """Stops the idle control daemons. Those in use stay for the next Skerry daemon."""
+        """Stop the idle control daemons. Those in use stay for the next Skerry daemon."""
         had_any = self._running or self._stopping
         self._retire_idle()
         for control, task in self._running.items():
@@ -317,7 +317,7 @@ class Mps:
             await control.stop()
 
     def _divide(self, plan: Plan, launch: NodeLaunch) -> None:
-        """Sizes and caps each task that sees a share. Those that see one share divide it."""
+        """Size and caps each task that sees a share. Those that see one share divide it."""
         grant, inventory = launch.grant, launch.host.inventory
         seen = [devices_of(task, grant, inventory) for task in plan["tasks"]]
         users = Counter(device.gpu.id for devices in seen for device in devices)
@@ -358,7 +358,7 @@ class Mps:
         task["argv"][:0] = *_GATE, "", f"{control.directory}/ready", f"{control.directory}/failed"
 
     def _control(self, launch: NodeLaunch, devices: Collection[Device]) -> ControlDaemon:
-        """Returns a control daemon with room for another task, which may be a new one."""
+        """Return a control daemon with room for another task, which may be a new one."""
         wanted = launch.uid, tuple(str(one.uuid) for one in devices)
         held = self._held() if self._held else ()
         found = None
@@ -386,7 +386,7 @@ class Mps:
         return ControlDaemon(uid, gpus, Path(made), [])
 
     def _vacate(self, plan: Plan, granted: int, inventory: Inventory) -> None:
-        """Clears the job's GPUs of idle servers. One in exclusive mode admits nobody until then."""
+        """Clear the job's GPUs of idle servers. One in exclusive mode admits nobody until then."""
         gpus = [gpu for gpu in inventory.gpus if granted >> gpu.id & 1]
         self._retire_idle(lambda control: any(gpu.uuid in control.gpus for gpu in gpus))
         for control in self._stopping:
@@ -443,7 +443,7 @@ class Mps:
 def _cap_alone(
     plan: Plan, task: TaskPlan, sizes: dict[Device, int], program: str, clients: Counter[str]
 ) -> None:
-    """Makes the task a client of a server of the job's own, and counts it in `clients`."""
+    """Make the task a client of a server of the job's own, and count it in `clients`."""
     if any(one.slice or not one.uuid for one in sizes):
         return
     gpus = ",".join(str(one.uuid) for one in sizes)
@@ -459,12 +459,12 @@ def _cap_alone(
 
 
 def _memory_cap(sizes: Mapping[Device, int]) -> str:
-    """Returns the cap by ordinal, which the server has too. Some drivers ignore one by UUID."""
+    """Return the cap by ordinal, which the server has too. Some drivers ignore one by UUID."""
     return ",".join(f"{n}={max(1, size >> 20)}M" for n, size in enumerate(sizes.values()))
 
 
 def _tell_frameworks(plan: Plan, task: TaskPlan, sizes: Mapping[Device, int]) -> None:
-    """Limits JAX and TensorFlow, which take most of a GPU at once. Each has one limit for all."""
+    """Limit JAX and TensorFlow, which take most of a GPU at once. Each has one limit for all."""
     pools = {one: max(size - _BESIDE_THE_POOL, size // 2) for one, size in sizes.items()}
     fraction = min(pool / _memory(one) for one, pool in pools.items())
     values = {
@@ -479,7 +479,7 @@ def _tell_frameworks(plan: Plan, task: TaskPlan, sizes: Mapping[Device, int]) ->
 
 
 def _check_room_beside(control: ControlDaemon, uid: int, devices: Collection[Device]) -> None:
-    """Refuses a second server in exclusive mode, where CUDA would fail with no word of why."""
+    """Refuse a second server in exclusive mode, where CUDA would fail with no word of why."""
     for one in devices:
         if one.gpu.exclusive_process and one.uuid in control.gpus:
             whose = "the shares of another user"
@@ -498,17 +498,17 @@ def _memory(device: Device) -> int:
 
 
 def search_paths() -> dict[str, str]:
-    """Returns what a control daemon needs to find its server and the driver."""
+    """Return what a control daemon needs to find its server and the driver."""
     return {name: os.environ[name] for name in ("PATH", "LD_LIBRARY_PATH") if name in os.environ}
 
 
 def _members(sessions: list[int]) -> dict[int, int]:
-    """Returns the daemons and servers that live in these sessions, each with its session."""
+    """Return the daemons and servers that live in these sessions, each with its session."""
     return {pid: its for pid in linux.all_pids() if (its := _session_of(pid)) in sessions}
 
 
 def _session_of(pid: int) -> int:
-    """Returns a live MPS process's session, or 0 for any other: a pid may have been reused."""
+    """Return a live MPS process's session, or 0 for any other: a pid may have been reused."""
     with suppress(OSError):
         if (found := linux.look_up(pid)) and found.name == SHORT_NAME and not found.dead:
             return os.getsid(pid)
@@ -516,7 +516,7 @@ def _session_of(pid: int) -> int:
 
 
 def gate_of(argv: list[str]) -> list[str]:
-    """Returns the words at the start of a command that wait for MPS, and belong on the host."""
+    """Return the words at the start of a command that wait for MPS, and belong on the host."""
     if tuple(argv[: len(_GATE)]) != _GATE:
         return []
     own = len(_GATE) + 3
