@@ -29,10 +29,8 @@ class Authentication:
         self, app: ASGIApp, access: AccessService, owner_token: str, open_resources: bool | None
     ) -> None:
         """If `open_resources` is None, the listing is open only to a client on this machine."""
-        self._app = app
-        self._access = access
-        self._owner_token = owner_token.encode()
-        self._open_resources = open_resources
+        self._app, self._access = app, access
+        self._owner_token, self._open_resources = owner_token.encode(), open_resources
         self._revocable: dict[asyncio.Timeout, Caller] = {}  # the requests under way
         access.on_revoke(self._end_revoked)
 

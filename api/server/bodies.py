@@ -305,6 +305,5 @@ def _check_numbering(jobspec: Jobspec) -> None:
         words = []
     for text in *words, shell.stdin, shell.stdout.path, shell.stderr.path:
         if text and COPY_NUMBER.search(text):
-            raise JobspecError.at(
-                "/jobspec", "{cc} is filled in only on the command line; read SKERRY_JOB_CC"
-            )
+            message = "{cc} is filled in only on the command line; read SKERRY_JOB_CC"
+            raise JobspecError.at("/jobspec", message)

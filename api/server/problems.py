@@ -72,13 +72,11 @@ def of_parameters(error: ValidationError) -> Response:
 
 
 def _faults(error: SkerryError) -> list[FaultView]:
-    match error:
-        case JobspecError():
-            return [{"pointer": pointer, "message": message} for pointer, message in error.faults]
-        case errors.InvalidError() if error.parameter is not None:
-            return [{"pointer": "", "message": str(error), "parameter": error.parameter}]
-        case _:
-            return [{"pointer": "", "message": str(error)}]
+    if isinstance(error, JobspecError):
+        return [{"pointer": pointer, "message": message} for pointer, message in error.faults]
+    if isinstance(error, errors.InvalidError) and error.parameter is not None:
+        return [{"pointer": "", "message": str(error), "parameter": error.parameter}]
+    return [{"pointer": "", "message": str(error)}]
 
 
 def response(problem: ProblemView, headers: Mapping[str, str] | None = None) -> Response:

@@ -23,10 +23,11 @@ from skerry.scheduler.queue.groups import joint_request
 from skerry.scheduler.queue.rules import apply_queue_defaults
 
 _MOST_SECONDS = 30.0  # of CPU, for one submission
+_Exists = Callable[[int], bool]  # whether the store has a job of this id
 
 
 async def validate(
-    submission: Submission, table: JobTable, exists: Callable[[int], bool]
+    submission: Submission, table: JobTable, exists: _Exists
 ) -> tuple[Submission, bool]:
     """Return the submission as it is to be stored, and whether other work was let run meanwhile.
 
@@ -67,10 +68,7 @@ async def validate(
 
 
 def prepare_trial(
-    submission: Submission,
-    table: JobTable,
-    exists: Callable[[int], bool],
-    pace: Callable[[int], None],
+    submission: Submission, table: JobTable, exists: _Exists, pace: Callable[[int], None]
 ) -> Submission:
     """Return what `validate` would, but refuse only mistakes, and let no other work run.
 
@@ -100,9 +98,7 @@ def _open_instance(table: JobTable, owner: int) -> Instance:
     return instance
 
 
-def _resolved(
-    submission: Submission, instance: Instance, exists: Callable[[int], bool]
-) -> Submission:
+def _resolved(submission: Submission, instance: Instance, exists: _Exists) -> Submission:
     awaited = dependencies.resolve(submission, exists, set(instance.owners()))
     return submission._replace(dependencies=awaited)
 

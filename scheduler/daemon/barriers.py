@@ -47,11 +47,8 @@ class Barriers:
 
 
 class _Gathering:
-    def __init__(
-        self, parts: Sequence[PartKey], pass_barrier: Pass, now: Callable[[], float]
-    ) -> None:
-        self.open = set(parts)
-        self._pass, self._now = pass_barrier, now
+    def __init__(self, parts: Sequence[PartKey], release: Pass, now: Callable[[], float]) -> None:
+        self.open, self._pass, self._now = set(parts), release, now
         self._parties = 0
         self._rounds: dict[int, dict[PartKey, dict[str, str]]] = {}  # whose latest each is
         self._passed = -1  # the latest round that is complete

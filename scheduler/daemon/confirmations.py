@@ -18,16 +18,13 @@ def announce(reader: Reader, jobs: int) -> None:
     """Log how many jobs and tokens await confirmation, if any do."""
     tokens = reader.count_unconfirmed_tokens()
     if jobs or tokens:
-        log.warning(
+        message = (
             "%s. Jobs may have run since, and tokens may have been revoked, so %d of its jobs may "
             "not start and %d of its tokens are off until an admin confirms them: see `skerry jobs "
             "--state unconfirmed --tree` and `skerry token list`, then use `skerry release` and "
-            "`skerry token confirm`",
-            describe(reader),
-            jobs,
-            tokens,
-            extra={"event": "restored"},
+            "`skerry token confirm`"
         )
+        log.warning(message, describe(reader), jobs, tokens, extra={"event": "restored"})
 
 
 def describe(reader: Reader) -> str:

@@ -21,6 +21,7 @@ from skerry.scheduler.daemon.ingest import SubmissionBatch, resolve
 from skerry.scheduler.daemon.launcher import Launcher
 from skerry.scheduler.daemon.metrics import Counters
 from skerry.scheduler.fleet.hub.router import Router
+from skerry.scheduler.model import events
 from skerry.scheduler.model.commands import (
     Command,
     Dismiss,
@@ -33,16 +34,6 @@ from skerry.scheduler.model.commands import (
     Stop,
 )
 from skerry.scheduler.model.errors import StoreError
-from skerry.scheduler.model.events import (
-    ClockStepped,
-    ClockTicked,
-    Event,
-    JobChanged,
-    JobsSubmitted,
-    PartEvent,
-    PartStarted,
-    open_parts,
-)
 from skerry.scheduler.model.job import HOLD_URGENCY, Job, JobState, Outcome
 from skerry.scheduler.model.submission import QueueFullError, Submission
 from skerry.scheduler.store.store import Mode, Store
@@ -68,7 +59,7 @@ class Daemon:
         self._command_writer = CommandWriter(store.writer, store.jobspecs)
         self._loop = asyncio.get_running_loop()
         self.crashed: asyncio.Future[None] = self._loop.create_future()
-        self._events: list[Event] = []
+        self._events: list[events.Event] = []
         self._commit_waiters: list[asyncio.Future[None]] = []
         self._awaited: dict[int, asyncio.Event] = {}  # by job, until it ends
         self._next_turn: asyncio.Handle | None = None
@@ -129,12 +120,12 @@ class Daemon:
         self._turn_soon()
         return await answer
 
-    def post(self, event: Event) -> None:
+    def post(self, event: events.Event) -> None:
         """Queue the event for the next turn."""
         self._events.append(event)
         self._turn_soon()
 
-    async def apply(self, event: Event) -> None:
+    async def apply(self, event: events.Event) -> None:
         """Post the event, and return once its effects are on disk."""
         committed = self._loop.create_future()
         self._commit_waiters.append(committed)
@@ -151,7 +142,7 @@ class Daemon:
     def warn_all(self, number: int) -> None:
         """Send that signal to every running job, at any depth."""
         for job in self._core.active.values():
-            for part in open_parts(job):
+            for part in events.open_parts(job):
                 self._router.warn(part, number)
 
     def release_waiters(self) -> None:
@@ -159,9 +150,9 @@ class Daemon:
         while self._awaited:
             self._awaited.popitem()[1].set()
 
-    def _on_report(self, report: Event) -> None:
+    def _on_report(self, report: events.Event) -> None:
         self._events.append(report)
-        if not isinstance(report, PartStarted):
+        if not isinstance(report, events.PartStarted):
             self._turn_soon()
         elif not (self._starts_timer or self._turn_is_due):
             self._starts_timer = self._loop.call_later(_START_SECONDS, self._turn_for_starts)
@@ -259,30 +250,30 @@ class Daemon:
         """
         core = self._core
         if may_start and (step := self._timebase.follow()):
-            core.handle(ClockStepped(step))
+            core.handle(events.ClockStepped(step))
         now = self._timebase.now()
         new = self._submissions.admit(now) if self._submissions.jobs_waiting else ()
-        events, self._events = [self._within_bounds(event, now) for event in self._events], []
+        batch, self._events = [self._within_bounds(event, now) for event in self._events], []
         if new:
-            core.handle(JobsSubmitted(new, self.outcomes(self._submissions.awaited())))
+            core.handle(events.JobsSubmitted(new, self.outcomes(self._submissions.awaited())))
         if event_logging.is_enabled():
-            event_logging.log_events(events, core.scheduler.resources)
-        for event in events:
+            event_logging.log_events(batch, core.scheduler.resources)
+        for event in batch:
             core.handle(event)
         if self._had_unconfirmed:
             self._hold(filter(self._store.reader.is_unconfirmed, core.outbox.requeued()))
         if may_start:
             began, has_work = perf_counter(), bool(core.table.dirty) or core.scheduler.has_work
-            core.handle(ClockTicked(now))
+            core.handle(events.ClockTicked(now))
             if has_work:
                 self.counters.passes.add(perf_counter() - began)
         return new
 
-    def _within_bounds(self, event: Event, now: float) -> Event:
+    def _within_bounds(self, event: events.Event, now: float) -> events.Event:
         """Return the event with a time that is neither future nor before its job's last event."""
         if (at := getattr(event, "at", None)) is None:
             return event
-        job = self._core.active.get(event.part.job) if isinstance(event, PartEvent) else None
+        job = self._core.active.get(event.part.job) if isinstance(event, events.PartEvent) else None
         earliest = job.t_logged if job else -inf
         if earliest <= at <= now:
             return event
@@ -292,7 +283,8 @@ class Daemon:
         """Hold those of the unconfirmed jobs that wait."""
         for job in filter(None, map(self._core.active.get, jobs)):
             if job.allocation is None and job.urgency != HOLD_URGENCY:
-                self._core.handle(JobChanged(job.id, self._timebase.now(), geteuid(), HOLD_URGENCY))
+                now = self._timebase.now()
+                self._core.handle(events.JobChanged(job.id, now, geteuid(), HOLD_URGENCY))
 
     def _commit(self, commands: Sequence[Command], *, has_new_jobs: bool) -> None:
         def write() -> None:

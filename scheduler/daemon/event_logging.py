@@ -11,19 +11,9 @@ from itertools import zip_longest
 from skerry.jobspec import hostlist, jobid
 from skerry.scheduler.core.job_table import JobTable
 from skerry.scheduler.match.resources import ReadOnlyResources
-from skerry.scheduler.model.cluster import Cluster, Node
+from skerry.scheduler.model import events
+from skerry.scheduler.model.cluster import Node
 from skerry.scheduler.model.commands import Command, Record, RecordAttempt, Start
-from skerry.scheduler.model.events import (
-    Event,
-    GpuUseChanged,
-    HardwareChanged,
-    InstanceEnding,
-    NodeCameUp,
-    NodeDrained,
-    NodeLost,
-    NodeUndrained,
-    NodeWentDown,
-)
 from skerry.scheduler.model.job import Job, JobSnapshot, JobState, exit_code
 
 log = logging.getLogger("skerry.scheduler.daemon.chronicle")  # Users filter their logs by it.
@@ -33,32 +23,32 @@ def is_enabled() -> bool:
     return log.isEnabledFor(logging.INFO)
 
 
-def log_events(events: Iterable[Event], resources: ReadOnlyResources) -> None:
+def log_events(batch: Iterable[events.Event], resources: ReadOnlyResources) -> None:
     """Log the changes that the events bring to nodes. The core must not have handled them yet."""
     nodes = resources.cluster.nodes
     is_down: dict[int, bool] = {}  # where these events have changed that
-    for event in events:
+    for event in batch:
         match event:
-            case HardwareChanged(cluster):
+            case events.HardwareChanged(cluster):
                 is_down |= dict.fromkeys(_log_hardware(nodes, cluster.nodes), True)
                 nodes = cluster.nodes
-            case NodeCameUp(rank) if is_down.get(rank, rank in resources.down):
+            case events.NodeCameUp(rank) if is_down.get(rank, rank in resources.down):
                 is_down[rank] = False
                 _log_node(nodes[rank], "node_up", "is up")
-            case NodeWentDown(rank, why) if not is_down.get(rank, rank in resources.down):
+            case events.NodeWentDown(rank, why) if not is_down.get(rank, rank in resources.down):
                 is_down[rank] = True
                 _log_node(nodes[rank], "node_down", "is down", why=why)
-            case NodeLost(rank, _, note):
+            case events.NodeLost(rank, _, note):
                 _log_node(nodes[rank], "node_lost", "is given up, with its jobs", why=note)
-            case NodeDrained(rank, why):
+            case events.NodeDrained(rank, why):
                 _log_node(nodes[rank], "node_drained", "is drained", why=why)
-            case NodeUndrained(rank):
+            case events.NodeUndrained(rank):
                 _log_node(nodes[rank], "node_undrained", "is undrained")
-            case GpuUseChanged(rank, gpu, None):
+            case events.GpuUseChanged(rank, gpu, None):
                 _log_node(nodes[rank], "gpu_released", "has a GPU back", gpu=gpu)
-            case GpuUseChanged(rank, gpu, busy):
+            case events.GpuUseChanged(rank, gpu, busy):
                 _log_node(nodes[rank], "gpu_busy", "has a GPU in other hands", gpu=gpu, why=busy)
-            case InstanceEnding(_, note):
+            case events.InstanceEnding(_, note):
                 log.info("the instance is ending", extra={"event": "instance_ending", "why": note})
 
 
@@ -95,13 +85,10 @@ def log_commit(new: Sequence[Job], commands: Iterable[Command], table: JobTable)
                 fields = {"attempt": command.attempt, "reason": command.reason["code"]}
                 log.info("a job is queued again", extra=_about(requeued, "job_requeued") | fields)
         elif is_verbose and isinstance(command, Start):
-            _log_start(command.job, command.cluster)
-
-
-def _log_start(job: JobSnapshot, cluster: Cluster) -> None:
-    nodes = hostlist.encode(cluster.nodes[rank].name for rank in sorted(job.open_ranks))
-    fields = {"node": nodes, "attempt": job.attempt}
-    log.debug("a job has started", extra=_about(job, "job_started") | fields)
+            nodes, ranks = command.cluster.nodes, sorted(command.job.open_ranks)
+            names = hostlist.encode(nodes[rank].name for rank in ranks)
+            start = {"node": names, "attempt": command.job.attempt}
+            log.debug("a job has started", extra=_about(command.job, "job_started") | start)
 
 
 def _log_end(job: JobSnapshot) -> None:

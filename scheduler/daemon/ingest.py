@@ -77,13 +77,11 @@ class SubmissionBatch:
         return [job for entry in self._batch for job in entry.jobs]
 
     def write(self) -> None:
-        self._jobspecs.add(
-            {
-                job.jobspec_id: jobspec
-                for entry in self._batch
-                for job, jobspec in zip(entry.jobs, entry.submission.jobspecs, strict=True)
-            }
-        )
+        jobspecs = {}
+        for entry in self._batch:
+            for job, jobspec in zip(entry.jobs, entry.submission.jobspecs, strict=True):
+                jobspecs[job.jobspec_id] = jobspec
+        self._jobspecs.add(jobspecs)
         self._writer.add_jobs([(e.submission, e.jobs) for e in self._batch], _kind_of)
         if self._dependencies:
             self._writer.add_dependencies(self._dependencies)

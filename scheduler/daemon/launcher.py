@@ -13,15 +13,8 @@ from skerry.scheduler.daemon.job_tokens import JobTokens
 from skerry.scheduler.daemon.output_files import ReasonLines, SharedFiles
 from skerry.scheduler.fleet.hub.router import Router
 from skerry.scheduler.match.record import to_record
+from skerry.scheduler.model import events
 from skerry.scheduler.model.commands import RecordAttempt, Start
-from skerry.scheduler.model.events import (
-    Event,
-    PartAtBarrier,
-    PartKey,
-    Report,
-    ScriptEnded,
-    open_parts,
-)
 from skerry.scheduler.model.job import Job, JobSnapshot, JobState
 from skerry.scheduler.model.parts import GpuUsage, HeldGpus, Host, Launch, Notice
 from skerry.scheduler.node.launch.output import STREAMS
@@ -46,7 +39,7 @@ class Launcher:
         self._emptying: set[asyncio.Task[None]] = set()  # of files that several jobs share
 
     async def open(
-        self, post: Callable[[Event], None], jobs: Sequence[Job], restored: Container[int]
+        self, post: Callable[[events.Event], None], jobs: Sequence[Job], restored: Container[int]
     ) -> None:
         """Take back the jobs that an earlier daemon left running.
 
@@ -72,7 +65,7 @@ class Launcher:
     def launch(self, start: Start) -> None:
         job = start.job
         if len(job.open_ranks) > 1:
-            self._barriers.expect(open_parts(job))
+            self._barriers.expect(events.open_parts(job))
         launch = self._launch_of(start)
         self._follow_files(launch)
         if job.attributes.shared_files or job.id in self.reason_lines.unwritten:
@@ -80,7 +73,7 @@ class Launcher:
         else:
             self._router.launch(launch)
 
-    def dismiss(self, part: PartKey, words: str) -> None:
+    def dismiss(self, part: events.PartKey, words: str) -> None:
         """Let the part of an instance's script end, with those words for its output."""
         self._router.pass_barrier(part, 0, {"words": words})
 
@@ -120,10 +113,11 @@ class Launcher:
         if launch.jobspec.shell.stdout.path or launch.jobspec.shell.stderr.path:
             self._redirected[launch.job] = launch
 
-    def _on_report(self, report: Report) -> None:
-        if isinstance(report, PartAtBarrier):
+    def _on_report(self, report: events.Report) -> None:
+        if isinstance(report, events.PartAtBarrier):
             if report.is_scripts_end:
-                self._post(ScriptEnded(report.part, self._now(), int(report.pairs["status"])))
+                status = int(report.pairs["status"])
+                self._post(events.ScriptEnded(report.part, self._now(), status))
                 return
             if (job := self._table.active.get(report.part.job)) and not job.uses_mpi:
                 self._post(report)
@@ -135,7 +129,7 @@ class Launcher:
         return is_due and not recovery.is_displaced(job, self._table)
 
     def _adopt(self, job: Job, start: Start, launch: Launch | None, hostfile: str | None) -> None:
-        parts = open_parts(job)
+        parts = events.open_parts(job)
         if launch:
             self._follow_files(launch)
         self._barriers.expect(parts)

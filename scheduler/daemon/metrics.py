@@ -69,13 +69,6 @@ class Amounts(NamedTuple):
     slices: int = 0
 
 
-class JobCounts(NamedTuple):
-    """The active jobs, counted."""
-
-    by_state_and_queue: Counter[tuple[str, str]]
-    first_submitted: float | None  # of those in the state "sched"
-
-
 class _Hardware(NamedTuple):
     nodes: int
     usable: Amounts
@@ -85,8 +78,13 @@ class _Hardware(NamedTuple):
 _hardware: WeakKeyDictionary[Cluster, _Hardware] = WeakKeyDictionary()
 
 
-async def count_jobs(active: Iterable[Job], queues: Collection[str]) -> JobCounts:
-    """Count jobs by state and queue. Any queue but those given is "", since users may name any."""
+async def count_jobs(
+    active: Iterable[Job], queues: Collection[str]
+) -> tuple[Counter[tuple[str, str]], float | None]:
+    """Count jobs by state and queue, and say when the first in the state "sched" was submitted.
+
+    Any queue but those given is "", since users may name any.
+    """
     jobs, first = list(active), None  # oldest first
     counts: Counter[tuple[str, str]] = Counter()
     sched = JobState.SCHED
@@ -103,7 +101,7 @@ async def count_jobs(active: Iterable[Job], queues: Collection[str]) -> JobCount
             rows += [(_NOT_IN_LINE[state], queue, count) for (state, queue), count in rest.items()]
         for state, queue, count in rows:
             counts[state, queue if queue and queue in queues else ""] += count
-    return JobCounts(counts, first)
+    return counts, first
 
 
 def count_nodes(resources: ReadOnlyResources) -> dict[str, int]:

@@ -20,13 +20,7 @@ from skerry.scheduler.model.commands import RecordAttempt
 from skerry.scheduler.model.job import Job, JobSnapshot, Result, ending_of
 from skerry.scheduler.model.parts import Launch, Lines
 from skerry.scheduler.model.reason import Reason, ReasonCode
-from skerry.scheduler.node.launch.output import (
-    StreamName,
-    first_file,
-    is_lasting,
-    output_files,
-    replace_links,
-)
+from skerry.scheduler.node.launch import output
 from skerry.scheduler.store.jobspecs import JobspecCache
 
 # A task that exits has had its own say, and a void attempt counts for nothing.
@@ -36,6 +30,8 @@ _WAIT_SECONDS = 3.0  # from a job's end, after which nobody waits for its file s
 _CLOSING_SECONDS = 10.0
 _JOBS_A_BATCH = 100  # Each may need its jobspec parsed.
 _ERRANDS_A_USER = 8  # at once, since each is a process
+
+_Errand = tuple[int | None, Lines]  # the rank of a node, and what is to be appended there
 
 
 @dataclass(slots=True)
@@ -75,11 +71,9 @@ class SharedFiles:
             file = self._files.setdefault(number, _File(jobs))
             if file.is_in_doubt:
                 continue
-            by_rank = output_files(launch, [stream])
+            by_rank = output.output_files(launch, [stream])
             async with file.lock:
-                fresh = {
-                    rank: new for rank, paths in by_rank.items() if (new := paths - file.begun)
-                }
+                fresh = {r: new for r, paths in by_rank.items() if (new := paths - file.begun)}
                 if not launch.jobspec.shell.append:
                     await self._empty(job, launch, fresh, file)
                 if not still_runs():
@@ -127,11 +121,6 @@ class _Entry(NamedTuple):
     line: str
     due: float
     written: asyncio.Event
-
-
-class _Errand(NamedTuple):
-    rank: int | None
-    lines: Lines
 
 
 class ReasonLines:
@@ -207,13 +196,14 @@ class ReasonLines:
         if not (launch or self._jobspecs.is_redirected(job.jobspec_id)):
             return  # It has been deleted since.
         jobspec = launch.jobspec if launch else self._jobspecs.get(job.jobspec_id)
-        stream: StreamName = "stderr" if is_lasting(jobspec.shell.stderr.path) else "stdout"
-        by_rank = output_files(launch, [stream]) if launch else {}
-        if not by_rank and (path := first_file(jobspec, job.id, stream)):
-            yield _Errand(None, _blank_lines(job, jobspec)), [path]
+        has_own_file = output.is_lasting(jobspec.shell.stderr.path)
+        stream: output.StreamName = "stderr" if has_own_file else "stdout"
+        by_rank = output.output_files(launch, [stream]) if launch else {}
+        if not by_rank and (path := output.first_file(jobspec, job.id, stream)):
+            yield (None, _blank_lines(job, jobspec)), [path]
         seen: set[str] = set()
         for rank, paths in by_rank.items():
-            yield _Errand(rank, _blank_lines(job, jobspec)), list(paths - seen)
+            yield (rank, _blank_lines(job, jobspec)), list(paths - seen)
             seen |= paths
 
     async def _send(
@@ -239,4 +229,4 @@ async def replace_linked_output(adopted: set[int], active: Container[int], state
         await asyncio.sleep(1)
         if ended := {job for job in adopted if job not in active}:
             adopted -= ended
-            await asyncio.to_thread(replace_links, ended, state)
+            await asyncio.to_thread(output.replace_links, ended, state)

@@ -16,19 +16,9 @@ from skerry.jobspec.errors import SkerryError, quote
 from skerry.scheduler.daemon.job_tokens import JOB_TOKEN_PREFIX, JobTokens
 from skerry.scheduler.model.errors import StoreError
 from skerry.scheduler.model.submission import User
-from skerry.scheduler.model.views.access import (
-    CallerView,
-    NewTokenView,
-    Role,
-    TokensView,
-    TokenView,
-)
-from skerry.scheduler.service.errors import (
-    ForbiddenError,
-    InvalidError,
-    NotFoundError,
-    UnauthenticatedError,
-)
+from skerry.scheduler.model.views import access as views
+from skerry.scheduler.model.views.access import Role
+from skerry.scheduler.service import errors
 from skerry.scheduler.service.permissions import CONFINED, Caller
 from skerry.scheduler.store.health import StoreHealth
 from skerry.scheduler.store.tokens import USER_TOKEN_PREFIX, Token, Tokens
@@ -98,9 +88,8 @@ class Accounts:
         try:
             uid = pwd.getpwnam(name).pw_uid
         except KeyError:
-            raise InvalidError(
-                f"jobs run as their users here, and there is no Unix account {quote(name)}"
-            ) from None
+            message = f"jobs run as their users here, and there is no Unix account {quote(name)}"
+            raise errors.InvalidError(message) from None
         self._names.pop(uid, None)
         return User(self.name_of(uid) or name, uid)
 
@@ -109,12 +98,12 @@ class Accounts:
         if not self.are_separate:
             return user if user.uid == self.own.uid else User(user.name, self.own.uid)
         if self.name_of(user.uid) != user.name:
-            raise ForbiddenError(
+            raise errors.ForbiddenError(
                 f"this token is for {user.name} with uid {user.uid}, and there is no such "
                 "account; ask an admin for a new token"
             )
         if _has_expired(user.name, time.monotonic() // _REMEMBERED_SECONDS):
-            raise ForbiddenError(f"the Unix account of {user.name} has expired")
+            raise errors.ForbiddenError(f"the Unix account of {user.name} has expired")
         return user
 
 
@@ -129,7 +118,7 @@ class AccessService:
     def check_peer(self, uid: int) -> None:
         """Raise ForbiddenError if this uid may not use the Unix socket, with a token or not."""
         if uid != self.owner.user.uid and not self.accounts.are_separate:
-            raise ForbiddenError(f"this socket serves only {self.owner.user.name}")
+            raise errors.ForbiddenError(f"this socket serves only {self.owner.user.name}")
 
     def identify_peer(self, uid: int) -> Caller:
         """Return the caller that a process on the Unix socket stands for."""
@@ -137,7 +126,7 @@ class AccessService:
             return self.owner
         if name := self.accounts.name_of(uid):
             return Caller(User(name, uid), Role.USER)
-        raise ForbiddenError(f"uid {uid} has no account here, so no job can run as it")
+        raise errors.ForbiddenError(f"uid {uid} has no account here, so no job can run as it")
 
     def identify_token(self, secret: str) -> Caller:
         """Return the caller that an issued token, or a running job's token, stands for."""
@@ -151,8 +140,8 @@ class AccessService:
             user = self.accounts.acting(token.user)
             return Caller(user, token.role, token=token.id, t_expires=token.t_expires)
         elif self._tokens.is_unconfirmed(secret):
-            raise UnauthenticatedError(_UNCONFIRMED)
-        raise UnauthenticatedError(_INVALID)
+            raise errors.UnauthenticatedError(_UNCONFIRMED)
+        raise errors.UnauthenticatedError(_INVALID)
 
     def on_revoke(self, callback: Callable[[], None]) -> None:
         self._tokens.on_revoke.append(callback)
@@ -162,15 +151,15 @@ class AccessService:
         if not self._tokens.has_lapsed(caller.token, caller.user.name):
             return None
         if not caller.job:
-            return UnauthenticatedError(_INVALID)
-        return ForbiddenError(CONFINED) if caller.has_left_instance else None
+            return errors.UnauthenticatedError(_INVALID)
+        return errors.ForbiddenError(CONFINED) if caller.has_left_instance else None
 
-    def whoami(self, caller: Caller) -> CallerView:
+    def whoami(self, caller: Caller) -> views.CallerView:
         return {"user": caller.user.name, "uid": caller.user.uid, "role": caller.role}
 
     def create_token(
         self, caller: Caller, name: str, role: Role, label: str | None, lifetime: float | None
-    ) -> NewTokenView:
+    ) -> views.NewTokenView:
         caller.require_admin("create a token")
         self._health.check_place()
         user = self.accounts.user_named(name)
@@ -179,11 +168,11 @@ class AccessService:
         notice = _ROOT_NOTICE if runs_as_root else self.accounts.notice
         return {**_view(token), "token": secret, "warnings": [notice] if notice else []}
 
-    def list_tokens(self, caller: Caller) -> TokensView:
+    def list_tokens(self, caller: Caller) -> views.TokensView:
         caller.require_admin("list tokens")
         return {"tokens": [_view(token) for token in self._tokens.all()]}
 
-    def revoke_token(self, caller: Caller, id: int) -> TokenView:
+    def revoke_token(self, caller: Caller, id: int) -> views.TokenView:
         caller.require_admin("revoke a token")
         try:
             token = self._tokens.revoke(id)
@@ -193,7 +182,7 @@ class AccessService:
             raise StoreError(message) from None
         return _view(token)
 
-    def confirm_token(self, caller: Caller, id: int) -> TokenView:
+    def confirm_token(self, caller: Caller, id: int) -> views.TokenView:
         caller.require_admin("confirm a token")
         self._health.check_place()
         return _view(self._tokens.confirm(id))
@@ -211,9 +200,9 @@ class AccessService:
             self._tokens.discard(token.id)
 
 
-def _view(token: Token | None) -> TokenView:
+def _view(token: Token | None) -> views.TokenView:
     if token is None:
-        raise NotFoundError("there is no token with this id; `skerry token list` shows them")
+        raise errors.NotFoundError("there is no token with this id; `skerry token list` shows them")
     return {
         "id": token.id,
         "user": token.user.name,

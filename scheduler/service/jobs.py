@@ -15,13 +15,7 @@ from skerry.scheduler.model.events import FailuresReaped, JobCanceled, JobChange
 from skerry.scheduler.model.job import DEFAULT_URGENCY, HOLD_URGENCY, JobState
 from skerry.scheduler.model.submission import UnsatisfiableError
 from skerry.scheduler.model.views import jobs as views
-from skerry.scheduler.service import limits
-from skerry.scheduler.service.errors import (
-    ConflictError,
-    ForbiddenError,
-    InvalidError,
-    NotFoundError,
-)
+from skerry.scheduler.service import errors, limits
 from skerry.scheduler.service.job_view import JobViewer
 from skerry.scheduler.service.permissions import Caller, Lookup
 from skerry.scheduler.service.queries import JobFilter
@@ -93,7 +87,8 @@ class JobService:
         job = self._lookup.any_job(caller, id)
         shown = job.public
         if job.nslots is None or shown["t_run"] is None:
-            raise NotFoundError(f"job {shown['id']} has no R: it has not been granted resources")
+            message = f"job {shown['id']} has no R: it has not been granted resources"
+            raise errors.NotFoundError(message)
         return placement.to_r(shown["placement"], job.nslots, shown["t_run"], shown["expiration"])
 
     def attempts(self, caller: Caller, id: str) -> views.AttemptsView:
@@ -122,13 +117,13 @@ class JobService:
         """Give a held job back its urgency, or confirm a job that a backup has brought back."""
         job = self._lookup.owned_job(caller, id)
         if job.state == JobState.INACTIVE:
-            raise ConflictError(f"job {job.public['id']} is not held: it has ended")
+            raise errors.ConflictError(f"job {job.public['id']} is not held: it has ended")
         if job.unconfirmed is not None:
             await self._confirm(caller, job)
         elif job.public["urgency"] == HOLD_URGENCY:
             await self._change(caller, job, job.unheld_urgency or DEFAULT_URGENCY, None)
         else:
-            raise ConflictError(f"job {job.public['id']} is not held")
+            raise errors.ConflictError(f"job {job.public['id']} is not held")
         return self._view_afresh(caller, id)
 
     async def update(
@@ -147,7 +142,7 @@ class JobService:
             self._lookup.owned_job(caller, jobid.encode(owner))
         found = self._table.require_instance(owner)
         if found.is_closed:
-            raise ConflictError("the instance is ending")
+            raise errors.ConflictError("the instance is ending")
         if found.failures is None:
             return {"failures": None}
         failures: list[views.FailureView] = [
@@ -168,7 +163,7 @@ class JobService:
         """Keep an ended job from failing its instance's script, or a later `wait --all` there."""
         job = self._lookup.owned_job(caller, id)
         if job.state != JobState.INACTIVE:
-            raise ConflictError(f"job {job.public['id']} has not ended")
+            raise errors.ConflictError(f"job {job.public['id']} has not ended")
         await self._daemon.apply(FailuresReaped(job.parent, [job.id], acknowledges=True))
         return self._view(caller, job)
 
@@ -190,23 +185,22 @@ class JobService:
                     raise UnsatisfiableError(reason["message"], reason)
             if urgency is not None and stored.unconfirmed is not None:
                 if urgency != HOLD_URGENCY:
-                    refusal = ConflictError if caller.is_admin else ForbiddenError
-                    raise refusal(
-                        f"job {id} was restored from a backup; an admin must release it first"
-                    )
+                    refusal = errors.ConflictError if caller.is_admin else errors.ForbiddenError
+                    message = f"job {id} was restored from a backup; an admin must release it first"
+                    raise refusal(message)
                 self._set_unconfirmed(job.id, HOLD_URGENCY)
             await self._daemon.apply(JobChanged(job.id, now, caller.user.uid, urgency, duration))
             # It may have started in the meantime, or because of the change.
             if urgency in (None, job.urgency) and duration in (None, job.duration):
                 return
         state = "has started" if stored.id in self._table.active else "has ended"
-        raise ConflictError(f"job {id} {state}; only a waiting job can change")
+        raise errors.ConflictError(f"job {id} {state}; only a waiting job can change")
 
     async def _confirm(self, caller: Caller, job: JobRecord) -> None:
         id, now = job.public["id"], self._now()
         caller.require_admin(f"release job {id}, which was restored from a backup")
         if node := self._viewer.running_unrecorded.get(job.id):
-            raise ConflictError(
+            raise errors.ConflictError(
                 f"job {id} is running on {node}, where it started after the backup was made; "
                 f"let it end, or end it with `skerry undrain {node}`"
             )
@@ -220,5 +214,5 @@ class JobService:
 def _state_filter(name: str) -> str:
     if name.lower() not in STATE_FILTERS:
         message = f"unknown state {quote(name)}; {suggestion(name, STATE_FILTERS)}"
-        raise InvalidError(message, "state")
+        raise errors.InvalidError(message, "state")
     return name.lower()

@@ -7,12 +7,7 @@ from skerry.jobspec.errors import FormatError, quote
 from skerry.scheduler.model.job import DEFAULT_URGENCY
 from skerry.scheduler.model.submission import User
 from skerry.scheduler.model.views.access import Role
-from skerry.scheduler.service.errors import (
-    ConflictError,
-    ForbiddenError,
-    NotFoundError,
-    UnauthenticatedError,
-)
+from skerry.scheduler.service import errors
 from skerry.scheduler.store.feed import LoggedJob
 from skerry.scheduler.store.reader import Reader
 from skerry.scheduler.store.records import JobRecord, JobStatus
@@ -57,7 +52,7 @@ class Caller:
         """Raise ForbiddenError, which names the action, unless the caller is an admin."""
         if self.role is not Role.ADMIN:
             hint = ", and a job's token is never one" if self.job else ""
-            raise ForbiddenError(f"only an admin may {action}{hint}")
+            raise errors.ForbiddenError(f"only an admin may {action}{hint}")
 
 
 class Lookup:
@@ -65,20 +60,18 @@ class Lookup:
 
     def __init__(self, reader: Reader, tokens: Tokens, private_to: str | None) -> None:
         """`private_to` is the one user of a daemon that `skerry start` runs."""
-        self._reader = reader
-        self._tokens = tokens
-        self._private_to = private_to
+        self._reader, self._tokens, self._private_to = reader, tokens, private_to
 
     def any_job(self, caller: Caller, id: str) -> JobRecord:
         """Return the job with this id, whoever owns it."""
         try:
             job = self._reader.job(jobid.decode(id))
         except FormatError as error:
-            raise NotFoundError(str(error)) from None
+            raise errors.NotFoundError(str(error)) from None
         if job is None:
-            raise NotFoundError(f"there is no job {quote(id)}")
+            raise errors.NotFoundError(f"there is no job {quote(id)}")
         if not self._may_reach(caller, job):
-            raise ForbiddenError(CONFINED)
+            raise errors.ForbiddenError(CONFINED)
         return job
 
     def owned_job(self, caller: Caller, id: str) -> JobRecord:
@@ -86,7 +79,7 @@ class Lookup:
         job = self.any_job(caller, id)
         if not caller.may_act_for(job.user):
             message = f"job {jobid.encode(job.id)} belongs to {job.user}; ask them or an admin"
-            raise ForbiddenError(message)
+            raise errors.ForbiddenError(message)
         return job
 
     def may_see_inside(self, caller: Caller, job: AnyJob) -> bool:
@@ -101,18 +94,18 @@ class Lookup:
         """
         own = caller.instance if caller else 0
         if caller and caller.job and not own and not self._may_leave_instance(caller):
-            raise ForbiddenError(CONFINED)
+            raise errors.ForbiddenError(CONFINED)
         if named is None:
             return own
         if caller is None:
-            raise UnauthenticatedError("asking about a job's instance needs a token")
+            raise errors.UnauthenticatedError("asking about a job's instance needs a token")
         job = self.owned_job(caller, named) if owned else self.any_job(caller, named)
         if not job.attributes.nested:
-            raise ConflictError(f"job {quote(named)} has no instance; `skerry batch` gives it one")
+            message = f"job {quote(named)} has no instance; `skerry batch` gives it one"
+            raise errors.ConflictError(message)
         if own and own not in self.path_to(job.id):
-            raise ForbiddenError(
-                f"job {quote(named)} is outside the instance that this token is for"
-            )
+            message = f"job {quote(named)} is outside the instance that this token is for"
+            raise errors.ForbiddenError(message)
         return job.id
 
     def path_to(self, owner: int) -> list[int]:

@@ -64,7 +64,7 @@ class SubmissionService:
         self, caller: Caller, jobspec: Jobspec, options: SubmitOptions, retry: Retry = None
     ) -> JobView:
         bulk = Bulk((jobspec,))
-        submission = self._submission(caller, bulk, options, options.tag, retry, "/v1/jobs")
+        submission = self._submission(caller, bulk, options, retry, "/v1/jobs")
         (id,) = await self._submit(submission, bulk)
         job = self._store.reader.job(id)
         assert job is not None, f"job {id} is not in the store"
@@ -73,7 +73,7 @@ class SubmissionService:
     async def submit_bulk(
         self, caller: Caller, bulk: Bulk, options: SubmitOptions, retry: Retry = None
     ) -> SubmittedView:
-        submission = self._submission(caller, bulk, options, options.tag, retry, "/v1/jobs/bulk")
+        submission = self._submission(caller, bulk, options, retry, "/v1/jobs/bulk")
         ids = await self._submit(submission, bulk)
         return {"ids": jobid.encode_all(ids), "warnings": self._warnings(submission)}
 
@@ -99,24 +99,18 @@ class SubmissionService:
         return {"fits": all(trial.allocation for trial in trials), "results": results}
 
     def _submission(
-        self,
-        caller: Caller,
-        bulk: Bulk,
-        options: FitOptions,
-        tags: Sequence[str] = (),
-        retry: Retry = None,
-        operation: str = "",
+        self, caller: Caller, bulk: Bulk, options: FitOptions, retry: Retry = None, route: str = ""
     ) -> Submission:
         """Return the submission that a request stands for, if the caller may make it."""
         parent = self._lookup.instance(caller, options.instance, owned=True)
         self._lookup.check_urgency(caller, options.urgency, parent)
-        tags = list(dict.fromkeys(tags))
+        tags = list(dict.fromkeys(options.tag)) if isinstance(options, SubmitOptions) else []
         if len(tags) * len(bulk.jobspecs) > limits.BULK_TAGS:
             raise InvalidError(f"tags times jobs may be {limits.BULK_TAGS:,} at most")
         idempotency = None
         if retry:  # Digests are stored, so how they are made must never change.
             key, document = retry
-            asked = operation + (f" in {parent}" if parent else ""), options.urgency, tags
+            asked = route + (f" in {parent}" if parent else ""), options.urgency, tags
             digest = hashlib.sha256(repr(asked).encode() + document).digest()
             idempotency = Idempotency(key, digest)
         return Submission(

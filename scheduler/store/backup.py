@@ -38,9 +38,8 @@ class Backups:
                 await asyncio.to_thread(self._copy)
                 return self._path.open("rb")
             except (sqlite3.Error, OSError) as error:
-                raise StoreError(
-                    f"cannot copy the database in the state directory: {error}"
-                ) from None
+                message = f"cannot copy the database in the state directory: {error}"
+                raise StoreError(message) from None
             finally:
                 self._path.unlink(missing_ok=True)
 

@@ -198,18 +198,16 @@ def _mark_old_backup(database: Database, changes: int) -> None:
     SQLite starts a backup's counts of changes, to the file and to its schema, at 1. Making the
     tables raises the second, and a daemon that has made a restored file grow raises the first.
     """
-    version, schema_changes = database.execute(
-        "SELECT * FROM pragma_user_version, pragma_schema_version"
-    ).fetchone()
+    sql = "SELECT * FROM pragma_user_version, pragma_schema_version"
+    version, schema_changes = database.execute(sql).fetchone()
     if version in (1, 2) and changes == schema_changes == 1:
         database.execute("REPLACE INTO settings VALUES (?, 'marked')", (BACKUP_MARK,))
 
 
 def _explain(error: sqlite3.Error, path: Path) -> StoreError:
     if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
-        return StoreError(
-            f"another daemon is using {path.parent}; stop it, or choose another --state"
-        )
+        message = f"another daemon is using {path.parent}; stop it, or choose another --state"
+        return StoreError(message)
     if error.sqlite_errorcode in (sqlite3.SQLITE_IOERR_LOCK, sqlite3.SQLITE_IOERR_RDLOCK):
         return StoreError(f"cannot lock {path}; {NO_LOCKS}")
     return StoreError(f"cannot open {path}: {error}")

@@ -90,8 +90,7 @@ class Feed:
     """Reads the sequence. `start` is the cursor before all of it."""
 
     def __init__(self, reader: Reader) -> None:
-        self._reader = reader
-        self._db = reader.db
+        self._reader, self._db = reader, reader.db
         self.start = Cursor(zlib.crc32(repr(reader.setting("epoch")).encode()))
 
     def now(self) -> Cursor:

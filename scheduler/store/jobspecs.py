@@ -22,8 +22,7 @@ class JobspecCache:
     """Stores and reads jobspecs, each under the id of its first job."""
 
     def __init__(self, reader: Reader, writer: Writer) -> None:
-        self._reader = reader
-        self._writer = writer
+        self._reader, self._writer = reader, writer
         self._recent: OrderedDict[int, tuple[Jobspec, int]] = OrderedDict()
         self._bytes = 0
 
@@ -59,14 +58,10 @@ class JobspecCache:
 
 def _summary(jobspec: Jobspec) -> bytes:
     """Return what a listing shows of a jobspec, so that it never reads whole documents."""
-    shell = jobspec.shell
-    return orjson.dumps(
-        {
-            "command": _shortened(jobspec.tasks[0].command),
-            "redirected": bool(shell.stdout.path or shell.stderr.path),
-            "warnings": [str(warning)[:_WARNING_LENGTH] for warning in jobspec.warnings],
-        }
-    )
+    command = _shortened(jobspec.tasks[0].command)
+    is_redirected = bool(jobspec.shell.stdout.path or jobspec.shell.stderr.path)
+    warnings = [str(warning)[:_WARNING_LENGTH] for warning in jobspec.warnings]
+    return orjson.dumps({"command": command, "redirected": is_redirected, "warnings": warnings})
 
 
 def _shortened(command: Sequence[str]) -> Sequence[str]:

@@ -171,12 +171,8 @@ class Reader:
 
     def ended_since(self, seq: int) -> set[int]:
         """Return the inactive jobs that have logged anything after that row of `events`."""
-        rows = self.db.execute(
-            "SELECT job FROM events CROSS JOIN jobs ON jobs.id = events.job"
-            f" WHERE seq > ? AND {_ENDED}",
-            (seq,),
-        )
-        return {job for (job,) in rows}
+        sql = f"SELECT job FROM events CROSS JOIN jobs ON jobs.id = job WHERE seq > ? AND {_ENDED}"
+        return {job for (job,) in self.db.execute(sql, (seq,))}
 
     def group_members(self, submission_id: int, most: int) -> list[int]:
         """Return the first jobs of a group."""
@@ -270,9 +266,8 @@ class Reader:
 
     def earlier_submission(self, user: str, key: str) -> tuple[bytes, list[int]] | None:
         """Return the digest of the request that first used this idempotency key, and its jobs."""
-        row = self.db.execute(
-            "SELECT digest, jobs FROM idempotency WHERE user = ? AND key = ?", (user, key)
-        ).fetchone()
+        sql = "SELECT digest, jobs FROM idempotency WHERE user = ? AND key = ?"
+        row = self.db.execute(sql, (user, key)).fetchone()
         return (row["digest"], orjson.loads(row["jobs"])) if row else None
 
     def failures(self) -> Iterator[tuple[int, Failure]]:

@@ -40,8 +40,7 @@ def ended_since(
             job, name, user, parent, cores, gpus, placement, start, end, result = row
             if start is not None and (parent or 0) == instance:
                 nodes = tuple(each["node"] for each in orjson.loads(placement)) if placement else ()
-                bars.append(
-                    Bar(job, name, user, result, nodes, start, end, cores, gpus, end - start)
-                )
+                about = job, name, user, result, nodes
+                bars.append(Bar(*about, start, end, cores, gpus, end - start))
         unread = next(rows, None)
     return bars, unread and unread["t_end"]

@@ -97,11 +97,8 @@ class Timebase:
         if not (by := self.step()):
             return 0.0
         before = self._calibration
-        self._calibration = replace(
-            before.after_step(by, self._reader.last_seq()),
-            offset=before.offset + by,
-            id_epoch=before.id_epoch + by,
-        )
+        after = before.after_step(by, self._reader.last_seq())
+        self._calibration = replace(after, offset=before.offset + by, id_epoch=before.id_epoch + by)
         try:
             self._db.transact(lambda: self._move(by), may_use_reserve=False)
         except StoreError:
@@ -148,9 +145,7 @@ class Timebase:
 
     def _move(self, by: float) -> None:
         def moved(lines: bytes) -> bytes:
-            return as_lines(
-                entry | {"timestamp": entry["timestamp"] + by} for entry in _entries(lines)
-            )
+            return as_lines(e | {"timestamp": e["timestamp"] + by} for e in _entries(lines))
 
         self._db.create_function("moved", 1, moved)
         for change in (

@@ -36,18 +36,12 @@ class Tokens:
         self._by_digest: dict[bytes, Token] = {}
         self._lapsed: dict[int, str] = {}  # the revoked and the unconfirmed: each one's user
         for row in database.execute("SELECT * FROM tokens ORDER BY id"):
-            if row["standing"] != "on":
-                self._lapsed[row["id"]] = row["user"]
+            id, user, is_on = row["id"], User(row["user"], row["uid"]), row["standing"] == "on"
+            if not is_on:
+                self._lapsed[id] = user.name
             if row["standing"] != "revoked":
-                self._by_digest[row["digest"]] = Token(
-                    row["id"],
-                    User(row["user"], row["uid"]),
-                    Role(row["role"]),
-                    row["label"],
-                    row["t_created"],
-                    row["t_expires"],
-                    confirmed=row["standing"] == "on",
-                )
+                about = Role(row["role"]), row["label"], row["t_created"], row["t_expires"]
+                self._by_digest[row["digest"]] = Token(id, user, *about, confirmed=is_on)
 
     def all(self) -> list[Token]:
         """Return the tokens oldest first, expired and unconfirmed ones included."""

@@ -92,12 +92,10 @@ class Acceptor:
             app_state={"peer_uid": uid}, on_backlog=self._note_backlog, on_end=self._forget
         )
         seconds = limits.HEAD_SECONDS * TICK_SECONDS if tls else None
-        setting_up = self._loop.create_task(
-            self._loop.connect_accepted_socket(
-                lambda: connection, peer, ssl=tls, ssl_handshake_timeout=seconds
-            )
+        connecting = self._loop.connect_accepted_socket(
+            lambda: connection, peer, ssl=tls, ssl_handshake_timeout=seconds
         )
-        self._connections[connection] = setting_up
+        setting_up = self._connections[connection] = self._loop.create_task(connecting)
         setting_up.add_done_callback(partial(self._on_set_up, connection))
 
     def _on_set_up(self, connection: Connection, setting_up: asyncio.Task[object]) -> None:

@@ -39,8 +39,7 @@ class Connection(HttpToolsProtocol):
         **options: Any,
     ) -> None:
         super().__init__(*args, **options)
-        self._on_backlog = on_backlog
-        self._on_end = on_end
+        self._on_backlog, self._on_end = on_backlog, on_end
         self._refusal = _NOT_HTTP
         self._is_receiving = True  # a request is due, or has come in part
         self._head_bytes = 0  # received since the last request, or the last piece of a body
@@ -132,11 +131,10 @@ class Connection(HttpToolsProtocol):
         if self.transport.is_closing():
             return
         # A client would take our words for part of another reply, or for an answer to nothing.
-        is_ours_to_answer = (
-            not self.pipeline and not self.cycle.response_started
-            if self.is_serving
-            else self._head_bytes > 0
-        )
+        if self.is_serving:
+            is_ours_to_answer = not self.pipeline and not self.cycle.response_started
+        else:
+            is_ours_to_answer = self._head_bytes > 0
         if is_ours_to_answer:
             self.transport.write(raw_response(problem))
         self.transport.close()

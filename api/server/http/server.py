@@ -58,19 +58,18 @@ async def serve(settings: Settings, announce: Callable[[Serving], None]) -> None
                 asyncio.get_running_loop().add_signal_handler(number, server.stop)
             services = server.runtime.services
             assert server.url, "it was to listen on TCP"
-            announce(
-                Serving(
-                    services.nodes.resources(None, None),
-                    state,
-                    server.url,
-                    socket=home.socket,
-                    is_default=server.unix_socket.become_default(),
-                    token_file=None if given_token else state / state_dir.TOKEN,
-                    notice=services.access.accounts.notice,
-                    agents=server.runtime.hub.address,
-                    join_token_file=join_token_file(settings, state) if settings.agents else None,
-                )
+            serving = Serving(
+                services.nodes.resources(None, None),
+                state,
+                server.url,
+                socket=home.socket,
+                is_default=server.unix_socket.become_default(),
+                token_file=None if given_token else state / state_dir.TOKEN,
+                notice=services.access.accounts.notice,
+                agents=server.runtime.hub.address,
+                join_token_file=join_token_file(settings, state) if settings.agents else None,
             )
+            announce(serving)
             await server.until_stopped()
 
 

@@ -9,9 +9,7 @@ from skerry.api.server.routing import Header, Router
 from skerry.scheduler.model.views.events import EventView, NoticeView
 from skerry.scheduler.service.bundle import Services
 from skerry.scheduler.service.permissions import Caller
-from skerry.scheduler.service.queries import (
-    EventFilter,
-)
+from skerry.scheduler.service.queries import EventFilter
 
 route = Router("events")
 

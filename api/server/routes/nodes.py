@@ -33,16 +33,12 @@ async def list_resources(
 
     By default it needs no token from a client on the daemon's machine; see `--open-resources`.
     """
-    match query.format:
-        case "json":
-            return Json(services.nodes.resources(caller, query.instance))
-        case "R":
-            return Json(await services.nodes.resource_set(caller, query.instance))
-        case "jgf":
-            return Json(await services.nodes.graph(caller, query.instance))
-        case "text":
-            listing = services.nodes.resources(caller, query.instance)
-            return PlainTextResponse(render_resources(listing))
+    if query.format == "R":
+        return Json(await services.nodes.resource_set(caller, query.instance))
+    if query.format == "jgf":
+        return Json(await services.nodes.graph(caller, query.instance))
+    listing = services.nodes.resources(caller, query.instance)
+    return Json(listing) if query.format == "json" else PlainTextResponse(render_resources(listing))
 
 
 @route("GET /v1/instance")
