@@ -11,12 +11,13 @@ An `Order` or a `Request` says itself what it does to a node. The hub gives it t
 directly and to any other through an agent, so a new verb is one class here.
 """
 
+import asyncio
 import hashlib
 import ipaddress
 import os
 import pwd
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, cached_property, lru_cache
 from signal import NSIG
 from typing import Annotated, Any, ClassVar, Generic, Literal, NamedTuple, TypeVar, assert_never
@@ -42,6 +43,7 @@ from skerry.scheduler.node.runtime import NodeRuntime
 from skerry.scheduler.options import Options
 
 VERSION = 2
+_TICKS_A_TIMEOUT = 30
 _LONGEST_TEXT, _MOST_TEXTS, _MOST_GPUS = 4096, 64, 1024
 _LARGEST = (1 << 63) - 1  # that the store can hold
 
@@ -56,6 +58,22 @@ class Timeouts(NamedTuple):
 
     timeout: Annotated[float, Meta(gt=0)] = Options.node_timeout
     grace: Annotated[float, Meta(ge=0)] = Options.node_grace
+
+
+class HeartbeatClock:
+    """Counts a late tick as two at most, so nobody is blamed for silence while we were stalled."""
+
+    def __init__(self, timeout: float) -> None:
+        self.now = 0.0
+        self.timeout = timeout  # the shortest time that it must be able to tell
+
+    async def run(self, on_tick: Callable[[], None]) -> None:
+        loop = asyncio.get_running_loop()
+        while True:
+            tick, before = self.timeout / _TICKS_A_TIMEOUT, loop.time()
+            await asyncio.sleep(tick)
+            self.now += min(loop.time() - before, 2 * tick)
+            on_tick()
 
 
 class Hardware(msgspec.Struct, dict=True):

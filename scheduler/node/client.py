@@ -1,29 +1,221 @@
-"""The daemon's side of one shepherd: its health, and what it must be told again if it is new."""
+"""A node's side of its shepherds: finding or starting each, keeping in touch, and sharing launches.
+
+Shepherds of the node's lineage are taken in from wherever its state was before a move or a restore.
+Those of an earlier release keep their parts, and get no more.
+
+One shepherd is enough until launches come faster than it can start them: it moves to each task's
+core, and waits there behind the task. More are then started, and share the launches by core.
+"""
 
 import asyncio
 import contextlib
 import itertools
 import json
 import logging
+import os
+import socket
+import subprocess
+import sys
+import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
-from typing import assert_never
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple, assert_never
 
 import orjson
 
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.model import events
+from skerry.scheduler.model.allocation import Grant
 from skerry.scheduler.model.events import PartKey, Report
-from skerry.scheduler.node.contact import Connection, Handshake, Place, reach_shepherd, silence_of
-from skerry.scheduler.node.shepherd import journal, linux, protocol
+from skerry.scheduler.node.launch.output import bring_over
+from skerry.scheduler.node.shepherd import home, journal, linux, protocol
+from skerry.scheduler.node.shepherd.cleanup import tmpdir_mark
 from skerry.scheduler.node.shepherd.protocol import Answer, ErrandDone, Key, Plan, Request
 
 log = logging.getLogger(__name__)
 
+# Imported under its bare name, so that nothing else of Skerry is loaded.
+_BOOT = "import sys; sys.path.append(sys.argv.pop(1)); from shepherd.main import main; main()"
+_START_SECONDS = 30.0
+_SILENT_SECONDS = 10.0  # after which a shepherd is said not to answer
+_LONGEST_LINE = 1 << 28  # `Opened` names every part
 _RETRY_SECONDS = 2.0
 _CHECK_SECONDS = 1.0
 _SILENT_CHECKS = 10  # Counted, so that a shepherd is not blamed for a stall of this process.
+_MOST_SHEPHERDS = 6  # together they outrun the daemon
+_MOST_DIRECTORIES = 4 * _MOST_SHEPHERDS  # Upgrades and moves add to them.
+_TWIN_SECONDS = 1.0
+_RUSH, _RUSH_SECONDS = 50, 0.5  # so many launches in so short a time call for them all
+
+
+class Place(NamedTuple):
+    """Where a shepherd is to live."""
+
+    directory: Path
+    runtime_dir: Path
+    contains: bool
+    lineage: str
+
+
+class Handshake(NamedTuple):
+    """What a shepherd said of itself when it was last connected to."""
+
+    pid: int = 0
+    revision: int = protocol.REVISION
+    opened: protocol.Opened = protocol.Opened((), False, {})
+    parts: frozenset[PartKey] = frozenset()
+
+    @property
+    def is_outdated(self) -> bool:
+        return self.revision < protocol.REVISION
+
+
+Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter, Handshake]
+OnSilence = Callable[[int], None]  # gets the shepherd's pid
+
+
+class ShepherdError(SkerryError):
+    """No shepherd can be had."""
+
+
+class BusyError(ShepherdError):
+    """The shepherd serves another daemon."""
+
+    def __init__(self, directory: Path, pid: int) -> None:
+        super().__init__(
+            f"process {pid} still runs jobs from an earlier {directory.parent}; stop it first"
+        )
+        self.pid = pid
+
+
+def silence_of(pid: int) -> str:
+    return f"its shepherd, process {pid}, does not answer; it may be stopped, or its disk may hang"
+
+
+async def reach_shepherd(place: Place, on_silence: OnSilence) -> Connection:
+    """Connect to the place's shepherd, and start one if need be. Raises ShepherdError."""
+    if connection := await _find(place, on_silence):
+        return connection
+    deadline = time.monotonic() + _START_SECONDS
+    while time.monotonic() < deadline:
+        await asyncio.to_thread(_start, place.directory, place.runtime_dir)
+        if connection := await _find(place, on_silence):
+            return connection
+        await asyncio.sleep(0.1)  # one that is about to exit still holds the lock
+    where = _address(place.directory)
+    raise ShepherdError(
+        f"{place.directory} is held by a shepherd that does not answer (process {where.get('pid')} "
+        f"on {where.get('host')}); start the daemon there, or end that process and its jobs"
+    )
+
+
+async def _find(place: Place, on_silence: OnSilence) -> Connection | None:
+    for address in home.named(home.directory_prefix(place.directory), home.listening()):
+        if connection := await connect(address, place, on_silence):
+            return connection
+    for address in _address(place.directory).get("sockets", ()):
+        try:
+            if connection := await connect(address, place, on_silence):
+                return connection
+        except BusyError:  # The directory is a copy, and needs a shepherd of its own.
+            break
+    return None
+
+
+def _address(directory: Path) -> protocol.Address:
+    try:
+        address: protocol.Address = json.loads((directory / protocol.ADDRESS_FILE).read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return address if isinstance(address, dict) else {}
+
+
+async def connect(address: str, place: Place, on_silence: OnSilence) -> Connection | None:
+    """Connect to the shepherd there, and move it to the place. Raises BusyError if it is taken.
+
+    One that does not answer is awaited for ever: it may have jobs, so no other must take its place.
+    """
+    peer = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+    # Anyone may take a shepherd's name, and launches hold users' secrets.
+    if peer.connect_ex(address) or protocol.peer_uid(peer) != os.geteuid():
+        peer.close()
+        return None
+    pid = protocol.peer_pid(peer)
+    reader, writer = await asyncio.open_unix_connection(sock=peer, limit=_LONGEST_LINE)
+    handshake = None
+    alarm = asyncio.get_running_loop().call_later(_SILENT_SECONDS, on_silence, pid)
+    try:
+        handshake = await _shake_hands(reader, writer, place, pid)
+    finally:
+        alarm.cancel()
+        if not handshake:
+            writer.close()
+    return handshake and (reader, writer, handshake)
+
+
+async def _shake_hands(
+    reader: asyncio.StreamReader, writer: asyncio.StreamWriter, place: Place, pid: int
+) -> Handshake | None:
+    """Return None if the shepherd hangs up."""
+    match await _read_line(reader):
+        case None:
+            return None
+        case [protocol.Hello(protocol.VERSION, revision)]:
+            pass
+        case [protocol.Busy(daemon)]:
+            raise BusyError(place.directory, daemon)
+        case other:
+            theirs = other[0].version if other and isinstance(other[0], protocol.Hello) else "?"
+            raise ShepherdError(
+                f"the running shepherd speaks protocol {theirs}, and this Skerry "
+                f"{protocol.VERSION}; it exits when its jobs have ended"
+            )
+    temporary = tempfile.gettempdir()
+    mark = tmpdir_mark(temporary, str(place.directory.parent))
+    request = protocol.Open(place.contains, str(place.directory), place.lineage, temporary, mark)
+    writer.write(protocol.json_line(protocol.dump_for(revision, [request])))
+    while (replies := await _read_line(reader)) is not None:
+        for reply in replies:  # An answer to the last daemon may come first.
+            if isinstance(reply, protocol.Opened):
+                return Handshake(pid, revision, reply, frozenset(map(PartKey._make, reply.keys)))
+            if isinstance(reply, protocol.Unknown | protocol.Rejected):
+                raise ShepherdError(f"the running shepherd and this Skerry differ on {reply.what}")
+    return None
+
+
+async def _read_line(
+    reader: asyncio.StreamReader,
+) -> list[protocol.Reply | protocol.Unknown] | None:
+    try:
+        line = await reader.readline()
+    except ConnectionError:
+        return None
+    return protocol.REPLIES.decode(line, bytearray()) if line.endswith(b"\n") else None
+
+
+def _start(directory: Path, runtime_dir: Path) -> None:
+    """Start a shepherd. Returns when it listens, or has found that another holds the lock."""
+    isolated = [sys.executable, "-I", "-S", "-X", "utf8"]
+    # A Python from a cluster's module system may not load without it.
+    environment = {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}
+    with Path(os.devnull).open("rb") as nothing:
+        done = subprocess.run(
+            [*isolated, "-c", _BOOT, Path(__file__).parent, directory, runtime_dir],
+            cwd="/",
+            env=environment,
+            stdin=nothing,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            start_new_session=True,
+        )
+    said = done.stderr.decode(errors="replace").strip()
+    if done.returncode or protocol.REFUSAL in said:
+        raise ShepherdError(said or f"{protocol.REFUSAL}it exited with {done.returncode}")
+    if said:
+        log.warning("%s", said)
 
 
 @dataclass(slots=True)
@@ -267,3 +459,146 @@ def _as_event(report: protocol.Report) -> Report:
     if isinstance(report, protocol.Barrier):
         return events.PartAtBarrier(key, report.round, report.pairs, report.parties)
     assert_never(report)
+
+
+class ShepherdPool:
+    """A client for each shepherd. The first lives at `first`, and the others beside it."""
+
+    def __init__(
+        self,
+        first: Place,
+        size: int | None,
+        report: Callable[[Report], None],
+        on_trouble: Callable[[], None],
+    ) -> None:
+        self.clients: list[ShepherdClient] = []
+        self.current: list[ShepherdClient] = []  # those that get launches
+        self.twins: dict[str, int] = {}  # other daemons of this lineage, by their shepherds' names
+        self.renewal: protocol.Renew | None = None  # of the lease, for shepherds that come later
+        self._first, self._report, self._on_trouble = first, report, on_trouble
+        self._size = size or min(_MOST_SHEPHERDS, len(os.sched_getaffinity(0)))
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._rush_ends = self._count_began = 0.0
+        self._launches = 0
+
+    @cached_property
+    def _loop(self) -> asyncio.AbstractEventLoop:
+        return asyncio.get_running_loop()
+
+    async def open(self, on_silence: OnSilence, *, minds_twins: bool) -> None:
+        """Reach a shepherd for each directory that has had one, and all others of the lineage."""
+        listening = home.listening()
+        used = (n for n in range(_MOST_DIRECTORIES) if _is_in_use(self._place(n), listening))
+        for _ in range(max(used, default=0) + 1):
+            client = self._add_client()
+            client.open(await reach_shepherd(client.place, on_silence))
+        await self._take_in_lineage(on_silence, minds_twins)
+        self._bring_output_over()
+        if all(client.handshake.is_outdated for client in self.clients):
+            await self._start_further(self._add_client(), on_silence)
+        self.current = [client for client in self.clients if not client.handshake.is_outdated]
+        self.current.sort(key=lambda client: not client.handshake.opened.has_instances)
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        if self._tasks:
+            await asyncio.wait(self._tasks)
+        for client in self.clients:
+            await client.close()
+
+    def start_task(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
+        """Run the work until it ends or the pool closes."""
+        self._tasks.add(task := self._loop.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def broadcast(self, request: protocol.NodeRequest) -> None:
+        for client in self.clients:
+            client.send(request)
+
+    def client_to_adopt(self, part: PartKey) -> ShepherdClient:
+        """Return the client that has the part, or else one that cannot rule out having had it."""
+
+        def claim(client: ShepherdClient) -> tuple[bool, ...]:
+            handshake = client.handshake
+            has_doubt, is_current = handshake.opened.journal_incomplete, not handshake.is_outdated
+            return part in client.parts, part in handshake.parts, has_doubt, is_current
+
+        return max(self.clients, key=claim)
+
+    def client_to_launch(self, grant: Grant) -> ShepherdClient:
+        """Count a launch, and return the client that is to start it."""
+        if self._size > 1 and self._is_rushed():
+            client = self.current[(grant.rank + grant.cores.bit_length()) % len(self.current)]
+            if client.is_connected:
+                return client
+        return self.current[0]
+
+    def _place(self, number: int) -> Place:
+        name = self._first.directory.name + f"-{number + 1}" * bool(number)
+        return self._first._replace(directory=self._first.directory.with_name(name))
+
+    def _add_client(self) -> ShepherdClient:
+        place = self._place(len(self.clients))
+        client = ShepherdClient(self._loop, place, self._report, self._on_trouble)
+        if self.renewal:
+            client.send(self.renewal)
+        self.clients.append(client)
+        self.current.append(client)
+        return client
+
+    async def _take_in_lineage(self, on_silence: OnSilence, minds_twins: bool) -> None:
+        for address in home.named(home.lineage_prefix(self._first.lineage), home.listening()):
+            try:
+                if connection := await connect(address, self._place(len(self.clients)), on_silence):
+                    self._add_client().open(connection)
+            except BusyError as error:
+                if minds_twins and error.pid != os.getpid():
+                    self.twins[address] = error.pid
+        if self.twins:
+            self._on_trouble()
+            self.start_task(self._outwait_twins())
+
+    async def _outwait_twins(self) -> None:
+        while not self.twins.keys().isdisjoint(home.listening()):
+            await asyncio.sleep(_TWIN_SECONDS)
+        self.twins.clear()
+        self._on_trouble()
+
+    def _bring_output_over(self) -> None:
+        state = self._first.directory.parent
+        for client in self.clients:
+            former = client.handshake.opened.former_state
+            if former and Path(former) != state and Path(former).is_dir():
+                for key in client.handshake.parts:
+                    bring_over(key, Path(former), state)
+
+    def _is_rushed(self) -> bool:
+        self._launches += 1
+        now = time.monotonic()
+        if self._launches == _RUSH:
+            if now - self._count_began < _RUSH_SECONDS:
+                self._rush_ends = now + _RUSH_SECONDS
+                if fresh := range(len(self.current), self._size):
+                    self.start_task(self._grow([self._add_client() for _ in fresh]))
+            self._launches, self._count_began = 0, now
+        return now < self._rush_ends
+
+    async def _grow(self, clients: list[ShepherdClient]) -> None:
+        try:
+            for client in clients:
+                client.send(protocol.Adopted())
+                await self._start_further(client, lambda _: None)
+        except (SkerryError, OSError) as error:
+            log.warning("cannot start another shepherd: %s", error)
+
+    async def _start_further(self, client: ShepherdClient, on_silence: OnSilence) -> None:
+        journal.lay_out(client.place.directory)
+        client.open(await reach_shepherd(client.place, on_silence))
+
+
+def _is_in_use(place: Place, listening: list[str]) -> bool:
+    """Whether a shepherd lives at the place, or has lived there and may have started parts."""
+    is_listening = bool(home.named(home.directory_prefix(place.directory), listening))
+    return is_listening or journal.was_used(place.directory)

@@ -20,11 +20,10 @@ from skerry.scheduler.model.job import USUAL_GRACE
 from skerry.scheduler.model.parts import USUAL_HALT, Containment, Halt, Lines, Live, NodeLaunch
 from skerry.scheduler.model.views.nodes import Enforcement
 from skerry.scheduler.node.accounts import account, other_user
-from skerry.scheduler.node.contact import Place, silence_of
+from skerry.scheduler.node.client import Place, ShepherdPool, silence_of
 from skerry.scheduler.node.launch.containment import Enforcer
 from skerry.scheduler.node.launch.output import KEPT_LIMIT
 from skerry.scheduler.node.launch.plan import LaunchHook, PlanSettings, plan_for
-from skerry.scheduler.node.pool import ShepherdPool
 from skerry.scheduler.node.runner import Runner
 from skerry.scheduler.node.shepherd import linux, protocol
 from skerry.scheduler.node.shepherd.protocol import Plan

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from skerry.api.cli import main
 from skerry.scheduler.host import state_lock
-from skerry.scheduler.node import pool
+from skerry.scheduler.node import client
 from skerry.scheduler.node.shepherd import hierarchies
 from skerry.scheduler.node.shepherd.linux import libc, write
 from tests import preloaded
@@ -32,7 +32,7 @@ _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload([*preloaded.MODULES, "pytest", __name__])
 _HASTENED = (
     # Launches in half a second that call for several shepherds: here, each burst does.
-    override(pool, _RUSH=4),
+    override(client, _RUSH=4),
     # After a power cut, the wait to see whether another host uses the state directory.
     override(state_lock, _STILL_SECONDS=0.5),
 )

@@ -13,7 +13,6 @@ from typing import NamedTuple, Protocol
 
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.fleet import protocol
-from skerry.scheduler.fleet.heartbeat import HeartbeatClock
 from skerry.scheduler.fleet.link import Connection, Link, encode, read_frame
 from skerry.scheduler.fleet.protocol import HubMessage, HubWork, Introduction, Timeouts, Welcome
 from skerry.scheduler.fleet.transport import Dialer
@@ -132,7 +131,7 @@ class Sessions:
         self, connect: Connect, handler: SessionHandler, timeouts: Timeouts, clock: Clock
     ) -> None:
         self._connect, self._handler, self._uptime = connect, handler, clock.uptime
-        self._heartbeat, self._grace = HeartbeatClock(timeouts.timeout), timeouts.grace
+        self._heartbeat, self._grace = protocol.HeartbeatClock(timeouts.timeout), timeouts.grace
         self._connection: Connection | None = None
         self._has_joined = self._is_welcome = False
         self._heard_at = self._pinged_at = 0.0

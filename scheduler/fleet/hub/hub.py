@@ -20,14 +20,13 @@ from weakref import WeakSet
 from skerry.jobspec import duration, hostlist
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.fleet import protocol
-from skerry.scheduler.fleet.heartbeat import HeartbeatClock
 from skerry.scheduler.fleet.hub.membership import Membership, NodeRegistry
 from skerry.scheduler.fleet.hub.neighbours import Neighbours
 from skerry.scheduler.fleet.hub.nodes import NodeHandle, RemoteNode
 from skerry.scheduler.fleet.hub.router import Router
 from skerry.scheduler.fleet.hub.updater import ClusterUpdater, LocalListener
 from skerry.scheduler.fleet.link import Link, ProtocolError, decode, read_frame
-from skerry.scheduler.fleet.protocol import AgentMessage, AgentNews, Introduction
+from skerry.scheduler.fleet.protocol import AgentMessage, AgentNews, HeartbeatClock, Introduction
 from skerry.scheduler.model.errors import NodeError, StoreError
 from skerry.scheduler.model.events import ClockTicked, NodeWentDown
 from skerry.scheduler.model.parts import GpuUsage, NodeStatus

@@ -1,4 +1,4 @@
 """Watches this machine's NVIDIA GPUs while the daemon or an agent runs.
 
-probe (a process)  ->  probe_client  ->  snapshot  ->  accounting  ->  watch
+probe (a process)  ->  snapshot  ->  accounting  ->  watch
 """

@@ -8,8 +8,7 @@ from typing import get_args
 import pytest
 
 from skerry.scheduler.model.events import PartKey, PartStarted
-from skerry.scheduler.node.client import ShepherdClient
-from skerry.scheduler.node.contact import Handshake, Place
+from skerry.scheduler.node.client import Handshake, Place, ShepherdClient
 from skerry.scheduler.node.shepherd import journal, protocol
 from skerry.scheduler.node.shepherd.protocol import REPLIES, REQUESTS, Unknown
 from tests.scheduler.node.rig import job

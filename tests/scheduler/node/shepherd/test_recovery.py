@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from skerry.scheduler.model.events import PartEnded, PartKey
-from skerry.scheduler.node.contact import ShepherdError
+from skerry.scheduler.node.client import ShepherdError
 from skerry.scheduler.node.shepherd.journal import COMPACT_AFTER, Begun, Journal, lay_out
 from skerry.scheduler.node.shepherd.protocol import Ended
 from tests import needs
