@@ -478,9 +478,7 @@ FROM_HUB = Decoder(list[HubMessage])
 FROM_AGENT = Decoder(list[AgentMessage])
 INTRODUCTION = Decoder(Introduction)
 _PAIRS = Decoder(dict[str, str])
-_REPORTS: dict[str, Decoder[Report]] = {
-    kind.__name__: Decoder(kind) for kind in typing.get_args(Report)
-}
+_REPORTS: dict[str, Decoder[Report]] = {t.__name__: Decoder(t) for t in typing.get_args(Report)}
 _decoder_of = cache(Decoder)
 
 

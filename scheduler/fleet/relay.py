@@ -3,9 +3,9 @@
 import asyncio
 import contextlib
 import itertools
-import socket
 from collections.abc import Callable
 from pathlib import Path
+from socket import socket, socketpair
 from typing import assert_never, cast
 
 from skerry.scheduler.fleet.link import Link, ProtocolError
@@ -31,16 +31,16 @@ class Relay:
     def is_full(self) -> bool:
         return len(self._ends) >= _MOST_CONNECTIONS
 
-    def accept(self, peer: socket.socket) -> None:
-        """Has the other side open a connection that leads to this socket."""
+    def accept(self, peer: socket) -> None:
+        """Have the other side open a connection that leads to this socket."""
         self._link.send(Open(number := next(self._numbers)))
         self._carry(number, peer)
 
-    def open(self, number: int, serve: Callable[[socket.socket], None]) -> None:
+    def open(self, number: int, serve: Callable[[socket], None]) -> None:
         """Give `serve` a socket that leads to the other side's connection of that number."""
         if not self.is_full:
             with contextlib.suppress(OSError):  # out of files
-                ours, theirs = socket.socketpair()
+                ours, theirs = socketpair()
                 serve(theirs)
                 self._carry(number, ours)
                 return
@@ -63,7 +63,7 @@ class Relay:
         for end in list(self._ends.values()):
             end.cut()
 
-    def _carry(self, number: int, peer: socket.socket) -> None:
+    def _carry(self, number: int, peer: socket) -> None:
         if number in self._ends:
             peer.close()
             raise ProtocolError("it opened a connection twice")
@@ -71,9 +71,7 @@ class Relay:
 
 
 class _End(asyncio.Protocol):
-    def __init__(
-        self, link: Link, number: int, peer: socket.socket, ends: dict[int, "_End"]
-    ) -> None:
+    def __init__(self, link: Link, number: int, peer: socket, ends: dict[int, "_End"]) -> None:
         self._link, self._number, self._ends = link, number, ends
         self._transport: asyncio.Transport | None = None
         self._early: list[bytes] = []  # until there is a transport
@@ -144,7 +142,7 @@ class _End(asyncio.Protocol):
 class TaskSocket:
     """Relays each caller to the daemon. Callers wait in the backlog while there is no room."""
 
-    def __init__(self, listener: socket.socket, path: Path) -> None:
+    def __init__(self, listener: socket, path: Path) -> None:
         self.url = f"unix:{path}"
         self.relay: Relay | None = None
         self._listener = listener
@@ -171,9 +169,8 @@ class TaskSocket:
 
     def _pause(self, seconds: float) -> None:
         self.close()
-        self._timer = self._loop.call_later(
-            seconds, self._loop.add_reader, self._listener, self._accept
-        )
+        loop = self._loop
+        self._timer = loop.call_later(seconds, loop.add_reader, self._listener, self._accept)
 
     def _accept(self) -> None:
         if self.relay and self.relay.is_full:

@@ -58,9 +58,8 @@ class JoinKeys(NamedTuple):
 @cache
 def join_keys(secret: str) -> JoinKeys:
     # Whoever overhears a handshake can try guesses against it, so each must be costly.
-    seed = hashlib.scrypt(
-        secret.encode(errors="surrogateescape"), salt=b"skerry join", n=1 << 14, r=8, p=1
-    )
+    password = secret.encode(errors="surrogateescape")
+    seed = hashlib.scrypt(password, salt=b"skerry join", n=1 << 14, r=8, p=1)
     return JoinKeys(KeyPair.of(seed[:32]), KeyPair.of(seed[32:]))
 
 

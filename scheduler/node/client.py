@@ -18,6 +18,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from asyncio import StreamReader, StreamWriter
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from functools import cached_property
@@ -73,7 +74,7 @@ class Handshake(NamedTuple):
         return self.revision < protocol.REVISION
 
 
-Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter, Handshake]
+Connection = tuple[StreamReader, StreamWriter, Handshake]
 OnSilence = Callable[[int], None]  # gets the shepherd's pid
 
 
@@ -85,9 +86,8 @@ class BusyError(ShepherdError):
     """The shepherd serves another daemon."""
 
     def __init__(self, directory: Path, pid: int) -> None:
-        super().__init__(
-            f"process {pid} still runs jobs from an earlier {directory.parent}; stop it first"
-        )
+        state = directory.parent
+        super().__init__(f"process {pid} still runs jobs from an earlier {state}; stop it first")
         self.pid = pid
 
 
@@ -157,7 +157,7 @@ async def connect(address: str, place: Place, on_silence: OnSilence) -> Connecti
 
 
 async def _shake_hands(
-    reader: asyncio.StreamReader, writer: asyncio.StreamWriter, place: Place, pid: int
+    reader: StreamReader, writer: StreamWriter, place: Place, pid: int
 ) -> Handshake | None:
     """Return None if the shepherd hangs up."""
     match await _read_line(reader):
@@ -186,9 +186,7 @@ async def _shake_hands(
     return None
 
 
-async def _read_line(
-    reader: asyncio.StreamReader,
-) -> list[protocol.Reply | protocol.Unknown] | None:
+async def _read_line(reader: StreamReader) -> list[protocol.Reply | protocol.Unknown] | None:
     try:
         line = await reader.readline()
     except ConnectionError:
@@ -248,7 +246,7 @@ class ShepherdClient:
         self._has_adopted = False
         self._renewal: protocol.Renew | None = None
         self._outbox: list[Request] = []
-        self._writer: asyncio.StreamWriter | None = None
+        self._writer: StreamWriter | None = None
         self._tasks: list[asyncio.Task[None]] = []
 
     @property
@@ -325,7 +323,7 @@ class ShepherdClient:
                 line = protocol.json_line(dumped)
             self._writer.write(line)
 
-    def _resume(self, connection: Connection) -> asyncio.StreamReader:
+    def _resume(self, connection: Connection) -> StreamReader:
         """Tell a shepherd, new or old, all that it may have missed."""
         reader, self._writer, self.handshake = connection
         self._check()
@@ -343,7 +341,7 @@ class ShepherdClient:
             self._queue(protocol.Adopted())
         return reader
 
-    async def _listen(self, reader: asyncio.StreamReader) -> None:
+    async def _listen(self, reader: StreamReader) -> None:
         while True:
             unread = bytearray()
             with contextlib.suppress(OSError):
@@ -493,7 +491,12 @@ class ShepherdPool:
             client = self._add_client()
             client.open(await reach_shepherd(client.place, on_silence))
         await self._take_in_lineage(on_silence, minds_twins)
-        self._bring_output_over()
+        state = self._first.directory.parent
+        for client in self.clients:
+            former = client.handshake.opened.former_state
+            if former and Path(former) != state and Path(former).is_dir():
+                for key in client.handshake.parts:
+                    bring_over(key, Path(former), state)
         if all(client.handshake.is_outdated for client in self.clients):
             await self._start_further(self._add_client(), on_silence)
         self.current = [client for client in self.clients if not client.handshake.is_outdated]
@@ -565,14 +568,6 @@ class ShepherdPool:
             await asyncio.sleep(_TWIN_SECONDS)
         self.twins.clear()
         self._on_trouble()
-
-    def _bring_output_over(self) -> None:
-        state = self._first.directory.parent
-        for client in self.clients:
-            former = client.handshake.opened.former_state
-            if former and Path(former) != state and Path(former).is_dir():
-                for key in client.handshake.parts:
-                    bring_over(key, Path(former), state)
 
     def _is_rushed(self) -> bool:
         self._launches += 1

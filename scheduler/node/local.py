@@ -80,8 +80,7 @@ class LocalRunner(Runner):
         self.is_recorded, self._on_trouble = is_recorded, on_trouble
         self._containment = containment
         self._contains = pinned and containment != "off"
-        self._inventory = inventory
-        self._device_root = device_root
+        self._inventory, self._device_root = inventory, device_root
         lineage = lineage or os.urandom(8).hex()  # see shepherd/home.py
         first = Place(state_dir / "shepherd", runtime_dir.absolute(), self._contains, lineage)
         self._pool = ShepherdPool(first, shepherds, self._on_report, on_trouble)
@@ -115,10 +114,8 @@ class LocalRunner(Runner):
             )
         if count := len({key.job for key in self.strangers}):
             jobs = f"{count:,} jobs that the daemon has no record of still run"
-            return (
-                f"{jobs if count > 1 else 'a job that the daemon has no record of still runs'} "
-                "there; wait, or end what runs with `skerry undrain`"
-            )
+            what = jobs if count > 1 else "a job that the daemon has no record of still runs"
+            return f"{what} there; wait, or end what runs with `skerry undrain`"
         return next((client.trouble for client in self._pool.clients if client.trouble), None)
 
     @_once_open

@@ -9,14 +9,8 @@ import asyncio
 from collections.abc import Callable, Collection, Sequence
 
 from skerry.scheduler.host.clock import Clock
-from skerry.scheduler.model.events import (
-    FailureType,
-    PartEnded,
-    PartFailed,
-    PartKey,
-    PartStarted,
-    Report,
-)
+from skerry.scheduler.model import events
+from skerry.scheduler.model.events import PartEnded, PartFailed, PartKey, PartStarted, Report
 from skerry.scheduler.model.parts import USUAL_HALT, Halt, Lines, Live, NodeLaunch, unenforced
 from skerry.scheduler.model.views.nodes import Enforcement
 
@@ -67,7 +61,7 @@ class Runner:
         """Stop the part, unless it has ended. One that is stopping can only get more time."""
         raise NotImplementedError
 
-    def kill(self, part: PartKey, kind: FailureType, note: str) -> None:
+    def kill(self, part: PartKey, kind: events.FailureType, note: str) -> None:
         """Fail the part, with no grace."""
 
     def warn(self, part: PartKey, number: int) -> None:

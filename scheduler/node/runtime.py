@@ -94,14 +94,13 @@ class NodeRuntime:
         self._options = options
         is_real = not role.is_rehearsal
         self._has_gpus = is_real and role.runs_tasks and not role.is_head
-        self._mps = Mps(
-            home.state, home.runtime, inventory, is_real=self._has_gpus, enabled=options.mps
-        )
+        state, runtime, lineage = home
+        self._mps = Mps(state, runtime, inventory, is_real=self._has_gpus, enabled=options.mps)
         if not runner and role.runs_tasks:
             runner = LocalRunner(
-                home.state,
-                home.runtime,
-                lineage=home.lineage,
+                state,
+                runtime,
+                lineage=lineage,
                 pinned=is_real,
                 containment="off" if role.is_head else options.containment,
                 inventory=inventory,
@@ -131,10 +130,9 @@ class NodeRuntime:
     @property
     def status(self) -> NodeStatus:
         runner, gpus = self.runner, self._gpus
+        faults, busy = dict(gpus.drains), dict(gpus.busy)
         strangers = tuple(sorted({key.job for key in runner.strangers}))
-        return NodeStatus(
-            runner.trouble, strangers, dict(gpus.drains), dict(gpus.busy), gpus.warnings
-        )
+        return NodeStatus(runner.trouble, strangers, faults, busy, gpus.warnings)
 
     def enforcement(self) -> Enforcement:
         return {**self.runner.enforcement(), "shares": self._mps.describe()}

@@ -301,9 +301,8 @@ class Agent(NodeListener):
     def on_status(self, status: NodeStatus) -> None:
         before, self._status = self._status, status
         if status.trouble and status.trouble != before.trouble:
-            log.warning(
-                "this node takes no jobs: %s", status.trouble, extra={"event": "node_unfit"}
-            )
+            fields = {"event": "node_unfit"}
+            log.warning("this node takes no jobs: %s", status.trouble, extra=fields)
         for uuid in status.gpu_faults.keys() - before.gpu_faults.keys():
             fields = {"event": "gpu_drained", "gpu": uuid}
             log.warning("draining GPU %s: %s", uuid, status.gpu_faults[uuid], extra=fields)

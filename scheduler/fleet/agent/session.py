@@ -63,11 +63,10 @@ async def connect(
 async def find_daemon(addresses: Sequence[tuple[str, int]], timeout: float) -> Route:
     """Return the first route that works. A port that is silent for so long counts as stalled."""
     failures: dict[str, UnreachableError] = {}
+    loop = asyncio.get_running_loop()
     for host, port in addresses:
         try:
-            found = await asyncio.get_running_loop().getaddrinfo(
-                host, port, type=socket.SOCK_STREAM
-            )
+            found = await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         except (OSError, UnicodeError):
             failures[f"{host}:{port}"] = UnreachableError("that name does not resolve")
             continue

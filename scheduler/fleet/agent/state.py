@@ -26,9 +26,8 @@ def locked(state: Path) -> Iterator[None]:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise SkerryError(
-                f"another agent is using {state}; stop it, or choose another --name or --state"
-            ) from None
+            advice = "stop it, or choose another --name or --state"
+            raise SkerryError(f"another agent is using {state}; {advice}") from None
         yield
 
 

@@ -22,7 +22,7 @@ from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.fleet import protocol
 from skerry.scheduler.fleet.hub.membership import Membership, NodeRegistry
 from skerry.scheduler.fleet.hub.neighbours import Neighbours
-from skerry.scheduler.fleet.hub.nodes import NodeHandle, RemoteNode
+from skerry.scheduler.fleet.hub.nodes import RemoteNode
 from skerry.scheduler.fleet.hub.router import Router
 from skerry.scheduler.fleet.hub.updater import ClusterUpdater, LocalListener
 from skerry.scheduler.fleet.link import Link, ProtocolError, decode, read_frame
@@ -115,9 +115,8 @@ class Hub:
             for rank, node in self.registry.by_rank.items()
             for it in [node.hardware]
         }
-        return Overview(
-            own, agents if self._has_agents else None, self._neighbours.warnings.values()
-        )
+        crowding = self._neighbours.warnings.values()
+        return Overview(own, agents if self._has_agents else None, crowding)
 
     @contextlib.asynccontextmanager
     async def running(
@@ -149,13 +148,13 @@ class Hub:
         await self._updater.apply([ClockTicked(self._updater.clock.wall())])
 
     def dismiss_all(self) -> None:
-        """Has all agents kill what they run, and exit. Their nodes stay known."""
+        """Have all agents kill what they run, and exit. Their nodes stay known."""
         for node in list(self._sessions.values()):
             self._dismiss(node, "the daemon's work is done")
 
     async def rescan(self, rank: int) -> None:
-        """Has the node discover its hardware again, and returns once the cluster has it."""
-        await self._node(rank).ask(protocol.Rescan())
+        """Have the node discover its hardware again, and return once the cluster has it."""
+        await self.registry.by_rank.get(rank, self._router.local).ask(protocol.Rescan())
         await self._membership.sync_hardware()
 
     async def undrain(self, rank: int) -> None:
@@ -163,7 +162,7 @@ class Hub:
 
         A node that is down tells of its broken GPUs when it is back.
         """
-        node = self._node(rank)
+        node = self.registry.by_rank.get(rank, self._router.local)
         if is_reachable := node.session:
             await node.ask(protocol.CheckUp())
             await self._membership.sync_hardware()
@@ -178,10 +177,8 @@ class Hub:
             name = self.registry.own.nodes[rank].name
             raise NodeError(f"{name} is the daemon's own node; drain it, or start with --head")
         if node.session and (jobs := self._updater.resources.holders(rank)):
-            raise NodeError(
-                f"{node.name} runs {len(jobs):,} job{'s' * (len(jobs) > 1)}; drain it and wait, "
-                "or cancel what runs there"
-            )
+            load = f"{node.name} runs {len(jobs):,} job{'s' * (len(jobs) > 1)}"
+            raise NodeError(f"{load}; drain it and wait, or cancel what runs there")
         if node.leased and not node.is_lost:  # Their next attempts must wait for its lease.
             gone = self._membership.remove(node)
         else:
@@ -189,9 +186,6 @@ class Hub:
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(gone.wait(), _LEAVING_SECONDS)
         return gone.is_set()
-
-    def _node(self, rank: int) -> NodeHandle:
-        return self.registry.by_rank.get(rank, self._router.local)
 
     # Messages
 

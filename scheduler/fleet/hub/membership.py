@@ -268,9 +268,7 @@ class Membership:
             del self._losses[node]
 
     async def _vacate(self) -> None:
-        nodes = [
-            node for node in self.leaving if self._is_unused(node) and node not in self._losses
-        ]
+        nodes = [node for node in filter(self._is_unused, self.leaving) if node not in self._losses]
         if not nodes:
             return
         # Whichever node takes its rank starts with a clean slate.

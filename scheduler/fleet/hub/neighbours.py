@@ -86,10 +86,8 @@ class Neighbours:
         self.warnings.pop(machine, None)
         if cpus := _disputed(neighbours):
             names = _names(one for one in neighbours if one.whole.cpus & cpus)
-            self.warnings[machine] = (
-                f"{names} are on one machine and offer the same CPUs, {idset.encode(cpus)}, so "
-                "they divide them"
-            )
+            overlap = f"{names} are on one machine and offer the same CPUs, {idset.encode(cpus)}"
+            self.warnings[machine] = f"{overlap}, so they divide them"
 
     def _nodes_on(self, machine: str) -> Iterator[_Neighbour]:
         self._remotes[machine] = {
@@ -99,14 +97,12 @@ class Neighbours:
             and (remote.hardware.boot, remote.hardware.rehearsal) == (machine, False)
         }
         if machine == self._own_machine:
-            yield self._neighbour(OWN_RANK, None, memory_pools(Host()))
+            yield self._neighbour(None, memory_pools(Host()))
         for remote in sorted(self._remotes[machine], key=lambda remote: remote.rank):
-            yield self._neighbour(remote.rank, remote, remote.hardware.memory_pools)
+            yield self._neighbour(remote, remote.hardware.memory_pools)
 
-    def _neighbour(
-        self, rank: int, remote: RemoteNode | None, pools: Mapping[str, int]
-    ) -> _Neighbour:
-        resources = self._updater.resources
+    def _neighbour(self, remote: RemoteNode | None, pools: Mapping[str, int]) -> _Neighbour:
+        resources, rank = self._updater.resources, remote.rank if remote else OWN_RANK
         node = resources.cluster.nodes[rank]
         inventory = node.inventory
         whole = _Amount({cpu for core in inventory.cores for cpu in core.cpus})
@@ -158,11 +154,8 @@ def _short_pools(neighbours: Sequence[_Neighbour]) -> Iterator[tuple[int, list[_
 
 
 def _gpus(node: Node) -> set[str]:
-    return {
-        name
-        for gpu in node.inventory.gpus
-        for name in [piece.uuid for piece in gpu.slices] or [name_of(gpu)]
-    }
+    by_gpu = ([piece.uuid for piece in gpu.slices] or [name_of(gpu)] for gpu in node.inventory.gpus)
+    return {name for names in by_gpu for name in names}
 
 
 def _gpu_dispute(node: Node, rivals: Iterator[Node]) -> str | None:
@@ -180,9 +173,8 @@ def _divide_cores(neighbours: Sequence[_Neighbour]) -> None:
     taken: set[int] = set()
     for _ in range(max(map(len, cores), default=0)):
         for neighbour, wish in zip(neighbours, wishes, strict=True):
-            neighbour.portion.cpus.update(
-                next((c.cpus for c in wish if taken.isdisjoint(c.cpus)), ())
-            )
+            free = (core.cpus for core in wish if taken.isdisjoint(core.cpus))
+            neighbour.portion.cpus.update(next(free, ()))
             taken |= neighbour.portion.cpus
 
 
@@ -192,11 +184,9 @@ def _divide_memory(neighbours: Sequence[_Neighbour]) -> None:
     for neighbour in working:
         neighbour.portion.memory = neighbour.whole.memory
     for left, users in _short_pools(working):
-        portions = sorted(
-            (one.portion for one in users), key=lambda one: one.memory / len(one.cpus)
-        )
+        portions = [one.portion for one in users]
         cpus = sum(len(portion.cpus) for portion in portions)
-        for portion in portions:
+        for portion in sorted(portions, key=lambda one: one.memory / len(one.cpus)):
             portion.memory = min(portion.memory, left * len(portion.cpus) // cpus)
             left -= portion.memory
             cpus -= len(portion.cpus)

@@ -59,7 +59,7 @@ class NodeHandle(ABC):
 
     @abstractmethod
     def order(self, order: Order) -> None:
-        """Has the order carried out, now or when the node is next reached."""
+        """Have the order carried out, now or when the node is next reached."""
 
     @abstractmethod
     async def ask(self, request: Request[T]) -> T:
@@ -179,9 +179,8 @@ class RemoteNode(NodeHandle):
     def resync(self, offsets: Callable[[PartKey], Sequence[int]]) -> None:
         """Tell the agent all that it may have missed. `offsets` are those of a part's output."""
         for key, part in self.parts.items():
-            launch = (
-                part.launch if part.started is None and protocol.Stop not in part.orders else None
-            )
+            may_start = part.started is None and protocol.Stop not in part.orders
+            launch = part.launch if may_start else None
             document = _documents.of(launch.jobspec.document) if launch else b""
             packed = self._pack(launch) if launch else encode(None)
             self.send(protocol.Adopt(key, packed, offsets(key), part.gpus), document)

@@ -66,13 +66,12 @@ class OutputCollector:
 
     def on_report(self, report: Report) -> None:
         """Pass the report on: an end after its output, and a failure with its node's name."""
-        if not (part := self.parts.get(report.part)):
-            self.report(report)
-        elif isinstance(report, PartEnded) and part.is_here:
+        part = self.parts.get(report.part)
+        if part and isinstance(report, PartEnded) and part.is_here:
             self._own_spools.finish(report.part, partial(self._report_end, report))
-        elif isinstance(report, PartEnded):
+        elif part and isinstance(report, PartEnded):
             self._report_end(report)
-        elif isinstance(report, PartFailed) and report.type in _OF_THE_NODE and part.node:
+        elif part and isinstance(report, PartFailed) and report.type in _OF_THE_NODE and part.node:
             self.report(replace(report, note=f"on {part.node}, {report.note}"))
         else:
             self.report(report)

@@ -25,13 +25,8 @@ from skerry.scheduler.model.events import PartEnded, PartFailed, PartKey, Report
 from skerry.scheduler.model.job import Job
 from skerry.scheduler.model.parts import Halt, HeldGpus, Host, Launch, Lines, Live, NodeLaunch
 from skerry.scheduler.node.accounts import account
-from skerry.scheduler.node.launch import output
-from skerry.scheduler.node.launch.layout import (
-    hostfile_path,
-    split,
-    split_without_tasks,
-    without_hostfile,
-)
+from skerry.scheduler.node.launch import layout, output
+from skerry.scheduler.node.launch.layout import hostfile_path, split
 from skerry.scheduler.node.runtime import NodeRuntime
 from skerry.scheduler.node.shepherd.output import Limit
 
@@ -54,9 +49,8 @@ class Router:
         clock: Clock,
     ) -> None:
         own = registry.own.nodes
-        self.local = nodes.LocalNode(
-            own[0].name, range(0 if runtime.role.is_head else len(own)), runtime
-        )
+        ranks = range(0 if runtime.role.is_head else len(own))
+        self.local = nodes.LocalNode(own[0].name, ranks, runtime)
         self.output = OutputCollector(runtime.state)
         self._runtime, self._registry, self._jobs = runtime, registry, jobs
         self._max_output, self.clock = max_output, clock
@@ -200,7 +194,7 @@ class Router:
 
     def _split(self, launch: Launch, hostfile: str = "") -> list[NodeLaunch]:
         if not self._runs_tasks:
-            return split_without_tasks(launch)
+            return layout.split_without_tasks(launch)
         grants = launch.allocation.grants
         if grants[-1].rank not in self._remote:  # Agents' ranks come last.
             return split(launch, hostfile)
@@ -215,7 +209,7 @@ class Router:
     def _split_to_adopt(self, launch: Launch, hostfile: str | None) -> dict[int, NodeLaunch]:
         """Return, by rank, the launches that need nothing to be done first."""
         if len(launch.hosts) == 1:  # whose tasks a hostfile cannot number otherwise
-            launch = without_hostfile(launch)
+            launch = layout.without_hostfile(launch)
         elif hostfile is None and hostfile_path(launch) and self._runs_tasks:
             return {}
         elif output.shares_files(launch):  # to which other nodes may be writing already

@@ -153,11 +153,10 @@ class GpuProcessOwners:
 
 def _is_idle_mps_server(seen: SeenProcess, device: DeviceState) -> bool:
     """Whether it is anyone's idle server. Its clients are listed beside it, and judged apart."""
-    if seen.name != mps.SHORT_NAME or seen.owner is not None:
-        return False
+    is_server = seen.name == mps.SHORT_NAME and seen.owner is None
     is_light = (seen.process.memory or 0) < _MOST_FOR_AN_IDLE_MPS_SERVER
     # In exclusive-process mode it shuts out every job that is not its client.
-    return is_light and not device.exclusive_process
+    return is_server and is_light and not device.exclusive_process
 
 
 def _is_our_mps_server(seen: SeenProcess, sessions: Collection[int]) -> bool:
@@ -165,18 +164,16 @@ def _is_our_mps_server(seen: SeenProcess, sessions: Collection[int]) -> bool:
     if not sessions or seen.owner is not None:
         return False
     if seen.is_beside_us:
-        try:
+        with suppress(OSError):
             return os.getsid(process.pid) in sessions
-        except OSError:
-            return False
+        return False
     return 0 < (process.memory or 0) < _MOST_FOR_AN_MPS_SERVER
 
 
 def _shares_pids_with_driver() -> bool:
-    try:
+    with suppress(OSError):
         return str(Path("/proc/self/ns/pid").readlink()) == _INITIAL_PID_NAMESPACE
-    except OSError:
-        return False
+    return False
 
 
 def _is_same_to_the_driver(pid: int) -> bool:
@@ -243,9 +240,8 @@ class UsageMeter:
         utilisation = round(self._percent_seconds / self._seconds, 1) if self._seconds else None
         # A GPU cannot work in no memory: in some containers the driver hides all processes.
         is_hidden = utilisation and not self._peak_memory
-        return GpuUsage(
-            None if self._uses_mps else utilisation, None if is_hidden else self._peak_memory
-        )
+        peak_memory = None if is_hidden else self._peak_memory
+        return GpuUsage(None if self._uses_mps else utilisation, peak_memory)
 
     def _own(self, processes: list[SeenProcess]) -> list[SeenProcess]:
         return [each for each in processes if each.job == self.job]
@@ -253,8 +249,7 @@ class UsageMeter:
     def _own_rate(self, device: DeviceState, processes: list[SeenProcess]) -> float | None:
         """Return the job's utilisation of a shared GPU, if that can be told."""
         rates = [each.process.utilisation for each in self._own(processes)]
-        if device.processes is None or None in rates:
-            return None
-        if any(each.is_mps_server or each.is_disputed for each in processes):
+        is_mixed = any(each.is_mps_server or each.is_disputed for each in processes)
+        if device.processes is None or None in rates or is_mixed:
             return None
         return min(100.0, sum(filter(None, rates)))

@@ -21,15 +21,8 @@ from typing import Any
 
 import pynvml
 
-from skerry.scheduler.discovery.nvml_probe import (
-    UNSUPPORTED,
-    Report,
-    described,
-    is_in_mig_mode,
-    optional,
-    slice_handles,
-    slice_names,
-)
+from skerry.scheduler.discovery import nvml_probe
+from skerry.scheduler.discovery.nvml_probe import UNSUPPORTED, Report, described, optional
 
 _RECOVERY_ACTION = 230  # a field that older versions of pynvml have no name for
 _XID_WAIT_MILLISECONDS = 1000
@@ -42,8 +35,7 @@ class _Gpu:
     def __init__(self, index: int, events: object) -> None:
         self.handle: Any = None
         self.uuid: str | None = None  # kept, since a GPU that is lost no longer tells
-        self._index = index
-        self._events = events
+        self._index, self._events = index, events
         self._is_registered = False
         self._sampled_until = self._sampled_at = time.time_ns() // 1000
         self._rates: dict[int, list[int]] | None = None  # by pid
@@ -83,14 +75,13 @@ class _Gpu:
         state = {
             "recovery": fields[0].value.uiVal if fields and fields[0].nvmlReturn == 0 else 0,
             "compute_mode": optional("ComputeMode", self.handle),
-            "mig_mode": is_in_mig_mode(self.handle),
+            "mig_mode": nvml_probe.is_in_mig_mode(self.handle),
         }
         if state["mig_mode"]:
             # Handles are reused after a repartition, so none is kept.
-            handles = slice_handles(self.handle)
+            handles = nvml_probe.slice_handles(self.handle)
             return state | {"slices": [_slice(each) for each in handles if each is not None]}
-        processes = _processes(self.handle)
-        if processes:
+        if processes := _processes(self.handle):
             self._add_utilisation(processes)
         rates = optional("UtilizationRates", self.handle)
         return state | {"processes": processes, "utilisation": rates and rates.gpu}
@@ -118,15 +109,14 @@ class _Gpu:
 
 
 def _slice(handle: object) -> Report:
-    report = slice_names(handle) | {"processes": None}
+    report = nvml_probe.slice_names(handle) | {"processes": None}
     with contextlib.suppress(pynvml.NVMLError):  # It may be closed to us, or just destroyed.
         report["processes"] = _processes(handle)
     return report
 
 
 def _processes(handle: object) -> list[Report] | None:
-    computing = _running("Compute", handle)
-    if computing is None:
+    if (computing := _running("Compute", handle)) is None:
         return None
     drawing: dict[int, int | None] = {}
     with contextlib.suppress(pynvml.NVMLError):
@@ -163,8 +153,7 @@ def _list_versions() -> tuple[str, str]:
 class _Probe:
     def __init__(self, timeout: float, send: Callable[[Report], None]) -> None:
         pynvml.nvmlInit()
-        self._timeout = timeout
-        self._send = send
+        self._timeout, self._send = timeout, send
         self._events = None
         with contextlib.suppress(pynvml.NVMLError):
             self._events = pynvml.nvmlEventSetCreate()

@@ -92,9 +92,7 @@ def layouts(reports: list[Report]) -> dict[str, Hashable]:
 def _devices_of(report: Report) -> dict[str, Report]:
     if not report["mig_mode"]:
         return {report["uuid"]: report}
-    return {
-        uuid: device for device in report["slices"] if (uuid := nvml.slice_uuid(device, report))
-    }
+    return {uuid: each for each in report["slices"] if (uuid := nvml.slice_uuid(each, report))}
 
 
 def _processes(device: Report) -> tuple[GpuProcess, ...] | None:

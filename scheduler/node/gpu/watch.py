@@ -280,7 +280,10 @@ class GpuWatch:
         """Kill a part that exceeds a share, at once: a neighbour may be refused its own."""
         for uuid, share in meter.shares.items():
             if (taken := self._owners.memory_of(meter.job, uuid)) > share and uuid in self._gpus:
-                self._runner.kill(meter.part, "gpu-oom", _excess(taken, share, self._gpus[uuid]))
+                took = f"took {size.describe(taken)} of the memory of GPU {self._gpus[uuid].id}"
+                excess, allowed = size.describe(taken - share), size.describe(share)
+                note = f"{took}, which is {excess} more than its share of {allowed}"
+                self._runner.kill(meter.part, "gpu-oom", note)
 
     def _check_health(self, reports: list[Report]) -> None:
         troubles = defaultdict(list)
@@ -337,10 +340,3 @@ class GpuWatch:
     def _report_usage(self) -> None:
         for meter in self.meters.values():
             self._on_usage(meter.part, meter.reading())
-
-
-def _excess(taken: int, share: int, gpu: Gpu) -> str:
-    return (
-        f"took {size.describe(taken)} of the memory of GPU {gpu.id}, which is "
-        f"{size.describe(taken - share)} more than its share of {size.describe(share)}"
-    )

@@ -90,7 +90,7 @@ def _cpus(
     count, cores = sum(size for size, _ in pools), host.inventory.cores
     core_of = {cpu: core for core in mask_ids(grant.cores) for cpu in cores[core].cpus}
     if option.mode == "map":
-        cpus = _mapped("CPU", option, count, list(core_of), host)
+        cpus = _mapped("CPU", option, count, list(core_of), host.name)
         used = [{core_of[cpu] for cpu in each} for each in cpus]
         users = Counter(core for each in used for core in each)
         return cpus, [max(1, len(each) // max(users[core] for core in each)) for each in used]
@@ -108,7 +108,7 @@ def _devices(option: Affinity, pools: _Pools, grant: Grant, host: Host) -> list[
     if option.mode == "map":
         return [
             [one for gpu in dict.fromkeys(gpus) for one in granted if one.gpu.id == gpu]
-            for gpus in _mapped("GPU", option, count, [one.gpu.id for one in granted], host)
+            for gpus in _mapped("GPU", option, count, [one.gpu.id for one in granted], host.name)
         ]
     # An old driver shows a process only the first slice that it is given: all would use that one.
     apart = option.mode == "on" and grant.slices and host.inventory.one_slice_per_process
@@ -137,14 +137,12 @@ def _divide(pools: list[tuple[int, list[_T]]]) -> list[list[_T]]:
     return [dealt[task] for task in range(count)]
 
 
-def _mapped(
-    kind: str, option: Affinity, count: int, held: list[int], host: Host
-) -> list[list[int]]:
+def _mapped(kind: str, option: Affinity, count: int, held: list[int], node: str) -> list[list[int]]:
     """Return each task's entry of an affinity map, which is repeated if it is too short."""
     if outside := {item for entry in option.map[:count] for item in entry} - set(held):
         raise LayoutError(
             f"the {kind.lower()}-affinity map names {kind}s {idset.encode(sorted(outside))}, "
-            f"but on {host.name} the job has {idset.encode(sorted(set(held))) or 'none'}"
+            f"but on {node} the job has {idset.encode(sorted(set(held))) or 'none'}"
         )
     return [list(entry) for entry in islice(cycle(option.map), count)]
 
@@ -175,9 +173,7 @@ def gpu_variables(
     nvidia = [device for device in devices if device.gpu.vendor == "nvidia"]
     if unhidden is not None:
         order = sorted({one.gpu.index for one in unhidden if one.gpu.vendor == "nvidia"})
-        nvidia = [
-            one._replace(gpu=replace(one.gpu, index=order.index(one.gpu.index))) for one in nvidia
-        ]
+        nvidia = [Device(replace(gpu, index=order.index(gpu.index)), mig) for gpu, mig in nvidia]
     # CUDA does not count a GPU in MIG mode in its place.
     uuids_needed = inventory.needs_uuids or any(g.slices or g.mig_mode for g in inventory.gpus)
     variables = {

@@ -50,10 +50,8 @@ class Enforcer:
             amd = any(gpu.vendor == "amd" for gpu in inventory.gpus)
             if why := "AMD GPUs cannot be hidden" if amd else self._obstacle(inventory):
                 found["gpus"] = False, why
-        return {
-            kind: {"enforced": found[kind][0], "how": found[kind][1]}
-            for kind in ("cpus", "memory", "gpus")
-        }
+        kinds = "cpus", "memory", "gpus"
+        return {kind: {"enforced": found[kind][0], "how": found[kind][1]} for kind in kinds}
 
     def bounds(self, launch: NodeLaunch) -> Bounds | None:
         """Return the part's bounds, which must not be changed, or None if it needs no cgroup."""

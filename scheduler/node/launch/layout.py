@@ -12,18 +12,12 @@ from skerry.jobspec import hostlist, taskmap
 from skerry.jobspec.errors import SkerryError
 from skerry.jobspec.idset import mask_ids, to_mask
 from skerry.jobspec.model import Jobspec, Resource, Task
+from skerry.scheduler.model import parts
 from skerry.scheduler.model.allocation import Allocation, Grant, Slot
 from skerry.scheduler.model.cluster import Node
 from skerry.scheduler.model.events import PartKey
 from skerry.scheduler.model.inventory import Inventory
-from skerry.scheduler.model.parts import (
-    Host,
-    Launch,
-    MemoryClaim,
-    NodeLaunch,
-    NodeTaskLayout,
-    TaskGroup,
-)
+from skerry.scheduler.model.parts import Host, Launch, NodeLaunch, NodeTaskLayout, TaskGroup
 from skerry.scheduler.node.launch import pmi
 
 MAX_TASKS_PER_NODE = 4096
@@ -52,9 +46,8 @@ def split(launch: Launch, hostfile: str = "") -> list[NodeLaunch]:
     counts = [sum(group.size for group in node) for node in groups]
     for count, host in zip(counts, launch.hosts, strict=True):
         if count > MAX_TASKS_PER_NODE:
-            raise LayoutError(
-                f"{count} tasks on {host.name} are over the limit of {MAX_TASKS_PER_NODE} a node"
-            )
+            limit = f"the limit of {MAX_TASKS_PER_NODE} a node"
+            raise LayoutError(f"{count} tasks on {host.name} are over {limit}")
     if (size := sum(counts)) > MAX_TASKS:
         raise LayoutError(f"{size} tasks are over the limit of {MAX_TASKS} a job")
     if not size:
@@ -231,11 +224,9 @@ def _ranks(launch: Launch, counts: Sequence[int], hostfile: str) -> Sequence[Seq
         if node >= len(ranks):
             raise LayoutError(f"the task map names node {node}, but the job has {len(ranks)}")
         ranks[node].append(rank)
-    for mapped, count, host in zip(ranks, counts, launch.hosts, strict=True):
-        if len(mapped) != count:
-            raise LayoutError(
-                f"the task map puts {len(mapped)} tasks on {host.name}, which runs {count}"
-            )
+    for put, count, host in zip(map(len, ranks), counts, launch.hosts, strict=True):
+        if put != count:
+            raise LayoutError(f"the task map puts {put} tasks on {host.name}, which runs {count}")
     return ranks
 
 
@@ -270,9 +261,9 @@ def _cut(launch: Launch, layouts: Sequence[NodeTaskLayout]) -> list[NodeLaunch]:
     ]
 
 
-def _claims_on(rank: int, launch: Launch) -> tuple[MemoryClaim, ...]:
+def _claims_on(rank: int, launch: Launch) -> tuple[parts.MemoryClaim, ...]:
     return tuple(
-        MemoryClaim(held.memory, held.exclusive, owner.job, owner.attempt)
+        parts.MemoryClaim(held.memory, held.exclusive, owner.job, owner.attempt)
         for owner in launch.owners
         if (held := owner.grants.get(rank))
     )

@@ -153,9 +153,8 @@ class Templates:
     def expand(self, text: str, index: int) -> str:
         if "{{" not in text:
             return text
-        return template.expand(
-            text, self._tags | _task_tags(self._launch.layout.ranks[index], index)
-        )
+        rank = self._launch.layout.ranks[index]
+        return template.expand(text, self._tags | _task_tags(rank, index))
 
     @cached_property
     def _tags(self) -> dict[str, str]:

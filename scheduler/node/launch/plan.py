@@ -60,7 +60,7 @@ def plan_for(launch: NodeLaunch, settings: PlanSettings) -> Plan:
 
 
 def add_file(plan: Plan, path: str, data: bytes, mode: int = 0o600) -> None:
-    """Has the shepherd write a file in the part's temporary directory. Harmless if repeated."""
+    """Have the shepherd write a file in the part's temporary directory. Harmless if repeated."""
     file = path, stat.S_IFREG | mode, base64.b64encode(data).decode(), None
     if file not in (files := plan.get("files", [])):
         plan["files"] = [*files, file]  # a copy, as the jobspec's are shared

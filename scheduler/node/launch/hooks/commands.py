@@ -34,9 +34,7 @@ def apply(plan: Plan, launch: NodeLaunch) -> None:
             continue
         # A real `flux` must be hidden, but the user's own `skerry` comes first.
         first = [_add(plan, _FLUX_DIRECTORY, "flux")] if inherited or nested == "flux" else []
-        others = [
-            each for each in entries if not each.endswith((_FLUX_DIRECTORY, _SKERRY_DIRECTORY))
-        ]
+        others = [one for one in entries if not one.endswith((_FLUX_DIRECTORY, _SKERRY_DIRECTORY))]
         environment["PATH"] = ":".join([*first, *others, _add(plan, _SKERRY_DIRECTORY, "skerry")])
 
 

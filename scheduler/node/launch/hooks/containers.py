@@ -280,11 +280,8 @@ def _spare_the_client(plan: Plan, runtime: str, uid: int) -> None:
     Those above the hard limit stay, since they do it no harm, and the shepherd warns of them.
     """
     if "rlimits" in plan:
-        plan["rlimits"] = [
-            (name, soft)
-            for name, soft in plan["rlimits"]
-            if soft < 0 or 0 <= _hard_limit(name) < soft
-        ]
+        asked = plan["rlimits"]
+        plan["rlimits"] = [(name, n) for name, n in asked if n < 0 or 0 <= _hard_limit(name) < n]
     if runtime == "podman" and uid:  # newuidmap serves only a process with its user's own group
         plan.pop("group", None)
 
@@ -325,12 +322,9 @@ def _file_away(plan: Plan, file: str, environment: dict[str, str]) -> dict[str, 
     lines, rest = [], {}
     for name, value in environment.items():
         line = os.fsencode(f"{name}={value}")
-        if (
-            _SHELL_NAME.fullmatch(name)
-            and len(line) < _LONGEST_LINE
-            and line.splitlines() == [line]
-            and is_utf8(value)  # or Docker would refuse the whole file
-        ):
+        fits = _SHELL_NAME.fullmatch(name) and len(line) < _LONGEST_LINE
+        # Docker would refuse the whole file for a value that is not UTF-8.
+        if fits and line.splitlines() == [line] and is_utf8(value):
             lines.append(line + b"\n")
         elif not name.endswith("*"):  # to Podman, a pattern for the client's own variables
             rest[name] = value

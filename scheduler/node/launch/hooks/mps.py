@@ -317,7 +317,7 @@ class Mps:
             await control.stop()
 
     def _divide(self, plan: Plan, launch: NodeLaunch) -> None:
-        """Size and caps each task that sees a share. Those that see one share divide it."""
+        """Size and cap each task that sees a share. Those that see one share divide it."""
         grant, inventory = launch.grant, launch.host.inventory
         seen = [devices_of(task, grant, inventory) for task in plan["tasks"]]
         users = Counter(device.gpu.id for devices in seen for device in devices)
@@ -414,10 +414,8 @@ class Mps:
             record = json.loads(self._record.read_bytes())
             if (record["version"], record["boot"]) != (_RECORD_VERSION, linux.boot_id()):
                 return []
-            return [
-                ControlDaemon(uid, gpus, Path(directory), sessions)
-                for uid, gpus, directory, sessions in record["daemons"]
-            ]
+            daemons = record["daemons"]
+            return [ControlDaemon(uid, gpus, Path(path), pids) for uid, gpus, path, pids in daemons]
         except FileNotFoundError:
             return []
         except (OSError, ValueError, KeyError, TypeError) as error:
