@@ -11,9 +11,8 @@ from skerry.api.agent import join
 from skerry.api.start import peers
 from skerry.api.start.launchers import ENDING_SIGNALS, OTHER_SIGNALS, Request, not_ignored
 from skerry.api.start.offer import Offer
-from skerry.api.start.peers import FollowerChannel
+from skerry.api.start.peers import FollowerChannel, open_rendezvous
 from skerry.api.start.reaper import Reaper
-from skerry.api.start.rendezvous import open_rendezvous
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.discovery.recording import describe
 from skerry.scheduler.node.options import AgentOptions, NodeOptions

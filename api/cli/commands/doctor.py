@@ -6,11 +6,9 @@ from collections.abc import Iterator
 
 from skerry.api.cli import serve_options
 from skerry.api.cli.render.screen import BOLD, GREEN, RED, YELLOW, Screen, Span, prose
-from skerry.api.doctor import Finding, hardware, running, state, trial
-from skerry.api.server.settings import Settings
+from skerry.api.doctor import Finding, checks
 from skerry.api.text import arguments, counted
 from skerry.api.text.arguments import Option, command
-from skerry.scheduler.discovery.host import Host
 
 _STYLES = {"ok": GREEN, "note": BOLD, "warning": YELLOW, "problem": RED}
 
@@ -22,7 +20,7 @@ _STYLES = {"ok": GREEN, "note": BOLD, "warning": YELLOW, "problem": RED}
     Option("--json", "print JSON"),
 )
 def doctor(args: argparse.Namespace) -> int:
-    findings = list(_examine(serve_options.settings_from(args), args.url))
+    findings = list(checks.examine(serve_options.settings_from(args), args.url))
     counts = Counter(finding.status for finding in findings)
     is_well = not counts["problem"] and not (args.strict and counts["warning"])
     if args.json:
@@ -31,15 +29,6 @@ def doctor(args: argparse.Namespace) -> int:
         print(*_lines(findings, Screen.of_stdout()), sep="\n")
         print(f"\n{counted(counts['problem'], 'problem')}, {counted(counts['warning'], 'warning')}")
     return 0 if is_well else 1
-
-
-def _examine(settings: Settings, url: str | None) -> Iterator[Finding]:
-    findings, inventory = hardware.check(Host(), settings.source)
-    yield from findings
-    yield from state.check(settings.state)
-    if inventory:
-        yield from trial.check(settings)
-    yield from running.check(url)
 
 
 def _lines(findings: list[Finding], screen: Screen) -> Iterator[str]:

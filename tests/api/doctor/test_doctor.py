@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 from pynvml import NVML_ERROR_LIB_RM_VERSION_MISMATCH as VERSION_MISMATCH
 
-from skerry.api.doctor import Finding, hardware, state, trial
+from skerry.api.doctor import Finding, checks
 from skerry.api.server.settings import Settings
 from skerry.scheduler.discovery.host import Host
 from skerry.scheduler.graph.source import ClusterSource
@@ -43,14 +43,15 @@ def examine(machine, driver):  # noqa: F811
     def examine(gpus=(), start_status=0):
         driver.set(list(gpus), start_status=start_status)
         environ = driver.environ | {"PATH": str(machine.programs)}
-        return hardware.check(Host(machine.root, environ, frozenset(range(4))), ClusterSource())[0]
+        host = Host(machine.root, environ, frozenset(range(4)))
+        return checks.check_hardware(host, ClusterSource())[0]
 
     return examine
 
 
 @pytest.fixture
 def no_trial(monkeypatch):
-    monkeypatch.setattr(trial, "check", lambda _: ())
+    monkeypatch.setattr(checks, "try_jobs", lambda _: ())
 
 
 def test_with_no_daemon_it_passes_and_makes_nothing(skerry, tmp_path, monkeypatch):
@@ -85,7 +86,7 @@ def test_a_daemon_that_was_named_must_answer(skerry, tmp_path):
 
 
 def test_a_trial_job_that_fails_is_a_problem_with_its_reason(skerry, tmp_path, monkeypatch):
-    monkeypatch.setattr(trial, "_trials", lambda _: [trial._Trial("a job", "exit 3", {})])
+    monkeypatch.setattr(checks, "_trials", lambda _: [checks._Trial("a job", "exit 3", {})])
 
     outcome = skerry("doctor", "--state", tmp_path, "--json")
 
@@ -97,7 +98,7 @@ def test_a_trial_job_that_fails_is_a_problem_with_its_reason(skerry, tmp_path, m
 def test_a_python_in_which_no_instance_starts_is_a_problem(tmp_path, monkeypatch):
     (tmp_path / "uvloop.py").write_text("raise ImportError('built for another Python')")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    assert has(trial.check(Settings()), "trial", "problem", "built for another Python")
+    assert has(checks.try_jobs(Settings()), "trial", "problem", "built for another Python")
 
 
 def test_isolated_cores_and_a_broken_lstopo_come_with_advice(examine, machine):  # noqa: F811
@@ -166,19 +167,19 @@ def test_the_trial_runs_on_the_login_node_of_an_allocation(tmp_path, monkeypatch
     )
     told = {"PATH": str(tmp_path), "SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "elsewhere"}
     monkeypatch.setattr(os, "environ", os.environ | told)
-    monkeypatch.setattr(trial, "_trials", lambda _: [trial._Trial("a job", "true", {})])
-    assert list(trial.check(Settings()))[-1].message == "a job ran"
+    monkeypatch.setattr(checks, "_trials", lambda _: [checks._Trial("a job", "true", {})])
+    assert list(checks.try_jobs(Settings()))[-1].message == "a job ran"
 
 
 def test_a_state_directory_that_others_can_use_is_a_problem(tmp_path):
     tmp_path.chmod(0o777)
     (tmp_path / "token").touch(0o644)
 
-    findings = list(state.check(tmp_path))
+    findings = list(checks.check_state(tmp_path))
 
     assert has(findings, "state", "problem", f"chmod 700 {tmp_path}")
     assert has(findings, "state", "warning", f"chmod 600 {tmp_path}/token")
-    assert has(state.check(tmp_path / "token" / "x"), "state", "problem", "not a directory")
+    assert has(checks.check_state(tmp_path / "token" / "x"), "state", "problem", "not a directory")
 
 
 @pytest.mark.parametrize(
@@ -189,13 +190,13 @@ def test_another_format_is_told_and_left_as_it_is(tmp_path, version, status, wor
     database(tmp_path, version)
     before = (tmp_path / "skerry.db").read_bytes()
 
-    assert has(state.check(tmp_path), "state", status, word)
+    assert has(checks.check_state(tmp_path), "state", status, word)
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [before]
 
 
 def test_a_damaged_database_is_a_problem(tmp_path):
     (tmp_path / "skerry.db").write_bytes(b"not a database" * 100)
-    assert has(state.check(tmp_path), "state", "problem", "backup")
+    assert has(checks.check_state(tmp_path), "state", "problem", "backup")
 
 
 @pytest.mark.parametrize(
@@ -205,11 +206,11 @@ def test_the_file_system_is_that_of_the_nearest_mount(tmp_path, kind, status):
     table = tmp_path / "mounts"
     disk = f"2 1 8:2 / {tmp_path}/my\\040disk rw - {kind} b rw"
     table.write_text(f"1 0 8:1 / / rw - ext4 a rw\n{disk}\n")
-    finding = state._file_system(tmp_path / "my disk" / "state", table)
+    finding = checks._file_system(tmp_path / "my disk" / "state", table)
     assert finding.status == status and kind in finding.message
 
 
 def test_a_full_disk_is_a_problem(tmp_path, monkeypatch):
     nearly_full = os.statvfs_result((4096, 4096, 1000, 10, 10, 100, 50, 50, 0, 255))
     monkeypatch.setattr(os, "statvfs", lambda _: nearly_full)
-    assert has(state.check(tmp_path), "state", "problem", "only 40 KB", "--keep-for")
+    assert has(checks.check_state(tmp_path), "state", "problem", "only 40 KB", "--keep-for")

@@ -12,8 +12,7 @@ from hypothesis import strategies as st
 from skerry.api.start.allocation import find_end
 from skerry.api.start.launchers import World, find_world, without_launcher
 from skerry.api.start.offer import divide
-from skerry.api.start.peers import FollowerChannel, Hello, LeaderChannel
-from skerry.api.start.rendezvous import FileRendezvous
+from skerry.api.start.peers import FileRendezvous, FollowerChannel, Hello, LeaderChannel
 from skerry.api.start.session import Command
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.model.inventory import Core, Gpu, Inventory

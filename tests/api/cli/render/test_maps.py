@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from skerry.api.cli.render import node_map, resource_page
+from skerry.api.cli.render import resource_page
 from skerry.api.cli.render.screen import Screen
 from skerry.api.text import width_of
 from skerry.scheduler.graph.source import ClusterSource
@@ -24,7 +24,7 @@ def plain_locale(monkeypatch):
 
 
 def drawn(node, width=80):
-    return list(node_map.draw(node, node_map.Marks(), Screen(width)))
+    return list(resource_page.node_map(node, resource_page.Marks(), Screen(width)))
 
 
 def test_each_core_share_and_slice_has_the_mark_of_its_job(daemon, skerry):
