@@ -3,15 +3,18 @@
 The top instance has the whole cluster. A nested one has what the job that owns it was granted.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from itertools import count
 from math import inf
 from typing import Any
 
-from skerry.scheduler.core.subcluster import subcluster
+from skerry.jobspec.idset import mask_ids
 from skerry.scheduler.match.record import from_record
 from skerry.scheduler.match.resources import Resources, name_of
 from skerry.scheduler.model.allocation import Allocation, Grant
-from skerry.scheduler.model.cluster import Cluster
+from skerry.scheduler.model.cluster import Cluster, Group, Node, Pool
+from skerry.scheduler.model.inventory import Gpu, Inventory
 from skerry.scheduler.model.job import Failure, Job, JobState
 from skerry.scheduler.model.parts import Owner
 from skerry.scheduler.queue.backfill import BackfillScheduler
@@ -51,11 +54,9 @@ class NestedInstance(Instance):
         self.awaits_jobs = False  # Its script has exited with 0, and the rest is up to them.
         self._top = top.resources
         self._set_grants(granted)
-        matcher = self._top.matcher
-        cluster = self._subcluster(granted)
-        resources = Resources(
-            cluster, matcher.policy, mig_as_gpu=matcher.mig_as_gpu, mps=matcher.mps
-        )
+        outside, cluster = self._top.matcher, self._subcluster(granted)
+        policy, mig_as_gpu, mps = outside.policy, outside.mig_as_gpu, outside.mps
+        resources = Resources(cluster, policy, mig_as_gpu=mig_as_gpu, mps=mps)
         rules = outer.scheduler.view.rules.inside(owner.attributes)
         super().__init__(BackfillScheduler(resources, top.view.policy, rules))
         self.failures: dict[int, Failure] = {}
@@ -101,10 +102,8 @@ class NestedInstance(Instance):
                 self.follow(rank)
 
     def _subcluster(self, granted: Allocation) -> Cluster:
-        grants = tuple(
-            one._replace(memory=one.memory or self._memory_for(one)) for one in granted.grants
-        )
-        return subcluster(granted._replace(grants=grants), self._top.cluster)
+        grants = (g._replace(memory=g.memory or self._memory_for(g)) for g in granted.grants)
+        return subcluster(granted._replace(grants=tuple(grants)), self._top.cluster)
 
     def _memory_for(self, grant: Grant) -> int:
         """Return memory in proportion to a grant's cores, so that instances never overlap."""
@@ -127,3 +126,60 @@ class NestedInstance(Instance):
             gpu_shares=tuple(sorted(grant.gpu_shares + shares)),
             exclusive=grant.exclusive and owner.exclusive,
         )
+
+
+def subcluster(allocation: Allocation, cluster: Cluster) -> Cluster:
+    """Return a grant as a cluster. Ranks and cores count from 0; GPUs and CPUs keep their names."""
+    amounts = dict(allocation.pools)
+    inventories: dict[tuple[int, Grant], Inventory] = {}  # so that like nodes share one
+    nodes = []
+    for rank, grant in enumerate(allocation.grants):
+        node = cluster.nodes[grant.rank]
+        key = id(node.inventory), grant._replace(rank=0, slots=())
+        if key not in inventories:
+            inventories[key] = _inventory(grant, node.inventory)
+        pools = _pools(node.pools, dict(grant.pools), "")
+        groups = _groups(node, f"/{cluster.name}", amounts)
+        nodes.append(Node(node.name, rank, inventories[key], node.properties, pools, groups))
+    pools = _pools(cluster.pools, amounts, f"/{cluster.name}:")
+    return Cluster(nodes, name=cluster.name, pools=pools)
+
+
+def _groups(node: Node, path: str, amounts: Mapping[str, int]) -> tuple[Group, ...]:
+    groups = []
+    for group in node.ancestors:
+        path = f"{path}/{group.name}"
+        groups.append(group._replace(pools=_pools(group.pools, amounts, f"{path}:")))
+    return tuple(groups)
+
+
+def _pools(pools: tuple[Pool, ...], amounts: Mapping[str, int], prefix: str) -> tuple[Pool, ...]:
+    by_name = {prefix + pool.type: pool for pool in pools}
+    return tuple(pool._replace(amount=amounts[n]) for n, pool in by_name.items() if n in amounts)
+
+
+def _inventory(grant: Grant, whole: Inventory) -> Inventory:
+    held = [whole.cores[core] for core in mask_ids(grant.cores)]
+    ids = {core.id: number for number, core in enumerate(held)}
+    sockets = {old: new for new, old in enumerate(sorted({core.socket for core in held}))}
+    numas = {old: new for new, old in enumerate(sorted({core.numa for core in held}))}
+    memory = grant.node_memory  # Its jobs book their GPUs' unified memory again.
+    domains = len(numas) if memory else 0
+    return Inventory(
+        tuple(replace(c, id=ids[c.id], socket=sockets[c.socket], numa=numas[c.numa]) for c in held),
+        _gpus(grant, whole, ids),
+        tuple((memory + numa) // domains for numa in range(domains)),
+        nvidia_driver=whole.nvidia_driver,
+    )
+
+
+def _gpus(grant: Grant, whole: Inventory, core_ids: Mapping[int, int]) -> tuple[Gpu, ...]:
+    shares, numbers, gpus = dict(grant.gpu_shares), count(), []
+    for gpu in whole.gpus:
+        slices = tuple(piece for piece in gpu.slices if grant.slices >> next(numbers) & 1)
+        if slices or gpu.id in shares or grant.gpus >> gpu.id & 1:
+            near = tuple(core_ids[core] for core in gpu.near_cores if core in core_ids)
+            memory = shares.get(gpu.id, gpu.memory)
+            gpus.append(replace(gpu, near_cores=near, memory=memory, slices=slices))
+    kept = {gpu.id for gpu in gpus}
+    return tuple(replace(g, links=tuple(link for link in g.links if link[0] in kept)) for g in gpus)

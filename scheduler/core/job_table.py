@@ -2,10 +2,10 @@
 
 import signal
 from collections.abc import Iterator, Mapping, Sequence
+from heapq import heappop, heappush
 from math import inf
 
 from skerry.jobspec import jobid
-from skerry.scheduler.core.alarms import Alarms
 from skerry.scheduler.core.instance import Instance, NestedInstance
 from skerry.scheduler.match.record import to_record
 from skerry.scheduler.model.allocation import Allocation
@@ -26,6 +26,38 @@ from skerry.scheduler.queue.backfill import BackfillScheduler
 from skerry.scheduler.queue.dependencies import Dependencies, Verdict
 
 _USUAL_LEAD = 15.0  # the usual grace, and room for clocks that differ
+_Alarm = tuple[float, int, int, Job]  # the time, and the job's id and attempt
+
+
+class Alarms:
+    """When to look at running jobs. An alarm lapses once its job's attempt is no longer in RUN."""
+
+    def __init__(self) -> None:
+        self._heap: list[_Alarm] = []
+
+    def set(self, job: Job, at: float) -> None:
+        if len(self._heap) % 1024 == 0:  # It would keep every job of a long sweep.
+            self._heap = sorted(filter(_is_live, self._heap))
+        heappush(self._heap, (at, job.id, job.attempt, job))
+
+    def next_due(self) -> float:
+        while self._heap and not _is_live(self._heap[0]):
+            heappop(self._heap)
+        return self._heap[0][0] if self._heap else inf
+
+    def due(self, now: float) -> Iterator[tuple[float, Job]]:
+        """Remove and yield the alarms that have rung, each as its time and its job."""
+        while self.next_due() <= now:
+            at, _, _, job = heappop(self._heap)
+            yield at, job
+
+    def shift(self, by: float) -> None:
+        self._heap = sorted((at + by, id, attempt, job) for at, id, attempt, job in self._heap)
+
+
+def _is_live(alarm: _Alarm) -> bool:
+    _, _, attempt, job = alarm
+    return job.state is JobState.RUN and job.attempt == attempt
 
 
 class JobTable:

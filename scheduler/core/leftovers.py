@@ -23,10 +23,8 @@ def failure_of(job: Job) -> Failure | None:
         return None
     if reason["code"] == "dependency" and reason["scheme"] in _HANDLERS:
         return None  # It was there for a failure that did not come.
-    code = exit_code(job.status) if job.status else 1
-    return Failure(
-        job.id, job.attributes.name, job.result, code, reason["message"][:_MESSAGE_LENGTH]
-    )
+    code, message = exit_code(job.status) if job.status else 1, reason["message"][:_MESSAGE_LENGTH]
+    return Failure(job.id, job.attributes.name, job.result, code, message)
 
 
 def counted(failures: Iterable[Failure]) -> list[Failure]:

@@ -9,7 +9,6 @@ placing a `NodeRequest` on its free resources, which depends on nothing else and
     request, compiled                  a request, normalised and then compiled
     shortfall, placement, selection    on one node: whether there is enough, and which to take
     policy, chunk, composite, search   across nodes: their order, and the two solvers
-    calendar, timeline, open_ended,    the same over time, for backfill
-    repack
+    calendar, timeline, open_ended     the same over time, for backfill
     resources, record                  holders and outages; an allocation's stored form
 """

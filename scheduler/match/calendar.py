@@ -24,8 +24,7 @@ from skerry.scheduler.match.bits import lowest
 from skerry.scheduler.match.chunk import Single
 from skerry.scheduler.match.compiled import CompiledRequest
 from skerry.scheduler.match.matcher import Matcher
-from skerry.scheduler.match.open_ended import OpenEnded
-from skerry.scheduler.match.repack import repack_reservation, swapped
+from skerry.scheduler.match.open_ended import OpenEnded, repack_reservation, swapped
 from skerry.scheduler.match.state import ReadOnlyState, State
 from skerry.scheduler.match.timeline import ANY, IDLE, WITH_CORE, WITH_GPU, End, Sieve, Timeline
 from skerry.scheduler.model.allocation import Allocation, Grant
@@ -225,11 +224,9 @@ class Calendar:
         assert isinstance(compiled, CompiledRequest), "only a request that can fit gets this far"
         if not isinstance(compiled.least, Single):
             return Sieve(ANY, compiled.allowed, 0)
-        chunk = compiled.least.chunk
-        unit = chunk.unit
-        kind = (
-            IDLE if unit.exclusive else WITH_GPU if unit.gpus else WITH_CORE if unit.cores else ANY
-        )
+        chunk, unit = compiled.least.chunk, compiled.least.chunk.unit
+        kind = WITH_GPU if unit.gpus else WITH_CORE if unit.cores else ANY
+        kind = IDLE if unit.exclusive else kind
         return Sieve(kind, chunk.hosts & ~self._state.outages.nodes, compiled.fewest_nodes)
 
     def _valid_timeline(self) -> Timeline | None:

@@ -63,9 +63,8 @@ class Chunk:
 
     def request(self, units: int) -> NodeRequest:
         if units not in self._requests:
-            self._requests[units] = self.context.request(
-                (self.need.times(units),), False, self.unit.options
-            )
+            needs = (self.need.times(units),)
+            self._requests[units] = self.context.request(needs, False, self.unit.options)
         return self._requests[units]
 
     def narrow(self, among: int | None) -> int | None:
@@ -174,17 +173,12 @@ class Single:
             self._find = self._by_core_id
         elif not chunk.one_per_node and self._limit > 1:
             self._find = self._in_slots
-            unit = chunk.unit
-            self._together = chunk.context.grid.at_least(
-                unit.cores * self._limit, unit.gpus * self._limit, idle=False
-            )
+            cores, gpus = chunk.unit.cores * self._limit, chunk.unit.gpus * self._limit
+            self._together = chunk.context.grid.at_least(cores, gpus, idle=False)
 
     def match(self, index: Index, among: int | None) -> Allocation | None:
-        if (
-            self._tries_the_fullest
-            and among is None
-            and (buckets := self.chunk.buckets & index.filled)
-        ):
+        may_try = self._tries_the_fullest and among is None
+        if may_try and (buckets := self.chunk.buckets & index.filled):
             nodes = index.nodes[(buckets & -buckets).bit_length() - 1]
             rank = (nodes ^ nodes - 1).bit_length() - 1
             placement = self._place(self.chunk.unit, index.free[rank])

@@ -102,15 +102,9 @@ def _join(members: Sequence[Allocation]) -> Joined:
 
 
 def _both(one: Grant, other: Grant) -> Grant:
-    return Grant(
-        one.rank,
-        one.cores | other.cores,
-        one.gpus | other.gpus,
-        one.slices | other.slices,
-        added(one.gpu_shares, other.gpu_shares),
-        one.memory + other.memory,
-        pools=added(one.pools, other.pools),
-    )
+    masks = one.cores | other.cores, one.gpus | other.gpus, one.slices | other.slices
+    shares, pools = added(one.gpu_shares, other.gpu_shares), added(one.pools, other.pools)
+    return Grant(one.rank, *masks, shares, one.memory + other.memory, pools=pools)
 
 
 class CompiledRequest:
@@ -123,11 +117,8 @@ class CompiledRequest:
         self.allowed = allowed
         self._grid = context.grid
         paths = list(ranges_in(needs))
-        self._compile: Callable[[Needs], Single | Composite] = partial(
-            _compile, options=options, allowed=allowed, context=context
-        )
-        if paths:
-            self._compile = lru_cache(_VARIANTS)(self._compile)
+        compile = partial(_compile, options=options, allowed=allowed, context=context)
+        self._compile = lru_cache(_VARIANTS)(compile) if paths else compile
         self.solver = self._compile(needs)
         self.least: Solver = self._compile(at_least(needs)) if paths else self.solver
         self._outer = [path for path in paths if len(path) == 1 or _is_outer(at(needs, path[:-1]))]
@@ -150,13 +141,11 @@ class CompiledRequest:
     def fewest_nodes(self) -> int:
         """A lower bound on the nodes that the request takes."""
         cores = max(self._grid.row - 1, 1)
-        return max(
-            (
-                count if chunk.one_per_node else max(-(-count * chunk.unit.cores // cores), 1)
-                for chunk, count in self.demands
-            ),
-            default=0,
+        bounds = (
+            count if chunk.one_per_node else max(-(-count * chunk.unit.cores // cores), 1)
+            for chunk, count in self.demands
         )
+        return max(bounds, default=0)
 
     def _match_ranges(self, index: Index, among: int | None) -> Allocation | None:
         def attempt(needs: Needs) -> Allocation | None:

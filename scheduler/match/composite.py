@@ -22,6 +22,7 @@ from skerry.scheduler.model.cluster import Region
 
 # Choices replayed. On idle nodes the answer is final, and worth a few tenths of a second.
 _ALLOWANCE, _ALLOWANCE_WHEN_BUSY = 30_000, 3_000
+_Units = Counter[tuple[Chunk, tuple[str, ...]]]  # on one node, by chunk and spanning slots
 
 
 class Scope(NamedTuple):
@@ -170,9 +171,7 @@ class _Attempt:
     def run(self) -> Allocation:
         (pieces,) = self._assign(self.composite.root, 1, self.composite.top)
         pools = self._draw()
-        by_rank: dict[int, Counter[tuple[Chunk, tuple[str, ...]]]] = {
-            rank: Counter() for rank in ascending(self.used | self.claimed)
-        }
+        by_rank: dict[int, _Units] = {r: Counter() for r in ascending(self.used | self.claimed)}
         for piece in pieces:
             by_rank[piece.rank][piece.chunk, piece.labels] += 1
         grants = (self._grant(rank, units) for rank, units in by_rank.items())
@@ -249,7 +248,7 @@ class _Attempt:
     def _most(self, chunk: Chunk, rank: int, limit: int) -> int:
         most = limit and chunk.most(self.index.free[rank], limit)[0]
         if rank in self.units:
-            own = Counter({(other, ()): count for other, count in self.units[rank].items()})
+            own: _Units = Counter({(other, ()): n for other, n in self.units[rank].items()})
             while most and not self._try(rank, own + Counter({(chunk, ()): most})):
                 most -= 1
         return most
@@ -261,9 +260,7 @@ class _Attempt:
         self.counted |= chunk.one_per_node << rank
         self.closed |= chunk.need.exclusive << rank
 
-    def _try(
-        self, rank: int, units: Mapping[tuple[Chunk, tuple[str, ...]], int]
-    ) -> Placement | None:
+    def _try(self, rank: int, units: _Units) -> Placement | None:
         needs = []
         for (chunk, labels), count in units.items():
             contents = chunk.needs
@@ -278,7 +275,7 @@ class _Attempt:
             raise GaveUp
         return placement if isinstance(placement, Placement) else None
 
-    def _grant(self, rank: int, units: Mapping[tuple[Chunk, tuple[str, ...]], int]) -> Grant:
+    def _grant(self, rank: int, units: _Units) -> Grant:
         if (placement := self._try(rank, units)) is None:
             raise DeadEnd
         return Grant(rank, *placement)

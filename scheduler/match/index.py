@@ -14,9 +14,8 @@ from skerry.scheduler.match.bits import ascending
 from skerry.scheduler.match.free import FreeResources
 from skerry.scheduler.match.topology import NodeTopology
 from skerry.scheduler.model.allocation import Allocation, Grant, Restored
-from skerry.scheduler.model.cluster import Cluster, Pool, Region
+from skerry.scheduler.model.cluster import Cluster, Pool, Region, Shape
 from skerry.scheduler.model.inventory import Inventory
-from skerry.scheduler.model.shape import Shape
 
 # A function of free resources that is never negative, and its second argument.
 Measure = tuple[Callable[[FreeResources, str], int], str]

@@ -111,17 +111,12 @@ class Matcher:
             needs = normalize(request, self._cluster_index)
         except UnknownType as unknown:
             return Refusal(True, "unknown_type", unknown.kind, 1, 0, unknown.parent)
-        policy = self._context.policy
-        options = MatchOptions(
-            policy.selector, request.gpu, self.mig_as_gpu, self.mps, policy.whole_nodes
-        )
+        selector, whole_nodes = self._context.policy.selector, self._context.policy.whole_nodes
+        options = MatchOptions(selector, request.gpu, self.mig_as_gpu, self.mps, whole_nodes)
         return CompiledRequest(needs, options, self._allowed(request.constraint), self._context)
 
     def _nodes_matching(self, constraint: Constraint | None) -> int:
         if constraint is None:
             return self._cluster_index.working_ranks
-        return sum(
-            1 << node.rank
-            for node in self.cluster.nodes
-            if constraint.matches(node.rank, node.name, node.properties)
-        )
+        nodes = self.cluster.nodes
+        return sum(1 << n.rank for n in nodes if constraint.matches(n.rank, n.name, n.properties))

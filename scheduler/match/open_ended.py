@@ -5,19 +5,22 @@ on the freest nodes. Later jobs without a limit may not take them, and the claim
 resources of which no more is still held. So what it waits for never grows, and it cannot starve.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from copy import copy
+from functools import partial
 from itertools import chain, islice
 
 from skerry.jobspec.model import Request
-from skerry.scheduler.match.bits import ascending
+from skerry.scheduler.match.bits import ascending, lowest
 from skerry.scheduler.match.compiled import CompiledRequest
 from skerry.scheduler.match.free import BookingError
 from skerry.scheduler.match.matcher import Matcher
 from skerry.scheduler.match.policy import freest_buckets
-from skerry.scheduler.match.repack import first_of, repack_reservation, swapped
 from skerry.scheduler.match.state import State
 from skerry.scheduler.model.allocation import Allocation, Grant
+
+# A grant, and the cores and GPUs that its node will offer -> those that it should take instead.
+Choice = Callable[[Grant, int, int], tuple[int, int]]
 
 
 class OpenEnded:
@@ -118,9 +121,8 @@ class OpenEnded:
             else:
                 too_few = count
             count = (too_few + enough) // 2 if found else count * 2 + 1
-        return repack_reservation(
-            self._matcher, request, *found, lambda *offer: self._least_missed(final, *offer)
-        )
+        least_missed = partial(self._least_missed, final)
+        return repack_reservation(self._matcher, request, *found, least_missed)
 
     def _by_freedom(
         self, compiled: CompiledRequest, ultimate: State, final: State
@@ -142,10 +144,8 @@ class OpenEnded:
         holders = [held for _, held in sorted(self._holders.get(grant.rank, {}).items())]
         if (avail.cores & cores).bit_count() < count:
             return first_of(count, cores, avail.cores, *(held.cores for held in holders)), gpus
-        wanted = gpus | grant.shared_gpus
-        awaited = [
-            h for h in holders if (h.gpus | h.shared_gpus) & wanted or h.slices & grant.slices
-        ]
+        wanted, slices = gpus | grant.shared_gpus, grant.slices
+        awaited = [h for h in holders if (h.gpus | h.shared_gpus) & wanted or h.slices & slices]
         if grant.node_memory > avail.memory:
             awaited += [held for held in holders if held.node_memory]
         busy = avail.cores & ~self._live.index.free[grant.rank].cores
@@ -194,3 +194,34 @@ def _is_free(allocation: Allocation, state: State) -> bool:
     except BookingError:
         return False
     return True
+
+
+def repack_reservation(
+    matcher: Matcher, request: Request, allocation: Allocation, view: State, choose: Choice
+) -> Allocation:
+    """Move a reservation, within its nodes, onto what `choose` picks if it can. Modifies `view`."""
+    nodes, differs = 0, False
+    for grant in allocation.grants:
+        nodes |= 1 << grant.rank
+        if grant.exclusive:
+            continue
+        avail = view.index.free[grant.rank]
+        cores, gpus = choose(grant, *avail.offered()[:2])
+        differs |= (cores, gpus) != (grant.cores, grant.gpus)
+        if grant.gpu_shares:
+            gpus = avail.gpus
+        view.index.put(grant.rank, avail._replace(cores=cores, gpus=gpus))
+    return (differs and matcher.match(request, view, nodes)) or allocation
+
+
+def first_of(count: int, offered: int, *preferences: int) -> int:
+    """Return that many of the offered bits, from each mask in turn."""
+    taken = 0
+    for mask in (*preferences, offered):
+        taken |= lowest(offered & mask & ~taken, count - taken.bit_count())
+    return taken
+
+
+def swapped(taken: int, offered: int, preferred: int) -> int:
+    """Return as many bits as were taken, with as many preferred ones as are offered."""
+    return first_of(taken.bit_count(), offered, taken & preferred, preferred, taken)

@@ -78,11 +78,8 @@ def _place_plain(
         return None
     cores, gpus, slices = avail.offered()
     usable = gpus & eligible(topo, options.gpu, options.mps).gpus if options.gpu else gpus
-    if (
-        cores.bit_count() < request.cores
-        or usable.bit_count() < request.gpus
-        or memory > avail.memory
-    ):
+    is_short = cores.bit_count() < request.cores or usable.bit_count() < request.gpus
+    if is_short or memory > avail.memory:
         return None
     idle = gpus | topo.gpus_under(slices) if slices else gpus
     free, each, slots = cores, request.gpus // slot.count, []
@@ -108,7 +105,8 @@ def _largest(request: NodeRequest, avail: FreeResources) -> Placement | Shortfal
 # The leaves of one vertex: the vertex, where they must lie, the slots that they are in (each as
 # [label, cores, GPUs, slices]), and the exclusive domains that they are in.
 _SlotMasks = list[Any]
-_Leaves = tuple[RequestVertex, Domain, tuple[_SlotMasks, ...], tuple[Domain, ...]]
+_Slots = tuple[_SlotMasks, ...]
+_Leaves = tuple[RequestVertex, Domain, _Slots, tuple[Domain, ...]]
 
 
 class _Attempt:
@@ -137,11 +135,7 @@ class _Attempt:
         return self._result()
 
     def _lay(
-        self,
-        vertex: RequestVertex,
-        scope: Domain,
-        slots: tuple[_SlotMasks, ...],
-        claims: tuple[Domain, ...],
+        self, vertex: RequestVertex, scope: Domain, slots: _Slots, claims: tuple[Domain, ...]
     ) -> None:
         if vertex.label is not None:
             self.slots.append([vertex.label, 0, 0, 0])
@@ -183,11 +177,7 @@ class _Attempt:
         for position, (vertex, scope, slots, claims) in enumerate(self.leaves):
             for other in self.claimed:
                 if other not in claims:
-                    scope = scope._replace(
-                        cores=scope.cores & ~other.cores,
-                        gpus=scope.gpus & ~other.gpus,
-                        slices=scope.slices & ~other.slices,
-                    )
+                    scope = scope.within(~other.cores, ~other.gpus, ~other.slices)
             self.leaves[position] = vertex, scope, slots, claims
             wanted[scope.cores] = wanted.get(scope.cores, 0) + vertex.cores
         for cores in wanted:
@@ -198,7 +188,7 @@ class _Attempt:
     def _idle(self) -> int:
         return self.gpus | self.topo.gpus_under(self.slices) if self.slices else self.gpus
 
-    def _fill(self, vertex: RequestVertex, scope: Domain, slots: tuple[_SlotMasks, ...]) -> None:
+    def _fill(self, vertex: RequestVertex, scope: Domain, slots: _Slots) -> None:
         free = self.cores & scope.cores
         if free.bit_count() < vertex.cores:
             raise DeadEnd
@@ -245,26 +235,23 @@ class _Attempt:
     ) -> Iterator[int]:
         free = self.gpus & scope.gpus & self.supply.eligible.gpus & usable
         if free.bit_count() >= count:
-            best = self.selector.gpus(
-                self.topo, free, count, self.cores & scope.cores, vertex.cores
-            )
+            cores = self.cores & scope.cores
+            best = self.selector.gpus(self.topo, free, count, cores, vertex.cores)
             yield best
             others = map(to_mask, combinations(mask_ids(free), count))
             yield from (gpus for gpus in others if gpus != best)
 
     def _share_hosts(self, size: int, vertex: RequestVertex, scope: Domain) -> Iterator[int]:
         """Yield the GPUs that have room for a share: shared ones first, the fullest first."""
-        rooms = self.supply.rooms(scope)
         rooms = {
             gpu: room - self.shares.get(gpu, 0)
-            for gpu, room in rooms.items()
+            for gpu, room in self.supply.rooms(scope).items()
             if self.clients.get(gpu, 0) < self.supply.clients_left(gpu)
         }
         fitting = sorted((gpu for gpu in rooms if rooms[gpu] >= size), key=rooms.__getitem__)
         yield from (gpu for gpu in fitting if gpu in self.shares or not self.supply.gpus >> gpu & 1)
-        yield from (
-            gpu.bit_length() - 1 for gpu in self._gpu_sets(1, vertex, scope, to_mask(fitting))
-        )
+        for whole in self._gpu_sets(1, vertex, scope, to_mask(fitting)):
+            yield whole.bit_length() - 1
 
     def _single_devices(
         self, kind: str, vertex: RequestVertex, scope: Domain, visible: int

@@ -39,9 +39,8 @@ def to_record(allocation: Allocation, cluster: Cluster) -> dict[str, Any]:
 def from_record(data: dict[str, Any], cluster: Cluster) -> Allocation:
     """Return whatever of a stored allocation this cluster has, which may be nothing."""
     if data["version"] != VERSION:
-        raise FormatError(
-            f"an allocation is stored in format {data['version']}, but this release reads {VERSION}"
-        )
+        stored = f"an allocation is stored in format {data['version']}"
+        raise FormatError(f"{stored}, but this release reads {VERSION}")
     grants = [
         _read(written, cluster.nodes[rank])
         for names, written in data["nodes"]

@@ -216,7 +216,11 @@ class _Verdicts:
         if room >= count:
             return None
         nearest, key, rival = self._nearest(never)
-        cause = self._cause(nearest, never)
+        cause: Cause = "busy"  # Only the whole request can show that an outage is to blame.
+        if nearest and nearest.cause != "withdrawn":
+            cause = nearest.cause
+        elif never:
+            cause = "constraint" if "constraint" in self.ranks else "too_small"
         fitting = sum(ranks.bit_count() for ranks in self.fitting.values())
         basis = Basis(1 << nearest.rank, unit.options, key) if nearest else Basis()
         if count > 1 and not chunk.one_per_node and (self.usable or not nearest):
@@ -229,18 +233,8 @@ class _Verdicts:
         else:
             shortfall = Shortfall("node", count, fitting, "cluster")
         needed = count if chunk.one_per_node or count == 1 else 0
-        return Refusal(
-            never,
-            cause,
-            *shortfall,
-            nodes_needed=needed,
-            nodes_fitting=fitting,
-            ranks=self.ranks,
-            nearest=nearest,
-            basis=basis,
-            rival=rival,
-            is_of_one_chunk=is_of_one_chunk,
-        )
+        about_nodes = needed, fitting, self.ranks, nearest
+        return Refusal(never, cause, *shortfall, *about_nodes, basis, rival, is_of_one_chunk)
 
     def _nearest(self, never: bool) -> tuple[Miss | None, tuple[str, int], tuple[int, str] | None]:
         """Return the closest node, the key of what it lacks, and a node that only looks closer."""
@@ -269,14 +263,6 @@ class _Verdicts:
             if lacks and (key not in lacks or _gap(lacks[key]) < _gap(lacking)):
                 return nearest, key, (miss.rank, max(lacks.values(), key=_gap).resource)
         return nearest, key, None
-
-    def _cause(self, nearest: Miss | None, never: bool) -> Cause:
-        """Return the cause. Only the whole request can show that an outage is to blame."""
-        if nearest and nearest.cause != "withdrawn":
-            return nearest.cause
-        if never:
-            return "constraint" if "constraint" in self.ranks else "too_small"
-        return "busy"
 
     def _as_it_is(self, lacking: Shortfall, avail: FreeResources) -> Shortfall:
         """Restate what a node lacks even when it is empty, with the numbers of the present."""

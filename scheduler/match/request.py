@@ -100,7 +100,8 @@ class _Normalizer:
             return Need(kind, resource.count, children, exclusive=below.exclusive, wide=True)
         if kind in self._region_types:
             children = self.read(resource.children, below)
-            if below.in_slot and not any(map(_reaches_nodes, children)):
+            inside = (each for child in children for each in child.walk())
+            if below.in_slot and not any(each.type == "node" or not each.wide for each in inside):
                 children += (self._outside(Resource("node", ONE), below),)
             return Need(kind, resource.count, children, exclusive=below.exclusive, wide=True)
         if kind in self._shared_pools:
@@ -183,10 +184,6 @@ def _with_core(needs: Needs) -> Needs:
             cored = need._replace(children=_with_core(need.children))
             return (*needs[:position], cored, *needs[position + 1 :])
     return (*needs, Need("core"))
-
-
-def _reaches_nodes(need: Need) -> bool:
-    return any(each.type == "node" or not each.wide for each in need.walk())
 
 
 def ranges_in(needs: Needs) -> Iterator[Path]:
@@ -275,18 +272,17 @@ class RequestVertex:
         self.bundles: list[Amounts] = []
         if MIG in self.total and sum(count for _, count in self.devices) > 1:
             self.bundles.append(_implied(dict(self.devices)))
+        # The domains and local slots in it, looking through other slots, with their numbers.
+        self.confined: list[tuple[RequestVertex, int]] = []
         for nested in self.children:
             self.bundles += nested.bundles
             for key, amount in nested.total.items():
                 self.total[key] = self.total.get(key, 0) + amount * nested.count
-        self.needs_devices = any(map(_is_any_device, self.total))
-        # The domains and local slots in it, looking through other slots, with their numbers.
-        self.confined: list[tuple[RequestVertex, int]] = []
-        for nested in self.children:
             if nested.type in DOMAIN_TYPES or nested.local:
                 self.confined.append((nested, nested.count))
             else:
                 self.confined += [(inner, count * nested.count) for inner, count in nested.confined]
+        self.needs_devices = any(map(_is_any_device, self.total))
 
 
 class NodeRequest:

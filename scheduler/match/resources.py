@@ -187,13 +187,10 @@ class Resources(ReadOnlyResources):
             return
         gone = {cpu for lost in self.withdrawn.get(rank, ()) for cpu in lost.cpus}
         if cores := self._cores_with(rank, set(cpus) - gone):
-            exclusion = Exclusion(
-                "core",
-                len(cores),
-                "went offline or left the cpuset after discovery",
-                cpus=tuple(sorted(cpu for core in cores for cpu in core.cpus)),
-                advice="once they are back, run `skerry rescan`",
-            )
+            why = "went offline or left the cpuset after discovery"
+            advice = "once they are back, run `skerry rescan`"
+            threads = tuple(sorted(cpu for core in cores for cpu in core.cpus))
+            exclusion = Exclusion("core", len(cores), why, threads, advice=advice)
             self.withdrawn.setdefault(rank, []).append(exclusion)
             self._withdraw_cores(rank)
         self.on_outage()

@@ -169,11 +169,9 @@ class Supply:
     def _describe(self, key: tuple[str, int], wanted: int, found: int, domain: Domain) -> Shortfall:
         kind, size = key
         if kind == "gpu-memory":
-            if self.shares_by_memory(size, domain) >= wanted:
+            if (shares := self.shares_by_memory(size, domain)) >= wanted:
                 return Shortfall(MPS_CLIENT, wanted, found, domain.type)
-            found = self.shares_by_memory(size, domain) * size or max(
-                self.rooms(domain).values(), default=0
-            )
+            found = shares * size or max(self.rooms(domain).values(), default=0)
             wanted *= size
         return Shortfall("gpu" if key == DEVICE else kind, wanted, found, domain.type)
 
@@ -194,15 +192,8 @@ class Supply:
         domains = _local_domains(self.topo, vertex)
         if scope is self.topo.node:
             return domains
-        pieces = (
-            each._replace(
-                cores=each.cores & scope.cores,
-                gpus=each.gpus & scope.gpus,
-                slices=each.slices & scope.slices,
-            )
-            for each in domains
-        )
-        return [piece for piece in pieces if piece.cores]
+        masks = scope.cores, scope.gpus, scope.slices
+        return [each.within(*masks) for each in domains if each.cores & scope.cores]
 
 
 def _local_domains(topo: NodeTopology, slot: RequestVertex) -> list[Domain]:

@@ -182,9 +182,8 @@ class Timeline:
         self.touched[-1] = nodes
         self.changing |= nodes
         for rank in ascending(nodes):
-            for sets, member in zip(
-                self.sets, _memberships(self.throughout(rank, time, time)), strict=False
-            ):
+            avail = self.throughout(rank, time, time)
+            for sets, member in zip(self.sets, _memberships(avail), strict=False):
                 if member:
                     sets[-1] |= 1 << rank
         return True

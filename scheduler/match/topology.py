@@ -9,8 +9,8 @@ from typing import NamedTuple
 from skerry.jobspec.idset import mask_ids, to_mask
 from skerry.jobspec.model import GpuFilter
 from skerry.scheduler.model.allocation import UNIFIED, clients_of
+from skerry.scheduler.model.cluster import NODE, Shape, Vertex
 from skerry.scheduler.model.inventory import MPS_CLIENTS, Gpu, MigSlice
-from skerry.scheduler.model.shape import NODE, Shape, Vertex
 
 DOMAIN_TYPES = ("socket", "numanode")
 _GB = 2**30
@@ -29,6 +29,10 @@ class Domain(NamedTuple):
 
     def contains(self, other: "Domain") -> bool:
         return not other.cores & ~self.cores
+
+    def within(self, cores: int, gpus: int, slices: int) -> "Domain":
+        masks = self.cores & cores, self.gpus & gpus, self.slices & slices
+        return Domain(self.type, *masks, self.memory)
 
 
 class NodeTopology:
@@ -66,7 +70,8 @@ class NodeTopology:
 
     @cached_property
     def bandwidth(self) -> dict[tuple[int, int], int]:
-        return {pair: self._bandwidth(*pair) for pair in permutations(self.gpu, 2)}
+        edge, pairs = self._graph.get_edge_data, permutations(self.gpu, 2)
+        return {(a, b): int(edge(("gpu", a), ("gpu", b), {}).get("bandwidth", 0)) for a, b in pairs}
 
     @cached_property
     def distance(self) -> dict[tuple[int, int], int]:
@@ -93,10 +98,6 @@ class NodeTopology:
         """Group slices of one profile on one GPU by GPU instance, the emptiest first."""
         groups = [slices & ~sum(self._split), *(slices & instance for instance in self._split)]
         return sorted(filter(None, groups), key=int.bit_count, reverse=True)
-
-    def _bandwidth(self, gpu: int, peer: int) -> int:
-        link = self._graph.get_edge_data(("gpu", gpu), ("gpu", peer), {})
-        return int(link.get("bandwidth", 0))
 
     def _distance(self, gpu: int, peer: int) -> int:
         """Score two GPUs by the PCIe hops, and much more by the domains, between them."""

@@ -1,25 +1,116 @@
 """The resource graph: networkx down to the nodes, and one graph for each shape of node.
 
-    cluster > groups, such as racks > node > (see shape.py)
+    cluster > groups, such as racks > node > socket > numanode > core, memory, gpu > mig
 
-Pools, such as licences or SSD space, hang from the cluster, a group or a node.
+Pools, such as licences or SSD space, hang from the cluster, a group or a node. Inside a node,
+vertices are (type, id) pairs, and each edge has a `kind`:
+
+    contains   as above, and node > pool
+    near       gpu -> core
+    pcie       node -> bridge -> ... -> gpu
+    link       gpu -> gpu, with its NVLink or xGMI `bandwidth`
+
+A NUMA node that spans sockets, or a GPU that is near several, hangs from the node instead.
 """
 
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
 from skerry.jobspec.errors import SkerryError
-from skerry.scheduler.model.inventory import Inventory
-from skerry.scheduler.model.shape import Pool, Shape, outline
+from skerry.scheduler.model.inventory import Gpu, Inventory
 
 if TYPE_CHECKING:
     import networkx as nx
 
-__all__ = ["NO_HARDWARE", "Cluster", "ClusterError", "Group", "Node", "Pool", "Region"]
-
+Vertex = tuple[str, int | str]
+NODE: Vertex = ("node", 0)
 NO_HARDWARE = Inventory(())
+
+
+class Pool(NamedTuple):
+    """An amount of something that is only counted, such as licences."""
+
+    type: str
+    amount: int
+    unit: str | None = None
+
+
+class Shape:
+    """What like nodes share, compared by identity. `inventory` is one node's: read no UUID."""
+
+    def __init__(self, inventory: Inventory, pools: tuple[Pool, ...]) -> None:
+        self.inventory = inventory
+        self.pools = pools
+
+    @cached_property
+    def graph(self) -> "nx.DiGraph[Vertex]":
+        import networkx as nx  # slow, and an agent never needs it
+
+        graph: nx.DiGraph[Vertex] = nx.DiGraph()
+        graph.add_node(NODE)
+        for core in self.inventory.cores:
+            socket, numa = ("socket", core.socket), ("numanode", core.numa)
+            graph.add_edge(NODE, socket, kind="contains")
+            graph.add_edge(socket, ("core", core.id), kind="contains")
+            graph.add_edge(numa, ("core", core.id), kind="contains")
+        for numa_id in sorted({core.numa for core in self.inventory.cores}):
+            sockets = {core.socket for core in self.inventory.cores if core.numa == numa_id}
+            parent = ("socket", sockets.pop()) if len(sockets) == 1 else NODE
+            graph.add_edge(parent, ("numanode", numa_id), kind="contains")
+        for numa_id, size in enumerate(self.inventory.numa_memory):
+            graph.add_node(("memory", numa_id), size=size)
+            parent = ("numanode", numa_id) if ("numanode", numa_id) in graph else NODE
+            graph.add_edge(parent, ("memory", numa_id), kind="contains")
+        first_slice = 0
+        for gpu in self.inventory.gpus:
+            self._add_gpu(graph, gpu, first_slice)
+            first_slice += len(gpu.slices)
+        for pool in self.pools:
+            graph.add_node(("pool", pool.type), pool=pool)
+            graph.add_edge(NODE, ("pool", pool.type), kind="contains")
+        return graph
+
+    def _add_gpu(self, graph: "nx.DiGraph[Vertex]", gpu: Gpu, first_slice: int) -> None:
+        vertex: Vertex = ("gpu", gpu.id)
+        graph.add_node(vertex, gpu=gpu)
+        bridges: list[Vertex] = [("bridge", bridge) for bridge in gpu.pci_bridges]
+        if bridges:
+            graph.add_edges_from(pairwise([NODE, *bridges, vertex]), kind="pcie")
+        for parent in self._homes(gpu.near_cores):
+            graph.add_edge(parent, vertex, kind="contains")
+        graph.add_edges_from(((vertex, ("core", core)) for core in gpu.near_cores), kind="near")
+        usable = {other.id for other in self.inventory.gpus}
+        for peer, bandwidth in gpu.links:
+            if peer in usable:
+                graph.add_edge(vertex, ("gpu", peer), kind="link", bandwidth=bandwidth)
+        for number, mig in enumerate(gpu.slices, first_slice):
+            graph.add_node(("mig", number), profile=mig.profile, memory=mig.memory)
+            graph.add_edge(vertex, ("mig", number), kind="contains")
+
+    def _homes(self, near_cores: Iterable[int]) -> list[Vertex]:
+        """Return the one socket and the one NUMA node that hold these cores, else the node."""
+        cores = [self.inventory.cores[core] for core in near_cores] or self.inventory.cores
+        sockets: set[Vertex] = {("socket", core.socket) for core in cores}
+        numas: set[Vertex] = {("numanode", core.numa) for core in cores}
+        return [homes.pop() for homes in (sockets, numas) if len(homes) == 1] or [NODE]
+
+
+def _outline(inventory: Inventory) -> Hashable:
+    """Return all that matching reads, so that nodes that differ only in UUIDs share a shape."""
+    cores = tuple((core.socket, core.numa) for core in inventory.cores)
+    gpus = tuple(
+        (
+            (gpu.id, gpu.vendor, gpu.model, gpu.memory),
+            (gpu.unified_memory, gpu.exclusive_process, gpu.mig_mode),
+            (gpu.near_cores, gpu.pci_bridges, gpu.links),
+            tuple((mig.profile, mig.memory, mig.gpu_instance) for mig in gpu.slices),
+        )
+        for gpu in inventory.gpus
+    )
+    return cores, gpus, inventory.numa_memory, inventory.one_slice_per_process
 
 
 class ClusterError(SkerryError, ValueError):
@@ -133,11 +224,8 @@ class Cluster:
             below[path] = own | sum(below.pop(child) for child in self.graph[path])
             if "group" in vertices[path]:
                 vertices[path]["ranks"] = below[path]
-        return tuple(
-            Region(path, vertex["group"], vertex["ranks"])
-            for path, vertex in vertices.items()
-            if "group" in vertex
-        )
+        groups = ((path, vertex) for path, vertex in vertices.items() if "group" in vertex)
+        return tuple(Region(path, vertex["group"], vertex["ranks"]) for path, vertex in groups)
 
 
 def _add_group(graph: "nx.DiGraph[str]", parent: str, group: Group) -> str:
@@ -159,7 +247,7 @@ def _shapes_of(nodes: Sequence[Node]) -> tuple[Shape, ...]:
     for node in nodes:
         key = id(node.inventory), node.pools
         if key not in by_object:
-            likeness = outline(node.inventory), node.pools
+            likeness = _outline(node.inventory), node.pools
             if likeness not in by_outline:
                 by_outline[likeness] = Shape(node.inventory, node.pools)
             by_object[key] = by_outline[likeness]

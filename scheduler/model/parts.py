@@ -151,9 +151,8 @@ class GpuUsage(NamedTuple):
         """Return the mean utilisation, and the peak memory of the node that had most."""
         rates = [rate for rate, _ in nodes if rate is not None]
         peaks = [peak for _, peak in nodes if peak is not None]
-        return GpuUsage(
-            round(sum(rates) / len(rates), 1) if rates else None, max(peaks, default=None)
-        )
+        mean = round(sum(rates) / len(rates), 1) if rates else None
+        return GpuUsage(mean, max(peaks, default=None))
 
 
 class HeldGpus(NamedTuple):

@@ -81,12 +81,8 @@ def _complete(group: _Group) -> Job | None:
     members = list(group.members.values())
     first, requests = members[0], [member.request for member in members]
     longest = max(member.span or inf for member in members)
-    group.stand_in = plain_job(
-        first.id,
-        joint_request(requests, first.attributes.together or "anywhere"),
-        0 if longest == inf else longest,
-        first.t_submit,
-        min(member.urgency for member in members),
-        attributes=first.attributes._replace(grace=None),
-    )
+    request = joint_request(requests, first.attributes.together or "anywhere")
+    duration, urgency = 0 if longest == inf else longest, min(each.urgency for each in members)
+    attributes = first.attributes._replace(grace=None)
+    group.stand_in = plain_job(first.id, request, duration, first.t_submit, urgency, attributes)
     return group.stand_in

@@ -119,14 +119,10 @@ def _queue(name: str, table: Any) -> Queue:
     seconds = optional(table, "defaults", _default_duration, None) or most.duration
     if seconds > most.duration:
         raise FormatError("its default duration is over its limit")
-    return Queue(
-        name,
-        optional(table, "default", _switch, False),
-        tuple(optional(table, "requires", _properties, ())),
-        0.0 if seconds == inf else seconds,
-        most,
-        optional(table, "caps", lambda caps: _caps(caps, Caps()), None),
-    )
+    is_default = optional(table, "default", _switch, False)
+    requires = tuple(optional(table, "requires", _properties, ()))
+    caps = optional(table, "caps", lambda given: _caps(given, Caps()), None)
+    return Queue(name, is_default, requires, 0.0 if seconds == inf else seconds, most, caps)
 
 
 def _caps(table: Any, inherited: Caps) -> Caps:

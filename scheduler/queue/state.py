@@ -12,9 +12,8 @@ from skerry.scheduler.match.calendar import Calendar, Reservation
 from skerry.scheduler.match.resources import Resources
 from skerry.scheduler.model.allocation import Allocation
 from skerry.scheduler.model.job import Demands, Job
-from skerry.scheduler.queue.fairshare import FairShare
 from skerry.scheduler.queue.groups import Groups
-from skerry.scheduler.queue.pending import PendingQueue
+from skerry.scheduler.queue.pending import FairShare, PendingQueue
 from skerry.scheduler.queue.quotas import Quotas, QuotaViolation
 from skerry.scheduler.queue.rules import Rules
 from skerry.scheduler.queue.size import ROUNDING, Size, Sizes

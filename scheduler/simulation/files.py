@@ -6,10 +6,19 @@ import json
 import sys
 import zlib
 from contextlib import nullcontext
+from functools import cache
 from pathlib import Path
 
-from skerry.scheduler.simulation import history, state, swf
+import orjson
+
+from skerry.jobspec.model import Request
+from skerry.jobspec.parser import parse
+from skerry.scheduler.host.state_dir import DATABASE
+from skerry.scheduler.model.errors import StoreError
+from skerry.scheduler.simulation import history, swf
 from skerry.scheduler.simulation.trace import Trace, TraceError
+from skerry.scheduler.store.database import lock_holder
+from skerry.scheduler.store.reader import JobQuery, Reader, reading
 
 STDIN = Path("-")
 MAX_BYTES = 512 << 20  # unpacked; some five million SWF jobs
@@ -21,7 +30,7 @@ def read_trace(path: Path, processor: str | None, most: int | None) -> Trace:
     try:
         if path.is_dir():
             refuse_processor(processor)
-            return state.read(path, most)
+            return read_state_dir(path, most)
         text = _unpacked(path).decode("utf-8-sig", "replace")  # comments come in any encoding
         if "\0" in text:
             raise TraceError("it is not UTF-8 text, plain or gzipped")
@@ -56,3 +65,31 @@ def _json(text: str) -> object:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
         raise TraceError(f"it is not valid JSON: {error}") from None
+
+
+def read_state_dir(directory: Path, most: int | None) -> Trace:
+    """Return a stopped daemon's top jobs. What a nested job used is part of its owner's grant."""
+    path = directory.absolute() / DATABASE
+    if not path.is_file():
+        raise TraceError(f"it has no {DATABASE}, so it is not a daemon's state directory")
+    try:
+        if lock_holder(path) is not None:
+            raise TraceError("a daemon is using it; name no trace, to ask that daemon")
+        with reading(path) as reader:
+            return _read_store(reader, most)
+    except (StoreError, OSError) as error:
+        raise TraceError(str(error)) from None
+
+
+def _read_store(reader: Reader, most: int | None) -> Trace:
+    jobs, jobspec_ids, query = list[object](), dict[str, int](), JobQuery(10_000, parent=0)
+    while page := reader.jobs(query):
+        query = query._replace(before=page[-1].id)
+        jobspec_ids |= {job.public["id"]: job.jobspec_id for job in page}
+        jobs += [{**job.public, "placement": []} for job in page]  # Its jobspec says more.
+
+    @cache
+    def stored_request(jobspec_id: int) -> Request:
+        return parse(orjson.loads(reader.document(jobspec_id))).request
+
+    return history.read(jobs, most, lambda id: stored_request(jobspec_ids[id]))

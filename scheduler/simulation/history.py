@@ -60,24 +60,20 @@ def read(
     document: object, most: int | None, request_of: Callable[[str], Request] | None = None
 ) -> Trace:
     """Read a listing. Unless `request_of` gives a job's true request, its placement stands in."""
+    document = {"jobs": document} if isinstance(document, list) else document
     try:
-        listing = _Listing.model_validate(
-            {"jobs": document} if isinstance(document, list) else document
-        )
+        listing = _Listing.model_validate(document)
     except ValidationError as error:
         fault = error.errors()[0]
-        raise TraceError(
-            f"{pointer_to('', *fault['loc'])}: {fault['msg'].lower()}; "
-            "expected what `skerry jobs --json` prints"
-        ) from None
+        problem = f"{pointer_to('', *fault['loc'])}: {fault['msg'].lower()}"
+        raise TraceError(f"{problem}; expected what `skerry jobs --json` prints") from None
     # Listings put the newest first, and the jobs of one submission share their time.
     oldest_first = listing.jobs[::-1]
     oldest_first.sort(key=lambda job: job.t_submit)
     trace = Trace.of((_entry(job, request_of) for job in oldest_first), most)
     if listing.next is not None:
-        trace = trace.noting(
-            "the listing has only the newest jobs; `skerry jobs --json --limit 0` lists all"
-        )
+        note = "the listing has only the newest jobs; `skerry jobs --json --limit 0` lists all"
+        trace = trace.noting(note)
     if request_of is None:
         trace = trace.noting("a listing has no jobspecs, so each job asks for what it was given")
     return trace.noting("dependencies, groups, holds, retries and preemption are not replayed")
@@ -91,22 +87,14 @@ def _entry(job: _Job, request_of: Callable[[str], Request] | None) -> TracedJob 
     if request_of is None and not job.placement:
         return Skipped(job.id, "has no placement")
     try:
-        request = (
-            request_of(job.id) if request_of else _request(tuple(map(_amounts, job.placement)))
-        )
+        amounts = map(_amounts, job.placement)
+        request = request_of(job.id) if request_of else _request(tuple(amounts))
     except FormatError as error:
         raise TraceError(f"job {job.id}: {error}") from None
     run_time = max(job.t_inactive - job.t_run, 0)
-    return TracedJob(
-        job.id,
-        job.name,
-        job.user,
-        job.t_submit,
-        min(run_time, job.duration or run_time),  # the rest is the time that stopping it took
-        job.duration,
-        request,
-        job.urgency or DEFAULT_URGENCY,  # it ran, so it was not held
-    )
+    run_time = min(run_time, job.duration or run_time)  # the rest is the time that stopping it took
+    limit, urgency = job.duration, job.urgency or DEFAULT_URGENCY  # it ran, so it was not held
+    return TracedJob(job.id, job.name, job.user, job.t_submit, run_time, limit, request, urgency)
 
 
 def _amounts(place: _Place) -> _NodeAmounts:

@@ -66,13 +66,10 @@ def replay(
     for started in _starts(accepted, core):
         assert started.allocation and started.t_run is not None, "a started job has both"
         grants = started.allocation.grants
-        runs[started.id] = Run(
-            accepted[started.id],
-            started.t_run,
-            sum(grant.cores.bit_count() for grant in grants),
-            _gpus_in(grants, scheduler.resources.cluster),
-            grants if len(accepted) <= _MOST_WITH_GRANTS else (),
-        )
+        cores = sum(grant.cores.bit_count() for grant in grants)
+        gpus = _gpus_in(grants, scheduler.resources.cluster)
+        kept = grants if len(accepted) <= _MOST_WITH_GRANTS else ()
+        runs[started.id] = Run(accepted[started.id], started.t_run, cores, gpus, kept)
         on_done(1)
     for left in core.active.values():
         why = explainer.why_waiting(left, left.t_submit)["message"]

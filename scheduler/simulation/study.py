@@ -30,7 +30,8 @@ def summary(schedule: Schedule, capacity: Capacity) -> dict[str, Any]:
     runs = schedule.runs
     makespan = max(run.end for run in runs) - runs[0].job.submit
     waits = sorted(run.wait for run in runs)
-    slowdowns = list(map(_bounded_slowdown, runs))
+    times = ((run.wait, run.job.run_time) for run in runs)
+    slowdowns = [max(1.0, (wait + ran) / max(ran, SLOWDOWN_BOUND)) for wait, ran in times]
 
     def utilisation(kind: Literal["cores", "gpus"]) -> float | None:
         offered = getattr(capacity, kind) * makespan
@@ -52,10 +53,6 @@ def summary(schedule: Schedule, capacity: Capacity) -> dict[str, Any]:
         "bounded_slowdown": {"mean": fmean(slowdowns), "max": max(slowdowns)},
         "makespan": makespan,
     }
-
-
-def _bounded_slowdown(run: Run) -> float:
-    return max(1.0, (run.wait + run.job.run_time) / max(run.job.run_time, SLOWDOWN_BOUND))
 
 
 def tally(skipped: Iterable[Skipped]) -> list[dict[str, Any]]:

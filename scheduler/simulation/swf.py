@@ -60,24 +60,13 @@ def _entry(fields: list[str], processor: str) -> tuple[float, TracedJob | Skippe
         return submit, Skipped(id, "is one stretch of a checkpointed job")
     if status == _CANCELED and run_time <= 0:
         return submit, Skipped(id, "was canceled before it started")
-    for what, missing in (
-        ("submit time", submit < 0),
-        ("run time", run_time < 0),
-        ("processor count", processors <= 0),
-    ):
-        if missing:
-            return submit, Skipped(id, f"has no {what}")
+    if submit < 0 or run_time < 0 or processors <= 0:
+        what = "submit time" if submit < 0 else "run time" if run_time < 0 else "processor count"
+        return submit, Skipped(id, f"has no {what}")
     if not processors.is_integer():
         raise TraceError(f"expected a whole number of processors, not {processors:g}")
-    return submit, TracedJob(
-        id,
-        name="",
-        user="" if user == "-1" else user,
-        submit=submit,
-        run_time=run_time,
-        limit=limit if limit > 0 else None,
-        request=_request(int(processors), processor),
-    )
+    user, request = "" if user == "-1" else user, _request(int(processors), processor)
+    return submit, TracedJob(id, "", user, submit, run_time, limit if limit > 0 else None, request)
 
 
 def _number(text: str, position: int) -> float:

@@ -1,15 +1,30 @@
 """Why a job waits or is refused. Worked out only when someone asks, and once for equal jobs."""
 
+from collections.abc import Callable, Iterator, Mapping
+from itertools import takewhile
 from math import inf, nextafter
 
-from skerry.jobspec import jobid
-from skerry.jobspec.model import Request
+from skerry.jobspec import duration as durations
+from skerry.jobspec import jobid, size
+from skerry.jobspec.count import Count
+from skerry.jobspec.model import Request, Resource
+from skerry.scheduler.match.bits import ascending
+from skerry.scheduler.match.calendar import Reservation
+from skerry.scheduler.match.request import SIZED
+from skerry.scheduler.match.state import ReadOnlyState
+from skerry.scheduler.match.timeline import Timeline
+from skerry.scheduler.model.allocation import Allocation
 from skerry.scheduler.model.job import HOLD_URGENCY, Job
 from skerry.scheduler.model.reason import Reason
 from skerry.scheduler.queue.view import QueueView
-from skerry.scheduler.why import rules, shortage
-from skerry.scheduler.why.fit_check import FitCheck
+from skerry.scheduler.why import rules, words
+from skerry.scheduler.why.shortage import Held, Shortage, why_never, why_short
 
+_Vertices = tuple[Resource, ...]
+_Path = tuple[int, ...]  # to a vertex of a request
+_IN_ITS_PLACE = ", if it kept its place in the queue"
+_MOST_VERTICES_TRIED = 4
+_PRECISION = 32  # A large count is found to within 1/32 of itself: each trial of one is slow.
 _MOST_KEPT = 4096
 _UNEXPLAINED: Reason = {
     "code": "unexplained",
@@ -27,7 +42,7 @@ class Explainer:
 
     def why_never(self, request: Request) -> Reason | None:
         """Return why the request does not fit the empty cluster, or None if it does."""
-        return shortage.why_never(request, self._queue)
+        return why_never(request, self._queue)
 
     def why_refused(self, job: Job) -> Reason | None:
         """Return why the job could never run here, or None. It need not have been submitted."""
@@ -86,3 +101,210 @@ class Explainer:
         never = self.why_never(job.request) if job.request.members else None
         reason = self._reasons[key] = never or check.why_not_now()
         return reason
+
+
+class FitCheck:
+    """Explains why one job, or a group's stand-in, does not start now, and what would."""
+
+    def __init__(self, queue: QueueView, job: Job, now: float) -> None:
+        self._queue, self._job, self._now = queue, job, now
+        self._matcher, self._state = queue.resources.matcher, queue.resources.state
+        first = queue.first_in_line
+        self._is_first = job is first
+        self._blocker = None if queue.backfills or self._is_first else first
+        self._is_wary = bool(job.setback and job.setback.wary_until is not None)
+        self._is_capped = queue.has_quota(job)
+        # A job that is submitted anew goes behind the others, and leaves them what is kept for it.
+        is_kept_for = self._is_first or self._is_capped or job in queue.reserved
+        self._has_a_place = is_kept_for and queue.waiting > 1
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        """What is equal for jobs that have the same reason."""
+        job, attributes = self._job, self._job.attributes
+        caps = self._is_capped and (attributes.user, attributes.queue, attributes.submission_id)
+        position = self._is_first, self._is_wary, self._has_a_place
+        return job.request, job.span, attributes.grace, position, caps
+
+    def why_not_now(self) -> Reason:
+        request = self._job.request
+        if request.members and not self._matcher.fits(request, self._state):
+            return self._why_apart(request)
+        if not request.members and (reason := why_short(request, self._queue.resources)):
+            if reason["code"] != "unsatisfiable":
+                self._suggest_less(reason, request)
+            return reason
+        if self._blocker:
+            return self._why_queued(self._blocker)
+        if self._is_first or self._queue.match(request, self._now, self._job.span):
+            subject = "its group" if request.members else "it"
+            return {"code": "starting", "message": f"{subject} fits, and starts in the next pass"}
+        return self._why_reserved()
+
+    def _why_queued(self, blocker: Job) -> Reason:
+        """Return the reason of a job that fits, but may not pass the blocker."""
+        is_group, ahead = bool(blocker.request.members), jobid.encode(blocker.id)
+        said = "waits until its whole group fits" if is_group else "is starting"
+        if lack := None if is_group else why_short(blocker.request, self._queue.resources):
+            said = lack["message"].replace("one of its parts needs", "has a part that needs", 1)
+        message = f"first come, first served: it is behind {ahead}, which {said}"
+        reason: Reason = {"code": "queued", "behind": ahead, "message": message}
+        return lack | reason if lack else reason
+
+    def _why_apart(self, group: Request) -> Reason:
+        """Name the first member that finds no room once those before it have theirs."""
+        together = f"its group of {len(group.members)} starts together"
+        outage = self._matcher.outage_in_the_way(group, self._state)
+        state, partners = self._state.copy(), list[Held]()
+        for position, member in enumerate(group.members):
+            if allocation := self._matcher.least(member, state):
+                state.take(allocation)
+                partners.append((f"job {position + 1} of the group", allocation))
+            elif reason := why_short(member, self._queue.resources, state, partners):
+                self._suggest_less(reason, member, _in_place_of(position, group))
+                reason["message"] = f"{together}, and job {position + 1}: {reason['message']}"
+                break
+        else:
+            what = "none in service" if outage else "none"
+            message = f"{together} on one node, and {what} has room for all of them now"
+            reason = {"code": "resources_busy", "cause": "together", "message": message}
+        return reason | {"code": "resources_unavailable", "cause": outage} if outage else reason
+
+    def _why_reserved(self) -> Reason:
+        """Return the reason of a job whose resources are free, but promised to jobs ahead of it."""
+        job, now, request = self._job, self._now, self._job.request
+        end = now + (job.span or inf)
+        ahead = takewhile(lambda entry: entry[0] is not job, self._queue.reserved.items())
+        crossed = {other: each for other, each in ahead if each.start < end or end == inf}
+        narrowing = _narrowing(self._queue, crossed, now, end)
+        blocked = (pair for pair in narrowing if not self._matcher.fits(request, pair[1]))
+        holder, left = next(blocked, (next(iter(crossed), None), None))
+        behind = jobid.encode(holder.id) if holder else None
+        wait = crossed[holder].start - now if holder else inf
+        when = f", due to start in {durations.describe(int(wait))}" if 1 <= wait < inf else ""
+        message = f"enough is free, but it is reserved for {behind or 'a job ahead of it'}{when}"
+        reason: Reason = {"code": "reserved", "message": message}
+        reason |= {"cause": "reserved", "behind": behind}
+        if request.members:
+            reason["message"] = f"its group of {len(request.members)} starts together; {message}"
+        elif behind and left and (refusal := self._matcher.diagnose(request, left, self._state)):
+            lack = Shortage(request, refusal, self._queue.resources, lambda _: ())
+            reason = lack.reason() | reason | {"held_by": [behind]}
+            if refusal.cause not in ("together", "search_limit"):
+                reason["message"] = f"{lack.need()}; {message}"
+        soonest = min((each.start for each in crossed.values()), default=inf) - now
+        members = self._queue.members_with(job) if request.members else [job]
+        grace = max(member.attributes.grace or 0 for member in members)  # on top of its limit
+        gaps = (int(gap - grace) for gap in (wait, soonest) if 1 <= gap - grace < inf)
+        if gap := next((gap for gap in gaps if self._would_start(request, gap + grace)), None):
+            reason["would_start_with"] = {"resource": "duration", "count": gap}
+            limit = words.time_within(gap)
+            reason["message"] += f"; with a time limit under {limit} it would start now"
+        elif "resource" in reason:
+            self._suggest_less(reason, request)
+        return reason
+
+    def _would_start(self, request: Request, duration: float) -> bool:
+        """Return whether the job would start if it asked for this. False if there is no telling."""
+        queue, is_first = self._queue, self._is_first
+        if self._is_wary or self._blocker or not (is_first or queue.is_fully_reserved):
+            return False
+        if is_first:
+            place = self._matcher.match if self._is_capped else self._matcher.least
+            allocation = place(request, self._state)
+        else:
+            allocation = queue.match(request, self._now, duration)
+        if allocation is None or not self._is_capped:
+            return allocation is not None
+        sizes = queue.sizes.least(request), queue.sizes.of(request, allocation)
+        return not any(queue.violation(self._job, each) for each in sizes)
+
+    def _suggest_less(
+        self, reason: Reason, request: Request, whole: Callable[[Request], Request] = lambda r: r
+    ) -> None:
+        """Add one count to lower, and its largest value that starts. The scarce one goes first."""
+        reason["would_start_with"], scarce = None, reason["resource"]
+        plural = ((path, v) for path, v in _vertices(request.resources, ()) if v.count.min > 1)
+        lowerable = [(path, v) for path, v in plural if v.type == scarce or v.children]
+        lowerable.sort(key=lambda entry: entry[1].type != scarce)
+        for path, vertex in lowerable[:_MOST_VERTICES_TRIED]:
+            unit = size.unit_bytes(vertex.unit) if vertex.type in SIZED else 1
+            likely = reason["available"] // unit
+            starts, fails, trial = 0, vertex.count.min, 1  # On a full cluster 1 settles it.
+            while fails - starts > max(1, starts // _PRECISION):
+                less = request._replace(resources=_with_count(request.resources, path, trial))
+                would_start = self._would_start(whole(less), self._job.span)
+                starts, fails = (trial, fails) if would_start else (starts, trial)
+                trial = likely if starts < likely < fails else (starts + fails) // 2
+            if starts:
+                reason["would_start_with"] = {"resource": vertex.type, "count": starts * unit}
+                amount = words.quantity(vertex.type, words.at_most(vertex.type, starts * unit))
+                amount += _in_each(request.resources, path)
+                place = _IN_ITS_PLACE * self._has_a_place
+                reason["message"] += f"; with {amount} it would start now{place}"
+                return
+
+
+def _narrowing(
+    queue: QueueView, reserved: Mapping[Job, Reservation], now: float, end: float
+) -> Iterator[tuple[Job, ReadOnlyState]]:
+    """Yield what stays free from now until the end, as each reservation in turn is added.
+
+    The queue's own timeline can tell only if it has no other: making one takes far longer.
+    """
+    if len(reserved) == len(queue.reserved) == 1 and (left := queue.free_until(now, end)):
+        yield next(iter(reserved)), left
+        return
+    resources, soon, state = queue.resources, nextafter(now, inf), queue.resources.state
+    roomy = state.index.nodes_in(state.index.grid.with_room)  # No job could start on the others.
+    nodes = sum({1 << g.rank for each in reserved.values() for g in each.allocation.grants}) & roomy
+
+    def there(allocation: Allocation) -> Allocation:
+        grants = tuple(grant for grant in allocation.grants if nodes >> grant.rank & 1)
+        return allocation._replace(grants=grants)
+
+    running = {job: held for rank in ascending(nodes) for job, held in resources.holders(rank)}
+    if any(each.allocation.pools for each in reserved.values()):
+        running |= {job: held for job, held in resources.holders(None) if held.pools}
+    ends = sorted((queue.end_of(job), job, there(held)) for job, held in running.items())
+    timeline, view = Timeline(state, ends, now), state.copy()
+    timeline.reach(max([soon, *(each.start for each in reserved.values() if each.start < inf)]))
+    for job, (start, allocation, until) in reserved.items():
+        if start == inf:
+            changed = timeline.claim(there(allocation))
+        else:
+            late = max(soon - start, 0)  # if it waits for a job that has overrun
+            changed = timeline.book(there(allocation), max(start, soon), until + late)
+        timeline.show(view, changed, now, end)
+        if changed:
+            yield job, view
+
+
+def _in_place_of(position: int, group: Request) -> Callable[[Request], Request]:
+    before, after = group.members[:position], group.members[position + 1 :]
+    return lambda member: group._replace(members=(*before, member, *after))
+
+
+def _in_each(vertices: _Vertices, path: _Path) -> str:
+    """Return " in each node" or the like, if the request has several of the vertex's parent."""
+    above = []
+    for position in path[:-1]:
+        above.append(vertices[position])
+        vertices = above[-1].children
+    is_repeated = any(vertex.count.max != 1 for vertex in above)
+    return f" in each {words.noun(above[-1].type)}" if is_repeated else ""
+
+
+def _vertices(vertices: _Vertices, path: _Path) -> Iterator[tuple[_Path, Resource]]:
+    for position, vertex in enumerate(vertices):
+        yield (*path, position), vertex
+        yield from _vertices(vertex.children, (*path, position))
+
+
+def _with_count(vertices: _Vertices, path: _Path, count: int) -> _Vertices:
+    position, vertex = path[0], vertices[path[0]]
+    if path[1:]:
+        vertex = vertex._replace(children=_with_count(vertex.children, path[1:], count))
+    else:
+        vertex = vertex._replace(count=Count(count, count))
+    return (*vertices[:position], vertex, *vertices[position + 1 :])

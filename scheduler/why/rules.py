@@ -152,10 +152,8 @@ def with_users_ahead(reason: Reason, job: Job, view: QueueView) -> Reason:
     """Add the users whose jobs go first to the reason, in place."""
     if ahead := view.users_ahead_of(job)[:_MOST_NAMED]:
         reason["users_ahead"] = ahead
-        reason["message"] += (
-            f"; the jobs of {words.series(ahead)} go first, since {job.attributes.user} "
-            "has used more of late"
-        )
+        users, own = words.series(ahead), job.attributes.user
+        reason["message"] += f"; the jobs of {users} go first, since {own} has used more of late"
     return reason
 
 

@@ -4,27 +4,32 @@ The sentence has four sections, of which the last two may be empty:
 what it needs; what there is; who holds the rest and what is excluded; the other nodes.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import chain
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain, islice
 
-from skerry.jobspec import idset, size
+from skerry.jobspec import idset, jobid, size
 from skerry.jobspec.constraint import Constraint
 from skerry.jobspec.errors import likely, quote
+from skerry.jobspec.idset import mask_ids
 from skerry.jobspec.model import Request
 from skerry.scheduler.discovery.recording import explain as explain_exclusion
 from skerry.scheduler.match.bits import ascending
 from skerry.scheduler.match.compiled import CompiledRequest
 from skerry.scheduler.match.refusal import Basis, Refusal, closest_host
+from skerry.scheduler.match.request import DEVICE
 from skerry.scheduler.match.resources import ReadOnlyResources
 from skerry.scheduler.match.shortfall import Shortfall
 from skerry.scheduler.match.state import ReadOnlyState
-from skerry.scheduler.model.allocation import MPS_CLIENT
+from skerry.scheduler.match.topology import eligible
+from skerry.scheduler.model.allocation import MPS_CLIENT, Allocation, Grant, clients_of
 from skerry.scheduler.model.cluster import Cluster
 from skerry.scheduler.model.inventory import MPS_CLIENTS, Exclusion, Gpu
-from skerry.scheduler.model.reason import Reason, ReasonCode
+from skerry.scheduler.model.reason import Excluded, Reason, ReasonCode
 from skerry.scheduler.queue.view import QueueView
 from skerry.scheduler.why import words
-from skerry.scheduler.why.holders import Held, Holders, Holding
+
+Held = tuple[int | str, Allocation]  # by a job's id, or by the name of a job that is only tried
+Holders = Callable[[int | None], Iterable[Held]]  # the jobs on one node, or anywhere
 
 _WHERE = {
     "node": "on one node",
@@ -59,6 +64,8 @@ _UNIFIED = "its GPU has no memory of its own, so GPU memory counts as the node's
 _NODE_TYPES = ("node", "socket", "numanode", "core", "gpu", "memory", "mig", "gpu-memory")
 _MOST_LISTED = 6
 _MOST_CONSTRAINT_CHARACTERS = 120
+_MOST_HOLDERS = 3
+_MOST_EXAMINED = 500  # a full cluster can run a hundred thousand jobs
 
 
 def why_never(request: Request, queue: QueueView) -> Reason | None:
@@ -142,6 +149,7 @@ class Shortage:
         refusal = self._refusal
         is_out_of_service = refusal.cause in ("drained", "withdrawn")
         code: ReasonCode = "resources_unavailable" if is_out_of_service else "resources_busy"
+        counts = {"needed": refusal.nodes_needed, "fitting": refusal.nodes_fitting}
         return {
             "code": "unsatisfiable" if refusal.never else code,
             "cause": refusal.cause,
@@ -150,22 +158,16 @@ class Shortage:
             "available": refusal.available,
             "per": refusal.per,
             "node": self._closest(),
-            "nodes": {"needed": refusal.nodes_needed, "fitting": refusal.nodes_fitting}
-            | refusal.nodes,
+            "nodes": counts | refusal.nodes,
             "held_by": self._holding.largest,
-            "excluded": [
-                {
-                    "node": self._name(self._excluded_on),
-                    "resource": e.resource,
-                    "count": e.count,
-                    "cpus": idset.encode(e.cpus),
-                    "why": e.why,
-                }
-                for e in self._exclusions
-            ],
+            "excluded": list(map(self._as_data, self._exclusions)),
             "estimated_start": None,
             "message": self._sentence(),
         }
+
+    def _as_data(self, one: Exclusion) -> Excluded:
+        node, cpus = self._name(self._excluded_on), idset.encode(one.cpus)
+        return Excluded(node=node, resource=one.resource, count=one.count, cpus=cpus, why=one.why)
 
     def _closest(self) -> str | None:
         """Return the closest node; or, if only drained or down ones are lacking, the first."""
@@ -292,10 +294,8 @@ class Shortage:
         node = self._cluster.nodes[self._excluded_on]
         outages = self._outages(node.rank)
         clauses = [
-            f"{each.devices[0]} is {each.why}"
-            if each in outages
-            else explain_exclusion(each, node.inventory)
-            for each in self._exclusions
+            f"{e.devices[0]} is {e.why}" if e in outages else explain_exclusion(e, node.inventory)
+            for e in self._exclusions
         ]
         if clauses and self._excluded_on != self._rank:
             clauses[0] = f"on {node.name}, {clauses[0]}"
@@ -338,7 +338,7 @@ class Shortage:
         if self._scarce == MPS_CLIENT:
             return f"each share is a client of MPS, which takes {MPS_CLIENTS} on one GPU"
         if self._scarce == "memory" and self._rank is not None:
-            gpus = self._cluster.nodes[self._rank].inventory.gpus
+            gpus = cluster.nodes[self._rank].inventory.gpus
             return _UNIFIED if any(gpu.unified_memory for gpu in gpus) else None
         if self._scarce == "gpu-memory" and not self._resources.matcher.mps:
             return _NEEDS_MPS if any(gpu.exclusive_process for gpu in _gpus(cluster)) else None
@@ -398,3 +398,91 @@ def _listed(repeating: Iterable[str]) -> str:
     items = list(dict.fromkeys(repeating))
     more = [f"{len(items) - _MOST_LISTED} more"] if len(items) > _MOST_LISTED else []
     return words.series(items[:_MOST_LISTED] + more)
+
+
+class Holding:
+    """Adds up what jobs hold of just the things that a refusal counted, in the same unit."""
+
+    def __init__(self, holders: Holders, resource: str, basis: Basis, state: ReadOnlyState) -> None:
+        self._resource, self._basis, self._state = resource, basis, state
+        regions = state.cluster_index.region_types
+        self._is_a_place = resource in ("slot", "node", "socket", "numanode", *regions)
+        self._is_above_nodes = bool(basis.ranks >> state.cluster_index.pool_rank & 1)
+        self._sum = 0
+        self._shared: set[tuple[int, int]] = set()  # (rank, GPU): one GPU, however many shares
+        examined = list(islice(self._jobs(holders), _MOST_EXAMINED + 1))
+        amounts = [(amount, job) for job, held in examined if (amount := self._count(held))]
+        first = sorted(amounts, key=lambda pair: -pair[0])[:_MOST_HOLDERS]
+        self.largest = [job if isinstance(job, str) else jobid.encode(job) for _, job in first]
+        # How many more jobs hold some; None if there were too many to count.
+        self._others = None if len(examined) > _MOST_EXAMINED else len(amounts) - len(first)
+
+    def describe(self, *, on_one_node: bool, where: str) -> str | None:
+        """Return a clause such as "24 are held by f2B7xYz", or None if no job holds any."""
+        if not self.largest:
+            return None
+        resource, others, amount = self._resource, self._others, self._sum + len(self._shared)
+        more = "many other jobs" if others is None else words.quantity("other job", others)
+        jobs = words.series(self.largest if others == 0 else [*self.largest, more])
+        if others is None or self._is_a_place:  # Then what they hold is not one number.
+            is_the_node = resource == "node" and on_one_node
+            return f"{'it runs' if is_the_node else 'the rest is held by'} {jobs}"
+        verb = words.verb(resource, amount)
+        return f"{words.bare(resource, amount)}{where} {verb} held by {jobs}"
+
+    def _jobs(self, holders: Holders) -> Iterator[Held]:
+        if self._is_above_nodes:
+            yield from (held for held in holders(None) if held[1].pools)
+            return
+        seen = set()
+        for held in chain.from_iterable(map(holders, ascending(self._basis.ranks))):
+            if held[0] not in seen:
+                seen.add(held[0])
+                yield held
+
+    def _count(self, allocation: Allocation) -> float:
+        """Count one job, and return how much it holds."""
+        if self._is_above_nodes:
+            suffix = f":{self._resource}"
+            amount = sum(amount for vertex, amount in allocation.pools if vertex.endswith(suffix))
+            self._sum += amount
+            return amount
+        grants = (grant for grant in allocation.grants if self._basis.ranks >> grant.rank & 1)
+        return sum(map(self._add, grants))
+
+    def _add(self, grant: Grant) -> float:
+        resource, options = self._resource, self._basis.options
+        free = self._state.index.free[grant.rank]
+        topo = free.topo
+        if grant.exclusive:  # It also keeps others from what has come back into service since.
+            cores, gpus, slices = free.emptied().offered()
+            cores, gpus, slices = grant.cores | cores, grant.gpus | gpus, grant.slices | slices
+            grant = grant._replace(cores=cores, gpus=gpus, slices=slices)
+        usable = eligible(topo, options and options.gpu, bool(options and options.mps))
+        fraction = 0.0
+        if resource == "core" or self._is_a_place:
+            amount = grant.cores.bit_count()
+        elif resource == "memory":
+            amount = grant.node_memory
+        elif resource == "gpu":
+            amount = (grant.gpus & usable.gpus).bit_count()
+            if self._basis.key == DEVICE:
+                amount += (grant.slices & usable.slices).bit_count()
+            for gpu, share in grant.gpu_shares:
+                if usable.gpus >> gpu & 1:
+                    self._shared.add((grant.rank, gpu))
+                    fraction += share / (topo.gpu[gpu].memory or share)
+        elif resource == "gpu-memory":
+            whole = mask_ids(grant.gpus & usable.shareable)
+            amount = sum(topo.gpu[gpu].memory or 0 for gpu in whole)
+            amount += sum(share for gpu, share in grant.gpu_shares if usable.shareable >> gpu & 1)
+        elif resource == MPS_CLIENT:
+            pools = dict(grant.pools)
+            amount = sum(pools.get(clients_of(gpu), 0) for gpu in mask_ids(usable.through_mps))
+        elif resource == "mig" or resource.startswith("mig-"):
+            slices = usable.slices if resource == "mig" else usable.profiles.get(resource, 0)
+            amount = (grant.slices & slices).bit_count()
+        else:
+            amount = dict(grant.pools).get(resource, 0)
+        self._sum += amount
+        return amount + fraction

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from skerry.scheduler.simulation import state
+from skerry.scheduler.simulation import files
 from tests.daemon import EXAMPLES, GPU_NODE
 from tests.scheduler.store.databases import FORMATS, HERE
 from tests.shapes import SLEEP
@@ -68,7 +68,7 @@ def test_a_state_directory_of_any_format_gives_the_jobs_of_its_top_instance(vers
     shutil.copy(HERE / f"format-{version}.db", tmp_path / "skerry.db")
     stored = json.loads((HERE / f"format-{version}.json").read_text())["jobs"]
 
-    trace = state.read(tmp_path, None)
+    trace = files.read_state_dir(tmp_path, None)
 
     at_the_top = {job["id"] for job in stored if not job.get("instance")}
     assert version == 1 or len(at_the_top) < len(stored)

@@ -10,7 +10,7 @@ import pytest
 from skerry.scheduler.core.fit import FIRST_ID, try_together
 from skerry.scheduler.core.waiting import why_waiting
 from skerry.scheduler.model.events import JobsSubmitted
-from skerry.scheduler.queue.fairshare import FairShare
+from skerry.scheduler.queue.pending import FairShare
 from tests.scheduler.core.bench import Bench
 from tests.scheduler.history import History, for_each_seed
 from tests.scheduler.match.build import machine

@@ -16,7 +16,7 @@ from skerry.scheduler.model.events import (
     PartKey,
 )
 from skerry.scheduler.model.inventory import Exclusion
-from skerry.scheduler.why import fit_check
+from skerry.scheduler.why import explainer
 from tests.scheduler.core.bench import Bench, name
 from tests.scheduler.match.build import GB, cluster, copies, gpu, machine, racks, with_gpus
 
@@ -66,8 +66,8 @@ def test_a_job_that_needs_a_drained_node_waits_and_names_it():
 
 
 def test_reserved_cores_are_counted_beside_the_held_ones():
-    fit_check = Exclusion("core", 2, "reserved by --reserve-cpus", cpus=(42, 43))
-    bench = Bench(replace(machine(42), excluded=(fit_check,)))
+    reserved = Exclusion("core", 2, "reserved by --reserve-cpus", cpus=(42, 43))
+    bench = Bench(replace(machine(42), excluded=(reserved,)))
     holder = bench.submit("slot>core[24]", 100)
 
     reason = bench.why(bench.submit("slot>core[20]"))
@@ -321,7 +321,7 @@ def test_a_lone_reservation_is_explained_from_the_plan_that_is_there(monkeypatch
     bench.submit("slot>core[4]", 100)
     wide, long = bench.submit("slot>core[7]", 100), bench.submit("slot>core[2]", 500)
     # Every submission is given its reason, and a new timeline is slow on a large cluster.
-    monkeypatch.delattr(fit_check, "Timeline")
+    monkeypatch.delattr(explainer, "Timeline")
 
     reason = bench.why(long)
 
