@@ -46,7 +46,6 @@ from skerry.scheduler.service.job_view import JobViewer
 from skerry.scheduler.service.jobs import JobService
 from skerry.scheduler.service.nodes import NodeService
 from skerry.scheduler.service.operations import OperationsService
-from skerry.scheduler.service.output import OutputService
 from skerry.scheduler.service.page import PageService
 from skerry.scheduler.service.permissions import Lookup
 from skerry.scheduler.service.queues import QueueService
@@ -121,7 +120,6 @@ class Runtime:
             page=PageService(table, reader, hub, clock, lookup),
             submissions=SubmissionService(daemon, table, store, lookup, viewer),
             jobs=JobService(daemon, table, store, lookup, viewer, lines, hub),
-            output=OutputService(daemon, table, lookup, viewer, home.state),
             selections=SelectionService(daemon, reader, clock, lookup, subscriptions, lines),
             queues=QueueService(table, store, lookup),
         )

@@ -4,7 +4,7 @@ http/        sockets and connections
 auth         who is asking (with `browsers`)
 app          the way from a request to its route
 routes/      each parses, makes one call to a service, and replies
-routing      how a route declares what it takes and returns (with `bodies`, `body_limits`)
+routing      how a route declares what it takes and returns (with `bodies`)
 problems     errors as problem documents
-openapi      the OpenAPI document (with `examples`)
+openapi      the OpenAPI document
 """

@@ -33,10 +33,8 @@ def may_be_relayed(headers: RawHeaders) -> bool:
 
 
 def is_loopback(host: str) -> bool:
-    if host == "localhost":
-        return True
     try:
-        return ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback
+        return host == "localhost" or ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback
     except ValueError:
         return False
 

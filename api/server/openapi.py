@@ -24,11 +24,13 @@ from fastapi.security import HTTPBearer
 from pydantic import BaseModel
 from typing_extensions import get_original_bases, is_typeddict
 
-from skerry.api.server import examples, problems
+from skerry.api.server import problems
 from skerry.api.server.auth import PUBLIC_PATHS
+from skerry.api.server.bodies import EXAMPLE
 from skerry.api.server.routing import CONTEXT, Header, Route
 from skerry.jobspec.validator import schema as jobspec_schema
 from skerry.scheduler.model.views.events import EventView, NoticeView
+from skerry.scheduler.model.views.jobs import JobView, PlacementView, UsageView
 from skerry.scheduler.model.views.problems import ProblemView
 
 Json = dict[str, Any]  # a piece of the document
@@ -49,6 +51,70 @@ _REFUSALS = {
     "4XX": ("Refused", "Refused; `detail` says why.", "this token is read-only"),
     "503": ("Busy", "Too busy; try again after `Retry-After`.", "the daemon is too busy"),
     "507": ("StoreFailing", "The disk is failing.", "cannot write to the state directory"),
+}
+
+
+# Examples. Swagger UI makes up the others from their schemas.
+_JOBSPEC = {
+    "version": 1,
+    "resources": [
+        {"type": "slot", "count": 1, "label": "task", "with": [{"type": "core", "count": 4}]}
+    ],
+    "tasks": [{"command": ["python", "train.py"], "slot": "task", "count": {"per_slot": 1}}],
+    "attributes": {"system": {"duration": 7200}},
+}
+_PLACEMENT: PlacementView = {
+    "node": "node0",
+    "rank": 0,
+    "tasks": 1,
+    "cores": "0-3",
+    "cpus": "0-7",
+    "gpus": [{"id": 0, "uuid": "GPU-5b1f0c9e-7c0e-4f3a", "pci_bus_id": "0000:3b:00.0"}],
+    "mig": [],
+}
+_USAGE = UsageView(
+    cpu_seconds=512.4, peak_memory=2 << 30, gpu_utilisation=87.5, peak_gpu_memory=12 << 30
+)
+_JOB: JobView = {
+    "id": "f2B7xYz",
+    "name": "train",
+    "user": "ada",
+    "state": "INACTIVE",
+    "result": "FAILED",
+    "exit_code": 3,
+    "reason": {"code": "exit", "message": "a task exited with code 3"},
+    "t_submit": 1893456000.5,
+    "t_run": 1893456001.5,
+    "t_inactive": 1893456130.0,
+    "expiration": 1893463201.5,
+    "placement": [_PLACEMENT],
+    "nnodes": 1,
+    "ntasks": 1,
+    "command": ["python", "train.py"],
+    "duration": 7200.0,
+    "urgency": 16,
+    "tags": ["sweep"],
+    "warnings": [],
+    "usage": _USAGE,
+    "instance": None,
+    "nested": False,
+    "queue": None,
+    "group": None,
+    "attempt": 1,
+    "stdout_path": None,
+    "stderr_path": None,
+}
+_EVENT = EventView(
+    job="f2B7xYz", timestamp=1893456001.5, name="start", context={}, job_name="train", user="ada"
+)
+
+_EXAMPLES = {
+    "JobspecDocument": EXAMPLE,
+    "StoredJobspec": _JOBSPEC,
+    PlacementView.__name__: _PLACEMENT,
+    UsageView.__name__: _USAGE,
+    JobView.__name__: _JOB,
+    EventView.__name__: _EVENT,
 }
 
 
@@ -75,7 +141,7 @@ def document(routes: Iterable[Route]) -> bytes:
     for model in {model for kind in kinds for model in _models_in(kind)}:
         _describe(schemas[model.__name__].get("properties", {}), model)
     schemas |= _jobspec_schemas()
-    for name, example in examples.BY_SCHEMA.items():
+    for name, example in _EXAMPLES.items():
         schemas[name]["examples"] = [example]
     whole["components"]["responses"] = dict(map(_refusal, _REFUSALS))
     for twin in twins[:-1]:

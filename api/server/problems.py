@@ -53,11 +53,10 @@ def of_error(error: Exception) -> Response:
     problem = document(status, str(error))
     if status == 422:
         problem["errors"] = _faults(error)
-    match error:
-        case errors.ForbiddenError() if error.jobs:
-            problem["forbidden"] = list(error.jobs)
-        case submission.UnsatisfiableError():
-            problem["reason"], problem["index"] = error.reason, error.index
+    if isinstance(error, errors.ForbiddenError) and error.jobs:
+        problem["forbidden"] = list(error.jobs)
+    elif isinstance(error, submission.UnsatisfiableError):
+        problem["reason"], problem["index"] = error.reason, error.index
     return response(problem)
 
 

@@ -23,8 +23,7 @@ from starlette.responses import Response, StreamingResponse
 from starlette.routing import compile_path
 
 from skerry.api.server import problems
-from skerry.api.server.bodies import Body
-from skerry.api.server.body_limits import decode, read_body
+from skerry.api.server.bodies import Body, decode, read_body
 from skerry.jobspec.errors import quote, suggestion
 from skerry.scheduler.service.bundle import Services
 from skerry.scheduler.service.errors import InvalidError

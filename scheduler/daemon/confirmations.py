@@ -8,7 +8,7 @@ import logging
 
 from skerry.jobspec.workflow import JOB_SCHEMES
 from skerry.scheduler.model.job import Job
-from skerry.scheduler.store.generations import RESTORED
+from skerry.scheduler.store.health import RESTORED
 from skerry.scheduler.store.reader import Reader
 
 log = logging.getLogger(__name__)

@@ -22,16 +22,12 @@ def to_r(
     placement: Sequence[PlacementView], nslots: int, start: float, expiration: float | None
 ) -> rset.ResourceSet:
     """Return a placement as Flux's R, which has no word for a MIG slice."""
-    nodes = [
-        rset.RNode(
-            entry["rank"],
-            entry["node"],
-            idset.decode_mask(entry["cores"]),
-            idset.to_mask(gpu["id"] for gpu in entry["gpus"]),
-            frozenset(entry.get("properties", ())),
-        )
-        for entry in placement
-    ]
+    nodes = []
+    for entry in placement:
+        cores = idset.decode_mask(entry["cores"])
+        gpus = idset.to_mask(gpu["id"] for gpu in entry["gpus"])
+        properties = frozenset(entry.get("properties", ()))
+        nodes.append(rset.RNode(entry["rank"], entry["node"], cores, gpus, properties))
     return rset.encode(nodes, nslots=nslots, starttime=start, expiration=expiration or 0)
 
 

@@ -124,10 +124,8 @@ class StateLock:
 
     def _in_use(self, where: str) -> SkerryError:
         options = "--name or --state" if self._holder == "agent" else "--state"
-        return SkerryError(
-            f"another {self._holder} is using {self._state}{where}; stop it, or choose another "
-            f"{options}"
-        )
+        advice = f"stop it, or choose another {options}"
+        return SkerryError(f"another {self._holder} is using {self._state}{where}; {advice}")
 
 
 def _touched(claim: Path) -> int | None:

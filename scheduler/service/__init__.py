@@ -9,8 +9,7 @@ subscriptions  the requests that follow the store
 
 access         tokens, and whom a token or a uid stands for
 submissions    submitting jobs, and asking whether they would fit
-jobs           one job at a time (with `job_view`)
-output         a job's kept output
+jobs           one job at a time, and its kept output (with `job_view`)
 selections     many jobs at once, by id or by tag
 queues         named queues, and usage
 nodes          an instance's hardware (with `listing`)

@@ -7,7 +7,6 @@ from skerry.scheduler.service.events import EventService
 from skerry.scheduler.service.jobs import JobService
 from skerry.scheduler.service.nodes import NodeService
 from skerry.scheduler.service.operations import OperationsService
-from skerry.scheduler.service.output import OutputService
 from skerry.scheduler.service.page import PageService
 from skerry.scheduler.service.queues import QueueService
 from skerry.scheduler.service.selections import SelectionService
@@ -20,7 +19,6 @@ class Services(NamedTuple):
     access: AccessService
     submissions: SubmissionService
     jobs: JobService
-    output: OutputService
     selections: SelectionService
     queues: QueueService
     nodes: NodeService

@@ -12,7 +12,7 @@ from skerry.scheduler.model.parts import GpuUsage, Live
 from skerry.scheduler.model.reason import Reason, ReasonCode
 from skerry.scheduler.model.views.jobs import JobView, ProcessGpuView, ProcessView, UsageView
 from skerry.scheduler.node.launch.output import StreamName, redirected_path
-from skerry.scheduler.store.records import JobRecord
+from skerry.scheduler.store.codec import JobRecord
 from skerry.scheduler.store.store import Store
 
 RUNNING = JobState.RUN, JobState.CLEANUP
@@ -100,11 +100,9 @@ class JobViewer:
         return reason | {"message": f"{reason['message']}; also, {trouble}"} if trouble else reason
 
     def _restored_dependency(self, other: str) -> Reason:
-        message = (
-            f"it is held: it depends on {other}, whose result is not known, since "
-            f"{confirmations.describe(self._store.reader)}; release it by its id "
-            "if it is still to run"
-        )
+        held = f"it is held: it depends on {other}, whose result is not known"
+        since = confirmations.describe(self._store.reader)
+        message = f"{held}, since {since}; release it by its id if it is still to run"
         return {"code": "restored", "job": other, "message": message}
 
     def _restored(self, job: int) -> Reason:

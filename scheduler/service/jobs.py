@@ -1,6 +1,10 @@
 """Use cases about jobs that exist, one at a time: list, read, wait, cancel and change."""
 
+import asyncio
+import os
+from collections.abc import AsyncIterator
 from dataclasses import replace
+from pathlib import Path
 
 from skerry.jobspec import jobid
 from skerry.jobspec.errors import quote, suggestion
@@ -15,16 +19,22 @@ from skerry.scheduler.model.events import FailuresReaped, JobCanceled, JobChange
 from skerry.scheduler.model.job import DEFAULT_URGENCY, HOLD_URGENCY, JobState
 from skerry.scheduler.model.submission import UnsatisfiableError
 from skerry.scheduler.model.views import jobs as views
+from skerry.scheduler.node.launch.output import StreamName, kept_path
 from skerry.scheduler.service import errors, limits
 from skerry.scheduler.service.job_view import JobViewer
 from skerry.scheduler.service.permissions import Caller, Lookup
 from skerry.scheduler.service.queries import JobFilter
+from skerry.scheduler.store.codec import JobRecord
 from skerry.scheduler.store.reader import STATE_FILTERS, JobQuery
-from skerry.scheduler.store.records import JobRecord
 from skerry.scheduler.store.store import Store
 from skerry.scheduler.why.rules import over_limit
 
 _EXPLAINING_SECONDS = 0.25  # of one listing, during which nothing else is answered
+_CHUNK_BYTES = 256 << 10
+_TAIL_BYTES = 64 << 10
+# Tasks write straight to the file, which may be on NFS, where nothing announces a write.
+_FIRST_POLL_SECONDS = 0.01
+_LAST_POLL_SECONDS = 0.25
 
 
 class JobService:
@@ -42,7 +52,7 @@ class JobService:
     ) -> None:
         self._daemon, self._table, self._store, self._hub = daemon, table, store, hub
         self._lookup, self._viewer, self._reason_lines = lookup, viewer, reason_lines
-        self._now = store.timebase.now
+        self._now, self._state = store.timebase.now, store.database.path.parent
 
     def page(self, caller: Caller, wanted: JobFilter) -> views.JobPageView:
         """Return the newest jobs that pass the filter."""
@@ -81,6 +91,24 @@ class JobService:
     def eventlog(self, caller: Caller, id: str) -> bytes:
         """Return the job's event log, with one JSON object a line."""
         return self._store.reader.eventlog(self._lookup.owned_job(caller, id).id)
+
+    def output(
+        self, caller: Caller, id: str, stream: StreamName, offset: int, *, follow: bool
+    ) -> AsyncIterator[bytes]:
+        """Return the kept output from `offset` on; with `follow`, until the job is inactive."""
+        job = self._lookup.owned_job(caller, id)
+        if job.is_redirected and (path := self._viewer.output_path(job, stream)):
+            message = f"the {stream} of this job is not kept here: it goes to {path}"
+            raise errors.ConflictError(message)
+        return self._chunks(job.id, kept_path(self._state, job.id, stream), offset, follow)
+
+    async def output_tail(
+        self, caller: Caller, id: str, stream: StreamName, after: int
+    ) -> tuple[int, bytes]:
+        """Return an offset and the output from there. It skips ahead, so no job floods a page."""
+        path = kept_path(self._state, self._lookup.owned_job(caller, id).id, stream)
+        offset = max(after, (end := _size(path)) - _TAIL_BYTES)
+        return offset, await asyncio.to_thread(_read, path, offset, _TAIL_BYTES) if end else b""
 
     def resource_set(self, caller: Caller, id: str) -> ResourceSet:
         """Return what the job was granted, as Flux's R."""
@@ -174,6 +202,24 @@ class JobService:
     def _view_afresh(self, caller: Caller, id: str) -> views.JobView:
         return self._view(caller, self._lookup.any_job(caller, id))
 
+    async def _chunks(
+        self, job: int, path: Path, offset: int, follow: bool
+    ) -> AsyncIterator[bytes]:
+        pause = _FIRST_POLL_SECONDS
+        while True:
+            is_last = not follow or job not in self._table.active
+            end = _size(path)  # A reader that went beyond it could be held for ever by a writer.
+            while offset < end:
+                size = min(_CHUNK_BYTES, end - offset)
+                if not (chunk := await asyncio.to_thread(_read, path, offset, size)):
+                    break
+                offset, pause = offset + len(chunk), _FIRST_POLL_SECONDS
+                yield chunk
+            if is_last:
+                return
+            await self._daemon.wait(job, pause)
+            pause = min(pause * 2, _LAST_POLL_SECONDS)
+
     async def _change(
         self, caller: Caller, stored: JobRecord, urgency: int | None, duration: float | None
     ) -> None:
@@ -209,6 +255,18 @@ class JobService:
 
     def _set_unconfirmed(self, job: int, urgency: int | None) -> None:
         self._store.commit(lambda: self._store.writer.set_unconfirmed(job, urgency))
+
+
+def _size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except FileNotFoundError:  # The job has not started.
+        return 0
+
+
+def _read(path: Path, offset: int, size: int) -> bytes:
+    with path.open("rb", buffering=0) as file:
+        return os.pread(file.fileno(), size, offset)
 
 
 def _state_filter(name: str) -> str:

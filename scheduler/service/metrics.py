@@ -45,11 +45,9 @@ async def _jobs(table: JobTable, now: float) -> AsyncIterator[Metric]:
         for state in metrics.JOB_STATES:
             jobs.add_metric((state, queue), counts[state, queue])
     yield jobs
-    yield GaugeMetricFamily(
-        "skerry_longest_wait_seconds",
-        "Age of the oldest job that waits for resources; 0 if there is none.",
-        0 if first is None else max(now - first, 0),
-    )
+    help = "Age of the oldest job that waits for resources; 0 if there is none."
+    longest = 0 if first is None else max(now - first, 0)
+    yield GaugeMetricFamily("skerry_longest_wait_seconds", help, longest)
     nested = len(table.nested)
     yield GaugeMetricFamily("skerry_nested_instances", "Nested instances that run.", nested)
 
@@ -60,11 +58,8 @@ def _hardware(resources: ReadOnlyResources, overview: Overview) -> Iterator[Metr
     yield _by_state("cores", "Cores.", {state: n.cores for state, n in devices})
     yield _by_state("gpus", "GPUs not in MIG mode.", {state: n.gpus for state, n in devices})
     yield _by_state("mig_slices", "MIG slices.", {state: n.slices for state, n in devices})
-    yield _by_state(
-        "withheld_gpus",
-        "GPUs kept from new jobs: drained after an error, or busy with other programs.",
-        metrics.count_gpu_outages(resources),
-    )
+    help = "GPUs kept from new jobs: drained after an error, or busy with other programs."
+    yield _by_state("withheld_gpus", help, metrics.count_gpu_outages(resources))
     agents = [each.is_connected for each in (overview.agents or {}).values()]
     counts = {"connected": agents.count(True), "disconnected": agents.count(False)}
     yield _by_state("agents", "Agents that have joined and not left for good.", counts)

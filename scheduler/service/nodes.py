@@ -88,13 +88,10 @@ class NodeService:
         job = self._lookup.owned_job(caller, id)
         parts = await self._router.inspect(job.id) if job.state in job_view.RUNNING else {}
         nodes = self._table.cluster.nodes
+        found = (job_view.process_views(nodes[p.rank].name, parts[p]) for p in sorted(parts))
         return {
             "placement": job.public["placement"],
-            "processes": [
-                process
-                for part in sorted(parts)
-                for process in job_view.process_views(nodes[part.rank].name, parts[part])
-            ],
+            "processes": [process for of_a_part in found for process in of_a_part],
             "usage": job_view.usage_so_far(job.public["usage"], parts),
             "rehearsal": self._hub.rehearsal,
         }

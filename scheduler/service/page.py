@@ -28,7 +28,7 @@ from skerry.scheduler.model.views.page import Bar, Kind
 from skerry.scheduler.queue.size import Size, size_of
 from skerry.scheduler.queue.view import QueueView
 from skerry.scheduler.service.permissions import Caller, Lookup
-from skerry.scheduler.store import runs
+from skerry.scheduler.store import usage
 from skerry.scheduler.store.reader import Reader
 
 _MOST_NAMED = 50
@@ -94,7 +94,7 @@ class PageService:
         nodes = resources.cluster.nodes
         is_named = len(nodes) <= _NODES_WITH_A_ROW
         rows, db = "node" if is_named else "user", self._reader.db
-        bars, known_since = runs.ended_since(db, owner, now - seconds, _MOST_ENDED, named=is_named)
+        bars, known_since = usage.ended_since(db, owner, now - seconds, _MOST_ENDED, named=is_named)
 
         def add(job: Job, phase: str, on: Allocation, size: Size, start: float, end: float) -> None:
             names = tuple(nodes[grant.rank].name for grant in on.grants) if is_named else ()

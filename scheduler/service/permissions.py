@@ -8,9 +8,9 @@ from skerry.scheduler.model.job import DEFAULT_URGENCY
 from skerry.scheduler.model.submission import User
 from skerry.scheduler.model.views.access import Role
 from skerry.scheduler.service import errors
+from skerry.scheduler.store.codec import JobRecord, JobStatus
 from skerry.scheduler.store.feed import LoggedJob
 from skerry.scheduler.store.reader import Reader
-from skerry.scheduler.store.records import JobRecord, JobStatus
 from skerry.scheduler.store.tokens import Tokens
 
 AnyJob = JobRecord | JobStatus | LoggedJob  # Each has the job's id, user and parent.

@@ -20,8 +20,8 @@ from skerry.scheduler.service.errors import ForbiddenError, NotFoundError
 from skerry.scheduler.service.job_view import RUNNING
 from skerry.scheduler.service.permissions import Caller, Lookup
 from skerry.scheduler.service.subscriptions import Subscriptions
+from skerry.scheduler.store.codec import JobStatus
 from skerry.scheduler.store.reader import Reader
-from skerry.scheduler.store.records import JobStatus
 
 EVERYONE = "*"
 SLICE = 1000  # jobs; a few milliseconds

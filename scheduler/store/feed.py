@@ -21,9 +21,9 @@ from skerry.scheduler.host.time_slice import TimeSlice
 from skerry.scheduler.model.errors import ForeignCursorError
 from skerry.scheduler.model.eventlog import LogEntry
 from skerry.scheduler.model.reason import Reason
+from skerry.scheduler.store.codec import STATUS_COLUMNS, JobStatus
 from skerry.scheduler.store.database import LARGEST_ID
 from skerry.scheduler.store.reader import Reader
-from skerry.scheduler.store.records import STATUS_COLUMNS, JobStatus
 
 _CURSOR = re.compile(r"([0-9a-f]{1,8})" + 4 * r"-([0-9a-f]{1,16})")
 _LEAST_ROWS = 100  # of a page that is not the last, however long its queries took to begin

@@ -21,15 +21,9 @@ from skerry.scheduler.model.job import (
     exit_code,
 )
 from skerry.scheduler.model.views.jobs import AttemptView
-from skerry.scheduler.store.codec import attributes_of
+from skerry.scheduler.store import codec
+from skerry.scheduler.store.codec import JobRecord, JobStatus, attributes_of
 from skerry.scheduler.store.database import LARGEST_ID, SCHEMA_VERSION, migrate, scripts
-from skerry.scheduler.store.records import (
-    JOB_COLUMNS,
-    STATUS_COLUMNS,
-    JobRecord,
-    JobStatus,
-    job_record,
-)
 
 # SQLite uses a partial index only for a query that repeats the index's own condition.
 _ACTIVE = "state != 'INACTIVE'"
@@ -61,7 +55,7 @@ _ITS_ALLOCATION = """
     AND t_run IS NOT NULL
 """
 _JOB_ROWS = f"""
-    SELECT {JOB_COLUMNS} FROM jobs
+    SELECT {codec.JOB_COLUMNS} FROM jobs
     JOIN jobspecs ON jobspecs.id = jobs.jobspec {_ITS_ALLOCATION}
 """
 _ONE_JOB = f"{_JOB_ROWS} WHERE jobs.id = ?"
@@ -109,7 +103,7 @@ class Reader:
 
     def job(self, job: int) -> JobRecord | None:
         rows = self.db.execute(_ONE_JOB, (_clamp(job),)).fetchall()
-        return job_record(rows[0]) if rows else None
+        return codec.job_record(rows[0]) if rows else None
 
     def jobs(self, query: JobQuery) -> list[JobRecord]:
         """Return the jobs that pass the query, newest first."""
@@ -143,7 +137,7 @@ class Reader:
             conditions.append(f"jobs.id IN ({','.join('?' * len(query.ids))})")
             values += map(_clamp, query.ids)
         sql = f"{_JOB_ROWS} {join} WHERE {' AND '.join(conditions)} ORDER BY {key} DESC LIMIT ?"
-        return list(map(job_record, self.db.execute(sql, (*values, query.limit))))
+        return list(map(codec.job_record, self.db.execute(sql, (*values, query.limit))))
 
     def statuses(self, ids: Iterable[int]) -> list[JobStatus]:
         """Return how these jobs stand, in the order given, without those that are not stored."""
@@ -289,7 +283,7 @@ class Reader:
         return self._value("SELECT seq FROM sqlite_sequence WHERE name = 'events'") or 0
 
     def _statuses(self, source: str, *values: object) -> list[JobStatus]:
-        rows = self.db.execute(f"SELECT {STATUS_COLUMNS} FROM {source}", values)
+        rows = self.db.execute(f"SELECT {codec.STATUS_COLUMNS} FROM {source}", values)
         rows.row_factory = None
         return list(starmap(JobStatus, rows))
 

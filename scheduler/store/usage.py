@@ -1,12 +1,18 @@
-"""Core-hours and GPU-hours in a span of time, from every attempt that the store still holds."""
+"""What attempts have held: in all over a span of time, and run by run for the page's timeline."""
 
+import heapq
 import sqlite3
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NamedTuple
 
+import orjson
+
 from skerry.scheduler.host.time_slice import TimeSlice
+from skerry.scheduler.model.views.page import Bar
 from skerry.scheduler.model.views.queues import UsageKey
 
 _PAGE = 2000  # rows
@@ -28,6 +34,18 @@ _RUNNING = f"""
     SELECT {_COLUMNS}, t_run, NULL AS t_end FROM jobs
     JOIN allocations ON allocations.job = jobs.id AND allocations.attempt = jobs.attempt
     WHERE state IN ('RUN', 'CLEANUP')
+"""
+
+_BAR_COLUMNS = "jobs.id, name, user, parent, cores, gpus, CASE WHEN :named THEN placement END"
+_LAST_BARS = f"""
+    SELECT {_BAR_COLUMNS}, t_run, t_inactive AS t_end, lower(result) FROM jobs
+    LEFT JOIN allocations ON allocations.job = jobs.id AND allocations.attempt = jobs.attempt
+    WHERE t_inactive IS NOT NULL AND t_inactive > :since ORDER BY t_inactive DESC
+"""
+_EARLIER_BARS = f"""
+    SELECT {_BAR_COLUMNS}, attempts.t_run, t_end, lower(attempts.result) FROM attempts
+    CROSS JOIN allocations USING (job, attempt) CROSS JOIN jobs ON jobs.id = attempts.job
+    WHERE t_end > :since ORDER BY t_end DESC
 """
 
 
@@ -79,3 +97,27 @@ def _pages(db: sqlite3.Connection, since: float) -> Iterator[list[sqlite3.Row]]:
         while rows := db.execute(sql, position).fetchall():
             yield rows
             position = rows[-1]["t_end"], rows[-1]["id"]
+
+
+def ended_since(
+    db: sqlite3.Connection, instance: int, since: float, most: int, *, named: bool
+) -> tuple[list[Bar], float | None]:
+    """Return an instance's runs, latest first, with their nodes if `named`.
+
+    Only the `most` latest ends of all instances are read. If that leaves some unread, the time of
+    the next is returned too.
+    """
+    asked, bars = {"since": since, "named": named}, []
+    with (
+        closing(db.execute(_LAST_BARS, asked)) as last,
+        closing(db.execute(_EARLIER_BARS, asked)) as earlier,
+    ):
+        rows = heapq.merge(last, earlier, key=lambda row: -row["t_end"])
+        for row in islice(rows, most):
+            job, name, user, parent, cores, gpus, placement, start, end, result = row
+            if start is not None and (parent or 0) == instance:
+                nodes = tuple(each["node"] for each in orjson.loads(placement)) if placement else ()
+                about = job, name, user, result, nodes
+                bars.append(Bar(*about, start, end, cores, gpus, end - start))
+        unread = next(rows, None)
+    return bars, unread and unread["t_end"]

@@ -65,10 +65,8 @@ class Writer:
                 self._db.executemany("INSERT INTO tags VALUES (?, ?)", ((tag, j.id) for j in jobs))
             if submission.idempotency:
                 ids = orjson.dumps([job.id for job in jobs])
-                self._db.execute(
-                    "INSERT INTO idempotency VALUES (?, ?, ?, ?, ?)",
-                    (jobs[0].id, submission.user.name, *submission.idempotency, ids),
-                )
+                row = jobs[0].id, submission.user.name, *submission.idempotency, ids
+                self._db.execute("INSERT INTO idempotency VALUES (?, ?, ?, ?, ?)", row)
         self._db.executemany(_ADD_JOB, rows)
 
     def update_jobs(self, records: Sequence[commands.Record]) -> None:
@@ -105,9 +103,8 @@ class Writer:
 
     def doubt_everything(self) -> None:
         """Mark every active job and every token as unconfirmed, after a restore."""
-        self._db.execute(
-            "UPDATE jobs SET unconfirmed = coalesce(unconfirmed, urgency) WHERE state != 'INACTIVE'"
-        )
+        change = "unconfirmed = coalesce(unconfirmed, urgency)"
+        self._db.execute(f"UPDATE jobs SET {change} WHERE state != 'INACTIVE'")
         self._db.execute("UPDATE tokens SET standing = 'unconfirmed' WHERE standing = 'on'")
 
     def set_unconfirmed(self, job: int, urgency: int | None) -> None:

@@ -53,9 +53,8 @@ def bind_tcp(host: str, port: int, *, beyond_loopback: bool) -> socket.socket:
         return socket.create_server(where, family=family)
     except (OSError, UnicodeError) as error:
         if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
-            raise SkerryError(
-                f"{host}:{port} is in use, perhaps by another daemon; choose another with --listen"
-            ) from None
+            advice = "perhaps by another daemon; choose another with --listen"
+            raise SkerryError(f"{host}:{port} is in use, {advice}") from None
         raise SkerryError(f"cannot listen on {host}:{port}: {error}") from None
 
 

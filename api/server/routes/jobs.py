@@ -10,8 +10,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
 
 from skerry.api.server import bodies
-from skerry.api.server.bodies import JobUpdate, SelectionRequest, WaitRequest
-from skerry.api.server.body_limits import decode
+from skerry.api.server.bodies import JobUpdate, SelectionRequest, WaitRequest, decode
 from skerry.api.server.routing import Header, Json, JsonStream, Router
 from skerry.jobspec.rset import ResourceSet
 from skerry.scheduler.model.job import HOLD_URGENCY
@@ -208,13 +207,13 @@ async def get_eventlog(services: Services, caller: Caller, id: str) -> EventLog:
 @route("GET /v1/jobs/{id}/stdout")
 async def get_stdout(services: Services, caller: Caller, id: str, query: _OutputQuery) -> Output:
     """Standard output, from `offset` on. 409, with the path, if it is redirected."""
-    return Output(services.output.read(caller, id, "stdout", query.offset, follow=query.follow))
+    return Output(services.jobs.output(caller, id, "stdout", query.offset, follow=query.follow))
 
 
 @route("GET /v1/jobs/{id}/stderr")
 async def get_stderr(services: Services, caller: Caller, id: str, query: _OutputQuery) -> Output:
     """Standard error, from `offset` on. 409, with the path, if it is redirected."""
-    return Output(services.output.read(caller, id, "stderr", query.offset, follow=query.follow))
+    return Output(services.jobs.output(caller, id, "stderr", query.offset, follow=query.follow))
 
 
 @route("GET /v1/instance/failures")

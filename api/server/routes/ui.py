@@ -11,8 +11,7 @@ from pydantic import Field
 from starlette.responses import Response
 
 from skerry.api.server import bodies
-from skerry.api.server.bodies import JobspecDocument
-from skerry.api.server.body_limits import decode
+from skerry.api.server.bodies import JobspecDocument, decode
 from skerry.api.server.routing import Json, Router
 from skerry.jobspec.errors import Fault, JobspecError
 from skerry.scheduler.model.views.nodes import NodeWithJobsView
@@ -69,7 +68,7 @@ async def get_ties(services: Services, caller: Caller, id: str) -> Json[TiesView
 
 @route("GET /ui/jobs/{id}/tail")
 async def get_tail(services: Services, caller: Caller, id: str, query: _TailQuery) -> Response:
-    offset, data = await services.output.tail(caller, id, query.stream, query.after)
+    offset, data = await services.jobs.output_tail(caller, id, query.stream, query.after)
     headers = {"X-Offset": str(offset), "X-Content-Type-Options": "nosniff"}
     return Response(data, 200, headers, "application/octet-stream")
 
