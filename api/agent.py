@@ -68,9 +68,8 @@ async def join(
 def _find_node(name: str, options: AgentOptions, inventory: Inventory | None) -> Node:
     if options.topology is None:
         return Node(name, 0, inventory or discover_with(options))
-    recorded = load_cluster(
-        options.topology, reserve_cpus=options.reserve_cpus, use_isolated=options.use_isolated
-    )
+    cpus, use_isolated = options.reserve_cpus, options.use_isolated
+    recorded = load_cluster(options.topology, reserve_cpus=cpus, use_isolated=use_isolated)
     rank = 0 if len(recorded.nodes) == 1 else recorded.rank_of(name)
     if rank is None:
         raise SkerryError(

@@ -21,7 +21,6 @@ from skerry.jobspec.errors import JobspecError, SkerryError, quote
 
 if TYPE_CHECKING:
     from skerry.scheduler.model.reason import ReasonCode
-    from skerry.scheduler.model.views.jobs import JobView
 
 State = Literal["WAITING", "RUNNING", "COMPLETED", "FAILED", "CANCELED", "TIMEOUT", "UNKNOWN"]
 
@@ -70,7 +69,8 @@ class Scheduler:
         self._job_warnings.report_submission(job["warnings"])
         reason = job_text.is_pending(job) and job["reason"]
         must_wait = reason and reason["code"] != "starting"
-        return Status(job["id"], "WAITING", why=_sentence(job) if must_wait else "")
+        why = printable(job_text.sentence(job)) if must_wait else ""
+        return Status(job["id"], "WAITING", why=why)
 
     def acknowledge(self, job_id: str) -> None:
         """Keep a job that the tool makes up for from failing a script, or a `wait --all` there.
@@ -97,7 +97,7 @@ class Scheduler:
                 yield Status(job_id, "WAITING" if job_text.is_pending(brief) else "RUNNING")
             elif job := whole.get(job_id):
                 is_lost = job["reason"] is not None and job["reason"]["code"] in _LOST
-                yield Status(job_id, result, exit_code, _sentence(job), is_lost)
+                yield Status(job_id, result, exit_code, printable(job_text.sentence(job)), is_lost)
             else:  # It completed, or has just been deleted.
                 yield Status(job_id, result, exit_code)
 
@@ -187,7 +187,3 @@ def count(name: str, value: object) -> int | None:
     if number < 0 or not number.is_integer():
         raise SkerryError(f"{name}: expected a whole number, not {quote(str(value))}")
     return int(number)
-
-
-def _sentence(job: JobView) -> str:
-    return printable(job_text.sentence(job))

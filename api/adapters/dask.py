@@ -9,6 +9,7 @@ import shlex
 import stat
 import subprocess
 import sys
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -208,9 +209,8 @@ class SkerryCluster(JobQueueCluster):
 
     def __init__(self, n_workers: int = 0, **options: Any) -> None:
         chosen = options.get("protocol") or (options.get("scheduler_options") or {}).get("protocol")
-        self._has_own_key = options.get("security") is None and not (
-            chosen or dask.config.get("distributed.comm.require-encryption", None)
-        )
+        chosen = chosen or dask.config.get("distributed.comm.require-encryption", None)
+        self._has_own_key = options.get("security") is None and not chosen
         if self._has_own_key:
             options["security"] = _own_security()
         elif options.get("security") is False:
@@ -325,11 +325,8 @@ def _own_security() -> Security:
 
 
 def _new_key() -> tuple[str, str]:
-    try:
+    with suppress(ImportError):
         made = Security.temporary()
-    except ImportError:
-        pass
-    else:
         return made.tls_worker_key, made.tls_worker_cert
     try:
         printed = subprocess.run(_OPENSSL, check=True, capture_output=True, text=True).stdout

@@ -126,10 +126,7 @@ class SkerryScriptAdapter(SchedulerScriptAdapter):
 
         run, counts = step.run, _counts(step.run)
         stem = common.file_stem(step.name)
-        output = {
-            "stdout": common.to_file(stem + ".{{id}}.out"),
-            "stderr": common.to_file(stem + ".{{id}}.err"),
-        }
+        output = {f"std{end}": common.to_file(stem + ".{{id}}." + end) for end in ("out", "err")}
         return common.jobspec(
             common.literal([str(Path(path).absolute())]),
             nested=bool(run.get("nested", True)),

@@ -180,9 +180,8 @@ class SkerryJobExecutor(JobExecutor):
             spec.executable = "skerry"
         stand_in = Job(spec)
         stand_in._id = job.id
-        return [
-            *map(str, self._get_launcher(spec.launcher or "single").get_launch_command(stand_in))
-        ]
+        launcher = self._get_launcher(spec.launcher or "single")
+        return [str(word) for word in launcher.get_launch_command(stand_in)]
 
 
 @contextmanager

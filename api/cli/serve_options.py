@@ -3,6 +3,7 @@
 import argparse
 import tomllib
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +26,9 @@ def host_and_port(text: str) -> tuple[str, int]:
 
 
 def path(text: str) -> Path:
-    try:
-        if text and "\0" not in text:
+    if text and "\0" not in text:
+        with suppress(RuntimeError):  # ~nobody-known
             return Path(text).expanduser()
-    except RuntimeError:  # ~nobody-known
-        pass
     raise FormatError(f"{quote(text)} is not a path")
 
 
@@ -174,9 +173,8 @@ def _read_config(file: Path) -> dict[str, Any]:
 
 def _config_value(name: str, written: object) -> object:
     if name not in OPTIONS:
-        raise FormatError(
-            f"unknown option; {suggestion(name, [*OPTIONS, *CLUSTER_KEYS, *RULE_KEYS])}"
-        )
+        known = [*OPTIONS, *CLUSTER_KEYS, *RULE_KEYS]
+        raise FormatError(f"unknown option; {suggestion(name, known)}")
     option = OPTIONS[name]
     if not (metavar := option.how.get("metavar")):
         if not isinstance(written, bool):

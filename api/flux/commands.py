@@ -104,7 +104,9 @@ def job_wait(args: argparse.Namespace) -> int:
     # Flux hands out each waitable job's result once.
     record = Path(os.environ["SKERRY_JOB_TMPDIR"], ".flux-waited")
     taken = set(record.read_text().split()) if record.exists() else set()
-    ids = [args.id] if args.id else _waitable(client, taken)
+    ids = [args.id] if args.id else []
+    if not ids and client.has_tag(WAITABLE):
+        ids = [j["id"] for j in client.status_many(tag=WAITABLE)["jobs"] if j["id"] not in taken]
     status = client.wait_many(ids, until="all" if args.all else "any")
     ended = [job for job in status["jobs"] if job["state"] == "INACTIVE"]
     if not args.all:
@@ -118,11 +120,6 @@ def job_wait(args: argparse.Namespace) -> int:
     client.reap(ended)
     selection.report_ends(client, ended, verbose=args.verbose)
     return int(any(job["result"] != "COMPLETED" for job in ended))
-
-
-def _waitable(client: RestClient, taken: set[str]) -> list[str]:
-    jobs = client.status_many(tag=WAITABLE)["jobs"] if client.has_tag(WAITABLE) else []
-    return [job["id"] for job in jobs if job["id"] not in taken]
 
 
 @command(Option("-t --timeout TIME", "default: none", duration.parse, default=math.inf))
@@ -149,7 +146,6 @@ def attribute(args: argparse.Namespace) -> None:
         "instance-level": instance["depth"],
     }
     if values.get(args.name) is None:
-        raise SkerryError(
-            f"`flux getattr {args.name}` is not supported; ask for one of: {', '.join(values)}"
-        )
+        known = ", ".join(values)
+        raise SkerryError(f"`flux getattr {args.name}` is not supported; ask for one of: {known}")
     print(values[args.name])

@@ -117,6 +117,8 @@ def _job_fields(job: JobView) -> _Row:
     number, status = jobid.decode(job["id"]), job_text.status(job)
     runtime = job_text.run_time(job)
     is_pending, nodelist = job_text.is_pending(job), job_text.nodelist(job)
+    if (code := job["exit_code"]) is None and job["state"] == "INACTIVE":
+        code = -128 if job["result"] == "CANCELED" else 1
     return {
         **dict.fromkeys(_ID_FIELDS, job["id"]),
         "id.dec": number,
@@ -131,16 +133,10 @@ def _job_fields(job: JobView) -> _Row:
         "ranks": idset.encode(sorted(entry["rank"] for entry in job["placement"])),
         "runtime": runtime,
         "success": job["result"] and job["result"] == "COMPLETED",
-        "returncode": _return_code(job),
+        "returncode": code,
         "contextual_time": job["duration"] if is_pending else runtime,
         "contextual_info": job_text.reason(job) if is_pending else nodelist,
     }
-
-
-def _return_code(job: JobView) -> int | None:
-    if job["state"] != "INACTIVE" or job["exit_code"] is not None:
-        return job["exit_code"]
-    return -128 if job["result"] == "CANCELED" else 1
 
 
 def _as_json(row: _Row) -> _Row:

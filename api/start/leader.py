@@ -89,10 +89,8 @@ async def _open(
         settings = replace(settings, agents=peers.agents, join_secret=peers.join_secret)
         settings = replace(settings, agent_nodes=[*peers.nodes.values()][1:], is_divided=True)
     state = state_dir.prepare(settings.state) if request.keeps_state else reaper.make_state_dir()
-    runtime_dir = reaper.make_runtime_dir()
-    home = stack.enter_context(
-        open_home(own.machines, state, runtime_dir / "skerry.sock", runtime_dir)
-    )
+    runtime = reaper.make_runtime_dir()
+    home = stack.enter_context(open_home(own.machines, state, runtime / "skerry.sock", runtime))
     # Only with the database's lock is it certain that they are not another daemon's.
     reaper.note("shepherds", state)
     opening = open_server(settings, home, on_tcp=request.listens)

@@ -60,14 +60,9 @@ class Offer:
         has_all_cpus = cpus == os.sched_getaffinity(0)
         if memory or not has_all_cpus or len(kept) < len(devices):
             self._bind(cpus, kept, memory)
-        parts = [
-            f"{ours} of the {counted(visible, noun)}"
-            for noun, ours, visible in (
-                ("core", len(self.inventory.cores), len(seen.cores)),
-                ("GPU", len(kept), len(devices)),
-            )
-            if ours < visible
-        ]
+        cores = "core", len(self.inventory.cores), len(seen.cores)
+        gpus = "GPU", len(kept), len(devices)
+        parts = [f"{n} of the {counted(most, noun)}" for noun, n, most in (cores, gpus) if n < most]
         if parts:
             self.notes.append(
                 f"Slurm granted job {job.id} {' and '.join(parts)} that it sees on "

@@ -19,6 +19,7 @@ from skerry.api.client import address
 from skerry.scheduler.node.shepherd import linux, protocol
 
 _TIMEOUT = 10.0  # seconds; a process that is stuck in the kernel outlasts any wait
+_Kind = Literal["group", "shepherds", "directory"]
 
 
 class Reaper:
@@ -37,9 +38,7 @@ class Reaper:
         finally:
             os._exit(0)
 
-    def note(
-        self, kind: Literal["group", "shepherds", "directory"], what: Path | int | None
-    ) -> None:
+    def note(self, kind: _Kind, what: Path | int | None) -> None:
         """Name a process group to kill (None: no longer), a state directory, or one to remove."""
         with suppress(OSError):
             self._socket.sendall(json.dumps([kind, what], default=str).encode() + b"\n")
@@ -56,7 +55,7 @@ class Reaper:
         return directory
 
     def close(self) -> None:
-        """Has the reaper do its work now, and waits for that."""
+        """Have the reaper do its work now, and wait for that."""
         with self._socket, suppress(OSError):
             self._socket.shutdown(socket.SHUT_WR)
             self._socket.recv(1)

@@ -9,19 +9,15 @@ import signal
 import subprocess
 import threading
 import time
+from asyncio import FIRST_COMPLETED
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from math import inf
 from pathlib import Path
 
-from skerry.api.start.launchers import (
-    ENDING_SIGNALS,
-    OTHER_SIGNALS,
-    WARNING_SIGNALS,
-    Request,
-    not_ignored,
-)
+from skerry.api.start import launchers
+from skerry.api.start.launchers import ENDING_SIGNALS, OTHER_SIGNALS, WARNING_SIGNALS, Request
 from skerry.api.start.reaper import Reaper
 from skerry.api.text import counted, say
 from skerry.scheduler.core import leftovers
@@ -113,7 +109,7 @@ class Session:
         self._has_cut_jobs = False  # by an interruption
         loop = asyncio.get_running_loop()
         self.interrupted: asyncio.Future[int] = loop.create_future()  # with the command's signal
-        for number in not_ignored([*ENDING_SIGNALS, *OTHER_SIGNALS]):
+        for number in launchers.not_ignored([*ENDING_SIGNALS, *OTHER_SIGNALS]):
             loop.add_signal_handler(number, self._on_signal, number)
         daemon.crashed.add_done_callback(lambda _: self.interrupt("the daemon has failed"))
         if core.table.end_of(0) < inf:
@@ -155,8 +151,7 @@ class Session:
         """Run the command and wait for its jobs, as requested. Returns the exit code."""
         command = self._command = Command(self._request.command, environ, self._request.open_files)
         self._reaper.note("group", command.group)
-        either = command.ended, self.interrupted
-        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([command.ended, self.interrupted], return_when=FIRST_COMPLETED)
         if self.interrupted.done():
             await self._stop_command(command)
             command.send(signal.SIGKILL)
@@ -193,9 +188,7 @@ class Session:
         active, unfinished = self._core.active, len(self._core.active)
         stopping = asyncio.create_task(self._stop_jobs())
         either = stopping, self._daemon.crashed
-        await asyncio.wait(
-            either, timeout=self._stop_timeout(), return_when=asyncio.FIRST_COMPLETED
-        )
+        await asyncio.wait(either, timeout=self._stop_timeout(), return_when=FIRST_COMPLETED)
         stopping.cancel()
         if self._request.keeps_state and active:
             jobs = counted(len(active), "unfinished job")

@@ -41,9 +41,8 @@ def check_command(command: list[str], cwd: str | None = None, *, is_copied: bool
     if found := _DIRECTIVE.search(text.partition("<<")[0]):
         lines = f"#{found[1]}" if found[1] else f"`# {found[2]}:`"
         which = "`# skerry: OPTIONS` lines" if found[1] else "them"
-        say(
-            f"warning: {name}: {lines} lines have no effect here; only `skerry batch` reads {which}"
-        )
+        advice = f"only `skerry batch` reads {which}"
+        say(f"warning: {name}: {lines} lines have no effect here; {advice}")
     if is_copied:
         check_copies(name, text)
 

@@ -71,8 +71,9 @@ def prepare(args: argparse.Namespace) -> list[Document]:
         del args.command[0]
     if bool(args.command) == bool(args.files):
         args.usage_error("give either a command or -f FILE")
-    if len(args.command) == 1 and _is_jobspec_file(args.command[0]):
-        args.usage_error(f"{args.command[0]} is not a program; give a jobspec with -f")
+    is_document = len(args.command) == 1 and args.command[0].endswith((".json", ".yaml", ".yml"))
+    if is_document and os.access(name := args.command[0], os.R_OK) and not os.access(name, os.X_OK):
+        args.usage_error(f"{name} is not a program; give a jobspec with -f")
     if args.command:
         lint.check_command(args.command, args.cwd, is_copied=bool(args.cc))
     return from_options(args)
@@ -98,19 +99,13 @@ def from_options(args: argparse.Namespace) -> list[Document]:
 
 def carry_over(args: argparse.Namespace, jobspecs: list[Document]) -> list[Document]:
     """Return the jobspecs with the submitter's umask, limits and group."""
-    options = arguments.parsed_later(
-        args, "--rlimit", submitter.shell_options, ",".join(args.rlimit)
-    )
+    rules = ",".join(args.rlimit)
+    options = arguments.parsed_later(args, "--rlimit", submitter.shell_options, rules)
     return [submitter.carry_over(each, options) for each in jobspecs]
 
 
 def is_single(args: argparse.Namespace, jobspecs: list[Document]) -> bool:
     return args.cc is None and len(jobspecs) == 1
-
-
-def _is_jobspec_file(name: str) -> bool:
-    is_document = name.endswith((".json", ".yaml", ".yml"))
-    return is_document and os.access(name, os.R_OK) and not os.access(name, os.X_OK)
 
 
 def _texts(args: argparse.Namespace) -> list[str]:

@@ -33,7 +33,10 @@ def variables_for(variables: dict[str, str], options: Document) -> dict[str, str
 
 def shell_options(rules: str = "") -> Document:
     """Return this process's umask, soft limits and group. `rules` are those of `--rlimit`."""
-    limits = rlimits(rules, _copied_limits())
+    copied = {name: _soft(name) for name in _COPIED}
+    if resource.getrlimit(resource.RLIMIT_MEMLOCK) in _UNCHOSEN_MEMLOCK:
+        del copied["memlock"]
+    limits = rlimits(rules, copied)
     options: Document = {"umask": f"{_umask():03o}", "rlimit": limits, "group": _group()}
     return {name: value for name, value in options.items() if value}
 
@@ -76,13 +79,6 @@ def _group() -> str | None:
         if pwd.getpwuid(os.geteuid()).pw_gid != os.getegid():
             return grp.getgrgid(os.getegid()).gr_name
     return None
-
-
-def _copied_limits() -> dict[str, int]:
-    limits = {name: _soft(name) for name in _COPIED}
-    if resource.getrlimit(resource.RLIMIT_MEMLOCK) in _UNCHOSEN_MEMLOCK:
-        del limits["memlock"]
-    return limits
 
 
 def rlimits(rules: str, start: dict[str, int] | None = None) -> dict[str, int]:
@@ -139,9 +135,8 @@ def _with_files_read(rules: Iterable[str], within: tuple[Path, ...] = ()) -> Ite
             raise SkerryError(f"--env: {path} includes itself")
         text = path.read_text(encoding="utf-8-sig", errors="surrogateescape")
         lines = (line.strip() for line in text.split("\n"))
-        yield from _with_files_read(
-            (line for line in lines if line and not line.startswith("#")), (*within, path)
-        )
+        inner = (line for line in lines if line and not line.startswith("#"))
+        yield from _with_files_read(inner, (*within, path))
 
 
 def _matching(pattern: str, names: Iterable[str]) -> list[str]:

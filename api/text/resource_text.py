@@ -20,7 +20,7 @@ REHEARSAL_NOTICE = "Rehearsal: these nodes are simulated; jobs are not pinned or
 
 def render_node_states(nodes: list[NodeView]) -> str:
     lines = [f"{_names(same)} {_node_state(same[0])}" for same in _grouped(nodes, _node_state)]
-    return "".join(f"{printable(line)}\n" for line in lines)
+    return _page(lines, [])
 
 
 def render_resources(listing: ResourceListingView) -> str:
@@ -29,8 +29,11 @@ def render_resources(listing: ResourceListingView) -> str:
 
 
 def heading(listing: ResourceListingView) -> list[str]:
-    notice = [_rehearsal_notice(listing["nodes"])] if listing["rehearsal"] else []
-    return [*notice, *_totals(listing)]
+    notice, nodes = REHEARSAL_NOTICE, listing["nodes"]
+    if listing["rehearsal"] and not all(node.get("rehearsal", True) for node in nodes):
+        names = _names([node for node in nodes if node["rehearsal"]])
+        notice = f"Rehearsal: simulated nodes ({names}) run jobs that are not pinned or contained."
+    return [notice, *_totals(listing)] if listing["rehearsal"] else list(_totals(listing))
 
 
 def details(nodes: list[NodeView], enforced: Iterable[Sequence[str]] = ()) -> list[str]:
@@ -47,13 +50,6 @@ def details(nodes: list[NodeView], enforced: Iterable[Sequence[str]] = ()) -> li
 def kinds_of(nodes: list[NodeView]) -> Iterable[list[NodeView]]:
     """Group the nodes by their hardware."""
     return _grouped(nodes, _hardware)
-
-
-def _rehearsal_notice(nodes: list[NodeView]) -> str:
-    if all(node.get("rehearsal", True) for node in nodes):
-        return REHEARSAL_NOTICE
-    simulated = _names([node for node in nodes if node["rehearsal"]])
-    return f"Rehearsal: simulated nodes ({simulated}) run jobs that are not pinned or contained."
 
 
 def render_nodes(nodes: list[NodeView]) -> str:
@@ -139,7 +135,8 @@ def _node_rows(alike: list[NodeView]) -> Iterator[tuple[str, str]]:
     cpus = f"{total} on each node, CPUs" if len(alike) > 1 else "CPUs"
     yield "cores", f"{free:,} of {total * len(alike):,} free; {cpus} {first['cpus'] or 'none'}"
     if first["memory"]:
-        yield "memory", _span([node["memory"] or 0 for node in alike])
+        sizes = [node["memory"] or 0 for node in alike]  # They often differ by a few megabytes.
+        yield "memory", " to ".join(dict.fromkeys(map(size.describe, (min(sizes), max(sizes)))))
     for same in zip(*(node["pools"] for node in alike), strict=True):
         yield same[0]["type"], pool_use(same)
     yield from _device_rows(alike)
@@ -156,11 +153,6 @@ def pool_use(pools: Sequence[views.PoolView]) -> str:
     free, total = sum(pool["free"] for pool in pools), sum(pool["total"] for pool in pools)
     unit = f" {pools[0]['unit']}" if pools[0]["unit"] else ""
     return f"{free:,} of {total:,}{unit} free"
-
-
-def _span(sizes: list[int]) -> str:
-    """Describe a range of sizes. Alike machines often differ by a few megabytes."""
-    return " to ".join(dict.fromkeys(map(size.describe, (min(sizes), max(sizes)))))
 
 
 def _which(nodes: list[NodeView], among: list[NodeView]) -> str:

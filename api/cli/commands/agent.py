@@ -75,10 +75,9 @@ async def _serve(options: AgentOptions, secret: str) -> None:
         _say(f"Joined as {node.name}, with {what}{rehearsal}; state is kept in {state}")
 
     serving = asyncio.create_task(join(options, secret, on_join=announce))
+    loop = asyncio.get_running_loop()
     for number in signal.SIGTERM, signal.SIGINT:
-        asyncio.get_running_loop().add_signal_handler(
-            number, lambda: serving.cancelling() or serving.cancel()
-        )
+        loop.add_signal_handler(number, lambda: serving.cancelling() or serving.cancel())
     with contextlib.suppress(asyncio.CancelledError):
         _say(f"Dismissed: {await serving}")
 
@@ -91,11 +90,11 @@ def _say(line: str) -> None:
 def _secret(file: Path | None) -> str:
     given = os.environ.pop("SKERRY_JOIN_TOKEN", "")
     secret = (file.read_text("utf-8-sig", "surrogateescape") if file else given).strip()
+    if file and not secret:
+        raise SkerryError(f"{file} is empty")
     if not secret:
         raise SkerryError(
-            f"{file} is empty"
-            if file
-            else "the join secret is missing: set SKERRY_JOIN_TOKEN, or pass --join-token-file; "
+            "the join secret is missing: set SKERRY_JOIN_TOKEN, or pass --join-token-file; "
             "the daemon keeps it in the file `join-token` of its state directory"
         )
     return secret

@@ -171,9 +171,8 @@ def _only(stream: StreamName) -> Option:
 )
 def logs(args: argparse.Namespace) -> int:
     client = RestClient(args.url, on_outage=say)
-    streams: dict[StreamName, int] = (
-        {args.only: STDOUT} if args.only else {"stdout": STDOUT, "stderr": STDERR}
-    )
+    both: dict[StreamName, int] = {"stdout": STDOUT, "stderr": STDERR}
+    streams = {args.only: STDOUT} if args.only else both
     redirected = []
 
     def copy(stream: StreamName) -> None:
@@ -236,12 +235,10 @@ def _event_line(event: AnyEvent) -> str:
     moment = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(event["timestamp"]))
     if event["job"] is None:
         return printable(f"{moment}  {event['name']}  {event.get('message', '')}".rstrip())
-    details = " ".join(
-        f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in event["context"].items()
-    )
+    context = event["context"].items()
+    details = " ".join(f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in context)
     if event["name"] == "clean":
         reason = event.get("reason")
         details = f"{event['result']}: {reason['message']}" if reason else f"{event['result']}"
-    return printable(
-        f"{moment}  {event['job']}  {event['job_name']}  {event['name']}  {details}"
-    ).rstrip()
+    line = f"{moment}  {event['job']}  {event['job_name']}  {event['name']}  {details}"
+    return printable(line).rstrip()

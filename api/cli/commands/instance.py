@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,7 +19,6 @@ from skerry.jobspec.errors import SkerryError
 
 if TYPE_CHECKING:
     from skerry.scheduler.model.views.access import TokenView
-    from skerry.scheduler.model.views.nodes import InstanceView
     from skerry.scheduler.model.views.queues import QueueSummaryView
 
 _HEADINGS = "QUEUE", "WAITING", "RUNNING", "LIMITS FOR A JOB", "CAPS ON ALL", "DEFAULTS", "REQUIRES"
@@ -37,18 +36,15 @@ def instance(args: argparse.Namespace) -> None:
     if args.json:
         arguments.print_json(instance)
         return
-    print_table([*_instance_rows(instance), ("daemon", client.transport.address)])
+    name = f"{instance['id']} ({instance['name']})" if instance["id"] else "the top one"
+    rows: list[tuple[str, object]] = [("instance", name), ("depth", instance["depth"])]
+    if instance["depth"] > 1:
+        rows.append(("path", " > ".join(instance["path"])))
+    end = job_text.timestamp(instance["expiration"]) or "at no set time"
+    rows += [("nodes", instance["nodes"]), ("ends", end), ("daemon", client.transport.address)]
+    print_table(rows)
     if instance["rehearsal"]:
         print(f"\n{REHEARSAL_NOTICE}")
-
-
-def _instance_rows(instance: InstanceView) -> Iterator[tuple[str, object]]:
-    yield "instance", f"{instance['id']} ({instance['name']})" if instance["id"] else "the top one"
-    yield "depth", instance["depth"]
-    if instance["depth"] > 1:
-        yield "path", " > ".join(instance["path"])
-    yield "nodes", instance["nodes"]
-    yield "ends", job_text.timestamp(instance["expiration"]) or "at no set time"
 
 
 @command(JSON)
@@ -70,15 +66,9 @@ def queues(args: argparse.Namespace) -> None:
 
 
 def _queue_row(queue: QueueSummaryView) -> tuple[object, ...]:
-    return (
-        f"{queue['name']} (default)" if queue["default"] else queue["name"],
-        queue["waiting"],
-        queue["running"],
-        _settings(queue["limits"]),
-        _settings(queue["caps"]),
-        _settings(queue["defaults"]),
-        ", ".join(queue["requires"]) or "-",
-    )
+    name = f"{queue['name']} (default)" if queue["default"] else queue["name"]
+    rules = map(_settings, (queue["limits"], queue["caps"], queue["defaults"]))
+    return name, queue["waiting"], queue["running"], *rules, ", ".join(queue["requires"]) or "-"
 
 
 def _settings(settings: Mapping[str, Any]) -> str:

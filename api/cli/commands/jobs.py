@@ -80,10 +80,8 @@ def _listing(client: RestClient, args: argparse.Namespace) -> JobPageView:
 
 
 def _table(client: RestClient, args: argparse.Namespace, jobs: list[JobView]) -> list[str]:
-    if args.tree:
-        rows = [_row(job, depth) for job, depth in _as_tree(_with_owners(client, args, jobs))]
-    else:
-        rows = [_row(job, 0) for job in jobs]
+    nested = _as_tree(_with_owners(client, args, jobs)) if args.tree else ((j, 0) for j in jobs)
+    rows = [_row(job, depth) for job, depth in nested]
     has_queues = any(job["queue"] for job in jobs)
     return columns([[each if has_queues or each != "QUEUE" else "" for each in _HEADINGS], *rows])
 
@@ -236,10 +234,8 @@ def _dependencies(client: RestClient, job: JobView) -> Iterator[str]:
     with suppress(RefusedError):  # It is another user's.
         attributes = json.loads(client.read(job["id"], "jobspec"))["attributes"] or {}
         for each in (attributes.get("system") or {}).get("dependencies", ()):
-            value = (
-                timestamp(float(each["value"])) if each["scheme"] == "begin-time" else each["value"]
-            )
-            yield f"{each['scheme']} {value}"
+            scheme, value = each["scheme"], each["value"]
+            yield f"{scheme} {timestamp(float(value)) if scheme == 'begin-time' else value}"
 
 
 def _attempts(client: RestClient, job: JobView) -> Iterator[str]:

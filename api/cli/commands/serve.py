@@ -63,9 +63,8 @@ def _directions(serving: "Serving") -> Iterator[str]:
     if url.scheme == "https" and url.host != host:
         url = url._replace(host=socket.gethostname())  # more likely to be on the certificate
     # The token itself stays out of the output, which often ends in a log.
-    token = (
-        f"$(cat {shlex.quote(str(serving.token_file))})" if serving.token_file else "$SKERRY_TOKEN"
-    )
+    file = serving.token_file
+    token = f"$(cat {shlex.quote(str(file))})" if file else "$SKERRY_TOKEN"
     curl = f'  curl -H "Authorization: Bearer {token}"'
     yield f"State is kept in {serving.state}"
     yield f"Listening on {serving.url} and unix:{serving.socket}"

@@ -139,13 +139,10 @@ def _check_svg_path(args: argparse.Namespace) -> None:
 def _replays(
     trace: Trace, cluster: Cluster, settings: Settings, args: argparse.Namespace, progress: Progress
 ) -> Iterator[Schedule]:
-    pairs = product(
-        args.queue_policy or QUEUE_POLICIES, args.match_policy or [settings.match_policy]
-    )
-    for queue, match in dict.fromkeys(pairs):
-        scheduler = BackfillScheduler(
-            Resources(cluster, match, mig_as_gpu=settings.mig_as_gpu), queue
-        )
+    matchers = args.match_policy or [settings.match_policy]
+    for queue, match in dict.fromkeys(product(args.queue_policy or QUEUE_POLICIES, matchers)):
+        resources = Resources(cluster, match, mig_as_gpu=settings.mig_as_gpu)
+        scheduler = BackfillScheduler(resources, queue)
         task = progress.add_task(f"{queue}/{match}", total=len(trace.jobs))
         yield replay(trace.jobs, scheduler, partial(progress.advance, task))
 
@@ -186,7 +183,11 @@ def _trace_from(args: argparse.Namespace, progress: Progress) -> tuple[str, Trac
 def _cluster_for(trace: Trace, settings: Settings, args: argparse.Namespace) -> tuple[str, Cluster]:
     """Return the cluster to replay on, and a name to show for it."""
     source = settings.source
-    if source.topology or source.nodes or _defines_nodes(settings):
+    try:
+        is_given = source.topology or source.nodes or config.defines_nodes(settings.cluster_tables)
+    except ClusterError as error:
+        raise ClusterError(f"{settings.config}: {error}") from None
+    if is_given:
         return (source.topology or source.config).name, find_cluster(source).cluster
     if trace.processors:
         origin, cluster = "the trace's header", _machine_of(trace.processors, args.processor)
@@ -199,13 +200,6 @@ def _cluster_for(trace: Trace, settings: Settings, args: argparse.Namespace) -> 
         return origin, config.apply(cluster, settings.cluster_tables, source.config.parent)
     except ClusterError as error:
         raise ClusterError(f"{source.config}: {error}") from None
-
-
-def _defines_nodes(settings: Settings) -> bool:
-    try:
-        return config.defines_nodes(settings.cluster_tables)
-    except ClusterError as error:
-        raise ClusterError(f"{settings.config}: {error}") from None
 
 
 def _machine_of(processors: int, processor: str | None) -> Cluster:

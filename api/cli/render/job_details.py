@@ -61,9 +61,7 @@ def process_lines(live: views.ProcessesView) -> list[str]:
         part = parts.get(process["node"])
         where = "a rehearsal, so not pinned" if live["rehearsal"] else _where(process, part)
         alike[node, process["command"], where].append(process["pid"])
-    lines = [
-        f"{node}{_who(command, pids)}: {where}" for (node, command, where), pids in alike.items()
-    ]
+    lines = [f"{node}{_who(name, pids)}: {where}" for (node, name, where), pids in alike.items()]
     if len(lines) > _MOST_LINES:
         lines[_MOST_LINES:] = ["and more, which --processes lists"]
     return lines

@@ -67,7 +67,8 @@ def print_cluster(
     if len(nodes) > _MOST_DRAWN:
         blocks += [heat_map(nodes, screen), trouble_lines(nodes, screen)]
         kinds = sorted(resource_text.kinds_of(nodes), key=len, reverse=True)[:_MOST_DRAWN]
-        drawn = [(first, _likeness(others)) for first, *others in kinds]
+        alike = [(first, [node["name"] for node in others]) for first, *others in kinds]
+        drawn = [(node, f"; wired like {_named(names)}" if names else "") for node, names in alike]
     blocks += _maps([(with_jobs(n) if with_jobs else n, note) for n, note in drawn], screen)
     if with_jobs and len(nodes) > _MOST_DRAWN:
         hint = f"To see other nodes, name them: skerry resources {nodes[-1]['name']}"
@@ -94,10 +95,6 @@ def _maps(drawn: list[tuple[NodeView, str]], screen: Screen) -> list[Iterable[st
     marks = Marks()
     maps = [list(node_map(node, marks, screen, note)) for node, note in drawn]
     return [*maps, marks.key(screen)]
-
-
-def _likeness(others: list[NodeView]) -> str:
-    return f"; wired like {_named([node['name'] for node in others])}" if others else ""
 
 
 def _wants_details(args: argparse.Namespace) -> bool:

@@ -37,18 +37,13 @@ class Screen(NamedTuple):
 
     @classmethod
     def of_stdout(cls) -> "Screen":
-        environ = os.environ
-        is_terminal = sys.stdout.isatty()
+        env = os.environ
+        has_colour = sys.stdout.isatty() and not env.get("NO_COLOR") and env.get("TERM") != "dumb"
         # Python turns the C locale into UTF-8, which says nothing about the terminal.
-        is_plain = (environ.get("LC_ALL") or environ.get("LANG")) in ("C", "POSIX")
+        is_plain = (env.get("LC_ALL") or env.get("LANG")) in ("C", "POSIX")
         encodings = {locale.getencoding().upper(), sys.stdout.encoding.upper()}
-        return cls(
-            max(shutil.get_terminal_size((_IN_A_PIPE, 0)).columns, _NARROWEST),
-            has_colour=is_terminal
-            and not environ.get("NO_COLOR")
-            and environ.get("TERM") != "dumb",
-            has_unicode=encodings == {"UTF-8"} and not is_plain,
-        )
+        width = max(shutil.get_terminal_size((_IN_A_PIPE, 0)).columns, _NARROWEST)
+        return cls(width, has_colour, has_unicode=encodings == {"UTF-8"} and not is_plain)
 
     def flow(self, words: Iterable[Word], first: str = "", rest: str | None = None) -> list[str]:
         """Wrap the words, escaped, behind the equally wide margins `first` and `rest`."""

@@ -108,25 +108,17 @@ def _label(study: Study, schedule: Schedule) -> str:
 
 def _table(study: Study) -> list[str]:
     gpus = bool(study.capacity.gpus)
-    rows = [
+    rows: list[tuple[str, ...]] = [
         ("", "CORES", "GPUS" * gpus, "MEAN", "MEDIAN", "95TH", "MAX", "BOUNDED", ""),
         ("POLICY", "USED", "USED" * gpus, "WAIT", "WAIT", "WAIT", "WAIT", "SLOWDOWN", "MAKESPAN"),
     ]
     for schedule, summary in zip(study.schedules, study.summaries, strict=True):
         used, wait = summary["utilisation"], summary["wait"]
-        rows.append(
-            (
-                _label(study, schedule),
-                _percent(used["cores"]),
-                _percent(used["gpus"]) * gpus,
-                duration.describe(wait["mean"]),
-                duration.describe(wait["median"]),
-                duration.describe(wait["p95"]),
-                duration.describe(wait["max"]),
-                f"{summary['bounded_slowdown']['mean']:,.2f}",
-                duration.describe(summary["makespan"]),
-            )
-        )
+        uses = _percent(used["cores"]), _percent(used["gpus"]) * gpus
+        waits = (duration.describe(wait[key]) for key in ("mean", "median", "p95", "max"))
+        slowdown = f"{summary['bounded_slowdown']['mean']:,.2f}"
+        makespan = duration.describe(summary["makespan"])
+        rows.append((_label(study, schedule), *uses, *waits, slowdown, makespan))
     return columns(rows)
 
 
@@ -227,17 +219,14 @@ def as_svg(study: Study) -> str:
     for schedule in study.schedules:
         picture.add_panel(schedule)
     height = picture.y + _EDGE
-    return "\n".join(
-        [
-            f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{height}" '
-            f'viewBox="0 0 {_WIDTH} {height}" xml:space="preserve">',
-            f"<title>{_escaped(study.source)}</title>",
-            f"<style>{_STYLE}</style>",
-            '<rect width="100%" height="100%" fill="#fff"/>',
-            *picture.elements,
-            "</svg>\n",
-        ]
-    )
+    head = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{height}" '
+        f'viewBox="0 0 {_WIDTH} {height}" xml:space="preserve">',
+        f"<title>{_escaped(study.source)}</title>",
+        f"<style>{_STYLE}</style>",
+        '<rect width="100%" height="100%" fill="#fff"/>',
+    ]
+    return "\n".join([*head, *picture.elements, "</svg>\n"])
 
 
 class _Picture:
@@ -298,10 +287,8 @@ class _Picture:
         for run in runs:
             x, width = self._x(run.start), max(self._x(run.end) - self._x(run.start), 0.5)
             colour = _JOB_COLOURS[self._positions[run.job.id] % len(_JOB_COLOURS)]
-            boxes = [
-                ((last - first + 1) * row, bottom - (last + 1) * row)
-                for first, last in idset.runs(self._rows(run, kind))
-            ]
+            spans = idset.runs(self._rows(run, kind))
+            boxes = [((last - first + 1) * row, bottom - (last + 1) * row) for first, last in spans]
             if not boxes:
                 continue
             self.elements.append(f'<g fill="{colour}"><title>{_escaped(_story(run))}</title>')
@@ -332,9 +319,8 @@ class _Picture:
         return _LEFT + time / self._study.horizon * _PLOT
 
     def _text(self, x: float, y: float, text: str, style: str = "") -> None:
-        self.elements.append(
-            f'<text x="{x:.1f}" y="{y:.1f}" class="{style}">{_escaped(text)}</text>'
-        )
+        attributes = f'x="{x:.1f}" y="{y:.1f}" class="{style}"'
+        self.elements.append(f"<text {attributes}>{_escaped(text)}</text>")
 
 
 def _story(run: Run) -> str:
