@@ -27,7 +27,6 @@ from skerry.scheduler.store.writer import Writer
 
 log = logging.getLogger(__name__)
 
-
 RESTORED = "restored"  # the names of settings
 _GENERATION = "tenure"
 _NOTE = "generation"
