@@ -15,8 +15,7 @@ from skerry.api.server.http import listeners
 from skerry.api.server.http.unix_socket import kept_socket
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.fleet import transport
-from skerry.scheduler.fleet.agent import state as agent_state
-from skerry.scheduler.fleet.agent.agent import Agent
+from skerry.scheduler.fleet.agent.agent import Agent, default_state_path, locked_state
 from skerry.scheduler.fleet.agent.session import connect
 from skerry.scheduler.fleet.relay import TaskSocket
 from skerry.scheduler.graph import assembly
@@ -45,8 +44,8 @@ async def join(
     `inventory` is this machine's, if that is known already. Tasks reach the daemon on `socket`.
     """
     name = assembly.name(options.name or host_name())
-    state = state_dir.prepare(options.state or agent_state.default_path(name))
-    with closing(StateLock(state, "agent")), agent_state.locked(state):
+    state = state_dir.prepare(options.state or default_state_path(name))
+    with closing(StateLock(state, "agent")), locked_state(state):
         node = await asyncio.to_thread(_find_node, name, options, inventory)
         socket = socket or listeners.socket_path(state)
         runtime = runtime or address.runtime_dir()

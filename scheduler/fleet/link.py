@@ -16,6 +16,9 @@ LARGEST_FRAME = 16 << 20  # to a listener; a barrier of thousands of tasks takes
 _FULL_FRAME = 256 << 10
 
 T = TypeVar("T")
+FrameSink = Callable[[bytes], None]
+OnFrame = Callable[["Link", bytes], None]
+OnLost = Callable[["Link", str], None]  # gets a link that has broken, and why
 
 
 class ProtocolError(SkerryError):
@@ -49,9 +52,7 @@ def read_frame(frame: bytes, decoder: msgspec.json.Decoder[list[T]]) -> list[tup
 class Link:
     """The sending side of a connection. Messages of one turn of the event loop share a frame."""
 
-    def __init__(
-        self, transmit: Callable[[bytes], None], on_close: Callable[[], None] = lambda: None
-    ) -> None:
+    def __init__(self, transmit: FrameSink, on_close: Callable[[], None] = lambda: None) -> None:
         self.is_open = True
         self._transmit, self._on_close = transmit, on_close
         self._loop = asyncio.get_running_loop()
@@ -94,7 +95,7 @@ class Link:
 class Connection:
     """The calling side's end of one connection. Nothing that it carries reaches the next."""
 
-    def __init__(self, transmit: Callable[[bytes], None]) -> None:
+    def __init__(self, transmit: FrameSink) -> None:
         self.link = Link(transmit)
         loop = asyncio.get_running_loop()
         self.handshake: asyncio.Future[None] = loop.create_future()  # done once keys are proved

@@ -20,7 +20,7 @@ import zmq
 from zmq.utils import z85
 
 from skerry.jobspec.errors import SkerryError
-from skerry.scheduler.fleet.link import LARGEST_FRAME, Connection, Link
+from skerry.scheduler.fleet.link import LARGEST_FRAME, Connection, FrameSink, Link, OnFrame, OnLost
 
 _BACKLOG = 4096  # all agents call at once after a restart
 _UNREAD_FRAMES = 16  # of one peer; TCP then holds it back
@@ -76,7 +76,7 @@ class Listener:
         keys: KeyPair,
         admit: Callable[[bytes], bool],
         on_frame: Callable[[Link, bytes, bytes], None],
-        on_lost: Callable[[Link, str], None] = lambda link, why: None,
+        on_lost: OnLost = lambda link, why: None,
     ) -> None:
         self._admit, self._on_frame, self._on_lost = admit, on_frame, on_lost
         self._loop = asyncio.get_running_loop()
@@ -152,10 +152,7 @@ class Listener:
 
 @contextmanager
 def listen_for_agents(
-    where: tuple[str, int],
-    secret: str,
-    on_frame: Callable[[Link, bytes], None],
-    on_lost: Callable[[Link, str], None],
+    where: tuple[str, int], secret: str, on_frame: OnFrame, on_lost: OnLost
 ) -> Iterator[tuple[str, int]]:
     """Let in those who hold the join secret, and yield the address at which it listens."""
     hub, agent = join_keys(secret)
@@ -173,9 +170,7 @@ class Dialer:
         self._context: zmq.Context[_Socket] = zmq.Context()
         self._context.set(zmq.MAX_SOCKETS, 4 * most_connections)  # three each, and some closing
 
-    def connect(
-        self, host: str, port: int, public_key: bytes, on_frame: Callable[[bytes], None]
-    ) -> Connection:
+    def connect(self, host: str, port: int, public_key: bytes, on_frame: FrameSink) -> Connection:
         """Begin to connect to the listener with that key. Raises OSError if short of files."""
         try:
             dealer = _tcp_socket(self._context, zmq.DEALER, host)
@@ -193,7 +188,7 @@ class Dialer:
 
 
 class _Call(Connection):
-    def __init__(self, dealer: _Socket, endpoint: str, on_frame: Callable[[bytes], None]) -> None:
+    def __init__(self, dealer: _Socket, endpoint: str, on_frame: FrameSink) -> None:
         super().__init__(self._transmit)
         self._on_frame = on_frame
         with ExitStack() as undo:  # A socket that is left open would hang `Dialer.close`.

@@ -76,6 +76,8 @@ class Handshake(NamedTuple):
 
 Connection = tuple[StreamReader, StreamWriter, Handshake]
 OnSilence = Callable[[int], None]  # gets the shepherd's pid
+OnReport = Callable[[Report], None]
+OnTrouble = Callable[[], None]
 
 
 class ShepherdError(SkerryError):
@@ -228,11 +230,7 @@ class ShepherdClient:
     """The connection to the shepherd of one place. It starts another shepherd if that dies."""
 
     def __init__(
-        self,
-        loop: asyncio.AbstractEventLoop,
-        place: Place,
-        report: Callable[[Report], None],
-        on_trouble: Callable[[], None],
+        self, loop: asyncio.AbstractEventLoop, place: Place, report: OnReport, on_trouble: OnTrouble
     ) -> None:
         self.place = place
         self.parts: dict[Key, _Part] = {}  # until they are forgotten
@@ -463,11 +461,7 @@ class ShepherdPool:
     """A client for each shepherd. The first lives at `first`, and the others beside it."""
 
     def __init__(
-        self,
-        first: Place,
-        size: int | None,
-        report: Callable[[Report], None],
-        on_trouble: Callable[[], None],
+        self, first: Place, size: int | None, report: OnReport, on_trouble: OnTrouble
     ) -> None:
         self.clients: list[ShepherdClient] = []
         self.current: list[ShepherdClient] = []  # those that get launches

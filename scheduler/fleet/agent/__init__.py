@@ -1,5 +1,4 @@
 """An agent: this machine as a node of a daemon elsewhere.
 
-`session` stays in touch with the daemon, and `agent` carries out what it says. `state` outlasts
-a restart.
+`session` stays in touch with the daemon, and `agent` carries out what it says.
 """

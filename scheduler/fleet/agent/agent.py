@@ -1,18 +1,21 @@
 """An agent: it does to its node what the hub says, and sends the hub the node's news.
 
 It keeps the reports of each part, and repeats them in each session until the hub has stored them.
+Its state directory says who it is, whom it serves, and which parts it has given up.
 """
 
 import asyncio
+import fcntl
 import logging
 import os
-from collections.abc import Callable, Collection, Coroutine, Sequence
-from contextlib import AsyncExitStack, suppress
+import secrets
+from collections.abc import Callable, Collection, Coroutine, Iterator, Sequence
+from contextlib import AsyncExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import assert_never
 
-from msgspec import Raw
+import msgspec
 
 from skerry.jobspec import jobid
 from skerry.jobspec.errors import SkerryError
@@ -20,11 +23,11 @@ from skerry.scheduler.discovery import host, sysfs
 from skerry.scheduler.discovery.recording import describe
 from skerry.scheduler.fleet import protocol
 from skerry.scheduler.fleet.agent.session import Connect, Route, Sessions
-from skerry.scheduler.fleet.agent.state import StateFile
 from skerry.scheduler.fleet.link import LARGEST_FRAME, Link, Message, encode
-from skerry.scheduler.fleet.protocol import AnyRequest, Hardware, HubWork, Introduction, Reported
+from skerry.scheduler.fleet.protocol import AnyRequest, Hardware, HubWork, Introduction, Timeouts
 from skerry.scheduler.fleet.relay import TaskSocket
 from skerry.scheduler.fleet.spool import SpoolSender
+from skerry.scheduler.host import state_dir
 from skerry.scheduler.host.clock import Clock
 from skerry.scheduler.model import events
 from skerry.scheduler.model.cluster import Node
@@ -41,6 +44,60 @@ _ENDING_SECONDS = 6.0  # a little over the usual grace
 _KILLING_SECONDS = 2.0
 _PARTING_SECONDS = 1.0
 _LARGEST_ANSWER = LARGEST_FRAME - (1 << 20)  # Other messages may share its frame.
+
+
+def default_state_path(name: str) -> Path:
+    return state_dir.default_path().with_name("skerry-agents") / f"node-{name}"
+
+
+@contextmanager
+def locked_state(state: Path) -> Iterator[None]:
+    if (state / state_dir.DATABASE).exists():
+        raise SkerryError(f"{state} is a daemon's state directory; choose another --state")
+    with (state / "agent.lock").open("wb") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            advice = "stop it, or choose another --name or --state"
+            raise SkerryError(f"another agent is using {state}; {advice}") from None
+        yield
+
+
+class AgentState(msgspec.Struct):
+    """The file agent.json."""
+
+    identity: str
+    served: str | None = None  # the daemon
+    timeouts: Timeouts = msgspec.field(default_factory=Timeouts, name="terms")  # of that daemon
+    given_up: list[PartKey] = []
+    version: int = 1
+
+
+class StateFile:
+    """Holds the `state`. An unreadable file is begun anew, and no part is then started again."""
+
+    def __init__(self, directory: Path) -> None:
+        self._path, self._is_saved = directory / "agent.json", True
+        try:
+            self.state = msgspec.json.decode(self._path.read_bytes(), type=AgentState)
+        except (FileNotFoundError, ValueError, msgspec.DecodeError):
+            self.state = AgentState(secrets.token_hex(12))
+            self.save()
+
+    def keep(self) -> None:
+        """Save the state again if it has been cleaned away, or the disk was full."""
+        with suppress(OSError):
+            if not (self._is_saved and self._path.exists()):
+                self.save()
+
+    def save(self) -> None:
+        """Save the state if it can. The shepherd will say what is wrong with the disk."""
+        draft, self._is_saved = self._path.with_suffix(".new"), False
+        with suppress(OSError):
+            draft.parent.mkdir(0o700, parents=True, exist_ok=True)
+            draft.write_bytes(msgspec.json.encode(self.state))
+            draft.replace(self._path)
+            self._is_saved = True
 
 
 @dataclass(slots=True)
@@ -213,7 +270,7 @@ class Agent(NodeListener):
         self._spools.follow(key, offsets)
         return part
 
-    def _unpack(self, key: PartKey, packed: Raw, document: bytes) -> NodeLaunch | None:
+    def _unpack(self, key: PartKey, packed: msgspec.Raw, document: bytes) -> NodeLaunch | None:
         """Return the part's launch, if there is one. Fails a part that must not run here."""
         try:
             launch = protocol.unpack_launch(packed, document, self._hosts)
@@ -286,7 +343,7 @@ class Agent(NodeListener):
 
     def _send_report(self, report: Report) -> None:
         def send() -> None:
-            self._send(Reported.of(report, self._clock.wall()))
+            self._send(protocol.Reported.of(report, self._clock.wall()))
 
         if not self._parts[report.part].is_wanted:
             return

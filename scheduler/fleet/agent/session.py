@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol
 
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.fleet import protocol
-from skerry.scheduler.fleet.link import Connection, Link, encode, read_frame
+from skerry.scheduler.fleet.link import Connection, FrameSink, Link, encode, read_frame
 from skerry.scheduler.fleet.protocol import HubMessage, HubWork, Introduction, Timeouts, Welcome
 from skerry.scheduler.fleet.transport import Dialer
 from skerry.scheduler.host.clock import Clock
@@ -29,6 +29,7 @@ _PARTING_SECONDS = 0.5
 _LEASE_FRACTION = 0.9  # of the daemon's wait; the rest is for freezing, and for clocks' rates
 _CONNECT_SECONDS = 3.0
 _ZMTP_SIGNATURE = b"\xff"
+_Addresses = Sequence[tuple[str, int]]
 
 
 class Route(NamedTuple):
@@ -44,11 +45,7 @@ class UnreachableError(Exception):
 
 
 async def connect(
-    addresses: Sequence[tuple[str, int]],
-    dialer: Dialer,
-    hub_key: bytes,
-    timeout: float,
-    on_frame: Callable[[bytes], None],
+    addresses: _Addresses, dialer: Dialer, hub_key: bytes, timeout: float, on_frame: FrameSink
 ) -> tuple[Route, Connection]:
     """Begin a handshake with the first address that answers, or raise UnreachableError."""
     route = await find_daemon(addresses, timeout)
@@ -60,7 +57,7 @@ async def connect(
         raise UnreachableError(f"{route.hub}:{route.port} ({error.strerror})") from None
 
 
-async def find_daemon(addresses: Sequence[tuple[str, int]], timeout: float) -> Route:
+async def find_daemon(addresses: _Addresses, timeout: float) -> Route:
     """Return the first route that works. A port that is silent for so long counts as stalled."""
     failures: dict[str, UnreachableError] = {}
     loop = asyncio.get_running_loop()
@@ -101,7 +98,7 @@ async def _probe(address: str, port: int, timeout: float) -> Route:
 
 
 # As `connect`, given all but its last two arguments.
-Connect = Callable[[float, Callable[[bytes], None]], Awaitable[tuple[Route, Connection]]]
+Connect = Callable[[float, FrameSink], Awaitable[tuple[Route, Connection]]]
 
 
 class JoinError(SkerryError):

@@ -25,10 +25,10 @@ from skerry.scheduler.fleet.hub.neighbours import Neighbours
 from skerry.scheduler.fleet.hub.nodes import RemoteNode
 from skerry.scheduler.fleet.hub.router import Router
 from skerry.scheduler.fleet.hub.updater import ClusterUpdater, LocalListener
-from skerry.scheduler.fleet.link import Link, ProtocolError, decode, read_frame
+from skerry.scheduler.fleet.link import Link, OnFrame, OnLost, ProtocolError, decode, read_frame
 from skerry.scheduler.fleet.protocol import AgentMessage, AgentNews, HeartbeatClock, Introduction
 from skerry.scheduler.model.errors import NodeError, StoreError
-from skerry.scheduler.model.events import ClockTicked, NodeWentDown
+from skerry.scheduler.model.events import ClockTicked, GpuDrained, NodeUndrained, NodeWentDown
 from skerry.scheduler.model.parts import GpuUsage, NodeStatus
 from skerry.scheduler.model.views.nodes import Enforcement
 from skerry.scheduler.options import Options
@@ -44,10 +44,7 @@ _NOT_ROOT = (
 )
 
 # Listens for agents, given what to call with each frame, and with each link that breaks and why.
-Listen = Callable[
-    [Callable[[Link, bytes], None], Callable[[Link, str], None]],
-    contextlib.AbstractContextManager[tuple[str, int]],
-]
+Listen = Callable[[OnFrame, OnLost], contextlib.AbstractContextManager[tuple[str, int]]]
 
 
 class NodeFacts(NamedTuple):
@@ -166,7 +163,9 @@ class Hub:
         if is_reachable := node.session:
             await node.ask(protocol.CheckUp())
             await self._membership.sync_hardware()
-        await self._updater.undrain(rank, node.status.gpu_faults if is_reachable else {})
+        faults = node.status.gpu_faults if is_reachable else {}
+        still_broken = [GpuDrained(rank, uuid, why) for uuid, why in faults.items()]
+        await self._updater.apply([NodeUndrained(rank), *still_broken])
 
     async def remove(self, rank: int) -> bool:
         """Take an agent's node out of the cluster, and return whether it is gone yet.

@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 1.0
 _MOST_CORES_BY_GPUS = 1 << 17  # the matcher has a bucket for each pair of counts
+_OnJoin = Callable[[RemoteNode, Link, Introduction], None]
 
 
 def preregister(database: Database, nodes: Iterable[tuple[str, Inventory]]) -> None:
@@ -166,11 +167,7 @@ class Membership:
     """Queues the changes, and makes them in `run`. `welcome` gets each agent that has joined."""
 
     def __init__(
-        self,
-        registry: NodeRegistry,
-        updater: ClusterUpdater,
-        identity: str,
-        welcome: Callable[[RemoteNode, Link, Introduction], None],
+        self, registry: NodeRegistry, updater: ClusterUpdater, identity: str, welcome: _OnJoin
     ) -> None:
         self.arrivals: dict[str, tuple[Link, Introduction]] = {}  # by name, until their welcome
         self.leaving: dict[RemoteNode, asyncio.Event] = {}

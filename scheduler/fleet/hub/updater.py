@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -60,10 +60,6 @@ class ClusterUpdater:
         """Put each node in the place of that of its rank. The caller holds `changing`."""
         assert self.changing.locked(), "the cluster is changed without the lock"
         await self.apply([events.HardwareChanged(self.resources.cluster.with_nodes(nodes)), *then])
-
-    async def undrain(self, rank: int, faults: Mapping[str, str]) -> None:
-        still_broken = [events.GpuDrained(rank, uuid, why) for uuid, why in faults.items()]
-        await self.apply([events.NodeUndrained(rank), *still_broken])
 
     def on_status(self, node: NodeHandle, status: NodeStatus) -> None:
         """Tell the core what is new in the node's status."""

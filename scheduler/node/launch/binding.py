@@ -18,6 +18,7 @@ from skerry.scheduler.node.shepherd.protocol import TaskPlan
 
 _T = TypeVar("_T")
 _Pools = list[tuple[int, Slot]]  # how many tasks divide which resources
+_Options = tuple[Affinity, Affinity, bool, bool]
 _NONE = "-1"  # to both vendors; HIP takes an empty value to mean all
 
 
@@ -55,11 +56,7 @@ def bind_tasks(launch: NodeLaunch, hiding: bool) -> list[TaskBinding]:
 
 
 def _bind(
-    inventory: Inventory,
-    node: str,
-    grant: Grant,
-    layout: NodeTaskLayout,
-    options: tuple[Affinity, Affinity, bool, bool],
+    inventory: Inventory, node: str, grant: Grant, layout: NodeTaskLayout, options: _Options
 ) -> list[TaskBinding]:
     (cpu_affinity, gpu_affinity, uuids, hiding), host = options, Host(node, inventory)
     entries = [group.entry for group in layout.groups for _ in range(group.size)]

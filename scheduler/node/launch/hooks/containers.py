@@ -385,10 +385,8 @@ def removal(runtime: str, program: str, names: list[str], tmpdir: str) -> list[s
 def pausing(runtime: str, program: str, names: list[str]) -> tuple[list[str], list[str]]:
     """Return commands that pause and unpause containers. Each succeeds if it has left none out."""
     filters = [f"--filter=name={name}" for name in names]
-    return (
-        _script(_SWITCH, runtime, program, "pause", "running", *filters),
-        _script(_SWITCH, runtime, program, "unpause", "paused", *filters),
-    )
+    switch = _script(_SWITCH, runtime, program)
+    return [*switch, "pause", "running", *filters], [*switch, "unpause", "paused", *filters]
 
 
 def _script(text: str, *arguments: str) -> list[str]:
