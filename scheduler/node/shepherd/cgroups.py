@@ -131,9 +131,8 @@ class PartCgroup:
         self.signature = repr(bounds)  # Parts with the same can have it one after another.
         self.limit = bounds.get("memory", 0)
         # Without a limit, the memory controller still measures.
-        self._by_kind = {
-            kind: one for kind, one in by_kind.items() if kind in bounds or kind == "memory"
-        }
+        kinds = {*bounds, "memory"}
+        self._by_kind = {kind: one for kind, one in by_kind.items() if kind in kinds}
         self.directories = {one: f"{one.base}/{name}" for one in self._by_kind.values()}
         self._instance_limits: dict[MemoryCgroup, tuple[str, int]] = {}  # owner and bytes
         self.memory = None
@@ -151,7 +150,16 @@ class PartCgroup:
     def create(self) -> None:
         """Make the directories. Raises OSError, or LaunchError for CPUs that cannot be had."""
         for cgroup, (_, limit) in self._instance_limits.items():
-            self._open_instance(cgroup, limit)
+            try:
+                os.mkdir(cgroup.directory)
+            except FileExistsError:
+                continue
+            try:
+                cgroup.cap(limit)
+                self._by_kind["memory"].enable_children(cgroup.directory)
+            except OSError:
+                os.rmdir(cgroup.directory)
+                raise
         for directory in self.directories.values():
             os.mkdir(directory)
         if hierarchy := self._by_kind.get("cpus"):
@@ -162,9 +170,6 @@ class PartCgroup:
             deny = _attach_device_filter if hierarchy.unified else _deny_devices
             devices = [(major, one) for major, minors in self.bounds["gpus"] for one in minors]
             deny(Path(self.directories[hierarchy]), devices)
-
-    def exists(self) -> bool:
-        return all(map(os.access, self.directories.values(), itertools.repeat(os.F_OK)))
 
     def birthplace_of(self, tasks: list[TaskPlan]) -> str:
         """Return the v2 directory, unless there is none or the tasks must not be born in it."""
@@ -210,24 +215,14 @@ class PartCgroup:
         advice = "" if self.is_limited else ", and a job without --mem is the first to be killed"
         return f"the node ran out of memory; {used}{advice}", 0
 
-    def _open_instance(self, cgroup: MemoryCgroup, limit: int) -> None:
-        try:
-            os.mkdir(cgroup.directory)
-        except FileExistsError:
-            return
-        try:
-            cgroup.cap(limit)
-            self._by_kind["memory"].enable_children(cgroup.directory)
-        except OSError:
-            os.rmdir(cgroup.directory)
-            raise
-
 
 def _confine(hierarchy: Hierarchy, directory: Path, cpus: list[int]) -> None:
     # Asked for CPUs that it cannot give, v2 silently gives all of the parent's.
     name = "cpuset.cpus.effective" if hierarchy.unified else "cpuset.effective_cpus"
     available = (hierarchy.own / name).read_text()
-    if missing := set(cpus).difference(_ids(available)):
+    spans = re.findall(r"(\d+)-?(\d*)", available)
+    ranges = (range(int(first), int(last or first) + 1) for first, last in spans)
+    if missing := set(cpus).difference(*ranges):
         raise unusable_cpus(missing)
     if not hierarchy.unified:  # where a cpuset starts empty, and never grows by itself
         nodes = (hierarchy.own / "cpuset.effective_mems").read_text()
@@ -263,11 +258,6 @@ def _write_each(file: Path, rules: Iterable[str]) -> None:
     with file.open("wb", buffering=0) as opened:
         for rule in rules:
             opened.write(rule.encode())
-
-
-def _ids(text: str) -> Iterable[int]:
-    for first, last in re.findall(r"(\d+)-?(\d*)", text):
-        yield from range(int(first), int(last or first) + 1)
 
 
 def _in_words(size: int) -> str:
@@ -389,7 +379,7 @@ class Cgroups:
         """Return a spare cgroup with these bounds, or a new one. Raises OSError or LaunchError."""
         if spares := self._spares.get(repr(bounds)):
             spare, _ = spares.pop()
-            if spare.exists():
+            if all(map(os.access, spare.directories.values(), itertools.repeat(os.F_OK))):
                 return spare
             self._discard(spare)
         for kind in _CONTROLLERS.keys() & bounds:
@@ -635,33 +625,30 @@ def load_device_filter(devices: Iterable[tuple[int, int]]) -> int:
 
 def _program(devices: Iterable[tuple[int, int]]) -> bytes:
     code = [
-        _instruction(_LOAD_WORD, _KIND, source=_REQUEST, offset=0),
-        _instruction(_AND, _KIND, value=0xFFFF),  # the upper half is the kind of access
-        _instruction(_LOAD_WORD, _MAJOR, source=_REQUEST, offset=4),
-        _instruction(_LOAD_WORD, _MINOR, source=_REQUEST, offset=8),
-        _instruction(_SET, _VERDICT, value=1),
-        _instruction(_SKIP_IF_EQUAL, _KIND, offset=1, value=_CHARACTER_DEVICE),
-        _instruction(_RETURN),
+        _op(_LOAD_WORD, _KIND, source=_REQUEST, offset=0),
+        _op(_AND, _KIND, value=0xFFFF),  # the upper half is the kind of access
+        _op(_LOAD_WORD, _MAJOR, source=_REQUEST, offset=4),
+        _op(_LOAD_WORD, _MINOR, source=_REQUEST, offset=8),
+        _op(_SET, _VERDICT, value=1),
+        _op(_SKIP_IF_EQUAL, _KIND, offset=1, value=_CHARACTER_DEVICE),
+        _op(_RETURN),
     ]
     for major, minor in devices:
         code += [
-            _instruction(_SKIP_UNLESS_EQUAL, _MAJOR, offset=3, value=major),
-            _instruction(_SKIP_UNLESS_EQUAL, _MINOR, offset=2, value=minor),
-            _instruction(_SET, _VERDICT, value=0),
-            _instruction(_RETURN),
+            _op(_SKIP_UNLESS_EQUAL, _MAJOR, offset=3, value=major),
+            _op(_SKIP_UNLESS_EQUAL, _MINOR, offset=2, value=minor),
+            _op(_SET, _VERDICT, value=0),
+            _op(_RETURN),
         ]
-    return b"".join([*code, _instruction(_RETURN)])
+    return b"".join([*code, _op(_RETURN)])
 
 
-def _instruction(
-    code: int, register: int = 0, source: int = 0, offset: int = 0, value: int = 0
-) -> bytes:
+def _op(code: int, register: int = 0, source: int = 0, offset: int = 0, value: int = 0) -> bytes:
     return struct.pack("<BBhi", code, source << 4 | register, offset, value)
 
 
 def _bpf(command: int, attributes: bytes) -> int:
-    number = _SYSCALL.get(os.uname().machine)
-    if number is None:
+    if (number := _SYSCALL.get(os.uname().machine)) is None:
         raise OSError(errno.ENOSYS, f"no device filter for {os.uname().machine}")
     long = ctypes.c_long
     arguments = long(number), long(command), attributes, long(len(attributes))

@@ -107,7 +107,9 @@ class TempDirectories:
         fd = os.open(temporary, os.O_RDONLY)  # anew, or our own locks would not show
         try:
             names = [name for name in os.listdir(fd) if name.startswith(ours) and name.isascii()]
-            return [f"{temporary}/{name}" for name in names if not _is_held(fd, name)]
+            locks = {one: fcntl.fcntl(fd, _F_OFD_GETLK, _lock(fcntl.F_WRLCK, one)) for one in names}
+            free = (name for name in names if _FLOCK.unpack(locks[name])[0] == fcntl.F_UNLCK)
+            return [f"{temporary}/{name}" for name in free]
         finally:
             os.close(fd)
 
@@ -127,11 +129,6 @@ class TempDirectories:
 
 def _lock(kind: int, name: str) -> bytes:
     return _FLOCK.pack(kind, os.SEEK_SET, int.from_bytes(name.encode()) % _PRIME, 1, 0)
-
-
-def _is_held(parent: int, name: str) -> bool:
-    found = fcntl.fcntl(parent, _F_OFD_GETLK, _lock(fcntl.F_WRLCK, name))
-    return bool(_FLOCK.unpack(found)[0] != fcntl.F_UNLCK)
 
 
 def make_parent(temporary: Path) -> None:
@@ -178,9 +175,7 @@ def command_in(plan: Plan) -> Command | None:
     first = plan["tasks"][0]
     environment = plan["environments"][first["environment"]] | first["variables"]
     command: Command = {"argv": plan["cleanup"], "environment": environment}
-    if "user" in plan:
-        command["user"] = plan["user"]
-    return command
+    return command | {"user": plan["user"]} if "user" in plan else command
 
 
 class Cleanup:

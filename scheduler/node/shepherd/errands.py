@@ -63,14 +63,15 @@ def _read(hostfile: str) -> str:
 
 def _append_lines(path: str, lines: Iterable[str]) -> bool:
     """Append to a regular file the lines that are not near its end. Returns False on a fault."""
-    tail = b""
+    printable = ("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line) for line in lines)
+    encoded, tail = (f"{line}\n".encode() for line in printable), b""
     try:
         with contextlib.suppress(FileNotFoundError, PermissionError):
             if not stat.S_ISREG((about := os.stat(path)).st_mode):
                 return True
             with os.fdopen(os.open(path, os.O_RDONLY | _CAUTIOUSLY), "rb") as file:
                 tail = os.pread(file.fileno(), _TAIL_BYTES, max(about.st_size - _TAIL_BYTES, 0))
-        text = b"".join(line for line in map(_encoded, lines) if line not in tail)
+        text = b"".join(line for line in encoded if line not in tail)
         with os.fdopen(fd := os.open(path, WRITE | _CAUTIOUSLY, 0o666), "ab"):
             if text and not is_mailbox(fd):
                 write = append_locked if is_on_nfs(fd) else write_all
@@ -78,11 +79,6 @@ def _append_lines(path: str, lines: Iterable[str]) -> bool:
     except OSError:
         return False
     return True
-
-
-def _encoded(line: str) -> bytes:
-    printable = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)
-    return f"{printable}\n".encode()
 
 
 def fork_postscript(plan: Plan, words: str) -> int:

@@ -74,25 +74,20 @@ class NodeHealth:
         """
         if why := self._diagnose():
             return why
-        why = self._past_trouble(plan, code)
-        if not (why and by_starter):
-            return why
-        # A starter has only this job's descriptors, and opens whatever the job names.
-        self._excuses[job] += 1
-        met_own_limit = code == errno.EMFILE or (
-            is_limited and code not in (errno.EBADF, errno.ENOSPC)
-        )
-        return None if met_own_limit or self._excuses[job] > _MOST_EXCUSES else why
-
-    def _past_trouble(self, plan: Plan, code: int) -> str | None:
-        """Return what that errno would mean of a node that is well again."""
+        why = shortage_of(code) if code in SHORTAGES else None  # of a node that is well again
         if code == errno.ENOSPC:
             files = plan.get("files", [])
             size = sum(len(file[2]) + 4096 for file in files)
             with contextlib.suppress(OSError):
                 _check_room(self.temporary, size, len(files))
-                return f"it cannot write to {self.temporary}: {os.strerror(code)}"
-        return shortage_of(code) if code in SHORTAGES else None
+                why = f"it cannot write to {self.temporary}: {os.strerror(code)}"
+        if not (why and by_starter):
+            return why
+        # A starter has only this job's descriptors, and opens whatever the job names.
+        self._excuses[job] += 1
+        may_be_a_limit = is_limited and code not in (errno.EBADF, errno.ENOSPC)
+        met_own_limit = code == errno.EMFILE or may_be_a_limit
+        return None if met_own_limit or self._excuses[job] > _MOST_EXCUSES else why
 
     def _diagnose(self) -> str | None:
         """Try what a launch does, and return what fails."""
@@ -110,7 +105,11 @@ class NodeHealth:
         except OSError as error:
             return f"it cannot write to {self.temporary}: {error.strerror}"
         try:
-            _try_descriptors_and_forks()
+            with contextlib.ExitStack() as held:
+                for _ in range(_TRIAL_DESCRIPTORS):
+                    held.callback(os.close, os.dup(0))
+                for _ in range(TRIAL_FORKS):  # A child counts until it is waited for.
+                    held.callback(os.waitpid, os.fork() or os._exit(0), 0)
         except OSError as error:
             return shortage_of(error.errno)
         return None
@@ -141,9 +140,8 @@ class NodeHealth:
             return None
         if self.descriptors + descriptors > descriptor_budget():
             return f"it is short of open files: its limit is {most_files():,} (ulimit -Hn)"
-        return None if now() < self._next_count else self._count_processes()
-
-    def _count_processes(self) -> str | None:
+        if now() < self._next_count:
+            return None
         is_roomy = True
         for cgroup in self._pids_cgroups:
             if limit := _pids_limit(cgroup):
@@ -173,12 +171,3 @@ def _check_room(directory: Path, size: int = 0, files: int = 0, *, for_root: boo
         disk.f_files and 0 <= disk.f_favail < _LEAST_FILES + files
     ):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
-
-def _try_descriptors_and_forks() -> None:
-    """Raise OSError unless a few of each can be had. A child counts until it is waited for."""
-    with contextlib.ExitStack() as held:
-        for _ in range(_TRIAL_DESCRIPTORS):
-            held.callback(os.close, os.dup(0))
-        for _ in range(TRIAL_FORKS):
-            held.callback(os.waitpid, os.fork() or os._exit(0), 0)

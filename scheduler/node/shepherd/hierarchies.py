@@ -15,6 +15,7 @@ import os
 import re
 import subprocess
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path, PurePosixPath
 
 from .linux import read_or_empty, take_lock, write
@@ -206,7 +207,10 @@ def secure_delegation(own: Path) -> str | None:
     is_reachable = manager == "--user" or len(units) == 1
     if is_reachable:
         with contextlib.suppress(_RefusalError):
-            properties = _properties(manager, unit.name)
+            names = ",".join(["Delegate", "OOMPolicy", *_LIMIT_PROPERTIES])
+            shown = _run("systemctl", manager, "show", f"--property={names}", "--", unit.name)
+            found = dict(line.partition("=")[::2] for line in shown.splitlines())
+            properties = found if "Delegate" in found else {}
     is_delegated = properties["Delegate"] == "yes" if properties else _is_marked(unit)
     if is_delegated and properties.get("OOMPolicy", "continue") == "continue":
         return None
@@ -218,13 +222,6 @@ def secure_delegation(own: Path) -> str | None:
         lacking = "OOMPolicy=continue" if is_delegated else "Delegate=yes"
         return f"{unit.name} needs {lacking}, and jobs cannot have a scope of their own: {error}"
     return None
-
-
-def _properties(manager: str, unit: str) -> dict[str, str]:
-    names = ",".join(["Delegate", "OOMPolicy", *_LIMIT_PROPERTIES])
-    shown = _run("systemctl", manager, "show", f"--property={names}", "--", unit)
-    found = dict(line.partition("=")[::2] for line in shown.splitlines())
-    return found if "Delegate" in found else {}
 
 
 def _is_marked(unit: Path) -> bool:
@@ -243,13 +240,9 @@ def _leave(own: Path, parent: Path, manager: str, properties: dict[str, str]) ->
         raise _RefusalError(f"they would escape its {limits[0]}")
     tasks = min((int(most) for one in left if (most := setting(one / "pids.max"))), default=0)
     scope = parent / f"skerry-jobs-{os.urandom(6).hex()}.scope"
-    options = [
-        f"--unit={scope.name}",
-        f"--slice={parent.name if parent.suffix == '.slice' else '-.slice'}",
-        "--description=Skerry's jobs",
-        "--property=Delegate=yes",
-        f"--property=TasksMax={tasks or 'infinity'}",
-    ]
+    in_slice = parent.name if parent.suffix == ".slice" else "-.slice"
+    options = [f"--unit={scope.name}", f"--slice={in_slice}", "--description=Skerry's jobs"]
+    options += "--property=Delegate=yes", f"--property=TasksMax={tasks or 'infinity'}"
     # A scope lasts while any process is in it, so its first one need only let us in.
     admit = ["tee", str(scope / "cgroup.procs")]
     with _keeping_affinity(parent):
@@ -265,15 +258,9 @@ def setting(file: Path) -> str:
 
 def _run(*command: str, given: str = "") -> str:
     environment = {"PATH": os.defpath, "XDG_RUNTIME_DIR": f"/run/user/{os.geteuid()}"}
+    run = partial(subprocess.run, env=environment, capture_output=True, timeout=_ANSWER_SECONDS)
     try:
-        done = subprocess.run(
-            [command[0], "--no-ask-password", *command[1:]],
-            env=environment,
-            input=given,
-            capture_output=True,
-            errors="replace",
-            timeout=_ANSWER_SECONDS,
-        )
+        done = run([command[0], "--no-ask-password", *command[1:]], input=given, errors="replace")
     except OSError as error:
         raise _RefusalError(f"{command[0]} did not run ({error.strerror})") from error
     except subprocess.TimeoutExpired as error:

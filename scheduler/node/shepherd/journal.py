@@ -133,9 +133,8 @@ class Journal:
             self.doubt = self.doubt or NO_RECORD
 
     def compact(self) -> None:
-        header = _Header(
-            version=VERSION, boot=linux.boot_id(), doubt=self.doubt, writer=self._writer
-        )
+        boot = linux.boot_id()
+        header = _Header(version=VERSION, boot=boot, doubt=self.doubt, writer=self._writer)
         lines = (_encode([record]) for record in self.records.values())
         text = b"".join([json_line([header]), *lines])
         fresh = self.path.with_suffix(".new")
@@ -183,7 +182,9 @@ class Journal:
         if header["boot"] != linux.boot_id():
             self._flaw = "the node was rebooted"
         elif writer := header.get("writer"):
-            self._is_anothers = _is_shepherd(*writer)
+            pid, began = writer
+            if (found := linux.look_up(pid)) and not found.dead:
+                self._is_anothers = (found.began, found.name) == (began, linux.SHEPHERD)
 
     def _replay(self, raw: object) -> None:
         match record := RECORDS.load(raw):
@@ -213,11 +214,6 @@ def _encode(records: Iterable[Record]) -> bytes:
         if fields[0] == "ended":
             fields[2] = REPLIES.dump(fields[2])
     return json_line(dumped)
-
-
-def _is_shepherd(pid: int, began: float) -> bool:
-    found = linux.look_up(pid)
-    return bool(found and not found.dead and (found.began, found.name) == (began, linux.SHEPHERD))
 
 
 def begun_by(pid: int, directory: Path) -> set[Key]:

@@ -45,7 +45,10 @@ class Mounts:
 
     def is_local(self, path: str) -> bool:
         if now() > self._stale_at:
-            self._refresh()
+            table = mount_table(self._table)
+            self._remote = {mount.point for mount in table if mount.type not in _LOCAL_TYPES}
+            self._answers = {}
+            self._stale_at = now() + _FRESH_SECONDS
         if path not in self._answers:
             self._answers[path] = self._walk(path)
         return self._answers[path]
@@ -56,12 +59,6 @@ class Mounts:
             answer = all(self.is_local(os.path.join(cwd, path)) for path in paths if path)
             self._answers[paths, cwd] = answer
         return answer
-
-    def _refresh(self) -> None:
-        table = mount_table(self._table)
-        self._remote = {mount.point for mount in table if mount.type not in _LOCAL_TYPES}
-        self._answers = {}
-        self._stale_at = now() + _FRESH_SECONDS
 
     def _walk(self, path: str) -> bool:
         """Follow the path a name at a time, stopping short of any mount that is not local."""

@@ -62,14 +62,8 @@ def _start(program: str, environment: dict[str, str]) -> None:
     if min(map(int, re.findall(r"^(\d+)\.", found, re.MULTILINE)), default=0) < _OLDEST:
         raise ValueError("nvidia-smi does not say that the GPU is a Volta or later")
     quiet = subprocess.DEVNULL
-    control = subprocess.Popen(
-        [program, "-f"],
-        env=environment,
-        stdin=quiet,
-        stdout=quiet,
-        stderr=quiet,
-        start_new_session=True,
-    )
+    detach = partial(subprocess.Popen, env=environment, start_new_session=True)
+    control = detach([program, "-f"], stdin=quiet, stdout=quiet, stderr=quiet)
     try:
         deadline = time.monotonic() + _TIMEOUT
         while not answers(program, _TIMEOUT, env=environment):

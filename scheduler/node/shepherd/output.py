@@ -162,7 +162,11 @@ class OutputHelper:
     def _run(self) -> None:
         channels, poller = self._channels, select.poll()
         os.umask(UMASK)  # A starter has its job's, which is not for kept files.
-        wrap_up = self._listen()
+        wrap_up, writing = os.pipe2(os.O_NONBLOCK)  # It becomes readable at WRAP_UP.
+        if all(stat.S_ISREG(os.fstat(target).st_mode) for target in self._targets):
+            signal.signal(WRAP_UP, lambda *_: None)
+            signal.set_wakeup_fd(writing)
+        signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {WRAP_UP})
         for pipe in (*channels, wrap_up):
             poller.register(pipe, select.POLLIN)
         left = set(channels)
@@ -177,15 +181,6 @@ class OutputHelper:
                 self._report(channels[pipe].take(b""))
         for channel in {channel.target: channel for channel in channels.values()}.values():
             self._report(channel.close())
-
-    def _listen(self) -> int:
-        """Return what becomes readable at WRAP_UP."""
-        reading, writing = os.pipe2(os.O_NONBLOCK)
-        if all(stat.S_ISREG(os.fstat(target).st_mode) for target in self._targets):
-            signal.signal(WRAP_UP, lambda *_: None)
-            signal.set_wakeup_fd(writing)
-        signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {WRAP_UP})
-        return reading
 
     def _copy(self, pipe: int, most: int) -> bool:
         try:
@@ -246,10 +241,9 @@ class Streams:
         if "truncate" in plan:
             truncate(plan["truncate"])
         for index, task in enumerate(plan["tasks"]):
-            streams = each[index]
-            streams[1], streams[2] = self._output(task, "stdout"), self._output(task, "stderr")
+            each[index] |= {1: self._output(task, "stdout"), 2: self._output(task, "stderr")}
             if self._sockets:
-                streams[plan["pmi"]["fd"]] = self._sockets[index]
+                each[index][plan["pmi"]["fd"]] = self._sockets[index]
         return each
 
     def take_channels(self) -> dict[int, Channel]:

@@ -355,9 +355,8 @@ class Part:
         if failure.errno and not has_exhausted_node:
             is_limited = "user" in self._plan or self._has_harsh_limits
             is_limited |= bool(self._cgroup and self._cgroup.is_limited)
-            why = self._node.health.blame(
-                self.key[0], self._plan, failure.errno, by_starter=by_starter, is_limited=is_limited
-            )
+            blame = partial(self._node.health.blame, by_starter=by_starter, is_limited=is_limited)
+            why = blame(self.key[0], self._plan, failure.errno)
         if why:
             self._node.health.mark_unfit(why)
         if why or failure.bad_cpus:
@@ -538,19 +537,16 @@ class Part:
         if self.stop_signal != signal.SIGKILL:
             # Without its MPS server, a task that is asked to stop could not save the GPU's state.
             members = [one for one in members if one.name != mps.SHORT_NAME]
-        if self._has_leftovers and self._is_signal_due:
-            self._note_leftovers(sorted({one.name for one in members if not one.dead}))
+        # Leftovers may have been work for which a script forgot to wait.
+        is_news = self._has_leftovers and self._is_signal_due
+        if is_news and (names := sorted({one.name for one in members if not one.dead})):
+            listed = ", ".join(names[:_NAMED_LEFTOVERS]) + ", ..." * (len(names) > _NAMED_LEFTOVERS)
+            self._note(f"what its tasks left running in the background was killed: {listed}")
         self._is_signal_due = False
         self.tree.signal_tasks(self.stop_signal)
         # A cleanup command may need the others, as Podman needs a container's monitor.
         if not self._cleanup.command:
             self.tree.signal_strays(members, self.stop_signal)
-
-    def _note_leftovers(self, names: list[str]) -> None:
-        """Name the processes, which may have been work for which a script forgot to wait."""
-        if names:
-            listed = ", ".join(names[:_NAMED_LEFTOVERS]) + ", ..." * (len(names) > _NAMED_LEFTOVERS)
-            self._note(f"what its tasks left running in the background was killed: {listed}")
 
     def freeze(self, since: float) -> None:
         if self.lease and self.has_processes and not self.lease.frozen_at:

@@ -103,10 +103,7 @@ class Wire:
 
 def _parse(line: str) -> Request:
     head, *rest = _TO_END_OF_LINE.split(line, maxsplit=1)
-    request = dict(_WORD.findall(head))
-    if rest:
-        request[rest[0]] = rest[1]
-    return request
+    return dict(_WORD.findall(head)) | ({rest[0]: rest[1]} if rest else {})
 
 
 class Server:
@@ -209,7 +206,13 @@ class Server:
         elif wire.rank in self._waiting:
             raise ProtocolError("sent a request to PMI_FD while it was in a barrier")
         elif command == "barrier_in":
-            self._enter_barrier(wire.rank)
+            self._waiting.add(wire.rank)
+            if len(self._waiting) < len(self._wires):
+                self._check_for_absentees()
+            elif self._plan["parties"] > 1:
+                self._report_round()
+            else:
+                self._release()
         else:
             wire.reply(_FIXED_REPLIES.get(command) or self._answer(wire.rank, command, request))
 
@@ -256,15 +259,6 @@ class Server:
             note = f"task {rank} aborted on the MPI error {code}, which its stderr explains"
         self._silence()
         self._on_failure(protocol.MPI_ABORT, note, (code & 0xFF) << 8)
-
-    def _enter_barrier(self, rank: int) -> None:
-        self._waiting.add(rank)
-        if len(self._waiting) < len(self._wires):
-            self._check_for_absentees()
-        elif self._plan["parties"] > 1:
-            self._report_round()
-        else:
-            self._release()
 
     def _report_round(self) -> None:
         self._on_barrier(self._round, self._fresh, self._plan["parties"])

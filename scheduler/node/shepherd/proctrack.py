@@ -71,15 +71,13 @@ class Tags:
         found = []
         for pid in linux.all_pids():
             tag = linux.tag_of(pid) or 0
-            if self._is_kin(tag) and (is_leased(tag) or not only_leased):
+            differs = tag ^ self._family
+            is_kin = _MARK <= tag < 2 * _MARK and not (differs & _STATE and differs & _LINEAGE)
+            if is_kin and (is_leased(tag) or not only_leased):
                 is_ours = tag >> _KEY_BITS == self._family >> _KEY_BITS
                 if _shepherd_of(pid) in (0, heir if is_ours else 0):
                     found.append(pid)
         return linux.Snapshot().with_descendants(found) if found else []
-
-    def _is_kin(self, tag: int) -> bool:
-        difference = tag ^ self._family
-        return _MARK <= tag < 2 * _MARK and not (difference & _STATE and difference & _LINEAGE)
 
 
 def is_leased(tag: int | None) -> bool:
@@ -146,11 +144,8 @@ class ProcessTable:
     def members(self, tree: ProcessTree) -> list[Process]:
         """Return all of a part's processes but its output helpers."""
         if tree.why_lost:
-            roots = [
-                pid
-                for pid, process in self._table.items()
-                if self._owners[pid] is tree or (pid, process.began) in tree.signalled
-            ]
+            known = {pid for pid, one in self._table.items() if (pid, one.began) in tree.signalled}
+            roots = [pid for pid in self._table if self._owners[pid] is tree or pid in known]
             roots += (pid for pid in self._in_old_cgroups if not self._owners.get(pid))
             return [found for found in self._with_descendants(roots) if not found.dead]
         roots = [*tree.tasks, *(pid for pid in self._orphans if self._owns(tree, pid))]
@@ -255,7 +250,5 @@ def _traps_only_others(script: bytes, signum: int) -> bool:
     """Return whether the script sets a trap, and nowhere names that signal."""
     code = _COMMENT.sub(b"", script).decode("latin-1")
     spellings = [rf"^(?>.*?\btrap\b).*[ \t]{signum}(?![^\s;])"]
-    spellings += (
-        rf"\b(SIG)?{each.name[3:]}\b(?![@=])" for each in signal.Signals if each == signum
-    )
+    spellings += (rf"\b(SIG)?{one.name[3:]}\b(?![@=])" for one in signal.Signals if one == signum)
     return "trap " in code and not re.search("|".join(spellings), code, re.I | re.M)

@@ -31,6 +31,7 @@ from .cgroups import Cgroups, PartCgroup
 from .cleanup import WITNESS
 from .failure import SHORTAGES, LaunchError, SpawnFailed, UnpackError, spawn_failure, unusable_cpus
 from .forking import Mailbox, become, fork
+from .limits import Limits
 from .linux import IGNORED_SIGNALS, libc, now
 from .mounts import Mounts
 from .output import Descriptors, Dropped, OutputHelper, Streams
@@ -83,7 +84,7 @@ class Spawner:
         self,
         plan: Plan,
         streams: Streams,
-        rlimits: limits.Limits,
+        rlimits: Limits,
         cgroup: PartCgroup | None,
         cgroups: Cgroups,
     ) -> None:
@@ -136,7 +137,10 @@ class Spawner:
                 os.umask(limits.UMASK)
             os.chdir("/")
             if cgroup or tasks[0]["cpus"]:
-                _unpin()
+                try:
+                    os.sched_setaffinity(0, _OWN_CPUS)
+                except OSError:  # all of them have been taken away
+                    os.sched_setaffinity(0, range(os.sysconf("SC_NPROCESSORS_CONF")))
 
     def fork_starter(self, mailbox: Mailbox[Event]) -> int:
         plan = self._plan
@@ -217,7 +221,11 @@ class Spawner:
         argv, rlimits, birthplace = task["argv"], self._rlimits, self._birthplace
         programs = _candidates(argv[0], environment.get("PATH"))
         if not (path := _first_program(programs)):
-            raise _not_runnable(argv[0], programs)
+            for file in programs:
+                if os.access(file, os.F_OK):
+                    raise LaunchError(f"{file!r} is not an executable file", 126)
+            where = "" if "/" in argv[0] else " in the job's PATH"
+            raise LaunchError(f"the program {argv[0]!r} was not found{where}", 127)
         # Only a spawn can put it into a cgroup, and whoever names one has looked at the limits.
         is_harsh = rlimits and not birthplace and limits.are_harsh(rlimits)
         execute = _fork_and_execute if is_harsh else partial(_spawn, birthplace)
@@ -237,17 +245,12 @@ class Spawner:
 
 
 def _spawn(
-    cgroup: str,
-    path: str,
-    argv: list[str],
-    environment: dict[str, str],
-    streams: Descriptors,
-    rlimits: limits.Limits,
+    cgroup: str, path: str, argv: list[str], env: dict[str, str], fds: Descriptors, rlimits: Limits
 ) -> int:
-    arguments, variables = _strings(argv), _strings(list(map("=".join, environment.items())))
-    attributes, actions = _attributes(bool(cgroup)), _FileActions(*streams.items())
+    arguments, variables = _strings(argv), _strings(list(map("=".join, env.items())))
+    attributes, actions = _attributes(bool(cgroup)), _FileActions(*fds.items())
     pid, fd = _Pid(), os.open(cgroup, os.O_RDONLY) if cgroup else -1
-    own_limits: limits.Limits = {}
+    own_limits: Limits = {}
     try:
         if cgroup:
             _check(libc.posix_spawnattr_setcgroup_np(attributes, fd))
@@ -263,13 +266,9 @@ def _spawn(
 
 
 def _fork_and_execute(
-    path: str,
-    argv: list[str],
-    environment: dict[str, str],
-    streams: Descriptors,
-    rlimits: limits.Limits,
+    path: str, argv: list[str], env: dict[str, str], fds: Descriptors, rlimits: Limits
 ) -> int:
-    others = {number: fd for number, fd in streams.items() if number > 2}
+    others = {number: fd for number, fd in fds.items() if number > 2}
 
     def prepare_child() -> None:
         for number, fd in others.items():
@@ -278,18 +277,10 @@ def _fork_and_execute(
 
     # Each number must be in use here, or Popen could take it for its own pipe.
     fillers = [fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, number) for number, fd in others.items()]
+    popen = partial(subprocess.Popen, argv, executable=path, env=env, start_new_session=True)
+    with_streams = partial(popen, stdin=fds[0] or None, stdout=fds[1], stderr=fds[2])
     try:
-        child = subprocess.Popen(
-            argv,
-            executable=path,
-            env=environment,
-            stdin=streams[0] or None,
-            stdout=streams[1],
-            stderr=streams[2],
-            pass_fds=list(others),
-            start_new_session=True,
-            preexec_fn=prepare_child,
-        )
+        child = with_streams(pass_fds=list(others), preexec_fn=prepare_child)
     finally:
         for fd in fillers:
             os.close(fd)
@@ -364,13 +355,6 @@ def _pin(cpus: set[int]) -> None:
         raise unusable_cpus(missing)
 
 
-def _unpin() -> None:
-    try:
-        os.sched_setaffinity(0, _OWN_CPUS)
-    except OSError:  # all of them have been taken away
-        os.sched_setaffinity(0, range(os.sysconf("SC_NPROCESSORS_CONF")))
-
-
 @lru_cache(maxsize=256)
 def _candidates(program: str, search_path: str | None) -> tuple[str, ...]:
     """Return where a program is looked for, in order."""
@@ -385,14 +369,6 @@ def _first_program(paths: Iterable[str]) -> str | None:
         if os.access(path, os.X_OK) and not os.access(f"{path}/", os.F_OK):  # nor a directory
             return path
     return None
-
-
-def _not_runnable(program: str, paths: Iterable[str]) -> LaunchError:
-    for path in paths:
-        if os.access(path, os.F_OK):
-            return LaunchError(f"{path!r} is not an executable file", 126)
-    where = "" if "/" in program else " in the job's PATH"
-    return LaunchError(f"the program {program!r} was not found{where}", 127)
 
 
 def _has_plain_output(task: TaskPlan, cwd: str, mounts: Mounts) -> bool:

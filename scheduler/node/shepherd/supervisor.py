@@ -20,7 +20,7 @@ from .journal import NO_RECORD, Begun, Ended
 from .lease import Watchdog
 from .linux import Exit, now
 from .part import Node, Part, State
-from .proctrack import ProcessTable, ProcessTree, Tags
+from .proctrack import ProcessTable, Tags
 from .protocol import NODE_UNFIT, Key, NodeRequest, Plan, Reply, Report, Unknown
 
 # Seconds for which news that frees no resources may wait for company. A short job's start and end
@@ -108,7 +108,12 @@ class Supervisor:
             case protocol.Open():
                 self._open(request)
             case protocol.Adopted():
-                self._forget_unclaimed()
+                self._journal.dispel_doubt()
+                for key in {*self._parts, *self._journal.records} - self._claimed:
+                    self._forget(key)
+                self._unpark()
+                self._is_swept = False
+                self._make_round_soon()
             case protocol.Renew(until):
                 self._renew(until)
             case protocol.Check(until):
@@ -121,7 +126,12 @@ class Supervisor:
                 for part in self._parts.values():
                     part.give_up_cleanup()
             case protocol.Inspect(number, jobs):
-                self._answer(number, jobs)
+                table, live = self._process_table(), []
+                asked = (one for key, one in self._parts.items() if jobs is None or key[0] in jobs)
+                with contextlib.suppress(OSError):
+                    live = [part.describe(table) for part in asked if part.has_processes]
+                self._release_reports()
+                self.outbox.append(protocol.Answer(number, live))
             case protocol.Errand():
                 errands.start(request, self.node.forks, self.outbox.append)
             case _:
@@ -143,14 +153,6 @@ class Supervisor:
         details = abilities, ended, former_state, bool(cgroups.instances)
         self.outbox.append(protocol.Opened([*self._parts, *ended], bool(journal.doubt), *details))
 
-    def _forget_unclaimed(self) -> None:
-        self._journal.dispel_doubt()
-        for key in {*self._parts, *self._journal.records} - self._claimed:
-            self._forget(key)
-        self._unpark()
-        self._is_swept = False
-        self._make_round_soon()
-
     def _renew(self, until: float) -> None:
         if had_lapsed := self._lease_ends <= now():
             self._freeze()  # The watchdog may have, and what was given up must not go on.
@@ -163,14 +165,6 @@ class Supervisor:
     def _freeze(self) -> None:
         for part in list(self._parts.values()):
             part.freeze(self._lease_ends)
-
-    def _answer(self, number: int, jobs: list[int] | None) -> None:
-        table, live = self._process_table(), []
-        asked = (part for key, part in self._parts.items() if jobs is None or key[0] in jobs)
-        with contextlib.suppress(OSError):
-            live = [part.describe(table) for part in asked if part.has_processes]
-        self._release_reports()
-        self.outbox.append(protocol.Answer(number, live))
 
     # Starting and forgetting parts
 
@@ -409,10 +403,8 @@ class Supervisor:
                 self._guard(part, part.inspect, None)
 
     def _process_table(self) -> ProcessTable:
-        return ProcessTable(self._trees, self._is_awaited, self.node.cgroups.left_behind)
-
-    def _trees(self) -> list[ProcessTree]:
-        return [part.tree for part in self._parts.values()]
-
-    def _is_awaited(self, pid: int) -> bool:
-        return pid in self.node.children or pid in self.node.forks
+        return ProcessTable(
+            trees=lambda: [part.tree for part in self._parts.values()],
+            is_awaited=lambda pid: pid in self.node.children or pid in self.node.forks,
+            left_behind=self.node.cgroups.left_behind,
+        )
