@@ -76,8 +76,10 @@ def build(
         "group": group,
     }
     shell_options = {**(shell_options or {}), **{k: v for k, v in process.items() if v is not None}}
+    if environment is not None:
+        environment = {k: v for k, v in environment.items() if k not in SECRET_VARIABLES}
     optional = {
-        "environment": None if environment is None else packed(_without_secrets(environment)),
+        "environment": None if environment is None else packed(environment),
         "login-environment": login_environment or None,
         "cwd": cwd,
         "job": {"name": name} if name else None,
@@ -116,9 +118,8 @@ def _accelerators(gpus: int, memory: str | int | None, mig: str | None) -> list[
         raise JobspecError.at("/gpus", f"expected at least 0, found {gpus}")
     if mig is not None:
         if gpus or memory is not None:
-            raise JobspecError.at(
-                "/mig", "ask for a MIG slice, or for GPUs or GPU memory, not both"
-            )
+            why = "ask for a MIG slice, or for GPUs or GPU memory, not both"
+            raise JobspecError.at("/mig", why)
         return [{"type": "mig" if mig == "any" else f"mig-{mig.removeprefix('mig-')}", "count": 1}]
     if gpus:
         return [{"type": "gpu", "count": gpus}]
@@ -134,9 +135,8 @@ def _count_and_unit(amount: str | int, pointer: str) -> tuple[int, str]:
     with located(pointer):
         total = size.parse(amount) if isinstance(amount, str) else amount
     if not 0 < total <= limits.COUNT:
-        raise JobspecError.at(
-            pointer, f"expected above 0, and at most {size.describe(limits.COUNT)}"
-        )
+        why = f"expected above 0, and at most {size.describe(limits.COUNT)}"
+        raise JobspecError.at(pointer, why)
     return size.in_whole_units(total)
 
 
@@ -164,10 +164,6 @@ def _gpu_filter(model: str | None, min_memory: str | int | None) -> dict[str, st
         count, unit = _count_and_unit(min_memory, "/gpu_memory")
         wanted["min_memory"] = f"{count}{unit}"
     return wanted
-
-
-def _without_secrets(environment: Mapping[str, str | None]) -> dict[str, str | None]:
-    return {name: value for name, value in environment.items() if name not in SECRET_VARIABLES}
 
 
 def _dependency(given: Mapping[str, Any] | tuple[str, str] | str) -> dict[str, Any]:

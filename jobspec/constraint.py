@@ -88,9 +88,8 @@ class _Reader:
 
     def read(self, data: Any, pointer: str, depth: int) -> Constraint:
         if not isinstance(data, dict) or len(data) > 1:
-            raise JobspecError.at(
-                pointer, "expected a mapping with one operator; join several with 'and'"
-            )
+            why = "expected a mapping with one operator; join several with 'and'"
+            raise JobspecError.at(pointer, why)
         if depth * 2 > limits.NESTING:
             raise JobspecError.at(pointer, f"nested deeper than the limit of {limits.NESTING}")
         operator, items = next(iter(data.items()), ("and", []))
@@ -101,9 +100,8 @@ class _Reader:
             raise JobspecError.at(pointer, "expected a list")
         self.terms += len(items)
         if self.terms > limits.CONSTRAINT_TERMS:
-            raise JobspecError.at(
-                pointer, f"the constraint exceeds the limit of {limits.CONSTRAINT_TERMS} terms"
-            )
+            why = f"the constraint exceeds the limit of {limits.CONSTRAINT_TERMS} terms"
+            raise JobspecError.at(pointer, why)
         members = [(item, f"{pointer}/{index}") for index, item in enumerate(items)]
         if operator in _COMBINING:
             return Constraint(operator, tuple(self.read(*each, depth + 1) for each in members))
@@ -116,10 +114,8 @@ class _Reader:
             raise JobspecError.at(pointer, "expected a string")
         self.characters += len(value)
         if self.characters > limits.CONSTRAINT_CHARACTERS:
-            raise JobspecError.at(
-                pointer,
-                f"the constraint exceeds the limit of {limits.CONSTRAINT_CHARACTERS} characters",
-            )
+            why = f"the constraint exceeds the limit of {limits.CONSTRAINT_CHARACTERS} characters"
+            raise JobspecError.at(pointer, why)
         with located(pointer):
             if operator == "properties":
                 check_property_name(value.removeprefix("^"))
@@ -129,7 +125,6 @@ class _Reader:
             else:
                 self.hosts += sum(pattern.size() for pattern in hostlist.patterns(value))
         if self.hosts > limits.HOSTS:
-            raise JobspecError.at(
-                pointer, f"the constraint names more than the limit of {limits.HOSTS} hosts"
-            )
+            why = f"the constraint names more than the limit of {limits.HOSTS} hosts"
+            raise JobspecError.at(pointer, why)
         return value

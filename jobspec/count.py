@@ -51,7 +51,14 @@ def parse(written: float | str | dict[str, Any]) -> Count:
         count = Count(int(written["min"]), most, *step)
     else:
         return Count(int(written), int(written))
-    _check(count)
+    if count.max is not None and count.max < count.min:
+        raise FormatError(f"max ({count.max}) is below min ({count.min})")
+    if max(count.min, count.max or 0, count.operand) > limits.COUNT:
+        raise FormatError(f"a count may be at most {limits.COUNT}")
+    if count.operator != "+" and count.operand < 2:
+        raise FormatError(f"the operator {count.operator} needs an operand of at least 2")
+    if count.operator == "^" and count.min < 2:
+        raise FormatError("the operator ^ needs a min of at least 2")
     return count
 
 
@@ -72,14 +79,3 @@ def _parse_text(text: str) -> Count:
             "a range such as 2-8, 2+ or 2-32:2:*, or an ascending list such as 4,9,16"
         )
     return Count(runs[0][0], runs[-1][1], runs=runs if len(runs) > 1 else ())
-
-
-def _check(count: Count) -> None:
-    if count.max is not None and count.max < count.min:
-        raise FormatError(f"max ({count.max}) is below min ({count.min})")
-    if max(count.min, count.max or 0, count.operand) > limits.COUNT:
-        raise FormatError(f"a count may be at most {limits.COUNT}")
-    if count.operator != "+" and count.operand < 2:
-        raise FormatError(f"the operator {count.operator} needs an operand of at least 2")
-    if count.operator == "^" and count.min < 2:
-        raise FormatError("the operator ^ needs a min of at least 2")

@@ -30,7 +30,7 @@ def read_with_json(data: bytes | str, most_values: int) -> tuple[Any, bytes]:
     try:
         value = orjson.loads(data)
     except orjson.JSONDecodeError:
-        value = _read_text(_decode(data))
+        value = _read_text(data)
         return value, to_json(value, most_values)
     compact = to_json(value, most_values)
     # orjson keeps the last of two equal keys. Dropping one drops a colon, which only an
@@ -94,9 +94,8 @@ def _too_many(most_values: int) -> JobspecError:
 
 
 def _too_large() -> JobspecError:
-    return JobspecError.at(
-        "", f"the document is larger than the limit of {limits.DOCUMENT_BYTES >> 20} MB"
-    )
+    why = f"the document is larger than the limit of {limits.DOCUMENT_BYTES >> 20} MB"
+    return JobspecError.at("", why)
 
 
 def to_json(value: Any, most_values: int) -> bytes:
@@ -137,17 +136,13 @@ def _is_unicode(text: str) -> bool:
     return text.encode(errors="replace").decode() == text
 
 
-def _decode(data: bytes) -> str:
+def _read_text(data: bytes) -> Any:
     try:
-        return data.decode("utf-8-sig")
+        text = data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise JobspecError.at(
-            "", f"the document is not UTF-8 text (line {line}); save it as UTF-8"
-        ) from None
-
-
-def _read_text(text: str) -> Any:
+        why = f"the document is not UTF-8 text (line {line}); save it as UTF-8"
+        raise JobspecError.at("", why) from None
     try:
         orjson.loads(text)
     except orjson.JSONDecodeError as error:

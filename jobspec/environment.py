@@ -25,9 +25,8 @@ def clean_environment(variables: dict[str, Any], pointer: str) -> None:
     """Check the names, and remove Skerry's own secrets in place: they are never stored."""
     if "" in variables or "=" in "".join(variables):
         name = next(name for name in variables if not name or "=" in name)
-        raise JobspecError.at(
-            pointer_to(pointer, name), f"{quote(name)} cannot be the name of a variable"
-        )
+        why = f"{quote(name)} cannot be the name of a variable"
+        raise JobspecError.at(pointer_to(pointer, name), why)
     for name in SECRET_VARIABLES:
         variables.pop(name, None)
     for entry in _entries(variables[_PACKED] or "") if _PACKED in variables else ():

@@ -21,10 +21,8 @@ def read_files(entries: dict[str, Any], notes: Notes) -> tuple[File, ...]:
     files = tuple(_read_file(path, entries[path], notes) for path in paths)
     for file, following in zip(files, paths[1:], strict=False):
         if following.startswith(file.path + "/") and not stat.S_ISDIR(file.mode):
-            raise JobspecError.at(
-                pointer_to(_FILES, following),
-                f"the path passes through {quote(file.path)}, which is not a directory",
-            )
+            why = f"the path passes through {quote(file.path)}, which is not a directory"
+            raise JobspecError.at(pointer_to(_FILES, following), why)
     return files
 
 
@@ -39,7 +37,10 @@ def _read_file(path: str, entry: dict[str, Any], notes: Notes) -> File:
     if stat.S_ISREG(mode):
         data = _contents(entry, pointer, notes)
     elif stat.S_ISLNK(mode):
-        data = _link_target(entry.get("data"), f"{pointer}/data")
+        if not isinstance(target := entry.get("data"), str) or "\0" in target:
+            raise JobspecError.at(f"{pointer}/data", "expected the link's target, as a path")
+        check_path(target, f"{pointer}/data")
+        data = target.encode()
     elif not stat.S_ISDIR(mode):
         raise JobspecError.at(
             f"{pointer}/mode",
@@ -56,15 +57,13 @@ def _read_file(path: str, entry: dict[str, Any], notes: Notes) -> File:
 def _contents(entry: dict[str, Any], pointer: str, notes: Notes) -> bytes:
     encoding = entry.get("encoding")
     if encoding == "blobvec":
-        notes.cannot_honour(
-            f"{pointer}/encoding", "blobvec refers to a Flux content store; use utf-8 or base64"
-        )
+        why = "blobvec refers to a Flux content store; use utf-8 or base64"
+        notes.cannot_honour(f"{pointer}/encoding", why)
         return b""
     if encoding is None and "data" in entry:
         if isinstance(entry["data"], str):
-            notes.cannot_honour(
-                f"{pointer}/data", "it would be written as JSON, in quotes; set encoding to utf-8"
-            )
+            why = "it would be written as JSON, in quotes; set encoding to utf-8"
+            notes.cannot_honour(f"{pointer}/data", why)
         return orjson.dumps(entry["data"])
     text = entry.get("data", "")
     if not isinstance(text, str):
@@ -81,13 +80,6 @@ def _from_base64(text: str, pointer: str) -> bytes:
         return binascii.a2b_base64("".join(text.split()), strict_mode=True)
     except ValueError:
         raise JobspecError.at(pointer, "not valid base64") from None
-
-
-def _link_target(target: Any, pointer: str) -> bytes:
-    if not isinstance(target, str) or "\0" in target:
-        raise JobspecError.at(pointer, "expected the link's target, as a path")
-    check_path(target, pointer)
-    return target.encode()
 
 
 def check_path(path: str, pointer: str) -> None:

@@ -124,10 +124,6 @@ def _is_padded_to(digits: str, width: int) -> bool:
 def _encode_group(prefix: str, width: int, numbers: list[int]) -> str:
     if len(numbers) < 2:
         return f"{prefix}{numbers[0]:0{width}}" if numbers else prefix
-    ids = ",".join(
-        [
-            f"{first:0{width}}" if first == last else f"{first:0{width}}-{last:0{width}}"
-            for first, last in idset.runs(numbers)
-        ]
-    )
-    return f"{prefix}[{ids}]"
+    runs = idset.runs(numbers)
+    parts = [f"{a:0{width}}" if a == b else f"{a:0{width}}-{b:0{width}}" for a, b in runs]
+    return f"{prefix}[{','.join(parts)}]"

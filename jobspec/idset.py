@@ -60,9 +60,8 @@ def _too_many(text: str) -> FormatError:
 
 def encode(ids: Iterable[int]) -> str:
     """Return the idset of ids that may come in any order, and repeat."""
-    return ",".join(
-        [str(first) if first == last else f"{first}-{last}" for first, last in runs(sorted({*ids}))]
-    )
+    found = runs(sorted({*ids}))
+    return ",".join([str(first) if first == last else f"{first}-{last}" for first, last in found])
 
 
 def runs(ids: Iterable[int]) -> list[tuple[int, int]]:

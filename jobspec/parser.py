@@ -83,9 +83,8 @@ def _check_strings(document: dict[str, Any]) -> None:
             raise JobspecError.at(pointer_to("", *path), "a NUL character is not allowed here")
         passed = f"{path[-1]}={text}" if path[-2:-1] == ("environment",) else text
         if len(passed.encode()) > limits.ARGUMENT_BYTES:
-            raise JobspecError.at(
-                pointer_to("", *path), f"longer than the limit of {limits.ARGUMENT_BYTES} bytes"
-            )
+            why = f"longer than the limit of {limits.ARGUMENT_BYTES} bytes"
+            raise JobspecError.at(pointer_to("", *path), why)
 
 
 def _shared(read: Callable[..., _Read], most: int) -> Callable[..., _Read]:
@@ -138,9 +137,8 @@ def _read_jobspec(document: dict[str, Any], strict_v1: bool) -> Jobspec:
         nested, tasks = workflow.read_nesting(get("nested", False), tasks, notes)
     if nested:
         if shell.torch:
-            notes.cannot_honour(
-                f"{OPTIONS}/torch", "an instance's script runs once; give this to the jobs in it"
-            )
+            why = "an instance's script runs once; give this to the jobs in it"
+            notes.cannot_honour(f"{OPTIONS}/torch", why)
         shell = shell._replace(per_resource=None, taskmap=None, exit_timeout=inf)
     spec = Jobspec(
         document,
@@ -171,18 +169,14 @@ def _read_jobspec(document: dict[str, Any], strict_v1: bool) -> Jobspec:
 def _check_version_1(system: dict[str, Any], tasks: tuple[Task, ...]) -> None:
     if "duration" not in system:
         if meant := likely("duration", system.keys() - _KNOWN):
-            raise JobspecError.at(
-                pointer_to(_SYSTEM, meant), "unknown key; did you mean 'duration'?"
-            )
-        raise JobspecError.at(
-            f"{_SYSTEM}/duration", "version 1 requires a duration in seconds; 0 is no limit"
-        )
+            why = "unknown key; did you mean 'duration'?"
+            raise JobspecError.at(pointer_to(_SYSTEM, meant), why)
+        why = "version 1 requires a duration in seconds; 0 is no limit"
+        raise JobspecError.at(f"{_SYSTEM}/duration", why)
     for task in tasks:
         if task.resource:
-            raise JobspecError.at(
-                f"/tasks/{tasks.index(task)}/count/per_resource",
-                "version 1 has only 'per_slot' and 'total'; use version 999",
-            )
+            why = "version 1 has only 'per_slot' and 'total'; use version 999"
+            raise JobspecError.at(f"/tasks/{tasks.index(task)}/count/per_resource", why)
 
 
 def _note_system_keys(system: dict[str, Any], notes: Notes) -> None:

@@ -40,10 +40,8 @@ def read_layout(
         found = ", ".join(map(quote, _contents(tree))) or "nothing"
         raise JobspecError.at("/resources", f"tasks need a vertex of type 'slot'; found {found}")
     if gpu and not any(kind.startswith(("gpu", "mig")) for kind in _contents(tree)):
-        notes.cannot_honour(
-            "/attributes/system/gpu",
-            "it chooses among GPUs, but the job asks for none; say how many",
-        )
+        why = "it chooses among GPUs, but the job asks for none; say how many"
+        notes.cannot_honour("/attributes/system/gpu", why)
     request = Request(
         tree,
         constraint.parse(constraints, "/attributes/system/constraints") if constraints else None,
@@ -65,12 +63,8 @@ class _TreeReader:
             raise JobspecError.at(pointer, f"more than the limit of {limits.VERTICES} vertices")
         if depth > limits.RESOURCE_DEPTH:
             raise JobspecError.at(pointer, f"deeper than the limit of {limits.RESOURCE_DEPTH}")
-        read = []
-        for index, vertex in enumerate(vertices):
-            resource = self._vertex(vertex, f"{pointer}/{index}", depth)
-            if resource.count.min:
-                read.append(resource)
-        return tuple(read)
+        read = [self._vertex(each, f"{pointer}/{i}", depth) for i, each in enumerate(vertices)]
+        return tuple([resource for resource in read if resource.count.min])
 
     def _vertex(self, vertex: dict[str, Any], pointer: str, depth: int) -> Resource:
         kind, label, unit = vertex["type"], vertex.get("label"), vertex.get("unit") or None
@@ -88,9 +82,8 @@ class _TreeReader:
             self._claim_label(label, kind, pointer)
         if kind not in _COUNTED_TYPES or unit or "id" in vertex:
             self._note(vertex, pointer)
-        children = (
-            self.read(vertex["with"], f"{pointer}/with", depth + 1) if "with" in vertex else ()
-        )
+        inside = vertex.get("with")
+        children = () if inside is None else self.read(inside, f"{pointer}/with", depth + 1)
         if kind == "slot" and label is None:
             raise JobspecError.at(f"{pointer}/label", "a slot needs a label, for tasks to name")
         if kind == "slot" and not children:
@@ -102,9 +95,8 @@ class _TreeReader:
         if label not in self._label_parents:
             self._label_parents[label] = parent
         elif kind == "slot" and self._label_parents[label] == parent:
-            self._notes.cannot_honour(
-                pointer, "sibling slots with one label are alternatives, which are not supported"
-            )
+            why = "sibling slots with one label are alternatives, which are not supported"
+            self._notes.cannot_honour(pointer, why)
         elif not self._notes.unsupported:  # alternatives may repeat labels
             raise JobspecError.at(f"{pointer}/label", f"the label {quote(label)} is used twice")
 
@@ -113,13 +105,11 @@ class _TreeReader:
         if kind == "xor_slot":
             self._notes.cannot_honour(f"{pointer}/type", "xor_slot is not supported")
         if "id" in vertex:
-            self._notes.cannot_honour(
-                f"{pointer}/id", "a resource cannot be chosen by id; choose nodes with a constraint"
-            )
+            why = "a resource cannot be chosen by id; choose nodes with a constraint"
+            self._notes.cannot_honour(f"{pointer}/id", why)
         if vertex.get("unit") and kind in _COUNTED_TYPES:
-            self._notes.cannot_honour(
-                f"{pointer}/unit", f"the type {kind!r} is counted, and takes no unit"
-            )
+            why = f"the type {kind!r} is counted, and takes no unit"
+            self._notes.cannot_honour(f"{pointer}/unit", why)
         meant = kind.lower().removesuffix("s").replace("_", "-").replace("cpu", "core")
         if meant != kind and meant in _COUNTED_TYPES + _SIZED_TYPES:
             self._notes.warn(f"{pointer}/type", f"not a built-in type; did you mean {meant!r}?")

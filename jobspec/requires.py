@@ -33,15 +33,10 @@ def parse(text: str) -> dict[str, Any]:
     try:
         data = _Parser(text).whole()
         constraint.parse(data)
-    except FormatError as error:
-        raise _invalid(text, str(error)) from None
-    except JobspecError as error:
-        raise _invalid(text, error.faults[0].message) from None
+    except (FormatError, JobspecError) as error:
+        why = error.faults[0].message if isinstance(error, JobspecError) else error
+        raise FormatError(f"{quote(text)} is not a constraint: {why}") from None
     return data
-
-
-def _invalid(text: str, why: str) -> FormatError:
-    return FormatError(f"{quote(text)} is not a constraint: {why}")
 
 
 class _Parser:

@@ -135,10 +135,8 @@ def _file_path(stream: dict[str, Any], pointer: str, fileless: str, notes: Notes
             notes.cannot_honour(f"{pointer}/path", f"{quote(mistake[0])} {why}")
         return str(stream["path"])
     if kind != fileless:
-        notes.cannot_honour(
-            f"{pointer}/type",
-            f"the type {quote(kind)} is not supported; {suggestion(kind, ['file', fileless])}",
-        )
+        why = f"the type {quote(kind)} is not supported; {suggestion(kind, ['file', fileless])}"
+        notes.cannot_honour(f"{pointer}/type", why)
     elif "path" in stream:
         notes.cannot_honour(f"{pointer}/path", "a path needs the type 'file'")
     return None
@@ -206,10 +204,8 @@ def _rlimits(written: dict[str, Any]) -> tuple[tuple[str, int], ...]:
     rlimits = {}
     for name, value in written.items():
         if name not in limits.RLIMITS and name != "ofile":
-            raise JobspecError.at(
-                pointer_to(f"{OPTIONS}/rlimit", name),
-                f"unknown limit; {suggestion(name, limits.RLIMITS)}",
-            )
+            why = f"unknown limit; {suggestion(name, limits.RLIMITS)}"
+            raise JobspecError.at(pointer_to(f"{OPTIONS}/rlimit", name), why)
         rlimits["nofile" if name == "ofile" else name] = min(int(value), (1 << 63) - 1)
     return tuple(rlimits.items())
 
@@ -263,9 +259,8 @@ def _taskmap(written: dict[str, Any], notes: Notes) -> tuple[str, str]:
         check_path(value, pointer)
     elif scheme != "block":
         hint = suggestion(scheme, ["block", "cyclic", "manual", "hostfile"])
-        notes.cannot_honour(
-            f"{OPTIONS}/taskmap/scheme", f"the scheme {quote(scheme)} is not supported; {hint}"
-        )
+        why = f"the scheme {quote(scheme)} is not supported; {hint}"
+        notes.cannot_honour(f"{OPTIONS}/taskmap/scheme", why)
     elif value:
         notes.cannot_honour(pointer, "the scheme 'block' takes no value")
     return scheme, value
@@ -278,25 +273,15 @@ def _container(written: dict[str, Any]) -> Container:
     is_file = image.startswith(("/", "./", "../")) or (image.endswith(".sif") and name == image)
     in_registry = not is_file and "://" not in name
     if not name or name.startswith("-") or not name.isprintable() or (in_registry and " " in name):
-        raise JobspecError.at(
-            f"{pointer}/image",
-            f"expected an image such as 'ubuntu:24.04' or './tool.sif', found {quote(image)}",
-        )
+        why = f"expected an image such as 'ubuntu:24.04' or './tool.sif', found {quote(image)}"
+        raise JobspecError.at(f"{pointer}/image", why)
     if not in_registry and runtime not in (None, "apptainer"):
-        raise JobspecError.at(
-            f"{pointer}/runtime", f"only apptainer can run the image {quote(image)}"
-        )
-    mounts = tuple(
-        _container_mount(path, f"{pointer}/mounts/{index}")
-        for index, path in enumerate(written.get("mounts", ()))
-    )
+        why = f"only apptainer can run the image {quote(image)}"
+        raise JobspecError.at(f"{pointer}/runtime", why)
+    mounts = tuple(written.get("mounts", ()))
+    for index, path in enumerate(mounts):
+        check_path(path, where := f"{pointer}/mounts/{index}")
+        if not path.startswith("/") or not posixpath.normpath(path).strip("/"):
+            why = f"expected an absolute path other than '/', found {quote(path)}"
+            raise JobspecError.at(where, why)
     return Container(name, in_registry, runtime if in_registry else "apptainer", mounts)
-
-
-def _container_mount(path: str, pointer: str) -> str:
-    check_path(path, pointer)
-    if not path.startswith("/") or not posixpath.normpath(path).strip("/"):
-        raise JobspecError.at(
-            pointer, f"expected an absolute path other than '/', found {quote(path)}"
-        )
-    return path

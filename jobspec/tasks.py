@@ -28,7 +28,10 @@ def read_tasks(
     if least > limits.TASKS:
         raise JobspecError.at("/tasks", f"the job exceeds the limit of {limits.TASKS} tasks")
     if len(slots) > 1:
-        _warn_of_idle_slots(tasks, slots, notes)
+        used = {task.slot for task in tasks}
+        for label, slot in slots.items():
+            if label not in used and "slot" not in slot.contents:
+                notes.warn("/tasks", f"no task names the slot {quote(label)}, which is held anyway")
     if shell.taskmap and shell.taskmap[0] == "manual" and not shell.per_resource:
         _check_manual_map(shell.taskmap[1], tasks, slots, least)
     return tuple(tasks)
@@ -49,10 +52,8 @@ def _read_task(entry: dict[str, Any], index: int, slots: dict[str, Slot], notes:
         resource, count = count["type"], count["count"]
         contents = slots[label].contents
         if resource not in contents and contents.keys() <= _HOLD_NOTHING:
-            notes.cannot_honour(
-                f"/tasks/{index}/count/per_resource/type",
-                f"the slot holds no {quote(resource)}, so no task would run",
-            )
+            why = f"the slot holds no {quote(resource)}, so no task would run"
+            notes.cannot_honour(f"/tasks/{index}/count/per_resource/type", why)
     environment = _read_optional_keys(entry, f"/tasks/{index}", notes) if len(entry) > 3 else {}
     return Task(command, label, per, int(count), resource, environment)
 
@@ -92,19 +93,10 @@ def _least_per_resource(
     tasks: list[Task], slots: dict[str, Slot], kind: str, count: int, notes: Notes
 ) -> int:
     if len(tasks) > 1:
-        notes.cannot_honour(
-            f"{OPTIONS}/per-resource",
-            "it cannot replace the counts of several tasks; give each a 'per_resource' count",
-        )
+        why = "it cannot replace the counts of several tasks; give each a 'per_resource' count"
+        notes.cannot_honour(f"{OPTIONS}/per-resource", why)
     slot = slots[tasks[0].slot]
     return count * max(slot.least * slot.contents.get(kind, 0), 1)
-
-
-def _warn_of_idle_slots(tasks: list[Task], slots: dict[str, Slot], notes: Notes) -> None:
-    used = {task.slot for task in tasks}
-    for label, slot in slots.items():
-        if label not in used and "slot" not in slot.contents:
-            notes.warn("/tasks", f"no task names the slot {quote(label)}, which is held anyway")
 
 
 def _check_manual_map(text: str, tasks: list[Task], slots: dict[str, Slot], least: int) -> None:
@@ -113,6 +105,5 @@ def _check_manual_map(text: str, tasks: list[Task], slots: dict[str, Slot], leas
         task.per == "total" or (task.per == "per_slot" and slots[task.slot].exact) for task in tasks
     )
     if mapped < least or (exact and mapped != least):
-        raise JobspecError.at(
-            f"{OPTIONS}/taskmap/value", f"it places {mapped} tasks, but the job has {least}"
-        )
+        why = f"it places {mapped} tasks, but the job has {least}"
+        raise JobspecError.at(f"{OPTIONS}/taskmap/value", why)

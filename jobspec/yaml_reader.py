@@ -137,9 +137,8 @@ class _Builder:
         inherited: dict[str, Any] = {}
         for event in self._until(events.MappingEndEvent):
             if not isinstance(event, events.ScalarEvent):
-                raise JobspecError.at(
-                    pointer, "a key must be text; put a value that starts with { or [ in quotes"
-                )
+                why = "a key must be text; put a value that starts with { or [ in quotes"
+                raise JobspecError.at(pointer, why)
             key = event.value
             if key in own:
                 raise repeated_key(pointer, key)
@@ -157,9 +156,8 @@ class _Builder:
 
     def _alias(self, anchor: str, pointer: str) -> Any:
         if anchor not in self._anchors:
-            raise JobspecError.at(
-                pointer, f"no anchor is defined for {quote('*' + anchor)}; if it is text, quote it"
-            )
+            why = f"no anchor is defined for {quote('*' + anchor)}; if it is text, quote it"
+            raise JobspecError.at(pointer, why)
         value, values, characters = self._anchors[anchor]
         self._spend(values, characters)
         return value

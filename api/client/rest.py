@@ -164,9 +164,8 @@ class RestClient:
         deadline = time.monotonic() + timeout
         while True:
             body = _given(ids=ids, tag=tag, until=until, timeout=_poll_seconds(deadline))
-            reply: views.WaitedView = self.transport.call(
-                Request("POST", "/v1/jobs/wait", self.where, body), deadline
-            )
+            request: Request[views.WaitedView] = Request("POST", "/v1/jobs/wait", self.where, body)
+            reply = self.transport.call(request, deadline)
             if reply["done"] or time.monotonic() >= deadline:
                 return reply
 
@@ -187,9 +186,8 @@ class RestClient:
         """Say that the caller has been handed these jobs, so that they do not fail its script."""
         for ids in batches([job["id"] for job in jobs if has_ended_badly(job)], PAGE):
             with suppress(RefusedError, UnreachableError):  # Then they fail the script, by name.
-                self.transport.call(
-                    Request("POST", "/v1/instance/failures/reap", body={"ids": ids})
-                )
+                body = {"ids": ids}
+                self.transport.call(Request("POST", "/v1/instance/failures/reap", body=body))
 
     def instance(self) -> nodes.InstanceView:
         return self.transport.call(Request("GET", "/v1/instance", self.where))

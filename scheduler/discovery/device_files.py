@@ -41,9 +41,8 @@ def _needed(host: Host, gpus: Sequence[Gpu]) -> dict[str, list[str]]:
     if not gpus or _exists(host, "/dev/dxg"):  # WSL reaches its GPUs through that file alone
         return {}
     needed = {"/dev/nvidia-uvm": ["-u", "-c", "0"], "/dev/nvidiactl": ["-c", str(_CONTROL_MINOR)]}
-    minors = dict(
-        re.findall(r"(\S+) (\d+)", text(host.path("/proc/driver/nvidia-caps/mig-minors")))
-    )
+    listed = text(host.path("/proc/driver/nvidia-caps/mig-minors"))
+    minors = dict(re.findall(r"(\S+) (\d+)", listed))
     for gpu in gpus:
         if gpu.minor is not None:
             needed[f"/dev/nvidia{gpu.minor}"] = ["-c", str(gpu.minor)]
@@ -51,8 +50,6 @@ def _needed(host: Host, gpus: Sequence[Gpu]) -> dict[str, list[str]]:
             instance = f"gi{mig.gpu_instance}"
             for path in (instance, f"{instance}/ci{mig.compute_instance}"):
                 if minor := minors.get(f"gpu{gpu.minor}/{path}/access"):
-                    capability = (
-                        f"/proc/driver/nvidia/capabilities/gpu{gpu.minor}/mig/{path}/access"
-                    )
-                    needed[f"/dev/nvidia-caps/nvidia-cap{minor}"] = ["-f", capability]
+                    access = f"/proc/driver/nvidia/capabilities/gpu{gpu.minor}/mig/{path}/access"
+                    needed[f"/dev/nvidia-caps/nvidia-cap{minor}"] = ["-f", access]
     return needed

@@ -69,26 +69,19 @@ def run_lstopo(host: Host) -> Hardware | None:
     program = host.which("lstopo-no-graphics") or host.which("lstopo")
     if program is None:
         return None
+    # HWLOC_XMLFILE, HWLOC_SYNTHETIC and others make it describe another machine.
+    kept = (k for k in host.environ if k == "HWLOC_PLUGINS_PATH" or not k.startswith("HWLOC_"))
+    environ = {name: host.environ[name] for name in kept} | {"HWLOC_COMPONENTS": _COMPONENTS}
+    if host.root != Path("/"):
+        environ |= {"HWLOC_COMPONENTS": "linux,stop", "HWLOC_FSROOT": str(host.root)}
     # Every release knows --whole-system; its newer name is --disallowed.
-    outcome = host.run([program, "--whole-system", "--of", "xml", "-"], _environment(host))
+    outcome = host.run([program, "--whole-system", "--of", "xml", "-"], environ)
     if outcome.failure:
         raise DiscoveryError(f"it {outcome.failure}")
     hardware = read(outcome.output)
     if missed := host.affinity - hardware.cpus:
         raise DiscoveryError(f"it does not list CPUs {encode(missed)}, on which Skerry may run")
     return hardware
-
-
-def _environment(host: Host) -> dict[str, str]:
-    # HWLOC_XMLFILE, HWLOC_SYNTHETIC and others make it describe another machine.
-    environ = {
-        name: value
-        for name, value in host.environ.items()
-        if name == "HWLOC_PLUGINS_PATH" or not name.startswith("HWLOC_")
-    }
-    if host.root == Path("/"):
-        return environ | {"HWLOC_COMPONENTS": _COMPONENTS}
-    return environ | {"HWLOC_COMPONENTS": "linux,stop", "HWLOC_FSROOT": str(host.root)}
 
 
 def _parse(data: bytes) -> Element:

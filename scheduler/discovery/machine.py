@@ -51,9 +51,7 @@ def discover(
     host = host or Host()
     hardware, warnings = _live_hardware(host)
     nvidia = nvml.find_gpus(host, hardware.cards)
-    amd = sysfs.with_rocm_indices(
-        [found for found in hardware.gpus if found.gpu.vendor == "amd"], host
-    )
+    amd = sysfs.with_rocm_indices([f for f in hardware.gpus if f.gpu.vendor == "amd"], host)
     found, visibility_warnings = visibility.apply([*nvidia.gpus, *amd], host.environ)
     limits = CoreLimits(
         reserved=frozenset(reserve_cpus),
@@ -107,13 +105,10 @@ def _live_hardware(host: Host) -> tuple[Hardware, list[str]]:
     disallowed = hardware.disallowed | (cpus - cpuset if cpuset else frozenset())
     if host.affinity <= disallowed:  # we are running, so that is not our cpuset
         disallowed = frozenset()
+    absent = sysfs.offline(host) - cpus
     has_memory = any(node.size for node in hardware.memory)
-    return replace(
-        hardware,
-        disallowed=disallowed,
-        absent=sysfs.offline(host) - cpus,
-        memory=hardware.memory if has_memory else sysfs.memory(host, cpus),
-    ), warnings
+    memory = hardware.memory if has_memory else sysfs.memory(host, cpus)
+    return replace(hardware, disallowed=disallowed, absent=absent, memory=memory), warnings
 
 
 def _inventory(hardware: Hardware, limits: CoreLimits, advice: Mapping[Vendor, str]) -> Inventory:
@@ -124,11 +119,8 @@ def _inventory(hardware: Hardware, limits: CoreLimits, advice: Mapping[Vendor, s
             for each in inventory.excluded
         )
         raise DiscoveryError(f"the machine has no core left for jobs: {reasons}")
-    return replace(
-        inventory,
-        gpus=usable_gpus(hardware, inventory),
-        excluded=inventory.excluded + excluded_gpus(hardware, advice),
-    )
+    excluded = inventory.excluded + excluded_gpus(hardware, advice)
+    return replace(inventory, gpus=usable_gpus(hardware, inventory), excluded=excluded)
 
 
 def _only_node(data: bytes) -> Mapping[str, object]:
@@ -156,7 +148,13 @@ def _restricted(recorded: Inventory, limits: CoreLimits) -> Inventory:
     if not reserved:
         return recorded
     isolated = frozenset(cpu for core in recorded.cores if core.isolated for cpu in core.cpus)
-    left = _inventory(_as_hardware(recorded), CoreLimits(reserved, True, isolated), {})
+    sizes = recorded.numa_memory or [0] * (1 + max(core.numa for core in recorded.cores))
+    cores = tuple(PhysicalCore(frozenset(core.cpus), core.socket) for core in recorded.cores)
+    memory = tuple(
+        MemoryNode(cpus_of(cores[core.id] for core in recorded.cores if core.numa == numa), size)
+        for numa, size in enumerate(sizes)
+    )
+    left = _inventory(Hardware(cores, memory), CoreLimits(reserved, True, isolated), {})
     ids = {core.cpus: core.id for core in left.cores}
 
     def renumbered(near: tuple[int, ...]) -> tuple[int, ...]:
@@ -170,13 +168,3 @@ def _restricted(recorded: Inventory, limits: CoreLimits) -> Inventory:
         nvidia_driver=recorded.nvidia_driver,
         needs_uuids=recorded.needs_uuids,
     )
-
-
-def _as_hardware(recorded: Inventory) -> Hardware:
-    sizes = recorded.numa_memory or [0] * (1 + max(core.numa for core in recorded.cores))
-    cores = [PhysicalCore(frozenset(core.cpus), core.socket) for core in recorded.cores]
-    memory = (
-        MemoryNode(cpus_of(cores[core.id] for core in recorded.cores if core.numa == numa), size)
-        for numa, size in enumerate(sizes)
-    )
-    return Hardware(tuple(cores), tuple(memory))

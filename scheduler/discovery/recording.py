@@ -6,7 +6,7 @@ Keys that describe a node's state are ignored, and whatever has an obvious defau
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
 from functools import lru_cache
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError
@@ -153,9 +153,8 @@ def _fault(pointer: str, message: str) -> DiscoveryError:
 def _parse(node: Mapping[str, Any]) -> _Node:
     topology = node.get("topology")
     if isinstance(topology, Mapping) and topology.get("version", VERSION) != VERSION:
-        raise _fault(
-            "/topology/version", f"this Skerry reads {VERSION}, not {topology['version']!r}"
-        )
+        why = f"this Skerry reads {VERSION}, not {topology['version']!r}"
+        raise _fault("/topology/version", why)
     try:
         return _Node.model_validate(node)
     except ValidationError as error:
@@ -180,9 +179,8 @@ def _plain_topology(node: _Node) -> _Topology:
     count = node.cores.total or len(cpus)
     if not 0 < count <= len(cpus) <= count * _MAX_THREADS:
         raise _fault("/cpus", f"expected at least one core, and 1 to {_MAX_THREADS} CPUs for each")
-    cores = [
-        encode(cpus[i * len(cpus) // count : (i + 1) * len(cpus) // count]) for i in range(count)
-    ]
+    bounds = [i * len(cpus) // count for i in range(count + 1)]
+    cores = [encode(cpus[start:end]) for start, end in pairwise(bounds)]
     return _Topology.model_validate({"version": VERSION, "groups": [{"cores": cores}]})
 
 
@@ -228,9 +226,8 @@ def _gpus(node: _Node, cores: int) -> tuple[Gpu, ...]:
     }
     gpus = []
     for entry, peers in zip(entries, links_between(len(entries), direct, {}), strict=True):
-        slices = tuple(
-            MigSlice(**mig.model_dump(exclude={"gpu"})) for mig in node.mig if mig.gpu == entry.id
-        )
+        own = (mig for mig in node.mig if mig.gpu == entry.id)
+        slices = tuple(MigSlice(**mig.model_dump(exclude={"gpu"})) for mig in own)
         derived: dict[str, Any] = {
             "index": entry.id if entry.index is None else entry.index,
             "links": tuple((entries[peer].id, speed) for peer, speed in peers),

@@ -155,11 +155,7 @@ def usable_gpus(hardware: Hardware, node: Inventory) -> tuple[Gpu, ...]:
             id=ids[vendor, found.gpu.id],
             memory=memory if found.gpu.unified_memory else found.gpu.memory,
             near_cores=tuple(c.id for c in cores if not found.near_cpus.isdisjoint(c.cpus)),
-            links=tuple(
-                (ids[vendor, peer], speed)
-                for peer, speed in found.gpu.links
-                if (vendor, peer) in ids
-            ),
+            links=tuple((ids[vendor, to], bw) for to, bw in found.gpu.links if (vendor, to) in ids),
         )
         for found in hardware.gpus
         if (vendor := found.gpu.vendor, found.gpu.id) in ids
@@ -175,11 +171,8 @@ def excluded_gpus(hardware: Hardware, advice: Mapping[Vendor, str]) -> tuple[Exc
     # A GPU that the driver counts but cannot place is one of these cards, and is listed already.
     nameless = sum(1 for _, bus_id in gpus if bus_id is None)
     listed = [card for card in silent if card.vendor == "nvidia"][:nameless]
-    gpus += [
-        (Cause(causes.NOT_DISCOVERED, advice[card.vendor]), card.bus_id)
-        for card in silent
-        if card not in listed
-    ]
+    unknown = (card for card in silent if card not in listed)
+    gpus += [(Cause(causes.NOT_DISCOVERED, advice[card.vendor]), card.bus_id) for card in unknown]
     gpus += [(causes.FOREIGN, bus_id) for bus_id in hardware.foreign_gpus]
     slices = (lost for found in hardware.gpus if not found.unusable for lost in found.lost_slices)
     return _by_cause("gpu", gpus) + _by_cause("mig", slices)

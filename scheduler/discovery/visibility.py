@@ -78,14 +78,11 @@ def _resolve(entry: str, gpus: list[Gpu]) -> _Device | None:
 
 
 def _names(gpu: Gpu) -> list[tuple[str, _Device]]:
-    return [(gpu.selector or "", _Device(gpu.id))] + [
-        (name, _Device(gpu.id, mig.uuid))
-        for mig in gpu.slices
-        for name in (
-            mig.uuid,
-            nvml.old_slice_name(gpu.uuid, mig.gpu_instance, mig.compute_instance),
-        )
-    ]
+    names = [(gpu.selector or "", _Device(gpu.id))]
+    for mig in gpu.slices:
+        old_name = nvml.old_slice_name(gpu.uuid, mig.gpu_instance, mig.compute_instance)
+        names += [(name, _Device(gpu.id, mig.uuid)) for name in (mig.uuid, old_name)]
+    return names
 
 
 def _abbreviates(entry: str, name: str) -> bool:

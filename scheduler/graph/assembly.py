@@ -27,9 +27,8 @@ _BUILT_IN = re.compile("cluster|rack|node|slot|socket|numanode|core|memory|gpu(-
 def name(value: Any) -> str:
     """Return a valid name. Names go into paths, hostlists and URLs."""
     if not _NAME.fullmatch(fields.text(value)):
-        raise fields.unexpected(
-            value, f"a name of 1 to {limits.NAME_LENGTH} characters with no space or any of / , [ ]"
-        )
+        wanted = f"a name of 1 to {limits.NAME_LENGTH} characters with no space or any of / , [ ]"
+        raise fields.unexpected(value, wanted)
     return str(value)
 
 

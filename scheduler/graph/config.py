@@ -41,7 +41,7 @@ _amount = fields.whole(0, limits.COUNT)
 
 def defines_nodes(tables: Mapping[str, Any]) -> bool:
     """Return whether the file makes nodes up, and so describes a rehearsal."""
-    return any(_has_hardware(table) for _, table in _each(tables, "node", _NODE_KEYS))
+    return any(table.keys() & _HARDWARE_KEYS for _, table in _each(tables, "node", _NODE_KEYS))
 
 
 def apply(
@@ -63,7 +63,7 @@ def apply(
     load = cache(partial(load_cluster, reserve_cpus=reserve_cpus, use_isolated=use_isolated))
     node_tables = list(_each(tables, "node", _NODE_KEYS))
     for where, table in node_tables:
-        if _has_hardware(table):
+        if table.keys() & _HARDWARE_KEYS:
             with located(where):
                 _define(nodes, table, _machine(table, lambda name: load(base / name)))
     if not nodes:
@@ -89,10 +89,6 @@ def _each(
         with located(where):
             fields.refuse_unknown(table, known)
         yield where, table
-
-
-def _has_hardware(table: _Table) -> bool:
-    return bool(table.keys() & _HARDWARE_KEYS)
 
 
 def _machine(table: _Table, load: Callable[[Path], Cluster]) -> Node:
@@ -151,9 +147,8 @@ def _add_to_nodes(nodes: _Nodes, table: _Table) -> None:
     pools = optional(table, "pools", _pools, ())
     for name in field(table, "hosts", partial(_existing, nodes)):
         node = nodes[name]
-        nodes[name] = replace(
-            node, properties=node.properties | properties, pools=_overlaid(node.pools, pools)
-        )
+        overlaid = _overlaid(node.pools, pools)
+        nodes[name] = replace(node, properties=node.properties | properties, pools=overlaid)
 
 
 def _add_rack(nodes: _Nodes, table: _Table) -> None:
@@ -190,15 +185,12 @@ def _moved(node: Node, ancestors: tuple[Group, ...]) -> Node:
 
 
 def _pools(value: Any) -> tuple[Pool, ...]:
-    return tuple(
-        field(value, key, partial(_pool, key)) for key in map(_pool_type, fields.mapping(value))
-    )
-
-
-def _pool_type(key: str) -> str:
-    if assembly.is_built_in(key):
-        raise ClusterError(f"{quote(key)} is one of Skerry's own resource types, so not a pool")
-    return assembly.name(key)
+    pools = []
+    for key in fields.mapping(value):
+        if assembly.is_built_in(key):
+            raise ClusterError(f"{quote(key)} is one of Skerry's own resource types, so not a pool")
+        pools.append(field(value, assembly.name(key), partial(_pool, key)))
+    return tuple(pools)
 
 
 def _pool(pool_type: str, value: Any) -> Pool:

@@ -11,7 +11,6 @@ from skerry.jobspec.errors import quote
 from skerry.scheduler.discovery.machine import is_xml, read_topology
 from skerry.scheduler.discovery.recording import inventory_from
 from skerry.scheduler.graph import assembly, fields, rset
-from skerry.scheduler.graph.assembly import collector_paused
 from skerry.scheduler.graph.fields import field, located, optional
 from skerry.scheduler.graph.jgf import reader, tree
 from skerry.scheduler.model.cluster import Cluster, ClusterError, Node
@@ -24,7 +23,7 @@ _CLUSTER_KEYS = ("nodes", "graph", "execution")
 _MACHINE_KEYS = ("topology", "cpus")
 
 
-@collector_paused()
+@assembly.collector_paused()
 def load_cluster(
     path: Path,
     *,
@@ -46,8 +45,12 @@ def load_cluster(
                 "--reserve-cpus applies to a recorded machine, but this file describes a cluster: "
                 "leave those cores out of the file instead"
             )
+        elif "nodes" in parsed:
+            cluster = _from_listing(parsed["nodes"])
+        elif "execution" in parsed:
+            cluster = rset.decode(parsed)
         else:
-            cluster = _whole_cluster(parsed)
+            cluster = reader.Reader(field(parsed, "graph", fields.mapping)).cluster()
         return cluster if nodes is None else _copies(cluster, nodes)
 
 
@@ -82,14 +85,6 @@ def _only_machine(parsed: dict[str, Any]) -> Any:
         return parsed
     entries = field(parsed, "nodes", fields.sequence) if "nodes" in parsed else []
     return fields.mapping(entries[0]) if len(entries) == 1 else None
-
-
-def _whole_cluster(parsed: dict[str, Any]) -> Cluster:
-    if "nodes" in parsed:
-        return _from_listing(parsed["nodes"])
-    if "execution" in parsed:
-        return rset.decode(parsed)
-    return reader.Reader(field(parsed, "graph", fields.mapping)).cluster()
 
 
 def _from_listing(entries: list[Any]) -> Cluster:

@@ -46,7 +46,10 @@ def decode(document: dict[str, Any]) -> Cluster:
                 inventories[cores, gpus] = _inventory(idset.mask_ids(cores), idset.mask_ids(gpus))
             names = assembly.properties(list(properties))
             nodes.append(Node(assembly.name(host), rank, inventories[cores, gpus], names))
-    return assembly.ranked(nodes, warnings=_other_children(document["execution"]["R_lite"]))
+    kinds = {key for entry in document["execution"]["R_lite"] for key in entry["children"]}
+    others = sorted(kinds - {"core", "gpu"})
+    warnings = [f"R gives no amount for {quote(key)}, so it is left out" for key in others]
+    return assembly.ranked(nodes, warnings=warnings)
 
 
 def _inventory(core_ids: list[int], gpu_ids: list[int]) -> Inventory:
@@ -56,11 +59,6 @@ def _inventory(core_ids: list[int], gpu_ids: list[int]) -> Inventory:
         gpus=tuple(Gpu(gpu, "nvidia", gpu) for gpu in gpu_ids),
         warnings=assembly.renumbering(core_ids),
     )
-
-
-def _other_children(entries: list[dict[str, Any]]) -> list[str]:
-    others = {key for entry in entries for key in entry["children"]} - {"core", "gpu"}
-    return [f"R gives no amount for {quote(key)}, so it is left out" for key in sorted(others)]
 
 
 def _from_graph(graph: Any, document: dict[str, Any]) -> Cluster:
