@@ -12,10 +12,11 @@ from typing import Any, TypeVar
 
 import orjson
 
-from skerry.jobspec import limits, short_form, validator, workflow
+from skerry.jobspec import duration, limits, validator, workflow
+from skerry.jobspec.builder import build
 from skerry.jobspec.document import copy_with_json, read_with_json, to_json, walk
 from skerry.jobspec.environment import clean_environment
-from skerry.jobspec.errors import Fault, JobspecError, likely, pointer_to, quote
+from skerry.jobspec.errors import Fault, JobspecError, likely, located, pointer_to, quote
 from skerry.jobspec.files import check_path, read_files
 from skerry.jobspec.model import Jobspec, Retry, ShellOptions, Task
 from skerry.jobspec.notes import Notes
@@ -38,6 +39,18 @@ _ALLOWED_INSIDE = {
     "": (["node"], ["slot"]),
     "node": (["slot"],),
     "slot": (["core"], ["core", "gpu"]),
+}
+# The short form is such as `{"command": ["python", "train.py"], "cores": 4, "gpus": 1}`.
+_SHELL_KEYS = "container", "group", "rlimit", "umask"
+_SHORT_ORIGINS = {
+    "/tasks/0/command": "/command",
+    "/attributes/system/environment": "/environment",
+    "/attributes/system/dependencies": "/dependencies",
+    "/attributes/system/cwd": "/cwd",
+    "/attributes/system/no-wait": "/no_wait",
+    "/attributes/system/retry-delay": "/retry_delay",
+    "/attributes/system/job/name": "/name",
+    **{f"/attributes/system/shell/options/{key}": f"/{key}" for key in _SHELL_KEYS},
 }
 
 
@@ -65,11 +78,11 @@ def _validate(document: Any, compact: bytes, strict_v1: bool) -> Jobspec:
         if len(compact) > limits.ARGUMENT_BYTES or compact.find(b"\\u0000") >= 0:
             _check_strings(document)
         return _read_jobspec(document, strict_v1)
-    expanded = short_form.expand(document)
+    expanded = _expand_short_form(document)
     try:
         return parse(expanded, strict_v1=strict_v1)
     except JobspecError as error:
-        raise JobspecError(map(short_form.as_written, error.faults)) from None
+        raise JobspecError(map(_as_written, error.faults)) from None
 
 
 def _check_strings(document: dict[str, Any]) -> None:
@@ -256,3 +269,46 @@ def _slot_labels(vertices: list[Any]) -> Iterator[str]:
         if vertex["type"] == "slot":
             yield vertex["label"]
         yield from _slot_labels(vertex.get("with", []))
+
+
+def _expand_short_form(short: dict[str, Any]) -> dict[str, Any]:
+    """Return the jobspec that a short form stands for. The schema has accepted it."""
+    options = dict(short)
+    for key in options.keys() & {"tasks", "nodes", "cores", "gpus"}:
+        options[key] = int(options[key])  # JSON's 1e3 is a float
+    for key in "duration", "grace", "preemptible_after", "retry_delay":
+        if isinstance(options.get(key), str):
+            options[key] = _seconds(options[key], f"/{key}")
+    if options.get("preemptible_after") == inf:
+        del options["preemptible_after"]
+    if options.get("retry_delay", 0) > limits.RETRY_DELAY:
+        raise JobspecError.at("/retry_delay", f"expected at most {limits.RETRY_DELAY} seconds")
+    if options.get("grace") == inf:
+        raise JobspecError.at("/grace", "expected a length of time, such as 30s")
+    options["shell_options"] = {key: options.pop(key) for key in _SHELL_KEYS if key in options}
+    options["login_environment"] = "environment" in options
+    # Flux gives whole nodes unless tasks are counted, which would override what these keys say.
+    if "nodes" in options and not options.keys().isdisjoint(("cores", "gpus", "exclusive")):
+        options.setdefault("tasks", options["nodes"])
+    return build(**options)
+
+
+def _seconds(text: str, pointer: str) -> float:
+    with located(pointer):
+        is_limit = pointer == "/duration"
+        seconds = duration.parse_limit(text, "s") if is_limit else duration.parse(text)
+    if limits.DURATION < seconds < inf:
+        raise JobspecError.at(pointer, f"expected at most {limits.DURATION} seconds")
+    return seconds
+
+
+def _as_written(fault: Fault) -> Fault:
+    """Return a fault of the expanded jobspec, pointing into the short form instead."""
+    for expanded, short in _SHORT_ORIGINS.items():
+        if fault.pointer.startswith(expanded):
+            return Fault(short + fault.pointer.removeprefix(expanded), fault.message)
+    if fault.pointer == "/tasks":
+        return fault
+    if fault.pointer.endswith("/type"):  # the only type that the user writes
+        return Fault("/mig", fault.message)
+    return Fault("", fault.message)

@@ -10,15 +10,7 @@ from dataclasses import replace
 
 from skerry.jobspec import document
 from skerry.jobspec.errors import SkerryError
-from skerry.scheduler.discovery import (
-    causes,
-    cgroups,
-    device_files,
-    hwloc,
-    nvml,
-    sysfs,
-    visibility,
-)
+from skerry.scheduler.discovery import causes, cgroups, hwloc, nvml, sysfs, visibility
 from skerry.scheduler.discovery.hardware import (
     DiscoveryError,
     Hardware,
@@ -65,7 +57,7 @@ def discover(
     nvidia_advice = "; ".join(filter(None, (nvidia.failure, causes.NVIDIA_ADVICE)))
     advice: dict[Vendor, str] = {**causes.RECORDING_ADVICE, "nvidia": nvidia_advice}
     inventory = _inventory(replace(hardware, gpus=found), limits, advice)
-    check_files = device_files.mend if mends else device_files.lacking
+    check_files = nvml.mend_device_files if mends else nvml.lacking_device_files
     warnings += [*nvidia.warnings, *visibility_warnings, *check_files(host, inventory.gpus)]
     hides_mig = any(each.unusable and each.gpu.mig_mode for each in found)
     return replace(

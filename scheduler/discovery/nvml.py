@@ -1,9 +1,11 @@
-"""This machine's NVIDIA GPUs and MIG slices, from what nvml_probe prints."""
+"""NVIDIA's GPUs and MIG slices here, from what nvml_probe prints, and their files in /dev."""
 
 import json
 import math
+import os
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,7 +20,7 @@ from skerry.scheduler.discovery.hardware import (
     links_between,
     pci_address,
 )
-from skerry.scheduler.discovery.host import Host
+from skerry.scheduler.discovery.host import Host, text
 from skerry.scheduler.host import interpreter
 from skerry.scheduler.model.inventory import Gpu, MigSlice
 
@@ -32,6 +34,7 @@ _LINK_SPEEDS = {1: 20_000, 7: 50_000}  # MB/s each way, by NVML's code for the v
 _USUAL_LINK_SPEED = 25_000  # NVLink 2 to 4, and a floor for versions that we do not know
 _PROFILE = re.compile(r"(?:\d+c\.)?\d+g\.\d+gb\S*")
 _MEMORY_SLICES = 8
+_CONTROL_MINOR = 255
 
 
 @dataclass(frozen=True, slots=True)
@@ -221,3 +224,48 @@ def _nominal_gigabytes(memory: int, parent: Report) -> int:
         return math.ceil(memory / 2**30)
     eighths = math.ceil(memory / 2**30 / whole * _MEMORY_SLICES)
     return round(eighths * whole / _MEMORY_SLICES)
+
+
+def mend_device_files(host: Host, gpus: Sequence[Gpu]) -> list[str]:
+    """Have nvidia-modprobe make what a fresh boot lacks. Return a warning about what it cannot."""
+    if modprobe := host.which("nvidia-modprobe"):
+        for name, arguments in _needed_files(host, gpus).items():
+            if not _exists(host, name) and host.run([modprobe, *arguments]).failure:
+                break
+    return lacking_device_files(host, gpus)
+
+
+def lacking_device_files(host: Host, gpus: Sequence[Gpu]) -> list[str]:
+    """Return a warning if any device file is missing."""
+    needed = _needed_files(host, gpus)
+    missing = [name for name in needed if not _exists(host, name)]
+    if not missing:
+        return []
+    return [
+        f"missing device files: {', '.join(missing)}. CUDA creates them if it may; if GPU jobs "
+        f"fail, run `nvidia-modprobe {' '.join(needed[missing[0]])}` or any CUDA program as root"
+    ]
+
+
+def _exists(host: Host, name: str) -> bool:
+    return os.access(host.path(name), os.F_OK)
+
+
+def _needed_files(host: Host, gpus: Sequence[Gpu]) -> dict[str, list[str]]:
+    """Return each file that CUDA needs, with the arguments that make it."""
+    gpus = [gpu for gpu in gpus if gpu.vendor == "nvidia"]
+    if not gpus or _exists(host, "/dev/dxg"):  # WSL reaches its GPUs through that file alone
+        return {}
+    needed = {"/dev/nvidia-uvm": ["-u", "-c", "0"], "/dev/nvidiactl": ["-c", str(_CONTROL_MINOR)]}
+    listed = text(host.path("/proc/driver/nvidia-caps/mig-minors"))
+    minors = dict(re.findall(r"(\S+) (\d+)", listed))
+    for gpu in gpus:
+        if gpu.minor is not None:
+            needed[f"/dev/nvidia{gpu.minor}"] = ["-c", str(gpu.minor)]
+        for mig in gpu.slices:
+            instance = f"gi{mig.gpu_instance}"
+            for path in (instance, f"{instance}/ci{mig.compute_instance}"):
+                if minor := minors.get(f"gpu{gpu.minor}/{path}/access"):
+                    access = f"/proc/driver/nvidia/capabilities/gpu{gpu.minor}/mig/{path}/access"
+                    needed[f"/dev/nvidia-caps/nvidia-cap{minor}"] = ["-f", access]
+    return needed
