@@ -82,9 +82,7 @@ def parse(data: Any, pointer: str = "") -> Constraint:
 
 class _Reader:
     def __init__(self) -> None:
-        self.terms = 0
-        self.characters = 0
-        self.hosts = 0
+        self.terms = self.characters = self.hosts = 0
 
     def read(self, data: Any, pointer: str, depth: int) -> Constraint:
         if not isinstance(data, dict) or len(data) > 1:

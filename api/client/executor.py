@@ -172,7 +172,7 @@ class Executor(concurrent.futures.Executor):
             ids = self.client.submit_many(jobspecs, urgency=self._urgency, tags=self._tags)
         finally:
             with self._lock:
-                futures = [self._unclaimed.pop(id, None) or self._future_of(id) for id in ids]
+                futures = [self._claim(id) for id in ids]
                 self._submitting -= 1
                 if not self._submitting:
                     self._unclaimed.clear()
@@ -180,6 +180,9 @@ class Executor(concurrent.futures.Executor):
         if self._is_broken:
             self._abandon()
         return futures
+
+    def _claim(self, job: str) -> JobFuture:
+        return self._unclaimed.pop(job) if job in self._unclaimed else self._future_of(job)
 
     def _future_of(self, job: str) -> JobFuture:
         if job not in self._active:

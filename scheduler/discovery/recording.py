@@ -215,7 +215,16 @@ def _memory(node: _Node, topology: _Topology, numa_nodes: int) -> tuple[int, ...
 
 
 def _gpus(node: _Node, cores: int) -> tuple[Gpu, ...]:
-    _check_references(node, cores)
+    _require_distinct("/gpus", "id", (gpu.id for gpu in node.gpus))
+    _require_distinct("/gpus", "UUID", (gpu.uuid for gpu in node.gpus))
+    _require_distinct("/mig", "UUID", (mig.uuid for mig in node.mig))
+    for position, gpu in enumerate(node.gpus):
+        if gpu.near_cores and max(gpu.near_cores) >= cores:
+            raise _fault(f"/gpus/{position}/near_cores", f"core ids end at {cores - 1}")
+    parents = {gpu.id for gpu in node.gpus if gpu.vendor == "nvidia"}
+    for position, mig in enumerate(node.mig):
+        if mig.gpu not in parents:
+            raise _fault(f"/mig/{position}/gpu", f"no NVIDIA GPU has the id {mig.gpu}")
     entries = sorted(node.gpus, key=lambda entry: entry.id)
     positions = {entry.id: position for position, entry in enumerate(entries)}
     direct = {
@@ -237,19 +246,6 @@ def _gpus(node: _Node, cores: int) -> tuple[Gpu, ...]:
         gpus.append(Gpu(**dict(entry) | derived))
     _require_distinct("/gpus", "the", (f"{gpu.vendor} index {gpu.index}" for gpu in gpus))
     return tuple(gpus)
-
-
-def _check_references(node: _Node, cores: int) -> None:
-    _require_distinct("/gpus", "id", (gpu.id for gpu in node.gpus))
-    _require_distinct("/gpus", "UUID", (gpu.uuid for gpu in node.gpus))
-    _require_distinct("/mig", "UUID", (mig.uuid for mig in node.mig))
-    for position, gpu in enumerate(node.gpus):
-        if gpu.near_cores and max(gpu.near_cores) >= cores:
-            raise _fault(f"/gpus/{position}/near_cores", f"core ids end at {cores - 1}")
-    parents = {gpu.id for gpu in node.gpus if gpu.vendor == "nvidia"}
-    for position, mig in enumerate(node.mig):
-        if mig.gpu not in parents:
-            raise _fault(f"/mig/{position}/gpu", f"no NVIDIA GPU has the id {mig.gpu}")
 
 
 def _exclusion(entry: _Exclusion, node: _Node) -> Exclusion:

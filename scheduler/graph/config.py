@@ -163,8 +163,11 @@ def _add_rack(nodes: _Nodes, table: _Table) -> None:
     ancestors = ancestors[: 1 + [group.name for group in ancestors].index(name)]
     if "hosts" in table or not members:
         hosts = field(table, "hosts", partial(_existing, nodes))
-        newcomers = (nodes[host] for host in hosts if not _is_in(nodes[host], name))
-        members += [_moved(node, ancestors) for node in newcomers]
+        for node in (nodes[host] for host in hosts if not _is_in(nodes[host], name)):
+            if node.ancestors:
+                where = f"{node.ancestors[-1].type} {quote(node.ancestors[-1].name)}"
+                raise ClusterError(f"hosts: {node.name} is already in the {where}")
+            members.append(replace(node, ancestors=ancestors))
     for node in members:
         groups = tuple(
             group._replace(pools=_overlaid(group.pools, pools)) if group.name == name else group
@@ -175,13 +178,6 @@ def _add_rack(nodes: _Nodes, table: _Table) -> None:
 
 def _is_in(node: Node, rack: str) -> bool:
     return any(group.name == rack for group in node.ancestors)
-
-
-def _moved(node: Node, ancestors: tuple[Group, ...]) -> Node:
-    if node.ancestors:
-        group = node.ancestors[-1]
-        raise ClusterError(f"hosts: {node.name} is already in the {group.type} {quote(group.name)}")
-    return replace(node, ancestors=ancestors)
 
 
 def _pools(value: Any) -> tuple[Pool, ...]:
