@@ -8,6 +8,8 @@ from tests.chaos.blows import KINDS
 from tests.chaos.checks import faults
 from tests.chaos.run import SETUPS, run
 
+pytestmark = pytest.mark.slow
+
 # What these two may cost turns on timing that a loaded machine blurs. The long run deals them, and
 # tests/scheduler/daemon/test_lost_state.py holds each case.
 DEALT = [kind for kind in KINDS if kind not in ("clean-state", "clean-shepherds")]

@@ -11,6 +11,8 @@ from tests.daemon import GPU_NODE, eventually
 from tests.scheduler.node.rig import is_alive
 from tests.shapes import shell
 
+pytestmark = pytest.mark.slow
+
 DAMAGE = {
     "cut off": lambda data: data[:-9],
     "zero-filled": lambda data: data[:-9] + bytes(8192),

@@ -5,6 +5,8 @@ import pytest
 from tests.daemon import eventually
 from tests.shapes import shell
 
+pytestmark = pytest.mark.slow
+
 # Both hold stdout open, and the second takes a while to obey SIGTERM.
 SLOW_TO_DIE = "trap 'sleep .3; exit' TERM; echo $$; touch ready; while :; do sleep .05; done"
 CHILDREN = 'sleep 600 & echo $!; (env -i setsid sh -c "$1" &)'

@@ -16,7 +16,7 @@ from tests.gpu.jobs import (
 )
 from tests.scheduler.fleet.rig import fleet_in
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
 
 def test_a_gpu_job_runs_through_an_agent_and_outlives_it(first_gpu, tmp_path):

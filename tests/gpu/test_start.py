@@ -12,7 +12,7 @@ from tests.gpu.jobs import (
     KERNEL,
 )
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
 
 def test_a_kernel_runs_in_a_batch_script_in_a_private_instance(first_gpu, tmp_path):

@@ -22,7 +22,7 @@ from tests.needs import ROOT
 from tests.scheduler.fleet.rig import REHEARSE, SECRET, Fleet, free_port, script
 from tests.system.manual import README, run_session
 
-pytestmark = pytest.mark.timeout(600)
+pytestmark = [pytest.mark.timeout(600), pytest.mark.slow]
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 

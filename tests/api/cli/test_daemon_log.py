@@ -2,10 +2,14 @@ import json
 import logging
 import sys
 
+import pytest
+
 from skerry.api.cli.daemon_log import EscapingFormatter, JsonFormatter
 from tests.api.rig import MIG_CLUSTER, hold, scrape, token
 from tests.daemon import eventually
 from tests.scheduler.fleet.rig import REHEARSE, SECRET, fleet_in
+
+pytestmark = pytest.mark.slow
 
 SERVE_OPTIONS = [MIG_CLUSTER]
 
@@ -81,7 +85,9 @@ def test_agents_are_logged_and_counted_as_they_come_and_go(tmp_path):
     assert "event=node_added node=far" in daemon.log
     assert "INFO far is up event=node_up node=far\n" in daemon.log
     assert f"event=job_requeued job={failed['id']} " in daemon.log
-    assert 'event=node_down node=far why="its agent was stopped"\n' in daemon.log
+    # A message that crosses the agent's farewell finds the connection closed first.
+    whys = "its agent was stopped", "its agent's connection closed"
+    assert any(f'event=node_down node=far why="{why}"\n' in daemon.log for why in whys)
     assert daemon.log.count("event=node_down") == 1
     assert "job_started" not in daemon.log
     assert "s3cret" not in daemon.log and SECRET not in daemon.log + agent.log

@@ -5,7 +5,11 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from tests.daemon import EXAMPLES, GPU_NODE, SKERRY
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_campaign_runs_every_stage_and_reports_occupancy(tmp_path):

@@ -19,6 +19,11 @@ from tests import needs
 SERVE_OPTIONS = ["--exec", "none"]
 
 
+def hang_up(connection):
+    with suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)
+
+
 @pytest.fixture
 def listen():
     """Serves each connection to a loopback port with the given function; returns the port."""
@@ -26,6 +31,7 @@ def listen():
 
         def listen(handle):
             def quietly(connection, *_):
+                stack.callback(hang_up, connection)  # or a kept one would hold up the teardown
                 with suppress(OSError):
                     handle(connection)
 

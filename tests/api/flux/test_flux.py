@@ -15,6 +15,8 @@ from tests.scheduler.fleet.rig import REHEARSE, fleet_in
 from tests.shapes import shell
 from tests.system.nested.rig import BARE_PATH, batch, output, output_of, running
 
+pytestmark = pytest.mark.slow
+
 SERVE_OPTIONS = ["--topology", GPU_NODE, "--nodes", 3]
 
 

@@ -217,7 +217,10 @@ def test_connections_are_limited_but_idle_ones_give_way_and_the_owner_gets_in(se
     ask = head(daemon, f"GET /v1/jobs/{large}/jobspec", "Connection: close")
     first = connect(daemon, ask)
     first.recv(1, socket.MSG_PEEK)
-    assert len(until_closed(connect(daemon, ask))) > 10_000_000
+    second = connect(daemon, ask)
+    second.recv(1, socket.MSG_PEEK)
+    daemon.get("/healthz")  # By now the second lags too, as it might not beside a quick reader.
+    assert len(until_closed(second)) > 10_000_000
     assert len(until_closed(first)) < 10_000_000, "the longest unread reply is dropped"
 
 

@@ -18,6 +18,8 @@ from tests.daemon import GPU_NODE, eventually
 from tests.scheduler.fleet.rig import REHEARSE, fleet_in
 from tests.shapes import SLEEP
 
+pytestmark = pytest.mark.slow
+
 SERVE_OPTIONS = [MIG_CLUSTER]
 CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance"
 USE_THE_CLIENT = """

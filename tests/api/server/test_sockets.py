@@ -19,6 +19,8 @@ from tests.callers import BOB, cli_as, not_as_root
 from tests.daemon import GPU_NODE, SKERRY, Daemon, eventually
 from tests.scheduler.fleet.rig import REHEARSE, fleet_in, script, waiting_for
 
+pytestmark = pytest.mark.slow
+
 CURL = 'curl -fsS --noproxy "*" --unix-socket "${SKERRY_URL#unix:}" http://skerry/v1/jobs'
 CALL = f'{CURL} -H "Authorization: Bearer $SKERRY_TOKEN" >&2 && {" ".join(SKERRY)} jobs'
 WHOLE = {"cwd": "/", "environment": {"PATH": os.environ["PATH"]}}

@@ -8,9 +8,13 @@ import shlex
 import signal
 from pathlib import Path
 
+import pytest
+
 from tests import needs
 from tests.api.start.started import COMMAND, Started, environment
 from tests.daemon import GPU_NODE, SKERRY, eventually
+
+pytestmark = pytest.mark.slow
 
 
 def listening_ports(pid):

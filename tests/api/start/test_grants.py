@@ -17,6 +17,8 @@ from tests.api.start.started import Started, environment
 from tests.daemon import SKERRY
 from tests.netns import Network
 
+pytestmark = pytest.mark.slow
+
 MB = 1 << 20
 
 

@@ -10,6 +10,8 @@ from tests.api.start.started import Started
 from tests.daemon import GPU_NODE, SKERRY
 from tests.scheduler.discovery.fake_nvml import gpu
 
+pytestmark = pytest.mark.slow
+
 
 def mpiexec_over(login, hosts, directory):
     """Its "ssh" enters the host's namespaces."""

@@ -11,6 +11,8 @@ from tests.api.start.started import Started
 from tests.daemon import eventually
 from tests.netns import Network
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def slurm(tmp_path_factory):

@@ -9,6 +9,8 @@ from tests.scheduler.fleet.rig import REHEARSE, fleet_in
 from tests.scheduler.node.gpu.node import running
 from tests.shapes import SLEEP, shell
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def fleet(tmp_path_factory):

@@ -21,6 +21,8 @@ from tests.scheduler.fleet.rig import (
     waiting_for,
 )
 
+pytestmark = pytest.mark.slow
+
 AGENTS = ["node1", "node2", "node3"]
 ALL = ["node0", *AGENTS]
 

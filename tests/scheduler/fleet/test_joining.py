@@ -33,6 +33,8 @@ from tests.scheduler.fleet.rig import (
     start_sleepers,
 )
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def daemon(tmp_path_factory):

@@ -24,6 +24,8 @@ from tests.scheduler.fleet.rig import (
 )
 from tests.shapes import shell
 
+pytestmark = pytest.mark.slow
+
 IMPATIENT = "--head", "--node-timeout", "2s", "--node-grace", "1s"
 AT_ONCE = {"retries": 1, "retry_delay": 0}
 

@@ -10,6 +10,8 @@ from tests.scheduler.discovery.fake_nvml import FakeDriver, gpu
 from tests.scheduler.fleet.rig import fleet_in
 from tests.shapes import SLEEP
 
+pytestmark = pytest.mark.slow
+
 UNCONTAINED = "--containment", "off"
 NO_GPUS = {"CUDA_VISIBLE_DEVICES": ""}  # A node that offered its neighbour's would be down.
 

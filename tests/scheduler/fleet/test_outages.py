@@ -20,6 +20,8 @@ from tests.scheduler.fleet.rig import (
     waiting_for,
 )
 
+pytestmark = pytest.mark.slow
+
 AGENTS = ["node1", "node2", "node3"]
 IMPATIENT = "--head", "--node-timeout", "1.5s", "--node-grace", "1.5s"
 PATIENT = "--head", "--node-timeout", "1.5s", "--node-grace", "10m"

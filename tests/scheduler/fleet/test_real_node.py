@@ -17,6 +17,8 @@ from tests.scheduler.fleet.rig import across, fleet_in, start_sleepers
 from tests.scheduler.node.gpu.node import ELSEWHERE
 from tests.shapes import PRINT_GPUS, REPORT, SLEEP, shell
 
+pytestmark = pytest.mark.slow
+
 GPUS = [gpu(0), gpu(1)]
 NAME = "worker"
 

@@ -5,6 +5,8 @@ import pytest
 from tests.daemon import eventually
 from tests.scheduler.fleet.rig import REHEARSE, fleet_in, is_alive, script, start_sleepers
 
+pytestmark = pytest.mark.slow
+
 LOOP = "while :; do sleep 0.05; done"
 
 

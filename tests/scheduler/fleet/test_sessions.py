@@ -201,6 +201,13 @@ def test_a_daemon_with_a_shorter_grace_still_waits_for_the_last_ones_lease(fleet
     assert other.shepherd.launches and not away.shepherd.working()
 
 
+def test_an_agent_that_is_stopped_says_so(fleet):
+    node = fleet.join("n1")
+    node.stop()
+    fleet.time.advance(1)
+    assert node.why_down == "its agent was stopped"
+
+
 def test_a_stalled_daemon_blames_no_agent(fleet):
     node, job = fleet.join("n1"), fleet.submit()
     node.cable.partition()

@@ -18,6 +18,8 @@ from tests.scheduler.fleet.rig import (
     waiting_for,
 )
 
+pytestmark = pytest.mark.slow
+
 RELEASE = "871f299"
 
 

@@ -20,6 +20,8 @@ from tests.scheduler.node import runtimes
 from tests.scheduler.node.rig import require
 from tests.scheduler.node.runtimes import IMAGE
 
+pytestmark = pytest.mark.slow
+
 AWKWARD = {"SECRET": "pass word=$(id) `id` \"'#", "LINES": "one\ntwo\r", "EMPTY": ""}
 PRINT_AWKWARD = 'printf "%s|" "$SECRET" "$LINES" "${EMPTY-unset}"'
 AWKWARD_PRINTED = "".join(f"{value}|" for value in AWKWARD.values())

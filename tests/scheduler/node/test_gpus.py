@@ -13,6 +13,8 @@ from tests.scheduler.discovery.fake_nvml import MIB, SWITCH, gpu, mig_slice, rec
 from tests.scheduler.node.gpu.node import running
 from tests.shapes import PRINT_GPUS, on_one_node, shell
 
+pytestmark = pytest.mark.slow
+
 DENIED = {"MemoryInfo": pynvml.NVML_ERROR_NO_PERMISSION}
 SLICES = [
     mig_slice("3g.40gb", 1, memory=40448 * MIB),

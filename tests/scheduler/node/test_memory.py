@@ -19,7 +19,10 @@ MIB = 1 << 20
 # Each is smaller than the daemon and than the shepherd.
 SWARM = "for _ in $(seq 150); do dd if=/dev/zero bs=5M count=1 status=none | sleep 100 & done; wait"
 
-pytestmark = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two CPUs")
+pytestmark = [
+    pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two CPUs"),
+    pytest.mark.slow,
+]
 
 
 @pytest.fixture

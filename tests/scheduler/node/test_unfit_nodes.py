@@ -17,6 +17,8 @@ from tests.scheduler.fleet.rig import REHEARSE, fleet_in, is_alive, waiting_for
 from tests.scheduler.node.runtimes import docker_engine
 from tests.shapes import SLEEP, on_one_node, shell
 
+pytestmark = pytest.mark.slow
+
 
 def node(daemon):
     return daemon.resources()["nodes"][0]

@@ -9,6 +9,8 @@ from skerry.scheduler.model.events import PartAtBarrier, PartEnded, PartFailed, 
 from tests.scheduler.node.rig import grant, job, keys, task
 from tests.system.mpi.jobs import speaker
 
+pytestmark = pytest.mark.slow
+
 EXCHANGES = """
 init()
 for turn in range({turns}):

@@ -9,6 +9,8 @@ from skerry.scheduler.node.launch import pmi
 from skerry.scheduler.node.launch.plan import PlanSettings
 from tests.scheduler.node.rig import grant, job, machine, plans_for, task
 
+pytestmark = pytest.mark.slow
+
 
 def bootstrap(ranks_by_node, address="10.0.0.1", cores=1, first_rank=0):
     grants = [grant(cores, rank=first_rank + n) for n in range(len(ranks_by_node))]

@@ -10,6 +10,8 @@ from skerry.scheduler.node.launch.hooks.containers import Containers
 from tests.scheduler.node import runtimes
 from tests.scheduler.node.rig import job, task
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def podman(monkeypatch):

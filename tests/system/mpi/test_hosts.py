@@ -10,6 +10,8 @@ from tests.netns import Network
 from tests.scheduler.fleet.rig import REHEARSE, SECRET, Fleet, across
 from tests.system.mpi.jobs import ending, exchanges_until
 
+pytestmark = pytest.mark.slow
+
 HOSTS = ["head", "left", "right"]
 
 

@@ -7,6 +7,8 @@ from tests.installs import from_conda_forge
 from tests.scheduler.node.rig import python
 from tests.system.mpi.jobs import ending, jobspec
 
+pytestmark = pytest.mark.slow
+
 PATIENT = {"exit-timeout": "none"}  # so that nothing but PMI can end the job
 layouts = pytest.mark.parametrize("nodes", [1, 3])
 

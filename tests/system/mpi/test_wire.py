@@ -12,6 +12,8 @@ from skerry.scheduler.node.launch import plan
 from tests.scheduler.node.rig import Rig, job, keys, python, task
 from tests.system.mpi.jobs import speaker
 
+pytestmark = pytest.mark.slow
+
 OPEN_SOCKETS = python(
     "import os; fds = {n: f'/proc/self/fd/{n}' for n in os.listdir('/proc/self/fd')}\n"
     "held = [f'{n}={os.readlink(p)}' for n, p in fds.items() if int(n) > 2 and os.path.exists(p)]\n"

@@ -18,6 +18,8 @@ from tests.system.nested.rig import (
     running,
 )
 
+pytestmark = pytest.mark.slow
+
 ON_NODE0 = {"constraint": {"hostlist": ["node0"]}}
 SOCKET_CPUS = set(range(2, 22)), set(range(24, 44))  # GPUs 0-1 are near the first
 HOLD_GPU = shell(f"{PRINT_GPUS}; exec sleep 600", gpus=1)

@@ -13,6 +13,8 @@ from tests.scheduler.fleet.rig import REHEARSE, fleet_in
 from tests.shapes import SLEEP, shell
 from tests.system.nested.rig import batch, inside, running
 
+pytestmark = pytest.mark.slow
+
 IDLE = 'while [ "$(skerry jobs --state=active | grep -c ^f)" != 0 ]; do :; done'
 
 

@@ -2,10 +2,14 @@
 
 import json
 
+import pytest
+
 from skerry.jobspec import build
 from tests.daemon import GPU_NODE, eventually
 from tests.shapes import PRINT_GPUS, SLEEP, shell
 from tests.system.nested.rig import batch, inside, open_instance, output_of, running
+
+pytestmark = pytest.mark.slow
 
 
 def gate(path):

@@ -14,6 +14,8 @@ from tests.callers import over_socket
 from tests.daemon import eventually
 from tests.system.nested.rig import BARE_PATH, batch, output_of
 
+pytestmark = pytest.mark.slow
+
 # Says which signal it gets, saves for so many seconds, and exits.
 SOLVER = """
 import os, signal, sys, time

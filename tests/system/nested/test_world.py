@@ -11,6 +11,8 @@ import pytest
 from tests import needs
 from tests.daemon import SKERRY
 
+pytestmark = pytest.mark.slow
+
 COMMAND = shlex.join(SKERRY)
 RUN = f"{COMMAND} run"
 SET = "umask 027; ulimit -Sn 77 -Ss 4096 -Sc 3 -St 9000 -Sf 99999 -Sv 9000000 -Sd 8000000 -Sl 32"

@@ -9,6 +9,8 @@ from tests.scheduler.discovery.fake_nvml import CRASH, HANG, gpu
 from tests.scheduler.node.gpu.node import LOST, command_of
 from tests.shapes import PRINT_GPUS, shell
 
+pytestmark = pytest.mark.slow
+
 GPUS = [gpu(0), gpu(1), gpu(2)]
 OPTIONS = ("--ignore-xids", "109")
 ENV = {"SKERRY_DISCOVERY_TIMEOUT": "4"}

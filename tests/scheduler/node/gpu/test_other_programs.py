@@ -15,6 +15,8 @@ from tests.scheduler.discovery.fake_nvml import MIB, FakeProcess, gpu, mig_slice
 from tests.scheduler.node.gpu.node import ELSEWHERE, needs_the_drivers_pids, running
 from tests.shapes import PRINT_GPUS, SLEEP, shell
 
+pytestmark = pytest.mark.slow
+
 GPUS = [gpu(0), gpu(1)]
 
 

@@ -11,6 +11,8 @@ from tests.scheduler.discovery.fake_nvml import HANG, gpu, mig_slice
 from tests.scheduler.node.gpu.node import command_of, running
 from tests.shapes import PRINT_GPUS, shell
 
+pytestmark = pytest.mark.slow
+
 SMALL, OTHER_SMALL, LARGE = (
     mig_slice("1g.10gb", 7),
     mig_slice("1g.10gb", 8),

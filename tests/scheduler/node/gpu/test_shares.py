@@ -4,10 +4,14 @@ import os
 import signal
 import subprocess
 
+import pytest
+
 from tests.daemon import eventually
 from tests.scheduler.discovery.fake_nvml import MIB, FakeProcess, gpu
 from tests.scheduler.node.gpu.node import ELSEWHERE, running
 from tests.shapes import shell
+
+pytestmark = pytest.mark.slow
 
 GPUS = [gpu(0)]
 GIB = 1024 * MIB

@@ -14,6 +14,8 @@ from tests.scheduler.discovery.fake_nvml import MIB, FakeProcess, gpu, mig_slice
 from tests.scheduler.node.gpu.node import ELSEWHERE, needs_the_drivers_pids
 from tests.shapes import shell
 
+pytestmark = pytest.mark.slow
+
 GPUS = [gpu(0), gpu(1), gpu(2, slices=[mig_slice("1g.10gb", 7)])]
 
 

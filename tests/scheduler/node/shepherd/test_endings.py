@@ -13,6 +13,8 @@ from skerry.scheduler.node.launch import plan
 from tests.scheduler.node.rig import is_alive, job, keys, task
 from tests.scheduler.node.shepherd.jobs import DEAF, HIDING_PLACES
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_part_may_end_in_the_turn_in_which_anothers_orphan_is_looked_for(node):
     refused = job("true", cwd="/nonexistent")

@@ -19,6 +19,8 @@ from skerry.scheduler.node.shepherd.protocol import Ended
 from tests import needs
 from tests.scheduler.node.rig import grant, is_alive, job, keys, machine
 
+pytestmark = pytest.mark.slow
+
 FAMILY = "echo $$; (env -i setsid sleep 100 & echo $!); exec sleep 100"
 
 

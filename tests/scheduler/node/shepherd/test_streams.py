@@ -12,6 +12,8 @@ from skerry.scheduler.node.launch.output import kept_path, redirected_path
 from tests.file_server import file_server
 from tests.scheduler.node.rig import grant, is_alive, job, keys, task
 
+pytestmark = pytest.mark.slow
+
 
 def redirected(path, label=False):
     return dict.fromkeys(("stdout", "stderr"), Stream(str(path), label))
