@@ -6,11 +6,12 @@ whoever replaces the clock also replaces the event loop.
 
 import time
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
 
+@cache  # It is asked for again when no descriptor may be left.
 def _read_boot_id() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text("ascii").strip()
 

@@ -141,6 +141,7 @@ class Exit(NamedTuple):
 
 
 @cache
+@cache  # It is asked for again when no descriptor may be left.
 def boot_id() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text("ascii").strip()
 
