@@ -12,6 +12,9 @@ from typing import NamedTuple
 SHORTAGES = errno.EAGAIN, errno.ENOMEM, errno.ENFILE, errno.EMFILE, errno.EBADF
 
 
+CLEANED = errno.EIDRM  # stands for a job's temporary directory that vanished during its launch
+
+
 class LaunchError(Exception):
     """Why a part's tasks cannot start, as one clause."""
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from . import hierarchies
 from .cgroups import available_memory
 from .cleanup import TempDirectories, make_parent
-from .failure import SHORTAGES
+from .failure import CLEANED, SHORTAGES
 from .home import Home
 from .limits import descriptor_budget, most_files
 from .linux import now
@@ -75,6 +75,8 @@ class NodeHealth:
         if why := self._diagnose():
             return why
         why = shortage_of(code) if code in SHORTAGES else None  # of a node that is well again
+        if code == CLEANED:
+            why = f"{self.temporary} was cleaned while a job's files were put there"
         if code == errno.ENOSPC:
             files = plan.get("files", [])
             size = sum(len(file[2]) + 4096 for file in files)
@@ -85,7 +87,7 @@ class NodeHealth:
             return why
         # A starter has only this job's descriptors, and opens whatever the job names.
         self._excuses[job] += 1
-        may_be_a_limit = is_limited and code not in (errno.EBADF, errno.ENOSPC)
+        may_be_a_limit = is_limited and code not in (errno.EBADF, errno.ENOSPC, CLEANED)
         met_own_limit = code == errno.EMFILE or may_be_a_limit
         return None if met_own_limit or self._excuses[job] > _MOST_EXCUSES else why
 

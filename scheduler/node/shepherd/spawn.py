@@ -29,7 +29,15 @@ from typing import NamedTuple
 from . import limits, mps
 from .cgroups import Cgroups, PartCgroup
 from .cleanup import WITNESS
-from .failure import SHORTAGES, LaunchError, SpawnFailed, UnpackError, spawn_failure, unusable_cpus
+from .failure import (
+    CLEANED,
+    SHORTAGES,
+    LaunchError,
+    SpawnFailed,
+    UnpackError,
+    spawn_failure,
+    unusable_cpus,
+)
 from .forking import Mailbox, become, fork
 from .limits import Limits
 from .linux import IGNORED_SIGNALS, libc, now
@@ -406,6 +414,9 @@ def _unpack(directory: str, files: list[tuple[str, int, str, int | None]]) -> No
             if not stat.S_ISLNK(mode):
                 Path(directory, name).chmod(mode & 0o777)
     except OSError as error:
+        # All that is named here was made here, so only a cleaner can have taken it away.
+        if error.errno == errno.ENOENT or not os.path.isdir(directory):
+            error.errno = CLEANED
         shutil.rmtree(directory, ignore_errors=True)  # Or the disk would seem to have been full.
         raise UnpackError(f"cannot unpack the file {name!r}: {error.strerror}") from error
     except RuntimeError as error:

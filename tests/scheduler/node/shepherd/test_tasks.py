@@ -6,6 +6,8 @@ import resource
 import signal
 import stat
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -151,6 +153,24 @@ def test_files_are_unpacked_into_a_private_directory_that_is_removed(node):
     directory, *rest = node.run(job(["{{tmpdir}}/script"], files=files)).stdout.split()
     assert rest == ["700", "640", "1000", "data"]
     assert not Path(directory).exists()
+
+
+def test_a_directory_that_is_cleaned_as_files_are_unpacked_is_the_nodes_fault(node, tmp_path):
+    files = tuple(File(f"f{number:04}", stat.S_IFREG | 0o600, b"x") for number in range(4000))
+
+    def clean():
+        while not (first := next(tmp_path.glob("scratch/*/f0000"), None)):
+            assert time.monotonic() < deadline
+        first.unlink()
+
+    deadline = time.monotonic() + 15
+    with ThreadPoolExecutor() as pool:
+        cleaning = pool.submit(clean)
+        failure = node.run(job("true", files=files)).failure
+        cleaning.result()
+
+    assert failure.type == "node-unfit"
+    assert "was cleaned" in failure.note
 
 
 def test_no_file_is_unpacked_through_a_link(node, tmp_path):
