@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -69,6 +69,14 @@ class Daemon:
         self._last_used = time.monotonic()
         return self._http
 
+    def submit(self, query: str = "", **job: object) -> str:
+        """Submit a `true` job in the short form."""
+        return str(self.call("POST", f"/v1/jobs{query}", {"command": ["true"]} | job)["id"])
+
+    def submit_all(self, jobs: Iterable[dict[str, Any]], query: str = "") -> list[str]:
+        bulk = {"jobspecs": [{"command": ["true"]} | job for job in jobs]}
+        return list(self.call("POST", f"/v1/jobs/bulk{query}", bulk)["ids"])
+
     def submit_copies(self, jobspec: object, copies: int, query: str = "") -> list[str]:
         bulk = {"jobspec": jobspec, "copies": copies}
         return list(self.call("POST", f"/v1/jobs/bulk{query}", bulk)["ids"])
@@ -85,9 +93,16 @@ class Daemon:
             self.wait(job)
         return copies / (time.perf_counter() - start)
 
-    def peak_megabytes(self) -> float:
+    def cpu_seconds(self) -> float:
+        """Of all its threads. This is the clock that clock_getcpuclockid(3) names."""
+        return time.clock_gettime(~self.process.pid << 3 | 2)
+
+    def megabytes(self, field: str = "VmRSS") -> float:
         status = Path(f"/proc/{self.process.pid}/status").read_text()
-        return int(status.partition("VmHWM:")[2].split()[0]) / 1024
+        return int(status.partition(f"{field}:")[2].split()[0]) / 1024
+
+    def peak_megabytes(self) -> float:
+        return self.megabytes("VmHWM")
 
     def close(self) -> None:
         self._http.close()

@@ -1,0 +1,54 @@
+"""Many different jobs that wait."""
+
+import random
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from benchmarks.meter import metered, settle
+from benchmarks.rig import GPU_NODE, serving
+
+_CLUSTER = "--topology", GPU_NODE, "--nodes", 16, "--exec", "none"
+
+
+def _different(count: int, shortest: float, longest: float) -> list[dict[str, Any]]:
+    """One-GPU jobs, each with its own amount of memory."""
+    rng = random.Random(1)
+    return [
+        {"gpus": 1, "memory": f"{10**6 + 100 * n}kB", "duration": rng.uniform(shortest, longest)}
+        for n in range(count)
+    ]
+
+
+def backfill(python: str) -> Iterator[str]:
+    """A one-core job that fits, behind different ones that wait for GPUs while others end."""
+    for count in 10_000, 100_000:
+        with serving(*_CLUSTER, python=python) as daemon:
+            gate = daemon.submit(nodes=16, duration=1000)
+            daemon.submit_all(_different(count, 1, 5))
+            daemon.call("POST", f"/v1/jobs/{gate}/cancel")
+            time.sleep(3)
+            with metered(daemon) as cost:
+                small = []
+                for _ in range(10):
+                    small.append(daemon.submit(duration=0.1))
+                    time.sleep(0.2)
+                jobs = [daemon.call("GET", f"/v1/jobs/{id}?wait=1") for id in small]
+            waits = [job["t_run"] - job["t_submit"] for job in jobs if job["t_run"]]
+            longest = f"the slowest after {1000 * max(waits, default=0):.0f} ms"
+            yield f"behind {count:,}: {len(waits)} of {len(jobs)} start, {longest}; {cost}"
+
+
+def variety(python: str) -> Iterator[str]:
+    """What a job costs, from its submission to its end, as more different ones are queued."""
+    for count in 400, 4000:
+        with serving(*_CLUSTER, python=python) as daemon:
+            with metered(daemon) as cost:
+                daemon.submit_all(_different(count, 0.1, 0.5))
+                while daemon.call("GET", "/v1/jobs?state=active&limit=1")["jobs"]:
+                    time.sleep(0.5)
+                settle(daemon)
+            yield f"{count:,} jobs: {cost.each(count)}"
+
+
+WORK = backfill, variety
