@@ -7,6 +7,7 @@ from typing import Literal
 from skerry.jobspec.constraint import Constraint
 from skerry.jobspec.errors import SkerryError
 from skerry.jobspec.model import Request
+from skerry.scheduler.match.census import Censuses
 from skerry.scheduler.match.chunk import MatchContext
 from skerry.scheduler.match.compiled import CompiledGroup, CompiledRequest
 from skerry.scheduler.match.index import ClusterIndex, Index
@@ -41,6 +42,7 @@ class Matcher:
         self.mps = mps
         self._cluster_index = ClusterIndex.of(cluster)
         self._context = MatchContext(self._cluster_index, BY_NAME[policy])
+        self._censuses = Censuses(self._cluster_index)
         self.compile = lru_cache(_COMPILED_REQUESTS)(self._compile)
         self._allowed = lru_cache(_CONSTRAINTS)(self._nodes_matching)
         self._ever = lru_cache(_COMPILED_REQUESTS)(lambda request: self.least(request) is not None)
@@ -75,11 +77,11 @@ class Matcher:
         if isinstance(compiled, Refusal):
             return compiled
         if not self.can_ever_fit(request):
-            return explain(compiled, self._cluster_index.unused, never=True)
+            return explain(compiled, self._cluster_index.unused, self._censuses, never=True)
         if self.fits(request, state):
             return None
         free = unreserved.index if unreserved else None
-        refusal = explain(compiled, state.index, never=False, unreserved=free)
+        refusal = explain(compiled, state.index, self._censuses, never=False, unreserved=free)
         outage = self.outage_in_the_way(request, state)
         return replace(refusal, cause=outage) if outage else refusal
 

@@ -1,7 +1,7 @@
 """Why a request does not fit, as data. The verdicts on nodes are the matcher's own."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial, reduce
 from itertools import chain
@@ -9,7 +9,9 @@ from operator import or_
 from typing import Literal, NamedTuple
 
 from skerry.scheduler.match.bits import ascending
+from skerry.scheduler.match.census import Census, Censuses, Stock
 from skerry.scheduler.match.chunk import Chunk
+from skerry.scheduler.match.column import Column, best_of
 from skerry.scheduler.match.compiled import CompiledRequest
 from skerry.scheduler.match.composite import Composite
 from skerry.scheduler.match.free import FreeResources
@@ -19,14 +21,16 @@ from skerry.scheduler.match.request import (
     CORE,
     DEVICE,
     MEMORY,
+    MIG,
     Amounts,
     MatchOptions,
     Need,
     Needs,
     NodeRequest,
+    is_any_device,
 )
 from skerry.scheduler.match.search import GaveUp
-from skerry.scheduler.match.shortfall import Shortfall, Supply
+from skerry.scheduler.match.shortfall import Shortfall, Supply, wanted_of
 from skerry.scheduler.model.allocation import MPS_CLIENT
 
 Cause = Literal[
@@ -43,8 +47,6 @@ Cause = Literal[
     "together",  # each chunk of the request fits, but not all at once
     "search_limit",  # too many arrangements to try
 ]
-# What must change before a node can take a request. The less that is, the closer the node.
-_RESERVATIONS, _JOBS, _SERVICE, _HARDWARE = range(4)
 _AMONG_EQUALS: tuple[Cause, ...] = (
     *("reserved", "search_limit", "busy", "locality", "exclusive"),
     *("withdrawn", "gpu_filter", "too_small"),
@@ -94,12 +96,20 @@ class Refusal:
 
 
 def explain(
-    compiled: CompiledRequest, index: Index, *, never: bool, unreserved: Index | None = None
+    compiled: CompiledRequest,
+    index: Index,
+    censuses: Censuses,
+    *,
+    never: bool,
+    unreserved: Index | None = None,
 ) -> Refusal:
     """Return why the request does not fit. `unreserved` is `index` before any reservation."""
-    by_chunk = []
+    before = censuses.of(unreserved) if unreserved else None
+    census, by_chunk = censuses.of(index), []
     for chunk, count in compiled.demands:
-        by_chunk.append(_Verdicts(chunk, count, compiled.allowed, index, unreserved))
+        by_chunk.append(
+            _Verdicts(chunk, count, compiled.allowed, index.unavailable, census, before)
+        )
         if refusal := by_chunk[-1].refusal(never, is_of_one_chunk=len(compiled.demands) > 1):
             return refusal
     assert isinstance(compiled.least, Composite), "a single chunk that fits was refused"
@@ -128,7 +138,7 @@ def closest_host(
 def _explain_whole(
     solver: Composite, by_chunk: Sequence["_Verdicts"], index: Index, never: bool
 ) -> Refusal:
-    hosts = reduce(or_, (sum(verdicts.usable.values()) for verdicts in by_chunk), 0)
+    hosts = reduce(or_, (verdicts.usable for verdicts in by_chunk), 0)
     for shortfall, basis in chain(_sums(solver, by_chunk, hosts, index), _regions(solver, index)):
         return Refusal(never, "too_small" if never else "busy", *shortfall, basis=basis)
     try:
@@ -143,11 +153,10 @@ def _sums(
 ) -> Iterator[tuple[Shortfall, Basis]]:
     """Yield each resource of which all chunks together want too much."""
     wanted = _total((verdicts.chunk, verdicts.count) for verdicts in by_chunk)
-    avails = Counter(index.free[rank] for rank in ascending(hosts))
-    if lacking := _in_all(wanted, avails, solver.options):
+    if lacking := _in_all(wanted, hosts, Stock(by_chunk[0].census, solver.options)):
         yield lacking[1], Basis(hosts, solver.options, lacking[0])
     of_nodes = [verdicts for verdicts in by_chunk if verdicts.chunk.one_per_node]
-    fitting = reduce(or_, (sum(verdicts.fitting.values()) for verdicts in of_nodes), 0)
+    fitting = reduce(or_, (verdicts.fitting for verdicts in of_nodes), 0)
     if fitting.bit_count() < (nodes := sum(verdicts.count for verdicts in of_nodes)):
         yield Shortfall("node", nodes, fitting.bit_count(), "cluster"), Basis(hosts ^ fitting)
     above_nodes = Basis(1 << solver.cluster_index.pool_rank)
@@ -173,46 +182,121 @@ def _regions(solver: Composite, index: Index) -> Iterator[tuple[Shortfall, Basis
                 pending += [(child, count) for child in need.children]
 
 
+class _Survey:
+    """Which of some nodes can take a unit now. Each of them could, if no job ran on it.
+
+    Counts decide for most nodes at once. Where they cannot, the unit is placed on one of each kind.
+    """
+
+    def __init__(self, chunk: Chunk, unit: NodeRequest, nodes: int, census: Census) -> None:
+        self._chunk, self._unit, self._census = chunk, unit, census
+        self.stock = stock = Stock(census, unit.options)
+        self._needs: list[tuple[Column, int]] = []
+        self.fitting = nodes & census.idle
+        self.refused: list[tuple[FreeResources, int]] = []  # by a placement, and not by counts
+        self._by_counts = nodes ^ self.fitting
+        # On unified memory, what a GPU takes of the node's memory is not one of the unit's amounts.
+        self._uncounted = census.censuses.unified if unit.vertex.needs_devices else 0
+        if unit.exclusive:
+            return
+        doubtful, passing = self._uncounted, self._by_counts
+        for key, wanted in wanted_of(unit.vertex.total).items():
+            if key[0] != "gpu-memory":
+                self._needs.append((stock.of(key), wanted))
+                continue
+            needs = [(stock.largest_room(), key[1])]
+            needs += [(stock.shares_by_memory(key[1]), wanted)] if wanted > 1 else []
+            self._needs += needs
+            if unit.options.mps:  # Where only clients are lacking, the shortfall is another.
+                doubtful |= _passing(needs, nodes) & ~stock.of(key).at_least(wanted, nodes)
+        passing = _passing(self._needs, passing)
+        doubtful = (doubtful if counts_decide(unit) else doubtful | passing) & self._by_counts
+        self.fitting |= passing & ~doubtful
+        self._by_counts &= ~(passing | doubtful)
+        for avail, ranks in self.kinds(doubtful):
+            if isinstance(chunk.context.place(unit, avail), Placement):
+                self.fitting |= ranks
+            else:
+                self.refused.append((avail, ranks))
+
+    def kinds(self, nodes: int) -> Iterable[tuple[FreeResources, int]]:
+        """Return free resources that stand for the nodes, each with those that it stands for."""
+        representative = cache(partial(_representative, unit=self._unit))
+        return _alike(nodes, self._census, representative)
+
+    def closest(self, nodes: int) -> Iterator[tuple[FreeResources, int]]:
+        """Yield those of the refused nodes that may be the closest, or have most of something."""
+        census, counted = self._census, nodes & self._by_counts
+        if self._unit.exclusive:
+            shapes = self._chunk.context.cluster_index.ranks_of.values()
+            emptiest = (census.unheld_cores.greatest(counted & ranks)[1] for ranks in shapes)
+            best = sum(ranks & -ranks for ranks in emptiest)
+        else:
+            best = best_of(counted, self._needs)
+        yield from ((census.free[rank], 1 << rank) for rank in ascending(best))
+        yield from ((avail, ranks & nodes) for avail, ranks in self.refused if ranks & nodes)
+
+    def room(self, limit: int) -> int:
+        """Return how many units the nodes can take in all, or at least the limit."""
+        chunk, unit = self._chunk, self._unit
+        if chunk.one_per_node or limit == 1 or not self.fitting:
+            return self.fitting.bit_count()
+        counted = self.fitting & ~self._uncounted if counts_decide(unit) else 0
+        room = self.stock.copies(unit.vertex.total).total(counted) if counted else 0
+        kinds = self.kinds(self.fitting ^ counted)
+        return room + sum(chunk.most(avail, limit)[0] * ranks.bit_count() for avail, ranks in kinds)
+
+
 class _Verdicts:
-    """One chunk's verdict on every node, reached once for all nodes that are alike."""
+    """One chunk's verdict on every node."""
 
     def __init__(
-        self, chunk: Chunk, count: int, allowed: int, index: Index, unreserved: Index | None
+        self,
+        chunk: Chunk,
+        count: int,
+        allowed: int,
+        unavailable: int,
+        census: Census,
+        unreserved: Census | None,
     ) -> None:
-        self.chunk, self.count, self.place = chunk, count, chunk.context.place
+        self.chunk, self.count, self.census = chunk, count, census
+        self.place, unit = chunk.context.place, chunk.unit
         self.ranks: dict[Cause, int] = {}
-        self.misses: dict[int, list[tuple[Miss, FreeResources]]] = {}  # by what must change
-        self.fitting: dict[FreeResources, int] = {}
-        self.usable: dict[FreeResources, int] = {}  # every available node that is large enough
-        cluster_index, unit = chunk.context.cluster_index, chunk.unit
-        representative = cache(partial(_representative, unit=unit))
-        self._note("constraint", cluster_index.working_ranks & ~allowed)
-        reserved = only_later = 0  # the second: nodes that nobody holds whole as yet
-        for topo, ranks in cluster_index.ranks_of.items():
-            ranks &= allowed
-            if not self._refuses(FreeResources.unused(topo), ranks, "too_small", _HARDWARE):
-                self._note("drained", ranks & index.unavailable)
-                for rank in ascending(ranks & ~index.unavailable):
-                    avail = representative(index.free[rank])
-                    self.usable[avail] = self.usable.get(avail, 0) | 1 << rank
-                    if unreserved and unreserved.free[rank] is not index.free[rank]:
-                        verdict = self.place(unit, representative(unreserved.free[rank]))
-                        reserved |= isinstance(verdict, Placement) << rank
-                        only_later |= (not unreserved.free[rank].exclusive) << rank
-        for avail, ranks in self.usable.items():
-            if isinstance(lacking := self.place(unit, avail.emptied()), Shortfall):
-                self._miss(avail, ranks, "withdrawn", _SERVICE, self._as_it_is(lacking, avail))
-            elif isinstance(self.place(unit, avail), Placement):
-                self.fitting[avail] = ranks
-            else:
-                whole = ranks & ~only_later if avail.exclusive else 0
-                self._refuses(avail, whole, "exclusive", _JOBS)
-                self._refuses(avail, ranks & ~whole & ~reserved, "busy", _JOBS)
-                self._refuses(avail, ranks & reserved, "reserved", _RESERVATIONS)
+        self._note("constraint", chunk.context.cluster_index.working_ranks & ~allowed)
+        self._too_small = self._rule_out_shapes(allowed)
+        hosts = allowed & chunk.context.cluster_index.working_ranks & ~sum(self.ranks.values())
+        self._note("drained", hosts & unavailable)
+        self.usable = hosts & ~unavailable  # every available node that is large enough
+        self._withdrawn = self._rule_out_degraded()
+        whole = self.usable & ~self.ranks.get("withdrawn", 0)
+        self._survey = survey = _Survey(chunk, unit, whole, census)
+        self.fitting = survey.fitting
+        busy, exclusive, reserved = whole ^ self.fitting, census.exclusive, 0
+        if unreserved:
+            reserved = _Survey(chunk, unit, busy, unreserved).fitting
+            exclusive &= unreserved.exclusive  # Nobody holds the others whole as yet.
+        intricate = sum(r for a, r in survey.refused if self.place(unit, a) is TOO_INTRICATE)
+        scattered = sum(ranks for _, ranks in survey.refused) & ~reserved
+        if scattered and (anywhere := self._anywhere()):
+            scattered = _Survey(chunk, anywhere, scattered, census).fitting
+        else:
+            scattered = 0
+        self._reserved, self._held = reserved, busy ^ reserved
+        self._causes: dict[Cause, int] = {}
+        causes: dict[Cause, int] = {"search_limit": intricate, "reserved": reserved}
+        causes |= {"locality": scattered, "exclusive": exclusive, "busy": busy}
+        for cause, ranks in causes.items():
+            self._causes[cause] = ranks & busy
+            self._note(cause, ranks & busy)
+            busy &= ~ranks
 
     def refusal(self, never: bool, *, is_of_one_chunk: bool) -> Refusal | None:
         chunk, count, unit = self.chunk, self.count, self.chunk.unit
-        room = sum(chunk.most(a, count)[0] * ranks.bit_count() for a, ranks in self.fitting.items())
+        is_a_sum = count > 1 and not chunk.one_per_node
+        lacking = None
+        if is_a_sum and self.usable:
+            lacking = _in_all(_total([(chunk, count)]), self.usable, self._survey.stock)
+        room = 0 if lacking else self._survey.room(count)
         if room >= count:
             return None
         nearest, key, rival = self._nearest(never)
@@ -221,13 +305,11 @@ class _Verdicts:
             cause = nearest.cause
         elif never:
             cause = "constraint" if "constraint" in self.ranks else "too_small"
-        fitting = sum(ranks.bit_count() for ranks in self.fitting.values())
+        fitting = self.fitting.bit_count()
         basis = Basis(1 << nearest.rank, unit.options, key) if nearest else Basis()
-        if count > 1 and not chunk.one_per_node and (self.usable or not nearest):
-            avails = {avail: ranks.bit_count() for avail, ranks in self.usable.items()}
-            lacking = _in_all(_total([(chunk, count)]), avails, unit.options) if avails else None
+        if is_a_sum and (self.usable or not nearest):
             key, shortfall = lacking or (CORE, Shortfall("slot", count, room, "cluster"))
-            nearest, rival, basis = None, None, Basis(sum(self.usable.values()), unit.options, key)
+            nearest, rival, basis = None, None, Basis(self.usable, unit.options, key)
         elif nearest and not fitting and nearest.shortfall.resource != "node":
             shortfall = nearest.shortfall
         else:
@@ -236,14 +318,60 @@ class _Verdicts:
         about_nodes = needed, fitting, self.ranks, nearest
         return Refusal(never, cause, *shortfall, *about_nodes, basis, rival, is_of_one_chunk)
 
+    def _rule_out_shapes(self, allowed: int) -> list[tuple[Miss, FreeResources]]:
+        """Note the nodes that could not take the unit even empty, and return a miss a shape."""
+        chunk, unit, misses = self.chunk, self.chunk.unit, []
+        is_counted = counts_decide(unit)
+        for topo, ranks in chunk.context.cluster_index.ranks_of.items():
+            ranks &= allowed
+            if not ranks or (is_counted and ranks & chunk.hosts and not topo.unified):
+                continue
+            avail = FreeResources.unused(topo)
+            if isinstance(verdict := self.place(unit, avail), Placement):
+                continue
+            cause: Cause = "too_small"
+            if verdict is TOO_INTRICATE:
+                cause = "search_limit"
+            elif self._fits(self._unfiltered(), avail):
+                cause = "gpu_filter"
+            elif self._fits(self._anywhere(), avail):
+                cause = "locality"
+            self._note(cause, ranks)
+            misses.append((Miss(next(ascending(ranks)), cause, verdict), avail))
+        return misses
+
+    def _rule_out_degraded(self) -> list[tuple[Shortfall, int]]:
+        """Note the nodes that have too little in service, and return what each kind lacks."""
+        found, degraded = [], self.usable & self.census.degraded
+        for emptied, ranks in _alike(degraded, self.census, FreeResources.emptied):
+            if isinstance(lacking := self.place(self.chunk.unit, emptied), Shortfall):
+                self._note("withdrawn", ranks)
+                found.append((lacking, ranks))
+        return found
+
+    def _misses(self, never: bool) -> list[tuple[Miss, FreeResources]]:
+        """Return the candidates for the closest node, among those for which least must change."""
+        unit, survey, misses = self.chunk.unit, self._survey, []
+        for cause, nodes in self._causes.items():
+            for avail, ranks in survey.closest(nodes & (self._reserved or self._held)):
+                verdict = self.place(unit, avail)
+                assert isinstance(verdict, Shortfall), "counts refused a node that fits"
+                misses.append((Miss(next(ascending(ranks)), cause, verdict), avail))
+        if misses:
+            return misses
+        for lacking, nodes in self._withdrawn:
+            for avail, ranks in survey.kinds(nodes):
+                miss = Miss(next(ascending(ranks)), "withdrawn", self._as_it_is(lacking, avail))
+                misses.append((miss, avail))
+        # A job that waits is not waiting for a node that could never take it.
+        return misses or (self._too_small if never else [])
+
     def _nearest(self, never: bool) -> tuple[Miss | None, tuple[str, int], tuple[int, str] | None]:
         """Return the closest node, the key of what it lacks, and a node that only looks closer."""
-        change = min(self.misses, default=None)
-        # A job that waits is not waiting for a node that could never take it.
-        if change is None or (change == _HARDWARE and not never):
+        if not (misses := self._misses(never)):
             return None, CORE, None
         unit, ranked = self.chunk.unit, []
-        for miss, avail in self.misses[change]:
+        for miss, avail in misses:
             lacks = Supply(avail, unit.options).lacks(unit.vertex.total)
             if miss.shortfall.resource == "node":  # It must be idle: the less is held, the better.
                 gaps = [1 - avail.cores.bit_count() / avail.topo.cores.bit_count()]
@@ -272,32 +400,21 @@ class _Verdicts:
         alike = (each for each in lacks if each[:2] == lacking[:2] and lacking.per == "node")
         return next(alike, verdict if isinstance(verdict, Shortfall) else lacking)
 
-    def _refuses(self, avail: FreeResources, ranks: int, cause: Cause, change: int) -> bool:
-        unit = self.chunk.unit
-        if not ranks or isinstance(verdict := self.place(unit, avail), Placement):
-            return False
-        if verdict is TOO_INTRICATE:
-            cause = "search_limit"
-        elif cause == "too_small" and unit.options.gpu and self._fits(unit, avail, unfiltered=True):
-            cause = "gpu_filter"
-        elif cause != "reserved" and unit.vertex.confined and self._fits(unit, avail):
-            cause = "locality"
-        self._miss(avail, ranks, cause, change, verdict)
-        return True
+    def _unfiltered(self) -> NodeRequest | None:
+        """Return the unit without its GPU filter, if it has one."""
+        unit, request = self.chunk.unit, self.chunk.context.request
+        options = unit.options._replace(gpu=None)
+        return unit.options.gpu and request(unit.needs, unit.exclusive, options)
 
-    def _miss(
-        self, avail: FreeResources, ranks: int, cause: Cause, change: int, lacking: Shortfall
-    ) -> None:
-        self._note(cause, ranks)
-        miss = Miss(next(ascending(ranks)), cause, lacking)
-        self.misses.setdefault(change, []).append((miss, avail))
+    def _anywhere(self) -> NodeRequest | None:
+        """Return the unit without its required locality, if it has any."""
+        unit, request = self.chunk.unit, self.chunk.context.request
+        if not unit.vertex.confined or (needs := _anywhere(unit.needs)) == unit.needs:
+            return None
+        return request(needs, unit.exclusive, unit.options)
 
-    def _fits(self, unit: NodeRequest, avail: FreeResources, *, unfiltered: bool = False) -> bool:
-        """Return whether the unit fits without its required locality, or its GPU filter."""
-        options = unit.options._replace(gpu=None) if unfiltered else unit.options
-        needs = unit.needs if unfiltered else _anywhere(unit.needs)
-        relaxed = self.chunk.context.request(needs, unit.exclusive, options)
-        return isinstance(self.place(relaxed, avail), Placement)
+    def _fits(self, unit: NodeRequest | None, avail: FreeResources) -> bool:
+        return unit is not None and isinstance(self.place(unit, avail), Placement)
 
     def _note(self, cause: Cause, ranks: int) -> None:
         if ranks:
@@ -312,18 +429,37 @@ def _total(demands: Iterable[tuple[Chunk, int]]) -> Amounts:
     return total
 
 
-def _in_all(
-    amounts: Amounts, avails: Mapping[FreeResources, int], options: MatchOptions
-) -> tuple[tuple[str, int], Shortfall] | None:
-    """Return what so many nodes with each set of free resources lack between them."""
-    supplies = [(Supply(avail, options), nodes) for avail, nodes in avails.items()]
+def counts_decide(unit: NodeRequest) -> bool:
+    """Return whether the unit fits wherever there is enough of each amount, on its own memory."""
+    vertex = unit.vertex
+    kinds = [key for key in vertex.total if is_any_device(key)]
+    if any(kind.startswith("mig-") for kind, _ in kinds):
+        kinds.remove(MIG)  # which a profile implies
+    return bool(vertex.total) and len(kinds) <= 1 and not (vertex.confined or vertex.bundles)
+
+
+def _passing(needs: Iterable[tuple[Column, int]], nodes: int) -> int:
+    for column, wanted in needs:
+        nodes = column.at_least(wanted, nodes)
+    return nodes
+
+
+def _alike(
+    nodes: int, census: Census, kind_of: Callable[[FreeResources], FreeResources]
+) -> Iterable[tuple[FreeResources, int]]:
+    kinds: dict[FreeResources, int] = defaultdict(int)
+    for rank in ascending(nodes):
+        kinds[kind_of(census.free[rank])] |= 1 << rank
+    return kinds.items()
+
+
+def _in_all(amounts: Amounts, nodes: int, stock: Stock) -> tuple[tuple[str, int], Shortfall] | None:
+    """Return what the nodes lack between them."""
     for key, wanted in sorted(amounts.items(), key=lambda item: item[0] == CORE):
-        found = sum(supply.of(key, supply.topo.node) * nodes for supply, nodes in supplies)
-        if found >= wanted:
+        if (found := stock.of(key).total(nodes)) >= wanted:
             continue
         if key[0] == "gpu-memory":
-            room = sum(s.shares_by_memory(key[1], s.topo.node) * n for s, n in supplies)
-            if room >= wanted:
+            if (room := stock.shares_by_memory(key[1]).total(nodes)) >= wanted:
                 return key, Shortfall(MPS_CLIENT, wanted, found, "cluster")
             found = room
         kind, size = ("gpu", 1) if key == DEVICE else (key[0], key[1] or 1)

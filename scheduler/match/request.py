@@ -266,7 +266,7 @@ class RequestVertex:
         if options.mig_as_gpu and own[GPU] == 1:
             own[DEVICE] = own.pop(GPU)
         self.cores, self.memory = own[CORE], own[MEMORY]
-        self.devices = sorted((item for item in own.items() if _is_any_device(item[0])), key=_turn)
+        self.devices = sorted((item for item in own.items() if is_any_device(item[0])), key=_turn)
         self.total: Amounts = _implied(own)  # of one instance, and all that is in it
         # Here and below: the slices that are asked for beside other devices, with those devices.
         self.bundles: list[Amounts] = []
@@ -282,7 +282,7 @@ class RequestVertex:
                 self.confined.append((nested, nested.count))
             else:
                 self.confined += [(inner, count * nested.count) for inner, count in nested.confined]
-        self.needs_devices = any(map(_is_any_device, self.total))
+        self.needs_devices = any(map(is_any_device, self.total))
 
 
 class NodeRequest:
@@ -297,7 +297,7 @@ class NodeRequest:
         total = self.vertex.total
         self.cores, self.gpus = total.get(CORE, 0), total.get(GPU, 0)
         self.plain = None if self.exclusive or self.ranges else _plain_slot(self.vertex)
-        pools = (key for key in total if key not in (CORE, MEMORY) and not _is_any_device(key))
+        pools = (key for key in total if key not in (CORE, MEMORY) and not is_any_device(key))
         self.pools = tuple(sorted((key[0], total[key]) for key in pools))
 
 
@@ -311,7 +311,7 @@ def _plain_slot(node: RequestVertex) -> RequestVertex | None:
     return slot
 
 
-def _is_any_device(key: tuple[str, int]) -> bool:
+def is_any_device(key: tuple[str, int]) -> bool:
     return key == DEVICE or _is_device(key[0])
 
 

@@ -140,9 +140,7 @@ class Supply:
 
     def _lacking(self, amounts: Amounts, domain: Domain) -> dict[tuple[str, int], Shortfall]:
         lacks = {}
-        for key, wanted in amounts.items():
-            if key == DEVICE:
-                wanted += amounts.get(GPU, 0) + amounts.get(MIG, 0)
+        for key, wanted in wanted_of(amounts).items():
             if (available := self.of(key, domain)) < wanted:
                 lacks[key] = self._describe(key, wanted, available, domain)
         return lacks
@@ -194,6 +192,13 @@ class Supply:
             return domains
         masks = scope.cores, scope.gpus, scope.slices
         return [each.within(*masks) for each in domains if each.cores & scope.cores]
+
+
+def wanted_of(amounts: Amounts) -> Amounts:
+    """Return the amounts, with whole GPUs and slices also counted among the devices."""
+    if DEVICE not in amounts:
+        return amounts
+    return amounts | {DEVICE: amounts[DEVICE] + amounts.get(GPU, 0) + amounts.get(MIG, 0)}
 
 
 def _local_domains(topo: NodeTopology, slot: RequestVertex) -> list[Domain]:
