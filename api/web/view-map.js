@@ -1,6 +1,6 @@
 // The first view: the nodes, and beside them those that need attention, and the jobs that wait or run.
 
-import { get, jobPath } from "./api.js";
+import { get } from "./api.js";
 import { h } from "./dom.js";
 import { number } from "./format.js";
 import { HeatMap } from "./heat-map.js";
@@ -147,9 +147,7 @@ async function readSidebar({ cluster, route, me }) {
     : await list(cluster.next, { id: cluster.next, state: "pending" });
   const byId = new Map([...next, ...own, ...newest].map((job) => [job.id, job]));
   const waiting = [...byId.values()].slice(0, MOST.waiting);
-  // A list gives up on reasons that take long, and these few are what the view is for.
-  const explained = (job) => (job.reason.code === "unexplained" ? get(jobPath(job.id)) : job);
-  return { waiting: (await Promise.all(waiting.map(explained))).filter(text.isWaiting), running };
+  return { waiting: waiting.filter(text.isWaiting), running };
 }
 
 function sidebar(page, { waiting, running }) {

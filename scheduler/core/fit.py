@@ -23,11 +23,6 @@ _ELSEWHERE = -1
 # The copy may first have to schedule the real jobs anew, which the daemon does in slices.
 _SECONDS_FOR_OTHERS = 0.25
 _ID = re.compile(rf"\bf\w{{{len(jobid.encode(FIRST_ID)) - 1}}}\b")
-_NOT_REACHED: Reason = {
-    "code": "unplanned",
-    "estimated_start": None,
-    "message": "enough is free, but the jobs ahead of it are still to be planned, and may take it",
-}
 
 
 class Trial(NamedTuple):
@@ -56,7 +51,7 @@ def try_together(
     refusals = _refusals(instance, jobs, pace)
     dry_run = _DryRun(table, instance, jobs, now)
     dry_run.submit(refusals, submitted.outcomes)
-    is_decided = dry_run.run(pace, clock)
+    dry_run.run(pace, clock)
     numbered = enumerate(jobs, 1)
     names = {jobid.encode(job.id): f"jobspec {n} ({job.attributes.name})" for n, job in numbered}
     trials = []
@@ -68,8 +63,6 @@ def try_together(
             trials.append(Trial("unsatisfiable", reason=_renamed(reason, names)))
         else:
             reason = why_waiting(job, dry_run.table, now)
-            if reason["code"] == "starting" and not is_decided:
-                reason = _NOT_REACHED
             trials.append(Trial("busy", reason=_renamed(reason, names)))
     return trials
 

@@ -13,25 +13,23 @@ _OVER: Reason = {
 }
 
 
-def why_waiting(job: Job, table: JobTable, now: float, *, cached_only: bool = False) -> Reason:
+def why_waiting(job: Job, table: JobTable, now: float) -> Reason:
     """Return the reason of a job that has no allocation."""
     if job.state is JobState.DEPEND:
         dependencies = table.dependencies
         return rules.dependent(dependencies.unmet[job.id], dependencies.oldest_namesake(job), now)
     instance, reason = table.instance(job.attributes.parent), _OVER
     if instance and not instance.is_closed:
-        reason = instance.explainer.why_waiting(job, now, cached_only=cached_only)
+        reason = instance.explainer.why_waiting(job, now)
     return rules.with_last_attempt(reason, job)
 
 
-def why_still_running(
-    instance: NestedInstance, table: JobTable, now: float, *, cached_only: bool
-) -> Reason:
+def why_still_running(instance: NestedInstance, table: JobTable, now: float) -> Reason:
     """Return the reason of an instance's owner, whose script has ended and left jobs behind."""
     left, running = len(instance.jobs), len(instance.scheduler.view.resources.held)
     message = f"its script has ended, and it waits for {words.quantity('job', left)}"
     if not running:  # The oldest is the likeliest to be what the others wait for.
         oldest = next(iter(instance.jobs.values()))
-        why = why_waiting(oldest, table, now, cached_only=cached_only)["message"]
+        why = why_waiting(oldest, table, now)["message"]
         message += f"; none runs, and {jobid.encode(oldest.id)} waits: {why}"
     return {"code": "awaiting_jobs", "jobs": left, "running": running, "message": message}

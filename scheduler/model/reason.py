@@ -11,8 +11,8 @@ from typing_extensions import TypedDict  # pydantic refuses typing's before Pyth
 ReasonCode = Literal[
     # A job waits.
     "resources_busy", "resources_unavailable", "reserved", "queued", "held", "cap", "retry_delay",
-    "retry_elsewhere", "preempting", "no_time_left", "starting", "unexplained", "restored",
-    "store_failing", "awaiting_jobs", "queue_full", "unplanned",
+    "retry_elsewhere", "preempting", "no_time_left", "starting", "unplanned", "restored",
+    "store_failing", "awaiting_jobs", "queue_full",
     # It is refused.
     "unsatisfiable", "over_limit",
     # It waits, or has ended.

@@ -5,6 +5,7 @@ A pass makes a reservation only once a later job could get in its way. Until the
 """
 
 from collections.abc import Mapping
+from math import inf
 
 from skerry.jobspec.model import Request
 from skerry.scheduler.match.calendar import Reservation
@@ -16,9 +17,7 @@ from skerry.scheduler.queue.quotas import QuotaViolation
 from skerry.scheduler.queue.size import Size
 from skerry.scheduler.queue.state import QueueState, Reservations, Withheld
 
-# A thousand running jobs or reserved nodes cost some 15 ms, so looking takes 0.5% of a core.
-_SECONDS_PER_THOUSAND = 3
-_MOST_SECONDS = 60
+_DRAFT_SECONDS = 1  # for which a draft whose start has passed still serves
 
 
 class QueueView:
@@ -27,9 +26,6 @@ class QueueView:
     def __init__(self, state: QueueState) -> None:
         self._state, self._draft = state, state.reservations
         self._drafted_at, self._draft_expires = -1, 0.0  # a revision, and a time
-        self._estimate: Mapping[Job, Reservation] = {}
-        self._premises: tuple[object, ...] = ()
-        self._estimate_expires = 0.0
         self.resources: ReadOnlyResources = state.resources
         self.rules, self.sizes = state.rules, state.sizes
         self.policy, self.backfills = state.policy.name, state.policy.backfills
@@ -70,32 +66,29 @@ class QueueView:
 
     @property
     def is_fully_reserved(self) -> bool:
-        """Whether every job that is to get a reservation has one, made or drafted."""
-        return not self._known().deferred
+        """Whether every job that is to get a reservation has one, or is the one to be drafted."""
+        front = self._state.reservations
+        return len(front.deferred) <= (not front.made)
+
+    def is_next(self, job: Job) -> bool:
+        """Return whether the next pass comes to the job before anything is started or reserved."""
+        is_let_pass = self.backfills or self.first_in_line is None
+        return is_let_pass and self.is_fully_reserved and job is self.next_to_try
 
     def reservations(self, now: float) -> Mapping[Job, Reservation]:
         """Return the reservations in turn. The first is drafted if no pass has needed it."""
         return self._current(now).made
 
-    def estimates(self, now: float) -> Mapping[Job, Reservation]:
-        """Return the reservations, or on a large cluster a recent first one.
-
-        Every exit drops the first, and there it takes tenths of a second to make again.
-        """
-        state, first = self._state, self.first_in_line
-        if first is None:
-            return {}
-        resources = state.resources
-        premises = first, first.span, resources.cluster, resources.state.outages, state.clock_offset
-        if not self.reserved and now < self._estimate_expires and premises == self._premises:
-            return self._estimate
-        made = self.reservations(now)
-        self._estimate, self._premises = {first: made[first]}, premises
-        self._estimate_expires = now + self._lifetime(made[first])
-        return made
+    def estimate(self, job: Job, now: float) -> float:
+        """Return when the job's reservation starts; math.inf if it has none, or no known start."""
+        front = self._current(now) if job is self.first_in_line else self._state.reservations
+        return front.made[job].start if job in front.made else inf
 
     def match(self, request: Request, now: float, duration: float) -> Allocation | None:
         """Return where a job could start now without delaying a reservation."""
+        is_drafted = self._drafted_at == self._state.revision
+        if not (is_drafted or self.resources.matcher.fits(request, self.resources.state)):
+            return None
         return self._current(now).calendar.match(request, now, duration)
 
     def free_until(self, now: float, end: float) -> ReadOnlyState | None:
@@ -174,10 +167,5 @@ class QueueView:
         if self._drafted_at != state.revision or now >= self._draft_expires:
             self._draft, self._drafted_at = real.copy(state.resources), state.revision
             first = self._draft.make_next(now)
-            self._draft_expires = first.start + max(self._lifetime(first), 1)
+            self._draft_expires = first.start + _DRAFT_SECONDS
         return self._draft
-
-    def _lifetime(self, reservation: Reservation) -> float:
-        """Return for how many seconds an outdated reservation may be shown, given its cost."""
-        work = len(self.resources.held) + len(reservation.allocation.grants)
-        return min(work // 1000 * _SECONDS_PER_THOUSAND, _MOST_SECONDS)

@@ -33,9 +33,9 @@ class JobViewer:
         self._table, self._store, self._now = table, store, store.timebase.now
         self.running_unrecorded = running_unrecorded
 
-    def view(self, job: JobRecord, *, is_own: bool = True, cached_only: bool = False) -> JobView:
-        """Return the job as its owner or another sees it. `cached_only` works out no new reason."""
-        reason = self._reason(job, cached_only)
+    def view(self, job: JobRecord, *, is_own: bool = True) -> JobView:
+        """Return the job as its owner or another sees it."""
+        reason = self._reason(job)
         warnings = job.warnings + self._outages(job) if job.state in RUNNING else job.warnings
         has_paths = is_own and job.is_redirected
         return {
@@ -72,18 +72,18 @@ class JobViewer:
             for why, down in names.items()
         ]
 
-    def _reason(self, job: JobRecord, cached_only: bool) -> Reason | None:
+    def _reason(self, job: JobRecord) -> Reason | None:
         if job.state in (JobState.SCHED, JobState.DEPEND):
-            return self._why_waiting(job, cached_only)
+            return self._why_waiting(job)
         owned = self._table.nested.get(job.id)
         if owned and owned.awaits_jobs and not owned.is_closed and owned.jobs:
-            return why_still_running(owned, self._table, self._now(), cached_only=cached_only)
+            return why_still_running(owned, self._table, self._now())
         if (ending := job.ending) and ending.get("restored"):
             why = f"{ending['message']}; {confirmations.describe(self._store.reader)}"
             return ending | {"message": f"{why}, and it may have ended well since"}
         return ending
 
-    def _why_waiting(self, stored: JobRecord, cached_only: bool) -> Reason:
+    def _why_waiting(self, stored: JobRecord) -> Reason:
         job, trouble = self._table.active.get(stored.id), self._store.health.trouble
         if job is None or job.allocation is not None:  # The core is ahead of the store.
             return _store_failing(trouble or "the daemon cannot write to its state directory")
@@ -96,7 +96,7 @@ class JobViewer:
         elif trouble and job.state is JobState.SCHED and not is_held:
             return _store_failing(trouble)
         else:
-            reason = why_waiting(job, self._table, self._now(), cached_only=cached_only)
+            reason = why_waiting(job, self._table, self._now())
         return reason | {"message": f"{reason['message']}; also, {trouble}"} if trouble else reason
 
     def _restored_dependency(self, other: str) -> Reason:

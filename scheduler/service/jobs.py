@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -29,7 +29,7 @@ from skerry.scheduler.store.reader import STATE_FILTERS, JobQuery
 from skerry.scheduler.store.store import Store
 from skerry.scheduler.why.rules import over_limit
 
-_EXPLAINING_SECONDS = 0.25  # of one listing, during which nothing else is answered
+_READ_AGAIN = 100  # jobs of a list at once: about as many as are explained in one time slice
 _CHUNK_BYTES = 256 << 10
 _TAIL_BYTES = 64 << 10
 # Tasks write straight to the file, which may be on NFS, where nothing announces a write.
@@ -54,7 +54,7 @@ class JobService:
         self._lookup, self._viewer, self._reason_lines = lookup, viewer, reason_lines
         self._now, self._state = store.timebase.now, store.database.path.parent
 
-    def page(self, caller: Caller, wanted: JobFilter) -> views.JobPageView:
+    async def page(self, caller: Caller, wanted: JobFilter) -> views.JobPageView:
         """Return the newest jobs that pass the filter."""
         limit = min(wanted.limit, limits.PAGE_JOBS)
         query = JobQuery(
@@ -69,9 +69,9 @@ class JobService:
             parent=None if wanted.id else self._lookup.instance(caller, wanted.instance),
             tree=wanted.tree,
         )
-        found, explaining = self._store.reader.jobs(query), TimeSlice(budget=_EXPLAINING_SECONDS)
-        jobs = [self._view(caller, job, explaining.is_exhausted) for job in found[:limit]]
-        following = jobs[-1]["id"] if len(found) > limit else None
+        found = self._store.reader.jobs(query)
+        following = found[limit - 1].public["id"] if len(found) > limit else None
+        jobs = [self._view(caller, job) async for job in self._current(found[:limit], query)]
         return {"jobs": jobs, "next": following, "rehearsal": self._hub.rehearsal}
 
     async def get(self, caller: Caller, id: str, wait: float = 0) -> views.JobView:
@@ -195,9 +195,28 @@ class JobService:
         await self._daemon.apply(FailuresReaped(job.parent, [job.id], acknowledges=True))
         return self._view(caller, job)
 
-    def _view(self, caller: Caller, job: JobRecord, cached_only: bool = False) -> views.JobView:
-        is_own = self._lookup.may_see_inside(caller, job)
-        return self._viewer.view(job, is_own=is_own, cached_only=cached_only)
+    async def _current(
+        self, found: Sequence[JobRecord], query: JobQuery
+    ) -> AsyncIterator[JobRecord]:
+        """Yield the jobs in time slices, each as it then stands, if it still passes the query.
+
+        A record from before a pause may not go with the reason that the core gives after it.
+        """
+        time_slice, ids = TimeSlice(), [job.id for job in found]
+        current, read_until = {job.id: job for job in found}, len(ids)
+        for position, id in enumerate(ids):
+            if time_slice.is_over:
+                await time_slice.pause()
+                read_until = position
+            if position == read_until:
+                read_until += _READ_AGAIN
+                again = self._store.reader.jobs(query._replace(ids=ids[position:read_until]))
+                current = {job.id: job for job in again}
+            if id in current:
+                yield current[id]
+
+    def _view(self, caller: Caller, job: JobRecord) -> views.JobView:
+        return self._viewer.view(job, is_own=self._lookup.may_see_inside(caller, job))
 
     def _view_afresh(self, caller: Caller, id: str) -> views.JobView:
         return self._view(caller, self._lookup.any_job(caller, id))

@@ -101,7 +101,7 @@ class PageService:
             about = job.id, job.attributes.name, job.attributes.user, phase, names
             bars.append(Bar(*about, start, end, size.cores, size.gpus, end - start))
 
-        for job, (start, held, end) in islice(queue.estimates(now).items(), _MOST_RESERVED):
+        for job, (start, held, end) in islice(queue.reservations(now).items(), _MOST_RESERVED):
             if start < inf:
                 add(job, "reserved", held, size_of(held, resources.cluster), start, end)
         running = list(islice(resources.held, _MOST_RUNNING))

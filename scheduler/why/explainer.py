@@ -26,9 +26,9 @@ _IN_ITS_PLACE = ", if it kept its place in the queue"
 _MOST_VERTICES_TRIED = 4
 _PRECISION = 32  # A large count is found to within 1/32 of itself: each trial of one is slow.
 _MOST_KEPT = 4096
-_UNEXPLAINED: Reason = {
-    "code": "unexplained",
-    "message": "this list has too many different jobs to explain them all; ask about this one",
+_UNPLANNED: Reason = {
+    "code": "unplanned",
+    "message": "enough is free, but the jobs ahead of it are still to be planned, and may take it",
 }
 
 
@@ -54,21 +54,12 @@ class Explainer:
             reason["message"] += f"; this instance has only what job {owner} was granted"
         return rules.with_queue(reason, job, self._queue)
 
-    def why_waiting(self, job: Job, now: float, *, cached_only: bool = False) -> Reason:
-        """Return why a job that has no open dependency does not start.
-
-        With `cached_only`, match nothing anew: that takes tens of milliseconds on many nodes.
-        """
+    def why_waiting(self, job: Job, now: float) -> Reason:
+        """Return why a job that has no open dependency does not start."""
         if job.urgency == HOLD_URGENCY:
             return {"code": "held", "message": "it is held, since its urgency is 0"}
         if reason := rules.retry_delay(job, now):
             return reason
-        reason = self._why_pending(job, now, cached_only)
-        if reason["code"] == "starting":
-            return rules.retry_elsewhere(job, now) or reason
-        return reason
-
-    def _why_pending(self, job: Job, now: float, cached_only: bool) -> Reason:
         queue = self._queue
         if job.attributes.together:
             if (stand_in := queue.stand_in_for(job)) is None:
@@ -76,28 +67,30 @@ class Explainer:
             job = stand_in
         if why := queue.why_withheld(job, now):
             return rules.withheld(job, why, queue.deadline - now) | {"estimated_start": None}
-        reservation = queue.estimates(now).get(job)
-        reason = self._why_no_room(job, now, cached_only)
-        is_capped = reason["code"] == "starting" and queue.has_quota(job)
-        if is_capped and (violation := queue.violation_now(job, now)):
-            reason = rules.at_cap(violation)
+        reason = self._why_no_room(job, now)
+        if reason["code"] == "starting":
+            if queue.has_quota(job) and (violation := queue.violation_now(job, now)):
+                reason = rules.at_cap(violation)
+            elif elsewhere := rules.retry_elsewhere(job, now):
+                return elsewhere
+            elif not queue.is_next(job):
+                reason = _UNPLANNED
         reason = reason | {"estimated_start": None}
-        if reservation and (start := reservation.start) < inf:
+        if (start := queue.estimate(job, now)) < inf:
             # A job that has overrun is expected to end at the very next instant.
             reason["estimated_start"] = start if start > nextafter(now, inf) else now
         if queue.is_preempting:
             reason["message"] += "; preemptible jobs are stopping to make room"
         return rules.with_users_ahead(rules.with_queue(reason, job, queue), job, queue)
 
-    def _why_no_room(self, job: Job, now: float, cached_only: bool) -> Reason:
-        revision, second = self._valid_for
-        is_old = second != int(now) and not cached_only
-        if is_old or revision != self._queue.revision or len(self._reasons) > _MOST_KEPT:
-            self._valid_for = self._queue.revision, int(now)
+    def _why_no_room(self, job: Job, now: float) -> Reason:
+        moment = self._queue.revision, int(now)
+        if moment != self._valid_for or len(self._reasons) > _MOST_KEPT:
+            self._valid_for = moment
             self._reasons.clear()
         check = FitCheck(self._queue, job, now)
-        if (key := check.key) in self._reasons or cached_only:
-            return self._reasons.get(key, _UNEXPLAINED)
+        if (key := check.key) in self._reasons:
+            return self._reasons[key]
         never = self.why_never(job.request) if job.request.members else None
         reason = self._reasons[key] = never or check.why_not_now()
         return reason
@@ -117,13 +110,15 @@ class FitCheck:
         # A job that is submitted anew goes behind the others, and leaves them what is kept for it.
         is_kept_for = self._is_first or self._is_capped or job in queue.reserved
         self._has_a_place = is_kept_for and queue.waiting > 1
+        # Whether it is known what the jobs ahead of it will take.
+        self._is_planned = self._is_first or (queue.is_fully_reserved and not queue.next_to_try)
 
     @property
     def key(self) -> tuple[object, ...]:
         """What is equal for jobs that have the same reason."""
         job, attributes = self._job, self._job.attributes
         caps = self._is_capped and (attributes.user, attributes.queue, attributes.submission_id)
-        position = self._is_first, self._is_wary, self._has_a_place
+        position = self._is_first, self._is_wary, self._has_a_place, self._is_planned
         return job.request, job.span, attributes.grace, position, caps
 
     def why_not_now(self) -> Reason:
@@ -174,7 +169,7 @@ class FitCheck:
         """Return the reason of a job whose resources are free, but promised to jobs ahead of it."""
         job, now, request = self._job, self._now, self._job.request
         end = now + (job.span or inf)
-        ahead = takewhile(lambda entry: entry[0] is not job, self._queue.reserved.items())
+        ahead = takewhile(lambda entry: entry[0] is not job, self._queue.reservations(now).items())
         crossed = {other: each for other, each in ahead if each.start < end or end == inf}
         narrowing = _narrowing(self._queue, crossed, now, end)
         blocked = (pair for pair in narrowing if not self._matcher.fits(request, pair[1]))
@@ -206,10 +201,10 @@ class FitCheck:
 
     def _would_start(self, request: Request, duration: float) -> bool:
         """Return whether the job would start if it asked for this. False if there is no telling."""
-        queue, is_first = self._queue, self._is_first
-        if self._is_wary or self._blocker or not (is_first or queue.is_fully_reserved):
+        queue = self._queue
+        if self._is_wary or self._blocker or not self._is_planned:
             return False
-        if is_first:
+        if self._is_first:
             place = self._matcher.match if self._is_capped else self._matcher.least
             allocation = place(request, self._state)
         else:

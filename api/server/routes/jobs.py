@@ -127,7 +127,7 @@ async def list_jobs(
     services: Services, caller: Caller, query: queries.JobFilter
 ) -> Json[views.JobPageView]:
     """Newest first, at most 1,000 a page. Pass the reply's `next` as `cursor` for more."""
-    return Json(services.jobs.page(caller, query))
+    return Json(await services.jobs.page(caller, query))
 
 
 @route("GET /v1/jobs/{id}")

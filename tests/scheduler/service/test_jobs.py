@@ -103,7 +103,7 @@ def test_pages_hold_each_job_once_and_nested_ones_only_if_asked(rig, jobs):
     inside, copies = submit(rig, ADA, instance=owner), submit_copies(rig, BOB, 4, urgency=0)
 
     def ids(**wanted):
-        page = jobs.page(ADA, JobFilter(limit=2, **wanted))
+        page = rig.run(jobs.page(ADA, JobFilter(limit=2, **wanted)))
         rest = ids(**wanted | {"cursor": page["next"]}) if page["next"] else []
         return [job["id"] for job in page["jobs"]] + rest
 

@@ -1,4 +1,4 @@
-"""On a large cluster, asking why a job waits does not make its reservation after every exit."""
+"""On a large cluster too, an estimate is as current as the rest of its reason."""
 
 import pytest
 
@@ -21,15 +21,12 @@ def story():
     return bench, wide
 
 
-def test_the_last_estimate_stands_for_a_while_beside_a_current_reason(story):
+def test_an_early_exit_moves_the_estimate_at_once(story):
     bench, wide = story
 
     reason = bench.why(wide)
 
-    assert (reason["estimated_start"], reason["available"]) == (100, 2)
-    assert not bench.scheduler.view.reserved
-    bench.now = 3
-    assert bench.why(wide)["estimated_start"] == 50
+    assert (reason["estimated_start"], reason["available"]) == (50, 2)
 
 
 def test_it_is_told_that_exactly_the_nodes_that_are_free_would_do():
@@ -49,5 +46,6 @@ def test_a_drain_renews_it(story):
 def test_no_job_behind_it_is_promised_what_is_reserved(story):
     bench, wide = story
 
-    assert bench.why(bench.submit("slot[3]>node", 500))["would_start_with"] is None
+    assert bench.why(bench.submit("slot[3]>node", 500))["would_start_with"]["count"] == 1
     assert bench.why(bench.submit("slot[2]>node", 500))["behind"] == name(wide)
+    assert bench.submit("slot>node", 500).state == "RUN"

@@ -23,10 +23,10 @@ def read_everything(history, rng, seen):
     now = bench.now + rng.choice([0, 0, 0.5])  # A reader has the clock, and the core only ticks.
     for instance in table.top, *table.nested.values():
         queue = instance.scheduler.view
-        queue.estimates(now)
+        queue.reservations(now)
         queue.recent_use("a")
     for job in rng.sample(bench.waiting, min(len(bench.waiting), 3)):
-        seen[why_waiting(job, table, now, cached_only=rng.random() < 0.1)["code"]] += 1
+        seen[why_waiting(job, table, now)["code"]] += 1
     if rng.random() < 0.2:
         with patch.object(bench, "_ids", count(FIRST_ID)):
             jobs, ties = history.new_jobs(rng)

@@ -216,20 +216,23 @@ def test_a_suggestion_says_where_its_count_applies():
     assert message.endswith("with 3 cores in each slot it would start now")
 
 
-def test_cached_only_only_what_is_already_known_is_told():
+def test_only_the_job_at_which_the_next_pass_begins_is_told_that_it_starts():
     bench = Bench(machine(4))
-    bench.submit("slot>core[4]", 100)
-    first, alike, other = (bench.submit(f"slot>core[{count}]") for count in (2, 2, 3))
+    first, second, wide = jobs = [bench.job(f"slot>core[{count}]") for count in (4, 1, 4)]
+    bench.handle(JobsSubmitted(jobs))  # with no pass yet
 
-    def cached_only(job):
-        return bench.explainer.why_waiting(job, bench.now, cached_only=True)
+    assert [bench.why(job)["code"] for job in jobs] == ["starting", "unplanned", "unplanned"]
+    bench.tell()
+    assert (first.state, second.state, wide.state) == ("RUN", "SCHED", "SCHED")
 
-    assert (cached_only(first)["code"], cached_only(first)["estimated_start"]) == (
-        "unexplained",
-        100,
-    )
-    assert bench.why(alike) == cached_only(alike)
-    assert cached_only(other)["code"] == "unexplained"
+
+def test_nothing_is_suggested_that_a_job_ahead_is_about_to_take():
+    bench = Bench(machine(4))
+    bench.submit("slot>core[2]")
+    ahead, wide = bench.job("slot>core[2]"), bench.job("slot>core[4]")
+    bench.handle(JobsSubmitted([ahead, wide]))
+
+    assert bench.why(wide)["would_start_with"] is None
 
 
 @pytest.mark.parametrize(("limit", "spare"), [(0, 0), (100, 2)])
