@@ -4,13 +4,18 @@ It reads no clock and does no I/O, so the daemon, the simulator and the tests dr
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from itertools import islice
 from math import inf
 from typing import NamedTuple, assert_never
 
+from msgspec.structs import replace
+
 from skerry.jobspec import jobid
+from skerry.scheduler.core.agenda import Steps, Ticket
 from skerry.scheduler.core.job_table import JobTable
 from skerry.scheduler.core.outbox import Outbox
-from skerry.scheduler.core.transitions import Transitions
+from skerry.scheduler.core.transitions import COST_OF_PART, Transitions
 from skerry.scheduler.match.resources import name_of
 from skerry.scheduler.model import events
 from skerry.scheduler.model.commands import Forget, RecordDrain, RecordFailure, RecordUndrain
@@ -20,6 +25,7 @@ from skerry.scheduler.model.reason import Reason, code_of_exception
 from skerry.scheduler.queue.backfill import BackfillScheduler
 
 _INSTANCES_A_TICK = 64  # so that a tick stays short however many have work
+_COST_OF_FULL_PASS, _COST_OF_FACT = 4000, 2  # in the agenda's units
 
 
 class StoredState(NamedTuple):
@@ -56,14 +62,38 @@ class Core:
         self.outbox = Outbox(self.table)
         self.node_changes = 0  # counts changes to the cluster and to what is in service
         self._transitions = Transitions(self.table, self.outbox)
+        self._agenda = self._transitions.agenda
         if is_private:
             self.table.top.failures = {}
         if carries_over:
             scheduler.set_deadline(ends_at or inf)
 
-    def handle(self, event: events.Event) -> None:
+    @property
+    def is_behind(self) -> bool:
+        """Whether some of what earlier events bring about is still to be done."""
+        return bool(self._agenda)
+
+    @property
+    def is_spent(self) -> bool:
+        """Whether it has done a turn's work since the last tick, so that what can wait should."""
+        return self._agenda.left <= 0
+
+    def handle(self, event: events.Event) -> Ticket | None:
+        """Apply the event. Return a ticket if some of what follows is left to later ticks."""
+        self._apply(event)
+        ticket = self._agenda.work_on_new()
         if isinstance(event, events.ClockTicked):
-            self._on_tick(event.at)
+            self._agenda.renew()
+        return ticket
+
+    def catch_up(self) -> None:
+        """Go on with what is left of earlier events, in a turn that has no tick."""
+        self._agenda.work_on_old()
+        self._agenda.renew()
+
+    def _apply(self, event: events.Event) -> None:
+        if isinstance(event, events.ClockTicked):
+            self._on_tick(event)
         elif isinstance(event, events.PartEvent):
             self._on_part_event(event)
         elif isinstance(event, events.JobEvent):
@@ -74,13 +104,13 @@ class Core:
             self._on_node_lost(event)
         elif isinstance(event, events.InstanceEnding):
             self.table.top.is_closed = True
-            for job in [job for job in self.active.values() if not job.attributes.parent]:
-                self._end_with_allocation(job, event.at, event.note)
+            end = partial(self._end_with_allocation, at=event.at, note=event.note)
+            self._transitions.sweep(0, () if self.carries_over else list(self.active), end)
         elif isinstance(event, events.ClockStepped):
+            self._transitions.propagate()  # The agenda holds times that cannot be moved.
             self.table.shift(event.by)
         else:
             assert_never(event)
-        self._transitions.propagate()
 
     def restore(self, stored: StoredState, now: float) -> None:
         """Take back what an earlier daemon left. Running jobs keep what their records name."""
@@ -101,6 +131,7 @@ class Core:
         self.outbox.drop({job.id for job in jobs})
         for instance in list(self.table.nested.values()):
             self._transitions.end_wait_if_idle(instance, jobs[0].t_submit)
+        self._agenda.work_on_new()
 
     def _interrupt_all(self, at: float) -> None:
         """Queue again the jobs that were running when an earlier allocation was taken away."""
@@ -111,10 +142,13 @@ class Core:
                 self._transitions.abort(job, at, Reason(code="interrupted", message=note))
         self._transitions.propagate()
         for part in [part for job in running for part in open_parts(job)]:
-            self.handle(events.PartEnded(part, at, None))
+            self._on_part_event(events.PartEnded(part, at, None))
+            self._transitions.propagate()
 
     def next_tick(self) -> float | None:
         """Return when the core wants a tick even if nothing happens; 0 means at once."""
+        if self._agenda:
+            return 0.0
         table = self.table
         soonest = table.top.next_work()
         for owner in list(table.dirty):
@@ -123,30 +157,51 @@ class Core:
             if due == inf:
                 del table.dirty[owner]
         soonest = min(soonest, table.exit_alarms.next_due(), table.grace_alarms.next_due())
-        if (alarm := table.dependencies.next_alarm) is not None:
-            soonest = min(soonest, alarm)
+        soonest = min(soonest, table.dependencies.next_alarm)
         return None if soonest == inf else soonest
 
-    def _on_tick(self, now: float) -> None:
-        table, transitions = self.table, self._transitions
-        for due, job in table.exit_alarms.due(now):
-            transitions.expire_exit_timeout(job, due, now)
+    def _on_tick(self, tick: events.ClockTicked) -> None:
+        table, agenda, now = self.table, self._agenda, tick.at
+        agenda.top_up()
+        for _ in self._ring_alarms(tick):
+            agenda.work_on_new()
+            if self.is_spent:
+                break
+        agenda.work_on_old()
+        if table.dependencies.next_alarm <= now:
+            return  # The jobs whose time has come may go first.
+        self._schedule(0, now)
+        agenda.top_up()
+        for owner in list(islice(table.dirty, _INSTANCES_A_TICK)):
+            table.dirty[owner] = table.dirty.pop(owner)  # to the back
+            self._schedule(owner, now)
+            if self.is_spent:
+                break
+
+    def _ring_alarms(self, tick: events.ClockTicked) -> Steps:
+        table, transitions, now = self.table, self._transitions, tick.at
         for _, job in table.grace_alarms.due(now):
             table.top.is_closed = True
             note = "the allocation has only time left for its grace"
-            self._end_with_allocation([job, *table.owners_above(job)][-1], now, note)
-        if table.dependencies.next_alarm is not None:
-            transitions.decide(table.dependencies.due(now), now)
-        transitions.propagate()
-        self._schedule(0, now)
-        for owner in list(table.dirty)[:_INSTANCES_A_TICK]:
-            table.dirty[owner] = table.dirty.pop(owner)  # to the back
-            self._schedule(owner, now)
+            if outermost := transitions.current([job, *table.owners_above(job)][-1].id):
+                self._end_with_allocation(outermost, now, note)
+            yield
+        # The end of the tasks that an exit timeout is about may be among what is unheard.
+        for due, job in () if tick.has_unheard else table.exit_alarms.due(now):
+            transitions.current(job.id)
+            if job.state is JobState.RUN:
+                transitions.expire_exit_timeout(job, due, now)
+            yield
+        for verdict in table.dependencies.due(now):
+            transitions.decide([verdict], now)
+            yield
 
     def _schedule(self, owner: int, now: float) -> None:
         """Make one bounded pass in that job's instance, and then look for jobs to preempt."""
+        if owner:
+            self._transitions.current(owner)  # An instance around it may be ending.
         table, instance = self.table, self.table.instance(owner)
-        if instance is None or instance.is_closed:
+        if instance is None or not instance.may_pass:
             return
         deadline = table.end_of(owner)
         for job, allocation in instance.scheduler.schedule(now):
@@ -157,7 +212,8 @@ class Core:
                 name = jobid.encode(urgent.id)
                 note = f"it yielded to the more urgent {name}"
                 self._transitions.abort(job, now, Reason(code="preempted", message=note, job=name))
-            self._transitions.propagate()
+        if owner and instance.scheduler.has_work:
+            self._agenda.left -= _COST_OF_FULL_PASS
 
     def _end_with_allocation(self, job: Job, at: float, note: str) -> None:
         if not self.carries_over:
@@ -172,31 +228,37 @@ class Core:
             case events.JobCanceled():
                 self._on_canceled(event)
             case events.JobChanged():
-                if (job := self.active.get(event.job)) and job.allocation is None:
+                if (job := self._transitions.current(event.job)) and job.allocation is None:
                     self._transitions.change(job, event)
+            case events.ForEach(jobs, each):
+                self._agenda.add(map(self._on_job_event, (replace(each, job=job) for job in jobs)))
             case events.FailuresReaped():
-                self._on_reaped(event)
+                self._agenda.add(self._reap(event))
             case events.GpuUsageMeasured():
                 self._on_gpu_usage(event)
             case _:
                 assert_never(event)
 
     def _on_canceled(self, event: events.JobCanceled) -> None:
-        if job := self.active.get(event.job):
+        if job := self._transitions.current(event.job):
             reason = Reason(code="cancel", message=f"canceled by {event.user}")
             # At the time limit, a `skerry run` that is told to stop cancels its job.
             if event.within == job.attributes.parent and event.at < self.table.end_of(event.within):
                 reason["by_script"] = True
             self._transitions.cancel(job, event.at, reason, event.uid)
 
-    def _on_reaped(self, event: events.FailuresReaped) -> None:
+    def _reap(self, event: events.FailuresReaped) -> Steps:
         instance = self.table.instance(event.instance)
         failures = (instance and instance.failures) or {}
         for old in filter(None, map(failures.get, event.jobs)):
+            if self.table.instance(event.instance) is not instance:
+                return  # Its failures have been forgotten, and must not be stored again.
             is_acknowledged = old.is_acknowledged or event.acknowledges
             new = failures[old.job] = old._replace(is_reaped=True, is_acknowledged=is_acknowledged)
             if event.instance and new != old:
                 self.outbox.add(RecordFailure(event.instance, new))
+                self._agenda.left -= _COST_OF_FACT
+            yield
 
     def _on_gpu_usage(self, event: events.GpuUsageMeasured) -> None:
         measured = {"gpu_utilisation": event.utilisation, "peak_gpu_memory": event.peak_memory}
@@ -206,7 +268,8 @@ class Core:
             self.outbox.record(job)
 
     def _on_part_event(self, event: events.PartEvent) -> None:
-        part, job = event.part, self.active.get(event.part.job)
+        part, job = event.part, self._transitions.current(event.part.job)
+        self._agenda.left -= COST_OF_PART
         # Reports are repeated after a reconnection. Freeing twice would give away another's cores.
         if job and job.attempt == part.attempt and part.rank in (job.open_ranks or ()):
             self._on_report(job, event)
@@ -266,10 +329,12 @@ class Core:
         rank, at, name = event.rank, event.at, self.table.cluster.nodes[event.rank].name
         reason = Reason(code="node_lost", message=event.note, node=name)
         for job in list(self.table.running_on(rank)):
+            self._transitions.current(job.id)
             if rank in (job.open_ranks or ()):
                 self._transitions.lose(job, rank, at, reason)
-                self._transitions.propagate()
-                self.handle(events.PartEnded(PartKey(job.id, job.attempt, rank), at, None))
+                self._agenda.finish_step()
+                self._on_part_event(events.PartEnded(PartKey(job.id, job.attempt, rank), at, None))
+                self._agenda.finish_step()
             elif job.attributes.nested and job.state is JobState.RUN:
                 self._add_note(job, event.note)  # It outlives the loss of any but its script's.
 

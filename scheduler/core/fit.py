@@ -101,15 +101,11 @@ class _DryRun:
         self._unseen: list[Job] = []  # any that have started, but whose dependants do not know it
         # Of the real jobs it needs only those that the new ones may wait for, oldest first.
         others = {each for job in jobs for each in jobs_among(job.dependencies)}
-        names = {job.attributes.name for job in jobs if SINGLETON in job.dependencies}
-        user, parent = jobs[0].attributes.user, jobs[0].attributes.parent
-        for job in real.active.values() if names else ():
-            other = job.attributes
-            if other.name in names and (other.user, other.parent) == (user, parent):
-                names.remove(other.name)  # A singleton waits for the oldest first.
-                others.add(job.id)
+        parent, oldest = jobs[0].attributes.parent, real.dependencies.oldest_namesake
+        others.update(oldest(job) for job in jobs if SINGLETON in job.dependencies)
         for id in sorted(others & real.active.keys()):
-            self.table.active[id] = _seen_from(parent, real.active[id])
+            other = self.table.active[id] = _seen_from(parent, real.active[id])
+            self.table.dependencies.namesakes.add(other.attributes, [id])
 
     def submit(self, refused: Mapping[int, Reason], outcomes: Mapping[int, Outcome]) -> None:
         table, transitions = self.table, self._transitions

@@ -10,6 +10,7 @@ from math import inf
 from typing import Any
 
 from skerry.jobspec.idset import mask_ids
+from skerry.scheduler.core.intake import Intake
 from skerry.scheduler.match.record import from_record
 from skerry.scheduler.match.resources import Resources, name_of
 from skerry.scheduler.model.allocation import Allocation, Grant
@@ -28,8 +29,14 @@ class Instance:
         self.scheduler = scheduler
         self.explainer = Explainer(scheduler.view)
         self.is_closed = False  # Once it is, nothing more starts.
+        self.intakes: list[Intake] = []
         # By job, in the order of their ends. None where no script answers for the jobs.
         self.failures: dict[int, Failure] | None = None
+
+    @property
+    def may_pass(self) -> bool:
+        """Whether jobs may start. They could else pass some that have yet to enter the queue."""
+        return not self.is_closed and all(each.is_far_ahead for each in self.intakes)
 
     def next_work(self) -> float:
         """Return when it next needs a pass; 0 means at once."""

@@ -1,7 +1,7 @@
 """The active jobs, the instance that each belongs to, and when each must stop."""
 
 import signal
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from heapq import heappop, heappush
 from math import inf
 
@@ -18,12 +18,11 @@ from skerry.scheduler.model.job import (
     JobSnapshot,
     JobState,
     Memo,
-    Outcome,
 )
 from skerry.scheduler.model.parts import Halt
 from skerry.scheduler.model.submission import InstanceGoneError
 from skerry.scheduler.queue.backfill import BackfillScheduler
-from skerry.scheduler.queue.dependencies import Dependencies, Verdict
+from skerry.scheduler.queue.dependencies import Dependencies
 
 _USUAL_LEAD = 15.0  # the usual grace, and room for clocks that differ
 _Alarm = tuple[float, int, int, Job]  # the time, and the job's id and attempt
@@ -70,6 +69,7 @@ class JobTable:
         self, scheduler: BackfillScheduler, ends_at: float = inf, length: float = inf
     ) -> None:
         self.active: dict[int, Job] = {}  # oldest first
+        self.arriving: set[int] = set()  # those of them that wait in no queue yet, and for nothing
         self.top = Instance(scheduler)
         self.nested: dict[int, NestedInstance] = {}  # by owner, each after the one that it is in
         self.dirty: dict[int, None] = {}  # the owners of the instances that may need a pass
@@ -112,6 +112,11 @@ class JobTable:
         """Yield the owners of the instances that the job is in, from the inside out."""
         while job.attributes.parent:
             yield (job := self.active[job.attributes.parent])
+
+    def running(self) -> list[int]:
+        """Return the jobs that hold resources, at any depth."""
+        instances = self.top, *self.nested.values()
+        return [job for instance in instances for job in instance.scheduler.resources.held]
 
     def running_on(self, top_rank: int) -> Iterator[Job]:
         """Return the jobs that hold some of a node, at any depth, the newest first.
@@ -192,25 +197,22 @@ class JobTable:
         number = signal.SIGALRM if is_timeout else signal.SIGTERM
         return Halt(int(number), self.longest_grace(job) if job.attributes.nested else 0)
 
-    def add(self, job: Job) -> None:
-        """Enter a job, which is not yet in any queue."""
-        self.active[job.id], attributes = job, job.attributes
+    def add(self, jobs: Sequence[Job]) -> None:
+        """Add jobs with equal attributes, oldest first. None is in any queue yet."""
+        attributes, ids = jobs[0].attributes, [job.id for job in jobs]
+        self.active.update(zip(ids, jobs, strict=True))
+        self.arriving.update(ids)
+        self.dependencies.namesakes.add(attributes, ids)
         if attributes.parent:
-            self.nested[attributes.parent].jobs[job.id] = job
-        if attributes.together:
+            self.nested[attributes.parent].jobs.update(zip(ids, jobs, strict=True))
+        for job in jobs if attributes.together else ():
             self.scheduler_of(job).join_group(job)
-
-    def enqueue(self, jobs: Sequence[Job], outcomes: Mapping[int, Outcome]) -> list[Verdict]:
-        """Let added jobs wait, and return what is already decided about their dependencies."""
-        eligible = JobState.SCHED
-        for job in jobs:
-            if job.state is eligible:
-                self.scheduler_of(job).enqueue(job)
-        return self.dependencies.arrive(jobs, outcomes)
 
     def withdraw(self, job: Job) -> None:
         """Take a job that has no allocation out of whatever it waits in."""
-        if job.state is JobState.SCHED:
+        if job.id in self.arriving:
+            self.arriving.remove(job.id)
+        elif job.state is JobState.SCHED:
             self.scheduler_of(job).withdraw(job)
         else:
             self.dependencies.drop(job)

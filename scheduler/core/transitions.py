@@ -10,16 +10,19 @@ ended, and every job of its instance.
 """
 
 import signal
-from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from itertools import chain, groupby
 from math import inf
+from operator import attrgetter
 from os import WIFSIGNALED, WTERMSIG
 from typing import Literal
 
 from skerry.jobspec import duration, jobid, size
 from skerry.scheduler.core import leftovers
+from skerry.scheduler.core.agenda import Agenda, Steps
 from skerry.scheduler.core.instance import NestedInstance
+from skerry.scheduler.core.intake import Intake
 from skerry.scheduler.core.job_table import JobTable
 from skerry.scheduler.core.outbox import Outbox
 from skerry.scheduler.match.record import from_record
@@ -40,6 +43,7 @@ from skerry.scheduler.model.job import (
     Job,
     JobState,
     Memo,
+    Outcome,
     Result,
     ending_of,
     exit_code,
@@ -76,6 +80,9 @@ TRANSITIONS: Mapping[Step, Mapping[JobState, JobState]] = {
 _MOST_REMEMBERED = 12  # changes of state, for an error's sake
 _SKEW_SECONDS = 1.0  # A job whose limit is its instance's end may be seen to reach it first.
 _LATE_SECONDS = 1.0  # An alarm that is seen so late has passed while nothing could be heard.
+# In the agenda's units: a line of the event log, a job that is queued, a message to or from a node.
+_COST_OF_ENTRY, _COST_OF_ARRIVAL, COST_OF_PART = 5, 2, 8
+_attributes = attrgetter("attributes")
 
 
 class InvalidTransitionError(Exception):
@@ -102,17 +109,35 @@ def take_step(job: Job, step: Step, at: float) -> None:
 class Transitions:
     """Takes jobs through their lives, and notes in the outbox what must be stored and done.
 
-    One ending can bring about any number of others, so they wait in a queue instead of recursing.
-    Callers work that queue off with `propagate`.
+    What one step brings about for any number of other jobs goes on the `agenda`.
     """
 
     def __init__(self, table: JobTable, outbox: Outbox) -> None:
         self._table, self._outbox = table, outbox
-        self._consequences: deque[Callable[[], None]] = deque()
+        self.agenda = Agenda()
+        self._outcomes: dict[int, Outcome] = {}  # that the arriving jobs may depend on
+        self._sweeps: dict[int, Callable[[Job], None]] = {}  # by owner: what befalls its jobs
 
     def propagate(self) -> None:
-        while self._consequences:
-            self._consequences.popleft()()
+        """Work off the whole agenda."""
+        self.agenda.work_on_all()
+
+    def current(self, id: int) -> Job | None:
+        """Return the job if it is active, once its arrival or its instance's end has reached it.
+
+        So an event about a job has the same effect, however far the agenda has got.
+        """
+        table = self._table
+        job = table.active.get(id)
+        if job is None or not (self._sweeps or table.arriving):
+            return job
+        for each in reversed([job, *table.owners_above(job)]):
+            if sweep := self._sweeps.get(each.attributes.parent):
+                sweep(each)
+        if id in table.arriving:
+            self._enter(job)
+        self.agenda.finish_step()
+        return table.active.get(id)
 
     def _log(self, job: Job, at: float, name: EventName, context: Context | None = None) -> None:
         take_step(job, name, at)
@@ -120,54 +145,113 @@ class Transitions:
         if context:
             entry["context"] = context
         self._outbox.record(job).append(entry)
+        self.agenda.left -= _COST_OF_ENTRY
 
     # Arriving and waiting
 
     def admit(self, submitted: JobsSubmitted) -> None:
-        table, jobs, outcomes = self._table, [], dict(submitted.outcomes)
-        for job in submitted.jobs:
-            parent = job.attributes.parent
+        """Make the jobs active at once, and let them enter their queues by the agenda."""
+        table, by_instance = self._table, dict[int, list[Job]]()
+        self._outcomes.update(submitted.outcomes)
+        for attributes, alike in groupby(submitted.jobs, _attributes):
+            parent = attributes.parent
             if parent and (parent not in table.nested or table.nested[parent].is_closed):
-                name = jobid.encode(parent)  # It ended while the job was on its way in.
-                note = f"its instance, {name}, ended"
-                self._raise(job, job.t_submit, Reason(code="cancel", message=note, instance=name))
-                self._end(job, job.t_submit)
-                outcomes[job.id] = outcome_of(job)
-                continue
-            table.add(job)
-            jobs.append(job)
-            for dependency in dict.fromkeys(job.dependencies) if job.dependencies else ():
-                context = {"description": dependency.description}
-                self._log(job, job.t_submit, "dependency-add", context)
-        if verdicts := table.enqueue(jobs, outcomes):
-            self.decide(verdicts, jobs[-1].t_submit)
+                for job in alike:
+                    self._turn_away(job)
+            else:
+                table.add(jobs := list(alike))
+                by_instance.setdefault(parent, []).extend(jobs)
+        for jobs in by_instance.values():
+            self._take_in(jobs, self._arrive)
+        self._forget_outcomes()
+
+    def _turn_away(self, job: Job) -> None:
+        """End a job whose instance ended while the job was on its way in."""
+        name = jobid.encode(job.attributes.parent)
+        note = f"its instance, {name}, ended"
+        self._raise(job, job.t_submit, Reason(code="cancel", message=note, instance=name))
+        self._end(job, job.t_submit)
+        self._outcomes[job.id] = outcome_of(job)
+
+    def _take_in(self, jobs: Sequence[Job], take: Callable[[Job], None]) -> None:
+        """Put on the agenda what may bring those jobs, of one instance, into its queue."""
+        if instance := self._table.instance(jobs[0].attributes.parent):
+            self.agenda.add(Intake(jobs, instance.intakes).steps(take))
+
+    def _arrive(self, job: Job) -> None:
+        if self._sweeps:
+            self.current(job.id)
+        elif job.id in self._table.arriving:
+            self._enter(job)
+        if self._outcomes:
+            self._forget_outcomes()
+
+    def _enter(self, job: Job) -> None:
+        """Let an arriving job wait: in its queue, or for its dependencies."""
+        table = self._table
+        table.arriving.remove(job.id)
+        self.agenda.left -= _COST_OF_ARRIVAL + len(job.dependencies)
+        if not job.dependencies:
+            table.scheduler_of(job).enqueue(job)
+            return
+        for dependency in dict.fromkeys(job.dependencies):
+            self._log(job, job.t_submit, "dependency-add", {"description": dependency.description})
+        for verdict in table.dependencies.add(job, self._outcomes):
+            self._decide(verdict, job.t_submit, job)
+
+    def _forget_outcomes(self) -> None:
+        if not self._table.arriving:
+            self._outcomes.clear()
 
     def restore(self, stored: JobsSubmitted, memos: Mapping[int, Memo], now: float) -> None:
+        """Take back stored jobs, and put on the agenda what was still to be done about them."""
         table = self._table
-        for job in stored.jobs:
-            table.add(job)
-            if job.record is not None:
-                job.allocation = from_record(job.record, table.cluster_of(job))
-                table.scheduler_of(job).occupy(job)
-                table.note_allocation(job, now)
+        for _, alike in groupby(stored.jobs, _attributes):
+            table.add(jobs := list(alike))
+            for job in jobs:
+                if job.record is not None:
+                    job.allocation = from_record(job.record, table.cluster_of(job))
+                    table.scheduler_of(job).occupy(job)
+                    table.note_allocation(job, now)
+        table.arriving.clear()
         for job in stored.jobs:
             if memo := memos.get(job.id):
                 table.recall(job, memo)
             if job.state is RUN and job.status is not None:  # Format 2 has no memos.
                 self.start_exit_timeout(job, now)
-        for verdict in table.enqueue(stored.jobs, stored.outcomes):
-            if verdict.failure or len(table.dependencies.unmet[verdict.job.id]) == 1:
+        self._resume_agenda(stored, now)
+
+    def _resume_agenda(self, stored: JobsSubmitted, now: float) -> None:
+        table, verdicts = self._table, []
+        for job in stored.jobs:
+            if job.state is SCHED:
+                table.scheduler_of(job).enqueue(job)
+            elif job.dependencies:
+                verdicts += table.dependencies.add(job, stored.outcomes)
+        for instance in table.nested.values():
+            if instance.is_closed:
+                self._sweep_nested(instance, now)
+        for verdict in verdicts:
+            (job,) = verdict.jobs
+            if verdict.failure or len(table.dependencies.unmet[job.id]) == 1:
                 self.decide([verdict], now)
             else:
-                table.dependencies.close(verdict)  # Its event log says so already.
+                table.dependencies.close(job, verdict.dependency)  # Its event log says so already.
 
     def decide(self, verdicts: Iterable[Verdict], at: float) -> None:
-        """Act on what has become of dependencies."""
-        self._consequences.extend(partial(self._decide, verdict, at) for verdict in verdicts)
+        """Put on the agenda what has become of dependencies."""
+        for verdict in verdicts:
+            decide = partial(self._decide, verdict, at)
+            if verdict.failure:
+                self.agenda.add(map(decide, verdict.jobs))
+            else:
+                self._take_in(verdict.jobs, decide)
 
-    def _decide(self, verdict: Verdict, at: float) -> None:
-        job, dependencies = verdict.job, self._table.dependencies
-        if not dependencies.is_open(verdict):
+    def _decide(self, verdict: Verdict, at: float, job: Job) -> None:
+        dependencies = self._table.dependencies
+        if self._sweeps:
+            self.current(job.id)
+        if not dependencies.is_open(job, verdict.dependency):
             return
         if verdict.failure:
             self.abort(job, at, verdict.failure)
@@ -175,7 +259,7 @@ class Transitions:
         self._log(job, at, "dependency-remove", {"description": verdict.dependency.description})
         if verdict.holds:
             self.change(job, JobChanged(job.id, at, job.uid, HOLD_URGENCY))
-        if dependencies.close(verdict):
+        if dependencies.close(job, verdict.dependency):
             self._log(job, at, "depend")
             self._log(job, at, "priority", priority_context(job.urgency))
             self._table.scheduler_of(job).enqueue(job)
@@ -210,6 +294,7 @@ class Transitions:
         job.reason = job.culprit = job.exit_due = None
         job.is_restored = False
         self._outbox.start(job)
+        self.agenda.left -= COST_OF_PART * len(job.open_ranks)
         self._table.note_allocation(job, now)
         self._outbox.users.add(job.attributes.user)
         for owner in self._table.owners_above(job) if job.attributes.grace else ():
@@ -315,12 +400,13 @@ class Transitions:
         if job.allocation is None:
             self._table.withdraw(job)
             self._raise(job, at, reason, uid)
-            self._consequences.append(partial(self._conclude, job, at))
+            self.agenda.then(partial(self._conclude, job, at))
             return
         self._raise(job, at, reason, uid)
         halt = self._table.halt_for(job)
         for part in open_parts(job):
             self._outbox.add(Stop(part, halt))
+            self.agenda.left -= COST_OF_PART
         if job.attributes.nested:
             self._close(self._table.nested[job.id], at)
 
@@ -359,12 +445,15 @@ class Transitions:
             if job.attributes.nested and table.nested[job.id].failures:
                 self._outbox.add(ForgetFailures(job.id))
             table.release(job, at)
+            self._sweeps.pop(job.id, None)  # Its next attempt has another instance.
             self._outbox.users.add(job.attributes.user)
             if comes_back:
                 self._requeue(job, job.allocation, at)
                 return
         self._end(job, at)
         table.remove(job)
+        if table.arriving:
+            self._outcomes[job.id] = outcome_of(job)
         if job.reason:
             self._note_failure(job)
         if verdicts := table.dependencies.job_ends(job):
@@ -372,7 +461,7 @@ class Transitions:
         if parent:
             instance = table.nested[parent]
             if not instance.jobs and not instance.owner.open_ranks:
-                self._consequences.append(partial(self._conclude, instance.owner, at))
+                self.agenda.then(partial(self._conclude, instance.owner, at))
             else:
                 self.end_wait_if_idle(instance, at)
 
@@ -488,13 +577,35 @@ class Transitions:
         if instance.is_closed:
             return
         instance.is_closed = True
+        self._sweep_nested(instance, at)
+
+    def _sweep_nested(self, instance: NestedInstance, at: float) -> None:
         name = jobid.encode(instance.owner.id)
         is_timeout = _failure_code(instance.owner) == "timeout"
         note = f"its instance, {name}, {'ran out of time' if is_timeout else 'ended'}"
-        for job in instance.jobs.values():
+
+        def end(job: Job) -> None:
             code: ReasonCode = "timeout" if is_timeout and job.allocation is not None else "cancel"
-            reason = Reason(code=code, message=note, instance=name)
-            self._consequences.append(partial(self.abort, job, at, reason))
+            self.abort(job, at, Reason(code=code, message=note, instance=name))
+
+        self.sweep(instance.owner.id, list(instance.jobs), end)
+
+    def sweep(self, owner: int, waiting: Iterable[int], end: Callable[[Job], None]) -> None:
+        """Have `end` called, at least once, for the running jobs of an instance and then for those.
+
+        Until that is done, `current` calls it for any job of the instance.
+        """
+
+        def steps(running: Iterable[int]) -> Steps:
+            for id in chain(running, waiting):
+                if (job := self._table.active.get(id)) and job.attributes.parent == owner:
+                    end(job)
+                yield
+            if self._sweeps.get(owner) is end:
+                del self._sweeps[owner]
+
+        self._sweeps[owner] = end
+        self.agenda.add(steps(sorted(self._table.require_instance(owner).scheduler.resources.held)))
 
     def _note_failure(self, job: Job) -> None:
         instance = self._table.instance_of(job)

@@ -5,6 +5,7 @@ Whatever arrives during a commit shares the next one.
 """
 
 import asyncio
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from math import inf
@@ -14,6 +15,7 @@ from typing import assert_never
 
 from msgspec.structs import replace
 
+from skerry.scheduler.core.agenda import Ticket
 from skerry.scheduler.core.core import Core
 from skerry.scheduler.daemon import admission, confirmations, event_logging, recovery
 from skerry.scheduler.daemon.command_writer import CommandWriter
@@ -21,6 +23,7 @@ from skerry.scheduler.daemon.ingest import SubmissionBatch, resolve
 from skerry.scheduler.daemon.launcher import Launcher
 from skerry.scheduler.daemon.metrics import Counters
 from skerry.scheduler.fleet.hub.router import Router
+from skerry.scheduler.host.time_slice import TimeSlice
 from skerry.scheduler.model import events
 from skerry.scheduler.model.commands import (
     Command,
@@ -44,6 +47,10 @@ _START_SECONDS = 0.01
 _GATHERING_SECONDS = 0.005  # the longest that a commit waits for more submissions
 _IDLE_SECONDS = 25e-6  # An iteration of the event loop that is shorter has served no request.
 
+_Posted = tuple[events.Event, asyncio.Future[None] | None]  # with whoever awaits its effects
+# These keep their order, but may be passed by others. A node's last words come before its loss.
+_MAY_WAIT = events.PartEvent | events.NodeLost
+
 
 class Daemon:
     """The only caller of the core. It takes submissions and events, and returns what is stored."""
@@ -59,14 +66,21 @@ class Daemon:
         self._command_writer = CommandWriter(store.writer, store.jobspecs)
         self._loop = asyncio.get_running_loop()
         self.crashed: asyncio.Future[None] = self._loop.create_future()
-        self._events: list[events.Event] = []
-        self._commit_waiters: list[asyncio.Future[None]] = []
+        self._events: list[_Posted] = []
+        self._unheard: deque[_Posted] = deque()  # reports for which their turn had no time
+        self._waiters: list[tuple[asyncio.Future[None], Ticket | None]] = []  # for a commit
         self._awaited: dict[int, asyncio.Event] = {}  # by job, until it ends
+        self._warnings: set[asyncio.Task[None]] = set()  # that are being sent
         self._next_turn: asyncio.Handle | None = None
         self._next_watch: asyncio.Handle | None = None
         self._starts_timer: asyncio.Handle | None = None
         self._had_unconfirmed = False  # at the start; no job becomes so later
         self._turn_is_due = True  # No turn is taken before `start`, or after `close`.
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether jobs may still be waiting to hear of another's end."""
+        return self._core.is_behind or bool(self._core.outbox)
 
     def why_full(self, more: int) -> str | None:
         """Return why the daemon cannot take so many more jobs, or None if it can."""
@@ -100,7 +114,7 @@ class Daemon:
     async def close(self) -> None:
         """Stop, and leave jobs running. Their reports are repeated to the next daemon."""
         self._turn_is_due = True
-        for timer in filter(None, (self._next_turn, self._next_watch)):
+        for timer in filter(None, (self._next_turn, self._next_watch, *self._warnings)):
             timer.cancel()
         await self._launcher.close()
         await self._router.close()
@@ -118,18 +132,22 @@ class Daemon:
             raise QueueFullError(full)
         answer = self._submissions.add(submission)
         self._turn_soon()
-        return await answer
+        ids = await answer
+        with suppress(StoreError):  # They are on disk already.
+            while ids[-1] in table.arriving:
+                self._waiters.append((committed := self._loop.create_future(), None))
+                await committed
+        return ids
 
     def post(self, event: events.Event) -> None:
         """Queue the event for the next turn."""
-        self._events.append(event)
+        self._events.append((event, None))
         self._turn_soon()
 
     async def apply(self, event: events.Event) -> None:
-        """Post the event, and return once its effects are on disk."""
-        committed = self._loop.create_future()
-        self._commit_waiters.append(committed)
-        self.post(event)
+        """Post the event, and return once all its effects are on disk."""
+        self._events.append((event, committed := self._loop.create_future()))
+        self._turn_soon()
         await committed
 
     async def wait(self, job: int, seconds: float) -> None:
@@ -141,9 +159,17 @@ class Daemon:
 
     def warn_all(self, number: int) -> None:
         """Send that signal to every running job, at any depth."""
-        for job in self._core.active.values():
+        running = self._core.table.running()
+        self._warnings.add(task := self._loop.create_task(self._warn(running, number)))
+        task.add_done_callback(self._warnings.discard)
+
+    async def _warn(self, jobs: Iterable[int], number: int) -> None:
+        time_slice = TimeSlice()
+        for job in filter(None, map(self._core.active.get, jobs)):
             for part in events.open_parts(job):
                 self._router.warn(part, number)
+                if time_slice.is_over:
+                    await time_slice.pause()
 
     def release_waiters(self) -> None:
         """End every `wait` now."""
@@ -151,7 +177,7 @@ class Daemon:
             self._awaited.popitem()[1].set()
 
     def _on_report(self, report: events.Event) -> None:
-        self._events.append(report)
+        self._events.append((report, None))
         if not isinstance(report, events.PartStarted):
             self._turn_soon()
         elif not (self._starts_timer or self._turn_is_due):
@@ -216,7 +242,6 @@ class Daemon:
         if trouble := self._health.check():
             self.counters.failed_commits += 1  # for alerts, since the reserve hides the fault
             submissions.answer(StoreError(f"{trouble}; no job is accepted until that is mended"))
-        waiters, self._commit_waiters = self._commit_waiters, []
         new = self._decide(may_start=not (trouble or core.outbox))
         commands = core.outbox.commands()
         try:
@@ -227,19 +252,22 @@ class Daemon:
             if new:  # They are refused. Without them there may be room for the rest.
                 core.retract(new)
                 submissions.answer(error)
-                self._commit_waiters = waiters
                 return 0
             self._health.note_commit(error)
             self._stop_canceled_jobs(commands)
             unstored = "the daemon acts on this, but forgets it if it stops before that is mended"
-            resolve(waiters, StoreError(f"{error}; {unstored}"))
+            waiters, self._waiters = self._waiters, []
+            resolve((waiter for waiter, _ in waiters), StoreError(f"{error}; {unstored}"))
             return None  # The watch calls for the next try.
         core.outbox.clear()
         self._act(new, commands)
-        if waiters:
-            resolve(waiters, None)
+        if waiters := self._waiters:
+            self._waiters = [(each, ticket) for each, ticket in waiters if ticket and ticket.open]
+            resolve((each for each, ticket in waiters if not (ticket and ticket.open)), None)
         for notify in self.on_commit:
             notify()
+        if self._unheard or core.is_behind:
+            return 0
         tick = core.next_tick()
         return None if tick is None or trouble else tick - self._timebase.now()
 
@@ -249,25 +277,45 @@ class Daemon:
         Unless jobs may start, no scheduling pass is made and no step of the clock is followed.
         """
         core = self._core
-        if may_start and (step := self._timebase.follow()):
+        if may_start and not core.is_behind and (step := self._timebase.follow()):
             core.handle(events.ClockStepped(step))
         now = self._timebase.now()
         new = self._submissions.admit(now) if self._submissions.jobs_waiting else ()
-        batch, self._events = [self._within_bounds(event, now) for event in self._events], []
         if new:
             core.handle(events.JobsSubmitted(new, self.outcomes(self._submissions.awaited())))
-        if event_logging.is_enabled():
-            event_logging.log_events(batch, core.scheduler.resources)
-        for event in batch:
-            core.handle(event)
+        self._hand_over_events(now)
         if self._had_unconfirmed:
             self._hold(filter(self._store.reader.is_unconfirmed, core.outbox.requeued()))
         if may_start:
             began, has_work = perf_counter(), bool(core.table.dirty) or core.scheduler.has_work
-            core.handle(events.ClockTicked(now))
+            core.handle(events.ClockTicked(now, has_unheard=bool(self._unheard)))
             if has_work:
                 self.counters.passes.add(perf_counter() - began)
+        else:
+            core.catch_up()
         return new
+
+    def _hand_over_events(self, now: float) -> None:
+        """Tell the core all that has happened, but for the reports that it has no time for."""
+        core, unheard, batch, self._events = self._core, self._unheard, self._events, []
+        if event_logging.is_enabled():
+            event_logging.log_events((event for event, _ in batch), core.scheduler.resources)
+        while unheard and not core.is_spent:
+            self._hand_over(*unheard.popleft(), now)
+        for posted in batch:
+            if (unheard or core.is_spent) and isinstance(posted[0], _MAY_WAIT):
+                unheard.append(posted)
+            else:
+                self._hand_over(*posted, now)
+
+    def _hand_over(
+        self, event: events.Event, waiter: asyncio.Future[None] | None, now: float
+    ) -> None:
+        if isinstance(event, events.ForEach):
+            event = replace(event, event=self._within_bounds(event.event, now))
+        ticket = self._core.handle(self._within_bounds(event, now))
+        if waiter:
+            self._waiters.append((waiter, ticket))
 
     def _within_bounds(self, event: events.Event, now: float) -> events.Event:
         """Return the event with a time that is neither future nor before its job's last event."""

@@ -132,6 +132,13 @@ class JobChanged(Struct, frozen=True):
     duration: float | None = None
 
 
+class ForEach(Struct, frozen=True):
+    """A user has done the same to all these jobs, in this order. The event's own job is ignored."""
+
+    jobs: Sequence[int]
+    event: JobCanceled | JobChanged
+
+
 class NodeDrained(Struct, frozen=True):
     """A node is to start no more jobs."""
 
@@ -217,6 +224,7 @@ class ClockTicked(Struct, frozen=True):
     """Time has passed. Alarms that are due ring, and one bounded pass runs."""
 
     at: float
+    has_unheard: bool = False  # Some reports have come that the core is still to be told.
 
 
 class ClockStepped(Struct, frozen=True):
@@ -229,5 +237,5 @@ NodeEvent = NodeDrained | NodeUndrained | NodeWentDown | NodeCameUp
 ClusterEvent = NodeEvent | Ceded | GpuDrained | GpuUseChanged | HardwareChanged
 Report = PartStarted | PartFailed | PartEnded | PartAtBarrier | PartNoted  # from a node
 PartEvent = Report | ScriptEnded
-JobEvent = JobsSubmitted | JobCanceled | JobChanged | FailuresReaped | GpuUsageMeasured
+JobEvent = JobsSubmitted | JobCanceled | JobChanged | ForEach | FailuresReaped | GpuUsageMeasured
 Event = JobEvent | PartEvent | ClusterEvent | NodeLost | InstanceEnding | ClockTicked | ClockStepped

@@ -4,6 +4,7 @@ import heapq
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
+from math import inf
 from typing import NamedTuple
 
 from skerry.jobspec import jobid
@@ -13,10 +14,11 @@ from skerry.jobspec.workflow import IN_SAME_CALL, JOB_SCHEMES
 from skerry.scheduler.model.job import Dependency, Job, Outcome, Result
 from skerry.scheduler.model.reason import Reason, ReasonCode
 from skerry.scheduler.model.submission import JobFaultError, Submission
+from skerry.scheduler.queue.namesakes import Namesakes
 
 SINGLETON = Dependency("singleton")
 
-_Name = tuple[int, str, str]  # instance, user and job name
+_SCHEMES = sorted(JOB_SCHEMES)
 ENDINGS = {
     Result.COMPLETED: "completed",
     Result.FAILED: "failed",
@@ -30,12 +32,12 @@ _CYCLE_SHOWN = 8
 
 
 class Verdict(NamedTuple):
-    """What has become of one dependency of a job."""
+    """What has become of one dependency, for some jobs of one instance that have had it."""
 
-    job: Job
+    jobs: Sequence[Job]
     dependency: Dependency
     failure: Reason | None = None  # None: it is met
-    holds: bool = False  # Nobody knows whether it is, so a person must release the job.
+    holds: bool = False  # Nobody knows whether it is, so a person must release the jobs.
 
 
 class Dependencies:
@@ -44,90 +46,84 @@ class Dependencies:
     def __init__(self, active: Mapping[int, Job]) -> None:
         self._active = active
         self.unmet: dict[int, dict[Dependency, None]] = {}
-        self._dependants: dict[int, list[tuple[Job, Dependency]]] = {}  # by the job they wait for
-        self._alarms: list[tuple[float, int]] = []  # a heap of (time, job id)
-        # Active jobs, oldest first, only of the names that a singleton has had.
-        self._namesakes: dict[_Name, dict[int, Job]] = {}
+        # By instance. Jobs that have ended stay until the verdict, which passes them over.
+        self._waiting: dict[Dependency, dict[int, list[Job]]] = {}
+        self._alarms: list[float] = []  # a heap of the times among those
+        self.namesakes = Namesakes()
 
     @property
-    def next_alarm(self) -> float | None:
-        return self._alarms[0][0] if self._alarms else None
+    def next_alarm(self) -> float:
+        return self._alarms[0] if self._alarms else inf
 
-    def arrive(self, jobs: Sequence[Job], outcomes: Mapping[int, Outcome]) -> list[Verdict]:
-        """Take in jobs that are active already, and return what is decided from the outset."""
-        dependent = [job for job in jobs if job.dependencies]
-        if self._namesakes:
-            self._index(jobs, self._namesakes)
-        names = {_name(job) for job in dependent if SINGLETON in job.dependencies}
-        if fresh := {name: dict[int, Job]() for name in names - self._namesakes.keys()}:
-            self._index(self._active.values(), fresh)
-            self._namesakes |= fresh
-        return [verdict for job in dependent for verdict in self._add(job, outcomes)]
+    def add(self, job: Job, outcomes: Mapping[int, Outcome]) -> list[Verdict]:
+        """Take an active job's dependencies, and return what is decided from the outset."""
+        self.unmet[job.id] = unmet = dict.fromkeys(job.dependencies)
+        job.dependencies, verdicts = (), []
+        for dependency in unmet:
+            if dependency.scheme == "singleton":
+                if self.namesakes.watch(job) == job.id:
+                    verdicts.append(Verdict([job], dependency))
+            elif dependency.scheme == "begin-time":
+                if dependency not in self._waiting:
+                    heapq.heappush(self._alarms, dependency.value)
+                self._await(job, dependency)
+            elif (target := self._active.get(int(dependency.value))) is None:
+                # One that the store has deleted was met, or this job would have ended with it.
+                outcome = outcomes.get(int(dependency.value))
+                verdicts.append(_judged([job], dependency, outcome))
+            elif dependency.scheme == "afterstart" and target.has_started:
+                verdicts.append(Verdict([job], dependency))
+            else:
+                self._await(job, dependency)
+        return verdicts
 
     def job_starts(self, job: Job) -> list[Verdict]:
-        waiting = self._dependants.get(job.id, ())
-        return [Verdict(*pair) for pair in waiting if pair[1].scheme == "afterstart"]
+        if not self._waiting:
+            return []
+        dependency = Dependency("afterstart", job.id)
+        return [Verdict(jobs, dependency) for jobs in self._waiting.pop(dependency, {}).values()]
 
     def job_ends(self, job: Job) -> list[Verdict]:
         self.drop(job)
-        waiting = self._dependants.pop(job.id, None)
-        verdicts = [_judged(*pair, outcome_of(job)) for pair in waiting] if waiting else []
-        if self._namesakes and (namesakes := self._namesakes.get(_name(job))):
-            del namesakes[job.id]
-            if namesakes:
-                verdicts.append(Verdict(next(iter(namesakes.values())), SINGLETON))
-            else:
-                del self._namesakes[_name(job)]
+        verdicts = []
+        for scheme in _SCHEMES if self._waiting else ():
+            if waiting := self._waiting.pop(dependency := Dependency(scheme, job.id), None):
+                outcome = outcome_of(job)
+                verdicts += [_judged(jobs, dependency, outcome) for jobs in waiting.values()]
+        if (oldest := self.namesakes.remove(job)) is not None:
+            verdicts.append(Verdict([self._active[oldest]], SINGLETON))
         return verdicts
 
     def due(self, now: float) -> Iterator[Verdict]:
-        while self._alarms and self._alarms[0][0] <= now:
-            moment, job = heapq.heappop(self._alarms)
-            if job in self.unmet:
-                yield Verdict(self._active[job], Dependency("begin-time", moment))
+        """Yield the verdicts of the times that have come. Those not asked for stay due."""
+        while self.next_alarm <= now:
+            dependency = Dependency("begin-time", self._alarms[0])
+            _, jobs = self._waiting[dependency].popitem()
+            if not self._waiting[dependency]:
+                del self._waiting[dependency]
+                heapq.heappop(self._alarms)
+            yield Verdict(jobs, dependency)
 
-    def is_open(self, verdict: Verdict) -> bool:
-        """Return False for a stale verdict, such as one about a job that has been dropped."""
-        return verdict.dependency in self.unmet.get(verdict.job.id, ())
+    def is_open(self, job: Job, dependency: Dependency) -> bool:
+        return dependency in self.unmet.get(job.id, ())
 
-    def close(self, verdict: Verdict) -> bool:
+    def close(self, job: Job, dependency: Dependency) -> bool:
         """Remove the dependency, and return whether it was the job's last."""
-        unmet = self.unmet[verdict.job.id]
-        del unmet[verdict.dependency]
+        unmet = self.unmet[job.id]
+        del unmet[dependency]
         if not unmet:
-            self.drop(verdict.job)
+            self.drop(job)
         return not unmet
 
     def drop(self, job: Job) -> None:
         self.unmet.pop(job.id, None)
 
     def oldest_namesake(self, job: Job) -> int:
-        """Return the job for which a singleton waits, or its own id if there is none."""
-        return next(iter(self._namesakes.get(_name(job), ())), job.id)
+        """Return the oldest active job of that job's name, or its own id if there is none."""
+        return self.namesakes.oldest(job)
 
-    def _add(self, job: Job, outcomes: Mapping[int, Outcome]) -> Iterator[Verdict]:
-        self.unmet[job.id] = unmet = dict.fromkeys(job.dependencies)
-        job.dependencies = ()
-        for dependency in unmet:
-            if dependency.scheme == "begin-time":
-                heapq.heappush(self._alarms, (dependency.value, job.id))
-            elif dependency.scheme == "singleton":
-                if self.oldest_namesake(job) == job.id:
-                    yield Verdict(job, dependency)
-            elif (target := self._active.get(int(dependency.value))) is None:
-                # One that the store has deleted was met, or this job would have ended with it.
-                outcome = outcomes.get(int(dependency.value))
-                yield _judged(job, dependency, outcome) if outcome else Verdict(job, dependency)
-            elif dependency.scheme == "afterstart" and target.has_started:
-                yield Verdict(job, dependency)
-            else:
-                self._dependants.setdefault(target.id, []).append((job, dependency))
-
-    @staticmethod
-    def _index(jobs: Iterable[Job], namesakes: Mapping[_Name, dict[int, Job]]) -> None:
-        for job in jobs:
-            if (others := namesakes.get(_name(job))) is not None:
-                others[job.id] = job
+    def _await(self, job: Job, dependency: Dependency) -> None:
+        self._waiting.setdefault(dependency, {}).setdefault(job.attributes.parent, []).append(job)
 
 
 def jobs_among(dependencies: Iterable[Dependency]) -> Iterator[int]:
@@ -138,14 +134,12 @@ def outcome_of(job: Job) -> Outcome:
     return Outcome(job.result or Result.CANCELED, job.has_started, job.reason)
 
 
-def _name(job: Job) -> _Name:
-    return job.attributes.parent, job.attributes.user, job.attributes.name
-
-
-def _judged(job: Job, dependency: Dependency, outcome: Outcome) -> Verdict:
+def _judged(jobs: Sequence[Job], dependency: Dependency, outcome: Outcome | None) -> Verdict:
+    if outcome is None:
+        return Verdict(jobs, dependency)
     scheme, reason = dependency.scheme, outcome.reason
     if outcome.leaves_open(scheme):
-        return Verdict(job, dependency, holds=True)
+        return Verdict(jobs, dependency, holds=True)
     is_met = {
         "afterok": outcome.result is Result.COMPLETED,
         "afternotok": outcome.result is not Result.COMPLETED,
@@ -154,7 +148,7 @@ def _judged(job: Job, dependency: Dependency, outcome: Outcome) -> Verdict:
         "afterexcept": reason is not None and reason["code"] not in _NO_EXCEPTION,
     }[scheme]
     if is_met:
-        return Verdict(job, dependency)
+        return Verdict(jobs, dependency)
     target = jobid.encode(int(dependency.value))
     origin = reason["origin"] if reason and reason["code"] == "dependency" else target
     ending = ENDINGS[outcome.result]
@@ -166,7 +160,7 @@ def _judged(job: Job, dependency: Dependency, outcome: Outcome) -> Verdict:
         ending += " without an exception"
     note = f"it depends on {target} ({scheme}), which {ending}"
     failure: Reason = {"code": "dependency", "message": note, "scheme": scheme, "job": target}
-    return Verdict(job, dependency, failure | {"origin": origin})
+    return Verdict(jobs, dependency, failure | {"origin": origin})
 
 
 def resolve(

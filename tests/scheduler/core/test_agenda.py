@@ -1,0 +1,250 @@
+"""What one event brings about for many jobs is done in slices, and nobody can tell from the end."""
+
+import random
+from contextlib import closing
+
+import orjson
+import pytest
+
+from skerry.scheduler.core import agenda, intake
+from skerry.scheduler.model import events
+from skerry.scheduler.model.commands import Record, Start
+from skerry.scheduler.model.events import ClockTicked, JobCanceled, JobsSubmitted, open_parts
+from tests.scheduler.core.bench import Bench, name
+from tests.scheduler.core.store import Store
+from tests.scheduler.history import SCHEMES, History, for_each_seed
+from tests.scheduler.match.build import machine, request
+
+ONE, MANY, WHOLE_BUDGET = request("slot>core"), 300, agenda._TURN_BUDGET
+
+
+@pytest.fixture(autouse=True)
+def short_turns(monkeypatch):
+    monkeypatch.setattr(agenda, "_TURN_BUDGET", 100)
+
+
+def many(bench, **options):
+    return bench.submit_all(*(bench.job(ONE, **options) for _ in range(MANY)))
+
+
+def turns(bench, *happened):
+    """The commands of each turn, until the core has nothing left to do."""
+    found = [bench.handle(*happened, ClockTicked(bench.now))]
+    while bench.core.next_tick() == 0:
+        found.append(bench.handle(ClockTicked(bench.now)))
+    return found
+
+
+def canceling(job):
+    return JobCanceled(job.id, 0, 0, "root")
+
+
+def exit_of(job, status=0):
+    return events.PartEnded(open_parts(job)[0], 0, status)
+
+
+def released(bench):
+    many(bench, after=[("afterok", root := bench.submit(ONE))])
+    return exit_of(root)
+
+
+def failed(bench):
+    many(bench, after=[("afterok", root := bench.submit(ONE))])
+    return exit_of(root, 256)
+
+
+def chain(bench):
+    jobs = [bench.job(ONE, urgency=0)]
+    for _ in range(MANY):
+        jobs.append(bench.job(ONE, after=[("afterok", jobs[-1])]))
+    return canceling(bench.submit_all(*jobs)[0])
+
+
+def one_time(bench):
+    many(bench, after=[("begin-time", 5.0)])
+    bench.now = 5
+    return ClockTicked(0)
+
+
+def many_times(bench):
+    bench.submit_all(*(bench.job(ONE, after=[("begin-time", 1.0 + n)]) for n in range(MANY)))
+    bench.now = MANY
+    return ClockTicked(0)
+
+
+def nested_end(bench):
+    many(bench, parent=(owner := bench.submit(ONE, nested=True)).id)
+    return canceling(owner)
+
+
+def top_end(bench):
+    many(bench)
+    return events.InstanceEnding(0, "its time is up")
+
+
+def all_canceled(bench):
+    jobs = many(bench)
+    return events.ForEach([job.id for job in reversed(jobs)], canceling(jobs[0]))
+
+
+@pytest.mark.parametrize(
+    "cause", [released, failed, chain, one_time, many_times, nested_end, top_end, all_canceled]
+)
+def test_no_turn_changes_more_than_a_few_jobs(cause):
+    bench = Bench(machine(1))
+    event = cause(bench)
+
+    changed = [[c.job.id for c in turn if isinstance(c, Record)] for turn in turns(bench, event)]
+
+    assert max(map(len, changed)) < 20
+    assert len({job for turn in changed for job in turn}) >= MANY
+
+
+def test_a_ticket_is_open_until_the_last_job_of_a_chain_has_failed():
+    bench = Bench(machine(1))
+    ticket = bench.core.handle(chain(bench))
+
+    while ticket.open:
+        assert bench.core.active
+        bench.handle(ClockTicked(0))
+
+    assert not bench.core.active
+
+
+def test_the_most_urgent_of_the_released_jobs_starts_first_although_it_is_released_last():
+    bench = Bench(machine(1))
+    end = released(bench)
+    bench.change(last := bench.waiting[-1], urgency=20)
+
+    bench.tell(end)
+
+    assert bench.running == [last]
+
+
+def test_no_newer_job_passes_those_that_are_still_arriving():
+    bench = Bench(machine(1))
+    older = [bench.job(ONE, urgency=0) for _ in range(MANY)] + [bench.job(ONE)]
+
+    bench.tell(JobsSubmitted(older), JobsSubmitted([bench.job(ONE)]))
+
+    assert bench.running == older[-1:]
+
+
+@pytest.mark.parametrize("are_copies", [True, False])
+def test_copies_start_while_the_rest_of_them_are_being_released(are_copies, monkeypatch):
+    monkeypatch.setattr(intake, "_LEAD", 10)
+    bench = Bench(machine(1))
+    end = released(bench)
+    first, *_, last = bench.waiting
+    bench.change(last, duration=0 if are_copies else 60)
+
+    bench.handle(end)
+    while first.allocation is None:
+        bench.handle(ClockTicked(0))
+
+    assert (last.state == "DEPEND") == are_copies
+
+
+@pytest.mark.parametrize("cause", [failed, chain, nested_end])
+def test_others_start_while_jobs_are_ending_by_the_hundred(cause):
+    bench = Bench(machine(3))
+    bench.handle(cause(bench), ClockTicked(0))
+    first = bench.job(ONE)
+    second = bench.job(ONE, after=[("afterstart", first)])
+
+    bench.handle(JobsSubmitted([first, second]), ClockTicked(0))
+    bench.handle(events.PartStarted(open_parts(first)[0], 0), ClockTicked(0))
+
+    assert second.state == "RUN" and bench.core.is_behind
+
+
+def test_the_end_of_an_instance_holds_for_jobs_that_it_has_not_reached():
+    bench = Bench(machine(64))
+    outer = bench.submit("slot>core[64]", nested=True)
+    bench.submit_all(*(bench.job(ONE, parent=outer.id) for _ in range(63)))
+    inner = bench.submit(ONE, nested=True, parent=outer.id)
+    running, waiting = bench.submit_all(*(bench.job(ONE, parent=inner.id) for _ in range(2)))
+
+    commands = turns(bench, canceling(outer), exit_of(running, 9))
+
+    assert not any(isinstance(each, Start) for turn in commands for each in turn)
+    for job in running, waiting:
+        assert (job.result, job.reason["instance"]) == ("CANCELED", name(inner))
+
+
+def test_an_arriving_job_hears_of_an_end_that_comes_before_it_has_entered():
+    bench = Bench(machine(1))
+    root = bench.submit(ONE)
+    jobs = [bench.job(ONE, after=[("afterok", root)]) for _ in range(MANY)]
+
+    bench.tell(JobsSubmitted(jobs), canceling(jobs[-1]), exit_of(root, 256))
+
+    assert [job.result for job in jobs] == ["FAILED"] * (MANY - 1) + ["CANCELED"]
+
+
+def test_a_job_says_that_it_is_still_to_hear_of_its_dependency_or_to_enter_the_queue():
+    bench = Bench(machine(1))
+    bench.handle(failed(bench), JobsSubmitted([arriving := bench.job(ONE)]))
+
+    assert "ended" in bench.why(bench.waiting[-2])["message"]
+    assert bench.why(arriving)["code"] == "entering"
+
+
+def workflow(seed, restarts):
+    """Every job's result, and the names in its event log, after a workflow has run out."""
+    rng, bench, jobs = random.Random(seed), Bench(machine(4)), []
+
+    def tell(*happened):
+        store.commit(bench.handle(*happened, ClockTicked(0)))
+        while bench.core.next_tick() == 0:
+            if bench.core.is_behind and restarts():
+                store.restart(bench)
+            store.commit(bench.handle(ClockTicked(0)))
+
+    def submit(*new):
+        store.add(new)
+        tell(JobsSubmitted(new))
+
+    with closing(Store()) as store:
+        submit(owner := bench.job(ONE, nested=True))
+        submit(*(bench.job(ONE, parent=owner.id) for _ in range(30)))
+        for _ in range(60):
+            awaited = rng.sample([owner, *jobs[:3]], min(len(jobs) + 1, rng.randint(1, 2)))
+            after = [(rng.choice(SCHEMES), job) for job in awaited]
+            jobs.append(bench.job(ONE, after=after + [("singleton", 0)] * (rng.random() < 0.1)))
+        submit(*jobs)
+        tell(canceling(owner))
+        while running := [job for job in bench.running if job.open_ranks]:
+            job = min(running, key=lambda job: job.id)
+            tell(events.PartStarted(open_parts(job)[0], 0))
+            tell(exit_of(job, 256 * (job.id % 2)))
+        ids = range(owner.id, jobs[-1].id + 1)
+        logs = [map(orjson.loads, store.reader.eventlog(id).splitlines()) for id in ids]
+        return store.reader.outcomes(ids), [[entry["name"] for entry in log] for log in logs]
+
+
+def test_a_workflow_ends_the_same_in_slices_and_with_crashes_between_them(monkeypatch):
+    def check(seed):
+        rng = random.Random(seed)
+        monkeypatch.setattr(agenda, "_TURN_BUDGET", WHOLE_BUDGET)
+        expected = workflow(seed, restarts=lambda: False)
+        monkeypatch.setattr(agenda, "_TURN_BUDGET", 40)
+        assert workflow(seed, restarts=lambda: False)[0] == expected[0]
+        assert workflow(seed, restarts=lambda: rng.random() < 0.3)[0] == expected[0]
+
+    for_each_seed(range(4), check)
+
+
+def test_any_history_keeps_its_books_when_every_step_takes_a_turn(monkeypatch):
+    def check(seed):
+        history = History(seed)
+        history.run(40)
+        table = history.bench.table
+        assert not table.arriving
+        assert not any(each.intakes for each in (table.top, *table.nested.values()))
+        for job in table.active.values():
+            alike = (j.id for j in table.active.values() if j.attributes[:3] == job.attributes[:3])
+            assert table.dependencies.oldest_namesake(job) == min(alike)
+
+    monkeypatch.setattr(agenda, "_TURN_BUDGET", 1)
+    for_each_seed(range(15), check)
