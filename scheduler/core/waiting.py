@@ -11,13 +11,24 @@ _OVER: Reason = {
     "code": "no_time_left",
     "message": "this allocation is over; it waits for the next",
 }
+_ARRIVING: Reason = {
+    "code": "unplanned",
+    "estimated_start": None,
+    "message": "it came with many others, and is still to enter the queue",
+}
 
 
 def why_waiting(job: Job, table: JobTable, now: float) -> Reason:
     """Return the reason of a job that has no allocation."""
+    if job.id in table.arriving:
+        return _ARRIVING
     if job.state is JobState.DEPEND:
         dependencies = table.dependencies
-        return rules.dependent(dependencies.unmet[job.id], dependencies.oldest_namesake(job), now)
+        reason = rules.dependent(dependencies.unmet[job.id], dependencies.oldest_namesake(job), now)
+        if dependencies.is_verdict_due(job):
+            message = "what it has waited for is over, and the jobs that waited are taken in turn"
+            return reason | {"message": message}
+        return reason
     instance, reason = table.instance(job.attributes.parent), _OVER
     if instance and not instance.is_closed:
         reason = instance.explainer.why_waiting(job, now)

@@ -107,6 +107,11 @@ class Dependencies:
     def is_open(self, job: Job, dependency: Dependency) -> bool:
         return dependency in self.unmet.get(job.id, ())
 
+    def is_verdict_due(self, job: Job) -> bool:
+        """Return whether the first of a job's open dependencies has been decided already."""
+        first = next(iter(self.unmet[job.id]))
+        return first != SINGLETON and first not in self._waiting
+
     def close(self, job: Job, dependency: Dependency) -> bool:
         """Remove the dependency, and return whether it was the job's last."""
         unmet = self.unmet[job.id]

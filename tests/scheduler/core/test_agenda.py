@@ -186,8 +186,8 @@ def test_a_job_says_that_it_is_still_to_hear_of_its_dependency_or_to_enter_the_q
     bench = Bench(machine(1))
     bench.handle(failed(bench), JobsSubmitted([arriving := bench.job(ONE)]))
 
-    assert "ended" in bench.why(bench.waiting[-2])["message"]
-    assert bench.why(arriving)["code"] == "entering"
+    assert "is over" in bench.why(bench.waiting[-2])["message"]
+    assert bench.why(arriving)["code"] == "unplanned"
 
 
 def workflow(seed, restarts):
@@ -218,9 +218,12 @@ def workflow(seed, restarts):
             job = min(running, key=lambda job: job.id)
             tell(events.PartStarted(open_parts(job)[0], 0))
             tell(exit_of(job, 256 * (job.id % 2)))
-        ids = range(owner.id, jobs[-1].id + 1)
-        logs = [map(orjson.loads, store.reader.eventlog(id).splitlines()) for id in ids]
-        return store.reader.outcomes(ids), [[entry["name"] for entry in log] for log in logs]
+        # A job with two dependencies that fail may name either.
+        outcomes = store.reader.outcomes(range(owner.id, jobs[-1].id + 1)).items()
+        ends = {id: (end.result, end.reason and end.reason["code"]) for id, end in outcomes}
+        logs = {id: store.reader.eventlog(id) for id, end in outcomes if end.has_started}
+        names = {id: [orjson.loads(line)["name"] for line in logs[id].splitlines()] for id in logs}
+        return ends, names
 
 
 def test_a_workflow_ends_the_same_in_slices_and_with_crashes_between_them(monkeypatch):
