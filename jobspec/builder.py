@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from skerry.jobspec import limits, size
 from skerry.jobspec.environment import SECRET_VARIABLES, packed
-from skerry.jobspec.errors import JobspecError, located
+from skerry.jobspec.errors import FormatError, JobspecError
 
 T = TypeVar("T")
 
@@ -85,7 +85,7 @@ def build(
         "job": {"name": name} if name else None,
         "constraints": constraint or None,
         "gpu": _gpu_filter(gpu_model, gpu_memory if gpus else None) or None,
-        "dependencies": [_dependency(each) for each in several(dependencies)] or None,
+        "dependencies": [as_dependency(each) for each in several(dependencies)] or None,
         "shell": {"options": shell_options} if shell_options else None,
         "unlimited": duration == math.inf or None,
         "grace": grace,
@@ -127,13 +127,15 @@ def _accelerators(gpus: int, memory: str | int | None, mig: str | None) -> list[
 
 
 def _sized(kind: str, amount: str | int, pointer: str) -> dict[str, Any]:
-    count, unit = _count_and_unit(amount, pointer)
+    count, unit = count_and_unit(amount, pointer)
     return {"type": kind, "count": count, "unit": unit}
 
 
-def _count_and_unit(amount: str | int, pointer: str) -> tuple[int, str]:
-    with located(pointer):
+def count_and_unit(amount: str | int, pointer: str) -> tuple[int, str]:
+    try:  # `located` is slow
         total = size.parse(amount) if isinstance(amount, str) else amount
+    except FormatError as error:
+        raise JobspecError.at(pointer, str(error)) from None
     if not 0 < total <= limits.COUNT:
         why = f"expected above 0, and at most {size.describe(limits.COUNT)}"
         raise JobspecError.at(pointer, why)
@@ -161,12 +163,12 @@ def _arrange(
 def _gpu_filter(model: str | None, min_memory: str | int | None) -> dict[str, str]:
     wanted = {"model": model} if model else {}
     if min_memory is not None:
-        count, unit = _count_and_unit(min_memory, "/gpu_memory")
+        count, unit = count_and_unit(min_memory, "/gpu_memory")
         wanted["min_memory"] = f"{count}{unit}"
     return wanted
 
 
-def _dependency(given: Mapping[str, Any] | tuple[str, str] | str) -> dict[str, Any]:
+def as_dependency(given: Mapping[str, Any] | tuple[str, str] | str) -> dict[str, Any]:
     if isinstance(given, str):
         scheme, _, value = given.partition(":")
         given = scheme, value

@@ -6,12 +6,10 @@ from typing import Any
 
 import orjson
 
-from skerry.jobspec import limits
-from skerry.jobspec.errors import JobspecError, pointer_to, repeated_key, too_deep
+from skerry.jobspec import limits, punctuation
+from skerry.jobspec.errors import JobspecError, pointer_to, repeated_key, too_deep, too_many
 
 Keys = tuple[str | int, ...]
-
-_SLICE_BYTES = 64 << 10
 
 
 def read(data: bytes | str) -> Any:
@@ -26,19 +24,28 @@ def read_with_json(data: bytes | str, most_values: int) -> tuple[Any, bytes]:
     if isinstance(data, str):
         data = data.encode(errors="surrogatepass")
     if len(data) > limits.YAML_BYTES:
-        _check_punctuation(data, most_values)
+        punctuation.sections(data, most_values)
     try:
         value = orjson.loads(data)
     except orjson.JSONDecodeError:
         value = _read_text(data)
         return value, to_json(value, most_values)
     compact = to_json(value, most_values)
+    if isinstance(value, (dict, list)) and may_repeat_keys(data, compact):
+        refuse_repeated_keys(data)
+    return value, compact
+
+
+def may_repeat_keys(text: bytes, compact: bytes) -> bool:
+    """Return whether reading the JSON text, which gave `compact`, may have dropped a key."""
     # orjson keeps the last of two equal keys. Dropping one drops a colon, which only an
     # escaped colon could make up for.
-    escapes = data.find(b"\\u003") >= 0
-    if isinstance(value, (dict, list)) and (escapes or compact.count(b":") != data.count(b":")):
-        _refuse_repeated_keys(data)
-    return value, compact
+    return compact != text and (b"\\u003" in text or compact.count(b":") != text.count(b":"))
+
+
+def dumps(value: object) -> bytes:
+    """Return JSON that is fit to be kept. orjson's own result takes 4 KB, however short it is."""
+    return bytes(memoryview(orjson.dumps(value)))
 
 
 def copy_with_json(data: Any, most_values: int) -> tuple[Any, bytes]:
@@ -58,39 +65,21 @@ def walk(value: Any, path: Keys = ()) -> Iterator[tuple[Keys, Any]]:
             yield from walk(item, (*path, key))
 
 
-def _check_extent(value: Any, most_values: int) -> None:
-    """Check size and depth level by level, which ends even on data that contains itself."""
+def check_extent(value: Any, most_values: int) -> int:
+    """Return the number of values. Going level by level ends even on data that contains itself."""
     count = 1
     level = [value]
     for _ in range(limits.NESTING + 1):
         nested = [each for each in level if isinstance(each, (dict, list, tuple))]
         if not nested:
-            return
+            return count
         count += sum(map(len, nested))
         if count > most_values:
-            raise _too_many(most_values)
+            raise too_many(most_values)
         level = [
             item for each in nested for item in (each.values() if isinstance(each, dict) else each)
         ]
     raise too_deep(limits.NESTING)
-
-
-def _check_punctuation(data: bytes, most_values: int) -> None:
-    """Refuse JSON with too many values unread: as objects they take 30 times its size."""
-    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
-    commas = openings = in_string = 0
-    for start in range(0, len(unescaped), _SLICE_BYTES):
-        pieces = unescaped[start : start + _SLICE_BYTES].split(b'"')
-        outside = b"".join(pieces[in_string::2])
-        in_string = (in_string + len(pieces) - 1) % 2
-        commas += outside.count(b",")
-        openings += outside.count(b"[") + outside.count(b"{")
-        if max(commas, openings) > most_values:
-            raise _too_many(most_values)
-
-
-def _too_many(most_values: int) -> JobspecError:
-    return JobspecError.at("", f"the document has more than the limit of {most_values} values")
 
 
 def _too_large() -> JobspecError:
@@ -100,15 +89,15 @@ def _too_large() -> JobspecError:
 
 def to_json(value: Any, most_values: int) -> bytes:
     try:
-        compact = orjson.dumps(value)
+        compact = dumps(value)
     except orjson.JSONEncodeError as error:
-        _check_extent(value, most_values)
+        check_extent(value, most_values)
         _refuse_what_json_lacks(value)
         raise JobspecError.at("", f"the document cannot be written as JSON: {error}") from None
     if len(compact) > limits.DOCUMENT_BYTES:
         raise _too_large()
-    if len(compact) > most_values or compact.count(b"{") + compact.count(b"[") > limits.NESTING:
-        _check_extent(value, most_values)
+    if not punctuation.is_surely_within(compact, most_values):
+        check_extent(value, most_values)
     return compact
 
 
@@ -166,7 +155,7 @@ def _read_text(data: bytes) -> Any:
         raise JobspecError.at("", not_json if meant_as_json else str(error)) from None
 
 
-def _refuse_repeated_keys(data: bytes) -> None:
+def refuse_repeated_keys(data: bytes) -> None:
     import json
 
     def visit(value: Any, path: Keys) -> None:

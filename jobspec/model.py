@@ -1,7 +1,10 @@
 """A validated jobspec, as the later stages read it."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
+
+import orjson
 
 from skerry.jobspec.constraint import Constraint
 from skerry.jobspec.count import Count
@@ -114,10 +117,8 @@ class Retry(NamedTuple):
     delay: float = 1.0  # seconds before the first; the later pauses grow
 
 
-class Jobspec(NamedTuple):
-    """A valid jobspec, and the document that it was read from."""
-
-    document: dict[str, Any]  # what is stored and served: never the short form, never a token
+class _JobspecFields(NamedTuple):
+    json: bytes  # what is stored and served: never the short form, never a token
     request: Request
     tasks: tuple[Task, ...]
     name: str
@@ -136,3 +137,12 @@ class Jobspec(NamedTuple):
     grace: float | None = None  # seconds from the signal that stops it to SIGKILL
     login_environment: bool = False  # whether `environment` is laid over a login's
     waits: bool = False  # for the jobs of its instance, once its script has exited with 0
+
+
+class Jobspec(_JobspecFields):
+    """A valid jobspec, and the document that it was read from."""
+
+    @cached_property
+    def document(self) -> dict[str, Any]:
+        """`json` as data, which takes ten times the memory and is then kept."""
+        return dict(orjson.loads(self.json))

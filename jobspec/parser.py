@@ -1,7 +1,7 @@
 """From a document to a Jobspec: first the schema, then what a schema cannot say.
 
-This is on the path of every submission. Rare faults are ruled out on the document's JSON text,
-and what many jobs share, the request and the shell options, is read once.
+Rare faults are ruled out on the document's JSON text. Equal requests and shell options are read
+once, and so are one object. `stencil` spares the daemon the rest of what jobspecs have in common.
 """
 
 from collections.abc import Callable, Iterator
@@ -14,8 +14,8 @@ import orjson
 
 from skerry.jobspec import duration, limits, validator, workflow
 from skerry.jobspec.builder import build
-from skerry.jobspec.document import copy_with_json, read_with_json, to_json, walk
-from skerry.jobspec.environment import clean_environment
+from skerry.jobspec.document import copy_with_json, dumps, read_with_json, to_json, walk
+from skerry.jobspec.environment import SECRET_VARIABLES, clean_environment
 from skerry.jobspec.errors import Fault, JobspecError, likely, located, pointer_to, quote
 from skerry.jobspec.files import check_path, read_files
 from skerry.jobspec.model import Jobspec, Retry, ShellOptions, Task
@@ -35,6 +35,7 @@ _WITHOUT_EFFECT = "bank", "project"
 _KNOWN = validator.known_keys("system")
 _UNREMARKABLE = _KNOWN.difference(_WITHOUT_EFFECT)
 _SHARED_BYTES = 2048  # a larger value is read each time, which bounds the caches' memory
+_SECRETS = [name.encode() for name in SECRET_VARIABLES]
 _ALLOWED_INSIDE = {
     "": (["node"], ["slot"]),
     "node": (["slot"],),
@@ -57,30 +58,26 @@ _SHORT_ORIGINS = {
 def load(data: bytes | str, *, strict_v1: bool = False) -> Jobspec:
     """Read a jobspec or the short form, in JSON or YAML. Raises JobspecError."""
     document, compact = read_with_json(data, limits.VALUES)
-    return _validate(document, compact, strict_v1)
+    return validate(document, compact, strict_v1)
 
 
 def parse(data: Any, *, strict_v1: bool = False) -> Jobspec:
     """Validate data that has been read already. The result shares nothing with `data`."""
     document, compact = copy_with_json(data, limits.VALUES)
-    return _validate(document, compact, strict_v1)
+    return validate(document, compact, strict_v1)
 
 
-def take(data: Any) -> Jobspec:
-    """Validate a piece of what `document.read` gave, which is kept and may be changed."""
-    return _validate(data, to_json(data, limits.VALUES), strict_v1=False)
-
-
-def _validate(document: Any, compact: bytes, strict_v1: bool) -> Jobspec:
+def validate(document: Any, compact: bytes, strict_v1: bool = False) -> Jobspec:
+    """Validate plain data, which is kept and may be changed, given its compact JSON."""
     if not validator.accepts(document):
         raise validator.refusal(document)
     if "resources" in document:
         if len(compact) > limits.ARGUMENT_BYTES or compact.find(b"\\u0000") >= 0:
             _check_strings(document)
-        return _read_jobspec(document, strict_v1)
+        return _read_jobspec(document, compact, strict_v1)
     expanded = _expand_short_form(document)
     try:
-        return parse(expanded, strict_v1=strict_v1)
+        return validate(expanded, to_json(expanded, limits.VALUES), strict_v1)
     except JobspecError as error:
         raise JobspecError(map(_as_written, error.faults)) from None
 
@@ -108,7 +105,7 @@ def _shared(read: Callable[..., _Read], most: int) -> Callable[..., _Read]:
         return read(*orjson.loads(key))
 
     def read_shared(*values: Any) -> _Read:
-        key = orjson.dumps(values)
+        key = dumps(values)
         return from_json(key) if len(key) <= _SHARED_BYTES else read(*values)
 
     return read_shared
@@ -118,7 +115,7 @@ _read_layout = _shared(read_layout, most=2048)
 _read_shell_options = _shared(read_shell_options, most=128)
 
 
-def _read_jobspec(document: dict[str, Any], strict_v1: bool) -> Jobspec:
+def _read_jobspec(document: dict[str, Any], compact: bytes, strict_v1: bool) -> Jobspec:
     system = (document["attributes"] or {}).get("system") or {}
     get = system.get
     request, slots, layout_notes = _read_layout(
@@ -146,21 +143,23 @@ def _read_jobspec(document: dict[str, Any], strict_v1: bool) -> Jobspec:
     if document["version"] == 1:
         _check_version_1(system, tasks)
     nested = None
-    if "nested" in system or tasks[0].command[0].endswith("flux"):
+    if "nested" in system or may_be_flux(tasks[0].command):
         nested, tasks = workflow.read_nesting(get("nested", False), tasks, notes)
     if nested:
         if shell.torch:
             why = "an instance's script runs once; give this to the jobs in it"
             notes.cannot_honour(f"{OPTIONS}/torch", why)
         shell = shell._replace(per_resource=None, taskmap=None, exit_timeout=inf)
+    cwd = read_cwd(system["cwd"]) if "cwd" in system else None
+    environment = read_environment(system["environment"]) if "environment" in system else None
     spec = Jobspec(
-        document,
+        dumps(document) if any(map(compact.__contains__, _SECRETS)) else compact,
         request,
         tasks,
-        name or tasks[0].command[0].rpartition("/")[2][: limits.NAME_LENGTH],
+        name or default_name(tasks[0].command),
         float(get("duration", 0)),
-        _cwd(system["cwd"]) if "cwd" in system else None,
-        _environment(system["environment"]) if "environment" in system else None,
+        cwd,
+        environment,
         files,
         shell,
         dependencies,
@@ -215,14 +214,22 @@ def _given_name(job: dict[str, Any], notes: Notes) -> str | None:
     return job.get("name")
 
 
-def _cwd(path: str) -> str:
+def may_be_flux(command: tuple[str, ...]) -> bool:
+    return command[0].endswith("flux")
+
+
+def default_name(command: tuple[str, ...]) -> str:
+    return command[0].rpartition("/")[2][: limits.NAME_LENGTH]
+
+
+def read_cwd(path: str) -> str:
     if not path.startswith("/"):
         raise JobspecError.at(f"{_SYSTEM}/cwd", f"expected an absolute path, found {quote(path)}")
     check_path(path, f"{_SYSTEM}/cwd")
     return path
 
 
-def _environment(variables: dict[str, Any]) -> dict[str, str]:
+def read_environment(variables: dict[str, Any]) -> dict[str, str]:
     clean_environment(variables, f"{_SYSTEM}/environment")
     if None in variables.values():
         return {name: value for name, value in variables.items() if value is not None}
@@ -278,7 +285,7 @@ def _expand_short_form(short: dict[str, Any]) -> dict[str, Any]:
         options[key] = int(options[key])  # JSON's 1e3 is a float
     for key in "duration", "grace", "preemptible_after", "retry_delay":
         if isinstance(options.get(key), str):
-            options[key] = _seconds(options[key], f"/{key}")
+            options[key] = read_seconds(options[key], f"/{key}")
     if options.get("preemptible_after") == inf:
         del options["preemptible_after"]
     if options.get("retry_delay", 0) > limits.RETRY_DELAY:
@@ -293,7 +300,7 @@ def _expand_short_form(short: dict[str, Any]) -> dict[str, Any]:
     return build(**options)
 
 
-def _seconds(text: str, pointer: str) -> float:
+def read_seconds(text: str, pointer: str) -> float:
     with located(pointer):
         is_limit = pointer == "/duration"
         seconds = duration.parse_limit(text, "s") if is_limit else duration.parse(text)

@@ -37,8 +37,10 @@ def parse(text: str) -> int:
 
 def in_whole_units(size: int) -> tuple[int, str]:
     """Return a count and the largest unit, up to GB, that hold the size exactly."""
-    unit = next(unit for unit in ("GB", "MB", "KB", "B") if size % unit_bytes(unit) == 0)
-    return size // unit_bytes(unit), unit
+    power = 3
+    while size % 1024**power:
+        power -= 1
+    return size >> 10 * power, _UNITS[power]
 
 
 def describe(size: int) -> str:

@@ -1,5 +1,6 @@
 """The published schema. A compiled validator accepts; `explain` says why it did not."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,12 @@ def schema() -> dict[str, Any]:
 
 _SCHEMA = schema()
 accepts = jsonschema_rs.validator_for(_SCHEMA).is_valid
+
+
+def accepting(*pointers: str) -> Callable[[list[object]], bool]:
+    """Return what accepts a list of parts of a jobspec, each by its definition in the schema."""
+    parts = [{"$ref": f"#/$defs/{pointer}"} for pointer in pointers]
+    return jsonschema_rs.validator_for({"$defs": _SCHEMA["$defs"], "prefixItems": parts}).is_valid
 
 
 def refusal(data: Any) -> JobspecError:

@@ -17,12 +17,11 @@ from pydantic_core import ErrorDetails
 from starlette.requests import ClientDisconnect, Request
 from typing_extensions import TypeAliasType
 
-from skerry.jobspec import document, size
 from skerry.jobspec import duration as durations
+from skerry.jobspec import large, size, stencil
 from skerry.jobspec.errors import Fault, JobspecError, pointer_to, quote, suggestion
-from skerry.jobspec.limits import DOCUMENT_BYTES, DURATION, NAME_LENGTH
+from skerry.jobspec.limits import DOCUMENT_BYTES, DURATION, NAME_LENGTH, VALUES
 from skerry.jobspec.model import Jobspec
-from skerry.jobspec.parser import load, take
 from skerry.jobspec.template import COPY_NUMBER
 from skerry.scheduler.model.job import HOLD_URGENCY, MAX_URGENCY
 from skerry.scheduler.model.submission import TooCostlyError
@@ -40,6 +39,8 @@ EXAMPLE: JsonDict = {"command": ["python", "train.py"], "cores": 4, "gpus": 1}
 _TOKEN_EXAMPLE: JsonDict = {"user": "ada", "role": "user", "label": "laptop", "lifetime": "90d"}
 _USER_NAME = re.compile(r"\w[\w.@$\\-]{0,63}")  # Active Directory's names hold @, $ and \
 _MOST_FAULTS = 20  # in one reply
+# No field has more values, except a list of jobspecs, which has no more items.
+_MOST_VALUES = max(VALUES, limits.BULK_JOBS, limits.MANY_IDS)
 
 T = TypeVar("T")
 
@@ -59,7 +60,8 @@ class Body(pydantic.BaseModel, extra="forbid", strict=True):
     @classmethod
     def read(cls, data: bytes) -> Self:
         """Return what a body holds, or raise JobspecError with a pointer to each fault."""
-        fields = document.read(data) if data.strip() else {}
+        is_blank = not data or data.isspace()
+        fields = {} if is_blank else large.read(data, _MOST_VALUES, "jobspecs", _Listed().read)
         if not isinstance(fields, dict):
             keys = " or ".join(map(repr, cls.model_fields))
             raise JobspecError.at("", f"expected a mapping with {keys}")
@@ -72,6 +74,29 @@ class Body(pydantic.BaseModel, extra="forbid", strict=True):
         except ValidationError as error:
             faults = error.errors(include_url=False, include_input=False)[:_MOST_FAULTS]
             raise JobspecError(each for fault in faults for each in _worded(fault)) from None
+
+
+class _Listed:
+    """Reads the items of `jobspecs` as they come, until one is at fault.
+
+    Its error then stands for the rest, and is raised only if the body has no other fault.
+    """
+
+    def __init__(self) -> None:
+        self._budget, self._count = WorkBudget(limits.DECODE_SECONDS), 0
+        self._error: JobspecError | TooCostlyError | None = None
+
+    def read(self, written: object) -> Jobspec | JobspecError | TooCostlyError:
+        if self._error is None:
+            try:
+                self._budget.check(self._count)
+                jobspec = _jobspec_at("/jobspecs/{}", written, self._count)
+            except (JobspecError, TooCostlyError) as error:
+                self._error = error.with_traceback(None)  # Its frames would hold the item.
+            else:
+                self._count += 1
+                return jobspec
+        return self._error
 
 
 def _worded(fault: ErrorDetails) -> Sequence[Fault]:
@@ -153,7 +178,7 @@ class BulkRequest(Body, json_schema_extra={"examples": [{"jobspec": EXAMPLE, "co
     """The most that run at once."""
 
     def bulk(self) -> Bulk:
-        """Return the jobs that this asks for. Parsing them all may take seconds."""
+        """Return the jobs that this asks for."""
         if (self.jobspecs is None) == (self.jobspec is None):
             raise JobspecError.at("", 'expected either "jobspecs", or "jobspec" with "copies"')
         if self.jobspecs and self.copies:
@@ -168,7 +193,9 @@ class BulkRequest(Body, json_schema_extra={"examples": [{"jobspec": EXAMPLE, "co
             raise JobspecError.at("/together", f"a group may have {limits.GROUP_JOBS} jobs at most")
         together = "anywhere" if self.together is True else self.together or None
         if self.jobspecs:
-            jobspecs = _each_of(self.jobspecs)
+            jobspecs = [each for each in self.jobspecs if type(each) is Jobspec]
+            if isinstance(error := self.jobspecs[-1], Exception):
+                raise error
             return Bulk(jobspecs, self.cc, together, self.max_running or 0, "/jobspecs/{}")
         _check_numbering(jobspec := _jobspec_at("/jobspec", self.jobspec))
         numbers = self.cc or range(count)
@@ -277,7 +304,7 @@ class TokenRequest(Body, json_schema_extra={"examples": [_TOKEN_EXAMPLE]}):
 
 
 def read_jobspec(body: bytes) -> Jobspec:
-    return _supported(load(body))
+    return _supported(stencil.load(body))
 
 
 def read_bulk(body: bytes) -> Bulk:
@@ -292,19 +319,11 @@ def read_reaped(body: bytes) -> Selection:
     return Selection.of_ids(ReapRequest.read(body).ids)
 
 
-def _each_of(written: list[object]) -> list[Jobspec]:
-    budget, jobspecs = WorkBudget(limits.DECODE_SECONDS), []
-    for index, each in enumerate(written):
-        budget.check(index)
-        jobspecs.append(_jobspec_at(f"/jobspecs/{index}", each))
-    return jobspecs
-
-
-def _jobspec_at(pointer: str, written: object) -> Jobspec:
+def _jobspec_at(pointer: str, written: object, index: int = 0) -> Jobspec:
     try:
-        return _supported(take(written))
+        return _supported(stencil.take(written))
     except JobspecError as error:
-        faults = (Fault(pointer + fault.pointer, fault.message) for fault in error.faults)
+        faults = (Fault(pointer.format(index) + at, message) for at, message in error.faults)
         raise JobspecError(faults) from None
 
 

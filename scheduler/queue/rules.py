@@ -6,15 +6,17 @@
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from math import inf
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from skerry.jobspec import constraint, duration, limits
+import orjson
+
+from skerry.jobspec import constraint, duration, limits, stencil
 from skerry.jobspec.errors import Fault, FormatError, quote, suggestion
 from skerry.jobspec.model import Jobspec
-from skerry.jobspec.parser import parse
 from skerry.scheduler.graph import fields
 from skerry.scheduler.graph.fields import located, optional
 from skerry.scheduler.model.job import USUAL_GRACE, JobAttributes
@@ -29,6 +31,7 @@ _QUEUE_NAME = re.compile(r"\w[\w.-]{0,63}")
 _amount = fields.whole(0, limits.COUNT)
 _POINTER = "/attributes/system/queue"
 NO_QUEUES = Fault(_POINTER, "has no effect: there is one queue")
+_System = dict[str, Any]  # a jobspec's attributes.system
 
 
 class Caps(NamedTuple):
@@ -178,7 +181,8 @@ def apply_queue_defaults(jobspec: Jobspec, rules: Rules, index: int) -> Jobspec:
     """Return the jobspec with its queue's name, defaults and nodes written into it."""
     if not rules.queues:
         if jobspec.grace is None and rules.grace is not None:
-            jobspec = _changed(jobspec, {"grace": min(rules.grace, rules.grace_limit)})
+            grace = min(rules.grace, rules.grace_limit)
+            jobspec = _changed(jobspec, lambda _: {"grace": grace})
         if jobspec.queue is None:
             return jobspec
         return jobspec._replace(queue=None, warnings=(*jobspec.warnings, NO_QUEUES))
@@ -190,22 +194,21 @@ def apply_queue_defaults(jobspec: Jobspec, rules: Rules, index: int) -> Jobspec:
             problem = f"there is no queue {quote(jobspec.queue)}"
         hint = suggestion(jobspec.queue or "", rules.queues)
         raise JobFaultError(index, _POINTER, f"{problem}; {hint}")
-    changes = _changes(jobspec, queue)
-    return _changed(jobspec, changes) if changes else jobspec
+    return _changed(jobspec, partial(_changes, jobspec, queue))
 
 
-def _system(jobspec: Jobspec) -> dict[str, Any]:
-    return (jobspec.document["attributes"] or {}).get("system") or {}
+def _changed(jobspec: Jobspec, changes_to: Callable[[_System], _System]) -> Jobspec:
+    document = orjson.loads(jobspec.json)
+    attributes = document["attributes"] or {}
+    system = attributes.get("system") or {}
+    if not (changes := changes_to(system)):
+        return jobspec
+    document["attributes"] = attributes | {"system": system | changes}
+    return stencil.take(document)
 
 
-def _changed(jobspec: Jobspec, changes: dict[str, Any]) -> Jobspec:
-    attributes = (jobspec.document["attributes"] or {}) | {"system": _system(jobspec) | changes}
-    return parse(jobspec.document | {"attributes": attributes})
-
-
-def _changes(jobspec: Jobspec, queue: Queue) -> dict[str, Any]:
-    system = _system(jobspec)
-    changes: dict[str, Any] = {}
+def _changes(jobspec: Jobspec, queue: Queue, system: _System) -> _System:
+    changes: _System = {}
     if jobspec.queue is None:
         changes["queue"] = queue.name
     # Flux writes 0 for a limit that nobody gave, so asking for none takes a word of its own.

@@ -172,12 +172,13 @@ class WorkBudget:
     """
 
     def __init__(self, seconds: float) -> None:
-        self._slice, self._memory = TimeSlice(budget=seconds), _resident_bytes()
+        self._slice, self._memory = TimeSlice(budget=seconds), 0
 
     def check(self, done: int) -> None:
         """Raise TooCostlyError if the budget is spent. `done` counts the jobspecs so far."""
         if self._slice.is_over:
             self._slice.renew()
+            self._memory = self._memory or _resident_bytes()  # Most requests never get here.
             is_slow = self._slice.is_exhausted
             if is_slow or _resident_bytes() - self._memory > limits.DECODE_BYTES:
                 raise TooCostlyError(

@@ -1,17 +1,19 @@
 """Stored jobspecs, with the most recent kept parsed."""
 
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from itertools import islice
 
 import orjson
 
+from skerry.jobspec import stencil
 from skerry.jobspec.model import Jobspec
-from skerry.jobspec.parser import parse
 from skerry.scheduler.store.reader import Reader
 from skerry.scheduler.store.writer import Writer
 
 # Of documents as stored. Parsed, they take some ten times as much.
 _KEPT_BYTES = 4 << 20
+_KEPT_OF_A_BATCH = 256  # The first start first. The others are more likely to wait.
 
 # A page of the listing may repeat one summary a thousand times.
 _COMMAND_LENGTH = 8192
@@ -23,25 +25,17 @@ class JobspecCache:
 
     def __init__(self, reader: Reader, writer: Writer) -> None:
         self._reader, self._writer = reader, writer
-        self._recent: OrderedDict[int, tuple[Jobspec, int]] = OrderedDict()
+        self._recent: OrderedDict[int, Jobspec] = OrderedDict()
         self._bytes = 0
 
     def add(self, jobspecs: Mapping[int, Jobspec]) -> None:
-        rows = [(id, _summary(each), orjson.dumps(each.document)) for id, each in jobspecs.items()]
-        self._writer.add_jobspecs(rows)
-        room = _KEPT_BYTES
-        for id, _, document in rows:  # Of a large batch keep the first, since they start first.
-            self._keep(id, jobspecs[id], len(document))
-            room -= len(document)
-            if room < len(document):
-                break
+        self._writer.add_jobspecs((id, _summary(each), each.json) for id, each in jobspecs.items())
+        for id in islice(jobspecs, _KEPT_OF_A_BATCH):
+            self._keep(id, jobspecs[id])
 
     def get(self, id: int) -> Jobspec:
-        if kept := self._recent.get(id):
-            return kept[0]
-        document = self._reader.document(id)
-        jobspec = parse(orjson.loads(document))
-        self._keep(id, jobspec, len(document))
+        if (jobspec := self._recent.get(id)) is None:
+            self._keep(id, jobspec := stencil.load(self._reader.document(id)))
         return jobspec
 
     def is_redirected(self, id: int) -> bool:
@@ -49,25 +43,27 @@ class JobspecCache:
         summary = self._reader.summary(id)
         return bool(summary and orjson.loads(summary)["redirected"])
 
-    def _keep(self, id: int, jobspec: Jobspec, size: int) -> None:
-        self._bytes += size
+    def _keep(self, id: int, jobspec: Jobspec) -> None:
+        self._bytes += len(jobspec.json)
         while self._bytes > _KEPT_BYTES and self._recent:
-            self._bytes -= self._recent.popitem(last=False)[1][1]
-        self._recent[id] = jobspec, size
+            self._bytes -= len(self._recent.popitem(last=False)[1].json)
+        self._recent[id] = jobspec
 
 
 def _summary(jobspec: Jobspec) -> bytes:
     """Return what a listing shows of a jobspec, so that it never reads whole documents."""
-    command = _shortened(jobspec.tasks[0].command)
-    is_redirected = bool(jobspec.shell.stdout.path or jobspec.shell.stderr.path)
-    warnings = [str(warning)[:_WARNING_LENGTH] for warning in jobspec.warnings]
+    command, shell = jobspec.tasks[0].command, jobspec.shell
+    if len(jobspec.json) > _COMMAND_LENGTH:
+        command = _shortened(command)
+    is_redirected = bool(shell.stdout.path or shell.stderr.path)
+    warnings = jobspec.warnings and [str(each)[:_WARNING_LENGTH] for each in jobspec.warnings]
     return orjson.dumps({"command": command, "redirected": is_redirected, "warnings": warnings})
 
 
-def _shortened(command: Sequence[str]) -> Sequence[str]:
+def _shortened(command: tuple[str, ...]) -> tuple[str, ...]:
     room = _COMMAND_LENGTH
     for index, word in enumerate(command):
         if len(word) > room:
-            return [*command[:index], f"{word[: max(room, 0)]}..."]
+            return (*command[:index], f"{word[: max(room, 0)]}...")
         room -= len(word) + 1
     return command

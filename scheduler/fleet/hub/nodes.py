@@ -114,7 +114,7 @@ class RemoteNode(NodeHandle):
 
     def launch(self, launch: NodeLaunch) -> None:
         self.parts[launch.key] = Part(launch, held_gpus(launch), launch.is_leased)
-        document = _documents.of(launch.jobspec.document)
+        document = launch.jobspec.json
         # A payload ends its frame, so without one the starts of a job's copies share a frame.
         payload, self._document = b"" if document is self._document else document, document
         self.send(protocol.Start(launch.key, self._pack(launch)), payload)
@@ -181,7 +181,7 @@ class RemoteNode(NodeHandle):
         for key, part in self.parts.items():
             may_start = part.started is None and protocol.Stop not in part.orders
             launch = part.launch if may_start else None
-            document = _documents.of(launch.jobspec.document) if launch else b""
+            document = launch.jobspec.json if launch else b""
             packed = self._pack(launch) if launch else encode(None)
             self.send(protocol.Adopt(key, packed, offsets(key), part.gpus), document)
             for order in part.orders.values():
@@ -213,6 +213,3 @@ class LastEncoded:
         if self._last[0] is not value:
             self._last = value, orjson.dumps(value)
         return self._last[1]
-
-
-_documents = LastEncoded()

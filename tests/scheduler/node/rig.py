@@ -63,7 +63,7 @@ def job(*tasks, grants=None, on=HERE, resources=None, copy=None, **fields):
     grants = tuple(grants or [grant(1)])
     shell = {name: fields.pop(name) for name in ShellOptions._fields if name in fields}
     jobspec = Jobspec(
-        document={},
+        json=b"{}",
         request=Request((resources or vertex("slot", 1, vertex("core"), label="task"),)),
         tasks=tuple(one if isinstance(one, Task) else task(one) for one in tasks),
         name="demo",

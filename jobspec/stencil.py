@@ -1,0 +1,201 @@
+"""Reading what jobspecs have in common once.
+
+The jobspecs of a sweep differ in a few values: the command, name, directory, duration, environment,
+dependencies and memory. With stand-ins for those, a document is a *stencil*, which the parser reads
+once. Each jobspec's own values are checked by the schema's and the parser's rules for them, and
+filled in. Nothing is refused here: whatever is at fault, or bears on the rest, goes to the parser.
+"""
+
+from functools import lru_cache
+from math import inf
+from typing import Any
+
+import orjson
+
+from skerry.jobspec import builder, limits, parser, validator, workflow
+from skerry.jobspec.count import Count
+from skerry.jobspec.document import dumps, read_with_json, to_json
+from skerry.jobspec.errors import JobspecError
+from skerry.jobspec.model import Jobspec, Request, Resource, Task
+from skerry.jobspec.notes import Notes
+
+_Mapping = dict[str, Any]  # of a document that the schema has not seen
+
+_MOST_BYTES = 64 << 10  # of a document: in so few, no string or count of values is past its limit
+_STENCIL_BYTES = 4096  # These two bound the cache's memory.
+_STENCILS = 256
+
+_COMMAND = ["true"]
+_SYSTEM_STAND_INS: dict[str, object] = {
+    "duration": 1,
+    "cwd": "/",
+    "environment": {},
+    "job": {},
+    "dependencies": [],
+}
+_SHORT_STAND_INS: dict[str, object] = {
+    "duration": 1,
+    "cwd": "/",
+    "environment": {},
+    "name": "true",
+    "dependencies": ["singleton"],
+}
+_are_valid = validator.accepting("command", "system", "amount")
+_new = tuple.__new__  # A NamedTuple's own constructor takes twice as long.
+
+
+class _UnusualError(Exception):
+    """The document needs the parser."""
+
+
+class _Stencil:
+    """A jobspec of stand-ins, taken apart for filling in. It compares by identity."""
+
+    def __init__(self, jobspec: Jobspec) -> None:
+        self.json, self.request = jobspec.json, jobspec.request
+        self.task_rest, self.other_tasks = jobspec.tasks[0][1:], jobspec.tasks[1:]
+        self.files, self.shell = jobspec.files, jobspec.shell
+        self.rest = jobspec[Jobspec._fields.index("dependencies") + 1 :]
+
+
+def load(data: bytes) -> Jobspec:
+    """Return what `parser.load` does."""
+    return _read(*read_with_json(data, limits.VALUES))
+
+
+def take(document: object) -> Jobspec:
+    """Return what `parser.parse` does, for plain data that the caller gives up."""
+    return _read(document, to_json(document, limits.VALUES))
+
+
+def _read(document: Any, json: bytes) -> Jobspec:
+    if len(json) > _MOST_BYTES or b"\\u0000" in json:
+        return parser.validate(document, json)
+    try:
+        return _read_full(document, json) if "resources" in document else _read_short(document)
+    # The last three come of a document that has not even the outline of a jobspec.
+    except (_UnusualError, JobspecError, TypeError, LookupError, AttributeError):
+        pass
+    return parser.validate(orjson.loads(json), json)
+
+
+def _read_full(document: _Mapping, json: bytes) -> Jobspec:
+    task, system, own = document["tasks"][0], document["attributes"]["system"], {}
+    command, task["command"] = task["command"], _COMMAND
+    for key, stand_in in _SYSTEM_STAND_INS.items():
+        if key in system:
+            own[key], system[key] = system[key], stand_in
+    memory = None
+    # Named twice, memory has two amounts, or tasks are counted by it.
+    if json.count(b'"memory"') == 1 and (vertex := _memory_in(document["resources"])):
+        memory, vertex["count"] = vertex["count"], 1
+        if type(memory) is not int or "with" in vertex:
+            raise _UnusualError
+    if not _are_valid([command, own, 1 if memory is None else memory]):
+        raise _UnusualError
+    return _filled(_stencil_of(document), json, command, own, memory)
+
+
+def _read_short(short: _Mapping) -> Jobspec:
+    if not validator.accepts(short):
+        raise _UnusualError
+    command, short["command"], own = short["command"], _COMMAND, {}
+    for key, stand_in in _SHORT_STAND_INS.items():
+        if key in short:
+            own[key], short[key] = short[key], stand_in
+    if "name" in own:
+        own["job"] = {"name": own.pop("name")}
+    if "duration" in own:
+        if type(seconds := own["duration"]) is str:
+            seconds = parser.read_seconds(seconds, "/duration")
+        if seconds == inf:
+            raise _UnusualError
+        own["duration"] = seconds or 0
+    if "dependencies" in own:
+        own["dependencies"] = list(map(builder.as_dependency, own["dependencies"]))
+        if not own["dependencies"] or not _are_valid([command, own, 1]):
+            raise _UnusualError
+    memory = None
+    if "memory" in short:
+        memory, unit = builder.count_and_unit(short["memory"], "/memory")
+        short["memory"] = f"1{unit}"
+    stencil = _stencil_of(short)
+    document = orjson.loads(stencil.json)
+    document["tasks"][0]["command"] = command
+    document["attributes"]["system"].update(own)
+    if memory:
+        _memory_in(document["resources"])["count"] = memory
+    return _filled(stencil, dumps(document), command, own, memory)
+
+
+def _filled(
+    stencil: _Stencil, json: bytes, words: list[str], own: _Mapping, memory: int | None
+) -> Jobspec:
+    command, environment = tuple(words), own.get("environment")
+    name = own["job"].pop("name", None) if "job" in own else None
+    if not command[0] or parser.may_be_flux(command) or own.get("job"):
+        raise _UnusualError
+    # A secret is taken out of the document, and a variable that is unset goes to the tasks.
+    variables = len(environment) if environment else 0
+    if environment and len(parser.read_environment(environment)) < variables:
+        raise _UnusualError
+    dependencies: tuple[tuple[str, str], ...] = ()
+    if "dependencies" in own:
+        dependencies = workflow.read_dependencies(own["dependencies"], notes := Notes())
+        if notes.warnings or notes.unsupported:
+            raise _UnusualError
+    fields = (
+        json,
+        _with_memory(stencil, memory) if memory else stencil.request,
+        (_new(Task, (command, *stencil.task_rest)), *stencil.other_tasks),
+        name or parser.default_name(command),
+        float(own.get("duration", 0)),
+        parser.read_cwd(own["cwd"]) if "cwd" in own else None,
+        environment,
+        stencil.files,
+        stencil.shell,
+        dependencies,
+    )
+    return _new(Jobspec, fields + stencil.rest)
+
+
+def _stencil_of(document: _Mapping) -> _Stencil:
+    key = orjson.dumps(document)
+    if len(key) > _STENCIL_BYTES or (stencil := _parsed(key)) is None:
+        raise _UnusualError
+    return stencil
+
+
+@lru_cache(maxsize=_STENCILS)
+def _parsed(json: bytes) -> _Stencil | None:
+    jobspec = parser.validate(document := orjson.loads(json), json)
+    has_secret = "resources" in document and jobspec.json != json
+    # Whether a warning signal comes in time depends on the duration.
+    return None if has_secret or jobspec.shell.signal else _Stencil(jobspec)
+
+
+@lru_cache(maxsize=1024)  # so that equal requests are mostly one object
+def _with_memory(stencil: _Stencil, amount: int) -> Request:
+    resources = _with_count(stencil.request.resources, Count(amount, amount))
+    return _new(Request, (resources, *stencil.request[1:]))
+
+
+def _with_count(resources: tuple[Resource, ...], memory: Count) -> tuple[Resource, ...]:
+    found = []
+    for each in resources:
+        if each.children or each.type == "memory":
+            count = memory if each.type == "memory" else each.count
+            children = each.children and _with_count(each.children, memory)
+            each = _new(Resource, (each.type, count, children, *each[3:]))
+        found.append(each)
+    return tuple(found)
+
+
+def _memory_in(vertices: list[_Mapping]) -> _Mapping:
+    """Return the first vertex of memory, or an empty mapping."""
+    for vertex in vertices:
+        if vertex["type"] == "memory":
+            return vertex
+        if "with" in vertex and (found := _memory_in(vertex["with"])):
+            return found
+    return {}
