@@ -197,7 +197,7 @@ def workflow(seed, restarts):
     def tell(*happened):
         store.commit(bench.handle(*happened, ClockTicked(0)))
         while bench.core.next_tick() == 0:
-            if bench.core.is_behind and restarts():
+            if bench.core.is_behind and not bench.table.arriving and restarts():
                 store.restart(bench)
             store.commit(bench.handle(ClockTicked(0)))
 
