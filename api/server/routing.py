@@ -12,7 +12,7 @@ FastAPI only describes the routes: its solver and middleware would add over half
 """
 
 import inspect
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from functools import cache, partial
 from typing import Annotated, Any, Generic, NamedTuple, TypeVar, get_args, get_origin
 
@@ -25,6 +25,7 @@ from starlette.routing import compile_path
 from skerry.api.server import problems
 from skerry.api.server.bodies import Body, decode, read_body
 from skerry.jobspec.errors import quote, suggestion
+from skerry.scheduler.host.time_slice import TimeSlice
 from skerry.scheduler.service.bundle import Services
 from skerry.scheduler.service.errors import InvalidError
 from skerry.scheduler.service.permissions import Caller
@@ -45,11 +46,44 @@ class Json(Response, Generic[T]):
     ) -> None:
         super().__init__(orjson.dumps(view), status, headers)
 
+    @classmethod
+    async def sliced(cls, view: T) -> "Json[T]":
+        """Return the reply for a view whose lists grow with the cluster."""
+        reply = cls.__new__(cls)
+        Response.__init__(reply, b"".join([piece async for piece in in_slices(view)]))
+        return reply
+
 
 class JsonStream(StreamingResponse, Generic[T]):
     """A reply that holds one view, which its route writes piece by piece."""
 
     media_type = "application/json"
+
+
+async def in_slices(view: object) -> AsyncIterator[bytes]:
+    """Yield the view as JSON, a time slice's worth at once. An iterator in it stands for a list."""
+    time_slice, written = TimeSlice(), bytearray()
+    for piece in _pieces(view):
+        written += piece
+        if time_slice.is_over:
+            yield bytes(written)
+            written.clear()
+            await time_slice.pause()
+    yield bytes(written)
+
+
+def _pieces(value: object) -> Iterator[bytes]:
+    if value and isinstance(value, dict):
+        for position, (key, each) in enumerate(value.items()):
+            yield b"%b%b:" % (b"," if position else b"{", orjson.dumps(key))
+            yield from _pieces(each)
+        yield b"}"
+    elif isinstance(value, list | Iterator):
+        yield b"["
+        yield from (b"," * (n > 0) + orjson.dumps(each) for n, each in enumerate(value))
+        yield b"]"
+    else:
+        yield orjson.dumps(value)
 
 
 class Header(NamedTuple):

@@ -1,27 +1,28 @@
-"""What would become of a submission now. It is made for real, but to a copy of the queue."""
+"""What would become of a submission now. It is made for real, but to a copy of the queue.
+
+The copy is of one moment. Work on it comes in short steps, between which the real queue moves on.
+"""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 from skerry.jobspec import jobid
-from skerry.scheduler.core.instance import Instance
 from skerry.scheduler.core.job_table import JobTable
 from skerry.scheduler.core.outbox import Outbox
 from skerry.scheduler.core.transitions import Transitions
 from skerry.scheduler.core.waiting import why_waiting
 from skerry.scheduler.model.allocation import Allocation
 from skerry.scheduler.model.events import JobsSubmitted
-from skerry.scheduler.model.job import Job, Outcome
+from skerry.scheduler.model.job import Job
 from skerry.scheduler.model.reason import Reason
 from skerry.scheduler.queue.dependencies import SINGLETON, jobs_among
 from skerry.scheduler.queue.groups import joint_request
+from skerry.scheduler.why.explainer import Explainer
 
 FIRST_ID = 2**64 - 2**20  # for jobs that are only tried: they are newer than any
 _ELSEWHERE = -1
-# The copy may first have to schedule the real jobs anew, which the daemon does in slices.
-_SECONDS_FOR_OTHERS = 0.25
 _ID = re.compile(rf"\bf\w{{{len(jobid.encode(FIRST_ID)) - 1}}}\b")
 
 
@@ -33,47 +34,98 @@ class Trial(NamedTuple):
     reason: Reason | None = None
 
 
-def try_together(
-    table: JobTable,
-    submitted: JobsSubmitted,
-    now: float,
-    pace: Callable[[int], None] = lambda _: None,
-    clock: Callable[[], float] = lambda: 0.0,
-) -> list[Trial]:
-    """Return what would become of each job. Neither the table nor the jobs are changed.
+class DryRun:
+    """A submission to a copy of the queue, in a table of its own, so that it can change no job."""
 
-    Jobs that would be refused are left out of the trial of the others.
-    `pace` is called between steps with a job's position, and may raise if it all takes too long.
-    `clock` limits the work that goes on other jobs.
-    """
-    jobs = submitted.jobs
-    instance = table.instance_of(jobs[0])
-    refusals = _refusals(instance, jobs, pace)
-    dry_run = _DryRun(table, instance, jobs, now)
-    dry_run.submit(refusals, submitted.outcomes)
-    dry_run.run(pace, clock)
-    numbered = enumerate(jobs, 1)
-    names = {jobid.encode(job.id): f"jobspec {n} ({job.attributes.name})" for n, job in numbered}
-    trials = []
-    for position, job in enumerate(dry_run.jobs):
-        pace(position)
-        if allocation := dry_run.started.get(job.id):
-            trials.append(Trial("fits", allocation))
-        elif reason := refusals.get(job.id) or job.reason:  # which is that of a failed dependency
-            trials.append(Trial("unsatisfiable", reason=_renamed(reason, names)))
-        else:
-            reason = why_waiting(job, dry_run.table, now)
-            trials.append(Trial("busy", reason=_renamed(reason, names)))
-    return trials
+    def __init__(self, real: JobTable, submitted: JobsSubmitted, now: float) -> None:
+        """Take the copy. Neither the table nor the jobs are ever changed."""
+        self._submitted, self._now, jobs = submitted, now, submitted.jobs
+        instance = real.instance_of(jobs[0])
+        self._table = JobTable(instance.scheduler.copy(now))
+        self._table.top.is_closed = instance.is_closed
+        self.cluster = self._table.cluster
+        self._transitions = Transitions(self._table, Outbox(self._table))
+        # A job that yields takes as long as the jobs that run inside it at this moment.
+        self._graces = {
+            owner: real.longest_grace(nested.owner)
+            for owner, nested in real.nested.items()
+            if nested.outer is instance and nested.owner.attributes.preemptible_after is not None
+        }
+        # Of the real jobs it needs only those that the new ones may wait for, oldest first.
+        others = {each for job in jobs for each in jobs_among(job.dependencies)}
+        parent, oldest = jobs[0].attributes.parent, real.dependencies.oldest_namesake
+        others.update(oldest(job) for job in jobs if SINGLETON in job.dependencies)
+        for id in sorted(others & real.active.keys()):
+            other = self._table.active[id] = _seen_from(parent, real.active[id])
+            self._table.dependencies.namesakes.add(other.attributes, [id])
+
+    def steps(self) -> Iterator[Trial | None]:
+        """Yield None after each step of the work, and then what would become of each job in turn.
+
+        Jobs that would be refused are left out of the trial of the others.
+        """
+        asked = self._submitted.jobs
+        refusals = yield from _refusals(self._table.top.explainer, asked)
+        jobs = [_seen_from(job.attributes.parent, job) for job in asked]
+        self._submit(jobs, refusals)
+        started = yield from self._schedule({job.id for job in jobs if job.id not in refusals})
+        numbered = enumerate(jobs, 1)
+        names = {
+            jobid.encode(job.id): f"jobspec {n} ({job.attributes.name})" for n, job in numbered
+        }
+        for job in jobs:
+            if allocation := started.get(job.id):
+                yield Trial("fits", allocation)
+            elif reason := refusals.get(job.id) or job.reason:  # that of a failed dependency
+                yield Trial("unsatisfiable", reason=_renamed(reason, names))
+            else:
+                reason = why_waiting(job, self._table, self._now)
+                yield Trial("busy", reason=_renamed(reason, names))
+
+    def _submit(self, jobs: Sequence[Job], refused: Mapping[int, Reason]) -> None:
+        table, transitions = self._table, self._transitions
+        # One that is refused stands aside, and whatever depends on it waits.
+        table.active |= {job.id: job for job in jobs if job.id in refused}
+        taken = [job for job in jobs if job.id not in refused]
+        transitions.admit(JobsSubmitted(taken, self._submitted.outcomes))
+        transitions.propagate()
+        transitions.decide(table.dependencies.due(self._now), self._now)
+        transitions.propagate()
+
+    def _schedule(self, new: Set[int]) -> Generator[None, None, dict[int, Allocation]]:
+        """Start all that would start, and return the allocations of the new jobs among them."""
+        top, now, started = self._table.top, self._now, dict[int, Allocation]()
+        while not top.is_closed:
+            unseen = []
+            while top.scheduler.has_work:
+                if len(started) == len(new):
+                    return started
+                yield
+                for job, allocation in top.scheduler.schedule(now, budget=1):
+                    unseen.append(job)
+                    if job.id in new:
+                        started[job.id] = allocation
+            # As in the core, a job is seen to start only after the pass and the look that follows.
+            top.scheduler.preempt(now, self._grace_of)
+            for job in unseen:
+                yield
+                self._transitions.decide(self._table.dependencies.job_starts(job), now)
+            self._transitions.propagate()
+            if not top.scheduler.has_work:
+                break
+        return started
+
+    def _grace_of(self, job: Job) -> float:
+        return self._graces.get(job.id, job.attributes.grace or 0)
 
 
 def _refusals(
-    instance: Instance, jobs: Sequence[Job], pace: Callable[[int], None]
-) -> dict[int, Reason]:
+    explainer: Explainer, jobs: Sequence[Job]
+) -> Generator[None, None, dict[int, Reason]]:
     refusals = {}
-    for position, job in enumerate(jobs):
-        pace(position)
-        if reason := instance.explainer.why_refused(job):
+    for job in jobs:
+        yield
+        if reason := explainer.why_refused(job):
             refusals[job.id] = reason
     if not (together := jobs[0].attributes.together):
         return refusals
@@ -83,70 +135,8 @@ def _refusals(
         reason = {"code": "group", "job": name, "message": message}
     else:
         request = joint_request([job.request for job in jobs], together)
-        reason = instance.explainer.why_refused(replace(jobs[0], request=request))
+        reason = explainer.why_refused(replace(jobs[0], request=request))
     return {job.id: refusals.get(job.id, reason) for job in jobs} if reason else {}
-
-
-class _DryRun:
-    """A copy of the queue, at the top of a table of its own, so that it can reach no real job."""
-
-    def __init__(self, real: JobTable, instance: Instance, jobs: Sequence[Job], now: float) -> None:
-        self._real, self._now = real, now
-        self.table = JobTable(instance.scheduler.copy(now))
-        self.table.top.is_closed = instance.is_closed
-        self._transitions = Transitions(self.table, Outbox(self.table))
-        self.jobs = [_seen_from(job.attributes.parent, job) for job in jobs]
-        self._new = {job.id for job in jobs}
-        self.started: dict[int, Allocation] = {}  # of those
-        self._unseen: list[Job] = []  # any that have started, but whose dependants do not know it
-        # Of the real jobs it needs only those that the new ones may wait for, oldest first.
-        others = {each for job in jobs for each in jobs_among(job.dependencies)}
-        parent, oldest = jobs[0].attributes.parent, real.dependencies.oldest_namesake
-        others.update(oldest(job) for job in jobs if SINGLETON in job.dependencies)
-        for id in sorted(others & real.active.keys()):
-            other = self.table.active[id] = _seen_from(parent, real.active[id])
-            self.table.dependencies.namesakes.add(other.attributes, [id])
-
-    def submit(self, refused: Mapping[int, Reason], outcomes: Mapping[int, Outcome]) -> None:
-        table, transitions = self.table, self._transitions
-        # One that is refused stands aside, and whatever depends on it waits.
-        table.active |= {job.id: job for job in self.jobs if job.id in refused}
-        jobs = [job for job in self.jobs if job.id not in refused]
-        transitions.admit(JobsSubmitted(jobs, outcomes))
-        transitions.propagate()
-        transitions.decide(table.dependencies.due(self._now), self._now)
-        transitions.propagate()
-
-    def run(self, pace: Callable[[int], None], clock: Callable[[], float]) -> bool:
-        """Return whether the new jobs' fate was decided before the time for the others ran out."""
-        queue, left = self.table.top.scheduler.view, _SECONDS_FOR_OTHERS
-        while left > 0:
-            first, began = queue.next_to_try, clock()
-            if not self._step() or len(self.started) == len(self.jobs):
-                return True
-            pace(len(self.started))
-            if first is None or first.id not in self._new or queue.next_to_try is first:
-                left -= clock() - began
-        return False
-
-    def _step(self) -> bool:
-        """Do as little as the scheduler can do at once. Return False if no more is to be done."""
-        top, now = self.table.top, self._now
-        if top.is_closed:
-            return False
-        # As in the core, a job is seen to start only after the pass, and the look that follows it.
-        if top.scheduler.has_work:
-            for job, allocation in top.scheduler.schedule(now, budget=1):
-                if job.id in self._new:
-                    self.started[job.id] = allocation
-                self._unseen.append(job)
-            return True
-        top.scheduler.preempt(now, self._real.longest_grace)
-        newly, self._unseen = self._unseen, []
-        for job in newly:
-            self._transitions.decide(self.table.dependencies.job_starts(job), now)
-        self._transitions.propagate()
-        return top.scheduler.has_work
 
 
 def _seen_from(owner: int, job: Job) -> Job:

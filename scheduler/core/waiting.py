@@ -31,7 +31,7 @@ def why_waiting(job: Job, table: JobTable, now: float) -> Reason:
         return reason
     instance, reason = table.instance(job.attributes.parent), _OVER
     if instance and not instance.is_closed:
-        reason = instance.explainer.why_waiting(job, now)
+        reason = instance.explainer.why_waiting(job, now, may_pass=instance.may_pass)
     return rules.with_last_attempt(reason, job)
 
 

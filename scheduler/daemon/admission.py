@@ -67,16 +67,13 @@ async def validate(
     return submission, time_slice.has_paused
 
 
-def prepare_trial(
-    submission: Submission, table: JobTable, exists: _Exists, pace: Callable[[int], None]
-) -> Submission:
-    """Return what `validate` would, but refuse only mistakes, and let no other work run.
-
-    `pace` is called with each job's position, and may raise if it all takes too long.
-    """
+async def prepare_trial(submission: Submission, table: JobTable, exists: _Exists) -> Submission:
+    """Return what `validate` would, but refuse only mistakes."""
     instance, jobspecs = _open_instance(table, submission.parent), []
+    time_slice = TimeSlice(budget=_MOST_SECONDS)
     for index, jobspec in enumerate(submission.jobspecs):
-        pace(index)
+        if time_slice.is_over:
+            await _pause(time_slice, index)
         jobspecs.append(with_defaults(jobspec, table, submission.parent, index))
     if submission.together:
         _check_group(jobspecs)

@@ -4,7 +4,7 @@ These measure real work, and so read the machine's own clocks even where a test 
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import asynccontextmanager
 from math import inf
 from time import monotonic, thread_time
@@ -51,6 +51,13 @@ class TimeSlice:
         await asyncio.sleep(0)
         self.has_paused, self._resumed_at = True, thread_time()
         self.renew()
+
+    async def paced(self, items: Iterable[_Item]) -> AsyncIterator[_Item]:
+        """Yield the items, which may each take work, with a pause wherever a stretch is over."""
+        for item in items:
+            yield item
+            if self.is_over:
+                await self.pause()
 
     async def batches(self, items: Sequence[_Item], size: int) -> AsyncIterator[Sequence[_Item]]:
         """Yield the items `size` at a time, with a pause wherever a stretch is over."""

@@ -1,7 +1,6 @@
 """The cluster as it stands: what is free, who holds the rest, and what is out of service."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from copy import copy
 from functools import partial
 from typing import Literal, NamedTuple
 
@@ -44,6 +43,19 @@ class ReadOnlyResources:
     _held_on: dict[int, dict[int, Allocation]]
     _gpu_outages: dict[int, dict[tuple[str, str], str]]  # why, by (GPU, state)
     _withholding: Sequence[_Outage]
+
+    def copy(self) -> "Resources":
+        """Return a copy that no later change reaches, and whose own changes tell nobody."""
+        twin = Resources.__new__(Resources)
+        vars(twin).update(vars(self), on_outage=lambda: None)
+        twin.state, twin.held = self.state.copy(), dict(self.held)
+        twin._held_on = {rank: held.copy() for rank, held in self._held_on.items()}
+        twin.drained, twin.down = dict(self.drained), dict(self.down)
+        twin.down_since = dict(self.down_since)
+        twin.ceded, twin.ceded_memory = dict(self.ceded), dict(self.ceded_memory)
+        twin.withdrawn = {rank: list(lost) for rank, lost in self.withdrawn.items()}
+        twin._gpu_outages = {rank: whys.copy() for rank, whys in self._gpu_outages.items()}
+        return twin
 
     def holders(self, rank: int | None) -> Collection[tuple[int, Allocation]]:
         """Return the jobs on that node, or on any."""
@@ -133,13 +145,6 @@ class Resources(ReadOnlyResources):
             self.state.set_available(rank, False)
         for rank in self._gpu_outages:
             self._withdraw_gpus(rank)
-
-    def copy(self) -> "Resources":
-        """Return a copy in which to take and release. Its outages are shared, and must stay."""
-        twin = copy(self)
-        twin.state, twin.held = self.state.copy(), self.held.copy()
-        twin._held_on = {rank: held.copy() for rank, held in self._held_on.items()}
-        return twin
 
     def take(self, job: int, allocation: Allocation) -> None:
         self.state.take(allocation)

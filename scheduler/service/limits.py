@@ -3,7 +3,8 @@
 BULK_JOBS = 100_000
 BULK_TAGS = 400_000  # tags times jobs
 FIT_JOBS = 1_000
-FIT_SECONDS = 3  # of CPU, in which nothing else may change the cluster
+FIT_SECONDS = 30  # of CPU
+FITS_AT_ONCE = 4  # Each holds a copy of the queue; more wait for their turn.
 MANY_IDS = 100_000  # in one status, wait or cancel
 WAIT_SECONDS = 3600
 PAGE_JOBS = 1_000

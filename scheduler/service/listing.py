@@ -1,7 +1,7 @@
 """Nodes and their devices as the API lists them. A listing may be open to all, so it has no job."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from skerry.jobspec import hostlist, idset
@@ -16,21 +16,27 @@ from skerry.scheduler.model.views import nodes as views
 def survey(source: ClusterSource) -> views.ResourceListingView:
     """Return the listing that an idle daemon on this hardware would give."""
     found = find_cluster(source)
-    return of_resources(Resources(found.cluster), rehearsal=found.rehearsal)
+    resources = Resources(found.cluster)
+    return of_nodes(list(node_views(resources)), resources, rehearsal=found.rehearsal)
 
 
-def of_resources(resources: ReadOnlyResources, *, rehearsal: bool) -> views.ResourceListingView:
+def node_views(resources: ReadOnlyResources) -> Iterator[views.NodeView]:
     described: dict[int, views.NodeHardware] = {}  # nodes that are alike share their inventory
-    nodes = []
     for node in resources.cluster.nodes:
         if node.is_vacant:
             continue
         if resources.cores_out(node.rank) or node.rank in resources.ceded_memory:
-            nodes.append(of_node(resources, node.rank))
+            yield of_node(resources, node.rank)
             continue
         if id(node.inventory) not in described:
             described[id(node.inventory)] = describe(node.inventory)
-        nodes.append(_node(resources, node.rank, described[id(node.inventory)]))
+        yield _node(resources, node.rank, described[id(node.inventory)])
+
+
+def of_nodes(
+    nodes: list[views.NodeView], resources: ReadOnlyResources, *, rehearsal: bool
+) -> views.ResourceListingView:
+    """Return the listing that holds the `node_views` of these resources."""
     warnings = _by_hosts({node["name"]: node["warnings"] for node in nodes})
     return {
         "rehearsal": rehearsal,

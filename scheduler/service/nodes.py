@@ -13,6 +13,7 @@ from skerry.scheduler.fleet.hub.hub import Hub
 from skerry.scheduler.fleet.hub.router import Router
 from skerry.scheduler.graph import rset
 from skerry.scheduler.graph.jgf import writer as jgf
+from skerry.scheduler.host.time_slice import TimeSlice
 from skerry.scheduler.match.resources import ReadOnlyResources
 from skerry.scheduler.model.events import NodeDrained
 from skerry.scheduler.model.views import nodes as views
@@ -31,25 +32,33 @@ class NodeService:
         self._daemon, self._table, self._hub, self._lookup = daemon, table, hub, lookup
         self._router = router
 
-    def resources(self, caller: Caller | None, instance: str | None) -> views.ResourceListingView:
+    async def resources(
+        self, caller: Caller | None, instance: str | None
+    ) -> views.ResourceListingView:
         """Return the listing of an instance. That of the top one may be open to anyone."""
         owner = self._lookup.instance(caller, instance)
         queue = self._table.require_instance(owner).scheduler.view
-        found = listing.of_resources(queue.resources, rehearsal=self._hub.rehearsal)
-        found["policies"] = {"match": queue.resources.matcher.policy, "queue": queue.policy}
-        if owner:
+        resources, overview = queue.resources.copy(), None if owner else self._hub.overview()
+        time_slice = TimeSlice()
+        nodes = [node async for node in time_slice.paced(listing.node_views(resources))]
+        found = listing.of_nodes(nodes, resources, rehearsal=self._hub.rehearsal)
+        found["policies"] = {"match": resources.matcher.policy, "queue": queue.policy}
+        if overview is None:
             found["instance"] = jobid.encode(owner)
         else:
-            listing.add_overview(found, self._hub.overview())
+            if time_slice.is_over:
+                await time_slice.pause()
+            listing.add_overview(found, overview)
         return found
 
     async def resource_set(self, caller: Caller | None, instance: str | None) -> ResourceSet:
         resources = self._resources(self._lookup.instance(caller, instance))
         return await asyncio.to_thread(rset.encode, resources.cluster)
 
-    async def graph(self, caller: Caller | None, instance: str | None) -> views.GraphView:
-        resources = self._resources(self._lookup.instance(caller, instance))
-        return await asyncio.to_thread(jgf.encode, resources.cluster)
+    def graph(self, caller: Caller | None, instance: str | None) -> dict[str, Iterator[object]]:
+        """Return the graph's `nodes` and `edges`, to be read in that order, and made then."""
+        graph = jgf.Graph(self._resources(self._lookup.instance(caller, instance)).cluster)
+        return {"nodes": graph.vertices(), "edges": graph.edges()}
 
     def instance(self, caller: Caller, instance: str | None) -> views.InstanceView:
         owner = self._lookup.instance(caller, instance)

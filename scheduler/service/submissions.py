@@ -1,9 +1,9 @@
 """Submitting jobs, and trying a submission without making it."""
 
+import asyncio
 import hashlib
 import mmap
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from skerry.jobspec import jobid
 from skerry.jobspec.errors import JobspecError
 from skerry.jobspec.model import Jobspec
 from skerry.jobspec.parser import NO_TIME_LIMIT
-from skerry.scheduler.core.fit import FIRST_ID, Trial, try_together
+from skerry.scheduler.core.fit import FIRST_ID, DryRun, Trial
 from skerry.scheduler.core.job_table import JobTable
 from skerry.scheduler.daemon import admission, ingest, placement
 from skerry.scheduler.daemon.daemon import Daemon
@@ -36,6 +36,7 @@ from skerry.scheduler.service.queries import FitOptions, SubmitOptions
 from skerry.scheduler.store.store import Store
 
 _MOST_WARNINGS = 20
+_FIT_SLICE = 0.01  # seconds; short, since every fit in progress has one before others go on
 
 # An idempotency key, and the document that a repeat must come with to get the first one's jobs.
 Retry = tuple[str, bytes] | None
@@ -59,6 +60,7 @@ class SubmissionService:
     ) -> None:
         self._daemon, self._table, self._store = daemon, table, store
         self._lookup, self._viewer = lookup, viewer
+        self._fitting = asyncio.Semaphore(limits.FITS_AT_ONCE)
 
     async def submit(
         self, caller: Caller, jobspec: Jobspec, options: SubmitOptions, retry: Retry = None
@@ -77,26 +79,21 @@ class SubmissionService:
         ids = await self._submit(submission, bulk)
         return {"ids": jobid.encode_all(ids), "warnings": self._warnings(submission)}
 
-    def fit(self, caller: Caller, bulk: Bulk, options: FitOptions) -> FitView:
+    async def fit(self, caller: Caller, bulk: Bulk, options: FitOptions) -> FitView:
         """Say whether the jobs would start now, and change nothing.
 
         A mistake in them raises what it would in `submit_bulk`.
         """
         submission = self._submission(caller, bulk, options)
         try:
-            trials = self._try(submission, WorkBudget(limits.FIT_SECONDS).check)
+            submission = await admission.prepare_trial(
+                submission, self._table, self._store.reader.has_job
+            )
         except JobFaultError as error:
             raise _located(error, bulk) from None
-        cluster = self._table.require_instance(submission.parent).scheduler.view.resources.cluster
-        results: list[TrialView] = [
-            {
-                "status": status,
-                "placement": allocation and placement.describe(jobspec, allocation, cluster),
-                "reason": reason,
-            }
-            for jobspec, (status, allocation, reason) in zip(bulk.jobspecs, trials, strict=True)
-        ]
-        return {"fits": all(trial.allocation for trial in trials), "results": results}
+        async with self._fitting:
+            results = await self._try(submission)
+        return {"fits": all(each["status"] == "fits" for each in results), "results": results}
 
     def _submission(
         self, caller: Caller, bulk: Bulk, options: FitOptions, retry: Retry = None, route: str = ""
@@ -149,20 +146,35 @@ class SubmissionService:
             for each in by_queue.values()
         )
 
-    def _try(self, submission: Submission, pace: Callable[[int], None]) -> list[Trial]:
-        daemon, table, now = self._daemon, self._table, self._store.timebase.now()
-        submission = admission.prepare_trial(submission, table, self._store.reader.has_job, pace)
+    async def _try(self, submission: Submission) -> list[TrialView]:
+        """Return what would become of each job, were it submitted before anything else happens."""
+        time_slice = TimeSlice(_FIT_SLICE, budget=limits.FIT_SECONDS)
+        # Jobs that are on their way into the queue would be missing from the copy.
+        while self._table.require_instance(submission.parent).intakes and not self._why_closed(0):
+            await _go_on(time_slice)
+        now = self._store.timebase.now()
         jobs = list(ingest.make_jobs(submission, FIRST_ID, now))
         awaited = {job for each in submission.dependencies.values() for job in jobs_among(each)}
-        submitted = JobsSubmitted(jobs, daemon.outcomes({job for job in awaited if job > 0}))
-        trials = try_together(table, submitted, now, pace, time.thread_time)
+        outcomes = self._daemon.outcomes({job for job in awaited if job > 0})
+        dry_run = DryRun(self._table, JobsSubmitted(jobs, outcomes), now)
+        closed, results = self._why_closed(len(jobs)), list[TrialView]()
+        for trial in dry_run.steps():
+            if trial:
+                is_shut_out = closed and trial.status != "unsatisfiable"
+                status, allocation, reason = Trial("busy", reason=closed) if is_shut_out else trial
+                jobspec = submission.jobspecs[len(results)]
+                placed = allocation and placement.describe(jobspec, allocation, dry_run.cluster)
+                results.append({"status": status, "placement": placed, "reason": reason})
+            if time_slice.is_over:
+                await _go_on(time_slice)
+        return results
+
+    def _why_closed(self, more: int) -> Reason | None:
+        """Return why the daemon would take no submission of so many jobs, or None."""
         if trouble := self._store.health.trouble:
-            reason: Reason = {"code": "store_failing", "message": f"no job is accepted: {trouble}"}
-        elif full := daemon.why_full(len(jobs)):
-            reason = {"code": "queue_full", "message": full}
-        else:
-            return trials
-        return [t if t.status == "unsatisfiable" else Trial("busy", reason=reason) for t in trials]
+            return {"code": "store_failing", "message": f"no job is accepted: {trouble}"}
+        full = self._daemon.why_full(more)
+        return {"code": "queue_full", "message": full} if full else None
 
 
 class WorkBudget:
@@ -185,6 +197,13 @@ class WorkBudget:
                     f"the first {done:,} jobspecs took all the {'time' if is_slow else 'memory'} "
                     "that one request may; send fewer at once"
                 )
+
+
+async def _go_on(time_slice: TimeSlice) -> None:
+    if time_slice.is_exhausted:
+        message = "trying these jobs took all the time that one request may; send fewer at once"
+        raise TooCostlyError(message)
+    await time_slice.pause()
 
 
 def _resident_bytes() -> int:

@@ -54,8 +54,11 @@ class Explainer:
             reason["message"] += f"; this instance has only what job {owner} was granted"
         return rules.with_queue(reason, job, self._queue)
 
-    def why_waiting(self, job: Job, now: float) -> Reason:
-        """Return why a job that has no open dependency does not start."""
+    def why_waiting(self, job: Job, now: float, *, may_pass: bool = True) -> Reason:
+        """Return why a job that has no open dependency does not start.
+
+        Unless the queue `may_pass`, jobs that could go first are still to enter it.
+        """
         if job.urgency == HOLD_URGENCY:
             return {"code": "held", "message": "it is held, since its urgency is 0"}
         if reason := rules.retry_delay(job, now):
@@ -67,13 +70,13 @@ class Explainer:
             job = stand_in
         if why := queue.why_withheld(job, now):
             return rules.withheld(job, why, queue.deadline - now) | {"estimated_start": None}
-        reason = self._why_no_room(job, now)
+        reason = self._why_no_room(FitCheck(queue, job, now, may_pass=may_pass), job, now)
         if reason["code"] == "starting":
             if queue.has_quota(job) and (violation := queue.violation_now(job, now)):
                 reason = rules.at_cap(violation)
             elif elsewhere := rules.retry_elsewhere(job, now):
                 return elsewhere
-            elif not queue.is_next(job):
+            elif not (may_pass and queue.is_next(job)):
                 reason = _UNPLANNED
         reason = reason | {"estimated_start": None}
         if (start := queue.estimate(job, now)) < inf:
@@ -83,12 +86,11 @@ class Explainer:
             reason["message"] += "; preemptible jobs are stopping to make room"
         return rules.with_users_ahead(rules.with_queue(reason, job, queue), job, queue)
 
-    def _why_no_room(self, job: Job, now: float) -> Reason:
+    def _why_no_room(self, check: "FitCheck", job: Job, now: float) -> Reason:
         moment = self._queue.revision, int(now)
         if moment != self._valid_for or len(self._reasons) > _MOST_KEPT:
             self._valid_for = moment
             self._reasons.clear()
-        check = FitCheck(self._queue, job, now)
         if (key := check.key) in self._reasons:
             return self._reasons[key]
         never = self.why_never(job.request) if job.request.members else None
@@ -99,7 +101,7 @@ class Explainer:
 class FitCheck:
     """Explains why one job, or a group's stand-in, does not start now, and what would."""
 
-    def __init__(self, queue: QueueView, job: Job, now: float) -> None:
+    def __init__(self, queue: QueueView, job: Job, now: float, *, may_pass: bool) -> None:
         self._queue, self._job, self._now = queue, job, now
         self._matcher, self._state = queue.resources.matcher, queue.resources.state
         first = queue.first_in_line
@@ -111,7 +113,8 @@ class FitCheck:
         is_kept_for = self._is_first or self._is_capped or job in queue.reserved
         self._has_a_place = is_kept_for and queue.waiting > 1
         # Whether it is known what the jobs ahead of it will take.
-        self._is_planned = self._is_first or (queue.is_fully_reserved and not queue.next_to_try)
+        is_at_rest = may_pass and queue.is_fully_reserved and not queue.next_to_try
+        self._is_planned = self._is_first or is_at_rest
 
     @property
     def key(self) -> tuple[object, ...]:

@@ -59,7 +59,7 @@ async def serve(settings: Settings, announce: Callable[[Serving], None]) -> None
             services = server.runtime.services
             assert server.url, "it was to listen on TCP"
             serving = Serving(
-                services.nodes.resources(None, None),
+                await services.nodes.resources(None, None),
                 state,
                 server.url,
                 socket=home.socket,

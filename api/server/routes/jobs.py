@@ -88,7 +88,8 @@ async def fit_jobs(
     services: Services, caller: Caller, query: queries.FitOptions, body: Trial
 ) -> Json[views.FitView]:
     """Say whether these would start now, if they were sent to `/v1/jobs/bulk`. Changes nothing."""
-    return Json(services.submissions.fit(caller, await decode(body, bodies.read_fit), query))
+    bulk = await decode(body, bodies.read_fit)
+    return Json(await services.submissions.fit(caller, bulk, query))
 
 
 @route("POST /v1/jobs/status")
@@ -127,7 +128,7 @@ async def list_jobs(
     services: Services, caller: Caller, query: queries.JobFilter
 ) -> Json[views.JobPageView]:
     """Newest first, at most 1,000 a page. Pass the reply's `next` as `cursor` for more."""
-    return Json(await services.jobs.page(caller, query))
+    return await Json.sliced(await services.jobs.page(caller, query))
 
 
 @route("GET /v1/jobs/{id}")

@@ -1,11 +1,12 @@
 """The routes about hardware: the listing of resources, the caller's instance, and each node."""
 
+import asyncio
 from typing import Literal
 
 from starlette.responses import PlainTextResponse
 
 from skerry.api.server.bodies import DrainRequest
-from skerry.api.server.routing import Json, Router
+from skerry.api.server.routing import Json, JsonStream, Router, in_slices
 from skerry.api.text.resource_text import render_resources
 from skerry.jobspec.rset import ResourceSet
 from skerry.scheduler.model.views import nodes as views
@@ -27,7 +28,10 @@ class ResourcesQuery(InstanceQuery):
 async def list_resources(
     services: Services, caller: Caller | None, query: ResourcesQuery
 ) -> (
-    Json[views.ResourceListingView] | Json[ResourceSet] | Json[views.GraphView] | PlainTextResponse
+    Json[views.ResourceListingView]
+    | Json[ResourceSet]
+    | JsonStream[views.GraphView]
+    | PlainTextResponse
 ):
     """Nodes, cores, GPUs and MIG slices: what is free, and what is excluded and why.
 
@@ -36,9 +40,11 @@ async def list_resources(
     if query.format == "R":
         return Json(await services.nodes.resource_set(caller, query.instance))
     if query.format == "jgf":
-        return Json(await services.nodes.graph(caller, query.instance))
-    listing = services.nodes.resources(caller, query.instance)
-    return Json(listing) if query.format == "json" else PlainTextResponse(render_resources(listing))
+        return JsonStream(in_slices({"graph": services.nodes.graph(caller, query.instance)}))
+    listing = await services.nodes.resources(caller, query.instance)
+    if query.format == "text":
+        return PlainTextResponse(await asyncio.to_thread(render_resources, listing))
+    return await Json.sliced(listing)
 
 
 @route("GET /v1/instance")

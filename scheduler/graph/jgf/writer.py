@@ -1,7 +1,8 @@
 """A cluster in the JSON Graph Format, as Fluxion writes it: defaults are left out."""
 
+from array import array
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from skerry.jobspec import idset, size
@@ -26,54 +27,62 @@ class _Inner(NamedTuple):
 @collector_paused()
 def encode(cluster: Cluster) -> GraphView:
     """Return the cluster's graph. Vertices share their `properties`, so change none of them."""
-    graph = _Graph()
-    insides: dict[tuple[int, tuple[Pool, ...]], list[_Inner]] = {}
-    root = graph.group("", Group("cluster", cluster.name, cluster.pools))
-    for node in (each for each in cluster.nodes if each.inventory.cores):
-        parent = root
-        for group in node.ancestors:
-            parent = graph.group(parent, group)
-        key = id(node.inventory), node.pools
-        if key not in insides:
-            insides[key] = _Inside(node.inventory, node.pools).vertices
-        graph.node(parent, node, insides[key])
-    return {"graph": {"nodes": graph.vertices, "edges": graph.edges}}
+    graph = Graph(cluster)
+    return {"graph": {"nodes": list(graph.vertices()), "edges": list(graph.edges())}}
 
 
-class _Graph:
-    def __init__(self) -> None:
-        self.vertices: list[dict[str, Any]] = []
-        self.edges: list[dict[str, str]] = []
-        self._groups: dict[str, str] = {}  # from path to vertex id
+class Graph:
+    """Makes a cluster's graph a piece at a time, as a large one has a million vertices."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._parents = array("q")  # of the vertices so far; the root's is -1
+        self._groups: dict[str, int] = {}  # from path to vertex
         self._counts: dict[str, int] = defaultdict(int)
 
-    def group(self, parent: str, group: Group) -> str:
-        """Add the group below the parent's path, unless it is there, and return its path."""
+    def vertices(self) -> Iterator[_Metadata]:
+        cluster, insides = self._cluster, dict[tuple[int, tuple[Pool, ...]], list[_Inner]]()
+        yield from self._group("", Group("cluster", cluster.name, cluster.pools))
+        for node in (each for each in cluster.nodes if each.inventory.cores):
+            parent = f"/{cluster.name}"
+            for group in node.ancestors:
+                yield from self._group(parent, group)
+                parent += f"/{group.name}"
+            key = id(node.inventory), node.pools
+            if key not in insides:
+                insides[key] = _Inside(node.inventory, node.pools).vertices
+            yield from self._node(parent, node, insides[key])
+
+    def edges(self) -> Iterator[dict[str, str]]:
+        """Yield the edge to each vertex that has been made."""
+        for vertex, parent in enumerate(self._parents):
+            if parent >= 0:
+                yield {"source": str(parent), "target": str(vertex)}
+
+    def _group(self, parent: str, group: Group) -> Iterator[_Metadata]:
+        """Yield the group and its pools below the parent's path, unless it is there."""
         path = f"{parent}/{group.name}"
         if path not in self._groups:
             metadata = {"type": group.type, "name": group.name, "id": self._counts[group.type]}
             self._counts[group.type] += 1
-            key = self._groups[path] = self._add(self._groups.get(parent), path, -1, metadata)
+            own = self._groups[path] = len(self._parents)
+            yield self._vertex(self._groups.get(parent, -1), path, -1, metadata)
             for pool in group.pools:
-                self._add(key, f"{path}/{pool.type}0", -1, _pool(pool))
-        return path
+                yield self._vertex(own, f"{path}/{pool.type}0", -1, _pool(pool))
 
-    def node(self, parent: str, node: Node, inside: Iterable[_Inner]) -> None:
-        path = f"{parent}/{node.name}"
+    def _node(self, parent: str, node: Node, inside: Iterable[_Inner]) -> Iterator[_Metadata]:
+        path, own = f"{parent}/{node.name}", len(self._parents)
         metadata: _Metadata = {"type": "node", "name": node.name, "id": node.rank}
         if node.properties:
             metadata["properties"] = dict.fromkeys(sorted(node.properties), "")
-        keys = [self._add(self._groups[parent], path, node.rank, metadata)]
+        yield self._vertex(self._groups[parent], path, node.rank, metadata)
         for inner in inside:
-            keys.append(self._add(keys[inner.parent], path + inner.path, node.rank, inner.metadata))
+            yield self._vertex(own + inner.parent, path + inner.path, node.rank, inner.metadata)
 
-    def _add(self, parent: str | None, path: str, rank: int, metadata: _Metadata) -> str:
-        key = str(len(self.vertices))
+    def _vertex(self, parent: int, path: str, rank: int, metadata: _Metadata) -> _Metadata:
         placed = {**metadata, "rank": rank, "paths": {"containment": path}}
-        self.vertices.append({"id": key, "metadata": placed})
-        if parent is not None:
-            self.edges.append({"source": parent, "target": key})
-        return key
+        self._parents.append(parent)
+        return {"id": str(len(self._parents) - 1), "metadata": placed}
 
 
 class _Inside:

@@ -108,7 +108,7 @@ def test_the_census_agrees_with_the_listing_whatever_is_broken(seed):
 
     parts, listed = (
         metrics.count_hardware(resources),
-        listing.of_resources(resources, rehearsal=True),
+        listing.of_nodes(list(listing.node_views(resources)), resources, rehearsal=True),
     )
 
     grants = [grant for allocation in resources.held.values() for grant in allocation.grants]

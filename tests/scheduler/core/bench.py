@@ -6,6 +6,7 @@ from math import inf
 
 from skerry.jobspec import jobid
 from skerry.scheduler.core.core import Core
+from skerry.scheduler.core.fit import DryRun
 from skerry.scheduler.core.waiting import why_waiting
 from skerry.scheduler.match.resources import Resources
 from skerry.scheduler.model.cluster import Cluster
@@ -137,6 +138,10 @@ class Bench:
 
     def why(self, job):
         return why_waiting(job, self.table, self.now)
+
+    def fit(self, jobs, now=None):
+        dry_run = DryRun(self.table, JobsSubmitted(jobs, self.outcomes), now or self.now)
+        return list(filter(None, dry_run.steps()))
 
     def why_never(self, text, **options):
         return self.explainer.why_never(request(text, **options))

@@ -86,7 +86,7 @@ def test_a_silent_stream_is_kept_alive_and_a_drain_sends_a_notice(in_process):
     rig.time.advance(2.5 * limits.KEEP_ALIVE_SECONDS)
     assert [(bool(id), event) for id, event in heard] == [(True, None), *[(False, None)] * 2]
 
-    (name,) = (node["name"] for node in services.nodes.resources(None, None)["nodes"])
+    (name,) = (node["name"] for node in rig.run(services.nodes.resources(None, None))["nodes"])
     rig.run(services.nodes.drain(services.access.owner, name, None))
     rig.time.advance(1)
     assert heard[3][1]["name"] == "nodes"

@@ -25,7 +25,11 @@ def test_a_node_shows_its_holders_and_a_drain_takes_only_what_is_idle(rig):
     assert [gpu["state"] for gpu in drained["gpus"]] == ["allocated", *["drained"] * 3]
     (holder,) = nodes.node(admin, "node0", None)["holders"]
     assert (holder["id"], holder["gpus"]) == (jobid.encode(job), [{"id": 0}])
-    assert nodes.resources(None, None)["totals"]["gpus"] == {"total": 8, "free": 4, "excluded": 0}
+    assert rig.run(nodes.resources(None, None))["totals"]["gpus"] == {
+        "total": 8,
+        "free": 4,
+        "excluded": 0,
+    }
     assert rig.run(nodes.undrain(admin, "node0"))["cores"]["free"] == 38
 
 

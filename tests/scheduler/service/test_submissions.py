@@ -31,7 +31,7 @@ def submit_bulk(rig, bulk):
 
 
 def fit(rig, bulk):
-    return rig.time.call(rig.runtime.services.submissions.fit, ADA, bulk, SubmitOptions())
+    return rig.run(rig.runtime.services.submissions.fit(ADA, bulk, SubmitOptions()))
 
 
 def test_only_an_admin_submits_above_the_default_urgency_except_into_ones_own_instance(in_process):

@@ -3,9 +3,8 @@
 import json
 from collections import Counter
 from dataclasses import replace
-from itertools import count
 
-from skerry.scheduler.core.fit import FIRST_ID, try_together
+from skerry.scheduler.core.fit import FIRST_ID, DryRun
 from skerry.scheduler.model.events import JobsSubmitted, NodeCameUp
 from skerry.scheduler.model.job import Dependency
 from tests.scheduler.core.bench import Bench, name
@@ -17,7 +16,11 @@ SEEDS, STEPS = 25, 25
 SCHEMES = ("afterok", "afternotok", "afterany", "afterstart")
 
 
-def tried(bench, jobs, clock=lambda: 0, **ties):
+def tried(bench, jobs, **ties):
+    return bench.fit(on_trial(jobs, ties))
+
+
+def on_trial(jobs, ties):
     """With the ids that the daemon gives to jobs that are only tried."""
     ids = {job.id: id for id, job in enumerate(jobs, FIRST_ID)}
     ties = ties and ties | {"submission_id": FIRST_ID}
@@ -26,7 +29,7 @@ def tried(bench, jobs, clock=lambda: 0, **ties):
     ]
     for twin in twins:
         twin.dependencies = [Dependency(s, ids.get(on, on)) for s, on in twin.dependencies]
-    return try_together(bench.table, JobsSubmitted(twins, bench.outcomes), bench.now, clock=clock)
+    return twins
 
 
 def complicate(history, jobs, ties):
@@ -132,18 +135,14 @@ def test_every_job_of_a_long_queue_counts():
     assert (trial.status, bench.submit("slot>core").state) == ("busy", "SCHED")
 
 
-def test_it_spends_little_on_planning_other_jobs_but_all_it_takes_on_its_own():
+def test_it_first_plans_the_jobs_ahead_in_as_many_steps_as_that_takes():
     bench = Bench(machine(64), "conservative")
     bench.submit("slot>core[4]", 100)
     bench.submit_all(*(bench.job("slot>core[64]", 100) for _ in range(50)))
-    short = [bench.job("slot>core", 10) for _ in range(50)]
-    ticks = count(0, 0.1)
-
-    planned = tried(bench, short, ticks.__next__)
     bench.handle(NodeCameUp(0))  # Like an exit, this drops the reservations.
-    began = next(ticks)
-    (unplanned,) = tried(bench, short[:1], ticks.__next__)
+    jobs = on_trial([bench.job("slot>core", seconds) for seconds in (10, 500)], {})
 
-    assert {trial.status for trial in planned} == {"fits"}
-    assert (unplanned.status, unplanned.reason["code"]) == ("busy", "unplanned")
-    assert next(ticks) - began < 2
+    *steps, short, long = DryRun(bench.table, JobsSubmitted(jobs), bench.now).steps()
+
+    assert (short.status, long.reason["code"]) == ("fits", "reserved")
+    assert len(steps) >= 50

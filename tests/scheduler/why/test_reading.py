@@ -7,9 +7,8 @@ from unittest.mock import patch
 
 import pytest
 
-from skerry.scheduler.core.fit import FIRST_ID, try_together
+from skerry.scheduler.core.fit import FIRST_ID
 from skerry.scheduler.core.waiting import why_waiting
-from skerry.scheduler.model.events import JobsSubmitted
 from skerry.scheduler.queue.pending import FairShare
 from tests.scheduler.core.bench import Bench
 from tests.scheduler.history import History, for_each_seed
@@ -32,7 +31,7 @@ def read_everything(history, rng, seen):
             jobs, ties = history.new_jobs(rng)
         for job in jobs if ties else ():
             job.attributes = job.attributes._replace(submission_id=FIRST_ID, **ties)
-        trials = try_together(table, JobsSubmitted(jobs, bench.outcomes), now)
+        trials = bench.fit(jobs, now)
         seen.update(trial.status for trial in trials)
 
 

@@ -6,7 +6,6 @@ import pytest
 
 from skerry.jobspec.constraint import Constraint
 from skerry.jobspec.model import GpuFilter
-from skerry.scheduler.core.fit import try_together
 from skerry.scheduler.model.cluster import Pool
 from skerry.scheduler.model.events import (
     GpuDrained,
@@ -242,7 +241,7 @@ def test_trying_jobs_together_respects_reservations_and_leaves_them_as_they_were
     bench.submit("slot>core[6]", 100)
     jobs = [bench.job("slot>core", seconds) for seconds in (0, 0, 0, 50, 50, 50)]
 
-    trials = try_together(bench.table, JobsSubmitted(jobs), bench.now)
+    trials = bench.fit(jobs)
 
     fitting = [number for number, trial in enumerate(trials) if trial.status == "fits"]
     assert fitting == ([0, 1, 3, 4] if spare else [3, 4, 5])
