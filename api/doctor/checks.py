@@ -34,7 +34,8 @@ from skerry.scheduler.model.errors import StoreError
 from skerry.scheduler.model.inventory import Inventory
 from skerry.scheduler.model.views.nodes import Enforcement, ResourceListingView
 from skerry.scheduler.node.shepherd.mounts import mount_table
-from skerry.scheduler.store.database import SCHEMA_VERSION, format_of, lock_holder
+from skerry.scheduler.store.database import format_of, lock_holder
+from skerry.scheduler.store.migrations import SCHEMA_VERSION
 
 # Somebody chose these. Any other exclusion of a GPU is a fault.
 _CHOSEN = (causes.DISPLAY.why, causes.FOREIGN.why, "hidden by ")

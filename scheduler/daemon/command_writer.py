@@ -4,11 +4,22 @@ from collections.abc import Hashable, Sequence
 
 from skerry.scheduler.daemon import placement
 from skerry.scheduler.match.record import to_record
-from skerry.scheduler.model.commands import Action, Command, Record, RecordAllocation, RecordUse
+from skerry.scheduler.model.commands import (
+    Action,
+    Command,
+    Record,
+    RecordAllocation,
+    RecordAttempt,
+    RecordUse,
+    SimpleFact,
+)
 from skerry.scheduler.model.inventory import Inventory
+from skerry.scheduler.node.launch.layout import task_counts
 from skerry.scheduler.queue.size import size_of
+from skerry.scheduler.store import grants
+from skerry.scheduler.store.grants import Placed, StoredGrant
 from skerry.scheduler.store.jobspecs import JobspecCache
-from skerry.scheduler.store.writer import StoredAllocation, Writer
+from skerry.scheduler.store.writer import Writer
 
 _MOST_REMEMBERED = 1024
 # The most of a user's recent use that a restart loses. Storing it costs a commit one more page.
@@ -21,26 +32,26 @@ class CommandWriter:
     def __init__(self, writer: Writer, jobspecs: JobspecCache) -> None:
         self._writer, self._jobspecs = writer, jobspecs
         # Each entry keeps its inventory alive, since its key has that object's id.
-        self._known: dict[Hashable, tuple[StoredAllocation, Inventory]] = {}
+        self._known: dict[Hashable, tuple[StoredGrant, Inventory]] = {}
         self._stored_use: dict[str, RecordUse] = {}
 
     def write(self, commands: Sequence[Command]) -> None:
         """Store them, inside a transaction. mypy refuses a command that `apply` does not take."""
-        records, allocations = [], []
+        records, placed, facts = [], {}, list[SimpleFact]()
         for command in commands:
             if isinstance(command, Record):
                 records.append(command)
             elif isinstance(command, RecordAllocation):
-                allocations.append((command.job, self._recall(command)))
-            elif isinstance(command, RecordUse):
-                if self._is_news(command):
-                    self._writer.apply(command)
+                placed[command.job.id] = self._recall(command)
             elif not isinstance(command, Action):
-                self._writer.apply(command)
-        if allocations:
-            self._writer.add_allocations(allocations)
+                if isinstance(command, RecordAttempt):
+                    self._writer.end_attempt(command)
+                if not isinstance(command, RecordUse) or self._is_news(command):
+                    facts.append(command)
         if records:
-            self._writer.update_jobs(records)
+            self._writer.update_jobs(records, placed)
+        for fact in facts:
+            self._writer.apply(fact)
 
     def note_committed(self, use: RecordUse) -> None:
         if self._is_news(use):
@@ -50,24 +61,24 @@ class CommandWriter:
         old = self._stored_use.get(use.user)
         return not (old and abs(use.at - old.at) < _USE_SECONDS > abs(use.used - old.used))
 
-    def _recall(self, command: RecordAllocation) -> StoredAllocation:
-        """Return what `_describe` does, but work it out once for copies with equal grants."""
-        grants, pools = command.allocation
-        if len(grants) != 1 or command.job.record:
+    def _recall(self, command: RecordAllocation) -> Placed:
+        """Return what `_describe` does, but work it out once for equal parts of equal nodes."""
+        job, allocation = command.job, command.allocation
+        if len(allocation.grants) != 1 or job.record:
             return self._describe(command)
-        node = command.cluster.nodes[grants[0].rank]
-        key = command.job.jobspec_id, id(node.inventory), node.properties, grants[0][1:], pools
+        (grant,) = allocation.grants
+        node = command.cluster.nodes[grant.rank]
+        (tasks,) = task_counts(self._jobspecs.get(job.jobspec_id), allocation, (node,))
+        key = id(node.inventory), node.properties, grant[1:], allocation.pools, tasks
         if (known := self._known.get(key)) is None:
             if len(self._known) == _MOST_REMEMBERED:
                 self._known.clear()
-            known = self._known[key] = self._describe(command), node.inventory
-        nslots, record, (entry,), size = known[0]
-        record = record | {"nodes": [[[node.name], record["nodes"][0][1]]]}
-        return nslots, record, [entry | {"node": node.name, "rank": node.rank}], size
+            known = self._known[key] = self._describe(command)[0], node.inventory
+        return known[0], node.name, grant.rank
 
-    def _describe(self, command: RecordAllocation) -> StoredAllocation:
+    def _describe(self, command: RecordAllocation) -> Placed:
         job, allocation, cluster = command.job, command.allocation, command.cluster
-        return (
+        return grants.encode(
             sum(len(grant.slots) for grant in allocation.grants),
             job.record or to_record(allocation, cluster),
             placement.describe(self._jobspecs.get(job.jobspec_id), allocation, cluster),

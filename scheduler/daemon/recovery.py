@@ -53,7 +53,7 @@ def is_displaced(job: Job, table: JobTable) -> bool:
 
 def _stored_state(reader: Reader, jobspecs: JobspecCache, now: float) -> StoredState:
     jobs, memos, awaited, dependencies = [], {}, set[int](), cache(reader.dependencies)
-    for job, memo in codec.decode_jobs(reader.active_jobs(), jobspecs.get):
+    for job, memo in codec.decode_jobs(reader.active_jobs(), jobspecs.get, reader.numbering()):
         jobs.append(job)
         if memo:
             memos[job.id] = memo

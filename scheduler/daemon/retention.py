@@ -7,6 +7,7 @@ from math import inf
 from pathlib import Path
 
 from skerry.scheduler.host.clock import Clock
+from skerry.scheduler.host.time_slice import TimeSlice
 from skerry.scheduler.model.errors import StoreError
 from skerry.scheduler.node.launch.output import STREAMS, kept_path
 from skerry.scheduler.store import ended
@@ -16,7 +17,6 @@ log = logging.getLogger(__name__)
 
 # Also the least that a job is kept, so that whoever waits for it sees its end.
 _SWEEP_SECONDS = 5.0
-_BATCH = 500
 _SAVE_SECONDS = 600.0  # the most of an idle daemon's time that a power cut takes off jobs' ages
 
 
@@ -28,7 +28,7 @@ class Retention:
     ) -> None:
         self._store, self._clock, self._state = store, clock, state
         self._seconds, self._jobs = inf if seconds is None else seconds, jobs
-        self._done_with = 0  # no job that is still here ended by this row of `events`
+        self._done_with = 0  # no job that is still here ended by this step
 
     async def run(self) -> None:
         saved_at = self._clock.monotonic()
@@ -43,18 +43,24 @@ class Retention:
             await asyncio.sleep(_SWEEP_SECONDS)
 
     async def _sweep(self) -> None:
-        database = self._store.database
+        database, time_slice = self._store.database, TimeSlice()
         excess = ended.count(database) - self._jobs if self._jobs else 0
-        while jobs := self._due(excess):
-            excess -= len(jobs)
-            # Output goes first: that frees a full disk, and a crash leaves no file without a job.
-            await asyncio.to_thread(self._delete_output, jobs)
-            ended.remove(database, jobs)
+        while stretch := ended.after(database, self._done_with):
+            if jobs := self._due(stretch.jobs, excess):
+                excess -= len(jobs)
+                # Output goes first: that frees a full disk, and a crash leaves no orphaned file.
+                await asyncio.to_thread(self._delete_output, jobs)
+                for _ in ended.remove(database, jobs):
+                    await time_slice.pause()
+            if len(jobs) < len(stretch.jobs):
+                self._done_with = stretch.jobs[len(jobs)].seq - 1
+                return
+            self._done_with = stretch.seq
+            if time_slice.is_over:
+                await time_slice.pause()
 
-    def _due(self, excess: int) -> list[ended.EndedJob]:
-        """Return the next jobs to delete, of which the first `excess` need not be old."""
-        jobs = ended.after(self._store.database, self._done_with, _BATCH)
-        self._done_with = jobs[0].seq - 1 if jobs else self._store.reader.last_seq()
+    def _due(self, jobs: list[ended.EndedJob], excess: int) -> list[ended.EndedJob]:
+        """Return those of the jobs that are to go. The first `excess` need not be old."""
         for position, job in enumerate(jobs):
             kept_for = max(0 if position < excess else self._seconds, _SWEEP_SECONDS)
             if self._store.timebase.age(job.t_inactive, job.seq) < kept_for:

@@ -25,7 +25,7 @@ from skerry.scheduler.service.job_view import JobViewer
 from skerry.scheduler.service.permissions import Caller, Lookup
 from skerry.scheduler.service.queries import JobFilter
 from skerry.scheduler.store.codec import JobRecord
-from skerry.scheduler.store.reader import STATE_FILTERS, JobQuery
+from skerry.scheduler.store.search import STATE_FILTERS, JobQuery
 from skerry.scheduler.store.store import Store
 from skerry.scheduler.why.rules import over_limit
 
@@ -69,9 +69,10 @@ class JobService:
             parent=None if wanted.id else self._lookup.instance(caller, wanted.instance),
             tree=wanted.tree,
         )
-        found = self._store.reader.jobs(query)
+        found = await self._store.reader.find(query, time_slice := TimeSlice())
         following = found[limit - 1].public["id"] if len(found) > limit else None
-        jobs = [self._view(caller, job) async for job in self._current(found[:limit], query)]
+        current = self._current(found[:limit], query, time_slice)
+        jobs = [self._view(caller, job) async for job in current]
         return {"jobs": jobs, "next": following, "rehearsal": self._hub.rehearsal}
 
     async def get(self, caller: Caller, id: str, wait: float = 0) -> views.JobView:
@@ -88,9 +89,9 @@ class JobService:
         """Return the job's canonical jobspec, as JSON."""
         return self._store.reader.document(self._lookup.owned_job(caller, id).jobspec_id)
 
-    def eventlog(self, caller: Caller, id: str) -> bytes:
+    async def eventlog(self, caller: Caller, id: str) -> bytes:
         """Return the job's event log, with one JSON object a line."""
-        return self._store.reader.eventlog(self._lookup.owned_job(caller, id).id)
+        return await self._store.reader.read_eventlog(self._lookup.owned_job(caller, id).id)
 
     def output(
         self, caller: Caller, id: str, stream: StreamName, offset: int, *, follow: bool
@@ -196,14 +197,16 @@ class JobService:
         return self._view(caller, job)
 
     async def _current(
-        self, found: Sequence[JobRecord], query: JobQuery
+        self, found: Sequence[JobRecord], query: JobQuery, time_slice: TimeSlice
     ) -> AsyncIterator[JobRecord]:
         """Yield the jobs in time slices, each as it then stands, if it still passes the query.
 
         A record from before a pause may not go with the reason that the core gives after it.
         """
-        time_slice, ids = TimeSlice(), [job.id for job in found]
+        ids = [job.id for job in found]
         current, read_until = {job.id: job for job in found}, len(ids)
+        if time_slice.has_paused:
+            read_until = 0
         for position, id in enumerate(ids):
             if time_slice.is_over:
                 await time_slice.pause()

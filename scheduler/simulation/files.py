@@ -18,7 +18,8 @@ from skerry.scheduler.model.errors import StoreError
 from skerry.scheduler.simulation import history, swf
 from skerry.scheduler.simulation.trace import Trace, TraceError
 from skerry.scheduler.store.database import lock_holder
-from skerry.scheduler.store.reader import JobQuery, Reader, reading
+from skerry.scheduler.store.reader import Reader, reading
+from skerry.scheduler.store.search import JobQuery
 
 STDIN = Path("-")
 MAX_BYTES = 512 << 20  # unpacked; some five million SWF jobs

@@ -4,10 +4,10 @@ The keys and the defaults here are part of the stored format, and do not follow 
 """
 
 import sqlite3
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from math import inf
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import orjson
@@ -29,14 +29,28 @@ from skerry.scheduler.model.job import (
     expiration,
 )
 from skerry.scheduler.model.reason import Reason
-from skerry.scheduler.model.views.jobs import PublicJobFields, ResultName, StateName, UsageView
+from skerry.scheduler.model.views.jobs import (
+    PlacementView,
+    PublicJobFields,
+    ResultName,
+    StateName,
+    UsageView,
+)
+from skerry.scheduler.store import grants
+from skerry.scheduler.store.rows import DURATION, URGENCY
 
 # An empty string stands for NULL, since sqlite3 searches for an adapter each time it binds None.
-UPDATE_PROGRESS = """
-    UPDATE jobs SET state = ?, attempt = ?, started = ?, open_ranks = nullif(?, ''),
-    t_run = nullif(?, ''), t_inactive = nullif(?, ''), status = nullif(?, ''),
-    result = nullif(?, ''), reason = nullif(?, ''), notes = nullif(?, ''), usage = nullif(?, ''),
-    memo = nullif(?, '') WHERE id = ?
+_OPTIONAL = ["result", "status", "t_run", "t_inactive", "deadline", "open_ranks"]
+_OPTIONAL += ["reason", "notes", "usage", "memo"]
+_PROGRESS = ["state", "attempt", "started", "has_started", *_OPTIONAL]
+_PLACE = ["grant", "node", "rank"]  # If none is given, the job keeps that of the same attempt.
+_KEPT = "coalesce(excluded.{0}, CASE attempt WHEN excluded.attempt THEN {0} END)"
+_MARKS = ["?"] * 7 + ["nullif(?, '')"] * len(_OPTIONAL + _PLACE)
+_CHANGES = [f"{column} = excluded.{column}" for column in _PROGRESS]
+_CHANGES += [f"{column} = {_KEPT.format(column)}" for column in _PLACE]
+SET_PROGRESS = f"""
+    INSERT INTO jobs (id, jobspec, t_submit, {", ".join(_PROGRESS + _PLACE)})
+    VALUES ({", ".join(_MARKS)}) ON CONFLICT (id) DO UPDATE SET more = 0, {", ".join(_CHANGES)}
 """
 # The column `terms` holds what has no column of its own, unless it has this value.
 _DEFAULTS: dict[str, object] = {
@@ -53,14 +67,27 @@ _DEFAULTS: dict[str, object] = {
 }
 
 STATUS_COLUMNS = """
-    jobs.id, user, coalesce(jobs.parent, 0), state, CASE state WHEN 'INACTIVE' THEN result END,
+    user, submissions.parent, state, CASE state WHEN 'INACTIVE' THEN result END,
     CASE state WHEN 'INACTIVE' THEN status END, jobspec, notes
 """
-JOB_COLUMNS = """
-    jobs.id, jobspec, uid, tags, notes, duration, urgency, unheld_urgency, unconfirmed, state,
-    jobs.attempt, t_submit, t_run, t_inactive, result, status, reason, usage,
-    summary, nslots, placement, deadline, user, name, parent, queue, terms
+ATTRIBUTE_COLUMNS = "user, name, submissions.parent, queue, terms"
+# The placement of a job on many nodes is large, so it is read by itself.
+JOB_COLUMNS = f"""
+    jobspec, uid, tags, notes, {DURATION}, {URGENCY}, unheld_urgency, unconfirmed, state,
+    attempt, t_submit, t_run, t_inactive, result, status, reason, usage, summary, nslots, deadline,
+    {ATTRIBUTE_COLUMNS}, grants.id, node, rank, CASE WHEN node IS NOT NULL THEN placement END
 """
+ACTIVE_COLUMNS = f"""
+    jobs.id, more, jobspec, kind, is_array, state, {DURATION}, {URGENCY}, uid, t_submit, t_run,
+    unconfirmed, memo, attempt, {ATTRIBUTE_COLUMNS},
+    retried, started, has_started, status, result, reason, notes, usage, open_ranks, deadline,
+    record, node
+"""
+
+# sqlite3 binds an exact `str` several times as fast as a subclass.
+_NAMES: dict[JobState | Result | None, str] = {None: ""}
+_NAMES |= {each: str(each) for each in (*JobState, *Result)}
+_STATES = {str(state): state for state in JobState}
 
 _UNKNOWN_USAGE = UsageView(
     cpu_seconds=None, peak_memory=None, gpu_utilisation=None, peak_gpu_memory=None
@@ -88,7 +115,7 @@ class JobRecord(NamedTuple):
 
 
 class JobStatus(msgspec.Struct, gc=False):
-    """How a job stands: a row of `STATUS_COLUMNS` as it is, since a request may read millions."""
+    """How a job stands: its id and `STATUS_COLUMNS` as they are, as millions may be read."""
 
     id: int
     user: str
@@ -116,28 +143,23 @@ def encode_attributes(attributes: JobAttributes) -> bytes | None:
         "shared_files": [(file.stream, file.number, file.jobs) for file in attributes.shared_files],
     }
     unusual = {key: value for key, value in fields.items() if value != _DEFAULTS[key]}
-    return orjson.dumps(unusual) if unusual else None
-
-
-def attributes_of(row: sqlite3.Row) -> JobAttributes:
-    """Decode the attributes in a row of `jobs`. Equal ones mostly share an object."""
-    return decode_attributes(row["user"], row["name"], row["parent"], row["queue"], row["terms"])
+    return msgspec.json.encode(unusual) if unusual else None
 
 
 @lru_cache(maxsize=1024)
 def decode_attributes(
-    user: str, name: str, parent: int | None, queue: str | None, terms: bytes | None
+    user: str, name: str, parent: int, queue: str | None, terms: bytes | None
 ) -> JobAttributes:
-    """Decode the attributes in these columns of `jobs`."""
+    """Decode `ATTRIBUTE_COLUMNS`. Equal attributes mostly share an object."""
     if terms is None:
-        return PLAIN_ATTRIBUTES._replace(user=user, name=name, parent=parent or 0, queue=queue)
+        return PLAIN_ATTRIBUTES._replace(user=user, name=name, parent=parent, queue=queue)
     fields = _DEFAULTS | orjson.loads(terms)
     times, on, *delay = fields["retry"]  # Format 2 has no delay.
     files = [SharedFile(stream=s, number=n, jobs=jobs) for s, n, jobs in fields["shared_files"]]
     return JobAttributes(
         user=user,
         name=name,
-        parent=parent or 0,
+        parent=parent,
         queue=queue,
         nested=fields["nested"],
         depends=fields["depends"],
@@ -152,23 +174,32 @@ def decode_attributes(
     )
 
 
-def encode_progress(job: JobSnapshot, memo: Memo) -> tuple[object, ...]:
-    """Return the values for `UPDATE_PROGRESS`."""
+def encode_progress(
+    job: JobSnapshot, memo: Memo, grant: int | str, node: str, rank: int | str
+) -> tuple[object, ...]:
+    """Return the values for `SET_PROGRESS`."""
     ranks = job.open_ranks
     return (
-        str(job.state),
+        job.id,
+        job.jobspec_id,
+        job.t_submit,
+        _NAMES[job.state],
         job.attempt,
-        int(job.started),
-        str(*ranks) if len(ranks) == 1 else idset.encode(ranks),
+        1 if job.started else 0,
+        1 if job.has_started else 0,
+        _NAMES[job.result],
+        "" if job.status is None else job.status,
         "" if job.t_run is None else job.t_run,
         "" if job.t_inactive is None else job.t_inactive,
-        "" if job.status is None else job.status,
-        str(job.result or ""),
+        "" if job.deadline == inf else job.deadline,
+        str(*ranks) if len(ranks) == 1 else idset.encode(ranks) if ranks else "",
         orjson.dumps(job.reason) if job.reason else "",
         orjson.dumps(job.notes) if job.notes else "",
         orjson.dumps(job.usage) if job.usage else "",
         "" if memo == NO_MEMO else _encode_memo(memo, job.t_submit),
-        job.id,
+        grant,
+        node,
+        rank,
     )
 
 
@@ -193,37 +224,41 @@ def _decode_memo(stored: bytes, t_submit: float) -> Memo:
 
 
 def decode_jobs(
-    rows: Iterable[sqlite3.Row], jobspec_of: Callable[[int], Jobspec]
+    rows: Iterable[sqlite3.Row],
+    jobspec_of: Callable[[int], Jobspec],
+    number_of: Callable[[int], int],
 ) -> Iterator[tuple[Job, Memo | None]]:
-    """Decode active jobs, without their dependencies. Only one jobspec of each kind is parsed."""
+    """Decode rows of `ACTIVE_COLUMNS`, without dependencies. One jobspec of each kind is parsed."""
     kinds: dict[int, tuple[Request, float | None, bool]] = {}
-    states = {str(state): state for state in JobState}
     for row in rows:
-        if row["kind"] not in kinds:
-            jobspec = jobspec_of(row["jobspec"])
-            shell = jobspec.shell
-            kinds[row["kind"]] = jobspec.request, shell.exit_timeout, shell.exit_on_error
-        request, exit_timeout, exit_on_error = kinds[row["kind"]]
-        job = Job(
-            id=row["id"],
-            request=request,
-            duration=row["duration"],
-            t_submit=row["t_submit"],
-            urgency=row["urgency"],
-            uid=row["uid"],
-            copy=row["copy"],
-            jobspec_id=row["jobspec"],
-            exit_timeout=exit_timeout,
-            exit_on_error=exit_on_error,
-            t_logged=row["t_run"] or row["t_submit"],
-            attributes=attributes_of(row),
-            dependencies=(),
-            state=states[row["state"]],
-            is_restored=row["unconfirmed"] is not None,
-        )
-        if row["attempt"]:
-            _decode_progress(job, row)
-        yield job, row["memo"] and _decode_memo(row["memo"], job.t_submit)
+        first, more, jobspec_id, kind, is_array, state, duration, urgency, uid = row[:9]
+        t_submit, t_run, unconfirmed, memo, attempt = row[9:14]
+        if kind not in kinds:
+            jobspec = jobspec_of(jobspec_id)
+            kinds[kind] = jobspec.request, jobspec.shell.exit_timeout, jobspec.shell.exit_on_error
+        request, exit_timeout, exit_on_error = kinds[kind]
+        attributes = decode_attributes(*row[14:19])
+        for id in range(first, first + more + 1):
+            job = Job(
+                id=id,
+                request=request,
+                duration=duration,
+                t_submit=t_submit,
+                urgency=urgency,
+                uid=uid,
+                copy=number_of(id) if is_array else None,
+                jobspec_id=jobspec_id,
+                exit_timeout=exit_timeout,
+                exit_on_error=exit_on_error,
+                t_logged=t_run or t_submit,
+                attributes=attributes,
+                dependencies=(),
+                state=_STATES[state],
+                is_restored=unconfirmed is not None,
+            )
+            if attempt:
+                _decode_progress(job, row)
+            yield job, memo and _decode_memo(memo, t_submit)
 
 
 def _decode_progress(job: Job, row: sqlite3.Row) -> None:
@@ -235,17 +270,17 @@ def _decode_progress(job: Job, row: sqlite3.Row) -> None:
     job.notes = tuple(orjson.loads(row["notes"] or "[]"))
     job.usage = row["usage"] and orjson.loads(row["usage"])
     if row["record"] is not None:
-        job.record = orjson.loads(row["record"])
+        job.record = grants.decode_record(row["record"], row["node"])
         job.open_ranks = set(idset.decode(row["open_ranks"] or ""))
         job.deadline = row["deadline"] or inf
 
 
-def job_record(row: sqlite3.Row) -> JobRecord:
-    """Decode a row of `JOB_COLUMNS`. Finding each by its name would take most of the time."""
-    id, jobspec_id, uid, tags, notes, duration, urgency, unheld_urgency, unconfirmed = row[:9]
-    state, attempt, t_submit, t_run, t_inactive, result, status, reason, usage = row[9:18]
-    summary, nslots, deadline = orjson.loads(row[18]), row[19], row[21]
-    placement, attributes = orjson.loads(row[20] or "[]"), decode_attributes(*row[22:])
+def job_record(id: int, row: Sequence[Any], placement: list[PlacementView]) -> JobRecord:
+    """Decode `JOB_COLUMNS`. Finding each by its name would take most of the time."""
+    jobspec_id, uid, tags, notes, duration, urgency, unheld_urgency, unconfirmed = row[:8]
+    state, attempt, t_submit, t_run, t_inactive, result, status, reason, usage = row[8:17]
+    summary, nslots, deadline = orjson.loads(row[17]), row[18], row[19]
+    attributes = decode_attributes(*row[20:25])
     public: PublicJobFields = {
         "id": jobid.encode(id),
         "name": attributes.name,

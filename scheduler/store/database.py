@@ -4,20 +4,18 @@ import fcntl
 import logging
 import sqlite3
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
-from importlib import resources
 from pathlib import Path
 from typing import TypeVar
 
 from skerry.scheduler.host.state_lock import NO_LOCKS, StateLock
 from skerry.scheduler.model.errors import StoreError
+from skerry.scheduler.store.migrations import migrate
 from skerry.scheduler.store.reserve import LOG_HEADER, PIECE, Reserve
 
 log = logging.getLogger(__name__)
 
-# To change the schema, raise this and add migrations/N.sql. A released script never changes.
-SCHEMA_VERSION = 3
 LARGEST_ID = 2**63 - 1  # SQLite's largest integer; job ids reach it after 17 years
 OLDEST_SQLITE = 3, 26, 0  # that of RHEL 8; the tests run under it
 BACKUP_MARK = "backup"  # the name of a setting
@@ -96,7 +94,8 @@ def open_database(path: Path) -> Database:
             _configure(database)
             _report_torn_log(database)
             _mark_old_backup(database, int.from_bytes(header[_CHANGE_COUNTER]))
-            migrate(database, path, scripts())
+            if migrate(database, path):
+                _shrink_log(database)
         except sqlite3.Error as error:
             raise _explain(error, path) from None
         undo.pop_all()
@@ -137,30 +136,17 @@ def check_sqlite() -> None:
     )
 
 
-def migrate(connection: sqlite3.Connection, path: Path, steps: Sequence[str]) -> None:
-    """Run the steps that are due. Step n takes format n to n + 1, wholly or not at all."""
-    (found,) = connection.execute("PRAGMA user_version").fetchone()
-    if found > len(steps):
-        raise StoreError(
-            f"{path} was written by a newer Skerry (format {found}; this one reads up to "
-            f"{len(steps)}); upgrade Skerry, or choose another --state"
-        )
-    for version, script in enumerate(steps[found:], found + 1):
-        with connection:
-            connection.executescript(f"BEGIN; {script}; PRAGMA user_version = {version};")
-
-
-def scripts() -> list[str]:
-    """Return the SQL of every migration, oldest first."""
-    folder = resources.files(__package__) / "migrations"
-    return [(folder / f"{n}.sql").read_text("utf-8") for n in range(1, SCHEMA_VERSION + 1)]
-
-
 def _configure(database: Database) -> None:
     # Exclusive locking lets WAL work on NFS: it then needs no shared memory.
     database.execute("PRAGMA locking_mode = EXCLUSIVE")
     database.execute("PRAGMA journal_mode = WAL")
     database.execute("PRAGMA synchronous = FULL")
+
+
+def _shrink_log(database: Database) -> None:
+    """Give back the space that a migration took. On a full disk, later checkpoints try again."""
+    with suppress(sqlite3.OperationalError):
+        database.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
 
 
 def _report_torn_log(database: Database) -> None:
@@ -183,7 +169,9 @@ def _report_torn_log(database: Database) -> None:
                 )
                 # So that it is reported once. Cutting it off would free the log's reserve.
                 file.seek(end)
-                file.write(b"\xff" * max(database.log_path.stat().st_size - end, _FRAME_HEADER))
+                left = max(database.log_path.stat().st_size - end, _FRAME_HEADER)
+                while left:  # A migration that was killed leaves as much as it had written.
+                    left -= file.write(b"\xff" * min(left, PIECE))
 
 
 def _is_torn(header: bytes, dropped: bytes) -> bool:

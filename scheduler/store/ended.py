@@ -1,62 +1,145 @@
 """Ended jobs in the order of their ends, and their removal."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import orjson
 
+from skerry.scheduler.store import steps
 from skerry.scheduler.store.database import Database
+from skerry.scheduler.store.grants import era_of
+from skerry.scheduler.store.reader import Reader
+from skerry.scheduler.store.rows import IS_ACTIVE, Span, as_json
 
-_KEYS_OF_A_JOB = {
-    "jobs": "id",
-    "events": "job",
-    "allocations": "job",
-    "attempts": "job",
-    "idempotency": "first_job",
-}
+# Of one transaction. Each takes about 10 ms at worst.
+_MOST_STEPS = 500
+_MOST_GRANTS = 2000
+_MOST_TAGS = 1000
+_MOST_BYTES = 4 << 20  # of jobspecs and grants, which some builds of SQLite write zeros over
+
+_ENDED = """
+    SELECT (SELECT max(seq) FROM steps WHERE job = jobs.id), jobs.id, t_inactive, jobspec,
+    submission, tags, length(document),
+    CASE WHEN node IS NULL THEN (
+        SELECT length(placement) + length(record) FROM grants WHERE grants.id = jobs.grant
+    ) END
+    FROM json_each(?) AS each CROSS JOIN jobs ON jobs.id = each.value
+    CROSS JOIN templates ON templates.id = jobspec CROSS JOIN jobspecs ON jobspecs.id = jobspec
+    CROSS JOIN submissions ON submissions.id = submission WHERE state = 'INACTIVE' ORDER BY 1
+"""
+_AMONG = "IN (SELECT value FROM json_each(?1))"
+_DELETE_OWN_GRANTS = f"""
+    DELETE FROM grants WHERE id IN (
+        SELECT grant FROM jobs WHERE id {_AMONG} AND node IS NULL
+        UNION ALL SELECT grant FROM attempts WHERE job {_AMONG} AND node IS NULL
+    )
+"""
+# From the last backwards, which is how `GrantTable` notices.
+_DELETE_GRANTS = """
+    DELETE FROM grants WHERE id IN (
+        SELECT id FROM grants WHERE id BETWEEN ?1 AND ?2 ORDER BY id DESC LIMIT ?3
+    ) AND NOT EXISTS (SELECT 1 FROM jobs WHERE id BETWEEN ?1 AND ?2)
+"""
+_HAS_NO_JOB = "NOT EXISTS (SELECT 1 FROM jobs WHERE jobs.id BETWEEN own.id AND own.last)"
 
 
 class EndedJob(NamedTuple):
     """What it takes to judge a job's age, and to remove the job."""
 
-    seq: int  # its last row of `events`
+    seq: int  # its last step
     id: int
-    jobspec_id: int
-    tags: bytes | None
     t_inactive: float
+    jobspec_id: int
+    submission: int
+
+
+class Stretch(NamedTuple):
+    """The jobs that ended in a stretch of steps, in an order that no clock upsets."""
+
+    jobs: list[EndedJob]  # as many as one transaction can remove
+    seq: int  # the last of those steps
 
 
 def count(database: Database) -> int:
-    return int(database.execute("SELECT count(*) FROM jobs WHERE state = 'INACTIVE'").fetchone()[0])
+    # Only without a condition can SQLite count by pages. No ended job shares its row.
+    sql = f"SELECT (SELECT count(*) FROM jobs) - (SELECT count(*) FROM jobs WHERE {IS_ACTIVE})"
+    return int(database.execute(sql).fetchone()[0])
 
 
-def after(database: Database, seq: int, limit: int) -> list[EndedJob]:
-    """Return the jobs that ended after that row of `events`, in an order that no clock upsets."""
-    rows = database.execute(
-        "SELECT seq, id, jobspec, tags, t_inactive FROM events CROSS JOIN jobs ON id = job"
-        " WHERE seq > ? AND t_inactive IS NOT NULL"
-        " AND seq = (SELECT max(seq) FROM events AS own WHERE own.job = id)"
-        " ORDER BY seq LIMIT ?",
-        (seq, limit),
+def after(database: Database, seq: int) -> Stretch | None:
+    """Return the stretch that follows that step, or None if nothing does."""
+    if not (found := steps.after(database, seq, _MOST_STEPS)):
+        return None
+    jobs, last, tags, size = list[EndedJob](), found[-1].seq, 0, 0
+    for row in database.execute(_ENDED, (as_json(list({step.job for step in found})),)).fetchall():
+        job, (listed, document, grant) = EndedJob(*row[:5]), row[5:]
+        if job.seq > last:
+            break
+        if not jobs or job.submission != jobs[-1].submission:
+            tags += len(orjson.loads(listed or "[]"))
+        if not jobs or job.jobspec_id != jobs[-1].jobspec_id:
+            size += document
+        size += grant or 0
+        jobs.append(job)
+        if tags > _MOST_TAGS or size > _MOST_BYTES:
+            return Stretch(jobs, job.seq)
+    return Stretch(jobs, last)
+
+
+def remove(database: Database, jobs: Sequence[EndedJob]) -> Iterator[None]:
+    """Delete the jobs, and what they share with the last of them. Yield between transactions."""
+    ids, most = as_json([job.id for job in jobs]), _MOST_STEPS + len(jobs)
+    sql, last_steps = f"SELECT * FROM steps WHERE job {_AMONG} LIMIT ?2", {j.seq for j in jobs}
+    while len(own := [(job, seq) for job, seq in database.execute(sql, (ids, most))]) == most:
+        # A job must keep its last step, by which it is found again after a crash.
+        earlier = [step for step in own if step[1] not in last_steps]
+        database.transact(partial(steps.erase, database, earlier))
+        yield
+
+    def write() -> list[Span]:
+        steps.erase(database, own)
+        _delete_jobs(database, jobs, ids)
+        return _delete_grants(database, list({era_of(job.id) for job in jobs}))
+
+    eras = database.transact(write)
+    while eras:
+        yield
+        eras = database.transact(partial(_delete_grants, database, eras))
+
+
+def _delete_jobs(database: Database, jobs: Sequence[EndedJob], ids: str) -> None:
+    execute, submissions = database.execute, as_json(list({job.submission for job in jobs}))
+    # An owner may go in this very transaction.
+    sql = f"SELECT DISTINCT parent FROM submissions WHERE id {_AMONG}"
+    owners = {id: Reader(database).owners_from(id) for (id,) in execute(sql, (submissions,))}
+    execute(_DELETE_OWN_GRANTS, (ids,))
+    for table, key in ("jobs", "id"), ("attempts", "job"), ("idempotency", "first_job"):
+        execute(f"DELETE FROM {table} WHERE {key} {_AMONG}", (ids,))
+
+    sql = f"SELECT id FROM templates AS own WHERE id {_AMONG} AND {_HAS_NO_JOB}"
+    unused = as_json([id for (id,) in execute(sql, (as_json([job.jobspec_id for job in jobs]),))])
+    for table, key in ("templates", "id"), ("jobspecs", "id"), ("dependencies", "jobspec"):
+        execute(f"DELETE FROM {table} WHERE {key} {_AMONG}", (unused,))
+
+    sql = (
+        f"SELECT id, last, parent, tags FROM submissions AS own WHERE id {_AMONG} AND {_HAS_NO_JOB}"
     )
-    return [EndedJob(*row) for row in rows]
+    gone = execute(sql, (submissions,)).fetchall()
+    many = database.executemany
+    many("DELETE FROM submissions WHERE id = ?", [row[:1] for row in gone])
+    many("DELETE FROM members WHERE id BETWEEN ? AND ?", [row[:2] for row in gone])
+    nesting = [(owner, id) for id, _, parent, _ in gone for owner in owners[parent]]
+    many("DELETE FROM nesting WHERE owner = ? AND submission = ?", nesting)
+    tags = [(tag, id) for id, *_, listed in gone for tag in orjson.loads(listed or "[]")]
+    many("DELETE FROM tags WHERE tag = ? AND submission = ?", tags)
 
 
-def remove(database: Database, jobs: Sequence[EndedJob]) -> None:
-    """Delete the jobs, and each jobspec with the last of its copies."""
-
-    def write() -> None:
-        for table, key in _KEYS_OF_A_JOB.items():
-            database.executemany(f"DELETE FROM {table} WHERE {key} = ?", [(j.id,) for j in jobs])
-        database.executemany(
-            "DELETE FROM tags WHERE tag = ? AND job = ?",
-            [(tag, job.id) for job in jobs for tag in orjson.loads(job.tags or "[]")],
-        )
-        for table, key in ("jobspecs", "id"), ("dependencies", "jobspec"):
-            database.executemany(
-                f"DELETE FROM {table} WHERE {key} = ?1"
-                " AND ?1 IS NOT (SELECT jobspec FROM jobs WHERE id >= ?1 ORDER BY id LIMIT 1)",
-                {(job.jobspec_id,) for job in jobs},
-            )
-
-    database.transact(write)
+def _delete_grants(database: Database, eras: list[Span]) -> list[Span]:
+    """Delete some grants of those eras that have no job left. Return those that may have more."""
+    deleted = 0
+    for position, era in enumerate(eras):
+        deleted += database.execute(_DELETE_GRANTS, (*era, _MOST_GRANTS)).rowcount
+        if deleted >= _MOST_GRANTS:
+            return eras[position:]
+    return []

@@ -1,42 +1,47 @@
 """The event logs of all jobs as one sequence, read from any point.
 
-It merges two tables that only grow at their ends: `jobs`, whose rows stand for each log's first
-lines, and `events`. So a point in it is a point in each, and a submission needs no extra write.
+It merges two sequences that only grow at their ends: the jobs, which stand for each log's first
+lines, and the steps. So a point in it is a point in each, and a submission needs no extra write.
 
-Retention leaves holes. A job's rows of `events` come after its submission and it has at least one,
-so whatever was deleted ahead of a cursor shows as a hole in the numbering of those rows.
+Retention leaves holes. A job's steps come after its submission and it has at least one, so whatever
+was deleted ahead of a cursor shows as a hole in the numbering of the steps.
 """
 
 import re
-import sqlite3
 import zlib
 from collections.abc import Callable, Iterator, Set
-from contextlib import closing
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import orjson
 
+from skerry.jobspec import idset
 from skerry.jobspec.errors import FormatError, quote
 from skerry.scheduler.host.time_slice import TimeSlice
 from skerry.scheduler.model.errors import ForeignCursorError
 from skerry.scheduler.model.eventlog import LogEntry
 from skerry.scheduler.model.reason import Reason
+from skerry.scheduler.store import steps
 from skerry.scheduler.store.codec import STATUS_COLUMNS, JobStatus
 from skerry.scheduler.store.database import LARGEST_ID
-from skerry.scheduler.store.reader import Reader
+from skerry.scheduler.store.reader import SUBMIT_COLUMNS, Reader
+from skerry.scheduler.store.rows import FIRST, IN_SPANS, LAST, WITH_SHARED, Span, as_json, as_spans
 
 _CURSOR = re.compile(r"([0-9a-f]{1,8})" + 4 * r"-([0-9a-f]{1,16})")
-_LEAST_ROWS = 100  # of a page that is not the last, however long its queries took to begin
+_AT_ONCE = 100  # jobs or steps; also the fewest of a page that is not the last
 
-_SUBMISSIONS = "SELECT * FROM jobs WHERE id >= ? {} ORDER BY id"
-_STEPS = f"""
-    SELECT {STATUS_COLUMNS}, seq, lines, name, tags, parent, reason
-    FROM events {{}} CROSS JOIN jobs ON id = job WHERE seq >= ? {{}} ORDER BY seq
+_LOGGED = "user, submissions.parent, name, tags"
+_SUBMITTED = f"""
+    SELECT {FIRST}, {LAST}, {_LOGGED}, {SUBMIT_COLUMNS} FROM {IN_SPANS} {WITH_SHARED}
+    LIMIT :most
+"""
+_STEPPING = f"""
+    SELECT jobs.id, {_LOGGED}, reason, {STATUS_COLUMNS}
+    FROM json_each(?) AS each CROSS JOIN jobs ON jobs.id = each.value {WITH_SHARED}
 """
 
 
 class Cursor(NamedTuple):
-    """The last row read of each table and, if it was read only in part, how many of its lines."""
+    """The last job and the last step read and, for one read only in part, how many of its lines."""
 
     store: int
     job: int = 0
@@ -83,6 +88,17 @@ class Page(NamedTuple):
     is_last: bool  # for now
 
 
+class _Submitted(NamedTuple):
+    job: LoggedJob
+    first_lines: tuple[float, int, int, int, bytes | None]  # `SUBMIT_COLUMNS`
+
+
+class _Stepped(NamedTuple):
+    job: LoggedJob
+    step: steps.Step
+    row: tuple[Any, ...]  # of `_STEPPING`
+
+
 Sink = Callable[[Line], None]
 
 
@@ -110,57 +126,79 @@ class Feed:
 
     def read(self, cursor: Cursor, wanted: Wanted, time_slice: TimeSlice, sink: Sink) -> Page:
         """Pass on lines until the time is up. If `wanted` has jobs, a gap may be a false alarm."""
+        now, has_gap = self.now(), False
         first_job, first_seq = cursor.job + (not cursor.job_lines), _next_seq(cursor)
-        now = self.now()
-        of_jobs, of_steps = _SUBMISSIONS.format(""), _STEPS.format("", "")
-        if wanted.jobs and now.seq - first_seq > _LEAST_ROWS + len(wanted.jobs):
-            among = f"IN ({','.join(str(min(job, LARGEST_ID)) for job in wanted.jobs)})"
-            of_jobs = _SUBMISSIONS.format(f"AND id {among}")
-            of_steps = _STEPS.format("INDEXED BY events_by_job", f"AND job {among}")
-        has_gap = False
-        with (
-            closing(self._db.execute(of_jobs, (first_job,))) as submissions,
-            closing(self._db.execute(of_steps, (first_seq,))) as steps,
-        ):
-            for count, (row, is_step) in enumerate(_in_order(submissions, steps)):
-                if count >= _LEAST_ROWS and time_slice.is_over:
-                    return Page(cursor, has_gap, is_last=False)
-                if is_step:
-                    has_gap |= row["seq"] > _next_seq(cursor)
-                    cursor = _read_step(cursor, row, wanted, sink)
-                else:
-                    cursor = _read_submission(cursor, row, wanted, sink)
+        spans, among = [(first_job, now.job)], None
+        if wanted.jobs and now.seq - first_seq > _AT_ONCE + len(wanted.jobs):
+            among = [job for job in wanted.jobs if job <= LARGEST_ID]
+        if wanted.jobs:
+            spans = idset.runs(sorted(job for job in wanted.jobs if first_job <= job <= now.job))
+        merged = _in_order(self._submitted(spans), self._stepped(first_seq - 1, now.seq, among))
+        for count, each in enumerate(merged):
+            if count >= _AT_ONCE and time_slice.is_over:
+                return Page(cursor, has_gap, is_last=False)
+            if isinstance(each, _Stepped):
+                has_gap |= each.step.seq > _next_seq(cursor)
+                cursor = _read_step(cursor, each, wanted, sink)
+            else:
+                cursor = self._read_submission(cursor, each, wanted, sink)
         has_gap |= now.seq >= _next_seq(cursor)
         return Page(now._replace(job=max(now.job, cursor.job)), has_gap, is_last=True)
 
+    def _submitted(self, spans: list[Span]) -> Iterator[_Submitted]:
+        while spans := [(first, last) for first, last in spans if first <= last]:
+            asked = {"spans": as_spans(spans), "most": _AT_ONCE}
+            rows = self._db.execute(_SUBMITTED, asked).fetchall()
+            for row in rows:
+                shared, first_lines = _logged(*row[2:6]), row[6:]
+                for job in range(row[0], row[1] + 1):
+                    yield _Submitted(LoggedJob(job, *shared), first_lines)
+            if len(rows) < _AT_ONCE:
+                return
+            spans = [(max(first, rows[-1][1] + 1), last) for first, last in spans]
 
-def _read_submission(before: Cursor, row: sqlite3.Row, wanted: Wanted, sink: Sink) -> Cursor:
-    store, job, read, seq, seq_lines = before
-    if wanted.accepts(logged := _job_of(row)):
-        entries = Reader.first_entries(row)
-        for entry, lines in _unread(entries, read if row["id"] == job else 0, wanted.names):
-            sink(Line(logged, entry, Cursor(store, row["id"], lines, seq, seq_lines)))
-    return Cursor(store, row["id"], 0, seq, seq_lines)
+    def _stepped(self, seq: int, last: int, among: list[int] | None) -> Iterator[_Stepped]:
+        db = self._db
+        while seq < last:
+            if among is None:
+                found = steps.after(db, seq, _AT_ONCE)
+            else:
+                found = steps.of_jobs(db, among, seq, _AT_ONCE)
+            if not found:
+                return
+            rows = db.execute(_STEPPING, (as_json({step.job for step in found}),))
+            rows.row_factory = None
+            jobs = {row[0]: (LoggedJob(row[0], *_logged(*row[1:5])), row) for row in rows}
+            for step in found:
+                job, row = jobs[step.job]
+                yield _Stepped(job, step, row)
+            seq = found[-1].seq
+
+    def _read_submission(
+        self, before: Cursor, submitted: _Submitted, wanted: Wanted, sink: Sink
+    ) -> Cursor:
+        (store, last, read, seq, seq_lines), job = before, submitted.job
+        if wanted.accepts(job):
+            entries = self._reader.first_entries(*submitted.first_lines)
+            for entry, lines in _unread(entries, read if job.id == last else 0, wanted.names):
+                sink(Line(job, entry, Cursor(store, job.id, lines, seq, seq_lines)))
+        return Cursor(store, job.id, 0, seq, seq_lines)
 
 
-def _read_step(before: Cursor, row: sqlite3.Row, wanted: Wanted, sink: Sink) -> Cursor:
-    store, job, job_lines, seq, read = before
-    if wanted.accepts(logged := _job_of(row)):
-        entries = orjson.loads(b"[%b]" % row["lines"][:-1].replace(b"\n", b","))
-        for entry, lines in _unread(entries, read if row["seq"] == seq else 0, wanted.names):
-            ending = _ending_of(row) if entry["name"] == "clean" else None
-            sink(Line(logged, entry, Cursor(store, job, job_lines, row["seq"], lines), ending))
-    return Cursor(store, job, job_lines, row["seq"], 0)
+def _read_step(before: Cursor, stepped: _Stepped, wanted: Wanted, sink: Sink) -> Cursor:
+    (store, last, job_lines, seq, read), (job, step, row) = before, stepped
+    if wanted.accepts(job):
+        entries = steps.entries_of(step.lines)
+        for entry, lines in _unread(entries, read if step.seq == seq else 0, wanted.names):
+            ending = None
+            if entry["name"] == "clean":
+                ending = JobStatus(job.id, *row[6:]), orjson.loads(row[5] or "null")
+            sink(Line(job, entry, Cursor(store, last, job_lines, step.seq, lines), ending))
+    return Cursor(store, last, job_lines, step.seq, 0)
 
 
-def _job_of(row: sqlite3.Row) -> LoggedJob:
-    tags = orjson.loads(row["tags"]) if row["tags"] else []
-    return LoggedJob(row["id"], row["user"], row["parent"] or 0, row["name"], tags)
-
-
-def _ending_of(row: sqlite3.Row) -> tuple[JobStatus, Reason | None]:
-    status = JobStatus(*row[: len(JobStatus.__struct_fields__)])
-    return status, orjson.loads(row["reason"] or "null")
+def _logged(user: str, parent: int, name: str, tags: str | None) -> tuple[str, int, str, list[str]]:
+    return user, parent, name, orjson.loads(tags) if tags else []
 
 
 def _next_seq(cursor: Cursor) -> int:
@@ -177,16 +215,16 @@ def _unread(entries: list[LogEntry], read: int, names: Set[str]) -> list[tuple[L
 
 
 def _in_order(
-    submissions: Iterator[sqlite3.Row], steps: Iterator[sqlite3.Row]
-) -> Iterator[tuple[sqlite3.Row, bool]]:
-    """Merge the rows by time. Whatever the clocks said, a job is submitted before its steps."""
-    submission = next(submissions, None)
-    for step in steps:
-        at = submission and orjson.loads(step["lines"].partition(b"\n")[0])["timestamp"]
-        while submission and (submission["id"] <= step["id"] or submission["t_submit"] <= at):
-            yield submission, False
-            submission = next(submissions, None)
-        yield step, True
-    while submission:
-        yield submission, False
-        submission = next(submissions, None)
+    submissions: Iterator[_Submitted], stepping: Iterator[_Stepped]
+) -> Iterator[_Submitted | _Stepped]:
+    """Merge them by time. Whatever the clocks said, a job is submitted before its steps."""
+    submitted = next(submissions, None)
+    for stepped in stepping:
+        at = orjson.loads(stepped.step.lines.partition(b"\n")[0])["timestamp"] if submitted else 0
+        while submitted and (submitted.job.id <= stepped.job.id or submitted.first_lines[0] <= at):
+            yield submitted
+            submitted = next(submissions, None)
+        yield stepped
+    if submitted:
+        yield submitted
+        yield from submissions

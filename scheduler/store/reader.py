@@ -1,92 +1,55 @@
 """Queries on the store. Every one that a request can cause uses an index."""
 
 import sqlite3
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from itertools import starmap
+from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import orjson
 
+from skerry.jobspec import idset, jobid
+from skerry.scheduler.host.time_slice import TimeSlice
 from skerry.scheduler.model.errors import StoreError
 from skerry.scheduler.model.eventlog import LogEntry, as_lines, submission_entries
-from skerry.scheduler.model.job import (
-    HOLD_URGENCY,
-    Dependency,
-    Failure,
-    JobState,
-    Outcome,
-    Result,
-    exit_code,
-)
+from skerry.scheduler.model.job import Dependency, Failure, Outcome, Result, exit_code
 from skerry.scheduler.model.views.jobs import AttemptView
-from skerry.scheduler.store import codec
-from skerry.scheduler.store.codec import JobRecord, JobStatus, attributes_of
-from skerry.scheduler.store.database import LARGEST_ID, SCHEMA_VERSION, migrate, scripts
+from skerry.scheduler.store import codec, search, steps
+from skerry.scheduler.store.codec import STATUS_COLUMNS, JobRecord, JobStatus
+from skerry.scheduler.store.database import LARGEST_ID
+from skerry.scheduler.store.grants import decode_placement
+from skerry.scheduler.store.migrations import SCHEMA_VERSION, migrate
+from skerry.scheduler.store.rows import (
+    FIRST,
+    IN_SPANS,
+    IS_ACTIVE,
+    IS_THE_JOB,
+    LAST,
+    WITH_GRANT,
+    WITH_SHARED,
+    as_json,
+    as_spans,
+    run_of,
+)
+from skerry.scheduler.store.search import JobQuery
 
-# SQLite uses a partial index only for a query that repeats the index's own condition.
-_ACTIVE = "state != 'INACTIVE'"
-_RUNNING = "state IN ('RUN', 'CLEANUP')"
-_UNCONFIRMED = f"{_ACTIVE} AND unconfirmed IS NOT NULL"
-_ENDED = "state = 'INACTIVE'"
-_ENDED_BADLY = f"{_ENDED} AND result != 'COMPLETED'"
-_ENDED_FILTERS = {
-    JobState.INACTIVE.lower(): _ENDED,
-    **{result.lower(): f"{_ENDED_BADLY} AND result = '{result}'" for result in Result},
-    Result.COMPLETED.lower(): f"{_ENDED} AND result = 'COMPLETED'",
-}
-STATE_FILTERS = {
-    "active": _ACTIVE,
-    "pending": f"{_ACTIVE} AND state IN ('DEPEND', 'SCHED')",
-    "running": _RUNNING,
-    "held": f"{_ACTIVE} AND state IN ('DEPEND', 'SCHED') AND urgency = {HOLD_URGENCY}",
-    "unconfirmed": _UNCONFIRMED,
-    JobState.DEPEND.lower(): f"{_ACTIVE} AND state = 'DEPEND'",
-    JobState.SCHED.lower(): f"{_ACTIVE} AND state = 'SCHED'",
-    JobState.RUN.lower(): f"{_RUNNING} AND state = 'RUN'",
-    JobState.CLEANUP.lower(): f"{_RUNNING} AND state = 'CLEANUP'",
-    **_ENDED_FILTERS,
-}
+_STEPS_AT_ONCE = 200  # of one event log; a few milliseconds if each is in another row
 
-# A job that has been queued again has no allocation until it runs again.
-_ITS_ALLOCATION = """
-    LEFT JOIN allocations ON allocations.job = jobs.id AND allocations.attempt = jobs.attempt
-    AND t_run IS NOT NULL
+_UNCONFIRMED = f"{IS_ACTIVE} AND unconfirmed IS NOT NULL"
+_RECORD_JOINS = f"CROSS JOIN jobspecs ON jobspecs.id = jobs.jobspec {WITH_GRANT}"
+_ONE_JOB = f"SELECT {codec.JOB_COLUMNS} FROM jobs {WITH_SHARED} {_RECORD_JOINS} WHERE {IS_THE_JOB}"
+_STATUSES = f"SELECT {LAST}, {FIRST}, {STATUS_COLUMNS} FROM {IN_SPANS} {WITH_SHARED}"
+_STATUSES_OF_TAG = f"""
+    SELECT jobs.id + more, jobs.id, {STATUS_COLUMNS} FROM tags
+    CROSS JOIN submissions ON submissions.id = submission
+    CROSS JOIN jobs ON jobs.id BETWEEN max(submission, {run_of(":after")}) AND last
+    WHERE tag = :tag AND jobs.id + more > :after
+    AND submission >= coalesce((SELECT max(id) FROM submissions WHERE id <= :after), 0)
+    ORDER BY submission, jobs.id
 """
-_JOB_ROWS = f"""
-    SELECT {codec.JOB_COLUMNS} FROM jobs
-    JOIN jobspecs ON jobspecs.id = jobs.jobspec {_ITS_ALLOCATION}
-"""
-_ONE_JOB = f"{_JOB_ROWS} WHERE jobs.id = ?"
-# In any attempt. Only the event log says whether an earlier one got as far as starting.
-_HAS_STARTED = """
-    CASE WHEN started OR jobs.attempt <= (t_run IS NOT NULL) THEN started ELSE EXISTS (
-        SELECT 1 FROM events
-        WHERE events.job = jobs.id AND instr(CAST(lines AS TEXT), '"name":"start"')
-    ) END AS has_started
-"""
-_BELOW = """
-    WITH RECURSIVE below(id) AS (
-        SELECT id FROM jobs WHERE parent = ?
-        UNION ALL SELECT jobs.id FROM below JOIN jobs ON jobs.parent = below.id
-    ) SELECT id FROM below
-"""
-
-
-class JobQuery(NamedTuple):
-    """Which jobs to list. A job must pass every filter that is set."""
-
-    limit: int
-    states: Sequence[str] = ()  # keys of STATE_FILTERS; a job passes if it is in any
-    ids: Sequence[int] = ()
-    name: str | None = None
-    tag: str | None = None
-    user: str | None = None
-    before: int | None = None  # only older jobs than this one
-    queue: str | None = None
-    parent: int | None = None  # the owner of their instance, or 0 for the top; None for any
-    tree: bool = False  # the instances below that one too
+# What the first lines of a job's event log follow from.
+SUBMIT_COLUMNS = "t_submit, uid, submissions.urgency, jobspec, terms"
 
 
 class Reader:
@@ -99,62 +62,61 @@ class Reader:
         return self._value("SELECT value FROM settings WHERE name = ?", name)
 
     def last_job_id(self) -> int:
-        return self._value("SELECT max(id) FROM jobs") or 0
+        return self._value("SELECT last FROM submissions ORDER BY id DESC LIMIT 1") or 0
 
     def job(self, job: int) -> JobRecord | None:
-        rows = self.db.execute(_ONE_JOB, (_clamp(job),)).fetchall()
-        return codec.job_record(rows[0]) if rows else None
+        rows = self.db.execute(_ONE_JOB, {"job": _clamp(job)}).fetchall()
+        return self._record(job, rows[0][:]) if rows else None
 
     def jobs(self, query: JobQuery) -> list[JobRecord]:
-        """Return the jobs that pass the query, newest first."""
-        # Walking the tag's own index spares a sort of all the jobs that carry it.
-        has_tag = query.tag is not None
-        join, key = ("JOIN tags ON tags.job = jobs.id", "tags.job") if has_tag else ("", "jobs.id")
-        conditions = [f"{key} < ?"]
-        values: list[object] = [LARGEST_ID if query.before is None else _clamp(query.before)]
-        are_few = bool(query.states) and {"inactive", "completed"}.isdisjoint(query.states)
-        # A user can have a million finished jobs: the plus keeps SQLite off that index.
-        user = "+user" if are_few or query.name or query.ids else "user"
-        queue = "+queue" if are_few or query.name or query.ids else "queue"
-        wanted = {"name": query.name, user: query.user, queue: query.queue, "tag": query.tag}
-        for column, value in wanted.items():
-            if value is not None:
-                conditions.append(f"{column} = ?")
-                values.append(value)
-        if query.parent:
-            parent = "+parent" if are_few or query.name or query.tag else "parent"
-            conditions.append(f"jobs.id IN ({_BELOW})" if query.tree else f"{parent} = ?")
-            values.append(query.parent)
-        elif query.parent == 0 and not query.tree:
-            conditions.append("parent IS NULL")
-        if are_few and len(query.states) > 1:
-            are_ended = {name in _ENDED_FILTERS for name in query.states}
-            if len(are_ended) == 1:
-                conditions.append(_ENDED_BADLY if are_ended.pop() else _ACTIVE)
-        if query.states:
-            conditions.append(f"({' OR '.join(STATE_FILTERS[name] for name in query.states)})")
-        if query.ids:
-            conditions.append(f"jobs.id IN ({','.join('?' * len(query.ids))})")
-            values += map(_clamp, query.ids)
-        sql = f"{_JOB_ROWS} {join} WHERE {' AND '.join(conditions)} ORDER BY {key} DESC LIMIT ?"
-        return list(map(codec.job_record, self.db.execute(sql, (*values, query.limit))))
+        """Return the jobs that pass the query, newest first. The daemon must use `find`."""
+        return list(islice(filter(None, self._search(query)), query.limit))
+
+    async def find(self, query: JobQuery, time_slice: TimeSlice) -> list[JobRecord]:
+        """Return what `jobs` does, each as it stood when it was found."""
+        found = []
+        for job in self._search(query):
+            if job:
+                found.append(job)
+                if len(found) == query.limit:
+                    break
+            if time_slice.is_over:
+                await time_slice.pause()
+        return found
+
+    def _search(self, query: JobQuery) -> Iterator[JobRecord | None]:
+        """Yield the jobs that pass the query, and None after each step of the search."""
+        for rows in search.matches(self.db, query, codec.JOB_COLUMNS, _RECORD_JOINS):
+            for row in rows:
+                first, last = row[:2]
+                yield (job := self._record(last, row[2:]))
+                for id in range(last - 1, first - 1, -1):
+                    yield job._replace(id=id, public=job.public | {"id": jobid.encode(id)})
+            yield None
+
+    def _record(self, job: int, row: Sequence[Any]) -> JobRecord:
+        grant, node, rank, placement = row[-4:]
+        if grant is not None and node is None:
+            placement = self._value("SELECT placement FROM grants WHERE id = ?", grant)
+        return codec.job_record(job, row, decode_placement(placement, node, rank))
 
     def statuses(self, ids: Iterable[int]) -> list[JobStatus]:
         """Return how these jobs stand, in the order given, without those that are not stored."""
-        asked = orjson.dumps([id for id in ids if id <= LARGEST_ID]).decode()
-        return self._statuses("json_each(?) AS each CROSS JOIN jobs ON jobs.id = each.value", asked)
+        asked = [id for id in ids if id <= LARGEST_ID]
+        spans = as_spans(idset.runs(sorted(set(asked))))
+        found = {job.id: job for job in self._statuses(_STATUSES, {"spans": spans}, 0, len(asked))}
+        return [found[id] for id in asked if id in found]
 
     def statuses_of_tag(self, tag: str, after: int, limit: int) -> list[JobStatus]:
         """Return how the jobs with this tag stand, oldest first, from beyond the job `after`."""
-        source = "tags CROSS JOIN jobs ON jobs.id = job WHERE tag = ? AND job > ? ORDER BY job"
-        return self._statuses(f"{source} LIMIT ?", tag, after, limit)
+        return self._statuses(_STATUSES_OF_TAG, {"tag": tag, "after": after}, after, limit)
 
     def warnings(self, jobs: Sequence[JobStatus]) -> dict[int, list[str]]:
         """Return the warnings of those of the jobs that have any, as few do."""
         rows = self.db.execute(
             "SELECT jobspecs.id, summary FROM json_each(?) AS each CROSS JOIN jobspecs"
             """ ON jobspecs.id = value WHERE NOT instr(CAST(summary AS TEXT), '"warnings":[]')""",
-            (orjson.dumps(list({job.jobspec_id for job in jobs})).decode(),),
+            (as_json({job.jobspec_id for job in jobs}),),
         )
         at_submission = {id: orjson.loads(summary)["warnings"] for id, summary in rows}
         return {
@@ -164,33 +126,61 @@ class Reader:
         }
 
     def ended_since(self, seq: int) -> set[int]:
-        """Return the inactive jobs that have logged anything after that row of `events`."""
-        sql = f"SELECT job FROM events CROSS JOIN jobs ON jobs.id = job WHERE seq > ? AND {_ENDED}"
-        return {job for (job,) in self.db.execute(sql, (seq,))}
+        """Return the inactive jobs that have had a step since that one."""
+        rows = self.db.execute(
+            "SELECT value FROM json_each(?) CROSS JOIN jobs ON jobs.id = value"
+            " WHERE state = 'INACTIVE'",
+            (as_json(steps.jobs_after(self.db, seq)),),
+        )
+        return {job for (job,) in rows}
 
     def group_members(self, submission_id: int, most: int) -> list[int]:
         """Return the first jobs of a group."""
         # The jobs of a submission stand next to each other.
-        sql = "SELECT * FROM jobs WHERE id >= ? ORDER BY id LIMIT ?"
-        rows = self.db.execute(sql, (submission_id, most))
-        return [row["id"] for row in rows if attributes_of(row).submission_id == submission_id]
+        rows = self.db.execute(
+            f"SELECT {FIRST}, {LAST}, {codec.ATTRIBUTE_COLUMNS} FROM {IN_SPANS} {WITH_SHARED}",
+            {"spans": as_spans([(submission_id, submission_id + most - 1)])},
+        )
+        ours = [r for r in rows if codec.decode_attributes(*r[2:]).submission_id == submission_id]
+        return [job for first, last, *_ in ours for job in range(first, last + 1)]
 
     def active_jobs(self) -> Iterator[sqlite3.Row]:
-        """Return the rows for `codec.decode_jobs`, oldest first, each with its allocation."""
+        """Return the rows for `codec.decode_jobs`, oldest first."""
         return self.db.execute(
-            f"SELECT jobs.*, {_HAS_STARTED}, record, deadline FROM jobs {_ITS_ALLOCATION}"
-            f" WHERE {_ACTIVE} ORDER BY jobs.id"
+            f"SELECT {codec.ACTIVE_COLUMNS} FROM jobs {WITH_SHARED} {WITH_GRANT}"
+            f" WHERE jobs.id IN (SELECT id FROM jobs WHERE {IS_ACTIVE}) ORDER BY jobs.id"
         )
 
+    def numbering(self) -> Callable[[int], int]:
+        """Return a function that gives the number of an array's member, fastest in their order."""
+        first, numbers = 0, list[int]()
+
+        def number_of(job: int) -> int:
+            nonlocal first, numbers
+            if not 0 <= job - first < len(numbers):
+                sql = "SELECT id, numbers FROM members WHERE id <= ? ORDER BY id DESC LIMIT 1"
+                first, stored = self.db.execute(sql, (job,)).fetchone()
+                numbers = orjson.loads(stored)
+            return numbers[job - first]
+
+        return number_of
+
     def has_job(self, job: int) -> bool:
-        return self._value("SELECT 1 FROM jobs WHERE id = ?", _clamp(job)) is not None
+        return self._shared("1", job) is not None
 
     def parent_of(self, job: int) -> int:
-        return self._value("SELECT parent FROM jobs WHERE id = ?", job) or 0
+        return self._shared("parent", job) or 0
+
+    def owners_from(self, owner: int) -> list[int]:
+        """Return this owner of an instance and those around it, from the inside out."""
+        owners = []
+        while owner:
+            owners.append(owner)
+            owner = self.parent_of(owner)
+        return owners
 
     def token_of(self, job: int) -> int | None:
-        token: int | None = self._value("SELECT token FROM jobs WHERE id = ?", job)
-        return token
+        return self._shared("token", job)
 
     def is_unconfirmed(self, job: int) -> bool:
         return self._value(f"SELECT 1 FROM jobs WHERE id = ? AND {_UNCONFIRMED}", job) is not None
@@ -208,10 +198,10 @@ class Reader:
     def outcomes(self, jobs: Collection[int]) -> dict[int, Outcome]:
         """Return the outcomes of those of the jobs that have ended, and are still stored."""
         rows = self.db.execute(
-            f"SELECT jobs.id, result, {_HAS_STARTED}, reason"
+            "SELECT jobs.id, result, has_started, reason"
             " FROM json_each(?) AS asked CROSS JOIN jobs ON jobs.id = asked.value"
             " WHERE state = 'INACTIVE'",
-            (orjson.dumps(list(jobs)).decode(),),
+            (as_json(list(jobs)),),
         )
         return {
             job: Outcome(Result(result), bool(has_started), reason and orjson.loads(reason))
@@ -221,7 +211,7 @@ class Reader:
     def earlier_attempts(self, job: int) -> list[AttemptView]:
         """Return the attempts after which the job was queued again, oldest first."""
         rows = self.db.execute(
-            "SELECT attempts.*, placement FROM attempts LEFT JOIN allocations USING (job, attempt)"
+            "SELECT attempts.*, placement FROM attempts LEFT JOIN grants ON grants.id = grant"
             " WHERE job = ? ORDER BY attempt",
             (job,),
         )
@@ -233,7 +223,7 @@ class Reader:
                 "result": row["result"],
                 "exit_code": row["status"] and exit_code(row["status"]),
                 "reason": orjson.loads(row["reason"]),
-                "placement": orjson.loads(row["placement"] or "[]"),
+                "placement": decode_placement(row["placement"], row["node"], row["rank"]),
             }
             for row in rows
         ]
@@ -246,23 +236,49 @@ class Reader:
         return summary
 
     def eventlog(self, job: int) -> bytes:
-        rows = self.db.execute("SELECT lines FROM events WHERE job = ? ORDER BY seq", (job,))
-        later = b"".join(lines for (lines,) in rows)
-        row = self.db.execute("SELECT * FROM jobs WHERE id = ?", (job,)).fetchone()
-        return as_lines(self.first_entries(row)) + later
+        return b"".join(self._eventlog(job))
 
-    @staticmethod
-    def first_entries(row: sqlite3.Row) -> list[LogEntry]:
-        """Return the first lines of a job's event log, which follow from its row in `jobs`."""
-        urgency = row["urgency"] if row["first_urgency"] is None else row["first_urgency"]
-        depends = row["terms"] is not None and attributes_of(row).depends
-        return submission_entries(row["t_submit"], row["uid"], urgency, depends=depends)
+    async def read_eventlog(self, job: int) -> bytes:
+        """Return what `eventlog` does. Other requests are answered meanwhile."""
+        pieces, time_slice = [], TimeSlice()
+        for piece in self._eventlog(job):
+            pieces.append(piece)
+            if time_slice.is_over:
+                await time_slice.pause()
+        return b"".join(pieces)
+
+    def _eventlog(self, job: int) -> Iterator[bytes]:
+        """Yield a job's event log in pieces, between which the store may change."""
+        sql = f"SELECT {SUBMIT_COLUMNS} FROM jobs {WITH_SHARED} WHERE {IS_THE_JOB}"
+        yield as_lines(self.first_entries(*self.db.execute(sql, {"job": job}).fetchone()))
+        seq = 0
+        while found := steps.of_jobs(self.db, [job], seq, _STEPS_AT_ONCE):
+            yield b"".join(step.lines for step in found)
+            if len(found) < _STEPS_AT_ONCE:
+                return
+            seq = found[-1].seq
+
+    def first_entries(
+        self, t_submit: float, uid: int, urgency: int, jobspec_id: int, terms: bytes | None
+    ) -> list[LogEntry]:
+        """Return the first lines of a job's event log, which follow from `SUBMIT_COLUMNS`."""
+        depends = codec.decode_attributes("", "", 0, None, terms).depends
+        entries = submission_entries(t_submit, uid, urgency, depends=depends)
+        sql = "SELECT 1 FROM dependencies WHERE jobspec = ? AND NOT is_logged"
+        if depends and self._value(sql, jobspec_id):
+            entries += (
+                LogEntry(timestamp=t_submit, name="dependency-add", context={"description": text})
+                for each in dict.fromkeys(self.dependencies(jobspec_id))
+                for text in [each.description]
+            )
+        return entries
 
     def earlier_submission(self, user: str, key: str) -> tuple[bytes, list[int]] | None:
         """Return the digest of the request that first used this idempotency key, and its jobs."""
-        sql = "SELECT digest, jobs FROM idempotency WHERE user = ? AND key = ?"
-        row = self.db.execute(sql, (user, key)).fetchone()
-        return (row["digest"], orjson.loads(row["jobs"])) if row else None
+        sql = "SELECT digest, first_job, count FROM idempotency WHERE user = ? AND key = ?"
+        for digest, first, count in self.db.execute(sql, (user, key)).fetchall():
+            return digest, list(range(first, first + count))
+        return None
 
     def failures(self) -> Iterator[tuple[int, Failure]]:
         """Yield the failures that nested instances remember, each with its instance."""
@@ -279,13 +295,29 @@ class Reader:
         return list(map(tuple, self.db.execute("SELECT node, gpu, why FROM drains")))
 
     def last_seq(self) -> int:
-        """Return the number of the last row of `events`, also if that row has been deleted."""
-        return self._value("SELECT seq FROM sqlite_sequence WHERE name = 'events'") or 0
+        return steps.last_seq(self.db)
 
-    def _statuses(self, source: str, *values: object) -> list[JobStatus]:
-        rows = self.db.execute(f"SELECT {codec.STATUS_COLUMNS} FROM {source}", values)
-        rows.row_factory = None
-        return list(starmap(JobStatus, rows))
+    def _statuses(
+        self, sql: str, values: dict[str, str | int], after: int, most: int
+    ) -> list[JobStatus]:
+        """Return a status for each job of the rows, which begin with their last and first job."""
+        found: list[JobStatus] = []
+        with closing(self.db.execute(sql, values)) as rows:
+            rows.row_factory = None
+            for row in rows:
+                if row[0] == row[1]:
+                    found.append(JobStatus(*row[1:]))
+                else:
+                    ids, same = range(max(row[1], after + 1), row[0] + 1), row[2:]
+                    found += [JobStatus(id, *same) for id in ids[: most - len(found)]]
+                if len(found) == most:
+                    break
+        return found
+
+    def _shared(self, column: str, job: int) -> int | None:
+        sql = f"SELECT {column} FROM jobs {WITH_SHARED} WHERE {IS_THE_JOB}"
+        row = self.db.execute(sql, {"job": _clamp(job)}).fetchone()
+        return row[0] if row else None
 
     def _value(self, sql: str, *values: object) -> Any:
         row = self.db.execute(sql, values).fetchone()
@@ -313,7 +345,7 @@ def reading(path: Path) -> Iterator[Reader]:
                 raise StoreError(f"{path.name} has format {version}, and {known}")
             if version < SCHEMA_VERSION:
                 stored.backup(copy)
-                migrate(copy, path, scripts())
+                migrate(copy, path)
             stored.row_factory = copy.row_factory = sqlite3.Row
             yield Reader(stored if version == SCHEMA_VERSION else copy)
     except sqlite3.Error as error:

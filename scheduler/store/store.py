@@ -12,7 +12,8 @@ from skerry.scheduler.store.backup import Backups
 from skerry.scheduler.store.database import Database
 from skerry.scheduler.store.health import StoreHealth
 from skerry.scheduler.store.jobspecs import JobspecCache
-from skerry.scheduler.store.reader import JobQuery, Reader
+from skerry.scheduler.store.reader import Reader
+from skerry.scheduler.store.search import JobQuery
 from skerry.scheduler.store.timebase import Timebase
 from skerry.scheduler.store.writer import Writer
 

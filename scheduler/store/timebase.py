@@ -18,9 +18,11 @@ import orjson
 from skerry.jobspec import duration
 from skerry.scheduler.host.clock import Clock
 from skerry.scheduler.model.errors import StoreError
-from skerry.scheduler.model.eventlog import LogEntry, as_lines
+from skerry.scheduler.model.eventlog import as_lines
+from skerry.scheduler.store import steps
 from skerry.scheduler.store.database import Database
 from skerry.scheduler.store.reader import Reader
+from skerry.scheduler.store.rows import IS_ACTIVE
 from skerry.scheduler.store.writer import Writer
 
 log = logging.getLogger(__name__)
@@ -31,7 +33,7 @@ _LEAST_STEP = 0.5  # seconds; smaller ones add up, and slewing moves both clocks
 _LONGEST_OUTAGE = 10 * 365 * 86400  # A longer gap across a reboot is a clock that was not set.
 # An id has room for 17 years of milliseconds. Beyond that, ids count up one by one.
 _LAST_MILLISECOND = 2**39 - 2**20
-_ACTIVE = "SELECT id FROM jobs WHERE state != 'INACTIVE'"
+_ACTIVE = f"SELECT id FROM jobs WHERE {IS_ACTIVE}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +45,7 @@ class _Calibration:
     at: float  # when this was written
     id_epoch: float  # job ids count milliseconds from here
     moved: float = 0.0  # all steps and gaps together
-    steps: tuple[tuple[int, float], ...] = ()  # the last row of `events` before each, and `moved`
+    steps: tuple[tuple[int, float], ...] = ()  # the last `seq` before each, and `moved`
 
     def after_step(self, by: float, seq: int) -> "_Calibration":
         return replace(self, moved=self.moved + by, steps=(*self.steps, (seq, self.moved)))
@@ -76,10 +78,10 @@ class Timebase:
         return wall if -_LEAST_STEP < wall - steady < _LEAST_STEP else steady
 
     def age(self, moment: float, seq: int) -> float:
-        """Return how long ago an ended job's `moment` was. `seq` is its row of `events`."""
-        steps = self._calibration.steps
-        step = bisect_left(steps, seq, key=lambda each: each[0])
-        since = self._calibration.moved - steps[step][1] if step < len(steps) else 0.0
+        """Return how long ago an ended job's `moment` was. `seq` is that of its end."""
+        jumps = self._calibration.steps
+        first = bisect_left(jumps, seq, key=lambda each: each[0])
+        since = self._calibration.moved - jumps[first][1] if first < len(jumps) else 0.0
         return self.now() - moment - since
 
     def id_milliseconds(self, now: float) -> int:
@@ -136,31 +138,25 @@ class Timebase:
     def _latest_time(self, last: _Calibration) -> float:
         """Return the latest stored time that no step has come after."""
         since = last.steps[-1][0] if last.steps else 0
-        logged = "SELECT lines FROM events WHERE seq > ? ORDER BY seq DESC LIMIT 1"
-        submitted = "SELECT t_submit FROM jobs WHERE state != 'INACTIVE' ORDER BY id DESC LIMIT 1"
+        submitted = f"SELECT t_submit FROM jobs WHERE id = (SELECT max(id) FROM ({_ACTIVE}))"
         times = [last.at, *(moment for (moment,) in self._db.execute(submitted))]
-        for (lines,) in self._db.execute(logged, (since,)):
-            times += (entry["timestamp"] for entry in _entries(lines))
-        return max(times)
+        logged = steps.entries_of(steps.latest_lines(self._db, since))
+        return max(times + [entry["timestamp"] for entry in logged])
 
     def _move(self, by: float) -> None:
         def moved(lines: bytes) -> bytes:
-            return as_lines(e | {"timestamp": e["timestamp"] + by} for e in _entries(lines))
+            return as_lines(e | {"timestamp": e["timestamp"] + by} for e in steps.entries_of(lines))
 
-        self._db.create_function("moved", 1, moved)
+        times = "t_submit = t_submit + :by, t_run = t_run + :by, deadline = deadline + :by"
         for change in (
-            "jobs SET t_submit = t_submit + :by, t_run = t_run + :by WHERE state != 'INACTIVE'",
+            f"jobs SET {times} WHERE {IS_ACTIVE}",
             f"attempts SET t_run = t_run + :by, t_end = t_end + :by WHERE job IN ({_ACTIVE})",
-            f"allocations SET deadline = deadline + :by WHERE job IN ({_ACTIVE})",
             "recent_use SET at = at + :by",
-            f"events SET lines = moved(lines) WHERE job IN ({_ACTIVE})",
         ):
             self._db.execute(f"UPDATE {change}", {"by": by})
+        logged = self._db.execute(f"SELECT seq FROM steps WHERE job IN ({_ACTIVE})")
+        steps.rewrite(self._db, [seq for (seq,) in logged], moved)
         self._write()
-
-
-def _entries(lines: bytes) -> list[LogEntry]:
-    return [orjson.loads(line) for line in lines.splitlines()]
 
 
 def _offset(clock: Clock) -> float:

@@ -9,42 +9,46 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
 
-import orjson
-
 from skerry.scheduler.host.time_slice import TimeSlice
 from skerry.scheduler.model.views.page import Bar
 from skerry.scheduler.model.views.queues import UsageKey
+from skerry.scheduler.store.grants import decode_placement
+from skerry.scheduler.store.rows import STANDING, WITH_GRANT, WITH_SHARED
 
 _PAGE = 2000  # rows
 
 _COLUMNS = "jobs.id, user, queue, parent, cores, gpus"
-# Each goes through its rows in the order of an index, from a given end time and id on.
+_LAST = f"jobs {WITH_SHARED} CROSS JOIN grants ON grants.id = jobs.grant"
+_EARLIER = f"""
+    attempts CROSS JOIN grants ON grants.id = attempts.grant
+    CROSS JOIN jobs ON jobs.id = attempts.job {WITH_SHARED}
+"""
+# Each goes through its rows in the order of an index, from a given place in it on.
+_RUNNING = f"""
+    SELECT {_COLUMNS}, t_run, NULL AS t_end FROM {_LAST}
+    WHERE {STANDING} = ? AND jobs.id > ? ORDER BY jobs.id LIMIT {_PAGE}
+"""
+# Those that never ran are read too, since a page of runs might have to pass a million of them.
 _LAST_ATTEMPTS = f"""
-    SELECT {_COLUMNS}, t_run, t_inactive AS t_end FROM jobs
-    JOIN allocations ON allocations.job = jobs.id AND allocations.attempt = jobs.attempt
-    WHERE t_inactive IS NOT NULL AND t_run IS NOT NULL AND (t_inactive, jobs.id) > (?, ?)
+    SELECT {_COLUMNS}, t_run, t_inactive AS t_end FROM jobs {WITH_SHARED} {WITH_GRANT}
+    WHERE t_inactive IS NOT NULL AND (t_inactive, jobs.id) > (?, ?)
     ORDER BY t_inactive, jobs.id LIMIT {_PAGE}
 """
 _EARLIER_ATTEMPTS = f"""
-    SELECT {_COLUMNS}, attempts.t_run, t_end FROM attempts
-    CROSS JOIN allocations USING (job, attempt) CROSS JOIN jobs ON jobs.id = attempts.job
+    SELECT {_COLUMNS}, attempts.t_run, t_end FROM {_EARLIER}
     WHERE (t_end, attempts.job) > (?, ?) ORDER BY t_end, attempts.job LIMIT {_PAGE}
 """
-_RUNNING = f"""
-    SELECT {_COLUMNS}, t_run, NULL AS t_end FROM jobs
-    JOIN allocations ON allocations.job = jobs.id AND allocations.attempt = jobs.attempt
-    WHERE state IN ('RUN', 'CLEANUP')
-"""
 
-_BAR_COLUMNS = "jobs.id, name, user, parent, cores, gpus, CASE WHEN :named THEN placement END"
+_BAR_COLUMNS = """
+    jobs.id, name, user, parent, cores, gpus, {0}.node,
+    CASE WHEN :named AND {0}.node IS NULL THEN placement END, {0}.t_run, lower({0}.result)
+"""
 _LAST_BARS = f"""
-    SELECT {_BAR_COLUMNS}, t_run, t_inactive AS t_end, lower(result) FROM jobs
-    LEFT JOIN allocations ON allocations.job = jobs.id AND allocations.attempt = jobs.attempt
+    SELECT {_BAR_COLUMNS.format("jobs")}, t_inactive AS t_end FROM jobs {WITH_SHARED} {WITH_GRANT}
     WHERE t_inactive IS NOT NULL AND t_inactive > :since ORDER BY t_inactive DESC
 """
 _EARLIER_BARS = f"""
-    SELECT {_BAR_COLUMNS}, attempts.t_run, t_end, lower(attempts.result) FROM attempts
-    CROSS JOIN allocations USING (job, attempt) CROSS JOIN jobs ON jobs.id = attempts.job
+    SELECT {_BAR_COLUMNS.format("attempts")}, t_end FROM {_EARLIER}
     WHERE t_end > :since ORDER BY t_end DESC
 """
 
@@ -75,8 +79,10 @@ async def add_up(db: sqlite3.Connection, query: UsageQuery) -> dict[str | None, 
     time_slice = TimeSlice()
     for page in _pages(db, query.since):
         for row in page:
+            if row["cores"] is None:
+                continue
             seconds = min(row["t_end"] or query.until, query.until) - max(row["t_run"], query.since)
-            is_wanted = (row["parent"] or 0) == query.parent and query.user in (None, row["user"])
+            is_wanted = row["parent"] == query.parent and query.user in (None, row["user"])
             if seconds <= 0 or not is_wanted or (row["id"], row["t_run"]) in counted:
                 continue
             if row["t_end"] is None:
@@ -91,7 +97,11 @@ async def add_up(db: sqlite3.Connection, query: UsageQuery) -> dict[str | None, 
 
 
 def _pages(db: sqlite3.Connection, since: float) -> Iterator[list[sqlite3.Row]]:
-    yield db.execute(_RUNNING).fetchall()
+    for state in "RUN", "CLEANUP":  # In this order, no job slips between the two.
+        job = -1
+        while rows := db.execute(_RUNNING, (state, job)).fetchall():
+            yield rows
+            job = rows[-1]["id"]
     for sql in _LAST_ATTEMPTS, _EARLIER_ATTEMPTS:
         position = since, 0
         while rows := db.execute(sql, position).fetchall():
@@ -114,10 +124,10 @@ def ended_since(
     ):
         rows = heapq.merge(last, earlier, key=lambda row: -row["t_end"])
         for row in islice(rows, most):
-            job, name, user, parent, cores, gpus, placement, start, end, result = row
-            if start is not None and (parent or 0) == instance:
-                nodes = tuple(each["node"] for each in orjson.loads(placement)) if placement else ()
-                about = job, name, user, result, nodes
+            job, name, user, parent, cores, gpus, node, placement, start, result, end = row
+            if start is not None and parent == instance:
+                wide = (each["node"] for each in decode_placement(placement, None, 0))
+                about = job, name, user, result, (node,) if named and node else tuple(wide)
                 bars.append(Bar(*about, start, end, cores, gpus, end - start))
         unread = next(rows, None)
     return bars, unread and unread["t_end"]

@@ -1,34 +1,57 @@
 """Writing jobs, and the core's other facts, to the store."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from math import inf
-from typing import Any, assert_never
+from itertools import groupby
+from operator import itemgetter
+from typing import assert_never
 
+import msgspec
 import orjson
 
+from skerry.jobspec import idset
 from skerry.scheduler.model import commands
-from skerry.scheduler.model.eventlog import as_lines
-from skerry.scheduler.model.job import Dependency, Job, JobSnapshot
+from skerry.scheduler.model.job import Dependency, Job
 from skerry.scheduler.model.submission import Submission
-from skerry.scheduler.model.views.jobs import PlacementView
-from skerry.scheduler.queue.size import Size
-from skerry.scheduler.store import codec
+from skerry.scheduler.store import codec, steps
 from skerry.scheduler.store.database import Database
+from skerry.scheduler.store.grants import GrantTable, Placed
+from skerry.scheduler.store.reader import Reader
+from skerry.scheduler.store.rows import FIRST, IN_SPANS, IS_ACTIVE, LAST, as_json, as_spans
 
-# Its count of slots, the record that restores it, the placement that users see, and its size.
-StoredAllocation = tuple[int, dict[str, Any], Sequence[PlacementView], Size]
+_MEMBERS_A_ROW = 1000  # To read one member's values is to decode its whole row.
+_UNPLACED = "", "", ""
 
-_SHARED = (
-    "jobspec, kind, duration, name, queue, terms, parent, user, uid, urgency, tags, t_submit, token"
+_ADD_SUBMISSION = (
+    "INSERT INTO submissions VALUES (?, ?, ?, ?, ?, ?, nullif(?, ''), ?, nullif(?, ''))"
 )
-_INSERT = f"INSERT INTO jobs (id, copy, {_SHARED})"
-_MARKS = ", ".join("?" * len(_SHARED.split()))
-_ADD_JOB = f"{_INSERT} VALUES (?, ?, {_MARKS})"
-# Copies have consecutive ids. SQLite makes their rows faster than they can be bound one by one.
-_ADD_COPIES = f"{_INSERT} SELECT ? + key, value, {_MARKS} FROM json_each(?)"
-_CHANGE_JOB = """
-    UPDATE jobs SET urgency = ?, duration = ?, first_urgency = coalesce(first_urgency, urgency),
-    unheld_urgency = coalesce(nullif(urgency, 0), unheld_urgency) WHERE id = ?
+_ADD_TEMPLATE = "INSERT INTO templates VALUES (?, ?, ?, ?, ?, ?, nullif(?, ''), nullif(?, ''))"
+_RUN = "jobs (id, more, jobspec, state, t_submit)"
+# SQLite makes these rows faster than they can be bound one by one.
+_ADD_RUNS = f"""
+    INSERT INTO {_RUN} SELECT id, last - id, id,
+    CASE WHEN json_extract(CAST(terms AS TEXT), '$.depends') THEN 'DEPEND' ELSE 'SCHED' END, ?
+    FROM templates WHERE id BETWEEN ? AND ?
+"""
+_RUNS_WITH = f"""
+    SELECT jobs.id, jobs.id + more, jobspec, state, t_submit, {FIRST}, {LAST} FROM {IN_SPANS}
+    WHERE more ORDER BY 6
+"""
+_DISSOLVE_RUNS = f"""
+    WITH RECURSIVE each(id, more, jobspec, state, t_submit) AS (
+        SELECT id, more, jobspec, state, t_submit FROM jobs WHERE {IS_ACTIVE} AND more
+        UNION ALL SELECT id + 1, more - 1, jobspec, state, t_submit FROM each WHERE more
+    ) REPLACE INTO {_RUN} SELECT id, 0, jobspec, state, t_submit FROM each
+"""
+_AS_SUBMITTED = "SELECT urgency FROM submissions WHERE id <= jobs.id ORDER BY id DESC LIMIT 1"
+_URGENCY = f"coalesce(urgency, ({_AS_SUBMITTED}))"
+_CHANGE_JOB = f"""
+    UPDATE jobs SET urgency = ?, duration = ?,
+    unheld_urgency = coalesce(nullif({_URGENCY}, 0), unheld_urgency) WHERE id = ?
+"""
+_DOUBT_JOBS = f"UPDATE jobs SET unconfirmed = coalesce(unconfirmed, {_URGENCY}) WHERE {IS_ACTIVE}"
+_ADD_ATTEMPT = """
+    INSERT INTO attempts SELECT ?1, ?2, ?3, ?4, ?5, ?6, ?7, grant, node, rank
+    FROM (SELECT 1) LEFT JOIN jobs ON id = ?1 AND attempt = ?2
 """
 _SET_FAILURE = """
     INSERT INTO failures VALUES (?, ?, ?, ?, ?, ?, ?, ?)
@@ -40,7 +63,11 @@ class Writer:
     """Changes the store. Each method must be called inside `Database.transact`."""
 
     def __init__(self, connection: Database) -> None:
-        self._db = connection
+        self._db, self._reader, self._grants = (
+            connection,
+            Reader(connection),
+            GrantTable(connection),
+        )
 
     def set_setting(self, name: str, value: object) -> None:
         self._db.execute("REPLACE INTO settings VALUES (?, ?)", (name, value))
@@ -52,43 +79,92 @@ class Writer:
     def add_jobs(
         self, batch: Sequence[tuple[Submission, Sequence[Job]]], kind_of: Callable[[Job], int]
     ) -> None:
-        rows: list[tuple[object, ...]] = []
+        """Add the jobs of submissions, as they were submitted. Their ids must be in order."""
+        submissions, templates = [], list[tuple[object, ...]]()
         for submission, jobs in batch:
-            new = _new_rows(submission, jobs, kind_of)
-            if submission.copies and jobs[0].jobspec_id == jobs[-1].jobspec_id:
-                first, _, *shared = next(new)
-                copies = orjson.dumps(list(submission.copies)).decode()
-                self._db.execute(_ADD_COPIES, (first, *shared, copies))
-            else:
-                rows += new
-            for tag in submission.tags:
-                self._db.executemany("INSERT INTO tags VALUES (?, ?)", ((tag, j.id) for j in jobs))
-            if submission.idempotency:
-                ids = orjson.dumps([job.id for job in jobs])
-                row = jobs[0].id, submission.user.name, *submission.idempotency, ids
-                self._db.execute("INSERT INTO idempotency VALUES (?, ?, ?, ?, ?)", row)
-        self._db.executemany(_ADD_JOB, rows)
+            first, tags, token = jobs[0].id, submission.tags, submission.token
+            submissions.append(
+                (
+                    *(first, jobs[-1].id, *submission.user, submission.urgency, submission.parent),
+                    "" if token is None else token,
+                    1 if submission.copies else 0,
+                    as_json(tags) if tags else "",
+                )
+            )
+            templates += _templates(jobs, kind_of)
+            self._add_extras(submission, first, len(jobs))
+        self._db.executemany(_ADD_SUBMISSION, submissions)
+        self._db.executemany(_ADD_TEMPLATE, templates)
+        for t_submit, at_once in groupby(batch, key=lambda each: each[1][0].t_submit):
+            lists = [jobs for _, jobs in at_once]
+            self._db.execute(_ADD_RUNS, (t_submit, lists[0][0].id, lists[-1][-1].id))
 
-    def update_jobs(self, records: Sequence[commands.Record]) -> None:
-        rows = [codec.encode_progress(record.job, record.memo) for record in records]
-        self._db.executemany(codec.UPDATE_PROGRESS, rows)
-        if lines := [(r.job.id, as_lines(r.entries)) for r in records if r.entries]:
-            self._db.executemany("INSERT INTO events (job, lines) VALUES (?, ?)", lines)
+    def _add_extras(self, submission: Submission, first: int, count: int) -> None:
+        """Add the rows that only some submissions have."""
+        many = self._db.executemany
+        if submission.tags:
+            many("INSERT INTO tags VALUES (?, ?)", [(tag, first) for tag in submission.tags])
+        if submission.parent:
+            owners = self._reader.owners_from(submission.parent)
+            many("INSERT INTO nesting VALUES (?, ?)", [(owner, first) for owner in owners])
+        if numbers := submission.copies:
+            members = (
+                (first + at, msgspec.json.encode(list(numbers[at : at + _MEMBERS_A_ROW])))
+                for at in range(0, count, _MEMBERS_A_ROW)
+            )
+            many("INSERT INTO members (id, numbers) VALUES (?, ?)", members)
+        if submission.idempotency:
+            row = first, submission.user.name, *submission.idempotency, count
+            self._db.execute("INSERT INTO idempotency VALUES (?, ?, ?, ?, ?)", row)
 
     def add_dependencies(self, by_jobspec: Mapping[int, Sequence[Dependency]]) -> None:
         rows = ((id, orjson.dumps(listed, default=list)) for id, listed in by_jobspec.items())
-        self._db.executemany("INSERT INTO dependencies VALUES (?, ?)", rows)
+        self._db.executemany("INSERT INTO dependencies VALUES (?, ?, 0)", rows)
+
+    def end_attempt(self, ended: commands.RecordAttempt) -> None:
+        """Store an attempt. This must come before its job's row moves on to the next."""
+        times = ended.job, ended.attempt, ended.t_run, ended.t_end
+        outcome = ended.status, str(ended.result), orjson.dumps(ended.reason)
+        self._db.execute(_ADD_ATTEMPT, (*times, *outcome))
+
+    def update_jobs(self, records: Sequence[commands.Record], placed: dict[int, Placed]) -> None:
+        """Store how these jobs stand, and what those that are `placed` have been granted."""
+        self._leave_runs(sorted([record.job.id for record in records]))
+        place_of, encode = self._grants.intern(placed).get, codec.encode_progress
+        rows = (encode(r.job, r.memo, *place_of(r.job.id, _UNPLACED)) for r in records)
+        self._db.executemany(codec.SET_PROGRESS, rows)
+        jobs, logged = [], []
+        for record in records:
+            entries = record.entries
+            if entries and entries[0]["name"] == "dependency-add":  # They follow from its row.
+                entries = [entry for entry in entries if entry["name"] != "dependency-add"]
+            if entries:
+                jobs.append(record.job.id)
+                logged.append(entries)
+        if jobs:
+            steps.append(self._db, jobs, logged)
+
+    def _leave_runs(self, jobs: Sequence[int]) -> None:
+        """Cut these jobs out of the runs that they are in. Each must then be given a row."""
+        rest = []
+        found = self._db.execute(_RUNS_WITH, {"spans": as_spans(idset.runs(jobs))})
+        for (start, end, *shared), cuts in groupby(found, key=itemgetter(slice(5))):
+            for *_, first, last in (*cuts, (end + 1, end + 1)):
+                if start < first:
+                    rest.append((start, first - 1 - start, *shared))
+                start = last + 1
+        if rest:
+            self._db.executemany(f"REPLACE INTO {_RUN} VALUES (?, ?, ?, ?, ?)", rest)
 
     def apply(self, fact: commands.SimpleFact) -> None:
+        """Store a fact. One about a job must come after that job's `Record`."""
         execute = self._db.execute
         match fact:
             case commands.RecordUse(user, at, used):
                 execute("REPLACE INTO recent_use VALUES (?, ?, ?)", (user, at, used))
             case commands.RecordChange(job, urgency, duration):
                 execute(_CHANGE_JOB, (urgency, duration, job))
-            case commands.RecordAttempt(job, attempt, t_run, t_end, status, result, reason):
-                row = job, attempt, t_run, t_end, status, str(result), orjson.dumps(reason)
-                execute("INSERT INTO attempts VALUES (?, ?, ?, ?, ?, ?, ?)", row)
+            case commands.RecordAttempt(job):
                 execute("UPDATE jobs SET retried = ? WHERE id = ?", (fact.retried, job))
             case commands.RecordFailure(instance, failure):
                 execute(_SET_FAILURE, (instance, *failure))
@@ -103,29 +179,22 @@ class Writer:
 
     def doubt_everything(self) -> None:
         """Mark every active job and every token as unconfirmed, after a restore."""
-        change = "unconfirmed = coalesce(unconfirmed, urgency)"
-        self._db.execute(f"UPDATE jobs SET {change} WHERE state != 'INACTIVE'")
+        self._db.execute(_DISSOLVE_RUNS)
+        self._db.execute(_DOUBT_JOBS)
         self._db.execute("UPDATE tokens SET standing = 'unconfirmed' WHERE standing = 'on'")
 
     def set_unconfirmed(self, job: int, urgency: int | None) -> None:
         """Set the urgency that a restored job gets once it is confirmed; None confirms it."""
         self._db.execute("UPDATE jobs SET unconfirmed = ? WHERE id = ?", (urgency, job))
 
-    def add_allocations(self, allocations: Iterable[tuple[JobSnapshot, StoredAllocation]]) -> None:
-        rows = []
-        for job, (nslots, record, placement, size) in allocations:
-            documents = orjson.dumps(record), orjson.dumps(placement)
-            deadline = None if job.deadline == inf else job.deadline
-            rows.append((job.id, job.attempt, nslots, *documents, size.cores, size.gpus, deadline))
-        self._db.executemany("INSERT INTO allocations VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)
 
-
-def _new_rows(
-    submission: Submission, jobs: Sequence[Job], kind_of: Callable[[Job], int]
-) -> Iterator[tuple[object, ...]]:
-    tags = orjson.dumps(submission.tags) if submission.tags else None
-    shared = submission.parent or None, *submission.user, submission.urgency, tags, jobs[0].t_submit
-    for job in jobs:
+def _templates(jobs: Sequence[Job], kind_of: Callable[[Job], int]) -> Iterator[tuple[object, ...]]:
+    """Yield a row for each jobspec of a submission. Its copies are not looked at."""
+    submission, last = jobs[0].id, jobs[-1].id
+    firsts = jobs[:1]
+    if jobs[-1].jobspec_id != submission:
+        firsts = [job for job in jobs if job.id == job.jobspec_id]
+    for job, end in zip(firsts, [*(job.id - 1 for job in firsts[1:]), last], strict=True):
         attributes = job.attributes
-        own = job.duration, attributes.name, attributes.queue, codec.encode_attributes(attributes)
-        yield job.id, job.copy, job.jobspec_id, kind_of(job), *own, *shared, submission.token
+        own = attributes.name, attributes.queue or "", codec.encode_attributes(attributes) or ""
+        yield job.id, end, submission, kind_of(job), job.duration, *own

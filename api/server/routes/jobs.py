@@ -202,7 +202,7 @@ async def list_processes(services: Services, caller: Caller, id: str) -> Json[vi
 @route("GET /v1/jobs/{id}/eventlog")
 async def get_eventlog(services: Services, caller: Caller, id: str) -> EventLog:
     """The job's event log."""
-    return EventLog(services.jobs.eventlog(caller, id))
+    return EventLog(await services.jobs.eventlog(caller, id))
 
 
 @route("GET /v1/jobs/{id}/stdout")

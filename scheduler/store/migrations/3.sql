@@ -1,30 +1,120 @@
+-- The tables of format 3. `format3.py` then fills them from the old ones, and drops those.
+
 -- 'on', 'unconfirmed' after a restore, or 'revoked'.
 ALTER TABLE tokens ADD COLUMN standing TEXT NOT NULL DEFAULT 'on';
 
--- The token that it was submitted with, directly or through other jobs. 0: it is not known.
-ALTER TABLE jobs ADD COLUMN token INTEGER;
-UPDATE jobs SET token = 0 WHERE state != 'INACTIVE';
+DROP TABLE tags;
+DROP INDEX jobs_active;
+DROP INDEX jobs_running;
+DROP INDEX jobs_finished;
+DROP INDEX jobs_by_end;
+DROP INDEX jobs_by_name;
+DROP INDEX jobs_by_user;
+DROP INDEX jobs_by_parent;
+DROP INDEX jobs_by_queue;
+ALTER TABLE jobs RENAME TO old_jobs;
 
--- From a restore until an admin confirms the job: the urgency that it then gets back.
-ALTER TABLE jobs ADD COLUMN unconfirmed INTEGER;
+-- What the jobs of one request share. Their ids run from `id` to `last`.
+CREATE TABLE submissions (
+    id INTEGER PRIMARY KEY,
+    last INTEGER NOT NULL,
+    user TEXT NOT NULL,
+    uid INTEGER NOT NULL,
+    urgency INTEGER NOT NULL,
+    parent INTEGER NOT NULL, -- the job that owns their instance; 0 at the top
+    token INTEGER, -- that they came with, directly or through other jobs. 0: it is not known.
+    is_array INTEGER NOT NULL, -- whether it has `members`
+    tags TEXT
+);
+CREATE INDEX submissions_by_user ON submissions (user);
+CREATE INDEX submissions_by_parent ON submissions (parent) WHERE parent != 0;
 
-CREATE INDEX jobs_ended_badly ON jobs (id) WHERE state = 'INACTIVE' AND result != 'COMPLETED';
+CREATE TABLE tags (tag TEXT, submission INTEGER, PRIMARY KEY (tag, submission)) WITHOUT ROWID;
 
--- Format 1 kept no amounts, so they are counted from the placement. An idset such as 0-3,8 is read
--- as [[0,3],[8]]. How large a part of its GPU a slice or a share was is lost: each counts as one.
-UPDATE allocations SET
-    cores = (
-        SELECT total(json_extract(run.value, '$[1]') - json_extract(run.value, '$[0]'))
-            + count(json_extract(run.value, '$[0]'))
-        FROM json_each(CAST(placement AS TEXT)) AS node, json_each(
-            '[[' || replace(replace(json_extract(node.value, '$.cores'), ',', '],['), '-', ',') || ']]'
-        ) AS run
-    ),
-    gpus = (
-        SELECT total(json_array_length(value, '$.gpus') + json_array_length(value, '$.mig'))
-        FROM json_each(CAST(placement AS TEXT))
-    )
-WHERE cores IS NULL;
+-- Every instance that a submission is in, at any depth.
+CREATE TABLE nesting (
+    owner INTEGER, submission INTEGER, PRIMARY KEY (owner, submission)
+) WITHOUT ROWID;
+
+-- What sets an array's jobs apart, for a stretch of them from job `id` on. `numbers` is a list with
+-- an item for each. `parameters` is for a table of values: an object that has such a list a column.
+CREATE TABLE members (id INTEGER PRIMARY KEY, numbers BLOB NOT NULL, parameters BLOB);
+
+-- What the jobs of one jobspec share, and a query needs. It has the id of their row in `jobspecs`.
+CREATE TABLE templates (
+    id INTEGER PRIMARY KEY,
+    last INTEGER NOT NULL,
+    submission INTEGER NOT NULL,
+    kind INTEGER NOT NULL, -- equal only for equal requests, so that a restart parses each once
+    duration REAL NOT NULL,
+    name TEXT NOT NULL,
+    queue TEXT,
+    terms BLOB -- those of its other attributes that are not the default
+);
+CREATE INDEX templates_by_name ON templates (name);
+CREATE INDEX templates_by_queue ON templates (queue) WHERE queue IS NOT NULL;
+
+-- What changes in a job's life. Copies to which nothing has happened share one row: it stands for
+-- job `id` and the `more` that follow it, and has the default in every column that has one.
+CREATE TABLE jobs (
+    id INTEGER PRIMARY KEY,
+    more INTEGER NOT NULL DEFAULT 0,
+    jobspec INTEGER NOT NULL,
+    state TEXT NOT NULL,
+    t_submit REAL NOT NULL, -- It follows a step of the clock only while the job is active.
+    attempt INTEGER NOT NULL DEFAULT 0,
+    started INTEGER NOT NULL DEFAULT 0, -- in this attempt
+    has_started INTEGER NOT NULL DEFAULT 0, -- in any
+    result TEXT,
+    status INTEGER,
+    t_run REAL,
+    t_inactive REAL,
+    grant INTEGER, -- of this attempt
+    node TEXT, -- with `rank`: where that is, if on one node
+    rank INTEGER,
+    deadline REAL, -- the end of its instance
+    open_ranks TEXT,
+    reason BLOB,
+    notes BLOB,
+    usage BLOB,
+    memo BLOB, -- what the core needs of it after a restart, and no user
+    retried INTEGER NOT NULL DEFAULT 0,
+    urgency INTEGER, -- with `duration`: once it has been changed
+    duration REAL,
+    unheld_urgency INTEGER, -- the last that it had above 0, likewise
+    unconfirmed INTEGER -- from a restore until it is confirmed: the urgency that it then gets back
+);
+CREATE INDEX jobs_by_standing ON jobs (CASE state WHEN 'INACTIVE' THEN result ELSE state END);
+CREATE INDEX jobs_by_end ON jobs (t_inactive) WHERE t_inactive IS NOT NULL;
+
+-- What attempts were granted. `record` restores that after a restart, and `placement` is what users
+-- are shown. A grant on one node leaves out which, so that many jobs can share it. The bits of an
+-- id from 44 up are those of the ids of its jobs.
+CREATE TABLE grants (
+    id INTEGER PRIMARY KEY,
+    nslots INTEGER NOT NULL,
+    cores INTEGER NOT NULL,
+    gpus REAL NOT NULL, -- a slice or a share is a fraction
+    placement BLOB NOT NULL,
+    record BLOB NOT NULL
+);
+
+ALTER TABLE attempts ADD COLUMN grant INTEGER;
+ALTER TABLE attempts ADD COLUMN node TEXT;
+ALTER TABLE attempts ADD COLUMN rank INTEGER;
+
+-- A step is the lines that one commit adds to one job's event log, and has a number of its own.
+-- A row of `events` now holds several, of which the last is `seq`. `jobs` lists their jobs, and the
+-- byte 0x1e stands between their lines. A row of an earlier format is one step, and a bare id.
+ALTER TABLE events RENAME COLUMN job TO jobs;
+CREATE TABLE steps (job INTEGER, seq INTEGER, PRIMARY KEY (job, seq)) WITHOUT ROWID;
+
+-- Whether the jobs' `dependency-add` lines are in `events`. Otherwise they follow from this row.
+ALTER TABLE dependencies ADD COLUMN is_logged INTEGER NOT NULL DEFAULT 1;
+
+-- The jobs of a request are consecutive, so their count names them.
+ALTER TABLE idempotency RENAME COLUMN jobs TO count;
+UPDATE idempotency SET count = json_array_length(CAST(count AS TEXT));
 
 -- The jobs that did not complete, of the nested instances that are open, in order of their ends.
 CREATE TABLE failures (
@@ -38,8 +128,6 @@ CREATE TABLE failures (
     is_acknowledged INTEGER NOT NULL,
     PRIMARY KEY (instance, job)
 );
-
-ALTER TABLE jobs ADD COLUMN memo BLOB; -- what the core needs of it after a restart, and no user
 
 -- For fair order: each user's use in seconds of the whole cluster, as of `at`.
 CREATE TABLE recent_use (user TEXT PRIMARY KEY, at REAL NOT NULL, used REAL NOT NULL) WITHOUT ROWID;

@@ -11,7 +11,7 @@ from skerry.api.doctor import Finding, checks
 from skerry.api.server.settings import Settings
 from skerry.scheduler.discovery.host import Host
 from skerry.scheduler.graph.source import ClusterSource
-from skerry.scheduler.store.database import SCHEMA_VERSION
+from skerry.scheduler.store.migrations import SCHEMA_VERSION
 from tests import needs
 from tests.api.rig import MIG_CLUSTER
 from tests.daemon import SKERRY

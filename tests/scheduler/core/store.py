@@ -11,8 +11,8 @@ from skerry.scheduler.model.events import (
     NodeWentDown,
 )
 from skerry.scheduler.model.submission import Submission, User
-from skerry.scheduler.store.database import migrate, scripts
 from skerry.scheduler.store.jobspecs import JobspecCache
+from skerry.scheduler.store.migrations import migrate
 from skerry.scheduler.store.reader import Reader
 from skerry.scheduler.store.writer import Writer
 
@@ -25,7 +25,7 @@ class Store:
     def __init__(self):
         self.database = sqlite3.connect(":memory:", isolation_level=None)
         self.database.row_factory = sqlite3.Row
-        migrate(self.database, Path(), scripts())
+        migrate(self.database, Path())
         self.reader, self.writer = Reader(self.database), Writer(self.database)
         self.jobspecs = JobspecCache(self.reader, self.writer)
 
@@ -36,6 +36,7 @@ class Store:
         """Before the core sees them, which takes their dependencies."""
         for job in jobs:
             job.jobspec_id = job.id
+            job.attributes = job.attributes._replace(depends=bool(job.dependencies))
             jobspec = TRUE._replace(request=job.request)
             user, parent = User(job.attributes.user, 0), job.attributes.parent
             submission = Submission([jobspec], user, job.urgency, parent=parent)
@@ -57,7 +58,7 @@ class Store:
         bench.core.outbox.clear()
 
     def contents(self):
-        """Every job's row, event log, allocations and attempts, and each user's recent use."""
-        tables = "jobs", "allocations", "attempts", "failures", "recent_use"
+        """Every job's row, event log, grants and attempts, and each user's recent use."""
+        tables = "jobs", "grants", "attempts", "failures", "recent_use"
         rows = {t: [*map(dict, self.database.execute(f"SELECT * FROM {t}"))] for t in tables}
         return rows | {job["id"]: self.reader.eventlog(job["id"]) for job in rows["jobs"]}

@@ -21,6 +21,7 @@ from skerry.scheduler.model.submission import Submission, User
 from skerry.scheduler.node.runner import Runner
 from skerry.scheduler.options import Options
 from skerry.scheduler.runtime import open_home, open_runtime
+from skerry.scheduler.store.rows import IS_THE_JOB
 from tests.daemon import GPU_NODE
 from tests.virtual_time import VirtualTime
 
@@ -187,8 +188,9 @@ class Rig:
         self.run(self.daemon.apply(JobCanceled(job, self.now, USER.uid, USER.name)))
 
     def stored(self, job):
-        """The job's row, or None."""
-        return self.store.database.execute("SELECT * FROM jobs WHERE id = ?", (job,)).fetchone()
+        """The job's row, which copies may share, or None."""
+        sql = f"SELECT * FROM jobs WHERE {IS_THE_JOB}"
+        return self.store.database.execute(sql, {"job": job}).fetchone()
 
     def states(self, *jobs):
         """As stored: each job's result, or its state until it has one."""

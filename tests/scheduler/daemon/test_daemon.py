@@ -3,7 +3,6 @@
 import asyncio
 import time
 
-import orjson
 import pytest
 
 from skerry.scheduler.daemon import daemon, placement
@@ -11,6 +10,7 @@ from skerry.scheduler.match.record import to_record
 from skerry.scheduler.model.errors import StoreError
 from skerry.scheduler.model.events import PartEnded, PartFailed, PartStarted
 from skerry.scheduler.model.submission import Idempotency, QueueFullError
+from skerry.scheduler.store.codec import decode_jobs
 from tests.scheduler.daemon.rig import Call
 from tests.virtual_time import START
 
@@ -91,11 +91,13 @@ def test_no_other_stop_is_carried_out_before_it_is_stored(in_process):
 
 
 def test_a_fault_in_a_turn_stops_the_daemon_and_a_restart_goes_by_the_disk(rig, monkeypatch):
-    def fault(*_):
+    def fault(*arguments):
+        update_jobs(*arguments)
         raise RuntimeError("a bug")
 
+    update_jobs = rig.store.writer.update_jobs
     first, second = rig.submit(cores=40), rig.submit(cores=40)
-    monkeypatch.setattr(rig.store.writer, "add_allocations", fault)
+    monkeypatch.setattr(rig.store.writer, "update_jobs", fault)
     rig.nodes.end(first)
     rig.time.advance(5)
     assert rig.states(first, second) == ["RUN", "SCHED"]
@@ -302,13 +304,17 @@ def test_copies_with_equal_grants_are_each_stored_on_their_own_node(in_process):
     one = rig.submission({"cores": 40, "gpus": 4})
     copies = rig.run(rig.daemon.submit(one._replace(jobspecs=one.jobspecs * 3, copies=range(3))))
 
-    rows = rig.store.database.execute("SELECT job, record, placement FROM allocations").fetchall()
+    reader = rig.store.reader
+    stored = decode_jobs(reader.active_jobs(), rig.store.jobspecs.get, reader.numbering())
+    records = {job.id: job.record for job, _ in stored}
 
-    assert [row["job"] for row in rows] == copies
-    for job, record, stored in rows:
+    assert list(records) == copies
+    for job, record in records.items():
         allocation, cluster = rig.core.active[job].allocation, rig.core.table.cluster
-        assert record == orjson.dumps(to_record(allocation, cluster))
-        assert stored == orjson.dumps(placement.describe(one.jobspecs[0], allocation, cluster))
+        assert record == to_record(allocation, cluster)
+        shown = reader.job(job).public["placement"]
+        assert shown == placement.describe(one.jobspecs[0], allocation, cluster)
+    assert rig.store.database.execute("SELECT count(*) FROM grants").fetchone()[0] == 1
 
 
 def test_the_stored_use_of_a_user_is_never_a_second_behind_even_after_a_failed_commit(rig):

@@ -46,11 +46,11 @@ def test_another_user_sees_the_public_fields_and_nothing_inside(rig, jobs):
     assert (own["command"][-1], own["stdout_path"]) == ("secret", "/secret/out")
     for field, value in others.items():
         assert value == own[field] if field in PublicJobFields.__required_keys__ else not value
-    for read in jobs.jobspec, jobs.eventlog, jobs.attempts:
+    for read in jobs.jobspec, jobs.attempts:
         with pytest.raises(ForbiddenError, match="belongs to ada"):
             read(BOB, id)
     processes = rig.runtime.services.nodes.processes
-    for act in jobs.cancel, jobs.release, jobs.update, jobs.acknowledge, processes:
+    for act in jobs.cancel, jobs.release, jobs.update, jobs.acknowledge, jobs.eventlog, processes:
         with pytest.raises(ForbiddenError, match="belongs to ada"):
             rig.run(act(BOB, id))
 

@@ -4,7 +4,7 @@ import orjson
 
 from skerry.jobspec.model import Retry
 from skerry.scheduler.model.job import PLAIN_ATTRIBUTES, JobAttributes, SharedFile
-from skerry.scheduler.store.codec import attributes_of, encode_attributes
+from skerry.scheduler.store.codec import decode_attributes, encode_attributes
 
 # A new attribute must be given a value here, and so must be stored.
 UNUSUAL = JobAttributes(
@@ -25,9 +25,8 @@ UNUSUAL = JobAttributes(
 )
 
 
-def row(attributes, terms):
-    columns = {name: getattr(attributes, name) for name in ("user", "name", "parent", "queue")}
-    return columns | {"terms": terms}
+def decoded(attributes, terms):
+    return decode_attributes(*attributes[:4], terms)
 
 
 def test_every_attribute_comes_back_as_it_was_stored():
@@ -35,7 +34,7 @@ def test_every_attribute_comes_back_as_it_was_stored():
         attributes = PLAIN_ATTRIBUTES._replace(**{name: value})
 
         assert attributes != PLAIN_ATTRIBUTES
-        assert attributes_of(row(attributes, encode_attributes(attributes))) == attributes
+        assert decoded(attributes, encode_attributes(attributes)) == attributes
 
 
 def test_the_stored_keys_stay_what_they_are_whatever_the_fields_are_called():
@@ -55,6 +54,6 @@ def test_the_stored_keys_stay_what_they_are_whatever_the_fields_are_called():
 
 
 def test_a_retry_of_format_2_gets_the_usual_delay():
-    stored = row(PLAIN_ATTRIBUTES, b'{"retry":[2,["failure"]]}')
+    stored = decoded(PLAIN_ATTRIBUTES, b'{"retry":[2,["failure"]]}')
 
-    assert attributes_of(stored).retry == Retry(2, ("failure",), 1.0)
+    assert stored.retry == Retry(2, ("failure",), 1.0)

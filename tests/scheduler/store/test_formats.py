@@ -10,13 +10,19 @@ from contextlib import closing
 
 import pytest
 
+from skerry.scheduler.model.eventlog import as_lines
 from skerry.scheduler.model.submission import User
 from skerry.scheduler.model.views.access import Role
-from skerry.scheduler.store.database import SCHEMA_VERSION, migrate, open_database, scripts
+from skerry.scheduler.store.database import open_database
+from skerry.scheduler.store.migrations import migrate
 from skerry.scheduler.store.reader import Reader
 from skerry.scheduler.store.tokens import Tokens
 from tests.daemon import GPU_NODE, Daemon
 from tests.scheduler.store.databases import FORMATS, HERE
+
+START = {"timestamp": 0, "name": "start"}
+FAILURE = {"timestamp": 0, "name": "exception", "context": {"note": 'no program "name":"start"'}}
+AMOUNTS = "SELECT cores, gpus FROM jobs JOIN grants ON grants.id = grant ORDER BY jobs.id"
 
 
 def stored(version, path):
@@ -80,8 +86,8 @@ def test_a_stored_job_runs_although_it_would_be_refused_today(serve):
 def test_a_stored_database_migrates_to_the_schema_of_a_new_one(version, tmp_path):
     schema = "SELECT name, sql FROM sqlite_master ORDER BY name"
     with stored(version, tmp_path / "old") as old, closing(sqlite3.connect(":memory:")) as new:
-        migrate(old, tmp_path, scripts())
-        migrate(new, tmp_path, scripts())
+        migrate(old, tmp_path)
+        migrate(new, tmp_path)
 
         assert ask(old, schema) == ask(new, schema)
 
@@ -101,31 +107,65 @@ def test_the_migration_counts_what_the_jobs_of_format_1_held(nodes, amounts, tmp
                 "UPDATE allocations SET placement = ?", [json.dumps(placement).encode()]
             )
 
-        migrate(database, tmp_path, scripts())
+        migrate(database, tmp_path)
 
-        assert ask(database, "SELECT cores, gpus FROM allocations ORDER BY job") == amounts
+        assert ask(database, AMOUNTS) == amounts
 
 
 def test_the_migration_keeps_the_fractions_of_gpus_that_format_2_has(tmp_path):
     with stored(2, tmp_path / "old") as database:
         database.execute("UPDATE allocations SET gpus = 0.25")
 
-        migrate(database, tmp_path, scripts())
+        migrate(database, tmp_path)
 
-        assert ask(database, "SELECT DISTINCT gpus FROM allocations") == [(0.25,)]
+        assert ask(database, "SELECT DISTINCT gpus FROM grants") == [(0.25,)]
 
 
-def test_each_migration_applies_wholly_or_not_at_all(tmp_path):
-    sound = "ALTER TABLE jobs ADD COLUMN label TEXT; UPDATE jobs SET label = name"
-    broken = "DELETE FROM jobs; SELECT * FROM missing"
-    with stored(1, tmp_path / "old") as database:
-        names = ask(database, "SELECT name FROM jobs ORDER BY id")
+@pytest.mark.parametrize("version", FORMATS[:-1])
+def test_a_migration_that_fails_anywhere_leaves_the_database_as_it_was(version, tmp_path):
+    with stored(version, tmp_path / "old") as database:
+        before, failures = list(database.iterdump()), 0
 
-        with pytest.raises(sqlite3.OperationalError, match="missing"):
-            migrate(database, tmp_path, [*scripts(), sound, broken])
+        def refuse(action, *_):
+            allowed.append(action)
+            is_due = len(allowed) > 97 * failures + 20 and database.in_transaction
+            return sqlite3.SQLITE_DENY if is_due and action == sqlite3.SQLITE_INSERT else 0
 
-        assert ask(database, "PRAGMA user_version") == [(SCHEMA_VERSION + 1,)]
-        assert ask(database, "SELECT label FROM jobs ORDER BY id") == names != []
+        while True:
+            allowed = []
+            database.set_authorizer(refuse)
+            try:
+                migrate(database, tmp_path)
+                break
+            except sqlite3.DatabaseError:
+                failures += 1
+            database.set_authorizer(None)
+            assert ask(database, "PRAGMA user_version") == [(version,)]
+            assert list(database.iterdump()) == before
+
+        assert failures > 5
+
+
+@pytest.mark.parametrize("t_run", [None, 1.0], ids=["queued again", "allocated again"])
+@pytest.mark.parametrize("first_attempt", [[FAILURE], [START, FAILURE]], ids=["unlaunched", "ran"])
+def test_a_retried_job_has_started_only_if_an_attempt_did(first_attempt, t_run, tmp_path):
+    with stored(2, tmp_path / "old") as database:
+        database.execute(
+            "INSERT INTO jobs"
+            " (id, jobspec, kind, duration, name, user, uid, urgency, t_submit, attempt, t_run)"
+            " VALUES (1, 1, 1, 0, 'job', 'root', 0, 16, 0, ?, ?)",
+            (2 if t_run else 1, t_run),
+        )
+        database.execute("INSERT INTO events (job, lines) VALUES (1, ?)", [as_lines(first_attempt)])
+
+        migrate(database, tmp_path)
+
+        database.row_factory = sqlite3.Row
+        active, *_ = Reader(database).active_jobs()
+        database.execute("UPDATE jobs SET state = 'INACTIVE', result = 'FAILED'")
+        ended = Reader(database).outcomes([1])[1]
+
+    assert active["has_started"] == ended.has_started == (START in first_attempt)
 
 
 def test_a_job_whose_token_was_not_recorded_lapses_with_any_token_of_its_user(tmp_path):
@@ -135,4 +175,4 @@ def test_a_job_whose_token_was_not_recorded_lapses_with_any_token_of_its_user(tm
 
         for user, lapses in ("another", False), (job["user"], True):
             tokens.revoke(tokens.create(User(user, 0), Role.USER, None, None)[0].id)
-            assert tokens.has_lapsed(job["token"], job["user"]) == lapses
+            assert tokens.has_lapsed(Reader(database).token_of(job["id"]), job["user"]) == lapses

@@ -1,35 +1,54 @@
-"""A page of the job list never walks through jobs that it will not show."""
+"""How much a query or a commit touches, in steps of SQLite's machine and in rows."""
 
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 import pytest
 
+from skerry.jobspec.parser import parse
+from skerry.scheduler.daemon.ingest import make_jobs
+from skerry.scheduler.model.submission import Submission, User
+from skerry.scheduler.store import search
 from skerry.scheduler.store.database import open_database
-from skerry.scheduler.store.reader import STATE_FILTERS, JobQuery, Reader
+from skerry.scheduler.store.reader import Reader
+from skerry.scheduler.store.search import STATE_FILTERS, JobQuery
+from skerry.scheduler.store.writer import Writer
 
 JOBS = 3000
 FEW_MATCH = [
     *({"states": [name]} for name in STATE_FILTERS if name not in ("inactive", "completed")),
     {"states": ["sched", "run"]},
     {"states": ["failed", "timeout"]},
+    {"states": ["failed", "run"]},
     {"name": "job1"},
     {"tag": "rare"},
+    {"queue": "rare"},
+    {"parent": 1},
+    {"parent": 1, "tree": True},
     {"ids": [1, 2]},
 ]
 
 
 @pytest.fixture(scope="module")
 def database(tmp_path_factory):
+    """Each job is a submission. The even ones are root's, and the odd ones have the tag `odd`."""
     with closing(open_database(tmp_path_factory.mktemp("store") / "skerry.db")) as database:
-        summary = '{"command": ["true"], "redirected": false, "warnings": []}'
-        database.execute("INSERT INTO jobspecs VALUES (1, ?, '{}')", (summary,))
-        database.execute(
-            "WITH RECURSIVE n(id) AS (SELECT 1 UNION ALL SELECT id + 1 FROM n WHERE id < ?)"
-            " INSERT INTO jobs (id, jobspec, kind, duration, name, user, uid, urgency, t_submit)"
-            " SELECT id, 1, 1, 0, 'job' || id, 'root', 0, 16, 0 FROM n",
-            (JOBS,),
-        )
+        jobspec, writer, batch = parse({"command": ["true"]}), Writer(database), []
+        summary = b'{"command":["true"],"redirected":false,"warnings":[]}'
+        for id in range(1, JOBS + 1):
+            user, tags = (User("ann", 1), ["odd"]) if id % 2 else (User("root", 0), [])
+            submission = Submission([jobspec._replace(name=f"job{id}")], user, tags=tags)
+            batch.append((submission, list(make_jobs(submission, id, 0))))
+        database.transact(lambda: writer.add_jobs(batch, lambda job: 0))
+        database.transact(lambda: writer.add_jobspecs((id, summary, b"") for id in range(JOBS + 1)))
         yield database
+
+
+@contextmanager
+def counting_steps(database):
+    steps = []
+    database.set_progress_handler(lambda: steps.append(100), 100)
+    yield steps
+    database.set_progress_handler(None, 0)
 
 
 @pytest.mark.parametrize(
@@ -38,11 +57,38 @@ def database(tmp_path_factory):
     + [("SCHED", {"states": [name]}) for name in ("inactive", "running")],
 )
 def test_a_filter_takes_fewer_steps_than_there_are_jobs(database, all_are, filters):
-    database.execute("UPDATE jobs SET state = ?", (all_are,))
-    steps = []
-    database.set_progress_handler(lambda: steps.append(100), 100)
+    database.execute("UPDATE jobs SET state = ?, result = 'COMPLETED'", (all_are,))
 
-    Reader(database).jobs(JobQuery(100, **filters))
+    with counting_steps(database) as steps:
+        Reader(database).jobs(JobQuery(100, **filters))
 
-    database.set_progress_handler(None, 0)
     assert sum(steps) < JOBS
+
+
+def test_filters_that_each_pass_many_jobs_are_checked_a_few_at_a_time(database, monkeypatch):
+    monkeypatch.setattr(search, "_MOST_CANDIDATES", 10)
+
+    with counting_steps(database) as steps:
+        for rows in search.matches(database, JobQuery(100, user="root", tag="odd"), "1", ""):
+            assert not rows and sum(steps) < JOBS
+            steps.clear()
+
+
+def test_a_slice_of_a_tag_takes_no_steps_for_the_jobs_around_it(database):
+    with counting_steps(database) as steps:
+        found = Reader(database).statuses_of_tag("odd", JOBS // 2, 10)
+
+    assert len(found) == 10 and sum(steps) < JOBS // 2
+
+
+def test_copies_cost_no_rows_until_they_change(in_process):
+    rig = in_process()
+    database, one = rig.store.database, rig.submission({"cores": 20})
+    many = one._replace(jobspecs=one.jobspecs * JOBS, copies=range(JOBS), tags=["a", "b"])
+    before = database.total_changes
+
+    jobs = rig.run(rig.daemon.submit(many))
+    rig.cancel(jobs[100])
+
+    assert database.total_changes - before < 30
+    assert rig.states(*jobs[1:3], *jobs[99:102]) == ["RUN", "SCHED", "SCHED", "CANCELED", "SCHED"]

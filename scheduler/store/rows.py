@@ -1,0 +1,48 @@
+"""The SQL that finds jobs' rows, given that one row may stand for a run of copies."""
+
+from collections.abc import Iterable
+
+import msgspec
+
+Span = tuple[int, int]  # the first and the last of some consecutive ids
+
+# A job's state, or its result once it has ended. SQLite uses the index only for this very text.
+STANDING = "CASE state WHEN 'INACTIVE' THEN jobs.result ELSE state END"
+IS_RUNNING = f"{STANDING} IN ('RUN', 'CLEANUP')"
+IS_ACTIVE = f"{STANDING} IN ('DEPEND', 'SCHED', 'RUN', 'CLEANUP')"
+
+URGENCY = "coalesce(jobs.urgency, submissions.urgency)"
+DURATION = "coalesce(jobs.duration, templates.duration)"
+
+WITH_SHARED = """
+    CROSS JOIN templates ON templates.id = jobs.jobspec
+    CROSS JOIN submissions ON submissions.id = templates.submission
+"""
+# A job that has been queued again has no grant until it runs again.
+WITH_GRANT = "LEFT JOIN grants ON grants.id = jobs.grant AND t_run IS NOT NULL"
+
+
+def run_of(job: str) -> str:
+    """Return SQL for the id of the only row that may hold that job, or 0."""
+    return f"coalesce((SELECT max(id) FROM jobs WHERE id <= {job}), 0)"
+
+
+IS_THE_JOB = f"jobs.id = {run_of(':job')} AND jobs.id + more >= :job"
+
+# The rows that hold any job of `:spans`, and the first and last such job of each.
+_FROM = "CAST(span.key AS INTEGER)"
+IN_SPANS = f"""
+    json_each(:spans) AS span CROSS JOIN jobs
+    ON jobs.id BETWEEN {run_of(_FROM)} AND span.value AND jobs.id + more >= {_FROM}
+"""
+FIRST, LAST = f"max(jobs.id, {_FROM})", "min(jobs.id + more, span.value)"
+
+
+def as_spans(spans: Iterable[Span]) -> str:
+    """Return the value for `:spans`. No two may begin at the same job."""
+    return as_json(dict(spans))
+
+
+def as_json(value: object) -> str:
+    """Return JSON as text, since SQLite's functions take no blob."""
+    return msgspec.json.encode(value).decode()
