@@ -4,6 +4,7 @@ Each round starts new daemons, and the two take turns at each kind of work.
 """
 
 import sys
+import time
 from collections.abc import Callable
 from functools import partial
 
@@ -30,11 +31,22 @@ def submit_rate(python: str) -> float:
         return post_rate(daemon.port, "/v1/jobs", JOBSPECS)
 
 
+def bulk_rate(python: str) -> float:
+    bulk = {"jobspecs": distinct_jobspecs(10_000)}
+    with serving("--topology", GPU_NODE, "--exec", "none", python=python) as daemon:
+        daemon.submit(nodes=1, duration="1d")
+        start = time.perf_counter()
+        return len(daemon.call("POST", "/v1/jobs/bulk", bulk)["ids"]) / (
+            time.perf_counter() - start
+        )
+
+
 WORK: dict[str, Callable[[str], float]] = {
     "launches": launch_rate,
     "launches, containment off": lambda python: launch_rate(python, "--containment", "off"),
     "jobs that fill a cluster": fill_rate,
     "single submissions": submit_rate,
+    "distinct jobspecs in bulk": bulk_rate,
 }
 
 if __name__ == "__main__":
