@@ -94,11 +94,16 @@ def to_json(value: Any, most_values: int) -> bytes:
         check_extent(value, most_values)
         _refuse_what_json_lacks(value)
         raise JobspecError.at("", f"the document cannot be written as JSON: {error}") from None
+    check_size(value, compact, most_values)
+    return compact
+
+
+def check_size(value: object, compact: bytes, most_values: int) -> None:
+    """Refuse data that has too many bytes, values or levels, given its JSON."""
     if len(compact) > limits.DOCUMENT_BYTES:
         raise _too_large()
     if not punctuation.is_surely_within(compact, most_values):
         check_extent(value, most_values)
-    return compact
 
 
 def _refuse_what_json_lacks(data: Any) -> None:

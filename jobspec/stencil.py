@@ -14,7 +14,7 @@ import orjson
 
 from skerry.jobspec import builder, limits, parser, validator, workflow
 from skerry.jobspec.count import Count
-from skerry.jobspec.document import dumps, read_with_json, to_json
+from skerry.jobspec.document import check_size, dumps, read_with_json
 from skerry.jobspec.errors import JobspecError
 from skerry.jobspec.model import Jobspec, Request, Resource, Task
 from skerry.jobspec.notes import Notes
@@ -25,6 +25,7 @@ _MOST_BYTES = 64 << 10  # of a document: in so few, no string or count of values
 _STENCIL_BYTES = 4096  # These two bound the cache's memory.
 _STENCILS = 256
 
+_BACKSLASH = ord("\\")  # One byte is found five times as fast as several.
 _COMMAND = ["true"]
 _SYSTEM_STAND_INS: dict[str, object] = {
     "duration": 1,
@@ -60,23 +61,25 @@ class _Stencil:
 
 def load(data: bytes) -> Jobspec:
     """Return what `parser.load` does."""
-    return _read(*read_with_json(data, limits.VALUES))
+    return take(*read_with_json(data, limits.VALUES))
 
 
-def take(document: object) -> Jobspec:
-    """Return what `parser.parse` does, for plain data that the caller gives up."""
-    return _read(document, to_json(document, limits.VALUES))
-
-
-def _read(document: Any, json: bytes) -> Jobspec:
-    if len(json) > _MOST_BYTES or b"\\u0000" in json:
-        return parser.validate(document, json)
+def take(document: Any, json: bytes = b"") -> Jobspec:
+    """Return what `parser.parse` does, for data that has been read and that the caller gives up."""
+    json = json or dumps(document)
+    if len(json) > _MOST_BYTES or (_BACKSLASH in json and b"\\u0000" in json):
+        return _parse(document, json)
     try:
         return _read_full(document, json) if "resources" in document else _read_short(document)
     # The last three come of a document that has not even the outline of a jobspec.
     except (_UnusualError, JobspecError, TypeError, LookupError, AttributeError):
         pass
-    return parser.validate(orjson.loads(json), json)
+    return _parse(orjson.loads(json), json)
+
+
+def _parse(document: object, json: bytes) -> Jobspec:
+    check_size(document, json, limits.VALUES)
+    return parser.validate(document, json)
 
 
 def _read_full(document: _Mapping, json: bytes) -> Jobspec:
@@ -168,7 +171,7 @@ def _stencil_of(document: _Mapping) -> _Stencil:
 
 @lru_cache(maxsize=_STENCILS)
 def _parsed(json: bytes) -> _Stencil | None:
-    jobspec = parser.validate(document := orjson.loads(json), json)
+    jobspec = _parse(document := orjson.loads(json), json)
     has_secret = "resources" in document and jobspec.json != json
     # Whether a warning signal comes in time depends on the duration.
     return None if has_secret or jobspec.shell.signal else _Stencil(jobspec)

@@ -1,6 +1,6 @@
 """Checking a submission against its instance, without holding up other requests."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from math import inf
 
 from skerry.jobspec import jobid
@@ -8,17 +8,18 @@ from skerry.jobspec.model import Jobspec
 from skerry.jobspec.parser import NO_TIME_LIMIT
 from skerry.scheduler.core.instance import Instance
 from skerry.scheduler.core.job_table import JobTable
+from skerry.scheduler.daemon import references
 from skerry.scheduler.host.time_slice import TimeSlice
-from skerry.scheduler.model.job import PLAIN_ATTRIBUTES, plain_job
+from skerry.scheduler.model.job import PLAIN_ATTRIBUTES, SharedFile, plain_job
 from skerry.scheduler.model.submission import (
     InstanceGoneError,
     JobFaultError,
     Submission,
     TooCostlyError,
     UnsatisfiableError,
+    runs,
 )
 from skerry.scheduler.node.launch.output import Collisions
-from skerry.scheduler.queue import dependencies
 from skerry.scheduler.queue.groups import joint_request
 from skerry.scheduler.queue.rules import apply_queue_defaults
 
@@ -33,43 +34,46 @@ async def validate(
 
     Raise UnsatisfiableError if a job could never run in its instance.
     """
-    instance = _open_instance(table, submission.parent)
-    time_slice, jobspecs, rules = TimeSlice(budget=_MOST_SECONDS), [], instance.scheduler.view.rules
+    instance, time_slice = open_instance(table, submission.parent), TimeSlice(budget=_MOST_SECONDS)
+    rules = instance.scheduler.view.rules
     has_rules = bool(rules.queues or rules.user_caps)
-    given = taken = checked = None
-    collisions = Collisions()
-    is_changed = has_dependencies = False
-    for index, jobspec in enumerate(submission.jobspecs):
-        if taken is None or jobspec is not given:
-            if index and time_slice.is_over:
-                await _pause(time_slice, index)
-            given, taken = jobspec, with_defaults(jobspec, table, submission.parent, index)
-            if len(submission.jobspecs) > 1:
-                collisions.add(index, taken)
-            is_changed |= taken is not given
-            has_dependencies |= bool(taken.dependencies)
-            asked = taken.request, taken.duration, taken.queue, taken.grace
-            if asked != checked:
-                checked = asked
-                if has_rules or taken.grace or instance.explainer.why_never(taken.request):
-                    _check_satisfiable(submission, instance, taken, index)
-        jobspecs.append(taken)
-    if is_changed:
-        submission = submission._replace(jobspecs=jobspecs)
-    if len(jobspecs) > 1 and (shared_files := collisions.among(len(jobspecs))):
-        submission = submission._replace(shared_files=shared_files)
+    has_defaults = bool(rules.queues) or rules.grace is not None
+    jobspecs: list[Jobspec] = []
+    checked: set[Hashable] = set()
+    collisions, has_dependencies = None, False
+    for index, jobspec, copies in runs(submission.jobspecs):
+        if index and time_slice.is_over:
+            await _pause(time_slice, index)
+        if has_defaults or jobspec.queue is not None or jobspec.warnings:
+            jobspec = with_defaults(jobspec, table, submission.parent, index)
+        if jobspec.shell.stdout.path or jobspec.shell.stderr.path:
+            collisions = collisions or Collisions()
+            collisions.add(index, jobspec, copies)
+        if jobspec.dependencies:
+            has_dependencies = True
+        # Equal requests are mostly one object, which `jobspecs` keeps. Hashing them is slow.
+        asked: Hashable = id(jobspec.request)
+        if is_ruled := has_rules or jobspec.grace:
+            asked = asked, jobspec.duration, jobspec.queue, jobspec.grace
+        if asked not in checked:
+            checked.add(asked)
+            if is_ruled or instance.explainer.why_never(jobspec.request):
+                _check_satisfiable(submission, instance, jobspec, index)
+        jobspecs += [jobspec] * copies
+    shared_files = await _shared_files(collisions, time_slice) if collisions else {}
+    submission = submission._replace(jobspecs=jobspecs, shared_files=shared_files)
     if submission.together:
         _check_group(jobspecs)
         request = joint_request([jobspec.request for jobspec in jobspecs], submission.together)
         _check_satisfiable(submission, instance, jobspecs[0]._replace(request=request), None)
     if has_dependencies:
-        submission = _resolved(submission, instance, exists)
+        submission = await _resolved(submission, instance, exists, time_slice)
     return submission, time_slice.has_paused
 
 
 async def prepare_trial(submission: Submission, table: JobTable, exists: _Exists) -> Submission:
     """Return what `validate` would, but refuse only mistakes."""
-    instance, jobspecs = _open_instance(table, submission.parent), []
+    instance, jobspecs = open_instance(table, submission.parent), []
     time_slice = TimeSlice(budget=_MOST_SECONDS)
     for index, jobspec in enumerate(submission.jobspecs):
         if time_slice.is_over:
@@ -77,7 +81,7 @@ async def prepare_trial(submission: Submission, table: JobTable, exists: _Exists
         jobspecs.append(with_defaults(jobspec, table, submission.parent, index))
     if submission.together:
         _check_group(jobspecs)
-    return _resolved(submission._replace(jobspecs=jobspecs), instance, exists)
+    return await _resolved(submission._replace(jobspecs=jobspecs), instance, exists, time_slice)
 
 
 def with_defaults(jobspec: Jobspec, table: JobTable, owner: int, index: int = 0) -> Jobspec:
@@ -89,14 +93,26 @@ def with_defaults(jobspec: Jobspec, table: JobTable, owner: int, index: int = 0)
     return jobspec
 
 
-def _open_instance(table: JobTable, owner: int) -> Instance:
+def open_instance(table: JobTable, owner: int) -> Instance:
+    """Return the job's instance, or raise InstanceGoneError if it takes no more jobs."""
     if (instance := table.require_instance(owner)).is_closed and owner:
         raise InstanceGoneError(f"the instance of {jobid.encode(owner)} is ending")
     return instance
 
 
-def _resolved(submission: Submission, instance: Instance, exists: _Exists) -> Submission:
-    awaited = dependencies.resolve(submission, exists, set(instance.owners()))
+async def _shared_files(
+    collisions: Collisions, time_slice: TimeSlice
+) -> dict[int, tuple[SharedFile, ...]]:
+    found: dict[int, tuple[SharedFile, ...]] = {}
+    async for position, file in time_slice.paced(collisions.shared()):
+        found[position] = (*found.get(position, ()), file)
+    return found
+
+
+async def _resolved(
+    submission: Submission, instance: Instance, exists: _Exists, time_slice: TimeSlice
+) -> Submission:
+    awaited = await references.resolve(submission, exists, set(instance.owners()), time_slice)
     return submission._replace(dependencies=awaited)
 
 

@@ -13,7 +13,7 @@ from skerry.scheduler.match.compiled import CompiledGroup, CompiledRequest
 from skerry.scheduler.match.index import ClusterIndex, Index
 from skerry.scheduler.match.policy import BY_NAME
 from skerry.scheduler.match.refusal import Refusal, explain
-from skerry.scheduler.match.request import MatchOptions, UnknownType, normalize
+from skerry.scheduler.match.request import MatchOptions, UnknownType, normalize, rounded_up
 from skerry.scheduler.match.search import GaveUp
 from skerry.scheduler.match.state import Outages, ReadOnlyState
 from skerry.scheduler.model.allocation import Allocation
@@ -22,6 +22,7 @@ from skerry.scheduler.model.cluster import Cluster
 POLICIES = tuple(BY_NAME)
 _COMPILED_REQUESTS = 2_048
 _CONSTRAINTS = 256
+_COARSE_BITS = 3, 9  # Amounts go up by a quarter at most, and failing that by 0.4%.
 
 
 class PolicyError(SkerryError, ValueError):
@@ -45,7 +46,7 @@ class Matcher:
         self._censuses = Censuses(self._cluster_index)
         self.compile = lru_cache(_COMPILED_REQUESTS)(self._compile)
         self._allowed = lru_cache(_CONSTRAINTS)(self._nodes_matching)
-        self._ever = lru_cache(_COMPILED_REQUESTS)(lambda request: self.least(request) is not None)
+        self._ever = lru_cache(_COMPILED_REQUESTS)(self._can_ever_fit)
 
     def match(
         self, request: Request, state: ReadOnlyState, among: int | None = None
@@ -93,6 +94,15 @@ class Matcher:
             return None
         empty.adopt(Outages(state.outages.nodes, {}, {}))
         return "withdrawn" if self.fits(request, empty) else "drained"
+
+    def _can_ever_fit(self, request: Request) -> bool:
+        # What fits with more memory fits, so one match answers for many different amounts.
+        for bits in _COARSE_BITS:
+            if (resources := rounded_up(request.resources, bits)) is request.resources:
+                break
+            if self._ever(Request(resources, *request[1:])):
+                return True
+        return self.least(request) is not None
 
     def _least(self, request: Request, index: Index) -> Allocation | None:
         compiled = self.compile(request)

@@ -186,6 +186,26 @@ def _with_core(needs: Needs) -> Needs:
     return (*needs, Need("core"))
 
 
+def rounded_up(resources: tuple[Resource, ...], bits: int) -> tuple[Resource, ...]:
+    """Return the resources with amounts of memory rounded up to so many significant bits.
+
+    If none changes, the result is the same object.
+    """
+    found = resources
+    for position, (kind, count, children, label, exclusive, unit) in enumerate(resources):
+        if children:
+            if (inside := rounded_up(children, bits)) is children:
+                continue
+            changed = Resource(kind, count, inside, label, exclusive, unit)
+        elif kind in SIZED and count.min % (step := 1 << max(count.min.bit_length() - bits, 0)):
+            amount = (count.min // step + 1) * step
+            changed = Resource(kind, Count(amount, amount), (), label, exclusive, unit)
+        else:
+            continue
+        found = (*found[:position], changed, *found[position + 1 :])
+    return found
+
+
 def ranges_in(needs: Needs) -> Iterator[Path]:
     """Yield the path of each count range, innermost first, as Fluxion resolves them."""
     for position, need in enumerate(needs):

@@ -1,6 +1,6 @@
 """Jobs on their way in, and the ways in which they can be turned away."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -41,6 +41,16 @@ class Submission(NamedTuple):
     # A value of -1 - n means the submission's own job at position n.
     dependencies: Mapping[int, Sequence[Dependency]] = MappingProxyType({})
     shared_files: Mapping[int, tuple[SharedFile, ...]] = MappingProxyType({})
+
+
+def runs(jobspecs: Sequence[Jobspec]) -> Iterator[tuple[int, Jobspec, int]]:
+    """Yield each jobspec with the position of its first job, and the number of its jobs."""
+    start, current = 0, jobspecs[0]
+    for position, jobspec in enumerate(jobspecs):
+        if jobspec is not current:
+            yield start, current, position - start
+            start, current = position, jobspec
+    yield start, current, len(jobspecs) - start
 
 
 class UnsatisfiableError(SkerryError):

@@ -1,19 +1,14 @@
-"""Dependencies: the jobs and times that a submission means, and what each job still waits for."""
+"""Dependencies: what each job still waits for, and what becomes of it when others end."""
 
 import heapq
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
-from graphlib import CycleError, TopologicalSorter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from math import inf
 from typing import NamedTuple
 
 from skerry.jobspec import jobid
-from skerry.jobspec.errors import quote
-from skerry.jobspec.model import Jobspec
-from skerry.jobspec.workflow import IN_SAME_CALL, JOB_SCHEMES
+from skerry.jobspec.workflow import JOB_SCHEMES
 from skerry.scheduler.model.job import Dependency, Job, Outcome, Result
 from skerry.scheduler.model.reason import Reason, ReasonCode
-from skerry.scheduler.model.submission import JobFaultError, Submission
 from skerry.scheduler.queue.namesakes import Namesakes
 
 SINGLETON = Dependency("singleton")
@@ -26,9 +21,6 @@ ENDINGS = {
     Result.TIMEOUT: "timed out",
 }
 _NO_EXCEPTION: tuple[ReasonCode, ...] = ("exit", "signal")
-MOST_EDGES = 250_000  # dependencies times the jobs that have them, in one submission
-_POINTER = "/attributes/system/dependencies"
-_CYCLE_SHOWN = 8
 
 
 class Verdict(NamedTuple):
@@ -166,87 +158,3 @@ def _judged(jobs: Sequence[Job], dependency: Dependency, outcome: Outcome | None
     note = f"it depends on {target} ({scheme}), which {ending}"
     failure: Reason = {"code": "dependency", "message": note, "scheme": scheme, "job": target}
     return Verdict(jobs, dependency, failure | {"origin": origin})
-
-
-def resolve(
-    submission: Submission, exists: Callable[[int], bool], owners: Container[int]
-) -> dict[int, list[Dependency]]:
-    """Return `Submission.dependencies`. `owners` are the jobs whose instances it goes into."""
-    jobspecs, resolver = submission.jobspecs, _Resolver(submission.jobspecs, exists, owners)
-    found: dict[int, list[Dependency]] = {}
-    edges, latest = 0, []
-    for index, jobspec in enumerate(jobspecs):
-        if not jobspec.dependencies:
-            continue
-        if not index or jobspec is not jobspecs[index - 1]:
-            latest = found[index] = list(dict.fromkeys(resolver.of(index)))
-        if (edges := edges + len(latest)) > MOST_EDGES:
-            limit = f"the jobs of one submission may have {MOST_EDGES:,} dependencies in all"
-            raise JobFaultError(index, _POINTER, limit)
-        if submission.together and any(d.value < 0 or d == SINGLETON for d in latest):
-            message = "the jobs of a group start together, so none can wait for another"
-            raise JobFaultError(index, _POINTER, message)
-    if any(dependency.value < 0 for listed in found.values() for dependency in listed):
-        _refuse_cycles(jobspecs, found)
-    return found
-
-
-class _Resolver:
-    def __init__(
-        self, jobspecs: Sequence[Jobspec], exists: Callable[[int], bool], owners: Container[int]
-    ) -> None:
-        self._jobspecs, self._exists, self._owners = jobspecs, exists, owners
-
-    def of(self, index: int) -> Iterator[Dependency]:
-        for number, (scheme, value) in enumerate(self._jobspecs[index].dependencies):
-            pointer = f"{_POINTER}/{number}/value"
-            if scheme == "singleton":
-                yield SINGLETON
-            elif scheme == "begin-time":
-                yield Dependency(scheme, float(value))
-            elif value.startswith(IN_SAME_CALL):
-                if not (positions := self._positions(value[1:])):
-                    message = f"no job of this submission is {quote(value)}: #0 is its first"
-                    raise JobFaultError(index, pointer, message)
-                yield from (Dependency(scheme, -1 - position) for position in positions)
-            elif (job := jobid.decode(value)) in self._owners and scheme != "afterstart":
-                message = (
-                    f"this job would be inside the instance of {jobid.encode(job)}, and so be "
-                    "canceled when that ends; submit it from outside"
-                )
-                raise JobFaultError(index, pointer, message)
-            elif self._exists(job):
-                yield Dependency(scheme, job)
-            else:
-                raise JobFaultError(index, pointer, f"there is no job {quote(value)}")
-
-    def _positions(self, reference: str) -> Sequence[int]:
-        if reference.isascii() and reference.isdigit() and len(reference) < 10:
-            return [int(reference)] if int(reference) < len(self._jobspecs) else []
-        return self._by_name.get(reference, ())
-
-    @cached_property
-    def _by_name(self) -> dict[str, list[int]]:
-        by_name: dict[str, list[int]] = {}
-        for position, jobspec in enumerate(self._jobspecs):
-            by_name.setdefault(jobspec.name, []).append(position)
-        return by_name
-
-
-def _refuse_cycles(jobspecs: Sequence[Jobspec], found: dict[int, list[Dependency]]) -> None:
-    graph: TopologicalSorter[int] = TopologicalSorter()
-    namesakes: dict[str, list[int]] = {}  # since the last singleton, which stands for the earlier
-    listed: list[Dependency] = []
-    for index, jobspec in enumerate(jobspecs):
-        listed = found.get(index, listed) if jobspec.dependencies else []
-        graph.add(index, *(-1 - int(each.value) for each in listed if each.value < 0))
-        if SINGLETON in listed:
-            graph.add(index, *namesakes.pop(jobspec.name, ()))
-        namesakes.setdefault(jobspec.name, []).append(index)
-    try:
-        graph.prepare()
-    except CycleError as error:
-        cycle = error.args[1][::-1]
-        shown = " waits for ".join(f"#{position}" for position in cycle[:_CYCLE_SHOWN])
-        more = ", and so on" if len(cycle) > _CYCLE_SHOWN else ""
-        raise JobFaultError(cycle[0], _POINTER, f"they form a circle: {shown}{more}") from None

@@ -7,8 +7,8 @@ of the file, and only then does any of them start, appending.
 import posixpath
 import secrets
 import shutil
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import product
@@ -207,27 +207,23 @@ class Collisions:
     """Finds the files that several jobs of one submission name."""
 
     def __init__(self) -> None:
-        self._starts: list[int] = []
         self._uses: dict[str, list[tuple[int, StreamName]]] = defaultdict(list)
+        self._jobs: Counter[str] = Counter()
 
-    def add(self, position: int, jobspec: Jobspec) -> None:
-        """Note the jobspec of every job from this position until the next that is added."""
+    def add(self, position: int, jobspec: Jobspec, copies: int) -> None:
+        """Note the jobspec of so many jobs from this position on."""
         for name in STREAMS:
             path = getattr(jobspec.shell, name).path
             if is_lasting(path) and not _OWN_TO_A_JOB & template.tags(path):
                 path = template.expand(path, {"name": jobspec.name})
                 path = posixpath.normpath(posixpath.join(jobspec.cwd or "", path))
-                self._uses[path].append((len(self._starts), name))
-        self._starts.append(position)
+                if not (uses := self._uses[path]) or uses[-1][0] != position:
+                    self._jobs[path] += copies
+                uses.append((position, name))
 
-    def among(self, count: int) -> dict[int, tuple[SharedFile, ...]]:
-        """Return the shared files by the positions that were added, given the number of jobs."""
-        starts = [*self._starts, count]
-        shared: dict[int, tuple[SharedFile, ...]] = defaultdict(tuple)
-        for uses in self._uses.values():
-            jobs = sum([starts[run + 1] - starts[run] for run in dict(uses)])
+    def shared(self) -> Iterator[tuple[int, SharedFile]]:
+        """Yield each use of a file that several jobs name, with its jobspec's position."""
+        for path, jobs in self._jobs.items():
             if jobs > 1:
                 number = secrets.randbits(63)
-                for run, name in uses:
-                    shared[starts[run]] += (SharedFile(name, number, jobs),)
-        return dict(shared)
+                yield from ((at, SharedFile(name, number, jobs)) for at, name in self._uses[path])
