@@ -9,6 +9,8 @@ placing a `NodeRequest` on its free resources, which depends on nothing else and
     request, compiled                  a request, normalised and then compiled
     shortfall, placement, selection    on one node: whether there is enough, and which to take
     policy, chunk, composite, search   across nodes: their order, and the two solvers
-    calendar, timeline, open_ended     the same over time, for backfill
+    calendar, timeline, open_ended     the same over time, for backfill: the way in, and its plan
+    running, node_timeline             what will be free on each node
+    sweep, readiness, unreserved       when a job can start, and what that leaves to others now
     resources, record                  holders and outages; an allocation's stored form
 """

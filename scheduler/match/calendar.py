@@ -12,41 +12,90 @@ that arrive later can be matched against them.
 """
 
 from bisect import bisect_left, insort
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from copy import copy
-from functools import reduce
+from functools import lru_cache
 from math import inf, nextafter
-from operator import or_
-from typing import NamedTuple
+from typing import TypeVar
 
+from skerry.jobspec.count import Count
+from skerry.jobspec.idset import to_mask
 from skerry.jobspec.model import Request
-from skerry.scheduler.match.bits import lowest
-from skerry.scheduler.match.chunk import Single
-from skerry.scheduler.match.compiled import CompiledRequest
+from skerry.scheduler.match.bits import ascending, lowest
+from skerry.scheduler.match.chunk import Chunk, Single
+from skerry.scheduler.match.compiled import CompiledGroup, CompiledRequest
+from skerry.scheduler.match.free import FreeResources
 from skerry.scheduler.match.matcher import Matcher
+from skerry.scheduler.match.node_timeline import NOW, Demand, NodeTimeline, Steps
 from skerry.scheduler.match.open_ended import OpenEnded, repack_reservation, swapped
+from skerry.scheduler.match.readiness import Readiness, Shares
+from skerry.scheduler.match.running import Running
 from skerry.scheduler.match.state import ReadOnlyState, State
-from skerry.scheduler.match.timeline import ANY, IDLE, WITH_CORE, WITH_GPU, End, Sieve, Timeline
+from skerry.scheduler.match.timeline import Hold, Timeline
+from skerry.scheduler.match.unreserved import Unreserved
 from skerry.scheduler.model.allocation import Allocation, Grant
 
 _VIEWS = 8  # of the present, each for the jobs that would end between the same two reservations
+_DEMANDS = 2048
 _EXACT_TRIES = 48  # of a request with several chunks, each of which may take milliseconds
+_CHOICE_OF_NODES = 16  # that the policy gets for a job which runs into a reservation
+# A job is wide if it takes this many nodes and this part of all, so that looking at each node
+# once costs about as much as placing it a few times.
+_WIDE_NODES, _WIDE_PART = 4, 256
+_EFFORT_OF_READINESS, _EFFORT_OF_PLACING = 0.6, 3  # on one node
+_NOTHING = Allocation(())
+_Key = TypeVar("_Key")
 
 
-class Reservation(NamedTuple):
+class Reservation:
     """The resources that are kept for a waiting job, and for when."""
 
-    start: float  # math.inf if it waits for a job that has no time limit
-    allocation: Allocation  # empty if that is so, and earlier reservations leave it nothing
-    end: float
+    __slots__ = ("_hold", "_timeline", "end", "nodes", "start", "turn")
+
+    def __init__(self, start: float, hold: Hold, timeline: Timeline, turn: int) -> None:
+        self.start = start  # math.inf if it waits for a job that has no time limit
+        self.end = hold.end
+        self.nodes = hold.nodes  # none if it has no start, and earlier ones leave it nothing
+        self._hold, self._timeline, self.turn = hold, timeline, turn
+
+    @property
+    def allocation(self) -> Allocation:
+        """Its exact ids, which are dear to work out. It may trade them for others as good."""
+        return self._timeline.allocation_of(self.turn)
+
+    def samples(self) -> Iterator[tuple[Allocation, int]]:
+        """Yield allocations, each with a number, that add up to its size. That is cheap."""
+        _, _, _, demand, shares, allocation = self._hold
+        if demand is None:
+            yield allocation or _NOTHING, 1
+            return
+        for topo, ranks in demand.chunk.context.cluster_index.ranks_of.items():
+            for units, nodes in shares.items():
+                if (both := nodes & ranks) and (
+                    grant := demand.place(units, FreeResources.unused(topo))
+                ):
+                    yield (
+                        Allocation((grant._replace(rank=both.bit_length() - 1),)),
+                        both.bit_count(),
+                    )
 
 
-class _View:
-    """What is free from now until some time. `stale` nodes are brought up to date when needed."""
+class _Caches:
+    """What follows from the running jobs, whatever the plan. No answer depends on what is here."""
 
-    def __init__(self, timeline: Timeline) -> None:
-        self.state = timeline.present.copy()
-        self.stale = timeline.changing
+    def __init__(self, live: ReadOnlyState) -> None:
+        self.outages = live.outages
+        self.readiness: Readiness | None = None  # for the wide job that was last first in line
+        self.views: dict[float, Unreserved] = {}
+
+    def outdate(self, ranks: set[int]) -> None:
+        if self.readiness:
+            self.readiness.outdate(ranks)
+        if self.views:
+            nodes = to_mask(ranks)
+            for view in self.views.values():
+                view.stale |= nodes
 
 
 class Calendar:
@@ -54,60 +103,68 @@ class Calendar:
 
     def __init__(self, matcher: Matcher, state: State) -> None:
         self._matcher, self._state = matcher, state
-        self._running: dict[int, End] = {}
-        self._ends: list[End] = []  # in order, but for the arrivals and departures
-        self._arrivals: dict[int, End] = {}
-        self._departures: list[End] = []
+        self._caches = _Caches(state)
+        self._running = Running(state, self._caches.outdate)
         self._open_ended = OpenEnded(matcher, state)
+        self._demand = lru_cache(_DEMANDS)(Demand)
         self._timeline: Timeline | None = None
         self._starts: list[float] = []  # of the reservations, in order
-        self._views: dict[float, _View] = {}
+        self._endless: list[int] = []  # the turns of those that `_open_ended` has yet to hear of
+        self._is_by_counts = True  # No reservation's place depends on what else is free.
+        # Whether the reservations are still those that would be made now. A start may end that.
+        self.is_settled = True
+
+    @property
+    def effort(self) -> float:
+        """The work that reserving has taken so far, in about tens of microseconds."""
+        return self._running.effort
 
     def add(self, job: int, allocation: Allocation, end: float) -> None:
         """Note a running job, and when it is expected to end; math.inf is never."""
-        self._running[job] = entry = end, job, allocation
+        timeline = self._valid_timeline()
+        booked = timeline.booked_on(allocation) if timeline else []
+        self._running.add(job, allocation, end)
         if end == inf:
             self._open_ended.add(job, allocation)
-        else:
-            self._arrivals[job] = entry
-        if timeline := self._timeline:
-            now = timeline.times[0]
-            self._outdate(timeline.book(allocation, now, max(end, nextafter(now, inf))))
+        if timeline and timeline.holds:
+            self._running.catch_up()
+            timeline.rebook(booked)
+            self.is_settled = self.is_settled and not self._moves_any(timeline, allocation, end)
 
     def remove(self, job: int) -> None:
-        end, _, allocation = entry = self._running.pop(job)
+        end, allocation = self._running.remove(job)
         if end == inf:
             self._open_ended.remove(job, allocation)
-        elif self._arrivals.pop(job, None) is None:
-            self._departures.append(entry)
         self.clear()
 
     def end_of(self, job: int) -> float:
-        return self._running[job][0]
+        return self._running.jobs[job][0]
 
     def set_end(self, job: int, end: float) -> None:
-        if end != self.end_of(job):
-            allocation = self._running[job][2]
+        before, allocation = self._running.jobs[job]
+        if end != before:
             self.remove(job)
             self.add(job, allocation, end)
 
     def copy(self, state: State) -> "Calendar":
-        """Return the same jobs and reservations over that state, which must equal this one's."""
-        if not self._timeline:
-            self._sort_ends()  # Else each copy would, for as long as no pass needs a timeline.
+        """Return the same jobs and reservations over that state, which must equal this one's.
+
+        Over the very same state it costs little, and holds only until a job starts or ends.
+        """
         twin = copy(self)
-        twin._state, twin._open_ended = state, self._open_ended.copy(state)
-        twin._running, twin._arrivals = self._running.copy(), self._arrivals.copy()
-        twin._ends, twin._departures = self._ends.copy(), self._departures.copy()
-        twin._timeline = self._timeline and self._timeline.copy()
-        twin._starts, twin._views = self._starts.copy(), {}
+        if state is not self._state:
+            twin._state, twin._caches = state, _Caches(state)
+            twin._running = self._running.copy(state, twin._caches.outdate)
+        twin._open_ended = self._open_ended.copy(state)
+        twin._timeline = self._timeline and self._timeline.copy(twin._running)
+        twin._starts, twin._endless = self._starts.copy(), self._endless.copy()
         return twin
 
     def clear(self) -> None:
-        self._timeline = None
-        self._starts.clear()
-        self._views.clear()
-        self._open_ended.clear()
+        if self._timeline:
+            self._timeline, self._starts, self._endless = None, [], []
+            self._is_by_counts = self.is_settled = True
+            self._open_ended.clear()
 
     def match(
         self, request: Request, now: float, duration: float, among: int | None = None
@@ -119,20 +176,52 @@ class Calendar:
         end = now + (duration or inf)
         if end != inf and end <= self._starts[0]:
             return allocation
-        (view, end), sieve = self._view_until(timeline, end), self._sieve(request)
-        nodes = timeline.passing(sieve, end) & (-1 if among is None else among)
-        if nodes.bit_count() < sieve.count:
-            return None
-        return self._match_in(view, request, nodes, timeline.times[0], end)
+        view, compiled = self._view_until(timeline, end), self._compiled(request)
+        nodes = compiled.allowed & (-1 if among is None else among)
+        single = _single(compiled)
+        if single is None or single.count.min != single.count.max:
+            view.refresh(timeline, nodes | 1 << self._state.cluster_index.pool_rank)
+            return self._matcher.match(request, view.state, among)
+        demand, most = self._demand(single.chunk), compiled.fewest_nodes + _CHOICE_OF_NODES
+        while True:
+            first = view.first_passing(timeline, demand, nodes & demand.hosts, most)
+            allocation = self._matcher.match(request, view.state, first) if first else None
+            if allocation or first.bit_count() < most:
+                return allocation
+            most *= 4
 
     def free_until(self, end: float) -> ReadOnlyState | None:
         """Return what `match` has for a job that crosses a reservation. None if none holds."""
         if not self._starts or not (timeline := self._valid_timeline()):
             return None
-        view, end = self._view_until(timeline, end)
-        timeline.show(view.state, view.stale, timeline.times[0], end)
-        view.stale = 0
+        view = self._view_until(timeline, end)
+        view.refresh(timeline, view.stale)
         return view.state
+
+    def narrowing(
+        self, reservations: Mapping[_Key, Reservation], end: float
+    ) -> Iterator[tuple[_Key, ReadOnlyState]]:
+        """Yield what stays free from now until the end, as each of the reservations is added."""
+        timeline, live = self._valid_timeline(), self._state
+        if timeline is None:
+            return
+        if len(timeline.holds) == 1:
+            yield from ((each, self.free_until(end) or live) for each in reservations)
+            return
+        self._running.catch_up()
+        state, pool = live.copy(), 1 << live.cluster_index.pool_rank
+        roomy = live.index.nodes_in(live.index.grid.with_room) | pool  # No job fits on the others.
+        steps: dict[NodeTimeline, Steps] = {}
+        for key, reservation in reservations.items():
+            left: dict[NodeTimeline, FreeResources] = {}
+            for rank in ascending(reservation.nodes & roomy):
+                if (node := timeline.node(rank)) not in left:
+                    own = steps.get(node) or steps.setdefault(node, node.running.copy())
+                    own.take(node.booking_of(reservation.turn), node.grants[reservation.turn])
+                    left[node] = own.throughout(NOW, end)
+                state.index.put(rank, left[node])
+            if left:
+                yield key, state
 
     def reserve(
         self, job: int, request: Request, now: float, duration: float
@@ -142,75 +231,118 @@ class Calendar:
         None if the request does not fit what is in service: such a job blocks nobody.
         """
         compiled, duration = self._matcher.compile(request), duration or inf
-        timeline = self._timeline_at(now)
-        if not isinstance(compiled, CompiledRequest) or not self._open_ended.in_service(request):
+        if not isinstance(compiled, CompiledRequest):
             return None
-        if self._open_ended.may_have_a_start(request, endless=duration == inf) and (
-            reservation := self._earliest(timeline, request, now, duration)
-        ):
-            self._hold(timeline, reservation)
-            return reservation
-        allocation = self._open_ended.claim(job, request, compiled)
-        self._outdate(timeline.claim(allocation))
-        self._starts.append(inf)
-        return Reservation(inf, allocation, inf)
+        timeline = self._current_timeline()
+        if single := _single(compiled):
+            demand = self._demand(single.chunk)
+            if found := self._by_units(timeline, compiled, demand, single.count, now, duration):
+                since, shares = found
+                end = _span(since, now, duration)[1]
+                return self._hold(Hold(since, end, sum(shares.values()), demand, shares), now)
+        if not self._open_ended.in_service(request):
+            return None
+        for turn in self._endless:
+            self._open_ended.promise(timeline.allocation_of(turn))
+        self._endless.clear()
+        self._is_by_counts = False
+        may_start = not single and self._open_ended.may_have_a_start(
+            request, endless=duration == inf
+        )
+        if may_start and (placed := self._by_matching(timeline, request, compiled, now, duration)):
+            since, allocation = placed
+            end = _span(since, now, duration)[1]
+            return self._hold(self._exactly(allocation, since, end), now)
+        claim = self._open_ended.claim(job, request, compiled)
+        self._running.effort += (4 + len(claim.grants)) * 2 * _EFFORT_OF_PLACING
+        return self._hold(self._exactly(claim, inf, inf), now)
 
-    def _view_until(self, timeline: Timeline, end: float) -> tuple[_View, float]:
-        # Only a reservation's start takes anything away, so look no further than the last one.
-        if end != inf:
-            end = nextafter(self._starts[bisect_left(self._starts, end) - 1], inf)
-        if end not in self._views:
-            if len(self._views) == _VIEWS:
-                del self._views[next(iter(self._views))]
-            self._views[end] = _View(timeline)
-        return self._views[end], end
+    def reserve_nothing(self, now: float) -> Reservation:
+        """Return a reservation that has no start and keeps nothing."""
+        return self._hold(self._exactly(_NOTHING, inf, inf), now)
 
-    def _hold(self, timeline: Timeline, reservation: Reservation) -> None:
-        start, allocation, end = reservation
-        self._outdate(timeline.book(allocation, start, end))
-        insort(self._starts, start)
-        if end == inf:
-            self._open_ended.promise(allocation)
+    def _by_units(
+        self,
+        timeline: Timeline,
+        compiled: CompiledRequest,
+        demand: Demand,
+        count: Count,
+        now: float,
+        duration: float,
+    ) -> tuple[float, Shares] | None:
+        """Return the start of a request of one chunk, and its place. A wide one may get a claim."""
+        hosts, caches = demand.hosts & ~self._state.outages.nodes, self._caches
+        is_wide = compiled.fewest_nodes >= max(
+            _WIDE_NODES, len(self._state.cluster.nodes) // _WIDE_PART
+        )
+        if is_wide and not timeline.holds:
+            readiness = caches.readiness
+            if not readiness or (readiness.demand, readiness.count) != (demand, count):
+                readiness = caches.readiness = Readiness(demand, count, hosts, has_starts=True)
+        else:
+            found = timeline.earliest(demand, count, now, duration)
+            if found or not is_wide or not demand.is_counted_everywhere:
+                return found
+            readiness = Readiness(demand, count, hosts, has_starts=False)
+        self._running.effort += len(readiness.stale) * _EFFORT_OF_READINESS
+        readiness.refresh(timeline.node, list(readiness.stale))
+        found = readiness.choose()
+        if found and found[0] != NOW:
+            return max(found[0], nextafter(now, inf)), found[1]
+        return found
 
-    def _earliest(
-        self, timeline: Timeline, request: Request, now: float, duration: float
-    ) -> Reservation | None:
-        view, sieve = _View(timeline), self._sieve(request)
-        seen_first = seen_last = -1
-        openings = timeline.openings(sieve, now, duration)
-        for first, last, nodes in openings if sieve.count else _thinned(openings):
-            since = timeline.times[first]
-            start = max(since, now)
-            end = max(start + duration, nextafter(start, inf))
-            if seen_first < 0:
-                view.stale = timeline.changing
-            else:
-                view.stale = reduce(or_, timeline.touched[seen_first + 1 : first + 1], view.stale)
-                view.stale = reduce(or_, timeline.touched[seen_last + 1 : last + 1], view.stale)
-            seen_first, seen_last = first, last
-            if allocation := self._match_in(view, request, nodes, since, end):
-                if first:
-                    allocation = self._sparing(request, allocation, view.state, nodes, sieve)
-                return Reservation(start, allocation, end)
+    def _by_matching(
+        self,
+        timeline: Timeline,
+        request: Request,
+        compiled: CompiledRequest,
+        now: float,
+        duration: float,
+    ) -> tuple[float, Allocation] | None:
+        """Return the start and the place of any request, by trying one moment after another."""
+        counts: Counter[Chunk] = Counter()
+        for chunk, count in compiled.demands:  # The members of a group may share their nodes.
+            counts[chunk] = (
+                max(counts[chunk], count) if chunk.one_per_node else counts[chunk] + count
+            )
+        demands, floor = [self._demand(chunk) for chunk in counts], NOW
+        for demand, count in zip(demands, counts.values(), strict=True):
+            alone = next(timeline.sweep(demand, now, duration, floor).starts(count, count), None)
+            if alone is None:
+                return None
+            floor = alone
+        weakest = Demand.weakest(demands, compiled.allowed, is_any=_takes_regions(compiled))
+        view, pool_rank = self._state.copy(), self._state.cluster_index.pool_rank
+        moments = [time for time, *_ in timeline.node(pool_rank).counts]
+        sweep = timeline.sweep(weakest, now, duration, floor)
+        for since in _thinned(sweep.starts(0, moments=moments)):
+            end, known = _span(since, now, duration)[1], dict[NodeTimeline, FreeResources]()
+            for rank in (*(sweep.changed & sweep.units.keys()), pool_rank):
+                if (node := timeline.node(rank)) not in known:
+                    known[node] = node.exact.throughout(since, end)
+                if known[node] is not view.index.free[rank]:
+                    view.index.put(rank, known[node])
+            self._running.effort += (1 + len(known) + compiled.fewest_nodes) * _EFFORT_OF_PLACING
+            sweep.changed.clear()
+            if allocation := self._matcher.match(request, view, nodes := to_mask(sweep.units)):
+                if since != NOW:
+                    allocation = self._sparing(request, compiled, allocation, view, nodes)
+                return since, allocation
         return None
 
-    def _match_in(
-        self, view: _View, request: Request, nodes: int, start: float, end: float
-    ) -> Allocation | None:
-        assert self._timeline, "a view outlived its timeline"
-        due = view.stale & (nodes | 1 << self._state.cluster_index.pool_rank)
-        self._timeline.show(view.state, due, start, end)
-        view.stale ^= due
-        return self._matcher.match(request, view.state, nodes)
-
     def _sparing(
-        self, request: Request, allocation: Allocation, view: State, nodes: int, sieve: Sieve
+        self,
+        request: Request,
+        compiled: CompiledRequest,
+        allocation: Allocation,
+        view: State,
+        nodes: int,
     ) -> Allocation:
         """Move a reservation onto what is busy, so that what is free stays open to longer jobs."""
         live = self._state.index
         if self._matcher.policy == "pack" and (idle := nodes & live.nodes_in(live.grid.idle)):
             busy = nodes ^ idle
-            fewer = busy | lowest(idle, max(sieve.count - busy.bit_count(), 0))
+            fewer = busy | lowest(idle, max(compiled.fewest_nodes - busy.bit_count(), 0))
             allocation = self._matcher.match(request, view, fewer) or allocation
 
         def busy_first(grant: Grant, cores: int, gpus: int) -> tuple[int, int]:
@@ -219,48 +351,102 @@ class Calendar:
 
         return repack_reservation(self._matcher, request, allocation, view, busy_first)
 
-    def _sieve(self, request: Request) -> Sieve:
+    def _exactly(self, allocation: Allocation, since: float, end: float) -> Hold:
+        nodes = to_mask(grant.rank for grant in self._state.cluster_index.bookings(allocation))
+        return Hold(since, end, nodes, None, {}, allocation)
+
+    def _hold(self, hold: Hold, now: float) -> Reservation:
+        timeline, start = self._current_timeline(), max(hold.since, now)
+        turn = timeline.hold(hold)
+        insort(self._starts, start)
+        # `_open_ended` knows the claims that it has made itself.
+        if hold.end == inf and (hold.demand or start != inf):
+            self._endless.append(turn)
+        if start == inf or not (hold.demand and hold.demand.is_counted_everywhere):
+            self._is_by_counts = False
+        return Reservation(start, hold, timeline, turn)
+
+    def _moves_any(self, timeline: Timeline, allocation: Allocation, end: float) -> bool:
+        """Return whether a job that has started in a gap might give a reservation another place.
+
+        As a rule it takes only what they have passed over. But they prefer the nodes on which
+        something ends just as they start.
+        """
+        position, first = bisect_left(self._starts, end), timeline.holds[0].since
+        if not self._is_by_counts or self._starts[position : position + 1] == [end]:
+            return True
+        if end < first or not self._caches.readiness:
+            return False
+        nodes = (self._running.timeline_of(grant.rank) for grant in allocation.grants)
+        return any(node.changes_at(first, NOW) for node in nodes)
+
+    def _view_until(self, timeline: Timeline, end: float) -> Unreserved:
+        self._catch_up()
+        # Only a reservation's start takes anything away, so look no further than the last one.
+        if end != inf:
+            end = nextafter(self._starts[bisect_left(self._starts, end) - 1], inf)
+        views = self._caches.views
+        # The one that was used longest ago goes.
+        view = views[end] = views.pop(end) if end in views else Unreserved(self._state, end)
+        if len(views) > _VIEWS:
+            del views[next(iter(views))]
+        view.follow(timeline)
+        return view
+
+    def _compiled(self, request: Request) -> CompiledRequest:
         compiled = self._matcher.compile(request)
         assert isinstance(compiled, CompiledRequest), "only a request that can fit gets this far"
-        if not isinstance(compiled.least, Single):
-            return Sieve(ANY, compiled.allowed, 0)
-        chunk, unit = compiled.least.chunk, compiled.least.chunk.unit
-        kind = WITH_GPU if unit.gpus else WITH_CORE if unit.cores else ANY
-        kind = IDLE if unit.exclusive else kind
-        return Sieve(kind, chunk.hosts & ~self._state.outages.nodes, compiled.fewest_nodes)
+        return compiled
 
     def _valid_timeline(self) -> Timeline | None:
         timeline = self._timeline
-        return timeline if timeline and timeline.present.outages is self._state.outages else None
+        return timeline if timeline and timeline.outages is self._state.outages else None
 
-    def _timeline_at(self, now: float) -> Timeline:
+    def _current_timeline(self) -> Timeline:
+        self._catch_up()
         if timeline := self._valid_timeline():
             return timeline
         self.clear()
-        self._sort_ends()
-        self._timeline = Timeline(self._state, self._ends, now)
+        self._timeline = Timeline(self._running)
         return self._timeline
 
-    def _sort_ends(self) -> None:
-        for entry in self._departures:
-            del self._ends[bisect_left(self._ends, entry[:2])]
-        for entry in self._arrivals.values():
-            insort(self._ends, entry)
-        self._departures.clear()
-        self._arrivals.clear()
-
-    def _outdate(self, nodes: int) -> None:
-        for view in self._views.values():
-            view.stale |= nodes
+    def _catch_up(self) -> None:
+        caches = self._caches
+        if caches.outages is not self._state.outages:
+            caches.outages, caches.readiness = self._state.outages, None
+            caches.views.clear()
+        self._running.catch_up()
 
 
-def _thinned(openings: Iterator[tuple[int, int, int]]) -> Iterator[tuple[int, int, int]]:
+def _single(compiled: CompiledRequest) -> Single | None:
+    """Return the solver of a request whose units are all alike, and take something."""
+    solver = None if isinstance(compiled, CompiledGroup) else compiled.solver
+    is_single = isinstance(solver, Single) and solver.chunk.unit.cores
+    return (
+        solver
+        if isinstance(solver, Single) and is_single and not solver.chunk.unit.ranges
+        else None
+    )
+
+
+def _takes_regions(compiled: CompiledRequest) -> bool:
+    """Return whether the request takes whole racks or the like, with nodes that it cannot use."""
+    needs = (need for top in compiled.needs for need in top.walk())
+    return any(need.exclusive and need.wide and need.type != "node" for need in needs)
+
+
+def _span(since: float, now: float, duration: float) -> tuple[float, float]:
+    start = max(since, now)
+    return start, max(start + duration, nextafter(start, inf))
+
+
+def _thinned(starts: Iterator[float]) -> Iterator[float]:
     """Yield the first few, then ever fewer, and always the last."""
     due, skipped = 0, None
-    for number, opening in enumerate(openings):
-        skipped = opening if number < due else None
-        if not skipped:
+    for number, start in enumerate(starts):
+        skipped = start if number < due else None
+        if skipped is None:
             due = number + 1 if number < _EXACT_TRIES else number + number // 4
-            yield opening
-    if skipped:
+            yield start
+    if skipped is not None:
         yield skipped

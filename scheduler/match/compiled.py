@@ -177,6 +177,7 @@ class CompiledGroup(CompiledRequest):
         self, members: Sequence[CompiledRequest], cluster_index: ClusterIndex, *, same_node: bool
     ) -> None:
         self._members = members
+        self.needs = tuple(need for member in members for need in member.needs)
         self._grid = cluster_index.grid
         self.allowed = reduce(and_ if same_node else or_, (member.allowed for member in members))
         solvers = [member.least for member in members]

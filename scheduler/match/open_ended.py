@@ -5,7 +5,7 @@ on the freest nodes. Later jobs without a limit may not take them, and the claim
 resources of which no more is still held. So what it waits for never grows, and it cannot starve.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from functools import partial
 from itertools import chain, islice
@@ -13,7 +13,7 @@ from itertools import chain, islice
 from skerry.jobspec.model import Request
 from skerry.scheduler.match.bits import ascending, lowest
 from skerry.scheduler.match.compiled import CompiledRequest
-from skerry.scheduler.match.free import BookingError
+from skerry.scheduler.match.free import BookingError, FreeResources
 from skerry.scheduler.match.matcher import Matcher
 from skerry.scheduler.match.policy import freest_buckets
 from skerry.scheduler.match.state import State
@@ -40,12 +40,12 @@ class OpenEnded:
         self._claimed_under = state.outages
 
     def copy(self, state: State) -> "OpenEnded":
-        """Return the same jobs and claims over a copy of the live state."""
-        self._catch_up()  # Else each copy would, for as long as no pass needs it.
+        """Return the same jobs and claims over the live state, or over a copy of it."""
         twin = copy(self)
-        twin._live, twin._empty, twin._lasting = state, self._empty.copy(), self._lasting.copy()
-        twin._holders = {rank: jobs.copy() for rank, jobs in self._holders.items()}
-        twin._arrivals, twin._departures = {}, []
+        if state is not self._live:
+            twin._live, twin._empty, twin._lasting = state, self._empty.copy(), self._lasting.copy()
+            twin._holders = {rank: jobs.copy() for rank, jobs in self._holders.items()}
+            twin._arrivals, twin._departures = self._arrivals.copy(), self._departures.copy()
         if self._promised:
             twin._promised = self._promised[0].copy(), self._promised[1].copy()
         twin._claims = self._claims.copy()
@@ -121,8 +121,8 @@ class OpenEnded:
             else:
                 too_few = count
             count = (too_few + enough) // 2 if found else count * 2 + 1
-        least_missed = partial(self._least_missed, final)
-        return repack_reservation(self._matcher, request, *found, least_missed)
+        choose = partial(self._least_missed, final)
+        return repack_reservation(self._matcher, request, *found, choose)
 
     def _by_freedom(
         self, compiled: CompiledRequest, ultimate: State, final: State
@@ -138,18 +138,9 @@ class OpenEnded:
         return chain(freest, ascending(compiled.allowed & ~useful))  # A whole rack needs those too.
 
     def _least_missed(self, final: State, grant: Grant, cores: int, gpus: int) -> tuple[int, int]:
-        """Gather what the job lacks as it comes free, but leave the cores that it does not."""
-        avail, count = final.index.free[grant.rank], grant.cores.bit_count()
-        gpus = swapped(grant.gpus, gpus, avail.gpus)
         holders = [held for _, held in sorted(self._holders.get(grant.rank, {}).items())]
-        if (avail.cores & cores).bit_count() < count:
-            return first_of(count, cores, avail.cores, *(held.cores for held in holders)), gpus
-        wanted, slices = gpus | grant.shared_gpus, grant.slices
-        awaited = [h for h in holders if (h.gpus | h.shared_gpus) & wanted or h.slices & slices]
-        if grant.node_memory > avail.memory:
-            awaited += [held for held in holders if held.node_memory]
-        busy = avail.cores & ~self._live.index.free[grant.rank].cores
-        return first_of(count, cores, *(held.cores for held in awaited), busy, avail.cores), gpus
+        avail, live = final.index.free[grant.rank], self._live.index.free[grant.rank]
+        return least_missed(grant, cores, gpus, avail, live, holders)
 
     def _still_held(self, allocation: Allocation) -> tuple[int, int, int]:
         devices = cores = memory = 0
@@ -181,6 +172,29 @@ class OpenEnded:
                 self._holders.setdefault(grant.rank, {})[job] = grant
         self._departures.clear()
         self._arrivals.clear()
+
+
+def least_missed(
+    grant: Grant,
+    cores: int,
+    gpus: int,
+    final: FreeResources,
+    live: FreeResources,
+    holders: Sequence[Grant],
+) -> tuple[int, int]:
+    """Choose among the cores and GPUs for a claim, given what the holders without a limit leave.
+
+    It gathers what the job lacks as that comes free, but leaves the cores that it does not.
+    """
+    count, gpus = grant.cores.bit_count(), swapped(grant.gpus, gpus, final.gpus)
+    if (final.cores & cores).bit_count() < count:
+        return first_of(count, cores, final.cores, *(held.cores for held in holders)), gpus
+    wanted, slices = gpus | grant.shared_gpus, grant.slices
+    awaited = [h for h in holders if (h.gpus | h.shared_gpus) & wanted or h.slices & slices]
+    if grant.node_memory > final.memory:
+        awaited += [held for held in holders if held.node_memory]
+    busy = final.cores & ~live.cores
+    return first_of(count, cores, *(held.cores for held in awaited), busy, final.cores), gpus
 
 
 def _deduct(state: State, allocation: Allocation) -> None:
@@ -218,7 +232,10 @@ def first_of(count: int, offered: int, *preferences: int) -> int:
     """Return that many of the offered bits, from each mask in turn."""
     taken = 0
     for mask in (*preferences, offered):
-        taken |= lowest(offered & mask & ~taken, count - taken.bit_count())
+        missing, here = count - taken.bit_count(), offered & mask & ~taken
+        if here.bit_count() >= missing:
+            return taken | lowest(here, missing)
+        taken |= here
     return taken
 
 

@@ -9,9 +9,8 @@ Deferred jobs are reserved for only as far as it takes to rule out a later job t
 more reservations could not let it in. No job starts until all ahead of it have theirs.
 
 Reservations are not stored, so for a restart to change nothing, each start must be one that a new
-scheduler would make. After a backfilled start it might place them elsewhere, though the first no
-earlier or later. They are then *stale*, and are made again only once their place could decide.
-If that would make one of them later, they are kept after all: backfill must delay none.
+scheduler would make. A backfilled start leaves most reservations as they would be made anew. The
+others are made again after the pass, unless one would then be later: backfill must delay none.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -45,8 +44,7 @@ POLICIES = tuple(policy.name for policy in _POLICIES)
 # answered in between. The unit is about 10 microseconds.
 _PASS_BUDGET = 2000
 _COST_OF_MATCH = 8
-_COST_OF_RESERVATION = 50
-_COST_OF_RESERVED_NODE = 6
+_COST_OF_RESERVATION = 20
 # Each exit sends the next pass back to the front. After this many in a row that never got to the
 # end of the queue, one pass may look this many times as far.
 _MOST_RESTARTS = 32
@@ -261,7 +259,7 @@ class BackfillScheduler:
     def _reset_if_outdated(self, now: float) -> None:
         """Begin again if a new scheduler, given the same jobs, might start one that waits."""
         state, front = self._state, self._state.reservations
-        if state.cost + len(state.running) > _MOST_REDONE:
+        if state.cost > _MOST_REDONE:
             return  # What is dear to make again is kept: it is sound, and the next exit drops it.
         if state.pending.is_shared:
             state.compare_standings()
@@ -269,30 +267,18 @@ class BackfillScheduler:
         if state.has_turned or is_overdue:
             state.reset()
         elif state.has_backfilled and not state.was_cut_short:
-            state.has_backfilled, state.is_stale = False, True
-            if state.might_admit_parked(now):
-                state.is_stale = False
-                if not state.would_slip(now):
-                    state.reset()
-
-    def _renew_for(self, request: Request, now: float, end: float) -> bool:
-        """Drop stale reservations if their place could decide whether a job starts, or where.
-
-        Return False if it is sure to delay the first.
-        """
-        state, front = self._state, self._state.reservations
-        # Jobs after it in this pass would need the reservation as it was before its start.
-        is_alone = state.arrivals == 1 and len(front.made) == 1 and not front.deferred
-        if is_alone and inf > end <= next(iter(front.made.values())).start:
-            return True
-        if state.is_crowded_out(request, end):
-            return False
-        if self.resources.matcher.fits(request, self.resources.state):
-            state.is_stale = False
-            if not state.would_slip(now):
+            state.has_backfilled, is_settled = False, front.calendar.is_settled
+            if not is_settled and front.would_slip(state.resources, now):
+                return
+            if (
+                state.has_withheld
+                or state.preemptible
+                or (not is_settled and any(state.too_long.values()))
+            ):
+                state.reset()
+            elif not is_settled:
                 state.cost, state.revision = 0, state.revision + 1
                 front.defer_all()
-        return True
 
     def _add(self, job: Job | None) -> None:
         if job is None:
@@ -328,9 +314,7 @@ class BackfillScheduler:
         # Hashing a request costs about as much as matching it, so not while nothing has failed.
         if too_long and (least := too_long.get(request)) is not None and duration >= least:
             return None
-        allocation = None
-        if not self._state.is_stale or self._renew_for(request, now, now + duration):
-            allocation = self._state.reservations.calendar.match(request, now, duration)
+        allocation = self._state.reservations.calendar.match(request, now, duration)
         if allocation is None:
             fits_briefly = self.resources.matcher.fits(request, self.resources.state)
             too_long[request] = duration if fits_briefly else 0
@@ -383,14 +367,16 @@ class BackfillScheduler:
 
     def _reserve(self, now: float, most: int, budget: int) -> int:
         """Reserve for deferred jobs, at least one if there is any, and return the cost."""
-        state, cost = self._state, 0
-        for _ in range(min(most, len(state.reservations.deferred))):
-            grants = state.reservations.make_next(now).allocation.grants
+        state, front, cost = self._state, self._state.reservations, 0
+        for _ in range(min(most, len(front.deferred))):
+            before = front.calendar.effort
+            front.make_next(now)
             state.revision += 1
-            cost += _COST_OF_RESERVATION + _COST_OF_RESERVED_NODE * len(grants)
+            cost += (own := _COST_OF_RESERVATION + int(front.calendar.effort - before))
+            # However dear the first one was, it is cheap to make again.
+            state.cost += own if len(front.made) > 1 else _COST_OF_RESERVATION
             if cost >= budget:
                 break
-        state.cost += cost
         return cost
 
     def _start(self, job: Job, allocation: Allocation, now: float) -> list[tuple[Job, Allocation]]:

@@ -10,18 +10,15 @@ from typing import Literal, NamedTuple
 from skerry.jobspec.model import Request
 from skerry.scheduler.match.calendar import Calendar, Reservation
 from skerry.scheduler.match.resources import Resources
-from skerry.scheduler.model.allocation import Allocation
 from skerry.scheduler.model.job import Demands, Job
 from skerry.scheduler.queue.groups import Groups
 from skerry.scheduler.queue.pending import FairShare, PendingQueue
 from skerry.scheduler.queue.quotas import Quotas, QuotaViolation
 from skerry.scheduler.queue.rules import Rules
-from skerry.scheduler.queue.size import ROUNDING, Size, Sizes
+from skerry.scheduler.queue.size import Size, Sizes
 
 # Why a job may not start, whatever room there is.
 Withheld = Literal["no_time_left", "preempting"] | QuotaViolation
-
-_NOTHING = Reservation(inf, Allocation(()), inf)
 
 
 class Policy(NamedTuple):
@@ -65,8 +62,17 @@ class Reservations:
         job = self.deferred.popleft()
         if not self.made:
             self.made_at = now
-        self.made[job] = self.calendar.reserve(job.id, job.request, now, job.span) or _NOTHING
+        reservation = self.calendar.reserve(job.id, job.request, now, job.span)
+        self.made[job] = reservation or self.calendar.reserve_nothing(now)
         return self.made[job]
+
+    def would_slip(self, resources: Resources, now: float) -> bool:
+        """Return whether some reservation would start later if all were made again."""
+        if len(self.made) < 2:
+            return False
+        trial = self.copy(resources)
+        trial.defer_all()
+        return any(trial.make_next(now).start > each.start for each in self.made.values())
 
 
 class QueueState:
@@ -93,7 +99,6 @@ class QueueState:
         self.cost = 0  # of the reservations and the jobs tried in vain, in a pass's units
         self.has_withheld = False  # A job is parked that room alone would not let start.
         self.has_backfilled = False  # In this pass, a job has started behind a reservation or cap.
-        self.is_stale = False  # One has before it, so new reservations might lie elsewhere.
         self.has_turned = False  # Fair order has, among users whose order has decided something.
         self.standings: dict[str, float] = {}  # each waiting user's usage, when last compared
         self.arrivals = 0  # the jobs added since the last pass
@@ -117,7 +122,7 @@ class QueueState:
         self.revision += 1
         self.restarts += self.was_cut_short
         self.may_preempt, self.was_cut_short = True, False
-        self.has_withheld = self.has_backfilled = self.is_stale = self.has_turned = False
+        self.has_withheld = self.has_backfilled = self.has_turned = False
         self.cost, self.standings = 0, {}
         self.quotas.forget_waiting()
         self.too_long.clear()
@@ -147,33 +152,6 @@ class QueueState:
         behind = (user for user in users[last + 1 :] if last >= 0 and now[user] <= now[users[last]])
         pairs = chain(pairwise(users[: last + 1]), ((users[last], user) for user in behind))
         self.has_turned = not all(starmap(keep_order, pairs))
-
-    def might_admit_parked(self, now: float) -> bool:
-        """Return False if no parked job could start, wherever the reservations were placed."""
-        if self.has_withheld or self.preemptible:
-            return True
-        fits, live = self.resources.matcher.fits, self.resources.state
-        tried = ((request, least) for request, least in self.too_long.items() if least)
-        return any(not self.is_crowded_out(r, now + least) and fits(r, live) for r, least in tried)
-
-    def would_slip(self, now: float) -> bool:
-        """Return whether some reservation would start later if all were made again."""
-        if len(made := self.reservations.made) < 2:
-            return False
-        trial = self.reservations.copy(self.resources)
-        trial.defer_all()
-        return any(trial.make_next(now).start > each.start for each in made.values())
-
-    def is_crowded_out(self, request: Request, end: float) -> bool:
-        """Return whether counting alone shows that a job would delay the first reservation."""
-        first, (start, _, _) = next(iter(self.reservations.made.items()))
-        if start >= end:
-            return False
-        end_of = self.reservations.calendar.end_of
-        sizes = [size for job, (size, _) in self.running.items() if end_of(job) > start]
-        sizes += self.sizes.floor(first.request), self.sizes.floor(request)
-        cores, gpus = sum(size.cores for size in sizes), sum(size.gpus for size in sizes)
-        return cores > self.sizes.total.cores or gpus > self.sizes.total.gpus + ROUNDING
 
     def why_withheld(self, job: Job, now: float) -> Withheld | None:
         if job.duration > 0 and now + job.span > self.deadline:

@@ -4,7 +4,7 @@ A pass makes a reservation only once a later job could get in its way. Until the
 *drafts* the first reservation on a copy of the calendar, which no pass ever sees.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from math import inf
 
 from skerry.jobspec.model import Request
@@ -94,6 +94,12 @@ class QueueView:
     def free_until(self, now: float, end: float) -> ReadOnlyState | None:
         """Return what all reservations leave, or None if there is none. One must start by `end`."""
         return self._current(now).calendar.free_until(end)
+
+    def narrowing(
+        self, reserved: Mapping[Job, Reservation], now: float, end: float
+    ) -> Iterator[tuple[Job, ReadOnlyState]]:
+        """Yield what stays free from now until the end, as each reservation in turn is added."""
+        return self._current(now).calendar.narrowing(reserved, end)
 
     def end_of(self, job: int) -> float:
         """Return when a running job is expected to be gone."""

@@ -13,14 +13,15 @@ from weakref import WeakKeyDictionary
 import orjson
 
 from skerry.jobspec import jobid
+from skerry.jobspec.idset import to_mask
 from skerry.jobspec.workflow import JOB_SCHEMES
 from skerry.scheduler.core.job_table import JobTable
 from skerry.scheduler.daemon.metrics import usable_in
 from skerry.scheduler.fleet.hub.hub import Hub
 from skerry.scheduler.host.clock import Clock
 from skerry.scheduler.host.time_slice import TimeSlice
+from skerry.scheduler.match.calendar import Reservation
 from skerry.scheduler.match.resources import ReadOnlyResources
-from skerry.scheduler.model.allocation import Allocation
 from skerry.scheduler.model.cluster import Cluster, Node
 from skerry.scheduler.model.job import Job
 from skerry.scheduler.model.views import page as views
@@ -96,20 +97,22 @@ class PageService:
         rows, db = "node" if is_named else "user", self._reader.db
         bars, known_since = usage.ended_since(db, owner, now - seconds, _MOST_ENDED, named=is_named)
 
-        def add(job: Job, phase: str, on: Allocation, size: Size, start: float, end: float) -> None:
-            names = tuple(nodes[grant.rank].name for grant in on.grants) if is_named else ()
+        def add(job: Job, phase: str, on: int, size: Size, start: float, end: float) -> None:
+            names = tuple(node.name for node in nodes if on >> node.rank & 1) if on else ()
             about = job.id, job.attributes.name, job.attributes.user, phase, names
             bars.append(Bar(*about, start, end, size.cores, size.gpus, end - start))
 
-        for job, (start, held, end) in islice(queue.reservations(now).items(), _MOST_RESERVED):
-            if start < inf:
-                add(job, "reserved", held, size_of(held, resources.cluster), start, end)
+        for job, kept in islice(queue.reservations(now).items(), _MOST_RESERVED):
+            if kept.start < inf:
+                size = _size_of(kept, resources.cluster)
+                add(job, "reserved", kept.nodes if is_named else 0, size, kept.start, kept.end)
         running = list(islice(resources.held, _MOST_RUNNING))
         unseen = len(resources.held) - len(running)
         async for some in time_slice.batches(running, _BATCH):
             for id in filter(resources.held.__contains__, some):  # Some may have ended meanwhile.
                 times = active[id].t_run or 0, queue.end_of(id)
-                add(active[id], "running", resources.held[id], queue.size_of(id), *times)
+                on = to_mask(grant.rank for grant in resources.held[id].grants) if is_named else 0
+                add(active[id], "running", on, queue.size_of(id), *times)
         for by_name, steps in _LIKENESSES:
             if len(bars) > _ENOUGH_BARS[rows]:
                 bars = await _merged(bars, seconds / steps, time_slice, by_name=by_name)
@@ -161,6 +164,12 @@ class PageService:
             ],
             "trouble": _trouble(resources),
         }
+
+
+def _size_of(reservation: Reservation, cluster: Cluster) -> Size:
+    parts = [(size_of(sample, cluster), times) for sample, times in reservation.samples()]
+    cores, gpus = sum(size.cores * n for size, n in parts), sum(size.gpus * n for size, n in parts)
+    return Size(cores=cores, gpus=gpus)
 
 
 def layout_of(cluster: Cluster) -> views.LayoutView:

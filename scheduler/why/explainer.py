@@ -1,6 +1,6 @@
 """Why a job waits or is refused. Worked out only when someone asks, and once for equal jobs."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from itertools import takewhile
 from math import inf, nextafter
 
@@ -8,12 +8,7 @@ from skerry.jobspec import duration as durations
 from skerry.jobspec import jobid, size
 from skerry.jobspec.count import Count
 from skerry.jobspec.model import Request, Resource
-from skerry.scheduler.match.bits import ascending
-from skerry.scheduler.match.calendar import Reservation
 from skerry.scheduler.match.request import SIZED
-from skerry.scheduler.match.state import ReadOnlyState
-from skerry.scheduler.match.timeline import Timeline
-from skerry.scheduler.model.allocation import Allocation
 from skerry.scheduler.model.job import HOLD_URGENCY, Job
 from skerry.scheduler.model.reason import Reason
 from skerry.scheduler.queue.view import QueueView
@@ -174,7 +169,7 @@ class FitCheck:
         end = now + (job.span or inf)
         ahead = takewhile(lambda entry: entry[0] is not job, self._queue.reservations(now).items())
         crossed = {other: each for other, each in ahead if each.start < end or end == inf}
-        narrowing = _narrowing(self._queue, crossed, now, end)
+        narrowing = self._queue.narrowing(crossed, now, end)
         blocked = (pair for pair in narrowing if not self._matcher.fits(request, pair[1]))
         holder, left = next(blocked, (next(iter(crossed), None), None))
         behind = jobid.encode(holder.id) if holder else None
@@ -241,41 +236,6 @@ class FitCheck:
                 place = _IN_ITS_PLACE * self._has_a_place
                 reason["message"] += f"; with {amount} it would start now{place}"
                 return
-
-
-def _narrowing(
-    queue: QueueView, reserved: Mapping[Job, Reservation], now: float, end: float
-) -> Iterator[tuple[Job, ReadOnlyState]]:
-    """Yield what stays free from now until the end, as each reservation in turn is added.
-
-    The queue's own timeline can tell only if it has no other: making one takes far longer.
-    """
-    if len(reserved) == len(queue.reserved) == 1 and (left := queue.free_until(now, end)):
-        yield next(iter(reserved)), left
-        return
-    resources, soon, state = queue.resources, nextafter(now, inf), queue.resources.state
-    roomy = state.index.nodes_in(state.index.grid.with_room)  # No job could start on the others.
-    nodes = sum({1 << g.rank for each in reserved.values() for g in each.allocation.grants}) & roomy
-
-    def there(allocation: Allocation) -> Allocation:
-        grants = tuple(grant for grant in allocation.grants if nodes >> grant.rank & 1)
-        return allocation._replace(grants=grants)
-
-    running = {job: held for rank in ascending(nodes) for job, held in resources.holders(rank)}
-    if any(each.allocation.pools for each in reserved.values()):
-        running |= {job: held for job, held in resources.holders(None) if held.pools}
-    ends = sorted((queue.end_of(job), job, there(held)) for job, held in running.items())
-    timeline, view = Timeline(state, ends, now), state.copy()
-    timeline.reach(max([soon, *(each.start for each in reserved.values() if each.start < inf)]))
-    for job, (start, allocation, until) in reserved.items():
-        if start == inf:
-            changed = timeline.claim(there(allocation))
-        else:
-            late = max(soon - start, 0)  # if it waits for a job that has overrun
-            changed = timeline.book(there(allocation), max(start, soon), until + late)
-        timeline.show(view, changed, now, end)
-        if changed:
-            yield job, view
 
 
 def _in_place_of(position: int, group: Request) -> Callable[[Request], Request]:

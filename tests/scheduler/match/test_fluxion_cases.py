@@ -34,12 +34,15 @@ def cluster_of(graph):
 
 
 class RebookingCalendar(Calendar):
-    def book(self, reservation, now):
+    def keep(self):
+        """Returns exactly what has just been reserved."""
+        turn = len(self._timeline.holds) - 1
+        since, end, *_ = self._timeline.holds[turn]
+        return self._exactly(self._timeline.allocation_of(turn), since, end)
+
+    def book(self, hold, now):
         """Holds again a reservation that was dropped."""
-        timeline = self._timeline_at(now)
-        while timeline._next_change() <= reservation.start:
-            timeline._extend()
-        self._hold(timeline, reservation)
+        self._hold(hold, now)
 
 
 class Replay:
@@ -70,7 +73,7 @@ class Replay:
         if step["op"] == "allocate":
             return "busy", None, None
         reservation = self.calendar.reserve(step["job"], request, 0, duration)
-        self.reserved[step["job"]] = reservation
+        self.reserved[step["job"]] = self.calendar.keep()
         return "reserved", reservation.start, reservation.allocation
 
     def cancel(self, job):

@@ -136,6 +136,11 @@ class Diary:
                 state.take(allocation)  # raises if two bookings overlap
         return state
 
+    def note(self, reserved):
+        """Takes the ids that the reservations now have: they change them to make room."""
+        self.bookings |= {job: (r.start, r.end, r.allocation) for job, r in reserved.items()}
+        return self
+
     def check(self):
         for start, _, _ in self.bookings.values():
             self.at(start)
@@ -167,7 +172,7 @@ def test_backfill_never_delays_a_reservation_and_each_is_the_earliest(seed):
     running, now, world = {}, 0, World(scene.cluster)
     while waiting:
         calendar.clear()
-        diary.bookings, claims = dict(running), []
+        diary.bookings, claims, reserved = dict(running), [], {}
         for job, (request, duration) in list(waiting.items())[:10]:
             earliest = diary.earliest(request, now, duration)
             exact = duration != inf or not claims
@@ -177,14 +182,17 @@ def test_backfill_never_delays_a_reservation_and_each_is_the_earliest(seed):
                 running[job] = diary.bookings[job] = now, now + duration, allocation
                 del waiting[job]
             else:
-                start, allocation, end = calendar.reserve(job, request, now, duration)
+                own = calendar.reserve(job, request, now, duration)
+                start, allocation, end = own.start, own.allocation, own.end
+                earliest = min(earliest, diary.note(reserved).earliest(request, now, duration))
                 assert start > now and (start == earliest or not exact)
                 if start == inf:
                     claims.append(allocation)
                 else:
-                    diary.bookings[job] = start, end, allocation
+                    reserved[job] = own
                 if allocation.grants:
                     check_satisfies(request, allocation, world)
+            diary.note(reserved)
             if job in diary.bookings and duration == inf:
                 held = world.entries(allocation)[0]
                 assert not any(held & world.entries(claim)[0] for claim in claims)

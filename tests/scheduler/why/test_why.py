@@ -6,6 +6,7 @@ import pytest
 
 from skerry.jobspec.constraint import Constraint
 from skerry.jobspec.model import GpuFilter
+from skerry.scheduler.match.node_timeline import NodeTimeline
 from skerry.scheduler.model.cluster import Pool
 from skerry.scheduler.model.events import (
     GpuDrained,
@@ -15,7 +16,6 @@ from skerry.scheduler.model.events import (
     PartKey,
 )
 from skerry.scheduler.model.inventory import Exclusion
-from skerry.scheduler.why import explainer
 from tests.scheduler.core.bench import Bench, name
 from tests.scheduler.match.build import GB, cluster, copies, gpu, machine, racks, with_gpus
 
@@ -322,8 +322,8 @@ def test_a_lone_reservation_is_explained_from_the_plan_that_is_there(monkeypatch
     bench = Bench(machine(8))
     bench.submit("slot>core[4]", 100)
     wide, long = bench.submit("slot>core[7]", 100), bench.submit("slot>core[2]", 500)
-    # Every submission is given its reason, and a new timeline is slow on a large cluster.
-    monkeypatch.delattr(explainer, "Timeline")
+    # Every submission is given its reason, and choosing ids is slow on a large cluster.
+    monkeypatch.delattr(NodeTimeline, "grants")
 
     reason = bench.why(long)
 
