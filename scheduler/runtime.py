@@ -41,6 +41,7 @@ from skerry.scheduler.options import Options
 from skerry.scheduler.queue.backfill import BackfillScheduler
 from skerry.scheduler.service.access import AccessService
 from skerry.scheduler.service.bundle import Services
+from skerry.scheduler.service.changes import Changes
 from skerry.scheduler.service.events import EventService
 from skerry.scheduler.service.job_view import JobViewer
 from skerry.scheduler.service.jobs import JobService
@@ -110,6 +111,7 @@ class Runtime:
         access = AccessService(tokens, job_tokens, store.health)
         lookup = Lookup(reader, tokens, access.owner.user.name if options.is_private else None)
         viewer, lines = JobViewer(table, store, updater.strangers), launcher.reason_lines
+        changes_by = partial(Changes, daemon, table, store, lookup, updater.strangers)
         subscriptions = Subscriptions(reader)
         daemon.on_commit.append(subscriptions.on_commit)
         self.services = Services(
@@ -119,8 +121,8 @@ class Runtime:
             operations=OperationsService(table, daemon.counters, hub, store.backups, clock),
             page=PageService(table, reader, hub, clock, lookup),
             submissions=SubmissionService(daemon, table, store, lookup, viewer),
-            jobs=JobService(daemon, table, store, lookup, viewer, lines, hub),
-            selections=SelectionService(daemon, reader, clock, lookup, subscriptions, lines),
+            jobs=JobService(daemon, table, store, lookup, viewer, lines, hub, changes_by),
+            selections=SelectionService(daemon, reader, lookup, subscriptions, lines, changes_by),
             queues=QueueService(table, store, lookup),
         )
 

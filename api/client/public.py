@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, overload
 
 from skerry.api.client import results
 from skerry.api.client.events import EventStream
@@ -174,17 +174,59 @@ class Client:
         """Keep an ended job from failing its instance's script, or a `wait --all` there."""
         return results.to_job(self._rest.acknowledge(_id(job)))
 
-    def hold(self, job: OneJob) -> Job:
-        return results.to_job(self._rest.hold(_id(job)))
+    # To mypy an id is also several ids, as text is an iterable of text.
+    @overload
+    def hold(self, job: OneJob) -> Job: ...  # type: ignore[overload-overlap]
+    @overload
+    def hold(
+        self, job: Iterable[OneJob] | None = None, *, tag: str | None = None
+    ) -> dict[str, Status]: ...
+    def hold(self, job: Jobs | None = None, *, tag: str | None = None) -> Job | dict[str, Status]:
+        """Hold one job and return it, or several in one request and return their statuses."""
+        if isinstance(job, OneJob) and tag is None:
+            return results.to_job(self._rest.hold(_id(job)))
+        return results.to_statuses(self._rest.hold_many(_ids(job, tag), tag=tag))
 
-    def release(self, job: OneJob) -> Job:
-        return results.to_job(self._rest.release(_id(job)))
+    @overload
+    def release(self, job: OneJob) -> Job: ...  # type: ignore[overload-overlap]
+    @overload
+    def release(
+        self, job: Iterable[OneJob] | None = None, *, tag: str | None = None
+    ) -> dict[str, Status]: ...
+    def release(
+        self, job: Jobs | None = None, *, tag: str | None = None
+    ) -> Job | dict[str, Status]:
+        """Release one job or several, and return what `hold` would."""
+        if isinstance(job, OneJob) and tag is None:
+            return results.to_job(self._rest.release(_id(job)))
+        return results.to_statuses(self._rest.release_many(_ids(job, tag), tag=tag))
 
-    def update(
+    @overload
+    def update(  # type: ignore[overload-overlap]
         self, job: OneJob, *, urgency: int | None = None, duration: float | None = None
-    ) -> Job:
-        """Change a waiting job's urgency, or its time limit in seconds."""
-        return results.to_job(self._rest.update(_id(job), urgency, duration))
+    ) -> Job: ...
+    @overload
+    def update(
+        self,
+        job: Iterable[OneJob] | None = None,
+        *,
+        tag: str | None = None,
+        urgency: int | None = None,
+        duration: float | None = None,
+    ) -> dict[str, Status]: ...
+    def update(
+        self,
+        job: Jobs | None = None,
+        *,
+        tag: str | None = None,
+        urgency: int | None = None,
+        duration: float | None = None,
+    ) -> Job | dict[str, Status]:
+        """Change waiting jobs' urgency, or time limit in seconds, and return what `hold` would."""
+        if isinstance(job, OneJob) and tag is None:
+            return results.to_job(self._rest.update(_id(job), urgency, duration))
+        reply = self._rest.update_many(_ids(job, tag), tag=tag, urgency=urgency, duration=duration)
+        return results.to_statuses(reply)
 
     def logs(self, job: OneJob, stream: StreamName = "stdout") -> bytes:
         """Return what the job has written so far."""

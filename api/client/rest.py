@@ -142,7 +142,7 @@ class RestClient:
         return self.transport.call(Request("POST", f"{_job_path(job_id)}/release"))
 
     def update(self, job_id: str, urgency: int | None, duration: float | None) -> views.JobView:
-        body = _given(urgency=urgency, duration="inf" if duration == math.inf else duration)
+        body = _update(urgency, duration)
         return self.transport.call(Request("PATCH", _job_path(job_id), body=body))
 
     def status_many(
@@ -174,6 +174,30 @@ class RestClient:
     ) -> views.CanceledView:
         body = _given(ids=ids, tag=tag, user=user)
         return self.transport.call(Request("POST", "/v1/jobs/cancel", self.where, body))
+
+    def hold_many(
+        self, ids: Sequence[str] | None = None, *, tag: str | None = None, user: str | None = None
+    ) -> views.HeldView:
+        body = _given(ids=ids, tag=tag, user=user)
+        return self.transport.call(Request("POST", "/v1/jobs/hold", self.where, body))
+
+    def release_many(
+        self, ids: Sequence[str] | None = None, *, tag: str | None = None, user: str | None = None
+    ) -> views.ReleasedView:
+        body = _given(ids=ids, tag=tag, user=user)
+        return self.transport.call(Request("POST", "/v1/jobs/release", self.where, body))
+
+    def update_many(
+        self,
+        ids: Sequence[str] | None = None,
+        *,
+        tag: str | None = None,
+        user: str | None = None,
+        urgency: int | None = None,
+        duration: float | None = None,
+    ) -> views.UpdatedView:
+        body = _given(ids=ids, tag=tag, user=user) | _update(urgency, duration)
+        return self.transport.call(Request("POST", "/v1/jobs/update", self.where, body))
 
     def has_tag(self, tag: str) -> bool:
         """Return whether any job has the tag. Calls about many jobs refuse one that none has."""
@@ -268,6 +292,10 @@ def _poll_seconds(deadline: float) -> float:
 
 def _given(**fields: object) -> dict[str, object]:
     return {name: value for name, value in fields.items() if value is not None}
+
+
+def _update(urgency: int | None, duration: float | None) -> dict[str, object]:
+    return _given(urgency=urgency, duration="inf" if duration == math.inf else duration)
 
 
 def _job_path(job_id: str) -> str:

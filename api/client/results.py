@@ -70,6 +70,7 @@ class Status:
     result: Result | None = None
     exit_code: int | None = None
     warnings: tuple[str, ...] = ()
+    refusal: str | None = None  # why a hold, release or update has left it as it was
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -145,6 +146,7 @@ def to_statuses(raw: job_views.StatusesView) -> dict[str, Status]:
             result=job["result"],
             exit_code=job["exit_code"],
             warnings=tuple(job.get("warnings", ())),
+            refusal=job.get("refusal"),
         )
         for job in raw["jobs"]
     }

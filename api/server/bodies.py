@@ -261,6 +261,12 @@ class WaitRequest(SelectionRequest, json_schema_extra={"examples": [{"tag": "x",
     """Seconds. The default is also the most."""
 
 
+class UpdateRequest(
+    SelectionRequest, JobUpdate, json_schema_extra={"examples": [{"tag": "sweep", "urgency": 8}]}
+):
+    """The jobs to change, and a new urgency, a new time limit, or both."""
+
+
 class ReapRequest(Body, json_schema_extra={"examples": [{"ids": ["f2B7xYz"]}]}):
     """The jobs that the caller has waited for."""
 

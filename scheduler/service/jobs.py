@@ -2,8 +2,8 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Sequence
-from dataclasses import replace
+from collections.abc import AsyncIterator, Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 from skerry.jobspec import jobid
@@ -15,19 +15,18 @@ from skerry.scheduler.daemon.daemon import Daemon
 from skerry.scheduler.daemon.output_files import ReasonLines
 from skerry.scheduler.fleet.hub.hub import Hub
 from skerry.scheduler.host.time_slice import TimeSlice
-from skerry.scheduler.model.events import FailuresReaped, JobCanceled, JobChanged
-from skerry.scheduler.model.job import DEFAULT_URGENCY, HOLD_URGENCY, JobState
-from skerry.scheduler.model.submission import UnsatisfiableError
+from skerry.scheduler.model.events import FailuresReaped
+from skerry.scheduler.model.job import Failure, JobState
 from skerry.scheduler.model.views import jobs as views
 from skerry.scheduler.node.launch.output import StreamName, kept_path
 from skerry.scheduler.service import errors, limits
+from skerry.scheduler.service.changes import Changes
 from skerry.scheduler.service.job_view import JobViewer
 from skerry.scheduler.service.permissions import Caller, Lookup
 from skerry.scheduler.service.queries import JobFilter
 from skerry.scheduler.store.codec import JobRecord
 from skerry.scheduler.store.search import STATE_FILTERS, JobQuery
 from skerry.scheduler.store.store import Store
-from skerry.scheduler.why.rules import over_limit
 
 _READ_AGAIN = 100  # jobs of a list at once: about as many as are explained in one time slice
 _CHUNK_BYTES = 256 << 10
@@ -49,10 +48,11 @@ class JobService:
         viewer: JobViewer,
         reason_lines: ReasonLines,
         hub: Hub,
+        changes_by: Callable[[Caller], Changes],
     ) -> None:
         self._daemon, self._table, self._store, self._hub = daemon, table, store, hub
         self._lookup, self._viewer, self._reason_lines = lookup, viewer, reason_lines
-        self._now, self._state = store.timebase.now, store.database.path.parent
+        self._changes_by, self._state = changes_by, store.database.path.parent
 
     async def page(self, caller: Caller, wanted: JobFilter) -> views.JobPageView:
         """Return the newest jobs that pass the filter."""
@@ -138,34 +138,22 @@ class JobService:
 
     async def cancel(self, caller: Caller, id: str) -> views.JobView:
         """Cancel the job. That is harmless if it has ended."""
-        job, (user, uid) = self._lookup.owned_job(caller, id), caller.user
-        await self._daemon.apply(JobCanceled(job.id, self._now(), uid, user, caller.within))
-        return self._view_afresh(caller, id)
+        return await self._change(caller, id, Changes.cancel)
 
     async def release(self, caller: Caller, id: str) -> views.JobView:
         """Give a held job back its urgency, or confirm a job that a backup has brought back."""
-        job = self._lookup.owned_job(caller, id)
-        if job.state == JobState.INACTIVE:
-            raise errors.ConflictError(f"job {job.public['id']} is not held: it has ended")
-        if job.unconfirmed is not None:
-            await self._confirm(caller, job)
-        elif job.public["urgency"] == HOLD_URGENCY:
-            await self._change(caller, job, job.unheld_urgency or DEFAULT_URGENCY, None)
-        else:
-            raise errors.ConflictError(f"job {job.public['id']} is not held")
-        return self._view_afresh(caller, id)
+        return await self._change(caller, id, Changes.release)
 
     async def update(
         self, caller: Caller, id: str, urgency: int | None = None, duration: float | None = None
     ) -> views.JobView:
         """Change a waiting job's urgency, its time limit, or both."""
-        job = self._lookup.owned_job(caller, id)
-        if urgency is not None and urgency > job.public["urgency"]:
-            self._lookup.check_urgency(caller, urgency, job.parent)
-        await self._change(caller, job, urgency, duration)
-        return self._view_afresh(caller, id)
+        update = partial(Changes.update, urgency=urgency, duration=duration)
+        return await self._change(caller, id, update)
 
-    def failures(self, caller: Caller, instance: str | None = None) -> views.FailuresView:
+    def failures(
+        self, caller: Caller, instance: str | None = None
+    ) -> AsyncIterator[list[views.FailureView]] | None:
         """Return the jobs of an instance that did not complete, if a script answers for them."""
         if owner := self._lookup.instance(caller, instance):
             self._lookup.owned_job(caller, jobid.encode(owner))
@@ -173,20 +161,9 @@ class JobService:
         if found.is_closed:
             raise errors.ConflictError("the instance is ending")
         if found.failures is None:
-            return {"failures": None}
-        failures: list[views.FailureView] = [
-            {
-                "id": jobid.encode(each.job),
-                "name": each.name,
-                "result": each.result.value,
-                "exit_code": each.exit_code,
-                "message": each.message,
-                "reaped": each.is_reaped,
-                "acknowledged": each.is_acknowledged,
-            }
-            for each in found.failures.values()
-        ]
-        return {"failures": failures}
+            return None
+        batches = TimeSlice().batches(list(found.failures.values()), limits.PAGE_JOBS)
+        return (list(map(_failure_view, some)) async for some in batches)
 
     async def acknowledge(self, caller: Caller, id: str) -> views.JobView:
         """Keep an ended job from failing its instance's script, or a later `wait --all` there."""
@@ -221,9 +198,6 @@ class JobService:
     def _view(self, caller: Caller, job: JobRecord) -> views.JobView:
         return self._viewer.view(job, is_own=self._lookup.may_see_inside(caller, job))
 
-    def _view_afresh(self, caller: Caller, id: str) -> views.JobView:
-        return self._view(caller, self._lookup.any_job(caller, id))
-
     async def _chunks(
         self, job: int, path: Path, offset: int, follow: bool
     ) -> AsyncIterator[bytes]:
@@ -243,40 +217,24 @@ class JobService:
             pause = min(pause * 2, _LAST_POLL_SECONDS)
 
     async def _change(
-        self, caller: Caller, stored: JobRecord, urgency: int | None, duration: float | None
-    ) -> None:
-        job, id, now = self._table.active.get(stored.id), stored.public["id"], self._now()
-        if job is not None and job.allocation is None:
-            if duration is not None:
-                scheduler = self._table.require_instance(stored.parent).scheduler
-                if reason := over_limit(replace(job, duration=duration), scheduler.view):
-                    raise UnsatisfiableError(reason["message"], reason)
-            if urgency is not None and stored.unconfirmed is not None:
-                if urgency != HOLD_URGENCY:
-                    refusal = errors.ConflictError if caller.is_admin else errors.ForbiddenError
-                    message = f"job {id} was restored from a backup; an admin must release it first"
-                    raise refusal(message)
-                self._set_unconfirmed(job.id, HOLD_URGENCY)
-            await self._daemon.apply(JobChanged(job.id, now, caller.user.uid, urgency, duration))
-            # It may have started in the meantime, or because of the change.
-            if urgency in (None, job.urgency) and duration in (None, job.duration):
-                return
-        state = "has started" if stored.id in self._table.active else "has ended"
-        raise errors.ConflictError(f"job {id} {state}; only a waiting job can change")
+        self, caller: Caller, id: str, change: Callable[[Changes, JobRecord], None]
+    ) -> views.JobView:
+        change(changes := self._changes_by(caller), self._lookup.owned_job(caller, id))
+        for why in (await changes.make()).values():
+            raise errors.ConflictError(why)
+        return self._view(caller, self._lookup.any_job(caller, id))
 
-    async def _confirm(self, caller: Caller, job: JobRecord) -> None:
-        id, now = job.public["id"], self._now()
-        caller.require_admin(f"release job {id}, which was restored from a backup")
-        if node := self._viewer.running_unrecorded.get(job.id):
-            raise errors.ConflictError(
-                f"job {id} is running on {node}, where it started after the backup was made; "
-                f"let it end, or end it with `skerry undrain {node}`"
-            )
-        self._set_unconfirmed(job.id, None)
-        await self._daemon.apply(JobChanged(job.id, now, caller.user.uid, job.unconfirmed))
 
-    def _set_unconfirmed(self, job: int, urgency: int | None) -> None:
-        self._store.commit(lambda: self._store.writer.set_unconfirmed(job, urgency))
+def _failure_view(failure: Failure) -> views.FailureView:
+    return {
+        "id": jobid.encode(failure.job),
+        "name": failure.name,
+        "result": failure.result.value,
+        "exit_code": failure.exit_code,
+        "message": failure.message,
+        "reaped": failure.is_reaped,
+        "acknowledged": failure.is_acknowledged,
+    }
 
 
 def _size(path: Path) -> int:

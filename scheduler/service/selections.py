@@ -1,23 +1,32 @@
-"""Use cases about many jobs at once, selected by id or by tag: status, wait, cancel and reap.
+"""Use cases about many jobs at once, selected by id or by tag: status, wait, change and reap.
 
 A tag may have any number of jobs, so they are read a slice at a time, at the reader's pace.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from functools import partial
 from typing import Generic, NamedTuple, TypeVar
 
 from skerry.jobspec import jobid
-from skerry.jobspec.errors import FormatError, quote
+from skerry.jobspec.errors import FormatError, SkerryError, quote
 from skerry.scheduler.daemon.daemon import Daemon
 from skerry.scheduler.daemon.output_files import ReasonLines
-from skerry.scheduler.host.clock import Clock
-from skerry.scheduler.model.events import FailuresReaped, JobCanceled
-from skerry.scheduler.model.job import JobState, exit_code
-from skerry.scheduler.model.views.jobs import CanceledView, JobStatusView, StatusesView, WaitedView
+from skerry.scheduler.host.time_slice import TimeSlice
+from skerry.scheduler.model.events import FailuresReaped
+from skerry.scheduler.model.job import HOLD_URGENCY, JobState, exit_code
+from skerry.scheduler.model.views.jobs import (
+    CanceledView,
+    HeldView,
+    JobStatusView,
+    ReleasedView,
+    StatusesView,
+    UpdatedView,
+    WaitedView,
+)
 from skerry.scheduler.service import limits
+from skerry.scheduler.service.changes import Changes, NotApplicableError
 from skerry.scheduler.service.errors import ForbiddenError, NotFoundError
-from skerry.scheduler.service.job_view import RUNNING
 from skerry.scheduler.service.permissions import Caller, Lookup
 from skerry.scheduler.service.subscriptions import Subscriptions
 from skerry.scheduler.store.codec import JobStatus
@@ -25,9 +34,19 @@ from skerry.scheduler.store.reader import Reader
 
 EVERYONE = "*"
 SLICE = 1000  # jobs; a few milliseconds
+_CHECKS_A_BATCH = 50  # A new time limit may need its request sized up.
 _NO_JOB = 2**64  # Text that is no id gets a number from here up, and so is found nowhere.
 
 View = TypeVar("View", bound=StatusesView)
+
+
+class _Verb(NamedTuple):
+    infinitive: str
+    participle: str
+
+
+_CANCEL, _HOLD = _Verb("cancel", "canceled"), _Verb("hold", "held")
+_RELEASE, _UPDATE = _Verb("release", "released"), _Verb("update", "updated")
 
 
 class Selection(NamedTuple):
@@ -57,18 +76,19 @@ class Sliced(NamedTuple, Generic[View]):
 
 
 class SelectionService:
-    """Reports on the jobs of a selection, waits for them, and cancels them."""
+    """Reports on the jobs of a selection, waits for them, and changes them."""
 
     def __init__(
         self,
         daemon: Daemon,
         reader: Reader,
-        clock: Clock,
         lookup: Lookup,
         subscriptions: Subscriptions,
         reason_lines: ReasonLines,
+        changes_by: Callable[[Caller], Changes],
     ) -> None:
-        self._daemon, self._reader, self._clock, self._lookup = daemon, reader, clock, lookup
+        self._daemon, self._reader, self._lookup = daemon, reader, lookup
+        self._changes_by = changes_by
         self._subscriptions, self._reason_lines = subscriptions, reason_lines
 
     async def status(
@@ -97,20 +117,35 @@ class SelectionService:
         self, caller: Caller, selection: Selection, instance: str | None = None
     ) -> Sliced[CanceledView]:
         """Cancel the jobs that are active, or none if any of the selection is not the caller's."""
-        user, uid = caller.user
-        if selection.user not in (None, user):
-            caller.require_admin("cancel the jobs of other users")
-        scope = await self._resolve(caller, selection, instance)
-        newest = self._reader.last_job_id()
-        ids = await self._to_cancel(caller, scope, newest)
-        for first in range(0, len(ids), limits.CANCELS_A_COMMIT):
-            now, batch = self._clock.wall(), ids[first : first + limits.CANCELS_A_COMMIT]
-            *others, last = (JobCanceled(id, now, uid, user, caller.within) for id in batch)
-            for event in others:
-                self._daemon.post(event)
-            await self._daemon.apply(last)
-        views = self._views(caller, scope, newest)
-        return Sliced({"jobs": [], "unknown": [], "canceled": len(ids)}, views)
+        count, views = await self._change(caller, selection, instance, _CANCEL, Changes.cancel)
+        return Sliced({"jobs": [], "unknown": [], "canceled": count}, views)
+
+    async def hold(
+        self, caller: Caller, selection: Selection, instance: str | None = None
+    ) -> Sliced[HeldView]:
+        hold = partial(Changes.update, urgency=HOLD_URGENCY)
+        count, views = await self._change(caller, selection, instance, _HOLD, hold)
+        return Sliced({"jobs": [], "unknown": [], "held": count}, views)
+
+    async def release(
+        self, caller: Caller, selection: Selection, instance: str | None = None
+    ) -> Sliced[ReleasedView]:
+        release = partial(Changes.release, is_named=selection.tag is None)
+        count, views = await self._change(caller, selection, instance, _RELEASE, release)
+        return Sliced({"jobs": [], "unknown": [], "released": count}, views)
+
+    async def update(
+        self,
+        caller: Caller,
+        selection: Selection,
+        instance: str | None = None,
+        *,
+        urgency: int | None = None,
+        duration: float | None = None,
+    ) -> Sliced[UpdatedView]:
+        update = partial(Changes.update, urgency=urgency, duration=duration)
+        count, views = await self._change(caller, selection, instance, _UPDATE, update)
+        return Sliced({"jobs": [], "unknown": [], "updated": count}, views)
 
     async def reap(self, caller: Caller, selection: Selection) -> None:
         """Keep jobs that the caller has waited for from failing the script of its instance."""
@@ -150,7 +185,11 @@ class SelectionService:
                 return
 
     async def _views(
-        self, caller: Caller, scope: Selection, newest: int
+        self,
+        caller: Caller,
+        scope: Selection,
+        newest: int,
+        refusals: Mapping[int, str] | None = None,
     ) -> AsyncIterator[StatusesView]:
         async for jobs, unknown in self._slices(scope, up_to=newest):
             ids, views = [job.id for job in jobs], list[JobStatusView]()
@@ -165,6 +204,8 @@ class SelectionService:
                 }
                 if job.id in warnings and self._lookup.may_see_inside(caller, job):
                     view["warnings"] = warnings[job.id]
+                if refusals and job.id in refusals:
+                    view["refusal"] = refusals[job.id]
                 views.append(view)
             yield {"jobs": views, "unknown": unknown}
 
@@ -189,20 +230,36 @@ class SelectionService:
                 if scope.tag is None:  # A tag may have been given to more jobs meanwhile.
                     return True, newest
 
-    async def _to_cancel(self, caller: Caller, scope: Selection, newest: int) -> list[int]:
-        """Return the active jobs, the waiting ones first and the newest first.
-
-        In that order none starts, or fails, because another has gone.
-        """
-        waiting, running, forbidden = list[int](), list[int](), list[int]()
+    async def _change(
+        self,
+        caller: Caller,
+        selection: Selection,
+        instance: str | None,
+        verb: _Verb,
+        change: Callable[[Changes, JobStatus], None],
+    ) -> tuple[int, AsyncIterator[StatusesView]]:
+        """Change the jobs, unless one is another's. Return how many changed, and how all stand."""
+        if selection.user not in (None, caller.user.name):
+            caller.require_admin(f"{verb.infinitive} the jobs of other users")
+        scope = await self._resolve(caller, selection, instance)
+        changes, newest = self._changes_by(caller), self._reader.last_job_id()
+        count, forbidden, refusals = 0, list[str](), dict[int, str]()
         async for jobs, _ in self._slices(scope, up_to=newest):
-            for job in jobs:
-                if not self._lookup.may_see_inside(caller, job):
-                    forbidden.append(job.id)
-                elif job.state != JobState.INACTIVE:
-                    (running if job.state in RUNNING else waiting).append(job.id)
-        if ids := jobid.encode_all(forbidden):
+            async for some in TimeSlice().batches(jobs, _CHECKS_A_BATCH):
+                for job in some:
+                    if not self._lookup.may_see_inside(caller, job):
+                        forbidden.append(jobid.encode(job.id))
+                    elif verb is not _CANCEL or job.state != JobState.INACTIVE:
+                        try:
+                            change(changes, job)
+                            count += 1
+                        except SkerryError as error:
+                            if scope.tag is None or not isinstance(error, NotApplicableError):
+                                refusals[job.id] = str(error)
+        if forbidden:
             whose = "belongs to another user" + " or instance" * bool(caller.job)
-            others = f" (so do {len(ids) - 1:,} more)" if len(ids) > 1 else ""
-            raise ForbiddenError(f"job {ids[0]} {whose}{others}, so nothing was canceled", ids)
-        return sorted(waiting, reverse=True) + sorted(running, reverse=True)
+            others = f" (so do {len(forbidden) - 1:,} more)" if len(forbidden) > 1 else ""
+            message = f"job {forbidden[0]} {whose}{others}, so nothing was {verb.participle}"
+            raise ForbiddenError(message, forbidden)
+        refusals |= (missed := await changes.make())
+        return count - len(missed), self._views(caller, scope, newest, refusals)

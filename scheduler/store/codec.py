@@ -68,7 +68,7 @@ _DEFAULTS: dict[str, object] = {
 
 STATUS_COLUMNS = """
     user, submissions.parent, state, CASE state WHEN 'INACTIVE' THEN result END,
-    CASE state WHEN 'INACTIVE' THEN status END, jobspec, notes
+    CASE state WHEN 'INACTIVE' THEN status END, jobspec, notes, unheld_urgency, unconfirmed
 """
 ATTRIBUTE_COLUMNS = "user, name, submissions.parent, queue, terms"
 # The placement of a job on many nodes is large, so it is read by itself.
@@ -125,6 +125,8 @@ class JobStatus(msgspec.Struct, gc=False):
     status: int | None  # as `wait` gives it
     jobspec_id: int
     notes: bytes | None  # the warnings that it has had since its submission, as JSON
+    unheld_urgency: int | None
+    unconfirmed: int | None
 
 
 @lru_cache(maxsize=1024)

@@ -1,7 +1,11 @@
 """The commands that change jobs: `cancel`, `hold`, `release`, `update` and `acknowledge`."""
 
+from __future__ import annotations
+
 import argparse
 from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING
 
 from skerry.api.cli import selection
 from skerry.api.client.rest import RestClient, batches
@@ -10,43 +14,78 @@ from skerry.api.text import arguments, counted, job_text, say
 from skerry.api.text.arguments import URGENCY, Option, command, group
 from skerry.jobspec import duration, jobid
 
+if TYPE_CHECKING:
+    from skerry.scheduler.model.views.jobs import StatusesView
+
 _LIMIT_HELP = f"{arguments.TIME_LIMIT_HELP} (default: as it is)"
+
+
+class _Tally:
+    """Makes calls that change many jobs, says which jobs are refused, and counts both kinds."""
+
+    def __init__(self, client: RestClient, verb: str, call: Callable[..., StatusesView]) -> None:
+        """`verb`, such as "held", is also the key of the reply's count."""
+        self._client, self._verb, self._call = client, verb, call
+        self._changed = self._refused = 0
+        self.accepted: list[str] = []
+
+    def by_ids(self, ids: Sequence[str]) -> None:
+        """Change all that may be changed."""
+        for some in batches(ids):
+            try:
+                self._count(self._call(some))
+            except RefusedError as error:
+                if not (forbidden := set(error.problem.get("forbidden", ()))):
+                    raise
+                for job in selection.in_full(self._client, error.problem["forbidden"]):
+                    whose = f"job {job['id']} belongs to {job['user']}"
+                    self.refuse(f"{whose}, so it was not {self._verb}")
+                self._count(self._call([job_id for job_id in some if job_id not in forbidden]))
+
+    def by_tag(self, args: argparse.Namespace) -> bool:
+        """Let the daemon pick the jobs, if it can. Return whether it could."""
+        if tagged := selection.by_tag(args):
+            self._count(self._call(**tagged))
+        return bool(tagged)
+
+    def _count(self, reply: StatusesView) -> None:
+        count = reply.get(self._verb)
+        assert isinstance(count, int), f"the reply does not say how many were {self._verb}"
+        self._changed += count
+        for job in reply["jobs"]:
+            if "refusal" in job:
+                self.refuse(job["refusal"])
+            else:
+                self.accepted.append(job["id"])
+        for job_id in reply["unknown"]:
+            self.refuse(selection.no_such_job(job_id))
+
+    def refuse(self, why: str) -> None:
+        say(why)
+        self._refused += 1
+
+    def conclude(self, args: argparse.Namespace, needed: str | None = None) -> int:
+        """Return the exit code. A selection of which no job is as `needed` is an error."""
+        if not args.ids:
+            if needed and not (self._changed or self._refused):
+                selection.refuse_empty(self._client, args, needed)
+            say(f"{self._verb} {counted(self._changed, 'job')}")
+        return 1 if self._refused else 0
 
 
 @command(*selection.OPTIONS)
 def cancel(args: argparse.Namespace) -> int:
     client = selection.client_for(args)
+    tally = _Tally(client, "canceled", client.cancel_many)
     if args.ids:
-        return 1 if _cancel_ids(client, args.ids)[1] else 0
-    if tagged := selection.by_tag(args):
-        canceled, refusals = client.cancel_many(**tagged)["canceled"], 0
-    else:
+        tally.by_ids(args.ids)
+    elif not tally.by_tag(args):
         # Waiting jobs go first, or they would start on what the running ones give up.
         jobs = sorted(selection.picked(client, args, "active"), key=job_text.is_pending)
         if not jobs:  # Jobs that have ended need no cancel, unless they are what was asked for.
             selection.refuse_empty(client, args, args.state and "active")
-        canceled, refusals = _cancel_ids(client, [job["id"] for job in reversed(jobs)])
-    say(f"canceled {counted(canceled, 'job')}")
-    return 1 if refusals else 0
-
-
-def _cancel_ids(client: RestClient, ids: Sequence[str]) -> tuple[int, int]:
-    """Cancel all that may be canceled. Return how many were active, and how many were refused."""
-    canceled = refusals = 0
-    for some in batches(ids):
-        try:
-            reply = client.cancel_many(some)
-        except RefusedError as error:
-            if not (forbidden := set(error.problem.get("forbidden", ()))):
-                raise
-            for job in selection.in_full(client, error.problem["forbidden"]):
-                say(f"job {job['id']} belongs to {job['user']}, so it was not canceled")
-            refusals += len(forbidden)
-            reply = client.cancel_many([job_id for job_id in some if job_id not in forbidden])
-        for job_id in reply["unknown"]:
-            say(selection.no_such_job(job_id))
-        canceled, refusals = canceled + reply["canceled"], refusals + len(reply["unknown"])
-    return canceled, refusals
+        tally.by_ids([job["id"] for job in reversed(jobs)])
+    return tally.conclude(args)
 
 
 @command(*selection.OPTIONS)
@@ -61,21 +100,8 @@ def acknowledge(args: argparse.Namespace) -> None:
 
 @command(*selection.OPTIONS)
 def hold(args: argparse.Namespace) -> int:
-    # Holding the head of the queue first would let the others start in its place.
-    return _change_waiting(args, "held", RestClient.hold, newest_first=True)
-
-
-@command(*selection.OPTIONS)
-def release(args: argparse.Namespace) -> int:
-    change = _release_named if args.ids else RestClient.release
-    return _change_waiting(args, "released", change, among="held")
-
-
-def _release_named(client: RestClient, job_id: str) -> None:
-    """Release a job wholly. Confirming a restored one leaves an older hold, which --all keeps."""
-    job = client.release(job_id)
-    if job["urgency"] == 0 and job["state"] != "INACTIVE":
-        client.release(job_id)
+    client = selection.client_for(args)
+    return _change_waiting(args, client, _Tally(client, "held", client.hold_many))
 
 
 @command(
@@ -85,44 +111,42 @@ def _release_named(client: RestClient, job_id: str) -> None:
 def update(args: argparse.Namespace) -> int:
     if args.urgency is None and args.time_limit is None:
         args.usage_error("give --urgency or -t")
-    return _change_waiting(
-        args, "updated", lambda client, job_id: client.update(job_id, args.urgency, args.time_limit)
-    )
-
-
-def _change_waiting(
-    args: argparse.Namespace,
-    verb: str,
-    change: Callable[[RestClient, str], object],
-    *,
-    among: str = "pending",
-    newest_first: bool = False,
-) -> int:
-    """Apply `change` to each selected job, going on past any that is refused."""
     client = selection.client_for(args)
-    jobs = [] if args.ids else selection.picked(client, args, among)
-    in_doubt = {}
-    if among == "held" and not args.ids:
-        jobs += selection.picked(client, args, "unconfirmed", tree="true")
-        jobs.sort(key=lambda job: jobid.decode(job["id"]))
-        for job in jobs:  # A restore may have lost the result of a job that it depends on.
-            if (reason := job["reason"]) and reason["code"] == "restored" and "job" in reason:
-                in_doubt[job["id"]] = reason["message"]
-    ids = list(dict.fromkeys(args.ids or [job["id"] for job in jobs]))
-    if not ids:
-        selection.refuse_empty(client, args, among)
-    if newest_first:
-        ids.sort(key=jobid.decode, reverse=True)
-    refusals = len(in_doubt)
-    for job_id in ids:
-        if job_id in in_doubt:
-            say(f"{job_id}: {in_doubt[job_id]}")
-            continue
-        try:
-            change(client, job_id)
-        except RefusedError as error:
-            say(str(error))
-            refusals += 1
-    if not args.ids:
-        say(f"{verb} {counted(len(ids) - refusals, 'job')}")
-    return 1 if refusals else 0
+    call = partial(client.update_many, urgency=args.urgency, duration=args.time_limit)
+    return _change_waiting(args, client, _Tally(client, "updated", call))
+
+
+def _change_waiting(args: argparse.Namespace, client: RestClient, tally: _Tally) -> int:
+    if args.ids:
+        tally.by_ids(args.ids)
+    elif not tally.by_tag(args):
+        # Holding the head of the queue first would let the others start in its place.
+        jobs = selection.picked(client, args, "pending")
+        tally.by_ids([job["id"] for job in reversed(jobs)])
+    return tally.conclude(args, "pending")
+
+
+@command(*selection.OPTIONS)
+def release(args: argparse.Namespace) -> int:
+    client = selection.client_for(args)
+    tally = _Tally(client, "released", client.release_many)
+    if args.ids:
+        is_restored = client.jobs(1, state="unconfirmed", tree="true")["jobs"]
+        tally.by_ids(args.ids)
+        # Confirming a restored job leaves an older hold, which only --all is to keep.
+        for ids in batches(tally.accepted if is_restored else ()):
+            client.release_many(ids)
+        return tally.conclude(args)
+    unconfirmed = selection.picked(client, args, "unconfirmed", tree="true")
+    if unconfirmed or not tally.by_tag(args):
+        jobs = {job["id"]: job for job in selection.picked(client, args, "held") + unconfirmed}
+        ids = []
+        for job_id in sorted(jobs, key=jobid.decode):
+            # A restore may have lost the result of a job that it depends on.
+            reason = jobs[job_id]["reason"]
+            if reason and reason["code"] == "restored" and "job" in reason:
+                tally.refuse(f"{job_id}: {reason['message']}")
+            else:
+                ids.append(job_id)
+        tally.by_ids(ids)
+    return tally.conclude(args, "held")

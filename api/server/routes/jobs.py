@@ -118,9 +118,42 @@ async def cancel_jobs(
     """Cancel those that are active. If any is not yours, none is: the 403 has `forbidden`.
 
     Waiting jobs go first and the newest first, so none starts or fails because another has gone.
-    Up to 1,000 are one commit. More take several, and the reply comes after the last.
+    Many take several commits, and the reply comes after the last.
     """
     return _streamed(await services.selections.cancel(caller, asked.selection, query.instance))
+
+
+@route("POST /v1/jobs/hold")
+async def hold_jobs(
+    services: Services, caller: Caller, query: InstanceQuery, asked: SelectionRequest
+) -> JsonStream[views.HeldView]:
+    """Hold those that wait, the newest first. Rights are as for a cancel.
+
+    A job that cannot be changed has a `refusal`. A tag passes over the jobs that do not wait.
+    """
+    return _streamed(await services.selections.hold(caller, asked.selection, query.instance))
+
+
+@route("POST /v1/jobs/release")
+async def release_jobs(
+    services: Services, caller: Caller, query: InstanceQuery, asked: SelectionRequest
+) -> JsonStream[views.ReleasedView]:
+    """Release those that are held, in the order of the queue. Rights are as for a cancel.
+
+    A job that cannot be released has a `refusal`. A tag passes over the jobs that are not held.
+    """
+    return _streamed(await services.selections.release(caller, asked.selection, query.instance))
+
+
+@route("POST /v1/jobs/update")
+async def update_jobs(
+    services: Services, caller: Caller, query: InstanceQuery, asked: bodies.UpdateRequest
+) -> JsonStream[views.UpdatedView]:
+    """Give those that wait a new urgency, time limit, or both. Otherwise it is like a hold."""
+    updating = services.selections.update(
+        caller, asked.selection, query.instance, urgency=asked.urgency, duration=asked.duration
+    )
+    return _streamed(await updating)
 
 
 @route("GET /v1/jobs")
@@ -220,12 +253,22 @@ async def get_stderr(services: Services, caller: Caller, id: str, query: _Output
 @route("GET /v1/instance/failures")
 async def list_failures(
     services: Services, caller: Caller, query: InstanceQuery
-) -> Json[views.FailuresView]:
+) -> JsonStream[views.FailuresView]:
     """The jobs of a nested or private instance that did not complete. Null in a shared one.
 
     Those that its script has canceled are left out.
     """
-    return Json(services.jobs.failures(caller, query.instance))
+
+    async def pieces(failures: AsyncIterator[list[views.FailureView]]) -> AsyncIterator[bytes]:
+        separator = b""
+        yield b'{"failures":['
+        async for some in failures:
+            yield separator + orjson.dumps(some)[1:-1]
+            separator = b","
+        yield b"]}"
+
+    found = services.jobs.failures(caller, query.instance)
+    return JsonStream([b'{"failures":null}'] if found is None else pieces(found))
 
 
 @route("POST /v1/instance/failures/reap")

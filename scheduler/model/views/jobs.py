@@ -173,6 +173,8 @@ class JobStatusView(TypedDict):
     """The greatest of its tasks'; 128 + n for signal n."""
     warnings: NotRequired[list[str]]
     """If it has any, and is yours or you are an admin."""
+    refusal: NotRequired[str]
+    """Why a hold, release or update has left it as it was."""
 
 
 class StatusesView(TypedDict):
@@ -195,6 +197,27 @@ class CanceledView(StatusesView):
 
     canceled: int
     """How many of them were active."""
+
+
+class HeldView(StatusesView):
+    """How the selected jobs stand after a hold."""
+
+    held: int
+    """How many of them were waiting, and are now held."""
+
+
+class ReleasedView(StatusesView):
+    """How the selected jobs stand after a release."""
+
+    released: int
+    """How many of them were released or confirmed."""
+
+
+class UpdatedView(StatusesView):
+    """How the selected jobs stand after an update."""
+
+    updated: int
+    """How many of them were waiting, and now have the new values."""
 
 
 class AttemptView(TypedDict):

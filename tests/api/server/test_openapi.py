@@ -176,6 +176,8 @@ def ask_about_jobs(daemon, ask):
     ask(daemon, "PATCH /v1/jobs/{id}", 200, {"urgency": 3, "duration": "1h"}, at=waiting)
     for action in "hold", "release", "cancel", "acknowledge":
         ask(daemon, "POST /v1/jobs/{id}/" + action, 200, at=waiting)
+    for action, more in ("hold", {}), ("release", {}), ("update", {"urgency": 3}):
+        ask(daemon, f"POST /v1/jobs/{action}", 200, {"ids": [waiting, "f2"]} | more)
     ask(daemon, "POST /v1/jobs/status", 200, {"ids": [waiting, "f2"]})
     ask(daemon, "POST /v1/instance/failures/reap", 200, {"ids": [waiting]})
     ask(daemon, "POST /v1/jobs/wait", 200, {"tag": "tried", "until": "any", "timeout": 0})

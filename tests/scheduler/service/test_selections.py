@@ -3,7 +3,8 @@
 import pytest
 
 from skerry.jobspec import jobid
-from skerry.scheduler.service import limits, selections
+from skerry.scheduler.core import agenda
+from skerry.scheduler.service import selections
 from skerry.scheduler.service.errors import ForbiddenError, NotFoundError
 from skerry.scheduler.service.selections import EVERYONE, Selection
 from tests.scheduler.service.users import ADA, ADMIN, BOB, WHOLE_NODE, end, submit, submit_copies
@@ -100,7 +101,7 @@ def test_nothing_is_canceled_if_one_job_is_another_users(rig, many):
 
 
 def test_no_job_starts_or_fails_because_another_was_canceled_first(rig, many, monkeypatch):
-    monkeypatch.setattr(limits, "CANCELS_A_COMMIT", 1)
+    monkeypatch.setattr(agenda, "_TURN_BUDGET", 1)
     running, waiting = submit_copies(rig, ADA, 2, WHOLE_NODE, tag=["sweep"])
     submit(rig, ADA, {"dependencies": [f"afterok:{waiting}"]}, tag=["sweep"])
 
@@ -109,3 +110,54 @@ def test_no_job_starts_or_fails_because_another_was_canceled_first(rig, many, mo
     assert canceled["canceled"] == 3
     assert [job["result"] for job in canceled["jobs"]] == [None, "CANCELED", "CANCELED"]
     assert rig.nodes.jobs("launch") == rig.nodes.jobs("stop") == [jobid.decode(running)]
+
+
+def urgencies(rig, *ids):
+    return [rig.run(rig.runtime.services.jobs.get(ADA, id))["urgency"] for id in ids]
+
+
+def test_each_job_named_by_its_id_is_changed_or_refused_by_itself(rig, many):
+    running, *waiting = submit_copies(rig, ADA, 4, WHOLE_NODE, urgency=9)
+    asked = Selection.of_ids([running, *waiting, "none"])
+
+    held = rig.run(whole(many.hold(ADA, asked)))
+
+    assert (held["held"], held["unknown"], urgencies(rig, *waiting)) == (3, ["none"], [0] * 3)
+    assert ["refusal" in job for job in held["jobs"]] == [True, False, False, False]
+    released = rig.run(whole(many.release(ADA, asked)))
+    assert released["jobs"][0]["refusal"] == f"job {running} is not held"
+    assert (released["released"], urgencies(rig, *waiting)) == (3, [9] * 3)
+
+
+def test_a_tag_passes_over_jobs_that_do_not_wait_but_not_over_a_lack_of_rights(rig, many):
+    _, waiting = submit_copies(rig, ADA, 2, WHOLE_NODE, tag=["sweep"])
+
+    refused = rig.run(whole(many.update(ADA, SWEEP, urgency=20)))
+    updated = rig.run(whole(many.update(ADMIN, SWEEP._replace(user="ada"), urgency=20)))
+
+    assert [job.get("refusal", "")[:13] for job in refused["jobs"]] == ["", "only an admin"]
+    assert (refused["updated"], updated["updated"], urgencies(rig, waiting)) == (0, 1, [20])
+
+
+def test_nothing_is_held_if_one_job_is_another_users(rig, many):
+    _, own = submit_copies(rig, ADA, 2, WHOLE_NODE)
+
+    with pytest.raises(ForbiddenError, match="nothing was held"):
+        rig.run(many.hold(ADA, Selection.of_ids([own, submit(rig, BOB)])))
+
+    assert urgencies(rig, own) == [16]
+
+
+def test_no_job_starts_because_another_was_held_sooner_or_released_later(rig, many, monkeypatch):
+    monkeypatch.setattr(agenda, "_TURN_BUDGET", 1)
+    running = submit(rig, ADA, {"cores": 39})
+    submit(rig, ADA, WHOLE_NODE, tag=["sweep"], urgency=8)
+    small = submit_copies(rig, ADA, 3, tag=["sweep"], urgency=8)
+    urgent = submit(rig, ADA, WHOLE_NODE, tag=["sweep"], urgency=9)
+    rig.run(many.hold(ADA, Selection.of_ids(small)))
+
+    assert rig.run(whole(many.hold(ADA, SWEEP)))["held"] == 5
+    end(rig, running)
+    assert rig.run(whole(many.release(ADA, SWEEP)))["released"] == 5
+
+    assert rig.nodes.jobs("launch") == [jobid.decode(running), jobid.decode(urgent)]
