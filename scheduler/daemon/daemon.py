@@ -164,12 +164,9 @@ class Daemon:
         task.add_done_callback(self._warnings.discard)
 
     async def _warn(self, jobs: Iterable[int], number: int) -> None:
-        time_slice = TimeSlice()
-        for job in filter(None, map(self._core.active.get, jobs)):
-            for part in events.open_parts(job):
-                self._router.warn(part, number)
-                if time_slice.is_over:
-                    await time_slice.pause()
+        running = filter(None, map(self._core.active.get, jobs))
+        async for part in TimeSlice().paced(p for job in running for p in events.open_parts(job)):
+            self._router.warn(part, number)
 
     def release_waiters(self) -> None:
         """End every `wait` now."""

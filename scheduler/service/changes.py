@@ -22,7 +22,7 @@ from skerry.scheduler.why.rules import over_limit
 
 StoredJob = JobRecord | JobStatus
 
-_JOBS_A_BATCH = 1000
+_JOBS_A_COMMIT = 1000
 
 
 class NotApplicableError(ConflictError):
@@ -90,7 +90,7 @@ class Changes:
         They are made in an order in which no job starts, or fails, because another came first.
         """
         (user, uid), now = self._caller.user, self._store.timebase.now
-        async for some in TimeSlice().batches(self._unconfirmed, _JOBS_A_BATCH):
+        async for some in TimeSlice().batches(self._unconfirmed, _JOBS_A_COMMIT):
             self._store.commit(partial(self._set_unconfirmed, some))
         if jobs := sorted(self._waiting, reverse=True) + sorted(self._running, reverse=True):
             await self._apply(jobs, JobCanceled(jobs[0], now(), uid, user, self._caller.within))
@@ -98,10 +98,9 @@ class Changes:
             jobs = sorted(self._by_values[urgency, duration], reverse=urgency == HOLD_URGENCY)
             await self._apply(jobs, JobChanged(jobs[0], now(), uid, urgency, duration))
         missed = {}
-        async for expected in TimeSlice().batches(self._expected, _JOBS_A_BATCH):
-            for job, urgency, duration in expected:
-                if urgency not in (None, job.urgency) or duration not in (None, job.duration):
-                    missed[job.id] = str(self._no_longer_waits(job.id))
+        async for job, urgency, duration in TimeSlice().paced(self._expected):
+            if urgency not in (None, job.urgency) or duration not in (None, job.duration):
+                missed[job.id] = str(self._no_longer_waits(job.id))
         return missed
 
     async def _apply(self, jobs: Sequence[int], event: JobCanceled | JobChanged) -> None:

@@ -151,9 +151,7 @@ class JobService:
         update = partial(Changes.update, urgency=urgency, duration=duration)
         return await self._change(caller, id, update)
 
-    def failures(
-        self, caller: Caller, instance: str | None = None
-    ) -> AsyncIterator[list[views.FailureView]] | None:
+    async def failures(self, caller: Caller, instance: str | None = None) -> views.FailuresView:
         """Return the jobs of an instance that did not complete, if a script answers for them."""
         if owner := self._lookup.instance(caller, instance):
             self._lookup.owned_job(caller, jobid.encode(owner))
@@ -161,9 +159,9 @@ class JobService:
         if found.is_closed:
             raise errors.ConflictError("the instance is ending")
         if found.failures is None:
-            return None
-        batches = TimeSlice().batches(list(found.failures.values()), limits.PAGE_JOBS)
-        return (list(map(_failure_view, some)) async for some in batches)
+            return {"failures": None}
+        failures = TimeSlice().paced(list(found.failures.values()))
+        return {"failures": [_failure_view(each) async for each in failures]}
 
     async def acknowledge(self, caller: Caller, id: str) -> views.JobView:
         """Keep an ended job from failing its instance's script, or a later `wait --all` there."""

@@ -34,7 +34,6 @@ from skerry.scheduler.store.reader import Reader
 
 EVERYONE = "*"
 SLICE = 1000  # jobs; a few milliseconds
-_CHECKS_A_BATCH = 50  # A new time limit may need its request sized up.
 _NO_JOB = 2**64  # Text that is no id gets a number from here up, and so is found nowhere.
 
 View = TypeVar("View", bound=StatusesView)
@@ -245,17 +244,16 @@ class SelectionService:
         changes, newest = self._changes_by(caller), self._reader.last_job_id()
         count, forbidden, refusals = 0, list[str](), dict[int, str]()
         async for jobs, _ in self._slices(scope, up_to=newest):
-            async for some in TimeSlice().batches(jobs, _CHECKS_A_BATCH):
-                for job in some:
-                    if not self._lookup.may_see_inside(caller, job):
-                        forbidden.append(jobid.encode(job.id))
-                    elif verb is not _CANCEL or job.state != JobState.INACTIVE:
-                        try:
-                            change(changes, job)
-                            count += 1
-                        except SkerryError as error:
-                            if scope.tag is None or not isinstance(error, NotApplicableError):
-                                refusals[job.id] = str(error)
+            async for job in TimeSlice().paced(jobs):
+                if not self._lookup.may_see_inside(caller, job):
+                    forbidden.append(jobid.encode(job.id))
+                elif verb is not _CANCEL or job.state != JobState.INACTIVE:
+                    try:
+                        change(changes, job)
+                        count += 1
+                    except SkerryError as error:
+                        if scope.tag is None or not isinstance(error, NotApplicableError):
+                            refusals[job.id] = str(error)
         if forbidden:
             whose = "belongs to another user" + " or instance" * bool(caller.job)
             others = f" (so do {len(forbidden) - 1:,} more)" if len(forbidden) > 1 else ""

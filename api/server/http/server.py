@@ -1,7 +1,6 @@
 """A daemon behind its HTTP server, and `skerry serve`, which runs one until it is told to stop."""
 
 import asyncio
-import gc
 import logging
 import os
 import signal
@@ -24,6 +23,7 @@ from skerry.api.server.http.connection import Connection
 from skerry.api.server.http.unix_socket import UnixSocket, kept_socket
 from skerry.api.server.settings import Settings
 from skerry.scheduler.host import state_dir
+from skerry.scheduler.host.collector import keep_collections_short
 from skerry.scheduler.model.views.nodes import ResourceListingView
 from skerry.scheduler.runtime import Home, Runtime, join_token_file, open_home, open_runtime
 from skerry.scheduler.service import limits
@@ -124,17 +124,18 @@ class Server(uvicorn.Server):
             timeout_graceful_shutdown=2,
         )
         super().__init__(config)
-        self._daemon = runtime.daemon
+        self._daemon, self._jobs = runtime.daemon, runtime.core.active
         self.acceptor = Acceptor(partial(Connection, config, self.server_state))
         self._daemon.crashed.add_done_callback(lambda _: self.stop())
 
     async def until_stopped(self) -> None:
         """Serve until `stop` is called. Raise what crashed the daemon, if that came first."""
-        # By default the collector takes a third of a bulk submission, to scan objects that live on.
-        gc.freeze()
-        gc.set_threshold(50_000)
         sys.setswitchinterval(_SWITCH_SECONDS)
-        await self.serve(sockets=[])
+        collector = asyncio.create_task(keep_collections_short(self._jobs))
+        try:
+            await self.serve(sockets=[])
+        finally:
+            collector.cancel()
         if self._daemon.crashed.done():
             self._daemon.crashed.result()
 

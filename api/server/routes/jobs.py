@@ -253,22 +253,12 @@ async def get_stderr(services: Services, caller: Caller, id: str, query: _Output
 @route("GET /v1/instance/failures")
 async def list_failures(
     services: Services, caller: Caller, query: InstanceQuery
-) -> JsonStream[views.FailuresView]:
+) -> Json[views.FailuresView]:
     """The jobs of a nested or private instance that did not complete. Null in a shared one.
 
     Those that its script has canceled are left out.
     """
-
-    async def pieces(failures: AsyncIterator[list[views.FailureView]]) -> AsyncIterator[bytes]:
-        separator = b""
-        yield b'{"failures":['
-        async for some in failures:
-            yield separator + orjson.dumps(some)[1:-1]
-            separator = b","
-        yield b"]}"
-
-    found = services.jobs.failures(caller, query.instance)
-    return JsonStream([b'{"failures":null}'] if found is None else pieces(found))
+    return await Json.sliced(await services.jobs.failures(caller, query.instance))
 
 
 @route("POST /v1/instance/failures/reap")

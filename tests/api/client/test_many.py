@@ -4,7 +4,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from skerry.api import Client
 from skerry.jobspec import jobid
 from tests.callers import ADA, BOB, bearer
 from tests.shapes import SLEEP, shell
@@ -139,17 +138,16 @@ def test_a_bad_body_is_explained(daemon, body, complaint):
     assert reply.status_code == 422 and complaint in reply.json()["detail"]
 
 
-def test_the_client_holds_updates_and_releases_many_jobs_in_one_call_each(daemon):
-    client = Client(daemon.url, daemon.token)
-    running, *waiting = copies(daemon, WHOLE_NODE, 3, tag="sweep")
+def test_the_client_holds_updates_and_releases_many_jobs_in_one_call_each(daemon, client, tag):
+    running, *waiting = copies(daemon, WHOLE_NODE, 3, tag=tag)
 
     held = client.hold([running, *waiting, "none"])
-    client.update(tag="sweep", duration=60)
+    client.update(tag=tag, duration=60)
 
     assert [bool(each.refusal) for each in held.values()] == [True, False, False, False]
     assert held["none"].state == "UNKNOWN"
     assert [(job.raw["urgency"], job.raw["duration"]) for job in map(client.job, waiting)] == [
         (0, 60)
     ] * 2
-    assert not any(each.refusal for each in client.release(tag="sweep").values())
+    assert not any(each.refusal for each in client.release(tag=tag).values())
     assert client.hold(waiting[0]).reason.code == "held"

@@ -141,10 +141,10 @@ def test_an_instance_remembers_a_failure_until_it_is_acknowledged(rig, jobs):
 
     end(rig, id, exit_code=2)
 
-    (failure,) = rig.run(anext(jobs.failures(ADA, owner)))
+    (failure,) = rig.run(jobs.failures(ADA, owner))["failures"]
     assert (failure["id"], failure["exit_code"], failure["acknowledged"]) == (id, 2, False)
     rig.run(jobs.acknowledge(ADA, id))
-    assert rig.run(anext(jobs.failures(ADA, owner)))[0]["acknowledged"]
-    assert jobs.failures(ADA) is None
+    assert rig.run(jobs.failures(ADA, owner))["failures"][0]["acknowledged"]
+    assert rig.run(jobs.failures(ADA)) == {"failures": None}
     with pytest.raises(ForbiddenError):
-        jobs.failures(BOB, owner)
+        rig.run(jobs.failures(BOB, owner))
