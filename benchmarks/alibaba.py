@@ -9,11 +9,13 @@ import os
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from math import ceil
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.rig import Daemon, scratch, serving
+from skerry.jobspec.builder import build
 
 FOLDER = Path(os.environ.get("ALIBABA_TRACE", Path(__file__).parents[2] / "shared/data/traces"))
 _GPU_MEGABYTES = 16_000  # A share is a fraction of any GPU, so all have one size.
@@ -24,6 +26,7 @@ class Task(NamedTuple):
     mebibytes: int
     gpus: int
     thousandths: int  # of each GPU
+    model: str | None = None
 
     @property
     def gpu_total(self) -> float:
@@ -33,8 +36,19 @@ class Task(NamedTuple):
         job: dict[str, Any] = {"command": ["true"], "cores": self.cores, "duration": 86_400}
         job |= {"memory": f"{self.mebibytes}MiB"} if self.mebibytes else {}
         if self.gpus and self.thousandths < 1000:
-            return job | {"gpu_memory": f"{self.thousandths * _GPU_MEGABYTES // 1000}MB"}
-        return job | ({"gpus": self.gpus} if self.gpus else {})
+            job["gpu_memory"] = f"{self.thousandths * _GPU_MEGABYTES // 1000}MB"
+        elif self.gpus:
+            job["gpus"] = self.gpus
+        # The short form has no key for a model.
+        return build(job.pop("command"), **job, gpu_model=self.model) if self.model else job
+
+
+class Machine(NamedTuple):
+    name: str
+    cores: int
+    mebibytes: int
+    gpus: int
+    model: str
 
 
 def _rows(name: str) -> list[dict[str, str]]:
@@ -42,8 +56,22 @@ def _rows(name: str) -> list[dict[str, str]]:
         return list(csv.DictReader(file))
 
 
+@cache
+def machines() -> list[Machine]:
+    return [
+        Machine(
+            row["sn"],
+            int(row["cpu_milli"]) // 1000,
+            int(row["memory_mib"]),
+            int(row["gpu"]),
+            row["model"],
+        )
+        for row in _rows("openb_node_list_gpu_node.csv")
+    ]
+
+
 def gpu_count() -> int:
-    return sum(int(node["gpu"]) for node in _rows("openb_node_list_gpu_node.csv"))
+    return sum(machine.gpus for machine in machines())
 
 
 def tasks() -> list[Task]:
@@ -70,10 +98,10 @@ def arrivals(mix: Sequence[Task], seed: int, load: float = 1.3) -> list[Task]:
 
 def config() -> str:
     return "".join(
-        f'[[node]]\nhosts = "{node["sn"]}"\ncores = {int(node["cpu_milli"]) // 1000}\n'
-        f'memory = "{node["memory_mib"]}MiB"\ngpus = {node["gpu"]}\n'
-        f'gpu-model = "{node["model"]}"\ngpu-memory = "{_GPU_MEGABYTES}MB"\n'
-        for node in _rows("openb_node_list_gpu_node.csv")
+        f'[[node]]\nhosts = "{name}"\ncores = {cores}\n'
+        f'memory = "{mebibytes}MiB"\ngpus = {gpus}\n'
+        f'gpu-model = "{model}"\ngpu-memory = "{_GPU_MEGABYTES}MB"\n'
+        for name, cores, mebibytes, gpus, model in machines()
     )
 
 

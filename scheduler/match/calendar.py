@@ -170,7 +170,7 @@ class Calendar:
         self, request: Request, now: float, duration: float, among: int | None = None
     ) -> Allocation | None:
         """Return where the job can start now without delaying a reservation. Books nothing."""
-        allocation = self._matcher.match(request, self._state, among)
+        allocation = self._matcher.match(request, self._state, among, self._state.mix)
         if allocation is None or not self._starts or not (timeline := self._valid_timeline()):
             return allocation
         end = now + (duration or inf)

@@ -6,7 +6,7 @@ none. Its units are alike, so taking the best nodes in turn finds a match if the
 
 import heapq
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import chain, islice
 
 from skerry.jobspec.count import Count
@@ -14,9 +14,10 @@ from skerry.jobspec.idset import to_mask
 from skerry.scheduler.match.bits import ascending
 from skerry.scheduler.match.free import FreeResources
 from skerry.scheduler.match.index import ClusterIndex, Index
+from skerry.scheduler.match.mix import Demand, Mix
 from skerry.scheduler.match.placement import Fragmented, Placement, place, place_and_rate
-from skerry.scheduler.match.policy import Order, Policy, fewest_nodes, floors, preference
-from skerry.scheduler.match.request import MatchOptions, Need, NodeRequest
+from skerry.scheduler.match.policy import Order, Policy, extremes, fewest_nodes, floors, preference
+from skerry.scheduler.match.request import MIG, MatchOptions, Need, NodeRequest
 from skerry.scheduler.match.shortfall import Shortfall, Supply
 from skerry.scheduler.model.allocation import Allocation, Grant
 
@@ -27,6 +28,7 @@ _UNBOUNDED = 1 << 62
 _TRIES_ON_ONE_NODE = 4  # keeping slots together is only a preference, so do not look far
 _TRIES_FOR_LOCALITY = 4  # and so is this: the nodes passed over, before one of them is taken
 _new = tuple.__new__
+_Found = tuple[list[Grant], int]  # and how many units they have
 
 
 class MatchContext:
@@ -87,6 +89,39 @@ class Chunk:
         preferred = gauge.at_least(least, among)
         tiers = chain(gauge.least_first(preferred), [among ^ preferred])
         return chain.from_iterable(order(index, buckets, tier) for tier in tiers)
+
+    def least_loss_first(
+        self, index: Index, among: int | None, buckets: int, mix: Mix, demand: Demand
+    ) -> Iterator[int]:
+        """Yield `pack`'s candidates, led by those where the mix loses less than on the first.
+
+        A loss is mostly least where a node has the fewest cores for its free GPUs, or the most.
+        Weighing only those packs as well as weighing all, and takes as long on any cluster.
+        """
+        in_line = self.candidates(index, among, self.context.policy.order, buckets)
+        if (first := next(in_line, None)) is None:
+            return
+        loss, avails = mix.worth().loss, index.free
+        if (limit := loss(demand, avails[first])) is None:
+            limit = _UNBOUNDED
+        better = []
+        for bucket, nodes in extremes(index, buckets, self._gauged(index, among)) if limit else ():
+            lost = loss(demand, avails[(nodes ^ nodes - 1).bit_length() - 1])
+            if lost is not None and lost < limit:
+                better.append((lost, bucket, nodes))
+        seen, may_open, avail = set(), True, None
+        for _, bucket, nodes in sorted(better):
+            # Once a used node has been passed over, the other used ones come before an empty one.
+            is_empty = index.grid.counts[bucket].idle
+            may_open &= is_empty
+            for rank in ascending(nodes if may_open or not is_empty else 0):
+                if avails[rank] is not avail:
+                    lost = loss(demand, avail := avails[rank])
+                if lost is None or lost >= limit:
+                    break
+                seen.add(rank)
+                yield rank
+        yield from (rank for rank in chain([first], in_line) if rank not in seen)
 
     def _with_amounts(
         self, index: Index, among: int | None, order: Order, buckets: int
@@ -168,6 +203,11 @@ class Single:
         # Most jobs want one unit and get the first node in line, so try that without a search.
         is_simple = self._limit == 1 and chunk.unit.cores and chunk.narrow(None) is None
         self._tries_the_fullest = policy.packs and is_simple and not chunk.preference
+        # The mix decides once more kinds than this run: among equal jobs there is nothing to gain.
+        self._plain_kinds = 1 if chunk.unit.vertex.needs_devices else 0
+        has_choice = policy.packs and chunk.hosts & chunk.hosts - 1 and not chunk.unit.exclusive
+        if not has_choice or MIG in chunk.unit.vertex.total:
+            self._plain_kinds = _UNBOUNDED
         self._find = self._on_nodes
         if not chunk.one_per_node and policy.spreads:
             self._find = self._by_core_id
@@ -176,7 +216,15 @@ class Single:
             cores, gpus = chunk.unit.cores * self._limit, chunk.unit.gpus * self._limit
             self._together = chunk.context.grid.at_least(cores, gpus, idle=False)
 
-    def match(self, index: Index, among: int | None) -> Allocation | None:
+    @cached_property
+    def _demand(self) -> Demand:
+        """What the request takes of a node, if it has one node or all its slots stay on one."""
+        chunk = self.chunk
+        return Demand.of(chunk.unit.vertex.total, 1 if chunk.one_per_node else self._limit)
+
+    def match(self, index: Index, among: int | None, mix: Mix | None = None) -> Allocation | None:
+        if mix and len(mix.counts) > self._plain_kinds:
+            return self.counted(index, among, mix)[0]
         may_try = self._tries_the_fullest and among is None
         if may_try and (buckets := self.chunk.buckets & index.filled):
             nodes = index.nodes[(buckets & -buckets).bit_length() - 1]
@@ -186,7 +234,9 @@ class Single:
                 return _new(Allocation, ((_new(Grant, (rank, *placement)),), ()))
         return self.counted(index, among)[0]
 
-    def counted(self, index: Index, among: int | None) -> tuple[Allocation | None, int]:
+    def counted(
+        self, index: Index, among: int | None, mix: Mix | None = None
+    ) -> tuple[Allocation | None, int]:
         """Return the allocation, and how many units it has."""
         chunk, count = self.chunk, self.count
         if not chunk.buckets & index.filled:
@@ -194,24 +244,31 @@ class Single:
         among = chunk.narrow(among)
         if among == 0 or (count.min > 1 and not chunk.has_room(index, among, count.min)):
             return None, 0
-        grants, found = self._find(index, among, self._limit)
+        grants, found = self._find(index, among, self._limit, mix)
         if found != self._limit:
             if found < count.min:
                 return None, 0
             if count.largest(found) != found:
-                grants, found = self._find(index, among, count.largest(found))
+                grants, found = self._find(index, among, count.largest(found), mix)
         if len(grants) > 1:
             grants.sort()
         if not chunk.unit.vertex.total and not chunk.unit.exclusive:  # a bare node is only checked
             grants = [grant for grant in grants if grant.cores]
         return _new(Allocation, (tuple(grants), ())), found
 
-    def _on_nodes(self, index: Index, among: int | None, limit: int) -> tuple[list[Grant], int]:
+    def _in_order(
+        self, index: Index, among: int | None, buckets: int, mix: Mix | None
+    ) -> Iterator[int]:
+        if mix:
+            return self.chunk.least_loss_first(index, among, buckets, mix, self._demand)
+        return self.chunk.candidates(index, among, self._policy.order, buckets)
+
+    def _on_nodes(self, index: Index, among: int | None, limit: int, mix: Mix | None) -> _Found:
         chunk, place, avails = self.chunk, self._place, index.free
         unit, skips, avail = chunk.unit, self._skips, None
         grants: list[Grant] = []
         passed: list[Grant] = []
-        for rank in chunk.candidates(index, among, self._policy.order, chunk.buckets):
+        for rank in self._in_order(index, among, chunk.buckets, mix):
             if passed and (not skips or index.kind_of(rank) != index.kind_of(passed[0].rank)):
                 grants += passed[: limit - len(grants)]
                 passed.clear()
@@ -233,10 +290,10 @@ class Single:
             grants += passed[: limit - len(grants)]
         return grants, len(grants)
 
-    def _in_slots(self, index: Index, among: int | None, limit: int) -> tuple[list[Grant], int]:
+    def _in_slots(self, index: Index, among: int | None, limit: int, mix: Mix | None) -> _Found:
         chunk, order = self.chunk, self._policy.order
         if self._policy.packs:
-            if limit == self._limit and (grant := self._on_one_node(index, among)):
+            if limit == self._limit and (grant := self._on_one_node(index, among, mix)):
                 return [grant], limit
             order = fewest_nodes
         grants, left = [], limit
@@ -249,14 +306,14 @@ class Single:
                     break
         return grants, limit - left
 
-    def _on_one_node(self, index: Index, among: int | None) -> Grant | None:
+    def _on_one_node(self, index: Index, among: int | None, mix: Mix | None) -> Grant | None:
         """Put all slots on one node of the kind that is next in line: open no empty one early."""
         chunk, block = self.chunk, index.grid.block
         first = next(chunk.candidates(index, among, self._policy.order, chunk.buckets), None)
         if first is None:
             return None
         buckets = self._together & ((1 << block) - 1) << index.kind_of(first) * block
-        ranks = chunk.candidates(index, among, self._policy.order, buckets)
+        ranks = self._in_order(index, among, buckets, mix)
         fallback = None
         for rank in islice(ranks, _TRIES_ON_ONE_NODE):
             units, placement = chunk.most(index.free[rank], self._limit)
@@ -267,7 +324,7 @@ class Single:
                 fallback = fallback or grant
         return fallback
 
-    def _by_core_id(self, index: Index, among: int | None, limit: int) -> tuple[list[Grant], int]:
+    def _by_core_id(self, index: Index, among: int | None, limit: int, mix: Mix | None) -> _Found:
         """Spread slots so that core 0 of every node goes before any core 1, or the reverse."""
         chunk, high = self.chunk, self._policy.high
         offers: list[tuple[int, int, int, Placement]] = []

@@ -9,6 +9,7 @@ from skerry.scheduler.match.bits import ascending
 from skerry.scheduler.match.chunk import Chunk, MatchContext, Single
 from skerry.scheduler.match.composite import Composite
 from skerry.scheduler.match.index import ClusterIndex, Index
+from skerry.scheduler.match.mix import Mix
 from skerry.scheduler.match.request import (
     ONE,
     MatchOptions,
@@ -44,7 +45,7 @@ class Joint:
     ) -> None:
         self._solvers, self._cluster_index, self._hosts = solvers, cluster_index, hosts
 
-    def match(self, index: Index, among: int | None) -> Joined | None:
+    def match(self, index: Index, among: int | None, mix: Mix | None = None) -> Joined | None:
         try:
             if self._hosts is None:
                 return self._in_some_order(index, among)
@@ -88,6 +89,7 @@ class Joint:
 
 
 Solver = Single | Composite | Joint
+_Match = Callable[[Index, int | None, Mix | None], Allocation | None]
 
 
 def _join(members: Sequence[Allocation]) -> Joined:
@@ -124,7 +126,7 @@ class CompiledRequest:
         self._outer = [path for path in paths if len(path) == 1 or _is_outer(at(needs, path[:-1]))]
         # Fluxion takes what the next node has; `pack` looks for the nodes that have most.
         self._inner = [path for path in paths if path not in self._outer and context.policy.packs]
-        self.match: Callable[[Index, int | None], Allocation | None] = self._match_ranges
+        self.match: _Match = self._match_ranges
         if isinstance(self.solver, Single) and not self._inner:
             self.match = self.solver.match
 
@@ -147,17 +149,17 @@ class CompiledRequest:
         )
         return max(bounds, default=0)
 
-    def _match_ranges(self, index: Index, among: int | None) -> Allocation | None:
-        def attempt(needs: Needs) -> Allocation | None:
+    def _match_ranges(self, index: Index, among: int | None, mix: Mix | None) -> Allocation | None:
+        def attempt(needs: Needs, mix: Mix | None = None) -> Allocation | None:
             solver = self.solver if needs is self.needs else self._compile(needs)
             try:
-                return solver.match(index, among)
+                return solver.match(index, among, mix)
             except GaveUp:
                 return None
 
         needs = self.needs
         if not self._outer and not self._inner:
-            return attempt(needs)
+            return attempt(needs, mix)
         least = attempt(at_least(needs))
         if least is None:
             return None
@@ -167,7 +169,7 @@ class CompiledRequest:
             needs, paths = with_count(needs, (0,), Count(units, units)), self._inner
         for path in paths:
             needs = grow(needs, path, lambda trial: attempt(trial) is not None)
-        return attempt(needs) or least
+        return attempt(needs, mix) or least
 
 
 class CompiledGroup(CompiledRequest):

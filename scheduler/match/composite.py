@@ -14,6 +14,7 @@ from typing import NamedTuple
 from skerry.scheduler.match.bits import ascending
 from skerry.scheduler.match.chunk import Chunk, MatchContext
 from skerry.scheduler.match.index import Index
+from skerry.scheduler.match.mix import Mix
 from skerry.scheduler.match.placement import TOO_INTRICATE, Placement
 from skerry.scheduler.match.request import MatchOptions, Need, Needs
 from skerry.scheduler.match.search import DeadEnd, GaveUp, Trail, explore
@@ -54,7 +55,7 @@ class Composite:
         self.root = Need("slot", children=self._compile(needs, 1), wide=True)
         self.top = Scope(self.cluster_index.regions[0])
 
-    def match(self, index: Index, among: int | None) -> Allocation | None:
+    def match(self, index: Index, among: int | None, mix: Mix | None = None) -> Allocation | None:
         """Return an allocation, or None. Raises GaveUp if the search is too long."""
         among = self.allowed if among is None else among & self.allowed
         if not self.suffices(self.root, 1, self.top.region, index, among):

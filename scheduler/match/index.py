@@ -225,6 +225,9 @@ class ClusterIndex:
         for rank, shape in enumerate(cluster.shapes):
             self.ranks_of[topologies[shape]] |= 1 << rank
         self.ranks_of = {topo: ranks for topo, ranks in self.ranks_of.items() if topo.cores}
+        self.gpus = sum(
+            t.gpus.bit_count() * ranks.bit_count() for t, ranks in self.ranks_of.items()
+        )
         self.node_pools = {pool.type: pool for shape in topologies for pool in shape.pools}
         self.region_types = {region.group.type for region in self.regions}
         self.shared_pools: dict[str, Pool] = {}  # one of each type

@@ -11,6 +11,7 @@ from skerry.scheduler.match.census import Censuses
 from skerry.scheduler.match.chunk import MatchContext
 from skerry.scheduler.match.compiled import CompiledGroup, CompiledRequest
 from skerry.scheduler.match.index import ClusterIndex, Index
+from skerry.scheduler.match.mix import Mix
 from skerry.scheduler.match.policy import BY_NAME
 from skerry.scheduler.match.refusal import Refusal, explain
 from skerry.scheduler.match.request import MatchOptions, UnknownType, normalize, rounded_up
@@ -49,11 +50,18 @@ class Matcher:
         self._ever = lru_cache(_COMPILED_REQUESTS)(self._can_ever_fit)
 
     def match(
-        self, request: Request, state: ReadOnlyState, among: int | None = None
+        self,
+        request: Request,
+        state: ReadOnlyState,
+        among: int | None = None,
+        mix: Mix | None = None,
     ) -> Allocation | None:
-        """Return where the request fits now, or None. `among` masks the ranks to consider."""
+        """Return where the request fits now, or None. `among` masks the ranks to consider.
+
+        For a job that is to start, `mix` is that of the live state. It decides where, not whether.
+        """
         compiled = self.compile(request)
-        return compiled.match(state.index, among) if isinstance(compiled, CompiledRequest) else None
+        return None if isinstance(compiled, Refusal) else compiled.match(state.index, among, mix)
 
     def can_ever_fit(self, request: Request) -> bool:
         """Return whether the request fits the empty cluster, with everything in service."""

@@ -35,6 +35,24 @@ def fewest_nodes(index: Index, buckets: int, among: int | None) -> Iterator[int]
             yield from ascending(nodes if among is None else nodes & among)
 
 
+def extremes(index: Index, buckets: int, among: int) -> list[tuple[int, int]]:
+    """Return each row's buckets with the fewest and the most free cores, and their nodes."""
+    buckets &= index.filled
+    width, members, found = index.grid.row, index.nodes, []
+    while buckets:
+        start = (buckets.bit_length() - 1) // width * width
+        row = buckets >> start
+        buckets ^= row << start
+        for most in True, False:
+            while row:
+                cores = (row if most else row & -row).bit_length() - 1
+                row ^= 1 << cores
+                if nodes := members[start + cores] & among:
+                    found.append((start + cores, nodes))
+                    break
+    return found
+
+
 def freest_buckets(index: Index, buckets: int, *, gpus_first: bool) -> list[int]:
     def freedom(bucket: int) -> tuple[int, int, int]:
         counts = index.grid.counts[bucket]

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from skerry.scheduler.match.bits import ascending
 from skerry.scheduler.match.free import BookingError, FreeResources
 from skerry.scheduler.match.index import ClusterIndex
+from skerry.scheduler.match.mix import Mix
 from skerry.scheduler.model.allocation import UNIFIED, Allocation, Grant, Restored
 from skerry.scheduler.model.cluster import Cluster
 
@@ -46,12 +47,14 @@ class ReadOnlyState:
         self.cluster = cluster
         self.cluster_index = ClusterIndex.of(cluster)
         self.index = self.cluster_index.unused.copy()
+        self.mix = Mix(self.index, self.cluster_index.gpus)
         self.outages = Outages(0, {}, {})
 
     def copy(self) -> "State":
         twin = State.__new__(State)
         twin.cluster, twin.cluster_index = self.cluster, self.cluster_index
         twin.index, twin.outages = self.index.copy(), self.outages
+        twin.mix = self.mix.copy(twin.index)
         return twin
 
     def emptied(self) -> "State":
@@ -98,11 +101,11 @@ class State(ReadOnlyState):
 
     def take(self, allocation: Allocation) -> None:
         """Book the allocation. If any of it is held, raise BookingError and change nothing."""
-        self._apply(allocation, _taken_back if isinstance(allocation, Restored) else _taken)
+        self._apply(allocation, _taken_back if isinstance(allocation, Restored) else _taken, 1)
 
     def release(self, allocation: Allocation) -> None:
         """Free the allocation. If any of it is not held, raise BookingError and change nothing."""
-        self._apply(allocation, FreeResources.release)
+        self._apply(allocation, FreeResources.release, -1)
 
     def set_available(self, rank: int, available: bool) -> None:
         if available != self.is_available(rank) and self.cluster_index.working_ranks >> rank & 1:
@@ -136,14 +139,21 @@ class State(ReadOnlyState):
         self.outages = outages
 
     def _apply(
-        self, allocation: Allocation, change: Callable[[FreeResources, Grant], FreeResources]
+        self,
+        allocation: Allocation,
+        change: Callable[[FreeResources, Grant], FreeResources],
+        sign: int,
     ) -> None:
         grants, index = self.cluster_index.bookings(allocation), self.index
         if len(grants) == 1:
-            index.put(grants[0].rank, change(index.free[grants[0].rank], grants[0]))
+            grant = grants[0]
+            avail = change(index.free[grant.rank], grant)
+            if grant.gpus or grant.gpu_shares:
+                self.mix.count(grant, sign, index.free[grant.rank], avail)
+            index.put(grant.rank, avail)
             return
         # A wide job has the same of many nodes that are alike, so work each such run out once.
-        runs: list[tuple[list[int], FreeResources]] = []
+        runs: list[tuple[list[int], Grant, FreeResources]] = []
         ranks: list[int] = []
         avails, previous, before, fields = index.free, -1, None, None
         for grant in grants:
@@ -152,9 +162,11 @@ class State(ReadOnlyState):
                 raise BookingError(f"listed twice, or out of order: {grant}")
             if avails[rank] is not before or own != fields:
                 before, fields, ranks = avails[rank], own, []
-                runs.append((ranks, change(before, grant)))
+                runs.append((ranks, grant, change(before, grant)))
             ranks.append(previous := rank)
-        for ranks, avail in runs:
+        for ranks, grant, avail in runs:
+            if grant.gpus or grant.gpu_shares:
+                self.mix.count(grant, sign * len(ranks), avails[grant.rank], avail)
             index.put_all(ranks, avail)
 
     def _set_withdrawn(self, rank: int, cores: int, gpus: int) -> None:

@@ -1,0 +1,236 @@
+"""The mix of GPU jobs that run, and what a node's free resources are worth to more such jobs.
+
+To one kind of job, a node is worth the free GPUs and parts of GPUs that the kind can use, as far
+as the node's free cores and memory can feed them. Its worth to the mix is the sum over the kinds,
+each weighted by how many of it run. `pack` puts a job where that worth falls least. This refines
+the fragmentation gradient descent of Weng and others (USENIX ATC 2023), which asks only whether
+one more job fits, ignores memory, and is told the mix.
+
+Jobs of several GPUs need nearly empty nodes, so their weight rises as those become scarce.
+
+All of it follows from what is held, in whole numbers, so a restart or a replay chooses the same.
+"""
+
+from bisect import bisect_left, insort
+from copy import copy
+from functools import lru_cache
+from heapq import nsmallest
+from typing import NamedTuple
+
+from skerry.scheduler.match.bits import ascending
+from skerry.scheduler.match.free import FreeResources
+from skerry.scheduler.match.index import Index
+from skerry.scheduler.match.request import CORE, DEVICE, GPU, MEMORY, Amounts
+from skerry.scheduler.model.allocation import Grant
+
+_KINDS = 32  # that count: more pack no better, and each adds to the cost of a match
+# The leading bits that tell kinds apart. Shares need most, since they must add up to a GPU.
+_CORE_BITS, _MEMORY_BITS, _SHARE_BITS = 4, 3, 6
+_WHOLE = 1024  # the parts in which fractions are counted
+_UNFED = _WHOLE // 4  # what a GPU counts for if this kind cannot feed it: a lighter one may
+# Beside the jobs that run, one that wants a whole node is expected for this many GPUs of the
+# cluster. So a node is not opened for a trifle, nor for the sake of a few GPU jobs.
+_GPUS_PER_WHOLE_NODE_JOB = 2048
+_REMEMBERED = 4096  # of kinds, stocks and worths, at about 300 bytes each
+
+
+class Kind(NamedTuple):
+    """What jobs that are alike hold on one node."""
+
+    cores: int
+    memory: int
+    gpus: int
+    share: int  # the bytes of its one GPU, or 0 for whole ones
+
+
+class Demand(NamedTuple):
+    """What a request would take of one node."""
+
+    cores: int
+    memory: int
+    gpus: int
+    devices: int  # whole GPUs where there are any, and otherwise slices
+    shares: tuple[tuple[int, int], ...]  # (bytes, how many), the largest first
+
+    @classmethod
+    def of(cls, amounts: Amounts, times: int = 1) -> "Demand":
+        cores, memory, gpus, devices = (amounts.get(key, 0) for key in (CORE, MEMORY, GPU, DEVICE))
+        shares = sorted(
+            ((size, n * times) for (_, size), n in amounts.items() if size), reverse=True
+        )
+        return cls(cores * times, memory * times, gpus * times, devices * times, tuple(shares))
+
+
+# All that a node's worth depends on: free cores, memory and whole GPUs, the bytes left on each
+# shared GPU in order, and the bytes of one GPU.
+_Stock = tuple[int, int, int, tuple[int, ...], int]
+
+
+class Worth:
+    """What free resources are worth to kinds with fixed weights."""
+
+    def __init__(self, weights: tuple[tuple[Kind, int], ...], whole_nodes: int) -> None:
+        self.weights, self.whole_nodes = weights, whole_nodes
+        self._kinds: dict[tuple[int, int], list[tuple[int, int, int]]] = {}
+        for (cores, memory, gpus, share), weight in weights:
+            self._kinds.setdefault((gpus, share), []).append((cores, memory, weight))
+        # A thousandth of a GPU for each job. Smaller differences are ties.
+        self._step = _WHOLE * sum(weight for _, weight in weights) or 1
+        self._known: dict[_Stock, int] = {}
+
+    def loss(self, demand: Demand, avail: FreeResources) -> int | None:
+        """Return how far the node's worth would fall, or None if it has too little."""
+        before, opening = _stock(avail)
+        if (after := _without(before, demand)) is None:
+            return None
+        known = self._known
+        lost = opening * self.whole_nodes + (known.get(before) or self._of(before))
+        return (lost - (known.get(after) or self._of(after))) // self._step
+
+    def _of(self, stock: _Stock) -> int:
+        cores, memory, whole, rooms, size = stock
+        worth = 1  # so that it is true in `_known`
+        for (gpus, share), kinds in self._kinds.items() if whole or rooms else ():
+            if not share:
+                jobs, usable = whole // gpus, whole * _WHOLE
+            elif share <= size:
+                jobs, usable = size // share * whole, size * whole
+                for room in rooms:
+                    if room >= share:
+                        jobs += room // share
+                        usable += room
+                usable = usable * _WHOLE // size
+            else:
+                continue
+            for its_cores, its_memory, weight in kinds if jobs else ():
+                if its_cores <= cores and its_memory <= memory:
+                    fed = _WHOLE - _UNFED
+                    if its_cores * jobs > cores:
+                        fed = fed * cores // (its_cores * jobs)
+                    if its_memory * jobs > memory:
+                        fed = min(fed, (_WHOLE - _UNFED) * memory // (its_memory * jobs))
+                    worth += weight * usable * (_UNFED + fed)
+        if len(self._known) == _REMEMBERED:
+            self._known.clear()
+        self._known[stock] = worth
+        return worth
+
+
+class Mix:
+    """How many grants of each kind are held in one state, whose index this is."""
+
+    def __init__(self, index: Index, gpus: int) -> None:
+        self.counts: dict[Kind, int] = {}
+        self._index = index
+        self._gpus = self._unheld = gpus
+        self._commonest: list[tuple[int, Kind]] | None = None  # as `_standing` gives them
+        self._worth = Worth((), 0)
+        self._grounds: object = None  # all that `_worth` was made from
+
+    def copy(self, index: Index) -> "Mix":
+        twin = copy(self)
+        twin.counts, twin._index = self.counts.copy(), index
+        return twin
+
+    def count(self, grant: Grant, times: int, before: FreeResources, after: FreeResources) -> None:
+        """Count a grant with GPUs on so many nodes that are alike. A release is negative."""
+        self._unheld += (after.gpus.bit_count() - before.gpus.bit_count()) * abs(times)
+        kind = _kind(
+            grant.cores.bit_count(), grant.memory, grant.gpus.bit_count(), grant.gpu_shares
+        )
+        was = self.counts.pop(kind, 0)
+        if now := was + times:
+            self.counts[kind] = now
+        commonest = self._commonest
+        if commonest is None or was.bit_length() == now.bit_length():
+            return
+        if len(commonest) < _KINDS or _standing(kind, max(was, now)) <= commonest[-1]:
+            self._commonest = None
+
+    def worth(self) -> Worth:
+        """Return the present weights. They are powers of two, so that they seldom change."""
+        if self._commonest is None:
+            self._commonest = nsmallest(_KINDS, map(_standing, self.counts, self.counts.values()))
+        index, unheld = self._index, _leading(self._unheld, 4)
+        buckets = index.filled & index.grid.idle
+        empty = [(bucket, index.nodes[bucket]) for bucket in ascending(buckets)]
+        if (grounds := (self._commonest, unheld, empty)) != self._grounds:
+            self._grounds = grounds
+            self._reweigh(self._commonest, unheld, empty)
+        return self._worth
+
+    def _reweigh(
+        self, commonest: list[tuple[int, Kind]], unheld: int, empty: list[tuple[int, int]]
+    ) -> None:
+        sizes = [(self._index.grid.counts[bucket], nodes.bit_count()) for bucket, nodes in empty]
+
+        def scarcity(cores: int, gpus: int) -> int:
+            """Return the square of how many GPUs are free for each on an empty node this large."""
+            hosts = (
+                n * each.gpus for each, n in sizes if each.cores >= cores and each.gpus >= gpus
+            )
+            return _leading(unheld**2 // (sum(hosts) + gpus) ** 2, 1) or 1
+
+        weights = []
+        for standing, kind in commonest:
+            jobs = -standing // kind.gpus * _GPUS_PER_WHOLE_NODE_JOB
+            weights.append(
+                (kind, jobs * scarcity(kind.cores, kind.gpus) if kind.gpus > 1 else jobs)
+            )
+        new = tuple(weights), self._gpus * scarcity(0, 1)
+        if new != (self._worth.weights, self._worth.whole_nodes):
+            self._worth = Worth(*new)
+
+
+def _standing(kind: Kind, count: int) -> tuple[int, Kind]:
+    """Return a key that puts first the kinds that use the most GPUs."""
+    return -_leading(count, 1) * kind.gpus, kind
+
+
+def _leading(number: int, bits: int) -> int:
+    """Round down to so many significant bits."""
+    dropped = max(number.bit_length() - bits, 0)
+    return number >> dropped << dropped
+
+
+@lru_cache(_REMEMBERED)
+def _kind(cores: int, memory: int, gpus: int, shares: tuple[tuple[int, int], ...]) -> Kind:
+    share = 0
+    if not gpus:  # Shares of several GPUs stand for a job of one.
+        gpus, share = 1, _leading(max(size for _, size in shares), _SHARE_BITS)
+        cores, memory = cores // len(shares), memory // len(shares)
+    return Kind(_leading(cores, _CORE_BITS), _leading(max(memory, 0), _MEMORY_BITS), gpus, share)
+
+
+@lru_cache(_REMEMBERED)
+def _stock(avail: FreeResources) -> tuple[_Stock, int]:
+    """Return the node's stock, and what it is worth to one job that wants a whole node."""
+    cores, gpus, _ = avail.offered()
+    rooms = tuple(sorted(avail.room_in_shared().values()))
+    size = max((gpu.memory or 0 for gpu in avail.topo.gpu.values()), default=0)
+    stock = cores.bit_count(), max(avail.memory, 0), gpus.bit_count(), rooms, size
+    return stock, gpus.bit_count() * _WHOLE**2 if avail.idle else 0
+
+
+def _without(stock: _Stock, demand: Demand) -> _Stock | None:
+    """Return what is left, if there is enough. A share goes to the fullest GPU that has room."""
+    cores, memory, whole, rooms, size = stock
+    its_cores, its_memory, gpus, devices, shares = demand
+    if its_cores > cores or its_memory > memory or gpus > whole:
+        return None
+    whole = max(whole - gpus - devices, 0) if devices else whole - gpus
+    if shares:
+        left = list(rooms)
+        for share, count in shares:
+            while count:
+                if (fullest := bisect_left(left, share)) < len(left):
+                    room = left.pop(fullest)
+                elif whole and share <= size:
+                    room, whole = size, whole - 1
+                else:
+                    return None
+                taken = min(count, room // share)
+                insort(left, room - taken * share)
+                count -= taken
+        rooms = tuple(left)
+    return cores - its_cores, memory - its_memory, whole, rooms, size
