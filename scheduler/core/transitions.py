@@ -378,7 +378,10 @@ class Transitions:
         """Abort a job that had a part on a node that is given up."""
         # Its tasks there may live on, so a job that was not leased must not come back.
         if job.is_void and job.culprit != rank and job.attributes.preemptible_after is None:
+            is_tied = _is_tied(job)
             self._overrule(job, at, reason)
+            if is_tied:
+                self._stop_partners(job, at, reason)
         self.abort(job, at, reason)
 
     def send_back(self, job: Job, at: float, reason: Reason) -> None:

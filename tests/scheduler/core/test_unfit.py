@@ -13,7 +13,7 @@ from skerry.scheduler.model.events import (
     PartFailed,
     open_parts,
 )
-from tests.scheduler.core.bench import Bench, name
+from tests.scheduler.core.bench import Bench, lose, name
 from tests.scheduler.core.mixed import History
 from tests.scheduler.match.build import copies, machine
 
@@ -209,3 +209,15 @@ def test_a_member_that_was_sent_back_runs_on_when_it_would_stop_shunning_that_no
     bench.advance(100)
 
     assert [(job.state, job.attempt) for job in (first, second)] == [("RUN", 2)] * 2
+
+
+def test_a_group_that_was_sent_back_does_not_start_without_a_member_that_is_then_lost():
+    bench = Bench(copies(machine(1), 3))
+    first, second = pair(bench)
+    sicken(bench, first)
+
+    lose(bench, min(second.open_ranks))
+    bench.advance(100)
+
+    assert [job.reason["code"] for job in (first, second)] == ["group", "node_lost"]
+    assert not bench.core.active
