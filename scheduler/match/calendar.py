@@ -170,7 +170,8 @@ class Calendar:
         self, request: Request, now: float, duration: float, among: int | None = None
     ) -> Allocation | None:
         """Return where the job can start now without delaying a reservation. Books nothing."""
-        allocation = self._matcher.match(request, self._state, among, self._state.mix)
+        mix = self._state.mix
+        allocation = self._matcher.match(request, self._state, among, mix)
         if allocation is None or not self._starts or not (timeline := self._valid_timeline()):
             return allocation
         end = now + (duration or inf)
@@ -181,11 +182,15 @@ class Calendar:
         single = _single(compiled)
         if single is None or single.count.min != single.count.max:
             view.refresh(timeline, nodes | 1 << self._state.cluster_index.pool_rank)
-            return self._matcher.match(request, view.state, among)
+            return self._matcher.match(request, view.state, among, mix)
         demand, most = self._demand(single.chunk), compiled.fewest_nodes + _CHOICE_OF_NODES
+        # Where the job would go but for the reservations may be far from the first in line.
+        view.refresh(timeline, best := to_mask(grant.rank for grant in allocation.grants))
         while True:
             first = view.first_passing(timeline, demand, nodes & demand.hosts, most)
-            allocation = self._matcher.match(request, view.state, first) if first else None
+            allocation = (
+                self._matcher.match(request, view.state, first | best, mix) if first else None
+            )
             if allocation or first.bit_count() < most:
                 return allocation
             most *= 4
