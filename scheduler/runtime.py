@@ -144,7 +144,7 @@ class Runtime:
             adopted = {job.id for job in self.core.active.values() if job.attempt}
             upkeep = [replace_linked_output(adopted, self.core.active, state)]
             if options.keep_for is not None or options.keep_jobs:
-                limits = options.keep_for, options.keep_jobs
+                limits = self.daemon.is_behind, options.keep_for, options.keep_jobs
                 upkeep.append(Retention(self.store, self._clock, state, *limits).run())
             for work in upkeep:
                 stack.callback(asyncio.create_task(work).cancel)

@@ -11,8 +11,8 @@ from math import inf
 
 Steps = Iterator[None]
 
-# The work of one turn: some 25 ms with its commit. The unit is about 3 microseconds.
-_TURN_BUDGET = 8000
+# The work of one turn: some 15 ms with its commit. The unit is about 3 microseconds.
+_TURN_BUDGET = 5000
 _SHARES = 4  # Older work gets one of these however much is new, and takes turns by as much.
 
 

@@ -25,7 +25,7 @@ from skerry.scheduler.model.reason import Reason, code_of_exception
 from skerry.scheduler.queue.backfill import BackfillScheduler
 
 _INSTANCES_A_TICK = 64  # so that a tick stays short however many have work
-_COST_OF_FULL_PASS, _COST_OF_FACT = 4000, 2  # in the agenda's units
+_COST_OF_FULL_PASS, _COST_OF_FACT = 2000, 2  # in the agenda's units
 
 
 class StoredState(NamedTuple):

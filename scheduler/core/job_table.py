@@ -7,7 +7,7 @@ from math import inf
 
 from skerry.jobspec import jobid
 from skerry.scheduler.core.instance import Instance, NestedInstance
-from skerry.scheduler.match.record import to_record
+from skerry.scheduler.match.record import from_record, to_record
 from skerry.scheduler.model.allocation import Allocation
 from skerry.scheduler.model.cluster import Cluster
 from skerry.scheduler.model.commands import Start
@@ -207,6 +207,16 @@ class JobTable:
             self.nested[attributes.parent].jobs.update(zip(ids, jobs, strict=True))
         for job in jobs if attributes.together else ():
             self.scheduler_of(job).join_group(job)
+
+    def restore(self, jobs: Sequence[Job], now: float) -> None:
+        """Add stored jobs as `add` takes them, and book what those that run hold."""
+        self.add(jobs)
+        self.arriving.clear()
+        for job in jobs:
+            if job.record is not None:
+                job.allocation = from_record(job.record, self.cluster_of(job))
+                self.scheduler_of(job).occupy(job)
+                self.note_allocation(job, now)
 
     def withdraw(self, job: Job) -> None:
         """Take a job that has no allocation out of whatever it waits in."""

@@ -25,7 +25,6 @@ from skerry.scheduler.core.instance import NestedInstance
 from skerry.scheduler.core.intake import Intake
 from skerry.scheduler.core.job_table import JobTable
 from skerry.scheduler.core.outbox import Outbox
-from skerry.scheduler.match.record import from_record
 from skerry.scheduler.model.allocation import Allocation
 from skerry.scheduler.model.commands import (
     Dismiss,
@@ -194,8 +193,7 @@ class Transitions:
         if not job.dependencies:
             table.scheduler_of(job).enqueue(job)
             return
-        for dependency in dict.fromkeys(job.dependencies):
-            self._log(job, job.t_submit, "dependency-add", {"description": dependency.description})
+        take_step(job, "dependency-add", job.t_submit)  # The store has these lines from the outset.
         for verdict in table.dependencies.add(job, self._outcomes):
             self._decide(verdict, job.t_submit, job)
 
@@ -207,36 +205,20 @@ class Transitions:
         """Take back stored jobs, and put on the agenda what was still to be done about them."""
         table = self._table
         for _, alike in groupby(stored.jobs, _attributes):
-            table.add(jobs := list(alike))
-            for job in jobs:
-                if job.record is not None:
-                    job.allocation = from_record(job.record, table.cluster_of(job))
-                    table.scheduler_of(job).occupy(job)
-                    table.note_allocation(job, now)
-        table.arriving.clear()
+            table.restore(list(alike), now)
         for job in stored.jobs:
             if memo := memos.get(job.id):
                 table.recall(job, memo)
             if job.state is RUN and job.status is not None:  # Format 2 has no memos.
                 self.start_exit_timeout(job, now)
-        self._resume_agenda(stored, now)
-
-    def _resume_agenda(self, stored: JobsSubmitted, now: float) -> None:
-        table, verdicts = self._table, []
         for job in stored.jobs:
             if job.state is SCHED:
                 table.scheduler_of(job).enqueue(job)
             elif job.dependencies:
-                verdicts += table.dependencies.add(job, stored.outcomes)
+                self.decide(table.dependencies.add(job, stored.outcomes), now)
         for instance in table.nested.values():
             if instance.is_closed:
                 self._sweep_nested(instance, now)
-        for verdict in verdicts:
-            (job,) = verdict.jobs
-            if verdict.failure or len(table.dependencies.unmet[job.id]) == 1:
-                self.decide([verdict], now)
-            else:
-                table.dependencies.close(job, verdict.dependency)  # Its event log says so already.
 
     def decide(self, verdicts: Iterable[Verdict], at: float) -> None:
         """Put on the agenda what has become of dependencies."""

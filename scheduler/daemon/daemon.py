@@ -74,13 +74,13 @@ class Daemon:
         self._next_turn: asyncio.Handle | None = None
         self._next_watch: asyncio.Handle | None = None
         self._starts_timer: asyncio.Handle | None = None
+        self._store_is_behind = True  # as of the last commit; the last daemon may have left it so
         self._had_unconfirmed = False  # at the start; no job becomes so later
         self._turn_is_due = True  # No turn is taken before `start`, or after `close`.
 
-    @property
     def is_behind(self) -> bool:
-        """Whether jobs may still be waiting to hear of another's end."""
-        return self._core.is_behind or bool(self._core.outbox)
+        """Return whether some of what a stored end brings about may not be stored yet."""
+        return self._store_is_behind
 
     def why_full(self, more: int) -> str | None:
         """Return why the daemon cannot take so many more jobs, or None if it can."""
@@ -257,6 +257,7 @@ class Daemon:
             resolve((waiter for waiter, _ in waiters), StoreError(f"{error}; {unstored}"))
             return None  # The watch calls for the next try.
         core.outbox.clear()
+        self._store_is_behind = core.is_behind
         self._act(new, commands)
         if waiters := self._waiters:
             self._waiters = [(each, ticket) for each, ticket in waiters if ticket and ticket.open]

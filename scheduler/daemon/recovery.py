@@ -31,7 +31,7 @@ def recover(
         if (rank := cluster.rank_of(node)) is not None:
             core.handle(GpuDrained(rank, gpu, why) if gpu else NodeDrained(rank, why))
     core.outbox.clear()  # They are stored already.
-    stored = _stored_state(reader, jobspecs, now)
+    stored = _stored_state(reader, jobspecs)
     running = [job for job in stored.jobs if job.record]
     if core.carries_over:
         # What they held was part of another allocation, even on a node of the same name.
@@ -51,7 +51,7 @@ def is_displaced(job: Job, table: JobTable) -> bool:
     return not (job.open_ranks or set()) <= ranks or orjson.dumps(now) != orjson.dumps(job.record)
 
 
-def _stored_state(reader: Reader, jobspecs: JobspecCache, now: float) -> StoredState:
+def _stored_state(reader: Reader, jobspecs: JobspecCache) -> StoredState:
     jobs, memos, awaited, dependencies = [], {}, set[int](), cache(reader.dependencies)
     for job, memo in codec.decode_jobs(reader.active_jobs(), jobspecs.get, reader.numbering()):
         jobs.append(job)
@@ -61,12 +61,8 @@ def _stored_state(reader: Reader, jobspecs: JobspecCache, now: float) -> StoredS
             _replay_attempts(job, reader)
         elif job.state is JobState.DEPEND:
             job.dependencies = listed = dependencies(job.jobspec_id)
-            # A time that has passed is still to be logged as met only if it did so in the outage.
-            passed = [each for each in listed if each.scheme == "begin-time" and each.value <= now]
-            if passed and len(listed) > 1:
-                log = reader.eventlog(job.id).decode()
-                met = [each for each in passed if log.count(each.description) > 1]
-                job.dependencies = [each for each in listed if each not in met]
+            if len(listed) > 1 and (met := reader.met_dependencies(job.id)):
+                job.dependencies = [each for each in listed if each.description not in met]
             awaited.update(jobs_among(job.dependencies))
     outcomes = reader.outcomes(awaited)
     return StoredState(jobs, outcomes, memos, reader.failures(), reader.recent_use())

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from math import inf
 from pathlib import Path
 
@@ -21,12 +21,21 @@ _SAVE_SECONDS = 600.0  # the most of an idle daemon's time that a power cut take
 
 
 class Retention:
-    """Deletes the jobs that ended over `seconds` ago, and all but the last `jobs` to end."""
+    """Deletes the jobs that ended over `seconds` ago, and all but the last `jobs` to end.
+
+    None goes while the daemon `is_behind`: after a restart, its dependants would take it as met.
+    """
 
     def __init__(
-        self, store: Store, clock: Clock, state: Path, seconds: float | None, jobs: int | None
+        self,
+        store: Store,
+        clock: Clock,
+        state: Path,
+        is_behind: Callable[[], bool],
+        seconds: float | None,
+        jobs: int | None,
     ) -> None:
-        self._store, self._clock, self._state = store, clock, state
+        self._store, self._clock, self._state, self._is_behind = store, clock, state, is_behind
         self._seconds, self._jobs = inf if seconds is None else seconds, jobs
         self._done_with = 0  # no job that is still here ended by this step
 
@@ -45,7 +54,7 @@ class Retention:
     async def _sweep(self) -> None:
         database, time_slice = self._store.database, TimeSlice()
         excess = ended.count(database) - self._jobs if self._jobs else 0
-        while stretch := ended.after(database, self._done_with):
+        while not self._is_behind() and (stretch := ended.after(database, self._done_with)):
             if jobs := self._due(stretch.jobs, excess):
                 excess -= len(jobs)
                 # Output goes first: that frees a full disk, and a crash leaves no orphaned file.

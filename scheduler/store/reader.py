@@ -258,6 +258,12 @@ class Reader:
                 return
             seq = found[-1].seq
 
+    def met_dependencies(self, job: int) -> set[str]:
+        """Return the descriptions of the dependencies that a job's event log has as met."""
+        lines = b"".join(step.lines for step in steps.of_jobs(self.db, [job], 0, most=-1))
+        removals = (e for e in steps.entries_of(lines) if e["name"] == "dependency-remove")
+        return {str(entry["context"]["description"]) for entry in removals}
+
     def first_entries(
         self, t_submit: float, uid: int, urgency: int, jobspec_id: int, terms: bytes | None
     ) -> list[LogEntry]:

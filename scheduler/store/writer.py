@@ -133,16 +133,10 @@ class Writer:
         place_of, encode = self._grants.intern(placed).get, codec.encode_progress
         rows = (encode(r.job, r.memo, *place_of(r.job.id, _UNPLACED)) for r in records)
         self._db.executemany(codec.SET_PROGRESS, rows)
-        jobs, logged = [], []
-        for record in records:
-            entries = record.entries
-            if entries and entries[0]["name"] == "dependency-add":  # They follow from its row.
-                entries = [entry for entry in entries if entry["name"] != "dependency-add"]
-            if entries:
-                jobs.append(record.job.id)
-                logged.append(entries)
-        if jobs:
-            steps.append(self._db, jobs, logged)
+        if logged := [record for record in records if record.entries]:
+            steps.append(
+                self._db, [each.job.id for each in logged], [each.entries for each in logged]
+            )
 
     def _leave_runs(self, jobs: Sequence[int]) -> None:
         """Cut these jobs out of the runs that they are in. Each must then be given a row."""

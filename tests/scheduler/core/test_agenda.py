@@ -197,7 +197,7 @@ def workflow(seed, restarts):
     def tell(*happened):
         store.commit(bench.handle(*happened, ClockTicked(0)))
         while bench.core.next_tick() == 0:
-            if bench.core.is_behind and not bench.table.arriving and restarts():
+            if bench.core.is_behind and restarts():
                 store.restart(bench)
             store.commit(bench.handle(ClockTicked(0)))
 
@@ -232,8 +232,8 @@ def test_a_workflow_ends_the_same_in_slices_and_with_crashes_between_them(monkey
         monkeypatch.setattr(agenda, "_TURN_BUDGET", WHOLE_BUDGET)
         expected = workflow(seed, restarts=lambda: False)
         monkeypatch.setattr(agenda, "_TURN_BUDGET", 40)
-        assert workflow(seed, restarts=lambda: False)[0] == expected[0]
-        assert workflow(seed, restarts=lambda: rng.random() < 0.3)[0] == expected[0]
+        assert workflow(seed, restarts=lambda: False) == expected
+        assert workflow(seed, restarts=lambda: rng.random() < 0.3) == expected
 
     for_each_seed(range(4), check)
 
