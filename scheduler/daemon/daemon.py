@@ -8,6 +8,7 @@ import asyncio
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from math import inf
 from os import geteuid
 from time import perf_counter
@@ -62,7 +63,7 @@ class Daemon:
         self.on_commit: list[Callable[[], None]] = []
         self._core, self._launcher, self._router, self._max_jobs = core, launcher, router, max_jobs
         self._store, self._health, self._timebase = store, store.health, store.timebase
-        self._submissions = SubmissionBatch(store)
+        self._submissions = SubmissionBatch(store, self._turn_soon, self._commit_piece)
         self._command_writer = CommandWriter(store.writer, store.jobspecs)
         self._loop = asyncio.get_running_loop()
         self.crashed: asyncio.Future[None] = self._loop.create_future()
@@ -85,6 +86,7 @@ class Daemon:
     def why_full(self, more: int) -> str | None:
         """Return why the daemon cannot take so many more jobs, or None if it can."""
         active = len(self._core.active) + self._submissions.jobs_waiting
+        active += self._submissions.jobs_staged
         if active + more <= self._max_jobs:
             return None
         return (
@@ -94,7 +96,8 @@ class Daemon:
 
     def outcomes(self, jobs: set[int]) -> dict[int, Outcome]:
         """Return the outcomes of those of the jobs that have ended, stored or not."""
-        return self._store.reader.outcomes(jobs) | self._core.outbox.outcomes() if jobs else {}
+        ended = jobs.difference(self._core.active)
+        return self._store.reader.outcomes(ended) | self._core.outbox.outcomes() if ended else {}
 
     async def open(self) -> None:
         """Take back the jobs that the last daemon left."""
@@ -109,12 +112,14 @@ class Daemon:
     def start(self) -> None:
         """Take the first turn. Until then, events only gather."""
         self._turn()
+        self._submissions.open()
         self._next_watch = self._loop.call_later(_WATCH_SECONDS, self._watch)
 
     async def close(self) -> None:
         """Stop, and leave jobs running. Their reports are repeated to the next daemon."""
         self._turn_is_due = True
-        for timer in filter(None, (self._next_turn, self._next_watch, *self._warnings)):
+        tasks = *self._warnings, *self._submissions.tasks
+        for timer in filter(None, (self._next_turn, self._next_watch, *tasks)):
             timer.cancel()
         await self._launcher.close()
         await self._router.close()
@@ -125,14 +130,14 @@ class Daemon:
             return await earlier
         table, exists = self._core.table, self._store.reader.has_job
         submission, has_paused = await admission.validate(submission, table, exists)
-        # While validation paused, a retry of this very submission may have come in.
-        if has_paused and (earlier := self._submissions.replay(submission)):
-            return await earlier
+        check_open = partial(admission.open_instance, table, submission.parent)
+        if await self._submissions.make_room(submission) or has_paused:
+            if earlier := self._submissions.replay(submission):  # A retry has come in meanwhile.
+                return await earlier
+            check_open()
         if full := self.why_full(len(submission.jobspecs)):
             raise QueueFullError(full)
-        answer = self._submissions.add(submission)
-        self._turn_soon()
-        ids = await answer
+        ids = await self._submissions.add(submission, check_open)
         with suppress(StoreError):  # They are on disk already.
             while ids[-1] in table.arriving:
                 self._waiters.append((committed := self._loop.create_future(), None))
@@ -238,7 +243,7 @@ class Daemon:
         core, submissions = self._core, self._submissions
         if trouble := self._health.check():
             self.counters.failed_commits += 1  # for alerts, since the reserve hides the fault
-            submissions.answer(StoreError(f"{trouble}; no job is accepted until that is mended"))
+            submissions.answer(_closed(trouble))
         new = self._decide(may_start=not (trouble or core.outbox))
         commands = core.outbox.commands()
         try:
@@ -280,7 +285,7 @@ class Daemon:
         now = self._timebase.now()
         new = self._submissions.admit(now) if self._submissions.jobs_waiting else ()
         if new:
-            core.handle(events.JobsSubmitted(new, self.outcomes(self._submissions.awaited())))
+            core.handle(events.JobsSubmitted(new, self._submissions.outcomes(self.outcomes)))
         self._hand_over_events(now)
         if self._had_unconfirmed:
             self._hold(filter(self._store.reader.is_unconfirmed, core.outbox.requeued()))
@@ -342,6 +347,16 @@ class Daemon:
         self._store.commit(write, may_use_reserve=not has_new_jobs)
         self.counters.commits.add(perf_counter() - began)
 
+    def _commit_piece(self, write: Callable[[], object]) -> None:
+        """Store a piece of a large submission, between two turns."""
+        try:
+            if trouble := self._health.check():
+                raise _closed(trouble)
+            self._store.commit(write, may_use_reserve=False)
+        except StoreError:
+            self.counters.failed_commits += 1
+            raise
+
     def _stop_canceled_jobs(self, commands: Sequence[Command]) -> None:
         """Stop them with no commit, which they may be preventing. It does no harm twice."""
         for command in commands:
@@ -384,3 +399,7 @@ class Daemon:
             self.counters.requeued += 1
         elif not isinstance(command, Fact):  # The other facts need only be stored.
             assert_never(command)
+
+
+def _closed(trouble: str) -> StoreError:
+    return StoreError(f"{trouble}; no job is accepted until that is mended")

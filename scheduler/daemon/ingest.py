@@ -1,28 +1,57 @@
-"""Accepting jobs: ids, idempotency, and the batch of submissions that one commit stores."""
+"""Accepting jobs: ids, idempotency, and the batch of submissions that one commit stores.
+
+A submission that is too much for one turn is *staged* first. It is given ids far above all others,
+and its jobs are made, and its jobspecs stored, a piece at a time. No reader finds those rows until
+the batch's commit adds the jobs. A setting names them meanwhile, so that they can be deleted.
+"""
 
 import asyncio
 import secrets
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Hashable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import lru_cache
-from itertools import count, repeat
+from functools import lru_cache, partial
+from itertools import chain, count, islice, repeat
+from operator import attrgetter
 from typing import TypeVar
 
 from skerry.jobspec import jobid
 from skerry.jobspec.model import Jobspec
-from skerry.scheduler.model.job import Dependency, Job, JobAttributes
-from skerry.scheduler.model.submission import KeyReusedError, Submission
+from skerry.scheduler.host.time_slice import TimeSlice
+from skerry.scheduler.model.errors import StoreError
+from skerry.scheduler.model.job import Dependency, Job, JobAttributes, Outcome
+from skerry.scheduler.model.submission import KeyReusedError, Submission, runs
 from skerry.scheduler.queue.dependencies import jobs_among
 from skerry.scheduler.store.store import Store
 
 _Result = TypeVar("_Result")
+_Write = Callable[[], object]
+
+# Of one batch, and of one piece. A job weighs 1, as does a dependency, and takes some 10 µs.
+_MOST_WEIGHT = 2500
+_BYTES_A_WEIGHT = 512
+_IDS_TO_SPARE = 1 << 26  # for other submissions, below a staged one. It is 4 ms of their clock.
+_labels = count(secrets.randbits(62))  # far from those of earlier daemons
+_terms_of = attrgetter("queue", "nested", "retry", "preemptible_after", "grace", "waits")
 
 
 @dataclass(slots=True)
 class _Entry:
     submission: Submission
-    answers: list[asyncio.Future[list[int]]] = field(default_factory=list)  # retries share a job
+    answers: list[asyncio.Future[list[int]]]  # Retries share the jobs.
+    is_staged: bool
     jobs: list[Job] = field(default_factory=list)
+    # By jobspec, until they are stored. The core takes them from the jobs.
+    dependencies: dict[int, Sequence[Dependency]] = field(default_factory=dict)
+    awaited: set[int] = field(default_factory=set)  # older jobs that they depend on
+    outcomes: dict[int, Outcome] = field(default_factory=dict)  # of others, read while staging
+
+    def note_dependencies(self, start: int, stop: int) -> set[int]:
+        """Keep those of the jobs between these positions, and return the older jobs among them."""
+        first, jobs = self.jobs[0].id, self.jobs[start:stop]
+        self.dependencies = {job.jobspec_id: job.dependencies for job in jobs if job.dependencies}
+        listed = chain.from_iterable(self.dependencies.values())
+        return {job for job in jobs_among(listed) if job < first}
 
 
 class SubmissionBatch:
@@ -31,14 +60,28 @@ class SubmissionBatch:
     Each turn of the daemon calls `admit`, `write` and `answer`, in that order.
     """
 
-    def __init__(self, store: Store) -> None:
+    def __init__(
+        self, store: Store, call_for_turn: Callable[[], None], commit: Callable[[_Write], None]
+    ) -> None:
+        """`commit` stores a piece between turns, or raises StoreError."""
         self._reader, self._writer = store.reader, store.writer
         self._jobspecs, self._timebase = store.jobspecs, store.timebase
-        self._last_id = store.reader.last_job_id()
+        self._call_for_turn, self._commit = call_for_turn, commit
+        self._last_id = max(store.reader.last_job_id(), store.reader.staged_ids().stop - 1)
         self._batch: list[_Entry] = []
+        self._weight = 0
         self._by_key: dict[tuple[str, str], _Entry] = {}
-        self._dependencies: dict[int, Sequence[Dependency]] = {}  # by jobspec
-        self.jobs_waiting = 0
+        self._is_answered = asyncio.Event()
+        self._one_staged = asyncio.Lock()
+        self._stays_below = False  # the ids of a staged submission
+        self.tasks: set[asyncio.Task[None]] = set()
+        self.jobs_waiting = 0  # in the batch
+        self.jobs_staged = 0  # on their way there
+
+    def open(self) -> None:
+        """Delete what the last daemon had staged."""
+        if self._reader.staged_ids():
+            self._run(self._tidy())
 
     def replay(self, submission: Submission) -> asyncio.Future[list[int]] | None:
         """Return the jobs that this very request has made or is about to, if it is a repeat."""
@@ -58,43 +101,149 @@ class SubmissionBatch:
             return None
         return answer
 
-    def add(self, submission: Submission) -> asyncio.Future[list[int]]:
-        entry = _Entry(submission, [asyncio.get_running_loop().create_future()])
-        self._batch.append(entry)
+    async def make_room(self, submission: Submission) -> bool:
+        """Wait until the batch can take the submission too. Return whether that took a wait."""
+        has_waited = False
+        while self._weight and _MOST_WEIGHT - self._weight < _weight(submission) <= _MOST_WEIGHT:
+            self._is_answered.clear()
+            has_waited = await self._is_answered.wait()
+        return has_waited
+
+    def add(self, submission: Submission, check: Callable[[], object]) -> asyncio.Future[list[int]]:
+        """Take a submission. If it is staged, `check` may still refuse it afterwards."""
+        weight, answer = _weight(submission), asyncio.get_running_loop().create_future()
+        entry = _Entry(submission, [answer], weight > _MOST_WEIGHT)
         if submission.idempotency:
             self._by_key[submission.user.name, submission.idempotency.key] = entry
-        self.jobs_waiting += len(submission.jobspecs)
-        return entry.answers[0]
+        if entry.is_staged:
+            self.jobs_staged += len(submission.jobspecs)
+            self._run(self._stage(entry, check))
+        else:
+            self._join(entry, weight)
+        return answer
 
     def admit(self, now: float) -> list[Job]:
         """Give the waiting submissions their ids, and return all their jobs."""
+        admitted: list[Job] = []
         for entry in self._batch:
-            first = jobid.next_id(self._last_id, self._timebase.id_milliseconds(now))
-            entry.jobs = list(make_jobs(entry.submission, first, now))
+            if entry.is_staged:
+                self._stays_below = False
+                for job in entry.jobs:
+                    job.t_submit = job.t_logged = now
+            else:
+                entry.jobs += make_jobs(entry.submission, self._next_id(now), now)
+                if entry.submission.dependencies:
+                    entry.awaited = entry.note_dependencies(0, len(entry.jobs))
             self._last_id = entry.jobs[-1].id
-            for job in map(entry.jobs.__getitem__, entry.submission.dependencies):
-                self._dependencies[job.jobspec_id] = job.dependencies
-        return [job for entry in self._batch for job in entry.jobs]
+            admitted += entry.jobs
+        return admitted
+
+    def outcomes(self, find: Callable[[set[int]], dict[int, Outcome]]) -> dict[int, Outcome]:
+        """Return the outcomes of the ended jobs that the admitted ones depend on."""
+        found = find(set[int]().union(*(entry.awaited for entry in self._batch)))
+        for entry in self._batch:
+            found.update(entry.outcomes)
+        return found
 
     def write(self) -> None:
-        jobspecs = {}
-        for entry in self._batch:
-            for job, jobspec in zip(entry.jobs, entry.submission.jobspecs, strict=True):
-                jobspecs[job.jobspec_id] = jobspec
-        self._jobspecs.add(jobspecs)
-        self._writer.add_jobs([(e.submission, e.jobs) for e in self._batch], _kind_of)
-        if self._dependencies:
-            self._writer.add_dependencies(self._dependencies)
-
-    def awaited(self) -> set[int]:
-        """Return the jobs that the admitted ones depend on."""
-        return {job for listed in self._dependencies.values() for job in jobs_among(listed)}
+        self._write_jobspecs([(e, 0, len(e.jobs)) for e in self._batch if not e.is_staged])
+        self._writer.add_jobs([(entry.submission, entry.jobs) for entry in self._batch])
+        if any(entry.is_staged for entry in self._batch):
+            self._writer.set_staged_ids(range(0))
 
     def answer(self, error: Exception | None = None) -> None:
         """Give each submitter its ids, or the error, and begin a new batch."""
         for entry in self._batch:
-            resolve(entry.answers, error or [job.id for job in entry.jobs])
-        self._batch, self._by_key, self._dependencies, self.jobs_waiting = [], {}, {}, 0
+            self._answer(entry, error)
+        self._batch, self._weight, self.jobs_waiting = [], 0, 0
+        self._is_answered.set()
+
+    def _next_id(self, now: float) -> int:
+        milliseconds = 0 if self._stays_below else self._timebase.id_milliseconds(now)
+        return jobid.next_id(self._last_id, milliseconds)
+
+    def _join(self, entry: _Entry, weight: int) -> None:
+        self._batch.append(entry)
+        self._weight += weight
+        self.jobs_waiting += len(entry.submission.jobspecs)
+        self._call_for_turn()
+
+    def _answer(self, entry: _Entry, error: Exception | None) -> None:
+        if idempotency := entry.submission.idempotency:
+            del self._by_key[entry.submission.user.name, idempotency.key]
+        resolve(entry.answers, error or list(range(entry.jobs[0].id, entry.jobs[-1].id + 1)))
+
+    def _write_jobspecs(self, stretches: Sequence[tuple[_Entry, int, int]]) -> None:
+        """Write what the jobs of each jobspec share, from one position of an entry to another."""
+        jobspecs, templates = list[tuple[int, Jobspec]](), list[tuple[Job, int, int]]()
+        for entry, start, stop in stretches:
+            jobs, first = entry.jobs, entry.jobs[0].id
+            for position, jobspec, copies in runs(entry.submission.jobspecs[start:stop]):
+                job = jobs[start + position]
+                jobspecs.append((job.id, jobspec))
+                templates.append((job, copies, first))
+            if entry.dependencies:
+                self._writer.add_dependencies(entry.dependencies)
+        self._jobspecs.add(jobspecs, are_next=not any(start for _, start, _ in stretches))
+        self._writer.add_templates(templates, _kind_of)
+
+    def _run(self, work: Coroutine[None, None, None]) -> None:
+        self.tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self.tasks.discard)
+
+    async def _stage(self, entry: _Entry, check: Callable[[], object]) -> None:
+        """Store the entry's pieces, and see it through the batch."""
+        ids, number = range(0), len(entry.submission.jobspecs)
+        async with self._one_staged:
+            try:
+                await self._delete_staged()
+                self._last_id = self._next_id(self._timebase.now())
+                ids = range(first := self._last_id + _IDS_TO_SPARE, first + number)
+                self._stays_below = True
+                await self._store_pieces(entry, ids)
+                check()
+            except Exception as error:  # Whatever it is, the submitter must hear of it.
+                self.jobs_staged -= number
+                self._answer(entry, error)
+            else:
+                self.jobs_staged -= number
+                self._join(entry, _MOST_WEIGHT)
+                self._is_answered.clear()
+                await self._is_answered.wait()
+            self._last_id, self._stays_below = max(self._last_id, ids.stop - 1), False
+        await self._tidy()
+
+    async def _store_pieces(self, entry: _Entry, ids: range) -> None:
+        def write(start: int, stop: int) -> None:
+            if not start:
+                self._writer.set_staged_ids(ids)
+            self._write_jobspecs([(entry, start, stop)])
+
+        submission, jobs, time_slice = entry.submission, entry.jobs, TimeSlice()
+        made = make_jobs(submission, ids.start, 0.0)
+        for start, stop in _pieces(submission):
+            while len(jobs) < stop:
+                jobs += islice(made, min(stop - len(jobs), _MOST_WEIGHT))
+                if time_slice.is_over:
+                    await time_slice.pause()
+            awaited = entry.note_dependencies(start, stop) if submission.dependencies else set()
+            await time_slice.pause()
+            self._commit(partial(write, start, stop))
+            await time_slice.pause()
+            async for some in time_slice.batches(list(awaited), _MOST_WEIGHT):
+                entry.outcomes |= (ended := self._reader.outcomes(some))
+                entry.awaited |= set(some).difference(ended)
+
+    async def _tidy(self) -> None:
+        async with self._one_staged:
+            with suppress(StoreError):  # The next staging tries again, and so does the next start.
+                await self._delete_staged()
+
+    async def _delete_staged(self) -> None:
+        """Delete the pieces of a submission that has come to nothing, if there are any."""
+        while ids := self._reader.staged_ids():
+            self._commit(partial(self._writer.delete_staged, ids, _MOST_WEIGHT))
+            await asyncio.sleep(0)
 
 
 def resolve(futures: Iterable[asyncio.Future[_Result]], outcome: _Result | Exception) -> None:
@@ -108,15 +257,41 @@ def resolve(futures: Iterable[asyncio.Future[_Result]], outcome: _Result | Excep
             future.set_result(outcome)
 
 
+def _weight(submission: Submission) -> int:
+    """Return how much work it is to make and store the jobs, or something above `_MOST_WEIGHT`."""
+    jobspecs = submission.jobspecs
+    if len(jobspecs) > _MOST_WEIGHT:
+        return len(jobspecs)
+    size = sum([len(jobspec.json) for _, jobspec, _ in runs(jobspecs)])
+    return len(jobspecs) + size // _BYTES_A_WEIGHT + sum(map(len, submission.dependencies.values()))
+
+
+def _pieces(submission: Submission) -> Iterator[tuple[int, int]]:
+    """Yield the positions from and up to which each piece runs. None divides a jobspec's copies."""
+    start, weight, dependencies = 0, 0.0, submission.dependencies
+    for position, jobspec, _ in runs(submission.jobspecs):
+        if weight >= _MOST_WEIGHT:
+            yield start, position
+            start, weight = position, 0.0
+        weight += 1 + len(jobspec.json) // _BYTES_A_WEIGHT
+        if jobspec.dependencies:
+            weight += len(dependencies[position])
+    yield start, len(submission.jobspecs)
+
+
 def make_jobs(submission: Submission, first: int, now: float) -> Iterator[Job]:
     """Yield the jobs of a validated submission, with consecutive ids from `first` on."""
     urgency, uid, previous, stored = submission.urgency, submission.user.uid, None, first
-    copies = submission.copies or repeat(None)
+    copies, last_terms = submission.copies or repeat(None), None
     for id, jobspec, copy in zip(count(first), submission.jobspecs, copies):
         if jobspec is not previous:
             previous, stored, request, limit = jobspec, id, jobspec.request, jobspec.duration
-            shell = jobspec.shell
-            attributes = _interned(_attributes(jobspec, submission, id - first, first))
+            shell, files = jobspec.shell, submission.shared_files.get(id - first)
+            if (terms := (_terms_of(jobspec), not jobspec.dependencies, files)) != last_terms:
+                attributes = _interned(_attributes(jobspec, submission, id - first, first))
+                last_terms = terms
+            elif jobspec.name != attributes.name:
+                attributes = attributes.renamed(jobspec.name)
             awaited = _dependencies(submission, id - first, first) if attributes.depends else ()
         yield Job(
             id=id,
@@ -163,8 +338,8 @@ def _interned(attributes: JobAttributes) -> JobAttributes:
 def _dependencies(submission: Submission, index: int, first: int) -> Sequence[Dependency]:
     """Return a job's dependencies, with ids in place of positions in its own submission."""
     return [
-        Dependency(scheme, first - 1 - int(value) if value < 0 else value)
-        for scheme, value in submission.dependencies[index]
+        Dependency._make((each[0], first - 1 - each[1])) if each[1] < 0 else each
+        for each in submission.dependencies[index]
     ]
 
 
@@ -175,7 +350,7 @@ def _kind_of(job: Job) -> int:
 
 @lru_cache(maxsize=4096)
 def _label(*_key: Hashable) -> int:
-    return secrets.randbits(63)
+    return next(_labels)
 
 
 def _key_reused(made: str) -> KeyReusedError:

@@ -103,6 +103,10 @@ class JobAttributes(NamedTuple):
     waits: bool  # for the jobs of its instance, once its script has exited with 0
     shared_files: tuple[SharedFile, ...]
 
+    def renamed(self, name: str) -> "JobAttributes":
+        """Return what `_replace` would, in a third of its time."""
+        return tuple.__new__(JobAttributes, (self.user, name) + self[2:])  # noqa: RUF005
+
 
 # Of a job that comes from no submission, as in a simulation.
 PLAIN_ATTRIBUTES = JobAttributes(

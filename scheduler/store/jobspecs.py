@@ -1,8 +1,7 @@
 """Stored jobspecs, with the most recent kept parsed."""
 
 from collections import OrderedDict
-from collections.abc import Mapping
-from itertools import islice
+from collections.abc import Sequence
 
 import orjson
 
@@ -13,7 +12,7 @@ from skerry.scheduler.store.writer import Writer
 
 # Of documents as stored. Parsed, they take some ten times as much.
 _KEPT_BYTES = 4 << 20
-_KEPT_OF_A_BATCH = 256  # The first start first. The others are more likely to wait.
+_KEPT_OF_A_BATCH = 256  # Later ones are likely to wait, and would only hold memory.
 
 # A page of the listing may repeat one summary a thousand times.
 _COMMAND_LENGTH = 8192
@@ -28,10 +27,11 @@ class JobspecCache:
         self._recent: OrderedDict[int, Jobspec] = OrderedDict()
         self._bytes = 0
 
-    def add(self, jobspecs: Mapping[int, Jobspec]) -> None:
-        self._writer.add_jobspecs((id, _summary(each), each.json) for id, each in jobspecs.items())
-        for id in islice(jobspecs, _KEPT_OF_A_BATCH):
-            self._keep(id, jobspecs[id])
+    def add(self, jobspecs: Sequence[tuple[int, Jobspec]], *, are_next: bool = True) -> None:
+        """Store jobspecs, each with its id. If they `are_next` to start, the first are kept."""
+        self._writer.add_jobspecs((id, _summary(each), each.json) for id, each in jobspecs)
+        for id, jobspec in jobspecs[:_KEPT_OF_A_BATCH] if are_next else ():
+            self._keep(id, jobspec)
 
     def get(self, id: int) -> Jobspec:
         if (jobspec := self._recent.get(id)) is None:

@@ -50,6 +50,7 @@ _STATUSES_OF_TAG = f"""
 """
 # What the first lines of a job's event log follow from.
 SUBMIT_COLUMNS = "t_submit, uid, submissions.urgency, jobspec, terms"
+STAGED = "staged"  # the name of a setting
 
 
 class Reader:
@@ -60,6 +61,10 @@ class Reader:
 
     def setting(self, name: str) -> Any:
         return self._value("SELECT value FROM settings WHERE name = ?", name)
+
+    def staged_ids(self) -> range:
+        """Return the ids whose jobspecs may be stored, although their jobs are not."""
+        return range(*map(int, (self.setting(STAGED) or "0").split()))
 
     def last_job_id(self) -> int:
         return self._value("SELECT last FROM submissions ORDER BY id DESC LIMIT 1") or 0

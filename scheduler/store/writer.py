@@ -1,6 +1,6 @@
 """Writing jobs, and the core's other facts, to the store."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import groupby
 from operator import itemgetter
 from typing import assert_never
@@ -15,7 +15,7 @@ from skerry.scheduler.model.submission import Submission
 from skerry.scheduler.store import codec, steps
 from skerry.scheduler.store.database import Database
 from skerry.scheduler.store.grants import GrantTable, Placed
-from skerry.scheduler.store.reader import Reader
+from skerry.scheduler.store.reader import STAGED, Reader
 from skerry.scheduler.store.rows import FIRST, IN_SPANS, IS_ACTIVE, LAST, as_json, as_spans
 
 _MEMBERS_A_ROW = 1000  # To read one member's values is to decode its whole row.
@@ -76,11 +76,40 @@ class Writer:
         """Add jobspecs, each as an id, a summary and a document."""
         self._db.executemany("INSERT INTO jobspecs VALUES (?, ?, ?)", rows)
 
-    def add_jobs(
-        self, batch: Sequence[tuple[Submission, Sequence[Job]]], kind_of: Callable[[Job], int]
+    def add_templates(
+        self, firsts: Iterable[tuple[Job, int, int]], kind_of: Callable[[Job], int]
     ) -> None:
-        """Add the jobs of submissions, as they were submitted. Their ids must be in order."""
-        submissions, templates = [], list[tuple[object, ...]]()
+        """Add what the jobs of each jobspec share, given the first, their number and submission."""
+        rows, kinds = list[tuple[object, ...]](), dict[tuple[int, float | None, bool], int]()
+        last, terms = None, tuple[str | bytes, ...]()
+        for job, number, submission in firsts:
+            attributes = job.attributes
+            if (all_but_names := attributes[2:]) != last:
+                last, terms = (
+                    all_but_names,
+                    (attributes.queue or "", codec.encode_attributes(attributes) or ""),
+                )
+            key = id(job.request), job.exit_timeout, job.exit_on_error  # Hashing a request is slow.
+            if (kind := kinds.get(key)) is None:
+                kind = kinds[key] = kind_of(job)
+            own = job.id, job.id + number - 1, submission, kind, job.duration, attributes.name
+            rows.append(own + terms)
+        self._db.executemany(_ADD_TEMPLATE, rows)
+
+    def set_staged_ids(self, ids: range) -> None:
+        """Note the ids whose jobspecs are stored ahead of their jobs."""
+        self.set_setting(STAGED, f"{ids.start} {ids.stop}")
+
+    def delete_staged(self, ids: range, most: int) -> None:
+        """Delete the last so many of those jobspecs, if their jobs are not to be."""
+        for table, key in ("templates", "id"), ("jobspecs", "id"), ("dependencies", "jobspec"):
+            sql = f"DELETE FROM {table} WHERE {key} >= ? AND {key} < ?"
+            self._db.execute(sql, (ids[-most:].start, ids.stop))
+        self.set_staged_ids(ids[:-most])
+
+    def add_jobs(self, batch: Sequence[tuple[Submission, Sequence[Job]]]) -> None:
+        """Add the jobs of submissions, after their templates. Their ids must be in order."""
+        submissions = []
         for submission, jobs in batch:
             first, tags, token = jobs[0].id, submission.tags, submission.token
             submissions.append(
@@ -91,10 +120,8 @@ class Writer:
                     as_json(tags) if tags else "",
                 )
             )
-            templates += _templates(jobs, kind_of)
             self._add_extras(submission, first, len(jobs))
         self._db.executemany(_ADD_SUBMISSION, submissions)
-        self._db.executemany(_ADD_TEMPLATE, templates)
         for t_submit, at_once in groupby(batch, key=lambda each: each[1][0].t_submit):
             lists = [jobs for _, jobs in at_once]
             self._db.execute(_ADD_RUNS, (t_submit, lists[0][0].id, lists[-1][-1].id))
@@ -118,7 +145,7 @@ class Writer:
             self._db.execute("INSERT INTO idempotency VALUES (?, ?, ?, ?, ?)", row)
 
     def add_dependencies(self, by_jobspec: Mapping[int, Sequence[Dependency]]) -> None:
-        rows = ((id, orjson.dumps(listed, default=list)) for id, listed in by_jobspec.items())
+        rows = ((id, msgspec.json.encode(listed)) for id, listed in by_jobspec.items())
         self._db.executemany("INSERT INTO dependencies VALUES (?, ?, 0)", rows)
 
     def end_attempt(self, ended: commands.RecordAttempt) -> None:
@@ -180,15 +207,3 @@ class Writer:
     def set_unconfirmed(self, job: int, urgency: int | None) -> None:
         """Set the urgency that a restored job gets once it is confirmed; None confirms it."""
         self._db.execute("UPDATE jobs SET unconfirmed = ? WHERE id = ?", (urgency, job))
-
-
-def _templates(jobs: Sequence[Job], kind_of: Callable[[Job], int]) -> Iterator[tuple[object, ...]]:
-    """Yield a row for each jobspec of a submission. Its copies are not looked at."""
-    submission, last = jobs[0].id, jobs[-1].id
-    firsts = jobs[:1]
-    if jobs[-1].jobspec_id != submission:
-        firsts = [job for job in jobs if job.id == job.jobspec_id]
-    for job, end in zip(firsts, [*(job.id - 1 for job in firsts[1:]), last], strict=True):
-        attributes = job.attributes
-        own = attributes.name, attributes.queue or "", codec.encode_attributes(attributes) or ""
-        yield job.id, end, submission, kind_of(job), job.duration, *own

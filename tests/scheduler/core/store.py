@@ -40,8 +40,9 @@ class Store:
             jobspec = TRUE._replace(request=job.request)
             user, parent = User(job.attributes.user, 0), job.attributes.parent
             submission = Submission([jobspec], user, job.urgency, parent=parent)
-            self.jobspecs.add({job.id: jobspec})
-            self.writer.add_jobs([(submission, [job])], lambda job: job.id)
+            self.jobspecs.add([(job.id, jobspec)])
+            self.writer.add_templates([(job, 1, job.id)], lambda job: job.id)
+            self.writer.add_jobs([(submission, [job])])
             self.writer.add_dependencies({job.id: job.dependencies})
 
     def commit(self, commands):

@@ -38,7 +38,9 @@ def database(tmp_path_factory):
             user, tags = (User("ann", 1), ["odd"]) if id % 2 else (User("root", 0), [])
             submission = Submission([jobspec._replace(name=f"job{id}")], user, tags=tags)
             batch.append((submission, list(make_jobs(submission, id, 0))))
-        database.transact(lambda: writer.add_jobs(batch, lambda job: 0))
+        firsts = [(job, 1, job.id) for _, (job,) in batch]
+        database.transact(lambda: writer.add_templates(firsts, lambda job: 0))
+        database.transact(lambda: writer.add_jobs(batch))
         database.transact(lambda: writer.add_jobspecs((id, summary, b"") for id in range(JOBS + 1)))
         yield database
 
