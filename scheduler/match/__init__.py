@@ -5,6 +5,7 @@ integer, with bit r for rank r. Counts only rule nodes out. The verdict on a nod
 placing a `NodeRequest` on its free resources, which depends on nothing else and is memoised.
 
     matcher, refusal                   the way in, and refusals as data
+    survey, census, column             for refusals: all nodes counted at once
     topology, free, index, state       the compiled graph, and what is free in it
     request, compiled                  a request, normalised and then compiled
     shortfall, placement, selection    on one node: whether there is enough, and which to take

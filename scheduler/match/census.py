@@ -8,16 +8,17 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, lru_cache, reduce
 from itertools import compress, count
-from operator import is_not
+from operator import and_, is_not
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from skerry.jobspec.model import GpuFilter
+from skerry.scheduler.match.bits import ascending
 from skerry.scheduler.match.column import ZERO, Column
 from skerry.scheduler.match.free import FreeResources
 from skerry.scheduler.match.index import ClusterIndex, Index, Measure
 from skerry.scheduler.match.request import GPU, GPU_OR_SLICE, MIG, Amounts, MatchOptions
-from skerry.scheduler.match.topology import eligible
+from skerry.scheduler.match.topology import Domain, NodeTopology, eligible
 from skerry.scheduler.model.allocation import clients_of
 
 _IDLE, _EXCLUSIVE, _DEGRADED = range(3)  # the digits of `_flags`
@@ -41,7 +42,7 @@ class Censuses:
     """The latest census of each index of one cluster."""
 
     def __init__(self, cluster_index: ClusterIndex) -> None:
-        self._cluster_index = cluster_index
+        self.shapes, self._unused = cluster_index.ranks_of, cluster_index.unused
         self._of: WeakKeyDictionary[Index, Census] = WeakKeyDictionary()
         self._latest: Census | None = None  # A new index is likely a copy of that one.
         self.eligible = lru_cache(_FILTERS)(self._eligible)
@@ -51,17 +52,17 @@ class Censuses:
         if census is None or census.free != index.free:
             census = Census(index.free.copy(), census, self)
         self._of[index] = census
-        if index is not self._cluster_index.unused:
+        if index is not self._unused:
             self._latest = census
         return census
 
     @cached_property
     def unified(self) -> int:
         """The nodes that have a GPU with unified memory."""
-        return sum(ranks for topo, ranks in self._cluster_index.ranks_of.items() if topo.unified)
+        return sum(ranks for topo, ranks in self.shapes.items() if topo.unified)
 
     def _eligible(self, wanted: GpuFilter | None, mps: bool) -> _Eligible:
-        shapes = self._cluster_index.ranks_of
+        shapes = self.shapes
         found = [eligible(topo, wanted, mps) for topo in shapes]
 
         def column(numbers: Iterable[int]) -> Column:
@@ -99,6 +100,7 @@ class Census:
         self._columns: dict[Measure, tuple[list[FreeResources], Column]] = {}
         if earlier:
             self._columns = earlier._columns.copy()
+        self._rooms: tuple[_Eligible, list[Column], Column] | None = None  # the last asked for
 
     @property
     def idle(self) -> int:
@@ -118,6 +120,37 @@ class Census:
         """How many cores no job holds, withdrawn or not."""
         return self.column(_unheld_cores)
 
+    def idle_in(self, domain: Domain, topo: NodeTopology) -> int:
+        """Return those of the nodes of that shape, not degraded, that have all of a domain free."""
+        nodes = self.column(_memory).at_least(domain.memory, self.censuses.shapes[topo])
+        masks = domain.cores, domain.gpus & topo.gpus, domain.slices
+        for read, mask in zip((_core_ids, _gpus, _slices), masks, strict=True):
+            nodes = reduce(and_, map(self.column(read).digit, ascending(mask)), nodes)
+        return nodes
+
+    def kinds(
+        self, nodes: int, kind_of: Callable[[FreeResources], FreeResources]
+    ) -> Iterable[tuple[FreeResources, int]]:
+        """Return each kind that is among the nodes, with those that are of it."""
+        kinds: dict[FreeResources, int] = defaultdict(int)
+        if unused := nodes and nodes & self.idle & ~self.degraded:
+            for topo, ranks in self.censuses.shapes.items():
+                if ranks & unused:
+                    kinds[kind_of(FreeResources.unused(topo))] |= ranks & unused
+        for rank in ascending(nodes ^ unused):
+            kinds[kind_of(self.free[rank])] |= 1 << rank
+        return kinds.items()
+
+    def rooms(self, usable: _Eligible) -> tuple[list[Column], Column]:
+        """Return the bytes that shares can have on each GPU, and the most on any one."""
+        if self._rooms is None or self._rooms[0] is not usable:
+            whole, shared, rooms = self.column(_gpus), self.column(_rooms).digits, []
+            for gpu, nodes in enumerate(usable.shareable.digits):
+                room = Column(shared[gpu * _ROOM_DIGITS : (gpu + 1) * _ROOM_DIGITS])
+                rooms.append(room.replaced(whole.digit(gpu), usable.memory[gpu]).only(nodes))
+            self._rooms = usable, rooms, reduce(Column.greater, rooms, ZERO)
+        return self._rooms[1:]
+
     def column(self, read: Callable[[FreeResources, str], int], argument: str = "") -> Column:
         free = self.free
         before, column = self._columns.get((read, argument), ([], ZERO))
@@ -136,27 +169,36 @@ class Census:
 
 
 class Stock:
-    """What all nodes offer to one request: a `Supply` of each whole node, in columns."""
+    """What all nodes offer to one request: a `Supply` of each, in columns."""
 
-    def __init__(self, census: Census, options: MatchOptions) -> None:
-        self.census, self._options = census, options
+    def __init__(self, census: Census, options: MatchOptions, domain: Domain | None = None) -> None:
+        self.census, self._options, self._domain = census, options, domain
+
+    def within(self, domain: Domain) -> "Stock":
+        """Return what one domain offers. It holds only for the nodes of that domain's shape."""
+        return Stock(self.census, self._options, domain)
 
     def of(self, key: tuple[str, int]) -> Column:
-        kind, size = key
-        census = self.census
+        (kind, size), census, domain = key, self.census, self._domain
         if kind == "core":
-            return census.column(_cores)
+            if domain is None:
+                return census.column(_cores)
+            return Column.counting(map(census.column(_core_ids).digit, ascending(domain.cores)))
         if kind == "memory":
-            return census.column(_memory)
+            memory = census.column(_memory)
+            if domain is None:
+                return memory
+            return memory.lesser(ZERO.flipped({domain.memory: (1 << len(census.free)) - 1}))
         if kind == "gpu":
-            return _count(census.column(_gpus), self._eligible.gpus)
+            return _count(census.column(_gpus), self._eligible.gpus, domain.gpus if domain else -1)
         if kind == "gpu-memory":
             shares = (room // size for room in self._rooms)
             return sum(map(self._within_clients, count(), shares), ZERO)
         if kind == GPU_OR_SLICE:
             return self.of(GPU) + self.of(MIG)
         if kind == "mig" or kind.startswith("mig-"):
-            return _count(census.column(_slices), self._eligible.slices.get(kind, ZERO))
+            usable = self._eligible.slices.get(kind, ZERO)
+            return _count(census.column(_slices), usable, domain.slices if domain else -1)
         return census.column(_pool, kind)
 
     def shares_by_memory(self, size: int) -> Column:
@@ -167,25 +209,24 @@ class Stock:
         return shares
 
     def largest_room(self) -> Column:
+        if self._domain is None:
+            return self.census.rooms(self._eligible)[1]
         return reduce(Column.greater, self._rooms, ZERO)
 
     def copies(self, amounts: Amounts) -> Column:
         return reduce(Column.lesser, (self.of(key) // each for key, each in amounts.items()))
 
-    @cached_property
+    @property
     def _eligible(self) -> _Eligible:
         return self.census.censuses.eligible(self._options.gpu, self._options.mps)
 
-    @cached_property
+    @property
     def _rooms(self) -> Sequence[Column]:
-        """The bytes that shares can have on each GPU."""
-        whole, shared = self.census.column(_gpus), self.census.column(_rooms).digits
-        rooms = []
-        for gpu, usable in enumerate(self._eligible.shareable.digits):
-            room = Column(shared[gpu * _ROOM_DIGITS : (gpu + 1) * _ROOM_DIGITS])
-            room = room.replaced(whole.digit(gpu), self._eligible.memory[gpu])
-            rooms.append(ZERO.replaced(usable, room))
-        return rooms
+        rooms, inside = (
+            self.census.rooms(self._eligible)[0],
+            self._domain.gpus if self._domain else -1,
+        )
+        return [room if inside >> gpu & 1 else ZERO for gpu, room in enumerate(rooms)]
 
     def _within_clients(self, gpu: int, shares: Column) -> Column:
         if not (served := self._eligible.through_mps.digit(gpu)):
@@ -193,10 +234,10 @@ class Stock:
         return shares.replaced(served, shares.lesser(self.census.column(_pool, clients_of(gpu))))
 
 
-def _count(free: Column, usable: Column) -> Column:
-    """Return how many devices are both free and usable, from columns of masks."""
-    devices = zip(free.digits, usable.digits, strict=False)
-    return sum((Column([one & other]) for one, other in devices), ZERO)
+def _count(free: Column, usable: Column, among: int) -> Column:
+    """Return how many of some devices are both free and usable, from columns of masks."""
+    devices = ascending(among & (1 << len(usable.digits)) - 1)
+    return Column.counting(free.digit(each) & usable.digits[each] for each in devices)
 
 
 def _flags(avail: FreeResources, _: str) -> int:
@@ -206,6 +247,10 @@ def _flags(avail: FreeResources, _: str) -> int:
 
 def _cores(avail: FreeResources, _: str) -> int:
     return (avail.cores & ~avail.out_cores).bit_count()
+
+
+def _core_ids(avail: FreeResources, _: str) -> int:
+    return avail.cores & ~avail.out_cores
 
 
 def _unheld_cores(avail: FreeResources, _: str) -> int:

@@ -33,6 +33,11 @@ class Column:
             digits += (0 if is_zero else int(plane.translate(bit), 2) for bit in _BIT_OF)
         return cls(digits)
 
+    @classmethod
+    def counting(cls, sets: Iterable[int]) -> "Column":
+        """Return the column that says how many of the sets each node is in."""
+        return sum((cls([nodes]) for nodes in sets), cls())
+
     def flipped(self, changes: Mapping[int, int]) -> "Column":
         """Return the column with each key XORed into the numbers of the nodes that it maps to."""
         digits = self.digits + [0] * (max(changes, default=0).bit_length() - len(self.digits))
@@ -73,6 +78,10 @@ class Column:
         for own, theirs in zip_longest(self.digits, other.digits, fillvalue=0):
             less ^= (less ^ theirs) & (own ^ theirs)
         return less
+
+    def only(self, nodes: int) -> "Column":
+        """Return the column with 0 on all other nodes."""
+        return Column([digit & nodes for digit in self.digits])
 
     def replaced(self, nodes: int, other: "Column") -> "Column":
         """Return the column with the other's numbers on those nodes."""

@@ -8,7 +8,7 @@ from skerry.jobspec.constraint import Constraint
 from skerry.jobspec.errors import SkerryError
 from skerry.jobspec.model import Request
 from skerry.scheduler.match.census import Censuses
-from skerry.scheduler.match.chunk import MatchContext
+from skerry.scheduler.match.chunk import MatchContext, Single
 from skerry.scheduler.match.compiled import CompiledGroup, CompiledRequest
 from skerry.scheduler.match.index import ClusterIndex, Index
 from skerry.scheduler.match.mix import Mix
@@ -16,7 +16,8 @@ from skerry.scheduler.match.policy import BY_NAME
 from skerry.scheduler.match.refusal import Refusal, explain
 from skerry.scheduler.match.request import MatchOptions, UnknownType, normalize, rounded_up
 from skerry.scheduler.match.search import GaveUp
-from skerry.scheduler.match.state import Outages, ReadOnlyState
+from skerry.scheduler.match.state import Outages, ReadOnlyState, State
+from skerry.scheduler.match.survey import Survey
 from skerry.scheduler.model.allocation import Allocation
 from skerry.scheduler.model.cluster import Cluster
 
@@ -45,6 +46,8 @@ class Matcher:
         self._cluster_index = ClusterIndex.of(cluster)
         self._context = MatchContext(self._cluster_index, BY_NAME[policy])
         self._censuses = Censuses(self._cluster_index)
+        # With no job: what is in service, and the same with every node's parts back.
+        self._emptied: tuple[State, State] | None = None
         self.compile = lru_cache(_COMPILED_REQUESTS)(self._compile)
         self._allowed = lru_cache(_CONSTRAINTS)(self._nodes_matching)
         self._ever = lru_cache(_COMPILED_REQUESTS)(self._can_ever_fit)
@@ -75,6 +78,17 @@ class Matcher:
         """Return the smallest allocation for the request, by default on the empty cluster."""
         return self._least(request, state.index if state else self._cluster_index.unused)
 
+    def has_room(self, request: Request, state: ReadOnlyState) -> bool:
+        """Answer as `fits` does, for a reader: by a census, so at one cost for any size of job."""
+        compiled = self.compile(request)
+        if isinstance(compiled, Refusal) or not isinstance(compiled.least, Single):
+            return self.fits(request, state)
+        chunk, count, index = compiled.least.chunk, compiled.least.count.min, state.index
+        if not chunk.buckets & index.filled:
+            return False
+        nodes, census = chunk.hosts & ~index.unavailable, self._censuses.of(index)
+        return Survey(chunk, chunk.unit, nodes, census).room(count) >= count
+
     def diagnose(
         self, request: Request, state: ReadOnlyState, unreserved: ReadOnlyState | None = None
     ) -> Refusal | None:
@@ -87,10 +101,10 @@ class Matcher:
             return compiled
         if not self.can_ever_fit(request):
             return explain(compiled, self._cluster_index.unused, self._censuses, never=True)
-        if self.fits(request, state):
-            return None
         free = unreserved.index if unreserved else None
         refusal = explain(compiled, state.index, self._censuses, never=False, unreserved=free)
+        if refusal is None:
+            return None
         outage = self.outage_in_the_way(request, state)
         return replace(refusal, cause=outage) if outage else refusal
 
@@ -98,10 +112,15 @@ class Matcher:
         self, request: Request, state: ReadOnlyState
     ) -> Literal["drained", "withdrawn"] | None:
         """Return the outage that would block a satisfiable request if every job ended."""
-        if not any(state.outages) or self.fits(request, empty := state.emptied()):
+        if not any(outages := state.outages):
             return None
-        empty.adopt(Outages(state.outages.nodes, {}, {}))
-        return "withdrawn" if self.fits(request, empty) else "drained"
+        if self._emptied is None or self._emptied[0].outages is not outages:
+            self._emptied = state.emptied(), State(self.cluster)
+            self._emptied[1].adopt(Outages(outages.nodes, {}, {}))
+        in_service, mended = self._emptied
+        if self.has_room(request, in_service):
+            return None
+        return "withdrawn" if self.has_room(request, mended) else "drained"
 
     def _can_ever_fit(self, request: Request) -> bool:
         # What fits with more memory fits, so one match answers for many different amounts.

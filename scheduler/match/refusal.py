@@ -1,9 +1,8 @@
-"""Why a request does not fit, as data. The verdicts on nodes are the matcher's own."""
+"""Why a request does not fit, as data. It looks at a few nodes, and counts the others."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache, partial, reduce
+from functools import reduce
 from itertools import chain
 from operator import or_
 from typing import Literal, NamedTuple
@@ -11,7 +10,6 @@ from typing import Literal, NamedTuple
 from skerry.scheduler.match.bits import ascending
 from skerry.scheduler.match.census import Census, Censuses, Stock
 from skerry.scheduler.match.chunk import Chunk
-from skerry.scheduler.match.column import Column, best_of
 from skerry.scheduler.match.compiled import CompiledRequest
 from skerry.scheduler.match.composite import Composite
 from skerry.scheduler.match.free import FreeResources
@@ -21,16 +19,15 @@ from skerry.scheduler.match.request import (
     CORE,
     DEVICE,
     MEMORY,
-    MIG,
     Amounts,
     MatchOptions,
     Need,
     Needs,
     NodeRequest,
-    is_any_device,
 )
 from skerry.scheduler.match.search import GaveUp
-from skerry.scheduler.match.shortfall import Shortfall, Supply, wanted_of
+from skerry.scheduler.match.shortfall import Shortfall, Supply
+from skerry.scheduler.match.survey import Survey, fits_by_counts
 from skerry.scheduler.model.allocation import MPS_CLIENT
 
 Cause = Literal[
@@ -102,8 +99,8 @@ def explain(
     *,
     never: bool,
     unreserved: Index | None = None,
-) -> Refusal:
-    """Return why the request does not fit. `unreserved` is `index` before any reservation."""
+) -> Refusal | None:
+    """Return why the request does not fit, or None. `unreserved` is `index` with no reservation."""
     before = censuses.of(unreserved) if unreserved else None
     census, by_chunk = censuses.of(index), []
     for chunk, count in compiled.demands:
@@ -112,8 +109,8 @@ def explain(
         )
         if refusal := by_chunk[-1].refusal(never, is_of_one_chunk=len(compiled.demands) > 1):
             return refusal
-    assert isinstance(compiled.least, Composite), "a single chunk that fits was refused"
-    return _explain_whole(compiled.least, by_chunk, index, never)
+    solver = compiled.least
+    return _explain_whole(solver, by_chunk, index, never) if isinstance(solver, Composite) else None
 
 
 def closest_host(
@@ -137,12 +134,13 @@ def closest_host(
 
 def _explain_whole(
     solver: Composite, by_chunk: Sequence["_Verdicts"], index: Index, never: bool
-) -> Refusal:
+) -> Refusal | None:
     hosts = reduce(or_, (verdicts.usable for verdicts in by_chunk), 0)
     for shortfall, basis in chain(_sums(solver, by_chunk, hosts, index), _regions(solver, index)):
         return Refusal(never, "too_small" if never else "busy", *shortfall, basis=basis)
     try:
-        solver.match(index, None)
+        if solver.match(index, None):
+            return None
     except GaveUp:
         return Refusal(never, "search_limit", "slot", 1, 0, "cluster", basis=Basis(hosts))
     return Refusal(never, "together", "slot", 1, 0, "cluster", basis=Basis(hosts))
@@ -182,71 +180,6 @@ def _regions(solver: Composite, index: Index) -> Iterator[tuple[Shortfall, Basis
                 pending += [(child, count) for child in need.children]
 
 
-class _Survey:
-    """Which of some nodes can take a unit now. Each of them could, if no job ran on it.
-
-    Counts decide for most nodes at once. Where they cannot, the unit is placed on one of each kind.
-    """
-
-    def __init__(self, chunk: Chunk, unit: NodeRequest, nodes: int, census: Census) -> None:
-        self._chunk, self._unit, self._census = chunk, unit, census
-        self.stock = stock = Stock(census, unit.options)
-        self._needs: list[tuple[Column, int]] = []
-        self.fitting = nodes & census.idle
-        self.refused: list[tuple[FreeResources, int]] = []  # by a placement, and not by counts
-        self._by_counts = nodes ^ self.fitting
-        # On unified memory, what a GPU takes of the node's memory is not one of the unit's amounts.
-        self._uncounted = census.censuses.unified if unit.vertex.needs_devices else 0
-        if unit.exclusive:
-            return
-        doubtful, passing = self._uncounted, self._by_counts
-        for key, wanted in wanted_of(unit.vertex.total).items():
-            if key[0] != "gpu-memory":
-                self._needs.append((stock.of(key), wanted))
-                continue
-            needs = [(stock.largest_room(), key[1])]
-            needs += [(stock.shares_by_memory(key[1]), wanted)] if wanted > 1 else []
-            self._needs += needs
-            if unit.options.mps:  # Where only clients are lacking, the shortfall is another.
-                doubtful |= _passing(needs, nodes) & ~stock.of(key).at_least(wanted, nodes)
-        passing = _passing(self._needs, passing)
-        doubtful = (doubtful if counts_decide(unit) else doubtful | passing) & self._by_counts
-        self.fitting |= passing & ~doubtful
-        self._by_counts &= ~(passing | doubtful)
-        for avail, ranks in self.kinds(doubtful):
-            if isinstance(chunk.context.place(unit, avail), Placement):
-                self.fitting |= ranks
-            else:
-                self.refused.append((avail, ranks))
-
-    def kinds(self, nodes: int) -> Iterable[tuple[FreeResources, int]]:
-        """Return free resources that stand for the nodes, each with those that it stands for."""
-        representative = cache(partial(_representative, unit=self._unit))
-        return _alike(nodes, self._census, representative)
-
-    def closest(self, nodes: int) -> Iterator[tuple[FreeResources, int]]:
-        """Yield those of the refused nodes that may be the closest, or have most of something."""
-        census, counted = self._census, nodes & self._by_counts
-        if self._unit.exclusive:
-            shapes = self._chunk.context.cluster_index.ranks_of.values()
-            emptiest = (census.unheld_cores.greatest(counted & ranks)[1] for ranks in shapes)
-            best = sum(ranks & -ranks for ranks in emptiest)
-        else:
-            best = best_of(counted, self._needs)
-        yield from ((census.free[rank], 1 << rank) for rank in ascending(best))
-        yield from ((avail, ranks & nodes) for avail, ranks in self.refused if ranks & nodes)
-
-    def room(self, limit: int) -> int:
-        """Return how many units the nodes can take in all, or at least the limit."""
-        chunk, unit = self._chunk, self._unit
-        if chunk.one_per_node or limit == 1 or not self.fitting:
-            return self.fitting.bit_count()
-        counted = self.fitting & ~self._uncounted if counts_decide(unit) else 0
-        room = self.stock.copies(unit.vertex.total).total(counted) if counted else 0
-        kinds = self.kinds(self.fitting ^ counted)
-        return room + sum(chunk.most(avail, limit)[0] * ranks.bit_count() for avail, ranks in kinds)
-
-
 class _Verdicts:
     """One chunk's verdict on every node."""
 
@@ -269,21 +202,17 @@ class _Verdicts:
         self.usable = hosts & ~unavailable  # every available node that is large enough
         self._withdrawn = self._rule_out_degraded()
         whole = self.usable & ~self.ranks.get("withdrawn", 0)
-        self._survey = survey = _Survey(chunk, unit, whole, census)
+        self._survey = survey = Survey(chunk, unit, whole, census)
         self.fitting = survey.fitting
         busy, exclusive, reserved = whole ^ self.fitting, census.exclusive, 0
         if unreserved:
-            reserved = _Survey(chunk, unit, busy, unreserved).fitting
+            reserved = Survey(chunk, unit, busy, unreserved).fitting
             exclusive &= unreserved.exclusive  # Nobody holds the others whole as yet.
-        intricate = sum(r for a, r in survey.refused if self.place(unit, a) is TOO_INTRICATE)
-        scattered = sum(ranks for _, ranks in survey.refused) & ~reserved
-        if scattered and (anywhere := self._anywhere()):
-            scattered = _Survey(chunk, anywhere, scattered, census).fitting
-        else:
-            scattered = 0
+        anywhere = self._anywhere()
+        scattered = Survey(chunk, anywhere, busy ^ reserved, census).fitting if anywhere else 0
         self._reserved, self._held = reserved, busy ^ reserved
         self._causes: dict[Cause, int] = {}
-        causes: dict[Cause, int] = {"search_limit": intricate, "reserved": reserved}
+        causes: dict[Cause, int] = {"search_limit": survey.intricate, "reserved": reserved}
         causes |= {"locality": scattered, "exclusive": exclusive, "busy": busy}
         for cause, ranks in causes.items():
             self._causes[cause] = ranks & busy
@@ -321,10 +250,9 @@ class _Verdicts:
     def _rule_out_shapes(self, allowed: int) -> list[tuple[Miss, FreeResources]]:
         """Note the nodes that could not take the unit even empty, and return a miss a shape."""
         chunk, unit, misses = self.chunk, self.chunk.unit, []
-        is_counted = counts_decide(unit)
         for topo, ranks in chunk.context.cluster_index.ranks_of.items():
             ranks &= allowed
-            if not ranks or (is_counted and ranks & chunk.hosts and not topo.unified):
+            if not ranks or (ranks & chunk.hosts and fits_by_counts(unit, topo)):
                 continue
             avail = FreeResources.unused(topo)
             if isinstance(verdict := self.place(unit, avail), Placement):
@@ -343,7 +271,7 @@ class _Verdicts:
     def _rule_out_degraded(self) -> list[tuple[Shortfall, int]]:
         """Note the nodes that have too little in service, and return what each kind lacks."""
         found, degraded = [], self.usable & self.census.degraded
-        for emptied, ranks in _alike(degraded, self.census, FreeResources.emptied):
+        for emptied, ranks in self.census.kinds(degraded, FreeResources.emptied):
             if isinstance(lacking := self.place(self.chunk.unit, emptied), Shortfall):
                 self._note("withdrawn", ranks)
                 found.append((lacking, ranks))
@@ -429,30 +357,6 @@ def _total(demands: Iterable[tuple[Chunk, int]]) -> Amounts:
     return total
 
 
-def counts_decide(unit: NodeRequest) -> bool:
-    """Return whether the unit fits wherever there is enough of each amount, on its own memory."""
-    vertex = unit.vertex
-    kinds = [key for key in vertex.total if is_any_device(key)]
-    if any(kind.startswith("mig-") for kind, _ in kinds):
-        kinds.remove(MIG)  # which a profile implies
-    return bool(vertex.total) and len(kinds) <= 1 and not (vertex.confined or vertex.bundles)
-
-
-def _passing(needs: Iterable[tuple[Column, int]], nodes: int) -> int:
-    for column, wanted in needs:
-        nodes = column.at_least(wanted, nodes)
-    return nodes
-
-
-def _alike(
-    nodes: int, census: Census, kind_of: Callable[[FreeResources], FreeResources]
-) -> Iterable[tuple[FreeResources, int]]:
-    kinds: dict[FreeResources, int] = defaultdict(int)
-    for rank in ascending(nodes):
-        kinds[kind_of(census.free[rank])] |= 1 << rank
-    return kinds.items()
-
-
 def _in_all(amounts: Amounts, nodes: int, stock: Stock) -> tuple[tuple[str, int], Shortfall] | None:
     """Return what the nodes lack between them."""
     for key, wanted in sorted(amounts.items(), key=lambda item: item[0] == CORE):
@@ -465,17 +369,6 @@ def _in_all(amounts: Amounts, nodes: int, stock: Stock) -> tuple[tuple[str, int]
         kind, size = ("gpu", 1) if key == DEVICE else (key[0], key[1] or 1)
         return key, Shortfall(kind, wanted * size, found * size, "cluster")
     return None
-
-
-def _representative(avail: FreeResources, unit: NodeRequest) -> FreeResources:
-    """Return free resources that get the same verdict, and that many more nodes have."""
-    if unit.vertex.confined or avail.out_cores or avail.out_memory or avail.idle:
-        return avail
-    if not unit.exclusive:
-        topo = avail.topo
-        memory = avail.memory if MEMORY in unit.vertex.total or topo.unified else topo.memory
-        avail = avail._replace(memory=memory, gpus=avail.gpus if unit.vertex.needs_devices else 0)
-    return avail._replace(cores=(1 << avail.cores.bit_count()) - 1)
 
 
 def _anywhere(needs: Needs) -> Needs:

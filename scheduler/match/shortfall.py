@@ -115,7 +115,7 @@ class Supply:
 
     def places(self, vertex: RequestVertex, scope: Domain) -> list[tuple[Domain, int]]:
         """Return where a confined vertex can go, and how many of it."""
-        domains = self._domains(vertex, scope)
+        domains = domains_for(vertex, self.topo, scope)
         if vertex.local:
             return [(domain, self.copies(vertex.total, domain)) for domain in domains]
         usable = [domain for domain in domains if not vertex.exclusive or self.is_idle(domain)]
@@ -177,21 +177,23 @@ class Supply:
         room = sum(capacity for _, capacity in self.places(vertex, scope))
         if room >= count:
             return None
-        domains = self._domains(vertex, scope)
+        domains = domains_for(vertex, self.topo, scope)
         if not room:
             reasons = [self.shortfall(vertex, domain) for domain in domains]
             if reasons and all(reasons):
                 return max(filter(None, reasons), key=lambda each: each.available / each.wanted)
         return Shortfall(vertex.type, count, room, scope.type)
 
-    def _domains(self, vertex: RequestVertex, scope: Domain) -> list[Domain]:
-        if not vertex.local:
-            return [each for each in self.topo.domains[vertex.type] if scope.contains(each)]
-        domains = _local_domains(self.topo, vertex)
-        if scope is self.topo.node:
-            return domains
-        masks = scope.cores, scope.gpus, scope.slices
-        return [each.within(*masks) for each in domains if each.cores & scope.cores]
+
+def domains_for(vertex: RequestVertex, topo: NodeTopology, scope: Domain) -> list[Domain]:
+    """Return the places in the scope, one of which a confined vertex must lie in."""
+    if not vertex.local:
+        return [each for each in topo.domains[vertex.type] if scope.contains(each)]
+    domains = _local_domains(topo, vertex)
+    if scope is topo.node:
+        return domains
+    masks = scope.cores, scope.gpus, scope.slices
+    return [each.within(*masks) for each in domains if each.cores & scope.cores]
 
 
 def wanted_of(amounts: Amounts) -> Amounts:

@@ -13,7 +13,7 @@ vertices are (type, id) pairs, and each edge has a `kind`:
 A NUMA node that spans sockets, or a GPU that is near several, hangs from the node instead.
 """
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -191,6 +191,15 @@ class Cluster:
     def working_ranks(self) -> int:
         """The nodes that have cores, as a mask: neither vacancies nor a head node."""
         return int("".join("01"[bool(node.inventory.cores)] for node in self.nodes)[::-1] or "0", 2)
+
+    @cached_property
+    def excluding(self) -> Mapping[str, int]:
+        """For each kind of resource, the nodes of which discovery has left some out, as a mask."""
+        found: dict[str, int] = {}
+        for node in self.nodes:
+            for each in node.inventory.excluded:
+                found[each.resource] = found.get(each.resource, 0) | 1 << node.rank
+        return found
 
     def rank_of(self, name: str) -> int | None:
         return self._ranks.get(name)

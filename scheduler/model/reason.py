@@ -42,7 +42,8 @@ class SmallerRequest(TypedDict):
     resource: str
     """`duration` is the time limit, in seconds."""
     count: int
-    """Above 64, it may be 3% under the largest that would start."""
+    """Above 64, it may be 3% under the largest that would start. A request of several parts is
+    tried with 256 nodes or slots at most."""
 
 
 class UnmetDependency(TypedDict):
@@ -81,7 +82,7 @@ class Reason(TypedDict, total=False):
     nodes: dict[str, int]
     """`needed`, `fitting`, and the number of other nodes for each cause."""
     held_by: list[str]
-    """Up to three jobs that hold most of it, of the first 500 that are looked at. For `reserved`,
+    """Up to three jobs that hold most of it, of up to 500 that are looked at. For `reserved`,
     the job in `behind`."""
     excluded: list[Excluded]
     host: str

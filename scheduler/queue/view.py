@@ -86,10 +86,18 @@ class QueueView:
 
     def match(self, request: Request, now: float, duration: float) -> Allocation | None:
         """Return where a job could start now without delaying a reservation."""
-        is_drafted = self._drafted_at == self._state.revision
-        if not (is_drafted or self.resources.matcher.fits(request, self.resources.state)):
-            return None
         return self._current(now).calendar.match(request, now, duration)
+
+    def has_room(self, request: Request, now: float, duration: float) -> bool:
+        """Return whether `match` would find a place. It drafts nothing if too little is free."""
+        matcher, end = self.resources.matcher, now + (duration or inf)
+        if not matcher.has_room(request, self.resources.state):
+            return False
+        front = self._current(now)
+        if all(end <= each.start and end < inf for each in front.made.values()):
+            return True
+        left = front.calendar.free_until(end)
+        return left is None or matcher.has_room(request, left)
 
     def free_until(self, now: float, end: float) -> ReadOnlyState | None:
         """Return what all reservations leave, or None if there is none. One must start by `end`."""

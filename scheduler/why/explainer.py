@@ -8,18 +8,22 @@ from skerry.jobspec import duration as durations
 from skerry.jobspec import jobid, size
 from skerry.jobspec.count import Count
 from skerry.jobspec.model import Request, Resource
+from skerry.scheduler.match.chunk import Single
+from skerry.scheduler.match.compiled import CompiledRequest
+from skerry.scheduler.match.refusal import Refusal
 from skerry.scheduler.match.request import SIZED
 from skerry.scheduler.model.job import HOLD_URGENCY, Job
 from skerry.scheduler.model.reason import Reason
 from skerry.scheduler.queue.view import QueueView
 from skerry.scheduler.why import rules, words
-from skerry.scheduler.why.shortage import Held, Shortage, why_never, why_short
+from skerry.scheduler.why.shortage import Held, Shortage, Shortages, why_never
 
 _Vertices = tuple[Resource, ...]
 _Path = tuple[int, ...]  # to a vertex of a request
 _IN_ITS_PLACE = ", if it kept its place in the queue"
 _MOST_VERTICES_TRIED = 4
 _PRECISION = 32  # A large count is found to within 1/32 of itself: each trial of one is slow.
+_MOST_PLACED = 256  # nodes or slots, one by one, in a trial: some ten milliseconds
 _MOST_KEPT = 4096
 _UNPLANNED: Reason = {
     "code": "unplanned",
@@ -33,6 +37,7 @@ class Explainer:
     def __init__(self, queue: QueueView) -> None:
         self._queue = queue
         self._reasons: dict[tuple[object, ...], Reason] = {}
+        self._shortages = Shortages(queue.resources)
         self._valid_for = (-1, 0)  # the queue's revision, and the second
 
     def why_never(self, request: Request) -> Reason | None:
@@ -65,7 +70,7 @@ class Explainer:
             job = stand_in
         if why := queue.why_withheld(job, now):
             return rules.withheld(job, why, queue.deadline - now) | {"estimated_start": None}
-        reason = self._why_no_room(FitCheck(queue, job, now, may_pass=may_pass), job, now)
+        reason = self._why_no_room(job, now, may_pass=may_pass)
         if reason["code"] == "starting":
             if queue.has_quota(job) and (violation := queue.violation_now(job, now)):
                 reason = rules.at_cap(violation)
@@ -81,11 +86,12 @@ class Explainer:
             reason["message"] += "; preemptible jobs are stopping to make room"
         return rules.with_users_ahead(rules.with_queue(reason, job, queue), job, queue)
 
-    def _why_no_room(self, check: "FitCheck", job: Job, now: float) -> Reason:
+    def _why_no_room(self, job: Job, now: float, *, may_pass: bool) -> Reason:
         moment = self._queue.revision, int(now)
         if moment != self._valid_for or len(self._reasons) > _MOST_KEPT:
             self._valid_for = moment
-            self._reasons.clear()
+            self._reasons, self._shortages = {}, Shortages(self._queue.resources)
+        check = FitCheck(self._queue, self._shortages, job, now, may_pass=may_pass)
         if (key := check.key) in self._reasons:
             return self._reasons[key]
         never = self.why_never(job.request) if job.request.members else None
@@ -96,8 +102,10 @@ class Explainer:
 class FitCheck:
     """Explains why one job, or a group's stand-in, does not start now, and what would."""
 
-    def __init__(self, queue: QueueView, job: Job, now: float, *, may_pass: bool) -> None:
-        self._queue, self._job, self._now = queue, job, now
+    def __init__(
+        self, queue: QueueView, shortages: Shortages, job: Job, now: float, *, may_pass: bool
+    ) -> None:
+        self._queue, self._shortages, self._job, self._now = queue, shortages, job, now
         self._matcher, self._state = queue.resources.matcher, queue.resources.state
         first = queue.first_in_line
         self._is_first = job is first
@@ -123,13 +131,13 @@ class FitCheck:
         request = self._job.request
         if request.members and not self._matcher.fits(request, self._state):
             return self._why_apart(request)
-        if not request.members and (reason := why_short(request, self._queue.resources)):
+        if not request.members and (reason := self._shortages.why_short(request)):
             if reason["code"] != "unsatisfiable":
                 self._suggest_less(reason, request)
             return reason
         if self._blocker:
             return self._why_queued(self._blocker)
-        if self._is_first or self._queue.match(request, self._now, self._job.span):
+        if self._is_first or self._queue.has_room(request, self._now, self._job.span):
             subject = "its group" if request.members else "it"
             return {"code": "starting", "message": f"{subject} fits, and starts in the next pass"}
         return self._why_reserved()
@@ -138,7 +146,7 @@ class FitCheck:
         """Return the reason of a job that fits, but may not pass the blocker."""
         is_group, ahead = bool(blocker.request.members), jobid.encode(blocker.id)
         said = "waits until its whole group fits" if is_group else "is starting"
-        if lack := None if is_group else why_short(blocker.request, self._queue.resources):
+        if lack := None if is_group else self._shortages.why_short(blocker.request):
             said = lack["message"].replace("one of its parts needs", "has a part that needs", 1)
         message = f"first come, first served: it is behind {ahead}, which {said}"
         reason: Reason = {"code": "queued", "behind": ahead, "message": message}
@@ -153,7 +161,7 @@ class FitCheck:
             if allocation := self._matcher.least(member, state):
                 state.take(allocation)
                 partners.append((f"job {position + 1} of the group", allocation))
-            elif reason := why_short(member, self._queue.resources, state, partners):
+            elif reason := self._shortages.why_short(member, state, partners):
                 self._suggest_less(reason, member, _in_place_of(position, group))
                 reason["message"] = f"{together}, and job {position + 1}: {reason['message']}"
                 break
@@ -170,7 +178,11 @@ class FitCheck:
         ahead = takewhile(lambda entry: entry[0] is not job, self._queue.reservations(now).items())
         crossed = {other: each for other, each in ahead if each.start < end or end == inf}
         narrowing = self._queue.narrowing(crossed, now, end)
-        blocked = (pair for pair in narrowing if not self._matcher.fits(request, pair[1]))
+        # After each of many small changes, placing a small job is quicker than a new census.
+        compiled = self._matcher.compile(request)
+        is_small = isinstance(compiled, Refusal) or _units(compiled) <= _MOST_PLACED
+        fits = self._matcher.fits if is_small else self._matcher.has_room
+        blocked = (pair for pair in narrowing if not fits(request, pair[1]))
         holder, left = next(blocked, (next(iter(crossed), None), None))
         behind = jobid.encode(holder.id) if holder else None
         wait = crossed[holder].start - now if holder else inf
@@ -181,7 +193,7 @@ class FitCheck:
         if request.members:
             reason["message"] = f"its group of {len(request.members)} starts together; {message}"
         elif behind and left and (refusal := self._matcher.diagnose(request, left, self._state)):
-            lack = Shortage(request, refusal, self._queue.resources, lambda _: ())
+            lack = Shortage(request, refusal, self._shortages, lambda _: ())
             reason = lack.reason() | reason | {"held_by": [behind]}
             if refusal.cause not in ("together", "search_limit"):
                 reason["message"] = f"{lack.need()}; {message}"
@@ -202,15 +214,26 @@ class FitCheck:
         queue = self._queue
         if self._is_wary or self._blocker or not self._is_planned:
             return False
+        compiled = self._matcher.compile(request)
+        if isinstance(compiled, Refusal) or _is_long_search(compiled):
+            return False
         if self._is_first:
-            place = self._matcher.match if self._is_capped else self._matcher.least
-            allocation = place(request, self._state)
+            has_room = self._matcher.has_room(request, self._state)
+        else:
+            has_room = queue.has_room(request, self._now, duration)
+        if not (has_room and self._is_capped):
+            return has_room
+        if queue.violation(self._job, queue.sizes.least(request)):
+            return False
+        if all(chunk.unit.plain for chunk, _ in compiled.demands):  # Its size is the same anywhere.
+            return True
+        if self._is_first:
+            allocation = self._matcher.match(request, self._state)
         else:
             allocation = queue.match(request, self._now, duration)
-        if allocation is None or not self._is_capped:
-            return allocation is not None
-        sizes = queue.sizes.least(request), queue.sizes.of(request, allocation)
-        return not any(queue.violation(self._job, each) for each in sizes)
+        return bool(
+            allocation and not queue.violation(self._job, queue.sizes.of(request, allocation))
+        )
 
     def _suggest_less(
         self, reason: Reason, request: Request, whole: Callable[[Request], Request] = lambda r: r
@@ -223,12 +246,14 @@ class FitCheck:
         for path, vertex in lowerable[:_MOST_VERTICES_TRIED]:
             unit = size.unit_bytes(vertex.unit) if vertex.type in SIZED else 1
             likely = reason["available"] // unit
-            starts, fails, trial = 0, vertex.count.min, 1  # On a full cluster 1 settles it.
+            # It tends to be what is available. On a full cluster, 1 settles it.
+            guesses = likely, likely + max(1, likely // _PRECISION), 1
+            starts, fails = 0, vertex.count.min
             while fails - starts > max(1, starts // _PRECISION):
+                trial = next((n for n in guesses if starts < n < fails), (starts + fails) // 2)
                 less = request._replace(resources=_with_count(request.resources, path, trial))
                 would_start = self._would_start(whole(less), self._job.span)
                 starts, fails = (trial, fails) if would_start else (starts, trial)
-                trial = likely if starts < likely < fails else (starts + fails) // 2
             if starts:
                 reason["would_start_with"] = {"resource": vertex.type, "count": starts * unit}
                 amount = words.quantity(vertex.type, words.at_most(vertex.type, starts * unit))
@@ -236,6 +261,15 @@ class FitCheck:
                 place = _IN_ITS_PLACE * self._has_a_place
                 reason["message"] += f"; with {amount} it would start now{place}"
                 return
+
+
+def _units(compiled: CompiledRequest) -> int:
+    return sum(count for _, count in compiled.demands)
+
+
+def _is_long_search(compiled: CompiledRequest) -> bool:
+    """Return whether counting cannot tell if the request fits, and placing it would be slow."""
+    return not isinstance(compiled.least, Single) and _units(compiled) > _MOST_PLACED
 
 
 def _in_place_of(position: int, group: Request) -> Callable[[Request], Request]:

@@ -5,7 +5,9 @@ what it needs; what there is; who holds the rest and what is excluded; the other
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import chain, islice
+from functools import reduce
+from itertools import chain
+from operator import or_
 
 from skerry.jobspec import idset, jobid, size
 from skerry.jobspec.constraint import Constraint
@@ -66,6 +68,7 @@ _MOST_LISTED = 6
 _MOST_CONSTRAINT_CHARACTERS = 120
 _MOST_HOLDERS = 3
 _MOST_EXAMINED = 500  # a full cluster can run a hundred thousand jobs
+_MOST_GRANTS = 5_000  # after which no further job is examined: each may be on every node
 
 
 def why_never(request: Request, queue: QueueView) -> Reason | None:
@@ -79,23 +82,58 @@ def why_never(request: Request, queue: QueueView) -> Reason | None:
             return {"code": "unsatisfiable", "cause": "constraint", "host": host, "message": said}
     if resources.matcher.can_ever_fit(request):
         return None
-    return _why_never_together(request, queue) if request.members else why_short(request, resources)
+    if request.members:
+        return _why_never_together(request, queue)
+    return Shortages(resources).why_short(request)
 
 
-def why_short(
-    request: Request,
-    resources: ReadOnlyResources,
-    state: ReadOnlyState | None = None,
-    partners: Sequence[Held] = (),
-) -> Reason | None:
-    """Return why the request does not fit now, or None. `state` has the `partners` placed too."""
+class Shortages:
+    """Explains shortages while the resources stay as they are, and keeps what those share."""
 
-    def holders(rank: int | None) -> Iterable[Held]:
-        there = (p for p in partners if rank is None or any(g.rank == rank for g in p[1].grants))
-        return chain(there, resources.holders(rank))
+    def __init__(self, resources: ReadOnlyResources) -> None:
+        self.resources = resources
+        self._holdings: dict[tuple[str, Basis], Holding] = {}
+        self._outages: dict[int, list[str]] = {}
 
-    refusal = resources.matcher.diagnose(request, state or resources.state)
-    return Shortage(request, refusal, resources, holders).reason() if refusal else None
+    def why_short(
+        self, request: Request, state: ReadOnlyState | None = None, partners: Sequence[Held] = ()
+    ) -> Reason | None:
+        """Return why the request does not fit now, or None. `state` has the `partners` placed."""
+        resources = self.resources
+
+        def holders(rank: int | None) -> Iterable[Held]:
+            there = (
+                p for p in partners if rank is None or any(g.rank == rank for g in p[1].grants)
+            )
+            return chain(there, resources.holders(rank))
+
+        refusal = resources.matcher.diagnose(request, state or resources.state)
+        if refusal is None:
+            return None
+        return Shortage(request, refusal, self, holders if partners else None).reason()
+
+    def holding(self, resource: str, basis: Basis) -> "Holding":
+        if (resource, basis) not in self._holdings:
+            holders, state = self.resources.holders, self.resources.state
+            self._holdings[resource, basis] = Holding(holders, resource, basis, state)
+        return self._holdings[resource, basis]
+
+    def out_of_service(self, ranks: int) -> list[str]:
+        """Return a clause for those of the nodes that are down, and one for the drained rest."""
+        if ranks not in self._outages:
+            resources = self.resources
+            down = ranks & idset.to_mask(resources.down)
+            parts = (down, "down", resources.down), (ranks ^ down, "drained", resources.drained)
+            self._outages[ranks] = [self._clause(*part) for part in parts if part[0]]
+        return self._outages[ranks]
+
+    def _clause(self, ranks: int, state: str, reasons: Mapping[int, str]) -> str:
+        cluster = self.resources.cluster
+        whys = [reasons.get(rank, "out of service") for rank in ascending(ranks)]
+        first = cluster.nodes[next(ascending(ranks))].name
+        why = whys[0] if len(set(whys)) == 1 else f"{first}: {whys[0]}"
+        verb = "is" if len(whys) == 1 else "are"
+        return f"{words.node_names(cluster, ranks)} {verb} {state} ({why})"
 
 
 def _why_never_together(group: Request, queue: QueueView) -> Reason:
@@ -127,8 +165,10 @@ class Shortage:
     """Puts the matcher's refusal into words."""
 
     def __init__(
-        self, request: Request, refusal: Refusal, resources: ReadOnlyResources, holders: Holders
+        self, request: Request, refusal: Refusal, shared: Shortages, holders: Holders | None
     ) -> None:
+        """`holders` are who is to be named, if not simply the jobs that run."""
+        resources, self._shared = shared.resources, shared
         self._request, self._refusal, self._resources = request, refusal, resources
         self._cluster = resources.cluster
         self._working = resources.cluster.working_ranks.bit_count()
@@ -142,7 +182,10 @@ class Shortage:
         self._scarce = self._lacking.resource
         self._is_about_gpus = self._scarce.startswith(("gpu", "mig"))
         basis = Basis() if refusal.never else refusal.basis
-        self._holding = Holding(holders, self._scarce, basis, resources.state)
+        if holders:
+            self._holding = Holding(holders, self._scarce, basis, resources.state)
+        else:
+            self._holding = shared.holding(self._scarce, basis)
         self._excluded_on, self._exclusions = self._find_exclusions()
 
     def reason(self) -> Reason:
@@ -277,11 +320,17 @@ class Shortage:
             if refusal.never:  # Any node might have been large enough without them.
                 others = (1 << len(self._cluster.nodes)) - 1 & ~refusal.ranks.get("constraint", 0)
             ranks = [] if self._rank is None else [self._rank]
-            for rank in [*ranks, *ascending(others)]:
+            for rank in chain(ranks, ascending(others and others & self._with_exclusions(kinds))):
                 excluded = self._resources.exclusions(rank) + self._outages(rank)
                 if found := [each for each in excluded if each.resource in kinds]:
                     return rank, found
         return 0, []
+
+    def _with_exclusions(self, kinds: tuple[str, str]) -> int:
+        """Return the nodes that have such resources left out, by discovery or since."""
+        devices, are_gpus = self._resources.state.outages.devices, self._is_about_gpus
+        since = idset.to_mask(rank for rank, out in devices.items() if out[are_gpus])
+        return reduce(or_, (self._cluster.excluding.get(kind, 0) for kind in kinds), since)
 
     def _outages(self, rank: int) -> list[Exclusion]:
         outages = {} if self._refusal.never else self._resources.gpu_outages(rank)
@@ -315,18 +364,8 @@ class Shortage:
         if not drained and self._refusal.cause == "drained":  # as when a rack is not whole
             drained = self._resources.state.outages.nodes
         if drained:
-            down = drained & idset.to_mask(self._resources.down)
-            clauses += self._out_of_service(down, "down", self._resources.down)
-            clauses += self._out_of_service(drained & ~down, "drained", self._resources.drained)
+            clauses += self._shared.out_of_service(drained)
         return "; ".join(clauses) or None
-
-    def _out_of_service(self, ranks: int, state: str, reasons: Mapping[int, str]) -> list[str]:
-        if not ranks:
-            return []
-        whys = [reasons.get(rank, "out of service") for rank in ascending(ranks)]
-        why = whys[0] if len(set(whys)) == 1 else f"{self._name(next(ascending(ranks)))}: {whys[0]}"
-        verb = "is" if len(whys) == 1 else "are"
-        return [f"{words.node_names(self._cluster, ranks)} {verb} {state} ({why})"]
 
     def _alternatives(self) -> str | None:
         cluster = self._cluster
@@ -410,21 +449,26 @@ class Holding:
         self._is_above_nodes = bool(basis.ranks >> state.cluster_index.pool_rank & 1)
         self._sum = 0
         self._shared: set[tuple[int, int]] = set()  # (rank, GPU): one GPU, however many shares
-        examined = list(islice(self._jobs(holders), _MOST_EXAMINED + 1))
-        amounts = [(amount, job) for job, held in examined if (amount := self._count(held))]
+        amounts, grants = list[tuple[float, int | str]](), 0
+        self._unexamined = ""  # what is said of the jobs beyond those, if there are any
+        for number, (job, held) in enumerate(self._jobs(holders)):
+            if number > _MOST_EXAMINED or grants > _MOST_GRANTS:
+                self._unexamined = "many other jobs" if number > _MOST_EXAMINED else "others"
+                break
+            grants += len(held.grants) if basis.ranks.bit_count() > 1 else 1
+            amounts += [(amount, job)] if (amount := self._count(held)) else []
         first = sorted(amounts, key=lambda pair: -pair[0])[:_MOST_HOLDERS]
         self.largest = [job if isinstance(job, str) else jobid.encode(job) for _, job in first]
-        # How many more jobs hold some; None if there were too many to count.
-        self._others = None if len(examined) > _MOST_EXAMINED else len(amounts) - len(first)
+        self._others = len(amounts) - len(first)
 
     def describe(self, *, on_one_node: bool, where: str) -> str | None:
         """Return a clause such as "24 are held by f2B7xYz", or None if no job holds any."""
         if not self.largest:
             return None
         resource, others, amount = self._resource, self._others, self._sum + len(self._shared)
-        more = "many other jobs" if others is None else words.quantity("other job", others)
-        jobs = words.series(self.largest if others == 0 else [*self.largest, more])
-        if others is None or self._is_a_place:  # Then what they hold is not one number.
+        more = self._unexamined or (others and words.quantity("other job", others))
+        jobs = words.series([*self.largest, more] if more else self.largest)
+        if self._unexamined or self._is_a_place:  # Then what they hold is not one number.
             is_the_node = resource == "node" and on_one_node
             return f"{'it runs' if is_the_node else 'the rest is held by'} {jobs}"
         verb = words.verb(resource, amount)
@@ -447,8 +491,9 @@ class Holding:
             amount = sum(amount for vertex, amount in allocation.pools if vertex.endswith(suffix))
             self._sum += amount
             return amount
-        grants = (grant for grant in allocation.grants if self._basis.ranks >> grant.rank & 1)
-        return sum(map(self._add, grants))
+        if (ranks := self._basis.ranks).bit_count() == 1:
+            return self._add(allocation.grant_on(ranks.bit_length() - 1))
+        return sum(self._add(grant) for grant in allocation.grants if ranks >> grant.rank & 1)
 
     def _add(self, grant: Grant) -> float:
         resource, options = self._resource, self._basis.options
