@@ -42,16 +42,15 @@ class CommandWriter:
             if isinstance(command, Record):
                 records.append(command)
             elif isinstance(command, RecordAllocation):
-                placed[command.job.id] = self._recall(command)
+                placed[command.job.id, command.job.attempt] = self._recall(command)
             elif not isinstance(command, Action):
-                if isinstance(command, RecordAttempt):
-                    self._writer.end_attempt(command)
-                if not isinstance(command, RecordUse) or self._is_news(command):
-                    facts.append(command)
+                facts.append(command)
         if records:
-            self._writer.update_jobs(records, placed)
+            ended = [fact for fact in facts if isinstance(fact, RecordAttempt)]
+            self._writer.update_jobs(records, placed, ended)
         for fact in facts:
-            self._writer.apply(fact)
+            if not isinstance(fact, RecordUse) or self._is_news(fact):
+                self._writer.apply(fact)
 
     def note_committed(self, use: RecordUse) -> None:
         if self._is_news(use):

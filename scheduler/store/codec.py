@@ -37,20 +37,42 @@ from skerry.scheduler.model.views.jobs import (
     UsageView,
 )
 from skerry.scheduler.store import grants
+from skerry.scheduler.store.grants import Place
 from skerry.scheduler.store.rows import DURATION, URGENCY
 
 # An empty string stands for NULL, since sqlite3 searches for an adapter each time it binds None.
-_OPTIONAL = ["result", "status", "t_run", "t_inactive", "deadline", "open_ranks"]
-_OPTIONAL += ["reason", "notes", "usage", "memo"]
-_PROGRESS = ["state", "attempt", "started", "has_started", *_OPTIONAL]
-_PLACE = ["grant", "node", "rank"]  # If none is given, the job keeps that of the same attempt.
-_KEPT = "coalesce(excluded.{0}, CASE attempt WHEN excluded.attempt THEN {0} END)"
-_MARKS = ["?"] * 7 + ["nullif(?, '')"] * len(_OPTIONAL + _PLACE)
-_CHANGES = [f"{column} = excluded.{column}" for column in _PROGRESS]
-_CHANGES += [f"{column} = {_KEPT.format(column)}" for column in _PLACE]
-SET_PROGRESS = f"""
-    INSERT INTO jobs (id, jobspec, t_submit, {", ".join(_PROGRESS + _PLACE)})
-    VALUES ({", ".join(_MARKS)}) ON CONFLICT (id) DO UPDATE SET more = 0, {", ".join(_CHANGES)}
+# A job that is given no place keeps the one that it has, in the same attempt.
+SET_PROGRESS = """
+    INSERT INTO jobs (
+        id, jobspec, t_submit, state, attempt, started, has_started, t_run, open_ranks, deadline,
+        memo, grant, node, rank, result, status, t_inactive, reason, notes, usage
+    ) VALUES (
+        ?, ?, ?, ?, ?, ?, ?, nullif(?, ''), nullif(?, ''), nullif(?, ''),
+        nullif(?, ''), nullif(?, ''), nullif(?, ''), nullif(?, ''), nullif(?, ''), nullif(?, ''),
+        nullif(?, ''), nullif(?, ''), nullif(?, ''), nullif(?, '')
+    ) ON CONFLICT (id) DO UPDATE SET
+    more = 0, state = ?4, attempt = ?5, started = ?6, has_started = ?7, t_run = excluded.t_run,
+    open_ranks = excluded.open_ranks, deadline = excluded.deadline, memo = excluded.memo,
+    grant = coalesce(excluded.grant, CASE attempt WHEN ?5 THEN grant END),
+    node = coalesce(excluded.node, CASE attempt WHEN ?5 THEN node END),
+    rank = coalesce(excluded.rank, CASE attempt WHEN ?5 THEN rank END),
+    result = excluded.result, status = excluded.status, t_inactive = excluded.t_inactive,
+    reason = excluded.reason, notes = excluded.notes, usage = excluded.usage
+"""
+# These two do the same in half the time, for a job that `is_uneventful`: one if it has just been
+# placed, and the other later, when its row and its entry in the index are there already.
+SET_PLACED = """
+    INSERT INTO jobs (
+        id, started, t_run, open_ranks, memo, has_started, jobspec, t_submit, deadline,
+        grant, node, rank, state, attempt
+    ) VALUES (?, ?, ?, ?, nullif(?, ''), ?2, ?, ?, nullif(?, ''), ?, ?, ?, 'RUN', 1)
+    ON CONFLICT (id) DO UPDATE SET
+    more = 0, started = ?2, t_run = ?3, open_ranks = ?4, memo = excluded.memo, has_started = ?2,
+    deadline = excluded.deadline, grant = ?9, node = ?10, rank = ?11, state = 'RUN', attempt = 1
+"""
+SET_RUNNING = """
+    UPDATE jobs SET started = ?2, t_run = ?3, open_ranks = ?4, memo = nullif(?5, ''),
+    has_started = ?2 WHERE id = ?1
 """
 # The column `terms` holds what has no column of its own, unless it has this value.
 _DEFAULTS: dict[str, object] = {
@@ -176,11 +198,26 @@ def decode_attributes(
     )
 
 
-def encode_progress(
-    job: JobSnapshot, memo: Memo, grant: int | str, node: str, rank: int | str
-) -> tuple[object, ...]:
+def is_uneventful(job: JobSnapshot) -> bool:
+    """Return whether the job runs its first attempt on one node, and there is no more to say."""
+    is_first = job.state is JobState.RUN and job.attempt == len(job.open_ranks) == 1
+    return is_first and job.status is None and not (job.reason or job.notes or job.usage)
+
+
+def encode_running(job: JobSnapshot, memo: Memo) -> tuple[object, ...]:
+    """Return the values for `SET_RUNNING`, which are the first for `SET_PLACED`."""
+    stored = "" if memo == NO_MEMO else _encode_memo(memo, job.t_submit)
+    return job.id, 1 if job.started else 0, job.t_run, *job.open_ranks, stored
+
+
+def encode_placed(job: JobSnapshot, memo: Memo, place: Place) -> tuple[object, ...]:
+    """Return the values for `SET_PLACED`."""
+    deadline = "" if job.deadline == inf else job.deadline
+    return *encode_running(job, memo), job.jobspec_id, job.t_submit, deadline, *place
+
+
+def encode_progress(job: JobSnapshot, memo: Memo, place: Place) -> tuple[object, ...]:
     """Return the values for `SET_PROGRESS`."""
-    ranks = job.open_ranks
     return (
         job.id,
         job.jobspec_id,
@@ -189,19 +226,17 @@ def encode_progress(
         job.attempt,
         1 if job.started else 0,
         1 if job.has_started else 0,
+        "" if job.t_run is None else job.t_run,
+        idset.encode(job.open_ranks) if job.open_ranks else "",
+        "" if job.deadline == inf else job.deadline,
+        "" if memo == NO_MEMO else _encode_memo(memo, job.t_submit),
+        *place,
         _NAMES[job.result],
         "" if job.status is None else job.status,
-        "" if job.t_run is None else job.t_run,
         "" if job.t_inactive is None else job.t_inactive,
-        "" if job.deadline == inf else job.deadline,
-        str(*ranks) if len(ranks) == 1 else idset.encode(ranks) if ranks else "",
         orjson.dumps(job.reason) if job.reason else "",
         orjson.dumps(job.notes) if job.notes else "",
         orjson.dumps(job.usage) if job.usage else "",
-        "" if memo == NO_MEMO else _encode_memo(memo, job.t_submit),
-        grant,
-        node,
-        rank,
     )
 
 

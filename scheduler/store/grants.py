@@ -32,6 +32,9 @@ class StoredGrant(NamedTuple):
 
 # A grant, and the name and rank of its node. If it has several, it names them itself: ("", "").
 Placed = tuple[StoredGrant, str, int | str]
+Place = tuple[int | str, str, int | str]  # the same, with the id of the grant
+NO_PLACE: Place = "", "", ""
+Attempt = tuple[int, int]  # a job, and the number of its attempt
 
 
 def encode(
@@ -80,21 +83,20 @@ class GrantTable:
         self._ids: dict[tuple[int, StoredGrant], int] = {}  # by era
         self._last: dict[int, int] = {}  # the last id that each era was given
 
-    def intern(self, placed: dict[int, Placed]) -> dict[int, tuple[int, str, int | str]]:
-        """Return what each of these jobs has, with an id in place of its grant."""
+    def intern(self, placed: dict[Attempt, Placed]) -> dict[Attempt, Place]:
         if len(self._ids) + len(self._last) > _MOST_REMEMBERED:
             self._ids, self._last = {}, {}
-        for era in {job >> _ERA_BITS for job in placed}:
+        for era in {job >> _ERA_BITS for job, _ in placed}:
             self._check(era)
-        ids, last, new, interned = self._ids, self._last, [], {}
-        for job, (grant, node, rank) in placed.items():
-            era = job >> _ERA_BITS
+        ids, last, new, interned = self._ids, self._last, [], dict[Attempt, Place]()
+        for attempt, (grant, node, rank) in placed.items():
+            era = attempt[0] >> _ERA_BITS
             if (id := ids.get((era, grant))) is None:
                 id = last[era] = last[era] + 1
                 new.append((id, *grant))
                 if node:  # The others are deleted with their job.
                     ids[era, grant] = id
-            interned[job] = id, node, rank
+            interned[attempt] = id, node, rank
         if new:
             self._db.executemany("INSERT INTO grants VALUES (?, ?, ?, ?, ?, ?)", new)
         return interned

@@ -5,7 +5,7 @@ finds a job's own. An erased step stays in its row, empty and of job 0, until al
 """
 
 import sqlite3
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import NamedTuple
 
@@ -39,11 +39,9 @@ def last_seq(db: sqlite3.Connection) -> int:
     return row[0] if row else 0
 
 
-def append(
-    db: sqlite3.Connection, jobs: Sequence[int], entries: Sequence[Sequence[LogEntry]]
-) -> None:
-    """Add a step for each job, with its entries."""
-    before, lines = last_seq(db), list(map(as_lines, entries))
+def append(db: sqlite3.Connection, logged: Mapping[int, Sequence[LogEntry]]) -> None:
+    """Add a step for each of these jobs, with its entries."""
+    before, jobs, lines = last_seq(db), list(logged), list(map(as_lines, logged.values()))
     for start in range(0, len(jobs), _STEPS_A_ROW):
         end = min(start + _STEPS_A_ROW, len(jobs))
         listed = as_json(jobs[start:end])

@@ -1,7 +1,7 @@
 """Writing jobs, and the core's other facts, to the store."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import groupby
+from itertools import groupby, starmap
 from operator import itemgetter
 from typing import assert_never
 
@@ -10,16 +10,17 @@ import orjson
 
 from skerry.jobspec import idset
 from skerry.scheduler.model import commands
-from skerry.scheduler.model.job import Dependency, Job
+from skerry.scheduler.model.job import Dependency, Job, JobSnapshot, Memo
 from skerry.scheduler.model.submission import Submission
 from skerry.scheduler.store import codec, steps
 from skerry.scheduler.store.database import Database
-from skerry.scheduler.store.grants import GrantTable, Placed
+from skerry.scheduler.store.grants import NO_PLACE, Attempt, GrantTable, Place, Placed
 from skerry.scheduler.store.reader import STAGED, Reader
 from skerry.scheduler.store.rows import FIRST, IN_SPANS, IS_ACTIVE, LAST, as_json, as_spans
 
+_Change = tuple[JobSnapshot, Memo, Place]
+
 _MEMBERS_A_ROW = 1000  # To read one member's values is to decode its whole row.
-_UNPLACED = "", "", ""
 
 _ADD_SUBMISSION = (
     "INSERT INTO submissions VALUES (?, ?, ?, ?, ?, ?, nullif(?, ''), ?, nullif(?, ''))"
@@ -49,8 +50,10 @@ _CHANGE_JOB = f"""
     unheld_urgency = coalesce(nullif({_URGENCY}, 0), unheld_urgency) WHERE id = ?
 """
 _DOUBT_JOBS = f"UPDATE jobs SET unconfirmed = coalesce(unconfirmed, {_URGENCY}) WHERE {IS_ACTIVE}"
+# Its place is given, or else in its job's row, unless no commit got through while it had one.
 _ADD_ATTEMPT = """
-    INSERT INTO attempts SELECT ?1, ?2, ?3, ?4, ?5, ?6, ?7, grant, node, rank
+    INSERT INTO attempts SELECT ?1, ?2, ?3, ?4, ?5, ?6, ?7,
+    coalesce(nullif(?8, ''), grant), coalesce(nullif(?9, ''), node), coalesce(nullif(?10, ''), rank)
     FROM (SELECT 1) LEFT JOIN jobs ON id = ?1 AND attempt = ?2
 """
 _SET_FAILURE = """
@@ -148,22 +151,40 @@ class Writer:
         rows = ((id, msgspec.json.encode(listed)) for id, listed in by_jobspec.items())
         self._db.executemany("INSERT INTO dependencies VALUES (?, ?, 0)", rows)
 
-    def end_attempt(self, ended: commands.RecordAttempt) -> None:
-        """Store an attempt. This must come before its job's row moves on to the next."""
-        times = ended.job, ended.attempt, ended.t_run, ended.t_end
-        outcome = ended.status, str(ended.result), orjson.dumps(ended.reason)
-        self._db.execute(_ADD_ATTEMPT, (*times, *outcome))
-
-    def update_jobs(self, records: Sequence[commands.Record], placed: dict[int, Placed]) -> None:
-        """Store how these jobs stand, and what those that are `placed` have been granted."""
-        self._leave_runs(sorted([record.job.id for record in records]))
-        place_of, encode = self._grants.intern(placed).get, codec.encode_progress
-        rows = (encode(r.job, r.memo, *place_of(r.job.id, _UNPLACED)) for r in records)
-        self._db.executemany(codec.SET_PROGRESS, rows)
-        if logged := [record for record in records if record.entries]:
-            steps.append(
-                self._db, [each.job.id for each in logged], [each.entries for each in logged]
-            )
+    def update_jobs(
+        self,
+        records: Sequence[commands.Record],
+        placed: dict[Attempt, Placed],
+        ended: Iterable[commands.RecordAttempt],
+    ) -> None:
+        """Store how jobs stand, what attempts have been granted, and which were not the last."""
+        place_of = self._grants.intern(placed).get
+        for each in ended:  # before their jobs' rows move on
+            attempt, reason = (each.job, each.attempt), orjson.dumps(each.reason)
+            outcome = each.t_run, each.t_end, each.status, str(each.result), reason
+            self._db.execute(_ADD_ATTEMPT, (*attempt, *outcome, *place_of(attempt, NO_PLACE)))
+        running, logged = [], {}
+        new, others = list[_Change](), list[_Change]()
+        for record in records:
+            job, entries = record.job, record.entries
+            place = place_of((job.id, job.attempt), NO_PLACE)
+            is_uneventful = codec.is_uneventful(job)
+            if is_uneventful and place is NO_PLACE:
+                running.append(codec.encode_running(job, record.memo))
+            else:
+                (new if is_uneventful and place[1] else others).append((job, record.memo, place))
+            if entries:
+                logged[job.id] = entries
+        if running:
+            self._db.executemany(codec.SET_RUNNING, running)
+        if new or others:
+            self._leave_runs(sorted([job.id for job, _, _ in new + others]))
+        if new:
+            self._db.executemany(codec.SET_PLACED, starmap(codec.encode_placed, new))
+        if others:
+            self._db.executemany(codec.SET_PROGRESS, starmap(codec.encode_progress, others))
+        if logged:
+            steps.append(self._db, logged)
 
     def _leave_runs(self, jobs: Sequence[int]) -> None:
         """Cut these jobs out of the runs that they are in. Each must then be given a row."""

@@ -70,8 +70,8 @@ class History:
     def listen(self):
         update_jobs, written = self.rig.store.writer.update_jobs, []
 
-        def noting(records, placed):
-            update_jobs(records, placed)
+        def noting(records, *more):
+            update_jobs(records, *more)
             written[:] = records
 
         def committed():
