@@ -94,8 +94,7 @@ class Daemon:
         return copies / (time.perf_counter() - start)
 
     def cpu_seconds(self) -> float:
-        """Of all its threads. This is the clock that clock_getcpuclockid(3) names."""
-        return time.clock_gettime(~self.process.pid << 3 | 2)
+        return cpu_seconds(self.process.pid)
 
     def megabytes(self, field: str = "VmRSS") -> float:
         status = Path(f"/proc/{self.process.pid}/status").read_text()
@@ -108,6 +107,11 @@ class Daemon:
         self._http.close()
         self.process.terminate()
         self.process.communicate()
+
+
+def cpu_seconds(pid: int) -> float:
+    """Of all its threads. This is the clock that clock_getcpuclockid(3) names."""
+    return time.clock_gettime(~pid << 3 | 2)
 
 
 @contextmanager
