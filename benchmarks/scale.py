@@ -22,19 +22,22 @@ LAUNCHES = 1000
 def multiply_history(path: Path) -> None:
     with closing(sqlite3.connect(path)) as database, database:
         ((first, last),) = database.execute("SELECT min(id), max(id) FROM jobs")
-        for table, shifted in {
-            "jobs": {"id", "jobspec"},
-            "jobspecs": {"id"},
-            "allocations": {"job"},
-            "events": {"job"},
+        ((steps,),) = database.execute("SELECT max(seq) FROM events")
+        shifts = [((last - first + 1) * n, steps * n) for n in range(1, FINISHED // SEEDS)]
+        listed = "(SELECT json_group_array(value + ?1) FROM json_each(jobs))"
+        for table, changed in {
+            "submissions": {"id": "id + ?1", "last": "last + ?1"},
+            "templates": {"id": "id + ?1", "last": "last + ?1", "submission": "submission + ?1"},
+            "jobspecs": {"id": "id + ?1"},
+            "jobs": {"id": "id + ?1", "jobspec": "jobspec + ?1"},
+            "steps": {"job": "job + ?1", "seq": "seq + ?2"},
+            "events": {"seq": "seq + ?2", "jobs": listed},
         }.items():
             names = [row[1] for row in database.execute(f"PRAGMA table_info({table})")]
-            columns = ["NULL" if n == "seq" else f"{n} + ?1" if n in shifted else n for n in names]
+            columns = ", ".join(changed.get(name, name) for name in names)
             database.execute(f"CREATE TEMP TABLE seed_{table} AS SELECT * FROM {table}")
-            database.executemany(
-                f"INSERT INTO {table} SELECT {', '.join(columns)} FROM seed_{table}",
-                [((last - first + 1) * copy,) for copy in range(1, FINISHED // SEEDS)],
-            )
+            sql = f"INSERT INTO {table} SELECT {columns} FROM seed_{table} WHERE ?2"
+            database.executemany(sql, shifts)
 
 
 def sweep(numbers: range) -> dict[str, object]:

@@ -1,12 +1,11 @@
 """A daemon and an agent of the release, from git, are replaced under a running job."""
 
-import subprocess
 from contextlib import closing
 
 import pytest
 
-from tests import needs
 from tests.daemon import Daemon
+from tests.releases import released
 from tests.scheduler.fleet.rig import (
     REHEARSE,
     SECRET,
@@ -23,25 +22,12 @@ pytestmark = pytest.mark.slow
 RELEASE = "871f299"
 
 
-@pytest.fixture
-def released(tmp_path):
-    """What to put before the command line of `skerry`, to run the release."""
-    archive = [needs.program("git"), "-C", needs.ROOT, "archive", "--prefix=skerry/", RELEASE]
-    if (
-        done := subprocess.run([*archive, "api", "scheduler", "jobspec"], capture_output=True)
-    ).returncode:
-        pytest.skip(f"needs commit {RELEASE} in git")
-    (source := tmp_path / "release").mkdir()
-    subprocess.run(["tar", "-x", "-C", source], input=done.stdout, check=True)
-    (source / "skerry" / "__init__.py").touch()
-    return ["env", f"PYTHONPATH={source}"]
-
-
-def test_a_job_on_a_released_agent_outlives_the_upgrade_of_both_sides(tmp_path, released):
+def test_a_job_on_a_released_agent_outlives_the_upgrade_of_both_sides(tmp_path):
+    release = released(RELEASE, tmp_path)
     options = "--head", "--agents", f"127.0.0.1:{free_port()}", "--node-grace", "10m"
-    daemon = Daemon(tmp_path, options, {"SKERRY_JOIN_TOKEN": SECRET}, prefix=released)
+    daemon = Daemon(tmp_path, options, {"SKERRY_JOIN_TOKEN": SECRET}, prefix=release)
     with closing(Fleet(daemon.start())) as fleet:
-        (agent,) = fleet.join(["n1"], *REHEARSE, prefix=released)
+        (agent,) = fleet.join(["n1"], *REHEARSE, prefix=release)
         then = f"{waiting_for(tmp_path / 'go')}; echo after; exit 5"
         job, pids = start_sleepers(daemon, ["n1"], then)
 
